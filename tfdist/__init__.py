@@ -1,0 +1,64 @@
+"""Distributed reinforcement learning for TensorFlow.
+
+result = tfdist.train(env="CartPole-v1", workers=4)
+action = result.policy.act(observation)
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tfdist.errors import ClusterError, ConfigError, EnvError, TfdistError
+from tfdist.version import __version__
+
+if TYPE_CHECKING:
+    from tfdist import returns
+    from tfdist.config.schema import Config
+    from tfdist.experience import Experience
+    from tfdist.policy.policy import Policy
+    from tfdist.run.checkpoints import load_policy
+    from tfdist.run.events import Callback, Evaluation, Result
+    from tfdist.tasks.chief import Chief
+    from tfdist.tasks.training import train
+
+__all__ = [
+    "Callback",
+    "Chief",
+    "ClusterError",
+    "Config",
+    "ConfigError",
+    "EnvError",
+    "Evaluation",
+    "Experience",
+    "Policy",
+    "Result",
+    "TfdistError",
+    "__version__",
+    "load_policy",
+    "returns",
+    "train",
+]
+
+# Imported at first use, so that `import tfdist` is quick.
+_HOMES = {
+    "Callback": "run.events",
+    "Chief": "tasks.chief",
+    "Config": "config.schema",
+    "Evaluation": "run.events",
+    "Experience": "experience",
+    "Policy": "policy.policy",
+    "Result": "run.events",
+    "load_policy": "run.checkpoints",
+    "train": "tasks.training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "returns":
+        return importlib.import_module("tfdist.returns")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tfdist' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"tfdist.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

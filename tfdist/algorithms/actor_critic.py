@@ -1,0 +1,56 @@
+"""What the policy-gradient algorithms share: a policy with a value, one optimizer, and the normalisers."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import tensorflow as tf
+
+from tfdist.algorithms.base import Adam, Algorithm
+from tfdist.experience import Experience
+from tfdist.policy.network import Blueprint, Network, Outputs
+from tfdist.policy.normalizer import RewardNormalizer
+
+
+class ActorCritic(Algorithm):
+    def __init__(self, settings: Any, blueprint: Blueprint) -> None:
+        super().__init__(settings, blueprint)
+        self.network = Network(blueprint, value=True)
+        self.optimizer = Adam(self.network.trainable_variables, settings.max_gradient_norm)
+        self._reward_normalizer = RewardNormalizer(settings.discount)
+
+    def tracked(self) -> dict[str, Any]:
+        return {"optimizer": self.optimizer, "rewards": self._reward_normalizer}
+
+    def scale_rewards(self, batch: Experience) -> Experience:
+        return (
+            replace(batch, rewards=self._reward_normalizer(batch))
+            if self.settings.normalize_rewards
+            else batch
+        )
+
+    def next_values(self, batch: Experience, outputs: Outputs) -> Any:
+        """The value of each of `next_observations`, given the network's outputs along the batch."""
+        return self.network(batch.next_observations, outputs.state).value
+
+
+def clipped_surrogate(log_ratios: Any, advantages: Any, clip: Any) -> Any:
+    """PPO's policy loss (Schulman et al., 2017, equation 7)."""
+    ratios = tf.exp(tf.minimum(log_ratios, 20.0))
+    return -tf.reduce_mean(
+        tf.minimum(ratios * advantages, tf.clip_by_value(ratios, 1 - clip, 1 + clip) * advantages)
+    )
+
+
+def approximate_kl(log_ratios: Any) -> Any:
+    """An unbiased estimate of KL(behaviour, learner) that is never negative."""
+    return tf.reduce_mean(tf.math.expm1(tf.minimum(log_ratios, 20.0)) - log_ratios)
+
+
+def standardize(values: Any) -> Any:
+    return (values - tf.reduce_mean(values)) / (tf.math.reduce_std(values) + 1e-8)
+
+
+def explained_variance(values: Any, targets: Any) -> Any:
+    return 1 - tf.math.reduce_variance(targets - values) / tf.maximum(tf.math.reduce_variance(targets), 1e-8)

@@ -1,0 +1,136 @@
+"""What the chief needs from an algorithm, and the machinery that they all share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfdist.config.algorithms import AlgorithmSettings
+from tfdist.errors import ConfigError
+from tfdist.experience import Experience
+from tfdist.policy.network import Blueprint, Network
+from tfdist.policy.tracing import has_convolutions
+from tfdist.quiet import muffled
+
+
+class Algorithm(ABC):
+    """Builds `network`, which the workers act with, and improves it one batch at a time."""
+
+    Settings: ClassVar[type[AlgorithmSettings]] = AlgorithmSettings
+    network: Network
+
+    def __init__(self, settings: Any, blueprint: Blueprint) -> None:
+        self.settings, self.blueprint = settings, blueprint
+
+    @abstractmethod
+    def update(self, batch: Experience, step: int) -> dict[str, Any]:
+        """Learns from a `[T, B, ...]` batch that follows `step` env steps, and returns numbers to log."""
+
+    @abstractmethod
+    def tracked(self) -> dict[str, Any]:
+        """All the state beside `network`, for checkpoints, as `Chief(track=...)` takes it."""
+
+    def generator(self, step: int) -> np.random.Generator:
+        """Random numbers that depend on the seed and the step alone, so a resume needs no state for them."""
+        return np.random.default_rng([self.blueprint.seed, step])
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return Compiled(function, self.blueprint.xla)
+
+
+class Compiled:
+    """A function compiled whole. Arguments may be arrays, numbers, nests of them, or `Experience`.
+
+    XLA round a loop of dense updates is several times quicker than a plain graph, but on a CPU it is many times
+    slower for convolutions.
+    """
+
+    def __init__(self, function: Callable[..., Any], xla: bool | None) -> None:
+        self._function, self._xla = function, xla
+        self._concrete: Any = None
+        self._batches: list[bool] = []
+
+    def __call__(self, *arguments: Any) -> Any:
+        nest = [vars(argument) if isinstance(argument, Experience) else argument for argument in arguments]
+        flat = [_tensor(value) for value in tf.nest.flatten(nest) if value is not None]
+        if self._concrete is None:
+            self._batches = [isinstance(argument, Experience) for argument in arguments]
+            return self._first_call(nest, flat)
+        return self._concrete(*flat)
+
+    def _first_call(self, nest: list[Any], flat: list[Any]) -> Any:
+        present = [value is not None for value in tf.nest.flatten(nest)]
+        structure = tf.nest.map_structure(lambda _: 0, nest)
+
+        def call(*tensors: Any) -> Any:
+            values = iter(tensors)
+            rebuilt = tf.nest.pack_sequence_as(
+                structure, [next(values) if given else None for given in present]
+            )
+            pairs = zip(rebuilt, self._batches, strict=True)
+            return self._function(*(Experience(**value) if is_batch else value for value, is_batch in pairs))
+
+        graph = tf.function(call).get_concrete_function(*flat)
+        on_cpu = not tf.config.list_logical_devices("GPU")
+        if self._xla or (self._xla is None and not (on_cpu and has_convolutions(graph.graph.as_graph_def()))):
+            self._concrete = tf.function(
+                lambda *tensors: graph(*tensors), jit_compile=True
+            ).get_concrete_function(*flat)
+            with muffled():
+                try:
+                    return self._concrete(*flat)
+                except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
+                    if self._xla:  # compiling failed, so no variable has changed
+                        raise ConfigError(
+                            f"xla: XLA cannot compile this model; unset xla.\n{error.message}"
+                        ) from None
+        self._concrete = graph
+        return graph(*flat)
+
+
+def _tensor(value: Any) -> Any:
+    return tf.constant(np.float32(value) if isinstance(value, float) else value)
+
+
+class Adam:
+    """Keras's Adam over fixed variables, with clipping by the global norm."""
+
+    def __init__(self, variables: Sequence[Any], max_norm: float, epsilon: float = 1e-5) -> None:
+        self._variables, self._max_norm = list(variables), max_norm
+        self._optimizer = keras.optimizers.Adam(epsilon=epsilon)
+        self._optimizer.build(self._variables)
+        self.variables = self._optimizer.variables
+
+    def gradients(self, tape: Any, loss: Any) -> list[Any]:
+        gradients = tape.gradient(loss, self._variables)
+        pairs = zip(gradients, self._variables, strict=True)
+        return [
+            tf.zeros_like(variable) if gradient is None else tf.convert_to_tensor(gradient)
+            for gradient, variable in pairs
+        ]
+
+    def apply(self, gradients: Sequence[Any], learning_rate: Any) -> Any:
+        """Takes one step, and returns the gradients' norm before clipping."""
+        norm = tf.linalg.global_norm(gradients)
+        if self._max_norm:
+            scale = self._max_norm / tf.maximum(norm, self._max_norm)
+            gradients = [gradient * tf.cast(scale, gradient.dtype) for gradient in gradients]
+        self._optimizer.learning_rate = learning_rate
+        self._optimizer.apply(gradients, self._variables)
+        return norm
+
+
+def repeat(count: Any, step: Callable[[Any], dict[str, Any]], names: Sequence[str]) -> dict[str, Any]:
+    """Runs `step(i)` `count` times as one graph loop, and returns the mean of each number in `names`."""
+
+    def body(i: Any, sums: Any) -> tuple[Any, Any]:
+        numbers = step(i)
+        return i + 1, sums + tf.stack([numbers[name] for name in names])
+
+    _, sums = tf.while_loop(lambda i, _: i < count, body, (0, tf.zeros(len(names))), parallel_iterations=1)
+    return dict(zip(names, tf.unstack(sums / tf.cast(count, tf.float32)), strict=True))

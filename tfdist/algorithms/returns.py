@@ -1,0 +1,123 @@
+"""Returns and advantages of time-major experience, for NumPy arrays or TensorFlow tensors.
+
+Every argument is `[T, ...]`, and row t is one whole transition. `next_values[t]` is the value of
+`next_observations[t]`, so an episode that a time limit cut off bootstraps from its true final observation,
+and one that terminated does not. Tensors in give tensors out, with no gradient; arrays in give arrays out.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+
+def discounted(
+    rewards: Any, *, discount: float, terminated: Any = None, truncated: Any = None, next_values: Any = None
+) -> Any:
+    """The discounted sum of the rewards from each step to the end of its episode, or of the rows.
+
+    With `next_values`, a sum that stops short of a termination goes on from the value there.
+
+        returns = tfdist.returns.discounted(episode.rewards, discount=0.99)
+    """
+    xp, (rewards, terminated, truncated, next_values) = _floats(rewards, terminated, truncated, next_values)
+    going = (1 - terminated) * (1 - truncated)
+    not_last = xp.concat([xp.ones_like(rewards[1:]), xp.zeros_like(rewards[:1])], 0)
+    tails = discount * (1 - terminated) * (1 - going * not_last) * next_values
+    return _sum_backwards(rewards + tails, discount * going)
+
+
+def gae(
+    rewards: Any,
+    values: Any,
+    next_values: Any,
+    *,
+    terminated: Any,
+    truncated: Any,
+    discount: float,
+    gae_lambda: float = 0.95,
+) -> Any:
+    """Generalised advantage estimates (Schulman et al., 2016). Add `values` to get the value targets.
+
+    advantages = tfdist.returns.gae(
+        batch.rewards, values, next_values, terminated=batch.terminated, truncated=batch.truncated, discount=0.99
+    )
+    """
+    _, (rewards, values, next_values, terminated, truncated) = _floats(
+        rewards, values, next_values, terminated, truncated
+    )
+    errors = rewards + discount * (1 - terminated) * next_values - values
+    return _sum_backwards(errors, discount * gae_lambda * (1 - terminated) * (1 - truncated))
+
+
+def vtrace(
+    rewards: Any,
+    values: Any,
+    next_values: Any,
+    log_ratios: Any,
+    *,
+    terminated: Any,
+    truncated: Any,
+    discount: float,
+    trace_lambda: float = 1.0,
+    max_rho: float = 1.0,
+    max_c: float = 1.0,
+) -> tuple[Any, Any]:
+    """V-trace's value targets and policy-gradient advantages (Espeholt et al., 2018).
+
+    `log_ratios` is the learner's log-probability of each action less the behaviour policy's. The advantages
+    include the clipped importance weight.
+    """
+    xp, (rewards, values, next_values, log_ratios, terminated, truncated) = _floats(
+        rewards, values, next_values, log_ratios, terminated, truncated
+    )
+    ratios = xp.exp(xp.minimum(log_ratios, 50.0))
+    rhos, traces = xp.minimum(ratios, max_rho), trace_lambda * xp.minimum(ratios, max_c)
+    carries = discount * (1 - terminated) * (1 - truncated)
+    errors = rewards + discount * (1 - terminated) * next_values - values
+    corrections = _sum_backwards(rhos * errors, carries * traces)
+    next_corrections = xp.concat([corrections[1:], xp.zeros_like(corrections[:1])], 0)
+    return values + corrections, rhos * (errors + carries * trace_lambda * next_corrections)
+
+
+class _NumPy:
+    """The few functions used above, under TensorFlow's names."""
+
+    concat, exp, minimum = staticmethod(np.concatenate), np.exp, np.minimum
+    ones_like, zeros_like = staticmethod(np.ones_like), staticmethod(np.zeros_like)
+
+
+def _tensorflow_for(*values: Any) -> Any:
+    tf = sys.modules.get("tensorflow")
+    return tf if tf and any(tf.is_tensor(value) for value in values) else None
+
+
+def _floats(*values: Any) -> tuple[Any, list[Any]]:
+    """The library to compute with, and each value as float32 of the first one's shape. None is zeros."""
+    tf = _tensorflow_for(*values)
+
+    def convert(value: Any) -> Any:
+        return tf.stop_gradient(tf.cast(value, tf.float32)) if tf else np.asarray(value, np.float32)
+
+    first = convert(values[0])
+    floats = [(tf or np).zeros_like(first) if value is None else convert(value) for value in values]
+    for array in floats:
+        if not (array.shape.is_compatible_with(first.shape) if tf else array.shape == first.shape):
+            raise ValueError(
+                f"every argument must have the rewards' shape, {first.shape}, but one has {array.shape}"
+            )
+    return tf or _NumPy, floats
+
+
+def _sum_backwards(terms: Any, decays: Any) -> Any:
+    """sums[t] = terms[t] + decays[t] * sums[t + 1]"""
+    if tf := _tensorflow_for(terms):
+        return tf.scan(
+            lambda later, row: row[0] + row[1] * later, (terms, decays), tf.zeros_like(terms[0]), reverse=True
+        )
+    sums = terms.copy()
+    for t in reversed(range(len(sums) - 1)):
+        sums[t] += decays[t] * sums[t + 1]
+    return sums

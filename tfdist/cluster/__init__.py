@@ -1,0 +1,1 @@
+"""Which tasks a run has, what the machine offers them, and the processes that they run in."""

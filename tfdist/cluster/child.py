@@ -1,0 +1,134 @@
+"""The life of one task's process, and the last words by which its supervisor learns how it ended."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import faulthandler
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+from dataclasses import dataclass
+from typing import IO, Any, Literal, NoReturn
+
+from tfdist.config.values import import_object
+from tfdist.errors import ConfigError, EnvError, TfdistError
+
+Kind = Literal["crashed", "failed", "unfit"]
+
+CLOSING_SECONDS = 3
+"""How long a task may take to close its envs."""
+
+_PR_SET_PDEATHSIG = 1
+_MARK = "\0"
+
+
+@dataclass(frozen=True)
+class Child:
+    name: str
+    target: str
+    """A function, as `module:name`, of `argument`, the file for stack dumps, and an `ExitStack` for clean-up."""
+    argument: Any
+
+
+@dataclass(frozen=True)
+class Exit:
+    name: str
+    pid: int
+    kind: Kind
+    """After `crashed` it is started again. `failed` is an error that would recur; `unfit`, one in its set-up."""
+    reason: str
+
+
+class Stopped(BaseException):
+    """SIGTERM arrived. Unlike SystemExit, it is never blamed on the env."""
+
+
+def live(child: Child, last_words: str, log: str | None, parent: int) -> NoReturn:
+    """Runs the target in this process, which is new, and ends it."""
+    try:
+        _die_with(parent)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        if log:
+            with contextlib.suppress(OSError), open(log, "ab") as file:
+                os.dup2(file.fileno(), 1)
+                os.dup2(file.fileno(), 2)
+        with (
+            open(last_words, "w", encoding="utf-8", errors="replace") as file,
+            contextlib.ExitStack() as stack,
+        ):
+            faulthandler.enable(file, all_threads=False)
+            signal.signal(signal.SIGTERM, _stop)
+            _run(child, file, stack)
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            if hasattr(signal, "alarm"):
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(CLOSING_SECONDS)
+    finally:
+        with contextlib.suppress(Exception):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(1)
+
+
+def _run(child: Child, file: IO[str], stack: contextlib.ExitStack) -> None:
+    try:
+        import_object(child.target)(child.argument, file, stack)
+    except Stopped:
+        kind, reason = "crashed", "was stopped by SIGTERM"
+    except TfdistError as error:
+        kind, reason = "unfit" if isinstance(error, ConfigError) else "failed", str(error)
+    except BaseException:
+        kind, reason = "failed", traceback.format_exc().rstrip()
+    file.write(f"{_MARK}{kind}{_MARK}{reason}{_MARK}")
+    file.flush()
+
+
+def _stop(*_: Any) -> None:
+    raise Stopped
+
+
+def _die_with(parent: int) -> None:
+    if hasattr(os, "setpgid"):
+        os.setpgid(0, 0)  # so that the simulators that it starts can be ended with it
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(1)
+    else:
+        pipe = os.dup(0)
+        threading.Thread(target=lambda: (os.read(pipe, 1), os._exit(1)), daemon=True).start()
+
+
+def explain(name: str, pid: int, code: int, last_words: str) -> Exit:
+    """How a child ended, from its exit code (negative for a signal) and what it wrote."""
+    stack, *said = last_words.split(_MARK)
+    if len(said) >= 2:
+        kind: Any = said[0]
+        return Exit(name, pid, kind, said[1])
+    if stack.startswith("Timeout ("):
+        main_thread = stack.strip().split("\n\n")[-1]
+        main_thread = "\n".join(line for line in main_thread.splitlines() if line.startswith("  File"))
+        reason = f"hung in its env for longer than timeouts.env; raise that if the env is only slow:\n{main_thread}"
+    elif code < 0:
+        known = -code in list(signal.Signals)
+        reason = f"was killed by {signal.Signals(-code).name if known else f'signal {-code}'}"
+        reason += ", perhaps for lack of memory" if -code == getattr(signal, "SIGKILL", None) else ""
+        frames = [line for line in stack.splitlines() if line.startswith("  File")]
+        reason += ":\n" + "\n".join(frames[:8]) if frames else ""
+    else:
+        reason = f"exited with code {code}"
+    return Exit(name, pid, "crashed", reason)
+
+
+def error_for(exit: Exit, where: str) -> TfdistError:
+    """What a run raises when a task ends in a way that starting it again cannot mend."""
+    return (ConfigError if exit.kind == "unfit" else EnvError)(f"{where}: {exit.reason}")
+
+
+def main() -> None:
+    """The entry of a child that was started by exec."""
+    live(*pickle.load(sys.stdin.buffer))

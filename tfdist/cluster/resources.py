@@ -1,0 +1,45 @@
+"""What this process may really use, which in a container is less than the machine has."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def usable_cpus(root: Path = Path("/")) -> int:
+    """Cores by affinity, or by the cgroup quota if that is less. `os.cpu_count` ignores both."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for folder in _cgroups(root, "cpu"):
+        quota = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(
+            folder / "cpu.cfs_period_us"
+        )
+        if len(quota) == 2 and all(word.isdecimal() for word in quota):
+            cpus = min(cpus, math.ceil(int(quota[0]) / int(quota[1])))
+    return cpus
+
+
+def limit_tensorflow() -> None:
+    """Sets defaults that TensorFlow reads when its runtime starts. A running one is left as it is."""
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    if (cpus := usable_cpus()) < (os.cpu_count() or 1):
+        for name in ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS"):
+            os.environ.setdefault(name, str(cpus))
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup folder and its parents, any of which may set a limit, in version 2 and 1."""
+    for line in _words(root / "proc/self/cgroup"):
+        _, controllers, path = [*line.split(":", 2), "", ""][:3]
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controllers and controller)
+            own = Path(path.lstrip("/"))
+            yield from (mount / folder for folder in (own, *own.parents))
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

@@ -1,0 +1,239 @@
+"""Every setting of a run, with its type, default and meaning."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
+
+from tfdist.config.algorithms import AlgorithmSettings, PPOSettings, read_algorithm
+from tfdist.config.values import Count, Listed, Positive, Real, Section, Whole, Word
+
+DEFAULT_STEPS = 200_000
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.strip().rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise ValueError(f"expected HOST:PORT, such as localhost:2222, but got {address!r}")
+    return host.strip("[]"), int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+Address = Annotated[str, AfterValidator(lambda text: join_address(*split_address(text)))]
+Addresses = Annotated[tuple[Address, ...], Listed]
+
+
+def _env(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.strip()
+    if isinstance(value, list | tuple) and value:
+        return [_env(item) for item in value]
+    if callable(value) or hasattr(value, "step") or hasattr(value, "entry_point"):
+        return value
+    raise ValueError(f"expected an env id, module:callable, class, factory or instance, but got {value!r}")
+
+
+Env = Annotated[Any, BeforeValidator(_env)]
+
+
+class WrapperSettings(Section):
+    name: Any
+    """A class in `gymnasium.wrappers`, `module:callable`, or in Python the callable itself."""
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Its keyword arguments."""
+
+
+Wrapper = Annotated[
+    WrapperSettings, BeforeValidator(lambda v: v if isinstance(v, Mapping | WrapperSettings) else {"name": v})
+]
+
+
+class ModelSettings(Section):
+    """The default network, and the parts that tfdist adds to a model of your own."""
+
+    hidden: Annotated[tuple[Count, ...], Listed] | None = None
+    """Widths of the hidden layers. The default follows the algorithm, and is none after a CNN."""
+    activation: Annotated[Literal["tanh", "relu", "elu", "gelu", "silu"], Word] | None = None
+    """Their activation. The default follows the algorithm."""
+    initial_log_std: Real = 0.0
+    """The first spread of Box actions, in units of half their range."""
+    memory: Annotated[Literal["gru", "lstm"], Word] | None = None
+    """Makes the policy recurrent."""
+    memory_size: Count = 64
+    """Units in the recurrent cell."""
+
+
+class EvaluationSettings(Section):
+    every_episodes: Count | None = None
+    """Evaluate each time the workers together finish this many more episodes."""
+    every_steps: Count | None = None
+    """Evaluate each time this many more steps are trained on. With neither, ten times a run."""
+    episodes: Count = 10
+    """Episodes in each evaluation."""
+    deterministic: bool = True
+    """Take the most likely action, rather than sampling."""
+    env: Env | None = None
+    """A held-out env with the same spaces. The training env unless set."""
+    env_kwargs: dict[str, Any] | None = None
+    """Merged over the top-level `env_kwargs`, or used alone if `evaluation.env` is set."""
+    max_episode_steps: Count | None = None
+    """Episodes are cut off here. The env's own time limit unless set, or 10,000 if it has none."""
+
+    @model_validator(mode="after")
+    def _one_interval(self) -> EvaluationSettings:
+        if self.every_episodes and self.every_steps:
+            raise ValueError("set every_episodes or every_steps, not both; unset one with null")
+        return self
+
+
+class CheckpointSettings(Section):
+    every_seconds: Positive = 60.0
+    """Save after the first update that ends this long after the last save."""
+    every_steps: Count | None = None
+    """Also save each time this many more steps are trained on."""
+    keep: Count = 3
+    """How many recent checkpoints stay, beside the best."""
+
+
+class TimeoutSettings(Section):
+    env: Positive = 300.0
+    """Seconds that making, resetting or stepping one env may take before it counts as hung."""
+    join: Positive = 600.0
+    """Seconds that a task waits for another to start, or to come back."""
+    lease: Positive = 30.0
+    """Seconds that a task may be frozen or out of reach before its work moves to others."""
+
+
+class ClusterSettings(Section):
+    """The tasks, as a `tf.train.ClusterSpec` lists them. The chief starts those of a job that is left out."""
+
+    chief: Annotated[Addresses, Field(max_length=1)] | None = None
+    """Where the chief listens."""
+    ps: Addresses | None = None
+    """Where each parameter server listens."""
+    worker: Addresses | None = None
+    """One entry for each worker task. An empty list means that workers join as they come."""
+    evaluator: Annotated[Addresses, Field(max_length=1)] | None = None
+    """The evaluator task."""
+
+
+def _switch(value: Any) -> Any:
+    """Reads `true` as the default settings, and leaves `false` for the caller."""
+    word = str(value).strip().lower() if isinstance(value, bool | str) else None
+    return {} if word in ("true", "yes", "on") else False if word in ("false", "no", "off") else value
+
+
+class Config(Section):
+    """The settings of a run. Only `env` is required.
+
+    config = tfdist.Config(env="CartPole-v1", algorithm={"name": "ppo", "epochs": 4})
+    tfdist.train(config, workers=4)
+    """
+
+    env: Env
+    """An id, `module:Id` or `module:callable`; in Python also a class, factory, instance or list."""
+    env_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for the env."""
+    env_wrappers: Annotated[tuple[Wrapper, ...], Listed] = ()
+    """Wrappers for each env, innermost first: a name, or `{name: ..., kwargs: {...}}`."""
+    vector_env: bool = False
+    """Make each worker's envs as one native vector env, from the id's `vector_entry_point`."""
+    algorithm: SerializeAsAny[Annotated[AlgorithmSettings, BeforeValidator(read_algorithm)]] = PPOSettings()
+    """A name, or a mapping with `name` and that algorithm's settings."""
+    model: Any = ModelSettings()
+    """The default network's settings or `module:callable`; in Python also a model or a factory."""
+    steps: Count | None = None
+    """Env steps to train on, over all workers. 200,000 for `train`; no limit for a `Chief`."""
+    stop_at_return: Real | None = None
+    """Stop once an evaluation's mean return reaches this; with none, the last 100 episodes' mean."""
+    workers: Count | None = None
+    """Worker processes. One for each usable core unless set."""
+    envs_per_worker: Count | None = None
+    """Envs in each worker process. Enough to fill a batch in one pass, up to 8, unless set."""
+    worker_processes: Count = 1
+    """Worker processes in each worker task of a cluster."""
+    max_policy_lag: Whole | None = None
+    """0 is lock-step. Above 0, sampling overlaps learning and data that is more versions old is dropped."""
+    seed: Whole = 0
+    """Seeds the networks, the envs, the sampling and the workers' global generators."""
+    directory: Path | None = None
+    """Where the run is stored. The same directory again resumes."""
+    evaluation: Any = None
+    """Evaluation settings, or false. On for `train`, and off for a `Chief`, unless set."""
+    checkpoints: CheckpointSettings = CheckpointSettings()
+    """When the training state is saved."""
+    progress: bool | None = None
+    """Show progress on standard error. On for `train`, and off for a `Chief`, unless set."""
+    inference: Annotated[Literal["auto", "tensorflow", "litert"], Word] = "auto"
+    """The engine that workers act through. `auto` takes LiteRT for small networks that convert."""
+    xla: bool | None = None
+    """Compile the update with XLA. Unless set, yes, except for convolutions on a CPU."""
+    start_method: Annotated[Literal["fork", "exec"], Word] | None = None
+    """How the supervisor starts tasks. `fork` on Linux, and `exec` elsewhere, unless set."""
+    timeouts: TimeoutSettings = TimeoutSettings()
+    """How long things may take."""
+    cluster: ClusterSettings = ClusterSettings()
+    """The tasks of a cluster; in Python also a `tf.train.ClusterSpec` or a `ClusterResolver`."""
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _read_model(cls, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return ModelSettings.model_validate(value)
+        if isinstance(value, ModelSettings) or callable(value) or (isinstance(value, str) and ":" in value):
+            return value
+        raise ValueError(
+            f"expected settings such as {{hidden: [64, 64]}}, or module:callable, but got {value!r}"
+        )
+
+    @field_validator("evaluation", mode="before")
+    @classmethod
+    def _read_evaluation(cls, value: Any) -> Any:
+        value = _switch(value)
+        return value if value is None or value is False else EvaluationSettings.model_validate(value)
+
+    @field_validator("directory", mode="before")
+    @classmethod
+    def _expand_home(cls, value: Any) -> Any:
+        return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value
+
+    @field_validator("cluster", mode="before")
+    @classmethod
+    def _read_cluster(cls, value: Any) -> Any:
+        if hasattr(value, "cluster_spec"):
+            if value.task_type not in (None, "", "chief", "master"):
+                raise ValueError(
+                    f"this process is a {value.task_type}, not the chief; run `tfdist task` in it"
+                )
+            value = value.cluster_spec()
+        if hasattr(value, "as_dict"):
+            value = {
+                "chief" if job == "master" else job: list(tasks.values())
+                if isinstance(tasks, dict)
+                else tasks
+                for job, tasks in value.as_dict().items()
+            }
+        return value
+
+    @model_validator(mode="after")
+    def _agree(self) -> Config:
+        if isinstance(self.env, list):
+            count, workers, each = len(self.env), self.workers, self.envs_per_worker
+            if (workers or 1) > count or (workers and each and workers * each != count):
+                raise ValueError(
+                    f"env lists {count} envs, which sets their number; lower or unset the others"
+                )
+        if self.vector_env and self.env_wrappers:
+            raise ValueError("env_wrappers wrap single envs, so they cannot go with vector_env; unset one")
+        return self
+
+    @property
+    def policy_lag(self) -> int:
+        return self.algorithm.default_policy_lag if self.max_policy_lag is None else self.max_policy_lag

@@ -1,0 +1,155 @@
+"""The kinds of value that settings take, read the way people write them."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Mapping
+from decimal import Decimal, InvalidOperation
+from difflib import get_close_matches
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_serializer, model_validator
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, but got {str(value).lower()}")
+    if isinstance(value, str):
+        try:
+            number = Decimal(value.strip())
+        except InvalidOperation:
+            hint = "; write thousands as 200_000, and decimals with a point" if "," in value else ""
+            raise ValueError(f"expected a number, but got {value!r}{hint}") from None
+        if not number.is_finite() or number.adjusted() > 30:
+            raise ValueError(f"expected a finite number, but got {value!r}")
+        return int(number) if number == int(number) else float(number)
+    return value.item() if hasattr(value, "item") else value
+
+
+def _word(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Number = BeforeValidator(_number)
+Word = BeforeValidator(_word)
+Listed = BeforeValidator(_listed)
+
+Count = Annotated[int, Field(gt=0, lt=2**62), Number]
+Whole = Annotated[int, Field(ge=0, lt=2**62), Number]
+Real = Annotated[float, Field(allow_inf_nan=False), Number]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), Number]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), Number]
+Fraction = Annotated[float, Field(ge=0, le=1), Number]
+
+
+def normal_key(key: Any) -> str:
+    return str(key).strip().lower().replace("-", "_")
+
+
+def suggestion(name: str, known: Any) -> str:
+    """The end of a message about an unknown name: the nearest known one, or else all of them."""
+    nearest = get_close_matches(name, list(known), n=1)
+    return f"did you mean {nearest[0]!r}?" if nearest else f"expected one of {', '.join(known)}"
+
+
+class Section(BaseModel):
+    """A group of settings. Keys ignore letter case, and a blank value means the default."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, validate_default=True, defer_build=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
+        return {
+            normal_key(key): value
+            for key, value in data.items()
+            if normal_key(key) not in cls.model_fields or not _is_blank(value)
+        }
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+class Schedule(Section):
+    """A value that moves in a straight line from `start` to `end`, then stays. A number is a constant."""
+
+    start: NonNegative
+    """The value at step 0."""
+    end: NonNegative
+    """The value once the schedule is over."""
+    fraction: Annotated[Fraction, Field(gt=0)] | None = None
+    """How long it takes, as a share of the run's `steps`. The whole run unless set."""
+    steps: Count | None = None
+    """How long it takes, in steps."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Schedule:
+        if self.fraction is not None and self.steps is not None:
+            raise ValueError("a schedule takes fraction or steps, not both")
+        return self
+
+    @model_serializer
+    def _short_form(self) -> Any:
+        if self.start == self.end:
+            return self.start
+        return {key: value for key, value in self if value is not None}
+
+    def at(self, step: int, total_steps: int | None) -> float:
+        """The value at `step`. In a run with no end, a schedule over a fraction stays at its start."""
+        length = self.steps or (total_steps or float("inf")) * (self.fraction or 1.0)
+        return self.start + (self.end - self.start) * min(step / length, 1.0)
+
+
+def _scheduled(value: Any) -> Any:
+    if isinstance(value, Mapping | Schedule):
+        return value
+    number = _number(value)
+    if not isinstance(number, int | float) or not 0 <= number < float("inf"):
+        raise ValueError(f"expected a number from 0 up, or {{start: ..., end: ...}}, but got {value!r}")
+    return {"start": number, "end": number}
+
+
+Scheduled = Annotated[Schedule, BeforeValidator(_scheduled)]
+
+
+def schedule(start: float, end: float | None = None, fraction: float | None = None) -> Schedule:
+    return Schedule(start=start, end=start if end is None else end, fraction=fraction)
+
+
+def import_module(name: str) -> Any:
+    """Imports a module that a config names. The working directory is importable."""
+    if os.getcwd() not in sys.path and "" not in sys.path:
+        sys.path.append(os.getcwd())
+    return importlib.import_module(name)
+
+
+def import_object(reference: str) -> Any:
+    """Finds what `module:name` or `module:Class.name` refers to."""
+    module, _, path = reference.partition(":")
+    found = import_module(module)
+    for name in path.split("."):
+        if not hasattr(found, name):
+            public = [known for known in dir(found) if not known.startswith("_")]
+            raise ImportError(f"{module} has no {path!r}; {suggestion(name, public[:40])}")
+        found = getattr(found, name)
+    return found
+
+
+def describe(value: Any) -> str:
+    """A name for a Python object in a config, which stays the same from one process to the next."""
+    if isinstance(value, str):
+        return value
+    value = getattr(value, "func", value)  # a functools.partial
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"{named.__module__}:{named.__qualname__}"

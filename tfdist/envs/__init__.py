@@ -1,0 +1,1 @@
+"""Making envs, describing their spaces, and stepping them."""

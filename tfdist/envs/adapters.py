@@ -1,0 +1,196 @@
+"""Gives old Gym, dm_env and TF-Agents envs the Gymnasium interface, without importing their packages."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from tfdist.errors import ConfigError
+
+
+def adapt(env: Any) -> Any:
+    if hasattr(env, "possible_agents") or any(base.__name__ == "MultiAgentEnv" for base in type(env).__mro__):
+        raise ConfigError(
+            f"{type(env).__name__} is a multi-agent env, which is not supported. Wrap it as one agent's env, with "
+            "the other agents inside its step."
+        )
+    if hasattr(env, "num_envs") and hasattr(env, "single_action_space"):
+        raise ConfigError(f"{type(env).__name__} is a vector env; set vector_env=true and take num_envs")
+    if hasattr(env, "observation_spec") and hasattr(env, "action_spec") and not hasattr(env, "action_space"):
+        return TimeStepEnv(env)
+    for needed in ("reset", "step", "observation_space", "action_space"):
+        if not hasattr(env, needed):
+            raise ConfigError(
+                f"the env factory returned {env!r:.100}, which has no {needed}; return a Gymnasium env"
+            )
+    if isinstance(env, gymnasium.Env) and _takes(env.reset, "seed") and _takes(env.reset, "options"):
+        return env
+    return OldGymEnv(env)
+
+
+def _takes(function: Any, name: str) -> bool:
+    parameters = inspect.signature(function).parameters
+    return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+class _Adapter(gymnasium.Env):
+    def __init__(self, env: Any) -> None:
+        self.inner = env
+        if hasattr(env, "action_masks"):
+            self.action_masks = env.action_masks
+
+    def _seed(self, seed: int | None) -> None:
+        if seed is not None and callable(getattr(self.inner, "seed", None)):
+            try:  # noqa: SIM105
+                self.inner.seed(seed)
+            except NotImplementedError:
+                pass  # TF-Agents' base class; such an env draws from the global generators, which are seeded
+
+    def _refuse_options(self, options: Any) -> None:
+        if options:
+            raise ConfigError(f"{type(self.inner).__name__}.reset takes no options; add that parameter to it")
+
+    def render(self) -> Any:
+        return (
+            self.inner.render(mode="rgb_array") if _takes(self.inner.render, "mode") else self.inner.render()
+        )
+
+    def close(self) -> None:
+        if hasattr(self.inner, "close"):
+            self.inner.close()
+
+
+class OldGymEnv(_Adapter):
+    """`reset` may take no seed and return no info, and `step` may return one `done` flag."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self.observation_space = _from_gym(env.observation_space)
+        self.action_space = _from_gym(env.action_space)
+        # An old wrapper takes **kwargs whatever lies inside it, so ask the innermost env.
+        reset = getattr(env, "unwrapped", env).reset
+        self._takes_seed, self._takes_options = _takes(reset, "seed"), _takes(reset, "options")
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        arguments: dict[str, Any] = {}
+        if self._takes_seed:
+            arguments["seed"] = seed
+        else:
+            self._seed(seed)
+        if self._takes_options:
+            arguments["options"] = options
+        else:
+            self._refuse_options(options)
+        result = self.inner.reset(**arguments)
+        has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+        space = self.observation_space
+        if (
+            has_info
+            and isinstance(space, spaces.Tuple)
+            and len(space) == 2
+            and isinstance(space[1], spaces.Dict)
+        ):
+            has_info = result[1].keys() != space[1].keys()
+        return result if has_info else (result, {})
+
+    def step(self, action: Any) -> Any:
+        return five_tuple(self.inner.step(action))
+
+
+def five_tuple(result: Any) -> Any:
+    """A step's result with truncation kept apart from termination."""
+    if not isinstance(result, tuple | list) or len(result) not in (4, 5):
+        raise ValueError(
+            f"step must return (observation, reward, terminated, truncated, info), not {result!r:.200}"
+        )
+    if len(result) == 5:
+        return result
+    observation, reward, done, info = result
+    truncated = bool(done and info and info.get("TimeLimit.truncated"))
+    return observation, reward, bool(done) and not truncated, truncated, info or {}
+
+
+def _from_gym(space: Any) -> Any:
+    if isinstance(space, spaces.Space):
+        return space
+    kinds = {base.__name__ for base in type(space).__mro__}
+    if "Box" in kinds:
+        return spaces.Box(space.low, space.high, space.shape, space.dtype)
+    if "Discrete" in kinds:
+        return spaces.Discrete(space.n, start=getattr(space, "start", 0))
+    if "MultiDiscrete" in kinds:
+        return spaces.MultiDiscrete(space.nvec)
+    if "MultiBinary" in kinds:
+        return spaces.MultiBinary(space.n)
+    if "Dict" in kinds:
+        return spaces.Dict([(key, _from_gym(part)) for key, part in space.spaces.items()])
+    if "Tuple" in kinds:
+        return spaces.Tuple([_from_gym(part) for part in space.spaces])
+    return space  # refused by name when the spaces are read
+
+
+class TimeStepEnv(_Adapter):
+    """dm_env and TF-Agents: a last step with discount 0 is a termination, and any other a truncation."""
+
+    _LAST = 2
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        if getattr(env, "batched", False):
+            raise ConfigError(f"{type(env).__name__} is batched; pass a factory for one of its envs instead")
+        self._action_spec = env.action_spec()
+        self.observation_space = _from_spec(env.observation_spec())
+        self.action_space = _from_spec(self._action_spec, action=True)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        self._refuse_options(options)
+        self._seed(seed)
+        return self.inner.reset().observation, {}
+
+    def step(self, action: Any) -> Any:
+        step = self.inner.step(_to_spec(action, self._action_spec))
+        last = int(step.step_type) == self._LAST
+        terminated = last and not np.any(step.discount)
+        return (
+            step.observation,
+            0.0 if step.reward is None else step.reward,
+            terminated,
+            last and not terminated,
+            {},
+        )
+
+
+def _from_spec(spec: Any, action: bool = False) -> Any:
+    if isinstance(spec, Mapping):
+        return spaces.Dict([(key, _from_spec(part, action)) for key, part in spec.items()])
+    if isinstance(spec, list | tuple):
+        return spaces.Tuple([_from_spec(part, action) for part in spec])
+    dtype, shape = np.dtype(spec.dtype), tuple(spec.shape)
+    if dtype.kind not in "biuf":
+        return spec
+    if dtype.kind == "b":
+        return spaces.MultiBinary(shape) if shape else spaces.Discrete(2)
+    widest = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    low = np.broadcast_to(getattr(spec, "minimum", widest[0]), shape).astype(dtype)
+    high = np.broadcast_to(getattr(spec, "maximum", widest[1]), shape).astype(dtype)
+    counts = high.astype(np.float64) - low + 1
+    if dtype.kind != "f" and (action or hasattr(spec, "num_values")) and counts.max() <= 10_000:
+        counts = counts.astype(np.int64)
+        return (
+            spaces.MultiDiscrete(counts, start=low) if shape else spaces.Discrete(int(counts), start=int(low))
+        )
+    return spaces.Box(low, high, shape, dtype.type)
+
+
+def _to_spec(action: Any, spec: Any) -> Any:
+    if isinstance(spec, Mapping):
+        return {key: _to_spec(action[key], part) for key, part in spec.items()}
+    if isinstance(spec, list | tuple):
+        parts = [_to_spec(*pair) for pair in zip(action, spec, strict=True)]
+        return spec._make(parts) if hasattr(spec, "_make") else type(spec)(parts)
+    return np.asarray(action, spec.dtype)

@@ -1,0 +1,215 @@
+"""Turns whatever names an env (an id, a callable, an instance, a list) into fresh Gymnasium envs."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import cloudpickle
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+
+from tfdist.config import tagged
+from tfdist.config.schema import Config
+from tfdist.config.values import describe, import_module, import_object, suggestion
+from tfdist.envs.adapters import adapt
+from tfdist.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class _Copy:
+    """An env instance, pickled once, so that each worker env is an independent copy of it."""
+
+    name: str
+    pickled: bytes
+
+
+@dataclass(frozen=True)
+class EnvFactory:
+    source: Any
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    wrappers: tuple[tuple[Any, dict[str, Any]], ...] = ()
+    vector: bool = False
+
+    @classmethod
+    def for_training(cls, config: Config) -> EnvFactory:
+        wrappers = tuple((wrapper.name, wrapper.kwargs) for wrapper in config.env_wrappers)
+        return cls(config.env, config.env_kwargs, wrappers, config.vector_env)
+
+    @classmethod
+    def for_evaluation(cls, config: Config) -> EnvFactory:
+        training, settings = cls.for_training(config), config.evaluation
+        if not settings:
+            return training
+        if settings.env is not None:
+            return cls(settings.env, settings.env_kwargs or {}, training.wrappers)
+        return replace(training, kwargs={**training.kwargs, **(settings.env_kwargs or {})})
+
+    @property
+    def name(self) -> str:
+        return ", ".join(dict.fromkeys(map(_name, self._sources)))
+
+    @property
+    def count(self) -> int | None:
+        """How many envs were listed, if they were."""
+        return len(self.source) if isinstance(self.source, list) else None
+
+    def to_text(self) -> str | None:
+        """The factory as names and plain data, which another host can use. None if it has no such form."""
+        try:
+            sources = [_importable_name(source) for source in self._sources]
+            wrappers = tuple((_importable_name(name), kwargs) for name, kwargs in self.wrappers)
+            return tagged.dumps([sources if self.count else sources[0], self.kwargs, wrappers, self.vector])
+        except TypeError:
+            return None
+
+    @classmethod
+    def from_text(cls, text: str) -> EnvFactory:
+        return cls(*tagged.loads(text))
+
+    @property
+    def _sources(self) -> list[Any]:
+        return self.source if isinstance(self.source, list) else [self.source]
+
+    def resolved(self) -> EnvFactory:
+        """Looks names up in this process, where the user may have registered them, and copies instances."""
+        sources = [_resolve(source) for source in self._sources]
+        if self.kwargs and any(isinstance(source, _Copy) for source in sources):
+            raise ConfigError("env_kwargs cannot change an env that is already made; pass its class instead")
+        wrappers = tuple((_find_wrapper(name), kwargs) for name, kwargs in self.wrappers)
+        return replace(self, source=sources if self.count else sources[0], wrappers=wrappers)
+
+    def pickled(self) -> bytes:
+        """For this process's own children only."""
+        try:
+            return cloudpickle.dumps(self.resolved())
+        except ConfigError:
+            raise
+        except Exception as error:
+            raise ConfigError(
+                f"the env factory {self.name} cannot be sent to a worker ({error}). It or its env_kwargs refer to "
+                "something that lives in this process only; make that inside the factory."
+            ) from error
+
+    def make(self, env_index: int, position: int) -> Any:
+        """Call on a resolved factory. `position` picks from a list of envs."""
+        source = self._sources[position % len(self._sources)]
+        if isinstance(source, _Copy):
+            env = cloudpickle.loads(source.pickled)
+        elif isinstance(source, EnvSpec):
+            entry = source.entry_point
+            entry = import_object(entry) if isinstance(entry, str) else entry
+            env = gymnasium.make(source, disable_env_checker=True, **self._kwargs_for(entry, env_index))
+        else:
+            env = source(**self._kwargs_for(source, env_index))
+        env = adapt(env)
+        for wrapper, kwargs in self.wrappers:
+            env = wrapper(env, **kwargs)
+        return env
+
+    def make_vector(self, env_index: int, count: int) -> Any:
+        if isinstance(self.source, EnvSpec):
+            if self.source.vector_entry_point is None:
+                raise ConfigError(f"{self.name} has no native vector env; set vector_env=false")
+            return gymnasium.make_vec(
+                self.source.id if self.source.id in gymnasium.registry else self.source,
+                count,
+                "vector_entry_point",
+                **self.kwargs,
+            )
+        if not callable(self.source):
+            raise ConfigError("vector_env needs an env id, or a factory that takes num_envs")
+        return self.source(num_envs=count, **self._kwargs_for(self.source, env_index))
+
+    def _kwargs_for(self, factory: Any, env_index: int) -> dict[str, Any]:
+        try:
+            wants_index = "env_index" in inspect.signature(factory).parameters
+        except (TypeError, ValueError):
+            wants_index = False
+        return {**self.kwargs, "env_index": env_index} if wants_index else self.kwargs
+
+
+def _is_instance(source: Any) -> bool:
+    return hasattr(source, "step") and not isinstance(source, type)
+
+
+def _name(source: Any) -> str:
+    if isinstance(source, _Copy):
+        return source.name
+    spec = getattr(source, "spec", None) if _is_instance(source) else source
+    return (
+        spec.id
+        if isinstance(spec, EnvSpec)
+        else describe(getattr(source, "unwrapped", source) if _is_instance(source) else source)
+    )
+
+
+def _importable_name(source: Any) -> str:
+    if isinstance(source, str):
+        return source
+    name = describe(source)
+    is_named = inspect.isclass(source) or inspect.isfunction(source)
+    if not is_named or name.startswith("__main__:") or "<" in name:
+        raise TypeError(f"{name} cannot be imported by name")
+    return name
+
+
+def _resolve(source: Any) -> Any:
+    if isinstance(source, str):
+        return _look_up(source)
+    if not _is_instance(source):
+        return source
+    if hasattr(source, "num_envs") and hasattr(source, "single_action_space"):
+        raise ConfigError("pass a vector env as a factory that takes num_envs, with vector_env=True")
+    try:
+        return _Copy(_name(source), cloudpickle.dumps(source))
+    except Exception as error:
+        kind = type(getattr(source, "unwrapped", source)).__name__
+        raise ConfigError(
+            f"each worker needs its own copy of the env, but {kind}{_unpicklable_attribute(source)} cannot be "
+            f"copied ({error}). Pass a factory instead: env=lambda: {kind}(...)"
+        ) from error
+
+
+def _unpicklable_attribute(value: Any, depth: int = 0) -> str:
+    for name, attribute in getattr(value, "__dict__", {}).items() if depth < 8 else ():
+        try:
+            cloudpickle.dumps(attribute)
+        except Exception:
+            inner = _unpicklable_attribute(attribute, depth + 1)
+            return inner if name == "env" and isinstance(value, gymnasium.Wrapper) else f".{name}{inner}"
+    return ""
+
+
+def _look_up(name: str) -> Any:
+    module, _, env_id = name.rpartition(":")
+    try:
+        if module:
+            import_module(module)
+            if env_id not in gymnasium.registry and all(part.isidentifier() for part in env_id.split(".")):
+                return import_object(name)
+    except ImportError as error:
+        raise ConfigError(
+            f"env: cannot import {name}: {error}. Install the module, or run from the directory that holds it."
+        ) from error
+    try:
+        return gymnasium.spec(env_id)
+    except gymnasium.error.Error as error:
+        same = [known for known in gymnasium.registry if known.lower() == env_id.lower()]
+        hint = f"Did you mean {same[0]}?" if same else "If a module registers it, write module:Id."
+        raise ConfigError(f"env: {error} {hint}") from None
+
+
+def _find_wrapper(name: Any) -> Any:
+    if callable(name):
+        return name
+    if not isinstance(name, str):
+        raise ConfigError(f"env_wrappers: expected a wrapper's name, but got {name!r}")
+    if ":" not in name and name not in gymnasium.wrappers.__all__:
+        hint = suggestion(name, gymnasium.wrappers.__all__)
+        raise ConfigError(f"env_wrappers: gymnasium.wrappers has no {name!r}; {hint}")
+    try:
+        return import_object(name if ":" in name else f"gymnasium.wrappers:{name}")
+    except ImportError as error:
+        raise ConfigError(f"env_wrappers: cannot import {name}: {error}") from error

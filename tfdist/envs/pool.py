@@ -1,0 +1,240 @@
+"""Steps several envs as one, and checks everything that they return."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from tfdist.envs.adapters import five_tuple
+from tfdist.envs.factories import EnvFactory
+from tfdist.envs.spaces import ArraySpec, Spaces
+from tfdist.envs.watchdog import Watchdog
+from tfdist.errors import ConfigError, EnvError, TfdistError
+
+MAX_INFO_KEYS = 64
+_REWARD = ArraySpec("reward", (), np.dtype(np.float32))
+_LARGEST_REWARD = float(np.finfo(np.float32).max)
+
+
+@dataclass
+class Row:
+    """Where one step of all envs is written. Each array is `[envs]`."""
+
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    finals: list[list[np.ndarray]] = field(default_factory=list)
+    """Gains the final frame of each episode that ends, in the order of the envs."""
+
+
+class EnvPool(ABC):
+    """Envs with the same spaces. `frame` holds what each one shows now, as `[envs, ...]` arrays."""
+
+    spaces: Spaces
+    frame: list[np.ndarray]
+    time_limit: int | None
+    steps_together = False
+    """Whether stepping or resetting one env moves all of them."""
+
+    def __init__(self, name: str, env_indices: Sequence[int], watchdog: Watchdog) -> None:
+        self.name, self.env_indices, self.watchdog = name, list(env_indices), watchdog
+        self.size = len(env_indices)
+        self._info: dict[str, list[float]] = {}
+
+    @abstractmethod
+    def reset(self, envs: Sequence[int], seeds: Sequence[int | None], options: Sequence[Any]) -> None: ...
+
+    @abstractmethod
+    def step(
+        self, envs: Sequence[int], actions: Sequence[np.ndarray], row: Row, restart: bool = True
+    ) -> None:
+        """Steps `envs`. With `restart`, an env whose episode ends is reset."""
+
+    @abstractmethod
+    def render(self) -> Any:
+        """A picture of the first env."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def drain_info(self) -> dict[str, tuple[float, int]]:
+        """The sum and count of each number that the envs' `info` has held since the last call."""
+        info, self._info = self._info, {}
+        return {key: (total, int(count)) for key, (total, count) in info.items()}
+
+    def _note_info(self, info: Mapping[Any, Any], prefix: str = "") -> None:
+        for key, value in info.items():
+            if isinstance(value, float | int | np.floating | np.integer | np.bool_):
+                self._note_number(f"{prefix}{key}", float(value), 1)
+            elif isinstance(value, dict) and not prefix and key != "action_mask":
+                self._note_info(value, f"{key}/")
+
+    def _note_number(self, key: str, total: float, count: int) -> None:
+        if math.isfinite(total) and (key in self._info or len(self._info) < MAX_INFO_KEYS):
+            sums = self._info.setdefault(key, [0.0, 0])
+            sums[0] += total
+            sums[1] += count
+
+    @contextlib.contextmanager
+    def _blaming(self, env: int, when: str) -> Iterator[None]:
+        self.watchdog.pet()
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            raise self._blame(error, env, when) from error
+
+    def _blame(self, error: BaseException, env: int, when: str) -> TfdistError:
+        who = f"env {self.env_indices[env]} ({self.name})"
+        if isinstance(error, TfdistError):
+            return error
+        if isinstance(error, ImportError | gymnasium.error.DependencyNotInstalled):
+            return ConfigError(f"{who} needs a module that is not installed here: {error}")
+        if isinstance(error, BadValue):
+            return EnvError(
+                f"{who} returned a bad value {when}: {error}. Mend the env or its declared spaces."
+            )
+        return EnvError(f"{who} raised {when}:\n{''.join(traceback.format_exception(error)).rstrip()}")
+
+
+class BadValue(Exception):
+    """The env did not raise, but what it returned does not fit its spaces."""
+
+
+def checked(function: Any, *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except ValueError as error:
+        raise BadValue(str(error)) from None
+
+
+def find_mask(observation: Any, info: Any, method: Any) -> Any:
+    """The action mask, by whichever of the three conventions the env follows, or None."""
+    for holder in (info, observation):
+        if isinstance(holder, Mapping) and "action_mask" in holder:
+            return holder["action_mask"]
+    return method() if callable(method) else method
+
+
+class SerialPool(EnvPool):
+    """Ordinary envs, stepped one after another."""
+
+    def __init__(
+        self,
+        factory: EnvFactory,
+        env_indices: Sequence[int],
+        seeds: Sequence[int],
+        watchdog: Watchdog,
+        first: int,
+    ) -> None:
+        super().__init__(factory.name, env_indices, watchdog)
+        self._envs: list[Any] = []
+        self._mask_methods: list[Any] = []
+        self._ages = [0] * self.size
+        try:
+            for env, seed in enumerate(seeds):
+                self._add(env, factory, first + env, seed)
+        except BaseException:
+            self.close()
+            raise
+        self.time_limit = getattr(self._envs[0].spec, "max_episode_steps", None)
+        leaves = self.spaces.observation.leaves
+        # Most envs return one float array, which needs none of the general casting.
+        simple = len(self.frame) == 1 and not leaves[0].path and self.frame[0].dtype.kind == "f"
+        self._simple_shape = leaves[0].shape if simple else None
+
+    def _add(self, env: int, factory: EnvFactory, position: int, seed: int) -> None:
+        with self._blaming(env, "while it was being made"):
+            made = factory.make(self.env_indices[env], position)
+            self._envs.append(made)
+            has_method = made.has_wrapper_attr("action_masks")
+            self._mask_methods.append(made.get_wrapper_attr("action_masks") if has_method else None)
+            Spaces(
+                made.observation_space, made.action_space
+            )  # refuses other spaces before a reset trips on them
+        with self._blaming(env, "in reset"):
+            observation, info = checked(_reset_pair, made.reset(seed=seed))
+            masked = find_mask(observation, info, self._mask_methods[env]) is not None
+            spaces = Spaces(made.observation_space, made.action_space, masked)
+            if env == 0:
+                self.spaces = spaces
+                self.frame = [spec.zeros(self.size) for spec in spaces.frame_specs]
+            elif not spaces.fits(self.spaces):
+                raise ConfigError(f"the envs differ: one has {self.spaces}, and another has {spaces}")
+            self._show(env, observation, info)
+
+    def _show(self, env: int, observation: Any, info: Any, final: bool = False) -> None:
+        mask = find_mask(observation, info, self._mask_methods[env]) if self.spaces.masked else None
+        if mask is None and self.spaces.masked and not final:
+            raise BadValue("the action mask is missing; give one after every reset and step")
+        for array, value in zip(
+            self.frame, checked(self.spaces.frame, observation, mask, final), strict=True
+        ):
+            array[env] = value
+
+    def reset(self, envs: Sequence[int], seeds: Sequence[int | None], options: Sequence[Any]) -> None:
+        for env, seed, option in zip(envs, seeds, options, strict=True):
+            with self._blaming(env, "in reset"):
+                self._show(env, *checked(_reset_pair, self._envs[env].reset(seed=seed, options=option)))
+            self._ages[env] = 0
+
+    def step(
+        self, envs: Sequence[int], actions: Sequence[np.ndarray], row: Row, restart: bool = True
+    ) -> None:
+        layout, first, shape = self.spaces.action, self.frame[0], self._simple_shape
+        flat = actions[0] if not layout.leaves[0].path else None
+        pet, ages, rewards = self.watchdog.pet, self._ages, row.rewards
+        env = 0
+        try:
+            for env in envs:
+                pet()
+                ages[env] += 1
+                action = flat[env] if flat is not None else layout.nest([leaf[env] for leaf in actions])
+                result = self._envs[env].step(action)
+                if type(result) is not tuple or len(result) != 5:
+                    result = checked(five_tuple, result)
+                observation, reward, terminated, truncated, info = result
+                if not isinstance(reward, float | int) or not -_LARGEST_REWARD < reward < _LARGEST_REWARD:
+                    reward = checked(_REWARD.cast, reward)
+                rewards[env] = reward
+                if info:
+                    self._note_info(info)
+                if terminated or truncated:
+                    row.terminated[env], row.truncated[env] = bool(terminated), bool(truncated)
+                    self._show(env, observation, info, final=True)
+                    row.finals.append([array[env].copy() for array in self.frame])
+                    if restart:
+                        self.reset((env,), (None,), (None,))
+                elif type(observation) is np.ndarray and observation.shape == shape:
+                    first[env] = observation
+                else:
+                    self._show(env, observation, info)
+            if shape is not None and not np.isfinite(first).all():
+                for env in envs:
+                    self._show(env, first[env], {})
+        except (Exception, SystemExit) as error:
+            raise self._blame(error, env, f"at step {ages[env]} of its episode") from error
+
+    def render(self) -> Any:
+        with self._blaming(0, "in render"):
+            return self._envs[0].render()
+
+    def close(self) -> None:
+        for env in self._envs:
+            self.watchdog.pet()
+            with contextlib.suppress(Exception):  # the run's result does not depend on it
+                env.close()
+        self.watchdog.rest()
+
+
+def _reset_pair(result: Any) -> tuple[Any, Any]:
+    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping | None)):
+        raise ValueError(f"reset must return (observation, info), not {result!r:.200}")
+    return result[0], result[1]

@@ -1,0 +1,284 @@
+"""The acting loop: runs a policy in a pool of envs, for unrolls or for whole episodes."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from tfdist.envs.factories import EnvFactory
+from tfdist.envs.pool import EnvPool, Row, SerialPool
+from tfdist.envs.spaces import Spaces
+from tfdist.envs.watchdog import Watchdog
+from tfdist.experience import Episode, Experience
+
+EPISODE_CAP = 10_000
+"""Where a whole episode is cut off, if the env has no time limit and the caller names none."""
+
+PER_STEP = ("rewards", "terminated", "truncated", "log_probs", "policy_versions")
+"""The fields of `Unrolls` that hold one number a step."""
+
+
+class Decisions(NamedTuple):
+    """What a policy chose for a batch of frames."""
+
+    actions: Sequence[np.ndarray]
+    env_actions: Sequence[np.ndarray]
+    log_probs: np.ndarray
+    state: np.ndarray | None
+
+
+class Behaviour(Protocol):
+    """A policy, as the acting loop sees it."""
+
+    version: int
+    state_size: int
+
+    def noise(self, generator: np.random.Generator | None, steps: int) -> np.ndarray:
+        """All the randomness that `act` uses, `[steps, envs, ...]`. With no generator, it acts greedily."""
+
+    def act(self, frame: Sequence[np.ndarray], state: np.ndarray | None, noise: np.ndarray) -> Decisions: ...
+
+
+@dataclass(frozen=True)
+class Unrolls:
+    """Experience as it is recorded and sent, with each frame held once."""
+
+    frames: list[np.ndarray]  # [T + 1, B, ...]; after an episode ends, the first frame of the next
+    finals: list[np.ndarray]  # [episodes ended, ...], in the row-major order of their ends
+    actions: list[np.ndarray]  # [T, B, ...]
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    log_probs: np.ndarray
+    policy_versions: np.ndarray
+    initial_state: np.ndarray | None
+    env_indices: np.ndarray
+
+    def experience(self, spaces: Spaces) -> Experience:
+        ended = self.terminated | self.truncated
+        following = [array[1:].copy() for array in self.frames]
+        for array, final in zip(following, self.finals, strict=True):
+            array[ended] = final
+        observations, masks = spaces.split([array[:-1] for array in self.frames])
+        next_observations, next_masks = spaces.split(following)
+        return Experience(
+            observations=observations,
+            actions=spaces.action.nest(self.actions),
+            rewards=self.rewards,
+            next_observations=next_observations,
+            terminated=self.terminated,
+            truncated=self.truncated,
+            log_probs=self.log_probs,
+            policy_versions=self.policy_versions,
+            action_masks=masks,
+            next_action_masks=next_masks,
+            initial_state=self.initial_state,
+            env_indices=self.env_indices,
+        )
+
+    def columns(self, keep: Sequence[int]) -> Unrolls:
+        """The columns in `keep`, which must rise."""
+        if len(keep) == self.rewards.shape[1]:
+            return self
+        kept_ends = np.isin(np.nonzero(self.terminated | self.truncated)[1], keep)
+        return replace(
+            self,
+            frames=[array[:, keep] for array in self.frames],
+            finals=[array[kept_ends] for array in self.finals],
+            actions=[array[:, keep] for array in self.actions],
+            initial_state=None if self.initial_state is None else self.initial_state[keep],
+            env_indices=self.env_indices[keep],
+            **{name: getattr(self, name)[:, keep] for name in PER_STEP},
+        )
+
+
+@dataclass
+class Sample:
+    """The result of one pass over a worker's envs."""
+
+    unrolls: list[Unrolls] = field(default_factory=list)
+    episodes: list[Episode] = field(default_factory=list)
+    capped_episodes: int = 0
+    info: dict[str, tuple[float, int]] = field(default_factory=dict)
+    env_seconds: float = 0.0
+    acting_seconds: float = 0.0
+
+
+def open_pool(
+    factory: EnvFactory, env_indices: Sequence[int], seeds: Sequence[int], watchdog: Watchdog, first: int = 0
+) -> EnvPool:
+    """Makes and resets the envs. `first` is the position of the first of them in a list of envs."""
+    try:
+        return SerialPool(factory, env_indices, seeds, watchdog, first)
+    finally:
+        watchdog.rest()
+
+
+class Sampler:
+    def __init__(self, pool: EnvPool, behaviour: Behaviour, generator: np.random.Generator) -> None:
+        self._pool, self._behaviour, self._generator = pool, behaviour, generator
+        self._state = (
+            np.zeros((pool.size, behaviour.state_size), np.float32) if behaviour.state_size else None
+        )
+        self._returns = np.zeros(pool.size)
+        self._lengths = np.zeros(pool.size, np.int64)
+        self._spent: set[int] = set()  # envs that have played a whole episode, and await a reset
+
+    def unrolls(self, envs: Sequence[int], steps: int) -> Sample:
+        """Continues each of `envs`, which must rise, for `steps` steps."""
+        pool, behaviour, sample = self._pool, self._behaviour, Sample()
+        moving = list(range(pool.size)) if pool.steps_together else list(envs)
+        if spent := sorted(self._spent.intersection(moving)):
+            self._reset(spent, [None] * len(spent), [None] * len(spent))
+        record, state = self._blank(steps), self._state
+        noise = behaviour.noise(self._generator, steps)
+        finals: list[list[np.ndarray]] = []
+        for t in range(steps):
+            row = Row(record.rewards[t], record.terminated[t], record.truncated[t], finals)
+            state = self._step(record, t, moving, state, noise[t], row, sample, restart=True)
+        for array, current in zip(record.frames, pool.frame, strict=True):
+            array[steps] = current
+        if self._state is not None and state is not None:
+            self._state[moving] = state[moving]
+        ended = self._count_episodes(record, moving)
+        sample.episodes = [episode for env, episode in ended if env in envs]
+        sample.unrolls = [replace(record, finals=self._stack(finals)).columns(envs)]
+        return self._finish(sample)
+
+    def episodes(
+        self,
+        envs: Sequence[int],
+        *,
+        seeds: Sequence[int | None],
+        options: Sequence[Any],
+        max_steps: int | None = None,
+        deterministic: bool = False,
+        keep: bool = True,
+        on_step: Callable[[], None] | None = None,
+    ) -> Sample:
+        """Resets each of `envs` and plays one episode in it. With `keep`, each becomes an unroll."""
+        pool, behaviour, sample = self._pool, self._behaviour, Sample()
+        max_steps = max_steps or pool.time_limit or EPISODE_CAP
+        self._reset(envs, seeds, options)
+        self._spent.update(range(pool.size) if pool.steps_together else envs)
+        playing, state = list(envs), self._state
+        totals, lengths = np.zeros(pool.size), np.zeros(pool.size, np.int64)
+        rows: dict[int, list[Unrolls]] = {env: [] for env in envs}
+        while playing:
+            record = self._blank(1)
+            row = Row(record.rewards[0], record.terminated[0], record.truncated[0])
+            noise = behaviour.noise(None if deterministic else self._generator, 1)
+            state = self._step(record, 0, playing, state, noise[0], row, sample, restart=False)
+            totals[playing] += row.rewards[playing]
+            lengths[playing] += 1
+            if lengths[playing[0]] >= max_steps:
+                capped = [env for env in playing if not (row.terminated[env] or row.truncated[env])]
+                row.truncated[capped] = True
+                sample.capped_episodes = len(capped)
+            for env in playing if keep else ():
+                rows[env].append(record)
+                if row.terminated[env] or row.truncated[env]:
+                    rows[env] = [self._whole_episode(rows[env], env)]
+            if on_step:
+                on_step()
+            playing = [env for env in playing if not (row.terminated[env] or row.truncated[env])]
+        sample.unrolls = [rows[env][0] for env in envs] if keep else []
+        sample.episodes = [
+            Episode(float(totals[env]), int(lengths[env]), pool.env_indices[env]) for env in envs
+        ]
+        return self._finish(sample)
+
+    def _step(
+        self,
+        record: Unrolls,
+        t: int,
+        envs: Sequence[int],
+        state: np.ndarray | None,
+        noise: np.ndarray,
+        row: Row,
+        sample: Sample,
+        restart: bool,
+    ) -> np.ndarray | None:
+        """Fills row `t` of `record`, and returns the next recurrent state."""
+        pool, start = self._pool, time.perf_counter()
+        decisions = self._behaviour.act(pool.frame, state, noise)
+        for array, current in zip(record.frames, pool.frame, strict=True):
+            array[t] = current
+        for array, action in zip(record.actions, decisions.actions, strict=True):
+            array[t] = action
+        record.log_probs[t] = decisions.log_probs
+        acted = time.perf_counter()
+        pool.step(envs, decisions.env_actions, row, restart)
+        sample.acting_seconds += acted - start
+        sample.env_seconds += time.perf_counter() - acted
+        if decisions.state is not None:
+            decisions.state[row.terminated | row.truncated] = 0
+        return decisions.state
+
+    def _reset(self, envs: Sequence[int], seeds: Sequence[int | None], options: Sequence[Any]) -> None:
+        self._pool.reset(envs, seeds, options)
+        self._spent.difference_update(envs)
+        self._returns[list(envs)] = self._lengths[list(envs)] = 0
+        if self._state is not None:
+            self._state[list(envs)] = 0
+
+    def _blank(self, steps: int) -> Unrolls:
+        spaces, shape = self._pool.spaces, (steps, self._pool.size)
+        return Unrolls(
+            frames=[spec.zeros(steps + 1, shape[1]) for spec in spaces.frame_specs],
+            finals=[],
+            actions=[spec.zeros(*shape) for spec in spaces.action_specs],
+            rewards=np.zeros(shape, np.float32),
+            terminated=np.zeros(shape, bool),
+            truncated=np.zeros(shape, bool),
+            log_probs=np.zeros(shape, np.float32),
+            policy_versions=np.full(shape, self._behaviour.version, np.int64),
+            initial_state=None if self._state is None else self._state.copy(),
+            env_indices=np.array(self._pool.env_indices, np.int64),
+        )
+
+    def _stack(self, finals: list[list[np.ndarray]]) -> list[np.ndarray]:
+        specs = self._pool.spaces.frame_specs
+        return [
+            np.array([final[i] for final in finals]) if finals else spec.zeros(0)
+            for i, spec in enumerate(specs)
+        ]
+
+    def _whole_episode(self, rows: list[Unrolls], env: int) -> Unrolls:
+        """Joins the single rows of an episode that has just ended, while the pool still shows its last frame."""
+
+        def column(pick: Callable[[Unrolls], np.ndarray], *more: np.ndarray) -> np.ndarray:
+            return np.array([*(pick(row)[0, env] for row in rows), *more])[:, None]
+
+        last = [array[env] for array in self._pool.frame]
+        return Unrolls(
+            frames=[column(lambda row, i=i: row.frames[i], final) for i, final in enumerate(last)],  # type: ignore[misc]
+            finals=self._stack([last]),
+            actions=[column(lambda row, i=i: row.actions[i]) for i in range(len(rows[0].actions))],  # type: ignore[misc]
+            initial_state=None if self._state is None else np.zeros_like(self._state[:1]),
+            env_indices=rows[0].env_indices[[env]],
+            **{name: column(attrgetter(name)) for name in PER_STEP},
+        )
+
+    def _count_episodes(self, record: Unrolls, envs: list[int]) -> list[tuple[int, Episode]]:
+        """Advances the running return and length of `envs`, and lists the episodes that ended."""
+        totals = self._returns + np.cumsum(record.rewards, axis=0, dtype=np.float64)
+        returns_before, starts = np.zeros(self._pool.size), -self._lengths
+        ended = []
+        for t, env in np.argwhere(record.terminated | record.truncated).tolist():
+            total, length = float(totals[t, env] - returns_before[env]), int(t + 1 - starts[env])
+            ended.append((env, Episode(total, length, self._pool.env_indices[env])))
+            returns_before[env], starts[env] = totals[t, env], t + 1
+        self._returns[envs] = (totals[-1] - returns_before)[envs]
+        self._lengths[envs] = (len(totals) - starts)[envs]
+        return ended
+
+    def _finish(self, sample: Sample) -> Sample:
+        self._pool.watchdog.rest()
+        sample.info = self._pool.drain_info()
+        return sample

@@ -1,0 +1,291 @@
+"""Gymnasium spaces as flat lists of arrays, which is how tfdist stores and sends their values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces as gym_spaces
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+from tfdist.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def zeros(self, *leading: int) -> np.ndarray:
+        return np.zeros((*leading, *self.shape), self.dtype)
+
+    def cast(self, value: Any) -> np.ndarray:
+        """`value` as an array of this spec, or a ValueError that says how it differs."""
+        try:
+            given = np.asarray(value)
+            if given.dtype.kind not in "biuf":
+                given = given.astype(np.float64)
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"{self.name} should be numbers of shape {self.shape}, but is {value!r:.200}"
+            ) from None
+        if given.shape != self.shape and not (given.size == 1 and np.prod(self.shape) == 1):
+            raise ValueError(f"{self.name} should have shape {self.shape}, but has shape {given.shape}")
+        with np.errstate(over="ignore", invalid="ignore"):
+            array = given.astype(self.dtype).reshape(self.shape)
+        for checked in (given, array):
+            if checked.dtype.kind == "f" and not np.isfinite(checked).all():
+                raise ValueError(f"{self.name} is not finite as {self.dtype}: {value!r:.200}")
+        return array
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One array of a possibly nested space."""
+
+    name: str
+    path: tuple[str | int, ...]
+    space: Any
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(int(size) for size in self.space.shape)
+
+    @property
+    def size(self) -> int:
+        return int(np.prod(self.shape))
+
+    @cached_property
+    def choices(self) -> tuple[int, ...]:
+        """How many values each element takes, for Discrete and MultiDiscrete. Otherwise empty."""
+        if isinstance(self.space, Discrete):
+            return (int(self.space.n),)
+        return tuple(map(int, self.space.nvec.flat)) if isinstance(self.space, MultiDiscrete) else ()
+
+    def check_indices(self, array: np.ndarray, start: Any) -> None:
+        indices = array.astype(np.int64) - start
+        outside = (indices < 0) | (indices >= (np.reshape(self.choices, self.shape) if self.choices else 2))
+        if outside.any():
+            raise ValueError(
+                f"{self.name} holds {array[outside].flat[0]}, which is outside {self.space!s:.100}"
+            )
+
+    def pick(self, value: Any) -> Any:
+        for key in self.path:
+            try:
+                value = value[key]
+            except (KeyError, IndexError, TypeError):
+                found = list(value) if isinstance(value, dict) else type(value).__name__
+                raise ValueError(f"{self.name} is missing: found {found}") from None
+        return value
+
+
+class Layout:
+    """A space and its leaves, in order."""
+
+    def __init__(self, space: Any, name: str) -> None:
+        self.space = space
+        self.leaves = tuple(_leaves(space, name, ()))
+
+    def flatten(self, value: Any) -> list[Any]:
+        return [leaf.pick(value) for leaf in self.leaves]
+
+    def nest(self, arrays: Sequence[Any]) -> Any:
+        return _nest(self.space, iter(arrays))
+
+
+def _leaves(space: Any, name: str, path: tuple[str | int, ...]) -> Iterator[Leaf]:
+    if isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
+        yield Leaf(name, path, space)
+    elif isinstance(space, Dict) and space.spaces and all(isinstance(key, str) for key in space.spaces):
+        for key, part in space.spaces.items():
+            yield from _leaves(part, f"{name}[{key!r}]", (*path, key))
+    elif isinstance(space, Tuple) and space.spaces:
+        for index, part in enumerate(space.spaces):
+            yield from _leaves(part, f"{name}[{index}]", (*path, index))
+    else:
+        raise ConfigError(
+            f"the space of {name} is {type(space).__name__} ({space!r:.100}), which is not supported. Wrap the env "
+            "so that it uses Box, Discrete, MultiDiscrete, MultiBinary, or a Tuple or string-keyed Dict of them."
+        )
+
+
+def _nest(space: Any, arrays: Iterator[Any]) -> Any:
+    if isinstance(space, Dict):
+        return {key: _nest(part, arrays) for key, part in space.spaces.items()}
+    if isinstance(space, Tuple):
+        return tuple(_nest(part, arrays) for part in space.spaces)
+    return next(arrays)
+
+
+class Spaces:
+    """What an env takes and gives.
+
+    A *frame* is all that the policy sees at one step: the observation's leaves, then the mask if there is one.
+    """
+
+    def __init__(self, observation_space: Any, action_space: Any, masked: bool = False) -> None:
+        self.observation = Layout(observation_space, "observation")
+        self.action = Layout(action_space, "action")
+        self.mask_size = sum(sum(leaf.choices) for leaf in self.action.leaves)
+        self.masked = masked and self.mask_size > 0
+
+    @cached_property
+    def frame_specs(self) -> list[ArraySpec]:
+        specs = [
+            ArraySpec(
+                leaf.name,
+                leaf.shape,
+                np.dtype("float32" if leaf.space.dtype.kind == "f" else leaf.space.dtype),
+            )
+            for leaf in self.observation.leaves
+        ]
+        return [*specs, ArraySpec("action mask", (self.mask_size,), np.dtype(bool))] if self.masked else specs
+
+    @cached_property
+    def action_specs(self) -> list[ArraySpec]:
+        """The actions as the policy samples them."""
+        return [
+            ArraySpec(leaf.name, leaf.shape, np.dtype("float32" if isinstance(leaf.space, Box) else "int32"))
+            for leaf in self.action.leaves
+        ]
+
+    def split(self, frame: Sequence[Any]) -> tuple[Any, Any]:
+        """A frame as the nested observation, and the mask or None."""
+        return self.observation.nest(frame), frame[-1] if self.masked else None
+
+    def frame(self, observation: Any, mask: Any, final: bool = False) -> list[np.ndarray]:
+        """Casts and checks one observation and mask. Raises ValueError. A `final` mask may allow nothing."""
+        leaves = self.observation.leaves
+        frame = [
+            spec.cast(leaf.pick(observation)) for leaf, spec in zip(leaves, self.frame_specs, strict=False)
+        ]
+        self.check_choices(frame)
+        return [*frame, self._mask(mask, final)] if self.masked else frame
+
+    def check_choices(self, frames: Sequence[np.ndarray]) -> None:
+        """Raises ValueError if a Discrete or MultiDiscrete observation lies outside its space."""
+        for leaf, array in zip(self.observation.leaves, frames, strict=False):
+            if leaf.choices:
+                leaf.check_indices(array, leaf.space.start)
+
+    def check_actions(self, actions: Sequence[np.ndarray]) -> None:
+        """The same for actions, as the policy samples them."""
+        for leaf, array in zip(self.action.leaves, actions, strict=True):
+            if not isinstance(leaf.space, Box):
+                leaf.check_indices(array, 0)
+
+    def _mask(self, mask: Any, final: bool) -> np.ndarray:
+        if mask is None:
+            return np.ones(self.mask_size, bool)
+        flat = self.frame_specs[-1].cast(np.concatenate(list(_mask_parts(mask, self.action.space))))
+        if not final and not np.logical_or.reduceat(flat, self._mask_starts).all():
+            raise ValueError("action mask allows no action; allow at least one, or end the episode")
+        return flat
+
+    @cached_property
+    def _mask_starts(self) -> np.ndarray:
+        return np.cumsum([0, *(count for leaf in self.action.leaves for count in leaf.choices)])[:-1]
+
+    def env_actions(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Casts the acting graph's env actions to the dtypes of the space."""
+        cast = []
+        for leaf, array in zip(self.action.leaves, arrays, strict=True):
+            if isinstance(leaf.space, Box) and leaf.space.dtype != np.float32:
+                array = np.clip(
+                    array.astype(np.float64), leaf.space.low, leaf.space.high
+                )  # float32 moved the bounds
+            cast.append(array.astype(leaf.space.dtype, copy=False))
+        return cast
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "observation": space_to_json(self.observation.space),
+            "action": space_to_json(self.action.space),
+            "masked": self.masked,
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Spaces:
+        return cls(space_from_json(data["observation"]), space_from_json(data["action"]), data["masked"])
+
+    def fits(self, other: Spaces) -> bool:
+        """Whether one policy serves both. Observation bounds may differ, as they do between data sets."""
+        return (
+            self.frame_specs == other.frame_specs
+            and [leaf.choices for leaf in self.observation.leaves]
+            == [leaf.choices for leaf in other.observation.leaves]
+            and space_to_json(self.action.space) == space_to_json(other.action.space)
+        )
+
+    def __str__(self) -> str:
+        masks = " with masks" if self.masked else ""
+        return f"observations {self.observation.space!s:.300} and actions {self.action.space!s:.300}{masks}"
+
+
+def _mask_parts(mask: Any, space: Any) -> Iterator[np.ndarray]:
+    """Masks come flat, or nested as `space.sample(mask=...)` takes them."""
+    if isinstance(mask, dict) and isinstance(space, Dict):
+        for key, part in space.spaces.items():
+            yield from _mask_parts(mask.get(key), part)
+    elif mask is None:
+        yield np.ones(sum(sum(leaf.choices) for leaf in _leaves(space, "action", ())), bool)
+    elif isinstance(mask, tuple | list) and any(part is None or not np.isscalar(part) for part in mask):
+        for index, part in enumerate(mask):
+            yield from _mask_parts(part, space[index] if isinstance(space, Tuple) else space)
+    else:
+        yield np.ravel(mask)
+
+
+def _bound_to_json(bound: np.ndarray) -> Any:
+    """One value if all are equal. Infinity is text, because JSON has none."""
+    values = [
+        str(v) if v in (np.inf, -np.inf) else v
+        for v in (bound if (bound != bound.flat[0]).any() else bound.flat[:1]).ravel().tolist()
+    ]
+    return values[0] if len(values) == 1 else values
+
+
+def _bound_from_json(bound: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    values = [float(value) if isinstance(value, str) else value for value in np.array(bound, object).flat]
+    return np.full(shape, values[0], dtype) if len(values) == 1 else np.array(values, dtype).reshape(shape)
+
+
+def space_to_json(space: Any) -> dict[str, Any]:
+    if isinstance(space, Dict):
+        return {"type": "Dict", "spaces": [[key, space_to_json(part)] for key, part in space.spaces.items()]}
+    if isinstance(space, Tuple):
+        return {"type": "Tuple", "spaces": [space_to_json(part) for part in space.spaces]}
+    if isinstance(space, Discrete):
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": str(space.dtype)}
+    if isinstance(space, MultiDiscrete):
+        counts, start = space.nvec.tolist(), space.start.tolist()
+        return {"type": "MultiDiscrete", "nvec": counts, "start": start, "dtype": str(space.dtype)}
+    if isinstance(space, MultiBinary):
+        return {"type": "MultiBinary", "n": list(space.shape)}
+    low, high = _bound_to_json(space.low), _bound_to_json(space.high)
+    return {"type": "Box", "low": low, "high": high, "shape": list(space.shape), "dtype": str(space.dtype)}
+
+
+def space_from_json(data: dict[str, Any]) -> gym_spaces.Space:
+    kind = data["type"]
+    if kind == "Dict":
+        return Dict([(key, space_from_json(part)) for key, part in data["spaces"]])
+    if kind == "Tuple":
+        return Tuple([space_from_json(part) for part in data["spaces"]])
+    if kind == "MultiBinary":
+        return MultiBinary(data["n"])
+    dtype = np.dtype(data["dtype"])
+    if kind == "Discrete":
+        space = Discrete(data["n"], start=data["start"])
+        space.dtype = dtype  # the constructor takes no dtype in Gymnasium 1.2
+        return space
+    if kind == "MultiDiscrete":
+        return MultiDiscrete(data["nvec"], dtype=dtype.type, start=data["start"])
+    shape = tuple(data["shape"])
+    low, high = (_bound_from_json(data[key], shape, dtype) for key in ("low", "high"))
+    return Box(low, high, shape, dtype.type)

@@ -1,0 +1,17 @@
+"""The exceptions that tfdist raises. Each message names the cause and the fix."""
+
+
+class TfdistError(Exception):
+    """The base of every error that tfdist raises on purpose."""
+
+
+class ConfigError(TfdistError, ValueError):
+    """A setting, argument, model or directory cannot be used as given."""
+
+
+class EnvError(TfdistError):
+    """An env raised, kept crashing, or returned something outside its spaces."""
+
+
+class ClusterError(TfdistError):
+    """A task could not be started or reached before its deadline."""

@@ -1,0 +1,125 @@
+"""What the workers sample, as plain arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+
+def map_nested(function: Callable[..., Any], first: Any, *others: Any) -> Any:
+    """Applies `function` to the arrays of equally nested dicts and tuples. None stays None."""
+    if first is None:
+        return None
+    if isinstance(first, dict):
+        return {key: map_nested(function, first[key], *(other[key] for other in others)) for key in first}
+    if isinstance(first, tuple):
+        return tuple(map_nested(function, *parts) for parts in zip(first, *others, strict=True))
+    return function(first, *others)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Experience:
+    """A batch, `[T, B, ...]`, or one whole episode, `[T, ...]`. Row t is one whole transition.
+
+    Observations and actions are nested like their spaces.
+
+        targets = batch.rewards + 0.99 * ~batch.terminated * value(batch.next_observations)
+    """
+
+    observations: Any
+    """As the env returned them, with float64 cast to float32."""
+    actions: Any
+    """As the policy sampled them (indices from 0, or before clipping), so they match `log_probs`."""
+    rewards: Any
+    next_observations: Any
+    """Where an episode ends, its true final observation."""
+    terminated: Any
+    truncated: Any
+    log_probs: Any
+    policy_versions: Any
+    action_masks: Any
+    """True for each legal choice, or None if the env has no masks."""
+    next_action_masks: Any
+    initial_state: Any
+    """A recurrent policy's state before row 0, `[B, S]`, or None."""
+    env_indices: Any
+    """Which env each column came from, `[B]`."""
+
+
+_PER_COLUMN = ("initial_state", "env_indices")
+
+
+def _map_columns(function: Callable[..., Any], *batches: Experience) -> Experience:
+    """Calls `function(axis, *arrays)` for each array, where `axis` counts its columns."""
+    fields = {}
+    for name in vars(batches[0]):
+        axis = 0 if name in _PER_COLUMN else 1
+        parts = (getattr(batch, name) for batch in batches)
+        fields[name] = map_nested(lambda *arrays, axis=axis: function(axis, *arrays), *parts)
+    return Experience(**fields)
+
+
+def flatten(batch: Experience) -> list[Any]:
+    """Every array, in an order that depends on the spaces alone."""
+    arrays: list[Any] = []
+    map_nested(arrays.append, vars(batch))
+    return arrays
+
+
+def take_columns(batch: Experience, columns: Any, take: Callable[..., Any] = np.take) -> Experience:
+    """Selects columns. One integer drops the axis, which turns a column into an episode."""
+    return _map_columns(lambda axis, array: take(array, columns, axis=axis), batch)
+
+
+def join_columns(batches: Sequence[Experience]) -> Experience:
+    if len(batches) == 1:
+        return batches[0]
+    return _map_columns(lambda axis, *arrays: np.concatenate(arrays, axis), *batches)
+
+
+@dataclass(frozen=True)
+class Episode:
+    """A training episode that has ended."""
+
+    total_reward: float
+    steps: int
+    env_index: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Delivery:
+    """What one report brought to the chief."""
+
+    version: int
+    steps: int
+    columns: int
+    """How many unrolls or whole episodes."""
+    experience: Sequence[Experience] = ()
+    """One batch of unrolls, or each whole episode."""
+    outputs: Sequence[np.ndarray] = ()
+    """In place of experience: the mean of a function of it, such as a gradient."""
+    episodes: Sequence[Episode] = ()
+    capped_episodes: int = 0
+    info: Mapping[str, tuple[float, int]] = field(default_factory=dict)
+    env_seconds: float = 0.0
+    acting_seconds: float = 0.0
+    dropped: bool = False
+    """Whether it was too old to train on. Its episodes still count."""
+
+    @property
+    def nbytes(self) -> int:
+        arrays = [*self.outputs, *(array for batch in self.experience for array in flatten(batch))]
+        return sum(array.nbytes for array in arrays)
+
+    def split(self, columns: int) -> tuple[Delivery, Delivery]:
+        """The first `columns` unrolls with all the statistics, and the rest."""
+        (batch,), length = self.experience, self.steps // self.columns
+        first, rest = (take_columns(batch, part) for part in np.split(np.arange(self.columns), [columns]))
+        left = self.columns - columns
+        return (
+            replace(self, steps=columns * length, columns=columns, experience=[first]),
+            Delivery(version=self.version, steps=left * length, columns=left, experience=[rest]),
+        )

@@ -1,0 +1,178 @@
+"""Distributions over each kind of action space. All of them take any leading dimensions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import tensorflow as tf
+from gymnasium.spaces import Box, MultiBinary
+
+from tfdist.envs.spaces import Layout, Leaf
+from tfdist.policy.program import Noise
+
+FORBIDDEN = -1e9
+"""The logit of a masked action. It is finite so that 0 * log 0 is 0 in the entropy."""
+
+HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+
+
+class Part(Protocol):
+    """A distribution over one leaf. Its actions are flat: `[..., leaf.size]`."""
+
+    def sample(self, noise: Any) -> Any: ...
+    def log_prob(self, actions: Any) -> Any: ...
+    def entropy(self) -> Any: ...
+
+
+class Categorical:
+    """Independent choices. `logits` holds those of each choice one after another."""
+
+    def __init__(self, logits: Any, choices: Sequence[int], mask: Any = None) -> None:
+        self._choices = choices
+        self._logits = self._grid(logits if mask is None else tf.where(mask, logits, FORBIDDEN))
+        self._log_probs = tf.nn.log_softmax(self._logits)
+
+    def _grid(self, flat: Any) -> Any:
+        """`[..., sum(choices)]` as `[..., len(choices), max(choices)]`, padded with forbidden entries."""
+        counts = np.array(self._choices)
+        if len(counts) == 1:
+            return tf.expand_dims(flat, -2)
+        offsets = np.arange(counts.max())
+        exists = offsets < counts[:, None]
+        positions = np.where(exists, (counts.cumsum() - counts)[:, None] + offsets, 0).astype(np.int32)
+        return tf.where(exists, tf.gather(flat, positions, axis=flat.shape.rank - 1), FORBIDDEN)
+
+    def sample(self, noise: Any) -> Any:
+        return tf.argmax(self._logits + self._grid(noise), -1, tf.int32)  # the Gumbel-max trick
+
+    def log_prob(self, actions: Any) -> Any:
+        chosen = tf.one_hot(tf.cast(actions, tf.int32), max(self._choices))
+        return tf.reduce_sum(chosen * self._log_probs, [-2, -1])
+
+    def entropy(self) -> Any:
+        return -tf.reduce_sum(tf.exp(self._log_probs) * self._log_probs, [-2, -1])
+
+
+class Bernoulli:
+    def __init__(self, logits: Any) -> None:
+        self._logits = logits
+
+    def sample(self, noise: Any) -> Any:
+        return tf.cast(self._logits + noise > 0, tf.int32)
+
+    def log_prob(self, actions: Any) -> Any:
+        return self._expected_log_prob(tf.cast(actions, tf.float32))
+
+    def entropy(self) -> Any:
+        return -self._expected_log_prob(tf.sigmoid(self._logits))
+
+    def _expected_log_prob(self, ones: Any) -> Any:
+        return tf.reduce_sum(ones * self._logits - softplus(self._logits), -1)
+
+
+def softplus(x: Any) -> Any:
+    """LiteRT lowers `tf.nn.softplus` to log(1 + exp(x)), which overflows. This is smooth at 0 too."""
+    shift = tf.stop_gradient(tf.maximum(x, 0.0))
+    return shift + tf.math.log(tf.exp(x - shift) + tf.exp(-shift))
+
+
+class Gaussian:
+    def __init__(self, mean: Any, log_std: Any) -> None:
+        self._mean, self._log_std = mean, tf.clip_by_value(log_std, -20.0, 20.0)
+
+    def sample(self, noise: Any) -> Any:
+        return self._mean + tf.exp(self._log_std) * noise
+
+    def log_prob(self, actions: Any) -> Any:
+        z = (tf.cast(actions, tf.float32) - self._mean) * tf.exp(-self._log_std)
+        return -tf.reduce_sum(0.5 * z * z + self._log_std + HALF_LOG_2PI, -1)
+
+    def entropy(self) -> Any:
+        return tf.reduce_sum(self._log_std + 0.5 + HALF_LOG_2PI + tf.zeros_like(self._mean), -1)
+
+
+def noise_for(layout: Layout) -> Noise:
+    """The noise that `Distribution.sample` takes."""
+    return tuple(
+        ("gumbel", sum(leaf.choices))
+        if leaf.choices
+        else ("logistic" if isinstance(leaf.space, MultiBinary) else "normal", leaf.size)
+        for leaf in layout.leaves
+    )
+
+
+class Distribution:
+    """A policy's distribution over a whole action space. Both methods are differentiable.
+
+    loss = -tf.reduce_mean(distribution.log_prob(batch.actions) * returns)
+    """
+
+    def __init__(self, layout: Layout, parameters: Sequence[dict[str, Any]], masks: Any = None) -> None:
+        self._layout = layout
+        self._parts: list[Part] = []
+        start = 0
+        for leaf, given in zip(layout.leaves, parameters, strict=True):
+            if leaf.choices:
+                mask = (
+                    None if masks is None else tf.cast(masks, tf.bool)[..., start : start + sum(leaf.choices)]
+                )
+                self._parts.append(Categorical(given["logits"], leaf.choices, mask))
+                start += sum(leaf.choices)
+            elif isinstance(leaf.space, MultiBinary):
+                self._parts.append(Bernoulli(given["logits"]))
+            else:
+                self._parts.append(Gaussian(given["mean"], given["log_std"]))
+
+    def log_prob(self, actions: Any) -> Any:
+        """The log-probability of each whole action, as `Experience.actions` holds them."""
+        pairs = zip(self._parts, self._layout.leaves, strict=True)
+        return tf.add_n([part.log_prob(flatten_leaf(leaf, leaf.pick(actions))) for part, leaf in pairs])
+
+    def entropy(self) -> Any:
+        return tf.add_n([part.entropy() for part in self._parts])
+
+    def _sample(self, noise: Any) -> list[Any]:
+        """One array a leaf, for `[N, columns]` of noise."""
+        columns = tf.split(noise, [width for _, width in noise_for(self._layout)], -1)
+        triples = zip(self._parts, self._layout.leaves, columns, strict=True)
+        return [tf.reshape(part.sample(drawn), [-1, *leaf.shape]) for part, leaf, drawn in triples]
+
+
+def flatten_leaf(leaf: Leaf, values: Any) -> Any:
+    """`[..., *leaf.shape]` as `[..., leaf.size]`."""
+    values = tf.convert_to_tensor(values)
+    if len(leaf.shape) <= 1:
+        return values if leaf.shape else tf.expand_dims(values, -1)
+    return tf.reshape(values, tf.concat([tf.shape(values)[: -len(leaf.shape)], [leaf.size]], 0))
+
+
+def centre_and_radius(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
+    """The middle and half-width of a Box, flat. Where it is unbounded, the point nearest 0, and 1."""
+    low, high = (np.ravel(bound).astype(np.float64) for bound in (leaf.space.low, leaf.space.high))
+    bounded = is_bounded(leaf)
+    low_end, high_end = np.where(bounded, low, -1), np.where(bounded, high, 1)
+    centre = np.where(bounded, (low_end + high_end) / 2, np.clip(0, low, high))
+    radius = np.where(high_end > low_end, (high_end - low_end) / 2, 1)
+    return centre.astype(np.float32), radius.astype(np.float32)
+
+
+def is_bounded(leaf: Leaf) -> np.ndarray:
+    """Envs often write "unbounded" as the largest float, so a huge bound counts as none."""
+    return np.ravel((leaf.space.low > -1e9) & (leaf.space.high < 1e9))
+
+
+def env_action(leaf: Leaf, action: Any) -> Any:
+    """The member of the leaf's space that a sampled action stands for."""
+    if isinstance(leaf.space, Box):
+        largest = np.finfo(np.float32).max
+        low, high = (
+            np.clip(bound.astype(np.float64), -largest, largest).astype(np.float32)
+            for bound in (leaf.space.low, leaf.space.high)
+        )
+        clipped = tf.minimum(tf.maximum(action, low), high)
+        return clipped if leaf.space.dtype.kind == "f" else tf.round(clipped)
+    start = np.asarray(getattr(leaf.space, "start", 0), np.int32)
+    return action + start if start.any() else action

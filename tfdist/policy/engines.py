@@ -1,0 +1,118 @@
+"""Runs a traced graph on NumPy arrays, through LiteRT or TensorFlow."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from tfdist.envs.sampler import Decisions
+from tfdist.policy.program import Graph, Program, draw_noise
+from tfdist.policy.snapshot import Snapshot
+from tfdist.quiet import import_tensorflow, muffled
+
+
+def litert_is_installed() -> bool:
+    return importlib.util.find_spec("ai_edge_litert") is not None
+
+
+class Engine(Protocol):
+    """Not thread-safe."""
+
+    def load(self, weights: Sequence[np.ndarray]) -> None:
+        """Takes all the variables of a snapshot."""
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]: ...
+
+
+class LiteRTEngine:
+    """About 30 times less overhead a call than TensorFlow, for one fixed batch size."""
+
+    def __init__(self, graph: Graph, batch: int) -> None:
+        from ai_edge_litert.interpreter import Interpreter
+
+        with muffled():
+            interpreter = Interpreter(model_content=graph.litert, num_threads=1)
+            by_name = {
+                detail["name"]: detail for detail in interpreter.get_input_details()
+            }  # LiteRT reorders them
+            for name in graph.input_names:
+                interpreter.resize_tensor_input(by_name[name]["index"], [batch, *by_name[name]["shape"][1:]])
+            interpreter.allocate_tensors()
+        self._inputs = [by_name[name]["index"] for name in graph.input_names]
+        self._weights = [(i, by_name[f"weight_{i}"]["index"]) for i in graph.weights]
+        self._outputs = [detail["index"] for detail in interpreter.get_output_details()]
+        self._interpreter = interpreter
+
+    def load(self, weights: Sequence[np.ndarray]) -> None:
+        for position, index in self._weights:
+            self._interpreter.set_tensor(index, weights[position])
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        interpreter = self._interpreter
+        for index, array in zip(self._inputs, inputs, strict=True):
+            interpreter.set_tensor(index, array)
+        interpreter.invoke()
+        return [interpreter.get_tensor(index) for index in self._outputs]
+
+
+class TensorFlowEngine:
+    """Runs any graph, on the CPU, in a private session that leaves the process's eager state alone."""
+
+    def __init__(self, graph: Graph) -> None:
+        tf = import_tensorflow()
+        with tf.Graph().as_default() as private, muffled():
+            tf.graph_util.import_graph_def(tf.compat.v1.GraphDef.FromString(graph.graph_def), name="")
+            config = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, inter_op_parallelism_threads=-1)
+            self._session = tf.compat.v1.Session(config=config)
+        feeds, fetches = (
+            [private.get_tensor_by_name(f"{name}:0") for name in names]
+            for names in (graph.input_names + graph.weight_names, graph.output_names)
+        )
+        self._call = self._session.make_callable(fetches, feeds)
+        self._positions = graph.weights
+        self._weights: list[np.ndarray] = []
+
+    def load(self, weights: Sequence[np.ndarray]) -> None:
+        self._weights = [_aligned(weights[position]) for position in self._positions]
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return self._call(*inputs, *self._weights)
+
+
+def _aligned(array: np.ndarray) -> np.ndarray:
+    """A copy on a 64-byte boundary, which TensorFlow reads in place rather than copying at each call."""
+    buffer = np.empty(array.nbytes + 64, np.uint8)
+    copy: Any = np.ndarray(array.shape, array.dtype, buffer, -buffer.ctypes.data % 64)
+    copy[...] = array
+    return copy
+
+
+class Runner:
+    """A program and a snapshot, acting for a fixed number of envs."""
+
+    def __init__(self, program: Program, envs: int, ranks: Sequence[float] | None = None) -> None:
+        self.program, self.state_size, self.version = program, program.state_size, -1
+        self._ranks = np.zeros(envs) if ranks is None else np.asarray(ranks)
+        use_litert = program.graph.litert and litert_is_installed()
+        self._engine: Engine = (
+            LiteRTEngine(program.graph, envs) if use_litert else TensorFlowEngine(program.graph)
+        )
+
+    def load(self, snapshot: Snapshot) -> None:
+        self._engine.load(snapshot.weights)
+        self.version = snapshot.version
+
+    def noise(self, generator: np.random.Generator | None, steps: int) -> np.ndarray:
+        return draw_noise(self.program.noise, generator, steps, self._ranks)
+
+    def act(self, frame: Sequence[np.ndarray], state: np.ndarray | None, noise: np.ndarray) -> Decisions:
+        outputs = self._engine.run((*frame, noise) if state is None else (*frame, noise, state))
+        spaces = self.program.spaces
+        leaves = len(spaces.action.leaves)
+        env_actions = spaces.env_actions(outputs[leaves : 2 * leaves])
+        return Decisions(
+            outputs[:leaves], env_actions, outputs[2 * leaves], None if state is None else outputs[-1]
+        )

@@ -1,0 +1,247 @@
+"""The chief's working copy of the policy: a model, the parts that it lacks, and how it acts."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from gymnasium.spaces import Box
+
+from tfdist.config.schema import ModelSettings
+from tfdist.envs.spaces import Leaf, Spaces
+from tfdist.errors import ConfigError, TfdistError
+from tfdist.experience import Experience
+from tfdist.policy import user_models
+from tfdist.policy.distributions import Distribution, centre_and_radius, noise_for
+from tfdist.policy.models import DefaultModel, Head, Memory, Style, ValueModel, image_shape
+from tfdist.policy.normalizer import ObservationNormalizer
+from tfdist.policy.program import Noise
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What the run tells an algorithm, for it to build its networks from."""
+
+    spaces: Spaces
+    model: Any = ModelSettings()
+    seed: int = 0
+    normalize_observations: bool = False
+    xla: bool | None = None
+    steps: int | None = None
+    """The length of the run, for schedules."""
+
+    @property
+    def model_settings(self) -> ModelSettings:
+        return self.model if isinstance(self.model, ModelSettings) else ModelSettings()
+
+
+class Outputs(NamedTuple):
+    parameters: list[dict[str, Any]]
+    """For each leaf of the action space: `logits`, `q_values`, or `mean` and `log_std`, with flat last axes."""
+    value: Any
+    state: Any
+
+
+class Network:
+    """Acts by sampling from the model's distribution. A subclass may act otherwise, by `noise` and `act`."""
+
+    default_hidden: tuple[int, ...] = (64, 64)
+    default_activation = "tanh"
+    orthogonal = True
+
+    def __init__(self, blueprint: Blueprint, *, head: Head = "policy", value: bool = False) -> None:
+        self.spaces, self._head, self._needs_value = blueprint.spaces, head, value
+        settings = blueprint.model_settings
+        has_images = any(image_shape(leaf) for leaf in self.spaces.observation.leaves)
+        hidden = (() if has_images else self.default_hidden) if settings.hidden is None else settings.hidden
+        generator = np.random.default_rng(blueprint.seed)
+        self.style = Style(hidden, settings.activation or self.default_activation, generator, self.orthogonal)
+        self.normalizer = ObservationNormalizer(self.spaces.observation, blueprint.normalize_observations)
+        self._log_stds: dict[str, Any] = {}
+        self._value_model: Any = None
+        self._probabilities: set[str] = set()  # the leaves whose output is not yet logits
+        with user_models.seeded_globals(blueprint.seed), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="`build\\(\\)` was called on layer")
+            if isinstance(blueprint.model, ModelSettings):
+                memory = (
+                    Memory(settings.memory, settings.memory_size, self.style) if settings.memory else None
+                )
+                self.model = DefaultModel(self.spaces, self.style, head, value, memory)
+            else:
+                self.model = user_models.make_model(blueprint.model, self.spaces)
+            self._call = user_models.ModelCaller(self.model)
+            self.state_size: int = self._call.state_size
+            self._add_missing_parts(settings.initial_log_std)
+
+    def _add_missing_parts(self, initial_log_std: float) -> None:
+        observations = self.spaces.observation.nest(
+            [tf.constant(spec.zeros(2)) for spec in self.spaces.frame_specs]
+        )
+        state = tf.zeros([2, self.state_size]) if self.state_size else None
+        leaves = self.spaces.action.leaves
+
+        def note_probabilities(observations: Any, state: Any) -> None:
+            outputs = self._call(observations, state, False)
+            for leaf in leaves:
+                if not isinstance(leaf.space, Box) and self._head == "policy":
+                    squash = "Softmax" if leaf.choices else "Sigmoid"
+                    if user_models.last_op(self._main_output(outputs, leaf)) == squash:
+                        self._probabilities.add(leaf.name)
+
+        try:
+            outputs = self._call(observations, state, False)  # eagerly, which builds the variables
+            tf.function(note_probabilities).get_concrete_function(observations, state)
+        except TfdistError:
+            raise
+        except Exception as error:
+            raise user_models.untraceable(self.model, error) from error
+        for index, leaf in enumerate(leaves):
+            if (
+                isinstance(leaf.space, Box)
+                and user_models.find_output(outputs, leaf, "log_std", False) is None
+            ):
+                scale = np.log(centre_and_radius(leaf)[1]) if self._head == "policy" else np.zeros(leaf.size)
+                self._log_stds[leaf.name] = tf.Variable(
+                    scale + initial_log_std, dtype=tf.float32, name=f"log_std_{index}"
+                )
+        if self._needs_value and not (isinstance(outputs, dict) and "value" in outputs):
+            self._value_model = ValueModel(self.spaces.observation, self.style, "value")
+        self(observations, state)
+
+    @property
+    def trainable_variables(self) -> list[Any]:
+        added = self._value_model.trainable_variables if self._value_model else []
+        return [*self.model.trainable_variables, *self._log_stds.values(), *added]
+
+    @property
+    def variables(self) -> list[Any]:
+        """All that a snapshot holds, in its order."""
+        added = self._value_model.variables if self._value_model else []
+        return [*self.model.variables, *self._log_stds.values(), *added, *self.normalizer.variables]
+
+    def __call__(self, observations: Any, state: Any = None, training: bool = False) -> Outputs:
+        """Runs the model on raw observations with any leading dimensions, one step each."""
+        layout = self.spaces.observation
+        specs = self.spaces.frame_specs
+        arrays = [
+            tf.cast(array, spec.dtype)
+            for array, spec in zip(layout.flatten(observations), specs, strict=False)
+        ]
+        rank = arrays[0].shape.rank - len(specs[0].shape)
+        if rank == 1:
+            return self._forward(layout.nest(arrays), state, training)
+        leading = tf.shape(arrays[0])[:rank]
+        flat = [tf.reshape(array, [-1, *spec.shape]) for array, spec in zip(arrays, specs, strict=False)]
+        outputs = self._forward(
+            layout.nest(flat), None if state is None else tf.reshape(state, [-1, self.state_size]), training
+        )
+        return tf.nest.map_structure(
+            lambda x: (
+                None
+                if x is None
+                else tf.reshape(x, tf.concat([leading, tf.constant(x.shape[1:], tf.int32)], 0))
+            ),
+            outputs,
+        )
+
+    def unroll(self, batch: Experience, training: bool = False) -> Outputs:
+        """Runs the model along a time-major batch. `state` is what follows each step, before any reset."""
+        if not self.state_size:
+            return self(batch.observations, training=training)
+        layout = self.spaces.observation
+        arrays = [tf.convert_to_tensor(array) for array in layout.flatten(batch.observations)]
+        going = 1 - tf.cast(tf.logical_or(batch.terminated, batch.truncated), tf.float32)[..., None]
+
+        def step(state: Any, row: Sequence[Any]) -> list[Any]:
+            outputs = self(layout.nest(row), state, training)
+            return [outputs.parameters, [] if outputs.value is None else [outputs.value], outputs.state]
+
+        first = step(tf.convert_to_tensor(batch.initial_state), [array[0] for array in arrays])
+        steps = tf.nest.map_structure(lambda x: x[None], first)
+        if arrays[0].shape[0] != 1:
+            rest = tf.scan(
+                lambda last, x: step(last[2] * x[1], x[0]),
+                ([array[1:] for array in arrays], going[:-1]),
+                first,
+            )
+            steps = tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), steps, rest)
+        return Outputs(steps[0], steps[1][0] if steps[1] else None, steps[2])
+
+    def _forward(self, observations: Any, state: Any, training: bool) -> Outputs:
+        observations = self.normalizer(observations)
+        outputs = self._call(observations, state, training)
+        parameters = [self._parameters(outputs, leaf) for leaf in self.spaces.action.leaves]
+        value = None
+        if self._value_model:
+            value = self._value_model(observations, extra=state)
+        elif self._needs_value:
+            value = _as_rows(outputs["value"], "value", 1)[:, 0]
+        if self.state_size:
+            if not (isinstance(outputs, dict) and "state" in outputs):
+                raise ConfigError(
+                    "model: it takes `state`, so it must return a dict that holds the next `state`"
+                )
+            state = _as_rows(outputs["state"], "state", self.state_size)
+        return Outputs(parameters, value, state)
+
+    def _main_output(self, outputs: Any, leaf: Leaf) -> Any:
+        key = user_models.main_key(leaf, self._head in ("q_values", "dueling"))
+        found = user_models.find_output(outputs, leaf, key, True)
+        if found is None:
+            got = tf.nest.map_structure(lambda x: "tensor", outputs)
+            raise ConfigError(
+                f"model: it returns {got}, which has no {key!r} for {leaf.name}. Return one tensor, or a dict such "
+                f"as {{{key!r}: ..., 'value': ...}}; nest the {key} as the action space is nested."
+            )
+        return found
+
+    def _parameters(self, outputs: Any, leaf: Leaf) -> dict[str, Any]:
+        key = user_models.main_key(leaf, self._head in ("q_values", "dueling"))
+        main = _as_rows(
+            self._main_output(outputs, leaf), f"{key} of {leaf.name}", sum(leaf.choices) or leaf.size
+        )
+        if leaf.name in self._probabilities:
+            log = tf.math.log(tf.maximum(main, 1e-30))
+            main = log if leaf.choices else log - tf.math.log(tf.maximum(1 - main, 1e-30))
+        if key != "mean":
+            return {key: main}
+        log_std = self._log_stds.get(leaf.name)
+        if log_std is None:
+            log_std = user_models.find_output(outputs, leaf, "log_std", False)
+            if log_std.shape.rank == len(leaf.shape) + 1:
+                log_std = tf.reshape(log_std, [-1, int(np.prod(log_std.shape[1:]))])
+            else:
+                log_std = tf.reshape(log_std, [-1])  # one for all observations
+        return {"mean": main, "log_std": tf.cast(log_std, tf.float32) + tf.zeros_like(main)}
+
+    def distribution(self, outputs: Outputs, masks: Any = None) -> Distribution:
+        return Distribution(self.spaces.action, outputs.parameters, masks)
+
+    def penalty(self) -> Any:
+        """The model's regularisation losses, after a call."""
+        losses = [tf.cast(tf.reduce_sum(loss), tf.float32) for loss in getattr(self.model, "losses", [])]
+        return tf.add_n(losses) if losses else 0.0
+
+    @property
+    def noise(self) -> Noise:
+        return noise_for(self.spaces.action)
+
+    def act(self, outputs: Outputs, masks: Any, noise: Any) -> tuple[list[Any], Any]:
+        """An action for each leaf, and their joint log-probability. Zero noise must give the greedy action."""
+        distribution = self.distribution(outputs, masks)
+        actions = distribution._sample(noise)
+        return actions, distribution.log_prob(self.spaces.action.nest(actions))
+
+
+def _as_rows(tensor: Any, name: str, width: int) -> Any:
+    found = tensor.shape[1:].num_elements()
+    if found not in (width, None) or tensor.shape.rank == 0:
+        raise ConfigError(
+            f"model: the {name} should have {width} numbers for each observation, but has shape "
+            f"{tuple(tensor.shape[1:])}. Change the size of that output layer."
+        )
+    return tf.cast(tf.reshape(tensor, [-1, width]), tf.float32)

@@ -1,0 +1,205 @@
+"""Traces a function of the network into a graph whose weights are inputs, and converts it for LiteRT."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+from tfdist.errors import ConfigError, TfdistError
+from tfdist.policy import user_models
+from tfdist.policy.distributions import env_action
+from tfdist.policy.engines import LiteRTEngine, TensorFlowEngine, litert_is_installed
+from tfdist.policy.network import Network
+from tfdist.policy.program import Graph, Program, draw_noise
+from tfdist.quiet import muffled
+
+LITERT_MAX_WEIGHTS = 300_000
+"""LiteRT repacks weights that are inputs at each call, so past this many TensorFlow is quicker."""
+
+_PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+_WRITING_OPS = {"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"}
+
+
+def all_nodes(graph_def: Any) -> list[Any]:
+    return [*graph_def.node, *(node for function in graph_def.library.function for node in function.node_def)]
+
+
+def has_convolutions(graph_def: Any) -> bool:
+    return any("Conv" in node.op for node in all_nodes(graph_def))
+
+
+def trace(function: Callable[..., Sequence[Any]], specs: Sequence[Any], variables: Sequence[Any]) -> Graph:
+    """`function` takes and returns flat lists of tensors, and reads no variables but `variables`.
+
+    TensorFlow can freeze the variables of any kind of model into constants. Each of those then becomes an input.
+    """
+    specs = [tf.TensorSpec(spec.shape, spec.dtype, f"input_{i}") for i, spec in enumerate(specs)]
+    concrete = tf.function(function).get_concrete_function(*specs)
+    _refuse_unportable(concrete.graph.as_graph_def())
+    positions = {
+        id(getattr(variable, "value", None).handle if hasattr(variable, "path") else variable.handle): i
+        for i, variable in enumerate(variables)
+    }
+    weights = {}
+    for outer, inner in concrete.graph.captures:
+        if id(outer) in positions:
+            weights[inner.op.name] = positions[id(outer)]
+        elif outer.dtype == tf.resource:
+            raise ConfigError(
+                f"model: {inner.op.name} uses a lookup table, or a variable that is not in model.variables. Workers "
+                "get only the model's variables, so hold it in one of them."
+            )
+    with muffled():
+        frozen = convert_variables_to_constants_v2(concrete, lower_control_flow=False)
+    graph_def = frozen.graph.as_graph_def()
+    used = []
+    for node in list(graph_def.node):
+        node.device = ""
+        if node.name in weights:
+            used.append(weights[node.name])
+            _thaw(graph_def, node, f"weight_{used[-1]}")
+    for i, output in enumerate(frozen.outputs):
+        node = graph_def.node.add(name=f"output_{i}", op="Identity", input=[output.name])
+        node.attr["T"].type = output.dtype.as_datatype_enum
+    return Graph(graph_def.SerializeToString(), len(specs), len(frozen.outputs), tuple(sorted(used)))
+
+
+def _thaw(graph_def: Any, constant: Any, name: str) -> None:
+    placeholder = graph_def.node.add(name=name, op="Placeholder")
+    placeholder.attr["dtype"].type = dtype = constant.attr["dtype"].type
+    placeholder.attr["shape"].shape.CopyFrom(constant.attr["value"].tensor.tensor_shape)
+    constant.op = "Identity"
+    constant.attr.clear()
+    constant.attr["T"].type = dtype
+    constant.input.insert(0, name)
+
+
+def _refuse_unportable(graph_def: Any) -> None:
+    for node in all_nodes(graph_def):
+        layer = node.name.rpartition("/")[0] or node.name
+        if node.op in _PYTHON_OPS:
+            raise ConfigError(
+                f"model: layer {layer} cannot be traced, because it calls back into Python. Workers run the model "
+                "as a graph, so use only TensorFlow or Keras ops."
+            )
+        if node.op in _WRITING_OPS:
+            raise ConfigError(
+                f"model: layer {layer} changes a variable while it acts, as a stateful RNN or always-on noise does. "
+                "Workers only read variables: pass memory as `state`, and add noise only when `training` is true."
+            )
+
+
+def trace_policy(
+    network: Network, weights: Sequence[np.ndarray], inference: str, note: Callable[[str], None]
+) -> Program:
+    """Traces how `network` acts, and picks the engine by a fixed rule, so that runs stay reproducible."""
+    spaces = network.spaces
+    specs = [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in spaces.frame_specs]
+    frame_size = len(specs)
+    widths = [sum(width for _, width in network.noise), *([network.state_size] if network.state_size else [])]
+    specs += [tf.TensorSpec([None, width]) for width in widths]
+
+    def act(*inputs: Any) -> list[Any]:
+        observations, masks = spaces.split(inputs[:frame_size])
+        outputs = network(observations, inputs[-1] if network.state_size else None)
+        actions, log_probs = network.act(outputs, masks, inputs[frame_size])
+        env_actions = [
+            env_action(leaf, action) for leaf, action in zip(spaces.action.leaves, actions, strict=True)
+        ]
+        return [*actions, *env_actions, log_probs, *([outputs.state] if network.state_size else [])]
+
+    try:
+        graph = trace(act, specs, network.variables)
+    except TfdistError:
+        raise
+    except Exception as error:
+        raise user_models.untraceable(network.model, error) from error
+    program = Program(spaces, network.noise, network.state_size, graph)
+    small = sum(weights[i].size for i in graph.weights) <= LITERT_MAX_WEIGHTS
+    suits_litert = small and litert_is_installed() and not has_convolutions(_parse(graph))
+    if inference == "tensorflow" or (inference == "auto" and not suits_litert):
+        return program
+    try:
+        converted = dataclasses.replace(graph, litert=to_litert(import_graph(graph)))
+        _compare_engines(program, converted, weights)
+    except Exception as error:
+        reason = str(error).strip().splitlines()[0][:300]
+        if inference == "litert":
+            raise ConfigError(
+                f"inference: LiteRT cannot run this model ({reason}); set inference=auto"
+            ) from error
+        note(f"Workers act through TensorFlow, because LiteRT cannot run this model: {reason}")
+        return program
+    return dataclasses.replace(program, graph=converted)
+
+
+def _parse(graph: Graph) -> Any:
+    return tf.compat.v1.GraphDef.FromString(graph.graph_def)
+
+
+def import_graph(graph: Graph) -> Any:
+    """The graph as a concrete function of its inputs and then its weights."""
+    wrapped = tf.compat.v1.wrap_function(lambda: tf.graph_util.import_graph_def(_parse(graph), name=""), [])
+    feeds = [f"{name}:0" for name in graph.input_names + graph.weight_names]
+    return wrapped.prune(feeds, [f"{name}:0" for name in graph.output_names])
+
+
+def to_litert(function: Any, owner: Any = None) -> bytes:
+    logger = logging.getLogger("absl")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with muffled():
+            try:
+                return bytes(tf.lite.TFLiteConverter.from_concrete_functions([function], owner).convert())
+            except Exception as error:
+                failure = error  # raised outside `muffled`, which would replay the converter's long report
+    finally:
+        logger.setLevel(level)
+    raise failure
+
+
+def _compare_engines(
+    program: Program, converted: Graph, weights: Sequence[np.ndarray], rows: int = 16
+) -> None:
+    """Raises unless LiteRT agrees with TensorFlow. Weights are disturbed, since fresh ones hide mistakes."""
+    generator = np.random.default_rng(0)
+    weights = [
+        w * generator.uniform(0.5, 1.5, w.shape).astype(w.dtype) + w.dtype.type(0.01)
+        if w.dtype.kind == "f"
+        else w
+        for w in weights
+    ]
+    weights = [np.asarray(weight) for weight in weights]
+    engines = TensorFlowEngine(program.graph), LiteRTEngine(converted, rows)
+    for engine in engines:
+        engine.load(weights)
+    for _ in range(2):  # the second call shows that the first left the weights in place
+        inputs = [
+            _plausible(leaf.space, spec.dtype, rows, generator)
+            for leaf, spec in zip(program.spaces.observation.leaves, program.spaces.frame_specs, strict=False)
+        ]
+        inputs += [np.ones((rows, program.spaces.mask_size), bool)] if program.spaces.masked else []
+        inputs += [draw_noise(program.noise, generator, 1, np.linspace(0, 1, rows))[0]]
+        inputs += (
+            [generator.uniform(-1, 1, (rows, program.state_size)).astype(np.float32)]
+            if program.state_size
+            else []
+        )
+        for expected, actual in zip(*(engine.run(inputs) for engine in engines), strict=True):
+            if expected.shape != actual.shape or not np.allclose(expected, actual, rtol=1e-3, atol=1e-3):
+                raise ValueError("its results differ from TensorFlow's")
+
+
+def _plausible(space: Any, dtype: np.dtype, rows: int, generator: np.random.Generator) -> np.ndarray:
+    shape = (rows, *space.shape)
+    if hasattr(space, "low"):
+        return np.clip(generator.normal(size=shape), space.low, space.high).astype(dtype)
+    counts = getattr(space, "nvec", space.n if hasattr(space, "start") and not space.shape else 2)
+    return (generator.integers(0, counts, shape) + getattr(space, "start", 0)).astype(dtype)

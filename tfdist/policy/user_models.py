@@ -1,0 +1,135 @@
+"""Builds and calls a model of the user's, whichever kind it is, and reads what it returns."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import random
+import re
+import traceback
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from gymnasium.spaces import Box
+
+from tfdist.config.values import import_object
+from tfdist.envs.spaces import Leaf, Spaces
+from tfdist.errors import ConfigError
+
+
+@contextlib.contextmanager
+def seeded_globals(seed: int) -> Iterator[None]:
+    """Keras seeds unseeded initializers from `random`. This makes them follow `seed`, and leaves no trace."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def _is_model(value: Any) -> bool:
+    return not isinstance(value, type) and hasattr(type(value), "trainable_variables")
+
+
+def make_model(source: Any, spaces: Spaces) -> Any:
+    """A model as it is, or what a factory returns. A factory may take either space, or both, by name."""
+    if isinstance(source, str):
+        try:
+            source = import_object(source)
+        except ImportError as error:
+            raise ConfigError(f"model: cannot import {source}: {error}") from error
+    if _is_model(source):
+        return source
+    offered = {"observation_space": spaces.observation.space, "action_space": spaces.action.space}
+    signature = inspect.signature(source)
+    arguments = {name: space for name, space in offered.items() if name in signature.parameters}
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise ConfigError(
+            f"model: a factory takes no arguments, or observation_space and action_space by those names ({error})"
+        ) from None
+    model = source(**arguments)
+    if not _is_model(model):
+        raise ConfigError(f"model: the factory returned {model!r:.100}; return a Keras model or a tf.Module")
+    return model
+
+
+class ModelCaller:
+    """Calls a Keras 3 model, a `tf_keras` model or a `tf.Module` in the way that it expects."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._is_keras = hasattr(model, "call")
+        parameters = inspect.signature(model.call if self._is_keras else model.__call__).parameters
+        self._takes_training = self._is_keras or "training" in parameters
+        self._inputs = model.input if getattr(model, "inputs", None) and not hasattr(model, "add") else None
+        last = self._inputs[-1] if isinstance(self._inputs, list | tuple) and len(self._inputs) == 2 else None
+        self._state_is_input = last is not None and last.name == "state"
+        self.state_size = last.shape[-1] if last is not None and self._state_is_input else 0
+        if "state" in parameters:
+            self.state_size = getattr(model, "state_size", None)
+            if not isinstance(self.state_size, int):
+                raise ConfigError(
+                    "model: it takes `state`, so give it an integer `state_size`: that tensor's width"
+                )
+
+    def __call__(self, observations: Any, state: Any, training: bool) -> Any:
+        options = {"training": training} if self._takes_training else {}
+        if self._state_is_input:
+            return self._model([observations, state], **options)
+        if isinstance(self._inputs, dict) and isinstance(observations, dict):
+            observations = {key: observations[key] for key in self._inputs if key in observations}
+        elif isinstance(self._inputs, list) and isinstance(observations, tuple):
+            observations = list(observations)
+        return self._model(observations, **options, **({"state": state} if self.state_size else {}))
+
+
+def find_output(outputs: Any, leaf: Leaf, key: str, bare: bool) -> Any:
+    """The tensor for one leaf: `outputs[key][path]`, `outputs[path][key]`, or if `bare`, `outputs[path]`."""
+    for path in ((key, *leaf.path), (*leaf.path, key), *([leaf.path] if bare else [])):
+        found = outputs
+        for step in path:
+            if isinstance(found, Mapping):
+                found = found.get(step)
+            else:
+                found = found[step] if isinstance(found, list | tuple) and step in range(len(found)) else None
+        if tf.is_tensor(found):
+            return found
+    return None
+
+
+def main_key(leaf: Leaf, q_values: bool) -> str:
+    return "q_values" if q_values else "mean" if isinstance(leaf.space, Box) else "logits"
+
+
+def last_op(tensor: Any) -> str:
+    """The type of the last op that changed a traced tensor's values, looking inside nested functions."""
+    while True:
+        op = tensor.op
+        if op.type in ("Identity", "Reshape", "Cast", "Squeeze"):
+            tensor = op.inputs[0]
+        elif op.type in ("PartitionedCall", "StatefulPartitionedCall"):
+            function = op.graph._get_function(op.get_attr("f").name)
+            tensor = function.graph.outputs[tensor.value_index]
+        else:
+            return str(op.type)
+
+
+def untraceable(model: Any, error: Exception) -> ConfigError:
+    """Names the innermost layer that was running when a call to the model raised."""
+    text = re.sub(r"\x1b\[\d+m", "", str(error))
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    owners = [frame.f_locals.get("self") for frame in frames]
+    layers = [f"{owner.name!r} ({type(owner).__name__})" for owner in owners if _is_model(owner)]
+    named = re.findall(r"Exception encountered when calling (?:layer )?(.+?)(?:\.call\(\))?\.\n", text)
+    where = named[-1] if named else layers[-1] if layers else type(model).__name__
+    return ConfigError(
+        f"model: layer {where} cannot be traced on a batch of observations. Workers run the model as a graph, so "
+        f"it must fit the observation space and use only TensorFlow or Keras ops.\n{type(error).__name__}: {text}"
+    )

@@ -1,0 +1,47 @@
+"""Keeps TensorFlow's start-up chatter off the terminal."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def muffled() -> Iterator[None]:
+    """Discards what is written to file descriptor 2 meanwhile, unless the block raises.
+
+    Some of TensorFlow's and LiteRT's C++ messages ignore every log setting, so this is the only way.
+    """
+    with _lock, tempfile.TemporaryFile() as held:
+        if sys.stderr:
+            sys.stderr.flush()
+        original = os.dup(2)
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        except Exception:
+            held.seek(0)
+            os.write(original, held.read())
+            raise
+        finally:
+            if sys.stderr:
+                sys.stderr.flush()
+            os.dup2(original, 2)
+            os.close(original)
+
+
+def import_tensorflow() -> Any:
+    if "tensorflow" not in sys.modules:
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        with muffled():
+            import tensorflow
+    import tensorflow
+
+    return tensorflow

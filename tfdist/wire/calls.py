@@ -1,0 +1,54 @@
+"""What both ends of the service agree on: its calls, its limits, and the ways in which a call is turned down."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from tfdist.errors import ClusterError
+from tfdist.wire import chief_pb2
+
+SERVICE = "tfdist.v1.Chief"
+
+MAX_MESSAGE_BYTES = 2**30
+MAX_MEMBERS = 2048
+POLL_SECONDS = 2.0
+"""How long the chief holds a call for which it has no answer yet."""
+
+CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    # Pings find a peer that vanished without closing its socket. Both ends must allow them.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
+)
+
+
+class Call(NamedTuple):
+    request: Any
+    reply: Any
+
+
+CALLS = {
+    method.name: Call(getattr(chief_pb2, method.input_type.name), getattr(chief_pb2, method.output_type.name))
+    for method in chief_pb2.DESCRIPTOR.services_by_name["Chief"].methods
+}
+
+
+class Refused(ClusterError):
+    """The chief will not work with the caller, so trying again is of no use."""
+
+
+class BadReport(Refused):
+    """A message is malformed, or does not match what was asked for."""
+
+
+class Forgotten(ClusterError):
+    """The chief does not know the member, which should join again."""
+
+
+class Unreachable(ClusterError):
+    """The chief did not answer. It may do so later."""

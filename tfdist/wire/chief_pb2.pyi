@@ -1,0 +1,288 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Host(_message.Message):
+    __slots__ = ("id", "name", "run_id", "tfdist_version")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    TFDIST_VERSION_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    name: str
+    run_id: str
+    tfdist_version: str
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., run_id: _Optional[str] = ..., tfdist_version: _Optional[str] = ...) -> None: ...
+
+class HeartbeatRequest(_message.Message):
+    __slots__ = ("host", "members", "exits", "leaving")
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    EXITS_FIELD_NUMBER: _ClassVar[int]
+    LEAVING_FIELD_NUMBER: _ClassVar[int]
+    host: Host
+    members: _containers.RepeatedScalarFieldContainer[str]
+    exits: _containers.RepeatedCompositeFieldContainer[Exit]
+    leaving: bool
+    def __init__(self, host: _Optional[_Union[Host, _Mapping]] = ..., members: _Optional[_Iterable[str]] = ..., exits: _Optional[_Iterable[_Union[Exit, _Mapping]]] = ..., leaving: bool = ...) -> None: ...
+
+class Exit(_message.Message):
+    __slots__ = ("name", "pid", "kind", "reason")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    pid: int
+    kind: str
+    reason: str
+    def __init__(self, name: _Optional[str] = ..., pid: _Optional[int] = ..., kind: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class HeartbeatReply(_message.Message):
+    __slots__ = ("state", "reason", "run_id", "lease_seconds")
+    class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        RUNNING: _ClassVar[HeartbeatReply.State]
+        FINISHED: _ClassVar[HeartbeatReply.State]
+        FAILED: _ClassVar[HeartbeatReply.State]
+    RUNNING: HeartbeatReply.State
+    FINISHED: HeartbeatReply.State
+    FAILED: HeartbeatReply.State
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    state: HeartbeatReply.State
+    reason: str
+    run_id: str
+    lease_seconds: float
+    def __init__(self, state: _Optional[_Union[HeartbeatReply.State, str]] = ..., reason: _Optional[str] = ..., run_id: _Optional[str] = ..., lease_seconds: _Optional[float] = ...) -> None: ...
+
+class JoinRequest(_message.Message):
+    __slots__ = ("host", "name", "job", "index", "pid", "port")
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    host: Host
+    name: str
+    job: str
+    index: int
+    pid: int
+    port: int
+    def __init__(self, host: _Optional[_Union[Host, _Mapping]] = ..., name: _Optional[str] = ..., job: _Optional[str] = ..., index: _Optional[int] = ..., pid: _Optional[int] = ..., port: _Optional[int] = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ("member", "run_id", "session", "env", "env_indices", "env_ranks", "seed", "env_timeout_seconds", "lease_seconds")
+    MEMBER_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    ENV_FIELD_NUMBER: _ClassVar[int]
+    ENV_INDICES_FIELD_NUMBER: _ClassVar[int]
+    ENV_RANKS_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    ENV_TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    member: str
+    run_id: str
+    session: str
+    env: str
+    env_indices: _containers.RepeatedScalarFieldContainer[int]
+    env_ranks: _containers.RepeatedScalarFieldContainer[float]
+    seed: _containers.RepeatedScalarFieldContainer[int]
+    env_timeout_seconds: float
+    lease_seconds: float
+    def __init__(self, member: _Optional[str] = ..., run_id: _Optional[str] = ..., session: _Optional[str] = ..., env: _Optional[str] = ..., env_indices: _Optional[_Iterable[int]] = ..., env_ranks: _Optional[_Iterable[float]] = ..., seed: _Optional[_Iterable[int]] = ..., env_timeout_seconds: _Optional[float] = ..., lease_seconds: _Optional[float] = ...) -> None: ...
+
+class PrepareRequest(_message.Message):
+    __slots__ = ("member", "spaces")
+    MEMBER_FIELD_NUMBER: _ClassVar[int]
+    SPACES_FIELD_NUMBER: _ClassVar[int]
+    member: str
+    spaces: str
+    def __init__(self, member: _Optional[str] = ..., spaces: _Optional[str] = ...) -> None: ...
+
+class Files(_message.Message):
+    __slots__ = ("files",)
+    class FilesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    files: _containers.ScalarMap[str, bytes]
+    def __init__(self, files: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
+
+class Assignment(_message.Message):
+    __slots__ = ("id", "policy_version", "parameter_servers", "envs", "unroll_steps", "episodes", "evaluation", "function")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    POLICY_VERSION_FIELD_NUMBER: _ClassVar[int]
+    PARAMETER_SERVERS_FIELD_NUMBER: _ClassVar[int]
+    ENVS_FIELD_NUMBER: _ClassVar[int]
+    UNROLL_STEPS_FIELD_NUMBER: _ClassVar[int]
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
+    EVALUATION_FIELD_NUMBER: _ClassVar[int]
+    FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    policy_version: int
+    parameter_servers: _containers.RepeatedCompositeFieldContainer[ParameterServer]
+    envs: _containers.RepeatedScalarFieldContainer[int]
+    unroll_steps: int
+    episodes: EpisodeWork
+    evaluation: EvaluationWork
+    function: Function
+    def __init__(self, id: _Optional[int] = ..., policy_version: _Optional[int] = ..., parameter_servers: _Optional[_Iterable[_Union[ParameterServer, _Mapping]]] = ..., envs: _Optional[_Iterable[int]] = ..., unroll_steps: _Optional[int] = ..., episodes: _Optional[_Union[EpisodeWork, _Mapping]] = ..., evaluation: _Optional[_Union[EvaluationWork, _Mapping]] = ..., function: _Optional[_Union[Function, _Mapping]] = ...) -> None: ...
+
+class ParameterServer(_message.Message):
+    __slots__ = ("index", "host", "port")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    host: str
+    port: int
+    def __init__(self, index: _Optional[int] = ..., host: _Optional[str] = ..., port: _Optional[int] = ...) -> None: ...
+
+class EpisodeWork(_message.Message):
+    __slots__ = ("reset_options",)
+    RESET_OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    reset_options: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, reset_options: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class EvaluationWork(_message.Message):
+    __slots__ = ("snapshot", "episodes", "seed", "max_steps", "deterministic")
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    MAX_STEPS_FIELD_NUMBER: _ClassVar[int]
+    DETERMINISTIC_FIELD_NUMBER: _ClassVar[int]
+    snapshot: bytes
+    episodes: int
+    seed: _containers.RepeatedScalarFieldContainer[int]
+    max_steps: int
+    deterministic: bool
+    def __init__(self, snapshot: _Optional[bytes] = ..., episodes: _Optional[int] = ..., seed: _Optional[_Iterable[int]] = ..., max_steps: _Optional[int] = ..., deterministic: bool = ...) -> None: ...
+
+class Function(_message.Message):
+    __slots__ = ("id", "graph", "arguments")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_FIELD_NUMBER: _ClassVar[int]
+    ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    graph: Files
+    arguments: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, id: _Optional[str] = ..., graph: _Optional[_Union[Files, _Mapping]] = ..., arguments: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class ReportRequest(_message.Message):
+    __slots__ = ("member", "assignment", "policy_version", "unrolls", "outputs", "function_id", "episodes", "capped_episodes", "info", "env_seconds", "acting_seconds")
+    class InfoEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Sum
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Sum, _Mapping]] = ...) -> None: ...
+    MEMBER_FIELD_NUMBER: _ClassVar[int]
+    ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
+    POLICY_VERSION_FIELD_NUMBER: _ClassVar[int]
+    UNROLLS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    FUNCTION_ID_FIELD_NUMBER: _ClassVar[int]
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
+    CAPPED_EPISODES_FIELD_NUMBER: _ClassVar[int]
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    ENV_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ACTING_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    member: str
+    assignment: int
+    policy_version: int
+    unrolls: _containers.RepeatedCompositeFieldContainer[Unrolls]
+    outputs: _containers.RepeatedCompositeFieldContainer[Array]
+    function_id: str
+    episodes: _containers.RepeatedCompositeFieldContainer[Episode]
+    capped_episodes: int
+    info: _containers.MessageMap[str, Sum]
+    env_seconds: float
+    acting_seconds: float
+    def __init__(self, member: _Optional[str] = ..., assignment: _Optional[int] = ..., policy_version: _Optional[int] = ..., unrolls: _Optional[_Iterable[_Union[Unrolls, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., function_id: _Optional[str] = ..., episodes: _Optional[_Iterable[_Union[Episode, _Mapping]]] = ..., capped_episodes: _Optional[int] = ..., info: _Optional[_Mapping[str, Sum]] = ..., env_seconds: _Optional[float] = ..., acting_seconds: _Optional[float] = ...) -> None: ...
+
+class Array(_message.Message):
+    __slots__ = ("dtype", "shape", "data")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    dtype: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    data: bytes
+    def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Unrolls(_message.Message):
+    __slots__ = ("frames", "finals", "actions", "rewards", "terminated", "truncated", "log_probs", "policy_versions", "initial_state")
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    FINALS_FIELD_NUMBER: _ClassVar[int]
+    ACTIONS_FIELD_NUMBER: _ClassVar[int]
+    REWARDS_FIELD_NUMBER: _ClassVar[int]
+    TERMINATED_FIELD_NUMBER: _ClassVar[int]
+    TRUNCATED_FIELD_NUMBER: _ClassVar[int]
+    LOG_PROBS_FIELD_NUMBER: _ClassVar[int]
+    POLICY_VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    INITIAL_STATE_FIELD_NUMBER: _ClassVar[int]
+    frames: _containers.RepeatedCompositeFieldContainer[Array]
+    finals: _containers.RepeatedCompositeFieldContainer[Array]
+    actions: _containers.RepeatedCompositeFieldContainer[Array]
+    rewards: Array
+    terminated: Array
+    truncated: Array
+    log_probs: Array
+    policy_versions: Array
+    initial_state: Array
+    def __init__(self, frames: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., finals: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., actions: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., rewards: _Optional[_Union[Array, _Mapping]] = ..., terminated: _Optional[_Union[Array, _Mapping]] = ..., truncated: _Optional[_Union[Array, _Mapping]] = ..., log_probs: _Optional[_Union[Array, _Mapping]] = ..., policy_versions: _Optional[_Union[Array, _Mapping]] = ..., initial_state: _Optional[_Union[Array, _Mapping]] = ...) -> None: ...
+
+class Episode(_message.Message):
+    __slots__ = ("total_reward", "steps", "env_index")
+    TOTAL_REWARD_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    ENV_INDEX_FIELD_NUMBER: _ClassVar[int]
+    total_reward: float
+    steps: int
+    env_index: int
+    def __init__(self, total_reward: _Optional[float] = ..., steps: _Optional[int] = ..., env_index: _Optional[int] = ...) -> None: ...
+
+class Sum(_message.Message):
+    __slots__ = ("total", "count")
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    total: float
+    count: int
+    def __init__(self, total: _Optional[float] = ..., count: _Optional[int] = ...) -> None: ...
+
+class SnapshotRequest(_message.Message):
+    __slots__ = ("member",)
+    MEMBER_FIELD_NUMBER: _ClassVar[int]
+    member: str
+    def __init__(self, member: _Optional[str] = ...) -> None: ...
+
+class SnapshotReply(_message.Message):
+    __slots__ = ("snapshot",)
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    snapshot: bytes
+    def __init__(self, snapshot: _Optional[bytes] = ...) -> None: ...
+
+class StatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StatusReply(_message.Message):
+    __slots__ = ("json",)
+    JSON_FIELD_NUMBER: _ClassVar[int]
+    json: str
+    def __init__(self, json: _Optional[str] = ...) -> None: ...

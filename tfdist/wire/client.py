@@ -1,0 +1,86 @@
+"""Calls the chief's service."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import grpc
+
+from tfdist.wire.calls import (
+    CALLS,
+    CHANNEL_OPTIONS,
+    MAX_MESSAGE_BYTES,
+    POLL_SECONDS,
+    SERVICE,
+    Forgotten,
+    Refused,
+    Unreachable,
+)
+
+_OPTIONS = (
+    *CHANNEL_OPTIONS,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+    # By default a chief that comes back could go unnoticed for two minutes.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1_000),
+    ("grpc.dns_min_time_between_resolutions_ms", 500),
+)
+_REFUSALS = (
+    grpc.StatusCode.FAILED_PRECONDITION,
+    grpc.StatusCode.INVALID_ARGUMENT,
+    grpc.StatusCode.UNAUTHENTICATED,
+)
+_LONG_SECONDS = POLL_SECONDS + 300  # enough for the largest message; pings find a dead chief much sooner
+_RECONNECT_SECONDS = 1.0
+
+
+class Client:
+    """Not thread-safe."""
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self._connect()
+
+    def _connect(self) -> None:
+        self._channel = grpc.insecure_channel(f"dns:///{self.address}", _OPTIONS)
+        self._connected_at = time.monotonic()
+        self._methods = {
+            name: self._channel.unary_unary(f"/{SERVICE}/{name}", response_deserializer=call.reply.FromString)
+            for name, call in CALLS.items()
+        }
+
+    def call(self, name: str, request: Any, timeout: float = _LONG_SECONDS) -> Any:
+        """One attempt. Raises `Refused`, `Forgotten` or `Unreachable`."""
+        data = request.SerializeToString()
+        if len(data) > MAX_MESSAGE_BYTES:
+            raise Refused(
+                f"a report of {len(data) / 2**20:,.0f} MiB is over the limit of {MAX_MESSAGE_BYTES // 2**20:,} MiB; "
+                "lower algorithm.unroll_steps or envs_per_worker"
+            )
+        try:
+            return self._methods[name](data, timeout=timeout)
+        except grpc.RpcError as error:
+            code, details = error.code(), error.details() or ""
+        if code == grpc.StatusCode.NOT_FOUND:
+            raise Forgotten(details)
+        if code in _REFUSALS:
+            raise Refused(f"the chief at {self.address} refused: {details}")
+        if code == grpc.StatusCode.UNIMPLEMENTED:
+            raise Refused(f"what listens at {self.address} is not a tfdist chief; check the address")
+        if time.monotonic() - self._connected_at > _RECONNECT_SECONDS:
+            self.close()  # a fresh channel looks the name up at once; an old one backs off for minutes
+            self._connect()
+        raise Unreachable(f"the chief at {self.address} did not answer ({details or code.name})")
+
+    def insist(self, name: str, request: Any) -> Any:
+        """Tries until the chief answers. The caller's host holds the deadline, and ends the process at it."""
+        while True:
+            try:
+                return self.call(name, request)
+            except Unreachable:
+                time.sleep(0.2)
+
+    def close(self) -> None:
+        self._channel.close()

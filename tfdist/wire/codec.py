@@ -1,0 +1,86 @@
+"""Arrays and unrolls as messages. Decoding trusts nothing: it checks each array against what was asked for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tfdist.envs.sampler import PER_STEP, Unrolls
+from tfdist.envs.spaces import ArraySpec, Spaces
+from tfdist.wire.calls import BadReport
+
+_STEP_DTYPES = dict(
+    zip(PER_STEP, map(np.dtype, ("float32", "bool", "bool", "float32", "int64")), strict=True)
+)
+
+
+def encode_array(array: np.ndarray, message: Any) -> None:
+    message.dtype = array.dtype.name
+    message.shape.extend(array.shape)
+    message.data = array.tobytes()
+
+
+def decode_array(message: Any, spec: ArraySpec, *leading: int) -> np.ndarray:
+    """A read-only array of shape `[*leading, *spec.shape]`."""
+    shape = (*leading, *spec.shape)
+    if message.dtype != spec.dtype.name or tuple(message.shape) != shape:
+        found = f"{message.dtype!r:.20} {tuple(message.shape[:8])}"
+        raise BadReport(f"{spec.name} should be {spec.dtype} {shape}, but is {found}")
+    data = message.data
+    if len(data) != (size := math.prod(shape) * spec.dtype.itemsize):
+        raise BadReport(f"{spec.name} should hold {size} bytes, but holds {len(data)}")
+    array = np.frombuffer(data, spec.dtype).reshape(shape)
+    if spec.dtype.kind == "f" and not np.isfinite(array).all():
+        raise BadReport(f"{spec.name} is not finite")
+    if spec.dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:
+        raise BadReport(f"{spec.name} holds a byte that is neither true nor false")
+    return array
+
+
+def decode_arrays(messages: Any, specs: Sequence[ArraySpec], what: str, *leading: int) -> list[np.ndarray]:
+    if len(messages) != len(specs):
+        raise BadReport(f"{what} should be {len(specs)} arrays, but is {len(messages)}")
+    return [decode_array(message, spec, *leading) for message, spec in zip(messages, specs, strict=True)]
+
+
+def encode_unrolls(unrolls: Unrolls, message: Any) -> None:
+    for name in ("frames", "finals", "actions"):
+        for array in getattr(unrolls, name):
+            encode_array(array, getattr(message, name).add())
+    for name in PER_STEP:
+        encode_array(getattr(unrolls, name), getattr(message, name))
+    if unrolls.initial_state is not None:
+        encode_array(unrolls.initial_state, message.initial_state)
+
+
+def decode_unrolls(
+    message: Any, spaces: Spaces, state_size: int, steps: int | None, env_indices: Sequence[int]
+) -> Unrolls:
+    """With no `steps`, the unrolls may have any length."""
+    columns = len(env_indices)
+    if steps is None:
+        steps = max([*message.rewards.shape[:1], 1])
+    rows = {
+        name: decode_array(getattr(message, name), ArraySpec(name, (), dtype), steps, columns)
+        for name, dtype in _STEP_DTYPES.items()
+    }
+    ends = int(np.count_nonzero(rows["terminated"] | rows["truncated"]))
+    frames = decode_arrays(message.frames, spaces.frame_specs, "frames", steps + 1, columns)
+    finals = decode_arrays(message.finals, spaces.frame_specs, "finals", ends)
+    actions = decode_arrays(message.actions, spaces.action_specs, "actions", steps, columns)
+    try:
+        spaces.check_choices(frames)
+        spaces.check_choices(finals)
+        spaces.check_actions(actions)
+    except ValueError as error:
+        raise BadReport(str(error)) from None
+    state = None
+    if state_size:
+        spec = ArraySpec("initial_state", (state_size,), np.dtype("float32"))
+        state = decode_array(message.initial_state, spec, columns)
+    return Unrolls(
+        frames, finals, actions, initial_state=state, env_indices=np.array(env_indices, np.int64), **rows
+    )

@@ -1,0 +1,115 @@
+"""A worker's sample as a report, and a report as a checked delivery."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tfdist.envs.pool import MAX_INFO_KEYS
+from tfdist.envs.sampler import Sample
+from tfdist.envs.spaces import ArraySpec
+from tfdist.experience import Delivery, Episode, take_columns
+from tfdist.policy.program import Program
+from tfdist.wire import chief_pb2 as pb
+from tfdist.wire.calls import BadReport
+from tfdist.wire.codec import decode_arrays, decode_unrolls, encode_array, encode_unrolls
+
+_LARGEST = 1e100  # so that sums of reported numbers stay finite
+
+
+def write_report(sample: Sample, version: int, outputs: Sequence[np.ndarray] | None = None) -> Any:
+    """With `outputs`, the experience that they were computed from is left out."""
+    report = pb.ReportRequest(
+        policy_version=version,
+        episodes=[pb.Episode(**vars(episode)) for episode in sample.episodes],
+        capped_episodes=sample.capped_episodes,
+        info={key: pb.Sum(total=total, count=count) for key, (total, count) in sample.info.items()},
+        env_seconds=sample.env_seconds,
+        acting_seconds=sample.acting_seconds,
+    )
+    if outputs is None:
+        for unrolls in sample.unrolls:
+            encode_unrolls(unrolls, report.unrolls.add())
+    for array in outputs or ():
+        encode_array(array, report.outputs.add())
+    return report
+
+
+def read_report(
+    report: Any,
+    assignment: Any,
+    program: Program,
+    *,
+    env_indices: Sequence[int],
+    newest_version: int,
+    outputs: Sequence[ArraySpec] = (),
+) -> Delivery:
+    """Raises `BadReport` unless `report` is just what `assignment` asked of the envs `env_indices`."""
+    version, work = report.policy_version, assignment.WhichOneof("work")
+    if not assignment.policy_version <= version <= newest_version:
+        raise BadReport(
+            f"policy_version should be {assignment.policy_version} to {newest_version}, not {version}"
+        )
+    columns, episodes = len(env_indices), _read_episodes(report)
+    if work == "unroll_steps":
+        steps = columns * assignment.unroll_steps
+        _expect("episodes", len(episodes), range(steps + 1))
+    else:
+        steps = sum(episode.steps for episode in episodes)
+        _expect("episodes", len(episodes), [assignment.evaluation.episodes or columns])
+    _expect("capped episodes", report.capped_episodes, range(len(episodes) + 1))
+
+    groups = [env_indices] if work == "unroll_steps" else [[index] for index in env_indices]
+    groups = [] if outputs else groups
+    _expect("unrolls", len(report.unrolls), [len(groups)])
+    experience = []
+    for position, (message, group) in enumerate(zip(report.unrolls, groups, strict=True)):
+        length = assignment.unroll_steps or episodes[position].steps
+        batch = decode_unrolls(message, program.spaces, program.state_size, length, group).experience(
+            program.spaces
+        )
+        if (batch.policy_versions != version).any():
+            raise BadReport(f"policy_versions should all be {version}")
+        experience.append(batch if work == "unroll_steps" else take_columns(batch, 0))
+    return Delivery(
+        version=version,
+        steps=steps,
+        columns=columns,
+        experience=experience,
+        outputs=decode_arrays(report.outputs, outputs, "outputs"),
+        episodes=episodes,
+        capped_episodes=report.capped_episodes,
+        info=_read_info(report),
+        env_seconds=abs(_number("env_seconds", report.env_seconds)),
+        acting_seconds=abs(_number("acting_seconds", report.acting_seconds)),
+    )
+
+
+def _expect(what: str, count: int, allowed: Sequence[int]) -> None:
+    if count not in allowed:
+        expected = allowed[0] if len(allowed) == 1 else f"at most {allowed[-1]}"
+        raise BadReport(f"it holds {count} {what}, but should hold {expected}")
+
+
+def _number(name: str, value: float) -> float:
+    if not (math.isfinite(value) and abs(value) < _LARGEST):
+        raise BadReport(f"{name} is not finite")
+    return value
+
+
+def _read_episodes(report: Any) -> list[Episode]:
+    if not all(0 < episode.steps < 2**40 for episode in report.episodes):
+        raise BadReport("an episode has an impossible number of steps")
+    return [Episode(_number("total_reward", e.total_reward), e.steps, e.env_index) for e in report.episodes]
+
+
+def _read_info(report: Any) -> dict[str, tuple[float, int]]:
+    """Numbers from `info` are only metrics, so an odd one is left out rather than refused."""
+    _expect("info keys", len(report.info), range(MAX_INFO_KEYS + 1))
+    sums = report.info.items()
+    return {
+        key[:200]: (held.total, held.count) for key, held in sums if held.count and abs(held.total) < _LARGEST
+    }

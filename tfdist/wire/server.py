@@ -1,0 +1,76 @@
+"""Serves an object's methods as the chief's service, beside the standard health service."""
+
+from __future__ import annotations
+
+import re
+import socket
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from tfdist.config.schema import join_address
+from tfdist.errors import ConfigError
+from tfdist.wire.calls import CALLS, CHANNEL_OPTIONS, MAX_MEMBERS, SERVICE, BadReport, Forgotten, Refused
+
+_THREADS = 2 * MAX_MEMBERS + 16  # made only as needed; a waiting call holds one
+
+
+def refuse_taken_port(host: str, port: int, owner: str) -> None:
+    """gRPC and TensorFlow do not say why they cannot listen, so ask the system first."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        raise ConfigError(
+            f"the {owner} cannot listen on port {port}: {error.strerror.partition(' (')[0] if error.strerror else error}. "
+            f"Stop what holds it, or name another port in cluster.{owner}."
+        ) from None
+
+
+class Server:
+    """`service` has a method for each call, such as `read_snapshot(request)` for ReadSnapshot."""
+
+    def __init__(self, service: Any, host: str, port: int) -> None:
+        """An empty `host` is every interface, and port 0 is any free one."""
+        refuse_taken_port(host, port, "chief")
+        self._threads = ThreadPoolExecutor(_THREADS, "tfdist-call")
+        options = (*CHANNEL_OPTIONS, ("grpc.so_reuseport", 0))  # or two chiefs could share a port
+        self._server = grpc.server(self._threads, options=options, maximum_concurrent_rpcs=_THREADS)
+        handlers = {
+            name: _handler(getattr(service, re.sub(r"\B(?=[A-Z])", "_", name).lower()), call.request)
+            for name, call in CALLS.items()
+        }
+        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
+        healthy = health.HealthServicer()
+        healthy.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(healthy, self._server)
+        try:
+            self.port: int = self._server.add_insecure_port(join_address(host or "::", port))
+        except RuntimeError:
+            raise ConfigError(
+                f"the chief cannot listen on port {port}; name another in cluster.chief"
+            ) from None
+        self._server.start()
+
+    def close(self) -> None:
+        self._server.stop(0.2).wait(5)
+        self._threads.shutdown(wait=False)
+
+
+def _handler(method: Callable[[Any], Any], request_type: Any) -> Any:
+    def handle(data: bytes, context: Any) -> bytes:
+        try:
+            return method(request_type.FromString(data)).SerializeToString()
+        except Forgotten as error:
+            code, reason = grpc.StatusCode.NOT_FOUND, str(error)
+        except (BadReport, DecodeError) as error:
+            code, reason = grpc.StatusCode.INVALID_ARGUMENT, str(error)
+        except Refused as error:
+            code, reason = grpc.StatusCode.FAILED_PRECONDITION, str(error)
+        return context.abort(code, reason[:2000])  # it travels as metadata, which is limited to 8 kB
+
+    return grpc.unary_unary_rpc_method_handler(handle)
