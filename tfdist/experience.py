@@ -74,9 +74,12 @@ def take_columns(batch: Experience, columns: Any, take: Callable[..., Any] = np.
     return _map_columns(lambda axis, array: take(array, columns, axis=axis), batch)
 
 
+def as_one_column(episode: Experience, expand_dims: Callable[..., Any]) -> Experience:
+    return _map_columns(lambda axis, array: expand_dims(array, axis), episode)
+
+
 def join_columns(batches: Sequence[Experience]) -> Experience:
-    if len(batches) == 1:
-        return batches[0]
+    """Always a copy, so its arrays can be written to."""
     return _map_columns(lambda axis, *arrays: np.concatenate(arrays, axis), *batches)
 
 

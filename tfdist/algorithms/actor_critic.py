@@ -24,11 +24,7 @@ class ActorCritic(Algorithm):
         return {"optimizer": self.optimizer, "rewards": self._reward_normalizer}
 
     def scale_rewards(self, batch: Experience) -> Experience:
-        return (
-            replace(batch, rewards=self._reward_normalizer(batch))
-            if self.settings.normalize_rewards
-            else batch
-        )
+        return replace(batch, rewards=self._reward_normalizer(batch)) if self.settings.normalize_rewards else batch
 
     def next_values(self, batch: Experience, outputs: Outputs) -> Any:
         """The value of each of `next_observations`, given the network's outputs along the batch."""
@@ -38,9 +34,7 @@ class ActorCritic(Algorithm):
 def clipped_surrogate(log_ratios: Any, advantages: Any, clip: Any) -> Any:
     """PPO's policy loss (Schulman et al., 2017, equation 7)."""
     ratios = tf.exp(tf.minimum(log_ratios, 20.0))
-    return -tf.reduce_mean(
-        tf.minimum(ratios * advantages, tf.clip_by_value(ratios, 1 - clip, 1 + clip) * advantages)
-    )
+    return -tf.reduce_mean(tf.minimum(ratios * advantages, tf.clip_by_value(ratios, 1 - clip, 1 + clip) * advantages))
 
 
 def approximate_kl(log_ratios: Any) -> Any:

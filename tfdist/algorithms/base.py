@@ -69,26 +69,22 @@ class Compiled:
 
         def call(*tensors: Any) -> Any:
             values = iter(tensors)
-            rebuilt = tf.nest.pack_sequence_as(
-                structure, [next(values) if given else None for given in present]
-            )
+            rebuilt = tf.nest.pack_sequence_as(structure, [next(values) if given else None for given in present])
             pairs = zip(rebuilt, self._batches, strict=True)
             return self._function(*(Experience(**value) if is_batch else value for value, is_batch in pairs))
 
-        graph = tf.function(call).get_concrete_function(*flat)
+        graph = tf.function(call, autograph=False).get_concrete_function(*flat)
         on_cpu = not tf.config.list_logical_devices("GPU")
         if self._xla or (self._xla is None and not (on_cpu and has_convolutions(graph.graph.as_graph_def()))):
             self._concrete = tf.function(
-                lambda *tensors: graph(*tensors), jit_compile=True
+                lambda *tensors: graph(*tensors), autograph=False, jit_compile=True
             ).get_concrete_function(*flat)
             with muffled():
                 try:
                     return self._concrete(*flat)
                 except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
                     if self._xla:  # compiling failed, so no variable has changed
-                        raise ConfigError(
-                            f"xla: XLA cannot compile this model; unset xla.\n{error.message}"
-                        ) from None
+                        raise ConfigError(f"xla: XLA cannot compile this model; unset xla.\n{error.message}") from None
         self._concrete = graph
         return graph(*flat)
 

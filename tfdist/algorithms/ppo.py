@@ -68,8 +68,9 @@ class PPO(ActorCritic):
         def step(index: Any) -> dict[str, Any]:
             chosen = minibatches[index]
             minibatch = take_columns(columns, chosen, tf.gather)
+            old_values, weights = (tf.gather(estimate, chosen, axis=1) for estimate in estimates)
             with tf.GradientTape() as tape:
-                loss, metrics = self.loss(minibatch, *(tf.gather(x, chosen, axis=1) for x in estimates), now)
+                loss, metrics = self.loss(minibatch, old_values, weights, now)
             norm = self.optimizer.apply(self.optimizer.gradients(tape, loss), now["learning_rate"])
             return {**metrics, "gradient_norm": norm}
 
@@ -99,9 +100,7 @@ class PPO(ActorCritic):
             "value_loss": value_loss,
             "entropy": entropy,
             "approx_kl": approximate_kl(log_ratios),
-            "clip_fraction": tf.reduce_mean(
-                tf.cast(tf.abs(tf.math.expm1(log_ratios)) > now["clip"], tf.float32)
-            ),
+            "clip_fraction": tf.reduce_mean(tf.cast(tf.abs(tf.math.expm1(log_ratios)) > now["clip"], tf.float32)),
         }
 
 
@@ -113,8 +112,5 @@ def _one_step_columns(batch: Experience) -> Experience:
     """The fields that the loss reads, with `[T, B]` laid out as `[1, T * B]`."""
     read = ("observations", "actions", "log_probs", "action_masks")
     return Experience(
-        **{
-            name: map_nested(_as_one_row, value) if name in read else None
-            for name, value in vars(batch).items()
-        }
+        **{name: map_nested(_as_one_row, value) if name in read else None for name, value in vars(batch).items()}
     )

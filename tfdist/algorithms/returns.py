@@ -105,9 +105,7 @@ def _floats(*values: Any) -> tuple[Any, list[Any]]:
     floats = [(tf or np).zeros_like(first) if value is None else convert(value) for value in values]
     for array in floats:
         if not (array.shape.is_compatible_with(first.shape) if tf else array.shape == first.shape):
-            raise ValueError(
-                f"every argument must have the rewards' shape, {first.shape}, but one has {array.shape}"
-            )
+            raise ValueError(f"every argument must have the rewards' shape, {first.shape}, but one has {array.shape}")
     return tf or _NumPy, floats
 
 

@@ -56,10 +56,7 @@ def live(child: Child, last_words: str, log: str | None, parent: int) -> NoRetur
             with contextlib.suppress(OSError), open(log, "ab") as file:
                 os.dup2(file.fileno(), 1)
                 os.dup2(file.fileno(), 2)
-        with (
-            open(last_words, "w", encoding="utf-8", errors="replace") as file,
-            contextlib.ExitStack() as stack,
-        ):
+        with open(last_words, "w", encoding="utf-8", errors="replace") as file, contextlib.ExitStack() as stack:
             faulthandler.enable(file, all_threads=False)
             signal.signal(signal.SIGTERM, _stop)
             _run(child, file, stack)

@@ -53,9 +53,7 @@ class Crew:
             env={"GRPC_VERBOSITY": "NONE", **os.environ, **_ENVIRONMENT, "TFDIST_PATH": path},
             start_new_session=True,  # Ctrl-C goes to the parent alone, which saves before it stops them
         )
-        self._listener = threading.Thread(
-            target=self._listen, args=(plan, on_exit), name="tfdist-crew", daemon=True
-        )
+        self._listener = threading.Thread(target=self._listen, args=(plan, on_exit), name="tfdist-crew", daemon=True)
         self._listener.start()
 
     def _listen(self, plan: supervisor.Plan, on_exit: Callable[[Exit], None]) -> None:

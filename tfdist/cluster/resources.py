@@ -12,9 +12,7 @@ def usable_cpus(root: Path = Path("/")) -> int:
     """Cores by affinity, or by the cgroup quota if that is less. `os.cpu_count` ignores both."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for folder in _cgroups(root, "cpu"):
-        quota = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(
-            folder / "cpu.cfs_period_us"
-        )
+        quota = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
         if len(quota) == 2 and all(word.isdecimal() for word in quota):
             cpus = min(cpus, math.ceil(int(quota[0]) / int(quota[1])))
     return cpus

@@ -81,13 +81,9 @@ def place(config: Config, *, start_loopback_tasks: bool = False) -> Placement:
     else:
         add_listed("worker", config.worker_processes)
     workers = len(found) or config.workers or 1
-    each = (
-        -(-listed // workers) if listed else min(-(-config.algorithm.unrolls // workers), _MOST_DEFAULT_ENVS)
-    )
+    each = -(-listed // workers) if listed else min(-(-config.algorithm.unrolls // workers), _MOST_DEFAULT_ENVS)
     each = config.envs_per_worker or each
-    envs = {
-        task: max(len(range(i, listed, workers)), 1) if listed else each for i, (task, _) in enumerate(found)
-    }
+    envs = {task: max(len(range(i, listed, workers)), 1) if listed else each for i, (task, _) in enumerate(found)}
 
     if config.evaluation and cluster.evaluator:
         add_listed("evaluator")

@@ -23,9 +23,7 @@ def find_role(
     """`job` and `index` override TF_CONFIG's task, and `listed` fills in what its cluster leaves out."""
     jobs, task = _parse(tf_config)
     if not (job or task.get("type")):
-        raise ConfigError(
-            "this task has no role; set TF_CONFIG, or pass --job chief, ps, worker or evaluator"
-        )
+        raise ConfigError("this task has no role; set TF_CONFIG, or pass --job chief, ps, worker or evaluator")
     job = _job(job or task["type"])
     index = _index(task.get("index", 0) if index is None else index)
     sparse = {name for name, tasks in jobs.items() if isinstance(tasks, dict)}
@@ -46,13 +44,9 @@ def find_role(
     except ValidationError as error:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"]))
-        raise ConfigError(
-            f"TF_CONFIG: cluster.{where}: {problem['msg'].removeprefix('Value error, ')}"
-        ) from None
+        raise ConfigError(f"TF_CONFIG: cluster.{where}: {problem['msg'].removeprefix('Value error, ')}") from None
     if not cluster.chief and (job != "chief" or cluster.worker is not None or cluster.evaluator):
-        raise ConfigError(
-            "the tasks cannot find the chief; list it in TF_CONFIG, or set cluster.chief=HOST:PORT"
-        )
+        raise ConfigError("the tasks cannot find the chief; list it in TF_CONFIG, or set cluster.chief=HOST:PORT")
     return Task(job, index, address=_ps_address(cluster, index) if job == "ps" else None), cluster
 
 
@@ -86,7 +80,5 @@ def _addresses(tasks: Any) -> list[Any]:
 
 def _ps_address(cluster: ClusterSettings, index: int) -> str:
     if index >= len(cluster.ps or ()):
-        raise ConfigError(
-            f"ps-{index} is not in the cluster, so the chief cannot know of it; list it in cluster.ps"
-        )
+        raise ConfigError(f"ps-{index} is not in the cluster, so the chief cannot know of it; list it in cluster.ps")
     return (cluster.ps or ())[index]

@@ -72,9 +72,7 @@ class PPOSettings(ActorCriticSettings):
     """Standardise the advantages of each minibatch."""
 
 
-BUILT_IN: dict[str, tuple[type[AlgorithmSettings], str]] = {
-    "ppo": (PPOSettings, "tfdist.algorithms.ppo:PPO"),
-}
+BUILT_IN: dict[str, tuple[type[AlgorithmSettings], str]] = {"ppo": (PPOSettings, "tfdist.algorithms.ppo:PPO")}
 
 
 def algorithm_reference(name: str) -> str:

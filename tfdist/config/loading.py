@@ -31,7 +31,10 @@ SECTIONS: dict[str, type[Section]] = {
 
 
 def load_config(
-    source: Source = None, overrides: Sequence[str] = (), keywords: Mapping[str, Any] | None = None
+    source: Source = None,
+    overrides: Sequence[str] = (),
+    keywords: Mapping[str, Any] | None = None,
+    defaults: Mapping[str, Any] | None = None,
 ) -> Config:
     """Applies `key=value` overrides, then Python keywords, to a file, mapping or `Config`."""
     if isinstance(source, str | os.PathLike):
@@ -41,7 +44,7 @@ def load_config(
     else:
         raise ConfigError(f"a config is a path, a mapping or a tfdist.Config; pass {source!r} as env=...")
     layers = [first, *map(read_override, overrides), Layer(dict(keywords or {}), "keyword")]
-    data: dict[str, Any] = {}
+    data = dict(defaults or {})
     for layer in layers:
         data = _merge(data, layer.data, ())
     try:
@@ -98,11 +101,7 @@ def _explain(error: ValidationError, data: dict[str, Any], layers: list[Layer]) 
 
 
 def _nearest_key(path: KeyPath, data: dict[str, Any]) -> str:
-    name = (
-        str((data.get("algorithm") or {}).get("name") or "ppo")
-        if isinstance(data.get("algorithm"), dict)
-        else "ppo"
-    )
+    name = str((data.get("algorithm") or {}).get("name") or "ppo") if isinstance(data.get("algorithm"), dict) else "ppo"
     try:
         algorithm = settings_class(name if ":" in name else name.strip().lower())
     except ValueError:
@@ -149,7 +148,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, bool | int | float | str | None):
-        return value.item() if hasattr(value, "item") else value
+        return getattr(value, "item", lambda: value)()
     return describe(value)
 
 

@@ -90,9 +90,7 @@ def _decode(raw: bytes, path: Path) -> str:
         return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         line = raw[: error.start].count(b"\n") + 1
-        raise ConfigError(
-            f"{path}, line {line}: this is not UTF-8 or UTF-16 text; save it as UTF-8"
-        ) from None
+        raise ConfigError(f"{path}, line {line}: this is not UTF-8 or UTF-16 text; save it as UTF-8") from None
 
 
 class _Reader:

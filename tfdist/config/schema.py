@@ -189,9 +189,7 @@ class Config(Section):
             return ModelSettings.model_validate(value)
         if isinstance(value, ModelSettings) or callable(value) or (isinstance(value, str) and ":" in value):
             return value
-        raise ValueError(
-            f"expected settings such as {{hidden: [64, 64]}}, or module:callable, but got {value!r}"
-        )
+        raise ValueError(f"expected settings such as {{hidden: [64, 64]}}, or module:callable, but got {value!r}")
 
     @field_validator("evaluation", mode="before")
     @classmethod
@@ -209,15 +207,11 @@ class Config(Section):
     def _read_cluster(cls, value: Any) -> Any:
         if hasattr(value, "cluster_spec"):
             if value.task_type not in (None, "", "chief", "master"):
-                raise ValueError(
-                    f"this process is a {value.task_type}, not the chief; run `tfdist task` in it"
-                )
+                raise ValueError(f"this process is a {value.task_type}, not the chief; run `tfdist task` in it")
             value = value.cluster_spec()
         if hasattr(value, "as_dict"):
             value = {
-                "chief" if job == "master" else job: list(tasks.values())
-                if isinstance(tasks, dict)
-                else tasks
+                "chief" if job == "master" else job: list(tasks.values()) if isinstance(tasks, dict) else tasks
                 for job, tasks in value.as_dict().items()
             }
         return value
@@ -227,9 +221,7 @@ class Config(Section):
         if isinstance(self.env, list):
             count, workers, each = len(self.env), self.workers, self.envs_per_worker
             if (workers or 1) > count or (workers and each and workers * each != count):
-                raise ValueError(
-                    f"env lists {count} envs, which sets their number; lower or unset the others"
-                )
+                raise ValueError(f"env lists {count} envs, which sets their number; lower or unset the others")
         if self.vector_env and self.env_wrappers:
             raise ValueError("env_wrappers wrap single envs, so they cannot go with vector_env; unset one")
         return self

@@ -25,9 +25,7 @@ def adapt(env: Any) -> Any:
         return TimeStepEnv(env)
     for needed in ("reset", "step", "observation_space", "action_space"):
         if not hasattr(env, needed):
-            raise ConfigError(
-                f"the env factory returned {env!r:.100}, which has no {needed}; return a Gymnasium env"
-            )
+            raise ConfigError(f"the env factory returned {env!r:.100}, which has no {needed}; return a Gymnasium env")
     if isinstance(env, gymnasium.Env) and _takes(env.reset, "seed") and _takes(env.reset, "options"):
         return env
     return OldGymEnv(env)
@@ -56,9 +54,7 @@ class _Adapter(gymnasium.Env):
             raise ConfigError(f"{type(self.inner).__name__}.reset takes no options; add that parameter to it")
 
     def render(self) -> Any:
-        return (
-            self.inner.render(mode="rgb_array") if _takes(self.inner.render, "mode") else self.inner.render()
-        )
+        return self.inner.render(mode="rgb_array") if _takes(self.inner.render, "mode") else self.inner.render()
 
     def close(self) -> None:
         if hasattr(self.inner, "close"):
@@ -89,12 +85,7 @@ class OldGymEnv(_Adapter):
         result = self.inner.reset(**arguments)
         has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
         space = self.observation_space
-        if (
-            has_info
-            and isinstance(space, spaces.Tuple)
-            and len(space) == 2
-            and isinstance(space[1], spaces.Dict)
-        ):
+        if has_info and isinstance(space, spaces.Tuple) and len(space) == 2 and isinstance(space[1], spaces.Dict):
             has_info = result[1].keys() != space[1].keys()
         return result if has_info else (result, {})
 
@@ -105,9 +96,7 @@ class OldGymEnv(_Adapter):
 def five_tuple(result: Any) -> Any:
     """A step's result with truncation kept apart from termination."""
     if not isinstance(result, tuple | list) or len(result) not in (4, 5):
-        raise ValueError(
-            f"step must return (observation, reward, terminated, truncated, info), not {result!r:.200}"
-        )
+        raise ValueError(f"step must return (observation, reward, terminated, truncated, info), not {result!r:.200}")
     if len(result) == 5:
         return result
     observation, reward, done, info = result
@@ -156,13 +145,7 @@ class TimeStepEnv(_Adapter):
         step = self.inner.step(_to_spec(action, self._action_spec))
         last = int(step.step_type) == self._LAST
         terminated = last and not np.any(step.discount)
-        return (
-            step.observation,
-            0.0 if step.reward is None else step.reward,
-            terminated,
-            last and not terminated,
-            {},
-        )
+        return (step.observation, 0.0 if step.reward is None else step.reward, terminated, last and not terminated, {})
 
 
 def _from_spec(spec: Any, action: bool = False) -> Any:
@@ -181,9 +164,7 @@ def _from_spec(spec: Any, action: bool = False) -> Any:
     counts = high.astype(np.float64) - low + 1
     if dtype.kind != "f" and (action or hasattr(spec, "num_values")) and counts.max() <= 10_000:
         counts = counts.astype(np.int64)
-        return (
-            spaces.MultiDiscrete(counts, start=low) if shape else spaces.Discrete(int(counts), start=int(low))
-        )
+        return spaces.MultiDiscrete(counts, start=low) if shape else spaces.Discrete(int(counts), start=int(low))
     return spaces.Box(low, high, shape, dtype.type)
 
 

@@ -46,6 +46,10 @@ class EnvFactory:
             return cls(settings.env, settings.env_kwargs or {}, training.wrappers)
         return replace(training, kwargs={**training.kwargs, **(settings.env_kwargs or {})})
 
+    @classmethod
+    def by_job(cls, config: Config) -> dict[str, EnvFactory]:
+        return {"worker": cls.for_training(config), "evaluator": cls.for_evaluation(config)}
+
     @property
     def name(self) -> str:
         return ", ".join(dict.fromkeys(map(_name, self._sources)))
@@ -90,6 +94,15 @@ class EnvFactory:
             raise ConfigError(
                 f"the env factory {self.name} cannot be sent to a worker ({error}). It or its env_kwargs refer to "
                 "something that lives in this process only; make that inside the factory."
+            ) from error
+
+    @staticmethod
+    def from_pickle(pickled: bytes) -> EnvFactory:
+        try:
+            return cloudpickle.loads(pickled)
+        except ImportError as error:
+            raise ConfigError(
+                f"the env needs a module that a worker cannot import ({error}); put its folder on sys.path"
             ) from error
 
     def make(self, env_index: int, position: int) -> Any:

@@ -53,9 +53,7 @@ class EnvPool(ABC):
     def reset(self, envs: Sequence[int], seeds: Sequence[int | None], options: Sequence[Any]) -> None: ...
 
     @abstractmethod
-    def step(
-        self, envs: Sequence[int], actions: Sequence[np.ndarray], row: Row, restart: bool = True
-    ) -> None:
+    def step(self, envs: Sequence[int], actions: Sequence[np.ndarray], row: Row, restart: bool = True) -> None:
         """Steps `envs`. With `restart`, an env whose episode ends is reset."""
 
     @abstractmethod
@@ -98,9 +96,7 @@ class EnvPool(ABC):
         if isinstance(error, ImportError | gymnasium.error.DependencyNotInstalled):
             return ConfigError(f"{who} needs a module that is not installed here: {error}")
         if isinstance(error, BadValue):
-            return EnvError(
-                f"{who} returned a bad value {when}: {error}. Mend the env or its declared spaces."
-            )
+            return EnvError(f"{who} returned a bad value {when}: {error}. Mend the env or its declared spaces.")
         return EnvError(f"{who} raised {when}:\n{''.join(traceback.format_exception(error)).rstrip()}")
 
 
@@ -127,12 +123,7 @@ class SerialPool(EnvPool):
     """Ordinary envs, stepped one after another."""
 
     def __init__(
-        self,
-        factory: EnvFactory,
-        env_indices: Sequence[int],
-        seeds: Sequence[int],
-        watchdog: Watchdog,
-        first: int,
+        self, factory: EnvFactory, env_indices: Sequence[int], seeds: Sequence[int], watchdog: Watchdog, first: int
     ) -> None:
         super().__init__(factory.name, env_indices, watchdog)
         self._envs: list[Any] = []
@@ -156,9 +147,7 @@ class SerialPool(EnvPool):
             self._envs.append(made)
             has_method = made.has_wrapper_attr("action_masks")
             self._mask_methods.append(made.get_wrapper_attr("action_masks") if has_method else None)
-            Spaces(
-                made.observation_space, made.action_space
-            )  # refuses other spaces before a reset trips on them
+            Spaces(made.observation_space, made.action_space)  # refuses other spaces before a reset trips on them
         with self._blaming(env, "in reset"):
             observation, info = checked(_reset_pair, made.reset(seed=seed))
             masked = find_mask(observation, info, self._mask_methods[env]) is not None
@@ -174,9 +163,7 @@ class SerialPool(EnvPool):
         mask = find_mask(observation, info, self._mask_methods[env]) if self.spaces.masked else None
         if mask is None and self.spaces.masked and not final:
             raise BadValue("the action mask is missing; give one after every reset and step")
-        for array, value in zip(
-            self.frame, checked(self.spaces.frame, observation, mask, final), strict=True
-        ):
+        for array, value in zip(self.frame, checked(self.spaces.frame, observation, mask, final), strict=True):
             array[env] = value
 
     def reset(self, envs: Sequence[int], seeds: Sequence[int | None], options: Sequence[Any]) -> None:
@@ -185,9 +172,7 @@ class SerialPool(EnvPool):
                 self._show(env, *checked(_reset_pair, self._envs[env].reset(seed=seed, options=option)))
             self._ages[env] = 0
 
-    def step(
-        self, envs: Sequence[int], actions: Sequence[np.ndarray], row: Row, restart: bool = True
-    ) -> None:
+    def step(self, envs: Sequence[int], actions: Sequence[np.ndarray], row: Row, restart: bool = True) -> None:
         layout, first, shape = self.spaces.action, self.frame[0], self._simple_shape
         flat = actions[0] if not layout.leaves[0].path else None
         pet, ages, rewards = self.watchdog.pet, self._ages, row.rewards

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import random
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,6 +16,7 @@ from tfdist.envs.factories import EnvFactory
 from tfdist.envs.pool import EnvPool, Row, SerialPool
 from tfdist.envs.spaces import Spaces
 from tfdist.envs.watchdog import Watchdog
+from tfdist.errors import TfdistError
 from tfdist.experience import Episode, Experience
 
 EPISODE_CAP = 10_000
@@ -109,6 +112,33 @@ class Sample:
     acting_seconds: float = 0.0
 
 
+def play(
+    pool: EnvPool,
+    behaviour: Behaviour,
+    count: int,
+    seed: Sequence[int],
+    *,
+    on_step: Callable[[int], None] = lambda steps: None,
+    **options: Any,
+) -> Sample:
+    """Plays exactly `count` episodes for their returns. Each has its own seed, so the pool's size does not matter."""
+    generator, total = np.random.default_rng(seed), Sample()
+    seeds = generator.integers(2**31, size=count).tolist()
+    sampler = Sampler(pool, behaviour, generator, on_step)
+    for start in range(0, count, pool.size):
+        now = seeds[start : start + pool.size]
+        sample = sampler.episodes(range(len(now)), seeds=now, options=[None] * len(now), keep=False, **options)
+        total.episodes += sample.episodes
+        total.capped_episodes += sample.capped_episodes
+    return total
+
+
+def seed_globals(generator: np.random.Generator) -> None:
+    """Many envs draw from the global generators, which every fork would otherwise share."""
+    random.seed(int(generator.integers(2**63)))
+    np.random.seed(generator.integers(2**32))
+
+
 def open_pool(
     factory: EnvFactory, env_indices: Sequence[int], seeds: Sequence[int], watchdog: Watchdog, first: int = 0
 ) -> EnvPool:
@@ -120,11 +150,16 @@ def open_pool(
 
 
 class Sampler:
-    def __init__(self, pool: EnvPool, behaviour: Behaviour, generator: np.random.Generator) -> None:
-        self._pool, self._behaviour, self._generator = pool, behaviour, generator
-        self._state = (
-            np.zeros((pool.size, behaviour.state_size), np.float32) if behaviour.state_size else None
-        )
+    def __init__(
+        self,
+        pool: EnvPool,
+        behaviour: Behaviour,
+        generator: np.random.Generator,
+        on_step: Callable[[int], None] = lambda steps: None,
+    ) -> None:
+        """`on_step` is told how many envs have just moved."""
+        self._pool, self._behaviour, self._generator, self._on_step = pool, behaviour, generator, on_step
+        self._state = np.zeros((pool.size, behaviour.state_size), np.float32) if behaviour.state_size else None
         self._returns = np.zeros(pool.size)
         self._lengths = np.zeros(pool.size, np.int64)
         self._spent: set[int] = set()  # envs that have played a whole episode, and await a reset
@@ -159,7 +194,6 @@ class Sampler:
         max_steps: int | None = None,
         deterministic: bool = False,
         keep: bool = True,
-        on_step: Callable[[], None] | None = None,
     ) -> Sample:
         """Resets each of `envs` and plays one episode in it. With `keep`, each becomes an unroll."""
         pool, behaviour, sample = self._pool, self._behaviour, Sample()
@@ -184,13 +218,9 @@ class Sampler:
                 rows[env].append(record)
                 if row.terminated[env] or row.truncated[env]:
                     rows[env] = [self._whole_episode(rows[env], env)]
-            if on_step:
-                on_step()
             playing = [env for env in playing if not (row.terminated[env] or row.truncated[env])]
         sample.unrolls = [rows[env][0] for env in envs] if keep else []
-        sample.episodes = [
-            Episode(float(totals[env]), int(lengths[env]), pool.env_indices[env]) for env in envs
-        ]
+        sample.episodes = [Episode(float(totals[env]), int(lengths[env]), pool.env_indices[env]) for env in envs]
         return self._finish(sample)
 
     def _step(
@@ -207,6 +237,12 @@ class Sampler:
         """Fills row `t` of `record`, and returns the next recurrent state."""
         pool, start = self._pool, time.perf_counter()
         decisions = self._behaviour.act(pool.frame, state, noise)
+        if not math.isfinite(decisions.log_probs.sum()):
+            env = pool.env_indices[int(np.argmin(np.isfinite(decisions.log_probs)))]
+            raise TfdistError(
+                f"the policy's output for env {env} is NaN or infinite, though its observation and weights are not. "
+                "Scale the observations down, or check the model for a division or logarithm."
+            )
         for array, current in zip(record.frames, pool.frame, strict=True):
             array[t] = current
         for array, action in zip(record.actions, decisions.actions, strict=True):
@@ -216,6 +252,7 @@ class Sampler:
         pool.step(envs, decisions.env_actions, row, restart)
         sample.acting_seconds += acted - start
         sample.env_seconds += time.perf_counter() - acted
+        self._on_step(len(envs))
         if decisions.state is not None:
             decisions.state[row.terminated | row.truncated] = 0
         return decisions.state
@@ -244,10 +281,7 @@ class Sampler:
 
     def _stack(self, finals: list[list[np.ndarray]]) -> list[np.ndarray]:
         specs = self._pool.spaces.frame_specs
-        return [
-            np.array([final[i] for final in finals]) if finals else spec.zeros(0)
-            for i, spec in enumerate(specs)
-        ]
+        return [np.array([final[i] for final in finals]) if finals else spec.zeros(0) for i, spec in enumerate(specs)]
 
     def _whole_episode(self, rows: list[Unrolls], env: int) -> Unrolls:
         """Joins the single rows of an episode that has just ended, while the pool still shows its last frame."""

@@ -30,9 +30,7 @@ class ArraySpec:
             if given.dtype.kind not in "biuf":
                 given = given.astype(np.float64)
         except (TypeError, ValueError):
-            raise ValueError(
-                f"{self.name} should be numbers of shape {self.shape}, but is {value!r:.200}"
-            ) from None
+            raise ValueError(f"{self.name} should be numbers of shape {self.shape}, but is {value!r:.200}") from None
         if given.shape != self.shape and not (given.size == 1 and np.prod(self.shape) == 1):
             raise ValueError(f"{self.name} should have shape {self.shape}, but has shape {given.shape}")
         with np.errstate(over="ignore", invalid="ignore"):
@@ -70,9 +68,7 @@ class Leaf:
         indices = array.astype(np.int64) - start
         outside = (indices < 0) | (indices >= (np.reshape(self.choices, self.shape) if self.choices else 2))
         if outside.any():
-            raise ValueError(
-                f"{self.name} holds {array[outside].flat[0]}, which is outside {self.space!s:.100}"
-            )
+            raise ValueError(f"{self.name} holds {array[outside].flat[0]}, which is outside {self.space!s:.100}")
 
     def pick(self, value: Any) -> Any:
         for key in self.path:
@@ -137,11 +133,7 @@ class Spaces:
     @cached_property
     def frame_specs(self) -> list[ArraySpec]:
         specs = [
-            ArraySpec(
-                leaf.name,
-                leaf.shape,
-                np.dtype("float32" if leaf.space.dtype.kind == "f" else leaf.space.dtype),
-            )
+            ArraySpec(leaf.name, leaf.shape, np.dtype("float32" if leaf.space.dtype.kind == "f" else leaf.space.dtype))
             for leaf in self.observation.leaves
         ]
         return [*specs, ArraySpec("action mask", (self.mask_size,), np.dtype(bool))] if self.masked else specs
@@ -161,9 +153,7 @@ class Spaces:
     def frame(self, observation: Any, mask: Any, final: bool = False) -> list[np.ndarray]:
         """Casts and checks one observation and mask. Raises ValueError. A `final` mask may allow nothing."""
         leaves = self.observation.leaves
-        frame = [
-            spec.cast(leaf.pick(observation)) for leaf, spec in zip(leaves, self.frame_specs, strict=False)
-        ]
+        frame = [spec.cast(leaf.pick(observation)) for leaf, spec in zip(leaves, self.frame_specs, strict=False)]
         self.check_choices(frame)
         return [*frame, self._mask(mask, final)] if self.masked else frame
 
@@ -196,9 +186,7 @@ class Spaces:
         cast = []
         for leaf, array in zip(self.action.leaves, arrays, strict=True):
             if isinstance(leaf.space, Box) and leaf.space.dtype != np.float32:
-                array = np.clip(
-                    array.astype(np.float64), leaf.space.low, leaf.space.high
-                )  # float32 moved the bounds
+                array = np.clip(array.astype(np.float64), leaf.space.low, leaf.space.high)  # float32 moved the bounds
             cast.append(array.astype(leaf.space.dtype, copy=False))
         return cast
 

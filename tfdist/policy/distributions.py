@@ -116,9 +116,7 @@ class Distribution:
         start = 0
         for leaf, given in zip(layout.leaves, parameters, strict=True):
             if leaf.choices:
-                mask = (
-                    None if masks is None else tf.cast(masks, tf.bool)[..., start : start + sum(leaf.choices)]
-                )
+                mask = None if masks is None else tf.cast(masks, tf.bool)[..., start : start + sum(leaf.choices)]
                 self._parts.append(Categorical(given["logits"], leaf.choices, mask))
                 start += sum(leaf.choices)
             elif isinstance(leaf.space, MultiBinary):

@@ -35,9 +35,7 @@ class LiteRTEngine:
 
         with muffled():
             interpreter = Interpreter(model_content=graph.litert, num_threads=1)
-            by_name = {
-                detail["name"]: detail for detail in interpreter.get_input_details()
-            }  # LiteRT reorders them
+            by_name = {detail["name"]: detail for detail in interpreter.get_input_details()}  # LiteRT reorders them
             for name in graph.input_names:
                 interpreter.resize_tensor_input(by_name[name]["index"], [batch, *by_name[name]["shape"][1:]])
             interpreter.allocate_tensors()
@@ -97,9 +95,7 @@ class Runner:
         self.program, self.state_size, self.version = program, program.state_size, -1
         self._ranks = np.zeros(envs) if ranks is None else np.asarray(ranks)
         use_litert = program.graph.litert and litert_is_installed()
-        self._engine: Engine = (
-            LiteRTEngine(program.graph, envs) if use_litert else TensorFlowEngine(program.graph)
-        )
+        self._engine: Engine = LiteRTEngine(program.graph, envs) if use_litert else TensorFlowEngine(program.graph)
 
     def load(self, snapshot: Snapshot) -> None:
         self._engine.load(snapshot.weights)
@@ -113,6 +109,4 @@ class Runner:
         spaces = self.program.spaces
         leaves = len(spaces.action.leaves)
         env_actions = spaces.env_actions(outputs[leaves : 2 * leaves])
-        return Decisions(
-            outputs[:leaves], env_actions, outputs[2 * leaves], None if state is None else outputs[-1]
-        )
+        return Decisions(outputs[:leaves], env_actions, outputs[2 * leaves], None if state is None else outputs[-1])

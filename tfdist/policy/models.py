@@ -41,10 +41,7 @@ class Style:
         return keras.layers.Dense(units, activation, kernel_initializer=self.initializer(gain), name=name)
 
     def tower(self, name: str) -> list[Any]:
-        return [
-            self.dense(units, f"{name}_{i}", math.sqrt(2), self.activation)
-            for i, units in enumerate(self.hidden)
-        ]
+        return [self.dense(units, f"{name}_{i}", math.sqrt(2), self.activation) for i, units in enumerate(self.hidden)]
 
 
 def through(layers: Sequence[Any], x: Any) -> Any:
@@ -89,9 +86,7 @@ class Encoder(keras.layers.Layer):
                 kernel_initializer=style.initializer(math.sqrt(2)),
                 name=f"convolution_{index}_{depth}",
             )
-            for depth, (filters, size, stride) in enumerate(
-                _ATARI_CONVOLUTIONS if large else _SMALL_CONVOLUTIONS
-            )
+            for depth, (filters, size, stride) in enumerate(_ATARI_CONVOLUTIONS if large else _SMALL_CONVOLUTIONS)
         ]
         flatten = keras.layers.Flatten("channels_last", name=f"flatten_{index}")
         return [*layers, flatten, style.dense(512 if large else 128, f"image_{index}", math.sqrt(2), "relu")]
@@ -122,10 +117,7 @@ class Memory(keras.layers.Layer):
         super().__init__(name="memory")
         cell = keras.layers.GRUCell if kind == "gru" else keras.layers.LSTMCell
         self.cell = cell(
-            units,
-            kernel_initializer=style.initializer(1.0),
-            recurrent_initializer=style.initializer(1.0),
-            name=kind,
+            units, kernel_initializer=style.initializer(1.0), recurrent_initializer=style.initializer(1.0), name=kind
         )
         self._parts = 1 if kind == "gru" else 2
         self.state_size = units * self._parts
@@ -145,9 +137,7 @@ class DefaultModel(keras.Model):
         self.memory = memory
         self.state_size = memory.state_size if memory else 0
         self.action_tower = style.tower("action")
-        widths = [
-            sum(leaf.choices) or leaf.size * (2 if head == "squashed" else 1) for leaf in spaces.action.leaves
-        ]
+        widths = [sum(leaf.choices) or leaf.size * (2 if head == "squashed" else 1) for leaf in spaces.action.leaves]
         self.action_heads = [style.dense(width, f"action_head_{i}", 0.01) for i, width in enumerate(widths)]
         self.value_tower = style.tower("value") if value else []
         self.value_head = style.dense(1, "value_head") if value or head == "dueling" else None

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Box
 
-from tfdist.config.schema import ModelSettings
+from tfdist.config.schema import Config, ModelSettings
 from tfdist.envs.spaces import Leaf, Spaces
 from tfdist.errors import ConfigError, TfdistError
-from tfdist.experience import Experience
+from tfdist.experience import Experience, as_one_column
 from tfdist.policy import user_models
 from tfdist.policy.distributions import Distribution, centre_and_radius, noise_for
 from tfdist.policy.models import DefaultModel, Head, Memory, Style, ValueModel, image_shape
@@ -27,12 +27,16 @@ class Blueprint:
     """What the run tells an algorithm, for it to build its networks from."""
 
     spaces: Spaces
-    model: Any = ModelSettings()
+    model: Any = field(default_factory=ModelSettings)
     seed: int = 0
     normalize_observations: bool = False
     xla: bool | None = None
     steps: int | None = None
     """The length of the run, for schedules."""
+
+    @classmethod
+    def of(cls, config: Config, spaces: Spaces) -> Blueprint:
+        return cls(spaces, config.model, config.seed, xla=config.xla, steps=config.steps)
 
     @property
     def model_settings(self) -> ModelSettings:
@@ -67,9 +71,7 @@ class Network:
         with user_models.seeded_globals(blueprint.seed), warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="`build\\(\\)` was called on layer")
             if isinstance(blueprint.model, ModelSettings):
-                memory = (
-                    Memory(settings.memory, settings.memory_size, self.style) if settings.memory else None
-                )
+                memory = Memory(settings.memory, settings.memory_size, self.style) if settings.memory else None
                 self.model = DefaultModel(self.spaces, self.style, head, value, memory)
             else:
                 self.model = user_models.make_model(blueprint.model, self.spaces)
@@ -78,9 +80,7 @@ class Network:
             self._add_missing_parts(settings.initial_log_std)
 
     def _add_missing_parts(self, initial_log_std: float) -> None:
-        observations = self.spaces.observation.nest(
-            [tf.constant(spec.zeros(2)) for spec in self.spaces.frame_specs]
-        )
+        observations = self.spaces.observation.nest([tf.constant(spec.zeros(2)) for spec in self.spaces.frame_specs])
         state = tf.zeros([2, self.state_size]) if self.state_size else None
         leaves = self.spaces.action.leaves
 
@@ -94,16 +94,13 @@ class Network:
 
         try:
             outputs = self._call(observations, state, False)  # eagerly, which builds the variables
-            tf.function(note_probabilities).get_concrete_function(observations, state)
+            tf.function(note_probabilities, autograph=False).get_concrete_function(observations, state)
         except TfdistError:
             raise
         except Exception as error:
             raise user_models.untraceable(self.model, error) from error
         for index, leaf in enumerate(leaves):
-            if (
-                isinstance(leaf.space, Box)
-                and user_models.find_output(outputs, leaf, "log_std", False) is None
-            ):
+            if isinstance(leaf.space, Box) and user_models.find_output(outputs, leaf, "log_std", False) is None:
                 scale = np.log(centre_and_radius(leaf)[1]) if self._head == "policy" else np.zeros(leaf.size)
                 self._log_stds[leaf.name] = tf.Variable(
                     scale + initial_log_std, dtype=tf.float32, name=f"log_std_{index}"
@@ -127,10 +124,7 @@ class Network:
         """Runs the model on raw observations with any leading dimensions, one step each."""
         layout = self.spaces.observation
         specs = self.spaces.frame_specs
-        arrays = [
-            tf.cast(array, spec.dtype)
-            for array, spec in zip(layout.flatten(observations), specs, strict=False)
-        ]
+        arrays = [tf.cast(array, spec.dtype) for array, spec in zip(layout.flatten(observations), specs, strict=False)]
         rank = arrays[0].shape.rank - len(specs[0].shape)
         if rank == 1:
             return self._forward(layout.nest(arrays), state, training)
@@ -141,9 +135,7 @@ class Network:
         )
         return tf.nest.map_structure(
             lambda x: (
-                None
-                if x is None
-                else tf.reshape(x, tf.concat([leading, tf.constant(x.shape[1:], tf.int32)], 0))
+                None if x is None else tf.reshape(x, tf.concat([leading, tf.constant(list(x.shape[1:]), tf.int32)], 0))
             ),
             outputs,
         )
@@ -164,12 +156,17 @@ class Network:
         steps = tf.nest.map_structure(lambda x: x[None], first)
         if arrays[0].shape[0] != 1:
             rest = tf.scan(
-                lambda last, x: step(last[2] * x[1], x[0]),
-                ([array[1:] for array in arrays], going[:-1]),
-                first,
+                lambda last, x: step(last[2] * x[1], x[0]), ([array[1:] for array in arrays], going[:-1]), first
             )
             steps = tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), steps, rest)
         return Outputs(steps[0], steps[1][0] if steps[1] else None, steps[2])
+
+    def along(self, experience: Experience, training: bool = False) -> Outputs:
+        """`unroll`, for a batch or for one episode, which has no axis of columns."""
+        if not self.state_size or len(experience.rewards.shape) == 2:
+            return self.unroll(experience, training)
+        outputs = self.unroll(as_one_column(experience, tf.expand_dims), training)
+        return tf.nest.map_structure(lambda x: None if x is None else x[:, 0], outputs)
 
     def _forward(self, observations: Any, state: Any, training: bool) -> Outputs:
         observations = self.normalizer(observations)
@@ -182,9 +179,7 @@ class Network:
             value = _as_rows(outputs["value"], "value", 1)[:, 0]
         if self.state_size:
             if not (isinstance(outputs, dict) and "state" in outputs):
-                raise ConfigError(
-                    "model: it takes `state`, so it must return a dict that holds the next `state`"
-                )
+                raise ConfigError("model: it takes `state`, so it must return a dict that holds the next `state`")
             state = _as_rows(outputs["state"], "state", self.state_size)
         return Outputs(parameters, value, state)
 
@@ -201,9 +196,7 @@ class Network:
 
     def _parameters(self, outputs: Any, leaf: Leaf) -> dict[str, Any]:
         key = user_models.main_key(leaf, self._head in ("q_values", "dueling"))
-        main = _as_rows(
-            self._main_output(outputs, leaf), f"{key} of {leaf.name}", sum(leaf.choices) or leaf.size
-        )
+        main = _as_rows(self._main_output(outputs, leaf), f"{key} of {leaf.name}", sum(leaf.choices) or leaf.size)
         if leaf.name in self._probabilities:
             log = tf.math.log(tf.maximum(main, 1e-30))
             main = log if leaf.choices else log - tf.math.log(tf.maximum(1 - main, 1e-30))

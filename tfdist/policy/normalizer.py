@@ -54,9 +54,7 @@ class ObservationNormalizer:
         for leaf in self._layout.leaves:
             if variables := self._moments.get(leaf.name):
                 count, mean, variance = (variable.numpy() for variable in variables)
-                merged = merge_moments(
-                    count, mean, variance, leaf.pick(observations).reshape(-1, *leaf.shape)
-                )
+                merged = merge_moments(count, mean, variance, leaf.pick(observations).reshape(-1, *leaf.shape))
                 for variable, value in zip(variables, merged, strict=True):
                     variable.assign(np.asarray(value, variable.dtype.as_numpy_dtype))
 
@@ -82,18 +80,13 @@ class RewardNormalizer:
         for t in range(1, len(sums)):
             sums[t] += decays[t - 1] * sums[t - 1]
         reach = np.cumprod(np.concatenate([np.ones_like(decays[:1]), decays[:-1]]), axis=0)
-        for column, env in enumerate(
-            batch.env_indices.tolist()
-        ):  # one env may fill several columns, in order
+        for column, env in enumerate(batch.env_indices.tolist()):  # one env may fill several columns, in order
             sums[:, column] += reach[:, column] * self._carried.get(env, 0.0)
             self._carried[env] = decays[-1, column] * sums[-1, column]
         return sums
 
     def state(self) -> dict[str, np.ndarray]:
-        return {
-            "moments": np.array(self._moments),
-            "carried": np.array(list(self._carried.items())).reshape(-1, 2),
-        }
+        return {"moments": np.array(self._moments), "carried": np.array(list(self._carried.items())).reshape(-1, 2)}
 
     def load_state(self, state: dict[str, np.ndarray]) -> None:
         self._moments = tuple(state["moments"])

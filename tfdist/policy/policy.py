@@ -43,18 +43,14 @@ class Policy:
     def act(self, observation: Any, *, mask: Any = None, deterministic: bool = True) -> Any:
         """The action for one observation. `mask` is true for each legal action."""
         if self._program.state_size:
-            raise ConfigError(
-                "this policy is recurrent, so act through policy.actor(), which holds its state"
-            )
+            raise ConfigError("this policy is recurrent, so act through policy.actor(), which holds its state")
         return self._act(observation, mask, deterministic, None)[0]
 
     def actor(self) -> Actor:
         """Something that plays one episode after another, and holds a recurrent policy's state."""
         return Actor(self)
 
-    def _act(
-        self, observation: Any, mask: Any, deterministic: bool, state: np.ndarray | None
-    ) -> tuple[Any, Any]:
+    def _act(self, observation: Any, mask: Any, deterministic: bool, state: np.ndarray | None) -> tuple[Any, Any]:
         spaces = self._program.spaces
         if mask is not None and not spaces.masked:
             raise ConfigError("this policy was trained without action masks, so it cannot take one")

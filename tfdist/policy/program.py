@@ -39,22 +39,12 @@ class Graph:
 
     def to_files(self) -> dict[str, bytes]:
         shape = {"inputs": self.inputs, "outputs": self.outputs, "weights": self.weights}
-        return {
-            "graph.json": json.dumps(shape).encode(),
-            "graph.pb": self.graph_def,
-            "graph.tflite": self.litert,
-        }
+        return {"graph.json": json.dumps(shape).encode(), "graph.pb": self.graph_def, "graph.tflite": self.litert}
 
     @classmethod
     def from_files(cls, files: Mapping[str, bytes]) -> Graph:
         shape = json.loads(files["graph.json"])
-        return cls(
-            files["graph.pb"],
-            shape["inputs"],
-            shape["outputs"],
-            tuple(shape["weights"]),
-            files["graph.tflite"],
-        )
+        return cls(files["graph.pb"], shape["inputs"], shape["outputs"], tuple(shape["weights"]), files["graph.tflite"])
 
 
 @dataclass(frozen=True)
@@ -84,9 +74,7 @@ class Program:
         return cls(Spaces.from_json(about["spaces"]), noise, about["state_size"], Graph.from_files(files))
 
 
-def draw_noise(
-    noise: Noise, generator: np.random.Generator | None, steps: int, ranks: np.ndarray
-) -> np.ndarray:
+def draw_noise(noise: Noise, generator: np.random.Generator | None, steps: int, ranks: np.ndarray) -> np.ndarray:
     """Returns `[steps, envs, columns]`. `ranks` places each env between 0 and 1 among all of a run's envs."""
     drawn = np.zeros((steps, len(ranks), sum(width for _, width in noise)), np.float32)
     column = 0

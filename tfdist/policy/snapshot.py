@@ -9,6 +9,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -26,9 +27,12 @@ class Snapshot:
     """All of the above, packed. `weights` are read-only views of it."""
 
     @classmethod
-    def pack(
-        cls, session: str, version: int, names: Sequence[str], weights: Sequence[np.ndarray]
-    ) -> Snapshot:
+    def of(cls, session: str, version: int, variables: Sequence[Any]) -> Snapshot:
+        names = [getattr(variable, "path", variable.name) for variable in variables]
+        return cls.pack(session, version, names, [np.asarray(variable.numpy()) for variable in variables])
+
+    @classmethod
+    def pack(cls, session: str, version: int, names: Sequence[str], weights: Sequence[np.ndarray]) -> Snapshot:
         entries, chunks, offset = [], [], 0
         for name, array in zip(names, weights, strict=True):
             entries.append({"name": name, "dtype": str(array.dtype), "shape": array.shape, "offset": offset})
@@ -44,8 +48,7 @@ class Snapshot:
         start = 8 + int.from_bytes(data[:8], "little")
         header = json.loads(data[8:start])
         weights = tuple(
-            np.ndarray(entry["shape"], entry["dtype"], data, start + entry["offset"])
-            for entry in header["weights"]
+            np.ndarray(entry["shape"], entry["dtype"], data, start + entry["offset"]) for entry in header["weights"]
         )
         names = tuple(entry["name"] for entry in header["weights"])
         return cls(header["session"], header["version"], names, weights, data)

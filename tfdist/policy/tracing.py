@@ -40,12 +40,10 @@ def trace(function: Callable[..., Sequence[Any]], specs: Sequence[Any], variable
     TensorFlow can freeze the variables of any kind of model into constants. Each of those then becomes an input.
     """
     specs = [tf.TensorSpec(spec.shape, spec.dtype, f"input_{i}") for i, spec in enumerate(specs)]
-    concrete = tf.function(function).get_concrete_function(*specs)
+    concrete = tf.function(function, autograph=False).get_concrete_function(*specs)
     _refuse_unportable(concrete.graph.as_graph_def())
-    positions = {
-        id(getattr(variable, "value", None).handle if hasattr(variable, "path") else variable.handle): i
-        for i, variable in enumerate(variables)
-    }
+    # A Keras 3 variable wraps a TensorFlow one.
+    positions = {id((v.value if hasattr(v, "path") else v).handle): i for i, v in enumerate(variables)}
     weights = {}
     for outer, inner in concrete.graph.captures:
         if id(outer) in positions:
@@ -109,9 +107,7 @@ def trace_policy(
         observations, masks = spaces.split(inputs[:frame_size])
         outputs = network(observations, inputs[-1] if network.state_size else None)
         actions, log_probs = network.act(outputs, masks, inputs[frame_size])
-        env_actions = [
-            env_action(leaf, action) for leaf, action in zip(spaces.action.leaves, actions, strict=True)
-        ]
+        env_actions = [env_action(leaf, action) for leaf, action in zip(spaces.action.leaves, actions, strict=True)]
         return [*actions, *env_actions, log_probs, *([outputs.state] if network.state_size else [])]
 
     try:
@@ -131,9 +127,7 @@ def trace_policy(
     except Exception as error:
         reason = str(error).strip().splitlines()[0][:300]
         if inference == "litert":
-            raise ConfigError(
-                f"inference: LiteRT cannot run this model ({reason}); set inference=auto"
-            ) from error
+            raise ConfigError(f"inference: LiteRT cannot run this model ({reason}); set inference=auto") from error
         note(f"Workers act through TensorFlow, because LiteRT cannot run this model: {reason}")
         return program
     return dataclasses.replace(program, graph=converted)
@@ -165,15 +159,11 @@ def to_litert(function: Any, owner: Any = None) -> bytes:
     raise failure
 
 
-def _compare_engines(
-    program: Program, converted: Graph, weights: Sequence[np.ndarray], rows: int = 16
-) -> None:
+def _compare_engines(program: Program, converted: Graph, weights: Sequence[np.ndarray], rows: int = 16) -> None:
     """Raises unless LiteRT agrees with TensorFlow. Weights are disturbed, since fresh ones hide mistakes."""
     generator = np.random.default_rng(0)
     weights = [
-        w * generator.uniform(0.5, 1.5, w.shape).astype(w.dtype) + w.dtype.type(0.01)
-        if w.dtype.kind == "f"
-        else w
+        w * generator.uniform(0.5, 1.5, w.shape).astype(w.dtype) + w.dtype.type(0.01) if w.dtype.kind == "f" else w
         for w in weights
     ]
     weights = [np.asarray(weight) for weight in weights]
@@ -188,9 +178,7 @@ def _compare_engines(
         inputs += [np.ones((rows, program.spaces.mask_size), bool)] if program.spaces.masked else []
         inputs += [draw_noise(program.noise, generator, 1, np.linspace(0, 1, rows))[0]]
         inputs += (
-            [generator.uniform(-1, 1, (rows, program.state_size)).astype(np.float32)]
-            if program.state_size
-            else []
+            [generator.uniform(-1, 1, (rows, program.state_size)).astype(np.float32)] if program.state_size else []
         )
         for expected, actual in zip(*(engine.run(inputs) for engine in engines), strict=True):
             if expected.shape != actual.shape or not np.allclose(expected, actual, rtol=1e-3, atol=1e-3):

@@ -60,12 +60,19 @@ def make_model(source: Any, spaces: Spaces) -> Any:
     return model
 
 
+def with_autograph(function: Any) -> Any:
+    """Lets the user's code branch on tensors. tfdist's own is traced without AutoGraph, which takes seconds."""
+    autograph = tf.__internal__.autograph
+    converted = autograph.tf_convert(function, autograph.control_status_ctx())
+    return lambda *args, **kwargs: (function if tf.executing_eagerly() else converted)(*args, **kwargs)
+
+
 class ModelCaller:
     """Calls a Keras 3 model, a `tf_keras` model or a `tf.Module` in the way that it expects."""
 
     def __init__(self, model: Any) -> None:
-        self._model = model
         self._is_keras = hasattr(model, "call")
+        self._model = model if self._is_keras else with_autograph(model.__call__)
         parameters = inspect.signature(model.call if self._is_keras else model.__call__).parameters
         self._takes_training = self._is_keras or "training" in parameters
         self._inputs = model.input if getattr(model, "inputs", None) and not hasattr(model, "add") else None
@@ -75,9 +82,7 @@ class ModelCaller:
         if "state" in parameters:
             self.state_size = getattr(model, "state_size", None)
             if not isinstance(self.state_size, int):
-                raise ConfigError(
-                    "model: it takes `state`, so give it an integer `state_size`: that tensor's width"
-                )
+                raise ConfigError("model: it takes `state`, so give it an integer `state_size`: that tensor's width")
 
     def __call__(self, observations: Any, state: Any, training: bool) -> Any:
         options = {"training": training} if self._takes_training else {}
@@ -93,12 +98,12 @@ class ModelCaller:
 def find_output(outputs: Any, leaf: Leaf, key: str, bare: bool) -> Any:
     """The tensor for one leaf: `outputs[key][path]`, `outputs[path][key]`, or if `bare`, `outputs[path]`."""
     for path in ((key, *leaf.path), (*leaf.path, key), *([leaf.path] if bare else [])):
-        found = outputs
+        found: Any = outputs
         for step in path:
             if isinstance(found, Mapping):
                 found = found.get(step)
             else:
-                found = found[step] if isinstance(found, list | tuple) and step in range(len(found)) else None
+                found = dict(enumerate(found)).get(step) if isinstance(found, list | tuple) else None
         if tf.is_tensor(found):
             return found
     return None
@@ -125,7 +130,7 @@ def untraceable(model: Any, error: Exception) -> ConfigError:
     """Names the innermost layer that was running when a call to the model raised."""
     text = re.sub(r"\x1b\[\d+m", "", str(error))
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    owners = [frame.f_locals.get("self") for frame in frames]
+    owners: list[Any] = [frame.f_locals.get("self") for frame in frames]
     layers = [f"{owner.name!r} ({type(owner).__name__})" for owner in owners if _is_model(owner)]
     named = re.findall(r"Exception encountered when calling (?:layer )?(.+?)(?:\.call\(\))?\.\n", text)
     where = named[-1] if named else layers[-1] if layers else type(model).__name__

@@ -123,7 +123,7 @@ class Files(_message.Message):
     def __init__(self, files: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("id", "policy_version", "parameter_servers", "envs", "unroll_steps", "episodes", "evaluation", "function")
+    __slots__ = ("id", "policy_version", "parameter_servers", "envs", "unroll_steps", "episodes", "evaluation", "snapshot_bytes", "function")
     ID_FIELD_NUMBER: _ClassVar[int]
     POLICY_VERSION_FIELD_NUMBER: _ClassVar[int]
     PARAMETER_SERVERS_FIELD_NUMBER: _ClassVar[int]
@@ -131,6 +131,7 @@ class Assignment(_message.Message):
     UNROLL_STEPS_FIELD_NUMBER: _ClassVar[int]
     EPISODES_FIELD_NUMBER: _ClassVar[int]
     EVALUATION_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_BYTES_FIELD_NUMBER: _ClassVar[int]
     FUNCTION_FIELD_NUMBER: _ClassVar[int]
     id: int
     policy_version: int
@@ -139,8 +140,9 @@ class Assignment(_message.Message):
     unroll_steps: int
     episodes: EpisodeWork
     evaluation: EvaluationWork
+    snapshot_bytes: int
     function: Function
-    def __init__(self, id: _Optional[int] = ..., policy_version: _Optional[int] = ..., parameter_servers: _Optional[_Iterable[_Union[ParameterServer, _Mapping]]] = ..., envs: _Optional[_Iterable[int]] = ..., unroll_steps: _Optional[int] = ..., episodes: _Optional[_Union[EpisodeWork, _Mapping]] = ..., evaluation: _Optional[_Union[EvaluationWork, _Mapping]] = ..., function: _Optional[_Union[Function, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., policy_version: _Optional[int] = ..., parameter_servers: _Optional[_Iterable[_Union[ParameterServer, _Mapping]]] = ..., envs: _Optional[_Iterable[int]] = ..., unroll_steps: _Optional[int] = ..., episodes: _Optional[_Union[EpisodeWork, _Mapping]] = ..., evaluation: _Optional[_Union[EvaluationWork, _Mapping]] = ..., snapshot_bytes: _Optional[int] = ..., function: _Optional[_Union[Function, _Mapping]] = ...) -> None: ...
 
 class ParameterServer(_message.Message):
     __slots__ = ("index", "host", "port")
@@ -264,6 +266,18 @@ class Sum(_message.Message):
     total: float
     count: int
     def __init__(self, total: _Optional[float] = ..., count: _Optional[int] = ...) -> None: ...
+
+class ProgressRequest(_message.Message):
+    __slots__ = ("member", "steps")
+    MEMBER_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    member: str
+    steps: int
+    def __init__(self, member: _Optional[str] = ..., steps: _Optional[int] = ...) -> None: ...
+
+class ProgressReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class SnapshotRequest(_message.Message):
     __slots__ = ("member",)

@@ -12,9 +12,7 @@ from tfdist.envs.sampler import PER_STEP, Unrolls
 from tfdist.envs.spaces import ArraySpec, Spaces
 from tfdist.wire.calls import BadReport
 
-_STEP_DTYPES = dict(
-    zip(PER_STEP, map(np.dtype, ("float32", "bool", "bool", "float32", "int64")), strict=True)
-)
+_STEP_DTYPES = dict(zip(PER_STEP, map(np.dtype, ("float32", "bool", "bool", "float32", "int64")), strict=True))
 
 
 def encode_array(array: np.ndarray, message: Any) -> None:
@@ -81,6 +79,4 @@ def decode_unrolls(
     if state_size:
         spec = ArraySpec("initial_state", (state_size,), np.dtype("float32"))
         state = decode_array(message.initial_state, spec, columns)
-    return Unrolls(
-        frames, finals, actions, initial_state=state, env_indices=np.array(env_indices, np.int64), **rows
-    )
+    return Unrolls(frames, finals, actions, initial_state=state, env_indices=np.array(env_indices, np.int64), **rows)

@@ -50,9 +50,7 @@ def read_report(
     """Raises `BadReport` unless `report` is just what `assignment` asked of the envs `env_indices`."""
     version, work = report.policy_version, assignment.WhichOneof("work")
     if not assignment.policy_version <= version <= newest_version:
-        raise BadReport(
-            f"policy_version should be {assignment.policy_version} to {newest_version}, not {version}"
-        )
+        raise BadReport(f"policy_version should be {assignment.policy_version} to {newest_version}, not {version}")
     columns, episodes = len(env_indices), _read_episodes(report)
     if work == "unroll_steps":
         steps = columns * assignment.unroll_steps
@@ -68,9 +66,7 @@ def read_report(
     experience = []
     for position, (message, group) in enumerate(zip(report.unrolls, groups, strict=True)):
         length = assignment.unroll_steps or episodes[position].steps
-        batch = decode_unrolls(message, program.spaces, program.state_size, length, group).experience(
-            program.spaces
-        )
+        batch = decode_unrolls(message, program.spaces, program.state_size, length, group).experience(program.spaces)
         if (batch.policy_versions != version).any():
             raise BadReport(f"policy_versions should all be {version}")
         experience.append(batch if work == "unroll_steps" else take_columns(batch, 0))
@@ -110,6 +106,4 @@ def _read_info(report: Any) -> dict[str, tuple[float, int]]:
     """Numbers from `info` are only metrics, so an odd one is left out rather than refused."""
     _expect("info keys", len(report.info), range(MAX_INFO_KEYS + 1))
     sums = report.info.items()
-    return {
-        key[:200]: (held.total, held.count) for key, held in sums if held.count and abs(held.total) < _LARGEST
-    }
+    return {key[:200]: (held.total, held.count) for key, held in sums if held.count and abs(held.total) < _LARGEST}

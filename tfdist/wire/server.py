@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import socket
 from collections.abc import Callable
@@ -26,7 +27,7 @@ def refuse_taken_port(host: str, port: int, owner: str) -> None:
         socket.create_server((host, port), family=family).close()
     except OSError as error:
         raise ConfigError(
-            f"the {owner} cannot listen on port {port}: {error.strerror.partition(' (')[0] if error.strerror else error}. "
+            f"the {owner} cannot listen on port {port}: {os.strerror(error.errno or 0)}. "
             f"Stop what holds it, or name another port in cluster.{owner}."
         ) from None
 
@@ -51,9 +52,7 @@ class Server:
         try:
             self.port: int = self._server.add_insecure_port(join_address(host or "::", port))
         except RuntimeError:
-            raise ConfigError(
-                f"the chief cannot listen on port {port}; name another in cluster.chief"
-            ) from None
+            raise ConfigError(f"the chief cannot listen on port {port}; name another in cluster.chief") from None
         self._server.start()
 
     def close(self) -> None:

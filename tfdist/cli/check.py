@@ -1,0 +1,18 @@
+"""List every problem with a config, its env and its model. Starts no cluster."""
+
+from __future__ import annotations
+
+import argparse
+
+from tfdist.cli.arguments import add_config, read_config
+
+add_arguments = add_config
+
+
+def run(arguments: argparse.Namespace) -> None:
+    config = read_config(arguments)
+    from tfdist.run.console import printable
+    from tfdist.tasks.rehearsal import rehearse
+
+    rehearse(config, lambda text: print(printable(text), flush=True))
+    print("No problems found.")

@@ -1,0 +1,42 @@
+"""Play a trained policy for some episodes, and print its return."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import sys
+
+from tfdist.cli.arguments import at_least
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run directory, or one checkpoint file")
+    parser.add_argument("--episodes", type=at_least(1), default=10, metavar="N", help="how many (default 10)")
+    parser.add_argument("--seed", type=at_least(0), default=0, metavar="S", help="seeds the episodes (default 0)")
+    parser.add_argument("--env", metavar="E", help="an id or module:callable, in place of the run's evaluation env")
+    parser.add_argument("--best", action="store_true", help="the best snapshot by evaluation, not the latest")
+    parser.add_argument("--stochastic", action="store_true", help="sample actions, rather than take the likeliest")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from tfdist.run.scoring import evaluate
+
+    with contextlib.redirect_stdout(sys.stderr):  # what the env prints must not spoil the JSON
+        scores = evaluate(
+            arguments.run,
+            episodes=arguments.episodes,
+            seed=arguments.seed,
+            env=arguments.env,
+            best=arguments.best,
+            deterministic=not arguments.stochastic,
+        )
+    if arguments.json:
+        print(json.dumps(scores))
+        return
+    capped = f"; {scores['capped_episodes']} did not end and were cut off" if scores["capped_episodes"] else ""
+    print(
+        f"mean_return {scores['mean_return']:.6g}, std_return {scores['std_return']:.4g}, "
+        f"episodes {scores['episodes']} (policy version {scores['policy_version']}{capped})"
+    )

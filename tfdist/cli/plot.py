@@ -1,0 +1,22 @@
+"""Draw the learning curves and throughput of one or more runs."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="run directories")
+    parser.add_argument(
+        "--output", type=Path, metavar="F", help="a .png, .svg or .pdf (default: plot.png in the first)"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from tfdist.run.console import printable
+    from tfdist.run.plots import plot
+
+    output = arguments.output or arguments.runs[0] / "plot.png"
+    plot(arguments.runs, output)
+    print(printable(f"Wrote {output}"))

@@ -1,0 +1,16 @@
+"""Run a whole cluster on this machine. The same directory again resumes."""
+
+from __future__ import annotations
+
+import argparse
+
+from tfdist.cli.arguments import add_config, read_config
+
+add_arguments = add_config
+
+
+def run(arguments: argparse.Namespace) -> None:
+    config = read_config(arguments)
+    from tfdist.tasks.training import Trainer
+
+    Trainer(config, start_loopback_tasks=True).run()

@@ -1,0 +1,26 @@
+"""Join a running chief as one more worker. It needs no config."""
+
+from __future__ import annotations
+
+import argparse
+import socket
+import uuid
+
+from tfdist.cli.arguments import at_least, read_address
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("address", metavar="HOST:PORT", help="where the chief listens")
+    parser.add_argument("settings", nargs="*", metavar="key=value", help="this machine's own, such as timeouts.join=60")
+    parser.add_argument("--processes", type=at_least(1), default=1, metavar="N", help="worker processes (default 1)")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from tfdist.cluster.spec import Task
+    from tfdist.config.loading import load_config
+    from tfdist.tasks.host import host
+
+    address = read_address(arguments.address)
+    config = load_config(None, arguments.settings, defaults={"env": "from the chief"})
+    label = f"worker-{socket.gethostname()[:60]}-{uuid.uuid4().hex[:6]}"
+    host([Task("worker", process=process, label=label) for process in range(arguments.processes)], address, config)

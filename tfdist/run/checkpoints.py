@@ -1,0 +1,130 @@
+"""Checkpoints: one zip file each, which holds no pickle and needs no model code. See docs/formats.md."""
+
+from __future__ import annotations
+
+import json
+import os
+import warnings
+import zipfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfdist.errors import ConfigError
+from tfdist.policy.policy import Policy
+from tfdist.policy.program import Program
+from tfdist.policy.snapshot import Snapshot
+from tfdist.run.directory import FORMAT, check_format
+from tfdist.run.files import explaining, replacing, strict_json
+
+BEST = "best.zip"
+
+
+class Damaged(ConfigError):
+    """A checkpoint's bytes have changed since it was written."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    program: Program
+    snapshot: Snapshot
+    about: dict[str, Any]
+    """Counters, and whatever else is plain data."""
+    state: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """Optimizers, normalisers, replay and tracked objects."""
+    unevaluated: Sequence[Snapshot] = ()
+    """Snapshots that still wait for an evaluation."""
+
+    def write(self, path: Path) -> None:
+        about = {"format": FORMAT, **self.about, "state": list(self.state), "unevaluated": len(self.unevaluated)}
+        with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+            archive.writestr("checkpoint.json", strict_json(about, indent=2))
+            archive.writestr("snapshot.bin", self.snapshot.data)
+            for name, data in self.program.to_files().items():
+                archive.writestr(f"program/{name}", data)
+            for position, snapshot in enumerate(self.unevaluated):
+                archive.writestr(f"unevaluated/{position}.bin", snapshot.data)
+            for position, array in enumerate(self.state.values()):
+                with archive.open(f"state/{position}.npy", "w", force_zip64=True) as entry:
+                    np.lib.format.write_array(entry, np.asarray(array), allow_pickle=False)
+
+    @classmethod
+    def read(cls, path: Path, policy_only: bool = False) -> Checkpoint:
+        try:
+            with zipfile.ZipFile(path) as archive:
+                about = json.loads(archive.read("checkpoint.json"))
+                check_format(about["format"], path)
+                names = [name for name in archive.namelist() if name.startswith("program/")]
+                program = Program.from_files({name.partition("/")[2]: archive.read(name) for name in names})
+                snapshot = Snapshot.unpack(archive.read("snapshot.bin"))
+                if policy_only:
+                    return cls(program, snapshot, about)
+                state = {key: _read_array(archive, f"state/{i}.npy") for i, key in enumerate(about["state"])}
+                waiting = [archive.read(f"unevaluated/{i}.bin") for i in range(about["unevaluated"])]
+                return cls(program, snapshot, about, state, [Snapshot.unpack(data) for data in waiting])
+        except ConfigError:
+            raise
+        except PermissionError as error:
+            raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+        except (zipfile.BadZipFile, KeyError, ValueError, EOFError, OSError, RuntimeError) as error:
+            raise Damaged(f"{path} is not a whole tfdist checkpoint ({error})") from None
+
+
+def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    with archive.open(name) as entry:
+        return np.lib.format.read_array(entry, allow_pickle=False)
+
+
+def newest_first(folder: Path) -> list[Path]:
+    return sorted(folder.glob("step-*.zip"), reverse=True)
+
+
+def save(checkpoint: Checkpoint, folder: Path, keep: int) -> Path:
+    path = folder / f"step-{checkpoint.about['counters']['steps']:012d}.zip"
+    checkpoint.write(path)
+    with explaining(folder):
+        for later in (other for other in newest_first(folder) if other > path):
+            later.rename(later.with_suffix(".damaged"))  # the resume passed it over
+        for old in newest_first(folder)[keep:]:
+            old.unlink()
+    return path
+
+
+def read_latest(folder: Path, warn: Callable[[str], None], policy_only: bool = False) -> Checkpoint | None:
+    """The newest checkpoint that is whole. Raises if there are some and none is."""
+    paths = newest_first(folder)
+    for path in paths:
+        try:
+            return Checkpoint.read(path, policy_only)
+        except Damaged as error:
+            if path == paths[-1]:
+                raise Damaged(f"{error}, and none is older. Restore it, or name another directory.") from None
+            warn(f"{error}; using the one before it.")
+    return None
+
+
+def find_policy(location: str | os.PathLike[str], best: bool, warn: Callable[[str], None]) -> Checkpoint:
+    path = Path(location).expanduser()
+    if path.is_file():
+        return Checkpoint.read(path, policy_only=True)
+    if not (path / "run.json").exists() and not (path / "checkpoints").exists():
+        raise ConfigError(f"{path} is not a run directory or a checkpoint; give the `directory` of a run")
+    if best:
+        if not (path / "checkpoints" / BEST).exists():
+            raise ConfigError(f"{path} has no best policy, because nothing was evaluated; use the latest instead")
+        return Checkpoint.read(path / "checkpoints" / BEST, policy_only=True)
+    if found := read_latest(path / "checkpoints", warn, policy_only=True):
+        return found
+    raise ConfigError(f"{path} has no checkpoint yet; wait for the first, or stop the run with Ctrl-C, which saves")
+
+
+def load_policy(location: str | os.PathLike[str], /, *, best: bool = False) -> Policy:
+    """The latest policy of a run directory, its `best` by evaluation, or the one in a checkpoint file.
+
+    action = tfdist.load_policy("runs/cartpole").act(observation)
+    """
+    checkpoint = find_policy(location, best, warnings.warn)
+    return Policy(checkpoint.program, checkpoint.snapshot)

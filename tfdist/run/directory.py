@@ -1,0 +1,126 @@
+"""A run's directory, held by one chief at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import re
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from tfdist.errors import ConfigError
+from tfdist.run.files import PARTIAL, explaining, write_json
+
+FORMAT = 1
+
+_OURS = ("config.yaml", "metrics.jsonl", "evaluations.jsonl", "summary.json", "status.json", "checkpoints")
+
+
+def fresh_directory(env_name: str) -> Path:
+    stem = re.sub(r"[^\w.]+", "-", env_name.rpartition(":")[2]).strip("-.")[:60] or "run"
+    name = f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for attempt in itertools.count(1):
+        path = Path("runs", name if attempt == 1 else f"{name}-{attempt}")
+        with contextlib.suppress(FileExistsError):
+            _make(path, exist_ok=False)
+            break
+    return path
+
+
+def _make(path: Path, exist_ok: bool) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=exist_ok)
+    except OSError as error:
+        if isinstance(error, FileExistsError) and not exist_ok and path.exists():
+            raise
+        raise ConfigError(f"directory: cannot make {path}: {error.strerror}; name another") from None
+
+
+def check_format(found: Any, path: Path) -> None:
+    if not isinstance(found, int) or found > FORMAT:
+        raise ConfigError(f"{path} has format {found}, but this tfdist reads up to {FORMAT}; upgrade tfdist")
+
+
+class RunDirectory:
+    """Opening one changes nothing that it holds, until `claim`."""
+
+    def __init__(self, path: Path, identity: dict[str, str], patience: float, note: Callable[[str], None]) -> None:
+        """`identity` is what a resume may not change. `patience` is how long to wait for another chief to go."""
+        self.shown, self.path = path, path.absolute()
+        self.checkpoints, self.logs = self.path / "checkpoints", self.path / "logs"
+        _make(path, exist_ok=True)
+        self._refuse_foreign_files()
+        self._lock = filelock.FileLock(self.path / ".lock", thread_local=False)
+        self._acquire(patience, note)
+        try:
+            self._about = self._read_about(identity)
+            self.run_id: str = self._about["run_id"]
+            self.starts: int = self._about["starts"]
+            with explaining(self.logs):
+                self.logs.mkdir(exist_ok=True)
+            if not (self.path / "run.json").exists():
+                write_json(self.path / "run.json", self._about)
+        except BaseException:
+            self.close()
+            raise
+
+    def _refuse_foreign_files(self) -> None:
+        foreign = [name for name in _OURS if (self.path / name).exists()]
+        if foreign and not (self.path / "run.json").exists():
+            raise ConfigError(
+                f"directory: {self.shown} is not a tfdist run, and its {foreign[0]} would be overwritten; name another"
+            )
+
+    def _acquire(self, patience: float, note: Callable[[str], None]) -> None:
+        for timeout in (0, patience):
+            try:
+                self._lock.acquire(timeout=timeout)
+                return
+            except filelock.Timeout:
+                if patience and not timeout:
+                    note(f"Waiting up to {patience:g} s for the chief that holds {self.shown} to stop.")
+            except OSError as error:
+                raise ConfigError(f"directory: cannot write in {self.shown}: {error.strerror}; name another") from None
+        raise ConfigError(f"directory: {self.shown} is in use by another run; stop that run, or name another directory")
+
+    def _read_about(self, identity: dict[str, str]) -> dict[str, Any]:
+        path = self.path / "run.json"
+        about = {"format": FORMAT, "run_id": uuid.uuid4().hex, "starts": 0, **identity}
+        if not path.exists():
+            return about
+        try:
+            stored = json.loads(path.read_bytes())
+            check_format(stored["format"], path)
+            about.update(run_id=str(stored["run_id"]), starts=int(stored["starts"]))
+        except ConfigError:
+            raise
+        except (ValueError, KeyError, TypeError):
+            raise ConfigError(f"directory: {path} is not tfdist's, or is damaged; name another directory") from None
+        for key, value in identity.items() if about["starts"] and self._holds_results() else ():
+            if stored.get(key) != value:
+                raise ConfigError(
+                    f"directory: {self.shown} holds a run whose {key} is {stored.get(key)}, not {value}. "
+                    "Name another directory to start a new run."
+                )
+        return about
+
+    def _holds_results(self) -> bool:
+        metrics = self.path / "metrics.jsonl"
+        return any(self.checkpoints.glob("*.zip")) or (metrics.exists() and metrics.stat().st_size > 0)
+
+    def claim(self) -> None:
+        """Records this start, once every check on resuming has passed."""
+        write_json(self.path / "run.json", {**self._about, "starts": self.starts + 1})
+        with explaining(self.checkpoints):
+            self.checkpoints.mkdir(exist_ok=True)
+            for leftover in (*self.checkpoints.glob(f".*{PARTIAL}"), self.path / "summary.json"):
+                leftover.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        self._lock.release()

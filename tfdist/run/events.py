@@ -1,0 +1,83 @@
+"""What a run tells the user's code."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tfdist.experience import Episode
+from tfdist.policy.policy import Policy
+
+
+@dataclass(frozen=True, kw_only=True)
+class Update:
+    """A new version has been published."""
+
+    steps: int
+    episodes: int
+    policy_version: int
+    metrics: Mapping[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """One fixed snapshot's episodes in the evaluation envs."""
+
+    steps: int
+    training_episodes: int
+    policy_version: int
+    episodes: int
+    mean_return: float
+    std_return: float
+    mean_length: float
+    capped_episodes: int
+    """How many were cut off at `evaluation.max_episode_steps`."""
+    returns: tuple[float, ...]
+    policy: Policy = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Saved:
+    """A checkpoint has been written."""
+
+    path: Path
+    steps: int
+    policy_version: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """A run that has finished. The counts cover all of it, from before any resume."""
+
+    directory: Path | None
+    steps: int
+    episodes: int
+    updates: int
+    policy_version: int
+    steps_per_second: float | None
+    """Of the steps sampled after this start's first update. None if there were none."""
+    worker_restarts: int
+    weights_sha256: str
+    evaluation: Evaluation | None = field(repr=False)
+    """Of the final policy, unless evaluation is off or the run had already finished."""
+    policy: Policy = field(repr=False)
+
+
+class Callback:
+    """Override any of these. They run on the chief, in the thread that trains. Return True to stop the run.
+
+    class StopWhenSolved(tfdist.Callback):
+        def on_evaluation(self, evaluation):
+            return evaluation.mean_return >= 475
+    """
+
+    def on_update(self, update: Update) -> bool | None: ...
+
+    def on_episode(self, episode: Episode) -> bool | None: ...
+
+    def on_evaluation(self, evaluation: Evaluation) -> bool | None: ...
+
+    def on_checkpoint(self, checkpoint: Saved) -> bool | None: ...
+
+    def on_end(self, result: Result) -> None: ...

@@ -1,0 +1,230 @@
+"""The state of a run as it learns: the published snapshot, the counters, and all that follows from them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfdist.config.schema import DEFAULT_STEPS, Config
+from tfdist.errors import ConfigError, TfdistError
+from tfdist.experience import Delivery
+from tfdist.policy.policy import Policy
+from tfdist.policy.program import Program
+from tfdist.policy.snapshot import Snapshot
+from tfdist.run import tracked as tracking
+from tfdist.run.checkpoints import Checkpoint, read_latest
+from tfdist.run.console import Console
+from tfdist.run.directory import RunDirectory
+from tfdist.run.events import Callback, Evaluation, Result, Saved, Update
+from tfdist.run.journal import RECENT_EPISODES, Counters, Journal
+from tfdist.run.progress import amount
+from tfdist.run.schedule import Due, EvaluationSchedule
+from tfdist.run.scoring import scores
+from tfdist.run.store import Store
+
+if TYPE_CHECKING:
+    from tfdist.policy.network import Network
+
+
+class Record:
+    """Call `restore` and `begin` once, then `count`, `advance` and `published` in turn.
+
+    Only `status` may be called from other threads.
+    """
+
+    snapshot: Snapshot
+    program: Program
+
+    def __init__(
+        self, config: Config, directory: RunDirectory | None, console: Console, callbacks: Sequence[Callback]
+    ) -> None:
+        self._config, self._directory, self._console, self._callbacks = config, directory, console, callbacks
+        self._resumed = read_latest(directory.checkpoints, console.warn) if directory else None
+        self.journal = Journal()
+        self.schedule = _schedule_for(config)
+        self.store: Store | None = None
+        self.version = 0
+        self.stopped = False
+        """Whether a callback or `stop_at_return` has ended the run."""
+        self._evaluation: Evaluation | None = None
+        self._unsaved = self._resumed is None
+
+    def restore(self, network: Network, tracked: Mapping[str, Any], session: str) -> None:
+        """Restores the latest checkpoint into `network` and `tracked`, if there is one."""
+        self._variables, self._tracked, self._session = network.variables, tracked, session
+        if self._resumed:
+            self._restore(self._resumed, network)
+        self.snapshot = Snapshot.of(session, self.version, self._variables)
+        if name := self.snapshot.non_finite():
+            raise ConfigError(f"model: {name} holds NaN or infinity before any training; check its initializer")
+
+    def begin(self, program: Program) -> None:
+        """The first write to the directory, now that every check has passed."""
+        self.program = program
+        if self._directory:
+            tracking.capture(self._tracked)  # so that an object that cannot be saved is refused now
+            self.store = Store(self._directory, self._config, self._resumed)
+        self._resumed = None
+
+    def _restore(self, checkpoint: Checkpoint, network: Network) -> None:
+        if not checkpoint.program.spaces.fits(network.spaces):
+            raise ConfigError(
+                f"directory: its run has {checkpoint.program.spaces}, but the env now has {network.spaces}. "
+                "Name another directory to start a new run."
+            )
+        tracking.assign("model", self._variables, checkpoint.snapshot.weights)
+        tracking.restore(self._tracked, checkpoint.state, network.trainable_variables)
+        about = checkpoint.about
+        self.version = checkpoint.snapshot.version
+        self.journal.resume(Counters(**about["counters"]), about["recent_returns"])
+        self.schedule.resume(about["schedule"], checkpoint.unevaluated)
+        if not self._config.evaluation:
+            self.schedule.pending.clear()
+        self._console.note(f"Resuming from step {self.journal.counters.steps:,}, policy version {self.version:,}.")
+
+    def count(self, deliveries: Sequence[Delivery]) -> None:
+        self.journal.count(deliveries, self.version)
+        self._unsaved = True
+        for delivery in deliveries if self._callbacks else ():
+            for episode in delivery.episodes:
+                self._tell("on_episode", episode)
+        if not self._config.evaluation and len(self.journal.recent_returns) == RECENT_EPISODES:
+            self._stop_at(self.journal.mean_return)
+
+    def advance(self, metrics: Mapping[str, float]) -> Snapshot:
+        """Makes the variables' values the next version, unless they are not finite."""
+        snapshot = Snapshot.of(self._session, self.version + 1, self._variables)
+        if name := snapshot.non_finite():
+            tracking.assign("model", self._variables, self.snapshot.weights)
+            bad = [key for key, value in metrics.items() if not np.isfinite(value)]
+            raise TfdistError(
+                f"the update at step {self.journal.counters.steps:,} made {', '.join([*bad, name])} NaN or infinite, "
+                "so it was undone and not saved. Lower the learning rate, or check the loss and the size of the "
+                "observations and rewards."
+            )
+        self.snapshot, self.version, self._unsaved = snapshot, snapshot.version, True
+        self.journal.updated(metrics, self.version)
+        return snapshot
+
+    def published(self, metrics: Mapping[str, float], evaluate: Callable[[list[Due]], None]) -> None:
+        """Does what follows an update."""
+        counters = self.journal.counters
+        evaluate(self.schedule.advance(counters.steps, counters.episodes, self.snapshot))
+        self._log_metrics(now_or_never=False)
+        frozen = MappingProxyType(dict(metrics))
+        update = Update(steps=counters.steps, episodes=counters.episodes, policy_version=self.version, metrics=frozen)
+        self._tell("on_update", update)
+        if self.store and self.store.save_is_due(counters.steps):
+            self.save()
+
+    def _log_metrics(self, now_or_never: bool) -> None:
+        if (row := self.journal.row(self.version, now_or_never)) and self.store:
+            self.store.log_metrics(row)
+
+    def final_evaluations(self) -> list[Due]:
+        counters = self.journal.counters
+        return self.schedule.finish(counters.steps, counters.episodes, self.snapshot) if self._config.evaluation else []
+
+    def evaluated(self, due: Due, delivery: Delivery) -> None:
+        self._evaluation = evaluation = Evaluation(
+            steps=due.steps,
+            training_episodes=due.training_episodes,
+            policy_version=due.snapshot.version,
+            policy=Policy(self.program, due.snapshot),
+            **scores(delivery.episodes, delivery.capped_episodes),
+        )
+        if self.store:
+            self.store.log_evaluation(evaluation, Checkpoint(self.program, due.snapshot, {}))
+        self.schedule.pending.remove(due)
+        self._unsaved = True
+        capped = (
+            f", of which {evaluation.capped_episodes} did not end and were cut off" if delivery.capped_episodes else ""
+        )
+        self._console.note(
+            f"Evaluation at step {due.steps:,}: return {amount(evaluation.mean_return)} "
+            f"+- {amount(evaluation.std_return)} over {evaluation.episodes} episodes{capped}."
+        )
+        self._stop_at(evaluation.mean_return)
+        self._tell("on_evaluation", evaluation)
+
+    def _stop_at(self, mean_return: float | None) -> None:
+        target = self._config.stop_at_return
+        if target is not None and mean_return is not None and mean_return >= target and not self.stopped:
+            self._console.note(f"Stopping: the return has reached {target:g}.")
+            self.stopped = True
+
+    def _tell(self, hook: str, event: Any) -> None:
+        for callback in self._callbacks:
+            answer = getattr(callback, hook)(event)
+            self.stopped |= isinstance(answer, bool | np.bool_) and bool(answer)
+
+    def save(self) -> Saved | None:
+        """Writes a checkpoint, if anything has changed since the last."""
+        if not (self.store and self._unsaved):
+            return None
+        stopwatch, activity = self.journal.stopwatch, self.journal.stopwatch.activity
+        stopwatch.switch("saving")
+        state = tracking.capture(self._tracked)
+        for name, array in state.items():
+            if array.dtype.kind == "f" and array.size and not np.isfinite([array.min(), array.max()]).all():
+                raise TfdistError(f"{name} holds NaN or infinity, so no checkpoint was written; the last one stands")
+        schedule, unevaluated = self.schedule.state()
+        about = {"counters": vars(self.journal.counters), "schedule": schedule}
+        about["recent_returns"] = list(self.journal.recent_returns)  # type: ignore[assignment]
+        path = self.store.save(Checkpoint(self.program, self.snapshot, about, state, unevaluated))
+        self._unsaved = False
+        stopwatch.switch(activity)
+        saved = Saved(path=path, steps=self.journal.counters.steps, policy_version=self.version)
+        self._tell("on_checkpoint", saved)
+        return saved
+
+    def save_last(self) -> Saved | None:
+        self._log_metrics(now_or_never=True)
+        return self.save()
+
+    def finish(self) -> Result:
+        self.save_last()
+        journal, counters = self.journal, self.journal.counters
+        result = Result(
+            directory=self._directory.shown if self._directory else None,
+            steps=counters.steps,
+            episodes=counters.episodes,
+            updates=counters.updates,
+            policy_version=self.version,
+            steps_per_second=journal.steps_per_second,
+            worker_restarts=counters.worker_restarts,
+            weights_sha256=self.snapshot.sha256(),
+            evaluation=self._evaluation,
+            policy=Policy(self.program, self.snapshot),
+        )
+        if self.store:
+            more = {"dropped_steps": counters.dropped_steps, "inference": self.program.engine}
+            more |= {"chief_seconds": journal.stopwatch.totals, "worker_seconds": journal.worker_seconds}
+            self.store.write_summary(result, more)
+        self._tell("on_end", result)
+        return result
+
+    def status(self) -> dict[str, Any]:
+        journal = self.journal
+        return {
+            **vars(journal.counters),
+            "total_steps": self._config.steps,
+            "policy_version": self.version,
+            "steps_per_second": journal.recent_rate,
+            "mean_return": journal.mean_return,
+            "evaluation_return": self._evaluation and self._evaluation.mean_return,
+            "bottleneck": journal.stopwatch.bottleneck(overlapped=self._config.policy_lag > 0),
+        }
+
+
+def _schedule_for(config: Config) -> EvaluationSchedule:
+    settings = config.evaluation
+    if not settings:
+        return EvaluationSchedule(None, None)
+    if settings.every_episodes or settings.every_steps:
+        return EvaluationSchedule(settings.every_episodes, settings.every_steps)
+    batch = config.algorithm.unrolls * config.algorithm.unroll_steps
+    return EvaluationSchedule(None, max((config.steps or DEFAULT_STEPS) // 10, batch))

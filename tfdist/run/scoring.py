@@ -1,0 +1,61 @@
+"""Plays a stored policy in this process."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Sequence
+from statistics import fmean, pstdev
+from typing import Any
+
+import numpy as np
+
+from tfdist.envs.factories import EnvFactory
+from tfdist.envs.sampler import open_pool, play, seed_globals
+from tfdist.envs.watchdog import Watchdog
+from tfdist.errors import ConfigError
+from tfdist.experience import Episode
+from tfdist.policy.engines import Runner
+from tfdist.run.checkpoints import Checkpoint, find_policy
+from tfdist.run.console import printable
+
+
+def scores(episodes: Sequence[Episode], capped: int) -> dict[str, Any]:
+    returns = tuple(episode.total_reward for episode in episodes)
+    return {
+        "episodes": len(returns),
+        "mean_return": fmean(returns),
+        "std_return": pstdev(returns),
+        "mean_length": fmean(episode.steps for episode in episodes),
+        "capped_episodes": capped,
+        "returns": returns,
+    }
+
+
+def evaluate(run: str, *, episodes: int, seed: int, env: str | None, best: bool, deterministic: bool) -> dict[str, Any]:
+    checkpoint = find_policy(run, best, lambda text: print(f"Warning: {printable(text)}", file=sys.stderr))
+    about, factory = checkpoint.about, _env_of(checkpoint, env).resolved()
+    seed_globals(np.random.default_rng(seed))
+    indices = range(min(factory.count or 1, episodes))
+    pool = open_pool(factory, indices, [seed] * len(indices), Watchdog(about["env_timeout_seconds"]))
+    with contextlib.closing(pool):
+        if not pool.spaces.fits(checkpoint.program.spaces):
+            raise ConfigError(
+                f"{factory.name} has {pool.spaces}, but the policy is for {checkpoint.program.spaces}; name another env"
+            )
+        runner = Runner(checkpoint.program, pool.size)
+        runner.load(checkpoint.snapshot)
+        sample = play(pool, runner, episodes, [seed], max_steps=about["max_episode_steps"], deterministic=deterministic)
+    return {**scores(sample.episodes, sample.capped_episodes), "policy_version": checkpoint.snapshot.version}
+
+
+def _env_of(checkpoint: Checkpoint, name: str | None) -> EnvFactory:
+    stored = checkpoint.about["env"] and EnvFactory.from_text(checkpoint.about["env"])
+    if name and stored:  # the wrappers made the spaces that the policy knows
+        return stored if name == stored.source else dataclasses.replace(stored, source=name, kwargs={}, vector=False)
+    if not (name or stored):
+        raise ConfigError(
+            "this run's env was a Python object, which was not stored; name one with --env module:callable"
+        )
+    return stored or EnvFactory(name)

@@ -1,0 +1,1 @@
+"""The chief, the parameter server, the workers and the evaluator, which join all the other parts."""

@@ -1,0 +1,138 @@
+"""Matches members with work: rounds and streams for workers, and due evaluations for an evaluator."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tfdist.config.schema import Config
+from tfdist.experience import Delivery
+from tfdist.run.schedule import Due
+from tfdist.tasks.quotas import Function, Pass, Rotation, Round, Stream
+from tfdist.tasks.roster import LOCAL, Member, Roster
+from tfdist.wire import chief_pb2 as pb
+
+_EVALUATION_SEEDS = 2**32  # apart from the seats' numbers, which seed the workers
+
+
+@dataclass(frozen=True)
+class Job:
+    message: Any
+    source: Round | Stream | Due
+    work: Pass
+
+    @property
+    def function(self) -> Function | None:
+        return None if isinstance(self.source, Due) else self.source.order.function
+
+
+class Dispatch:
+    """A plain state machine. Its owner holds the lock, and wakes the members that `offer` gives work."""
+
+    def __init__(self, config: Config, roster: Roster) -> None:
+        self._config, self._roster = config, roster
+        self._ids = itertools.count(1)
+        self._rotation = Rotation()
+        self.round: Round | None = None
+        self.stream: Stream | None = None
+        self.assembled = False
+        """Rounds are dealt only once the workers are all there, so that the same seed gives the same run."""
+        self.version = self.snapshot_bytes = 0
+        self.arguments: Sequence[float] = ()
+        """For the order's function, if it has one."""
+        self.servers: list[Any] = []
+        """The parameter servers that hold `version`."""
+        self.evaluations: deque[Due] = deque()
+        self.evaluated: list[tuple[Due, Delivery]] = []
+        self._evaluating = False
+
+    def deal(self) -> None:
+        if self.round and self.round.loose:
+            self.assembled = self.assembled or not self._roster.awaited("worker")
+            if self.assembled:
+                ready = (member for member in self._roster.present("worker") if member.ready)
+                self.round.deal({member: len(member.seat.env_indices) for member in ready}, self._rotation)
+
+    def offer(self, member: Member) -> bool:
+        """Gives an idle member a job, if there is one for it."""
+        if member.ready and not member.job:
+            member.job = self._evaluation_for(member) if member.seat.job == "evaluator" else self._sampling_for(member)
+            member.progress = 0
+        return member.job is not None
+
+    def _sampling_for(self, member: Member) -> Job | None:
+        source, envs = self.round or self.stream, len(member.seat.env_indices)
+        if not source or not self.servers:
+            return None
+        if isinstance(source, Round):
+            work = source.start(member)
+        elif work := source.start(envs, member.next_env):
+            member.next_env = (member.next_env + len(work.envs)) % envs
+        if not work:
+            return None
+        first = member.seat.number % len(self.servers)  # spreads the readers
+        message = pb.Assignment(
+            id=next(self._ids),
+            policy_version=self.version,
+            parameter_servers=[*self.servers[first:], *self.servers[:first]],
+            snapshot_bytes=self.snapshot_bytes,
+            envs=work.envs,
+        )
+        if source.order.unroll_steps:
+            message.unroll_steps = source.order.unroll_steps
+        elif isinstance(source, Round):
+            message.episodes.reset_options.extend(source.reset_options[ticket] for ticket in work.tickets)
+        if function := source.order.function:
+            message.function.id = function.id
+            message.function.arguments.extend(self.arguments)
+        return Job(message, source, work)
+
+    def _evaluation_for(self, member: Member) -> Job | None:
+        """One at a time, so that results come in order. An evaluator task takes the work off the chief's own."""
+        if self._evaluating or not self.evaluations:
+            return None
+        if member.host == LOCAL and any(m.host != LOCAL and m.ready for m in self._roster.present("evaluator")):
+            return None
+        self._evaluating, due, settings = True, self.evaluations[0], self._config.evaluation
+        work = pb.EvaluationWork(
+            snapshot=due.snapshot.data,
+            episodes=settings.episodes,
+            seed=[self._config.seed, _EVALUATION_SEEDS, due.number],
+            max_steps=settings.max_episode_steps,
+            deterministic=settings.deterministic,
+        )
+        return Job(
+            pb.Assignment(id=next(self._ids), policy_version=due.snapshot.version, evaluation=work), due, Pass(())
+        )
+
+    def complete(self, member: Member, delivery: Delivery) -> None:
+        job, member.job, member.progress = member.job, None, 0
+        if isinstance(job.source, Due):
+            self._evaluating = False
+            self.evaluated.append((self.evaluations.popleft(), delivery))
+        else:
+            job.source.complete(job.work, delivery)
+
+    def release(self, member: Member) -> int:
+        """Takes back a lost member's work, and returns how many steps it may have sampled for it."""
+        job, member.job = member.job, None
+        if job and isinstance(job.source, Due):
+            self._evaluating = False
+        elif job:
+            job.source.release(job.work)
+        if self.round:
+            self.round.take_back(member)
+        return max(len(job.work.envs) * job.message.unroll_steps, member.progress) if job and job.work.envs else 0
+
+    @property
+    def needs_workers(self) -> bool:
+        return bool(self.round or (self.stream and self.stream.starved))
+
+    @property
+    def sampled_steps(self) -> int:
+        """Those that the learner has not taken yet."""
+        source = self.round or self.stream
+        return (source.sampled_steps if source else 0) + sum(m.progress for m in self._roster.present("worker"))

@@ -1,0 +1,188 @@
+"""The chief's running cluster: its service, its own children, the publisher, and the clock that they share."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tfdist.cluster.child import Exit
+from tfdist.cluster.crew import Crew
+from tfdist.cluster.spec import Placement, is_loopback
+from tfdist.config.schema import Config, join_address, split_address
+from tfdist.envs.factories import EnvFactory
+from tfdist.errors import ConfigError
+from tfdist.policy.snapshot import Snapshot
+from tfdist.run.console import Console, printable
+from tfdist.run.progress import Progress
+from tfdist.run.record import Record
+from tfdist.tasks.coordinator import Coordinator
+from tfdist.tasks.host import OPEN_PS
+from tfdist.tasks.link import Posting
+from tfdist.tasks.membership import Identity, Membership
+from tfdist.tasks.patience import Patience
+from tfdist.tasks.publisher import Publisher
+from tfdist.wire import chief_pb2 as pb
+from tfdist.wire.calls import MAX_MESSAGE_BYTES
+from tfdist.wire.server import Server
+
+_TICK_SECONDS = 0.25
+_FAREWELL_SECONDS = {"finished": 10.0, "failed": 3.0}
+
+
+def pack_envs(config: Config, placement: Placement) -> dict[str, bytes]:
+    """The env factories for the chief's own children. Raises now for what would fail in a task later."""
+    packed = {}
+    for job, factory in EnvFactory.by_job(config).items():
+        if placement.is_local(job):
+            packed[job] = factory.pickled()
+        remote = set(placement.tasks(job)) - set(placement.local) or (job == "worker" and job not in packed)
+        if remote and factory.to_text() is None:
+            raise ConfigError(
+                f"env: other hosts make the env by name, which {factory.name} or its env_kwargs do not allow. "
+                "Name it as module:callable, with plain data for its arguments."
+            )
+    return packed
+
+
+class Fleet:
+    """Everything that it starts is closed by `stack`."""
+
+    def __init__(
+        self,
+        config: Config,
+        placement: Placement,
+        envs: Mapping[str, bytes],
+        identity: Identity,
+        record: Record,
+        console: Console,
+        logs: Path | None,
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self._placement, self._identity, self._record, self._console = placement, identity, record, console
+        self.state = "starting"
+        self._membership = Membership(config, placement, identity, console)
+        self._patience = Patience(self._membership, config.timeouts, identity.starts > 0, console)
+        self._publisher = Publisher(placement.tasks("ps"), config.timeouts.lease, console, self._servers_changed)
+        stack.callback(self._publisher.close)
+        self.coordinator = Coordinator(self._membership, self.status, self._publisher.joined)
+
+        host, port = split_address(placement.chief) if placement.chief else ("localhost", 0)
+        own_host = host if placement.private and host.lower() != "localhost" else "127.0.0.1"
+        self.address = placement.chief or ""
+        server = Server(self.coordinator, own_host if placement.private else "", port)
+        stack.callback(server.close)
+        stack.callback(self.coordinator.close)
+        own_address = join_address(own_host, server.port)
+        self.address = self.address or own_address
+
+        postings = [
+            Posting(
+                task, own_address, self._membership.local_secret, self._is_private(task.address), envs.get(task.job)
+            )
+            for task in placement.local
+        ]
+        if any(posting.task.job == "ps" and not posting.private for posting in postings):
+            console.warn(OPEN_PS)
+        if postings:
+            options: Any = {"start_method": config.start_method, "logs": logs, "frozen_seconds": config.timeouts.lease}
+            stack.callback(Crew([posting.child() for posting in postings], self._child_ended, **options).close)
+        stack.callback(self._publisher.close)  # first, while its servers still answer
+
+        self._stopping = threading.Event()
+        self._ticker = threading.Thread(target=self._tick, name="tfdist-clock", daemon=True)
+        self._ticker.start()
+        stack.callback(self._stop_ticking)
+
+    def _is_private(self, ps_address: str | None) -> bool:
+        return is_loopback(ps_address) if ps_address else self._placement.private
+
+    def _child_ended(self, exit: Exit) -> None:
+        with self.coordinator.changing():
+            self._membership.ended(exit)
+
+    def _servers_changed(self) -> None:
+        with self.coordinator.changing() as dispatch:
+            dispatch.servers = self._publisher.holders(self.coordinator.snapshot)
+
+    def publish(self, snapshot: Snapshot) -> None:
+        if len(snapshot.data) > MAX_MESSAGE_BYTES - 2**20:
+            raise ConfigError(
+                f"model: its variables take {len(snapshot.data) / 2**20:,.0f} MiB, but a snapshot must be under "
+                f"{MAX_MESSAGE_BYTES // 2**20 - 1:,} MiB; use a smaller model"
+            )
+        with self.coordinator.changing() as dispatch:
+            self.coordinator.snapshot = snapshot
+            dispatch.version, dispatch.snapshot_bytes, dispatch.servers = (snapshot.version, len(snapshot.data), [])
+        self._publisher.publish(snapshot)
+
+    def count_restarts(self) -> None:
+        with self.coordinator.changing():
+            self._record.journal.counters.worker_restarts += self._membership.restarts
+            self._membership.restarts = 0
+
+    def _tick(self) -> None:
+        progress, last, written = Progress(self._console), time.monotonic(), 0.0
+        while not self._stopping.wait(_TICK_SECONDS):
+            now = time.monotonic()
+            seconds, last = min(now - last, 1.0), now  # a chief that was frozen must not blame the others
+            with self.coordinator.changing():
+                self._membership.pass_time(seconds)
+                starting = self.coordinator.spaces is None
+                self._patience.pass_time(seconds, starting=starting, lost_servers=self._publisher.lost())
+            status = self.status()
+            progress.show(status)
+            if self._record.store and now - written >= 1:
+                self._record.store.write_status(status)
+                written = now
+
+    def _stop_ticking(self) -> None:
+        self._stopping.set()
+        self._ticker.join(5)
+        self._console.stop_drawing()
+
+    def status(self) -> dict[str, Any]:
+        now, status = time.monotonic(), self._record.status()
+        tasks = [_task("chief", 0, "chief", socket.gethostname(), os.getpid(), status["steps_per_second"])]
+        with self.coordinator.changing() as dispatch:
+            roster, sampled = self._membership.roster, dispatch.sampled_steps
+            status["worker_restarts"] += self._membership.restarts
+            for member in sorted(roster.members.values(), key=lambda member: member.seat.number):
+                seat, rate = member.seat, member.rate(now) if member.seat.env_indices else None
+                index = seat.number if member.index < 0 else member.index
+                tasks.append(_task(seat.job, index, seat.name, member.hostname, member.pid, rate))
+            stock = [task for task in self._placement.tasks("ps") if task.address and not roster.holder(task.name)]
+        tasks += [
+            _task("ps", task.index, task.name, split_address(task.address or "")[0], None, None) for task in stock
+        ]
+        waiting = self._patience.waiting_for
+        if not waiting and self._record.journal.stopwatch.activity == "evaluation":
+            waiting = "the evaluations that are due"
+        about = {"state": self.state, "run_id": self._identity.run_id, "address": self.address, "time": time.time()}
+        return {**about, **status, "sampled_steps": sampled, "waiting_for": waiting, "tasks": tasks}
+
+    def end(self, state: str, reason: str = "") -> None:
+        """Tells the other hosts, unless the run was only `stopped`: then they wait for its chief to come back."""
+        self.state = state
+        self._stop_ticking()
+        if self._record.store:
+            self._record.store.write_status({**self.status(), "waiting_for": "", "reason": reason})
+        if state in _FAREWELL_SECONDS:
+            with self.coordinator.changing():
+                self._membership.ending = pb.HeartbeatReply(state=state.upper(), reason=printable(reason[-4000:]))
+            deadline = time.monotonic() + _FAREWELL_SECONDS[state]
+            while time.monotonic() < deadline and self._anyone_untold():
+                time.sleep(0.05)
+
+    def _anyone_untold(self) -> bool:
+        with self.coordinator.changing():
+            return bool(self._membership.untold())
+
+
+def _task(job: str, index: int, name: str, host: str, pid: int | None, rate: float | None) -> dict[str, Any]:
+    return {"job": job, "index": index, "name": name, "host": host, "pid": pid, "steps_per_second": rate}

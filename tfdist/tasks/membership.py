@@ -1,0 +1,210 @@
+"""The rules of joining and leaving a run, and of when a lost task ends it. A plain state machine."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tfdist.cluster.child import Exit, error_for
+from tfdist.cluster.spec import Placement, evaluation_envs
+from tfdist.config.schema import Config
+from tfdist.envs.factories import EnvFactory
+from tfdist.errors import ClusterError, EnvError, TfdistError
+from tfdist.run.console import Console
+from tfdist.tasks.dispatch import Dispatch
+from tfdist.tasks.roster import LOCAL, Member, Roster, Seat
+from tfdist.version import __version__
+from tfdist.wire import chief_pb2 as pb
+from tfdist.wire.calls import MAX_MEMBERS, Forgotten, Refused
+
+CRASH_LOOP = 5
+"""A task that dies this often in a row, with nothing delivered in between, is given up."""
+
+_MOST_NAMES = 50 * MAX_MEMBERS
+
+
+@dataclass(frozen=True)
+class Identity:
+    run_id: str
+    starts: int
+    """How often the run has been started before."""
+    session: str
+
+
+class Membership:
+    def __init__(self, config: Config, placement: Placement, identity: Identity, console: Console) -> None:
+        self._config, self._placement, self._identity, self._console = config, placement, identity, console
+        self.roster = Roster(placement.envs, config.timeouts.lease)
+        self.dispatch = Dispatch(config, self.roster)
+        self.local_secret = uuid.uuid4().hex
+        """The host id by which the chief's own children make themselves known."""
+        self.failure: TfdistError | None = None
+        self.restarts = 0
+        self.ending: Any = None
+        """What heartbeats are told once the run is over."""
+        self._told: set[str] = set()
+        self._barred: dict[str, str] = {}  # hosts that may not come back, and why
+        self._env_texts = {job: factory.to_text() for job, factory in EnvFactory.by_job(config).items()}
+        self._total_envs = sum(placement.envs[task] for task in placement.tasks("worker"))
+
+    def member(self, member_id: str) -> Member:
+        if member_id not in self.roster.members:
+            raise Forgotten("join again")
+        return self.roster.members[member_id]
+
+    def _host_key(self, host: Any, name: str) -> str:
+        if host.id == self.local_secret:
+            return LOCAL
+        key, problem = f"@{host.id:.64}", None
+        if host.tfdist_version != __version__:
+            problem = f"it runs tfdist {host.tfdist_version:.40}, but the chief runs {__version__}; install the same"
+        elif host.run_id not in ("", self._identity.run_id):
+            problem = f"it belongs to an earlier run ({host.run_id:.40}), not this one; start it again to join"
+        if problem and key not in self._barred:
+            self._bar(key, f"{name:.100} on {host.name:.100}: {problem}")
+            self._console.warn(f"refused {self._barred[key]}.")
+        if key in self._barred:
+            raise Refused(self._barred[key])
+        return key
+
+    def _bar(self, host: str, reason: str) -> None:
+        if len(self._barred) > _MOST_NAMES:
+            del self._barred[next(iter(self._barred))]
+        self._barred[host] = reason
+
+    def join(self, request: Any) -> tuple[Member, Any]:
+        host = self._host_key(request.host, request.name)
+        seat = self._seat_for(request, host)
+        if earlier := self.roster.holder(seat.name):
+            if earlier.host != host:
+                self._bar(earlier.host, f"another task, on {request.host.name:.100}, has joined as {seat.name}")
+            self.drop(earlier, "was replaced")
+        member = Member(seat, request.index, host, request.host.name[:100], request.pid)
+        self.roster.admit(member)
+        (self._console.record if host == LOCAL else self._console.note)(f"{member} joined, with pid {member.pid}.")
+        return member, self._welcome(member)
+
+    def _seat_for(self, request: Any, host: str) -> Seat:
+        name, job = request.name, request.job
+        known, problem = self.roster.seats.get(name), None
+        if job not in ("worker", "evaluator", "ps") or not 0 < len(name) <= 200 or (known and known.job != job):
+            problem = f"its job, {job!r:.40}, or its name is not one that a task can have"
+        elif host != LOCAL and any(task.name == name for task in self._placement.local):
+            problem = f"the chief runs a task of that name itself; list this one in the chief's cluster.{job}"
+        elif job == "ps" and not known:
+            problem = "the chief's cluster does not list it; add it to cluster.ps"
+        elif job != "ps" and host != LOCAL and self._env_texts[job] is None:
+            problem = "the env is a Python object, which other hosts cannot import; name it as module:callable"
+        elif len(self.roster.members) >= MAX_MEMBERS or len(self.roster.seats) >= _MOST_NAMES:
+            problem = f"the run has reached its limit of {MAX_MEMBERS} tasks"
+        if problem:
+            self._console.warn(f"refused {name:.200} on {request.host.name:.100}: {problem}.")
+            raise Refused(f"{name:.200}: {problem}")
+        envs = self._placement.envs_per_worker
+        if job == "evaluator":
+            envs = evaluation_envs(self._config, envs) if self._config.evaluation else 0
+        return self.roster.seat(name, job, envs)
+
+    def _welcome(self, member: Member) -> Any:
+        seat, total = member.seat, self._total_envs or 16
+        return pb.Welcome(
+            member=member.id,
+            run_id=self._identity.run_id,
+            session=self._identity.session,
+            env=self._env_texts.get(seat.job),
+            env_indices=seat.env_indices,
+            env_ranks=[index % total / max(total - 1, 1) for index in seat.env_indices],
+            seed=[self._config.seed, seat.number, self._identity.starts, seat.joins],
+            env_timeout_seconds=self._config.timeouts.env,
+            lease_seconds=self._config.timeouts.lease,
+        )
+
+    def heartbeat(self, request: Any) -> Any:
+        names = list(request.members)
+        host = self._host_key(request.host, names[0] if names else "a task")
+        self.roster.renew(host)
+        for notice in request.exits:
+            if notice.name in names:
+                self.ended(Exit(notice.name, notice.pid, notice.kind, notice.reason), host, request.host.name[:100])
+        self._expect_only(names)
+        if self.ending:
+            self._told.update(names)
+        if request.leaving:
+            self._bar(host, "this task has left the run")
+        if request.leaving or self.ending:
+            for member in self.roster.release(host):
+                self.drop(member, "left")
+        reply = pb.HeartbeatReply(run_id=self._identity.run_id, lease_seconds=self._config.timeouts.lease)
+        reply.MergeFrom(self.ending or pb.HeartbeatReply())
+        return reply
+
+    def _expect_only(self, names: Sequence[str]) -> None:
+        """A task may run fewer processes than the chief's config says."""
+        for process in range(len(names), self._config.worker_processes) if names else ():
+            if seat := self.roster.seats.get(f"{names[0]}.{process}"):
+                seat.expected = False
+
+    def drop(self, member: Member, why: str | None = None, warn: bool = False) -> int:
+        """Moves a member's work to the others. Returns the most steps that are lost with it."""
+        self.roster.remove(member)
+        lost = self.dispatch.release(member)
+        if why and not self.ending:
+            (self._console.warn if warn else self._console.note)(f"{member} {why}; {_loss(lost)}")
+        return lost
+
+    def ended(self, exit: Exit, host: str = LOCAL, hostname: str = "") -> None:
+        """A supervisor says that one of its processes has died."""
+        seat, who = (self.roster.seats.get(exit.name), exit.name if host == LOCAL else f"{exit.name} on {hostname}")
+        if self.ending or (seat and exit.pid in seat.ended_pids):
+            return
+        member = self.roster.holder(exit.name)
+        lost = self.drop(member) if member and (member.host, member.pid) == (host, exit.pid) else 0
+        if seat is None:  # it never joined
+            self._give_up(Seat(-1, exit.name, "", range(0), expected=False), host, error_for(exit, who))
+            return
+        seat.ended_pids.append(exit.pid)
+        seat.failures += 1
+        if exit.kind == "failed":
+            self.fail(error_for(exit, who))
+        elif exit.kind != "crashed":
+            self._give_up(seat, host, error_for(exit, who))
+        elif seat.failures >= CRASH_LOOP:
+            problem = f"{who} died {CRASH_LOOP} times in a row with nothing delivered, so it is not started again. "
+            kind = ClusterError if seat.job == "ps" else EnvError
+            self._give_up(seat, host, kind(f"{problem}The last time, it {exit.reason}"))
+        else:
+            self.restarts += seat.job == "worker"
+            summary, _, stack = exit.reason.partition(":\n")
+            self._console.warn(f"{who} {summary}. It is being replaced; {_loss(lost)}\n{stack}".rstrip())
+
+    def _give_up(self, seat: Seat, host: str, error: TfdistError) -> None:
+        """One bad machine does not end a run that has others."""
+        was_expected, seat.expected, seat.failures = seat.expected, False, 0
+        others = self.roster.present(seat.job) or self.roster.awaited(seat.job)
+        if host == LOCAL or (was_expected and not others):
+            self.fail(error)
+        else:
+            self._bar(host, str(error))
+            self._console.warn(str(error))
+
+    def fail(self, error: TfdistError) -> None:
+        self.failure = self.failure or error
+
+    def pass_time(self, seconds: float) -> None:
+        for host in self.roster.pass_time(seconds):
+            for member in self.roster.release(host):
+                self.restarts += member.seat.job == "worker"
+                silence = f"has been silent for {self._config.timeouts.lease:g} s (timeouts.lease)"
+                self.drop(member, f"{silence}, so its work moves to the others", warn=True)
+
+    def untold(self) -> list[str]:
+        """The remote tasks that do not know yet that the run is over."""
+        local = {task.name for task in self._placement.local}
+        seats = [seat for seat in self.roster.seats.values() if seat.expected and seat.job != "ps"]
+        return [*self.roster.hosts, *(seat.name for seat in seats if seat.name not in local | self._told)]
+
+
+def _loss(steps: int) -> str:
+    return f"at most {steps:,} steps were lost." if steps else "0 steps were lost."

@@ -1,0 +1,102 @@
+"""Reads and writes the snapshot variable on a parameter server, which may be any `tf.distribute.Server`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tfdist.config.schema import join_address
+from tfdist.errors import ClusterError
+from tfdist.policy.snapshot import Snapshot
+from tfdist.quiet import import_tensorflow
+
+SHARED_NAME = "tfdist/snapshot"
+
+_HEAD_BYTES = 96  # enough of a snapshot to hold its session and version
+_SLOWEST_BYTES_PER_SECOND = 5e6
+
+
+class ServerLost(ClusterError):
+    """The parameter server did not answer in time, or holds nothing."""
+
+
+class SnapshotVariable:
+    """Has its own graph and session, so that the process's TensorFlow state is untouched. Not thread-safe."""
+
+    def __init__(self, host: str, port: int, index: int, lease_seconds: float) -> None:
+        self._tf = tf = import_tensorflow()
+        self._host, self._port, self._task = host, port, f"/job:ps/task:{index}"
+        self._patience = min(lease_seconds, 10.0)
+        self._session: Any = None
+        self._graph = tf.Graph()
+        with self._graph.as_default(), tf.device(f"{self._task}/device:CPU:0"):
+            handle = tf.raw_ops.VarHandleOp(dtype=tf.uint8, shape=[None], shared_name=SHARED_NAME)
+            self._new_value = tf.compat.v1.placeholder(tf.uint8, [None])
+            self._write = tf.raw_ops.AssignVariableOp(resource=handle, value=self._new_value)
+            self._value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.uint8)
+            self._head = tf.raw_ops.Slice(input=self._value, begin=[0], size=[_HEAD_BYTES])
+            self._is_set = tf.raw_ops.VarIsInitializedOp(resource=handle)
+
+    def write(self, snapshot: Snapshot) -> None:
+        with self._connected(len(snapshot.data)) as session:
+            session.run(self._write, {self._new_value: np.frombuffer(snapshot.data, np.uint8)})
+
+    def read(self, expected_bytes: int) -> Snapshot:
+        with self._connected(expected_bytes) as session:
+            data = session.run(self._value).tobytes()
+        try:
+            return Snapshot.unpack(data)
+        except (ValueError, KeyError, TypeError):
+            raise ServerLost(f"{SHARED_NAME} does not hold a snapshot") from None
+
+    def holds(self, snapshot: Snapshot) -> bool:
+        """A server that has restarted is empty."""
+        with self._connected(len(snapshot.data)) as session:
+            return session.run(self._is_set) and session.run(self._head).tobytes() == snapshot.data[:_HEAD_BYTES]
+
+    @contextlib.contextmanager
+    def _connected(self, size: int) -> Iterator[Any]:
+        tf = self._tf
+        try:
+            if self._session is None:
+                # TensorFlow would wait out the whole timeout for a server that is plainly not there.
+                socket.create_connection((self._host, self._port), timeout=2).close()
+                _bypass_proxy(self._host)
+                config = tf.compat.v1.ConfigProto(
+                    device_filters=[self._task],  # or it waits for a server at every address in the ClusterSpec
+                    operation_timeout_in_ms=int(1000 * (self._patience + size / _SLOWEST_BYTES_PER_SECOND)),
+                )
+                config.rpc_options.disable_session_connection_sharing = True
+                target = f"grpc://{join_address(self._host, self._port)}"
+                self._session = tf.compat.v1.Session(target, self._graph, config)
+            yield self._session
+        except (OSError, tf.errors.OpError) as error:
+            self.close()
+            reason = getattr(error, "strerror", None) or getattr(error, "message", None) or str(error)
+            raise ServerLost(reason.strip().splitlines()[0][:200]) from None
+
+    def close(self) -> None:
+        """Closing tells the server, which may be frozen, so it is left to another thread."""
+        session, self._session = self._session, None
+        if session is not None:
+            threading.Thread(target=_close_quietly, args=(session,), name="tfdist-close", daemon=True).start()
+
+
+def _close_quietly(session: Any) -> None:
+    with contextlib.suppress(Exception):
+        session.close()
+
+
+def _bypass_proxy(host: str) -> None:
+    """TensorFlow's gRPC takes no channel options, so only the environment can keep it off a proxy."""
+    if any(os.environ.get(name) for name in ("grpc_proxy", "https_proxy", "http_proxy")):
+        setting, fallback = "no_grpc_proxy", "no_proxy"
+        exempt = os.environ.get(setting, os.environ.get(fallback, "")).split(",")
+        if host not in exempt:
+            os.environ[setting] = ",".join(filter(None, [*exempt, host]))

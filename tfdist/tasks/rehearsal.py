@@ -1,0 +1,101 @@
+"""Tries a config's envs, model and algorithm in this process, and gathers all that is wrong with them."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tfdist.cluster.spec import place
+from tfdist.config.schema import Config
+from tfdist.envs.factories import EnvFactory
+from tfdist.envs.pool import EnvPool, Row
+from tfdist.envs.sampler import Sampler, open_pool
+from tfdist.envs.watchdog import Watchdog
+from tfdist.errors import ConfigError, TfdistError
+from tfdist.policy.engines import Runner
+from tfdist.policy.snapshot import Snapshot
+from tfdist.quiet import import_tensorflow
+from tfdist.tasks.fleet import pack_envs
+from tfdist.tasks.training import build_algorithm, with_training_defaults
+
+_MOST_STEPS, _MOST_SECONDS = 300, 3.0
+
+
+def rehearse(config: Config, say: Callable[[str], None]) -> None:
+    """Raises one `ConfigError` that lists every problem."""
+    config, problems = with_training_defaults(config), []
+
+    @contextlib.contextmanager
+    def noting() -> Iterator[None]:
+        try:
+            yield
+        except TfdistError as error:
+            problems.append(str(error))
+
+    with noting():
+        pack_envs(config, place(config))
+    factories, pools = EnvFactory.by_job(config), {}
+    if not config.evaluation or (config.evaluation.env is None and not config.evaluation.env_kwargs):
+        del factories["evaluator"]
+    with contextlib.ExitStack() as stack:
+        for index, (job, factory) in enumerate(factories.items()):
+            with noting():
+                pool = open_pool(factory.resolved(), [index], [config.seed % 2**31], Watchdog(config.timeouts.env))
+                pools[job] = stack.enter_context(contextlib.closing(pool))
+                say(f"{'Env' if job == 'worker' else 'Evaluation env'} {factory.name}: {pool.spaces}.")
+                say(f"  {_step_at_random(pool)}")
+        if len(pools) == 2 and not pools["worker"].spaces.fits(pools["evaluator"].spaces):
+            problems.append("evaluation: its env's spaces differ from the training env's; make them equal")
+        if "worker" in pools:
+            with noting():
+                _try_model(config, pools["worker"], say, act=not problems)
+    if problems := list(dict.fromkeys(problems)):
+        raise ConfigError(f"found {len(problems)} problem{'s' * (len(problems) > 1)}:\n- " + "\n- ".join(problems))
+
+
+def _step_at_random(pool: EnvPool) -> str:
+    generator, started, steps, ends = np.random.default_rng(0), time.perf_counter(), 0, 0
+    stepping = 0.0
+    pool.spaces.action.space.seed(0)
+    try:
+        while steps < _MOST_STEPS and time.perf_counter() - started < _MOST_SECONDS:
+            row, actions = (Row(np.zeros(1, np.float32), np.zeros(1, bool), np.zeros(1, bool)), _legal(pool, generator))
+            before = time.perf_counter()
+            pool.step([0], actions, row)
+            stepping += time.perf_counter() - before
+            steps, ends = steps + 1, ends + len(row.finals)
+    finally:
+        pool.watchdog.rest()
+    return f"{steps} random steps took {1000 * stepping / steps:.3g} ms each, and ended {ends} episodes."
+
+
+def _legal(pool: EnvPool, generator: np.random.Generator) -> list[np.ndarray]:
+    actions, column = [], 0
+    for leaf in pool.spaces.action.leaves:
+        action = np.array(leaf.space.sample())
+        for position, count in enumerate(leaf.choices if pool.spaces.masked else ()):
+            legal = np.flatnonzero(pool.frame[-1][0, column : column + count])
+            action.flat[position] = generator.choice(legal) + np.ravel(leaf.space.start)[position]
+            column += count
+        actions.append(action[None])
+    return actions
+
+
+def _try_model(config: Config, pool: EnvPool, say: Callable[[str], None], act: bool) -> None:
+    import_tensorflow()
+    from tfdist.policy.network import Blueprint
+    from tfdist.policy.tracing import trace_policy
+
+    algorithm: Any = build_algorithm(config, Blueprint.of(config, pool.spaces))
+    snapshot = Snapshot.of("", 0, algorithm.network.variables)
+    program = trace_policy(algorithm.network, snapshot.weights, config.inference, say)
+    weights = sum(array.size for array in snapshot.weights)
+    say(f"Model for {config.algorithm.name}: {weights:,} weights; workers act through {program.engine}.")
+    if act:
+        runner = Runner(program, 1)
+        runner.load(snapshot)
+        Sampler(pool, runner, np.random.default_rng(0)).unrolls([0], 2)

@@ -1,0 +1,204 @@
+"""One start of a chief, from its directory and cluster to its last checkpoint."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from tfdist.cluster.resources import limit_tensorflow
+from tfdist.cluster.spec import Placement
+from tfdist.config.schema import Config
+from tfdist.envs.factories import EnvFactory
+from tfdist.envs.spaces import Spaces
+from tfdist.errors import ConfigError, TfdistError
+from tfdist.experience import Delivery
+from tfdist.quiet import import_tensorflow
+from tfdist.run.console import Console
+from tfdist.run.directory import RunDirectory, fresh_directory
+from tfdist.run.events import Callback, Result
+from tfdist.run.interrupts import Interrupts
+from tfdist.run.record import Record
+from tfdist.tasks.dispatch import Dispatch
+from tfdist.tasks.fleet import Fleet, pack_envs
+from tfdist.tasks.membership import Identity
+from tfdist.tasks.quotas import Pass, Round, Stream
+
+if TYPE_CHECKING:
+    from tfdist.policy.network import Network
+
+T = TypeVar("T")
+
+
+class Session:
+    """Call `start`, `spaces` and `begin` in turn, and `finish` or `abort` whatever happens."""
+
+    record: Record
+
+    def __init__(self, config: Config, placement: Placement, callbacks: Sequence[Callback]) -> None:
+        self.config, self._placement, self._callbacks = config, placement, callbacks
+        self._stack = ExitStack()
+        self._fleet: Fleet | None = None
+        self._begun = self._half_updated = self.closed = False
+        self.console = Console(verbose=bool(config.progress))
+        self.interrupts = Interrupts()
+
+    def start(self, algorithm: str, *, needs_directory: bool) -> None:
+        config, placement, console = self.config, self._placement, self.console
+        envs = pack_envs(config, placement)
+        env_name, directory = EnvFactory.for_training(config).name, None
+        if config.directory or needs_directory:
+            path = config.directory or fresh_directory(env_name)
+            # In a cluster, a chief's replacement may start before it has gone.
+            patience = config.timeouts.join if not placement.private else 0
+            directory = RunDirectory(path, {"algorithm": algorithm, "env": env_name}, patience, console.note)
+            self._stack.callback(directory.close)
+            self.config = config = config.model_copy(update={"directory": path})
+            console.log_to(directory.logs / "chief.log")
+        self.record = Record(config, directory, console, self._callbacks)
+        run_id, starts = (directory.run_id, directory.starts) if directory else (uuid.uuid4().hex, 0)
+        self._identity = Identity(run_id, starts, uuid.uuid4().hex[:16])
+        logs = directory.logs if directory else None
+        self._fleet = Fleet(config, placement, envs, self._identity, self.record, console, logs, self._stack)
+        self._coordinator = self._fleet.coordinator
+        console.note(_introduction(config, placement, algorithm, env_name, self._fleet.address))
+        limit_tensorflow()
+        import_tensorflow()  # while the supervisor does the same
+
+    def spaces(self) -> Spaces:
+        """The chief makes no env of its own: the first worker says what the spaces are."""
+        return self._wait(lambda _: self._coordinator.spaces, "starting")
+
+    def begin(self, network: Network, tracked: Mapping[str, Any]) -> None:
+        from tfdist.policy.tracing import trace_policy
+
+        record, fleet = self.record, self._running()
+        record.restore(network, tracked, self._identity.session)
+        fleet.publish(record.snapshot)
+        program = trace_policy(network, record.snapshot.weights, self.config.inference, self.console.note)
+        record.begin(program)
+        self._coordinator.offer_program(program)
+        with self._coordinator.changing() as dispatch:
+            dispatch.evaluations.extend(record.schedule.pending)
+        self._begun, fleet.state = True, "running"
+
+    def _running(self) -> Fleet:
+        if self.closed or not self._fleet:
+            raise ConfigError("this Chief is closed; use it inside its `with` block, or make a new one")
+        return self._fleet
+
+    def _wait(self, look: Callable[[Dispatch], T | None], activity: str) -> T:
+        """Returns the first thing that `look` finds. The fleet's clock fails the run if nobody can provide it."""
+        self._running()
+        stopwatch = self.record.journal.stopwatch
+        stopwatch.switch(activity if self.record.journal.has_updated else "starting")
+        try:
+            while True:
+                self._take_evaluations()
+                if (found := self._coordinator.poll(look, 0.1)) is not None:
+                    return found
+        finally:
+            stopwatch.switch("learning" if self.record.journal.has_updated else "starting")
+
+    def _take_evaluations(self) -> None:
+        dispatch = self._coordinator.membership.dispatch
+        while dispatch.evaluated:  # only this thread removes from it
+            with self.interrupts.deferred():
+                self.record.evaluated(*dispatch.evaluated.pop(0))
+
+    def may_sample(self) -> bool:
+        """Waits while too many evaluations are due. False once the run has been told to stop."""
+        self._running()
+        self._take_evaluations()
+        if self.record.schedule.full:
+            self._wait(lambda _: self.record.stopped or not self.record.schedule.full or None, "evaluation")
+        return not self.record.stopped
+
+    def collect_round(self, tickets: Round) -> list[tuple[Pass, Delivery]]:
+        self._running()
+        with self._coordinator.changing() as dispatch:
+            dispatch.round = tickets
+        try:
+            done = self._wait(lambda _: tickets.take(), "sampling")
+        finally:
+            with self._coordinator.changing() as dispatch:
+                dispatch.round = None
+        self.record.count([delivery for _, delivery in done])
+        return done
+
+    def collect_stream(self, stream: Stream) -> list[Delivery]:
+        self._running()
+        with self._coordinator.changing() as dispatch:
+            dispatch.stream = stream
+        deliveries = self._wait(lambda _: stream.take(self.record.version), "sampling")
+        self.record.count(deliveries)
+        return [delivery for delivery in deliveries if not delivery.dropped]
+
+    def publish(self, update: Callable[[], Mapping[str, float]]) -> None:
+        """Runs `update`, and publishes the variables that it leaves, with no interruption in between."""
+        fleet = self._running()
+        with self.interrupts.deferred():
+            self._half_updated = True
+            metrics = update()
+            fleet.publish(self.record.advance(metrics))
+            self._half_updated = False
+            fleet.count_restarts()
+            self.record.published(metrics, self._queue_evaluations)
+
+    def _queue_evaluations(self, due: Sequence[Any]) -> None:
+        if due:
+            with self._coordinator.changing() as dispatch:
+                dispatch.evaluations.extend(due)
+
+    def finish(self, summarize: Callable[[Result], str] | None = None) -> Result:
+        """Evaluates the final policy, saves, and stops everything."""
+        try:
+            with self._coordinator.changing() as dispatch:
+                dispatch.stream = None
+            self._queue_evaluations(self.record.final_evaluations())
+            self._wait(lambda _: not self.record.schedule.pending or None, "evaluation")
+            with self.interrupts.deferred():
+                self._running().count_restarts()
+                result = self.record.finish()
+            if summarize:
+                self.console.note(summarize(result))
+        except BaseException as error:
+            self.abort(error)
+            raise
+        self._close("finished", "")
+        return result
+
+    def abort(self, error: BaseException) -> None:
+        """Saves what is whole, and stops everything."""
+        if self.closed:
+            return
+        interrupted = not isinstance(error, Exception)
+        try:
+            self.console.record("Interrupted." if interrupted else f"Failed: {error}")
+            if self._begun and not self._half_updated:
+                with self.interrupts.deferred():
+                    self._running().count_restarts()
+                    if saved := self.record.save_last():
+                        self.console.note(
+                            f"Saved step {saved.steps:,} in {self.config.directory}; start there again to resume."
+                        )
+        except TfdistError as failure:
+            if str(failure) != str(error):
+                self.console.warn(str(failure))
+        finally:
+            self._close("stopped" if interrupted else "failed", "" if interrupted else str(error))
+
+    def _close(self, state: str, reason: str) -> None:
+        self.closed = True
+        with closing(self.console), closing(self.interrupts), self.interrupts.deferred(), self._stack:
+            if self._fleet:
+                self._fleet.end(state, reason)
+
+
+def _introduction(config: Config, placement: Placement, algorithm: str, env: str, address: str) -> str:
+    workers = placement.tasks("worker")
+    envs = sum(placement.envs[task] for task in workers)
+    who = f"{len(workers)} worker{'s' * (len(workers) != 1)} with {envs} env{'s' * (envs != 1)} in all"
+    where = f" Results go to {config.directory}." if config.directory else ""
+    return f"Training {algorithm} on {env}: {who if workers else 'workers may join'}, chief at {address}.{where}"
