@@ -168,7 +168,10 @@ def main() -> None:
     os.set_blocking(0, False)
     if plan.fork:
         gc.disable()
+        # TensorFlow imports Keras if it can, which takes seconds, and tasks have no model code to use it for.
+        sys.modules["keras"] = None  # type: ignore[assignment]
         import_tensorflow()
+        del sys.modules["keras"]
         for module in {child.target.partition(":")[0] for child in plan.children}:
             importlib.import_module(module)
         with contextlib.suppress(ImportError):

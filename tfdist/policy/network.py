@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from tfdist.policy.distributions import Distribution, centre_and_radius, noise_f
 from tfdist.policy.models import DefaultModel, Head, Memory, Style, ValueModel, image_shape
 from tfdist.policy.normalizer import ObservationNormalizer
 from tfdist.policy.program import Noise
+from tfdist.policy.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,17 @@ class Network:
         """All that a snapshot holds, in its order."""
         added = self._value_model.variables if self._value_model else []
         return [*self.model.variables, *self._log_stds.values(), *added, *self.normalizer.variables]
+
+    def snapshot(self, session: str, version: int) -> Snapshot:
+        names, read = self._reader
+        return Snapshot.pack(session, version, names, [np.asarray(value) for value in read()])
+
+    @cached_property
+    def _reader(self) -> tuple[list[str], Any]:
+        """One call reads every variable, several times quicker than one call each."""
+        variables = self.variables
+        read = tf.function(lambda: [tf.convert_to_tensor(variable) for variable in variables], autograph=False)
+        return [getattr(variable, "path", variable.name) for variable in variables], read.get_concrete_function()
 
     def __call__(self, observations: Any, state: Any = None, training: bool = False) -> Outputs:
         """Runs the model on raw observations with any leading dimensions, one step each."""

@@ -9,7 +9,6 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -25,11 +24,6 @@ class Snapshot:
     weights: tuple[np.ndarray, ...]
     data: bytes
     """All of the above, packed. `weights` are read-only views of it."""
-
-    @classmethod
-    def of(cls, session: str, version: int, variables: Sequence[Any]) -> Snapshot:
-        names = [getattr(variable, "path", variable.name) for variable in variables]
-        return cls.pack(session, version, names, [np.asarray(variable.numpy()) for variable in variables])
 
     @classmethod
     def pack(cls, session: str, version: int, names: Sequence[str], weights: Sequence[np.ndarray]) -> Snapshot:

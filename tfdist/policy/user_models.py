@@ -103,7 +103,7 @@ def find_output(outputs: Any, leaf: Leaf, key: str, bare: bool) -> Any:
             if isinstance(found, Mapping):
                 found = found.get(step)
             else:
-                found = dict(enumerate(found)).get(step) if isinstance(found, list | tuple) else None
+                found = found[int(step)] if isinstance(found, list | tuple) and step in range(len(found)) else None
         if tf.is_tensor(found):
             return found
     return None

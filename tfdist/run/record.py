@@ -54,10 +54,10 @@ class Record:
 
     def restore(self, network: Network, tracked: Mapping[str, Any], session: str) -> None:
         """Restores the latest checkpoint into `network` and `tracked`, if there is one."""
-        self._variables, self._tracked, self._session = network.variables, tracked, session
+        self._network, self._tracked, self._session = network, tracked, session
         if self._resumed:
             self._restore(self._resumed, network)
-        self.snapshot = Snapshot.of(session, self.version, self._variables)
+        self.snapshot = network.snapshot(session, self.version)
         if name := self.snapshot.non_finite():
             raise ConfigError(f"model: {name} holds NaN or infinity before any training; check its initializer")
 
@@ -75,7 +75,7 @@ class Record:
                 f"directory: its run has {checkpoint.program.spaces}, but the env now has {network.spaces}. "
                 "Name another directory to start a new run."
             )
-        tracking.assign("model", self._variables, checkpoint.snapshot.weights)
+        tracking.assign("model", self._network.variables, checkpoint.snapshot.weights)
         tracking.restore(self._tracked, checkpoint.state, network.trainable_variables)
         about = checkpoint.about
         self.version = checkpoint.snapshot.version
@@ -96,9 +96,9 @@ class Record:
 
     def advance(self, metrics: Mapping[str, float]) -> Snapshot:
         """Makes the variables' values the next version, unless they are not finite."""
-        snapshot = Snapshot.of(self._session, self.version + 1, self._variables)
+        snapshot = self._network.snapshot(self._session, self.version + 1)
         if name := snapshot.non_finite():
-            tracking.assign("model", self._variables, self.snapshot.weights)
+            tracking.assign("model", self._network.variables, self.snapshot.weights)
             bad = [key for key, value in metrics.items() if not np.isfinite(value)]
             raise TfdistError(
                 f"the update at step {self.journal.counters.steps:,} made {', '.join([*bad, name])} NaN or infinite, "

@@ -17,7 +17,6 @@ from tfdist.envs.sampler import Sampler, open_pool
 from tfdist.envs.watchdog import Watchdog
 from tfdist.errors import ConfigError, TfdistError
 from tfdist.policy.engines import Runner
-from tfdist.policy.snapshot import Snapshot
 from tfdist.quiet import import_tensorflow
 from tfdist.tasks.fleet import pack_envs
 from tfdist.tasks.training import build_algorithm, with_training_defaults
@@ -91,7 +90,7 @@ def _try_model(config: Config, pool: EnvPool, say: Callable[[str], None], act: b
     from tfdist.policy.tracing import trace_policy
 
     algorithm: Any = build_algorithm(config, Blueprint.of(config, pool.spaces))
-    snapshot = Snapshot.of("", 0, algorithm.network.variables)
+    snapshot = algorithm.network.snapshot("", 0)
     program = trace_policy(algorithm.network, snapshot.weights, config.inference, say)
     weights = sum(array.size for array in snapshot.weights)
     say(f"Model for {config.algorithm.name}: {weights:,} weights; workers act through {program.engine}.")

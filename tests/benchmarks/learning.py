@@ -1,0 +1,73 @@
+"""Trains each tuned config over 3 seeds, scores each final policy on 100 episodes, and prints the table.
+
+    python tests/benchmarks/learning.py [CONFIG_NAME ...] [--jobs N] [--output FOLDER] [--plot FILE]
+
+Runs that have finished in FOLDER are not repeated. It exits 1 if a mean misses its target.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import fmean
+
+CONFIGS = Path(__file__).resolve().parents[2] / "configs"
+SEEDS = (0, 1, 2)
+TARGETS = {"cartpole": 490, "acrobot": -86, "pendulum": -200}
+
+
+def tfdist(*words):
+    done = subprocess.run([sys.executable, "-m", "tfdist", *map(str, words)], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"tfdist {words} failed:\n{done.stderr[-4000:]}")
+    return done.stdout
+
+
+def score(name, seed, output):
+    run = output / f"{name}-{seed}"
+    if not (run / "summary.json").exists():
+        # The layout is fixed, since a lock-step run is reproducible only for one layout.
+        tfdist("train", CONFIGS / f"{name}.yaml", f"seed={seed}", f"directory={run}", "workers=2", "evaluation=false")
+    mean = json.loads(tfdist("evaluate", run, "--episodes", 100, "--seed", 1000 + seed, "--json"))["mean_return"]
+    print(f"{name}, seed {seed}: {mean:.1f}", file=sys.stderr, flush=True)
+    return mean
+
+
+def plot(names, output, path):
+    from matplotlib.figure import Figure
+
+    rows = -(-len(names) // 4)
+    figure = Figure(figsize=(13, 2.6 * rows), layout="constrained")
+    for position, name in enumerate(names, 1):
+        axes = figure.add_subplot(rows, 4, position, title=name)
+        for seed in SEEDS:
+            log = [json.loads(line) for line in (output / f"{name}-{seed}/metrics.jsonl").read_text().splitlines()]
+            axes.plot([row["steps"] / 1000 for row in log], [row["mean_return"] for row in log], linewidth=1)
+        axes.axhline(TARGETS[name], color="grey", linestyle=":")
+    figure.supxlabel("Thousands of steps")
+    figure.supylabel("Training return, last 100 episodes")
+    figure.savefig(path, dpi=80)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", default=list(TARGETS), help=", ".join(TARGETS))
+    parser.add_argument("--jobs", type=int, default=2, help="runs at a time")
+    parser.add_argument("--output", type=Path, default=Path("runs/learning"))
+    parser.add_argument("--plot", type=Path)
+    arguments = parser.parse_args()
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        runs = {name: [pool.submit(score, name, seed, arguments.output) for seed in SEEDS] for name in arguments.names}
+    scores = {name: [run.result() for run in seeds] for name, seeds in runs.items()}
+    print("| Config | Seeds | Mean | Target |\n|---|---|---|---|")
+    for name, seeds in scores.items():
+        print(f"| {name} | {', '.join(f'{s:.1f}' for s in seeds)} | {fmean(seeds):.1f} | {TARGETS[name]} |")
+    if arguments.plot:
+        plot(arguments.names, arguments.output, arguments.plot)
+    return any(fmean(seeds) < TARGETS[name] for name, seeds in scores.items())
+
+
+if __name__ == "__main__":
+    sys.exit(main())
