@@ -7,11 +7,13 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+ROOT = Path("/")
 
-def usable_cpus(root: Path = Path("/")) -> int:
+
+def usable_cpus() -> int:
     """Cores by affinity, or by the cgroup quota if that is less. `os.cpu_count` ignores both."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for folder in _cgroups(root, "cpu"):
+    for folder in _cgroups("cpu"):
         quota = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
         if len(quota) == 2 and all(word.isdecimal() for word in quota):
             cpus = min(cpus, math.ceil(int(quota[0]) / int(quota[1])))
@@ -26,12 +28,12 @@ def limit_tensorflow() -> None:
             os.environ.setdefault(name, str(cpus))
 
 
-def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+def _cgroups(controller: str) -> Iterator[Path]:
     """This process's cgroup folder and its parents, any of which may set a limit, in version 2 and 1."""
-    for line in _words(root / "proc/self/cgroup"):
+    for line in _words(ROOT / "proc/self/cgroup"):
         _, controllers, path = [*line.split(":", 2), "", ""][:3]
         if not controllers or controller in controllers.split(","):
-            mount = root / "sys/fs/cgroup" / (controllers and controller)
+            mount = ROOT / "sys/fs/cgroup" / (controllers and controller)
             own = Path(path.lstrip("/"))
             yield from (mount / folder for folder in (own, *own.parents))
 

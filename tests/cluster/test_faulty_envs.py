@@ -1,0 +1,127 @@
+"""One chief lives through each fault in turn, until the last ends it."""
+
+import os
+import signal
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import pytest
+from processes import is_alive, status_of, tfdist_command, wait_until
+from toys import Puppet
+
+import tfdist
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("faults")
+    settings = {"workers": 2, "envs_per_worker": 2, "timeouts": {"env": 4, "lease": 2}, "directory": folder / "run"}
+    with tfdist.Chief(env=Puppet, env_kwargs={"folder": folder}, **settings) as chief:
+        batches = chief.batches(batch_steps=16, unroll_steps=4)
+        run = SimpleNamespace(chief=chief, folder=folder, directory=folder / "run", seen=[])
+        run.log = (folder / "run/logs/chief.log").read_text
+
+        def batch():
+            run.seen.append(next(batches))
+            assert run.seen[-1].rewards.shape == (4, 4)
+            return run.seen[-1]
+
+        def both_workers():
+            """The pids of two live workers, once both sample again."""
+            return wait_until(
+                lambda: len(pids := set(batch().observations[..., Puppet.PID].flat)) == 2 and pids, "two workers"
+            )
+
+        run.batch, run.both_workers = batch, both_workers
+        yield run
+
+
+def test_a_segfault_is_named_and_its_worker_replaced(run):
+    before = run.both_workers()
+    (run.folder / "segfault").touch()
+    run.batch()
+    assert len(run.both_workers() - before) == 1
+    assert "was killed by SIGSEGV. It is being replaced; at most 8 steps were lost" in run.log()
+    assert "toys.py" in run.log()
+
+
+def test_a_hang_has_its_stack_logged_and_its_worker_replaced(run):
+    before = run.both_workers()
+    (run.folder / "hang").touch()
+    run.batch()
+    (hung,) = before - run.both_workers()
+    assert not is_alive(int(hung))
+    assert "longer than timeouts.env" in run.log()
+    assert "wait_for_a_licence_that_never_comes" in run.log()
+
+
+def test_a_frozen_worker_is_replaced(run):
+    frozen = int(min(run.both_workers()))
+    os.kill(frozen, signal.SIGSTOP)
+    run.batch()
+    assert frozen not in run.both_workers()
+    assert "was frozen for longer than timeouts.lease" in run.log()
+
+
+def test_a_killed_ps_is_started_and_filled_again(run):
+    def ps_pids():
+        return [task["pid"] for task in status_of(run.directory)["tasks"] if task["job"] == "ps"]
+
+    (before,) = ps_pids()
+    os.kill(before, signal.SIGKILL)
+    run.chief.publish()
+    assert (run.batch().policy_versions == run.chief.policy.version).all()
+    wait_until(lambda: ps_pids() not in ([], [before]), "a new ps")
+
+
+def test_the_global_generators_differ_for_each_worker_and_each_restart(run):
+    observations = np.concatenate([batch.observations for batch in run.seen]).reshape(-1, 6)
+    assert len(set(observations[:, Puppet.PID])) == 5
+    draws = [tuple(row) for row in observations[:, [Puppet.PYTHON_RANDOM, Puppet.NUMPY_RANDOM]]]
+    assert len(set(draws)) == len(draws)
+
+
+def test_a_slow_env_outlasts_the_lease_and_shows_its_progress(run):
+    from concurrent.futures import ThreadPoolExecutor
+
+    before = run.both_workers()
+    (run.folder / "slow").touch()
+    with ThreadPoolExecutor(1) as thread:
+        batch = thread.submit(run.batch)
+        wait_until(lambda: 4 <= status_of(run.directory)["sampled_steps"] < 16, "progress within the batch")
+        assert set(batch.result().observations[..., Puppet.PID].flat) == before
+    (run.folder / "slow").unlink()
+
+
+def test_weights_that_are_not_finite_are_named_and_never_published(run):
+    variable, version = run.chief.trainable_variables[0], run.chief.policy.version
+    good = variable.numpy()
+    variable.assign(good * np.nan)
+    with pytest.raises(tfdist.TfdistError, match=r"at step \d+ made loss, .*kernel NaN or infinite"):
+        run.chief.publish({"loss": np.nan})
+    np.testing.assert_array_equal(variable.numpy(), good)
+    assert (run.batch().policy_versions == version).all()
+
+
+def test_an_env_that_raises_shows_its_own_traceback_within_5_seconds(run):
+    children = psutil.Process().children(recursive=True)
+    (run.folder / "raise").touch()
+    start = time.monotonic()
+    with pytest.raises(tfdist.EnvError, match=r"worker-\d: env \d .* raised at step") as raised, run.chief:
+        run.batch()
+    assert time.monotonic() - start < 5
+    assert 'raise OverflowError("the tank is full")' in str(raised.value)
+    assert not [child for child in children if is_alive(child.pid)]
+    assert status_of(run.directory)["state"] == "failed"
+    assert tfdist.load_policy(run.directory).version == run.chief.policy.version
+
+
+def test_a_crash_loop_ends_the_run_with_exit_1(tmp_path):
+    (tmp_path / "always-segfault").touch()
+    with tfdist_command("train", "env=toys:Puppet", "env_kwargs.folder=.", "workers=1", folder=tmp_path) as command:
+        assert command.wait() == 1
+        assert "died 5 times in a row" in command.output
+        assert "SIGSEGV" in command.output.rpartition("Error:")[2]
+        command.leaves_nothing()

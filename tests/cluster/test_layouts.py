@@ -1,0 +1,90 @@
+"""The same training in one command, as separate tasks, and against a stock server. They overlap in time."""
+
+import contextlib
+import json
+import sys
+
+import pytest
+import toys
+from processes import ROOT, Command, free_address, rows, tfdist_command
+
+import tfdist
+
+SETTINGS = {
+    "env": "toys:Noisy",
+    "algorithm": {"batch_steps": 120, "unroll_steps": 20, "minibatch_steps": 60, "epochs": 2},
+    "steps": 1200,
+    "envs_per_worker": 2,
+    "evaluation": {"every_steps": 600, "env": "toys:Endless", "max_episode_steps": 30},
+}
+STOCK_SERVER = """
+import json, sys, tensorflow as tf
+from tfdist.tasks.ps import hold_to_loopback
+cluster = json.loads(sys.argv[1])
+server = tf.distribute.Server(tf.train.ClusterSpec(cluster), job_name="ps", task_index=0, start=False)
+hold_to_loopback(int(cluster["ps"][0].split(":")[1]))  # only so that the test opens no port to other hosts
+server.start()
+server.join()
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("layouts")
+    (folder / "run.json").write_text(json.dumps(SETTINGS))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def tasks(folder):
+    cluster = {"chief": [free_address()], "ps": [free_address()], "worker": [free_address(), free_address()]}
+    with contextlib.ExitStack() as stack:
+
+        def start(job, index=0):
+            env = {"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": job, "index": index}})}
+            return stack.enter_context(tfdist_command("task", "run.json", "directory=tasks", folder=folder, env=env))
+
+        commands = [start("worker", 1)]
+        commands[0].says(f"Waiting for the chief at {cluster['chief'][0]}")
+        commands.append(start("chief"))
+        commands[0].says("has reached the chief")
+        commands.append(start("ps"))
+        script = [ROOT / "launch/task.sh", "worker", "0", "run.json"]
+        env = {"TF_CONFIG": json.dumps({"cluster": cluster}), "TFDIST_PYTHON": sys.executable}
+        commands.append(stack.enter_context(Command(script, folder, env)))
+        yield commands
+
+
+@pytest.fixture(scope="module")
+def result(folder, tasks):
+    return tfdist.train(folder / "run.json", workers=2, directory=folder / "local")
+
+
+def test_separate_tasks_started_in_any_order_all_exit_0(tasks, result):
+    tasks[1].succeeds()
+    for command in tasks:
+        command.succeeds(30)
+        command.leaves_nothing()
+
+
+def test_one_seed_and_layout_give_the_same_weights_however_they_are_started(folder, tasks, result):
+    tasks[1].succeeds()
+    assert json.loads((folder / "tasks/summary.json").read_text())["weights_sha256"] == result.weights_sha256
+
+
+def test_evaluation_runs_once_in_the_held_out_env_and_reports_capped_episodes(result):
+    logged = rows(result.directory / "evaluations.jsonl")
+    found = [(row["steps"], row["policy_version"], row["episodes"], row["capped_episodes"]) for row in logged]
+    assert found == [(600, 5, 10, 10), (1200, 10, 10, 10)]
+    assert result.evaluation.returns == (30,) * 10
+
+
+def test_a_stock_server_with_the_full_cluster_spec_will_do_and_another_seed_gives_other_weights(folder, result):
+    cluster = {"chief": [free_address()], "ps": [free_address()], "worker": [free_address(), free_address()]}
+    with Command([sys.executable, "-c", STOCK_SERVER, json.dumps(cluster)], folder) as server:
+        ours = {"chief": cluster["chief"], "ps": cluster["ps"]}
+        other = tfdist.train(folder / "run.json", workers=2, seed=1, cluster=ours, directory=folder / "stock")
+        assert server.process.poll() is None
+    assert (other.steps, other.policy.action_space) == (1200, toys.Match.action_space)
+    assert other.weights_sha256 != result.weights_sha256
+    assert [path.read_text() for path in (folder / "stock/logs").glob("worker-*.log")] == ["", ""]

@@ -1,0 +1,27 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tfdist.quiet import import_tensorflow
+
+settings.register_profile(
+    "quick", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+os.environ.pop("TF_CONFIG", None)
+os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+
+
+@pytest.fixture(scope="session")
+def tf():
+    return import_tensorflow()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "slow" in item.path.relative_to(Path(__file__).parent).parts:
+            item.add_marker(pytest.mark.slow)
+    # The longest files go first, so that the two test processes end together.
+    items.sort(key=lambda item: item.path.parent.name != "cluster")

@@ -1,0 +1,70 @@
+"""The real sampler, engines and algorithms in one process, for tests of learning that need no cluster."""
+
+import re
+
+import numpy as np
+from processes import ROOT
+
+from tfdist.config.loading import load_config
+from tfdist.envs.factories import EnvFactory
+from tfdist.envs.sampler import Sampler, open_pool, play
+from tfdist.envs.watchdog import Watchdog
+from tfdist.policy.engines import Runner
+from tfdist.policy.policy import Policy
+from tfdist.quiet import import_tensorflow
+from tfdist.tasks.training import build_algorithm
+
+
+def pool_of(env, count=1, **settings):
+    factory = EnvFactory.for_training(load_config({"env": env, **settings}))
+    return open_pool(EnvFactory.from_pickle(factory.pickled()), range(count), range(count), Watchdog())
+
+
+class Alone:
+    def __init__(self, env, **settings):
+        import_tensorflow()
+        from tfdist.policy.network import Blueprint
+        from tfdist.policy.tracing import trace_policy
+
+        # Compiling and converting take seconds, which runs this short would not win back.
+        self.config = config = load_config({"env": env, "xla": False, "inference": "tensorflow"}, keywords=settings)
+        count, factory = config.algorithm.unrolls, EnvFactory.for_training(config).resolved()
+        self.pool = open_pool(factory, range(count), range(count), Watchdog())
+        self.algorithm = build_algorithm(config, Blueprint.of(config, self.pool.spaces))
+        self.network, self.steps, self.notes = self.algorithm.network, 0, []
+        self.program = trace_policy(self.network, self.snapshot().weights, config.inference, self.notes.append)
+        self.runner = Runner(self.program, count, np.linspace(0, 1, count))
+        self.sampler = Sampler(self.pool, self.runner, np.random.default_rng(config.seed))
+
+    def snapshot(self):
+        return self.network.snapshot("", 0)
+
+    def batch(self):
+        self.runner.load(self.snapshot())
+        sample = self.sampler.unrolls(range(self.pool.size), self.config.algorithm.unroll_steps)
+        return sample.unrolls[0].experience(self.pool.spaces)
+
+    def update(self, batch):
+        metrics = self.algorithm.update(batch, self.steps)
+        self.steps += batch.rewards.size
+        return {name: float(value) for name, value in metrics.items()}
+
+    def train(self, updates):
+        for _ in range(updates):
+            self.update(self.batch())
+        return self
+
+    def mean_return(self, episodes=20):
+        self.runner.load(self.snapshot())
+        sample = play(self.pool, self.runner, episodes, [0], deterministic=True)
+        return np.mean([episode.total_reward for episode in sample.episodes])
+
+    def policy(self):
+        return Policy(self.program, self.snapshot())
+
+
+def code_in(page, containing):
+    """The one fenced block of a docs page that holds this text."""
+    blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / page).read_text(), re.S)
+    (block,) = [block for block in blocks if containing in block]
+    return block

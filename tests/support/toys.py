@@ -1,0 +1,124 @@
+"""Tiny envs whose values and best policies are known, and one that misbehaves on command."""
+
+import ctypes
+import os
+import random
+import time
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+
+
+class Steady(gymnasium.Env):
+    """Pays 1 a step and shows how far the episode has got. It ends by `ending` after `length` steps, or never."""
+
+    observation_space, action_space = Box(0, 1, (1,)), Discrete(2)
+
+    def __init__(self, length=4, ending="terminated", visible=True):
+        self.length, self.ending, self.visible = length, ending, visible
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.age = 0
+        return self._observe(), {}
+
+    def step(self, action):
+        self.age += 1
+        over = self.age == self.length
+        return self._observe(), 1.0, over and self.ending == "terminated", over and self.ending == "truncated", {}
+
+    def _observe(self):
+        return np.array([min(self.age / self.length, 1) * self.visible], np.float32)
+
+
+class Match(gymnasium.Env):
+    """Shows one of two cues, and pays 1 for the action that matches it. An episode is `length` cues."""
+
+    observation_space, action_space = Box(-1, 1, (1,)), Discrete(2)
+
+    def __init__(self, length=5):
+        self.length = length
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.age = 0
+        return self._cue(), {}
+
+    def step(self, action):
+        self.age += 1
+        reward = float(action == self.cue)
+        return self._cue(), reward, self.age == self.length, False, {"hit": reward}
+
+    def _cue(self):
+        self.cue = self.np_random.integers(2)
+        return np.array([2 * self.cue - 1], np.float32)
+
+
+class Puppet(gymnasium.Env):
+    """Does what a file in `folder` is named for, once. It shows its index, pid, age and the global generators."""
+
+    observation_space, action_space = Box(-np.inf, np.inf, (6,)), Discrete(2)
+    INDEX, PID, AGE, LEVEL, PYTHON_RANDOM, NUMPY_RANDOM = range(6)
+
+    def __init__(self, folder, env_index, length=8, start_seconds=0):
+        self.folder, self.index, self.length = Path(folder), env_index, length
+        time.sleep(start_seconds)
+        (self.folder / f"made-{env_index}-{os.getpid()}").touch()
+
+    def reset(self, *, seed=None, options=None):
+        self.age, self.level = 0, (options or {}).get("level", 0)
+        return self._observe(), {}
+
+    def step(self, action):
+        self.age += 1
+        if (self.folder / "slow").exists():
+            time.sleep(1)
+        if self._told("segfault") or (self.folder / "always-segfault").exists():
+            ctypes.string_at(0)
+        if self._told("hang"):
+            self.wait_for_a_licence_that_never_comes()
+        if self._told("raise"):
+            raise OverflowError("the tank is full")
+        return self._observe(), 1.0, self.age >= self.length + self.level, False, {}
+
+    def wait_for_a_licence_that_never_comes(self):
+        ctypes.PyDLL(None).sleep(10_000)  # with the GIL held, as a simulator in C would
+
+    def _told(self, command):
+        try:
+            (self.folder / command).unlink()
+        except FileNotFoundError:
+            return False
+        return True
+
+    def _observe(self):
+        return np.array([self.index, os.getpid(), self.age, self.level, random.random(), np.random.random()])
+
+
+class Scripted(gymnasium.Env):
+    """Returns the given results of `step`, one after another."""
+
+    def __init__(self, observation_space, first, steps, action_space=None, first_info=None):
+        self.observation_space, self.action_space = observation_space, action_space or Discrete(2)
+        self.first, self.steps, self.first_info = first, list(steps), first_info or {}
+
+    def reset(self, *, seed=None, options=None):
+        return self.first, self.first_info
+
+    def step(self, action):
+        return self.steps.pop(0)
+
+
+class Noisy(Match):
+    """Its rewards depend on both global generators."""
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward + random.random() + np.random.random(), *rest
+
+
+class Endless(Match):
+    def step(self, action):
+        return self._cue(), 1.0, False, False, {}

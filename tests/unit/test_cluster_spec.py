@@ -1,0 +1,93 @@
+import json
+import os
+
+import pytest
+
+import tfdist
+from tfdist.cluster import resources, spec
+from tfdist.cluster.tf_config import find_role
+from tfdist.config.schema import ClusterSettings
+
+
+def role(cluster, job, index=0, **listed):
+    text = json.dumps({"cluster": cluster, "task": {"type": job, "index": index}, "environment": "cloud"})
+    task, found = find_role(text, ClusterSettings(**listed))
+    return task, {job: tasks and list(tasks) for job, tasks in found if tasks is not None}
+
+
+def test_a_full_tf_config_gives_the_role_and_the_cluster():
+    cluster = {"chief": ["c:1"], "ps": ["p:1", "q:1"], "worker": ["w:1"], "evaluator": ["e:1"]}
+    assert role(cluster, "ps", 1) == (spec.Task("ps", 1, address="q:1"), cluster)
+
+
+def test_master_is_the_chief_and_so_is_worker_0_if_there_is_none():
+    assert role({"master": ["m:1"], "worker": ["w:1"]}, "master")[0].job == "chief"
+    assert role({"worker": ["a:1", "b:1"]}, "worker", 0) == (spec.Task("chief"), {"chief": ["a:1"], "worker": ["b:1"]})
+    assert role({"worker": ["a:1", "b:1"]}, "worker", 1)[0] == spec.Task("worker", 0)
+
+
+def test_with_dynamic_workers_the_config_fills_in_what_kubeflow_leaves_out():
+    listed = {"chief": "c:1", "ps": ["p:1", "q:1"]}
+    task, cluster = role({"worker": {"3": "w:1"}, "ps": None}, "worker", 3, **listed)
+    assert (task.name, cluster["chief"]) == ("worker-3", ["c:1"])
+    assert role({"worker": {}, "ps": []}, "chief", **listed)[1] == {
+        "chief": ["c:1"],
+        "ps": ["p:1", "q:1"],
+        "worker": (),
+    }
+    assert role({"worker": {}, "ps": ["q:1"]}, "ps", 1, **listed)[0].address == "q:1"
+    with pytest.raises(tfdist.ConfigError, match=r"cluster\.chief"):
+        role({"worker": {"3": "w:1"}, "ps": None}, "worker", 3)
+    with pytest.raises(tfdist.ConfigError, match="ps-1 is not in the cluster"):
+        role({"worker": {}, "ps": ["q:1"]}, "ps", 1, chief="c:1")
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        (None, "--job"),
+        ("{", "TF_CONFIG cannot be read"),
+        ("[1]", "TF_CONFIG cannot be read"),
+        ('{"task": {"type": "wroker"}}', "did you mean 'worker'"),
+        ('{"task": {"type": "worker", "index": -1}}', "index"),
+        ('{"cluster": {"chief": ["nowhere"]}, "task": {"type": "chief"}}', "HOST:PORT"),
+    ],
+)
+def test_a_bad_tf_config_is_refused_with_the_fix(text, said):
+    with pytest.raises(tfdist.ConfigError, match=said):
+        find_role(text, ClusterSettings())
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/pod/box",
+            "sys/fs/cgroup/pod/box/cpu.max": "max 100000",
+            "sys/fs/cgroup/pod/cpu.max": "250000 100000",
+        },
+        {
+            "proc/self/cgroup": "4:cpu,cpuacct:/gone",
+            "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "300000",
+            "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
+        },
+    ],
+    ids=["version 2", "version 1"],
+)
+def test_under_a_cpu_quota_the_workers_and_thread_pools_follow_it(tmp_path, monkeypatch, files):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(resources, "ROOT", tmp_path)
+    resources.limit_tensorflow()
+    assert len(spec.place(tfdist.Config(env="X")).tasks("worker")) == 3
+    assert os.environ["TF_NUM_INTRAOP_THREADS"] == os.environ["TF_NUM_INTEROP_THREADS"] == "3"
+    assert os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] == "true"
+
+
+def test_a_list_of_envs_sets_their_number():
+    placement = spec.place(tfdist.Config(env=["A"] * 5, workers=2))
+    assert [placement.envs[task] for task in placement.tasks("worker")] == [3, 2]
