@@ -8,8 +8,16 @@ from tfdist import returns
 
 number = st.floats(-3, 3, width=32)
 row = st.tuples(number, number, number, number, st.booleans(), st.booleans())
-unrolls = st.lists(row, min_size=1, max_size=9).map(lambda rows: [np.array(part) for part in zip(*rows, strict=True)])
 fraction = st.floats(0, 1)
+
+
+def linked(rewards, values, cut_values, log_ratios, terminated, truncated):
+    """Within an episode, a row's next value is the next row's value."""
+    next_values = np.where(terminated | truncated, cut_values, np.concatenate([values[1:], cut_values[-1:]]))
+    return rewards, values, next_values, log_ratios, terminated, truncated
+
+
+unrolls = st.lists(row, min_size=1, max_size=9).map(lambda rows: linked(*map(np.array, zip(*rows, strict=True))))
 
 
 @given(unrolls, fraction, fraction)
@@ -46,8 +54,7 @@ def test_vtrace_matches_the_paper(unroll, discount, limits):
 
 @given(unrolls, fraction)
 def test_vtrace_is_the_on_policy_return_at_lag_0(unroll, discount):
-    rewards, values, cut_values, _, terminated, truncated = unroll
-    next_values = np.where(terminated | truncated, cut_values, np.append(values[1:], cut_values[-1]))
+    rewards, values, next_values, _, terminated, truncated = unroll
     ends = {"terminated": terminated, "truncated": truncated, "discount": discount}
     targets, _ = returns.vtrace(rewards, values, next_values, np.zeros_like(rewards), **ends)
     np.testing.assert_allclose(targets, returns.discounted(rewards, next_values=next_values, **ends), atol=1e-4)
@@ -56,6 +63,7 @@ def test_vtrace_is_the_on_policy_return_at_lag_0(unroll, discount):
 def test_tensors_and_batches_give_what_single_columns_of_arrays_do(tf):
     generator = np.random.default_rng(0)
     numbers, (terminated, truncated) = generator.normal(size=(3, 12, 4)), generator.random((2, 12, 4)) < 0.2
+    numbers = np.array(linked(*numbers, None, terminated, truncated)[:3])
     found = returns.gae(*map(tf.constant, numbers), terminated=terminated, truncated=truncated, discount=0.9)
     assert tf.is_tensor(found)
     for b in range(4):
