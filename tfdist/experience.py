@@ -69,6 +69,20 @@ def flatten(batch: Experience) -> list[Any]:
     return arrays
 
 
+def unflatten(template: Experience, arrays: Sequence[Any]) -> Experience:
+    remaining = iter(arrays)
+    return Experience(**map_nested(lambda _: next(remaining), vars(template)))
+
+
+def weighted_mean(outputs: Sequence[Sequence[np.ndarray]], weights: Sequence[int]) -> list[np.ndarray]:
+    """The mean of several lists of arrays."""
+    shares = [weight / sum(weights) for weight in weights]
+    return [
+        np.asarray(sum(share * array for share, array in zip(shares, arrays, strict=True)), arrays[0].dtype)
+        for arrays in zip(*outputs, strict=True)
+    ]
+
+
 def take_columns(batch: Experience, columns: Any, take: Callable[..., Any] = np.take) -> Experience:
     """Selects columns. One integer drops the axis, which turns a column into an episode."""
     return _map_columns(lambda axis, array: take(array, columns, axis=axis), batch)

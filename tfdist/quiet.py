@@ -14,8 +14,8 @@ _lock = threading.RLock()
 
 
 @contextlib.contextmanager
-def muffled() -> Iterator[None]:
-    """Discards what is written to file descriptor 2 meanwhile, unless the block raises.
+def muffled(replay: bool = True) -> Iterator[None]:
+    """Discards what is written to file descriptor 2 meanwhile, unless the block raises and `replay` is set.
 
     Some of TensorFlow's and LiteRT's C++ messages ignore every log setting, so this is the only way.
     """
@@ -27,8 +27,9 @@ def muffled() -> Iterator[None]:
         try:
             yield
         except Exception:
-            held.seek(0)
-            os.write(original, held.read())
+            if replay:
+                held.seek(0)
+                os.write(original, held.read())
             raise
         finally:
             if sys.stderr:

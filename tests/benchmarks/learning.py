@@ -15,7 +15,20 @@ from statistics import fmean
 
 CONFIGS = Path(__file__).resolve().parents[2] / "configs"
 SEEDS = (0, 1, 2)
-TARGETS = {"cartpole": 490, "acrobot": -86, "pendulum": -200}
+TARGETS = {
+    "cartpole": 490,
+    "acrobot": -86,
+    "pendulum": -200,
+    "lunarlander": 240,
+    "hopper": 2200,
+    "impala-cartpole": 475,
+    "impala-acrobot": -100,
+    "a2c-cartpole": 475,
+    "a3c-cartpole": 475,
+    "dqn-cartpole": 475,
+    "dqn-acrobot": -90,
+    "sac-pendulum": -170,
+}
 
 
 def tfdist(*words):

@@ -14,7 +14,9 @@ def test_50_starts_and_stops_never_hang_and_leave_no_process(tmp_path):
         ending = [None, signal.SIGINT, signal.SIGTERM, signal.SIGKILL][cycle % 4]
         before = status_of(tmp_path / "run")["steps"]
         steps = 10**9 if ending else before + 4096
-        with tfdist_command("train", "env=CartPole-v1", "directory=run", f"steps={steps}", folder=tmp_path) as command:
+        with tfdist_command(
+            "train", "env=CartPole-v1", "directory=run", "xla=false", f"steps={steps}", folder=tmp_path
+        ) as command:
             if ending:
                 command.says("Training ppo")
                 if cycle % 8 < 4:

@@ -7,8 +7,9 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tfdist.envs.sampler import Sample, Unrolls
+from tfdist.envs.sampler import Sample
 from tfdist.envs.spaces import Spaces
+from tfdist.envs.unrolls import Unrolls
 from tfdist.experience import flatten
 from tfdist.policy.program import Graph, Program
 from tfdist.policy.snapshot import Snapshot

@@ -11,8 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.config.algorithms import AlgorithmSettings
+from tfdist.config.values import Schedule
 from tfdist.errors import ConfigError
 from tfdist.experience import Experience
+from tfdist.policy.functions import dense_gradients
 from tfdist.policy.network import Blueprint, Network
 from tfdist.policy.tracing import has_convolutions
 from tfdist.quiet import muffled
@@ -23,6 +25,10 @@ class Algorithm(ABC):
 
     Settings: ClassVar[type[AlgorithmSettings]] = AlgorithmSettings
     network: Network
+    learns_from_stale: ClassVar[bool] = False
+    """Whether data that is over `max_policy_lag` versions old is still wanted."""
+    each_report: ClassVar[bool] = False
+    """Whether each worker's report makes an update, when sampling overlaps learning."""
 
     def __init__(self, settings: Any, blueprint: Blueprint) -> None:
         self.settings, self.blueprint = settings, blueprint
@@ -35,12 +41,40 @@ class Algorithm(ABC):
     def tracked(self) -> dict[str, Any]:
         """All the state beside `network`, for checkpoints, as `Chief(track=...)` takes it."""
 
+    def scheduled(self, step: int) -> dict[str, float]:
+        """The value of each setting that is a schedule."""
+        schedules = ((name, value) for name, value in self.settings if isinstance(value, Schedule))
+        return {name: float(value.at(step, self.blueprint.steps)) for name, value in schedules}
+
     def generator(self, step: int) -> np.random.Generator:
         """Random numbers that depend on the seed and the step alone, so a resume needs no state for them."""
         return np.random.default_rng([self.blueprint.seed, step])
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return Compiled(function, self.blueprint.xla)
+
+
+class GradientAlgorithm(Algorithm):
+    """Its workers report the outputs of `on_workers`, such as gradients, in place of their experience."""
+
+    @abstractmethod
+    def on_workers(self, batch: Experience, arguments: Any) -> list[Any]:
+        """Traced once, and run by each worker on its own unrolls with the weights that sampled them."""
+
+    @abstractmethod
+    def arguments(self, step: int) -> list[float]:
+        """What `on_workers` gets, as one vector."""
+
+    @abstractmethod
+    def apply(self, outputs: Sequence[np.ndarray], steps: int, step: int) -> dict[str, Any]:
+        """Learns from the workers' outputs, averaged over `steps` steps."""
+
+    def update(self, batch: Experience, step: int) -> dict[str, Any]:
+        """Both halves in this process, for experience that came whole."""
+        if not hasattr(self, "_on_chief"):
+            self._on_chief = self.compile(self.on_workers)
+        outputs = self._on_chief(batch, np.float32(self.arguments(step)))
+        return self.apply([output.numpy() for output in outputs], batch.rewards.size, step)
 
 
 class Compiled:
@@ -103,12 +137,7 @@ class Adam:
         self.variables = self._optimizer.variables
 
     def gradients(self, tape: Any, loss: Any) -> list[Any]:
-        gradients = tape.gradient(loss, self._variables)
-        pairs = zip(gradients, self._variables, strict=True)
-        return [
-            tf.zeros_like(variable) if gradient is None else tf.convert_to_tensor(gradient)
-            for gradient, variable in pairs
-        ]
+        return dense_gradients(tape, loss, self._variables)
 
     def apply(self, gradients: Sequence[Any], learning_rate: Any) -> Any:
         """Takes one step, and returns the gradients' norm before clipping."""

@@ -32,8 +32,7 @@ class PPO(ActorCritic):
         self._learn_compiled = self.compile(self._learn)
 
     def update(self, batch: Experience, step: int) -> dict[str, Any]:
-        names = ("learning_rate", "clip", "entropy_weight")
-        now = {name: getattr(self.settings, name).at(step, self.blueprint.steps) for name in names}
+        now = self.scheduled(step)
         metrics = self._learn_compiled(self.scale_rewards(batch), self._minibatches(batch, step), now)
         # Only now, so that the update saw each observation as the behaviour policy did.
         self.network.normalizer.update(batch.observations)

@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import json
 import sys
+from pathlib import Path
 
 from tfdist.cli.arguments import at_least
 
@@ -17,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--env", metavar="E", help="an id or module:callable, in place of the run's evaluation env")
     parser.add_argument("--best", action="store_true", help="the best snapshot by evaluation, not the latest")
     parser.add_argument("--stochastic", action="store_true", help="sample actions, rather than take the likeliest")
+    parser.add_argument("--video", type=Path, metavar="F", help="film the episodes into a .mp4 or .gif")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -31,6 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
             env=arguments.env,
             best=arguments.best,
             deterministic=not arguments.stochastic,
+            video=arguments.video,
         )
     if arguments.json:
         print(json.dumps(scores))

@@ -20,6 +20,16 @@ def usable_cpus() -> int:
     return cpus
 
 
+def free_memory() -> int | None:
+    """Bytes that the machine has available, or the cgroup's limit if that is less. None if neither is known."""
+    words = _words(ROOT / "proc/meminfo")
+    limits = [1024 * int(words[words.index("MemAvailable:") + 1])] if "MemAvailable:" in words else []
+    for folder in _cgroups("memory"):
+        found = _words(folder / "memory.max") + _words(folder / "memory.limit_in_bytes")
+        limits += [int(word) for word in found if word.isdecimal()]
+    return min(limits, default=None)
+
+
 def limit_tensorflow() -> None:
     """Sets defaults that TensorFlow reads when its runtime starts. A running one is left as it is."""
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field, model_validator
 
 from tfdist.config.values import (
     Count,
     Fraction,
     NonNegative,
     Positive,
+    Real,
     Scheduled,
     Section,
+    Whole,
     import_object,
     normal_key,
     schedule,
@@ -23,6 +27,8 @@ class AlgorithmSettings(Section):
     """What every algorithm has."""
 
     default_policy_lag: ClassVar[int] = 0
+    actions: ClassVar[str] = "any"
+    """The action spaces that it suits: any, Discrete, or Box."""
 
     name: str
     """Which algorithm."""
@@ -50,14 +56,13 @@ class ActorCriticSettings(AlgorithmSettings):
     """The weight of the value loss, which is half the mean squared error."""
     entropy_weight: Scheduled = schedule(0.0)
     """The weight of the entropy bonus."""
-    normalize_rewards: bool = False
-    """Divide rewards by the running deviation of the discounted return, and clip them to 10."""
 
 
 class PPOSettings(ActorCriticSettings):
     name: str = "ppo"
     learning_rate: Scheduled = schedule(1e-3, 0.0)
     normalize_rewards: bool = True
+    """Divide rewards by the running deviation of the discounted return, and clip them to 10."""
     minibatch_steps: Count = 256
     """Steps in each gradient step."""
     epochs: Count = 10
@@ -72,7 +77,122 @@ class PPOSettings(ActorCriticSettings):
     """Standardise the advantages of each minibatch."""
 
 
-BUILT_IN: dict[str, tuple[type[AlgorithmSettings], str]] = {"ppo": (PPOSettings, "tfdist.algorithms.ppo:PPO")}
+class ImpalaSettings(ActorCriticSettings):
+    default_policy_lag: ClassVar[int] = 4
+
+    name: str = "impala"
+    batch_steps: Count = 512
+    unroll_steps: Count = 32
+    learning_rate: Scheduled = schedule(2e-3, 0.0)
+    entropy_weight: Scheduled = schedule(0.01)
+    normalize_rewards: bool = True
+    """Divide rewards by the running deviation of the discounted return, and clip them to 10."""
+    normalize_advantages: bool = True
+    """Standardise the advantages of each batch."""
+    trace_lambda: Fraction = 0.95
+    """V-trace's trade between bias (0) and variance (1)."""
+    max_rho: Positive = 1.0
+    """The largest importance weight of a step's own error."""
+    max_c: Positive = 1.0
+    """The largest importance weight by which later errors reach back."""
+    clip: Positive | None = None
+    """Use PPO's clipped surrogate, with this clip, for the policy's loss (APPO)."""
+
+
+class A2CSettings(ActorCriticSettings):
+    name: str = "a2c"
+    batch_steps: Count = 256
+    unroll_steps: Count = 16
+    learning_rate: Scheduled = schedule(2e-3, 0.0)
+    gae_lambda: Fraction = 1.0
+    """GAE's trade between bias (0) and variance (1)."""
+
+
+class A3CSettings(A2CSettings):
+    default_policy_lag: ClassVar[int] = 16
+
+    name: str = "a3c"
+    learning_rate: Scheduled = schedule(1e-3, 0.0)
+
+
+class ReplaySettings(AlgorithmSettings):
+    default_policy_lag: ClassVar[int] = 1
+
+    batch_steps: Count = 256
+    unroll_steps: Count = 16
+    replay_steps: Count = 100_000
+    """How many observations the replay holds."""
+    learning_starts: Whole = 1000
+    """Steps that are stored before the first gradient step."""
+    minibatch_steps: Count = 128
+    """Transitions in each gradient step."""
+    samples_per_insert: Positive = 32.0
+    """Transitions learned from for each one stored. Equal to `minibatch_steps`, it is one gradient step a step."""
+    n_steps: Annotated[Count, Field(le=100)] = 1
+    """Rewards summed before the target bootstraps."""
+    priority_exponent: Fraction = 0.0
+    """Above 0, transitions are drawn in proportion to their error to this power. 0.6 is usual."""
+    priority_correction: Scheduled = schedule(0.4, 1.0)
+    """The exponent of the importance weights that undo that bias."""
+
+    @model_validator(mode="after")
+    def _holds_a_batch(self) -> ReplaySettings:
+        if self.replay_steps <= 2 * self.unroll_steps:
+            raise ValueError("replay_steps must be more than twice unroll_steps")
+        return self
+
+
+class DQNSettings(ReplaySettings):
+    actions: ClassVar[str] = "Discrete"
+
+    name: str = "dqn"
+    learning_rate: Scheduled = schedule(1e-3, 0.0)
+    max_gradient_norm: NonNegative = 10.0
+    n_steps: Annotated[Count, Field(le=100)] = 3
+    target_steps: Count = 256
+    """The target network is renewed before the first batch that passes each multiple of this many steps."""
+    double: bool = True
+    """Choose the next action with the online network."""
+    dueling: bool = True
+    """Give the default network separate heads for the value and the advantages."""
+    epsilon: Scheduled = schedule(1.0, 0.05, 0.15)
+    """The chance of a random action."""
+    epsilon_spread: NonNegative = 0.0
+    """Above 0, env i of N explores with epsilon ** (1 + spread * i / (N - 1)). Ape-X has 7, with epsilon 0.4."""
+
+    @model_validator(mode="after")
+    def _epsilon_is_a_chance(self) -> DQNSettings:
+        if max(self.epsilon.start, self.epsilon.end) > 1:
+            raise ValueError("epsilon is a chance, so it must be from 0 to 1")
+        return self
+
+
+class SACSettings(ReplaySettings):
+    actions: ClassVar[str] = "Box"
+
+    name: str = "sac"
+    batch_steps: Count = 64
+    learning_rate: Scheduled = schedule(1e-3)
+    max_gradient_norm: NonNegative = 0.0
+    replay_steps: Count = 1_000_000
+    minibatch_steps: Count = 256
+    samples_per_insert: Positive = 256.0
+    tau: Annotated[Fraction, Field(gt=0)] = 0.005
+    """How far the target critics move towards the critics at each gradient step."""
+    initial_temperature: Positive = 1.0
+    """The first weight of the entropy."""
+    target_entropy: Real | None = None
+    """What the temperature steers the entropy to, for actions scaled to (-1, 1). Minus their number unless set."""
+
+
+BUILT_IN: dict[str, tuple[type[AlgorithmSettings], str]] = {
+    "ppo": (PPOSettings, "tfdist.algorithms.ppo:PPO"),
+    "impala": (ImpalaSettings, "tfdist.algorithms.impala:Impala"),
+    "a2c": (A2CSettings, "tfdist.algorithms.a2c:A2C"),
+    "a3c": (A3CSettings, "tfdist.algorithms.a2c:A3C"),
+    "dqn": (DQNSettings, "tfdist.algorithms.dqn:DQN"),
+    "sac": (SACSettings, "tfdist.algorithms.sac:SAC"),
+}
 
 
 def algorithm_reference(name: str) -> str:

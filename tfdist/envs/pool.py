@@ -43,6 +43,8 @@ class EnvPool(ABC):
     time_limit: int | None
     steps_together = False
     """Whether stepping or resetting one env moves all of them."""
+    resetting: np.ndarray | None = None
+    """For a vector env that resets on the next step: the envs whose next step is such a filler."""
 
     def __init__(self, name: str, env_indices: Sequence[int], watchdog: Watchdog) -> None:
         self.name, self.env_indices, self.watchdog = name, list(env_indices), watchdog

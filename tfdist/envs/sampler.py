@@ -14,16 +14,14 @@ import numpy as np
 
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.pool import EnvPool, Row, SerialPool
-from tfdist.envs.spaces import Spaces
+from tfdist.envs.unrolls import PER_STEP, Unrolls
+from tfdist.envs.vector import VectorPool
 from tfdist.envs.watchdog import Watchdog
 from tfdist.errors import TfdistError
-from tfdist.experience import Episode, Experience
+from tfdist.experience import Episode
 
 EPISODE_CAP = 10_000
 """Where a whole episode is cut off, if the env has no time limit and the caller names none."""
-
-PER_STEP = ("rewards", "terminated", "truncated", "log_probs", "policy_versions")
-"""The fields of `Unrolls` that hold one number a step."""
 
 
 class Decisions(NamedTuple):
@@ -45,59 +43,6 @@ class Behaviour(Protocol):
         """All the randomness that `act` uses, `[steps, envs, ...]`. With no generator, it acts greedily."""
 
     def act(self, frame: Sequence[np.ndarray], state: np.ndarray | None, noise: np.ndarray) -> Decisions: ...
-
-
-@dataclass(frozen=True)
-class Unrolls:
-    """Experience as it is recorded and sent, with each frame held once."""
-
-    frames: list[np.ndarray]  # [T + 1, B, ...]; after an episode ends, the first frame of the next
-    finals: list[np.ndarray]  # [episodes ended, ...], in the row-major order of their ends
-    actions: list[np.ndarray]  # [T, B, ...]
-    rewards: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    log_probs: np.ndarray
-    policy_versions: np.ndarray
-    initial_state: np.ndarray | None
-    env_indices: np.ndarray
-
-    def experience(self, spaces: Spaces) -> Experience:
-        ended = self.terminated | self.truncated
-        following = [array[1:].copy() for array in self.frames]
-        for array, final in zip(following, self.finals, strict=True):
-            array[ended] = final
-        observations, masks = spaces.split([array[:-1] for array in self.frames])
-        next_observations, next_masks = spaces.split(following)
-        return Experience(
-            observations=observations,
-            actions=spaces.action.nest(self.actions),
-            rewards=self.rewards,
-            next_observations=next_observations,
-            terminated=self.terminated,
-            truncated=self.truncated,
-            log_probs=self.log_probs,
-            policy_versions=self.policy_versions,
-            action_masks=masks,
-            next_action_masks=next_masks,
-            initial_state=self.initial_state,
-            env_indices=self.env_indices,
-        )
-
-    def columns(self, keep: Sequence[int]) -> Unrolls:
-        """The columns in `keep`, which must rise."""
-        if len(keep) == self.rewards.shape[1]:
-            return self
-        kept_ends = np.isin(np.nonzero(self.terminated | self.truncated)[1], keep)
-        return replace(
-            self,
-            frames=[array[:, keep] for array in self.frames],
-            finals=[array[kept_ends] for array in self.finals],
-            actions=[array[:, keep] for array in self.actions],
-            initial_state=None if self.initial_state is None else self.initial_state[keep],
-            env_indices=self.env_indices[keep],
-            **{name: getattr(self, name)[:, keep] for name in PER_STEP},
-        )
 
 
 @dataclass
@@ -144,6 +89,8 @@ def open_pool(
 ) -> EnvPool:
     """Makes and resets the envs. `first` is the position of the first of them in a list of envs."""
     try:
+        if factory.vector:
+            return VectorPool(factory, env_indices, seeds, watchdog)
         return SerialPool(factory, env_indices, seeds, watchdog, first)
     finally:
         watchdog.rest()
@@ -170,19 +117,26 @@ class Sampler:
         moving = list(range(pool.size)) if pool.steps_together else list(envs)
         if spent := sorted(self._spent.intersection(moving)):
             self._reset(spent, [None] * len(spent), [None] * len(spent))
-        record, state = self._blank(steps), self._state
-        noise = behaviour.noise(self._generator, steps)
+        # A vector env that resets on the next step spends that step on a filler, so it may need twice the rows.
+        most = steps if pool.resetting is None else 2 * steps
+        record, state, real = self._blank(most), self._state, np.zeros((most, pool.size), bool)
+        noise = behaviour.noise(self._generator, most)
         finals: list[list[np.ndarray]] = []
-        for t in range(steps):
+        for t in range(most):
+            real[t] = True if pool.resetting is None else ~pool.resetting
             row = Row(record.rewards[t], record.terminated[t], record.truncated[t], finals)
             state = self._step(record, t, moving, state, noise[t], row, sample, restart=True)
+            if state is not None:
+                state[~real[t]] = 0
+            if t >= steps - 1 and real.sum(0).min() >= steps:
+                break
         for array, current in zip(record.frames, pool.frame, strict=True):
-            array[steps] = current
+            array[t + 1] = current
         if self._state is not None and state is not None:
             self._state[moving] = state[moving]
-        ended = self._count_episodes(record, moving)
-        sample.episodes = [episode for env, episode in ended if env in envs]
-        sample.unrolls = [replace(record, finals=self._stack(finals)).columns(envs)]
+        sample.episodes = [episode for env, episode in self._count_episodes(record, real, moving) if env in envs]
+        record = replace(record, finals=self._stack(finals)) if most == steps else record.without_fillers(real, steps)
+        sample.unrolls = [record.columns(envs)]
         return self._finish(sample)
 
     def episodes(
@@ -265,19 +219,9 @@ class Sampler:
             self._state[list(envs)] = 0
 
     def _blank(self, steps: int) -> Unrolls:
-        spaces, shape = self._pool.spaces, (steps, self._pool.size)
-        return Unrolls(
-            frames=[spec.zeros(steps + 1, shape[1]) for spec in spaces.frame_specs],
-            finals=[],
-            actions=[spec.zeros(*shape) for spec in spaces.action_specs],
-            rewards=np.zeros(shape, np.float32),
-            terminated=np.zeros(shape, bool),
-            truncated=np.zeros(shape, bool),
-            log_probs=np.zeros(shape, np.float32),
-            policy_versions=np.full(shape, self._behaviour.version, np.int64),
-            initial_state=None if self._state is None else self._state.copy(),
-            env_indices=np.array(self._pool.env_indices, np.int64),
-        )
+        pool, behaviour = self._pool, self._behaviour
+        blank = Unrolls.blank(pool.spaces, behaviour.state_size, steps, pool.env_indices, behaviour.version)
+        return blank if self._state is None else replace(blank, initial_state=self._state.copy())
 
     def _stack(self, finals: list[list[np.ndarray]]) -> list[np.ndarray]:
         specs = self._pool.spaces.frame_specs
@@ -299,17 +243,18 @@ class Sampler:
             **{name: column(attrgetter(name)) for name in PER_STEP},
         )
 
-    def _count_episodes(self, record: Unrolls, envs: list[int]) -> list[tuple[int, Episode]]:
+    def _count_episodes(self, record: Unrolls, real: np.ndarray, envs: list[int]) -> list[tuple[int, Episode]]:
         """Advances the running return and length of `envs`, and lists the episodes that ended."""
         totals = self._returns + np.cumsum(record.rewards, axis=0, dtype=np.float64)
-        returns_before, starts = np.zeros(self._pool.size), -self._lengths
+        ages = self._lengths + np.cumsum(real, axis=0)
+        returns_before, ages_before = np.zeros_like(self._returns), np.zeros_like(self._lengths)
         ended = []
         for t, env in np.argwhere(record.terminated | record.truncated).tolist():
-            total, length = float(totals[t, env] - returns_before[env]), int(t + 1 - starts[env])
+            total, length = float(totals[t, env] - returns_before[env]), int(ages[t, env] - ages_before[env])
             ended.append((env, Episode(total, length, self._pool.env_indices[env])))
-            returns_before[env], starts[env] = totals[t, env], t + 1
+            returns_before[env], ages_before[env] = totals[t, env], ages[t, env]
         self._returns[envs] = (totals[-1] - returns_before)[envs]
-        self._lengths[envs] = (len(totals) - starts)[envs]
+        self._lengths[envs] = (ages[-1] - ages_before)[envs]
         return ended
 
     def _finish(self, sample: Sample) -> Sample:

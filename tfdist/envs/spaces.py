@@ -20,6 +20,10 @@ class ArraySpec:
     shape: tuple[int, ...]
     dtype: np.dtype
 
+    @property
+    def nbytes(self) -> int:
+        return int(np.prod(self.shape)) * self.dtype.itemsize
+
     def zeros(self, *leading: int) -> np.ndarray:
         return np.zeros((*leading, *self.shape), self.dtype)
 
@@ -149,6 +153,10 @@ class Spaces:
     def split(self, frame: Sequence[Any]) -> tuple[Any, Any]:
         """A frame as the nested observation, and the mask or None."""
         return self.observation.nest(frame), frame[-1] if self.masked else None
+
+    def join(self, observations: Any, masks: Any) -> list[Any]:
+        """The reverse of `split`."""
+        return self.observation.flatten(observations) + [masks] * self.masked
 
     def frame(self, observation: Any, mask: Any, final: bool = False) -> list[np.ndarray]:
         """Casts and checks one observation and mask. Raises ValueError. A `final` mask may allow nothing."""

@@ -33,7 +33,7 @@ class LiteRTEngine:
     def __init__(self, graph: Graph, batch: int) -> None:
         from ai_edge_litert.interpreter import Interpreter
 
-        with muffled():
+        with muffled(replay=False):
             interpreter = Interpreter(model_content=graph.litert, num_threads=1)
             by_name = {detail["name"]: detail for detail in interpreter.get_input_details()}  # LiteRT reorders them
             for name in graph.input_names:

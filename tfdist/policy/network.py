@@ -35,6 +35,8 @@ class Blueprint:
     xla: bool | None = None
     steps: int | None = None
     """The length of the run, for schedules."""
+    free_bytes: int | None = None
+    """How much memory a replay may take, if that is known."""
 
     @classmethod
     def of(cls, config: Config, spaces: Spaces) -> Blueprint:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,11 @@ CLIP = 10.0
 _EPSILON = 1e-8
 
 
-def merge_moments(count: Any, mean: Any, variance: Any, values: np.ndarray) -> tuple[Any, Any, Any]:
-    """Adds `values`, `[N, ...]`, to a running count, mean and variance (Chan, Golub and LeVeque, 1979)."""
-    total = count + len(values)
-    share, shift = len(values) / total, values.mean(0, np.float64) - mean
-    variance = (1 - share) * variance + share * values.var(0, np.float64) + share * (1 - share) * shift**2
-    return total, mean + share * shift, variance
+def merge_moments(old: Sequence[Any], new: Sequence[Any]) -> tuple[Any, Any, Any]:
+    """Joins two sets of values, each given as a count, mean and variance (Chan, Golub and LeVeque, 1979)."""
+    total = old[0] + new[0]
+    share, shift = new[0] / total, new[1] - old[1]
+    return total, old[1] + share * shift, (1 - share) * old[2] + share * new[2] + share * (1 - share) * shift**2
 
 
 class ObservationNormalizer:
@@ -50,13 +50,22 @@ class ObservationNormalizer:
                 arrays[index] = tf.clip_by_value(scaled, -CLIP, CLIP)
         return self._layout.nest(arrays)
 
+    def moments(self, observations: Any, xp: Any = tf.experimental.numpy) -> list[Any]:
+        """The mean and mean square of each leaf that is standardised. Those of several batches can be averaged."""
+        leaves = [leaf for leaf in self._layout.leaves if leaf.name in self._moments]
+        arrays = [xp.reshape(xp.asarray(leaf.pick(observations), np.float64), (-1, *leaf.shape)) for leaf in leaves]
+        return [xp.mean(power, 0) for array in arrays for power in (array, array * array)]
+
+    def merge(self, count: int, moments: Sequence[np.ndarray]) -> None:
+        for variables, mean, square in zip(self._moments.values(), moments[::2], moments[1::2], strict=True):
+            old = [variable.numpy() for variable in variables]
+            merged = merge_moments(old, (count, mean, np.maximum(square - mean**2, 0)))
+            for variable, value in zip(variables, merged, strict=True):
+                variable.assign(np.asarray(value, variable.dtype.as_numpy_dtype))
+
     def update(self, observations: Any) -> None:
-        for leaf in self._layout.leaves:
-            if variables := self._moments.get(leaf.name):
-                count, mean, variance = (variable.numpy() for variable in variables)
-                merged = merge_moments(count, mean, variance, leaf.pick(observations).reshape(-1, *leaf.shape))
-                for variable, value in zip(variables, merged, strict=True):
-                    variable.assign(np.asarray(value, variable.dtype.as_numpy_dtype))
+        first = self._layout.leaves[0]
+        self.merge(first.pick(observations).size // first.size, self.moments(observations, np))
 
 
 class RewardNormalizer:
@@ -68,7 +77,8 @@ class RewardNormalizer:
         self._carried: dict[int, float] = {}  # each env's sum at the end of its last unroll
 
     def __call__(self, batch: Experience) -> np.ndarray:
-        self._moments = merge_moments(*self._moments, self._running_sums(batch).ravel())
+        sums = self._running_sums(batch)
+        self._moments = merge_moments(self._moments, (sums.size, sums.mean(), sums.var()))
         _, mean, variance = self._moments
         # A reward that never varies has no deviation; the floor keeps it from being scaled up to the clip.
         scale = np.sqrt(max(variance, 0.01 * mean**2) + _EPSILON)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from tfdist.envs.spaces import Spaces
+from tfdist.envs.spaces import ArraySpec, Spaces
 
 Noise = tuple[tuple[str, int], ...]
 """The columns of the graph's noise input: each run's kind, and its width."""
@@ -45,6 +45,15 @@ class Graph:
     def from_files(cls, files: Mapping[str, bytes]) -> Graph:
         shape = json.loads(files["graph.json"])
         return cls(files["graph.pb"], shape["inputs"], shape["outputs"], tuple(shape["weights"]), files["graph.tflite"])
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A graph that workers run on their experience and a vector of arguments, such as a loss and its gradient."""
+
+    id: str
+    graph: Graph
+    outputs: Sequence[ArraySpec]
 
 
 @dataclass(frozen=True)

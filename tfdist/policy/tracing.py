@@ -122,7 +122,8 @@ def trace_policy(
     if inference == "tensorflow" or (inference == "auto" and not suits_litert):
         return program
     try:
-        converted = dataclasses.replace(graph, litert=to_litert(import_graph(graph)))
+        litert = to_litert(lambda: tf.lite.TFLiteConverter.from_concrete_functions([import_graph(graph)]))
+        converted = dataclasses.replace(graph, litert=litert)
         _compare_engines(program, converted, weights)
     except Exception as error:
         reason = str(error).strip().splitlines()[0][:300]
@@ -144,19 +145,15 @@ def import_graph(graph: Graph) -> Any:
     return wrapped.prune(feeds, [f"{name}:0" for name in graph.output_names])
 
 
-def to_litert(function: Any, owner: Any = None) -> bytes:
+def to_litert(make_converter: Callable[[], Any]) -> bytes:
     logger = logging.getLogger("absl")
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        with muffled():
-            try:
-                return bytes(tf.lite.TFLiteConverter.from_concrete_functions([function], owner).convert())
-            except Exception as error:
-                failure = error  # raised outside `muffled`, which would replay the converter's long report
+        with muffled(replay=False):
+            return bytes(make_converter().convert())
     finally:
         logger.setLevel(level)
-    raise failure
 
 
 def _compare_engines(program: Program, converted: Graph, weights: Sequence[np.ndarray], rows: int = 16) -> None:

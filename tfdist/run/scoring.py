@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
@@ -19,6 +20,7 @@ from tfdist.experience import Episode
 from tfdist.policy.engines import Runner
 from tfdist.run.checkpoints import Checkpoint, find_policy
 from tfdist.run.console import printable
+from tfdist.run.video import filming, rendering
 
 
 def scores(episodes: Sequence[Episode], capped: int) -> dict[str, Any]:
@@ -33,11 +35,13 @@ def scores(episodes: Sequence[Episode], capped: int) -> dict[str, Any]:
     }
 
 
-def evaluate(run: str, *, episodes: int, seed: int, env: str | None, best: bool, deterministic: bool) -> dict[str, Any]:
+def evaluate(
+    run: str, *, episodes: int, seed: int, env: str | None, best: bool, deterministic: bool, video: Path | None
+) -> dict[str, Any]:
     checkpoint = find_policy(run, best, lambda text: print(f"Warning: {printable(text)}", file=sys.stderr))
     about, factory = checkpoint.about, _env_of(checkpoint, env).resolved()
     seed_globals(np.random.default_rng(seed))
-    indices = range(min(factory.count or 1, episodes))
+    factory, indices = (rendering(factory), range(1)) if video else (factory, range(min(factory.count or 1, episodes)))
     pool = open_pool(factory, indices, [seed] * len(indices), Watchdog(about["env_timeout_seconds"]))
     with contextlib.closing(pool):
         if not pool.spaces.fits(checkpoint.program.spaces):
@@ -46,7 +50,9 @@ def evaluate(run: str, *, episodes: int, seed: int, env: str | None, best: bool,
             )
         runner = Runner(checkpoint.program, pool.size)
         runner.load(checkpoint.snapshot)
-        sample = play(pool, runner, episodes, [seed], max_steps=about["max_episode_steps"], deterministic=deterministic)
+        options = {"max_steps": about["max_episode_steps"], "deterministic": deterministic}
+        with filming(pool, video) if video else contextlib.nullcontext(lambda _: None) as on_step:
+            sample = play(pool, runner, episodes, [seed], on_step=on_step, **options)
     return {**scores(sample.episodes, sample.capped_episodes), "policy_version": checkpoint.snapshot.version}
 
 

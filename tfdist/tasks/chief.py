@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ from tfdist.config import tagged
 from tfdist.config.loading import Source, load_config
 from tfdist.config.schema import Config, ModelSettings
 from tfdist.errors import ConfigError
-from tfdist.experience import Delivery, Experience, join_columns
+from tfdist.experience import Delivery, Experience, join_columns, weighted_mean
 from tfdist.policy.policy import Policy
 from tfdist.run.events import Callback
 from tfdist.tasks.quotas import Order, Round, Stream
@@ -22,6 +22,9 @@ from tfdist.tasks.session import Session
 if TYPE_CHECKING:
     from tfdist.policy.distributions import Distribution
     from tfdist.policy.network import Blueprint, Network
+
+
+_KEPT_LOSSES = 8
 
 
 class Chief:
@@ -60,6 +63,7 @@ class Chief:
             resolved["workers"] = len(placement.tasks("worker"))
         self._session = session = Session(config.model_copy(update=resolved), placement, callbacks)
         self._stream: Stream | None = None
+        self._orders: dict[Any, Order] = {}
         try:
             session.start(algorithm, needs_directory=self._needs_directory)
             from tfdist.policy.network import Blueprint
@@ -115,14 +119,17 @@ class Chief:
 
         Without `steps`, it ends at the config's `steps`, if there is one. The sizes default to the algorithm's.
         """
-        config = self._session.config
-        length = _count("unroll_steps", unroll_steps, config.algorithm.unroll_steps)
-        size = -(-_count("batch_steps", batch_steps, config.algorithm.batch_steps) // length)
+        config, (length, size) = self._session.config, self._batch_shape(batch_steps, unroll_steps)
         wanted = config.steps and config.steps - self.steps
         if steps is not None:
             credit = min(self._credit, _count("steps", steps))
             wanted, self._credit = int(steps) - credit, self._credit - credit
         return map(joined, self._deliveries(Order(length), size, wanted))
+
+    def _batch_shape(self, batch_steps: int | None, unroll_steps: int | None) -> tuple[int, int]:
+        settings = self._session.config.algorithm
+        length = _count("unroll_steps", unroll_steps, settings.unroll_steps)
+        return length, -(-_count("batch_steps", batch_steps, settings.batch_steps) // length)
 
     def _deliveries(self, order: Order, size: int, wanted: int | None, **stream: bool) -> Iterator[list[Delivery]]:
         session = self._session
@@ -146,6 +153,45 @@ class Chief:
         for work, delivery in self._play(Order(None), count, reset_options):
             episodes.update(zip(work.tickets, delivery.experience, strict=True))
         return [episodes[ticket] for ticket in sorted(episodes)]
+
+    def gradients(
+        self,
+        loss_fn: Callable[[Experience], Any],
+        /,
+        *,
+        episodes: int | None = None,
+        batch_steps: int | None = None,
+        unroll_steps: int | None = None,
+        reset_options: Any = None,
+    ) -> tuple[list[np.ndarray], float]:
+        """The mean gradient of `loss_fn` for each of `trainable_variables`, and the mean loss, computed by the workers.
+
+            gradients, loss = chief.gradients(loss_fn, episodes=8)
+            optimizer.apply(gradients, chief.trainable_variables)
+            chief.publish()
+
+        `loss_fn` is traced once. It gets each whole episode, or each worker's share of a batch, as tensors, and
+        sees the version that was published last.
+        """
+        if (episodes is None) == (batch_steps is None) or (unroll_steps if episodes else reset_options) is not None:
+            raise ConfigError("gradients() takes episodes (and reset_options), or else batch_steps (and unroll_steps)")
+        length, size = self._batch_shape(batch_steps, unroll_steps)
+        order = self._order_for(loss_fn, None if episodes is not None else length)
+        if episodes is not None:
+            done = self._play(order, episodes, reset_options)
+        else:
+            self._session.may_sample()
+            done = self._session.collect_round(Round(order, size))
+        loss, *gradients = averaged([delivery for _, delivery in done])
+        return gradients, float(loss)
+
+    def _order_for(self, loss_fn: Callable[[Experience], Any], unroll_steps: int | None) -> Order:
+        from tfdist.policy.functions import trace_loss
+
+        if (order := self._orders.pop((loss_fn, unroll_steps), None)) is None:
+            order = Order(unroll_steps, trace_loss(loss_fn, self._network, unroll_steps))
+        self._orders = {**dict(list(self._orders.items())[-_KEPT_LOSSES:]), (loss_fn, unroll_steps): order}
+        return order
 
     def _play(self, order: Order, count: int, reset_options: Any) -> list[tuple[Any, Delivery]]:
         count = _count("the number of episodes", count)
@@ -172,7 +218,7 @@ class Chief:
             raise ConfigError(
                 f"metrics: expected a mapping of names to single numbers, but got {metrics!r:.200}"
             ) from None
-        self._session.publish(lambda: values)
+        self._session.publish(values)
 
     def close(self) -> None:
         """Evaluates if asked to, saves, and stops every process. Leaving the `with` block does this."""
@@ -191,6 +237,10 @@ class Chief:
 
 def joined(deliveries: Sequence[Delivery]) -> Experience:
     return join_columns([batch for delivery in deliveries for batch in delivery.experience])
+
+
+def averaged(deliveries: Sequence[Delivery]) -> list[np.ndarray]:
+    return weighted_mean([delivery.outputs for delivery in deliveries], [delivery.columns for delivery in deliveries])
 
 
 def _count(name: str, value: Any, default: int = 0) -> int:

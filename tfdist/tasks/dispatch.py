@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tfdist.config.schema import Config
 from tfdist.experience import Delivery
+from tfdist.policy.program import Function
 from tfdist.run.schedule import Due
-from tfdist.tasks.quotas import Function, Pass, Rotation, Round, Stream
+from tfdist.tasks.quotas import Pass, Rotation, Round, Stream
 from tfdist.tasks.roster import LOCAL, Member, Roster
 from tfdist.wire import chief_pb2 as pb
 
@@ -41,8 +41,6 @@ class Dispatch:
         self.assembled = False
         """Rounds are dealt only once the workers are all there, so that the same seed gives the same run."""
         self.version = self.snapshot_bytes = 0
-        self.arguments: Sequence[float] = ()
-        """For the order's function, if it has one."""
         self.servers: list[Any] = []
         """The parameter servers that hold `version`."""
         self.evaluations: deque[Due] = deque()
@@ -87,7 +85,7 @@ class Dispatch:
             message.episodes.reset_options.extend(source.reset_options[ticket] for ticket in work.tickets)
         if function := source.order.function:
             message.function.id = function.id
-            message.function.arguments.extend(self.arguments)
+            message.function.arguments.extend(source.order.arguments())
         return Job(message, source, work)
 
     def _evaluation_for(self, member: Member) -> Job | None:

@@ -3,23 +3,13 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from tfdist.envs.spaces import ArraySpec
 from tfdist.experience import Delivery
-from tfdist.policy.program import Graph
+from tfdist.policy.program import Function
 
 MAX_QUEUED_BYTES = 2**30
-
-
-@dataclass(frozen=True, eq=False)
-class Function:
-    """A graph that workers run on their experience, such as a loss and its gradient."""
-
-    id: str
-    graph: Graph
-    outputs: Sequence[ArraySpec]
 
 
 @dataclass(frozen=True)
@@ -29,6 +19,7 @@ class Order:
     unroll_steps: int | None
     """None asks for a whole episode."""
     function: Function | None = None
+    arguments: Callable[[], Sequence[float]] = list
 
 
 @dataclass(frozen=True)
@@ -122,6 +113,7 @@ class Stream:
     def start(self, envs: int, first: int) -> Pass | None:
         """A pass for a worker with this many envs, from env `first` on."""
         has_room = self._queued + self._in_flight < self.size * self.lag and self._queued_bytes < MAX_QUEUED_BYTES
+        has_room = has_room and not (self.each_report and self._queued)  # queueing would only make it staler
         # While the learner waits, a slow worker's promise must not keep a quick one idle.
         if not has_room and not (self.starved and not self._has_batch()):
             return None

@@ -135,12 +135,15 @@ class Session:
         self.record.count(deliveries)
         return [delivery for delivery in deliveries if not delivery.dropped]
 
-    def publish(self, update: Callable[[], Mapping[str, float]]) -> None:
+    def learn(self, update: Callable[[], Mapping[str, float]]) -> None:
         """Runs `update`, and publishes the variables that it leaves, with no interruption in between."""
-        fleet = self._running()
         with self.interrupts.deferred():
             self._half_updated = True
-            metrics = update()
+            self.publish(update())
+
+    def publish(self, metrics: Mapping[str, float]) -> None:
+        fleet = self._running()
+        with self.interrupts.deferred():
             fleet.publish(self.record.advance(metrics))
             self._half_updated = False
             fleet.count_restarts()

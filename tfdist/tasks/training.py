@@ -7,16 +7,19 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tfdist.cluster.resources import usable_cpus
+from gymnasium.spaces import Box, Discrete
+
+from tfdist.cluster.resources import free_memory, usable_cpus
 from tfdist.cluster.spec import place
-from tfdist.config.algorithms import algorithm_reference
+from tfdist.config.algorithms import BUILT_IN, algorithm_reference
 from tfdist.config.loading import Source, load_config
 from tfdist.config.schema import DEFAULT_STEPS, Config, EvaluationSettings
 from tfdist.config.values import import_object
+from tfdist.errors import ConfigError
 from tfdist.experience import Delivery
 from tfdist.run.events import Callback, Result
 from tfdist.run.summary import summarize
-from tfdist.tasks.chief import Chief, joined
+from tfdist.tasks.chief import Chief, averaged, joined
 from tfdist.tasks.quotas import Order
 
 if TYPE_CHECKING:
@@ -39,9 +42,17 @@ def with_training_defaults(config: Config) -> Config:
 
 
 def build_algorithm(config: Config, blueprint: Blueprint) -> Any:
-    settings = config.algorithm
-    blueprint = dataclasses.replace(blueprint, normalize_observations=settings.normalize_observations)
-    return import_object(algorithm_reference(settings.name))(settings, blueprint)
+    settings, actions = config.algorithm, blueprint.spaces.action
+    kinds = {"any", *(["Discrete"] if isinstance(actions.space, Discrete) else [])}
+    kinds |= {"Box"} if all(isinstance(leaf.space, Box) for leaf in actions.leaves) else set()
+    if settings.actions not in kinds:
+        suited = ", ".join(name for name, (known, _) in BUILT_IN.items() if known.actions in kinds)
+        raise ConfigError(
+            f"algorithm: {settings.name} needs {settings.actions} actions, but the env has {actions.space!s:.200}. "
+            f"These suit it: {suited}."
+        )
+    more = {"normalize_observations": settings.normalize_observations, "free_bytes": free_memory()}
+    return import_object(algorithm_reference(settings.name))(settings, dataclasses.replace(blueprint, **more))
 
 
 class Trainer(Chief):
@@ -56,17 +67,31 @@ class Trainer(Chief):
         return self._algorithm.network, self._algorithm.tracked()
 
     def run(self) -> Result:
-        session, config = self._session, self._session.config
-        settings = config.algorithm
+        session, config, algorithm = self._session, self._session.config, self._algorithm
+        stream = {"drops_stale": not algorithm.learns_from_stale, "each_report": algorithm.each_report}
         try:
-            wanted = config.steps and config.steps - self.steps
-            for deliveries in self._deliveries(Order(settings.unroll_steps), settings.unrolls, wanted):
-                session.publish(partial(self._update, deliveries))
+            order, wanted = self._order(), config.steps and config.steps - self.steps
+            for deliveries in self._deliveries(order, config.algorithm.unrolls, wanted, **stream):
+                session.learn(partial(self._update, deliveries))
         except BaseException as error:
             session.abort(error)
             raise
         return session.finish(lambda result: summarize(result, session.record.journal, config, usable_cpus()))
 
+    def _order(self) -> Order:
+        from tfdist.algorithms.base import GradientAlgorithm
+        from tfdist.policy.functions import trace_function
+
+        algorithm, length = self._algorithm, self._session.config.algorithm.unroll_steps
+        if not isinstance(algorithm, GradientAlgorithm):
+            return Order(length)
+        function = trace_function(algorithm.on_workers, self._network, length, len(algorithm.arguments(0)))
+        return Order(length, function, lambda: algorithm.arguments(self.steps))
+
     def _update(self, deliveries: Sequence[Delivery]) -> dict[str, float]:
-        step = self.steps - sum(delivery.steps for delivery in deliveries)
-        return {name: float(value) for name, value in self._algorithm.update(joined(deliveries), step).items()}
+        steps = sum(delivery.steps for delivery in deliveries)
+        if deliveries[0].outputs:
+            metrics = self._algorithm.apply(averaged(deliveries), steps, self.steps - steps)
+        else:
+            metrics = self._algorithm.update(joined(deliveries), self.steps - steps)
+        return {name: float(value) for name, value in metrics.items()}

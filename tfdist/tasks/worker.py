@@ -15,7 +15,10 @@ from tfdist.envs.factories import EnvFactory
 from tfdist.envs.pool import EnvPool
 from tfdist.envs.sampler import Sample, Sampler, open_pool, play, seed_globals
 from tfdist.envs.watchdog import Watchdog
-from tfdist.policy.engines import Runner
+from tfdist.errors import TfdistError
+from tfdist.experience import flatten, take_columns, weighted_mean
+from tfdist.policy.engines import Runner, TensorFlowEngine
+from tfdist.policy.program import Graph
 from tfdist.policy.snapshot import Snapshot
 from tfdist.tasks.link import Link, Posting
 from tfdist.tasks.ps_client import ServerLost, SnapshotVariable
@@ -102,14 +105,36 @@ class Worker:
         if work == "evaluation":
             return write_report(self._evaluate(assignment.evaluation), self._runner.version)
         if self._runner.version < assignment.policy_version:
-            self._runner.load(self._reader.read(assignment))
+            self._snapshot = self._reader.read(assignment)
+            self._runner.load(self._snapshot)
         envs = list(assignment.envs)
         if work == "unroll_steps":
             sample = self._sampler.unrolls(envs, assignment.unroll_steps)
         else:
             options = [tagged.loads(text) for text in assignment.episodes.reset_options]
             sample = self._sampler.episodes(envs, seeds=[None] * len(envs), options=options)
-        return write_report(sample, self._runner.version)
+        outputs = self._compute(assignment, sample) if assignment.HasField("function") else None
+        return write_report(sample, self._runner.version, outputs)
+
+    def _compute(self, assignment: Any, sample: Sample) -> list[np.ndarray]:
+        """The mean of the chief's function over the batch, or over each episode."""
+        function = assignment.function
+        if function.id != self._link.function_id:
+            self._function, self._link.function_id = (
+                TensorFlowEngine(Graph.from_files(function.graph.files)),
+                function.id,
+            )
+        self._function.load(self._snapshot.weights)
+        batches = [unrolls.experience(self._envs.spaces) for unrolls in sample.unrolls]
+        parts = batches if assignment.unroll_steps else [take_columns(batch, 0) for batch in batches]
+        results = [self._function.run([*flatten(part), np.float32(function.arguments)]) for part in parts]
+        outputs = weighted_mean(results, [1] * len(results))
+        if not all(np.isfinite(output).all() for output in outputs):
+            raise TfdistError(
+                f"the loss or its gradient is NaN or infinite at policy version {self._runner.version}, so it was not "
+                "sent. Lower the learning rate, or check the loss and the size of the observations and rewards."
+            )
+        return outputs
 
     def _evaluate(self, work: Any) -> Sample:
         self._runner.load(Snapshot.unpack(work.snapshot))

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tfdist.envs.sampler import PER_STEP, Unrolls
 from tfdist.envs.spaces import ArraySpec, Spaces
+from tfdist.envs.unrolls import PER_STEP, Unrolls
 from tfdist.wire.calls import BadReport
 
 _STEP_DTYPES = dict(zip(PER_STEP, map(np.dtype, ("float32", "bool", "bool", "float32", "int64")), strict=True))

@@ -54,7 +54,7 @@ def read_report(
     columns, episodes = len(env_indices), _read_episodes(report)
     if work == "unroll_steps":
         steps = columns * assignment.unroll_steps
-        _expect("episodes", len(episodes), range(steps + 1))
+        _expect("episodes", len(episodes), range(2 * steps + 1))  # a vector env may take up to twice the steps
     else:
         steps = sum(episode.steps for episode in episodes)
         _expect("episodes", len(episodes), [assignment.evaluation.episodes or columns])

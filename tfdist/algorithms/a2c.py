@@ -1,0 +1,67 @@
+"""A2C and A3C (Mnih et al., 2016): the workers compute the gradients, and the chief's one optimizer applies them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfdist.algorithms.actor_critic import ActorCritic
+from tfdist.algorithms.base import GradientAlgorithm
+from tfdist.algorithms.returns import gae
+from tfdist.config.algorithms import A2CSettings, A3CSettings
+from tfdist.experience import Experience
+from tfdist.policy.network import Blueprint
+
+_METRICS = ("policy_loss", "value_loss", "entropy")
+
+
+class A2C(GradientAlgorithm, ActorCritic):
+    """The chief waits for a whole batch, and steps once by the mean gradient."""
+
+    Settings = A2CSettings
+    settings: A2CSettings
+
+    def __init__(self, settings: A2CSettings, blueprint: Blueprint) -> None:
+        super().__init__(settings, blueprint)
+        self._step_compiled = self.compile(self.optimizer.apply)
+
+    def arguments(self, step: int) -> list[float]:
+        return [self.scheduled(step)["entropy_weight"]]
+
+    def on_workers(self, batch: Experience, arguments: Any) -> list[Any]:
+        """Every output is a mean over steps, so the workers' outputs average to those of the joined batch."""
+        with tf.GradientTape() as tape:
+            outputs = self.network.unroll(batch)
+            penalty = self.network.penalty()
+            distribution = self.network.distribution(outputs, batch.action_masks)
+            advantages = gae(
+                batch.rewards,
+                outputs.value,
+                self.next_values(batch, outputs),
+                terminated=batch.terminated,
+                truncated=batch.truncated,
+                discount=self.settings.discount,
+                gae_lambda=self.settings.gae_lambda,
+            )
+            policy_loss = -tf.reduce_mean(distribution.log_prob(batch.actions) * advantages)
+            value_loss = 0.5 * tf.reduce_mean(tf.square(outputs.value - tf.stop_gradient(outputs.value + advantages)))
+            entropy = tf.reduce_mean(distribution.entropy())
+            loss = policy_loss + self.settings.value_weight * value_loss - arguments[0] * entropy + penalty
+        metrics = tf.stack([policy_loss, value_loss, entropy])
+        return [metrics, *self.optimizer.gradients(tape, loss), *self.network.normalizer.moments(batch.observations)]
+
+    def apply(self, outputs: Sequence[np.ndarray], steps: int, step: int) -> dict[str, Any]:
+        end, learning_rate = 1 + len(self.network.trainable_variables), self.scheduled(step)["learning_rate"]
+        norm = self._step_compiled(list(outputs[1:end]), learning_rate)
+        self.network.normalizer.merge(steps, outputs[end:])
+        return {**dict(zip(_METRICS, outputs[0], strict=True)), "gradient_norm": norm, "learning_rate": learning_rate}
+
+
+class A3C(A2C):
+    """The chief applies each worker's gradient as it arrives, unless it is over `max_policy_lag` versions old."""
+
+    Settings = A3CSettings
+    each_report = True

@@ -1,0 +1,120 @@
+"""DQN (Mnih et al., 2015), with double Q-learning, a dueling head, n-step returns and prioritised replay."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfdist.algorithms.base import Adam
+from tfdist.algorithms.off_policy import OffPolicy, for_each_minibatch
+from tfdist.config.algorithms import DQNSettings
+from tfdist.experience import Experience
+from tfdist.policy.distributions import FORBIDDEN
+from tfdist.policy.network import Blueprint, Network, Outputs
+from tfdist.policy.program import Noise
+
+
+def best_legal(q_values: Any, masks: Any) -> Any:
+    return tf.argmax(q_values if masks is None else tf.where(masks, q_values, tf.float32.min), -1, tf.int32)
+
+
+class EpsilonGreedy(Network):
+    """Epsilon is one of its variables, so it reaches the workers in each snapshot."""
+
+    default_hidden, default_activation, orthogonal = (256, 256), "relu", False
+
+    def __init__(self, blueprint: Blueprint, settings: DQNSettings) -> None:
+        self.epsilon = tf.Variable(settings.epsilon.start, trainable=False, dtype=tf.float32, name="epsilon")
+        self._spread = settings.epsilon_spread
+        super().__init__(blueprint, head="dueling" if settings.dueling else "q_values")
+
+    @property
+    def variables(self) -> list[Any]:
+        return [*super().variables, self.epsilon]
+
+    def q_values(self, observations: Any, training: bool = False) -> Any:
+        return self(observations, training=training).parameters[0]["q_values"]
+
+    @property
+    def noise(self) -> Noise:
+        return (("uniform", 1), ("rank", 1), ("uniform", self.spaces.mask_size))
+
+    def act(self, outputs: Outputs, masks: Any, noise: Any) -> tuple[list[Any], Any]:
+        coin, rank, lots = noise[:, 0], noise[:, 1], noise[:, 2:]
+        epsilon = tf.convert_to_tensor(self.epsilon)
+        if self._spread:  # Ape-X (Horgan et al., 2018)
+            epsilon = tf.exp(tf.math.log(tf.maximum(epsilon, 1e-30)) * (1 + self._spread * rank))
+        greedy = best_legal(outputs.parameters[0]["q_values"], masks)
+        action = tf.where(coin > 1 - epsilon, best_legal(lots, masks), greedy)
+        legal = float(self.spaces.mask_size) if masks is None else tf.reduce_sum(tf.cast(masks, tf.float32), -1)
+        probability = epsilon / tf.maximum(legal, 1.0) + (1 - epsilon) * tf.cast(action == greedy, tf.float32)
+        return [action], tf.maximum(tf.math.log(probability), FORBIDDEN)
+
+
+class DQN(OffPolicy):
+    Settings = DQNSettings
+    settings: DQNSettings
+    network: EpsilonGreedy
+
+    def __init__(self, settings: DQNSettings, blueprint: Blueprint) -> None:
+        super().__init__(settings, blueprint, EpsilonGreedy(blueprint, settings))
+        self.optimizer = Adam(self.network.trainable_variables, settings.max_gradient_norm, epsilon=1e-8)
+        self._online = [variable for variable in self.network.model.variables if "float" in str(variable.dtype)]
+        self._target = [tf.Variable(np.asarray(variable.numpy()), trainable=False) for variable in self._online]
+        self._copy_compiled = self.compile(lambda: _assign(self._target, self._online))
+
+    def tracked(self) -> dict[str, Any]:
+        return {"optimizer": self.optimizer, "target": SimpleNamespace(variables=self._target), "replay": self.replay}
+
+    def update(self, batch: Experience, step: int) -> dict[str, Any]:
+        end, every = step + batch.rewards.size, self.settings.target_steps
+        if end // every > step // every:
+            self._copy_compiled()
+        metrics = super().update(batch, step)
+        epsilon = self.scheduled(end)["epsilon"]
+        self.network.epsilon.assign(epsilon)
+        return {**metrics, "epsilon": epsilon}
+
+    def target_q_values(self, observations: Any) -> Any:
+        """Not every model can be cloned, so the one model runs with the target's values swapped in."""
+        online = [tf.identity(tf.convert_to_tensor(variable)) for variable in self._online]
+        _assign(self._online, self._target)
+        q_values = self.network.q_values(observations)
+        with tf.control_dependencies([q_values]):
+            _assign(self._online, online)
+        return q_values
+
+    def learn(self, drawn: dict[str, Any], count: Any, now: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+        def step(minibatch: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+            targets = self.targets(minibatch)
+            with tf.GradientTape() as tape:
+                q_values = _pick(self.network.q_values(minibatch["observations"], training=True), minibatch["actions"])
+                errors = targets - q_values
+                near = tf.minimum(tf.abs(errors), 1.0)
+                loss = tf.reduce_mean(minibatch["weights"] * near * (tf.abs(errors) - near / 2))  # Huber's
+                total = loss + self.network.penalty()
+            norm = self.optimizer.apply(self.optimizer.gradients(tape, total), now["learning_rate"])
+            return {"loss": loss, "q_value": tf.reduce_mean(q_values), "gradient_norm": norm}, errors
+
+        drawn = {**drawn, "next_q_values": self.target_q_values(drawn["next_observations"])}
+        return for_each_minibatch(drawn, count, step, ("loss", "q_value", "gradient_norm"))
+
+    def targets(self, minibatch: dict[str, Any]) -> Any:
+        """With `double`, the online network chooses the next action and the target values it (van Hasselt, 2016)."""
+        valued = minibatch["next_q_values"]
+        chooser = self.network.q_values(minibatch["next_observations"]) if self.settings.double else valued
+        return minibatch["rewards"] + minibatch["discounts"] * _pick(
+            valued, best_legal(chooser, minibatch["next_masks"])
+        )
+
+
+def _pick(q_values: Any, actions: Any) -> Any:
+    return tf.reduce_sum(q_values * tf.one_hot(actions, q_values.shape[-1]), -1)
+
+
+def _assign(variables: list[Any], values: list[Any]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)

@@ -1,0 +1,94 @@
+"""What the replay algorithms share: a fixed number of gradient steps for each step that is stored."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfdist.algorithms.base import Algorithm
+from tfdist.algorithms.replay import Replay
+from tfdist.config.algorithms import ReplaySettings
+from tfdist.errors import ConfigError
+from tfdist.experience import Experience, map_nested
+from tfdist.policy.network import Blueprint, Network
+
+_CHUNK_BYTES = 2**25
+_PRIORITIZED_CHUNK = 32
+
+
+class OffPolicy(Algorithm):
+    """Gradient steps run in chunks, each one compiled loop over minibatches that were drawn beforehand."""
+
+    learns_from_stale = True
+    settings: ReplaySettings
+
+    def __init__(self, settings: ReplaySettings, blueprint: Blueprint, network: Network) -> None:
+        super().__init__(settings, blueprint)
+        if network.state_size:
+            raise ConfigError(
+                f"model: {settings.name} replays single steps, so it cannot be recurrent; use ppo or impala"
+            )
+        self.network = network
+        self.replay = Replay(blueprint.spaces, settings.replay_steps, blueprint.free_bytes, settings.priority_exponent)
+        minibatch_bytes = 2 * settings.minibatch_steps * sum(spec.nbytes for spec in blueprint.spaces.frame_specs)
+        per_batch = settings.samples_per_insert * settings.unrolls * settings.unroll_steps / settings.minibatch_steps
+        longest = _PRIORITIZED_CHUNK if settings.priority_exponent else 256  # priorities change between chunks
+        chunks = math.ceil(per_batch / max(min(_CHUNK_BYTES // minibatch_bytes, longest), 1))
+        self._chunk = math.ceil(per_batch / chunks)
+        self._learn_compiled = self.compile(self.learn)
+
+    @abstractmethod
+    def learn(self, drawn: dict[str, Any], count: Any, now: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+        """Steps on the first `count` minibatches of `drawn`. Returns metrics, and each transition's error."""
+
+    def noise(self, generator: np.random.Generator, shape: tuple[int, int]) -> Any:
+        """Random numbers that `learn` needs for each transition, as `drawn["noise"]`."""
+        return None
+
+    def gradient_steps_after(self, steps: int) -> int:
+        learning = max(steps - self.settings.learning_starts, 0)
+        return int(learning * self.settings.samples_per_insert / self.settings.minibatch_steps)
+
+    def update(self, batch: Experience, step: int) -> dict[str, Any]:
+        settings, now, generator = self.settings, self.scheduled(step), self.generator(step)
+        self.replay.add(batch)
+        self.network.normalizer.update(batch.observations)
+        due = self.gradient_steps_after(step + batch.rewards.size) - self.gradient_steps_after(step)
+        shape, metrics = (self._chunk, settings.minibatch_steps), {}
+        for done in range(0, due, self._chunk):
+            count = min(self._chunk, due - done)
+            slots, weights = self.replay.draw(generator, shape, now["priority_correction"])
+            drawn = self.replay.transitions(slots, settings.n_steps, settings.discount)
+            drawn |= {"weights": weights, "noise": self.noise(generator, shape)}
+            metrics, errors = self._learn_compiled(drawn, count, now)
+            self.replay.prioritize(slots[:count], errors.numpy()[:count])
+        return {
+            **metrics,
+            "gradient_steps": due,
+            "replay_size": self.replay.size,
+            "learning_rate": now["learning_rate"],
+        }
+
+
+def for_each_minibatch(
+    drawn: dict[str, Any],
+    count: Any,
+    step: Callable[[dict[str, Any]], tuple[dict[str, Any], Any]],
+    names: Sequence[str],
+) -> tuple[dict[str, Any], Any]:
+    """Runs `step` as one graph loop. Returns the mean of its metrics, and its errors stacked."""
+    chunk, size = drawn["rewards"].shape
+
+    def body(i: Any, sums: Any, errors: Any) -> tuple[Any, Any, Any]:
+        metrics, found = step(map_nested(lambda array: array[i], drawn))
+        errors = tf.tensor_scatter_nd_update(errors, [[i]], found[None])
+        return i + 1, sums + tf.stack([metrics[name] for name in names]), errors
+
+    start = (0, tf.zeros(len(names)), tf.zeros([chunk, size]))
+    _, sums, errors = tf.while_loop(lambda i, *_: i < count, body, start, parallel_iterations=1)
+    return dict(zip(names, tf.unstack(sums / tf.cast(count, tf.float32)), strict=True)), errors

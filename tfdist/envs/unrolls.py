@@ -1,0 +1,95 @@
+"""Experience as it is recorded and sent."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tfdist.envs.spaces import Spaces
+from tfdist.experience import Experience
+
+PER_STEP = ("rewards", "terminated", "truncated", "log_probs", "policy_versions")
+"""The fields of `Unrolls` that hold one number a step."""
+
+
+@dataclass(frozen=True)
+class Unrolls:
+    """T steps of B envs, with each frame held once."""
+
+    frames: list[np.ndarray]  # [T + 1, B, ...]; after an episode ends, the first frame of the next
+    finals: list[np.ndarray]  # [episodes ended, ...], in the row-major order of their ends
+    actions: list[np.ndarray]  # [T, B, ...]
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    log_probs: np.ndarray
+    policy_versions: np.ndarray
+    initial_state: np.ndarray | None
+    env_indices: np.ndarray
+
+    @classmethod
+    def blank(cls, spaces: Spaces, state_size: int, steps: int, env_indices: Sequence[int], version: int) -> Unrolls:
+        shape = (steps, len(env_indices))
+        return cls(
+            frames=[spec.zeros(steps + 1, shape[1]) for spec in spaces.frame_specs],
+            finals=[spec.zeros(0) for spec in spaces.frame_specs],
+            actions=[spec.zeros(*shape) for spec in spaces.action_specs],
+            rewards=np.zeros(shape, np.float32),
+            terminated=np.zeros(shape, bool),
+            truncated=np.zeros(shape, bool),
+            log_probs=np.zeros(shape, np.float32),
+            policy_versions=np.full(shape, version, np.int64),
+            initial_state=np.zeros((shape[1], state_size), np.float32) if state_size else None,
+            env_indices=np.array(env_indices, np.int64),
+        )
+
+    def without_fillers(self, real: np.ndarray, steps: int) -> Unrolls:
+        """The first `steps` rows of each column that `real` marks. A final frame follows each end."""
+        rows, columns = np.argsort(~real, axis=0, kind="stable")[:steps], np.arange(real.shape[1])
+        ends = np.nonzero((self.terminated | self.truncated)[rows, columns])
+        return replace(
+            self,
+            frames=[array[np.vstack([rows, rows[-1] + 1]), columns] for array in self.frames],
+            finals=[array[rows[ends] + 1, ends[1]] for array in self.frames],
+            actions=[array[rows, columns] for array in self.actions],
+            **{name: getattr(self, name)[rows, columns] for name in PER_STEP},
+        )
+
+    def experience(self, spaces: Spaces) -> Experience:
+        ended = self.terminated | self.truncated
+        following = [array[1:].copy() for array in self.frames]
+        for array, final in zip(following, self.finals, strict=True):
+            array[ended] = final
+        observations, masks = spaces.split([array[:-1] for array in self.frames])
+        next_observations, next_masks = spaces.split(following)
+        return Experience(
+            observations=observations,
+            actions=spaces.action.nest(self.actions),
+            rewards=self.rewards,
+            next_observations=next_observations,
+            terminated=self.terminated,
+            truncated=self.truncated,
+            log_probs=self.log_probs,
+            policy_versions=self.policy_versions,
+            action_masks=masks,
+            next_action_masks=next_masks,
+            initial_state=self.initial_state,
+            env_indices=self.env_indices,
+        )
+
+    def columns(self, keep: Sequence[int]) -> Unrolls:
+        """The columns in `keep`, which must rise."""
+        if len(keep) == self.rewards.shape[1]:
+            return self
+        kept_ends = np.isin(np.nonzero(self.terminated | self.truncated)[1], keep)
+        return replace(
+            self,
+            frames=[array[:, keep] for array in self.frames],
+            finals=[array[kept_ends] for array in self.finals],
+            actions=[array[:, keep] for array in self.actions],
+            initial_state=None if self.initial_state is None else self.initial_state[keep],
+            env_indices=self.env_indices[keep],
+            **{name: getattr(self, name)[:, keep] for name in PER_STEP},
+        )

@@ -1,0 +1,76 @@
+"""Traces a function of experience, such as a loss and its gradient, for workers to run."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfdist.envs.spaces import ArraySpec
+from tfdist.envs.unrolls import Unrolls
+from tfdist.errors import ConfigError, TfdistError
+from tfdist.experience import Experience, flatten, take_columns, unflatten
+from tfdist.policy.network import Network
+from tfdist.policy.program import Function
+from tfdist.policy.tracing import trace
+from tfdist.policy.user_models import with_autograph
+
+
+def trace_function(
+    function: Callable[[Experience, Any], Sequence[Any]], network: Network, unroll_steps: int | None, arguments: int = 0
+) -> Function:
+    """`function` takes a batch of unrolls, or with no `unroll_steps` one episode, and a vector of arguments."""
+
+    def blank(steps: int, columns: int) -> Experience:
+        batch = Unrolls.blank(network.spaces, network.state_size, steps, range(columns), 0).experience(network.spaces)
+        return batch if unroll_steps else take_columns(batch, 0)
+
+    # The sizes that may vary are those in which two examples differ.
+    template, other = blank(unroll_steps or 1, 1), blank(unroll_steps or 2, 2)
+    specs = [
+        tf.TensorSpec([a if a == b else None for a, b in zip(one.shape, two.shape, strict=True)], one.dtype)
+        for one, two in zip(flatten(template), flatten(other), strict=True)
+    ]
+    outputs: list[ArraySpec] = []
+
+    def call(*inputs: Any) -> Sequence[Any]:
+        results = function(unflatten(template, inputs[:-1]), inputs[-1])
+        shapes = ((tuple(result.shape), np.dtype(result.dtype.as_numpy_dtype)) for result in results)
+        outputs[:] = [ArraySpec(f"output {i}", *shape) for i, shape in enumerate(shapes)]
+        return results
+
+    graph = trace(call, [*specs, tf.TensorSpec([arguments])], network.variables)
+    return Function(uuid.uuid4().hex, graph, outputs)
+
+
+def dense_gradients(tape: Any, loss: Any, variables: Sequence[Any]) -> list[Any]:
+    """Zeros for a variable that the loss does not depend on."""
+    pairs = zip(tape.gradient(loss, variables), variables, strict=True)
+    return [
+        tf.zeros(variable.shape, variable.dtype) if gradient is None else tf.ensure_shape(gradient, variable.shape)
+        for gradient, variable in pairs
+    ]
+
+
+def trace_loss(loss_fn: Callable[[Experience], Any], network: Network, unroll_steps: int | None) -> Function:
+    """The outputs are the loss, and its gradient for each trainable variable."""
+
+    def loss_and_gradients(experience: Experience, _: Any) -> list[Any]:
+        with tf.GradientTape() as tape:
+            loss = with_autograph(loss_fn)(experience)
+        if not tf.is_tensor(loss) or loss.shape.rank != 0:
+            raise ConfigError(f"loss_fn must return one number as a tensor, not {loss!r:.100}; use tf.reduce_mean")
+        return [loss, *dense_gradients(tape, loss, network.trainable_variables)]
+
+    try:
+        return trace_function(loss_and_gradients, network, unroll_steps)
+    except TfdistError:
+        raise
+    except Exception as error:
+        raise ConfigError(
+            "loss_fn cannot be traced. Workers run it as a graph on tensors, so use only TensorFlow ops, "
+            f"chief.model, chief.distribution and tfdist.returns.\n{type(error).__name__}: {error}"
+        ) from error
