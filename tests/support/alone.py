@@ -7,7 +7,7 @@ from processes import ROOT
 
 from tfdist.config.loading import load_config
 from tfdist.envs.factories import EnvFactory
-from tfdist.envs.sampler import Sampler, open_pool, play
+from tfdist.envs.sampler import Decisions, Sampler, open_pool, play
 from tfdist.envs.watchdog import Watchdog
 from tfdist.policy.engines import Runner
 from tfdist.policy.policy import Policy
@@ -18,6 +18,25 @@ from tfdist.tasks.training import build_algorithm
 def pool_of(env, count=1, **settings):
     factory = EnvFactory.for_training(load_config({"env": env, **settings}))
     return open_pool(EnvFactory.from_pickle(factory.pickled()), range(count), range(count), Watchdog())
+
+
+class AlwaysFirst:
+    """A policy that needs no TensorFlow."""
+
+    version = state_size = 0
+
+    def noise(self, generator, steps):
+        return np.zeros(steps)
+
+    def act(self, frame, state, noise):
+        zeros = np.zeros(len(frame[0]), np.int32)
+        return Decisions([zeros], [zeros], np.float32(zeros), None)
+
+
+def unroll(env, steps, count=1, **settings):
+    pool = pool_of(env, count, **settings)
+    sample = Sampler(pool, AlwaysFirst(), np.random.default_rng(0)).unrolls(range(count), steps)
+    return sample.unrolls[0].experience(pool.spaces)
 
 
 class Alone:

@@ -122,3 +122,49 @@ class Noisy(Match):
 class Endless(Match):
     def step(self, action):
         return self._cue(), 1.0, False, False, {}
+
+
+class Push(Match):
+    """The best action is the cue's own value, and 3 in the second dimension."""
+
+    action_space = Box(np.float32([-2, 0]), np.float32([2, 4]))
+
+    def step(self, action):
+        reward = 1 - np.abs(action - [2 * self.cue - 1, 3]).mean()
+        observation, _, *rest = super().step(0)
+        return observation, reward, *rest
+
+
+class Recall(gymnasium.Env):
+    """Shows a cue, then two blanks, and pays 1 for naming it. Action 2 is illegal at the end."""
+
+    observation_space, action_space = Box(-1, 1, (2,)), Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.age, self.cue = 0, self.np_random.integers(2)
+        return [2 * self.cue - 1, 0], {"action_mask": [1, 1, 1]}
+
+    def step(self, action):
+        self.age += 1
+        assert not (self.age == 3 and action == 2)
+        over = self.age == 3
+        return [0, self.age / 3], float(over and action == self.cue), over, False, {"action_mask": [1, 1, self.age < 2]}
+
+
+class Cued(gymnasium.Env):
+    """One step: shows one of two observations, and pays for nearness to the action that goes with it."""
+
+    def __init__(self, observation_space, observations, action_space, actions):
+        self.observation_space, self.action_space = observation_space, action_space
+        self.observations, self.actions = observations, actions
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue = self.np_random.integers(2)
+        return self.observations[self.cue], {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        given, best = (gymnasium.spaces.flatten(self.action_space, one) for one in (action, self.actions[self.cue]))
+        return self.observations[self.cue], -np.abs(np.float64(given) - best).sum(), True, False, {}

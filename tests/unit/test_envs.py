@@ -1,33 +1,14 @@
 import numpy as np
 import pytest
 import toys
-from alone import pool_of
+from alone import AlwaysFirst, pool_of, unroll
 from gymnasium.spaces import Box, Dict, Discrete
 
 import tfdist
-from tfdist.envs.sampler import Decisions, Sampler, play
+from tfdist.envs.sampler import Sampler, play
 
 LINE = Box(-np.inf, np.inf, (2,))
 GOOD = (np.zeros(2, np.float32), 0.0, False, False, {})
-
-
-class AlwaysFirst:
-    """A policy that needs no TensorFlow."""
-
-    version = state_size = 0
-
-    def noise(self, generator, steps):
-        return np.zeros(steps)
-
-    def act(self, frame, state, noise):
-        zeros = np.zeros(len(frame[0]), np.int32)
-        return Decisions([zeros], [zeros], np.float32(zeros), None)
-
-
-def unroll(env, steps, count=1):
-    pool = pool_of(env, count)
-    sample = Sampler(pool, AlwaysFirst(), np.random.default_rng(0)).unrolls(range(count), steps)
-    return sample.unrolls[0].experience(pool.spaces)
 
 
 @pytest.mark.parametrize(

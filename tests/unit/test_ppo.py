@@ -3,20 +3,12 @@ import oracles
 import pytest
 import toys
 from alone import Alone
-from gymnasium.spaces import Box
 
 SMALL = {"name": "ppo", "batch_steps": 64, "unroll_steps": 8, "minibatch_steps": 32, "epochs": 4}
 FOR_VALUES = {**SMALL, "discount": 0.8, "normalize_rewards": False, "learning_rate": 0.01, "max_gradient_norm": 0}
 
 
-class Push(toys.Match):
-    action_space = Box(np.float32([-1, 0]), np.float32([1, 4]))
-
-    def step(self, action):
-        return super().step(action[0] > 0)
-
-
-@pytest.mark.parametrize("env", [toys.Match, Push])
+@pytest.mark.parametrize("env", [toys.Match, toys.Push])
 def test_the_loss_matches_the_paper(env):
     run = Alone(env, algorithm={**SMALL, "value_clip": 0.3, "value_weight": 0.7})
     batch, generator = run.batch(), np.random.default_rng(0)
@@ -68,7 +60,7 @@ def test_a_truncation_bootstraps_from_the_true_final_observation_and_not_the_nex
 
 def test_before_any_step_the_learner_agrees_with_the_litert_actor_even_with_a_normaliser():
     settings = {**SMALL, "learning_rate": 0, "normalize_observations": True}
-    run = Alone(Push, algorithm=settings, inference="litert")
+    run = Alone(toys.Push, algorithm=settings, inference="litert")
     seen = []
     for _ in range(3):
         seen.append(run.batch())

@@ -1,0 +1,42 @@
+import pytest
+import toys
+
+import tfdist
+
+QUICK = {"env": toys.Match, "model": {"hidden": [8]}, "xla": False, "evaluation": False, "progress": False}
+
+
+class Metrics(tfdist.Callback):
+    def __init__(self):
+        self.updates = []
+
+    def on_update(self, update):
+        self.updates.append(update)
+
+
+def test_dqn_makes_the_same_gradient_steps_with_1_worker_and_with_8(tmp_path):
+    settings = {"name": "dqn", "learning_starts": 300, "samples_per_insert": 3, "minibatch_steps": 32}
+    counts = []
+    for workers in (1, 8):
+        log = Metrics()
+        tfdist.train(
+            QUICK, algorithm=settings, steps=2560, workers=workers, directory=tmp_path / str(workers), callbacks=[log]
+        )
+        counts.append([(update.steps, update.metrics["gradient_steps"]) for update in log.updates])
+    assert counts[0] == counts[1]
+    assert sum(count for _, count in counts[0]) == (2560 - 300) * 3 // 32
+
+
+def test_a3c_applies_each_workers_gradient_and_stop_at_return_ends_it(tmp_path):
+    log, settings = Metrics(), {"name": "a3c", "learning_rate": 0.03, "discount": 0, "normalize_observations": True}
+    more = {"workers": 2, "max_policy_lag": 3, "stop_at_return": 4.9, "directory": tmp_path, "callbacks": [log]}
+    result = tfdist.train(QUICK, algorithm=settings, **more)
+    assert result.steps < 50_000
+    assert [update.steps for update in log.updates[:3]] == [128, 256, 384]
+    assert [result.policy.act([cue]) for cue in (-1, 1)] == [0, 1]
+
+
+@pytest.mark.slow
+def test_an_algorithm_of_the_users_own_trains_by_name(tmp_path):
+    result = tfdist.train(QUICK, algorithm="own_algorithm:Reinforce", steps=5000, directory=tmp_path)
+    assert [result.policy.act([cue]) for cue in (-1, 1)] == [0, 1]

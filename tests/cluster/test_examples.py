@@ -1,0 +1,13 @@
+import pytest
+from examples import CHECKS, run_example
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_the_example_learns(name, tmp_path):
+    run_example(name, "exec" if name == "card_game" else "fork", tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CHECKS)
+def test_the_example_learns_with_the_other_start_method(name, tmp_path):
+    run_example(name, "fork" if name == "card_game" else "exec", tmp_path)

@@ -1,0 +1,47 @@
+"""Runs the scripts in docs/examples, and says what each must print."""
+
+import re
+import sys
+
+from processes import ROOT, Command
+
+
+def numbers(pattern, output):
+    return [float(number) for number in re.findall(pattern, output)]
+
+
+def check_custom_env(output):
+    cold, warm = numbers(r"with ([\d.]+) kW", output)
+    assert 5 >= cold > warm + 1 >= 1
+
+
+def check_existing_model(output):
+    assert len(numbers(r"Before: ([\d.]+)", output)) == 1, "with no __main__ guard, the top level runs once"
+    assert numbers(r"After: ([\d.]+)", output)[0] > 0.8
+
+
+def check_reinforce(output):
+    assert numbers(r"Round \d+: return (\d+)", output)[-1] >= 400
+    assert len((ROOT / "docs/examples/reinforce.py").read_text().splitlines()) < 40
+
+
+def check_validation(output):
+    assert 150 <= max(numbers(r"episodes: (\d+)", output)) <= 200
+    assert numbers(r"Stopped at step (\d+)", output)[0] < 100_000
+
+
+def check_card_game(output):
+    assert numbers(r"takes ([\d.]+) tricks", output)[0] > 2.4
+
+
+CHECKS = {name.removeprefix("check_"): check for name, check in dict(globals()).items() if name.startswith("check_")}
+
+
+def run_example(name, start_method, folder):
+    source = (ROOT / f"docs/examples/{name}.py").read_text()
+    source, calls = re.subn(r"tfdist\.(train|Chief)\(", rf'\g<0>start_method="{start_method}", ', source)
+    assert calls == 1
+    (folder / "example.py").write_text(source)
+    with Command([sys.executable, "example.py"], folder) as command:
+        CHECKS[name](command.succeeds(300))
+        command.leaves_nothing()

@@ -1,0 +1,99 @@
+import threading
+
+import dm_env
+import gymnasium
+import numpy as np
+import pytest
+import toys
+from alone import AlwaysFirst, pool_of, unroll
+from dm_env import specs
+from gymnasium.spaces import Box, Discrete
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+
+import tfdist
+from tfdist.envs.sampler import Sampler, play
+
+
+@pytest.mark.parametrize("env", [toys.Steady(), [toys.Steady()] * 3, toys.Steady, "toys:Steady"])
+def test_each_env_is_an_independent_copy(env):
+    assert unroll(env, 2, count=3).next_observations[..., 0].tolist() == [[0.25] * 3, [0.5] * 3]
+
+
+def test_an_instance_that_cannot_be_copied_names_the_attribute_and_the_factory_form():
+    env = toys.Steady()
+    env.guard = threading.Lock()
+    with pytest.raises(tfdist.ConfigError, match=r"Steady\.guard cannot be copied.*env=lambda: Steady\(\.\.\.\)"):
+        pool_of(gymnasium.wrappers.TimeLimit(env, 5))
+
+
+def test_wrappers_come_from_the_config():
+    wrappers = ["RecordEpisodeStatistics", {"name": "FrameStackObservation", "kwargs": {"stack_size": 3}}]
+    assert pool_of("CartPole-v1", env_wrappers=wrappers).frame[0].shape == (1, 3, 4)
+
+
+def test_a_multi_agent_env_is_refused_by_name():
+    with pytest.raises(tfdist.ConfigError, match="Team is a multi-agent env"):
+        pool_of(type("Team", (toys.Steady,), {"possible_agents": ["a", "b"]}))
+
+
+class OldGym:
+    observation_space, action_space = Box(0, 9, (1,)), Discrete(2)
+    episodes = 0
+
+    def reset(self):
+        self.episodes += 1
+        return np.zeros(1)
+
+    def step(self, action):
+        return np.ones(1), 1.0, True, {"TimeLimit.truncated": self.episodes == 1}
+
+
+class DeepMind(dm_env.Environment):
+    episodes = 0
+
+    def observation_spec(self):
+        return specs.Array((1,), np.float64)
+
+    def action_spec(self):
+        return specs.DiscreteArray(2)
+
+    def reset(self):
+        self.episodes += 1
+        return dm_env.restart(np.zeros(1))
+
+    def step(self, action):
+        self.action_spec().validate(action)
+        return (dm_env.truncation if self.episodes == 1 else dm_env.termination)(1.0, np.ones(1))
+
+
+@pytest.mark.parametrize("env", [OldGym, DeepMind])
+def test_other_kinds_of_env_are_adapted_with_truncation_kept_apart(env):
+    batch = unroll(env, 2)
+    assert (batch.truncated.ravel().tolist(), batch.terminated.ravel().tolist()) == ([True, False], [False, True])
+    assert (batch.observations.ravel().tolist(), batch.next_observations.ravel().tolist()) == ([0, 0], [1, 1])
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_a_vector_env_gives_what_single_envs_do_in_each_mode_of_resetting(mode):
+    singles = [toys.Steady(1), toys.Steady(3, "truncated"), toys.Steady(50)]
+
+    def vector(num_envs):
+        return SyncVectorEnv([lambda env=env: env for env in singles[:num_envs]], autoreset_mode=mode)
+
+    found, expected = unroll(vector, 7, 3, vector_env=True), unroll(singles, 7, 3)
+    for field in ("observations", "next_observations", "rewards", "terminated", "truncated"):
+        np.testing.assert_array_equal(getattr(found, field), getattr(expected, field), err_msg=field)
+    pool = pool_of(vector, 3, vector_env=True)
+    sampler = Sampler(pool, AlwaysFirst(), np.random.default_rng(0))
+    ended = {(e.env_index, e.steps, e.total_reward) for _ in range(3) for e in sampler.unrolls(range(3), 4).episodes}
+    assert ended == {(0, 1, 1), (1, 3, 3)}
+    whole = sampler.episodes([0, 1], seeds=[0, 0], options=[None, None]).unrolls
+    assert [one.experience(pool.spaces).next_observations[-1].item() for one in whole] == [1, 1]
+
+
+def test_cartpoles_native_vector_env_yields_no_filler_steps():
+    batch = unroll("CartPole-v1", 40, 4, vector_env=True)
+    assert batch.terminated.sum() >= 8
+    assert (batch.rewards == 1).all()
+    assert (np.abs(batch.observations[1:][batch.terminated[:-1]]) <= 0.05).all()
+    assert len(play(pool_of("CartPole-v1", 4, vector_env=True), AlwaysFirst(), 10, [0]).episodes) == 10
