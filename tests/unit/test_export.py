@@ -24,8 +24,10 @@ from ai_edge_litert.interpreter import Interpreter
 for name in ("mixed", "recurrent"):
     given = dict(np.load(f"{name}-in.npz"))
     model = tf.saved_model.load(name)
-    runners = {"savedmodel": lambda **inputs: model.signatures["serving_default"](**{k: tf.constant(v) for k, v in inputs.items()}),
-               "litert": Interpreter(f"{name}.tflite").get_signature_runner()}
+    runners = {
+        "savedmodel": lambda **inputs: model.signatures["serving_default"](**inputs),
+        "litert": Interpreter(f"{name}.tflite").get_signature_runner(),
+    }
     for kind, run in runners.items():
         if name == "mixed":
             found = run(**given)

@@ -93,8 +93,8 @@ class DQN(OffPolicy):
             with tf.GradientTape() as tape:
                 q_values = _pick(self.network.q_values(minibatch["observations"], training=True), minibatch["actions"])
                 errors = targets - q_values
-                near = tf.minimum(tf.abs(errors), 1.0)
-                loss = tf.reduce_mean(minibatch["weights"] * near * (tf.abs(errors) - near / 2))  # Huber's
+                # Not Huber's loss: it mutes the rare terminations that hold the values down, and they diverge.
+                loss = 0.5 * tf.reduce_mean(minibatch["weights"] * tf.square(errors))
                 total = loss + self.network.penalty()
             norm = self.optimizer.apply(self.optimizer.gradients(tape, total), now["learning_rate"])
             return {"loss": loss, "q_value": tf.reduce_mean(q_values), "gradient_norm": norm}, errors
