@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tfdist import returns
     from tfdist.config.schema import Config
     from tfdist.experience import Experience
+    from tfdist.live.agent import Agent, Decision
     from tfdist.policy.policy import Policy
     from tfdist.run.checkpoints import load_policy
     from tfdist.run.events import Callback, Evaluation, Result
@@ -21,11 +22,13 @@ if TYPE_CHECKING:
     from tfdist.tasks.training import train
 
 __all__ = [
+    "Agent",
     "Callback",
     "Chief",
     "ClusterError",
     "Config",
     "ConfigError",
+    "Decision",
     "EnvError",
     "Evaluation",
     "Experience",
@@ -40,6 +43,8 @@ __all__ = [
 
 # Imported at first use, so that `import tfdist` is quick.
 _HOMES = {
+    "Agent": "live.agent",
+    "Decision": "live.agent",
     "Callback": "run.events",
     "Chief": "tasks.chief",
     "Config": "config.schema",

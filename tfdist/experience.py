@@ -8,6 +8,9 @@ from typing import Any
 
 import numpy as np
 
+NOT_SAMPLED = -1
+"""The policy version of a live agent's action that came from its fallback, or was greedy."""
+
 
 def map_nested(function: Callable[..., Any], first: Any, *others: Any) -> Any:
     """Applies `function` to the arrays of equally nested dicts and tuples. None stays None."""
@@ -60,6 +63,11 @@ def _map_columns(function: Callable[..., Any], *batches: Experience) -> Experien
         parts = (getattr(batch, name) for batch in batches)
         fields[name] = map_nested(lambda *arrays, axis=axis: function(axis, *arrays), *parts)
     return Experience(**fields)
+
+
+def map_rows(function: Callable[..., Any], *batches: Experience) -> Experience:
+    """Applies `function` to the arrays that have a row for each step."""
+    return _map_columns(lambda axis, *arrays: function(*arrays) if axis else arrays[0], *batches)
 
 
 def flatten(batch: Experience) -> list[Any]:

@@ -75,7 +75,7 @@ def test_the_sac_log_probability_is_the_slope_of_the_cumulative_distribution(tf)
 
 
 def test_dqn_values_a_time_limit_as_endless_and_uses_the_target_network_without_disturbing_the_online_one():
-    settings = {**REPLAY, "name": "dqn", "target_steps": 64, "learning_rate": 0.005, "n_steps": 2, "epsilon": 1}
+    settings = {**REPLAY, "name": "dqn", "target_steps": 64, "learning_rate": 0.02, "n_steps": 2, "epsilon": 1}
     run = Alone(lambda: toys.Steady(3, "truncated", visible=False), algorithm=settings, model={"hidden": [8]}, xla=True)
     probe = np.zeros((1, 1), np.float32)
     first = run.network.q_values(probe).numpy()

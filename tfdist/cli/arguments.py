@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tfdist.errors import ConfigError
@@ -18,15 +21,15 @@ def add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("settings", nargs="*", metavar="key=value", help="overrides, such as algorithm.epochs=4")
 
 
-def read_config(arguments: argparse.Namespace, defaults: Mapping[str, Any] | None = None) -> Config:
+def read_config(arguments: argparse.Namespace, env_is_optional: bool = False) -> Config:
     from tfdist.config.loading import load_config
 
     path, settings = arguments.config, list(arguments.settings)
     if path is not None and "=" in path and not os.path.isfile(path):
         path, settings = None, [path, *settings]
-    if path is None and not settings and defaults is None:
+    if path is None and not settings and not env_is_optional:
         raise ConfigError("give a config file, or at least an env: env=CartPole-v1")
-    return load_config(path, settings, defaults=defaults)
+    return load_config(path, settings, env_is_optional=env_is_optional)
 
 
 def at_least(lowest: int) -> Callable[[str], int]:
@@ -38,10 +41,36 @@ def at_least(lowest: int) -> Callable[[str], int]:
     return read
 
 
-def read_address(text: str) -> str:
-    from tfdist.config.schema import join_address, split_address
+def own_settings(words: Sequence[str]) -> Config:
+    """For a command that talks to a chief, and needs no env of its own."""
+    from tfdist.config.loading import load_config
 
+    return load_config(None, words, env_is_optional=True)
+
+
+def add_run_or_address(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN_OR_ADDRESS", help="a run directory, or its chief's HOST:PORT")
+    parser.add_argument("settings", nargs="*", metavar="key=value", help="such as security.token_file=FILE")
+
+
+def is_address(arguments: argparse.Namespace) -> bool:
+    return ":" in arguments.run and not os.path.exists(arguments.run)
+
+
+def stored_status(directory: Path) -> dict[str, Any]:
     try:
-        return join_address(*split_address(text))
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
+        return json.loads((directory / "status.json").read_bytes())
+    except (OSError, ValueError):
+        if (directory / "run.json").exists():
+            raise ConfigError(f"{directory} has not started training; see {directory / 'logs' / 'chief.log'}") from None
+        raise ConfigError(f"{directory} is not a run directory; give the `directory` of a run, or HOST:PORT") from None
+
+
+def call_chief(arguments: argparse.Namespace, name: str, request: Any) -> Any:
+    from tfdist.config.schema import read_address
+    from tfdist.wire.client import Client
+    from tfdist.wire.credentials import Credentials
+
+    address = read_address(arguments.run) if is_address(arguments) else stored_status(Path(arguments.run))["address"]
+    with contextlib.closing(Client(address, Credentials.of(own_settings(arguments.settings).security))) as client:
+        return client.call(name, request, timeout=20)

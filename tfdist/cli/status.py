@@ -8,47 +8,29 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tfdist.cli.arguments import read_address
-from tfdist.errors import ConfigError
+from tfdist.cli.arguments import add_run_or_address, call_chief, is_address, stored_status
 
 _STALE_SECONDS = 15
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN_OR_ADDRESS", help="a run directory, or its chief's HOST:PORT")
+    add_run_or_address(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    is_address = ":" in arguments.run and not Path(arguments.run).exists()
-    status = _ask(read_address(arguments.run)) if is_address else _read(Path(arguments.run))
+    if is_address(arguments):
+        from tfdist.wire import chief_pb2 as pb
+
+        status = json.loads(call_chief(arguments, "Status", pb.StatusRequest()).json)
+    else:
+        status = stored_status(Path(arguments.run))
+        if status["state"] in ("starting", "running") and time.time() - status["time"] > _STALE_SECONDS:
+            status["state"] = "lost"  # its chief was killed, or is frozen
     if arguments.json:
         print(json.dumps(status))
     else:
         _show(status)
-
-
-def _ask(address: str) -> dict[str, Any]:
-    from tfdist.wire import chief_pb2 as pb
-    from tfdist.wire.client import Client
-
-    client = Client(address)
-    try:
-        return json.loads(client.call("Status", pb.StatusRequest(), timeout=5).json)
-    finally:
-        client.close()
-
-
-def _read(directory: Path) -> dict[str, Any]:
-    try:
-        status = json.loads((directory / "status.json").read_bytes())
-    except (OSError, ValueError):
-        if (directory / "run.json").exists():
-            raise ConfigError(f"{directory} has not started training; see {directory / 'logs' / 'chief.log'}") from None
-        raise ConfigError(f"{directory} is not a run directory; give the `directory` of a run, or HOST:PORT") from None
-    if status["state"] in ("starting", "running") and time.time() - status["time"] > _STALE_SECONDS:
-        status["state"] = "lost"  # its chief was killed, or is frozen
-    return status
 
 
 def _show(status: dict[str, Any]) -> None:

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from tfdist.cluster.tf_config import find_role
 
-    config = read_config(arguments, defaults={"env": "from the chief"})
+    config = read_config(arguments, env_is_optional=True)
     task, cluster = find_role(os.environ.get("TF_CONFIG"), config.cluster, arguments.job, arguments.index)
     if task.job == "chief":
         from tfdist.tasks.training import Trainer

@@ -6,7 +6,7 @@ import argparse
 import socket
 import uuid
 
-from tfdist.cli.arguments import at_least, read_address
+from tfdist.cli.arguments import at_least, own_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,10 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from tfdist.cluster.spec import Task
-    from tfdist.config.loading import load_config
+    from tfdist.config.schema import read_address
     from tfdist.tasks.host import host
 
     address = read_address(arguments.address)
-    config = load_config(None, arguments.settings, defaults={"env": "from the chief"})
+    config = own_settings(arguments.settings)
     label = f"worker-{socket.gethostname()[:60]}-{uuid.uuid4().hex[:6]}"
     host([Task("worker", process=process, label=label) for process in range(arguments.processes)], address, config)

@@ -19,9 +19,6 @@ from tfdist.errors import ConfigError, EnvError, TfdistError
 
 Kind = Literal["crashed", "failed", "unfit"]
 
-CLOSING_SECONDS = 3
-"""How long a task may take to close its envs."""
-
 _PR_SET_PDEATHSIG = 1
 _MARK = "\0"
 
@@ -32,6 +29,8 @@ class Child:
     target: str
     """A function, as `module:name`, of `argument`, the file for stack dumps, and an `ExitStack` for clean-up."""
     argument: Any
+    closing_seconds: int = 3
+    """How long it may take to end, once it is asked to."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ def live(child: Child, last_words: str, log: str | None, parent: int) -> NoRetur
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             if hasattr(signal, "alarm"):
                 signal.signal(signal.SIGALRM, signal.SIG_DFL)
-                signal.alarm(CLOSING_SECONDS)
+                signal.alarm(child.closing_seconds)
     finally:
         with contextlib.suppress(Exception):
             sys.stdout.flush()

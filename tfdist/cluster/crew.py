@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from tfdist.cluster import supervisor
-from tfdist.cluster.child import CLOSING_SECONDS, Child, Exit
+from tfdist.cluster.child import Child, Exit
 from tfdist.errors import ConfigError
 
 _ENVIRONMENT = {
@@ -39,18 +39,20 @@ class Crew:
         start_method: str | None,
         logs: Path | None,
         frozen_seconds: float,
+        learner: bool = False,
     ) -> None:
+        """A `learner` keeps the GPU and its threads."""
         if start_method == "fork" and not hasattr(os, "fork"):
             raise ConfigError("start_method: this system cannot fork; set start_method=exec")
         fork = start_method == "fork" or (start_method is None and sys.platform == "linux")
         plan = supervisor.Plan(tuple(children), fork, logs and str(logs), frozen_seconds)  # type: ignore[arg-type]
         path = json.dumps([os.path.abspath(entry) for entry in sys.path])
-        self._closing = False
+        self._closing, self._closing_seconds = False, plan.closing_seconds
         self._process: Any = subprocess.Popen(
             supervisor.python_command(supervisor.__name__),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={"GRPC_VERBOSITY": "NONE", **os.environ, **_ENVIRONMENT, "TFDIST_PATH": path},
+            env={"GRPC_VERBOSITY": "NONE", **os.environ, **({} if learner else _ENVIRONMENT), "TFDIST_PATH": path},
             start_new_session=True,  # Ctrl-C goes to the parent alone, which saves before it stops them
         )
         self._listener = threading.Thread(target=self._listen, args=(plan, on_exit), name="tfdist-crew", daemon=True)
@@ -71,7 +73,7 @@ class Crew:
         self._closing = True
         self._process.terminate()
         try:
-            self._process.wait(2 * CLOSING_SECONDS + 1)
+            self._process.wait(2 * self._closing_seconds + 1)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()

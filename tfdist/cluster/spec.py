@@ -72,7 +72,9 @@ def place(config: Config, *, start_loopback_tasks: bool = False) -> Placement:
                 task = Task(job, index, process, address if job == "ps" else None)
                 found.append((task, start_loopback_tasks and is_loopback(address)))
 
-    if cluster.worker is None:
+    if config.env is None:
+        pass  # live agents bring the experience
+    elif cluster.worker is None:
         wanted = listed or config.algorithm.unrolls
         workers = config.workers or min(usable_cpus(), wanted)
         if listed and config.envs_per_worker:
@@ -80,7 +82,7 @@ def place(config: Config, *, start_loopback_tasks: bool = False) -> Placement:
         found += [(Task("worker", index), True) for index in range(workers)]
     else:
         add_listed("worker", config.worker_processes)
-    workers = len(found) or config.workers or 1
+    workers = len(found) or (config.workers or 1) * config.worker_processes
     each = -(-listed // workers) if listed else min(-(-config.algorithm.unrolls // workers), _MOST_DEFAULT_ENVS)
     each = config.envs_per_worker or each
     envs = {task: max(len(range(i, listed, workers)), 1) if listed else each for i, (task, _) in enumerate(found)}

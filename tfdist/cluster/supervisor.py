@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from tfdist.cluster import child as child_process
-from tfdist.cluster.child import CLOSING_SECONDS, Child, Exit
+from tfdist.cluster.child import Child, Exit
 from tfdist.quiet import import_tensorflow
 
 _POLL_SECONDS = 0.02
@@ -37,6 +37,10 @@ class Plan:
     logs: str | None
     """A folder for the children's output. With none, it goes to standard error."""
     frozen_seconds: float
+
+    @property
+    def closing_seconds(self) -> int:
+        return max(child.closing_seconds for child in self.children)
 
 
 def python_command(module: str) -> list[str]:
@@ -151,7 +155,7 @@ class _Supervisor:
         for end in (_Process.terminate, _Process.kill):
             for process in self._running:
                 end(process)
-            deadline = time.monotonic() + CLOSING_SECONDS
+            deadline = time.monotonic() + self._plan.closing_seconds
             while self._running and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)
                 self._reap()

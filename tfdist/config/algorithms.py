@@ -29,6 +29,7 @@ class AlgorithmSettings(Section):
     default_policy_lag: ClassVar[int] = 0
     actions: ClassVar[str] = "any"
     """The action spaces that it suits: any, Discrete, or Box."""
+    needs_workers: ClassVar[bool] = False
 
     name: str
     """Which algorithm."""
@@ -100,6 +101,8 @@ class ImpalaSettings(ActorCriticSettings):
 
 
 class A2CSettings(ActorCriticSettings):
+    needs_workers: ClassVar[bool] = True
+
     name: str = "a2c"
     batch_steps: Count = 256
     unroll_steps: Count = 16

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 from ruamel.yaml import YAML
+from ruamel.yaml.representer import SafeRepresenter
 
 from tfdist.config import schema
 from tfdist.config.algorithms import AlgorithmSettings, settings_class
@@ -25,6 +28,7 @@ SECTIONS: dict[str, type[Section]] = {
     "evaluation": schema.EvaluationSettings,
     "checkpoints": schema.CheckpointSettings,
     "timeouts": schema.TimeoutSettings,
+    "security": schema.SecuritySettings,
     "cluster": schema.ClusterSettings,
     "env_wrappers": schema.WrapperSettings,
 }
@@ -34,7 +38,7 @@ def load_config(
     source: Source = None,
     overrides: Sequence[str] = (),
     keywords: Mapping[str, Any] | None = None,
-    defaults: Mapping[str, Any] | None = None,
+    env_is_optional: bool = False,
 ) -> Config:
     """Applies `key=value` overrides, then Python keywords, to a file, mapping or `Config`."""
     if isinstance(source, str | os.PathLike):
@@ -44,9 +48,11 @@ def load_config(
     else:
         raise ConfigError(f"a config is a path, a mapping or a tfdist.Config; pass {source!r} as env=...")
     layers = [first, *map(read_override, overrides), Layer(dict(keywords or {}), "keyword")]
-    data = dict(defaults or {})
+    data: dict[str, Any] = {}
     for layer in layers:
         data = _merge(data, layer.data, ())
+    if env_is_optional and not any(data.get(key) for key in ("env", "action_space")):
+        data["env"] = "the chief's"
     try:
         return Config.model_validate(data)
     except ValidationError as error:
@@ -61,13 +67,17 @@ def _given(value: Any) -> Any:
     return {key: getattr(value, key) for key in keys}
 
 
+def _is_space(value: Any) -> bool:
+    return any(kind.__module__ == "gymnasium.spaces.space" for kind in type(value).__mro__)
+
+
 def _merge(base: Any, update: Any, path: KeyPath) -> Any:
     base, update = _given(base), _given(update)
     if path == ("algorithm",) and isinstance(update, str):
         update = {"name": update}
-    if not isinstance(update, Mapping):
+    if not isinstance(update, Mapping) or _is_space(update) or not (keys_are_ours(path) or type(update) is dict):
         return update
-    merged = dict(base) if isinstance(base, Mapping) else {}
+    merged = dict(base) if isinstance(base, Mapping) and not _is_space(base) else {}
     for key, value in update.items():
         key = normal_key(key) if keys_are_ours(path) else key
         if value is not None:  # a later interval replaces an earlier one of the other kind
@@ -90,7 +100,7 @@ def _explain(error: ValidationError, data: dict[str, Any], layers: list[Layer]) 
         if problem["type"] == "extra_forbidden":
             text = f"unknown key; {_nearest_key(path, data)}"
         elif problem["type"] == "missing":
-            text = "this is required" + ("; for example, env=CartPole-v1" if path == ("env",) else "")
+            text = "this is required"
         elif problem["type"] == "value_error":
             text = problem["msg"].removeprefix("Value error, ")
         elif problem["type"] in ("model_type", "dict_type"):
@@ -141,6 +151,11 @@ def plain(value: Any) -> Any:
     """Settings as JSON data. A Python object becomes its name."""
     if isinstance(value, Schedule):
         return value.model_dump()
+    if _is_space(value):
+        from tfdist.config.spaces import space_to_json
+
+        with contextlib.suppress(AttributeError):  # a kind that tfdist has no use for, among the env's arguments
+            return space_to_json(value)
     if isinstance(value, Section | Mapping):
         return {key if isinstance(key, int) else str(key): plain(item) for key, item in dict(value).items()}
     if isinstance(value, list | tuple):
@@ -152,10 +167,26 @@ def plain(value: Any) -> Any:
     return describe(value)
 
 
+class _Representer(SafeRepresenter):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_str(self, data: str) -> Any:
+        """Quotes all but plain words, since Kubernetes reads YAML 1.1, where `no` and `1:30` are not text."""
+        is_word = re.fullmatch(r"[A-Za-z/][\w./-]*", data, re.ASCII) and data.lower() not in _YAML_1_1_WORDS
+        is_block = re.fullmatch(r"\w[ -~\n]*\n", data, re.ASCII)
+        return self.represent_scalar("tag:yaml.org,2002:str", data, None if is_word else "|" if is_block else '"')
+
+
+_YAML_1_1_WORDS = ("y", "n", "yes", "no", "on", "off", "true", "false", "null")
+_Representer.add_representer(str, _Representer.represent_str)
+
+
 def to_yaml(data: Any) -> str:
     yaml = YAML(typ="safe", pure=True)
+    yaml.Representer = _Representer
     yaml.default_flow_style = False
-    yaml.width = 1000
+    yaml.width = 2**20
     yaml.representer.sort_base_mapping_type_on_output = False
     text = io.StringIO()
     yaml.dump(data, text)

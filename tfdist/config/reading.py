@@ -21,8 +21,8 @@ MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
 MAX_VALUES = 50_000  # after aliases are expanded
 
-_USER_KEYS = {"env_kwargs", "kwargs"}  # what lies under these belongs to the user's code
-_TEXT_KEYS = {"directory", "env"}  # `directory: 007` is a name, not 7
+_USER_KEYS = {"env_kwargs", "kwargs", "spaces"}  # what lies under these belongs to the user's code
+_TEXT_KEYS = {"directory", "env", "warm_start"}  # `directory: 007` is a name, not 7
 _TYPED_SCALARS = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null")}
 
 
@@ -74,6 +74,10 @@ def read_override(text: str) -> Layer:
     for part in reversed(path):
         data = {part: data}
     return Layer(data, origin)
+
+
+def _is_merge(key: Node) -> bool:
+    return str(key.tag).endswith(":merge")
 
 
 def _is_bare_word(text: str) -> bool:
@@ -151,10 +155,10 @@ class _Reader:
     def _items(self, node: MappingNode, path: KeyPath, depth: int) -> Iterator[tuple[Any, Any]]:
         seen: dict[Any, int] = {}
         # Merges come first, so that the mapping's own keys win.
-        for key_node, value_node in sorted(node.value, key=lambda pair: pair[0].value != "<<"):
+        for key_node, value_node in sorted(node.value, key=lambda pair: not _is_merge(pair[0])):
             if not isinstance(key_node, ScalarNode):
                 raise self._error(key_node, "a key must be a plain word")
-            if key_node.value == "<<":
+            if _is_merge(key_node):
                 merged = self._value(value_node, path, depth + 1)
                 for mapping in reversed(merged if isinstance(merged, list) else [merged]):
                     if not isinstance(mapping, dict):

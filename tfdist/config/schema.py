@@ -11,8 +11,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, fie
 
 from tfdist.config.algorithms import AlgorithmSettings, PPOSettings, read_algorithm
 from tfdist.config.values import Count, Listed, Positive, Real, Section, Whole, Word
+from tfdist.errors import ConfigError
 
-DEFAULT_STEPS = 200_000
+LIVE_POLICY_LAG = 1000
+"""So loose that a reward is not left out for being late, which would teach that slow answers never happen."""
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -20,6 +22,13 @@ def split_address(address: str) -> tuple[str, int]:
     if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
         raise ValueError(f"expected HOST:PORT, such as localhost:2222, but got {address!r}")
     return host.strip("[]"), int(port)
+
+
+def read_address(text: Any) -> str:
+    try:
+        return join_address(*split_address(str(text)))
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
 
 
 def join_address(host: str, port: int) -> str:
@@ -124,6 +133,31 @@ class ClusterSettings(Section):
     """The evaluator task."""
 
 
+class SecuritySettings(Section):
+    """With a token or TLS, the parameter server is the chief's child, and no other host can reach it."""
+
+    token_file: Path | None = None
+    """A file that holds the token that every call needs. Unless set, TFDIST_TOKEN holds it, if there is one."""
+    tls_certificate: Path | None = None
+    """The chief's certificate chain, as PEM; with `mutual_tls`, each task's own."""
+    tls_key: Path | None = None
+    """Its private key."""
+    tls_ca: Path | None = None
+    """The authority that signed the other end's certificate. `tls_certificate` itself unless set."""
+    mutual_tls: bool = False
+    """Every caller must show a certificate too."""
+
+    @property
+    def uses_tls(self) -> bool:
+        return bool(self.tls_certificate or self.tls_key or self.tls_ca)
+
+
+def _space(value: Any) -> Any:
+    from tfdist.config.spaces import read_space  # it loads Gymnasium, which most commands can do without
+
+    return read_space(value)
+
+
 def _switch(value: Any) -> Any:
     """Reads `true` as the default settings, and leaves `false` for the caller."""
     word = str(value).strip().lower() if isinstance(value, bool | str) else None
@@ -131,13 +165,13 @@ def _switch(value: Any) -> Any:
 
 
 class Config(Section):
-    """The settings of a run. Only `env` is required.
+    """The settings of a run. Only `env` is required, or for live agents the two spaces.
 
     config = tfdist.Config(env="CartPole-v1", algorithm={"name": "ppo", "epochs": 4})
     tfdist.train(config, workers=4)
     """
 
-    env: Env
+    env: Env | None = None
     """An id, `module:Id` or `module:callable`; in Python also a class, factory, instance or list."""
     env_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for the env."""
@@ -145,12 +179,18 @@ class Config(Section):
     """Wrappers for each env, innermost first: a name, or `{name: ..., kwargs: {...}}`."""
     vector_env: bool = False
     """Make each worker's envs as one native vector env, from the id's `vector_entry_point`."""
+    observation_space: Annotated[Any, BeforeValidator(_space)] | None = None
+    """In place of `env`, to train from live agents: a space, such as `{type: Box, low: 0, high: 1, shape: [4]}`."""
+    action_space: Annotated[Any, BeforeValidator(_space)] | None = None
+    """The same for their actions, such as `{type: Discrete, n: 3}`."""
     algorithm: SerializeAsAny[Annotated[AlgorithmSettings, BeforeValidator(read_algorithm)]] = PPOSettings()
     """A name, or a mapping with `name` and that algorithm's settings."""
     model: Any = ModelSettings()
-    """The default network's settings or `module:callable`; in Python also a model or a factory."""
+    """The default network's settings, `module:callable` or a `.keras` file; in Python also a model or a factory."""
+    warm_start: Path | None = None
+    """An earlier run or checkpoint with the same model, whose weights a new run starts from."""
     steps: Count | None = None
-    """Env steps to train on, over all workers. 200,000 for `train`; no limit for a `Chief`."""
+    """Env steps to train on, over all workers. 200,000 for `train`; no limit for a `Chief` or live agents."""
     stop_at_return: Real | None = None
     """Stop once an evaluation's mean return reaches this; with none, the last 100 episodes' mean."""
     workers: Count | None = None
@@ -177,6 +217,10 @@ class Config(Section):
     """Compile the update with XLA. Unless set, yes, except for convolutions on a CPU."""
     start_method: Annotated[Literal["fork", "exec"], Word] | None = None
     """How the supervisor starts tasks. `fork` on Linux, and `exec` elsewhere, unless set."""
+    metrics_port: Annotated[Count, Field(lt=65536)] | None = None
+    """Where the chief serves Prometheus metrics."""
+    security: SecuritySettings = SecuritySettings()
+    """A token and TLS."""
     timeouts: TimeoutSettings = TimeoutSettings()
     """How long things may take."""
     cluster: ClusterSettings = ClusterSettings()
@@ -189,6 +233,8 @@ class Config(Section):
             return ModelSettings.model_validate(value)
         if isinstance(value, ModelSettings) or callable(value) or (isinstance(value, str) and ":" in value):
             return value
+        if isinstance(value, str | os.PathLike) and os.fspath(value).endswith(".keras"):
+            return os.fspath(value)
         raise ValueError(f"expected settings such as {{hidden: [64, 64]}}, or module:callable, but got {value!r}")
 
     @field_validator("evaluation", mode="before")
@@ -218,6 +264,13 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _agree(self) -> Config:
+        spaces = sum(space is not None for space in (self.observation_space, self.action_space))
+        if spaces != (2 if self.env is None else 0):
+            raise ValueError(
+                "give an env, such as env=CartPole-v1, or else, for live agents, observation_space and action_space"
+            )
+        if self.env is None and (self.max_policy_lag == 0 or (self.evaluation and self.evaluation.env is None)):
+            raise ValueError("live agents allow no max_policy_lag=0, and no evaluation without evaluation.env")
         if isinstance(self.env, list):
             count, workers, each = len(self.env), self.workers, self.envs_per_worker
             if (workers or 1) > count or (workers and each and workers * each != count):
@@ -228,4 +281,5 @@ class Config(Section):
 
     @property
     def policy_lag(self) -> int:
-        return self.algorithm.default_policy_lag if self.max_policy_lag is None else self.max_policy_lag
+        default = LIVE_POLICY_LAG if self.env is None else self.algorithm.default_policy_lag
+        return default if self.max_policy_lag is None else self.max_policy_lag

@@ -12,6 +12,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_serializer, model_validator
 
+DEFAULT_STEPS = 200_000
+
 
 def _number(value: Any) -> Any:
     if isinstance(value, bool):
@@ -106,8 +108,9 @@ class Schedule(Section):
         return {key: value for key, value in self if value is not None}
 
     def at(self, step: int, total_steps: int | None) -> float:
-        """The value at `step`. In a run with no end, a schedule over a fraction stays at its start."""
-        length = self.steps or (total_steps or float("inf")) * (self.fraction or 1.0)
+        """The value at `step`. With no `total_steps`, a fraction is of the default, and "the whole run" never ends."""
+        whole = total_steps or (DEFAULT_STEPS if self.fraction else float("inf"))
+        length = self.steps or whole * (self.fraction or 1.0)
         return self.start + (self.end - self.start) * min(step / length, 1.0)
 
 

@@ -48,11 +48,13 @@ class EnvFactory:
 
     @classmethod
     def by_job(cls, config: Config) -> dict[str, EnvFactory]:
-        return {"worker": cls.for_training(config), "evaluator": cls.for_evaluation(config)}
+        """A run for live agents has no training env, and perhaps none at all."""
+        factories = {"worker": cls.for_training(config), "evaluator": cls.for_evaluation(config)}
+        return {job: factory for job, factory in factories.items() if factory.source is not None}
 
     @property
     def name(self) -> str:
-        return ", ".join(dict.fromkeys(map(_name, self._sources)))
+        return "live agents" if self.source is None else ", ".join(dict.fromkeys(map(_name, self._sources)))
 
     @property
     def count(self) -> int | None:

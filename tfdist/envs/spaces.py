@@ -8,9 +8,10 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces as gym_spaces
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
+from tfdist.config.schema import Config
+from tfdist.config.spaces import space_from_json, space_to_json
 from tfdist.errors import ConfigError
 
 
@@ -134,6 +135,11 @@ class Spaces:
         self.mask_size = sum(sum(leaf.choices) for leaf in self.action.leaves)
         self.masked = masked and self.mask_size > 0
 
+    @classmethod
+    def live(cls, config: Config) -> Spaces:
+        """Of a run with no env. Any call of an agent may bring a mask."""
+        return cls(config.observation_space, config.action_space, masked=True)
+
     @cached_property
     def frame_specs(self) -> list[ArraySpec]:
         specs = [
@@ -198,6 +204,30 @@ class Spaces:
             cast.append(array.astype(leaf.space.dtype, copy=False))
         return cast
 
+    def as_sampled(self, action: Any) -> list[np.ndarray]:
+        """The reverse of `env_actions`, for one action. Raises ValueError."""
+        arrays = []
+        for leaf, spec in zip(self.action.leaves, self.action_specs, strict=True):
+            given = leaf.pick(action)
+            array = spec.cast(given)
+            if spec.dtype.kind != "f" and (array != np.reshape(given, spec.shape)).any():
+                raise ValueError(f"{leaf.name} should be whole numbers, but is {given!r:.100}")
+            arrays.append(np.asarray(array - getattr(leaf.space, "start", 0), spec.dtype))
+        self.check_actions(arrays)
+        return arrays
+
+    def random_action(self, mask: np.ndarray | None, generator: np.random.Generator) -> list[np.ndarray]:
+        """A legal env action, as one array a leaf."""
+        actions, column = [], 0
+        for leaf in self.action.leaves:
+            action = np.array(leaf.space.sample())
+            for position, count in enumerate(leaf.choices if mask is not None else ()):
+                legal = np.flatnonzero(np.asarray(mask)[column : column + count])
+                action.flat[position] = generator.choice(legal) + np.ravel(leaf.space.start)[position]
+                column += count
+            actions.append(action)
+        return actions
+
     def to_json(self) -> dict[str, Any]:
         return {
             "observation": space_to_json(self.observation.space),
@@ -235,53 +265,3 @@ def _mask_parts(mask: Any, space: Any) -> Iterator[np.ndarray]:
             yield from _mask_parts(part, space[index] if isinstance(space, Tuple) else space)
     else:
         yield np.ravel(mask)
-
-
-def _bound_to_json(bound: np.ndarray) -> Any:
-    """One value if all are equal. Infinity is text, because JSON has none."""
-    values = [
-        str(v) if v in (np.inf, -np.inf) else v
-        for v in (bound if (bound != bound.flat[0]).any() else bound.flat[:1]).ravel().tolist()
-    ]
-    return values[0] if len(values) == 1 else values
-
-
-def _bound_from_json(bound: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    values = [float(value) if isinstance(value, str) else value for value in np.array(bound, object).flat]
-    return np.full(shape, values[0], dtype) if len(values) == 1 else np.array(values, dtype).reshape(shape)
-
-
-def space_to_json(space: Any) -> dict[str, Any]:
-    if isinstance(space, Dict):
-        return {"type": "Dict", "spaces": [[key, space_to_json(part)] for key, part in space.spaces.items()]}
-    if isinstance(space, Tuple):
-        return {"type": "Tuple", "spaces": [space_to_json(part) for part in space.spaces]}
-    if isinstance(space, Discrete):
-        return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": str(space.dtype)}
-    if isinstance(space, MultiDiscrete):
-        counts, start = space.nvec.tolist(), space.start.tolist()
-        return {"type": "MultiDiscrete", "nvec": counts, "start": start, "dtype": str(space.dtype)}
-    if isinstance(space, MultiBinary):
-        return {"type": "MultiBinary", "n": list(space.shape)}
-    low, high = _bound_to_json(space.low), _bound_to_json(space.high)
-    return {"type": "Box", "low": low, "high": high, "shape": list(space.shape), "dtype": str(space.dtype)}
-
-
-def space_from_json(data: dict[str, Any]) -> gym_spaces.Space:
-    kind = data["type"]
-    if kind == "Dict":
-        return Dict([(key, space_from_json(part)) for key, part in data["spaces"]])
-    if kind == "Tuple":
-        return Tuple([space_from_json(part) for part in data["spaces"]])
-    if kind == "MultiBinary":
-        return MultiBinary(data["n"])
-    dtype = np.dtype(data["dtype"])
-    if kind == "Discrete":
-        space = Discrete(data["n"], start=data["start"])
-        space.dtype = dtype  # the constructor takes no dtype in Gymnasium 1.2
-        return space
-    if kind == "MultiDiscrete":
-        return MultiDiscrete(data["nvec"], dtype=dtype.type, start=data["start"])
-    shape = tuple(data["shape"])
-    low, high = (_bound_from_json(data[key], shape, dtype) for key in ("low", "high"))
-    return Box(low, high, shape, dtype.type)

@@ -42,7 +42,7 @@ def trace_function(
         outputs[:] = [ArraySpec(f"output {i}", *shape) for i, shape in enumerate(shapes)]
         return results
 
-    graph = trace(call, [*specs, tf.TensorSpec([arguments])], network.variables)
+    graph = trace(call, [*specs, tf.TensorSpec([arguments])], network.variables, freeze=False)
     return Function(uuid.uuid4().hex, graph, outputs)
 
 

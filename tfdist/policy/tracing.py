@@ -34,17 +34,21 @@ def has_convolutions(graph_def: Any) -> bool:
     return any("Conv" in node.op for node in all_nodes(graph_def))
 
 
-def trace(function: Callable[..., Sequence[Any]], specs: Sequence[Any], variables: Sequence[Any]) -> Graph:
+def trace(
+    function: Callable[..., Sequence[Any]], specs: Sequence[Any], variables: Sequence[Any], freeze: bool = True
+) -> Graph:
     """`function` takes and returns flat lists of tensors, and reads no variables but `variables`.
 
-    TensorFlow can freeze the variables of any kind of model into constants. Each of those then becomes an input.
+    TensorFlow can `freeze` the variables of any kind of model into constants, and each of those then becomes an
+    input, which LiteRT can take. It cannot freeze the gradient of a loop. Otherwise, the graph keeps variables of its
+    own, and fills them from its inputs.
     """
     specs = [tf.TensorSpec(spec.shape, spec.dtype, f"input_{i}") for i, spec in enumerate(specs)]
     concrete = tf.function(function, autograph=False).get_concrete_function(*specs)
     _refuse_unportable(concrete.graph.as_graph_def())
     # A Keras 3 variable wraps a TensorFlow one.
     positions = {id((v.value if hasattr(v, "path") else v).handle): i for i, v in enumerate(variables)}
-    weights = {}
+    weights, constants = {}, {}
     for outer, inner in concrete.graph.captures:
         if id(outer) in positions:
             weights[inner.op.name] = positions[id(outer)]
@@ -53,29 +57,47 @@ def trace(function: Callable[..., Sequence[Any]], specs: Sequence[Any], variable
                 f"model: {inner.op.name} uses a lookup table, or a variable that is not in model.variables. Workers "
                 "get only the model's variables, so hold it in one of them."
             )
-    with muffled():
-        frozen = convert_variables_to_constants_v2(concrete, lower_control_flow=False)
-    graph_def = frozen.graph.as_graph_def()
+        else:
+            constants[inner.op.name] = outer
+    if freeze:
+        with muffled():
+            concrete = convert_variables_to_constants_v2(concrete, lower_control_flow=False)
+    graph_def = concrete.graph.as_graph_def()
     used = []
     for node in list(graph_def.node):
         node.device = ""
         if node.name in weights:
             used.append(weights[node.name])
-            _thaw(graph_def, node, f"weight_{used[-1]}")
-    for i, output in enumerate(frozen.outputs):
-        node = graph_def.node.add(name=f"output_{i}", op="Identity", input=[output.name])
-        node.attr["T"].type = output.dtype.as_datatype_enum
-    return Graph(graph_def.SerializeToString(), len(specs), len(frozen.outputs), tuple(sorted(used)))
+            _feed(graph_def, node, f"weight_{used[-1]}", variables[used[-1]], through_variable=not freeze)
+        elif node.name in constants and not freeze:
+            value = constants[node.name]
+            _become(node, "Const", [], dtype=value.dtype)
+            node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value.numpy()))
+    for i, output in enumerate(concrete.outputs):
+        _become(graph_def.node.add(name=f"output_{i}"), "Identity", [output.name], T=output.dtype)
+    return Graph(graph_def.SerializeToString(), len(specs), len(concrete.outputs), tuple(sorted(used)))
 
 
-def _thaw(graph_def: Any, constant: Any, name: str) -> None:
-    placeholder = graph_def.node.add(name=name, op="Placeholder")
-    placeholder.attr["dtype"].type = dtype = constant.attr["dtype"].type
-    placeholder.attr["shape"].shape.CopyFrom(constant.attr["value"].tensor.tensor_shape)
-    constant.op = "Identity"
-    constant.attr.clear()
-    constant.attr["T"].type = dtype
-    constant.input.insert(0, name)
+def _become(node: Any, op: str, inputs: Sequence[str], shape: Any = None, **dtypes: Any) -> None:
+    node.op, node.input[:] = op, inputs
+    node.attr.clear()
+    for name, dtype in dtypes.items():
+        node.attr[name].type = tf.as_dtype(dtype).as_datatype_enum
+    if shape is not None:
+        node.attr["shape"].shape.CopyFrom(tf.TensorShape(shape).as_proto())
+
+
+def _feed(graph_def: Any, node: Any, name: str, variable: Any, through_variable: bool) -> None:
+    """Makes `node`, which stood for `variable`, draw on a new input."""
+    _become(graph_def.node.add(name=name), "Placeholder", [], variable.shape, dtype=variable.dtype)
+    if not through_variable:
+        _become(node, "Identity", [name, *node.input], T=variable.dtype)
+        return
+    handle = graph_def.node.add(name=f"{name}_variable")
+    _become(handle, "VarHandleOp", [], variable.shape, dtype=variable.dtype)
+    handle.attr["shared_name"].s = handle.name.encode()
+    _become(graph_def.node.add(name=f"{name}_fill"), "AssignVariableOp", [handle.name, name], dtype=variable.dtype)
+    _become(node, "Identity", [handle.name, f"^{name}_fill"], T=tf.resource)
 
 
 def _refuse_unportable(graph_def: Any) -> None:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import os
 import random
 import re
 import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Box
@@ -38,6 +40,13 @@ def _is_model(value: Any) -> bool:
 
 def make_model(source: Any, spaces: Spaces) -> Any:
     """A model as it is, or what a factory returns. A factory may take either space, or both, by name."""
+    if isinstance(source, str) and source.endswith(".keras"):
+        try:
+            source = keras.saving.load_model(os.path.expanduser(source), compile=False)
+        except Exception as error:
+            raise ConfigError(
+                f"model: cannot load {source}: {error!s:.300}\nFor custom layers, name a module:callable that loads it."
+            ) from error
     if isinstance(source, str):
         try:
             source = import_object(source)
@@ -131,7 +140,9 @@ def untraceable(model: Any, error: Exception) -> ConfigError:
     text = re.sub(r"\x1b\[\d+m", "", str(error))
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     owners: list[Any] = [frame.f_locals.get("self") for frame in frames]
-    layers = [f"{owner.name!r} ({type(owner).__name__})" for owner in owners if _is_model(owner)]
+    layers = [
+        f"{owner.name!r} ({type(owner).__name__})" for owner in owners if _is_model(owner) and hasattr(owner, "name")
+    ]
     named = re.findall(r"Exception encountered when calling (?:layer )?(.+?)(?:\.call\(\))?\.\n", text)
     where = named[-1] if named else layers[-1] if layers else type(model).__name__
     return ConfigError(

@@ -61,10 +61,15 @@ class _Exported(tf.Module):
 
 
 def _as_member(leaf: Leaf, action: Any) -> Any:
-    if isinstance(leaf.space, Box) and leaf.space.dtype != np.float32:  # float32 moved the bounds
-        low, high = (bound.astype(np.float64) for bound in (leaf.space.low, leaf.space.high))
-        action = tf.minimum(tf.maximum(tf.cast(action, tf.float64), low), high)
+    if isinstance(leaf.space, Box) and leaf.space.dtype == np.float64:
+        # The graph clips to bounds that float32 may have rounded outwards, and LiteRT has no float64 arithmetic.
+        action = tf.minimum(tf.maximum(action, _inside(leaf.space.low, +1)), _inside(leaf.space.high, -1))
     return tf.cast(action, leaf.space.dtype)
+
+
+def _inside(bound: np.ndarray, inwards: int) -> np.ndarray:
+    rounded = np.clip(bound, *np.float64(np.finfo(np.float32).max) * np.array([-1, 1])).astype(np.float32)
+    return np.where((bound - rounded) * inwards > 0, np.nextafter(rounded, np.float32(inwards * np.inf)), rounded)
 
 
 def export(program: Program, snapshot: Snapshot, out: Path, litert: bool) -> str:

@@ -62,6 +62,8 @@ class Journal:
         self.stopwatch = Stopwatch(clock)
         self.recent_returns: deque[float] = deque(maxlen=RECENT_EPISODES)
         self.mean_return: float | None = None
+        self.mean_reward: float | None = None
+        """Of the last batch from live agents, whose episodes may never end."""
         self.worker_seconds: Counter[str] = Counter()
         self._sums: dict[str, list[float]] = {}
         self._marks: deque[tuple[float, int]] = deque(maxlen=20)
@@ -92,6 +94,7 @@ class Journal:
                 self._add("episode_length", episode.steps, 1)
             for key, (total, count) in delivery.info.items():
                 self._add(f"info/{key}", total, count)
+                self.mean_reward = total / count if key == "reward" else self.mean_reward
             self.worker_seconds.update(envs=delivery.env_seconds, acting=delivery.acting_seconds)  # type: ignore[call-overload]
         self.mean_return = fmean(self.recent_returns) if self.recent_returns else None
 

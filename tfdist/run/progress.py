@@ -33,12 +33,14 @@ def describe(status: Mapping[str, Any]) -> str:
         parts.append(f"{amount(rate)} steps/s")
     if rate and total and status["state"] == "running":
         parts.append(f"{clock_time(max(total - steps, 0) / rate)} left")
-    for label, key in (("return", "mean_return"), ("evaluation", "evaluation_return")):
+    for label, key in (("return", "mean_return"), ("reward", "mean_reward"), ("evaluation", "evaluation_return")):
         if status[key] is not None:
             parts.append(f"{label} {amount(status[key])}")
     for job in ("worker", "agent"):
         count = sum(task["job"] == job for task in status["tasks"])
         parts += [f"{job}s {count}"] if count else []
+    if status.get("pinned_version") is not None:
+        parts.append(f"pinned to version {status['pinned_version']}")
     if status["waiting_for"]:
         parts.append(f"waiting for {status['waiting_for']}")
     elif status["bottleneck"]:

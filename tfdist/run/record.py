@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfdist.config.schema import DEFAULT_STEPS, Config
+from tfdist.config.schema import Config
+from tfdist.config.values import DEFAULT_STEPS
+from tfdist.envs.spaces import Spaces
 from tfdist.errors import ConfigError, TfdistError
 from tfdist.experience import Delivery
 from tfdist.policy.policy import Policy
 from tfdist.policy.program import Program
 from tfdist.policy.snapshot import Snapshot
 from tfdist.run import tracked as tracking
-from tfdist.run.checkpoints import Checkpoint, read_latest
+from tfdist.run.checkpoints import Checkpoint, find_policy, read_latest
 from tfdist.run.console import Console
 from tfdist.run.directory import RunDirectory
 from tfdist.run.events import Callback, Evaluation, Result, Saved, Update
@@ -57,6 +59,8 @@ class Record:
         self._network, self._tracked, self._session = network, tracked, session
         if self._resumed:
             self._restore(self._resumed, network)
+        elif self._config.warm_start:
+            self._take_weights(find_policy(self._config.warm_start, False, self._console.warn), network, "warm_start")
         self.snapshot = network.snapshot(session, self.version)
         if name := self.snapshot.non_finite():
             raise ConfigError(f"model: {name} holds NaN or infinity before any training; check its initializer")
@@ -69,13 +73,16 @@ class Record:
             self.store = Store(self._directory, self._config, self._resumed)
         self._resumed = None
 
+    def _take_weights(self, checkpoint: Checkpoint, network: Network, key: str) -> None:
+        stored, spaces = checkpoint.program.spaces, network.spaces
+        if key == "warm_start":  # masks change no weight, and a simulator may have had none
+            stored = Spaces(stored.observation.space, stored.action.space, spaces.masked)
+        if not stored.fits(spaces):
+            raise ConfigError(f"{key}: its run has {stored}, but this one has {spaces}. Name another directory.")
+        tracking.assign("model", network.variables, checkpoint.snapshot.weights, key)
+
     def _restore(self, checkpoint: Checkpoint, network: Network) -> None:
-        if not checkpoint.program.spaces.fits(network.spaces):
-            raise ConfigError(
-                f"directory: its run has {checkpoint.program.spaces}, but the env now has {network.spaces}. "
-                "Name another directory to start a new run."
-            )
-        tracking.assign("model", self._network.variables, checkpoint.snapshot.weights)
+        self._take_weights(checkpoint, network, "directory")
         tracking.restore(self._tracked, checkpoint.state, network.trainable_variables)
         about = checkpoint.about
         self.version = checkpoint.snapshot.version
@@ -215,6 +222,7 @@ class Record:
             "policy_version": self.version,
             "steps_per_second": journal.recent_rate,
             "mean_return": journal.mean_return,
+            "mean_reward": journal.mean_reward if self._config.env is None else None,
             "evaluation_return": self._evaluation and self._evaluation.mean_return,
             "bottleneck": journal.stopwatch.bottleneck(overlapped=self._config.policy_lag > 0),
         }

@@ -42,7 +42,7 @@ def evaluate(
     about, factory = checkpoint.about, _env_of(checkpoint, env).resolved()
     seed_globals(np.random.default_rng(seed))
     factory, indices = (rendering(factory), range(1)) if video else (factory, range(min(factory.count or 1, episodes)))
-    pool = open_pool(factory, indices, [seed] * len(indices), Watchdog(about["env_timeout_seconds"]))
+    pool = open_pool(factory, indices, [seed] * len(indices), Watchdog(about.get("env_timeout_seconds")))
     with contextlib.closing(pool):
         if not pool.spaces.fits(checkpoint.program.spaces):
             raise ConfigError(
@@ -50,18 +50,16 @@ def evaluate(
             )
         runner = Runner(checkpoint.program, pool.size)
         runner.load(checkpoint.snapshot)
-        options = {"max_steps": about["max_episode_steps"], "deterministic": deterministic}
+        options = {"max_steps": about.get("max_episode_steps"), "deterministic": deterministic}
         with filming(pool, video) if video else contextlib.nullcontext(lambda _: None) as on_step:
             sample = play(pool, runner, episodes, [seed], on_step=on_step, **options)
     return {**scores(sample.episodes, sample.capped_episodes), "policy_version": checkpoint.snapshot.version}
 
 
 def _env_of(checkpoint: Checkpoint, name: str | None) -> EnvFactory:
-    stored = checkpoint.about["env"] and EnvFactory.from_text(checkpoint.about["env"])
+    stored = checkpoint.about.get("env") and EnvFactory.from_text(checkpoint.about["env"])
     if name and stored:  # the wrappers made the spaces that the policy knows
         return stored if name == stored.source else dataclasses.replace(stored, source=name, kwargs={}, vector=False)
     if not (name or stored):
-        raise ConfigError(
-            "this run's env was a Python object, which was not stored; name one with --env module:callable"
-        )
+        raise ConfigError("this run had no env that can be made by name; name one with --env module:callable")
     return stored or EnvFactory(name)

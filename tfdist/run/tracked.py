@@ -39,7 +39,7 @@ def _state(name: str, value: Any) -> Mapping[str, np.ndarray]:
 
 
 def _variables(value: Any) -> list[Any] | None:
-    if hasattr(value, "assign"):
+    if hasattr(value, "assign") and hasattr(value, "numpy"):
         return [value]
     variables = getattr(value, "variables", None)
     return None if variables is None else list(variables() if callable(variables) else variables)
@@ -73,16 +73,16 @@ def _restore_data(value: Any, data: Any) -> None:
         value.update(data)
 
 
-def assign(name: str, variables: Sequence[Any], arrays: Sequence[np.ndarray]) -> None:
-    _check_shapes(name, variables, arrays)
+def assign(name: str, variables: Sequence[Any], arrays: Sequence[np.ndarray], key: str = "directory") -> None:
+    _check_shapes(name, variables, arrays, key)
     for variable, array in zip(variables, arrays, strict=True):
         variable.assign(array)
 
 
-def _check_shapes(name: str, variables: Sequence[Any], arrays: Sequence[np.ndarray]) -> None:
+def _check_shapes(name: str, variables: Sequence[Any], arrays: Sequence[np.ndarray], key: str = "directory") -> None:
     now, stored = ([tuple(item.shape) for item in items] for items in (variables, arrays))
     if now != stored:
         raise ConfigError(
-            f"directory: the {name} in its checkpoint has variables of shapes {stored!s:.300}, but this one has "
+            f"{key}: the {name} in its checkpoint has variables of shapes {stored!s:.300}, but this one has "
             f"{now!s:.300}. Make and build the same {name}, or name another directory to start a new run."
         )

@@ -38,7 +38,7 @@ class Chief:
     With a `directory`, it saves the model and each object in `track`, and restores them when it starts there again.
     """
 
-    _needs_directory = False
+    _needs_directory, _on_policy = False, True
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class Chief:
             if not isinstance(callback, Callback):
                 raise ConfigError(f"callbacks: expected instances of tfdist.Callback, but got {callback!r:.100}")
         resolved = {"envs_per_worker": placement.envs_per_worker, "max_policy_lag": config.policy_lag}
-        if config.cluster.worker is None:
+        if config.cluster.worker is None and config.env is not None:
             resolved["workers"] = len(placement.tasks("worker"))
         self._session = session = Session(config.model_copy(update=resolved), placement, callbacks)
         self._stream: Stream | None = None
@@ -69,7 +69,7 @@ class Chief:
             from tfdist.policy.network import Blueprint
 
             self._network, tracked = self._build(Blueprint.of(config, session.spaces()))
-            session.begin(self._network, tracked)
+            session.begin(self._network, tracked, self._on_policy)
         except BaseException as error:
             session.abort(error)
             raise
@@ -94,6 +94,11 @@ class Chief:
     def steps(self) -> int:
         """Env steps handed over so far, counting those before a resume."""
         return self._session.record.journal.counters.steps
+
+    @property
+    def address(self) -> str:
+        """Where agents, more workers and `tfdist status` reach it."""
+        return self._session.address
 
     @property
     def policy(self) -> Policy:

@@ -107,7 +107,7 @@ class Coordinator:
             which = "evaluation env" if member.seat.job == "evaluator" else "env"
             raise Refused(f"its {which} has {spaces}, but the policy is for {self._program.spaces}; make them equal")
         with self.changing():
-            member.ready = bool(member.seat.env_indices)
+            member.ready = True
             member.count(time.monotonic(), 0)
         return self._files
 

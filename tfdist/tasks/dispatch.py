@@ -43,6 +43,8 @@ class Dispatch:
         self.version = self.snapshot_bytes = 0
         self.servers: list[Any] = []
         """The parameter servers that hold `version`."""
+        self.relay = False
+        """Whether other hosts must read snapshots through the chief."""
         self.evaluations: deque[Due] = deque()
         self.evaluated: list[tuple[Due, Delivery]] = []
         self._evaluating = False
@@ -56,7 +58,7 @@ class Dispatch:
 
     def offer(self, member: Member) -> bool:
         """Gives an idle member a job, if there is one for it."""
-        if member.ready and not member.job:
+        if member.ready and member.seat.env_indices and not member.job:
             member.job = self._evaluation_for(member) if member.seat.job == "evaluator" else self._sampling_for(member)
             member.progress = 0
         return member.job is not None
@@ -75,7 +77,9 @@ class Dispatch:
         message = pb.Assignment(
             id=next(self._ids),
             policy_version=self.version,
-            parameter_servers=[*self.servers[first:], *self.servers[:first]],
+            parameter_servers=[]
+            if self.relay and member.host != LOCAL
+            else self.servers[first:] + self.servers[:first],
             snapshot_bytes=self.snapshot_bytes,
             envs=work.envs,
         )

@@ -14,21 +14,23 @@ from typing import Any
 from tfdist.cluster.child import Exit
 from tfdist.cluster.crew import Crew
 from tfdist.cluster.spec import Placement, is_loopback
-from tfdist.config.schema import Config, join_address, split_address
+from tfdist.config.schema import Config, split_address
 from tfdist.envs.factories import EnvFactory
+from tfdist.envs.spaces import Spaces
 from tfdist.errors import ConfigError
 from tfdist.policy.snapshot import Snapshot
 from tfdist.run.console import Console, printable
 from tfdist.run.progress import Progress
 from tfdist.run.record import Record
-from tfdist.tasks.coordinator import Coordinator
-from tfdist.tasks.host import OPEN_PS
+from tfdist.tasks.host import OPEN_PS, SECURED_PS
 from tfdist.tasks.link import Posting
 from tfdist.tasks.membership import Identity, Membership
 from tfdist.tasks.patience import Patience
 from tfdist.tasks.publisher import Publisher
+from tfdist.tasks.service import Service
 from tfdist.wire import chief_pb2 as pb
 from tfdist.wire.calls import MAX_MESSAGE_BYTES
+from tfdist.wire.credentials import Credentials
 from tfdist.wire.server import Server
 
 _TICK_SECONDS = 0.25
@@ -70,20 +72,34 @@ class Fleet:
         self._patience = Patience(self._membership, config.timeouts, identity.starts > 0, console)
         self._publisher = Publisher(placement.tasks("ps"), config.timeouts.lease, console, self._servers_changed)
         stack.callback(self._publisher.close)
-        self.coordinator = Coordinator(self._membership, self.status, self._publisher.joined)
+        self.coordinator = Service(self._membership, self.status, self._publisher.joined)
+        if config.env is None:
+            self.coordinator.spaces = Spaces.live(config)
+        credentials = Credentials.of(config.security, chief=True)
+        self._membership.dispatch.relay = credentials.secured
+        if credentials.secured and any(task.address for task in placement.tasks("ps")):
+            raise ConfigError(f"cluster.ps: {SECURED_PS}")
 
         host, port = split_address(placement.chief) if placement.chief else ("localhost", 0)
-        own_host = host if placement.private and host.lower() != "localhost" else "127.0.0.1"
+        host = "" if not placement.private else "127.0.0.1" if host.lower() == "localhost" else host
         self.address = placement.chief or ""
-        server = Server(self.coordinator, own_host if placement.private else "", port)
+        server = Server(self.coordinator, host, port, credentials)
         stack.callback(server.close)
         stack.callback(self.coordinator.close)
-        own_address = join_address(own_host, server.port)
-        self.address = self.address or own_address
+        self.address = self.address or server.own_address
+        if config.metrics_port:
+            from tfdist.run.prometheus import Exporter
+
+            stack.callback(Exporter(self.status, host or "0.0.0.0", config.metrics_port).close)
 
         postings = [
             Posting(
-                task, own_address, self._membership.local_secret, self._is_private(task.address), envs.get(task.job)
+                task,
+                server.own_address,
+                self._membership.local_secret,
+                Credentials(credentials.token),
+                private=is_loopback(task.address) if task.address else placement.private or credentials.secured,
+                env=envs.get(task.job),
             )
             for task in placement.local
         ]
@@ -98,9 +114,6 @@ class Fleet:
         self._ticker = threading.Thread(target=self._tick, name="tfdist-clock", daemon=True)
         self._ticker.start()
         stack.callback(self._stop_ticking)
-
-    def _is_private(self, ps_address: str | None) -> bool:
-        return is_loopback(ps_address) if ps_address else self._placement.private
 
     def _child_ended(self, exit: Exit) -> None:
         with self.coordinator.changing():
@@ -120,6 +133,8 @@ class Fleet:
             self.coordinator.snapshot = snapshot
             dispatch.version, dispatch.snapshot_bytes, dispatch.servers = (snapshot.version, len(snapshot.data), [])
         self._publisher.publish(snapshot)
+        if self.coordinator.pins:
+            self.coordinator.pins.published(snapshot)
 
     def count_restarts(self) -> None:
         with self.coordinator.changing():
@@ -153,7 +168,7 @@ class Fleet:
             roster, sampled = self._membership.roster, dispatch.sampled_steps
             status["worker_restarts"] += self._membership.restarts
             for member in sorted(roster.members.values(), key=lambda member: member.seat.number):
-                seat, rate = member.seat, member.rate(now) if member.seat.env_indices else None
+                seat, rate = member.seat, member.rate(now) if member.seat.job != "ps" else None
                 index = seat.number if member.index < 0 else member.index
                 tasks.append(_task(seat.job, index, seat.name, member.hostname, member.pid, rate))
             stock = [task for task in self._placement.tasks("ps") if task.address and not roster.holder(task.name)]
@@ -163,6 +178,12 @@ class Fleet:
         waiting = self._patience.waiting_for
         if not waiting and self._record.journal.stopwatch.activity == "evaluation":
             waiting = "the evaluations that are due"
+        if pins := self.coordinator.pins:
+            status["pinned_version"], sampled = pins.pinned and pins.pinned.version, self.coordinator.inbox.rows
+            if not waiting and not any(task["job"] == "agent" for task in tasks):
+                waiting = "agents"
+            elif self.coordinator.inbox.paused and self.coordinator.inbox.on_policy:
+                waiting = "the pin to be released"
         about = {"state": self.state, "run_id": self._identity.run_id, "address": self.address, "time": time.time()}
         return {**about, **status, "sampled_steps": sampled, "waiting_for": waiting, "tasks": tasks}
 

@@ -13,33 +13,37 @@ from tfdist.cluster.child import Exit, error_for
 from tfdist.cluster.crew import Crew
 from tfdist.cluster.spec import Task, is_loopback
 from tfdist.config.schema import Config, TimeoutSettings
-from tfdist.errors import ClusterError
+from tfdist.errors import ClusterError, ConfigError
 from tfdist.run.console import Console
 from tfdist.run.interrupts import Interrupts
 from tfdist.tasks.link import Posting, host_message
 from tfdist.wire import chief_pb2 as pb
 from tfdist.wire.calls import Unreachable
 from tfdist.wire.client import Client
+from tfdist.wire.credentials import Credentials
 
 OPEN_PS = (
     "the parameter server is open to the network, and TensorFlow's server runs any graph that it is sent. "
-    "Keep the cluster on a private network."
+    "Keep the cluster on a private network, or set a token."
 )
+SECURED_PS = "a ps task cannot check a token or use TLS, so leave it out of the cluster; the chief then runs its own"
 
 _SAY_SECONDS = 15.0
 
 
 def host(tasks: Sequence[Task], chief: str, config: Config) -> None:
     """Returns when the run has finished. Raises if it fails, or if the chief is away for `timeouts.join`."""
-    timeouts = config.timeouts
+    timeouts, credentials = config.timeouts, Credentials.of(config.security)
+    if credentials.secured and tasks[0].job == "ps":
+        raise ConfigError(SECURED_PS)
     with contextlib.ExitStack() as stack:
         console = stack.enter_context(contextlib.closing(Console(verbose=True)))
         stack.enter_context(contextlib.closing(Interrupts()))
-        pulse = _Pulse(tasks, stack.enter_context(contextlib.closing(Client(chief))), timeouts, console)
+        pulse = _Pulse(tasks, stack.enter_context(contextlib.closing(Client(chief, credentials))), timeouts, console)
         private = all(is_loopback(address) for address in (chief, *(task.address or chief for task in tasks)))
         if tasks[0].job == "ps" and not private:
             console.warn(OPEN_PS)
-        children = [Posting(task, chief, pulse.host_id, private).child() for task in tasks]
+        children = [Posting(task, chief, pulse.host_id, credentials, private).child() for task in tasks]
         crew = Crew(
             children, pulse.exits.put, start_method=config.start_method, logs=None, frozen_seconds=timeouts.lease
         )

@@ -20,6 +20,7 @@ from tfdist.version import __version__
 from tfdist.wire import chief_pb2 as pb
 from tfdist.wire.calls import Forgotten, Refused, Unreachable
 from tfdist.wire.client import Client
+from tfdist.wire.credentials import Credentials
 
 _PROGRESS_SECONDS = 1.0
 
@@ -31,6 +32,7 @@ class Posting:
     task: Task
     chief: str
     host_id: str
+    credentials: Credentials
     private: bool = True
     """Whether a parameter server is held to loopback."""
     env: bytes | None = None
@@ -49,7 +51,7 @@ class Link:
 
     def __init__(self, posting: Posting) -> None:
         self._posting = posting
-        self._client = Client(posting.chief)
+        self._client = Client(posting.chief, posting.credentials)
         self.welcome: Any = pb.Welcome()
         self.function_id = ""
         self._steps, self._next_progress = 0, 0.0

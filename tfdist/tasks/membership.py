@@ -35,7 +35,7 @@ class Identity:
 
 class Membership:
     def __init__(self, config: Config, placement: Placement, identity: Identity, console: Console) -> None:
-        self._config, self._placement, self._identity, self._console = config, placement, identity, console
+        self._config, self._placement, self._identity, self.console = config, placement, identity, console
         self.roster = Roster(placement.envs, config.timeouts.lease)
         self.dispatch = Dispatch(config, self.roster)
         self.local_secret = uuid.uuid4().hex
@@ -64,7 +64,7 @@ class Membership:
             problem = f"it belongs to an earlier run ({host.run_id:.40}), not this one; start it again to join"
         if problem and key not in self._barred:
             self._bar(key, f"{name:.100} on {host.name:.100}: {problem}")
-            self._console.warn(f"refused {self._barred[key]}.")
+            self.console.warn(f"refused {self._barred[key]}.")
         if key in self._barred:
             raise Refused(self._barred[key])
         return key
@@ -83,26 +83,33 @@ class Membership:
             self.drop(earlier, "was replaced")
         member = Member(seat, request.index, host, request.host.name[:100], request.pid)
         self.roster.admit(member)
-        (self._console.record if host == LOCAL else self._console.note)(f"{member} joined, with pid {member.pid}.")
+        (self.console.record if host == LOCAL else self.console.note)(f"{member} joined, with pid {member.pid}.")
         return member, self._welcome(member)
 
     def _seat_for(self, request: Any, host: str) -> Seat:
         name, job = request.name, request.job
         known, problem = self.roster.seats.get(name), None
-        if job not in ("worker", "evaluator", "ps") or not 0 < len(name) <= 200 or (known and known.job != job):
+        live = self._config.env is None
+        if job == ("worker" if live else "agent"):
+            problem = "this run learns from live agents" if live else "this run has an env, so it takes no agents"
+        elif (
+            job not in ("worker", "evaluator", "ps", "agent")
+            or not 0 < len(name) <= 200
+            or (known and known.job != job)
+        ):
             problem = f"its job, {job!r:.40}, or its name is not one that a task can have"
         elif host != LOCAL and any(task.name == name for task in self._placement.local):
             problem = f"the chief runs a task of that name itself; list this one in the chief's cluster.{job}"
         elif job == "ps" and not known:
             problem = "the chief's cluster does not list it; add it to cluster.ps"
-        elif job != "ps" and host != LOCAL and self._env_texts[job] is None:
+        elif host != LOCAL and self._env_texts.get(job, "") is None:
             problem = "the env is a Python object, which other hosts cannot import; name it as module:callable"
         elif len(self.roster.members) >= MAX_MEMBERS or len(self.roster.seats) >= _MOST_NAMES:
             problem = f"the run has reached its limit of {MAX_MEMBERS} tasks"
         if problem:
-            self._console.warn(f"refused {name:.200} on {request.host.name:.100}: {problem}.")
+            self.console.warn(f"refused {name:.200} on {request.host.name:.100}: {problem}.")
             raise Refused(f"{name:.200}: {problem}")
-        envs = self._placement.envs_per_worker
+        envs = 0 if job == "agent" else self._placement.envs_per_worker
         if job == "evaluator":
             envs = evaluation_envs(self._config, envs) if self._config.evaluation else 0
         return self.roster.seat(name, job, envs)
@@ -151,7 +158,7 @@ class Membership:
         self.roster.remove(member)
         lost = self.dispatch.release(member)
         if why and not self.ending:
-            (self._console.warn if warn else self._console.note)(f"{member} {why}; {_loss(lost)}")
+            (self.console.warn if warn else self.console.note)(f"{member} {why}; {_loss(lost)}")
         return lost
 
     def ended(self, exit: Exit, host: str = LOCAL, hostname: str = "") -> None:
@@ -177,7 +184,7 @@ class Membership:
         else:
             self.restarts += seat.job == "worker"
             summary, _, stack = exit.reason.partition(":\n")
-            self._console.warn(f"{who} {summary}. It is being replaced; {_loss(lost)}\n{stack}".rstrip())
+            self.console.warn(f"{who} {summary}. It is being replaced; {_loss(lost)}\n{stack}".rstrip())
 
     def _give_up(self, seat: Seat, host: str, error: TfdistError) -> None:
         """One bad machine does not end a run that has others."""
@@ -187,7 +194,7 @@ class Membership:
             self.fail(error)
         else:
             self._bar(host, str(error))
-            self._console.warn(str(error))
+            self.console.warn(str(error))
 
     def fail(self, error: TfdistError) -> None:
         self.failure = self.failure or error
@@ -197,13 +204,15 @@ class Membership:
             for member in self.roster.release(host):
                 self.restarts += member.seat.job == "worker"
                 silence = f"has been silent for {self._config.timeouts.lease:g} s (timeouts.lease)"
-                self.drop(member, f"{silence}, so its work moves to the others", warn=True)
+                is_agent = member.seat.job == "agent"
+                self.drop(member, silence if is_agent else f"{silence}, so its work moves to the others", not is_agent)
 
     def untold(self) -> list[str]:
         """The remote tasks that do not know yet that the run is over."""
         local = {task.name for task in self._placement.local}
         seats = [seat for seat in self.roster.seats.values() if seat.expected and seat.job != "ps"]
-        return [*self.roster.hosts, *(seat.name for seat in seats if seat.name not in local | self._told)]
+        agents = {member.host for member in self.roster.present("agent")}
+        return [*self.roster.hosts - agents, *(seat.name for seat in seats if seat.name not in local | self._told)]
 
 
 def _loss(steps: int) -> str:

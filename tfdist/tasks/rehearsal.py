@@ -14,12 +14,14 @@ from tfdist.config.schema import Config
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.pool import EnvPool, Row
 from tfdist.envs.sampler import Sampler, open_pool
+from tfdist.envs.spaces import Spaces
 from tfdist.envs.watchdog import Watchdog
 from tfdist.errors import ConfigError, TfdistError
 from tfdist.policy.engines import Runner
 from tfdist.quiet import import_tensorflow
 from tfdist.tasks.fleet import pack_envs
 from tfdist.tasks.training import build_algorithm, with_training_defaults
+from tfdist.wire.credentials import Credentials
 
 _MOST_STEPS, _MOST_SECONDS = 300, 3.0
 
@@ -37,9 +39,11 @@ def rehearse(config: Config, say: Callable[[str], None]) -> None:
 
     with noting():
         pack_envs(config, place(config))
+    with noting():
+        Credentials.of(config.security, chief=True)
     factories, pools = EnvFactory.by_job(config), {}
     if not config.evaluation or (config.evaluation.env is None and not config.evaluation.env_kwargs):
-        del factories["evaluator"]
+        factories.pop("evaluator", None)
     with contextlib.ExitStack() as stack:
         for index, (job, factory) in enumerate(factories.items()):
             with noting():
@@ -51,7 +55,10 @@ def rehearse(config: Config, say: Callable[[str], None]) -> None:
             problems.append("evaluation: its env's spaces differ from the training env's; make them equal")
         if "worker" in pools:
             with noting():
-                _try_model(config, pools["worker"], say, act=not problems)
+                _try_model(config, pools["worker"].spaces, say, None if problems else pools["worker"])
+        elif config.env is None:
+            with noting():
+                _try_model(config, Spaces.live(config), say, None)
     if problems := list(dict.fromkeys(problems)):
         raise ConfigError(f"found {len(problems)} problem{'s' * (len(problems) > 1)}:\n- " + "\n- ".join(problems))
 
@@ -62,7 +69,9 @@ def _step_at_random(pool: EnvPool) -> str:
     pool.spaces.action.space.seed(0)
     try:
         while steps < _MOST_STEPS and time.perf_counter() - started < _MOST_SECONDS:
-            row, actions = (Row(np.zeros(1, np.float32), np.zeros(1, bool), np.zeros(1, bool)), _legal(pool, generator))
+            row = Row(np.zeros(1, np.float32), np.zeros(1, bool), np.zeros(1, bool))
+            mask = pool.frame[-1][0] if pool.spaces.masked else None
+            actions = [action[None] for action in pool.spaces.random_action(mask, generator)]
             before = time.perf_counter()
             pool.step([0], actions, row)
             stepping += time.perf_counter() - before
@@ -72,29 +81,17 @@ def _step_at_random(pool: EnvPool) -> str:
     return f"{steps} random steps took {1000 * stepping / steps:.3g} ms each, and ended {ends} episodes."
 
 
-def _legal(pool: EnvPool, generator: np.random.Generator) -> list[np.ndarray]:
-    actions, column = [], 0
-    for leaf in pool.spaces.action.leaves:
-        action = np.array(leaf.space.sample())
-        for position, count in enumerate(leaf.choices if pool.spaces.masked else ()):
-            legal = np.flatnonzero(pool.frame[-1][0, column : column + count])
-            action.flat[position] = generator.choice(legal) + np.ravel(leaf.space.start)[position]
-            column += count
-        actions.append(action[None])
-    return actions
-
-
-def _try_model(config: Config, pool: EnvPool, say: Callable[[str], None], act: bool) -> None:
+def _try_model(config: Config, spaces: Spaces, say: Callable[[str], None], pool: EnvPool | None) -> None:
     import_tensorflow()
     from tfdist.policy.network import Blueprint
     from tfdist.policy.tracing import trace_policy
 
-    algorithm: Any = build_algorithm(config, Blueprint.of(config, pool.spaces))
+    algorithm: Any = build_algorithm(config, Blueprint.of(config, spaces))
     snapshot = algorithm.network.snapshot("", 0)
     program = trace_policy(algorithm.network, snapshot.weights, config.inference, say)
     weights = sum(array.size for array in snapshot.weights)
     say(f"Model for {config.algorithm.name}: {weights:,} weights; workers act through {program.engine}.")
-    if act:
+    if pool:
         runner = Runner(program, 1)
         runner.load(snapshot)
         Sampler(pool, runner, np.random.default_rng(0)).unrolls([0], 2)

@@ -26,6 +26,8 @@ class Seat:
     joins: int = 0
     failures: int = 0
     """Crashes since it last delivered anything."""
+    sequence: int = 0
+    """Of the last transitions that an agent was credited with."""
     ended_pids: deque[int] = field(default_factory=lambda: deque(maxlen=8))
 
 

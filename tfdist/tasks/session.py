@@ -5,6 +5,7 @@ from __future__ import annotations
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tfdist.cluster.resources import limit_tensorflow
@@ -19,9 +20,11 @@ from tfdist.run.console import Console
 from tfdist.run.directory import RunDirectory, fresh_directory
 from tfdist.run.events import Callback, Result
 from tfdist.run.interrupts import Interrupts
+from tfdist.run.pins import Pins
 from tfdist.run.record import Record
 from tfdist.tasks.dispatch import Dispatch
 from tfdist.tasks.fleet import Fleet, pack_envs
+from tfdist.tasks.inbox import Inbox
 from tfdist.tasks.membership import Identity
 from tfdist.tasks.quotas import Pass, Round, Stream
 
@@ -56,6 +59,7 @@ class Session:
             self._stack.callback(directory.close)
             self.config = config = config.model_copy(update={"directory": path})
             console.log_to(directory.logs / "chief.log")
+        self._directory = directory
         self.record = Record(config, directory, console, self._callbacks)
         run_id, starts = (directory.run_id, directory.starts) if directory else (uuid.uuid4().hex, 0)
         self._identity = Identity(run_id, starts, uuid.uuid4().hex[:16])
@@ -70,18 +74,28 @@ class Session:
         """The chief makes no env of its own: the first worker says what the spaces are."""
         return self._wait(lambda _: self._coordinator.spaces, "starting")
 
-    def begin(self, network: Network, tracked: Mapping[str, Any]) -> None:
+    def begin(self, network: Network, tracked: Mapping[str, Any], on_policy: bool) -> None:
         from tfdist.policy.tracing import trace_policy
 
         record, fleet = self.record, self._running()
+        if self.config.env is None and network.state_size:
+            raise ConfigError("model: a live agent's policy cannot be recurrent; put the history in the observation")
         record.restore(network, tracked, self._identity.session)
         fleet.publish(record.snapshot)
         program = trace_policy(network, record.snapshot.weights, self.config.inference, self.console.note)
         record.begin(program)
+        if self.config.env is None:
+            pins = Pins(program, record.snapshot, self._directory.checkpoints if self._directory else None)
+            self._coordinator.inbox = Inbox(self.config.policy_lag, on_policy, paused=pins.pinned is not None)
+            self._coordinator.pins = pins
         self._coordinator.offer_program(program)
         with self._coordinator.changing() as dispatch:
             dispatch.evaluations.extend(record.schedule.pending)
         self._begun, fleet.state = True, "running"
+
+    @property
+    def address(self) -> str:
+        return self._running().address
 
     def _running(self) -> Fleet:
         if self.closed or not self._fleet:
@@ -117,6 +131,8 @@ class Session:
 
     def collect_round(self, tickets: Round) -> list[tuple[Pass, Delivery]]:
         self._running()
+        if self.config.env is None:
+            raise ConfigError("this Chief has no env, so it has only what live agents send; use batches()")
         with self._coordinator.changing() as dispatch:
             dispatch.round = tickets
         try:
@@ -129,9 +145,13 @@ class Session:
 
     def collect_stream(self, stream: Stream) -> list[Delivery]:
         self._running()
-        with self._coordinator.changing() as dispatch:
-            dispatch.stream = stream
-        deliveries = self._wait(lambda _: stream.take(self.record.version), "sampling")
+        if self.config.env is None:
+            take = partial(self._coordinator.inbox.take, steps=stream.order.unroll_steps or 1, columns=stream.size)
+        else:
+            take = partial(stream.take)
+            with self._coordinator.changing() as dispatch:
+                dispatch.stream = stream
+        deliveries = self._wait(lambda _: take(self.record.version), "sampling")
         self.record.count(deliveries)
         return [delivery for delivery in deliveries if not delivery.dropped]
 
@@ -204,4 +224,5 @@ def _introduction(config: Config, placement: Placement, algorithm: str, env: str
     envs = sum(placement.envs[task] for task in workers)
     who = f"{len(workers)} worker{'s' * (len(workers) != 1)} with {envs} env{'s' * (envs != 1)} in all"
     where = f" Results go to {config.directory}." if config.directory else ""
-    return f"Training {algorithm} on {env}: {who if workers else 'workers may join'}, chief at {address}.{where}"
+    who = f": {who}" if workers else "" if config.env is None else ": workers may join"
+    return f"Training {algorithm} on {env}{who}, chief at {address}.{where}"

@@ -13,8 +13,9 @@ from tfdist.cluster.resources import free_memory, usable_cpus
 from tfdist.cluster.spec import place
 from tfdist.config.algorithms import BUILT_IN, algorithm_reference
 from tfdist.config.loading import Source, load_config
-from tfdist.config.schema import DEFAULT_STEPS, Config, EvaluationSettings
-from tfdist.config.values import import_object
+from tfdist.config.schema import Config, EvaluationSettings
+from tfdist.config.values import DEFAULT_STEPS, import_object
+from tfdist.envs.spaces import Spaces
 from tfdist.errors import ConfigError
 from tfdist.experience import Delivery
 from tfdist.run.events import Callback, Result
@@ -37,21 +38,31 @@ def train(config: Source = None, /, *, callbacks: Sequence[Callback] = (), **set
 
 
 def with_training_defaults(config: Config) -> Config:
-    defaults = {"steps": DEFAULT_STEPS, "evaluation": EvaluationSettings(), "progress": True}
+    defaults: dict[str, Any] = {"progress": True}
+    if config.env is not None:  # live agents train until they are stopped
+        defaults |= {"steps": DEFAULT_STEPS, "evaluation": EvaluationSettings()}
     return config.model_copy(update={key: value for key, value in defaults.items() if getattr(config, key) is None})
 
 
-def build_algorithm(config: Config, blueprint: Blueprint) -> Any:
-    settings, actions = config.algorithm, blueprint.spaces.action
+def check_algorithm(config: Config, spaces: Spaces) -> None:
+    settings, actions = config.algorithm, spaces.action
+    usable = {name: known for name, (known, _) in BUILT_IN.items() if config.env is not None or not known.needs_workers}
     kinds = {"any", *(["Discrete"] if isinstance(actions.space, Discrete) else [])}
     kinds |= {"Box"} if all(isinstance(leaf.space, Box) for leaf in actions.leaves) else set()
+    suited = ", ".join(name for name, known in usable.items() if known.actions in kinds)
+    if settings.needs_workers and config.env is None:
+        raise ConfigError(f"algorithm: {settings.name} needs workers, not live agents. These suit them: {suited}.")
     if settings.actions not in kinds:
-        suited = ", ".join(name for name, (known, _) in BUILT_IN.items() if known.actions in kinds)
         raise ConfigError(
             f"algorithm: {settings.name} needs {settings.actions} actions, but the env has {actions.space!s:.200}. "
             f"These suit it: {suited}."
         )
-    more = {"normalize_observations": settings.normalize_observations, "free_bytes": free_memory()}
+
+
+def build_algorithm(config: Config, blueprint: Blueprint) -> Any:
+    settings = config.algorithm
+    check_algorithm(config, blueprint.spaces)
+    more: dict[str, Any] = {"normalize_observations": settings.normalize_observations, "free_bytes": free_memory()}
     return import_object(algorithm_reference(settings.name))(settings, dataclasses.replace(blueprint, **more))
 
 
@@ -64,6 +75,7 @@ class Trainer(Chief):
 
     def _build(self, blueprint: Blueprint) -> tuple[Network, Mapping[str, Any]]:
         self._algorithm = build_algorithm(self._session.config, blueprint)
+        self._on_policy = not self._algorithm.learns_from_stale
         return self._algorithm.network, self._algorithm.tracked()
 
     def run(self) -> Result:

@@ -48,7 +48,7 @@ class SnapshotReader:
         for gone in self._variables.keys() - listed.keys():
             self._variables.pop(gone).close()
         for key, server in listed.items():
-            if not server.port or time.monotonic() < self._shunned.get(key, 0):
+            if time.monotonic() < self._shunned.get(key, 0):
                 continue
             if key not in self._variables:
                 self._variables[key] = SnapshotVariable(*key, welcome.lease_seconds)

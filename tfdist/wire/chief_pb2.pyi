@@ -291,6 +291,58 @@ class SnapshotReply(_message.Message):
     snapshot: bytes
     def __init__(self, snapshot: _Optional[bytes] = ...) -> None: ...
 
+class FeedRequest(_message.Message):
+    __slots__ = ("member", "sequence", "transitions", "served")
+    MEMBER_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    TRANSITIONS_FIELD_NUMBER: _ClassVar[int]
+    SERVED_FIELD_NUMBER: _ClassVar[int]
+    member: str
+    sequence: int
+    transitions: Unrolls
+    served: str
+    def __init__(self, member: _Optional[str] = ..., sequence: _Optional[int] = ..., transitions: _Optional[_Union[Unrolls, _Mapping]] = ..., served: _Optional[str] = ...) -> None: ...
+
+class FeedReply(_message.Message):
+    __slots__ = ("accepted", "served", "snapshot", "newest_version", "pinned")
+    ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    SERVED_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    NEWEST_VERSION_FIELD_NUMBER: _ClassVar[int]
+    PINNED_FIELD_NUMBER: _ClassVar[int]
+    accepted: bool
+    served: str
+    snapshot: bytes
+    newest_version: int
+    pinned: bool
+    def __init__(self, accepted: bool = ..., served: _Optional[str] = ..., snapshot: _Optional[bytes] = ..., newest_version: _Optional[int] = ..., pinned: bool = ...) -> None: ...
+
+class PinRequest(_message.Message):
+    __slots__ = ("change", "version")
+    class Change(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        PIN: _ClassVar[PinRequest.Change]
+        ROLL_BACK: _ClassVar[PinRequest.Change]
+        RELEASE: _ClassVar[PinRequest.Change]
+    PIN: PinRequest.Change
+    ROLL_BACK: PinRequest.Change
+    RELEASE: PinRequest.Change
+    CHANGE_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    change: PinRequest.Change
+    version: int
+    def __init__(self, change: _Optional[_Union[PinRequest.Change, str]] = ..., version: _Optional[int] = ...) -> None: ...
+
+class PinReply(_message.Message):
+    __slots__ = ("version", "pinned", "newest_version")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    PINNED_FIELD_NUMBER: _ClassVar[int]
+    NEWEST_VERSION_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    pinned: bool
+    newest_version: int
+    def __init__(self, version: _Optional[int] = ..., pinned: bool = ..., newest_version: _Optional[int] = ...) -> None: ...
+
 class StatusRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...

@@ -17,6 +17,7 @@ from tfdist.wire.calls import (
     Refused,
     Unreachable,
 )
+from tfdist.wire.credentials import Credentials
 
 _OPTIONS = (
     *CHANNEL_OPTIONS,
@@ -35,12 +36,17 @@ _RECONNECT_SECONDS = 1.0
 class Client:
     """Not thread-safe."""
 
-    def __init__(self, address: str) -> None:
-        self.address = address
+    def __init__(self, address: str, credentials: Credentials) -> None:
+        self.address, self._credentials, self._closed = address, credentials, False
         self._connect()
 
     def _connect(self) -> None:
-        self._channel = grpc.insecure_channel(f"dns:///{self.address}", _OPTIONS)
+        target, held = f"dns:///{self.address}", self._credentials
+        if held.authority:
+            tls = grpc.ssl_channel_credentials(held.authority, held.key, held.certificate)
+            self._channel = grpc.secure_channel(target, tls, _OPTIONS)
+        else:
+            self._channel = grpc.insecure_channel(target, _OPTIONS)
         self._connected_at = time.monotonic()
         self._methods = {
             name: self._channel.unary_unary(f"/{SERVICE}/{name}", response_deserializer=call.reply.FromString)
@@ -56,17 +62,17 @@ class Client:
                 "lower algorithm.unroll_steps or envs_per_worker"
             )
         try:
-            return self._methods[name](data, timeout=timeout)
+            return self._methods[name](data, timeout=timeout, metadata=self._credentials.metadata)
         except grpc.RpcError as error:
             code, details = error.code(), error.details() or ""
         if code == grpc.StatusCode.NOT_FOUND:
             raise Forgotten(details)
-        if code in _REFUSALS:
+        if code in _REFUSALS or (code == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details):
             raise Refused(f"the chief at {self.address} refused: {details}")
         if code == grpc.StatusCode.UNIMPLEMENTED:
             raise Refused(f"what listens at {self.address} is not a tfdist chief; check the address")
-        if time.monotonic() - self._connected_at > _RECONNECT_SECONDS:
-            self.close()  # a fresh channel looks the name up at once; an old one backs off for minutes
+        if time.monotonic() - self._connected_at > _RECONNECT_SECONDS and not self._closed:
+            self._channel.close()  # a fresh channel looks the name up at once; an old one backs off for minutes
             self._connect()
         raise Unreachable(f"the chief at {self.address} did not answer ({details or code.name})")
 
@@ -79,4 +85,6 @@ class Client:
                 time.sleep(0.2)
 
     def close(self) -> None:
+        """Another thread may call this, to end a call that is under way."""
+        self._closed = True
         self._channel.close()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hmac
 import os
 import re
 import socket
@@ -16,6 +17,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from tfdist.config.schema import join_address
 from tfdist.errors import ConfigError
 from tfdist.wire.calls import CALLS, CHANNEL_OPTIONS, MAX_MEMBERS, SERVICE, BadReport, Forgotten, Refused
+from tfdist.wire.credentials import Credentials
 
 _THREADS = 2 * MAX_MEMBERS + 16  # made only as needed; a waiting call holds one
 
@@ -35,12 +37,13 @@ def refuse_taken_port(host: str, port: int, owner: str) -> None:
 class Server:
     """`service` has a method for each call, such as `read_snapshot(request)` for ReadSnapshot."""
 
-    def __init__(self, service: Any, host: str, port: int) -> None:
+    def __init__(self, service: Any, host: str, port: int, credentials: Credentials) -> None:
         """An empty `host` is every interface, and port 0 is any free one."""
         refuse_taken_port(host, port, "chief")
         self._threads = ThreadPoolExecutor(_THREADS, "tfdist-call")
         options = (*CHANNEL_OPTIONS, ("grpc.so_reuseport", 0))  # or two chiefs could share a port
-        self._server = grpc.server(self._threads, options=options, maximum_concurrent_rpcs=_THREADS)
+        guards = [_TokenGuard(credentials.metadata[0])] if credentials.token else []
+        self._server = grpc.server(self._threads, None, guards, options, maximum_concurrent_rpcs=_THREADS)
         handlers = {
             name: _handler(getattr(service, re.sub(r"\B(?=[A-Z])", "_", name).lower()), call.request)
             for name, call in CALLS.items()
@@ -49,15 +52,39 @@ class Server:
         healthy = health.HealthServicer()
         healthy.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(healthy, self._server)
+        address = join_address(host or "::", port)
         try:
-            self.port: int = self._server.add_insecure_port(join_address(host or "::", port))
+            if credentials.key:
+                pair, authority = (credentials.key, credentials.certificate), credentials.authority
+                tls = grpc.ssl_server_credentials([pair], authority if credentials.mutual else None, credentials.mutual)
+                self._server.add_secure_port(address, tls)
+                address = "127.0.0.1:0"  # for its own children, since the certificate does not name loopback
+            port = self._server.add_insecure_port(address)
         except RuntimeError:
-            raise ConfigError(f"the chief cannot listen on port {port}; name another in cluster.chief") from None
+            keys = ", and check that security.tls_key belongs to the certificate" * bool(credentials.key)
+            raise ConfigError(f"the chief cannot listen on port {port}; name another in cluster.chief{keys}") from None
+        self.own_address = join_address(host if host and not credentials.key else "127.0.0.1", port)
+        """Where processes on this machine reach it without TLS."""
         self._server.start()
 
     def close(self) -> None:
         self._server.stop(0.2).wait(5)
         self._threads.shutdown(wait=False)
+
+
+class _TokenGuard(grpc.ServerInterceptor):
+    def __init__(self, expected: tuple[str, str]) -> None:
+        self._key, self._value = expected[0], expected[1].encode()
+
+    def intercept_service(self, continuation: Any, details: Any) -> Any:
+        given = str(dict(details.invocation_metadata).get(self._key, "")).encode()
+        if details.method == "/grpc.health.v1.Health/Check" or hmac.compare_digest(given, self._value):
+            return continuation(details)
+        reason = f"the token is {'wrong' if given else 'missing'}; set TFDIST_TOKEN or security.token_file to the run's"
+        # As a stream, so that the refusal does not wait to read a message of any size.
+        return grpc.stream_unary_rpc_method_handler(
+            lambda _, context: context.abort(grpc.StatusCode.UNAUTHENTICATED, reason)
+        )
 
 
 def _handler(method: Callable[[Any], Any], request_type: Any) -> Any:

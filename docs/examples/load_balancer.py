@@ -1,0 +1,166 @@
+"""An HTTP load balancer that learns which backend to pick, beside round-robin and least-connections.
+
+Each balancer gets its own three backends on loopback, and the same requests at the same moments. Halfway through,
+the fastest backend turns slow.
+
+    python docs/examples/load_balancer.py [--seconds 120] [--plot latency.png]
+"""
+
+import argparse
+import asyncio
+import itertools
+import random
+import tempfile
+import time
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+
+import tfdist
+
+BEFORE, AFTER = [0.010, 0.030, 0.060], [0.090, 0.030, 0.060]  # seconds that each backend takes for a request
+SLOTS, REQUESTS_PER_SECOND = 4, 100
+
+
+class Learned:
+    """All that tfdist asks of a service: `act` for each request, and `reward` when it is answered."""
+
+    def __init__(self, agent):
+        self.agent = agent
+
+    def pick(self, in_flight):
+        decision = self.agent.act(np.minimum(in_flight / SLOTS, 4))
+        return decision.action, lambda seconds: self.agent.reward(decision.id, -10 * min(seconds, 0.5))
+
+
+class RoundRobin:
+    def __init__(self):
+        self.turns = itertools.cycle(range(len(BEFORE)))
+
+    def pick(self, in_flight):
+        return next(self.turns), lambda seconds: None
+
+
+class LeastConnections:
+    def pick(self, in_flight):
+        return random.choice(np.flatnonzero(in_flight == in_flight.min())), lambda seconds: None
+
+
+async def serve(answer):
+    """An HTTP server on a free loopback port."""
+
+    async def handle(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.0 200 OK\r\n\r\n" + await answer())
+        writer.close()
+
+    return (await asyncio.start_server(handle, "127.0.0.1", 0)).sockets[0].getsockname()[1]
+
+
+async def get(port):
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(b"GET / HTTP/1.0\r\n\r\n")
+    reply = await reader.read()
+    writer.close()
+    return reply.partition(b"\r\n\r\n")[2]
+
+
+async def start_backend(number, speeds):
+    slots = asyncio.Semaphore(SLOTS)
+
+    async def answer():
+        async with slots:
+            await asyncio.sleep(speeds[number] * random.uniform(0.8, 1.2))
+        return b"%d" % number
+
+    return await serve(answer)
+
+
+async def start_balancer(policy, speeds):
+    backends = [await start_backend(number, speeds) for number in range(len(speeds))]
+    in_flight = np.zeros(len(backends), np.float32)
+
+    async def answer():
+        backend, on_answer = policy.pick(in_flight)
+        in_flight[backend] += 1
+        start = time.monotonic()
+        body = await get(backends[backend])
+        in_flight[backend] -= 1
+        on_answer(time.monotonic() - start)
+        return body
+
+    return await serve(answer)
+
+
+async def send_load(policies, seconds):
+    """For each policy, a row for each request: when it was sent, how long it took, and which backend answered."""
+    speeds, requests, start = list(BEFORE), [], time.monotonic()
+    ports = [await start_balancer(policy, speeds) for policy in policies.values()]
+
+    async def request(port):
+        sent = time.monotonic()
+        backend = int(await get(port))
+        return sent - start, time.monotonic() - sent, backend
+
+    due = 0.0
+    while (due := due + random.expovariate(REQUESTS_PER_SECOND)) < seconds:
+        await asyncio.sleep(due - (time.monotonic() - start))
+        speeds[:] = BEFORE if due < seconds / 2 else AFTER
+        requests.append([asyncio.create_task(request(port)) for port in ports])
+    rows = np.array([[await one for one in moment] for moment in requests])
+    return {name: rows[:, column] for column, name in enumerate(policies)}
+
+
+def report(logs, seconds):
+    spans = {"whole run": (0, 1), "before": (0.25, 0.5), "after": (0.75, 1)}
+    for (span, (low, high)), (name, log) in itertools.product(spans.items(), logs.items()):
+        _, latency, backend = log[(log[:, 0] >= low * seconds) & (log[:, 0] < high * seconds)].T
+        figures = f"mean {1000 * latency.mean():6.1f} ms  p99 {1000 * np.percentile(latency, 99):6.1f} ms"
+        print(f"{span:10} {name:18} {figures}  first backend {np.mean(backend == 0):4.0%}")
+
+
+def plot(logs, seconds, path):
+    from matplotlib.figure import Figure
+
+    axes = Figure(figsize=(8, 3.5), layout="constrained").add_subplot(xlabel="Seconds", ylabel="Mean latency (ms)")
+    for name, log in logs.items():
+        counts, edges = np.histogram(log[:, 0], 60)
+        axes.plot(edges[1:], 1000 * np.histogram(log[:, 0], edges, weights=log[:, 1])[0] / counts, label=name)
+    axes.axvline(seconds / 2, color="grey", linestyle=":", label="the fastest turns slow")
+    axes.set_ylim(0, 150)
+    axes.legend(loc="upper left")
+    axes.figure.savefig(path, dpi=90)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--seconds", type=float, default=120)
+    parser.add_argument("--plot")
+    arguments = parser.parse_args()
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        tfdist.Agent.local(
+            observation_space=Box(0, 4, (3,)),
+            action_space=Discrete(3),
+            # A short replay forgets how the backends were. A little exploration notices when one recovers.
+            algorithm={
+                "name": "dqn",
+                "batch_steps": 32,
+                "replay_steps": 600,
+                "learning_starts": 32,
+                "samples_per_insert": 64,
+                "learning_rate": 3e-3,
+                "epsilon": 0.02,
+            },
+            model={"hidden": [32]},
+            xla=False,  # so that the first update does not wait for the compiler
+            directory=directory,
+        ) as agent,
+    ):
+        while agent.stats()["policy_version"] is None and not agent.stats()["error"]:
+            time.sleep(0.1)  # only so that the comparison starts with the trainer up; a service need not wait
+        policies = {"learned": Learned(agent), "round-robin": RoundRobin(), "least-connections": LeastConnections()}
+        logs = asyncio.run(send_load(policies, arguments.seconds))
+    report(logs, arguments.seconds)
+    if arguments.plot:
+        plot(logs, arguments.seconds, arguments.plot)

@@ -1,0 +1,80 @@
+"""Times `Agent.act` for a 2x64 network while it trains, beside Keras's and Stable-Baselines3's `predict`.
+
+python tests/benchmarks/latency.py
+"""
+
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+from speed import python_for
+
+SECONDS, PAUSE = 20, 0.0003
+PEER = """
+import time, numpy as np
+{setup}
+observation, times = np.zeros((1, 4), np.float32), []
+for _ in range({calls}):
+    start = time.perf_counter()
+    {call}
+    times.append(time.perf_counter() - start)
+print(*times[10:])
+"""
+KERAS = PEER.format(
+    setup="import keras; model = keras.Sequential([keras.layers.Dense(n, 'tanh') for n in (64, 64, 2)])",
+    calls=110,
+    call="model.predict(observation, verbose=0)",
+)
+SB3 = PEER.format(
+    setup="import torch, stable_baselines3 as sb3; torch.set_num_threads(1); model = sb3.PPO('MlpPolicy', 'CartPole-v1')",
+    calls=3000,
+    call="model.predict(observation[0])",
+)
+
+
+def show(name, seconds):
+    median, p99, most = 1e6 * np.percentile(seconds, [50, 99, 100])
+    print(f"{name:38} {len(seconds):7,} calls  median {median:9,.0f} us  p99 {p99:9,.0f} us  max {most:9,.0f} us")
+
+
+def time_agent(agent, seconds):
+    observations, rows, end = (
+        np.random.default_rng(0).uniform(-1, 1, (1000, 4)).astype(np.float32),
+        [],
+        time.time() + seconds,
+    )
+    while time.time() < end:
+        observation = observations[len(rows) % 1000]
+        start = time.perf_counter()
+        decision = agent.act(observation, stream="one")
+        rows.append((time.perf_counter() - start, decision.policy_version or 0))
+        agent.reward(decision.id, float(decision.action == (observation[0] > 0)))
+        until = time.perf_counter() + PAUSE
+        while time.perf_counter() < until:  # the rest of a request's work
+            pass
+    return np.array(rows).T
+
+
+def main():
+    from gymnasium.spaces import Box, Discrete
+
+    import tfdist
+
+    settings = {"observation_space": Box(-1, 1, (4,)), "action_space": Discrete(2), "algorithm": {"batch_steps": 512}}
+    with tempfile.TemporaryDirectory() as directory, tfdist.Agent.local(**settings, directory=directory) as agent:
+        while (agent.stats()["policy_version"] or 0) < 2:
+            time_agent(agent, 1)
+        times, versions = time_agent(agent, SECONDS)
+    show("tfdist act, while training", times)
+    show("  the first call of each new version", times[1:][np.diff(versions) > 0])
+    for name, python, code in (
+        ("Stable-Baselines3 predict", python_for("sb3"), SB3),
+        ("Keras predict", sys.executable, KERAS),
+    ):
+        show(name, np.float64(subprocess.run([python, "-c", code], capture_output=True, check=True).stdout.split()))
+
+
+if __name__ == "__main__":
+    main()

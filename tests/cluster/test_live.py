@@ -1,0 +1,137 @@
+import signal
+import time
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from gymnasium.spaces import Box
+from processes import free_address, is_alive, rows, status_of, tfdist_command, wait_until
+from traffic import SPACES, Traffic
+
+import tfdist
+from tfdist.cli import main
+
+CONFIG = """
+observation_space: {type: Box, low: -1, high: 1, shape: [1]}
+action_space: {type: Discrete, n: 3}
+algorithm: {name: ppo, batch_steps: 128, unroll_steps: 16, epochs: 2, discount: 0.3, learning_rate: 0.01}
+model: {hidden: [8]}
+xla: false
+checkpoints: {every_steps: 512, keep: 5}
+directory: run
+"""
+SMALL = {"model": {"hidden": [16]}, "xla": False}
+REPLAY = {"batch_steps": 128, "learning_starts": 200, "samples_per_insert": 8, "discount": 0.3, "learning_rate": 0.01}
+
+
+@pytest.fixture(scope="module")
+def live(tmp_path_factory):
+    """An agent under load from 8 threads, which starts before its trainer does."""
+    folder, address = tmp_path_factory.mktemp("live"), free_address()
+    (folder / "live.yaml").write_text(CONFIG)
+    live = SimpleNamespace(directory=folder / "run", address=address, chiefs=[])
+    live.start = lambda: live.chiefs.append(
+        tfdist_command("train", "live.yaml", f"cluster.chief={address}", folder=folder)
+    )
+    live.until = lambda *arguments: live.chiefs[-1].until(*arguments)
+    with tfdist.Agent(address, **SPACES, fallback=lambda _: 0) as live.agent, Traffic(live.agent) as live.traffic:
+        live.start()
+        yield live
+    for chief in live.chiefs:
+        chief.kill()
+
+
+def test_it_serves_by_its_fallback_until_the_trainer_starts_and_then_learns(live):
+    live.until(lambda: live.traffic.score > 0.9 and live.agent.stats()["policy_version"] > 12, "it learned")
+    stats, status = live.agent.stats(), status_of(live.directory)
+    assert stats["connected"]
+    assert stats["versions_behind"] <= 2
+    assert status["dropped_steps"] >= stats["fallback_decisions"] > 100, "they never enter a policy gradient"
+    assert "agent" in [task["job"] for task in status["tasks"]]
+
+
+def served_versions(live):
+    return {version for _, version in list(live.traffic.recent)}
+
+
+def test_a_pin_holds_the_served_version_and_pauses_learning_and_a_rollback_goes_further_back(live, capsys):
+    assert main(["pin", live.address]) == 0
+    live.until(lambda: len(served_versions(live)) == 1 and live.agent.stats()["pinned"], "the pin held")
+    (pinned,) = served_versions(live)
+    assert main(["pin", str(live.directory), "--rollback"]) == 0
+    live.until(lambda: max(served_versions(live)) < pinned, "it rolled back")
+    steps = status_of(live.directory)["steps"]
+    time.sleep(2)
+    assert status_of(live.directory)["steps"] == steps
+    assert main(["pin", live.address, "--version", "999999"]) == 1
+    assert "is not kept; these are" in capsys.readouterr().err
+
+
+def test_no_act_fails_when_the_chief_is_killed_and_restarted_and_learning_resumes(live):
+    (pinned,) = served_versions(live)
+    live.chiefs[0].process.send_signal(signal.SIGKILL)
+    live.chiefs[0].leaves_nothing()
+    wait_until(lambda: live.agent.stats()["backlog"] > 300, "a backlog")
+    assert served_versions(live) == {pinned}
+    live.start()
+    live.until(lambda: live.agent.stats()["connected"] and live.agent.stats()["backlog"] < 200, "the backlog was sent")
+    assert (live.agent.stats()["pinned"], served_versions(live)) == (True, {pinned})
+    assert main(["pin", live.address, "--release"]) == 0
+    steps = status_of(live.directory)["steps"]
+    live.until(lambda: status_of(live.directory)["steps"] > steps + 1000 and live.traffic.score > 0.9, "it learned on")
+    assert min(served_versions(live)) > pinned
+    assert live.traffic.failures == []
+    assert (live.agent.stats()["dropped"], live.agent.stats()["expired"]) == (0, 0)
+
+
+def test_an_agent_with_other_spaces_is_told_so_and_serves_on(live):
+    with tfdist.Agent(live.address, observation_space=Box(-1, 1, (2,)), action_space=SPACES["action_space"]) as agent:
+        assert "but the policy is for" in wait_until(lambda: agent.stats()["error"], "the refusal")
+        assert agent.act([0, 0]).policy_version is None
+
+
+def test_sigterm_saves_and_ends_a_chief_that_has_no_end(live):
+    live.chiefs[-1].process.terminate()
+    assert live.chiefs[-1].wait(30) == 143
+    assert tfdist.load_policy(live.directory).version == rows(live.directory / "metrics.jsonl")[-1]["policy_version"]
+
+
+def learns_locally(directory, threshold, spaces=SPACES, **settings):
+    before = set(psutil.Process().children(recursive=True))
+    with tfdist.Agent.local(**spaces, **settings, directory=directory) as agent:
+        with Traffic(agent, continuous=spaces is not SPACES) as traffic:
+            wait_until(lambda: agent.stats()["policy_version"] is not None and traffic.score > threshold, agent.stats)
+        started = set(psutil.Process().children(recursive=True)) - before
+    assert (traffic.failures, len(started) >= 4) == ([], True)
+    assert not [process for process in started if is_alive(process.pid)]
+    stats = agent.stats()
+    assert stats["sent"] + stats["expired"] + stats["dropped"] == stats["decisions"]
+    return stats
+
+
+def test_a_local_agent_owns_its_trainer_and_serves_its_last_policy_at_once_next_time(tmp_path):
+    settings = {**SMALL, "algorithm": {"name": "dqn", **REPLAY, "epsilon": 0.05}}
+    stats = learns_locally(tmp_path, 0.9, **settings)
+    assert tfdist.load_policy(tmp_path).version >= stats["policy_version"]
+    with tfdist.Agent.local(**SPACES, **settings, directory=tmp_path, explore=False) as agent:
+        decisions = [agent.act([cue], mask=[1, 1, 0]) for cue in (-1, 1)]
+    assert [(one.action, one.policy_version) for one in decisions] == [(n, stats["policy_version"]) for n in (0, 1)]
+
+
+@pytest.mark.slow
+def test_sac_learns_from_a_live_agent(tmp_path):
+    spaces = {**SPACES, "action_space": Box(-1, 1, (1,))}
+    learns_locally(tmp_path, 0.8, spaces, **SMALL, algorithm={"name": "sac", **REPLAY, "initial_temperature": 0.03})
+
+
+@pytest.mark.slow
+def test_impala_learns_from_a_live_agent_and_a_new_run_can_start_from_a_keras_file_or_from_that_run(tmp_path, tf):
+    import keras
+
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(3, kernel_initializer="zeros")])
+    model.save(tmp_path / "model.keras")
+    settings = {"model": tmp_path / "model.keras", "xla": False}
+    algorithm = {"name": "impala", "batch_steps": 128, "discount": 0.3, "learning_rate": 0.05}
+    learns_locally(tmp_path / "first", 0.9, **settings, algorithm=algorithm)
+    frozen = {**algorithm, "learning_rate": 0}
+    learns_locally(tmp_path / "second", 0.85, **settings, algorithm=frozen, warm_start=tmp_path / "first")

@@ -1,0 +1,101 @@
+"""An agent whose trainer is not there."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import toys
+from alone import Alone
+from gymnasium.spaces import Box, Discrete
+from processes import free_address
+
+import tfdist
+from tfdist.live.serving import Serving
+from tfdist.policy.snapshot import Snapshot
+from tfdist.run.checkpoints import Checkpoint
+
+SPACES = {"observation_space": Box(-1, 1, (2,)), "action_space": Discrete(3, start=5)}
+GOOD = np.zeros(2, np.float32)
+
+
+def test_the_fallback_decides_and_may_take_the_mask():
+    with tfdist.Agent(free_address(), **SPACES, fallback=lambda observation, mask: 5 + mask.index(True)) as agent:
+        decision = agent.act(GOOD, mask=[False, False, True])
+        assert (decision.action, decision.policy_version) == (7, None)
+        assert [agent.reward(decision.id, 1), agent.reward(decision.id, 2)] == [True, False]
+        expected = {"connected": False, "fallback_decisions": 1, "backlog": 1, "ignored_rewards": 1, "open": 0}
+        assert expected.items() <= agent.stats().items()
+    assert agent.stats()["dropped"] == 1
+
+
+def test_with_no_fallback_a_legal_action_is_drawn():
+    with tfdist.Agent(free_address(), **SPACES) as agent:
+        assert {agent.act(GOOD, mask=[1, 0, 1]).action for _ in range(60)} == {5, 7}
+
+
+def test_a_malformed_observation_or_an_unknown_id_fails_that_call_alone():
+    with tfdist.Agent(free_address(), **SPACES) as agent, tfdist.Agent(free_address(), **SPACES) as other:
+        first = agent.act(GOOD, stream="s")
+        calls = [
+            (r"shape \(2,\), but has shape \(3,\)", lambda: agent.act(np.zeros(3), stream="s")),
+            ("not finite", lambda: agent.act(np.float32([0, np.nan]), stream="s")),
+            ("not finite", lambda: agent.act(np.float64([0, 1e300]), stream="s")),
+            ("should be numbers", lambda: agent.act(["a", "b"])),
+            ("allows no action", lambda: agent.act(GOOD, mask=[0, 0, 0])),
+            ("stream", lambda: agent.act(GOOD, stream=[])),
+            ("not the id", lambda: agent.reward(first.id + 1, 0)),
+            ("not the id", lambda: agent.reward(other.act(GOOD).id, 0)),
+            ("not the id", lambda: agent.reward("7", 0)),
+            ("finite number", lambda: agent.reward(first.id, float("nan"))),
+            ("final observation", lambda: agent.end_episode("s", truncated=True)),
+        ]
+        for said, call in calls:
+            with pytest.raises(tfdist.ConfigError, match=said):
+                call()
+        assert agent.reward(first.id, 1)
+        agent.end_episode("s")
+        assert {"decisions": 1, "backlog": 1}.items() <= agent.stats().items()
+
+
+@pytest.fixture(scope="module")
+def trained():
+    return Alone(
+        toys.Recall, algorithm={"batch_steps": 4, "unroll_steps": 4}, model={"activation": "relu"}, inference="litert"
+    )
+
+
+def test_a_cached_policy_serves_until_an_observation_overflows_it(trained, tmp_path):
+    snapshot = trained.snapshot()
+    large = Snapshot.pack("", 41, snapshot.names, [weight * 1e3 for weight in snapshot.weights])
+    Checkpoint(trained.program, large, {}).write(tmp_path / "policy.zip")
+    spaces = {"observation_space": toys.Recall.observation_space, "action_space": toys.Recall.action_space}
+    with tfdist.Agent(
+        free_address(), **spaces, cache=tmp_path / "policy.zip", explore=False, fallback=lambda _: 1
+    ) as agent:
+        decision = agent.act([1, 0], mask=[1, 1, 0])
+        expected = tfdist.load_policy(tmp_path / "policy.zip").act([1, 0], mask=[1, 1, 0])
+        assert (decision.action, decision.policy_version) == (expected, 41)
+        assert dataclasses.astuple(agent.act(np.float32([3e38, 1e38])))[1:] == (1, None)
+    with pytest.raises(tfdist.ConfigError, match="holds a policy for"):
+        tfdist.Agent(free_address(), **SPACES, cache=tmp_path / "policy.zip")
+
+
+def test_a_policy_with_weights_that_are_not_finite_is_never_served(trained):
+    serving, good = Serving(np.random.default_rng(0)), trained.snapshot()
+    serving.swap(trained.program, good, "")
+    with pytest.raises(tfdist.TfdistError, match="is not served"):
+        serving.swap(trained.program, Snapshot.pack("", 1, good.names, [w * np.nan for w in good.weights]), "")
+    assert serving.current.snapshot is good
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"algorithm": "sac"}, "These suit it: ppo, impala, dqn"),
+        ({"algorithm": "a2c"}, "needs workers"),
+        ({"max_policy_lag": 0}, "live agents"),
+    ],
+)
+def test_a_local_trainer_that_cannot_work_is_refused_at_once(settings, said):
+    with pytest.raises(tfdist.ConfigError, match=said):
+        tfdist.Agent.local(**SPACES, **settings)

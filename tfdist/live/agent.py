@@ -1,0 +1,246 @@
+"""`Agent`: decides in the caller's process, and is trained elsewhere."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import os
+import secrets
+import threading
+import time
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfdist.config.loading import Source, load_config
+from tfdist.config.schema import read_address
+from tfdist.envs.pool import find_mask
+from tfdist.envs.spaces import Spaces
+from tfdist.errors import ConfigError
+from tfdist.live.courier import Courier
+from tfdist.live.ledger import Entry, Ledger
+from tfdist.live.serving import Serving, is_sound
+from tfdist.wire.client import Client
+from tfdist.wire.credentials import Credentials
+
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    id: int
+    """For `Agent.reward`."""
+    action: Any
+    policy_version: int | None
+    """None if the fallback decided."""
+
+
+class Agent:
+    """Every method is thread-safe, and none waits for the network.
+
+        with tfdist.Agent("trainer:2222", observation_space=o, action_space=a, fallback=least_loaded) as agent:
+            decision = agent.act(features)
+            agent.reward(decision.id, -latency)  # later, from any thread
+
+    `fallback(observation)`, or `fallback(observation, mask)`, decides until there is a policy; without one, a legal
+    action is drawn at random. `cache` is a file in which the last good policy outlasts this process. A decision with
+    no reward after `reward_timeout` seconds gets `missing_reward`, or if that is None, expires. Up to `buffer_size`
+    decisions wait to be sent, and past that the oldest is dropped.
+    """
+
+    explore: bool
+    """Whether to sample, rather than take the best action. It may be changed at any time."""
+
+    def __init__(
+        self,
+        address: str,
+        /,
+        *,
+        observation_space: Any,
+        action_space: Any,
+        fallback: Callable[..., Any] | None = None,
+        explore: bool = True,
+        reward_timeout: float = 60.0,
+        missing_reward: float | None = None,
+        buffer_size: int = 100_000,
+        cache: str | os.PathLike[str] | None = None,
+        security: Mapping[str, Any] | None = None,
+    ) -> None:
+        config = load_config(
+            {"observation_space": observation_space, "action_space": action_space, "security": security}
+        )
+        self._spaces = spaces = Spaces.live(config)
+        if not (fallback is None or callable(fallback)):
+            raise ConfigError(f"fallback: expected a function of the observation, but got {fallback!r:.100}")
+        for name, value in (("reward_timeout", reward_timeout), ("buffer_size", buffer_size)):
+            if not (isinstance(value, int | float) and value > 0):
+                raise ConfigError(f"{name}: expected a number above 0, but got {value!r}")
+        missing_reward = None if missing_reward is None else _reward("missing_reward", missing_reward)
+        self.explore, self._fallback, self._fallback_takes_mask = explore, fallback, _takes_mask(fallback)
+        self._fallbacks, self._closed = 0, False
+        self._trainer: Any = None
+        first = spaces.frame_specs[0]
+        is_one_row = len(spaces.observation.leaves) == 1 and not spaces.observation.leaves[0].path
+        self._row_shape = first.shape if is_one_row and len(first.shape) == 1 and first.dtype.kind == "f" else None
+        self._no_mask = [np.ones((1, spaces.mask_size), bool)] * spaces.masked
+        self._generator, self._lock = np.random.default_rng(), threading.Lock()
+        # Ids start at random, so that another agent's is not taken for one of these. They fit a JSON number.
+        self._ledger = Ledger(int(buffer_size), reward_timeout, missing_reward, secrets.randbits(52))
+        self._serving = Serving(self._generator.spawn(1)[0])
+        client = Client(read_address(address), Credentials.of(config.security))
+        path = None if cache is None else Path(cache).expanduser().absolute()
+        self._courier = Courier(client, spaces, self._ledger, self._lock, self._serving, path)
+
+    @classmethod
+    def local(cls, config: Source = None, /, **settings: Any) -> Agent:
+        """Starts a trainer on this machine, which ends with the agent. It takes `Agent`'s options and `train`'s.
+
+        with tfdist.Agent.local(observation_space=o, action_space=a, algorithm="dqn", directory="runs/lb") as agent:
+            ...
+        """
+        from tfdist.live.trainer import own_address_and_directory, start_trainer
+        from tfdist.tasks.training import check_algorithm
+
+        own = ("fallback", "explore", "reward_timeout", "missing_reward", "buffer_size", "cache")
+        options = {name: settings.pop(name) for name in own if name in settings}
+        loaded = load_config(config, keywords=settings)
+        if loaded.env is not None:
+            raise ConfigError("an agent has no env; give observation_space and action_space instead")
+        check_algorithm(loaded, Spaces.live(loaded))
+        loaded = own_address_and_directory(loaded)
+        options.setdefault("cache", Path(str(loaded.directory), "served.zip"))
+        options |= {name: getattr(loaded, name) for name in ("observation_space", "action_space", "security")}
+        agent = cls((loaded.cluster.chief or ("",))[0], **options)
+        try:
+            agent._trainer = start_trainer(loaded, agent._courier.complain)
+        except BaseException:
+            agent.close()
+            raise
+        return agent
+
+    def act(self, observation: Any, *, stream: Hashable = None, mask: Any = None) -> Decision:
+        """The next decision of a `stream` follows this one. With none, the decision stands alone, as in a bandit.
+
+        `mask` is true for each legal action.
+        """
+        frame, served, explore = self._frame(observation, mask), self._serving.current, self.explore
+        if served and is_sound((made := served.decide(frame, explore))[0]):
+            decisions, source = made
+            action, version = self._spaces.action.nest([leaf[0] for leaf in decisions.env_actions]), source[1]
+            entry = Entry(frame, decisions.actions, decisions.log_probs[0], source if explore else None, stream, 0)
+        else:
+            action, version = self._fall_back(observation, mask, frame), None
+            entry = Entry(frame, self._as_sampled(action), 0.0, None, stream, 0)
+        _check_stream(stream)
+        with self._lock:
+            if self._closed:
+                raise ConfigError("this Agent is closed")
+            self._fallbacks += version is None
+            entry.time = time.monotonic()
+            return Decision(self._ledger.open(entry), action, version)
+
+    def _frame(self, observation: Any, mask: Any, final: bool = False) -> list[np.ndarray]:
+        """A checked copy, as a batch of one."""
+        if mask is None and type(observation) is np.ndarray and observation.shape == self._row_shape:  # noqa: SIM102
+            if observation.dtype.kind == "f" and math.hypot(*observation.tolist()) < _LARGEST:
+                return [observation.astype(np.float32)[None], *self._no_mask]
+        if mask is not None and not self._spaces.masked:
+            raise ConfigError("mask: only Discrete and MultiDiscrete actions can be masked")
+        try:
+            mask = find_mask(observation, None, None) if mask is None else mask
+            return [array[None] for array in self._spaces.frame(observation, mask, final)]
+        except ValueError as error:
+            raise ConfigError(str(error)) from None
+
+    def _fall_back(self, observation: Any, mask: Any, frame: list[np.ndarray]) -> Any:
+        if self._fallback:
+            return self._fallback(observation, mask=mask) if self._fallback_takes_mask else self._fallback(observation)
+        with self._lock:
+            drawn = self._spaces.random_action(frame[-1][0] if self._spaces.masked else None, self._generator)
+        return self._spaces.action.nest([array[()] for array in drawn])
+
+    def _as_sampled(self, action: Any) -> list[np.ndarray]:
+        try:
+            return [array[None] for array in self._spaces.as_sampled(action)]
+        except ValueError as error:
+            raise ConfigError(f"fallback: it returned an action that does not fit: {error}") from None
+
+    def reward(self, id: int, value: float, /) -> bool:
+        """Says how a decision went. False if it has had its reward already, or has expired or been dropped."""
+        value = _reward("reward", value)
+        with self._lock:
+            if not (isinstance(id, int | np.integer) and self._ledger.issued(id)):
+                raise ConfigError(f"{id!r:.100} is not the id of one of this agent's decisions; pass decision.id")
+            return self._ledger.reward(id, value, time.monotonic())
+
+    def end_episode(self, stream: Hashable, observation: Any = None, *, truncated: bool = False) -> None:
+        """Ends a stream's episode. One that is only `truncated` could have gone on, from its final `observation`."""
+        if truncated and observation is None:
+            raise ConfigError("a truncated episode is valued from its final observation, so pass that too")
+        frame = None if observation is None else self._frame(observation, None, final=True)
+        _check_stream(stream)
+        with self._lock:
+            self._ledger.end_episode(stream, frame, not truncated)
+
+    def stats(self) -> dict[str, Any]:
+        """How stale the policy is, what is waiting, and what became of each decision. See docs/live-agent.md."""
+        courier, served, now = self._courier, self._serving.current, time.monotonic()
+        version, newest = served and served.snapshot.version, courier.newest_version
+        with self._lock:
+            ledger = self._ledger
+            ledger.expire(now)
+            return {
+                "connected": courier.connected,
+                "error": courier.error,
+                "policy_version": version,
+                "pinned": courier.pinned,
+                "versions_behind": None if version is None or newest is None else max(newest - version, 0),
+                "policy_age_seconds": served and now - self._serving.swapped_at,
+                "fallback_decisions": self._fallbacks,
+                "open": len(ledger.held) - len(ledger.ready),
+                "backlog": len(ledger.ready) + len(courier.packet),
+                **vars(ledger.counts),
+            }
+
+    def close(self) -> None:
+        """Sends what is ready, and stops the trainer if this agent started it. Leaving the `with` block does this."""
+        with self._lock:
+            was_closed, self._closed = self._closed, True
+        if not was_closed:
+            self._courier.close()
+            with self._lock:
+                self._ledger.drop_all()
+            if self._trainer:
+                self._trainer.close()
+
+    def __enter__(self) -> Agent:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _reward(name: str, value: Any) -> float:
+    try:
+        if not isinstance(value, str | bytes) and abs(number := float(value)) < _LARGEST:
+            return number
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ConfigError(f"{name}: expected a finite number, but got {value!r:.100}")
+
+
+def _check_stream(stream: Any) -> None:
+    try:
+        hash(stream)
+    except TypeError:
+        raise ConfigError(f"stream: expected a name or a number, but got {stream!r:.100}") from None
+
+
+def _takes_mask(fallback: Any) -> bool:
+    try:
+        return "mask" in inspect.signature(fallback).parameters
+    except (TypeError, ValueError):
+        return False

@@ -1,0 +1,167 @@
+"""An agent's background thread, which does all of its networking: transitions out, and policies in."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import socket
+import threading
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+from tfdist.envs.spaces import Spaces
+from tfdist.errors import ConfigError, TfdistError
+from tfdist.live.ledger import Entry, Ledger
+from tfdist.live.packing import pack
+from tfdist.live.serving import Serving
+from tfdist.policy.program import Program
+from tfdist.policy.snapshot import Snapshot
+from tfdist.run.checkpoints import Checkpoint
+from tfdist.run.console import printable
+from tfdist.run.files import explaining
+from tfdist.tasks.link import host_message
+from tfdist.wire import chief_pb2 as pb
+from tfdist.wire.calls import POLL_SECONDS, Forgotten, Refused, Unreachable
+from tfdist.wire.client import Client
+from tfdist.wire.codec import encode_unrolls
+
+log = logging.getLogger("tfdist")
+
+_PERIOD_SECONDS = 0.05
+_CALL_SECONDS = POLL_SECONDS + 28
+_CACHE_SECONDS = 10.0
+_FLUSH_SECONDS = 2.0
+_PACKET_STEPS, _PACKET_BYTES = 128, 2**24  # small, because packing competes with `act` for the GIL
+
+
+class Courier:
+    def __init__(
+        self, client: Client, spaces: Spaces, ledger: Ledger, lock: Any, serving: Serving, cache: Path | None
+    ) -> None:
+        self._client, self._spaces, self._ledger, self._lock = client, spaces, ledger, lock
+        self._serving, self._cache = serving, cache
+        self._name = f"agent-{socket.gethostname()[:60]}-{uuid.uuid4().hex[:6]}"
+        self._packet_steps = max(min(_PACKET_STEPS, _PACKET_BYTES // sum(s.nbytes for s in spaces.frame_specs)), 1)
+        self.packet: list[Entry] = []
+        self._sequence = 0
+        self._cached: Snapshot | None = None
+        self._cached_at = -_CACHE_SECONDS
+        self.connected = self.pinned = False
+        self.newest_version: int | None = None
+        self.error: str | None = None
+        self._stopping = threading.Event()
+        self._read_cache()
+        self._thread = threading.Thread(target=self._run, name="tfdist-agent", daemon=True)
+        self._thread.start()
+
+    def complain(self, problem: str) -> None:
+        if problem != self.error:
+            log.warning("tfdist: %s", printable(problem))
+        self.error = problem
+
+    def _run(self) -> None:
+        pause = 0.0
+        while not self._stopping.wait(pause):
+            try:
+                self._converse()
+            except (Unreachable, Forgotten) as error:
+                pause = 0.2
+                if self.connected and isinstance(error, Unreachable) and not self._stopping.is_set():
+                    self.complain(f"{error}; serving on, and keeping the experience until it is back")
+            except Exception as error:  # the service goes on whatever has happened here
+                pause = 5.0
+                if not self._stopping.is_set():
+                    self.complain(str(error) if isinstance(error, TfdistError) else repr(error))
+            self.connected = False
+            with self._lock:
+                self._ledger.expire(time.monotonic())
+
+    def _converse(self) -> None:
+        request = pb.JoinRequest(
+            host=host_message(self._name, ""), name=self._name, job="agent", index=-1, pid=os.getpid()
+        )
+        welcome = self._client.call("Join", request, _CALL_SECONDS)
+        prepare = pb.PrepareRequest(member=welcome.member, spaces=json.dumps(self._spaces.to_json()))
+        while not (files := self._client.call("Prepare", prepare, _CALL_SECONDS).files):
+            if self._stopping.is_set():
+                return
+        program, held = Program.from_files(files), ""
+        self.connected, self.error = True, None
+        while True:
+            stopping = self._stopping.is_set()
+            reply = self._feed(welcome, held)
+            self.newest_version, self.pinned = reply.newest_version, reply.pinned
+            if reply.snapshot:
+                held = reply.served
+                self._serve(program, Snapshot.unpack(reply.snapshot), welcome.session)
+            self._write_cache(at_least=_CACHE_SECONDS)
+            if stopping and not (self._ledger.ready and reply.accepted):
+                return
+            if len(self._ledger.ready) < self._packet_steps or not reply.accepted:
+                self._stopping.wait(_PERIOD_SECONDS)
+
+    def _feed(self, welcome: Any, held: str) -> Any:
+        """A packet keeps its sequence number until the chief has taken it, so a retry counts once."""
+        with self._lock:
+            self._ledger.expire(time.monotonic())
+            if not self.packet:
+                self.packet, self._sequence = self._ledger.take(self._packet_steps), self._sequence + 1
+        request = pb.FeedRequest(member=welcome.member, sequence=self._sequence, served=held)
+        if self.packet:
+            encode_unrolls(pack(self.packet, welcome.session), request.transitions)
+        try:
+            reply = self._client.call("Feed", request, _CALL_SECONDS)
+        except Refused:
+            self._settle(sent=False)
+            raise
+        if reply.accepted:
+            self._settle(sent=True)
+        return reply
+
+    def _settle(self, sent: bool) -> None:
+        with self._lock:
+            self._ledger.counts.sent += len(self.packet) * sent
+            self._ledger.counts.dropped += len(self.packet) * (not sent)
+            self.packet = []
+
+    def _serve(self, program: Program, snapshot: Snapshot, session: str) -> None:
+        try:
+            self._serving.swap(program, snapshot, session)
+        except TfdistError as error:
+            self.complain(str(error))
+
+    def _read_cache(self) -> None:
+        if self._cache and self._cache.exists():
+            checkpoint = Checkpoint.read(self._cache, policy_only=True)
+            if not checkpoint.program.spaces.fits(self._spaces):
+                raise ConfigError(
+                    f"cache: {self._cache} holds a policy for {checkpoint.program.spaces}, not for {self._spaces}; "
+                    "name another file"
+                )
+            self._serve(checkpoint.program, checkpoint.snapshot, session="")
+            self._cached = checkpoint.snapshot
+
+    def _write_cache(self, at_least: float) -> None:
+        served, now = self._serving.current, time.monotonic()
+        if self._cache and served and served.snapshot is not self._cached:  # noqa: SIM102
+            if now - self._cached_at >= at_least or self.pinned:
+                self._cached, self._cached_at = served.snapshot, now
+                try:
+                    with explaining(self._cache):
+                        self._cache.parent.mkdir(parents=True, exist_ok=True)
+                    Checkpoint(served.program, served.snapshot, {}).write(self._cache)
+                except TfdistError as error:
+                    self.complain(str(error))
+
+    def close(self) -> None:
+        """Sends what it can in a moment. The rest is counted as dropped."""
+        self._stopping.set()
+        self._thread.join(_FLUSH_SECONDS)
+        self._client.close()  # which ends a call that is under way
+        self._thread.join(_FLUSH_SECONDS)
+        self._settle(sent=False)
+        self._write_cache(at_least=0)
+        self.connected = False

@@ -1,0 +1,75 @@
+"""The policy that an agent decides with, and how a new one takes its place without a pause."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from typing import Any
+
+import numpy as np
+
+from tfdist.envs.sampler import Decisions
+from tfdist.errors import TfdistError
+from tfdist.policy.engines import Runner
+from tfdist.policy.program import Program
+from tfdist.policy.snapshot import Snapshot
+
+_NOISE_ROWS = 256
+
+
+class Served:
+    """One engine, and the snapshot that it holds."""
+
+    def __init__(self, program: Program, generator: np.random.Generator) -> None:
+        self.program, self._generator = program, generator
+        self._runner = Runner(program, 1, [generator.random()])
+        self._lock = threading.Lock()
+        self._no_noise = self._runner.noise(None, 1)[0]
+        self._noise: list[np.ndarray] = []
+
+    def load(self, snapshot: Snapshot, session: str) -> None:
+        with self._lock:
+            self._runner.load(snapshot)
+            self.snapshot, self._source = snapshot, (session, snapshot.version)
+
+    def decide(self, frame: list[np.ndarray], explore: bool) -> tuple[Decisions, tuple[str, int]]:
+        with self._lock:
+            if explore and not self._noise:
+                self._noise = list(self._runner.noise(self._generator, _NOISE_ROWS))
+            return self._runner.act(frame, None, self._noise.pop() if explore else self._no_noise), self._source
+
+
+class Serving:
+    """Two engines take turns: callers use `current` while the other is loaded. One thread calls `swap`."""
+
+    def __init__(self, generator: np.random.Generator) -> None:
+        self._generator = generator
+        self.current: Served | None = None
+        self._spare: Served | None = None
+        self.swapped_at = 0.0
+
+    def swap(self, program: Program, snapshot: Snapshot, session: str) -> None:
+        """Raises, and changes nothing, if the policy is not fit to serve."""
+        if name := snapshot.non_finite():
+            raise TfdistError(f"policy version {snapshot.version} is not served, because {name} is NaN or infinite")
+        fresh = self._spare
+        if fresh is None or fresh.program is not program:
+            fresh = Served(program, self._generator.spawn(1)[0])
+        fresh.load(snapshot, session)
+        # An engine's first call is slow, and should not be a caller's.
+        fresh.decide(
+            [
+                np.ones((1, *spec.shape), spec.dtype) if spec.dtype == bool else spec.zeros(1)
+                for spec in program.spaces.frame_specs
+            ],
+            False,
+        )
+        self._spare, self.current, self.swapped_at = self.current, fresh, time.monotonic()
+
+
+def is_sound(decisions: Any) -> bool:
+    """A huge observation can overflow a network whose weights are finite."""
+    return math.isfinite(decisions.log_probs[0]) and all(
+        action.dtype.kind != "f" or math.isfinite(action.sum()) for action in decisions.actions
+    )

@@ -1,0 +1,57 @@
+"""The chief that `Agent.local` starts, in a supervised process of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+from collections.abc import Callable
+from typing import IO
+
+import cloudpickle
+
+from tfdist.cluster.child import Child, Exit, Stopped
+from tfdist.cluster.crew import Crew
+from tfdist.config.schema import ClusterSettings, Config
+from tfdist.errors import ConfigError
+from tfdist.run.directory import fresh_directory
+from tfdist.tasks.training import Trainer
+
+_SAVING_SECONDS = 60
+
+
+def own_address_and_directory(config: Config) -> Config:
+    """Both are fixed here, so that a trainer that crashes comes back at the same place, and resumes."""
+    if not config.cluster.chief:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            config = config.model_copy(
+                update={"cluster": ClusterSettings(chief=(f"127.0.0.1:{probe.getsockname()[1]}",))}
+            )
+    directory = config.directory or fresh_directory("live")
+    return config.model_copy(update={"directory": directory.absolute(), "progress": bool(config.progress)})
+
+
+def start_trainer(config: Config, complain: Callable[[str], None]) -> Crew:
+    try:
+        pickled = cloudpickle.dumps(config)
+    except Exception as error:
+        raise ConfigError(f"model: it cannot be sent to the trainer ({error}); pass a factory that makes it") from error
+
+    def on_exit(exit: Exit) -> None:
+        fate = "it is being started again" if exit.kind == "crashed" else "serving on without it"
+        complain(f"the trainer has ended, and {fate}: {exit.reason}")
+
+    child = Child("trainer", f"{__name__}:main", pickled, closing_seconds=_SAVING_SECONDS)
+    return Crew([child], on_exit, start_method="exec", logs=None, frozen_seconds=config.timeouts.lease, learner=True)
+
+
+def main(pickled: bytes, stacks: IO[str], cleanup: contextlib.ExitStack) -> None:
+    if hasattr(os, "nice"):
+        os.nice(10)  # the service comes first
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # so that the chief takes it over, and saves
+    try:
+        Trainer(cloudpickle.loads(pickled)).run()
+    except SystemExit:
+        raise Stopped from None
+    raise ConfigError("it has reached `steps`; raise that to train on")

@@ -1,0 +1,74 @@
+"""Which version live agents are served: the newest, or one that an operator has pinned."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections import deque
+from pathlib import Path
+
+from tfdist.errors import ConfigError
+from tfdist.policy.program import Program
+from tfdist.policy.snapshot import Snapshot
+from tfdist.run.checkpoints import Checkpoint, Damaged, newest_first
+from tfdist.run.files import explaining
+
+_PINNED = "pinned.zip"
+_RECENT, _RECENT_BYTES = 32, 2**26
+
+
+class Pins:
+    """Thread-safe. A pin is kept beside the checkpoints, so it outlasts a restart of the chief."""
+
+    def __init__(self, program: Program, newest: Snapshot, checkpoints: Path | None) -> None:
+        self._program, self._folder = program, checkpoints
+        self._recent = deque([newest], max(min(_RECENT, _RECENT_BYTES // len(newest.data)), 1))
+        self._lock = threading.Lock()
+        self.pinned: Snapshot | None = None
+        if checkpoints and (checkpoints / _PINNED).exists():
+            self.pinned = Checkpoint.read(checkpoints / _PINNED, policy_only=True).snapshot
+
+    def published(self, snapshot: Snapshot) -> None:
+        self._recent.append(snapshot)
+
+    @property
+    def served(self) -> Snapshot:
+        return self.pinned or self._recent[-1]
+
+    def pin(self, version: int | None = None) -> None:
+        """With no `version`, the one that is being served."""
+        with self._lock:
+            known = {} if version is None else {**self._saved(), **{s.version: s for s in list(self._recent)}}
+            known[self.served.version] = self.served
+            if version is not None and version not in known:
+                raise ConfigError(f"version {version} is not kept; these are: {', '.join(map(str, sorted(known)))}")
+            self._set(self.served if version is None else known[version])
+
+    def roll_back(self) -> None:
+        """Pins the newest checkpoint before the served version or, with none, the oldest version in memory."""
+        with self._lock:
+            now, saved, oldest = self.served.version, self._saved(), self._recent[0]
+            older = [version for version in saved if version < now]
+            if not older and oldest.version >= now:
+                raise ConfigError(f"no version before {now} is kept; raise checkpoints.keep to reach further back")
+            self._set(saved[max(older)] if older else oldest)
+
+    def release(self) -> None:
+        with self._lock:
+            if self._folder:
+                with explaining(self._folder):
+                    (self._folder / _PINNED).unlink(missing_ok=True)
+            self.pinned = None
+
+    def _set(self, snapshot: Snapshot) -> None:
+        if self._folder:
+            Checkpoint(self._program, snapshot, {}).write(self._folder / _PINNED)
+        self.pinned = snapshot
+
+    def _saved(self) -> dict[int, Snapshot]:
+        found = {}
+        for path in newest_first(self._folder) if self._folder else ():
+            with contextlib.suppress(Damaged):  # or pruned just now
+                snapshot = Checkpoint.read(path, policy_only=True).snapshot
+                found[snapshot.version] = snapshot
+        return found
