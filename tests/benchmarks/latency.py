@@ -28,7 +28,7 @@ KERAS = PEER.format(
     call="model.predict(observation, verbose=0)",
 )
 SB3 = PEER.format(
-    setup="import torch, stable_baselines3 as sb3; torch.set_num_threads(1); model = sb3.PPO('MlpPolicy', 'CartPole-v1')",
+    setup="import torch, stable_baselines3 as s; torch.set_num_threads(1); model = s.PPO('MlpPolicy', 'CartPole-v1')",
     calls=3000,
     call="model.predict(observation[0])",
 )

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import uuid
 from pathlib import Path
 
 import psutil
+import pytest
 
 SUPPORT = Path(__file__).resolve().parent
 ROOT = SUPPORT.parents[1]
@@ -31,6 +33,12 @@ def free_address():
         port = 10_000 + uuid.uuid4().int % 20_000
         with contextlib.suppress(OSError), socket.create_server(("", port)):
             return f"localhost:{port}"
+
+
+def program(name):
+    """Skips the test if it is not installed."""
+    path = os.pathsep.join(filter(None, [os.environ.get("TFDIST_TEST_PROGRAMS"), os.environ["PATH"], "/usr/sbin"]))
+    return shutil.which(name, path=path) or pytest.skip(f"needs {name}; see docs/contributing.md")
 
 
 def rows(path):

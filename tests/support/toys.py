@@ -168,3 +168,22 @@ class Cued(gymnasium.Env):
         assert self.action_space.contains(action), action
         given, best = (gymnasium.spaces.flatten(self.action_space, one) for one in (action, self.actions[self.cue]))
         return self.observations[self.cue], -np.abs(np.float64(given) - best).sum(), True, False, {}
+
+
+class Gated(Match):
+    """Does not step until the file `gate` exists."""
+
+    def __init__(self, gate):
+        super().__init__()
+        self.gate = Path(gate)
+
+    def step(self, action):
+        while not self.gate.exists():
+            time.sleep(0.1)
+        return super().step(action)
+
+
+class Drowsy(Match):
+    def step(self, action):
+        time.sleep(0.002)
+        return super().step(action)

@@ -73,7 +73,7 @@ class GradientAlgorithm(Algorithm):
         """Both halves in this process, for experience that came whole."""
         if not hasattr(self, "_on_chief"):
             self._on_chief = self.compile(self.on_workers)
-        outputs = self._on_chief(batch, np.float32(self.arguments(step)))
+        outputs = self._on_chief(batch, np.array(self.arguments(step), np.float32))
         return self.apply([output.numpy() for output in outputs], batch.rewards.size, step)
 
 

@@ -147,8 +147,8 @@ def _has(data: Any, path: KeyPath) -> bool:
     return True
 
 
-def plain(value: Any) -> Any:
-    """Settings as JSON data. A Python object becomes its name."""
+def plain(value: Any, given_only: bool = False) -> Any:
+    """Settings as JSON data, with their defaults unless `given_only`. A Python object becomes its name."""
     if isinstance(value, Schedule):
         return value.model_dump()
     if _is_space(value):
@@ -157,9 +157,11 @@ def plain(value: Any) -> Any:
         with contextlib.suppress(AttributeError):  # a kind that tfdist has no use for, among the env's arguments
             return space_to_json(value)
     if isinstance(value, Section | Mapping):
-        return {key if isinstance(key, int) else str(key): plain(item) for key, item in dict(value).items()}
+        kept = dict(_given(value) if given_only else value)
+        items = ((key, item) for key, item in dict(value).items() if key in kept)
+        return {key if isinstance(key, int) else str(key): plain(item, given_only) for key, item in items}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [plain(item, given_only) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, bool | int | float | str | None):

@@ -188,7 +188,7 @@ class Agent:
     def stats(self) -> dict[str, Any]:
         """How stale the policy is, what is waiting, and what became of each decision. See docs/live-agent.md."""
         courier, served, now = self._courier, self._serving.current, time.monotonic()
-        version, newest = served and served.snapshot.version, courier.newest_version
+        version, newest = served.snapshot.version if served else None, courier.newest_version
         with self._lock:
             ledger = self._ledger
             ledger.expire(now)

@@ -114,6 +114,13 @@ class RunDirectory:
         metrics = self.path / "metrics.jsonl"
         return any(self.checkpoints.glob("*.zip")) or (metrics.exists() and metrics.stat().st_size > 0)
 
+    def last_known_steps(self) -> int:
+        """How far the last start had got, to within a second."""
+        try:
+            return int(json.loads((self.path / "status.json").read_bytes())["steps"])
+        except (OSError, ValueError, KeyError, TypeError):
+            return 0
+
     def claim(self) -> None:
         """Records this start, once every check on resuming has passed."""
         write_json(self.path / "run.json", {**self._about, "starts": self.starts + 1})

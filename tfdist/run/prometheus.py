@@ -32,7 +32,7 @@ class Exporter:
     def __init__(self, status: Callable[[], dict[str, Any]], host: str, port: int) -> None:
         self._status = status
         registry = CollectorRegistry(auto_describe=False)
-        registry.register(self)  # type: ignore[arg-type]
+        registry.register(self)
         try:
             self._server, _ = start_http_server(port, host, registry)
         except OSError as error:

@@ -90,7 +90,10 @@ class Record:
         self.schedule.resume(about["schedule"], checkpoint.unevaluated)
         if not self._config.evaluation:
             self.schedule.pending.clear()
-        self._console.note(f"Resuming from step {self.journal.counters.steps:,}, policy version {self.version:,}.")
+        steps = self.journal.counters.steps
+        lost = max(self._directory.last_known_steps() - steps, 0) if self._directory else 0
+        loss = f" About {lost:,} steps were lost since that checkpoint." if lost else ""
+        self._console.note(f"Resuming from step {steps:,}, policy version {self.version:,}.{loss}")
 
     def count(self, deliveries: Sequence[Delivery]) -> None:
         self.journal.count(deliveries, self.version)

@@ -45,7 +45,7 @@ def filming(pool: EnvPool, path: Path) -> Iterator[Callable[[int], None]]:
             import imageio.v2 as imageio
 
             path.parent.mkdir(parents=True, exist_ok=True)
-            writer = imageio.get_writer(path, **pace) if is_gif else imageio.get_writer(path, "FFMPEG", **pace)  # type: ignore[arg-type]
+            writer = imageio.get_writer(path, **pace) if is_gif else imageio.get_writer(path, "FFMPEG", **pace)
         except ImportError:
             raise ConfigError("--video needs imageio; install it with `pip install 'imageio[ffmpeg]'`") from None
         with writer:

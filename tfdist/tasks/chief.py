@@ -138,6 +138,8 @@ class Chief:
 
     def _deliveries(self, order: Order, size: int, wanted: int | None, **stream: bool) -> Iterator[list[Delivery]]:
         session = self._session
+        if not order.function:
+            session.check_size(order.unroll_steps or 0, size)
         while (wanted is None or wanted > 0) and session.may_sample():
             if lag := session.config.policy_lag:
                 if not self._stream or (self._stream.order, self._stream.size) != (order, size):

@@ -27,6 +27,7 @@ from tfdist.tasks.fleet import Fleet, pack_envs
 from tfdist.tasks.inbox import Inbox
 from tfdist.tasks.membership import Identity
 from tfdist.tasks.quotas import Pass, Round, Stream
+from tfdist.wire.calls import MAX_MESSAGE_BYTES
 
 if TYPE_CHECKING:
     from tfdist.policy.network import Network
@@ -128,6 +129,15 @@ class Session:
         if self.record.schedule.full:
             self._wait(lambda _: self.record.stopped or not self.record.schedule.full or None, "evaluation")
         return not self.record.stopped
+
+    def check_size(self, unroll_steps: int, unrolls: int) -> None:
+        envs = min(max(self._placement.envs_per_worker, 1), unrolls)
+        size = envs * (unroll_steps + 1) * sum(spec.nbytes for spec in self.record.program.spaces.frame_specs)
+        if size > MAX_MESSAGE_BYTES and self.config.env is not None:
+            raise ConfigError(
+                f"a report of {envs} unrolls of {unroll_steps:,} steps would take {size / 2**20:,.0f} MiB, over the "
+                f"limit of {MAX_MESSAGE_BYTES // 2**20:,} MiB; lower unroll_steps or envs_per_worker"
+            )
 
     def collect_round(self, tickets: Round) -> list[tuple[Pass, Delivery]]:
         self._running()

@@ -127,7 +127,7 @@ class Worker:
         self._function.load(self._snapshot.weights)
         batches = [unrolls.experience(self._envs.spaces) for unrolls in sample.unrolls]
         parts = batches if assignment.unroll_steps else [take_columns(batch, 0) for batch in batches]
-        results = [self._function.run([*flatten(part), np.float32(function.arguments)]) for part in parts]
+        results = [self._function.run([*flatten(part), np.array(function.arguments, np.float32)]) for part in parts]
         outputs = weighted_mean(results, [1] * len(results))
         if not all(np.isfinite(output).all() for output in outputs):
             raise TfdistError(

@@ -1,0 +1,321 @@
+# tfdist manifests configs/cartpole.yaml --image tfdist --kind tfjob
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: cartpole
+  labels:
+    app.kubernetes.io/name: tfdist
+    app.kubernetes.io/instance: cartpole
+data:
+  config.yaml: |
+    env: CartPole-v1
+    algorithm:
+      name: ppo
+      batch_steps: 2048
+      unroll_steps: 128
+      learning_rate:
+        start: 0.001
+        end: 0.0
+      discount: 0.99
+      minibatch_steps: 256
+      epochs: 10
+    model:
+      hidden:
+      - 64
+      - 64
+      activation: tanh
+    steps: 200000
+    seed: 0
+    directory: /mnt/runs/cartpole
+    evaluation:
+      every_episodes: 100
+      episodes: 10
+    cluster:
+      chief:
+      - "cartpole-chief-0:2222"
+      ps:
+      - "cartpole-ps-0:2222"
+      worker: []
+    workers: 2
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: cartpole
+  labels:
+    app.kubernetes.io/name: tfdist
+    app.kubernetes.io/instance: cartpole
+spec:
+  accessModes:
+  - ReadWriteOnce
+  resources:
+    requests:
+      storage: "10Gi"
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: cartpole
+  labels:
+    app.kubernetes.io/name: tfdist
+    app.kubernetes.io/instance: cartpole
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/name: tfdist
+      app.kubernetes.io/instance: cartpole
+  policyTypes:
+  - Ingress
+  ingress:
+  - from:
+    - podSelector:
+        matchLabels:
+          app.kubernetes.io/name: tfdist
+          app.kubernetes.io/instance: cartpole
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: cartpole-clients
+  labels:
+    app.kubernetes.io/name: tfdist
+    app.kubernetes.io/instance: cartpole
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/name: tfdist
+      app.kubernetes.io/instance: cartpole
+      app.kubernetes.io/component: chief
+  policyTypes:
+  - Ingress
+  ingress:
+  - from:
+    - podSelector:
+        matchLabels:
+          tfdist-client: cartpole
+    ports:
+    - port: 2222
+---
+apiVersion: kubeflow.org/v1
+kind: TFJob
+metadata:
+  name: cartpole
+  labels:
+    app.kubernetes.io/name: tfdist
+    app.kubernetes.io/instance: cartpole
+spec:
+  enableDynamicWorker: true
+  tfReplicaSpecs:
+    Chief:
+      replicas: 1
+      restartPolicy: ExitCode
+      template:
+        metadata:
+          labels:
+            app.kubernetes.io/name: tfdist
+            app.kubernetes.io/instance: cartpole
+            app.kubernetes.io/component: chief
+        spec:
+          automountServiceAccountToken: false
+          enableServiceLinks: false
+          terminationGracePeriodSeconds: 60
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 1000
+            runAsGroup: 1000
+            fsGroup: 1000
+            seccompProfile:
+              type: RuntimeDefault
+          containers:
+          - name: tensorflow
+            image: tfdist
+            command:
+            - tfdist
+            - task
+            - /mnt/config/config.yaml
+            env:
+            - name: HOME
+              value: /tmp
+            ports:
+            - name: tfjob-port
+              containerPort: 2222
+            resources:
+              requests:
+                cpu: "2"
+                memory: "4Gi"
+              limits:
+                cpu: "2"
+                memory: "4Gi"
+            volumeMounts:
+            - name: config
+              mountPath: /mnt/config
+            - name: scratch
+              mountPath: /tmp
+            - name: runs
+              mountPath: /mnt/runs
+            securityContext:
+              allowPrivilegeEscalation: false
+              readOnlyRootFilesystem: true
+              capabilities:
+                drop:
+                - ALL
+            startupProbe:
+              grpc:
+                port: 2222
+              timeoutSeconds: 10
+              periodSeconds: 2
+              failureThreshold: 360
+            readinessProbe:
+              grpc:
+                port: 2222
+              timeoutSeconds: 10
+              periodSeconds: 10
+              failureThreshold: 12
+            livenessProbe:
+              grpc:
+                port: 2222
+              timeoutSeconds: 10
+              periodSeconds: 10
+              failureThreshold: 12
+          volumes:
+          - name: config
+            configMap:
+              name: cartpole
+          - name: scratch
+            emptyDir: {}
+          - name: runs
+            persistentVolumeClaim:
+              claimName: cartpole
+    PS:
+      replicas: 1
+      restartPolicy: ExitCode
+      template:
+        metadata:
+          labels:
+            app.kubernetes.io/name: tfdist
+            app.kubernetes.io/instance: cartpole
+            app.kubernetes.io/component: ps
+        spec:
+          automountServiceAccountToken: false
+          enableServiceLinks: false
+          terminationGracePeriodSeconds: 60
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 1000
+            runAsGroup: 1000
+            fsGroup: 1000
+            seccompProfile:
+              type: RuntimeDefault
+          containers:
+          - name: tensorflow
+            image: tfdist
+            command:
+            - tfdist
+            - task
+            - /mnt/config/config.yaml
+            env:
+            - name: HOME
+              value: /tmp
+            ports:
+            - name: tfjob-port
+              containerPort: 2222
+            resources:
+              requests:
+                cpu: "1"
+                memory: "4Gi"
+              limits:
+                cpu: "1"
+                memory: "4Gi"
+            volumeMounts:
+            - name: config
+              mountPath: /mnt/config
+            - name: scratch
+              mountPath: /tmp
+            securityContext:
+              allowPrivilegeEscalation: false
+              readOnlyRootFilesystem: true
+              capabilities:
+                drop:
+                - ALL
+            startupProbe:
+              tcpSocket:
+                port: 2222
+              timeoutSeconds: 10
+              periodSeconds: 2
+              failureThreshold: 360
+            readinessProbe:
+              tcpSocket:
+                port: 2222
+              timeoutSeconds: 10
+              periodSeconds: 10
+              failureThreshold: 12
+            livenessProbe:
+              tcpSocket:
+                port: 2222
+              timeoutSeconds: 10
+              periodSeconds: 10
+              failureThreshold: 12
+          volumes:
+          - name: config
+            configMap:
+              name: cartpole
+          - name: scratch
+            emptyDir: {}
+    Worker:
+      replicas: 2
+      restartPolicy: ExitCode
+      template:
+        metadata:
+          labels:
+            app.kubernetes.io/name: tfdist
+            app.kubernetes.io/instance: cartpole
+            app.kubernetes.io/component: worker
+        spec:
+          automountServiceAccountToken: false
+          enableServiceLinks: false
+          terminationGracePeriodSeconds: 60
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 1000
+            runAsGroup: 1000
+            fsGroup: 1000
+            seccompProfile:
+              type: RuntimeDefault
+          containers:
+          - name: tensorflow
+            image: tfdist
+            command:
+            - tfdist
+            - task
+            - /mnt/config/config.yaml
+            env:
+            - name: HOME
+              value: /tmp
+            ports:
+            - name: tfjob-port
+              containerPort: 2222
+            resources:
+              requests:
+                cpu: "1"
+                memory: "4Gi"
+              limits:
+                cpu: "1"
+                memory: "4Gi"
+            volumeMounts:
+            - name: config
+              mountPath: /mnt/config
+            - name: scratch
+              mountPath: /tmp
+            securityContext:
+              allowPrivilegeEscalation: false
+              readOnlyRootFilesystem: true
+              capabilities:
+                drop:
+                - ALL
+          volumes:
+          - name: config
+            configMap:
+              name: cartpole
+          - name: scratch
+            emptyDir: {}

@@ -1,0 +1,177 @@
+"""One chief with a 100 MB model and image unrolls, which workers and misbehaving clients join and leave."""
+
+import contextlib
+import json
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import grpc
+import numpy as np
+import pytest
+from processes import free_address, status_of, tfdist_command, wait_until
+
+import tfdist
+from tfdist.envs.sampler import Sample
+from tfdist.envs.unrolls import Unrolls
+from tfdist.tasks.link import host_message
+from tfdist.wire import chief_pb2 as pb
+from tfdist.wire.calls import MAX_MESSAGE_BYTES, Forgotten, Refused
+from tfdist.wire.client import Client
+from tfdist.wire.credentials import Credentials
+from tfdist.wire.reports import write_report
+
+SIMULATOR = """
+import gymnasium, numpy as np, os
+
+class Camera(gymnasium.Env):
+    observation_space = gymnasium.spaces.Box(0, 255, (256, 256, 3), np.uint8)
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return np.full((256, 256, 3), 7, np.uint8), {}
+
+    def step(self, action):
+        return self.reset()[0], os.getpid(), False, False, {}
+"""
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, tf):
+    class Large(tf.Module):
+        def __init__(self):
+            self.table = tf.Variable(tf.fill([12_500_000, 2], 0.0))
+
+        def __call__(self, images):
+            return tf.gather(self.table, tf.cast(images[:, 0, 0, 0], tf.int32) + 12_499_992)
+
+    folder = tmp_path_factory.mktemp("elastic")
+    (folder / "camera.py").write_text(SIMULATOR)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        settings = {"workers": 1, "envs_per_worker": 2, "directory": folder / "run", "timeouts": {"lease": 15}}
+        with tfdist.Chief(env="camera:Camera", model=Large(), **settings) as chief, ThreadPoolExecutor(1) as thread:
+            run = SimpleNamespace(chief=chief, folder=folder, log=(folder / "run/logs/chief.log").read_text)
+            run.ask = lambda: thread.submit(lambda: next(chief.batches(batch_steps=64, unroll_steps=16)))
+            yield run
+
+
+def test_a_100_mb_model_and_image_unrolls_transfer_and_more_than_the_limit_is_refused_at_once(run):
+    run.chief.model.table[-1].assign([0.0, 50.0])
+    run.chief.publish()
+    batch = run.ask().result()
+    assert (batch.actions == 1).all()
+    assert (batch.observations.nbytes > 12e6, (batch.observations == 7).all()) == (True, True)
+    with pytest.raises(tfdist.ConfigError, match="over the limit of 1,024 MiB; lower unroll_steps"):
+        next(run.chief.batches(batch_steps=10_000, unroll_steps=5000))
+
+
+def test_workers_join_and_leave_with_no_change_of_batch_size_and_a_missing_module_is_named(run, tmp_path):
+    def samplers():
+        rewards = run.ask().result().rewards
+        assert rewards.shape == (16, 4)
+        return len(set(rewards.flat))
+
+    with (
+        tfdist_command("worker", run.chief.address, "--processes", 2, folder=run.folder) as able,
+        tfdist_command("worker", run.chief.address, folder=tmp_path) as unable,
+    ):
+        assert unable.wait() == 2
+        assert (
+            f"on {host_message('', '').name}: env: cannot import camera:Camera: No module named 'camera'" in run.log()
+        )
+        able.says("has reached the chief")
+        able.until(lambda: run.log().count("joined") >= 5 and samplers() == 3, "three workers sampled")
+        able.process.terminate()
+        assert able.wait(10) == 143
+        able.leaves_nothing()
+    assert (samplers(), run.log().count("left; 0 steps were lost")) == (1, 2)
+
+
+class Impostor:
+    """Speaks the real protocol by hand."""
+
+    def __init__(self, run, **host):
+        self.client, self.spaces = Client(run.chief.address, Credentials()), run.chief.policy._program.spaces
+        request = pb.JoinRequest(host=host_message(uuid.uuid4().hex, ""), name=f"impostor-{uuid.uuid4()}", job="worker")
+        request.host.MergeFrom(pb.Host(**host))
+        self.member = self.client.call("Join", request).member
+        self.client.call("Prepare", pb.PrepareRequest(member=self.member, spaces=json.dumps(self.spaces.to_json())))
+
+    def report_for_next_assignment(self):
+        idle = pb.ReportRequest(member=self.member)
+        work = wait_until(lambda: (found := self.client.call("Report", idle)).id and found, "an assignment")
+        unrolls = Unrolls.blank(self.spaces, 0, work.unroll_steps, work.envs, work.policy_version)
+        report = write_report(Sample([unrolls]), work.policy_version)
+        report.member, report.assignment = self.member, work.id
+        return report
+
+
+@pytest.mark.parametrize(
+    ("host", "said"),
+    [({"run_id": "yesterday"}, r"an earlier run \(yesterday\)"), ({"tfdist_version": "0.0.1"}, "tfdist 0.0.1")],
+)
+def test_a_stray_from_an_earlier_run_or_another_version_is_refused_by_name(run, host, said):
+    with pytest.raises(Refused, match=f"impostor-.* on .*{said}"):
+        Impostor(run, **host)
+    assert "refused impostor-" in run.log()
+
+
+def truncate(unrolls):
+    unrolls.frames[0].data = unrolls.frames[0].data[:-1]
+
+
+def reshape(unrolls):
+    unrolls.rewards.shape.reverse()
+
+
+def poison(unrolls):
+    unrolls.rewards.data = np.float32(np.inf).tobytes() + unrolls.rewards.data[4:]
+
+
+def pad(unrolls):
+    unrolls.frames[0].data += bytes(10**7)
+
+
+@pytest.mark.parametrize("spoil", [truncate, reshape, poison, pad])
+def test_a_bad_report_is_refused_and_its_quota_moves_to_the_others(run, spoil):
+    impostor = Impostor(run)
+    batch = run.ask()
+    report = impostor.report_for_next_assignment()
+    spoil(report.unrolls[0])
+    with pytest.raises(Refused, match=r"should hold|should be|not finite"):
+        impostor.client.call("Report", report)
+    with pytest.raises(Forgotten):
+        impostor.client.call("Report", report)
+    assert (batch.result().observations == 7).all()
+
+
+def test_a_report_that_is_sent_again_counts_once(run):
+    impostor, steps = Impostor(run), run.chief.steps
+    batch = run.ask()
+    report = impostor.report_for_next_assignment()
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(lambda _: impostor.client.call("Report", report), range(3)))
+    assert (batch.result().rewards[0] == 0).sum() == 2
+    assert run.chief.steps == steps + 64
+    again = run.ask()
+    assert impostor.client.call("Report", report).id != report.assignment
+    assert (again.result().rewards > 0).all(), "it fell silent, so its lease ran out"
+    assert "has been silent for 15 s (timeouts.lease), so its work moves to the others; at most 32 steps" in run.log()
+
+
+@pytest.mark.parametrize("size", [1000, pytest.param(MAX_MESSAGE_BYTES + 1, marks=pytest.mark.slow)])
+def test_bytes_that_are_no_message_or_too_many_are_refused_while_training_goes_on(run, size):
+    channel = grpc.insecure_channel(run.chief.address, [("grpc.enable_http_proxy", 0)])
+    with contextlib.closing(channel), pytest.raises(grpc.RpcError) as raised:
+        channel.unary_unary("/tfdist.v1.Chief/Report")(b"\xff" * size, timeout=100)
+    assert raised.value.code().name == ("INVALID_ARGUMENT" if size == 1000 else "RESOURCE_EXHAUSTED")
+    assert run.ask().result().rewards.shape == (16, 4)
+    assert status_of(run.folder / "run")["state"] == "running"
+
+
+def test_a_worker_whose_chief_never_comes_gives_up_at_its_deadline(tmp_path):
+    with tfdist_command("worker", address := free_address(), "timeouts.join=2", folder=tmp_path) as command:
+        assert command.wait() == 1
+        assert f"gives up after 2 s: the chief at {address} did not answer" in command.output
+        command.leaves_nothing()

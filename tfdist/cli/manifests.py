@@ -1,0 +1,33 @@
+"""Print Kubernetes YAML that runs a config, with one pod for each of its `workers`."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from tfdist.cli.arguments import add_config, at_least, read_config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument("--image", required=True, metavar="I", help="holds tfdist and the env; see launch/Dockerfile")
+    parser.add_argument("--kind", choices=("job", "tfjob"), type=str.lower, default="job", help="default: job")
+    parser.add_argument("--name", help="of the objects (default: from the config's directory or env)")
+    parser.add_argument("--gpus", type=at_least(0), default=0, metavar="N", help="for the chief (default 0)")
+    parser.add_argument("--memory", default="4Gi", metavar="SIZE", help="for each pod (default 4Gi)")
+    parser.add_argument("--storage", default="10Gi", metavar="SIZE", help="for the checkpoints (default 10Gi)")
+    parser.add_argument("--token-secret", metavar="NAME", help="a Secret whose key `token` every call needs")
+    parser.add_argument(
+        "--tls-secret", metavar="NAME", help="a Secret with tls.crt, tls.key and ca.crt, for mutual TLS"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from tfdist.cluster.manifests import Deployment, name_from, render
+
+    config = read_config(arguments)
+    name = arguments.name or name_from(Path(config.directory).name if config.directory else str(config.env or "live"))
+    options = {
+        key: getattr(arguments, key) for key in ("image", "gpus", "memory", "storage", "token_secret", "tls_secret")
+    }
+    print(render(config, Deployment(name=name, tfjob=arguments.kind == "tfjob", **options)), end="")

@@ -1,0 +1,211 @@
+"""Kubernetes objects for a run, as plain Jobs or as a Kubeflow TFJob."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from tfdist.config.loading import load_config, plain, to_yaml
+from tfdist.config.schema import Config
+from tfdist.errors import ConfigError
+
+PORT = 2222
+DEFAULT_WORKERS = 2
+
+_CONFIG, _RUNS, _SECRET = "/mnt/config", "/mnt/runs", "/mnt/secret"
+_LONGEST_NAME = 40  # a pod's name adds a job, an index and a suffix, and must fit in 63
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployment:
+    name: str
+    image: str
+    tfjob: bool
+    gpus: int
+    storage: str
+    memory: str
+    token_secret: str | None
+    tls_secret: str | None
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[a-z]([a-z0-9-]*[a-z0-9])?", self.name) or len(self.name) > _LONGEST_NAME:
+            raise ConfigError(f"--name: use up to {_LONGEST_NAME} of a-z, 0-9 and -, from a letter; got {self.name!r}")
+        if not re.fullmatch(r"[!-~]+", self.image):
+            raise ConfigError(f"--image: expected a name such as registry/tfdist:1, but got {self.image!r}")
+        for flag, size in (("--storage", self.storage), ("--memory", self.memory)):
+            if not re.fullmatch(r"\d+(\.\d+)?[MGT]i?", size):
+                raise ConfigError(f"{flag}: expected a size such as 10Gi or 512Mi, but got {size!r}")
+
+
+def name_from(text: str) -> str:
+    words = re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
+    return (words if words[:1].isalpha() else f"run-{words}")[:_LONGEST_NAME].rstrip("-")
+
+
+def render(config: Config, deployment: Deployment) -> str:
+    return "".join(f"---\n{to_yaml(item)}" for item in _Objects(config, deployment).all())
+
+
+class _Objects:
+    def __init__(self, config: Config, deployment: Deployment) -> None:
+        if config.security != type(config.security)():
+            raise ConfigError(
+                "security: in a pod these come from Secrets; unset it, and pass --token-secret or --tls-secret"
+            )
+        self._config, self._deployment, self._name = config, deployment, deployment.name
+        self._labels = {"app.kubernetes.io/name": "tfdist", "app.kubernetes.io/instance": deployment.name}
+        secured = deployment.token_secret or deployment.tls_secret
+        workers = 0 if config.env is None else config.workers or DEFAULT_WORKERS
+        counts = {"chief": 1, "ps": 0 if secured else len(config.cluster.ps or ()) or 1, "worker": workers}
+        counts["evaluator"] = len(config.cluster.evaluator or ())
+        self._replicas = {job: count for job, count in counts.items() if count}
+
+    def all(self) -> list[dict[str, Any]]:
+        storage = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": self._deployment.storage}}}
+        return [
+            self._object("v1", "ConfigMap", data={"config.yaml": to_yaml(self._pod_config())}),
+            self._object("v1", "PersistentVolumeClaim", spec=storage),
+            *self._network_policies(),
+            *([self._tfjob()] if self._deployment.tfjob else [self._service(), *map(self._job, self._replicas)]),
+        ]
+
+    def _object(self, api: str, kind: str, suffix: str = "", **body: Any) -> dict[str, Any]:
+        return {
+            "apiVersion": api,
+            "kind": kind,
+            "metadata": {"name": self._name + suffix, "labels": self._labels},
+            **body,
+        }
+
+    def _pod_config(self) -> dict[str, Any]:
+        domain = "" if self._deployment.tfjob else f".{self._name}"
+        cluster = {
+            job: [f"{self._name}-{job}-{index}{domain}:{PORT}" for index in range(count)]
+            for job, count in self._replicas.items()
+        }
+        if self._deployment.tfjob and "worker" in cluster:
+            cluster["worker"] = []  # they are dynamic, so they join as they come
+        ours: dict[str, Any] = {"directory": f"{_RUNS}/{self._name}", "cluster": cluster}
+        if "worker" in cluster:
+            ours["workers"] = self._replicas["worker"]
+        if self._deployment.tls_secret:
+            files = {"tls_certificate": "tls.crt", "tls_key": "tls.key", "tls_ca": "ca.crt"}
+            ours["security"] = {"mutual_tls": True, **{key: f"{_SECRET}/{file}" for key, file in files.items()}}
+        settings = {**plain(self._config, given_only=True), **ours}
+        load_config(settings)  # so that a mistake shows here, and not in a pod
+        return settings
+
+    def _network_policies(self) -> list[dict[str, Any]]:
+        """The run's own pods reach each other. Pods that are labelled as its clients reach the chief's ports."""
+        ports = [{"port": port} for port in (PORT, self._config.metrics_port) if port]
+        clients = {"podSelector": {"matchLabels": {"tfdist-client": self._name}}}
+        return [
+            self._ingress("", self._labels, [{"from": [{"podSelector": {"matchLabels": self._labels}}]}]),
+            self._ingress("-clients", self._labels_of("chief"), [{"from": [clients], "ports": ports}]),
+        ]
+
+    def _ingress(self, suffix: str, labels: dict[str, str], rules: list[Any]) -> dict[str, Any]:
+        spec = {"podSelector": {"matchLabels": labels}, "policyTypes": ["Ingress"], "ingress": rules}
+        return self._object("networking.k8s.io/v1", "NetworkPolicy", suffix, spec=spec)
+
+    def _labels_of(self, job: str) -> dict[str, str]:
+        return {**self._labels, "app.kubernetes.io/component": job}
+
+    def _service(self) -> dict[str, Any]:
+        spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": self._labels}
+        return self._object("v1", "Service", spec={**spec, "ports": [{"name": "grpc", "port": PORT}]})
+
+    def _job(self, job: str) -> dict[str, Any]:
+        template = self._template(job)
+        template["spec"] |= {"subdomain": self._name, "restartPolicy": "Never"}
+        container = template["spec"]["containers"][0]
+        container["command"] += ["--job", job, "--index", "$(TASK_INDEX)"]
+        index = {"fieldRef": {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}}
+        container["env"].append({"name": "TASK_INDEX", "valueFrom": index})
+        rules = [
+            # A pod that is preempted or told to stop comes back for free. One with a bad config does not come back.
+            {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+            {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [143]}},
+            {"action": "FailIndex", "onExitCodes": {"operator": "In", "values": [2]}},
+        ]
+        count = self._replicas[job]
+        spec = {"completionMode": "Indexed", "completions": count, "parallelism": count, "backoffLimitPerIndex": 6}
+        return self._object(
+            "batch/v1", "Job", f"-{job}", spec={**spec, "podFailurePolicy": {"rules": rules}, "template": template}
+        )
+
+    def _tfjob(self) -> dict[str, Any]:
+        replicas = {
+            "PS" if job == "ps" else job.title(): {
+                "replicas": count,
+                "restartPolicy": "ExitCode",
+                "template": self._template(job),
+            }
+            for job, count in self._replicas.items()
+        }
+        return self._object("kubeflow.org/v1", "TFJob", spec={"enableDynamicWorker": True, "tfReplicaSpecs": replicas})
+
+    def _template(self, job: str) -> dict[str, Any]:
+        deployment = self._deployment
+        volumes: dict[str, tuple[str, dict[str, Any]]] = {
+            "config": (_CONFIG, {"configMap": {"name": self._name}}),
+            "scratch": ("/tmp", {"emptyDir": {}}),
+        }
+        if job == "chief":
+            volumes["runs"] = (_RUNS, {"persistentVolumeClaim": {"claimName": self._name}})
+        if deployment.tls_secret:
+            volumes["tls"] = (_SECRET, {"secret": {"secretName": deployment.tls_secret}})
+        env: list[Any] = [{"name": "HOME", "value": "/tmp"}]
+        if deployment.token_secret:
+            source = {"secretKeyRef": {"name": deployment.token_secret, "key": "token"}}
+            env.append({"name": "TFDIST_TOKEN", "valueFrom": source})
+        ports = [{"name": "tfjob-port" if deployment.tfjob else "grpc", "containerPort": PORT}]
+        if job == "chief" and self._config.metrics_port:
+            ports.append({"name": "metrics", "containerPort": self._config.metrics_port})
+        container = {
+            "name": "tensorflow",  # which TFJob insists on
+            "image": deployment.image,
+            "command": ["tfdist", "task", f"{_CONFIG}/config.yaml"],
+            "env": env,
+            "ports": ports,
+            "resources": self._resources(job),
+            "volumeMounts": [{"name": name, "mountPath": path} for name, (path, _) in volumes.items()],
+            "securityContext": {
+                "allowPrivilegeEscalation": False,
+                "readOnlyRootFilesystem": True,
+                "capabilities": {"drop": ["ALL"]},
+            },
+            **self._probes(job),
+        }
+        user = {"runAsNonRoot": True, "runAsUser": 1000, "runAsGroup": 1000, "fsGroup": 1000}
+        spec = {
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,  # a Service's name could pass for one of tfdist's variables
+            "terminationGracePeriodSeconds": 60,
+            "securityContext": {**user, "seccompProfile": {"type": "RuntimeDefault"}},
+            "containers": [container],
+            "volumes": [{"name": name, **source} for name, (_, source) in volumes.items()],
+        }
+        return {"metadata": {"labels": self._labels_of(job)}, "spec": spec}
+
+    def _resources(self, job: str) -> dict[str, Any]:
+        """The CPU limit also sizes the thread pools."""
+        cpus = {"chief": 2, "worker": self._config.worker_processes}.get(job, 1)
+        limits: dict[str, Any] = {"cpu": str(cpus), "memory": self._deployment.memory}
+        if job == "chief" and self._deployment.gpus:
+            limits["nvidia.com/gpu"] = str(self._deployment.gpus)
+        return {"requests": limits, "limits": limits}
+
+    def _probes(self, job: str) -> dict[str, Any]:
+        """None waits on a peer. Workers listen on no port; their own supervisor replaces what hangs."""
+        if job not in ("chief", "ps"):
+            return {}
+        speaks_health = job == "chief" and not self._deployment.tls_secret  # the kubelet's gRPC probe has no TLS
+        probe = {"grpc" if speaks_health else "tcpSocket": {"port": PORT}, "timeoutSeconds": 10}
+        start = int(self._config.timeouts.join / 2) + 60  # a new chief may wait that long for the old one's lock
+        return {
+            "startupProbe": {**probe, "periodSeconds": 2, "failureThreshold": start},
+            "readinessProbe": {**probe, "periodSeconds": 10, "failureThreshold": 12},
+            "livenessProbe": {**probe, "periodSeconds": 10, "failureThreshold": 12},
+        }
