@@ -102,7 +102,7 @@ class Cluster:
         self.network.plug(host, True)
 
     def suffer(self, faults):
-        """Prints how long stood still, and how long after each fault's end all was as before."""
+        """Prints how long training stood still, and how long after each fault's end all was as before."""
         times = defaultdict(list)
         for fault, host in faults:
             began = time.time()
@@ -114,9 +114,7 @@ class Cluster:
             times[fault, HOSTS[host][0]].append((stall, time.time() - ended))
         for (fault, job), found in sorted(times.items()):
             stall, back = map(median, zip(*found, strict=True))
-            print(
-                f"{fault:10} {job:7} x{len(found)}  training stood still {stall:5.1f} s  whole again after {back:5.1f} s"
-            )
+            print(f"{fault:10} {job:7} x{len(found)}  stood still {stall:5.1f} s  whole again after {back:5.1f} s")
 
     def finish(self, more_steps):
         """The last fault: the chief is killed, and comes back with an end in sight."""
