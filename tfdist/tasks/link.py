@@ -56,16 +56,14 @@ class Link:
         self.function_id = ""
         self._steps, self._next_progress = 0, 0.0
 
-    def serve(self, session: Callable[[], None], port: int = 0) -> None:
+    def serve(self, session: Callable[[], None], **about: Any) -> None:
         """Joins and runs `session`, and does so again each time that the chief has forgotten this member."""
         task = self._posting.task
         while True:
             try:
                 host = host_message(self._posting.host_id, self.welcome.run_id)
                 index = -1 if task.label and task.job == "worker" else task.index
-                request = pb.JoinRequest(
-                    host=host, name=task.name, job=task.job, index=index, pid=os.getpid(), port=port
-                )
+                request = pb.JoinRequest(host=host, name=task.name, job=task.job, index=index, pid=os.getpid(), **about)
                 self.welcome = self._client.insist("Join", request)
                 session()
             except Forgotten:

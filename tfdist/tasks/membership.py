@@ -84,6 +84,8 @@ class Membership:
         member = Member(seat, request.index, host, request.host.name[:100], request.pid)
         self.roster.admit(member)
         (self.console.record if host == LOCAL else self.console.note)(f"{member} joined, with pid {member.pid}.")
+        if request.exposed:
+            self.console.warn(f"this system cannot hold {member} to loopback, so block its port {request.port}.")
         return member, self._welcome(member)
 
     def _seat_for(self, request: Any, host: str) -> Seat:

@@ -26,10 +26,8 @@ def main(posting: Posting, stacks: IO[str], cleanup: contextlib.ExitStack) -> No
         port = split_address(server.target.removeprefix("grpc://"))[1]
         held = posting.private and hold_to_loopback(port)
         server.start()
-    if posting.private and not held:
-        print(f"Warning: this system cannot hold the ps to loopback, so port {port} is open.", file=sys.stderr)
     link = Link(posting)
-    link.serve(link.idle, port)
+    link.serve(link.idle, port=port, exposed=posting.private and not held)
 
 
 def hold_to_loopback(port: int) -> bool:

@@ -64,20 +64,22 @@ class HeartbeatReply(_message.Message):
     def __init__(self, state: _Optional[_Union[HeartbeatReply.State, str]] = ..., reason: _Optional[str] = ..., run_id: _Optional[str] = ..., lease_seconds: _Optional[float] = ...) -> None: ...
 
 class JoinRequest(_message.Message):
-    __slots__ = ("host", "name", "job", "index", "pid", "port")
+    __slots__ = ("host", "name", "job", "index", "pid", "port", "exposed")
     HOST_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     PORT_FIELD_NUMBER: _ClassVar[int]
+    EXPOSED_FIELD_NUMBER: _ClassVar[int]
     host: Host
     name: str
     job: str
     index: int
     pid: int
     port: int
-    def __init__(self, host: _Optional[_Union[Host, _Mapping]] = ..., name: _Optional[str] = ..., job: _Optional[str] = ..., index: _Optional[int] = ..., pid: _Optional[int] = ..., port: _Optional[int] = ...) -> None: ...
+    exposed: bool
+    def __init__(self, host: _Optional[_Union[Host, _Mapping]] = ..., name: _Optional[str] = ..., job: _Optional[str] = ..., index: _Optional[int] = ..., pid: _Optional[int] = ..., port: _Optional[int] = ..., exposed: bool = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("member", "run_id", "session", "env", "env_indices", "env_ranks", "seed", "env_timeout_seconds", "lease_seconds")
