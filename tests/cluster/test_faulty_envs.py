@@ -95,6 +95,13 @@ def test_a_slow_env_outlasts_the_lease_and_shows_its_progress(run):
     (run.folder / "slow").unlink()
 
 
+def test_the_default_model_has_a_value_for_each_step_of_a_batch(run):
+    batch = run.batch()
+    np.testing.assert_allclose(
+        run.chief.values(batch.observations)[1], run.chief.model(batch.observations[1])["value"], atol=1e-5
+    )
+
+
 def test_weights_that_are_not_finite_are_named_and_never_published(run):
     variable, version = run.chief.trainable_variables[0], run.chief.policy.version
     good = variable.numpy()

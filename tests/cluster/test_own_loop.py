@@ -138,8 +138,8 @@ def test_a_loss_over_a_batch_is_weighted_by_each_workers_share(run, tf):
     assert run.chief.gradients(loss_fn, batch_steps=12, unroll_steps=4)[1] == pytest.approx((2 * 2 + 1 * 1) / 3)
 
 
-def test_a_bad_argument_fails_that_call_alone(run):
-    chief = run.chief
+def test_a_bad_argument_fails_that_call_alone(run, tf):
+    chief, weight = run.chief, tf.Variable(1.0, name="weight")
     calls = {
         "whole number": lambda: chief.episodes(0),
         "a list of 2": lambda: chief.episodes(2, reset_options=[{}]),
@@ -147,6 +147,8 @@ def test_a_bad_argument_fails_that_call_alone(run):
         "or else batch_steps": lambda: chief.gradients(len),
         "cannot be traced": lambda: chief.gradients(lambda episode: episode.rewards.numpy(), episodes=1),
         "one number": lambda: chief.gradients(lambda episode: episode.rewards, episodes=1),
+        "the variable weight": lambda: chief.gradients(lambda episode: weight * episode.rewards[0], episodes=1),
+        "has no value": lambda: chief.values(np.zeros((1, 3))),
         "single numbers": lambda: chief.publish({"loss": [1, 2]}),
     }
     for said, call in calls.items():
@@ -160,6 +162,7 @@ def test_a_callback_can_stop_the_run_and_leaving_the_block_stops_everything(run,
     children = psutil.Process().children(recursive=True)
     with run.chief as chief:
         assert [chief.publish() for _ in chief.batches(batch_steps=8, unroll_steps=2)] == [None]
+        assert chief.stopped
     assert not [child for child in children if is_alive(child.pid)]
     assert tensorflow_state(tf) == run.before
     with pytest.raises(tfdist.ConfigError, match="closed"):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import toys
 from alone import Alone
+from gymnasium.spaces import Box
 
 import tfdist
 from tfdist.experience import flatten, take_columns, weighted_mean
@@ -72,6 +73,14 @@ def test_the_sac_log_probability_is_the_slope_of_the_cumulative_distribution(tf)
     np.testing.assert_allclose(log_probs, np.log(densities).sum(1), atol=1e-3)
     far = squashed_sample(Outputs([{"mean": means * 1e3, "log_std": log_stds}], None, None), noise)[1]
     assert np.isfinite(far).all()
+
+
+def test_the_sac_critics_of_an_image_env_are_not_linear_in_the_action():
+    image = np.full((8, 8, 3), 99, np.uint8)
+    env = toys.Cued(Box(0, 255, image.shape, np.uint8), [image] * 2, Box(-1, 1, (1,)), [[0]] * 2)
+    critic = Alone(env, algorithm={"name": "sac", "replay_steps": 99}).algorithm.critics[0]
+    low, middle, high = critic(np.stack([image] * 3), extra=np.float32([[-1], [0], [1]])).numpy()
+    assert abs(low + high - 2 * middle) > 1e-5
 
 
 def test_dqn_values_a_time_limit_as_endless_and_uses_the_target_network_without_disturbing_the_online_one():

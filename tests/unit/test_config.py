@@ -70,6 +70,11 @@ def test_a_mistake_exits_2_and_names_the_file_the_key_and_the_fix(saved, capsys,
         assert text in error
 
 
+def test_a_config_made_in_python_raises_the_same_errors():
+    with pytest.raises(tfdist.ConfigError, match="did you mean 'workers'"):
+        tfdist.Config(env="X", wrokers=2)
+
+
 def test_every_problem_is_listed_at_once():
     with pytest.raises(tfdist.ConfigError) as raised:
         load_config(None, ["env=X", "workers=0", "sed=1", "algorithm.discount=2"])

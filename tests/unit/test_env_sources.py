@@ -97,3 +97,39 @@ def test_cartpoles_native_vector_env_yields_no_filler_steps():
     assert (batch.rewards == 1).all()
     assert (np.abs(batch.observations[1:][batch.terminated[:-1]]) <= 0.05).all()
     assert len(play(pool_of("CartPole-v1", 4, vector_env=True), AlwaysFirst(), 10, [0]).episodes) == 10
+
+
+class Alternating(toys.Steady):
+    @property
+    def action_masks(self):
+        return [self.age % 2 == 0, True]
+
+
+@pytest.mark.parametrize("vector", [False, True])
+def test_a_mask_that_is_a_property_is_read_at_each_step(vector):
+    env = (lambda num_envs: SyncVectorEnv([Alternating] * num_envs)) if vector else Alternating
+    assert unroll(env, 3, vector_env=vector).action_masks[:, 0, 0].tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("step", "said"),
+    [
+        ((np.zeros(2, np.uint8), 0, False, False, {"action_mask": [1, 0]}), "reset gave none"),
+        (([0.9, 0], 0, False, False, {}), "whole numbers that fit uint8"),
+        (([300, 0], 0, False, False, {}), "whole numbers that fit uint8"),
+    ],
+)
+def test_what_would_silently_be_lost_is_refused(step, said):
+    with pytest.raises(tfdist.EnvError, match=said):
+        unroll(toys.Scripted(Box(0, 255, (2,), np.uint8), [0, 255], [step]), 1)
+
+
+def test_each_env_of_a_list_keeps_its_own_time_limit_even_past_the_cap():
+    envs = [gymnasium.wrappers.TimeLimit(toys.Steady(ending=None), limit) for limit in (5, 10_003)]
+    sample = play(pool_of(envs, 2), AlwaysFirst(), 2, [0])
+    assert ([episode.steps for episode in sample.episodes], sample.capped_episodes) == ([5, 10_003], 0)
+
+
+def test_a_wrapper_that_keeps_statistics_of_its_own_is_warned_of():
+    (warning,) = pool_of("CartPole-v1", env_wrappers="NormalizeObservation").warnings
+    assert "algorithm.normalize_observations" in warning

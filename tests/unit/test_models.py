@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import toys
 from alone import Alone
+from gymnasium.spaces import Box, MultiDiscrete
 
 import tfdist
 from tfdist.quiet import import_tensorflow
@@ -27,7 +28,8 @@ class Subclassed(keras.Model):
         self.body = [dense, keras.layers.BatchNormalization(momentum=0.5), keras.layers.Dropout(0.1), Scale()]
         self.logits, self.value = keras.layers.Dense(2), keras.layers.Dense(1)
 
-    def call(self, x, training=False):
+    def call(self, state, training=False):  # a common name for the observation
+        x = state
         for layer in self.body:
             x = layer(x)
         return {"logits": self.logits(x), "value": self.value(x)}
@@ -69,6 +71,16 @@ def test_each_kind_of_model_learns_and_acts_on_workers_as_it_does_itself(make):
     np.testing.assert_allclose(
         np.exp(batch.log_probs[0]), np.array(probabilities)[range(8), batch.actions[0]], atol=1e-4
     )
+
+
+def test_one_softmax_for_each_choice_is_read_as_probabilities():
+    inputs = keras.Input((1,))
+    heads = [keras.layers.Dense(n, "softmax", bias_initializer="random_normal")(inputs) for n in (3, 2)]
+    model = keras.Model(inputs, keras.layers.Concatenate()(heads))
+    env = toys.Cued(Box(0, 9, (1,)), [[9], [9]], MultiDiscrete([3, 2]), [[0, 0]] * 2)
+    batch, (chances,) = Alone(env, model=model, algorithm=QUICK).batch(), model(np.float32([[9]])).numpy()
+    expected = chances[batch.actions[..., 0]] * chances[3 + batch.actions[..., 1]]
+    np.testing.assert_allclose(np.exp(batch.log_probs), expected, atol=1e-5)
 
 
 class Eager(keras.layers.Layer):

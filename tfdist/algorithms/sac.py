@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -73,7 +74,8 @@ class SAC(OffPolicy):
 
     def _critic(self, name: str) -> ValueModel:
         spaces = self.blueprint.spaces
-        critic = ValueModel(spaces.observation, self.network.style, name)
+        style = self.network.style  # after a CNN it has no hidden layer, which would leave Q linear in the action
+        critic = ValueModel(spaces.observation, replace(style, hidden=style.hidden or (256, 256)), name)
         observations = spaces.observation.nest([tf.constant(spec.zeros(1)) for spec in spaces.frame_specs])
         critic(observations, extra=tf.zeros([1, self.network.action_size]))
         return critic

@@ -93,7 +93,7 @@ class EvaluationSettings(Section):
     env_kwargs: dict[str, Any] | None = None
     """Merged over the top-level `env_kwargs`, or used alone if `evaluation.env` is set."""
     max_episode_steps: Count | None = None
-    """Episodes are cut off here. The env's own time limit unless set, or 10,000 if it has none."""
+    """Episodes are cut off here. 10,000 unless set, or the env's own time limit if that is longer."""
 
     @model_validator(mode="after")
     def _one_interval(self) -> EvaluationSettings:
@@ -164,7 +164,15 @@ def _switch(value: Any) -> Any:
     return {} if word in ("true", "yes", "on") else False if word in ("false", "no", "off") else value
 
 
-class Config(Section):
+class _Explained(type(Section)):  # type: ignore[misc]
+    def __call__(cls, **settings: Any) -> Any:
+        """So that `Config(...)` raises the same errors as a file does."""
+        from tfdist.config.loading import load_config
+
+        return load_config(keywords=settings)
+
+
+class Config(Section, metaclass=_Explained):
     """The settings of a run. Only `env` is required, or for live agents the two spaces.
 
     config = tfdist.Config(env="CartPole-v1", algorithm={"name": "ppo", "epochs": 4})

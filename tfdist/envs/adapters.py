@@ -39,8 +39,10 @@ def _takes(function: Any, name: str) -> bool:
 class _Adapter(gymnasium.Env):
     def __init__(self, env: Any) -> None:
         self.inner = env
-        if hasattr(env, "action_masks"):
-            self.action_masks = env.action_masks
+
+    @property
+    def action_masks(self) -> Any:
+        return self.inner.action_masks
 
     def _seed(self, seed: int | None) -> None:
         if seed is not None and callable(getattr(self.inner, "seed", None)):

@@ -6,7 +6,7 @@ import contextlib
 import math
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,7 +40,8 @@ class EnvPool(ABC):
 
     spaces: Spaces
     frame: list[np.ndarray]
-    time_limit: int | None
+    time_limit: int
+    """The longest that any of them has, or 0."""
     steps_together = False
     """Whether stepping or resetting one env moves all of them."""
     resetting: np.ndarray | None = None
@@ -50,6 +51,7 @@ class EnvPool(ABC):
         self.name, self.env_indices, self.watchdog = name, list(env_indices), watchdog
         self.size = len(env_indices)
         self._info: dict[str, list[float]] = {}
+        self.warnings: list[str] = []
 
     @abstractmethod
     def reset(self, envs: Sequence[int], seeds: Sequence[int | None], options: Sequence[Any]) -> None: ...
@@ -69,6 +71,14 @@ class EnvPool(ABC):
         """The sum and count of each number that the envs' `info` has held since the last call."""
         info, self._info = self._info, {}
         return {key: (total, int(count)) for key, (total, count) in info.items()}
+
+    def _note_unused_mask(self, unused: bool) -> None:
+        if unused:
+            self.warnings.append("the env's action mask is not used: only Discrete and MultiDiscrete can be masked.")
+
+    def _refuse_late_mask(self, info: Mapping[Any, Any]) -> None:
+        if "action_mask" in info and self.spaces.mask_size and not self.spaces.masked:
+            raise BadValue("step gives an action mask, but reset gave none; give one there too, or add action_masks()")
 
     def _note_info(self, info: Mapping[Any, Any], prefix: str = "") -> None:
         for key, value in info.items():
@@ -121,6 +131,19 @@ def find_mask(observation: Any, info: Any, method: Any) -> Any:
     return method() if callable(method) else method
 
 
+def mask_method(env: Any) -> Callable[[], Any] | None:
+    """Call it after a reset. It looks `action_masks` up anew each time, since that may be a property."""
+    holder = next((layer for layer in layers(env) if hasattr(layer, "action_masks")), None)
+    return None if holder is None else lambda: find_mask(None, None, holder.action_masks)
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """The env's wrappers, and then the env inside them."""
+    yield env
+    if isinstance(env, gymnasium.Wrapper):
+        yield from layers(env.env)
+
+
 class SerialPool(EnvPool):
     """Ordinary envs, stepped one after another."""
 
@@ -137,7 +160,17 @@ class SerialPool(EnvPool):
         except BaseException:
             self.close()
             raise
-        self.time_limit = getattr(self._envs[0].spec, "max_episode_steps", None)
+        wrappers = [layer for env in self._envs for layer in layers(env)]
+        self.time_limit = max((getattr(layer, "_max_episode_steps", None) or 0) for layer in wrappers)
+        for name, setting in (
+            ("NormalizeObservation", "normalize_observations"),
+            ("NormalizeReward", "normalize_rewards"),
+        ):
+            if any(type(layer).__name__ == name and getattr(layer, "update_running_mean", True) for layer in wrappers):
+                self.warnings.append(
+                    f"each env's {name} wrapper keeps statistics of its own, which are not saved, so evaluations and "
+                    f"exports will not match training. Remove it, and set algorithm.{setting} instead."
+                )
         leaves = self.spaces.observation.leaves
         # Most envs return one float array, which needs none of the general casting.
         simple = len(self.frame) == 1 and not leaves[0].path and self.frame[0].dtype.kind == "f"
@@ -147,13 +180,13 @@ class SerialPool(EnvPool):
         with self._blaming(env, "while it was being made"):
             made = factory.make(self.env_indices[env], position)
             self._envs.append(made)
-            has_method = made.has_wrapper_attr("action_masks")
-            self._mask_methods.append(made.get_wrapper_attr("action_masks") if has_method else None)
             Spaces(made.observation_space, made.action_space)  # refuses other spaces before a reset trips on them
         with self._blaming(env, "in reset"):
             observation, info = checked(_reset_pair, made.reset(seed=seed))
+            self._mask_methods.append(mask_method(made))
             masked = find_mask(observation, info, self._mask_methods[env]) is not None
             spaces = Spaces(made.observation_space, made.action_space, masked)
+            self._note_unused_mask(masked and not spaces.masked)
             if env == 0:
                 self.spaces = spaces
                 self.frame = [spec.zeros(self.size) for spec in spaces.frame_specs]
@@ -192,6 +225,7 @@ class SerialPool(EnvPool):
                     reward = checked(_REWARD.cast, reward)
                 rewards[env] = reward
                 if info:
+                    self._refuse_late_mask(info)
                     self._note_info(info)
                 if terminated or truncated:
                     row.terminated[env], row.truncated[env] = bool(terminated), bool(truncated)

@@ -21,7 +21,7 @@ from tfdist.errors import TfdistError
 from tfdist.experience import Episode
 
 EPISODE_CAP = 10_000
-"""Where a whole episode is cut off, if the env has no time limit and the caller names none."""
+"""Where a whole episode is cut off, unless the env has a longer time limit or the caller names one."""
 
 
 class Decisions(NamedTuple):
@@ -151,7 +151,7 @@ class Sampler:
     ) -> Sample:
         """Resets each of `envs` and plays one episode in it. With `keep`, each becomes an unroll."""
         pool, behaviour, sample = self._pool, self._behaviour, Sample()
-        max_steps = max_steps or pool.time_limit or EPISODE_CAP
+        max_steps = max_steps or max(pool.time_limit, EPISODE_CAP)
         self._reset(envs, seeds, options)
         self._spent.update(range(pool.size) if pool.steps_together else envs)
         playing, state = list(envs), self._state

@@ -43,6 +43,8 @@ class ArraySpec:
         for checked in (given, array):
             if checked.dtype.kind == "f" and not np.isfinite(checked).all():
                 raise ValueError(f"{self.name} is not finite as {self.dtype}: {value!r:.200}")
+        if self.dtype.kind in "iu" and given.dtype != self.dtype and (array != given.reshape(self.shape)).any():
+            raise ValueError(f"{self.name} should be whole numbers that fit {self.dtype}, but is {value!r:.200}")
         return array
 
 
@@ -208,11 +210,7 @@ class Spaces:
         """The reverse of `env_actions`, for one action. Raises ValueError."""
         arrays = []
         for leaf, spec in zip(self.action.leaves, self.action_specs, strict=True):
-            given = leaf.pick(action)
-            array = spec.cast(given)
-            if spec.dtype.kind != "f" and (array != np.reshape(given, spec.shape)).any():
-                raise ValueError(f"{leaf.name} should be whole numbers, but is {given!r:.100}")
-            arrays.append(np.asarray(array - getattr(leaf.space, "start", 0), spec.dtype))
+            arrays.append(np.asarray(spec.cast(leaf.pick(action)) - getattr(leaf.space, "start", 0), spec.dtype))
         self.check_actions(arrays)
         return arrays
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tfdist.envs.factories import EnvFactory
-from tfdist.envs.pool import BadValue, EnvPool, Row, checked, find_mask
+from tfdist.envs.pool import BadValue, EnvPool, Row, checked, find_mask, mask_method
 from tfdist.envs.spaces import ArraySpec, Spaces
 from tfdist.envs.watchdog import Watchdog
 from tfdist.errors import ConfigError
@@ -28,13 +28,14 @@ class VectorPool(EnvPool):
             raise ConfigError(f"vector_env: {factory.name} did not return a vector env of {self.size} envs")
         mode = env.metadata.get("autoreset_mode", "NextStep")
         self._mode = getattr(mode, "value", mode)
-        self._mask_method = getattr(env, "action_masks", None)
-        self.time_limit = getattr(env.spec, "max_episode_steps", None)
+        self.time_limit = getattr(env, "max_episode_steps", None) or getattr(env.spec, "max_episode_steps", None) or 0
         self._reward = ArraySpec("reward", (self.size,), np.dtype(np.float32))
         with self._blaming(0, "in reset"):
             observations, info = env.reset(seed=seeds[0])
+            self._mask_method = mask_method(env) or _masks_of_parts(env)
             masked = find_mask(observations, info, self._mask_method) is not None
             self.spaces = Spaces(env.single_observation_space, env.single_action_space, masked)
+            self._note_unused_mask(masked and not self.spaces.masked)
             self._specs = [ArraySpec(s.name, (self.size, *s.shape), s.dtype) for s in self.spaces.frame_specs]
             self._begin(observations, info)
 
@@ -65,6 +66,7 @@ class VectorPool(EnvPool):
                 truncated,
             )
             self._show(observations, info)
+            self._refuse_late_mask(info)
             self._note_vector_info(info)
             ended = row.terminated | row.truncated
             if self.resetting is not None:
@@ -109,3 +111,11 @@ class VectorPool(EnvPool):
         with contextlib.suppress(Exception):  # the run's result does not depend on it
             self._env.close()
         self.watchdog.rest()
+
+
+def _masks_of_parts(env: Any) -> Any:
+    """For a vector of single envs, each of which may have an `action_masks` method."""
+    inner = env.unwrapped
+    if hasattr(inner, "call") and all(inner.call("has_wrapper_attr", "action_masks")):
+        return lambda: inner.call("action_masks")
+    return None

@@ -190,7 +190,7 @@ class Network:
         value = None
         if self._value_model:
             value = self._value_model(observations, extra=state)
-        elif self._needs_value:
+        elif isinstance(outputs, dict) and "value" in outputs:
             value = _as_rows(outputs["value"], "value", 1)[:, 0]
         if self.state_size:
             if not (isinstance(outputs, dict) and "state" in outputs):

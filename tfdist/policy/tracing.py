@@ -45,7 +45,8 @@ def trace(
     """
     specs = [tf.TensorSpec(spec.shape, spec.dtype, f"input_{i}") for i, spec in enumerate(specs)]
     concrete = tf.function(function, autograph=False).get_concrete_function(*specs)
-    _refuse_unportable(concrete.graph.as_graph_def())
+    what = "model" if freeze else "the loss"
+    _refuse_unportable(concrete.graph.as_graph_def(), what)
     # A Keras 3 variable wraps a TensorFlow one.
     positions = {id((v.value if hasattr(v, "path") else v).handle): i for i, v in enumerate(variables)}
     weights, constants = {}, {}
@@ -53,9 +54,10 @@ def trace(
         if id(outer) in positions:
             weights[inner.op.name] = positions[id(outer)]
         elif outer.dtype == tf.resource:
+            names = [f"the variable {v.name}" for v in concrete.variables if v.handle is outer]
             raise ConfigError(
-                f"model: {inner.op.name} uses a lookup table, or a variable that is not in model.variables. Workers "
-                "get only the model's variables, so hold it in one of them."
+                f"{what}: it uses {names[0] if names else 'a lookup table'}, but workers get only the model's own "
+                "variables. Hold it in the model; in Keras 3, make it with add_weight."
             )
         else:
             constants[inner.op.name] = outer
@@ -100,18 +102,18 @@ def _feed(graph_def: Any, node: Any, name: str, variable: Any, through_variable:
     _become(node, "Identity", [handle.name, f"^{name}_fill"], T=tf.resource)
 
 
-def _refuse_unportable(graph_def: Any) -> None:
+def _refuse_unportable(graph_def: Any, what: str) -> None:
     for node in all_nodes(graph_def):
         layer = node.name.rpartition("/")[0] or node.name
         if node.op in _PYTHON_OPS:
             raise ConfigError(
-                f"model: layer {layer} cannot be traced, because it calls back into Python. Workers run the model "
+                f"{what}: layer {layer} cannot be traced, because it calls back into Python. Workers run the model "
                 "as a graph, so use only TensorFlow or Keras ops."
             )
         if node.op in _WRITING_OPS:
             raise ConfigError(
-                f"model: layer {layer} changes a variable while it acts, as a stateful RNN or always-on noise does. "
-                "Workers only read variables: pass memory as `state`, and add noise only when `training` is true."
+                f"{what}: layer {layer} changes a variable, as a stateful RNN does, or dropout and batch normalisation "
+                "in training. Workers only read variables: pass memory as `state`, and run it with training=False."
             )
 
 

@@ -86,9 +86,10 @@ class ModelCaller:
         self._takes_training = self._is_keras or "training" in parameters
         self._inputs = model.input if getattr(model, "inputs", None) and not hasattr(model, "add") else None
         last = self._inputs[-1] if isinstance(self._inputs, list | tuple) and len(self._inputs) == 2 else None
-        self._state_is_input = last is not None and last.name == "state"
+        returns_state = last is not None and isinstance(model.output, dict) and "state" in model.output
+        self._state_is_input = returns_state and getattr(last, "name", "") == "state"
         self.state_size = last.shape[-1] if last is not None and self._state_is_input else 0
-        if "state" in parameters:
+        if "state" in list(parameters)[1:]:  # the first is the observation, whatever it is called
             self.state_size = getattr(model, "state_size", None)
             if not isinstance(self.state_size, int):
                 raise ConfigError("model: it takes `state`, so give it an integer `state_size`: that tensor's width")
@@ -128,6 +129,9 @@ def last_op(tensor: Any) -> str:
         op = tensor.op
         if op.type in ("Identity", "Reshape", "Cast", "Squeeze"):
             tensor = op.inputs[0]
+        elif op.type in ("ConcatV2", "Pack"):  # one head for each choice
+            kinds = {last_op(part) for part in op.inputs if part.dtype.is_floating}
+            return kinds.pop() if len(kinds) == 1 else str(op.type)
         elif op.type in ("PartitionedCall", "StatefulPartitionedCall"):
             function = op.graph._get_function(op.get_attr("f").name)
             tensor = function.graph.outputs[tensor.value_index]

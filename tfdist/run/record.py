@@ -179,7 +179,8 @@ class Record:
         stopwatch.switch("saving")
         state = tracking.capture(self._tracked)
         for name, array in state.items():
-            if array.dtype.kind == "f" and array.size and not np.isfinite([array.min(), array.max()]).all():
+            ends = [array.min(), array.max()] if array.dtype.kind == "f" and array.size else []
+            if np.isnan(ends).any() or (array.size > 1 and np.isinf(ends).any()):  # a lone "best so far" may be -inf
                 raise TfdistError(f"{name} holds NaN or infinity, so no checkpoint was written; the last one stands")
         schedule, unevaluated = self.schedule.state()
         about = {"counters": vars(self.journal.counters), "schedule": schedule}

@@ -62,4 +62,7 @@ def _env_of(checkpoint: Checkpoint, name: str | None) -> EnvFactory:
         return stored if name == stored.source else dataclasses.replace(stored, source=name, kwargs={}, vector=False)
     if not (name or stored):
         raise ConfigError("this run had no env that can be made by name; name one with --env module:callable")
-    return stored or EnvFactory(name)
+    if not stored and checkpoint.about.get("env_wrappers", "") is None:
+        print("Warning: the run's wrappers were Python objects, so --env must apply them itself.", file=sys.stderr)
+    wrapped = checkpoint.about.get("env_wrappers")
+    return stored or EnvFactory(name, wrappers=EnvFactory.from_text(wrapped).wrappers if wrapped else ())

@@ -42,6 +42,7 @@ class Store:
         self._about = {
             "run_id": directory.run_id,
             "env": EnvFactory.for_evaluation(config).to_text(),
+            "env_wrappers": EnvFactory("", wrappers=EnvFactory.for_evaluation(config).wrappers).to_text(),
             "env_timeout_seconds": config.timeouts.env,
             "max_episode_steps": config.evaluation.max_episode_steps if config.evaluation else None,
         }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from tfdist.cluster.spec import Placement, place
 from tfdist.config import tagged
 from tfdist.config.loading import Source, load_config
 from tfdist.config.schema import Config, ModelSettings
+from tfdist.envs.pool import find_mask
 from tfdist.errors import ConfigError
 from tfdist.experience import Delivery, Experience, join_columns, weighted_mean
 from tfdist.policy.policy import Policy
@@ -21,7 +23,7 @@ from tfdist.tasks.session import Session
 
 if TYPE_CHECKING:
     from tfdist.policy.distributions import Distribution
-    from tfdist.policy.network import Blueprint, Network
+    from tfdist.policy.network import Blueprint, Network, Outputs
 
 
 _KEPT_LOSSES = 8
@@ -96,6 +98,11 @@ class Chief:
         return self._session.record.journal.counters.steps
 
     @property
+    def stopped(self) -> bool:
+        """Whether a callback or `stop_at_return` has asked to stop. `batches` then ends by itself."""
+        return self._session.record.stopped
+
+    @property
     def address(self) -> str:
         """Where agents, more workers and `tfdist status` reach it."""
         return self._session.address
@@ -110,12 +117,27 @@ class Chief:
 
         For a recurrent policy, pass the whole batch or episode in place of its observations.
         """
+        if masks is None and self._network.spaces.masked:
+            is_whole = isinstance(observations, Experience)
+            masks = observations.action_masks if is_whole else find_mask(observations, None, None)
+            if masks is None and self._session.config.env is not None:
+                warnings.warn(
+                    "the env masks actions, so pass masks=batch.action_masks to match log_probs", stacklevel=2
+                )
+        return self._network.distribution(self._outputs(observations, training), masks)
+
+    def values(self, observations: Any, *, training: bool = False) -> Any:
+        """The model's `value` output, differentiable, for whatever `distribution` takes."""
+        if (values := self._outputs(observations, training).value) is None:
+            raise ConfigError("the model has no value; have it return a dict that holds `value`")
+        return values
+
+    def _outputs(self, observations: Any, training: bool) -> Outputs:
         if isinstance(observations, Experience):
-            masks = observations.action_masks if masks is None else masks
-            return self._network.distribution(self._network.along(observations, training), masks)
+            return self._network.along(observations, training)
         if self._network.state_size:
-            raise ConfigError("this policy is recurrent, so pass distribution() the whole batch or episode")
-        return self._network.distribution(self._network(observations, training=training), masks)
+            raise ConfigError("this policy is recurrent, so pass the whole batch or episode, not its observations")
+        return self._network(observations, training=training)
 
     def batches(
         self, *, steps: int | None = None, batch_steps: int | None = None, unroll_steps: int | None = None

@@ -101,6 +101,8 @@ class Coordinator:
         with self.changing():
             if self.spaces is None and member.seat.job == "worker":
                 self.spaces = spaces
+                for warning in dict.fromkeys(request.warnings[:64]):
+                    self.membership.console.warn(warning[:1000])
         if not self._traced.wait(POLL_SECONDS):
             return pb.Files()
         if not spaces.fits(self._program.spaces):

@@ -7,7 +7,7 @@ import json
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,8 +71,8 @@ class Link:
             except Refused as error:
                 raise ConfigError(str(error)) from None
 
-    def prepare(self, spaces: Spaces) -> Program:
-        request = pb.PrepareRequest(member=self.welcome.member, spaces=json.dumps(spaces.to_json()))
+    def prepare(self, spaces: Spaces, warnings: Sequence[str]) -> Program:
+        request = pb.PrepareRequest(member=self.welcome.member, spaces=json.dumps(spaces.to_json()), warnings=warnings)
         while not (files := self._client.insist("Prepare", request).files):
             pass
         return Program.from_files(files)

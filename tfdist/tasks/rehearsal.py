@@ -50,6 +50,8 @@ def rehearse(config: Config, say: Callable[[str], None]) -> None:
                 pool = open_pool(factory.resolved(), [index], [config.seed % 2**31], Watchdog(config.timeouts.env))
                 pools[job] = stack.enter_context(contextlib.closing(pool))
                 say(f"{'Env' if job == 'worker' else 'Evaluation env'} {factory.name}: {pool.spaces}.")
+                for warning in pool.warnings:
+                    say(f"  Warning: {warning}")
                 say(f"  {_step_at_random(pool)}")
         if len(pools) == 2 and not pools["worker"].spaces.fits(pools["evaluator"].spaces):
             problems.append("evaluation: its env's spaces differ from the training env's; make them equal")

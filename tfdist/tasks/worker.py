@@ -77,7 +77,7 @@ class Worker:
         generator = np.random.default_rng(list(welcome.seed))
         seed_globals(generator)
         self._envs = pool = self._open_envs(welcome, generator.integers(2**31, size=len(welcome.env_indices)).tolist())
-        self._runner = Runner(self._link.prepare(pool.spaces), pool.size, list(welcome.env_ranks))
+        self._runner = Runner(self._link.prepare(pool.spaces, pool.warnings), pool.size, list(welcome.env_ranks))
         self._sampler = Sampler(pool, self._runner, generator, self._stepped)
         self._link.work(self._do)
 

@@ -104,12 +104,14 @@ class Welcome(_message.Message):
     def __init__(self, member: _Optional[str] = ..., run_id: _Optional[str] = ..., session: _Optional[str] = ..., env: _Optional[str] = ..., env_indices: _Optional[_Iterable[int]] = ..., env_ranks: _Optional[_Iterable[float]] = ..., seed: _Optional[_Iterable[int]] = ..., env_timeout_seconds: _Optional[float] = ..., lease_seconds: _Optional[float] = ...) -> None: ...
 
 class PrepareRequest(_message.Message):
-    __slots__ = ("member", "spaces")
+    __slots__ = ("member", "spaces", "warnings")
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     SPACES_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
     member: str
     spaces: str
-    def __init__(self, member: _Optional[str] = ..., spaces: _Optional[str] = ...) -> None: ...
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, member: _Optional[str] = ..., spaces: _Optional[str] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Files(_message.Message):
     __slots__ = ("files",)
