@@ -134,11 +134,6 @@ class Delivery:
     dropped: bool = False
     """Whether it was too old to train on. Its episodes still count."""
 
-    @property
-    def nbytes(self) -> int:
-        arrays = [*self.outputs, *(array for batch in self.experience for array in flatten(batch))]
-        return sum(array.nbytes for array in arrays)
-
     def split(self, columns: int) -> tuple[Delivery, Delivery]:
         """The first `columns` unrolls with all the statistics, and the rest."""
         (batch,), length = self.experience, self.steps // self.columns

@@ -10,16 +10,18 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-_lock = threading.RLock()
-
 
 @contextlib.contextmanager
 def muffled(replay: bool = True) -> Iterator[None]:
     """Discards what is written to file descriptor 2 meanwhile, unless the block raises and `replay` is set.
 
     Some of TensorFlow's and LiteRT's C++ messages ignore every log setting, so this is the only way.
+    Off the main thread, as in a live agent, it does nothing, since the program's own messages would be lost too.
     """
-    with _lock, tempfile.TemporaryFile() as held:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    with tempfile.TemporaryFile() as held:
         if sys.stderr:
             sys.stderr.flush()
         original = os.dup(2)

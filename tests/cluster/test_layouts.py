@@ -72,6 +72,12 @@ def test_one_seed_and_layout_give_the_same_weights_however_they_are_started(fold
     assert json.loads((folder / "tasks/summary.json").read_text())["weights_sha256"] == result.weights_sha256
 
 
+def test_a_finished_run_started_again_changes_nothing_and_waits_for_no_worker(folder, result):
+    cluster = {"chief": free_address(), "worker": []}
+    again = tfdist.train(folder / "run.json", cluster=cluster, directory=result.directory, timeouts={"join": 60})
+    assert (again.steps, again.weights_sha256) == (result.steps, result.weights_sha256)
+
+
 def test_evaluation_runs_once_in_the_held_out_env_and_reports_capped_episodes(result):
     logged = rows(result.directory / "evaluations.jsonl")
     found = [(row["steps"], row["policy_version"], row["episodes"], row["capped_episodes"]) for row in logged]

@@ -16,6 +16,13 @@ from processes import rows, status_of
 SETTINGS = ["env=toys:Gated", "algorithm={batch_steps: 64, unroll_steps: 16, epochs: 1}", "xla=false", "steps=640"]
 TFDIST = [sys.executable, "-m", "tfdist"]
 FETCH = "import sys, urllib.request as u; print(u.build_opener(u.ProxyHandler({})).open(sys.argv[1]).read().decode())"
+HEALTH = """
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+tls = grpc.ssl_channel_credentials(*(open(f"tls/{name}", "rb").read() for name in ("ca.crt", "tls.key", "tls.crt")))
+channel = grpc.secure_channel("run-chief-0:2222", tls, [("grpc.enable_http_proxy", 0)])
+print(health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=60).status)
+"""
 PROBE = """
 import socket, sys
 for port in sys.argv[2:]:
@@ -100,6 +107,7 @@ def test_a_tfjob_with_a_token_and_mutual_tls_refuses_strangers_and_exposes_no_ps
         for command, said in zip(asked, ["token is missing", "token is wrong", *["did not answer"] * 2], strict=True):
             assert (command.wait(), said in command.output) == (1, True), command.output
         assert "chief" in status("open sesame", "tls").succeeds()
+        assert network.start("outsider", [sys.executable, "-c", HEALTH]).succeeds().strip() == "1"
         listening, reachable = open_ports(network, "run-chief-0", commands["run-chief-0"])
         assert (len(listening), reachable) == (3, {2222})
     written = [

@@ -187,3 +187,10 @@ class Drowsy(Match):
     def step(self, action):
         time.sleep(0.002)
         return super().step(action)
+
+
+class Unmasked(Steady):
+    observation_space, action_space = Recall.observation_space, Recall.action_space
+
+    def _observe(self):
+        return [0, 0]

@@ -10,6 +10,7 @@ from gymnasium.spaces import Box, Discrete
 from processes import free_address
 
 import tfdist
+from tfdist.cli import main
 from tfdist.live.serving import Serving
 from tfdist.policy.snapshot import Snapshot
 from tfdist.run.checkpoints import Checkpoint
@@ -99,3 +100,15 @@ def test_a_policy_with_weights_that_are_not_finite_is_never_served(trained):
 def test_a_local_trainer_that_cannot_work_is_refused_at_once(settings, said):
     with pytest.raises(tfdist.ConfigError, match=said):
         tfdist.Agent.local(**SPACES, **settings)
+
+
+def test_a_damaged_cache_does_not_stop_the_service(tmp_path):
+    (tmp_path / "cache").write_text("torn")
+    with tfdist.Agent(free_address(), **SPACES, cache=tmp_path / "cache", fallback=lambda _: 6) as agent:
+        assert (agent.act(GOOD).action, "not a whole tfdist checkpoint" in agent.stats()["error"]) == (6, True)
+
+
+def test_a_policy_that_takes_masks_can_be_scored_in_an_env_that_has_none(trained, tmp_path, capsys):
+    Checkpoint(trained.program, trained.snapshot(), {}).write(tmp_path / "policy.zip")
+    assert main(["evaluate", str(tmp_path / "policy.zip"), "--env", "toys:Unmasked"]) == 0
+    assert "mean_return 4," in capsys.readouterr().out

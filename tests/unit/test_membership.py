@@ -36,8 +36,8 @@ class Run:
         host = host_message(host or self.membership.local_secret, run_id)
         return self.membership.join(pb.JoinRequest(host=host, name=name, job=job, pid=pid))[1]
 
-    def beat(self, host, name, **more):
-        return self.membership.heartbeat(pb.HeartbeatRequest(host=host_message(host, ""), members=[name], **more))
+    def beat(self, host, *names, **more):
+        return self.membership.heartbeat(pb.HeartbeatRequest(host=host_message(host, ""), members=names, **more))
 
     def wait(self, seconds, starting=True):
         for _ in range(seconds):
@@ -135,3 +135,27 @@ def test_a_worker_that_is_slow_to_make_its_envs_is_not_a_missing_one():
 def test_a_ps_that_the_chief_cannot_know_of_is_refused_by_name():
     with pytest.raises(Refused, match=r"ps-3: .*cluster\.ps"):
         Run(cluster=LISTED).join("ps-3", "host", job="ps")
+
+
+def test_all_the_processes_of_an_unfit_host_are_given_up_together():
+    run = Run(cluster=LISTED, worker_processes=2)
+    run.join("worker-0", "bad")
+    run.join("worker-0.1", "bad", pid=2)
+    run.beat("bad", "worker-0", "worker-0.1", exits=[pb.Exit(name="worker-0", pid=1, kind="unfit")])
+    assert (run.membership.roster.awaited("worker"), run.membership.roster.members) == (["worker-1", "worker-1.1"], {})
+
+
+def test_a_crash_that_happened_while_the_chief_was_away_bars_no_host():
+    run = Run(cluster={"chief": "a:1", "worker": []})
+    run.beat("host", "worker-7", exits=[pb.Exit(name="worker-7", pid=1, kind="crashed")])
+    assert run.join("worker-7", "host").member
+
+
+def test_a_death_is_heard_once_but_a_new_pod_may_reuse_its_pid():
+    run = Run(cluster=LISTED)
+    run.join("worker-0", "old", pid=9)
+    for _ in range(2):
+        run.beat("old", "worker-0", exits=[pb.Exit(name="worker-0", pid=9, kind="crashed")])
+    run.join("worker-0", "new", pid=9)
+    run.beat("new", "worker-0", exits=[pb.Exit(name="worker-0", pid=9, kind="failed", reason="it raised")])
+    assert (run.membership.restarts, "it raised" in str(run.membership.failure)) == (1, True)

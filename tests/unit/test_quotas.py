@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tfdist.experience import Delivery, Experience
 from tfdist.policy.snapshot import Snapshot
 from tfdist.run.schedule import EvaluationSchedule
-from tfdist.tasks.quotas import Order, Rotation, Round, Stream
+from tfdist.tasks.quotas import MAX_QUEUED_BYTES, Order, Rotation, Round, Stream
 
 layouts = st.lists(st.integers(1, 4), min_size=1, max_size=5).map(lambda counts: dict(enumerate(counts)))
 
@@ -77,6 +77,11 @@ def test_a_stream_gives_whole_fresh_batches_and_counts_each_unroll_once(size, la
         assert stream.sampled_steps <= size * (lag + 1) + sum(envs.values())
     assert len(set(seen)) == len(seen)
     assert len(seen) + dropped + stream.sampled_steps <= sent
+
+
+def test_however_many_workers_ask_a_stream_promises_only_so_many_bytes():
+    stream = Stream(Order(1), size=2, lag=1, unroll_bytes=MAX_QUEUED_BYTES // 8)
+    assert sum(stream.start(1, 0) is not None for _ in range(100)) == 2 + 8
 
 
 def test_a_stream_pushes_back_when_the_learner_is_slow_and_never_waits_for_a_slow_worker():

@@ -34,7 +34,7 @@ def test_only_the_latest_few_checkpoints_stay(tmp_path):
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 def test_a_full_disk_is_named_and_leaves_the_previous_checkpoint_whole(tmp_path):
     first = save(tmp_path, 1, keep=1)
-    (tmp_path / ".step-000000000002.zip.partial").symlink_to("/dev/full")
+    (tmp_path / f".step-000000000002.zip.{os.getpid()}.partial").symlink_to("/dev/full")
     with pytest.raises(tfdist.TfdistError, match=r"No space left on device.*make room"):
         save(tmp_path, 2, keep=1)
     assert list(tmp_path.iterdir()) == [first]

@@ -246,6 +246,10 @@ class Spaces:
             and space_to_json(self.action.space) == space_to_json(other.action.space)
         )
 
+    def can_play(self, env: Spaces) -> bool:
+        """Whether a policy for these spaces can be scored in an env, which need not have its masks."""
+        return self.fits(Spaces(env.observation.space, env.action.space, env.masked or self.masked))
+
     def __str__(self) -> str:
         masks = " with masks" if self.masked else ""
         return f"observations {self.observation.space!s:.300} and actions {self.action.space!s:.300}{masks}"

@@ -80,7 +80,7 @@ class Agent:
                 raise ConfigError(f"{name}: expected a number above 0, but got {value!r}")
         missing_reward = None if missing_reward is None else _reward("missing_reward", missing_reward)
         self.explore, self._fallback, self._fallback_takes_mask = explore, fallback, _takes_mask(fallback)
-        self._fallbacks, self._closed = 0, False
+        self._fallbacks, self._closed, self._pid = 0, False, os.getpid()
         self._trainer: Any = None
         first = spaces.frame_specs[0]
         is_one_row = len(spaces.observation.leaves) == 1 and not spaces.observation.leaves[0].path
@@ -126,6 +126,7 @@ class Agent:
 
         `mask` is true for each legal action.
         """
+        self._refuse_fork()
         frame, served, explore = self._frame(observation, mask), self._serving.current, self.explore
         if served and is_sound((made := served.decide(frame, explore))[0]):
             decisions, source = made
@@ -141,6 +142,10 @@ class Agent:
             self._fallbacks += version is None
             entry.time = time.monotonic()
             return Decision(self._ledger.open(entry), action, version)
+
+    def _refuse_fork(self) -> None:
+        if os.getpid() != self._pid:
+            raise ConfigError("an Agent's thread does not survive a fork; make one in each process, after the fork")
 
     def _frame(self, observation: Any, mask: Any, final: bool = False) -> list[np.ndarray]:
         """A checked copy, as a batch of one."""
@@ -207,6 +212,8 @@ class Agent:
 
     def close(self) -> None:
         """Sends what is ready, and stops the trainer if this agent started it. Leaving the `with` block does this."""
+        if os.getpid() != self._pid:
+            return
         with self._lock:
             was_closed, self._closed = self._closed, True
         if not was_closed:

@@ -19,7 +19,7 @@ from tfdist.live.packing import pack
 from tfdist.live.serving import Serving
 from tfdist.policy.program import Program
 from tfdist.policy.snapshot import Snapshot
-from tfdist.run.checkpoints import Checkpoint
+from tfdist.run.checkpoints import Checkpoint, Damaged
 from tfdist.run.console import printable
 from tfdist.run.files import explaining
 from tfdist.tasks.link import host_message
@@ -135,7 +135,12 @@ class Courier:
 
     def _read_cache(self) -> None:
         if self._cache and self._cache.exists():
-            checkpoint = Checkpoint.read(self._cache, policy_only=True)
+            try:
+                checkpoint = Checkpoint.read(self._cache, policy_only=True)
+            except Damaged as error:
+                self.complain(f"cache: {error}, so it is neither served nor overwritten; delete it")
+                self._cache = None
+                return
             if not checkpoint.program.spaces.fits(self._spaces):
                 raise ConfigError(
                     f"cache: {self._cache} holds a policy for {checkpoint.program.spaces}, not for {self._spaces}; "

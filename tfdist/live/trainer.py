@@ -21,6 +21,10 @@ from tfdist.tasks.training import Trainer
 _SAVING_SECONDS = 60
 
 
+class _LocalTrainer(Trainer):
+    _replaces_chief = True  # a service's last process may still be saving
+
+
 def own_address_and_directory(config: Config) -> Config:
     """Both are fixed here, so that a trainer that crashes comes back at the same place, and resumes."""
     if not config.cluster.chief:
@@ -51,7 +55,7 @@ def main(pickled: bytes, stacks: IO[str], cleanup: contextlib.ExitStack) -> None
         os.nice(10)  # the service comes first
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # so that the chief takes it over, and saves
     try:
-        Trainer(cloudpickle.loads(pickled)).run()
+        _LocalTrainer(cloudpickle.loads(pickled)).run()
     except SystemExit:
         raise Stopped from None
     raise ConfigError("it has reached `steps`; raise that to train on")

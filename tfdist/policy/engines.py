@@ -105,8 +105,10 @@ class Runner:
         return draw_noise(self.program.noise, generator, steps, self._ranks)
 
     def act(self, frame: Sequence[np.ndarray], state: np.ndarray | None, noise: np.ndarray) -> Decisions:
-        outputs = self._engine.run((*frame, noise) if state is None else (*frame, noise, state))
         spaces = self.program.spaces
+        if len(frame) < len(spaces.frame_specs):  # a live agent's policy, in an env that has no masks
+            frame = (*frame, np.ones((len(noise), spaces.mask_size), bool))
+        outputs = self._engine.run((*frame, noise) if state is None else (*frame, noise, state))
         leaves = len(spaces.action.leaves)
         env_actions = spaces.env_actions(outputs[leaves : 2 * leaves])
         return Decisions(outputs[:leaves], env_actions, outputs[2 * leaves], None if state is None else outputs[-1])

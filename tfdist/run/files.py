@@ -29,7 +29,7 @@ def explaining(path: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only once it is whole."""
-    partial = path.with_name(f".{path.name}{PARTIAL}")
+    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")  # agents' processes may share a cache
     try:
         with explaining(path):
             with partial.open("wb") as file:

@@ -54,6 +54,12 @@ class Record:
         self._evaluation: Evaluation | None = None
         self._unsaved = self._resumed is None
 
+    @property
+    def finished_spaces(self) -> Spaces | None:
+        """The checkpoint's, if it has reached `steps` already."""
+        resumed, steps = self._resumed, self._config.steps
+        return resumed.program.spaces if resumed and steps and resumed.about["counters"]["steps"] >= steps else None
+
     def restore(self, network: Network, tracked: Mapping[str, Any], session: str) -> None:
         """Restores the latest checkpoint into `network` and `tracked`, if there is one."""
         self._network, self._tracked, self._session = network, tracked, session

@@ -44,7 +44,7 @@ def evaluate(
     factory, indices = (rendering(factory), range(1)) if video else (factory, range(min(factory.count or 1, episodes)))
     pool = open_pool(factory, indices, [seed] * len(indices), Watchdog(about.get("env_timeout_seconds")))
     with contextlib.closing(pool):
-        if not pool.spaces.fits(checkpoint.program.spaces):
+        if not checkpoint.program.spaces.can_play(pool.spaces):
             raise ConfigError(
                 f"{factory.name} has {pool.spaces}, but the policy is for {checkpoint.program.spaces}; name another env"
             )

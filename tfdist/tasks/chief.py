@@ -40,7 +40,7 @@ class Chief:
     With a `directory`, it saves the model and each object in `track`, and restores them when it starts there again.
     """
 
-    _needs_directory, _on_policy = False, True
+    _needs_directory, _replaces_chief, _on_policy = False, False, True
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class Chief:
         self._stream: Stream | None = None
         self._orders: dict[Any, Order] = {}
         try:
-            session.start(algorithm, needs_directory=self._needs_directory)
+            session.start(algorithm, needs_directory=self._needs_directory, replaces_chief=self._replaces_chief)
             from tfdist.policy.network import Blueprint
 
             self._network, tracked = self._build(Blueprint.of(config, session.spaces()))
@@ -160,12 +160,11 @@ class Chief:
 
     def _deliveries(self, order: Order, size: int, wanted: int | None, **stream: bool) -> Iterator[list[Delivery]]:
         session = self._session
-        if not order.function:
-            session.check_size(order.unroll_steps or 0, size)
+        unroll_bytes = session.unroll_bytes(order, size)
         while (wanted is None or wanted > 0) and session.may_sample():
             if lag := session.config.policy_lag:
                 if not self._stream or (self._stream.order, self._stream.size) != (order, size):
-                    self._stream = Stream(order, size, lag, **stream)
+                    self._stream = Stream(order, size, lag, unroll_bytes, **stream)
                 deliveries = session.collect_stream(self._stream)
             else:
                 deliveries = [delivery for _, delivery in session.collect_round(Round(order, size))]

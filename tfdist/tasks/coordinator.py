@@ -105,7 +105,10 @@ class Coordinator:
                     self.membership.console.warn(warning[:1000])
         if not self._traced.wait(POLL_SECONDS):
             return pb.Files()
-        if not spaces.fits(self._program.spaces):
+        ours = self._program.spaces
+        if not (
+            ours.can_play(spaces) if member.seat.job == "evaluator" and self.membership.live else ours.fits(spaces)
+        ):
             which = "evaluation env" if member.seat.job == "evaluator" else "env"
             raise Refused(f"its {which} has {spaces}, but the policy is for {self._program.spaces}; make them equal")
         with self.changing():

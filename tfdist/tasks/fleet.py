@@ -148,7 +148,7 @@ class Fleet:
             seconds, last = min(now - last, 1.0), now  # a chief that was frozen must not blame the others
             with self.coordinator.changing():
                 self._membership.pass_time(seconds)
-                starting = self.coordinator.spaces is None
+                starting = self.coordinator.spaces is None and self.state == "starting"
                 self._patience.pass_time(seconds, starting=starting, lost_servers=self._publisher.lost())
             status = self.status()
             progress.show(status)
@@ -180,6 +180,7 @@ class Fleet:
             waiting = "the evaluations that are due"
         if pins := self.coordinator.pins:
             status["pinned_version"], sampled = pins.pinned and pins.pinned.version, self.coordinator.inbox.rows
+            status["dropped_steps"] += self.coordinator.inbox.dropped  # the counters learn of them with a batch
             if not waiting and not any(task["job"] == "agent" for task in tasks):
                 waiting = "agents"
             elif self.coordinator.inbox.paused and self.coordinator.inbox.on_policy:

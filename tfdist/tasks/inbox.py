@@ -32,19 +32,19 @@ class Inbox:
         self._lag, self.on_policy, self.paused = lag, on_policy, paused
         self.rows = 0
         self._pieces: deque[Experience] = deque()
-        self._bytes = self._dropped = 0
+        self._bytes = self.dropped = 0
         self._limit = _FIRST_LIMIT
 
     def put(self, piece: Experience) -> bool:
         """When it is full, a replay pushes back, and an on-policy learner sheds what arrived first."""
         if self.on_policy and self.paused:
-            self._dropped += _rows(piece)
+            self.dropped += _rows(piece)
             return True
         if self._is_full() and not self.on_policy:
             return False
         self._push(piece, front=False)
         while self.on_policy and self._is_full():
-            self._dropped += _rows(self._pop())
+            self.dropped += _rows(self._pop())
         return True
 
     def _is_full(self) -> bool:
@@ -79,7 +79,7 @@ class Inbox:
             return None
         batch = map_rows(lambda array: array[:wanted].reshape(columns, steps, *array.shape[2:]).swapaxes(0, 1), joined)
         sampled = batch.policy_versions[batch.policy_versions != NOT_SAMPLED]
-        dropped, self._dropped = self._dropped, 0
+        dropped, self.dropped = self.dropped, 0
         return [
             Delivery(version=version, steps=dropped, columns=0, dropped=True),
             Delivery(
@@ -96,5 +96,5 @@ class Inbox:
         keep = (versions >= max(version - self._lag, 0)) & (versions <= version)
         if not self.on_policy or keep.all():
             return piece
-        self._dropped += int((~keep).sum())
+        self.dropped += int((~keep).sum())
         return _keeping(piece, keep)

@@ -22,7 +22,7 @@ from tfdist.wire.calls import MAX_MEMBERS, Forgotten, Refused
 CRASH_LOOP = 5
 """A task that dies this often in a row, with nothing delivered in between, is given up."""
 
-_MOST_NAMES = 50 * MAX_MEMBERS
+_MOST_BARRED = 10_000
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Membership:
         self.local_secret = uuid.uuid4().hex
         """The host id by which the chief's own children make themselves known."""
         self.failure: TfdistError | None = None
-        self.restarts = 0
+        self.restarts, self.live = 0, config.env is None
         self.ending: Any = None
         """What heartbeats are told once the run is over."""
         self._told: set[str] = set()
@@ -70,7 +70,7 @@ class Membership:
         return key
 
     def _bar(self, host: str, reason: str) -> None:
-        if len(self._barred) > _MOST_NAMES:
+        if len(self._barred) > _MOST_BARRED:
             del self._barred[next(iter(self._barred))]
         self._barred[host] = reason
 
@@ -91,9 +91,8 @@ class Membership:
     def _seat_for(self, request: Any, host: str) -> Seat:
         name, job = request.name, request.job
         known, problem = self.roster.seats.get(name), None
-        live = self._config.env is None
-        if job == ("worker" if live else "agent"):
-            problem = "this run learns from live agents" if live else "this run has an env, so it takes no agents"
+        if job == ("worker" if self.live else "agent"):
+            problem = "this run learns from live agents" if self.live else "this run has an env, so it takes no agents"
         elif (
             job not in ("worker", "evaluator", "ps", "agent")
             or not 0 < len(name) <= 200
@@ -106,7 +105,7 @@ class Membership:
             problem = "the chief's cluster does not list it; add it to cluster.ps"
         elif host != LOCAL and self._env_texts.get(job, "") is None:
             problem = "the env is a Python object, which other hosts cannot import; name it as module:callable"
-        elif len(self.roster.members) >= MAX_MEMBERS or len(self.roster.seats) >= _MOST_NAMES:
+        elif len(self.roster.members) >= MAX_MEMBERS and not self.roster.holder(name):
             problem = f"the run has reached its limit of {MAX_MEMBERS} tasks"
         if problem:
             self.console.warn(f"refused {name:.200} on {request.host.name:.100}: {problem}.")
@@ -136,7 +135,9 @@ class Membership:
         self.roster.renew(host)
         for notice in request.exits:
             if notice.name in names:
-                self.ended(Exit(notice.name, notice.pid, notice.kind, notice.reason), host, request.host.name[:100])
+                self.ended(
+                    Exit(notice.name, notice.pid, notice.kind, notice.reason), host, request.host.name[:100], names
+                )
         self._expect_only(names)
         if self.ending:
             self._told.update(names)
@@ -163,36 +164,41 @@ class Membership:
             (self.console.warn if warn else self.console.note)(f"{member} {why}; {_loss(lost)}")
         return lost
 
-    def ended(self, exit: Exit, host: str = LOCAL, hostname: str = "") -> None:
-        """A supervisor says that one of its processes has died."""
-        seat, who = (self.roster.seats.get(exit.name), exit.name if host == LOCAL else f"{exit.name} on {hostname}")
-        if self.ending or (seat and exit.pid in seat.ended_pids):
+    def ended(self, exit: Exit, host: str = LOCAL, hostname: str = "", names: Sequence[str] = ()) -> None:
+        """A supervisor says that one of its processes, which are `names`, has died."""
+        seat, who = self.roster.seats.get(exit.name), exit.name if host == LOCAL else f"{exit.name} on {hostname}"
+        if self.ending or (seat and (host, exit.pid) in seat.ended):
             return
         member = self.roster.holder(exit.name)
         lost = self.drop(member) if member and (member.host, member.pid) == (host, exit.pid) else 0
-        if seat is None:  # it never joined
-            self._give_up(Seat(-1, exit.name, "", range(0), expected=False), host, error_for(exit, who))
-            return
-        seat.ended_pids.append(exit.pid)
-        seat.failures += 1
-        if exit.kind == "failed":
+        if seat:  # or it died before it had joined this start of the chief
+            seat.ended.append((host, exit.pid))
+            seat.failures += 1
+        if seat and exit.kind == "failed":
             self.fail(error_for(exit, who))
         elif exit.kind != "crashed":
-            self._give_up(seat, host, error_for(exit, who))
-        elif seat.failures >= CRASH_LOOP:
+            self._give_up(host, names, error_for(exit, who))
+        elif seat and seat.failures >= CRASH_LOOP:
             problem = f"{who} died {CRASH_LOOP} times in a row with nothing delivered, so it is not started again. "
             kind = ClusterError if seat.job == "ps" else EnvError
-            self._give_up(seat, host, kind(f"{problem}The last time, it {exit.reason}"))
+            self._give_up(host, names, kind(f"{problem}The last time, it {exit.reason}"))
         else:
-            self.restarts += seat.job == "worker"
+            self.restarts += bool(seat and seat.job == "worker")
             summary, _, stack = exit.reason.partition(":\n")
             self.console.warn(f"{who} {summary}. It is being replaced; {_loss(lost)}\n{stack}".rstrip())
 
-    def _give_up(self, seat: Seat, host: str, error: TfdistError) -> None:
+    def _give_up(self, host: str, names: Sequence[str], error: TfdistError) -> None:
         """One bad machine does not end a run that has others."""
-        was_expected, seat.expected, seat.failures = seat.expected, False, 0
-        others = self.roster.present(seat.job) or self.roster.awaited(seat.job)
-        if host == LOCAL or (was_expected and not others):
+        if host == LOCAL:
+            self.fail(error)
+            return
+        seats = [seat for name in names if (seat := self.roster.seats.get(name))]
+        needed = {seat.job for seat in seats if seat.expected}
+        for seat in seats:
+            seat.expected, seat.failures = False, 0
+        for member in self.roster.release(host):
+            self.drop(member)
+        if any(not (self.roster.present(job) or self.roster.awaited(job)) for job in needed):
             self.fail(error)
         else:
             self._bar(host, str(error))

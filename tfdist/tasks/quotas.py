@@ -99,6 +99,7 @@ class Stream:
     order: Order
     size: int
     lag: int
+    unroll_bytes: int = 1
     drops_stale: bool = True
     each_report: bool = False
     """Whether each report is a batch by itself, whatever its size."""
@@ -106,16 +107,17 @@ class Stream:
     def __post_init__(self) -> None:
         self._queue: deque[Delivery] = deque()
         self._dropped: list[Delivery] = []
-        self._queued = self._queued_bytes = self._in_flight = 0
+        self._queued = self._in_flight = 0
         self.starved = True
         """Whether the learner is waiting."""
 
     def start(self, envs: int, first: int) -> Pass | None:
         """A pass for a worker with this many envs, from env `first` on."""
-        has_room = self._queued + self._in_flight < self.size * self.lag and self._queued_bytes < MAX_QUEUED_BYTES
-        has_room = has_room and not (self.each_report and self._queued)  # queueing would only make it staler
+        promised = self._queued + self._in_flight
+        has_room = promised < self.size * self.lag and not (self.each_report and self._queued)  # or it goes stale
         # While the learner waits, a slow worker's promise must not keep a quick one idle.
-        if not has_room and not (self.starved and not self._has_batch()):
+        is_wanted = has_room or (self.starved and not self._has_batch())
+        if not is_wanted or (promised - self.size) * self.unroll_bytes >= MAX_QUEUED_BYTES:
             return None
         count = min(envs, self.size)
         self._in_flight += count
@@ -124,14 +126,10 @@ class Stream:
     def complete(self, work: Pass, delivery: Delivery) -> None:
         self._in_flight -= len(work.envs)
         self._queue.append(delivery)
-        self._tally(delivery, +1)
+        self._queued += delivery.columns
 
     def release(self, work: Pass) -> None:
         self._in_flight -= len(work.envs)
-
-    def _tally(self, delivery: Delivery, sign: int) -> None:
-        self._queued += sign * delivery.columns
-        self._queued_bytes += sign * delivery.nbytes
 
     def _has_batch(self) -> bool:
         return self._queued >= (1 if self.each_report else self.size)
@@ -149,11 +147,11 @@ class Stream:
         taken, self._dropped, missing = self._dropped, [], 1 if self.each_report else self.size
         while missing > 0:
             delivery = self._queue.popleft()
-            self._tally(delivery, -1)
+            self._queued -= delivery.columns
             if delivery.columns > missing and not self.order.function:  # a gradient cannot be split
                 delivery, rest = delivery.split(missing)
                 self._queue.appendleft(rest)
-                self._tally(rest, +1)
+                self._queued += rest.columns
             taken.append(delivery)
             missing -= delivery.columns
         return taken
@@ -163,5 +161,5 @@ class Stream:
         if stale:
             self._queue = deque(delivery for delivery in self._queue if delivery.version >= version)
         for delivery in stale:
-            self._tally(delivery, -1)
+            self._queued -= delivery.columns
             self._dropped.append(replace(delivery, experience=(), outputs=(), dropped=True))

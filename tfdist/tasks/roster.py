@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import uuid
 from collections import deque
 from collections.abc import Mapping
@@ -12,6 +13,8 @@ from tfdist.cluster.spec import Task
 
 LOCAL = "local"
 """The host id of the chief's own children. Their supervisor watches them, so they need no lease."""
+
+_MOST_SEATS = 20_000
 
 
 @dataclass(eq=False)
@@ -28,7 +31,8 @@ class Seat:
     """Crashes since it last delivered anything."""
     sequence: int = 0
     """Of the last transitions that an agent was credited with."""
-    ended_pids: deque[int] = field(default_factory=lambda: deque(maxlen=8))
+    ended: deque[tuple[str, int]] = field(default_factory=lambda: deque(maxlen=8))
+    """The host and pid of its last few processes, since a heartbeat that tells of a death may come twice."""
 
 
 @dataclass(eq=False)
@@ -66,15 +70,17 @@ class Roster:
         self.members: dict[str, Member] = {}
         self._seated: dict[str, Member] = {}
         self._silence: dict[str, float] = {}  # for each remote host that holds a lease
-        self._next_env = 0
+        self._next_env, self._numbers = 0, itertools.count()
         for task, envs in expected.items():
             self.seat(task.name, task.job, envs).expected = True
 
     def seat(self, name: str, job: str, envs: int) -> Seat:
         """Finds or adds a seat. No two seats share an env index."""
         if name not in self.seats:
+            if len(self.seats) >= _MOST_SEATS:  # each process of a service, ever, has had a name
+                del self.seats[next(n for n, old in self.seats.items() if not old.expected and n not in self._seated)]
             indices = range(self._next_env, self._next_env + envs)
-            self.seats[name] = Seat(len(self.seats), name, job, indices, expected=False)
+            self.seats[name] = Seat(next(self._numbers), name, job, indices, expected=False)
             self._next_env += envs
         return self.seats[name]
 

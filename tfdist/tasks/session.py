@@ -26,7 +26,7 @@ from tfdist.tasks.dispatch import Dispatch
 from tfdist.tasks.fleet import Fleet, pack_envs
 from tfdist.tasks.inbox import Inbox
 from tfdist.tasks.membership import Identity
-from tfdist.tasks.quotas import Pass, Round, Stream
+from tfdist.tasks.quotas import Order, Pass, Round, Stream
 from tfdist.wire.calls import MAX_MESSAGE_BYTES
 
 if TYPE_CHECKING:
@@ -48,14 +48,14 @@ class Session:
         self.console = Console(verbose=bool(config.progress))
         self.interrupts = Interrupts()
 
-    def start(self, algorithm: str, *, needs_directory: bool) -> None:
+    def start(self, algorithm: str, *, needs_directory: bool, replaces_chief: bool) -> None:
         config, placement, console = self.config, self._placement, self.console
         envs = pack_envs(config, placement)
         env_name, directory = EnvFactory.for_training(config).name, None
         if config.directory or needs_directory:
             path = config.directory or fresh_directory(env_name)
-            # In a cluster, a chief's replacement may start before it has gone.
-            patience = config.timeouts.join if not placement.private else 0
+            # A chief's replacement may start before it has gone.
+            patience = config.timeouts.join if replaces_chief or not placement.private else 0
             directory = RunDirectory(path, {"algorithm": algorithm, "env": env_name}, patience, console.note)
             self._stack.callback(directory.close)
             self.config = config = config.model_copy(update={"directory": path})
@@ -73,7 +73,8 @@ class Session:
 
     def spaces(self) -> Spaces:
         """The chief makes no env of its own: the first worker says what the spaces are."""
-        return self._wait(lambda _: self._coordinator.spaces, "starting")
+        # After a run has finished, its workers may be gone for good.
+        return self.record.finished_spaces or self._wait(lambda _: self._coordinator.spaces, "starting")
 
     def begin(self, network: Network, tracked: Mapping[str, Any], on_policy: bool) -> None:
         from tfdist.policy.tracing import trace_policy
@@ -130,14 +131,18 @@ class Session:
             self._wait(lambda _: self.record.stopped or not self.record.schedule.full or None, "evaluation")
         return not self.record.stopped
 
-    def check_size(self, unroll_steps: int, unrolls: int) -> None:
-        envs = min(max(self._placement.envs_per_worker, 1), unrolls)
-        size = envs * (unroll_steps + 1) * sum(spec.nbytes for spec in self.record.program.spaces.frame_specs)
-        if size > MAX_MESSAGE_BYTES and self.config.env is not None:
+    def unroll_bytes(self, order: Order, unrolls: int) -> int:
+        """About how much of a report each unroll takes. Raises if a report would be over the limit."""
+        envs, steps = min(self._placement.envs_per_worker, unrolls), order.unroll_steps or 0
+        if order.function:
+            return sum(spec.nbytes for spec in order.function.outputs) // envs
+        each = (steps + 1) * sum(spec.nbytes for spec in self.record.program.spaces.frame_specs)
+        if envs * each > MAX_MESSAGE_BYTES and self.config.env is not None:
             raise ConfigError(
-                f"a report of {envs} unrolls of {unroll_steps:,} steps would take {size / 2**20:,.0f} MiB, over the "
+                f"a report of {envs} unrolls of {steps:,} steps would take {envs * each / 2**20:,.0f} MiB, over the "
                 f"limit of {MAX_MESSAGE_BYTES // 2**20:,} MiB; lower unroll_steps or envs_per_worker"
             )
+        return each
 
     def collect_round(self, tickets: Round) -> list[tuple[Pass, Delivery]]:
         self._running()

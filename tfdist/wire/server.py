@@ -78,10 +78,13 @@ class _TokenGuard(grpc.ServerInterceptor):
 
     def intercept_service(self, continuation: Any, details: Any) -> Any:
         given = str(dict(details.invocation_metadata).get(self._key, "")).encode()
-        if details.method == "/grpc.health.v1.Health/Check" or hmac.compare_digest(given, self._value):
+        if hmac.compare_digest(given, self._value):
             return continuation(details)
+        # Strangers are answered as streams, so that their messages, of whatever size, are never read.
+        if details.method == "/grpc.health.v1.Health/Check":
+            serving = health_pb2.HealthCheckResponse(status="SERVING").SerializeToString()
+            return grpc.stream_unary_rpc_method_handler(lambda *_: serving)
         reason = f"the token is {'wrong' if given else 'missing'}; set TFDIST_TOKEN or security.token_file to the run's"
-        # As a stream, so that the refusal does not wait to read a message of any size.
         return grpc.stream_unary_rpc_method_handler(
             lambda _, context: context.abort(grpc.StatusCode.UNAUTHENTICATED, reason)
         )
