@@ -48,6 +48,14 @@ def score(name, seed, output):
     return mean
 
 
+def curve(run):
+    """Thousands of steps, and the mean return of the last 100 training episodes."""
+    rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    return zip(
+        *((row["steps"] / 1000, row["mean_return"]) for row in rows if row["mean_return"] is not None), strict=True
+    )
+
+
 def plot(names, output, path):
     from matplotlib.figure import Figure
 
@@ -56,8 +64,7 @@ def plot(names, output, path):
     for position, name in enumerate(names, 1):
         axes = figure.add_subplot(rows, 4, position, title=name)
         for seed in SEEDS:
-            log = [json.loads(line) for line in (output / f"{name}-{seed}/metrics.jsonl").read_text().splitlines()]
-            axes.plot([row["steps"] / 1000 for row in log], [row["mean_return"] for row in log], linewidth=1)
+            axes.plot(*curve(output / f"{name}-{seed}"), linewidth=1)
         axes.axhline(TARGETS[name], color="grey", linestyle=":")
     figure.supxlabel("Thousands of steps")
     figure.supylabel("Training return, last 100 episodes")
