@@ -1,7 +1,7 @@
 """An HTTP load balancer that learns which backend to pick, beside round-robin and least-connections.
 
 Each balancer gets its own three backends on loopback, and the same requests at the same moments. Halfway through,
-the fastest backend turns slow.
+the fastest backend turns slow. No balancer may pick a backend that is at its connection limit, unless all are.
 
     python docs/examples/load_balancer.py [--seconds 120] [--plot latency.png]
 """
@@ -19,7 +19,7 @@ from gymnasium.spaces import Box, Discrete
 import tfdist
 
 BEFORE, AFTER = [0.010, 0.030, 0.060], [0.090, 0.030, 0.060]  # seconds that each backend takes for a request
-SLOTS, REQUESTS_PER_SECOND = 4, 100
+SLOTS, CONNECTION_LIMIT, REQUESTS_PER_SECOND = 4, 6, 100
 
 
 class Learned:
@@ -28,8 +28,8 @@ class Learned:
     def __init__(self, agent):
         self.agent = agent
 
-    def pick(self, in_flight):
-        decision = self.agent.act(np.minimum(in_flight / SLOTS, 4))
+    def pick(self, in_flight, allowed):
+        decision = self.agent.act(np.minimum(in_flight / SLOTS, 4), mask=allowed)
         return decision.action, lambda seconds: self.agent.reward(decision.id, -10 * min(seconds, 0.5))
 
 
@@ -37,12 +37,12 @@ class RoundRobin:
     def __init__(self):
         self.turns = itertools.cycle(range(len(BEFORE)))
 
-    def pick(self, in_flight):
-        return next(self.turns), lambda seconds: None
+    def pick(self, in_flight, allowed):
+        return next(turn for turn in self.turns if allowed[turn]), lambda seconds: None
 
 
 class LeastConnections:
-    def pick(self, in_flight):
+    def pick(self, in_flight, allowed):
         return random.choice(np.flatnonzero(in_flight == in_flight.min())), lambda seconds: None
 
 
@@ -81,7 +81,8 @@ async def start_balancer(policy, speeds):
     in_flight = np.zeros(len(backends), np.float32)
 
     async def answer():
-        backend, on_answer = policy.pick(in_flight)
+        allowed = (in_flight < CONNECTION_LIMIT) | (in_flight.min() >= CONNECTION_LIMIT)
+        backend, on_answer = policy.pick(in_flight, allowed)
         in_flight[backend] += 1
         start = time.monotonic()
         body = await get(backends[backend])

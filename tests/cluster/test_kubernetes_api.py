@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from keys import make_certificate
 from pods import manifests, objects
-from processes import ROOT, Command, free_address, program
+from processes import ROOT, Command, free_address, program, wait_until
 
 from tfdist.cli import main
 
@@ -68,7 +68,7 @@ def test_both_kinds_pass_strict_validation_and_the_restricted_pod_standard(kubec
     if kind == "tfjob":
         schema = os.environ.get("TFDIST_TFJOB_SCHEMA") or pytest.skip("needs TFDIST_TFJOB_SCHEMA")
         kubectl("create", "-f", schema).check_returncode()
-        kubectl("wait", "--for=condition=established", "crd/tfjobs.kubeflow.org").check_returncode()
+        wait_until(lambda: kubectl("get", "tfjobs").returncode == 0, "TFJob to be served")
     for more in ([], EVERYTHING):
         text = manifests(CONFIG, "--image", "example/tfdist:1", "--kind", kind, *more)
         done = create(kubectl, text)
