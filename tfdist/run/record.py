@@ -169,7 +169,8 @@ class Record:
     def _stop_at(self, mean_return: float | None) -> None:
         target = self._config.stop_at_return
         if target is not None and mean_return is not None and mean_return >= target and not self.stopped:
-            self._console.note(f"Stopping: the return has reached {target:g}.")
+            kept = " Training has moved on since; that policy is kept as the best." if self._config.evaluation else ""
+            self._console.note(f"Stopping: the return has reached {target:g}.{kept}")
             self.stopped = True
 
     def _tell(self, hook: str, event: Any) -> None:
