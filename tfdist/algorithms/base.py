@@ -150,12 +150,18 @@ class Adam:
         return norm
 
 
-def repeat(count: Any, step: Callable[[Any], dict[str, Any]], names: Sequence[str]) -> dict[str, Any]:
-    """Runs `step(i)` `count` times as one graph loop, and returns the mean of each number in `names`."""
+def repeat(
+    count: Any, step: Callable[[Any, Any], tuple[dict[str, Any], Any]], names: Sequence[str], carried: Any = ()
+) -> tuple[dict[str, Any], Any]:
+    """Runs `numbers, carried = step(i, carried)` `count` times as one graph loop.
 
-    def body(i: Any, sums: Any) -> tuple[Any, Any]:
-        numbers = step(i)
-        return i + 1, sums + tf.stack([numbers[name] for name in names])
+    Returns the mean of each number in `names`, and the last of what was carried.
+    """
 
-    _, sums = tf.while_loop(lambda i, _: i < count, body, (0, tf.zeros(len(names))), parallel_iterations=1)
-    return dict(zip(names, tf.unstack(sums / tf.cast(count, tf.float32)), strict=True))
+    def body(i: Any, sums: Any, carried: Any) -> tuple[Any, Any, Any]:
+        numbers, carried = step(i, carried)
+        return i + 1, sums + tf.stack([numbers[name] for name in names]), carried
+
+    start = (0, tf.zeros(len(names)), carried)
+    _, sums, carried = tf.while_loop(lambda i, *_: i < count, body, start, parallel_iterations=1)
+    return dict(zip(names, tf.unstack(sums / tf.cast(count, tf.float32)), strict=True)), carried

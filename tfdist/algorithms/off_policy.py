@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfdist.algorithms.base import Algorithm
+from tfdist.algorithms.base import Algorithm, repeat
 from tfdist.algorithms.replay import Replay
 from tfdist.config.algorithms import ReplaySettings
 from tfdist.errors import ConfigError
@@ -35,7 +35,7 @@ class OffPolicy(Algorithm):
             )
         self.network = network
         self.replay = Replay(blueprint.spaces, settings.replay_steps, blueprint.free_bytes, settings.priority_exponent)
-        minibatch_bytes = 2 * settings.minibatch_steps * sum(spec.nbytes for spec in blueprint.spaces.frame_specs)
+        minibatch_bytes = 2 * settings.minibatch_steps * blueprint.spaces.frame_bytes
         per_batch = settings.samples_per_insert * settings.unrolls * settings.unroll_steps / settings.minibatch_steps
         longest = _PRIORITIZED_CHUNK if settings.priority_exponent else 256  # priorities change between chunks
         chunks = math.ceil(per_batch / max(min(_CHUNK_BYTES // minibatch_bytes, longest), 1))
@@ -82,13 +82,9 @@ def for_each_minibatch(
     names: Sequence[str],
 ) -> tuple[dict[str, Any], Any]:
     """Runs `step` as one graph loop. Returns the mean of its metrics, and its errors stacked."""
-    chunk, size = drawn["rewards"].shape
 
-    def body(i: Any, sums: Any, errors: Any) -> tuple[Any, Any, Any]:
+    def indexed(i: Any, errors: Any) -> tuple[dict[str, Any], Any]:
         metrics, found = step(map_nested(lambda array: array[i], drawn))
-        errors = tf.tensor_scatter_nd_update(errors, [[i]], found[None])
-        return i + 1, sums + tf.stack([metrics[name] for name in names]), errors
+        return metrics, tf.tensor_scatter_nd_update(errors, [[i]], found[None])
 
-    start = (0, tf.zeros(len(names)), tf.zeros([chunk, size]))
-    _, sums, errors = tf.while_loop(lambda i, *_: i < count, body, start, parallel_iterations=1)
-    return dict(zip(names, tf.unstack(sums / tf.cast(count, tf.float32)), strict=True)), errors
+    return repeat(count, indexed, names, tf.zeros(drawn["rewards"].shape))

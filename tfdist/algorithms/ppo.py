@@ -64,16 +64,16 @@ class PPO(ActorCritic):
         if not self.network.state_size:  # steps stand alone, so each becomes an unroll of length 1
             columns, estimates = _one_step_columns(batch), map_nested(_as_one_row, estimates)
 
-        def step(index: Any) -> dict[str, Any]:
+        def step(index: Any, nothing: Any) -> tuple[dict[str, Any], Any]:
             chosen = minibatches[index]
             minibatch = take_columns(columns, chosen, tf.gather)
             old_values, weights = (tf.gather(estimate, chosen, axis=1) for estimate in estimates)
             with tf.GradientTape() as tape:
                 loss, metrics = self.loss(minibatch, old_values, weights, now)
             norm = self.optimizer.apply(self.optimizer.gradients(tape, loss), now["learning_rate"])
-            return {**metrics, "gradient_norm": norm}
+            return {**metrics, "gradient_norm": norm}, nothing
 
-        metrics = repeat(minibatches.shape[0], step, _AVERAGED)
+        metrics, _ = repeat(minibatches.shape[0], step, _AVERAGED)
         return {**metrics, "explained_variance": explained_variance(values, values + advantages)}
 
     def loss(

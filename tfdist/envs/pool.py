@@ -15,13 +15,12 @@ import numpy as np
 
 from tfdist.envs.adapters import five_tuple
 from tfdist.envs.factories import EnvFactory
-from tfdist.envs.spaces import ArraySpec, Spaces
+from tfdist.envs.spaces import LARGEST_FLOAT32, ArraySpec, Spaces
 from tfdist.envs.watchdog import Watchdog
 from tfdist.errors import ConfigError, EnvError, TfdistError
 
 MAX_INFO_KEYS = 64
 _REWARD = ArraySpec("reward", (), np.dtype(np.float32))
-_LARGEST_REWARD = float(np.finfo(np.float32).max)
 
 
 @dataclass
@@ -221,7 +220,7 @@ class SerialPool(EnvPool):
                 if type(result) is not tuple or len(result) != 5:
                     result = checked(five_tuple, result)
                 observation, reward, terminated, truncated, info = result
-                if not isinstance(reward, float | int) or not -_LARGEST_REWARD < reward < _LARGEST_REWARD:
+                if not isinstance(reward, float | int) or not -LARGEST_FLOAT32 < reward < LARGEST_FLOAT32:
                     reward = checked(_REWARD.cast, reward)
                 rewards[env] = reward
                 if info:

@@ -14,6 +14,8 @@ from tfdist.config.schema import Config
 from tfdist.config.spaces import space_from_json, space_to_json
 from tfdist.errors import ConfigError
 
+LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
 
 @dataclass(frozen=True)
 class ArraySpec:
@@ -150,6 +152,13 @@ class Spaces:
         ]
         return [*specs, ArraySpec("action mask", (self.mask_size,), np.dtype(bool))] if self.masked else specs
 
+    @property
+    def frame_bytes(self) -> int:
+        return sum(spec.nbytes for spec in self.frame_specs)
+
+    def with_masks(self, masked: bool) -> Spaces:
+        return Spaces(self.observation.space, self.action.space, masked)
+
     @cached_property
     def action_specs(self) -> list[ArraySpec]:
         """The actions as the policy samples them."""
@@ -248,7 +257,7 @@ class Spaces:
 
     def can_play(self, env: Spaces) -> bool:
         """Whether a policy for these spaces can be scored in an env, which need not have its masks."""
-        return self.fits(Spaces(env.observation.space, env.action.space, env.masked or self.masked))
+        return self.fits(env.with_masks(env.masked or self.masked))
 
     def __str__(self) -> str:
         masks = " with masks" if self.masked else ""

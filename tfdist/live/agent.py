@@ -18,15 +18,13 @@ import numpy as np
 from tfdist.config.loading import Source, load_config
 from tfdist.config.schema import read_address
 from tfdist.envs.pool import find_mask
-from tfdist.envs.spaces import Spaces
+from tfdist.envs.spaces import LARGEST_FLOAT32, Spaces
 from tfdist.errors import ConfigError
 from tfdist.live.courier import Courier
 from tfdist.live.ledger import Entry, Ledger
 from tfdist.live.serving import Serving, is_sound
 from tfdist.wire.client import Client
 from tfdist.wire.credentials import Credentials
-
-_LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,7 +148,7 @@ class Agent:
     def _frame(self, observation: Any, mask: Any, final: bool = False) -> list[np.ndarray]:
         """A checked copy, as a batch of one."""
         if mask is None and type(observation) is np.ndarray and observation.shape == self._row_shape:  # noqa: SIM102
-            if observation.dtype.kind == "f" and math.hypot(*observation.tolist()) < _LARGEST:
+            if observation.dtype.kind == "f" and math.hypot(*observation.tolist()) < LARGEST_FLOAT32:
                 return [observation.astype(np.float32)[None], *self._no_mask]
         if mask is not None and not self._spaces.masked:
             raise ConfigError("mask: only Discrete and MultiDiscrete actions can be masked")
@@ -232,7 +230,7 @@ class Agent:
 
 def _reward(name: str, value: Any) -> float:
     try:
-        if not isinstance(value, str | bytes) and abs(number := float(value)) < _LARGEST:
+        if not isinstance(value, str | bytes) and abs(number := float(value)) < LARGEST_FLOAT32:
             return number
     except (TypeError, ValueError, OverflowError):
         pass

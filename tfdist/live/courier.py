@@ -44,7 +44,7 @@ class Courier:
         self._client, self._spaces, self._ledger, self._lock = client, spaces, ledger, lock
         self._serving, self._cache = serving, cache
         self._name = f"agent-{socket.gethostname()[:60]}-{uuid.uuid4().hex[:6]}"
-        self._packet_steps = max(min(_PACKET_STEPS, _PACKET_BYTES // sum(s.nbytes for s in spaces.frame_specs)), 1)
+        self._packet_steps = max(min(_PACKET_STEPS, _PACKET_BYTES // spaces.frame_bytes), 1)
         self.packet: list[Entry] = []
         self._sequence = 0
         self._cached: Snapshot | None = None

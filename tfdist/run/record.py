@@ -82,7 +82,7 @@ class Record:
     def _take_weights(self, checkpoint: Checkpoint, network: Network, key: str) -> None:
         stored, spaces = checkpoint.program.spaces, network.spaces
         if key == "warm_start":  # masks change no weight, and a simulator may have had none
-            stored = Spaces(stored.observation.space, stored.action.space, spaces.masked)
+            stored = stored.with_masks(spaces.masked)
         if not stored.fits(spaces):
             raise ConfigError(f"{key}: its run has {stored}, but this one has {spaces}. Name another directory.")
         tracking.assign("model", network.variables, checkpoint.snapshot.weights, key)

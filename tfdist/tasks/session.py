@@ -91,8 +91,7 @@ class Session:
             self._coordinator.inbox = Inbox(self.config.policy_lag, on_policy, paused=pins.pinned is not None)
             self._coordinator.pins = pins
         self._coordinator.offer_program(program)
-        with self._coordinator.changing() as dispatch:
-            dispatch.evaluations.extend(record.schedule.pending)
+        self._queue_evaluations(record.schedule.pending)
         self._begun, fleet.state = True, "running"
 
     @property
@@ -136,7 +135,7 @@ class Session:
         envs, steps = min(self._placement.envs_per_worker, unrolls), order.unroll_steps or 0
         if order.function:
             return sum(spec.nbytes for spec in order.function.outputs) // envs
-        each = (steps + 1) * sum(spec.nbytes for spec in self.record.program.spaces.frame_specs)
+        each = (steps + 1) * self.record.program.spaces.frame_bytes
         if envs * each > MAX_MESSAGE_BYTES and self.config.env is not None:
             raise ConfigError(
                 f"a report of {envs} unrolls of {steps:,} steps would take {envs * each / 2**20:,.0f} MiB, over the "
