@@ -131,6 +131,8 @@ class Delivery:
     info: Mapping[str, tuple[float, int]] = field(default_factory=dict)
     env_seconds: float = 0.0
     acting_seconds: float = 0.0
+    waiting_seconds: float = 0.0
+    """The part of `env_seconds` in which the envs did not compute."""
     dropped: bool = False
     """Whether it was too old to train on. Its episodes still count."""
 

@@ -1,75 +1,119 @@
 """Runs tfdist beside its peers, interleaved, and prints medians and ratios. Run nothing else meanwhile.
 
-python tests/benchmarks/speed.py [WORKLOAD ...] [--repeats N] [--seconds S]
+python tests/benchmarks/speed.py [CONTEST ...] [--repeats N] [--output FILE] [--plot FILE]
 """
 
 import argparse
 import json
-import os
-import subprocess
 import sys
-import time
 from pathlib import Path
 from statistics import median
 
-HERE = Path(__file__).resolve().parent
-PEERS = Path(os.environ.get("TFDIST_PEERS", HERE.parents[1] / ".peers"))
-REQUIREMENTS = {"sb3": ["torch==2.13.0", "stable-baselines3"]}
-CORES = len(os.sched_getaffinity(0))
+import trial
+from contests import CONTESTS, JOB
 
-TFDIST = [{"workers": CORES, "lag": 0}, {"workers": CORES, "lag": 2}]
-SB3 = [
-    {"subprocesses": False, "threads": 1},
-    {"subprocesses": False, "threads": CORES},
-    {"subprocesses": True, "threads": 1},
-]
-WORKLOADS = {
-    "cheap": ({"env": "cheap", "envs": 16}, {"tfdist": TFDIST, "sb3": SB3}),
-    "busy": ({"env": "busy", "envs": 16}, {"tfdist": TFDIST, "sb3": SB3, "nothing": [{"workers": CORES}]}),
-}
+NAMES = {"sb3": "Stable-Baselines3", "sbx": "SBX", "rllib": "RLlib", "sf": "Sample Factory", "nothing": "The limit"}
+PLOTTED = ("cheap", "vector", "busy", "waiting", "sac", "pixels")
 
 
-def python_for(contender):
-    if contender not in REQUIREMENTS:
-        return sys.executable
-    home = PEERS / contender
-    if not (home / "installed").exists():
-        subprocess.run([sys.executable, "-m", "venv", home], check=True)
-        subprocess.run([home / "bin/pip", "install", "--quiet", *REQUIREMENTS[contender]], check=True)
-        (home / "installed").touch()
-    return home / "bin/python"
+class Results:
+    """Every run so far. One that `path` holds is not run again."""
+
+    def __init__(self, path):
+        self._path = path
+        lines = path.read_text().splitlines() if path and path.exists() else []
+        self._known = dict(map(json.loads, lines))
+
+    def of(self, entry, job):
+        contender = entry.partition(",")[0]
+        key = json.dumps([contender, job], sort_keys=True)
+        if key not in self._known:
+            self._known[key] = trial.run(contender, job)
+            if self._path:
+                with self._path.open("a") as file:
+                    print(json.dumps([key, self._known[key]]), file=file)
+        return self._known[key]
 
 
-def measure(contender, job):
-    command = [python_for(contender), HERE / "contenders" / f"with_{contender}.py"]
-    command.append(json.dumps({**job, "launched": time.time()}))
-    done = subprocess.run(command, env={**os.environ, "PYTHONPATH": HERE}, capture_output=True, text=True, timeout=900)
-    results = [line.removeprefix("RESULT ") for line in done.stdout.splitlines() if line.startswith("RESULT ")]
-    if not results:
-        sys.exit(f"{contender} failed on {job}:\n{done.stderr[-4000:]}")
-    return json.loads(results[-1])
+def best_layout(results, entry, job, layouts):
+    """Chosen by one short run of each, which does not count towards the result."""
+    if len(layouts) == 1:
+        return layouts[0]
+    rates = [results.of(entry, job | layout | {"seconds": 5, "seed": 99})["rate"] for layout in layouts]
+    for layout, rate in zip(layouts, rates, strict=True):
+        print(f"  heat: {entry:20}{rate:10,.0f}/s  {layout}", flush=True)
+    return layouts[rates.index(max(rates))]
 
 
-def compare(name, repeats, seconds):
-    common, contenders = WORKLOADS[name]
-    entries = [(contender, layout, []) for contender, layouts in contenders.items() for layout in layouts]
-    for _ in range(repeats):
-        for contender, layout, rates in entries:
-            rates.append(measure(contender, {**common, **layout, "seconds": seconds})["rate"])
-    best = {}
-    for contender, layout, rates in entries:
-        best[contender] = max(best.get(contender, 0), median(rates))
-        print(f"{name:8} {contender:8} {median(rates):9,.0f}/s  ({min(rates):,.0f} to {max(rates):,.0f})  {layout}")
-    for contender in best.keys() - {"tfdist"}:
-        ratio = best["tfdist"] / best[contender]
-        print(f"{name}: {ratio:.0%} of the limit" if contender == "nothing" else f"{name}: {ratio:.2f}x {contender}")
+def hold(contest, results, repeats):
+    """Each entry's runs, in its best layout."""
+    job = JOB | contest.job
+    jobs = {entry: job | best_layout(results, entry, job, layouts) for entry, layouts in contest.layouts.items()}
+    rounds = [{entry: results.of(entry, jobs[entry] | {"seed": seed}) for entry in jobs} for seed in range(repeats)]
+    return {entry: [held[entry] for held in rounds] for entry in jobs}
+
+
+def middle(runs, figure):
+    return median(run[figure] for run in runs)
+
+
+def report(contest, runs):
+    """Prints the figures, and returns whether every target is met."""
+    for entry, own in runs.items():
+        rates = sorted(run["rate"] for run in own)
+        line = f"  {entry:20}{median(rates):10,.0f}/s ({rates[0]:,.0f} to {rates[-1]:,.0f})"
+        line += f"  start {middle(own, 'start'):.1f} s  memory {middle(own, 'memory'):.2f} GB"
+        if contest.job.keys() & {"solved", "steps"}:
+            line += f"  done in {middle(own, 'total'):.1f} s, at step {middle(own, 'steps'):,.0f}"
+        print(line)
+    met = True
+    for figure, entry, other, lowest, highest in contest.targets:
+        if other == "best peer":
+            other = max(runs.keys() & trial.REQUIREMENTS.keys(), key=lambda peer: middle(runs[peer], figure))
+        ratio = middle(runs[entry], figure) / middle(runs[other], figure)
+        verdict = "met" if lowest <= ratio <= highest else "MISSED"
+        wanted = f"at least {lowest:.3g}" if lowest else f"at most {highest:.3g}"
+        print(f"  {figure} of '{entry}' over '{other}': {ratio:.3g}; {wanted} is {verdict}", flush=True)
+        met &= verdict == "met"
+    return met
+
+
+def plot(held, path):
+    from matplotlib.figure import Figure
+
+    shown = [name for name in PLOTTED if name in held]
+    figure = Figure(figsize=(11, 2.7 * -(-len(shown) // 2)), layout="constrained")
+    for position, name in enumerate(shown, 1):
+        axes = figure.add_subplot(-(-len(shown) // 2), 2, position)
+        rates = {entry: middle(runs, "rate") for entry, runs in held[name].items()}
+        entries = sorted(rates, key=rates.get)
+        colours = ["C0" if e.startswith("tfdist") else "0.85" if e == "nothing" else "0.6" for e in entries]
+        bars = axes.barh([NAMES.get(entry, entry) for entry in entries], sorted(rates.values()), color=colours)
+        axes.bar_label(bars, fmt="{:,.0f}", padding=3)
+        axes.set(title=f"{name}: steps a second", xticks=[])
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+        axes.margins(x=0.15)
+    figure.savefig(path, dpi=80)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("contests", nargs="*", default=list(CONTESTS), help=", ".join(CONTESTS))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--output", type=Path, help="keep each run here; the same file again goes on from there")
+    parser.add_argument("--plot", type=Path)
+    arguments = parser.parse_args()
+    if arguments.repeats < 1 or set(arguments.contests) - set(CONTESTS):
+        parser.error(f"ask for one or more repeats of some of {', '.join(CONTESTS)}")
+    results, held, met = Results(arguments.output), {}, True
+    for name in arguments.contests:
+        print(name, flush=True)
+        held[name] = hold(CONTESTS[name], results, arguments.repeats)
+        met &= report(CONTESTS[name], held[name])
+    if arguments.plot:
+        plot(held, arguments.plot)
+    return 0 if met else 1
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=10)
-    arguments = parser.parse_args()
-    for workload in arguments.workloads:
-        compare(workload, arguments.repeats, arguments.seconds)
+    sys.exit(main())

@@ -1,13 +1,12 @@
-"""The envs and settings that every contender runs. It needs only Gymnasium, so the peers import it too."""
+"""The envs that every contender runs, and its line to the harness. The peers import it, so it needs only Gymnasium."""
 
 import json
 import random
 import sys
 import time
+from types import SimpleNamespace
 
 import gymnasium
-
-BATCH_STEPS, MINIBATCH_STEPS, EPOCHS, HIDDEN = 2048, 512, 4, [64, 64]
 
 
 class Busy(gymnasium.Wrapper):
@@ -44,23 +43,23 @@ def waiting():
     return Waiting(cheap())
 
 
-class Meter:
-    """Times whole updates after a warm-up, so that start-up, compiling and any backlog stay out of the rate."""
+def pendulum():
+    return gymnasium.make("Pendulum-v1", disable_env_checker=True)
 
-    def __init__(self, job, warm_up_updates=3):
-        self._job, self._warm_up, self._marks = job, warm_up_updates, []
 
-    def update(self, steps):
-        """Call after each update. Returns True when there is enough."""
-        self._marks.append((time.time(), steps))
-        timed = self._marks[self._warm_up - 1 :]
-        return len(timed) > 2 and timed[-1][0] - timed[0][0] >= self._job["seconds"]
+def lander():
+    return gymnasium.make("LunarLander-v3", disable_env_checker=True)
 
-    def report(self):
-        (start, first), (end, last) = self._marks[self._warm_up - 1], self._marks[-1]
-        figures = {"rate": (last - first) / (end - start), "start": self._marks[0][0] - self._job["launched"]}
-        print("RESULT", json.dumps(figures), flush=True)
+
+def pong():
+    env = gymnasium.make("ale_py:ALE/Pong-v5", frameskip=1, repeat_action_probability=0, disable_env_checker=True)
+    return gymnasium.wrappers.FrameStackObservation(gymnasium.wrappers.AtariPreprocessing(env), 4)
 
 
 def read_job():
-    return json.loads(sys.argv[1])
+    return SimpleNamespace(**json.loads(sys.argv[1]))
+
+
+def tell(steps, mean_return=None):
+    """A contender calls this after each update, with the mean of its last 100 episodes, until it is killed."""
+    print("\nUPDATE", json.dumps([time.time(), int(steps), mean_return and float(mean_return)]), flush=True)

@@ -82,7 +82,7 @@ def test_under_a_cpu_quota_the_workers_and_thread_pools_follow_it(tmp_path, monk
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(resources, "ROOT", tmp_path)
-    resources.limit_tensorflow()
+    resources.tune_tensorflow()
     assert len(spec.place(tfdist.Config(env="X")).tasks("worker")) == 3
     assert os.environ["TF_NUM_INTRAOP_THREADS"] == os.environ["TF_NUM_INTEROP_THREADS"] == "3"
     assert os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] == "true"

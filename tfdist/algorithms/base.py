@@ -10,14 +10,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfdist.algorithms.compiled import Compiled
 from tfdist.config.algorithms import AlgorithmSettings
 from tfdist.config.values import Schedule
-from tfdist.errors import ConfigError
 from tfdist.experience import Experience
 from tfdist.policy.functions import dense_gradients
 from tfdist.policy.network import Blueprint, Network
-from tfdist.policy.tracing import has_convolutions
-from tfdist.quiet import muffled
 
 
 class Algorithm(ABC):
@@ -41,6 +39,9 @@ class Algorithm(ABC):
     def tracked(self) -> dict[str, Any]:
         """All the state beside `network`, for checkpoints, as `Chief(track=...)` takes it."""
 
+    def warm_up(self, blank: Experience) -> None:  # noqa: B027
+        """May compile the update for batches of this shape, while the first is sampled. It must change nothing."""
+
     def scheduled(self, step: int) -> dict[str, float]:
         """The value of each setting that is a schedule."""
         schedules = ((name, value) for name, value in self.settings if isinstance(value, Schedule))
@@ -50,7 +51,7 @@ class Algorithm(ABC):
         """Random numbers that depend on the seed and the step alone, so a resume needs no state for them."""
         return np.random.default_rng([self.blueprint.seed, step])
 
-    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def compile(self, function: Callable[..., Any]) -> Compiled:
         return Compiled(function, self.blueprint.xla)
 
 
@@ -75,56 +76,6 @@ class GradientAlgorithm(Algorithm):
             self._on_chief = self.compile(self.on_workers)
         outputs = self._on_chief(batch, np.array(self.arguments(step), np.float32))
         return self.apply([output.numpy() for output in outputs], batch.rewards.size, step)
-
-
-class Compiled:
-    """A function compiled whole. Arguments may be arrays, numbers, nests of them, or `Experience`.
-
-    XLA round a loop of dense updates is several times quicker than a plain graph, but on a CPU it is many times
-    slower for convolutions.
-    """
-
-    def __init__(self, function: Callable[..., Any], xla: bool | None) -> None:
-        self._function, self._xla = function, xla
-        self._concrete: Any = None
-        self._batches: list[bool] = []
-
-    def __call__(self, *arguments: Any) -> Any:
-        nest = [vars(argument) if isinstance(argument, Experience) else argument for argument in arguments]
-        flat = [_tensor(value) for value in tf.nest.flatten(nest) if value is not None]
-        if self._concrete is None:
-            self._batches = [isinstance(argument, Experience) for argument in arguments]
-            return self._first_call(nest, flat)
-        return self._concrete(*flat)
-
-    def _first_call(self, nest: list[Any], flat: list[Any]) -> Any:
-        present = [value is not None for value in tf.nest.flatten(nest)]
-        structure = tf.nest.map_structure(lambda _: 0, nest)
-
-        def call(*tensors: Any) -> Any:
-            values = iter(tensors)
-            rebuilt = tf.nest.pack_sequence_as(structure, [next(values) if given else None for given in present])
-            pairs = zip(rebuilt, self._batches, strict=True)
-            return self._function(*(Experience(**value) if is_batch else value for value, is_batch in pairs))
-
-        graph = tf.function(call, autograph=False).get_concrete_function(*flat)
-        on_cpu = not tf.config.list_logical_devices("GPU")
-        if self._xla or (self._xla is None and not (on_cpu and has_convolutions(graph.graph.as_graph_def()))):
-            self._concrete = tf.function(
-                lambda *tensors: graph(*tensors), autograph=False, jit_compile=True
-            ).get_concrete_function(*flat)
-            with muffled():
-                try:
-                    return self._concrete(*flat)
-                except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
-                    if self._xla:  # compiling failed, so no variable has changed
-                        raise ConfigError(f"xla: XLA cannot compile this model; unset xla.\n{error.message}") from None
-        self._concrete = graph
-        return graph(*flat)
-
-
-def _tensor(value: Any) -> Any:
-    return tf.constant(np.float32(value) if isinstance(value, float) else value)
 
 
 class Adam:

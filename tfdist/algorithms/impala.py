@@ -27,6 +27,9 @@ class Impala(ActorCritic):
         super().__init__(settings, blueprint)
         self._learn_compiled = self.compile(self._learn)
 
+    def warm_up(self, blank: Experience) -> None:
+        self._learn_compiled.warm_up(blank, self.scheduled(0))
+
     def update(self, batch: Experience, step: int) -> dict[str, Any]:
         now = self.scheduled(step)
         metrics = self._learn_compiled(self.scale_rewards(batch), now)

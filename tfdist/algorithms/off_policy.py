@@ -46,13 +46,22 @@ class OffPolicy(Algorithm):
     def learn(self, drawn: dict[str, Any], count: Any, now: dict[str, Any]) -> tuple[dict[str, Any], Any]:
         """Steps on the first `count` minibatches of `drawn`. Returns metrics, and each transition's error."""
 
-    def noise(self, generator: np.random.Generator, shape: tuple[int, int]) -> Any:
+    def noise(self, generator: np.random.Generator, shape: tuple[int, ...]) -> Any:
         """Random numbers that `learn` needs for each transition, as `drawn["noise"]`."""
         return None
 
     def gradient_steps_after(self, steps: int) -> int:
         learning = max(steps - self.settings.learning_starts, 0)
         return int(learning * self.settings.samples_per_insert / self.settings.minibatch_steps)
+
+    def warm_up(self, blank: Experience) -> None:
+        shape = (self._chunk, self.settings.minibatch_steps)
+        drawn = self._minibatches(np.zeros(shape, np.int64), np.ones(shape, np.float32), self.generator(0))
+        self._learn_compiled.warm_up(drawn, 0, self.scheduled(0))
+
+    def _minibatches(self, slots: np.ndarray, weights: np.ndarray, generator: np.random.Generator) -> dict[str, Any]:
+        drawn = self.replay.transitions(slots, self.settings.n_steps, self.settings.discount)
+        return drawn | {"weights": weights, "noise": self.noise(generator, slots.shape)}
 
     def update(self, batch: Experience, step: int) -> dict[str, Any]:
         settings, now, generator = self.settings, self.scheduled(step), self.generator(step)
@@ -63,9 +72,7 @@ class OffPolicy(Algorithm):
         for done in range(0, due, self._chunk):
             count = min(self._chunk, due - done)
             slots, weights = self.replay.draw(generator, shape, now["priority_correction"])
-            drawn = self.replay.transitions(slots, settings.n_steps, settings.discount)
-            drawn |= {"weights": weights, "noise": self.noise(generator, shape)}
-            metrics, errors = self._learn_compiled(drawn, count, now)
+            metrics, errors = self._learn_compiled(self._minibatches(slots, weights, generator), count, now)
             self.replay.prioritize(slots[:count], errors.numpy()[:count])
         return {
             **metrics,

@@ -15,10 +15,11 @@ from tfdist.algorithms.actor_critic import (
     standardize,
 )
 from tfdist.algorithms.base import repeat
+from tfdist.algorithms.compiled import on_cpu
 from tfdist.algorithms.returns import gae
 from tfdist.config.algorithms import PPOSettings
 from tfdist.experience import Experience, map_nested, take_columns
-from tfdist.policy.network import Blueprint
+from tfdist.policy.network import Blueprint, Outputs
 
 _AVERAGED = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction", "gradient_norm")
 
@@ -30,6 +31,9 @@ class PPO(ActorCritic):
     def __init__(self, settings: PPOSettings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint)
         self._learn_compiled = self.compile(self._learn)
+
+    def warm_up(self, blank: Experience) -> None:
+        self._learn_compiled.warm_up(blank, self._minibatches(blank, 0), self.scheduled(0))
 
     def update(self, batch: Experience, step: int) -> dict[str, Any]:
         now = self.scheduled(step)
@@ -75,6 +79,16 @@ class PPO(ActorCritic):
 
         metrics, _ = repeat(minibatches.shape[0], step, _AVERAGED)
         return {**metrics, "explained_variance": explained_variance(values, values + advantages)}
+
+    def next_values(self, batch: Experience, outputs: Outputs) -> Any:
+        """Most are the next row's values, which saves a CNN a pass. XLA needs fixed shapes, so it gains nothing."""
+        network = self.network
+        if network.state_size or not network.has_images or self.blueprint.xla or not on_cpu():
+            return super().next_values(batch, outputs)
+        ended = tf.logical_or(batch.terminated, batch.truncated)
+        unseen = tf.where(tf.concat([ended[:-1], tf.ones_like(ended[:1])], 0))
+        values = network(map_nested(lambda array: tf.gather_nd(array, unseen), batch.next_observations)).value
+        return tf.tensor_scatter_nd_update(tf.roll(outputs.value, -1, 0), unseen, values)
 
     def loss(
         self, batch: Experience, old_values: Any, advantages: Any, now: dict[str, Any]

@@ -87,7 +87,7 @@ class SAC(OffPolicy):
         critics = SimpleNamespace(variables=self._learned + self._following)
         return {**optimizers, "critics": critics, "temperature": self.log_temperature, "replay": self.replay}
 
-    def noise(self, generator: np.random.Generator, shape: tuple[int, int]) -> Any:
+    def noise(self, generator: np.random.Generator, shape: tuple[int, ...]) -> Any:
         return generator.standard_normal((*shape, 2, self.network.action_size), np.float32)
 
     def learn(self, drawn: dict[str, Any], count: Any, now: dict[str, Any]) -> tuple[dict[str, Any], Any]:

@@ -7,10 +7,12 @@ import ctypes
 import faulthandler
 import os
 import pickle
+import re
 import signal
 import sys
 import threading
 import traceback
+from collections import Counter
 from dataclasses import dataclass
 from typing import IO, Any, Literal, NoReturn
 
@@ -106,18 +108,26 @@ def explain(name: str, pid: int, code: int, last_words: str) -> Exit:
         kind: Any = said[0]
         return Exit(name, pid, kind, said[1])
     if stack.startswith("Timeout ("):
-        main_thread = stack.strip().split("\n\n")[-1]
-        main_thread = "\n".join(line for line in main_thread.splitlines() if line.startswith("  File"))
-        reason = f"hung in its env for longer than timeouts.env; raise that if the env is only slow:\n{main_thread}"
+        reason = f"hung in its env for longer than timeouts.env; raise that if the env is only slow:\n{_hung(stack)}"
     elif code < 0:
         known = -code in list(signal.Signals)
         reason = f"was killed by {signal.Signals(-code).name if known else f'signal {-code}'}"
         reason += ", perhaps for lack of memory" if -code == getattr(signal, "SIGKILL", None) else ""
-        frames = [line for line in stack.splitlines() if line.startswith("  File")]
-        reason += ":\n" + "\n".join(frames[:8]) if frames else ""
+        reason += ":\n" + "\n".join(frames[:8]) if (frames := _frames(stack)) else ""
     else:
         reason = f"exited with code {code}"
     return Exit(name, pid, "crashed", reason)
+
+
+def _frames(stack: str) -> list[str]:
+    return [line for line in stack.splitlines() if line.startswith("  File")]
+
+
+def _hung(dump: str) -> str:
+    """The stacks of the threads that are in an env, the rarest first; or else the main thread's."""
+    stacks = ["\n".join(_frames(thread)) for thread in dump.strip().split("\n\n")]
+    in_envs = Counter(stack for stack in stacks if re.search(r'tfdist.envs.(pool|vector)\.py"', stack))
+    return "\n\n".join(sorted(in_envs, key=in_envs.__getitem__)[:3]) or stacks[-1]
 
 
 def error_for(exit: Exit, where: str) -> TfdistError:

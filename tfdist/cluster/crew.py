@@ -24,6 +24,7 @@ _ENVIRONMENT = {
     "MKL_NUM_THREADS": "1",
     "TF_NUM_INTRAOP_THREADS": "1",
     "TF_NUM_INTEROP_THREADS": "1",
+    "TF_ENABLE_ONEDNN_OPTS": "0",  # no quicker for acting, and the chief's choice must not change a run's actions
     "CUDA_VISIBLE_DEVICES": "-1",  # the GPU is the chief's
 }
 

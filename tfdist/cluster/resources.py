@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import math
 import os
+import platform
+import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -30,9 +33,27 @@ def free_memory() -> int | None:
     return min(limits, default=None)
 
 
-def limit_tensorflow() -> None:
+def seconds_blocked() -> float:
+    """A clock that runs while this thread waits for anything but a core. Only Linux can leave that wait out."""
+    queued = _words(ROOT / "proc/thread-self/schedstat")[1:2]
+    return time.monotonic() - time.thread_time() - sum(map(int, queued)) / 1e9
+
+
+def allow_open_files(count: int) -> None:
+    """The usual soft limit, 1,024, is too few for a large cluster's connections."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < count:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
+
+
+def tune_tensorflow() -> None:
     """Sets defaults that TensorFlow reads when its runtime starts. A running one is left as it is."""
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    if (sys.platform, platform.machine()) == ("linux", "x86_64"):
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # off on older CPUs, where it speeds convolutions up too
     if (cpus := usable_cpus()) < (os.cpu_count() or 1):
         for name in ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS"):
             os.environ.setdefault(name, str(cpus))

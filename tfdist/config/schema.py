@@ -187,6 +187,8 @@ class Config(Section, metaclass=_Explained):
     """Wrappers for each env, innermost first: a name, or `{name: ..., kwargs: {...}}`."""
     vector_env: bool = False
     """Make each worker's envs as one native vector env, from the id's `vector_entry_point`."""
+    env_threads: bool = False
+    """Give each env a thread of its own, so that envs which wait do not hold each other up."""
     observation_space: Annotated[Any, BeforeValidator(_space)] | None = None
     """In place of `env`, to train from live agents: a space, such as `{type: Box, low: 0, high: 1, shape: [4]}`."""
     action_space: Annotated[Any, BeforeValidator(_space)] | None = None
@@ -285,6 +287,8 @@ class Config(Section, metaclass=_Explained):
                 raise ValueError(f"env lists {count} envs, which sets their number; lower or unset the others")
         if self.vector_env and self.env_wrappers:
             raise ValueError("env_wrappers wrap single envs, so they cannot go with vector_env; unset one")
+        if self.vector_env and self.env_threads:
+            raise ValueError("a native vector env steps as one, so env_threads cannot go with vector_env; unset one")
         return self
 
     @property

@@ -15,11 +15,13 @@ import numpy as np
 
 from tfdist.envs.adapters import five_tuple
 from tfdist.envs.factories import EnvFactory
-from tfdist.envs.spaces import LARGEST_FLOAT32, ArraySpec, Spaces
+from tfdist.envs.spaces import LARGEST_FLOAT32, ArraySpec, Spaces, all_finite
 from tfdist.envs.watchdog import Watchdog
 from tfdist.errors import ConfigError, EnvError, TfdistError
 
 MAX_INFO_KEYS = 64
+_NUMBERS = (float, int, np.float32)
+_INFO_NUMBERS = (float, int, np.floating, np.integer, np.bool_)
 _REWARD = ArraySpec("reward", (), np.dtype(np.float32))
 
 
@@ -81,7 +83,7 @@ class EnvPool(ABC):
 
     def _note_info(self, info: Mapping[Any, Any], prefix: str = "") -> None:
         for key, value in info.items():
-            if isinstance(value, float | int | np.floating | np.integer | np.bool_):
+            if isinstance(value, _INFO_NUMBERS):
                 self._note_number(f"{prefix}{key}", float(value), 1)
             elif isinstance(value, dict) and not prefix and key != "action_mask":
                 self._note_info(value, f"{key}/")
@@ -120,6 +122,11 @@ def checked(function: Any, *arguments: Any) -> Any:
         return function(*arguments)
     except ValueError as error:
         raise BadValue(str(error)) from None
+
+
+def refuse_unlike(first: Spaces, other: Spaces) -> None:
+    if not other.fits(first):
+        raise ConfigError(f"the envs differ: one has {first}, and another has {other}")
 
 
 def find_mask(observation: Any, info: Any, method: Any) -> Any:
@@ -170,10 +177,9 @@ class SerialPool(EnvPool):
                     f"each env's {name} wrapper keeps statistics of its own, which are not saved, so evaluations and "
                     f"exports will not match training. Remove it, and set algorithm.{setting} instead."
                 )
-        leaves = self.spaces.observation.leaves
         # Most envs return one float array, which needs none of the general casting.
-        simple = len(self.frame) == 1 and not leaves[0].path and self.frame[0].dtype.kind == "f"
-        self._simple_shape = leaves[0].shape if simple else None
+        leaf, dtype = self.spaces.observation.leaves[0], self.frame[0].dtype
+        self._plain_shape = leaf.shape if len(self.frame) == 1 and not leaf.path and dtype.kind == "f" else None
 
     def _add(self, env: int, factory: EnvFactory, position: int, seed: int) -> None:
         with self._blaming(env, "while it was being made"):
@@ -189,8 +195,7 @@ class SerialPool(EnvPool):
             if env == 0:
                 self.spaces = spaces
                 self.frame = [spec.zeros(self.size) for spec in spaces.frame_specs]
-            elif not spaces.fits(self.spaces):
-                raise ConfigError(f"the envs differ: one has {self.spaces}, and another has {spaces}")
+            refuse_unlike(self.spaces, spaces)
             self._show(env, observation, info)
 
     def _show(self, env: int, observation: Any, info: Any, final: bool = False) -> None:
@@ -207,20 +212,20 @@ class SerialPool(EnvPool):
             self._ages[env] = 0
 
     def step(self, envs: Sequence[int], actions: Sequence[np.ndarray], row: Row, restart: bool = True) -> None:
-        layout, first, shape = self.spaces.action, self.frame[0], self._simple_shape
+        """It runs at every step of every env, so the usual case is written out, and checked once for all envs."""
+        layout, first, shape = self.spaces.action, self.frame[0], self._plain_shape
         flat = actions[0] if not layout.leaves[0].path else None
-        pet, ages, rewards = self.watchdog.pet, self._ages, row.rewards
+        pet, ages, rewards, made, ndarray = self.watchdog.pet, self._ages, row.rewards, self._envs, np.ndarray
         env = 0
         try:
             for env in envs:
                 pet()
                 ages[env] += 1
-                action = flat[env] if flat is not None else layout.nest([leaf[env] for leaf in actions])
-                result = self._envs[env].step(action)
+                result = made[env].step(layout.nest([leaf[env] for leaf in actions]) if flat is None else flat[env])
                 if type(result) is not tuple or len(result) != 5:
                     result = checked(five_tuple, result)
                 observation, reward, terminated, truncated, info = result
-                if not isinstance(reward, float | int) or not -LARGEST_FLOAT32 < reward < LARGEST_FLOAT32:
+                if not isinstance(reward, _NUMBERS) or not -LARGEST_FLOAT32 < reward < LARGEST_FLOAT32:
                     reward = checked(_REWARD.cast, reward)
                 rewards[env] = reward
                 if info:
@@ -232,11 +237,11 @@ class SerialPool(EnvPool):
                     row.finals.append([array[env].copy() for array in self.frame])
                     if restart:
                         self.reset((env,), (None,), (None,))
-                elif type(observation) is np.ndarray and observation.shape == shape:
+                elif type(observation) is ndarray and observation.shape == shape:
                     first[env] = observation
                 else:
                     self._show(env, observation, info)
-            if shape is not None and not np.isfinite(first).all():
+            if shape is not None and not all_finite(first):
                 for env in envs:
                     self._show(env, first[env], {})
         except (Exception, SystemExit) as error:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ import numpy as np
 
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.pool import EnvPool, Row, SerialPool
+from tfdist.envs.spaces import all_finite
 from tfdist.envs.unrolls import PER_STEP, Unrolls
 from tfdist.envs.vector import VectorPool
 from tfdist.envs.watchdog import Watchdog
@@ -55,6 +55,7 @@ class Sample:
     info: dict[str, tuple[float, int]] = field(default_factory=dict)
     env_seconds: float = 0.0
     acting_seconds: float = 0.0
+    waiting_seconds: float = 0.0
 
 
 def play(
@@ -64,18 +65,29 @@ def play(
     seed: Sequence[int],
     *,
     on_step: Callable[[int], None] = lambda steps: None,
+    share: tuple[int, int] = (0, 1),
     **options: Any,
 ) -> Sample:
-    """Plays exactly `count` episodes for their returns. Each has its own seed, so the pool's size does not matter."""
+    """Plays exactly `count` episodes for their returns. Each has its own seed, so the pool's size does not matter.
+
+    With a `share` of (i, n), it plays only every n-th of them, from the i-th.
+    """
     generator, total = np.random.default_rng(seed), Sample()
-    seeds = generator.integers(2**31, size=count).tolist()
-    sampler = Sampler(pool, behaviour, generator, on_step)
-    for start in range(0, count, pool.size):
+    seeds = generator.integers(2**31, size=count).tolist()[share[0] :: share[1]]
+    sampler = Sampler(pool, behaviour, generator.spawn(share[1])[share[0]], on_step)
+    for start in range(0, len(seeds), pool.size):
         now = seeds[start : start + pool.size]
         sample = sampler.episodes(range(len(now)), seeds=now, options=[None] * len(now), keep=False, **options)
         total.episodes += sample.episodes
         total.capped_episodes += sample.capped_episodes
     return total
+
+
+def join_shares(shares: Sequence[Sample]) -> Sample:
+    """What one call of `play` would have returned."""
+    count = sum(len(share.episodes) for share in shares)
+    episodes = [shares[i % len(shares)].episodes[i // len(shares)] for i in range(count)]
+    return Sample(episodes=episodes, capped_episodes=sum(share.capped_episodes for share in shares))
 
 
 def seed_globals(generator: np.random.Generator) -> None:
@@ -119,17 +131,19 @@ class Sampler:
             self._reset(spent, [None] * len(spent), [None] * len(spent))
         # A vector env that resets on the next step spends that step on a filler, so it may need twice the rows.
         most = steps if pool.resetting is None else 2 * steps
-        record, state, real = self._blank(most), self._state, np.zeros((most, pool.size), bool)
+        record, state, real = self._blank(most), self._state, np.ones((most, pool.size), bool)
         noise = behaviour.noise(self._generator, most)
         finals: list[list[np.ndarray]] = []
         for t in range(most):
-            real[t] = True if pool.resetting is None else ~pool.resetting
+            if pool.resetting is not None:
+                real[t] = ~pool.resetting
             row = Row(record.rewards[t], record.terminated[t], record.truncated[t], finals)
             state = self._step(record, t, moving, state, noise[t], row, sample, restart=True)
             if state is not None:
                 state[~real[t]] = 0
             if t >= steps - 1 and real.sum(0).min() >= steps:
                 break
+        real[t + 1 :] = False
         for array, current in zip(record.frames, pool.frame, strict=True):
             array[t + 1] = current
         if self._state is not None and state is not None:
@@ -191,7 +205,7 @@ class Sampler:
         """Fills row `t` of `record`, and returns the next recurrent state."""
         pool, start = self._pool, time.perf_counter()
         decisions = self._behaviour.act(pool.frame, state, noise)
-        if not math.isfinite(decisions.log_probs.sum()):
+        if not all_finite(decisions.log_probs):
             env = pool.env_indices[int(np.argmin(np.isfinite(decisions.log_probs)))]
             raise TfdistError(
                 f"the policy's output for env {env} is NaN or infinite, though its observation and weights are not. "

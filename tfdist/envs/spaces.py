@@ -17,6 +17,11 @@ from tfdist.errors import ConfigError
 LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
+def all_finite(array: np.ndarray) -> bool:
+    """Twice as quick as `.all()` on the small arrays that each step brings."""
+    return np.count_nonzero(np.isfinite(array)) == array.size
+
+
 @dataclass(frozen=True)
 class ArraySpec:
     name: str
@@ -32,6 +37,9 @@ class ArraySpec:
 
     def cast(self, value: Any) -> np.ndarray:
         """`value` as an array of this spec, or a ValueError that says how it differs."""
+        fits = type(value) is np.ndarray and value.dtype == self.dtype and value.shape == self.shape
+        if fits and (self.dtype.kind != "f" or all_finite(value)):
+            return value.copy()
         try:
             given = np.asarray(value)
             if given.dtype.kind not in "biuf":
@@ -43,7 +51,7 @@ class ArraySpec:
         with np.errstate(over="ignore", invalid="ignore"):
             array = given.astype(self.dtype).reshape(self.shape)
         for checked in (given, array):
-            if checked.dtype.kind == "f" and not np.isfinite(checked).all():
+            if checked.dtype.kind == "f" and not all_finite(checked):
                 raise ValueError(f"{self.name} is not finite as {self.dtype}: {value!r:.200}")
         if self.dtype.kind in "iu" and given.dtype != self.dtype and (array != given.reshape(self.shape)).any():
             raise ValueError(f"{self.name} should be whole numbers that fit {self.dtype}, but is {value!r:.200}")
@@ -209,11 +217,15 @@ class Spaces:
     def env_actions(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Casts the acting graph's env actions to the dtypes of the space."""
         cast = []
-        for leaf, array in zip(self.action.leaves, arrays, strict=True):
-            if isinstance(leaf.space, Box) and leaf.space.dtype != np.float32:
-                array = np.clip(array.astype(np.float64), leaf.space.low, leaf.space.high)  # float32 moved the bounds
-            cast.append(array.astype(leaf.space.dtype, copy=False))
+        for (dtype, bounds), array in zip(self._env_casts, arrays, strict=True):
+            cast.append((np.clip(array.astype(np.float64), *bounds) if bounds else array).astype(dtype, copy=False))
         return cast
+
+    @cached_property
+    def _env_casts(self) -> list[tuple[np.dtype, Any]]:
+        """Each leaf's dtype, and its bounds if float32 may have moved them."""
+        spaces = [leaf.space for leaf in self.action.leaves]
+        return [(s.dtype, (s.low, s.high) if isinstance(s, Box) and s.dtype != np.float32 else None) for s in spaces]
 
     def as_sampled(self, action: Any) -> list[np.ndarray]:
         """The reverse of `env_actions`, for one action. Raises ValueError."""

@@ -59,9 +59,10 @@ class Unrolls:
 
     def experience(self, spaces: Spaces) -> Experience:
         ended = self.terminated | self.truncated
-        following = [array[1:].copy() for array in self.frames]
-        for array, final in zip(following, self.finals, strict=True):
-            array[ended] = final
+        following = [array[1:] for array in self.frames]
+        for position, final in enumerate(self.finals if ended.any() else ()):
+            following[position] = following[position].copy()
+            following[position][ended] = final
         observations, masks = spaces.split([array[:-1] for array in self.frames])
         next_observations, next_masks = spaces.split(following)
         return Experience(

@@ -23,6 +23,10 @@ class Watchdog:
             self._renew_at = now + self._seconds / 10
             faulthandler.dump_traceback_later(self._seconds * 1.1, exit=True, file=self._file or 2)
 
+    def fire(self) -> None:
+        faulthandler.dump_traceback_later(0.001, exit=True, file=self._file or 2)
+        time.sleep(10)
+
     def rest(self) -> None:
         if self._renew_at:
             self._renew_at = 0.0

@@ -50,10 +50,10 @@ class LiteRTEngine:
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         interpreter = self._interpreter
-        for index, array in zip(self._inputs, inputs, strict=True):
-            interpreter.set_tensor(index, array)
+        for position, index in enumerate(self._inputs):
+            interpreter.set_tensor(index, inputs[position])
         interpreter.invoke()
-        return [interpreter.get_tensor(index) for index in self._outputs]
+        return list(map(interpreter.get_tensor, self._outputs))
 
 
 class TensorFlowEngine:

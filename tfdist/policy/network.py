@@ -64,8 +64,8 @@ class Network:
     def __init__(self, blueprint: Blueprint, *, head: Head = "policy", value: bool = False) -> None:
         self.spaces, self._head, self._needs_value = blueprint.spaces, head, value
         settings = blueprint.model_settings
-        has_images = any(image_shape(leaf) for leaf in self.spaces.observation.leaves)
-        hidden = (() if has_images else self.default_hidden) if settings.hidden is None else settings.hidden
+        self.has_images = any(image_shape(leaf) for leaf in self.spaces.observation.leaves)
+        hidden = (() if self.has_images else self.default_hidden) if settings.hidden is None else settings.hidden
         generator = np.random.default_rng(blueprint.seed)
         self.style = Style(hidden, settings.activation or self.default_activation, generator, self.orthogonal)
         self.normalizer = ObservationNormalizer(self.spaces.observation, blueprint.normalize_observations)

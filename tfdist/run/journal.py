@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -64,7 +64,7 @@ class Journal:
         self.mean_return: float | None = None
         self.mean_reward: float | None = None
         """Of the last batch from live agents, whose episodes may never end."""
-        self.worker_seconds: Counter[str] = Counter()
+        self.worker_seconds: dict[str, float] = dict.fromkeys(("envs", "envs_waiting", "acting"), 0.0)
         self._sums: dict[str, list[float]] = {}
         self._marks: deque[tuple[float, int]] = deque(maxlen=20)
         self._last_row = self._last_count = clock()
@@ -95,7 +95,9 @@ class Journal:
             for key, (total, count) in delivery.info.items():
                 self._add(f"info/{key}", total, count)
                 self.mean_reward = total / count if key == "reward" else self.mean_reward
-            self.worker_seconds.update(envs=delivery.env_seconds, acting=delivery.acting_seconds)  # type: ignore[call-overload]
+            self.worker_seconds["envs"] += delivery.env_seconds
+            self.worker_seconds["envs_waiting"] += delivery.waiting_seconds
+            self.worker_seconds["acting"] += delivery.acting_seconds
         self.mean_return = fmean(self.recent_returns) if self.recent_returns else None
 
     def updated(self, metrics: Mapping[str, float], version: int) -> None:

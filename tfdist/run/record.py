@@ -26,6 +26,7 @@ from tfdist.run.progress import amount
 from tfdist.run.schedule import Due, EvaluationSchedule
 from tfdist.run.scoring import scores
 from tfdist.run.store import Store
+from tfdist.run.summary import about_waiting
 
 if TYPE_CHECKING:
     from tfdist.policy.network import Network
@@ -52,7 +53,7 @@ class Record:
         self.stopped = False
         """Whether a callback or `stop_at_return` has ended the run."""
         self._evaluation: Evaluation | None = None
-        self._unsaved = self._resumed is None
+        self._unsaved, self._advised = self._resumed is None, False
 
     @property
     def finished_spaces(self) -> Spaces | None:
@@ -103,6 +104,9 @@ class Record:
 
     def count(self, deliveries: Sequence[Delivery]) -> None:
         self.journal.count(deliveries, self.version)
+        if not self._advised and (advice := about_waiting(self.journal, self._config)):
+            self._console.note(advice)  # now, since such a run is a long one
+            self._advised = True
         self._unsaved = True
         for delivery in deliveries if self._callbacks else ():
             for episode in delivery.episodes:

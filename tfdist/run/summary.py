@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from tfdist.config.schema import Config
 from tfdist.run.events import Result
 from tfdist.run.journal import Journal
@@ -26,10 +28,17 @@ def summarize(result: Result, journal: Journal, config: Config, cpus: int) -> st
     lines = [
         f"Finished {result.steps:,} steps in {clock_time(sum(totals.values()))}{rate}{score}.",
         f"The chief's time: {', '.join(spent)}.",
+        _workers_time(journal.worker_seconds),
         advice(journal, config, cpus),
         f"Results are in {result.directory}.",
     ]
     return "\n".join(filter(None, lines))
+
+
+def _workers_time(seconds: Mapping[str, float]) -> str:
+    waiting = f" (waiting {seconds['envs_waiting']:.1f} s)" if seconds["envs_waiting"] > 0.1 * seconds["envs"] else ""
+    line = f"The workers' time, summed: in the envs {seconds['envs']:.1f} s{waiting}, acting {seconds['acting']:.1f} s."
+    return line if seconds["envs"] else ""
 
 
 def advice(journal: Journal, config: Config, cpus: int) -> str:
@@ -50,5 +59,29 @@ def advice(journal: Journal, config: Config, cpus: int) -> str:
         return ""
     if workers["acting"] > workers["envs"]:
         return f"The bottleneck was acting in the workers: raise envs_per_worker, or shrink the model.{overlap}"
-    more = f"raise workers; there are {cpus} cores" if (config.workers or cpus) < cpus else "add cores or machines"
-    return f"The bottleneck was the envs: {more}.{overlap}"
+    if waiting := about_waiting(journal, config):
+        return waiting
+    count = config.workers or cpus
+    more = f"raise workers; there are {cpus} cores" if count < cpus else "add cores or machines"
+    return f"The bottleneck was the envs: {more}{_for_more_than(count, config)}.{overlap}"
+
+
+def about_waiting(journal: Journal, config: Config) -> str:
+    """What to change, if the envs mostly wait for something else than a core."""
+    seconds, each = journal.worker_seconds, config.envs_per_worker or 1
+    share = seconds["envs_waiting"] / max(seconds["envs"] + seconds["acting"], 1.0)
+    if share < 0.6:
+        return ""
+    if each > 1 and not (config.env_threads or config.vector_env):
+        change = "set env_threads=true, so that those of a worker wait together"
+    elif not config.policy_lag:
+        change = "set max_policy_lag=2, so that the quick ones need not wait for the slow"
+    else:
+        more = "raise envs_per_worker" if config.env_threads else "raise workers, past the number of cores"
+        change = more + _for_more_than(each * (config.workers or 1), config)
+    return f"The envs spend {share:.0%} of their time waiting, not computing: {change}."
+
+
+def _for_more_than(count: int, config: Config) -> str:
+    unrolls = config.algorithm.unrolls
+    return f", and lower algorithm.unroll_steps, since a batch takes only {unrolls} unrolls" if count >= unrolls else ""

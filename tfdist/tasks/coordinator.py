@@ -15,7 +15,7 @@ from tfdist.policy.snapshot import Snapshot
 from tfdist.run.files import strict_json
 from tfdist.tasks.dispatch import Dispatch, Job
 from tfdist.tasks.membership import Membership
-from tfdist.tasks.roster import Member
+from tfdist.tasks.roster import Lane
 from tfdist.wire import chief_pb2 as pb
 from tfdist.wire.calls import POLL_SECONDS, BadReport, Refused
 from tfdist.wire.reports import read_report
@@ -30,7 +30,7 @@ class Coordinator:
         self.membership, self._status, self._ps_joined = membership, status, ps_joined
         self._dispatch = membership.dispatch
         self._changed = threading.Condition()
-        self._idle: dict[Member, threading.Event] = {}
+        self._idle: dict[Lane, threading.Event] = {}
         self._traced = threading.Event()
         self._closed = False
         self.spaces: Spaces | None = None
@@ -48,12 +48,18 @@ class Coordinator:
                 self._hand_out()
                 self._changed.notify_all()
 
+    @contextlib.contextmanager
+    def looking(self) -> Iterator[Dispatch]:
+        with self._changed:
+            yield self._dispatch
+
     def _hand_out(self) -> None:
         self._dispatch.deal()
-        for member, event in list(self._idle.items()):
-            if self._closed or member.id not in self.membership.roster.members or self._dispatch.offer(member):
-                del self._idle[member]
-                event.set()
+        for lane in list(self._idle) if self._closed or self._dispatch.has_work else ():
+            if self._closed or lane.member.id not in self.membership.roster.members or self._dispatch.offer(lane):
+                self._idle.pop(lane).set()
+                if not (self._closed or self._dispatch.has_work):
+                    break
 
     def poll(self, look: Callable[[Dispatch], T | None], seconds: float) -> T | None:
         """What `look` finds now, or after the next change within `seconds`. Raises if the run has failed."""
@@ -101,8 +107,6 @@ class Coordinator:
         with self.changing():
             if self.spaces is None and member.seat.job == "worker":
                 self.spaces = spaces
-                for warning in dict.fromkeys(request.warnings[:64]):
-                    self.membership.console.warn(warning[:1000])
         if not self._traced.wait(POLL_SECONDS):
             return pb.Files()
         ours = self._program.spaces
@@ -118,50 +122,51 @@ class Coordinator:
 
     def report(self, request: Any) -> Any:
         with self._changed:
-            member = self.membership.member(request.member)
-            job = member.job
+            lane = self.membership.lane(request)
+            job = lane.job
+            self.membership.warn_once(request.warnings)
         if job and job.message.id == request.assignment:
-            self._accept(member, job, request)
+            self._accept(lane, job, request)
         event = threading.Event()
         with self._changed:
             self.membership.member(request.member)
-            if not self._dispatch.offer(member):
-                self._idle[member] = event
-        if not member.job:
+            if not self._dispatch.offer(lane):
+                self._idle[lane] = event
+        if not lane.job:
             event.wait(POLL_SECONDS)
         with self._changed:
-            if self._idle.get(member) is event:
-                del self._idle[member]
-            job = self.membership.member(request.member).job
+            if self._idle.get(lane) is event:
+                del self._idle[lane]
+            job = self.membership.lane(request).job
         return _with_graph(job, request.function_id) if job else pb.Assignment()
 
-    def _accept(self, member: Member, job: Job, request: Any) -> None:
-        function = job.function
+    def _accept(self, lane: Lane, job: Job, request: Any) -> None:
+        function, member = job.function, lane.member
         try:
             delivery = read_report(  # outside the lock: it may be large
                 request,
                 job.message,
                 self._program,
-                env_indices=[member.seat.env_indices[env] for env in job.work.envs],
+                env_indices=[lane.env_indices[env] for env in job.work.envs],
                 newest_version=self._dispatch.version,
                 outputs=function.outputs if function else (),
             )
         except BadReport as error:
             with self.changing():
-                if member.job is job:
+                if lane.job is job:
                     self.membership.drop(member, f"sent a report that was refused ({error})", warn=True)
             raise
         with self._changed:
-            if member.job is job:  # or a retry, or the end of its lease, came first
-                self._dispatch.complete(member, delivery)
+            if lane.job is job:  # or a retry, or the end of its lease, came first
+                self._dispatch.complete(lane, delivery)
                 member.seat.failures = 0
                 member.count(time.monotonic(), delivery.steps)
                 self._changed.notify_all()
 
     def progress(self, request: Any) -> Any:
         with self._changed:
-            member = self.membership.member(request.member)
-            member.progress = min(request.steps, 2**40) if member.job else 0
+            lane = self.membership.lane(request)
+            lane.progress = min(request.steps, 2**40) if lane.job else 0
         return pb.ProgressReply()
 
     def read_snapshot(self, request: Any) -> Any:

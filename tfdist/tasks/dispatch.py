@@ -1,4 +1,4 @@
-"""Matches members with work: rounds and streams for workers, and due evaluations for an evaluator."""
+"""Matches lanes with work: rounds and streams for workers, and due evaluations for an evaluator."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tfdist.experience import Delivery
 from tfdist.policy.program import Function
 from tfdist.run.schedule import Due
 from tfdist.tasks.quotas import Pass, Rotation, Round, Stream
-from tfdist.tasks.roster import LOCAL, Member, Roster
+from tfdist.tasks.roster import LOCAL, Lane, Member, Roster
 from tfdist.wire import chief_pb2 as pb
 
 _EVALUATION_SEEDS = 2**32  # apart from the seats' numbers, which seed the workers
@@ -30,7 +30,7 @@ class Job:
 
 
 class Dispatch:
-    """A plain state machine. Its owner holds the lock, and wakes the members that `offer` gives work."""
+    """A plain state machine. Its owner holds the lock, and wakes the lanes that `offer` gives work."""
 
     def __init__(self, config: Config, roster: Roster) -> None:
         self._config, self._roster = config, roster
@@ -53,24 +53,32 @@ class Dispatch:
         if self.round and self.round.loose:
             self.assembled = self.assembled or not self._roster.awaited("worker")
             if self.assembled:
-                ready = (member for member in self._roster.present("worker") if member.ready)
-                self.round.deal({member: len(member.seat.env_indices) for member in ready}, self._rotation)
+                ready = (member.lanes for member in self._roster.present("worker") if member.ready)
+                in_turns = filter(None, itertools.chain(*itertools.zip_longest(*ready)))  # spreads the tickets
+                self.round.deal({lane: len(lane.env_indices) for lane in in_turns}, self._rotation)
 
-    def offer(self, member: Member) -> bool:
-        """Gives an idle member a job, if there is one for it."""
-        if member.ready and member.seat.env_indices and not member.job:
-            member.job = self._evaluation_for(member) if member.seat.job == "evaluator" else self._sampling_for(member)
-            member.progress = 0
-        return member.job is not None
+    @property
+    def has_work(self) -> bool:
+        """Spares asking each of thousands of idle lanes, at every report."""
+        source = self.round or self.stream
+        return bool((source and self.servers and source.has_work) or (self.evaluations and not self._evaluating))
 
-    def _sampling_for(self, member: Member) -> Job | None:
-        source, envs = self.round or self.stream, len(member.seat.env_indices)
+    def offer(self, lane: Lane) -> bool:
+        """Gives an idle lane a job, if there is one for it."""
+        member = lane.member
+        if member.ready and lane.env_indices and not lane.job:
+            lane.job = self._evaluation_for(member) if member.seat.job == "evaluator" else self._sampling_for(lane)
+            lane.progress = 0
+        return lane.job is not None
+
+    def _sampling_for(self, lane: Lane) -> Job | None:
+        source, envs, member = self.round or self.stream, len(lane.env_indices), lane.member
         if not source or not self.servers:
             return None
         if isinstance(source, Round):
-            work = source.start(member)
-        elif work := source.start(envs, member.next_env):
-            member.next_env = (member.next_env + len(work.envs)) % envs
+            work = source.start(lane)
+        elif work := source.start(envs, lane.next_env):
+            lane.next_env = (lane.next_env + len(work.envs)) % envs
         if not work:
             return None
         first = member.seat.number % len(self.servers)  # spreads the readers
@@ -110,8 +118,8 @@ class Dispatch:
             pb.Assignment(id=next(self._ids), policy_version=due.snapshot.version, evaluation=work), due, Pass(())
         )
 
-    def complete(self, member: Member, delivery: Delivery) -> None:
-        job, member.job, member.progress = member.job, None, 0
+    def complete(self, lane: Lane, delivery: Delivery) -> None:
+        job, lane.job, lane.progress = lane.job, None, 0
         if isinstance(job.source, Due):
             self._evaluating = False
             self.evaluated.append((self.evaluations.popleft(), delivery))
@@ -120,14 +128,17 @@ class Dispatch:
 
     def release(self, member: Member) -> int:
         """Takes back a lost member's work, and returns how many steps it may have sampled for it."""
-        job, member.job = member.job, None
+        return sum(map(self._release, member.lanes))
+
+    def _release(self, lane: Lane) -> int:
+        job, lane.job = lane.job, None
         if job and isinstance(job.source, Due):
             self._evaluating = False
         elif job:
             job.source.release(job.work)
         if self.round:
-            self.round.take_back(member)
-        return max(len(job.work.envs) * job.message.unroll_steps, member.progress) if job and job.work.envs else 0
+            self.round.take_back(lane)
+        return max(len(job.work.envs) * job.message.unroll_steps, lane.progress) if job and job.work.envs else 0
 
     @property
     def needs_workers(self) -> bool:

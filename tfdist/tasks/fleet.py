@@ -13,6 +13,7 @@ from typing import Any
 
 from tfdist.cluster.child import Exit
 from tfdist.cluster.crew import Crew
+from tfdist.cluster.resources import allow_open_files
 from tfdist.cluster.spec import Placement, is_loopback
 from tfdist.config.schema import Config, split_address
 from tfdist.envs.factories import EnvFactory
@@ -29,7 +30,7 @@ from tfdist.tasks.patience import Patience
 from tfdist.tasks.publisher import Publisher
 from tfdist.tasks.service import Service
 from tfdist.wire import chief_pb2 as pb
-from tfdist.wire.calls import MAX_MESSAGE_BYTES
+from tfdist.wire.calls import MAX_LANES, MAX_MESSAGE_BYTES
 from tfdist.wire.credentials import Credentials
 from tfdist.wire.server import Server
 
@@ -83,6 +84,7 @@ class Fleet:
         host, port = split_address(placement.chief) if placement.chief else ("localhost", 0)
         host = "" if not placement.private else "127.0.0.1" if host.lower() == "localhost" else host
         self.address = placement.chief or ""
+        allow_open_files(3 * MAX_LANES)
         server = Server(self.coordinator, host, port, credentials)
         stack.callback(server.close)
         stack.callback(self.coordinator.close)
@@ -137,7 +139,7 @@ class Fleet:
             self.coordinator.pins.published(snapshot)
 
     def count_restarts(self) -> None:
-        with self.coordinator.changing():
+        with self.coordinator.looking():
             self._record.journal.counters.worker_restarts += self._membership.restarts
             self._membership.restarts = 0
 
@@ -164,7 +166,7 @@ class Fleet:
     def status(self) -> dict[str, Any]:
         now, status = time.monotonic(), self._record.status()
         tasks = [_task("chief", 0, "chief", socket.gethostname(), os.getpid(), status["steps_per_second"])]
-        with self.coordinator.changing() as dispatch:
+        with self.coordinator.looking() as dispatch:
             roster, sampled = self._membership.roster, dispatch.sampled_steps
             status["worker_restarts"] += self._membership.restarts
             for member in sorted(roster.members.values(), key=lambda member: member.seat.number):
@@ -202,7 +204,7 @@ class Fleet:
                 time.sleep(0.05)
 
     def _anyone_untold(self) -> bool:
-        with self.coordinator.changing():
+        with self.coordinator.looking():
             return bool(self._membership.untold())
 
 

@@ -49,8 +49,8 @@ def host_message(host_id: str, run_id: str) -> Any:
 class Link:
     """Its calls wait for a chief that is away. The process's supervisor ends it when that has been too long."""
 
-    def __init__(self, posting: Posting) -> None:
-        self._posting = posting
+    def __init__(self, posting: Posting, lane: int = 0) -> None:
+        self._posting, self._lane = posting, lane
         self._client = Client(posting.chief, posting.credentials)
         self.welcome: Any = pb.Welcome()
         self.function_id = ""
@@ -71,32 +71,42 @@ class Link:
             except Refused as error:
                 raise ConfigError(str(error)) from None
 
-    def prepare(self, spaces: Spaces, warnings: Sequence[str]) -> Program:
-        request = pb.PrepareRequest(member=self.welcome.member, spaces=json.dumps(spaces.to_json()), warnings=warnings)
+    def for_lane(self, lane: int) -> Link:
+        """A link of its own, as the same member."""
+        link = Link(self._posting, lane)
+        link.welcome = self.welcome
+        return link
+
+    def prepare(self, spaces: Spaces) -> Program:
+        request = pb.PrepareRequest(member=self.welcome.member, spaces=json.dumps(spaces.to_json()))
         while not (files := self._client.insist("Prepare", request).files):
             pass
         return Program.from_files(files)
 
-    def work(self, do: Callable[[Any], Any]) -> None:
+    def work(self, do: Callable[[Any], Any], warnings: Sequence[str] = ()) -> None:
         """Turns each assignment into a report, for ever."""
-        report = pb.ReportRequest()
+        report = pb.ReportRequest(warnings=warnings)
         while True:
-            report.member, report.function_id = self.welcome.member, self.function_id
+            report.member, report.lane, report.function_id = self.welcome.member, self._lane, self.function_id
             assignment = self._client.insist("Report", report)
             self._steps, self._next_progress = 0, time.monotonic() + _PROGRESS_SECONDS
             report = do(assignment) if assignment.id else pb.ReportRequest()
             report.assignment = assignment.id
 
-    def idle(self) -> None:
-        self.work(lambda _: pb.ReportRequest())
+    def idle(self, warnings: Sequence[str] = ()) -> None:
+        self.work(lambda _: pb.ReportRequest(), warnings)
 
     def stepped(self, steps: int, before_call: Callable[[], None]) -> None:
         self._steps += steps
         if time.monotonic() >= self._next_progress:
             before_call()
+            request = pb.ProgressRequest(member=self.welcome.member, lane=self._lane, steps=self._steps)
             with contextlib.suppress(Unreachable):
-                self._client.call("Progress", pb.ProgressRequest(member=self.welcome.member, steps=self._steps), 0.5)
+                self._client.call("Progress", request, 0.5)
             self._next_progress = time.monotonic() + _PROGRESS_SECONDS
 
     def read_snapshot(self) -> bytes:
         return self._client.insist("ReadSnapshot", pb.SnapshotRequest(member=self.welcome.member)).snapshot
+
+    def close(self) -> None:
+        self._client.close()

@@ -14,15 +14,16 @@ from tfdist.envs.factories import EnvFactory
 from tfdist.errors import ClusterError, EnvError, TfdistError
 from tfdist.run.console import Console
 from tfdist.tasks.dispatch import Dispatch
-from tfdist.tasks.roster import LOCAL, Member, Roster, Seat
+from tfdist.tasks.roster import LOCAL, Lane, Member, Roster, Seat
 from tfdist.version import __version__
 from tfdist.wire import chief_pb2 as pb
-from tfdist.wire.calls import MAX_MEMBERS, Forgotten, Refused
+from tfdist.wire.calls import MAX_LANES, Forgotten, Refused
 
 CRASH_LOOP = 5
 """A task that dies this often in a row, with nothing delivered in between, is given up."""
 
 _MOST_BARRED = 10_000
+_MOST_WARNINGS = 64
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Membership:
         self.ending: Any = None
         """What heartbeats are told once the run is over."""
         self._told: set[str] = set()
+        self._warned: set[str] = set()
         self._barred: dict[str, str] = {}  # hosts that may not come back, and why
         self._env_texts = {job: factory.to_text() for job, factory in EnvFactory.by_job(config).items()}
         self._total_envs = sum(placement.envs[task] for task in placement.tasks("worker"))
@@ -53,6 +55,12 @@ class Membership:
         if member_id not in self.roster.members:
             raise Forgotten("join again")
         return self.roster.members[member_id]
+
+    def lane(self, request: Any) -> Lane:
+        lanes = self.member(request.member).lanes
+        if request.lane >= len(lanes):
+            raise Refused(f"it has {len(lanes)} lanes, so none is number {request.lane}")
+        return lanes[request.lane]
 
     def _host_key(self, host: Any, name: str) -> str:
         if host.id == self.local_secret:
@@ -81,11 +89,11 @@ class Membership:
             if earlier.host != host:
                 self._bar(earlier.host, f"another task, on {request.host.name:.100}, has joined as {seat.name}")
             self.drop(earlier, "was replaced")
-        member = Member(seat, request.index, host, request.host.name[:100], request.pid)
+        member = Member(
+            seat, request.index, host, request.host.name[:100], request.pid, env_threads=self._config.env_threads
+        )
         self.roster.admit(member)
         (self.console.record if host == LOCAL else self.console.note)(f"{member} joined, with pid {member.pid}.")
-        if request.exposed:
-            self.console.warn(f"this system cannot hold {member} to loopback, so block its port {request.port}.")
         return member, self._welcome(member)
 
     def _seat_for(self, request: Any, host: str) -> Seat:
@@ -105,8 +113,8 @@ class Membership:
             problem = "the chief's cluster does not list it; add it to cluster.ps"
         elif host != LOCAL and self._env_texts.get(job, "") is None:
             problem = "the env is a Python object, which other hosts cannot import; name it as module:callable"
-        elif len(self.roster.members) >= MAX_MEMBERS and not self.roster.holder(name):
-            problem = f"the run has reached its limit of {MAX_MEMBERS} tasks"
+        elif self.roster.lanes >= MAX_LANES and not self.roster.holder(name):
+            problem = f"the run has reached its limit of {MAX_LANES} tasks, counting each env thread as one"
         if problem:
             self.console.warn(f"refused {name:.200} on {request.host.name:.100}: {problem}.")
             raise Refused(f"{name:.200}: {problem}")
@@ -127,7 +135,14 @@ class Membership:
             seed=[self._config.seed, seat.number, self._identity.starts, seat.joins],
             env_timeout_seconds=self._config.timeouts.env,
             lease_seconds=self._config.timeouts.lease,
+            env_threads=member.env_threads,
         )
+
+    def warn_once(self, warnings: Sequence[str]) -> None:
+        for warning in warnings:
+            if warning[:1000] not in self._warned and len(self._warned) < _MOST_WARNINGS:
+                self._warned.add(warning[:1000])
+                self.console.warn(warning[:1000])
 
     def heartbeat(self, request: Any) -> Any:
         names = list(request.members)

@@ -9,15 +9,18 @@ import sys
 from collections.abc import Iterator
 from typing import IO
 
+from tfdist.cluster.resources import allow_open_files
 from tfdist.config.schema import split_address
 from tfdist.quiet import import_tensorflow, muffled
 from tfdist.tasks.link import Link, Posting
+from tfdist.wire.calls import MAX_LANES
 from tfdist.wire.server import refuse_taken_port
 
 
 def main(posting: Posting, stacks: IO[str], cleanup: contextlib.ExitStack) -> None:
     tf, task = import_tensorflow(), posting.task
     port = split_address(task.address)[1] if task.address else 0
+    allow_open_files(3 * MAX_LANES)
     refuse_taken_port("", port, "ps")
     with muffled():
         # It lists only itself, so it never waits for another task.
@@ -27,7 +30,8 @@ def main(posting: Posting, stacks: IO[str], cleanup: contextlib.ExitStack) -> No
         held = posting.private and hold_to_loopback(port)
         server.start()
     link = Link(posting)
-    link.serve(link.idle, port=port, exposed=posting.private and not held)
+    exposed = f"this system cannot hold {task.name} to loopback, so block its port {port}."
+    link.serve(lambda: link.idle([exposed] if posting.private and not held else []), port=port)
 
 
 def hold_to_loopback(port: int) -> bool:

@@ -48,7 +48,11 @@ class Round:
     _done: list[tuple[Pass, Delivery]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.loose = list(range(self.size))
+        self.loose, self._missing = list(range(self.size)), self.size
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._hands)
 
     def deal(self, envs: Mapping[Hashable, int], rotation: Rotation) -> None:
         """Gives the loose tickets to the workers in `envs`, which says how many envs each has."""
@@ -73,6 +77,7 @@ class Round:
 
     def complete(self, work: Pass, delivery: Delivery) -> None:
         self._done.append((work, delivery))
+        self._missing -= delivery.columns
 
     def release(self, work: Pass) -> None:
         self.loose += work.tickets
@@ -87,7 +92,7 @@ class Round:
 
     def take(self) -> list[tuple[Pass, Delivery]] | None:
         """Everything, in the order of the tickets, once it is all in."""
-        if sum(delivery.columns for _, delivery in self._done) < self.size:
+        if self._missing > 0:
             return None
         return sorted(self._done, key=lambda done: min(done[0].tickets))
 
@@ -111,13 +116,17 @@ class Stream:
         self.starved = True
         """Whether the learner is waiting."""
 
-    def start(self, envs: int, first: int) -> Pass | None:
-        """A pass for a worker with this many envs, from env `first` on."""
+    @property
+    def has_work(self) -> bool:
         promised = self._queued + self._in_flight
         has_room = promised < self.size * self.lag and not (self.each_report and self._queued)  # or it goes stale
         # While the learner waits, a slow worker's promise must not keep a quick one idle.
         is_wanted = has_room or (self.starved and not self._has_batch())
-        if not is_wanted or (promised - self.size) * self.unroll_bytes >= MAX_QUEUED_BYTES:
+        return is_wanted and (promised - self.size) * self.unroll_bytes < MAX_QUEUED_BYTES
+
+    def start(self, envs: int, first: int) -> Pass | None:
+        """A pass for a worker with this many envs, from env `first` on."""
+        if not self.has_work:
             return None
         count = min(envs, self.size)
         self._in_flight += count

@@ -36,6 +36,18 @@ class Seat:
 
 
 @dataclass(eq=False)
+class Lane:
+    """Those of a member's envs that do one job together."""
+
+    member: Member
+    env_indices: range
+    job: Any = None
+    progress: int = 0
+    """Steps of its job so far."""
+    next_env: int = 0
+
+
+@dataclass(eq=False)
 class Member:
     seat: Seat
     index: int
@@ -45,11 +57,17 @@ class Member:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     ready: bool = False
     """Whether it has its envs and the acting graph."""
-    job: Any = None
-    progress: int = 0
-    """Steps of its job so far."""
-    next_env: int = 0
-    marks: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=16))
+    env_threads: bool = False
+
+    def __post_init__(self) -> None:
+        envs = self.seat.env_indices
+        parts = [range(env, env + 1) for env in envs] if self.env_threads and envs else [envs]
+        self.lanes = [Lane(self, part) for part in parts]
+        self.marks: deque[tuple[float, int]] = deque(maxlen=16 * len(parts))
+
+    @property
+    def progress(self) -> int:
+        return sum(lane.progress for lane in self.lanes)
 
     def __str__(self) -> str:
         return self.seat.name if self.host == LOCAL else f"{self.seat.name} on {self.hostname}"
@@ -110,6 +128,10 @@ class Roster:
         for host in self._silence:
             self._silence[host] += seconds
         return [host for host, silence in self._silence.items() if silence > self._lease_seconds]
+
+    @property
+    def lanes(self) -> int:
+        return sum(len(member.lanes) for member in self.members.values())
 
     @property
     def hosts(self) -> set[str]:

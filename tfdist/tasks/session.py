@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tfdist.cluster.resources import limit_tensorflow
+from tfdist.cluster.resources import tune_tensorflow
 from tfdist.cluster.spec import Placement
 from tfdist.config.schema import Config
 from tfdist.envs.factories import EnvFactory
@@ -47,6 +47,8 @@ class Session:
         self._begun = self._half_updated = self.closed = False
         self.console = Console(verbose=bool(config.progress))
         self.interrupts = Interrupts()
+        self.meanwhile: Callable[[], None] | None = None
+        """Called once, when the workers have been asked for their first batch."""
 
     def start(self, algorithm: str, *, needs_directory: bool, replaces_chief: bool) -> None:
         config, placement, console = self.config, self._placement, self.console
@@ -68,7 +70,7 @@ class Session:
         self._fleet = Fleet(config, placement, envs, self._identity, self.record, console, logs, self._stack)
         self._coordinator = self._fleet.coordinator
         console.note(_introduction(config, placement, algorithm, env_name, self._fleet.address))
-        limit_tensorflow()
+        tune_tensorflow()
         import_tensorflow()  # while the supervisor does the same
 
     def spaces(self) -> Spaces:
@@ -109,6 +111,10 @@ class Session:
         stopwatch = self.record.journal.stopwatch
         stopwatch.switch(activity if self.record.journal.has_updated else "starting")
         try:
+            if activity == "sampling" and (meanwhile := self.meanwhile):
+                self.meanwhile = None
+                with self.interrupts.deferred():
+                    meanwhile()
             while True:
                 self._take_evaluations()
                 if (found := self._coordinator.poll(look, 0.1)) is not None:

@@ -16,6 +16,7 @@ from tfdist.config.loading import Source, load_config
 from tfdist.config.schema import Config, EvaluationSettings
 from tfdist.config.values import DEFAULT_STEPS, import_object
 from tfdist.envs.spaces import Spaces
+from tfdist.envs.unrolls import Unrolls
 from tfdist.errors import ConfigError
 from tfdist.experience import Delivery
 from tfdist.run.events import Callback, Result
@@ -83,12 +84,18 @@ class Trainer(Chief):
         stream = {"drops_stale": not algorithm.learns_from_stale, "each_report": algorithm.each_report}
         try:
             order, wanted = self._order(), config.steps and config.steps - self.steps
+            session.meanwhile = self._warm_up
             for deliveries in self._deliveries(order, config.algorithm.unrolls, wanted, **stream):
                 session.learn(partial(self._update, deliveries))
         except BaseException as error:
             session.abort(error)
             raise
         return session.finish(lambda result: summarize(result, session.record.journal, config, usable_cpus()))
+
+    def _warm_up(self) -> None:
+        settings, spaces = self._session.config.algorithm, self._network.spaces
+        blank = Unrolls.blank(spaces, self._network.state_size, settings.unroll_steps, range(settings.unrolls), 0)
+        self._algorithm.warm_up(blank.experience(spaces))
 
     def _order(self) -> Order:
         from tfdist.algorithms.base import GradientAlgorithm

@@ -10,7 +10,7 @@ from tfdist.wire import chief_pb2
 SERVICE = "tfdist.v1.Chief"
 
 MAX_MESSAGE_BYTES = 2**30
-MAX_MEMBERS = 2048
+MAX_LANES = 2048
 POLL_SECONDS = 2.0
 """How long the chief holds a call for which it has no answer yet."""
 

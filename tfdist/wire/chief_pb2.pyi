@@ -64,25 +64,23 @@ class HeartbeatReply(_message.Message):
     def __init__(self, state: _Optional[_Union[HeartbeatReply.State, str]] = ..., reason: _Optional[str] = ..., run_id: _Optional[str] = ..., lease_seconds: _Optional[float] = ...) -> None: ...
 
 class JoinRequest(_message.Message):
-    __slots__ = ("host", "name", "job", "index", "pid", "port", "exposed")
+    __slots__ = ("host", "name", "job", "index", "pid", "port")
     HOST_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     PORT_FIELD_NUMBER: _ClassVar[int]
-    EXPOSED_FIELD_NUMBER: _ClassVar[int]
     host: Host
     name: str
     job: str
     index: int
     pid: int
     port: int
-    exposed: bool
-    def __init__(self, host: _Optional[_Union[Host, _Mapping]] = ..., name: _Optional[str] = ..., job: _Optional[str] = ..., index: _Optional[int] = ..., pid: _Optional[int] = ..., port: _Optional[int] = ..., exposed: bool = ...) -> None: ...
+    def __init__(self, host: _Optional[_Union[Host, _Mapping]] = ..., name: _Optional[str] = ..., job: _Optional[str] = ..., index: _Optional[int] = ..., pid: _Optional[int] = ..., port: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("member", "run_id", "session", "env", "env_indices", "env_ranks", "seed", "env_timeout_seconds", "lease_seconds")
+    __slots__ = ("member", "run_id", "session", "env", "env_indices", "env_ranks", "seed", "env_timeout_seconds", "lease_seconds", "env_threads")
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
@@ -92,6 +90,7 @@ class Welcome(_message.Message):
     SEED_FIELD_NUMBER: _ClassVar[int]
     ENV_TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ENV_THREADS_FIELD_NUMBER: _ClassVar[int]
     member: str
     run_id: str
     session: str
@@ -101,17 +100,16 @@ class Welcome(_message.Message):
     seed: _containers.RepeatedScalarFieldContainer[int]
     env_timeout_seconds: float
     lease_seconds: float
-    def __init__(self, member: _Optional[str] = ..., run_id: _Optional[str] = ..., session: _Optional[str] = ..., env: _Optional[str] = ..., env_indices: _Optional[_Iterable[int]] = ..., env_ranks: _Optional[_Iterable[float]] = ..., seed: _Optional[_Iterable[int]] = ..., env_timeout_seconds: _Optional[float] = ..., lease_seconds: _Optional[float] = ...) -> None: ...
+    env_threads: bool
+    def __init__(self, member: _Optional[str] = ..., run_id: _Optional[str] = ..., session: _Optional[str] = ..., env: _Optional[str] = ..., env_indices: _Optional[_Iterable[int]] = ..., env_ranks: _Optional[_Iterable[float]] = ..., seed: _Optional[_Iterable[int]] = ..., env_timeout_seconds: _Optional[float] = ..., lease_seconds: _Optional[float] = ..., env_threads: bool = ...) -> None: ...
 
 class PrepareRequest(_message.Message):
-    __slots__ = ("member", "spaces", "warnings")
+    __slots__ = ("member", "spaces")
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     SPACES_FIELD_NUMBER: _ClassVar[int]
-    WARNINGS_FIELD_NUMBER: _ClassVar[int]
     member: str
     spaces: str
-    warnings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, member: _Optional[str] = ..., spaces: _Optional[str] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, member: _Optional[str] = ..., spaces: _Optional[str] = ...) -> None: ...
 
 class Files(_message.Message):
     __slots__ = ("files",)
@@ -189,7 +187,7 @@ class Function(_message.Message):
     def __init__(self, id: _Optional[str] = ..., graph: _Optional[_Union[Files, _Mapping]] = ..., arguments: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class ReportRequest(_message.Message):
-    __slots__ = ("member", "assignment", "policy_version", "unrolls", "outputs", "function_id", "episodes", "capped_episodes", "info", "env_seconds", "acting_seconds")
+    __slots__ = ("member", "assignment", "policy_version", "unrolls", "outputs", "function_id", "episodes", "capped_episodes", "info", "env_seconds", "acting_seconds", "waiting_seconds", "lane", "warnings")
     class InfoEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -208,6 +206,9 @@ class ReportRequest(_message.Message):
     INFO_FIELD_NUMBER: _ClassVar[int]
     ENV_SECONDS_FIELD_NUMBER: _ClassVar[int]
     ACTING_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LANE_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
     member: str
     assignment: int
     policy_version: int
@@ -219,7 +220,10 @@ class ReportRequest(_message.Message):
     info: _containers.MessageMap[str, Sum]
     env_seconds: float
     acting_seconds: float
-    def __init__(self, member: _Optional[str] = ..., assignment: _Optional[int] = ..., policy_version: _Optional[int] = ..., unrolls: _Optional[_Iterable[_Union[Unrolls, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., function_id: _Optional[str] = ..., episodes: _Optional[_Iterable[_Union[Episode, _Mapping]]] = ..., capped_episodes: _Optional[int] = ..., info: _Optional[_Mapping[str, Sum]] = ..., env_seconds: _Optional[float] = ..., acting_seconds: _Optional[float] = ...) -> None: ...
+    waiting_seconds: float
+    lane: int
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, member: _Optional[str] = ..., assignment: _Optional[int] = ..., policy_version: _Optional[int] = ..., unrolls: _Optional[_Iterable[_Union[Unrolls, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., function_id: _Optional[str] = ..., episodes: _Optional[_Iterable[_Union[Episode, _Mapping]]] = ..., capped_episodes: _Optional[int] = ..., info: _Optional[_Mapping[str, Sum]] = ..., env_seconds: _Optional[float] = ..., acting_seconds: _Optional[float] = ..., waiting_seconds: _Optional[float] = ..., lane: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Array(_message.Message):
     __slots__ = ("dtype", "shape", "data")
@@ -272,12 +276,14 @@ class Sum(_message.Message):
     def __init__(self, total: _Optional[float] = ..., count: _Optional[int] = ...) -> None: ...
 
 class ProgressRequest(_message.Message):
-    __slots__ = ("member", "steps")
+    __slots__ = ("member", "steps", "lane")
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
+    LANE_FIELD_NUMBER: _ClassVar[int]
     member: str
     steps: int
-    def __init__(self, member: _Optional[str] = ..., steps: _Optional[int] = ...) -> None: ...
+    lane: int
+    def __init__(self, member: _Optional[str] = ..., steps: _Optional[int] = ..., lane: _Optional[int] = ...) -> None: ...
 
 class ProgressReply(_message.Message):
     __slots__ = ()

@@ -29,6 +29,7 @@ def write_report(sample: Sample, version: int, outputs: Sequence[np.ndarray] | N
         info={key: pb.Sum(total=total, count=count) for key, (total, count) in sample.info.items()},
         env_seconds=sample.env_seconds,
         acting_seconds=sample.acting_seconds,
+        waiting_seconds=sample.waiting_seconds,
     )
     if outputs is None:
         for unrolls in sample.unrolls:
@@ -81,6 +82,7 @@ def read_report(
         info=_read_info(report),
         env_seconds=abs(_number("env_seconds", report.env_seconds)),
         acting_seconds=abs(_number("acting_seconds", report.acting_seconds)),
+        waiting_seconds=abs(_number("waiting_seconds", report.waiting_seconds)),
     )
 
 

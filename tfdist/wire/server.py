@@ -16,10 +16,17 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from tfdist.config.schema import join_address
 from tfdist.errors import ConfigError
-from tfdist.wire.calls import CALLS, CHANNEL_OPTIONS, MAX_MEMBERS, SERVICE, BadReport, Forgotten, Refused
+from tfdist.wire.calls import CALLS, CHANNEL_OPTIONS, MAX_LANES, SERVICE, BadReport, Forgotten, Refused
 from tfdist.wire.credentials import Credentials
 
-_THREADS = 2 * MAX_MEMBERS + 16  # made only as needed; a waiting call holds one
+_THREADS = 2 * MAX_LANES + 16  # made only as needed; a waiting call holds one
+_OPTIONS = (
+    *CHANNEL_OPTIONS,
+    ("grpc.so_reuseport", 0),  # or two chiefs could share a port
+    # By default gRPC cancels calls at random once 1,000 are queued, as when a large cluster reports at once.
+    ("grpc.server.max_pending_requests", _THREADS),
+    ("grpc.server.max_pending_requests_hard_limit", 2 * _THREADS),
+)
 
 
 def refuse_taken_port(host: str, port: int, owner: str) -> None:
@@ -41,9 +48,8 @@ class Server:
         """An empty `host` is every interface, and port 0 is any free one."""
         refuse_taken_port(host, port, "chief")
         self._threads = ThreadPoolExecutor(_THREADS, "tfdist-call")
-        options = (*CHANNEL_OPTIONS, ("grpc.so_reuseport", 0))  # or two chiefs could share a port
         guards = [_TokenGuard(credentials.metadata[0])] if credentials.token else []
-        self._server = grpc.server(self._threads, None, guards, options, maximum_concurrent_rpcs=_THREADS)
+        self._server = grpc.server(self._threads, None, guards, _OPTIONS, maximum_concurrent_rpcs=_THREADS)
         handlers = {
             name: _handler(getattr(service, re.sub(r"\B(?=[A-Z])", "_", name).lower()), call.request)
             for name, call in CALLS.items()

@@ -1,23 +1,24 @@
 """The physical limit: processes that only step the env."""
 
-import json
 import multiprocessing
 import time
 
 import workloads
 
 
-def step_alone(job):
-    env, steps, start = getattr(workloads, job["env"])(), 0, time.perf_counter()
+def step_alone(job, counts, position):
+    env = getattr(workloads, job.env)()
     env.reset()
-    while (seconds := time.perf_counter() - start) < job["seconds"]:
-        steps += 1
-        if any(env.step(steps % 2)[2:4]):
+    while True:
+        counts[position] += 1
+        if any(env.step(counts[position] % 2)[2:4]):
             env.reset()
-    return steps / seconds
 
 
-if __name__ == "__main__":
-    job = workloads.read_job()
-    with multiprocessing.get_context("fork").Pool(job["workers"]) as pool:
-        print("RESULT", json.dumps({"rate": sum(pool.map(step_alone, [job] * job["workers"], chunksize=1))}))
+job, forking = workloads.read_job(), multiprocessing.get_context("fork")
+counts = forking.RawArray("q", job.workers)
+for position in range(job.workers):
+    forking.Process(target=step_alone, args=(job, counts, position)).start()
+while True:
+    time.sleep(0.2)
+    workloads.tell(sum(counts))

@@ -1,34 +1,53 @@
-"""Stable-Baselines3."""
+"""Stable-Baselines3. SBX has the same interface, so it is run from here too."""
 
+from statistics import fmean
+
+import torch
 import workloads
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor, VecNormalize
 
 
-def main():
-    import torch
-    from stable_baselines3 import PPO
-    from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
+def make_envs(job):
+    factories = [getattr(workloads, job.env)] * job.envs
+    envs = VecMonitor(SubprocVecEnv(factories, start_method="fork") if job.subprocesses else DummyVecEnv(factories))
+    return VecNormalize(envs, gamma=job.settings["discount"]) if job.normalize else envs
 
-    job = workloads.read_job()
-    meter = workloads.Meter(job)
-    torch.set_num_threads(job["threads"])
-    factories = [getattr(workloads, job["env"])] * job["envs"]
-    envs = SubprocVecEnv(factories, start_method="fork") if job["subprocesses"] else DummyVecEnv(factories)
-    model = PPO(
-        "MlpPolicy",
-        envs,
-        n_steps=workloads.BATCH_STEPS // job["envs"],
-        batch_size=workloads.MINIBATCH_STEPS,
-        n_epochs=workloads.EPOCHS,
-        policy_kwargs={"net_arch": {"pi": workloads.HIDDEN, "vf": workloads.HIDDEN}},
-        device="cpu",
-    )
+
+def train(job, envs, library, **network):
+    settings = job.settings
+    each_env = settings["batch_steps"] // job.envs
+    common = {"learning_rate": settings["learning_rate"], "batch_size": settings["minibatch_steps"]}
+    common |= {"gamma": settings["discount"], "seed": job.seed, "device": "cpu"}
+    if job.algorithm == "sac":
+        model = library.SAC(
+            "MlpPolicy",
+            envs,
+            learning_starts=settings["learning_starts"],
+            train_freq=each_env,
+            gradient_steps=settings["batch_steps"],
+            policy_kwargs={"net_arch": job.hidden},
+            **common,
+        )
+    else:
+        model = library.PPO(
+            "MlpPolicy" if job.hidden else "CnnPolicy",
+            envs,
+            n_steps=each_env,
+            n_epochs=settings["epochs"],
+            gae_lambda=settings["gae_lambda"],
+            ent_coef=settings["entropy_weight"],
+            policy_kwargs={"net_arch": {"pi": job.hidden, "vf": job.hidden}, **network},
+            **common,
+        )
     while True:
-        model.learn(workloads.BATCH_STEPS, reset_num_timesteps=False)
-        if meter.update(model.num_timesteps):
-            break
-    envs.close()
-    meter.report()
+        model.learn(settings["batch_steps"], reset_num_timesteps=False)
+        returns = [episode["r"] for episode in model.ep_info_buffer]
+        workloads.tell(model.num_timesteps, fmean(returns) if len(returns) == 100 else None)
 
 
 if __name__ == "__main__":
-    main()
+    import stable_baselines3
+
+    job = workloads.read_job()
+    torch.set_num_threads(job.threads)
+    train(job, make_envs(job), stable_baselines3)

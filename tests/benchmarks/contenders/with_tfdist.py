@@ -1,38 +1,39 @@
 """tfdist, with its checks, metrics and checkpoints on."""
 
-import tempfile
+from collections import deque
+from statistics import fmean
 
 import workloads
 
 import tfdist
 
-job = workloads.read_job()
-meter = workloads.Meter(job)
 
+class Teller(tfdist.Callback):
+    def __init__(self):
+        self.returns = deque(maxlen=100)
 
-class Timer(tfdist.Callback):
+    def on_episode(self, episode):
+        self.returns.append(episode.total_reward)
+
     def on_update(self, update):
-        return meter.update(update.steps)
+        workloads.tell(update.steps, fmean(self.returns) if len(self.returns) == 100 else None)
 
 
-with tempfile.TemporaryDirectory() as directory:
-    tfdist.train(
-        env=f"workloads:{job['env']}",
-        algorithm={
-            "name": "ppo",
-            "batch_steps": workloads.BATCH_STEPS,
-            "unroll_steps": workloads.BATCH_STEPS // job["envs"],
-            "minibatch_steps": workloads.MINIBATCH_STEPS,
-            "epochs": workloads.EPOCHS,
-            "learning_rate": 3e-4,
-        },
-        model={"hidden": workloads.HIDDEN},
-        steps=10**9,
-        workers=job["workers"],
-        envs_per_worker=job["envs"] // job["workers"],
-        max_policy_lag=job["lag"],
-        evaluation=False,
-        directory=directory,
-        callbacks=[Timer()],
-    )
-meter.report()
+job = workloads.read_job()
+algorithm = {"name": job.algorithm, **job.settings, "unroll_steps": job.settings["batch_steps"] // job.envs}
+if job.algorithm == "ppo":
+    algorithm |= {"normalize_observations": job.normalize, "normalize_rewards": job.normalize}
+else:
+    algorithm["samples_per_insert"] = job.settings["minibatch_steps"]
+options = {"env": f"workloads:{job.env}", "max_policy_lag": job.lag, **getattr(job, "options", {})}
+tfdist.train(
+    algorithm=algorithm,
+    model={"hidden": job.hidden},
+    steps=10**9,
+    workers=job.workers,
+    envs_per_worker=job.envs // job.workers,
+    seed=job.seed,
+    evaluation=False,
+    callbacks=[Teller()],
+    **options,
+)

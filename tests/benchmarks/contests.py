@@ -1,0 +1,149 @@
+"""Each benchmark: its job, the layouts that each contender may choose from, and the targets."""
+
+import os
+from dataclasses import dataclass, field
+
+CORES = len(os.sched_getaffinity(0))
+
+PPO = {"batch_steps": 2048, "minibatch_steps": 512, "epochs": 4, "learning_rate": 3e-4}
+PPO |= {"discount": 0.99, "gae_lambda": 0.95, "entropy_weight": 0.0}
+SAC = {"batch_steps": 64, "minibatch_steps": 256, "learning_rate": 1e-3, "discount": 0.99, "learning_starts": 64}
+JOB = {"algorithm": "ppo", "settings": PPO, "envs": 16, "hidden": [64, 64], "normalize": False}
+JOB |= {"seconds": 10, "warm_up": 3}
+
+
+@dataclass
+class Contest:
+    job: dict
+    layouts: dict
+    """For each entry, its layouts. An entry is a contender's name, and perhaps a remark after a comma."""
+    targets: list = field(default_factory=list)
+    """Each is a figure, an entry, the entry to divide it by (or "best peer"), and the lowest and highest ratio."""
+
+
+def at_least(ratio, figure, entry, other):
+    return figure, entry, other, ratio, float("inf")
+
+
+def at_most(ratio, figure, entry, other):
+    return figure, entry, other, 0, ratio
+
+
+def tfdist(workers, lag, **options):
+    return {"workers": workers, "lag": lag, "options": options}
+
+
+def baselines(subprocesses, threads=1):
+    return {"subprocesses": subprocesses, "threads": threads}
+
+
+def rllib(workers, **more):
+    return {"workers": workers, "threads": 1, **more}
+
+
+def factory(workers, serial=False, batched=False):
+    return {"workers": workers, "serial": serial, "batched": batched}
+
+
+def own(workers=CORES):
+    return {"tfdist, lock-step": [tfdist(workers, 0)], "tfdist": [tfdist(workers, 2)]}
+
+
+def solving(env, solved, **settings):
+    job = {"env": env, "solved": solved, "normalize": True, "settings": PPO | {"learning_rate": 1e-3} | settings}
+    return Contest(job, {"tfdist": [tfdist(CORES, 0)], "sb3": [baselines(False)], "sbx": [baselines(False)]})
+
+
+FAR_SIGHTED = {"batch_steps": 8192, "discount": 0.999, "gae_lambda": 0.98, "entropy_weight": 0.01}
+NATIVE = {"env": "CartPole-v1", "vector_env": True}
+WORKER_COUNTS = (1, 4, 16, 40, 64)
+
+CONTESTS = {
+    "cheap": Contest(
+        {"env": "cheap"},
+        {
+            **own(),
+            "sb3": [baselines(False), baselines(False, CORES), baselines(True)],
+            "sbx": [baselines(False), baselines(True)],
+            "rllib": [rllib(0), rllib(CORES)],
+            "sf": [factory(1, serial=True, batched=True), factory(CORES), factory(CORES, batched=True)],
+        },
+        [at_least(3, "rate", "tfdist", "best peer")],
+    ),
+    "vector": Contest(
+        {"env": "cheap", "envs": 64},
+        {
+            "tfdist": [tfdist(1, 2, **NATIVE), tfdist(CORES, 2, **NATIVE)],
+            "sb3": [baselines(False), baselines(False, CORES)],
+            "sbx": [baselines(False)],
+            "rllib": [rllib(0, native=True), rllib(CORES, native=True)],
+            "sf": [factory(1, serial=True, batched=True), factory(1, batched=True)],
+        },
+        [at_least(4, "rate", "tfdist", "best peer")],
+    ),
+    "busy": Contest(
+        {"env": "busy", "warm_up": 2},
+        {
+            **own(),
+            "nothing": [{"workers": CORES}],
+            "sb3": [baselines(True)],
+            "sbx": [baselines(True)],
+            "rllib": [rllib(CORES)],
+            "sf": [factory(CORES), factory(CORES, batched=True)],
+        },
+        [at_least(0.9, "rate", "tfdist", "nothing")],
+    ),
+    "waiting": Contest(
+        {"env": "waiting", "seconds": 15, "warm_up": 2},
+        {
+            **own(16),
+            "tfdist, threads": [tfdist(CORES, 2, env_threads=True)],
+            "nothing": [{"workers": 16}],
+            "sb3": [baselines(True)],
+            "sbx": [baselines(True)],
+            "rllib": [rllib(16)],
+            "sf": [factory(16)],
+        },
+        [
+            at_least(0.9, "rate", "tfdist", "nothing"),
+            at_least(0.9, "rate", "tfdist, threads", "nothing"),
+            at_most(1 / 3, "start", "tfdist", "rllib"),
+            at_most(1 / 2, "memory", "tfdist", "rllib"),
+        ],
+    ),
+    "sac": Contest(  # one gradient step for each env step, so the rate is that of both
+        {"env": "pendulum", "algorithm": "sac", "settings": SAC, "envs": 4, "hidden": [256, 256]},
+        {"tfdist": [tfdist(1, 1)], "sb3": [baselines(False), baselines(False, CORES)], "sbx": [baselines(False)]},
+        [at_least(1.2, "rate", "tfdist", "sbx")],
+    ),
+    "pixels": Contest(
+        {"env": "pong", "hidden": [], "warm_up": 1},
+        {**own(), "sb3": [baselines(False, CORES), baselines(True, CORES)]},
+        [at_least(1, "rate", "tfdist", "sb3")],
+    ),
+    "cartpole": solving("cheap", 475, minibatch_steps=256, epochs=10),
+    "lander": solving("lander", 200, minibatch_steps=256, epochs=8, **FAR_SIGHTED),
+    "workers": Contest(
+        {"env": "waiting", "seconds": 15},
+        {
+            **{f"tfdist, {count}": [tfdist(count, 2) | {"envs": count}] for count in WORKER_COUNTS},
+            "nothing": [{"workers": 64}],
+        },
+        [
+            *(at_least(0.85 * count, "rate", f"tfdist, {count}", "tfdist, 1") for count in WORKER_COUNTS[1:]),
+            *(at_most(10, figure, "tfdist, 40", "tfdist, 4") for figure in ("start", "memory")),
+        ],
+    ),
+    "tenfold": Contest(  # the wider network has ten times the weights
+        {"env": "cheap", "steps": 50_000, "hidden": [256, 256]} | tfdist(CORES, 0),
+        {"tfdist": [{}], "tfdist, steps": [{"steps": 500_000}], "tfdist, model": [{"hidden": [816, 816]}]},
+        [
+            *(
+                at_most(10, figure, f"tfdist, {what}", "tfdist")
+                for what in ("steps", "model")
+                for figure in ("total", "memory")
+            ),
+            at_least(0.1, "rate", "tfdist, model", "tfdist"),
+        ],
+    ),
+}

@@ -1,0 +1,80 @@
+"""Compiles an algorithm's update whole."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfdist.errors import ConfigError
+from tfdist.experience import Experience
+from tfdist.policy.tracing import has_convolutions
+from tfdist.quiet import muffled
+
+
+def on_cpu() -> bool:
+    return not tf.config.list_logical_devices("GPU")
+
+
+class Compiled:
+    """Arguments may be arrays, numbers, nests of them, or `Experience`.
+
+    XLA round a loop of dense updates is several times quicker than a plain graph, but on a CPU it is many times
+    slower for convolutions.
+    """
+
+    def __init__(self, function: Callable[..., Any], xla: bool | None) -> None:
+        self._function, self._xla = function, xla
+        self._concrete: Any = None
+
+    def __call__(self, *arguments: Any) -> Any:
+        tensors = _tensors(arguments)
+        if self._concrete is None and (outputs := self._compile(arguments, tensors)):
+            return outputs[0]
+        return self._concrete(*tensors)
+
+    def warm_up(self, *arguments: Any) -> None:
+        """Compiles for arguments like these, and leaves every variable as it was."""
+        self._compile(arguments, _tensors(arguments), undo=True)
+
+    def _compile(self, arguments: tuple[Any, ...], tensors: list[Any], undo: bool = False) -> list[Any]:
+        """XLA compiles only by running, so this returns the outputs in a list if it has run."""
+        self._concrete = graph = self._trace(arguments, tensors)
+        if self._xla is False or (self._xla is None and on_cpu() and has_convolutions(graph.graph.as_graph_def())):
+            return []
+        jitted = tf.function(lambda *tensors: graph(*tensors), autograph=False, jit_compile=True)
+        before = [(variable, variable.numpy()) for variable in graph.variables if undo]
+        with muffled():
+            try:
+                concrete = jitted.get_concrete_function(*tensors)
+                outputs = concrete(*tensors)
+            except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
+                if self._xla:  # compiling failed, so no variable has changed
+                    raise ConfigError(f"xla: XLA cannot compile this model; unset xla.\n{error.message}") from None
+                return []
+        for variable, value in before:
+            variable.assign(value)
+        self._concrete = concrete
+        return [outputs]
+
+    def _trace(self, arguments: tuple[Any, ...], tensors: list[Any]) -> Any:
+        nest = _as_nest(arguments)
+
+        def call(*inputs: Any) -> Any:
+            remaining = iter(inputs)
+            rebuilt = tf.nest.map_structure(lambda value: None if value is None else next(remaining), nest)
+            pairs = zip(rebuilt, arguments, strict=True)
+            return self._function(*(Experience(**new) if isinstance(old, Experience) else new for new, old in pairs))
+
+        return tf.function(call, autograph=False).get_concrete_function(*tensors)
+
+
+def _as_nest(arguments: tuple[Any, ...]) -> list[Any]:
+    return [vars(argument) if isinstance(argument, Experience) else argument for argument in arguments]
+
+
+def _tensors(arguments: tuple[Any, ...]) -> list[Any]:
+    values = (value for value in tf.nest.flatten(_as_nest(arguments)) if value is not None)
+    return [tf.constant(np.float32(value) if isinstance(value, float) else value) for value in values]
