@@ -9,7 +9,7 @@ PPO = {"batch_steps": 2048, "minibatch_steps": 512, "epochs": 4, "learning_rate"
 PPO |= {"discount": 0.99, "gae_lambda": 0.95, "entropy_weight": 0.0}
 SAC = {"batch_steps": 64, "minibatch_steps": 256, "learning_rate": 1e-3, "discount": 0.99, "learning_starts": 64}
 JOB = {"algorithm": "ppo", "settings": PPO, "envs": 16, "hidden": [64, 64], "normalize": False}
-JOB |= {"seconds": 10, "warm_up": 3}
+JOB |= {"seconds": 6, "warm_up": 2}
 
 
 @dataclass
@@ -29,8 +29,9 @@ def at_most(ratio, figure, entry, other):
     return figure, entry, other, 0, ratio
 
 
-def tfdist(workers, lag, **options):
-    return {"workers": workers, "lag": lag, "options": options}
+def tfdist(workers, lag, threads=0, **options):
+    """The warm-up outlasts the batches that the workers can sample ahead. With 0 threads, TensorFlow chooses."""
+    return {"workers": workers, "lag": lag, "threads": threads, "options": options, "warm_up": lag + 2}
 
 
 def baselines(subprocesses, threads=1):
@@ -42,11 +43,16 @@ def rllib(workers, **more):
 
 
 def factory(workers, serial=False, batched=False):
-    return {"workers": workers, "serial": serial, "batched": batched}
+    return {"workers": workers, "serial": serial, "batched": batched, "warm_up": 3}
 
 
-def own(workers=CORES):
+def both_ways(workers):
     return {"tfdist, lock-step": [tfdist(workers, 0)], "tfdist": [tfdist(workers, 2)]}
+
+
+def one_env_each(workers):
+    """More workers make shorter unrolls, so the same delay is more versions. A few never get ahead of the learner."""
+    return tfdist(workers, 2 if workers <= 16 else 4) | {"envs": workers} | ({"warm_up": 1} if workers < 4 else {})
 
 
 def solving(env, solved, **settings):
@@ -56,24 +62,25 @@ def solving(env, solved, **settings):
 
 FAR_SIGHTED = {"batch_steps": 8192, "discount": 0.999, "gae_lambda": 0.98, "entropy_weight": 0.01}
 NATIVE = {"env": "CartPole-v1", "vector_env": True}
-WORKER_COUNTS = (1, 4, 16, 40, 64)
+WORKER_COUNTS = (1, 4, 16, 32, 40, 64)
 
 CONTESTS = {
     "cheap": Contest(
         {"env": "cheap"},
         {
-            **own(),
-            "sb3": [baselines(False), baselines(False, CORES), baselines(True)],
-            "sbx": [baselines(False), baselines(True)],
+            "tfdist, lock-step": [tfdist(CORES, 0)],
+            "tfdist": [tfdist(CORES, 2), tfdist(CORES, 2, threads=1)],
+            "sb3": [baselines(False), baselines(False, CORES)],  # in subprocesses, both are half as quick
+            "sbx": [baselines(False)],
             "rllib": [rllib(0), rllib(CORES)],
-            "sf": [factory(1, serial=True, batched=True), factory(CORES), factory(CORES, batched=True)],
+            "sf": [factory(1, serial=True, batched=True), factory(CORES)],
         },
         [at_least(3, "rate", "tfdist", "best peer")],
     ),
     "vector": Contest(
         {"env": "cheap", "envs": 64},
         {
-            "tfdist": [tfdist(1, 2, **NATIVE), tfdist(CORES, 2, **NATIVE)],
+            "tfdist": [tfdist(1, 2, **NATIVE), tfdist(1, 2, threads=1, **NATIVE)],
             "sb3": [baselines(False), baselines(False, CORES)],
             "sbx": [baselines(False)],
             "rllib": [rllib(0, native=True), rllib(CORES, native=True)],
@@ -82,21 +89,21 @@ CONTESTS = {
         [at_least(4, "rate", "tfdist", "best peer")],
     ),
     "busy": Contest(
-        {"env": "busy", "warm_up": 2},
+        {"env": "busy", "warm_up": 1},
         {
-            **own(),
+            **both_ways(CORES),
             "nothing": [{"workers": CORES}],
             "sb3": [baselines(True)],
             "sbx": [baselines(True)],
             "rllib": [rllib(CORES)],
             "sf": [factory(CORES), factory(CORES, batched=True)],
         },
-        [at_least(0.9, "rate", "tfdist", "nothing")],
+        [at_least(0.9, "rate", entry, "nothing") for entry in both_ways(CORES)],
     ),
     "waiting": Contest(
-        {"env": "waiting", "seconds": 15, "warm_up": 2},
+        {"env": "waiting", "seconds": 12, "warm_up": 1},
         {
-            **own(16),
+            **both_ways(16),
             "tfdist, threads": [tfdist(CORES, 2, env_threads=True)],
             "nothing": [{"workers": 16}],
             "sb3": [baselines(True)],
@@ -118,25 +125,22 @@ CONTESTS = {
     ),
     "pixels": Contest(
         {"env": "pong", "hidden": [], "warm_up": 1},
-        {**own(), "sb3": [baselines(False, CORES), baselines(True, CORES)]},
+        {"tfdist": [tfdist(CORES, 0) | {"warm_up": 1}], "sb3": [baselines(False, CORES), baselines(True, CORES)]},
         [at_least(1, "rate", "tfdist", "sb3")],
     ),
     "cartpole": solving("cheap", 475, minibatch_steps=256, epochs=10),
     "lander": solving("lander", 200, minibatch_steps=256, epochs=8, **FAR_SIGHTED),
     "workers": Contest(
-        {"env": "waiting", "seconds": 15},
-        {
-            **{f"tfdist, {count}": [tfdist(count, 2) | {"envs": count}] for count in WORKER_COUNTS},
-            "nothing": [{"workers": 64}],
-        },
+        {"env": "waiting", "seconds": 12, "warm_up": 1},
+        {**{f"tfdist, {count}": [one_env_each(count)] for count in WORKER_COUNTS}, "nothing": [{"workers": 64}]},
         [
             *(at_least(0.85 * count, "rate", f"tfdist, {count}", "tfdist, 1") for count in WORKER_COUNTS[1:]),
             *(at_most(10, figure, "tfdist, 40", "tfdist, 4") for figure in ("start", "memory")),
         ],
     ),
     "tenfold": Contest(  # the wider network has ten times the weights
-        {"env": "cheap", "steps": 50_000, "hidden": [256, 256]} | tfdist(CORES, 0),
-        {"tfdist": [{}], "tfdist, steps": [{"steps": 500_000}], "tfdist, model": [{"hidden": [816, 816]}]},
+        {"env": "cheap", "steps": 20_480, "hidden": [256, 256]} | tfdist(CORES, 0),
+        {"tfdist": [{}], "tfdist, steps": [{"steps": 204_800}], "tfdist, model": [{"hidden": [816, 816]}]},
         [
             *(
                 at_most(10, figure, f"tfdist, {what}", "tfdist")

@@ -39,7 +39,7 @@ def best_layout(results, entry, job, layouts):
     """Chosen by one short run of each, which does not count towards the result."""
     if len(layouts) == 1:
         return layouts[0]
-    rates = [results.of(entry, job | layout | {"seconds": 5, "seed": 99})["rate"] for layout in layouts]
+    rates = [results.of(entry, job | layout | {"seconds": 4, "seed": 99})["rate"] for layout in layouts]
     for layout, rate in zip(layouts, rates, strict=True):
         print(f"  heat: {entry:20}{rate:10,.0f}/s  {layout}", flush=True)
     return layouts[rates.index(max(rates))]
@@ -100,7 +100,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("contests", nargs="*", default=list(CONTESTS), help=", ".join(CONTESTS))
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--output", type=Path, help="keep each run here; the same file again goes on from there")
+    parser.add_argument(
+        "--output",
+        type=Path,
+        help="keep each run here; the same file again goes on from there, so delete it after a change",
+    )
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
     if arguments.repeats < 1 or set(arguments.contests) - set(CONTESTS):

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import random
+import threading
 import time
 from pathlib import Path
 
@@ -187,6 +188,30 @@ class Drowsy(Match):
     def step(self, action):
         time.sleep(0.002)
         return super().step(action)
+
+
+class Homebound(Puppet):
+    """Fails unless it is used in the thread that made it. Env 0 waits for as long as the file `gate` exists."""
+
+    def __init__(self, folder, env_index):
+        super().__init__(folder, env_index)
+        self.thread = threading.get_ident()
+
+    def step(self, action):
+        assert threading.get_ident() == self.thread
+        while self.index == 0 and (self.folder / "gate").exists():
+            time.sleep(0.01)
+        if self._told("sleep"):
+            self.wait_for_a_reply_that_never_comes()
+        time.sleep(0.01)
+        return super().step(action)
+
+    def wait_for_a_reply_that_never_comes(self):
+        time.sleep(10_000)
+
+    def close(self):
+        if threading.get_ident() == self.thread:
+            (self.folder / f"closed-{self.index}").touch()
 
 
 class Unmasked(Steady):

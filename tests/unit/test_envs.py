@@ -22,6 +22,7 @@ GOOD = (np.zeros(2, np.float32), 0.0, False, False, {})
         ((np.zeros(2), None, False, False, {}), "reward"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:overflow")
 def test_a_value_that_is_not_finite_names_the_env_the_step_and_the_field(bad, field):
     envs = [toys.Scripted(LINE, GOOD[0], [GOOD] * 3), toys.Scripted(LINE, GOOD[0], [GOOD, GOOD, bad])]
     with pytest.raises(tfdist.EnvError, match=f"env 1 .* at step 3 .*: {field} is not finite"):

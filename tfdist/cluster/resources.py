@@ -35,8 +35,12 @@ def free_memory() -> int | None:
 
 def seconds_blocked() -> float:
     """A clock that runs while this thread waits for anything but a core. Only Linux can leave that wait out."""
-    queued = _words(ROOT / "proc/thread-self/schedstat")[1:2]
-    return time.monotonic() - time.thread_time() - sum(map(int, queued)) / 1e9
+    try:
+        with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
+            queued = int(file.read(100).split()[1]) / 1e9
+    except (OSError, IndexError):
+        queued = 0.0
+    return time.monotonic() - time.thread_time() - queued
 
 
 def allow_open_files(count: int) -> None:

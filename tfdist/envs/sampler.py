@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -13,7 +14,6 @@ import numpy as np
 
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.pool import EnvPool, Row, SerialPool
-from tfdist.envs.spaces import all_finite
 from tfdist.envs.unrolls import PER_STEP, Unrolls
 from tfdist.envs.vector import VectorPool
 from tfdist.envs.watchdog import Watchdog
@@ -141,7 +141,7 @@ class Sampler:
             state = self._step(record, t, moving, state, noise[t], row, sample, restart=True)
             if state is not None:
                 state[~real[t]] = 0
-            if t >= steps - 1 and real.sum(0).min() >= steps:
+            if t >= steps - 1 and real[: t + 1].sum(0).min() >= steps:
                 break
         real[t + 1 :] = False
         for array, current in zip(record.frames, pool.frame, strict=True):
@@ -205,7 +205,7 @@ class Sampler:
         """Fills row `t` of `record`, and returns the next recurrent state."""
         pool, start = self._pool, time.perf_counter()
         decisions = self._behaviour.act(pool.frame, state, noise)
-        if not all_finite(decisions.log_probs):
+        if not math.isfinite(sum(decisions.log_probs.tolist())):
             env = pool.env_indices[int(np.argmin(np.isfinite(decisions.log_probs)))]
             raise TfdistError(
                 f"the policy's output for env {env} is NaN or infinite, though its observation and weights are not. "

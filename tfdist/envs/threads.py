@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 from tfdist.envs.watchdog import Watchdog
@@ -12,6 +12,7 @@ from tfdist.envs.watchdog import Watchdog
 T = TypeVar("T")
 
 _LOOK_SECONDS = 0.2
+_CLOSING_SECONDS = 1.5
 
 
 class MainThread:
@@ -21,8 +22,8 @@ class MainThread:
     def run(self, calls: Sequence[Callable[[], T]]) -> list[T]:
         return [call() for call in calls]
 
-    def close(self) -> None:
-        pass
+    def close(self, calls: Sequence[Callable[[], None]]) -> None:
+        self.run(calls)
 
 
 class _Timer(Watchdog):
@@ -45,7 +46,12 @@ class EnvThreads:
 
     def run(self, calls: Sequence[Callable[[], T]]) -> list[T]:
         """Runs each call in its thread. The first error is raised at once, and the other calls go on."""
-        futures = [thread.submit(call) for thread, call in zip(self._threads, calls, strict=True)]
+        return self._watch(self._submit(calls))
+
+    def _submit(self, calls: Sequence[Callable[[], T]]) -> list[Future[T]]:
+        return [thread.submit(call) for thread, call in zip(self._threads, calls, strict=True)]
+
+    def _watch(self, futures: Sequence[Future[T]]) -> list[T]:
         try:
             while True:
                 self._watchdog.pet()  # so it fires by itself if an env keeps the GIL
@@ -60,6 +66,13 @@ class EnvThreads:
         finally:
             self._watchdog.rest()
 
-    def close(self) -> None:
+    def close(self, calls: Sequence[Callable[[], None]]) -> None:
+        """Runs a last call in each thread; or here, if it is deep in a step, since a licence must not leak."""
+        futures = self._submit(calls)
+        wait(futures, _CLOSING_SECONDS)
+        for future, call in zip(futures, calls, strict=True):
+            if future.cancel():
+                call()
+        self._watch([future for future in futures if not future.cancelled()])
         for thread in self._threads:
             thread.shutdown(wait=False)

@@ -50,7 +50,7 @@ def evaluate(
             )
         runner = Runner(checkpoint.program, pool.size)
         runner.load(checkpoint.snapshot)
-        options = {"max_steps": about.get("max_episode_steps"), "deterministic": deterministic}
+        options: Any = {"max_steps": about.get("max_episode_steps"), "deterministic": deterministic}
         with filming(pool, video) if video else contextlib.nullcontext(lambda _: None) as on_step:
             sample = play(pool, runner, episodes, [seed], on_step=on_step, **options)
     return {**scores(sample.episodes, sample.capped_episodes), "policy_version": checkpoint.snapshot.version}

@@ -158,10 +158,12 @@ class Coordinator:
             raise
         with self._changed:
             if lane.job is job:  # or a retry, or the end of its lease, came first
-                self._dispatch.complete(lane, delivery)
-                member.seat.failures = 0
+                if self._dispatch.complete(lane, delivery):
+                    self._changed.notify_all()
+                lane.has_delivered = True
+                if all(other.has_delivered or not other.job for other in member.lanes):  # one may hang each time
+                    member.seat.failures = 0
                 member.count(time.monotonic(), delivery.steps)
-                self._changed.notify_all()
 
     def progress(self, request: Any) -> Any:
         with self._changed:

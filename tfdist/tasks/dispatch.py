@@ -118,13 +118,15 @@ class Dispatch:
             pb.Assignment(id=next(self._ids), policy_version=due.snapshot.version, evaluation=work), due, Pass(())
         )
 
-    def complete(self, lane: Lane, delivery: Delivery) -> None:
+    def complete(self, lane: Lane, delivery: Delivery) -> bool:
+        """Returns whether the learner has something to take."""
         job, lane.job, lane.progress = lane.job, None, 0
         if isinstance(job.source, Due):
             self._evaluating = False
             self.evaluated.append((self.evaluations.popleft(), delivery))
-        else:
-            job.source.complete(job.work, delivery)
+            return True
+        job.source.complete(job.work, delivery)
+        return bool(job.source.has_batch)
 
     def release(self, member: Member) -> int:
         """Takes back a lost member's work, and returns how many steps it may have sampled for it."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
+from operator import sub
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,11 @@ from tfdist.tasks.snapshot_reader import SnapshotReader
 from tfdist.wire.reports import write_report
 
 
+def _idle_clocks() -> tuple[float, float]:
+    """This thread's and the process's. A thread that is blocked while its process computes waits for the GIL."""
+    return seconds_blocked(), time.monotonic() - time.process_time()
+
+
 class Lane:
     def __init__(
         self, pool: EnvPool, runner: Runner, link: Link, reader: SnapshotReader, generator: np.random.Generator
@@ -32,6 +39,7 @@ class Lane:
         self._link.work(self._sample, self._pool.warnings)
 
     def evaluate(self, snapshot: Snapshot, work: Any, share: tuple[int, int]) -> Sample:
+        self._link.begin()
         self._runner.load(snapshot)
         options = {"max_steps": work.max_steps, "deterministic": work.deterministic, "on_step": self._stepped}
         return play(self._pool, self._runner, work.episodes, list(work.seed), share=share, **options)
@@ -43,13 +51,13 @@ class Lane:
         if self._runner.version < assignment.policy_version:
             self._snapshot = self._reader.read(assignment, self._link)
             self._runner.load(self._snapshot)
-        envs, blocked = list(assignment.envs), seconds_blocked()
+        envs, before = list(assignment.envs), _idle_clocks()
         if assignment.unroll_steps:
             sample = self._sampler.unrolls(envs, assignment.unroll_steps)
         else:
             options = [tagged.loads(text) for text in assignment.episodes.reset_options]
             sample = self._sampler.episodes(envs, seeds=[None] * len(envs), options=options)
-        sample.waiting_seconds = min(max(seconds_blocked() - blocked, 0.0), sample.env_seconds)
+        sample.waiting_seconds = max(min(*map(sub, _idle_clocks(), before), sample.env_seconds), 0.0)
         outputs = self._compute(assignment, sample) if assignment.HasField("function") else None
         return write_report(sample, self._runner.version, outputs)
 

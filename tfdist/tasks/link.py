@@ -89,12 +89,16 @@ class Link:
         while True:
             report.member, report.lane, report.function_id = self.welcome.member, self._lane, self.function_id
             assignment = self._client.insist("Report", report)
-            self._steps, self._next_progress = 0, time.monotonic() + _PROGRESS_SECONDS
+            self.begin()
             report = do(assignment) if assignment.id else pb.ReportRequest()
             report.assignment = assignment.id
 
     def idle(self, warnings: Sequence[str] = ()) -> None:
         self.work(lambda _: pb.ReportRequest(), warnings)
+
+    def begin(self) -> None:
+        """Counts steps from 0 again."""
+        self._steps, self._next_progress = 0, time.monotonic() + _PROGRESS_SECONDS
 
     def stepped(self, steps: int, before_call: Callable[[], None]) -> None:
         self._steps += steps

@@ -99,6 +99,7 @@ class Membership:
     def _seat_for(self, request: Any, host: str) -> Seat:
         name, job = request.name, request.job
         known, problem = self.roster.seats.get(name), None
+        lanes = self._placement.envs_per_worker if self._config.env_threads and job == "worker" else 1
         if job == ("worker" if self.live else "agent"):
             problem = "this run learns from live agents" if self.live else "this run has an env, so it takes no agents"
         elif (
@@ -113,7 +114,7 @@ class Membership:
             problem = "the chief's cluster does not list it; add it to cluster.ps"
         elif host != LOCAL and self._env_texts.get(job, "") is None:
             problem = "the env is a Python object, which other hosts cannot import; name it as module:callable"
-        elif self.roster.lanes >= MAX_LANES and not self.roster.holder(name):
+        elif self.roster.lanes + lanes > MAX_LANES and not self.roster.holder(name):
             problem = f"the run has reached its limit of {MAX_LANES} tasks, counting each env thread as one"
         if problem:
             self.console.warn(f"refused {name:.200} on {request.host.name:.100}: {problem}.")

@@ -54,6 +54,10 @@ class Round:
     def has_work(self) -> bool:
         return bool(self._hands)
 
+    @property
+    def has_batch(self) -> bool:
+        return self._missing <= 0
+
     def deal(self, envs: Mapping[Hashable, int], rotation: Rotation) -> None:
         """Gives the loose tickets to the workers in `envs`, which says how many envs each has."""
         most = max(envs.values(), default=0)
@@ -92,9 +96,7 @@ class Round:
 
     def take(self) -> list[tuple[Pass, Delivery]] | None:
         """Everything, in the order of the tickets, once it is all in."""
-        if self._missing > 0:
-            return None
-        return sorted(self._done, key=lambda done: min(done[0].tickets))
+        return sorted(self._done, key=lambda done: min(done[0].tickets)) if self.has_batch else None
 
 
 @dataclass(eq=False)
@@ -121,7 +123,7 @@ class Stream:
         promised = self._queued + self._in_flight
         has_room = promised < self.size * self.lag and not (self.each_report and self._queued)  # or it goes stale
         # While the learner waits, a slow worker's promise must not keep a quick one idle.
-        is_wanted = has_room or (self.starved and not self._has_batch())
+        is_wanted = has_room or (self.starved and not self.has_batch)
         return is_wanted and (promised - self.size) * self.unroll_bytes < MAX_QUEUED_BYTES
 
     def start(self, envs: int, first: int) -> Pass | None:
@@ -140,7 +142,8 @@ class Stream:
     def release(self, work: Pass) -> None:
         self._in_flight -= len(work.envs)
 
-    def _has_batch(self) -> bool:
+    @property
+    def has_batch(self) -> bool:
         return self._queued >= (1 if self.each_report else self.size)
 
     @property
@@ -150,7 +153,7 @@ class Stream:
     def take(self, version: int) -> list[Delivery] | None:
         """The next batch, after whatever was dropped as too old for `version`."""
         self._drop_older_than(version - self.lag)
-        self.starved = not self._has_batch()
+        self.starved = not self.has_batch
         if self.starved:
             return None
         taken, self._dropped, missing = self._dropped, [], 1 if self.each_report else self.size

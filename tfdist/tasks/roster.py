@@ -45,6 +45,7 @@ class Lane:
     progress: int = 0
     """Steps of its job so far."""
     next_env: int = 0
+    has_delivered: bool = False
 
 
 @dataclass(eq=False)

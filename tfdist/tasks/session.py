@@ -114,7 +114,9 @@ class Session:
             if activity == "sampling" and (meanwhile := self.meanwhile):
                 self.meanwhile = None
                 with self.interrupts.deferred():
+                    self._half_updated = True
                     meanwhile()
+                    self._half_updated = False
             while True:
                 self._take_evaluations()
                 if (found := self._coordinator.poll(look, 0.1)) is not None:

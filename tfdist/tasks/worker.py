@@ -9,6 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from tfdist.cluster.resources import allow_open_files
 from tfdist.config.schema import split_address
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.pool import EnvPool, refuse_unlike
@@ -44,6 +45,7 @@ class Worker:
         welcome = self._link.welcome
         if not (count := len(welcome.env_indices)):
             self._link.idle()
+        allow_open_files(1024 + 4 * count)
         generator = np.random.default_rng(list(welcome.seed))
         seed_globals(generator)
         parts = [slice(env, env + 1) for env in range(count)] if welcome.env_threads else [slice(0, count)]
@@ -98,8 +100,7 @@ class Worker:
         return write_report(join_shares(self._threads.run(calls)), snapshot.version)
 
     def close(self) -> None:
-        self._threads.run([partial(self._close_pool, lane) for lane in range(len(self._pools))])
-        self._threads.close()
+        self._threads.close([partial(self._close_pool, lane) for lane in range(len(self._pools))])
         self._threads, self._pools, self._pools_key = MainThread(Watchdog()), [None], None
 
     def _close_pool(self, lane: int) -> None:

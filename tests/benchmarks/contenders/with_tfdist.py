@@ -1,5 +1,6 @@
 """tfdist, with its checks, metrics and checkpoints on."""
 
+import os
 from collections import deque
 from statistics import fmean
 
@@ -20,12 +21,19 @@ class Teller(tfdist.Callback):
 
 
 job = workloads.read_job()
-algorithm = {"name": job.algorithm, **job.settings, "unroll_steps": job.settings["batch_steps"] // job.envs}
+if job.threads:
+    os.environ["TF_NUM_INTRAOP_THREADS"] = str(job.threads)
+fewest = 16 if job.algorithm == "ppo" else 1  # unrolls in a batch
+algorithm = {
+    "name": job.algorithm,
+    **job.settings,
+    "unroll_steps": job.settings["batch_steps"] // max(job.envs, fewest),
+}
 if job.algorithm == "ppo":
     algorithm |= {"normalize_observations": job.normalize, "normalize_rewards": job.normalize}
 else:
     algorithm["samples_per_insert"] = job.settings["minibatch_steps"]
-options = {"env": f"workloads:{job.env}", "max_policy_lag": job.lag, **getattr(job, "options", {})}
+options = {"env": f"workloads:{job.env}", "max_policy_lag": job.lag, **job.options}
 tfdist.train(
     algorithm=algorithm,
     model={"hidden": job.hidden},
