@@ -6,7 +6,7 @@ algorithm:
   samples_per_insert: 12
   n_steps: 16
   discount: 0.995
-  target_steps: 512
+  target_every_steps: 512
   epsilon: {start: 1, end: 0.02, fraction: 0.15}
 model: {hidden: [128, 128]}
 steps: 100_000

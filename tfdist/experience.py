@@ -110,7 +110,7 @@ class Episode:
     """A training episode that has ended."""
 
     total_reward: float
-    steps: int
+    length: int
     env_index: int
 
 

@@ -9,10 +9,13 @@ from tfdist.config.loading import load_config
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.sampler import Decisions, Sampler, open_pool, play
 from tfdist.envs.watchdog import Watchdog
-from tfdist.policy.engines import Runner
+from tfdist.policy.engines import Runner, litert_is_installed
 from tfdist.policy.policy import Policy
 from tfdist.quiet import import_tensorflow
 from tfdist.tasks.training import build_algorithm
+
+SMALL_ENGINE = "litert" if litert_is_installed() else "tensorflow"
+"""What workers act through for a small network."""
 
 
 def pool_of(env, count=1, **settings):
@@ -40,13 +43,15 @@ def unroll(env, steps, count=1, **settings):
 
 
 class Alone:
-    def __init__(self, env, **settings):
+    def __init__(self, env, config=None, **settings):
         import_tensorflow()
         from tfdist.policy.network import Blueprint
         from tfdist.policy.tracing import trace_policy
 
         # Compiling and converting take seconds, which runs this short would not win back.
-        self.config = config = load_config({"env": env, "xla": False, "inference": "tensorflow"}, keywords=settings)
+        self.config = config = load_config(
+            config, keywords={"env": env, "xla": False, "inference": "tensorflow", **settings}
+        )
         count, factory = config.algorithm.unrolls, EnvFactory.for_training(config).resolved()
         self.pool = open_pool(factory, range(count), range(count), Watchdog())
         self.algorithm = build_algorithm(config, Blueprint.of(config, self.pool.spaces))

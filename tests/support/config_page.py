@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 
 from tfdist.config import algorithms, schema
-from tfdist.config.loading import SECTIONS, plain
+from tfdist.config.loading import SECTIONS
 from tfdist.config.values import Schedule, Section
+from tfdist.config.writing import plain
 
 PAGE = Path(__file__).resolve().parents[2] / "docs/config.md"
 MARK = "<!-- The rest is written by tests/support/config_page.py. -->\n"

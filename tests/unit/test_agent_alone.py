@@ -5,15 +5,16 @@ import dataclasses
 import numpy as np
 import pytest
 import toys
-from alone import Alone
+from alone import SMALL_ENGINE, Alone
 from gymnasium.spaces import Box, Discrete
-from processes import free_address
+from processes import free_address, wait_until
 
 import tfdist
 from tfdist.cli import main
 from tfdist.live.serving import Serving
 from tfdist.policy.snapshot import Snapshot
 from tfdist.run.checkpoints import Checkpoint
+from tfdist.tasks.training import with_training_defaults
 
 SPACES = {"observation_space": Box(-1, 1, (2,)), "action_space": Discrete(3, start=5)}
 GOOD = np.zeros(2, np.float32)
@@ -61,7 +62,10 @@ def test_a_malformed_observation_or_an_unknown_id_fails_that_call_alone():
 @pytest.fixture(scope="module")
 def trained():
     return Alone(
-        toys.Recall, algorithm={"batch_steps": 4, "unroll_steps": 4}, model={"activation": "relu"}, inference="litert"
+        toys.Recall,
+        algorithm={"batch_steps": 4, "unroll_steps": 4},
+        model={"activation": "relu"},
+        inference=SMALL_ENGINE,
     )
 
 
@@ -112,3 +116,25 @@ def test_a_policy_that_takes_masks_can_be_scored_in_an_env_that_has_none(trained
     Checkpoint(trained.program, trained.snapshot(), {}).write(tmp_path / "policy.zip")
     assert main(["evaluate", str(tmp_path / "policy.zip"), "--env", "toys:Unmasked"]) == 0
     assert "mean_return 4," in capsys.readouterr().out
+
+
+def test_an_action_has_one_type_whether_the_fallback_or_the_policy_chose_it(trained, tmp_path):
+    Checkpoint(trained.program, trained.snapshot(), {}).write(tmp_path / "policy.zip")
+    spaces = {"observation_space": toys.Recall.observation_space, "action_space": toys.Recall.action_space}
+    for options in ({"cache": tmp_path / "policy.zip"}, {"fallback": lambda _: np.uint8(1)}, {}):
+        with tfdist.Agent(free_address(), **spaces, **options) as agent:
+            assert type(agent.act(GOOD).action) is int
+
+
+def test_an_agent_that_never_reaches_its_trainer_says_so(monkeypatch, caplog):
+    monkeypatch.setattr("tfdist.live.courier._FIRST_CONTACT_SECONDS", 0.1)
+    with tfdist.Agent(address := free_address(), **SPACES) as agent:
+        assert f"{address} did not answer" in wait_until(lambda: agent.stats()["error"], "a complaint", 20)
+    assert caplog.text.count("check its address") == 1
+
+
+def test_live_dqn_explores_gently_unless_told():
+    def first_epsilon(**settings):
+        return with_training_defaults(tfdist.Config(**SPACES, algorithm={"name": "dqn", **settings})).algorithm.epsilon
+
+    assert (first_epsilon().start, first_epsilon(epsilon=0.5).start) == (0.05, 0.5)

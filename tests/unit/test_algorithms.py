@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 import toys
-from alone import Alone
+from alone import SMALL_ENGINE, Alone
 from gymnasium.spaces import Box
 
 import tfdist
@@ -18,7 +18,7 @@ CASES = {
     "impala": (toys.Match, {**SIZES, "name": "impala"}),
     "appo": (toys.Match, {**SIZES, "name": "impala", "clip": 0.3}),
     "a2c": (toys.Match, {**SIZES, "name": "a2c"}),
-    "dqn": (toys.Match, {**REPLAY, "name": "dqn", "target_steps": 128, "priority_exponent": 0.6, "epsilon": 0.5}),
+    "dqn": (toys.Match, {**REPLAY, "name": "dqn", "target_every_steps": 128, "priority_exponent": 0.6, "epsilon": 0.5}),
     "sac": (toys.Push, {**REPLAY, "name": "sac", "learning_rate": 0.01, "initial_temperature": 0.05, "tau": 0.1}),
     "own": (toys.Match, {**SIZES, "name": "own_algorithm:Reinforce"}),
 }
@@ -84,7 +84,7 @@ def test_the_sac_critics_of_an_image_env_are_not_linear_in_the_action():
 
 
 def test_dqn_values_a_time_limit_as_endless_and_uses_the_target_network_without_disturbing_the_online_one():
-    settings = {**REPLAY, "name": "dqn", "target_steps": 64, "learning_rate": 0.02, "n_steps": 2, "epsilon": 1}
+    settings = {**REPLAY, "name": "dqn", "target_every_steps": 64, "learning_rate": 0.02, "n_steps": 2, "epsilon": 1}
     run = Alone(lambda: toys.Steady(3, "truncated", visible=False), algorithm=settings, model={"hidden": [8]}, xla=True)
     probe = np.zeros((1, 1), np.float32)
     first = run.network.q_values(probe).numpy()
@@ -98,7 +98,7 @@ def test_dqn_values_a_time_limit_as_endless_and_uses_the_target_network_without_
 
 def test_dqn_explores_only_legal_actions_and_each_env_by_its_own_epsilon():
     settings = {"name": "dqn", "batch_steps": 6000, "unroll_steps": 2000, "epsilon": 0.6, "epsilon_spread": 2}
-    run = Alone(toys.Recall, algorithm=settings, model={"hidden": [4]}, inference="litert")
+    run = Alone(toys.Recall, algorithm=settings, model={"hidden": [4]}, inference=SMALL_ENGINE)
     batch = run.batch()  # the env asserts that each action is legal
     greedy = np.where(batch.action_masks, run.network.q_values(batch.observations), -np.inf).argmax(-1)
     epsilons, legal = 0.6 ** np.array([1, 2, 3]), batch.action_masks.sum(-1)

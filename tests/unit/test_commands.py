@@ -38,6 +38,8 @@ def test_check_lists_every_problem_with_the_envs_and_the_model(capsys, tmp_path)
         (["task", "env=X"], "--job"),
         (["task", "--job", "worker"], "cluster.chief"),
         (["worker", "nowhere"], "HOST:PORT"),
+        (["worker", "localhost:1", "envs_per_worker=2"], "set the rest on the chief"),
+        (["train", "env=X", "model=mine:make", "model.hidden=8"], "but the model is mine:make"),
         (["status", "nowhere"], "not a run directory"),
         (["evaluate", "nowhere"], "not a run directory"),
         (["plot", "nowhere"], "no metrics.jsonl"),

@@ -9,8 +9,9 @@ from processes import ROOT
 import tfdist
 from tfdist.cli import main
 from tfdist.config import tagged
-from tfdist.config.loading import load_config, plain, to_yaml
+from tfdist.config.loading import load_config
 from tfdist.config.values import Schedule
+from tfdist.config.writing import plain, to_yaml
 
 CLEAN = "env: CartPole-v1\nsteps: 1000000\nseed: 200000\nalgorithm:\n  name: ppo\n  learning_rate: 0.0003\nxla: true\n"
 LOOSE = "env: CartPole-v1\nsteps: 1e6\nseed: 200_000\nAlgorithm:\n  name: PPO\n  learning_rate: 3e-4\nxla: True\n"

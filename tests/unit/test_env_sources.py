@@ -85,7 +85,7 @@ def test_a_vector_env_gives_what_single_envs_do_in_each_mode_of_resetting(mode):
         np.testing.assert_array_equal(getattr(found, field), getattr(expected, field), err_msg=field)
     pool = pool_of(vector, 3, vector_env=True)
     sampler = Sampler(pool, AlwaysFirst(), np.random.default_rng(0))
-    ended = {(e.env_index, e.steps, e.total_reward) for _ in range(3) for e in sampler.unrolls(range(3), 4).episodes}
+    ended = {(e.env_index, e.length, e.total_reward) for _ in range(3) for e in sampler.unrolls(range(3), 4).episodes}
     assert ended == {(0, 1, 1), (1, 3, 3)}
     whole = sampler.episodes([0, 1], seeds=[0, 0], options=[None, None]).unrolls
     assert [one.experience(pool.spaces).next_observations[-1].item() for one in whole] == [1, 1]
@@ -127,7 +127,7 @@ def test_what_would_silently_be_lost_is_refused(step, said):
 def test_each_env_of_a_list_keeps_its_own_time_limit_even_past_the_cap():
     envs = [gymnasium.wrappers.TimeLimit(toys.Steady(ending=None), limit) for limit in (5, 10_003)]
     sample = play(pool_of(envs, 2), AlwaysFirst(), 2, [0])
-    assert ([episode.steps for episode in sample.episodes], sample.capped_episodes) == ([5, 10_003], 0)
+    assert ([episode.length for episode in sample.episodes], sample.capped_episodes) == ([5, 10_003], 0)
 
 
 def test_a_wrapper_that_keeps_statistics_of_its_own_is_warned_of():

@@ -76,7 +76,7 @@ def test_episodes_are_counted_whole_across_unrolls_and_partial_passes():
     pool = pool_of([toys.Steady(5), toys.Steady(3)], 2)
     sampler = Sampler(pool, AlwaysFirst(), np.random.default_rng(0))
     ended = [episode for envs in ([0, 1], [0], [1], [0, 1]) for episode in sampler.unrolls(envs, 4).episodes]
-    assert sorted((e.env_index, e.total_reward, e.steps) for e in ended) == [(0, 5, 5)] * 2 + [(1, 3, 3)] * 4
+    assert sorted((e.env_index, e.total_reward, e.length) for e in ended) == [(0, 5, 5)] * 2 + [(1, 3, 3)] * 4
 
 
 @pytest.mark.parametrize("envs", [1, 3, 10])
@@ -90,7 +90,7 @@ def test_ten_evaluation_episodes_are_the_same_ten_whatever_the_number_of_envs(en
 
 def test_an_endless_episode_is_capped_and_counted():
     sample = play(pool_of([toys.Steady(ending=None), toys.Steady(3)], 2), AlwaysFirst(), 2, [0], max_steps=20)
-    assert ([episode.steps for episode in sample.episodes], sample.capped_episodes) == ([20, 3], 1)
+    assert ([episode.length for episode in sample.episodes], sample.capped_episodes) == ([20, 3], 1)
 
 
 @pytest.mark.parametrize(

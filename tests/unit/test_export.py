@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 import pytest
 import toys
-from alone import Alone
+from alone import SMALL_ENGINE, Alone
 from gymnasium.spaces import Box, Dict, Discrete
 from processes import Command
 
@@ -19,7 +19,10 @@ RUN_EXPORTS = """
 import sys
 sys.modules["tfdist"] = sys.modules["keras"] = sys.modules["toys"] = None
 import numpy as np, tensorflow as tf
-from ai_edge_litert.interpreter import Interpreter
+try:
+    from ai_edge_litert.interpreter import Interpreter
+except ImportError:
+    Interpreter = tf.lite.Interpreter
 
 for name in ("mixed", "recurrent"):
     given = dict(np.load(f"{name}-in.npz"))
@@ -81,7 +84,7 @@ def exported(tmp_path_factory, tf):
     runs = {
         "mixed": Alone(Shop, model=Secret(), algorithm=small),
         "recurrent": Alone(
-            toys.Recall, model={"memory": "lstm", "memory_size": 8}, algorithm=small, inference="litert"
+            toys.Recall, model={"memory": "lstm", "memory_size": 8}, algorithm=small, inference=SMALL_ENGINE
         ),
     }
     for name, run in runs.items():

@@ -7,7 +7,10 @@ from hypothesis import strategies as st
 import tfdist
 from tfdist.cluster.child import Exit
 from tfdist.cluster.spec import place
+from tfdist.experience import Delivery, Episode
+from tfdist.policy.snapshot import Snapshot
 from tfdist.run.console import Console
+from tfdist.run.schedule import Due
 from tfdist.tasks.link import host_message
 from tfdist.tasks.membership import CRASH_LOOP, Identity, Membership
 from tfdist.tasks.patience import Patience
@@ -159,3 +162,22 @@ def test_a_death_is_heard_once_but_a_new_pod_may_reuse_its_pid():
     run.join("worker-0", "new", pid=9)
     run.beat("new", "worker-0", exits=[pb.Exit(name="worker-0", pid=9, kind="failed", reason="it raised")])
     assert (run.membership.restarts, "it raised" in str(run.membership.failure)) == (1, True)
+
+
+def test_an_evaluation_that_crashed_goes_on_episode_by_episode_with_new_seeds():
+    run, seeds = Run(workers=1, evaluation={"episodes": 3}), []
+    dispatch = run.membership.dispatch
+    dispatch.evaluations.append(Due(number=0, steps=0, training_episodes=0, snapshot=Snapshot.pack("", 0, [], [])))
+    for pid, played in enumerate([0, 1, 2]):
+        member = run.membership.member(run.join("evaluator", job="evaluator", pid=pid).member)
+        member.ready, (lane,) = True, member.lanes
+        while dispatch.offer(lane):
+            work = lane.job.message.evaluation
+            seeds.append(tuple(work.seed))
+            assert work.episodes == (1 if pid else 3)
+            if (played := played - 1) < 0:
+                break
+            dispatch.complete(lane, Delivery(version=0, steps=1, columns=0, episodes=[Episode(pid, 1, 0)]))
+        run.membership.ended(Exit("evaluator", pid, "crashed", "was killed by SIGSEGV"))
+    ((_, whole),) = dispatch.evaluated
+    assert ([episode.total_reward for episode in whole.episodes], len(set(seeds))) == ([1, 2, 2], 5)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import toys
-from alone import Alone
+from alone import SMALL_ENGINE, Alone
 from gymnasium.spaces import Box, MultiDiscrete
 
 import tfdist
@@ -62,7 +62,7 @@ def test_each_kind_of_model_learns_and_acts_on_workers_as_it_does_itself(make):
     run = Alone(toys.Match, model=model, algorithm=QUICK, inference="auto").train(10)
     assert run.mean_return() == 5
     assert make is functional or run.network.model is model
-    assert make is Module or run.program.engine == "litert"
+    assert make is Module or run.program.engine == SMALL_ENGINE
     batch = run.batch()
     output = run.network.model(tf.constant(batch.observations[0]))
     probabilities = (

@@ -2,7 +2,7 @@ import numpy as np
 import oracles
 import pytest
 import toys
-from alone import Alone
+from alone import SMALL_ENGINE, Alone
 
 SMALL = {"name": "ppo", "batch_steps": 64, "unroll_steps": 8, "minibatch_steps": 32, "epochs": 4}
 FOR_VALUES = {**SMALL, "discount": 0.8, "normalize_rewards": False, "learning_rate": 0.01, "max_gradient_norm": 0}
@@ -60,7 +60,7 @@ def test_a_truncation_bootstraps_from_the_true_final_observation_and_not_the_nex
 
 def test_before_any_step_the_learner_agrees_with_the_litert_actor_even_with_a_normaliser():
     settings = {**SMALL, "learning_rate": 0, "normalize_observations": True}
-    run = Alone(toys.Push, algorithm=settings, inference="litert")
+    run = Alone(toys.Push, algorithm=settings, inference=SMALL_ENGINE)
     seen = []
     for _ in range(3):
         seen.append(run.batch())
@@ -68,7 +68,7 @@ def test_before_any_step_the_learner_agrees_with_the_litert_actor_even_with_a_no
         assert metrics["approx_kl"] == pytest.approx(0, abs=1e-6)
     observations = np.concatenate([batch.observations for batch in seen])
     count, mean, variance = (variable.numpy() for variable in run.network.normalizer.variables)
-    assert (run.program.engine, count) == ("litert", 192)
+    assert (run.program.engine, count) == (SMALL_ENGINE, 192)
     np.testing.assert_allclose([mean[0], variance[0]], [observations.mean(), observations.var()], atol=1e-5)
 
 

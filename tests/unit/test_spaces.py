@@ -2,7 +2,7 @@ import gymnasium
 import numpy as np
 import pytest
 import toys
-from alone import Alone, pool_of
+from alone import SMALL_ENGINE, Alone, pool_of
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 
 import tfdist
@@ -43,7 +43,7 @@ def test_unbounded_one_sided_asymmetric_and_zero_width_actions_are_finite_and_va
         np.array([-np.inf, 5, -np.inf, -0.1, 2, -3e38]), np.array([np.inf, np.inf, -7, 1e3, 2, 3e38]), dtype=np.float64
     )
     best = [np.array([0, 5, -7, 0, 2, 0])] * 2
-    run = Alone(toys.Cued(Discrete(2), [0, 1], space, best), algorithm=QUICK, inference="litert").train(2)
+    run = Alone(toys.Cued(Discrete(2), [0, 1], space, best), algorithm=QUICK, inference=SMALL_ENGINE).train(2)
     batch = run.batch()  # the env has checked each action that it got
     assert np.isfinite(batch.actions).all()
     assert np.isfinite(batch.log_probs).all()
@@ -56,7 +56,8 @@ def test_on_taxi_no_masked_action_is_taken_in_training_or_evaluation():
             assert self.unwrapped.action_mask(self.unwrapped.s)[action]
             return self.env.step(action)
 
-    run = Alone("Taxi-v4", env_wrappers=[Strict], algorithm=QUICK, inference="litert").train(4)
+    taxi = max(name for name in gymnasium.registry if name.startswith("Taxi-"))
+    run = Alone(taxi, env_wrappers=[Strict], algorithm=QUICK, inference=SMALL_ENGINE).train(4)
     batch = run.batch()
     assert not batch.action_masks.all()
     assert np.take_along_axis(batch.action_masks, batch.actions[..., None], -1).all()

@@ -44,8 +44,8 @@ def test_compiling_ahead_changes_no_weight_and_no_optimizer_state():
 def test_an_evaluation_in_shares_plays_the_same_episodes():
     whole = play(pool_of("CartPole-v1", 3), AlwaysFirst(), 7, [5])
     shares = join_shares([play(pool_of("CartPole-v1"), AlwaysFirst(), 7, [5], share=(i, 3)) for i in range(3)])
-    lengths = [episode.steps for episode in whole.episodes]
-    assert [episode.steps for episode in shares.episodes] == lengths
+    lengths = [episode.length for episode in whole.episodes]
+    assert [episode.length for episode in shares.episodes] == lengths
     assert len(set(lengths)) > 1
 
 

@@ -70,7 +70,7 @@ class DQN(OffPolicy):
         return {"optimizer": self.optimizer, "target": SimpleNamespace(variables=self._target), "replay": self.replay}
 
     def update(self, batch: Experience, step: int) -> dict[str, Any]:
-        end, every = step + batch.rewards.size, self.settings.target_steps
+        end, every = step + batch.rewards.size, self.settings.target_every_steps
         if end // every > step // every:
             self._copy_compiled()
         metrics = super().update(batch, step)

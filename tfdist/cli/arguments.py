@@ -41,10 +41,15 @@ def at_least(lowest: int) -> Callable[[str], int]:
     return read
 
 
-def own_settings(words: Sequence[str]) -> Config:
-    """For a command that talks to a chief, and needs no env of its own."""
+def own_settings(words: Sequence[str], *more_keys: str) -> Config:
+    """For a command that talks to a chief, which has the run's settings. It takes `security` and `more_keys`."""
     from tfdist.config.loading import load_config
+    from tfdist.config.reading import read_override
 
+    for layer in map(read_override, words):
+        if layer.key[0] != "security" and ".".join(layer.key) not in more_keys:
+            known = ", ".join(("security.*", *more_keys))
+            raise ConfigError(f"{layer.origin}: this command takes only {known}; set the rest on the chief")
     return load_config(None, words, env_is_optional=True)
 
 
@@ -67,7 +72,7 @@ def stored_status(directory: Path) -> dict[str, Any]:
 
 
 def call_chief(arguments: argparse.Namespace, name: str, request: Any) -> Any:
-    from tfdist.config.schema import read_address
+    from tfdist.config.addresses import read_address
     from tfdist.wire.client import Client
     from tfdist.wire.credentials import Credentials
 

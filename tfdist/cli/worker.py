@@ -17,10 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from tfdist.cluster.spec import Task
-    from tfdist.config.schema import read_address
+    from tfdist.config.addresses import read_address
     from tfdist.tasks.host import host
 
     address = read_address(arguments.address)
-    config = own_settings(arguments.settings)
+    config = own_settings(arguments.settings, "timeouts.join", "timeouts.lease", "start_method")
     label = f"worker-{socket.gethostname()[:60]}-{uuid.uuid4().hex[:6]}"
     host([Task("worker", process=process, label=label) for process in range(arguments.processes)], address, config)

@@ -16,7 +16,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import IO, Any, Literal, NoReturn
 
-from tfdist.config.values import import_object
+from tfdist.config.names import import_object
 from tfdist.errors import ConfigError, EnvError, TfdistError
 
 Kind = Literal["crashed", "failed", "unfit"]
@@ -126,7 +126,7 @@ def _frames(stack: str) -> list[str]:
 def _hung(dump: str) -> str:
     """The stacks of the threads that are in an env, the rarest first; or else the main thread's."""
     stacks = ["\n".join(_frames(thread)) for thread in dump.strip().split("\n\n")]
-    in_envs = Counter(stack for stack in stacks if re.search(r'tfdist.envs.(pool|vector)\.py"', stack))
+    in_envs = Counter(stack for stack in stacks if re.search(r'tfdist.envs.(serial|vector)\.py"', stack))
     return "\n\n".join(sorted(in_envs, key=in_envs.__getitem__)[:3]) or stacks[-1]
 
 

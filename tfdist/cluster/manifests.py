@@ -6,8 +6,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from tfdist.config.loading import load_config, plain, to_yaml
+from tfdist.config.loading import load_config
 from tfdist.config.schema import Config
+from tfdist.config.writing import plain, to_yaml
 from tfdist.errors import ConfigError
 
 PORT = 2222
@@ -56,8 +57,12 @@ class _Objects:
         self._config, self._deployment, self._name = config, deployment, deployment.name
         self._labels = {"app.kubernetes.io/name": "tfdist", "app.kubernetes.io/instance": deployment.name}
         secured = deployment.token_secret or deployment.tls_secret
-        workers = 0 if config.env is None else config.workers or DEFAULT_WORKERS
-        counts = {"chief": 1, "ps": 0 if secured else len(config.cluster.ps or ()) or 1, "worker": workers}
+        workers = 0 if config.env is None else config.workers or len(config.cluster.worker or ()) or DEFAULT_WORKERS
+        counts = {
+            "chief": 1,
+            "ps": 0 if secured or not workers else len(config.cluster.ps or ()) or 1,
+            "worker": workers,
+        }
         counts["evaluator"] = len(config.cluster.evaluator or ())
         self._replicas = {job: count for job, count in counts.items() if count}
 

@@ -6,7 +6,8 @@ import ipaddress
 from dataclasses import dataclass
 
 from tfdist.cluster.resources import usable_cpus
-from tfdist.config.schema import Config, split_address
+from tfdist.config.addresses import split_address
+from tfdist.config.schema import Config
 
 _MOST_DEFAULT_ENVS = 8
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, model_validator
 
+from tfdist.config.names import import_object
 from tfdist.config.values import (
     Count,
     Fraction,
@@ -16,11 +17,13 @@ from tfdist.config.values import (
     Scheduled,
     Section,
     Whole,
-    import_object,
     normal_key,
     schedule,
     suggestion,
 )
+
+LIVE_EPSILON = 0.05
+"""Real traffic must not start out at random, least of all after a warm start."""
 
 
 class AlgorithmSettings(Section):
@@ -152,14 +155,14 @@ class DQNSettings(ReplaySettings):
     learning_rate: Scheduled = schedule(1e-3, 0.0)
     max_gradient_norm: NonNegative = 10.0
     n_steps: Annotated[Count, Field(le=100)] = 3
-    target_steps: Count = 256
+    target_every_steps: Count = 256
     """The target network is renewed before the first batch that passes each multiple of this many steps."""
     double: bool = True
     """Choose the next action with the online network."""
     dueling: bool = True
     """Give the default network separate heads for the value and the advantages."""
     epsilon: Scheduled = schedule(1.0, 0.05, 0.15)
-    """The chance of a random action."""
+    """The chance of a random action. For live agents, 0.05 unless set."""
     epsilon_spread: NonNegative = 0.0
     """Above 0, env i of N explores with epsilon ** (1 + spread * i / (N - 1)). Ape-X has 7, with epsilon 0.4."""
 

@@ -33,6 +33,8 @@ class Layer:
     data: dict[str, Any]
     origin: str
     lines: dict[KeyPath, int] = field(default_factory=dict)
+    key: KeyPath = ()
+    """That of a `key=value` word."""
 
 
 def keys_are_ours(path: KeyPath) -> bool:
@@ -73,7 +75,7 @@ def read_override(text: str) -> Layer:
         data = _Reader(origin).read(written, path)
     for part in reversed(path):
         data = {part: data}
-    return Layer(data, origin)
+    return Layer(data, origin, key=path)
 
 
 def _is_merge(key: Node) -> bool:

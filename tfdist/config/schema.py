@@ -9,30 +9,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
+from tfdist.config.addresses import join_address, split_address
 from tfdist.config.algorithms import AlgorithmSettings, PPOSettings, read_algorithm
 from tfdist.config.values import Count, Listed, Positive, Real, Section, Whole, Word
-from tfdist.errors import ConfigError
 
 LIVE_POLICY_LAG = 1000
 """So loose that a reward is not left out for being late, which would teach that slow answers never happen."""
-
-
-def split_address(address: str) -> tuple[str, int]:
-    host, _, port = address.strip().rpartition(":")
-    if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
-        raise ValueError(f"expected HOST:PORT, such as localhost:2222, but got {address!r}")
-    return host.strip("[]"), int(port)
-
-
-def read_address(text: Any) -> str:
-    try:
-        return join_address(*split_address(str(text)))
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
-
-
-def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 Address = Annotated[str, AfterValidator(lambda text: join_address(*split_address(text)))]
@@ -65,7 +47,7 @@ Wrapper = Annotated[
 
 
 class ModelSettings(Section):
-    """The default network, and the parts that tfdist adds to a model of your own."""
+    """The default network."""
 
     hidden: Annotated[tuple[Count, ...], Listed] | None = None
     """Widths of the hidden layers. The default follows the algorithm, and is none after a CNN."""
@@ -204,7 +186,7 @@ class Config(Section, metaclass=_Explained):
     stop_at_return: Real | None = None
     """Stop once an evaluation's mean return reaches this; with none, the last 100 episodes' mean."""
     workers: Count | None = None
-    """Worker processes. One for each usable core unless set."""
+    """Worker processes, or for `tfdist manifests` worker pods. One for each usable core unless set."""
     envs_per_worker: Count | None = None
     """Envs in each worker process. Enough to fill a batch in one pass, up to 8, unless set."""
     worker_processes: Count = 1

@@ -11,8 +11,9 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from tfdist.config import tagged
+from tfdist.config.names import describe, import_module, import_object
 from tfdist.config.schema import Config
-from tfdist.config.values import describe, import_module, import_object, suggestion
+from tfdist.config.values import suggestion
 from tfdist.envs.adapters import adapt
 from tfdist.errors import ConfigError
 
@@ -66,13 +67,15 @@ class EnvFactory:
         try:
             sources = [_importable_name(source) for source in self._sources]
             wrappers = tuple((_importable_name(name), kwargs) for name, kwargs in self.wrappers)
-            return tagged.dumps([sources if self.count else sources[0], self.kwargs, wrappers, self.vector])
+            source = sources if self.count else sources[0]
+            return tagged.dumps({"source": source, "kwargs": self.kwargs, "wrappers": wrappers, "vector": self.vector})
         except TypeError:
             return None
 
     @classmethod
     def from_text(cls, text: str) -> EnvFactory:
-        return cls(*tagged.loads(text))
+        stored = tagged.loads(text)
+        return cls(stored["source"], stored["kwargs"], stored["wrappers"], stored["vector"])
 
     @property
     def _sources(self) -> list[Any]:

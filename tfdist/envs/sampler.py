@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from tfdist.envs.factories import EnvFactory
-from tfdist.envs.pool import EnvPool, Row, SerialPool
+from tfdist.envs.pool import EnvPool, Row
+from tfdist.envs.serial import SerialPool
 from tfdist.envs.unrolls import PER_STEP, Unrolls
 from tfdist.envs.vector import VectorPool
 from tfdist.envs.watchdog import Watchdog

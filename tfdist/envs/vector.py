@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from tfdist.envs.factories import EnvFactory
-from tfdist.envs.pool import BadValue, EnvPool, Row, checked, find_mask, mask_method
+from tfdist.envs.masks import find_mask, mask_method
+from tfdist.envs.pool import BadValue, EnvPool, Row, checked
 from tfdist.envs.spaces import ArraySpec, Spaces
 from tfdist.envs.watchdog import Watchdog
 from tfdist.errors import ConfigError

@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
+from tfdist.config.addresses import read_address
 from tfdist.config.loading import Source, load_config
-from tfdist.config.schema import read_address
-from tfdist.envs.pool import find_mask
+from tfdist.envs.masks import find_mask
 from tfdist.envs.spaces import LARGEST_FLOAT32, Spaces
 from tfdist.errors import ConfigError
 from tfdist.live.courier import Courier
@@ -32,6 +32,7 @@ class Decision:
     id: int
     """For `Agent.reward`."""
     action: Any
+    """Nested as its space is: an `int` for a Discrete, and an array for the others."""
     policy_version: int | None
     """None if the fallback decided."""
 
@@ -128,18 +129,21 @@ class Agent:
         frame, served, explore = self._frame(observation, mask), self._serving.current, self.explore
         if served and is_sound((made := served.decide(frame, explore))[0]):
             decisions, source = made
-            action, version = self._spaces.action.nest([leaf[0] for leaf in decisions.env_actions]), source[1]
+            action, version = [leaf[0] for leaf in decisions.env_actions], source[1]
             entry = Entry(frame, decisions.actions, decisions.log_probs[0], source if explore else None, stream, 0)
         else:
-            action, version = self._fall_back(observation, mask, frame), None
-            entry = Entry(frame, self._as_sampled(action), 0.0, None, stream, 0)
+            chosen, version = self._fall_back(observation, mask, frame), None
+            entry = Entry(frame, self._as_sampled(chosen), 0.0, None, stream, 0)
+            leaves = self._spaces.action.leaves
+            action = [np.array(leaf.pick(chosen), leaf.space.dtype).reshape(leaf.shape) for leaf in leaves]
+        plain = self._spaces.action.nest([leaf if leaf.ndim else leaf.item() for leaf in action])
         _check_stream(stream)
         with self._lock:
             if self._closed:
                 raise ConfigError("this Agent is closed")
             self._fallbacks += version is None
             entry.time = time.monotonic()
-            return Decision(self._ledger.open(entry), action, version)
+            return Decision(self._ledger.open(entry), plain, version)
 
     def _refuse_fork(self) -> None:
         if os.getpid() != self._pid:

@@ -33,6 +33,7 @@ log = logging.getLogger("tfdist")
 _PERIOD_SECONDS = 0.05
 _CALL_SECONDS = POLL_SECONDS + 28
 _CACHE_SECONDS = 10.0
+_FIRST_CONTACT_SECONDS = 60.0
 _FLUSH_SECONDS = 2.0
 _PACKET_STEPS, _PACKET_BYTES = 128, 2**24  # small, because packing competes with `act` for the GIL
 
@@ -63,7 +64,7 @@ class Courier:
         self.error = problem
 
     def _run(self) -> None:
-        pause = 0.0
+        pause, overdue_at = 0.0, time.monotonic() + _FIRST_CONTACT_SECONDS
         while not self._stopping.wait(pause):
             try:
                 self._converse()
@@ -71,6 +72,8 @@ class Courier:
                 pause = 0.2
                 if self.connected and isinstance(error, Unreachable) and not self._stopping.is_set():
                     self.complain(f"{error}; serving on, and keeping the experience until it is back")
+                elif self.newest_version is None and not self.error and time.monotonic() > overdue_at:
+                    self.complain(f"{error}; check its address, and that it runs. The agent serves on meanwhile.")
             except Exception as error:  # the service goes on whatever has happened here
                 pause = 5.0
                 if not self._stopping.is_set():

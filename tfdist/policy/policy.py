@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tfdist.envs.pool import find_mask
+from tfdist.envs.masks import find_mask
 from tfdist.errors import ConfigError
 from tfdist.policy.engines import Runner
 from tfdist.policy.program import Program

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tfdist.envs.spaces import ArraySpec, Spaces
+from tfdist.policy.formats import FORMAT, check_format
 
 Noise = tuple[tuple[str, int], ...]
 """The columns of the graph's noise input: each run's kind, and its width."""
@@ -73,12 +74,13 @@ class Program:
         return "litert" if self.graph.litert else "tensorflow"
 
     def to_files(self) -> dict[str, bytes]:
-        about = {"spaces": self.spaces.to_json(), "noise": self.noise, "state_size": self.state_size}
+        about = {"format": FORMAT, "spaces": self.spaces.to_json(), "noise": self.noise, "state_size": self.state_size}
         return {"program.json": json.dumps(about).encode(), **self.graph.to_files()}
 
     @classmethod
     def from_files(cls, files: Mapping[str, bytes]) -> Program:
         about = json.loads(files["program.json"])
+        check_format(about["format"], "the policy")
         noise = tuple((kind, width) for kind, width in about["noise"])
         return cls(Spaces.from_json(about["spaces"]), noise, about["state_size"], Graph.from_files(files))
 

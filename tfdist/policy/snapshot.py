@@ -12,6 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tfdist.policy.formats import FORMAT, check_format
+
 _ALIGNMENT = 16
 
 
@@ -33,7 +35,7 @@ class Snapshot:
             padding = -array.nbytes % _ALIGNMENT
             chunks += [array.tobytes(), bytes(padding)]
             offset += array.nbytes + padding
-        header = json.dumps({"session": session, "version": version, "weights": entries}).encode()
+        header = json.dumps({"format": FORMAT, "session": session, "version": version, "weights": entries}).encode()
         header += b" " * (-(8 + len(header)) % _ALIGNMENT)
         return cls.unpack(b"".join([len(header).to_bytes(8, "little"), header, *chunks]))
 
@@ -41,6 +43,7 @@ class Snapshot:
     def unpack(cls, data: bytes) -> Snapshot:
         start = 8 + int.from_bytes(data[:8], "little")
         header = json.loads(data[8:start])
+        check_format(header["format"], "the snapshot")
         weights = tuple(
             np.ndarray(entry["shape"], entry["dtype"], data, start + entry["offset"]) for entry in header["weights"]
         )

@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Box
 
-from tfdist.config.values import import_object
+from tfdist.config.names import import_object
 from tfdist.envs.spaces import Leaf, Spaces
 from tfdist.errors import ConfigError
 

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from tfdist.errors import ConfigError
+from tfdist.policy.formats import FORMAT, check_format
 from tfdist.policy.policy import Policy
 from tfdist.policy.program import Program
 from tfdist.policy.snapshot import Snapshot
-from tfdist.run.directory import FORMAT, check_format
 from tfdist.run.files import explaining, replacing, strict_json
 
 BEST = "best.zip"

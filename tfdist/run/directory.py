@@ -15,9 +15,8 @@ from typing import Any
 import filelock
 
 from tfdist.errors import ConfigError
+from tfdist.policy.formats import FORMAT, check_format
 from tfdist.run.files import PARTIAL, explaining, write_json
-
-FORMAT = 1
 
 _OURS = ("config.yaml", "metrics.jsonl", "evaluations.jsonl", "summary.json", "status.json", "checkpoints")
 
@@ -42,22 +41,22 @@ def _make(path: Path, exist_ok: bool) -> None:
         raise ConfigError(f"directory: cannot make {path}: {error.strerror}; name another") from None
 
 
-def check_format(found: Any, path: Path) -> None:
-    if not isinstance(found, int) or found > FORMAT:
-        raise ConfigError(f"{path} has format {found}, but this tfdist reads up to {FORMAT}; upgrade tfdist")
+def _is_same(stored: str, name: str) -> bool:
+    """A class from a notebook or a script may have moved into a module, as a cluster needs."""
+    return stored == name or (stored.startswith("__main__:") and name.endswith(stored.removeprefix("__main__")))
 
 
 class RunDirectory:
     """Opening one changes nothing that it holds, until `claim`."""
 
-    def __init__(self, path: Path, identity: dict[str, str], patience: float, note: Callable[[str], None]) -> None:
+    def __init__(self, path: Path, identity: dict[str, str], patience: float, warn: Callable[[str], None]) -> None:
         """`identity` is what a resume may not change. `patience` is how long to wait for another chief to go."""
         self.shown, self.path = path, path.absolute()
         self.checkpoints, self.logs = self.path / "checkpoints", self.path / "logs"
         _make(path, exist_ok=True)
         self._refuse_foreign_files()
         self._lock = filelock.FileLock(self.path / ".lock", thread_local=False)
-        self._acquire(patience, note)
+        self._acquire(patience, warn)
         try:
             self._about = self._read_about(identity)
             self.run_id: str = self._about["run_id"]
@@ -77,14 +76,14 @@ class RunDirectory:
                 f"directory: {self.shown} is not a tfdist run, and its {foreign[0]} would be overwritten; name another"
             )
 
-    def _acquire(self, patience: float, note: Callable[[str], None]) -> None:
+    def _acquire(self, patience: float, warn: Callable[[str], None]) -> None:
         for timeout in (0, patience):
             try:
                 self._lock.acquire(timeout=timeout)
                 return
             except filelock.Timeout:
                 if patience and not timeout:
-                    note(f"Waiting up to {patience:g} s for the chief that holds {self.shown} to stop.")
+                    warn(f"waiting up to {patience:g} s for the chief that holds {self.shown} to stop.")
             except OSError as error:
                 raise ConfigError(f"directory: cannot write in {self.shown}: {error.strerror}; name another") from None
         raise ConfigError(f"directory: {self.shown} is in use by another run; stop that run, or name another directory")
@@ -103,10 +102,10 @@ class RunDirectory:
         except (ValueError, KeyError, TypeError):
             raise ConfigError(f"directory: {path} is not tfdist's, or is damaged; name another directory") from None
         for key, value in identity.items() if about["starts"] and self._holds_results() else ():
-            if stored.get(key) != value:
+            if not _is_same(str(stored.get(key)), value):
                 raise ConfigError(
                     f"directory: {self.shown} holds a run whose {key} is {stored.get(key)}, not {value}. "
-                    "Name another directory to start a new run."
+                    "Name another directory to start a new run; warm_start can give it these weights."
                 )
         return about
 

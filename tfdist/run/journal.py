@@ -91,7 +91,7 @@ class Journal:
             for episode in delivery.episodes:
                 self.recent_returns.append(episode.total_reward)
                 self._add("episode_return", episode.total_reward, 1)
-                self._add("episode_length", episode.steps, 1)
+                self._add("episode_length", episode.length, 1)
             for key, (total, count) in delivery.info.items():
                 self._add(f"info/{key}", total, count)
                 self.mean_reward = total / count if key == "reward" else self.mean_reward

@@ -29,7 +29,7 @@ def scores(episodes: Sequence[Episode], capped: int) -> dict[str, Any]:
         "episodes": len(returns),
         "mean_return": fmean(returns),
         "std_return": pstdev(returns),
-        "mean_length": fmean(episode.steps for episode in episodes),
+        "mean_length": fmean(episode.length for episode in episodes),
         "capped_episodes": capped,
         "returns": returns,
     }

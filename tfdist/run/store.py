@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tfdist.config.loading import plain, to_yaml
 from tfdist.config.schema import Config
+from tfdist.config.writing import plain, to_yaml
 from tfdist.envs.factories import EnvFactory
 from tfdist.errors import TfdistError
 from tfdist.run import checkpoints

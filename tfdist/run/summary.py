@@ -21,7 +21,7 @@ _ACTIVITIES = {
 def summarize(result: Result, journal: Journal, config: Config, cpus: int) -> str:
     totals = journal.stopwatch.totals
     if not journal.has_updated:
-        return f"{result.directory} already has {result.steps:,} steps. Raise `steps` to train on."
+        return f"{result.directory} already has {result.steps:,} steps. Raise `steps`, or name another directory."
     rate = f" at {amount(result.steps_per_second)} steps/s" if result.steps_per_second else ""
     score = f"; final return {amount(result.evaluation.mean_return)}" if result.evaluation else ""
     spent = [f"{label} {totals[name]:.1f} s" for name, label in _ACTIVITIES.items() if totals[name] >= 0.05]

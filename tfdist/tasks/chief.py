@@ -13,7 +13,7 @@ from tfdist.cluster.spec import Placement, place
 from tfdist.config import tagged
 from tfdist.config.loading import Source, load_config
 from tfdist.config.schema import Config, ModelSettings
-from tfdist.envs.pool import find_mask
+from tfdist.envs.masks import find_mask
 from tfdist.errors import ConfigError
 from tfdist.experience import Delivery, Experience, join_columns, weighted_mean
 from tfdist.policy.policy import Policy

@@ -75,7 +75,7 @@ class Coordinator:
             return found
 
     def offer_program(self, program: Program) -> None:
-        self._program, self._files = program, pb.Files(files=program.to_files())
+        self._program, self._files = program, pb.PrepareReply(files=program.to_files())
         self._traced.set()
 
     def close(self) -> None:
@@ -108,7 +108,7 @@ class Coordinator:
             if self.spaces is None and member.seat.job == "worker":
                 self.spaces = spaces
         if not self._traced.wait(POLL_SECONDS):
-            return pb.Files()
+            return pb.PrepareReply()
         ours = self._program.spaces
         if not (
             ours.can_play(spaces) if member.seat.job == "evaluator" and self.membership.live else ours.fits(spaces)
@@ -187,5 +187,5 @@ def _with_graph(job: Job, held: str) -> Any:
         return job.message
     message = pb.Assignment()
     message.CopyFrom(job.message)
-    message.function.graph.files.update(job.function.graph.to_files())
+    message.function.graph.update(job.function.graph.to_files())
     return message

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tfdist.config.schema import Config
@@ -48,6 +48,8 @@ class Dispatch:
         self.evaluations: deque[Due] = deque()
         self.evaluated: list[tuple[Due, Delivery]] = []
         self._evaluating = False
+        self._crashes = 0  # during the evaluation in hand
+        self._played: list[Delivery] = []
 
     def deal(self) -> None:
         if self.round and self.round.loose:
@@ -101,7 +103,10 @@ class Dispatch:
         return Job(message, source, work)
 
     def _evaluation_for(self, member: Member) -> Job | None:
-        """One at a time, so that results come in order. An evaluator task takes the work off the chief's own."""
+        """One at a time, so that results come in order. An evaluator task takes the work off the chief's own.
+
+        After a crash it goes on episode by episode, with new seeds, so that a flaky simulator gets through it.
+        """
         if self._evaluating or not self.evaluations:
             return None
         if member.host == LOCAL and any(m.host != LOCAL and m.ready for m in self._roster.present("evaluator")):
@@ -109,8 +114,8 @@ class Dispatch:
         self._evaluating, due, settings = True, self.evaluations[0], self._config.evaluation
         work = pb.EvaluationWork(
             snapshot=due.snapshot.data,
-            episodes=settings.episodes,
-            seed=[self._config.seed, _EVALUATION_SEEDS, due.number],
+            episodes=1 if self._crashes else settings.episodes,
+            seed=[self._config.seed, _EVALUATION_SEEDS, due.number, self._crashes, len(self._played)],
             max_steps=settings.max_episode_steps,
             deterministic=settings.deterministic,
         )
@@ -122,11 +127,20 @@ class Dispatch:
         """Returns whether the learner has something to take."""
         job, lane.job, lane.progress = lane.job, None, 0
         if isinstance(job.source, Due):
-            self._evaluating = False
-            self.evaluated.append((self.evaluations.popleft(), delivery))
-            return True
+            return self._take_episodes(delivery)
         job.source.complete(job.work, delivery)
         return bool(job.source.has_batch)
+
+    def _take_episodes(self, delivery: Delivery) -> bool:
+        self._evaluating = False
+        self._played.append(delivery)
+        episodes = [episode for played in self._played for episode in played.episodes]
+        if len(episodes) < self._config.evaluation.episodes:
+            return False
+        whole = replace(delivery, episodes=episodes, capped_episodes=sum(p.capped_episodes for p in self._played))
+        self.evaluated.append((self.evaluations.popleft(), whole))
+        self._crashes, self._played = 0, []
+        return True
 
     def release(self, member: Member) -> int:
         """Takes back a lost member's work, and returns how many steps it may have sampled for it."""
@@ -135,7 +149,7 @@ class Dispatch:
     def _release(self, lane: Lane) -> int:
         job, lane.job = lane.job, None
         if job and isinstance(job.source, Due):
-            self._evaluating = False
+            self._evaluating, self._crashes = False, self._crashes + 1
         elif job:
             job.source.release(job.work)
         if self.round:

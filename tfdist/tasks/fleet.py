@@ -15,7 +15,8 @@ from tfdist.cluster.child import Exit
 from tfdist.cluster.crew import Crew
 from tfdist.cluster.resources import allow_open_files
 from tfdist.cluster.spec import Placement, is_loopback
-from tfdist.config.schema import Config, split_address
+from tfdist.config.addresses import split_address
+from tfdist.config.schema import Config
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.spaces import Spaces
 from tfdist.errors import ConfigError
@@ -94,13 +95,14 @@ class Fleet:
 
             stack.callback(Exporter(self.status, host or "0.0.0.0", config.metrics_port).close)
 
+        keeps_ps_to_itself = placement.private or credentials.secured or config.env is None  # agents read no ps
         postings = [
             Posting(
                 task,
                 server.own_address,
                 self._membership.local_secret,
                 Credentials(credentials.token),
-                private=is_loopback(task.address) if task.address else placement.private or credentials.secured,
+                private=is_loopback(task.address) if task.address else keeps_ps_to_itself,
                 env=envs.get(task.job),
             )
             for task in placement.local

@@ -62,11 +62,11 @@ class Membership:
             raise Refused(f"it has {len(lanes)} lanes, so none is number {request.lane}")
         return lanes[request.lane]
 
-    def _host_key(self, host: Any, name: str) -> str:
+    def _host_key(self, host: Any, name: str, is_agent: bool = False) -> str:
         if host.id == self.local_secret:
             return LOCAL
         key, problem = f"@{host.id:.64}", None
-        if host.tfdist_version != __version__:
+        if host.tfdist_version != __version__ and not is_agent:  # a service is upgraded apart from its trainer
             problem = f"it runs tfdist {host.tfdist_version:.40}, but the chief runs {__version__}; install the same"
         elif host.run_id not in ("", self._identity.run_id):
             problem = f"it belongs to an earlier run ({host.run_id:.40}), not this one; start it again to join"
@@ -83,7 +83,7 @@ class Membership:
         self._barred[host] = reason
 
     def join(self, request: Any) -> tuple[Member, Any]:
-        host = self._host_key(request.host, request.name)
+        host = self._host_key(request.host, request.name, request.job == "agent")
         seat = self._seat_for(request, host)
         if earlier := self.roster.holder(seat.name):
             if earlier.host != host:

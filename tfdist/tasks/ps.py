@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from tfdist.cluster.resources import allow_open_files
-from tfdist.config.schema import split_address
+from tfdist.config.addresses import split_address
 from tfdist.quiet import import_tensorflow, muffled
 from tfdist.tasks.link import Link, Posting
 from tfdist.wire.calls import MAX_LANES

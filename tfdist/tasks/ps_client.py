@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tfdist.config.schema import join_address
+from tfdist.config.addresses import join_address
 from tfdist.errors import ClusterError
 from tfdist.policy.snapshot import Snapshot
 from tfdist.quiet import import_tensorflow

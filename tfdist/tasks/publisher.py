@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tfdist.cluster.spec import Task
-from tfdist.config.schema import join_address, split_address
+from tfdist.config.addresses import join_address, split_address
 from tfdist.policy.snapshot import Snapshot
 from tfdist.run.console import Console
 from tfdist.tasks.ps_client import ServerLost, SnapshotVariable

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from tfdist.cluster.resources import seconds_blocked
 from tfdist.cluster.spec import place
 from tfdist.config.schema import Config
 from tfdist.envs.factories import EnvFactory
@@ -44,9 +46,12 @@ def rehearse(config: Config, say: Callable[[str], None]) -> None:
     factories, pools = EnvFactory.by_job(config), {}
     if not config.evaluation or (config.evaluation.env is None and not config.evaluation.env_kwargs):
         factories.pop("evaluator", None)
+    if not faulthandler.is_enabled():
+        faulthandler.enable(2)  # so that a simulator that crashes says where
     with contextlib.ExitStack() as stack:
         for index, (job, factory) in enumerate(factories.items()):
             with noting():
+                say(f"Making {factory.name} in this process.")
                 pool = open_pool(factory.resolved(), [index], [config.seed % 2**31], Watchdog(config.timeouts.env))
                 pools[job] = stack.enter_context(contextlib.closing(pool))
                 say(f"{'Env' if job == 'worker' else 'Evaluation env'} {factory.name}: {pool.spaces}.")
@@ -67,7 +72,7 @@ def rehearse(config: Config, say: Callable[[str], None]) -> None:
 
 def _step_at_random(pool: EnvPool) -> str:
     generator, started, steps, ends = np.random.default_rng(0), time.perf_counter(), 0, 0
-    stepping = 0.0
+    stepping, blocked = 0.0, seconds_blocked()
     pool.spaces.action.space.seed(0)
     try:
         while steps < _MOST_STEPS and time.perf_counter() - started < _MOST_SECONDS:
@@ -80,7 +85,9 @@ def _step_at_random(pool: EnvPool) -> str:
             steps, ends = steps + 1, ends + len(row.finals)
     finally:
         pool.watchdog.rest()
-    return f"{steps} random steps took {1000 * stepping / steps:.3g} ms each, and ended {ends} episodes."
+    waits = stepping > 0.001 * steps and seconds_blocked() - blocked > 0.6 * stepping
+    advice = " It mostly waits, so env_threads=true would suit it." * waits
+    return f"{steps} random steps took {1000 * stepping / steps:.3g} ms each, and ended {ends} episodes.{advice}"
 
 
 def _try_model(config: Config, spaces: Spaces, say: Callable[[str], None], pool: EnvPool | None) -> None:

@@ -52,8 +52,10 @@ class Service(Coordinator):
                 self.pins.release()
             elif request.change == pb.PinRequest.ROLL_BACK:
                 self.pins.roll_back()
-            else:
+            elif request.change == pb.PinRequest.PIN:
                 self.pins.pin(request.version if request.HasField("version") else None)
+            else:
+                raise Refused(f"change {request.change} is not one that it knows; ask for PIN, ROLL_BACK or RELEASE")
         except TfdistError as error:
             raise Refused(str(error)) from None
         with self.changing():

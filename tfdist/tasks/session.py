@@ -58,7 +58,7 @@ class Session:
             path = config.directory or fresh_directory(env_name)
             # A chief's replacement may start before it has gone.
             patience = config.timeouts.join if replaces_chief or not placement.private else 0
-            directory = RunDirectory(path, {"algorithm": algorithm, "env": env_name}, patience, console.note)
+            directory = RunDirectory(path, {"algorithm": algorithm, "env": env_name}, patience, console.warn)
             self._stack.callback(directory.close)
             self.config = config = config.model_copy(update={"directory": path})
             console.log_to(directory.logs / "chief.log")
@@ -225,9 +225,8 @@ class Session:
                 with self.interrupts.deferred():
                     self._running().count_restarts()
                     if saved := self.record.save_last():
-                        self.console.note(
-                            f"Saved step {saved.steps:,} in {self.config.directory}; start there again to resume."
-                        )
+                        again = f"directory={str(self.config.directory)!r}"
+                        self.console.note(f"Saved step {saved.steps:,}. To resume, run it again with {again}.")
         except TfdistError as failure:
             if str(failure) != str(error):
                 self.console.warn(str(failure))

@@ -11,10 +11,11 @@ from gymnasium.spaces import Box, Discrete
 
 from tfdist.cluster.resources import free_memory, usable_cpus
 from tfdist.cluster.spec import place
-from tfdist.config.algorithms import BUILT_IN, algorithm_reference
+from tfdist.config.algorithms import BUILT_IN, LIVE_EPSILON, algorithm_reference
 from tfdist.config.loading import Source, load_config
+from tfdist.config.names import import_object
 from tfdist.config.schema import Config, EvaluationSettings
-from tfdist.config.values import DEFAULT_STEPS, import_object
+from tfdist.config.values import DEFAULT_STEPS, schedule
 from tfdist.envs.spaces import Spaces
 from tfdist.envs.unrolls import Unrolls
 from tfdist.errors import ConfigError
@@ -42,6 +43,9 @@ def with_training_defaults(config: Config) -> Config:
     defaults: dict[str, Any] = {"progress": True}
     if config.env is not None:  # live agents train until they are stopped
         defaults |= {"steps": DEFAULT_STEPS, "evaluation": EvaluationSettings()}
+    elif config.algorithm.name == "dqn" and "epsilon" not in config.algorithm.model_fields_set:
+        gentle = config.algorithm.model_copy(update={"epsilon": schedule(LIVE_EPSILON)})
+        config = config.model_copy(update={"algorithm": gentle})
     return config.model_copy(update={key: value for key, value in defaults.items() if getattr(config, key) is None})
 
 

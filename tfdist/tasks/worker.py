@@ -10,7 +10,7 @@ from typing import IO, Any
 import numpy as np
 
 from tfdist.cluster.resources import allow_open_files
-from tfdist.config.schema import split_address
+from tfdist.config.addresses import split_address
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.pool import EnvPool, refuse_unlike
 from tfdist.envs.sampler import join_shares, open_pool, seed_globals
@@ -18,8 +18,8 @@ from tfdist.envs.threads import EnvThreads, MainThread
 from tfdist.envs.watchdog import Watchdog
 from tfdist.policy.engines import Runner
 from tfdist.policy.snapshot import Snapshot
-from tfdist.tasks.lane import Lane
 from tfdist.tasks.link import Link, Posting
+from tfdist.tasks.player import Player
 from tfdist.tasks.snapshot_reader import SnapshotReader
 from tfdist.wire.reports import write_report
 
@@ -53,14 +53,14 @@ class Worker:
         program = self._link.prepare(pools[0].spaces)
         generators = generator.spawn(count) if welcome.env_threads else [generator]
         with contextlib.ExitStack() as stack:  # closing its link ends a lane that is still at work
-            lanes = []
+            players = []
             for number, (pool, part) in enumerate(zip(pools, parts, strict=True)):
                 link = stack.enter_context(contextlib.closing(self._link.for_lane(number)))
                 runner = Runner(program, pool.size, welcome.env_ranks[part])
-                lanes.append(Lane(pool, runner, link, self._reader, generators[number]))
+                players.append(Player(pool, runner, link, self._reader, generators[number]))
             if self._posting.task.job == "evaluator":
-                self._link.work(partial(self._evaluate, lanes))
-            self._threads.run([lane.work for lane in lanes])
+                self._link.work(partial(self._evaluate, players))
+            self._threads.run([player.work for player in players])
 
     def _open_envs(self, welcome: Any, parts: Sequence[slice], seeds: list[int]) -> list[EnvPool]:
         """Envs may take minutes to start, so they are kept across a restart of the chief."""
@@ -94,9 +94,9 @@ class Worker:
             )
         return pool
 
-    def _evaluate(self, lanes: Sequence[Lane], assignment: Any) -> Any:
+    def _evaluate(self, players: Sequence[Player], assignment: Any) -> Any:
         work, snapshot = assignment.evaluation, Snapshot.unpack(assignment.evaluation.snapshot)
-        calls = [partial(lane.evaluate, snapshot, work, (number, len(lanes))) for number, lane in enumerate(lanes)]
+        calls = [partial(player.evaluate, snapshot, work, (i, len(players))) for i, player in enumerate(players)]
         return write_report(join_shares(self._threads.run(calls)), snapshot.version)
 
     def close(self) -> None:

@@ -111,7 +111,7 @@ class PrepareRequest(_message.Message):
     spaces: str
     def __init__(self, member: _Optional[str] = ..., spaces: _Optional[str] = ...) -> None: ...
 
-class Files(_message.Message):
+class PrepareReply(_message.Message):
     __slots__ = ("files",)
     class FilesEntry(_message.Message):
         __slots__ = ("key", "value")
@@ -178,13 +178,20 @@ class EvaluationWork(_message.Message):
 
 class Function(_message.Message):
     __slots__ = ("id", "graph", "arguments")
+    class GraphEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     GRAPH_FIELD_NUMBER: _ClassVar[int]
     ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
     id: str
-    graph: Files
+    graph: _containers.ScalarMap[str, bytes]
     arguments: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, id: _Optional[str] = ..., graph: _Optional[_Union[Files, _Mapping]] = ..., arguments: _Optional[_Iterable[float]] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., graph: _Optional[_Mapping[str, bytes]] = ..., arguments: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class ReportRequest(_message.Message):
     __slots__ = ("member", "assignment", "policy_version", "unrolls", "outputs", "function_id", "episodes", "capped_episodes", "info", "env_seconds", "acting_seconds", "waiting_seconds", "lane", "warnings")
@@ -258,14 +265,14 @@ class Unrolls(_message.Message):
     def __init__(self, frames: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., finals: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., actions: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., rewards: _Optional[_Union[Array, _Mapping]] = ..., terminated: _Optional[_Union[Array, _Mapping]] = ..., truncated: _Optional[_Union[Array, _Mapping]] = ..., log_probs: _Optional[_Union[Array, _Mapping]] = ..., policy_versions: _Optional[_Union[Array, _Mapping]] = ..., initial_state: _Optional[_Union[Array, _Mapping]] = ...) -> None: ...
 
 class Episode(_message.Message):
-    __slots__ = ("total_reward", "steps", "env_index")
+    __slots__ = ("total_reward", "length", "env_index")
     TOTAL_REWARD_FIELD_NUMBER: _ClassVar[int]
-    STEPS_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
     ENV_INDEX_FIELD_NUMBER: _ClassVar[int]
     total_reward: float
-    steps: int
+    length: int
     env_index: int
-    def __init__(self, total_reward: _Optional[float] = ..., steps: _Optional[int] = ..., env_index: _Optional[int] = ...) -> None: ...
+    def __init__(self, total_reward: _Optional[float] = ..., length: _Optional[int] = ..., env_index: _Optional[int] = ...) -> None: ...
 
 class Sum(_message.Message):
     __slots__ = ("total", "count")
@@ -331,9 +338,11 @@ class PinRequest(_message.Message):
     __slots__ = ("change", "version")
     class Change(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
+        UNSPECIFIED: _ClassVar[PinRequest.Change]
         PIN: _ClassVar[PinRequest.Change]
         ROLL_BACK: _ClassVar[PinRequest.Change]
         RELEASE: _ClassVar[PinRequest.Change]
+    UNSPECIFIED: PinRequest.Change
     PIN: PinRequest.Change
     ROLL_BACK: PinRequest.Change
     RELEASE: PinRequest.Change

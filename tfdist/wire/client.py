@@ -70,7 +70,7 @@ class Client:
         if code in _REFUSALS or (code == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details):
             raise Refused(f"the chief at {self.address} refused: {details}")
         if code == grpc.StatusCode.UNIMPLEMENTED:
-            raise Refused(f"what listens at {self.address} is not a tfdist chief; check the address")
+            raise Refused(f"what listens at {self.address} is not a tfdist chief, or too old for {name}; check it")
         if time.monotonic() - self._connected_at > _RECONNECT_SECONDS and not self._closed:
             self._channel.close()  # a fresh channel looks the name up at once; an old one backs off for minutes
             self._connect()

@@ -57,7 +57,7 @@ def read_report(
         steps = columns * assignment.unroll_steps
         _expect("episodes", len(episodes), range(2 * steps + 1))  # a vector env may take up to twice the steps
     else:
-        steps = sum(episode.steps for episode in episodes)
+        steps = sum(episode.length for episode in episodes)
         _expect("episodes", len(episodes), [assignment.evaluation.episodes or columns])
     _expect("capped episodes", report.capped_episodes, range(len(episodes) + 1))
 
@@ -66,7 +66,7 @@ def read_report(
     _expect("unrolls", len(report.unrolls), [len(groups)])
     experience = []
     for position, (message, group) in enumerate(zip(report.unrolls, groups, strict=True)):
-        length = assignment.unroll_steps or episodes[position].steps
+        length = assignment.unroll_steps or episodes[position].length
         batch = decode_unrolls(message, program.spaces, program.state_size, length, group).experience(program.spaces)
         if (batch.policy_versions != version).any():
             raise BadReport(f"policy_versions should all be {version}")
@@ -99,9 +99,9 @@ def _number(name: str, value: float) -> float:
 
 
 def _read_episodes(report: Any) -> list[Episode]:
-    if not all(0 < episode.steps < 2**40 for episode in report.episodes):
+    if not all(0 < episode.length < 2**40 for episode in report.episodes):
         raise BadReport("an episode has an impossible number of steps")
-    return [Episode(_number("total_reward", e.total_reward), e.steps, e.env_index) for e in report.episodes]
+    return [Episode(_number("total_reward", e.total_reward), e.length, e.env_index) for e in report.episodes]
 
 
 def _read_info(report: Any) -> dict[str, tuple[float, int]]:

@@ -14,7 +14,7 @@ import grpc
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from tfdist.config.schema import join_address
+from tfdist.config.addresses import join_address
 from tfdist.errors import ConfigError
 from tfdist.wire.calls import CALLS, CHANNEL_OPTIONS, MAX_LANES, SERVICE, BadReport, Forgotten, Refused
 from tfdist.wire.credentials import Credentials

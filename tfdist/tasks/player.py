@@ -1,4 +1,4 @@
-"""Some of a worker's envs, with a policy and a line to the chief. It does one assignment at a time."""
+"""Does the assignments of one lane: some of a worker's envs, with a policy and a link of their own."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def _idle_clocks() -> tuple[float, float]:
     return seconds_blocked(), time.monotonic() - time.process_time()
 
 
-class Lane:
+class Player:
     def __init__(
         self, pool: EnvPool, runner: Runner, link: Link, reader: SnapshotReader, generator: np.random.Generator
     ) -> None:
@@ -65,7 +65,7 @@ class Lane:
         """The mean of the chief's function over the batch, or over each episode."""
         function = assignment.function
         if function.id != self._link.function_id:
-            self._function = TensorFlowEngine(Graph.from_files(function.graph.files))
+            self._function = TensorFlowEngine(Graph.from_files(function.graph))
             self._link.function_id = function.id
         self._function.load(self._snapshot.weights)
         batches = [unrolls.experience(self._pool.spaces) for unrolls in sample.unrolls]

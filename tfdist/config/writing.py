@@ -1,0 +1,77 @@
+"""Settings as plain data, and plain data as YAML in which text stays text."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.representer import SafeRepresenter
+
+from tfdist.config.algorithms import AlgorithmSettings
+from tfdist.config.names import describe
+from tfdist.config.values import Schedule, Section
+
+
+def given_in(value: Any) -> Any:
+    """A section as the mapping of what was set in it, so that overrides merge into it."""
+    if not isinstance(value, Section):
+        return value
+    keys = value.model_fields_set | ({"name"} if isinstance(value, AlgorithmSettings) else set())
+    return {key: getattr(value, key) for key in keys}
+
+
+def is_space(value: Any) -> bool:
+    return any(kind.__module__ == "gymnasium.spaces.space" for kind in type(value).__mro__)
+
+
+def plain(value: Any, given_only: bool = False) -> Any:
+    """Settings as JSON data, with their defaults unless `given_only`. A Python object becomes its name."""
+    if isinstance(value, Schedule):
+        return value.model_dump()
+    if is_space(value):
+        from tfdist.config.spaces import space_to_json
+
+        with contextlib.suppress(AttributeError):  # a kind that tfdist has no use for, among the env's arguments
+            return space_to_json(value)
+    if isinstance(value, Section | Mapping):
+        kept = dict(given_in(value) if given_only else value)
+        items = ((key, item) for key, item in dict(value).items() if key in kept)
+        return {key if isinstance(key, int) else str(key): plain(item, given_only) for key, item in items}
+    if isinstance(value, list | tuple):
+        return [plain(item, given_only) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, bool | int | float | str | None):
+        return getattr(value, "item", lambda: value)()
+    return describe(value)
+
+
+class _Representer(SafeRepresenter):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_str(self, data: str) -> Any:
+        """Quotes all but plain words, since Kubernetes reads YAML 1.1, where `no` and `1:30` are not text."""
+        is_word = re.fullmatch(r"[A-Za-z/][\w./-]*", data, re.ASCII) and data.lower() not in _YAML_1_1_WORDS
+        is_block = re.fullmatch(r"\w[ -~\n]*\n", data, re.ASCII)
+        return self.represent_scalar("tag:yaml.org,2002:str", data, None if is_word else "|" if is_block else '"')
+
+
+_YAML_1_1_WORDS = ("y", "n", "yes", "no", "on", "off", "true", "false", "null")
+_Representer.add_representer(str, _Representer.represent_str)
+
+
+def to_yaml(data: Any) -> str:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Representer = _Representer
+    yaml.default_flow_style = False
+    yaml.width = 2**20
+    yaml.representer.sort_base_mapping_type_on_output = False
+    text = io.StringIO()
+    yaml.dump(data, text)
+    return text.getvalue()

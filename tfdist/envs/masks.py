@@ -1,0 +1,29 @@
+"""Finds an env's action mask."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import gymnasium
+
+
+def find_mask(observation: Any, info: Any, method: Any) -> Any:
+    """The action mask, by whichever of the three conventions the env follows, or None."""
+    for holder in (info, observation):
+        if isinstance(holder, Mapping) and "action_mask" in holder:
+            return holder["action_mask"]
+    return method() if callable(method) else method
+
+
+def mask_method(env: Any) -> Callable[[], Any] | None:
+    """Call it after a reset. It looks `action_masks` up anew each time, since that may be a property."""
+    holder = next((layer for layer in layers(env) if hasattr(layer, "action_masks")), None)
+    return None if holder is None else lambda: find_mask(None, None, holder.action_masks)
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """The env's wrappers, and then the env inside them."""
+    yield env
+    if isinstance(env, gymnasium.Wrapper):
+        yield from layers(env.env)

@@ -1,0 +1,14 @@
+"""The version of what tfdist stores and hands to agents. See docs/formats.md."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tfdist.errors import ConfigError
+
+FORMAT = 1
+
+
+def check_format(found: Any, what: object) -> None:
+    if not isinstance(found, int) or found > FORMAT:
+        raise ConfigError(f"{what} has format {found}, but this tfdist reads up to {FORMAT}; upgrade tfdist")
