@@ -1,0 +1,78 @@
+env: CartPole-v1
+env_kwargs:
+  max_episode_steps: 50
+env_wrappers:
+- name: ClipReward
+  kwargs:
+    max_reward: 0.5
+vector_env: false
+env_threads: false
+observation_space: null
+action_space: null
+algorithm:
+  name: ppo
+  batch_steps: 32
+  unroll_steps: 16
+  learning_rate:
+    start: 0.001
+    end: 0.0
+  discount: 0.99
+  max_gradient_norm: 0.5
+  normalize_observations: true
+  value_weight: 0.5
+  entropy_weight: 0.0
+  normalize_rewards: true
+  minibatch_steps: 256
+  epochs: 10
+  gae_lambda: 0.95
+  clip: 0.2
+  value_clip: null
+  normalize_advantages: true
+model:
+  hidden:
+  - 4
+  activation: null
+  initial_log_std: 0.0
+  memory: gru
+  memory_size: 4
+warm_start: null
+steps: 64
+stop_at_return: null
+workers: 1
+envs_per_worker: 2
+worker_processes: 1
+max_policy_lag: 0
+seed: 0
+directory: ppo
+evaluation:
+  every_episodes: null
+  every_steps: 64
+  episodes: 2
+  deterministic: true
+  env: null
+  env_kwargs: null
+  max_episode_steps: null
+checkpoints:
+  every_seconds: 60.0
+  every_steps: null
+  keep: 3
+progress: false
+inference: auto
+xla: false
+start_method: null
+metrics_port: null
+security:
+  token_file: null
+  tls_certificate: null
+  tls_key: null
+  tls_ca: null
+  mutual_tls: false
+timeouts:
+  env: 300.0
+  join: 600.0
+  lease: 30.0
+cluster:
+  chief: null
+  ps: null
+  worker: null
+  evaluator: null

@@ -1,0 +1,106 @@
+"""Lists the public interface, one promise to a line. To pin what is new: python tests/released/interface.py
+
+That only ever adds to interface.txt. A line there must hold in every later release.
+"""
+
+import dataclasses
+import inspect
+import json
+from pathlib import Path
+
+from google.protobuf.descriptor_pb2 import FieldDescriptorProto
+
+import tfdist
+from tfdist.cli import parsers
+from tfdist.config.algorithms import BUILT_IN
+from tfdist.config.loading import SECTIONS
+from tfdist.config.values import Schedule, Section
+from tfdist.config.writing import plain
+from tfdist.experience import Episode
+from tfdist.policy.policy import Actor
+from tfdist.quiet import import_tensorflow
+from tfdist.run.events import Saved, Update
+from tfdist.wire import chief_pb2
+
+PINNED = Path(__file__).with_name("interface.txt")
+
+
+def function(name, value):
+    yield name
+    for position, parameter in enumerate(p for p in inspect.signature(value).parameters.values() if p.name != "self"):
+        kind = parameter.kind.description
+        where = f"{kind} {position}" if kind.startswith("positional") else kind
+        default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
+        yield f"{name}({parameter.name}{default}) {where}"
+
+
+def members(name, kind):
+    if issubclass(kind, Exception):
+        yield from (f"{name} is a {base.__name__}" for base in kind.__bases__)
+    if dataclasses.is_dataclass(kind):
+        yield from (f"{name}.{field.name}" for field in dataclasses.fields(kind))
+    for member, value in vars(kind).items():
+        is_constructor = member == "__init__" and kind in (tfdist.Agent, tfdist.Chief)
+        if is_constructor or member == "__enter__" or not member.startswith("_"):
+            if isinstance(value, property):
+                yield f"{name}.{member}"
+            elif callable(getattr(kind, member)):
+                yield from function(f"{name}.{member}", getattr(kind, member))
+
+
+def python():
+    import_tensorflow()
+    from tfdist.policy.distributions import Distribution
+
+    named = {f"tfdist.{name}": getattr(tfdist, name) for name in tfdist.__all__}
+    named |= {f"tfdist.returns.{name}": getattr(tfdist.returns, name) for name in tfdist.returns.__all__}
+    named |= {f"<{kind.__name__}>": kind for kind in (Actor, Distribution, Episode, Saved, Update)}  # handed out
+    for name, value in named.items():
+        yield from function(name, value) if inspect.isfunction(value) else [name]
+        if inspect.isclass(value) and value is not tfdist.Config:
+            yield from members(name, value)
+    yield from (f"tfdist.Agent.{name}" for name in tfdist.Agent.__annotations__)
+
+
+def commands():
+    for command, parser in parsers()[1].items():
+        positional = [action for action in parser._actions if not action.option_strings]
+        yield from (f"tfdist {command} argument {i}: {action.metavar}" for i, action in enumerate(positional))
+        for action in parser._actions:
+            for flag in action.option_strings if action.dest != "help" else ():
+                yield f"tfdist {command} {flag}, default {action.default}"
+                yield from (f"tfdist {command} {flag} {choice}" for choice in action.choices or ())
+
+
+def keys():
+    sections = {"": tfdist.Config, "<schedule>.": Schedule, **{f"{key}.": kind for key, kind in SECTIONS.items()}}
+    sections |= {f"algorithm({name}).": settings for name, (settings, _) in BUILT_IN.items()}
+    for prefix, section in sections.items():
+        for key, field in section.model_fields.items():
+            default = None if field.is_required() else field.get_default(call_default_factory=True)
+            is_group = isinstance(default, Section) and not isinstance(default, Schedule)
+            yield f"key {prefix}{key}" + ("" if default is None or is_group else f" = {json.dumps(plain(default))}")
+
+
+def protocol():
+    for method in chief_pb2.DESCRIPTOR.services_by_name["Chief"].methods:
+        yield f"rpc {method.full_name}({method.input_type.name}) returns {method.output_type.name}"
+    for message in chief_pb2.DESCRIPTOR.message_types_by_name.values():
+        for field in message.fields:
+            kind = field.message_type.name if field.message_type else FieldDescriptorProto.Type.Name(field.type)
+            yield f"field {field.full_name} = {field.number}: {'repeated ' * field.is_repeated}{kind}"
+        for enum in message.enum_types:
+            yield from (f"enum {enum.full_name}.{value.name} = {value.number}" for value in enum.values)
+
+
+def current():
+    return {*python(), *commands(), *keys(), *protocol()}
+
+
+def pinned():
+    return set(PINNED.read_text().splitlines())
+
+
+if __name__ == "__main__":
+    PINNED.touch()
+    PINNED.write_text("".join(f"{line}\n" for line in sorted(pinned() | current())))
