@@ -20,6 +20,10 @@ def check_existing_model(output):
     assert numbers(r"After: ([\d.]+)", output)[0] > 0.8
 
 
+def check_inventory(output):
+    assert numbers(r"Profit: (-?[\d.]+)", output)[0] > 60
+
+
 def check_reinforce(output):
     assert numbers(r"Round \d+: return (\d+)", output)[-1] >= 400
     assert len((ROOT / "docs/examples/reinforce.py").read_text().splitlines()) < 40

@@ -1,4 +1,5 @@
 import re
+import shlex
 
 import config_page
 import pytest
@@ -15,12 +16,28 @@ def test_the_config_page_is_what_the_schema_says():
     assert config_page.PAGE.read_text() == config_page.render(), "run python tests/support/config_page.py"
 
 
-@pytest.mark.parametrize(
-    ("page", "text"), [("config", "every_episodes: 100"), ("live-agent", "algorithm: dqn"), ("clusters", "ps: [alpha")]
-)
-def test_the_configs_in_the_docs_load(page, text, tmp_path):
-    (tmp_path / "run.yaml").write_text(code_in(f"docs/{page}.md", text))
-    assert load_config(tmp_path / "run.yaml").directory
+def blocks(language):
+    return [block for page in PAGES for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)]
+
+
+@pytest.mark.parametrize("block", blocks("yaml"), ids=lambda block: block.split()[0])
+def test_the_configs_in_the_docs_load(block, tmp_path):
+    (tmp_path / "run.yaml").write_text(block)
+    assert load_config(tmp_path / "run.yaml", env_is_optional=True).model_fields_set - {"env"}
+
+
+def test_the_commands_in_the_docs_parse():
+    lines = re.findall(r"^(?:\.venv/bin/)?tfdist ([^|#\n]*)", "".join(blocks("sh")), re.M)
+    assert len(lines) > 8
+    for command, *words in map(shlex.split, lines):
+        settings = getattr(parsers()[1][command].parse_intermixed_args(words), "settings", [])
+        load_config(None, settings, env_is_optional=True)
+
+
+def test_each_block_of_python_in_the_docs_is_run_by_some_test():
+    tests = "".join(path.read_text() for path in ROOT.glob("tests/[cs]*/*.py"))
+    run = [code_in(page, text) for page, text in re.findall(r'code_in\("([^"]+)", "([^"]+)"\)', tests)]
+    assert [block for block in blocks("python") if block not in run] == []
 
 
 def test_the_docs_name_every_command_and_flag():

@@ -1,0 +1,67 @@
+"""Runs the docs' blocks of Python, in turn, with the names that they leave to the reader."""
+
+import gymnasium
+import numpy as np
+import pytest
+import toys
+from alone import code_in
+from processes import free_address
+
+import tfdist
+from tfdist.cli import main
+
+
+@pytest.fixture(scope="module")
+def names(tmp_path_factory, tf):
+    import keras
+
+    env = gymnasium.make("CartPole-v1")
+    names = {"tf": tf, "tfdist": tfdist, "o": env.observation_space, "a": env.action_space, "latency": 0.1}
+    names |= dict.fromkeys(("observation", "features", "final_features"), np.zeros(4, np.float32))
+    names |= {"make_env": lambda: gymnasium.make("CartPole-v1"), "optimizer": keras.optimizers.SGD(0.1)}
+    names["model"] = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("docs"))
+        yield names
+
+
+def test_the_readme_trains_and_its_run_exports(names):
+    exec(code_in("README.md", "tfdist.train(").replace("200_000", "4096"), names)
+    assert (names["result"].steps, names["batch"].rewards.size, names["decision"].action in (0, 1)) == (
+        4096,
+        2048,
+        True,
+    )
+    assert main(["export", str(names["result"].directory), "cartpole_model"]) == 0
+    exec(code_in("docs/envs-and-models.md", "saved_model.load"), names)
+    assert names["action"] == names["result"].policy.act([0.0, 0.1, 0.0, -0.1])
+
+
+def test_a_loop_over_episodes_can_take_its_gradients_from_the_workers(names):
+    def train_step(model, episodes):
+        exec(code_in("docs/gradients.md", "def loss_fn"), names)
+
+    names |= {"rounds": 1, "train_step": train_step}
+    before = names["model"].get_weights()[0]
+    exec(code_in("docs/migrating.md", "chief.episodes(16)"), names)
+    assert len(names["episodes"]) == 16
+    np.testing.assert_allclose(names["model"].get_weights()[0], before - 0.1 * names["gradients"][0], atol=1e-4)
+
+
+def test_the_agent_decides_before_it_has_a_trainer(names):
+    names |= {"least_loaded": lambda _: 1, "healthy": [True, True]}
+    exec(code_in("docs/live-agent.md", "least_loaded").replace("trainer:2222", free_address()), names)
+    assert (names["decision"].action, names["agent"].stats()["decisions"]) == (1, 1)
+
+
+def test_the_wrapper_for_a_flaky_simulator_turns_a_lost_connection_into_an_exit(names, monkeypatch):
+    exec(code_in("docs/troubleshooting.md", "RestartOnLostConnection"), names)
+    env, exits = toys.Steady(), []
+
+    def step(action):
+        raise BrokenPipeError
+
+    env.step = step
+    monkeypatch.setattr("os._exit", exits.append)
+    names["RestartOnLostConnection"](env).step(0)
+    assert exits == [1]

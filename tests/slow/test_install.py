@@ -1,0 +1,52 @@
+"""Installs what is committed, outside the checkout, beside a TensorFlow that is already there."""
+
+import json
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from processes import ROOT, Command
+
+pytestmark = pytest.mark.timeout(1800)
+OLDEST_TENSORFLOW = "2.21.0"
+
+
+def run(*words):
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def venv(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("venv")
+    run(sys.executable, "-m", "venv", folder)
+    run(folder / "bin/pip", "install", f"tensorflow=={OLDEST_TENSORFLOW}")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory, venv):
+    folder = tmp_path_factory.mktemp("wheel")
+    run("git", "clone", ROOT, folder / "source")
+    run(venv / "bin/pip", "wheel", "--no-deps", "--wheel-dir", folder, folder / "source")
+    (wheel,) = folder.glob("*.whl")
+    return wheel
+
+
+def test_the_wheel_carries_the_protocol_and_its_types_and_no_tests(wheel):
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {"tfdist/wire/chief.proto", "tfdist/py.typed"} <= set(names)
+    assert [name for name in names if not name.startswith("tfdist")] == []
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_trains_with_no_config_file_and_leaves_tensorflow_as_it_was(venv, wheel, source, tmp_path):
+    run(venv / "bin/pip", "uninstall", "--yes", "tfdist")
+    run(venv / "bin/pip", "install", wheel if source == "wheel" else f"git+{ROOT.as_uri()}")
+    assert f"tensorflow=={OLDEST_TENSORFLOW}" in run(venv / "bin/pip", "freeze").split()
+    with Command([venv / "bin/tfdist", "train", "env=CartPole-v1"], tmp_path, {"PYTHONPATH": ""}) as command:
+        command.succeeds(300)
+    (summary,) = tmp_path.glob("runs/*/summary.json")
+    assert json.loads(summary.read_text())["best_return"] == 500
