@@ -81,7 +81,7 @@ def main():
         settings |= {"max_policy_lag": lag, "cluster": {"chief": "localhost:22422", "worker": []}}
         with contextlib.ExitStack() as stack:
             reporters = stack.enter_context(clients("report", "localhost:22422", count, UNROLL_STEPS))
-            chief = stack.enter_context(tfdist.Chief(**settings, timeouts={"join": 120}))
+            chief = stack.enter_context(tfdist.Chief(**settings, timeouts={"join": 120, "lease": 600}))
             size = int(reporters.stdout.readline())
             show(f"Reports, {name}, max_policy_lag={lag}", size, *time_reports(chief, name, count, seconds))
             reporters.kill()
