@@ -42,6 +42,7 @@ def run(contender, job):
     """Returns `rate` (steps a second), `start` and `total` (seconds from the command) and `memory` (PSS, in GB).
 
     It ends at `job["solved"]`, a mean return; or at `job["steps"]`; or once it has been timed for `job["seconds"]`.
+    The `total` of a run that is not solved in time is infinite.
     The rate leaves out the first `job["warm_up"]` updates, and so start-up, compiling and any backlog.
     """
     command = [python_for(contender), HERE / "contenders" / f"with_{contender}.py", json.dumps(job)]
@@ -69,6 +70,8 @@ def run(contender, job):
             deadline.cancel()
             _kill(process)
             process.stdout.close()
+        if "solved" in job and len(marks) > job["warm_up"] and time.time() - launched >= MOST_SECONDS:
+            return _figures(job, marks, launched, process) | {"total": float("inf")}
         errors.seek(0)
         sys.exit(f"{contender} failed, or took over {MOST_SECONDS} s, on {job}:\n{errors.read()[-4000:]}")
 
