@@ -16,7 +16,7 @@ from tfdist.envs.sampler import Sample
 from tfdist.envs.unrolls import Unrolls
 from tfdist.tasks.link import host_message
 from tfdist.wire import chief_pb2 as pb
-from tfdist.wire.calls import MAX_MESSAGE_BYTES, Forgotten, Refused
+from tfdist.wire.calls import MAX_MESSAGE_BYTES, Refused
 from tfdist.wire.client import Client
 from tfdist.wire.credentials import Credentials
 from tfdist.wire.reports import write_report
@@ -139,10 +139,9 @@ def test_a_bad_report_is_refused_and_its_quota_moves_to_the_others(run, spoil):
     batch = run.ask()
     report = impostor.report_for_next_assignment()
     spoil(report.unrolls[0])
-    with pytest.raises(Refused, match=r"should hold|should be|not finite"):
-        impostor.client.call("Report", report)
-    with pytest.raises(Forgotten):
-        impostor.client.call("Report", report)
+    for call in (report, pb.ReportRequest(member=report.member)):  # the second as from another lane
+        with pytest.raises(Refused, match=r"should hold|should be|not finite"):
+            impostor.client.call("Report", call)
     assert (batch.result().observations == 7).all()
 
 

@@ -59,6 +59,10 @@ def test_a_config_is_read_as_it_was_meant(saved, content):
         ("steps: 200,000", ["write thousands as 200_000"]),
         ("seed: !!python/object/apply:os.getpid []", ["tag", "not supported"]),
         ("model:\n\thidden: [8]", ["line 3", "not tabs"]),
+        ("evaluation:\n\xa0\xa0env_kwargs: {level: 2}", ["line 3", "no-break space"]),
+        ("workers:\xa02", ["line 2", "no-break space"]),
+        ("workers:2\nseed: 1", ["space after each colon"]),
+        ("// two of them\nworkers: 2", ["with #, not //"]),
         ("evaluation: {every_steps: 5, every_episodes: 5}", ["not both"]),
         ("cluster: {chief: nowhere}", ["cluster.chief", "HOST:PORT"]),
     ],
@@ -69,6 +73,11 @@ def test_a_mistake_exits_2_and_names_the_file_the_key_and_the_fix(saved, capsys,
     error = capsys.readouterr().err
     for text in (str(path), *said):
         assert text in error
+
+
+def test_an_empty_file_is_named(saved):
+    with pytest.raises(tfdist.ConfigError, match=r"my run é\.yaml: give an env"):
+        load_config(saved(""))
 
 
 def test_a_config_made_in_python_raises_the_same_errors():

@@ -122,7 +122,7 @@ def _origin(path: KeyPath, layers: list[Layer]) -> str:
                 return f"{layer.origin}, line {layer.lines[path[:length]]}"
             if _has(layer.data, path[:length]):
                 return layer.origin
-    return layers[0].origin if layers[0].lines else ""
+    return layers[0].origin if layers[0].is_file else ""
 
 
 def _has(data: Any, path: KeyPath) -> bool:

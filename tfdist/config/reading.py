@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,6 +25,8 @@ MAX_VALUES = 50_000  # after aliases are expanded
 _USER_KEYS = {"env_kwargs", "kwargs", "spaces"}  # what lies under these belongs to the user's code
 _TEXT_KEYS = {"directory", "env", "warm_start"}  # `directory: 007` is a name, not 7
 _TYPED_SCALARS = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null")}
+# YAML takes it for a letter, so a line that is indented with it would move to the top level.
+_NO_BREAK_SPACE = re.compile(r"^[ -]*(?:\w+:)?\xa0", re.MULTILINE)
 
 
 @dataclass
@@ -35,6 +38,7 @@ class Layer:
     lines: dict[KeyPath, int] = field(default_factory=dict)
     key: KeyPath = ()
     """That of a `key=value` word."""
+    is_file: bool = False
 
 
 def keys_are_ours(path: KeyPath) -> bool:
@@ -55,7 +59,7 @@ def read_file(path: Path) -> Layer:
     data = reader.read(_decode(raw, path), ())
     if not isinstance(data, dict | None):
         raise ConfigError(f"{path} must hold `key: value` lines, such as `env: CartPole-v1`")
-    return Layer(data or {}, str(path), reader.lines)
+    return Layer(data or {}, str(path), reader.lines, is_file=True)
 
 
 def read_override(text: str) -> Layer:
@@ -76,6 +80,14 @@ def read_override(text: str) -> Layer:
     for part in reversed(path):
         data = {part: data}
     return Layer(data, origin, key=path)
+
+
+def _hint(problem: str, text: str) -> str:
+    if "\\t" in problem:
+        return "indent with spaces, not tabs"
+    if re.search(r"^ *//", text, re.MULTILINE):
+        return "start a comment with #, not //"
+    return "check the indentation, the quotes, and the space after each colon"
 
 
 def _is_merge(key: Node) -> bool:
@@ -111,6 +123,9 @@ class _Reader:
     def read(self, text: str, path: KeyPath) -> Any:
         if text.lstrip().startswith("{"):
             text = text.replace("\t", " ")  # JSON may be indented with tabs
+        if found := _NO_BREAK_SPACE.search(text):
+            line = text.count("\n", 0, found.end()) + 1
+            raise ConfigError(f"{self._origin}, line {line}: this has a no-break space; type a plain one instead")
         try:
             self._refuse_deep(text)
             root = self._yaml.compose(text)
@@ -118,7 +133,7 @@ class _Reader:
             mark = getattr(error, "problem_mark", None)
             where = f", line {mark.line + 1}" if mark else ""
             problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-            hint = "indent with spaces, not tabs" if "\\t" in problem else "check the indentation and quotes"
+            hint = _hint(problem, text)
             raise ConfigError(f"{self._origin}{where}: not valid YAML or JSON: {problem}; {hint}") from None
         return None if root is None else self._value(root, path, 0)
 

@@ -154,7 +154,7 @@ class Coordinator:
         except BadReport as error:
             with self.changing():
                 if lane.job is job:
-                    self.membership.drop(member, f"sent a report that was refused ({error})", warn=True)
+                    self.membership.refuse_report(member, str(error))
             raise
         with self._changed:
             if lane.job is job:  # or a retry, or the end of its lease, came first

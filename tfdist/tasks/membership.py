@@ -47,13 +47,14 @@ class Membership:
         """What heartbeats are told once the run is over."""
         self._told: set[str] = set()
         self._warned: set[str] = set()
-        self._barred: dict[str, str] = {}  # hosts that may not come back, and why
+        self._barred: dict[str, str] = {}  # hosts and members that may not come back, and why
         self._env_texts = {job: factory.to_text() for job, factory in EnvFactory.by_job(config).items()}
         self._total_envs = sum(placement.envs[task] for task in placement.tasks("worker"))
 
     def member(self, member_id: str) -> Member:
         if member_id not in self.roster.members:
-            raise Forgotten("join again")
+            reason = self._barred.get(f"#{member_id}")
+            raise Refused(reason) if reason else Forgotten("join again")
         return self.roster.members[member_id]
 
     def lane(self, request: Any) -> Lane:
@@ -77,10 +78,15 @@ class Membership:
             raise Refused(self._barred[key])
         return key
 
-    def _bar(self, host: str, reason: str) -> None:
+    def _bar(self, key: str, reason: str) -> None:
         if len(self._barred) > _MOST_BARRED:
             del self._barred[next(iter(self._barred))]
-        self._barred[host] = reason
+        self._barred[key] = reason
+
+    def refuse_report(self, member: Member, reason: str) -> None:
+        """Its other lanes, and a retry, hear the same. Told to join again, it would send the like for ever."""
+        self._bar(f"#{member.id}", reason)
+        self.drop(member, f"sent a report that was refused ({reason})", warn=True)
 
     def join(self, request: Any) -> tuple[Member, Any]:
         host = self._host_key(request.host, request.name, request.job == "agent")
