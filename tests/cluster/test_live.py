@@ -79,7 +79,7 @@ def test_no_act_fails_when_the_chief_is_killed_and_restarted_and_learning_resume
     assert main(["pin", live.address, "--release"]) == 0
     steps = status_of(live.directory)["steps"]
     live.until(lambda: status_of(live.directory)["steps"] > steps + 1000 and live.traffic.score > 0.9, "it learned on")
-    assert min(served_versions(live)) > pinned
+    live.until(lambda: min(served_versions(live)) > pinned, "every recent decision came from a newer version")
     assert live.traffic.failures == []
     assert (live.agent.stats()["dropped"], live.agent.stats()["expired"]) == (0, 0)
 
