@@ -47,5 +47,5 @@ result = tfdist.train(
     evaluation={"episodes": 100},
     directory="runs/inventory",
 )
-print(f"Profit: {result.evaluation.mean_return:.1f} a week" if result.evaluation else "It had finished already.")
+print(f"Profit: {result.evaluation.mean_return:.1f} a week")
 print("On an empty Saturday, order", result.policy.act({"stock": [0, 0], "day": 5}))

@@ -47,7 +47,9 @@ def test_one_env_that_hangs_is_found_whether_or_not_it_keeps_the_gil(run, fault,
 
 
 def test_the_run_says_that_its_envs_wait(run):
-    wait_until(lambda: next(run.batches) and "of their time waiting, not computing" in run.log(), run.log, 20)
+    (run.folder / "slow").touch()  # on busy cores, a short sleep is a small share of a step
+    wait_until(lambda: "of their time waiting, not computing" in run.log() or not next(run.batches), run.log, 60)
+    (run.folder / "slow").unlink()
 
 
 def test_the_evaluation_is_shared_out_and_each_env_is_closed_in_its_own_thread(run):

@@ -76,6 +76,7 @@ def test_a_finished_run_started_again_changes_nothing_and_waits_for_no_worker(fo
     cluster = {"chief": free_address(), "worker": []}
     again = tfdist.train(folder / "run.json", cluster=cluster, directory=result.directory, timeouts={"join": 60})
     assert (again.steps, again.weights_sha256) == (result.steps, result.weights_sha256)
+    assert (again.evaluation.returns, again.evaluation.policy.version) == (result.evaluation.returns, 10)
 
 
 def test_evaluation_runs_once_in_the_held_out_env_and_reports_capped_episodes(result):

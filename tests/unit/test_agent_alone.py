@@ -98,6 +98,7 @@ def test_a_policy_with_weights_that_are_not_finite_is_never_served(trained):
     [
         ({"algorithm": "sac"}, "These suit it: ppo, impala, dqn"),
         ({"algorithm": "a2c"}, "needs workers"),
+        ({"reward_timout": 3}, "did you mean 'reward_timeout'"),
         ({"max_policy_lag": 0}, "live agents"),
     ],
 )

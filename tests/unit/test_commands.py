@@ -1,9 +1,16 @@
+import json
 import subprocess
 import sys
 
 import pytest
+from alone import SMALL_ENGINE, Alone
+from processes import free_address
+from toys import Puppet
 
+import tfdist
 from tfdist.cli import main
+from tfdist.envs.factories import EnvFactory
+from tfdist.run.checkpoints import Checkpoint
 
 
 def test_importing_tfdist_and_asking_for_help_load_no_tensorflow():
@@ -29,12 +36,67 @@ def test_check_lists_every_problem_with_the_envs_and_the_model(capsys, tmp_path)
         assert text in error
 
 
+def test_check_outlives_a_simulator_that_crashes_and_goes_on_to_the_model(capsys, tmp_path):
+    (tmp_path / "segfault").touch()
+    assert main(["check", "env=toys:Puppet", f"env_kwargs.folder={tmp_path}", "model=toys:nothing", "workers=17"]) == 2
+    output, error = capsys.readouterr()
+    for text in ("found 2 problems", "was killed by SIGSEGV", "toys.py", "toys has no 'nothing'"):
+        assert text in error
+    assert ("sampler.py" in error, "only 16 of the 17 worker processes" in output) == (False, True)
+
+
+@pytest.fixture(scope="module")
+def puppeteer(tmp_path_factory):
+    return Alone(Puppet, env_kwargs={"folder": tmp_path_factory.mktemp("puppet")}, inference=SMALL_ENGINE)
+
+
+@pytest.fixture
+def run(puppeteer, tmp_path):
+    env = EnvFactory("toys:Puppet", {"folder": str(tmp_path)}).to_text()
+    (folder := tmp_path / "checkpoints").mkdir()
+    Checkpoint(puppeteer.program, puppeteer.snapshot(), {"env": env, "env_timeout_seconds": 4}).write(
+        folder / "step-1.zip"
+    )
+    return tmp_path
+
+
+def test_evaluate_replaces_a_simulator_that_crashes_or_hangs_and_plays_every_episode(run, capsys):
+    (run / "segfault").touch()
+    (run / "hang").touch()
+    assert main(["evaluate", str(run), "--json"]) == 0
+    output, error = capsys.readouterr()
+    assert json.loads(output)["returns"] == [8] * 10
+    assert ("SIGSEGV" in error, "longer than timeouts.env" in error) == (True, True)
+
+
+@pytest.mark.parametrize(("fault", "said"), [("always-segfault", "died 5 times"), ("raise", "the tank is full")])
+def test_evaluate_exits_1_with_the_cause_if_the_simulator_cannot_be_played(run, capsys, fault, said):
+    (run / fault).touch()
+    assert main(["evaluate", str(run)]) == 1
+    assert said in capsys.readouterr().err
+
+
+def test_loading_the_latest_policy_of_a_pinned_run_names_the_pinned_one(run):
+    (run / "checkpoints/pinned.zip").touch()
+    with pytest.warns(UserWarning, match=r"not the one that live agents are pinned to.*pinned\.zip"):
+        tfdist.load_policy(run)
+
+
+def test_a_pin_with_no_trainer_says_so(tmp_path, capsys):
+    (tmp_path / "status.json").write_text(json.dumps({"address": free_address()}))
+    assert main(["pin", str(tmp_path)]) == 1
+    assert "is not running" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("words", "said"),
     [
         (["train"], "env=CartPole-v1"),
         (["train", "missing.yaml"], "cannot read the config missing.yaml"),
         (["train", "env=CartPol-v1"], "CartPole"),
+        (["train", "env=toys.Match"], "write toys:Match"),
+        (["train", "env=__main__:Shop"], "move it into a module"),
+        (["train", "env=X", "gamma=0.9"], "did you mean 'algorithm.discount'"),
         (["task", "env=X"], "--job"),
         (["task", "--job", "worker"], "cluster.chief"),
         (["worker", "nowhere"], "HOST:PORT"),

@@ -73,14 +73,28 @@ def test_each_kind_of_model_learns_and_acts_on_workers_as_it_does_itself(make):
     )
 
 
-def test_one_softmax_for_each_choice_is_read_as_probabilities():
+@pytest.mark.parametrize("joined", [True, False])
+def test_one_softmax_for_each_choice_is_read_as_probabilities(joined):
     inputs = keras.Input((1,))
     heads = [keras.layers.Dense(n, "softmax", bias_initializer="random_normal")(inputs) for n in (3, 2)]
-    model = keras.Model(inputs, keras.layers.Concatenate()(heads))
+    model = keras.Model(inputs, keras.layers.Concatenate()(heads) if joined else heads)
     env = toys.Cued(Box(0, 9, (1,)), [[9], [9]], MultiDiscrete([3, 2]), [[0, 0]] * 2)
-    batch, (chances,) = Alone(env, model=model, algorithm=QUICK).batch(), model(np.float32([[9]])).numpy()
+    batch, (chances,) = (
+        Alone(env, model=model, algorithm=QUICK).batch(),
+        tf.concat(model(np.float32([[9]])), -1).numpy(),
+    )
     expected = chances[batch.actions[..., 0]] * chances[3 + batch.actions[..., 1]]
     np.testing.assert_allclose(np.exp(batch.log_probs), expected, atol=1e-5)
+
+
+def test_an_output_that_is_not_read_is_named_if_tfdist_adds_a_part():
+    def warnings(*names):
+        inputs = keras.Input((1,))
+        outputs = {"logits": keras.layers.Dense(2)(inputs), **{name: keras.layers.Dense(1)(inputs) for name in names}}
+        return Alone(toys.Match, model=keras.Model(inputs, outputs), algorithm=QUICK).network.warnings
+
+    assert "nothing reads its output 'values', and tfdist adds its own 'value'" in warnings("values")[0]
+    assert warnings("value", "extra") == []
 
 
 class Eager(keras.layers.Layer):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tfdist.errors import ConfigError
+from tfdist.errors import ClusterError, ConfigError
 
 if TYPE_CHECKING:
     from tfdist.config.schema import Config
@@ -73,9 +73,17 @@ def stored_status(directory: Path) -> dict[str, Any]:
 
 def call_chief(arguments: argparse.Namespace, name: str, request: Any) -> Any:
     from tfdist.config.addresses import read_address
+    from tfdist.wire.calls import Unreachable
     from tfdist.wire.client import Client
     from tfdist.wire.credentials import Credentials
 
     address = read_address(arguments.run) if is_address(arguments) else stored_status(Path(arguments.run))["address"]
     with contextlib.closing(Client(address, Credentials.of(own_settings(arguments.settings).security))) as client:
-        return client.call(name, request, timeout=20)
+        try:
+            return client.call(name, request, timeout=20)
+        except Unreachable:
+            if is_address(arguments):
+                raise
+            raise ClusterError(
+                f"the chief of {arguments.run} is not running, or not yet ready at {address}; try again once it is"
+            ) from None

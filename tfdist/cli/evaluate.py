@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import json
-import sys
 from pathlib import Path
 
 from tfdist.cli.arguments import at_least
@@ -23,18 +21,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from tfdist.run.scoring import evaluate
+    from tfdist.run.checkpoints import find_policy
+    from tfdist.run.console import Console
+    from tfdist.tasks.scoring import evaluate
 
-    with contextlib.redirect_stdout(sys.stderr):  # what the env prints must not spoil the JSON
-        scores = evaluate(
-            arguments.run,
-            episodes=arguments.episodes,
-            seed=arguments.seed,
-            env=arguments.env,
-            best=arguments.best,
-            deterministic=not arguments.stochastic,
-            video=arguments.video,
-        )
+    warn = Console(verbose=True).warn
+    options = {key: getattr(arguments, key) for key in ("episodes", "seed", "env", "video")}
+    checkpoint = find_policy(arguments.run, arguments.best, warn)
+    scores = evaluate(checkpoint, warn, deterministic=not arguments.stochastic, **options)
     if arguments.json:
         print(json.dumps(scores))
         return

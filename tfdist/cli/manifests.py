@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from pathlib import Path
 
 from tfdist.cli.arguments import add_config, at_least, read_config
@@ -23,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from tfdist.cluster.manifests import Deployment, name_from, render
+    from tfdist.cluster.manifests import Deployment, name_from, render, worker_pods
+    from tfdist.cluster.spec import spare_workers
 
     config = read_config(arguments)
     name = arguments.name or name_from(Path(config.directory).name if config.directory else str(config.env or "live"))
@@ -31,3 +33,5 @@ def run(arguments: argparse.Namespace) -> None:
         key: getattr(arguments, key) for key in ("image", "gpus", "memory", "storage", "token_secret", "tls_secret")
     }
     print(render(config, Deployment(name=name, tfjob=arguments.kind == "tfjob", **options)), end="")
+    if spare := spare_workers(config, worker_pods(config) * config.worker_processes):
+        print(f"Warning: {spare}", file=sys.stderr)

@@ -23,6 +23,7 @@ Kind = Literal["crashed", "failed", "unfit"]
 
 _PR_SET_PDEATHSIG = 1
 _MARK = "\0"
+_CALLS_ENVS = re.compile(r'tfdist.envs.(serial|vector)\.py"')
 
 
 @dataclass(frozen=True)
@@ -113,21 +114,25 @@ def explain(name: str, pid: int, code: int, last_words: str) -> Exit:
         known = -code in list(signal.Signals)
         reason = f"was killed by {signal.Signals(-code).name if known else f'signal {-code}'}"
         reason += ", perhaps for lack of memory" if -code == getattr(signal, "SIGKILL", None) else ""
-        reason += ":\n" + "\n".join(frames[:8]) if (frames := _frames(stack)) else ""
+        reason += ":\n" + "\n".join(frames[:8]) if (frames := _users_frames(stack)) else ""
     else:
         reason = f"exited with code {code}"
     return Exit(name, pid, "crashed", reason)
 
 
-def _frames(stack: str) -> list[str]:
-    return [line for line in stack.splitlines() if line.startswith("  File")]
+def _users_frames(stack: str) -> list[str]:
+    """Innermost first, up to where tfdist called the env; or all of them, if it was in no env."""
+    frames = [line for line in stack.splitlines() if line.startswith("  File")]
+    called = next((depth for depth, frame in enumerate(frames) if _CALLS_ENVS.search(frame)), 0)
+    return frames[:called] or frames
 
 
 def _hung(dump: str) -> str:
     """The stacks of the threads that are in an env, the rarest first; or else the main thread's."""
-    stacks = ["\n".join(_frames(thread)) for thread in dump.strip().split("\n\n")]
-    in_envs = Counter(stack for stack in stacks if re.search(r'tfdist.envs.(serial|vector)\.py"', stack))
-    return "\n\n".join(sorted(in_envs, key=in_envs.__getitem__)[:3]) or stacks[-1]
+    threads = dump.strip().split("\n\n")
+    in_envs = [thread for thread in threads if _CALLS_ENVS.search(thread)] or threads[-1:]
+    stacks = Counter("\n".join(_users_frames(thread)) for thread in in_envs)
+    return "\n\n".join(sorted(stacks, key=stacks.__getitem__)[:3])
 
 
 def error_for(exit: Exit, where: str) -> TfdistError:

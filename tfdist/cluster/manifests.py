@@ -44,6 +44,10 @@ def name_from(text: str) -> str:
     return (words if words[:1].isalpha() else f"run-{words}")[:_LONGEST_NAME].rstrip("-")
 
 
+def worker_pods(config: Config) -> int:
+    return 0 if config.env is None else config.workers or len(config.cluster.worker or ()) or DEFAULT_WORKERS
+
+
 def render(config: Config, deployment: Deployment) -> str:
     return "".join(f"---\n{to_yaml(item)}" for item in _Objects(config, deployment).all())
 
@@ -57,7 +61,7 @@ class _Objects:
         self._config, self._deployment, self._name = config, deployment, deployment.name
         self._labels = {"app.kubernetes.io/name": "tfdist", "app.kubernetes.io/instance": deployment.name}
         secured = deployment.token_secret or deployment.tls_secret
-        workers = 0 if config.env is None else config.workers or len(config.cluster.worker or ()) or DEFAULT_WORKERS
+        workers = worker_pods(config)
         counts = {
             "chief": 1,
             "ps": 0 if secured or not workers else len(config.cluster.ps or ()) or 1,

@@ -102,6 +102,17 @@ def place(config: Config, *, start_loopback_tasks: bool = False) -> Placement:
     return Placement(chief, envs, tuple(task for task, local in found if local), each)
 
 
+def spare_workers(config: Config, processes: int) -> str:
+    """A warning, if a batch of the algorithm's has too few unrolls to go round."""
+    unrolls = config.algorithm.unrolls
+    if config.policy_lag or processes <= unrolls:
+        return ""
+    return (
+        f"a batch is {unrolls} unrolls, so in lock-step only {unrolls} of the {processes} worker processes work at a "
+        "time. Lower algorithm.unroll_steps, raise algorithm.batch_steps, or set max_policy_lag above 0."
+    )
+
+
 def evaluation_envs(config: Config, envs_per_worker: int) -> int:
     """As many as a worker has, so that evaluation is no heavier; or one of each, if they are listed."""
     source = config.evaluation.env or config.env

@@ -96,6 +96,17 @@ def _explain(error: ValidationError, data: dict[str, Any], layers: list[Layer]) 
         yield ": ".join(part for part in (_origin(path, layers), ".".join(path), text) if part)
 
 
+_ELSEWHERE_CALLED = {
+    "lr": "algorithm.learning_rate",
+    "gamma": "algorithm.discount",
+    "ent_coef": "algorithm.entropy_weight",
+    "vf_coef": "algorithm.value_weight",
+    "total_timesteps": "steps",
+    "n_envs": "envs_per_worker",
+    "num_envs": "envs_per_worker",
+}
+
+
 def _nearest_key(path: KeyPath, data: dict[str, Any]) -> str:
     name = str((data.get("algorithm") or {}).get("name") or "ppo") if isinstance(data.get("algorithm"), dict) else "ppo"
     try:
@@ -103,6 +114,8 @@ def _nearest_key(path: KeyPath, data: dict[str, Any]) -> str:
     except ValueError:
         algorithm = AlgorithmSettings
     sections = {**SECTIONS, "algorithm": algorithm}
+    if path[-1] in _ELSEWHERE_CALLED:
+        return f"did you mean {_ELSEWHERE_CALLED[path[-1]]!r}?"
     if len(path) > 1:
         section = Schedule if path[0] == "algorithm" and len(path) > 2 else sections[path[0]]
         if path[-1] in Config.model_fields and path[-1] not in section.model_fields:

@@ -202,6 +202,8 @@ def _unpicklable_attribute(value: Any, depth: int = 0) -> str:
 
 def _look_up(name: str) -> Any:
     module, _, env_id = name.rpartition(":")
+    if module == "__main__" and not hasattr(import_module(module), env_id.partition(".")[0]):
+        raise ConfigError(f"env: {name} lives in a script or notebook; move it into a module, and name that")
     try:
         if module:
             import_module(module)
@@ -216,6 +218,8 @@ def _look_up(name: str) -> Any:
     except gymnasium.error.Error as error:
         same = [known for known in gymnasium.registry if known.lower() == env_id.lower()]
         hint = f"Did you mean {same[0]}?" if same else "If a module registers it, write module:Id."
+        if not module and "." in name and name.replace(".", "").isidentifier():
+            hint = f"For a class or function, write {':'.join(name.rsplit('.', 1))}."
         raise ConfigError(f"env: {error} {hint}") from None
 
 

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ import numpy as np
 
 from tfdist.config.addresses import read_address
 from tfdist.config.loading import Source, load_config
+from tfdist.config.schema import Config
 from tfdist.envs.masks import find_mask
 from tfdist.envs.spaces import LARGEST_FLOAT32, Spaces
 from tfdist.errors import ConfigError
@@ -105,6 +107,9 @@ class Agent:
 
         own = ("fallback", "explore", "reward_timeout", "missing_reward", "buffer_size", "cache")
         options = {name: settings.pop(name) for name in own if name in settings}
+        for name in settings.keys() - Config.model_fields.keys():
+            if near := get_close_matches(name, own, n=1, cutoff=0.8):
+                raise ConfigError(f"keyword: {name}: unknown key; did you mean {near[0]!r}?")
         loaded = load_config(config, keywords=settings)
         if loaded.env is not None:
             raise ConfigError("an agent has no env; give observation_space and action_space instead")
@@ -180,7 +185,10 @@ class Agent:
         value = _reward("reward", value)
         with self._lock:
             if not (isinstance(id, int | np.integer) and self._ledger.issued(id)):
-                raise ConfigError(f"{id!r:.100} is not the id of one of this agent's decisions; pass decision.id")
+                raise ConfigError(
+                    f"{id!r:.100} is not the id of one of this agent's decisions. Pass decision.id, an int, to the "
+                    "agent that decided; one from before a restart cannot be rewarded."
+                )
             return self._ledger.reward(id, value, time.monotonic())
 
     def end_episode(self, stream: Hashable, observation: Any = None, *, truncated: bool = False) -> None:

@@ -147,7 +147,7 @@ class Courier:
             if not checkpoint.program.spaces.fits(self._spaces):
                 raise ConfigError(
                     f"cache: {self._cache} holds a policy for {checkpoint.program.spaces}, not for {self._spaces}; "
-                    "name another file"
+                    "name another file, or for Agent.local another directory"
                 )
             self._serve(checkpoint.program, checkpoint.snapshot, session="")
             self._cached = checkpoint.snapshot

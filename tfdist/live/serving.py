@@ -31,6 +31,7 @@ class Served:
     def load(self, snapshot: Snapshot, session: str) -> None:
         with self._lock:
             self._runner.load(snapshot)
+            self._runner.warm_up()  # an engine's first call is slow, and should not be a caller's
             self.snapshot, self._source = snapshot, (session, snapshot.version)
 
     def decide(self, frame: list[np.ndarray], explore: bool) -> tuple[Decisions, tuple[str, int]]:
@@ -57,14 +58,6 @@ class Serving:
         if fresh is None or fresh.program is not program:
             fresh = Served(program, self._generator.spawn(1)[0])
         fresh.load(snapshot, session)
-        # An engine's first call is slow, and should not be a caller's.
-        fresh.decide(
-            [
-                np.ones((1, *spec.shape), spec.dtype) if spec.dtype == bool else spec.zeros(1)
-                for spec in program.spaces.frame_specs
-            ],
-            False,
-        )
         self._spare, self.current, self.swapped_at = self.current, fresh, time.monotonic()
 
 

@@ -43,7 +43,7 @@ def start_trainer(config: Config, complain: Callable[[str], None]) -> Crew:
         raise ConfigError(f"model: it cannot be sent to the trainer ({error}); pass a factory that makes it") from error
 
     def on_exit(exit: Exit) -> None:
-        fate = "it is being started again" if exit.kind == "crashed" else "serving on without it"
+        fate = "it is being started again" if exit.kind == "crashed" else "the agent serves on without learning"
         complain(f"the trainer has ended, and {fate}: {exit.reason}")
 
     child = Child("trainer", f"{__name__}:main", pickled, closing_seconds=_SAVING_SECONDS)

@@ -71,6 +71,7 @@ class Network:
         self.normalizer = ObservationNormalizer(self.spaces.observation, blueprint.normalize_observations)
         self._log_stds: dict[str, Any] = {}
         self._value_model: Any = None
+        self.warnings: list[str] = []
         self._probabilities: set[str] = set()  # the leaves whose output is not yet logits
         with user_models.seeded_globals(blueprint.seed), warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="`build\\(\\)` was called on layer")
@@ -111,6 +112,12 @@ class Network:
                 )
         if self._needs_value and not (isinstance(outputs, dict) and "value" in outputs):
             self._value_model = ValueModel(self.spaces.observation, self.style, "value")
+        added = ["log_std"] * bool(self._log_stds) + ["value"] * bool(self._value_model)
+        if added and (unread := user_models.unread_outputs(outputs, leaves)):
+            self.warnings.append(
+                f"model: nothing reads its output {', '.join(map(repr, unread))}, and tfdist adds its own "
+                f"{' and '.join(map(repr, added))}. If that is what the output is, rename it."
+            )
         self(observations, state)
 
     @property
@@ -202,10 +209,11 @@ class Network:
         key = user_models.main_key(leaf, self._head in ("q_values", "dueling"))
         found = user_models.find_output(outputs, leaf, key, True)
         if found is None:
-            got = tf.nest.map_structure(lambda x: "tensor", outputs)
+            got = tf.nest.map_structure(lambda x: f"tensor {list(x.shape[1:])}" if tf.is_tensor(x) else x, outputs)
             raise ConfigError(
-                f"model: it returns {got}, which has no {key!r} for {leaf.name}. Return one tensor, or a dict such "
-                f"as {{{key!r}: ..., 'value': ...}}; nest the {key} as the action space is nested."
+                f"model: it returns {got}, but {leaf.name} needs {key!r} of {sum(leaf.choices) or leaf.size} numbers. "
+                f"Return one tensor, or a dict such as {{{key!r}: ..., 'value': ...}}; nest the {key} as the action "
+                "space is nested."
             )
         return found
 

@@ -8,7 +8,7 @@ import os
 import random
 import re
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -116,7 +116,16 @@ def find_output(outputs: Any, leaf: Leaf, key: str, bare: bool) -> Any:
                 found = found[int(step)] if isinstance(found, list | tuple) and step in range(len(found)) else None
         if tf.is_tensor(found):
             return found
+        if isinstance(found, list | tuple) and len(leaf.choices) > 1:  # a head for each choice
+            widths = [tuple(getattr(head, "shape", ())[1:]) for head in found]
+            if widths == [(count,) for count in leaf.choices]:
+                return tf.concat(list(found), -1)
     return None
+
+
+def unread_outputs(outputs: Any, leaves: Sequence[Leaf]) -> list[Any]:
+    read = {"logits", "mean", "log_std", "q_values", "value", "state", *(leaf.path[0] for leaf in leaves if leaf.path)}
+    return [key for key in outputs if key not in read] if isinstance(outputs, Mapping) else []
 
 
 def main_key(leaf: Leaf, q_values: bool) -> str:

@@ -20,7 +20,7 @@ from tfdist.policy.program import Program
 from tfdist.policy.snapshot import Snapshot
 from tfdist.run.files import explaining, replacing, strict_json
 
-BEST = "best.zip"
+BEST, PINNED = "best.zip", "pinned.zip"
 
 
 class Damaged(ConfigError):
@@ -117,6 +117,8 @@ def find_policy(location: str | os.PathLike[str], best: bool, warn: Callable[[st
             raise ConfigError(f"{path} has no best policy, because nothing was evaluated; use the latest instead")
         return Checkpoint.read(path / "checkpoints" / BEST, policy_only=True)
     if found := read_latest(path / "checkpoints", warn, policy_only=True):
+        if (pinned := path / "checkpoints" / PINNED).exists():
+            warn(f"this is the latest policy, not the one that live agents are pinned to; for that, name {pinned}")
         return found
     raise ConfigError(f"{path} has no checkpoint yet; wait for the first, or stop the run with Ctrl-C, which saves")
 
@@ -126,5 +128,8 @@ def load_policy(location: str | os.PathLike[str], /, *, best: bool = False) -> P
 
     action = tfdist.load_policy("runs/cartpole").act(observation)
     """
-    checkpoint = find_policy(location, best, warnings.warn)
+    problems: list[str] = []
+    checkpoint = find_policy(location, best, problems.append)
+    for problem in problems:
+        warnings.warn(problem, stacklevel=2)
     return Policy(checkpoint.program, checkpoint.snapshot)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean, pstdev
+from typing import Any
 
 from tfdist.experience import Episode
 from tfdist.policy.policy import Policy
@@ -37,6 +39,19 @@ class Evaluation:
     policy: Policy = field(repr=False)
 
 
+def scores(episodes: Sequence[Episode], capped: int) -> dict[str, Any]:
+    """The fields of an `Evaluation` that come from its episodes."""
+    returns = tuple(episode.total_reward for episode in episodes)
+    return {
+        "episodes": len(returns),
+        "mean_return": fmean(returns),
+        "std_return": pstdev(returns),
+        "mean_length": fmean(episode.length for episode in episodes),
+        "capped_episodes": capped,
+        "returns": returns,
+    }
+
+
 @dataclass(frozen=True, kw_only=True)
 class Saved:
     """A checkpoint has been written."""
@@ -60,7 +75,7 @@ class Result:
     worker_restarts: int
     weights_sha256: str
     evaluation: Evaluation | None = field(repr=False)
-    """Of the final policy, unless evaluation is off or the run had already finished."""
+    """Of the final policy, unless evaluation is off."""
     policy: Policy = field(repr=False)
 
 

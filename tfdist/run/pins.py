@@ -10,10 +10,9 @@ from pathlib import Path
 from tfdist.errors import ConfigError
 from tfdist.policy.program import Program
 from tfdist.policy.snapshot import Snapshot
-from tfdist.run.checkpoints import Checkpoint, Damaged, newest_first
+from tfdist.run.checkpoints import PINNED, Checkpoint, Damaged, newest_first
 from tfdist.run.files import explaining
 
-_PINNED = "pinned.zip"
 _RECENT, _RECENT_BYTES = 32, 2**26
 
 
@@ -25,8 +24,8 @@ class Pins:
         self._recent = deque([newest], max(min(_RECENT, _RECENT_BYTES // len(newest.data)), 1))
         self._lock = threading.Lock()
         self.pinned: Snapshot | None = None
-        if checkpoints and (checkpoints / _PINNED).exists():
-            self.pinned = Checkpoint.read(checkpoints / _PINNED, policy_only=True).snapshot
+        if checkpoints and (checkpoints / PINNED).exists():
+            self.pinned = Checkpoint.read(checkpoints / PINNED, policy_only=True).snapshot
 
     def published(self, snapshot: Snapshot) -> None:
         self._recent.append(snapshot)
@@ -57,12 +56,12 @@ class Pins:
         with self._lock:
             if self._folder:
                 with explaining(self._folder):
-                    (self._folder / _PINNED).unlink(missing_ok=True)
+                    (self._folder / PINNED).unlink(missing_ok=True)
             self.pinned = None
 
     def _set(self, snapshot: Snapshot) -> None:
         if self._folder:
-            Checkpoint(self._program, snapshot, {}).write(self._folder / _PINNED)
+            Checkpoint(self._program, snapshot, {}).write(self._folder / PINNED)
         self.pinned = snapshot
 
     def _saved(self) -> dict[int, Snapshot]:

@@ -39,6 +39,8 @@ def describe(status: Mapping[str, Any]) -> str:
     for job in ("worker", "agent"):
         count = sum(task["job"] == job for task in status["tasks"])
         parts += [f"{job}s {count}"] if count else []
+    if status["worker_restarts"]:
+        parts.append(f"restarts {status['worker_restarts']:,}")
     if status.get("pinned_version") is not None:
         parts.append(f"pinned to version {status['pinned_version']}")
     if status["waiting_for"]:

@@ -20,11 +20,10 @@ from tfdist.run import tracked as tracking
 from tfdist.run.checkpoints import Checkpoint, find_policy, read_latest
 from tfdist.run.console import Console
 from tfdist.run.directory import RunDirectory
-from tfdist.run.events import Callback, Evaluation, Result, Saved, Update
+from tfdist.run.events import Callback, Evaluation, Result, Saved, Update, scores
 from tfdist.run.journal import RECENT_EPISODES, Counters, Journal
 from tfdist.run.progress import amount
 from tfdist.run.schedule import Due, EvaluationSchedule
-from tfdist.run.scoring import scores
 from tfdist.run.store import Store
 from tfdist.run.summary import about_waiting
 
@@ -47,6 +46,8 @@ class Record:
         self._config, self._directory, self._console, self._callbacks = config, directory, console, callbacks
         self._resumed = read_latest(directory.checkpoints, console.warn) if directory else None
         self.journal = Journal()
+        if resumed := self._resumed:  # now, so that the progress does not start from 0
+            self.journal.resume(Counters(**resumed.about["counters"]), resumed.about["recent_returns"])
         self.schedule = _schedule_for(config)
         self.store: Store | None = None
         self.version = 0
@@ -64,6 +65,8 @@ class Record:
     def restore(self, network: Network, tracked: Mapping[str, Any], session: str) -> None:
         """Restores the latest checkpoint into `network` and `tracked`, if there is one."""
         self._network, self._tracked, self._session = network, tracked, session
+        for warning in network.warnings:
+            self._console.warn(warning)
         if self._resumed:
             self._restore(self._resumed, network)
         elif self._config.warm_start:
@@ -93,10 +96,12 @@ class Record:
         tracking.restore(self._tracked, checkpoint.state, network.trainable_variables)
         about = checkpoint.about
         self.version = checkpoint.snapshot.version
-        self.journal.resume(Counters(**about["counters"]), about["recent_returns"])
         self.schedule.resume(about["schedule"], checkpoint.unevaluated)
         if not self._config.evaluation:
             self.schedule.pending.clear()
+        elif last := about.get("evaluation"):
+            policy = Policy(checkpoint.program, checkpoint.snapshot)
+            self._evaluation = Evaluation(**{**last, "returns": tuple(last["returns"]), "policy": policy})
         steps = self.journal.counters.steps
         lost = max(self._directory.last_known_steps() - steps, 0) if self._directory else 0
         loss = f" About {lost:,} steps were lost since that checkpoint." if lost else ""
@@ -194,8 +199,10 @@ class Record:
             if np.isnan(ends).any() or (array.size > 1 and np.isinf(ends).any()):  # a lone "best so far" may be -inf
                 raise TfdistError(f"{name} holds NaN or infinity, so no checkpoint was written; the last one stands")
         schedule, unevaluated = self.schedule.state()
-        about = {"counters": vars(self.journal.counters), "schedule": schedule}
-        about["recent_returns"] = list(self.journal.recent_returns)  # type: ignore[assignment]
+        about: dict[str, Any] = {"counters": vars(self.journal.counters), "schedule": schedule}
+        about["recent_returns"] = list(self.journal.recent_returns)
+        if (last := self._evaluation) and last.policy_version == self.version:  # the result, if it is run again
+            about["evaluation"] = {**vars(last), "policy": None}
         path = self.store.save(Checkpoint(self.program, self.snapshot, about, state, unevaluated))
         self._unsaved = False
         stopwatch.switch(activity)
@@ -230,16 +237,17 @@ class Record:
         return result
 
     def status(self) -> dict[str, Any]:
-        journal = self.journal
+        journal, live = self.journal, self._config.env is None
+        bottleneck = journal.stopwatch.bottleneck(overlapped=self._config.policy_lag > 0)
         return {
             **vars(journal.counters),
             "total_steps": self._config.steps,
             "policy_version": self.version,
             "steps_per_second": journal.recent_rate,
             "mean_return": journal.mean_return,
-            "mean_reward": journal.mean_reward if self._config.env is None else None,
+            "mean_reward": journal.mean_reward if live else None,
             "evaluation_return": self._evaluation and self._evaluation.mean_return,
-            "bottleneck": journal.stopwatch.bottleneck(overlapped=self._config.policy_lag > 0),
+            "bottleneck": "agents" if live and bottleneck == "envs" else bottleneck,
         }
 
 

@@ -29,6 +29,7 @@ def summarize(result: Result, journal: Journal, config: Config, cpus: int) -> st
         f"Finished {result.steps:,} steps in {clock_time(sum(totals.values()))}{rate}{score}.",
         f"The chief's time: {', '.join(spent)}.",
         _workers_time(journal.worker_seconds),
+        _about_restarts(result.worker_restarts, config),
         advice(journal, config, cpus),
         f"Results are in {result.directory}.",
     ]
@@ -39,6 +40,11 @@ def _workers_time(seconds: Mapping[str, float]) -> str:
     waiting = f" (waiting {seconds['envs_waiting']:.1f} s)" if seconds["envs_waiting"] > 0.1 * seconds["envs"] else ""
     line = f"The workers' time, summed: in the envs {seconds['envs']:.1f} s{waiting}, acting {seconds['acting']:.1f} s."
     return line if seconds["envs"] else ""
+
+
+def _about_restarts(count: int, config: Config) -> str:
+    cost = "" if config.policy_lag else " In lock-step each holds up the rest, and a hang for all of timeouts.env."
+    return f"Workers were replaced {count:,} time{'s' * (count != 1)}.{cost}" if count else ""
 
 
 def advice(journal: Journal, config: Config, cpus: int) -> str:
@@ -58,7 +64,7 @@ def advice(journal: Journal, config: Config, cpus: int) -> str:
     if bottleneck != "envs":
         return ""
     if workers["acting"] > workers["envs"]:
-        return f"The bottleneck was acting in the workers: raise envs_per_worker, or shrink the model.{overlap}"
+        return f"The bottleneck was the envs, mostly in acting: raise envs_per_worker, or shrink the model.{overlap}"
     if waiting := about_waiting(journal, config):
         return waiting
     count = config.workers or cpus

@@ -1,21 +1,21 @@
-"""Tries a config's envs, model and algorithm in this process, and gathers all that is wrong with them."""
+"""Tries a config's envs, model and algorithm without a cluster, and gathers all that is wrong with them."""
 
 from __future__ import annotations
 
 import contextlib
-import faulthandler
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
+from tfdist.cluster.errand import Crashed, errand
 from tfdist.cluster.resources import seconds_blocked
-from tfdist.cluster.spec import place
+from tfdist.cluster.spec import place, spare_workers
 from tfdist.config.schema import Config
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.pool import EnvPool, Row
-from tfdist.envs.sampler import Sampler, open_pool
+from tfdist.envs.sampler import open_pool
 from tfdist.envs.spaces import Spaces
 from tfdist.envs.watchdog import Watchdog
 from tfdist.errors import ConfigError, TfdistError
@@ -39,35 +39,43 @@ def rehearse(config: Config, say: Callable[[str], None]) -> None:
         except TfdistError as error:
             problems.append(str(error))
 
+    placement = place(config)
+    if spare := spare_workers(config, len(placement.tasks("worker"))):
+        say(f"Warning: {spare}")
     with noting():
-        pack_envs(config, place(config))
+        pack_envs(config, placement)
     with noting():
         Credentials.of(config.security, chief=True)
-    factories, pools = EnvFactory.by_job(config), {}
+    factories, spaces = EnvFactory.by_job(config), {} if config.env is not None else {"worker": Spaces.live(config)}
     if not config.evaluation or (config.evaluation.env is None and not config.evaluation.env_kwargs):
         factories.pop("evaluator", None)
-    if not faulthandler.is_enabled():
-        faulthandler.enable(2)  # so that a simulator that crashes says where
-    with contextlib.ExitStack() as stack:
-        for index, (job, factory) in enumerate(factories.items()):
-            with noting():
-                say(f"Making {factory.name} in this process.")
-                pool = open_pool(factory.resolved(), [index], [config.seed % 2**31], Watchdog(config.timeouts.env))
-                pools[job] = stack.enter_context(contextlib.closing(pool))
-                say(f"{'Env' if job == 'worker' else 'Evaluation env'} {factory.name}: {pool.spaces}.")
-                for warning in pool.warnings:
-                    say(f"  Warning: {warning}")
-                say(f"  {_step_at_random(pool)}")
-        if len(pools) == 2 and not pools["worker"].spaces.fits(pools["evaluator"].spaces):
-            problems.append("evaluation: its env's spaces differ from the training env's; make them equal")
-        if "worker" in pools:
-            with noting():
-                _try_model(config, pools["worker"].spaces, say, None if problems else pools["worker"])
-        elif config.env is None:
-            with noting():
-                _try_model(config, Spaces.live(config), say, None)
+    for index, (job, factory) in enumerate(factories.items()):
+        with noting():
+            name = f"{'Env' if job == 'worker' else 'Evaluation env'} {factory.name}"
+            try:
+                for said in errand(_try_env, factory.pickled(), index, config.seed % 2**31, config.timeouts.env):
+                    if isinstance(said, dict):
+                        spaces[job] = Spaces.from_json(said)
+                    say(f"  {said}" if isinstance(said, str) else f"{name}: {spaces[job]}.")
+            except Crashed as crash:
+                problems.append(f"{name} {crash}")
+    if len(spaces) == 2 and not (Spaces.can_play if config.env is None else Spaces.fits)(*spaces.values()):
+        problems.append("evaluation: its env's spaces differ from those of training; make them equal")
+    if "worker" in spaces:
+        with noting():
+            _try_model(config, spaces["worker"], say)
     if problems := list(dict.fromkeys(problems)):
         raise ConfigError(f"found {len(problems)} problem{'s' * (len(problems) > 1)}:\n- " + "\n- ".join(problems))
+
+
+def _try_env(stacks: IO[str], pickled: bytes, index: int, seed: int, seconds: float) -> Iterator[Any]:
+    """Yields its spaces, and then lines of text."""
+    watchdog = Watchdog(seconds, stacks)
+    watchdog.pet()
+    with contextlib.closing(open_pool(EnvFactory.from_pickle(pickled), [index], [seed], watchdog)) as pool:
+        yield pool.spaces.to_json()
+        yield from (f"Warning: {warning}" for warning in pool.warnings)
+        yield _step_at_random(pool)
 
 
 def _step_at_random(pool: EnvPool) -> str:
@@ -90,17 +98,18 @@ def _step_at_random(pool: EnvPool) -> str:
     return f"{steps} random steps took {1000 * stepping / steps:.3g} ms each, and ended {ends} episodes.{advice}"
 
 
-def _try_model(config: Config, spaces: Spaces, say: Callable[[str], None], pool: EnvPool | None) -> None:
+def _try_model(config: Config, spaces: Spaces, say: Callable[[str], None]) -> None:
     import_tensorflow()
     from tfdist.policy.network import Blueprint
     from tfdist.policy.tracing import trace_policy
 
     algorithm: Any = build_algorithm(config, Blueprint.of(config, spaces))
+    for warning in algorithm.network.warnings:
+        say(f"Warning: {warning}")
     snapshot = algorithm.network.snapshot("", 0)
     program = trace_policy(algorithm.network, snapshot.weights, config.inference, say)
     weights = sum(array.size for array in snapshot.weights)
     say(f"Model for {config.algorithm.name}: {weights:,} weights; workers act through {program.engine}.")
-    if pool:
-        runner = Runner(program, 1)
-        runner.load(snapshot)
-        Sampler(pool, runner, np.random.default_rng(0)).unrolls([0], 2)
+    runner = Runner(program, 1)
+    runner.load(snapshot)
+    runner.warm_up()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from gymnasium.spaces import Box, Discrete
 
 from tfdist.cluster.resources import free_memory, usable_cpus
-from tfdist.cluster.spec import place
+from tfdist.cluster.spec import place, spare_workers
 from tfdist.config.algorithms import BUILT_IN, LIVE_EPSILON, algorithm_reference
 from tfdist.config.loading import Source, load_config
 from tfdist.config.names import import_object
@@ -76,7 +76,10 @@ class Trainer(Chief):
 
     def __init__(self, config: Config, callbacks: Sequence[Callback] = (), start_loopback_tasks: bool = False) -> None:
         config = with_training_defaults(config)
-        self._open(config, place(config, start_loopback_tasks=start_loopback_tasks), callbacks, config.algorithm.name)
+        placement = place(config, start_loopback_tasks=start_loopback_tasks)
+        self._open(config, placement, callbacks, config.algorithm.name)
+        if spare := spare_workers(config, len(placement.tasks("worker"))):
+            self._session.console.warn(spare)
 
     def _build(self, blueprint: Blueprint) -> tuple[Network, Mapping[str, Any]]:
         self._algorithm = build_algorithm(self._session.config, blueprint)
