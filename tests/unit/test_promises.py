@@ -38,6 +38,7 @@ def test_the_current_format_is_among_those_stored():
     assert [path.name for path in FORMATS] == [f"format-{number}" for number in range(1, FORMAT + 1)]
 
 
+@pytest.mark.filterwarnings("ignore:this is the latest policy")
 @pytest.mark.parametrize("name", [*RUNS, "own", "live"])
 def test_a_stored_policy_acts_as_it_did(stored, name):
     policy, expected = tfdist.load_policy(stored / name), json.loads((stored / "expected.json").read_text())[name]
