@@ -10,6 +10,7 @@ from traffic import SPACES, Traffic
 
 import tfdist
 from tfdist.cli import main
+from tfdist.run.checkpoints import Checkpoint
 
 CONFIG = """
 observation_space: {type: Box, low: -1, high: 1, shape: [1]}
@@ -60,6 +61,7 @@ def test_a_pin_holds_the_served_version_and_pauses_learning_and_a_rollback_goes_
     (pinned,) = served_versions(live)
     assert main(["pin", str(live.directory), "--rollback"]) == 0
     live.until(lambda: max(served_versions(live)) < pinned, "it rolled back")
+    assert Checkpoint.read(live.directory / "checkpoints/pinned.zip").about["env_timeout_seconds"] == 300
     steps = status_of(live.directory)["steps"]
     time.sleep(2)
     assert status_of(live.directory)["steps"] == steps

@@ -45,6 +45,14 @@ def test_check_outlives_a_simulator_that_crashes_and_goes_on_to_the_model(capsys
     assert ("sampler.py" in error, "only 16 of the 17 worker processes" in output) == (False, True)
 
 
+def test_check_finds_a_model_whose_output_is_not_a_number(capsys, tmp_path, monkeypatch):
+    model = "import keras\ndef make(): return keras.Sequential([keras.layers.Lambda(lambda x: (-1 - x[:, :2]) ** 0.5)])"
+    (tmp_path / "rooted.py").write_text(model)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert main(["check", "env=CartPole-v1", "model=rooted:make", "inference=tensorflow"]) == 2
+    assert "first observation is NaN" in capsys.readouterr().err
+
+
 @pytest.fixture(scope="module")
 def puppeteer(tmp_path_factory):
     return Alone(Puppet, env_kwargs={"folder": tmp_path_factory.mktemp("puppet")}, inference=SMALL_ENGINE)
@@ -52,7 +60,7 @@ def puppeteer(tmp_path_factory):
 
 @pytest.fixture
 def run(puppeteer, tmp_path):
-    env = EnvFactory("toys:Puppet", {"folder": str(tmp_path)}).to_text()
+    env = EnvFactory(["toys:Puppet"] * 3, {"folder": str(tmp_path)}).to_text()
     (folder := tmp_path / "checkpoints").mkdir()
     Checkpoint(puppeteer.program, puppeteer.snapshot(), {"env": env, "env_timeout_seconds": 4}).write(
         folder / "step-1.zip"

@@ -81,9 +81,9 @@ def call_chief(arguments: argparse.Namespace, name: str, request: Any) -> Any:
     with contextlib.closing(Client(address, Credentials.of(own_settings(arguments.settings).security))) as client:
         try:
             return client.call(name, request, timeout=20)
-        except Unreachable:
+        except Unreachable as error:
             if is_address(arguments):
                 raise
             raise ClusterError(
-                f"the chief of {arguments.run} is not running, or not yet ready at {address}; try again once it is"
+                f"{arguments.run} is not running, or not ready; try again once it is.\n{error}"
             ) from None

@@ -202,7 +202,8 @@ def _unpicklable_attribute(value: Any, depth: int = 0) -> str:
 
 def _look_up(name: str) -> Any:
     module, _, env_id = name.rpartition(":")
-    if module == "__main__" and not hasattr(import_module(module), env_id.partition(".")[0]):
+    is_registered = env_id in gymnasium.registry
+    if module == "__main__" and not (is_registered or hasattr(import_module(module), env_id.partition(".")[0])):
         raise ConfigError(f"env: {name} lives in a script or notebook; move it into a module, and name that")
     try:
         if module:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
@@ -59,7 +59,7 @@ class Sample:
     waiting_seconds: float = 0.0
 
 
-def play_rounds(
+def play(
     pool: EnvPool,
     behaviour: Behaviour,
     count: int,
@@ -68,24 +68,17 @@ def play_rounds(
     on_step: Callable[[int], None] = lambda steps: None,
     share: tuple[int, int] = (0, 1),
     **options: Any,
-) -> Iterator[Sample]:
-    """Plays exactly `count` episodes for their returns, one in each env at a time.
+) -> Sample:
+    """Plays exactly `count` episodes for their returns. Each has its own seed, so the pool's size does not matter.
 
-    Each has its own seed, so the pool's size does not matter. With a `share` of (i, n), it plays only every n-th of
-    them, from the i-th.
+    With a `share` of (i, n), it plays only every n-th of them, from the i-th.
     """
-    generator = np.random.default_rng(seed)
+    generator, total = np.random.default_rng(seed), Sample()
     seeds = generator.integers(2**31, size=count).tolist()[share[0] :: share[1]]
     sampler = Sampler(pool, behaviour, generator.spawn(share[1])[share[0]], on_step)
     for start in range(0, len(seeds), pool.size):
         now = seeds[start : start + pool.size]
-        yield sampler.episodes(range(len(now)), seeds=now, options=[None] * len(now), keep=False, **options)
-
-
-def play(pool: EnvPool, behaviour: Behaviour, count: int, seed: Sequence[int], **options: Any) -> Sample:
-    """All of `play_rounds` as one."""
-    total = Sample()
-    for sample in play_rounds(pool, behaviour, count, seed, **options):
+        sample = sampler.episodes(range(len(now)), seeds=now, options=[None] * len(now), keep=False, **options)
         total.episodes += sample.episodes
         total.capped_episodes += sample.capped_episodes
     return total

@@ -6,6 +6,7 @@ import contextlib
 import threading
 from collections import deque
 from pathlib import Path
+from typing import Any
 
 from tfdist.errors import ConfigError
 from tfdist.policy.program import Program
@@ -19,8 +20,9 @@ _RECENT, _RECENT_BYTES = 32, 2**26
 class Pins:
     """Thread-safe. A pin is kept beside the checkpoints, so it outlasts a restart of the chief."""
 
-    def __init__(self, program: Program, newest: Snapshot, checkpoints: Path | None) -> None:
-        self._program, self._folder = program, checkpoints
+    def __init__(self, program: Program, newest: Snapshot, checkpoints: Path | None, about: dict[str, Any]) -> None:
+        """`about` is what `tfdist evaluate` needs of a checkpoint."""
+        self._program, self._folder, self._about = program, checkpoints, about
         self._recent = deque([newest], max(min(_RECENT, _RECENT_BYTES // len(newest.data)), 1))
         self._lock = threading.Lock()
         self.pinned: Snapshot | None = None
@@ -61,7 +63,7 @@ class Pins:
 
     def _set(self, snapshot: Snapshot) -> None:
         if self._folder:
-            Checkpoint(self._program, snapshot, {}).write(self._folder / PINNED)
+            Checkpoint(self._program, snapshot, self._about).write(self._folder / PINNED)
         self.pinned = snapshot
 
     def _saved(self) -> dict[int, Snapshot]:

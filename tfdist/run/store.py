@@ -39,7 +39,7 @@ class Store:
         self._saved_at = time.monotonic()
         self._board = Board(path / "tensorboard", directory.starts, self._saved_steps + bool(resumed))
         # So that `tfdist evaluate` needs nothing but a checkpoint.
-        self._about = {
+        self.about = {
             "run_id": directory.run_id,
             "env": EnvFactory.for_evaluation(config).to_text(),
             "env_wrappers": EnvFactory("", wrappers=EnvFactory.for_evaluation(config).wrappers).to_text(),
@@ -60,7 +60,7 @@ class Store:
         self._board.scalars(evaluation.steps, {key: row[key] for key in ("mean_return", "std_return")}, "evaluation")
         if self._best is None or evaluation.mean_return >= self._best:
             self._best = evaluation.mean_return
-            dataclasses.replace(evaluated, about={**self._about, **row}).write(self._directory.checkpoints / BEST)
+            dataclasses.replace(evaluated, about={**self.about, **row}).write(self._directory.checkpoints / BEST)
 
     def save_is_due(self, steps: int) -> bool:
         every = self._settings.every_steps
@@ -69,7 +69,7 @@ class Store:
 
     def save(self, checkpoint: Checkpoint) -> Path:
         sizes = {name: log.size for name, log in self._logs.items()}
-        whole = dataclasses.replace(checkpoint, about={**self._about, **checkpoint.about, "log_bytes": sizes})
+        whole = dataclasses.replace(checkpoint, about={**self.about, **checkpoint.about, "log_bytes": sizes})
         path = checkpoints.save(whole, self._directory.checkpoints, self._settings.keep)
         self._saved_steps, self._saved_at = checkpoint.about["counters"]["steps"], time.monotonic()
         return path

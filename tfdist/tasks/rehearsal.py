@@ -49,13 +49,14 @@ def rehearse(config: Config, say: Callable[[str], None]) -> None:
     factories, spaces = EnvFactory.by_job(config), {} if config.env is not None else {"worker": Spaces.live(config)}
     if not config.evaluation or (config.evaluation.env is None and not config.evaluation.env_kwargs):
         factories.pop("evaluator", None)
+    frames = {}
     for index, (job, factory) in enumerate(factories.items()):
         with noting():
             name = f"{'Env' if job == 'worker' else 'Evaluation env'} {factory.name}"
             try:
                 for said in errand(_try_env, factory.pickled(), index, config.seed % 2**31, config.timeouts.env):
                     if isinstance(said, dict):
-                        spaces[job] = Spaces.from_json(said)
+                        spaces[job], frames[job] = Spaces.from_json(said["spaces"]), said["frame"]
                     say(f"  {said}" if isinstance(said, str) else f"{name}: {spaces[job]}.")
             except Crashed as crash:
                 problems.append(f"{name} {crash}")
@@ -63,17 +64,17 @@ def rehearse(config: Config, say: Callable[[str], None]) -> None:
         problems.append("evaluation: its env's spaces differ from those of training; make them equal")
     if "worker" in spaces:
         with noting():
-            _try_model(config, spaces["worker"], say)
+            _try_model(config, spaces["worker"], frames.get("worker"), say)
     if problems := list(dict.fromkeys(problems)):
         raise ConfigError(f"found {len(problems)} problem{'s' * (len(problems) > 1)}:\n- " + "\n- ".join(problems))
 
 
 def _try_env(stacks: IO[str], pickled: bytes, index: int, seed: int, seconds: float) -> Iterator[Any]:
-    """Yields its spaces, and then lines of text."""
+    """Yields its spaces with its first frame, and then lines of text."""
     watchdog = Watchdog(seconds, stacks)
     watchdog.pet()
     with contextlib.closing(open_pool(EnvFactory.from_pickle(pickled), [index], [seed], watchdog)) as pool:
-        yield pool.spaces.to_json()
+        yield {"spaces": pool.spaces.to_json(), "frame": [array.tolist() for array in pool.frame]}
         yield from (f"Warning: {warning}" for warning in pool.warnings)
         yield _step_at_random(pool)
 
@@ -98,7 +99,7 @@ def _step_at_random(pool: EnvPool) -> str:
     return f"{steps} random steps took {1000 * stepping / steps:.3g} ms each, and ended {ends} episodes.{advice}"
 
 
-def _try_model(config: Config, spaces: Spaces, say: Callable[[str], None]) -> None:
+def _try_model(config: Config, spaces: Spaces, frame: Any, say: Callable[[str], None]) -> None:
     import_tensorflow()
     from tfdist.policy.network import Blueprint
     from tfdist.policy.tracing import trace_policy
@@ -110,6 +111,13 @@ def _try_model(config: Config, spaces: Spaces, say: Callable[[str], None]) -> No
     program = trace_policy(algorithm.network, snapshot.weights, config.inference, say)
     weights = sum(array.size for array in snapshot.weights)
     say(f"Model for {config.algorithm.name}: {weights:,} weights; workers act through {program.engine}.")
-    runner = Runner(program, 1)
-    runner.load(snapshot)
-    runner.warm_up()
+    if frame:
+        runner, state = Runner(program, 1), np.zeros((1, program.state_size), np.float32)
+        runner.load(snapshot)
+        arrays = [np.array(values, spec.dtype) for values, spec in zip(frame, spaces.frame_specs, strict=True)]
+        noise = runner.noise(np.random.default_rng(0), 1)[0]
+        if not np.isfinite(runner.act(arrays, state if state.size else None, noise).log_probs).all():
+            raise ConfigError(
+                "model: its output for the env's first observation is NaN or infinite. Scale the observations down, "
+                "or check it for a division or logarithm."
+            )

@@ -13,8 +13,9 @@ from typing import IO, Any
 import numpy as np
 
 from tfdist.cluster.errand import Crashed, errand
+from tfdist.config.schema import TimeoutSettings
 from tfdist.envs.factories import EnvFactory
-from tfdist.envs.sampler import open_pool, play_rounds, seed_globals
+from tfdist.envs.sampler import Sampler, open_pool, seed_globals
 from tfdist.envs.watchdog import Watchdog
 from tfdist.errors import ConfigError, EnvError
 from tfdist.experience import Episode
@@ -33,6 +34,8 @@ class _Game:
     snapshot: bytes
     about: dict[str, Any]
     factory: EnvFactory
+    episodes: int
+    seed: int
     deterministic: bool
     video: Path | None
 
@@ -47,45 +50,51 @@ def evaluate(
     deterministic: bool,
     video: Path | None,
 ) -> dict[str, Any]:
-    factory = _env_of(checkpoint, env, warn)
-    game = _Game(
-        checkpoint.program.to_files(), checkpoint.snapshot.data, checkpoint.about, factory, deterministic, video
-    )
+    factory, policy = _env_of(checkpoint, env, warn), (checkpoint.program.to_files(), checkpoint.snapshot.data)
+    game = _Game(*policy, checkpoint.about, factory, episodes, seed, deterministic, video)
     played: list[Episode] = []
-    capped = deaths = 0
+    capped, deaths, is_filmed = 0, 0, not video
     for life in itertools.count():
         try:
-            # New seeds after a crash, since the old ones may have been its cause.
-            for said in errand(_play, game, episodes - len(played), [seed, life] if life else [seed]):
-                played += [Episode(**episode) for episode in said["episodes"]]
-                capped, deaths = capped + said["capped"], 0
+            for said in errand(_play, game, life, len(played)):
+                played += [Episode(**episode) for episode in said.get("episodes", ())]
+                capped, deaths, is_filmed = capped + said.get("capped", 0), 0, is_filmed or "over" in said
         except Crashed as crash:
-            if video:
+            if not is_filmed:
                 raise EnvError(f"the film is not whole, because {factory.name} {crash}") from None
             if (deaths := deaths + 1) == CRASH_LOOP:
                 problem = f"{factory.name} died {deaths} times in a row, after {len(played)} whole episodes."
                 raise EnvError(f"{problem} The last time, it {crash}") from None
-            warn(f"the episode in hand is left out, because {factory.name} {crash}")
+            warn(f"after {len(played)} of {episodes} episodes, {factory.name} {crash}")
         if len(played) == episodes:
             break
     return {**scores(played, capped), "policy_version": checkpoint.snapshot.version}
 
 
-def _play(stacks: IO[str], game: _Game, count: int, seed: list[int]) -> Iterator[dict[str, Any]]:
-    program, watchdog = Program.from_files(game.program), Watchdog(game.about.get("env_timeout_seconds"), stacks)
+def _play(stacks: IO[str], game: _Game, life: int, done: int) -> Iterator[dict[str, Any]]:
+    """After a crash it takes new seeds, since the old may have been the cause, and risks one episode at a time."""
+    watchdog = Watchdog(game.about.get("env_timeout_seconds", TimeoutSettings().env), stacks)
     watchdog.pet()  # importing a simulator can hang too
-    factory = game.factory.resolved()
-    seed_globals(np.random.default_rng(seed))
-    factory, size = (rendering(factory), 1) if game.video else (factory, min(factory.count or 1, count))
-    with contextlib.closing(open_pool(factory, range(size), seed[:1] * size, watchdog)) as pool:
+    program, factory = Program.from_files(game.program), game.factory.resolved()
+    generator = np.random.default_rng([game.seed, life] if life else game.seed)
+    seeds = generator.integers(2**31, size=game.episodes).tolist()
+    acting, others = generator.spawn(2)
+    seed_globals(others)
+    factory, size = (rendering(factory), 1) if game.video else (factory, min(factory.count or 1, game.episodes))
+    with contextlib.closing(open_pool(factory, range(size), seeds[:size], watchdog)) as pool:
         if not program.spaces.can_play(pool.spaces):
             raise ConfigError(f"{factory.name} has {pool.spaces}, but the policy is for {program.spaces}; name another")
-        runner = Runner(program, pool.size)
+        runner, width = Runner(program, size), 1 if life else size
         runner.load(Snapshot.unpack(game.snapshot))
-        options: Any = {"max_steps": game.about.get("max_episode_steps"), "deterministic": game.deterministic}
+        rules: Any = {"max_steps": game.about.get("max_episode_steps"), "deterministic": game.deterministic}
         with filming(pool, game.video) if game.video else contextlib.nullcontext(lambda _: None) as on_step:
-            for sample in play_rounds(pool, runner, count, seed, on_step=on_step, **options):
+            sampler = Sampler(pool, runner, acting, on_step)
+            for start in range(done, game.episodes, width):
+                now = seeds[start : start + width]
+                envs = [(start + position) % size for position in range(len(now))]
+                sample = sampler.episodes(envs, seeds=now, options=[None] * len(now), keep=False, **rules)
                 yield {"episodes": list(map(dataclasses.asdict, sample.episodes)), "capped": sample.capped_episodes}
+        yield {"over": True}
 
 
 def _env_of(checkpoint: Checkpoint, name: str | None, warn: Callable[[str], None]) -> EnvFactory:

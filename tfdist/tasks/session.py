@@ -89,7 +89,8 @@ class Session:
         program = trace_policy(network, record.snapshot.weights, self.config.inference, self.console.note)
         record.begin(program)
         if self.config.env is None:
-            pins = Pins(program, record.snapshot, self._directory.checkpoints if self._directory else None)
+            folder = self._directory.checkpoints if self._directory else None
+            pins = Pins(program, record.snapshot, folder, record.store.about if record.store else {})
             self._coordinator.inbox = Inbox(self.config.policy_lag, on_policy, paused=pins.pinned is not None)
             self._coordinator.pins = pins
         self._coordinator.offer_program(program)
