@@ -1,3 +1,4 @@
+import json
 import signal
 import time
 from types import SimpleNamespace
@@ -42,11 +43,18 @@ def live(tmp_path_factory):
         chief.kill()
 
 
-def test_it_serves_by_its_fallback_until_the_trainer_starts_and_then_learns(live):
+def status_now(live, capsys):
+    """From the chief itself, since status.json may be a second behind."""
+    capsys.readouterr()
+    assert main(["status", live.address, "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_it_serves_by_its_fallback_until_the_trainer_starts_and_then_learns(live, capsys):
     live.until(lambda: live.traffic.score > 0.9 and live.agent.stats()["policy_version"] > 12, "it learned")
-    stats, status = live.agent.stats(), status_of(live.directory)
+    live.until(lambda: live.agent.stats()["versions_behind"] == 0, "it served the newest version")
+    stats, status = live.agent.stats(), status_now(live, capsys)
     assert stats["connected"]
-    assert stats["versions_behind"] <= 2
     assert status["dropped_steps"] >= stats["fallback_decisions"] > 100, "they never enter a policy gradient"
     assert "agent" in [task["job"] for task in status["tasks"]]
 
@@ -62,9 +70,9 @@ def test_a_pin_holds_the_served_version_and_pauses_learning_and_a_rollback_goes_
     assert main(["pin", str(live.directory), "--rollback"]) == 0
     live.until(lambda: max(served_versions(live)) < pinned, "it rolled back")
     assert Checkpoint.read(live.directory / "checkpoints/pinned.zip").about["env_timeout_seconds"] == 300
-    steps = status_of(live.directory)["steps"]
+    steps = status_now(live, capsys)["steps"]
     time.sleep(2)
-    assert status_of(live.directory)["steps"] == steps
+    assert status_now(live, capsys)["steps"] == steps
     assert main(["pin", live.address, "--version", "999999"]) == 1
     assert "is not kept; these are" in capsys.readouterr().err
 
