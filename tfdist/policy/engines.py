@@ -105,11 +105,10 @@ class Runner:
         return draw_noise(self.program.noise, generator, steps, self._ranks)
 
     def warm_up(self) -> None:
-        """Acts once, on observations of zeros."""
+        """Acts once, on observations of zeros. Not for a recurrent policy."""
         rows, specs = len(self._ranks), self.program.spaces.frame_specs
         frame = [np.full((rows, *spec.shape), spec.dtype == bool, spec.dtype) for spec in specs]  # no action is masked
-        state = np.zeros((rows, self.state_size), np.float32) if self.state_size else None
-        self.act(frame, state, self.noise(None, 1)[0])
+        self.act(frame, None, self.noise(None, 1)[0])
 
     def act(self, frame: Sequence[np.ndarray], state: np.ndarray | None, noise: np.ndarray) -> Decisions:
         spaces = self.program.spaces
