@@ -1,7 +1,9 @@
 import os
+import random
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -20,6 +22,14 @@ os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 @pytest.fixture(scope="session")
 def tf():
     return import_tensorflow()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Keras draws first weights from the global generators, which must not depend on the tests that ran before."""
+    seed = int(os.environ.get("TFDIST_TEST_SEED", 0))
+    random.seed(seed)
+    np.random.seed(seed)
 
 
 def pytest_collection_modifyitems(items):

@@ -5,6 +5,7 @@ import numpy as np
 
 import tfdist
 
+keras.utils.set_random_seed(0)  # the run's `seed` cannot reach weights that are drawn before it
 model = keras.Sequential(
     [
         keras.Input((4,)),

@@ -35,6 +35,7 @@ class Features(keras.layers.Layer):
         return keras.ops.concatenate([observations["stock"] / 10, keras.ops.one_hot(observations["day"], 7)], -1)
 
 
+keras.utils.set_random_seed(0)
 inputs = {"stock": keras.Input((2,)), "day": keras.Input((), dtype="int64")}
 hidden = keras.layers.Dense(32, "tanh")(Features()(inputs))
 model = keras.Model(inputs, keras.layers.Dense(8 + 8)(hidden))  # the logits of each choice, one after another

@@ -53,7 +53,8 @@ class Module(tf.Module):
 def legacy():
     import tf_keras
 
-    return tf_keras.Sequential([tf_keras.layers.Dense(2, "softmax", input_shape=(1,))])
+    # A random kernel can start further from the answer than these few updates reach.
+    return tf_keras.Sequential([tf_keras.layers.Dense(2, "softmax", kernel_initializer="zeros", input_shape=(1,))])
 
 
 @pytest.mark.parametrize("make", [Subclassed, functional, Module, legacy])
