@@ -202,13 +202,12 @@ def _unpicklable_attribute(value: Any, depth: int = 0) -> str:
 
 def _look_up(name: str) -> Any:
     module, _, env_id = name.rpartition(":")
-    is_registered = env_id in gymnasium.registry
-    if module == "__main__" and not (is_registered or hasattr(import_module(module), env_id.partition(".")[0])):
-        raise ConfigError(f"env: {name} lives in a script or notebook; move it into a module, and name that")
     try:
-        if module:
-            import_module(module)
-            if env_id not in gymnasium.registry and all(part.isidentifier() for part in env_id.split(".")):
+        home = module and import_module(module)  # which may register the id
+        if home and env_id not in gymnasium.registry:
+            if module == "__main__" and not hasattr(home, env_id.partition(".")[0]):
+                raise ConfigError(f"env: {name} lives in a script or notebook; move it into a module, and name that")
+            if all(part.isidentifier() for part in env_id.split(".")):
                 return import_object(name)
     except ImportError as error:
         raise ConfigError(

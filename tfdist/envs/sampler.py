@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
@@ -76,9 +76,7 @@ def play(
     generator, total = np.random.default_rng(seed), Sample()
     seeds = generator.integers(2**31, size=count).tolist()[share[0] :: share[1]]
     sampler = Sampler(pool, behaviour, generator.spawn(share[1])[share[0]], on_step)
-    for start in range(0, len(seeds), pool.size):
-        now = seeds[start : start + pool.size]
-        sample = sampler.episodes(range(len(now)), seeds=now, options=[None] * len(now), keep=False, **options)
+    for sample in sampler.rounds(seeds, **options):
         total.episodes += sample.episodes
         total.capped_episodes += sample.capped_episodes
     return total
@@ -191,6 +189,14 @@ class Sampler:
         sample.unrolls = [rows[env][0] for env in envs] if keep else []
         sample.episodes = [Episode(float(totals[env]), int(lengths[env]), pool.env_indices[env]) for env in envs]
         return self._finish(sample)
+
+    def rounds(self, seeds: Sequence[int], first: int = 0, width: int | None = None, **rules: Any) -> Iterator[Sample]:
+        """Plays an episode for each seed from the `first` on, `width` at a time. The envs take turns."""
+        size = self._pool.size
+        for start in range(first, len(seeds), width or size):
+            now = seeds[start : start + (width or size)]
+            envs = [(start + position) % size for position in range(len(now))]
+            yield self.episodes(envs, seeds=now, options=[None] * len(now), keep=False, **rules)
 
     def _step(
         self,

@@ -27,11 +27,13 @@ class Served:
         self._lock = threading.Lock()
         self._no_noise = self._runner.noise(None, 1)[0]
         self._noise: list[np.ndarray] = []
+        # Zeros, with no action masked.
+        self._blank = [np.full((1, *spec.shape), spec.dtype == bool, spec.dtype) for spec in program.spaces.frame_specs]
 
     def load(self, snapshot: Snapshot, session: str) -> None:
         with self._lock:
             self._runner.load(snapshot)
-            self._runner.warm_up()  # an engine's first call is slow, and should not be a caller's
+            self._runner.act(self._blank, None, self._no_noise)  # the first call is slow, and should not be a caller's
             self.snapshot, self._source = snapshot, (session, snapshot.version)
 
     def decide(self, frame: list[np.ndarray], explore: bool) -> tuple[Decisions, tuple[str, int]]:

@@ -104,12 +104,6 @@ class Runner:
     def noise(self, generator: np.random.Generator | None, steps: int) -> np.ndarray:
         return draw_noise(self.program.noise, generator, steps, self._ranks)
 
-    def warm_up(self) -> None:
-        """Acts once, on observations of zeros. Not for a recurrent policy."""
-        rows, specs = len(self._ranks), self.program.spaces.frame_specs
-        frame = [np.full((rows, *spec.shape), spec.dtype == bool, spec.dtype) for spec in specs]  # no action is masked
-        self.act(frame, None, self.noise(None, 1)[0])
-
     def act(self, frame: Sequence[np.ndarray], state: np.ndarray | None, noise: np.ndarray) -> Decisions:
         spaces = self.program.spaces
         if len(frame) < len(spaces.frame_specs):  # a live agent's policy, in an env that has no masks

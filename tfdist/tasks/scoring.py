@@ -84,15 +84,11 @@ def _play(stacks: IO[str], game: _Game, life: int, done: int) -> Iterator[dict[s
     with contextlib.closing(open_pool(factory, range(size), seeds[:size], watchdog)) as pool:
         if not program.spaces.can_play(pool.spaces):
             raise ConfigError(f"{factory.name} has {pool.spaces}, but the policy is for {program.spaces}; name another")
-        runner, width = Runner(program, size), 1 if life else size
+        runner = Runner(program, size)
         runner.load(Snapshot.unpack(game.snapshot))
         rules: Any = {"max_steps": game.about.get("max_episode_steps"), "deterministic": game.deterministic}
         with filming(pool, game.video) if game.video else contextlib.nullcontext(lambda _: None) as on_step:
-            sampler = Sampler(pool, runner, acting, on_step)
-            for start in range(done, game.episodes, width):
-                now = seeds[start : start + width]
-                envs = [(start + position) % size for position in range(len(now))]
-                sample = sampler.episodes(envs, seeds=now, options=[None] * len(now), keep=False, **rules)
+            for sample in Sampler(pool, runner, acting, on_step).rounds(seeds, done, 1 if life else size, **rules):
                 yield {"episodes": list(map(dataclasses.asdict, sample.episodes)), "capped": sample.capped_episodes}
         yield {"over": True}
 
