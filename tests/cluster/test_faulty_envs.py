@@ -12,6 +12,7 @@ from processes import is_alive, status_of, tfdist_command, wait_until
 from toys import Puppet
 
 import tfdist
+from tfdist.run.progress import describe
 
 
 @pytest.fixture(scope="module")
@@ -123,6 +124,15 @@ def test_an_env_that_raises_shows_its_own_traceback_within_5_seconds(run):
     assert not [child for child in children if is_alive(child.pid)]
     assert status_of(run.directory)["state"] == "failed"
     assert tfdist.load_policy(run.directory).version == run.chief.policy.version
+
+
+def test_a_run_tells_of_its_restarts_and_of_workers_that_stand_idle(tmp_path, capsys):
+    (tmp_path / "segfault").touch()
+    small = {"algorithm": {"batch_steps": 8, "unroll_steps": 8}, "steps": 32, "xla": False, "evaluation": False}
+    tfdist.train(small, env=Puppet, env_kwargs={"folder": tmp_path}, workers=2, directory=tmp_path / "run")
+    said = "".join(capsys.readouterr())
+    assert ("only 1 of the 2 worker processes" in said, "Workers were replaced 1 time." in said) == (True, True)
+    assert "restarts 1" in describe(status_of(tmp_path / "run"))
 
 
 def test_a_crash_loop_ends_the_run_with_exit_1(tmp_path):

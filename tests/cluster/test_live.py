@@ -73,6 +73,7 @@ def test_a_pin_holds_the_served_version_and_pauses_learning_and_a_rollback_goes_
     steps = status_now(live, capsys)["steps"]
     time.sleep(2)
     assert status_now(live, capsys)["steps"] == steps
+    live.until(lambda: status_now(live, capsys)["bottleneck"] == "agents", "it said that it waits for the agents")
     assert main(["pin", live.address, "--version", "999999"]) == 1
     assert "is not kept; these are" in capsys.readouterr().err
 

@@ -98,6 +98,23 @@ class Puppet(gymnasium.Env):
         return np.array([self.index, os.getpid(), self.age, self.level, random.random(), np.random.random()])
 
 
+class Brittle(Puppet):
+    """It can also crash in `close`, or each time that it is given the first seed that it ever had."""
+
+    def reset(self, *, seed=None, options=None):
+        if (curse := self.folder / "cursed-seed").exists() and curse.read_text() in ("", str(seed)):
+            curse.write_text(str(seed))
+            ctypes.string_at(0)
+        return super().reset(seed=seed, options=options)
+
+    def render(self):
+        return np.zeros((4, 4, 3), np.uint8)
+
+    def close(self):
+        if self._told("segfault-in-close"):
+            ctypes.string_at(0)
+
+
 class Scripted(gymnasium.Env):
     """Returns the given results of `step`, one after another."""
 

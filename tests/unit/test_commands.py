@@ -3,14 +3,9 @@ import subprocess
 import sys
 
 import pytest
-from alone import SMALL_ENGINE, Alone
 from processes import free_address
-from toys import Puppet
 
-import tfdist
 from tfdist.cli import main
-from tfdist.envs.factories import EnvFactory
-from tfdist.run.checkpoints import Checkpoint
 
 
 def test_importing_tfdist_and_asking_for_help_load_no_tensorflow():
@@ -53,41 +48,9 @@ def test_check_finds_a_model_whose_output_is_not_a_number(capsys, tmp_path, monk
     assert "first observation is NaN" in capsys.readouterr().err
 
 
-@pytest.fixture(scope="module")
-def puppeteer(tmp_path_factory):
-    return Alone(Puppet, env_kwargs={"folder": tmp_path_factory.mktemp("puppet")}, inference=SMALL_ENGINE)
-
-
-@pytest.fixture
-def run(puppeteer, tmp_path):
-    env = EnvFactory(["toys:Puppet"] * 3, {"folder": str(tmp_path)}).to_text()
-    (folder := tmp_path / "checkpoints").mkdir()
-    Checkpoint(puppeteer.program, puppeteer.snapshot(), {"env": env, "env_timeout_seconds": 4}).write(
-        folder / "step-1.zip"
-    )
-    return tmp_path
-
-
-def test_evaluate_replaces_a_simulator_that_crashes_or_hangs_and_plays_every_episode(run, capsys):
-    (run / "segfault").touch()
-    (run / "hang").touch()
-    assert main(["evaluate", str(run), "--json"]) == 0
-    output, error = capsys.readouterr()
-    assert json.loads(output)["returns"] == [8] * 10
-    assert ("SIGSEGV" in error, "longer than timeouts.env" in error) == (True, True)
-
-
-@pytest.mark.parametrize(("fault", "said"), [("always-segfault", "died 5 times"), ("raise", "the tank is full")])
-def test_evaluate_exits_1_with_the_cause_if_the_simulator_cannot_be_played(run, capsys, fault, said):
-    (run / fault).touch()
-    assert main(["evaluate", str(run)]) == 1
-    assert said in capsys.readouterr().err
-
-
-def test_loading_the_latest_policy_of_a_pinned_run_names_the_pinned_one(run):
-    (run / "checkpoints/pinned.zip").touch()
-    with pytest.warns(UserWarning, match=r"not the one that live agents are pinned to.*pinned\.zip"):
-        tfdist.load_policy(run)
+def test_manifests_warn_of_workers_that_would_stand_idle(capsys):
+    assert main(["manifests", "env=CartPole-v1", "--image", "example/image", "workers=9", "worker_processes=2"]) == 0
+    assert "only 16 of the 18 worker processes" in capsys.readouterr().err
 
 
 def test_a_pin_with_no_trainer_says_so(tmp_path, capsys):

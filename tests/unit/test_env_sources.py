@@ -26,6 +26,10 @@ def test_an_instance_that_cannot_be_copied_names_the_attribute_and_the_factory_f
         pool_of(gymnasium.wrappers.TimeLimit(env, 5))
 
 
+def test_an_id_that_the_script_registered_may_be_written_with_its_module():
+    assert pool_of("__main__:CartPole-v1").frame[0].shape == (1, 4)
+
+
 def test_wrappers_come_from_the_config():
     wrappers = ["RecordEpisodeStatistics", {"name": "FrameStackObservation", "kwargs": {"stack_size": 3}}]
     assert pool_of("CartPole-v1", env_wrappers=wrappers).frame[0].shape == (1, 3, 4)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 
 from tfdist.cli.arguments import add_config, read_config
 
@@ -12,7 +13,9 @@ add_arguments = add_config
 def run(arguments: argparse.Namespace) -> None:
     config = read_config(arguments)
     from tfdist.run.console import printable
+    from tfdist.run.interrupts import Interrupts
     from tfdist.tasks.rehearsal import rehearse
 
-    rehearse(config, lambda text: print(printable(text), flush=True))
+    with contextlib.closing(Interrupts()):
+        rehearse(config, lambda text: print(printable(text), flush=True))
     print("No problems found.")

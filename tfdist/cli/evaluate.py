@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 from pathlib import Path
 
@@ -23,12 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from tfdist.run.checkpoints import find_policy
     from tfdist.run.console import Console
+    from tfdist.run.interrupts import Interrupts
     from tfdist.tasks.scoring import evaluate
 
     warn = Console(verbose=True).warn
     options = {key: getattr(arguments, key) for key in ("episodes", "seed", "env", "video")}
     checkpoint = find_policy(arguments.run, arguments.best, warn)
-    scores = evaluate(checkpoint, warn, deterministic=not arguments.stochastic, **options)
+    with contextlib.closing(Interrupts()):
+        scores = evaluate(checkpoint, warn, deterministic=not arguments.stochastic, **options)
     if arguments.json:
         print(json.dumps(scores))
         return

@@ -117,10 +117,18 @@ def find_policy(location: str | os.PathLike[str], best: bool, warn: Callable[[st
             raise ConfigError(f"{path} has no best policy, because nothing was evaluated; use the latest instead")
         return Checkpoint.read(path / "checkpoints" / BEST, policy_only=True)
     if found := read_latest(path / "checkpoints", warn, policy_only=True):
-        if (pinned := path / "checkpoints" / PINNED).exists():
+        if (pinned := path / "checkpoints" / PINNED).exists() and not _holds(pinned, found.snapshot):
             warn(f"this is the latest policy, not the one that live agents are pinned to; for that, name {pinned}")
         return found
     raise ConfigError(f"{path} has no checkpoint yet; wait for the first, or stop the run with Ctrl-C, which saves")
+
+
+def _holds(path: Path, snapshot: Snapshot) -> bool:
+    """By the weights, since a resume may use a version's number again."""
+    try:
+        return Checkpoint.read(path, policy_only=True).snapshot.sha256() == snapshot.sha256()
+    except ConfigError:
+        return False
 
 
 def load_policy(location: str | os.PathLike[str], /, *, best: bool = False) -> Policy:

@@ -1,0 +1,86 @@
+"""`tfdist evaluate` and `load_policy` on a stored policy, whose simulator misbehaves."""
+
+import json
+import shutil
+import warnings
+
+import pytest
+from alone import SMALL_ENGINE, Alone
+from processes import tfdist_command
+from toys import Puppet
+
+import tfdist
+from tfdist.cli import main
+from tfdist.envs.factories import EnvFactory
+from tfdist.policy.snapshot import Snapshot
+from tfdist.run.checkpoints import Checkpoint
+
+
+@pytest.fixture(scope="module")
+def puppeteer(tmp_path_factory):
+    return Alone(Puppet, env_kwargs={"folder": tmp_path_factory.mktemp("puppet")}, inference=SMALL_ENGINE)
+
+
+@pytest.fixture
+def run(puppeteer, tmp_path):
+    env = EnvFactory(["toys:Brittle"] * 3, {"folder": str(tmp_path)}).to_text()
+    (folder := tmp_path / "checkpoints").mkdir()
+    Checkpoint(puppeteer.program, puppeteer.snapshot(), {"env": env, "env_timeout_seconds": 4}).write(
+        folder / "step-1.zip"
+    )
+    return tmp_path
+
+
+def test_it_replaces_a_simulator_that_crashes_or_hangs_and_plays_every_episode(run, capsys):
+    (run / "segfault").touch()
+    (run / "hang").touch()
+    assert main(["evaluate", str(run), "--json"]) == 0
+    output, error = capsys.readouterr()
+    assert json.loads(output)["returns"] == [8] * 10
+    assert ("SIGSEGV" in error, "longer than timeouts.env" in error) == (True, True)
+
+
+def test_it_gives_up_a_seed_that_crashes_and_keeps_the_scores_if_close_crashes(run, capsys):
+    (run / "cursed-seed").touch()
+    (run / "segfault-in-close").touch()
+    assert main(["evaluate", str(run), "--json"]) == 0
+    output, error = capsys.readouterr()
+    assert json.loads(output)["returns"] == [8] * 10
+    assert (error.count("after 0 of 10 episodes"), error.count("after 10 of 10 episodes")) == (1, 1)
+
+
+@pytest.mark.parametrize(("fault", "said"), [("always-segfault", "died 5 times"), ("raise", "the tank is full")])
+def test_it_exits_1_with_the_cause_if_the_simulator_cannot_be_played(run, capsys, fault, said):
+    (run / fault).touch()
+    assert main(["evaluate", str(run)]) == 1
+    assert said in capsys.readouterr().err
+
+
+def test_it_exits_1_if_a_crash_cuts_the_film_short(run, capsys):
+    (run / "segfault").touch()
+    assert main(["evaluate", str(run), "--video", str(run / "film.gif")]) == 1
+    assert "the film is not whole" in capsys.readouterr().err
+
+
+def test_loading_the_latest_policy_names_the_pinned_one_if_that_is_another(run, puppeteer):
+    pinned, latest = run / "checkpoints/pinned.zip", puppeteer.snapshot()
+    shutil.copy(run / "checkpoints/step-1.zip", pinned)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        tfdist.load_policy(run)
+    other = Snapshot.pack("", latest.version, latest.names, [array + 1 for array in latest.weights])
+    Checkpoint(puppeteer.program, other, {}).write(pinned)
+    with pytest.warns(UserWarning, match=r"not the one that live agents are pinned to.*pinned\.zip"):
+        tfdist.load_policy(run)
+
+
+@pytest.mark.parametrize("words", [["evaluate", "."], ["check", "env=toys:Puppet", "env_kwargs.folder=."]])
+def test_sigterm_leaves_no_process_and_no_temporary_file(run, words):
+    (run / "slow").touch()
+    (temporary := run / "temporary").mkdir()
+    with tfdist_command(*words, folder=run, env={"TMPDIR": str(temporary)}) as command:
+        command.until(lambda: list(run.glob("made-*")), "it made an env")
+        command.process.terminate()
+        assert command.wait() == 143
+        command.leaves_nothing()
+    assert not list(temporary.glob("tfdist*"))
