@@ -6,7 +6,7 @@ import contextlib
 import signal
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
@@ -26,7 +26,10 @@ class Interrupts:
     def _handle(self, number: int, _: Any = None) -> None:
         if self._depth and (self._held is None or number != signal.SIGINT):  # only a second Ctrl-C insists
             self._held = self._held or number
-            return
+        else:
+            self._raise(number)
+
+    def _raise(self, number: int) -> NoReturn:
         self._held = None
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
@@ -37,8 +40,13 @@ class Interrupts:
             yield
         finally:
             self._depth -= 1
-        if self._held and not self._depth:
-            self._handle(self._held)
+        if not self._depth:
+            self.raise_held()
+
+    def raise_held(self) -> None:
+        """Call it where the state is whole, inside a long `deferred` block."""
+        if number := self._held:
+            self._raise(number)
 
     def close(self) -> None:
         if threading.current_thread() is threading.main_thread():

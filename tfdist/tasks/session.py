@@ -119,6 +119,7 @@ class Session:
                     meanwhile()
                     self._half_updated = False
             while True:
+                self.interrupts.raise_held()
                 self._take_evaluations()
                 if (found := self._coordinator.poll(look, 0.1)) is not None:
                     return found

@@ -92,8 +92,9 @@ class Trainer(Chief):
         try:
             order, wanted = self._order(), config.steps and config.steps - self.steps
             session.meanwhile = self._warm_up
-            for deliveries in self._deliveries(order, config.algorithm.unrolls, wanted, **stream):
-                session.learn(partial(self._update, deliveries))
+            with session.interrupts.deferred():  # except while it waits, so that each batch counted is learned from
+                for deliveries in self._deliveries(order, config.algorithm.unrolls, wanted, **stream):
+                    session.learn(partial(self._update, deliveries))
         except BaseException as error:
             session.abort(error)
             raise
