@@ -14,6 +14,7 @@ from tfdist.errors import TfdistError
 from tfdist.policy.engines import Runner
 from tfdist.policy.program import Program
 from tfdist.policy.snapshot import Snapshot
+from tfdist.shutdown import holding_exit
 
 _NOISE_ROWS = 256
 
@@ -52,6 +53,7 @@ class Serving:
         self._spare: Served | None = None
         self.swapped_at = 0.0
 
+    @holding_exit()
     def swap(self, program: Program, snapshot: Snapshot, session: str) -> None:
         """Raises, and changes nothing, if the policy is not fit to serve."""
         if name := snapshot.non_finite():

@@ -199,6 +199,7 @@ class Fleet:
         if self._record.store:
             self._record.store.write_status({**self.status(), "waiting_for": "", "reason": reason})
         if state in _FAREWELL_SECONDS:
+            self._publisher.close()  # before its servers hear, and go
             with self.coordinator.changing():
                 self._membership.ending = pb.HeartbeatReply(state=state.upper(), reason=printable(reason[-4000:]))
             deadline = time.monotonic() + _FAREWELL_SECONDS[state]

@@ -15,6 +15,7 @@ from tfdist.config.addresses import join_address
 from tfdist.errors import ClusterError
 from tfdist.policy.snapshot import Snapshot
 from tfdist.quiet import import_tensorflow
+from tfdist.shutdown import holding_exit
 
 SHARED_NAME = "tfdist/snapshot"
 
@@ -29,6 +30,7 @@ class ServerLost(ClusterError):
 class SnapshotVariable:
     """Has its own graph and session, so that the process's TensorFlow state is untouched. Not thread-safe."""
 
+    @holding_exit()
     def __init__(self, host: str, port: int, index: int, lease_seconds: float) -> None:
         self._tf = tf = import_tensorflow()
         self._host, self._port, self._task = host, port, f"/job:ps/task:{index}"
@@ -62,34 +64,37 @@ class SnapshotVariable:
 
     @contextlib.contextmanager
     def _connected(self, size: int) -> Iterator[Any]:
-        tf = self._tf
         try:
-            if self._session is None:
-                # TensorFlow would wait out the whole timeout for a server that is plainly not there.
-                socket.create_connection((self._host, self._port), timeout=2).close()
-                _bypass_proxy(self._host)
-                config = tf.compat.v1.ConfigProto(
-                    device_filters=[self._task],  # or it waits for a server at every address in the ClusterSpec
-                    operation_timeout_in_ms=int(1000 * (self._patience + size / _SLOWEST_BYTES_PER_SECOND)),
-                )
-                config.rpc_options.disable_session_connection_sharing = True
-                target = f"grpc://{join_address(self._host, self._port)}"
-                self._session = tf.compat.v1.Session(target, self._graph, config)
-            yield self._session
-        except (OSError, tf.errors.OpError) as error:
+            with holding_exit():
+                self._session = self._session or self._connect(size)
+                yield self._session
+        except (OSError, self._tf.errors.OpError) as error:
             self.close()
             reason = getattr(error, "strerror", None) or getattr(error, "message", None) or str(error)
             raise ServerLost(reason.strip().splitlines()[0][:200]) from None
 
-    def close(self) -> None:
+    def _connect(self, size: int) -> Any:
+        # TensorFlow would wait out the whole timeout for a server that is plainly not there.
+        socket.create_connection((self._host, self._port), timeout=2).close()
+        _bypass_proxy(self._host)
+        config = self._tf.compat.v1.ConfigProto(
+            device_filters=[self._task],  # or it waits for a server at every address in the ClusterSpec
+            operation_timeout_in_ms=int(1000 * (self._patience + size / _SLOWEST_BYTES_PER_SECOND)),
+        )
+        config.rpc_options.disable_session_connection_sharing = True
+        return self._tf.compat.v1.Session(f"grpc://{join_address(self._host, self._port)}", self._graph, config)
+
+    def close(self, wait_seconds: float = 0) -> None:
         """Closing tells the server, which may be frozen, so it is left to another thread."""
         session, self._session = self._session, None
         if session is not None:
-            threading.Thread(target=_close_quietly, args=(session,), name="tfdist-close", daemon=True).start()
+            thread = threading.Thread(target=_close_quietly, args=(session,), name="tfdist-close", daemon=True)
+            thread.start()
+            thread.join(wait_seconds)
 
 
 def _close_quietly(session: Any) -> None:
-    with contextlib.suppress(Exception):
+    with holding_exit(), contextlib.suppress(Exception):
         session.close()
 
 

@@ -16,6 +16,7 @@ from tfdist.wire import chief_pb2 as pb
 
 _CHECK_SECONDS = 1.0
 _RETRY_SECONDS = 0.2
+_CLOSING_SECONDS = 1.0
 
 
 @dataclass(eq=False)
@@ -90,7 +91,7 @@ class Publisher:
                 variable = SnapshotVariable(server.host or "127.0.0.1", port, server.task.index, self._lease_seconds)
             self._fill(server, variable, snapshot)
         if variable:
-            variable.close()
+            variable.close(_CLOSING_SECONDS)
 
     def _fill(self, server: _Server, variable: SnapshotVariable, snapshot: Snapshot) -> None:
         try:
@@ -112,4 +113,4 @@ class Publisher:
         self._closed = True
         for server, thread in zip(self._servers, self._threads, strict=True):
             server.wake.set()
-            thread.join(1)
+            thread.join(_CLOSING_SECONDS)
