@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 
 from tfdist.cli.arguments import add_config, read_config
 
@@ -13,9 +12,7 @@ add_arguments = add_config
 def run(arguments: argparse.Namespace) -> None:
     config = read_config(arguments)
     from tfdist.run.console import printable
-    from tfdist.run.interrupts import Interrupts
     from tfdist.tasks.rehearsal import rehearse
 
-    with contextlib.closing(Interrupts()):
-        rehearse(config, lambda text: print(printable(text), flush=True))
+    rehearse(config, lambda text: print(printable(text), flush=True))
     print("No problems found.")

@@ -49,6 +49,7 @@ class EnvThreads:
         return self._watch(self._submit(calls))
 
     def _submit(self, calls: Sequence[Callable[[], T]]) -> list[Future[T]]:
+        self._watchdog.pet()  # first, since an env may take the GIL at once and keep it
         return [thread.submit(call) for thread, call in zip(self._threads, calls, strict=True)]
 
     def _watch(self, futures: Sequence[Future[T]]) -> list[T]:

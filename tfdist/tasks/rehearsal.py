@@ -21,6 +21,7 @@ from tfdist.envs.watchdog import Watchdog
 from tfdist.errors import ConfigError, TfdistError
 from tfdist.policy.engines import Runner
 from tfdist.quiet import import_tensorflow
+from tfdist.run.interrupts import Interrupts
 from tfdist.tasks.fleet import pack_envs
 from tfdist.tasks.training import build_algorithm, with_training_defaults
 from tfdist.wire.credentials import Credentials
@@ -51,7 +52,7 @@ def rehearse(config: Config, say: Callable[[str], None]) -> None:
         factories.pop("evaluator", None)
     frames = {}
     for index, (job, factory) in enumerate(factories.items()):
-        with noting():
+        with noting(), contextlib.closing(Interrupts()):
             name = f"{'Env' if job == 'worker' else 'Evaluation env'} {factory.name}"
             try:
                 for said in errand(_try_env, factory.pickled(), index, config.seed % 2**31, config.timeouts.env):

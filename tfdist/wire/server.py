@@ -74,7 +74,7 @@ class Server:
         self._server.start()
 
     def close(self) -> None:
-        self._server.stop(0.2).wait(5)
+        self._server.stop(2).wait(5)  # time for the replies that say that the run has ended
         self._threads.shutdown(wait=False)
 
 
