@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from alone import SEED
 from hypothesis import HealthCheck, settings
 
 from tfdist.quiet import import_tensorflow
@@ -27,9 +28,8 @@ def tf():
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup():
     """Keras draws first weights from the global generators, which must not depend on the tests that ran before."""
-    seed = int(os.environ.get("TFDIST_TEST_SEED", 0))
-    random.seed(seed)
-    np.random.seed(seed)
+    random.seed(SEED)
+    np.random.seed(SEED)
 
 
 def pytest_collection_modifyitems(items):

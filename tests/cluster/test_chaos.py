@@ -118,8 +118,9 @@ class Cluster:
 
     def finish(self, more_steps):
         """The last fault: the chief is killed, and comes back with an end in sight."""
-        self.steps = status_of(self.folder / "run")["steps"] + more_steps
-        self.kill("chief")
+        self.tasks["chief"].kill()  # first, or it could pass the end before it is told of it
+        self.steps = 1024 * len(self.audit()) + more_steps
+        self.start("chief")
         output = self.tasks["chief"].succeeds(400)
         for task in self.tasks.values():
             task.succeeds(30)

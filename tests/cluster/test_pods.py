@@ -73,6 +73,7 @@ def running(folder, *words, secrets=None):
 
 def test_plain_jobs_train_on_separate_hosts_and_every_task_exits_0(tmp_path):
     with running(tmp_path, "workers=1", "worker_processes=2", "metrics_port=9090") as (network, commands):
+        commands["run-chief-0.run"].says("ps-0 on run-ps-0 joined")
         assert "open to the network" in commands["run-ps-0.run"].output
         assert open_ports(network, "run-ps-0.run", commands["run-ps-0.run"]) == ({2222}, {2222})
         commands["run-chief-0.run"].says("worker-0.1 on run-worker-0 joined")

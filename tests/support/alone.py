@@ -1,5 +1,6 @@
 """The real sampler, engines and algorithms in one process, for tests of learning that need no cluster."""
 
+import os
 import re
 
 import numpy as np
@@ -14,6 +15,7 @@ from tfdist.policy.policy import Policy
 from tfdist.quiet import import_tensorflow
 from tfdist.tasks.training import build_algorithm
 
+SEED = int(os.environ.get("TFDIST_TEST_SEED", 0))
 SMALL_ENGINE = "litert" if litert_is_installed() else "tensorflow"
 """What workers act through for a small network."""
 
@@ -50,7 +52,7 @@ class Alone:
 
         # Compiling and converting take seconds, which runs this short would not win back.
         self.config = config = load_config(
-            config, keywords={"env": env, "xla": False, "inference": "tensorflow", **settings}
+            config, keywords={"env": env, "seed": SEED, "xla": False, "inference": "tensorflow", **settings}
         )
         count, factory = config.algorithm.unrolls, EnvFactory.for_training(config).resolved()
         self.pool = open_pool(factory, range(count), range(count), Watchdog())
