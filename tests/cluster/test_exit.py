@@ -11,52 +11,49 @@ import tfdist
 from tfdist.run.checkpoints import Checkpoint, newest_first
 
 LOSES_ITS_PS = """
-import os, signal, tfdist
+import os, signal, sys, time, types, tfdist
 from processes import status_of, wait_until
 
 with tfdist.Chief(env="toys:Match", workers=1, timeouts={"lease": 3}, inference="tensorflow", directory="run") as chief:
     chief.episodes(1)
     (ps,) = wait_until(lambda: [task["pid"] for task in status_of("run")["tasks"] if task["job"] == "ps"], "the ps")
     os.kill(ps, signal.SIGKILL)
-"""
-SWAPS_POLICIES = """
-import threading, time, keras, numpy as np, tensorflow as tf, toys
-from alone import Alone
-from tfdist.live.serving import Serving
 
-class Laborious(keras.layers.Dense):
-    def call(self, x):
-        return super().call(x) + tf.reduce_min((square := tf.fill([2000, 2000], x[0, 0])) @ square)
-
-run = Alone(toys.Match, model=keras.Sequential([Laborious(2)]))
-serving, swapped = Serving(np.random.default_rng(0)), threading.Event()
-
-def swap(snapshot):  # as the thread of an agent that is never closed does
-    while True:
-        serving.swap(run.program, snapshot, "")
-        swapped.set()
-
-threading.Thread(target=swap, args=[run.snapshot()], daemon=True).start()
-assert swapped.wait(60)
-time.sleep(0.1)  # until it is well inside the next call
-"""
-ENDS_SLOWLY = """
-import sys, time, types
-
-class SlowToFree:  # so that Python is still shutting down when a thread's call returns
+class SlowToFree:  # so that Python is still shutting down when the call to the ps times out
     def __del__(self, sleep=time.sleep):
         sleep(4)
 
 sys.modules["held"] = types.ModuleType("held")
 sys.modules["held"].value = SlowToFree()
 """
+CALLS_FOR_EVER = """
+import atexit, os, threading, time
+atexit.register(time.sleep, 1)  # runs after tfdist's handler, and leaves the thread time to go on
+from tfdist.shutdown import holding_exit
+
+def call():
+    while True:
+        with holding_exit():
+            os.write(1, b"in ")
+            began.set()
+            time.sleep(2)
+            os.write(1, b"out ")
+
+began = threading.Event()
+threading.Thread(target=call, daemon=True).start()
+began.wait()
+"""
 
 
-@pytest.mark.parametrize("program", [LOSES_ITS_PS, SWAPS_POLICIES], ids=["its ps died", "a policy is being loaded"])
-def test_a_program_exits_0_though_a_thread_is_in_tensorflow(program, tmp_path):
-    with Command([sys.executable, "-c", program + ENDS_SLOWLY], tmp_path) as command:
+def test_a_program_whose_ps_died_at_the_end_exits_0(tmp_path):
+    with Command([sys.executable, "-c", LOSES_ITS_PS], tmp_path) as command:
         command.succeeds()
         command.leaves_nothing()
+
+
+def test_exit_waits_for_the_call_under_way_and_lets_no_other_begin(tmp_path):
+    with Command([sys.executable, "-c", CALLS_FOR_EVER], tmp_path) as command:
+        assert command.succeeds() == "in out "
 
 
 def test_ctrl_c_between_a_batch_and_its_update_saves_no_step_that_was_not_learned_from(tmp_path):

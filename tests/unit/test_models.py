@@ -11,6 +11,7 @@ tf = import_tensorflow()
 import keras  # noqa: E402
 
 QUICK = {"batch_steps": 64, "unroll_steps": 8, "minibatch_steps": 64, "epochs": 4, "learning_rate": 0.02, "discount": 0}
+NEAR = "zeros"  # a random kernel can start further from the answer than a few updates reach
 
 
 class Scale(keras.layers.Layer):
@@ -37,7 +38,8 @@ class Subclassed(keras.Model):
 
 def functional(observation_space, action_space):
     inputs = keras.Input(observation_space.shape)
-    return keras.Model(inputs, keras.layers.Softmax()(keras.layers.Dense(int(action_space.n))(inputs)))
+    logits = keras.layers.Dense(int(action_space.n), kernel_initializer=NEAR)(inputs)
+    return keras.Model(inputs, keras.layers.Softmax()(logits))
 
 
 class Module(tf.Module):
@@ -53,8 +55,7 @@ class Module(tf.Module):
 def legacy():
     import tf_keras
 
-    # A random kernel can start further from the answer than these few updates reach.
-    return tf_keras.Sequential([tf_keras.layers.Dense(2, "softmax", kernel_initializer="zeros", input_shape=(1,))])
+    return tf_keras.Sequential([tf_keras.layers.Dense(2, "softmax", kernel_initializer=NEAR, input_shape=(1,))])
 
 
 @pytest.mark.parametrize("make", [Subclassed, functional, Module, legacy])

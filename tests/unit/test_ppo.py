@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import oracles
 import pytest
@@ -12,16 +14,18 @@ FOR_VALUES = {**SMALL, "discount": 0.8, "normalize_rewards": False, "learning_ra
 def test_the_loss_matches_the_paper(env):
     run = Alone(env, algorithm={**SMALL, "value_clip": 0.3, "value_weight": 0.7})
     batch, generator = run.batch(), np.random.default_rng(0)
-    for variable in run.network.trainable_variables:  # so that ratios and values leave their clips
+    for variable in run.network.trainable_variables:  # away from the near-uniform start
         variable.assign(variable + generator.normal(0, 0.1, variable.shape).astype(np.float32))
     old_values, advantages = generator.normal(size=(2, 8, 8)).astype(np.float32)
-    loss, metrics = run.algorithm.loss(batch, old_values, advantages, {"clip": 0.2, "entropy_weight": 0.05})
 
     outputs = run.network(batch.observations.reshape(64, 1))
     parameters = [np.array(value) for value in outputs.parameters[0].values()]
     density = oracles.categorical if env is toys.Match else oracles.gaussian
     actions = batch.actions.reshape(64, *batch.actions.shape[2:])
     log_probs, entropies = zip(*map(density, *parameters, actions), strict=True)
+    behaviour = np.reshape(log_probs, (8, 8)) + generator.normal(0, 0.3, (8, 8))  # so that some ratios are clipped
+    batch = dataclasses.replace(batch, log_probs=behaviour.astype(np.float32))
+    loss, metrics = run.algorithm.loss(batch, old_values, advantages, {"clip": 0.2, "entropy_weight": 0.05})
     expected = oracles.ppo_loss(
         log_probs,
         batch.log_probs.ravel(),

@@ -27,9 +27,9 @@ KINDS = {
 def test_ppo_finds_the_best_policy_for_each_kind_of_space(kind):
     seen = KINDS.get(kind, (Box(0, 255, DARK.shape, np.uint8), [DARK, DARK + 200]))
     space, best = KINDS.get(kind, KINDS["Discrete"])
-    settings = {**QUICK, "learning_rate": 0.001} if kind == "image" else QUICK
+    settings, updates = ({**QUICK, "learning_rate": 0.001}, 20) if kind == "image" else (QUICK, 12)
     model = {"hidden": [16], "initial_log_std": -1}
-    run = Alone(toys.Cued(*seen, space, best), algorithm=settings, model=model).train(12)
+    run = Alone(toys.Cued(*seen, space, best), algorithm=settings, model=model).train(updates)
     assert kind != "image" or run.batch().observations.dtype == np.uint8
     policy = run.policy()
     for observation, wanted in zip(seen[1], best, strict=True):
