@@ -50,6 +50,22 @@ def test_unbounded_one_sided_asymmetric_and_zero_width_actions_are_finite_and_va
     assert np.abs(batch.actions).max() < 1e4
 
 
+@pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
+def test_a_huge_observation_does_not_outweigh_the_mask(algorithm):
+    settings = {"name": algorithm, "batch_steps": 4, "unroll_steps": 4}
+    policy = Alone(toys.Recall, algorithm=settings, model={"activation": "relu"}, inference=SMALL_ENGINE).policy()
+    for observation in np.random.default_rng(0).normal(size=(10, 2)) * 1e18:
+        for greedy in (True, False):
+            assert [policy.act(observation, mask=mask, deterministic=greedy) for mask in np.eye(3)] == [0, 1, 2]
+
+
+def test_very_low_logits_do_not_give_a_choice_beyond_its_range(tf):
+    from tfdist.policy.distributions import Categorical
+
+    choices = Categorical(tf.constant([[-3e12, -2e12, -1e12, -2e12, -3e12]]), [2, 3])
+    assert choices.sample(tf.zeros((1, 5))).numpy().tolist() == [[1, 0]]
+
+
 def test_on_taxi_no_masked_action_is_taken_in_training_or_evaluation():
     class Strict(gymnasium.Wrapper):
         def step(self, action):

@@ -31,22 +31,24 @@ class Categorical:
     """Independent choices. `logits` holds those of each choice one after another."""
 
     def __init__(self, logits: Any, choices: Sequence[int], mask: Any = None) -> None:
-        self._choices = choices
-        self._logits = self._grid(logits if mask is None else tf.where(mask, logits, FORBIDDEN))
-        self._log_probs = tf.nn.log_softmax(self._logits)
+        self._logits, self._choices, self._mask = logits, choices, mask
+        self._log_probs = tf.nn.log_softmax(self._grid(logits, FORBIDDEN))
 
-    def _grid(self, flat: Any) -> Any:
-        """`[..., sum(choices)]` as `[..., len(choices), max(choices)]`, padded with forbidden entries."""
+    def _grid(self, flat: Any, forbidden: float) -> Any:
+        """`[..., sum(choices)]` as `[..., len(choices), max(choices)]`, with `forbidden` where masked or padded."""
+        if self._mask is not None:
+            flat = tf.where(self._mask, flat, forbidden)
         counts = np.array(self._choices)
         if len(counts) == 1:
             return tf.expand_dims(flat, -2)
         offsets = np.arange(counts.max())
         exists = offsets < counts[:, None]
         positions = np.where(exists, (counts.cumsum() - counts)[:, None] + offsets, 0).astype(np.int32)
-        return tf.where(exists, tf.gather(flat, positions, axis=flat.shape.rank - 1), FORBIDDEN)
+        return tf.where(exists, tf.gather(flat, positions, axis=flat.shape.rank - 1), forbidden)
 
     def sample(self, noise: Any) -> Any:
-        return tf.argmax(self._logits + self._grid(noise), -1, tf.int32)  # the Gumbel-max trick
+        """The Gumbel-max trick. A huge observation can push a legal logit below `FORBIDDEN`, so that is no floor."""
+        return tf.argmax(self._grid(self._logits + noise, tf.float32.min), -1, tf.int32)
 
     def log_prob(self, actions: Any) -> Any:
         chosen = tf.one_hot(tf.cast(actions, tf.int32), max(self._choices))
