@@ -71,7 +71,9 @@ def trained():
 
 def test_a_cached_policy_serves_until_an_observation_overflows_it(trained, tmp_path):
     snapshot = trained.snapshot()
-    large = Snapshot.pack("", 41, snapshot.names, [weight * 1e3 for weight in snapshot.weights])
+    # Only the last layer overflows: on some CPUs, TensorFlow's ReLU turns a NaN in a hidden one into 0.
+    pairs = zip(snapshot.names, snapshot.weights, strict=True)
+    large = Snapshot.pack("", 41, snapshot.names, [each * (1e12 if "head" in name else 1) for name, each in pairs])
     Checkpoint(trained.program, large, {}).write(tmp_path / "policy.zip")
     spaces = {"observation_space": toys.Recall.observation_space, "action_space": toys.Recall.action_space}
     with tfdist.Agent(
@@ -80,7 +82,7 @@ def test_a_cached_policy_serves_until_an_observation_overflows_it(trained, tmp_p
         decision = agent.act([1, 0], mask=[1, 1, 0])
         expected = tfdist.load_policy(tmp_path / "policy.zip").act([1, 0], mask=[1, 1, 0])
         assert (decision.action, decision.policy_version) == (expected, 41)
-        assert dataclasses.astuple(agent.act(np.float32([3e38, 1e38])))[1:] == (1, None)
+        assert dataclasses.astuple(agent.act(np.float32([1e35, 0])))[1:] == (1, None)
     with pytest.raises(tfdist.ConfigError, match="holds a policy for"):
         tfdist.Agent(free_address(), **SPACES, cache=tmp_path / "policy.zip")
 
