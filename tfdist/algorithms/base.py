@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import keras
@@ -38,6 +38,9 @@ class Algorithm(ABC):
     @abstractmethod
     def tracked(self) -> dict[str, Any]:
         """All the state beside `network`, for checkpoints, as `Chief(track=...)` takes it."""
+
+    def warm_start(self, state: Mapping[str, np.ndarray]) -> None:  # noqa: B027
+        """Called once `network` holds another run's weights. `state` is what that run's `tracked` saved, if known."""
 
     def warm_up(self, blank: Experience) -> None:  # noqa: B027
         """May compile the update for batches of this shape, while the first is sampled. It must change nothing."""

@@ -8,6 +8,9 @@ from tfdist.errors import ConfigError
 
 FORMAT = 1
 
+NETWORK_REVISION = 2
+"""How new runs build the default network and the normalisers. A run keeps the revision that it started with."""
+
 
 def check_format(found: Any, what: object) -> None:
     if not isinstance(found, int) or found > FORMAT:

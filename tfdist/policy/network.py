@@ -18,6 +18,7 @@ from tfdist.errors import ConfigError, TfdistError
 from tfdist.experience import Experience, as_one_column
 from tfdist.policy import user_models
 from tfdist.policy.distributions import Distribution, centre_and_radius, noise_for
+from tfdist.policy.formats import NETWORK_REVISION
 from tfdist.policy.models import DefaultModel, Head, Memory, Style, ValueModel, image_shape
 from tfdist.policy.normalizer import ObservationNormalizer
 from tfdist.policy.program import Noise
@@ -37,6 +38,8 @@ class Blueprint:
     """The length of the run, for schedules."""
     free_bytes: int | None = None
     """How much memory a replay may take, if that is known."""
+    revision: int = NETWORK_REVISION
+    """Of the run whose weights are restored, if there is one."""
 
     @classmethod
     def of(cls, config: Config, spaces: Spaces) -> Blueprint:
