@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import warnings
@@ -18,6 +19,7 @@ from tfdist.policy.formats import FORMAT, check_format
 from tfdist.policy.policy import Policy
 from tfdist.policy.program import Program
 from tfdist.policy.snapshot import Snapshot
+from tfdist.run import arrays
 from tfdist.run.files import explaining, replacing, strict_json
 
 BEST, PINNED = "best.zip", "pinned.zip"
@@ -38,6 +40,10 @@ class Checkpoint:
     unevaluated: Sequence[Snapshot] = ()
     """Snapshots that still wait for an evaluation."""
 
+    @property
+    def network_revision(self) -> int:
+        return int(self.about.get("network_revision", 1))
+
     def write(self, path: Path) -> None:
         about = {"format": FORMAT, **self.about, "state": list(self.state), "unevaluated": len(self.unevaluated)}
         with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
@@ -49,33 +55,40 @@ class Checkpoint:
                 archive.writestr(f"unevaluated/{position}.bin", snapshot.data)
             for position, array in enumerate(self.state.values()):
                 with archive.open(f"state/{position}.npy", "w", force_zip64=True) as entry:
-                    np.lib.format.write_array(entry, np.asarray(array), allow_pickle=False)
+                    arrays.write_array(entry, array)
 
     @classmethod
     def read(cls, path: Path, policy_only: bool = False) -> Checkpoint:
+        """Raises `Damaged` unless all that it returns is as it was written."""
         try:
-            with zipfile.ZipFile(path) as archive:
-                about = json.loads(archive.read("checkpoint.json"))
-                check_format(about["format"], path)
-                names = [name for name in archive.namelist() if name.startswith("program/")]
-                program = Program.from_files({name.partition("/")[2]: archive.read(name) for name in names})
-                snapshot = Snapshot.unpack(archive.read("snapshot.bin"))
-                if policy_only:
-                    return cls(program, snapshot, about)
-                state = {key: _read_array(archive, f"state/{i}.npy") for i, key in enumerate(about["state"])}
-                waiting = [archive.read(f"unevaluated/{i}.bin") for i in range(about["unevaluated"])]
-                return cls(program, snapshot, about, state, [Snapshot.unpack(data) for data in waiting])
+            with contextlib.ExitStack() as stack:
+                checkpoint = cls._from_archive(stack.enter_context(zipfile.ZipFile(path)), path, policy_only)
+                if checkpoint.state:
+                    stack.pop_all()  # the state reads from the archive, which closes once the state is freed
+                return checkpoint
         except ConfigError:
             raise
         except PermissionError as error:
             raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-        except (zipfile.BadZipFile, KeyError, ValueError, EOFError, OSError, RuntimeError) as error:
+        except Exception as error:  # `zipfile` has many ways to fail on a changed header
             raise Damaged(f"{path} is not a whole tfdist checkpoint ({error})") from None
 
-
-def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
-    with archive.open(name) as entry:
-        return np.lib.format.read_array(entry, allow_pickle=False)
+    @classmethod
+    def _from_archive(cls, archive: zipfile.ZipFile, path: Path, policy_only: bool) -> Checkpoint:
+        about = json.loads(archive.read("checkpoint.json"))
+        check_format(about["format"], path)
+        for entry in archive.infolist():
+            archive.open(entry).close()  # compares the two copies of its name, which no checksum covers
+        names = [name for name in archive.namelist() if name.startswith("program/")]
+        program = Program.from_files({name.partition("/")[2]: archive.read(name) for name in names})
+        snapshot = Snapshot.unpack(archive.read("snapshot.bin"))
+        if policy_only:
+            return cls(program, snapshot, about)
+        entries = {key: archive.getinfo(f"state/{position}.npy") for position, key in enumerate(about["state"])}
+        for entry in entries.values():
+            arrays.verify(archive, entry)
+        waiting = [Snapshot.unpack(archive.read(f"unevaluated/{i}.bin")) for i in range(about["unevaluated"])]
+        return cls(program, snapshot, about, arrays.StoredArrays(archive, entries), waiting)
 
 
 def newest_first(folder: Path) -> list[Path]:
@@ -107,16 +120,22 @@ def read_latest(folder: Path, warn: Callable[[str], None], policy_only: bool = F
 
 
 def find_policy(location: str | os.PathLike[str], best: bool, warn: Callable[[str], None]) -> Checkpoint:
+    return find_checkpoint(location, best, warn, policy_only=True)
+
+
+def find_checkpoint(
+    location: str | os.PathLike[str], best: bool, warn: Callable[[str], None], policy_only: bool
+) -> Checkpoint:
     path = Path(location).expanduser()
     if path.is_file():
-        return Checkpoint.read(path, policy_only=True)
+        return Checkpoint.read(path, policy_only)
     if not (path / "run.json").exists() and not (path / "checkpoints").exists():
         raise ConfigError(f"{path} is not a run directory or a checkpoint; give the `directory` of a run")
     if best:
         if not (path / "checkpoints" / BEST).exists():
             raise ConfigError(f"{path} has no best policy, because nothing was evaluated; use the latest instead")
         return Checkpoint.read(path / "checkpoints" / BEST, policy_only=True)
-    if found := read_latest(path / "checkpoints", warn, policy_only=True):
+    if found := read_latest(path / "checkpoints", warn, policy_only):
         if (pinned := path / "checkpoints" / PINNED).exists() and not _holds(pinned, found.snapshot):
             warn(f"this is the latest policy, not the one that live agents are pinned to; for that, name {pinned}")
         return found

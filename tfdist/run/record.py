@@ -13,11 +13,12 @@ from tfdist.config.values import DEFAULT_STEPS
 from tfdist.envs.spaces import Spaces
 from tfdist.errors import ConfigError, TfdistError
 from tfdist.experience import Delivery
+from tfdist.policy.formats import NETWORK_REVISION
 from tfdist.policy.policy import Policy
 from tfdist.policy.program import Program
 from tfdist.policy.snapshot import Snapshot
 from tfdist.run import tracked as tracking
-from tfdist.run.checkpoints import Checkpoint, find_policy, read_latest
+from tfdist.run.checkpoints import Checkpoint, read_latest
 from tfdist.run.console import Console
 from tfdist.run.directory import RunDirectory
 from tfdist.run.events import Callback, Evaluation, Result, Saved, Update, scores
@@ -26,9 +27,12 @@ from tfdist.run.progress import amount
 from tfdist.run.schedule import Due, EvaluationSchedule
 from tfdist.run.store import Store
 from tfdist.run.summary import about_waiting
+from tfdist.run.warm_start import read_warm_start
 
 if TYPE_CHECKING:
     from tfdist.policy.network import Network
+
+WarmStart = Callable[[Mapping[str, np.ndarray]], None]
 
 
 class Record:
@@ -45,6 +49,11 @@ class Record:
     ) -> None:
         self._config, self._directory, self._console, self._callbacks = config, directory, console, callbacks
         self._resumed = read_latest(directory.checkpoints, console.warn) if directory else None
+        self._warm_start: Checkpoint | None = None
+        if config.warm_start and not self._resumed:
+            self._warm_start = read_warm_start(config.warm_start, console.warn)
+        origin = self._resumed or self._warm_start
+        self.network_revision = origin.network_revision if origin else NETWORK_REVISION
         self.journal = Journal()
         if resumed := self._resumed:  # now, so that the progress does not start from 0
             self.journal.resume(Counters(**resumed.about["counters"]), resumed.about["recent_returns"])
@@ -62,15 +71,16 @@ class Record:
         resumed, steps = self._resumed, self._config.steps
         return resumed.program.spaces if resumed and steps and resumed.about["counters"]["steps"] >= steps else None
 
-    def restore(self, network: Network, tracked: Mapping[str, Any], session: str) -> None:
-        """Restores the latest checkpoint into `network` and `tracked`, if there is one."""
+    def restore(self, network: Network, tracked: Mapping[str, Any], session: str, warm_start: WarmStart | None) -> None:
+        """Restores the latest checkpoint, if there is one. `warm_start` gets the state of the run to start from."""
         self._network, self._tracked, self._session = network, tracked, session
-        for warning in network.warnings:
-            self._console.warn(warning)
+        self._show_warnings()
         if self._resumed:
             self._restore(self._resumed, network)
-        elif self._config.warm_start:
-            self._take_weights(find_policy(self._config.warm_start, False, self._console.warn), network, "warm_start")
+        elif self._warm_start:
+            self._take_weights(self._warm_start, network, "warm_start")
+            if warm_start:
+                warm_start(self._warm_start.state)
         self.snapshot = network.snapshot(session, self.version)
         if name := self.snapshot.non_finite():
             raise ConfigError(f"model: {name} holds NaN or infinity before any training; check its initializer")
@@ -80,8 +90,13 @@ class Record:
         self.program = program
         if self._directory:
             tracking.capture(self._tracked)  # so that an object that cannot be saved is refused now
-            self.store = Store(self._directory, self._config, self._resumed)
-        self._resumed = None
+            self.store = Store(self._directory, self._config, self._resumed, self.network_revision)
+        self._resumed = self._warm_start = None
+        self._show_warnings()
+
+    def _show_warnings(self) -> None:
+        while self._network.warnings:
+            self._console.warn(self._network.warnings.pop(0))
 
     def _take_weights(self, checkpoint: Checkpoint, network: Network, key: str) -> None:
         stored, spaces = checkpoint.program.spaces, network.spaces
@@ -89,7 +104,7 @@ class Record:
             stored = stored.with_masks(spaces.masked)
         if not stored.fits(spaces):
             raise ConfigError(f"{key}: its run has {stored}, but this one has {spaces}. Name another directory.")
-        tracking.assign("model", network.variables, checkpoint.snapshot.weights, key)
+        tracking.load_weights(network, checkpoint.snapshot.weights, key)
 
     def _restore(self, checkpoint: Checkpoint, network: Network) -> None:
         self._take_weights(checkpoint, network, "directory")
@@ -121,9 +136,10 @@ class Record:
 
     def advance(self, metrics: Mapping[str, float]) -> Snapshot:
         """Makes the variables' values the next version, unless they are not finite."""
+        self._show_warnings()
         snapshot = self._network.snapshot(self._session, self.version + 1)
         if name := snapshot.non_finite():
-            tracking.assign("model", self._network.variables, self.snapshot.weights)
+            tracking.load_weights(self._network, self.snapshot.weights)
             bad = [key for key, value in metrics.items() if not np.isfinite(value)]
             raise TfdistError(
                 f"the update at step {self.journal.counters.steps:,} made {', '.join([*bad, name])} NaN or infinite, "

@@ -25,7 +25,7 @@ def _numbers(event: Any) -> dict[str, Any]:
 
 
 class Store:
-    def __init__(self, directory: RunDirectory, config: Config, resumed: Checkpoint | None) -> None:
+    def __init__(self, directory: RunDirectory, config: Config, resumed: Checkpoint | None, revision: int) -> None:
         self._directory, self._settings = directory, config.checkpoints
         path, about = directory.path, resumed.about if resumed else {}
         directory.claim()
@@ -41,6 +41,7 @@ class Store:
         # So that `tfdist evaluate` needs nothing but a checkpoint.
         self.about = {
             "run_id": directory.run_id,
+            "network_revision": revision,
             "env": EnvFactory.for_evaluation(config).to_text(),
             "env_wrappers": EnvFactory("", wrappers=EnvFactory.for_evaluation(config).wrappers).to_text(),
             "env_timeout_seconds": config.timeouts.env,

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, MutableMapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tfdist.config import tagged
 from tfdist.errors import ConfigError
+from tfdist.run.arrays import StoredArrays
+
+if TYPE_CHECKING:
+    from tfdist.policy.network import Network
 
 
 def capture(tracked: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -48,7 +52,7 @@ def _variables(value: Any) -> list[Any] | None:
 def restore(tracked: Mapping[str, Any], state: Mapping[str, np.ndarray], trainable: Sequence[Any]) -> None:
     """An object that the checkpoint lacks is left as it is. An unbuilt optimizer is built for `trainable`."""
     for name, value in tracked.items():
-        own = {key.partition("/")[2]: array for key, array in state.items() if key.partition("/")[0] == name}
+        own = _under(state, f"{name}/")
         if not own:
             continue
         if hasattr(value, "load_state"):
@@ -60,8 +64,15 @@ def restore(tracked: Mapping[str, Any], state: Mapping[str, np.ndarray], trainab
             if len(variables) < len(own) and hasattr(value, "apply_gradients"):
                 value.build(list(trainable))
             assign(name, _variables(value) or [], list(own.values()))
+            refresh_layers(value)
         else:
             _restore_data(value, tagged.loads(own["data"].tobytes().decode()))
+
+
+def _under(state: Mapping[str, np.ndarray], prefix: str) -> Mapping[str, np.ndarray]:
+    if isinstance(state, StoredArrays):
+        return state.under(prefix)
+    return {key.removeprefix(prefix): array for key, array in state.items() if key.startswith(prefix)}
 
 
 def _restore_data(value: Any, data: Any) -> None:
@@ -71,6 +82,31 @@ def _restore_data(value: Any, data: Any) -> None:
         value[:] = data
     else:
         value.update(data)
+
+
+def load_weights(network: Network, weights: Sequence[np.ndarray], key: str = "directory") -> None:
+    """Puts a snapshot's weights into `network`. Call it before tracing: a graph keeps what layers had cached."""
+    assign("model", network.variables, weights, key)
+    refresh_layers(network)
+
+
+def refresh_layers(owner: object) -> None:
+    """Has layers such as `Normalization` recompute what they cache from their weights, as Keras does on loading."""
+    seen, waiting = set(), [owner]
+    while waiting:
+        item = waiting.pop()
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, dict):
+            waiting.extend(item.values())
+        elif isinstance(item, list | tuple):
+            waiting.extend(item)
+        elif item is owner or hasattr(type(item), "trainable_variables"):
+            waiting.extend(getattr(item, "__dict__", {}).values())
+            # A layer with no weights, such as Keras 3's `Discretization`, would lose what it was loaded with.
+            if hasattr(item, "finalize_state") and getattr(item, "weights", None):
+                item.finalize_state()
 
 
 def assign(name: str, variables: Sequence[Any], arrays: Sequence[np.ndarray], key: str = "directory") -> None:

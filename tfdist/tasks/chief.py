@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import TracebackType
@@ -70,8 +71,10 @@ class Chief:
             session.start(algorithm, needs_directory=self._needs_directory, replaces_chief=self._replaces_chief)
             from tfdist.policy.network import Blueprint
 
-            self._network, tracked = self._build(Blueprint.of(config, session.spaces()))
-            session.begin(self._network, tracked, self._on_policy)
+            blueprint = Blueprint.of(config, session.spaces())
+            blueprint = dataclasses.replace(blueprint, revision=session.record.network_revision)
+            self._network, tracked = self._build(blueprint)
+            session.begin(self._network, tracked, self._on_policy, self._warm_start)
         except BaseException as error:
             session.abort(error)
             raise
@@ -81,6 +84,9 @@ class Chief:
         from tfdist.policy.network import Network
 
         return Network(blueprint, value=isinstance(blueprint.model, ModelSettings)), self._track
+
+    def _warm_start(self, state: Mapping[str, np.ndarray]) -> None:
+        """A loop of the user's takes only the weights of another run."""
 
     @property
     def model(self) -> Any:

@@ -21,7 +21,7 @@ from tfdist.run.directory import RunDirectory, fresh_directory
 from tfdist.run.events import Callback, Result
 from tfdist.run.interrupts import Interrupts
 from tfdist.run.pins import Pins
-from tfdist.run.record import Record
+from tfdist.run.record import Record, WarmStart
 from tfdist.tasks.dispatch import Dispatch
 from tfdist.tasks.fleet import Fleet, pack_envs
 from tfdist.tasks.inbox import Inbox
@@ -78,13 +78,15 @@ class Session:
         # After a run has finished, its workers may be gone for good.
         return self.record.finished_spaces or self._wait(lambda _: self._coordinator.spaces, "starting")
 
-    def begin(self, network: Network, tracked: Mapping[str, Any], on_policy: bool) -> None:
+    def begin(
+        self, network: Network, tracked: Mapping[str, Any], on_policy: bool, warm_start: WarmStart | None
+    ) -> None:
         from tfdist.policy.tracing import trace_policy
 
         record, fleet = self.record, self._running()
         if self.config.env is None and network.state_size:
             raise ConfigError("model: a live agent's policy cannot be recurrent; put the history in the observation")
-        record.restore(network, tracked, self._identity.session)
+        record.restore(network, tracked, self._identity.session, warm_start)
         fleet.publish(record.snapshot)
         program = trace_policy(network, record.snapshot.weights, self.config.inference, self.console.note)
         record.begin(program)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from tfdist.cluster.resources import free_memory, usable_cpus
@@ -85,6 +86,9 @@ class Trainer(Chief):
         self._algorithm = build_algorithm(self._session.config, blueprint)
         self._on_policy = not self._algorithm.learns_from_stale
         return self._algorithm.network, self._algorithm.tracked()
+
+    def _warm_start(self, state: Mapping[str, np.ndarray]) -> None:
+        self._algorithm.warm_start(state)
 
     def run(self) -> Result:
         session, config, algorithm = self._session, self._session.config, self._algorithm

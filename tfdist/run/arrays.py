@@ -1,0 +1,71 @@
+"""The arrays in a checkpoint's zip file. They are written and read in pieces, since a replay may take gigabytes."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Iterator, Mapping
+from typing import IO
+
+import numpy as np
+
+_PIECE_BYTES = 2**20
+
+
+def write_array(entry: IO[bytes], array: np.ndarray) -> None:
+    """As a .npy file, with no copy of a contiguous array."""
+    array = np.asarray(array, order="C")
+    if array.dtype.kind not in "biuf":
+        np.lib.format.write_array(entry, array, allow_pickle=False)
+        return
+    np.lib.format.write_array_header_1_0(entry, np.lib.format.header_data_from_array_1_0(array))
+    for piece in _pieces(array):
+        entry.write(piece)
+
+
+def _pieces(array: np.ndarray) -> Iterator[memoryview]:
+    data = array.reshape(-1).view(np.uint8).data
+    for start in range(0, len(data), _PIECE_BYTES):
+        yield data[start : start + _PIECE_BYTES]
+
+
+def verify(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> None:
+    """`zipfile` compares an entry's checksum only once the entry has been read to its end."""
+    with archive.open(entry) as file:
+        while file.read(_PIECE_BYTES):
+            pass
+
+
+class StoredArrays(Mapping[str, np.ndarray]):
+    """Reads an array when it is asked for. It keeps the file open, so the run may delete it meanwhile."""
+
+    def __init__(self, archive: zipfile.ZipFile, entries: Mapping[str, zipfile.ZipInfo]) -> None:
+        self._archive, self._entries = archive, entries
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        with self._archive.open(self._entries[name]) as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def under(self, prefix: str) -> StoredArrays:
+        """The arrays whose names start with `prefix`, by the rest of their names."""
+        entries = {name.removeprefix(prefix): entry for name, entry in self._entries.items() if name.startswith(prefix)}
+        return StoredArrays(self._archive, entries)
+
+    def read_into(self, name: str, target: np.ndarray) -> None:
+        """`target[...] = self[name]`, with no second copy in memory if their layouts agree."""
+        with self._archive.open(self._entries[name]) as file:
+            if np.lib.format.read_magic(file) == (1, 0) and target.flags.c_contiguous:
+                shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
+                if (shape, fortran_order, dtype) == (target.shape, False, target.dtype):
+                    for piece in _pieces(target):
+                        piece[:] = file.read(len(piece))
+                    return
+        target[...] = self[name]
