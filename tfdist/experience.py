@@ -107,11 +107,13 @@ def join_columns(batches: Sequence[Experience]) -> Experience:
 
 @dataclass(frozen=True)
 class Episode:
-    """A training episode that has ended."""
+    """An episode that has ended."""
 
     total_reward: float
     length: int
     env_index: int
+    info: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """The numbers in the `info` of its last step. Nested keys are joined by a slash."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +135,8 @@ class Delivery:
     acting_seconds: float = 0.0
     waiting_seconds: float = 0.0
     """The part of `env_seconds` in which the envs did not compute."""
+    extra_lag: int = 0
+    """Summed over its steps, how many versions before `version` they were sampled. See `envs.backlog`."""
     dropped: bool = False
     """Whether it was too old to train on. Its episodes still count."""
 

@@ -36,12 +36,18 @@ class Evaluation:
     capped_episodes: int
     """How many were cut off at `evaluation.max_episode_steps`."""
     returns: tuple[float, ...]
+    info: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """The mean of each number in `Episode.info`, over the episodes that have it."""
+    success_rate: float | None = None
+    """`info["is_success"]`, or None if the env has no such key."""
     policy: Policy = field(repr=False)
 
 
 def scores(episodes: Sequence[Episode], capped: int) -> dict[str, Any]:
     """The fields of an `Evaluation` that come from its episodes."""
     returns = tuple(episode.total_reward for episode in episodes)
+    keys = sorted({key for episode in episodes for key in episode.info})
+    info = {key: fmean(episode.info[key] for episode in episodes if key in episode.info) for key in keys}
     return {
         "episodes": len(returns),
         "mean_return": fmean(returns),
@@ -49,6 +55,8 @@ def scores(episodes: Sequence[Episode], capped: int) -> dict[str, Any]:
         "mean_length": fmean(episode.length for episode in episodes),
         "capped_episodes": capped,
         "returns": returns,
+        "info": info,
+        "success_rate": info.get("is_success"),
     }
 
 

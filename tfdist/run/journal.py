@@ -84,7 +84,8 @@ class Journal:
                 counters.dropped_steps += delivery.steps
             else:
                 counters.steps += delivery.steps
-                self._add("policy_lag", (version - delivery.version) * delivery.steps, delivery.steps)
+                lag = (version - delivery.version) * delivery.steps + delivery.extra_lag
+                self._add("policy_lag", lag, delivery.steps)
                 if self._first_update and delivery.version >= self._first_update[1]:
                     self._steady_steps += delivery.steps
             counters.episodes += len(delivery.episodes)
@@ -92,6 +93,10 @@ class Journal:
                 self.recent_returns.append(episode.total_reward)
                 self._add("episode_return", episode.total_reward, 1)
                 self._add("episode_length", episode.length, 1)
+                for key, value in episode.info.items():
+                    self._add(f"final/{key}", value, 1)
+                if "is_success" in episode.info:
+                    self._add("success_rate", episode.info["is_success"], 1)
             for key, (total, count) in delivery.info.items():
                 self._add(f"info/{key}", total, count)
                 self.mean_reward = total / count if key == "reward" else self.mean_reward
@@ -114,7 +119,8 @@ class Journal:
             self._add(name, value, 1)
 
     def _add(self, name: str, total: float, count: int) -> None:
-        if count and (name in self._sums or len(self._sums) < _MOST_METRICS or not name.startswith("info/")):
+        has_room = len(self._sums) < _MOST_METRICS or not name.startswith(("info/", "final/"))
+        if count and (has_room or name in self._sums):
             sums = self._sums.setdefault(name, [0.0, 0])
             sums[0] += total
             sums[1] += count

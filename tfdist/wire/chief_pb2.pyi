@@ -80,7 +80,7 @@ class JoinRequest(_message.Message):
     def __init__(self, host: _Optional[_Union[Host, _Mapping]] = ..., name: _Optional[str] = ..., job: _Optional[str] = ..., index: _Optional[int] = ..., pid: _Optional[int] = ..., port: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("member", "run_id", "session", "env", "env_indices", "env_ranks", "seed", "env_timeout_seconds", "lease_seconds", "env_threads")
+    __slots__ = ("member", "run_id", "session", "env", "env_indices", "env_ranks", "seed", "env_timeout_seconds", "lease_seconds", "env_threads", "close_timeout_seconds", "scored")
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +91,8 @@ class Welcome(_message.Message):
     ENV_TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     ENV_THREADS_FIELD_NUMBER: _ClassVar[int]
+    CLOSE_TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SCORED_FIELD_NUMBER: _ClassVar[int]
     member: str
     run_id: str
     session: str
@@ -101,7 +103,9 @@ class Welcome(_message.Message):
     env_timeout_seconds: float
     lease_seconds: float
     env_threads: bool
-    def __init__(self, member: _Optional[str] = ..., run_id: _Optional[str] = ..., session: _Optional[str] = ..., env: _Optional[str] = ..., env_indices: _Optional[_Iterable[int]] = ..., env_ranks: _Optional[_Iterable[float]] = ..., seed: _Optional[_Iterable[int]] = ..., env_timeout_seconds: _Optional[float] = ..., lease_seconds: _Optional[float] = ..., env_threads: bool = ...) -> None: ...
+    close_timeout_seconds: float
+    scored: bool
+    def __init__(self, member: _Optional[str] = ..., run_id: _Optional[str] = ..., session: _Optional[str] = ..., env: _Optional[str] = ..., env_indices: _Optional[_Iterable[int]] = ..., env_ranks: _Optional[_Iterable[float]] = ..., seed: _Optional[_Iterable[int]] = ..., env_timeout_seconds: _Optional[float] = ..., lease_seconds: _Optional[float] = ..., env_threads: bool = ..., close_timeout_seconds: _Optional[float] = ..., scored: bool = ...) -> None: ...
 
 class PrepareRequest(_message.Message):
     __slots__ = ("member", "spaces")
@@ -163,18 +167,20 @@ class EpisodeWork(_message.Message):
     def __init__(self, reset_options: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class EvaluationWork(_message.Message):
-    __slots__ = ("snapshot", "episodes", "seed", "max_steps", "deterministic")
+    __slots__ = ("snapshot", "episodes", "seed", "max_steps", "deterministic", "first_env")
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     EPISODES_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     MAX_STEPS_FIELD_NUMBER: _ClassVar[int]
     DETERMINISTIC_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ENV_FIELD_NUMBER: _ClassVar[int]
     snapshot: bytes
     episodes: int
     seed: _containers.RepeatedScalarFieldContainer[int]
     max_steps: int
     deterministic: bool
-    def __init__(self, snapshot: _Optional[bytes] = ..., episodes: _Optional[int] = ..., seed: _Optional[_Iterable[int]] = ..., max_steps: _Optional[int] = ..., deterministic: bool = ...) -> None: ...
+    first_env: int
+    def __init__(self, snapshot: _Optional[bytes] = ..., episodes: _Optional[int] = ..., seed: _Optional[_Iterable[int]] = ..., max_steps: _Optional[int] = ..., deterministic: bool = ..., first_env: _Optional[int] = ...) -> None: ...
 
 class Function(_message.Message):
     __slots__ = ("id", "graph", "arguments")
@@ -194,7 +200,7 @@ class Function(_message.Message):
     def __init__(self, id: _Optional[str] = ..., graph: _Optional[_Mapping[str, bytes]] = ..., arguments: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class ReportRequest(_message.Message):
-    __slots__ = ("member", "assignment", "policy_version", "unrolls", "outputs", "function_id", "episodes", "capped_episodes", "info", "env_seconds", "acting_seconds", "waiting_seconds", "lane", "warnings")
+    __slots__ = ("member", "assignment", "policy_version", "unrolls", "outputs", "function_id", "episodes", "capped_episodes", "info", "env_seconds", "acting_seconds", "waiting_seconds", "lane", "warnings", "env_indices", "env_restarts")
     class InfoEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -216,6 +222,8 @@ class ReportRequest(_message.Message):
     WAITING_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LANE_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    ENV_INDICES_FIELD_NUMBER: _ClassVar[int]
+    ENV_RESTARTS_FIELD_NUMBER: _ClassVar[int]
     member: str
     assignment: int
     policy_version: int
@@ -230,7 +238,9 @@ class ReportRequest(_message.Message):
     waiting_seconds: float
     lane: int
     warnings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, member: _Optional[str] = ..., assignment: _Optional[int] = ..., policy_version: _Optional[int] = ..., unrolls: _Optional[_Iterable[_Union[Unrolls, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., function_id: _Optional[str] = ..., episodes: _Optional[_Iterable[_Union[Episode, _Mapping]]] = ..., capped_episodes: _Optional[int] = ..., info: _Optional[_Mapping[str, Sum]] = ..., env_seconds: _Optional[float] = ..., acting_seconds: _Optional[float] = ..., waiting_seconds: _Optional[float] = ..., lane: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+    env_indices: _containers.RepeatedScalarFieldContainer[int]
+    env_restarts: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, member: _Optional[str] = ..., assignment: _Optional[int] = ..., policy_version: _Optional[int] = ..., unrolls: _Optional[_Iterable[_Union[Unrolls, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., function_id: _Optional[str] = ..., episodes: _Optional[_Iterable[_Union[Episode, _Mapping]]] = ..., capped_episodes: _Optional[int] = ..., info: _Optional[_Mapping[str, Sum]] = ..., env_seconds: _Optional[float] = ..., acting_seconds: _Optional[float] = ..., waiting_seconds: _Optional[float] = ..., lane: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., env_indices: _Optional[_Iterable[int]] = ..., env_restarts: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Array(_message.Message):
     __slots__ = ("dtype", "shape", "data")
@@ -265,14 +275,23 @@ class Unrolls(_message.Message):
     def __init__(self, frames: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., finals: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., actions: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., rewards: _Optional[_Union[Array, _Mapping]] = ..., terminated: _Optional[_Union[Array, _Mapping]] = ..., truncated: _Optional[_Union[Array, _Mapping]] = ..., log_probs: _Optional[_Union[Array, _Mapping]] = ..., policy_versions: _Optional[_Union[Array, _Mapping]] = ..., initial_state: _Optional[_Union[Array, _Mapping]] = ...) -> None: ...
 
 class Episode(_message.Message):
-    __slots__ = ("total_reward", "length", "env_index")
+    __slots__ = ("total_reward", "length", "env_index", "info")
+    class InfoEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     TOTAL_REWARD_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     ENV_INDEX_FIELD_NUMBER: _ClassVar[int]
+    INFO_FIELD_NUMBER: _ClassVar[int]
     total_reward: float
     length: int
     env_index: int
-    def __init__(self, total_reward: _Optional[float] = ..., length: _Optional[int] = ..., env_index: _Optional[int] = ...) -> None: ...
+    info: _containers.ScalarMap[str, float]
+    def __init__(self, total_reward: _Optional[float] = ..., length: _Optional[int] = ..., env_index: _Optional[int] = ..., info: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Sum(_message.Message):
     __slots__ = ("total", "count")

@@ -101,7 +101,14 @@ def _number(name: str, value: float) -> float:
 def _read_episodes(report: Any) -> list[Episode]:
     if not all(0 < episode.length < 2**40 for episode in report.episodes):
         raise BadReport("an episode has an impossible number of steps")
-    return [Episode(_number("total_reward", e.total_reward), e.length, e.env_index) for e in report.episodes]
+    return [
+        Episode(_number("total_reward", e.total_reward), e.length, e.env_index, _final_info(e)) for e in report.episodes
+    ]
+
+
+def _final_info(episode: pb.Episode) -> dict[str, float]:
+    _expect("info keys", len(episode.info), range(MAX_INFO_KEYS + 1))
+    return {key[:200]: value for key, value in sorted(episode.info.items()) if abs(value) < _LARGEST}
 
 
 def _read_info(report: Any) -> dict[str, tuple[float, int]]:
