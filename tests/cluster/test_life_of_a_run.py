@@ -108,7 +108,8 @@ def test_ctrl_c_saves_first_and_leaves_nothing(run, running, interrupted):
 
 
 def test_the_output_is_plain_lines_with_none_of_tensorflows_noise(running, interrupted):
-    starts = ("Training ppo on toys:Match", "[0:", "[1:", "[2:", "Evaluation at step", "Saved step", "Waiting for")
+    starts = ("Training ppo on toys:Match", "The chief learns on")
+    starts += ("[0:", "[1:", "[2:", "Evaluation at step", "Saved step", "Waiting for")
     assert [line for line in running.output.splitlines() if not line.startswith(starts)] == []
 
 

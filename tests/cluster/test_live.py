@@ -1,6 +1,7 @@
 import json
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import psutil
@@ -11,6 +12,7 @@ from traffic import SPACES, Traffic
 
 import tfdist
 from tfdist.cli import main
+from tfdist.policy.formats import NETWORK_REVISION
 from tfdist.run.checkpoints import Checkpoint
 
 CONFIG = """
@@ -101,10 +103,40 @@ def test_an_agent_with_other_spaces_is_told_so_and_serves_on(live):
         assert agent.act([0, 0]).policy_version is None
 
 
+def test_an_agent_that_does_not_explore_is_told_that_ppo_learns_nothing_from_it(live, tmp_path, caplog):
+    options = {"explore": False, "reward_timeout": 0.5, "cache": tmp_path / "served.zip"}
+    with tfdist.Agent(live.address, **SPACES, **options) as agent:
+        wait_until(lambda: agent.stats()["policy_version"] is not None, "a policy")
+        agent.reward(agent.act([0], stream="never ended").id, 1)
+        wait_until(lambda: agent.stats()["sent"] == 1, "the idle stream's decision to be sent", 20)
+    assert ("explore=False" in caplog.text, "Call end_episode" in caplog.text) == (True, True)
+    assert Checkpoint.read(tmp_path / "served.zip").network_revision == NETWORK_REVISION
+
+
 def test_sigterm_saves_and_ends_a_chief_that_has_no_end(live):
     live.chiefs[-1].process.terminate()
     assert live.chiefs[-1].wait(30) == 143
     assert tfdist.load_policy(live.directory).version == rows(live.directory / "metrics.jsonl")[-1]["policy_version"]
+
+
+def test_closing_an_agent_sends_its_backlog_to_a_trainer_that_pushes_back(tmp_path):
+    class Slow(tfdist.Callback):
+        def on_update(self, update):
+            time.sleep(0.1)
+
+    def serve():
+        with tfdist.Agent(address, **SPACES) as agent:
+            wait_until(lambda: status_of(tmp_path)["state"] == "running" and agent.stats()["connected"], "the trainer")
+            for number in range(4096):
+                agent.reward(agent.act([0], stream=number % 3).id, 1)
+        return agent.stats()
+
+    address, algorithm = free_address(), {"name": "dqn", "learning_starts": 10_000}
+    settings = {**SPACES, **SMALL, "inference": "tensorflow", "cluster": {"chief": address}, "algorithm": algorithm}
+    with ThreadPoolExecutor(1) as thread:
+        served = thread.submit(serve)
+        tfdist.train(settings, steps=3584, directory=tmp_path, callbacks=[Slow()])
+    assert (served.result()["sent"], served.result()["dropped"]) == (4096, 0)
 
 
 def learns_locally(directory, threshold, spaces=SPACES, **settings):

@@ -35,7 +35,13 @@ def pods(items):
                 own = f"{host}.default.svc:2222"
                 cluster = {"worker": {str(index): own} if job == "worker" else {}, "ps": [own] if job == "ps" else []}
                 tf_config = {"cluster": cluster, "task": {"type": job, "index": index}}
-                yield host, replicas["template"]["spec"], index, {"TF_CONFIG": json.dumps(tf_config)}
+                is_alone = sum(each["replicas"] for each in spec["tfReplicaSpecs"].values()) == 1
+                yield (
+                    host,
+                    replicas["template"]["spec"],
+                    index,
+                    {} if is_alone else {"TF_CONFIG": json.dumps(tf_config)},
+                )
 
 
 def start_pod(network, pod, items, folder, secrets):

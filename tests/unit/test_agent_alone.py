@@ -1,6 +1,7 @@
 """An agent whose trainer is not there."""
 
 import dataclasses
+import os
 
 import numpy as np
 import pytest
@@ -141,3 +142,26 @@ def test_live_dqn_explores_gently_unless_told():
         return with_training_defaults(tfdist.Config(**SPACES, algorithm={"name": "dqn", **settings})).algorithm.epsilon
 
     assert (first_epsilon().start, first_epsilon(epsilon=0.5).start) == (0.05, 0.5)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_every_call_after_a_fork_is_refused():
+    with tfdist.Agent(free_address(), **SPACES) as agent:
+        number, refused = agent.act(GOOD, stream="s").id, 0
+        if (pid := os.fork()) == 0:
+            try:
+                for call in (lambda: agent.reward(number, 1), lambda: agent.end_episode("s"), agent.stats):
+                    with pytest.raises(tfdist.ConfigError, match="does not survive a fork"):
+                        call()
+                    refused += 1
+            finally:
+                os._exit(refused)
+        assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 3
+
+
+def test_closing_an_agent_warns_of_the_rewarded_decisions_that_no_trainer_took(caplog):
+    with tfdist.Agent(free_address(), **SPACES) as agent:
+        for stream in (None, "a", "a"):
+            agent.reward(agent.act(GOOD, stream=stream).id, 1)
+        agent.act(GOOD)
+    assert "dropped 3 rewarded decisions" in caplog.text

@@ -2,11 +2,14 @@ import json
 import os
 
 import pytest
+from pods import manifests, objects, pods
 
 import tfdist
+from tfdist.cli import parsers
 from tfdist.cluster import resources, spec
 from tfdist.cluster.tf_config import find_role
 from tfdist.config.schema import ClusterSettings
+from tfdist.tasks.device import describe_device
 
 
 def role(cluster, job, index=0, **listed):
@@ -91,3 +94,20 @@ def test_under_a_cpu_quota_the_workers_and_thread_pools_follow_it(tmp_path, monk
 def test_a_list_of_envs_sets_their_number():
     placement = spec.place(tfdist.Config(env=["A"] * 5, workers=2))
     assert [placement.envs[task] for task in placement.tasks("worker")] == [3, 2]
+
+
+def test_a_live_trainer_as_a_tfjob_finds_its_role_though_kubeflow_gives_it_no_tf_config():
+    spaces = [f"{name}_space={{type: Discrete, n: 2}}" for name in ("observation", "action")]
+    ((_, pod, _, env),) = pods(objects(manifests(*spaces, "--image=i", "--kind=tfjob")))
+    arguments = parsers()[1]["task"].parse_intermixed_args(pod["containers"][0]["command"][2:])
+    task, _ = find_role(env.get("TF_CONFIG"), ClusterSettings(chief="live-chief-0:2222"), arguments.job)
+    assert (env, task) == ({}, spec.Task("chief"))
+
+
+def test_a_chief_whose_pod_asked_for_gpus_that_are_missing_fails_with_the_image_build(monkeypatch):
+    (_, chief, _, _), *_ = pods(objects(manifests("env=CartPole-v1", "--image=i", "--gpus=99")))
+    for variable in chief["containers"][0]["env"]:
+        if variable["name"].startswith("TFDIST"):
+            monkeypatch.setenv(variable["name"], variable["value"])
+    with pytest.raises(tfdist.ConfigError, match=r"asked for 99.*tensorflow\[and-cuda\]"):
+        describe_device()

@@ -8,6 +8,7 @@ from tfdist.envs.spaces import Spaces
 from tfdist.experience import NOT_SAMPLED
 from tfdist.live.ledger import Entry, Ledger
 from tfdist.live.packing import pack
+from tfdist.tasks.agents import UnsampledWatch
 from tfdist.tasks.inbox import Inbox
 
 SPACES = Spaces(Box(-np.inf, np.inf, ()), Discrete(2))
@@ -49,6 +50,11 @@ def test_each_decision_ends_in_one_way_with_the_right_reward_and_next_observatio
         if entries := ledger.take(most):
             sent.extend(transitions(pack(entries, "now").experience(SPACES)))
 
+    def end_idle_streams():
+        for stream, number in list(last.items()):
+            if now - times[number] > TIMEOUT:
+                following.setdefault(last.pop(stream), (number, True))
+
     for serial, (event, argument) in enumerate(events):
         if event == "act":
             number = ledger.open(entry(len(times), argument, now))
@@ -68,11 +74,16 @@ def test_each_decision_ends_in_one_way_with_the_right_reward_and_next_observatio
                 following[last.pop(argument)] = (-1, event == "terminate")
         elif event == "wait":
             now += argument
+            ledger.expire(now)
+            end_idle_streams()
         elif event == "send":
             send(argument)
         assert len(ledger.held) <= capacity
-    ledger.expire(now + TIMEOUT + 1)
+    now += TIMEOUT + 1
+    ledger.expire(now)
+    end_idle_streams()
     send(1000)
+    assert not ledger.held, "nothing waits for ever"
     ledger.drop_all()
 
     counts, numbers = ledger.counts, [int(row[0]) for row in sent]
@@ -132,3 +143,9 @@ def test_a_full_inbox_pushes_back_for_a_replay_and_sheds_the_oldest_for_a_policy
     assert [policy.put(one) for one in pieces] == [True] * 3
     dropped, batch = policy.take(0, 2, 1)
     assert (dropped.steps, batch.experience[0].observations[0, 0]) == (1200, 1200)
+
+
+def test_a_trainer_warns_once_of_a_long_spell_with_no_sampled_action_but_not_of_a_backlog():
+    watch, unsampled, mixed = UnsampledWatch(), np.array([NOT_SAMPLED]), np.array([NOT_SAMPLED, 3])
+    received = [(unsampled, 0), (unsampled, 9), (mixed, 10), (unsampled, 11), (unsampled, 21), (unsampled, 40)]
+    assert [watch.received(*one) is not None for one in received] == [False] * 4 + [True, False]

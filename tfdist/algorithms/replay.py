@@ -122,5 +122,8 @@ class Replay:
         if stored != self.size:
             raise ConfigError(f"algorithm.replay_steps: the checkpoint's replay holds {stored:,} steps; set it to that")
         for name, array in self._slots.items():
-            array[:stored] = state[name]
+            if hasattr(state, "read_into"):  # a checkpoint's, which then needs no second copy in memory
+                state.read_into(name, array[:stored])
+            else:
+                array[:stored] = state[name]
         self._tails, self._top_priority = dict(state["tails"].tolist()), float(state["top"])

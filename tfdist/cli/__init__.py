@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from tfdist.cli import check, evaluate, export, manifests, pin, plot, status, task, train, worker
 from tfdist.errors import ConfigError, TfdistError
+from tfdist.run.streams import fill_closed_streams
 from tfdist.version import __version__
 
 _COMMANDS = (train, task, worker, check, status, evaluate, plot, export, pin, manifests)
@@ -32,6 +33,7 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    fill_closed_streams()
     words = list(sys.argv[1:] if argv is None else argv)
     top, commands = parsers()
     # Subparsers cannot take options between key=value words, so the command's own parser is asked directly.
@@ -39,6 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = commands[words[0]].parse_intermixed_args(words[1:]) if known else top.parse_args(words or ["--help"])
     try:
         arguments.command(arguments)
+        fill_closed_streams()  # the user's code may have closed one
         sys.stdout.flush()
     except TfdistError as error:
         from tfdist.run.console import printable

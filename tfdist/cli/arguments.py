@@ -17,19 +17,36 @@ if TYPE_CHECKING:
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", nargs="?", metavar="CONFIG", help="a YAML or JSON file")
+    parser.add_argument("config", nargs="?", metavar="CONFIG", help="a YAML or JSON file, or a run directory")
     parser.add_argument("settings", nargs="*", metavar="key=value", help="overrides, such as algorithm.epochs=4")
 
 
-def read_config(arguments: argparse.Namespace, env_is_optional: bool = False) -> Config:
-    from tfdist.config.loading import load_config
+def read_config(arguments: argparse.Namespace) -> Config:
+    """A run that resumes keeps the stored settings that are not given."""
+    from tfdist.run.settings import load_run_config
 
-    path, settings = arguments.config, list(arguments.settings)
-    if path is not None and "=" in path and not os.path.isfile(path):
-        path, settings = None, [path, *settings]
-    if path is None and not settings and not env_is_optional:
-        raise ConfigError("give a config file, or at least an env: env=CartPole-v1")
+    path, settings = config_words(arguments)
+    if path is None and not settings:
+        raise ConfigError("give a config file, a run directory, or at least an env: env=CartPole-v1")
+    return load_run_config(path, settings)
+
+
+def read_given_config(arguments: argparse.Namespace, env_is_optional: bool) -> Config:
+    """For a command that does not train in the config's `directory`, and so takes nothing from there."""
+    from tfdist.config.loading import load_config
+    from tfdist.run.settings import is_run
+
+    path, settings = config_words(arguments)
+    if is_run(path) or (path is None and not settings and not env_is_optional):
+        return read_config(arguments)
     return load_config(path, settings, env_is_optional=env_is_optional)
+
+
+def config_words(arguments: argparse.Namespace) -> tuple[str | None, list[str]]:
+    path, settings = arguments.config, list(arguments.settings)
+    if path is not None and "=" in path and not os.path.exists(path):
+        return None, [path, *settings]
+    return path, settings
 
 
 def at_least(lowest: int) -> Callable[[str], int]:

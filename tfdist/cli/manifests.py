@@ -6,7 +6,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from tfdist.cli.arguments import add_config, at_least, read_config
+from tfdist.cli.arguments import add_config, at_least, read_given_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
     from tfdist.cluster.manifests import Deployment, name_from, render, worker_pods
     from tfdist.cluster.spec import spare_workers
 
-    config = read_config(arguments)
+    config = read_given_config(arguments, env_is_optional=False)
     name = arguments.name or name_from(Path(config.directory).name if config.directory else str(config.env or "live"))
     options = {
         key: getattr(arguments, key) for key in ("image", "gpus", "memory", "storage", "token_secret", "tls_secret")

@@ -6,7 +6,7 @@ import argparse
 import dataclasses
 import os
 
-from tfdist.cli.arguments import add_config, at_least, read_config
+from tfdist.cli.arguments import add_config, at_least, read_config, read_given_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from tfdist.cluster.tf_config import find_role
 
-    config = read_config(arguments, env_is_optional=True)
+    config = read_given_config(arguments, env_is_optional=True)
     task, cluster = find_role(os.environ.get("TF_CONFIG"), config.cluster, arguments.job, arguments.index)
     if task.job == "chief":
         from tfdist.tasks.training import Trainer

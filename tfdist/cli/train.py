@@ -1,4 +1,4 @@
-"""Run a whole cluster on this machine. The same directory again resumes."""
+"""Run a whole cluster on this machine. A run directory in place of CONFIG, or as `directory`, resumes."""
 
 from __future__ import annotations
 

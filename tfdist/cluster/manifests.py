@@ -13,6 +13,8 @@ from tfdist.errors import ConfigError
 
 PORT = 2222
 DEFAULT_WORKERS = 2
+GPUS_VARIABLE = "TFDIST_GPUS"
+"""Tells the chief how many GPUs its pod asked for, so that it fails if TensorFlow cannot see them."""
 
 _CONFIG, _RUNS, _SECRET = "/mnt/config", "/mnt/runs", "/mnt/secret"
 _LONGEST_NAME = 40  # a pod's name adds a job, an index and a suffix, and must fit in 63
@@ -145,7 +147,7 @@ class _Objects:
         )
 
     def _tfjob(self) -> dict[str, Any]:
-        replicas = {
+        replicas: dict[str, Any] = {
             "PS" if job == "ps" else job.title(): {
                 "replicas": count,
                 "restartPolicy": "ExitCode",
@@ -153,6 +155,8 @@ class _Objects:
             }
             for job, count in self._replicas.items()
         }
+        if self._replicas == {"chief": 1}:  # Kubeflow gives a job of one replica no TF_CONFIG
+            replicas["Chief"]["template"]["spec"]["containers"][0]["command"] += ["--job", "chief"]
         return self._object("kubeflow.org/v1", "TFJob", spec={"enableDynamicWorker": True, "tfReplicaSpecs": replicas})
 
     def _template(self, job: str) -> dict[str, Any]:
@@ -169,6 +173,8 @@ class _Objects:
         if deployment.token_secret:
             source = {"secretKeyRef": {"name": deployment.token_secret, "key": "token"}}
             env.append({"name": "TFDIST_TOKEN", "valueFrom": source})
+        if job == "chief" and deployment.gpus:
+            env.append({"name": GPUS_VARIABLE, "value": str(deployment.gpus)})
         ports = [{"name": "tfjob-port" if deployment.tfjob else "grpc", "containerPort": PORT}]
         if job == "chief" and self._config.metrics_port:
             ports.append({"name": "metrics", "containerPort": self._config.metrics_port})

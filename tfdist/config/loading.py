@@ -37,20 +37,34 @@ def load_config(
     env_is_optional: bool = False,
 ) -> Config:
     """Applies `key=value` overrides, then Python keywords, to a file, mapping or `Config`."""
+    layers = read_layers(source, overrides, keywords)
+    data = merge_layers(layers)
+    if env_is_optional and not any(data.get(key) for key in ("env", "action_space")):
+        data["env"] = "the chief's"
+    return validate(data, layers)
+
+
+def read_layers(source: Source, overrides: Sequence[str], keywords: Mapping[str, Any] | None) -> list[Layer]:
     if isinstance(source, str | os.PathLike):
         first = read_file(Path(source))
     elif isinstance(source, Mapping | Config | None):
         first = Layer(dict(given_in(source or {})), "config")
     else:
         raise ConfigError(f"a config is a path, a mapping or a tfdist.Config; pass {source!r} as env=...")
-    layers = [first, *map(read_override, overrides), Layer(dict(keywords or {}), "keyword")]
+    return [first, *map(read_override, overrides), Layer(dict(keywords or {}), "keyword")]
+
+
+def merge_layers(layers: list[Layer]) -> dict[str, Any]:
     data: dict[str, Any] = {}
     for layer in layers:
         if len(layer.key) > 1 and layer.key[0] == "model" and isinstance(own := data.get("model"), str) and own:
             raise ConfigError(f"{layer.origin}: it sets the default network, but the model is {own}; change that model")
         data = _merge(data, layer.data, ())
-    if env_is_optional and not any(data.get(key) for key in ("env", "action_space")):
-        data["env"] = "the chief's"
+    return data
+
+
+def validate(data: dict[str, Any], layers: list[Layer]) -> Config:
+    """`layers` tell where each problem was written."""
     try:
         return Config.model_validate(data)
     except ValidationError as error:
@@ -67,14 +81,14 @@ def _merge(base: Any, update: Any, path: KeyPath) -> Any:
     for key, value in update.items():
         key = normal_key(key) if keys_are_ours(path) else key
         if value is not None:  # a later interval replaces an earlier one of the other kind
-            rival = _RIVALS.get((*path, key))
+            rival = RIVALS.get((*path, key))
             if rival not in update:
                 merged.pop(rival, None)
         merged[key] = _merge(merged.get(key), value, (*path, key))
     return merged
 
 
-_RIVALS: dict[KeyPath, str] = {
+RIVALS: dict[KeyPath, str] = {
     ("evaluation", "every_steps"): "every_episodes",
     ("evaluation", "every_episodes"): "every_steps",
 }

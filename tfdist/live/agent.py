@@ -40,7 +40,7 @@ class Decision:
 
 
 class Agent:
-    """Every method is thread-safe, and none waits for the network.
+    """Every method is thread-safe, and none but `close` waits for the network.
 
         with tfdist.Agent("trainer:2222", observation_space=o, action_space=a, fallback=least_loaded) as agent:
             decision = agent.act(features)
@@ -48,8 +48,8 @@ class Agent:
 
     `fallback(observation)`, or `fallback(observation, mask)`, decides until there is a policy; without one, a legal
     action is drawn at random. `cache` is a file in which the last good policy outlasts this process. A decision with
-    no reward after `reward_timeout` seconds gets `missing_reward`, or if that is None, expires. Up to `buffer_size`
-    decisions wait to be sent, and past that the oldest is dropped.
+    no reward after `reward_timeout` seconds gets `missing_reward`, or if that is None, expires; a stream that is idle
+    for that long has ended. Up to `buffer_size` decisions wait to be sent, and past that the oldest is dropped.
     """
 
     explore: bool
@@ -103,6 +103,7 @@ class Agent:
             ...
         """
         from tfdist.live.trainer import own_address_and_directory, start_trainer
+        from tfdist.run.settings import load_run_config
         from tfdist.tasks.training import check_algorithm
 
         own = ("fallback", "explore", "reward_timeout", "missing_reward", "buffer_size", "cache")
@@ -110,7 +111,7 @@ class Agent:
         for name in settings.keys() - Config.model_fields.keys():
             if near := get_close_matches(name, own, n=1, cutoff=0.8):
                 raise ConfigError(f"keyword: {name}: unknown key; did you mean {near[0]!r}?")
-        loaded = load_config(config, keywords=settings)
+        loaded = load_run_config(config, keywords=settings)
         if loaded.env is not None:
             raise ConfigError("an agent has no env; give observation_space and action_space instead")
         check_algorithm(loaded, Spaces.live(loaded))
@@ -136,6 +137,7 @@ class Agent:
             decisions, source = made
             action, version = [leaf[0] for leaf in decisions.env_actions], source[1]
             entry = Entry(frame, decisions.actions, decisions.log_probs[0], source if explore else None, stream, 0)
+            entry.greedy = not explore
         else:
             chosen, version = self._fall_back(observation, mask, frame), None
             entry = Entry(frame, self._as_sampled(chosen), 0.0, None, stream, 0)
@@ -182,6 +184,7 @@ class Agent:
 
     def reward(self, id: int, value: float, /) -> bool:
         """Says how a decision went. False if it has had its reward already, or has expired or been dropped."""
+        self._refuse_fork()
         value = _reward("reward", value)
         with self._lock:
             if not (isinstance(id, int | np.integer) and self._ledger.issued(id)):
@@ -193,6 +196,7 @@ class Agent:
 
     def end_episode(self, stream: Hashable, observation: Any = None, *, truncated: bool = False) -> None:
         """Ends a stream's episode. One that is only `truncated` could have gone on, from its final `observation`."""
+        self._refuse_fork()
         if truncated and observation is None:
             raise ConfigError("a truncated episode is valued from its final observation, so pass that too")
         frame = None if observation is None else self._frame(observation, None, final=True)
@@ -202,6 +206,7 @@ class Agent:
 
     def stats(self) -> dict[str, Any]:
         """How stale the policy is, what is waiting, and what became of each decision. See docs/live-agent.md."""
+        self._refuse_fork()
         courier, served, now = self._courier, self._serving.current, time.monotonic()
         version, newest = served.snapshot.version if served else None, courier.newest_version
         with self._lock:
@@ -221,15 +226,16 @@ class Agent:
             }
 
     def close(self) -> None:
-        """Sends what is ready, and stops the trainer if this agent started it. Leaving the `with` block does this."""
+        """Sends the rewarded decisions, for up to 10 s, and stops the trainer if this agent started it.
+
+        Leaving the `with` block does this.
+        """
         if os.getpid() != self._pid:
             return
         with self._lock:
             was_closed, self._closed = self._closed, True
         if not was_closed:
             self._courier.close()
-            with self._lock:
-                self._ledger.drop_all()
             if self._trainer:
                 self._trainer.close()
 

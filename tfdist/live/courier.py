@@ -22,6 +22,7 @@ from tfdist.policy.snapshot import Snapshot
 from tfdist.run.checkpoints import Checkpoint, Damaged
 from tfdist.run.console import printable
 from tfdist.run.files import explaining
+from tfdist.tasks.agents import TrainerFacts
 from tfdist.tasks.link import host_message
 from tfdist.wire import chief_pb2 as pb
 from tfdist.wire.calls import POLL_SECONDS, Forgotten, Refused, Unreachable
@@ -34,7 +35,7 @@ _PERIOD_SECONDS = 0.05
 _CALL_SECONDS = POLL_SECONDS + 28
 _CACHE_SECONDS = 10.0
 _FIRST_CONTACT_SECONDS = 60.0
-_FLUSH_SECONDS = 2.0
+_FLUSH_SECONDS, _CONNECT_SECONDS, _STOP_SECONDS = 10.0, 2.0, 2.0
 _PACKET_STEPS, _PACKET_BYTES = 128, 2**24  # small, because packing competes with `act` for the GIL
 
 
@@ -53,6 +54,8 @@ class Courier:
         self.connected = self.pinned = False
         self.newest_version: int | None = None
         self.error: str | None = None
+        self._trainer = TrainerFacts()
+        self._warned_of_greedy = self._warned_of_streams = False
         self._stopping = threading.Event()
         self._read_cache()
         self._thread = threading.Thread(target=self._run, name="tfdist-agent", daemon=True)
@@ -79,8 +82,17 @@ class Courier:
                 if not self._stopping.is_set():
                     self.complain(str(error) if isinstance(error, TfdistError) else repr(error))
             self.connected = False
-            with self._lock:
-                self._ledger.expire(time.monotonic())
+            self._expire()
+
+    def _expire(self) -> None:
+        with self._lock:
+            self._ledger.expire(time.monotonic())
+        if self._ledger.idle_streams and not self._warned_of_streams:
+            self._warned_of_streams = True
+            log.warning(
+                "tfdist: a stream had no next decision within reward_timeout, so its episode was ended. Call "
+                "end_episode, give no stream to a decision that stands alone, or raise reward_timeout for slow streams."
+            )
 
     def _converse(self) -> None:
         request = pb.JoinRequest(
@@ -92,26 +104,30 @@ class Courier:
             if self._stopping.is_set():
                 return
         program, held = Program.from_files(files), ""
+        self._trainer = TrainerFacts.from_files(files)
         self.connected, self.error = True, None
-        while True:
-            stopping = self._stopping.is_set()
+        while not self._stopping.is_set():
             reply = self._feed(welcome, held)
             self.newest_version, self.pinned = reply.newest_version, reply.pinned
             if reply.snapshot:
                 held = reply.served
                 self._serve(program, Snapshot.unpack(reply.snapshot), welcome.session)
             self._write_cache(at_least=_CACHE_SECONDS)
-            if stopping and not (self._ledger.ready and reply.accepted):
-                return
             if len(self._ledger.ready) < self._packet_steps or not reply.accepted:
                 self._stopping.wait(_PERIOD_SECONDS)
 
     def _feed(self, welcome: Any, held: str) -> Any:
         """A packet keeps its sequence number until the chief has taken it, so a retry counts once."""
+        self._expire()
         with self._lock:
-            self._ledger.expire(time.monotonic())
             if not self.packet:
                 self.packet, self._sequence = self._ledger.take(self._packet_steps), self._sequence + 1
+        if self._trainer.on_policy and not self._warned_of_greedy and any(entry.greedy for entry in self.packet):
+            self._warned_of_greedy = True
+            self.complain(
+                "the trainer learns only from sampled actions, so it drops the decisions made with explore=False. "
+                "Set explore=True, or train with dqn or sac."
+            )
         request = pb.FeedRequest(member=welcome.member, sequence=self._sequence, served=held)
         if self.packet:
             encode_unrolls(pack(self.packet, welcome.session), request.transitions)
@@ -160,16 +176,39 @@ class Courier:
                 try:
                     with explaining(self._cache):
                         self._cache.parent.mkdir(parents=True, exist_ok=True)
-                    Checkpoint(served.program, served.snapshot, {}).write(self._cache)
+                    about = {"network_revision": self._trainer.network_revision}
+                    Checkpoint(served.program, served.snapshot, about).write(self._cache)
                 except TfdistError as error:
                     self.complain(str(error))
 
     def close(self) -> None:
-        """Sends what it can in a moment. The rest is counted as dropped."""
+        """Sends what it can before a deadline. The rest is counted as dropped."""
+        self._flush()
         self._stopping.set()
-        self._thread.join(_FLUSH_SECONDS)
+        if self.connected:
+            self._thread.join(_STOP_SECONDS)
         self._client.close()  # which ends a call that is under way
-        self._thread.join(_FLUSH_SECONDS)
+        self._thread.join(_STOP_SECONDS)
+        unsent = self._backlog()
         self._settle(sent=False)
+        with self._lock:
+            self._ledger.drop_all()
         self._write_cache(at_least=0)
         self.connected = False
+        if unsent:
+            log.warning(
+                "tfdist: closing the agent dropped %s rewarded decisions that the trainer had not taken. To keep them, "
+                "wait until stats()['backlog'] is 0 before closing.",
+                f"{unsent:,}",
+            )
+
+    def _flush(self) -> None:
+        with self._lock:
+            self._ledger.end_all_streams()
+        began = time.monotonic()
+        while self._backlog() and time.monotonic() - began < (_FLUSH_SECONDS if self.connected else _CONNECT_SECONDS):
+            time.sleep(0.01)
+
+    def _backlog(self) -> int:
+        with self._lock:
+            return len(self._ledger.ready) + len(self.packet)

@@ -25,6 +25,8 @@ class Entry:
     following: Any = None
     terminated: bool = False
     successor: int | None = None
+    greedy: bool = False
+    """Whether the policy decided, with `explore` off."""
 
 
 @dataclass
@@ -48,7 +50,9 @@ class Ledger:
         self.held: OrderedDict[int, Entry] = OrderedDict()
         self.unrewarded: OrderedDict[int, Entry] = OrderedDict()
         self.ready: OrderedDict[int, Entry] = OrderedDict()
-        self.latest: dict[Hashable, Entry] = {}  # of each stream, while it waits for what follows
+        self.latest: OrderedDict[Hashable, Entry] = OrderedDict()  # of each stream, while it waits for what follows
+        self.idle_streams = 0
+        """How many were ended, after a reward, because nothing followed within `timeout`."""
 
     def open(self, entry: Entry) -> int:
         """With no stream, the decision is a whole episode."""
@@ -57,7 +61,7 @@ class Ledger:
         if entry.stream is None:
             entry.following, entry.terminated = entry.frame, True
         else:
-            if before := self.latest.get(entry.stream):
+            if before := self.latest.pop(entry.stream, None):
                 before.following, before.successor = entry.frame, number
                 self._promote(before)
             self.latest[entry.stream] = entry
@@ -94,6 +98,13 @@ class Ledger:
             else:
                 self.unrewarded.pop(entry.id).reward = self._missing_reward
                 self._promote(entry)
+        while self.latest and now - (entry := next(iter(self.latest.values()))).time > self._timeout:
+            self.end_episode(entry.stream, None, terminated=True)
+            self.idle_streams += 1
+
+    def end_all_streams(self) -> None:
+        for stream in list(self.latest):
+            self.end_episode(stream, None, terminated=True)
 
     def take(self, most: int) -> list[Entry]:
         """Transitions to send. The caller counts each as sent or dropped."""

@@ -119,6 +119,14 @@ def read_latest(folder: Path, warn: Callable[[str], None], policy_only: bool = F
     return None
 
 
+def latest_about(folder: Path) -> dict[str, Any]:
+    """The plain data of the newest checkpoint in which that can be read, or nothing."""
+    for path in newest_first(folder):
+        with contextlib.suppress(Exception), zipfile.ZipFile(path) as archive:
+            return dict(json.loads(archive.read("checkpoint.json")))
+    return {}
+
+
 def find_policy(location: str | os.PathLike[str], best: bool, warn: Callable[[str], None]) -> Checkpoint:
     return find_checkpoint(location, best, warn, policy_only=True)
 

@@ -8,12 +8,15 @@ import re
 import sys
 import threading
 import time
+from collections import deque
 from pathlib import Path
 from typing import IO, Any
 
 from rich.console import Console as RichConsole
 from rich.live import Live
 from rich.text import Text
+
+from tfdist.run.streams import fill_closed_descriptors
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -35,10 +38,12 @@ class Console:
     """Thread-safe, and never raises: a closed terminal or a full disk must not end a run."""
 
     def __init__(self, verbose: bool) -> None:
+        fill_closed_descriptors()
         self.verbose = verbose
         self._own = _own_stderr()
         self._stream = self._own or sys.stderr
         self._log: Path | None = None
+        self._unlogged: deque[str] = deque(maxlen=100)
         self._lock = threading.RLock()
         self._live: Live | None = None
         terminal = RichConsole(file=self._stream, force_jupyter=False)
@@ -46,7 +51,17 @@ class Console:
         self._terminal = terminal
 
     def log_to(self, path: Path) -> None:
-        self._log = path
+        """What has been said so far goes there too."""
+        with self._lock:
+            self._log = path
+            self._append("".join(self._unlogged))
+
+    def _append(self, lines: str) -> None:
+        if self._log:
+            with contextlib.suppress(OSError), self._log.open("a", encoding="utf-8") as file:
+                file.write(lines)
+        else:
+            self._unlogged.append(lines)
 
     def note(self, text: str) -> None:
         self._say(text, self.verbose)
@@ -61,14 +76,11 @@ class Console:
     def _say(self, text: str, aloud: bool) -> None:
         text = printable(text)
         with self._lock:
-            with contextlib.suppress(OSError):
-                if self._log:
-                    with self._log.open("a", encoding="utf-8") as file:
-                        file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
+            self._append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
             with contextlib.suppress(OSError, ValueError):
                 if aloud and self._live:
                     self._terminal.print(Text(text), soft_wrap=True)
-                elif aloud:
+                elif aloud and self._stream:
                     print(text, file=self._stream, flush=True)
 
     def redraw(self, renderable: Any) -> None:

@@ -16,9 +16,16 @@ import filelock
 
 from tfdist.errors import ConfigError
 from tfdist.policy.formats import FORMAT, check_format
-from tfdist.run.files import PARTIAL, explaining, write_json
+from tfdist.run.checkpoints import latest_about
+from tfdist.run.files import PARTIAL, WriteError, explaining, write_json
 
-_OURS = ("config.yaml", "metrics.jsonl", "evaluations.jsonl", "summary.json", "status.json", "checkpoints")
+OWN_LOOP = "a loop of your own"
+"""The `algorithm` in the run.json of a `Chief`."""
+
+_OURS = (
+    *("config.yaml", "settings.json", "summary.json", "status.json", "checkpoints"),
+    *("metrics.jsonl", "evaluations.jsonl", "changes.jsonl"),
+)
 
 
 def fresh_directory(env_name: str) -> Path:
@@ -51,14 +58,14 @@ class RunDirectory:
 
     def __init__(self, path: Path, identity: dict[str, str], patience: float, warn: Callable[[str], None]) -> None:
         """`identity` is what a resume may not change. `patience` is how long to wait for another chief to go."""
-        self.shown, self.path = path, path.absolute()
+        self.shown, self.path, self.identity = path, path.absolute(), identity
         self.checkpoints, self.logs = self.path / "checkpoints", self.path / "logs"
         _make(path, exist_ok=True)
         self._refuse_foreign_files()
         self._lock = filelock.FileLock(self.path / ".lock", thread_local=False)
         self._acquire(patience, warn)
         try:
-            self._about = self._read_about(identity)
+            self._about = self._read_about(identity, warn)
             self.run_id: str = self._about["run_id"]
             self.starts: int = self._about["starts"]
             with explaining(self.logs):
@@ -71,7 +78,7 @@ class RunDirectory:
 
     def _refuse_foreign_files(self) -> None:
         foreign = [name for name in _OURS if (self.path / name).exists()]
-        if foreign and not (self.path / "run.json").exists():
+        if foreign and not (self.path / "run.json").exists() and "run_id" not in latest_about(self.checkpoints):
             raise ConfigError(
                 f"directory: {self.shown} is not a tfdist run, and its {foreign[0]} would be overwritten; name another"
             )
@@ -88,26 +95,41 @@ class RunDirectory:
                 raise ConfigError(f"directory: cannot write in {self.shown}: {error.strerror}; name another") from None
         raise ConfigError(f"directory: {self.shown} is in use by another run; stop that run, or name another directory")
 
-    def _read_about(self, identity: dict[str, str]) -> dict[str, Any]:
-        path = self.path / "run.json"
+    def _read_about(self, identity: dict[str, str], warn: Callable[[str], None]) -> dict[str, Any]:
         about = {"format": FORMAT, "run_id": uuid.uuid4().hex, "starts": 0, **identity}
-        if not path.exists():
+        stored = self._read_run_json() or self._recover_run_json(warn)
+        if not stored:
             return about
+        about.update(run_id=stored["run_id"], starts=stored["starts"])
+        if about["starts"] and self._holds_results():
+            for key, value in identity.items():
+                if not _is_same(str(stored.get(key, value)), value):
+                    raise ConfigError(
+                        f"directory: {self.shown} holds a run whose {key} is {stored[key]}, not {value}. "
+                        "Name another directory to start a new run; warm_start can give it these weights."
+                    )
+        return about
+
+    def _read_run_json(self) -> dict[str, Any] | None:
+        path = self.path / "run.json"
         try:
             stored = json.loads(path.read_bytes())
             check_format(stored["format"], path)
-            about.update(run_id=str(stored["run_id"]), starts=int(stored["starts"]))
+            return {**stored, "run_id": str(stored["run_id"]), "starts": int(stored["starts"])}
         except ConfigError:
             raise
-        except (ValueError, KeyError, TypeError):
-            raise ConfigError(f"directory: {path} is not tfdist's, or is damaged; name another directory") from None
-        for key, value in identity.items() if about["starts"] and self._holds_results() else ():
-            if not _is_same(str(stored.get(key)), value):
-                raise ConfigError(
-                    f"directory: {self.shown} holds a run whose {key} is {stored.get(key)}, not {value}. "
-                    "Name another directory to start a new run; warm_start can give it these weights."
-                )
-        return about
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def _recover_run_json(self, warn: Callable[[str], None]) -> dict[str, Any] | None:
+        path, latest = self.path / "run.json", latest_about(self.checkpoints)
+        if "run_id" in latest:
+            warn(f"{self.shown / 'run.json'} is missing or damaged, so the latest checkpoint stands in for it.")
+            starts = max(len(list(self.path.glob("tensorboard/events.*"))), 1)  # each start writes one
+            return {**latest.get("identity", {}), "run_id": latest["run_id"], "starts": starts}
+        if path.exists() and path.stat().st_size:
+            raise ConfigError(f"directory: {path} is not tfdist's, or is damaged; name another directory")
+        return None
 
     def _holds_results(self) -> bool:
         metrics = self.path / "metrics.jsonl"
@@ -122,11 +144,33 @@ class RunDirectory:
 
     def claim(self) -> None:
         """Records this start, once every check on resuming has passed."""
-        write_json(self.path / "run.json", {**self._about, "starts": self.starts + 1})
+        self.write_about(self.path)
         with explaining(self.checkpoints):
             self.checkpoints.mkdir(exist_ok=True)
             for leftover in (*self.checkpoints.glob(f".*{PARTIAL}"), self.path / "summary.json"):
                 leftover.unlink(missing_ok=True)
+
+    def write_about(self, folder: Path) -> None:
+        write_json(folder / "run.json", {**self._about, "starts": self.starts + 1})
+
+    def check_is_there(self) -> None:
+        """Raises if the directory has gone since `claim`. Another run may have taken its name."""
+        stored = self._read_run_json()
+        if stored and stored["run_id"] != self.run_id:
+            raise WriteError(f"{self.shown} was deleted or moved while the run was going, and now holds another run.")
+        if not stored and not (self.path / "run.json").exists():
+            raise WriteError(f"{self.shown} was deleted or moved while the run was going, checkpoints and all.")
+
+    def make_again(self) -> bool:
+        """Makes the directory anew if it has gone, and no other run has taken its name. Says whether it did."""
+        if (self.path / "run.json").exists():
+            return False
+        with explaining(self.path):
+            self._lock.release()
+            self.logs.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire(timeout=0)  # its Timeout is an OSError
+        self.write_about(self.path)
+        return True
 
     def close(self) -> None:
         self._lock.release()

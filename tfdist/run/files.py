@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import math
 import os
@@ -15,15 +16,22 @@ from tfdist.errors import TfdistError
 PARTIAL = ".partial"
 
 
+class WriteError(TfdistError):
+    """A file could not be written."""
+
+
 @contextlib.contextmanager
 def explaining(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise TfdistError(
-            f"cannot write {path}: {error.strerror or error}. What was saved before is whole; "
-            "make room or mend the permissions, and run the same command again."
-        ) from error
+        if isinstance(error, FileNotFoundError):
+            advice = "Its folder has been deleted or moved, or never existed."
+        elif error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            advice = "What was saved before is whole; make room, and run the same command again."
+        else:
+            advice = "Check the path, its permissions and the disk, and run the same command again."
+        raise WriteError(f"cannot write {path}: {error.strerror or error}. {advice}") from error
 
 
 @contextlib.contextmanager
@@ -80,20 +88,27 @@ class JsonLines:
         with explaining(path):
             path.touch()
             with path.open("r+b") as file:
-                if file.seek(0, os.SEEK_END) < keep_bytes:  # the disk lost its tail, so cut at the last whole row
+                file.seek(max(min(keep_bytes, file.seek(0, os.SEEK_END)) - 1, 0))
+                if file.tell() + 1 != keep_bytes or file.read(1) != b"\n":  # it is damaged: cut at the last whole row
                     file.seek(0)
-                    keep_bytes = file.read().rfind(b"\n") + 1
+                    keep_bytes = file.read(keep_bytes).rfind(b"\n") + 1
                 file.truncate(keep_bytes)
         self.size = keep_bytes
 
     def append(self, row: Mapping[str, Any]) -> None:
         line = f"{strict_json(row)}\n".encode()
         with explaining(self._path), self._path.open("ab") as file:
+            if file.tell() > self.size:  # a full disk tore the last row
+                file.truncate(self.size)
             file.write(line)
         self.size += len(line)
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
-    """The whole rows of a log that may still be growing."""
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in lines if line.strip()]
+    """The whole rows of a log that may still be growing. A torn row is skipped."""
+    rows = []
+    for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else []:
+        with contextlib.suppress(ValueError):
+            if isinstance(row := json.loads(line), dict):
+                rows.append(row)
+    return rows

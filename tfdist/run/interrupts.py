@@ -6,32 +6,45 @@ import contextlib
 import signal
 import threading
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
+_open: list[Interrupts] = []  # those of the main thread, which alone gets signals
+_replaced: dict[int, Any] = {}
+
+
+def _handle(number: int, _: Any = None) -> None:
+    for interrupts in _open:
+        if interrupts.hold(number):
+            return
+    raise _exception_for(number)
+
+
+def _exception_for(number: int) -> BaseException:
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+
+
 class Interrupts:
-    """Takes over only the signals that have their default handlers, and gives them back at `close`."""
+    """Takes over only the signals that have their default handlers. The last one to `close` gives them back."""
 
     def __init__(self) -> None:
         self._depth = 0
         self._held: int | None = None
-        self._replaced: dict[int, Any] = {}
         if threading.current_thread() is threading.main_thread():
+            _open.append(self)
             for number in _SIGNALS:
                 if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
-                    self._replaced[number] = signal.signal(number, self._handle)
+                    _replaced[number] = signal.signal(number, _handle)
 
-    def _handle(self, number: int, _: Any = None) -> None:
-        if self._depth and (self._held is None or number != signal.SIGINT):  # only a second Ctrl-C insists
+    def hold(self, number: int) -> bool:
+        """Keeps the signal for later, inside a `deferred` block. Only a second Ctrl-C does not wait."""
+        if self._depth and (self._held is None or number != signal.SIGINT):
             self._held = self._held or number
-        else:
-            self._raise(number)
-
-    def _raise(self, number: int) -> NoReturn:
+            return True
         self._held = None
-        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+        return False
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
@@ -40,16 +53,21 @@ class Interrupts:
             yield
         finally:
             self._depth -= 1
-        if not self._depth:
-            self.raise_held()
+        if not self._depth and (number := self._held):
+            self._held = None
+            _handle(number)  # another chief's block may enclose this one
 
     def raise_held(self) -> None:
         """Call it where the state is whole, inside a long `deferred` block."""
         if number := self._held:
-            self._raise(number)
+            self._held = None
+            raise _exception_for(number)
 
     def close(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            for number, handler in self._replaced.items():
-                if signal.getsignal(number) == self._handle:
+        if self in _open:
+            _open.remove(self)
+        if not _open and threading.current_thread() is threading.main_thread():
+            while _replaced:
+                number, handler = _replaced.popitem()
+                if signal.getsignal(number) is _handle:
                     signal.signal(number, handler)

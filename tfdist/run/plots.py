@@ -30,7 +30,7 @@ def plot(runs: Sequence[Path], output: Path) -> None:
         for axes, (_, log, key) in zip(panels, _PANELS, strict=True):
             if log == "metrics" and all(row.get(key) is None for row in logs[log]):
                 key = "info/reward"  # live agents have rewards, but may have no episodes
-            rows = [row for row in logs[log] if row.get(key) is not None]
+            rows = [row for row in logs[log] if row.get(key) is not None and "steps" in row]
             (line,) = axes.plot(
                 [row["steps"] for row in rows], [row[key] for row in rows], marker="." * (len(rows) < 50)
             )

@@ -26,11 +26,18 @@ _GAUGES = {
     "evaluation_return": "Of the last evaluation.",
     "sampled_steps": "Steps that wait for the learner.",
 }
+_POSITION = {
+    "steps": "Env steps trained on, over all starts of the run.",
+    "episodes": "Training episodes, over all starts of the run.",
+    "updates": "Versions published, over all starts of the run.",
+}
 
 
 class Exporter:
     def __init__(self, status: Callable[[], dict[str, Any]], host: str, port: int) -> None:
         self._status = status
+        self._at_start = status()  # a counter starts from 0 in each process, or a resume would look like a burst
+        self._counts = dict.fromkeys(_COUNTERS, 0)
         registry = CollectorRegistry(auto_describe=False)
         registry.register(self)
         try:
@@ -42,13 +49,21 @@ class Exporter:
 
     def collect(self) -> Iterator[Any]:
         status = self._status()
-        for kind, names in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
-            yield from (
-                kind(f"tfdist_{name}", about, status[name]) for name, about in names.items() if status[name] is not None
-            )
-        tasks = GaugeMetricFamily("tfdist_tasks", "Tasks that have joined.", labels=["job"])
+        for name, about in _COUNTERS.items():
+            # Never down: a number on its way between two owners is in neither for a moment.
+            self._counts[name] = max(self._counts[name], status[name] - self._at_start[name])
+            yield CounterMetricFamily(f"tfdist_{name}", about, self._counts[name])
+        for name, about in _GAUGES.items():
+            if status[name] is not None:
+                yield GaugeMetricFamily(f"tfdist_{name}", about, status[name])
+        for name, about in _POSITION.items():
+            yield GaugeMetricFamily(f"tfdist_run_{name}", about, status[name])
+        if status["total_steps"]:
+            yield GaugeMetricFamily("tfdist_run_target_steps", "Where the run ends.", status["total_steps"])
+        # Prometheus renames a `job` label to `exported_job`, since it adds its own.
+        tasks = GaugeMetricFamily("tfdist_tasks", "Tasks that have joined.", labels=["job", "role"])
         for job, count in Counter({"worker": 0} | Counter(task["job"] for task in status["tasks"])).items():
-            tasks.add_metric([job], count)
+            tasks.add_metric([job, job], count)
         yield tasks
 
     def close(self) -> None:

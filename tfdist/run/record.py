@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -10,24 +13,26 @@ import numpy as np
 
 from tfdist.config.schema import Config
 from tfdist.config.values import DEFAULT_STEPS
-from tfdist.envs.spaces import Spaces
 from tfdist.errors import ConfigError, TfdistError
 from tfdist.experience import Delivery
-from tfdist.policy.formats import NETWORK_REVISION
 from tfdist.policy.policy import Policy
 from tfdist.policy.program import Program
 from tfdist.policy.snapshot import Snapshot
 from tfdist.run import tracked as tracking
-from tfdist.run.checkpoints import Checkpoint, read_latest
+from tfdist.run.checkpoints import Checkpoint
 from tfdist.run.console import Console
 from tfdist.run.directory import RunDirectory
 from tfdist.run.events import Callback, Evaluation, Result, Saved, Update, scores
+from tfdist.run.files import WriteError
 from tfdist.run.journal import RECENT_EPISODES, Counters, Journal
+from tfdist.run.moment import PublishedMoment
+from tfdist.run.origin import Origin
 from tfdist.run.progress import amount
+from tfdist.run.saving import SaveSchedule
 from tfdist.run.schedule import Due, EvaluationSchedule
+from tfdist.run.settings import StoredSettings
 from tfdist.run.store import Store
 from tfdist.run.summary import about_waiting
-from tfdist.run.warm_start import read_warm_start
 
 if TYPE_CHECKING:
     from tfdist.policy.network import Network
@@ -45,17 +50,21 @@ class Record:
     program: Program
 
     def __init__(
-        self, config: Config, directory: RunDirectory | None, console: Console, callbacks: Sequence[Callback]
+        self,
+        config: Config,
+        derived: Sequence[str],
+        directory: RunDirectory | None,
+        console: Console,
+        callbacks: Sequence[Callback],
+        own_loop: bool,
     ) -> None:
+        """`derived` names the settings that were worked out for this machine."""
         self._config, self._directory, self._console, self._callbacks = config, directory, console, callbacks
-        self._resumed = read_latest(directory.checkpoints, console.warn) if directory else None
-        self._warm_start: Checkpoint | None = None
-        if config.warm_start and not self._resumed:
-            self._warm_start = read_warm_start(config.warm_start, console.warn)
-        origin = self._resumed or self._warm_start
-        self.network_revision = origin.network_revision if origin else NETWORK_REVISION
+        self._derived, self._own_loop = derived, own_loop
+        self.origin = Origin(config, directory, console, own_loop)
+        self._moment: PublishedMoment | None = None
         self.journal = Journal()
-        if resumed := self._resumed:  # now, so that the progress does not start from 0
+        if resumed := self.origin.resumed:  # now, so that the progress does not start from 0
             self.journal.resume(Counters(**resumed.about["counters"]), resumed.about["recent_returns"])
         self.schedule = _schedule_for(config)
         self.store: Store | None = None
@@ -63,24 +72,26 @@ class Record:
         self.stopped = False
         """Whether a callback or `stop_at_return` has ended the run."""
         self._evaluation: Evaluation | None = None
-        self._unsaved, self._advised = self._resumed is None, False
+        self._unsaved, self._advised = resumed is None, False
 
-    @property
-    def finished_spaces(self) -> Spaces | None:
-        """The checkpoint's, if it has reached `steps` already."""
-        resumed, steps = self._resumed, self._config.steps
-        return resumed.program.spaces if resumed and steps and resumed.about["counters"]["steps"] >= steps else None
+    def restore_result(self) -> None:
+        """In place of `restore` and `begin`, for a run that has finished. It needs no network, and writes nothing."""
+        checkpoint = self.origin.resumed
+        assert checkpoint
+        self.program, self.snapshot = checkpoint.program, checkpoint.snapshot
+        self._restore_position(checkpoint)
 
     def restore(self, network: Network, tracked: Mapping[str, Any], session: str, warm_start: WarmStart | None) -> None:
         """Restores the latest checkpoint, if there is one. `warm_start` gets the state of the run to start from."""
         self._network, self._tracked, self._session = network, tracked, session
         self._show_warnings()
-        if self._resumed:
-            self._restore(self._resumed, network)
-        elif self._warm_start:
-            self._take_weights(self._warm_start, network, "warm_start")
-            if warm_start:
-                warm_start(self._warm_start.state)
+        self.origin.load_weights(network)
+        if resumed := self.origin.resumed:
+            tracking.restore(tracked, resumed.state, network.trainable_variables)
+            self._restore_position(resumed)
+            self.origin.announce_resume()
+        elif self.origin.checkpoint and warm_start:
+            warm_start(self.origin.checkpoint.state)
         self.snapshot = network.snapshot(session, self.version)
         if name := self.snapshot.non_finite():
             raise ConfigError(f"model: {name} holds NaN or infinity before any training; check its initializer")
@@ -88,27 +99,23 @@ class Record:
     def begin(self, program: Program) -> None:
         """The first write to the directory, now that every check has passed."""
         self.program = program
+        origin, counters = self.origin, self.journal.counters
+        origin.refuse_another_model(program)
         if self._directory:
             tracking.capture(self._tracked)  # so that an object that cannot be saved is refused now
-            self.store = Store(self._directory, self._config, self._resumed, self.network_revision)
-        self._resumed = self._warm_start = None
+            settings = StoredSettings.of(origin.config_to_store, self._derived)
+            self.store = Store(self._directory, self._config, settings, origin.resumed, origin.network_revision)
+            self._saving = SaveSchedule(self._config.checkpoints, counters.steps, time.monotonic())
+            if self._own_loop:
+                self._moment = PublishedMoment(self._tracked, counters)
+        origin.release()
         self._show_warnings()
 
     def _show_warnings(self) -> None:
         while self._network.warnings:
             self._console.warn(self._network.warnings.pop(0))
 
-    def _take_weights(self, checkpoint: Checkpoint, network: Network, key: str) -> None:
-        stored, spaces = checkpoint.program.spaces, network.spaces
-        if key == "warm_start":  # masks change no weight, and a simulator may have had none
-            stored = stored.with_masks(spaces.masked)
-        if not stored.fits(spaces):
-            raise ConfigError(f"{key}: its run has {stored}, but this one has {spaces}. Name another directory.")
-        tracking.load_weights(network, checkpoint.snapshot.weights, key)
-
-    def _restore(self, checkpoint: Checkpoint, network: Network) -> None:
-        self._take_weights(checkpoint, network, "directory")
-        tracking.restore(self._tracked, checkpoint.state, network.trainable_variables)
+    def _restore_position(self, checkpoint: Checkpoint) -> None:
         about = checkpoint.about
         self.version = checkpoint.snapshot.version
         self.schedule.resume(about["schedule"], checkpoint.unevaluated)
@@ -117,10 +124,6 @@ class Record:
         elif last := about.get("evaluation"):
             policy = Policy(checkpoint.program, checkpoint.snapshot)
             self._evaluation = Evaluation(**{**last, "returns": tuple(last["returns"]), "policy": policy})
-        steps = self.journal.counters.steps
-        lost = max(self._directory.last_known_steps() - steps, 0) if self._directory else 0
-        loss = f" About {lost:,} steps were lost since that checkpoint." if lost else ""
-        self._console.note(f"Resuming from step {steps:,}, policy version {self.version:,}.{loss}")
 
     def count(self, deliveries: Sequence[Delivery]) -> None:
         self.journal.count(deliveries, self.version)
@@ -148,17 +151,21 @@ class Record:
             )
         self.snapshot, self.version, self._unsaved = snapshot, snapshot.version, True
         self.journal.updated(metrics, self.version)
+        if self._moment:
+            self._moment.keep(self.journal.counters)
         return snapshot
 
     def published(self, metrics: Mapping[str, float], evaluate: Callable[[list[Due]], None]) -> None:
         """Does what follows an update."""
         counters = self.journal.counters
         evaluate(self.schedule.advance(counters.steps, counters.episodes, self.snapshot))
+        if self.store and self.origin.steps is not None:
+            self.store.adopt_settings(self.origin.changes, self.origin.steps)
         self._log_metrics(now_or_never=False)
         frozen = MappingProxyType(dict(metrics))
         update = Update(steps=counters.steps, episodes=counters.episodes, policy_version=self.version, metrics=frozen)
         self._tell("on_update", update)
-        if self.store and self.store.save_is_due(counters.steps):
+        if self.store and self._saving.is_due(counters.steps, time.monotonic()):
             self.save()
 
     def _log_metrics(self, now_or_never: bool) -> None:
@@ -184,9 +191,10 @@ class Record:
         capped = (
             f", of which {evaluation.capped_episodes} did not end and were cut off" if delivery.capped_episodes else ""
         )
+        success = "" if evaluation.success_rate is None else f", success rate {evaluation.success_rate:.0%}"
         self._console.note(
             f"Evaluation at step {due.steps:,}: return {amount(evaluation.mean_return)} "
-            f"+- {amount(evaluation.std_return)} over {evaluation.episodes} episodes{capped}."
+            f"+- {amount(evaluation.std_return)} over {evaluation.episodes} episodes{capped}{success}."
         )
         self._stop_at(evaluation.mean_return)
         self._tell("on_evaluation", evaluation)
@@ -203,35 +211,59 @@ class Record:
             answer = getattr(callback, hook)(event)
             self.stopped |= isinstance(answer, bool | np.bool_) and bool(answer)
 
-    def save(self) -> Saved | None:
+    def save(self, as_published: bool = False) -> Saved | None:
         """Writes a checkpoint, if anything has changed since the last."""
         if not (self.store and self._unsaved):
             return None
-        stopwatch, activity = self.journal.stopwatch, self.journal.stopwatch.activity
+        stopwatch, activity, began = self.journal.stopwatch, self.journal.stopwatch.activity, time.monotonic()
         stopwatch.switch("saving")
-        state = tracking.capture(self._tracked)
-        for name, array in state.items():
-            ends = [array.min(), array.max()] if array.dtype.kind == "f" and array.size else []
-            if np.isnan(ends).any() or (array.size > 1 and np.isinf(ends).any()):  # a lone "best so far" may be -inf
-                raise TfdistError(f"{name} holds NaN or infinity, so no checkpoint was written; the last one stands")
+        path = self.store.save(self._checkpoint(as_published))
+        stopwatch.switch(activity)
+        if warning := self._saving.saved(self.journal.counters.steps, began, time.monotonic()):
+            self._console.warn(warning)
+        return self._saved(path)
+
+    def _checkpoint(self, as_published: bool) -> Checkpoint:
+        state = self._moment.state() if self._moment and as_published else tracking.capture(self._tracked)
+        tracking.require_finite(state)
         schedule, unevaluated = self.schedule.state()
         about: dict[str, Any] = {"counters": vars(self.journal.counters), "schedule": schedule}
         about["recent_returns"] = list(self.journal.recent_returns)
         if (last := self._evaluation) and last.policy_version == self.version:  # the result, if it is run again
             about["evaluation"] = {**vars(last), "policy": None}
-        path = self.store.save(Checkpoint(self.program, self.snapshot, about, state, unevaluated))
+        return Checkpoint(self.program, self.snapshot, about, state, unevaluated)
+
+    def _saved(self, path: Path) -> Saved:
         self._unsaved = False
-        stopwatch.switch(activity)
         saved = Saved(path=path, steps=self.journal.counters.steps, policy_version=self.version)
         self._tell("on_checkpoint", saved)
         return saved
 
-    def save_last(self) -> Saved | None:
-        self._log_metrics(now_or_never=True)
-        return self.save()
+    def _has_unpublished_weights(self) -> bool:
+        return self._network.snapshot(self._session, self.version).sha256() != self.snapshot.sha256()
+
+    def save_after_failure(self) -> Saved | None:
+        """Saves the last published moment, in the run's directory or else wherever it can."""
+        if not (self.store and self._directory):
+            return None
+        in_mid_update = False
+        if self._moment and (self._moment.variables_have_changed() or self._has_unpublished_weights()):
+            in_mid_update, counters = True, self.journal.counters
+            counters.steps, counters.episodes = self._moment.counters.steps, self._moment.counters.episodes
+        with contextlib.suppress(WriteError):  # the checkpoint matters more
+            self._log_metrics(now_or_never=True)
+        try:
+            self._directory.check_is_there()
+            return self.save(in_mid_update)
+        except WriteError:
+            return self._saved(self.store.save_anywhere(self._checkpoint(in_mid_update)))
 
     def finish(self) -> Result:
-        self.save_last()
+        is_unpublished = self._moment is not None and self._has_unpublished_weights()
+        if is_unpublished:
+            self._console.warn("the model has changed since the last publish(), so the run is saved as it was then.")
+        self._log_metrics(now_or_never=True)
+        self.save(as_published=is_unpublished)
         journal, counters = self.journal, self.journal.counters
         result = Result(
             directory=self._directory.shown if self._directory else None,

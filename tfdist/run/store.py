@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tfdist.config.changes import Change
 from tfdist.config.schema import Config
-from tfdist.config.writing import plain, to_yaml
 from tfdist.envs.factories import EnvFactory
 from tfdist.errors import TfdistError
 from tfdist.run import checkpoints
@@ -17,7 +17,9 @@ from tfdist.run.board import Board
 from tfdist.run.checkpoints import BEST, Checkpoint, Damaged
 from tfdist.run.directory import RunDirectory
 from tfdist.run.events import Evaluation, Result
-from tfdist.run.files import JsonLines, replacing, write_json
+from tfdist.run.files import JsonLines, WriteError, strict_json, write_json
+from tfdist.run.rescue import save_anywhere
+from tfdist.run.settings import StoredSettings
 
 
 def _numbers(event: Any) -> dict[str, Any]:
@@ -25,60 +27,92 @@ def _numbers(event: Any) -> dict[str, Any]:
 
 
 class Store:
-    def __init__(self, directory: RunDirectory, config: Config, resumed: Checkpoint | None, revision: int) -> None:
-        self._directory, self._settings = directory, config.checkpoints
+    def __init__(
+        self,
+        directory: RunDirectory,
+        config: Config,
+        settings: StoredSettings,
+        resumed: Checkpoint | None,
+        revision: int,
+    ) -> None:
+        self._directory, self._keep, self._settings = directory, config.checkpoints.keep, settings
         path, about = directory.path, resumed.about if resumed else {}
         directory.claim()
-        with replacing(path / "config.yaml") as file:
-            file.write(to_yaml(plain(config)).encode())
         sizes = about.get("log_bytes", {})
-        self._logs = {
-            name: JsonLines(path / f"{name}.jsonl", sizes.get(name, 0)) for name in ("metrics", "evaluations")
-        }
-        self._saved_steps = about["counters"]["steps"] if resumed else 0
-        self._saved_at = time.monotonic()
-        self._board = Board(path / "tensorboard", directory.starts, self._saved_steps + bool(resumed))
+        names = ("metrics", "evaluations", "changes")
+        self._logs = {name: JsonLines(path / f"{name}.jsonl", sizes.get(name, 0)) for name in names}
+        self._board = Board(path / "tensorboard", directory.starts, about["counters"]["steps"] + 1 if resumed else 0)
         # So that `tfdist evaluate` needs nothing but a checkpoint.
         self.about = {
             "run_id": directory.run_id,
+            "identity": directory.identity,
             "network_revision": revision,
+            "settings": about.get("settings"),
             "env": EnvFactory.for_evaluation(config).to_text(),
             "env_wrappers": EnvFactory("", wrappers=EnvFactory.for_evaluation(config).wrappers).to_text(),
             "env_timeout_seconds": config.timeouts.env,
             "max_episode_steps": config.evaluation.max_episode_steps if config.evaluation else None,
         }
-        self._best: float | None = None
-        with contextlib.suppress(Damaged):
-            self._best = Checkpoint.read(directory.checkpoints / BEST, policy_only=True).about["mean_return"]
+        if not resumed:
+            self.adopt_settings((), 0)
+        self._best = _best_return(directory.checkpoints)
+
+    def adopt_settings(self, changes: Sequence[Change], steps: int) -> None:
+        """Makes this start's settings the run's. A resume calls it once they have trained something."""
+        if self.about["settings"] is self._settings.values:
+            return
+        self._directory.check_is_there()
+        for change in changes:
+            self._logs["changes"].append({"steps": steps, **vars(change)})
+        self._settings.write(self._directory.path)
+        self.about["settings"] = self._settings.values
 
     def log_metrics(self, row: dict[str, Any]) -> None:
+        self._directory.check_is_there()
         self._logs["metrics"].append(row)
         self._board.scalars(row["steps"], row, "train")
 
     def log_evaluation(self, evaluation: Evaluation, evaluated: Checkpoint) -> None:
-        row = _numbers(evaluation)
+        self._directory.check_is_there()
+        row = {**_numbers(evaluation), "info": evaluation.info}
         self._logs["evaluations"].append(row)
-        self._board.scalars(evaluation.steps, {key: row[key] for key in ("mean_return", "std_return")}, "evaluation")
+        shown = {key: row[key] for key in ("mean_return", "std_return", "success_rate")}
+        self._board.scalars(evaluation.steps, shown, "evaluation")
         if self._best is None or evaluation.mean_return >= self._best:
-            self._best = evaluation.mean_return
             dataclasses.replace(evaluated, about={**self.about, **row}).write(self._directory.checkpoints / BEST)
-
-    def save_is_due(self, steps: int) -> bool:
-        every = self._settings.every_steps
-        passed = every and steps // every > self._saved_steps // every
-        return bool(passed) or time.monotonic() - self._saved_at >= self._settings.every_seconds
+            self._best = evaluation.mean_return
 
     def save(self, checkpoint: Checkpoint) -> Path:
+        self._directory.check_is_there()
+        return checkpoints.save(self._completed(checkpoint), self._directory.checkpoints, self._keep)
+
+    def save_anywhere(self, checkpoint: Checkpoint) -> Path:
+        """The last attempt, after `save` has failed."""
+        return save_anywhere(self._completed(checkpoint), self._directory, self._settings, self._keep)
+
+    def _completed(self, checkpoint: Checkpoint) -> Checkpoint:
         sizes = {name: log.size for name, log in self._logs.items()}
-        whole = dataclasses.replace(checkpoint, about={**self.about, **checkpoint.about, "log_bytes": sizes})
-        path = checkpoints.save(whole, self._directory.checkpoints, self._settings.keep)
-        self._saved_steps, self._saved_at = checkpoint.about["counters"]["steps"], time.monotonic()
-        return path
+        return dataclasses.replace(checkpoint, about={**self.about, **checkpoint.about, "log_bytes": sizes})
 
     def write_summary(self, result: Result, more: dict[str, Any]) -> None:
+        self._directory.check_is_there()
         numbers = {name: value for name, value in _numbers(result).items() if name not in ("directory", "evaluation")}
         write_json(self._directory.path / "summary.json", {**numbers, "best_return": self._best, **more})
 
     def write_status(self, status: dict[str, Any]) -> None:
-        with contextlib.suppress(TfdistError):  # the next row or checkpoint will tell of a full disk
-            write_json(self._directory.path / "status.json", status, durable=False)
+        """Never raises: the next row or checkpoint will tell of a full disk."""
+        path = self._directory.path / "status.json"
+        with contextlib.suppress(TfdistError, OSError):
+            self._directory.check_is_there()
+            try:
+                write_json(path, status, durable=False)
+            except WriteError:
+                with path.open("r+b") as file:  # the old file's blocks are the only room that a full disk has
+                    file.write(strict_json({**status, "tasks": []}).encode())
+                    file.truncate()
+
+
+def _best_return(folder: Path) -> float | None:
+    with contextlib.suppress(Damaged, KeyError):
+        return Checkpoint.read(folder / BEST, policy_only=True).about["mean_return"]
+    return None

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfdist.config import tagged
-from tfdist.errors import ConfigError
+from tfdist.errors import ConfigError, TfdistError
 from tfdist.run.arrays import StoredArrays
 
 if TYPE_CHECKING:
@@ -40,6 +40,17 @@ def _state(name: str, value: Any) -> Mapping[str, np.ndarray]:
         f"track: {name!r} cannot be saved: {problem}. Track an optimizer, model, variable, array, NumPy generator, "
         "or a dict or list of plain data."
     )
+
+
+def has_variables(value: Any) -> bool:
+    return not hasattr(value, "load_state") and _variables(value) is not None
+
+
+def require_finite(state: Mapping[str, np.ndarray]) -> None:
+    for name, array in state.items():
+        ends = [array.min(), array.max()] if array.dtype.kind == "f" and array.size else []
+        if np.isnan(ends).any() or (array.size > 1 and np.isinf(ends).any()):  # a lone "best so far" may be -inf
+            raise TfdistError(f"{name} holds NaN or infinity, so no checkpoint was written; the last one stands")
 
 
 def _variables(value: Any) -> list[Any] | None:

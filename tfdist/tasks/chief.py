@@ -12,13 +12,15 @@ import numpy as np
 
 from tfdist.cluster.spec import Placement, place
 from tfdist.config import tagged
-from tfdist.config.loading import Source, load_config
+from tfdist.config.loading import Source
 from tfdist.config.schema import Config, ModelSettings
 from tfdist.envs.masks import find_mask
 from tfdist.errors import ConfigError
 from tfdist.experience import Delivery, Experience, join_columns, weighted_mean
 from tfdist.policy.policy import Policy
+from tfdist.run.directory import OWN_LOOP
 from tfdist.run.events import Callback
+from tfdist.run.settings import load_run_config
 from tfdist.tasks.quotas import Order, Round, Stream
 from tfdist.tasks.session import Session
 
@@ -52,27 +54,27 @@ class Chief:
         callbacks: Sequence[Callback] = (),
         **settings: Any,
     ) -> None:
-        loaded = load_config(config, keywords=settings)
+        loaded = load_run_config(config, keywords=settings, own_loop=True)
         self._track = dict(track or {})
-        self._open(loaded, place(loaded), callbacks, "a loop of your own")
+        self._open(loaded, place(loaded), callbacks, OWN_LOOP)
 
     def _open(self, config: Config, placement: Placement, callbacks: Sequence[Callback], algorithm: str) -> None:
         callbacks = [callbacks] if isinstance(callbacks, Callback) else list(callbacks)
         for callback in callbacks:
             if not isinstance(callback, Callback):
                 raise ConfigError(f"callbacks: expected instances of tfdist.Callback, but got {callback!r:.100}")
-        resolved = {"envs_per_worker": placement.envs_per_worker, "max_policy_lag": config.policy_lag}
-        if config.cluster.worker is None and config.env is not None:
-            resolved["workers"] = len(placement.tasks("worker"))
-        self._session = session = Session(config.model_copy(update=resolved), placement, callbacks)
+        self._session = session = Session(config, placement, callbacks)
         self._stream: Stream | None = None
         self._orders: dict[Any, Order] = {}
         try:
             session.start(algorithm, needs_directory=self._needs_directory, replaces_chief=self._replaces_chief)
+            if session.record.origin.finished:
+                session.record.restore_result()
+                return
             from tfdist.policy.network import Blueprint
 
             blueprint = Blueprint.of(config, session.spaces())
-            blueprint = dataclasses.replace(blueprint, revision=session.record.network_revision)
+            blueprint = dataclasses.replace(blueprint, revision=session.record.origin.network_revision)
             self._network, tracked = self._build(blueprint)
             session.begin(self._network, tracked, self._on_policy, self._warm_start)
         except BaseException as error:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tfdist.errors import TfdistError
 from tfdist.run.pins import Pins
+from tfdist.tasks.agents import TrainerFacts, UnsampledWatch
 from tfdist.tasks.coordinator import Coordinator
 from tfdist.tasks.inbox import Inbox
 from tfdist.wire import chief_pb2 as pb
@@ -19,13 +20,22 @@ class Service(Coordinator):
     pins: Pins | None = None
     """Set, with `inbox`, once a chief that has no env is ready for agents."""
 
+    def serve_agents(self, inbox: Inbox, pins: Pins, network_revision: int) -> None:
+        """Call it before `offer_program`."""
+        self._facts, self._unsampled = TrainerFacts(network_revision, inbox.on_policy), UnsampledWatch()
+        self.inbox, self.pins = inbox, pins
+
+    def prepare(self, request: Any) -> Any:
+        reply = super().prepare(request)
+        return pb.PrepareReply(files={**reply.files, **self._facts.to_files()}) if self.pins and reply.files else reply
+
     def feed(self, request: Any) -> Any:
         with self._changed:
             member = self.membership.member(request.member)
             self.membership.roster.renew(member.host)
         if not (self.pins and member.ready and member.seat.job == "agent"):
             raise Refused("only an agent that has called Prepare may feed")
-        piece, spaces = None, self._program.spaces
+        piece, warning, spaces = None, None, self._program.spaces
         if request.HasField("transitions"):
             piece = decode_unrolls(request.transitions, spaces, 0, None, [0]).experience(spaces)
         with self._changed:
@@ -34,6 +44,10 @@ class Service(Coordinator):
                 member.seat.sequence = request.sequence
                 member.count(time.monotonic(), len(piece.rewards))
                 self._changed.notify_all()
+                if self.inbox.on_policy and not self.inbox.paused:
+                    warning = self._unsampled.received(piece.policy_versions, time.monotonic())
+        if warning:
+            self.membership.console.warn(warning)
         snapshot = self.pins.served
         served = f"{snapshot.session}:{snapshot.version}"
         return pb.FeedReply(

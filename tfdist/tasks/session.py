@@ -11,17 +11,20 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from tfdist.cluster.resources import tune_tensorflow
 from tfdist.cluster.spec import Placement
 from tfdist.config.schema import Config
+from tfdist.config.unused import unused_settings
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.spaces import Spaces
 from tfdist.errors import ConfigError, TfdistError
 from tfdist.experience import Delivery
 from tfdist.quiet import import_tensorflow
 from tfdist.run.console import Console
-from tfdist.run.directory import RunDirectory, fresh_directory
-from tfdist.run.events import Callback, Result
+from tfdist.run.directory import OWN_LOOP, RunDirectory, fresh_directory
+from tfdist.run.events import Callback, Result, Saved
+from tfdist.run.files import WriteError
 from tfdist.run.interrupts import Interrupts
 from tfdist.run.pins import Pins
 from tfdist.run.record import Record, WarmStart
+from tfdist.tasks.device import describe_device
 from tfdist.tasks.dispatch import Dispatch
 from tfdist.tasks.fleet import Fleet, pack_envs
 from tfdist.tasks.inbox import Inbox
@@ -41,7 +44,11 @@ class Session:
     record: Record
 
     def __init__(self, config: Config, placement: Placement, callbacks: Sequence[Callback]) -> None:
-        self.config, self._placement, self._callbacks = config, placement, callbacks
+        resolved = {"envs_per_worker": placement.envs_per_worker, "max_policy_lag": config.policy_lag}
+        if config.cluster.worker is None and config.env is not None:
+            resolved["workers"] = len(placement.tasks("worker"))
+        self._given, self.config = config, config.model_copy(update=resolved)
+        self._placement, self._callbacks = placement, callbacks
         self._stack = ExitStack()
         self._fleet: Fleet | None = None
         self._begun = self._half_updated = self.closed = False
@@ -61,22 +68,30 @@ class Session:
             directory = RunDirectory(path, {"algorithm": algorithm, "env": env_name}, patience, console.warn)
             self._stack.callback(directory.close)
             self.config = config = config.model_copy(update={"directory": path})
-            console.log_to(directory.logs / "chief.log")
         self._directory = directory
-        self.record = Record(config, directory, console, self._callbacks)
+        own_loop = algorithm == OWN_LOOP
+        derived = [key for key in ("workers", "envs_per_worker") if getattr(self._given, key) is None]
+        self.record = Record(config, derived, directory, console, self._callbacks, own_loop)
+        logs = directory.logs if directory and not self.record.origin.finished else None
+        if logs:
+            console.log_to(logs / "chief.log")
+        for warning in unused_settings(self._given, own_loop):
+            console.warn(warning)
         run_id, starts = (directory.run_id, directory.starts) if directory else (uuid.uuid4().hex, 0)
         self._identity = Identity(run_id, starts, uuid.uuid4().hex[:16])
-        logs = directory.logs if directory else None
         self._fleet = Fleet(config, placement, envs, self._identity, self.record, console, logs, self._stack)
         self._coordinator = self._fleet.coordinator
         console.note(_introduction(config, placement, algorithm, env_name, self._fleet.address))
         tune_tensorflow()
         import_tensorflow()  # while the supervisor does the same
+        console.note(describe_device())
 
     def spaces(self) -> Spaces:
         """The chief makes no env of its own: the first worker says what the spaces are."""
-        # After a run has finished, its workers may be gone for good.
-        return self.record.finished_spaces or self._wait(lambda _: self._coordinator.spaces, "starting")
+        origin = self.record.origin
+        if origin.resumed and origin.has_all_steps:  # then its workers may be gone for good
+            return origin.resumed.program.spaces
+        return self._wait(lambda _: self._coordinator.spaces, "starting")
 
     def begin(
         self, network: Network, tracked: Mapping[str, Any], on_policy: bool, warm_start: WarmStart | None
@@ -93,8 +108,8 @@ class Session:
         if self.config.env is None:
             folder = self._directory.checkpoints if self._directory else None
             pins = Pins(program, record.snapshot, folder, record.store.about if record.store else {})
-            self._coordinator.inbox = Inbox(self.config.policy_lag, on_policy, paused=pins.pinned is not None)
-            self._coordinator.pins = pins
+            inbox = Inbox(self.config.policy_lag, on_policy, paused=pins.pinned is not None)
+            self._coordinator.serve_agents(inbox, pins, record.origin.network_revision)
         self._coordinator.offer_program(program)
         self._queue_evaluations(record.schedule.pending)
         self._begun, fleet.state = True, "running"
@@ -205,8 +220,9 @@ class Session:
         try:
             with self._coordinator.changing() as dispatch:
                 dispatch.stream = None
-            self._queue_evaluations(self.record.final_evaluations())
-            self._wait(lambda _: not self.record.schedule.pending or None, "evaluation")
+            if self._begun:
+                self._queue_evaluations(self.record.final_evaluations())
+                self._wait(lambda _: not self.record.schedule.pending or None, "evaluation")
             with self.interrupts.deferred():
                 self._running().count_restarts()
                 result = self.record.finish()
@@ -228,14 +244,25 @@ class Session:
             if self._begun and not self._half_updated:
                 with self.interrupts.deferred():
                     self._running().count_restarts()
-                    if saved := self.record.save_last():
-                        again = f"directory={str(self.config.directory)!r}"
-                        self.console.note(f"Saved step {saved.steps:,}. To resume, run it again with {again}.")
+                    if saved := self.record.save_after_failure():
+                        self._say_how_to_resume(saved, error)
         except TfdistError as failure:
             if str(failure) != str(error):
                 self.console.warn(str(failure))
         finally:
             self._close("stopped" if interrupted else "failed", "" if interrupted else str(error))
+
+    def _say_how_to_resume(self, saved: Saved, error: BaseException) -> None:
+        assert self._directory
+        run = saved.path.parent.parent
+        if run != self._directory.path:
+            self.console.warn(f"step {saved.steps:,} is saved in {run} instead. Move that to a safe place, and resume.")
+            return
+        text = f"Saved step {saved.steps:,}. To resume, run it again with directory={str(self.config.directory)!r}."
+        if isinstance(error, WriteError):
+            self.console.warn(f"a last attempt to save has worked. {text}")
+        else:
+            self.console.note(text)
 
     def _close(self, state: str, reason: str) -> None:
         self.closed = True

@@ -13,7 +13,7 @@ from gymnasium.spaces import Box, Discrete
 from tfdist.cluster.resources import free_memory, usable_cpus
 from tfdist.cluster.spec import place, spare_workers
 from tfdist.config.algorithms import BUILT_IN, LIVE_EPSILON, algorithm_reference
-from tfdist.config.loading import Source, load_config
+from tfdist.config.loading import Source
 from tfdist.config.names import import_object
 from tfdist.config.schema import Config, EvaluationSettings
 from tfdist.config.values import DEFAULT_STEPS, schedule
@@ -22,6 +22,7 @@ from tfdist.envs.unrolls import Unrolls
 from tfdist.errors import ConfigError
 from tfdist.experience import Delivery
 from tfdist.run.events import Callback, Result
+from tfdist.run.settings import load_run_config
 from tfdist.run.summary import summarize
 from tfdist.tasks.chief import Chief, averaged, joined
 from tfdist.tasks.quotas import Order
@@ -35,9 +36,10 @@ def train(config: Source = None, /, *, callbacks: Sequence[Callback] = (), **set
 
         result = tfdist.train("configs/cartpole.yaml", workers=4)
 
-    The same `directory` again resumes. Ctrl-C and SIGTERM save before they raise.
+    A run directory in place of the config, or the same `directory` again, resumes: learning settings that are not
+    given keep their stored values. Ctrl-C and SIGTERM save before they raise.
     """
-    return Trainer(load_config(config, keywords=settings), callbacks).run()
+    return Trainer(load_run_config(config, keywords=settings), callbacks).run()
 
 
 def with_training_defaults(config: Config) -> Config:
@@ -91,6 +93,12 @@ class Trainer(Chief):
         self._algorithm.warm_start(state)
 
     def run(self) -> Result:
+        session = self._session
+        if not session.record.origin.finished:
+            self._train()
+        return session.finish(lambda result: summarize(result, session.record.journal, session.config, usable_cpus()))
+
+    def _train(self) -> None:
         session, config, algorithm = self._session, self._session.config, self._algorithm
         stream = {"drops_stale": not algorithm.learns_from_stale, "each_report": algorithm.each_report}
         try:
@@ -102,7 +110,6 @@ class Trainer(Chief):
         except BaseException as error:
             session.abort(error)
             raise
-        return session.finish(lambda result: summarize(result, session.record.journal, config, usable_cpus()))
 
     def _warm_up(self) -> None:
         settings, spaces = self._session.config.algorithm, self._network.spaces

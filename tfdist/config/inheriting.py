@@ -1,0 +1,66 @@
+"""Which stored settings a resumed run keeps, where it is not given them. All of it works on plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tfdist.config.loading import RIVALS
+from tfdist.config.reading import KeyPath
+
+MACHINE_KEYS = (
+    *("workers", "envs_per_worker", "worker_processes", "start_method", "inference", "xla"),
+    *("cluster", "security", "timeouts", "metrics_port", "progress", "directory"),
+)
+"""These say where and how fast a run goes. Every other setting counts as a learning setting."""
+
+OWN_LOOP_ALGORITHM_KEYS = ("name", "batch_steps", "unroll_steps")
+
+
+def learning_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """What a config that names the run's `directory` inherits."""
+    return {key: value for key, value in stored.items() if key not in (*MACHINE_KEYS, "warm_start")}
+
+
+def portable_settings(stored: Mapping[str, Any], derived: list[str]) -> dict[str, Any]:
+    """What a run directory in place of a config gives. `derived` settings were worked out for the last machine."""
+    dropped = {"directory", "progress", "cluster", *derived}
+    if not isinstance(stored.get("env"), str):  # a list of envs sets it, and live agents have no use for it
+        dropped.add("envs_per_worker")
+    settings = {key: value for key, value in stored.items() if key not in dropped}
+    if stored.get("env") is None and stored.get("cluster"):
+        settings["cluster"] = {"chief": stored["cluster"].get("chief")}  # where its agents look for it
+    return settings
+
+
+def used_by_own_loop(settings: Mapping[str, Any]) -> dict[str, Any]:
+    used = {key: value for key, value in settings.items() if key != "xla"}
+    if algorithm := used.get("algorithm"):
+        used["algorithm"] = {key: value for key, value in algorithm.items() if key in OWN_LOOP_ALGORITHM_KEYS}
+    return used
+
+
+def is_another_kind_of_run(given: Mapping[str, Any], stored: Mapping[str, Any]) -> bool:
+    """Then the two sets of settings do not mix, and the directory will refuse the run by name."""
+    if any(given.get(key) is not None and stored.get(key) is None for key in ("env", "action_space")):
+        return True
+    name = given["algorithm"].get("name") if isinstance(given.get("algorithm"), Mapping) else None
+    return isinstance(name, str) and name.strip().lower() != stored.get("algorithm", {}).get("name", "").lower()
+
+
+def fill_in(given: Any, stored: Any, path: KeyPath = ()) -> Any:
+    """`given`, and from `stored` whatever it leaves out. A key that is given as null is not left out."""
+    if path == ("evaluation",) and isinstance(stored, dict) and str(given).strip().lower() in ("true", "yes", "on"):
+        return stored
+    if type(given) is not dict or type(stored) is not dict or is_one_value(given, path):
+        return given
+    filled = {key: value for key, value in stored.items() if given.get(RIVALS.get((*path, key))) is None}
+    for key, value in given.items():
+        filled[key] = fill_in(value, stored.get(key), (*path, key))
+    return filled
+
+
+def is_one_value(settings: Mapping[str, Any], path: KeyPath) -> bool:
+    """A space, or a whole schedule, is a mapping but not a group of settings."""
+    is_schedule = len(path) == 2 and path[0] == "algorithm" and "start" in settings and "end" in settings
+    return is_schedule or path in (("observation_space",), ("action_space",))

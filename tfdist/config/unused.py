@@ -1,0 +1,59 @@
+"""Warnings about settings that were given, and that a run of this kind does not use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tfdist.config.inheriting import OWN_LOOP_ALGORITHM_KEYS
+from tfdist.config.schema import Config, ModelSettings
+from tfdist.config.values import Section
+
+
+def unused_settings(config: Config, own_loop: bool) -> list[str]:
+    """Call it before `workers` and `envs_per_worker` are worked out."""
+    groups = [*(_unused_by_own_loop(config) if own_loop else ()), *_unused_by_any_run(config)]
+    return [f"{', '.join(keys)} {'is' if len(keys) == 1 else 'are'} not used: {why}." for keys, why in groups if keys]
+
+
+def _changed(section: Section, prefix: str, *keys: str) -> list[str]:
+    """Those of `keys` that are not at their defaults. A resumed run has every stored key set."""
+    fields = type(section).model_fields
+    changed = [key for key in keys if key in fields and key in section.model_fields_set]
+    return [
+        prefix + key for key in changed if getattr(section, key) != fields[key].get_default(call_default_factory=True)
+    ]
+
+
+def _unused_by_own_loop(config: Config) -> Iterator[tuple[list[str], str]]:
+    algorithm = config.algorithm
+    keys = [f"algorithm.{key}" for key in sorted(algorithm.model_fields_set) if key not in OWN_LOOP_ALGORITHM_KEYS]
+    if config.xla is not None:
+        keys.append("xla")
+    yield keys, "a Chief only samples, so do that in your own loop or model, or use tfdist.train"
+    if algorithm.name != "ppo":
+        yield [f"algorithm={algorithm.name}"], "a Chief takes only its batch sizes and policy lag; use tfdist.train"
+    if config.directory is None:
+        keys = _changed(config.checkpoints, "checkpoints.", *type(config.checkpoints).model_fields)
+        yield keys, "a Chief with no `directory` stores nothing"
+
+
+def _unused_by_any_run(config: Config) -> Iterator[tuple[list[str], str]]:
+    cluster = config.cluster
+    if config.env is None:
+        keys = _changed(config, "", "env_kwargs", "vector_env", "env_threads", "workers", "worker_processes")
+        if cluster.worker:
+            keys.append("cluster.worker")
+        if not config.evaluation:
+            keys += _changed(config, "", "env_wrappers", "envs_per_worker", "restart_on")
+            keys += _changed(config.timeouts, "timeouts.", "env", "close")
+        yield keys, "this run learns from live agents, and has no training env"
+    elif cluster.worker is None:
+        yield _changed(config, "", "worker_processes"), "it is for the tasks in cluster.worker; set `workers` instead"
+    elif cluster.worker and config.workers not in (None, len(cluster.worker)):
+        yield ["workers"], f"the cluster lists {len(cluster.worker)}; set worker_processes for more in each"
+    if cluster.evaluator and not config.evaluation:
+        yield ["cluster.evaluator"], "evaluation is off"
+    if isinstance(config.model, ModelSettings) and not config.model.memory:
+        yield _changed(config.model, "model.", "memory_size"), "set model.memory too"
+    if getattr(config.algorithm, "priority_exponent", None) == 0:
+        yield _changed(config.algorithm, "algorithm.", "priority_correction"), "set algorithm.priority_exponent too"
