@@ -13,5 +13,9 @@ class EnvError(TfdistError):
     """An env raised, kept crashing, or returned something outside its spaces."""
 
 
+class EnvCrash(EnvError):
+    """An env's process died or must be given up, which may not happen another time."""
+
+
 class ClusterError(TfdistError):
     """A task could not be started or reached before its deadline."""

@@ -12,6 +12,7 @@ from processes import is_alive, status_of, tfdist_command, wait_until
 from toys import Puppet
 
 import tfdist
+from tfdist.cluster.logs import MAX_LOG_BYTES
 from tfdist.run.progress import describe
 
 
@@ -19,7 +20,7 @@ from tfdist.run.progress import describe
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("faults")
     settings = {"workers": 2, "envs_per_worker": 2, "timeouts": {"env": 4, "lease": 2}, "directory": folder / "run"}
-    with tfdist.Chief(env=Puppet, env_kwargs={"folder": folder}, **settings) as chief:
+    with tfdist.Chief(env=Puppet, env_kwargs={"folder": folder}, restart_on=ConnectionError, **settings) as chief:
         batches = chief.batches(batch_steps=16, unroll_steps=4)
         run = SimpleNamespace(chief=chief, folder=folder, directory=folder / "run", seen=[])
         run.log = (folder / "run/logs/chief.log").read_text
@@ -64,6 +65,24 @@ def test_a_frozen_worker_is_replaced(run):
     run.batch()
     assert frozen not in run.both_workers()
     assert "was frozen for longer than timeouts.lease" in run.log()
+
+
+def test_a_lost_connection_replaces_that_env_and_not_its_worker(run):
+    before, made = run.both_workers(), {path: path.stat().st_mtime_ns for path in run.folder.glob("made-*")}
+    (run.folder / "disconnect").touch()
+    assert run.both_workers() == before
+    assert sum(path.stat().st_mtime_ns != moment for path, moment in made.items()) == 1
+    assert "raised ConnectionResetError('the simulator hung up') at step" in run.log()
+
+
+def test_what_an_env_prints_is_capped_and_the_end_of_it_is_kept(run):
+    (run.folder / "shout").touch()
+    run.batch()
+
+    def sizes():
+        return [path.stat().st_size for path in run.directory.glob("logs/worker-*")]
+
+    wait_until(lambda: max(sizes()) == MAX_LOG_BYTES and sum(sizes()) < 2.1 * MAX_LOG_BYTES, sizes, 10)
 
 
 def test_a_killed_ps_is_started_and_filled_again(run):
@@ -142,3 +161,24 @@ def test_a_crash_loop_ends_the_run_with_exit_1(tmp_path):
         assert "died 5 times in a row" in command.output
         assert "SIGSEGV" in command.output.rpartition("Error:")[2]
         command.leaves_nothing()
+
+
+@pytest.mark.parametrize(
+    ("broken", "where"),
+    [
+        ("coordinator.read_report", "the chief's Report call"),
+        ("patience.Patience.pass_time", "the chief's clock thread"),
+        ("publisher.Publisher._fill", "the chief's publisher thread"),
+    ],
+)
+def test_an_unexpected_error_in_the_chief_fails_the_run_with_its_traceback(broken, where, monkeypatch):
+    def slip(*_, **__):
+        raise KeyError("a slip")
+
+    monkeypatch.setattr(f"tfdist.tasks.{broken}", slip)
+    small = {"workers": 1, "model": {"hidden": [2]}, "inference": "tensorflow"}
+    with (
+        pytest.raises(tfdist.TfdistError, match=f'(?s){where} failed.*raise KeyError."a slip".'),
+        tfdist.Chief(small, env="toys:Match") as chief,
+    ):
+        chief.episodes(1)

@@ -54,7 +54,7 @@ def recording(path):
     """Keeps the first call of each kind, where calls differ in kind by the fields that they set."""
     calls, plain_handler = {}, server._handler
 
-    def handler(method, request_type):
+    def handler(method, request_type, on_error):
         def recorded(request):
             reply = method(request)
             (name,) = (name for name, call in CALLS.items() if call.request is request_type)
@@ -67,7 +67,7 @@ def recording(path):
             calls.setdefault((name, job, *entry["request_fields"], *(f.name for f, _ in reply.ListFields())), entry)
             return reply
 
-        return plain_handler(recorded, request_type)
+        return plain_handler(recorded, request_type, on_error)
 
     server._handler = handler
     yield

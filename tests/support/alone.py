@@ -8,7 +8,8 @@ from processes import ROOT
 
 from tfdist.config.loading import load_config
 from tfdist.envs.factories import EnvFactory
-from tfdist.envs.sampler import Decisions, Sampler, open_pool, play
+from tfdist.envs.lanes import open_pool
+from tfdist.envs.sampler import Decisions, Sampler, play
 from tfdist.envs.watchdog import Watchdog
 from tfdist.policy.engines import Runner, litert_is_installed
 from tfdist.policy.policy import Policy

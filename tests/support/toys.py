@@ -3,6 +3,8 @@
 import ctypes
 import os
 import random
+import signal
+import subprocess
 import threading
 import time
 from pathlib import Path
@@ -80,6 +82,12 @@ class Puppet(gymnasium.Env):
             ctypes.string_at(0)
         if self._told("hang"):
             self.wait_for_a_licence_that_never_comes()
+        if self._told("disconnect"):
+            raise ConnectionResetError("the simulator hung up")
+        if self._told("shout"):
+            for _ in range(30):
+                print("!" * 10**6)
+                time.sleep(0.02)
         if self._told("raise"):
             raise OverflowError("the tank is full")
         return self._observe(), 1.0, self.age >= self.length + self.level, False, {}
@@ -100,6 +108,8 @@ class Puppet(gymnasium.Env):
 
 class Brittle(Puppet):
     """It can also crash in `close`, or each time that it is given the first seed that it ever had."""
+
+    metadata = {"render_fps": 2}  # noqa: RUF012
 
     def reset(self, *, seed=None, options=None):
         if (curse := self.folder / "cursed-seed").exists() and curse.read_text() in ("", str(seed)):
@@ -236,3 +246,54 @@ class Unmasked(Steady):
 
     def _observe(self):
         return [0, 0]
+
+
+class Closer(Match):
+    """Takes `seconds[env_index]` to close, and leaves a file once it has. With `deaf`, no signal interrupts that."""
+
+    def __init__(self, folder, env_index, seconds=(), deaf=False):
+        super().__init__()
+        self.path, self.deaf = Path(folder, f"closed-{env_index}"), deaf
+        self.seconds = seconds[env_index] if env_index < len(seconds) else 0
+
+    def close(self):
+        if self.deaf:
+            signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        time.sleep(self.seconds)  # which raises for a negative number
+        self.path.touch()
+
+
+class Flaky(gymnasium.Env):
+    """Shows its life and age. Its n-th life fails at step `fails_at[n]`: 0 is its reset, and -1 its making."""
+
+    observation_space, action_space = Box(0, 99, (2,)), Discrete(2)
+
+    def __init__(self, lives, fails_at=(), length=4):
+        self.life, self.length, self.lives = len(lives), length, lives
+        self.fails_at = fails_at[self.life] if self.life < len(fails_at) else None
+        lives.append("open")
+        self._maybe_fail(-1)
+
+    def reset(self, *, seed=None, options=None):
+        self.age = 0
+        self._maybe_fail(0)
+        return np.float32([self.life, 0]), {}
+
+    def step(self, action):
+        self.age += 1
+        self._maybe_fail(self.age)
+        return np.float32([self.life, self.age]), 1.0, self.age == self.length, False, {}
+
+    def _maybe_fail(self, moment):
+        if moment == self.fails_at:
+            raise BrokenPipeError("the simulator has gone")
+
+    def close(self):
+        self.lives[self.life] = "closed"
+
+
+class StartsASimulator(Closer):
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.path.with_name("simulator").write_text(str(subprocess.Popen(["sleep", "999"]).pid))
+        return super().reset(seed=seed)

@@ -83,3 +83,34 @@ def test_bad_usage_exits_2_with_the_fix_and_leaves_nothing_behind(capsys, tmp_pa
     assert main(words) == 2
     assert said in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+LICENSED = """
+import os, signal, toys
+
+class OneLicence(toys.Match):
+    def __init__(self):
+        super().__init__()
+        os.close(os.open("licence", os.O_CREAT | os.O_EXCL))
+
+class NeedsTheMainThread(toys.Match):
+    def __init__(self):
+        super().__init__()
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+"""
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["env=licensed:OneLicence", "workers=2", "envs_per_worker=1"], "FileExistsError"),
+        (["env=licensed:NeedsTheMainThread", "env_threads=true"], "only works in main thread"),
+        (["env=[CartPole-v1, CartPole-v1, Acrobot-v1]", "workers=3"], "the envs differ"),
+    ],
+)
+def test_check_fails_what_only_a_worker_would_meet(words, said, capsys, tmp_path, monkeypatch):
+    (tmp_path / "licensed.py").write_text(LICENSED)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert main(["check", *words, "evaluation=false", "start_method=exec", "inference=tensorflow"]) == 2
+    assert said in capsys.readouterr().err

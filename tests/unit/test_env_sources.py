@@ -30,6 +30,11 @@ def test_an_id_that_the_script_registered_may_be_written_with_its_module():
     assert pool_of("__main__:CartPole-v1").frame[0].shape == (1, 4)
 
 
+@pytest.mark.parametrize("name", ["CartPole", "gymnasium:CartPole", gymnasium.spec("CartPole-v1")])
+def test_whatever_gymnasium_make_takes_will_do(name):
+    assert pool_of(name, env_kwargs={"disable_env_checker": False}).time_limit == 500
+
+
 def test_wrappers_come_from_the_config():
     wrappers = ["RecordEpisodeStatistics", {"name": "FrameStackObservation", "kwargs": {"stack_size": 3}}]
     assert pool_of("CartPole-v1", env_wrappers=wrappers).frame[0].shape == (1, 3, 4)
@@ -70,7 +75,24 @@ class DeepMind(dm_env.Environment):
         return (dm_env.truncation if self.episodes == 1 else dm_env.termination)(1.0, np.ones(1))
 
 
-@pytest.mark.parametrize("env", [OldGym, DeepMind])
+class RoundAGymEnv(DeepMind):
+    """As TF-Agents' wrappers do, it passes on what it does not know."""
+
+    def __getattr__(self, name):
+        return getattr(OldGym, name)
+
+
+def test_a_discount_in_mid_episode_is_warned_of():
+    class Interrupted(DeepMind):
+        def step(self, action):
+            return dm_env.transition(1.0, np.ones(1), discount=0.0)
+
+    pool = pool_of(Interrupted)
+    Sampler(pool, AlwaysFirst(), np.random.default_rng(0)).unrolls([0], 3)
+    assert ["discount other than 1" in text for text in pool.warnings] == [True]
+
+
+@pytest.mark.parametrize("env", [OldGym, DeepMind, RoundAGymEnv])
 def test_other_kinds_of_env_are_adapted_with_truncation_kept_apart(env):
     batch = unroll(env, 2)
     assert (batch.truncated.ravel().tolist(), batch.terminated.ravel().tolist()) == ([True, False], [False, True])

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import toys
@@ -100,3 +102,19 @@ def test_an_endless_episode_is_capped_and_counted():
 def test_an_unknown_env_is_refused_with_the_nearest_name(env, said):
     with pytest.raises(tfdist.ConfigError, match=said):
         pool_of(env)
+
+
+def test_one_episode_from_a_large_pool_keeps_only_its_own_frames():
+    class Camera(toys.Steady):
+        observation_space = Box(0, 255, (100, 100), np.uint8)
+
+        def _observe(self):
+            return np.full((100, 100), self.age, np.uint8)
+
+    sampler = Sampler(pool_of(Camera, 50, env_kwargs={"length": 100}), AlwaysFirst(), np.random.default_rng(0))
+    tracemalloc.start()
+    (episode,) = sampler.episodes([7], seeds=[0], options=[None]).unrolls
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert episode.frames[0][:, 0, 0, 0].tolist() == list(range(101))
+    assert peak < 5 * episode.frames[0].nbytes

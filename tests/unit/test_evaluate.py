@@ -84,3 +84,11 @@ def test_sigterm_leaves_no_process_and_no_temporary_file(run, words):
         assert command.wait() == 143
         command.leaves_nothing()
     assert not list(temporary.glob("tfdist*"))
+
+
+@pytest.mark.parametrize("ending", ["mp4", "gif"])
+def test_a_film_runs_in_real_time(run, ending):
+    import imageio.v3 as imageio
+
+    assert main(["evaluate", str(run), "--episodes", "1", "--video", str(film := run / f"film.{ending}")]) == 0
+    assert imageio.immeta(film)["duration"] == (4 if ending == "mp4" else 8 * 500)  # seconds, or milliseconds

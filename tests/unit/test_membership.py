@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tfdist
-from tfdist.cluster.child import Exit
+from tfdist.cluster.exits import Exit
 from tfdist.cluster.spec import place
 from tfdist.experience import Delivery, Episode
 from tfdist.policy.snapshot import Snapshot

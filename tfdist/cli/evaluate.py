@@ -8,6 +8,7 @@ import json
 from pathlib import Path
 
 from tfdist.cli.arguments import at_least
+from tfdist.errors import ConfigError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,11 +23,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from tfdist.config.limits import MAX_EPISODES
     from tfdist.run.checkpoints import find_policy
     from tfdist.run.console import Console
     from tfdist.run.interrupts import Interrupts
     from tfdist.tasks.scoring import evaluate
 
+    if arguments.episodes > MAX_EPISODES:
+        raise ConfigError(f"--episodes: {arguments.episodes:,} is over the limit of {MAX_EPISODES:,}; lower it")
     warn = Console(verbose=True).warn
     options = {key: getattr(arguments, key) for key in ("episodes", "seed", "env", "video")}
     checkpoint = find_policy(arguments.run, arguments.best, warn)
@@ -36,7 +40,8 @@ def run(arguments: argparse.Namespace) -> None:
         print(json.dumps(scores))
         return
     capped = f"; {scores['capped_episodes']} did not end and were cut off" if scores["capped_episodes"] else ""
+    success = "" if scores["success_rate"] is None else f"success_rate {scores['success_rate']:.4g}, "
     print(
-        f"mean_return {scores['mean_return']:.6g}, std_return {scores['std_return']:.4g}, "
+        f"mean_return {scores['mean_return']:.6g}, std_return {scores['std_return']:.4g}, {success}"
         f"episodes {scores['episodes']} (policy version {scores['policy_version']}{capped})"
     )

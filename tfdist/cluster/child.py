@@ -1,145 +1,169 @@
-"""The life of one task's process, and the last words by which its supervisor learns how it ended."""
+"""A task's process from its start to its end, and how it talks to its supervisor."""
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import faulthandler
+import json
 import os
 import pickle
-import re
 import signal
 import sys
 import threading
 import traceback
-from collections import Counter
 from dataclasses import dataclass
-from typing import IO, Any, Literal, NoReturn
+from pathlib import Path
+from typing import IO, Any, NoReturn
 
+from tfdist.cluster.exits import Kind
+from tfdist.cluster.process_state import ProcessState
 from tfdist.config.names import import_object
-from tfdist.errors import ConfigError, EnvError, TfdistError
-
-Kind = Literal["crashed", "failed", "unfit"]
+from tfdist.errors import ConfigError, EnvCrash, TfdistError
 
 _PR_SET_PDEATHSIG = 1
-_MARK = "\0"
-_CALLS_ENVS = re.compile(r'tfdist.envs.(serial|vector)\.py"')
 
 
 @dataclass(frozen=True)
 class Child:
     name: str
     target: str
-    """A function, as `module:name`, of `argument`, the file for stack dumps, and an `ExitStack` for clean-up."""
+    """A function, as `module:name`, of `argument`, a `Supervised`, and an `ExitStack` for clean-up."""
     argument: Any
-    closing_seconds: int = 3
-    """How long it may take to end, once it is asked to."""
-
-
-@dataclass(frozen=True)
-class Exit:
-    name: str
-    pid: int
-    kind: Kind
-    """After `crashed` it is started again. `failed` is an error that would recur; `unfit`, one in its set-up."""
-    reason: str
+    closing_seconds: float = 3
+    """How long it may take to end once it is asked to, beside the time for which it sets deadlines itself."""
+    restarts: bool = True
+    """Whether it is started again after a crash."""
+    stops_last: bool = False
+    """Whether the others may still need it while they stop."""
 
 
 class Stopped(BaseException):
     """SIGTERM arrived. Unlike SystemExit, it is never blamed on the env."""
 
 
-def live(child: Child, last_words: str, log: str | None, parent: int) -> NoReturn:
+class Supervised:
+    """This process's side of two files that its supervisor reads: one for stack dumps, and one for events.
+
+    They are files because a pipe would stay open in each process that a simulator forks.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.stacks: IO[str] = path.with_suffix(".stacks").open("w", encoding="utf-8")
+        self._events = os.open(path.with_suffix(".events"), os.O_WRONLY | os.O_APPEND)
+
+    def send(self, message: Any) -> None:
+        """Passes JSON data on to the supervisor's parent."""
+        self._write(message=message)
+
+    def warn(self, text: str) -> None:
+        self._write(warning=text)
+
+    def note_env_thread(self) -> None:
+        """If an env hangs, this thread's stack is among those shown."""
+        self._write(env_thread=threading.get_ident())
+
+    def set_deadline(self, seconds: float | None, overdue: str = "") -> None:
+        """The supervisor kills this process, and warns with `overdue`, unless this is called again in time."""
+        self._write(deadline=seconds, overdue=overdue)
+
+    def note_exit(self, kind: Kind, reason: str) -> None:
+        self._write(kind=kind, reason=reason)
+
+    def _write(self, **event: Any) -> None:
+        with contextlib.suppress(OSError):  # with a full disk, the exit code must do
+            os.write(self._events, f"{json.dumps(event)}\n".encode())
+
+
+def run_child(child: Child, path: Path, log: str | None, parent: int, state: ProcessState) -> NoReturn:
     """Runs the target in this process, which is new, and ends it."""
+    pid = os.getpid()
     try:
-        _die_with(parent)
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        if log:
-            with contextlib.suppress(OSError), open(log, "ab") as file:
-                os.dup2(file.fileno(), 1)
-                os.dup2(file.fileno(), 2)
-        with open(last_words, "w", encoding="utf-8", errors="replace") as file, contextlib.ExitStack() as stack:
-            faulthandler.enable(file, all_threads=False)
-            signal.signal(signal.SIGTERM, _stop)
-            _run(child, file, stack)
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            if hasattr(signal, "alarm"):
-                signal.signal(signal.SIGALRM, signal.SIG_DFL)
-                signal.alarm(child.closing_seconds)
+        stop_on_sigterm()
+        if hasattr(signal, "pthread_sigmask"):
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        _end_with(parent)
+        _redirect(log)
+        state.apply()
+        process = Supervised(path)
+        faulthandler.enable(process.stacks, all_threads=False)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=_restore_default_handlers)
+        with contextlib.ExitStack() as cleanup:
+            try:
+                import_object(child.target)(child.argument, process, cleanup)
+            except BaseException as error:
+                if os.getpid() != pid:  # a fork by the env, which has ended by raising
+                    os._exit(_exit_code(error))
+                signal.signal(signal.SIGTERM, _ignore)
+                process.note_exit(*_classify(error))
+        process.set_deadline(child.closing_seconds, "its atexit handlers did not finish")
+        atexit._run_exitfuncs()  # many envs stop their simulator in one
     finally:
         with contextlib.suppress(Exception):
             sys.stdout.flush()
             sys.stderr.flush()
+        if os.getppid() != parent and hasattr(os, "killpg"):  # no supervisor is left to end the simulators
+            os.killpg(pid, signal.SIGKILL)
         os._exit(1)
 
 
-def _run(child: Child, file: IO[str], stack: contextlib.ExitStack) -> None:
-    try:
-        import_object(child.target)(child.argument, file, stack)
-    except Stopped:
-        kind, reason = "crashed", "was stopped by SIGTERM"
-    except TfdistError as error:
-        kind, reason = "unfit" if isinstance(error, ConfigError) else "failed", str(error)
-    except BaseException:
-        kind, reason = "failed", traceback.format_exc().rstrip()
-    file.write(f"{_MARK}{kind}{_MARK}{reason}{_MARK}")
-    file.flush()
+def _classify(error: BaseException) -> tuple[Kind, str]:
+    if isinstance(error, Stopped):
+        return "crashed", "was stopped by SIGTERM"
+    if isinstance(error, EnvCrash):
+        return "crashed", str(error)
+    if isinstance(error, TfdistError):
+        return "unfit" if isinstance(error, ConfigError) else "failed", str(error)
+    return "failed", "".join(traceback.format_exception(error)).rstrip()
 
 
-def _stop(*_: Any) -> None:
+def _exit_code(error: BaseException) -> int:
+    cause = error.__cause__ or error
+    return (cause.code or 0) if isinstance(cause, SystemExit) and isinstance(cause.code, int | None) else 1
+
+
+def stop_on_sigterm() -> None:
+    """Call it again after making envs, since a simulator may have put in a handler of its own."""
+    signal.signal(signal.SIGTERM, _stop)
+
+
+def _stop(*_: object) -> None:
+    signal.signal(signal.SIGTERM, _ignore)  # a second one must not cut the clean-up short
     raise Stopped
 
 
-def _die_with(parent: int) -> None:
+def _ignore(*_: object) -> None:
+    """Unlike SIG_IGN, this does not pass to the programs that an env starts while it closes."""
+
+
+def _restore_default_handlers() -> None:
+    faulthandler.disable()
+    if signal.getsignal(signal.SIGTERM) in (_stop, _ignore):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _redirect(log: str | None) -> None:
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    if log:
+        with contextlib.suppress(OSError), open(log, "ab") as file:
+            os.dup2(file.fileno(), 1)
+            os.dup2(file.fileno(), 2)
+
+
+def _end_with(parent: int) -> None:
     if hasattr(os, "setpgid"):
         os.setpgid(0, 0)  # so that the simulators that it starts can be ended with it
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
         if os.getppid() != parent:
             os._exit(1)
     else:
         pipe = os.dup(0)
-        threading.Thread(target=lambda: (os.read(pipe, 1), os._exit(1)), daemon=True).start()
-
-
-def explain(name: str, pid: int, code: int, last_words: str) -> Exit:
-    """How a child ended, from its exit code (negative for a signal) and what it wrote."""
-    stack, *said = last_words.split(_MARK)
-    if len(said) >= 2:
-        kind: Any = said[0]
-        return Exit(name, pid, kind, said[1])
-    if stack.startswith("Timeout ("):
-        reason = f"hung in its env for longer than timeouts.env; raise that if the env is only slow:\n{_hung(stack)}"
-    elif code < 0:
-        known = -code in list(signal.Signals)
-        reason = f"was killed by {signal.Signals(-code).name if known else f'signal {-code}'}"
-        reason += ", perhaps for lack of memory" if -code == getattr(signal, "SIGKILL", None) else ""
-        reason += ":\n" + "\n".join(frames[:8]) if (frames := _users_frames(stack)) else ""
-    else:
-        reason = f"exited with code {code}"
-    return Exit(name, pid, "crashed", reason)
-
-
-def _users_frames(stack: str) -> list[str]:
-    """Innermost first, up to where tfdist called the env; or all of them, if it was in no env."""
-    frames = [line for line in stack.splitlines() if line.startswith("  File")]
-    called = next((depth for depth, frame in enumerate(frames) if _CALLS_ENVS.search(frame)), 0)
-    return frames[:called] or frames
-
-
-def _hung(dump: str) -> str:
-    """The stacks of the threads that are in an env, the rarest first; or else the main thread's."""
-    threads = dump.strip().split("\n\n")
-    in_envs = [thread for thread in threads if _CALLS_ENVS.search(thread)] or threads[-1:]
-    stacks = Counter("\n".join(_users_frames(thread)) for thread in in_envs)
-    return "\n\n".join(sorted(stacks, key=stacks.__getitem__)[:3])
-
-
-def error_for(exit: Exit, where: str) -> TfdistError:
-    """What a run raises when a task ends in a way that starting it again cannot mend."""
-    return (ConfigError if exit.kind == "unfit" else EnvError)(f"{where}: {exit.reason}")
+        threading.Thread(target=lambda: (os.read(pipe, 1), signal.raise_signal(signal.SIGTERM)), daemon=True).start()
 
 
 def main() -> None:
     """The entry of a child that was started by exec."""
-    live(*pickle.load(sys.stdin.buffer))
+    run_child(*pickle.load(sys.stdin.buffer))

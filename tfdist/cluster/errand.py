@@ -1,61 +1,69 @@
-"""Runs one generator in a supervised process, so that a simulator's crash or hang becomes an error with a reason."""
+"""Runs generators in supervised processes, so that a simulator's crash or hang becomes an error with a reason."""
 
 from __future__ import annotations
 
 import contextlib
-import json
-import math
 import queue
-import tempfile
 import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import IO, Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
-from tfdist.cluster.child import Child, Exit
+from tfdist.cluster.child import Child, Supervised
 from tfdist.cluster.crew import Crew
-from tfdist.errors import ConfigError, EnvError
+from tfdist.cluster.exits import Exit
+from tfdist.config.schema import TimeoutSettings
+from tfdist.errors import ClusterError, ConfigError, EnvCrash, EnvError, TfdistError
 
-_LOOK_SECONDS = 0.05
+Work = Callable[[Supervised, contextlib.ExitStack], Iterator[Any]]
+"""Yields JSON data. What it puts on the stack is closed only once every other `Work` has finished too."""
 
-
-class Crashed(EnvError):
-    """The process died or hung, which it may not do another time."""
-
-
-def errand(work: Callable[..., Iterator[Any]], *arguments: Any) -> Iterator[Any]:
-    """Yields the JSON data that `work(stacks, *arguments)` yields. `stacks` is the file for its `Watchdog`."""
-    exits: queue.SimpleQueue[Exit] = queue.SimpleQueue()
-    # A file, because the end of a pipe would never come if a process that the simulator forked held it open.
-    with tempfile.TemporaryDirectory(prefix="tfdist-") as folder:
-        path = Path(folder, "said")
-        path.touch()
-        child = Child("errand", f"{__name__}:main", (path, work, arguments))
-        crew = Crew([child], exits.put, start_method="exec", logs=None, frozen_seconds=math.inf)
-        with contextlib.closing(crew), path.open(encoding="ascii") as file:
-            text = ""
-            while True:
-                ended = not exits.empty()
-                *lines, text = (text + file.read()).split("\n")
-                for line in lines:
-                    if not line:
-                        return
-                    yield json.loads(line)
-                if ended:
-                    exit = exits.get()
-                    raise {"crashed": Crashed, "failed": EnvError, "unfit": ConfigError}[exit.kind](exit.reason)
-                time.sleep(_LOOK_SECONDS)
+_ERRORS: dict[str, type[TfdistError]] = {"crashed": EnvCrash, "failed": EnvError, "unfit": ConfigError}
 
 
-def main(task: tuple[Path, Any, Any], stacks: IO[str], cleanup: contextlib.ExitStack) -> None:
-    """Writes a line for each message, and then an empty one."""
-    path, work, arguments = task
-    begun = path.with_name("begun")
-    if not begun.exists():  # the supervisor starts a crashed process again, but that is for the caller to decide
-        begun.touch()
-        with path.open("w", encoding="ascii", buffering=1) as file:
-            for message in work(stacks, *arguments):
-                print(json.dumps(message), file=file)
-            print(file=file)
+class Errands:
+    """Each `Work` starts at once, in a process of its own, and is not started again."""
+
+    def __init__(
+        self,
+        works: Mapping[str, Work],
+        start_method: str | None,
+        timeouts: TimeoutSettings,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._names = set(works)
+        self._events: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+        self._crew = Crew(
+            [Child(name, f"{__name__}:main", work, timeouts.close, restarts=False) for name, work in works.items()],
+            lambda exit: self._events.put((exit.name, exit)),
+            start_method=start_method,
+            logs=None,
+            frozen_seconds=timeouts.lease,
+            start_seconds=timeouts.join,
+            on_warning=warn,
+            on_message=lambda name, message: self._events.put((name, message)),
+        )
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        """Each name with what it yields, and with a `TfdistError` if it fails, until all have finished."""
+        working = set(self._names)
+        while working:
+            name, event = self._events.get()
+            if isinstance(event, Exit) and event.kind == "lost":
+                raise ClusterError(f"the supervisor {event.reason}")
+            if isinstance(event, Exit):
+                yield name, _ERRORS[event.kind](event.reason)
+            elif event is not None:
+                yield name, event
+                continue
+            working.discard(name)
+
+    def close(self) -> None:
+        self._crew.close()
+
+
+def main(work: Work, process: Supervised, cleanup: contextlib.ExitStack) -> None:
+    for message in work(process, cleanup):
+        process.send(message)
+    process.send(None)
     while True:
         time.sleep(60)

@@ -33,6 +33,18 @@ def free_memory() -> int | None:
     return min(limits, default=None)
 
 
+def memory_for_one_process() -> int | None:
+    """`free_memory`, or what is left under this process's own limit (`ulimit -v`) if that is less."""
+    limits = [free_memory()]
+    if sys.platform == "linux":
+        import resource
+
+        limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+        used = sum(int(word) for word in _words(ROOT / "proc/self/statm")[:1]) * resource.getpagesize()
+        limits.append(max(limit - used, 0) if limit >= 0 else None)
+    return min((limit for limit in limits if limit is not None), default=None)
+
+
 def seconds_blocked() -> float:
     """A clock that runs while this thread waits for anything but a core. Only Linux can leave that wait out."""
     try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
+import itertools
 from dataclasses import dataclass
 
 from tfdist.cluster.resources import usable_cpus
@@ -57,6 +58,11 @@ class Placement:
 
     def tasks(self, job: str) -> list[Task]:
         return [task for task in self.envs if task.job == job]
+
+    def env_ranges(self) -> dict[Task, range]:
+        """The env indices of each task."""
+        ends = itertools.accumulate(self.envs.values())
+        return {task: range(end - count, end) for (task, count), end in zip(self.envs.items(), ends, strict=True)}
 
     def is_local(self, job: str) -> bool:
         return any(task.job == job for task in self.local)
@@ -116,4 +122,4 @@ def spare_workers(config: Config, processes: int) -> str:
 def evaluation_envs(config: Config, envs_per_worker: int) -> int:
     """As many as a worker has, so that evaluation is no heavier; or one of each, if they are listed."""
     source = config.evaluation.env or config.env
-    return min(config.evaluation.episodes, len(source) if isinstance(source, list) else envs_per_worker)
+    return len(source) if isinstance(source, list) else min(config.evaluation.episodes, envs_per_worker)

@@ -1,8 +1,8 @@
 """A clean process that imports TensorFlow once, runs no op, and forks a run's tasks.
 
 A TensorFlow runtime does not survive a fork, so each task makes its own afterwards. This process stays
-single-threaded for the same reason. It reads a `Plan` from standard input, writes each `Exit` to standard
-output, and ends every task when its parent does.
+single-threaded for the same reason. It reads a `Plan` from standard input, writes events to standard output as lines
+of JSON, and ends every task when its parent does.
 """
 
 from __future__ import annotations
@@ -13,124 +13,42 @@ import importlib
 import json
 import os
 import pickle
+import shutil
 import signal
-import subprocess
 import sys
-import tempfile
 import time
-from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import IO, Any
 
-from tfdist.cluster import child as child_process
-from tfdist.cluster.child import Child, Exit
+from tfdist.cluster.child_process import ChildProcess, Plan
+from tfdist.cluster.logs import rotate
 from tfdist.quiet import import_tensorflow
 
-_POLL_SECONDS = 0.02
+_POLL_SECONDS = 0.1
+_STOPPING_POLL_SECONDS = 0.02
+_HEARTBEAT_SECONDS = 0.5
 _RESTART_SECONDS = 0.2
-
-
-@dataclass(frozen=True)
-class Plan:
-    children: tuple[Child, ...]
-    fork: bool
-    logs: str | None
-    """A folder for the children's output. With none, it goes to standard error."""
-    frozen_seconds: float
-
-    @property
-    def closing_seconds(self) -> int:
-        return max(child.closing_seconds for child in self.children)
-
-
-def python_command(module: str) -> list[str]:
-    """Runs `module.main()` with the `sys.path` of the run's first process, and without its `__main__`."""
-    code = f"import json, os, sys; sys.path[:] = json.loads(os.environ['TFDIST_PATH']); import {module} as m; m.main()"
-    return [sys.executable, "-u", "-c", code]
-
-
-class _Process:
-    """One life of a child."""
-
-    def __init__(self, child: Child, plan: Plan, folder: str, events: IO[str]) -> None:
-        self.child = child
-        self._last_words = Path(folder, child.name)
-        self._last_words.unlink(missing_ok=True)
-        self._frozen_since: float | None = None
-        self._was_frozen = False
-        log = plan.logs and os.path.join(plan.logs, f"{child.name}.log")
-        arguments = (child, str(self._last_words), log, os.getpid())
-        self._popen: Any = None
-        if plan.fork:
-            self.pid = os.fork()
-            if self.pid == 0:
-                os.close(events.fileno())
-                child_process.live(*arguments)
-        else:
-            self._popen = subprocess.Popen(python_command(child_process.__name__), stdin=subprocess.PIPE)
-            self.pid = self._popen.pid
-            with contextlib.suppress(OSError):  # `poll` tells of its death
-                pickle.dump(arguments, self._popen.stdin)
-                self._popen.stdin.flush()
-
-    def poll(self) -> Exit | None:
-        if self._popen:
-            code = self._popen.poll()
-        else:
-            pid, status = os.waitpid(self.pid, os.WNOHANG)
-            code = os.waitstatus_to_exitcode(status) if pid else None
-        if code is None:
-            return None
-        self._kill_group()
-        words = self._last_words.read_text("utf-8", "replace") if self._last_words.exists() else ""
-        exit = child_process.explain(self.child.name, self.pid, code, words)
-        return replace(exit, reason="was frozen for longer than timeouts.lease") if self._was_frozen else exit
-
-    def kill_if_frozen(self, seconds: float) -> None:
-        try:
-            frozen = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b") ")[2].startswith(b"T")
-        except OSError:
-            return
-        self._frozen_since = (self._frozen_since or time.monotonic()) if frozen else None
-        if self._frozen_since and time.monotonic() - self._frozen_since > seconds:
-            self._was_frozen = True
-            self.kill()
-
-    def terminate(self) -> None:
-        os.kill(self.pid, signal.SIGTERM)
-
-    def kill(self) -> None:
-        os.kill(self.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
-
-    def _kill_group(self) -> None:
-        with contextlib.suppress(OSError, AttributeError):
-            os.killpg(self.pid, signal.SIGKILL)
+# TensorFlow imports these if it can, which loads all of Keras and takes seconds. An env that uses Keras loads it.
+_EAGER_KERAS = ("keras.src.optimizers", "tf_keras.src.optimizers")
 
 
 class _Supervisor:
     def __init__(self, plan: Plan, events: IO[str], parent: int) -> None:
         self._plan, self._events, self._parent = plan, events, parent
-        self._running: list[_Process] = []
+        self._running: list[ChildProcess] = []
         self._due = [(0.0, child) for child in plan.children]
-        self._stopping = False
+        self._stopping, self._next_heartbeat = False, 0.0
 
     def run(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_stopping", True))
-        with tempfile.TemporaryDirectory(prefix="tfdist-") as folder:
-            try:
-                next_look = 0.0
-                while not self._stopping and self._parent_lives():
-                    now = time.monotonic()
-                    if self._due and self._due[0][0] <= now:
-                        self._running.append(_Process(self._due.pop(0)[1], self._plan, folder, self._events))
-                        continue
-                    for process in self._running if now > next_look else ():
-                        process.kill_if_frozen(self._plan.frozen_seconds)
-                        next_look = now + 0.5
-                    self._reap()
-                    time.sleep(5 * _POLL_SECONDS)
-            finally:
-                self._stop_all()
+        try:
+            while not self._stopping and self._parent_lives():
+                if self._due and self._due[0][0] <= time.monotonic():
+                    self._start()
+                else:
+                    self._poll()
+                    time.sleep(_POLL_SECONDS)
+        finally:
+            self._stop_all()
 
     def _parent_lives(self) -> bool:
         try:
@@ -139,26 +57,54 @@ class _Supervisor:
             return os.getppid() == self._parent  # a process that the parent forked may hold the pipe open
         return False
 
-    def _reap(self) -> None:
+    def _tell_parent(self, **event: Any) -> None:
+        with contextlib.suppress(OSError):
+            print(json.dumps(event), file=self._events, flush=True)
+
+    def _start(self) -> None:
+        process = ChildProcess(self._due.pop(0)[1], self._plan, self._tell_parent, self._events.fileno())
+        self._running.append(process)
+        self._tell_parent(started=process.pid)
+
+    def _poll(self) -> None:
+        if time.monotonic() >= self._next_heartbeat:
+            self._next_heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
+            self._tell_parent()
+            for process in self._running:
+                process.kill_if_frozen()
         for process in list(self._running):
-            if exit := process.poll():
+            exit = process.poll()
+            if log := self._plan.log_of(process.child):
+                rotate(log)
+            if exit:
                 self._running.remove(process)
-                if self._stopping:
-                    continue
-                if exit.kind == "crashed":
+                self._tell_parent(exit=vars(exit), asked=process.is_stopping)
+                if exit.kind == "crashed" and process.child.restarts:
                     self._due.append((time.monotonic() + _RESTART_SECONDS, process.child))
-                with contextlib.suppress(OSError):
-                    print(json.dumps(vars(exit)), file=self._events, flush=True)
 
     def _stop_all(self) -> None:
-        self._stopping = True
-        for end in (_Process.terminate, _Process.kill):
-            for process in self._running:
-                end(process)
-            deadline = time.monotonic() + self._plan.closing_seconds
-            while self._running and time.monotonic() < deadline:
-                time.sleep(_POLL_SECONDS)
-                self._reap()
+        """Each process has a deadline from its `stop` on, so this ends."""
+        for last in (False, True):
+            stopping = [process for process in self._running if process.child.stops_last == last]
+            for process in stopping:
+                process.stop()
+            while any(process in self._running for process in stopping):
+                time.sleep(_STOPPING_POLL_SECONDS)
+                self._poll()
+
+
+def _import_for_children(plan: Plan) -> None:
+    gc.disable()
+    sys.modules.update(dict.fromkeys(_EAGER_KERAS))  # type: ignore[arg-type]
+    import_tensorflow()
+    for name in _EAGER_KERAS:
+        del sys.modules[name]
+    for module in {child.target.partition(":")[0] for child in plan.children}:
+        importlib.import_module(module)
+    with contextlib.suppress(ImportError):
+        importlib.import_module("ai_edge_litert.interpreter")
+    gc.freeze()  # or each child's collector would write to, and so copy, the shared pages
+    gc.enable()
 
 
 def main() -> None:
@@ -171,16 +117,7 @@ def main() -> None:
         return  # the parent has died already
     os.set_blocking(0, False)
     if plan.fork:
-        gc.disable()
-        # TensorFlow imports Keras if it can, which takes seconds, and tasks have no model code to use it for.
-        sys.modules["keras"] = None  # type: ignore[assignment]
-        import_tensorflow()
-        del sys.modules["keras"]
-        for module in {child.target.partition(":")[0] for child in plan.children}:
-            importlib.import_module(module)
-        with contextlib.suppress(ImportError):
-            importlib.import_module("ai_edge_litert.interpreter")
-        gc.freeze()  # or each child's collector would write to, and so copy, the shared pages
-        gc.enable()
+        _import_for_children(plan)
     _Supervisor(plan, events, parent).run()
+    shutil.rmtree(plan.scratch, ignore_errors=True)
     os._exit(0)  # unloading TensorFlow takes a second

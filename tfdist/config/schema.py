@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, fie
 
 from tfdist.config.addresses import join_address, split_address
 from tfdist.config.algorithms import AlgorithmSettings, PPOSettings, read_algorithm
+from tfdist.config.limits import check_limits
 from tfdist.config.values import Count, Listed, Positive, Real, Section, Whole, Word
 
 LIVE_POLICY_LAG = 1000
@@ -74,6 +75,8 @@ class EvaluationSettings(Section):
     """A held-out env with the same spaces. The training env unless set."""
     env_kwargs: dict[str, Any] | None = None
     """Merged over the top-level `env_kwargs`, or used alone if `evaluation.env` is set."""
+    env_wrappers: Annotated[tuple[Wrapper, ...], Listed] | None = None
+    """Used in place of the top-level `env_wrappers`. An empty list means none."""
     max_episode_steps: Count | None = None
     """Episodes are cut off here. 10,000 unless set, or the env's own time limit if that is longer."""
 
@@ -96,6 +99,8 @@ class CheckpointSettings(Section):
 class TimeoutSettings(Section):
     env: Positive = 300.0
     """Seconds that making, resetting or stepping one env may take before it counts as hung."""
+    close: Positive = 30.0
+    """Seconds that closing one env may take before it is cut off."""
     join: Positive = 600.0
     """Seconds that a task waits for another to start, or to come back."""
     lease: Positive = 30.0
@@ -171,6 +176,8 @@ class Config(Section, metaclass=_Explained):
     """Make each worker's envs as one native vector env, from the id's `vector_entry_point`."""
     env_threads: bool = False
     """Give each env a thread of its own, so that envs which wait do not hold each other up."""
+    restart_on: Annotated[tuple[Any, ...], Listed] = ()
+    """Exceptions that replace the env which raised them, rather than end the run: built-in names, or `module:Class`."""
     observation_space: Annotated[Any, BeforeValidator(_space)] | None = None
     """In place of `env`, to train from live agents: a space, such as `{type: Box, low: 0, high: 1, shape: [4]}`."""
     action_space: Annotated[Any, BeforeValidator(_space)] | None = None
@@ -267,10 +274,12 @@ class Config(Section, metaclass=_Explained):
             count, workers, each = len(self.env), self.workers, self.envs_per_worker
             if (workers or 1) > count or (workers and each and workers * each != count):
                 raise ValueError(f"env lists {count} envs, which sets their number; lower or unset the others")
-        if self.vector_env and self.env_wrappers:
+        wraps_vector = self.evaluation and self.evaluation.env is None and self.evaluation.env_wrappers
+        if self.vector_env and (self.env_wrappers or wraps_vector):
             raise ValueError("env_wrappers wrap single envs, so they cannot go with vector_env; unset one")
         if self.vector_env and self.env_threads:
             raise ValueError("a native vector env steps as one, so env_threads cannot go with vector_env; unset one")
+        check_limits(self)
         return self
 
     @property

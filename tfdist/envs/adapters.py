@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
@@ -13,7 +13,7 @@ from gymnasium import spaces
 from tfdist.errors import ConfigError
 
 
-def adapt(env: Any) -> Any:
+def adapt(env: Any, warn: Callable[[str], None]) -> Any:
     if hasattr(env, "possible_agents") or any(base.__name__ == "MultiAgentEnv" for base in type(env).__mro__):
         raise ConfigError(
             f"{type(env).__name__} is a multi-agent env, which is not supported. Wrap it as one agent's env, with "
@@ -21,14 +21,22 @@ def adapt(env: Any) -> Any:
         )
     if hasattr(env, "num_envs") and hasattr(env, "single_action_space"):
         raise ConfigError(f"{type(env).__name__} is a vector env; set vector_env=true and take num_envs")
-    if hasattr(env, "observation_spec") and hasattr(env, "action_spec") and not hasattr(env, "action_space"):
-        return TimeStepEnv(env)
+    if _gives_time_steps(env):
+        return TimeStepEnv(env, warn)
     for needed in ("reset", "step", "observation_space", "action_space"):
         if not hasattr(env, needed):
             raise ConfigError(f"the env factory returned {env!r:.100}, which has no {needed}; return a Gymnasium env")
     if isinstance(env, gymnasium.Env) and _takes(env.reset, "seed") and _takes(env.reset, "options"):
         return env
     return OldGymEnv(env)
+
+
+def _gives_time_steps(env: Any) -> bool:
+    """Their wrappers pass every attribute on, so one round a Gym env has an `action_space` too."""
+    bases = {f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in type(env).__mro__}
+    if bases & {"tf_agents.PyEnvironment", "dm_env.Environment"}:
+        return True
+    return hasattr(env, "observation_spec") and hasattr(env, "action_spec") and not hasattr(env, "action_space")
 
 
 def _takes(function: Any, name: str) -> bool:
@@ -39,6 +47,8 @@ def _takes(function: Any, name: str) -> bool:
 class _Adapter(gymnasium.Env):
     def __init__(self, env: Any) -> None:
         self.inner = env
+        if isinstance(metadata := getattr(env, "metadata", None), Mapping):
+            self.metadata = {"render_fps": metadata.get("video.frames_per_second"), **metadata}
 
     @property
     def action_masks(self) -> Any:
@@ -130,8 +140,9 @@ class TimeStepEnv(_Adapter):
 
     _LAST = 2
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, warn: Callable[[str], None]) -> None:
         super().__init__(env)
+        self._warn, self._has_info = warn, hasattr(env, "get_info")
         if getattr(env, "batched", False):
             raise ConfigError(f"{type(env).__name__} is batched; pass a factory for one of its envs instead")
         self._action_spec = env.action_spec()
@@ -147,7 +158,21 @@ class TimeStepEnv(_Adapter):
         step = self.inner.step(_to_spec(action, self._action_spec))
         last = int(step.step_type) == self._LAST
         terminated = last and not np.any(step.discount)
-        return (step.observation, 0.0 if step.reward is None else step.reward, terminated, last and not terminated, {})
+        if not last and step.discount is not None and np.any(np.not_equal(step.discount, 1)):
+            self._warn(
+                "the env gives a discount other than 1 before its episode ends, which is not used. Set "
+                "algorithm.discount for a constant one; where it is 0, make that step the episode's last."
+            )
+        reward = 0.0 if step.reward is None else step.reward
+        return step.observation, reward, terminated, last and not terminated, self._info()
+
+    def _info(self) -> Any:
+        """TF-Agents keeps it apart from the time step."""
+        try:
+            info = self.inner.get_info() if self._has_info else None
+        except NotImplementedError:
+            self._has_info, info = False, None
+        return info if isinstance(info, Mapping) else {}
 
 
 def _from_spec(spec: Any, action: bool = False) -> Any:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import builtins
 import inspect
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import cloudpickle
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
 from tfdist.config import tagged
 from tfdist.config.names import describe, import_module, import_object
-from tfdist.config.schema import Config
+from tfdist.config.schema import Config, WrapperSettings
 from tfdist.config.values import suggestion
+from tfdist.envs import pickling
 from tfdist.envs.adapters import adapt
 from tfdist.errors import ConfigError
 
@@ -32,20 +35,22 @@ class EnvFactory:
     kwargs: dict[str, Any] = field(default_factory=dict)
     wrappers: tuple[tuple[Any, dict[str, Any]], ...] = ()
     vector: bool = False
+    restart_on: tuple[Any, ...] = ()
 
     @classmethod
     def for_training(cls, config: Config) -> EnvFactory:
-        wrappers = tuple((wrapper.name, wrapper.kwargs) for wrapper in config.env_wrappers)
-        return cls(config.env, config.env_kwargs, wrappers, config.vector_env)
+        return cls(config.env, config.env_kwargs, _pairs(config.env_wrappers), config.vector_env, config.restart_on)
 
     @classmethod
     def for_evaluation(cls, config: Config) -> EnvFactory:
-        training, settings = cls.for_training(config), config.evaluation
+        factory, settings = cls.for_training(config), config.evaluation
         if not settings:
-            return training
+            return factory
+        if settings.env_wrappers is not None:
+            factory = replace(factory, wrappers=_pairs(settings.env_wrappers))
         if settings.env is not None:
-            return cls(settings.env, settings.env_kwargs or {}, training.wrappers)
-        return replace(training, kwargs={**training.kwargs, **(settings.env_kwargs or {})})
+            return replace(factory, source=settings.env, kwargs=settings.env_kwargs or {}, vector=False)
+        return replace(factory, kwargs={**factory.kwargs, **(settings.env_kwargs or {})})
 
     @classmethod
     def by_job(cls, config: Config) -> dict[str, EnvFactory]:
@@ -56,6 +61,9 @@ class EnvFactory:
     @property
     def name(self) -> str:
         return "live agents" if self.source is None else ", ".join(dict.fromkeys(map(_name, self._sources)))
+
+    def name_at(self, position: int) -> str:
+        return _name(self._sources[position % len(self._sources)])
 
     @property
     def count(self) -> int | None:
@@ -68,14 +76,14 @@ class EnvFactory:
             sources = [_importable_name(source) for source in self._sources]
             wrappers = tuple((_importable_name(name), kwargs) for name, kwargs in self.wrappers)
             source = sources if self.count else sources[0]
-            return tagged.dumps({"source": source, "kwargs": self.kwargs, "wrappers": wrappers, "vector": self.vector})
+            restart_on = tuple(map(_importable_name, self.restart_on))
+            return tagged.dumps({**vars(self), "source": source, "wrappers": wrappers, "restart_on": restart_on})
         except TypeError:
             return None
 
     @classmethod
     def from_text(cls, text: str) -> EnvFactory:
-        stored = tagged.loads(text)
-        return cls(stored["source"], stored["kwargs"], stored["wrappers"], stored["vector"])
+        return cls(**tagged.loads(text))
 
     @property
     def _sources(self) -> list[Any]:
@@ -87,12 +95,13 @@ class EnvFactory:
         if self.kwargs and any(isinstance(source, _Copy) for source in sources):
             raise ConfigError("env_kwargs cannot change an env that is already made; pass its class instead")
         wrappers = tuple((_find_wrapper(name), kwargs) for name, kwargs in self.wrappers)
-        return replace(self, source=sources if self.count else sources[0], wrappers=wrappers)
+        restart_on = tuple(map(_find_exception, self.restart_on))
+        return replace(self, source=sources if self.count else sources[0], wrappers=wrappers, restart_on=restart_on)
 
     def pickled(self) -> bytes:
         """For this process's own children only."""
         try:
-            return cloudpickle.dumps(self.resolved())
+            return pickling.dumps(self.resolved())
         except ConfigError:
             raise
         except Exception as error:
@@ -104,24 +113,24 @@ class EnvFactory:
     @staticmethod
     def from_pickle(pickled: bytes) -> EnvFactory:
         try:
-            return cloudpickle.loads(pickled)
+            return pickling.loads(pickled)
         except ImportError as error:
             raise ConfigError(
                 f"the env needs a module that a worker cannot import ({error}); put its folder on sys.path"
             ) from error
 
-    def make(self, env_index: int, position: int) -> Any:
+    def make(self, env_index: int, position: int, warn: Callable[[str], None]) -> Any:
         """Call on a resolved factory. `position` picks from a list of envs."""
         source = self._sources[position % len(self._sources)]
         if isinstance(source, _Copy):
-            env = cloudpickle.loads(source.pickled)
+            env = pickling.loads(source.pickled)
         elif isinstance(source, EnvSpec):
             entry = source.entry_point
             entry = import_object(entry) if isinstance(entry, str) else entry
-            env = gymnasium.make(source, disable_env_checker=True, **self._kwargs_for(entry, env_index))
+            env = gymnasium.make(source, **{"disable_env_checker": True, **self._kwargs_for(entry, env_index)})
         else:
             env = source(**self._kwargs_for(source, env_index))
-        env = adapt(env)
+        env = adapt(env, warn)
         for wrapper, kwargs in self.wrappers:
             env = wrapper(env, **kwargs)
         return env
@@ -146,6 +155,10 @@ class EnvFactory:
         except (TypeError, ValueError):
             wants_index = False
         return {**self.kwargs, "env_index": env_index} if wants_index else self.kwargs
+
+
+def _pairs(wrappers: Sequence[WrapperSettings]) -> tuple[tuple[Any, dict[str, Any]], ...]:
+    return tuple((wrapper.name, wrapper.kwargs) for wrapper in wrappers)
 
 
 def _is_instance(source: Any) -> bool:
@@ -181,7 +194,7 @@ def _resolve(source: Any) -> Any:
     if hasattr(source, "num_envs") and hasattr(source, "single_action_space"):
         raise ConfigError("pass a vector env as a factory that takes num_envs, with vector_env=True")
     try:
-        return _Copy(_name(source), cloudpickle.dumps(source))
+        return _Copy(_name(source), pickling.dumps(source))
     except Exception as error:
         kind = type(getattr(source, "unwrapped", source)).__name__
         raise ConfigError(
@@ -204,6 +217,8 @@ def _look_up(name: str) -> Any:
     module, _, env_id = name.rpartition(":")
     try:
         home = module and import_module(module)  # which may register the id
+        if env_id not in gymnasium.registry and not (home and hasattr(home, env_id)):
+            env_id = _with_version(env_id)
         if home and env_id not in gymnasium.registry:
             if module == "__main__" and not hasattr(home, env_id.partition(".")[0]):
                 raise ConfigError(f"env: {name} lives in a script or notebook; move it into a module, and name that")
@@ -221,6 +236,29 @@ def _look_up(name: str) -> Any:
         if not module and "." in name and name.replace(".", "").isidentifier():
             hint = f"For a class or function, write {':'.join(name.rsplit('.', 1))}."
         raise ConfigError(f"env: {error} {hint}") from None
+
+
+def _with_version(env_id: str) -> str:
+    """An id with no version means the latest, as it does for `gymnasium.make`."""
+    try:
+        namespace, name, version = parse_env_id(env_id)
+    except gymnasium.error.Error:
+        return env_id
+    return get_env_id(namespace, name, find_highest_version(namespace, name) if version is None else version)
+
+
+def _find_exception(name: Any) -> type[BaseException]:
+    found = name
+    if isinstance(name, str):
+        try:
+            found = import_object(name) if ":" in name else getattr(builtins, name, None)
+        except ImportError as error:
+            raise ConfigError(f"restart_on: cannot import {name}: {error}") from error
+    if not (isinstance(found, type) and issubclass(found, Exception | SystemExit)):
+        raise ConfigError(
+            f"restart_on: {name!r} is not an exception. Name a built-in one, such as ConnectionError, or module:Class."
+        )
+    return found
 
 
 def _find_wrapper(name: Any) -> Any:

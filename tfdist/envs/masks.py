@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import gymnasium
+from tfdist.envs.wrappers import layers
 
 
 def find_mask(observation: Any, info: Any, method: Any) -> Any:
@@ -20,10 +20,3 @@ def mask_method(env: Any) -> Callable[[], Any] | None:
     """Call it after a reset. It looks `action_masks` up anew each time, since that may be a property."""
     holder = next((layer for layer in layers(env) if hasattr(layer, "action_masks")), None)
     return None if holder is None else lambda: find_mask(None, None, holder.action_masks)
-
-
-def layers(env: Any) -> Iterator[Any]:
-    """The env's wrappers, and then the env inside them."""
-    yield env
-    if isinstance(env, gymnasium.Wrapper):
-        yield from layers(env.env)

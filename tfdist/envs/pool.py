@@ -3,22 +3,34 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 
+from tfdist.envs.factories import EnvFactory
+from tfdist.envs.info import InfoSums
 from tfdist.envs.spaces import Spaces
 from tfdist.envs.watchdog import Watchdog
+from tfdist.envs.wrappers import about_returns, about_statistics
 from tfdist.errors import ConfigError, EnvError, TfdistError
 
-MAX_INFO_KEYS = 64
-_INFO_NUMBERS = (float, int, np.floating, np.integer, np.bool_)
+CRASH_LOOP = 5
+"""An env or a task that fails this often in a row, with nothing delivered in between, is given up."""
+
+
+class Ending(NamedTuple):
+    """The last step of an episode."""
+
+    step: int
+    env: int
+    frame: list[np.ndarray]
+    info: dict[str, float] | None
+    """None if the env broke down, so that the episode is not whole and does not count."""
 
 
 @dataclass
@@ -28,8 +40,12 @@ class Row:
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
-    finals: list[list[np.ndarray]] = field(default_factory=list)
-    """Gains the final frame of each episode that ends, in the order of the envs."""
+    step: int = 0
+    endings: list[Ending] = field(default_factory=list)
+
+    @classmethod
+    def blank(cls, size: int) -> Row:
+        return cls(np.zeros(size), np.zeros(size, bool), np.zeros(size, bool))
 
 
 class EnvPool(ABC):
@@ -37,25 +53,38 @@ class EnvPool(ABC):
 
     spaces: Spaces
     frame: list[np.ndarray]
-    time_limit: int
+    time_limit = 0
     """The longest that any of them has, or 0."""
+    render_fps: float | None = None
     steps_together = False
     """Whether stepping or resetting one env moves all of them."""
     resetting: np.ndarray | None = None
     """For a vector env that resets on the next step: the envs whose next step is such a filler."""
 
-    def __init__(self, name: str, env_indices: Sequence[int], watchdog: Watchdog) -> None:
-        self.name, self.env_indices, self.watchdog = name, list(env_indices), watchdog
-        self.size = len(env_indices)
-        self._info: dict[str, list[float]] = {}
+    def __init__(self, factory: EnvFactory, env_indices: Sequence[int], watchdog: Watchdog) -> None:
+        self._factory, self.env_indices, self.watchdog = factory, list(env_indices), watchdog
+        self.name, self.size = factory.name, len(env_indices)
+        self.info = InfoSums()
         self.warnings: list[str] = []
+        self.return_warnings: list[str] = []
+        """Those that matter only if these envs' returns are the run's score."""
+        self.restarts: list[str] = []
+        """What each env that was replaced had raised. The reader empties it."""
+
+    @abstractmethod
+    def open(self, seeds: Sequence[int]) -> None:
+        """Makes and resets the envs."""
 
     @abstractmethod
     def reset(self, envs: Sequence[int], seeds: Sequence[int | None], options: Sequence[Any]) -> None: ...
 
     @abstractmethod
-    def step(self, envs: Sequence[int], actions: Sequence[np.ndarray], row: Row, restart: bool = True) -> None:
-        """Steps `envs`. With `restart`, an env whose episode ends is reset."""
+    def step(self, envs: Sequence[int], actions: Sequence[np.ndarray], row: Row, autoreset: bool = True) -> list[int]:
+        """Steps `envs`. Returns those that took no step, because they broke down and a new env took their place."""
+
+    @abstractmethod
+    def last_info(self, env: int) -> dict[str, float]:
+        """The numbers in the `info` of its latest step."""
 
     @abstractmethod
     def render(self) -> Any:
@@ -64,31 +93,29 @@ class EnvPool(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def drain_info(self) -> dict[str, tuple[float, int]]:
-        """The sum and count of each number that the envs' `info` has held since the last call."""
-        info, self._info = self._info, {}
-        return {key: (total, int(count)) for key, (total, count) in info.items()}
+    def warn(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings.append(text)
 
-    def _note_unused_mask(self, unused: bool) -> None:
-        if unused:
-            self.warnings.append("the env's action mask is not used: only Discrete and MultiDiscrete can be masked.")
+    def describe(self, env: int) -> str:
+        return f"env {self.env_indices[env]} ({self.name})"
+
+    def _inspect(self, env: Any, has_mask: bool, spaces: Spaces) -> None:
+        """Notes what a user should know about an env that has just been made."""
+        if has_mask and not spaces.masked:
+            self.warn("the env's action mask is not used: only Discrete and MultiDiscrete can be masked.")
+        for text in about_statistics(env):
+            self.warn(text)
+        self.return_warnings = list(dict.fromkeys([*self.return_warnings, *about_returns(env, self._factory.kwargs)]))
+        self.render_fps = self.render_fps or (getattr(env, "metadata", None) or {}).get("render_fps")
 
     def _refuse_late_mask(self, info: Mapping[Any, Any]) -> None:
         if "action_mask" in info and self.spaces.mask_size and not self.spaces.masked:
             raise BadValue("step gives an action mask, but reset gave none; give one there too, or add action_masks()")
 
-    def _note_info(self, info: Mapping[Any, Any], prefix: str = "") -> None:
-        for key, value in info.items():
-            if isinstance(value, _INFO_NUMBERS):
-                self._note_number(f"{prefix}{key}", float(value), 1)
-            elif isinstance(value, dict) and not prefix and key != "action_mask":
-                self._note_info(value, f"{key}/")
-
-    def _note_number(self, key: str, total: float, count: int) -> None:
-        if math.isfinite(total) and (key in self._info or len(self._info) < MAX_INFO_KEYS):
-            sums = self._info.setdefault(key, [0.0, 0])
-            sums[0] += total
-            sums[1] += count
+    def _may_restart(self, error: BaseException) -> bool:
+        """Whether `restart_on` lists it. What tfdist itself has found wrong would only recur."""
+        return isinstance(error, self._factory.restart_on) and not isinstance(error, BadValue | TfdistError)
 
     @contextlib.contextmanager
     def _blaming(self, env: int, when: str) -> Iterator[None]:
@@ -99,7 +126,7 @@ class EnvPool(ABC):
             raise self._blame(error, env, when) from error
 
     def _blame(self, error: BaseException, env: int, when: str) -> TfdistError:
-        who = f"env {self.env_indices[env]} ({self.name})"
+        who = self.describe(env)
         if isinstance(error, TfdistError):
             return error
         if isinstance(error, ImportError | gymnasium.error.DependencyNotInstalled):

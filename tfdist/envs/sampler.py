@@ -7,17 +7,13 @@ import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from tfdist.envs.factories import EnvFactory
-from tfdist.envs.pool import EnvPool, Row
-from tfdist.envs.serial import SerialPool
-from tfdist.envs.unrolls import PER_STEP, Unrolls
-from tfdist.envs.vector import VectorPool
-from tfdist.envs.watchdog import Watchdog
+from tfdist.envs.pool import Ending, EnvPool, Row
+from tfdist.envs.recording import Backlog, Recording
+from tfdist.envs.unrolls import Unrolls
 from tfdist.errors import TfdistError
 from tfdist.experience import Episode
 
@@ -57,6 +53,9 @@ class Sample:
     env_seconds: float = 0.0
     acting_seconds: float = 0.0
     waiting_seconds: float = 0.0
+    from_backlog: bool = False
+    """Whether its unrolls may be of other envs than were asked for, and hold steps of earlier versions."""
+    env_restarts: list[str] = field(default_factory=list)
 
 
 def play(
@@ -67,26 +66,31 @@ def play(
     *,
     on_step: Callable[[int], None] = lambda steps: None,
     share: tuple[int, int] = (0, 1),
+    first_env: int = 0,
     **options: Any,
 ) -> Sample:
     """Plays exactly `count` episodes for their returns. Each has its own seed, so the pool's size does not matter.
 
-    With a `share` of (i, n), it plays only every n-th of them, from the i-th.
+    The envs take turns, from `first_env` on. With a `share` of (i, n), it plays only every n-th episode, from the i-th.
     """
     generator, total = np.random.default_rng(seed), Sample()
     seeds = generator.integers(2**31, size=count).tolist()[share[0] :: share[1]]
     sampler = Sampler(pool, behaviour, generator.spawn(share[1])[share[0]], on_step)
-    for sample in sampler.rounds(seeds, **options):
+    for sample in sampler.rounds(seeds, first_env, **options):
         total.episodes += sample.episodes
         total.capped_episodes += sample.capped_episodes
+        total.env_restarts += sample.env_restarts
     return total
 
 
 def join_shares(shares: Sequence[Sample]) -> Sample:
     """What one call of `play` would have returned."""
     count = sum(len(share.episodes) for share in shares)
-    episodes = [shares[i % len(shares)].episodes[i // len(shares)] for i in range(count)]
-    return Sample(episodes=episodes, capped_episodes=sum(share.capped_episodes for share in shares))
+    return Sample(
+        episodes=[shares[i % len(shares)].episodes[i // len(shares)] for i in range(count)],
+        capped_episodes=sum(share.capped_episodes for share in shares),
+        env_restarts=[text for share in shares for text in share.env_restarts],
+    )
 
 
 def seed_globals(generator: np.random.Generator) -> None:
@@ -95,16 +99,12 @@ def seed_globals(generator: np.random.Generator) -> None:
     np.random.seed(generator.integers(2**32))
 
 
-def open_pool(
-    factory: EnvFactory, env_indices: Sequence[int], seeds: Sequence[int], watchdog: Watchdog, first: int = 0
-) -> EnvPool:
-    """Makes and resets the envs. `first` is the position of the first of them in a list of envs."""
-    try:
-        if factory.vector:
-            return VectorPool(factory, env_indices, seeds, watchdog)
-        return SerialPool(factory, env_indices, seeds, watchdog, first)
-    finally:
-        watchdog.rest()
+@dataclass
+class _EpisodeSoFar:
+    total_reward: float = 0.0
+    length: int = 0
+    steps: list[tuple[Any, ...]] = field(default_factory=list)
+    """If they are kept: the frame, actions, log-probability and reward of each."""
 
 
 class Sampler:
@@ -121,36 +121,93 @@ class Sampler:
         self._returns = np.zeros(pool.size)
         self._lengths = np.zeros(pool.size, np.int64)
         self._spent: set[int] = set()  # envs that have played a whole episode, and await a reset
+        self._backlog: Backlog | None = None
+        self._sample = Sample()
 
     def unrolls(self, envs: Sequence[int], steps: int) -> Sample:
-        """Continues each of `envs`, which must rise, for `steps` steps."""
-        pool, behaviour, sample = self._pool, self._behaviour, Sample()
+        """Continues each of `envs`, which are in ascending order, for `steps` steps."""
+        pool = self._pool
         moving = list(range(pool.size)) if pool.steps_together else list(envs)
         if spent := sorted(self._spent.intersection(moving)):
             self._reset(spent, [None] * len(spent), [None] * len(spent))
-        # A vector env that resets on the next step spends that step on a filler, so it may need twice the rows.
-        most = steps if pool.resetting is None else 2 * steps
-        record, state, real = self._blank(most), self._state, np.ones((most, pool.size), bool)
-        noise = behaviour.noise(self._generator, most)
-        finals: list[list[np.ndarray]] = []
-        for t in range(most):
+        if len(envs) < len(moving):
+            pool.warn(
+                "a batch does not take the same number of unrolls from each env of a vector env, so some wait for a "
+                "later batch. Make algorithm.batch_steps a multiple of unroll_steps times the number of envs."
+            )
+        if self._backlog or pool.resetting is not None or len(envs) < len(moving):
+            backlog = self._backlog = self._backlog or Backlog(pool.size)
+            while missing := backlog.missing_steps(len(envs), steps):
+                backlog.add(self._record(moving, missing))
+            recording, envs = backlog.take(len(envs), steps)
+            self._sample.from_backlog = True
+        else:
+            recording = self._record(moving, steps)
+            if len(envs) < pool.size:
+                recording = recording.select(np.tile(np.arange(steps)[:, None], len(envs)), np.array(envs))
+        self._sample.episodes = self._count_episodes(recording, envs)
+        self._sample.unrolls = [recording.finished()]
+        return self._finish()
+
+    def _record(self, envs: list[int], steps: int) -> Recording:
+        pool, state = self._pool, self._state
+        record = Unrolls.blank(pool.spaces, 0, steps, pool.env_indices, self._behaviour.version)
+        states = None if state is None else np.zeros((steps, *state.shape), np.float32)
+        recording = Recording(record, [], np.ones((steps, pool.size), bool), states)
+        noise = self._behaviour.noise(self._generator, steps)
+        for t in range(steps):
             if pool.resetting is not None:
-                real[t] = ~pool.resetting
-            row = Row(record.rewards[t], record.terminated[t], record.truncated[t], finals)
-            state = self._step(record, t, moving, state, noise[t], row, sample, restart=True)
+                recording.real[t] = ~pool.resetting
+            row = Row(record.rewards[t], record.terminated[t], record.truncated[t], t, recording.endings)
+            replaced = self._step(envs, self._act_and_write(recording, t, noise[t], slice(None)), row, autoreset=True)
+            while replaced:
+                self._cut_episodes(recording, t, replaced)
+                replaced = self._step(replaced, self._act_and_write(recording, t, noise[t], replaced), row, True)
             if state is not None:
-                state[~real[t]] = 0
-            if t >= steps - 1 and real[: t + 1].sum(0).min() >= steps:
-                break
-        real[t + 1 :] = False
+                state[~recording.real[t]] = 0
         for array, current in zip(record.frames, pool.frame, strict=True):
-            array[t + 1] = current
-        if self._state is not None and state is not None:
-            self._state[moving] = state[moving]
-        sample.episodes = [episode for env, episode in self._count_episodes(record, real, moving) if env in envs]
-        record = replace(record, finals=self._stack(finals)) if most == steps else record.without_fillers(real, steps)
-        sample.unrolls = [record.columns(envs)]
-        return self._finish(sample)
+            array[steps] = current
+        return recording
+
+    def _act_and_write(self, recording: Recording, t: int, noise: np.ndarray, envs: slice | list[int]) -> Decisions:
+        start, record, decisions = time.perf_counter(), recording.unrolls, self._act(noise)
+        for array, current in zip(record.frames, self._pool.frame, strict=True):
+            array[t, envs] = current[envs]
+        for array, action in zip(record.actions, decisions.actions, strict=True):
+            array[t, envs] = action[envs]
+        record.log_probs[t, envs] = decisions.log_probs[envs]
+        if recording.states is not None and self._state is not None:
+            recording.states[t, envs] = self._state[envs]
+        self._sample.acting_seconds += time.perf_counter() - start
+        return decisions
+
+    def _cut_episodes(self, recording: Recording, t: int, envs: list[int]) -> None:
+        """The envs broke down at step `t`, so their episodes are truncated at the step before."""
+        record = recording.unrolls
+        for env in envs:
+            if t == 0:
+                self._returns[env] = self._lengths[env] = 0
+            elif not (record.terminated[t - 1, env] or record.truncated[t - 1, env]):
+                record.truncated[t - 1, env] = True
+                recording.endings.append(Ending(t - 1, env, [array[t, env].copy() for array in record.frames], None))
+
+    def _count_episodes(self, recording: Recording, envs: Sequence[int]) -> list[Episode]:
+        """Advances each env's running return and length, and lists the episodes that ended."""
+        steps = len(recording.real)
+        totals = np.cumsum(recording.unrolls.rewards, axis=0, dtype=np.float64)
+        endings: dict[int, list[Ending]] = {}
+        for ending in sorted(recording.endings, key=lambda ending: ending.step):
+            endings.setdefault(ending.env, []).append(ending)
+        episodes = []
+        for column, env in enumerate(envs):
+            before, start = -self._returns[env], -self._lengths[env]
+            for step, _, _, info in endings.get(column, ()):
+                if info is not None:
+                    total, length = float(totals[step, column] - before), int(step + 1 - start)
+                    episodes.append(Episode(total, length, self._pool.env_indices[env], info))
+                before, start = totals[step, column], step + 1
+            self._returns[env], self._lengths[env] = totals[-1, column] - before, steps - start
+        return episodes
 
     def episodes(
         self,
@@ -163,122 +220,97 @@ class Sampler:
         keep: bool = True,
     ) -> Sample:
         """Resets each of `envs` and plays one episode in it. With `keep`, each becomes an unroll."""
-        pool, behaviour, sample = self._pool, self._behaviour, Sample()
+        pool = self._pool
         max_steps = max_steps or max(pool.time_limit, EPISODE_CAP)
         self._reset(envs, seeds, options)
-        self._spent.update(range(pool.size) if pool.steps_together else envs)
-        playing, state = list(envs), self._state
-        totals, lengths = np.zeros(pool.size), np.zeros(pool.size, np.int64)
-        rows: dict[int, list[Unrolls]] = {env: [] for env in envs}
+        playing = {env: _EpisodeSoFar() for env in envs}
+        episodes, unrolls = {}, {}
         while playing:
-            record = self._blank(1)
-            row = Row(record.rewards[0], record.terminated[0], record.truncated[0])
-            noise = behaviour.noise(None if deterministic else self._generator, 1)
-            state = self._step(record, 0, playing, state, noise[0], row, sample, restart=False)
-            totals[playing] += row.rewards[playing]
-            lengths[playing] += 1
-            if lengths[playing[0]] >= max_steps:
-                capped = [env for env in playing if not (row.terminated[env] or row.truncated[env])]
-                row.truncated[capped] = True
-                sample.capped_episodes = len(capped)
-            for env in playing if keep else ():
-                rows[env].append(record)
-                if row.terminated[env] or row.truncated[env]:
-                    rows[env] = [self._whole_episode(rows[env], env)]
-            playing = [env for env in playing if not (row.terminated[env] or row.truncated[env])]
-        sample.unrolls = [rows[env][0] for env in envs] if keep else []
-        sample.episodes = [Episode(float(totals[env]), int(lengths[env]), pool.env_indices[env]) for env in envs]
-        return self._finish(sample)
+            start, row = time.perf_counter(), Row.blank(pool.size)
+            decisions = self._act(self._behaviour.noise(None if deterministic else self._generator, 1)[0])
+            frames = {env: [array[env].copy() for array in pool.frame] for env in playing} if keep else {}
+            self._sample.acting_seconds += time.perf_counter() - start
+            replaced = self._step(list(playing), decisions, row, autoreset=False)
+            infos = {ending.env: ending.info for ending in row.endings}
+            for env, so_far in list(playing.items()):
+                if env in replaced:  # its episode starts again
+                    playing[env] = _EpisodeSoFar()
+                    self._reset([env], [None], [options[envs.index(env)]])
+                    continue
+                so_far.total_reward += float(row.rewards[env])
+                so_far.length += 1
+                if keep:
+                    actions = [action[env].copy() for action in decisions.actions]
+                    so_far.steps.append((frames[env], actions, decisions.log_probs[env], row.rewards[env]))
+                if env not in infos and so_far.length >= max_steps:
+                    row.truncated[env], infos[env] = True, pool.last_info(env)
+                    self._sample.capped_episodes += 1
+                if env in infos:
+                    episodes[env] = Episode(so_far.total_reward, so_far.length, pool.env_indices[env], infos[env] or {})
+                    if keep:
+                        unrolls[env] = self._as_unroll(so_far, env, row)
+                    del playing[env]
+        self._spent.update(range(pool.size) if pool.steps_together else envs)
+        self._sample.episodes = [episodes[env] for env in envs]
+        self._sample.unrolls = [unrolls[env] for env in envs] if keep else []
+        return self._finish()
 
-    def rounds(self, seeds: Sequence[int], first: int = 0, width: int | None = None, **rules: Any) -> Iterator[Sample]:
-        """Plays an episode for each seed from the `first` on, `width` at a time. The envs take turns."""
+    def _as_unroll(self, episode: _EpisodeSoFar, env: int, last_row: Row) -> Unrolls:
+        """Call it when the episode has just ended, while the pool still shows its last frame."""
+        pool, behaviour = self._pool, self._behaviour
+        frames, actions, log_probs, rewards = zip(*episode.steps, strict=True)
+        unroll = Unrolls.blank(
+            pool.spaces, behaviour.state_size, episode.length, [pool.env_indices[env]], behaviour.version
+        )
+        for leaf, array in enumerate(unroll.frames):
+            array[:, 0] = [*(frame[leaf] for frame in frames), pool.frame[leaf][env]]
+        for leaf, array in enumerate(unroll.actions):
+            array[:, 0] = [action[leaf] for action in actions]
+        unroll.log_probs[:, 0], unroll.rewards[:, 0] = log_probs, rewards
+        unroll.terminated[-1], unroll.truncated[-1] = last_row.terminated[env], last_row.truncated[env]
+        return replace(unroll, finals=[array[-1] for array in unroll.frames])
+
+    def rounds(
+        self, seeds: Sequence[int], first_env: int = 0, width: int | None = None, **rules: Any
+    ) -> Iterator[Sample]:
+        """Plays an episode for each seed, `width` at a time. The envs take turns, from `first_env` on."""
         size = self._pool.size
-        for start in range(first, len(seeds), width or size):
+        for start in range(0, len(seeds), width or size):
             now = seeds[start : start + (width or size)]
-            envs = [(start + position) % size for position in range(len(now))]
+            envs = [(first_env + start + position) % size for position in range(len(now))]
             yield self.episodes(envs, seeds=now, options=[None] * len(now), keep=False, **rules)
 
-    def _step(
-        self,
-        record: Unrolls,
-        t: int,
-        envs: Sequence[int],
-        state: np.ndarray | None,
-        noise: np.ndarray,
-        row: Row,
-        sample: Sample,
-        restart: bool,
-    ) -> np.ndarray | None:
-        """Fills row `t` of `record`, and returns the next recurrent state."""
-        pool, start = self._pool, time.perf_counter()
-        decisions = self._behaviour.act(pool.frame, state, noise)
+    def _act(self, noise: np.ndarray) -> Decisions:
+        decisions = self._behaviour.act(self._pool.frame, self._state, noise)
         if not math.isfinite(sum(decisions.log_probs.tolist())):
-            env = pool.env_indices[int(np.argmin(np.isfinite(decisions.log_probs)))]
+            env = self._pool.env_indices[int(np.argmin(np.isfinite(decisions.log_probs)))]
             raise TfdistError(
                 f"the policy's output for env {env} is NaN or infinite, though its observation and weights are not. "
                 "Scale the observations down, or check the model for a division or logarithm."
             )
-        for array, current in zip(record.frames, pool.frame, strict=True):
-            array[t] = current
-        for array, action in zip(record.actions, decisions.actions, strict=True):
-            array[t] = action
-        record.log_probs[t] = decisions.log_probs
-        acted = time.perf_counter()
-        pool.step(envs, decisions.env_actions, row, restart)
-        sample.acting_seconds += acted - start
-        sample.env_seconds += time.perf_counter() - acted
+        return decisions
+
+    def _step(self, envs: list[int], decisions: Decisions, row: Row, autoreset: bool) -> list[int]:
+        """Steps the envs and their recurrent states. Returns those that were replaced instead."""
+        start = time.perf_counter()
+        replaced = self._pool.step(envs, decisions.env_actions, row, autoreset)
+        self._sample.env_seconds += time.perf_counter() - start
         self._on_step(len(envs))
-        if decisions.state is not None:
-            decisions.state[row.terminated | row.truncated] = 0
-        return decisions.state
+        if self._state is not None and decisions.state is not None:
+            self._state[envs] = decisions.state[envs]
+            self._state[row.terminated | row.truncated] = self._state[replaced] = 0
+        return replaced
 
     def _reset(self, envs: Sequence[int], seeds: Sequence[int | None], options: Sequence[Any]) -> None:
         self._pool.reset(envs, seeds, options)
+        self._backlog = None
         self._spent.difference_update(envs)
         self._returns[list(envs)] = self._lengths[list(envs)] = 0
         if self._state is not None:
             self._state[list(envs)] = 0
 
-    def _blank(self, steps: int) -> Unrolls:
-        pool, behaviour = self._pool, self._behaviour
-        blank = Unrolls.blank(pool.spaces, behaviour.state_size, steps, pool.env_indices, behaviour.version)
-        return blank if self._state is None else replace(blank, initial_state=self._state.copy())
-
-    def _stack(self, finals: list[list[np.ndarray]]) -> list[np.ndarray]:
-        specs = self._pool.spaces.frame_specs
-        return [np.array([final[i] for final in finals]) if finals else spec.zeros(0) for i, spec in enumerate(specs)]
-
-    def _whole_episode(self, rows: list[Unrolls], env: int) -> Unrolls:
-        """Joins the single rows of an episode that has just ended, while the pool still shows its last frame."""
-
-        def column(pick: Callable[[Unrolls], np.ndarray], *more: np.ndarray) -> np.ndarray:
-            return np.array([*(pick(row)[0, env] for row in rows), *more])[:, None]
-
-        last = [array[env] for array in self._pool.frame]
-        return Unrolls(
-            frames=[column(lambda row, i=i: row.frames[i], final) for i, final in enumerate(last)],  # type: ignore[misc]
-            finals=self._stack([last]),
-            actions=[column(lambda row, i=i: row.actions[i]) for i in range(len(rows[0].actions))],  # type: ignore[misc]
-            initial_state=None if self._state is None else np.zeros_like(self._state[:1]),
-            env_indices=rows[0].env_indices[[env]],
-            **{name: column(attrgetter(name)) for name in PER_STEP},
-        )
-
-    def _count_episodes(self, record: Unrolls, real: np.ndarray, envs: list[int]) -> list[tuple[int, Episode]]:
-        """Advances the running return and length of `envs`, and lists the episodes that ended."""
-        totals = self._returns + np.cumsum(record.rewards, axis=0, dtype=np.float64)
-        ages = self._lengths + np.cumsum(real, axis=0)
-        returns_before, ages_before = np.zeros_like(self._returns), np.zeros_like(self._lengths)
-        ended = []
-        for t, env in np.argwhere(record.terminated | record.truncated).tolist():
-            total, length = float(totals[t, env] - returns_before[env]), int(ages[t, env] - ages_before[env])
-            ended.append((env, Episode(total, length, self._pool.env_indices[env])))
-            returns_before[env], ages_before[env] = totals[t, env], ages[t, env]
-        self._returns[envs] = (totals[-1] - returns_before)[envs]
-        self._lengths[envs] = (ages[-1] - ages_before)[envs]
-        return ended
-
-    def _finish(self, sample: Sample) -> Sample:
-        self._pool.watchdog.rest()
-        sample.info = self._pool.drain_info()
+    def _finish(self) -> Sample:
+        pool, sample, self._sample = self._pool, self._sample, Sample()
+        pool.watchdog.rest()
+        sample.info, sample.env_restarts, pool.restarts = pool.info.drain(), pool.restarts, []
         return sample

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
+import time
+import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,62 +11,97 @@ import numpy as np
 
 from tfdist.envs.adapters import five_tuple
 from tfdist.envs.factories import EnvFactory
-from tfdist.envs.masks import find_mask, layers, mask_method
-from tfdist.envs.pool import BadValue, EnvPool, Row, checked, refuse_unlike
+from tfdist.envs.info import as_mapping, first_few, numbers_in
+from tfdist.envs.masks import find_mask, mask_method
+from tfdist.envs.pool import CRASH_LOOP, BadValue, Ending, EnvPool, Row, checked, refuse_unlike
 from tfdist.envs.spaces import LARGEST_FLOAT32, ArraySpec, Spaces, all_finite
 from tfdist.envs.watchdog import Watchdog
+from tfdist.envs.wrappers import layers
+from tfdist.errors import EnvError
 
 _NUMBERS = (float, int, np.float32)
 _REWARD = ArraySpec("reward", (), np.dtype(np.float32))
+_FIRST_PAUSE_SECONDS = 0.25  # it doubles with each failure in a row, so a simulator has time to come back
 
 
 class SerialPool(EnvPool):
     """Ordinary envs, stepped one after another."""
 
-    def __init__(
-        self, factory: EnvFactory, env_indices: Sequence[int], seeds: Sequence[int], watchdog: Watchdog, first: int
-    ) -> None:
-        super().__init__(factory.name, env_indices, watchdog)
-        self._envs: list[Any] = []
-        self._mask_methods: list[Any] = []
+    def __init__(self, factory: EnvFactory, env_indices: Sequence[int], watchdog: Watchdog, first: int) -> None:
+        super().__init__(factory, env_indices, watchdog)
+        self._first = first
+        self._envs: list[Any] = [None] * self.size
+        self._mask_methods: list[Any] = [None] * self.size
+        self._seeds = [0] * self.size  # of the last reset that had one
         self._ages = [0] * self.size
-        try:
-            for env, seed in enumerate(seeds):
-                self._add(env, factory, first + env, seed)
-        except BaseException:
-            self.close()
-            raise
-        wrappers = [layer for env in self._envs for layer in layers(env)]
-        self.time_limit = max((getattr(layer, "_max_episode_steps", None) or 0) for layer in wrappers)
-        for name, setting in (
-            ("NormalizeObservation", "normalize_observations"),
-            ("NormalizeReward", "normalize_rewards"),
-        ):
-            if any(type(layer).__name__ == name and getattr(layer, "update_running_mean", True) for layer in wrappers):
-                self.warnings.append(
-                    f"each env's {name} wrapper keeps statistics of its own, which are not saved, so evaluations and "
-                    f"exports will not match training. Remove it, and set algorithm.{setting} instead."
-                )
+        self._failures = [0] * self.size  # in a row
+        self._infos: list[Mapping[Any, Any]] = [{}] * self.size  # of the latest step
+        self.frame = []
+
+    def open(self, seeds: Sequence[int]) -> None:
+        self.reset(range(self.size), seeds, [None] * self.size)
         # Most envs return one float array, which needs none of the general casting.
         leaf, dtype = self.spaces.observation.leaves[0], self.frame[0].dtype
         self._plain_shape = leaf.shape if len(self.frame) == 1 and not leaf.path and dtype.kind == "f" else None
 
-    def _add(self, env: int, factory: EnvFactory, position: int, seed: int) -> None:
-        with self._blaming(env, "while it was being made"):
-            made = factory.make(self.env_indices[env], position)
-            self._envs.append(made)
-            Spaces(made.observation_space, made.action_space)  # refuses other spaces before a reset trips on them
-        with self._blaming(env, "in reset"):
-            observation, info = checked(_reset_pair, made.reset(seed=seed))
-            self._mask_methods.append(mask_method(made))
-            masked = find_mask(observation, info, self._mask_methods[env]) is not None
-            spaces = Spaces(made.observation_space, made.action_space, masked)
-            self._note_unused_mask(masked and not spaces.masked)
-            if env == 0:
-                self.spaces = spaces
-                self.frame = [spec.zeros(self.size) for spec in spaces.frame_specs]
-            refuse_unlike(self.spaces, spaces)
+    def reset(self, envs: Sequence[int], seeds: Sequence[int | None], options: Sequence[Any]) -> None:
+        for env, seed, option in zip(envs, seeds, options, strict=True):
+            self._seeds[env] = self._seeds[env] if seed is None else seed
+            while not self._try_reset(env, seed, option):
+                seed = None
+            self._ages[env] = 0
+
+    def _try_reset(self, env: int, seed: int | None, options: Any) -> bool:
+        """Makes the env first if there is none. False if it broke down, and has been discarded."""
+        is_new = self._envs[env] is None
+        when = "while it was being made"
+        try:
+            self.watchdog.pet()
+            if is_new:
+                made = self._envs[env] = self._factory.make(self.env_indices[env], self._first + env, self.warn)
+                Spaces(made.observation_space, made.action_space)  # refuses other spaces before a reset trips on them
+                seed = self._seeds[env]
+                self.watchdog.pet()
+            when = "in reset"
+            observation, info = checked(_reset_pair, self._envs[env].reset(seed=seed, options=options))
+            if is_new:
+                self._admit(env, observation, info)
             self._show(env, observation, info)
+        except (Exception, SystemExit) as error:
+            self._discard(env, error, when)
+            return False
+        return True
+
+    def _admit(self, env: int, observation: Any, info: Mapping[Any, Any]) -> None:
+        made = self._envs[env]
+        self._mask_methods[env] = mask_method(made)
+        masked = find_mask(observation, info, self._mask_methods[env]) is not None
+        spaces = Spaces(made.observation_space, made.action_space, masked)
+        if not self.frame:
+            self.spaces, self.frame = spaces, [spec.zeros(self.size) for spec in spaces.frame_specs]
+        refuse_unlike(self.spaces, spaces)
+        self._inspect(made, masked, spaces)
+        limits = (getattr(layer, "_max_episode_steps", None) or 0 for layer in layers(made))
+        self.time_limit = max(self.time_limit, *limits)
+
+    def _discard(self, env: int, error: BaseException, when: str) -> None:
+        """Closes an env that raised what `restart_on` lists, so that its next reset makes another. Or else raises."""
+        blamed = self._blame(error, env, when)
+        if not self._may_restart(error):
+            raise blamed from error
+        self._failures[env] += 1
+        if self._failures[env] >= CRASH_LOOP:
+            raise EnvError(
+                f"an env failed {CRASH_LOOP} times in a row with nothing delivered, so restart_on does not replace it "
+                f"again. The last time, {blamed}"
+            ) from error
+        traceback.print_exception(error)
+        self.restarts.append(f"{self.describe(env)} raised {error!r:.200} {when}")
+        self._close(env)
+        self._seeds[env] = int(np.random.default_rng(self._seeds[env]).integers(2**31))  # the old may be the cause
+        if self._failures[env] > 1:
+            self.watchdog.rest()
+            time.sleep(_FIRST_PAUSE_SECONDS * 2 ** (self._failures[env] - 1))
 
     def _show(self, env: int, observation: Any, info: Any, final: bool = False) -> None:
         mask = find_mask(observation, info, self._mask_methods[env]) if self.spaces.masked else None
@@ -74,20 +110,14 @@ class SerialPool(EnvPool):
         for array, value in zip(self.frame, checked(self.spaces.frame, observation, mask, final), strict=True):
             array[env] = value
 
-    def reset(self, envs: Sequence[int], seeds: Sequence[int | None], options: Sequence[Any]) -> None:
-        for env, seed, option in zip(envs, seeds, options, strict=True):
-            with self._blaming(env, "in reset"):
-                self._show(env, *checked(_reset_pair, self._envs[env].reset(seed=seed, options=option)))
-            self._ages[env] = 0
-
-    def step(self, envs: Sequence[int], actions: Sequence[np.ndarray], row: Row, restart: bool = True) -> None:
+    def step(self, envs: Sequence[int], actions: Sequence[np.ndarray], row: Row, autoreset: bool = True) -> list[int]:
         """It runs at every step of every env, so the usual case is written out, and checked once for all envs."""
         layout, first, shape = self.spaces.action, self.frame[0], self._plain_shape
         flat = actions[0] if not layout.leaves[0].path else None
         pet, ages, rewards, made, ndarray = self.watchdog.pet, self._ages, row.rewards, self._envs, np.ndarray
-        env = 0
-        try:
-            for env in envs:
+        infos, replaced = self._infos, []
+        for env in envs:
+            try:
                 pet()
                 ages[env] += 1
                 result = made[env].step(layout.nest([leaf[env] for leaf in actions]) if flat is None else flat[env])
@@ -96,39 +126,75 @@ class SerialPool(EnvPool):
                 observation, reward, terminated, truncated, info = result
                 if not isinstance(reward, _NUMBERS) or not -LARGEST_FLOAT32 < reward < LARGEST_FLOAT32:
                     reward = checked(_REWARD.cast, reward)
-                rewards[env] = reward
+                if type(info) is not dict:
+                    info = checked(as_mapping, info)
+                infos[env] = info
                 if info:
-                    self._refuse_late_mask(info)
-                    self._note_info(info)
+                    self._note(info)
                 if terminated or truncated:
-                    row.terminated[env], row.truncated[env] = bool(terminated), bool(truncated)
                     self._show(env, observation, info, final=True)
-                    row.finals.append([array[env].copy() for array in self.frame])
-                    if restart:
-                        self.reset((env,), (None,), (None,))
+                    row.terminated[env], row.truncated[env] = bool(terminated), bool(truncated)
+                    self._end_episode(env, row, autoreset)
                 elif type(observation) is ndarray and observation.shape == shape:
                     first[env] = observation
                 else:
                     self._show(env, observation, info)
-            if shape is not None and not all_finite(first):
-                for env in envs:
+                rewards[env] = reward
+            except (Exception, SystemExit) as error:
+                self._replace(env, error, steps_are_used=autoreset)
+                replaced.append(env)
+        if shape is not None and not all_finite(first):
+            for env in envs:
+                with self._blaming(env, self._at_step(env)):
                     self._show(env, first[env], {})
-        except (Exception, SystemExit) as error:
-            raise self._blame(error, env, f"at step {ages[env]} of its episode") from error
+        return replaced
+
+    def _note(self, info: Mapping[Any, Any]) -> None:
+        self._refuse_late_mask(info)
+        for key, number in numbers_in(info).items():
+            self.info.add(key, number, 1)
+
+    def last_info(self, env: int) -> dict[str, float]:
+        return first_few(numbers_in(self._infos[env]))
+
+    def _end_episode(self, env: int, row: Row, autoreset: bool) -> None:
+        frame = [array[env].copy() for array in self.frame]
+        row.endings.append(Ending(row.step, env, frame, self.last_info(env)))
+        self._failures[env] = 0
+        if autoreset:
+            self.reset((env,), (None,), (None,))
+
+    def _replace(self, env: int, error: BaseException, steps_are_used: bool) -> None:
+        """Where only whole episodes are used, the steps before a failure have delivered nothing."""
+        if steps_are_used and self._ages[env] > 1:
+            self._failures[env] = 0
+        self._discard(env, error, self._at_step(env))
+        self.reset((env,), (None,), (None,))
+
+    def _at_step(self, env: int) -> str:
+        return f"at step {self._ages[env]} of its episode"
+
+    def describe(self, env: int) -> str:
+        return f"env {self.env_indices[env]} ({self._factory.name_at(self._first + env)})"
 
     def render(self) -> Any:
         with self._blaming(0, "in render"):
             return self._envs[0].render()
 
     def close(self) -> None:
-        for env in self._envs:
-            self.watchdog.pet()
-            with contextlib.suppress(Exception):  # the run's result does not depend on it
-                env.close()
-        self.watchdog.rest()
+        for env in range(self.size):
+            self._close(env)
+
+    def _close(self, env: int) -> None:
+        made, self._envs[env] = self._envs[env], None
+        if made is not None:
+            self.watchdog.close_env(self.describe(env), made.close)
 
 
-def _reset_pair(result: Any) -> tuple[Any, Any]:
-    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping | None)):
-        raise ValueError(f"reset must return (observation, info), not {result!r:.200}")
-    return result[0], result[1]
+def _reset_pair(result: Any) -> tuple[Any, Mapping[Any, Any]]:
+    try:
+        if isinstance(result, tuple | list) and len(result) == 2:
+            return result[0], as_mapping(result[1])
+    except ValueError:
+        pass
+    raise ValueError(f"reset must return (observation, info), not {result!r:.200}")

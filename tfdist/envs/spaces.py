@@ -92,6 +92,9 @@ class Leaf:
             try:
                 value = value[key]
             except (KeyError, IndexError, TypeError):
+                if key in getattr(value, "__dataclass_fields__", getattr(value, "_fields", ())):
+                    value = getattr(value, str(key))  # a dataclass or a named tuple in place of a dict
+                    continue
                 found = list(value) if isinstance(value, dict) else type(value).__name__
                 raise ValueError(f"{self.name} is missing: found {found}") from None
         return value
@@ -188,7 +191,7 @@ class Spaces:
         leaves = self.observation.leaves
         frame = [spec.cast(leaf.pick(observation)) for leaf, spec in zip(leaves, self.frame_specs, strict=False)]
         self.check_choices(frame)
-        return [*frame, self._mask(mask, final)] if self.masked else frame
+        return [*frame, self.mask(mask, final)] if self.masked else frame
 
     def check_choices(self, frames: Sequence[np.ndarray]) -> None:
         """Raises ValueError if a Discrete or MultiDiscrete observation lies outside its space."""
@@ -202,13 +205,18 @@ class Spaces:
             if not isinstance(leaf.space, Box):
                 leaf.check_indices(array, 0)
 
-    def _mask(self, mask: Any, final: bool) -> np.ndarray:
+    def mask(self, mask: Any, final: bool) -> np.ndarray:
+        """One env's mask, flat."""
         if mask is None:
             return np.ones(self.mask_size, bool)
         flat = self.frame_specs[-1].cast(np.concatenate(list(_mask_parts(mask, self.action.space))))
-        if not final and not np.logical_or.reduceat(flat, self._mask_starts).all():
-            raise ValueError("action mask allows no action; allow at least one, or end the episode")
+        if not final:
+            self.check_masks(flat)
         return flat
+
+    def check_masks(self, flat: np.ndarray) -> None:
+        if not np.logical_or.reduceat(flat, self._mask_starts, axis=-1).all():
+            raise ValueError("action mask allows no action; allow at least one, or end the episode")
 
     @cached_property
     def _mask_starts(self) -> np.ndarray:
@@ -242,7 +250,8 @@ class Spaces:
             action = np.array(leaf.space.sample())
             for position, count in enumerate(leaf.choices if mask is not None else ()):
                 legal = np.flatnonzero(np.asarray(mask)[column : column + count])
-                action.flat[position] = generator.choice(legal) + np.ravel(leaf.space.start)[position]
+                if len(legal):  # a vector env may take a filler step from a final frame, where nothing is
+                    action.flat[position] = generator.choice(legal) + np.ravel(leaf.space.start)[position]
                 column += count
             actions.append(action)
         return actions

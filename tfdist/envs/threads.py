@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
-from tfdist.envs.watchdog import Watchdog
+from tfdist.envs.pool import EnvPool
+from tfdist.envs.watchdog import ProcessWatchdog, Supervision, Watchdog, close_or_warn
 
 T = TypeVar("T")
 
 _LOOK_SECONDS = 0.2
-_CLOSING_SECONDS = 1.5
+_STEP_END_SECONDS = 1.5
 
 
 class MainThread:
@@ -22,14 +24,18 @@ class MainThread:
     def run(self, calls: Sequence[Callable[[], T]]) -> list[T]:
         return [call() for call in calls]
 
-    def close(self, calls: Sequence[Callable[[], None]]) -> None:
-        self.run(calls)
+    def close(self, pools: Sequence[EnvPool | None]) -> None:
+        for pool in filter(None, pools):
+            pool.close()
 
 
-class _Timer(Watchdog):
+class _ThreadTimer(Watchdog):
     """A process has one real watchdog, so a thread only notes when it went into its env."""
 
     since: float | None = None
+
+    def __init__(self, process: Supervision) -> None:
+        self._process = process
 
     def pet(self) -> None:
         self.since = time.monotonic()
@@ -37,43 +43,53 @@ class _Timer(Watchdog):
     def rest(self) -> None:
         self.since = None
 
+    def close_env(self, name: str, close: Callable[[], None]) -> None:
+        close_or_warn(name, close, self._process)
+
 
 class EnvThreads:
-    def __init__(self, count: int, watchdog: Watchdog, seconds: float) -> None:
-        self._watchdog, self._seconds = watchdog, seconds
-        self._threads = [ThreadPoolExecutor(1, "tfdist-env") for _ in range(count)]
-        self.watchdogs = [_Timer() for _ in range(count)]
+    def __init__(self, count: int, watchdog: ProcessWatchdog) -> None:
+        self._watchdog = watchdog
+        self._threads = [ThreadPoolExecutor(1, "tfdist-env", self._begin_thread) for _ in range(count)]
+        self.watchdogs = [_ThreadTimer(watchdog.process) for _ in range(count)]
+
+    def _begin_thread(self) -> None:
+        self._watchdog.process.note_env_thread()
+        asyncio.set_event_loop(asyncio.new_event_loop())  # only the main thread has one by itself
 
     def run(self, calls: Sequence[Callable[[], T]]) -> list[T]:
         """Runs each call in its thread. The first error is raised at once, and the other calls go on."""
-        return self._watch(self._submit(calls))
-
-    def _submit(self, calls: Sequence[Callable[[], T]]) -> list[Future[T]]:
+        seconds = self._watchdog.seconds
         self._watchdog.pet()  # first, since an env may take the GIL at once and keep it
-        return [thread.submit(call) for thread, call in zip(self._threads, calls, strict=True)]
-
-    def _watch(self, futures: Sequence[Future[T]]) -> list[T]:
+        futures = [thread.submit(call) for thread, call in zip(self._threads, calls, strict=True)]
         try:
             while True:
                 self._watchdog.pet()  # so it fires by itself if an env keeps the GIL
-                done, going = wait(futures, min(_LOOK_SECONDS, self._seconds / 10), FIRST_EXCEPTION)
+                done, going = wait(futures, min(_LOOK_SECONDS, seconds / 10), FIRST_EXCEPTION)
                 for future in done:
                     future.result()
                 if not going:
                     return [future.result() for future in futures]
                 now = time.monotonic()
-                if any(now - (timer.since or now) > self._seconds for timer in self.watchdogs):
+                if any(now - (timer.since or now) > seconds for timer in self.watchdogs):
                     self._watchdog.fire()
         finally:
             self._watchdog.rest()
 
-    def close(self, calls: Sequence[Callable[[], None]]) -> None:
-        """Runs a last call in each thread; or here, if it is deep in a step, since a licence must not leak."""
-        futures = self._submit(calls)
-        wait(futures, _CLOSING_SECONDS)
-        for future, call in zip(futures, calls, strict=True):
+    def close(self, pools: Sequence[EnvPool | None]) -> None:
+        """Closes each env in its thread; or in another, if that is deep in a step, since a licence must not leak."""
+        pairs = zip(self._threads, pools, strict=True)
+        closing: dict[EnvPool, Future[None]] = {pool: thread.submit(pool.close) for thread, pool in pairs if pool}
+        with self._watchdog.closing("an env"):
+            wait(closing.values(), _STEP_END_SECONDS)
+        spare = ThreadPoolExecutor(len(pools), "tfdist-close")
+        for pool, future in closing.items():
             if future.cancel():
-                call()
-        self._watch([future for future in futures if not future.cancelled()])
-        for thread in self._threads:
+                closing[pool] = spare.submit(pool.close)
+        with self._watchdog.closing("an env"):
+            wait(closing.values(), self._watchdog.close_seconds)
+        for pool, future in closing.items():
+            if not future.done():
+                self._watchdog.process.warn(self._watchdog.cut_off(pool.describe(0)))
+        for thread in (*self._threads, spare):
             thread.shutdown(wait=False)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -45,18 +45,6 @@ class Unrolls:
             env_indices=np.array(env_indices, np.int64),
         )
 
-    def without_fillers(self, real: np.ndarray, steps: int) -> Unrolls:
-        """The first `steps` rows of each column that `real` marks. A final frame follows each end."""
-        rows, columns = np.argsort(~real, axis=0, kind="stable")[:steps], np.arange(real.shape[1])
-        ends = np.nonzero((self.terminated | self.truncated)[rows, columns])
-        return replace(
-            self,
-            frames=[array[np.vstack([rows, rows[-1] + 1]), columns] for array in self.frames],
-            finals=[array[rows[ends] + 1, ends[1]] for array in self.frames],
-            actions=[array[rows, columns] for array in self.actions],
-            **{name: getattr(self, name)[rows, columns] for name in PER_STEP},
-        )
-
     def experience(self, spaces: Spaces) -> Experience:
         ended = self.terminated | self.truncated
         following = [array[1:] for array in self.frames]
@@ -78,19 +66,4 @@ class Unrolls:
             next_action_masks=next_masks,
             initial_state=self.initial_state,
             env_indices=self.env_indices,
-        )
-
-    def columns(self, keep: Sequence[int]) -> Unrolls:
-        """The columns in `keep`, which must rise."""
-        if len(keep) == self.rewards.shape[1]:
-            return self
-        kept_ends = np.isin(np.nonzero(self.terminated | self.truncated)[1], keep)
-        return replace(
-            self,
-            frames=[array[:, keep] for array in self.frames],
-            finals=[array[kept_ends] for array in self.finals],
-            actions=[array[:, keep] for array in self.actions],
-            initial_state=None if self.initial_state is None else self.initial_state[keep],
-            env_indices=self.env_indices[keep],
-            **{name: getattr(self, name)[:, keep] for name in PER_STEP},
         )

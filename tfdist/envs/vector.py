@@ -2,54 +2,68 @@
 
 from __future__ import annotations
 
-import contextlib
+import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from tfdist.envs.factories import EnvFactory
+from tfdist.envs.info import columns_in, first_few, part_of
 from tfdist.envs.masks import find_mask, mask_method
-from tfdist.envs.pool import BadValue, EnvPool, Row, checked
+from tfdist.envs.pool import BadValue, Ending, EnvPool, Row, checked
 from tfdist.envs.spaces import ArraySpec, Spaces
-from tfdist.envs.watchdog import Watchdog
-from tfdist.errors import ConfigError
+from tfdist.errors import ConfigError, EnvCrash, TfdistError
 
 
 class VectorPool(EnvPool):
     steps_together = True
+    _env: Any = None
 
-    def __init__(
-        self, factory: EnvFactory, env_indices: Sequence[int], seeds: Sequence[int], watchdog: Watchdog
-    ) -> None:
-        super().__init__(factory.name, env_indices, watchdog)
+    def open(self, seeds: Sequence[int]) -> None:
         with self._blaming(0, "while it was being made"):
-            self._env = env = factory.make_vector(env_indices[0], self.size)
+            self._env = env = self._factory.make_vector(self.env_indices[0], self.size)
         if getattr(env, "num_envs", None) != self.size:
-            raise ConfigError(f"vector_env: {factory.name} did not return a vector env of {self.size} envs")
-        mode = env.metadata.get("autoreset_mode", "NextStep")
-        self._mode = getattr(mode, "value", mode)
+            raise ConfigError(f"vector_env: {self.name} did not return a vector env of {self.size} envs")
+        if getattr(env.unwrapped, "batch_size", self.size) != self.size:
+            raise ConfigError(f"vector_env: {self.name} steps only some of its envs at a time; unset its batch_size")
+        self._mode = _reset_mode(env)
         self.time_limit = getattr(env, "max_episode_steps", None) or getattr(env.spec, "max_episode_steps", None) or 0
         self._reward = ArraySpec("reward", (self.size,), np.dtype(np.float32))
+        self._nobody, self._everybody = np.zeros(self.size, bool), np.ones(self.size, bool)
         with self._blaming(0, "in reset"):
             observations, info = env.reset(seed=seeds[0])
             self._mask_method = mask_method(env) or _masks_of_parts(env)
             masked = find_mask(observations, info, self._mask_method) is not None
             self.spaces = Spaces(env.single_observation_space, env.single_action_space, masked)
-            self._note_unused_mask(masked and not self.spaces.masked)
+            self._inspect(env, masked, self.spaces)
             self._specs = [ArraySpec(s.name, (self.size, *s.shape), s.dtype) for s in self.spaces.frame_specs]
             self._begin(observations, info)
 
     def _begin(self, observations: Any, info: Any) -> None:
-        self.resetting = np.zeros(self.size, bool) if self._mode == "NextStep" else None
-        self._show(observations, info)
+        self.resetting = self._nobody if self._mode == "NextStep" else None
+        self.frame = self._read(observations, info, self._nobody)
 
-    def _show(self, observations: Any, info: Any) -> None:
+    def _read(self, observations: Any, info: Any, unplayed: np.ndarray) -> list[np.ndarray]:
+        """No action is chosen for the `unplayed` envs, so their masks may be missing or allow nothing."""
+        if not isinstance(info, Mapping):
+            raise BadValue(f"info should be a dict with an array for each key, but is {info!r:.200}")
         arrays = checked(self.spaces.observation.flatten, observations)
-        if self.spaces.masked:
-            arrays.append(find_mask(observations, info, self._mask_method))
-        self.frame = [checked(spec.cast, array) for spec, array in zip(self._specs, arrays, strict=True)]
-        checked(self.spaces.check_choices, self.frame)
+        frame = [checked(spec.cast, array) for spec, array in zip(self._specs, arrays, strict=False)]
+        checked(self.spaces.check_choices, frame)
+        return [*frame, checked(self._masks, observations, info, unplayed)] if self.spaces.masked else frame
+
+    def _masks(self, observations: Any, info: Mapping[Any, Any], unplayed: np.ndarray) -> np.ndarray:
+        masks = find_mask(observations, info, self._mask_method)
+        given = self._nobody if masks is None else info.get("_action_mask", self._everybody)
+        if not (given | unplayed).all():
+            raise ValueError("the action mask is missing; give one after every reset and step")
+        if isinstance(masks, np.ndarray) and masks.dtype != object and given.all():
+            flat = self._specs[-1].cast(masks.reshape(self.size, -1))
+            self.spaces.check_masks(flat[~unplayed])
+            return flat
+        parts = (part_of(masks, env) if given[env] else None for env in range(self.size))
+        return np.array([self.spaces.mask(part, final) for part, final in zip(parts, unplayed, strict=True)])
 
     def reset(self, envs: Sequence[int], seeds: Sequence[int | None], options: Sequence[Any]) -> None:
         if any(repr(option) != repr(options[0]) for option in options):
@@ -57,50 +71,75 @@ class VectorPool(EnvPool):
         with self._blaming(0, "in reset"):
             self._begin(*self._env.reset(seed=seeds[0], options=options[0]))
 
-    def step(self, envs: Sequence[int], actions: Sequence[np.ndarray], row: Row, restart: bool = True) -> None:
+    def step(self, envs: Sequence[int], actions: Sequence[np.ndarray], row: Row, autoreset: bool = True) -> list[int]:
         self.watchdog.pet()
         try:
             observations, rewards, terminated, truncated, info = self._env.step(self.spaces.action.nest(actions))
-            row.rewards[:], row.terminated[:], row.truncated[:] = (
-                checked(self._reward.cast, rewards),
-                terminated,
-                truncated,
-            )
-            self._show(observations, info)
-            self._refuse_late_mask(info)
-            self._note_vector_info(info)
+            checked(self._reward.cast, rewards)
+            row.rewards[:], row.terminated[:], row.truncated[:] = rewards, terminated, truncated
             ended = row.terminated | row.truncated
-            if self.resetting is not None:
-                self.resetting = ended
-            if ended.any():
-                self._end_episodes(ended, info, row, restart)
+            if self._mode == "SameStep":
+                self._after_same_step(observations, info, ended, row, autoreset)
+            else:
+                self._after_step(observations, info, ended, row, autoreset)
+            self._refuse_late_mask(info)
         except (Exception, SystemExit) as error:
             raise self._blame(error, 0, "in a step of its vector") from error
+        return []
 
-    def _end_episodes(self, ended: np.ndarray, info: Any, row: Row, restart: bool) -> None:
-        for env in np.flatnonzero(ended):
-            if self._mode != "SameStep":
-                row.finals.append([array[env].copy() for array in self.frame])
-                continue
-            if "final_obs" not in info:
-                raise BadValue("info has no 'final_obs', which the SameStep mode of resetting needs")
-            observation, masks = info["final_obs"][env], find_mask(None, info.get("final_info"), None)
-            mask = find_mask(observation, None, None) if masks is None else masks[env]
-            row.finals.append(checked(self.spaces.frame, observation, mask, True))
-            for array, final in zip(self.frame, row.finals[-1], strict=True) if not restart else ():
-                array[env] = final
+    def _after_step(self, observations: Any, info: Any, ended: np.ndarray, row: Row, autoreset: bool) -> None:
+        """The envs that have ended show their final frames."""
+        self.frame = self._read(observations, info, ended)
+        self._numbers = self._note(info, self._everybody if self.resetting is None else ~self.resetting)
+        if self.resetting is not None:
+            self.resetting = ended
+        if not ended.any():
+            return
+        for env in np.flatnonzero(ended).tolist():
+            row.endings.append(Ending(row.step, env, [array[env].copy() for array in self.frame], self.last_info(env)))
         if self._mode == "Disabled":
-            before = self.frame
-            self._show(*self._env.reset(options={"reset_mask": ended}))
-            for array, kept in zip(self.frame, before, strict=True):  # its info speaks only of those that it reset
-                array[~ended | (not restart)] = kept[~ended | (not restart)]
+            observations, info = self._env.reset(options={"reset_mask": ended})
+            fresh = self._read(observations, info, ~ended)  # its info speaks only of those that it has reset
+            if autoreset:
+                for array, new in zip(self.frame, fresh, strict=True):
+                    array[ended] = new[ended]
 
-    def _note_vector_info(self, info: Mapping[str, Any]) -> None:
-        for key, values in info.items():
-            if isinstance(values, np.ndarray) and values.shape == (self.size,) and values.dtype.kind in "biuf":
-                present = values[info.get(f"_{key}", slice(None))]
-                if len(present) and not str(key).startswith("_"):
-                    self._note_number(str(key), float(present.sum()), len(present))
+    def _after_same_step(self, observations: Any, info: Any, ended: np.ndarray, row: Row, autoreset: bool) -> None:
+        """The envs that have ended show their next episodes, and `info` holds what they ended with."""
+        self.frame = self._read(observations, info, self._nobody)
+        self._numbers = self._note(info, ~ended)
+        if not ended.any():
+            return
+        if "final_obs" not in info:
+            raise BadValue("info has no 'final_obs', which the SameStep mode of resetting needs")
+        final_info = info.get("final_info", info)
+        numbers = self._note(final_info, ended)
+        for env in np.flatnonzero(ended).tolist():
+            observation = info["final_obs"][env]
+            masks = {key: value for key, value in final_info.items() if key in ("action_mask", "_action_mask")}
+            frame = checked(self.spaces.frame, observation, find_mask(observation, part_of(masks, env), None), True)
+            row.endings.append(Ending(row.step, env, frame, _of(numbers, env)))
+            if not autoreset:
+                for array, final in zip(self.frame, frame, strict=True):
+                    array[env] = final
+
+    def _note(self, info: Mapping[Any, Any], stepped: np.ndarray) -> dict[str, np.ndarray]:
+        """Adds up the numbers of the envs that have `stepped`, and returns those of all."""
+        numbers = dict(columns_in(info, self.size)) if info else {}
+        for key, values in numbers.items():
+            if len(found := values[stepped & np.isfinite(values)]):
+                self.info.add(key, float(found.sum()), len(found))
+        return numbers
+
+    def last_info(self, env: int) -> dict[str, float]:
+        return _of(self._numbers, env)
+
+    def _blame(self, error: BaseException, env: int, when: str) -> TfdistError:
+        """One of its envs cannot be made anew alone, so `restart_on` replaces the whole process."""
+        if self._may_restart(error):
+            trace = "".join(traceback.format_exception(error)).rstrip()
+            return EnvCrash(f"raised {type(error).__name__} in its vector env, which restart_on lists:\n{trace}")
+        return super()._blame(error, env, when)
 
     def render(self) -> Any:
         with self._blaming(0, "in render"):
@@ -108,15 +147,28 @@ class VectorPool(EnvPool):
         return None if pictures is None else pictures[0]
 
     def close(self) -> None:
-        self.watchdog.pet()
-        with contextlib.suppress(Exception):  # the run's result does not depend on it
-            self._env.close()
-        self.watchdog.rest()
+        env, self._env = self._env, None
+        if hasattr(env, "close"):
+            self.watchdog.close_env(self.describe(0), env.close)
+
+
+def _of(numbers: Mapping[str, np.ndarray], env: int) -> dict[str, float]:
+    return first_few({key: float(values[env]) for key, values in numbers.items() if np.isfinite(values[env])})
+
+
+def _reset_mode(env: Any) -> str:
+    """Gymnasium's own vectors can reset one env alone, which spares the filler steps. A wrapper may not allow it."""
+    mode = AutoresetMode(env.metadata.get("autoreset_mode", "NextStep"))
+    if type(env) is SyncVectorEnv:
+        env.autoreset_mode = mode = AutoresetMode.DISABLED
+    elif type(env) is AsyncVectorEnv and mode == AutoresetMode.NEXT_STEP:
+        mode = AutoresetMode.DISABLED  # once it has been reset, it does not do so again at the next step
+    return str(mode.value)
 
 
 def _masks_of_parts(env: Any) -> Any:
     """For a vector of single envs, each of which may have an `action_masks` method."""
     inner = env.unwrapped
     if hasattr(inner, "call") and all(inner.call("has_wrapper_attr", "action_masks")):
-        return lambda: inner.call("action_masks")
+        return lambda: list(inner.call("action_masks"))
     return None

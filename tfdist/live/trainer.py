@@ -11,8 +11,9 @@ from typing import IO
 
 import cloudpickle
 
-from tfdist.cluster.child import Child, Exit, Stopped
+from tfdist.cluster.child import Child, Stopped
 from tfdist.cluster.crew import Crew
+from tfdist.cluster.exits import Exit
 from tfdist.config.schema import ClusterSettings, Config
 from tfdist.errors import ConfigError
 from tfdist.run.directory import fresh_directory

@@ -15,7 +15,7 @@ from tfdist.envs.pool import EnvPool
 from tfdist.errors import ConfigError
 from tfdist.run.files import explaining
 
-_FRAMES_PER_SECOND = 30
+_USUAL_FPS = 30
 
 
 def rendering(factory: EnvFactory) -> EnvFactory:
@@ -35,11 +35,8 @@ def filming(pool: EnvPool, path: Path) -> Iterator[Callable[[int], None]]:
     if np.ndim(pool.render()) != 3:
         raise ConfigError(f"--video: {pool.name} draws no picture; have it take render_mode and return an RGB array")
     is_gif = path.suffix.lower() == ".gif"
-    pace = (
-        {"duration": 1000 / _FRAMES_PER_SECOND, "loop": 0}
-        if is_gif
-        else {"fps": _FRAMES_PER_SECOND, "macro_block_size": 2}
-    )
+    fps = pool.render_fps or _USUAL_FPS
+    pace = {"duration": 1000 / fps, "loop": 0} if is_gif else {"fps": fps, "macro_block_size": 2}
     with explaining(path):
         try:
             import imageio.v2 as imageio

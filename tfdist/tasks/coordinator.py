@@ -6,10 +6,12 @@ import contextlib
 import json
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from tfdist.envs.spaces import Spaces
+from tfdist.errors import TfdistError
 from tfdist.policy.program import Program
 from tfdist.policy.snapshot import Snapshot
 from tfdist.run.files import strict_json
@@ -77,6 +79,13 @@ class Coordinator:
     def offer_program(self, program: Program) -> None:
         self._program, self._files = program, pb.PrepareReply(files=program.to_files())
         self._traced.set()
+
+    def fail(self, where: str, error: BaseException) -> None:
+        """Ends the run for an error that nothing expected, which no retry would mend."""
+        trace = "".join(traceback.format_exception(error)).rstrip()
+        with self._changed:
+            self.membership.fail(TfdistError(f"{where} failed, which is a fault in tfdist; please report it.\n{trace}"))
+            self._changed.notify_all()
 
     def close(self) -> None:
         with self.changing():
@@ -148,6 +157,7 @@ class Coordinator:
                 job.message,
                 self._program,
                 env_indices=[lane.env_indices[env] for env in job.work.envs],
+                lane_envs=lane.env_indices,
                 newest_version=self._dispatch.version,
                 outputs=function.outputs if function else (),
             )
@@ -158,6 +168,7 @@ class Coordinator:
             raise
         with self._changed:
             if lane.job is job:  # or a retry, or the end of its lease, came first
+                self.membership.note_env_restarts(member, request.env_restarts)
                 if self._dispatch.complete(lane, delivery):
                     self._changed.notify_all()
                 lane.has_delivered = True

@@ -118,6 +118,7 @@ class Dispatch:
             seed=[self._config.seed, _EVALUATION_SEEDS, due.number, self._crashes, len(self._played)],
             max_steps=settings.max_episode_steps,
             deterministic=settings.deterministic,
+            first_env=due.number * settings.episodes + len(self._played),
         )
         return Job(
             pb.Assignment(id=next(self._ids), policy_version=due.snapshot.version, evaluation=work), due, Pass(())

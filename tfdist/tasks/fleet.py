@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tfdist.cluster.child import Exit
 from tfdist.cluster.crew import Crew
+from tfdist.cluster.exits import Exit
 from tfdist.cluster.resources import allow_open_files
 from tfdist.cluster.spec import Placement, is_loopback
 from tfdist.config.addresses import split_address
@@ -24,12 +24,14 @@ from tfdist.policy.snapshot import Snapshot
 from tfdist.run.console import Console, printable
 from tfdist.run.progress import Progress
 from tfdist.run.record import Record
+from tfdist.tasks.background import start_thread
 from tfdist.tasks.host import OPEN_PS, SECURED_PS
 from tfdist.tasks.link import Posting
 from tfdist.tasks.membership import Identity, Membership
 from tfdist.tasks.patience import Patience
 from tfdist.tasks.publisher import Publisher
 from tfdist.tasks.service import Service
+from tfdist.tasks.sizes import refuse_too_many_processes
 from tfdist.wire import chief_pb2 as pb
 from tfdist.wire.calls import MAX_LANES, MAX_MESSAGE_BYTES
 from tfdist.wire.credentials import Credentials
@@ -41,6 +43,7 @@ _FAREWELL_SECONDS = {"finished": 10.0, "failed": 3.0}
 
 def pack_envs(config: Config, placement: Placement) -> dict[str, bytes]:
     """The env factories for the chief's own children. Raises now for what would fail in a task later."""
+    refuse_too_many_processes(config, placement)
     packed = {}
     for job, factory in EnvFactory.by_job(config).items():
         if placement.is_local(job):
@@ -72,7 +75,9 @@ class Fleet:
         self.state = "starting"
         self._membership = Membership(config, placement, identity, console)
         self._patience = Patience(self._membership, config.timeouts, identity.starts > 0, console)
-        self._publisher = Publisher(placement.tasks("ps"), config.timeouts.lease, console, self._servers_changed)
+        self._publisher = Publisher(
+            placement.tasks("ps"), config.timeouts.lease, console, self._servers_changed, self._fail
+        )
         stack.callback(self._publisher.close)
         self.coordinator = Service(self._membership, self.status, self._publisher.joined)
         if config.env is None:
@@ -86,7 +91,7 @@ class Fleet:
         host = "" if not placement.private else "127.0.0.1" if host.lower() == "localhost" else host
         self.address = placement.chief or ""
         allow_open_files(3 * MAX_LANES)
-        server = Server(self.coordinator, host, port, credentials)
+        server = Server(self.coordinator, host, port, credentials, self._fail)
         stack.callback(server.close)
         stack.callback(self.coordinator.close)
         self.address = self.address or server.own_address
@@ -110,18 +115,31 @@ class Fleet:
         if any(posting.task.job == "ps" and not posting.private for posting in postings):
             console.warn(OPEN_PS)
         if postings:
-            options: Any = {"start_method": config.start_method, "logs": logs, "frozen_seconds": config.timeouts.lease}
-            stack.callback(Crew([posting.child() for posting in postings], self._child_ended, **options).close)
+            crew = Crew(
+                [posting.child(config.timeouts) for posting in postings],
+                self._child_ended,
+                start_method=config.start_method,
+                logs=logs,
+                frozen_seconds=config.timeouts.lease,
+                start_seconds=config.timeouts.join,
+                on_warning=console.warn,
+            )
+            stack.callback(crew.close)
         stack.callback(self._publisher.close)  # first, while its servers still answer
 
         self._stopping = threading.Event()
-        self._ticker = threading.Thread(target=self._tick, name="tfdist-clock", daemon=True)
-        self._ticker.start()
+        self._ticker = start_thread("clock", self._tick, self._fail)
         stack.callback(self._stop_ticking)
 
+    def _fail(self, where: str, error: BaseException) -> None:
+        self.coordinator.fail(where, error)
+
     def _child_ended(self, exit: Exit) -> None:
-        with self.coordinator.changing():
-            self._membership.ended(exit)
+        try:
+            with self.coordinator.changing():
+                self._membership.ended(exit)
+        except Exception as error:
+            self._fail(f"noting the end of {exit.name}", error)
 
     def _servers_changed(self) -> None:
         with self.coordinator.changing() as dispatch:

@@ -9,8 +9,8 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
-from tfdist.cluster.child import Exit, error_for
 from tfdist.cluster.crew import Crew
+from tfdist.cluster.exits import Exit, error_for
 from tfdist.cluster.spec import Task, is_loopback
 from tfdist.config.schema import Config, TimeoutSettings
 from tfdist.errors import ClusterError, ConfigError
@@ -43,9 +43,15 @@ def host(tasks: Sequence[Task], chief: str, config: Config) -> None:
         private = all(is_loopback(address) for address in (chief, *(task.address or chief for task in tasks)))
         if tasks[0].job == "ps" and not private:
             console.warn(OPEN_PS)
-        children = [Posting(task, chief, pulse.host_id, credentials, private).child() for task in tasks]
+        children = [Posting(task, chief, pulse.host_id, credentials, private).child(timeouts) for task in tasks]
         crew = Crew(
-            children, pulse.exits.put, start_method=config.start_method, logs=None, frozen_seconds=timeouts.lease
+            children,
+            pulse.exits.put,
+            start_method=config.start_method,
+            logs=None,
+            frozen_seconds=timeouts.lease,
+            start_seconds=timeouts.join,
+            on_warning=console.warn,
         )
         stack.callback(crew.close)
         stack.callback(pulse.leave)

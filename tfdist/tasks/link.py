@@ -13,6 +13,7 @@ from typing import Any
 
 from tfdist.cluster.child import Child
 from tfdist.cluster.spec import Task
+from tfdist.config.schema import TimeoutSettings
 from tfdist.envs.spaces import Spaces
 from tfdist.errors import ConfigError
 from tfdist.policy.program import Program
@@ -38,8 +39,10 @@ class Posting:
     env: bytes | None = None
     """A pickled factory, from the chief to its own children. Other members get names from the chief."""
 
-    def child(self) -> Child:
-        return Child(self.task.name, f"tfdist.tasks.{'ps' if self.task.job == 'ps' else 'worker'}:main", self)
+    def child(self, timeouts: TimeoutSettings) -> Child:
+        if self.task.job == "ps":
+            return Child(self.task.name, "tfdist.tasks.ps:main", self, stops_last=True)
+        return Child(self.task.name, "tfdist.tasks.worker:main", self, timeouts.close)
 
 
 def host_message(host_id: str, run_id: str) -> Any:
@@ -83,10 +86,12 @@ class Link:
             pass
         return Program.from_files(files)
 
-    def work(self, do: Callable[[Any], Any], warnings: Sequence[str] = ()) -> None:
-        """Turns each assignment into a report, for ever."""
-        report = pb.ReportRequest(warnings=warnings)
+    def work(self, do: Callable[[Any], Any], warnings: Sequence[Sequence[str]] = ()) -> None:
+        """Turns each assignment into a report, for ever. The lists in `warnings` may grow meanwhile."""
+        report, sent = pb.ReportRequest(), set[str]()
         while True:
+            report.warnings.extend(text for texts in warnings for text in texts if text not in sent)
+            sent.update(report.warnings)
             report.member, report.lane, report.function_id = self.welcome.member, self._lane, self.function_id
             assignment = self._client.insist("Report", report)
             self.begin()
@@ -94,7 +99,7 @@ class Link:
             report.assignment = assignment.id
 
     def idle(self, warnings: Sequence[str] = ()) -> None:
-        self.work(lambda _: pb.ReportRequest(), warnings)
+        self.work(lambda _: pb.ReportRequest(), [warnings])
 
     def begin(self) -> None:
         """Counts steps from 0 again."""

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tfdist.cluster.child import Exit, error_for
+from tfdist.cluster.exits import Exit, error_for
 from tfdist.cluster.spec import Placement, evaluation_envs
 from tfdist.config.schema import Config
 from tfdist.envs.factories import EnvFactory
+from tfdist.envs.pool import CRASH_LOOP
 from tfdist.errors import ClusterError, EnvError, TfdistError
 from tfdist.run.console import Console
 from tfdist.tasks.dispatch import Dispatch
@@ -19,11 +20,9 @@ from tfdist.version import __version__
 from tfdist.wire import chief_pb2 as pb
 from tfdist.wire.calls import MAX_LANES, Forgotten, Refused
 
-CRASH_LOOP = 5
-"""A task that dies this often in a row, with nothing delivered in between, is given up."""
-
 _MOST_BARRED = 10_000
 _MOST_WARNINGS = 64
+_SPOKEN_RESTARTS = 10
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,7 @@ class Membership:
         """What heartbeats are told once the run is over."""
         self._told: set[str] = set()
         self._warned: set[str] = set()
+        self._env_restarts = 0
         self._barred: dict[str, str] = {}  # hosts and members that may not come back, and why
         self._env_texts = {job: factory.to_text() for job, factory in EnvFactory.by_job(config).items()}
         self._total_envs = sum(placement.envs[task] for task in placement.tasks("worker"))
@@ -141,6 +141,8 @@ class Membership:
             env_ranks=[index % total / max(total - 1, 1) for index in seat.env_indices],
             seed=[self._config.seed, seat.number, self._identity.starts, seat.joins],
             env_timeout_seconds=self._config.timeouts.env,
+            close_timeout_seconds=self._config.timeouts.close,
+            scored=seat.job == "evaluator" or not self._config.evaluation,
             lease_seconds=self._config.timeouts.lease,
             env_threads=member.env_threads,
         )
@@ -150,6 +152,17 @@ class Membership:
             if warning[:1000] not in self._warned and len(self._warned) < _MOST_WARNINGS:
                 self._warned.add(warning[:1000])
                 self.console.warn(warning[:1000])
+
+    def note_env_restarts(self, member: Member, causes: Sequence[str]) -> None:
+        for cause in causes:
+            self._env_restarts += 1
+            text = f"{member}: {cause[:1000]}, so it was replaced (restart_on)."
+            if self._env_restarts < _SPOKEN_RESTARTS:
+                self.console.warn(text)
+            elif self._env_restarts == _SPOKEN_RESTARTS:
+                self.console.warn(f"{text} Later ones are only in the chief's log.")
+            else:
+                self.console.record(text)
 
     def heartbeat(self, request: Any) -> Any:
         names = list(request.members)

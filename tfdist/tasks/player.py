@@ -36,13 +36,15 @@ class Player:
         self._sampler = Sampler(pool, runner, generator, self._stepped)
 
     def work(self) -> None:
-        self._link.work(self._sample, self._pool.warnings)
+        self._link.work(self._sample, [self._pool.warnings])
 
     def evaluate(self, snapshot: Snapshot, work: Any, share: tuple[int, int]) -> Sample:
         self._link.begin()
         self._runner.load(snapshot)
         options = {"max_steps": work.max_steps, "deterministic": work.deterministic, "on_step": self._stepped}
-        return play(self._pool, self._runner, work.episodes, list(work.seed), share=share, **options)
+        return play(
+            self._pool, self._runner, work.episodes, list(work.seed), share=share, first_env=work.first_env, **options
+        )
 
     def _stepped(self, steps: int) -> None:
         self._link.stepped(steps, self._pool.watchdog.rest)

@@ -7,8 +7,8 @@ import os
 import socket
 import sys
 from collections.abc import Iterator
-from typing import IO
 
+from tfdist.cluster.child import Supervised
 from tfdist.cluster.resources import allow_open_files
 from tfdist.config.addresses import split_address
 from tfdist.quiet import import_tensorflow, muffled
@@ -17,7 +17,7 @@ from tfdist.wire.calls import MAX_LANES
 from tfdist.wire.server import refuse_taken_port
 
 
-def main(posting: Posting, stacks: IO[str], cleanup: contextlib.ExitStack) -> None:
+def main(posting: Posting, process: Supervised, cleanup: contextlib.ExitStack) -> None:
     tf, task = import_tensorflow(), posting.task
     port = split_address(task.address)[1] if task.address else 0
     allow_open_files(3 * MAX_LANES)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from tfdist.cluster.spec import Task
 from tfdist.config.addresses import join_address, split_address
 from tfdist.policy.snapshot import Snapshot
 from tfdist.run.console import Console
+from tfdist.tasks.background import OnError, start_thread
 from tfdist.tasks.ps_client import ServerLost, SnapshotVariable
 from tfdist.wire import chief_pb2 as pb
 
@@ -38,18 +40,20 @@ class Publisher:
     """One thread for each server, so that a dead one delays no other. They call `on_change`."""
 
     def __init__(
-        self, tasks: Sequence[Task], lease_seconds: float, console: Console, on_change: Callable[[], None]
+        self,
+        tasks: Sequence[Task],
+        lease_seconds: float,
+        console: Console,
+        on_change: Callable[[], None],
+        on_error: OnError,
     ) -> None:
         self._lease_seconds, self._console, self._on_change = lease_seconds, console, on_change
         self._servers = [_Server(task, *(split_address(task.address) if task.address else ("", 0))) for task in tasks]
         self._snapshot: Snapshot | None = None
         self._closed = False
         self._threads = [
-            threading.Thread(target=self._keep_filled, args=(server,), name="tfdist-publish", daemon=True)
-            for server in self._servers
+            start_thread("publisher", partial(self._keep_filled, server), on_error) for server in self._servers
         ]
-        for thread in self._threads:
-            thread.start()
 
     def publish(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot

@@ -5,79 +5,149 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from tfdist.cluster.errand import Crashed, errand
+from tfdist.cluster.child import Supervised
+from tfdist.cluster.errand import Errands, Work
 from tfdist.cluster.resources import seconds_blocked
-from tfdist.cluster.spec import place, spare_workers
+from tfdist.cluster.spec import Placement, place, spare_workers
 from tfdist.config.schema import Config
 from tfdist.envs.factories import EnvFactory
-from tfdist.envs.pool import EnvPool, Row
-from tfdist.envs.sampler import open_pool
+from tfdist.envs.pool import EnvPool, Row, refuse_unlike
 from tfdist.envs.spaces import Spaces
-from tfdist.envs.watchdog import Watchdog
-from tfdist.errors import ConfigError, TfdistError
+from tfdist.errors import ConfigError, EnvCrash, TfdistError
 from tfdist.policy.engines import Runner
 from tfdist.quiet import import_tensorflow
 from tfdist.run.interrupts import Interrupts
 from tfdist.tasks.fleet import pack_envs
+from tfdist.tasks.sizes import refuse_oversized_training
 from tfdist.tasks.training import build_algorithm, with_training_defaults
+from tfdist.tasks.worker import WorkerEnvs
+from tfdist.wire import chief_pb2 as pb
 from tfdist.wire.credentials import Credentials
 
 _MOST_STEPS, _MOST_SECONDS = 300, 3.0
+_TRIED_WORKERS = 2  # enough to find what two processes cannot share, such as a port
+_ENV_OF = {"worker": "Env", "evaluator": "Evaluation env"}
+
+
+@dataclass
+class _Findings:
+    problems: list[str] = field(default_factory=list)
+    spaces: dict[str, Spaces] = field(default_factory=dict)
+    """By job."""
+    first_frame: list[Any] | None = None
+
+    @contextlib.contextmanager
+    def noting(self) -> Iterator[None]:
+        try:
+            yield
+        except TfdistError as error:
+            self.problems.append(str(error))
 
 
 def rehearse(config: Config, say: Callable[[str], None]) -> None:
     """Raises one `ConfigError` that lists every problem."""
-    config, problems = with_training_defaults(config), []
-
-    @contextlib.contextmanager
-    def noting() -> Iterator[None]:
-        try:
-            yield
-        except TfdistError as error:
-            problems.append(str(error))
-
+    config, found = with_training_defaults(config), _Findings()
     placement = place(config)
     if spare := spare_workers(config, len(placement.tasks("worker"))):
         say(f"Warning: {spare}")
-    with noting():
+    with found.noting():
         pack_envs(config, placement)
-    with noting():
+    with found.noting():
         Credentials.of(config.security, chief=True)
-    factories, spaces = EnvFactory.by_job(config), {} if config.env is not None else {"worker": Spaces.live(config)}
-    if not config.evaluation or (config.evaluation.env is None and not config.evaluation.env_kwargs):
-        factories.pop("evaluator", None)
-    frames = {}
-    for index, (job, factory) in enumerate(factories.items()):
-        with noting(), contextlib.closing(Interrupts()):
-            name = f"{'Env' if job == 'worker' else 'Evaluation env'} {factory.name}"
-            try:
-                for said in errand(_try_env, factory.pickled(), index, config.seed % 2**31, config.timeouts.env):
-                    if isinstance(said, dict):
-                        spaces[job], frames[job] = Spaces.from_json(said["spaces"]), said["frame"]
-                    say(f"  {said}" if isinstance(said, str) else f"{name}: {spaces[job]}.")
-            except Crashed as crash:
-                problems.append(f"{name} {crash}")
-    if len(spaces) == 2 and not (Spaces.can_play if config.env is None else Spaces.fits)(*spaces.values()):
-        problems.append("evaluation: its env's spaces differ from those of training; make them equal")
-    if "worker" in spaces:
-        with noting():
-            _try_model(config, spaces["worker"], frames.get("worker"), say)
-    if problems := list(dict.fromkeys(problems)):
+    if config.env is None:
+        found.spaces["worker"] = Spaces.live(config)
+    with found.noting(), contextlib.closing(Interrupts()):
+        _try_envs(config, placement, found, say)
+    training, evaluation = found.spaces.get("worker"), found.spaces.get("evaluator")
+    if training and evaluation and not (training.can_play if config.env is None else training.fits)(evaluation):
+        found.problems.append("evaluation: its env's spaces differ from those of training; make them equal")
+    if training:
+        with found.noting():
+            refuse_oversized_training(config, placement, training)
+            _try_model(config, training, found.first_frame, say)
+    if problems := list(dict.fromkeys(found.problems)):
         raise ConfigError(f"found {len(problems)} problem{'s' * (len(problems) > 1)}:\n- " + "\n- ".join(problems))
 
 
-def _try_env(stacks: IO[str], pickled: bytes, index: int, seed: int, seconds: float) -> Iterator[Any]:
-    """Yields its spaces with its first frame, and then lines of text."""
-    watchdog = Watchdog(seconds, stacks)
-    watchdog.pet()
-    with contextlib.closing(open_pool(EnvFactory.from_pickle(pickled), [index], [seed], watchdog)) as pool:
-        yield {"spaces": pool.spaces.to_json(), "frame": [array.tolist() for array in pool.frame]}
-        yield from (f"Warning: {warning}" for warning in pool.warnings)
-        yield _step_at_random(pool)
+def _try_envs(config: Config, placement: Placement, found: _Findings, say: Callable[[str], None]) -> None:
+    """Runs some of the workers and the evaluator side by side, each in the kind of process that a run gives it."""
+    factories, works, jobs = EnvFactory.by_job(config), {}, {}
+    for job, factory in factories.items():
+        with found.noting():
+            for name, work in _works(config, placement, job, factory).items():
+                works[name], jobs[name] = work, job
+    if not works:
+        return
+    said: set[str] = set()
+
+    def say_once(text: str) -> None:
+        if text not in said:
+            said.add(text)
+            say(text)
+
+    errands = Errands(works, config.start_method, config.timeouts, lambda text: say_once(f"Warning: {text}"))
+    with contextlib.closing(errands):
+        import_tensorflow()  # while the supervisor does the same
+        results = dict(errands)
+        failed_jobs: set[str] = set()
+        for name, job in jobs.items():
+            result, title = results[name], f"{_ENV_OF[job]} {factories[job].name}"
+            if isinstance(result, TfdistError):
+                if job not in failed_jobs and not (failed_jobs and _same_env(factories)):
+                    found.problems.append(f"{title} {result}" if isinstance(result, EnvCrash) else str(result))
+                failed_jobs.add(job)
+                continue
+            spaces = Spaces.from_json(result["spaces"])
+            if job not in found.spaces:
+                found.spaces[job] = spaces
+                found.first_frame = result["frame"] if job == "worker" else found.first_frame
+                if job == "worker" or not _same_env(factories):
+                    say(f"{title}: {spaces}.\n  {result['speed']}")
+            with found.noting():
+                refuse_unlike(found.spaces[job], spaces)
+            for warning in result["warnings"]:
+                say_once(f"  Warning: {warning}")
+
+
+def _same_env(factories: dict[str, EnvFactory]) -> bool:
+    return len(factories) == 2 and len({factory.to_text() for factory in factories.values()}) == 1
+
+
+def _works(config: Config, placement: Placement, job: str, factory: EnvFactory) -> dict[str, Work]:
+    ranges = {task.name: envs for task, envs in placement.env_ranges().items() if task.job == job}
+    if job == "worker":  # with dynamic workers the cluster lists none
+        ranges = ranges or {"worker-0": range(factory.count or placement.envs_per_worker)}
+    tried = list(ranges.items())[: None if factory.count else _TRIED_WORKERS]
+    pickled, works = factory.pickled(), {}
+    for name, envs in tried:
+        welcome = pb.Welcome(
+            env_indices=envs,
+            seed=[config.seed, envs.start],
+            env_timeout_seconds=config.timeouts.env,
+            close_timeout_seconds=config.timeouts.close,
+            env_threads=config.env_threads,
+            scored=job == "evaluator" or not config.evaluation,
+        )
+        works[name] = partial(_try_as_worker, job, pickled, welcome.SerializeToString())
+    return dict(works)
+
+
+def _try_as_worker(
+    job: str, pickled: bytes, welcome: bytes, process: Supervised, cleanup: contextlib.ExitStack
+) -> Iterator[Any]:
+    envs = cleanup.enter_context(contextlib.closing(WorkerEnvs(process, job, pickled)))
+    message = pb.Welcome.FromString(welcome)
+    pools = envs.open(message, np.random.default_rng(list(message.seed)))
+    frame = [array[:1].tolist() for array in pools[0].frame]
+    speeds = envs.lanes.run([partial(_step_at_random, pool) for pool in pools])
+    warnings = [warning for pool in pools for warning in pool.warnings]
+    yield {"spaces": pools[0].spaces.to_json(), "frame": frame, "warnings": warnings, "speed": speeds[0]}
 
 
 def _step_at_random(pool: EnvPool) -> str:
@@ -85,14 +155,14 @@ def _step_at_random(pool: EnvPool) -> str:
     stepping, blocked = 0.0, seconds_blocked()
     pool.spaces.action.space.seed(0)
     try:
-        while steps < _MOST_STEPS and time.perf_counter() - started < _MOST_SECONDS:
-            row = Row(np.zeros(1, np.float32), np.zeros(1, bool), np.zeros(1, bool))
-            mask = pool.frame[-1][0] if pool.spaces.masked else None
-            actions = [action[None] for action in pool.spaces.random_action(mask, generator)]
+        while steps < _MOST_STEPS * pool.size and time.perf_counter() - started < _MOST_SECONDS:
+            row, masks = Row.blank(pool.size), pool.frame[-1] if pool.spaces.masked else [None] * pool.size
+            chosen = [pool.spaces.random_action(mask, generator) for mask in masks]
+            actions = [np.array(leaf) for leaf in zip(*chosen, strict=True)]
             before = time.perf_counter()
-            pool.step([0], actions, row)
+            pool.step(range(pool.size), actions, row)
             stepping += time.perf_counter() - before
-            steps, ends = steps + 1, ends + len(row.finals)
+            steps, ends = steps + pool.size, ends + len(row.endings)
     finally:
         pool.watchdog.rest()
     waits = stepping > 0.001 * steps and seconds_blocked() - blocked > 0.6 * stepping

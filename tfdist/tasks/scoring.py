@@ -7,17 +7,21 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
-from tfdist.cluster.errand import Crashed, errand
+from tfdist.cluster.child import Supervised, stop_on_sigterm
+from tfdist.cluster.errand import Errands
 from tfdist.config.schema import TimeoutSettings
 from tfdist.envs.factories import EnvFactory
-from tfdist.envs.sampler import Sampler, open_pool, seed_globals
-from tfdist.envs.watchdog import Watchdog
-from tfdist.errors import ConfigError, EnvError
+from tfdist.envs.lanes import open_pool
+from tfdist.envs.pool import CRASH_LOOP
+from tfdist.envs.sampler import Sampler, seed_globals
+from tfdist.envs.watchdog import ProcessWatchdog
+from tfdist.errors import ConfigError, EnvCrash, EnvError, TfdistError
 from tfdist.experience import Episode
 from tfdist.policy.engines import Runner
 from tfdist.policy.program import Program
@@ -25,15 +29,15 @@ from tfdist.policy.snapshot import Snapshot
 from tfdist.run.checkpoints import Checkpoint
 from tfdist.run.events import scores
 from tfdist.run.video import filming, rendering
-from tfdist.tasks.membership import CRASH_LOOP
 
 
 @dataclass(frozen=True)
 class _Game:
     program: dict[str, bytes]
     snapshot: bytes
-    about: dict[str, Any]
     factory: EnvFactory
+    timeouts: TimeoutSettings
+    max_steps: int | None
     episodes: int
     seed: int
     deterministic: bool
@@ -50,30 +54,46 @@ def evaluate(
     deterministic: bool,
     video: Path | None,
 ) -> dict[str, Any]:
-    factory, policy = _env_of(checkpoint, env, warn), (checkpoint.program.to_files(), checkpoint.snapshot.data)
-    game = _Game(*policy, checkpoint.about, factory, episodes, seed, deterministic, video)
+    factory, about = _env_of(checkpoint, env, warn), checkpoint.about
+    if (factory.count or 0) > episodes:
+        warn(f"{episodes} episodes play only the first {episodes} of the {factory.count} envs; raise --episodes.")
+    timeouts = TimeoutSettings.model_validate({key: about.get(f"{key}_timeout_seconds") for key in ("env", "close")})
+    policy = (checkpoint.program.to_files(), checkpoint.snapshot.data)
+    film = video and video.absolute()  # the env may change the working directory
+    game = _Game(*policy, factory, timeouts, about.get("max_episode_steps"), episodes, seed, deterministic, film)
     played: list[Episode] = []
-    capped, deaths, is_filmed = 0, 0, not video
+    seeds: list[int] = []
+    capped = deaths = 0
     for life in itertools.count():
-        try:
-            for said in errand(_play, game, life, len(played)):
-                played += [Episode(**episode) for episode in said.get("episodes", ())]
-                capped, deaths, is_filmed = capped + said.get("capped", 0), 0, is_filmed or "over" in said
-        except Crashed as crash:
-            if not is_filmed:
-                raise EnvError(f"the film is not whole, because {factory.name} {crash}") from None
-            if (deaths := deaths + 1) == CRASH_LOOP:
-                problem = f"{factory.name} died {deaths} times in a row, after {len(played)} whole episodes."
-                raise EnvError(f"{problem} The last time, it {crash}") from None
-            warn(f"after {len(played)} of {episodes} episodes, {factory.name} {crash}")
+        with contextlib.closing(
+            Errands({"evaluator": partial(_play, game, life, len(played))}, "exec", timeouts, warn)
+        ) as errands:
+            for _, said in errands:
+                if isinstance(said, EnvCrash):
+                    deaths += 1
+                    _after_crash(game, said, deaths, len(played), warn)
+                elif isinstance(said, TfdistError):
+                    raise said
+                else:
+                    played += [Episode(**episode) for episode in said["episodes"]]
+                    seeds, capped, deaths = seeds + said["seeds"], capped + said["capped"], 0
         if len(played) == episodes:
             break
-    return {**scores(played, capped), "policy_version": checkpoint.snapshot.version}
+    return {**scores(played, capped), "seeds": seeds, "policy_version": checkpoint.snapshot.version}
 
 
-def _play(stacks: IO[str], game: _Game, life: int, done: int) -> Iterator[dict[str, Any]]:
+def _after_crash(game: _Game, crash: EnvCrash, deaths: int, played: int, warn: Callable[[str], None]) -> None:
+    name = game.factory.name
+    if game.video:
+        raise EnvError(f"the film is not whole, because {name} {crash}")
+    if deaths == CRASH_LOOP:
+        raise EnvError(f"{name} died {deaths} times in a row, after {played} whole episodes. The last time, it {crash}")
+    warn(f"after {played} of {game.episodes} episodes, {name} {crash}")
+
+
+def _play(game: _Game, life: int, done: int, process: Supervised, cleanup: contextlib.ExitStack) -> Iterator[Any]:
     """After a crash it takes new seeds, since the old may have been the cause, and risks one episode at a time."""
-    watchdog = Watchdog(game.about.get("env_timeout_seconds", TimeoutSettings().env), stacks)
+    watchdog = ProcessWatchdog(process, game.timeouts.env, game.timeouts.close)
     watchdog.pet()  # importing a simulator can hang too
     program, factory = Program.from_files(game.program), game.factory.resolved()
     generator = np.random.default_rng([game.seed, life] if life else game.seed)
@@ -81,16 +101,21 @@ def _play(stacks: IO[str], game: _Game, life: int, done: int) -> Iterator[dict[s
     acting, others = generator.spawn(2)
     seed_globals(others)
     factory, size = (rendering(factory), 1) if game.video else (factory, min(factory.count or 1, game.episodes))
-    with contextlib.closing(open_pool(factory, range(size), seeds[:size], watchdog)) as pool:
-        if not program.spaces.can_play(pool.spaces):
-            raise ConfigError(f"{factory.name} has {pool.spaces}, but the policy is for {program.spaces}; name another")
-        runner = Runner(program, size)
-        runner.load(Snapshot.unpack(game.snapshot))
-        rules: Any = {"max_steps": game.about.get("max_episode_steps"), "deterministic": game.deterministic}
-        with filming(pool, game.video) if game.video else contextlib.nullcontext(lambda _: None) as on_step:
-            for sample in Sampler(pool, runner, acting, on_step).rounds(seeds, done, 1 if life else size, **rules):
-                yield {"episodes": list(map(dataclasses.asdict, sample.episodes)), "capped": sample.capped_episodes}
-        yield {"over": True}
+    pool = cleanup.enter_context(contextlib.closing(open_pool(factory, range(size), seeds[:size], watchdog)))
+    stop_on_sigterm()
+    if not program.spaces.can_play(pool.spaces):
+        raise ConfigError(f"{factory.name} has {pool.spaces}, but the policy is for {program.spaces}; name another")
+    runner = Runner(program, size)
+    runner.load(Snapshot.unpack(game.snapshot))
+    rules: Any = {"max_steps": game.max_steps, "deterministic": game.deterministic}
+    with filming(pool, game.video) if game.video else contextlib.nullcontext(lambda _: None) as on_step:
+        for sample in Sampler(pool, runner, acting, on_step).rounds(seeds[done:], done, 1 if life else size, **rules):
+            for cause in sample.env_restarts:
+                process.warn(f"{cause}, so it was replaced (restart_on).")
+            used, done = seeds[done : done + len(sample.episodes)], done + len(sample.episodes)
+            yield {"episodes": list(map(vars, sample.episodes)), "seeds": used, "capped": sample.capped_episodes}
+    for warning in (*pool.warnings, *pool.return_warnings):
+        process.warn(warning)
 
 
 def _env_of(checkpoint: Checkpoint, name: str | None, warn: Callable[[str], None]) -> EnvFactory:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from tfdist.config.limits import MAX_TASKS
 from tfdist.errors import ClusterError
 from tfdist.wire import chief_pb2
 
 SERVICE = "tfdist.v1.Chief"
 
 MAX_MESSAGE_BYTES = 2**30
-MAX_LANES = 2048
+MAX_LANES = MAX_TASKS
 POLL_SECONDS = 2.0
 """How long the chief holds a call for which it has no answer yet."""
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tfdist.envs.pool import MAX_INFO_KEYS
+from tfdist.envs.info import MAX_INFO_KEYS
 from tfdist.envs.sampler import Sample
 from tfdist.envs.spaces import ArraySpec
 from tfdist.experience import Delivery, Episode, take_columns
@@ -30,6 +30,8 @@ def write_report(sample: Sample, version: int, outputs: Sequence[np.ndarray] | N
         env_seconds=sample.env_seconds,
         acting_seconds=sample.acting_seconds,
         waiting_seconds=sample.waiting_seconds,
+        env_restarts=sample.env_restarts,
+        env_indices=sample.unrolls[0].env_indices.tolist() if sample.from_backlog else (),
     )
     if outputs is None:
         for unrolls in sample.unrolls:
@@ -46,30 +48,42 @@ def read_report(
     *,
     env_indices: Sequence[int],
     newest_version: int,
+    lane_envs: Sequence[int] = (),
     outputs: Sequence[ArraySpec] = (),
 ) -> Delivery:
-    """Raises `BadReport` unless `report` is just what `assignment` asked of the envs `env_indices`."""
+    """Raises `BadReport` unless `report` is just what `assignment` asked of the envs `env_indices`.
+
+    A vector env may send as many unrolls of any of `lane_envs`, with steps that earlier versions sampled.
+    """
     version, work = report.policy_version, assignment.WhichOneof("work")
     if not assignment.policy_version <= version <= newest_version:
         raise BadReport(f"policy_version should be {assignment.policy_version} to {newest_version}, not {version}")
     columns, episodes = len(env_indices), _read_episodes(report)
     if work == "unroll_steps":
         steps = columns * assignment.unroll_steps
-        _expect("episodes", len(episodes), range(2 * steps + 1))  # a vector env may take up to twice the steps
+        _expect("episodes", len(episodes), range(steps + 1))
     else:
         steps = sum(episode.length for episode in episodes)
         _expect("episodes", len(episodes), [assignment.evaluation.episodes or columns])
     _expect("capped episodes", report.capped_episodes, range(len(episodes) + 1))
 
+    oldest = version
+    if report.env_indices:
+        _expect("env indices", len(report.env_indices), [columns])
+        if not all(index in lane_envs for index in report.env_indices):
+            raise BadReport("it names an env that is not its own")
+        env_indices, oldest = list(report.env_indices), 0
+
     groups = [env_indices] if work == "unroll_steps" else [[index] for index in env_indices]
     groups = [] if outputs else groups
     _expect("unrolls", len(report.unrolls), [len(groups)])
-    experience = []
+    experience, extra_lag = [], 0
     for position, (message, group) in enumerate(zip(report.unrolls, groups, strict=True)):
         length = assignment.unroll_steps or episodes[position].length
         batch = decode_unrolls(message, program.spaces, program.state_size, length, group).experience(program.spaces)
-        if (batch.policy_versions != version).any():
-            raise BadReport(f"policy_versions should all be {version}")
+        if batch.policy_versions.min() < oldest or batch.policy_versions.max() > version:
+            raise BadReport(f"policy_versions should all be {version}" + " or earlier" * (oldest < version))
+        extra_lag += int((version - batch.policy_versions).sum())
         experience.append(batch if work == "unroll_steps" else take_columns(batch, 0))
     return Delivery(
         version=version,
@@ -79,6 +93,7 @@ def read_report(
         outputs=decode_arrays(report.outputs, outputs, "outputs"),
         episodes=episodes,
         capped_episodes=report.capped_episodes,
+        extra_lag=extra_lag,
         info=_read_info(report),
         env_seconds=abs(_number("env_seconds", report.env_seconds)),
         acting_seconds=abs(_number("acting_seconds", report.acting_seconds)),

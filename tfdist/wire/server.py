@@ -8,6 +8,7 @@ import re
 import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import grpc
@@ -44,14 +45,20 @@ def refuse_taken_port(host: str, port: int, owner: str) -> None:
 class Server:
     """`service` has a method for each call, such as `read_snapshot(request)` for ReadSnapshot."""
 
-    def __init__(self, service: Any, host: str, port: int, credentials: Credentials) -> None:
-        """An empty `host` is every interface, and port 0 is any free one."""
+    def __init__(
+        self, service: Any, host: str, port: int, credentials: Credentials, on_error: Callable[[str, Exception], None]
+    ) -> None:
+        """An empty `host` is every interface, and port 0 is any free one. `on_error` hears of a method that breaks."""
         refuse_taken_port(host, port, "chief")
         self._threads = ThreadPoolExecutor(_THREADS, "tfdist-call")
         guards = [_TokenGuard(credentials.metadata[0])] if credentials.token else []
         self._server = grpc.server(self._threads, None, guards, _OPTIONS, maximum_concurrent_rpcs=_THREADS)
         handlers = {
-            name: _handler(getattr(service, re.sub(r"\B(?=[A-Z])", "_", name).lower()), call.request)
+            name: _handler(
+                getattr(service, re.sub(r"\B(?=[A-Z])", "_", name).lower()),
+                call.request,
+                partial(on_error, f"the chief's {name} call"),
+            )
             for name, call in CALLS.items()
         }
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
@@ -96,7 +103,7 @@ class _TokenGuard(grpc.ServerInterceptor):
         )
 
 
-def _handler(method: Callable[[Any], Any], request_type: Any) -> Any:
+def _handler(method: Callable[[Any], Any], request_type: Any, on_error: Callable[[Exception], None]) -> Any:
     def handle(data: bytes, context: Any) -> bytes:
         try:
             return method(request_type.FromString(data)).SerializeToString()
@@ -106,6 +113,9 @@ def _handler(method: Callable[[Any], Any], request_type: Any) -> Any:
             code, reason = grpc.StatusCode.INVALID_ARGUMENT, str(error)
         except Refused as error:
             code, reason = grpc.StatusCode.FAILED_PRECONDITION, str(error)
+        except Exception as error:
+            on_error(error)
+            code, reason = grpc.StatusCode.INTERNAL, repr(error)
         return context.abort(code, reason[:2000])  # it travels as metadata, which is limited to 8 kB
 
     return grpc.unary_unary_rpc_method_handler(handle)

@@ -1,0 +1,71 @@
+"""An absurd size is refused within seconds, under a cap on memory."""
+
+import resource
+import time
+
+import pytest
+from gymnasium.spaces import Box, Discrete
+from processes import tfdist_command
+
+import tfdist
+from tfdist.cluster.spec import place
+from tfdist.config.limits import LIMITS
+from tfdist.envs.spaces import Spaces
+from tfdist.tasks import sizes
+
+
+@pytest.mark.parametrize("command", ["train", "check"])
+@pytest.mark.parametrize(
+    "word", ["workers=100000", "envs_per_worker=1e6", "algorithm.batch_steps=1e12", "model.hidden=[1e9]"]
+)
+def test_a_command_refuses_it_at_once(command, word, tmp_path):
+    def cap():
+        resource.setrlimit(resource.RLIMIT_AS, (2**31, 2**31))
+
+    start = time.monotonic()
+    with tfdist_command(command, "env=CartPole-v1", word, folder=tmp_path, preexec_fn=cap) as refused:
+        assert refused.wait() == 2
+    assert f"{word.partition('=')[0]}: " in refused.output
+    assert ("over the limit of" in refused.output, time.monotonic() - start < 20) == (True, True)
+
+
+@pytest.mark.parametrize("key", LIMITS)
+def test_each_limit_is_the_largest_value_that_is_taken(key):
+    def config(value):
+        section, _, name = key.rpartition(".")
+        more = {"name": "dqn", "replay_steps": 2**30} if name in ("samples_per_insert", "unroll_steps") else {}
+        return tfdist.Config(env="X", **({section: {**more, name: value}} if section else {name: value}))
+
+    config(LIMITS[key])
+    with pytest.raises(tfdist.ConfigError, match=f"{key}: .* over the limit"):
+        config(LIMITS[key] + 1)
+
+
+@pytest.mark.parametrize("hidden", [[50_000, 50_000], [1] * 1000])
+def test_layers_that_are_too_much_together_are_refused(hidden):
+    with pytest.raises(tfdist.ConfigError, match=r"model\.hidden: .* over the limit"):
+        tfdist.Config(env="X", model={"hidden": hidden})
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"algorithm": {"batch_steps": 10**7}}, r"algorithm\.batch_steps: .* would fit"),
+        ({"algorithm": {"name": "dqn", "minibatch_steps": 10**7}}, r"algorithm\.minibatch_steps: .* would fit"),
+        ({"algorithm": {"batch_steps": 10**5, "unroll_steps": 10**5}}, "a report of 1 unrolls"),
+        ({"algorithm": {"batch_steps": 60_000, "epochs": 10**4}}, r"algorithm\.epochs"),
+        ({"workers": 2000}, "workers: 2,001 processes take at least"),
+        ({"workers": 3, "envs_per_worker": 1000, "env_threads": True}, "counting each env thread"),
+    ],
+)
+def test_what_does_not_fit_this_machine_or_a_message_is_refused(settings, said, monkeypatch):
+    monkeypatch.setattr("tfdist.cluster.resources.free_memory", lambda: 2**33)
+    monkeypatch.setattr(sizes, "free_memory", lambda: 2**33)
+    config, pictures = tfdist.Config(env="X", **settings), Spaces(Box(0, 255, (4, 84, 84), "uint8"), Discrete(2))
+
+    def start():
+        sizes.refuse_too_many_processes(config, place(config))
+        sizes.refuse_oversized_training(config, place(config), pictures)
+
+    with pytest.raises(tfdist.ConfigError, match=said):
+        start()

@@ -1,0 +1,23 @@
+"""Caps the files that tasks print into."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+MAX_LOG_BYTES = 4 * 2**20
+
+
+def rotate(path: str) -> None:
+    """Moves the end of a log that is too long to `PATH.1`, and empties it.
+
+    It is cut in place, because the task and its simulators keep it open. They append, so they follow the cut.
+    """
+    with contextlib.suppress(OSError):
+        if os.path.getsize(path) > MAX_LOG_BYTES:
+            with open(path, "r+b") as log:
+                log.seek(-MAX_LOG_BYTES, os.SEEK_END)
+                tail = log.read(2 * MAX_LOG_BYTES)
+                log.truncate(0)
+            with open(f"{path}.1", "wb") as older:
+                older.write(tail[-MAX_LOG_BYTES:])

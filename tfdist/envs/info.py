@@ -1,0 +1,106 @@
+"""Finds the numbers in an env's `info`, which become metrics. Nested keys are joined by a slash."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+MAX_INFO_KEYS = 64
+
+_NUMBERS = (float, int, np.floating, np.integer, np.bool_)
+_NOT_METRICS = ("action_mask", "final_obs", "final_info")
+_MOST_LEVELS = 4
+
+
+def as_mapping(info: Any) -> Mapping[Any, Any]:
+    """An `info` may also be None, a dataclass, a named tuple or a pandas Series. Raises ValueError for others."""
+    if isinstance(info, Mapping):
+        return info
+    if info is None:
+        return {}
+    if dataclasses.is_dataclass(info):
+        return {field.name: getattr(info, field.name) for field in dataclasses.fields(info)}
+    if hasattr(info, "_asdict"):
+        return dict(info._asdict())
+    if hasattr(info, "items"):
+        return dict(info.items())
+    raise ValueError(f"info should be a dict, but is {info!r:.200}")
+
+
+def numbers_in(info: Mapping[Any, Any], prefix: str = "", level: int = 1) -> dict[str, float]:
+    numbers = {}
+    for key, value in info.items():
+        if isinstance(value, _NUMBERS):
+            if math.isfinite(value):
+                numbers[f"{prefix}{key}"] = float(value)
+        elif key in _NOT_METRICS:
+            pass
+        elif isinstance(value, np.ndarray):
+            if value.size == 1 and value.dtype.kind in "biuf" and math.isfinite(value.item()):
+                numbers[f"{prefix}{key}"] = float(value.item())
+        elif isinstance(value, dict) and level < _MOST_LEVELS:
+            numbers |= numbers_in(value, f"{prefix}{key}/", level + 1)
+    return numbers
+
+
+def columns_in(
+    info: Mapping[Any, Any], size: int, prefix: str = "", level: int = 1
+) -> Iterator[tuple[str, np.ndarray]]:
+    """The same for a vector env: each key with its number for each env, or NaN where that env has none."""
+    for key, values in _own_items(info):
+        if key in _NOT_METRICS:
+            continue
+        if isinstance(values, Mapping) and level < _MOST_LEVELS:
+            yield from columns_in(values, size, f"{prefix}{key}/", level + 1)
+        elif isinstance(values, np.ndarray) and values.shape[:1] == (size,) and values.size == size:
+            if values.dtype == object:
+                values = np.array([value if isinstance(value, _NUMBERS) else np.nan for value in values.flat], float)
+            if values.dtype.kind in "biuf":
+                yield f"{prefix}{key}", np.where(info.get(f"_{key}", True), values.ravel(), np.nan)
+
+
+def part_of(batched: Any, env: int) -> Any:
+    """One env's share of a value that a vector env has batched."""
+    if isinstance(batched, Mapping):
+        held = [
+            (key, value) for key, value in _own_items(batched) if f"_{key}" not in batched or batched[f"_{key}"][env]
+        ]
+        return {key: part_of(value, env) for key, value in held}
+    if isinstance(batched, tuple):
+        return tuple(part_of(value, env) for value in batched)
+    return None if batched is None else batched[env]
+
+
+def _own_items(info: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
+    """Without the `_KEY` that says which envs have `KEY`."""
+    flags = {f"_{key}" for key in info}
+    return ((key, value) for key, value in info.items() if key not in flags)
+
+
+class InfoSums:
+    """The sum and count of each number, for a mean over steps."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, list[float]] = {}
+
+    def add(self, key: str, total: float, count: int) -> None:
+        if key in self._sums or len(self._sums) < MAX_INFO_KEYS:
+            sums = self._sums.setdefault(key, [0.0, 0])
+            sums[0] += total
+            sums[1] += count
+
+    def drain(self) -> dict[str, tuple[float, int]]:
+        sums, self._sums = self._sums, {}
+        return {key: (total, int(count)) for key, (total, count) in sums.items()}
+
+
+def first_few(numbers: dict[str, float]) -> dict[str, float]:
+    """As many as a report takes. `is_success` is always among them."""
+    if len(numbers) <= MAX_INFO_KEYS:
+        return numbers
+    keys = sorted(numbers, key=lambda key: key != "is_success")
+    return {key: numbers[key] for key in keys[:MAX_INFO_KEYS]}

@@ -1,0 +1,74 @@
+"""All the envs of one process, as lanes: one pool of them all, or with `env_threads` a pool for each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
+
+from tfdist.envs.factories import EnvFactory
+from tfdist.envs.pool import EnvPool, refuse_unlike
+from tfdist.envs.serial import SerialPool
+from tfdist.envs.threads import EnvThreads, MainThread
+from tfdist.envs.vector import VectorPool
+from tfdist.envs.watchdog import ProcessWatchdog, Watchdog
+
+T = TypeVar("T")
+
+
+def open_pool(
+    factory: EnvFactory, env_indices: Sequence[int], seeds: Sequence[int], watchdog: Watchdog, first: int = 0
+) -> EnvPool:
+    """Makes and resets the envs. `first` is the position of the first of them in a list of envs."""
+    pool: EnvPool
+    pool = (
+        VectorPool(factory, env_indices, watchdog)
+        if factory.vector
+        else SerialPool(factory, env_indices, watchdog, first)
+    )
+    try:
+        pool.open(seeds)
+    except BaseException:
+        pool.close()
+        raise
+    finally:
+        watchdog.rest()
+    return pool
+
+
+class EnvLanes:
+    def __init__(
+        self, factory: EnvFactory, env_indices: Sequence[int], first: int, threads: bool, watchdog: ProcessWatchdog
+    ) -> None:
+        """`first` is the position of the first env in a list of envs."""
+        self._factory, self._env_indices, self._first = factory, env_indices, first
+        count = len(env_indices)
+        self.parts = [slice(env, env + 1) for env in range(count)] if threads else [slice(0, count)]
+        """Which of the envs each lane has."""
+        self._threads = EnvThreads(count, watchdog) if threads else MainThread(watchdog)
+        self._pools: list[EnvPool | None] = [None] * len(self.parts)
+
+    def open(self, seeds: Sequence[int]) -> list[EnvPool]:
+        """Makes the envs, or resets those that are made already."""
+        pools = self.run([partial(self._open_pool, lane, seeds[part]) for lane, part in enumerate(self.parts)])
+        for pool in pools:
+            refuse_unlike(pools[0].spaces, pool.spaces)
+        return pools
+
+    def _open_pool(self, lane: int, seeds: Sequence[int]) -> EnvPool:
+        if pool := self._pools[lane]:
+            pool.reset(range(len(seeds)), seeds, [None] * len(seeds))
+            pool.watchdog.rest()
+            return pool
+        part, watchdog = self.parts[lane], self._threads.watchdogs[lane]
+        pool = open_pool(self._factory, self._env_indices[part], seeds, watchdog, self._first + part.start)
+        self._pools[lane] = pool
+        return pool
+
+    def run(self, calls: Sequence[Callable[[], T]]) -> list[T]:
+        """Runs one call in each lane's thread."""
+        return self._threads.run(calls)
+
+    def close(self) -> None:
+        pools, self._pools = self._pools, [None] * len(self.parts)
+        self._threads.close(pools)
