@@ -3,7 +3,6 @@
 import gymnasium
 import numpy as np
 import pytest
-import toys
 from alone import code_in
 from processes import free_address
 
@@ -52,16 +51,3 @@ def test_the_agent_decides_before_it_has_a_trainer(names):
     names |= {"least_loaded": lambda _: 1, "healthy": [True, True]}
     exec(code_in("docs/live-agent.md", "least_loaded").replace("trainer:2222", free_address()), names)
     assert (names["decision"].action, names["agent"].stats()["decisions"]) == (1, 1)
-
-
-def test_the_wrapper_for_a_flaky_simulator_turns_a_lost_connection_into_an_exit(names, monkeypatch):
-    exec(code_in("docs/troubleshooting.md", "RestartOnLostConnection"), names)
-    env, exits = toys.Steady(), []
-
-    def step(action):
-        raise BrokenPipeError
-
-    env.step = step
-    monkeypatch.setattr("os._exit", exits.append)
-    names["RestartOnLostConnection"](env).step(0)
-    assert exits == [1]

@@ -142,6 +142,8 @@ def test_a_bad_argument_fails_that_call_alone(run, tf):
     chief, weight = run.chief, tf.Variable(1.0, name="weight")
     calls = {
         "whole number": lambda: chief.episodes(0),
+        "episodes: 1,000,000,000 is over the limit": lambda: chief.episodes(10**9),
+        "batch_steps: .* over the limit": lambda: chief.batches(batch_steps=1e12),
         "a list of 2": lambda: chief.episodes(2, reset_options=[{}]),
         "not plain data": lambda: chief.episodes(1, reset_options={"file": sys}),
         "or else batch_steps": lambda: chief.gradients(len),

@@ -1,14 +1,12 @@
 """TF-Agents pins old versions of its dependencies, so it goes in a folder of its own."""
 
-import subprocess
 import sys
 
 import pytest
-from processes import Command
+from processes import TF_AGENTS, Command, install_beside
 
 SCRIPT = """
-import sys, numpy as np
-sys.path.append("side")
+import numpy as np
 import tfdist
 from tf_agents.environments import py_environment
 from tf_agents.specs import array_spec
@@ -36,19 +34,7 @@ print("FLAGS", batch.truncated.ravel().tolist(), batch.terminated.ravel().tolist
 
 @pytest.mark.timeout(1200)
 def test_a_real_py_environment_is_adapted_with_truncation_kept_apart(tmp_path):
-    packages = [
-        "tf-agents==0.19.0",
-        "tensorflow-probability",
-        "gin-config",
-        "gym==0.23.0",
-        "gym-notices",
-        "dm-tree",
-        "decorator",
-    ]
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", tmp_path / "side", *packages],
-        check=True,
-    )
+    env = install_beside(tmp_path, *TF_AGENTS)
     (tmp_path / "script.py").write_text(SCRIPT)
-    with Command([sys.executable, "script.py"], tmp_path, {"TF_USE_LEGACY_KERAS": "1"}) as command:
+    with Command([sys.executable, "script.py"], tmp_path, {**env, "TF_USE_LEGACY_KERAS": "1"}) as command:
         assert "FLAGS [True, False] [False, True]" in command.succeeds(600)

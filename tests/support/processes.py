@@ -17,6 +17,7 @@ import pytest
 SUPPORT = Path(__file__).resolve().parent
 ROOT = SUPPORT.parents[1]
 PATIENCE = 150
+TF_AGENTS = ["tf-agents==0.19.0", "tensorflow-probability", "gin-config", "gym==0.23.0", "gym-notices", "decorator"]
 
 
 def wait_until(condition, what, seconds=PATIENCE):
@@ -125,3 +126,10 @@ class Command:
 
 def tfdist_command(*words, folder, prefix=(), **options):
     return Command([*prefix, sys.executable, "-m", "tfdist", *words], folder, **options)
+
+
+def install_beside(folder, *packages):
+    """Installs packages without their dependencies, whose pins may clash with ours. Returns a command's `env`."""
+    side = Path(folder) / "side"
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", side, *packages], check=True)
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(side)]))}

@@ -46,7 +46,7 @@ def test_it_gives_up_a_seed_that_crashes_and_keeps_the_scores_if_close_crashes(r
     assert main(["evaluate", str(run), "--json"]) == 0
     output, error = capsys.readouterr()
     assert json.loads(output)["returns"] == [8] * 10
-    assert (error.count("after 0 of 10 episodes"), error.count("after 10 of 10 episodes")) == (1, 1)
+    assert (error.count("after 0 of 10 episodes"), error.count("while it closed, it was killed by SIGSEGV")) == (1, 1)
 
 
 @pytest.mark.parametrize(("fault", "said"), [("always-segfault", "died 5 times"), ("raise", "the tank is full")])

@@ -8,6 +8,7 @@ from gymnasium.spaces import Box, Discrete
 from processes import tfdist_command
 
 import tfdist
+from tfdist.cli import main
 from tfdist.cluster.spec import place
 from tfdist.config.limits import LIMITS
 from tfdist.envs.spaces import Spaces
@@ -69,3 +70,8 @@ def test_what_does_not_fit_this_machine_or_a_message_is_refused(settings, said, 
 
     with pytest.raises(tfdist.ConfigError, match=said):
         start()
+
+
+def test_a_worker_task_of_too_many_processes_is_refused(capsys):
+    assert main(["worker", "localhost:1", "--processes", "100000"]) == 2
+    assert "--processes: 100,000 is over the limit" in capsys.readouterr().err

@@ -18,9 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from tfdist.cluster.spec import Task
     from tfdist.config.addresses import read_address
+    from tfdist.config.limits import LIMITS
+    from tfdist.errors import ConfigError
     from tfdist.tasks.host import host
 
     address = read_address(arguments.address)
+    if arguments.processes > (limit := LIMITS["worker_processes"]):
+        raise ConfigError(f"--processes: {arguments.processes:,} is over the limit of {limit:,}; lower it")
     config = own_settings(arguments.settings, "timeouts.join", "timeouts.lease", "start_method")
     label = f"worker-{socket.gethostname()[:60]}-{uuid.uuid4().hex[:6]}"
     host([Task("worker", process=process, label=label) for process in range(arguments.processes)], address, config)

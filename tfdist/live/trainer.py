@@ -7,11 +7,10 @@ import os
 import signal
 import socket
 from collections.abc import Callable
-from typing import IO
 
 import cloudpickle
 
-from tfdist.cluster.child import Child, Stopped
+from tfdist.cluster.child import Child, Stopped, Supervised
 from tfdist.cluster.crew import Crew
 from tfdist.cluster.exits import Exit
 from tfdist.config.schema import ClusterSettings, Config
@@ -51,7 +50,7 @@ def start_trainer(config: Config, complain: Callable[[str], None]) -> Crew:
     return Crew([child], on_exit, start_method="exec", logs=None, frozen_seconds=config.timeouts.lease, learner=True)
 
 
-def main(pickled: bytes, stacks: IO[str], cleanup: contextlib.ExitStack) -> None:
+def main(pickled: bytes, process: Supervised, cleanup: contextlib.ExitStack) -> None:
     if hasattr(os, "nice"):
         os.nice(10)  # the service comes first
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # so that the chief takes it over, and saves

@@ -51,6 +51,7 @@ class Store:
             "env": EnvFactory.for_evaluation(config).to_text(),
             "env_wrappers": EnvFactory("", wrappers=EnvFactory.for_evaluation(config).wrappers).to_text(),
             "env_timeout_seconds": config.timeouts.env,
+            "close_timeout_seconds": config.timeouts.close,
             "max_episode_steps": config.evaluation.max_episode_steps if config.evaluation else None,
         }
         if not resumed:

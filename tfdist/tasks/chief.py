@@ -12,6 +12,7 @@ import numpy as np
 
 from tfdist.cluster.spec import Placement, place
 from tfdist.config import tagged
+from tfdist.config.limits import MAX_BATCH_STEPS, MAX_EPISODES
 from tfdist.config.loading import Source
 from tfdist.config.schema import Config, ModelSettings
 from tfdist.envs.masks import find_mask
@@ -163,8 +164,8 @@ class Chief:
 
     def _batch_shape(self, batch_steps: int | None, unroll_steps: int | None) -> tuple[int, int]:
         settings = self._session.config.algorithm
-        length = _count("unroll_steps", unroll_steps, settings.unroll_steps)
-        return length, -(-_count("batch_steps", batch_steps, settings.batch_steps) // length)
+        length = _count("unroll_steps", unroll_steps, settings.unroll_steps, MAX_BATCH_STEPS)
+        return length, -(-_count("batch_steps", batch_steps, settings.batch_steps, MAX_BATCH_STEPS) // length)
 
     def _deliveries(self, order: Order, size: int, wanted: int | None, **stream: bool) -> Iterator[list[Delivery]]:
         session = self._session
@@ -230,7 +231,7 @@ class Chief:
         return order
 
     def _play(self, order: Order, count: int, reset_options: Any) -> list[tuple[Any, Delivery]]:
-        count = _count("the number of episodes", count)
+        count = _count("the number of episodes", count, limit=MAX_EPISODES)
         options = list(reset_options) if isinstance(reset_options, list | tuple) else [reset_options] * count
         if len(options) != count or not all(isinstance(option, Mapping | None) for option in options):
             raise ConfigError(
@@ -279,7 +280,7 @@ def averaged(deliveries: Sequence[Delivery]) -> list[np.ndarray]:
     return weighted_mean([delivery.outputs for delivery in deliveries], [delivery.columns for delivery in deliveries])
 
 
-def _count(name: str, value: Any, default: int = 0) -> int:
+def _count(name: str, value: Any, default: int = 0, limit: int = 2**62) -> int:
     if value is None and default:
         return default
     if (
@@ -289,4 +290,6 @@ def _count(name: str, value: Any, default: int = 0) -> int:
         or value != int(value)
     ):
         raise ConfigError(f"{name}: expected a whole number above 0, but got {value!r}")
+    if value > limit:
+        raise ConfigError(f"{name}: {value:,.0f} is over the limit of {limit:,}; lower it")
     return int(value)

@@ -30,7 +30,7 @@ from tfdist.tasks.fleet import Fleet, pack_envs
 from tfdist.tasks.inbox import Inbox
 from tfdist.tasks.membership import Identity
 from tfdist.tasks.quotas import Order, Pass, Round, Stream
-from tfdist.wire.calls import MAX_MESSAGE_BYTES
+from tfdist.tasks.sizes import refuse_oversized_batch, refuse_oversized_report
 
 if TYPE_CHECKING:
     from tfdist.policy.network import Network
@@ -162,13 +162,11 @@ class Session:
         envs, steps = min(self._placement.envs_per_worker, unrolls), order.unroll_steps or 0
         if order.function:
             return sum(spec.nbytes for spec in order.function.outputs) // envs
-        each = (steps + 1) * self.record.program.spaces.frame_bytes
-        if envs * each > MAX_MESSAGE_BYTES and self.config.env is not None:
-            raise ConfigError(
-                f"a report of {envs} unrolls of {steps:,} steps would take {envs * each / 2**20:,.0f} MiB, over the "
-                f"limit of {MAX_MESSAGE_BYTES // 2**20:,} MiB; lower unroll_steps or envs_per_worker"
-            )
-        return each
+        spaces = self.record.program.spaces
+        if self.config.env is not None:
+            refuse_oversized_report(spaces, envs, steps)
+        refuse_oversized_batch(spaces, "batch_steps", steps * unrolls)
+        return (steps + 1) * spaces.frame_bytes
 
     def collect_round(self, tickets: Round) -> list[tuple[Pass, Delivery]]:
         self._running()

@@ -26,6 +26,7 @@ from tfdist.run.settings import load_run_config
 from tfdist.run.summary import summarize
 from tfdist.tasks.chief import Chief, averaged, joined
 from tfdist.tasks.quotas import Order
+from tfdist.tasks.sizes import refuse_oversized_training
 
 if TYPE_CHECKING:
     from tfdist.policy.network import Blueprint, Network
@@ -79,12 +80,13 @@ class Trainer(Chief):
 
     def __init__(self, config: Config, callbacks: Sequence[Callback] = (), start_loopback_tasks: bool = False) -> None:
         config = with_training_defaults(config)
-        placement = place(config, start_loopback_tasks=start_loopback_tasks)
+        self._placement = placement = place(config, start_loopback_tasks=start_loopback_tasks)
         self._open(config, placement, callbacks, config.algorithm.name)
         if spare := spare_workers(config, len(placement.tasks("worker"))):
             self._session.console.warn(spare)
 
     def _build(self, blueprint: Blueprint) -> tuple[Network, Mapping[str, Any]]:
+        refuse_oversized_training(self._session.config, self._placement, blueprint.spaces)
         self._algorithm = build_algorithm(self._session.config, blueprint)
         self._on_policy = not self._algorithm.learns_from_stale
         return self._algorithm.network, self._algorithm.tracked()
