@@ -1,7 +1,9 @@
 """The real sampler, engines and algorithms in one process, for tests of learning that need no cluster."""
 
+import contextlib
 import os
 import re
+from dataclasses import replace
 
 import numpy as np
 from processes import ROOT
@@ -46,7 +48,7 @@ def unroll(env, steps, count=1, **settings):
 
 
 class Alone:
-    def __init__(self, env, config=None, **settings):
+    def __init__(self, env, config=None, revision=None, **settings):
         import_tensorflow()
         from tfdist.policy.network import Blueprint
         from tfdist.policy.tracing import trace_policy
@@ -57,7 +59,8 @@ class Alone:
         )
         count, factory = config.algorithm.unrolls, EnvFactory.for_training(config).resolved()
         self.pool = open_pool(factory, range(count), range(count), Watchdog())
-        self.algorithm = build_algorithm(config, Blueprint.of(config, self.pool.spaces))
+        blueprint = Blueprint.of(config, self.pool.spaces)
+        self.algorithm = build_algorithm(config, replace(blueprint, revision=revision) if revision else blueprint)
         self.network, self.steps, self.notes = self.algorithm.network, 0, []
         self.program = trace_policy(self.network, self.snapshot().weights, config.inference, self.notes.append)
         self.runner = Runner(self.program, count, np.linspace(0, 1, count))
@@ -88,6 +91,24 @@ class Alone:
 
     def policy(self):
         return Policy(self.program, self.snapshot())
+
+
+@contextlib.contextmanager
+def keras_settings(precision="float32", data_format="channels_last"):
+    """Sets what a user's script may set for the whole process, and then the defaults again."""
+    import_tensorflow()
+    import keras
+
+    def put(precision, data_format):
+        keras.config.set_floatx("float64" if precision == "float64" else "float32")
+        keras.mixed_precision.set_global_policy(precision)
+        keras.config.set_image_data_format(data_format)
+
+    put(precision, data_format)
+    try:
+        yield
+    finally:
+        put("float32", "channels_last")
 
 
 def code_in(page, containing):

@@ -134,3 +134,13 @@ def test_only_a_recurrent_policy_solves_the_memory_task(name, memory):
 def test_an_algorithm_that_does_not_suit_is_refused_at_start_up(env, settings, said):
     with pytest.raises(tfdist.ConfigError, match=said):
         Alone(env, **settings)
+
+
+def test_the_reported_loss_of_a_replay_algorithm_covers_every_gradient_step():
+    # Priorities cut the 100 steps into chunks of 25. The values start near 0, and reach 1 within the first chunk.
+    settings = {**REPLAY, "name": "dqn", "discount": 0, "learning_starts": 0, "samples_per_insert": 50}
+    run = Alone(toys.Steady, algorithm={**settings, "priority_exponent": 1e-9}, model={"hidden": [8]})
+    whole = Alone(toys.Steady, algorithm=settings, model={"hidden": [8]})
+    found, expected = run.update(run.batch()), whole.update(whole.batch())
+    assert found["gradient_steps"] == 100
+    assert found["loss"] == pytest.approx(expected["loss"], rel=0.2)

@@ -10,9 +10,11 @@ import tensorflow as tf
 
 from tfdist.algorithms.actor_critic import ActorCritic
 from tfdist.algorithms.base import GradientAlgorithm
+from tfdist.algorithms.optimizer import global_norm, overflowed
 from tfdist.algorithms.returns import gae
 from tfdist.config.algorithms import A2CSettings, A3CSettings
 from tfdist.experience import Experience
+from tfdist.policy.inspection import training_layers
 from tfdist.policy.network import Blueprint
 
 _METRICS = ("policy_loss", "value_loss", "entropy")
@@ -27,9 +29,23 @@ class A2C(GradientAlgorithm, ActorCritic):
     def __init__(self, settings: A2CSettings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint)
         self._step_compiled = self.compile(self.optimizer.apply)
+        if not self.network.is_default:
+            self._warn_of_training_layers()
+
+    def _warn_of_training_layers(self) -> None:
+        """Workers change no variable, and statistics of each worker's share would depend on the number of workers."""
+        network = self.network
+        call = tf.function(lambda x, state: network(x, state, training=True).parameters, autograph=False)
+        if layers := training_layers(call.get_concrete_function(*network.example()).graph.as_graph_def()):
+            network.warnings.append(
+                f"model: {self.settings.name} runs it with training=False, so batch normalisation keeps its first "
+                f"statistics, and dropout and noise are off. This affects {', '.join(layers):.300}. Use ppo or "
+                "impala, or layers that act alike in training, such as LayerNormalization."
+            )
 
     def arguments(self, step: int) -> list[float]:
-        return [self.scheduled(step)["entropy_weight"]]
+        scale = self.optimizer.loss_scale
+        return [self.scheduled(step)["entropy_weight"], *([float(scale.value.numpy())] if scale else [])]
 
     def on_workers(self, batch: Experience, arguments: Any) -> list[Any]:
         """Every output is a mean over steps, so the workers' outputs average to those of the joined batch."""
@@ -50,14 +66,27 @@ class A2C(GradientAlgorithm, ActorCritic):
             value_loss = 0.5 * tf.reduce_mean(tf.square(outputs.value - tf.stop_gradient(outputs.value + advantages)))
             entropy = tf.reduce_mean(distribution.entropy())
             loss = policy_loss + self.settings.value_weight * value_loss - arguments[0] * entropy + penalty
-        metrics = tf.stack([policy_loss, value_loss, entropy])
-        return [metrics, *self.optimizer.gradients(tape, loss), *self.network.normalizer.moments(batch.observations)]
+        numbers = [policy_loss, value_loss, entropy]
+        if self.optimizer.loss_scale:
+            # A report must be finite, so an overflow travels as a flag, with the scale that caused it.
+            gradients = self.optimizer.gradients(tape, loss, arguments[1])
+            flag = overflowed(global_norm(gradients), arguments[1])
+            gradients = [tf.where(flag, tf.zeros_like(gradient), gradient) for gradient in gradients]
+            numbers += [tf.cast(flag, tf.float32), arguments[1]]
+        else:
+            gradients = self.optimizer.gradients(tape, loss)
+        return [tf.stack(numbers), *gradients, *self.network.normalizer.moments(batch.observations)]
 
     def apply(self, outputs: Sequence[np.ndarray], steps: int, step: int) -> dict[str, Any]:
         end, learning_rate = 1 + len(self.network.trainable_variables), self.scheduled(step)["learning_rate"]
-        norm = self._step_compiled(list(outputs[1:end]), learning_rate)
+        numbers, scale = outputs[0], self.optimizer.loss_scale
+        if scale and numbers[-2]:
+            scale.adapt(True, numbers[-1])
+            norm = 0.0
+        else:
+            norm = self._step_compiled(list(outputs[1:end]), learning_rate)
         self.network.normalizer.merge(steps, outputs[end:])
-        return {**dict(zip(_METRICS, outputs[0], strict=True)), "gradient_norm": norm, "learning_rate": learning_rate}
+        return {**dict(zip(_METRICS, numbers, strict=False)), "gradient_norm": norm, "learning_rate": learning_rate}
 
 
 class A3C(A2C):

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from tfdist.algorithms.base import Adam, Algorithm
+from tfdist.algorithms.base import Algorithm
+from tfdist.algorithms.optimizer import Adam, tracked_optimizers, warn_if_compiled
 from tfdist.experience import Experience
 from tfdist.policy.network import Blueprint, Network, Outputs
 from tfdist.policy.normalizer import RewardNormalizer
@@ -17,11 +20,18 @@ class ActorCritic(Algorithm):
     def __init__(self, settings: Any, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint)
         self.network = Network(blueprint, value=True)
-        self.optimizer = Adam(self.network.trainable_variables, settings.max_gradient_norm)
+        warn_if_compiled(self.network)
+        self.optimizer = Adam(
+            self.network.trainable_variables, settings.max_gradient_norm, float16=self.network.uses_float16
+        )
         self._reward_normalizer = RewardNormalizer(settings.discount)
 
     def tracked(self) -> dict[str, Any]:
-        return {"optimizer": self.optimizer, "rewards": self._reward_normalizer}
+        return {**tracked_optimizers(optimizer=self.optimizer), "rewards": self._reward_normalizer}
+
+    def warm_start(self, state: Mapping[str, np.ndarray]) -> None:
+        if "rewards/moments" in state:  # the values that the network has learned are in that scale
+            self._reward_normalizer.start_from(state["rewards/moments"])
 
     def scale_rewards(self, batch: Experience) -> Experience:
         return replace(batch, rewards=self._reward_normalizer(batch)) if self.settings.normalize_rewards else batch

@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -14,8 +13,11 @@ from tfdist.algorithms.compiled import Compiled
 from tfdist.config.algorithms import AlgorithmSettings
 from tfdist.config.values import Schedule
 from tfdist.experience import Experience
-from tfdist.policy.functions import dense_gradients
+from tfdist.policy.keras_backend import require_tensorflow_backend
 from tfdist.policy.network import Blueprint, Network
+
+_XLA_MAX_LEAVES = 32
+"""XLA's time to compile grows faster than the number of arrays: 500 of them take minutes."""
 
 
 class Algorithm(ABC):
@@ -29,6 +31,7 @@ class Algorithm(ABC):
     """Whether each worker's report makes an update, when sampling overlaps learning."""
 
     def __init__(self, settings: Any, blueprint: Blueprint) -> None:
+        require_tensorflow_backend()
         self.settings, self.blueprint = settings, blueprint
 
     @abstractmethod
@@ -55,7 +58,10 @@ class Algorithm(ABC):
         return np.random.default_rng([self.blueprint.seed, step])
 
     def compile(self, function: Callable[..., Any]) -> Compiled:
-        return Compiled(function, self.blueprint.xla)
+        xla = self.blueprint.xla
+        if xla is None and len(self.blueprint.spaces.observation.leaves) > _XLA_MAX_LEAVES:
+            xla = False
+        return Compiled(function, xla)
 
 
 class GradientAlgorithm(Algorithm):
@@ -79,29 +85,6 @@ class GradientAlgorithm(Algorithm):
             self._on_chief = self.compile(self.on_workers)
         outputs = self._on_chief(batch, np.array(self.arguments(step), np.float32))
         return self.apply([output.numpy() for output in outputs], batch.rewards.size, step)
-
-
-class Adam:
-    """Keras's Adam over fixed variables, with clipping by the global norm."""
-
-    def __init__(self, variables: Sequence[Any], max_norm: float, epsilon: float = 1e-5) -> None:
-        self._variables, self._max_norm = list(variables), max_norm
-        self._optimizer = keras.optimizers.Adam(epsilon=epsilon)
-        self._optimizer.build(self._variables)
-        self.variables = self._optimizer.variables
-
-    def gradients(self, tape: Any, loss: Any) -> list[Any]:
-        return dense_gradients(tape, loss, self._variables)
-
-    def apply(self, gradients: Sequence[Any], learning_rate: Any) -> Any:
-        """Takes one step, and returns the gradients' norm before clipping."""
-        norm = tf.linalg.global_norm(gradients)
-        if self._max_norm:
-            scale = self._max_norm / tf.maximum(norm, self._max_norm)
-            gradients = [gradient * tf.cast(scale, gradient.dtype) for gradient in gradients]
-        self._optimizer.learning_rate = learning_rate
-        self._optimizer.apply(gradients, self._variables)
-        return norm
 
 
 def repeat(

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfdist.errors import ConfigError
 from tfdist.experience import Experience
-from tfdist.policy.tracing import has_convolutions
+from tfdist.policy.inspection import has_convolutions
 from tfdist.quiet import muffled
 
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfdist.algorithms.base import Adam
 from tfdist.algorithms.off_policy import OffPolicy, for_each_minibatch
+from tfdist.algorithms.optimizer import Adam, tracked_optimizers
 from tfdist.config.algorithms import DQNSettings
 from tfdist.experience import Experience
 from tfdist.policy.distributions import FORBIDDEN
@@ -61,13 +62,20 @@ class DQN(OffPolicy):
 
     def __init__(self, settings: DQNSettings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint, EpsilonGreedy(blueprint, settings))
-        self.optimizer = Adam(self.network.trainable_variables, settings.max_gradient_norm, epsilon=1e-8)
+        self.optimizer = Adam(
+            self.network.trainable_variables, settings.max_gradient_norm, 1e-8, self.network.uses_float16
+        )
         self._online = [variable for variable in self.network.model.variables if "float" in str(variable.dtype)]
         self._target = [tf.Variable(np.asarray(variable.numpy()), trainable=False) for variable in self._online]
         self._copy_compiled = self.compile(lambda: _assign(self._target, self._online))
 
     def tracked(self) -> dict[str, Any]:
-        return {"optimizer": self.optimizer, "target": SimpleNamespace(variables=self._target), "replay": self.replay}
+        target = SimpleNamespace(variables=self._target)
+        return {**tracked_optimizers(optimizer=self.optimizer), "target": target, **super().tracked()}
+
+    def warm_start(self, state: Mapping[str, np.ndarray]) -> None:
+        _assign(self._target, self._online)
+        self.network.epsilon.assign(self.settings.epsilon.start)  # it came with the other run's weights
 
     def update(self, batch: Experience, step: int) -> dict[str, Any]:
         end, every = step + batch.rewards.size, self.settings.target_every_steps

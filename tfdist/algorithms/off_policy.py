@@ -5,20 +5,25 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfdist.algorithms.base import Algorithm, repeat
+from tfdist.algorithms.optimizer import warn_if_compiled
 from tfdist.algorithms.replay import Replay
 from tfdist.config.algorithms import ReplaySettings
 from tfdist.errors import ConfigError
 from tfdist.experience import Experience, map_nested
 from tfdist.policy.network import Blueprint, Network
+from tfdist.policy.outliers import RewardPeaks
 
 _CHUNK_BYTES = 2**25
 _PRIORITIZED_CHUNK = 32
+_OUTLIER_FACTOR = 1000
+"""Far above the usual limit, because a rare large reward may be the whole task."""
 
 
 class OffPolicy(Algorithm):
@@ -34,6 +39,8 @@ class OffPolicy(Algorithm):
                 f"model: {settings.name} replays single steps, so it cannot be recurrent; use ppo or impala"
             )
         self.network = network
+        warn_if_compiled(network)
+        self._peaks, self._told_of_outliers = RewardPeaks(), False
         self.replay = Replay(blueprint.spaces, settings.replay_steps, blueprint.free_bytes, settings.priority_exponent)
         minibatch_bytes = 2 * settings.minibatch_steps * blueprint.spaces.frame_bytes
         per_batch = settings.samples_per_insert * settings.unrolls * settings.unroll_steps / settings.minibatch_steps
@@ -45,6 +52,9 @@ class OffPolicy(Algorithm):
     @abstractmethod
     def learn(self, drawn: dict[str, Any], count: Any, now: dict[str, Any]) -> tuple[dict[str, Any], Any]:
         """Steps on the first `count` minibatches of `drawn`. Returns metrics, and each transition's error."""
+
+    def tracked(self) -> dict[str, Any]:
+        return {"replay": self.replay, "reward_peaks": self._peaks}
 
     def noise(self, generator: np.random.Generator, shape: tuple[int, ...]) -> Any:
         """Random numbers that `learn` needs for each transition, as `drawn["noise"]`."""
@@ -65,14 +75,17 @@ class OffPolicy(Algorithm):
 
     def update(self, batch: Experience, step: int) -> dict[str, Any]:
         settings, now, generator = self.settings, self.scheduled(step), self.generator(step)
-        self.replay.add(batch)
+        self.replay.add(self._without_outliers(batch))
         self.network.normalizer.update(batch.observations)
         due = self.gradient_steps_after(step + batch.rewards.size) - self.gradient_steps_after(step)
-        shape, metrics = (self._chunk, settings.minibatch_steps), {}
+        shape = (self._chunk, settings.minibatch_steps)
+        metrics: dict[str, float] = {}
         for done in range(0, due, self._chunk):
             count = min(self._chunk, due - done)
             slots, weights = self.replay.draw(generator, shape, now["priority_correction"])
-            metrics, errors = self._learn_compiled(self._minibatches(slots, weights, generator), count, now)
+            means, errors = self._learn_compiled(self._minibatches(slots, weights, generator), count, now)
+            for name, mean in means.items():
+                metrics[name] = metrics.get(name, 0.0) + float(mean) * count / due
             self.replay.prioritize(slots[:count], errors.numpy()[:count])
         return {
             **metrics,
@@ -80,6 +93,21 @@ class OffPolicy(Algorithm):
             "replay_size": self.replay.size,
             "learning_rate": now["learning_rate"],
         }
+
+    def _without_outliers(self, batch: Experience) -> Experience:
+        """The replay would give an absurd reward back many times, and each time it would swamp Adam's averages."""
+        limit = max(self._peaks.usual_limit(batch.rewards), 10.0)
+        outliers = np.abs(batch.rewards) > _OUTLIER_FACTOR * limit
+        if not outliers.any():
+            return batch
+        if not self._told_of_outliers:
+            self._told_of_outliers = True
+            self.network.warnings.append(
+                f"a reward of {batch.rewards[outliers][0]:.3g} is far larger than the others, so {self.settings.name} "
+                f"learns from it, and from later ones like it, as if its size were {limit:.3g}. If it is no mistake, "
+                "scale the env's rewards down."
+            )
+        return replace(batch, rewards=np.where(outliers, np.clip(batch.rewards, -limit, limit), batch.rewards))
 
 
 def for_each_minibatch(

@@ -47,7 +47,7 @@ class AlgorithmSettings(Section):
     max_gradient_norm: NonNegative = 0.5
     """Gradients are scaled down to this global norm. 0 turns that off."""
     normalize_observations: bool = False
-    """Standardise float observations by their running mean and variance, and clip them to 10."""
+    """Standardise Box observations, except large uint8 images, by their running mean and variance; clip to 10."""
 
     @property
     def unrolls(self) -> int:

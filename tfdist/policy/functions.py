@@ -16,7 +16,7 @@ from tfdist.experience import Experience, flatten, take_columns, unflatten
 from tfdist.policy.network import Network
 from tfdist.policy.program import Function
 from tfdist.policy.tracing import trace
-from tfdist.policy.user_models import with_autograph
+from tfdist.policy.user_models import statistics_from_variables, with_autograph
 
 
 def trace_function(
@@ -37,7 +37,8 @@ def trace_function(
     outputs: list[ArraySpec] = []
 
     def call(*inputs: Any) -> Sequence[Any]:
-        results = function(unflatten(template, inputs[:-1]), inputs[-1])
+        with statistics_from_variables(network.model):
+            results = function(unflatten(template, inputs[:-1]), inputs[-1])
         shapes = ((tuple(result.shape), np.dtype(result.dtype.as_numpy_dtype)) for result in results)
         outputs[:] = [ArraySpec(f"output {i}", *shape) for i, shape in enumerate(shapes)]
         return results
@@ -46,9 +47,9 @@ def trace_function(
     return Function(uuid.uuid4().hex, graph, outputs)
 
 
-def dense_gradients(tape: Any, loss: Any, variables: Sequence[Any]) -> list[Any]:
-    """Zeros for a variable that the loss does not depend on."""
-    pairs = zip(tape.gradient(loss, variables), variables, strict=True)
+def dense_gradients(tape: Any, loss: Any, variables: Sequence[Any], scale: Any = None) -> list[Any]:
+    """Of the loss times `scale`. Zeros for a variable that the loss does not depend on."""
+    pairs = zip(tape.gradient(loss, variables, output_gradients=scale), variables, strict=True)
     return [
         tf.zeros(variable.shape, variable.dtype) if gradient is None else tf.ensure_shape(gradient, variable.shape)
         for gradient, variable in pairs

@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import keras
 import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Box
 
-from tfdist.envs.spaces import Layout, Leaf, Spaces
+from tfdist.envs.spaces import Layout, Leaf
+from tfdist.errors import ConfigError
 from tfdist.policy.distributions import centre_and_radius
+from tfdist.policy.inputs import EMBEDDING_SIZE, Input
+from tfdist.policy.keras_backend import keras
 
 Head = Literal["policy", "squashed", "q_values", "dueling"]
 
@@ -32,6 +34,11 @@ class Style:
     """Orthogonal weights and small policy outputs suit policy gradients; replay methods do better without."""
 
     def initializer(self, gain: float) -> Any:
+        if (dtype := keras.config.dtype_policy().variable_dtype) in ("float16", "bfloat16"):
+            raise ConfigError(
+                f"Keras's global policy makes variables {dtype}, which is too coarse to learn in. Use the "
+                f"mixed_{dtype} policy, which keeps variables in float32."
+            )
         seed = int(self.generator.integers(2**31))
         if self.orthogonal:
             return keras.initializers.Orthogonal(gain, seed=seed)
@@ -39,6 +46,11 @@ class Style:
 
     def dense(self, units: int, name: str, gain: float = 1.0, activation: str | None = None) -> Any:
         return keras.layers.Dense(units, activation, kernel_initializer=self.initializer(gain), name=name)
+
+    def head(self, units: int, name: str, gain: float = 1.0) -> Any:
+        """An output layer. Under mixed precision it computes in float32, as Keras advises."""
+        dtype = keras.config.dtype_policy().variable_dtype
+        return keras.layers.Dense(units, kernel_initializer=self.initializer(gain), dtype=dtype, name=name)
 
     def tower(self, name: str) -> list[Any]:
         return [self.dense(units, f"{name}_{i}", math.sqrt(2), self.activation) for i, units in enumerate(self.hidden)]
@@ -50,32 +62,28 @@ def through(layers: Sequence[Any], x: Any) -> Any:
     return x
 
 
-def image_shape(leaf: Leaf) -> tuple[int, ...] | None:
-    """Height, width and channels, if the leaf is an image: uint8, with the channels first, last or absent."""
-    shape = leaf.shape
-    if not isinstance(leaf.space, Box) or leaf.space.dtype != np.uint8 or len(shape) not in (2, 3):
-        return None
-    shape = (*shape, 1) if len(shape) == 2 else (*shape[1:], shape[0]) if _channels_first(shape) else shape
-    return shape if min(shape[:2]) >= 5 else None
-
-
-def _channels_first(shape: tuple[int, ...]) -> bool:
-    return len(shape) == 3 and shape[0] < min(shape[1:])
+def _joined(parts: Sequence[Any]) -> Any:
+    """Rows side by side. Under a global precision policy their dtypes differ, so each takes the widest."""
+    dtype = max((part.dtype for part in parts), key=lambda dtype: dtype.size)
+    return tf.concat([tf.cast(part, dtype) for part in parts], -1)
 
 
 class Encoder(keras.layers.Layer):
-    """Nested observations to one row of floats each: a CNN for images, and one-hot for choices."""
+    """Nested observations to one row of floats each: a CNN for images, and one-hot or a table for choices."""
 
-    def __init__(self, layout: Layout, style: Style, name: str = "encoder") -> None:
+    def __init__(self, inputs: Sequence[Input], style: Style, name: str = "encoder") -> None:
         super().__init__(name=name, autocast=False)
-        self._layout = layout
-        self._stacks = [self._convolutions(leaf, style, index) for index, leaf in enumerate(layout.leaves)]
+        self._plan = tuple(inputs)
+        self._stacks = [self._layers_for(given, style, index) for index, given in enumerate(inputs)]
 
     @staticmethod
-    def _convolutions(leaf: Leaf, style: Style, index: int) -> list[Any]:
-        if (shape := image_shape(leaf)) is None:
+    def _layers_for(given: Input, style: Style, index: int) -> list[Any]:
+        if given.embedded:
+            initializer = keras.initializers.RandomNormal(0, 0.1, seed=int(style.generator.integers(2**31)))
+            return [keras.layers.Embedding(sum(given.leaf.choices), EMBEDDING_SIZE, initializer, name=f"table_{index}")]
+        if not given.is_image:
             return []
-        large = min(shape[:2]) >= 36
+        large = given.is_large_image
         layers = [
             keras.layers.Conv2D(
                 filters,
@@ -92,22 +100,48 @@ class Encoder(keras.layers.Layer):
         return [*layers, flatten, style.dense(512 if large else 128, f"image_{index}", math.sqrt(2), "relu")]
 
     def call(self, observations: Any) -> Any:
-        pairs = zip(self._layout.leaves, self._stacks, strict=True)
-        return tf.concat([self._encode(leaf, stack, leaf.pick(observations)) for leaf, stack in pairs], -1)
+        pairs = zip(self._plan, self._stacks, strict=True)
+        return _joined([self._encode(given, stack, given.leaf.pick(observations)) for given, stack in pairs])
 
     @staticmethod
-    def _encode(leaf: Leaf, stack: list[Any], x: Any) -> Any:
+    def _encode(given: Input, stack: list[Any], x: Any) -> Any:
+        leaf = given.leaf
         if leaf.choices:
-            indices = tf.reshape(tf.cast(x, tf.int32) - leaf.space.start.astype(np.int32), [-1, leaf.size])
-            pairs = zip(tf.unstack(indices, axis=1), leaf.choices, strict=True)
-            return tf.concat([tf.one_hot(index, count) for index, count in pairs], -1)
-        if stack:
-            x = tf.transpose(x, [0, 2, 3, 1]) if _channels_first(leaf.shape) else x
-            x = x[..., None] if len(leaf.shape) == 2 else x
+            return _encode_choices(leaf, stack, x)
+        if given.height_axis is not None:
+            x = _channels_last(x, leaf.shape, given.height_axis)
         x = tf.cast(x, tf.float32)
-        if leaf.space.dtype == np.uint8:
-            x *= 1 / max(int(np.max(getattr(leaf.space, "high", 1))), 1)
-        return through(stack, x) if stack else tf.reshape(x, [-1, leaf.size])
+        if given.divisor != 1:
+            x *= 1 / given.divisor
+        if stack:
+            return through(stack, x)
+        return x if len(leaf.shape) == 1 else tf.reshape(x, [-1, leaf.size])
+
+
+def _encode_choices(leaf: Leaf, table: list[Any], x: Any) -> Any:
+    indices, counts = tf.cast(x, tf.int32), np.array(leaf.choices, np.int32)
+    if leaf.space.start.any():
+        indices -= leaf.space.start.astype(np.int32)
+    if not table and not leaf.shape:
+        return tf.one_hot(indices, counts[0])
+    positions = tf.reshape(indices, [-1, leaf.size]) + (
+        counts.cumsum(dtype=np.int32) - counts
+    )  # among all the leaf's choices
+    if table:
+        return tf.reshape(through(table, positions), [-1, leaf.size * EMBEDDING_SIZE])
+    owners = np.repeat(np.arange(leaf.size, dtype=np.int32), counts)
+    return tf.cast(tf.gather(positions, owners, axis=1) == np.arange(counts.sum(), dtype=np.int32), tf.float32)
+
+
+def _channels_last(images: Any, shape: tuple[int, ...], height_axis: int) -> Any:
+    """`[N, *shape]` as `[N, height, width, channels]`, with time and every other axis among the channels."""
+    sides = [height_axis, height_axis + 1]
+    others = [axis for axis in range(len(shape)) if axis not in sides]
+    if height_axis:
+        images = tf.transpose(images, [0, *(axis + 1 for axis in sides + others)])
+    if len(others) == 1:
+        return images
+    return tf.reshape(images, [-1, *(shape[axis] for axis in sides), math.prod(shape[axis] for axis in others)])
 
 
 class Memory(keras.layers.Layer):
@@ -130,24 +164,26 @@ class Memory(keras.layers.Layer):
 class DefaultModel(keras.Model):
     """An encoder, an optional memory, and separate towers for the actions and the value."""
 
-    def __init__(self, spaces: Spaces, style: Style, head: Head, value: bool, memory: Memory | None) -> None:
+    def __init__(
+        self, inputs: Sequence[Input], actions: Layout, style: Style, head: Head, value: bool, memory: Memory | None
+    ) -> None:
         super().__init__(name="policy", autocast=False)
-        self._layout, self._head = spaces.action, head
-        self.encoder = Encoder(spaces.observation, style)
+        self._layout, self._head = actions, head
+        self.encoder = Encoder(inputs, style)
         self.memory = memory
         self.state_size = memory.state_size if memory else 0
         self.action_tower = style.tower("action")
-        widths = [sum(leaf.choices) or leaf.size * (2 if head == "squashed" else 1) for leaf in spaces.action.leaves]
-        self.action_heads = [style.dense(width, f"action_head_{i}", 0.01) for i, width in enumerate(widths)]
+        widths = [sum(leaf.choices) or leaf.size * (2 if head == "squashed" else 1) for leaf in actions.leaves]
+        self.action_heads = [style.head(width, f"action_head_{i}", 0.01) for i, width in enumerate(widths)]
         self.value_tower = style.tower("value") if value else []
-        self.value_head = style.dense(1, "value_head") if value or head == "dueling" else None
+        self.value_head = style.head(1, "value_head") if value or head == "dueling" else None
 
     def call(self, observations: Any, state: Any = None) -> dict[str, Any]:
         outputs: dict[str, Any] = {}
         features = self.encoder(observations)
         if self.memory:
             remembered, outputs["state"] = self.memory(features, state)
-            features = tf.concat([features, remembered], -1)
+            features = _joined([features, remembered])
         hidden = through(self.action_tower, features)
         parts = [
             self._read(leaf, layer(hidden), hidden)
@@ -175,11 +211,12 @@ class DefaultModel(keras.Model):
 class ValueModel(keras.Model):
     """One number for an observation and, if given, one more row of floats: a state, or an action."""
 
-    def __init__(self, layout: Layout, style: Style, name: str) -> None:
+    def __init__(self, inputs: Sequence[Input], style: Style, name: str) -> None:
         super().__init__(name=name, autocast=False)
-        self.encoder = Encoder(layout, style)
-        self.tower = [*style.tower("hidden"), style.dense(1, "head")]
+        self.encoder = Encoder(inputs, style)
+        self.tower = [*style.tower("hidden"), style.head(1, "head")]
 
     def call(self, observations: Any, extra: Any = None) -> Any:
         features = self.encoder(observations)
-        return through(self.tower, features if extra is None else tf.concat([features, extra], -1))[:, 0]
+        values = through(self.tower, features if extra is None else _joined([features, extra]))
+        return tf.cast(values[:, 0], tf.float32)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,42 +11,21 @@ import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Box
 
-from tfdist.config.schema import Config, ModelSettings
-from tfdist.envs.spaces import Leaf, Spaces
+from tfdist.config.schema import ModelSettings
+from tfdist.envs.spaces import Leaf
 from tfdist.errors import ConfigError, TfdistError
 from tfdist.experience import Experience, as_one_column
-from tfdist.policy import user_models
+from tfdist.policy import inspection, user_models
+from tfdist.policy.blueprint import Blueprint
 from tfdist.policy.distributions import Distribution, centre_and_radius, noise_for
-from tfdist.policy.formats import NETWORK_REVISION
-from tfdist.policy.models import DefaultModel, Head, Memory, Style, ValueModel, image_shape
+from tfdist.policy.inputs import plan_inputs
+from tfdist.policy.keras_backend import as_without_gpu, keras, require_tensorflow_backend
+from tfdist.policy.models import DefaultModel, Head, Memory, Style, ValueModel
 from tfdist.policy.normalizer import ObservationNormalizer
 from tfdist.policy.program import Noise
 from tfdist.policy.snapshot import Snapshot
 
-
-@dataclass(frozen=True)
-class Blueprint:
-    """What the run tells an algorithm, for it to build its networks from."""
-
-    spaces: Spaces
-    model: Any = field(default_factory=ModelSettings)
-    seed: int = 0
-    normalize_observations: bool = False
-    xla: bool | None = None
-    steps: int | None = None
-    """The length of the run, for schedules."""
-    free_bytes: int | None = None
-    """How much memory a replay may take, if that is known."""
-    revision: int = NETWORK_REVISION
-    """Of the run whose weights are restored, if there is one."""
-
-    @classmethod
-    def of(cls, config: Config, spaces: Spaces) -> Blueprint:
-        return cls(spaces, config.model, config.seed, xla=config.xla, steps=config.steps)
-
-    @property
-    def model_settings(self) -> ModelSettings:
-        return self.model if isinstance(self.model, ModelSettings) else ModelSettings()
+__all__ = ["Blueprint", "Network", "Outputs"]
 
 
 class Outputs(NamedTuple):
@@ -66,30 +44,43 @@ class Network:
 
     def __init__(self, blueprint: Blueprint, *, head: Head = "policy", value: bool = False) -> None:
         self.spaces, self._head, self._needs_value = blueprint.spaces, head, value
-        settings = blueprint.model_settings
-        self.has_images = any(image_shape(leaf) for leaf in self.spaces.observation.leaves)
+        settings, layout = blueprint.model_settings, blueprint.spaces.observation
+        self.is_default = isinstance(blueprint.model, ModelSettings)
+        self.inputs = plan_inputs(layout, blueprint.revision, blueprint.normalize_observations)
+        self.has_images = any(given.is_image for given in self.inputs)
         hidden = (() if self.has_images else self.default_hidden) if settings.hidden is None else settings.hidden
         generator = np.random.default_rng(blueprint.seed)
         self.style = Style(hidden, settings.activation or self.default_activation, generator, self.orthogonal)
-        self.normalizer = ObservationNormalizer(self.spaces.observation, blueprint.normalize_observations)
         self._log_stds: dict[str, Any] = {}
         self._value_model: Any = None
         self.warnings: list[str] = []
+        """For the user. The chief prints and clears it at the start, and after each update."""
         self._probabilities: set[str] = set()  # the leaves whose output is not yet logits
-        with user_models.seeded_globals(blueprint.seed), warnings.catch_warnings():
+        with user_models.seeded_globals(blueprint.seed), warnings.catch_warnings(), as_without_gpu():
             warnings.filterwarnings("ignore", message="`build\\(\\)` was called on layer")
-            if isinstance(blueprint.model, ModelSettings):
+            if self.is_default:
+                require_tensorflow_backend()
                 memory = Memory(settings.memory, settings.memory_size, self.style) if settings.memory else None
-                self.model = DefaultModel(self.spaces, self.style, head, value, memory)
+                self.model = DefaultModel(self.inputs, self.spaces.action, self.style, head, value, memory)
             else:
                 self.model = user_models.make_model(blueprint.model, self.spaces)
+                if value or isinstance(self.model, keras.Layer):
+                    require_tensorflow_backend()
             self._call = user_models.ModelCaller(self.model)
             self.state_size: int = self._call.state_size
-            self._add_missing_parts(settings.initial_log_std)
+            outputs = self._build_model()
+            self._add_normalizer(blueprint)
+            self._add_missing_parts(outputs, settings.initial_log_std)
+        user_models.refuse_bfloat16_variables(self.variables)
 
-    def _add_missing_parts(self, initial_log_std: float) -> None:
+    def example(self) -> tuple[Any, Any]:
+        """A batch of two blank observations, and their state."""
         observations = self.spaces.observation.nest([tf.constant(spec.zeros(2)) for spec in self.spaces.frame_specs])
-        state = tf.zeros([2, self.state_size]) if self.state_size else None
+        return observations, tf.zeros([2, self.state_size]) if self.state_size else None
+
+    def _build_model(self) -> Any:
+        """Makes the model's variables, notes what its graph shows, and returns its outputs for the example."""
+        observations, state = self.example()
         leaves = self.spaces.action.leaves
 
         def note_probabilities(observations: Any, state: Any) -> None:
@@ -97,16 +88,44 @@ class Network:
             for leaf in leaves:
                 if not isinstance(leaf.space, Box) and self._head == "policy":
                     squash = "Softmax" if leaf.choices else "Sigmoid"
-                    if user_models.last_op(self._main_output(outputs, leaf)) == squash:
+                    if inspection.last_op(self._main_output(outputs, leaf)) == squash:
                         self._probabilities.add(leaf.name)
 
         try:
             outputs = self._call(observations, state, False)  # eagerly, which builds the variables
-            tf.function(note_probabilities, autograph=False).get_concrete_function(observations, state)
+            traced = tf.function(note_probabilities, autograph=False).get_concrete_function(observations, state)
         except TfdistError:
             raise
         except Exception as error:
             raise user_models.untraceable(self.model, error) from error
+        global_float16 = keras.config.dtype_policy().compute_dtype == "float16"  # which the added parts follow
+        self.uses_float16 = global_float16 or inspection.computes_in_float16(traced.graph.as_graph_def())
+        return outputs
+
+    def _add_normalizer(self, blueprint: Blueprint) -> None:
+        layout, enabled = self.spaces.observation, blueprint.normalize_observations
+        if enabled and not self.is_default:
+            indices = inspection.leaves_read_as_integers(lambda x: self._call(x, self.example()[1], False), layout)
+            self.inputs = plan_inputs(layout, blueprint.revision, enabled, indices)
+        rescales = not self.is_default and inspection.rescales_its_input(self.model)
+        self.normalizer = ObservationNormalizer(layout, self.inputs, blueprint.revision, self._warn, rescales)
+        if enabled and not self.normalizer.variables:
+            self._warn(
+                "algorithm.normalize_observations has no effect, because no part of the observation can be "
+                "normalised: choices, flags, large uint8 images and integers that are read as indices stay as they are."
+            )
+        elif enabled and user_models.is_model(blueprint.model):
+            self._warn(
+                "model: algorithm.normalize_observations keeps its statistics outside your model, so your instance "
+                "alone will act differently on raw observations. For the whole policy, use result.policy, "
+                "tfdist.load_policy(directory) or `tfdist export`."
+            )
+
+    def _warn(self, warning: str) -> None:
+        self.warnings.append(warning)
+
+    def _add_missing_parts(self, outputs: Any, initial_log_std: float) -> None:
+        leaves = self.spaces.action.leaves
         for index, leaf in enumerate(leaves):
             if isinstance(leaf.space, Box) and user_models.find_output(outputs, leaf, "log_std", False) is None:
                 scale = np.log(centre_and_radius(leaf)[1]) if self._head == "policy" else np.zeros(leaf.size)
@@ -114,14 +133,14 @@ class Network:
                     scale + initial_log_std, dtype=tf.float32, name=f"log_std_{index}"
                 )
         if self._needs_value and not (isinstance(outputs, dict) and "value" in outputs):
-            self._value_model = ValueModel(self.spaces.observation, self.style, "value")
+            self._value_model = ValueModel(self.inputs, self.style, "value")
         added = ["log_std"] * bool(self._log_stds) + ["value"] * bool(self._value_model)
         if added and (unread := user_models.unread_outputs(outputs, leaves)):
             self.warnings.append(
                 f"model: nothing reads its output {', '.join(map(repr, unread))}, and tfdist adds its own "
                 f"{' and '.join(map(repr, added))}. If that is what the output is, rename it."
             )
-        self(observations, state)
+        self(*self.example())
 
     @property
     def trainable_variables(self) -> list[Any]:
@@ -175,7 +194,8 @@ class Network:
 
         def step(state: Any, row: Sequence[Any]) -> list[Any]:
             outputs = self(layout.nest(row), state, training)
-            return [outputs.parameters, [] if outputs.value is None else [outputs.value], outputs.state]
+            value, penalty = ([] if x is None else [x] for x in (outputs.value, user_models.total_loss(self.model)))
+            return [outputs.parameters, value, outputs.state, penalty]
 
         first = step(tf.convert_to_tensor(batch.initial_state), [array[0] for array in arrays])
         steps = tf.nest.map_structure(lambda x: x[None], first)
@@ -184,6 +204,8 @@ class Network:
                 lambda last, x: step(last[2] * x[1], x[0]), ([array[1:] for array in arrays], going[:-1]), first
             )
             steps = tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), steps, rest)
+        if steps[3]:
+            user_models.set_total_loss(self.model, tf.reduce_mean(steps[3][0]))
         return Outputs(steps[0], steps[1][0] if steps[1] else None, steps[2])
 
     def along(self, experience: Experience, training: bool = False) -> Outputs:
@@ -241,9 +263,9 @@ class Network:
         return Distribution(self.spaces.action, outputs.parameters, masks)
 
     def penalty(self) -> Any:
-        """The model's regularisation losses, after a call."""
-        losses = [tf.cast(tf.reduce_sum(loss), tf.float32) for loss in getattr(self.model, "losses", [])]
-        return tf.add_n(losses) if losses else 0.0
+        """The model's regularisation losses, after a call. Those of a recurrent model are the mean over its steps."""
+        total = user_models.total_loss(self.model)
+        return 0.0 if total is None else total
 
     @property
     def noise(self) -> Noise:

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from gymnasium.spaces import Box
 
-from tfdist.envs.spaces import Layout
+from tfdist.envs.spaces import LARGEST_FLOAT32, Layout, Leaf
 from tfdist.experience import Experience
+from tfdist.policy.inputs import Input
+from tfdist.policy.outliers import RewardPeaks, without_outliers
+from tfdist.policy.scale_check import MOST_STEPS, SMALLEST_DEVIATION, scale_warning
 
 CLIP = 10.0
 _EPSILON = 1e-8
+_MOST_CHECKED_NUMBERS = 2**18  # of one batch, so that checking images is cheap
+_WARM_START_STEPS = 10_000
 
 
 def merge_moments(old: Sequence[Any], new: Sequence[Any]) -> tuple[Any, Any, Any]:
@@ -22,50 +28,103 @@ def merge_moments(old: Sequence[Any], new: Sequence[Any]) -> tuple[Any, Any, Any
     return total, old[1] + share * shift, (1 - share) * old[2] + share * new[2] + share * (1 - share) * shift**2
 
 
-class ObservationNormalizer:
-    """Part of the policy, so its variables travel in each snapshot. It leaves integers and images alone."""
+class _Group:
+    """The running moments of some leaves, whose features lie one after another."""
 
-    def __init__(self, layout: Layout, enabled: bool) -> None:
-        self._layout = layout
-        leaves = [leaf for leaf in layout.leaves if enabled and leaf.space.dtype.kind == "f"]
-        self._moments = {
-            leaf.name: [
-                tf.Variable(value, trainable=False, name=f"normalizer_{index}_{name}")
-                for name, value in (
-                    ("count", np.int64(0)),
-                    ("mean", np.zeros(leaf.shape, np.float32)),
-                    ("variance", np.ones(leaf.shape, np.float32)),
-                )
-            ]
-            for index, leaf in enumerate(leaves)
-        }
-        self.variables = [variable for moments in self._moments.values() for variable in moments]
+    def __init__(self, leaves: Sequence[Leaf], shape: tuple[int, ...], index: int) -> None:
+        self.leaves = leaves
+        first = {"count": np.int64(0), "mean": np.zeros(shape, np.float32), "variance": np.ones(shape, np.float32)}
+        self.variables = [
+            tf.Variable(value, trainable=False, name=f"normalizer_{index}_{name}") for name, value in first.items()
+        ]
+
+    def standardize(self, observations: Any, epsilon: float) -> dict[str, Any]:
+        arrays = [tf.cast(leaf.pick(observations), tf.float32) for leaf in self.leaves]
+        rows = tf.concat([_reshaped(x, (leaf.size,)) for x, leaf in zip(arrays, self.leaves, strict=True)], -1)
+        mean, variance = (v if v.shape.rank == 1 else tf.reshape(v, [-1]) for v in self.variables[1:])
+        rows = tf.clip_by_value((rows - mean) * tf.math.rsqrt(variance + epsilon), -CLIP, CLIP)
+        parts = tf.split(rows, [leaf.size for leaf in self.leaves], -1) if len(self.leaves) > 1 else [rows]
+        return {leaf.name: _reshaped(part, leaf.shape) for leaf, part in zip(self.leaves, parts, strict=True)}
+
+    def merge(self, count: int, mean: np.ndarray, variance: np.ndarray) -> None:
+        shape = self.variables[1].shape
+        old = [variable.numpy() for variable in self.variables]
+        total, mean, variance = merge_moments(old, (count, mean.reshape(shape), variance.reshape(shape)))
+        for variable, value in zip(self.variables, (total, mean, np.minimum(variance, LARGEST_FLOAT32)), strict=True):
+            variable.assign(np.asarray(value, variable.dtype.as_numpy_dtype))
+
+
+def _reshaped(rows: Any, shape: tuple[int, ...]) -> Any:
+    return rows if rows.shape[1:] == shape else tf.reshape(rows, [-1, *shape])
+
+
+def _moments(leaves: Sequence[Leaf], observations: Any, deviation: Any = None, most: int | None = None) -> list[Any]:
+    """The mean and mean square of each feature, over the first `most` steps. A `deviation` leaves outliers out."""
+    arrays = [leaf.pick(observations) for leaf in leaves]
+    xp = tf.experimental.numpy if tf.is_tensor(arrays[0]) else np
+    flat = [xp.reshape(array, (-1, leaf.size))[:most] for array, leaf in zip(arrays, leaves, strict=True)]
+    rows = xp.concatenate([xp.asarray(array, np.float32) for array in flat], 1)
+    if deviation is not None:
+        rows = without_outliers(rows, xp.asarray(deviation))
+    rows = xp.asarray(rows, np.float64)
+    mean = xp.mean(rows, 0)
+    return [mean, mean * mean + xp.mean(xp.square(rows - mean), 0)]  # in two passes, so a constant's is exact
+
+
+class ObservationNormalizer:
+    """Part of the policy, so its variables travel in each snapshot.
+
+    It also checks the scale of the first observations, whether or not it standardises them, and tells `warn`.
+    """
+
+    def __init__(
+        self, layout: Layout, inputs: Sequence[Input], revision: int, warn: Callable[[str], None], model_rescales: bool
+    ) -> None:
+        self._layout, self._warn, self._model_rescales = layout, warn, model_rescales
+        leaves = [given.leaf for given in inputs if given.normalized]
+        if revision == 1:
+            self._epsilon, self._groups = _EPSILON, [_Group([leaf], leaf.shape, i) for i, leaf in enumerate(leaves)]
+        else:
+            self._epsilon = SMALLEST_DEVIATION**2
+            self._groups = [_Group(leaves, (sum(leaf.size for leaf in leaves),), 0)] if leaves else []
+        self.variables = [variable for group in self._groups for variable in group.variables]
+        self._checked = [given for given in inputs if isinstance(given.leaf.space, Box)]
+        self._seen: tuple[Any, Any, Any] = (0, 0.0, 0.0)
+        self._checking = bool(self._checked)
 
     def __call__(self, observations: Any) -> Any:
-        arrays = self._layout.flatten(observations)
-        for index, leaf in enumerate(self._layout.leaves):
-            if leaf.name in self._moments:
-                _, mean, variance = self._moments[leaf.name]
-                scaled = (arrays[index] - mean) * tf.math.rsqrt(variance + _EPSILON)
-                arrays[index] = tf.clip_by_value(scaled, -CLIP, CLIP)
-        return self._layout.nest(arrays)
+        """Takes `[N, ...]` for each leaf."""
+        scaled: dict[str, Any] = {}
+        for group in self._groups:
+            scaled |= group.standardize(observations, self._epsilon)
+        return self._layout.nest([scaled.get(leaf.name, leaf.pick(observations)) for leaf in self._layout.leaves])
 
-    def moments(self, observations: Any, xp: Any = tf.experimental.numpy) -> list[Any]:
-        """The mean and mean square of each leaf that is standardised. Those of several batches can be averaged."""
-        leaves = [leaf for leaf in self._layout.leaves if leaf.name in self._moments]
-        arrays = [xp.reshape(xp.asarray(leaf.pick(observations), np.float64), (-1, *leaf.shape)) for leaf in leaves]
-        return [xp.mean(power, 0) for array in arrays for power in (array, array * array)]
+    def moments(self, observations: Any) -> list[Any]:
+        """What `merge` takes, from arrays or tensors. Those of several batches can be averaged."""
+        moments = []
+        for group in self._groups:
+            moments += _moments(group.leaves, observations, tf.sqrt(tf.reshape(group.variables[2], [-1])))
+        if self._checking:
+            leaves = [given.leaf for given in self._checked]
+            most = max(_MOST_CHECKED_NUMBERS // max(sum(leaf.size for leaf in leaves), 1), 1)
+            moments += _moments(leaves, observations, most=most)
+        return moments
 
     def merge(self, count: int, moments: Sequence[np.ndarray]) -> None:
-        for variables, mean, square in zip(self._moments.values(), moments[::2], moments[1::2], strict=True):
-            old = [variable.numpy() for variable in variables]
-            merged = merge_moments(old, (count, mean, np.maximum(square - mean**2, 0)))
-            for variable, value in zip(variables, merged, strict=True):
-                variable.assign(np.asarray(value, variable.dtype.as_numpy_dtype))
+        pairs = zip(moments[::2], moments[1::2], strict=True)
+        batches = [(count, mean, np.maximum(square - mean**2, 0)) for mean, square in pairs]
+        for group, batch in zip(self._groups, batches, strict=False):
+            group.merge(*batch)
+        if self._checking:
+            self._seen = merge_moments(self._seen, batches[-1])
+            warning = scale_warning(self._checked, *self._seen, self._model_rescales)
+            self._checking = not warning and self._seen[0] < MOST_STEPS
+            if warning:
+                self._warn(warning)
 
     def update(self, observations: Any) -> None:
         first = self._layout.leaves[0]
-        self.merge(first.pick(observations).size // first.size, self.moments(observations, np))
+        self.merge(first.pick(observations).size // first.size, self.moments(observations))
 
 
 class RewardNormalizer:
@@ -75,6 +134,7 @@ class RewardNormalizer:
         self._discount = discount
         self._moments = (0.0, 0.0, 1.0)
         self._carried: dict[int, float] = {}  # each env's sum at the end of its last unroll
+        self._peaks = RewardPeaks()
 
     def __call__(self, batch: Experience) -> np.ndarray:
         sums = self._running_sums(batch)
@@ -86,7 +146,8 @@ class RewardNormalizer:
 
     def _running_sums(self, batch: Experience) -> np.ndarray:
         decays = self._discount * ~(batch.terminated | batch.truncated)
-        sums = batch.rewards.astype(np.float64)
+        limit = self._peaks.usual_limit(batch.rewards)
+        sums = np.clip(batch.rewards.astype(np.float64), -limit, limit)
         for t in range(1, len(sums)):
             sums[t] += decays[t - 1] * sums[t - 1]
         reach = np.cumprod(np.concatenate([np.ones_like(decays[:1]), decays[:-1]]), axis=0)
@@ -96,8 +157,15 @@ class RewardNormalizer:
         return sums
 
     def state(self) -> dict[str, np.ndarray]:
-        return {"moments": np.array(self._moments), "carried": np.array(list(self._carried.items())).reshape(-1, 2)}
+        carried = np.array(list(self._carried.items())).reshape(-1, 2)
+        return {"moments": np.array(self._moments), "carried": carried, **self._peaks.state()}
 
-    def load_state(self, state: dict[str, np.ndarray]) -> None:
+    def load_state(self, state: Mapping[str, np.ndarray]) -> None:
         self._moments = tuple(state["moments"])
         self._carried = {int(env): value for env, value in state["carried"]}
+        self._peaks.load_state(state)
+
+    def start_from(self, moments: np.ndarray) -> None:
+        """Takes another run's scale, but counts it as few steps, since this run's rewards may differ."""
+        count, mean, variance = moments
+        self._moments = (min(count, _WARM_START_STEPS), mean, variance)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,8 +12,11 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 
 from tfdist.errors import ConfigError, TfdistError
 from tfdist.policy import user_models
+from tfdist.policy.conversion import import_graph, litert_reason, parse, to_litert
 from tfdist.policy.distributions import env_action
 from tfdist.policy.engines import LiteRTEngine, TensorFlowEngine, litert_is_installed
+from tfdist.policy.inspection import WRITING_OPS, all_nodes, has_convolutions, layer_of
+from tfdist.policy.keras_backend import as_without_gpu
 from tfdist.policy.network import Network
 from tfdist.policy.program import Graph, Program, draw_noise
 from tfdist.quiet import muffled
@@ -23,15 +25,6 @@ LITERT_MAX_WEIGHTS = 300_000
 """LiteRT repacks weights that are inputs at each call, so past this many TensorFlow is quicker."""
 
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
-_WRITING_OPS = {"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"}
-
-
-def all_nodes(graph_def: Any) -> list[Any]:
-    return [*graph_def.node, *(node for function in graph_def.library.function for node in function.node_def)]
-
-
-def has_convolutions(graph_def: Any) -> bool:
-    return any("Conv" in node.op for node in all_nodes(graph_def))
 
 
 def trace(
@@ -44,7 +37,8 @@ def trace(
     own, and fills them from its inputs.
     """
     specs = [tf.TensorSpec(spec.shape, spec.dtype, f"input_{i}") for i, spec in enumerate(specs)]
-    concrete = tf.function(function, autograph=False).get_concrete_function(*specs)
+    with as_without_gpu():
+        concrete = tf.function(function, autograph=False).get_concrete_function(*specs)
     what = "model" if freeze else "the loss"
     _refuse_unportable(concrete.graph.as_graph_def(), what)
     # A Keras 3 variable wraps a TensorFlow one.
@@ -56,7 +50,7 @@ def trace(
         elif outer.dtype == tf.resource:
             names = [f"the variable {v.name}" for v in concrete.variables if v.handle is outer]
             raise ConfigError(
-                f"{what}: it uses {names[0] if names else 'a lookup table'}, but workers get only the model's own "
+                f"{what}: it uses {names[0] if names else 'a resource'}, but workers get only the model's own "
                 "variables. Hold it in the model; in Keras 3, make it with add_weight."
             )
         else:
@@ -104,13 +98,18 @@ def _feed(graph_def: Any, node: Any, name: str, variable: Any, through_variable:
 
 def _refuse_unportable(graph_def: Any, what: str) -> None:
     for node in all_nodes(graph_def):
-        layer = node.name.rpartition("/")[0] or node.name
+        layer = layer_of(node)
         if node.op in _PYTHON_OPS:
             raise ConfigError(
                 f"{what}: layer {layer} cannot be traced, because it calls back into Python. Workers run the model "
                 "as a graph, so use only TensorFlow or Keras ops."
             )
-        if node.op in _WRITING_OPS:
+        if node.op.startswith("LookupTable"):
+            raise ConfigError(
+                f"{what}: layer {layer} uses a lookup table, which workers cannot be sent. Map the values to indices "
+                "in the env or a wrapper, or use Hashing, CategoryEncoding or Embedding."
+            )
+        if node.op in WRITING_OPS:
             raise ConfigError(
                 f"{what}: layer {layer} changes a variable, as a stateful RNN does, or dropout and batch normalisation "
                 "in training. Workers only read variables: pass memory as `state`, and run it with training=False."
@@ -129,7 +128,8 @@ def trace_policy(
 
     def act(*inputs: Any) -> list[Any]:
         observations, masks = spaces.split(inputs[:frame_size])
-        outputs = network(observations, inputs[-1] if network.state_size else None)
+        with user_models.statistics_from_variables(network.model):
+            outputs = network(observations, inputs[-1] if network.state_size else None)
         actions, log_probs = network.act(outputs, masks, inputs[frame_size])
         env_actions = [env_action(leaf, action) for leaf, action in zip(spaces.action.leaves, actions, strict=True)]
         return [*actions, *env_actions, log_probs, *([outputs.state] if network.state_size else [])]
@@ -142,7 +142,7 @@ def trace_policy(
         raise user_models.untraceable(network.model, error) from error
     program = Program(spaces, network.noise, network.state_size, graph)
     small = sum(weights[i].size for i in graph.weights) <= LITERT_MAX_WEIGHTS
-    suits_litert = small and litert_is_installed() and not has_convolutions(_parse(graph))
+    suits_litert = small and litert_is_installed() and not has_convolutions(parse(graph))
     if inference == "tensorflow" or (inference == "auto" and not suits_litert):
         return program
     try:
@@ -150,34 +150,12 @@ def trace_policy(
         converted = dataclasses.replace(graph, litert=litert)
         _compare_engines(program, converted, weights)
     except Exception as error:
-        reason = str(error).strip().splitlines()[0][:300]
+        reason = litert_reason(error)
         if inference == "litert":
             raise ConfigError(f"inference: LiteRT cannot run this model ({reason}); set inference=auto") from error
         note(f"Workers act through TensorFlow, because LiteRT cannot run this model: {reason}")
         return program
     return dataclasses.replace(program, graph=converted)
-
-
-def _parse(graph: Graph) -> Any:
-    return tf.compat.v1.GraphDef.FromString(graph.graph_def)
-
-
-def import_graph(graph: Graph) -> Any:
-    """The graph as a concrete function of its inputs and then its weights."""
-    wrapped = tf.compat.v1.wrap_function(lambda: tf.graph_util.import_graph_def(_parse(graph), name=""), [])
-    feeds = [f"{name}:0" for name in graph.input_names + graph.weight_names]
-    return wrapped.prune(feeds, [f"{name}:0" for name in graph.output_names])
-
-
-def to_litert(make_converter: Callable[[], Any]) -> bytes:
-    logger = logging.getLogger("absl")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with muffled(replay=False):
-            return bytes(make_converter().convert())
-    finally:
-        logger.setLevel(level)
 
 
 def _compare_engines(program: Program, converted: Graph, weights: Sequence[np.ndarray], rows: int = 16) -> None:

@@ -11,7 +11,6 @@ import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Box
@@ -19,6 +18,7 @@ from gymnasium.spaces import Box
 from tfdist.config.names import import_object
 from tfdist.envs.spaces import Leaf, Spaces
 from tfdist.errors import ConfigError
+from tfdist.policy.keras_backend import keras
 
 
 @contextlib.contextmanager
@@ -34,7 +34,7 @@ def seeded_globals(seed: int) -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def _is_model(value: Any) -> bool:
+def is_model(value: Any) -> bool:
     return not isinstance(value, type) and hasattr(type(value), "trainable_variables")
 
 
@@ -52,7 +52,7 @@ def make_model(source: Any, spaces: Spaces) -> Any:
             source = import_object(source)
         except ImportError as error:
             raise ConfigError(f"model: cannot import {source}: {error}") from error
-    if _is_model(source):
+    if is_model(source):
         return source
     offered = {"observation_space": spaces.observation.space, "action_space": spaces.action.space}
     signature = inspect.signature(source)
@@ -64,7 +64,7 @@ def make_model(source: Any, spaces: Spaces) -> Any:
             f"model: a factory takes no arguments, or observation_space and action_space by those names ({error})"
         ) from None
     model = source(**arguments)
-    if not _is_model(model):
+    if not is_model(model):
         raise ConfigError(f"model: the factory returned {model!r:.100}; return a Keras model or a tf.Module")
     return model
 
@@ -105,6 +105,56 @@ class ModelCaller:
         return self._model(observations, **options, **({"state": state} if self.state_size else {}))
 
 
+def refuse_bfloat16_variables(variables: Sequence[Any]) -> None:
+    """Snapshots hold NumPy's own dtypes, so that they can be read without TensorFlow."""
+    for variable in variables:
+        if tf.as_dtype(variable.dtype) == tf.bfloat16:
+            raise ConfigError(
+                f"model: the variable {getattr(variable, 'path', variable.name)} is bfloat16, which a snapshot cannot "
+                "hold. Use the mixed_bfloat16 policy, which keeps variables in float32."
+            )
+
+
+def layers_of(model: Any) -> list[Any]:
+    """The model and all the layers inside it, at any depth."""
+    if hasattr(model, "_flatten_layers"):
+        return list(model._flatten_layers())
+    return [model, *getattr(model, "submodules", ())]
+
+
+def total_loss(model: Any) -> Any:
+    """The sum of the regularisers, and of what `add_loss` was given in the last call. None if there are none."""
+    losses = [tf.cast(tf.reduce_sum(loss), tf.float32) for loss in getattr(model, "losses", [])]
+    return tf.add_n(losses) if losses else None
+
+
+def set_total_loss(model: Any, total: Any) -> None:
+    """Makes `model.losses` sum to `total`. After calls inside a graph loop, it holds tensors that cannot be read."""
+    if not hasattr(model, "_clear_losses"):
+        return
+    model._clear_losses()
+    of_weights = total_loss(model)
+    of_calls = total if of_weights is None else total - of_weights
+    if isinstance(model, keras.Layer):
+        model.add_loss(tf.cast(of_calls, keras.config.floatx()))
+    else:
+        model._eager_losses.append(of_calls)  # tf_keras's add_loss would keep it for every later call
+
+
+@contextlib.contextmanager
+def statistics_from_variables(model: Any) -> Iterator[None]:
+    """A `Normalization` layer computes with copies of its variables. A graph traced in here reads the variables."""
+    layers = [layer for layer in layers_of(model) if hasattr(layer, "adapt_mean")]
+    copies = [(layer.mean, layer.variance) for layer in layers]
+    try:
+        for layer in layers:
+            layer.finalize_state()
+        yield
+    finally:
+        for layer, (mean, variance) in zip(layers, copies, strict=True):
+            layer.mean, layer.variance = mean, variance
+
+
 def find_output(outputs: Any, leaf: Leaf, key: str, bare: bool) -> Any:
     """The tensor for one leaf: `outputs[key][path]`, `outputs[path][key]`, or if `bare`, `outputs[path]`."""
     for path in ((key, *leaf.path), (*leaf.path, key), *([leaf.path] if bare else [])):
@@ -132,29 +182,13 @@ def main_key(leaf: Leaf, q_values: bool) -> str:
     return "q_values" if q_values else "mean" if isinstance(leaf.space, Box) else "logits"
 
 
-def last_op(tensor: Any) -> str:
-    """The type of the last op that changed a traced tensor's values, looking inside nested functions."""
-    while True:
-        op = tensor.op
-        if op.type in ("Identity", "Reshape", "Cast", "Squeeze"):
-            tensor = op.inputs[0]
-        elif op.type in ("ConcatV2", "Pack"):  # one head for each choice
-            kinds = {last_op(part) for part in op.inputs if part.dtype.is_floating}
-            return kinds.pop() if len(kinds) == 1 else str(op.type)
-        elif op.type in ("PartitionedCall", "StatefulPartitionedCall"):
-            function = op.graph._get_function(op.get_attr("f").name)
-            tensor = function.graph.outputs[tensor.value_index]
-        else:
-            return str(op.type)
-
-
 def untraceable(model: Any, error: Exception) -> ConfigError:
     """Names the innermost layer that was running when a call to the model raised."""
     text = re.sub(r"\x1b\[\d+m", "", str(error))
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     owners: list[Any] = [frame.f_locals.get("self") for frame in frames]
     layers = [
-        f"{owner.name!r} ({type(owner).__name__})" for owner in owners if _is_model(owner) and hasattr(owner, "name")
+        f"{owner.name!r} ({type(owner).__name__})" for owner in owners if is_model(owner) and hasattr(owner, "name")
     ]
     named = re.findall(r"Exception encountered when calling (?:layer )?(.+?)(?:\.call\(\))?\.\n", text)
     where = named[-1] if named else layers[-1] if layers else type(model).__name__

@@ -14,9 +14,9 @@ from gymnasium.spaces import Box
 
 from tfdist.envs.spaces import Leaf
 from tfdist.errors import ConfigError
+from tfdist.policy.conversion import import_graph, litert_reason, to_litert
 from tfdist.policy.program import Program
 from tfdist.policy.snapshot import Snapshot
-from tfdist.policy.tracing import import_graph, to_litert
 from tfdist.quiet import muffled
 from tfdist.run.files import explaining, replacing
 
@@ -82,7 +82,9 @@ def export(program: Program, snapshot: Snapshot, out: Path, litert: bool) -> str
     with explaining(out), tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as scratch:
         saved = Path(scratch, "model")
         with muffled():
-            tf.saved_model.save(module, str(saved), {"serving_default": module.signature})
+            # An export only acts, and the custom gradients of some layers cannot be saved from an imported graph.
+            options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+            tf.saved_model.save(module, str(saved), {"serving_default": module.signature}, options)
         if litert:
             _write_litert(saved, out)
         else:
@@ -98,7 +100,7 @@ def _write_litert(saved: Path, out: Path) -> None:
     try:
         model = to_litert(lambda: tf.lite.TFLiteConverter.from_saved_model(str(saved)))
     except Exception as error:
-        reason = str(error).strip().splitlines()[0][:300]
+        reason = litert_reason(error)
         raise ConfigError(f"LiteRT cannot run this model ({reason}); use --format savedmodel") from error
     with replacing(out) as file:
         file.write(model)

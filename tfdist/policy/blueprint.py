@@ -1,0 +1,35 @@
+"""The settings and spaces that networks are built from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tfdist.config.schema import Config, ModelSettings
+from tfdist.envs.spaces import Spaces
+from tfdist.policy.formats import NETWORK_REVISION
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What the run tells an algorithm, for it to build its networks from."""
+
+    spaces: Spaces
+    model: Any = field(default_factory=ModelSettings)
+    seed: int = 0
+    normalize_observations: bool = False
+    xla: bool | None = None
+    steps: int | None = None
+    """The length of the run, for schedules."""
+    free_bytes: int | None = None
+    """How much memory a replay may take, if that is known."""
+    revision: int = NETWORK_REVISION
+    """Of the run whose weights are restored, if there is one."""
+
+    @classmethod
+    def of(cls, config: Config, spaces: Spaces) -> Blueprint:
+        return cls(spaces, config.model, config.seed, xla=config.xla, steps=config.steps)
+
+    @property
+    def model_settings(self) -> ModelSettings:
+        return self.model if isinstance(self.model, ModelSettings) else ModelSettings()

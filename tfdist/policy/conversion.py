@@ -1,0 +1,48 @@
+"""Turns a stored graph into a TensorFlow function or a LiteRT model. It needs no Keras."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tfdist.policy.program import Graph
+from tfdist.quiet import muffled
+
+
+def parse(graph: Graph) -> Any:
+    return tf.compat.v1.GraphDef.FromString(graph.graph_def)
+
+
+def import_graph(graph: Graph) -> Any:
+    """The graph as a concrete function of its inputs and then its weights."""
+    wrapped = tf.compat.v1.wrap_function(lambda: tf.graph_util.import_graph_def(parse(graph), name=""), [])
+    feeds = [f"{name}:0" for name in graph.input_names + graph.weight_names]
+    return wrapped.prune(feeds, [f"{name}:0" for name in graph.output_names])
+
+
+def to_litert(make_converter: Callable[[], Any]) -> bytes:
+    logger = logging.getLogger("absl")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with muffled(replay=False):
+            return bytes(make_converter().convert())
+    finally:
+        logger.setLevel(level)
+
+
+def litert_reason(error: Exception) -> str:
+    """Why a conversion failed, in a line. The converter's own message starts with a long stack of call sites."""
+    text = str(error).strip()
+    ops = sorted(set(re.findall(r"'tf\.(\w+)' op", text)))
+    if any(op.startswith("TensorList") for op in ops):
+        return "it has a loop, as an LSTM or GRU layer does unless it is given unroll=True"
+    if not ops:
+        return text.partition("\n")[0][:300] or type(error).__name__
+    names = {"xf16>": "float16", "xbf16>": "bfloat16", "xf64>": "float64"}
+    dtypes = [name for mark, name in names.items() if mark in text]
+    return f"it lacks {', '.join(ops)}" + (f" for {' and '.join(dtypes)}" if dtypes else "")

@@ -1,0 +1,94 @@
+"""Finds out what a user's model does, from its layers and from its traced graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tfdist.envs.spaces import Layout
+from tfdist.policy.user_models import layers_of
+
+WRITING_OPS = {"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"}
+
+_RESCALING_LAYERS = ("Normalization", "Rescaling", "Discretization", "Embedding", "CategoryEncoding")
+_ENDS_OF_RAW_VALUES = ("MatMul", "Conv", "Einsum", "Shape", "Size")
+
+
+def all_nodes(graph_def: Any) -> list[Any]:
+    return [*graph_def.node, *(node for function in graph_def.library.function for node in function.node_def)]
+
+
+def has_convolutions(graph_def: Any) -> bool:
+    return any("Conv" in node.op for node in all_nodes(graph_def))
+
+
+def computes_in_float16(graph_def: Any) -> bool:
+    half = tf.float16.as_datatype_enum
+    return any(value.type == half for node in all_nodes(graph_def) for value in node.attr.values())
+
+
+def layer_of(node: Any) -> str:
+    return str(node.name.rpartition("/")[0] or node.name)
+
+
+def training_layers(graph_def: Any) -> list[str]:
+    """The layers that change a variable or draw random numbers in this graph."""
+    nodes = [node for node in all_nodes(graph_def) if node.op in WRITING_OPS or "Random" in node.op]
+    names = sorted({layer_of(node) for node in nodes})
+    return [name for name in names if not any(name.startswith(f"{other}/") for other in names)]
+
+
+def rescales_its_input(model: Any) -> bool:
+    return any(type(layer).__name__.endswith(_RESCALING_LAYERS) for layer in layers_of(model))
+
+
+def leaves_read_as_integers(call: Callable[[Any], Any], layout: Layout) -> list[str]:
+    """The integer leaves that the model needs as whole numbers, as an embedding does."""
+    integers = [leaf for leaf in layout.leaves if leaf.space.dtype.kind in "iu" and not leaf.choices]
+    found: list[str] = []
+
+    def probe(*arrays: Any) -> None:
+        call(layout.nest(arrays))
+        pairs = zip(layout.leaves, arrays, strict=True)
+        found.extend(leaf.name for leaf, array in pairs if leaf in integers and _becomes_integer(array))
+
+    if integers:
+        dtypes = [leaf.space.dtype if leaf.choices else tf.float32 for leaf in layout.leaves]
+        specs = [tf.TensorSpec([2, *leaf.shape], dtype) for leaf, dtype in zip(layout.leaves, dtypes, strict=True)]
+        try:
+            tf.function(probe, autograph=False).get_concrete_function(*specs)
+        except Exception:  # it was just called on integers, so floats are the cause
+            return [leaf.name for leaf in integers]
+    return found
+
+
+def _becomes_integer(tensor: Any) -> bool:
+    """Whether it is cast to integers, or compared for equality, before a layer mixes its values."""
+    waiting, visited = list(tensor.consumers()), set()
+    while waiting:
+        op = waiting.pop()
+        if op in visited or any(word in op.type for word in _ENDS_OF_RAW_VALUES):
+            continue
+        if op.type in ("Equal", "NotEqual") or (op.type == "Cast" and op.outputs[0].dtype.is_integer):
+            return True
+        visited.add(op)
+        waiting += [consumer for output in op.outputs for consumer in output.consumers()]
+    return False
+
+
+def last_op(tensor: Any) -> str:
+    """The type of the last op that changed a traced tensor's values, looking inside nested functions."""
+    while True:
+        op = tensor.op
+        if op.type in ("Identity", "Reshape", "Cast", "Squeeze"):
+            tensor = op.inputs[0]
+        elif op.type in ("ConcatV2", "Pack"):  # one head for each choice
+            kinds = {last_op(part) for part in op.inputs if part.dtype.is_floating}
+            return kinds.pop() if len(kinds) == 1 else str(op.type)
+        elif op.type in ("PartitionedCall", "StatefulPartitionedCall"):
+            function = op.graph._get_function(op.get_attr("f").name)
+            tensor = function.graph.outputs[tensor.value_index]
+        else:
+            return str(op.type)
