@@ -49,10 +49,10 @@ CASES = {
     "ale": (
         ["ale-py"],
         [
-            *("env=ale_py:ALE/SpaceInvaders-v5", "vector_env=true", "evaluation.env_kwargs.reward_clipping=false"),
+            *("env=ale_py:ALE/MsPacman-v5", "vector_env=true", "evaluation.env_kwargs.reward_clipping=false"),
             *("steps=1024", "algorithm.batch_steps=512", "algorithm.epochs=1"),
         ],
-        'env = gymnasium.make_vec("ale_py:ALE/SpaceInvaders-v5", 1, reward_clipping=False)',
+        'env = gymnasium.make_vec("ale_py:ALE/MsPacman-v5", 1, reward_clipping=False)',
     ),
     "tf-agents": (
         TF_AGENTS,

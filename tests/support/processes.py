@@ -17,7 +17,15 @@ import pytest
 SUPPORT = Path(__file__).resolve().parent
 ROOT = SUPPORT.parents[1]
 PATIENCE = 150
-TF_AGENTS = ["tf-agents==0.19.0", "tensorflow-probability", "gin-config", "gym==0.23.0", "gym-notices", "decorator"]
+TF_AGENTS = [
+    "tf-agents==0.19.0",
+    "tensorflow-probability",
+    "gin-config",
+    "gym==0.23.0",
+    "gym-notices",
+    "decorator",
+    "dm-tree",
+]
 
 
 def wait_until(condition, what, seconds=PATIENCE):
