@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-from dataclasses import replace
 
 import numpy as np
 from processes import ROOT
@@ -48,7 +47,7 @@ def unroll(env, steps, count=1, **settings):
 
 
 class Alone:
-    def __init__(self, env, config=None, revision=None, **settings):
+    def __init__(self, env, config=None, **settings):
         import_tensorflow()
         from tfdist.policy.network import Blueprint
         from tfdist.policy.tracing import trace_policy
@@ -59,8 +58,7 @@ class Alone:
         )
         count, factory = config.algorithm.unrolls, EnvFactory.for_training(config).resolved()
         self.pool = open_pool(factory, range(count), range(count), Watchdog())
-        blueprint = Blueprint.of(config, self.pool.spaces)
-        self.algorithm = build_algorithm(config, replace(blueprint, revision=revision) if revision else blueprint)
+        self.algorithm = build_algorithm(config, Blueprint.of(config, self.pool.spaces))
         self.network, self.steps, self.notes = self.algorithm.network, 0, []
         self.program = trace_policy(self.network, self.snapshot().weights, config.inference, self.notes.append)
         self.runner = Runner(self.program, count, np.linspace(0, 1, count))

@@ -200,6 +200,17 @@ def test_one_huge_observation_leaves_the_normaliser_alone(at, as_tensor):
     np.testing.assert_allclose([normalizer.variables[1], normalizer.variables[2]], [[3, 3], [4, 4]], rtol=0.2)
 
 
+@pytest.mark.parametrize("name", ["ppo", "impala", "a2c"])
+def test_after_one_huge_reward_a_policy_still_learns(name):
+    run = Alone(toys.Match, algorithm={**QUICK, "name": name, "entropy_weight": 0.01}, model=TINY)
+    batch = run.batch()
+    batch.rewards[3, 0] = 1e9
+    run.update(batch)
+    metrics = [run.update(run.batch()) for _ in range(30)]
+    assert run.mean_return() == 5
+    assert metrics[-1]["entropy"] < 0.3, "with rewards scaled to nothing, the entropy bonus would keep it random"
+
+
 def test_sac_still_learns_after_one_huge_reward_and_says_that_it_was_limited():
     settings = {"name": "sac", "batch_steps": 64, "learning_starts": 0, "minibatch_steps": 32, "samples_per_insert": 8}
     settings |= {"discount": 0, "learning_rate": 0.01, "initial_temperature": 0.05, "replay_steps": 5000}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any
 
 import tensorflow as tf
 
@@ -28,7 +27,7 @@ class LossScale:
         self._good_steps = tf.Variable(0, dtype=tf.int64, trainable=False, name="good_steps")
         self.variables = [self.value, self._good_steps]
 
-    def adapt(self, overflowed: Any, used: Any) -> None:
+    def adapt(self, overflowed: tf.Tensor | bool, used: tf.Tensor | float) -> None:
         """Halves the scale that was `used` if it overflowed, and doubles it after many steps that did not."""
         good_steps = tf.where(overflowed, tf.zeros_like(self._good_steps), self._good_steps + 1)
         grown = tf.where(good_steps == _STEPS_TO_DOUBLE, tf.minimum(2 * self.value, _MOST_SCALE), self.value)
@@ -36,19 +35,25 @@ class LossScale:
         self._good_steps.assign(good_steps % _STEPS_TO_DOUBLE)
 
 
-def overflowed(norm: Any, scale: Any) -> Any:
+def overflowed(norm: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
     """At the least scale, the fault is in the loss itself. The step is then taken, so that the run reports it."""
     return tf.logical_and(~tf.math.is_finite(norm), scale > _LEAST_SCALE)
 
 
-def global_norm(gradients: Sequence[Any]) -> Any:
+def global_norm(gradients: Sequence[tf.Tensor]) -> tf.Tensor:
     return tf.linalg.global_norm([tf.cast(gradient, tf.float32) for gradient in gradients])
 
 
 class Adam:
     """Keras's Adam over fixed variables, with clipping by the global norm."""
 
-    def __init__(self, variables: Sequence[Any], max_norm: float, epsilon: float = 1e-5, float16: bool = False) -> None:
+    def __init__(
+        self,
+        variables: Sequence[keras.Variable | tf.Variable],
+        max_norm: float,
+        epsilon: float = 1e-5,
+        float16: bool = False,
+    ) -> None:
         self._variables, self._max_norm = list(variables), max_norm
         for variable in self._variables:
             if tf.as_dtype(variable.dtype) == tf.float16:
@@ -61,7 +66,7 @@ class Adam:
         self.variables = self._optimizer.variables
         self.loss_scale = LossScale() if float16 else None
 
-    def gradients(self, tape: Any, loss: Any, scale: Any = None) -> list[Any]:
+    def gradients(self, tape: tf.GradientTape, loss: tf.Tensor, scale: tf.Tensor | None = None) -> list[tf.Tensor]:
         """`scale` stands in for the loss scale on a worker, which has none of the optimizer's variables."""
         if not self.loss_scale:
             return dense_gradients(tape, loss, self._variables)
@@ -69,7 +74,7 @@ class Adam:
         scaled = dense_gradients(tape, loss, self._variables, scale)
         return [gradient / tf.cast(scale, gradient.dtype) for gradient in scaled]
 
-    def apply(self, gradients: Sequence[Any], learning_rate: Any) -> Any:
+    def apply(self, gradients: Sequence[tf.Tensor], learning_rate: tf.Tensor) -> tf.Tensor:
         """Takes one step, and returns the gradients' norm before clipping. After an overflow it skips, and gives 0."""
         norm = global_norm(gradients)
         if not self.loss_scale:
@@ -79,7 +84,7 @@ class Adam:
         self.loss_scale.adapt(skips, scale)
         return tf.cond(skips, lambda: 0.0, lambda: self._step(gradients, learning_rate, norm))
 
-    def _step(self, gradients: Sequence[Any], learning_rate: Any, norm: Any) -> Any:
+    def _step(self, gradients: Sequence[tf.Tensor], learning_rate: tf.Tensor, norm: tf.Tensor) -> tf.Tensor:
         if self._max_norm:
             factor = self._max_norm / tf.maximum(norm, self._max_norm)
             gradients = [gradient * tf.cast(factor, gradient.dtype) for gradient in gradients]
@@ -88,7 +93,7 @@ class Adam:
         return norm
 
 
-def tracked_optimizers(**optimizers: Adam) -> dict[str, Any]:
+def tracked_optimizers(**optimizers: Adam) -> dict[str, object]:
     """Loss scales have a name of their own, so that a run can resume under another precision."""
     scales = [variable for one in optimizers.values() if one.loss_scale for variable in one.loss_scale.variables]
     return {**optimizers, "loss_scales": SimpleNamespace(variables=scales)} if scales else dict(optimizers)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
@@ -13,18 +12,18 @@ from tfdist.policy.program import Graph
 from tfdist.quiet import muffled
 
 
-def parse(graph: Graph) -> Any:
+def parse(graph: Graph) -> tf.compat.v1.GraphDef:
     return tf.compat.v1.GraphDef.FromString(graph.graph_def)
 
 
-def import_graph(graph: Graph) -> Any:
+def import_graph(graph: Graph) -> tf.types.experimental.ConcreteFunction:
     """The graph as a concrete function of its inputs and then its weights."""
     wrapped = tf.compat.v1.wrap_function(lambda: tf.graph_util.import_graph_def(parse(graph), name=""), [])
     feeds = [f"{name}:0" for name in graph.input_names + graph.weight_names]
     return wrapped.prune(feeds, [f"{name}:0" for name in graph.output_names])
 
 
-def to_litert(make_converter: Callable[[], Any]) -> bytes:
+def to_litert(make_converter: Callable[[], tf.lite.TFLiteConverter]) -> bytes:
     logger = logging.getLogger("absl")
     level = logger.level
     logger.setLevel(logging.ERROR)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
@@ -16,40 +15,40 @@ _RESCALING_LAYERS = ("Normalization", "Rescaling", "Discretization", "Embedding"
 _ENDS_OF_RAW_VALUES = ("MatMul", "Conv", "Einsum", "Shape", "Size")
 
 
-def all_nodes(graph_def: Any) -> list[Any]:
+def all_nodes(graph_def: tf.compat.v1.GraphDef) -> list[tf.compat.v1.NodeDef]:
     return [*graph_def.node, *(node for function in graph_def.library.function for node in function.node_def)]
 
 
-def has_convolutions(graph_def: Any) -> bool:
+def has_convolutions(graph_def: tf.compat.v1.GraphDef) -> bool:
     return any("Conv" in node.op for node in all_nodes(graph_def))
 
 
-def computes_in_float16(graph_def: Any) -> bool:
+def computes_in_float16(graph_def: tf.compat.v1.GraphDef) -> bool:
     half = tf.float16.as_datatype_enum
     return any(value.type == half for node in all_nodes(graph_def) for value in node.attr.values())
 
 
-def layer_of(node: Any) -> str:
+def layer_of(node: tf.compat.v1.NodeDef) -> str:
     return str(node.name.rpartition("/")[0] or node.name)
 
 
-def training_layers(graph_def: Any) -> list[str]:
+def training_layers(graph_def: tf.compat.v1.GraphDef) -> list[str]:
     """The layers that change a variable or draw random numbers in this graph."""
     nodes = [node for node in all_nodes(graph_def) if node.op in WRITING_OPS or "Random" in node.op]
     names = sorted({layer_of(node) for node in nodes})
     return [name for name in names if not any(name.startswith(f"{other}/") for other in names)]
 
 
-def rescales_its_input(model: Any) -> bool:
+def rescales_its_input(model: object) -> bool:
     return any(type(layer).__name__.endswith(_RESCALING_LAYERS) for layer in layers_of(model))
 
 
-def leaves_read_as_integers(call: Callable[[Any], Any], layout: Layout) -> list[str]:
+def leaves_read_as_integers(call: Callable[[object], object], layout: Layout) -> list[str]:
     """The integer leaves that the model needs as whole numbers, as an embedding does."""
     integers = [leaf for leaf in layout.leaves if leaf.space.dtype.kind in "iu" and not leaf.choices]
     found: list[str] = []
 
-    def probe(*arrays: Any) -> None:
+    def probe(*arrays: tf.Tensor) -> None:
         call(layout.nest(arrays))
         pairs = zip(layout.leaves, arrays, strict=True)
         found.extend(leaf.name for leaf, array in pairs if leaf in integers and _becomes_integer(array))
@@ -64,7 +63,7 @@ def leaves_read_as_integers(call: Callable[[Any], Any], layout: Layout) -> list[
     return found
 
 
-def _becomes_integer(tensor: Any) -> bool:
+def _becomes_integer(tensor: tf.Tensor) -> bool:
     """Whether it is cast to integers, or compared for equality, before a layer mixes its values."""
     waiting, visited = list(tensor.consumers()), set()
     while waiting:
@@ -78,7 +77,7 @@ def _becomes_integer(tensor: Any) -> bool:
     return False
 
 
-def last_op(tensor: Any) -> str:
+def last_op(tensor: tf.Tensor) -> str:
     """The type of the last op that changed a traced tensor's values, looking inside nested functions."""
     while True:
         op = tensor.op

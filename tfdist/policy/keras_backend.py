@@ -6,7 +6,6 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 from tensorflow.python.eager import context
 
@@ -37,7 +36,7 @@ def as_without_gpu() -> Iterator[None]:
     """Keras picks cuDNN and other GPU-only ops if it sees a GPU while it traces, whatever `tf.device` says."""
     runtime = context.context()
     cpus = runtime.list_logical_devices("CPU")
-    replacements: list[tuple[Any, str, Any]] = [
+    replacements: list[tuple[object, str, object]] = [
         (runtime, "list_logical_devices", lambda device_type=None: cpus if device_type in (None, "CPU") else []),
         (sys.modules.get("keras.src.backend.tensorflow.rnn"), "_is_gpu_available", lambda: False),
         (sys.modules.get("keras.src.backend.tensorflow.ops.nn"), "_cpu_only", lambda: True),  # it caches its answer

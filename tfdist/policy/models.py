@@ -47,7 +47,7 @@ class Style:
     def dense(self, units: int, name: str, gain: float = 1.0, activation: str | None = None) -> Any:
         return keras.layers.Dense(units, activation, kernel_initializer=self.initializer(gain), name=name)
 
-    def head(self, units: int, name: str, gain: float = 1.0) -> Any:
+    def head(self, units: int, name: str, gain: float = 1.0) -> keras.Layer:
         """An output layer. Under mixed precision it computes in float32, as Keras advises."""
         dtype = keras.config.dtype_policy().variable_dtype
         return keras.layers.Dense(units, kernel_initializer=self.initializer(gain), dtype=dtype, name=name)
@@ -62,7 +62,7 @@ def through(layers: Sequence[Any], x: Any) -> Any:
     return x
 
 
-def _joined(parts: Sequence[Any]) -> Any:
+def _joined(parts: Sequence[tf.Tensor]) -> tf.Tensor:
     """Rows side by side. Under a global precision policy their dtypes differ, so each takes the widest."""
     dtype = max((part.dtype for part in parts), key=lambda dtype: dtype.size)
     return tf.concat([tf.cast(part, dtype) for part in parts], -1)
@@ -77,7 +77,7 @@ class Encoder(keras.layers.Layer):
         self._stacks = [self._layers_for(given, style, index) for index, given in enumerate(inputs)]
 
     @staticmethod
-    def _layers_for(given: Input, style: Style, index: int) -> list[Any]:
+    def _layers_for(given: Input, style: Style, index: int) -> list[keras.Layer]:
         if given.embedded:
             initializer = keras.initializers.RandomNormal(0, 0.1, seed=int(style.generator.integers(2**31)))
             return [keras.layers.Embedding(sum(given.leaf.choices), EMBEDDING_SIZE, initializer, name=f"table_{index}")]
@@ -104,7 +104,7 @@ class Encoder(keras.layers.Layer):
         return _joined([self._encode(given, stack, given.leaf.pick(observations)) for given, stack in pairs])
 
     @staticmethod
-    def _encode(given: Input, stack: list[Any], x: Any) -> Any:
+    def _encode(given: Input, stack: list[keras.Layer], x: tf.Tensor) -> tf.Tensor:
         leaf = given.leaf
         if leaf.choices:
             return _encode_choices(leaf, stack, x)
@@ -118,22 +118,21 @@ class Encoder(keras.layers.Layer):
         return x if len(leaf.shape) == 1 else tf.reshape(x, [-1, leaf.size])
 
 
-def _encode_choices(leaf: Leaf, table: list[Any], x: Any) -> Any:
+def _encode_choices(leaf: Leaf, table: list[keras.Layer], x: tf.Tensor) -> tf.Tensor:
     indices, counts = tf.cast(x, tf.int32), np.array(leaf.choices, np.int32)
     if leaf.space.start.any():
         indices -= leaf.space.start.astype(np.int32)
     if not table and not leaf.shape:
         return tf.one_hot(indices, counts[0])
-    positions = tf.reshape(indices, [-1, leaf.size]) + (
-        counts.cumsum(dtype=np.int32) - counts
-    )  # among all the leaf's choices
+    starts = counts.cumsum(dtype=np.int32) - counts
+    positions = tf.reshape(indices, [-1, leaf.size]) + starts  # among all the leaf's choices
     if table:
         return tf.reshape(through(table, positions), [-1, leaf.size * EMBEDDING_SIZE])
     owners = np.repeat(np.arange(leaf.size, dtype=np.int32), counts)
     return tf.cast(tf.gather(positions, owners, axis=1) == np.arange(counts.sum(), dtype=np.int32), tf.float32)
 
 
-def _channels_last(images: Any, shape: tuple[int, ...], height_axis: int) -> Any:
+def _channels_last(images: tf.Tensor, shape: tuple[int, ...], height_axis: int) -> tf.Tensor:
     """`[N, *shape]` as `[N, height, width, channels]`, with time and every other axis among the channels."""
     sides = [height_axis, height_axis + 1]
     others = [axis for axis in range(len(shape)) if axis not in sides]

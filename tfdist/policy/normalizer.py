@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -19,6 +19,10 @@ CLIP = 10.0
 _EPSILON = 1e-8
 _MOST_CHECKED_NUMBERS = 2**18  # of one batch, so that checking images is cheap
 _WARM_START_STEPS = 10_000
+
+Array: TypeAlias = np.ndarray | tf.Tensor
+Observations: TypeAlias = Any
+"""Arrays or tensors, nested as the observation space is."""
 
 
 def merge_moments(old: Sequence[Any], new: Sequence[Any]) -> tuple[Any, Any, Any]:
@@ -38,7 +42,7 @@ class _Group:
             tf.Variable(value, trainable=False, name=f"normalizer_{index}_{name}") for name, value in first.items()
         ]
 
-    def standardize(self, observations: Any, epsilon: float) -> dict[str, Any]:
+    def standardize(self, observations: Observations, epsilon: float) -> dict[str, tf.Tensor]:
         arrays = [tf.cast(leaf.pick(observations), tf.float32) for leaf in self.leaves]
         rows = tf.concat([_reshaped(x, (leaf.size,)) for x, leaf in zip(arrays, self.leaves, strict=True)], -1)
         mean, variance = (v if v.shape.rank == 1 else tf.reshape(v, [-1]) for v in self.variables[1:])
@@ -54,11 +58,13 @@ class _Group:
             variable.assign(np.asarray(value, variable.dtype.as_numpy_dtype))
 
 
-def _reshaped(rows: Any, shape: tuple[int, ...]) -> Any:
+def _reshaped(rows: tf.Tensor, shape: tuple[int, ...]) -> tf.Tensor:
     return rows if rows.shape[1:] == shape else tf.reshape(rows, [-1, *shape])
 
 
-def _moments(leaves: Sequence[Leaf], observations: Any, deviation: Any = None, most: int | None = None) -> list[Any]:
+def _moments(
+    leaves: Sequence[Leaf], observations: Observations, deviation: tf.Tensor | None = None, most: int | None = None
+) -> list[Array]:
     """The mean and mean square of each feature, over the first `most` steps. A `deviation` leaves outliers out."""
     arrays = [leaf.pick(observations) for leaf in leaves]
     xp = tf.experimental.numpy if tf.is_tensor(arrays[0]) else np
@@ -92,14 +98,14 @@ class ObservationNormalizer:
         self._seen: tuple[Any, Any, Any] = (0, 0.0, 0.0)
         self._checking = bool(self._checked)
 
-    def __call__(self, observations: Any) -> Any:
+    def __call__(self, observations: Observations) -> Observations:
         """Takes `[N, ...]` for each leaf."""
-        scaled: dict[str, Any] = {}
+        scaled: dict[str, tf.Tensor] = {}
         for group in self._groups:
             scaled |= group.standardize(observations, self._epsilon)
         return self._layout.nest([scaled.get(leaf.name, leaf.pick(observations)) for leaf in self._layout.leaves])
 
-    def moments(self, observations: Any) -> list[Any]:
+    def moments(self, observations: Observations) -> list[Array]:
         """What `merge` takes, from arrays or tensors. Those of several batches can be averaged."""
         moments = []
         for group in self._groups:
@@ -122,7 +128,7 @@ class ObservationNormalizer:
             if warning:
                 self._warn(warning)
 
-    def update(self, observations: Any) -> None:
+    def update(self, observations: Observations) -> None:
         first = self._layout.leaves[0]
         self.merge(first.pick(observations).size // first.size, self.moments(observations))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -12,7 +11,7 @@ _FAR = 10.0
 _RANK, _BATCHES = 5, 100
 
 
-def without_outliers(rows: Any, deviation: Any) -> Any:
+def without_outliers(rows: np.ndarray | tf.Tensor, deviation: np.ndarray | tf.Tensor) -> np.ndarray | tf.Tensor:
     """`rows` is `[N, features]`, as an array or a tensor. `deviation` is that of each feature so far.
 
     The most extreme value of a feature at each end, and one more for each 200 rows, may be outliers. One that is far
