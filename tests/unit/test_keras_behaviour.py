@@ -128,6 +128,13 @@ def test_regularisers_and_add_loss_take_effect_in_a_recurrent_model(library, nam
     assert worker.run([*flatten(batch), np.float32([])])[0] == pytest.approx(expected, rel=1e-4)
 
 
+def test_an_rnns_dropout_is_on_in_training_only():
+    model = keras.Sequential([layers.RepeatVector(2), layers.GRU(16, dropout=0.5, unroll=True), layers.Dense(2)])
+    network, ones = Alone(toys.Match, model=model, algorithm=SIZES).network, np.ones((64, 1), np.float32)
+    acting, learning = (np.ptp(network(ones, training=mode).parameters[0]["logits"][:, 0]) for mode in (False, True))
+    assert acting < 1e-6 < learning
+
+
 def warnings_of(*hidden, compiled=False, **settings):
     model = keras.Sequential([keras.Input((1,)), *hidden, layers.Dense(2)])
     if compiled:

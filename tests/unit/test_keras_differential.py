@@ -70,6 +70,13 @@ def adapted():
     return layer
 
 
+def quantized():
+    layer = layers.Dense(4)
+    layer.build((None, 4))
+    layer.quantize("int8")
+    return [layer]
+
+
 class SelfAttention(layers.Layer):
     def build(self, shape):
         self.attention = layers.MultiHeadAttention(2, 2, dropout=0.5)
@@ -99,10 +106,14 @@ CASES = {
     ),
     "shared and frozen": Case(VECTOR, shared_and_frozen, normalize=True),
     "discretization": Case(VECTOR, lambda: [layers.Discretization([-1.0, 0.0, 1.0]), layers.Embedding(4, 2)]),
-    "LSTM": Case(SEQUENCE, lambda: [layers.LSTM(3)], litert_refusal="unroll=True"),
+    "LSTM": Case(SEQUENCE, lambda: [layers.LSTM(3, dropout=0.3)], litert_refusal="unroll=True"),
     "masked GRU": Case(
         WORDS, lambda: [layers.Embedding(5, 2, mask_zero=True), layers.GRU(3, unroll=True)], normalize=True
     ),
+    "RNN dropout": Case(
+        SEQUENCE, lambda: [layers.Bidirectional(layers.SimpleRNN(2, unroll=True, dropout=0.3, recurrent_dropout=0.3))]
+    ),
+    "int8": Case(VECTOR, quantized, litert_refusal=r"model \('tfl.fully_connected' op"),
     "attention": Case(SEQUENCE, lambda: [SelfAttention()]),
     "causal convolution": Case(SEQUENCE, lambda: [layers.Conv1D(2, 2, padding="causal"), layers.PReLU()]),
     "augmentation": Case(

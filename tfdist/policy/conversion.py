@@ -41,7 +41,7 @@ def litert_reason(error: Exception) -> str:
     if any(op.startswith("TensorList") for op in ops):
         return "it has a loop, as an LSTM or GRU layer does unless it is given unroll=True"
     if not ops:
-        return text.partition("\n")[0][:300] or type(error).__name__
+        return re.sub(r"^.*error: loc\(.*\)\): ", "", text.partition("\n")[0])[:300] or type(error).__name__
     names = {"xf16>": "float16", "xbf16>": "bfloat16", "xf64>": "float64"}
     dtypes = [name for mark, name in names.items() if mark in text]
     return f"it lacks {', '.join(ops)}" + (f" for {' and '.join(dtypes)}" if dtypes else "")

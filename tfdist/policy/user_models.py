@@ -95,6 +95,10 @@ class ModelCaller:
                 raise ConfigError("model: it takes `state`, so give it an integer `state_size`: that tensor's width")
 
     def __call__(self, observations: Any, state: Any, training: bool) -> Any:
+        with contextlib.nullcontext() if training else _without_cell_dropout(self._model):
+            return self._call(observations, state, training)
+
+    def _call(self, observations: Any, state: Any, training: bool) -> Any:
         options = {"training": training} if self._takes_training else {}
         if self._state_is_input:
             return self._model([observations, state], **options)
@@ -103,6 +107,20 @@ class ModelCaller:
         elif isinstance(self._inputs, list) and isinstance(observations, tuple):
             observations = list(observations)
         return self._model(observations, **options, **({"state": state} if self.state_size else {}))
+
+
+@contextlib.contextmanager
+def _without_cell_dropout(model: object) -> Iterator[None]:
+    """Keras 3's RNNs draw dropout masks even outside training. That writes their seed, which a worker cannot do."""
+    cells = [layer for layer in layers_of(model) if hasattr(layer, "get_recurrent_dropout_mask")]
+    rates = [(cell.dropout, cell.recurrent_dropout) for cell in cells]
+    try:
+        for cell in cells:
+            cell.dropout = cell.recurrent_dropout = 0.0
+        yield
+    finally:
+        for cell, (dropout, recurrent_dropout) in zip(cells, rates, strict=True):
+            cell.dropout, cell.recurrent_dropout = dropout, recurrent_dropout
 
 
 def refuse_bfloat16_variables(variables: Sequence[Any]) -> None:
