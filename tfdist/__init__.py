@@ -13,13 +13,13 @@ from tfdist.version import __version__
 if TYPE_CHECKING:
     from tfdist import returns
     from tfdist.config.schema import Config
+    from tfdist.events import Callback, Evaluation, Result
     from tfdist.experience import Experience
     from tfdist.live.agent import Agent, Decision
     from tfdist.policy.policy import Policy
     from tfdist.run.checkpoints import load_policy
-    from tfdist.run.events import Callback, Evaluation, Result
-    from tfdist.tasks.chief import Chief
-    from tfdist.tasks.training import train
+    from tfdist.tasks.chief.chief import Chief
+    from tfdist.tasks.chief.training import train
 
 __all__ = [
     "Agent",
@@ -45,15 +45,15 @@ __all__ = [
 _HOMES = {
     "Agent": "live.agent",
     "Decision": "live.agent",
-    "Callback": "run.events",
-    "Chief": "tasks.chief",
+    "Callback": "events",
+    "Chief": "tasks.chief.chief",
     "Config": "config.schema",
-    "Evaluation": "run.events",
+    "Evaluation": "events",
     "Experience": "experience",
     "Policy": "policy.policy",
-    "Result": "run.events",
+    "Result": "events",
     "load_policy": "run.checkpoints",
-    "train": "tasks.training",
+    "train": "tasks.chief.training",
 }
 
 

@@ -117,8 +117,8 @@ class Episode:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Delivery:
-    """What one report brought to the chief."""
+class Report:
+    """What a worker has reported, once the chief has checked it."""
 
     version: int
     steps: int
@@ -136,16 +136,16 @@ class Delivery:
     waiting_seconds: float = 0.0
     """The part of `env_seconds` in which the envs did not compute."""
     extra_lag: int = 0
-    """Summed over its steps, how many versions before `version` they were sampled. See `envs.backlog`."""
+    """Summed over its steps, how many versions before `version` they were sampled. See `envs.recording.Backlog`."""
     dropped: bool = False
     """Whether it was too old to train on. Its episodes still count."""
 
-    def split(self, columns: int) -> tuple[Delivery, Delivery]:
+    def split(self, columns: int) -> tuple[Report, Report]:
         """The first `columns` unrolls with all the statistics, and the rest."""
         (batch,), length = self.experience, self.steps // self.columns
         first, rest = (take_columns(batch, part) for part in np.split(np.arange(self.columns), [columns]))
         left = self.columns - columns
         return (
             replace(self, steps=columns * length, columns=columns, experience=[first]),
-            Delivery(version=self.version, steps=left * length, columns=left, experience=[rest]),
+            Report(version=self.version, steps=left * length, columns=left, experience=[rest]),
         )

@@ -12,7 +12,7 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def muffled(replay: bool = True) -> Iterator[None]:
+def silenced(replay: bool = True) -> Iterator[None]:
     """Discards what is written to file descriptor 2 meanwhile, unless the block raises and `replay` is set.
 
     Some of TensorFlow's and LiteRT's C++ messages ignore every log setting, so this is the only way.
@@ -43,7 +43,7 @@ def muffled(replay: bool = True) -> Iterator[None]:
 def import_tensorflow() -> Any:
     if "tensorflow" not in sys.modules:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-        with muffled():
+        with silenced():
             import tensorflow
     import tensorflow
 

@@ -15,10 +15,10 @@ from tfdist.envs.factories import EnvFactory
 from tfdist.envs.sampler import Sample
 from tfdist.envs.spaces import Spaces
 from tfdist.envs.unrolls import Unrolls
-from tfdist.tasks.link import host_message
-from tfdist.tasks.ps_client import SnapshotVariable
+from tfdist.tasks.weights.variable import SnapshotVariables
 from tfdist.wire import chief_pb2 as pb
 from tfdist.wire.calls import CALLS, CHANNEL_OPTIONS, SERVICE
+from tfdist.wire.connection import host_message
 from tfdist.wire.reports import write_report
 
 CLIENTS_A_HOST = 8
@@ -81,15 +81,15 @@ async def report(address, count, steps):
 
 def read(port, count, seconds, threads=8):
     """Prints the snapshot's size once every client has its session, and later how many reads they made."""
-    variables = [SnapshotVariable("127.0.0.1", port, 0, 60) for _ in range(count)]
-    (size,) = {len(variable.read(2**24).data) for variable in variables}
+    variables = [SnapshotVariables("127.0.0.1", port, 0, 60) for _ in range(count)]
+    (size,) = {len(variable.read("tfdist/snapshot", 2**24).data) for variable in variables}
     print(size, flush=True)
     deadline = time.monotonic() + seconds
 
     def in_turn(own):
         reads = 0
         while time.monotonic() < deadline:
-            own[reads % len(own)].read(size)
+            own[reads % len(own)].read("tfdist/snapshot", size)
             reads += 1
         return reads
 

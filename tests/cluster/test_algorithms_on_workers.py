@@ -2,6 +2,7 @@ import pytest
 import toys
 
 import tfdist
+from tfdist.run.checkpoints import Checkpoint, newest_first
 
 QUICK = {"env": toys.Match, "model": {"hidden": [8]}, "xla": False, "evaluation": False, "progress": False}
 
@@ -16,15 +17,12 @@ class Metrics(tfdist.Callback):
 
 def test_dqn_makes_the_same_gradient_steps_with_1_worker_and_with_8(tmp_path):
     settings = {"name": "dqn", "learning_starts": 300, "samples_per_insert": 3, "minibatch_steps": 32}
-    counts = []
     for workers in (1, 8):
-        log = Metrics()
-        tfdist.train(
-            QUICK, algorithm=settings, steps=2560, workers=workers, directory=tmp_path / str(workers), callbacks=[log]
-        )
-        counts.append([(update.steps, update.metrics["gradient_steps"]) for update in log.updates])
-    assert counts[0] == counts[1]
-    assert sum(count for _, count in counts[0]) == (2560 - 300) * 3 // 32
+        log, folder = Metrics(), tmp_path / str(workers)
+        tfdist.train(QUICK, algorithm=settings, steps=2560, workers=workers, directory=folder, callbacks=[log])
+        state = Checkpoint.read(newest_first(folder / "checkpoints")[0]).state
+        (taken,) = [int(state[key]) for key in state if key.startswith("optimizer") and state[key].dtype.kind in "iu"]
+        assert taken == sum(update.metrics["gradient_steps"] for update in log.updates) == (2560 - 300) * 3 // 32
 
 
 def test_a3c_applies_each_workers_gradient_and_stop_at_return_ends_it(tmp_path):

@@ -10,10 +10,10 @@ import toys
 from processes import is_alive, wait_until
 
 import tfdist
-from tfdist.cluster.errand import Errands
+from tfdist.cluster.isolated import IsolatedCalls
 from tfdist.cluster.spec import place
 from tfdist.envs.factories import EnvFactory
-from tfdist.tasks.rehearsal import _works
+from tfdist.tools.check import _works
 
 QUICK = {"workers": 1, "model": {"hidden": [2]}, "inference": "tensorflow"}
 
@@ -25,7 +25,7 @@ def close_as_a_worker(folder, seconds, deaf=False, **settings):
         env="toys:Closer", env_kwargs=kwargs, workers=1, envs_per_worker=len(seconds), timeouts={"close": 2}, **settings
     )
     works, warnings = _works(config, place(config), "worker", EnvFactory.for_training(config)), []
-    with contextlib.closing(Errands(works, "exec", config.timeouts, warnings.append)) as errands:
+    with contextlib.closing(IsolatedCalls(works, "exec", config.timeouts, warnings.append)) as errands:
         assert "spaces" in dict(errands)["worker-0"]
     return sorted(int(path.name[-1]) for path in folder.glob("closed-*")), "\n".join(warnings)
 

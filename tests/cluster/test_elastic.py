@@ -14,10 +14,10 @@ from processes import free_address, status_of, tfdist_command, wait_until
 import tfdist
 from tfdist.envs.sampler import Sample
 from tfdist.envs.unrolls import Unrolls
-from tfdist.tasks.link import host_message
 from tfdist.wire import chief_pb2 as pb
 from tfdist.wire.calls import MAX_MESSAGE_BYTES, Refused
 from tfdist.wire.client import Client
+from tfdist.wire.connection import host_message
 from tfdist.wire.credentials import Credentials
 from tfdist.wire.reports import write_report
 

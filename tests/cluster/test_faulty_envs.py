@@ -13,7 +13,8 @@ from toys import Puppet
 
 import tfdist
 from tfdist.cluster.logs import MAX_LOG_BYTES
-from tfdist.run.progress import describe
+from tfdist.envs.pool import CRASH_LOOP
+from tfdist.reporting.progress import describe
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +48,14 @@ def test_a_segfault_is_named_and_its_worker_replaced(run):
     assert len(run.both_workers() - before) == 1
     assert "was killed by SIGSEGV. It is being replaced; at most 8 steps were lost" in run.log()
     assert "toys.py" in run.log()
+
+
+def test_crashes_with_deliveries_between_them_are_no_crash_loop(run):
+    for _ in range(2 * CRASH_LOOP - 1):  # so one of the two workers has at least CRASH_LOOP
+        before = run.both_workers()
+        (run.folder / "segfault").touch()
+        run.batch()
+        assert run.both_workers() != before
 
 
 def test_a_hang_has_its_stack_logged_and_its_worker_replaced(run):
@@ -166,9 +175,9 @@ def test_a_crash_loop_ends_the_run_with_exit_1(tmp_path):
 @pytest.mark.parametrize(
     ("broken", "where"),
     [
-        ("coordinator.read_report", "the chief's Report call"),
-        ("patience.Patience.pass_time", "the chief's clock thread"),
-        ("publisher.Publisher._fill", "the chief's publisher thread"),
+        ("control.service.read_report", "the chief's Report call"),
+        ("control.deadlines.Deadlines.pass_time", "the chief's clock thread"),
+        ("weights.publisher.Publisher._fill", "the chief's publisher thread"),
     ],
 )
 def test_an_unexpected_error_in_the_chief_fails_the_run_with_its_traceback(broken, where, monkeypatch):

@@ -13,13 +13,13 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 import tfdist
 from tfdist.cli import parsers
 from tfdist.config.algorithms import BUILT_IN
-from tfdist.config.loading import SECTIONS
+from tfdist.config.sections import SECTIONS
 from tfdist.config.values import Schedule, Section
 from tfdist.config.writing import plain
+from tfdist.events import Saved, Update
 from tfdist.experience import Episode
 from tfdist.policy.policy import Actor
 from tfdist.quiet import import_tensorflow
-from tfdist.run.events import Saved, Update
 from tfdist.wire import chief_pb2
 
 PINNED = Path(__file__).with_name("interface.txt")

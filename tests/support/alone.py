@@ -8,14 +8,15 @@ import numpy as np
 from processes import ROOT
 
 from tfdist.config.loading import load_config
+from tfdist.envs.evaluation import play
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.lanes import open_pool
-from tfdist.envs.sampler import Decisions, Sampler, play
+from tfdist.envs.sampler import Decisions, Sampler
 from tfdist.envs.watchdog import Watchdog
 from tfdist.policy.engines import Runner, litert_is_installed
 from tfdist.policy.policy import Policy
 from tfdist.quiet import import_tensorflow
-from tfdist.tasks.training import build_algorithm
+from tfdist.tasks.chief.setup import build_algorithm
 
 SEED = int(os.environ.get("TFDIST_TEST_SEED", 0))
 SMALL_ENGINE = "litert" if litert_is_installed() else "tensorflow"
@@ -32,8 +33,8 @@ class AlwaysFirst:
 
     version = state_size = 0
 
-    def noise(self, generator, steps):
-        return np.zeros(steps)
+    def noise(self, generator, steps, envs=None):
+        return np.zeros((steps, 1))
 
     def act(self, frame, state, noise):
         zeros = np.zeros(len(frame[0]), np.int32)
@@ -42,7 +43,7 @@ class AlwaysFirst:
 
 def unroll(env, steps, count=1, **settings):
     pool = pool_of(env, count, **settings)
-    sample = Sampler(pool, AlwaysFirst(), np.random.default_rng(0)).unrolls(range(count), steps)
+    sample = Sampler(pool, AlwaysFirst(), [np.random.default_rng(0)]).unrolls(range(count), steps)
     return sample.unrolls[0].experience(pool.spaces)
 
 
@@ -62,7 +63,7 @@ class Alone:
         self.network, self.steps, self.notes = self.algorithm.network, 0, []
         self.program = trace_policy(self.network, self.snapshot().weights, config.inference, self.notes.append)
         self.runner = Runner(self.program, count, np.linspace(0, 1, count))
-        self.sampler = Sampler(self.pool, self.runner, np.random.default_rng(config.seed))
+        self.sampler = Sampler(self.pool, self.runner, [np.random.default_rng(config.seed)])
 
     def snapshot(self):
         return self.network.snapshot("", 0)

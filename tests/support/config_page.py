@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from tfdist.config import algorithms, schema
-from tfdist.config.loading import SECTIONS
+from tfdist.config.sections import SECTIONS
 from tfdist.config.values import Schedule, Section
 from tfdist.config.writing import plain
 

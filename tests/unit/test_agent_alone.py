@@ -15,7 +15,7 @@ from tfdist.cli import main
 from tfdist.live.serving import Serving
 from tfdist.policy.snapshot import Snapshot
 from tfdist.run.checkpoints import Checkpoint
-from tfdist.tasks.training import with_training_defaults
+from tfdist.tasks.chief.setup import with_training_defaults
 
 SPACES = {"observation_space": Box(-1, 1, (2,)), "action_space": Discrete(3, start=5)}
 GOOD = np.zeros(2, np.float32)
@@ -131,7 +131,7 @@ def test_an_action_has_one_type_whether_the_fallback_or_the_policy_chose_it(trai
 
 
 def test_an_agent_that_never_reaches_its_trainer_says_so(monkeypatch, caplog):
-    monkeypatch.setattr("tfdist.live.courier._FIRST_CONTACT_SECONDS", 0.1)
+    monkeypatch.setattr("tfdist.live.exchange._FIRST_CONTACT_SECONDS", 0.1)
     with tfdist.Agent(address := free_address(), **SPACES) as agent:
         assert f"{address} did not answer" in wait_until(lambda: agent.stats()["error"], "a complaint", 20)
     assert caplog.text.count("check its address") == 1

@@ -8,8 +8,8 @@ import tfdist
 from tfdist.cli import parsers
 from tfdist.cluster import resources, spec
 from tfdist.cluster.tf_config import find_role
-from tfdist.config.schema import ClusterSettings
-from tfdist.tasks.device import describe_device
+from tfdist.config.sections import ClusterSettings
+from tfdist.tasks.chief.device import describe_device
 
 
 def role(cluster, job, index=0, **listed):

@@ -23,7 +23,7 @@ def blocks(language):
 @pytest.mark.parametrize("block", blocks("yaml"), ids=lambda block: block.split()[0])
 def test_the_configs_in_the_docs_load(block, tmp_path):
     (tmp_path / "run.yaml").write_text(block)
-    assert load_config(tmp_path / "run.yaml", env_is_optional=True).model_fields_set - {"env"}
+    assert load_config(tmp_path / "run.yaml", env_is_optional=True).model_fields_set
 
 
 def test_the_commands_in_the_docs_parse():

@@ -11,7 +11,8 @@ from gymnasium.spaces import Box, Discrete
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import tfdist
-from tfdist.envs.sampler import Sampler, play
+from tfdist.envs.evaluation import play
+from tfdist.envs.sampler import Sampler
 
 
 @pytest.mark.parametrize("env", [toys.Steady(), [toys.Steady()] * 3, toys.Steady, "toys:Steady"])
@@ -88,7 +89,7 @@ def test_a_discount_in_mid_episode_is_warned_of():
             return dm_env.transition(1.0, np.ones(1), discount=0.0)
 
     pool = pool_of(Interrupted)
-    Sampler(pool, AlwaysFirst(), np.random.default_rng(0)).unrolls([0], 3)
+    Sampler(pool, AlwaysFirst(), [np.random.default_rng(0)]).unrolls([0], 3)
     assert ["discount other than 1" in text for text in pool.warnings] == [True]
 
 
@@ -110,7 +111,7 @@ def test_a_vector_env_gives_what_single_envs_do_in_each_mode_of_resetting(mode):
     for field in ("observations", "next_observations", "rewards", "terminated", "truncated"):
         np.testing.assert_array_equal(getattr(found, field), getattr(expected, field), err_msg=field)
     pool = pool_of(vector, 3, vector_env=True)
-    sampler = Sampler(pool, AlwaysFirst(), np.random.default_rng(0))
+    sampler = Sampler(pool, AlwaysFirst(), [np.random.default_rng(0)])
     ended = {(e.env_index, e.length, e.total_reward) for _ in range(3) for e in sampler.unrolls(range(3), 4).episodes}
     assert ended == {(0, 1, 1), (1, 3, 3)}
     whole = sampler.episodes([0, 1], seeds=[0, 0], options=[None, None]).unrolls

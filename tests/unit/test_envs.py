@@ -7,7 +7,8 @@ from alone import AlwaysFirst, pool_of, unroll
 from gymnasium.spaces import Box, Dict, Discrete
 
 import tfdist
-from tfdist.envs.sampler import Sampler, play
+from tfdist.envs.evaluation import play
+from tfdist.envs.sampler import Sampler
 
 LINE = Box(-np.inf, np.inf, (2,))
 GOOD = (np.zeros(2, np.float32), 0.0, False, False, {})
@@ -76,7 +77,7 @@ def test_an_array_that_the_env_changes_in_place_is_recorded_as_it_was():
 
 def test_episodes_are_counted_whole_across_unrolls_and_partial_passes():
     pool = pool_of([toys.Steady(5), toys.Steady(3)], 2)
-    sampler = Sampler(pool, AlwaysFirst(), np.random.default_rng(0))
+    sampler = Sampler(pool, AlwaysFirst(), [np.random.default_rng(0)])
     ended = [episode for envs in ([0, 1], [0], [1], [0, 1]) for episode in sampler.unrolls(envs, 4).episodes]
     assert sorted((e.env_index, e.total_reward, e.length) for e in ended) == [(0, 5, 5)] * 2 + [(1, 3, 3)] * 4
 
@@ -111,7 +112,7 @@ def test_one_episode_from_a_large_pool_keeps_only_its_own_frames():
         def _observe(self):
             return np.full((100, 100), self.age, np.uint8)
 
-    sampler = Sampler(pool_of(Camera, 50, env_kwargs={"length": 100}), AlwaysFirst(), np.random.default_rng(0))
+    sampler = Sampler(pool_of(Camera, 50, env_kwargs={"length": 100}), AlwaysFirst(), [np.random.default_rng(0)])
     tracemalloc.start()
     (episode,) = sampler.episodes([7], seeds=[0], options=[None]).unrolls
     peak = tracemalloc.get_traced_memory()[1]

@@ -59,7 +59,7 @@ def test_it_exits_1_with_the_cause_if_the_simulator_cannot_be_played(run, capsys
 def test_it_exits_1_if_a_crash_cuts_the_film_short(run, capsys):
     (run / "segfault").touch()
     assert main(["evaluate", str(run), "--video", str(run / "film.gif")]) == 1
-    assert "the film is not whole" in capsys.readouterr().err
+    assert "the video is not whole" in capsys.readouterr().err
 
 
 def test_loading_the_latest_policy_names_the_pinned_one_if_that_is_another(run, puppeteer):

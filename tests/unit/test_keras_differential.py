@@ -20,7 +20,7 @@ import keras  # noqa: E402
 from keras import layers  # noqa: E402
 
 from tfdist.policy.network import Network  # noqa: E402
-from tfdist.run.export import export  # noqa: E402
+from tfdist.tools.export import export  # noqa: E402
 
 ROWS = 6
 VECTOR, SEQUENCE, IMAGE = Box(-2, 2, (4,)), Box(-2, 2, (3, 4)), Box(0, 255, (8, 8, 3), np.uint8)

@@ -12,7 +12,7 @@ from tfdist.cli import main
 from tfdist.cluster.spec import place
 from tfdist.config.limits import LIMITS
 from tfdist.envs.spaces import Spaces
-from tfdist.tasks import sizes
+from tfdist.tasks.chief import sizes
 
 
 @pytest.mark.parametrize("command", ["train", "check"])

@@ -1,4 +1,5 @@
 import contextlib
+import logging
 
 import pytest
 from hypothesis import given
@@ -7,49 +8,49 @@ from hypothesis import strategies as st
 import tfdist
 from tfdist.cluster.exits import Exit
 from tfdist.cluster.spec import place
-from tfdist.experience import Delivery, Episode
+from tfdist.envs.pool import CRASH_LOOP
+from tfdist.experience import Episode, Report
 from tfdist.policy.snapshot import Snapshot
-from tfdist.run.console import Console
-from tfdist.run.schedule import Due
-from tfdist.tasks.link import host_message
-from tfdist.tasks.membership import CRASH_LOOP, Identity, Membership
-from tfdist.tasks.patience import Patience
+from tfdist.tasks.control.coordinator import Coordinator
+from tfdist.tasks.control.evaluation_schedule import DueEvaluation
+from tfdist.tasks.control.membership import ClusterIdentity
+from tfdist.tasks.control.plan import RunPlan
 from tfdist.wire import chief_pb2 as pb
 from tfdist.wire.calls import Forgotten, Refused
+from tfdist.wire.connection import host_message
 
 LISTED = {"chief": "a:1", "ps": ["p:1"], "worker": ["b:1", "c:1"]}
+AS_THEY_COME = {"chief": "a:1", "worker": []}
 
 
-class Heard(Console):
-    def __init__(self):
-        self.lines, self.verbose = [], True
-
-    def _say(self, text, aloud):
-        self.lines.append(text)
-
-
-class Run:
+class Run(logging.Handler):
     def __init__(self, **settings):
-        config = tfdist.Config(env="CartPole-v1", envs_per_worker=2, timeouts={"lease": 10, "join": 60}, **settings)
-        self.console = Heard()
-        self.membership = Membership(config, place(config), Identity("run", 0, "session"), self.console)
-        self.patience = Patience(self.membership, config.timeouts, False, self.console)
+        super().__init__()
+        size = {} if "envs" in settings else {"envs_per_worker": 2}
+        config = tfdist.Config(env="CartPole-v1", timeouts={"lease": 10, "join": 60}, **size, **settings)
+        log, self.said = logging.Logger("test"), ""
+        log.addHandler(self)
+        plan = RunPlan(config, place(config), 0, "session", "worker")
+        self.coordinator = Coordinator(plan, ClusterIdentity("run", "secret"), None, False, log)
+        self.membership, self.members = self.coordinator.membership, self.coordinator.members
 
-    def join(self, name, host=None, job="worker", pid=1, run_id=""):
-        host = host_message(host or self.membership.local_secret, run_id)
-        return self.membership.join(pb.JoinRequest(host=host, name=name, job=job, pid=pid))[1]
+    def emit(self, record):
+        self.said += f"{record.getMessage()}\n"
+
+    def join(self, name, host="secret", job="worker", pid=1, run_id=""):
+        return self.membership.join(pb.JoinRequest(host=host_message(host, run_id), name=name, job=job, pid=pid))
+
+    def join_and_prepare(self, name, host="secret", **more):
+        welcome = self.join(name, host, **more)
+        self.membership.note_ready(self.membership.member(welcome.member))
+        return welcome
 
     def beat(self, host, *names, **more):
         return self.membership.heartbeat(pb.HeartbeatRequest(host=host_message(host, ""), members=names, **more))
 
-    def wait(self, seconds, starting=True):
+    def wait(self, seconds, needs_spaces=True):
         for _ in range(seconds):
-            self.membership.pass_time(1)
-            self.patience.pass_time(1, starting=starting, lost_servers=[])
-
-    @property
-    def said(self):
-        return "\n".join(self.console.lines)
+            self.coordinator.pass_time(1, needs_spaces, [])
 
 
 events = st.tuples(st.sampled_from(["join", "beat", "leave", "wait"]), st.integers(0, 3), st.integers(0, 1))
@@ -70,8 +71,8 @@ def test_members_never_share_an_env_index_or_a_seed_and_only_heard_hosts_keep_th
             else:
                 run.beat(host, name, leaving=event == "leave")
             silence[f"@{host}"] = 0
-        members = run.membership.roster.members.values()
-        indices = [index for member in members for index in member.seat.env_indices]
+        members = run.members.by_id.values()
+        indices = [slot.index for member in members for slot in member.slots]
         assert len(indices) == len(set(indices)) == 2 * len(members)
         assert all(silence[member.host] <= 10 for member in members)
     assert len(seeds) == len(set(seeds))
@@ -89,7 +90,7 @@ def test_a_silent_host_is_forgotten_and_may_join_again():
     assert run.join("worker-0", "quiet").env_indices == quiet.env_indices
 
 
-def test_a_replacement_pod_takes_the_seat_and_the_old_one_is_turned_away():
+def test_a_replacement_pod_takes_the_name_and_the_old_one_is_turned_away():
     run = Run(cluster=LISTED)
     run.join("worker-0", "old")
     run.join("worker-0", "new")
@@ -97,14 +98,12 @@ def test_a_replacement_pod_takes_the_seat_and_the_old_one_is_turned_away():
         run.beat("old", "worker-0")
 
 
-def test_only_crashes_in_a_row_are_a_crash_loop():
+def test_five_crashes_in_a_row_end_the_run():
     run = Run(workers=1)
-    for pid in range(3 * CRASH_LOOP):
-        run.join("worker-0", pid=pid)
-        if pid < 2 * CRASH_LOOP + 1:
-            run.membership.roster.seats["worker-0"].failures = 0
+    for pid in range(CRASH_LOOP):
         assert run.membership.failure is None
-        run.membership.ended(Exit("worker-0", pid, "crashed", "was killed by SIGSEGV"))
+        run.join("worker-0", pid=pid)
+        run.membership.note_exit(Exit("worker-0", pid, "crashed", "was killed by SIGSEGV"))
     assert "SIGSEGV" in str(run.membership.failure)
 
 
@@ -132,7 +131,7 @@ def test_a_worker_that_is_slow_to_make_its_envs_is_not_a_missing_one():
     run = Run(workers=1)
     run.join("worker-0")
     run.wait(600)
-    assert (run.membership.failure, run.patience.waiting_for) == (None, "the envs of worker-0")
+    assert (run.membership.failure, run.coordinator.deadlines.waiting_for) == (None, "the envs of worker-0")
 
 
 def test_a_ps_that_the_chief_cannot_know_of_is_refused_by_name():
@@ -145,10 +144,10 @@ def test_all_the_processes_of_an_unfit_host_are_given_up_together():
     run.join("worker-0", "bad")
     run.join("worker-0.1", "bad", pid=2)
     run.beat("bad", "worker-0", "worker-0.1", exits=[pb.Exit(name="worker-0", pid=1, kind="unfit")])
-    assert (run.membership.roster.awaited("worker"), run.membership.roster.members) == (["worker-1", "worker-1.1"], {})
+    assert (run.members.awaited("worker"), run.members.by_id) == (["worker-1", "worker-1.1"], {})
 
 
-def test_a_crash_that_happened_while_the_chief_was_away_bars_no_host():
+def test_a_crash_that_happened_while_the_chief_was_away_bans_no_host():
     run = Run(cluster={"chief": "a:1", "worker": []})
     run.beat("host", "worker-7", exits=[pb.Exit(name="worker-7", pid=1, kind="crashed")])
     assert run.join("worker-7", "host").member
@@ -161,23 +160,88 @@ def test_a_death_is_heard_once_but_a_new_pod_may_reuse_its_pid():
         run.beat("old", "worker-0", exits=[pb.Exit(name="worker-0", pid=9, kind="crashed")])
     run.join("worker-0", "new", pid=9)
     run.beat("new", "worker-0", exits=[pb.Exit(name="worker-0", pid=9, kind="failed", reason="it raised")])
-    assert (run.membership.restarts, "it raised" in str(run.membership.failure)) == (1, True)
+    assert (run.membership.worker_restarts, "it raised" in str(run.membership.failure)) == (1, True)
 
 
 def test_an_evaluation_that_crashed_goes_on_episode_by_episode_with_new_seeds():
     run, seeds = Run(workers=1, evaluation={"episodes": 3}), []
-    dispatch = run.membership.dispatch
-    dispatch.evaluations.append(Due(number=0, steps=0, training_episodes=0, snapshot=Snapshot.pack("", 0, [], [])))
+    queue, scheduler = run.coordinator.evaluations, run.coordinator.scheduler
+    queue.add([DueEvaluation(number=0, steps=0, training_episodes=0, snapshot=Snapshot.pack("", 0, [], []))])
     for pid, played in enumerate([0, 1, 2]):
-        member = run.membership.member(run.join("evaluator", job="evaluator", pid=pid).member)
-        member.ready, (lane,) = True, member.lanes
-        while dispatch.offer(lane):
-            work = lane.job.message.evaluation
+        (lane,) = run.membership.member(run.join_and_prepare("evaluator", job="evaluator", pid=pid).member).lanes
+        while job := scheduler.offer(lane):
+            work = job.message.evaluation
             seeds.append(tuple(work.seed))
             assert work.episodes == (1 if pid else 3)
             if (played := played - 1) < 0:
                 break
-            dispatch.complete(lane, Delivery(version=0, steps=1, columns=0, episodes=[Episode(pid, 1, 0)]))
-        run.membership.ended(Exit("evaluator", pid, "crashed", "was killed by SIGSEGV"))
-    ((_, whole),) = dispatch.evaluated
+            scheduler.complete(lane, Report(version=0, steps=1, columns=0, episodes=[Episode(pid, 1, 0)]))
+        run.membership.note_exit(Exit("evaluator", pid, "crashed", "was killed by SIGSEGV"))
+    _, whole = queue.take_result()
     assert ([episode.total_reward for episode in whole.episodes], len(set(seeds))) == ([1, 2, 2], 5)
+
+
+@given(
+    st.integers(1, 12),
+    st.lists(st.tuples(st.sampled_from(["join", "ready", "leave", "crash", "wait"]), st.integers(0, 4)), max_size=40),
+)
+def test_shared_envs_are_never_open_twice_and_end_up_spread_evenly_over_the_workers_that_stay(total, events):
+    run, hosts = Run(envs=total, cluster=AS_THEY_COME), {}
+    welcomes, open_envs = {}, {}  # what each worker's process was last told, and has open
+
+    def is_member(name):
+        return name in welcomes and welcomes[name].member in run.members.by_id
+
+    def act(event, name):
+        if event == "join" and not is_member(name):
+            welcomes[name] = run.join(name, hosts.setdefault(name, f"host-{len(run.said)}-{name}"), pid=len(run.said))
+            open_envs[name] = open_envs.get(name, set()) | set(welcomes[name].env_indices)
+        elif event == "ready" and is_member(name):
+            open_envs[name] = set(welcomes[name].env_indices)
+            run.membership.note_ready(run.membership.member(welcomes[name].member))
+        elif event == "crash" and is_member(name):
+            member = run.membership.member(welcomes[name].member)
+            run.membership.note_progress(member)
+            run.beat(hosts[name], name, exits=[pb.Exit(name=name, pid=member.pid, kind="crashed")])
+            del open_envs[name]
+        elif event == "leave" and name in hosts:
+            run.beat(hosts.pop(name), name, leaving=True)
+            open_envs.pop(name, None)
+        elif event == "wait":
+            for other, host in hosts.items():
+                run.beat(host, other)
+            run.wait(1, needs_spaces=False)
+        assert sum(map(len, open_envs.values())) == len(set().union(*open_envs.values()))
+
+    for event, number in events:
+        act(event, f"worker-{number}")
+    for _ in range(4):
+        for event in ("join", "ready", "wait"):
+            for name in list(hosts):
+                act(event, name)
+    if hosts:
+        counts = [len(open_envs[name]) for name in hosts]
+        assert (sum(counts), max(counts) - min(counts) <= 1, all(map(is_member, hosts))) == (total, True, True)
+
+
+def test_envs_that_move_before_any_sampling_keep_their_seeds_and_a_lost_one_gets_new_ones():
+    run = Run(envs=4, cluster=AS_THEY_COME)
+    assert run.join_and_prepare("first", "a").env_indices == [0, 1, 2, 3]
+    assert run.join("second", "b").env_indices == [], "the first still has them open"
+    run.wait(1)
+    first = run.join_and_prepare("first", "a")
+    run.wait(1)
+    second = run.join_and_prepare("second", "b")
+    assert [(w.env_indices, w.env_generations) for w in (first, second)] == [([0, 1], [0, 0]), ([2, 3], [0, 0])]
+    run.beat("b", "second", exits=[pb.Exit(name="second", pid=1, kind="crashed")])
+    assert run.join("second", "b", pid=2).env_generations == [1, 1]
+
+
+def test_rounds_wait_for_the_planned_workers_and_at_the_deadline_their_envs_go_to_the_others():
+    run = Run(envs=4, workers=2, cluster=AS_THEY_COME)
+    assert run.join_and_prepare("first", "a").env_indices == [0, 1]
+    for _ in range(62):
+        assert run.membership.has_assembled() == ("going on without 1 more worker" in run.said)
+        run.beat("a", "first")
+        run.wait(1, needs_spaces=False)
+    assert run.join("first", "a").env_indices == [0, 1, 2, 3]

@@ -7,9 +7,10 @@ from gymnasium.vector import SyncVectorEnv
 from toys import Flaky, Steady
 
 import tfdist
+from tfdist.envs.evaluation import play
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.lanes import open_pool
-from tfdist.envs.sampler import Sampler, play
+from tfdist.envs.sampler import Sampler
 from tfdist.envs.watchdog import Watchdog
 from tfdist.errors import EnvCrash
 
@@ -28,7 +29,7 @@ def flaky_pool(lives, *fails_at, restart_on="ConnectionError"):
 
 def test_only_that_env_is_replaced_and_its_broken_episode_is_truncated_and_not_counted():
     pool = flaky_pool(lives := [], 3)
-    sample = Sampler(pool, AlwaysFirst(), np.random.default_rng(0)).unrolls([0, 1], 6)
+    sample = Sampler(pool, AlwaysFirst(), [np.random.default_rng(0)]).unrolls([0, 1], 6)
     batch = sample.unrolls[0].experience(pool.spaces)
     assert batch.observations[:, 0].tolist() == [[0, 0], [0, 1], [1, 0], [1, 1], [1, 2], [1, 3]]
     assert batch.next_observations[:, 0].tolist() == [[0, 1], [0, 2], [1, 1], [1, 2], [1, 3], [1, 4]]
@@ -40,7 +41,7 @@ def test_only_that_env_is_replaced_and_its_broken_episode_is_truncated_and_not_c
 
 
 def test_a_failure_at_the_start_of_an_unroll_leaves_nothing_of_the_old_episode_in_the_next():
-    sampler = Sampler(flaky_pool([], 3), AlwaysFirst(), np.random.default_rng(0))
+    sampler = Sampler(flaky_pool([], 3), AlwaysFirst(), [np.random.default_rng(0)])
     assert [episode.length for _ in range(3) for episode in sampler.unrolls([0], 2).episodes] == [4]
 
 
@@ -54,9 +55,9 @@ def test_a_scored_episode_that_breaks_is_played_again_from_its_start():
 
 
 def test_five_failures_in_a_row_end_the_run_but_any_number_with_steps_between_do_not():
-    Sampler(flaky_pool([], *[2] * 9), AlwaysFirst(), np.random.default_rng(0)).unrolls([0], 12)
+    Sampler(flaky_pool([], *[2] * 9), AlwaysFirst(), [np.random.default_rng(0)]).unrolls([0], 12)
     with pytest.raises(tfdist.EnvError, match=r"(?s)5 times in a row.*the simulator has gone"):
-        Sampler(flaky_pool([], *[1] * 9), AlwaysFirst(), np.random.default_rng(0)).unrolls([0], 12)
+        Sampler(flaky_pool([], *[1] * 9), AlwaysFirst(), [np.random.default_rng(0)]).unrolls([0], 12)
     with pytest.raises(tfdist.EnvError, match="5 times in a row"):
         play(flaky_pool([], *[2] * 9), AlwaysFirst(), 1, [0])
 

@@ -9,7 +9,7 @@ import toys
 from processes import ROOT
 
 from tfdist.run import tracked
-from tfdist.run.origin import read_warm_start
+from tfdist.tasks.chief.starting_point import read_warm_start
 
 OBSERVATIONS = np.float32([[-1], [1]])
 

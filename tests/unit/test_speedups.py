@@ -10,12 +10,12 @@ from gymnasium.spaces import Box
 
 import tfdist
 from tfdist.cluster.resources import seconds_blocked
-from tfdist.envs.sampler import join_shares, play
+from tfdist.envs.evaluation import join_shares, play
 from tfdist.envs.unrolls import Unrolls
-from tfdist.experience import Delivery
+from tfdist.experience import Report
+from tfdist.reporting.statistics import RunStatistics
+from tfdist.reporting.summary import advice
 from tfdist.run import tracked
-from tfdist.run.journal import Journal
-from tfdist.run.summary import advice
 
 
 class Static(toys.Steady):
@@ -66,8 +66,8 @@ def test_the_blocked_clock_runs_in_a_sleep():
     ],
 )
 def test_the_summary_names_the_setting_that_suits_the_envs(waiting, settings, expected):
-    journal = Journal(iter(range(100)).__next__)
-    journal.stopwatch.switch("sampling")
-    journal.count([Delivery(version=0, steps=1, columns=1, env_seconds=10, waiting_seconds=waiting)], 0)
-    journal.stopwatch.switch("saving")
-    assert expected in advice(journal, tfdist.Config(env="CartPole-v1", workers=2, **settings), cpus=8)
+    statistics = RunStatistics(iter(range(100)).__next__)
+    statistics.stopwatch.switch("sampling")
+    statistics.count([Report(version=0, steps=1, columns=1, env_seconds=10, waiting_seconds=waiting)])
+    statistics.stopwatch.switch("saving")
+    assert expected in advice(statistics, tfdist.Config(env="CartPole-v1", workers=2, **settings), cpus=8)

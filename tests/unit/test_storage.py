@@ -15,16 +15,16 @@ from processes import ROOT
 import tfdist
 from tfdist.algorithms.replay import Replay
 from tfdist.cli import main
-from tfdist.config.schema import CheckpointSettings
+from tfdist.cluster.interrupts import Interrupts
+from tfdist.config.sections import CheckpointSettings
 from tfdist.envs.spaces import Spaces
 from tfdist.policy.program import Graph, Program
 from tfdist.policy.snapshot import Snapshot
+from tfdist.reporting.log import printable
 from tfdist.run import checkpoints, tracked
-from tfdist.run.console import printable
 from tfdist.run.directory import RunDirectory
 from tfdist.run.files import JsonLines, read_rows
-from tfdist.run.interrupts import Interrupts
-from tfdist.run.saving import SaveSchedule
+from tfdist.tasks.chief.checkpoint_schedule import CheckpointSchedule
 
 PROGRAM = Program(Spaces(Discrete(2), Discrete(2)), (("gumbel", 2),), 0, Graph(b"graph", 2, 3, (0,)))
 
@@ -158,7 +158,12 @@ def test_a_replay_is_saved_and_restored_with_no_second_copy_in_memory(tmp_path):
 
 @given(st.floats(0.5, 60), st.floats(0.1, 100))
 def test_slow_saves_take_under_a_tenth_of_the_time_and_that_is_said_once(save_seconds, every_seconds):
-    schedule, now, saves, warnings = SaveSchedule(CheckpointSettings(every_seconds=every_seconds), 0, 0), 0, [], []
+    schedule, now, saves, warnings = (
+        CheckpointSchedule(CheckpointSettings(every_seconds=every_seconds), 0, 0),
+        0,
+        [],
+        [],
+    )
     while len(saves) < 5:
         now += 0.5
         if schedule.is_due(1, now):

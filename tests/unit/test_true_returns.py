@@ -8,13 +8,14 @@ from alone import AlwaysFirst, pool_of
 
 import tfdist
 from tfdist.cluster.spec import evaluation_envs
+from tfdist.envs.evaluation import play
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.lanes import open_pool
-from tfdist.envs.sampler import Sampler, play
+from tfdist.envs.sampler import Sampler
 from tfdist.envs.watchdog import Watchdog
-from tfdist.experience import Delivery
-from tfdist.run.events import scores
-from tfdist.run.journal import Journal
+from tfdist.events import scores
+from tfdist.experience import Report
+from tfdist.reporting.statistics import RunStatistics
 
 HALVED = {"name": "ClipReward", "kwargs": {"max_reward": 0.5}}
 
@@ -26,10 +27,10 @@ class Succeeds(toys.Steady):
 
 
 def test_an_env_that_always_succeeds_has_a_success_rate_of_1_in_training_and_in_evaluation():
-    pool, journal = pool_of(Succeeds, env_kwargs={"length": 20}), Journal()
-    sample = Sampler(pool, AlwaysFirst(), np.random.default_rng(0)).unrolls([0], 40)
-    journal.count([Delivery(version=0, steps=40, columns=1, episodes=sample.episodes, info=sample.info)], 0)
-    row = journal.row(0, now_or_never=True)
+    pool, statistics = pool_of(Succeeds, env_kwargs={"length": 20}), RunStatistics()
+    sample = Sampler(pool, AlwaysFirst(), [np.random.default_rng(0)]).unrolls([0], 40)
+    statistics.count([Report(version=0, steps=40, columns=1, episodes=sample.episodes, info=sample.info)])
+    row = statistics.row(now_or_never=True)
     assert [row[key] for key in ("success_rate", "final/is_success", "final/age", "info/is_success")] == [
         1,
         1,

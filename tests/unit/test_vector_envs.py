@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tfdist
-from tfdist.envs.sampler import Decisions, Sampler, play
+from tfdist.envs.evaluation import play
+from tfdist.envs.sampler import Decisions, Sampler
 from tfdist.experience import take_columns
 from tfdist.policy.program import Graph, Program
 from tfdist.wire import chief_pb2 as pb
@@ -67,7 +68,7 @@ def vector_of(lengths, mode, kind=SyncVectorEnv, wrapped=True):
 def histories(env, count, steps, rounds, asked=None, **settings):
     """For each env, all its transitions and its episodes."""
     pool, behaviour = pool_of(env, count, **settings), Remembering()
-    sampler, seen, episodes = Sampler(pool, behaviour, np.random.default_rng(0)), {}, {}
+    sampler, seen, episodes = Sampler(pool, behaviour, [np.random.default_rng(0)]), {}, {}
     samples = []
     for behaviour.version in range(rounds):
         samples.append(sampler.unrolls(asked or range(count), steps))
@@ -160,7 +161,7 @@ def test_a_mask_that_allows_nothing_is_refused_in_a_vector_too():
 
 def test_cartpoles_native_vector_env_loses_no_step_between_unrolls():
     pool = pool_of("CartPole-v1", 4, vector_env=True)
-    sampler, last = Sampler(pool, AlwaysFirst(), np.random.default_rng(0)), {}
+    sampler, last = Sampler(pool, AlwaysFirst(), [np.random.default_rng(0)]), {}
     for _ in range(20):
         batch = sampler.unrolls(range(4), 16).unrolls[0].experience(pool.spaces)
         assert (batch.rewards == 1).all()

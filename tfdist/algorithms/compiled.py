@@ -11,7 +11,7 @@ import tensorflow as tf
 from tfdist.errors import ConfigError
 from tfdist.experience import Experience
 from tfdist.policy.inspection import has_convolutions
-from tfdist.quiet import muffled
+from tfdist.quiet import silenced
 
 
 def on_cpu() -> bool:
@@ -46,7 +46,7 @@ class Compiled:
             return []
         jitted = tf.function(lambda *tensors: graph(*tensors), autograph=False, jit_compile=True)
         before = [(variable, variable.numpy()) for variable in graph.variables if undo]
-        with muffled():
+        with silenced():
             try:
                 concrete = jitted.get_concrete_function(*tensors)
                 outputs = concrete(*tensors)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from tfdist.cli import check, evaluate, export, manifests, pin, plot, status, task, train, worker
 from tfdist.errors import ConfigError, TfdistError
-from tfdist.run.streams import fill_closed_streams
+from tfdist.reporting.streams import fill_closed_streams
 from tfdist.version import __version__
 
 _COMMANDS = (train, task, worker, check, status, evaluate, plot, export, pin, manifests)
@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         fill_closed_streams()  # the user's code may have closed one
         sys.stdout.flush()
     except TfdistError as error:
-        from tfdist.run.console import printable
+        from tfdist.reporting.log import printable
 
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1

@@ -11,8 +11,8 @@ add_arguments = add_config
 
 def run(arguments: argparse.Namespace) -> None:
     config = read_config(arguments)
-    from tfdist.run.console import printable
-    from tfdist.tasks.rehearsal import rehearse
+    from tfdist.reporting.log import printable
+    from tfdist.tools.check import check
 
-    rehearse(config, lambda text: print(printable(text), flush=True))
+    check(config, lambda text: print(printable(text), flush=True))
     print("No problems found.")

@@ -23,15 +23,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from tfdist.cluster.interrupts import Interrupts
     from tfdist.config.limits import MAX_EPISODES
+    from tfdist.reporting.log import RunLog
     from tfdist.run.checkpoints import find_policy
-    from tfdist.run.console import Console
-    from tfdist.run.interrupts import Interrupts
-    from tfdist.tasks.scoring import evaluate
+    from tfdist.tools.evaluate import evaluate
 
     if arguments.episodes > MAX_EPISODES:
         raise ConfigError(f"--episodes: {arguments.episodes:,} is over the limit of {MAX_EPISODES:,}; lower it")
-    warn = Console(verbose=True).warn
+    warn = RunLog(verbose=True).warning
     options = {key: getattr(arguments, key) for key in ("episodes", "seed", "env", "video")}
     checkpoint = find_policy(arguments.run, arguments.best, warn)
     with contextlib.closing(Interrupts()):

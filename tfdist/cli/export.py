@@ -17,12 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from tfdist.quiet import import_tensorflow
+    from tfdist.reporting.log import RunLog, printable
     from tfdist.run.checkpoints import find_policy
-    from tfdist.run.console import Console, printable
 
-    checkpoint = find_policy(arguments.run, arguments.best, Console(verbose=True).warn)
+    checkpoint = find_policy(arguments.run, arguments.best, RunLog(verbose=True).warning)
     import_tensorflow()
-    from tfdist.run.export import export
+    from tfdist.tools.export import export
 
     litert = arguments.format == "litert" or (arguments.format is None and arguments.out.suffix == ".tflite")
     signature = export(checkpoint.program, checkpoint.snapshot, arguments.out, litert)

@@ -14,8 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from tfdist.run.console import printable
-    from tfdist.run.plots import plot
+    from tfdist.reporting.log import printable
+    from tfdist.tools.plot import plot
 
     output = arguments.output or arguments.runs[0] / "plot.png"
     plot(arguments.runs, output)

@@ -38,8 +38,8 @@ def _show(status: dict[str, Any]) -> None:
     from rich.table import Table
     from rich.text import Text
 
-    from tfdist.run.console import printable
-    from tfdist.run.progress import amount, describe
+    from tfdist.reporting.log import printable
+    from tfdist.reporting.progress import amount, describe
 
     print(printable(f"{status['state']} | policy version {status['policy_version']:,} | {describe(status)}"))
     if status.get("reason"):

@@ -21,9 +21,9 @@ def run(arguments: argparse.Namespace) -> None:
     config = read_given_config(arguments, env_is_optional=True)
     task, cluster = find_role(os.environ.get("TF_CONFIG"), config.cluster, arguments.job, arguments.index)
     if task.job == "chief":
-        from tfdist.tasks.training import Trainer
+        from tfdist.tasks.chief.training import run_training
 
-        Trainer(read_config(arguments).model_copy(update={"cluster": cluster})).run()
+        run_training(read_config(arguments).model_copy(update={"cluster": cluster}))
     else:
         from tfdist.tasks.host import host
 

@@ -11,6 +11,6 @@ add_arguments = add_config
 
 def run(arguments: argparse.Namespace) -> None:
     config = read_config(arguments)
-    from tfdist.tasks.training import Trainer
+    from tfdist.tasks.chief.training import run_training
 
-    Trainer(config, start_loopback_tasks=True).run()
+    run_training(config, start_loopback_tasks=True)

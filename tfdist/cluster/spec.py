@@ -50,6 +50,9 @@ class Placement:
     local: tuple[Task, ...]
     """Those that the chief starts."""
     envs_per_worker: int
+    """The most that one has."""
+    planned_workers: int
+    """How many worker processes are listed or, if they join as they come, are meant to."""
 
     @property
     def private(self) -> bool:
@@ -70,46 +73,58 @@ class Placement:
 
 def place(config: Config, *, start_loopback_tasks: bool = False) -> Placement:
     """The chief starts each job that `config.cluster` leaves out and, if asked, the tasks listed on loopback."""
-    cluster, listed = config.cluster, len(config.env) if isinstance(config.env, list) else None
-    found: list[tuple[Task, bool]] = []
+    cluster, local = config.cluster, []
 
-    def add_listed(job: str, processes: int = 1) -> None:
+    def listed(job: str, processes: int = 1) -> list[Task]:
+        tasks = []
         for index, address in enumerate(getattr(cluster, job)):
-            for process in range(processes):
-                task = Task(job, index, process, address if job == "ps" else None)
-                found.append((task, start_loopback_tasks and is_loopback(address)))
+            tasks += [Task(job, index, process, address if job == "ps" else None) for process in range(processes)]
+            if start_loopback_tasks and is_loopback(address):
+                local.extend(tasks[-processes:])
+        return tasks
 
+    def started(tasks: list[Task]) -> list[Task]:
+        local.extend(tasks)
+        return tasks
+
+    total = len(config.env) if isinstance(config.env, list) else config.envs
     if config.env is None:
-        pass  # live agents bring the experience
+        workers = []  # live agents bring the experience
     elif cluster.worker is None:
-        wanted = listed or config.algorithm.unrolls
-        workers = config.workers or min(usable_cpus(), wanted)
-        if listed and config.envs_per_worker:
-            workers = -(-listed // config.envs_per_worker)
-        found += [(Task("worker", index), True) for index in range(workers)]
+        workers = started([Task("worker", index) for index in range(_local_workers(config, total))])
     else:
-        add_listed("worker", config.worker_processes)
-    workers = len(found) or (config.workers or 1) * config.worker_processes
-    each = -(-listed // workers) if listed else min(-(-config.algorithm.unrolls // workers), _MOST_DEFAULT_ENVS)
-    each = config.envs_per_worker or each
-    envs = {task: max(len(range(i, listed, workers)), 1) if listed else each for i, (task, _) in enumerate(found)}
+        workers = listed("worker", config.worker_processes)
+    count = len(workers) or (config.workers or 1) * config.worker_processes
+    default = -(-total // count) if total else min(-(-config.algorithm.unrolls // count), _MOST_DEFAULT_ENVS)
+    each = config.envs_per_worker or default
+    if config.envs:
+        envs = {task: even_share(config.envs, count, position) for position, task in enumerate(workers)}
+    elif total:
+        envs = {task: max(even_share(total, count, position), 1) for position, task in enumerate(workers)}
+    else:
+        envs = dict.fromkeys(workers, each)
 
-    if config.evaluation and cluster.evaluator:
-        add_listed("evaluator")
-    elif config.evaluation:
-        found.append((Task("evaluator", label="evaluator"), True))
-    if cluster.ps:
-        add_listed("ps")
-    else:
-        found.append((Task("ps"), True))
-    for task, _ in found:
-        envs.setdefault(task, evaluation_envs(config, each) if task.job == "evaluator" else 0)
-    chief = cluster.chief[0] if cluster.chief else None
-    return Placement(chief, envs, tuple(task for task, local in found if local), each)
+    if config.evaluation:
+        evaluators = listed("evaluator") if cluster.evaluator else started([Task("evaluator", label="evaluator")])
+        envs |= dict.fromkeys(evaluators, evaluation_envs(config, each))
+    envs |= dict.fromkeys(listed("ps") if cluster.ps else started([Task("ps")]), 0)
+    return Placement(cluster.chief[0] if cluster.chief else None, envs, tuple(local), each, count)
+
+
+def even_share(total: int, count: int, position: int) -> int:
+    return total // count + (position < total % count)
+
+
+def _local_workers(config: Config, total_envs: int | None) -> int:
+    if total_envs and config.envs_per_worker:
+        return -(-total_envs // config.envs_per_worker)
+    return config.workers or min(usable_cpus(), total_envs or config.algorithm.unrolls)
 
 
 def spare_workers(config: Config, processes: int) -> str:
-    """A warning, if a batch of the algorithm's has too few unrolls to go round."""
+    """A warning, if there are too few envs, or too few unrolls in a batch, to keep every worker busy."""
+    if config.envs and processes > config.envs:
+        return f"the run has {config.envs} envs, so {processes - config.envs} of its {processes} workers stand idle."
     unrolls = config.algorithm.unrolls
     if config.policy_lag or processes <= unrolls:
         return ""
@@ -122,4 +137,8 @@ def spare_workers(config: Config, processes: int) -> str:
 def evaluation_envs(config: Config, envs_per_worker: int) -> int:
     """As many as a worker has, so that evaluation is no heavier; or one of each, if they are listed."""
     source = config.evaluation.env or config.env
-    return len(source) if isinstance(source, list) else min(config.evaluation.episodes, envs_per_worker)
+    if isinstance(source, list):
+        return len(source)
+    if config.envs:  # then no result may depend on the number of workers
+        return min(config.evaluation.episodes, config.envs, _MOST_DEFAULT_ENVS)
+    return min(config.evaluation.episodes, envs_per_worker)

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from tfdist.cluster.spec import Task
-from tfdist.config.schema import ClusterSettings
+from tfdist.config.sections import ClusterSettings
 from tfdist.config.values import suggestion
 from tfdist.errors import ConfigError
 

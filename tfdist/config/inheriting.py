@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from tfdist.config.loading import RIVALS
+from tfdist.config.layers import ENV_COUNTS, RIVALS
 from tfdist.config.reading import KeyPath
 
 MACHINE_KEYS = (
@@ -56,6 +56,8 @@ def fill_in(given: Any, stored: Any, path: KeyPath = ()) -> Any:
         return given
     filled = {key: value for key, value in stored.items() if given.get(RIVALS.get((*path, key))) is None}
     for key, value in given.items():
+        if not path and key in ENV_COUNTS and value is not None and ENV_COUNTS[key] not in given:
+            filled.pop(ENV_COUNTS[key], None)
         filled[key] = fill_in(value, stored.get(key), (*path, key))
     return filled
 

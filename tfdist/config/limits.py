@@ -10,12 +10,14 @@ from tfdist.config.values import Section
 MAX_TASKS = 2048
 MAX_EPISODES = 2**20
 MAX_BATCH_STEPS = 2**26
+MAX_REPRODUCIBLE_LAG = 64
 MAX_WEIGHTS = 2**28
 """As float32, that is the limit of one message."""
 
 LIMITS = {
     "workers": MAX_TASKS - 2,  # the ps and the evaluator are tasks too
     "worker_processes": MAX_TASKS - 2,
+    "envs": 2**16,
     "envs_per_worker": 2**16,
     "algorithm.batch_steps": MAX_BATCH_STEPS,
     "algorithm.unroll_steps": MAX_BATCH_STEPS,

@@ -7,136 +7,26 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
-from tfdist.config.addresses import join_address, split_address
 from tfdist.config.algorithms import AlgorithmSettings, PPOSettings, read_algorithm
-from tfdist.config.limits import check_limits
-from tfdist.config.values import Count, Listed, Positive, Real, Section, Whole, Word
+from tfdist.config.layers import merge_layers, validate
+from tfdist.config.limits import MAX_REPRODUCIBLE_LAG, check_limits
+from tfdist.config.reading import Layer
+from tfdist.config.sections import (
+    CheckpointSettings,
+    ClusterSettings,
+    Env,
+    EvaluationSettings,
+    ModelSettings,
+    SecuritySettings,
+    TimeoutSettings,
+    Wrapper,
+)
+from tfdist.config.values import Count, Listed, Real, Section, Whole, Word
 
 LIVE_POLICY_LAG = 1000
 """So loose that a reward is not left out for being late, which would teach that slow answers never happen."""
-
-
-Address = Annotated[str, AfterValidator(lambda text: join_address(*split_address(text)))]
-Addresses = Annotated[tuple[Address, ...], Listed]
-
-
-def _env(value: Any) -> Any:
-    if isinstance(value, str):
-        return value.strip()
-    if isinstance(value, list | tuple) and value:
-        return [_env(item) for item in value]
-    if callable(value) or hasattr(value, "step") or hasattr(value, "entry_point"):
-        return value
-    raise ValueError(f"expected an env id, module:callable, class, factory or instance, but got {value!r}")
-
-
-Env = Annotated[Any, BeforeValidator(_env)]
-
-
-class WrapperSettings(Section):
-    name: Any
-    """A class in `gymnasium.wrappers`, `module:callable`, or in Python the callable itself."""
-    kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Its keyword arguments."""
-
-
-Wrapper = Annotated[
-    WrapperSettings, BeforeValidator(lambda v: v if isinstance(v, Mapping | WrapperSettings) else {"name": v})
-]
-
-
-class ModelSettings(Section):
-    """The default network."""
-
-    hidden: Annotated[tuple[Count, ...], Listed] | None = None
-    """Widths of the hidden layers. The default follows the algorithm, and is none after a CNN."""
-    activation: Annotated[Literal["tanh", "relu", "elu", "gelu", "silu"], Word] | None = None
-    """Their activation. The default follows the algorithm."""
-    initial_log_std: Real = 0.0
-    """The first spread of Box actions, in units of half their range."""
-    memory: Annotated[Literal["gru", "lstm"], Word] | None = None
-    """Makes the policy recurrent."""
-    memory_size: Count = 64
-    """Units in the recurrent cell."""
-
-
-class EvaluationSettings(Section):
-    every_episodes: Count | None = None
-    """Evaluate each time the workers together finish this many more episodes."""
-    every_steps: Count | None = None
-    """Evaluate each time this many more steps are trained on. With neither, ten times a run."""
-    episodes: Count = 10
-    """Episodes in each evaluation."""
-    deterministic: bool = True
-    """Take the most likely action, rather than sampling."""
-    env: Env | None = None
-    """A held-out env with the same spaces. The training env unless set."""
-    env_kwargs: dict[str, Any] | None = None
-    """Merged over the top-level `env_kwargs`, or used alone if `evaluation.env` is set."""
-    env_wrappers: Annotated[tuple[Wrapper, ...], Listed] | None = None
-    """Used in place of the top-level `env_wrappers`. An empty list means none."""
-    max_episode_steps: Count | None = None
-    """Episodes are cut off here. 10,000 unless set, or the env's own time limit if that is longer."""
-
-    @model_validator(mode="after")
-    def _one_interval(self) -> EvaluationSettings:
-        if self.every_episodes and self.every_steps:
-            raise ValueError("set every_episodes or every_steps, not both; unset one with null")
-        return self
-
-
-class CheckpointSettings(Section):
-    every_seconds: Positive = 60.0
-    """Save after the first update that ends this long after the last save."""
-    every_steps: Count | None = None
-    """Also save each time this many more steps are trained on."""
-    keep: Count = 3
-    """How many recent checkpoints stay, beside the best."""
-
-
-class TimeoutSettings(Section):
-    env: Positive = 300.0
-    """Seconds that making, resetting or stepping one env may take before it counts as hung."""
-    close: Positive = 30.0
-    """Seconds that closing one env may take before it is cut off."""
-    join: Positive = 600.0
-    """Seconds that a task waits for another to start, or to come back."""
-    lease: Positive = 30.0
-    """Seconds that a task may be frozen or out of reach before its work moves to others."""
-
-
-class ClusterSettings(Section):
-    """The tasks, as a `tf.train.ClusterSpec` lists them. The chief starts those of a job that is left out."""
-
-    chief: Annotated[Addresses, Field(max_length=1)] | None = None
-    """Where the chief listens."""
-    ps: Addresses | None = None
-    """Where each parameter server listens."""
-    worker: Addresses | None = None
-    """One entry for each worker task. An empty list means that workers join as they come."""
-    evaluator: Annotated[Addresses, Field(max_length=1)] | None = None
-    """The evaluator task."""
-
-
-class SecuritySettings(Section):
-    """With a token or TLS, the parameter server is the chief's child, and no other host can reach it."""
-
-    token_file: Path | None = None
-    """A file that holds the token that every call needs. Unless set, TFDIST_TOKEN holds it, if there is one."""
-    tls_certificate: Path | None = None
-    """The chief's certificate chain, as PEM; with `mutual_tls`, each task's own."""
-    tls_key: Path | None = None
-    """Its private key."""
-    tls_ca: Path | None = None
-    """The authority that signed the other end's certificate. `tls_certificate` itself unless set."""
-    mutual_tls: bool = False
-    """Every caller must show a certificate too."""
-
-    @property
-    def uses_tls(self) -> bool:
-        return bool(self.tls_certificate or self.tls_key or self.tls_ca)
 
 
 def _space(value: Any) -> Any:
@@ -154,9 +44,8 @@ def _switch(value: Any) -> Any:
 class _Explained(type(Section)):  # type: ignore[misc]
     def __call__(cls, **settings: Any) -> Any:
         """So that `Config(...)` raises the same errors as a file does."""
-        from tfdist.config.loading import load_config
-
-        return load_config(keywords=settings)
+        layers = [Layer(settings, "keyword")]
+        return validate(cls, merge_layers(layers), layers)
 
 
 class Config(Section, metaclass=_Explained):
@@ -194,12 +83,16 @@ class Config(Section, metaclass=_Explained):
     """Stop once an evaluation's mean return reaches this; with none, the last 100 episodes' mean."""
     workers: Count | None = None
     """Worker processes, or for `tfdist manifests` worker pods. One for each usable core unless set."""
+    envs: Count | None = None
+    """The run's total number of envs, spread over the workers. With it, `workers` changes only the speed."""
     envs_per_worker: Count | None = None
-    """Envs in each worker process. Enough to fill a batch in one pass, up to 8, unless set."""
+    """In place of `envs`: the envs in each worker process. Enough to fill a batch in one pass, up to 8, unless set."""
     worker_processes: Count = 1
     """Worker processes in each worker task of a cluster."""
     max_policy_lag: Whole | None = None
     """0 is lock-step. Above 0, sampling overlaps learning and data that is more versions old is dropped."""
+    reproducible: bool = False
+    """With `max_policy_lag` k, batch n is sampled by version n - k exactly, so the run repeats though it overlaps."""
     seed: Whole = 0
     """Seeds the networks, the envs, the sampling and the workers' global generators."""
     directory: Path | None = None
@@ -262,17 +155,38 @@ class Config(Section, metaclass=_Explained):
         return value
 
     @model_validator(mode="after")
-    def _agree(self) -> Config:
+    def _check_source(self, info: ValidationInfo) -> Config:
         spaces = sum(space is not None for space in (self.observation_space, self.action_space))
+        if self.env is None and not spaces and info.context and info.context.get("env_is_optional"):
+            return self
         if spaces != (2 if self.env is None else 0):
             raise ValueError(
                 "give an env, such as env=CartPole-v1, or else, for live agents, observation_space and action_space"
             )
-        if self.env is None and (self.max_policy_lag == 0 or (self.evaluation and self.evaluation.env is None)):
+        if spaces and (self.max_policy_lag == 0 or (self.evaluation and self.evaluation.env is None)):
             raise ValueError("live agents allow no max_policy_lag=0, and no evaluation without evaluation.env")
+        if spaces and self.reproducible:
+            raise ValueError("reproducible: live agents decide in their own time, so their run cannot repeat; unset it")
+        return self
+
+    @model_validator(mode="after")
+    def _check_pairs(self) -> Config:
+        if self.envs and self.envs_per_worker:
+            raise ValueError("set envs or envs_per_worker, not both; unset one with null")
+        if self.reproducible and self.algorithm.name == "a3c":
+            raise ValueError("reproducible: a3c applies each gradient as it arrives, so it cannot repeat; use a2c")
+        if self.reproducible and (self.max_policy_lag or 0) > MAX_REPRODUCIBLE_LAG:
+            raise ValueError(
+                f"max_policy_lag: a reproducible run keeps that many versions and batches, so its limit is "
+                f"{MAX_REPRODUCIBLE_LAG}; lower it"
+            )
         if isinstance(self.env, list):
             count, workers, each = len(self.env), self.workers, self.envs_per_worker
-            if (workers or 1) > count or (workers and each and workers * each != count):
+            if (
+                (workers or 1) > count
+                or (workers and each and workers * each != count)
+                or self.envs not in (None, count)
+            ):
                 raise ValueError(f"env lists {count} envs, which sets their number; lower or unset the others")
         wraps_vector = self.evaluation and self.evaluation.env is None and self.evaluation.env_wrappers
         if self.vector_env and (self.env_wrappers or wraps_vector):

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tfdist.config.inheriting import OWN_LOOP_ALGORITHM_KEYS
-from tfdist.config.schema import Config, ModelSettings
+from tfdist.config.schema import Config
+from tfdist.config.sections import ModelSettings
 from tfdist.config.values import Section
 
 
@@ -40,7 +41,7 @@ def _unused_by_own_loop(config: Config) -> Iterator[tuple[list[str], str]]:
 def _unused_by_any_run(config: Config) -> Iterator[tuple[list[str], str]]:
     cluster = config.cluster
     if config.env is None:
-        keys = _changed(config, "", "env_kwargs", "vector_env", "env_threads", "workers", "worker_processes")
+        keys = _changed(config, "", "env_kwargs", "vector_env", "env_threads", "workers", "worker_processes", "envs")
         if cluster.worker:
             keys.append("cluster.worker")
         if not config.evaluation:

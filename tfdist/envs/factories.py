@@ -14,7 +14,8 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 
 from tfdist.config import tagged
 from tfdist.config.names import describe, import_module, import_object
-from tfdist.config.schema import Config, WrapperSettings
+from tfdist.config.schema import Config
+from tfdist.config.sections import WrapperSettings
 from tfdist.config.values import suggestion
 from tfdist.envs import pickling
 from tfdist.envs.adapters import adapt

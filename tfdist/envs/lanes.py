@@ -17,14 +17,14 @@ T = TypeVar("T")
 
 
 def open_pool(
-    factory: EnvFactory, env_indices: Sequence[int], seeds: Sequence[int], watchdog: Watchdog, first: int = 0
+    factory: EnvFactory, env_indices: Sequence[int], seeds: Sequence[int], watchdog: Watchdog, offset: int = 0
 ) -> EnvPool:
-    """Makes and resets the envs. `first` is the position of the first of them in a list of envs."""
+    """Makes and resets the envs. An env's index less `offset` is its position in a list of envs."""
     pool: EnvPool
     pool = (
         VectorPool(factory, env_indices, watchdog)
         if factory.vector
-        else SerialPool(factory, env_indices, watchdog, first)
+        else SerialPool(factory, env_indices, watchdog, offset)
     )
     try:
         pool.open(seeds)
@@ -32,16 +32,15 @@ def open_pool(
         pool.close()
         raise
     finally:
-        watchdog.rest()
+        watchdog.disarm()
     return pool
 
 
 class EnvLanes:
     def __init__(
-        self, factory: EnvFactory, env_indices: Sequence[int], first: int, threads: bool, watchdog: ProcessWatchdog
+        self, factory: EnvFactory, env_indices: Sequence[int], offset: int, threads: bool, watchdog: ProcessWatchdog
     ) -> None:
-        """`first` is the position of the first env in a list of envs."""
-        self._factory, self._env_indices, self._first = factory, env_indices, first
+        self._factory, self._env_indices, self._offset = factory, env_indices, offset
         count = len(env_indices)
         self.parts = [slice(env, env + 1) for env in range(count)] if threads else [slice(0, count)]
         """Which of the envs each lane has."""
@@ -58,10 +57,10 @@ class EnvLanes:
     def _open_pool(self, lane: int, seeds: Sequence[int]) -> EnvPool:
         if pool := self._pools[lane]:
             pool.reset(range(len(seeds)), seeds, [None] * len(seeds))
-            pool.watchdog.rest()
+            pool.watchdog.disarm()
             return pool
         part, watchdog = self.parts[lane], self._threads.watchdogs[lane]
-        pool = open_pool(self._factory, self._env_indices[part], seeds, watchdog, self._first + part.start)
+        pool = open_pool(self._factory, self._env_indices[part], seeds, watchdog, self._offset)
         self._pools[lane] = pool
         return pool
 

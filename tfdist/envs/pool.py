@@ -97,6 +97,11 @@ class EnvPool(ABC):
         if text not in self.warnings:
             self.warnings.append(text)
 
+    def warn_about_returns(self) -> None:
+        """Call it if these envs' returns are the run's score."""
+        for text in self.return_warnings:
+            self.warn(text)
+
     def describe(self, env: int) -> str:
         return f"env {self.env_indices[env]} ({self.name})"
 
@@ -119,7 +124,7 @@ class EnvPool(ABC):
 
     @contextlib.contextmanager
     def _blaming(self, env: int, when: str) -> Iterator[None]:
-        self.watchdog.pet()
+        self.watchdog.arm()
         try:
             yield
         except (Exception, SystemExit) as error:

@@ -20,6 +20,8 @@ from tfdist.experience import Episode
 EPISODE_CAP = 10_000
 """Where a whole episode is cut off, unless the env has a longer time limit or the caller names one."""
 
+_NOISE_STEPS = 16  # drawn at a time, for episodes of unknown length
+
 
 class Decisions(NamedTuple):
     """What a policy chose for a batch of frames."""
@@ -36,7 +38,7 @@ class Behaviour(Protocol):
     version: int
     state_size: int
 
-    def noise(self, generator: np.random.Generator | None, steps: int) -> np.ndarray:
+    def noise(self, generator: np.random.Generator | None, steps: int, envs: slice = ...) -> np.ndarray:
         """All the randomness that `act` uses, `[steps, envs, ...]`. With no generator, it acts greedily."""
 
     def act(self, frame: Sequence[np.ndarray], state: np.ndarray | None, noise: np.ndarray) -> Decisions: ...
@@ -58,41 +60,6 @@ class Sample:
     env_restarts: list[str] = field(default_factory=list)
 
 
-def play(
-    pool: EnvPool,
-    behaviour: Behaviour,
-    count: int,
-    seed: Sequence[int],
-    *,
-    on_step: Callable[[int], None] = lambda steps: None,
-    share: tuple[int, int] = (0, 1),
-    first_env: int = 0,
-    **options: Any,
-) -> Sample:
-    """Plays exactly `count` episodes for their returns. Each has its own seed, so the pool's size does not matter.
-
-    The envs take turns, from `first_env` on. With a `share` of (i, n), it plays only every n-th episode, from the i-th.
-    """
-    generator, total = np.random.default_rng(seed), Sample()
-    seeds = generator.integers(2**31, size=count).tolist()[share[0] :: share[1]]
-    sampler = Sampler(pool, behaviour, generator.spawn(share[1])[share[0]], on_step)
-    for sample in sampler.rounds(seeds, first_env, **options):
-        total.episodes += sample.episodes
-        total.capped_episodes += sample.capped_episodes
-        total.env_restarts += sample.env_restarts
-    return total
-
-
-def join_shares(shares: Sequence[Sample]) -> Sample:
-    """What one call of `play` would have returned."""
-    count = sum(len(share.episodes) for share in shares)
-    return Sample(
-        episodes=[shares[i % len(shares)].episodes[i // len(shares)] for i in range(count)],
-        capped_episodes=sum(share.capped_episodes for share in shares),
-        env_restarts=[text for share in shares for text in share.env_restarts],
-    )
-
-
 def seed_globals(generator: np.random.Generator) -> None:
     """Many envs draw from the global generators, which every fork would otherwise share."""
     random.seed(int(generator.integers(2**63)))
@@ -112,11 +79,11 @@ class Sampler:
         self,
         pool: EnvPool,
         behaviour: Behaviour,
-        generator: np.random.Generator,
+        generators: Sequence[np.random.Generator],
         on_step: Callable[[int], None] = lambda steps: None,
     ) -> None:
-        """`on_step` is told how many envs have just moved."""
-        self._pool, self._behaviour, self._generator, self._on_step = pool, behaviour, generator, on_step
+        """There is a generator for each env, or one for them all. `on_step` is told how many envs have just moved."""
+        self._pool, self._behaviour, self._generators, self._on_step = pool, behaviour, generators, on_step
         self._state = np.zeros((pool.size, behaviour.state_size), np.float32) if behaviour.state_size else None
         self._returns = np.zeros(pool.size)
         self._lengths = np.zeros(pool.size, np.int64)
@@ -154,7 +121,7 @@ class Sampler:
         record = Unrolls.blank(pool.spaces, 0, steps, pool.env_indices, self._behaviour.version)
         states = None if state is None else np.zeros((steps, *state.shape), np.float32)
         recording = Recording(record, [], np.ones((steps, pool.size), bool), states)
-        noise = self._behaviour.noise(self._generator, steps)
+        noise = self._noise(envs, steps)
         for t in range(steps):
             if pool.resetting is not None:
                 recording.real[t] = ~pool.resetting
@@ -168,6 +135,15 @@ class Sampler:
         for array, current in zip(record.frames, pool.frame, strict=True):
             array[steps] = current
         return recording
+
+    def _noise(self, envs: Sequence[int], steps: int) -> np.ndarray:
+        """An env draws only when it moves, so its noise does not depend on which others share its pool."""
+        if len(self._generators) == 1:
+            return self._behaviour.noise(self._generators[0], steps)
+        noise = self._behaviour.noise(None, steps)
+        for env in envs:
+            noise[:, env : env + 1] = self._behaviour.noise(self._generators[env], steps, slice(env, env + 1))
+        return noise
 
     def _act_and_write(self, recording: Recording, t: int, noise: np.ndarray, envs: slice | list[int]) -> Decisions:
         start, record, decisions = time.perf_counter(), recording.unrolls, self._act(noise)
@@ -225,9 +201,14 @@ class Sampler:
         self._reset(envs, seeds, options)
         playing = {env: _EpisodeSoFar() for env in envs}
         episodes, unrolls = {}, {}
+        noise: list[np.ndarray] = []
         while playing:
             start, row = time.perf_counter(), Row.blank(pool.size)
-            decisions = self._act(self._behaviour.noise(None if deterministic else self._generator, 1)[0])
+            if not noise:
+                noise = list(
+                    self._behaviour.noise(None, 1) if deterministic else self._noise(list(playing), _NOISE_STEPS)
+                )
+            decisions = self._act(noise.pop())
             frames = {env: [array[env].copy() for array in pool.frame] for env in playing} if keep else {}
             self._sample.acting_seconds += time.perf_counter() - start
             replaced = self._step(list(playing), decisions, row, autoreset=False)
@@ -270,13 +251,11 @@ class Sampler:
         unroll.terminated[-1], unroll.truncated[-1] = last_row.terminated[env], last_row.truncated[env]
         return replace(unroll, finals=[array[-1] for array in unroll.frames])
 
-    def rounds(
-        self, seeds: Sequence[int], first_env: int = 0, width: int | None = None, **rules: Any
-    ) -> Iterator[Sample]:
-        """Plays an episode for each seed, `width` at a time. The envs take turns, from `first_env` on."""
+    def rounds(self, seeds: Sequence[int], first_env: int = 0, **rules: Any) -> Iterator[Sample]:
+        """Plays an episode for each seed, one in each env at a time. The envs take turns, from `first_env` on."""
         size = self._pool.size
-        for start in range(0, len(seeds), width or size):
-            now = seeds[start : start + (width or size)]
+        for start in range(0, len(seeds), size):
+            now = seeds[start : start + size]
             envs = [(first_env + start + position) % size for position in range(len(now))]
             yield self.episodes(envs, seeds=now, options=[None] * len(now), keep=False, **rules)
 
@@ -311,6 +290,6 @@ class Sampler:
 
     def _finish(self) -> Sample:
         pool, sample, self._sample = self._pool, self._sample, Sample()
-        pool.watchdog.rest()
+        pool.watchdog.disarm()
         sample.info, sample.env_restarts, pool.restarts = pool.info.drain(), pool.restarts, []
         return sample

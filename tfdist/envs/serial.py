@@ -27,9 +27,9 @@ _FIRST_PAUSE_SECONDS = 0.25  # it doubles with each failure in a row, so a simul
 class SerialPool(EnvPool):
     """Ordinary envs, stepped one after another."""
 
-    def __init__(self, factory: EnvFactory, env_indices: Sequence[int], watchdog: Watchdog, first: int) -> None:
+    def __init__(self, factory: EnvFactory, env_indices: Sequence[int], watchdog: Watchdog, offset: int) -> None:
         super().__init__(factory, env_indices, watchdog)
-        self._first = first
+        self._positions = [index - offset for index in env_indices]  # in a list of envs
         self._envs: list[Any] = [None] * self.size
         self._mask_methods: list[Any] = [None] * self.size
         self._seeds = [0] * self.size  # of the last reset that had one
@@ -56,12 +56,12 @@ class SerialPool(EnvPool):
         is_new = self._envs[env] is None
         when = "while it was being made"
         try:
-            self.watchdog.pet()
+            self.watchdog.arm()
             if is_new:
-                made = self._envs[env] = self._factory.make(self.env_indices[env], self._first + env, self.warn)
+                made = self._envs[env] = self._factory.make(self.env_indices[env], self._positions[env], self.warn)
                 Spaces(made.observation_space, made.action_space)  # refuses other spaces before a reset trips on them
                 seed = self._seeds[env]
-                self.watchdog.pet()
+                self.watchdog.arm()
             when = "in reset"
             observation, info = checked(_reset_pair, self._envs[env].reset(seed=seed, options=options))
             if is_new:
@@ -100,7 +100,7 @@ class SerialPool(EnvPool):
         self._close(env)
         self._seeds[env] = int(np.random.default_rng(self._seeds[env]).integers(2**31))  # the old may be the cause
         if self._failures[env] > 1:
-            self.watchdog.rest()
+            self.watchdog.disarm()
             time.sleep(_FIRST_PAUSE_SECONDS * 2 ** (self._failures[env] - 1))
 
     def _show(self, env: int, observation: Any, info: Any, final: bool = False) -> None:
@@ -114,11 +114,11 @@ class SerialPool(EnvPool):
         """It runs at every step of every env, so the usual case is written out, and checked once for all envs."""
         layout, first, shape = self.spaces.action, self.frame[0], self._plain_shape
         flat = actions[0] if not layout.leaves[0].path else None
-        pet, ages, rewards, made, ndarray = self.watchdog.pet, self._ages, row.rewards, self._envs, np.ndarray
+        arm, ages, rewards, made, ndarray = self.watchdog.arm, self._ages, row.rewards, self._envs, np.ndarray
         infos, replaced = self._infos, []
         for env in envs:
             try:
-                pet()
+                arm()
                 ages[env] += 1
                 result = made[env].step(layout.nest([leaf[env] for leaf in actions]) if flat is None else flat[env])
                 if type(result) is not tuple or len(result) != 5:
@@ -175,7 +175,7 @@ class SerialPool(EnvPool):
         return f"at step {self._ages[env]} of its episode"
 
     def describe(self, env: int) -> str:
-        return f"env {self.env_indices[env]} ({self._factory.name_at(self._first + env)})"
+        return f"env {self.env_indices[env]} ({self._factory.name_at(self._positions[env])})"
 
     def render(self) -> Any:
         with self._blaming(0, "in render"):

@@ -37,10 +37,10 @@ class _ThreadTimer(Watchdog):
     def __init__(self, process: Supervision) -> None:
         self._process = process
 
-    def pet(self) -> None:
+    def arm(self) -> None:
         self.since = time.monotonic()
 
-    def rest(self) -> None:
+    def disarm(self) -> None:
         self.since = None
 
     def close_env(self, name: str, close: Callable[[], None]) -> None:
@@ -60,11 +60,11 @@ class EnvThreads:
     def run(self, calls: Sequence[Callable[[], T]]) -> list[T]:
         """Runs each call in its thread. The first error is raised at once, and the other calls go on."""
         seconds = self._watchdog.seconds
-        self._watchdog.pet()  # first, since an env may take the GIL at once and keep it
+        self._watchdog.arm()  # first, since an env may take the GIL at once and keep it
         futures = [thread.submit(call) for thread, call in zip(self._threads, calls, strict=True)]
         try:
             while True:
-                self._watchdog.pet()  # so it fires by itself if an env keeps the GIL
+                self._watchdog.arm()  # so it fires by itself if an env keeps the GIL
                 done, going = wait(futures, min(_LOOK_SECONDS, seconds / 10), FIRST_EXCEPTION)
                 for future in done:
                     future.result()
@@ -74,7 +74,7 @@ class EnvThreads:
                 if any(now - (timer.since or now) > seconds for timer in self.watchdogs):
                     self._watchdog.fire()
         finally:
-            self._watchdog.rest()
+            self._watchdog.disarm()
 
     def close(self, pools: Sequence[EnvPool | None]) -> None:
         """Closes each env in its thread; or in another, if that is deep in a step, since a licence must not leak."""

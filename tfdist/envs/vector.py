@@ -72,7 +72,7 @@ class VectorPool(EnvPool):
             self._begin(*self._env.reset(seed=seeds[0], options=options[0]))
 
     def step(self, envs: Sequence[int], actions: Sequence[np.ndarray], row: Row, autoreset: bool = True) -> list[int]:
-        self.watchdog.pet()
+        self.watchdog.arm()
         try:
             observations, rewards, terminated, truncated, info = self._env.step(self.spaces.action.nest(actions))
             checked(self._reward.cast, rewards)

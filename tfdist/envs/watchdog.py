@@ -24,11 +24,11 @@ class Supervision(Protocol):
 
 
 class Watchdog:
-    """Call `pet` before each call into an env, and `rest` before waiting for anything else. This one does nothing."""
+    """Call `arm` before each call into an env, and `disarm` before waiting for anything else. This one does nothing."""
 
-    def pet(self) -> None: ...
+    def arm(self) -> None: ...
 
-    def rest(self) -> None: ...
+    def disarm(self) -> None: ...
 
     def close_env(self, name: str, close: Callable[[], None]) -> None:
         close()
@@ -50,7 +50,7 @@ class ProcessWatchdog(Watchdog):
         self._renew_at = 0.0
         process.note_env_thread()
 
-    def pet(self) -> None:
+    def arm(self) -> None:
         if (now := time.monotonic()) >= self._renew_at:
             self._renew_at = now + self.seconds / 10
             faulthandler.dump_traceback_later(self.seconds * 1.1, exit=True, file=self.process.stacks)
@@ -59,7 +59,7 @@ class ProcessWatchdog(Watchdog):
         faulthandler.dump_traceback_later(0.001, exit=True, file=self.process.stacks)
         time.sleep(10)
 
-    def rest(self) -> None:
+    def disarm(self) -> None:
         if self._renew_at:
             self._renew_at = 0.0
             faulthandler.cancel_dump_traceback_later()
@@ -75,7 +75,7 @@ class ProcessWatchdog(Watchdog):
     @contextlib.contextmanager
     def closing(self, name: str) -> Iterator[None]:
         """Code in C may take no notice of an alarm, and then the supervisor ends the process."""
-        self.rest()
+        self.disarm()
         overdue = f"{self.cut_off(name)} Its process was killed, so any envs after it were not closed."
         self.process.set_deadline(self.close_seconds + _GRACE_SECONDS, overdue)
         try:

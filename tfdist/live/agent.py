@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -22,11 +22,14 @@ from tfdist.config.schema import Config
 from tfdist.envs.masks import find_mask
 from tfdist.envs.spaces import LARGEST_FLOAT32, Spaces
 from tfdist.errors import ConfigError
-from tfdist.live.courier import Courier
-from tfdist.live.ledger import Entry, Ledger
+from tfdist.live.exchange import Exchange
+from tfdist.live.open_decisions import OpenDecision, OpenDecisions
 from tfdist.live.serving import Serving, is_sound
 from tfdist.wire.client import Client
 from tfdist.wire.credentials import Credentials
+
+if TYPE_CHECKING:
+    from tfdist.cluster.supervised_tasks import SupervisedTasks
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,18 +85,18 @@ class Agent:
         missing_reward = None if missing_reward is None else _reward("missing_reward", missing_reward)
         self.explore, self._fallback, self._fallback_takes_mask = explore, fallback, _takes_mask(fallback)
         self._fallbacks, self._closed, self._pid = 0, False, os.getpid()
-        self._trainer: Any = None
+        self._trainer: SupervisedTasks | None = None
         first = spaces.frame_specs[0]
         is_one_row = len(spaces.observation.leaves) == 1 and not spaces.observation.leaves[0].path
         self._row_shape = first.shape if is_one_row and len(first.shape) == 1 and first.dtype.kind == "f" else None
         self._no_mask = [np.ones((1, spaces.mask_size), bool)] * spaces.masked
         self._generator, self._lock = np.random.default_rng(), threading.Lock()
         # Ids start at random, so that another agent's is not taken for one of these. They fit a JSON number.
-        self._ledger = Ledger(int(buffer_size), reward_timeout, missing_reward, secrets.randbits(52))
+        self._decisions = OpenDecisions(int(buffer_size), reward_timeout, missing_reward, secrets.randbits(52))
         self._serving = Serving(self._generator.spawn(1)[0])
         client = Client(read_address(address), Credentials.of(config.security))
         path = None if cache is None else Path(cache).expanduser().absolute()
-        self._courier = Courier(client, spaces, self._ledger, self._lock, self._serving, path)
+        self._exchange = Exchange(client, spaces, self._decisions, self._lock, self._serving, path)
 
     @classmethod
     def local(cls, config: Source = None, /, **settings: Any) -> Agent:
@@ -104,7 +107,7 @@ class Agent:
         """
         from tfdist.live.trainer import own_address_and_directory, start_trainer
         from tfdist.run.settings import load_run_config
-        from tfdist.tasks.training import check_algorithm
+        from tfdist.tasks.chief.setup import check_algorithm
 
         own = ("fallback", "explore", "reward_timeout", "missing_reward", "buffer_size", "cache")
         options = {name: settings.pop(name) for name in own if name in settings}
@@ -120,7 +123,7 @@ class Agent:
         options |= {name: getattr(loaded, name) for name in ("observation_space", "action_space", "security")}
         agent = cls((loaded.cluster.chief or ("",))[0], **options)
         try:
-            agent._trainer = start_trainer(loaded, agent._courier.complain)
+            agent._trainer = start_trainer(loaded, agent._exchange.complain)
         except BaseException:
             agent.close()
             raise
@@ -136,11 +139,13 @@ class Agent:
         if served and is_sound((made := served.decide(frame, explore))[0]):
             decisions, source = made
             action, version = [leaf[0] for leaf in decisions.env_actions], source[1]
-            entry = Entry(frame, decisions.actions, decisions.log_probs[0], source if explore else None, stream, 0)
+            entry = OpenDecision(
+                frame, decisions.actions, decisions.log_probs[0], source if explore else None, stream, 0
+            )
             entry.greedy = not explore
         else:
             chosen, version = self._fall_back(observation, mask, frame), None
-            entry = Entry(frame, self._as_sampled(chosen), 0.0, None, stream, 0)
+            entry = OpenDecision(frame, self._as_sampled(chosen), 0.0, None, stream, 0)
             leaves = self._spaces.action.leaves
             action = [np.array(leaf.pick(chosen), leaf.space.dtype).reshape(leaf.shape) for leaf in leaves]
         plain = self._spaces.action.nest([leaf if leaf.ndim else leaf.item() for leaf in action])
@@ -150,7 +155,7 @@ class Agent:
                 raise ConfigError("this Agent is closed")
             self._fallbacks += version is None
             entry.time = time.monotonic()
-            return Decision(self._ledger.open(entry), plain, version)
+            return Decision(self._decisions.open(entry), plain, version)
 
     def _refuse_fork(self) -> None:
         if os.getpid() != self._pid:
@@ -187,12 +192,12 @@ class Agent:
         self._refuse_fork()
         value = _reward("reward", value)
         with self._lock:
-            if not (isinstance(id, int | np.integer) and self._ledger.issued(id)):
+            if not (isinstance(id, int | np.integer) and self._decisions.issued(id)):
                 raise ConfigError(
                     f"{id!r:.100} is not the id of one of this agent's decisions. Pass decision.id, an int, to the "
                     "agent that decided; one from before a restart cannot be rewarded."
                 )
-            return self._ledger.reward(id, value, time.monotonic())
+            return self._decisions.reward(id, value, time.monotonic())
 
     def end_episode(self, stream: Hashable, observation: Any = None, *, truncated: bool = False) -> None:
         """Ends a stream's episode. One that is only `truncated` could have gone on, from its final `observation`."""
@@ -202,27 +207,27 @@ class Agent:
         frame = None if observation is None else self._frame(observation, None, final=True)
         _check_stream(stream)
         with self._lock:
-            self._ledger.end_episode(stream, frame, not truncated)
+            self._decisions.end_episode(stream, frame, not truncated)
 
     def stats(self) -> dict[str, Any]:
         """How stale the policy is, what is waiting, and what became of each decision. See docs/live-agent.md."""
         self._refuse_fork()
-        courier, served, now = self._courier, self._serving.current, time.monotonic()
-        version, newest = served.snapshot.version if served else None, courier.newest_version
+        exchange, served, now = self._exchange, self._serving.current, time.monotonic()
+        version, newest = served.snapshot.version if served else None, exchange.newest_version
         with self._lock:
-            ledger = self._ledger
-            ledger.expire(now)
+            decisions = self._decisions
+            decisions.expire(now)
             return {
-                "connected": courier.connected,
-                "error": courier.error,
+                "connected": exchange.connected,
+                "error": exchange.error,
                 "policy_version": version,
-                "pinned": courier.pinned,
+                "pinned": exchange.pinned,
                 "versions_behind": None if version is None or newest is None else max(newest - version, 0),
                 "policy_age_seconds": served and now - self._serving.swapped_at,
                 "fallback_decisions": self._fallbacks,
-                "open": len(ledger.held) - len(ledger.ready),
-                "backlog": len(ledger.ready) + len(courier.packet),
-                **vars(ledger.counts),
+                "open": len(decisions.held) - len(decisions.ready),
+                "backlog": len(decisions.ready) + len(exchange.packet),
+                **vars(decisions.counts),
             }
 
     def close(self) -> None:
@@ -235,7 +240,7 @@ class Agent:
         with self._lock:
             was_closed, self._closed = self._closed, True
         if not was_closed:
-            self._courier.close()
+            self._exchange.close()
             if self._trainer:
                 self._trainer.close()
 

@@ -9,15 +9,15 @@ import numpy as np
 
 from tfdist.envs.unrolls import Unrolls
 from tfdist.experience import NOT_SAMPLED
-from tfdist.live.ledger import Entry
+from tfdist.live.open_decisions import OpenDecision
 
 
-def pack(entries: Sequence[Entry], session: str) -> Unrolls:
+def pack(entries: Sequence[OpenDecision], session: str) -> Unrolls:
     """Where a row's successor is not the next row, it is marked as truncated, and so bootstraps from its own.
 
     Versions count only within one `session` of the chief, so those of an earlier one are not passed on.
     """
-    streams: dict[Hashable, list[Entry]] = {}
+    streams: dict[Hashable, list[OpenDecision]] = {}
     for entry in sorted(entries, key=lambda entry: entry.id):
         streams.setdefault(entry.stream, []).append(entry)
     rows = [entry for stream in streams.values() for entry in stream]

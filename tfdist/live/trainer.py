@@ -11,18 +11,15 @@ from collections.abc import Callable
 import cloudpickle
 
 from tfdist.cluster.child import Child, Stopped, Supervised
-from tfdist.cluster.crew import Crew
 from tfdist.cluster.exits import Exit
-from tfdist.config.schema import ClusterSettings, Config
+from tfdist.cluster.supervised_tasks import SupervisedTasks
+from tfdist.config.schema import Config
+from tfdist.config.sections import ClusterSettings
 from tfdist.errors import ConfigError
 from tfdist.run.directory import fresh_directory
-from tfdist.tasks.training import Trainer
+from tfdist.tasks.chief.training import run_training
 
 _SAVING_SECONDS = 60
-
-
-class _LocalTrainer(Trainer):
-    _replaces_chief = True  # a service's last process may still be saving
 
 
 def own_address_and_directory(config: Config) -> Config:
@@ -36,7 +33,7 @@ def own_address_and_directory(config: Config) -> Config:
     return config.model_copy(update={"directory": directory.absolute(), "progress": bool(config.progress)})
 
 
-def start_trainer(config: Config, complain: Callable[[str], None]) -> Crew:
+def start_trainer(config: Config, complain: Callable[[str], None]) -> SupervisedTasks:
     try:
         pickled = cloudpickle.dumps(config)
     except Exception as error:
@@ -47,7 +44,9 @@ def start_trainer(config: Config, complain: Callable[[str], None]) -> Crew:
         complain(f"the trainer has ended, and {fate}: {exit.reason}")
 
     child = Child("trainer", f"{__name__}:main", pickled, closing_seconds=_SAVING_SECONDS)
-    return Crew([child], on_exit, start_method="exec", logs=None, frozen_seconds=config.timeouts.lease, learner=True)
+    return SupervisedTasks(
+        [child], on_exit, start_method="exec", logs=None, frozen_seconds=config.timeouts.lease, learner=True
+    )
 
 
 def main(pickled: bytes, process: Supervised, cleanup: contextlib.ExitStack) -> None:
@@ -55,7 +54,7 @@ def main(pickled: bytes, process: Supervised, cleanup: contextlib.ExitStack) -> 
         os.nice(10)  # the service comes first
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # so that the chief takes it over, and saves
     try:
-        _LocalTrainer(cloudpickle.loads(pickled)).run()
+        run_training(cloudpickle.loads(pickled), replaces_chief=True)  # the service's last process may still be saving
     except SystemExit:
         raise Stopped from None
     raise ConfigError("it has reached `steps`; raise that to train on")

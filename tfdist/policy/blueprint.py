@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from tfdist.config.schema import Config, ModelSettings
+from tfdist.config.schema import Config
+from tfdist.config.sections import ModelSettings
 from tfdist.envs.spaces import Spaces
 from tfdist.policy.formats import NETWORK_REVISION
 

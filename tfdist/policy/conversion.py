@@ -9,7 +9,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from tfdist.policy.program import Graph
-from tfdist.quiet import muffled
+from tfdist.quiet import silenced
 
 
 def parse(graph: Graph) -> tf.compat.v1.GraphDef:
@@ -28,7 +28,7 @@ def to_litert(make_converter: Callable[[], tf.lite.TFLiteConverter]) -> bytes:
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        with muffled(replay=False):
+        with silenced(replay=False):
             return bytes(make_converter().convert())
     finally:
         logger.setLevel(level)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -11,7 +12,7 @@ import numpy as np
 from tfdist.envs.sampler import Decisions
 from tfdist.policy.program import Graph, Program, draw_noise
 from tfdist.policy.snapshot import Snapshot
-from tfdist.quiet import import_tensorflow, muffled
+from tfdist.quiet import import_tensorflow, silenced
 
 
 def litert_is_installed() -> bool:
@@ -33,7 +34,7 @@ class LiteRTEngine:
     def __init__(self, graph: Graph, batch: int) -> None:
         from ai_edge_litert.interpreter import Interpreter
 
-        with muffled(replay=False):
+        with silenced(replay=False):
             interpreter = Interpreter(model_content=graph.litert, num_threads=1)
             by_name = {detail["name"]: detail for detail in interpreter.get_input_details()}  # LiteRT reorders them
             for name in graph.input_names:
@@ -61,7 +62,7 @@ class TensorFlowEngine:
 
     def __init__(self, graph: Graph) -> None:
         tf = import_tensorflow()
-        with tf.Graph().as_default() as private, muffled():
+        with tf.Graph().as_default() as private, silenced():
             tf.graph_util.import_graph_def(tf.compat.v1.GraphDef.FromString(graph.graph_def), name="")
             config = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, inter_op_parallelism_threads=-1)
             self._session = tf.compat.v1.Session(config=config)
@@ -88,21 +89,60 @@ def _aligned(array: np.ndarray) -> np.ndarray:
     return copy
 
 
+class FixedRows:
+    """Makes each env's outputs the same, bit for bit, whichever other envs it is batched with.
+
+    An engine picks its kernels by the size of the batch, and they round differently. So every call has `ROWS` rows,
+    and env i is always in row i modulo `ROWS`.
+    """
+
+    ROWS = 8
+
+    def __init__(self, engine: Engine, env_indices: Sequence[int]) -> None:
+        """`engine` is for batches of `ROWS`."""
+        self._engine, taken, rows = engine, Counter[int](), []
+        for index in env_indices:
+            rows.append(taken[index % self.ROWS] * self.ROWS + index % self.ROWS)
+            taken[index % self.ROWS] += 1
+        self._rows = np.array(rows)
+        sources = np.zeros(max(taken.values()) * self.ROWS, np.intp)  # a spare row repeats the first env
+        sources[self._rows] = np.arange(len(rows))
+        self._blocks = sources.reshape(-1, self.ROWS)
+        self._is_aligned = rows == list(range(self.ROWS))
+
+    def load(self, weights: Sequence[np.ndarray]) -> None:
+        self._engine.load(weights)
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        if self._is_aligned:
+            return self._engine.run(inputs)
+        blocks = [self._engine.run([array.take(block, 0) for array in inputs]) for block in self._blocks]
+        return [np.concatenate(parts).take(self._rows, 0) for parts in zip(*blocks, strict=True)]
+
+
 class Runner:
     """A program and a snapshot, acting for a fixed number of envs."""
 
-    def __init__(self, program: Program, envs: int, ranks: Sequence[float] | None = None) -> None:
+    def __init__(
+        self, program: Program, envs: int, ranks: Sequence[float] | None = None, fixed_rows: Sequence[int] = ()
+    ) -> None:
+        """`fixed_rows` are the envs' indices, if their outputs must not depend on the batch."""
         self.program, self.state_size, self.version = program, program.state_size, -1
         self._ranks = np.zeros(envs) if ranks is None else np.asarray(ranks)
-        use_litert = program.graph.litert and litert_is_installed()
-        self._engine: Engine = LiteRTEngine(program.graph, envs) if use_litert else TensorFlowEngine(program.graph)
+        self._engine: Engine
+        if program.graph.litert and litert_is_installed():
+            self._engine = LiteRTEngine(program.graph, FixedRows.ROWS if fixed_rows else envs)
+        else:
+            self._engine = TensorFlowEngine(program.graph)
+        if fixed_rows:
+            self._engine = FixedRows(self._engine, fixed_rows)
 
     def load(self, snapshot: Snapshot) -> None:
         self._engine.load(snapshot.weights)
         self.version = snapshot.version
 
-    def noise(self, generator: np.random.Generator | None, steps: int) -> np.ndarray:
-        return draw_noise(self.program.noise, generator, steps, self._ranks)
+    def noise(self, generator: np.random.Generator | None, steps: int, envs: slice = slice(None)) -> np.ndarray:
+        return draw_noise(self.program.noise, generator, steps, self._ranks[envs])
 
     def act(self, frame: Sequence[np.ndarray], state: np.ndarray | None, noise: np.ndarray) -> Decisions:
         spaces = self.program.spaces

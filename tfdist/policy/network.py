@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Box
 
-from tfdist.config.schema import ModelSettings
+from tfdist.config.sections import ModelSettings
 from tfdist.envs.spaces import Leaf
 from tfdist.errors import ConfigError, TfdistError
 from tfdist.experience import Experience, as_one_column

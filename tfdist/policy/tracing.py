@@ -19,7 +19,7 @@ from tfdist.policy.inspection import WRITING_OPS, all_nodes, has_convolutions, l
 from tfdist.policy.keras_backend import as_without_gpu
 from tfdist.policy.network import Network
 from tfdist.policy.program import Graph, Program, draw_noise
-from tfdist.quiet import muffled
+from tfdist.quiet import silenced
 
 LITERT_MAX_WEIGHTS = 300_000
 """LiteRT repacks weights that are inputs at each call, so past this many TensorFlow is quicker."""
@@ -56,7 +56,7 @@ def trace(
         else:
             constants[inner.op.name] = outer
     if freeze:
-        with muffled():
+        with silenced():
             concrete = convert_variables_to_constants_v2(concrete, lower_control_flow=False)
     graph_def = concrete.graph.as_graph_def()
     used = []

@@ -1,1 +1,1 @@
-"""What a run leaves behind and shows: its directory, checkpoints, metrics, progress and plots."""
+"""What a run stores: its directory, settings, checkpoints and logs of metrics."""

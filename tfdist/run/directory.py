@@ -17,7 +17,7 @@ import filelock
 from tfdist.errors import ConfigError
 from tfdist.policy.formats import FORMAT, check_format
 from tfdist.run.checkpoints import latest_about
-from tfdist.run.files import PARTIAL, WriteError, explaining, write_json
+from tfdist.run.files import PARTIAL, WriteError, explaining, strict_json, write_json
 
 OWN_LOOP = "a loop of your own"
 """The `algorithm` in the run.json of a `Chief`."""
@@ -56,14 +56,15 @@ def _is_same(stored: str, name: str) -> bool:
 class RunDirectory:
     """Opening one changes nothing that it holds, until `claim`."""
 
-    def __init__(self, path: Path, identity: dict[str, str], patience: float, warn: Callable[[str], None]) -> None:
-        """`identity` is what a resume may not change. `patience` is how long to wait for another chief to go."""
+    def __init__(self, path: Path, identity: dict[str, str], wait_seconds: float, warn: Callable[[str], None]) -> None:
+        """`identity` is what a resume may not change. `wait_seconds` is how long to wait for another chief to go."""
         self.shown, self.path, self.identity = path, path.absolute(), identity
         self.checkpoints, self.logs = self.path / "checkpoints", self.path / "logs"
+        self._is_claimed = False
         _make(path, exist_ok=True)
         self._refuse_foreign_files()
         self._lock = filelock.FileLock(self.path / ".lock", thread_local=False)
-        self._acquire(patience, warn)
+        self._acquire(wait_seconds, warn)
         try:
             self._about = self._read_about(identity, warn)
             self.run_id: str = self._about["run_id"]
@@ -83,14 +84,14 @@ class RunDirectory:
                 f"directory: {self.shown} is not a tfdist run, and its {foreign[0]} would be overwritten; name another"
             )
 
-    def _acquire(self, patience: float, warn: Callable[[str], None]) -> None:
-        for timeout in (0, patience):
+    def _acquire(self, wait_seconds: float, warn: Callable[[str], None]) -> None:
+        for timeout in (0, wait_seconds):
             try:
                 self._lock.acquire(timeout=timeout)
                 return
             except filelock.Timeout:
-                if patience and not timeout:
-                    warn(f"waiting up to {patience:g} s for the chief that holds {self.shown} to stop.")
+                if wait_seconds and not timeout:
+                    warn(f"waiting up to {wait_seconds:g} s for the chief that holds {self.shown} to stop.")
             except OSError as error:
                 raise ConfigError(f"directory: cannot write in {self.shown}: {error.strerror}; name another") from None
         raise ConfigError(f"directory: {self.shown} is in use by another run; stop that run, or name another directory")
@@ -149,6 +150,21 @@ class RunDirectory:
             self.checkpoints.mkdir(exist_ok=True)
             for leftover in (*self.checkpoints.glob(f".*{PARTIAL}"), self.path / "summary.json"):
                 leftover.unlink(missing_ok=True)
+        self._is_claimed = True
+
+    def write_status(self, status: dict[str, Any]) -> None:
+        """Only after `claim`. It never raises: the next row or checkpoint will tell of a full disk."""
+        if not self._is_claimed:
+            return
+        path = self.path / "status.json"
+        with contextlib.suppress(WriteError, ConfigError, OSError):
+            self.check_is_there()
+            try:
+                write_json(path, status, durable=False)
+            except WriteError:
+                with path.open("r+b") as file:  # the old file's blocks are the only room that a full disk has
+                    file.write(strict_json({**status, "tasks": []}).encode())
+                    file.truncate()
 
     def write_about(self, folder: Path) -> None:
         write_json(folder / "run.json", {**self._about, "starts": self.starts + 1})

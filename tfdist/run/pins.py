@@ -33,8 +33,12 @@ class Pins:
         self._recent.append(snapshot)
 
     @property
+    def newest(self) -> Snapshot:
+        return self._recent[-1]
+
+    @property
     def served(self) -> Snapshot:
-        return self.pinned or self._recent[-1]
+        return self.pinned or self.newest
 
     def pin(self, version: int | None = None) -> None:
         """With no `version`, the one that is being served."""

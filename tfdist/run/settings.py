@@ -13,7 +13,8 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError
 
 from tfdist.config import inheriting, python_values
-from tfdist.config.loading import Source, merge_layers, read_layers, validate
+from tfdist.config.layers import merge_layers, validate
+from tfdist.config.loading import Source, read_layers
 from tfdist.config.python_values import PythonValue
 from tfdist.config.reading import Layer
 from tfdist.config.schema import Config
@@ -87,7 +88,7 @@ def load_run_config(
     elif directory and newest_first(directory / "checkpoints") and (stored := StoredSettings.read(directory)):
         inherited = inheriting.learning_settings(_restored(stored))
     else:
-        return validate(given, layers)
+        return validate(Config, given, layers)
 
     if own_loop:
         inherited = inheriting.used_by_own_loop(inherited)
@@ -97,7 +98,7 @@ def load_run_config(
             inherited = {}
     data = inheriting.fill_in(given, inherited)
     _refuse_missing_objects(data, directory)
-    return validate(data, [Layer(inherited, str(directory / "config.yaml")), *layers])
+    return validate(Config, data, [Layer(inherited, str(directory / "config.yaml")), *layers])
 
 
 def _settings_of_run(run: Path) -> dict[str, Any]:

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from tfdist.config.changes import Change
 from tfdist.config.schema import Config
 from tfdist.envs.factories import EnvFactory
-from tfdist.errors import TfdistError
+from tfdist.events import Evaluation, Result
 from tfdist.run import checkpoints
-from tfdist.run.board import Board
 from tfdist.run.checkpoints import BEST, Checkpoint, Damaged
 from tfdist.run.directory import RunDirectory
-from tfdist.run.events import Evaluation, Result
-from tfdist.run.files import JsonLines, WriteError, strict_json, write_json
-from tfdist.run.rescue import save_anywhere
+from tfdist.run.files import JsonLines, WriteError, write_json
+from tfdist.run.last_save import save_anywhere
 from tfdist.run.settings import StoredSettings
 
 
@@ -26,7 +24,13 @@ def _numbers(event: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(event).items() if isinstance(value, int | float | str | None)}
 
 
+class ScalarWriter(Protocol):
+    def scalars(self, step: int, numbers: Mapping[str, Any], prefix: str) -> None: ...
+
+
 class Store:
+    """For a directory that has been claimed."""
+
     def __init__(
         self,
         directory: RunDirectory,
@@ -34,14 +38,14 @@ class Store:
         settings: StoredSettings,
         resumed: Checkpoint | None,
         revision: int,
+        tensorboard: ScalarWriter,
     ) -> None:
         self._directory, self._keep, self._settings = directory, config.checkpoints.keep, settings
         path, about = directory.path, resumed.about if resumed else {}
-        directory.claim()
+        self.checkpoints, self._tensorboard = directory.checkpoints, tensorboard
         sizes = about.get("log_bytes", {})
         names = ("metrics", "evaluations", "changes")
         self._logs = {name: JsonLines(path / f"{name}.jsonl", sizes.get(name, 0)) for name in names}
-        self._board = Board(path / "tensorboard", directory.starts, about["counters"]["steps"] + 1 if resumed else 0)
         # So that `tfdist evaluate` needs nothing but a checkpoint.
         self.about = {
             "run_id": directory.run_id,
@@ -71,14 +75,23 @@ class Store:
     def log_metrics(self, row: dict[str, Any]) -> None:
         self._directory.check_is_there()
         self._logs["metrics"].append(row)
-        self._board.scalars(row["steps"], row, "train")
+        self._tensorboard.scalars(row["steps"], row, "train")
+
+    def try_to_log_metrics(self, row: dict[str, Any] | None) -> None:
+        """For a run that has failed, where the checkpoint matters more."""
+        if row:
+            with contextlib.suppress(WriteError):
+                self.log_metrics(row)
+
+    def check_is_there(self) -> None:
+        self._directory.check_is_there()
 
     def log_evaluation(self, evaluation: Evaluation, evaluated: Checkpoint) -> None:
         self._directory.check_is_there()
         row = {**_numbers(evaluation), "info": evaluation.info}
         self._logs["evaluations"].append(row)
         shown = {key: row[key] for key in ("mean_return", "std_return", "success_rate")}
-        self._board.scalars(evaluation.steps, shown, "evaluation")
+        self._tensorboard.scalars(evaluation.steps, shown, "evaluation")
         if self._best is None or evaluation.mean_return >= self._best:
             dataclasses.replace(evaluated, about={**self.about, **row}).write(self._directory.checkpoints / BEST)
             self._best = evaluation.mean_return
@@ -99,18 +112,6 @@ class Store:
         self._directory.check_is_there()
         numbers = {name: value for name, value in _numbers(result).items() if name not in ("directory", "evaluation")}
         write_json(self._directory.path / "summary.json", {**numbers, "best_return": self._best, **more})
-
-    def write_status(self, status: dict[str, Any]) -> None:
-        """Never raises: the next row or checkpoint will tell of a full disk."""
-        path = self._directory.path / "status.json"
-        with contextlib.suppress(TfdistError, OSError):
-            self._directory.check_is_there()
-            try:
-                write_json(path, status, durable=False)
-            except WriteError:
-                with path.open("r+b") as file:  # the old file's blocks are the only room that a full disk has
-                    file.write(strict_json({**status, "tasks": []}).encode())
-                    file.truncate()
 
 
 def _best_return(folder: Path) -> float | None:

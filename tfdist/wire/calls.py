@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import re
+from typing import NamedTuple
+
+from google.protobuf.message import Message
 
 from tfdist.config.limits import MAX_TASKS
 from tfdist.errors import ClusterError
@@ -29,14 +32,16 @@ CHANNEL_OPTIONS = (
 
 
 class Call(NamedTuple):
-    request: Any
-    reply: Any
+    request: type[Message]
+    reply: type[Message]
 
 
 CALLS = {
-    method.name: Call(getattr(chief_pb2, method.input_type.name), getattr(chief_pb2, method.output_type.name))
-    for method in chief_pb2.DESCRIPTOR.services_by_name["Chief"].methods
+    rpc.name: Call(getattr(chief_pb2, rpc.input_type.name), getattr(chief_pb2, rpc.output_type.name))
+    for rpc in chief_pb2.DESCRIPTOR.services_by_name["Chief"].methods
 }
+METHOD_NAMES = {name: re.sub(r"\B(?=[A-Z])", "_", name).lower() for name in CALLS}
+"""What answers each call, such as `read_snapshot` for ReadSnapshot."""
 
 
 class Refused(ClusterError):
@@ -47,9 +52,17 @@ class BadReport(Refused):
     """A message is malformed, or does not match what was asked for."""
 
 
+class NotReady(ClusterError):
+    """The chief has no run yet. The caller sees `Unreachable`, and tries again."""
+
+
 class Forgotten(ClusterError):
     """The chief does not know the member, which should join again."""
 
 
 class Unreachable(ClusterError):
     """The chief did not answer. It may do so later."""
+
+
+class Closed(ClusterError):
+    """This side has closed the connection."""

@@ -80,7 +80,7 @@ class JoinRequest(_message.Message):
     def __init__(self, host: _Optional[_Union[Host, _Mapping]] = ..., name: _Optional[str] = ..., job: _Optional[str] = ..., index: _Optional[int] = ..., pid: _Optional[int] = ..., port: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("member", "run_id", "session", "env", "env_indices", "env_ranks", "seed", "env_timeout_seconds", "lease_seconds", "env_threads", "close_timeout_seconds", "scored")
+    __slots__ = ("member", "run_id", "session", "env", "env_indices", "env_ranks", "seed", "env_timeout_seconds", "lease_seconds", "env_threads", "close_timeout_seconds", "scored", "run_seed", "env_generations", "fixed_rows")
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
@@ -93,6 +93,9 @@ class Welcome(_message.Message):
     ENV_THREADS_FIELD_NUMBER: _ClassVar[int]
     CLOSE_TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SCORED_FIELD_NUMBER: _ClassVar[int]
+    RUN_SEED_FIELD_NUMBER: _ClassVar[int]
+    ENV_GENERATIONS_FIELD_NUMBER: _ClassVar[int]
+    FIXED_ROWS_FIELD_NUMBER: _ClassVar[int]
     member: str
     run_id: str
     session: str
@@ -105,7 +108,10 @@ class Welcome(_message.Message):
     env_threads: bool
     close_timeout_seconds: float
     scored: bool
-    def __init__(self, member: _Optional[str] = ..., run_id: _Optional[str] = ..., session: _Optional[str] = ..., env: _Optional[str] = ..., env_indices: _Optional[_Iterable[int]] = ..., env_ranks: _Optional[_Iterable[float]] = ..., seed: _Optional[_Iterable[int]] = ..., env_timeout_seconds: _Optional[float] = ..., lease_seconds: _Optional[float] = ..., env_threads: bool = ..., close_timeout_seconds: _Optional[float] = ..., scored: bool = ...) -> None: ...
+    run_seed: _containers.RepeatedScalarFieldContainer[int]
+    env_generations: _containers.RepeatedScalarFieldContainer[int]
+    fixed_rows: bool
+    def __init__(self, member: _Optional[str] = ..., run_id: _Optional[str] = ..., session: _Optional[str] = ..., env: _Optional[str] = ..., env_indices: _Optional[_Iterable[int]] = ..., env_ranks: _Optional[_Iterable[float]] = ..., seed: _Optional[_Iterable[int]] = ..., env_timeout_seconds: _Optional[float] = ..., lease_seconds: _Optional[float] = ..., env_threads: bool = ..., close_timeout_seconds: _Optional[float] = ..., scored: bool = ..., run_seed: _Optional[_Iterable[int]] = ..., env_generations: _Optional[_Iterable[int]] = ..., fixed_rows: bool = ...) -> None: ...
 
 class PrepareRequest(_message.Message):
     __slots__ = ("member", "spaces")
@@ -129,7 +135,7 @@ class PrepareReply(_message.Message):
     def __init__(self, files: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("id", "policy_version", "parameter_servers", "envs", "unroll_steps", "episodes", "evaluation", "snapshot_bytes", "function")
+    __slots__ = ("id", "policy_version", "parameter_servers", "envs", "unroll_steps", "episodes", "evaluation", "snapshot_bytes", "variable", "exact_version", "function")
     ID_FIELD_NUMBER: _ClassVar[int]
     POLICY_VERSION_FIELD_NUMBER: _ClassVar[int]
     PARAMETER_SERVERS_FIELD_NUMBER: _ClassVar[int]
@@ -138,6 +144,8 @@ class Assignment(_message.Message):
     EPISODES_FIELD_NUMBER: _ClassVar[int]
     EVALUATION_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    VARIABLE_FIELD_NUMBER: _ClassVar[int]
+    EXACT_VERSION_FIELD_NUMBER: _ClassVar[int]
     FUNCTION_FIELD_NUMBER: _ClassVar[int]
     id: int
     policy_version: int
@@ -147,8 +155,10 @@ class Assignment(_message.Message):
     episodes: EpisodeWork
     evaluation: EvaluationWork
     snapshot_bytes: int
+    variable: str
+    exact_version: bool
     function: Function
-    def __init__(self, id: _Optional[int] = ..., policy_version: _Optional[int] = ..., parameter_servers: _Optional[_Iterable[_Union[ParameterServer, _Mapping]]] = ..., envs: _Optional[_Iterable[int]] = ..., unroll_steps: _Optional[int] = ..., episodes: _Optional[_Union[EpisodeWork, _Mapping]] = ..., evaluation: _Optional[_Union[EvaluationWork, _Mapping]] = ..., snapshot_bytes: _Optional[int] = ..., function: _Optional[_Union[Function, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., policy_version: _Optional[int] = ..., parameter_servers: _Optional[_Iterable[_Union[ParameterServer, _Mapping]]] = ..., envs: _Optional[_Iterable[int]] = ..., unroll_steps: _Optional[int] = ..., episodes: _Optional[_Union[EpisodeWork, _Mapping]] = ..., evaluation: _Optional[_Union[EvaluationWork, _Mapping]] = ..., snapshot_bytes: _Optional[int] = ..., variable: _Optional[str] = ..., exact_version: bool = ..., function: _Optional[_Union[Function, _Mapping]] = ...) -> None: ...
 
 class ParameterServer(_message.Message):
     __slots__ = ("index", "host", "port")
@@ -316,10 +326,12 @@ class ProgressReply(_message.Message):
     def __init__(self) -> None: ...
 
 class SnapshotRequest(_message.Message):
-    __slots__ = ("member",)
+    __slots__ = ("member", "version")
     MEMBER_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     member: str
-    def __init__(self, member: _Optional[str] = ...) -> None: ...
+    version: int
+    def __init__(self, member: _Optional[str] = ..., version: _Optional[int] = ...) -> None: ...
 
 class SnapshotReply(_message.Message):
     __slots__ = ("snapshot",)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 
 from tfdist.wire.calls import (
     CALLS,
@@ -13,6 +16,7 @@ from tfdist.wire.calls import (
     MAX_MESSAGE_BYTES,
     POLL_SECONDS,
     SERVICE,
+    Closed,
     Forgotten,
     Refused,
     Unreachable,
@@ -29,15 +33,18 @@ _OPTIONS = (
     ("grpc.dns_min_time_between_resolutions_ms", 500),
 )
 _REFUSALS = (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.UNAUTHENTICATED)
-_LONG_SECONDS = POLL_SECONDS + 300  # enough for the largest message; pings find a dead chief much sooner
+LONG_SECONDS = POLL_SECONDS + 300  # enough for the largest message; pings find a dead chief much sooner
 _RECONNECT_SECONDS = 1.0
+_RETRY_SECONDS = 0.2
+
+OnUnreachable = Callable[[Unreachable], None]
 
 
 class Client:
     """Not thread-safe."""
 
     def __init__(self, address: str, credentials: Credentials) -> None:
-        self.address, self._credentials, self._closed = address, credentials, False
+        self.address, self._credentials, self._closed = address, credentials, threading.Event()
         self._connect()
 
     def _connect(self) -> None:
@@ -53,7 +60,7 @@ class Client:
             for name, call in CALLS.items()
         }
 
-    def call(self, name: str, request: Any, timeout: float = _LONG_SECONDS) -> Any:
+    def call(self, name: str, request: Message, timeout: float = LONG_SECONDS) -> Any:
         """One attempt. Raises `Refused`, `Forgotten` or `Unreachable`."""
         data = request.SerializeToString()
         if len(data) > MAX_MESSAGE_BYTES:
@@ -71,20 +78,25 @@ class Client:
             raise Refused(f"the chief at {self.address} refused: {details}")
         if code == grpc.StatusCode.UNIMPLEMENTED:
             raise Refused(f"what listens at {self.address} is not a tfdist chief, or too old for {name}; check it")
-        if time.monotonic() - self._connected_at > _RECONNECT_SECONDS and not self._closed:
+        if time.monotonic() - self._connected_at > _RECONNECT_SECONDS and not self._closed.is_set():
             self._channel.close()  # a fresh channel looks the name up at once; an old one backs off for minutes
             self._connect()
         raise Unreachable(f"the chief at {self.address} did not answer ({details or code.name})")
 
-    def insist(self, name: str, request: Any) -> Any:
-        """Tries until the chief answers. The caller's host holds the deadline, and ends the process at it."""
+    def call_until_answered(
+        self, name: str, request: Message, timeout: float = LONG_SECONDS, on_unreachable: OnUnreachable | None = None
+    ) -> Any:
+        """The one retry loop. It ends when `on_unreachable` raises, the client is closed, or the process is ended."""
         while True:
             try:
-                return self.call(name, request)
-            except Unreachable:
-                time.sleep(0.2)
+                return self.call(name, request, timeout)
+            except Unreachable as error:
+                if on_unreachable and not self._closed.is_set():
+                    on_unreachable(error)
+            if self._closed.wait(_RETRY_SECONDS):
+                raise Closed("the connection to the chief has been closed")
 
     def close(self) -> None:
         """Another thread may call this, to end a call that is under way."""
-        self._closed = True
+        self._closed.set()
         self._channel.close()

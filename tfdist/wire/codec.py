@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from tfdist.envs.spaces import ArraySpec, Spaces
 from tfdist.envs.unrolls import PER_STEP, Unrolls
+from tfdist.wire import chief_pb2 as pb
 from tfdist.wire.calls import BadReport
 
 _STEP_DTYPES = dict(zip(PER_STEP, map(np.dtype, ("float32", "bool", "bool", "float32", "int64")), strict=True))
 
 
-def encode_array(array: np.ndarray, message: Any) -> None:
+def encode_array(array: np.ndarray, message: pb.Array) -> None:
     message.dtype = array.dtype.name
     message.shape.extend(array.shape)
     message.data = array.tobytes()
 
 
-def decode_array(message: Any, spec: ArraySpec, *leading: int) -> np.ndarray:
+def decode_array(message: pb.Array, spec: ArraySpec, *leading: int) -> np.ndarray:
     """A read-only array of shape `[*leading, *spec.shape]`."""
     shape = (*leading, *spec.shape)
     if message.dtype != spec.dtype.name or tuple(message.shape) != shape:
@@ -38,13 +38,15 @@ def decode_array(message: Any, spec: ArraySpec, *leading: int) -> np.ndarray:
     return array
 
 
-def decode_arrays(messages: Any, specs: Sequence[ArraySpec], what: str, *leading: int) -> list[np.ndarray]:
+def decode_arrays(
+    messages: Sequence[pb.Array], specs: Sequence[ArraySpec], what: str, *leading: int
+) -> list[np.ndarray]:
     if len(messages) != len(specs):
         raise BadReport(f"{what} should be {len(specs)} arrays, but is {len(messages)}")
     return [decode_array(message, spec, *leading) for message, spec in zip(messages, specs, strict=True)]
 
 
-def encode_unrolls(unrolls: Unrolls, message: Any) -> None:
+def encode_unrolls(unrolls: Unrolls, message: pb.Unrolls) -> None:
     for name in ("frames", "finals", "actions"):
         for array in getattr(unrolls, name):
             encode_array(array, getattr(message, name).add())
@@ -55,7 +57,7 @@ def encode_unrolls(unrolls: Unrolls, message: Any) -> None:
 
 
 def decode_unrolls(
-    message: Any, spaces: Spaces, state_size: int, steps: int | None, env_indices: Sequence[int]
+    message: pb.Unrolls, spaces: Spaces, state_size: int, steps: int | None, env_indices: Sequence[int]
 ) -> Unrolls:
     """With no `steps`, the unrolls may have any length."""
     columns = len(env_indices)

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tfdist.config.schema import SecuritySettings
+from tfdist.config.sections import SecuritySettings
 from tfdist.errors import ConfigError
 
 

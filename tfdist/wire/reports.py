@@ -1,17 +1,16 @@
-"""A worker's sample as a report, and a report as a checked delivery."""
+"""A worker's sample as a report, and a report as a checked report."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from tfdist.envs.info import MAX_INFO_KEYS
 from tfdist.envs.sampler import Sample
 from tfdist.envs.spaces import ArraySpec
-from tfdist.experience import Delivery, Episode, take_columns
+from tfdist.experience import Episode, Report, take_columns
 from tfdist.policy.program import Program
 from tfdist.wire import chief_pb2 as pb
 from tfdist.wire.calls import BadReport
@@ -20,7 +19,7 @@ from tfdist.wire.codec import decode_arrays, decode_unrolls, encode_array, encod
 _LARGEST = 1e100  # so that sums of reported numbers stay finite
 
 
-def write_report(sample: Sample, version: int, outputs: Sequence[np.ndarray] | None = None) -> Any:
+def write_report(sample: Sample, version: int, outputs: Sequence[np.ndarray] | None = None) -> pb.ReportRequest:
     """With `outputs`, the experience that they were computed from is left out."""
     report = pb.ReportRequest(
         policy_version=version,
@@ -42,20 +41,22 @@ def write_report(sample: Sample, version: int, outputs: Sequence[np.ndarray] | N
 
 
 def read_report(
-    report: Any,
-    assignment: Any,
+    report: pb.ReportRequest,
+    assignment: pb.Assignment,
     program: Program,
     *,
     env_indices: Sequence[int],
     newest_version: int,
-    lane_envs: Sequence[int] = (),
+    lane_envs: Collection[int] = (),
     outputs: Sequence[ArraySpec] = (),
-) -> Delivery:
+) -> Report:
     """Raises `BadReport` unless `report` is just what `assignment` asked of the envs `env_indices`.
 
     A vector env may send as many unrolls of any of `lane_envs`, with steps that earlier versions sampled.
     """
     version, work = report.policy_version, assignment.WhichOneof("work")
+    if assignment.exact_version:
+        newest_version = assignment.policy_version
     if not assignment.policy_version <= version <= newest_version:
         raise BadReport(f"policy_version should be {assignment.policy_version} to {newest_version}, not {version}")
     columns, episodes = len(env_indices), _read_episodes(report)
@@ -85,7 +86,7 @@ def read_report(
             raise BadReport(f"policy_versions should all be {version}" + " or earlier" * (oldest < version))
         extra_lag += int((version - batch.policy_versions).sum())
         experience.append(batch if work == "unroll_steps" else take_columns(batch, 0))
-    return Delivery(
+    return Report(
         version=version,
         steps=steps,
         columns=columns,
@@ -113,7 +114,7 @@ def _number(name: str, value: float) -> float:
     return value
 
 
-def _read_episodes(report: Any) -> list[Episode]:
+def _read_episodes(report: pb.ReportRequest) -> list[Episode]:
     if not all(0 < episode.length < 2**40 for episode in report.episodes):
         raise BadReport("an episode has an impossible number of steps")
     return [
@@ -126,7 +127,7 @@ def _final_info(episode: pb.Episode) -> dict[str, float]:
     return {key[:200]: value for key, value in sorted(episode.info.items()) if abs(value) < _LARGEST}
 
 
-def _read_info(report: Any) -> dict[str, tuple[float, int]]:
+def _read_info(report: pb.ReportRequest) -> dict[str, tuple[float, int]]:
     """Numbers from `info` are only metrics, so an odd one is left out rather than refused."""
     _expect("info keys", len(report.info), range(MAX_INFO_KEYS + 1))
     sums = report.info.items()

@@ -1,24 +1,25 @@
-"""Serves an object's methods as the chief's service, beside the standard health service."""
+"""Serves the chief's calls, beside the standard health service."""
 
 from __future__ import annotations
 
 import hmac
 import os
-import re
 import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from tfdist.config.addresses import join_address
 from tfdist.errors import ConfigError
-from tfdist.wire.calls import CALLS, CHANNEL_OPTIONS, MAX_LANES, SERVICE, BadReport, Forgotten, Refused
+from tfdist.wire.calls import CALLS, CHANNEL_OPTIONS, MAX_LANES, SERVICE, BadReport, Forgotten, NotReady, Refused
 from tfdist.wire.credentials import Credentials
+
+Answer = Callable[[str, Message], Message]
+"""Takes the name of a call and its request, and returns the reply."""
 
 _THREADS = 2 * MAX_LANES + 16  # made only as needed; a waiting call holds one
 _OPTIONS = (
@@ -43,22 +44,16 @@ def refuse_taken_port(host: str, port: int, owner: str) -> None:
 
 
 class Server:
-    """`service` has a method for each call, such as `read_snapshot(request)` for ReadSnapshot."""
-
     def __init__(
-        self, service: Any, host: str, port: int, credentials: Credentials, on_error: Callable[[str, Exception], None]
+        self, answer: Answer, host: str, port: int, credentials: Credentials, on_error: Callable[[str, Exception], None]
     ) -> None:
-        """An empty `host` is every interface, and port 0 is any free one. `on_error` hears of a method that breaks."""
+        """An empty `host` is every interface, and port 0 is any free one. `on_error` hears of a call that breaks."""
         refuse_taken_port(host, port, "chief")
         self._threads = ThreadPoolExecutor(_THREADS, "tfdist-call")
         guards = [_TokenGuard(credentials.metadata[0])] if credentials.token else []
         self._server = grpc.server(self._threads, None, guards, _OPTIONS, maximum_concurrent_rpcs=_THREADS)
         handlers = {
-            name: _handler(
-                getattr(service, re.sub(r"\B(?=[A-Z])", "_", name).lower()),
-                call.request,
-                partial(on_error, f"the chief's {name} call"),
-            )
+            name: _handler(partial(answer, name), call.request, partial(on_error, f"the chief's {name} call"))
             for name, call in CALLS.items()
         }
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
@@ -89,7 +84,9 @@ class _TokenGuard(grpc.ServerInterceptor):
     def __init__(self, expected: tuple[str, str]) -> None:
         self._key, self._value = expected[0], expected[1].encode()
 
-    def intercept_service(self, continuation: Any, details: Any) -> Any:
+    def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], grpc.RpcMethodHandler], details: grpc.HandlerCallDetails
+    ) -> grpc.RpcMethodHandler:
         given = str(dict(details.invocation_metadata).get(self._key, "")).encode()
         if hmac.compare_digest(given, self._value):
             return continuation(details)
@@ -103,12 +100,16 @@ class _TokenGuard(grpc.ServerInterceptor):
         )
 
 
-def _handler(method: Callable[[Any], Any], request_type: Any, on_error: Callable[[Exception], None]) -> Any:
-    def handle(data: bytes, context: Any) -> bytes:
+def _handler(
+    method: Callable[[Message], Message], request_type: type[Message], on_error: Callable[[Exception], None]
+) -> grpc.RpcMethodHandler:
+    def handle(data: bytes, context: grpc.ServicerContext) -> bytes:
         try:
             return method(request_type.FromString(data)).SerializeToString()
         except Forgotten as error:
             code, reason = grpc.StatusCode.NOT_FOUND, str(error)
+        except NotReady as error:
+            code, reason = grpc.StatusCode.UNAVAILABLE, str(error)
         except (BadReport, DecodeError) as error:
             code, reason = grpc.StatusCode.INVALID_ARGUMENT, str(error)
         except Refused as error:

@@ -1,0 +1,65 @@
+"""`envs` and `reproducible` as settings, and acting that does not depend on the batch."""
+
+import numpy as np
+import pytest
+from alone import SMALL_ENGINE, Alone
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tfdist
+from tfdist.cluster.spec import place, spare_workers
+from tfdist.config.inheriting import fill_in
+from tfdist.config.loading import load_config
+from tfdist.policy.engines import Runner
+
+LIVE = {"observation_space": {"type": "Discrete", "n": 2}, "action_space": {"type": "Discrete", "n": 2}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"env": "X", "envs": 4, "envs_per_worker": 2}, "set envs or envs_per_worker, not both"),
+        ({"env": ["X", "Y"], "envs": 4}, "env lists 2 envs"),
+        ({"env": "X", "reproducible": True, "algorithm": "a3c"}, "reproducible: a3c .* use a2c"),
+        ({"env": "X", "reproducible": True, "max_policy_lag": 1000}, "its limit is 64"),
+        ({**LIVE, "reproducible": True}, "reproducible: live agents"),
+    ],
+)
+def test_a_pair_that_cannot_work_is_refused_by_name(settings, said):
+    with pytest.raises(tfdist.ConfigError, match=said):
+        tfdist.Config(**settings)
+
+
+def test_an_override_of_either_count_replaces_the_other_in_a_config_or_a_stored_run_but_not_in_an_override():
+    config = load_config({"env": "X", "envs_per_worker": 2}, ["envs=6"])
+    assert (config.envs, config.envs_per_worker) == (6, None)
+    assert fill_in({"envs_per_worker": 2}, {"envs": 6, "seed": 1}) == {"envs_per_worker": 2, "seed": 1}
+    with pytest.raises(tfdist.ConfigError, match="not both"):
+        load_config({"env": "X"}, ["envs=6", "envs_per_worker=2"])
+
+
+@given(st.integers(1, 40), st.integers(1, 20))
+def test_the_envs_are_spread_evenly_and_the_evaluators_do_not_depend_on_the_workers(envs, workers):
+    config = tfdist.Config(env="X", envs=envs, workers=workers, evaluation=True, max_policy_lag=1)
+    placement = place(config)
+    counts = [placement.envs[task] for task in placement.tasks("worker")]
+    assert (sum(counts), max(counts) - min(counts) <= 1) == (envs, True)
+    assert [placement.envs[task] for task in placement.tasks("evaluator")] == [min(envs, 8)]
+    assert ("stand idle" in spare_workers(config, workers)) == (workers > envs)
+
+
+@pytest.mark.parametrize("engine", sorted({SMALL_ENGINE, "tensorflow"}))
+def test_with_fixed_rows_an_envs_outputs_are_the_same_in_any_company(engine):
+    run, generator = Alone("Pendulum-v1", inference=engine), np.random.default_rng(0)
+    observations = generator.normal(size=(30, 3)).astype(np.float32)
+    noise = Runner(run.program, 30).noise(generator, 1)[0]
+
+    def outputs(envs):
+        runner = Runner(run.program, len(envs), fixed_rows=envs)
+        runner.load(run.snapshot())
+        decisions = runner.act([observations[envs]], None, noise[envs])
+        return np.column_stack([decisions.actions[0], decisions.log_probs])
+
+    together = outputs(list(range(30)))
+    for envs in [*([env] for env in range(30)), [0, 8, 16], [5, 6, 7, 8, 29], list(range(8, 16))]:
+        np.testing.assert_array_equal(outputs(envs), together[envs])

@@ -1,0 +1,143 @@
+"""The groups of settings inside a config, each with its type, default and meaning."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from tfdist.config.addresses import join_address, split_address
+from tfdist.config.values import Count, Listed, Positive, Real, Section, Word
+
+Address = Annotated[str, AfterValidator(lambda text: join_address(*split_address(text)))]
+Addresses = Annotated[tuple[Address, ...], Listed]
+
+
+def _env(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.strip()
+    if isinstance(value, list | tuple) and value:
+        return [_env(item) for item in value]
+    if callable(value) or hasattr(value, "step") or hasattr(value, "entry_point"):
+        return value
+    raise ValueError(f"expected an env id, module:callable, class, factory or instance, but got {value!r}")
+
+
+Env = Annotated[Any, BeforeValidator(_env)]
+
+
+class WrapperSettings(Section):
+    name: Any
+    """A class in `gymnasium.wrappers`, `module:callable`, or in Python the callable itself."""
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Its keyword arguments."""
+
+
+Wrapper = Annotated[
+    WrapperSettings, BeforeValidator(lambda v: v if isinstance(v, Mapping | WrapperSettings) else {"name": v})
+]
+
+
+class ModelSettings(Section):
+    """The default network."""
+
+    hidden: Annotated[tuple[Count, ...], Listed] | None = None
+    """Widths of the hidden layers. The default follows the algorithm, and is none after a CNN."""
+    activation: Annotated[Literal["tanh", "relu", "elu", "gelu", "silu"], Word] | None = None
+    """Their activation. The default follows the algorithm."""
+    initial_log_std: Real = 0.0
+    """The first spread of Box actions, in units of half their range."""
+    memory: Annotated[Literal["gru", "lstm"], Word] | None = None
+    """Makes the policy recurrent."""
+    memory_size: Count = 64
+    """Units in the recurrent cell."""
+
+
+class EvaluationSettings(Section):
+    every_episodes: Count | None = None
+    """Evaluate each time the workers together finish this many more episodes."""
+    every_steps: Count | None = None
+    """Evaluate each time this many more steps are trained on. With neither, ten times a run."""
+    episodes: Count = 10
+    """Episodes in each evaluation."""
+    deterministic: bool = True
+    """Take the most likely action, rather than sampling."""
+    env: Env | None = None
+    """A held-out env with the same spaces. The training env unless set."""
+    env_kwargs: dict[str, Any] | None = None
+    """Merged over the top-level `env_kwargs`, or used alone if `evaluation.env` is set."""
+    env_wrappers: Annotated[tuple[Wrapper, ...], Listed] | None = None
+    """Used in place of the top-level `env_wrappers`. An empty list means none."""
+    max_episode_steps: Count | None = None
+    """Episodes are cut off here. 10,000 unless set, or the env's own time limit if that is longer."""
+
+    @model_validator(mode="after")
+    def _one_interval(self) -> EvaluationSettings:
+        if self.every_episodes and self.every_steps:
+            raise ValueError("set every_episodes or every_steps, not both; unset one with null")
+        return self
+
+
+class CheckpointSettings(Section):
+    every_seconds: Positive = 60.0
+    """Save after the first update that ends this long after the last save."""
+    every_steps: Count | None = None
+    """Also save each time this many more steps are trained on."""
+    keep: Count = 3
+    """How many recent checkpoints stay, beside the best."""
+
+
+class TimeoutSettings(Section):
+    env: Positive = 300.0
+    """Seconds that making, resetting or stepping one env may take before it counts as hung."""
+    close: Positive = 30.0
+    """Seconds that closing one env may take before it is cut off."""
+    join: Positive = 600.0
+    """Seconds that a task waits for another to start, or to come back."""
+    lease: Positive = 30.0
+    """Seconds that a task may be frozen or out of reach before its work moves to others."""
+
+
+class ClusterSettings(Section):
+    """The tasks, as a `tf.train.ClusterSpec` lists them. The chief starts those of a job that is left out."""
+
+    chief: Annotated[Addresses, Field(max_length=1)] | None = None
+    """Where the chief listens."""
+    ps: Addresses | None = None
+    """Where each parameter server listens."""
+    worker: Addresses | None = None
+    """One entry for each worker task. An empty list means that workers join as they come."""
+    evaluator: Annotated[Addresses, Field(max_length=1)] | None = None
+    """The evaluator task."""
+
+
+class SecuritySettings(Section):
+    """With a token or TLS, the parameter server is the chief's child, and no other host can reach it."""
+
+    token_file: Path | None = None
+    """A file that holds the token that every call needs. Unless set, TFDIST_TOKEN holds it, if there is one."""
+    tls_certificate: Path | None = None
+    """The chief's certificate chain, as PEM; with `mutual_tls`, each task's own."""
+    tls_key: Path | None = None
+    """Its private key."""
+    tls_ca: Path | None = None
+    """The authority that signed the other end's certificate. `tls_certificate` itself unless set."""
+    mutual_tls: bool = False
+    """Every caller must show a certificate too."""
+
+    @property
+    def uses_tls(self) -> bool:
+        return bool(self.tls_certificate or self.tls_key or self.tls_ca)
+
+
+SECTIONS: dict[str, type[Section]] = {
+    "model": ModelSettings,
+    "evaluation": EvaluationSettings,
+    "checkpoints": CheckpointSettings,
+    "timeouts": TimeoutSettings,
+    "security": SecuritySettings,
+    "cluster": ClusterSettings,
+    "env_wrappers": WrapperSettings,
+}

@@ -1,0 +1,1 @@
+"""What a run shows: its log, progress and summary, TensorBoard, and Prometheus."""

@@ -1,0 +1,69 @@
+"""Shows a run's status: redrawn in a terminal, and as a plain line now and then elsewhere."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from rich.console import Group
+from rich.progress_bar import ProgressBar
+from rich.text import Text
+
+from tfdist.reporting.log import RunLog, printable
+
+_LINE_SECONDS = 5.0
+
+
+def clock_time(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02d}:{seconds:02d}" if minutes >= 60 else f"{minutes}:{seconds:02d}"
+
+
+def amount(number: float) -> str:
+    return f"{number:,.0f}" if abs(number) >= 100 else f"{number:.3g}"
+
+
+def describe(status: Mapping[str, Any]) -> str:
+    steps, total, rate = status["steps"], status["total_steps"], status["steps_per_second"]
+    parts = [f"steps {steps:,}" + (f"/{total:,} ({min(steps / total, 1):.0%})" if total else "")]
+    if status["sampled_steps"] and (not rate or status["sampled_steps"] > 2 * rate):
+        parts[0] += f" +{status['sampled_steps']:,} sampled"
+    if rate:
+        parts.append(f"{amount(rate)} steps/s")
+    if rate and total and status["state"] == "running":
+        parts.append(f"{clock_time(max(total - steps, 0) / rate)} left")
+    for label, key in (("return", "mean_return"), ("reward", "mean_reward"), ("evaluation", "evaluation_return")):
+        if status[key] is not None:
+            parts.append(f"{label} {amount(status[key])}")
+    for job in ("worker", "agent"):
+        count = sum(task["job"] == job for task in status["tasks"])
+        parts += [f"{job}s {count}"] if count else []
+    if status["worker_restarts"]:
+        parts.append(f"restarts {status['worker_restarts']:,}")
+    if status.get("pinned_version") is not None:
+        parts.append(f"pinned to version {status['pinned_version']}")
+    if status["waiting_for"]:
+        parts.append(f"waiting for {status['waiting_for']}")
+    elif status["bottleneck"]:
+        parts.append(f"bottleneck: {status['bottleneck']}")
+    return " | ".join(parts)
+
+
+class Progress:
+    def __init__(self, log: RunLog) -> None:
+        self._log = log
+        self._started = time.monotonic()
+        self._next_line = self._started + _LINE_SECONDS
+
+    def show(self, status: Mapping[str, Any]) -> None:
+        now = time.monotonic()
+        line = f"[{clock_time(now - self._started)}] {describe(status)}"
+        if self._log.terminal.can_draw:
+            bar = [ProgressBar(status["total_steps"], status["steps"])] if status["total_steps"] else []
+            self._log.terminal.redraw(Group(Text(printable(line)), *bar))
+        if now >= self._next_line:
+            # Rarer as the run goes on, so that a night's log stays short.
+            self._next_line = now + min(max(_LINE_SECONDS, (now - self._started) / 20), 60)
+            self._log.log(logging.DEBUG if self._log.terminal.can_draw else logging.INFO, line)

@@ -1,0 +1,193 @@
+"""A run's numbers: its counters, what has happened since the last row of metrics, and where its time goes."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from tfdist.experience import Report
+
+RECENT_EPISODES = 100
+_MOST_METRICS = 256
+
+
+@dataclass
+class Counters:
+    """These go on from where they were when a run resumes."""
+
+    steps: int = 0
+    episodes: int = 0
+    updates: int = 0
+    dropped_steps: int = 0
+    worker_restarts: int = 0
+    seconds: float = 0.0
+
+
+class Stopwatch:
+    """Divides the chief's time between starting, sampling (waiting for it), learning, evaluation and saving."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock, self._since = clock, clock()
+        self.activity = "starting"
+        self.totals = dict.fromkeys(("starting", "sampling", "learning", "evaluation", "saving"), 0.0)
+        self._lately = dict(self.totals)
+
+    def switch(self, activity: str) -> None:
+        now = self._clock()
+        spent, self._since = now - self._since, now
+        self.totals[self.activity] += spent
+        self._lately = {name: seconds * 0.95 for name, seconds in self._lately.items()}
+        self._lately[self.activity] += spent
+        self.activity = activity
+
+    @contextlib.contextmanager
+    def timing(self, activity: str) -> Iterator[None]:
+        before = self.activity
+        self.switch(activity)
+        try:
+            yield
+        finally:
+            self.switch(before)
+
+    def bottleneck(self, overlapped: bool, overall: bool = False) -> str | None:
+        spent = dict(self.totals if overall else self._lately)
+        spent[self.activity] += self._clock() - self._since
+        if not spent["sampling"]:
+            return None
+        # When sampling overlaps learning, any real wait shows that the envs cannot keep up.
+        shares = {"envs": spent["sampling"] * (4 if overlapped else 1), "learner": spent["learning"]}
+        shares["evaluation"] = spent["evaluation"] * (4 if overlapped else 1)
+        return max(shares, key=shares.__getitem__)
+
+
+class RunStatistics:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self.counters = Counters()
+        self.policy_version = 0
+        self.earlier_restarts = 0
+        """Of workers, before this start."""
+        self.evaluation_return: float | None = None
+        self.stopwatch = Stopwatch(clock)
+        self.recent_returns: deque[float] = deque(maxlen=RECENT_EPISODES)
+        self.mean_return: float | None = None
+        self.mean_reward: float | None = None
+        """Of the last batch from live agents, whose episodes may never end."""
+        self.worker_seconds: dict[str, float] = dict.fromkeys(("envs", "envs_waiting", "acting"), 0.0)
+        self._sums: dict[str, list[float]] = {}
+        self._marks: deque[tuple[float, int]] = deque(maxlen=20)
+        self._last_row = self._last_count = clock()
+        self._row_steps = 0
+        self._first_update: tuple[float, int] | None = None  # its time, and the version that it made
+        self._steady_steps, self._steady_seconds = 0, 0.0
+
+    def state(self) -> dict[str, Any]:
+        """For a checkpoint."""
+        return {"counters": vars(self.counters), "recent_returns": list(self.recent_returns)}
+
+    def resume(self, about: Mapping[str, Any], policy_version: int) -> None:
+        self.counters, self.policy_version = Counters(**about["counters"]), policy_version
+        self._row_steps, self.earlier_restarts = self.counters.steps, self.counters.worker_restarts
+        self.recent_returns.extend(about["recent_returns"])
+        self.mean_return = fmean(self.recent_returns) if self.recent_returns else None
+        self.evaluation_return = (about.get("evaluation") or {}).get("mean_return")
+
+    def wind_back(self, earlier: Counters) -> None:
+        """Uncounts the steps that were never learned from."""
+        self.counters.steps, self.counters.episodes = earlier.steps, earlier.episodes
+
+    def note_restarts(self, since_this_start: int) -> None:
+        self.counters.worker_restarts = self.earlier_restarts + since_this_start
+
+    def evaluated(self, mean_return: float) -> None:
+        self.evaluation_return = mean_return
+
+    def waiting(self, activity: str) -> contextlib.AbstractContextManager[None]:
+        """Until the first update, every wait is a part of starting."""
+        return self.stopwatch.timing(activity if self.has_updated else "starting")
+
+    def summary(self) -> dict[str, Any]:
+        times = {"chief_seconds": self.stopwatch.totals, "worker_seconds": self.worker_seconds}
+        return {"dropped_steps": self.counters.dropped_steps, **times}
+
+    def count(self, reports: Sequence[Report]) -> None:
+        counters = self.counters
+        for report in reports:
+            if report.dropped:
+                counters.dropped_steps += report.steps
+            else:
+                counters.steps += report.steps
+                lag = (self.policy_version - report.version) * report.steps + report.extra_lag
+                self._add("policy_lag", lag, report.steps)
+                if self._first_update and report.version >= self._first_update[1]:
+                    self._steady_steps += report.steps
+            counters.episodes += len(report.episodes)
+            for episode in report.episodes:
+                self.recent_returns.append(episode.total_reward)
+                self._add("episode_return", episode.total_reward, 1)
+                self._add("episode_length", episode.length, 1)
+                for key, value in episode.info.items():
+                    self._add(f"final/{key}", value, 1)
+                if "is_success" in episode.info:
+                    self._add("success_rate", episode.info["is_success"], 1)
+            for key, (total, count) in report.info.items():
+                self._add(f"info/{key}", total, count)
+                self.mean_reward = total / count if key == "reward" else self.mean_reward
+            self.worker_seconds["envs"] += report.env_seconds
+            self.worker_seconds["envs_waiting"] += report.waiting_seconds
+            self.worker_seconds["acting"] += report.acting_seconds
+        self.mean_return = fmean(self.recent_returns) if self.recent_returns else None
+
+    def updated(self, metrics: Mapping[str, float], version: int) -> None:
+        now = self._clock()
+        self.counters.updates += 1
+        self.counters.seconds += now - self._last_count
+        self._last_count = now
+        self.policy_version = version
+        if self._first_update is None:
+            self._first_update = (now, version)
+            self.stopwatch.switch("learning")
+        self._steady_seconds = now - self._first_update[0]
+        if len(self._marks) > 2 and now - self._marks[-2][0] < 0.5:
+            self._marks.pop()
+        self._marks.append((now, self.counters.steps))
+        for name, value in metrics.items():
+            self._add(name, value, 1)
+
+    def _add(self, name: str, total: float, count: int) -> None:
+        has_room = len(self._sums) < _MOST_METRICS or not name.startswith(("info/", "final/"))
+        if count and (has_room or name in self._sums):
+            sums = self._sums.setdefault(name, [0.0, 0])
+            sums[0] += total
+            sums[1] += count
+
+    @property
+    def has_updated(self) -> bool:
+        """Since this start."""
+        return self._first_update is not None
+
+    @property
+    def steps_per_second(self) -> float | None:
+        """Over the steps sampled after this start's first update, so neither start-up nor a backlog counts."""
+        return self._steady_steps / self._steady_seconds if self._steady_steps and self._steady_seconds else None
+
+    @property
+    def recent_rate(self) -> float | None:
+        marks = list(self._marks)
+        return (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0]) if len(marks) > 1 else None
+
+    def row(self, now_or_never: bool = False) -> dict[str, Any] | None:
+        """The means since the last row, if that was a second ago and there have been steps since."""
+        seconds, steps = self._clock() - self._last_row, self.counters.steps - self._row_steps
+        if not steps or (seconds < 1 and not now_or_never):
+            return None
+        means = {name: total / count for name, (total, count) in self._sums.items()}
+        self._last_row, self._row_steps, self._sums = self._clock(), self.counters.steps, {}
+        ours = {**vars(self.counters), "policy_version": self.policy_version, "mean_return": self.mean_return}
+        ours["steps_per_second"] = steps / seconds if seconds else None
+        return {**ours, **means, **ours}

@@ -1,0 +1,93 @@
+"""The last words of a run: what it reached, where its time went, and which setting would speed it up."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from tfdist.config.schema import Config
+from tfdist.events import Result
+from tfdist.reporting.progress import amount, clock_time
+from tfdist.reporting.statistics import RunStatistics
+
+_ACTIVITIES = {
+    "starting": "starting",
+    "sampling": "waiting for the envs",
+    "learning": "learning",
+    "evaluation": "waiting for evaluations",
+    "saving": "saving",
+}
+
+
+def summarize(result: Result, statistics: RunStatistics, config: Config, cpus: int) -> str:
+    totals = statistics.stopwatch.totals
+    if not statistics.has_updated:
+        return f"{result.directory} already has {result.steps:,} steps. Raise `steps`, or name another directory."
+    rate = f" at {amount(result.steps_per_second)} steps/s" if result.steps_per_second else ""
+    score = f"; final return {amount(result.evaluation.mean_return)}" if result.evaluation else ""
+    spent = [f"{label} {totals[name]:.1f} s" for name, label in _ACTIVITIES.items() if totals[name] >= 0.05]
+    lines = [
+        f"Finished {result.steps:,} steps in {clock_time(sum(totals.values()))}{rate}{score}.",
+        f"The chief's time: {', '.join(spent)}.",
+        _workers_time(statistics.worker_seconds),
+        _about_restarts(result.worker_restarts, config),
+        advice(statistics, config, cpus),
+        f"Results are in {result.directory}.",
+    ]
+    return "\n".join(filter(None, lines))
+
+
+def _workers_time(seconds: Mapping[str, float]) -> str:
+    waiting = f" (waiting {seconds['envs_waiting']:.1f} s)" if seconds["envs_waiting"] > 0.1 * seconds["envs"] else ""
+    line = f"The workers' time, summed: in the envs {seconds['envs']:.1f} s{waiting}, acting {seconds['acting']:.1f} s."
+    return line if seconds["envs"] else ""
+
+
+def _about_restarts(count: int, config: Config) -> str:
+    cost = "" if config.policy_lag else " In lock-step each holds up the rest, and a hang for all of timeouts.env."
+    return f"Workers were replaced {count:,} time{'s' * (count != 1)}.{cost}" if count else ""
+
+
+def advice(statistics: RunStatistics, config: Config, cpus: int) -> str:
+    bottleneck = statistics.stopwatch.bottleneck(overlapped=config.policy_lag > 0, overall=True)
+    totals, workers = statistics.stopwatch.totals, statistics.worker_seconds
+    dropped = statistics.counters.dropped_steps
+    if dropped > 0.1 * statistics.counters.steps:
+        return f"{dropped:,} steps were dropped as too old: raise max_policy_lag, or algorithm.batch_steps."
+    if bottleneck == "evaluation":
+        return "The bottleneck was evaluation: evaluate less often, or lower evaluation.episodes."
+    if not config.policy_lag and min(totals["sampling"], totals["learning"]) > 0.3 * totals["sampling"]:
+        overlap = " max_policy_lag=1 would let sampling overlap learning."
+    else:
+        overlap = ""
+    if bottleneck == "learner":
+        return f"The bottleneck was the learner: use fewer or larger gradient steps, or a GPU.{overlap}"
+    if bottleneck != "envs":
+        return ""
+    if workers["acting"] > workers["envs"]:
+        return f"The bottleneck was the envs, mostly in acting: raise envs_per_worker, or shrink the model.{overlap}"
+    if waiting := about_waiting(statistics, config):
+        return waiting
+    count = config.workers or cpus
+    more = f"raise workers; there are {cpus} cores" if count < cpus else "add cores or machines"
+    return f"The bottleneck was the envs: {more}{_for_more_than(count, config)}.{overlap}"
+
+
+def about_waiting(statistics: RunStatistics, config: Config) -> str:
+    """What to change, if the envs mostly wait for something else than a core."""
+    seconds, each = statistics.worker_seconds, config.envs_per_worker or 1
+    share = seconds["envs_waiting"] / max(seconds["envs"] + seconds["acting"], 1.0)
+    if share < 0.6:
+        return ""
+    if each > 1 and not (config.env_threads or config.vector_env):
+        change = "set env_threads=true, so that those of a worker wait together"
+    elif not config.policy_lag:
+        change = "set max_policy_lag=2, so that the quick ones need not wait for the slow"
+    else:
+        more = "raise envs_per_worker" if config.env_threads else "raise workers, past the number of cores"
+        change = more + _for_more_than(each * (config.workers or 1), config)
+    return f"The envs spend {share:.0%} of their time waiting, not computing: {change}."
+
+
+def _for_more_than(count: int, config: Config) -> str:
+    unrolls = config.algorithm.unrolls
+    return f", and lower algorithm.unroll_steps, since a batch takes only {unrolls} unrolls" if count >= unrolls else ""

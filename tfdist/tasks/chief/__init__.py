@@ -1,0 +1,1 @@
+"""The chief: the public `Chief`, the training loop, the sources of experience, and the status."""

@@ -1,0 +1,233 @@
+"""A run whose network is built. Its methods are the steps of a training loop: ours, or the user's own."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType, TracebackType
+from typing import TYPE_CHECKING, Any
+
+from tfdist.errors import ConfigError, TfdistError
+from tfdist.events import Evaluation, Result, Update
+from tfdist.policy.policy import Policy
+from tfdist.policy.program import Program
+from tfdist.policy.snapshot import Snapshot
+from tfdist.reporting.statistics import RECENT_EPISODES
+from tfdist.reporting.summary import about_waiting
+from tfdist.reporting.tensorboard import TensorBoardWriter
+from tfdist.run import tracked as tracking
+from tfdist.run.settings import StoredSettings
+from tfdist.run.store import Store
+from tfdist.tasks.chief.checkpointer import Checkpointer
+from tfdist.tasks.chief.evaluations import Evaluations
+from tfdist.tasks.chief.session import Session
+from tfdist.tasks.chief.sources import FirstPolicy
+from tfdist.tasks.chief.starting_point import WarmStart
+from tfdist.tasks.chief.working_copy import WorkingCopy
+from tfdist.tasks.control.work import Batch, BatchRequest
+from tfdist.tasks.weights.store import SINGLE_POLICY
+
+if TYPE_CHECKING:
+    from tfdist.policy.network import Network
+
+
+class ActiveRun:
+    """As a context manager, it saves what is whole if the block raises."""
+
+    def __init__(
+        self,
+        session: Session,
+        network: Network,
+        tracked: Mapping[str, Any],
+        on_policy: bool = True,
+        warm_start: WarmStart | None = None,
+    ) -> None:
+        """Restores the network and `tracked`, publishes the first version, and lets the members start."""
+        from tfdist.policy.tracing import trace_policy
+
+        self._session, self._statistics, start = session, session.statistics, session.start
+        start.restore(network, tracked, warm_start)
+        self._working_copy = WorkingCopy(network, session.plan.session, self._statistics.policy_version, session.log)
+        session.cluster.weights.publish(SINGLE_POLICY, self.snapshot)
+        self.program = trace_policy(network, self.snapshot.weights, session.config.inference, session.log.info)
+        start.refuse_another_model(self.program)
+        self._store = _open_store(session, tracked)  # the first write, now that every check has passed
+        self._evaluations = Evaluations(session, self.program, self._store)
+        self._checkpointer = None
+        if self._store:
+            self._checkpointer = Checkpointer(
+                session, self._store, self.program, self._working_copy, tracked, self._evaluations
+            )
+        start.release()
+        self._working_copy.show_warnings()
+        session.source.open(FirstPolicy(self.program, self.snapshot, start.network_revision, on_policy, self._store))
+        session.status.note_running()
+        self._is_half_updated = self._has_advised = False
+
+    @property
+    def steps(self) -> int:
+        return self._statistics.counters.steps
+
+    @property
+    def snapshot(self) -> Snapshot:
+        """The version that was published last."""
+        return self._working_copy.snapshot
+
+    def may_go_on(self, until_steps: int | None = None) -> bool:
+        """False once the run has that many steps, or was asked to stop. It waits while evaluation is far behind."""
+        self._refuse_if_closed()
+        if until_steps is not None and self.steps >= until_steps:
+            return False
+        callbacks, evaluations = self._session.callbacks, self._evaluations
+        evaluations.record_results()
+        if evaluations.are_far_behind:
+            self._wait_for_evaluations(lambda: callbacks.stop_requested or not evaluations.are_far_behind)
+        return not callbacks.stop_requested
+
+    def next_batch(
+        self, request: BatchRequest, until_steps: int | None = None, meanwhile: Callable[[], None] | None = None
+    ) -> Batch:
+        """Waits for a batch, and counts it. `meanwhile` is called once, when sampling has started."""
+        self._refuse_if_closed()
+        batch_steps = request.size * (request.unroll_steps or 1)
+        batches_left = None if until_steps is None else -(-(until_steps - self.steps) // batch_steps)
+        pending = [meanwhile] if meanwhile else []
+
+        def while_waiting() -> None:
+            if pending:
+                with self.updating():
+                    pending.pop()()
+            self._while_waiting()
+
+        with self._statistics.waiting("sampling"):
+            batch = self._session.source.next_batch(request, batches_left, while_waiting)
+        self._count(batch)
+        return batch
+
+    def _count(self, batch: Batch) -> None:
+        session, statistics, reports = self._session, self._statistics, [*batch.dropped, *batch.reports]
+        statistics.count(reports)
+        if not self._has_advised and (advice := about_waiting(statistics, session.config)):
+            session.log.info(advice)  # now, since such a run is a long one
+            self._has_advised = True
+        if session.callbacks:
+            for episode in (episode for report in reports for episode in report.episodes):
+                session.callbacks.tell("on_episode", episode)
+        if not session.config.evaluation and len(statistics.recent_returns) == RECENT_EPISODES:
+            session.callbacks.stop_if_solved(statistics.mean_return)
+
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[None]:
+        """Round a change of the training state. Signals wait for its end, and if it fails, nothing is saved."""
+        with self._session.interrupts.deferred():
+            self._is_half_updated = True
+            yield
+            self._is_half_updated = False
+
+    def publish(self, metrics: Mapping[str, float]) -> None:
+        """Makes the working copy the next version, and sends it to the workers."""
+        self._refuse_if_closed()
+        snapshot = self._working_copy.next_version(metrics, self.steps)
+        self._statistics.updated(metrics, snapshot.version)
+        self._session.cluster.weights.publish(SINGLE_POLICY, snapshot)
+        self._session.source.published(snapshot)
+        if self._checkpointer:
+            self._checkpointer.note_published()
+
+    def report_update(self, metrics: Mapping[str, float]) -> None:
+        """Logs it, and tells the callbacks."""
+        start, counters = self._session.start, self._statistics.counters
+        self._count_restarts()
+        if self._store and start.steps is not None:
+            self._store.adopt_settings(start.changes, start.steps)
+        self._log_metrics(now_or_never=False)
+        update = Update(
+            steps=counters.steps,
+            episodes=counters.episodes,
+            policy_version=self.snapshot.version,
+            metrics=MappingProxyType(dict(metrics)),
+        )
+        self._session.callbacks.tell("on_update", update)
+
+    def evaluate_and_save_if_due(self) -> None:
+        self._evaluations.start_if_due(self.snapshot)
+        if self._checkpointer:
+            self._checkpointer.save_if_due()
+
+    def finish(self) -> Result:
+        """Evaluates the final policy, and saves."""
+        session = self._session
+        session.source.stop()
+        self._evaluations.start_final(self.snapshot)
+        self._wait_for_evaluations(lambda: self._evaluations.are_done)
+        with session.interrupts.deferred():
+            self._count_restarts()
+            self._log_metrics(now_or_never=True)
+            if self._checkpointer:
+                self._checkpointer.save_final()
+            result = make_result(session, self.program, self.snapshot, self._evaluations.last)
+            if self._store:
+                self._store.write_summary(result, {"inference": self.program.engine, **self._statistics.summary()})
+            session.callbacks.tell("on_end", result)
+        return result
+
+    def __enter__(self) -> ActiveRun:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if error is None or self._is_half_updated or not self._checkpointer:
+            return
+        try:
+            with self._session.interrupts.deferred():
+                self._count_restarts()
+                self._checkpointer.save_after_failure(error)
+        except TfdistError as failure:
+            if str(failure) != str(error):
+                self._session.log.warning(str(failure))
+
+    def _wait_for_evaluations(self, is_over: Callable[[], bool]) -> None:
+        with self._statistics.waiting("evaluation"):
+            self._session.coordinator.wait_for(lambda: is_over() or None, self._while_waiting)
+
+    def _while_waiting(self) -> None:
+        self._session.interrupts.raise_held()
+        self._evaluations.record_results()
+
+    def _count_restarts(self) -> None:
+        self._statistics.note_restarts(self._session.coordinator.membership.worker_restarts)
+
+    def _log_metrics(self, now_or_never: bool) -> None:
+        if (row := self._statistics.row(now_or_never)) and self._store:
+            self._store.log_metrics(row)
+
+    def _refuse_if_closed(self) -> None:
+        if self._session.closed:
+            raise ConfigError("this Chief is closed; use it inside its `with` block, or make a new one")
+
+
+def _open_store(session: Session, tracked: Mapping[str, Any]) -> Store | None:
+    directory, start = session.directory, session.start
+    if directory is None:
+        return None
+    tracking.capture(tracked)  # so that an object that cannot be saved is refused now
+    settings = StoredSettings.of(start.config_to_store, session.derived_settings)
+    directory.claim()
+    first_step = 0 if start.steps is None else start.steps + 1
+    tensorboard = TensorBoardWriter(directory.path / "tensorboard", directory.starts, first_step)
+    return Store(directory, session.config, settings, start.resumed, start.network_revision, tensorboard)
+
+
+def make_result(session: Session, program: Program, snapshot: Snapshot, evaluation: Evaluation | None) -> Result:
+    counters = session.statistics.counters
+    return Result(
+        directory=session.config.directory,
+        steps=counters.steps,
+        episodes=counters.episodes,
+        updates=counters.updates,
+        policy_version=snapshot.version,
+        steps_per_second=session.statistics.steps_per_second,
+        worker_restarts=counters.worker_restarts,
+        weights_sha256=snapshot.sha256(),
+        evaluation=evaluation,
+        policy=Policy(program, snapshot),
+    )

@@ -1,0 +1,38 @@
+"""Tells the user's callbacks what happens, and knows whether the run has been asked to stop."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from tfdist.config.schema import Config
+from tfdist.errors import ConfigError
+from tfdist.events import Callback
+
+
+class Callbacks:
+    def __init__(self, callbacks: Callback | Sequence[Callback], config: Config, log: logging.Logger) -> None:
+        self._callbacks = [callbacks] if isinstance(callbacks, Callback) else list(callbacks)
+        for callback in self._callbacks:
+            if not isinstance(callback, Callback):
+                raise ConfigError(f"callbacks: expected instances of tfdist.Callback, but got {callback!r:.100}")
+        self._config, self._log = config, log
+        self.stop_requested = False
+        """By a callback, or by `stop_at_return`."""
+
+    def __bool__(self) -> bool:
+        return bool(self._callbacks)
+
+    def tell(self, hook: str, event: object) -> None:
+        for callback in self._callbacks:
+            answer = getattr(callback, hook)(event)
+            self.stop_requested |= isinstance(answer, bool | np.bool_) and bool(answer)
+
+    def stop_if_solved(self, mean_return: float | None) -> None:
+        target = self._config.stop_at_return
+        if target is not None and mean_return is not None and mean_return >= target and not self.stop_requested:
+            kept = " Training has moved on since; that policy is kept as the best." if self._config.evaluation else ""
+            self._log.info(f"Stopping: the return has reached {target:g}.{kept}")
+            self.stop_requested = True

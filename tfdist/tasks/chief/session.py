@@ -1,0 +1,152 @@
+"""One start of a chief: all that it holds open, from before there is a network until the end."""
+
+from __future__ import annotations
+
+import dataclasses
+import uuid
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from types import TracebackType
+from typing import TYPE_CHECKING
+
+from tfdist.cluster.interrupts import Interrupts
+from tfdist.cluster.resources import tune_tensorflow
+from tfdist.cluster.spec import Placement
+from tfdist.config.schema import Config
+from tfdist.config.unused import unused_settings
+from tfdist.envs.factories import EnvFactory
+from tfdist.events import Callback
+from tfdist.quiet import import_tensorflow
+from tfdist.reporting.log import RunLog
+from tfdist.run.directory import OWN_LOOP, RunDirectory, fresh_directory
+from tfdist.tasks.chief.callbacks import Callbacks
+from tfdist.tasks.chief.device import describe_device
+from tfdist.tasks.chief.setup import pack_envs, source_class
+from tfdist.tasks.chief.starting_point import StartingPoint
+from tfdist.tasks.chief.status import RunStatus
+from tfdist.tasks.control.cluster import Cluster, GrpcCluster, Outcome
+from tfdist.tasks.control.plan import RunPlan
+
+if TYPE_CHECKING:
+    from tfdist.policy.network import Blueprint
+
+
+class Session:
+    """Opens the directory, starts the cluster, and connects the source of experience. `close` undoes it all."""
+
+    def __init__(
+        self,
+        config: Config,
+        placement: Placement,
+        callbacks: Sequence[Callback],
+        *,
+        own_loop: bool,
+        replaces_chief: bool = False,
+        cluster: Cluster | None = None,
+    ) -> None:
+        """With `replaces_chief`, it waits for another chief to leave the directory. A given `cluster` is left open."""
+        self.own_loop, self.closed = own_loop, False
+        self._outcome: tuple[Outcome, str] = ("finished", "")
+        self._stack = ExitStack()
+        self.log, self.interrupts = RunLog(verbose=bool(config.progress)), Interrupts()
+        try:
+            self.callbacks = Callbacks(callbacks, config, self.log)
+            envs, env_name = pack_envs(config, placement), EnvFactory.for_training(config).name
+            algorithm = OWN_LOOP if own_loop else config.algorithm.name
+            # In a cluster, a chief's replacement may start before that has gone.
+            waits = replaces_chief or not placement.private
+            self.directory = directory = self._open_directory(config, algorithm, env_name, waits)
+            self.config = _resolved(config, placement, directory)
+            self.derived_settings = [key for key in ("workers", "envs_per_worker") if getattr(config, key) is None]
+            self.start = StartingPoint(self.config, directory, self.log, own_loop)
+            self.statistics = self.start.statistics()
+            logs = directory.logs if directory and not self.start.finished else None
+            if logs:
+                self.log.write_to(logs / "chief.log")
+            for warning in unused_settings(config, own_loop):
+                self.log.warning(warning)
+
+            run_id, starts = (directory.run_id, directory.starts) if directory else (uuid.uuid4().hex, 0)
+            self.plan = RunPlan(self.config, placement, starts, uuid.uuid4().hex[:16], source_class(config).job)
+            if cluster is None:
+                cluster = GrpcCluster(self.plan, run_id, envs, self.log, logs)
+                self._stack.callback(lambda: self.cluster.close(*self._outcome))
+            self.cluster = cluster
+            service = cluster.new_service(self.plan, self.log)
+            self.coordinator = service.coordinator
+            self.source = source_class(config)(self.plan, service, self.log)
+            about = {"run_id": run_id, "address": cluster.address}
+            self.status = RunStatus(
+                self.plan, about, self.statistics, self.coordinator, self.source, directory, self.log
+            )
+            self._stack.callback(lambda: self.status.close(*self._outcome))
+            cluster.serve(service, self.status.read)
+            self._serve_metrics()
+            self._introduce(algorithm, env_name)
+        except BaseException as error:
+            self.close(error)
+            raise
+
+    def _open_directory(self, config: Config, algorithm: str, env_name: str, waits: bool) -> RunDirectory | None:
+        if self.own_loop and not config.directory:
+            return None
+        path, seconds = config.directory or fresh_directory(env_name), config.timeouts.join if waits else 0
+        directory = RunDirectory(path, {"algorithm": algorithm, "env": env_name}, seconds, self.log.warning)
+        return self._stack.enter_context(closing(directory))
+
+    def _serve_metrics(self) -> None:
+        if self.config.metrics_port:
+            from tfdist.reporting.prometheus import Exporter
+
+            exporter = Exporter(self.status.read, self.cluster.listen_host or "0.0.0.0", self.config.metrics_port)
+            self._stack.callback(exporter.close)
+
+    def _introduce(self, algorithm: str, env_name: str) -> None:
+        where = f" Results go to {self.config.directory}." if self.config.directory else ""
+        who = self.source.describe()
+        self.log.info(f"Training {algorithm} on {env_name}{who}, chief at {self.cluster.address}.{where}")
+        tune_tensorflow()
+        import_tensorflow()  # while the supervisor does the same
+        self.log.info(describe_device())
+
+    def blueprint(self) -> Blueprint:
+        """Waits for the spaces, and says which network to build."""
+        from tfdist.policy.network import Blueprint
+
+        if self.start.resumed and self.start.has_all_steps:  # then its workers may be gone for good
+            spaces = self.start.resumed.program.spaces
+        else:
+            spaces = self.source.spaces(self.interrupts.raise_held)
+        return dataclasses.replace(Blueprint.of(self.config, spaces), revision=self.start.network_revision)
+
+    def close(self, error: BaseException | None = None) -> None:
+        """`error` is what ended the run, unless it has finished."""
+        if self.closed:
+            return
+        self.closed = True
+        if isinstance(error, Exception):
+            self._outcome = ("failed", str(error))
+            self.log.debug(f"Failed: {error}")
+        elif error:
+            self._outcome = ("stopped", "")
+            self.log.debug("Interrupted.")
+        with closing(self.log), closing(self.interrupts), self.interrupts.deferred():
+            self._stack.close()
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close(error)
+
+
+def _resolved(config: Config, placement: Placement, directory: RunDirectory | None) -> Config:
+    """With what was worked out for this machine filled in, as the run stores it."""
+    update: dict[str, object] = {"max_policy_lag": config.policy_lag}
+    if not config.envs:
+        update["envs_per_worker"] = placement.envs_per_worker
+    if config.cluster.worker is None and placement.tasks("worker"):
+        update["workers"] = len(placement.tasks("worker"))
+    if directory:
+        update["directory"] = directory.shown
+    return config.model_copy(update=update)

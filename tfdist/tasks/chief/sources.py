@@ -1,0 +1,66 @@
+"""Where the learner's experience comes from."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+from tfdist.config.schema import Config
+from tfdist.envs.spaces import Spaces
+from tfdist.policy.program import Program
+from tfdist.policy.snapshot import Snapshot
+from tfdist.run.store import Store
+from tfdist.tasks.control.plan import RunPlan
+from tfdist.tasks.control.service import ChiefService
+from tfdist.tasks.control.work import Batch, BatchRequest
+
+WhileWaiting = Callable[[], None]
+"""Called at least ten times a second during a wait, which it may end by raising."""
+
+
+class ExperienceSource(Protocol):
+    """Gives batches. Only `status` may be called from another thread than the learner's."""
+
+    job: ClassVar[str]
+    """Of the members that bring the experience."""
+    has_envs: ClassVar[bool]
+    """Whether there are envs that can be told what to do: play an episode, or compute a gradient."""
+
+    def __init__(self, plan: RunPlan, service: ChiefService, log: logging.Logger) -> None: ...
+
+    @staticmethod
+    def with_training_defaults(config: Config) -> Config:
+        """Fills in the settings whose defaults, under `train`, depend on the source."""
+
+    def describe(self) -> str:
+        """For the run's first line."""
+
+    def spaces(self, while_waiting: WhileWaiting) -> Spaces: ...
+
+    def open(self, policy: FirstPolicy) -> None:
+        """Hands out the acting graph."""
+
+    def next_batch(self, request: BatchRequest, batches_left: int | None, while_waiting: WhileWaiting) -> Batch:
+        """`batches_left` counts this one, and limits how far sampling runs ahead."""
+
+    def published(self, snapshot: Snapshot) -> None: ...
+
+    def stop(self) -> None:
+        """No more batches are wanted."""
+
+    def status(self, status: dict[str, Any]) -> dict[str, Any]:
+        """What it adds to the run's `status`, or changes there."""
+
+
+@dataclass(frozen=True)
+class FirstPolicy:
+    """What a source is told once the network is built."""
+
+    program: Program
+    snapshot: Snapshot
+    network_revision: int
+    on_policy: bool
+    """Whether the learner can use only the actions that a recent version sampled."""
+    store: Store | None

@@ -1,0 +1,189 @@
+"""The checkpoint that a start takes its weights from, and how its settings differ from those of this start."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfdist.config.changes import Change, changes_of_meaning, find_changes, listed
+from tfdist.config.inheriting import used_by_own_loop
+from tfdist.config.schema import Config
+from tfdist.config.writing import plain
+from tfdist.errors import ConfigError
+from tfdist.policy.formats import NETWORK_REVISION
+from tfdist.policy.program import Program
+from tfdist.reporting.statistics import RunStatistics
+from tfdist.run import tracked as tracking
+from tfdist.run.checkpoints import Checkpoint, Damaged, find_checkpoint, read_latest
+from tfdist.run.directory import OWN_LOOP, RunDirectory
+from tfdist.run.files import strict_json
+from tfdist.run.settings import read_config_file
+from tfdist.tasks.chief.comparing import act_alike
+
+if TYPE_CHECKING:
+    from tfdist.policy.network import Network
+
+WarmStart = Callable[[Mapping[str, np.ndarray]], None]
+"""Takes the tracked state of the run to start from."""
+
+
+class StartingPoint:
+    """Reads the checkpoint, and refuses settings that do not suit it, before any process starts."""
+
+    def __init__(self, config: Config, directory: RunDirectory | None, log: logging.Logger, own_loop: bool) -> None:
+        self._config, self._directory, self._log, self._key = config, directory, log, "warm_start"
+        self.config_to_store = config
+        self.checkpoint: Checkpoint | None = None
+        self.steps: int | None = None
+        """Where the run resumes, if it does."""
+        self.changes: list[Change] = []
+        self.finished = False
+        """Whether an earlier start has done all that this one would, so that the directory is left as it is."""
+        latest = read_latest(directory.checkpoints, log.warning) if directory else None
+        if directory and latest:
+            self.checkpoint, self._key = with_settings(latest, directory.path), "directory"
+            self.steps = latest.about["counters"]["steps"]
+            self.changes = changes_since(self.checkpoint, config, own_loop)
+            self.finished = self.has_all_steps and not own_loop and (directory.path / "summary.json").exists()
+            self._keep_first_warm_start(self.checkpoint)
+            if self.has_all_steps and not own_loop and self.changes:
+                log.warning(
+                    f"{directory.shown} already has {self.steps:,} steps, so it keeps its settings, and these changes "
+                    f"train nothing: {listed(self.changes)}. Raise `steps`, or name another directory."
+                )
+                self.changes = []
+        elif config.warm_start:
+            self.checkpoint = read_warm_start(config.warm_start, log.warning)
+        if self.checkpoint and not self.finished:
+            refuse_another_meaning(self.checkpoint, config, own_loop, self._key)
+        self.network_revision = self.checkpoint.network_revision if self.checkpoint else NETWORK_REVISION
+
+    def _keep_first_warm_start(self, resumed: Checkpoint) -> None:
+        if self._config.warm_start:
+            self._log.warning("warm_start is not used: the run resumes from a checkpoint of its own.")
+        first = (resumed.about.get("settings") or {}).get("warm_start")
+        self.config_to_store = self._config.model_copy(update={"warm_start": first})
+
+    @property
+    def resumed(self) -> Checkpoint | None:
+        return None if self.steps is None else self.checkpoint
+
+    @property
+    def has_all_steps(self) -> bool:
+        return self.steps is not None and self._config.steps is not None and self.steps >= self._config.steps
+
+    def statistics(self) -> RunStatistics:
+        statistics = RunStatistics()
+        if self.resumed:
+            statistics.resume(self.resumed.about, self.resumed.snapshot.version)
+        return statistics
+
+    def restore(self, network: Network, tracked: Mapping[str, Any], warm_start: WarmStart | None) -> None:
+        """A resume restores the network and `tracked`. A warm start restores the network, and calls `warm_start`."""
+        if not self.checkpoint:
+            return
+        stored, spaces = self.checkpoint.program.spaces, network.spaces
+        if self._key == "warm_start":  # masks change no weight, and a simulator may have had none
+            stored = stored.with_masks(spaces.masked)
+        if not stored.fits(spaces):
+            raise ConfigError(f"{self._key}: its run has {stored}, but this one has {spaces}. Name another directory.")
+        tracking.load_weights(network, self.checkpoint.snapshot.weights, self._key)
+        if self.resumed:
+            tracking.restore(tracked, self.resumed.state, network.trainable_variables)
+            self._announce_resume()
+        elif warm_start:
+            warm_start(self.checkpoint.state)
+
+    def refuse_another_model(self, program: Program) -> None:
+        if self.checkpoint and not act_alike(self.checkpoint.program, program, self.checkpoint.snapshot):
+            raise ConfigError(
+                f"{self._key}: this model acts otherwise than the one that trained its weights. Give the same model, "
+                "with the same activations and scaling of its inputs, or start a new run without those weights."
+            )
+
+    def _announce_resume(self) -> None:
+        if not self._directory or not self.checkpoint or self.steps is None:
+            return
+        lost = max(self._directory.last_known_steps() - self.steps, 0)
+        loss = f" About {lost:,} steps were lost since that checkpoint." if lost else ""
+        version = self.checkpoint.snapshot.version
+        self._log.info(
+            f"Resuming from step {self.steps:,}, policy version {version:,}, with the stored learning settings where "
+            f"none are given.{loss}"
+        )
+        for change in self.changes:
+            if change.affects_learning:
+                self._log.warning(f"at step {self.steps:,}, this start changes {change}.")
+            else:
+                self._log.info(f"At step {self.steps:,}, this start changes {change}.")
+
+    def release(self) -> None:
+        """Frees the checkpoint, and closes its file."""
+        self.checkpoint = None
+
+
+def read_warm_start(location: Path, warn: Callable[[str], None]) -> Checkpoint:
+    """A file that holds only a policy, such as best.zip, gets the state of its run's latest checkpoint beside it."""
+    path = location.expanduser()
+    checkpoint = find_checkpoint(path, False, warn, policy_only=False)
+    checkpoint = with_settings(checkpoint, path if path.is_dir() else path.absolute().parent.parent)
+    if "counters" in checkpoint.about:
+        return checkpoint
+    with contextlib.suppress(Damaged):
+        latest = read_latest(path.parent, warn)
+        if latest and latest.about.get("run_id") == checkpoint.about.get("run_id"):
+            return dataclasses.replace(checkpoint, state=latest.state)
+    return checkpoint
+
+
+def with_settings(checkpoint: Checkpoint, directory: Path) -> Checkpoint:
+    """A checkpoint of release 0.1 holds no settings, so it gets those of `directory`, if that is its run."""
+    if "settings" in checkpoint.about:
+        return checkpoint
+    more: dict[str, Any] = {"settings": read_config_file(directory)}
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        run = json.loads((directory / "run.json").read_bytes())
+        more = (
+            {**more, "identity": {"algorithm": run["algorithm"]}}
+            if run["run_id"] == checkpoint.about.get("run_id")
+            else {}
+        )
+    return dataclasses.replace(checkpoint, about={**checkpoint.about, **more})
+
+
+def changes_since(checkpoint: Checkpoint, config: Config, own_loop: bool) -> list[Change]:
+    if not checkpoint.about.get("settings"):
+        return []
+    old, new = _comparable(checkpoint.about["settings"], own_loop), _comparable(plain(config), own_loop)
+    return list(find_changes(old, new, plain(config, given_only=True)))
+
+
+def refuse_another_meaning(checkpoint: Checkpoint, config: Config, own_loop: bool, key: str) -> None:
+    """`key` is the setting that names the checkpoint: directory or warm_start."""
+    if not checkpoint.about.get("settings"):
+        return
+    was_own_loop = checkpoint.about.get("identity", {}).get("algorithm") == OWN_LOOP
+    old, new = _as_built(checkpoint.about["settings"], was_own_loop), _as_built(plain(config), own_loop)
+    if changes := changes_of_meaning(old, new, value_scale=key == "directory"):
+        other = "name another directory" if key == "directory" else "unset warm_start"
+        raise ConfigError(
+            f"{key}: its weights would mean something else after changing {listed(changes)}. "
+            f"Set the earlier value, or {other} to train new weights."
+        )
+
+
+def _comparable(settings: Mapping[str, Any], own_loop: bool) -> dict[str, Any]:
+    """Through JSON, as a checkpoint holds them."""
+    return json.loads(strict_json(used_by_own_loop(settings) if own_loop else settings))
+
+
+def _as_built(settings: Mapping[str, Any], own_loop: bool) -> Mapping[str, Any]:
+    """A `Chief` builds the network that ppo does, with no normaliser, whatever its `algorithm` is."""
+    return {**settings, "algorithm": {"name": "ppo"}} if own_loop else settings

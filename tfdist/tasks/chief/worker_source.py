@@ -1,0 +1,123 @@
+"""Experience from workers, which step envs when the chief asks them to."""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from functools import partial
+from typing import Any, ClassVar
+
+from tfdist.config.schema import Config
+from tfdist.config.sections import EvaluationSettings
+from tfdist.config.values import DEFAULT_STEPS
+from tfdist.envs.spaces import Spaces
+from tfdist.policy.snapshot import Snapshot
+from tfdist.tasks.chief.sizes import refuse_oversized_batch, refuse_oversized_report
+from tfdist.tasks.chief.sources import FirstPolicy, WhileWaiting
+from tfdist.tasks.control.plan import RunPlan
+from tfdist.tasks.control.rounds import Round
+from tfdist.tasks.control.service import ChiefService
+from tfdist.tasks.control.stream import Stream
+from tfdist.tasks.control.work import Batch, BatchRequest
+
+
+class WorkerSource:
+    job: ClassVar[str] = "worker"
+    has_envs: ClassVar[bool] = True
+
+    def __init__(self, plan: RunPlan, service: ChiefService, log: logging.Logger) -> None:
+        self._config, self._placement, self._service = plan.config, plan.placement, service
+        self._coordinator, self._scheduler = service.coordinator, service.coordinator.scheduler
+        self._spaces: Spaces | None = None
+        self._version = 0
+        self._checked: BatchRequest | None = None
+        self._rounds_ahead: deque[Round] = deque()
+        self._stream: Stream | None = None
+
+    @staticmethod
+    def with_training_defaults(config: Config) -> Config:
+        evaluation = EvaluationSettings() if config.evaluation is None else config.evaluation
+        return config.model_copy(update={"steps": config.steps or DEFAULT_STEPS, "evaluation": evaluation})
+
+    def describe(self) -> str:
+        workers = self._placement.tasks("worker")
+        envs = sum(self._placement.envs[task] for task in workers)
+        if not workers:
+            return ": workers may join"
+        return f": {len(workers)} worker{'s' * (len(workers) != 1)} with {envs} env{'s' * (envs != 1)} in all"
+
+    def spaces(self, while_waiting: WhileWaiting) -> Spaces:
+        return self._coordinator.wait_for(lambda: self._service.worker_spaces, while_waiting)
+
+    def open(self, policy: FirstPolicy) -> None:
+        self._spaces, self._version = policy.program.spaces, policy.snapshot.version
+        self._service.offer_program(policy.program)
+
+    def published(self, snapshot: Snapshot) -> None:
+        self._version = snapshot.version
+
+    def next_batch(self, request: BatchRequest, batches_left: int | None, while_waiting: WhileWaiting) -> Batch:
+        lag = 0 if request.lock_step else self._config.policy_lag
+        if request != self._checked:
+            self._refuse_oversized(request, lag)
+            self._checked = request
+        if not lag:
+            return self._in_lock_step(request, while_waiting)
+        if self._config.reproducible:
+            return self._with_fixed_lag(request, min(lag + 1, batches_left or lag + 1), while_waiting)
+        return self._from_stream(request, lag, while_waiting)
+
+    def _in_lock_step(self, request: BatchRequest, while_waiting: WhileWaiting) -> Batch:
+        with self._coordinator.changing():
+            round = self._scheduler.open_round(request, hold_version=False)
+        try:
+            return self._coordinator.wait_for(round.batch, while_waiting)
+        finally:
+            with self._coordinator.locked():
+                self._scheduler.close_round(round)
+
+    def _with_fixed_lag(self, request: BatchRequest, open_rounds: int, while_waiting: WhileWaiting) -> Batch:
+        """Asking for batch n opens the round of batch n + lag, with the version that is newest at that moment."""
+        rounds = self._rounds_ahead
+        if rounds and rounds[0].request != request:
+            rounds.clear()  # they are still sampled, so that the envs' state does not depend on timing
+        with self._coordinator.changing():
+            while len(rounds) < open_rounds:
+                rounds.append(self._scheduler.open_round(request, hold_version=True))
+        batch = self._coordinator.wait_for(rounds[0].batch, while_waiting)
+        rounds.popleft()
+        return batch
+
+    def _from_stream(self, request: BatchRequest, lag: int, while_waiting: WhileWaiting) -> Batch:
+        if self._stream is None or self._stream.request != request:
+            self._stream = Stream(request, lag, self._unroll_bytes(request))
+            with self._coordinator.changing():
+                self._scheduler.set_stream(self._stream)
+        return self._coordinator.wait_for(partial(self._stream.take, self._version), while_waiting)
+
+    def _unroll_bytes(self, request: BatchRequest) -> int:
+        """About how much of a report each unroll takes."""
+        assert self._spaces
+        if request.function:
+            return sum(spec.nbytes for spec in request.function.outputs) // self._envs_in_a_report(request)
+        return ((request.unroll_steps or 0) + 1) * self._spaces.frame_bytes
+
+    def _envs_in_a_report(self, request: BatchRequest) -> int:
+        return min(self._placement.envs_per_worker, request.size)
+
+    def _refuse_oversized(self, request: BatchRequest, lag: int) -> None:
+        assert self._spaces
+        if request.unroll_steps and not request.function:
+            refuse_oversized_report(self._spaces, self._envs_in_a_report(request), request.unroll_steps)
+            waiting = lag if self._config.reproducible else 0
+            refuse_oversized_batch(self._spaces, "batch_steps", request.unroll_steps * request.size, waiting)
+
+    def stop(self) -> None:
+        with self._coordinator.changing():
+            self._scheduler.set_stream(None)
+            while self._rounds_ahead:
+                self._scheduler.close_round(self._rounds_ahead.pop())
+
+    def status(self, status: dict[str, Any]) -> dict[str, Any]:
+        with self._coordinator.locked():
+            return {"sampled_steps": self._scheduler.sampled_steps, "mean_reward": None}

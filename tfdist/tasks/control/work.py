@@ -1,0 +1,66 @@
+"""What the learner asks the workers for, and what it gets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tfdist.experience import Experience, Report, join_columns, take_columns, weighted_mean
+from tfdist.policy.program import Function
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchRequest:
+    unroll_steps: int | None
+    """None asks for whole episodes."""
+    size: int
+    """How many unrolls or episodes: the columns of the batch."""
+    reset_options: Sequence[str] = ()
+    """For each episode, as JSON."""
+    function: Function | None = None
+    """Workers report its outputs, in place of their experience."""
+    arguments: Callable[[], Sequence[float]] = tuple
+    lock_step: bool = False
+    """Whether the newest version must sample it, whatever `max_policy_lag` is."""
+    drops_stale: bool = True
+    each_report: bool = False
+    """Whether, when sampling overlaps learning, each report is a batch by itself."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """One lane's part of a batch."""
+
+    envs: Sequence[int]
+    """The envs to step, as ascending positions among the lane's."""
+    columns: Sequence[int] = ()
+    """The column of the batch that each of them fills, if that is fixed in advance."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    reports: Sequence[Report]
+    dropped: Sequence[Report] = ()
+    """Those that were too old to train on."""
+    columns: Sequence[int] = ()
+    """Where each of the reports' unrolls or episodes belongs. They stay in the reports' order unless set."""
+
+    @property
+    def steps(self) -> int:
+        return sum(report.steps for report in self.reports)
+
+    def experience(self) -> Experience:
+        """The unrolls, `[T, B, ...]`."""
+        joined = join_columns([unrolls for report in self.reports for unrolls in report.experience])
+        in_order = list(self.columns) == sorted(self.columns)
+        return joined if in_order else take_columns(joined, np.argsort(self.columns))
+
+    def episodes(self) -> list[Experience]:
+        episodes = [episode for report in self.reports for episode in report.experience]
+        return [episodes[position] for position in np.argsort(self.columns)]
+
+    def outputs(self) -> list[np.ndarray]:
+        """The mean of the function's outputs."""
+        return weighted_mean([report.outputs for report in self.reports], [report.columns for report in self.reports])

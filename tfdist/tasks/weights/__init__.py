@@ -1,0 +1,1 @@
+"""The weights' way from the chief to the workers, through the parameter servers."""

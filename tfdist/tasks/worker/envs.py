@@ -1,0 +1,61 @@
+"""The envs of a worker's process, made and seeded as the chief's welcome says."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tfdist.cluster.child import Supervised, stop_on_sigterm
+from tfdist.cluster.resources import allow_open_files
+from tfdist.envs.factories import EnvFactory
+from tfdist.envs.lanes import EnvLanes
+from tfdist.envs.pool import EnvPool
+from tfdist.envs.sampler import seed_globals
+from tfdist.envs.watchdog import ProcessWatchdog
+from tfdist.tasks.launch import PackedEnv
+from tfdist.wire import chief_pb2 as pb
+
+
+def env_generators(welcome: pb.Welcome) -> list[np.random.Generator]:
+    """Each env's source of seeds and noise, which is the same whichever worker has that env."""
+    slots = zip(welcome.env_indices, welcome.env_generations, strict=True)
+    return [np.random.default_rng([*welcome.run_seed, index, generation]) for index, generation in slots]
+
+
+class WorkerEnvs:
+    """Envs may take minutes to start, so they are kept when the worker joins again, unless it is given others."""
+
+    def __init__(self, process: Supervised, job: str, packed: PackedEnv | None) -> None:
+        self._process, self._job, self._packed = process, job, packed
+        self._lanes: EnvLanes | None = None
+        self._made_for: tuple[str, list[int], bool] | None = None
+
+    def open(self, welcome: pb.Welcome, generators: list[np.random.Generator]) -> tuple[EnvLanes, list[EnvPool]]:
+        """Returns the lanes, and the pool of each."""
+        indices = list(welcome.env_indices)
+        allow_open_files(1024 + 4 * len(indices))
+        seed_globals(np.random.default_rng(list(welcome.seed)))
+        key = (welcome.env, indices, welcome.env_threads)
+        if self._lanes is None or key != self._made_for:
+            self.close()
+            self._lanes, self._made_for = self._make_lanes(welcome, indices), key
+        pools = self._lanes.open([int(generator.integers(2**31)) for generator in generators])
+        stop_on_sigterm()
+        if welcome.scored:
+            for pool in pools:
+                pool.warn_about_returns()
+        return self._lanes, pools
+
+    def _make_lanes(self, welcome: pb.Welcome, indices: list[int]) -> EnvLanes:
+        watchdog = ProcessWatchdog(self._process, welcome.env_timeout_seconds, welcome.close_timeout_seconds)
+        watchdog.arm()  # importing a simulator can hang too
+        if self._packed and self._packed.text == welcome.env:  # a later run of the cluster may name another
+            factory = EnvFactory.from_pickle(self._packed.pickled)
+        else:
+            factory = EnvFactory.from_text(welcome.env).resolved()
+        offset = 0 if self._job == "worker" else indices[0]
+        return EnvLanes(factory, indices, offset, welcome.env_threads, watchdog)
+
+    def close(self) -> None:
+        lanes, self._lanes = self._lanes, None
+        if lanes:
+            lanes.close()

@@ -1,0 +1,103 @@
+"""Does the assignments of one lane: some of a worker's envs, with a policy and a connection of their own."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import NoReturn
+
+import numpy as np
+
+from tfdist.cluster.resources import seconds_blocked
+from tfdist.config import tagged
+from tfdist.envs.evaluation import play
+from tfdist.envs.pool import EnvPool
+from tfdist.envs.sampler import Sample, Sampler
+from tfdist.errors import TfdistError
+from tfdist.experience import flatten, take_columns, weighted_mean
+from tfdist.policy.engines import Runner, TensorFlowEngine
+from tfdist.policy.program import Graph
+from tfdist.policy.snapshot import Snapshot
+from tfdist.tasks.weights.reader import SnapshotReader, satisfies
+from tfdist.tasks.worker.connection import LaneConnection
+from tfdist.wire import chief_pb2 as pb
+from tfdist.wire.reports import write_report
+
+
+def _idle_clocks() -> np.ndarray:
+    """This thread's and the process's. A thread that is blocked while its process computes waits for the GIL."""
+    return np.array([seconds_blocked(), time.monotonic() - time.process_time()])
+
+
+class Lane:
+    def __init__(
+        self,
+        pool: EnvPool,
+        runner: Runner,
+        generators: Sequence[np.random.Generator],
+        connection: LaneConnection,
+        reader: SnapshotReader,
+    ) -> None:
+        self._pool, self._runner, self.connection, self._reader = pool, runner, connection, reader
+        self._sampler = Sampler(pool, runner, generators, self._count_steps)
+        self._snapshot: Snapshot | None = None
+        self._functions: dict[str, TensorFlowEngine] = {}  # only the last one is kept
+
+    def work(self) -> NoReturn:
+        self.connection.work(self._sample, lambda: self._pool.warnings)
+
+    def _sample(self, assignment: pb.Assignment) -> pb.ReportRequest:
+        snapshot = self._load(assignment)
+        envs, idle_before = list(assignment.envs), _idle_clocks()
+        if assignment.unroll_steps:
+            sample = self._sampler.unrolls(envs, assignment.unroll_steps)
+        else:
+            options = [tagged.loads(text) for text in assignment.episodes.reset_options]
+            sample = self._sampler.episodes(envs, seeds=[None] * len(envs), options=options)
+        sample.waiting_seconds = max(min(*(_idle_clocks() - idle_before), sample.env_seconds), 0.0)
+        outputs = self._compute(assignment, sample, snapshot) if assignment.HasField("function") else None
+        return write_report(sample, snapshot.version, outputs)
+
+    def _load(self, assignment: pb.Assignment) -> Snapshot:
+        if self._snapshot is None or not satisfies(self._snapshot.version, assignment):
+            from_chief = partial(self.connection.read_snapshot, assignment)
+            self._snapshot = self._reader.read(assignment, self.connection.welcome, from_chief)
+            self._runner.load(self._snapshot)
+        return self._snapshot
+
+    def _compute(self, assignment: pb.Assignment, sample: Sample, snapshot: Snapshot) -> Sequence[np.ndarray]:
+        """The mean of the chief's function over the batch, or over each episode."""
+        function = assignment.function
+        if function.id not in self._functions:
+            self._functions = {function.id: TensorFlowEngine(Graph.from_files(function.graph))}
+        engine = self._functions[function.id]
+        engine.load(snapshot.weights)
+        batches = [unrolls.experience(self._pool.spaces) for unrolls in sample.unrolls]
+        parts = batches if assignment.unroll_steps else [take_columns(batch, 0) for batch in batches]
+        results = [engine.run([*flatten(part), np.array(function.arguments, np.float32)]) for part in parts]
+        outputs = weighted_mean(results, [1] * len(results))
+        if not all(np.isfinite(output).all() for output in outputs):
+            raise TfdistError(
+                f"the loss or its gradient is NaN or infinite at policy version {snapshot.version}, so it was not "
+                "sent. Lower the learning rate, or check the loss and the size of the observations and rewards."
+            )
+        return outputs
+
+    def evaluate(self, snapshot: Snapshot, work: pb.EvaluationWork, share: tuple[int, int]) -> Sample:
+        self.connection.restart_progress()
+        self._runner.load(snapshot)
+        return play(
+            self._pool,
+            self._runner,
+            work.episodes,
+            list(work.seed),
+            share=share,
+            first_env=work.first_env,
+            max_steps=work.max_steps,
+            deterministic=work.deterministic,
+            on_step=self._count_steps,
+        )
+
+    def _count_steps(self, steps: int) -> None:
+        self.connection.count_steps(steps, self._pool.watchdog.disarm)

@@ -1,0 +1,63 @@
+"""A worker or an evaluator: it makes its envs, gets the acting graph, and does what the chief assigns."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from functools import partial
+
+from tfdist.cluster.child import Supervised
+from tfdist.config.addresses import split_address
+from tfdist.envs.evaluation import join_shares
+from tfdist.envs.lanes import EnvLanes
+from tfdist.policy.engines import Runner
+from tfdist.policy.program import Program
+from tfdist.policy.snapshot import Snapshot
+from tfdist.tasks.launch import Launch
+from tfdist.tasks.weights.reader import SnapshotReader
+from tfdist.tasks.worker.connection import LaneConnection
+from tfdist.tasks.worker.envs import WorkerEnvs, env_generators
+from tfdist.tasks.worker.lane import Lane
+from tfdist.wire import chief_pb2 as pb
+from tfdist.wire.connection import Connection
+from tfdist.wire.reports import write_report
+
+
+def main(launch: Launch, process: Supervised, cleanup: contextlib.ExitStack) -> None:
+    connection, reader = launch.connect(), SnapshotReader(split_address(launch.chief)[0])
+    envs = cleanup.enter_context(contextlib.closing(WorkerEnvs(process, launch.task.job, launch.env)))
+    connection.serve(partial(_work, launch, connection, envs, reader))
+
+
+def _work(
+    launch: Launch, connection: Connection, envs: WorkerEnvs, reader: SnapshotReader, welcome: pb.Welcome
+) -> None:
+    """Runs until the chief has forgotten this member."""
+    if not welcome.env_indices:
+        envs.close()
+        connection.idle(welcome)
+    generators = env_generators(welcome)
+    env_lanes, pools = envs.open(welcome, generators)
+    program = Program.from_files(connection.prepare(welcome, pools[0].spaces))
+    with contextlib.ExitStack() as stack:
+        lanes = []
+        for number, (pool, part) in enumerate(zip(pools, env_lanes.parts, strict=True)):
+            own_connection = stack.enter_context(
+                contextlib.closing(LaneConnection(launch.new_client(), welcome, number))
+            )
+            runner = Runner(program, pool.size, welcome.env_ranks[part], pool.env_indices if welcome.fixed_rows else ())
+            noise = generators[:1] if pool.steps_together else generators[part]
+            lanes.append(Lane(pool, runner, noise, own_connection, reader))
+        if launch.task.job == "evaluator":
+            evaluate = partial(_evaluate, env_lanes, lanes)
+            lanes[0].connection.work(evaluate, lambda: [text for pool in pools for text in pool.warnings])
+        env_lanes.run([lane.work for lane in lanes])
+
+
+def _evaluate(env_lanes: EnvLanes, lanes: Sequence[Lane], assignment: pb.Assignment) -> pb.ReportRequest:
+    """The lanes share the episodes of one assignment."""
+    work, snapshot = assignment.evaluation, Snapshot.unpack(assignment.evaluation.snapshot)
+    count, first = len(lanes), work.first_env % len(lanes)
+    calls = [partial(lane.evaluate, snapshot, work, ((i - first) % count, count)) for i, lane in enumerate(lanes)]
+    shares = env_lanes.run(calls)
+    return write_report(join_shares(shares[first:] + shares[:first]), snapshot.version)

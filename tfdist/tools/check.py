@@ -1,0 +1,198 @@
+"""Tries a config's envs, model and algorithm without a cluster, and gathers all that is wrong with them."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tfdist.cluster.child import Supervised
+from tfdist.cluster.interrupts import Interrupts
+from tfdist.cluster.isolated import IsolatedCalls, Work
+from tfdist.cluster.resources import seconds_blocked
+from tfdist.cluster.spec import Placement, place, spare_workers
+from tfdist.config.schema import Config
+from tfdist.envs.factories import EnvFactory
+from tfdist.envs.pool import EnvPool, Row, refuse_unlike
+from tfdist.envs.spaces import Spaces
+from tfdist.errors import ConfigError, EnvCrash, TfdistError
+from tfdist.policy.engines import Runner
+from tfdist.quiet import import_tensorflow
+from tfdist.tasks.chief.setup import build_algorithm, pack_envs, source_class, with_training_defaults
+from tfdist.tasks.chief.sizes import refuse_oversized_training
+from tfdist.tasks.launch import PackedEnv
+from tfdist.tasks.worker.envs import WorkerEnvs, env_generators
+from tfdist.wire import chief_pb2 as pb
+from tfdist.wire.credentials import Credentials
+
+_MOST_STEPS, _MOST_SECONDS = 300, 3.0
+_TRIED_WORKERS = 2  # enough to find what two processes cannot share, such as a port
+_ENV_OF = {"worker": "Env", "evaluator": "Evaluation env"}
+
+
+@dataclass
+class _Findings:
+    problems: list[str] = field(default_factory=list)
+    spaces: dict[str, Spaces] = field(default_factory=dict)
+    """By job."""
+    first_frame: list[Any] | None = None
+
+    @contextlib.contextmanager
+    def noting(self) -> Iterator[None]:
+        try:
+            yield
+        except TfdistError as error:
+            self.problems.append(str(error))
+
+
+def check(config: Config, say: Callable[[str], None]) -> None:
+    """Raises one `ConfigError` that lists every problem."""
+    config, found = with_training_defaults(config), _Findings()
+    placement = place(config)
+    if spare := spare_workers(config, len(placement.tasks("worker"))):
+        say(f"Warning: {spare}")
+    with found.noting():
+        pack_envs(config, placement)
+    with found.noting():
+        Credentials.of(config.security, chief=True)
+    has_envs = source_class(config).has_envs
+    if not has_envs:
+        found.spaces["worker"] = Spaces.live(config)
+    with found.noting(), contextlib.closing(Interrupts()):
+        _try_envs(config, placement, found, say)
+    training, evaluation = found.spaces.get("worker"), found.spaces.get("evaluator")
+    if training and evaluation and not (training.fits if has_envs else training.can_play)(evaluation):
+        found.problems.append("evaluation: its env's spaces differ from those of training; make them equal")
+    if training:
+        with found.noting():
+            refuse_oversized_training(config, placement, training)
+            _try_model(config, training, found.first_frame, say)
+    if problems := list(dict.fromkeys(found.problems)):
+        raise ConfigError(f"found {len(problems)} problem{'s' * (len(problems) > 1)}:\n- " + "\n- ".join(problems))
+
+
+def _try_envs(config: Config, placement: Placement, found: _Findings, say: Callable[[str], None]) -> None:
+    """Runs some of the workers and the evaluator side by side, each in the kind of process that a run gives it."""
+    factories, works, jobs = EnvFactory.by_job(config), {}, {}
+    for job, factory in factories.items():
+        with found.noting():
+            for name, work in _works(config, placement, job, factory).items():
+                works[name], jobs[name] = work, job
+    if not works:
+        return
+    said: set[str] = set()
+
+    def say_once(text: str) -> None:
+        if text not in said:
+            said.add(text)
+            say(text)
+
+    calls = IsolatedCalls(works, config.start_method, config.timeouts, lambda text: say_once(f"Warning: {text}"))
+    with contextlib.closing(calls):
+        import_tensorflow()  # while the supervisor does the same
+        results = dict(calls)
+        failed_jobs: set[str] = set()
+        for name, job in jobs.items():
+            result, title = results[name], f"{_ENV_OF[job]} {factories[job].name}"
+            if isinstance(result, TfdistError):
+                if job not in failed_jobs and not (failed_jobs and _same_env(factories)):
+                    found.problems.append(f"{title} {result}" if isinstance(result, EnvCrash) else str(result))
+                failed_jobs.add(job)
+                continue
+            spaces = Spaces.from_json(result["spaces"])
+            if job not in found.spaces:
+                found.spaces[job] = spaces
+                found.first_frame = result["frame"] if job == "worker" else found.first_frame
+                if job == "worker" or not _same_env(factories):
+                    say(f"{title}: {spaces}.\n  {result['speed']}")
+            with found.noting():
+                refuse_unlike(found.spaces[job], spaces)
+            for warning in result["warnings"]:
+                say_once(f"  Warning: {warning}")
+
+
+def _same_env(factories: dict[str, EnvFactory]) -> bool:
+    return len(factories) == 2 and len({factory.to_text() for factory in factories.values()}) == 1
+
+
+def _works(config: Config, placement: Placement, job: str, factory: EnvFactory) -> dict[str, Work]:
+    ranges = {task.name: envs for task, envs in placement.env_ranges().items() if task.job == job and envs}
+    if job == "worker":  # with dynamic workers the cluster lists none
+        ranges = ranges or {"worker-0": range(factory.count or placement.envs_per_worker)}
+    tried = list(ranges.items())[: None if factory.count else _TRIED_WORKERS]
+    packed, works = PackedEnv.of(factory), {}
+    for name, envs in tried:
+        welcome = pb.Welcome(
+            env=packed.text,
+            env_indices=envs,
+            env_generations=[0] * len(envs),
+            run_seed=[config.seed, 0],
+            seed=[config.seed, envs.start],
+            env_timeout_seconds=config.timeouts.env,
+            close_timeout_seconds=config.timeouts.close,
+            env_threads=config.env_threads,
+            scored=job == "evaluator" or not config.evaluation,
+        )
+        works[name] = partial(_try_as_worker, job, packed, welcome.SerializeToString())
+    return dict(works)
+
+
+def _try_as_worker(
+    job: str, packed: PackedEnv, welcome: bytes, process: Supervised, cleanup: contextlib.ExitStack
+) -> Iterator[Any]:
+    envs = cleanup.enter_context(contextlib.closing(WorkerEnvs(process, job, packed)))
+    message = pb.Welcome.FromString(welcome)
+    lanes, pools = envs.open(message, env_generators(message))
+    frame = [array[:1].tolist() for array in pools[0].frame]
+    speeds = lanes.run([partial(_step_at_random, pool) for pool in pools])
+    warnings = [warning for pool in pools for warning in pool.warnings]
+    yield {"spaces": pools[0].spaces.to_json(), "frame": frame, "warnings": warnings, "speed": speeds[0]}
+
+
+def _step_at_random(pool: EnvPool) -> str:
+    generator, started, steps, ends = np.random.default_rng(0), time.perf_counter(), 0, 0
+    stepping, blocked = 0.0, seconds_blocked()
+    pool.spaces.action.space.seed(0)
+    try:
+        while steps < _MOST_STEPS * pool.size and time.perf_counter() - started < _MOST_SECONDS:
+            row, masks = Row.blank(pool.size), pool.frame[-1] if pool.spaces.masked else [None] * pool.size
+            chosen = [pool.spaces.random_action(mask, generator) for mask in masks]
+            actions = [np.array(leaf) for leaf in zip(*chosen, strict=True)]
+            before = time.perf_counter()
+            pool.step(range(pool.size), actions, row)
+            stepping += time.perf_counter() - before
+            steps, ends = steps + pool.size, ends + len(row.endings)
+    finally:
+        pool.watchdog.disarm()
+    waits = stepping > 0.001 * steps and seconds_blocked() - blocked > 0.6 * stepping
+    advice = " It mostly waits, so env_threads=true would suit it." * waits
+    return f"{steps} random steps took {1000 * stepping / steps:.3g} ms each, and ended {ends} episodes.{advice}"
+
+
+def _try_model(config: Config, spaces: Spaces, frame: Any, say: Callable[[str], None]) -> None:
+    import_tensorflow()
+    from tfdist.policy.network import Blueprint
+    from tfdist.policy.tracing import trace_policy
+
+    algorithm = build_algorithm(config, Blueprint.of(config, spaces))
+    for warning in algorithm.network.warnings:
+        say(f"Warning: {warning}")
+    snapshot = algorithm.network.snapshot("", 0)
+    program = trace_policy(algorithm.network, snapshot.weights, config.inference, say)
+    weights = sum(array.size for array in snapshot.weights)
+    say(f"Model for {config.algorithm.name}: {weights:,} weights; workers act through {program.engine}.")
+    if frame:
+        runner, state = Runner(program, 1), np.zeros((1, program.state_size), np.float32)
+        runner.load(snapshot)
+        arrays = [np.array(values, spec.dtype) for values, spec in zip(frame, spaces.frame_specs, strict=True)]
+        noise = runner.noise(np.random.default_rng(0), 1)[0]
+        if not np.isfinite(runner.act(arrays, state if state.size else None, noise).log_probs).all():
+            raise ConfigError(
+                "model: its output for the env's first observation is NaN or infinite. Scale the observations down, "
+                "or check it for a division or logarithm."
+            )

@@ -1,0 +1,49 @@
+"""Records a video of an env."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from tfdist.envs.factories import EnvFactory
+from tfdist.envs.pool import EnvPool
+from tfdist.errors import ConfigError
+from tfdist.run.files import explaining
+
+_USUAL_FPS = 30
+
+
+def rendering(factory: EnvFactory) -> EnvFactory:
+    """Asks a resolved factory for pictures, if it can be asked."""
+    source = factory.source[0] if factory.count else factory.source
+    parameters = inspect.signature(source).parameters.values() if callable(source) else None
+    if parameters is None or any(p.name == "render_mode" or p.kind is p.VAR_KEYWORD for p in parameters):
+        return dataclasses.replace(factory, kwargs={**factory.kwargs, "render_mode": "rgb_array"})
+    return factory
+
+
+@contextlib.contextmanager
+def recording_video(pool: EnvPool, path: Path) -> Iterator[Callable[[int], None]]:
+    """Yields what to call after each step."""
+    if path.suffix.lower() not in (".mp4", ".gif"):
+        raise ConfigError(f"--video: name a .mp4 or .gif file, not {path.name}")
+    if np.ndim(pool.render()) != 3:
+        raise ConfigError(f"--video: {pool.name} draws no picture; have it take render_mode and return an RGB array")
+    is_gif = path.suffix.lower() == ".gif"
+    fps = pool.render_fps or _USUAL_FPS
+    pace = {"duration": 1000 / fps, "loop": 0} if is_gif else {"fps": fps, "macro_block_size": 2}
+    with explaining(path):
+        try:
+            import imageio.v2 as imageio
+
+            path.parent.mkdir(parents=True, exist_ok=True)
+            writer = imageio.get_writer(path, **pace) if is_gif else imageio.get_writer(path, "FFMPEG", **pace)
+        except ImportError:
+            raise ConfigError("--video needs imageio; install it with `pip install 'imageio[ffmpeg]'`") from None
+        with writer:
+            yield lambda _: writer.append_data(np.asarray(pool.render()))

@@ -1,0 +1,73 @@
+"""How any member joins its chief: a worker, an evaluator, a parameter server or a live agent."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+from google.protobuf.message import Message
+
+from tfdist.envs.spaces import Spaces
+from tfdist.errors import ConfigError
+from tfdist.version import __version__
+from tfdist.wire import chief_pb2 as pb
+from tfdist.wire.calls import Forgotten, Refused
+from tfdist.wire.client import LONG_SECONDS, Client, OnUnreachable
+
+_REJOIN_SECONDS = 0.1
+
+
+def host_message(host_id: str, run_id: str) -> pb.Host:
+    return pb.Host(id=host_id, name=socket.gethostname(), run_id=run_id, tfdist_version=__version__)
+
+
+class Connection:
+    """Its calls wait for a chief that is away. A task's host holds the deadline for that, and ends the process."""
+
+    def __init__(
+        self,
+        client: Client,
+        host_id: str,
+        name: str,
+        job: str,
+        index: int = -1,
+        *,
+        timeout: float = LONG_SECONDS,
+        on_unreachable: OnUnreachable | None = None,
+    ) -> None:
+        self._client, self._timeout, self._on_unreachable = client, timeout, on_unreachable
+        self._request = pb.JoinRequest(host=host_message(host_id, ""), name=name, job=job, index=index, pid=os.getpid())
+
+    def serve(self, session: Callable[[pb.Welcome], None], port: int = 0) -> None:
+        """Joins and runs `session`, and does both again each time that the chief has forgotten this member."""
+        self._request.port = port
+        while True:
+            try:
+                welcome = self.call("Join", self._request)
+                if self._request.job != "agent":  # an agent may go on to another run at the same address
+                    self._request.host.run_id = welcome.run_id
+                session(welcome)
+                return
+            except Forgotten:
+                time.sleep(_REJOIN_SECONDS)
+            except Refused as error:  # the fault is in how this member was set up
+                raise ConfigError(str(error)) from None
+
+    def prepare(self, welcome: pb.Welcome, spaces: Spaces) -> Mapping[str, bytes]:
+        """Tells the chief this member's spaces, and waits for the files of the acting graph."""
+        request = pb.PrepareRequest(member=welcome.member, spaces=json.dumps(spaces.to_json()))
+        while True:
+            if files := self.call("Prepare", request).files:
+                return files
+
+    def idle(self, welcome: pb.Welcome, warnings: Sequence[str] = ()) -> NoReturn:
+        """For a member with no envs, which only needs to learn when it has been forgotten."""
+        while True:
+            self.call("Report", pb.ReportRequest(member=welcome.member, warnings=warnings))
+
+    def call(self, name: str, request: Message) -> Any:
+        return self._client.call_until_answered(name, request, self._timeout, self._on_unreachable)
