@@ -1,3 +1,4 @@
+import pkgutil
 import re
 import shlex
 
@@ -55,3 +56,10 @@ def test_every_link_leads_somewhere(page):
         if heading:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert heading in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_the_architecture_page_names_code_that_exists():
+    named = re.findall(r"`([\w/]+)\.py`, `([\w.]+)`(?= \|)", (ROOT / "docs/architecture.md").read_text())
+    assert len(named) == 20
+    for module, name in named:
+        assert pkgutil.resolve_name(f"tfdist.{module.replace('/', '.')}:{name}")

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--env", metavar="E", help="an id or module:callable, in place of the run's evaluation env")
     parser.add_argument("--best", action="store_true", help="the best snapshot by evaluation, not the latest")
     parser.add_argument("--stochastic", action="store_true", help="sample actions, rather than take the likeliest")
-    parser.add_argument("--video", type=Path, metavar="F", help="film the episodes into a .mp4 or .gif")
+    parser.add_argument("--video", type=Path, metavar="F", help="record the episodes as a .mp4 or .gif")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 

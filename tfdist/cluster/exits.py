@@ -15,8 +15,7 @@ from tfdist.errors import ClusterError, ConfigError, EnvError, TfdistError
 
 Kind = Literal["crashed", "failed", "unfit", "lost"]
 
-_PACKAGE = str(Path(__file__).parents[1].joinpath("_"))[:-1]  # with its final separator
-_MOST_FRAMES = 12
+_MOST_FRAMES = 8
 
 
 @dataclass(frozen=True)
@@ -51,10 +50,8 @@ def describe_crash(code: int, dump: str, env_threads: Collection[int]) -> str:
 
 
 def _innermost_frames(stack: str) -> str:
-    """The user's own frames, if the stack ends in any."""
     frames = [line for line in stack.splitlines() if line.startswith("  File")]
-    users = list(itertools.takewhile(lambda frame: _PACKAGE not in frame, frames))
-    return "\n".join((users or frames)[:_MOST_FRAMES])
+    return "\n".join(frames[:_MOST_FRAMES])
 
 
 def _hung_stacks(dump: str, env_threads: Collection[int]) -> str:

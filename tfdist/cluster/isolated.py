@@ -32,7 +32,7 @@ class IsolatedCalls:
     ) -> None:
         self._names = set(works)
         self._events: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
-        self._crew = SupervisedTasks(
+        self._tasks = SupervisedTasks(
             [Child(name, f"{__name__}:main", work, timeouts.close, restarts=False) for name, work in works.items()],
             lambda exit: self._events.put((exit.name, exit)),
             start_method=start_method,
@@ -58,7 +58,7 @@ class IsolatedCalls:
             working.discard(name)
 
     def close(self) -> None:
-        self._crew.close()
+        self._tasks.close()
 
 
 def main(work: Work, process: Supervised, cleanup: contextlib.ExitStack) -> None:
