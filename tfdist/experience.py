@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+
+Nest: TypeAlias = Any
+"""An array or a tensor, or dicts and tuples of them, nested as a space is."""
 
 NOT_SAMPLED = -1
 """The policy version of a live agent's action that came from its fallback, or was greedy."""

@@ -35,6 +35,19 @@ class Outputs(NamedTuple):
     state: Any
 
 
+class Parts(NamedTuple):
+    """How a network is put together, for code that stores it or rebuilds it as one Keras model."""
+
+    head: Head
+    needs_value: bool
+    call_model: user_models.ModelCaller
+    log_stds: dict[str, tf.Variable]
+    """Those that tfdist added, by the name of the action leaf."""
+    value_model: ValueModel | None
+    probability_leaves: set[str]
+    """The action leaves for which the model returns probabilities instead of logits."""
+
+
 class Network:
     """Acts by sampling from the model's distribution. A subclass may act otherwise, by `noise` and `act`."""
 
@@ -152,6 +165,10 @@ class Network:
         """All that a snapshot holds, in its order."""
         added = self._value_model.variables if self._value_model else []
         return [*self.model.variables, *self._log_stds.values(), *added, *self.normalizer.variables]
+
+    @property
+    def parts(self) -> Parts:
+        return Parts(self._head, self._needs_value, self._call, self._log_stds, self._value_model, self._probabilities)
 
     def snapshot(self, session: str, version: int) -> Snapshot:
         names, read = self._reader

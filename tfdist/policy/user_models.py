@@ -182,12 +182,13 @@ def find_output(outputs: Any, leaf: Leaf, key: str, bare: bool) -> Any:
                 found = found.get(step)
             else:
                 found = found[int(step)] if isinstance(found, list | tuple) and step in range(len(found)) else None
-        if tf.is_tensor(found):
+        if tf.is_tensor(found) or isinstance(found, keras.KerasTensor):
             return found
         if isinstance(found, list | tuple) and len(leaf.choices) > 1:  # a head for each choice
             widths = [tuple(getattr(head, "shape", ())[1:]) for head in found]
             if widths == [(count,) for count in leaf.choices]:
-                return tf.concat(list(found), -1)
+                concatenate = keras.ops.concatenate if isinstance(found[0], keras.KerasTensor) else tf.concat
+                return concatenate(list(found), -1)
     return None
 
 
