@@ -13,13 +13,15 @@ from tfdist.version import __version__
 if TYPE_CHECKING:
     from tfdist import returns
     from tfdist.config.schema import Config
-    from tfdist.events import Callback, Evaluation, Result
-    from tfdist.experience import Experience
+    from tfdist.events import Callback, Evaluation, Result, Saved, Update
+    from tfdist.experience import Episode, Experience
     from tfdist.live.agent import Agent, Decision
     from tfdist.policy.policy import Policy
     from tfdist.run.checkpoints import load_policy
     from tfdist.tasks.chief.chief import Chief
     from tfdist.tasks.chief.training import train
+    from tfdist.tools.check import check
+    from tfdist.tools.evaluate import evaluate
 
 __all__ = [
     "Agent",
@@ -30,12 +32,17 @@ __all__ = [
     "ConfigError",
     "Decision",
     "EnvError",
+    "Episode",
     "Evaluation",
     "Experience",
     "Policy",
     "Result",
+    "Saved",
     "TfdistError",
+    "Update",
     "__version__",
+    "check",
+    "evaluate",
     "load_policy",
     "returns",
     "train",
@@ -48,7 +55,12 @@ _HOMES = {
     "Callback": "events",
     "Chief": "tasks.chief.chief",
     "Config": "config.schema",
+    "Episode": "experience",
     "Evaluation": "events",
+    "Saved": "events",
+    "Update": "events",
+    "check": "tools.check",
+    "evaluate": "tools.evaluate",
     "Experience": "experience",
     "Policy": "policy.policy",
     "Result": "events",

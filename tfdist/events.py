@@ -10,20 +10,22 @@ from typing import Any
 
 from tfdist.experience import Episode
 from tfdist.policy.policy import Policy
+from tfdist.run_handle import Event
 
 
 @dataclass(frozen=True, kw_only=True)
-class Update:
+class Update(Event):
     """A new version has been published."""
 
     steps: int
     episodes: int
     policy_version: int
     metrics: Mapping[str, float]
+    """The numbers of a row of metrics.jsonl, for this update alone."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluation:
+class Evaluation(Event):
     """One fixed snapshot's episodes in the evaluation envs."""
 
     steps: int
@@ -61,7 +63,7 @@ def scores(episodes: Sequence[Episode], capped: int) -> dict[str, Any]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Saved:
+class Saved(Event):
     """A checkpoint has been written."""
 
     path: Path

@@ -8,6 +8,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tfdist.run_handle import Event
+
+Array: TypeAlias = Any
+"""A NumPy array, or inside a traced function, a tensor."""
 Nest: TypeAlias = Any
 """An array or a tensor, or dicts and tuples of them, nested as a space is."""
 
@@ -15,7 +19,7 @@ NOT_SAMPLED = -1
 """The policy version of a live agent's action that came from its fallback, or was greedy."""
 
 
-def map_nested(function: Callable[..., Any], first: Any, *others: Any) -> Any:
+def map_nested(function: Callable[..., Array], first: Nest, *others: Nest) -> Nest:
     """Applies `function` to the arrays of equally nested dicts and tuples. None stays None."""
     if first is None:
         return None
@@ -35,30 +39,30 @@ class Experience:
         targets = batch.rewards + 0.99 * ~batch.terminated * value(batch.next_observations)
     """
 
-    observations: Any
+    observations: Nest
     """As the env returned them, with float64 cast to float32."""
-    actions: Any
+    actions: Nest
     """As the policy sampled them (indices from 0, or before clipping), so they match `log_probs`."""
-    rewards: Any
-    next_observations: Any
+    rewards: Array
+    next_observations: Nest
     """Where an episode ends, its true final observation."""
-    terminated: Any
-    truncated: Any
-    log_probs: Any
-    policy_versions: Any
-    action_masks: Any
+    terminated: Array
+    truncated: Array
+    log_probs: Array
+    policy_versions: Array
+    action_masks: Array
     """True for each legal choice, or None if the env has no masks."""
-    next_action_masks: Any
-    initial_state: Any
+    next_action_masks: Array
+    initial_state: Array
     """A recurrent policy's state before row 0, `[B, S]`, or None."""
-    env_indices: Any
+    env_indices: Array
     """Which env each column came from, `[B]`."""
 
 
 _PER_COLUMN = ("initial_state", "env_indices")
 
 
-def _map_columns(function: Callable[..., Any], *batches: Experience) -> Experience:
+def _map_columns(function: Callable[..., Array], *batches: Experience) -> Experience:
     """Calls `function(axis, *arrays)` for each array, where `axis` counts its columns."""
     fields = {}
     for name in vars(batches[0]):
@@ -68,19 +72,19 @@ def _map_columns(function: Callable[..., Any], *batches: Experience) -> Experien
     return Experience(**fields)
 
 
-def map_rows(function: Callable[..., Any], *batches: Experience) -> Experience:
+def map_rows(function: Callable[..., Array], *batches: Experience) -> Experience:
     """Applies `function` to the arrays that have a row for each step."""
     return _map_columns(lambda axis, *arrays: function(*arrays) if axis else arrays[0], *batches)
 
 
-def flatten(batch: Experience) -> list[Any]:
+def flatten(batch: Experience) -> list[Array]:
     """Every array, in an order that depends on the spaces alone."""
-    arrays: list[Any] = []
+    arrays: list[Array] = []
     map_nested(arrays.append, vars(batch))
     return arrays
 
 
-def unflatten(template: Experience, arrays: Sequence[Any]) -> Experience:
+def unflatten(template: Experience, arrays: Sequence[Array]) -> Experience:
     remaining = iter(arrays)
     return Experience(**map_nested(lambda _: next(remaining), vars(template)))
 
@@ -94,12 +98,12 @@ def weighted_mean(outputs: Sequence[Sequence[np.ndarray]], weights: Sequence[int
     ]
 
 
-def take_columns(batch: Experience, columns: Any, take: Callable[..., Any] = np.take) -> Experience:
+def take_columns(batch: Experience, columns: int | Array, take: Callable[..., Array] = np.take) -> Experience:
     """Selects columns. One integer drops the axis, which turns a column into an episode."""
     return _map_columns(lambda axis, array: take(array, columns, axis=axis), batch)
 
 
-def as_one_column(episode: Experience, expand_dims: Callable[..., Any]) -> Experience:
+def as_one_column(episode: Experience, expand_dims: Callable[..., Array]) -> Experience:
     return _map_columns(lambda axis, array: expand_dims(array, axis), episode)
 
 
@@ -109,7 +113,7 @@ def join_columns(batches: Sequence[Experience]) -> Experience:
 
 
 @dataclass(frozen=True)
-class Episode:
+class Episode(Event):
     """An episode that has ended."""
 
     total_reward: float

@@ -106,8 +106,13 @@ def test_a_killed_ps_is_started_and_filled_again(run):
 
 
 def test_the_global_generators_differ_for_each_worker_and_each_restart(run):
+    run.seen.clear()
+    run.both_workers()
+    (run.folder / "segfault").touch()
+    run.batch()
+    run.both_workers()
     observations = np.concatenate([batch.observations for batch in run.seen]).reshape(-1, 6)
-    assert len(set(observations[:, Puppet.PID])) == 5
+    assert len(set(observations[:, Puppet.PID])) == 3
     draws = [tuple(row) for row in observations[:, [Puppet.PYTHON_RANDOM, Puppet.NUMPY_RANDOM]]]
     assert len(set(draws)) == len(draws)
 
@@ -135,7 +140,7 @@ def test_weights_that_are_not_finite_are_named_and_never_published(run):
     variable, version = run.chief.trainable_variables[0], run.chief.policy.version
     good = variable.numpy()
     variable.assign(good * np.nan)
-    with pytest.raises(tfdist.TfdistError, match=r"at step \d+ made loss, .*kernel NaN or infinite"):
+    with pytest.raises(tfdist.TfdistError, match=r"at step [\d,]+ made loss, .*kernel NaN or infinite"):
         run.chief.publish({"loss": np.nan})
     np.testing.assert_array_equal(variable.numpy(), good)
     assert (run.batch().policy_versions == version).all()

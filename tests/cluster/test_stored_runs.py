@@ -44,7 +44,7 @@ def test_a_stored_loop_resumes_and_takes_a_recorded_workers_report(stored):
     def be_the_worker(client):
         join = recorded(calls, "Join", "worker")
         join.host.tfdist_version = tfdist.__version__  # a worker must be of its chief's release
-        member = client.insist("Join", join).member
+        member = client.call_until_answered("Join", join).member
         wait_until(lambda: client.call("Prepare", recorded(calls, "Prepare", member=member)).files, "the graph")
         idle = CALLS["Report"].request(member=member)
         work = wait_until(lambda: (found := client.call("Report", idle)).id and found, "an assignment")

@@ -20,6 +20,7 @@ from tfdist.events import Saved, Update
 from tfdist.experience import Episode
 from tfdist.policy.policy import Actor
 from tfdist.quiet import import_tensorflow
+from tfdist.run_handle import Event, RunHandle
 from tfdist.wire import chief_pb2
 
 PINNED = Path(__file__).with_name("interface.txt")
@@ -39,6 +40,8 @@ def members(name, kind):
         yield from (f"{name} is a {base.__name__}" for base in kind.__bases__)
     if dataclasses.is_dataclass(kind):
         yield from (f"{name}.{field.name}" for field in dataclasses.fields(kind))
+    if issubclass(kind, Event):
+        yield f"{name}.run"
     for member, value in vars(kind).items():
         is_constructor = member == "__init__" and kind in (tfdist.Agent, tfdist.Chief)
         if is_constructor or member == "__enter__" or not member.startswith("_"):
@@ -54,7 +57,9 @@ def python():
 
     named = {f"tfdist.{name}": getattr(tfdist, name) for name in tfdist.__all__}
     named |= {f"tfdist.returns.{name}": getattr(tfdist.returns, name) for name in tfdist.returns.__all__}
-    named |= {f"<{kind.__name__}>": kind for kind in (Actor, Distribution, Episode, Saved, Update)}  # handed out
+    named |= {
+        f"<{kind.__name__}>": kind for kind in (Actor, Distribution, Episode, RunHandle, Saved, Update)
+    }  # handed out
     for name, value in named.items():
         yield from function(name, value) if inspect.isfunction(value) else [name]
         if inspect.isclass(value) and value is not tfdist.Config:

@@ -9,7 +9,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
-from alone import code_in
 from jupyter_client.manager import start_new_kernel
 from pods import objects
 from processes import PATIENCE, ROOT, free_address, rows, status_of, tfdist_command, wait_until
@@ -18,7 +17,7 @@ import tfdist
 
 SIMULATOR = """
 import ctypes, random, time
-import numpy as np
+import gymnasium, numpy as np
 
 class Camera(gymnasium.Env):
     observation_space, action_space = gymnasium.spaces.Box(0, 255, (16, 16, 3), np.uint8), gymnasium.spaces.Discrete(2)
@@ -45,7 +44,7 @@ class Camera(gymnasium.Env):
 """
 FLAKY = """
 env: camera:Camera
-env_wrappers: [camera:RestartOnLostConnection]
+restart_on: [ConnectionError]
 algorithm: {batch_steps: 256, unroll_steps: 16, minibatch_steps: 64, epochs: 2, discount: 0.1}
 envs_per_worker: 2
 steps: 8192
@@ -83,8 +82,8 @@ def test_a_notebook_trains_an_inventory_is_interrupted_resumes_in_a_new_kernel_a
     assert (saturday > monday).all()
 
 
-def test_a_flaky_image_simulator_goes_from_a_rehearsal_to_manifests(tmp_path):
-    (tmp_path / "camera.py").write_text(code_in("docs/troubleshooting.md", "RestartOnLostConnection") + SIMULATOR)
+def test_a_flaky_image_simulator_goes_from_one_machine_to_manifests(tmp_path):
+    (tmp_path / "camera.py").write_text(SIMULATOR)
     (tmp_path / "run.yaml").write_text(FLAKY)
     address, run = free_address(), tmp_path / "runs/camera"
     with (
@@ -93,7 +92,8 @@ def test_a_flaky_image_simulator_goes_from_a_rehearsal_to_manifests(tmp_path):
     ):
         chief.succeeds(300)
         workers.succeeds()
-    assert json.loads((run / "summary.json").read_text())["worker_restarts"] >= 3
+    assert json.loads((run / "summary.json").read_text())["worker_restarts"] >= 1
+    assert "so it was replaced (restart_on)" in (run / "logs/chief.log").read_text()
     assert [(row["episodes"], row["mean_return"] > 90) for row in rows(run / "evaluations.jsonl")] == [(20, True)] * 2
     with tfdist_command("evaluate", run, "--episodes", 20, folder=tmp_path) as command:
         assert "episodes 20" in command.succeeds(200)

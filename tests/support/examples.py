@@ -38,6 +38,10 @@ def check_card_game(output):
     assert numbers(r"takes ([\d.]+) tricks", output)[0] > 2.4
 
 
+def check_curriculum(output):
+    assert "in 100% of episodes, in 12 steps" in output
+
+
 CHECKS = {name.removeprefix("check_"): check for name, check in dict(globals()).items() if name.startswith("check_")}
 
 

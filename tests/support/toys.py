@@ -297,3 +297,29 @@ class StartsASimulator(Closer):
         if seed is not None:
             self.path.with_name("simulator").write_text(str(subprocess.Popen(["sleep", "999"]).pid))
         return super().reset(seed=seed)
+
+
+class Graded(gymnasium.Env):
+    """Shows its `level` now, and as it was at the last reset. An episode is four steps."""
+
+    observation_space, action_space = Box(0, 99, (2,)), Discrete(2)
+    LEVEL, LEVEL_AT_RESET = range(2)
+    _level = 0
+
+    @property
+    def level(self):
+        return self._level
+
+    @level.setter
+    def level(self, value):
+        if value < 0:
+            raise ValueError("a level is at least 0")
+        self._level = value
+
+    def reset(self, *, seed=None, options=None):
+        self.age, self.first_level = 0, self.level
+        return np.array([self.level, self.first_level], np.float32), {}
+
+    def step(self, action):
+        self.age += 1
+        return np.array([self.level, self.first_level], np.float32), 1.0, self.age == 4, False, {"level": self.level}

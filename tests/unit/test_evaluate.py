@@ -6,6 +6,7 @@ import warnings
 
 import pytest
 from alone import SMALL_ENGINE, Alone
+from gymnasium.wrappers import TransformReward
 from processes import tfdist_command
 from toys import Puppet
 
@@ -92,3 +93,23 @@ def test_a_film_runs_in_real_time(run, ending):
 
     assert main(["evaluate", str(run), "--episodes", "1", "--video", str(film := run / f"film.{ending}")]) == 0
     assert imageio.immeta(film)["duration"] == (4 if ending == "mp4" else 8 * 500)  # seconds, or milliseconds
+
+
+def test_from_python_it_takes_objects_and_changes_of_the_env_as_the_command_takes_names(run, capsys):
+    halved = {"name": TransformReward, "kwargs": {"func": lambda reward: reward / 2}}
+    found = tfdist.evaluate(run, episodes=2, env_kwargs={"length": 6}, env_wrappers=[halved])
+    assert (type(found), found.returns, found.run) == (tfdist.Evaluation, (3, 3), None)
+    assert tfdist.evaluate(run, episodes=1, env=lambda: Puppet(run, 0, length=5)).returns == (5,)
+    words = ["env_kwargs.length=6", "env_wrappers=[{name: TimeLimit, kwargs: {max_episode_steps: 4}}]"]
+    assert main(["evaluate", str(run), *words, "--episodes", "1", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["returns"] == [4]
+    assert main(["evaluate", str(run), "workers=4"]) == 2
+    with pytest.raises(tfdist.ConfigError, match="episodes"):
+        tfdist.evaluate(run, episodes=0)
+
+
+def test_check_from_python_takes_objects_and_lists_every_problem(tmp_path, capsys):
+    tfdist.check(env=lambda: Puppet(tmp_path, 0), workers=1, evaluation=False, inference="tensorflow")
+    assert "No problems found." in capsys.readouterr().out
+    with pytest.raises(tfdist.ConfigError, match=r"found 1 problem:\n- algorithm: sac needs Box actions"):
+        tfdist.check(env="CartPole-v1", algorithm="sac", workers=1, evaluation=False)

@@ -11,8 +11,6 @@ add_arguments = add_config
 
 def run(arguments: argparse.Namespace) -> None:
     config = read_config(arguments)
-    from tfdist.reporting.log import printable
-    from tfdist.tools.check import check
+    from tfdist.tools.check import check_config
 
-    check(config, lambda text: print(printable(text), flush=True))
-    print("No problems found.")
+    check_config(config)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import json
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from tfdist.errors import ConfigError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run directory, or one checkpoint file")
+    parser.add_argument("settings", nargs="*", metavar="key=value", help="env_kwargs or env_wrappers")
     parser.add_argument("--episodes", type=at_least(1), default=10, metavar="N", help="how many (default 10)")
     parser.add_argument("--seed", type=at_least(0), default=0, metavar="S", help="seeds the episodes (default 0)")
     parser.add_argument("--env", metavar="E", help="an id or module:callable, in place of the run's evaluation env")
@@ -23,25 +23,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from tfdist.cluster.interrupts import Interrupts
     from tfdist.config.limits import MAX_EPISODES
-    from tfdist.reporting.log import RunLog
-    from tfdist.run.checkpoints import find_policy
-    from tfdist.tools.evaluate import evaluate
+    from tfdist.config.loading import load_config
+    from tfdist.config.reading import read_override
+    from tfdist.tools.evaluate import evaluate_with_seeds
 
     if arguments.episodes > MAX_EPISODES:
         raise ConfigError(f"--episodes: {arguments.episodes:,} is over the limit of {MAX_EPISODES:,}; lower it")
-    warn = RunLog(verbose=True).warning
-    options = {key: getattr(arguments, key) for key in ("episodes", "seed", "env", "video")}
-    checkpoint = find_policy(arguments.run, arguments.best, warn)
-    with contextlib.closing(Interrupts()):
-        scores = evaluate(checkpoint, warn, deterministic=not arguments.stochastic, **options)
+    for layer in map(read_override, arguments.settings):
+        if layer.key[0] not in ("env", "env_kwargs", "env_wrappers") or (layer.key[0] == "env" and arguments.env):
+            raise ConfigError(f"{layer.origin}: this command takes one env, env_kwargs and env_wrappers; see --help")
+    rules = {"episodes": arguments.episodes, "deterministic": not arguments.stochastic}
+    flags = {"env": arguments.env, "seed": arguments.seed, "evaluation": rules}
+    config = load_config(flags, arguments.settings, env_is_optional=True)
+    found, seeds = evaluate_with_seeds(arguments.run, config, arguments.best, arguments.video)
     if arguments.json:
-        print(json.dumps(scores))
+        fields = {
+            key: value for key, value in vars(found).items() if key not in ("policy", "steps", "training_episodes")
+        }
+        print(json.dumps({**fields, "seeds": seeds}))
         return
-    capped = f"; {scores['capped_episodes']} did not end and were cut off" if scores["capped_episodes"] else ""
-    success = "" if scores["success_rate"] is None else f"success_rate {scores['success_rate']:.4g}, "
+    capped = f"; {found.capped_episodes} did not end and were cut off" if found.capped_episodes else ""
+    success = "" if found.success_rate is None else f"success_rate {found.success_rate:.4g}, "
     print(
-        f"mean_return {scores['mean_return']:.6g}, std_return {scores['std_return']:.4g}, {success}"
-        f"episodes {scores['episodes']} (policy version {scores['policy_version']}{capped})"
+        f"mean_return {found.mean_return:.6g}, std_return {found.std_return:.4g}, {success}"
+        f"episodes {found.episodes} (policy version {found.policy_version}{capped})"
     )

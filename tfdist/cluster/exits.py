@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 import signal
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 from tfdist.errors import ClusterError, ConfigError, EnvError, TfdistError

@@ -11,6 +11,7 @@ MAX_TASKS = 2048
 MAX_EPISODES = 2**20
 MAX_BATCH_STEPS = 2**26
 MAX_REPRODUCIBLE_LAG = 64
+MAX_ENV_STATE_BYTES = 16 * 2**20
 MAX_WEIGHTS = 2**28
 """As float32, that is the limit of one message."""
 

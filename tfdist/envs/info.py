@@ -9,6 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from tfdist.experience import Nest
+
+Info = Mapping[Any, Any]
+"""As an env gives it, with keys and values of any kind."""
+
 MAX_INFO_KEYS = 64
 
 _NUMBERS = (float, int, np.floating, np.integer, np.bool_)
@@ -16,7 +21,7 @@ _NOT_METRICS = ("action_mask", "final_obs", "final_info")
 _MOST_LEVELS = 4
 
 
-def as_mapping(info: Any) -> Mapping[Any, Any]:
+def as_mapping(info: Any) -> Info:
     """An `info` may also be None, a dataclass, a named tuple or a pandas Series. Raises ValueError for others."""
     if isinstance(info, Mapping):
         return info
@@ -31,7 +36,7 @@ def as_mapping(info: Any) -> Mapping[Any, Any]:
     raise ValueError(f"info should be a dict, but is {info!r:.200}")
 
 
-def numbers_in(info: Mapping[Any, Any], prefix: str = "", level: int = 1) -> dict[str, float]:
+def numbers_in(info: Info, prefix: str = "", level: int = 1) -> dict[str, float]:
     numbers = {}
     for key, value in info.items():
         if isinstance(value, _NUMBERS):
@@ -47,9 +52,7 @@ def numbers_in(info: Mapping[Any, Any], prefix: str = "", level: int = 1) -> dic
     return numbers
 
 
-def columns_in(
-    info: Mapping[Any, Any], size: int, prefix: str = "", level: int = 1
-) -> Iterator[tuple[str, np.ndarray]]:
+def columns_in(info: Info, size: int, prefix: str = "", level: int = 1) -> Iterator[tuple[str, np.ndarray]]:
     """The same for a vector env: each key with its number for each env, or NaN where that env has none."""
     for key, values in _own_items(info):
         if key in _NOT_METRICS:
@@ -63,7 +66,7 @@ def columns_in(
                 yield f"{prefix}{key}", np.where(info.get(f"_{key}", True), values.ravel(), np.nan)
 
 
-def part_of(batched: Any, env: int) -> Any:
+def part_of(batched: Nest, env: int) -> Any:
     """One env's share of a value that a vector env has batched."""
     if isinstance(batched, Mapping):
         held = [
@@ -75,7 +78,7 @@ def part_of(batched: Any, env: int) -> Any:
     return None if batched is None else batched[env]
 
 
-def _own_items(info: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
+def _own_items(info: Info) -> Iterator[tuple[Any, Any]]:
     """Without the `_KEY` that says which envs have `KEY`."""
     flags = {f"_{key}" for key in info}
     return ((key, value) for key, value in info.items() if key not in flags)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 from tfdist.envs.factories import EnvFactory
-from tfdist.envs.pool import EnvPool, refuse_unlike
+from tfdist.envs.pool import EnvPool, EnvState, refuse_unlike
 from tfdist.envs.serial import SerialPool
 from tfdist.envs.threads import EnvThreads, MainThread
 from tfdist.envs.vector import VectorPool
@@ -17,7 +17,12 @@ T = TypeVar("T")
 
 
 def open_pool(
-    factory: EnvFactory, env_indices: Sequence[int], seeds: Sequence[int], watchdog: Watchdog, offset: int = 0
+    factory: EnvFactory,
+    env_indices: Sequence[int],
+    seeds: Sequence[int],
+    watchdog: Watchdog,
+    offset: int = 0,
+    state: EnvState | None = None,
 ) -> EnvPool:
     """Makes and resets the envs. An env's index less `offset` is its position in a list of envs."""
     pool: EnvPool
@@ -27,6 +32,7 @@ def open_pool(
         else SerialPool(factory, env_indices, watchdog, offset)
     )
     try:
+        pool.set_state(range(pool.size), state or {})
         pool.open(seeds)
     except BaseException:
         pool.close()
@@ -47,22 +53,27 @@ class EnvLanes:
         self._threads = EnvThreads(count, watchdog) if threads else MainThread(watchdog)
         self._pools: list[EnvPool | None] = [None] * len(self.parts)
 
-    def open(self, seeds: Sequence[int]) -> list[EnvPool]:
+    def open(self, seeds: Sequence[int], state: EnvState) -> list[EnvPool]:
         """Makes the envs, or resets those that are made already."""
-        pools = self.run([partial(self._open_pool, lane, seeds[part]) for lane, part in enumerate(self.parts)])
+        pools = self.run([partial(self._open_pool, lane, seeds[part], state) for lane, part in enumerate(self.parts)])
         for pool in pools:
             refuse_unlike(pools[0].spaces, pool.spaces)
         return pools
 
-    def _open_pool(self, lane: int, seeds: Sequence[int]) -> EnvPool:
+    def _open_pool(self, lane: int, seeds: Sequence[int], state: EnvState) -> EnvPool:
         if pool := self._pools[lane]:
+            pool.set_state(range(pool.size), state)
             pool.reset(range(len(seeds)), seeds, [None] * len(seeds))
             pool.watchdog.disarm()
             return pool
         part, watchdog = self.parts[lane], self._threads.watchdogs[lane]
-        pool = open_pool(self._factory, self._env_indices[part], seeds, watchdog, self._offset)
+        pool = open_pool(self._factory, self._env_indices[part], seeds, watchdog, self._offset, state)
         self._pools[lane] = pool
         return pool
+
+    def has_attributes_beyond(self, state: EnvState) -> bool:
+        """Whether `set_env` has changed something that `state` does not cover. Only a new env undoes that."""
+        return any(pool.set_names - state.keys() for pool in self._pools if pool)
 
     def run(self, calls: Sequence[Callable[[], T]]) -> list[T]:
         """Runs one call in each lane's thread."""

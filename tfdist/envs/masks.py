@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
+from tfdist.envs.info import Info
 from tfdist.envs.wrappers import layers
+from tfdist.experience import Nest
 
 
-def find_mask(observation: Any, info: Any, method: Any) -> Any:
+def find_mask(observation: Nest, info: Info | None, method: Callable[[], Nest] | None) -> Nest:
     """The action mask, by whichever of the three conventions the env follows, or None."""
     for holder in (info, observation):
         if isinstance(holder, Mapping) and "action_mask" in holder:
@@ -16,7 +17,7 @@ def find_mask(observation: Any, info: Any, method: Any) -> Any:
     return method() if callable(method) else method
 
 
-def mask_method(env: Any) -> Callable[[], Any] | None:
+def mask_method(env: object) -> Callable[[], Nest] | None:
     """Call it after a reset. It looks `action_masks` up anew each time, since that may be a property."""
     holder = next((layer for layer in layers(env) if hasattr(layer, "action_masks")), None)
     return None if holder is None else lambda: find_mask(None, None, holder.action_masks)

@@ -5,22 +5,29 @@ from __future__ import annotations
 import contextlib
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import gymnasium
 import numpy as np
 
+from tfdist.config import tagged
 from tfdist.envs.factories import EnvFactory
-from tfdist.envs.info import InfoSums
+from tfdist.envs.info import Info, InfoSums
 from tfdist.envs.spaces import Spaces
 from tfdist.envs.watchdog import Watchdog
 from tfdist.envs.wrappers import about_returns, about_statistics
 from tfdist.errors import ConfigError, EnvError, TfdistError
 
+T = TypeVar("T")
+
 CRASH_LOOP = 5
 """An env or a task that fails this often in a row, with nothing delivered in between, is given up."""
+
+ResetOptions = Mapping[str, Any] | None
+EnvState = Mapping[str, str]
+"""What `set_env` has set: attributes by name, as tagged JSON."""
 
 
 class Ending(NamedTuple):
@@ -70,24 +77,34 @@ class EnvPool(ABC):
         """Those that matter only if these envs' returns are the run's score."""
         self.restarts: list[str] = []
         """What each env that was replaced had raised. The reader empties it."""
+        self.set_names: set[str] = set()
+        """The attributes that `set_state` has been given."""
 
     @abstractmethod
     def open(self, seeds: Sequence[int]) -> None:
         """Makes and resets the envs."""
 
     @abstractmethod
-    def reset(self, envs: Sequence[int], seeds: Sequence[int | None], options: Sequence[Any]) -> None: ...
+    def reset(self, envs: Sequence[int], seeds: Sequence[int | None], options: Sequence[ResetOptions]) -> None: ...
 
     @abstractmethod
     def step(self, envs: Sequence[int], actions: Sequence[np.ndarray], row: Row, autoreset: bool = True) -> list[int]:
         """Steps `envs`. Returns those that took no step, because they broke down and a new env took their place."""
 
     @abstractmethod
+    def set_state(self, envs: Sequence[int], state: EnvState) -> None:
+        """Sets the attributes that have changed. An env that is made later gets them before its first reset."""
+
+    @abstractmethod
+    def settable_names(self) -> set[str]:
+        """The attributes that all its envs have. Empty if that cannot be known."""
+
+    @abstractmethod
     def last_info(self, env: int) -> dict[str, float]:
         """The numbers in the `info` of its latest step."""
 
     @abstractmethod
-    def render(self) -> Any:
+    def render(self) -> np.ndarray | None:
         """A picture of the first env."""
 
     @abstractmethod
@@ -105,7 +122,7 @@ class EnvPool(ABC):
     def describe(self, env: int) -> str:
         return f"env {self.env_indices[env]} ({self.name})"
 
-    def _inspect(self, env: Any, has_mask: bool, spaces: Spaces) -> None:
+    def _inspect(self, env: object, has_mask: bool, spaces: Spaces) -> None:
         """Notes what a user should know about an env that has just been made."""
         if has_mask and not spaces.masked:
             self.warn("the env's action mask is not used: only Discrete and MultiDiscrete can be masked.")
@@ -114,7 +131,7 @@ class EnvPool(ABC):
         self.return_warnings = list(dict.fromkeys([*self.return_warnings, *about_returns(env, self._factory.kwargs)]))
         self.render_fps = self.render_fps or (getattr(env, "metadata", None) or {}).get("render_fps")
 
-    def _refuse_late_mask(self, info: Mapping[Any, Any]) -> None:
+    def _refuse_late_mask(self, info: Info) -> None:
         if "action_mask" in info and self.spaces.mask_size and not self.spaces.masked:
             raise BadValue("step gives an action mask, but reset gave none; give one there too, or add action_masks()")
 
@@ -145,7 +162,7 @@ class BadValue(Exception):
     """The env did not raise, but what it returned does not fit its spaces."""
 
 
-def checked(function: Any, *arguments: Any) -> Any:
+def checked(function: Callable[..., T], *arguments: object) -> T:
     try:
         return function(*arguments)
     except ValueError as error:
@@ -155,3 +172,8 @@ def checked(function: Any, *arguments: Any) -> Any:
 def refuse_unlike(first: Spaces, other: Spaces) -> None:
     if not other.fits(first):
         raise ConfigError(f"the envs differ: one has {first}, and another has {other}")
+
+
+def changed_attributes(old: EnvState, new: EnvState) -> dict[str, Any]:
+    """Each call decodes them afresh, so no two envs share a value."""
+    return {name: tagged.loads(text) for name, text in sorted(new.items()) if old.get(name) != text}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from tfdist.envs.pool import Ending, EnvPool, Row
+from tfdist.envs.pool import Ending, EnvPool, ResetOptions, Row
 from tfdist.envs.recording import Backlog, Recording
 from tfdist.envs.unrolls import Unrolls
 from tfdist.errors import TfdistError
@@ -190,7 +190,7 @@ class Sampler:
         envs: Sequence[int],
         *,
         seeds: Sequence[int | None],
-        options: Sequence[Any],
+        options: Sequence[ResetOptions],
         max_steps: int | None = None,
         deterministic: bool = False,
         keep: bool = True,
@@ -280,7 +280,7 @@ class Sampler:
             self._state[row.terminated | row.truncated] = self._state[replaced] = 0
         return replaced
 
-    def _reset(self, envs: Sequence[int], seeds: Sequence[int | None], options: Sequence[Any]) -> None:
+    def _reset(self, envs: Sequence[int], seeds: Sequence[int | None], options: Sequence[ResetOptions]) -> None:
         self._pool.reset(envs, seeds, options)
         self._backlog = None
         self._spent.difference_update(envs)

@@ -4,20 +4,33 @@ from __future__ import annotations
 
 import time
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tfdist.envs.adapters import five_tuple
+from tfdist.envs.attributes import set_attribute, settable_names
 from tfdist.envs.factories import EnvFactory
-from tfdist.envs.info import as_mapping, first_few, numbers_in
+from tfdist.envs.info import Info, as_mapping, first_few, numbers_in
 from tfdist.envs.masks import find_mask, mask_method
-from tfdist.envs.pool import CRASH_LOOP, BadValue, Ending, EnvPool, Row, checked, refuse_unlike
+from tfdist.envs.pool import (
+    CRASH_LOOP,
+    BadValue,
+    Ending,
+    EnvPool,
+    EnvState,
+    ResetOptions,
+    Row,
+    changed_attributes,
+    checked,
+    refuse_unlike,
+)
 from tfdist.envs.spaces import LARGEST_FLOAT32, ArraySpec, Spaces, all_finite
 from tfdist.envs.watchdog import Watchdog
 from tfdist.envs.wrappers import layers
 from tfdist.errors import EnvError
+from tfdist.experience import Nest
 
 _NUMBERS = (float, int, np.float32)
 _REWARD = ArraySpec("reward", (), np.dtype(np.float32))
@@ -31,11 +44,12 @@ class SerialPool(EnvPool):
         super().__init__(factory, env_indices, watchdog)
         self._positions = [index - offset for index in env_indices]  # in a list of envs
         self._envs: list[Any] = [None] * self.size
-        self._mask_methods: list[Any] = [None] * self.size
+        self._mask_methods: list[Callable[[], Nest] | None] = [None] * self.size
         self._seeds = [0] * self.size  # of the last reset that had one
         self._ages = [0] * self.size
         self._failures = [0] * self.size  # in a row
-        self._infos: list[Mapping[Any, Any]] = [{}] * self.size  # of the latest step
+        self._infos: list[Info] = [{}] * self.size  # of the latest step
+        self._states: list[EnvState] = [{}] * self.size
         self.frame = []
 
     def open(self, seeds: Sequence[int]) -> None:
@@ -44,14 +58,14 @@ class SerialPool(EnvPool):
         leaf, dtype = self.spaces.observation.leaves[0], self.frame[0].dtype
         self._plain_shape = leaf.shape if len(self.frame) == 1 and not leaf.path and dtype.kind == "f" else None
 
-    def reset(self, envs: Sequence[int], seeds: Sequence[int | None], options: Sequence[Any]) -> None:
+    def reset(self, envs: Sequence[int], seeds: Sequence[int | None], options: Sequence[ResetOptions]) -> None:
         for env, seed, option in zip(envs, seeds, options, strict=True):
             self._seeds[env] = self._seeds[env] if seed is None else seed
             while not self._try_reset(env, seed, option):
                 seed = None
             self._ages[env] = 0
 
-    def _try_reset(self, env: int, seed: int | None, options: Any) -> bool:
+    def _try_reset(self, env: int, seed: int | None, options: ResetOptions) -> bool:
         """Makes the env first if there is none. False if it broke down, and has been discarded."""
         is_new = self._envs[env] is None
         when = "while it was being made"
@@ -60,6 +74,8 @@ class SerialPool(EnvPool):
             if is_new:
                 made = self._envs[env] = self._factory.make(self.env_indices[env], self._positions[env], self.warn)
                 Spaces(made.observation_space, made.action_space)  # refuses other spaces before a reset trips on them
+                when = "in set_env"
+                self._set_attributes(env, changed_attributes({}, self._states[env]))
                 seed = self._seeds[env]
                 self.watchdog.arm()
             when = "in reset"
@@ -72,7 +88,23 @@ class SerialPool(EnvPool):
             return False
         return True
 
-    def _admit(self, env: int, observation: Any, info: Mapping[Any, Any]) -> None:
+    def set_state(self, envs: Sequence[int], state: EnvState) -> None:
+        self.set_names.update(state)
+        for env in envs:
+            old, self._states[env] = self._states[env], state
+            if old is not state and self._envs[env] is not None:
+                with self._blaming(env, "in set_env"):
+                    self._set_attributes(env, changed_attributes(old, state))
+
+    def _set_attributes(self, env: int, attributes: Mapping[str, Any]) -> None:
+        for name, value in attributes.items():
+            set_attribute(self._envs[env], name, value)
+
+    def settable_names(self) -> set[str]:
+        one_of_each = self._envs if self._factory.count else self._envs[:1]
+        return set.intersection(*map(settable_names, one_of_each))
+
+    def _admit(self, env: int, observation: Nest, info: Info) -> None:
         made = self._envs[env]
         self._mask_methods[env] = mask_method(made)
         masked = find_mask(observation, info, self._mask_methods[env]) is not None
@@ -103,7 +135,7 @@ class SerialPool(EnvPool):
             self.watchdog.disarm()
             time.sleep(_FIRST_PAUSE_SECONDS * 2 ** (self._failures[env] - 1))
 
-    def _show(self, env: int, observation: Any, info: Any, final: bool = False) -> None:
+    def _show(self, env: int, observation: Nest, info: Info, final: bool = False) -> None:
         mask = find_mask(observation, info, self._mask_methods[env]) if self.spaces.masked else None
         if mask is None and self.spaces.masked and not final:
             raise BadValue("the action mask is missing; give one after every reset and step")
@@ -149,7 +181,7 @@ class SerialPool(EnvPool):
                     self._show(env, first[env], {})
         return replaced
 
-    def _note(self, info: Mapping[Any, Any]) -> None:
+    def _note(self, info: Info) -> None:
         self._refuse_late_mask(info)
         for key, number in numbers_in(info).items():
             self.info.add(key, number, 1)
@@ -177,7 +209,7 @@ class SerialPool(EnvPool):
     def describe(self, env: int) -> str:
         return f"env {self.env_indices[env]} ({self._factory.name_at(self._positions[env])})"
 
-    def render(self) -> Any:
+    def render(self) -> np.ndarray | None:
         with self._blaming(0, "in render"):
             return self._envs[0].render()
 
@@ -191,7 +223,7 @@ class SerialPool(EnvPool):
             self.watchdog.close_env(self.describe(env), made.close)
 
 
-def _reset_pair(result: Any) -> tuple[Any, Mapping[Any, Any]]:
+def _reset_pair(result: object) -> tuple[Nest, Info]:
     try:
         if isinstance(result, tuple | list) and len(result) == 2:
             return result[0], as_mapping(result[1])

@@ -8,11 +8,12 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 
 from tfdist.config.schema import Config
 from tfdist.config.spaces import space_from_json, space_to_json
 from tfdist.errors import ConfigError
+from tfdist.experience import Array, Nest
 
 LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
@@ -81,13 +82,13 @@ class Leaf:
             return (int(self.space.n),)
         return tuple(map(int, self.space.nvec.flat)) if isinstance(self.space, MultiDiscrete) else ()
 
-    def check_indices(self, array: np.ndarray, start: Any) -> None:
+    def check_indices(self, array: np.ndarray, start: int | np.ndarray) -> None:
         indices = array.astype(np.int64) - start
         outside = (indices < 0) | (indices >= (np.reshape(self.choices, self.shape) if self.choices else 2))
         if outside.any():
             raise ValueError(f"{self.name} holds {array[outside].flat[0]}, which is outside {self.space!s:.100}")
 
-    def pick(self, value: Any) -> Any:
+    def pick(self, value: Nest) -> Nest:
         for key in self.path:
             try:
                 value = value[key]
@@ -103,18 +104,18 @@ class Leaf:
 class Layout:
     """A space and its leaves, in order."""
 
-    def __init__(self, space: Any, name: str) -> None:
+    def __init__(self, space: Space, name: str) -> None:
         self.space = space
         self.leaves = tuple(_leaves(space, name, ()))
 
-    def flatten(self, value: Any) -> list[Any]:
+    def flatten(self, value: Nest) -> list[Array]:
         return [leaf.pick(value) for leaf in self.leaves]
 
-    def nest(self, arrays: Sequence[Any]) -> Any:
+    def nest(self, arrays: Sequence[Array]) -> Nest:
         return _nest(self.space, iter(arrays))
 
 
-def _leaves(space: Any, name: str, path: tuple[str | int, ...]) -> Iterator[Leaf]:
+def _leaves(space: Space, name: str, path: tuple[str | int, ...]) -> Iterator[Leaf]:
     if isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
         yield Leaf(name, path, space)
     elif isinstance(space, Dict) and space.spaces and all(isinstance(key, str) for key in space.spaces):
@@ -130,7 +131,7 @@ def _leaves(space: Any, name: str, path: tuple[str | int, ...]) -> Iterator[Leaf
         )
 
 
-def _nest(space: Any, arrays: Iterator[Any]) -> Any:
+def _nest(space: Space, arrays: Iterator[Array]) -> Nest:
     if isinstance(space, Dict):
         return {key: _nest(part, arrays) for key, part in space.spaces.items()}
     if isinstance(space, Tuple):
@@ -144,7 +145,7 @@ class Spaces:
     A *frame* is all that the policy sees at one step: the observation's leaves, then the mask if there is one.
     """
 
-    def __init__(self, observation_space: Any, action_space: Any, masked: bool = False) -> None:
+    def __init__(self, observation_space: Space, action_space: Space, masked: bool = False) -> None:
         self.observation = Layout(observation_space, "observation")
         self.action = Layout(action_space, "action")
         self.mask_size = sum(sum(leaf.choices) for leaf in self.action.leaves)
@@ -153,6 +154,8 @@ class Spaces:
     @classmethod
     def live(cls, config: Config) -> Spaces:
         """Of a run with no env. Any call of an agent may bring a mask."""
+        assert config.observation_space is not None
+        assert config.action_space is not None
         return cls(config.observation_space, config.action_space, masked=True)
 
     @cached_property
@@ -178,15 +181,15 @@ class Spaces:
             for leaf in self.action.leaves
         ]
 
-    def split(self, frame: Sequence[Any]) -> tuple[Any, Any]:
+    def split(self, frame: Sequence[Array]) -> tuple[Nest, Array]:
         """A frame as the nested observation, and the mask or None."""
         return self.observation.nest(frame), frame[-1] if self.masked else None
 
-    def join(self, observations: Any, masks: Any) -> list[Any]:
+    def join(self, observations: Nest, masks: Nest) -> list[Array]:
         """The reverse of `split`."""
         return self.observation.flatten(observations) + [masks] * self.masked
 
-    def frame(self, observation: Any, mask: Any, final: bool = False) -> list[np.ndarray]:
+    def frame(self, observation: Nest, mask: Nest, final: bool = False) -> list[np.ndarray]:
         """Casts and checks one observation and mask. Raises ValueError. A `final` mask may allow nothing."""
         leaves = self.observation.leaves
         frame = [spec.cast(leaf.pick(observation)) for leaf, spec in zip(leaves, self.frame_specs, strict=False)]
@@ -205,7 +208,7 @@ class Spaces:
             if not isinstance(leaf.space, Box):
                 leaf.check_indices(array, 0)
 
-    def mask(self, mask: Any, final: bool) -> np.ndarray:
+    def mask(self, mask: Nest, final: bool) -> np.ndarray:
         """One env's mask, flat."""
         if mask is None:
             return np.ones(self.mask_size, bool)
@@ -235,7 +238,7 @@ class Spaces:
         spaces = [leaf.space for leaf in self.action.leaves]
         return [(s.dtype, (s.low, s.high) if isinstance(s, Box) and s.dtype != np.float32 else None) for s in spaces]
 
-    def as_sampled(self, action: Any) -> list[np.ndarray]:
+    def as_sampled(self, action: Nest) -> list[np.ndarray]:
         """The reverse of `env_actions`, for one action. Raises ValueError."""
         arrays = []
         for leaf, spec in zip(self.action.leaves, self.action_specs, strict=True):
@@ -285,7 +288,7 @@ class Spaces:
         return f"observations {self.observation.space!s:.300} and actions {self.action.space!s:.300}{masks}"
 
 
-def _mask_parts(mask: Any, space: Any) -> Iterator[np.ndarray]:
+def _mask_parts(mask: Nest, space: Any) -> Iterator[np.ndarray]:
     """Masks come flat, or nested as `space.sample(mask=...)` takes them."""
     if isinstance(mask, dict) and isinstance(space, Dict):
         for key, part in space.spaces.items():

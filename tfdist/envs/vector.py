@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import copy
 import traceback
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from tfdist.envs.info import columns_in, first_few, part_of
+from tfdist.envs.attributes import no_such_attribute, set_attribute, settable_names
+from tfdist.envs.info import Info, columns_in, first_few, part_of
 from tfdist.envs.masks import find_mask, mask_method
-from tfdist.envs.pool import BadValue, Ending, EnvPool, Row, checked
+from tfdist.envs.pool import BadValue, Ending, EnvPool, EnvState, ResetOptions, Row, changed_attributes, checked
 from tfdist.envs.spaces import ArraySpec, Spaces
 from tfdist.errors import ConfigError, EnvCrash, TfdistError
+from tfdist.experience import Nest
 
 
 class VectorPool(EnvPool):
     steps_together = True
     _env: Any = None
+    _state: EnvState = MappingProxyType({})
 
     def open(self, seeds: Sequence[int]) -> None:
         with self._blaming(0, "while it was being made"):
@@ -31,6 +36,7 @@ class VectorPool(EnvPool):
         self.time_limit = getattr(env, "max_episode_steps", None) or getattr(env.spec, "max_episode_steps", None) or 0
         self._reward = ArraySpec("reward", (self.size,), np.dtype(np.float32))
         self._nobody, self._everybody = np.zeros(self.size, bool), np.ones(self.size, bool)
+        self._set_attributes(changed_attributes({}, self._state))
         with self._blaming(0, "in reset"):
             observations, info = env.reset(seed=seeds[0])
             self._mask_method = mask_method(env) or _masks_of_parts(env)
@@ -40,11 +46,36 @@ class VectorPool(EnvPool):
             self._specs = [ArraySpec(s.name, (self.size, *s.shape), s.dtype) for s in self.spaces.frame_specs]
             self._begin(observations, info)
 
-    def _begin(self, observations: Any, info: Any) -> None:
+    def set_state(self, envs: Sequence[int], state: EnvState) -> None:
+        self.set_names.update(state)
+        old, self._state = self._state, state
+        if old is not state and self._env is not None:
+            self._set_attributes(changed_attributes(old, state))
+
+    def _set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        """On each env inside one of Gymnasium's own vectors, or else on the vector env itself."""
+        vector = self._env.unwrapped
+        for name, value in attributes.items():
+            with self._blaming(0, "in set_env"):
+                if isinstance(vector, SyncVectorEnv):
+                    for env in vector.envs:
+                        set_attribute(env, name, copy.deepcopy(value))
+                elif not isinstance(vector, AsyncVectorEnv):
+                    set_attribute(self._env, name, value)
+                elif not all(vector.call("set_wrapper_attr", name, value, force=False)):
+                    raise no_such_attribute(name, set())
+
+    def settable_names(self) -> set[str]:
+        vector = self._env.unwrapped
+        if isinstance(vector, AsyncVectorEnv):
+            return set()
+        return settable_names(vector.envs[0] if isinstance(vector, SyncVectorEnv) else self._env)
+
+    def _begin(self, observations: Nest, info: Info) -> None:
         self.resetting = self._nobody if self._mode == "NextStep" else None
         self.frame = self._read(observations, info, self._nobody)
 
-    def _read(self, observations: Any, info: Any, unplayed: np.ndarray) -> list[np.ndarray]:
+    def _read(self, observations: Nest, info: Info, unplayed: np.ndarray) -> list[np.ndarray]:
         """No action is chosen for the `unplayed` envs, so their masks may be missing or allow nothing."""
         if not isinstance(info, Mapping):
             raise BadValue(f"info should be a dict with an array for each key, but is {info!r:.200}")
@@ -53,7 +84,7 @@ class VectorPool(EnvPool):
         checked(self.spaces.check_choices, frame)
         return [*frame, checked(self._masks, observations, info, unplayed)] if self.spaces.masked else frame
 
-    def _masks(self, observations: Any, info: Mapping[Any, Any], unplayed: np.ndarray) -> np.ndarray:
+    def _masks(self, observations: Nest, info: Info, unplayed: np.ndarray) -> np.ndarray:
         masks = find_mask(observations, info, self._mask_method)
         given = self._nobody if masks is None else info.get("_action_mask", self._everybody)
         if not (given | unplayed).all():
@@ -65,7 +96,7 @@ class VectorPool(EnvPool):
         parts = (part_of(masks, env) if given[env] else None for env in range(self.size))
         return np.array([self.spaces.mask(part, final) for part, final in zip(parts, unplayed, strict=True)])
 
-    def reset(self, envs: Sequence[int], seeds: Sequence[int | None], options: Sequence[Any]) -> None:
+    def reset(self, envs: Sequence[int], seeds: Sequence[int | None], options: Sequence[ResetOptions]) -> None:
         if any(repr(option) != repr(options[0]) for option in options):
             raise ConfigError("a native vector env resets all its envs alike, so give one mapping of reset_options")
         with self._blaming(0, "in reset"):
@@ -87,7 +118,7 @@ class VectorPool(EnvPool):
             raise self._blame(error, 0, "in a step of its vector") from error
         return []
 
-    def _after_step(self, observations: Any, info: Any, ended: np.ndarray, row: Row, autoreset: bool) -> None:
+    def _after_step(self, observations: Nest, info: Info, ended: np.ndarray, row: Row, autoreset: bool) -> None:
         """The envs that have ended show their final frames."""
         self.frame = self._read(observations, info, ended)
         self._numbers = self._note(info, self._everybody if self.resetting is None else ~self.resetting)
@@ -104,7 +135,7 @@ class VectorPool(EnvPool):
                 for array, new in zip(self.frame, fresh, strict=True):
                     array[ended] = new[ended]
 
-    def _after_same_step(self, observations: Any, info: Any, ended: np.ndarray, row: Row, autoreset: bool) -> None:
+    def _after_same_step(self, observations: Nest, info: Info, ended: np.ndarray, row: Row, autoreset: bool) -> None:
         """The envs that have ended show their next episodes, and `info` holds what they ended with."""
         self.frame = self._read(observations, info, self._nobody)
         self._numbers = self._note(info, ~ended)
@@ -123,7 +154,7 @@ class VectorPool(EnvPool):
                 for array, final in zip(self.frame, frame, strict=True):
                     array[env] = final
 
-    def _note(self, info: Mapping[Any, Any], stepped: np.ndarray) -> dict[str, np.ndarray]:
+    def _note(self, info: Info, stepped: np.ndarray) -> dict[str, np.ndarray]:
         """Adds up the numbers of the envs that have `stepped`, and returns those of all."""
         numbers = dict(columns_in(info, self.size)) if info else {}
         for key, values in numbers.items():
@@ -141,7 +172,7 @@ class VectorPool(EnvPool):
             return EnvCrash(f"raised {type(error).__name__} in its vector env, which restart_on lists:\n{trace}")
         return super()._blame(error, env, when)
 
-    def render(self) -> Any:
+    def render(self) -> np.ndarray | None:
         with self._blaming(0, "in render"):
             pictures = self._env.render()
         return None if pictures is None else pictures[0]

@@ -16,14 +16,14 @@ _ALE_OPTIONS = {"reward_clipping": True, "episodic_life": False, "life_loss_info
 _ENVPOOL_OPTIONS = ("reward_clip", "episodic_life")
 
 
-def layers(env: Any) -> Iterator[Any]:
+def layers(env: object) -> Iterator[Any]:
     """The env's wrappers, and then the env inside them."""
     yield env
     if isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
         yield from layers(env.env)
 
 
-def _all_layers(env: Any) -> Iterator[Any]:
+def _all_layers(env: object) -> Iterator[Any]:
     """Also those of the first env inside a vector of single envs."""
     for layer in layers(env):
         yield layer
@@ -31,7 +31,7 @@ def _all_layers(env: Any) -> Iterator[Any]:
             yield from layers(layer.envs[0])
 
 
-def about_statistics(env: Any) -> Iterator[str]:
+def about_statistics(env: object) -> Iterator[str]:
     for layer in _all_layers(env):
         name = type(layer).__name__
         if name in _KEEPS_STATISTICS and getattr(layer, "update_running_mean", True):
@@ -41,7 +41,7 @@ def about_statistics(env: Any) -> Iterator[str]:
             )
 
 
-def about_returns(env: Any, kwargs: Mapping[str, Any]) -> Iterator[str]:
+def about_returns(env: object, kwargs: Mapping[str, Any]) -> Iterator[str]:
     """What makes the env's returns differ from its true ones. `kwargs` are those that it was made with."""
     for layer in _all_layers(env):
         name, bases = type(layer).__name__, {base.__name__ for base in type(layer).__mro__}

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from gymnasium.spaces import Space
 
 from tfdist.config.addresses import read_address
 from tfdist.config.loading import Source, load_config
@@ -22,6 +23,7 @@ from tfdist.config.schema import Config
 from tfdist.envs.masks import find_mask
 from tfdist.envs.spaces import LARGEST_FLOAT32, Spaces
 from tfdist.errors import ConfigError
+from tfdist.experience import Nest
 from tfdist.live.exchange import Exchange
 from tfdist.live.open_decisions import OpenDecision, OpenDecisions
 from tfdist.live.serving import Serving, is_sound
@@ -36,7 +38,7 @@ if TYPE_CHECKING:
 class Decision:
     id: int
     """For `Agent.reward`."""
-    action: Any
+    action: Nest
     """Nested as its space is: an `int` for a Discrete, and an array for the others."""
     policy_version: int | None
     """None if the fallback decided."""
@@ -63,9 +65,9 @@ class Agent:
         address: str,
         /,
         *,
-        observation_space: Any,
-        action_space: Any,
-        fallback: Callable[..., Any] | None = None,
+        observation_space: Space | Mapping[str, Any],
+        action_space: Space | Mapping[str, Any],
+        fallback: Callable[..., Nest] | None = None,
         explore: bool = True,
         reward_timeout: float = 60.0,
         missing_reward: float | None = None,
@@ -129,7 +131,7 @@ class Agent:
             raise
         return agent
 
-    def act(self, observation: Any, *, stream: Hashable = None, mask: Any = None) -> Decision:
+    def act(self, observation: Nest, *, stream: Hashable = None, mask: Nest = None) -> Decision:
         """The next decision of a `stream` follows this one. With none, the decision stands alone, as in a bandit.
 
         `mask` is true for each legal action.
@@ -161,7 +163,7 @@ class Agent:
         if os.getpid() != self._pid:
             raise ConfigError("an Agent's thread does not survive a fork; make one in each process, after the fork")
 
-    def _frame(self, observation: Any, mask: Any, final: bool = False) -> list[np.ndarray]:
+    def _frame(self, observation: Nest, mask: Nest, final: bool = False) -> list[np.ndarray]:
         """A checked copy, as a batch of one."""
         if mask is None and type(observation) is np.ndarray and observation.shape == self._row_shape:  # noqa: SIM102
             if observation.dtype.kind == "f" and math.hypot(*observation.tolist()) < LARGEST_FLOAT32:
@@ -174,14 +176,14 @@ class Agent:
         except ValueError as error:
             raise ConfigError(str(error)) from None
 
-    def _fall_back(self, observation: Any, mask: Any, frame: list[np.ndarray]) -> Any:
+    def _fall_back(self, observation: Nest, mask: Nest, frame: list[np.ndarray]) -> Nest:
         if self._fallback:
             return self._fallback(observation, mask=mask) if self._fallback_takes_mask else self._fallback(observation)
         with self._lock:
             drawn = self._spaces.random_action(frame[-1][0] if self._spaces.masked else None, self._generator)
         return self._spaces.action.nest([array[()] for array in drawn])
 
-    def _as_sampled(self, action: Any) -> list[np.ndarray]:
+    def _as_sampled(self, action: Nest) -> list[np.ndarray]:
         try:
             return [array[None] for array in self._spaces.as_sampled(action)]
         except ValueError as error:
@@ -199,7 +201,7 @@ class Agent:
                 )
             return self._decisions.reward(id, value, time.monotonic())
 
-    def end_episode(self, stream: Hashable, observation: Any = None, *, truncated: bool = False) -> None:
+    def end_episode(self, stream: Hashable, observation: Nest = None, *, truncated: bool = False) -> None:
         """Ends a stream's episode. One that is only `truncated` could have gone on, from its final `observation`."""
         self._refuse_fork()
         if truncated and observation is None:
@@ -260,15 +262,15 @@ def _reward(name: str, value: Any) -> float:
     raise ConfigError(f"{name}: expected a finite number, but got {value!r:.100}")
 
 
-def _check_stream(stream: Any) -> None:
+def _check_stream(stream: object) -> None:
     try:
         hash(stream)
     except TypeError:
         raise ConfigError(f"stream: expected a name or a number, but got {stream!r:.100}") from None
 
 
-def _takes_mask(fallback: Any) -> bool:
+def _takes_mask(fallback: Callable[..., Nest] | None) -> bool:
     try:
-        return "mask" in inspect.signature(fallback).parameters
+        return fallback is not None and "mask" in inspect.signature(fallback).parameters
     except (TypeError, ValueError):
         return False

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+
+import numpy as np
 
 
 @dataclass(slots=True, eq=False)
 class OpenDecision:
     """A decision, which becomes a transition once it has a reward and knows what followed."""
 
-    frame: Any
-    action: Any
+    frame: Sequence[np.ndarray]
+    action: Sequence[np.ndarray]
     log_prob: float
     source: tuple[str, int] | None
     """The session and version of the policy that sampled it, or None if none did."""
@@ -22,7 +23,7 @@ class OpenDecision:
     time: float
     id: int = 0
     reward: float | None = None
-    following: Any = None
+    following: Sequence[np.ndarray] | None = None
     terminated: bool = False
     successor: int | None = None
     greedy: bool = False
@@ -86,7 +87,7 @@ class OpenDecisions:
         self._promote(entry)
         return True
 
-    def end_episode(self, stream: Hashable, frame: Any, terminated: bool) -> None:
+    def end_episode(self, stream: Hashable, frame: Sequence[np.ndarray] | None, terminated: bool) -> None:
         if entry := self.latest.pop(stream, None):
             entry.following, entry.terminated = entry.frame if frame is None else frame, terminated
             self._promote(entry)

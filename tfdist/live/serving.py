@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import threading
 import time
-from typing import Any
 
 import numpy as np
 
@@ -65,7 +64,7 @@ class Serving:
         self._spare, self.current, self.swapped_at = self.current, fresh, time.monotonic()
 
 
-def is_sound(decisions: Any) -> bool:
+def is_sound(decisions: Decisions) -> bool:
     """A huge observation can overflow a network whose weights are finite."""
     return math.isfinite(decisions.log_probs[0]) and all(
         action.dtype.kind != "f" or math.isfinite(action.sum()) for action in decisions.actions

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from prometheus_client import CollectorRegistry, start_http_server
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from tfdist.errors import ConfigError
 
@@ -47,7 +47,7 @@ class Exporter:
                 f"metrics_port: cannot listen on {port}: {os.strerror(error.errno or 0)}; name another"
             ) from None
 
-    def collect(self) -> Iterator[Any]:
+    def collect(self) -> Iterator[Metric]:
         status = self._status()
         for name, about in _COUNTERS.items():
             # Never down: a number on its way between two owners is in neither for a moment.

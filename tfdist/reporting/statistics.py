@@ -28,6 +28,29 @@ class Counters:
     seconds: float = 0.0
 
 
+COUNTED_BY_THE_RUN = frozenset([*vars(Counters()), "policy_version", "mean_return", "steps_per_second"])
+
+
+class Means:
+    """Numbers that are averaged over an interval."""
+
+    def __init__(self, started: float, first_step: int) -> None:
+        self.started, self.first_step = started, first_step
+        self._sums: dict[str, list[float]] = {}
+        self.logged: dict[str, float] = {}
+        """The user's own numbers, of which the last value counts."""
+
+    def add(self, name: str, total: float, count: float) -> None:
+        has_room = len(self._sums) < _MOST_METRICS or not name.startswith(("info/", "final/"))
+        if count and (has_room or name in self._sums):
+            sums = self._sums.setdefault(name, [0.0, 0])
+            sums[0] += total
+            sums[1] += count
+
+    def values(self) -> dict[str, float]:
+        return {name: total / count for name, (total, count) in self._sums.items()} | self.logged
+
+
 class Stopwatch:
     """Divides the chief's time between starting, sampling (waiting for it), learning, evaluation and saving."""
 
@@ -79,10 +102,10 @@ class RunStatistics:
         self.mean_reward: float | None = None
         """Of the last batch from live agents, whose episodes may never end."""
         self.worker_seconds: dict[str, float] = dict.fromkeys(("envs", "envs_waiting", "acting"), 0.0)
-        self._sums: dict[str, list[float]] = {}
+        self._since_row, self._since_update = Means(clock(), 0), Means(clock(), 0)
+        self.last_update: dict[str, float] = {}
+        """What a row for that update alone would hold."""
         self._marks: deque[tuple[float, int]] = deque(maxlen=20)
-        self._last_row = self._last_count = clock()
-        self._row_steps = 0
         self._first_update: tuple[float, int] | None = None  # its time, and the version that it made
         self._steady_steps, self._steady_seconds = 0, 0.0
 
@@ -92,7 +115,8 @@ class RunStatistics:
 
     def resume(self, about: Mapping[str, Any], policy_version: int) -> None:
         self.counters, self.policy_version = Counters(**about["counters"]), policy_version
-        self._row_steps, self.earlier_restarts = self.counters.steps, self.counters.worker_restarts
+        self.earlier_restarts = self.counters.worker_restarts
+        self._since_row, self._since_update = self._new_interval(), self._new_interval()
         self.recent_returns.extend(about["recent_returns"])
         self.mean_return = fmean(self.recent_returns) if self.recent_returns else None
         self.evaluation_return = (about.get("evaluation") or {}).get("mean_return")
@@ -146,8 +170,7 @@ class RunStatistics:
     def updated(self, metrics: Mapping[str, float], version: int) -> None:
         now = self._clock()
         self.counters.updates += 1
-        self.counters.seconds += now - self._last_count
-        self._last_count = now
+        self.counters.seconds += now - self._since_update.started
         self.policy_version = version
         if self._first_update is None:
             self._first_update = (now, version)
@@ -158,13 +181,21 @@ class RunStatistics:
         self._marks.append((now, self.counters.steps))
         for name, value in metrics.items():
             self._add(name, value, 1)
+        self.last_update = {
+            name: value for name, value in self._row_of(self._since_update).items() if value is not None
+        }
+        self._since_update = self._new_interval()
+
+    def log(self, numbers: Mapping[str, float]) -> None:
+        self._since_row.logged.update(numbers)
+        self._since_update.logged.update(numbers)
 
     def _add(self, name: str, total: float, count: int) -> None:
-        has_room = len(self._sums) < _MOST_METRICS or not name.startswith(("info/", "final/"))
-        if count and (has_room or name in self._sums):
-            sums = self._sums.setdefault(name, [0.0, 0])
-            sums[0] += total
-            sums[1] += count
+        self._since_row.add(name, total, count)
+        self._since_update.add(name, total, count)
+
+    def _new_interval(self) -> Means:
+        return Means(self._clock(), self.counters.steps)
 
     @property
     def has_updated(self) -> bool:
@@ -182,12 +213,16 @@ class RunStatistics:
         return (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0]) if len(marks) > 1 else None
 
     def row(self, now_or_never: bool = False) -> dict[str, Any] | None:
-        """The means since the last row, if that was a second ago and there have been steps since."""
-        seconds, steps = self._clock() - self._last_row, self.counters.steps - self._row_steps
-        if not steps or (seconds < 1 and not now_or_never):
+        """The means since the last row, if that was a second ago and there is something new."""
+        interval = self._since_row
+        is_new = self.counters.steps != interval.first_step or interval.logged
+        if not is_new or (self._clock() - interval.started < 1 and not now_or_never):
             return None
-        means = {name: total / count for name, (total, count) in self._sums.items()}
-        self._last_row, self._row_steps, self._sums = self._clock(), self.counters.steps, {}
+        self._since_row = self._new_interval()
+        return self._row_of(interval)
+
+    def _row_of(self, interval: Means) -> dict[str, Any]:
+        seconds, steps = self._clock() - interval.started, self.counters.steps - interval.first_step
         ours = {**vars(self.counters), "policy_version": self.policy_version, "mean_return": self.mean_return}
-        ours["steps_per_second"] = steps / seconds if seconds else None
-        return {**ours, **means, **ours}
+        ours["steps_per_second"] = steps / seconds if steps and seconds else None
+        return {**ours, **interval.values(), **ours}  # ours come first, and cannot be replaced

@@ -30,7 +30,7 @@ class TensorBoardWriter:
                 event.summary.value.add(tag=name if "/" in name else f"{prefix}/{name}", simple_value=number)
         self._write(event)
 
-    def _write(self, event: Any) -> None:
+    def _write(self, event: Event) -> None:
         event.wall_time = time.time()
         with explaining(self._path), self._path.open("ab") as file:
             RecordWriter(file).write(event.SerializeToString())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from tfdist.cluster.interrupts import Interrupts
 from tfdist.cluster.isolated import IsolatedCalls, Work
 from tfdist.cluster.resources import seconds_blocked
 from tfdist.cluster.spec import Placement, place, spare_workers
+from tfdist.config.loading import Source
 from tfdist.config.schema import Config
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.pool import EnvPool, Row, refuse_unlike
@@ -23,6 +24,8 @@ from tfdist.envs.spaces import Spaces
 from tfdist.errors import ConfigError, EnvCrash, TfdistError
 from tfdist.policy.engines import Runner
 from tfdist.quiet import import_tensorflow
+from tfdist.reporting.log import printable
+from tfdist.run.settings import load_run_config
 from tfdist.tasks.chief.setup import build_algorithm, pack_envs, source_class, with_training_defaults
 from tfdist.tasks.chief.sizes import refuse_oversized_training
 from tfdist.tasks.launch import PackedEnv
@@ -50,12 +53,25 @@ class _Findings:
             self.problems.append(str(error))
 
 
-def check(config: Config, say: Callable[[str], None]) -> None:
-    """Raises one `ConfigError` that lists every problem."""
+def check(config: Source = None, /, **settings: Any) -> None:
+    """Tries the envs, the model and the algorithm of a config, with no cluster. It takes what `train` takes.
+
+        tfdist.check(env=make_env, model=model)
+
+    It prints what it finds, and raises one `ConfigError` that lists every problem.
+    """
+    check_config(load_run_config(config, keywords=settings))
+
+
+def _say(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+def check_config(config: Config) -> None:
     config, found = with_training_defaults(config), _Findings()
     placement = place(config)
     if spare := spare_workers(config, len(placement.tasks("worker"))):
-        say(f"Warning: {spare}")
+        _say(f"Warning: {spare}")
     with found.noting():
         pack_envs(config, placement)
     with found.noting():
@@ -64,19 +80,20 @@ def check(config: Config, say: Callable[[str], None]) -> None:
     if not has_envs:
         found.spaces["worker"] = Spaces.live(config)
     with found.noting(), contextlib.closing(Interrupts()):
-        _try_envs(config, placement, found, say)
+        _try_envs(config, placement, found)
     training, evaluation = found.spaces.get("worker"), found.spaces.get("evaluator")
     if training and evaluation and not (training.fits if has_envs else training.can_play)(evaluation):
         found.problems.append("evaluation: its env's spaces differ from those of training; make them equal")
     if training:
         with found.noting():
             refuse_oversized_training(config, placement, training)
-            _try_model(config, training, found.first_frame, say)
+            _try_model(config, training, found.first_frame)
     if problems := list(dict.fromkeys(found.problems)):
         raise ConfigError(f"found {len(problems)} problem{'s' * (len(problems) > 1)}:\n- " + "\n- ".join(problems))
+    _say("No problems found.")
 
 
-def _try_envs(config: Config, placement: Placement, found: _Findings, say: Callable[[str], None]) -> None:
+def _try_envs(config: Config, placement: Placement, found: _Findings) -> None:
     """Runs some of the workers and the evaluator side by side, each in the kind of process that a run gives it."""
     factories, works, jobs = EnvFactory.by_job(config), {}, {}
     for job, factory in factories.items():
@@ -90,7 +107,7 @@ def _try_envs(config: Config, placement: Placement, found: _Findings, say: Calla
     def say_once(text: str) -> None:
         if text not in said:
             said.add(text)
-            say(text)
+            _say(text)
 
     calls = IsolatedCalls(works, config.start_method, config.timeouts, lambda text: say_once(f"Warning: {text}"))
     with contextlib.closing(calls):
@@ -109,7 +126,7 @@ def _try_envs(config: Config, placement: Placement, found: _Findings, say: Calla
                 found.spaces[job] = spaces
                 found.first_frame = result["frame"] if job == "worker" else found.first_frame
                 if job == "worker" or not _same_env(factories):
-                    say(f"{title}: {spaces}.\n  {result['speed']}")
+                    _say(f"{title}: {spaces}.\n  {result['speed']}")
             with found.noting():
                 refuse_unlike(found.spaces[job], spaces)
             for warning in result["warnings"]:
@@ -174,18 +191,18 @@ def _step_at_random(pool: EnvPool) -> str:
     return f"{steps} random steps took {1000 * stepping / steps:.3g} ms each, and ended {ends} episodes.{advice}"
 
 
-def _try_model(config: Config, spaces: Spaces, frame: Any, say: Callable[[str], None]) -> None:
+def _try_model(config: Config, spaces: Spaces, frame: Any) -> None:
     import_tensorflow()
     from tfdist.policy.network import Blueprint
     from tfdist.policy.tracing import trace_policy
 
     algorithm = build_algorithm(config, Blueprint.of(config, spaces))
     for warning in algorithm.network.warnings:
-        say(f"Warning: {warning}")
+        _say(f"Warning: {warning}")
     snapshot = algorithm.network.snapshot("", 0)
-    program = trace_policy(algorithm.network, snapshot.weights, config.inference, say)
+    program = trace_policy(algorithm.network, snapshot.weights, config.inference, _say)
     weights = sum(array.size for array in snapshot.weights)
-    say(f"Model for {config.algorithm.name}: {weights:,} weights; workers act through {program.engine}.")
+    _say(f"Model for {config.algorithm.name}: {weights:,} weights; workers act through {program.engine}.")
     if frame:
         runner, state = Runner(program, 1), np.zeros((1, program.state_size), np.float32)
         runner.load(snapshot)

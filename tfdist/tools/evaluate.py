@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,10 @@ from typing import Any
 import numpy as np
 
 from tfdist.cluster.child import Supervised, stop_on_sigterm
+from tfdist.cluster.interrupts import Interrupts
 from tfdist.cluster.isolated import IsolatedCalls
+from tfdist.config.loading import load_config
+from tfdist.config.schema import Config
 from tfdist.config.sections import TimeoutSettings
 from tfdist.envs.evaluation import EvaluationProgress, episode_seeds
 from tfdist.envs.factories import EnvFactory
@@ -22,12 +26,14 @@ from tfdist.envs.pool import CRASH_LOOP
 from tfdist.envs.sampler import Sampler, seed_globals
 from tfdist.envs.watchdog import ProcessWatchdog
 from tfdist.errors import ConfigError, EnvCrash, EnvError, TfdistError
-from tfdist.events import scores
+from tfdist.events import Evaluation, scores
 from tfdist.experience import Episode
 from tfdist.policy.engines import Runner
+from tfdist.policy.policy import Policy
 from tfdist.policy.program import Program
 from tfdist.policy.snapshot import Snapshot
-from tfdist.run.checkpoints import Checkpoint
+from tfdist.reporting.log import RunLog
+from tfdist.run.checkpoints import Checkpoint, find_policy
 from tfdist.tools.video import recording_video, rendering
 
 
@@ -35,33 +41,80 @@ from tfdist.tools.video import recording_video, rendering
 class _Task:
     program: dict[str, bytes]
     snapshot: bytes
-    factory: EnvFactory
+    env_name: str
+    pickled_env: bytes
     timeouts: TimeoutSettings
     max_steps: int | None
     episodes: int
-    seed: int
     deterministic: bool
     video: Path | None
 
 
 def evaluate(
-    checkpoint: Checkpoint,
-    warn: Callable[[str], None],
+    run: str | os.PathLike[str],
+    /,
     *,
-    episodes: int,
-    seed: int,
-    env: str | None,
-    deterministic: bool,
-    video: Path | None,
-) -> dict[str, Any]:
-    factory, about = _env_of(checkpoint, env, warn), checkpoint.about
+    episodes: int = 10,
+    seed: int = 0,
+    best: bool = False,
+    deterministic: bool = True,
+    video: str | os.PathLike[str] | None = None,
+    env: Any = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    env_wrappers: Sequence[Any] | None = None,
+) -> Evaluation:
+    """Plays the latest policy of a run directory, its `best`, or the one in a checkpoint file.
+
+        print(tfdist.evaluate("runs/cartpole", episodes=100).mean_return)
+
+    It plays the run's evaluation env, unless `env` names another. `env_kwargs` are merged over that env's own, and
+    `env_wrappers` replace the run's. `video` names a .mp4 or .gif to record.
+    """
+    changes = {"env": env, "env_kwargs": env_kwargs, "env_wrappers": env_wrappers}
+    given = {key: value for key, value in changes.items() if value is not None}
+    rules = {"episodes": episodes, "deterministic": deterministic}
+    config = load_config(keywords={**given, "seed": seed, "evaluation": rules}, env_is_optional=True)
+    return evaluate_with_seeds(run, config, best, video)[0]
+
+
+def evaluate_with_seeds(
+    run: str | os.PathLike[str], config: Config, best: bool, video: str | os.PathLike[str] | None
+) -> tuple[Evaluation, list[int]]:
+    """`config` holds only what changes the env, the seed, and `evaluation`. Also returns each episode's seed."""
+    with contextlib.closing(RunLog(verbose=True)) as log, contextlib.closing(Interrupts()):
+        checkpoint = find_policy(run, best, log.warning)
+        progress, seeds = _play_all(checkpoint, config, video, log.warning)
+    # best.zip holds the row of the evaluation that chose it.
+    about, counters = checkpoint.about, checkpoint.about.get("counters", {})
+    evaluation = Evaluation(
+        steps=counters.get("steps", about.get("steps", 0)),
+        training_episodes=counters.get("episodes", about.get("training_episodes", 0)),
+        policy_version=checkpoint.snapshot.version,
+        policy=Policy(checkpoint.program, checkpoint.snapshot),
+        **scores(progress.episodes, progress.capped_episodes),
+    )
+    return evaluation, seeds
+
+
+def _play_all(
+    checkpoint: Checkpoint, config: Config, video: str | os.PathLike[str] | None, warn: Callable[[str], None]
+) -> tuple[EvaluationProgress, list[int]]:
+    factory, about, episodes = _env_of(checkpoint, config, warn), checkpoint.about, config.evaluation.episodes
     if (factory.count or 0) > episodes:
-        warn(f"{episodes} episodes play only the first {episodes} of the {factory.count} envs; raise --episodes.")
+        warn(f"{episodes} episodes play only the first {episodes} of the {factory.count} envs; ask for more episodes.")
     timeouts = TimeoutSettings.model_validate({key: about.get(f"{key}_timeout_seconds") for key in ("env", "close")})
-    policy = (checkpoint.program.to_files(), checkpoint.snapshot.data)
-    video = video and video.absolute()  # the env may change the working directory
-    task = _Task(*policy, factory, timeouts, about.get("max_episode_steps"), episodes, seed, deterministic, video)
-    progress, seeds = EvaluationProgress(episodes, [seed]), []
+    task = _Task(
+        program=checkpoint.program.to_files(),
+        snapshot=checkpoint.snapshot.data,
+        env_name=factory.name,
+        pickled_env=factory.pickled(),
+        timeouts=timeouts,
+        max_steps=about.get("max_episode_steps"),
+        episodes=episodes,
+        deterministic=config.evaluation.deterministic,
+        video=None if video is None else Path(video).expanduser().absolute(),  # the env may change directory
+    )
+    progress, seeds = EvaluationProgress(episodes, [config.seed]), []
     while not progress.is_done:
         calls = IsolatedCalls({"evaluator": partial(_play, task, progress)}, "exec", timeouts, warn)
         with contextlib.closing(calls):
@@ -74,12 +127,11 @@ def evaluate(
                 else:
                     progress.add([Episode(**episode) for episode in message["episodes"]], message["capped"])
                     seeds += message["seeds"]
-    found = scores(progress.episodes, progress.capped_episodes)
-    return {**found, "seeds": seeds, "policy_version": checkpoint.snapshot.version}
+    return progress, seeds
 
 
 def _after_crash(task: _Task, crash: EnvCrash, progress: EvaluationProgress, warn: Callable[[str], None]) -> None:
-    name, played = task.factory.name, len(progress.episodes)
+    name, played = task.env_name, len(progress.episodes)
     if task.video:
         raise EnvError(f"the video is not whole, because {name} {crash}")
     if progress.crashes_in_a_row == CRASH_LOOP:
@@ -95,7 +147,7 @@ def _play(
     """Plays the rest of the episodes, and yields them as they end. It has a copy of `progress`."""
     watchdog = ProcessWatchdog(process, task.timeouts.env, task.timeouts.close)
     watchdog.arm()  # importing a simulator can hang too
-    program, factory = Program.from_files(task.program), task.factory.resolved()
+    program, factory = Program.from_files(task.program), EnvFactory.from_pickle(task.pickled_env)
     first_seed = progress.next_part().seed
     acting, others = np.random.default_rng(first_seed).spawn(2)
     seed_globals(others)
@@ -125,13 +177,22 @@ def _play(
         process.warn(warning)
 
 
-def _env_of(checkpoint: Checkpoint, name: str | None, warn: Callable[[str], None]) -> EnvFactory:
-    stored = checkpoint.about.get("env") and EnvFactory.from_text(checkpoint.about["env"])
-    if name and stored:  # the wrappers made the spaces that the policy knows
-        return stored if name == stored.source else dataclasses.replace(stored, source=name, kwargs={}, vector=False)
-    if not (name or stored):
-        raise ConfigError("this run had no env that can be made by name; name one with --env module:callable")
-    if not stored and checkpoint.about.get("env_wrappers", "") is None:
-        warn("the run's wrappers were Python objects, so --env must apply them itself.")
-    wrapped = checkpoint.about.get("env_wrappers")
-    return stored or EnvFactory(name, wrappers=EnvFactory.from_text(wrapped).wrappers if wrapped else ())
+def _env_of(checkpoint: Checkpoint, config: Config, warn: Callable[[str], None]) -> EnvFactory:
+    about, given = checkpoint.about, EnvFactory.for_training(config)
+    stored = EnvFactory.from_text(about["env"]) if about.get("env") else None
+    if stored and given.source in (None, stored.source):
+        factory = dataclasses.replace(stored, kwargs={**stored.kwargs, **given.kwargs})
+    elif given.source is None:
+        raise ConfigError("this run had no env that can be made by name; name one with --env, or in Python env=...")
+    elif stored:  # its wrappers made the spaces that the policy knows
+        factory = dataclasses.replace(stored, source=given.source, kwargs=given.kwargs, vector=False)
+    else:
+        wrappers = EnvFactory.from_text(about["env_wrappers"]).wrappers if about.get("env_wrappers") else ()
+        factory = dataclasses.replace(given, wrappers=wrappers)
+    if "env_wrappers" in config.model_fields_set:
+        if factory.vector and given.wrappers:
+            raise ConfigError("env_wrappers wrap single envs, but this run's env is a vector env; leave them out")
+        return dataclasses.replace(factory, wrappers=given.wrappers)
+    if not stored and about.get("env_wrappers", "") is None:
+        warn("the run's wrappers were Python objects, so give them again as env_wrappers, unless the env applies them.")
+    return factory

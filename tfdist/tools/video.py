@@ -32,7 +32,7 @@ def recording_video(pool: EnvPool, path: Path) -> Iterator[Callable[[int], None]
     """Yields what to call after each step."""
     if path.suffix.lower() not in (".mp4", ".gif"):
         raise ConfigError(f"--video: name a .mp4 or .gif file, not {path.name}")
-    if np.ndim(pool.render()) != 3:
+    if np.asarray(pool.render()).ndim != 3:
         raise ConfigError(f"--video: {pool.name} draws no picture; have it take render_mode and return an RGB array")
     is_gif = path.suffix.lower() == ".gif"
     fps = pool.render_fps or _USUAL_FPS

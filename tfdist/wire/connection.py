@@ -6,7 +6,7 @@ import json
 import os
 import socket
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from google.protobuf.message import Message
@@ -57,9 +57,11 @@ class Connection:
             except Refused as error:  # the fault is in how this member was set up
                 raise ConfigError(str(error)) from None
 
-    def prepare(self, welcome: pb.Welcome, spaces: Spaces) -> Mapping[str, bytes]:
+    def prepare(self, welcome: pb.Welcome, spaces: Spaces, env_attributes: Iterable[str] = ()) -> Mapping[str, bytes]:
         """Tells the chief this member's spaces, and waits for the files of the acting graph."""
-        request = pb.PrepareRequest(member=welcome.member, spaces=json.dumps(spaces.to_json()))
+        request = pb.PrepareRequest(
+            member=welcome.member, spaces=json.dumps(spaces.to_json()), env_attributes=env_attributes
+        )
         while True:
             if files := self.call("Prepare", request).files:
                 return files

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType, TracebackType
 from typing import TYPE_CHECKING, Any
 
-from tfdist.errors import ConfigError, TfdistError
+from tfdist.errors import TfdistError
 from tfdist.events import Evaluation, Result, Update
 from tfdist.policy.policy import Policy
 from tfdist.policy.program import Program
@@ -75,7 +75,7 @@ class ActiveRun:
 
     def may_go_on(self, until_steps: int | None = None) -> bool:
         """False once the run has that many steps, or was asked to stop. It waits while evaluation is far behind."""
-        self._refuse_if_closed()
+        self._session.controls.refuse_if_closed()
         if until_steps is not None and self.steps >= until_steps:
             return False
         callbacks, evaluations = self._session.callbacks, self._evaluations
@@ -88,7 +88,7 @@ class ActiveRun:
         self, request: BatchRequest, until_steps: int | None = None, meanwhile: Callable[[], None] | None = None
     ) -> Batch:
         """Waits for a batch, and counts it. `meanwhile` is called once, when sampling has started."""
-        self._refuse_if_closed()
+        self._session.controls.refuse_if_closed()
         batch_steps = request.size * (request.unroll_steps or 1)
         batches_left = None if until_steps is None else -(-(until_steps - self.steps) // batch_steps)
         pending = [meanwhile] if meanwhile else []
@@ -126,28 +126,28 @@ class ActiveRun:
 
     def publish(self, metrics: Mapping[str, float]) -> None:
         """Makes the working copy the next version, and sends it to the workers."""
-        self._refuse_if_closed()
+        self._session.controls.refuse_if_closed()
         snapshot = self._working_copy.next_version(metrics, self.steps)
+        self._count_restarts()
         self._statistics.updated(metrics, snapshot.version)
         self._session.cluster.weights.publish(SINGLE_POLICY, snapshot)
         self._session.source.published(snapshot)
         if self._checkpointer:
             self._checkpointer.note_published()
 
-    def report_update(self, metrics: Mapping[str, float]) -> None:
-        """Logs it, and tells the callbacks."""
+    def report_update(self) -> None:
+        """Tells the callbacks, and then logs it with what they have added."""
         start, counters = self._session.start, self._statistics.counters
-        self._count_restarts()
         if self._store and start.steps is not None:
             self._store.adopt_settings(start.changes, start.steps)
-        self._log_metrics(now_or_never=False)
         update = Update(
             steps=counters.steps,
             episodes=counters.episodes,
             policy_version=self.snapshot.version,
-            metrics=MappingProxyType(dict(metrics)),
+            metrics=MappingProxyType(self._statistics.last_update),
         )
         self._session.callbacks.tell("on_update", update)
+        self._log_metrics(now_or_never=False)
 
     def evaluate_and_save_if_due(self) -> None:
         self._evaluations.start_if_due(self.snapshot)
@@ -165,6 +165,7 @@ class ActiveRun:
             self._log_metrics(now_or_never=True)
             if self._checkpointer:
                 self._checkpointer.save_final()
+                self._log_metrics(now_or_never=True)  # what on_checkpoint has logged
             result = make_result(session, self.program, self.snapshot, self._evaluations.last)
             if self._store:
                 self._store.write_summary(result, {"inference": self.program.engine, **self._statistics.summary()})
@@ -199,10 +200,6 @@ class ActiveRun:
     def _log_metrics(self, now_or_never: bool) -> None:
         if (row := self._statistics.row(now_or_never)) and self._store:
             self._store.log_metrics(row)
-
-    def _refuse_if_closed(self) -> None:
-        if self._session.closed:
-            raise ConfigError("this Chief is closed; use it inside its `with` block, or make a new one")
 
 
 def _open_store(session: Session, tracked: Mapping[str, Any]) -> Store | None:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from tfdist.config.algorithms import LIVE_EPSILON
 from tfdist.config.schema import Config
 from tfdist.config.values import schedule
+from tfdist.envs.pool import EnvState
 from tfdist.envs.spaces import Spaces
 from tfdist.errors import ConfigError
 from tfdist.policy.snapshot import Snapshot
@@ -55,6 +56,12 @@ class AgentSource:
         agents = AgentService(self._coordinator, policy.program.spaces, queue, pins, self._log)
         facts = TrainerFacts(policy.network_revision, policy.on_policy)
         self._service.offer_program(policy.program, agents, facts.to_files())
+
+    def set_env(self, attributes: EnvState) -> None:
+        raise ConfigError("set_env: this run learns from live agents, so it has no training env; change the service")
+
+    def env_state(self, only_tried: bool = False) -> EnvState:
+        return {}
 
     def published(self, snapshot: Snapshot) -> None:
         assert self._opened

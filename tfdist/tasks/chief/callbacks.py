@@ -9,23 +9,30 @@ import numpy as np
 
 from tfdist.config.schema import Config
 from tfdist.errors import ConfigError
-from tfdist.events import Callback
+from tfdist.events import Callback, Result
+from tfdist.run_handle import Event, OpenRun, attach_run
+
+
+def as_callbacks(given: Callback | Sequence[Callback]) -> list[Callback]:
+    callbacks = [given] if isinstance(given, Callback) else list(given)
+    for callback in callbacks:
+        if not isinstance(callback, Callback):
+            raise ConfigError(f"callbacks: expected instances of tfdist.Callback, but got {callback!r:.100}")
+    return callbacks
 
 
 class Callbacks:
-    def __init__(self, callbacks: Callback | Sequence[Callback], config: Config, log: logging.Logger) -> None:
-        self._callbacks = [callbacks] if isinstance(callbacks, Callback) else list(callbacks)
-        for callback in self._callbacks:
-            if not isinstance(callback, Callback):
-                raise ConfigError(f"callbacks: expected instances of tfdist.Callback, but got {callback!r:.100}")
-        self._config, self._log = config, log
+    def __init__(self, callbacks: Sequence[Callback], run: OpenRun, config: Config, log: logging.Logger) -> None:
+        self._callbacks, self._run, self._config, self._log = callbacks, run, config, log
         self.stop_requested = False
         """By a callback, or by `stop_at_return`."""
 
     def __bool__(self) -> bool:
         return bool(self._callbacks)
 
-    def tell(self, hook: str, event: object) -> None:
+    def tell(self, hook: str, event: Event | Result) -> None:
+        if isinstance(event, Event):
+            attach_run(event, self._run)
         for callback in self._callbacks:
             answer = getattr(callback, hook)(event)
             self.stop_requested |= isinstance(answer, bool | np.bool_) and bool(answer)

@@ -6,6 +6,8 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
+from tfdist.envs.pool import EnvState
+from tfdist.errors import ConfigError, EnvError
 from tfdist.events import Saved
 from tfdist.policy.program import Program
 from tfdist.run import tracked as tracking
@@ -35,11 +37,16 @@ class Checkpointer:
         self._schedule = CheckpointSchedule(session.config.checkpoints, counters.steps, time.monotonic())
         # A loop of the user's may stop between changing its variables and publishing them.
         self._published = PublishedState(tracked, counters) if session.own_loop else None
+        self._saves_untried_env_state = True
         self._saved_position = self._position() if session.start.resumed else None
 
-    def _position(self) -> tuple[int, int, int]:
+    def _position(self) -> tuple[int, int, int, EnvState]:
         """It changes whenever there is something new to save."""
-        return self._statistics.counters.steps, self._working_copy.snapshot.version, self._evaluations.count
+        steps, version = self._statistics.counters.steps, self._working_copy.snapshot.version
+        return steps, version, self._evaluations.count, self._env_state()
+
+    def _env_state(self) -> EnvState:
+        return self._session.source.env_state(only_tried=not self._saves_untried_env_state)
 
     def note_published(self) -> None:
         if self._published:
@@ -59,6 +66,8 @@ class Checkpointer:
 
     def save_after_failure(self, error: BaseException) -> None:
         """Saves the last published state, in the run's directory or else wherever it can, and says how to resume."""
+        # An env may have failed on what set_env gave it, and would do so again at each resume.
+        self._saves_untried_env_state = not isinstance(error, EnvError | ConfigError)
         published = self._published
         in_mid_update = False
         if published and (published.variables_have_changed() or self._working_copy.has_unpublished_changes()):
@@ -88,7 +97,8 @@ class Checkpointer:
         tracking.require_finite(state)
         snapshot = self._working_copy.snapshot
         about, unevaluated = self._evaluations.state(snapshot.version)
-        return Checkpoint(self._program, snapshot, {**self._statistics.state(), **about}, state, unevaluated)
+        about |= {**self._statistics.state(), "env_state": self._env_state()}
+        return Checkpoint(self._program, snapshot, about, state, unevaluated)
 
     def _announce(self, path: Path) -> Saved:
         self._saved_position = self._position()

@@ -7,7 +7,7 @@ import dataclasses
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import numpy as np
 
@@ -17,23 +17,26 @@ from tfdist.config.limits import MAX_BATCH_STEPS, MAX_EPISODES
 from tfdist.config.loading import Source
 from tfdist.config.sections import ModelSettings
 from tfdist.envs.masks import find_mask
+from tfdist.envs.pool import ResetOptions
 from tfdist.errors import ConfigError
 from tfdist.events import Callback
-from tfdist.experience import Experience
+from tfdist.experience import Experience, Nest
 from tfdist.policy.policy import Policy
 from tfdist.policy.program import Function
 from tfdist.run.settings import load_run_config
 from tfdist.tasks.chief.active_run import ActiveRun
+from tfdist.tasks.chief.controls import as_numbers
 from tfdist.tasks.chief.session import Session
 from tfdist.tasks.control.work import Batch, BatchRequest
 
 if TYPE_CHECKING:
     import keras
+    import tensorflow as tf
 
     from tfdist.policy.distributions import Distribution
     from tfdist.policy.network import Outputs
 
-LossFunction = Callable[[Experience], Any]
+LossFunction = Callable[[Experience], "tf.Tensor"]
 
 _KEPT_LOSSES = 8
 
@@ -99,7 +102,9 @@ class Chief:
         """The version that was published last."""
         return Policy(self._run.program, self._run.snapshot)
 
-    def distribution(self, observations: Any, masks: Any = None, *, training: bool = False) -> Distribution:
+    def distribution(
+        self, observations: Nest | Experience, masks: Nest = None, *, training: bool = False
+    ) -> Distribution:
         """The working copy's distribution, with `log_prob(actions)` and `entropy()`, for any leading dimensions.
 
         For a recurrent policy, pass the whole batch or episode in place of its observations.
@@ -113,13 +118,13 @@ class Chief:
                 )
         return self._network.distribution(self._outputs(observations, training), masks)
 
-    def values(self, observations: Any, *, training: bool = False) -> Any:
+    def values(self, observations: Nest | Experience, *, training: bool = False) -> tf.Tensor:
         """The model's `value` output, differentiable, for whatever `distribution` takes."""
         if (values := self._outputs(observations, training).value) is None:
             raise ConfigError("the model has no value; have it return a dict that holds `value`")
         return values
 
-    def _outputs(self, observations: Any, training: bool) -> Outputs:
+    def _outputs(self, observations: Nest | Experience, training: bool) -> Outputs:
         if isinstance(observations, Experience):
             return self._network.along(observations, training)
         if self._network.state_size:
@@ -155,7 +160,9 @@ class Chief:
                 wanted -= batch.steps
             yield batch.experience()
 
-    def episodes(self, count: int, /, *, reset_options: Any = None) -> list[Experience]:
+    def episodes(
+        self, count: int, /, *, reset_options: ResetOptions | Sequence[ResetOptions] = None
+    ) -> list[Experience]:
         """`count` whole episodes, `[T, ...]`, of the version that was published last.
 
         `reset_options` goes to `env.reset(options=...)`: one mapping for all, or a list with one for each.
@@ -170,7 +177,7 @@ class Chief:
         episodes: int | None = None,
         batch_steps: int | None = None,
         unroll_steps: int | None = None,
-        reset_options: Any = None,
+        reset_options: ResetOptions | Sequence[ResetOptions] = None,
     ) -> tuple[list[np.ndarray], float]:
         """The mean gradient of `loss_fn` for each of `trainable_variables`, and the mean loss, computed by the workers.
 
@@ -206,16 +213,29 @@ class Chief:
 
     def publish(self, metrics: Mapping[str, Any] | None = None) -> None:
         """Makes the working copy the next version. `metrics` are numbers to log with it, such as the loss."""
-        try:
-            values = {str(name): float(value) for name, value in (metrics or {}).items()}
-        except (TypeError, ValueError, AttributeError):
-            raise ConfigError(
-                f"metrics: expected a mapping of names to single numbers, but got {metrics!r:.200}"
-            ) from None
+        values = as_numbers("metrics", metrics or {})
         with self._session.interrupts.deferred():
             self._run.publish(values)
-            self._run.report_update(values)
+            self._run.report_update()
             self._run.evaluate_and_save_if_due()
+
+    @property
+    def env_state(self) -> Mapping[str, Any]:
+        """What `set_env` has set, also before a resume. It is read-only."""
+        return self._session.controls.env_state
+
+    def set_env(self, /, **attributes: Any) -> None:
+        """Sets attributes or properties of each training env to plain data, before its next unroll or episode.
+
+            chief.set_env(level=3)
+
+        They are checkpointed, and reach workers that join or restart later. Evaluation envs are left alone.
+        """
+        self._session.controls.set_env(**attributes)
+
+    def log(self, /, **numbers: SupportsFloat) -> None:
+        """Writes the numbers into the next row of metrics.jsonl, and into TensorBoard."""
+        self._session.controls.log(**numbers)
 
     def close(self) -> None:
         """Evaluates if asked to, saves, and stops every process. Leaving the `with` block does this."""
@@ -235,7 +255,7 @@ class Chief:
             self._stack.__exit__(kind, error, traceback)
 
 
-def _episodes(count: int, reset_options: Any) -> BatchRequest:
+def _episodes(count: int, reset_options: ResetOptions | Sequence[ResetOptions]) -> BatchRequest:
     count = _count("the number of episodes", count, limit=MAX_EPISODES)
     options = list(reset_options) if isinstance(reset_options, list | tuple) else [reset_options] * count
     if len(options) != count or not all(isinstance(option, Mapping | None) for option in options):

@@ -19,7 +19,8 @@ from tfdist.events import Callback
 from tfdist.quiet import import_tensorflow
 from tfdist.reporting.log import RunLog
 from tfdist.run.directory import OWN_LOOP, RunDirectory, fresh_directory
-from tfdist.tasks.chief.callbacks import Callbacks
+from tfdist.tasks.chief.callbacks import Callbacks, as_callbacks
+from tfdist.tasks.chief.controls import RunControls
 from tfdist.tasks.chief.device import describe_device
 from tfdist.tasks.chief.setup import pack_envs, source_class
 from tfdist.tasks.chief.starting_point import StartingPoint
@@ -50,7 +51,7 @@ class Session:
         self._stack = ExitStack()
         self.log, self.interrupts = RunLog(verbose=bool(config.progress)), Interrupts()
         try:
-            self.callbacks = Callbacks(callbacks, config, self.log)
+            callbacks = as_callbacks(callbacks)
             envs, env_name = pack_envs(config, placement), EnvFactory.for_training(config).name
             algorithm = OWN_LOOP if own_loop else config.algorithm.name
             # In a cluster, a chief's replacement may start before that has gone.
@@ -67,7 +68,8 @@ class Session:
                 self.log.warning(warning)
 
             run_id, starts = (directory.run_id, directory.starts) if directory else (uuid.uuid4().hex, 0)
-            self.plan = RunPlan(self.config, placement, starts, uuid.uuid4().hex[:16], source_class(config).job)
+            session, job = uuid.uuid4().hex[:16], source_class(config).job
+            self.plan = RunPlan(self.config, placement, starts, session, job, self.start.env_state())
             if cluster is None:
                 cluster = GrpcCluster(self.plan, run_id, envs, self.log, logs)
                 self._stack.callback(lambda: self.cluster.close(*self._outcome))
@@ -75,6 +77,9 @@ class Session:
             service = cluster.new_service(self.plan, self.log)
             self.coordinator = service.coordinator
             self.source = source_class(config)(self.plan, service, self.log)
+            self.controls = RunControls(self.source, self.statistics, directory is not None, self.log)
+            self._stack.callback(self.controls.close)
+            self.callbacks = Callbacks(callbacks, self.controls, config, self.log)
             about = {"run_id": run_id, "address": cluster.address}
             self.status = RunStatus(
                 self.plan, about, self.statistics, self.coordinator, self.source, directory, self.log

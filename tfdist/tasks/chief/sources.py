@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 from tfdist.config.schema import Config
+from tfdist.envs.pool import EnvState
 from tfdist.envs.spaces import Spaces
 from tfdist.policy.program import Program
 from tfdist.policy.snapshot import Snapshot
@@ -44,6 +45,12 @@ class ExperienceSource(Protocol):
 
     def next_batch(self, request: BatchRequest, batches_left: int | None, while_waiting: WhileWaiting) -> Batch:
         """`batches_left` counts this one, and limits how far sampling runs ahead."""
+
+    def set_env(self, attributes: EnvState) -> None:
+        """Raises, and changes nothing, if the envs cannot take them."""
+
+    def env_state(self, only_tried: bool = False) -> EnvState:
+        """All that has been set or, with `only_tried`, what a worker has sampled with."""
 
     def published(self, snapshot: Snapshot) -> None: ...
 

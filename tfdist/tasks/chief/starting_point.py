@@ -79,6 +79,9 @@ class StartingPoint:
     def has_all_steps(self) -> bool:
         return self.steps is not None and self._config.steps is not None and self.steps >= self._config.steps
 
+    def env_state(self) -> dict[str, str]:
+        return self.resumed.about.get("env_state", {}) if self.resumed else {}
+
     def statistics(self) -> RunStatistics:
         statistics = RunStatistics()
         if self.resumed:

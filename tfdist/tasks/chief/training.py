@@ -73,7 +73,7 @@ def _train(session: Session) -> Result:
                 with run.updating():
                     metrics = _update(algorithm, batch, run.steps - batch.steps)
                     run.publish(metrics)
-                run.report_update(metrics)
+                run.report_update()
                 run.evaluate_and_save_if_due()
                 warm_up = None
         return run.finish()

@@ -7,10 +7,14 @@ from collections import deque
 from functools import partial
 from typing import Any, ClassVar
 
+from tfdist.config.limits import MAX_ENV_STATE_BYTES
 from tfdist.config.schema import Config
 from tfdist.config.sections import EvaluationSettings
 from tfdist.config.values import DEFAULT_STEPS
+from tfdist.envs.attributes import no_such_attribute
+from tfdist.envs.pool import EnvState
 from tfdist.envs.spaces import Spaces
+from tfdist.errors import ConfigError
 from tfdist.policy.snapshot import Snapshot
 from tfdist.tasks.chief.sizes import refuse_oversized_batch, refuse_oversized_report
 from tfdist.tasks.chief.sources import FirstPolicy, WhileWaiting
@@ -52,6 +56,24 @@ class WorkerSource:
     def open(self, policy: FirstPolicy) -> None:
         self._spaces, self._version = policy.program.spaces, policy.snapshot.version
         self._service.offer_program(policy.program)
+
+    def set_env(self, attributes: EnvState) -> None:
+        known = self._service.env_attributes
+        for name in attributes:
+            if known and name not in known:
+                raise no_such_attribute(name, known)
+        state = {**self._scheduler.env_state, **attributes}
+        if (size := sum(map(len, state.values()))) > MAX_ENV_STATE_BYTES:
+            raise ConfigError(
+                f"set_env: the values take {size / 2**20:,.1f} MiB as text, over the limit of "
+                f"{MAX_ENV_STATE_BYTES // 2**20} MiB; keep data in a file, and set its path"
+            )
+        if state != self._scheduler.env_state:
+            with self._coordinator.locked():
+                self._scheduler.set_env_state(state)
+
+    def env_state(self, only_tried: bool = False) -> EnvState:
+        return self._scheduler.tried_env_state if only_tried else self._scheduler.env_state
 
     def published(self, snapshot: Snapshot) -> None:
         self._version = snapshot.version

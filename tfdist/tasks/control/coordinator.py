@@ -32,7 +32,7 @@ class Coordinator:
     ) -> None:
         self.members = MemberTable(plan.placement.envs, plan.config.timeouts.lease)
         self.evaluations = EvaluationQueue(plan.config)
-        self.scheduler = Scheduler(self.members, weights, self.evaluations, relay)
+        self.scheduler = Scheduler(self.members, weights, self.evaluations, relay, plan.env_state)
         self.membership = Membership(plan, cluster, self.members, self.scheduler, log)
         self.deadlines = Deadlines(plan, self.members, self.membership, log)
         self._changed = threading.Condition()

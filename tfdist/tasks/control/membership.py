@@ -76,7 +76,7 @@ class Membership:
         elif job in self._slots and not slots:  # it has nothing to prepare
             self.note_ready(member)
         self._log.log(logging.DEBUG if host == LOCAL else logging.INFO, f"{member} joined, with pid {member.pid}.")
-        return self._welcomes.for_member(member)
+        return self._welcomes.for_member(member, self._scheduler.tried_env_state)
 
     def _host_key(self, host: pb.Host, name: str, is_agent: bool = False) -> str:
         if host.id == self._cluster.local_secret:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tfdist.cluster.spec import Placement, evaluation_envs
 from tfdist.config.schema import Config
 from tfdist.envs.factories import EnvFactory
+from tfdist.envs.pool import EnvState
 from tfdist.tasks.control.members import Member
 from tfdist.tasks.control.slots import EnvSlots, SharedSlots, SlotsPerTask
 from tfdist.wire import chief_pb2 as pb
@@ -25,6 +26,8 @@ class RunPlan:
     """An id that is new for each start."""
     source_job: str
     """The job of the members that bring the experience: worker or agent."""
+    env_state: EnvState = field(default_factory=dict)
+    """What `set_env` had set before this start."""
 
 
 def slots_by_job(plan: RunPlan) -> dict[str, EnvSlots]:
@@ -54,7 +57,7 @@ class Welcomes:
         """Whether another host could make the env of that job."""
         return self._env_texts.get(job, "") is not None
 
-    def for_member(self, member: Member) -> pb.Welcome:
+    def for_member(self, member: Member, env_state: EnvState) -> pb.Welcome:
         config, task = self._plan.config, member.task
         return pb.Welcome(
             member=member.id,
@@ -71,5 +74,6 @@ class Welcomes:
             scored=task.job == "evaluator" or not config.evaluation,
             lease_seconds=config.timeouts.lease,
             env_threads=config.env_threads,
+            env_state=env_state if task.job == "worker" else {},
             fixed_rows=task.job == "worker" and bool(config.envs) and not config.vector_env,
         )

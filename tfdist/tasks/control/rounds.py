@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from tfdist.envs.pool import EnvState
 from tfdist.experience import Report
 from tfdist.tasks.control.work import Batch, BatchRequest, Work
 
@@ -20,9 +21,10 @@ class ReadyEnv(NamedTuple):
 class Round:
     """A plain state machine."""
 
-    def __init__(self, request: BatchRequest, version: int | None = None) -> None:
+    def __init__(self, request: BatchRequest, version: int | None = None, env_state: EnvState | None = None) -> None:
         """Exactly `version` samples it, or with None, the newest."""
         self.request, self.version, self.arguments = request, version, request.arguments()
+        self.env_state = env_state or {}
         self.unassigned = list(range(request.size))
         self._waiting: dict[Hashable, list[tuple[int, int]]] = {}  # each lane's (column, position), not yet started
         self._done: list[tuple[Work, Report]] = []

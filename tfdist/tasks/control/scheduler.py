@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tfdist.envs.pool import EnvState
 from tfdist.experience import Report
 from tfdist.policy.program import Function
 from tfdist.tasks.control.evaluation_queue import EvaluationQueue
@@ -31,7 +32,9 @@ class Job:
 class Scheduler:
     """A plain state machine. Open rounds go before the stream, and each env does its rounds in order."""
 
-    def __init__(self, members: MemberTable, weights: WeightStore, evaluations: EvaluationQueue, relay: bool) -> None:
+    def __init__(
+        self, members: MemberTable, weights: WeightStore, evaluations: EvaluationQueue, relay: bool, env_state: EnvState
+    ) -> None:
         """With `relay`, other hosts read snapshots through the chief."""
         self._members, self._weights, self._evaluations, self._relay = members, weights, evaluations, relay
         self._ids, self._turn = itertools.count(1), 0
@@ -40,6 +43,11 @@ class Scheduler:
         self._jobs: dict[Lane, Job] = {}
         self._next_envs: dict[Lane, int] = {}  # where each lane's next work from the stream starts
         self._have_reported: set[Lane] = set()
+        self.env_state = env_state
+        """For the work that is asked for from now on."""
+        self.tried_env_state = env_state
+        """That of the last sampling that succeeded. A worker that joins makes its envs with it."""
+        self._sent_env_states: dict[Lane, EnvState] = {}
         self.has_sampled = False
         """Whether any training env has been given work."""
 
@@ -47,7 +55,8 @@ class Scheduler:
 
     def open_round(self, request: BatchRequest, hold_version: bool) -> Round:
         """With `hold_version`, the version that is newest now samples it, whatever is published meanwhile."""
-        self._rounds.append(Round(request, self._weights.hold(SINGLE_POLICY) if hold_version else None))
+        version = self._weights.hold(SINGLE_POLICY) if hold_version else None
+        self._rounds.append(Round(request, version, self.env_state))
         return self._rounds[-1]
 
     def close_round(self, round: Round) -> None:
@@ -60,6 +69,9 @@ class Scheduler:
         is_needed = round in self._rounds or any(job.source is round for job in self._jobs.values())
         if round.version is not None and not is_needed:
             self._weights.release(SINGLE_POLICY, round.version)
+
+    def set_env_state(self, state: EnvState) -> None:
+        self.env_state = state
 
     def set_stream(self, stream: Stream | None) -> None:
         self._stream = stream
@@ -143,6 +155,10 @@ class Scheduler:
         if request.function:
             message.function.id = request.function.id
             message.function.arguments.extend(arguments)
+        env_state = source.env_state if isinstance(source, Round) else self.env_state
+        if self._sent_env_states.get(lane) is not env_state:
+            self._sent_env_states[lane] = env_state
+            message.env_state.update(env_state)
         return Job(message, source, work, request.function)
 
     def note_progress(self, lane: Lane, steps: int) -> None:
@@ -157,6 +173,7 @@ class Scheduler:
             job.source.complete(report)
             return job.source.has_results
         job.source.complete(job.work, report)
+        self.tried_env_state = self._sent_env_states[lane]
         if isinstance(job.source, Stream):
             return job.source.has_batch
         if job.source.is_complete and job.source in self._rounds:
@@ -174,6 +191,7 @@ class Scheduler:
         for lane in member.lanes:
             self._have_reported.discard(lane)
             self._next_envs.pop(lane, None)
+            self._sent_env_states.pop(lane, None)
             for round in self._rounds:
                 round.release_waiting(lane)
             if (job := self._jobs.pop(lane, None)) is None:

@@ -31,6 +31,8 @@ class ChiefService:
         self._source_job = plan.source_job
         self.worker_spaces: Spaces | None = None
         """Those of the first worker to be ready. The chief makes no env of its own."""
+        self.env_attributes: set[str] = set()
+        """Those that its envs let `set_env` set. Empty if that is not known."""
         self._program: Program | None = None
         self._program_reply, self._has_program = pb.PrepareReply(), threading.Event()
         self._agents: AgentService | None = None
@@ -66,7 +68,7 @@ class ChiefService:
             raise BadReport(f"its spaces cannot be read: {error!r:.200}") from None
         with self.coordinator.changing():
             if self.worker_spaces is None and member.task.job == "worker":
-                self.worker_spaces = spaces
+                self.worker_spaces, self.env_attributes = spaces, set(request.env_attributes)
         if not (self._has_program.wait(POLL_SECONDS) and self._program):
             return pb.PrepareReply()
         ours, is_evaluator = self._program.spaces, member.task.job == "evaluator"

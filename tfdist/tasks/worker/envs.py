@@ -34,11 +34,11 @@ class WorkerEnvs:
         indices = list(welcome.env_indices)
         allow_open_files(1024 + 4 * len(indices))
         seed_globals(np.random.default_rng(list(welcome.seed)))
-        key = (welcome.env, indices, welcome.env_threads)
-        if self._lanes is None or key != self._made_for:
+        key, state = (welcome.env, indices, welcome.env_threads), dict(welcome.env_state)
+        if self._lanes is None or key != self._made_for or self._lanes.has_attributes_beyond(state):
             self.close()
             self._lanes, self._made_for = self._make_lanes(welcome, indices), key
-        pools = self._lanes.open([int(generator.integers(2**31)) for generator in generators])
+        pools = self._lanes.open([int(generator.integers(2**31)) for generator in generators], state)
         stop_on_sigterm()
         if welcome.scored:
             for pool in pools:

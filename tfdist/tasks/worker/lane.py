@@ -12,7 +12,7 @@ import numpy as np
 from tfdist.cluster.resources import seconds_blocked
 from tfdist.config import tagged
 from tfdist.envs.evaluation import play
-from tfdist.envs.pool import EnvPool
+from tfdist.envs.pool import EnvPool, EnvState
 from tfdist.envs.sampler import Sample, Sampler
 from tfdist.errors import TfdistError
 from tfdist.experience import flatten, take_columns, weighted_mean
@@ -42,6 +42,7 @@ class Lane:
         self._pool, self._runner, self.connection, self._reader = pool, runner, connection, reader
         self._sampler = Sampler(pool, runner, generators, self._count_steps)
         self._snapshot: Snapshot | None = None
+        self._env_state: EnvState = dict(connection.welcome.env_state)
         self._functions: dict[str, TensorFlowEngine] = {}  # only the last one is kept
 
     def work(self) -> NoReturn:
@@ -50,6 +51,9 @@ class Lane:
     def _sample(self, assignment: pb.Assignment) -> pb.ReportRequest:
         snapshot = self._load(assignment)
         envs, idle_before = list(assignment.envs), _idle_clocks()
+        self._env_state = dict(assignment.env_state) or self._env_state
+        if self._env_state:
+            self._pool.set_state(envs, self._env_state)
         if assignment.unroll_steps:
             sample = self._sampler.unrolls(envs, assignment.unroll_steps)
         else:

@@ -38,7 +38,8 @@ def _work(
         connection.idle(welcome)
     generators = env_generators(welcome)
     env_lanes, pools = envs.open(welcome, generators)
-    program = Program.from_files(connection.prepare(welcome, pools[0].spaces))
+    attributes = set.intersection(*(pool.settable_names() for pool in pools))
+    program = Program.from_files(connection.prepare(welcome, pools[0].spaces, attributes))
     with contextlib.ExitStack() as stack:
         lanes = []
         for number, (pool, part) in enumerate(zip(pools, env_lanes.parts, strict=True)):

@@ -1,0 +1,54 @@
+"""Finds and sets an env's attributes, through its wrappers, for `set_env`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+
+from tfdist.config.values import suggestion
+from tfdist.errors import ConfigError
+
+# Where Gymnasium's and Gym's wrappers, tfdist's adapters, and TF-Agents' wrappers keep the env inside them.
+_INNER_ENV = ("env", "inner", "_env", "_gym_env")
+_MOST_LAYERS = 100
+
+
+def settable_names(env: object) -> set[str]:
+    return {name for layer in _layers(env) for name in dir(layer) if _can_set(layer, name)}
+
+
+def set_attribute(env: object, name: str, value: object) -> None:
+    """On the outermost layer that has it. A plain `setattr` would stop at the first wrapper, and change nothing."""
+    for layer in _layers(env):
+        if _can_set(layer, name):
+            setattr(layer, name, value)
+            return
+    raise no_such_attribute(name, settable_names(env))
+
+
+def no_such_attribute(name: str, known: set[str]) -> ConfigError:
+    public = sorted(other for other in known if not other.startswith("_"))
+    return ConfigError(
+        f"set_env: the env has no attribute or settable property {name!r:.100}. Set it in the env's __init__, or name "
+        f"another: {suggestion(name, public)}"
+    )
+
+
+def _layers(env: object) -> Iterator[object]:
+    for _ in range(_MOST_LAYERS):
+        yield env
+        own = getattr(env, "__dict__", {})
+        inner = [own[name] for name in _INNER_ENV if hasattr(own.get(name), "step")]
+        if not inner:
+            return
+        env = inner[0]
+
+
+def _can_set(layer: object, name: str) -> bool:
+    try:
+        found = inspect.getattr_static(layer, name)  # since many wrappers forward what they lack
+    except AttributeError:
+        return False
+    if isinstance(found, property):
+        return found.fset is not None
+    return not (name.startswith("__") or inspect.isroutine(found))
