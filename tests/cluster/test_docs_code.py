@@ -1,4 +1,4 @@
-"""Runs the docs' blocks of Python, in turn, with the names that they leave to the reader."""
+"""Runs the docs' blocks of Python with the names that they leave to the reader."""
 
 import gymnasium
 import numpy as np
@@ -10,8 +10,8 @@ import tfdist
 from tfdist.cli import main
 
 
-@pytest.fixture(scope="module")
-def names(tmp_path_factory, tf):
+@pytest.fixture
+def names(tmp_path, monkeypatch, tf):
     import keras
 
     env = gymnasium.make("CartPole-v1")
@@ -19,9 +19,8 @@ def names(tmp_path_factory, tf):
     names |= dict.fromkeys(("observation", "features", "final_features"), np.zeros(4, np.float32))
     names |= {"make_env": lambda: gymnasium.make("CartPole-v1"), "optimizer": keras.optimizers.SGD(0.1)}
     names["model"] = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(tmp_path_factory.mktemp("docs"))
-        yield names
+    monkeypatch.chdir(tmp_path)
+    return names
 
 
 def test_the_readme_trains_and_its_run_exports(names):
