@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -16,8 +16,7 @@ from tfdist.errors import ConfigError
 from tfdist.policy.distributions import centre_and_radius
 from tfdist.policy.inputs import EMBEDDING_SIZE, Input
 from tfdist.policy.keras_backend import keras
-
-Head = Literal["policy", "squashed", "q_values", "dueling"]
+from tfdist.policy.program import Head
 
 _ATARI_CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # filters, size, stride (Mnih et al., 2015)
 _SMALL_CONVOLUTIONS = ((16, 3, 1), (32, 3, 2))
@@ -152,6 +151,7 @@ class Memory(keras.layers.Layer):
         self.cell = cell(
             units, kernel_initializer=style.initializer(1.0), recurrent_initializer=style.initializer(1.0), name=kind
         )
+        self.kind, self.units = kind, units
         self._parts = 1 if kind == "gru" else 2
         self.state_size = units * self._parts
 

@@ -88,7 +88,7 @@ class ObservationNormalizer:
     ) -> None:
         self._layout, self._warn, self._model_rescales = layout, warn, model_rescales
         leaves = [given.leaf for given in inputs if given.normalized]
-        self._revision = revision
+        self.revision = revision
         if revision == 1:
             self._epsilon, self._groups = _EPSILON, [_Group([leaf], leaf.shape, i) for i, leaf in enumerate(leaves)]
         else:
@@ -126,7 +126,7 @@ class ObservationNormalizer:
             self._seen = merge_moments(self._seen, batches[-1])
             warning = scale_warning(self._checked, *self._seen, self._model_rescales)
             self._checking = not warning and self._seen[0] < MOST_STEPS
-            if warning and self._revision == 1:
+            if warning and self.revision == 1:
                 warning += " This run keeps the first release's normaliser, which skips integers; a new run does not."
             if warning:
                 self._warn(warning)

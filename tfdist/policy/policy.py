@@ -1,17 +1,24 @@
-"""A trained policy that acts on one observation at a time, with no model code."""
+"""A trained policy that acts on one observation or on a batch, with no model code."""
 
 from __future__ import annotations
 
 import threading
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
+from gymnasium.spaces import Box, Space
 
 from tfdist.envs.masks import find_mask
 from tfdist.errors import ConfigError
-from tfdist.policy.engines import Runner
-from tfdist.policy.program import Program
+from tfdist.experience import Nest
+from tfdist.policy.batches import read_actions, read_frames
+from tfdist.policy.engines import Runner, TensorFlowEngine
+from tfdist.policy.likelihoods import ActionLikelihoods
+from tfdist.policy.program import Graph, OutputsGraph, Program, draw_noise
 from tfdist.policy.snapshot import Snapshot
+
+_MOST_ROWS, _MOST_BYTES = 4096, 2**23
+"""A larger batch runs in pieces, which bounds the memory that the network's activations take."""
 
 
 class Policy:
@@ -19,11 +26,14 @@ class Policy:
 
     policy = tfdist.load_policy("runs/cartpole")
     action = policy.act(observation)
+
+    A batch is an array with a leading axis, such arrays nested as the space is, or a list of single values.
     """
 
     def __init__(self, program: Program, snapshot: Snapshot) -> None:
         self._program, self._snapshot = program, snapshot
         self._runner: Runner | None = None  # made at first use: most evaluations' policies never act
+        self._batch_engines: dict[Graph, TensorFlowEngine] = {}
         self._generator = np.random.default_rng()
         self._lock = threading.Lock()
 
@@ -33,14 +43,14 @@ class Policy:
         return self._snapshot.version
 
     @property
-    def observation_space(self) -> Any:
+    def observation_space(self) -> Space:
         return self._program.spaces.observation.space
 
     @property
-    def action_space(self) -> Any:
+    def action_space(self) -> Space:
         return self._program.spaces.action.space
 
-    def act(self, observation: Any, *, mask: Any = None, deterministic: bool = True) -> Any:
+    def act(self, observation: Nest, *, mask: Nest = None, deterministic: bool = True) -> Nest:
         """The action for one observation. `mask` is true for each legal action."""
         if self._program.state_size:
             raise ConfigError("this policy is recurrent, so act through policy.actor(), which holds its state")
@@ -50,7 +60,100 @@ class Policy:
         """Something that plays one episode after another, and holds a recurrent policy's state."""
         return Actor(self)
 
-    def _act(self, observation: Any, mask: Any, deterministic: bool, state: np.ndarray | None) -> tuple[Any, Any]:
+    def act_batch(self, observations: Nest, *, masks: Nest = None, deterministic: bool = True) -> Nest:
+        """The env actions for a batch of N observations: `[N, ...]` for each part of the action space.
+
+        actions = policy.act_batch(np.stack(observations))
+        """
+        self._refuse_recurrent("act_batch")
+        spaces = self._program.spaces
+        frames = read_frames(spaces, observations, masks)
+        with self._lock:
+            generator = None if deterministic else self._generator
+            noise = draw_noise(self._program.noise, generator, 1, np.zeros(len(frames[0])))[0]
+        leaves = len(spaces.action.leaves)
+        outputs = self._run_batch(self._program.graph, [*frames, noise])
+        return spaces.action.nest(spaces.env_actions(outputs[leaves : 2 * leaves]))
+
+    def probabilities(self, observations: Nest, *, masks: Nest = None) -> Nest:
+        """The chance of each choice when the policy samples: `[N, n]` for `Discrete(n)`, and 0 where masked.
+
+        A MultiDiscrete's choices follow one another in a row. For a MultiBinary, it is each flag's chance of 1. A
+        nested action space gives a nest, with None for each Box.
+
+        chance_of_left = policy.probabilities(observations)[:, 0]
+        """
+        layout = self._program.spaces.action
+        if all(isinstance(leaf.space, Box) for leaf in layout.leaves):
+            raise ConfigError(
+                "this policy's actions are continuous, so it has no probabilities of choices. For the density of "
+                "given actions, use log_prob(observations, actions)."
+            )
+        graph = self._outputs_graph("probabilities")
+        frames = read_frames(self._program.spaces, observations, masks)
+        return layout.nest(self._likelihoods(graph, frames).probabilities())
+
+    def log_prob(self, observations: Nest, actions: Nest, *, masks: Nest = None) -> np.ndarray:
+        """The log-probability of each env action, as `[N]`. It is a log-density for a Box, and -inf if masked.
+
+        ratios = np.exp(new.log_prob(observations, actions) - old.log_prob(observations, actions))
+        """
+        graph = self._outputs_graph("log_prob")
+        frames = read_frames(self._program.spaces, observations, masks)
+        flat_actions = read_actions(self._program.spaces, actions, len(frames[0]))
+        return self._likelihoods(graph, frames).log_prob(flat_actions)
+
+    def values(self, observations: Nest) -> np.ndarray:
+        """The value of each observation, as `[N]`. For DQN, the q-value of each action, as `[N, n]`.
+
+        worst = observations[policy.values(observations).argmin()]
+        """
+        graph = self._outputs_graph("values")
+        if not graph.has_value and ("q_values",) not in graph.keys:
+            raise ConfigError(
+                "this policy has no values: its model has no `value` or `q_values` output, and critics such as "
+                "SAC's are not part of a policy. act_batch and log_prob work."
+            )
+        spaces = self._program.spaces.with_masks(False)
+        parameters, value, _ = graph.unpack(self._run_batch(graph.graph, read_frames(spaces, observations, None)))
+        return parameters[0].get("q_values", value)
+
+    def _likelihoods(self, graph: OutputsGraph, frames: Sequence[np.ndarray]) -> ActionLikelihoods:
+        spaces = self._program.spaces
+        parameters, _, epsilon = graph.unpack(self._run_batch(graph.graph, frames[: len(spaces.observation.leaves)]))
+        return ActionLikelihoods(spaces.action, graph.head, parameters, spaces.split(frames)[1], epsilon)
+
+    def _refuse_recurrent(self, method: str) -> None:
+        if self._program.state_size:
+            raise ConfigError(
+                f"this policy is recurrent, and {method} takes no state. Act through policy.actor(), or use "
+                "tfdist.load_model(run), which takes a batch of observations and their state."
+            )
+
+    def _outputs_graph(self, method: str) -> OutputsGraph:
+        self._refuse_recurrent(method)
+        if self._program.outputs_graph is None:
+            raise ConfigError(
+                f"{method} needs a graph that this checkpoint lacks, because tfdist 0.1 or a live agent wrote it. act "
+                "and act_batch work, and tfdist.load_model(run) gives the network's logits and values. A run that is "
+                "resumed stores the graph from then on."
+            )
+        return self._program.outputs_graph
+
+    def _run_batch(self, graph: Graph, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Through TensorFlow, because LiteRT is set up for one size of batch."""
+        rows = max(min(_MOST_BYTES // max(self._program.spaces.frame_bytes, 1), _MOST_ROWS), 1)
+        with self._lock:
+            if graph not in self._batch_engines:
+                self._batch_engines[graph] = TensorFlowEngine(graph)
+                self._batch_engines[graph].load(self._snapshot.weights)
+            engine = self._batch_engines[graph]
+            pieces = [engine.run([array[at : at + rows] for array in inputs]) for at in range(0, len(inputs[0]), rows)]
+        return [np.concatenate(parts) for parts in zip(*pieces, strict=True)]
+
+    def _act(
+        self, observation: Nest, mask: Nest, deterministic: bool, state: np.ndarray | None
+    ) -> tuple[Nest, np.ndarray | None]:
         spaces = self._program.spaces
         if mask is not None and not spaces.masked:
             raise ConfigError("this policy was trained without action masks, so it cannot take one")
@@ -78,6 +181,6 @@ class Actor:
         size = self._policy._program.state_size
         self._state = np.zeros((1, size), np.float32) if size else None
 
-    def act(self, observation: Any, *, mask: Any = None, deterministic: bool = True) -> Any:
+    def act(self, observation: Nest, *, mask: Nest = None, deterministic: bool = True) -> Nest:
         action, self._state = self._policy._act(observation, mask, deterministic, self._state)
         return action

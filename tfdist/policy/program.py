@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
+from typing import Literal
 
 import numpy as np
 
@@ -12,7 +13,10 @@ from tfdist.envs.spaces import ArraySpec, Spaces
 from tfdist.policy.formats import FORMAT, check_format
 
 Noise = tuple[tuple[str, int], ...]
-"""The columns of the graph's noise input: each run's kind, and its width."""
+"""The columns of the graph's noise input, in groups: each group's kind, and its width."""
+
+Head = Literal["policy", "squashed", "q_values", "dueling"]
+"""What a network's outputs are: a distribution's parameters, those of one that a tanh follows, or q-values."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,54 @@ class Function:
 
 
 @dataclass(frozen=True)
+class OutputsGraph:
+    """Maps a batch of the observation's leaves to `*parameters, value, epsilon`, for the batched calls of `Policy`."""
+
+    graph: Graph
+    head: Head
+    keys: tuple[tuple[str, ...], ...]
+    """The names of each action leaf's parameters, such as `mean` and `log_std`."""
+    has_value: bool
+    """If not, the graph's `value` is zeros."""
+
+    def unpack(self, outputs: Sequence[np.ndarray]) -> tuple[list[dict[str, np.ndarray]], np.ndarray, float]:
+        arrays = iter(outputs)
+        return [{key: next(arrays) for key in keys} for keys in self.keys], outputs[-2], float(outputs[-1][0])
+
+    def to_files(self) -> dict[str, bytes]:
+        about = {"head": self.head, "keys": self.keys, "has_value": self.has_value}
+        graph_files = {f"outputs_{name}": data for name, data in self.graph.to_files().items()}
+        return {"outputs.json": json.dumps(about).encode(), **graph_files}
+
+    @classmethod
+    def from_files(cls, files: Mapping[str, bytes]) -> OutputsGraph:
+        about = json.loads(files["outputs.json"])
+        own = {name.removeprefix("outputs_"): data for name, data in files.items() if name.startswith("outputs_")}
+        return cls(Graph.from_files(own), about["head"], tuple(map(tuple, about["keys"])), about["has_value"])
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """What it takes, beside the spaces and a model of the user's, to build the network that a snapshot fits."""
+
+    head: Head
+    needs_value: bool
+    is_default: bool
+    hidden: tuple[int, ...] | None
+    activation: str
+    memory: str | None
+    memory_size: int
+    normalizes: bool
+    revision: int
+
+    @classmethod
+    def from_json(cls, data: bytes) -> Architecture:
+        stored = json.loads(data)
+        read = cls(**{name: stored[name] for name in cls.__dataclass_fields__})
+        return read if read.hidden is None else replace(read, hidden=tuple(read.hidden))
+
+
+@dataclass(frozen=True)
 class Program:
     """The graph maps `*frame, noise[, state]` to `*actions, *env_actions, log_probs[, state]`, in batches.
 
@@ -68,21 +120,36 @@ class Program:
     noise: Noise
     state_size: int
     graph: Graph
+    outputs_graph: OutputsGraph | None = None
+    """None for a recurrent policy. Like `architecture`, it is None on workers and agents, and from release 0.1."""
+    architecture: Architecture | None = None
 
     @property
     def engine(self) -> str:
         return "litert" if self.graph.litert else "tensorflow"
 
     def to_files(self) -> dict[str, bytes]:
+        """What workers and live agents need."""
         about = {"format": FORMAT, "spaces": self.spaces.to_json(), "noise": self.noise, "state_size": self.state_size}
         return {"program.json": json.dumps(about).encode(), **self.graph.to_files()}
+
+    def to_checkpoint_files(self) -> dict[str, bytes]:
+        files = self.to_files()
+        if self.outputs_graph:
+            files |= self.outputs_graph.to_files()
+        if self.architecture:
+            files["architecture.json"] = json.dumps(asdict(self.architecture)).encode()
+        return files
 
     @classmethod
     def from_files(cls, files: Mapping[str, bytes]) -> Program:
         about = json.loads(files["program.json"])
         check_format(about["format"], "the policy")
         noise = tuple((kind, width) for kind, width in about["noise"])
-        return cls(Spaces.from_json(about["spaces"]), noise, about["state_size"], Graph.from_files(files))
+        outputs_graph = OutputsGraph.from_files(files) if "outputs.json" in files else None
+        architecture = Architecture.from_json(files["architecture.json"]) if "architecture.json" in files else None
+        spaces = Spaces.from_json(about["spaces"])
+        return cls(spaces, noise, about["state_size"], Graph.from_files(files), outputs_graph, architecture)
 
 
 def draw_noise(noise: Noise, generator: np.random.Generator | None, steps: int, ranks: np.ndarray) -> np.ndarray:

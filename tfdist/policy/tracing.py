@@ -17,8 +17,9 @@ from tfdist.policy.distributions import env_action
 from tfdist.policy.engines import LiteRTEngine, TensorFlowEngine, litert_is_installed
 from tfdist.policy.inspection import WRITING_OPS, all_nodes, has_convolutions, layer_of
 from tfdist.policy.keras_backend import as_without_gpu
-from tfdist.policy.network import Network
-from tfdist.policy.program import Graph, Program, draw_noise
+from tfdist.policy.network import Network, Outputs
+from tfdist.policy.program import Architecture, Graph, OutputsGraph, Program, draw_noise
+from tfdist.policy.random_inputs import random_observations
 from tfdist.quiet import silenced
 
 LITERT_MAX_WEIGHTS = 300_000
@@ -136,11 +137,12 @@ def trace_policy(
 
     try:
         graph = trace(act, specs, network.variables)
+        outputs_graph = None if network.state_size else _trace_outputs(network)
     except TfdistError:
         raise
     except Exception as error:
         raise user_models.untraceable(network.model, error) from error
-    program = Program(spaces, network.noise, network.state_size, graph)
+    program = Program(spaces, network.noise, network.state_size, graph, outputs_graph, _architecture(network))
     small = sum(weights[i].size for i in graph.weights) <= LITERT_MAX_WEIGHTS
     suits_litert = small and litert_is_installed() and not has_convolutions(parse(graph))
     if inference == "tensorflow" or (inference == "auto" and not suits_litert):
@@ -158,6 +160,43 @@ def trace_policy(
     return dataclasses.replace(program, graph=converted)
 
 
+def _trace_outputs(network: Network) -> OutputsGraph:
+    layout = network.spaces.observation
+    specs = [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in network.spaces.frame_specs]
+    traced: list[Outputs] = []
+
+    def call(*leaves: tf.Tensor) -> list[tf.Tensor]:
+        with user_models.statistics_from_variables(network.model):
+            outputs = network(layout.nest(leaves))
+        traced.append(outputs)
+        zeros = tf.zeros(tf.shape(leaves[0])[:1])
+        parameters = [tensor for part in outputs.parameters for tensor in part.values()]
+        return [
+            *parameters,
+            zeros if outputs.value is None else outputs.value,
+            zeros + getattr(network, "epsilon", 0.0),
+        ]
+
+    graph = trace(call, specs[: len(layout.leaves)], network.variables)
+    keys = tuple(tuple(part) for part in traced[-1].parameters)
+    return OutputsGraph(graph, network.parts.head, keys, traced[-1].value is not None)
+
+
+def _architecture(network: Network) -> Architecture:
+    memory = network.model.memory if network.is_default else None
+    return Architecture(
+        head=network.parts.head,
+        needs_value=network.parts.needs_value,
+        is_default=network.is_default,
+        hidden=tuple(network.style.hidden),
+        activation=network.style.activation,
+        memory=memory.kind if memory else None,
+        memory_size=memory.units if memory else 0,
+        normalizes=bool(network.normalizer.variables),
+        revision=network.normalizer.revision,
+    )
+
+
 def _compare_engines(program: Program, converted: Graph, weights: Sequence[np.ndarray], rows: int = 16) -> None:
     """Raises unless LiteRT agrees with TensorFlow. Weights are disturbed, since fresh ones hide mistakes."""
     generator = np.random.default_rng(0)
@@ -170,10 +209,7 @@ def _compare_engines(program: Program, converted: Graph, weights: Sequence[np.nd
     for engine in engines:
         engine.load(weights)
     for _ in range(2):  # the second call shows that the first left the weights in place
-        inputs = [
-            _plausible(leaf.space, spec.dtype, rows, generator)
-            for leaf, spec in zip(program.spaces.observation.leaves, program.spaces.frame_specs, strict=False)
-        ]
+        inputs = random_observations(program.spaces, rows, generator)
         inputs += [np.ones((rows, program.spaces.mask_size), bool)] if program.spaces.masked else []
         inputs += [draw_noise(program.noise, generator, 1, np.linspace(0, 1, rows))[0]]
         inputs += (
@@ -182,11 +218,3 @@ def _compare_engines(program: Program, converted: Graph, weights: Sequence[np.nd
         for expected, actual in zip(*(engine.run(inputs) for engine in engines), strict=True):
             if expected.shape != actual.shape or not np.allclose(expected, actual, rtol=1e-3, atol=1e-3):
                 raise ValueError("its results differ from TensorFlow's")
-
-
-def _plausible(space: Any, dtype: np.dtype, rows: int, generator: np.random.Generator) -> np.ndarray:
-    shape = (rows, *space.shape)
-    if hasattr(space, "low"):
-        return np.clip(generator.normal(size=shape), space.low, space.high).astype(dtype)
-    counts = getattr(space, "nvec", space.n if hasattr(space, "start") and not space.shape else 2)
-    return (generator.integers(0, counts, shape) + getattr(space, "start", 0)).astype(dtype)

@@ -49,7 +49,7 @@ class Checkpoint:
         with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
             archive.writestr("checkpoint.json", strict_json(about, indent=2))
             archive.writestr("snapshot.bin", self.snapshot.data)
-            for name, data in self.program.to_files().items():
+            for name, data in self.program.to_checkpoint_files().items():
                 archive.writestr(f"program/{name}", data)
             for position, snapshot in enumerate(self.unevaluated):
                 archive.writestr(f"unevaluated/{position}.bin", snapshot.data)

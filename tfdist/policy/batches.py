@@ -1,0 +1,107 @@
+"""Checks and casts the batches of observations, masks and actions that a user gives to a `Policy`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Tuple
+
+from tfdist.envs.masks import find_mask
+from tfdist.envs.spaces import ArraySpec, Layout, Spaces
+from tfdist.errors import ConfigError
+from tfdist.experience import Nest, map_nested
+
+
+def read_frames(spaces: Spaces, observations: Nest, masks: Nest) -> list[np.ndarray]:
+    """`[N, ...]` for each of `spaces.frame_specs`."""
+    if masks is not None and not spaces.masked:
+        raise ConfigError("this policy was trained without action masks, so it cannot take any")
+    try:
+        frames = _read_leaves(spaces.observation, spaces.frame_specs, observations)
+        spaces.check_choices(frames)
+        if not spaces.masked:
+            return frames
+        if masks is None and _is_list_of_members(spaces.observation, observations):
+            masks = [find_mask(observation, None, None) for observation in observations]
+        elif masks is None:
+            masks = find_mask(observations, None, None)
+        return [*frames, _read_masks(spaces, masks, len(frames[0]))]
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+
+
+def read_actions(spaces: Spaces, actions: Nest, rows: int) -> list[np.ndarray]:
+    """Env actions as `[rows, leaf.size]` for each leaf, with choices counted from 0."""
+    leaves = spaces.action.leaves
+    specs = [
+        ArraySpec(leaf.name, leaf.shape, np.dtype("float64" if isinstance(leaf.space, Box) else "int64"))
+        for leaf in leaves
+    ]
+    flat = []
+    try:
+        for leaf, array in zip(leaves, _read_leaves(spaces.action, specs, actions), strict=True):
+            if len(array) != rows:
+                raise ValueError(f"there are {rows} observations, but {len(array)} actions; give one for each")
+            start = getattr(leaf.space, "start", 0)
+            if not isinstance(leaf.space, Box):
+                leaf.check_indices(array, start)
+            flat.append((array - start).reshape(rows, leaf.size))
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+    return flat
+
+
+def _is_list_of_members(layout: Layout, batch: Nest) -> bool:
+    """Whether a batch for a nested space is a list of single values, and not a nest of arrays."""
+    if not isinstance(batch, list) or not batch or not isinstance(layout.space, Dict | Tuple):
+        return False
+    return isinstance(batch[0], Mapping if isinstance(layout.space, Dict) else tuple)
+
+
+def _read_leaves(layout: Layout, specs: Sequence[ArraySpec], batch: Nest) -> list[np.ndarray]:
+    is_list = _is_list_of_members(layout, batch)
+    arrays: list[np.ndarray] = []
+    for leaf, spec in zip(layout.leaves, specs, strict=False):
+        array = _read_array(spec, [leaf.pick(member) for member in batch] if is_list else leaf.pick(batch))
+        if arrays and len(array) != len(arrays[0]):
+            raise ValueError(
+                f"{leaf.name} has {len(array)} rows, but {specs[0].name} has {len(arrays[0])}; give each as many"
+            )
+        arrays.append(array)
+    return arrays
+
+
+def _read_array(spec: ArraySpec, value: Nest) -> np.ndarray:
+    wanted = f"a batch of {spec.name} should have shape ({', '.join(map(str, ('N', *spec.shape)))}), with N at least 1"
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise ValueError(f"{wanted}, but its rows differ in shape") from None
+    if array.ndim == 0 or array.shape[1:] != spec.shape or len(array) == 0:
+        hint = ". For a single one, put it in a list." if array.shape == spec.shape else ""
+        raise ValueError(f"{wanted}, but has shape {array.shape}{hint}")
+    return replace(spec, shape=array.shape).cast(array)
+
+
+def _read_masks(spaces: Spaces, masks: Nest, rows: int) -> np.ndarray:
+    if masks is None:
+        return np.ones((rows, spaces.mask_size), bool)
+    if isinstance(masks, dict | tuple):  # nested as the action space is
+        lengths: set[int] = set()
+        map_nested(lambda part: lengths.add(len(np.atleast_1d(part))), masks)
+        if lengths != {rows}:
+            raise ValueError(f"there are {rows} observations, but the masks' parts have {sorted(lengths)} rows")
+        masks = [_row_of(masks, row) for row in range(rows)]
+    if isinstance(masks, list) and not any(map(np.isscalar, masks)):
+        masks = [spaces.mask(mask, final=False) for mask in masks]
+    flat = _read_array(spaces.frame_specs[-1], masks)
+    if len(flat) != rows:
+        raise ValueError(f"there are {rows} observations, but {len(flat)} masks; give one for each")
+    spaces.check_masks(flat)
+    return flat
+
+
+def _row_of(batch: Nest, row: int) -> Nest:
+    return map_nested(lambda part: np.atleast_1d(part)[row], batch)

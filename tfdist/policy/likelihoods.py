@@ -1,0 +1,88 @@
+"""The probabilities of a stored policy's actions, from its network's outputs. It is NumPy, in float64."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from tfdist.envs.spaces import Layout, Leaf
+from tfdist.policy.program import Head
+
+_LARGEST_BELOW_ONE = float(np.nextafter(np.float32(1), np.float32(0)))
+
+
+class ActionLikelihoods:
+    """The distribution that the acting graph samples from, for a batch of N observations."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        head: Head,
+        parameters: Sequence[dict[str, np.ndarray]],
+        masks: np.ndarray | None,
+        epsilon: float,
+    ) -> None:
+        """`parameters` holds `[N, width]` arrays for each leaf. `epsilon` is the exploration rate of q-values."""
+        self._layout, self._head, self._masks, self._epsilon = layout, head, masks, epsilon
+        self._parameters = [{key: array.astype(np.float64) for key, array in part.items()} for part in parameters]
+
+    def probabilities(self) -> list[np.ndarray | None]:
+        """For each leaf: `[N, sum(choices)]`, each flag's chance of being 1, or None for a Box."""
+        found: list[np.ndarray | None] = []
+        for leaf, given, mask in self._leaves():
+            if leaf.choices:
+                found.append(np.exp(self._log_probs_of_choices(leaf, given, mask)))
+            elif isinstance(leaf.space, Box):
+                found.append(None)
+            else:
+                found.append(np.exp(-np.logaddexp(0, -given["logits"])).reshape(-1, *leaf.shape))
+        return found
+
+    def log_prob(self, actions: Sequence[np.ndarray]) -> np.ndarray:
+        """`actions` is `[N, leaf.size]` for each leaf. Returns `[N]`."""
+        terms = []
+        for (leaf, given, mask), action in zip(self._leaves(), actions, strict=True):
+            if leaf.choices:
+                starts = np.cumsum([0, *leaf.choices[:-1]])
+                terms.append(np.take_along_axis(self._log_probs_of_choices(leaf, given, mask), action + starts, 1))
+            elif not isinstance(leaf.space, Box):
+                terms.append(action * given["logits"] - np.logaddexp(0, given["logits"]))
+            elif self._head == "squashed":
+                terms.append(_squashed_log_density(leaf, action, given["mean"], np.clip(given["log_std"], -20, 2)))
+            else:
+                terms.append(_normal_log_density(action, given["mean"], np.clip(given["log_std"], -20, 20)))
+        return np.concatenate(terms, 1).sum(1)
+
+    def _leaves(self) -> Iterator[tuple[Leaf, dict[str, np.ndarray], np.ndarray]]:
+        start = 0
+        for leaf, given in zip(self._layout.leaves, self._parameters, strict=True):
+            width = sum(leaf.choices)
+            yield leaf, given, np.ones((1, width), bool) if self._masks is None else self._masks[:, start:][:, :width]
+            start += width
+
+    def _log_probs_of_choices(self, leaf: Leaf, given: dict[str, np.ndarray], mask: np.ndarray) -> np.ndarray:
+        if "q_values" in given:
+            greedy = np.where(mask, given["q_values"], -np.inf).argmax(1)
+            is_greedy = np.arange(mask.shape[1]) == greedy[:, None]
+            with np.errstate(divide="ignore"):
+                return np.log(self._epsilon * mask / mask.sum(1, keepdims=True) + (1 - self._epsilon) * is_greedy)
+        groups = np.split(np.where(mask, given["logits"], -np.inf), np.cumsum(leaf.choices[:-1], dtype=int), 1)
+        shifted = [group - group.max(1, keepdims=True) for group in groups]
+        return np.concatenate([group - np.log(np.exp(group).sum(1, keepdims=True)) for group in shifted], 1)
+
+
+def _normal_log_density(x: np.ndarray, mean: np.ndarray, log_std: np.ndarray) -> np.ndarray:
+    return -0.5 * np.square((x - mean) / np.exp(log_std)) - log_std - 0.5 * math.log(2 * math.pi)
+
+
+def _squashed_log_density(leaf: Leaf, action: np.ndarray, mean: np.ndarray, log_std: np.ndarray) -> np.ndarray:
+    """Of `centre + radius * tanh(x)` for a normal x. float32 rounds a large x onto a bound, so a bound is inside."""
+    low, high = (np.ravel(bound).astype(np.float64) for bound in (leaf.space.low, leaf.space.high))
+    radius = np.where(high > low, (high - low) / 2, 1)
+    unit = np.clip((action - (low + high) / 2) / radius, -_LARGEST_BELOW_ONE, _LARGEST_BELOW_ONE)
+    density = _normal_log_density(np.arctanh(unit), mean, log_std) - np.log(radius * (1 - unit * unit))
+    slack = 1e-6 * np.maximum(np.abs(low), np.abs(high))  # for a bound that went through float32
+    return np.where((action < low - slack) | (action > high + slack), -np.inf, density)
