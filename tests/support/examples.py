@@ -24,6 +24,13 @@ def check_inventory(output):
     assert numbers(r"Profit: (-?[\d.]+)", output)[0] > 60
 
 
+def check_pretrained_encoder(output):
+    losses = numbers(r"Prediction loss: ([\d.]+)", output)
+    assert losses[-1] < losses[0] / 1.5
+    assert numbers(r"Return: ([\d.]+)", output)[0] > 150
+    assert "Encoder unchanged: True" in output
+
+
 def check_reinforce(output):
     assert numbers(r"Round \d+: return (\d+)", output)[-1] >= 400
     assert len((ROOT / "docs/examples/reinforce.py").read_text().splitlines()) < 40

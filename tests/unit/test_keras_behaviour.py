@@ -152,7 +152,7 @@ def test_a2c_and_a3c_name_the_layers_that_need_training_mode():
 def test_a_compiled_optimizer_gets_one_warning_that_names_the_setting(name):
     (warning,) = warnings_of(compiled=True, name=name)
     assert "SGD" in warning
-    assert "algorithm.learning_rate" in warning
+    assert "algorithm.optimizer" in warning
 
 
 def test_the_owner_of_an_instance_is_told_once_that_the_normaliser_is_outside_it():

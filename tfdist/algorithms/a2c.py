@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfdist.algorithms.actor_critic import ActorCritic
-from tfdist.algorithms.base import GradientAlgorithm
+from tfdist.algorithms.base import GradientAlgorithm, Metrics
+from tfdist.algorithms.extra_loss import ExtraLoss, not_finite
 from tfdist.algorithms.optimizer import global_norm, overflowed
 from tfdist.algorithms.returns import gae
 from tfdist.config.algorithms import A2CSettings, A3CSettings
@@ -28,6 +28,7 @@ class A2C(GradientAlgorithm, ActorCritic):
 
     def __init__(self, settings: A2CSettings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint)
+        self.extra_loss = ExtraLoss(settings, self.network, settings.unroll_steps, None)
         self._step_compiled = self.compile(self.optimizer.apply)
         if not self.network.is_default:
             self._warn_of_training_layers()
@@ -47,10 +48,10 @@ class A2C(GradientAlgorithm, ActorCritic):
         scale = self.optimizer.loss_scale
         return [self.scheduled(step)["entropy_weight"], *([float(scale.value.numpy())] if scale else [])]
 
-    def on_workers(self, batch: Experience, arguments: Any) -> list[Any]:
+    def on_workers(self, batch: Experience, arguments: tf.Tensor) -> list[tf.Tensor]:
         """Every output is a mean over steps, so the workers' outputs average to those of the joined batch."""
         with tf.GradientTape() as tape:
-            outputs = self.network.unroll(batch)
+            outputs = self.network.unroll(batch, named=bool(self.extra_loss))
             penalty = self.network.penalty()
             distribution = self.network.distribution(outputs, batch.action_masks)
             advantages = gae(
@@ -66,27 +67,38 @@ class A2C(GradientAlgorithm, ActorCritic):
             value_loss = 0.5 * tf.reduce_mean(tf.square(outputs.value - tf.stop_gradient(outputs.value + advantages)))
             entropy = tf.reduce_mean(distribution.entropy())
             loss = policy_loss + self.settings.value_weight * value_loss - arguments[0] * entropy + penalty
+            extra = list(self.extra_loss(batch, outputs.named).values())
+            loss = sum(extra, loss)
+        # A report must be finite, so a term that is not travels as a flag, and the chief names it.
+        faults = [~tf.math.is_finite(term) for term in extra]
         numbers = [policy_loss, value_loss, entropy]
+        numbers += [tf.where(fault, 0.0, term) for fault, term in zip(faults, extra, strict=True)]
+        numbers += [tf.cast(fault, tf.float32) for fault in faults]
         if self.optimizer.loss_scale:
-            # A report must be finite, so an overflow travels as a flag, with the scale that caused it.
+            # So does an overflow, with the scale that caused it.
             gradients = self.optimizer.gradients(tape, loss, arguments[1])
             flag = overflowed(global_norm(gradients), arguments[1])
-            gradients = [tf.where(flag, tf.zeros_like(gradient), gradient) for gradient in gradients]
+            faults.append(flag)
             numbers += [tf.cast(flag, tf.float32), arguments[1]]
         else:
             gradients = self.optimizer.gradients(tape, loss)
+        if faults:
+            gradients = [tf.where(tf.reduce_any(faults), tf.zeros_like(one), one) for one in gradients]
         return [tf.stack(numbers), *gradients, *self.network.normalizer.moments(batch.observations)]
 
-    def apply(self, outputs: Sequence[np.ndarray], steps: int, step: int) -> dict[str, Any]:
-        end, learning_rate = 1 + len(self.network.trainable_variables), self.scheduled(step)["learning_rate"]
-        numbers, scale = outputs[0], self.optimizer.loss_scale
+    def apply(self, outputs: Sequence[np.ndarray], steps: int, step: int) -> Metrics:
+        end, now = 1 + len(self.network.trainable_variables), self.scheduled(step)
+        numbers, scale, learning_rate = outputs[0], self.optimizer.loss_scale, self.optimizer.learning_rate(now)
+        names = [*_METRICS, *self.extra_loss.names]
+        if faulty := [name for name, fault in zip(self.extra_loss.names, numbers[len(names) :], strict=False) if fault]:
+            raise not_finite(faulty)
         if scale and numbers[-2]:
             scale.adapt(True, numbers[-1])
             norm = 0.0
         else:
-            norm = self._step_compiled(list(outputs[1:end]), learning_rate)
+            norm = self._step_compiled(list(outputs[1:end]), now.get("learning_rate"))
         self.network.normalizer.merge(steps, outputs[end:])
-        return {**dict(zip(_METRICS, numbers, strict=False)), "gradient_norm": norm, "learning_rate": learning_rate}
+        return {**dict(zip(names, numbers, strict=False)), "gradient_norm": norm, "learning_rate": learning_rate}
 
 
 class A3C(A2C):

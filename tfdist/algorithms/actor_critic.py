@@ -3,58 +3,55 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfdist.algorithms.base import Algorithm
-from tfdist.algorithms.optimizer import Adam, tracked_optimizers, warn_if_compiled
+from tfdist.algorithms.optimizer import Optimizer, tracked_optimizers
+from tfdist.config.algorithms import ActorCriticSettings
 from tfdist.experience import Experience
 from tfdist.policy.network import Blueprint, Network, Outputs
 from tfdist.policy.normalizer import RewardNormalizer
 
 
 class ActorCritic(Algorithm):
-    def __init__(self, settings: Any, blueprint: Blueprint) -> None:
+    def __init__(self, settings: ActorCriticSettings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint)
         self.network = Network(blueprint, value=True)
-        warn_if_compiled(self.network)
-        self.optimizer = Adam(
-            self.network.trainable_variables, settings.max_gradient_norm, float16=self.network.uses_float16
-        )
+        self.optimizer = Optimizer.of(settings, self.network, epsilon=1e-5)
         self._reward_normalizer = RewardNormalizer(settings.discount)
 
-    def tracked(self) -> dict[str, Any]:
+    def tracked(self) -> dict[str, object]:
         return {**tracked_optimizers(optimizer=self.optimizer), "rewards": self._reward_normalizer}
 
     def warm_start(self, state: Mapping[str, np.ndarray]) -> None:
         if "rewards/moments" in state:  # the values that the network has learned are in that scale
             self._reward_normalizer.start_from(state["rewards/moments"])
 
-    def scale_rewards(self, batch: Experience) -> Experience:
-        return replace(batch, rewards=self._reward_normalizer(batch)) if self.settings.normalize_rewards else batch
+    def scaled_rewards(self, batch: Experience) -> np.ndarray:
+        """What the values are learned from. The batch keeps the env's own rewards, for the extra loss."""
+        return self._reward_normalizer(batch) if self.settings.normalize_rewards else batch.rewards
 
-    def next_values(self, batch: Experience, outputs: Outputs) -> Any:
+    def next_values(self, batch: Experience, outputs: Outputs) -> tf.Tensor:
         """The value of each of `next_observations`, given the network's outputs along the batch."""
         return self.network(batch.next_observations, outputs.state).value
 
 
-def clipped_surrogate(log_ratios: Any, advantages: Any, clip: Any) -> Any:
+def clipped_surrogate(log_ratios: tf.Tensor, advantages: tf.Tensor, clip: tf.Tensor | float) -> tf.Tensor:
     """PPO's policy loss (Schulman et al., 2017, equation 7)."""
     ratios = tf.exp(tf.minimum(log_ratios, 20.0))
     return -tf.reduce_mean(tf.minimum(ratios * advantages, tf.clip_by_value(ratios, 1 - clip, 1 + clip) * advantages))
 
 
-def approximate_kl(log_ratios: Any) -> Any:
+def approximate_kl(log_ratios: tf.Tensor) -> tf.Tensor:
     """An unbiased estimate of KL(behaviour, learner) that is never negative."""
     return tf.reduce_mean(tf.math.expm1(tf.minimum(log_ratios, 20.0)) - log_ratios)
 
 
-def standardize(values: Any) -> Any:
+def standardize(values: tf.Tensor) -> tf.Tensor:
     return (values - tf.reduce_mean(values)) / (tf.math.reduce_std(values) + 1e-8)
 
 
-def explained_variance(values: Any, targets: Any) -> Any:
+def explained_variance(values: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
     return 1 - tf.math.reduce_variance(targets - values) / tf.maximum(tf.math.reduce_variance(targets), 1e-8)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -12,9 +12,14 @@ import tensorflow as tf
 from tfdist.algorithms.compiled import Compiled
 from tfdist.config.algorithms import AlgorithmSettings
 from tfdist.config.values import Schedule
-from tfdist.experience import Experience
+from tfdist.experience import Experience, Nest
 from tfdist.policy.keras_backend import require_tensorflow_backend
 from tfdist.policy.network import Blueprint, Network
+
+Metrics: TypeAlias = dict[str, tf.Tensor | float]
+"""Numbers to log."""
+Scheduled: TypeAlias = Mapping[str, tf.Tensor]
+"""What `Algorithm.scheduled` gives, inside a compiled function."""
 
 _XLA_MAX_LEAVES = 32
 """XLA's time to compile grows faster than the number of arrays: 500 of them take minutes."""
@@ -35,11 +40,11 @@ class Algorithm(ABC):
         self.settings, self.blueprint = settings, blueprint
 
     @abstractmethod
-    def update(self, batch: Experience, step: int) -> dict[str, Any]:
+    def update(self, batch: Experience, step: int) -> Metrics:
         """Learns from a `[T, B, ...]` batch that follows `step` env steps, and returns numbers to log."""
 
     @abstractmethod
-    def tracked(self) -> dict[str, Any]:
+    def tracked(self) -> dict[str, object]:
         """All the state beside `network`, for checkpoints, as `Chief(track=...)` takes it."""
 
     def warm_start(self, state: Mapping[str, np.ndarray]) -> None:  # noqa: B027
@@ -57,7 +62,7 @@ class Algorithm(ABC):
         """Random numbers that depend on the seed and the step alone, so a resume needs no state for them."""
         return np.random.default_rng([self.blueprint.seed, step])
 
-    def compile(self, function: Callable[..., Any]) -> Compiled:
+    def compile(self, function: Callable[..., Nest]) -> Compiled:
         xla = self.blueprint.xla
         if xla is None and len(self.blueprint.spaces.observation.leaves) > _XLA_MAX_LEAVES:
             xla = False
@@ -68,7 +73,7 @@ class GradientAlgorithm(Algorithm):
     """Its workers report the outputs of `on_workers`, such as gradients, in place of their experience."""
 
     @abstractmethod
-    def on_workers(self, batch: Experience, arguments: Any) -> list[Any]:
+    def on_workers(self, batch: Experience, arguments: tf.Tensor) -> list[tf.Tensor]:
         """Traced once, and run by each worker on its own unrolls with the weights that sampled them."""
 
     @abstractmethod
@@ -76,10 +81,10 @@ class GradientAlgorithm(Algorithm):
         """What `on_workers` gets, as one vector."""
 
     @abstractmethod
-    def apply(self, outputs: Sequence[np.ndarray], steps: int, step: int) -> dict[str, Any]:
+    def apply(self, outputs: Sequence[np.ndarray], steps: int, step: int) -> Metrics:
         """Learns from the workers' outputs, averaged over `steps` steps."""
 
-    def update(self, batch: Experience, step: int) -> dict[str, Any]:
+    def update(self, batch: Experience, step: int) -> Metrics:
         """Both halves in this process, for experience that came whole."""
         if not hasattr(self, "_on_chief"):
             self._on_chief = self.compile(self.on_workers)
@@ -88,17 +93,23 @@ class GradientAlgorithm(Algorithm):
 
 
 def repeat(
-    count: Any, step: Callable[[Any, Any], tuple[dict[str, Any], Any]], names: Sequence[str], carried: Any = ()
-) -> tuple[dict[str, Any], Any]:
-    """Runs `numbers, carried = step(i, carried)` `count` times as one graph loop.
+    count: tf.Tensor | int,
+    step: Callable[[tf.Tensor, Nest], tuple[Metrics, Nest]],
+    names: Sequence[str],
+    carried: Nest = (),
+    while_carried: bool = False,
+) -> tuple[Metrics, Nest]:
+    """Runs `numbers, carried = step(i, carried)` `count` times as one graph loop, or only `while_carried` is true.
 
     Returns the mean of each number in `names`, and the last of what was carried.
     """
 
-    def body(i: Any, sums: Any, carried: Any) -> tuple[Any, Any, Any]:
+    def goes_on(i: tf.Tensor, sums: tf.Tensor, carried: Nest) -> tf.Tensor:
+        return tf.logical_and(i < count, carried) if while_carried else i < count
+
+    def body(i: tf.Tensor, sums: tf.Tensor, carried: Nest) -> tuple[tf.Tensor, tf.Tensor, Nest]:
         numbers, carried = step(i, carried)
         return i + 1, sums + tf.stack([numbers[name] for name in names]), carried
 
-    start = (0, tf.zeros(len(names)), carried)
-    _, sums, carried = tf.while_loop(lambda i, *_: i < count, body, start, parallel_iterations=1)
-    return dict(zip(names, tf.unstack(sums / tf.cast(count, tf.float32)), strict=True)), carried
+    done, sums, carried = tf.while_loop(goes_on, body, (0, tf.zeros(len(names)), carried), parallel_iterations=1)
+    return dict(zip(names, tf.unstack(sums / tf.cast(done, tf.float32)), strict=True)), carried

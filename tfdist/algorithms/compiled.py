@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfdist.errors import ConfigError
-from tfdist.experience import Experience
+from tfdist.experience import Experience, Nest
 from tfdist.policy.inspection import has_convolutions
 from tfdist.quiet import silenced
 
@@ -25,21 +24,22 @@ class Compiled:
     slower for convolutions.
     """
 
-    def __init__(self, function: Callable[..., Any], xla: bool | None) -> None:
+    def __init__(self, function: Callable[..., Nest], xla: bool | None) -> None:
         self._function, self._xla = function, xla
-        self._concrete: Any = None
+        self._concrete: Callable[..., Nest] | None = None
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: Nest) -> Nest:
         tensors = _tensors(arguments)
         if self._concrete is None and (outputs := self._compile(arguments, tensors)):
             return outputs[0]
+        assert self._concrete is not None
         return self._concrete(*tensors)
 
-    def warm_up(self, *arguments: Any) -> None:
+    def warm_up(self, *arguments: Nest) -> None:
         """Compiles for arguments like these, and leaves every variable as it was."""
         self._compile(arguments, _tensors(arguments), undo=True)
 
-    def _compile(self, arguments: tuple[Any, ...], tensors: list[Any], undo: bool = False) -> list[Any]:
+    def _compile(self, arguments: tuple[Nest, ...], tensors: list[tf.Tensor], undo: bool = False) -> list[Nest]:
         """XLA compiles only by running, so this returns the outputs in a list if it has run."""
         self._concrete = graph = self._trace(arguments, tensors)
         if self._xla is False or (self._xla is None and on_cpu() and has_convolutions(graph.graph.as_graph_def())):
@@ -59,10 +59,10 @@ class Compiled:
         self._concrete = concrete
         return [outputs]
 
-    def _trace(self, arguments: tuple[Any, ...], tensors: list[Any]) -> Any:
+    def _trace(self, arguments: tuple[Nest, ...], tensors: list[tf.Tensor]) -> tf.types.experimental.ConcreteFunction:
         nest = _as_nest(arguments)
 
-        def call(*inputs: Any) -> Any:
+        def call(*inputs: tf.Tensor) -> Nest:
             remaining = iter(inputs)
             rebuilt = tf.nest.map_structure(lambda value: None if value is None else next(remaining), nest)
             pairs = zip(rebuilt, arguments, strict=True)
@@ -71,10 +71,10 @@ class Compiled:
         return tf.function(call, autograph=False).get_concrete_function(*tensors)
 
 
-def _as_nest(arguments: tuple[Any, ...]) -> list[Any]:
+def _as_nest(arguments: tuple[Nest, ...]) -> list[Nest]:
     return [vars(argument) if isinstance(argument, Experience) else argument for argument in arguments]
 
 
-def _tensors(arguments: tuple[Any, ...]) -> list[Any]:
+def _tensors(arguments: tuple[Nest, ...]) -> list[tf.Tensor]:
     values = (value for value in tf.nest.flatten(_as_nest(arguments)) if value is not None)
     return [tf.constant(np.float32(value) if isinstance(value, float) else value) for value in values]

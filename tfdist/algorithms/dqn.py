@@ -4,21 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfdist.algorithms.base import Metrics, Scheduled
 from tfdist.algorithms.off_policy import OffPolicy, for_each_minibatch
-from tfdist.algorithms.optimizer import Adam, tracked_optimizers
+from tfdist.algorithms.optimizer import tracked_optimizers
 from tfdist.config.algorithms import DQNSettings
-from tfdist.experience import Experience
+from tfdist.experience import Experience, Nest
 from tfdist.policy.distributions import FORBIDDEN
 from tfdist.policy.network import Blueprint, Network, Outputs
 from tfdist.policy.program import Noise
+from tfdist.policy.user_models import Variable
 
 
-def best_legal(q_values: Any, masks: Any) -> Any:
+def best_legal(q_values: tf.Tensor, masks: tf.Tensor | None) -> tf.Tensor:
     return tf.argmax(q_values if masks is None else tf.where(masks, q_values, tf.float32.min), -1, tf.int32)
 
 
@@ -33,23 +34,23 @@ class EpsilonGreedy(Network):
         super().__init__(blueprint, head="dueling" if settings.dueling else "q_values")
 
     @property
-    def variables(self) -> list[Any]:
+    def variables(self) -> list[Variable]:
         return [*super().variables, self.epsilon]
 
-    def q_values(self, observations: Any, training: bool = False) -> Any:
+    def q_values(self, observations: Nest, training: bool = False) -> tf.Tensor:
         return self(observations, training=training).parameters[0]["q_values"]
 
     @property
     def noise(self) -> Noise:
         return (("uniform", 1), ("rank", 1), ("uniform", self.spaces.mask_size))
 
-    def act(self, outputs: Outputs, masks: Any, noise: Any) -> tuple[list[Any], Any]:
-        coin, rank, lots = noise[:, 0], noise[:, 1], noise[:, 2:]
+    def act(self, outputs: Outputs, masks: tf.Tensor | None, noise: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
+        chance, rank, scores = noise[:, 0], noise[:, 1], noise[:, 2:]
         epsilon = tf.convert_to_tensor(self.epsilon)
         if self._spread:  # Ape-X (Horgan et al., 2018)
             epsilon = tf.exp(tf.math.log(tf.maximum(epsilon, 1e-30)) * (1 + self._spread * rank))
         greedy = best_legal(outputs.parameters[0]["q_values"], masks)
-        action = tf.where(coin > 1 - epsilon, best_legal(lots, masks), greedy)
+        action = tf.where(chance > 1 - epsilon, best_legal(scores, masks), greedy)
         legal = float(self.spaces.mask_size) if masks is None else tf.reduce_sum(tf.cast(masks, tf.float32), -1)
         probability = epsilon / tf.maximum(legal, 1.0) + (1 - epsilon) * tf.cast(action == greedy, tf.float32)
         return [action], tf.maximum(tf.math.log(probability), FORBIDDEN)
@@ -62,14 +63,11 @@ class DQN(OffPolicy):
 
     def __init__(self, settings: DQNSettings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint, EpsilonGreedy(blueprint, settings))
-        self.optimizer = Adam(
-            self.network.trainable_variables, settings.max_gradient_norm, 1e-8, self.network.uses_float16
-        )
         self._online = [variable for variable in self.network.model.variables if "float" in str(variable.dtype)]
         self._target = [tf.Variable(np.asarray(variable.numpy()), trainable=False) for variable in self._online]
         self._copy_compiled = self.compile(lambda: _assign(self._target, self._online))
 
-    def tracked(self) -> dict[str, Any]:
+    def tracked(self) -> dict[str, object]:
         target = SimpleNamespace(variables=self._target)
         return {**tracked_optimizers(optimizer=self.optimizer), "target": target, **super().tracked()}
 
@@ -77,7 +75,7 @@ class DQN(OffPolicy):
         _assign(self._target, self._online)
         self.network.epsilon.assign(self.settings.epsilon.start)  # it came with the other run's weights
 
-    def update(self, batch: Experience, step: int) -> dict[str, Any]:
+    def update(self, batch: Experience, step: int) -> Metrics:
         end, every = step + batch.rewards.size, self.settings.target_every_steps
         if end // every > step // every:
             self._copy_compiled()
@@ -86,7 +84,7 @@ class DQN(OffPolicy):
         self.network.epsilon.assign(epsilon)
         return {**metrics, "epsilon": epsilon}
 
-    def target_q_values(self, observations: Any) -> Any:
+    def target_q_values(self, observations: Nest) -> tf.Tensor:
         """Not every model can be cloned, so the one model runs with the target's values swapped in."""
         online = [tf.identity(tf.convert_to_tensor(variable)) for variable in self._online]
         _assign(self._online, self._target)
@@ -95,34 +93,39 @@ class DQN(OffPolicy):
             _assign(self._online, online)
         return q_values
 
-    def learn(self, drawn: dict[str, Any], count: Any, now: dict[str, Any]) -> tuple[dict[str, Any], Any]:
-        def step(minibatch: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+    def learn(self, drawn: dict[str, Nest], count: tf.Tensor, now: Scheduled) -> tuple[Metrics, tf.Tensor]:
+        def step(minibatch: dict[str, Nest]) -> tuple[Metrics, tf.Tensor]:
             targets = self.targets(minibatch)
             with tf.GradientTape() as tape:
-                q_values = _pick(self.network.q_values(minibatch["observations"], training=True), minibatch["actions"])
+                outputs = self.training_outputs(minibatch)
+                q_values = _pick(outputs.parameters[0]["q_values"], minibatch["actions"])
                 errors = targets - q_values
-                # Not Huber's loss: it mutes the rare terminations that hold the values down, and they diverge.
+                # Not Huber's loss: it damps the large errors at terminations, without which the values diverge.
                 loss = 0.5 * tf.reduce_mean(minibatch["weights"] * tf.square(errors))
                 total = loss + self.network.penalty()
-            norm = self.optimizer.apply(self.optimizer.gradients(tape, total), now["learning_rate"])
-            return {"loss": loss, "q_value": tf.reduce_mean(q_values), "gradient_norm": norm}, errors
+                extra = self.extra_terms(minibatch, outputs)
+                total = sum(extra.values(), total)
+            norm = self.optimizer.apply(self.optimizer.gradients(tape, total), now.get("learning_rate"))
+            return {"loss": loss, "q_value": tf.reduce_mean(q_values), "gradient_norm": norm, **extra}, errors
 
         drawn = {**drawn, "next_q_values": self.target_q_values(drawn["next_observations"])}
-        return for_each_minibatch(drawn, count, step, ("loss", "q_value", "gradient_norm"))
+        return for_each_minibatch(drawn, count, step, ("loss", "q_value", "gradient_norm", *self.extra_loss.names))
 
-    def targets(self, minibatch: dict[str, Any]) -> Any:
+    def targets(self, minibatch: dict[str, Nest]) -> tf.Tensor:
         """With `double`, the online network chooses the next action and the target values it (van Hasselt, 2016)."""
-        valued = minibatch["next_q_values"]
-        chooser = self.network.q_values(minibatch["next_observations"]) if self.settings.double else valued
+        target_values = minibatch["next_q_values"]
+        choosing_values = (
+            self.network.q_values(minibatch["next_observations"]) if self.settings.double else target_values
+        )
         return minibatch["rewards"] + minibatch["discounts"] * _pick(
-            valued, best_legal(chooser, minibatch["next_masks"])
+            target_values, best_legal(choosing_values, minibatch["next_masks"])
         )
 
 
-def _pick(q_values: Any, actions: Any) -> Any:
+def _pick(q_values: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(q_values * tf.one_hot(actions, q_values.shape[-1]), -1)
 
 
-def _assign(variables: list[Any], values: list[Any]) -> None:
+def _assign(variables: list[Variable], values: list[tf.Tensor]) -> None:
     for variable, value in zip(variables, values, strict=True):
         variable.assign(value)

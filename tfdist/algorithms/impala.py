@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import tensorflow as tf
 
 from tfdist.algorithms.actor_critic import (
@@ -13,6 +11,8 @@ from tfdist.algorithms.actor_critic import (
     explained_variance,
     standardize,
 )
+from tfdist.algorithms.base import Metrics, Scheduled
+from tfdist.algorithms.extra_loss import ExtraLoss
 from tfdist.algorithms.returns import vtrace
 from tfdist.config.algorithms import ImpalaSettings
 from tfdist.experience import Experience
@@ -25,31 +25,34 @@ class Impala(ActorCritic):
 
     def __init__(self, settings: ImpalaSettings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint)
+        self.extra_loss = ExtraLoss(settings, self.network, settings.unroll_steps, settings.unrolls)
         self._learn_compiled = self.compile(self._learn)
 
     def warm_up(self, blank: Experience) -> None:
-        self._learn_compiled.warm_up(blank, self.scheduled(0))
+        self._learn_compiled.warm_up(blank, blank.rewards, self.scheduled(0))
 
-    def update(self, batch: Experience, step: int) -> dict[str, Any]:
+    def update(self, batch: Experience, step: int) -> Metrics:
         now = self.scheduled(step)
-        metrics = self._learn_compiled(self.scale_rewards(batch), now)
+        learning_rate = self.optimizer.learning_rate(now)
+        metrics = self._learn_compiled(batch, self.scaled_rewards(batch), now)
+        self.extra_loss.require_finite(metrics)
         self.network.normalizer.update(batch.observations)
-        return {**metrics, "learning_rate": now["learning_rate"]}
+        return {**metrics, "learning_rate": learning_rate}
 
-    def _learn(self, batch: Experience, now: dict[str, Any]) -> dict[str, Any]:
+    def _learn(self, batch: Experience, rewards: tf.Tensor, now: Scheduled) -> Metrics:
         with tf.GradientTape() as tape:
-            loss, metrics = self.loss(batch, now)
-        norm = self.optimizer.apply(self.optimizer.gradients(tape, loss), now["learning_rate"])
+            loss, metrics = self.loss(batch, rewards, now)
+        norm = self.optimizer.apply(self.optimizer.gradients(tape, loss), now.get("learning_rate"))
         return {**metrics, "gradient_norm": norm}
 
-    def loss(self, batch: Experience, now: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        settings, outputs = self.settings, self.network.unroll(batch, training=True)
+    def loss(self, batch: Experience, rewards: tf.Tensor, now: Scheduled) -> tuple[tf.Tensor, Metrics]:
+        settings, outputs = self.settings, self.network.unroll(batch, training=True, named=bool(self.extra_loss))
         penalty = self.network.penalty()
         distribution = self.network.distribution(outputs, batch.action_masks)
         log_probs = distribution.log_prob(batch.actions)
         log_ratios = log_probs - batch.log_probs
         targets, advantages = vtrace(
-            batch.rewards,
+            rewards,
             outputs.value,
             self.next_values(batch, outputs),
             log_ratios,
@@ -71,7 +74,10 @@ class Impala(ActorCritic):
             policy_loss = -tf.reduce_mean(rhos * advantages * log_probs)
         value_loss = 0.5 * tf.reduce_mean(tf.square(outputs.value - targets))
         entropy = tf.reduce_mean(distribution.entropy())
-        return policy_loss + settings.value_weight * value_loss - now["entropy_weight"] * entropy + penalty, {
+        loss = policy_loss + settings.value_weight * value_loss - now["entropy_weight"] * entropy + penalty
+        extra = self.extra_loss(batch, outputs.named)
+        return sum(extra.values(), loss), {
+            **extra,
             "policy_loss": policy_loss,
             "value_loss": value_loss,
             "entropy": entropy,

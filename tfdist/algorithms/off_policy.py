@@ -6,18 +6,18 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfdist.algorithms.base import Algorithm, repeat
-from tfdist.algorithms.optimizer import warn_if_compiled
+from tfdist.algorithms.base import Algorithm, Metrics, Scheduled, repeat
+from tfdist.algorithms.extra_loss import ExtraLoss
+from tfdist.algorithms.optimizer import Optimizer
 from tfdist.algorithms.replay import Replay
 from tfdist.config.algorithms import ReplaySettings
 from tfdist.errors import ConfigError
-from tfdist.experience import Experience, map_nested
-from tfdist.policy.network import Blueprint, Network
+from tfdist.experience import Experience, Nest, map_nested, map_rows
+from tfdist.policy.network import Blueprint, Network, Outputs
 from tfdist.policy.outliers import RewardPeaks
 
 _CHUNK_BYTES = 2**25
@@ -39,10 +39,17 @@ class OffPolicy(Algorithm):
                 f"model: {settings.name} replays single steps, so it cannot be recurrent; use ppo or impala"
             )
         self.network = network
-        warn_if_compiled(network)
-        self._peaks, self._told_of_outliers = RewardPeaks(), False
-        self.replay = Replay(blueprint.spaces, settings.replay_steps, blueprint.free_bytes, settings.priority_exponent)
-        minibatch_bytes = 2 * settings.minibatch_steps * blueprint.spaces.frame_bytes
+        self.optimizer = Optimizer.of(settings, network, epsilon=1e-8)
+        self.extra_loss = ExtraLoss(settings, network, 1, settings.minibatch_steps)
+        self._peaks, self._warned_of_outliers = RewardPeaks(), False
+        self.replay = Replay(
+            blueprint.spaces,
+            settings.replay_steps,
+            blueprint.free_bytes,
+            settings.priority_exponent,
+            details=bool(self.extra_loss),
+        )
+        minibatch_bytes = (3 if self.extra_loss else 2) * settings.minibatch_steps * blueprint.spaces.frame_bytes
         per_batch = settings.samples_per_insert * settings.unrolls * settings.unroll_steps / settings.minibatch_steps
         longest = _PRIORITIZED_CHUNK if settings.priority_exponent else 256  # priorities change between chunks
         chunks = math.ceil(per_batch / max(min(_CHUNK_BYTES // minibatch_bytes, longest), 1))
@@ -50,17 +57,17 @@ class OffPolicy(Algorithm):
         self._learn_compiled = self.compile(self.learn)
 
     @abstractmethod
-    def learn(self, drawn: dict[str, Any], count: Any, now: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+    def learn(self, drawn: dict[str, Nest], count: tf.Tensor, now: Scheduled) -> tuple[Metrics, tf.Tensor]:
         """Steps on the first `count` minibatches of `drawn`. Returns metrics, and each transition's error."""
 
-    def tracked(self) -> dict[str, Any]:
+    def tracked(self) -> dict[str, object]:
         return {"replay": self.replay, "reward_peaks": self._peaks}
 
-    def noise(self, generator: np.random.Generator, shape: tuple[int, ...]) -> Any:
+    def noise(self, generator: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray | None:
         """Random numbers that `learn` needs for each transition, as `drawn["noise"]`."""
         return None
 
-    def gradient_steps_after(self, steps: int) -> int:
+    def _steps_due_by(self, steps: int) -> int:
         learning = max(steps - self.settings.learning_starts, 0)
         return int(learning * self.settings.samples_per_insert / self.settings.minibatch_steps)
 
@@ -69,16 +76,34 @@ class OffPolicy(Algorithm):
         drawn = self._minibatches(np.zeros(shape, np.int64), np.ones(shape, np.float32), self.generator(0))
         self._learn_compiled.warm_up(drawn, 0, self.scheduled(0))
 
-    def _minibatches(self, slots: np.ndarray, weights: np.ndarray, generator: np.random.Generator) -> dict[str, Any]:
+    def _minibatches(self, slots: np.ndarray, weights: np.ndarray, generator: np.random.Generator) -> dict[str, Nest]:
         drawn = self.replay.transitions(slots, self.settings.n_steps, self.settings.discount)
+        if self.extra_loss:
+            drawn["first_steps"] = self.replay.first_steps(slots)
         return drawn | {"weights": weights, "noise": self.noise(generator, slots.shape)}
 
-    def update(self, batch: Experience, step: int) -> dict[str, Any]:
+    def training_outputs(self, minibatch: dict[str, Nest]) -> Outputs:
+        return self.network(minibatch["observations"], training=True, named=bool(self.extra_loss))
+
+    def extra_terms(self, minibatch: dict[str, Nest], outputs: Outputs) -> dict[str, tf.Tensor]:
+        """The extra loss sees each transition as an unroll of one step, whatever `n_steps` is."""
+        if not self.extra_loss:
+            return {}
+        fields = {
+            **minibatch["first_steps"],
+            "observations": minibatch["observations"],
+            "actions": minibatch["actions"],
+        }
+        batch = map_rows(lambda array: array[None], Experience(**fields, initial_state=None))
+        return self.extra_loss(batch, tf.nest.map_structure(lambda array: array[None], outputs.named))
+
+    def update(self, batch: Experience, step: int) -> Metrics:
         settings, now, generator = self.settings, self.scheduled(step), self.generator(step)
         self.replay.add(self._without_outliers(batch))
         self.network.normalizer.update(batch.observations)
-        due = self.gradient_steps_after(step + batch.rewards.size) - self.gradient_steps_after(step)
+        due = self._steps_due_by(step + batch.rewards.size) - self._steps_due_by(step)
         shape = (self._chunk, settings.minibatch_steps)
+        steps_before, learning_rate = self.optimizer.steps, self.optimizer.learning_rate(now)
         metrics: dict[str, float] = {}
         for done in range(0, due, self._chunk):
             count = min(self._chunk, due - done)
@@ -87,21 +112,22 @@ class OffPolicy(Algorithm):
             for name, mean in means.items():
                 metrics[name] = metrics.get(name, 0.0) + float(mean) * count / due
             self.replay.prioritize(slots[:count], errors.numpy()[:count])
+        self.extra_loss.require_finite(metrics)
         return {
             **metrics,
-            "gradient_steps": due,
+            "gradient_steps": self.optimizer.steps - steps_before,
             "replay_size": self.replay.size,
-            "learning_rate": now["learning_rate"],
+            "learning_rate": learning_rate,
         }
 
     def _without_outliers(self, batch: Experience) -> Experience:
-        """The replay would give an absurd reward back many times, and each time it would swamp Adam's averages."""
+        """The replay would return a huge reward many times, and each time it would dominate the gradient."""
         limit = max(self._peaks.usual_limit(batch.rewards), 10.0)
         outliers = np.abs(batch.rewards) > _OUTLIER_FACTOR * limit
         if not outliers.any():
             return batch
-        if not self._told_of_outliers:
-            self._told_of_outliers = True
+        if not self._warned_of_outliers:
+            self._warned_of_outliers = True
             self.network.warnings.append(
                 f"a reward of {batch.rewards[outliers][0]:.3g} is far larger than the others, so {self.settings.name} "
                 f"learns from it, and from later ones like it, as if its size were {limit:.3g}. If it is no mistake, "
@@ -111,14 +137,14 @@ class OffPolicy(Algorithm):
 
 
 def for_each_minibatch(
-    drawn: dict[str, Any],
-    count: Any,
-    step: Callable[[dict[str, Any]], tuple[dict[str, Any], Any]],
+    drawn: dict[str, Nest],
+    count: tf.Tensor,
+    step: Callable[[dict[str, Nest]], tuple[Metrics, tf.Tensor]],
     names: Sequence[str],
-) -> tuple[dict[str, Any], Any]:
+) -> tuple[Metrics, tf.Tensor]:
     """Runs `step` as one graph loop. Returns the mean of its metrics, and its errors stacked."""
 
-    def indexed(i: Any, errors: Any) -> tuple[dict[str, Any], Any]:
+    def indexed(i: tf.Tensor, errors: tf.Tensor) -> tuple[Metrics, tf.Tensor]:
         metrics, found = step(map_nested(lambda array: array[i], drawn))
         return metrics, tf.tensor_scatter_nd_update(errors, [[i]], found[None])
 

@@ -1,16 +1,22 @@
-"""The optimizer of the built-in algorithms: Adam, with gradient clipping, and loss scaling for float16."""
+"""The optimizer of the built-in algorithms: a Keras optimizer, with gradient clipping, and loss scaling for float16."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
 
+import numpy as np
 import tensorflow as tf
 
+from tfdist.algorithms.user_optimizers import make_optimizer
+from tfdist.config.algorithms import BuiltInSettings
 from tfdist.errors import ConfigError
 from tfdist.policy.functions import dense_gradients
 from tfdist.policy.keras_backend import keras
 from tfdist.policy.network import Network
+from tfdist.policy.strategies import strategy_of
+from tfdist.policy.user_models import Variable
 
 _FIRST_SCALE, _LEAST_SCALE, _MOST_SCALE = 2.0**15, 2.0**-15, 2.0**24
 _STEPS_TO_DOUBLE = 500
@@ -44,27 +50,97 @@ def global_norm(gradients: Sequence[tf.Tensor]) -> tf.Tensor:
     return tf.linalg.global_norm([tf.cast(gradient, tf.float32) for gradient in gradients])
 
 
-class Adam:
-    """Keras's Adam over fixed variables, with clipping by the global norm."""
+class Optimizer:
+    """Steps a fixed list of variables: it clips by the global norm, and then applies the Keras optimizer."""
 
     def __init__(
         self,
-        variables: Sequence[keras.Variable | tf.Variable],
+        optimizer: keras.optimizers.Optimizer,
+        variables: Sequence[Variable],
         max_norm: float,
-        epsilon: float = 1e-5,
+        warnings: list[str],
         float16: bool = False,
     ) -> None:
-        self._variables, self._max_norm = list(variables), max_norm
+        self._optimizer, self._variables, self._max_norm, self._warnings = (
+            optimizer,
+            list(variables),
+            max_norm,
+            warnings,
+        )
+        self._kind = type(optimizer).__name__
         for variable in self._variables:
             if tf.as_dtype(variable.dtype) == tf.float16:
                 raise ConfigError(
                     f"model: the variable {getattr(variable, 'path', variable.name)} is float16, which is too coarse "
-                    "for Adam. Use the mixed_float16 policy, which keeps variables in float32."
+                    f"for {self._kind}. Use the mixed_float16 policy, which keeps variables in float32."
                 )
-        self._optimizer = keras.optimizers.Adam(epsilon=epsilon)
-        self._optimizer.build(self._variables)
-        self.variables = self._optimizer.variables
+        with self._explained("be built for this model"):
+            optimizer.build(self._variables)
         self.loss_scale = LossScale() if float16 else None
+
+    @classmethod
+    def of(
+        cls, settings: BuiltInSettings, network: Network, epsilon: float, variables: Sequence[Variable] | None = None
+    ) -> Optimizer:
+        """The one that `settings` asks for, or Adam with this `epsilon`. It trains `network`, or else `variables`."""
+        if settings.optimizer is None:
+            optimizer = keras.optimizers.Adam(epsilon=epsilon)
+        else:
+            optimizer = make_optimizer(settings.optimizer)
+        _refuse_a_strategy(settings, network, optimizer)
+        if variables is None:
+            variables = network.trainable_variables
+            _warn_if_compiled(settings, network)
+            _warn_of_two_clips(settings, network, optimizer)
+        return cls(optimizer, variables, settings.max_gradient_norm, network.warnings, network.uses_float16)
+
+    @contextlib.contextmanager
+    def _explained(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise ConfigError(
+                f"algorithm.optimizer: {self._kind} cannot {action}. It runs inside a graph, so it and its schedule "
+                f"must use only TensorFlow or Keras ops.\n{type(error).__name__}: {error}"
+            ) from error
+
+    @property
+    def steps(self) -> int:
+        """The gradient steps that it has taken. One that was skipped after an overflow does not count."""
+        return int(self._optimizer.iterations.numpy())
+
+    def learning_rate(self, now: Mapping[str, float]) -> float:
+        """That of the next step. `now` holds the scheduled settings."""
+        if "learning_rate" in now:
+            return now["learning_rate"]
+        with self._explained("give its learning rate"):
+            return float(tf.convert_to_tensor(self._optimizer.learning_rate))
+
+    def _slots(self) -> dict[str, Variable]:
+        """Without key 1, which older checkpoints hold: the learning rate is a setting, and is not restored."""
+        rate = getattr(self._optimizer, "_learning_rate", None)
+        iterations, *slots = (variable for variable in self._optimizer.variables if variable is not rate)
+        return {"0": iterations, **{str(key): variable for key, variable in enumerate(slots, 2)}}
+
+    def state(self) -> dict[str, np.ndarray]:
+        state = {key: np.asarray(variable.numpy()) for key, variable in self._slots().items()}
+        return state if self._kind == "Adam" else {**state, "kind": np.frombuffer(self._kind.encode(), np.uint8)}
+
+    def load_state(self, state: Mapping[str, np.ndarray]) -> None:
+        kind = state["kind"].tobytes().decode() if "kind" in state else "Adam"
+        slots, stored = self._slots(), {key: state[key] for key in state if key not in ("1", "kind")}
+        shapes = {key: tuple(variable.shape) for key, variable in slots.items()}
+        if kind == self._kind and shapes == {key: array.shape for key, array in stored.items()}:
+            for key, variable in slots.items():
+                variable.assign(stored[key])
+            return
+        other = kind if kind != self._kind else f"{kind} with other options or other trainable variables"
+        warning = (
+            f"algorithm.optimizer: the checkpoint holds the state of {other}, so {self._kind} starts afresh, at step 0 "
+            "of any schedule of its own. The weights are kept."
+        )
+        if warning not in self._warnings:
+            self._warnings.append(warning)
 
     def gradients(self, tape: tf.GradientTape, loss: tf.Tensor, scale: tf.Tensor | None = None) -> list[tf.Tensor]:
         """`scale` stands in for the loss scale on a worker, which has none of the optimizer's variables."""
@@ -74,8 +150,11 @@ class Adam:
         scaled = dense_gradients(tape, loss, self._variables, scale)
         return [gradient / tf.cast(scale, gradient.dtype) for gradient in scaled]
 
-    def apply(self, gradients: Sequence[tf.Tensor], learning_rate: tf.Tensor) -> tf.Tensor:
-        """Takes one step, and returns the gradients' norm before clipping. After an overflow it skips, and gives 0."""
+    def apply(self, gradients: Sequence[tf.Tensor], learning_rate: tf.Tensor | None) -> tf.Tensor:
+        """Takes one step, and returns the gradients' norm before clipping. After an overflow it skips, and gives 0.
+
+        With no `learning_rate`, the Keras optimizer uses its own.
+        """
         norm = global_norm(gradients)
         if not self.loss_scale:
             return self._step(gradients, learning_rate, norm)
@@ -84,25 +163,51 @@ class Adam:
         self.loss_scale.adapt(skips, scale)
         return tf.cond(skips, lambda: 0.0, lambda: self._step(gradients, learning_rate, norm))
 
-    def _step(self, gradients: Sequence[tf.Tensor], learning_rate: tf.Tensor, norm: tf.Tensor) -> tf.Tensor:
+    def reported_norm(self, gradients: Sequence[tf.Tensor]) -> tf.Tensor:
+        """What `apply` would return, without the step."""
+        norm = global_norm(gradients)
+        return tf.where(tf.math.is_finite(norm), norm, 0.0) if self.loss_scale else norm
+
+    def _step(self, gradients: Sequence[tf.Tensor], learning_rate: tf.Tensor | None, norm: tf.Tensor) -> tf.Tensor:
         if self._max_norm:
             factor = self._max_norm / tf.maximum(norm, self._max_norm)
             gradients = [gradient * tf.cast(factor, gradient.dtype) for gradient in gradients]
-        self._optimizer.learning_rate = learning_rate
-        self._optimizer.apply(gradients, self._variables)
+        with self._explained("take a step"):
+            if learning_rate is not None:
+                self._optimizer.learning_rate = learning_rate
+            self._optimizer.apply(gradients, self._variables)
         return norm
 
 
-def tracked_optimizers(**optimizers: Adam) -> dict[str, object]:
+def tracked_optimizers(**optimizers: Optimizer) -> dict[str, object]:
     """Loss scales have a name of their own, so that a run can resume under another precision."""
     scales = [variable for one in optimizers.values() if one.loss_scale for variable in one.loss_scale.variables]
     return {**optimizers, "loss_scales": SimpleNamespace(variables=scales)} if scales else dict(optimizers)
 
 
-def warn_if_compiled(network: Network) -> None:
-    if (optimizer := getattr(network.model, "optimizer", None)) is not None:
+def _refuse_a_strategy(settings: BuiltInSettings, network: Network, optimizer: keras.optimizers.Optimizer) -> None:
+    for key, owner in (("model", network.model), ("algorithm.optimizer", optimizer)):
+        if strategy := strategy_of(owner):
+            raise ConfigError(
+                f"{key}: it was made under the scope of a {type(strategy).__name__}, but {settings.name} learns on one "
+                "device. Make it and call tfdist.train outside the scope, or write your own loop with tfdist.Chief."
+            )
+
+
+def _warn_if_compiled(settings: BuiltInSettings, network: Network) -> None:
+    if settings.optimizer is None and (optimizer := getattr(network.model, "optimizer", None)) is not None:
         name = type(getattr(optimizer, "inner_optimizer", optimizer)).__name__
         network.warnings.append(
             f"model: it was compiled with the optimizer {name}, but tfdist ignores what `compile` set, and uses its "
-            "own Adam. Set algorithm.learning_rate, or use your optimizer in a loop of your own with tfdist.Chief."
+            f"own Adam. To train with {name}, pass it as algorithm.optimizer."
         )
+
+
+def _warn_of_two_clips(settings: BuiltInSettings, network: Network, optimizer: keras.optimizers.Optimizer) -> None:
+    for name in ("clipnorm", "global_clipnorm", "clipvalue"):
+        if settings.max_gradient_norm and (limit := getattr(optimizer, name)):
+            network.warnings.append(
+                f"algorithm.optimizer: gradients are clipped twice, first to algorithm.max_gradient_norm="
+                f"{settings.max_gradient_norm:g} and then by its {name}={limit:g}. To leave clipping to the "
+                "optimizer, set algorithm.max_gradient_norm=0."
+            )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import tensorflow as tf
@@ -14,14 +15,17 @@ from tfdist.algorithms.actor_critic import (
     explained_variance,
     standardize,
 )
-from tfdist.algorithms.base import repeat
+from tfdist.algorithms.base import Metrics, Scheduled, repeat
 from tfdist.algorithms.compiled import on_cpu
+from tfdist.algorithms.extra_loss import ExtraLoss
 from tfdist.algorithms.returns import gae
 from tfdist.config.algorithms import PPOSettings
-from tfdist.experience import Experience, map_nested, take_columns
+from tfdist.experience import Experience, map_nested, map_rows, take_columns
 from tfdist.policy.network import Blueprint, Outputs
 
 _AVERAGED = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction", "gradient_norm")
+_KL_MARGIN = 1.5
+"""As in Stable-Baselines3, so that a `target_kl` which was tuned there means the same here."""
 
 
 class PPO(ActorCritic):
@@ -30,33 +34,40 @@ class PPO(ActorCritic):
 
     def __init__(self, settings: PPOSettings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint)
+        size = self._minibatches((settings.unroll_steps, settings.unrolls), 0).shape[1]
+        self.extra_loss = ExtraLoss(
+            settings, self.network, settings.unroll_steps if self.network.state_size else 1, size
+        )
         self._learn_compiled = self.compile(self._learn)
 
     def warm_up(self, blank: Experience) -> None:
-        self._learn_compiled.warm_up(blank, self._minibatches(blank, 0), self.scheduled(0))
+        self._learn_compiled.warm_up(blank, blank.rewards, self._minibatches(blank.rewards.shape, 0), self.scheduled(0))
 
-    def update(self, batch: Experience, step: int) -> dict[str, Any]:
-        now = self.scheduled(step)
-        metrics = self._learn_compiled(self.scale_rewards(batch), self._minibatches(batch, step), now)
+    def update(self, batch: Experience, step: int) -> Metrics:
+        now, steps_before = self.scheduled(step), self.optimizer.steps
+        learning_rate = self.optimizer.learning_rate(now)
+        minibatches = self._minibatches(batch.rewards.shape, step)
+        metrics = self._learn_compiled(batch, self.scaled_rewards(batch), minibatches, now)
+        self.extra_loss.require_finite(metrics)
         # Only now, so that the update saw each observation as the behaviour policy did.
         self.network.normalizer.update(batch.observations)
-        return {**metrics, "learning_rate": now["learning_rate"]}
+        return {**metrics, "gradient_steps": self.optimizer.steps - steps_before, "learning_rate": learning_rate}
 
-    def _minibatches(self, batch: Experience, step: int) -> np.ndarray:
+    def _minibatches(self, shape: tuple[int, int], step: int) -> np.ndarray:
         """The steps in each minibatch of each epoch; for a recurrent policy, the unrolls."""
-        steps = batch.rewards.size
-        items = batch.rewards.shape[1] if self.network.state_size else steps
+        steps = shape[0] * shape[1]
+        items = shape[1] if self.network.state_size else steps
         count = min(max(round(steps / self.settings.minibatch_steps), 1), items)
         orders = self.generator(step).permuted(
             np.tile(np.arange(items, dtype=np.int32), (self.settings.epochs, 1)), axis=1
         )
         return orders[:, : items - items % count].reshape(-1, items // count)
 
-    def _learn(self, batch: Experience, minibatches: Any, now: dict[str, Any]) -> dict[str, Any]:
+    def _learn(self, batch: Experience, rewards: tf.Tensor, minibatches: tf.Tensor, now: Scheduled) -> Metrics:
         outputs = self.network.unroll(batch)
         values = outputs.value
         advantages = gae(
-            batch.rewards,
+            rewards,
             values,
             self.next_values(batch, outputs),
             terminated=batch.terminated,
@@ -64,23 +75,30 @@ class PPO(ActorCritic):
             discount=self.settings.discount,
             gae_lambda=self.settings.gae_lambda,
         )
-        columns, estimates = batch, (values, advantages)
+        columns, estimates = batch if self.extra_loss else _only_what_ppo_reads(batch), (values, advantages)
         if not self.network.state_size:  # steps stand alone, so each becomes an unroll of length 1
-            columns, estimates = _one_step_columns(batch), map_nested(_as_one_row, estimates)
+            columns, estimates = _one_step_columns(columns), map_nested(_as_one_row, estimates)
 
-        def step(index: Any, nothing: Any) -> tuple[dict[str, Any], Any]:
+        def step(index: tf.Tensor, goes_on: tf.Tensor) -> tuple[Metrics, tf.Tensor]:
             chosen = minibatches[index]
             minibatch = take_columns(columns, chosen, tf.gather)
             old_values, weights = (tf.gather(estimate, chosen, axis=1) for estimate in estimates)
             with tf.GradientTape() as tape:
                 loss, metrics = self.loss(minibatch, old_values, weights, now)
-            norm = self.optimizer.apply(self.optimizer.gradients(tape, loss), now["learning_rate"])
-            return {**metrics, "gradient_norm": norm}, nothing
+            gradients = self.optimizer.gradients(tape, loss)
+            apply = partial(self.optimizer.apply, gradients, now.get("learning_rate"))
+            if target_kl is None:
+                return {**metrics, "gradient_norm": apply()}, goes_on
+            # Policy lag or dropout can put even the first minibatch over the limit, and then nothing would be learned.
+            goes_on = tf.logical_or(index == 0, ~(metrics["approx_kl"] > _KL_MARGIN * target_kl))
+            norm = tf.cond(goes_on, apply, lambda: self.optimizer.reported_norm(gradients))
+            return {**metrics, "gradient_norm": norm}, goes_on
 
-        metrics, _ = repeat(minibatches.shape[0], step, _AVERAGED)
+        target_kl, names = self.settings.target_kl, [*_AVERAGED, *self.extra_loss.names]
+        metrics, _ = repeat(minibatches.shape[0], step, names, tf.constant(True), while_carried=target_kl is not None)
         return {**metrics, "explained_variance": explained_variance(values, values + advantages)}
 
-    def next_values(self, batch: Experience, outputs: Outputs) -> Any:
+    def next_values(self, batch: Experience, outputs: Outputs) -> tf.Tensor:
         """Most are the next row's values, which saves a CNN a pass. XLA needs fixed shapes, so it gains nothing."""
         network = self.network
         if network.state_size or not network.has_images or self.blueprint.xla or not on_cpu():
@@ -91,9 +109,9 @@ class PPO(ActorCritic):
         return tf.tensor_scatter_nd_update(tf.roll(outputs.value, -1, 0), unseen, values)
 
     def loss(
-        self, batch: Experience, old_values: Any, advantages: Any, now: dict[str, Any]
-    ) -> tuple[Any, dict[str, Any]]:
-        outputs = self.network.unroll(batch, training=True)
+        self, batch: Experience, old_values: tf.Tensor, advantages: tf.Tensor, now: Scheduled
+    ) -> tuple[tf.Tensor, Metrics]:
+        outputs = self.network.unroll(batch, training=True, named=bool(self.extra_loss))
         distribution = self.network.distribution(outputs, batch.action_masks)
         log_ratios = distribution.log_prob(batch.actions) - batch.log_probs
         weights = standardize(advantages) if self.settings.normalize_advantages else advantages
@@ -108,7 +126,10 @@ class PPO(ActorCritic):
 
         entropy = tf.reduce_mean(distribution.entropy())
         loss = policy_loss + self.settings.value_weight * value_loss - now["entropy_weight"] * entropy
-        return loss + self.network.penalty(), {
+        loss += self.network.penalty()
+        extra = self.extra_loss(batch, outputs.named)
+        return sum(extra.values(), loss), {
+            **extra,
             "policy_loss": policy_loss,
             "value_loss": value_loss,
             "entropy": entropy,
@@ -117,13 +138,16 @@ class PPO(ActorCritic):
         }
 
 
-def _as_one_row(array: Any) -> Any:
+def _as_one_row(array: tf.Tensor) -> tf.Tensor:
     return tf.reshape(array, [1, -1, *array.shape[2:]])
 
 
+def _only_what_ppo_reads(batch: Experience) -> Experience:
+    """So that no minibatch gathers the other fields."""
+    return replace(batch, rewards=None, next_observations=None, next_action_masks=None, policy_versions=None)
+
+
 def _one_step_columns(batch: Experience) -> Experience:
-    """The fields that the loss reads, with `[T, B]` laid out as `[1, T * B]`."""
-    read = ("observations", "actions", "log_probs", "action_masks")
-    return Experience(
-        **{name: map_nested(_as_one_row, value) if name in read else None for name, value in vars(batch).items()}
-    )
+    """Lays `[T, B]` out as `[1, T * B]`."""
+    env_indices = tf.tile(batch.env_indices, batch.log_probs.shape[:1])
+    return replace(map_rows(_as_one_row, batch), env_indices=env_indices)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from tfdist.envs.spaces import ArraySpec, Spaces
 from tfdist.errors import ConfigError
-from tfdist.experience import Experience
+from tfdist.experience import NOT_SAMPLED, Experience, Nest
 
 _NONE = -1
+_DETAILS = {"truncated": "bool", "log_probs": "float32", "policy_versions": "int64", "env_indices": "int64"}
+"""The fields of `Experience` that only an extra loss reads."""
 
 
 class Replay:
@@ -20,11 +21,21 @@ class Replay:
     A slot's successor is always younger, so the ring overwrites a transition before the frame that it leads to.
     """
 
-    def __init__(self, spaces: Spaces, capacity: int, free_bytes: int | None, priority_exponent: float = 0.0) -> None:
+    def __init__(
+        self,
+        spaces: Spaces,
+        capacity: int,
+        free_bytes: int | None,
+        priority_exponent: float = 0.0,
+        details: bool = False,
+    ) -> None:
+        """With `details`, it also stores what `first_steps` needs."""
+        self._details = details
         self._spaces, self.capacity, self._exponent = spaces, capacity, priority_exponent
         specs = {f"frame{i}": spec for i, spec in enumerate(spaces.frame_specs)}
         specs |= {f"action{i}": spec for i, spec in enumerate(spaces.action_specs)}
         scalars = {"reward": "float32", "terminated": "bool", "following": "int64", "priority": "float32"}
+        scalars |= _DETAILS if details else {}
         specs |= {name: ArraySpec(name, (), np.dtype(dtype)) for name, dtype in scalars.items()}
         size = capacity * sum(spec.nbytes for spec in specs.values())
         if free_bytes is not None and size > free_bytes:
@@ -48,7 +59,7 @@ class Replay:
         next_frames = self._spaces.join(batch.next_observations, batch.next_action_masks)
         actions, ended = self._spaces.action.flatten(batch.actions), batch.terminated | batch.truncated
         for column, env in enumerate(batch.env_indices.tolist()):
-            tail = self._tail_showing(env, [array[0, column] for array in frames], margin=2 * len(ended))
+            tail = self._continued_tail(env, [array[0, column] for array in frames], margin=2 * len(ended))
             opens = np.concatenate([[tail is None], ended[:-1, column]])  # the rows whose frame is not stored yet
             after = self._written + np.cumsum(1 + opens) - 1
             at = after - 1
@@ -65,8 +76,11 @@ class Replay:
             slots["reward"][at], slots["terminated"][at] = batch.rewards[:, column], batch.terminated[:, column]
             slots["following"][after], slots["priority"][after] = _NONE, 0
             slots["following"][at], slots["priority"][at] = after, self._top_priority
+            if self._details:
+                for name in _DETAILS:
+                    slots[name][at] = env if name == "env_indices" else getattr(batch, name)[:, column]
 
-    def _tail_showing(self, env: int, frame: list[np.ndarray], margin: int) -> int | None:
+    def _continued_tail(self, env: int, frame: list[np.ndarray], margin: int) -> int | None:
         """Where the env's last unroll stopped, if this one goes on from there. Its worker may have restarted."""
         tail = self._tails.pop(env, None)
         if tail is None or self._written + margin - tail >= self.capacity:
@@ -74,7 +88,9 @@ class Replay:
         pairs = zip(self._frames, frame, strict=True)
         return tail if all(np.array_equal(stored[tail % self.capacity], now) for stored, now in pairs) else None
 
-    def draw(self, generator: np.random.Generator, shape: tuple[int, int], correction: float) -> tuple[Any, Any]:
+    def draw(
+        self, generator: np.random.Generator, shape: tuple[int, int], correction: float
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Slots for minibatches, and their importance weights (Schaul et al., 2016), at most 1 in each."""
         priorities = self._slots["priority"][: self.size]
         if self._exponent:
@@ -87,7 +103,7 @@ class Replay:
             slots[idle] = generator.integers(self.size, size=idle.sum())
         return slots, np.ones(shape, np.float32)
 
-    def transitions(self, slots: np.ndarray, n_steps: int, discount: float) -> dict[str, Any]:
+    def transitions(self, slots: np.ndarray, n_steps: int, discount: float) -> dict[str, Nest]:
         """Each spans `n_steps`, or fewer where its episode or the data ends. A termination discounts by 0."""
         rewards, discounts = np.zeros(slots.shape, np.float32), np.ones(slots.shape, np.float32)
         at, held = slots, self._slots
@@ -106,6 +122,20 @@ class Replay:
             "next_masks": next_masks,
         }
 
+    def first_steps(self, slots: np.ndarray) -> dict[str, Nest]:
+        """The fields of `Experience` for the one step that starts at each slot, except observations and actions."""
+        held = self._slots
+        following = np.maximum(held["following"][slots], 0)
+        next_observations, next_masks = self._spaces.split([array[following] for array in self._frames])
+        return {
+            **{name: held[name][slots] for name in _DETAILS},
+            "rewards": held["reward"][slots],
+            "terminated": held["terminated"][slots],
+            "action_masks": self._spaces.split([array[slots] for array in self._frames])[1],
+            "next_observations": next_observations,
+            "next_action_masks": next_masks,
+        }
+
     def prioritize(self, slots: np.ndarray, errors: np.ndarray) -> None:
         if self._exponent and np.isfinite(errors).all():
             priorities = (np.abs(errors) + 1e-6) ** self._exponent
@@ -122,7 +152,9 @@ class Replay:
         if stored != self.size:
             raise ConfigError(f"algorithm.replay_steps: the checkpoint's replay holds {stored:,} steps; set it to that")
         for name, array in self._slots.items():
-            if hasattr(state, "read_into"):  # a checkpoint's, which then needs no second copy in memory
+            if name in _DETAILS and name not in state:  # the run had no extra loss until now
+                array[:stored] = NOT_SAMPLED if name == "policy_versions" else 0
+            elif hasattr(state, "read_into"):  # a checkpoint's, which then needs no second copy in memory
                 state.read_into(name, array[:stored])
             else:
                 array[:stored] = state[name]

@@ -5,9 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from tfdist.config.names import import_object
+from tfdist.config.optimizers import (
+    OptimizerRecipe,
+    has_own_learning_rate,
+    is_optimizer,
+    read_extra_loss,
+    read_optimizer,
+)
 from tfdist.config.values import (
     Count,
     Fraction,
@@ -40,8 +47,8 @@ class AlgorithmSettings(Section):
     """Steps sampled for each update, rounded up to a multiple of `unroll_steps`."""
     unroll_steps: Count = 128
     """Consecutive steps from one env."""
-    learning_rate: Scheduled = schedule(3e-4)
-    """Adam's step size."""
+    learning_rate: Scheduled | None = schedule(3e-4)
+    """The optimizer's step size. It is null if `optimizer` has its own."""
     discount: Fraction = 0.99
     """How much a reward one step later is worth."""
     max_gradient_norm: NonNegative = 0.5
@@ -55,7 +62,33 @@ class AlgorithmSettings(Section):
         return -(-self.batch_steps // self.unroll_steps)
 
 
-class ActorCriticSettings(AlgorithmSettings):
+class BuiltInSettings(AlgorithmSettings):
+    """What every built-in algorithm has."""
+
+    optimizer: Annotated[Any, BeforeValidator(read_optimizer)] = None
+    """A Keras optimizer's name, `{name: ..., kwargs: {...}}`, a factory, or in Python an instance. Adam unless set."""
+    extra_loss: Annotated[Any, BeforeValidator(read_extra_loss)] = None
+    """A function of `(batch, outputs)`, or `module:callable`. The numbers that it returns are added to the loss."""
+
+    @model_validator(mode="after")
+    def _one_learning_rate(self) -> BuiltInSettings:
+        if has_own_learning_rate(self.optimizer):
+            if "learning_rate" in self.model_fields_set:
+                raise ValueError(
+                    "this optimizer keeps its own learning rate, so learning_rate cannot be set too. Unset it with "
+                    "null, or give the optimizer as a name, such as adamw, with no learning_rate in its kwargs."
+                )
+            vars(self)["learning_rate"] = None  # the settings are frozen
+        return self
+
+    def __getstate__(self) -> dict[Any, Any]:
+        state = super().__getstate__()
+        if is_optimizer(self.optimizer):
+            state["__dict__"] = {**state["__dict__"], "optimizer": OptimizerRecipe(self.optimizer)}
+        return state
+
+
+class ActorCriticSettings(BuiltInSettings):
     value_weight: NonNegative = 0.5
     """The weight of the value loss, which is half the mean squared error."""
     entropy_weight: Scheduled = schedule(0.0)
@@ -64,7 +97,7 @@ class ActorCriticSettings(AlgorithmSettings):
 
 class PPOSettings(ActorCriticSettings):
     name: str = "ppo"
-    learning_rate: Scheduled = schedule(1e-3, 0.0)
+    learning_rate: Scheduled | None = schedule(1e-3, 0.0)
     normalize_rewards: bool = True
     """Divide rewards by the running deviation of the discounted return, and clip them to 10."""
     minibatch_steps: Count = 256
@@ -79,6 +112,8 @@ class PPOSettings(ActorCriticSettings):
     """How far a value may move in one update before its gradient is cut."""
     normalize_advantages: bool = True
     """Standardise the advantages of each minibatch."""
+    target_kl: Positive | None = None
+    """An update stops at the first minibatch whose `approx_kl` is over 1.5 times this."""
 
 
 class ImpalaSettings(ActorCriticSettings):
@@ -87,7 +122,7 @@ class ImpalaSettings(ActorCriticSettings):
     name: str = "impala"
     batch_steps: Count = 512
     unroll_steps: Count = 32
-    learning_rate: Scheduled = schedule(2e-3, 0.0)
+    learning_rate: Scheduled | None = schedule(2e-3, 0.0)
     entropy_weight: Scheduled = schedule(0.01)
     normalize_rewards: bool = True
     """Divide rewards by the running deviation of the discounted return, and clip them to 10."""
@@ -109,7 +144,7 @@ class A2CSettings(ActorCriticSettings):
     name: str = "a2c"
     batch_steps: Count = 256
     unroll_steps: Count = 16
-    learning_rate: Scheduled = schedule(2e-3, 0.0)
+    learning_rate: Scheduled | None = schedule(2e-3, 0.0)
     gae_lambda: Fraction = 1.0
     """GAE's trade between bias (0) and variance (1)."""
 
@@ -118,10 +153,10 @@ class A3CSettings(A2CSettings):
     default_policy_lag: ClassVar[int] = 16
 
     name: str = "a3c"
-    learning_rate: Scheduled = schedule(1e-3, 0.0)
+    learning_rate: Scheduled | None = schedule(1e-3, 0.0)
 
 
-class ReplaySettings(AlgorithmSettings):
+class ReplaySettings(BuiltInSettings):
     default_policy_lag: ClassVar[int] = 1
 
     batch_steps: Count = 256
@@ -152,7 +187,7 @@ class DQNSettings(ReplaySettings):
     actions: ClassVar[str] = "Discrete"
 
     name: str = "dqn"
-    learning_rate: Scheduled = schedule(1e-3, 0.0)
+    learning_rate: Scheduled | None = schedule(1e-3, 0.0)
     max_gradient_norm: NonNegative = 10.0
     n_steps: Annotated[Count, Field(le=100)] = 3
     target_every_steps: Count = 256
@@ -178,7 +213,7 @@ class SACSettings(ReplaySettings):
 
     name: str = "sac"
     batch_steps: Count = 64
-    learning_rate: Scheduled = schedule(1e-3)
+    learning_rate: Scheduled | None = schedule(1e-3)
     max_gradient_norm: NonNegative = 0.0
     replay_steps: Count = 1_000_000
     minibatch_steps: Count = 256

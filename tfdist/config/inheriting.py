@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from tfdist.config.layers import ENV_COUNTS, RIVALS
+from tfdist.config.layers import ENV_COUNTS, OPTIMIZER, RIVALS
+from tfdist.config.optimizers import has_own_learning_rate
 from tfdist.config.reading import KeyPath
 
 MACHINE_KEYS = (
@@ -52,9 +53,13 @@ def fill_in(given: Any, stored: Any, path: KeyPath = ()) -> Any:
     """`given`, and from `stored` whatever it leaves out. A key that is given as null is not left out."""
     if path == ("evaluation",) and isinstance(stored, dict) and str(given).strip().lower() in ("true", "yes", "on"):
         return stored
+    if path == OPTIMIZER and isinstance(stored, str):
+        stored = {"name": stored}
     if type(given) is not dict or type(stored) is not dict or is_one_value(given, path):
         return given
     filled = {key: value for key, value in stored.items() if given.get(RIVALS.get((*path, key))) is None}
+    if path == ("algorithm",) and has_own_learning_rate(given.get("optimizer")):
+        filled.pop("learning_rate", None)
     for key, value in given.items():
         if not path and key in ENV_COUNTS and value is not None and ENV_COUNTS[key] not in given:
             filled.pop(ENV_COUNTS[key], None)
@@ -63,6 +68,7 @@ def fill_in(given: Any, stored: Any, path: KeyPath = ()) -> Any:
 
 
 def is_one_value(settings: Mapping[str, Any], path: KeyPath) -> bool:
-    """A space, or a whole schedule, is a mapping but not a group of settings."""
+    """A space, a whole schedule or a named optimizer is a mapping but not a group of settings."""
     is_schedule = len(path) == 2 and path[0] == "algorithm" and "start" in settings and "end" in settings
-    return is_schedule or path in (("observation_space",), ("action_space",))
+    is_optimizer = path == OPTIMIZER and "name" in settings
+    return is_schedule or is_optimizer or path in (("observation_space",), ("action_space",))

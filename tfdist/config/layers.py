@@ -17,6 +17,8 @@ from tfdist.errors import ConfigError
 
 S = TypeVar("S", bound=Section)
 
+OPTIMIZER = ("algorithm", "optimizer")
+
 ENV_COUNTS = {"envs": "envs_per_worker", "envs_per_worker": "envs"}
 """Either one, as an override, replaces the other in the config. Together as overrides, they are an error."""
 
@@ -48,6 +50,8 @@ def _merge(base: Any, update: Any, path: KeyPath) -> Any:
     base, update = given_in(base), given_in(update)
     if path == ("algorithm",) and isinstance(update, str):
         update = {"name": update}
+    if path == OPTIMIZER and isinstance(base, str):  # so that an override can add kwargs to a name
+        base = {"name": base}
     if not isinstance(update, Mapping) or is_space(update) or not (keys_are_ours(path) or type(update) is dict):
         return update
     merged = dict(base) if isinstance(base, Mapping) and not is_space(base) else {}

@@ -57,7 +57,8 @@ def guess_python_values(settings: Mapping[str, Any], env_text: str | None) -> It
         if path[0] in ("env", "env_kwargs", "env_wrappers", "evaluation"):
             is_object = env_text is None or _is_local(name)
         else:
-            is_object = path == ("model",) and (_is_local(name) or name.startswith(("keras.", "tf_keras.")))
+            may_be_object = path in (("model",), ("algorithm", "optimizer"), ("algorithm", "extra_loss"))
+            is_object = may_be_object and (_is_local(name) or name.startswith(("keras.", "tf_keras.")))
         if is_object:
             yield PythonValue(path, json.dumps(name), None)
 

@@ -37,7 +37,9 @@ def start_trainer(config: Config, complain: Callable[[str], None]) -> Supervised
     try:
         pickled = cloudpickle.dumps(config)
     except Exception as error:
-        raise ConfigError(f"model: it cannot be sent to the trainer ({error}); pass a factory that makes it") from error
+        raise ConfigError(
+            f"the model, optimizer or extra loss cannot be sent to the trainer ({error}); pass a factory that makes it"
+        ) from error
 
     def on_exit(exit: Exit) -> None:
         fate = "it is being started again" if exit.kind == "crashed" else "the agent serves on without learning"

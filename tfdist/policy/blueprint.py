@@ -26,10 +26,13 @@ class Blueprint:
     """How much memory a replay may take, if that is known."""
     revision: int = NETWORK_REVISION
     """Of the run whose weights are restored, if there is one."""
+    reads_extra_outputs: bool = False
+    """Whether `algorithm.extra_loss` is set, so that an output with another name is no mistake."""
 
     @classmethod
     def of(cls, config: Config, spaces: Spaces) -> Blueprint:
-        return cls(spaces, config.model, config.seed, xla=config.xla, steps=config.steps)
+        extra = getattr(config.algorithm, "extra_loss", None) is not None
+        return cls(spaces, config.model, config.seed, xla=config.xla, steps=config.steps, reads_extra_outputs=extra)
 
     @property
     def model_settings(self) -> ModelSettings:

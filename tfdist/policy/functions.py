@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -16,27 +15,38 @@ from tfdist.experience import Experience, flatten, take_columns, unflatten
 from tfdist.policy.network import Network
 from tfdist.policy.program import Function
 from tfdist.policy.tracing import trace
-from tfdist.policy.user_models import statistics_from_variables, with_autograph
+from tfdist.policy.user_models import Variable, statistics_from_variables, with_autograph
 
 
-def trace_function(
-    function: Callable[[Experience, Any], Sequence[Any]], network: Network, unroll_steps: int | None, arguments: int = 0
-) -> Function:
-    """`function` takes a batch of unrolls, or with no `unroll_steps` one episode, and a vector of arguments."""
+def experience_specs(
+    network: Network, steps: int | None, columns: int | None
+) -> tuple[Experience, list[tf.TensorSpec]]:
+    """A blank batch, and a spec for each of its arrays. `columns` may vary if None. With no `steps`, an episode."""
 
-    def blank(steps: int, columns: int) -> Experience:
-        batch = Unrolls.blank(network.spaces, network.state_size, steps, range(columns), 0).experience(network.spaces)
-        return batch if unroll_steps else take_columns(batch, 0)
+    def blank(varying: int) -> Experience:
+        unrolls = Unrolls.blank(network.spaces, network.state_size, steps or varying, range(columns or varying), 0)
+        batch = unrolls.experience(network.spaces)
+        return batch if steps else take_columns(batch, 0)
 
     # The sizes that may vary are those in which two examples differ.
-    template, other = blank(unroll_steps or 1, 1), blank(unroll_steps or 2, 2)
-    specs = [
+    template, other = blank(1), blank(2)
+    return template, [
         tf.TensorSpec([a if a == b else None for a, b in zip(one.shape, two.shape, strict=True)], one.dtype)
         for one, two in zip(flatten(template), flatten(other), strict=True)
     ]
+
+
+def trace_function(
+    function: Callable[[Experience, tf.Tensor], Sequence[tf.Tensor]],
+    network: Network,
+    unroll_steps: int | None,
+    arguments: int = 0,
+) -> Function:
+    """`function` takes a batch of unrolls, or with no `unroll_steps` one episode, and a vector of arguments."""
+    template, specs = experience_specs(network, unroll_steps, None)
     outputs: list[ArraySpec] = []
 
-    def call(*inputs: Any) -> Sequence[Any]:
+    def call(*inputs: tf.Tensor) -> Sequence[tf.Tensor]:
         with statistics_from_variables(network.model):
             results = function(unflatten(template, inputs[:-1]), inputs[-1])
         shapes = ((tuple(result.shape), np.dtype(result.dtype.as_numpy_dtype)) for result in results)
@@ -47,7 +57,9 @@ def trace_function(
     return Function(uuid.uuid4().hex, graph, outputs)
 
 
-def dense_gradients(tape: Any, loss: Any, variables: Sequence[Any], scale: Any = None) -> list[Any]:
+def dense_gradients(
+    tape: tf.GradientTape, loss: tf.Tensor, variables: Sequence[Variable], scale: tf.Tensor | None = None
+) -> list[tf.Tensor]:
     """Of the loss times `scale`. Zeros for a variable that the loss does not depend on."""
     pairs = zip(tape.gradient(loss, variables, output_gradients=scale), variables, strict=True)
     return [
@@ -56,10 +68,10 @@ def dense_gradients(tape: Any, loss: Any, variables: Sequence[Any], scale: Any =
     ]
 
 
-def trace_loss(loss_fn: Callable[[Experience], Any], network: Network, unroll_steps: int | None) -> Function:
+def trace_loss(loss_fn: Callable[[Experience], tf.Tensor], network: Network, unroll_steps: int | None) -> Function:
     """The outputs are the loss, and its gradient for each trainable variable."""
 
-    def loss_and_gradients(experience: Experience, _: Any) -> list[Any]:
+    def loss_and_gradients(experience: Experience, _: tf.Tensor) -> list[tf.Tensor]:
         with tf.GradientTape() as tape:
             loss = with_autograph(loss_fn)(experience)
         if not tf.is_tensor(loss) or loss.shape.rank != 0:

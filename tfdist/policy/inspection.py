@@ -11,8 +11,9 @@ from tfdist.policy.user_models import layers_of
 
 WRITING_OPS = {"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"}
 
+_PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _RESCALING_LAYERS = ("Normalization", "Rescaling", "Discretization", "Embedding", "CategoryEncoding")
-_ENDS_OF_RAW_VALUES = ("MatMul", "Conv", "Einsum", "Shape", "Size")
+_MIXING_OPS = ("MatMul", "Conv", "Einsum", "Shape", "Size")
 
 
 def all_nodes(graph_def: tf.compat.v1.GraphDef) -> list[tf.compat.v1.NodeDef]:
@@ -21,6 +22,23 @@ def all_nodes(graph_def: tf.compat.v1.GraphDef) -> list[tf.compat.v1.NodeDef]:
 
 def has_convolutions(graph_def: tf.compat.v1.GraphDef) -> bool:
     return any("Conv" in node.op for node in all_nodes(graph_def))
+
+
+def calls_python(graph_def: tf.compat.v1.GraphDef) -> bool:
+    return any(node.op in _PYTHON_OPS for node in all_nodes(graph_def))
+
+
+def reads_a_variable(tensor: tf.Tensor) -> bool:
+    """Whether a traced tensor's value depends on some variable, other than through `tf.stop_gradient`."""
+    waiting, visited = [tensor], set()
+    while waiting:
+        tensor = waiting.pop()
+        if tensor.dtype == tf.resource:
+            return True
+        if tensor.op not in visited and tensor.op.type not in ("StopGradient", "Shape"):
+            visited.add(tensor.op)
+            waiting += tensor.op.inputs
+    return False
 
 
 def computes_in_float16(graph_def: tf.compat.v1.GraphDef) -> bool:
@@ -68,7 +86,7 @@ def _becomes_integer(tensor: tf.Tensor) -> bool:
     waiting, visited = list(tensor.consumers()), set()
     while waiting:
         op = waiting.pop()
-        if op in visited or any(word in op.type for word in _ENDS_OF_RAW_VALUES):
+        if op in visited or any(word in op.type for word in _MIXING_OPS):
             continue
         if op.type in ("Equal", "NotEqual") or (op.type == "Cast" and op.outputs[0].dtype.is_integer):
             return True

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -14,7 +14,7 @@ from gymnasium.spaces import Box
 from tfdist.config.sections import ModelSettings
 from tfdist.envs.spaces import Leaf
 from tfdist.errors import ConfigError, TfdistError
-from tfdist.experience import Experience, as_one_column
+from tfdist.experience import Experience, Nest, as_one_column
 from tfdist.policy import inspection, user_models
 from tfdist.policy.blueprint import Blueprint
 from tfdist.policy.distributions import Distribution, centre_and_radius, noise_for
@@ -24,15 +24,19 @@ from tfdist.policy.models import DefaultModel, Head, Memory, Style, ValueModel
 from tfdist.policy.normalizer import ObservationNormalizer
 from tfdist.policy.program import Noise
 from tfdist.policy.snapshot import Snapshot
+from tfdist.policy.strategies import scope_of
+from tfdist.policy.user_models import Variable
 
 __all__ = ["Blueprint", "Network", "Outputs"]
 
 
 class Outputs(NamedTuple):
-    parameters: list[dict[str, Any]]
+    parameters: list[dict[str, tf.Tensor]]
     """For each leaf of the action space: `logits`, `q_values`, or `mean` and `log_std`, with flat last axes."""
-    value: Any
-    state: Any
+    value: tf.Tensor | None
+    state: tf.Tensor | None
+    named: dict[str, Nest] | None = None
+    """If asked for, every output by its name, with the model's extra heads."""
 
 
 class Parts(NamedTuple):
@@ -64,8 +68,8 @@ class Network:
         hidden = (() if self.has_images else self.default_hidden) if settings.hidden is None else settings.hidden
         generator = np.random.default_rng(blueprint.seed)
         self.style = Style(hidden, settings.activation or self.default_activation, generator, self.orthogonal)
-        self._log_stds: dict[str, Any] = {}
-        self._value_model: Any = None
+        self._log_stds: dict[str, tf.Variable] = {}
+        self._value_model: ValueModel | None = None
         self.warnings: list[str] = []
         """For the user. The chief prints and clears it at the start, and after each update."""
         self._probabilities: set[str] = set()  # the leaves whose output is not yet logits
@@ -81,22 +85,23 @@ class Network:
                     require_tensorflow_backend()
             self._call = user_models.ModelCaller(self.model)
             self.state_size: int = self._call.state_size
-            outputs = self._build_model()
-            self._add_normalizer(blueprint)
-            self._add_missing_parts(outputs, settings.initial_log_std)
+            with scope_of(self.model):
+                outputs = self._build_model()
+                self._add_normalizer(blueprint)
+                self._add_missing_parts(outputs, blueprint)
         user_models.refuse_bfloat16_variables(self.variables)
 
-    def example(self) -> tuple[Any, Any]:
+    def example(self) -> tuple[Nest, tf.Tensor | None]:
         """A batch of two blank observations, and their state."""
         observations = self.spaces.observation.nest([tf.constant(spec.zeros(2)) for spec in self.spaces.frame_specs])
         return observations, tf.zeros([2, self.state_size]) if self.state_size else None
 
-    def _build_model(self) -> Any:
+    def _build_model(self) -> Nest:
         """Makes the model's variables, notes what its graph shows, and returns its outputs for the example."""
         observations, state = self.example()
         leaves = self.spaces.action.leaves
 
-        def note_probabilities(observations: Any, state: Any) -> None:
+        def note_probabilities(observations: Nest, state: tf.Tensor | None) -> None:
             outputs = self._call(observations, state, False)
             for leaf in leaves:
                 if not isinstance(leaf.space, Box) and self._head == "policy":
@@ -130,15 +135,15 @@ class Network:
         elif enabled and user_models.is_model(blueprint.model):
             self._warn(
                 "model: algorithm.normalize_observations keeps its statistics outside your model, so your instance "
-                "alone will act differently on raw observations. For the whole policy, use result.policy, "
-                "tfdist.load_policy(directory) or `tfdist export`."
+                "alone will act differently on raw observations. tfdist.load_model(directory, model) gives a Keras "
+                "model with them inside. result.policy and `tfdist export` hold them too."
             )
 
     def _warn(self, warning: str) -> None:
         self.warnings.append(warning)
 
-    def _add_missing_parts(self, outputs: Any, initial_log_std: float) -> None:
-        leaves = self.spaces.action.leaves
+    def _add_missing_parts(self, outputs: Nest, blueprint: Blueprint) -> None:
+        leaves, initial_log_std = self.spaces.action.leaves, blueprint.model_settings.initial_log_std
         for index, leaf in enumerate(leaves):
             if isinstance(leaf.space, Box) and user_models.find_output(outputs, leaf, "log_std", False) is None:
                 scale = np.log(centre_and_radius(leaf)[1]) if self._head == "policy" else np.zeros(leaf.size)
@@ -148,7 +153,7 @@ class Network:
         if self._needs_value and not (isinstance(outputs, dict) and "value" in outputs):
             self._value_model = ValueModel(self.inputs, self.style, "value")
         added = ["log_std"] * bool(self._log_stds) + ["value"] * bool(self._value_model)
-        if added and (unread := user_models.unread_outputs(outputs, leaves)):
+        if added and not blueprint.reads_extra_outputs and (unread := user_models.unread_outputs(outputs, leaves)):
             self.warnings.append(
                 f"model: nothing reads its output {', '.join(map(repr, unread))}, and tfdist adds its own "
                 f"{' and '.join(map(repr, added))}. If that is what the output is, rename it."
@@ -156,12 +161,12 @@ class Network:
         self(*self.example())
 
     @property
-    def trainable_variables(self) -> list[Any]:
+    def trainable_variables(self) -> list[Variable]:
         added = self._value_model.trainable_variables if self._value_model else []
         return [*self.model.trainable_variables, *self._log_stds.values(), *added]
 
     @property
-    def variables(self) -> list[Any]:
+    def variables(self) -> list[Variable]:
         """All that a snapshot holds, in its order."""
         added = self._value_model.variables if self._value_model else []
         return [*self.model.variables, *self._log_stds.values(), *added, *self.normalizer.variables]
@@ -175,44 +180,41 @@ class Network:
         return Snapshot.pack(session, version, names, [np.asarray(value) for value in read()])
 
     @cached_property
-    def _reader(self) -> tuple[list[str], Any]:
+    def _reader(self) -> tuple[list[str], Callable[[], list[tf.Tensor]]]:
         """One call reads every variable, several times quicker than one call each."""
         variables = self.variables
         read = tf.function(lambda: [tf.convert_to_tensor(variable) for variable in variables], autograph=False)
         return [getattr(variable, "path", variable.name) for variable in variables], read.get_concrete_function()
 
-    def __call__(self, observations: Any, state: Any = None, training: bool = False) -> Outputs:
+    def __call__(
+        self, observations: Nest, state: tf.Tensor | None = None, training: bool = False, named: bool = False
+    ) -> Outputs:
         """Runs the model on raw observations with any leading dimensions, one step each."""
         layout = self.spaces.observation
         specs = self.spaces.frame_specs
         arrays = [tf.cast(array, spec.dtype) for array, spec in zip(layout.flatten(observations), specs, strict=False)]
         rank = arrays[0].shape.rank - len(specs[0].shape)
         if rank == 1:
-            return self._forward(layout.nest(arrays), state, training)
+            return self._forward(layout.nest(arrays), state, training, named)
         leading = tf.shape(arrays[0])[:rank]
         flat = [tf.reshape(array, [-1, *spec.shape]) for array, spec in zip(arrays, specs, strict=False)]
         outputs = self._forward(
-            layout.nest(flat), None if state is None else tf.reshape(state, [-1, self.state_size]), training
+            layout.nest(flat), None if state is None else tf.reshape(state, [-1, self.state_size]), training, named
         )
-        return tf.nest.map_structure(
-            lambda x: (
-                None if x is None else tf.reshape(x, tf.concat([leading, tf.constant(list(x.shape[1:]), tf.int32)], 0))
-            ),
-            outputs,
-        )
+        return tf.nest.map_structure(lambda x: None if x is None else _with_leading(x, leading), outputs)
 
-    def unroll(self, batch: Experience, training: bool = False) -> Outputs:
+    def unroll(self, batch: Experience, training: bool = False, named: bool = False) -> Outputs:
         """Runs the model along a time-major batch. `state` is what follows each step, before any reset."""
         if not self.state_size:
-            return self(batch.observations, training=training)
+            return self(batch.observations, training=training, named=named)
         layout = self.spaces.observation
         arrays = [tf.convert_to_tensor(array) for array in layout.flatten(batch.observations)]
         going = 1 - tf.cast(tf.logical_or(batch.terminated, batch.truncated), tf.float32)[..., None]
 
-        def step(state: Any, row: Sequence[Any]) -> list[Any]:
-            outputs = self(layout.nest(row), state, training)
+        def step(state: tf.Tensor | None, row: Sequence[tf.Tensor]) -> list[Nest]:
+            outputs = self(layout.nest(row), state, training, named)
             value, penalty = ([] if x is None else [x] for x in (outputs.value, user_models.total_loss(self.model)))
-            return [outputs.parameters, value, outputs.state, penalty]
+            return [outputs.parameters, value, outputs.state, penalty, outputs.named or {}]
 
         first = step(tf.convert_to_tensor(batch.initial_state), [array[0] for array in arrays])
         steps = tf.nest.map_structure(lambda x: x[None], first)
@@ -223,7 +225,7 @@ class Network:
             steps = tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), steps, rest)
         if steps[3]:
             user_models.set_total_loss(self.model, tf.reduce_mean(steps[3][0]))
-        return Outputs(steps[0], steps[1][0] if steps[1] else None, steps[2])
+        return Outputs(steps[0], steps[1][0] if steps[1] else None, steps[2], steps[4] or None)
 
     def along(self, experience: Experience, training: bool = False) -> Outputs:
         """`unroll`, for a batch or for one episode, which has no axis of columns."""
@@ -232,7 +234,7 @@ class Network:
         outputs = self.unroll(as_one_column(experience, tf.expand_dims), training)
         return tf.nest.map_structure(lambda x: None if x is None else x[:, 0], outputs)
 
-    def _forward(self, observations: Any, state: Any, training: bool) -> Outputs:
+    def _forward(self, observations: Nest, state: tf.Tensor | None, training: bool, named: bool = False) -> Outputs:
         observations = self.normalizer(observations)
         outputs = self._call(observations, state, training)
         parameters = [self._parameters(outputs, leaf) for leaf in self.spaces.action.leaves]
@@ -245,9 +247,14 @@ class Network:
             if not (isinstance(outputs, dict) and "state" in outputs):
                 raise ConfigError("model: it takes `state`, so it must return a dict that holds the next `state`")
             state = _as_rows(outputs["state"], "state", self.state_size)
-        return Outputs(parameters, value, state)
+        if not named:
+            return Outputs(parameters, value, state)
+        rows = self.spaces.observation.flatten(observations)[0]
+        by_name = user_models.name_outputs(outputs, self.spaces.action.leaves, parameters, rows)
+        by_name |= {key: tensor for key, tensor in (("value", value), ("state", state)) if tensor is not None}
+        return Outputs(parameters, value, state, by_name)
 
-    def _main_output(self, outputs: Any, leaf: Leaf) -> Any:
+    def _main_output(self, outputs: Nest, leaf: Leaf) -> tf.Tensor:
         key = user_models.main_key(leaf, self._head in ("q_values", "dueling"))
         found = user_models.find_output(outputs, leaf, key, True)
         if found is None:
@@ -259,7 +266,7 @@ class Network:
             )
         return found
 
-    def _parameters(self, outputs: Any, leaf: Leaf) -> dict[str, Any]:
+    def _parameters(self, outputs: Nest, leaf: Leaf) -> dict[str, tf.Tensor]:
         key = user_models.main_key(leaf, self._head in ("q_values", "dueling"))
         main = _as_rows(self._main_output(outputs, leaf), f"{key} of {leaf.name}", sum(leaf.choices) or leaf.size)
         if leaf.name in self._probabilities:
@@ -269,17 +276,17 @@ class Network:
             return {key: main}
         log_std = self._log_stds.get(leaf.name)
         if log_std is None:
-            log_std = user_models.find_output(outputs, leaf, "log_std", False)
+            log_std = tf.convert_to_tensor(user_models.find_output(outputs, leaf, "log_std", False))
             if log_std.shape.rank == len(leaf.shape) + 1:
                 log_std = tf.reshape(log_std, [-1, int(np.prod(log_std.shape[1:]))])
             else:
                 log_std = tf.reshape(log_std, [-1])  # one for all observations
         return {"mean": main, "log_std": tf.cast(log_std, tf.float32) + tf.zeros_like(main)}
 
-    def distribution(self, outputs: Outputs, masks: Any = None) -> Distribution:
+    def distribution(self, outputs: Outputs, masks: tf.Tensor | None = None) -> Distribution:
         return Distribution(self.spaces.action, outputs.parameters, masks)
 
-    def penalty(self) -> Any:
+    def penalty(self) -> tf.Tensor | float:
         """The model's regularisation losses, after a call. Those of a recurrent model are the mean over its steps."""
         total = user_models.total_loss(self.model)
         return 0.0 if total is None else total
@@ -288,14 +295,21 @@ class Network:
     def noise(self) -> Noise:
         return noise_for(self.spaces.action)
 
-    def act(self, outputs: Outputs, masks: Any, noise: Any) -> tuple[list[Any], Any]:
+    def act(self, outputs: Outputs, masks: tf.Tensor | None, noise: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
         """An action for each leaf, and their joint log-probability. Zero noise must give the greedy action."""
         distribution = self.distribution(outputs, masks)
         actions = distribution._sample(noise)
         return actions, distribution.log_prob(self.spaces.action.nest(actions))
 
 
-def _as_rows(tensor: Any, name: str, width: int) -> Any:
+def _with_leading(tensor: tf.Tensor, leading: tf.Tensor) -> tf.Tensor:
+    """Reshapes its first axis into the dimensions `leading`."""
+    rest = tensor.shape[1:]
+    sizes = tf.constant(list(rest), tf.int32) if rest.is_fully_defined() else tf.shape(tensor)[1:]
+    return tf.reshape(tensor, tf.concat([leading, sizes], 0))
+
+
+def _as_rows(tensor: tf.Tensor, name: str, width: int) -> tf.Tensor:
     found = tensor.shape[1:].num_elements()
     if found not in (width, None) or tensor.shape.rank == 0:
         raise ConfigError(

@@ -8,8 +8,9 @@ import os
 import random
 import re
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -18,7 +19,12 @@ from gymnasium.spaces import Box
 from tfdist.config.names import import_object
 from tfdist.envs.spaces import Leaf, Spaces
 from tfdist.errors import ConfigError
+from tfdist.experience import Nest
 from tfdist.policy.keras_backend import keras
+
+Variable: TypeAlias = keras.Variable | tf.Variable
+Model: TypeAlias = keras.Layer | tf.Module
+"""A `tf_keras` model is a `tf.Module`."""
 
 
 @contextlib.contextmanager
@@ -34,11 +40,11 @@ def seeded_globals(seed: int) -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def is_model(value: Any) -> bool:
+def is_model(value: object) -> bool:
     return not isinstance(value, type) and hasattr(type(value), "trainable_variables")
 
 
-def make_model(source: Any, spaces: Spaces) -> Any:
+def make_model(source: Any, spaces: Spaces) -> Model:
     """A model as it is, or what a factory returns. A factory may take either space, or both, by name."""
     if isinstance(source, str) and source.endswith(".keras"):
         try:
@@ -69,7 +75,7 @@ def make_model(source: Any, spaces: Spaces) -> Any:
     return model
 
 
-def with_autograph(function: Any) -> Any:
+def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
     """Lets the user's code branch on tensors. tfdist's own is traced without AutoGraph, which takes seconds."""
     autograph = tf.__internal__.autograph
     converted = autograph.tf_convert(function, autograph.control_status_ctx())
@@ -79,7 +85,7 @@ def with_autograph(function: Any) -> Any:
 class ModelCaller:
     """Calls a Keras 3 model, a `tf_keras` model or a `tf.Module` in the way that it expects."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Model) -> None:
         self._is_keras = hasattr(model, "call")
         self._model = model if self._is_keras else with_autograph(model.__call__)
         parameters = inspect.signature(model.call if self._is_keras else model.__call__).parameters
@@ -94,11 +100,11 @@ class ModelCaller:
             if not isinstance(self.state_size, int):
                 raise ConfigError("model: it takes `state`, so give it an integer `state_size`: that tensor's width")
 
-    def __call__(self, observations: Any, state: Any, training: bool) -> Any:
+    def __call__(self, observations: Nest, state: tf.Tensor | None, training: bool) -> Nest:
         with contextlib.nullcontext() if training else _without_cell_dropout(self._model):
             return self._call(observations, state, training)
 
-    def _call(self, observations: Any, state: Any, training: bool) -> Any:
+    def _call(self, observations: Nest, state: tf.Tensor | None, training: bool) -> Nest:
         options = {"training": training} if self._takes_training else {}
         if self._state_is_input:
             return self._model([observations, state], **options)
@@ -123,7 +129,7 @@ def _without_cell_dropout(model: object) -> Iterator[None]:
             cell.dropout, cell.recurrent_dropout = dropout, recurrent_dropout
 
 
-def refuse_bfloat16_variables(variables: Sequence[Any]) -> None:
+def refuse_bfloat16_variables(variables: Sequence[Variable]) -> None:
     """Snapshots hold NumPy's own dtypes, so that they can be read without TensorFlow."""
     for variable in variables:
         if tf.as_dtype(variable.dtype) == tf.bfloat16:
@@ -133,20 +139,20 @@ def refuse_bfloat16_variables(variables: Sequence[Any]) -> None:
             )
 
 
-def layers_of(model: Any) -> list[Any]:
+def layers_of(model: Model) -> list[Model]:
     """The model and all the layers inside it, at any depth."""
     if hasattr(model, "_flatten_layers"):
         return list(model._flatten_layers())
     return [model, *getattr(model, "submodules", ())]
 
 
-def total_loss(model: Any) -> Any:
+def total_loss(model: Model) -> tf.Tensor | None:
     """The sum of the regularisers, and of what `add_loss` was given in the last call. None if there are none."""
     losses = [tf.cast(tf.reduce_sum(loss), tf.float32) for loss in getattr(model, "losses", [])]
     return tf.add_n(losses) if losses else None
 
 
-def set_total_loss(model: Any, total: Any) -> None:
+def set_total_loss(model: Model, total: tf.Tensor) -> None:
     """Makes `model.losses` sum to `total`. After calls inside a graph loop, it holds tensors that cannot be read."""
     if not hasattr(model, "_clear_losses"):
         return
@@ -160,7 +166,7 @@ def set_total_loss(model: Any, total: Any) -> None:
 
 
 @contextlib.contextmanager
-def statistics_from_variables(model: Any) -> Iterator[None]:
+def statistics_from_variables(model: Model) -> Iterator[None]:
     """A `Normalization` layer computes with copies of its variables. A graph traced in here reads the variables."""
     layers = [layer for layer in layers_of(model) if hasattr(layer, "adapt_mean")]
     copies = [(layer.mean, layer.variance) for layer in layers]
@@ -173,10 +179,10 @@ def statistics_from_variables(model: Any) -> Iterator[None]:
             layer.mean, layer.variance = mean, variance
 
 
-def find_output(outputs: Any, leaf: Leaf, key: str, bare: bool) -> Any:
+def find_output(outputs: Nest, leaf: Leaf, key: str, bare: bool) -> tf.Tensor | None:
     """The tensor for one leaf: `outputs[key][path]`, `outputs[path][key]`, or if `bare`, `outputs[path]`."""
     for path in ((key, *leaf.path), (*leaf.path, key), *([leaf.path] if bare else [])):
-        found: Any = outputs
+        found: Nest = outputs
         for step in path:
             if isinstance(found, Mapping):
                 found = found.get(step)
@@ -192,7 +198,39 @@ def find_output(outputs: Any, leaf: Leaf, key: str, bare: bool) -> Any:
     return None
 
 
-def unread_outputs(outputs: Any, leaves: Sequence[Leaf]) -> list[Any]:
+def name_outputs(
+    outputs: Nest, leaves: Sequence[Leaf], parameters: Sequence[Mapping[str, tf.Tensor]], rows: tf.Tensor
+) -> dict[str, Nest]:
+    """The model's extra heads beside the action's parameters, which are nested as the action space is.
+
+    Floats are float32, and each tensor has a row for each of `rows`.
+    """
+
+    def per_row(name: str, output: object) -> tf.Tensor:
+        tensor = tf.convert_to_tensor(output)
+        tensor = tf.cast(tensor, tf.float32) if tensor.dtype.is_floating else tensor
+        if tensor.shape.rank == 0:
+            return tf.fill(tf.shape(rows)[:1], tensor)
+        if not tensor.shape[:1].is_compatible_with(rows.shape[:1]):
+            raise ConfigError(
+                f"model: algorithm.extra_loss needs a row of each output for each observation, but {name!r} has "
+                f"shape {tensor.shape} for {rows.shape[0]} observations. Give it a batch axis, or leave it out."
+            )
+        return tensor
+
+    extra = [key for key in unread_outputs(outputs, leaves) if outputs[key] is not None]
+    named = {key: tf.nest.map_structure(partial(per_row, key), outputs[key]) for key in extra}
+    for leaf, of_leaf in zip(leaves, parameters, strict=True):
+        for key, tensor in of_leaf.items():
+            *parents, last = (key, *leaf.path)
+            place: Nest = named
+            for parent in parents:
+                place = place.setdefault(parent, {})
+            place[last] = tensor
+    return named
+
+
+def unread_outputs(outputs: Nest, leaves: Sequence[Leaf]) -> list[str]:
     read = {"logits", "mean", "log_std", "q_values", "value", "state", *(leaf.path[0] for leaf in leaves if leaf.path)}
     return [key for key in outputs if key not in read] if isinstance(outputs, Mapping) else []
 
@@ -201,7 +239,7 @@ def main_key(leaf: Leaf, q_values: bool) -> str:
     return "q_values" if q_values else "mean" if isinstance(leaf.space, Box) else "logits"
 
 
-def untraceable(model: Any, error: Exception) -> ConfigError:
+def untraceable(model: Model, error: Exception) -> ConfigError:
     """Names the innermost layer that was running when a call to the model raised."""
     text = re.sub(r"\x1b\[\d+m", "", str(error))
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]

@@ -121,7 +121,10 @@ def _refuse_missing_objects(data: Mapping[str, Any], directory: Path) -> None:
     missing = list(python_values.missing_objects(data))
     if missing:
         names = ", ".join(f"{'.'.join(map(str, value.path))} ({json.loads(value.written)})" for value in missing)
-        keywords = ", ".join(dict.fromkeys(f"{value.path[0]}=..." for value in missing))
+        of_algorithm = dict.fromkeys(f"{value.path[1]!r}: ..." for value in missing if value.path[0] == "algorithm")
+        examples = {"algorithm": f"{{{', '.join(of_algorithm)}}}"}
+        keys = dict.fromkeys(str(value.path[0]) for value in missing)
+        keywords = ", ".join(f"{key}={examples.get(key, '...')}" for key in keys)
         raise ConfigError(
             f"{directory} stores only the names of these Python objects: {names}. Pass them again, as in "
             f"tfdist.train({str(directory)!r}, {keywords}), or give each as module:callable."

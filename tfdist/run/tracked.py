@@ -13,6 +13,7 @@ from tfdist.run.arrays import StoredArrays
 
 if TYPE_CHECKING:
     from tfdist.policy.network import Network
+    from tfdist.policy.user_models import Variable
 
 
 def capture(tracked: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -42,7 +43,7 @@ def _state(name: str, value: Any) -> Mapping[str, np.ndarray]:
     )
 
 
-def has_variables(value: Any) -> bool:
+def has_variables(value: object) -> bool:
     return not hasattr(value, "load_state") and _variables(value) is not None
 
 
@@ -53,14 +54,14 @@ def require_finite(state: Mapping[str, np.ndarray]) -> None:
             raise TfdistError(f"{name} holds NaN or infinity, so no checkpoint was written; the last one stands")
 
 
-def _variables(value: Any) -> list[Any] | None:
+def _variables(value: Any) -> list[Variable] | None:
     if hasattr(value, "assign") and hasattr(value, "numpy"):
         return [value]
     variables = getattr(value, "variables", None)
     return None if variables is None else list(variables() if callable(variables) else variables)
 
 
-def restore(tracked: Mapping[str, Any], state: Mapping[str, np.ndarray], trainable: Sequence[Any]) -> None:
+def restore(tracked: Mapping[str, Any], state: Mapping[str, np.ndarray], trainable: Sequence[Variable]) -> None:
     """An object that the checkpoint lacks is left as it is. An unbuilt optimizer is built for `trainable`."""
     for name, value in tracked.items():
         own = _under(state, f"{name}/")
@@ -73,11 +74,18 @@ def restore(tracked: Mapping[str, Any], state: Mapping[str, np.ndarray], trainab
             value[...] = own["array"]
         elif (variables := _variables(value)) is not None:
             if len(variables) < len(own) and hasattr(value, "apply_gradients"):
-                value.build(list(trainable))
+                _build_optimizer(value, trainable)
             assign(name, _variables(value) or [], list(own.values()))
             refresh_layers(value)
         else:
             _restore_data(value, tagged.loads(own["data"].tobytes().decode()))
+
+
+def _build_optimizer(optimizer: Any, trainable: Sequence[Variable]) -> None:
+    from tfdist.policy.strategies import scope_of  # it loads TensorFlow
+
+    with scope_of(optimizer):
+        optimizer.build(list(trainable))
 
 
 def _under(state: Mapping[str, np.ndarray], prefix: str) -> Mapping[str, np.ndarray]:
@@ -120,13 +128,13 @@ def refresh_layers(owner: object) -> None:
                 item.finalize_state()
 
 
-def assign(name: str, variables: Sequence[Any], arrays: Sequence[np.ndarray], key: str = "directory") -> None:
+def assign(name: str, variables: Sequence[Variable], arrays: Sequence[np.ndarray], key: str = "directory") -> None:
     _check_shapes(name, variables, arrays, key)
     for variable, array in zip(variables, arrays, strict=True):
         variable.assign(array)
 
 
-def _check_shapes(name: str, variables: Sequence[Any], arrays: Sequence[np.ndarray], key: str = "directory") -> None:
+def _check_shapes(name: str, variables: Sequence[Variable], arrays: Sequence[np.ndarray], key: str = "directory") -> None:
     now, stored = ([tuple(item.shape) for item in items] for items in (variables, arrays))
     if now != stored:
         raise ConfigError(

@@ -1,0 +1,122 @@
+"""`algorithm.extra_loss`: the user's own terms, which are added to the loss of the policy's network."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from tfdist.config.algorithms import BuiltInSettings
+from tfdist.config.names import import_object
+from tfdist.errors import ConfigError, TfdistError
+from tfdist.experience import Experience, Nest, unflatten
+from tfdist.policy import inspection
+from tfdist.policy.functions import experience_specs
+from tfdist.policy.network import Network
+from tfdist.policy.user_models import with_autograph
+
+_KEY = "algorithm.extra_loss"
+
+
+class ExtraLoss:
+    """It is false if the setting is unset, and then has no terms."""
+
+    def __init__(self, settings: BuiltInSettings, network: Network, steps: int, columns: int | None) -> None:
+        """Traces the function for a `[steps, columns]` minibatch, so that a mistake shows before any training."""
+        self._function, self._network = _load(settings.extra_loss), network
+        self.names: list[str] = []
+        """The metric of each term."""
+        if self._function is not None:
+            graph = self._trace(steps, columns)
+            self._check_portable(graph, settings)
+
+    def __bool__(self) -> bool:
+        return self._function is not None
+
+    def __call__(self, batch: Experience, outputs: dict[str, Nest] | None) -> dict[str, tf.Tensor]:
+        """Each term, under the name of its metric."""
+        if self._function is None or outputs is None:
+            return {}
+        try:
+            found = with_autograph(self._function)(batch, dict(outputs))
+        except Exception as error:
+            shapes = tf.nest.map_structure(lambda output: str(output.shape), outputs)
+            raise ConfigError(
+                f"{_KEY}: it failed while it was traced. It takes (batch, outputs), which hold tensors, so use only "
+                f"TensorFlow or Keras ops. batch.rewards has shape {batch.rewards.shape}, and outputs is {shapes}.\n"
+                f"{type(error).__name__}: {error}"
+            ) from error
+        terms = found if isinstance(found, Mapping) else {"extra": found}
+        if not terms:
+            raise ConfigError(f"{_KEY}: it returned an empty dict; return a number, or a dict of numbers")
+        return {f"loss/{name}": _one_number(f"loss/{name}", term) for name, term in terms.items()}
+
+    def _trace(self, steps: int, columns: int | None) -> tf.types.experimental.ConcreteFunction:
+        network = self._network
+        template, specs = experience_specs(network, steps, columns)
+        without_gradient: list[str] = []
+
+        def call(*arrays: tf.Tensor) -> None:
+            batch = unflatten(template, arrays)
+            terms = self(batch, network.unroll(batch, named=True).named)
+            self.names = list(terms)
+            without_gradient[:] = [name for name, term in terms.items() if not inspection.reads_a_variable(term)]
+
+        graph = tf.function(call, autograph=False).get_concrete_function(*specs)
+        if without_gradient:
+            network.warnings.append(
+                f"{_KEY}: {', '.join(without_gradient)} does not depend on the model, so it is logged but trains "
+                "nothing. Compute it from `outputs`."
+            )
+        return graph
+
+    def _check_portable(self, graph: tf.types.experimental.ConcreteFunction, settings: BuiltInSettings) -> None:
+        """Only the network's variables are trained, and only those reach the workers."""
+        own = {id(v.value if hasattr(v, "path") else v) for v in self._network.variables}
+        outside = [variable for variable in graph.variables if id(variable) not in own]
+        if settings.needs_workers and (outside or inspection.calls_python(graph.graph.as_graph_def())):
+            cause = f"uses {outside[0].name}, which is not in the model" if outside else "calls back into Python"
+            raise ConfigError(
+                f"{_KEY}: it {cause}, but {settings.name} computes the loss on workers, which get only a graph and "
+                "the model's variables. Change that, or use ppo or impala."
+            )
+        if trainable := [variable.name for variable in outside if variable.trainable]:
+            self._network.warnings.append(
+                f"{_KEY}: it uses variables outside the model, which are neither trained nor saved: "
+                f"{', '.join(trainable):.200}. Make them a head of the model, or create them with trainable=False."
+            )
+
+    def require_finite(self, metrics: Mapping[str, tf.Tensor | float]) -> None:
+        """If the weights are not finite either, the chief undoes the update, and its error names the same terms."""
+        bad = [name for name in self.names if not np.isfinite(metrics.get(name, 0.0))]
+        if bad and not self._network.snapshot("", 0).non_finite():
+            raise not_finite(bad)
+
+
+def not_finite(names: list[str]) -> TfdistError:
+    return TfdistError(
+        f"{_KEY}: {', '.join(names)} is NaN or infinite, so this update was not saved. Check it for a division by 0, "
+        "or the log or root of a number that is not positive."
+    )
+
+
+def _load(source: str | Callable[..., object] | None) -> Callable[..., object] | None:
+    if not isinstance(source, str):
+        return source
+    try:
+        function = import_object(source)
+    except ImportError as error:
+        raise ConfigError(f"{_KEY}: cannot import {source}: {error}") from error
+    if not callable(function):
+        raise ConfigError(f"{_KEY}: {source} is {function!r:.100}; name a function of (batch, outputs)")
+    return function
+
+
+def _one_number(name: str, term: object) -> tf.Tensor:
+    if not (tf.is_tensor(term) or isinstance(term, int | float | np.number | np.ndarray)):
+        raise ConfigError(f"{_KEY}: it must return a number or a dict of numbers, but {name} is {term!r:.100}")
+    tensor = tf.convert_to_tensor(term)
+    if tensor.shape.rank not in (0, None):
+        raise ConfigError(f"{_KEY}: {name} must be one number, but has shape {tensor.shape}; use tf.reduce_mean")
+    return tf.cast(tf.ensure_shape(tensor, []), tf.float32)
