@@ -5,6 +5,7 @@ import sys
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 import toys
 from alone import code_in
@@ -45,6 +46,7 @@ def loop(directory, steps):
         step = tf.function(lambda shares: strategy.run(replica_step, shares))
         seen = {"first": on_each_device([*chief.trainable_variables, *optimizer.variables])}
         for batch in chief.batches(steps=steps, unroll_steps=16):
+            seen.setdefault("first_reward", float(batch.rewards.mean()))
             arrays = batch.observations, batch.actions, batch.rewards - batch.rewards.mean()
             step(
                 strategy.experimental_distribute_values_from_function(
@@ -85,12 +87,10 @@ def resume():
 def others():
     names = {"tf": tf, "keras": keras, "tfdist": tfdist, "devices": DEVICES}
     exec(code_in("docs/customizing.md", "MirroredStrategy").replace("200_000", "4096"), names)
-    with strategy.scope(), tfdist.Chief(env=toys.Push, workers=1) as chief:
-        on_each_device(chief.trainable_variables)
-        chief.publish()
-        batch = next(chief.batches(batch_steps=128))
+    with strategy.scope(), pytest.raises(tfdist.ConfigError) as in_scope:
+        tfdist.Chief(env=toys.Push, workers=1)
     iterations = int(names["optimizer"].iterations.numpy())
-    return {"docs_iterations": iterations, "default_network_steps": batch.rewards.size, "refusals": refusals("train")}
+    return {"docs_iterations": iterations, "in_scope": str(in_scope.value), "refusals": refusals("train")}
 
 
 if __name__ == "__main__":

@@ -34,7 +34,9 @@ def start(name, extra_loss, env=toys.Match, **settings):
 
 
 @pytest.mark.parametrize(
-    ("name", "recurrent"), [*((name, False) for name in ALGORITHMS), ("ppo", True), ("a2c", True)], ids=str
+    ("name", "recurrent"),
+    [*((name, False) for name in ALGORITHMS), ("ppo", True), pytest.param("a2c", True, marks=pytest.mark.slow)],
+    ids=str,
 )
 def test_it_trains_an_extra_head_and_is_logged(tf, name, recurrent):
     def extra_loss(batch, outputs):

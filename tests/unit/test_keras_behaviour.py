@@ -157,7 +157,7 @@ def test_a_compiled_optimizer_gets_one_warning_that_names_the_setting(name):
 
 def test_the_owner_of_an_instance_is_told_once_that_the_normaliser_is_outside_it():
     (warning,) = warnings_of(normalize_observations=True)
-    assert all(way in warning for way in ("normalize_observations", "result.policy", "load_policy", "export"))
+    assert all(way in warning for way in ("normalize_observations", "tfdist.load_model", "result.policy", "export"))
 
 
 def test_the_graphs_for_workers_are_the_same_with_and_without_a_gpu(monkeypatch):

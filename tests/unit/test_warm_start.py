@@ -53,9 +53,9 @@ def test_dqn_starts_with_its_target_equal_to_the_weights_and_with_its_own_epsilo
 def test_ppo_keeps_the_reward_scale_that_its_values_were_learned_in():
     first = Alone(toys.Match, algorithm=SIZES, model={"hidden": [16]})
     for _ in range(10):
-        first.algorithm.scale_rewards(first.batch())
+        first.algorithm.scaled_rewards(first.batch())
     run, batch = started_from(first, toys.Match, SIZES), first.batch()
     batch.rewards[1:] = 0  # alone, this batch would give another scale
-    found, expected = (one.algorithm.scale_rewards(batch).rewards for one in (run, first))
+    found, expected = (one.algorithm.scaled_rewards(batch) for one in (run, first))
     assert expected.any()
     np.testing.assert_allclose(found, expected, rtol=0.02)

@@ -186,8 +186,11 @@ def tracked_optimizers(**optimizers: Optimizer) -> dict[str, object]:
 
 
 def _refuse_a_strategy(settings: BuiltInSettings, network: Network, optimizer: keras.optimizers.Optimizer) -> None:
-    for key, owner in (("model", network.model), ("algorithm.optimizer", optimizer)):
-        if strategy := strategy_of(owner):
+    optimizer_key = "algorithm" if settings.optimizer is None else "algorithm.optimizer"
+    for key, owner in (("model", network.model), (optimizer_key, optimizer)):
+        strategy = strategy_of(owner)
+        has_plain_variables = key == "model" and isinstance(strategy, tf.distribute.OneDeviceStrategy)
+        if strategy and not has_plain_variables:
             raise ConfigError(
                 f"{key}: it was made under the scope of a {type(strategy).__name__}, but {settings.name} learns on one "
                 "device. Make it and call tfdist.train outside the scope, or write your own loop with tfdist.Chief."

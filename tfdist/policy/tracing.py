@@ -20,6 +20,7 @@ from tfdist.policy.keras_backend import as_without_gpu
 from tfdist.policy.network import Network, Outputs
 from tfdist.policy.program import Architecture, Graph, OutputsGraph, Program, draw_noise
 from tfdist.policy.random_inputs import random_observations
+from tfdist.policy.strategies import refuse_tracing_in_scope
 from tfdist.quiet import silenced
 
 LITERT_MAX_WEIGHTS = 300_000
@@ -37,6 +38,7 @@ def trace(
     input, which LiteRT can take. It cannot freeze the gradient of a loop. Otherwise, the graph keeps variables of its
     own, and fills them from its inputs.
     """
+    refuse_tracing_in_scope()
     specs = [tf.TensorSpec(spec.shape, spec.dtype, f"input_{i}") for i, spec in enumerate(specs)]
     with as_without_gpu():
         concrete = tf.function(function, autograph=False).get_concrete_function(*specs)

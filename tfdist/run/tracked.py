@@ -134,7 +134,9 @@ def assign(name: str, variables: Sequence[Variable], arrays: Sequence[np.ndarray
         variable.assign(array)
 
 
-def _check_shapes(name: str, variables: Sequence[Variable], arrays: Sequence[np.ndarray], key: str = "directory") -> None:
+def _check_shapes(
+    name: str, variables: Sequence[Variable], arrays: Sequence[np.ndarray], key: str = "directory"
+) -> None:
     now, stored = ([tuple(item.shape) for item in items] for items in (variables, arrays))
     if now != stored:
         raise ConfigError(
