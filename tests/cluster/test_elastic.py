@@ -53,20 +53,29 @@ def run(tmp_path_factory, tf):
         with tfdist.Chief(env="camera:Camera", model=Large(), **settings) as chief, ThreadPoolExecutor(1) as thread:
             run = SimpleNamespace(chief=chief, folder=folder, log=(folder / "run/logs/chief.log").read_text)
             run.ask = lambda: thread.submit(lambda: next(chief.batches(batch_steps=64, unroll_steps=16)))
+            chief.model.table[-1].assign([0.0, 50.0])
+            chief.publish()
+            run.first_batch = run.ask().result()  # so the chief's own worker is ready before any other joins
+            wait_until(lambda: status_of(folder / "run")["state"] == "running", "the status to catch up")
             yield run
 
 
+@pytest.fixture
+def news(run):
+    """What the chief has logged since this test began."""
+    start = len(run.log())
+    return lambda: run.log()[start:]
+
+
 def test_a_100_mb_model_and_image_unrolls_transfer_and_more_than_the_limit_is_refused_at_once(run):
-    run.chief.model.table[-1].assign([0.0, 50.0])
-    run.chief.publish()
-    batch = run.ask().result()
+    batch = run.first_batch
     assert (batch.actions == 1).all()
     assert (batch.observations.nbytes > 12e6, (batch.observations == 7).all()) == (True, True)
     with pytest.raises(tfdist.ConfigError, match="over the limit of 1,024 MiB; lower unroll_steps"):
         next(run.chief.batches(batch_steps=10_000, unroll_steps=5000))
 
 
-def test_workers_join_and_leave_with_no_change_of_batch_size_and_a_missing_module_is_named(run, tmp_path):
+def test_workers_join_and_leave_with_no_change_of_batch_size_and_a_missing_module_is_named(run, news, tmp_path):
     def samplers():
         rewards = run.ask().result().rewards
         assert rewards.shape == (16, 4)
@@ -77,15 +86,13 @@ def test_workers_join_and_leave_with_no_change_of_batch_size_and_a_missing_modul
         tfdist_command("worker", run.chief.address, folder=tmp_path) as unable,
     ):
         assert unable.wait() == 2
-        assert (
-            f"on {host_message('', '').name}: env: cannot import camera:Camera: No module named 'camera'" in run.log()
-        )
+        assert f"on {host_message('', '').name}: env: cannot import camera:Camera: No module named 'camera'" in news()
         able.says("has reached the chief")
         able.until(lambda: run.log().count("joined") >= 5 and samplers() == 3, "three workers sampled")
         able.process.terminate()
         assert able.wait(10) == 143
         able.leaves_nothing()
-    assert (samplers(), run.log().count("left; 0 steps were lost")) == (1, 2)
+    assert (samplers(), news().count("left; 0 steps were lost")) == (1, 2)
 
 
 class Impostor:
@@ -111,10 +118,10 @@ class Impostor:
     ("host", "said"),
     [({"run_id": "yesterday"}, r"an earlier run \(yesterday\)"), ({"tfdist_version": "0.0.1"}, "tfdist 0.0.1")],
 )
-def test_a_stray_from_an_earlier_run_or_another_version_is_refused_by_name(run, host, said):
+def test_a_stray_from_an_earlier_run_or_another_version_is_refused_by_name(run, news, host, said):
     with pytest.raises(Refused, match=f"impostor-.* on .*{said}"):
         Impostor(run, **host)
-    assert "refused impostor-" in run.log()
+    assert "refused impostor-" in news()
 
 
 def truncate(unrolls):
@@ -145,7 +152,7 @@ def test_a_bad_report_is_refused_and_its_quota_moves_to_the_others(run, spoil):
     assert (batch.result().observations == 7).all()
 
 
-def test_a_report_that_is_sent_again_counts_once(run):
+def test_a_report_that_is_sent_again_counts_once(run, news):
     impostor, steps = Impostor(run), run.chief.steps
     batch = run.ask()
     report = impostor.report_for_next_assignment()
@@ -156,7 +163,7 @@ def test_a_report_that_is_sent_again_counts_once(run):
     again = run.ask()
     assert impostor.client.call("Report", report).id != report.assignment
     assert (again.result().rewards > 0).all(), "it fell silent, so its lease ran out"
-    assert "has been silent for 15 s (timeouts.lease), so its work moves to the others; at most 32 steps" in run.log()
+    assert "has been silent for 15 s (timeouts.lease), so its work moves to the others; at most 32 steps" in news()
 
 
 @pytest.mark.parametrize("size", [1000, pytest.param(MAX_MESSAGE_BYTES + 1, marks=pytest.mark.slow)])

@@ -33,17 +33,23 @@ def test_whole_episodes_come_from_every_env_in_the_order_of_their_options(run):
 
 
 def test_an_env_that_waits_holds_up_no_other_in_its_worker(run):
+    replaced = run.log().count("is being replaced")
     (run.folder / "gate").touch()
     assert set().union(*(envs_in(next(run.batches)) for _ in range(4))) == {1, 2}
     (run.folder / "gate").unlink()
     wait_until(lambda: 0 in envs_in(next(run.batches)), "env 0 to deliver")
-    assert "is being replaced" not in run.log()
+    assert run.log().count("is being replaced") == replaced
 
 
 @pytest.mark.parametrize(("fault", "where"), [("sleep", "a_reply"), ("hang", "a_licence")])
 def test_one_env_that_hangs_is_found_whether_or_not_it_keeps_the_gil(run, fault, where):
+    def lives():
+        return len(list(run.folder.glob("made-2-*")))
+
+    before = wait_until(lambda: next(run.batches) and lives(), "the worker")
     (run.folder / fault).touch()
     wait_until(lambda: next(run.batches) and f"wait_for_{where}_that_never_comes" in run.log(), run.log)
+    wait_until(lambda: next(run.batches) and lives() == before + 1, "the worker's replacement")
 
 
 def test_the_run_says_that_its_envs_wait(run):
@@ -53,7 +59,7 @@ def test_the_run_says_that_its_envs_wait(run):
 
 
 def test_the_evaluation_is_shared_out_and_each_env_is_closed_in_its_own_thread(run):
-    wait_until(lambda: len(list(run.folder.glob("made-2-*"))) == 3 and next(run.batches), "the worker's replacement")
+    next(run.batches)
     run.chief.close()
     assert "return 8 +- 0 over 4 episodes" in run.log()
     assert sorted(path.name for path in run.folder.glob("closed-*")) == [f"closed-{index}" for index in range(6)]

@@ -38,6 +38,7 @@ def run(tmp_path_factory):
             )
 
         run.batch, run.both_workers = batch, both_workers
+        both_workers()
         yield run
 
 
@@ -98,7 +99,7 @@ def test_a_killed_ps_is_started_and_filled_again(run):
     def ps_pids():
         return [task["pid"] for task in status_of(run.directory)["tasks"] if task["job"] == "ps"]
 
-    (before,) = ps_pids()
+    (before,) = wait_until(ps_pids, "the status to list the ps")
     os.kill(before, signal.SIGKILL)
     run.chief.publish()
     assert (run.batch().policy_versions == run.chief.policy.version).all()

@@ -46,7 +46,7 @@ def run(tmp_path_factory):
 def running(run):
     run.ps = free_address()
     with run.start(f"cluster.ps={run.ps}") as command:
-        command.until(lambda: status_of(run.directory)["steps"] >= 2000, "training began")
+        command.until(lambda: status_of(run.directory)["steps"] >= 2400, "version 10 was on the ps")
         yield command
 
 

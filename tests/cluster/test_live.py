@@ -52,8 +52,12 @@ def status_now(live, capsys):
     return json.loads(capsys.readouterr().out)
 
 
-def test_it_serves_by_its_fallback_until_the_trainer_starts_and_then_learns(live, capsys):
+@pytest.fixture(scope="module")
+def learned(live):
     live.until(lambda: live.traffic.score > 0.9 and live.agent.stats()["policy_version"] > 12, "it learned")
+
+
+def test_it_serves_by_its_fallback_until_the_trainer_starts_and_then_learns(live, learned, capsys):
     live.until(lambda: live.agent.stats()["versions_behind"] == 0, "it served the newest version")
     stats, status = live.agent.stats(), status_now(live, capsys)
     assert stats["connected"]
@@ -65,12 +69,24 @@ def served_versions(live):
     return {version for _, version in list(live.traffic.recent)}
 
 
-def test_a_pin_holds_the_served_version_and_pauses_learning_and_a_rollback_goes_further_back(live, capsys):
+@pytest.fixture(scope="module")
+def rolled_back(live, learned):
+    """The agent has been pinned, and then rolled back to an earlier version."""
     assert main(["pin", live.address]) == 0
     live.until(lambda: len(served_versions(live)) == 1 and live.agent.stats()["pinned"], "the pin held")
     (pinned,) = served_versions(live)
     assert main(["pin", str(live.directory), "--rollback"]) == 0
     live.until(lambda: max(served_versions(live)) < pinned, "it rolled back")
+
+
+@pytest.fixture
+def unpinned(live, learned):
+    if live.agent.stats()["pinned"]:
+        assert main(["pin", live.address, "--release"]) == 0
+        live.until(lambda: not live.agent.stats()["pinned"], "the pin was released")
+
+
+def test_a_pin_holds_the_served_version_and_pauses_learning_and_a_rollback_goes_further_back(live, rolled_back, capsys):
     assert Checkpoint.read(live.directory / "checkpoints/pinned.zip").about["env_timeout_seconds"] == 300
     steps = status_now(live, capsys)["steps"]
     time.sleep(2)
@@ -80,7 +96,7 @@ def test_a_pin_holds_the_served_version_and_pauses_learning_and_a_rollback_goes_
     assert "is not kept; these are" in capsys.readouterr().err
 
 
-def test_no_act_fails_when_the_chief_is_killed_and_restarted_and_learning_resumes(live):
+def test_no_act_fails_when_the_chief_is_killed_and_restarted_and_learning_resumes(live, rolled_back):
     (pinned,) = served_versions(live)
     live.chiefs[0].process.send_signal(signal.SIGKILL)
     live.chiefs[0].leaves_nothing()
@@ -97,13 +113,13 @@ def test_no_act_fails_when_the_chief_is_killed_and_restarted_and_learning_resume
     assert (live.agent.stats()["dropped"], live.agent.stats()["expired"]) == (0, 0)
 
 
-def test_an_agent_with_other_spaces_is_told_so_and_serves_on(live):
+def test_an_agent_with_other_spaces_is_told_so_and_serves_on(live, learned):
     with tfdist.Agent(live.address, observation_space=Box(-1, 1, (2,)), action_space=SPACES["action_space"]) as agent:
         assert "but the policy is for" in wait_until(lambda: agent.stats()["error"], "the refusal")
         assert agent.act([0, 0]).policy_version is None
 
 
-def test_an_agent_that_does_not_explore_is_told_that_ppo_learns_nothing_from_it(live, tmp_path, caplog):
+def test_an_agent_that_does_not_explore_is_told_that_ppo_learns_nothing_from_it(live, unpinned, tmp_path, caplog):
     options = {"explore": False, "reward_timeout": 0.5, "cache": tmp_path / "served.zip"}
     with tfdist.Agent(live.address, **SPACES, **options) as agent:
         wait_until(lambda: agent.stats()["policy_version"] is not None, "a policy")
@@ -113,7 +129,7 @@ def test_an_agent_that_does_not_explore_is_told_that_ppo_learns_nothing_from_it(
     assert Checkpoint.read(tmp_path / "served.zip").network_revision == NETWORK_REVISION
 
 
-def test_sigterm_saves_and_ends_a_chief_that_has_no_end(live):
+def test_sigterm_saves_and_ends_a_chief_that_has_no_end(live, unpinned):
     live.chiefs[-1].process.terminate()
     assert live.chiefs[-1].wait(30) == 143
     assert tfdist.load_policy(live.directory).version == rows(live.directory / "metrics.jsonl")[-1]["policy_version"]

@@ -91,23 +91,30 @@ def test_episodes_come_whole_and_in_order_each_with_its_own_reset_options(run):
 
 
 def test_asking_for_more_without_publishing_gives_more_of_the_same_version(run):
-    start = run.chief.steps
+    start, published = run.chief.steps, run.chief.policy.version
     batches = list(run.chief.batches(steps=100, batch_steps=33, unroll_steps=7))
     assert [batch.rewards.shape for batch in batches] == [(7, 5)] * 3
-    assert {version for batch in batches for version in batch.policy_versions.flat} == {0}
+    assert {version for batch in batches for version in batch.policy_versions.flat} == {published}
     assert run.chief.steps == start + 105
 
 
-def test_the_distribution_matches_what_the_workers_sampled_and_is_differentiable(run, tf):
+@pytest.fixture(scope="module")
+def updated(run, tf):
+    """The loop has made its one step of the optimizer, and published it as version 1."""
     chief, batch = run.chief, next(run.chief.batches(batch_steps=200, unroll_steps=10))
-    assert batch.actions.min() < -1, "actions are as sampled, before clipping"
     with tf.GradientTape() as tape:
         log_probs = chief.distribution(batch.observations).log_prob(batch.actions)
-    np.testing.assert_allclose(log_probs, batch.log_probs, atol=1e-4)
     gradients = tape.gradient(log_probs, chief.trainable_variables)
-    assert len(gradients) == len(run.model.trainable_variables) + 1
     run.track["optimizer"].apply(gradients, chief.trainable_variables)
     chief.publish({"loss": 1.5})
+    return SimpleNamespace(batch=batch, log_probs=log_probs, gradients=gradients)
+
+
+def test_the_distribution_matches_what_the_workers_sampled_and_is_differentiable(run, updated):
+    chief = run.chief
+    assert updated.batch.actions.min() < -1, "actions are as sampled, before clipping"
+    np.testing.assert_allclose(updated.log_probs, updated.batch.log_probs, atol=1e-4)
+    assert sum(gradient is not None for gradient in updated.gradients) == len(run.model.trainable_variables) + 1
     after = next(chief.batches(batch_steps=8, unroll_steps=2))
     assert (after.policy_versions == 1).all()
     np.testing.assert_allclose(chief.distribution(after).log_prob(after.actions), after.log_probs, atol=1e-4)
@@ -159,19 +166,25 @@ def test_a_bad_argument_fails_that_call_alone(run, tf):
     assert next(chief.batches(batch_steps=4, unroll_steps=4)).rewards.shape == (4, 1)
 
 
-def test_a_callback_can_stop_the_run_and_leaving_the_block_stops_everything(run, tf):
+@pytest.fixture(scope="module")
+def closed(run, updated):
+    """A callback has stopped the loop, which has left its block. Tests that need the chief open go above."""
     run.listener.stop, run.track["notes"]["level"] = True, 4
     children = psutil.Process().children(recursive=True)
     with run.chief as chief:
-        assert [chief.publish() for _ in chief.batches(batch_steps=8, unroll_steps=2)] == [None]
-        assert chief.stopped
-    assert not [child for child in children if is_alive(child.pid)]
+        published = [chief.publish() for _ in chief.batches(batch_steps=8, unroll_steps=2)]
+        stopped = chief.stopped
+    return SimpleNamespace(published=published, stopped=stopped, alive=[one for one in children if is_alive(one.pid)])
+
+
+def test_a_callback_can_stop_the_run_and_leaving_the_block_stops_everything(run, closed, tf):
+    assert (closed.published, closed.stopped, closed.alive) == ([None], True, [])
     assert tensorflow_state(tf) == run.before
     with pytest.raises(tfdist.ConfigError, match="closed"):
-        chief.episodes(1)
+        run.chief.episodes(1)
 
 
-def test_callbacks_heard_each_kind_of_frozen_event(run):
+def test_callbacks_heard_each_kind_of_frozen_event(run, closed):
     heard = run.listener.heard
     assert [type(event).__name__ for event in heard[-4:]] == ["Update", "Evaluation", "Saved", "Result"]
     assert sum(type(event).__name__ == "Episode" for event in heard) == heard[-1].episodes
@@ -183,11 +196,11 @@ def test_callbacks_heard_each_kind_of_frozen_event(run):
     assert (logged[0]["info/stock/left"], logged[0]["loss"]) == (3, 1.5)
 
 
-def test_every_env_had_its_own_index_the_evaluators_included(run):
+def test_every_env_had_its_own_index_the_evaluators_included(run, closed):
     assert sorted(name for name in os.listdir(run.folder) if "index" in name) == [f"index-{i}" for i in range(6)]
 
 
-def test_tracked_objects_come_back_from_the_checkpoint(run):
+def test_tracked_objects_come_back_from_the_checkpoint(run, closed):
     import keras
 
     from tfdist.run.tracked import restore

@@ -187,8 +187,9 @@ def test_a_chief_warns_of_a_setting_that_it_does_not_use(interrupted):
     assert "Warning: xla is not used" in (interrupted / "logs/chief.log").read_text()
 
 
-def test_a_model_of_the_users_that_makes_something_else_of_the_stored_weights_is_refused(interrupted):
+def test_a_model_of_the_users_that_makes_something_else_of_the_stored_weights_is_refused(interrupted, tmp_path):
+    run = shutil.copytree(interrupted, tmp_path / "run")
     with pytest.raises(tfdist.ConfigError, match="acts otherwise than the one that trained its weights"):
-        tfdist.Chief(interrupted, model=dense_model("relu"))
-    with tfdist.Chief(interrupted, model=dense_model("tanh"), inference="auto") as chief:
+        tfdist.Chief(run, model=dense_model("relu"))
+    with tfdist.Chief(run, model=dense_model("tanh"), inference="auto") as chief:
         assert chief.steps == 10
