@@ -125,7 +125,7 @@ def test_a_slow_env_outlasts_the_lease_and_shows_its_progress(run):
     (run.folder / "slow").touch()
     with ThreadPoolExecutor(1) as thread:
         batch = thread.submit(run.batch)
-        wait_until(lambda: 4 <= status_of(run.directory)["sampled_steps"] < 16, "progress within the batch")
+        wait_until(lambda: 4 <= status_of(run.directory).get("sampled_steps", 0) < 16, "progress within the batch")
         assert set(batch.result().observations[..., Puppet.PID].flat) == before
     (run.folder / "slow").unlink()
 
