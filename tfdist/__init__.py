@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from tfdist.tasks.chief.training import train
     from tfdist.tools.check import check
     from tfdist.tools.evaluate import evaluate
+    from tfdist.tools.export import export
+    from tfdist.tools.load_model import load_model
 
 __all__ = [
     "Agent",
@@ -43,6 +45,8 @@ __all__ = [
     "__version__",
     "check",
     "evaluate",
+    "export",
+    "load_model",
     "load_policy",
     "returns",
     "train",
@@ -64,6 +68,8 @@ _HOMES = {
     "Experience": "experience",
     "Policy": "policy.policy",
     "Result": "events",
+    "export": "tools.export",
+    "load_model": "tools.load_model",
     "load_policy": "run.checkpoints",
     "train": "tasks.chief.training",
 }

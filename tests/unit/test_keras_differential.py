@@ -20,7 +20,7 @@ import keras  # noqa: E402
 from keras import layers  # noqa: E402
 
 from tfdist.policy.network import Network  # noqa: E402
-from tfdist.tools.export import export  # noqa: E402
+from tfdist.tools.export import export_checkpoint  # noqa: E402
 
 ROWS = 6
 VECTOR, SEQUENCE, IMAGE = Box(-2, 2, (4,)), Box(-2, 2, (3, 4)), Box(0, 255, (8, 8, 3), np.uint8)
@@ -155,7 +155,7 @@ def on_a_worker(program, snapshot, observations):
 
 def from_export(checkpoint, path, observations):
     litert, size = path.suffix == ".tflite", checkpoint.program.state_size
-    export(checkpoint.program, checkpoint.snapshot, path, litert)
+    export_checkpoint(checkpoint, path)
     inputs = {"observation": observations, **({"state": np.zeros((ROWS, size), np.float32)} if size else {})}
     if litert:
         from ai_edge_litert.interpreter import Interpreter

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Box, MultiBinary
 
 from tfdist.envs.spaces import Layout, Leaf
+from tfdist.experience import Nest
 from tfdist.policy.program import Noise
 
 FORBIDDEN = -1e9
@@ -22,19 +23,19 @@ HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 class Part(Protocol):
     """A distribution over one leaf. Its actions are flat: `[..., leaf.size]`."""
 
-    def sample(self, noise: Any) -> Any: ...
-    def log_prob(self, actions: Any) -> Any: ...
-    def entropy(self) -> Any: ...
+    def sample(self, noise: tf.Tensor) -> tf.Tensor: ...
+    def log_prob(self, actions: tf.Tensor) -> tf.Tensor: ...
+    def entropy(self) -> tf.Tensor: ...
 
 
 class Categorical:
     """Independent choices. `logits` holds those of each choice one after another."""
 
-    def __init__(self, logits: Any, choices: Sequence[int], mask: Any = None) -> None:
+    def __init__(self, logits: tf.Tensor, choices: Sequence[int], mask: tf.Tensor | None = None) -> None:
         self._logits, self._choices, self._mask = logits, choices, mask
         self._log_probs = tf.nn.log_softmax(self._grid(logits, FORBIDDEN))
 
-    def _grid(self, flat: Any, forbidden: float) -> Any:
+    def _grid(self, flat: tf.Tensor, forbidden: float) -> tf.Tensor:
         """`[..., sum(choices)]` as `[..., len(choices), max(choices)]`, with `forbidden` where masked or padded."""
         if self._mask is not None:
             flat = tf.where(self._mask, flat, forbidden)
@@ -46,53 +47,53 @@ class Categorical:
         positions = np.where(exists, (counts.cumsum() - counts)[:, None] + offsets, 0).astype(np.int32)
         return tf.where(exists, tf.gather(flat, positions, axis=flat.shape.rank - 1), forbidden)
 
-    def sample(self, noise: Any) -> Any:
+    def sample(self, noise: tf.Tensor) -> tf.Tensor:
         """The Gumbel-max trick. A huge observation can push a legal logit below `FORBIDDEN`, so that is no floor."""
         return tf.argmax(self._grid(self._logits + noise, tf.float32.min), -1, tf.int32)
 
-    def log_prob(self, actions: Any) -> Any:
+    def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
         chosen = tf.one_hot(tf.cast(actions, tf.int32), max(self._choices))
         return tf.reduce_sum(chosen * self._log_probs, [-2, -1])
 
-    def entropy(self) -> Any:
+    def entropy(self) -> tf.Tensor:
         return -tf.reduce_sum(tf.exp(self._log_probs) * self._log_probs, [-2, -1])
 
 
 class Bernoulli:
-    def __init__(self, logits: Any) -> None:
+    def __init__(self, logits: tf.Tensor) -> None:
         self._logits = logits
 
-    def sample(self, noise: Any) -> Any:
+    def sample(self, noise: tf.Tensor) -> tf.Tensor:
         return tf.cast(self._logits + noise > 0, tf.int32)
 
-    def log_prob(self, actions: Any) -> Any:
+    def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
         return self._expected_log_prob(tf.cast(actions, tf.float32))
 
-    def entropy(self) -> Any:
+    def entropy(self) -> tf.Tensor:
         return -self._expected_log_prob(tf.sigmoid(self._logits))
 
-    def _expected_log_prob(self, ones: Any) -> Any:
+    def _expected_log_prob(self, ones: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(ones * self._logits - softplus(self._logits), -1)
 
 
-def softplus(x: Any) -> Any:
+def softplus(x: tf.Tensor) -> tf.Tensor:
     """LiteRT lowers `tf.nn.softplus` to log(1 + exp(x)), which overflows. This is smooth at 0 too."""
     shift = tf.stop_gradient(tf.maximum(x, 0.0))
     return shift + tf.math.log(tf.exp(x - shift) + tf.exp(-shift))
 
 
 class Gaussian:
-    def __init__(self, mean: Any, log_std: Any) -> None:
+    def __init__(self, mean: tf.Tensor, log_std: tf.Tensor) -> None:
         self._mean, self._log_std = mean, tf.clip_by_value(log_std, -20.0, 20.0)
 
-    def sample(self, noise: Any) -> Any:
+    def sample(self, noise: tf.Tensor) -> tf.Tensor:
         return self._mean + tf.exp(self._log_std) * noise
 
-    def log_prob(self, actions: Any) -> Any:
+    def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
         z = (tf.cast(actions, tf.float32) - self._mean) * tf.exp(-self._log_std)
         return -tf.reduce_sum(0.5 * z * z + self._log_std + HALF_LOG_2PI, -1)
 
-    def entropy(self) -> Any:
+    def entropy(self) -> tf.Tensor:
         return tf.reduce_sum(self._log_std + 0.5 + HALF_LOG_2PI + tf.zeros_like(self._mean), -1)
 
 
@@ -112,7 +113,9 @@ class Distribution:
     loss = -tf.reduce_mean(distribution.log_prob(batch.actions) * returns)
     """
 
-    def __init__(self, layout: Layout, parameters: Sequence[dict[str, Any]], masks: Any = None) -> None:
+    def __init__(
+        self, layout: Layout, parameters: Sequence[dict[str, tf.Tensor]], masks: tf.Tensor | None = None
+    ) -> None:
         self._layout = layout
         self._parts: list[Part] = []
         start = 0
@@ -126,22 +129,22 @@ class Distribution:
             else:
                 self._parts.append(Gaussian(given["mean"], given["log_std"]))
 
-    def log_prob(self, actions: Any) -> Any:
+    def log_prob(self, actions: Nest) -> tf.Tensor:
         """The log-probability of each whole action, as `Experience.actions` holds them."""
         pairs = zip(self._parts, self._layout.leaves, strict=True)
         return tf.add_n([part.log_prob(flatten_leaf(leaf, leaf.pick(actions))) for part, leaf in pairs])
 
-    def entropy(self) -> Any:
+    def entropy(self) -> tf.Tensor:
         return tf.add_n([part.entropy() for part in self._parts])
 
-    def _sample(self, noise: Any) -> list[Any]:
+    def _sample(self, noise: tf.Tensor) -> list[tf.Tensor]:
         """One array a leaf, for `[N, columns]` of noise."""
         columns = tf.split(noise, [width for _, width in noise_for(self._layout)], -1)
         triples = zip(self._parts, self._layout.leaves, columns, strict=True)
         return [tf.reshape(part.sample(drawn), [-1, *leaf.shape]) for part, leaf, drawn in triples]
 
 
-def flatten_leaf(leaf: Leaf, values: Any) -> Any:
+def flatten_leaf(leaf: Leaf, values: tf.Tensor) -> tf.Tensor:
     """`[..., *leaf.shape]` as `[..., leaf.size]`."""
     values = tf.convert_to_tensor(values)
     if len(leaf.shape) <= 1:
@@ -164,7 +167,7 @@ def is_bounded(leaf: Leaf) -> np.ndarray:
     return np.ravel((leaf.space.low > -1e9) & (leaf.space.high < 1e9))
 
 
-def env_action(leaf: Leaf, action: Any) -> Any:
+def env_action(leaf: Leaf, action: tf.Tensor) -> tf.Tensor:
     """The member of the leaf's space that a sampled action stands for."""
     if isinstance(leaf.space, Box):
         largest = np.finfo(np.float32).max

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -84,7 +84,7 @@ class TensorFlowEngine:
 def _aligned(array: np.ndarray) -> np.ndarray:
     """A copy on a 64-byte boundary, which TensorFlow reads in place rather than copying at each call."""
     buffer = np.empty(array.nbytes + 64, np.uint8)
-    copy: Any = np.ndarray(array.shape, array.dtype, buffer, -buffer.ctypes.data % 64)
+    copy: np.ndarray = np.ndarray(array.shape, array.dtype, buffer, -buffer.ctypes.data % 64)
     copy[...] = array
     return copy
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tfdist.errors import ConfigError
 
 FORMAT = 1
@@ -12,6 +10,6 @@ NETWORK_REVISION = 2
 """How new runs build the default network and the normalisers. A run keeps the revision that it started with."""
 
 
-def check_format(found: Any, what: object) -> None:
+def check_format(found: object, what: object) -> None:
     if not isinstance(found, int) or found > FORMAT:
         raise ConfigError(f"{what} has format {found}, but this tfdist reads up to {FORMAT}; upgrade tfdist")

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -13,6 +13,7 @@ from gymnasium.spaces import Box
 
 from tfdist.envs.spaces import Layout, Leaf
 from tfdist.errors import ConfigError
+from tfdist.experience import Nest
 from tfdist.policy.distributions import centre_and_radius
 from tfdist.policy.inputs import EMBEDDING_SIZE, Input
 from tfdist.policy.keras_backend import keras
@@ -32,7 +33,7 @@ class Style:
     orthogonal: bool = True
     """Orthogonal weights and small policy outputs suit policy gradients; replay methods do better without."""
 
-    def initializer(self, gain: float) -> Any:
+    def initializer(self, gain: float) -> keras.Initializer:
         if (dtype := keras.config.dtype_policy().variable_dtype) in ("float16", "bfloat16"):
             raise ConfigError(
                 f"Keras's global policy makes variables {dtype}, which is too coarse to learn in. Use the "
@@ -43,7 +44,7 @@ class Style:
             return keras.initializers.Orthogonal(gain, seed=seed)
         return keras.initializers.VarianceScaling(1 / 3, "fan_in", "uniform", seed=seed)
 
-    def dense(self, units: int, name: str, gain: float = 1.0, activation: str | None = None) -> Any:
+    def dense(self, units: int, name: str, gain: float = 1.0, activation: str | None = None) -> keras.Layer:
         return keras.layers.Dense(units, activation, kernel_initializer=self.initializer(gain), name=name)
 
     def head(self, units: int, name: str, gain: float = 1.0) -> keras.Layer:
@@ -51,11 +52,11 @@ class Style:
         dtype = keras.config.dtype_policy().variable_dtype
         return keras.layers.Dense(units, kernel_initializer=self.initializer(gain), dtype=dtype, name=name)
 
-    def tower(self, name: str) -> list[Any]:
+    def tower(self, name: str) -> list[keras.Layer]:
         return [self.dense(units, f"{name}_{i}", math.sqrt(2), self.activation) for i, units in enumerate(self.hidden)]
 
 
-def through(layers: Sequence[Any], x: Any) -> Any:
+def through(layers: Sequence[keras.Layer], x: tf.Tensor) -> tf.Tensor:
     for layer in layers:
         x = layer(x)
     return x
@@ -72,8 +73,8 @@ class Encoder(keras.layers.Layer):
 
     def __init__(self, inputs: Sequence[Input], style: Style, name: str = "encoder") -> None:
         super().__init__(name=name, autocast=False)
-        self._plan = tuple(inputs)
-        self._stacks = [self._layers_for(given, style, index) for index, given in enumerate(inputs)]
+        self.plan = tuple(inputs)
+        self.stacks = [self._layers_for(given, style, index) for index, given in enumerate(inputs)]
 
     @staticmethod
     def _layers_for(given: Input, style: Style, index: int) -> list[keras.Layer]:
@@ -98,8 +99,8 @@ class Encoder(keras.layers.Layer):
         flatten = keras.layers.Flatten("channels_last", name=f"flatten_{index}")
         return [*layers, flatten, style.dense(512 if large else 128, f"image_{index}", math.sqrt(2), "relu")]
 
-    def call(self, observations: Any) -> Any:
-        pairs = zip(self._plan, self._stacks, strict=True)
+    def call(self, observations: Nest) -> tf.Tensor:
+        pairs = zip(self.plan, self.stacks, strict=True)
         return _joined([self._encode(given, stack, given.leaf.pick(observations)) for given, stack in pairs])
 
     @staticmethod
@@ -155,7 +156,7 @@ class Memory(keras.layers.Layer):
         self._parts = 1 if kind == "gru" else 2
         self.state_size = units * self._parts
 
-    def call(self, features: Any, state: Any) -> tuple[Any, Any]:
+    def call(self, features: tf.Tensor, state: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         output, states = self.cell(features, tf.split(state, self._parts, -1))
         return output, tf.concat(tf.nest.flatten(states), -1)
 
@@ -167,7 +168,7 @@ class DefaultModel(keras.Model):
         self, inputs: Sequence[Input], actions: Layout, style: Style, head: Head, value: bool, memory: Memory | None
     ) -> None:
         super().__init__(name="policy", autocast=False)
-        self._layout, self._head = actions, head
+        self.actions, self.head = actions, head
         self.encoder = Encoder(inputs, style)
         self.memory = memory
         self.state_size = memory.state_size if memory else 0
@@ -177,8 +178,8 @@ class DefaultModel(keras.Model):
         self.value_tower = style.tower("value") if value else []
         self.value_head = style.head(1, "value_head") if value or head == "dueling" else None
 
-    def call(self, observations: Any, state: Any = None) -> dict[str, Any]:
-        outputs: dict[str, Any] = {}
+    def call(self, observations: Nest, state: tf.Tensor | None = None) -> dict[str, Nest]:
+        outputs: dict[str, Nest] = {}
         features = self.encoder(observations)
         if self.memory:
             remembered, outputs["state"] = self.memory(features, state)
@@ -186,22 +187,28 @@ class DefaultModel(keras.Model):
         hidden = through(self.action_tower, features)
         parts = [
             self._read(leaf, layer(hidden), hidden)
-            for leaf, layer in zip(self._layout.leaves, self.action_heads, strict=True)
+            for leaf, layer in zip(self.actions.leaves, self.action_heads, strict=True)
         ]
         for key in dict.fromkeys(key for part in parts for key in part):
-            outputs[key] = self._layout.nest([part.get(key) for part in parts])
-        if self.value_head and self._head != "dueling":
+            outputs[key] = self.actions.nest([part.get(key) for part in parts])
+        if self.value_head and self.head != "dueling":
             outputs["value"] = self.value_head(through(self.value_tower, features))[:, 0]
         return outputs
 
-    def _read(self, leaf: Leaf, raw: Any, hidden: Any) -> dict[str, Any]:
-        if self._head == "dueling" and self.value_head:
+    def save(self, filepath: str | os.PathLike[str], *args: object, **kwargs: object) -> None:
+        """Saves the same layers as a functional model, which Keras loads without tfdist."""
+        from tfdist.policy.functional import default_model
+
+        default_model(self).save(filepath, *args, **kwargs)
+
+    def _read(self, leaf: Leaf, raw: tf.Tensor, hidden: tf.Tensor) -> dict[str, Nest]:
+        if self.head == "dueling" and self.value_head:
             return {"q_values": self.value_head(hidden) + raw - tf.reduce_mean(raw, -1, keepdims=True)}
-        if self._head == "q_values":
+        if self.head == "q_values":
             return {"q_values": raw}
         if not isinstance(leaf.space, Box):
             return {"logits": raw}
-        if self._head == "squashed":
+        if self.head == "squashed":
             return {"mean": raw[:, : leaf.size], "log_std": raw[:, leaf.size :]}
         centre, radius = centre_and_radius(leaf)
         return {"mean": centre + radius * raw}
@@ -215,7 +222,7 @@ class ValueModel(keras.Model):
         self.encoder = Encoder(inputs, style)
         self.tower = [*style.tower("hidden"), style.head(1, "head")]
 
-    def call(self, observations: Any, extra: Any = None) -> Any:
+    def call(self, observations: Nest, extra: tf.Tensor | None = None) -> tf.Tensor:
         features = self.encoder(observations)
         values = through(self.tower, features if extra is None else _joined([features, extra]))
         return tf.cast(values[:, 0], tf.float32)

@@ -10,7 +10,7 @@ import tensorflow as tf
 from gymnasium.spaces import Box
 
 from tfdist.envs.spaces import LARGEST_FLOAT32, Layout, Leaf
-from tfdist.experience import Experience
+from tfdist.experience import Experience, Nest
 from tfdist.policy.inputs import Input
 from tfdist.policy.outliers import RewardPeaks, without_outliers
 from tfdist.policy.scale_check import MOST_STEPS, SMALLEST_DEVIATION, scale_warning
@@ -21,8 +21,6 @@ _MOST_CHECKED_NUMBERS = 2**18  # of one batch, so that checking images is cheap
 _WARM_START_STEPS = 10_000
 
 Array: TypeAlias = np.ndarray | tf.Tensor
-Observations: TypeAlias = Any
-"""Arrays or tensors, nested as the observation space is."""
 
 
 def merge_moments(old: Sequence[Any], new: Sequence[Any]) -> tuple[Any, Any, Any]:
@@ -42,7 +40,7 @@ class _Group:
             tf.Variable(value, trainable=False, name=f"normalizer_{index}_{name}") for name, value in first.items()
         ]
 
-    def standardize(self, observations: Observations, epsilon: float) -> dict[str, tf.Tensor]:
+    def standardize(self, observations: Nest, epsilon: float) -> dict[str, tf.Tensor]:
         arrays = [tf.cast(leaf.pick(observations), tf.float32) for leaf in self.leaves]
         rows = tf.concat([_reshaped(x, (leaf.size,)) for x, leaf in zip(arrays, self.leaves, strict=True)], -1)
         mean, variance = (v if v.shape.rank == 1 else tf.reshape(v, [-1]) for v in self.variables[1:])
@@ -63,7 +61,7 @@ def _reshaped(rows: tf.Tensor, shape: tuple[int, ...]) -> tf.Tensor:
 
 
 def _moments(
-    leaves: Sequence[Leaf], observations: Observations, deviation: tf.Tensor | None = None, most: int | None = None
+    leaves: Sequence[Leaf], observations: Nest, deviation: tf.Tensor | None = None, most: int | None = None
 ) -> list[Array]:
     """The mean and mean square of each feature, over the first `most` steps. A `deviation` leaves outliers out."""
     arrays = [leaf.pick(observations) for leaf in leaves]
@@ -99,14 +97,25 @@ class ObservationNormalizer:
         self._seen: tuple[Any, Any, Any] = (0, 0.0, 0.0)
         self._checking = bool(self._checked)
 
-    def __call__(self, observations: Observations) -> Observations:
+    def __call__(self, observations: Nest) -> Nest:
         """Takes `[N, ...]` for each leaf."""
         scaled: dict[str, tf.Tensor] = {}
         for group in self._groups:
             scaled |= group.standardize(observations, self._epsilon)
         return self._layout.nest([scaled.get(leaf.name, leaf.pick(observations)) for leaf in self._layout.leaves])
 
-    def moments(self, observations: Observations) -> list[Array]:
+    def statistics(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """What to subtract from each standardised leaf, and what to multiply it by then, by the leaf's name."""
+        found = {}
+        for group in self._groups:
+            mean, variance = (tf.reshape(variable, [-1]) for variable in group.variables[1:])
+            sizes = [leaf.size for leaf in group.leaves]
+            means, scales = tf.split(mean, sizes), tf.split(tf.math.rsqrt(variance + self._epsilon), sizes)
+            for leaf, shift, scale in zip(group.leaves, means, scales, strict=True):
+                found[leaf.name] = (np.reshape(shift, (1, *leaf.shape)), np.reshape(scale, (1, *leaf.shape)))
+        return found
+
+    def moments(self, observations: Nest) -> list[Array]:
         """What `merge` takes, from arrays or tensors. Those of several batches can be averaged."""
         moments = []
         for group in self._groups:
@@ -131,7 +140,7 @@ class ObservationNormalizer:
             if warning:
                 self._warn(warning)
 
-    def update(self, observations: Observations) -> None:
+    def update(self, observations: Nest) -> None:
         first = self._layout.leaves[0]
         self.merge(first.pick(observations).size // first.size, self.moments(observations))
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -30,7 +29,10 @@ _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 
 
 def trace(
-    function: Callable[..., Sequence[Any]], specs: Sequence[Any], variables: Sequence[Any], freeze: bool = True
+    function: Callable[..., Sequence[tf.Tensor]],
+    specs: Sequence[tf.TensorSpec],
+    variables: Sequence[tf.Variable],
+    freeze: bool = True,
 ) -> Graph:
     """`function` takes and returns flat lists of tensors, and reads no variables but `variables`.
 
@@ -70,14 +72,20 @@ def trace(
             _feed(graph_def, node, f"weight_{used[-1]}", variables[used[-1]], through_variable=not freeze)
         elif node.name in constants and not freeze:
             value = constants[node.name]
-            _become(node, "Const", [], dtype=value.dtype)
+            _set_op(node, "Const", [], dtype=value.dtype)
             node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value.numpy()))
     for i, output in enumerate(concrete.outputs):
-        _become(graph_def.node.add(name=f"output_{i}"), "Identity", [output.name], T=output.dtype)
+        _set_op(graph_def.node.add(name=f"output_{i}"), "Identity", [output.name], T=output.dtype)
     return Graph(graph_def.SerializeToString(), len(specs), len(concrete.outputs), tuple(sorted(used)))
 
 
-def _become(node: Any, op: str, inputs: Sequence[str], shape: Any = None, **dtypes: Any) -> None:
+def _set_op(
+    node: tf.compat.v1.NodeDef,
+    op: str,
+    inputs: Sequence[str],
+    shape: tf.TensorShape | None = None,
+    **dtypes: tf.DType | str,
+) -> None:
     node.op, node.input[:] = op, inputs
     node.attr.clear()
     for name, dtype in dtypes.items():
@@ -86,20 +94,26 @@ def _become(node: Any, op: str, inputs: Sequence[str], shape: Any = None, **dtyp
         node.attr["shape"].shape.CopyFrom(tf.TensorShape(shape).as_proto())
 
 
-def _feed(graph_def: Any, node: Any, name: str, variable: Any, through_variable: bool) -> None:
+def _feed(
+    graph_def: tf.compat.v1.GraphDef,
+    node: tf.compat.v1.NodeDef,
+    name: str,
+    variable: tf.Variable,
+    through_variable: bool,
+) -> None:
     """Makes `node`, which stood for `variable`, draw on a new input."""
-    _become(graph_def.node.add(name=name), "Placeholder", [], variable.shape, dtype=variable.dtype)
+    _set_op(graph_def.node.add(name=name), "Placeholder", [], variable.shape, dtype=variable.dtype)
     if not through_variable:
-        _become(node, "Identity", [name, *node.input], T=variable.dtype)
+        _set_op(node, "Identity", [name, *node.input], T=variable.dtype)
         return
     handle = graph_def.node.add(name=f"{name}_variable")
-    _become(handle, "VarHandleOp", [], variable.shape, dtype=variable.dtype)
+    _set_op(handle, "VarHandleOp", [], variable.shape, dtype=variable.dtype)
     handle.attr["shared_name"].s = handle.name.encode()
-    _become(graph_def.node.add(name=f"{name}_fill"), "AssignVariableOp", [handle.name, name], dtype=variable.dtype)
-    _become(node, "Identity", [handle.name, f"^{name}_fill"], T=tf.resource)
+    _set_op(graph_def.node.add(name=f"{name}_fill"), "AssignVariableOp", [handle.name, name], dtype=variable.dtype)
+    _set_op(node, "Identity", [handle.name, f"^{name}_fill"], T=tf.resource)
 
 
-def _refuse_unportable(graph_def: Any, what: str) -> None:
+def _refuse_unportable(graph_def: tf.compat.v1.GraphDef, what: str) -> None:
     for node in all_nodes(graph_def):
         layer = layer_of(node)
         if node.op in _PYTHON_OPS:
@@ -129,7 +143,7 @@ def trace_policy(
     widths = [sum(width for _, width in network.noise), *([network.state_size] if network.state_size else [])]
     specs += [tf.TensorSpec([None, width]) for width in widths]
 
-    def act(*inputs: Any) -> list[Any]:
+    def act(*inputs: tf.Tensor) -> list[tf.Tensor]:
         observations, masks = spaces.split(inputs[:frame_size])
         with user_models.statistics_from_variables(network.model):
             outputs = network(observations, inputs[-1] if network.state_size else None)

@@ -163,8 +163,14 @@ def load_policy(location: str | os.PathLike[str], /, *, best: bool = False) -> P
 
     action = tfdist.load_policy("runs/cartpole").act(observation)
     """
+    checkpoint = find_policy_and_warn(location, best)
+    return Policy(checkpoint.program, checkpoint.snapshot)
+
+
+def find_policy_and_warn(location: str | os.PathLike[str], best: bool) -> Checkpoint:
+    """For a public function: each warning points at the line that called it."""
     problems: list[str] = []
     checkpoint = find_policy(location, best, problems.append)
     for problem in problems:
-        warnings.warn(problem, stacklevel=2)
-    return Policy(checkpoint.program, checkpoint.snapshot)
+        warnings.warn(problem, stacklevel=3)
+    return checkpoint

@@ -1,117 +1,38 @@
-"""Writes a stored policy as a SavedModel or a LiteRT model, which needs neither tfdist nor the model's code."""
+"""Exports a stored policy, in a format that needs neither tfdist nor the model's code."""
 
 from __future__ import annotations
 
-import re
-import shutil
-import tempfile
+import os
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import tensorflow as tf
-from gymnasium.spaces import Box
-
-from tfdist.envs.spaces import Leaf
 from tfdist.errors import ConfigError
-from tfdist.policy.conversion import import_graph, litert_reason, to_litert
-from tfdist.policy.program import Program
-from tfdist.policy.snapshot import Snapshot
-from tfdist.quiet import silenced
-from tfdist.run.files import explaining, replacing
+from tfdist.quiet import import_tensorflow
+from tfdist.run.checkpoints import Checkpoint, find_policy_and_warn
+
+FORMATS = ("savedmodel", "litert", "onnx")
+_ENDINGS = {".tflite": "litert", ".onnx": "onnx"}
 
 
-def _names(stem: str, leaves: tuple[Leaf, ...]) -> list[str]:
-    """Such as `observation`, `observation_price` or `action_0`. Signatures allow few characters."""
-    names = [re.sub(r"[^a-z0-9_]", "_", "_".join(map(str, (stem, *leaf.path))).lower()) for leaf in leaves]
-    return [name if names.count(name) == 1 else f"{name}_{i}" for i, name in enumerate(names)]
+def export(
+    run: str | os.PathLike[str], out: str | os.PathLike[str], /, *, format: str | None = None, best: bool = False
+) -> Path:
+    """Writes a run's policy to `out`, and returns that path. It maps raw observations to greedy env actions.
+
+    `format` is "savedmodel", "litert" or "onnx". Unless it is set, the endings .tflite and .onnx choose the last two.
+
+    tfdist.export("runs/cartpole", "cartpole.onnx", best=True)
+    """
+    path = Path(out).expanduser()
+    export_checkpoint(find_policy_and_warn(run, best), path, format)
+    return path
 
 
-class _Exported(tf.Module):
-    """Greedy actions for a batch. The one signature takes and returns named tensors."""
-
-    def __init__(self, program: Program, snapshot: Snapshot) -> None:
-        super().__init__()
-        spaces = program.spaces
-        observed, acted = _names("observation", spaces.observation.leaves), _names("action", spaces.action.leaves)
-        self.weights = [tf.Variable(snapshot.weights[i], trainable=False) for i in program.graph.weights]
-        graph, width = import_graph(program.graph), sum(width for _, width in program.noise)
-        inside = [i for i, leaf in enumerate(spaces.observation.leaves) if leaf.path[:1] == ("action_mask",)]
-        mask_is_inside = sum(spaces.observation.leaves[i].size for i in inside) == spaces.mask_size
-        names = [*observed, *["action_mask"] * (spaces.masked and not mask_is_inside)]
-        specs = [
-            tf.TensorSpec([None, *s.shape], s.dtype, name) for name, s in zip(names, spaces.frame_specs, strict=False)
-        ]
-        specs += [tf.TensorSpec([None, program.state_size], name="state")] if program.state_size else []
-
-        def act(**given: Any) -> dict[str, Any]:
-            frame = [given[name] for name in names]
-            rows = tf.shape(frame[0])[0]
-            if spaces.masked and mask_is_inside:
-                frame.append(
-                    tf.concat([tf.reshape(tf.cast(frame[i], tf.float32), [rows, -1]) for i in inside], -1) != 0
-                )
-            state = [given["state"]] if program.state_size else []
-            outputs = graph(*frame, tf.zeros([rows, width]), *state, *map(tf.convert_to_tensor, self.weights))
-            actions = map(_as_member, spaces.action.leaves, outputs[len(acted) :])
-            return {**dict(zip(acted, actions, strict=True)), **({"state": outputs[-1]} if state else {})}
-
-        self.act = tf.function(act, autograph=False)
-        self.signature = self.act.get_concrete_function(**{spec.name: spec for spec in specs})
-
-
-def _as_member(leaf: Leaf, action: Any) -> Any:
-    if isinstance(leaf.space, Box) and leaf.space.dtype == np.float64:
-        # The graph clips to bounds that float32 may have rounded outwards, and LiteRT has no float64 arithmetic.
-        action = tf.minimum(tf.maximum(action, _inside(leaf.space.low, +1)), _inside(leaf.space.high, -1))
-    return tf.cast(action, leaf.space.dtype)
-
-
-def _inside(bound: np.ndarray, inwards: int) -> np.ndarray:
-    rounded = np.clip(bound, *np.float64(np.finfo(np.float32).max) * np.array([-1, 1])).astype(np.float32)
-    return np.where((bound - rounded) * inwards > 0, np.nextafter(rounded, np.float32(inwards * np.inf)), rounded)
-
-
-def export(program: Program, snapshot: Snapshot, out: Path, litert: bool) -> str:
+def export_checkpoint(checkpoint: Checkpoint, out: Path, format: str | None = None) -> str:
     """Returns a description of the signature."""
-    _refuse_overwrite(out, litert)
-    with explaining(out):
-        out.parent.mkdir(parents=True, exist_ok=True)
-    with silenced():
-        module = _Exported(program, snapshot)
-    with explaining(out), tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as scratch:
-        saved = Path(scratch, "model")
-        with silenced():
-            # An export only acts, and the custom gradients of some layers cannot be saved from an imported graph.
-            options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-            tf.saved_model.save(module, str(saved), {"serving_default": module.signature}, options)
-        if litert:
-            _write_litert(saved, out)
-        else:
-            if out.exists():
-                out.rename(Path(scratch, "old"))
-            shutil.move(saved, out)
-    sides = (module.signature.structured_input_signature[1], module.signature.structured_outputs)
-    shown = (", ".join(f"{name} {t.dtype.name}{list(t.shape)}" for name, t in side.items()) for side in sides)
-    return " -> ".join(shown).replace("None", "N")
+    chosen = _ENDINGS.get(out.suffix.lower(), "savedmodel") if format is None else str(format).lower()
+    if chosen not in FORMATS:
+        raise ConfigError(f"format: {format!r} is not known; use one of {', '.join(FORMATS)}")
+    import_tensorflow()
+    from tfdist.tools.export_graph import write_export
 
-
-def _write_litert(saved: Path, out: Path) -> None:
-    try:
-        model = to_litert(lambda: tf.lite.TFLiteConverter.from_saved_model(str(saved)))
-    except Exception as error:
-        reason = litert_reason(error)
-        raise ConfigError(f"LiteRT cannot run this model ({reason}); use --format savedmodel") from error
-    with replacing(out) as file:
-        file.write(model)
-
-
-def _refuse_overwrite(out: Path, litert: bool) -> None:
-    """Only an earlier export of the same kind is replaced."""
-    if out.is_dir():
-        held = {path.name for path in out.iterdir()}
-        replaceable = not litert and held <= {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
-    else:
-        replaceable = not out.exists() or (litert and out.read_bytes()[4:8] == b"TFL3")
-    if not replaceable:
-        raise ConfigError(f"{out} exists, and is not an earlier export of this format; name another path")
+    return write_export(checkpoint.program, checkpoint.snapshot, out, chosen)

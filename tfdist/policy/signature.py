@@ -1,0 +1,14 @@
+"""The names of the inputs and outputs of exported and loaded models."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from tfdist.envs.spaces import Leaf
+
+
+def tensor_names(stem: str, leaves: Sequence[Leaf]) -> list[str]:
+    """Such as `observation`, `observation_price` or `action_0`. Signatures allow few characters."""
+    names = [re.sub(r"[^a-z0-9_]", "_", "_".join(map(str, (stem, *leaf.path))).lower()) for leaf in leaves]
+    return [name if names.count(name) == 1 else f"{name}_{i}" for i, name in enumerate(names)]

@@ -1,0 +1,138 @@
+"""Builds the function that every export holds, and writes it in each format."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+from gymnasium.spaces import Box
+
+from tfdist.envs.spaces import Leaf
+from tfdist.errors import ConfigError
+from tfdist.policy.conversion import import_graph, litert_reason, to_litert
+from tfdist.policy.program import Program
+from tfdist.policy.random_inputs import random_observations
+from tfdist.policy.signature import tensor_names
+from tfdist.policy.snapshot import Snapshot
+from tfdist.quiet import silenced
+from tfdist.run.files import explaining, replacing
+from tfdist.tools import export_onnx
+
+
+class _Exported(tf.Module):
+    """Greedy actions for a batch. The one signature takes and returns named tensors."""
+
+    def __init__(self, program: Program, snapshot: Snapshot) -> None:
+        super().__init__()
+        spaces = program.spaces
+        observed, acted = (
+            tensor_names("observation", spaces.observation.leaves),
+            tensor_names("action", spaces.action.leaves),
+        )
+        self.weights = [tf.Variable(snapshot.weights[i], trainable=False) for i in program.graph.weights]
+        graph, width = import_graph(program.graph), sum(width for _, width in program.noise)
+        inside = [i for i, leaf in enumerate(spaces.observation.leaves) if leaf.path[:1] == ("action_mask",)]
+        mask_is_inside = sum(spaces.observation.leaves[i].size for i in inside) == spaces.mask_size
+        names = [*observed, *["action_mask"] * (spaces.masked and not mask_is_inside)]
+        specs = [
+            tf.TensorSpec([None, *s.shape], s.dtype, name) for name, s in zip(names, spaces.frame_specs, strict=False)
+        ]
+        specs += [tf.TensorSpec([None, program.state_size], name="state")] if program.state_size else []
+
+        def act(**given: tf.Tensor) -> dict[str, tf.Tensor]:
+            frame = [given[name] for name in names]
+            rows = tf.shape(frame[0])[0]
+            if spaces.masked and mask_is_inside:
+                frame.append(
+                    tf.concat([tf.reshape(tf.cast(frame[i], tf.float32), [rows, -1]) for i in inside], -1) != 0
+                )
+            state = [given["state"]] if program.state_size else []
+            outputs = graph(*frame, tf.zeros([rows, width]), *state, *map(tf.convert_to_tensor, self.weights))
+            actions = map(_as_member, spaces.action.leaves, outputs[len(acted) :])
+            return {**dict(zip(acted, actions, strict=True)), **({"state": outputs[-1]} if state else {})}
+
+        self.specs = tuple(specs)
+        self.act = tf.function(act, autograph=False)
+        self.signature = self.act.get_concrete_function(**{spec.name: spec for spec in specs})
+
+
+def _as_member(leaf: Leaf, action: tf.Tensor) -> tf.Tensor:
+    if isinstance(leaf.space, Box) and leaf.space.dtype == np.float64:
+        # The graph clips to bounds that float32 may have rounded outwards, and LiteRT has no float64 arithmetic.
+        action = tf.minimum(tf.maximum(action, _inside(leaf.space.low, +1)), _inside(leaf.space.high, -1))
+    return tf.cast(action, leaf.space.dtype)
+
+
+def _inside(bound: np.ndarray, inwards: int) -> np.ndarray:
+    rounded = np.clip(bound, *np.float64(np.finfo(np.float32).max) * np.array([-1, 1])).astype(np.float32)
+    return np.where((bound - rounded) * inwards > 0, np.nextafter(rounded, np.float32(inwards * np.inf)), rounded)
+
+
+def write_export(program: Program, snapshot: Snapshot, out: Path, format: str) -> str:
+    """Returns a description of the signature."""
+    _refuse_overwrite(out, format)
+    with explaining(out):
+        out.parent.mkdir(parents=True, exist_ok=True)
+    with silenced():
+        module = _Exported(program, snapshot)
+    inputs, outputs = module.signature.structured_input_signature[1], module.signature.structured_outputs
+    if format == "onnx":
+        model = export_onnx.to_onnx(module.act, module.specs, _example(program, module.specs))
+        with replacing(out) as file:
+            file.write(model)
+        outputs = {export_onnx.output_name(name): tensor for name, tensor in outputs.items()}
+    else:
+        _write_through_saved_model(module, out, litert=format == "litert")
+    shown = (", ".join(f"{n} {t.dtype.name}{list(t.shape)}" for n, t in side.items()) for side in (inputs, outputs))
+    return " -> ".join(shown).replace("None", "N")
+
+
+def _example(program: Program, specs: Sequence[tf.TensorSpec], rows: int = 32) -> dict[str, np.ndarray]:
+    arrays = random_observations(program.spaces, rows, np.random.default_rng(0))
+    arrays += [np.ones((rows, *spec.shape[1:]), spec.dtype.as_numpy_dtype) for spec in specs[len(arrays) :]]
+    return {spec.name: array for spec, array in zip(specs, arrays, strict=True)}
+
+
+def _write_through_saved_model(module: _Exported, out: Path, litert: bool) -> None:
+    with explaining(out), tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as scratch:
+        saved = Path(scratch, "model")
+        with silenced():
+            # An export only acts, and the custom gradients of some layers cannot be saved from an imported graph.
+            options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+            tf.saved_model.save(module, str(saved), {"serving_default": module.signature}, options)
+        if litert:
+            _write_litert(saved, out)
+        else:
+            if out.exists():
+                out.rename(Path(scratch, "old"))
+            shutil.move(saved, out)
+
+
+def _write_litert(saved: Path, out: Path) -> None:
+    try:
+        model = to_litert(lambda: tf.lite.TFLiteConverter.from_saved_model(str(saved)))
+    except Exception as error:
+        reason = litert_reason(error)
+        raise ConfigError(f"LiteRT cannot run this model ({reason}); use --format savedmodel") from error
+    with replacing(out) as file:
+        file.write(model)
+
+
+def _refuse_overwrite(out: Path, format: str) -> None:
+    """Only an earlier export of the same kind is replaced."""
+    if out.is_dir():
+        held = {path.name for path in out.iterdir()}
+        replaceable = format == "savedmodel" and held <= {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
+    elif out.exists():
+        with explaining(out), out.open("rb") as file:
+            start = file.read(16)
+        is_onnx = start[4:].startswith(export_onnx.PRODUCER.encode())  # the second field of the message
+        replaceable = (format == "litert" and start[4:8] == b"TFL3") or (format == "onnx" and is_onnx)
+    else:
+        replaceable = True
+    if not replaceable:
+        raise ConfigError(f"{out} exists, and is not an earlier export of this format; name another path")
