@@ -135,6 +135,8 @@ class Report:
     """One batch of unrolls, or each whole episode."""
     outputs: Sequence[np.ndarray] = ()
     """In place of experience: the mean of a function of it, such as a gradient."""
+    relabelled: Mapping[int, Experience] = field(default_factory=dict)
+    """For hindsight: episodes with other goals, `[n, 1, ...]`, by the column that they came from."""
     episodes: Sequence[Episode] = ()
     capped_episodes: int = 0
     info: Mapping[str, tuple[float, int]] = field(default_factory=dict)
@@ -152,7 +154,8 @@ class Report:
         (batch,), length = self.experience, self.steps // self.columns
         first, rest = (take_columns(batch, part) for part in np.split(np.arange(self.columns), [columns]))
         left = self.columns - columns
+        later = {column - columns: copies for column, copies in self.relabelled.items() if column >= columns}
         return (
             replace(self, steps=columns * length, columns=columns, experience=[first]),
-            Report(version=self.version, steps=left * length, columns=left, experience=[rest]),
+            Report(version=self.version, steps=left * length, columns=left, experience=[rest], relabelled=later),
         )

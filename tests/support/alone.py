@@ -70,7 +70,10 @@ class Alone:
 
     def batch(self):
         self.runner.load(self.snapshot())
-        sample = self.sampler.unrolls(range(self.pool.size), self.config.algorithm.unroll_steps)
+        options = self.algorithm.sampling_options()
+        sample = self.sampler.unrolls(range(self.pool.size), self.config.algorithm.unroll_steps, options)
+        for copies in sample.relabelled.values():
+            self.algorithm.remember(copies.experience(self.pool.spaces))
         return sample.unrolls[0].experience(self.pool.spaces)
 
     def update(self, batch):

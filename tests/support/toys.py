@@ -11,7 +11,7 @@ from pathlib import Path
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 
 
 class Steady(gymnasium.Env):
@@ -323,3 +323,35 @@ class Graded(gymnasium.Env):
     def step(self, action):
         self.age += 1
         return np.array([self.level, self.first_level], np.float32), 1.0, self.age == 4, False, {"level": self.level}
+
+
+class BitFlip(gymnasium.Env):
+    """Pays -1 a step until its bits are the goal's (Andrychowicz et al., 2017). Flipping bit 0 costs `toll` more."""
+
+    def __init__(self, bits=8, toll=0.0):
+        self.bits, self.toll, self.action_space = bits, toll, Discrete(bits)
+        self.observation_space = Dict(achieved_goal=Box(0, 1, (bits,)), desired_goal=Box(0, 1, (bits,)))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.age, (self.state, self.goal) = 0, self.np_random.integers(2, size=(2, self.bits)).astype(np.float32)
+        return {"achieved_goal": self.state.copy(), "desired_goal": self.goal}, {}
+
+    def step(self, action):
+        self.age, self.state[action] = self.age + 1, 1 - self.state[action]
+        solved = self.compute_terminated(self.state, self.goal, {})
+        info = {"is_success": solved, "flipped": int(action)}
+        reward = self.compute_reward(self.state, self.goal, info) - self.toll * (action == 0)
+        return (
+            {"achieved_goal": self.state.copy(), "desired_goal": self.goal},
+            reward,
+            solved,
+            self.age == self.bits,
+            info,
+        )
+
+    def compute_reward(self, achieved, desired, info):
+        return self.compute_terminated(achieved, desired, info) - 1.0
+
+    def compute_terminated(self, achieved, desired, info):
+        return np.array_equal(achieved, desired)

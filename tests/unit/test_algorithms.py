@@ -20,6 +20,7 @@ CASES = {
     "a2c": (toys.Match, {**SIZES, "name": "a2c"}),
     "dqn": (toys.Match, {**REPLAY, "name": "dqn", "target_every_steps": 128, "priority_exponent": 0.6, "epsilon": 0.5}),
     "sac": (toys.Push, {**REPLAY, "name": "sac", "learning_rate": 0.01, "initial_temperature": 0.05, "tau": 0.1}),
+    "crossq": (toys.Push, {**REPLAY, "name": "crossq", "initial_temperature": 0.05, "samples_per_insert": 16}),
     "own": (toys.Match, {**SIZES, "name": "own_algorithm:Reinforce"}),
 }
 
@@ -58,7 +59,7 @@ def test_the_averaged_a2c_gradient_equals_the_gradient_of_the_joined_batch(tf):
 
 
 def test_the_sac_log_probability_is_the_slope_of_the_cumulative_distribution(tf):
-    from tfdist.algorithms.sac import squashed_sample
+    from tfdist.algorithms.soft_actor import squashed_sample
     from tfdist.policy.network import Outputs
 
     def density(action, mean, std, step=1e-7):

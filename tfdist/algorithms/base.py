@@ -12,6 +12,7 @@ import tensorflow as tf
 from tfdist.algorithms.compiled import Compiled
 from tfdist.config.algorithms import AlgorithmSettings
 from tfdist.config.values import Schedule
+from tfdist.envs.sampler import SamplingOptions
 from tfdist.experience import Experience, Nest
 from tfdist.policy.keras_backend import require_tensorflow_backend
 from tfdist.policy.network import Blueprint, Network
@@ -49,6 +50,13 @@ class Algorithm(ABC):
 
     def warm_start(self, state: Mapping[str, np.ndarray]) -> None:  # noqa: B027
         """Called once `network` holds another run's weights. `state` is what that run's `tracked` saved, if known."""
+
+    def sampling_options(self) -> SamplingOptions:
+        return SamplingOptions()
+
+    def remember(self, relabelled: Experience) -> None:
+        """Takes episodes with other goals, if `sampling_options` has asked for them. They are not counted as steps."""
+        raise NotImplementedError
 
     def warm_up(self, blank: Experience) -> None:  # noqa: B027
         """May compile the update for batches of this shape, while the first is sampled. It must change nothing."""

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import operator
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 import tensorflow as tf
@@ -15,6 +17,8 @@ from tfdist.algorithms.extra_loss import ExtraLoss
 from tfdist.algorithms.optimizer import Optimizer
 from tfdist.algorithms.replay import Replay
 from tfdist.config.algorithms import ReplaySettings
+from tfdist.envs.hindsight import piece_steps, require_goals
+from tfdist.envs.sampler import SamplingOptions
 from tfdist.errors import ConfigError
 from tfdist.experience import Experience, Nest, map_nested, map_rows
 from tfdist.policy.network import Blueprint, Network, Outputs
@@ -22,6 +26,7 @@ from tfdist.policy.outliers import RewardPeaks
 
 _CHUNK_BYTES = 2**25
 _PRIORITIZED_CHUNK = 32
+_NO_ENV = -1  # so that a relabelled episode does not interrupt the one that its env is in
 _OUTLIER_FACTOR = 1000
 """Far above the usual limit, because a rare large reward may be the whole task."""
 
@@ -30,6 +35,7 @@ class OffPolicy(Algorithm):
     """Gradient steps run in chunks, each one compiled loop over minibatches that were drawn beforehand."""
 
     learns_from_stale = True
+    adam_beta_1: ClassVar[float] = 0.9
     settings: ReplaySettings
 
     def __init__(self, settings: ReplaySettings, blueprint: Blueprint, network: Network) -> None:
@@ -38,8 +44,10 @@ class OffPolicy(Algorithm):
             raise ConfigError(
                 f"model: {settings.name} replays single steps, so it cannot be recurrent; use ppo or impala"
             )
+        if settings.hindsight:
+            require_goals(blueprint.spaces)
         self.network = network
-        self.optimizer = Optimizer.of(settings, network, epsilon=1e-8)
+        self.optimizer = Optimizer.of(settings, network, epsilon=1e-8, beta_1=self.adam_beta_1)
         self.extra_loss = ExtraLoss(settings, network, 1, settings.minibatch_steps)
         self._peaks, self._warned_of_outliers = RewardPeaks(), False
         self.replay = Replay(
@@ -62,6 +70,20 @@ class OffPolicy(Algorithm):
 
     def tracked(self) -> dict[str, object]:
         return {"replay": self.replay, "reward_peaks": self._peaks}
+
+    @property
+    def gradient_steps(self) -> int:
+        return self.optimizer.steps
+
+    def sampling_options(self) -> SamplingOptions:
+        return SamplingOptions(hindsight_steps=piece_steps(self.settings.n_steps) if self.settings.hindsight else 0)
+
+    def remember(self, relabelled: Experience) -> None:
+        rows = len(relabelled.rewards)
+        for start in range(0, rows, longest := max(self.replay.capacity // 4, 1)):  # each must fit the ring
+            piece = map_rows(operator.itemgetter(slice(start, start + longest)), relabelled)
+            self.replay.add(replace(piece, env_indices=np.array([_NO_ENV])))
+        self.network.normalizer.update(relabelled.observations)
 
     def noise(self, generator: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray | None:
         """Random numbers that `learn` needs for each transition, as `drawn["noise"]`."""
@@ -103,7 +125,7 @@ class OffPolicy(Algorithm):
         self.network.normalizer.update(batch.observations)
         due = self._steps_due_by(step + batch.rewards.size) - self._steps_due_by(step)
         shape = (self._chunk, settings.minibatch_steps)
-        steps_before, learning_rate = self.optimizer.steps, self.optimizer.learning_rate(now)
+        steps_before, learning_rate = self.gradient_steps, self.optimizer.learning_rate(now)
         metrics: dict[str, float] = {}
         for done in range(0, due, self._chunk):
             count = min(self._chunk, due - done)
@@ -115,7 +137,7 @@ class OffPolicy(Algorithm):
         self.extra_loss.require_finite(metrics)
         return {
             **metrics,
-            "gradient_steps": self.optimizer.steps - steps_before,
+            "gradient_steps": self.gradient_steps - steps_before,
             "replay_size": self.replay.size,
             "learning_rate": learning_rate,
         }

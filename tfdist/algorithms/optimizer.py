@@ -80,11 +80,16 @@ class Optimizer:
 
     @classmethod
     def of(
-        cls, settings: BuiltInSettings, network: Network, epsilon: float, variables: Sequence[Variable] | None = None
+        cls,
+        settings: BuiltInSettings,
+        network: Network,
+        epsilon: float,
+        variables: Sequence[Variable] | None = None,
+        beta_1: float = 0.9,
     ) -> Optimizer:
-        """The one that `settings` asks for, or Adam with this `epsilon`. It trains `network`, or else `variables`."""
+        """The one that `settings` asks for, or Adam with these options. It trains `network`, or else `variables`."""
         if settings.optimizer is None:
-            optimizer = keras.optimizers.Adam(epsilon=epsilon)
+            optimizer = keras.optimizers.Adam(beta_1=beta_1, epsilon=epsilon)
         else:
             optimizer = make_optimizer(settings.optimizer)
         _refuse_a_strategy(settings, network, optimizer)
@@ -105,9 +110,13 @@ class Optimizer:
             ) from error
 
     @property
+    def iterations(self) -> tf.Tensor:
+        return tf.convert_to_tensor(self._optimizer.iterations)
+
+    @property
     def steps(self) -> int:
         """The gradient steps that it has taken. One that was skipped after an overflow does not count."""
-        return int(self._optimizer.iterations.numpy())
+        return int(self.iterations)
 
     def learning_rate(self, now: Mapping[str, float]) -> float:
         """That of the next step. `now` holds the scheduled settings."""

@@ -175,6 +175,8 @@ class ReplaySettings(BuiltInSettings):
     """Above 0, transitions are drawn in proportion to their error to this power. 0.6 is usual."""
     priority_correction: Scheduled = schedule(0.4, 1.0)
     """The exponent of the importance weights that undo that bias."""
+    hindsight: bool = False
+    """Also learn from each episode as if its goal had been one that it reached. For goal-conditioned envs."""
 
     @model_validator(mode="after")
     def _holds_a_batch(self) -> ReplaySettings:
@@ -208,22 +210,33 @@ class DQNSettings(ReplaySettings):
         return self
 
 
-class SACSettings(ReplaySettings):
+class SoftActorSettings(ReplaySettings):
     actions: ClassVar[str] = "Box"
 
-    name: str = "sac"
     batch_steps: Count = 64
     learning_rate: Scheduled | None = schedule(1e-3)
     max_gradient_norm: NonNegative = 0.0
     replay_steps: Count = 1_000_000
     minibatch_steps: Count = 256
     samples_per_insert: Positive = 256.0
-    tau: Annotated[Fraction, Field(gt=0)] = 0.005
-    """How far the target critics move towards the critics at each gradient step."""
     initial_temperature: Positive = 1.0
     """The first weight of the entropy."""
     target_entropy: Real | None = None
     """What the temperature steers the entropy to, for actions scaled to (-1, 1). Minus their number unless set."""
+    noise_correlation: Annotated[Fraction, Field(lt=1)] = 0.0
+    """How alike the exploration noise of consecutive steps is. At 0.9 it keeps its direction for about 10 steps."""
+
+
+class SACSettings(SoftActorSettings):
+    name: str = "sac"
+    tau: Annotated[Fraction, Field(gt=0)] = 0.005
+    """How far the target critics move towards the critics at each gradient step."""
+
+
+class CrossQSettings(SoftActorSettings):
+    name: str = "crossq"
+    policy_delay: Count = 3
+    """Gradient steps of the critics for each one of the policy."""
 
 
 BUILT_IN: dict[str, tuple[type[AlgorithmSettings], str]] = {
@@ -233,6 +246,7 @@ BUILT_IN: dict[str, tuple[type[AlgorithmSettings], str]] = {
     "a3c": (A3CSettings, "tfdist.algorithms.a2c:A3C"),
     "dqn": (DQNSettings, "tfdist.algorithms.dqn:DQN"),
     "sac": (SACSettings, "tfdist.algorithms.sac:SAC"),
+    "crossq": (CrossQSettings, "tfdist.algorithms.crossq:CrossQ"),
 }
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from tfdist.config.algorithms import AlgorithmSettings, settings_class
+from tfdist.config.algorithms import BUILT_IN, AlgorithmSettings, settings_class
 from tfdist.config.reading import KeyPath, Layer, keys_are_ours
 from tfdist.config.sections import SECTIONS
 from tfdist.config.values import Schedule, Section, normal_key, suggestion
@@ -111,6 +111,10 @@ def _nearest_key(path: KeyPath, top_keys: Collection[str], data: dict[str, Any])
         return f"did you mean {_ELSEWHERE_CALLED[path[-1]]!r}?"
     if len(path) > 1:
         section = Schedule if path[0] == "algorithm" and len(path) > 2 else sections[path[0]]
+        if path[0] == "algorithm" and (
+            others := [n for n, (kind, _) in BUILT_IN.items() if path[-1] in kind.model_fields]
+        ):
+            return f"{name} cannot use it, but these can: {', '.join(others)}"
         if path[-1] in top_keys and path[-1] not in section.model_fields:
             return f"{path[-1]} belongs at the top level"
         return suggestion(path[-1], section.model_fields)

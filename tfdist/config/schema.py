@@ -165,6 +165,9 @@ class Config(Section, metaclass=_Explained):
             )
         if spaces and (self.max_policy_lag == 0 or (self.evaluation and self.evaluation.env is None)):
             raise ValueError("live agents allow no max_policy_lag=0, and no evaluation without evaluation.env")
+        for key in ("hindsight", "noise_correlation"):
+            if spaces and getattr(self.algorithm, key, None):
+                raise ValueError(f"algorithm.{key} is done by workers, so it cannot go with live agents; unset it")
         if spaces and self.reproducible:
             raise ValueError("reproducible: live agents decide in their own time, so their run cannot repeat; unset it")
         return self
@@ -191,6 +194,8 @@ class Config(Section, metaclass=_Explained):
         wraps_vector = self.evaluation and self.evaluation.env is None and self.evaluation.env_wrappers
         if self.vector_env and (self.env_wrappers or wraps_vector):
             raise ValueError("env_wrappers wrap single envs, so they cannot go with vector_env; unset one")
+        if self.vector_env and getattr(self.algorithm, "hindsight", False):
+            raise ValueError("algorithm.hindsight calls each env's compute_reward, so it cannot go with vector_env")
         if self.vector_env and self.env_threads:
             raise ValueError("a native vector env steps as one, so env_threads cannot go with vector_env; unset one")
         check_limits(self)

@@ -1,9 +1,10 @@
-"""Finds and sets an env's attributes, through its wrappers, for `set_env`."""
+"""Finds and sets an env's attributes, through its wrappers, as `set_env` and hindsight need to."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from tfdist.config.values import suggestion
 from tfdist.errors import ConfigError
@@ -24,6 +25,14 @@ def set_attribute(env: object, name: str, value: object) -> None:
             setattr(layer, name, value)
             return
     raise no_such_attribute(name, settable_names(env))
+
+
+def find_method(env: object, name: str) -> Callable[..., Any] | None:
+    """That of the outermost layer that has it."""
+    for layer in _layers(env):
+        if inspect.getattr_static(layer, name, None) is not None:
+            return getattr(layer, name)
+    return None
 
 
 def no_such_attribute(name: str, known: set[str]) -> ConfigError:

@@ -14,6 +14,7 @@ import numpy as np
 
 from tfdist.config import tagged
 from tfdist.envs.factories import EnvFactory
+from tfdist.envs.hindsight import GoalFunctions
 from tfdist.envs.info import Info, InfoSums
 from tfdist.envs.spaces import Spaces
 from tfdist.envs.watchdog import Watchdog
@@ -109,6 +110,14 @@ class EnvPool(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def goal_functions(self, env: int) -> GoalFunctions:
+        """For hindsight, which a vector env cannot have."""
+        raise NotImplementedError
+
+    def step_info(self, env: int) -> Info:
+        """A copy of the `info` of its latest step. For hindsight too."""
+        raise NotImplementedError
 
     def warn(self, text: str) -> None:
         if text not in self.warnings:

@@ -11,11 +11,13 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from tfdist.envs.hindsight import Relabeller
+from tfdist.envs.info import Info
 from tfdist.envs.pool import Ending, EnvPool, ResetOptions, Row
 from tfdist.envs.recording import Backlog, Recording
 from tfdist.envs.unrolls import Unrolls
 from tfdist.errors import TfdistError
-from tfdist.experience import Episode
+from tfdist.experience import Episode, take_columns
 
 EPISODE_CAP = 10_000
 """Where a whole episode is cut off, unless the env has a longer time limit or the caller names one."""
@@ -44,6 +46,13 @@ class Behaviour(Protocol):
     def act(self, frame: Sequence[np.ndarray], state: np.ndarray | None, noise: np.ndarray) -> Decisions: ...
 
 
+class SamplingOptions(NamedTuple):
+    noise_correlation: float = 0.0
+    """Between one step's noise and the next's. The noise must be Gaussian."""
+    hindsight_steps: int = 0
+    """Above 0, episodes are relabelled, with a new goal for each piece of this many steps."""
+
+
 @dataclass
 class Sample:
     """The result of one pass over a worker's envs."""
@@ -58,6 +67,8 @@ class Sample:
     from_backlog: bool = False
     """Whether its unrolls may be of other envs than were asked for, and hold steps of earlier versions."""
     env_restarts: list[str] = field(default_factory=list)
+    relabelled: dict[int, Unrolls] = field(default_factory=dict)
+    """For hindsight: copies of the episodes that have ended, by the column that they came from."""
 
 
 def seed_globals(generator: np.random.Generator) -> None:
@@ -89,14 +100,21 @@ class Sampler:
         self._lengths = np.zeros(pool.size, np.int64)
         self._spent: set[int] = set()  # envs that have played a whole episode, and await a reset
         self._backlog: Backlog | None = None
+        self._last_noise: dict[int, np.ndarray] = {}  # by env, if the noise is correlated
+        self._relabellers: dict[int, Relabeller] = {}
+        self._step_infos: dict[int, list[Info]] = {}  # by env, for the relabellers
         self._sample = Sample()
 
-    def unrolls(self, envs: Sequence[int], steps: int) -> Sample:
+    def unrolls(self, envs: Sequence[int], steps: int, options: SamplingOptions = SamplingOptions()) -> Sample:  # noqa: B008
         """Continues each of `envs`, which are in ascending order, for `steps` steps."""
         pool = self._pool
         moving = list(range(pool.size)) if pool.steps_together else list(envs)
         if spent := sorted(self._spent.intersection(moving)):
             self._reset(spent, [None] * len(spent), [None] * len(spent))
+        for env in envs:
+            if options.hindsight_steps and env not in self._relabellers:
+                functions, generator = pool.goal_functions(env), self._generators[env % len(self._generators)]
+                self._relabellers[env] = Relabeller(pool.spaces, functions, generator, options.hindsight_steps)
         if len(envs) < len(moving):
             pool.warn(
                 "a batch does not take the same number of unrolls from each env of a vector env, so some wait for a "
@@ -105,23 +123,33 @@ class Sampler:
         if self._backlog or pool.resetting is not None or len(envs) < len(moving):
             backlog = self._backlog = self._backlog or Backlog(pool.size)
             while missing := backlog.missing_steps(len(envs), steps):
-                backlog.add(self._record(moving, missing))
+                backlog.add(self._record(moving, missing, options))
             recording, envs = backlog.take(len(envs), steps)
             self._sample.from_backlog = True
         else:
-            recording = self._record(moving, steps)
+            recording = self._record(moving, steps, options)
             if len(envs) < pool.size:
                 recording = recording.select(np.tile(np.arange(steps)[:, None], len(envs)), np.array(envs))
         self._sample.episodes = self._count_episodes(recording, envs)
         self._sample.unrolls = [recording.finished()]
+        if options.hindsight_steps:
+            self._relabel(envs)
         return self._finish()
 
-    def _record(self, envs: list[int], steps: int) -> Recording:
+    def _relabel(self, envs: Sequence[int]) -> None:
+        batch = self._sample.unrolls[0].experience(self._pool.spaces)
+        for column, env in enumerate(envs):
+            if copies := self._relabellers[env].add(take_columns(batch, [column]), self._step_infos.pop(env)):
+                self._sample.relabelled[column] = copies
+
+    def _record(self, envs: list[int], steps: int, options: SamplingOptions) -> Recording:
         pool, state = self._pool, self._state
         record = Unrolls.blank(pool.spaces, 0, steps, pool.env_indices, self._behaviour.version)
         states = None if state is None else np.zeros((steps, *state.shape), np.float32)
         recording = Recording(record, [], np.ones((steps, pool.size), bool), states)
         noise = self._noise(envs, steps)
+        if options.noise_correlation:
+            self._correlate(noise, envs, options.noise_correlation)
         for t in range(steps):
             if pool.resetting is not None:
                 recording.real[t] = ~pool.resetting
@@ -132,6 +160,9 @@ class Sampler:
                 replaced = self._step(replaced, self._act_and_write(recording, t, noise[t], replaced), row, True)
             if state is not None:
                 state[~recording.real[t]] = 0
+            if options.hindsight_steps:
+                for env in envs:
+                    self._step_infos.setdefault(env, []).append(pool.step_info(env))
         for array, current in zip(record.frames, pool.frame, strict=True):
             array[steps] = current
         return recording
@@ -144,6 +175,16 @@ class Sampler:
         for env in envs:
             noise[:, env : env + 1] = self._behaviour.noise(self._generators[env], steps, slice(env, env + 1))
         return noise
+
+    def _correlate(self, noise: np.ndarray, envs: Sequence[int], correlation: float) -> None:
+        """Makes it an autoregressive process, in place. Each step's noise alone is still a standard normal."""
+        for env in envs:
+            last = self._last_noise.get(env)
+            for row in noise[:, env]:
+                if last is not None:
+                    row[:] = correlation * last + math.sqrt(1 - correlation**2) * row
+                last = row
+            self._last_noise[env] = noise[-1, env].copy()
 
     def _act_and_write(self, recording: Recording, t: int, noise: np.ndarray, envs: slice | list[int]) -> Decisions:
         start, record, decisions = time.perf_counter(), recording.unrolls, self._act(noise)

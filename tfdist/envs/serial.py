@@ -5,13 +5,15 @@ from __future__ import annotations
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tfdist.envs.adapters import five_tuple
-from tfdist.envs.attributes import set_attribute, settable_names
+from tfdist.envs.attributes import find_method, set_attribute, settable_names
 from tfdist.envs.factories import EnvFactory
+from tfdist.envs.hindsight import GoalFunctions
 from tfdist.envs.info import Info, as_mapping, first_few, numbers_in
 from tfdist.envs.masks import find_mask, mask_method
 from tfdist.envs.pool import (
@@ -29,7 +31,7 @@ from tfdist.envs.pool import (
 from tfdist.envs.spaces import LARGEST_FLOAT32, ArraySpec, Spaces, all_finite
 from tfdist.envs.watchdog import Watchdog
 from tfdist.envs.wrappers import layers
-from tfdist.errors import EnvError
+from tfdist.errors import ConfigError, EnvError
 from tfdist.experience import Nest
 
 _NUMBERS = (float, int, np.float32)
@@ -103,6 +105,31 @@ class SerialPool(EnvPool):
     def settable_names(self) -> set[str]:
         one_of_each = self._envs if self._factory.count else self._envs[:1]
         return set.intersection(*map(settable_names, one_of_each))
+
+    def goal_functions(self, env: int) -> GoalFunctions:
+        if find_method(self._envs[env], "compute_reward") is None:
+            raise ConfigError(
+                f"algorithm.hindsight: {self.describe(env)} has no compute_reward(achieved_goal, desired_goal, info). "
+                "Add that method, or unset it."
+            )
+        terminated = partial(self._call_with_goals, env, "compute_terminated")
+        has_terminated = find_method(self._envs[env], "compute_terminated") is not None
+        return GoalFunctions(
+            partial(self._call_with_goals, env, "compute_reward"), terminated if has_terminated else None
+        )
+
+    def _call_with_goals(self, env: int, name: str, achieved: Nest, desired: Nest, info: Info) -> float:
+        """It looks the method up each time, since `restart_on` may have replaced the env."""
+        self.watchdog.arm()
+        try:
+            method = find_method(self._envs[env], name)
+            assert method
+            return float(checked(_REWARD.cast, method(achieved, desired, info)))
+        except (Exception, SystemExit) as error:
+            raise self._blame(error, env, f"in {name}") from error
+
+    def step_info(self, env: int) -> Info:
+        return dict(self._infos[env])
 
     def _admit(self, env: int, observation: Nest, info: Info) -> None:
         made = self._envs[env]

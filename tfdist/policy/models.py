@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 from collections.abc import Sequence
@@ -32,6 +33,8 @@ class Style:
     generator: np.random.Generator
     orthogonal: bool = True
     """Orthogonal weights and small policy outputs suit policy gradients; replay methods do better without."""
+    batch_norm: bool = False
+    """Whether the action tower normalises its input and each layer's output."""
 
     def initializer(self, gain: float) -> keras.Initializer:
         if (dtype := keras.config.dtype_policy().variable_dtype) in ("float16", "bfloat16"):
@@ -54,6 +57,13 @@ class Style:
 
     def tower(self, name: str) -> list[keras.Layer]:
         return [self.dense(units, f"{name}_{i}", math.sqrt(2), self.activation) for i, units in enumerate(self.hidden)]
+
+    def action_tower(self) -> list[keras.Layer]:
+        tower = self.tower("action")
+        if not self.batch_norm:
+            return tower
+        first, *norms = (keras.layers.BatchNormalization(name=f"action_norm_{i}") for i in range(len(tower) + 1))
+        return [first, *itertools.chain(*zip(tower, norms, strict=True))]
 
 
 def through(layers: Sequence[keras.Layer], x: tf.Tensor) -> tf.Tensor:
@@ -172,7 +182,7 @@ class DefaultModel(keras.Model):
         self.encoder = Encoder(inputs, style)
         self.memory = memory
         self.state_size = memory.state_size if memory else 0
-        self.action_tower = style.tower("action")
+        self.action_tower = style.action_tower()
         widths = [sum(leaf.choices) or leaf.size * (2 if head == "squashed" else 1) for leaf in actions.leaves]
         self.action_heads = [style.head(width, f"action_head_{i}", 0.01) for i, width in enumerate(widths)]
         self.value_tower = style.tower("value") if value else []

@@ -58,6 +58,7 @@ class Network:
     default_hidden: tuple[int, ...] = (64, 64)
     default_activation = "tanh"
     orthogonal = True
+    batch_norm = False
 
     def __init__(self, blueprint: Blueprint, *, head: Head = "policy", value: bool = False) -> None:
         self.spaces, self._head, self._needs_value = blueprint.spaces, head, value
@@ -67,7 +68,8 @@ class Network:
         self.has_images = any(given.is_image for given in self.inputs)
         hidden = (() if self.has_images else self.default_hidden) if settings.hidden is None else settings.hidden
         generator = np.random.default_rng(blueprint.seed)
-        self.style = Style(hidden, settings.activation or self.default_activation, generator, self.orthogonal)
+        activation = settings.activation or self.default_activation
+        self.style = Style(hidden, activation, generator, self.orthogonal, self.batch_norm)
         self._log_stds: dict[str, tf.Variable] = {}
         self._value_model: ValueModel | None = None
         self.warnings: list[str] = []

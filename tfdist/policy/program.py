@@ -101,6 +101,7 @@ class Architecture:
     memory_size: int
     normalizes: bool
     revision: int
+    batch_norm: bool = False
 
     @classmethod
     def from_json(cls, data: bytes) -> Architecture:

@@ -210,6 +210,7 @@ def _architecture(network: Network) -> Architecture:
         memory_size=memory.units if memory else 0,
         normalizes=bool(network.normalizer.variables),
         revision=network.normalizer.revision,
+        batch_norm=network.style.batch_norm,
     )
 
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tfdist.config.schema import Config
+from tfdist.envs.spaces import Spaces
 from tfdist.events import Result
+from tfdist.reporting.advice import SLOW_STEP_SECONDS, fewer_steps
 from tfdist.reporting.progress import amount, clock_time
 from tfdist.reporting.statistics import RunStatistics
 
@@ -18,7 +20,7 @@ _ACTIVITIES = {
 }
 
 
-def summarize(result: Result, statistics: RunStatistics, config: Config, cpus: int) -> str:
+def summarize(result: Result, statistics: RunStatistics, config: Config, spaces: Spaces, cpus: int) -> str:
     totals = statistics.stopwatch.totals
     if not statistics.has_updated:
         return f"{result.directory} already has {result.steps:,} steps. Raise `steps`, or name another directory."
@@ -31,9 +33,15 @@ def summarize(result: Result, statistics: RunStatistics, config: Config, cpus: i
         _workers_time(statistics.worker_seconds),
         _about_restarts(result.worker_restarts, config),
         advice(statistics, config, cpus),
+        fewer_steps(config, spaces) if _learner_idles(statistics) else "",
         f"Results are in {result.directory}.",
     ]
     return "\n".join(filter(None, lines))
+
+
+def _learner_idles(statistics: RunStatistics) -> bool:
+    totals, rate = statistics.stopwatch.totals, statistics.steps_per_second
+    return totals["sampling"] > 2 * totals["learning"] and rate is not None and 1 / rate > SLOW_STEP_SECONDS
 
 
 def _workers_time(seconds: Mapping[str, float]) -> str:

@@ -19,11 +19,13 @@ from tfdist.cluster.spec import Placement, place, spare_workers
 from tfdist.config.loading import Source
 from tfdist.config.schema import Config
 from tfdist.envs.factories import EnvFactory
+from tfdist.envs.hindsight import require_goals
 from tfdist.envs.pool import EnvPool, Row, refuse_unlike
 from tfdist.envs.spaces import Spaces
 from tfdist.errors import ConfigError, EnvCrash, TfdistError
 from tfdist.policy.engines import Runner
 from tfdist.quiet import import_tensorflow
+from tfdist.reporting.advice import SLOW_STEP_SECONDS, fewer_steps, long_first_wait
 from tfdist.reporting.log import printable
 from tfdist.run.settings import load_run_config
 from tfdist.tasks.chief.setup import build_algorithm, pack_envs, source_class, with_training_defaults
@@ -44,6 +46,8 @@ class _Findings:
     spaces: dict[str, Spaces] = field(default_factory=dict)
     """By job."""
     first_frame: list[Any] | None = None
+    steps_per_second: float | None = None
+    """An estimate for all the workers."""
 
     @contextlib.contextmanager
     def noting(self) -> Iterator[None]:
@@ -88,6 +92,11 @@ def check_config(config: Config) -> None:
         with found.noting():
             refuse_oversized_training(config, placement, training)
             _try_model(config, training, found.first_frame)
+    if training and found.steps_per_second and 1 / found.steps_per_second > SLOW_STEP_SECONDS:
+        if warning := long_first_wait(config, found.steps_per_second):
+            _say(f"Warning: {warning}")
+        if advice := fewer_steps(config, training):
+            _say(f"The envs will be the bottleneck. {advice}")
     if problems := list(dict.fromkeys(found.problems)):
         raise ConfigError(f"found {len(problems)} problem{'s' * (len(problems) > 1)}:\n- " + "\n- ".join(problems))
     _say("No problems found.")
@@ -124,7 +133,9 @@ def _try_envs(config: Config, placement: Placement, found: _Findings) -> None:
             spaces = Spaces.from_json(result["spaces"])
             if job not in found.spaces:
                 found.spaces[job] = spaces
-                found.first_frame = result["frame"] if job == "worker" else found.first_frame
+                if job == "worker":
+                    found.first_frame = result["frame"]
+                    found.steps_per_second = result["steps_per_second"] * placement.planned_workers
                 if job == "worker" or not _same_env(factories):
                     _say(f"{title}: {spaces}.\n  {result['speed']}")
             with found.noting():
@@ -143,6 +154,7 @@ def _works(config: Config, placement: Placement, job: str, factory: EnvFactory) 
         ranges = ranges or {"worker-0": range(factory.count or placement.envs_per_worker)}
     tried = list(ranges.items())[: None if factory.count else _TRIED_WORKERS]
     packed, works = PackedEnv.of(factory), {}
+    needs_goals = job == "worker" and getattr(config.algorithm, "hindsight", False)
     for name, envs in tried:
         welcome = pb.Welcome(
             env=packed.text,
@@ -155,23 +167,42 @@ def _works(config: Config, placement: Placement, job: str, factory: EnvFactory) 
             env_threads=config.env_threads,
             scored=job == "evaluator" or not config.evaluation,
         )
-        works[name] = partial(_try_as_worker, job, packed, welcome.SerializeToString())
+        works[name] = partial(_try_as_worker, job, packed, welcome.SerializeToString(), needs_goals)
     return dict(works)
 
 
 def _try_as_worker(
-    job: str, packed: PackedEnv, welcome: bytes, process: Supervised, cleanup: contextlib.ExitStack
+    job: str, packed: PackedEnv, welcome: bytes, needs_goals: bool, process: Supervised, cleanup: contextlib.ExitStack
 ) -> Iterator[Any]:
     envs = cleanup.enter_context(contextlib.closing(WorkerEnvs(process, job, packed)))
     message = pb.Welcome.FromString(welcome)
     lanes, pools = envs.open(message, env_generators(message))
     frame = [array[:1].tolist() for array in pools[0].frame]
+    if needs_goals:
+        lanes.run([partial(_score_a_goal, pool) for pool in pools])
     speeds = lanes.run([partial(_step_at_random, pool) for pool in pools])
     warnings = [warning for pool in pools for warning in pool.warnings]
-    yield {"spaces": pools[0].spaces.to_json(), "frame": frame, "warnings": warnings, "speed": speeds[0]}
+    yield {
+        "spaces": pools[0].spaces.to_json(),
+        "frame": frame,
+        "warnings": warnings,
+        "speed": speeds[0][1],
+        "steps_per_second": sum(rate for rate, _ in speeds),
+    }
 
 
-def _step_at_random(pool: EnvPool) -> str:
+def _score_a_goal(pool: EnvPool) -> None:
+    require_goals(pool.spaces)
+    functions, generator = pool.goal_functions(0), np.random.default_rng(0)
+    actions = pool.spaces.random_action(pool.frame[-1][0] if pool.spaces.masked else None, generator)
+    pool.step([0], [action[None] for action in actions], Row.blank(pool.size))
+    goal = pool.spaces.split([array[0] for array in pool.frame])[0]["achieved_goal"]
+    for function in filter(None, functions):
+        function(goal, goal, pool.step_info(0))
+
+
+def _step_at_random(pool: EnvPool) -> tuple[float, str]:
+    """Returns the steps a second, and a sentence about them."""
     generator, started, steps, ends = np.random.default_rng(0), time.perf_counter(), 0, 0
     stepping, blocked = 0.0, seconds_blocked()
     pool.spaces.action.space.seed(0)
@@ -188,7 +219,8 @@ def _step_at_random(pool: EnvPool) -> str:
         pool.watchdog.disarm()
     waits = stepping > 0.001 * steps and seconds_blocked() - blocked > 0.6 * stepping
     advice = " It mostly waits, so env_threads=true would suit it." * waits
-    return f"{steps} random steps took {1000 * stepping / steps:.3g} ms each, and ended {ends} episodes.{advice}"
+    said = f"{steps} random steps took {1000 * stepping / steps:.3g} ms each, and ended {ends} episodes.{advice}"
+    return steps / stepping, said
 
 
 def _try_model(config: Config, spaces: Spaces, frame: Any) -> None:

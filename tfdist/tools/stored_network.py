@@ -24,7 +24,7 @@ class _StoredNetwork(Network):
     orthogonal = False  # quicker, and the first weights are replaced
 
     def __init__(self, blueprint: Blueprint, architecture: Architecture) -> None:
-        self.default_activation = architecture.activation
+        self.default_activation, self.batch_norm = architecture.activation, architecture.batch_norm
         if architecture.hidden is not None:
             self.default_hidden = architecture.hidden
         elif architecture.head != "policy":

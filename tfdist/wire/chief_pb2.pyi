@@ -146,7 +146,7 @@ class PrepareReply(_message.Message):
     def __init__(self, files: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("id", "policy_version", "parameter_servers", "envs", "unroll_steps", "episodes", "evaluation", "snapshot_bytes", "variable", "exact_version", "env_state", "function")
+    __slots__ = ("id", "policy_version", "parameter_servers", "envs", "unroll_steps", "episodes", "evaluation", "snapshot_bytes", "variable", "exact_version", "env_state", "noise_correlation", "hindsight_steps", "function")
     class EnvStateEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -165,6 +165,8 @@ class Assignment(_message.Message):
     VARIABLE_FIELD_NUMBER: _ClassVar[int]
     EXACT_VERSION_FIELD_NUMBER: _ClassVar[int]
     ENV_STATE_FIELD_NUMBER: _ClassVar[int]
+    NOISE_CORRELATION_FIELD_NUMBER: _ClassVar[int]
+    HINDSIGHT_STEPS_FIELD_NUMBER: _ClassVar[int]
     FUNCTION_FIELD_NUMBER: _ClassVar[int]
     id: int
     policy_version: int
@@ -177,8 +179,10 @@ class Assignment(_message.Message):
     variable: str
     exact_version: bool
     env_state: _containers.ScalarMap[str, str]
+    noise_correlation: float
+    hindsight_steps: int
     function: Function
-    def __init__(self, id: _Optional[int] = ..., policy_version: _Optional[int] = ..., parameter_servers: _Optional[_Iterable[_Union[ParameterServer, _Mapping]]] = ..., envs: _Optional[_Iterable[int]] = ..., unroll_steps: _Optional[int] = ..., episodes: _Optional[_Union[EpisodeWork, _Mapping]] = ..., evaluation: _Optional[_Union[EvaluationWork, _Mapping]] = ..., snapshot_bytes: _Optional[int] = ..., variable: _Optional[str] = ..., exact_version: bool = ..., env_state: _Optional[_Mapping[str, str]] = ..., function: _Optional[_Union[Function, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., policy_version: _Optional[int] = ..., parameter_servers: _Optional[_Iterable[_Union[ParameterServer, _Mapping]]] = ..., envs: _Optional[_Iterable[int]] = ..., unroll_steps: _Optional[int] = ..., episodes: _Optional[_Union[EpisodeWork, _Mapping]] = ..., evaluation: _Optional[_Union[EvaluationWork, _Mapping]] = ..., snapshot_bytes: _Optional[int] = ..., variable: _Optional[str] = ..., exact_version: bool = ..., env_state: _Optional[_Mapping[str, str]] = ..., noise_correlation: _Optional[float] = ..., hindsight_steps: _Optional[int] = ..., function: _Optional[_Union[Function, _Mapping]] = ...) -> None: ...
 
 class ParameterServer(_message.Message):
     __slots__ = ("index", "host", "port")
@@ -230,7 +234,7 @@ class Function(_message.Message):
     def __init__(self, id: _Optional[str] = ..., graph: _Optional[_Mapping[str, bytes]] = ..., arguments: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class ReportRequest(_message.Message):
-    __slots__ = ("member", "assignment", "policy_version", "unrolls", "outputs", "function_id", "episodes", "capped_episodes", "info", "env_seconds", "acting_seconds", "waiting_seconds", "lane", "warnings", "env_indices", "env_restarts")
+    __slots__ = ("member", "assignment", "policy_version", "unrolls", "outputs", "function_id", "episodes", "capped_episodes", "info", "env_seconds", "acting_seconds", "waiting_seconds", "lane", "warnings", "env_indices", "env_restarts", "relabelled")
     class InfoEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -238,6 +242,13 @@ class ReportRequest(_message.Message):
         key: str
         value: Sum
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Sum, _Mapping]] = ...) -> None: ...
+    class RelabelledEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Unrolls
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Unrolls, _Mapping]] = ...) -> None: ...
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
     POLICY_VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -254,6 +265,7 @@ class ReportRequest(_message.Message):
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     ENV_INDICES_FIELD_NUMBER: _ClassVar[int]
     ENV_RESTARTS_FIELD_NUMBER: _ClassVar[int]
+    RELABELLED_FIELD_NUMBER: _ClassVar[int]
     member: str
     assignment: int
     policy_version: int
@@ -270,7 +282,8 @@ class ReportRequest(_message.Message):
     warnings: _containers.RepeatedScalarFieldContainer[str]
     env_indices: _containers.RepeatedScalarFieldContainer[int]
     env_restarts: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, member: _Optional[str] = ..., assignment: _Optional[int] = ..., policy_version: _Optional[int] = ..., unrolls: _Optional[_Iterable[_Union[Unrolls, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., function_id: _Optional[str] = ..., episodes: _Optional[_Iterable[_Union[Episode, _Mapping]]] = ..., capped_episodes: _Optional[int] = ..., info: _Optional[_Mapping[str, Sum]] = ..., env_seconds: _Optional[float] = ..., acting_seconds: _Optional[float] = ..., waiting_seconds: _Optional[float] = ..., lane: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., env_indices: _Optional[_Iterable[int]] = ..., env_restarts: _Optional[_Iterable[str]] = ...) -> None: ...
+    relabelled: _containers.MessageMap[int, Unrolls]
+    def __init__(self, member: _Optional[str] = ..., assignment: _Optional[int] = ..., policy_version: _Optional[int] = ..., unrolls: _Optional[_Iterable[_Union[Unrolls, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., function_id: _Optional[str] = ..., episodes: _Optional[_Iterable[_Union[Episode, _Mapping]]] = ..., capped_episodes: _Optional[int] = ..., info: _Optional[_Mapping[str, Sum]] = ..., env_seconds: _Optional[float] = ..., acting_seconds: _Optional[float] = ..., waiting_seconds: _Optional[float] = ..., lane: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., env_indices: _Optional[_Iterable[int]] = ..., env_restarts: _Optional[_Iterable[str]] = ..., relabelled: _Optional[_Mapping[int, Unrolls]] = ...) -> None: ...
 
 class Array(_message.Message):
     __slots__ = ("dtype", "shape", "data")

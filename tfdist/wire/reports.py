@@ -7,10 +7,11 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from tfdist.envs.hindsight import GOALS_PER_STEP, LONGEST_STRETCH
 from tfdist.envs.info import MAX_INFO_KEYS
 from tfdist.envs.sampler import Sample
 from tfdist.envs.spaces import ArraySpec
-from tfdist.experience import Episode, Report, take_columns
+from tfdist.experience import Episode, Experience, Report, take_columns
 from tfdist.policy.program import Program
 from tfdist.wire import chief_pb2 as pb
 from tfdist.wire.calls import BadReport
@@ -35,6 +36,8 @@ def write_report(sample: Sample, version: int, outputs: Sequence[np.ndarray] | N
     if outputs is None:
         for unrolls in sample.unrolls:
             encode_unrolls(unrolls, report.unrolls.add())
+    for column, copies in sample.relabelled.items():
+        encode_unrolls(copies, report.relabelled[column])
     for array in outputs or ():
         encode_array(array, report.outputs.add())
     return report
@@ -91,6 +94,7 @@ def read_report(
         steps=steps,
         columns=columns,
         experience=experience,
+        relabelled=_read_relabelled(report, assignment, program, env_indices),
         outputs=decode_arrays(report.outputs, outputs, "outputs"),
         episodes=episodes,
         capped_episodes=report.capped_episodes,
@@ -100,6 +104,19 @@ def read_report(
         acting_seconds=abs(_number("acting_seconds", report.acting_seconds)),
         waiting_seconds=abs(_number("waiting_seconds", report.waiting_seconds)),
     )
+
+
+def _read_relabelled(
+    report: pb.ReportRequest, assignment: pb.Assignment, program: Program, env_indices: Sequence[int]
+) -> dict[int, Experience]:
+    found, most = {}, GOALS_PER_STEP * (LONGEST_STRETCH + 2 * assignment.unroll_steps)
+    for column, message in report.relabelled.items():
+        if not assignment.hindsight_steps or column >= len(env_indices):
+            raise BadReport("it holds relabelled episodes that were not asked for")
+        copies = decode_unrolls(message, program.spaces, 0, None, [env_indices[column]])
+        _expect("relabelled steps", len(copies.rewards), range(most + 1))
+        found[column] = copies.experience(program.spaces)
+    return found
 
 
 def _expect(what: str, count: int, allowed: Sequence[int]) -> None:

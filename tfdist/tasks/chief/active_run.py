@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType, TracebackType
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from tfdist.events import Evaluation, Result, Update
 from tfdist.policy.policy import Policy
 from tfdist.policy.program import Program
 from tfdist.policy.snapshot import Snapshot
+from tfdist.reporting.advice import fewer_steps, long_first_wait
 from tfdist.reporting.statistics import RECENT_EPISODES
 from tfdist.reporting.summary import about_waiting
 from tfdist.reporting.tensorboard import TensorBoardWriter
@@ -29,6 +31,8 @@ from tfdist.tasks.weights.store import SINGLE_POLICY
 
 if TYPE_CHECKING:
     from tfdist.policy.network import Network
+
+_TIMING_SECONDS = 20.0
 
 
 class ActiveRun:
@@ -63,6 +67,8 @@ class ActiveRun:
         session.source.open(FirstPolicy(self.program, self.snapshot, start.network_revision, on_policy, self._store))
         session.status.note_running()
         self._is_half_updated = self._has_advised = False
+        is_timed = start.steps is None and session.source.has_envs and not session.own_loop
+        self._first_batch_asked_at = time.monotonic() if is_timed else None
 
     @property
     def steps(self) -> int:
@@ -98,11 +104,24 @@ class ActiveRun:
                 with self.updating():
                     pending.pop()()
             self._while_waiting()
+            self._warn_of_a_long_wait()
 
         with self._statistics.waiting("sampling"):
             batch = self._session.source.next_batch(request, batches_left, while_waiting)
         self._count(batch)
         return batch
+
+    def _warn_of_a_long_wait(self) -> None:
+        """Once, as soon as the first steps of a new run show how slow its envs are."""
+        if self._first_batch_asked_at is None or time.monotonic() - self._first_batch_asked_at < _TIMING_SECONDS:
+            return
+        with self._session.coordinator.locked():
+            steps = self.steps + self._session.coordinator.scheduler.sampled_steps
+        if steps:
+            config, rate = self._session.config, steps / (time.monotonic() - self._first_batch_asked_at)
+            self._first_batch_asked_at = None
+            if warning := long_first_wait(config, rate, steps):
+                self._session.log.warning(f"{warning} {fewer_steps(config, self.program.spaces)}".rstrip())
 
     def _count(self, batch: Batch) -> None:
         session, statistics, reports = self._session, self._statistics, [*batch.dropped, *batch.reports]

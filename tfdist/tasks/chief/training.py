@@ -53,9 +53,7 @@ def run_training(
     ) as session:
         if spare := spare_workers(config, len(placement.tasks("worker"))):
             session.log.warning(spare)
-        result = _stored_result(session) if session.start.finished else _train(session)
-        session.log.info(summarize(result, session.statistics, session.config, usable_cpus()))
-        return result
+        return _stored_result(session) if session.start.finished else _train(session)
 
 
 def _train(session: Session) -> Result:
@@ -76,7 +74,9 @@ def _train(session: Session) -> Result:
                 run.report_update()
                 run.evaluate_and_save_if_due()
                 warm_up = None
-        return run.finish()
+        result = run.finish()
+    session.log.info(summarize(result, session.statistics, config, blueprint.spaces, usable_cpus()))
+    return result
 
 
 def _batch_request(algorithm: Algorithm, run: ActiveRun) -> BatchRequest:
@@ -87,6 +87,7 @@ def _batch_request(algorithm: Algorithm, run: ActiveRun) -> BatchRequest:
     request = BatchRequest(
         unroll_steps=settings.unroll_steps,
         size=settings.unrolls,
+        options=algorithm.sampling_options(),
         drops_stale=not algorithm.learns_from_stale,
         each_report=algorithm.each_report,
     )
@@ -109,6 +110,8 @@ def _update(algorithm: Algorithm, batch: Batch, step: int) -> dict[str, float]:
     if isinstance(algorithm, GradientAlgorithm):
         metrics = algorithm.apply(batch.outputs(), batch.steps, step)
     else:
+        for copies in batch.relabelled():
+            algorithm.remember(copies)
         metrics = algorithm.update(batch.experience(), step)
     return {name: float(value) for name, value in metrics.items()}
 
@@ -121,4 +124,5 @@ def _stored_result(session: Session) -> Result:
         session, checkpoint.program, checkpoint.snapshot, stored_evaluation(checkpoint, session.config)
     )
     session.callbacks.tell("on_end", result)
+    session.log.info(summarize(result, session.statistics, session.config, checkpoint.program.spaces, usable_cpus()))
     return result

@@ -144,6 +144,8 @@ class Scheduler:
             variable=location.variable,
             snapshot_bytes=location.snapshot_bytes,
             envs=work.envs,
+            noise_correlation=request.options.noise_correlation,
+            hindsight_steps=request.options.hindsight_steps,
         )
         if lane.member.host == LOCAL or not self._relay:
             first = lane.member.task.number % len(location.servers)  # spreads the readers

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from tfdist.envs.sampler import SamplingOptions
 from tfdist.experience import Experience, Report, join_columns, take_columns, weighted_mean
 from tfdist.policy.program import Function
 
@@ -22,6 +23,7 @@ class BatchRequest:
     function: Function | None = None
     """Workers report its outputs, in place of their experience."""
     arguments: Callable[[], Sequence[float]] = tuple
+    options: SamplingOptions = field(default_factory=SamplingOptions)
     lock_step: bool = False
     """Whether the newest version must sample it, whatever `max_policy_lag` is."""
     drops_stale: bool = True
@@ -60,6 +62,12 @@ class Batch:
     def episodes(self) -> list[Experience]:
         episodes = [episode for report in self.reports for episode in report.experience]
         return [episodes[position] for position in np.argsort(self.columns)]
+
+    def relabelled(self) -> list[Experience]:
+        """In the order of the columns that they came from, which does not depend on the workers."""
+        found = [report.relabelled.get(column) for report in self.reports for column in range(report.columns)]
+        order = np.argsort(self.columns) if self.columns else range(len(found))
+        return [copies for position in order if (copies := found[position])]
 
     def outputs(self) -> list[np.ndarray]:
         """The mean of the function's outputs."""

@@ -13,7 +13,7 @@ from tfdist.cluster.resources import seconds_blocked
 from tfdist.config import tagged
 from tfdist.envs.evaluation import play
 from tfdist.envs.pool import EnvPool, EnvState
-from tfdist.envs.sampler import Sample, Sampler
+from tfdist.envs.sampler import Sample, Sampler, SamplingOptions
 from tfdist.errors import TfdistError
 from tfdist.experience import flatten, take_columns, weighted_mean
 from tfdist.policy.engines import Runner, TensorFlowEngine
@@ -55,7 +55,8 @@ class Lane:
         if self._env_state:
             self._pool.set_state(envs, self._env_state)
         if assignment.unroll_steps:
-            sample = self._sampler.unrolls(envs, assignment.unroll_steps)
+            how = SamplingOptions(assignment.noise_correlation, assignment.hindsight_steps)
+            sample = self._sampler.unrolls(envs, assignment.unroll_steps, how)
         else:
             options = [tagged.loads(text) for text in assignment.episodes.reset_options]
             sample = self._sampler.episodes(envs, seeds=[None] * len(envs), options=options)

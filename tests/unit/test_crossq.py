@@ -1,0 +1,96 @@
+"""CrossQ against NumPy, and exploration noise that is smooth in time."""
+
+import numpy as np
+import pytest
+from alone import Alone
+
+import tfdist
+
+SMALL = {"name": "crossq", "minibatch_steps": 32, "samples_per_insert": 16, "learning_starts": 0}
+
+
+def critic_by_hand(critic, x, renormalizes):
+    """Returns the values in training mode, and each normalisation's running statistics after it."""
+    statistics = []
+    for position, (norm, dense) in enumerate(zip(critic.norms, critic.dense_layers, strict=True)):
+        scale, shift, running_mean, running_variance, _ = (np.float64(weight.numpy()) for weight in norm.weights)
+        mean, deviation, running_deviation = x.mean(0), np.sqrt(x.var(0) + 1e-3), np.sqrt(running_variance + 1e-3)
+        statistics += [0.99 * running_mean + 0.01 * mean, 0.99 * running_variance + 0.01 * x.var(0)]
+        x = (x - mean) / deviation
+        if renormalizes:
+            x = x * np.clip(deviation / running_deviation, 1 / 3, 3) + np.clip(
+                (mean - running_mean) / running_deviation, -5, 5
+            )
+        x = (x * scale + shift) @ dense.kernel.numpy() + dense.bias.numpy()
+        x = np.maximum(x, 0) if position < len(critic.norms) - 1 else x
+    return x[:, 0], statistics
+
+
+@pytest.mark.parametrize("renormalizes", [False, True])
+def test_the_targets_and_the_statistics_are_those_of_one_joint_batch(renormalizes):
+    from tfdist.algorithms.crossq import PLAIN_STEPS
+
+    settings = {**SMALL, "normalize_observations": False}
+    run, generator = (
+        Alone("Pendulum-v1", algorithm=settings, model={"hidden": [8, 8]}).train(2),
+        np.random.default_rng(0),
+    )
+    crossq = run.algorithm
+    for norm in (norm for critic in crossq.critics for norm in critic.norms):
+        norm.steps.assign(PLAIN_STEPS * renormalizes)
+    drawn = crossq.replay.transitions(crossq.replay.draw(generator, (1, 32), 0)[0][0], 1, 0.99)
+    drawn["noise"] = generator.standard_normal((32, 2, 1), np.float32)
+
+    outputs = run.network.model(drawn["next_observations"])
+    noise, log_std = np.float64(drawn["noise"][:, 0]), np.float64(outputs["log_std"])
+    actions = np.tanh(np.float64(outputs["mean"]) + np.exp(log_std) * noise)
+    log_probs = (-0.5 * noise**2 - log_std - 0.5 * np.log(2 * np.pi) - np.log(1 - actions**2))[:, 0]
+    joint = np.block([[drawn["observations"], drawn["actions"] / 2], [drawn["next_observations"], actions]])
+    values, statistics = zip(*(critic_by_hand(critic, joint, renormalizes) for critic in crossq.critics), strict=True)
+    soft_values = np.min(values, 0)[32:] - np.exp(crossq.log_temperature.numpy()) * log_probs
+
+    q_values, targets = crossq.values_and_targets(drawn)
+    np.testing.assert_allclose(q_values, np.array(values)[:, :32], atol=1e-4)
+    np.testing.assert_allclose(targets, drawn["rewards"] + 0.99 * soft_values, atol=1e-4)
+    for critic, expected in zip(crossq.critics, statistics, strict=True):
+        found = [weight.numpy() for norm in critic.norms for weight in (norm.mean, norm.variance)]
+        np.testing.assert_allclose(np.concatenate(found), np.concatenate(expected), atol=1e-5)
+
+
+def test_the_policy_takes_one_step_in_three_which_moves_no_statistics_and_its_numbers_are_means_over_those():
+    run = Alone("Pendulum-v1", algorithm={**SMALL, "learning_rate": 1e-9}, model={"hidden": [8]})
+    metrics = run.update(run.batch())
+    assert (metrics["gradient_steps"], run.algorithm.optimizer.steps) == (32, 10)
+    assert run.algorithm.critics[0].norms[0].steps.numpy() == 32
+    assert metrics["temperature"] == pytest.approx(run.config.algorithm.initial_temperature)
+
+
+def test_smooth_noise_has_the_correlation_that_is_set_across_unrolls_and_keeps_its_spread_and_log_probabilities():
+    settings = {**SMALL, "noise_correlation": 0.8, "unroll_steps": 4, "batch_steps": 64}
+    run = Alone("Pendulum-v1", algorithm=settings, model={"hidden": [8]})
+    batches = [run.batch() for _ in range(100)]
+    observations, actions, log_probs = (
+        np.concatenate([getattr(batch, name) for batch in batches]) for name in ("observations", "actions", "log_probs")
+    )
+    parameters = run.network(observations).parameters[0]
+    noise = ((np.arctanh(np.float64(actions) / 2) - parameters["mean"].numpy()) / np.exp(parameters["log_std"]))[..., 0]
+    assert noise.std() == pytest.approx(1, abs=0.08)
+    assert np.corrcoef(noise[3:-1:4].ravel(), noise[4::4].ravel())[0, 1] == pytest.approx(0.8, abs=0.04)
+    assert abs(np.corrcoef(noise[:, :-1].ravel(), noise[:, 1:].ravel())[0, 1]) < 0.1
+    expected = run.policy().log_prob(observations.reshape(-1, 3), actions.reshape(-1, 1))
+    np.testing.assert_allclose(log_probs.ravel(), expected, atol=0.01)
+
+
+LIVE = {"observation_space": {"type": "Discrete", "n": 2}, "action_space": {"type": "Box", "low": 0, "high": 1}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"env": "X", "algorithm": {"noise_correlation": 0.9}}, "ppo cannot use it, but these can: sac, crossq"),
+        ({**LIVE, "algorithm": {"name": "sac", "noise_correlation": 0.9}}, "cannot go with live agents"),
+    ],
+)
+def test_smooth_noise_is_refused_where_it_cannot_work(settings, said):
+    with pytest.raises(tfdist.ConfigError, match=said):
+        tfdist.Config(**settings)

@@ -1,0 +1,124 @@
+"""CrossQ (Bhatt et al., 2024): SAC with no target network, whose critics are kept steady by batch renormalisation.
+
+This step's and the next step's pairs go through a critic as one batch, so that both are normalised alike.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tfdist.algorithms.base import Metrics, Scheduled
+from tfdist.algorithms.off_policy import for_each_minibatch
+from tfdist.algorithms.soft_actor import SoftActor
+from tfdist.config.algorithms import CrossQSettings
+from tfdist.experience import Experience, Nest, map_nested
+from tfdist.policy.inputs import Input
+from tfdist.policy.keras_backend import keras
+from tfdist.policy.models import Encoder, Style
+from tfdist.policy.user_models import Variable
+
+MOMENTUM, EPSILON = 0.99, 1e-3
+PLAIN_STEPS = 100_000
+"""Until then it is plain batch normalisation, because the running statistics lag behind weights that move fast."""
+MOST_SCALE, MOST_SHIFT = 3.0, 5.0
+
+
+class BatchRenorm(keras.layers.Layer):
+    """Batch renormalisation (Ioffe, 2017) of `[N, features]`, in float32."""
+
+    def __init__(self) -> None:
+        super().__init__(dtype="float32")
+
+    def build(self, shape: tuple[int, int]) -> None:
+        self.scale = self.add_weight(shape=shape[1:], initializer="ones", name="scale")
+        self.shift = self.add_weight(shape=shape[1:], initializer="zeros", name="shift")
+        self.mean = self.add_weight(shape=shape[1:], initializer="zeros", trainable=False, name="mean")
+        self.variance = self.add_weight(shape=shape[1:], initializer="ones", trainable=False, name="variance")
+        self.steps = self.add_weight(shape=(), initializer="zeros", trainable=False, name="steps")
+
+    def call(self, x: tf.Tensor, training: bool = False) -> tf.Tensor:
+        running_deviation = tf.sqrt(self.variance + EPSILON)
+        if not training:
+            return (x - self.mean) * (self.scale / running_deviation) + self.shift
+        mean, variance = tf.nn.moments(x, 0)
+        deviation = tf.sqrt(variance + EPSILON)
+        # These two move the result towards what the running statistics would give. The gradient is the batch's.
+        ratio = tf.clip_by_value(deviation / running_deviation, 1 / MOST_SCALE, MOST_SCALE)
+        offset = tf.clip_by_value((mean - self.mean) / running_deviation, -MOST_SHIFT, MOST_SHIFT)
+        is_plain = self.steps < PLAIN_STEPS
+        ratio, offset = (
+            tf.stop_gradient(tf.where(is_plain, 1.0, ratio)),
+            tf.stop_gradient(tf.where(is_plain, 0.0, offset)),
+        )
+        self.mean.assign(MOMENTUM * self.mean + (1 - MOMENTUM) * mean)
+        self.variance.assign(MOMENTUM * self.variance + (1 - MOMENTUM) * variance)
+        self.steps.assign(tf.minimum(self.steps + 1, PLAIN_STEPS))
+        return (x - mean) * (self.scale * ratio / deviation) + (self.scale * offset + self.shift)
+
+
+class Critic(keras.Model):
+    def __init__(self, inputs: Sequence[Input], style: Style, name: str) -> None:
+        super().__init__(name=name, autocast=False)
+        self.encoder = Encoder(inputs, style)
+        self.dense_layers = [*style.tower("hidden"), style.head(1, "head")]
+        self.norms = [BatchRenorm() for _ in self.dense_layers]
+
+    def call(self, observations: Nest, unit_actions: tf.Tensor, training: bool = False) -> tf.Tensor:
+        x = tf.concat([tf.cast(self.encoder(observations), tf.float32), unit_actions], -1)
+        for norm, dense in zip(self.norms, self.dense_layers, strict=True):
+            x = dense(norm(x, training=training))
+        return tf.cast(x[:, 0], tf.float32)
+
+
+class CrossQ(SoftActor):
+    Settings = CrossQSettings
+    settings: CrossQSettings
+    adam_beta_1 = 0.5
+    actor_batch_norm = True
+
+    def make_critics(self, style: Style) -> tuple[Sequence[Variable], list[Variable]]:
+        self.critics = [Critic(self.network.inputs, style, f"critic_{i}") for i in range(2)]
+        for critic in self.critics:
+            critic(self.network.example()[0], tf.zeros([2, self.network.action_size]))
+        trained = [variable for critic in self.critics for variable in critic.trainable_variables]
+        return trained, [variable for critic in self.critics for variable in critic.variables]
+
+    def q_values(self, observations: Nest, unit_actions: tf.Tensor, training: bool = False) -> tf.Tensor:
+        observations = self.network.normalizer(observations)
+        return tf.stack([critic(observations, unit_actions, training=training) for critic in self.critics])
+
+    def values_and_targets(self, minibatch: dict[str, Nest]) -> tuple[tf.Tensor, tf.Tensor]:
+        """Each critic's values of the minibatch, `[2, N]`, and their targets. It moves the running statistics."""
+        next_actions, next_log_probs = self.next_actions(minibatch)
+        observations = map_nested(
+            lambda *both: tf.concat(both, 0), minibatch["observations"], minibatch["next_observations"]
+        )
+        actions = tf.concat([self.network.to_unit(minibatch["actions"]), tf.stop_gradient(next_actions)], 0)
+        q_values, next_q_values = tf.split(self.q_values(observations, actions, training=True), 2, axis=1)
+        return q_values, self.soft_targets(minibatch, next_q_values, next_log_probs)
+
+    def learn(self, drawn: dict[str, Nest], count: tf.Tensor, now: Scheduled) -> tuple[Metrics, tf.Tensor]:
+        names = ["critic_loss", "q_value", "policy_steps", *self.policy_metrics]
+        return for_each_minibatch(drawn, count, lambda minibatch: self._step(minibatch, now), names)
+
+    def _step(self, minibatch: dict[str, Nest], now: Scheduled) -> tuple[Metrics, tf.Tensor]:
+        with tf.GradientTape() as tape:
+            q_values, targets = self.values_and_targets(minibatch)
+            loss = tf.reduce_mean(minibatch["weights"] * tf.square(q_values - targets))
+        self.critic_optimizer.apply(self.critic_optimizer.gradients(tape, loss), now.get("learning_rate"))
+        policy_metrics = tf.cond(
+            self.critic_optimizer.iterations % self.settings.policy_delay == 0,
+            lambda: {**self.step_policy(minibatch, now), "policy_steps": tf.constant(1.0)},
+            lambda: dict.fromkeys([*self.policy_metrics, "policy_steps"], tf.constant(0.0)),
+        )
+        metrics = {"critic_loss": loss, "q_value": tf.reduce_mean(q_values), **policy_metrics}
+        return metrics, tf.reduce_mean(tf.abs(q_values - targets), 0)
+
+    def update(self, batch: Experience, step: int) -> Metrics:
+        """The policy's numbers are means over the steps in which it was trained."""
+        metrics = dict(super().update(batch, step))
+        share = metrics.pop("policy_steps", 0)
+        sums = {name: metrics.pop(name) for name in self.policy_metrics if name in metrics}
+        return metrics | {name: total / share for name, total in sums.items() if share}

@@ -1,0 +1,202 @@
+"""What SAC and CrossQ share: a squashed Gaussian policy that follows twin critics, and a learned temperature."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import ClassVar
+
+import numpy as np
+import tensorflow as tf
+
+from tfdist.algorithms.base import Metrics, Scheduled
+from tfdist.algorithms.off_policy import OffPolicy
+from tfdist.algorithms.optimizer import Optimizer, tracked_optimizers
+from tfdist.config.algorithms import SoftActorSettings
+from tfdist.envs.sampler import SamplingOptions
+from tfdist.errors import ConfigError
+from tfdist.experience import Experience, Nest
+from tfdist.policy.distributions import HALF_LOG_2PI, centre_and_radius, flatten_leaf, is_bounded, softplus
+from tfdist.policy.keras_backend import keras
+from tfdist.policy.models import Style
+from tfdist.policy.network import Blueprint, Network, Outputs
+from tfdist.policy.user_models import Variable
+
+_CRITIC_ONLY_STEPS, _RAMP_STEPS = 1000, 2000
+_LOW_TEMPERATURE = 0.05
+_TEMPERATURE_RATE = 1e-3
+"""Its learning rate, if `algorithm.learning_rate` is null."""
+
+
+def squashed_sample(outputs: Outputs, noise: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Flat actions in (-1, 1), and their log-density there (equation 21, in a form that does not overflow)."""
+    mean, log_std = (tf.concat([part[key] for part in outputs.parameters], -1) for key in ("mean", "log_std"))
+    log_std = tf.clip_by_value(log_std, -20.0, 2.0)
+    raw = mean + tf.exp(log_std) * noise
+    log_slope = 2 * (math.log(2) - raw - softplus(-2 * raw))
+    return tf.tanh(raw), -tf.reduce_sum(0.5 * noise * noise + log_std + HALF_LOG_2PI + log_slope, -1)
+
+
+class SquashedGaussian(Network):
+    default_hidden, default_activation, orthogonal = (256, 256), "relu", False
+
+    def __init__(self, blueprint: Blueprint, name: str, batch_norm: bool) -> None:
+        self.batch_norm = batch_norm
+        self._leaves = leaves = blueprint.spaces.action.leaves
+        for leaf in leaves:
+            if not is_bounded(leaf).all():
+                raise ConfigError(
+                    f"algorithm: {name} needs finite bounds, but {leaf.name} is {leaf.space}; give some, or use ppo"
+                )
+        self._centre, self._radius = map(np.concatenate, zip(*map(centre_and_radius, leaves), strict=True))
+        self.action_size = len(self._centre)
+        super().__init__(blueprint, head="squashed")
+
+    def act(self, outputs: Outputs, masks: tf.Tensor | None, noise: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
+        unit, log_prob = squashed_sample(outputs, noise)
+        parts = tf.split(self._centre + self._radius * unit, [leaf.size for leaf in self._leaves], -1)
+        actions = [tf.reshape(part, [-1, *leaf.shape]) for part, leaf in zip(parts, self._leaves, strict=True)]
+        return actions, log_prob - np.log(self._radius).sum()
+
+    def to_unit(self, actions: Nest) -> tf.Tensor:
+        flat = tf.concat([flatten_leaf(leaf, leaf.pick(actions)) for leaf in self._leaves], -1)
+        return (flat - self._centre) / self._radius
+
+
+class _Countdown:
+    """A number of steps, which is in a checkpoint only while some are left."""
+
+    left = 0
+
+    def state(self) -> dict[str, np.ndarray]:
+        return {"left": np.array(self.left)} if self.left > 0 else {}
+
+    def load_state(self, state: Mapping[str, np.ndarray]) -> None:
+        self.left = int(state["left"])
+
+
+class SoftActor(OffPolicy):
+    """A subclass makes the critics, and says how they learn."""
+
+    settings: SoftActorSettings
+    network: SquashedGaussian
+    actor_batch_norm: ClassVar[bool] = False
+
+    def __init__(self, settings: SoftActorSettings, blueprint: Blueprint) -> None:
+        super().__init__(settings, blueprint, SquashedGaussian(blueprint, settings.name, self.actor_batch_norm))
+        style = self.network.style  # after a CNN it has no hidden layer, which would leave Q linear in the action
+        trained, self._critic_state = self.make_critics(replace(style, hidden=style.hidden or (256, 256)))
+        self.critic_optimizer = Optimizer.of(settings, self.network, 1e-8, trained, self.adam_beta_1)
+        self.log_temperature = tf.Variable(math.log(settings.initial_temperature), name="log_temperature")
+        # Always Adam: weight decay, or a rate that suits a network, would move the temperature off its target.
+        self._temperature_optimizer = Optimizer(
+            keras.optimizers.Adam(beta_1=self.adam_beta_1, epsilon=1e-8),
+            [self.log_temperature],
+            settings.max_gradient_norm,
+            self.network.warnings,
+        )
+        self._warm_up = _Countdown()
+
+    @abstractmethod
+    def make_critics(self, style: Style) -> tuple[Sequence[Variable], list[Variable]]:
+        """Returns the variables that the optimizer trains, and all those that a checkpoint must hold."""
+
+    @abstractmethod
+    def q_values(self, observations: Nest, unit_actions: tf.Tensor) -> tf.Tensor:
+        """Each critic's, `[2, N]`, as the policy is trained against them."""
+
+    @property
+    def gradient_steps(self) -> int:
+        return self.critic_optimizer.steps
+
+    def sampling_options(self) -> SamplingOptions:
+        return super().sampling_options()._replace(noise_correlation=self.settings.noise_correlation)
+
+    def tracked(self) -> dict[str, object]:
+        optimizers = tracked_optimizers(
+            critic_optimizer=self.critic_optimizer,
+            optimizer=self.optimizer,
+            temperature_optimizer=self._temperature_optimizer,
+        )
+        critics = SimpleNamespace(variables=self._critic_state)
+        own = {"critics": critics, "temperature": self.log_temperature, "warm_up": self._warm_up}
+        return {**optimizers, **own, **super().tracked()}
+
+    def warm_start(self, state: Mapping[str, np.ndarray]) -> None:
+        variables = {f"critics/{i}": variable for i, variable in enumerate(self._critic_state)}
+        variables["temperature/0"] = self.log_temperature
+        stored = {key: state[key] for key in variables if key in state}
+        if all(key in stored and stored[key].shape == tuple(variable.shape) for key, variable in variables.items()):
+            for key, variable in variables.items():
+                variable.assign(stored[key])
+            return
+        # Untrained critics would give the policy wrong gradients, and a high temperature would make it random.
+        self._warm_up.left = _CRITIC_ONLY_STEPS + _RAMP_STEPS
+        if "initial_temperature" not in self.settings.model_fields_set:
+            self.log_temperature.assign(math.log(_LOW_TEMPERATURE))
+        self.network.warnings.append(
+            f"warm_start: it holds a policy but no critics that fit, so the first {_CRITIC_ONLY_STEPS:,} gradient "
+            "steps train new critics and leave the policy alone. To keep the critics, name the directory of a "
+            f"{self.settings.name} run."
+        )
+
+    def scheduled(self, step: int) -> dict[str, float]:
+        now = super().scheduled(step)
+        # New critics know only the actions near the policy's, so it must not leave those faster than they learn.
+        share = min(max(1 - self._warm_up.left / _RAMP_STEPS, 0.0), 1.0) ** 2
+        return {**now, "policy_share": share, "policy_rate": share * now.get("learning_rate", _TEMPERATURE_RATE)}
+
+    def update(self, batch: Experience, step: int) -> Metrics:
+        metrics = super().update(batch, step)
+        self._warm_up.left -= int(metrics["gradient_steps"])
+        return metrics
+
+    def noise(self, generator: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        return generator.standard_normal((*shape, 2, self.network.action_size), np.float32)
+
+    def next_actions(self, minibatch: dict[str, Nest]) -> tuple[tf.Tensor, tf.Tensor]:
+        """Sampled for the next observations, with their log-densities."""
+        return squashed_sample(self.network(minibatch["next_observations"]), minibatch["noise"][:, 0])
+
+    def soft_targets(
+        self, minibatch: dict[str, Nest], next_q_values: tf.Tensor, next_log_probs: tf.Tensor
+    ) -> tf.Tensor:
+        soft_value = tf.reduce_min(next_q_values, 0) - tf.exp(self.log_temperature) * next_log_probs
+        return tf.stop_gradient(minibatch["rewards"] + minibatch["discounts"] * soft_value)
+
+    def step_policy(self, minibatch: dict[str, Nest], now: Scheduled) -> Metrics:
+        """One step of the policy, and one of the temperature."""
+        temperature = tf.exp(self.log_temperature)
+        with tf.GradientTape() as tape:
+            outputs = self.training_outputs(minibatch)
+            actions, log_probs = squashed_sample(outputs, minibatch["noise"][:, 1])
+            value = tf.reduce_min(self.q_values(minibatch["observations"], actions), 0)
+            policy_loss = tf.reduce_mean(temperature * log_probs - value) + self.network.penalty()
+            extra = self.extra_terms(minibatch, outputs)
+            total = sum(extra.values(), policy_loss)
+        self._apply_to_policy(self.optimizer.gradients(tape, total), now)
+        entropy, wanted = -tf.reduce_mean(log_probs), self.settings.target_entropy
+        self._temperature_optimizer.apply(
+            [entropy - (-self.network.action_size if wanted is None else wanted)], now["policy_rate"]
+        )
+        return {"policy_loss": policy_loss, "entropy": entropy, "temperature": temperature, **extra}
+
+    @property
+    def policy_metrics(self) -> list[str]:
+        """The names of what `step_policy` returns."""
+        return ["policy_loss", "entropy", "temperature", *self.extra_loss.names]
+
+    def _apply_to_policy(self, gradients: list[tf.Tensor], now: Scheduled) -> None:
+        if "learning_rate" in now:
+            self.optimizer.apply(gradients, now["policy_rate"])
+            return
+        # The optimizer's own learning rate cannot be lowered for a warm start, so part of its step is taken back.
+        variables = self.network.trainable_variables
+        before = [tf.identity(tf.convert_to_tensor(variable)) for variable in variables]
+        self.optimizer.apply(gradients, None)
+        for variable, old in zip(variables, before, strict=True):
+            new = tf.convert_to_tensor(variable)
+            variable.assign(new - tf.cast(1 - now["policy_share"], new.dtype) * (new - old))
