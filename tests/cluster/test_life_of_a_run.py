@@ -123,10 +123,9 @@ def test_another_env_is_refused_at_a_directory_that_holds_a_run(run, interrupted
 @pytest.fixture(scope="module")
 def killed(run, interrupted):
     """Saves after every update, and is killed while a save is under way."""
+    before = newest_first(run.directory / "checkpoints")[0]
     with run.start("checkpoints.every_steps=1") as command:
-        command.until(
-            lambda: status_of(run.directory)["steps"] > interrupted.about["counters"]["steps"] + 2000, "it resumed"
-        )
+        command.until(lambda: newest_first(run.directory / "checkpoints")[0] != before, "it saved again")
         chief, deadline = psutil.Process(command.pid), time.monotonic() + 60
         while True:
             assert time.monotonic() < deadline

@@ -153,3 +153,10 @@ def test_a_schedule_runs_over_a_fraction_or_a_number_of_steps():
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
 def test_the_shipped_configs_load(path):
     assert load_config(path).steps > 0
+
+
+def test_a_check_of_the_whole_config_does_not_blame_the_file_for_an_argument():
+    with pytest.raises(tfdist.ConfigError, match=r"^argument 'workers=1e9': workers: .* over the limit"):
+        load_config(ROOT / "configs/cartpole.yaml", ["workers=1e9"])
+    with pytest.raises(tfdist.ConfigError, match=r"^set envs or envs_per_worker"):
+        load_config(ROOT / "configs/cartpole.yaml", ["envs=4", "envs_per_worker=2"])

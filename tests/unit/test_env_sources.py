@@ -160,3 +160,18 @@ def test_each_env_of_a_list_keeps_its_own_time_limit_even_past_the_cap():
 def test_a_wrapper_that_keeps_statistics_of_its_own_is_warned_of():
     (warning,) = pool_of("CartPole-v1", env_wrappers="NormalizeObservation").warnings
     assert "algorithm.normalize_observations" in warning
+
+
+def test_a_mistyped_argument_of_an_env_gets_the_nearest_one():
+    with pytest.raises(tfdist.ConfigError, match="takes no 'is_slipery'; did you mean 'is_slippery'"):
+        pool_of("FrozenLake-v1", env_kwargs={"is_slipery": False, "max_episode_steps": 5})
+
+
+def test_a_scripts_global_lock_is_a_new_one_in_the_worker_and_another_global_that_cannot_go_is_named(monkeypatch):
+    lock, numbers = threading.Lock(), (number for number in range(3))
+    monkeypatch.setattr("__main__.LOCK", lock, raising=False)
+    monkeypatch.setattr("__main__.NUMBERS", numbers, raising=False)
+    with lock:
+        assert pool_of(lambda: lock.acquire(blocking=False) and toys.Steady()).size == 1
+    with pytest.raises(tfdist.ConfigError, match="the script's global NUMBERS"):
+        pool_of(lambda: numbers and toys.Steady())

@@ -62,6 +62,7 @@ def test_the_blocked_clock_runs_in_a_sleep():
         (9, {"envs_per_worker": 1}, "set max_policy_lag=2"),
         (9, {"envs_per_worker": 1, "max_policy_lag": 2}, "raise workers, past the number of cores."),
         (9, {"envs_per_worker": 8, "max_policy_lag": 2, "env_threads": True}, "raise envs_per_worker, and lower"),
+        (9, {"envs": 16, "max_policy_lag": 2, "env_threads": True}, "raise envs, and lower"),
         (1, {"envs_per_worker": 8}, "raise workers; there are 8 cores."),
     ],
 )

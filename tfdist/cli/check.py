@@ -1,4 +1,4 @@
-"""List every problem with a config, its env and its model. Starts no cluster."""
+"""List the problems of a config, its env and its model. Starts no cluster."""
 
 from __future__ import annotations
 

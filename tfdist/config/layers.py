@@ -86,7 +86,9 @@ def _explain(
             text = f"expected a mapping of settings, but got {problem['input']!r}"
         else:
             text = f"{problem['msg'].replace('Input should be', 'expected')}, but got {problem['input']!r}"
-        yield ": ".join(part for part in (_origin(path, layers), ".".join(path), text) if part)
+        # A check of the whole config has no path, but may start with the key that it is about.
+        about = path or tuple(text.partition(": ")[0].split("."))
+        yield ": ".join(part for part in (_origin(about, layers), ".".join(path), text) if part)
 
 
 _ELSEWHERE_CALLED = {
@@ -132,7 +134,8 @@ def _origin(path: KeyPath, layers: list[Layer]) -> str:
                 return f"{layer.origin}, line {layer.lines[path[:length]]}"
             if _has(layer.data, path[:length]):
                 return layer.origin
-    return layers[0].origin if layers[0].is_file else ""
+    is_only_source = layers[0].is_file and not any(layer.data for layer in layers[1:])
+    return layers[0].origin if is_only_source else ""
 
 
 def _has(data: Any, path: KeyPath) -> bool:

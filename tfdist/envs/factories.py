@@ -152,10 +152,15 @@ class EnvFactory:
 
     def _kwargs_for(self, factory: Any, env_index: int) -> dict[str, Any]:
         try:
-            wants_index = "env_index" in inspect.signature(factory).parameters
+            parameters = inspect.signature(factory).parameters
         except (TypeError, ValueError):
-            wants_index = False
-        return {**self.kwargs, "env_index": env_index} if wants_index else self.kwargs
+            return self.kwargs
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            for key in self.kwargs:
+                if key not in parameters and key not in inspect.signature(gymnasium.make).parameters:
+                    hint = suggestion(key, parameters) if parameters else "it takes no arguments"
+                    raise ConfigError(f"env_kwargs: {describe(factory)} takes no {key!r}; {hint}")
+        return {**self.kwargs, "env_index": env_index} if "env_index" in parameters else self.kwargs
 
 
 def _pairs(wrappers: Sequence[WrapperSettings]) -> tuple[tuple[Any, dict[str, Any]], ...]:

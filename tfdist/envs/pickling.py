@@ -5,10 +5,14 @@ from __future__ import annotations
 import io
 import pickle
 import sys
+import threading
 from types import FunctionType
 from typing import Any
 
 import cloudpickle
+
+_LOCKS = {type(threading.Lock()): False, type(threading.RLock()): True}
+"""Whether each kind is reentrant."""
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -17,8 +21,12 @@ class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.from_script: dict[str, Any] = {}
+        self.latest: object = None
 
     def reducer_override(self, value: Any) -> Any:
+        self.latest = value
+        if type(value) in _LOCKS and _global_name(value):
+            return _new_lock, (_LOCKS[type(value)],)  # it guards the threads of one process
         if isinstance(value, FunctionType | type) and value.__module__ == "__main__":
             name = value.__qualname__
             if getattr(sys.modules["__main__"], name, None) is value:
@@ -26,10 +34,23 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
+def _new_lock(is_reentrant: bool) -> object:
+    return threading.RLock() if is_reentrant else threading.Lock()
+
+
+def _global_name(value: object) -> str | None:
+    return next((name for name, held in vars(sys.modules["__main__"]).items() if held is value), None)
+
+
 def dumps(value: Any) -> bytes:
     file = io.BytesIO()
     pickler = _Pickler(file)
-    pickler.dump(value)
+    try:
+        pickler.dump(value)
+    except (TypeError, pickle.PicklingError) as error:
+        if name := _global_name(pickler.latest):
+            raise pickle.PicklingError(f"it uses the script's global {name}: {error}") from error
+        raise
     pickler.dump(dict(pickler.from_script))  # only references to what has just been written
     return file.getvalue()
 

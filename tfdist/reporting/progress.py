@@ -46,6 +46,8 @@ def describe(status: Mapping[str, Any]) -> str:
         parts.append(f"pinned to version {status['pinned_version']}")
     if status["waiting_for"]:
         parts.append(f"waiting for {status['waiting_for']}")
+    elif status["state"] == "starting":
+        parts.append("starting")
     elif status["bottleneck"]:
         parts.append(f"bottleneck: {status['bottleneck']}")
     return " | ".join(parts)

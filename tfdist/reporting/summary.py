@@ -18,6 +18,7 @@ _ACTIVITIES = {
     "evaluation": "waiting for evaluations",
     "saving": "saving",
 }
+_LEAST_SECONDS_TO_JUDGE = 1.0
 
 
 def summarize(result: Result, statistics: RunStatistics, config: Config, spaces: Spaces, cpus: int) -> str:
@@ -61,6 +62,8 @@ def advice(statistics: RunStatistics, config: Config, cpus: int) -> str:
     dropped = statistics.counters.dropped_steps
     if dropped > 0.1 * statistics.counters.steps:
         return f"{dropped:,} steps were dropped as too old: raise max_policy_lag, or algorithm.batch_steps."
+    if max(totals["sampling"], totals["learning"], totals["evaluation"]) < _LEAST_SECONDS_TO_JUDGE:
+        return ""
     if bottleneck == "evaluation":
         return "The bottleneck was evaluation: evaluate less often, or lower evaluation.episodes."
     if not config.policy_lag and min(totals["sampling"], totals["learning"]) > 0.3 * totals["sampling"]:
@@ -72,7 +75,7 @@ def advice(statistics: RunStatistics, config: Config, cpus: int) -> str:
     if bottleneck != "envs":
         return ""
     if workers["acting"] > workers["envs"]:
-        return f"The bottleneck was the envs, mostly in acting: raise envs_per_worker, or shrink the model.{overlap}"
+        return f"The bottleneck was the envs, mostly in acting: {_more_envs(config)}, or shrink the model.{overlap}"
     if waiting := about_waiting(statistics, config):
         return waiting
     count = config.workers or cpus
@@ -82,7 +85,8 @@ def advice(statistics: RunStatistics, config: Config, cpus: int) -> str:
 
 def about_waiting(statistics: RunStatistics, config: Config) -> str:
     """What to change, if the envs mostly wait for something else than a core."""
-    seconds, each = statistics.worker_seconds, config.envs_per_worker or 1
+    seconds = statistics.worker_seconds
+    each = -(-config.envs // (config.workers or 1)) if config.envs else config.envs_per_worker or 1
     share = seconds["envs_waiting"] / max(seconds["envs"] + seconds["acting"], 1.0)
     if share < 0.6:
         return ""
@@ -91,9 +95,13 @@ def about_waiting(statistics: RunStatistics, config: Config) -> str:
     elif not config.policy_lag:
         change = "set max_policy_lag=2, so that the quick ones need not wait for the slow"
     else:
-        more = "raise envs_per_worker" if config.env_threads else "raise workers, past the number of cores"
+        more = _more_envs(config) if config.env_threads else "raise workers, past the number of cores"
         change = more + _for_more_than(each * (config.workers or 1), config)
     return f"The envs spend {share:.0%} of their time waiting, not computing: {change}."
+
+
+def _more_envs(config: Config) -> str:
+    return "raise envs" if config.envs else "raise envs_per_worker"
 
 
 def _for_more_than(count: int, config: Config) -> str:

@@ -62,7 +62,7 @@ def check(config: Source = None, /, **settings: Any) -> None:
 
         tfdist.check(env=make_env, model=model)
 
-    It prints what it finds, and raises one `ConfigError` that lists every problem.
+    It prints what it finds, and raises one `ConfigError` that lists the problems.
     """
     check_config(load_run_config(config, keywords=settings))
 
