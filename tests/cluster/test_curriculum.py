@@ -59,6 +59,7 @@ def test_bad_input_is_refused_at_the_call_and_a_value_that_the_env_rejects_is_no
                 "over the limit of 16 MiB": lambda: run.set_env(level="x" * 2**24),
                 "log: expected names with single numbers": lambda: run.log(level=[1, 2]),
                 "the run itself logs steps": lambda: run.log(steps=1),
+                "the run itself logs learning_rate": lambda: run.log(learning_rate=1),
             }
             for said, call in calls.items():
                 with pytest.raises(tfdist.ConfigError, match=said):

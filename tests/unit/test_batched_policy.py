@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Discrete, Tuple
 from processes import ROOT
 from stored_policies import (
     FEATURES,
@@ -139,3 +139,12 @@ def test_workers_and_agents_get_only_the_acting_graph(dqn):
     files = dqn[1].program.to_files()
     assert sorted(files) == ["graph.json", "graph.pb", "graph.tflite", "program.json"]
     assert Program.from_files(files).outputs_graph is None
+
+
+def test_rows_of_a_tuple_space_are_never_read_as_its_parts(tmp_path_factory):
+    policy = load(tmp_path_factory, Tuple([Discrete(9)] * 3), Discrete(2), "ppo")[0]
+    rows = [(1, 2, 3), (4, 5, 6), (7, 8, 0)]
+    np.testing.assert_array_equal(policy.values(np.array(rows)), policy.values(rows))
+    np.testing.assert_array_equal(policy.values(tuple(np.transpose(rows))), policy.values(rows))
+    with pytest.raises(tfdist.ConfigError, match="a list could hold its rows or its parts"):
+        policy.values(np.array(rows).tolist())

@@ -8,7 +8,7 @@ import pytest
 import toys
 from alone import SMALL_ENGINE, Alone
 from gymnasium.spaces import Box, Dict, Discrete
-from processes import Command
+from processes import ROOT, Command
 
 import tfdist
 from tfdist.cli import main
@@ -141,3 +141,14 @@ def test_evaluate_films_each_step(tmp_path, capsys):
     assert main(["evaluate", str(path), "--episodes", "2", "--video", str(tmp_path / "film.mp4"), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["capped_episodes"] == 2
     assert [frame.shape for frame in imageio.get_reader(tmp_path / "film.mp4")] == [(400, 600, 3)] * 12
+
+
+def test_a_keras_file_and_a_run_are_not_mistaken_for_each_other(tmp_path):
+    run, file = ROOT / "tests/released/format-1/sac", tmp_path / "policy.keras"
+    with pytest.raises(tfdist.ConfigError, match=r"load_model\(run\).save"):
+        tfdist.export(run, file)
+    file.touch()
+    with pytest.raises(tfdist.ConfigError, match="is a Keras model, not a run"):
+        tfdist.load_policy(file)
+    with pytest.raises(tfdist.ConfigError, match=r"such as result\.directory"):
+        tfdist.evaluate(tfdist.load_policy(run))

@@ -114,6 +114,8 @@ class Schedule(Section):
 def _scheduled(value: Any) -> Any:
     if isinstance(value, Mapping | Schedule):
         return value
+    if callable(value):
+        raise ValueError("expected a number or {start: ..., end: ...}; a Keras schedule goes in algorithm.optimizer")
     number = _number(value)
     if not isinstance(number, int | float) or not 0 <= number < float("inf"):
         raise ValueError(f"expected a number from 0 up, or {{start: ..., end: ...}}, but got {value!r}")

@@ -54,10 +54,19 @@ def read_actions(spaces: Spaces, actions: Nest, rows: int) -> list[np.ndarray]:
 
 
 def _is_list_of_members(layout: Layout, batch: Nest) -> bool:
-    """Whether a batch for a nested space is a list of single values, and not a nest of arrays."""
-    if not isinstance(batch, list) or not batch or not isinstance(layout.space, Dict | Tuple):
+    """Whether a batch for a nested space has a row for each value, and is not a nest of arrays."""
+    if isinstance(layout.space, Dict):
+        return isinstance(batch, list) and bool(batch) and isinstance(batch[0], Mapping)
+    if not isinstance(layout.space, Tuple):
         return False
-    return isinstance(batch[0], Mapping if isinstance(layout.space, Dict) else tuple)
+    if isinstance(batch, np.ndarray):
+        return batch.ndim > 1
+    if isinstance(batch, list) and batch and not isinstance(batch[0], tuple):
+        raise ValueError(
+            f"for {layout.space!s:.100}, a list could hold its rows or its parts. Give a list of tuples, one for "
+            "each row, or a tuple of arrays, one for each part."
+        )
+    return isinstance(batch, list) and bool(batch)
 
 
 def _read_leaves(layout: Layout, specs: Sequence[ArraySpec], batch: Nest) -> list[np.ndarray]:

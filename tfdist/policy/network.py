@@ -137,8 +137,8 @@ class Network:
         elif enabled and user_models.is_model(blueprint.model):
             self._warn(
                 "model: algorithm.normalize_observations keeps its statistics outside your model, so your instance "
-                "alone will act differently on raw observations. tfdist.load_model(directory, model) gives a Keras "
-                "model with them inside. result.policy and `tfdist export` hold them too."
+                "alone will act differently on raw observations. tfdist.load_model(directory, model=...) gives a "
+                "Keras model with them inside. result.policy and `tfdist export` hold them too."
             )
 
     def _warn(self, warning: str) -> None:

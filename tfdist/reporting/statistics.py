@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -46,6 +46,10 @@ class Means:
             sums = self._sums.setdefault(name, [0.0, 0])
             sums[0] += total
             sums[1] += count
+
+    @property
+    def measured(self) -> Collection[str]:
+        return self._sums.keys()
 
     def values(self) -> dict[str, float]:
         return {name: total / count for name, (total, count) in self._sums.items()} | self.logged
@@ -105,6 +109,8 @@ class RunStatistics:
         self._since_row, self._since_update = Means(clock(), 0), Means(clock(), 0)
         self.last_update: dict[str, float] = {}
         """What a row for that update alone would hold."""
+        self.own_names = set(COUNTED_BY_THE_RUN)
+        """Of the numbers that the run itself has logged."""
         self._marks: deque[tuple[float, int]] = deque(maxlen=20)
         self._first_update: tuple[float, int] | None = None  # its time, and the version that it made
         self._steady_steps, self._steady_seconds = 0, 0.0
@@ -181,6 +187,7 @@ class RunStatistics:
         self._marks.append((now, self.counters.steps))
         for name, value in metrics.items():
             self._add(name, value, 1)
+        self.own_names.update(name for name in self._since_update.measured if "/" not in name)
         self.last_update = {
             name: value for name, value in self._row_of(self._since_update).items() if value is not None
         }

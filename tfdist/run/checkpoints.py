@@ -134,7 +134,11 @@ def find_policy(location: str | os.PathLike[str], best: bool, warn: Callable[[st
 def find_checkpoint(
     location: str | os.PathLike[str], best: bool, warn: Callable[[str], None], policy_only: bool
 ) -> Checkpoint:
+    if not isinstance(location, str | os.PathLike):
+        raise ConfigError(f"expected the path of a run, such as result.directory, but got {location!r:.100}")
     path = Path(location).expanduser()
+    if path.suffix == ".keras" and path.is_file():
+        raise ConfigError(f"{path} is a Keras model, not a run; read it with keras.models.load_model")
     if path.is_file():
         return Checkpoint.read(path, policy_only)
     if not (path / "run.json").exists() and not (path / "checkpoints").exists():

@@ -29,6 +29,8 @@ def export(
 
 def export_checkpoint(checkpoint: Checkpoint, out: Path, format: str | None = None) -> str:
     """Returns a description of the signature."""
+    if format is None and out.suffix.lower() in (".keras", ".h5"):
+        raise ConfigError(f"export writes no {out.suffix} file; use tfdist.load_model(run).save('policy.keras')")
     chosen = _ENDINGS.get(out.suffix.lower(), "savedmodel") if format is None else str(format).lower()
     if chosen not in FORMATS:
         raise ConfigError(f"format: {format!r} is not known; use one of {', '.join(FORMATS)}")

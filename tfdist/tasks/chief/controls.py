@@ -9,7 +9,7 @@ from typing import Any, SupportsFloat
 
 from tfdist.config import tagged
 from tfdist.errors import ConfigError
-from tfdist.reporting.statistics import COUNTED_BY_THE_RUN, RunStatistics
+from tfdist.reporting.statistics import RunStatistics
 from tfdist.tasks.chief.sources import ExperienceSource
 
 
@@ -39,7 +39,7 @@ class RunControls:
 
     def log(self, /, **numbers: SupportsFloat) -> None:
         self.refuse_if_closed()
-        if taken := sorted(COUNTED_BY_THE_RUN.intersection(numbers)):
+        if taken := sorted(self._statistics.own_names.intersection(numbers)):
             raise ConfigError(f"log: the run itself logs {taken[0]}; choose another name")
         self._statistics.log(as_numbers("log", numbers))
         if self._should_warn_of_no_directory:
