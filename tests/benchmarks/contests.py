@@ -9,7 +9,7 @@ PPO = {"batch_steps": 2048, "minibatch_steps": 512, "epochs": 4, "learning_rate"
 PPO |= {"discount": 0.99, "gae_lambda": 0.95, "entropy_weight": 0.0}
 SAC = {"batch_steps": 64, "minibatch_steps": 256, "learning_rate": 1e-3, "discount": 0.99, "learning_starts": 64}
 JOB = {"algorithm": "ppo", "settings": PPO, "envs": 16, "hidden": [64, 64], "normalize": False}
-JOB |= {"seconds": 6, "warm_up": 2}
+JOB |= {"seconds": 6, "warm_up": 2, "scored": False}
 
 
 @dataclass
@@ -130,6 +130,11 @@ CONTESTS = {
     ),
     "cartpole": solving("cheap", 475, minibatch_steps=256, epochs=10),
     "lander": solving("lander", 200, minibatch_steps=256, epochs=8, **FAR_SIGHTED),
+    "slow": Contest(
+        {"env": "slow_cheetah", "scored": True, "solved": 3000, "envs": CORES, "warm_up": 1},
+        {"tfdist": [{"workers": CORES, "threads": 0}], "sb3": [baselines(True, CORES)], "sbx": [baselines(True)]},
+        [at_most(1 / 3, "total", "tfdist", "sb3"), at_most(1, "total", "tfdist", "sbx")],
+    ),
     "workers": Contest(
         {"env": "waiting", "seconds": 12, "warm_up": 1},
         {**{f"tfdist, {count}": [one_env_each(count)] for count in WORKER_COUNTS}, "nothing": [{"workers": 64}]},

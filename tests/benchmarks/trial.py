@@ -15,8 +15,8 @@ import psutil
 HERE = Path(__file__).resolve().parent
 PEERS = Path(os.environ.get("TFDIST_PEERS", HERE.parents[1] / ".peers"))
 REQUIREMENTS = {
-    "sb3": ["stable-baselines3", "gymnasium[box2d,atari]", "opencv-python-headless"],
-    "sbx": ["sbx-rl", "gymnasium[box2d]"],
+    "sb3": ["stable-baselines3", "gymnasium[box2d,atari,mujoco]", "opencv-python-headless"],
+    "sbx": ["sbx-rl", "gymnasium[box2d,mujoco]"],
     "rllib": ["ray[rllib]"],
     "sf": ["sample-factory", "gymnasium==0.29.*"],
 }

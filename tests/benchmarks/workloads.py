@@ -10,10 +10,14 @@ import gymnasium
 
 
 class Busy(gymnasium.Wrapper):
-    """Burns 2 ms of CPU a step. It counts CPU time, so sharing a core makes it no cheaper."""
+    """Burns CPU at each step. It counts CPU time, so sharing a core makes it no cheaper."""
+
+    def __init__(self, env, seconds=0.002):
+        super().__init__(env)
+        self._seconds = seconds
 
     def step(self, action):
-        until = time.thread_time() + 0.002
+        until = time.thread_time() + self._seconds
         while time.thread_time() < until:
             pass
         return self.env.step(action)
@@ -56,10 +60,38 @@ def pong():
     return gymnasium.wrappers.FrameStackObservation(gymnasium.wrappers.AtariPreprocessing(env), 4)
 
 
+def cheetah():
+    return gymnasium.make("HalfCheetah-v5", disable_env_checker=True)
+
+
+def slow_cheetah():
+    return Busy(cheetah(), 0.02)
+
+
 def read_job():
     return SimpleNamespace(**json.loads(sys.argv[1]))
 
 
-def tell(steps, mean_return=None):
+def tell(steps, mean_return=None, stopped_seconds=0):
     """A contender calls this after each update, with the mean of its last 100 episodes, until it is killed."""
-    print("\nUPDATE", json.dumps([time.time(), int(steps), mean_return and float(mean_return)]), flush=True)
+    mark = [time.time() - stopped_seconds, int(steps), mean_return and float(mean_return)]
+    print("\nUPDATE", json.dumps(mark), flush=True)
+
+
+class Scorer:
+    """Plays greedy episodes of the plain HalfCheetah while the clock is stopped, and tells their mean."""
+
+    EVERY_STEPS, EPISODES = 1024, 3
+
+    def __init__(self):
+        self._env, self._stopped_seconds = cheetah(), 0.0
+
+    def score(self, steps, act):
+        started, total = time.time(), 0.0
+        for seed in range(self.EPISODES):
+            observation, ended = self._env.reset(seed=seed)[0], False
+            while not ended:
+                observation, reward, _, ended, _ = self._env.step(act(observation))
+                total += reward
+        self._stopped_seconds += time.time() - started
+        tell(steps, total / self.EPISODES, self._stopped_seconds)

@@ -180,9 +180,10 @@ def test_a_local_agent_owns_its_trainer_and_serves_its_last_policy_at_once_next_
 
 
 @pytest.mark.slow
-def test_sac_learns_from_a_live_agent(tmp_path):
+@pytest.mark.parametrize("name", ["sac", "crossq"])
+def test_continuous_actions_are_learned_from_a_live_agent(name, tmp_path):
     spaces = {**SPACES, "action_space": Box(-1, 1, (1,))}
-    learns_locally(tmp_path, 0.8, spaces, **SMALL, algorithm={"name": "sac", **REPLAY, "initial_temperature": 0.03})
+    learns_locally(tmp_path, 0.8, spaces, **SMALL, algorithm={"name": name, **REPLAY, "initial_temperature": 0.03})
 
 
 @pytest.mark.slow

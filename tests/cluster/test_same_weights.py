@@ -14,7 +14,12 @@ from same_weights import ALGORITHMS, COMMON, ENGINES, MODES, cluster_of, setting
 import tfdist
 from tfdist.tasks.chief.training import run_training
 
-QUICK = [("ppo", "lag-1", ENGINES[0]), ("dqn", "lag-1", "tensorflow"), ("sac", "lock-step", "tensorflow")]
+QUICK = [
+    ("ppo", "lag-1", ENGINES[0]),
+    ("dqn", "lag-1", "tensorflow"),
+    ("crossq", "lock-step", "tensorflow"),
+    ("hindsight", "lag-1", "tensorflow"),
+]
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ import time
 
 import gymnasium
 from alone import SMALL_ENGINE
+from toys import BitFlip
 
 import tfdist
 from tfdist.cluster.spec import place
@@ -21,6 +22,14 @@ ALGORITHMS = {
     "ppo": {"algorithm": {**PPO, "batch_steps": 11 * 16, "normalize_observations": True}},
     "dqn": {"algorithm": {**REPLAY, "name": "dqn", "batch_steps": 5 * 8, "epsilon_spread": 3}},
     "sac": {"algorithm": {**REPLAY, "name": "sac", "batch_steps": 14 * 8}, "env_kwargs": {"name": "Pendulum-v1"}},
+    "crossq": {
+        "algorithm": {**REPLAY, "name": "crossq", "batch_steps": 14 * 8, "noise_correlation": 0.9},
+        "env_kwargs": {"name": "Pendulum-v1"},
+    },
+    "hindsight": {
+        "algorithm": {**REPLAY, "name": "dqn", "batch_steps": 14 * 8, "hindsight": True},
+        "env_kwargs": {"name": "BitFlip"},
+    },
     "recurrent": {"algorithm": {**PPO, "batch_steps": 8 * 16}, "model": {"hidden": [32], "memory": "gru"}},
 }
 MODES = {"lock-step": {"max_policy_lag": 0}, "lag-1": {"max_policy_lag": 1, "reproducible": True}}
@@ -30,7 +39,7 @@ COMMON = {"env": "same_weights:Drowsy", "envs": 11, "steps": 700, "evaluation": 
 
 class Drowsy(gymnasium.Wrapper):
     def __init__(self, name="CartPole-v1"):
-        super().__init__(gymnasium.make(name, max_episode_steps=30))
+        super().__init__(BitFlip(11) if name == "BitFlip" else gymnasium.make(name, max_episode_steps=30))
         self.chance = random.SystemRandom()
 
     def step(self, action):

@@ -39,7 +39,7 @@ class RandomEnv(gymnasium.Env):
 def store(path, observation_space, action_space, algorithm="ppo", masked=False, **settings):
     """Writes a checkpoint to `path`, and returns the `Alone` that it came from."""
     small = {"name": algorithm, "batch_steps": 32, "unroll_steps": 16, "normalize_observations": True}
-    if algorithm in ("dqn", "sac"):
+    if algorithm in ("dqn", "sac", "crossq"):
         small["replay_steps"] = 1000
     run = Alone(lambda: RandomEnv(observation_space, action_space, masked), algorithm=small, **settings)
     generator = np.random.default_rng(0)

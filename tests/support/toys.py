@@ -163,6 +163,16 @@ class Push(Match):
         return observation, reward, *rest
 
 
+class Sluggish(Push):
+    def __init__(self, seconds=0.04):
+        super().__init__()
+        self.seconds = seconds
+
+    def step(self, action):
+        time.sleep(self.seconds)
+        return super().step(action)
+
+
 class Recall(gymnasium.Env):
     """Shows a cue, then two blanks, and pays 1 for naming it. Action 2 is illegal at the end."""
 

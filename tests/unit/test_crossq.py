@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+import toys
 from alone import Alone
+from gymnasium.spaces import Box, Dict, Discrete
 
 import tfdist
 
@@ -63,6 +65,25 @@ def test_the_policy_takes_one_step_in_three_which_moves_no_statistics_and_its_nu
     assert (metrics["gradient_steps"], run.algorithm.optimizer.steps) == (32, 10)
     assert run.algorithm.critics[0].norms[0].steps.numpy() == 32
     assert metrics["temperature"] == pytest.approx(run.config.algorithm.initial_temperature)
+
+
+def test_it_learns_from_an_image_in_a_nest():
+    space = Dict(view=Box(0, 255, (8, 8, 3), np.uint8), day=Discrete(3))
+    cues = [{"view": np.full((8, 8, 3), shade, np.uint8), "day": 1} for shade in (0, 200)]
+    env = toys.Cued(space, cues, Box(-1, 1, (1,)), [[-0.5], [0.5]])
+    run = Alone(env, algorithm={**SMALL, "initial_temperature": 0.03, "replay_steps": 2000}, model={"hidden": [16]})
+    policy = run.train(20).policy()
+    np.testing.assert_allclose([policy.act(cue) for cue in cues], [[-0.5], [0.5]], atol=0.25)
+
+
+def test_it_trains_an_actor_of_the_users_own_with_their_optimizer_and_extra_loss(tf):
+    import keras
+
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(16, "relu"), keras.layers.Dense(2)])
+    own = {"optimizer": keras.optimizers.AdamW(0.02), "extra_loss": lambda _, out: 1e-4 * tf.reduce_mean(out["mean"])}
+    run = Alone(toys.Push, algorithm={**SMALL, **own, "initial_temperature": 0.05, "discount": 0.5}, model=model)
+    assert run.train(30).mean_return() > 4
+    assert "loss/extra" in run.update(run.batch())
 
 
 def test_smooth_noise_has_the_correlation_that_is_set_across_unrolls_and_keeps_its_spread_and_log_probabilities():

@@ -36,6 +36,7 @@ CASES = {
     "cnn": (IMAGES, Discrete(3), {}),
     "dqn": (FEATURES, Discrete(4), {"model": SMALL, "algorithm": "dqn", "masked": True}),
     "sac": (FEATURES, TORQUES, {"model": SMALL, "algorithm": "sac"}),
+    "crossq": (NESTED_OBSERVATIONS, TORQUES, {"model": SMALL, "algorithm": "crossq"}),
 }
 
 
@@ -106,7 +107,7 @@ def test_load_model_gives_the_policys_actions_after_saving_and_loading(case, tmp
             np.testing.assert_allclose(outputs["value"], learner.value, atol=1e-4)
         if "log_std" in learner.parameters[0] and len(layout.leaves) == 1:
             np.testing.assert_allclose(outputs["log_std"], learner.parameters[0]["log_std"], atol=1e-4)
-        return greedy(outputs, layout.space, masks, run.config.algorithm.name == "sac"), outputs.get("state")
+        return greedy(outputs, layout.space, masks, run.network.parts.head == "squashed"), outputs.get("state")
 
     assert_same_actions(layout.space, layout.nest(play(step, batch, masks, size)), expected)
 

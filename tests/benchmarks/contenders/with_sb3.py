@@ -45,9 +45,21 @@ def train(job, envs, library, **network):
         workloads.tell(model.num_timesteps, fmean(returns) if len(returns) == 100 else None)
 
 
+def train_and_score(job, algorithm, **options):
+    """On the algorithm's defaults, with a gradient step for each env step."""
+    model = algorithm("MlpPolicy", make_envs(job), gradient_steps=job.envs, seed=job.seed, device="cpu", **options)
+    scorer = workloads.Scorer()
+    while True:
+        model.learn(scorer.EVERY_STEPS, reset_num_timesteps=False)
+        scorer.score(model.num_timesteps, lambda observation: model.predict(observation, deterministic=True)[0])
+
+
 if __name__ == "__main__":
     import stable_baselines3
 
     job = workloads.read_job()
     torch.set_num_threads(job.threads)
-    train(job, make_envs(job), stable_baselines3)
+    if job.scored:
+        train_and_score(job, stable_baselines3.SAC)
+    else:
+        train(job, make_envs(job), stable_baselines3)
