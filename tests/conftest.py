@@ -8,7 +8,7 @@ import pytest
 from alone import SEED
 from hypothesis import HealthCheck, settings
 
-from tfdist.quiet import import_tensorflow
+from tfdist.quiet import import_tensorflow, prefer_onednn
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -17,6 +17,7 @@ settings.load_profile("quick")
 # A shell's background job starts with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.pop("TF_CONFIG", None)
+prefer_onednn()  # whichever test imports TensorFlow, this process then rounds as a command does
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 
 

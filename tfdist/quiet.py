@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import platform
 import sys
 import tempfile
 import threading
@@ -40,8 +41,15 @@ def silenced(replay: bool = True) -> Iterator[None]:
             os.close(original)
 
 
+def prefer_onednn() -> None:
+    """TensorFlow leaves it off on older CPUs, where it speeds convolutions up too."""
+    if (sys.platform, platform.machine()) == ("linux", "x86_64"):
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+
+
 def import_tensorflow() -> Any:
     if "tensorflow" not in sys.modules:
+        prefer_onednn()  # here too, so that a run's weights do not depend on which call came first
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         with silenced():
             import tensorflow

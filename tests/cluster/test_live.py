@@ -139,6 +139,8 @@ def test_closing_an_agent_sends_its_backlog_to_a_trainer_that_pushes_back(tmp_pa
     class Slow(tfdist.Callback):
         def on_update(self, update):
             time.sleep(0.1)
+            if update.steps == 3584:  # the trainer stays for the rest, which fits its queue
+                served.result(60)
 
     def serve():
         with tfdist.Agent(address, **SPACES) as agent:

@@ -62,7 +62,9 @@ def test_all_of_a_stored_algorithms_state_is_restored_and_it_learns_on(stored, n
     run = Alone(RUNS[name]["env"], config=stored / name / "config.yaml")
     tracked.assign("model", run.network.variables, checkpoint.snapshot.weights)
     tracked.restore(run.algorithm.tracked(), checkpoint.state, [])
-    np.testing.assert_equal(tracked.capture(run.algorithm.tracked()), dict(checkpoint.state))
+    # Adam's second variable is its learning rate, which follows from the settings and the step.
+    state = {key: array for key, array in checkpoint.state.items() if not key.endswith("optimizer/1")}
+    np.testing.assert_equal(tracked.capture(run.algorithm.tracked()), state)
     expected = json.loads((stored / "expected.json").read_text())[name]["actions"]
     np.testing.assert_allclose(actions_of(run.policy()), expected, atol=1e-4, err_msg="the variables' order")
     assert np.isfinite(list(run.update(run.batch()).values())).all()

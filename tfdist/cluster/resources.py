@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import os
-import platform
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+
+from tfdist.quiet import prefer_onednn
 
 ROOT = Path("/")
 
@@ -68,8 +69,7 @@ def allow_open_files(count: int) -> None:
 def tune_tensorflow() -> None:
     """Sets defaults that TensorFlow reads when its runtime starts. A running one is left as it is."""
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-    if (sys.platform, platform.machine()) == ("linux", "x86_64"):
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # off on older CPUs, where it speeds convolutions up too
+    prefer_onednn()
     if (cpus := usable_cpus()) < (os.cpu_count() or 1):
         for name in ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS"):
             os.environ.setdefault(name, str(cpus))
