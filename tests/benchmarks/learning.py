@@ -28,6 +28,10 @@ TARGETS = {
     "dqn-cartpole": 475,
     "dqn-acrobot": -90,
     "sac-pendulum": -170,
+    "sac-mountaincar": 90,
+    "crossq-halfcheetah": 3500,
+    "crossq-hopper": 1000,
+    "crossq-walker": 800,
 }
 
 
@@ -43,7 +47,8 @@ def score(name, seed, output):
     if not (run / "summary.json").exists():
         # The layout is fixed, since a lock-step run is reproducible only for one layout.
         tfdist("train", CONFIGS / f"{name}.yaml", f"seed={seed}", f"directory={run}", "workers=2", "evaluation=false")
-    mean = json.loads(tfdist("evaluate", run, "--episodes", 100, "--seed", 1000 + seed, "--json"))["mean_return"]
+    episodes = 20 if name.startswith("crossq") else 100
+    mean = json.loads(tfdist("evaluate", run, "--episodes", episodes, "--seed", 1000 + seed, "--json"))["mean_return"]
     print(f"{name}, seed {seed}: {mean:.1f}", file=sys.stderr, flush=True)
     return mean
 

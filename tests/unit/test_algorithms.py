@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -47,7 +48,7 @@ def test_the_averaged_a2c_gradient_equals_the_gradient_of_the_joined_batch(tf):
 
     run = Alone(toys.Push, algorithm={**SIZES, "name": "a2c"}, model={"hidden": [8], "memory": "gru", "memory_size": 4})
     run.batch()
-    batch, arguments = run.batch(), np.float32([0.1])
+    batch, arguments = run.batch(), np.float32([0.1, 2, 1])
     worker = TensorFlowEngine(trace_function(run.algorithm.on_workers, run.network, 8, 1).graph)
     worker.load(run.snapshot().weights)
     shares = [[0], [1, 2], [3, 4, 5, 6, 7]]
@@ -56,6 +57,26 @@ def test_the_averaged_a2c_gradient_equals_the_gradient_of_the_joined_batch(tf):
     assert all(np.abs(gradient).max() > 0 for gradient in joined)
     for found, expected in zip(weighted_mean(parts, [1, 2, 5]), joined, strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("discount", [0.5, 0.95, 1])
+def test_the_return_scale_is_the_root_mean_square_of_simulated_returns(discount, tf):
+    from tfdist.algorithms.return_scale import ReturnScale
+
+    generator = np.random.default_rng(0)
+    rewards, ended = np.float32(generator.normal(30, 100, (400, 2000))), generator.random((400, 2000)) < 0.05
+    returns = np.zeros(2000)
+    for step in reversed(range(400)):
+        returns = rewards[step] + discount * returns * ~ended[step]
+    scale = ReturnScale(discount)
+    for rows in np.split(np.arange(400), 100):
+        batch = SimpleNamespace(rewards=rewards[rows], terminated=ended[rows], truncated=False)
+        scale.merge(batch.rewards.size, ReturnScale.means(batch, scale.value).numpy())
+    assert scale.value == pytest.approx(np.sqrt(np.mean(returns**2)), rel=0.06)
+
+    before, batch.rewards[0, 0] = scale.value, 1e9
+    scale.merge(batch.rewards.size, ReturnScale.means(batch, scale.value).numpy())
+    assert scale.value == pytest.approx(before, rel=0.01)
 
 
 def test_the_sac_log_probability_is_the_slope_of_the_cumulative_distribution(tf):

@@ -182,3 +182,16 @@ def test_a_shipped_config_has_no_unused_setting_even_once_it_is_stored(path, tmp
     run = stored_run(tmp_path, **dict(load_config(path)))
     assert unused_settings(load_run_config(run), False) == []
     assert json.loads((run / "settings.json").read_text())["python_values"] == []
+
+
+def test_an_a2c_run_from_before_reward_scaling_resumes_without_it(tmp_path):
+    stored = StoredSettings.of(tfdist.Config(env="toys:Match", algorithm="a2c"), [])
+    assert stored.values["algorithm"].pop("normalize_rewards")
+    stored.write(stored_run(tmp_path, env="toys:Match"))
+    for source in (tmp_path, {"directory": tmp_path, "algorithm": "a2c"}):
+        assert not load_run_config(source).algorithm.normalize_rewards
+
+
+def test_a_dqn_run_keeps_the_n_steps_that_was_the_default_when_it_was_stored():
+    stored = StoredSettings.read(RELEASED / "dqn").values["algorithm"]["n_steps"]
+    assert load_run_config(RELEASED / "dqn").algorithm.n_steps == stored == 3

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -11,6 +11,7 @@ from tfdist.algorithms.actor_critic import ActorCritic
 from tfdist.algorithms.base import GradientAlgorithm, Metrics
 from tfdist.algorithms.extra_loss import ExtraLoss, not_finite
 from tfdist.algorithms.optimizer import global_norm, overflowed
+from tfdist.algorithms.return_scale import ReturnScale
 from tfdist.algorithms.returns import gae
 from tfdist.config.algorithms import A2CSettings, A3CSettings
 from tfdist.experience import Experience
@@ -29,6 +30,7 @@ class A2C(GradientAlgorithm, ActorCritic):
     def __init__(self, settings: A2CSettings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint)
         self.extra_loss = ExtraLoss(settings, self.network, settings.unroll_steps, None)
+        self._scale = ReturnScale(settings.discount)
         self._step_compiled = self.compile(self.optimizer.apply)
         if not self.network.is_default:
             self._warn_of_training_layers()
@@ -44,18 +46,26 @@ class A2C(GradientAlgorithm, ActorCritic):
                 "impala, or layers that act alike in training, such as LayerNormalization."
             )
 
+    def tracked(self) -> dict[str, object]:
+        return super().tracked() | ({"return_scale": self._scale} if self.settings.normalize_rewards else {})
+
+    def warm_start(self, state: Mapping[str, np.ndarray]) -> None:
+        if "return_scale/means" in state:  # it counts as one batch, since this run's rewards may differ
+            self._scale.merge(self.settings.batch_steps, state["return_scale/means"])
+
     def arguments(self, step: int) -> list[float]:
-        scale = self.optimizer.loss_scale
-        return [self.scheduled(step)["entropy_weight"], *([float(scale.value.numpy())] if scale else [])]
+        loss_scale = float(self.optimizer.loss_scale.value.numpy()) if self.optimizer.loss_scale else 1.0
+        return [self.scheduled(step)["entropy_weight"], self._scale.value, loss_scale]
 
     def on_workers(self, batch: Experience, arguments: tf.Tensor) -> list[tf.Tensor]:
         """Every output is a mean over steps, so the workers' outputs average to those of the joined batch."""
+        entropy_weight, return_scale, loss_scale = tf.unstack(arguments, 3)
         with tf.GradientTape() as tape:
             outputs = self.network.unroll(batch, named=bool(self.extra_loss))
             penalty = self.network.penalty()
             distribution = self.network.distribution(outputs, batch.action_masks)
             advantages = gae(
-                batch.rewards,
+                ReturnScale.scaled_rewards(batch, return_scale) if self.settings.normalize_rewards else batch.rewards,
                 outputs.value,
                 self.next_values(batch, outputs),
                 terminated=batch.terminated,
@@ -66,7 +76,7 @@ class A2C(GradientAlgorithm, ActorCritic):
             policy_loss = -tf.reduce_mean(distribution.log_prob(batch.actions) * advantages)
             value_loss = 0.5 * tf.reduce_mean(tf.square(outputs.value - tf.stop_gradient(outputs.value + advantages)))
             entropy = tf.reduce_mean(distribution.entropy())
-            loss = policy_loss + self.settings.value_weight * value_loss - arguments[0] * entropy + penalty
+            loss = policy_loss + self.settings.value_weight * value_loss - entropy_weight * entropy + penalty
             extra = list(self.extra_loss(batch, outputs.named).values())
             loss = sum(extra, loss)
         # A report must be finite, so a term that is not travels as a flag, and the chief names it.
@@ -76,15 +86,16 @@ class A2C(GradientAlgorithm, ActorCritic):
         numbers += [tf.cast(fault, tf.float32) for fault in faults]
         if self.optimizer.loss_scale:
             # So does an overflow, with the scale that caused it.
-            gradients = self.optimizer.gradients(tape, loss, arguments[1])
-            flag = overflowed(global_norm(gradients), arguments[1])
+            gradients = self.optimizer.gradients(tape, loss, loss_scale)
+            flag = overflowed(global_norm(gradients), loss_scale)
             faults.append(flag)
-            numbers += [tf.cast(flag, tf.float32), arguments[1]]
+            numbers += [tf.cast(flag, tf.float32), loss_scale]
         else:
             gradients = self.optimizer.gradients(tape, loss)
         if faults:
             gradients = [tf.where(tf.reduce_any(faults), tf.zeros_like(one), one) for one in gradients]
-        return [tf.stack(numbers), *gradients, *self.network.normalizer.moments(batch.observations)]
+        moments = self.network.normalizer.moments(batch.observations)
+        return [tf.stack(numbers), *gradients, *moments, ReturnScale.means(batch, return_scale)]
 
     def apply(self, outputs: Sequence[np.ndarray], steps: int, step: int) -> Metrics:
         end, now = 1 + len(self.network.trainable_variables), self.scheduled(step)
@@ -97,7 +108,8 @@ class A2C(GradientAlgorithm, ActorCritic):
             norm = 0.0
         else:
             norm = self._step_compiled(list(outputs[1:end]), now.get("learning_rate"))
-        self.network.normalizer.merge(steps, outputs[end:])
+        self.network.normalizer.merge(steps, outputs[end:-1])
+        self._scale.merge(steps, outputs[-1])
         return {**dict(zip(names, numbers, strict=False)), "gradient_norm": norm, "learning_rate": learning_rate}
 
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tfdist.algorithms.base import Metrics, Scheduled
 from tfdist.algorithms.off_policy import for_each_minibatch
-from tfdist.algorithms.soft_actor import SoftActor
+from tfdist.algorithms.soft_actor import SoftActor, SquashedGaussian
 from tfdist.config.algorithms import CrossQSettings
 from tfdist.experience import Experience, Nest, map_nested
 from tfdist.policy.inputs import Input
@@ -72,11 +72,16 @@ class Critic(keras.Model):
         return tf.cast(x[:, 0], tf.float32)
 
 
+class NormalizedActor(SquashedGaussian):
+    # On a CPU, more gradient steps with narrow layers learn sooner than fewer with wide ones.
+    default_hidden, batch_norm = (128, 128), True
+
+
 class CrossQ(SoftActor):
     Settings = CrossQSettings
     settings: CrossQSettings
     adam_beta_1 = 0.5
-    actor_batch_norm = True
+    Actor = NormalizedActor
 
     def make_critics(self, style: Style) -> tuple[Sequence[Variable], list[Variable]]:
         self.critics = [Critic(self.network.inputs, style, f"critic_{i}") for i in range(2)]

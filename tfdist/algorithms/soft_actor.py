@@ -43,8 +43,7 @@ def squashed_sample(outputs: Outputs, noise: tf.Tensor) -> tuple[tf.Tensor, tf.T
 class SquashedGaussian(Network):
     default_hidden, default_activation, orthogonal = (256, 256), "relu", False
 
-    def __init__(self, blueprint: Blueprint, name: str, batch_norm: bool) -> None:
-        self.batch_norm = batch_norm
+    def __init__(self, blueprint: Blueprint, name: str) -> None:
         self._leaves = leaves = blueprint.spaces.action.leaves
         for leaf in leaves:
             if not is_bounded(leaf).all():
@@ -83,12 +82,13 @@ class SoftActor(OffPolicy):
 
     settings: SoftActorSettings
     network: SquashedGaussian
-    actor_batch_norm: ClassVar[bool] = False
+    Actor: ClassVar[type[SquashedGaussian]] = SquashedGaussian
 
     def __init__(self, settings: SoftActorSettings, blueprint: Blueprint) -> None:
-        super().__init__(settings, blueprint, SquashedGaussian(blueprint, settings.name, self.actor_batch_norm))
+        super().__init__(settings, blueprint, self.Actor(blueprint, settings.name))
         style = self.network.style  # after a CNN it has no hidden layer, which would leave Q linear in the action
-        trained, self._critic_state = self.make_critics(replace(style, hidden=style.hidden or (256, 256)))
+        style = replace(style, hidden=style.hidden or self.Actor.default_hidden)
+        trained, self._critic_state = self.make_critics(style)
         self.critic_optimizer = Optimizer.of(settings, self.network, 1e-8, trained, self.adam_beta_1)
         self.log_temperature = tf.Variable(math.log(settings.initial_temperature), name="log_temperature")
         # Always Adam: weight decay, or a rate that suits a network, would move the temperature off its target.

@@ -9,8 +9,6 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from tfdist.quiet import prefer_onednn
-
 ROOT = Path("/")
 
 
@@ -69,7 +67,6 @@ def allow_open_files(count: int) -> None:
 def tune_tensorflow() -> None:
     """Sets defaults that TensorFlow reads when its runtime starts. A running one is left as it is."""
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-    prefer_onednn()
     if (cpus := usable_cpus()) < (os.cpu_count() or 1):
         for name in ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS"):
             os.environ.setdefault(name, str(cpus))

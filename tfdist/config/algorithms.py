@@ -29,8 +29,8 @@ from tfdist.config.values import (
     suggestion,
 )
 
-LIVE_EPSILON = 0.05
-"""Real traffic must not start out at random, least of all after a warm start."""
+LIVE_DQN = {"epsilon": schedule(0.05), "n_steps": 3}
+"""Real traffic must not start out at random. A fallback decides much of it, and long returns would learn its value."""
 
 
 class AlgorithmSettings(Section):
@@ -142,9 +142,11 @@ class A2CSettings(ActorCriticSettings):
     needs_workers: ClassVar[bool] = True
 
     name: str = "a2c"
-    batch_steps: Count = 256
-    unroll_steps: Count = 16
+    batch_steps: Count = 512
+    unroll_steps: Count = 32
     learning_rate: Scheduled | None = schedule(2e-3, 0.0)
+    normalize_rewards: bool = True
+    """Divide rewards by the usual size of the discounted return, and clip them to 10."""
     gae_lambda: Fraction = 1.0
     """GAE's trade between bias (0) and variance (1)."""
 
@@ -184,6 +186,13 @@ class ReplaySettings(BuiltInSettings):
             raise ValueError("replay_steps must be more than twice unroll_steps")
         return self
 
+    @model_validator(mode="after")
+    def _one_step_with_hindsight(self) -> ReplaySettings:
+        """The steps that follow were taken for another goal, so their rewards would understate the new one's value."""
+        if self.hindsight and "n_steps" not in self.model_fields_set:
+            vars(self)["n_steps"] = 1  # the settings are frozen
+        return self
+
 
 class DQNSettings(ReplaySettings):
     actions: ClassVar[str] = "Discrete"
@@ -191,7 +200,8 @@ class DQNSettings(ReplaySettings):
     name: str = "dqn"
     learning_rate: Scheduled | None = schedule(1e-3, 0.0)
     max_gradient_norm: NonNegative = 10.0
-    n_steps: Annotated[Count, Field(le=100)] = 3
+    n_steps: Annotated[Count, Field(le=100)] = 8
+    """Rewards summed before the target bootstraps. Unless set, 3 for live agents, and 1 with `hindsight`."""
     target_every_steps: Count = 256
     """The target network is renewed before the first batch that passes each multiple of this many steps."""
     double: bool = True
@@ -235,6 +245,11 @@ class SACSettings(SoftActorSettings):
 
 class CrossQSettings(SoftActorSettings):
     name: str = "crossq"
+    learning_rate: Scheduled | None = schedule(1.5e-3, 0.0)
+    learning_starts: Whole = 200
+    minibatch_steps: Count = 128
+    samples_per_insert: Positive = 512.0
+    initial_temperature: Positive = 0.1
     policy_delay: Count = 3
     """Gradient steps of the critics for each one of the policy."""
 

@@ -18,6 +18,14 @@ MACHINE_KEYS = (
 OWN_LOOP_ALGORITHM_KEYS = ("name", "batch_steps", "unroll_steps")
 
 
+def as_it_ran(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds each setting that is newer than the run, and whose default is not what the run did."""
+    algorithm = stored.get("algorithm") or {}
+    if algorithm.get("name") in ("a2c", "a3c"):
+        return {**stored, "algorithm": {"normalize_rewards": False, **algorithm}}
+    return dict(stored)
+
+
 def learning_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     """What a config that names the run's `directory` inherits."""
     return {key: value for key, value in stored.items() if key not in (*MACHINE_KEYS, "warm_start")}

@@ -114,7 +114,7 @@ def _settings_of_run(run: Path) -> dict[str, Any]:
 
 def _restored(stored: StoredSettings) -> dict[str, Any]:
     python_values.put_back(stored.values, stored.python_values)
-    return stored.values
+    return inheriting.as_it_ran(stored.values)
 
 
 def _refuse_missing_objects(data: Mapping[str, Any], directory: Path) -> None:

@@ -6,9 +6,8 @@ import logging
 from functools import partial
 from typing import Any, ClassVar
 
-from tfdist.config.algorithms import LIVE_EPSILON
+from tfdist.config.algorithms import LIVE_DQN
 from tfdist.config.schema import Config
-from tfdist.config.values import schedule
 from tfdist.envs.pool import EnvState
 from tfdist.envs.spaces import Spaces
 from tfdist.errors import ConfigError
@@ -35,10 +34,10 @@ class AgentSource:
     def with_training_defaults(config: Config) -> Config:
         """Live agents train until they are stopped, so `steps` has no default."""
         algorithm = config.algorithm
-        if algorithm.name == "dqn" and "epsilon" not in algorithm.model_fields_set:
-            algorithm = algorithm.model_copy(update={"epsilon": schedule(LIVE_EPSILON)})
-            return config.model_copy(update={"algorithm": algorithm})
-        return config
+        if algorithm.name != "dqn":
+            return config
+        defaults = {key: value for key, value in LIVE_DQN.items() if key not in algorithm.model_fields_set}
+        return config.model_copy(update={"algorithm": algorithm.model_copy(update=defaults)})
 
     def describe(self) -> str:
         return ""

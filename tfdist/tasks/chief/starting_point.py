@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfdist.config.changes import Change, changes_of_meaning, find_changes, listed
-from tfdist.config.inheriting import used_by_own_loop
+from tfdist.config.inheriting import as_it_ran, used_by_own_loop
 from tfdist.config.schema import Config
 from tfdist.config.writing import plain
 from tfdist.errors import ConfigError
@@ -164,7 +164,7 @@ def with_settings(checkpoint: Checkpoint, directory: Path) -> Checkpoint:
 def changes_since(checkpoint: Checkpoint, config: Config, own_loop: bool) -> list[Change]:
     if not checkpoint.about.get("settings"):
         return []
-    old, new = _comparable(checkpoint.about["settings"], own_loop), _comparable(plain(config), own_loop)
+    old, new = _comparable(as_it_ran(checkpoint.about["settings"]), own_loop), _comparable(plain(config), own_loop)
     return list(find_changes(old, new, plain(config, given_only=True)))
 
 
@@ -173,7 +173,7 @@ def refuse_another_meaning(checkpoint: Checkpoint, config: Config, own_loop: boo
     if not checkpoint.about.get("settings"):
         return
     was_own_loop = checkpoint.about.get("identity", {}).get("algorithm") == OWN_LOOP
-    old, new = _as_built(checkpoint.about["settings"], was_own_loop), _as_built(plain(config), own_loop)
+    old, new = _as_built(as_it_ran(checkpoint.about["settings"]), was_own_loop), _as_built(plain(config), own_loop)
     if changes := changes_of_meaning(old, new, value_scale=key == "directory"):
         other = "name another directory" if key == "directory" else "unset warm_start"
         raise ConfigError(

@@ -1,0 +1,5 @@
+# CrossQ on its defaults. Needs gymnasium[mujoco].
+env: Hopper-v5
+algorithm: crossq
+steps: 50_000
+directory: runs/crossq-hopper
