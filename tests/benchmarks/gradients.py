@@ -1,19 +1,20 @@
-"""Draws CartPole's curves for trajectories, averaged gradients and asynchronous gradients, from learning.py's runs.
+"""Draws CartPole's curves for trajectories, averaged gradients and asynchronous gradients, from defaults.py's runs.
 
-python tests/benchmarks/gradients.py runs/learning docs/images/gradients.png
+python tests/benchmarks/gradients.py runs/defaults docs/images/gradients.png
 """
 
 import sys
 from pathlib import Path
 
-from learning import SEEDS, curve
+from defaults import SEEDS
+from learning import curve
 from matplotlib.figure import Figure
 
 WAYS = {
-    "cartpole": "Trajectories, reused (PPO)",
-    "impala-cartpole": "Trajectories, used once (IMPALA)",
-    "a2c-cartpole": "Averaged gradients (A2C)",
-    "a3c-cartpole": "Asynchronous gradients (A3C)",
+    "ppo": "Trajectories, reused (PPO)",
+    "impala": "Trajectories, used once (IMPALA)",
+    "a2c": "Averaged gradients (A2C)",
+    "a3c": "Asynchronous gradients (A3C)",
 }
 
 if __name__ == "__main__":

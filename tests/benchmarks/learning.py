@@ -2,7 +2,8 @@
 
     python tests/benchmarks/learning.py [CONFIG_NAME ...] [--jobs N] [--output FOLDER] [--plot FILE]
 
-Runs that have finished in FOLDER are not repeated. It exits 1 if a mean misses its target.
+Runs that have finished in FOLDER are not repeated. An env with goals is scored by its success rate. It exits 1 if a mean
+misses its target.
 """
 
 import argparse
@@ -32,7 +33,9 @@ TARGETS = {
     "crossq-halfcheetah": 3500,
     "crossq-hopper": 1000,
     "crossq-walker": 800,
+    "crossq-parking": 0.96,
 }
+EPISODES = {"crossq-halfcheetah": 20, "crossq-hopper": 20, "crossq-walker": 20}
 
 
 def tfdist(*words):
@@ -47,9 +50,9 @@ def score(name, seed, output):
     if not (run / "summary.json").exists():
         # The layout is fixed, since a lock-step run is reproducible only for one layout.
         tfdist("train", CONFIGS / f"{name}.yaml", f"seed={seed}", f"directory={run}", "workers=2", "evaluation=false")
-    episodes = 20 if name.startswith("crossq") else 100
-    mean = json.loads(tfdist("evaluate", run, "--episodes", episodes, "--seed", 1000 + seed, "--json"))["mean_return"]
-    print(f"{name}, seed {seed}: {mean:.1f}", file=sys.stderr, flush=True)
+    found = json.loads(tfdist("evaluate", run, "--episodes", EPISODES.get(name, 100), "--seed", 1000 + seed, "--json"))
+    mean = found["mean_return"] if found["success_rate"] is None else found["success_rate"]
+    print(f"{name}, seed {seed}: {mean:.2f}", file=sys.stderr, flush=True)
     return mean
 
 
@@ -88,7 +91,7 @@ def main():
     scores = {name: [run.result() for run in seeds] for name, seeds in runs.items()}
     print("| Config | Seeds | Mean | Target |\n|---|---|---|---|")
     for name, seeds in scores.items():
-        print(f"| {name} | {', '.join(f'{s:.1f}' for s in seeds)} | {fmean(seeds):.1f} | {TARGETS[name]} |")
+        print(f"| {name} | {', '.join(f'{s:.4g}' for s in seeds)} | {fmean(seeds):.4g} | {TARGETS[name]} |")
     if arguments.plot:
         plot(arguments.names, arguments.output, arguments.plot)
     return any(fmean(seeds) < TARGETS[name] for name, seeds in scores.items())

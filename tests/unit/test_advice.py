@@ -30,5 +30,5 @@ def test_a_long_wait_for_the_first_update_is_put_in_minutes_with_the_setting_tha
     assert "after 17:04, when 2,048 steps are in. To begin sooner, lower algorithm.batch_steps" in long_first_wait(
         ppo, 2
     )
-    assert "lower algorithm.learning_starts" in long_first_wait(crossq, 2)
+    assert "lower algorithm.learning_starts" in long_first_wait(crossq, 1)
     assert long_first_wait(ppo, 100) == long_first_wait(ppo, 2, steps_so_far=2048) == ""

@@ -21,7 +21,7 @@ CASES = {
     "a2c": (toys.Match, {**SIZES, "name": "a2c"}),
     "dqn": (toys.Match, {**REPLAY, "name": "dqn", "target_every_steps": 128, "priority_exponent": 0.6, "epsilon": 0.5}),
     "sac": (toys.Push, {**REPLAY, "name": "sac", "learning_rate": 0.01, "initial_temperature": 0.05, "tau": 0.1}),
-    "crossq": (toys.Push, {**REPLAY, "name": "crossq", "initial_temperature": 0.05, "samples_per_insert": 16}),
+    "crossq": (toys.Push, {**REPLAY, "name": "crossq", "learning_rate": 0.01, "samples_per_insert": 48}),
     "own": (toys.Match, {**SIZES, "name": "own_algorithm:Reinforce"}),
 }
 
@@ -49,7 +49,7 @@ def test_the_averaged_a2c_gradient_equals_the_gradient_of_the_joined_batch(tf):
     run = Alone(toys.Push, algorithm={**SIZES, "name": "a2c"}, model={"hidden": [8], "memory": "gru", "memory_size": 4})
     run.batch()
     batch, arguments = run.batch(), np.float32([0.1, 2, 1])
-    worker = TensorFlowEngine(trace_function(run.algorithm.on_workers, run.network, 8, 1).graph)
+    worker = TensorFlowEngine(trace_function(run.algorithm.on_workers, run.network, 8, 3).graph)
     worker.load(run.snapshot().weights)
     shares = [[0], [1, 2], [3, 4, 5, 6, 7]]
     parts = [worker.run([*flatten(take_columns(batch, share)), arguments]) for share in shares]

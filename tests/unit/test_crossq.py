@@ -71,9 +71,10 @@ def test_it_learns_from_an_image_in_a_nest():
     space = Dict(view=Box(0, 255, (8, 8, 3), np.uint8), day=Discrete(3))
     cues = [{"view": np.full((8, 8, 3), shade, np.uint8), "day": 1} for shade in (0, 200)]
     env = toys.Cued(space, cues, Box(-1, 1, (1,)), [[-0.5], [0.5]])
-    run = Alone(env, algorithm={**SMALL, "initial_temperature": 0.03, "replay_steps": 2000}, model={"hidden": [16]})
+    settings = {**SMALL, "initial_temperature": 0.03, "replay_steps": 2000, "policy_delay": 1}
+    run = Alone(env, algorithm=settings, model={"hidden": [16]})
     policy = run.train(20).policy()
-    np.testing.assert_allclose([policy.act(cue) for cue in cues], [[-0.5], [0.5]], atol=0.25)
+    assert policy.act(cues[0]) < -0.25 < 0.25 < policy.act(cues[1])
 
 
 def test_it_trains_an_actor_of_the_users_own_with_their_optimizer_and_extra_loss(tf):

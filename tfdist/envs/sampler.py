@@ -154,7 +154,7 @@ class Sampler:
             if pool.resetting is not None:
                 recording.real[t] = ~pool.resetting
             row = Row(record.rewards[t], record.terminated[t], record.truncated[t], t, recording.endings)
-            replaced = self._step(envs, self._act_and_write(recording, t, noise[t], slice(None)), row, autoreset=True)
+            replaced = self._step(envs, self._act_and_write(recording, t, noise[t]), row, autoreset=True)
             while replaced:
                 self._cut_episodes(recording, t, replaced)
                 replaced = self._step(replaced, self._act_and_write(recording, t, noise[t], replaced), row, True)
@@ -186,15 +186,18 @@ class Sampler:
                 last = row
             self._last_noise[env] = noise[-1, env].copy()
 
-    def _act_and_write(self, recording: Recording, t: int, noise: np.ndarray, envs: slice | list[int]) -> Decisions:
+    def _act_and_write(self, recording: Recording, t: int, noise: np.ndarray, envs: Sequence[int] = ()) -> Decisions:
+        """Writes row `t` for `envs`, or else for all, which is quicker."""
         start, record, decisions = time.perf_counter(), recording.unrolls, self._act(noise)
-        for array, current in zip(record.frames, self._pool.frame, strict=True):
-            array[t, envs] = current[envs]
-        for array, action in zip(record.actions, decisions.actions, strict=True):
-            array[t, envs] = action[envs]
-        record.log_probs[t, envs] = decisions.log_probs[envs]
-        if recording.states is not None and self._state is not None:
-            recording.states[t, envs] = self._state[envs]
+        arrays = [*record.frames, *record.actions, record.log_probs, recording.states]
+        rows = [*self._pool.frame, *decisions.actions, decisions.log_probs, self._state]
+        for array, row in zip(arrays, rows, strict=True):
+            if array is None or row is None:
+                continue
+            if envs:
+                array[t, envs] = row[envs]
+            else:
+                array[t] = row
         self._sample.acting_seconds += time.perf_counter() - start
         return decisions
 

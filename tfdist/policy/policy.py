@@ -112,7 +112,7 @@ class Policy:
         if not graph.has_value and ("q_values",) not in graph.keys:
             raise ConfigError(
                 "this policy has no values: its model has no `value` or `q_values` output, and critics such as "
-                "SAC's are not part of a policy. act_batch and log_prob work."
+                "those of SAC and CrossQ are not part of a policy. act_batch and log_prob work."
             )
         spaces = self._program.spaces.with_masks(False)
         parameters, value, _ = graph.unpack(self._run_batch(graph.graph, read_frames(spaces, observations, None)))
