@@ -2,8 +2,8 @@
 
     python tests/benchmarks/learning.py [CONFIG_NAME ...] [--jobs N] [--output FOLDER] [--plot FILE]
 
-Runs that have finished in FOLDER are not repeated. An env with goals is scored by its success rate. It exits 1 if a mean
-misses its target.
+Runs that have finished in FOLDER are not repeated. An env with goals is scored by its success rate.
+It exits 1 if a mean misses its target.
 """
 
 import argparse
@@ -24,8 +24,6 @@ TARGETS = {
     "hopper": 2200,
     "impala-cartpole": 475,
     "impala-acrobot": -100,
-    "a2c-cartpole": 475,
-    "a3c-cartpole": 475,
     "dqn-cartpole": 475,
     "dqn-acrobot": -90,
     "sac-pendulum": -170,

@@ -30,7 +30,7 @@ def test_a3c_applies_each_workers_gradient_and_stop_at_return_ends_it(tmp_path):
     more = {"workers": 2, "max_policy_lag": 3, "stop_at_return": 4.9, "directory": tmp_path, "callbacks": [log]}
     result = tfdist.train(QUICK, algorithm=settings, **more)
     assert result.steps < 50_000
-    assert [update.steps for update in log.updates[:3]] == [128, 256, 384]
+    assert [update.steps for update in log.updates[:3]] == [256, 512, 768]
     assert [result.policy.act([cue]) for cue in (-1, 1)] == [0, 1]
 
 

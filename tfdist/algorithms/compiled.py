@@ -26,14 +26,18 @@ class Compiled:
 
     def __init__(self, function: Callable[..., Nest], xla: bool | None) -> None:
         self._function, self._xla = function, xla
-        self._concrete: Callable[..., Nest] | None = None
+        self._concrete: tf.types.experimental.ConcreteFunction | None = None
+        self._signature: list[tuple[tf.DType, tuple[int, ...]]] = []
 
     def __call__(self, *arguments: Nest) -> Nest:
         tensors = _tensors(arguments)
         if self._concrete is None and (outputs := self._compile(arguments, tensors)):
             return outputs[0]
         assert self._concrete is not None
-        return self._concrete(*tensors)
+        if _signature(tensors) != self._signature:
+            return self._concrete(*tensors)  # which says what differs
+        # TensorFlow's own check of the arguments takes longer than a small update does.
+        return self._concrete._call_flat(tensors, self._concrete.captured_inputs)
 
     def warm_up(self, *arguments: Nest) -> None:
         """Compiles for arguments like these, and leaves every variable as it was."""
@@ -42,6 +46,7 @@ class Compiled:
     def _compile(self, arguments: tuple[Nest, ...], tensors: list[tf.Tensor], undo: bool = False) -> list[Nest]:
         """XLA compiles only by running, so this returns the outputs in a list if it has run."""
         self._concrete = graph = self._trace(arguments, tensors)
+        self._signature = _signature(tensors)
         if self._xla is False or (self._xla is None and on_cpu() and has_convolutions(graph.graph.as_graph_def())):
             return []
         jitted = tf.function(lambda *tensors: graph(*tensors), autograph=False, jit_compile=True)
@@ -69,6 +74,10 @@ class Compiled:
             return self._function(*(Experience(**new) if isinstance(old, Experience) else new for new, old in pairs))
 
         return tf.function(call, autograph=False).get_concrete_function(*tensors)
+
+
+def _signature(tensors: list[tf.Tensor]) -> list[tuple[tf.DType, tuple[int, ...]]]:
+    return [(tensor.dtype, tuple(tensor.shape)) for tensor in tensors]
 
 
 def _as_nest(arguments: tuple[Nest, ...]) -> list[Nest]:

@@ -116,7 +116,7 @@ class Optimizer:
     @property
     def steps(self) -> int:
         """The gradient steps that it has taken. One that was skipped after an overflow does not count."""
-        return int(self.iterations)
+        return int(self._optimizer.iterations.numpy())
 
     def learning_rate(self, now: Mapping[str, float]) -> float:
         """That of the next step. `now` holds the scheduled settings."""

@@ -32,12 +32,16 @@ class GoalFunctions(NamedTuple):
     terminated: GoalFunction | None
 
 
-def require_goals(spaces: Spaces) -> None:
+def has_goals(spaces: Spaces) -> bool:
     space = spaces.observation.space
-    if not (isinstance(space, Dict) and {"achieved_goal", "desired_goal"} <= set(space.spaces)):
+    return isinstance(space, Dict) and {"achieved_goal", "desired_goal"} <= set(space.spaces)
+
+
+def require_goals(spaces: Spaces) -> None:
+    if not has_goals(spaces):
         raise ConfigError(
             f"algorithm.hindsight needs Dict observations with achieved_goal and desired_goal, but the env has "
-            f"{space!s:.200}. Add those keys, or unset it."
+            f"{spaces.observation.space!s:.200}. Add those keys, or unset it."
         )
     achieved, desired = (
         [(leaf.path[1:], leaf.shape) for leaf in spaces.observation.leaves if leaf.path[0] == key]

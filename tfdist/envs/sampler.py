@@ -189,11 +189,12 @@ class Sampler:
     def _act_and_write(self, recording: Recording, t: int, noise: np.ndarray, envs: Sequence[int] = ()) -> Decisions:
         """Writes row `t` for `envs`, or else for all, which is quicker."""
         start, record, decisions = time.perf_counter(), recording.unrolls, self._act(noise)
-        arrays = [*record.frames, *record.actions, record.log_probs, recording.states]
-        rows = [*self._pool.frame, *decisions.actions, decisions.log_probs, self._state]
+        arrays = [*record.frames, *record.actions, record.log_probs]
+        rows = [*self._pool.frame, *decisions.actions, decisions.log_probs]
+        if recording.states is not None and self._state is not None:
+            arrays.append(recording.states)
+            rows.append(self._state)
         for array, row in zip(arrays, rows, strict=True):
-            if array is None or row is None:
-                continue
             if envs:
                 array[t, envs] = row[envs]
             else:

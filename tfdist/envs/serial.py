@@ -52,6 +52,7 @@ class SerialPool(EnvPool):
         self._failures = [0] * self.size  # in a row
         self._infos: list[Info] = [{}] * self.size  # of the latest step
         self._states: list[EnvState] = [{}] * self.size
+        self._plain_shape: tuple[int, ...] | None = None
         self.frame = []
 
     def open(self, seeds: Sequence[int]) -> None:
@@ -163,6 +164,10 @@ class SerialPool(EnvPool):
             time.sleep(_FIRST_PAUSE_SECONDS * 2 ** (self._failures[env] - 1))
 
     def _show(self, env: int, observation: Nest, info: Info, final: bool = False) -> None:
+        is_plain = type(observation) is np.ndarray and observation.shape == self._plain_shape
+        if is_plain and observation.dtype == np.float32 and all_finite(observation):
+            self.frame[0][env] = observation
+            return
         mask = find_mask(observation, info, self._mask_methods[env]) if self.spaces.masked else None
         if mask is None and self.spaces.masked and not final:
             raise BadValue("the action mask is missing; give one after every reset and step")
@@ -214,7 +219,7 @@ class SerialPool(EnvPool):
             self.info.add(key, number, 1)
 
     def last_info(self, env: int) -> dict[str, float]:
-        return first_few(numbers_in(self._infos[env]))
+        return first_few(numbers_in(self._infos[env])) if self._infos[env] else {}
 
     def _end_episode(self, env: int, row: Row, autoreset: bool) -> None:
         frame = [array[env].copy() for array in self.frame]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.spaces import Box, Discrete
 
 from tfdist.config.schema import Config
 from tfdist.config.sections import ModelSettings
+from tfdist.envs.hindsight import has_goals
 from tfdist.envs.spaces import Spaces
 from tfdist.reporting.progress import clock_time
 
@@ -19,24 +20,19 @@ def fewer_steps(config: Config, spaces: Spaces) -> str:
     """Settings that learn from fewer steps, for a run whose learner has time to spare. Empty if there are none."""
     settings, changes = config.algorithm, []
     is_recurrent = isinstance(config.model, ModelSettings) and config.model.memory
-    if isinstance(spaces.action.space, Discrete) and not is_recurrent:
+    is_bounded = all(isinstance(leaf.space, Box) and leaf.space.is_bounded() for leaf in spaces.action.leaves)
+    best = "ppo"
+    if not is_recurrent and isinstance(spaces.action.space, Discrete):
         best = "dqn"
-    elif (
-        all(isinstance(leaf.space, Box) and leaf.space.is_bounded() for leaf in spaces.action.leaves)
-        and not is_recurrent
-    ):
+    elif not is_recurrent and is_bounded:
         best = "crossq"
-    else:
-        best = "ppo"
     if settings.name != best:
         changes.append(f"algorithm={best}")
     if best == "dqn" and getattr(settings, "samples_per_insert", 0) < 128:
         changes.append("algorithm.samples_per_insert=128")
     if best == "ppo" and getattr(settings, "epochs", 0) < 20:
         changes.append("algorithm.epochs=20")
-    space = spaces.observation.space
-    has_goals = isinstance(space, Dict) and {"achieved_goal", "desired_goal"} <= set(space.spaces)
-    if has_goals and best != "ppo" and not (getattr(settings, "hindsight", False) or config.vector_env):
+    if has_goals(spaces) and best != "ppo" and not (getattr(settings, "hindsight", False) or config.vector_env):
         changes.append("algorithm.hindsight=true")
     if not changes:
         return ""
