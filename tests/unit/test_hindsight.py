@@ -1,5 +1,6 @@
 """Relabelled steps, held to what the env itself would have said had their goal been its own."""
 
+import gymnasium
 import numpy as np
 import pytest
 from alone import Alone, pool_of
@@ -84,6 +85,16 @@ def test_bit_flipping_is_solved_with_hindsight_and_not_without(hindsight):
     settings = {**DQN, "hindsight": hindsight, "samples_per_insert": 24, "replay_steps": 200_000}
     run = Alone(BitFlip, env_kwargs={"bits": 14}, algorithm=settings, model={"hidden": [128]}, steps=20_000, xla=True)
     assert (run.train(80).mean_return(50) > -8) if hindsight else (run.train(80).mean_return(50) < -13)
+
+
+def test_a_reward_that_takes_only_batches_is_named_before_the_first_episode_has_ended():
+    class Batched(gymnasium.Wrapper):
+        def compute_reward(self, achieved, desired, info):
+            return -np.abs(achieved - desired).sum(axis=1)
+
+    run = Alone(lambda: Batched(BitFlip(40)), algorithm={**DQN, "hindsight": True})
+    with pytest.raises(tfdist.EnvError, match="compute_reward, which is given one step and not a batch"):
+        run.batch()
 
 
 class Mute(BitFlip):

@@ -96,6 +96,7 @@ _ELSEWHERE_CALLED = {
     "gamma": "algorithm.discount",
     "ent_coef": "algorithm.entropy_weight",
     "vf_coef": "algorithm.value_weight",
+    "her": "algorithm.hindsight",
     "total_timesteps": "steps",
     "n_envs": "envs",
     "num_envs": "envs",

@@ -70,9 +70,14 @@ class Relabeller:
     def __init__(self, spaces: Spaces, functions: GoalFunctions, generator: np.random.Generator, piece: int) -> None:
         self._spaces, self._functions, self._generator, self._piece = spaces, functions, generator, piece
         self._held = _Stretch([], [])
+        self._has_tried_functions = False
 
     def add(self, unroll: Experience, infos: Sequence[Info]) -> Unrolls | None:
         """Takes the env's next `[T, 1]` steps. Returns copies of the episodes that they complete, with other goals."""
+        if not self._has_tried_functions:  # so that a fault in them shows before a long episode has ended
+            first = np.zeros(1, int)
+            relabel(unroll, infos[:1], first, first, np.ones(1, bool), self._functions)
+            self._has_tried_functions = True
         relabelled = [] if self._follows_on(unroll) else self._flush()
         ends = np.flatnonzero((unroll.terminated | unroll.truncated)[:, 0]) + 1
         for start, stop in itertools.pairwise(dict.fromkeys([0, *ends.tolist(), len(infos)])):

@@ -127,7 +127,7 @@ class SerialPool(EnvPool):
             assert method
             return float(checked(_REWARD.cast, method(achieved, desired, info)))
         except (Exception, SystemExit) as error:
-            raise self._blame(error, env, f"in {name}") from error
+            raise self._blame(error, env, f"in {name}, which is given one step and not a batch") from error
 
     def step_info(self, env: int) -> Info:
         return dict(self._infos[env])
