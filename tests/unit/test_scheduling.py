@@ -97,10 +97,10 @@ def test_a_stream_gives_whole_fresh_batches_and_counts_each_unroll_once(size, la
     for _ in range(120):
         move(random.random() < 0.7)
     before = version
-    for _ in range(size + len(envs)):  # enough for each stale report to come in, and then a batch of fresh ones
-        move(True)
-        move(False)
-        if version > before:
+    # Enough for each stale report to come in, and then a batch of fresh ones.
+    for worker_finishes in [True, False] * (size + len(envs)):
+        move(worker_finishes)
+        if version > before:  # at once, since what is dropped later is told only with the next batch
             break
     assert version > before, "whatever state it was in, the learner gets another batch"
     assert len(set(seen)) == len(seen)
