@@ -33,6 +33,27 @@ def test_sac_keeps_its_critics_and_temperature_and_so_its_return(trained_sac):
     assert run.network.warnings == []
 
 
+@pytest.mark.parametrize("name", ["sac", "crossq"])
+def test_kept_critics_and_their_policy_learn_slowly_while_the_new_replay_is_small(name):
+    settings = {**REPLAY, "name": name}
+    run = started_from(Alone(toys.Push, algorithm=settings, model={"hidden": [16]}), toys.Push, settings)
+
+    def first_kernels():
+        critics = run.algorithm.tracked()["critics"].variables
+        return [next(v.numpy() for v in part if len(v.shape) == 2) for part in (critics, run.network.variables)]
+
+    def moves():
+        before = first_kernels()
+        run.train(1)
+        return np.array([np.abs(new - old).max() for new, old in zip(first_kernels(), before, strict=True)])
+
+    run.train(1)
+    early = moves()
+    run.train(62)
+    assert (early > 0).all()
+    assert (early < moves() / 100).all()
+
+
 def test_sac_without_stored_critics_warns_and_trains_new_ones_before_the_policy(trained_sac):
     run = started_from(trained_sac, toys.Push, SAC, state={})
     assert "no critics" in run.network.warnings[0]

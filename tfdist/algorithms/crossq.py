@@ -112,7 +112,7 @@ class CrossQ(SoftActor):
         with tf.GradientTape() as tape:
             q_values, targets = self.values_and_targets(minibatch)
             loss = tf.reduce_mean(minibatch["weights"] * tf.square(q_values - targets))
-        self.critic_optimizer.apply(self.critic_optimizer.gradients(tape, loss), now.get("learning_rate"))
+        self.step_critics(tape, loss, now)
         policy_metrics = tf.cond(
             self.critic_optimizer.iterations % self.settings.policy_delay == 0,
             lambda: {**self.step_policy(minibatch, now), "policy_steps": tf.constant(1.0)},

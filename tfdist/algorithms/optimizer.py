@@ -172,6 +172,18 @@ class Optimizer:
         self.loss_scale.adapt(skips, scale)
         return tf.cond(skips, lambda: 0.0, lambda: self._step(gradients, learning_rate, norm))
 
+    def apply_share(self, gradients: Sequence[tf.Tensor], learning_rate: tf.Tensor | None, share: tf.Tensor) -> None:
+        """Takes only `share` of a step."""
+        if learning_rate is not None:
+            self.apply(gradients, share * learning_rate)
+            return
+        # The Keras optimizer's own learning rate cannot be lowered, so part of its step is taken back.
+        before = [tf.identity(tf.convert_to_tensor(variable)) for variable in self._variables]
+        self.apply(gradients, None)
+        for variable, old in zip(self._variables, before, strict=True):
+            new = tf.convert_to_tensor(variable)
+            variable.assign(new - tf.cast(1 - share, new.dtype) * (new - old))
+
     def reported_norm(self, gradients: Sequence[tf.Tensor]) -> tf.Tensor:
         """What `apply` would return, without the step."""
         norm = global_norm(gradients)

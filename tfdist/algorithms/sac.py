@@ -52,7 +52,7 @@ class SAC(SoftActor):
         with tf.GradientTape() as tape:
             q_values = self.q_values(minibatch["observations"], self.network.to_unit(minibatch["actions"]))
             loss = tf.reduce_mean(minibatch["weights"] * tf.square(q_values - targets))
-        self.critic_optimizer.apply(self.critic_optimizer.gradients(tape, loss), now.get("learning_rate"))
+        self.step_critics(tape, loss, now)
         metrics = {"critic_loss": loss, "q_value": tf.reduce_mean(q_values), **self.step_policy(minibatch, now)}
         self._move_targets(self.settings.tau)
         return metrics, tf.reduce_mean(tf.abs(q_values - targets), 0)

@@ -65,10 +65,15 @@ class SquashedGaussian(Network):
         return (flat - self._centre) / self._radius
 
 
-class _Countdown:
-    """A number of steps, which is in a checkpoint only while some are left."""
+class _WarmUp:
+    """The gradient steps left until a learning rate is whole. It is in a checkpoint only while there are some."""
 
     left = 0
+
+    @property
+    def share(self) -> float:
+        """Of the learning rate. It rises from 0 to 1 over the last `_RAMP_STEPS`."""
+        return min(max(1 - self.left / _RAMP_STEPS, 0.0), 1.0) ** 2
 
     def state(self) -> dict[str, np.ndarray]:
         return {"left": np.array(self.left)} if self.left > 0 else {}
@@ -98,7 +103,7 @@ class SoftActor(OffPolicy):
             settings.max_gradient_norm,
             self.network.warnings,
         )
-        self._warm_up = _Countdown()
+        self._policy_warm_up, self._critic_warm_up = _WarmUp(), _WarmUp()
 
     @abstractmethod
     def make_critics(self, style: Style) -> tuple[Sequence[Variable], list[Variable]]:
@@ -122,8 +127,9 @@ class SoftActor(OffPolicy):
             temperature_optimizer=self._temperature_optimizer,
         )
         critics = SimpleNamespace(variables=self._critic_state)
-        own = {"critics": critics, "temperature": self.log_temperature, "warm_up": self._warm_up}
-        return {**optimizers, **own, **super().tracked()}
+        own = {"critics": critics, "temperature": self.log_temperature}
+        warm_ups = {"warm_up": self._policy_warm_up, "critic_warm_up": self._critic_warm_up}
+        return {**optimizers, **own, **warm_ups, **super().tracked()}
 
     def warm_start(self, state: Mapping[str, np.ndarray]) -> None:
         variables = {f"critics/{i}": variable for i, variable in enumerate(self._critic_state)}
@@ -132,9 +138,12 @@ class SoftActor(OffPolicy):
         if all(key in stored and stored[key].shape == tuple(variable.shape) for key, variable in variables.items()):
             for key, variable in variables.items():
                 variable.assign(stored[key])
+            # The new replay is small, and holds only this policy's actions, so the critics would forget all others.
+            self._policy_warm_up.left = self._critic_warm_up.left = _RAMP_STEPS
             return
         # Untrained critics would give the policy wrong gradients, and a high temperature would make it random.
-        self._warm_up.left = _CRITIC_ONLY_STEPS + _RAMP_STEPS
+        # New ones know only the actions near the policy's, so it must not leave those faster than they learn.
+        self._policy_warm_up.left = _CRITIC_ONLY_STEPS + _RAMP_STEPS
         if "initial_temperature" not in self.settings.model_fields_set:
             self.log_temperature.assign(math.log(_LOW_TEMPERATURE))
         self.network.warnings.append(
@@ -144,14 +153,13 @@ class SoftActor(OffPolicy):
         )
 
     def scheduled(self, step: int) -> dict[str, float]:
-        now = super().scheduled(step)
-        # New critics know only the actions near the policy's, so it must not leave those faster than they learn.
-        share = min(max(1 - self._warm_up.left / _RAMP_STEPS, 0.0), 1.0) ** 2
-        return {**now, "policy_share": share, "policy_rate": share * now.get("learning_rate", _TEMPERATURE_RATE)}
+        shares = {"policy_share": self._policy_warm_up.share, "critic_share": self._critic_warm_up.share}
+        return {**super().scheduled(step), **shares}
 
     def update(self, batch: Experience, step: int) -> Metrics:
         metrics = super().update(batch, step)
-        self._warm_up.left -= int(metrics["gradient_steps"])
+        for warm_up in (self._policy_warm_up, self._critic_warm_up):
+            warm_up.left -= int(metrics["gradient_steps"])
         return metrics
 
     def noise(self, generator: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
@@ -167,6 +175,10 @@ class SoftActor(OffPolicy):
         soft_value = tf.reduce_min(next_q_values, 0) - tf.exp(self.log_temperature) * next_log_probs
         return tf.stop_gradient(minibatch["rewards"] + minibatch["discounts"] * soft_value)
 
+    def step_critics(self, tape: tf.GradientTape, loss: tf.Tensor, now: Scheduled) -> None:
+        gradients = self.critic_optimizer.gradients(tape, loss)
+        self.critic_optimizer.apply_share(gradients, now.get("learning_rate"), now["critic_share"])
+
     def step_policy(self, minibatch: dict[str, Nest], now: Scheduled) -> Metrics:
         """One step of the policy, and one of the temperature."""
         temperature = tf.exp(self.log_temperature)
@@ -177,26 +189,13 @@ class SoftActor(OffPolicy):
             policy_loss = tf.reduce_mean(temperature * log_probs - value) + self.network.penalty()
             extra = self.extra_terms(minibatch, outputs)
             total = sum(extra.values(), policy_loss)
-        self._apply_to_policy(self.optimizer.gradients(tape, total), now)
+        self.optimizer.apply_share(self.optimizer.gradients(tape, total), now.get("learning_rate"), now["policy_share"])
         entropy, wanted = -tf.reduce_mean(log_probs), self.settings.target_entropy
-        self._temperature_optimizer.apply(
-            [entropy - (-self.network.action_size if wanted is None else wanted)], now["policy_rate"]
-        )
+        rate = now["policy_share"] * now.get("learning_rate", _TEMPERATURE_RATE)
+        self._temperature_optimizer.apply([entropy - (-self.network.action_size if wanted is None else wanted)], rate)
         return {"policy_loss": policy_loss, "entropy": entropy, "temperature": temperature, **extra}
 
     @property
     def policy_metrics(self) -> list[str]:
         """The names of what `step_policy` returns."""
         return ["policy_loss", "entropy", "temperature", *self.extra_loss.names]
-
-    def _apply_to_policy(self, gradients: list[tf.Tensor], now: Scheduled) -> None:
-        if "learning_rate" in now:
-            self.optimizer.apply(gradients, now["policy_rate"])
-            return
-        # The optimizer's own learning rate cannot be lowered for a warm start, so part of its step is taken back.
-        variables = self.network.trainable_variables
-        before = [tf.identity(tf.convert_to_tensor(variable)) for variable in variables]
-        self.optimizer.apply(gradients, None)
-        for variable, old in zip(variables, before, strict=True):
-            new = tf.convert_to_tensor(variable)
-            variable.assign(new - tf.cast(1 - now["policy_share"], new.dtype) * (new - old))
