@@ -65,7 +65,7 @@ class SquashedGaussian(Network):
         return (flat - self._centre) / self._radius
 
 
-class _WarmUp:
+class _Ramp:
     """The gradient steps left until a learning rate is whole. It is in a checkpoint only while there are some."""
 
     left = 0
@@ -103,7 +103,7 @@ class SoftActor(OffPolicy):
             settings.max_gradient_norm,
             self.network.warnings,
         )
-        self._policy_warm_up, self._critic_warm_up = _WarmUp(), _WarmUp()
+        self._policy_ramp, self._critic_ramp = _Ramp(), _Ramp()
 
     @abstractmethod
     def make_critics(self, style: Style) -> tuple[Sequence[Variable], list[Variable]]:
@@ -128,8 +128,8 @@ class SoftActor(OffPolicy):
         )
         critics = SimpleNamespace(variables=self._critic_state)
         own = {"critics": critics, "temperature": self.log_temperature}
-        warm_ups = {"warm_up": self._policy_warm_up, "critic_warm_up": self._critic_warm_up}
-        return {**optimizers, **own, **warm_ups, **super().tracked()}
+        ramps = {"warm_up": self._policy_ramp, "critic_warm_up": self._critic_ramp}
+        return {**optimizers, **own, **ramps, **super().tracked()}
 
     def warm_start(self, state: Mapping[str, np.ndarray]) -> None:
         variables = {f"critics/{i}": variable for i, variable in enumerate(self._critic_state)}
@@ -139,11 +139,11 @@ class SoftActor(OffPolicy):
             for key, variable in variables.items():
                 variable.assign(stored[key])
             # The new replay is small, and holds only this policy's actions, so the critics would forget all others.
-            self._policy_warm_up.left = self._critic_warm_up.left = _RAMP_STEPS
+            self._policy_ramp.left = self._critic_ramp.left = _RAMP_STEPS
             return
         # Untrained critics would give the policy wrong gradients, and a high temperature would make it random.
         # New ones know only the actions near the policy's, so it must not leave those faster than they learn.
-        self._policy_warm_up.left = _CRITIC_ONLY_STEPS + _RAMP_STEPS
+        self._policy_ramp.left = _CRITIC_ONLY_STEPS + _RAMP_STEPS
         if "initial_temperature" not in self.settings.model_fields_set:
             self.log_temperature.assign(math.log(_LOW_TEMPERATURE))
         self.network.warnings.append(
@@ -153,13 +153,13 @@ class SoftActor(OffPolicy):
         )
 
     def scheduled(self, step: int) -> dict[str, float]:
-        shares = {"policy_share": self._policy_warm_up.share, "critic_share": self._critic_warm_up.share}
+        shares = {"policy_share": self._policy_ramp.share, "critic_share": self._critic_ramp.share}
         return {**super().scheduled(step), **shares}
 
     def update(self, batch: Experience, step: int) -> Metrics:
         metrics = super().update(batch, step)
-        for warm_up in (self._policy_warm_up, self._critic_warm_up):
-            warm_up.left -= int(metrics["gradient_steps"])
+        for ramp in (self._policy_ramp, self._critic_ramp):
+            ramp.left -= int(metrics["gradient_steps"])
         return metrics
 
     def noise(self, generator: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
