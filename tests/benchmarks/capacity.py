@@ -5,11 +5,13 @@ python tests/benchmarks/capacity.py [--clients N] [--seconds S]
 The clients share the machine, so each rate comes with the server's own CPU time for one call.
 """
 
+import _thread
 import argparse
 import contextlib
 import json
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -28,6 +30,8 @@ UNROLL_STEPS = 128
 @contextlib.contextmanager
 def clients(*arguments):
     process = subprocess.Popen([sys.executable, CLIENTS, *map(str, arguments)], stdout=subprocess.PIPE, text=True)
+    # A chief with no workers of its own would wait for clients that have failed.
+    threading.Thread(target=lambda: process.wait() > 0 and _thread.interrupt_main(), daemon=True).start()
     try:
         yield process
     finally:

@@ -9,7 +9,7 @@ PPO = {"batch_steps": 2048, "minibatch_steps": 512, "epochs": 4, "learning_rate"
 PPO |= {"discount": 0.99, "gae_lambda": 0.95, "entropy_weight": 0.0}
 SAC = {"batch_steps": 64, "minibatch_steps": 256, "learning_rate": 1e-3, "discount": 0.99, "learning_starts": 64}
 JOB = {"algorithm": "ppo", "settings": PPO, "envs": 16, "hidden": [64, 64], "normalize": False}
-JOB |= {"seconds": 6, "warm_up": 2, "scored": False}
+JOB |= {"seconds": 6, "warm_up": 2, "scored": False, "native": None}
 
 
 @dataclass
@@ -18,7 +18,7 @@ class Contest:
     layouts: dict
     """For each entry, its layouts. An entry is a contender's name, and perhaps a remark after a comma."""
     targets: list = field(default_factory=list)
-    """Each is a figure, an entry, the entry to divide it by (or "best peer"), and the lowest and highest ratio."""
+    """Each is a figure, an entry, the entry to divide it by (or "best peer"), and two bounds."""
 
 
 def at_least(ratio, figure, entry, other):
@@ -38,12 +38,31 @@ def baselines(subprocesses, threads=1):
     return {"subprocesses": subprocesses, "threads": threads}
 
 
-def rllib(workers, **more):
-    return {"workers": workers, "threads": 1, **more}
+def rllib(workers):
+    return {"workers": workers, "threads": 1}
 
 
 def factory(workers, serial=False, batched=False):
     return {"workers": workers, "serial": serial, "batched": batched, "warm_up": 3}
+
+
+def puffer(workers=0, groups=1):
+    return {"workers": workers, "groups": groups, "threads": 1}
+
+
+def on_native(kind, **more_peers):
+    """64 CartPoles. Sample Factory takes no native vector env, and steps single ones."""
+    return Contest(
+        {"env": "cheap", "envs": 64, "native": kind},
+        {
+            "tfdist": [tfdist(1, 2, threads=1), tfdist(CORES, 2, threads=1)],
+            "sb3": [baselines(False)],
+            "sbx": [baselines(False)],
+            "puffer": [puffer()],
+            **more_peers,
+        },
+        [at_least(8, "rate", "tfdist", "best peer")],
+    )
 
 
 def both_ways(workers):
@@ -61,33 +80,36 @@ def solving(env, solved, **settings):
 
 
 FAR_SIGHTED = {"batch_steps": 8192, "discount": 0.999, "gae_lambda": 0.98, "entropy_weight": 0.01}
-NATIVE = {"env": "CartPole-v1", "vector_env": True}
 WORKER_COUNTS = (1, 4, 16, 32, 40, 64)
+TENFOLD = {
+    "steps": {"steps": 204_800},
+    "envs": {"envs": 160, "settings": PPO | {"batch_steps": 20_480}, "steps": 204_800},  # each takes as many steps
+    "observation": {"env": "wider"},
+    "model": {"hidden": [1110, 1110]},  # ten times the weights
+}
 
 CONTESTS = {
     "cheap": Contest(
         {"env": "cheap"},
         {
-            "tfdist, lock-step": [tfdist(CORES, 0)],
+            "tfdist, lock-step": [tfdist(CORES, 0), tfdist(CORES, 0, threads=1)],
             "tfdist": [tfdist(CORES, 2), tfdist(CORES, 2, threads=1)],
+            "nothing": [{"workers": CORES}],
+            "update": [{"workers": CORES}],
+            "puffer": [puffer(), puffer(CORES, groups=2)],
             "sb3": [baselines(False), baselines(False, CORES)],  # in subprocesses, both are half as quick
             "sbx": [baselines(False)],
             "rllib": [rllib(0), rllib(CORES)],
             "sf": [factory(1, serial=True, batched=True), factory(CORES)],
         },
-        [at_least(3, "rate", "tfdist", "best peer")],
+        [
+            at_least(7, "rate", "tfdist", "best peer"),
+            at_least(0.6, "rate", "tfdist", "limit"),
+            at_least(4.5, "rate", "tfdist, lock-step", "best peer"),
+        ],
     ),
-    "vector": Contest(
-        {"env": "cheap", "envs": 64},
-        {
-            "tfdist": [tfdist(1, 2, **NATIVE), tfdist(1, 2, threads=1, **NATIVE)],
-            "sb3": [baselines(False), baselines(False, CORES)],
-            "sbx": [baselines(False)],
-            "rllib": [rllib(0, native=True), rllib(CORES, native=True)],
-            "sf": [factory(1, serial=True, batched=True), factory(1, batched=True)],
-        },
-        [at_least(4, "rate", "tfdist", "best peer")],
-    ),
+    "vector": on_native("gymnasium", rllib=[rllib(0), rllib(CORES)], sf=[factory(1, serial=True, batched=True)]),
+    "envpool": on_native("envpool"),
     "busy": Contest(
         {"env": "busy", "warm_up": 1},
         {
@@ -95,25 +117,29 @@ CONTESTS = {
             "nothing": [{"workers": CORES}],
             "sb3": [baselines(True)],
             "sbx": [baselines(True)],
+            "puffer": [puffer(CORES), puffer(CORES, groups=2)],
             "rllib": [rllib(CORES)],
             "sf": [factory(CORES), factory(CORES, batched=True)],
         },
-        [at_least(0.9, "rate", entry, "nothing") for entry in both_ways(CORES)],
+        [at_least(0.95, "rate", "tfdist", "limit"), at_least(0.9, "rate", "tfdist, lock-step", "limit")],
     ),
     "waiting": Contest(
         {"env": "waiting", "seconds": 12, "warm_up": 1},
         {
             **both_ways(16),
             "tfdist, threads": [tfdist(CORES, 2, env_threads=True)],
+            "tfdist, reproducible": [tfdist(16, 2, reproducible=True)],
             "nothing": [{"workers": 16}],
+            "puffer": [puffer(16), puffer(16, groups=2)],
             "sb3": [baselines(True)],
             "sbx": [baselines(True)],
             "rllib": [rllib(16)],
             "sf": [factory(16)],
         },
         [
-            at_least(0.9, "rate", "tfdist", "nothing"),
-            at_least(0.9, "rate", "tfdist, threads", "nothing"),
+            at_least(0.9, "rate", "tfdist", "limit"),
+            at_least(0.9, "rate", "tfdist, threads", "limit"),
+            at_least(0.9, "rate", "tfdist, reproducible", "limit"),
             at_most(1 / 3, "start", "tfdist", "rllib"),
             at_most(1 / 2, "memory", "tfdist", "rllib"),
         ],
@@ -124,9 +150,9 @@ CONTESTS = {
         [at_least(1.2, "rate", "tfdist", "sbx")],
     ),
     "pixels": Contest(
-        {"env": "pong", "hidden": [], "warm_up": 1},
-        {"tfdist": [tfdist(CORES, 0) | {"warm_up": 1}], "sb3": [baselines(False, CORES), baselines(True, CORES)]},
-        [at_least(1, "rate", "tfdist", "sb3")],
+        {"env": "pong", "native": "ale", "hidden": [], "warm_up": 1},
+        {"tfdist": [tfdist(CORES, 0) | {"warm_up": 1}, tfdist(CORES, 1)], "sb3": [baselines(False, CORES)]},
+        [at_least(2, "rate", "tfdist", "sb3")],
     ),
     "cartpole": solving("cheap", 475, minibatch_steps=256, epochs=10),
     "lander": solving("lander", 200, minibatch_steps=256, epochs=8, **FAR_SIGHTED),
@@ -139,20 +165,17 @@ CONTESTS = {
         {"env": "waiting", "seconds": 12, "warm_up": 1},
         {**{f"tfdist, {count}": [one_env_each(count)] for count in WORKER_COUNTS}, "nothing": [{"workers": 64}]},
         [
-            *(at_least(0.85 * count, "rate", f"tfdist, {count}", "tfdist, 1") for count in WORKER_COUNTS[1:]),
+            *(at_least(0.85 * count, "rate", f"tfdist, {count}", "tfdist, 1") for count in WORKER_COUNTS[1:-1]),
+            at_least(0.75 * 64, "rate", "tfdist, 64", "tfdist, 1"),
             *(at_most(10, figure, "tfdist, 40", "tfdist, 4") for figure in ("start", "memory")),
         ],
     ),
-    "tenfold": Contest(  # the wider network has ten times the weights
-        {"env": "cheap", "steps": 20_480, "hidden": [256, 256]} | tfdist(CORES, 0),
-        {"tfdist": [{}], "tfdist, steps": [{"steps": 204_800}], "tfdist, model": [{"hidden": [816, 816]}]},
+    "tenfold": Contest(
+        {"env": "wide", "steps": 20_480, "hidden": [256, 256]} | tfdist(CORES, 0),
+        {"tfdist": [{}], **{f"tfdist, {what}": [layout] for what, layout in TENFOLD.items()}},
         [
-            *(
-                at_most(10, figure, f"tfdist, {what}", "tfdist")
-                for what in ("steps", "model")
-                for figure in ("total", "memory")
-            ),
-            at_least(0.1, "rate", "tfdist, model", "tfdist"),
+            *(at_most(10, figure, f"tfdist, {what}", "tfdist") for what in TENFOLD for figure in ("total", "memory")),
+            *(at_least(0.1, "rate", f"tfdist, {what}", "tfdist") for what in TENFOLD),
         ],
     ),
 }

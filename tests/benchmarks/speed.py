@@ -1,6 +1,6 @@
 """Runs tfdist beside its peers, interleaved, and prints medians and ratios. Run nothing else meanwhile.
 
-python tests/benchmarks/speed.py [CONTEST ...] [--repeats N] [--output FILE] [--plot FILE]
+python tests/benchmarks/speed.py [CONTEST ...] [--repeats N] [--without ENTRY ...] [--output FILE] [--plot FILE]
 """
 
 import argparse
@@ -12,8 +12,9 @@ from statistics import median
 import trial
 from contests import CONTESTS, JOB
 
-NAMES = {"sb3": "Stable-Baselines3", "sbx": "SBX", "rllib": "RLlib", "sf": "Sample Factory", "nothing": "The limit"}
-PLOTTED = ("cheap", "vector", "busy", "waiting", "sac", "pixels")
+NAMES = {"sb3": "Stable-Baselines3", "sbx": "SBX", "rllib": "RLlib", "sf": "Sample Factory", "puffer": "PufferLib"}
+NAMES["limit"] = "The limit"
+PLOTTED = ("cheap", "vector", "envpool", "busy", "waiting", "pixels")
 
 
 class Results:
@@ -45,12 +46,16 @@ def best_layout(results, entry, job, layouts):
     return layouts[rates.index(max(rates))]
 
 
-def hold(contest, results, repeats):
+def hold(contest, results, repeats, without):
     """Each entry's runs, in its best layout."""
     job = JOB | contest.job
-    jobs = {entry: job | best_layout(results, entry, job, layouts) for entry, layouts in contest.layouts.items()}
+    entries = {entry: layouts for entry, layouts in contest.layouts.items() if entry not in without}
+    jobs = {entry: job | best_layout(results, entry, job, layouts) for entry, layouts in entries.items()}
     rounds = [{entry: results.of(entry, jobs[entry] | {"seed": seed}) for entry in jobs} for seed in range(repeats)]
-    return {entry: [held[entry] for held in rounds] for entry in jobs}
+    for held in rounds:  # a step at the limit takes the time of its parts, each measured with all the cores at work
+        if parts := [held.pop(part) for part in ("nothing", "update") if part in held]:
+            held["limit"] = parts[0] | {"rate": 1 / sum(1 / part["rate"] for part in parts)}
+    return {entry: [held[entry] for held in rounds] for entry in rounds[0]}
 
 
 def middle(runs, figure):
@@ -70,6 +75,8 @@ def report(contest, runs):
     for figure, entry, other, lowest, highest in contest.targets:
         if other == "best peer":
             other = max(runs.keys() & trial.REQUIREMENTS.keys(), key=lambda peer: middle(runs[peer], figure))
+        if not {entry, other} <= runs.keys():
+            continue
         ratio = middle(runs[entry], figure) / middle(runs[other], figure)
         verdict = "met" if lowest <= ratio <= highest else "MISSED"
         wanted = f"at least {lowest:.3g}" if lowest else f"at most {highest:.3g}"
@@ -87,7 +94,7 @@ def plot(held, path):
         axes = figure.add_subplot(-(-len(shown) // 2), 2, position)
         rates = {entry: middle(runs, "rate") for entry, runs in held[name].items()}
         entries = sorted(rates, key=rates.get)
-        colours = ["C0" if e.startswith("tfdist") else "0.85" if e == "nothing" else "0.6" for e in entries]
+        colours = ["C0" if e.startswith("tfdist") else "0.85" if e == "limit" else "0.6" for e in entries]
         bars = axes.barh([NAMES.get(entry, entry) for entry in entries], sorted(rates.values()), color=colours)
         axes.bar_label(bars, fmt="{:,.0f}", padding=3)
         axes.set(title=f"{name}: steps a second", xticks=[])
@@ -105,6 +112,7 @@ def main():
         type=Path,
         help="keep each run here; the same file again goes on from there, so delete it after a change",
     )
+    parser.add_argument("--without", nargs="*", default=[], help="entries to leave out, such as rllib")
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
     if arguments.repeats < 1 or set(arguments.contests) - set(CONTESTS):
@@ -112,7 +120,7 @@ def main():
     results, held, met = Results(arguments.output), {}, True
     for name in arguments.contests:
         print(name, flush=True)
-        held[name] = hold(CONTESTS[name], results, arguments.repeats)
+        held[name] = hold(CONTESTS[name], results, arguments.repeats, arguments.without)
         met &= report(CONTESTS[name], held[name])
     if arguments.plot:
         plot(held, arguments.plot)

@@ -15,10 +15,11 @@ import psutil
 HERE = Path(__file__).resolve().parent
 PEERS = Path(os.environ.get("TFDIST_PEERS", HERE.parents[1] / ".peers"))
 REQUIREMENTS = {
-    "sb3": ["stable-baselines3", "gymnasium[box2d,atari,mujoco]", "opencv-python-headless"],
-    "sbx": ["sbx-rl", "gymnasium[box2d,mujoco]"],
+    "sb3": ["stable-baselines3", "gymnasium[box2d,atari,mujoco]", "opencv-python-headless", "envpool"],
+    "sbx": ["sbx-rl", "gymnasium[box2d,mujoco]", "envpool"],
     "rllib": ["ray[rllib]"],
     "sf": ["sample-factory", "gymnasium==0.29.*"],
+    "puffer": ["numpy<2", "gymnasium==0.29.*", "pyro-ppl", "envpool", "setuptools", "wheel", "Cython"],
 }
 # Ray listens on every interface, so it gets a network namespace that has only loopback.
 OFFLINE = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
@@ -34,8 +35,20 @@ def python_for(contender):
         print(f"Installing {contender} into {home}.", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", home], check=True)
         subprocess.run([home / "bin/pip", "install", "--quiet", *wanted], check=True)
+        if contender == "puffer":
+            _build_pufferlib(home)
         stamp.write_text("\n".join(wanted))
     return home / "bin/python"
+
+
+def _build_pufferlib(home):
+    """For the CPU. Its setup.py reads a name that it never sets, and takes an nvcc on the PATH to mean a GPU."""
+    (packages,) = home.glob("lib/python*/site-packages")
+    (packages / "missing_name.pth").write_text("import builtins; builtins.c_extension_paths = []\n")
+    folders = [folder for folder in os.get_exec_path() if not Path(folder, "nvcc").exists()]
+    environment = {**os.environ, "NO_OCEAN": "1", "PATH": os.pathsep.join(folders)}
+    command = [home / "bin/pip", "install", "--quiet", "--no-build-isolation", "pufferlib==3.0.0"]
+    subprocess.run(command, env=environment, check=True)
 
 
 def run(contender, job):

@@ -7,6 +7,14 @@ import time
 from types import SimpleNamespace
 
 import gymnasium
+import numpy as np
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
+
+NATIVE = {
+    "gymnasium": {"env": "CartPole-v1"},
+    "envpool": {"env": "envpool:make_gymnasium", "env_kwargs": {"task_id": "CartPole-v1", "num_threads": 1}},
+    "ale": {"env": "ale_py:ALE/Pong-v5", "env_kwargs": {"num_threads": 1}},
+}
 
 
 class Busy(gymnasium.Wrapper):
@@ -47,17 +55,34 @@ def waiting():
     return Waiting(cheap())
 
 
+def wide(copies=100):
+    """CartPole, with its observation repeated."""
+    env = cheap()
+    space = gymnasium.spaces.Box(-np.inf, np.inf, (4 * copies,), np.float32)
+    return gymnasium.wrappers.TransformObservation(env, lambda observation: observation.repeat(copies), space)
+
+
+def wider():
+    return wide(1000)
+
+
+def native_vector(kind, num_envs, **options):
+    """For the peers. tfdist is given the same by the settings in `NATIVE`."""
+    if kind == "envpool":
+        import envpool
+
+        return envpool.make_gymnasium(num_envs=num_envs, **NATIVE[kind]["env_kwargs"])
+    if kind == "ale":
+        return gymnasium.make_vec(NATIVE[kind]["env"], num_envs, **NATIVE[kind]["env_kwargs"] | options)
+    return CartPoleVectorEnv(num_envs=num_envs)
+
+
 def pendulum():
     return gymnasium.make("Pendulum-v1", disable_env_checker=True)
 
 
 def lander():
     return gymnasium.make("LunarLander-v3", disable_env_checker=True)
-
-
-def pong():
-    env = gymnasium.make("ale_py:ALE/Pong-v5", frameskip=1, repeat_action_probability=0, disable_env_checker=True)
-    return gymnasium.wrappers.FrameStackObservation(gymnasium.wrappers.AtariPreprocessing(env), 4)
 
 
 def cheetah():

@@ -1,17 +1,19 @@
 """The physical limit: processes that only step the env."""
 
+import itertools
 import multiprocessing
 import time
 
+import numpy as np
 import workloads
 
 
 def step_alone(job, counts, position):
-    env = getattr(workloads, job.env)()
+    env, actions = getattr(workloads, job.env)(), itertools.cycle(np.arange(2))
     env.reset()
-    while True:
-        counts[position] += 1
-        if any(env.step(counts[position] % 2)[2:4]):
+    for counts[position], action in enumerate(actions):
+        _, _, terminated, truncated, _ = env.step(action)
+        if terminated or truncated:
             env.reset()
 
 

@@ -14,7 +14,7 @@ settings, runners = job.settings, max(job.workers, 1)  # with no workers, it sam
 torch.set_num_threads(job.threads)
 ray.init(num_cpus=runners + 1, include_dashboard=False, _node_ip_address="127.0.0.1", _temp_dir=os.getcwd())
 register_env("workload", lambda _: getattr(workloads, job.env)())
-native = getattr(job, "native", False)
+native = job.native == "gymnasium"  # it takes no other
 algorithm = (
     PPOConfig()
     .environment("CartPole-v1" if native else "workload", disable_env_checking=True)

@@ -4,10 +4,33 @@ from statistics import fmean
 
 import torch
 import workloads
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecMonitor, VecNormalize
+
+
+class Native(VecEnv):
+    """A native vector env behind SB3's own interface. The filler steps after its resets count as steps."""
+
+    get_attr = set_attr = env_method = env_is_wrapped = close = lambda self, *_, **__: [None] * self.num_envs
+
+    def __init__(self, job):
+        self._env = env = workloads.native_vector(job.native, job.envs, num_threads=job.threads)
+        super().__init__(job.envs, env.single_observation_space, env.single_action_space)
+        self._infos = [{} for _ in range(job.envs)]
+
+    def reset(self):
+        return self._env.reset()[0]
+
+    def step_async(self, actions):
+        self._actions = actions
+
+    def step_wait(self):
+        observations, rewards, terminated, truncated, _ = self._env.step(self._actions)
+        return observations, rewards, terminated | truncated, self._infos
 
 
 def make_envs(job):
+    if job.native:
+        return Native(job)
     factories = [getattr(workloads, job.env)] * job.envs
     envs = VecMonitor(SubprocVecEnv(factories, start_method="fork") if job.subprocesses else DummyVecEnv(factories))
     return VecNormalize(envs, gamma=job.settings["discount"]) if job.normalize else envs

@@ -54,6 +54,8 @@ def train(job):
     else:
         algorithm["samples_per_insert"] = job.settings["minibatch_steps"]
     options = {"env": f"workloads:{job.env}", "max_policy_lag": job.lag, **job.options}
+    if job.native:
+        options |= {"vector_env": True, **workloads.NATIVE[job.native]}
     tfdist.train(
         algorithm=algorithm,
         model={"hidden": job.hidden},
