@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import platform
 import sys
@@ -41,6 +42,21 @@ def silenced(replay: bool = True) -> Iterator[None]:
             os.close(original)
 
 
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """For a large import, which makes a great many objects that the collector would scan in vain, again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():  # this pair moves them to the oldest generation, unscanned
+            gc.freeze()
+            gc.unfreeze()
+        if was_enabled:
+            gc.enable()
+
+
 def prefer_onednn() -> None:
     """TensorFlow leaves it off on older CPUs, where it speeds convolutions up too."""
     if (sys.platform, platform.machine()) == ("linux", "x86_64"):
@@ -51,7 +67,7 @@ def import_tensorflow() -> Any:
     if "tensorflow" not in sys.modules:
         prefer_onednn()  # here too, so that a run's weights do not depend on which call came first
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-        with silenced():
+        with silenced(), _without_garbage_collection():
             import tensorflow
     import tensorflow
 

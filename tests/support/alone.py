@@ -11,7 +11,8 @@ from tfdist.config.loading import load_config
 from tfdist.envs.evaluation import play
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.lanes import open_pool
-from tfdist.envs.sampler import Decisions, Sampler
+from tfdist.envs.recording import Decisions
+from tfdist.envs.sampler import Sampler
 from tfdist.envs.watchdog import Watchdog
 from tfdist.policy.engines import Runner, litert_is_installed
 from tfdist.policy.policy import Policy
@@ -35,6 +36,9 @@ class AlwaysFirst:
 
     def noise(self, generator, steps, envs=None):
         return np.zeros((steps, 1))
+
+    def focus(self, envs):
+        pass
 
     def act(self, frame, state, noise):
         zeros = np.zeros(len(frame[0]), np.int32)

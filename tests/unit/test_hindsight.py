@@ -10,7 +10,8 @@ from toys import BitFlip, Match
 
 import tfdist
 from tfdist.envs.hindsight import GOALS_PER_STEP
-from tfdist.envs.sampler import Decisions, Sampler, SamplingOptions
+from tfdist.envs.recording import Decisions
+from tfdist.envs.sampler import Sampler, SamplingOptions
 from tfdist.experience import take_columns
 
 BITS = 6
@@ -22,6 +23,9 @@ class AtRandom:
 
     def noise(self, generator, steps, envs=slice(2)):
         return generator.random((steps, 2))
+
+    def focus(self, envs):
+        pass
 
     def act(self, frame, state, noise):
         actions = np.int32(noise * BITS)

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 import tfdist
 from tfdist.envs.evaluation import play
-from tfdist.envs.sampler import Decisions, Sampler
+from tfdist.envs.recording import Decisions
+from tfdist.envs.sampler import Sampler
 from tfdist.experience import take_columns
 from tfdist.policy.program import Graph, Program
 from tfdist.wire import chief_pb2 as pb

@@ -24,6 +24,8 @@ Scheduled: TypeAlias = Mapping[str, tf.Tensor]
 
 _XLA_MAX_LEAVES = 32
 """XLA's time to compile grows faster than the number of arrays: 500 of them take minutes."""
+_BRIEF_BATCHES, _BRIEF_STEPS = 8, 2**14
+"""A run within both of these ends before XLA has won back the seconds that it takes to compile."""
 
 
 class Algorithm(ABC):
@@ -71,8 +73,9 @@ class Algorithm(ABC):
         return np.random.default_rng([self.blueprint.seed, step])
 
     def compile(self, function: Callable[..., Nest]) -> Compiled:
-        xla = self.blueprint.xla
-        if xla is None and len(self.blueprint.spaces.observation.leaves) > _XLA_MAX_LEAVES:
+        xla, steps = self.blueprint.xla, self.blueprint.steps
+        is_brief = steps and steps <= min(_BRIEF_STEPS, _BRIEF_BATCHES * self.settings.batch_steps)
+        if xla is None and (is_brief or len(self.blueprint.spaces.observation.leaves) > _XLA_MAX_LEAVES):
             xla = False
         return Compiled(function, xla)
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 from tfdist.errors import ConfigError
 from tfdist.experience import Experience, Nest
 from tfdist.policy.inspection import has_convolutions
+from tfdist.policy.quick_calls import call_quickly
 from tfdist.quiet import silenced
 
 
@@ -36,8 +37,7 @@ class Compiled:
         assert self._concrete is not None
         if _signature(tensors) != self._signature:
             return self._concrete(*tensors)  # which says what differs
-        # TensorFlow's own check of the arguments takes longer than a small update does.
-        return self._concrete._call_flat(tensors, self._concrete.captured_inputs)
+        return call_quickly(self._concrete, tensors)
 
     def warm_up(self, *arguments: Nest) -> None:
         """Compiles for arguments like these, and leaves every variable as it was."""

@@ -44,14 +44,14 @@ class PPO(ActorCritic):
         self._learn_compiled.warm_up(blank, blank.rewards, self._minibatches(blank.rewards.shape, 0), self.scheduled(0))
 
     def update(self, batch: Experience, step: int) -> Metrics:
-        now, steps_before = self.scheduled(step), self.optimizer.steps
+        now = self.scheduled(step)
         learning_rate = self.optimizer.learning_rate(now)
         minibatches = self._minibatches(batch.rewards.shape, step)
         metrics = self._learn_compiled(batch, self.scaled_rewards(batch), minibatches, now)
         self.extra_loss.require_finite(metrics)
         # Only now, so that the update saw each observation as the behaviour policy did.
         self.network.normalizer.update(batch.observations)
-        return {**metrics, "gradient_steps": self.optimizer.steps - steps_before, "learning_rate": learning_rate}
+        return {**metrics, "learning_rate": learning_rate}
 
     def _minibatches(self, shape: tuple[int, int], step: int) -> np.ndarray:
         """The steps in each minibatch of each epoch; for a recurrent policy, the unrolls."""
@@ -64,7 +64,7 @@ class PPO(ActorCritic):
         return orders[:, : items - items % count].reshape(-1, items // count)
 
     def _learn(self, batch: Experience, rewards: tf.Tensor, minibatches: tf.Tensor, now: Scheduled) -> Metrics:
-        outputs = self.network.unroll(batch)
+        outputs, steps_before = self.network.unroll(batch), self.optimizer.iterations
         values = outputs.value
         advantages = gae(
             rewards,
@@ -96,7 +96,8 @@ class PPO(ActorCritic):
 
         target_kl, names = self.settings.target_kl, [*_AVERAGED, *self.extra_loss.names]
         metrics, _ = repeat(minibatches.shape[0], step, names, tf.constant(True), while_carried=target_kl is not None)
-        return {**metrics, "explained_variance": explained_variance(values, values + advantages)}
+        metrics["explained_variance"] = explained_variance(values, values + advantages)
+        return {**metrics, "gradient_steps": self.optimizer.iterations - steps_before}
 
     def next_values(self, batch: Experience, outputs: Outputs) -> tf.Tensor:
         """Most are the next row's values, which saves a CNN a pass. XLA needs fixed shapes, so it gains nothing."""

@@ -106,7 +106,7 @@ class Config(Section, metaclass=_Explained):
     inference: Annotated[Literal["auto", "tensorflow", "litert"], Word] = "auto"
     """The engine that workers act through. `auto` takes LiteRT for small networks that convert."""
     xla: bool | None = None
-    """Compile the update with XLA. Unless set, yes, except for convolutions on a CPU."""
+    """Compile the update with XLA. Unless set, yes, except for convolutions on a CPU, and a run of a few updates."""
     start_method: Annotated[Literal["fork", "exec"], Word] | None = None
     """How the supervisor starts tasks. `fork` on Linux, and `exec` elsewhere, unless set."""
     metrics_port: Annotated[Count, Field(lt=65536)] | None = None

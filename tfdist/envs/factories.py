@@ -19,6 +19,7 @@ from tfdist.config.sections import WrapperSettings
 from tfdist.config.values import suggestion
 from tfdist.envs import pickling
 from tfdist.envs.adapters import adapt
+from tfdist.envs.wrappers import is_from_envpool
 from tfdist.errors import ConfigError
 
 
@@ -136,7 +137,8 @@ class EnvFactory:
             env = wrapper(env, **kwargs)
         return env
 
-    def make_vector(self, env_index: int, count: int) -> Any:
+    def make_vector(self, env_index: int, count: int, seed: int) -> Any:
+        """`seed` is for EnvPool, which takes its seed when it is made, and ignores that of a reset."""
         if isinstance(self.source, EnvSpec):
             if self.source.vector_entry_point is None:
                 raise ConfigError(f"{self.name} has no native vector env; set vector_env=false")
@@ -148,7 +150,11 @@ class EnvFactory:
             )
         if not callable(self.source):
             raise ConfigError("vector_env needs an env id, or a factory that takes num_envs")
-        return self.source(num_envs=count, **self._kwargs_for(self.source, env_index))
+        kwargs = self._kwargs_for(self.source, env_index)
+        if is_from_envpool(self.source):
+            given = kwargs.get("seed")
+            kwargs = {**kwargs, "seed": given + env_index if isinstance(given, int) else given or seed // 2}
+        return self.source(num_envs=count, **kwargs)
 
     def _kwargs_for(self, factory: Any, env_index: int) -> dict[str, Any]:
         try:

@@ -18,7 +18,7 @@ from tfdist.envs.hindsight import GoalFunctions
 from tfdist.envs.info import Info, InfoSums
 from tfdist.envs.spaces import Spaces
 from tfdist.envs.watchdog import Watchdog
-from tfdist.envs.wrappers import about_returns, about_statistics
+from tfdist.envs.wrappers import about_returns, about_seeds, about_statistics
 from tfdist.errors import ConfigError, EnvError, TfdistError
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ class Ending(NamedTuple):
 
 @dataclass
 class Row:
-    """Where one step of all envs is written. Each array is `[envs]`."""
+    """Where one step of all envs is written: row `step` of each array, which is `[steps, envs]`."""
 
     rewards: np.ndarray
     terminated: np.ndarray
@@ -53,7 +53,7 @@ class Row:
 
     @classmethod
     def blank(cls, size: int) -> Row:
-        return cls(np.zeros(size), np.zeros(size, bool), np.zeros(size, bool))
+        return cls(np.zeros((1, size)), np.zeros((1, size), bool), np.zeros((1, size), bool))
 
 
 class EnvPool(ABC):
@@ -135,7 +135,7 @@ class EnvPool(ABC):
         """Notes what a user should know about an env that has just been made."""
         if has_mask and not spaces.masked:
             self.warn("the env's action mask is not used: only Discrete and MultiDiscrete can be masked.")
-        for text in about_statistics(env):
+        for text in (*about_statistics(env), *about_seeds(env)):
             self.warn(text)
         self.return_warnings = list(dict.fromkeys([*self.return_warnings, *about_returns(env, self._factory.kwargs)]))
         self.render_fps = self.render_fps or (getattr(env, "metadata", None) or {}).get("render_fps")

@@ -12,6 +12,16 @@ from tfdist.envs.pool import Ending
 from tfdist.envs.unrolls import PER_STEP, Unrolls
 
 
+@dataclass(slots=True)
+class Decisions:
+    """What a policy chose for a batch of frames."""
+
+    actions: Sequence[np.ndarray]
+    env_actions: Sequence[np.ndarray]
+    log_probs: np.ndarray
+    state: np.ndarray | None
+
+
 @dataclass
 class Recording:
     """Unrolls whose final frames are still in `endings`."""
@@ -20,6 +30,26 @@ class Recording:
     endings: list[Ending]
     real: np.ndarray  # [T, B]; false for a filler step, or one that has been sent
     states: np.ndarray | None  # [T, B, S], before each step
+
+    def write(self, t: int, frame: Sequence[np.ndarray], state: np.ndarray | None, decisions: Decisions) -> None:
+        """Writes what all the envs showed at step `t`, and what was chosen for them."""
+        unrolls = self.unrolls
+        for leaf, array in enumerate(unrolls.frames):
+            array[t] = frame[leaf]
+        for leaf, array in enumerate(unrolls.actions):
+            array[t] = decisions.actions[leaf]
+        unrolls.log_probs[t] = decisions.log_probs
+        if self.states is not None:
+            self.states[t] = state
+
+    def rewrite(
+        self, t: int, envs: list[int], frame: Sequence[np.ndarray], state: np.ndarray | None, decisions: Decisions
+    ) -> None:
+        """The same for only `envs`."""
+        arrays = [*self.unrolls.frames, *self.unrolls.actions, self.unrolls.log_probs, self.states]
+        for array, rows in zip(arrays, [*frame, *decisions.actions, decisions.log_probs, state], strict=True):
+            if array is not None and rows is not None:
+                array[t, envs] = rows[envs]
 
     def select(self, rows: np.ndarray, envs: np.ndarray) -> Recording:
         """Column i of the result is the steps `rows[:, i]` of the env `envs[i]`."""
@@ -32,10 +62,9 @@ class Recording:
             **{name: getattr(unrolls, name)[rows, envs] for name in PER_STEP},
         )
         ending_at = {(ending.step, ending.env): ending for ending in self.endings}
-        endings = [
-            ending_at[rows[step, column], envs[column]]._replace(step=step, env=column)
-            for step, column in np.argwhere(chosen.terminated | chosen.truncated).tolist()
-        ]
+        steps, columns = np.nonzero(chosen.terminated | chosen.truncated)
+        places = np.transpose([steps, columns, rows[steps, columns], envs[columns]]).tolist()
+        endings = [Ending(step, column, *ending_at[row, env][2:]) for step, column, row, env in places]
         states = None if self.states is None else self.states[rows, envs]
         return Recording(chosen, endings, self.real[rows, envs], states)
 

@@ -14,7 +14,7 @@ import numpy as np
 from tfdist.envs.hindsight import Relabeller
 from tfdist.envs.info import Info
 from tfdist.envs.pool import Ending, EnvPool, ResetOptions, Row
-from tfdist.envs.recording import Backlog, Recording
+from tfdist.envs.recording import Backlog, Decisions, Recording
 from tfdist.envs.unrolls import Unrolls
 from tfdist.errors import TfdistError
 from tfdist.experience import Episode, take_columns
@@ -25,15 +25,6 @@ EPISODE_CAP = 10_000
 _NOISE_STEPS = 16  # drawn at a time, for episodes of unknown length
 
 
-class Decisions(NamedTuple):
-    """What a policy chose for a batch of frames."""
-
-    actions: Sequence[np.ndarray]
-    env_actions: Sequence[np.ndarray]
-    log_probs: np.ndarray
-    state: np.ndarray | None
-
-
 class Behaviour(Protocol):
     """A policy, as the acting loop sees it."""
 
@@ -42,6 +33,9 @@ class Behaviour(Protocol):
 
     def noise(self, generator: np.random.Generator | None, steps: int, envs: slice = ...) -> np.ndarray:
         """All the randomness that `act` uses, `[steps, envs, ...]`. With no generator, it acts greedily."""
+
+    def focus(self, envs: Sequence[int]) -> None:
+        """From now on only these envs are stepped, so `act` may give anything for the others."""
 
     def act(self, frame: Sequence[np.ndarray], state: np.ndarray | None, noise: np.ndarray) -> Decisions: ...
 
@@ -143,21 +137,28 @@ class Sampler:
                 self._sample.relabelled[column] = copies
 
     def _record(self, envs: list[int], steps: int, options: SamplingOptions) -> Recording:
-        pool, state = self._pool, self._state
+        """The hot loop: whatever can be done once for the unroll is done outside it."""
+        pool, state, clock = self._pool, self._state, time.perf_counter
         record = Unrolls.blank(pool.spaces, 0, steps, pool.env_indices, self._behaviour.version)
         states = None if state is None else np.zeros((steps, *state.shape), np.float32)
         recording = Recording(record, [], np.ones((steps, pool.size), bool), states)
         noise = self._noise(envs, steps)
         if options.noise_correlation:
             self._correlate(noise, envs, options.noise_correlation)
+        self._behaviour.focus(envs)
+        row = Row(record.rewards, record.terminated, record.truncated, 0, recording.endings)
         for t in range(steps):
+            row.step, start = t, clock()
             if pool.resetting is not None:
                 recording.real[t] = ~pool.resetting
-            row = Row(record.rewards[t], record.terminated[t], record.truncated[t], t, recording.endings)
-            replaced = self._step(envs, self._act_and_write(recording, t, noise[t]), row, autoreset=True)
+            decisions = self._act(noise[t])
+            recording.write(t, pool.frame, state, decisions)
+            replaced = self._step(envs, decisions, row, True, start)
             while replaced:
                 self._cut_episodes(recording, t, replaced)
-                replaced = self._step(replaced, self._act_and_write(recording, t, noise[t], replaced), row, True)
+                decisions = self._act(noise[t])
+                recording.rewrite(t, replaced, pool.frame, state, decisions)
+                replaced = self._step(replaced, decisions, row, True, clock())
             if state is not None:
                 state[~recording.real[t]] = 0
             if options.hindsight_steps:
@@ -185,22 +186,6 @@ class Sampler:
                     row[:] = correlation * last + math.sqrt(1 - correlation**2) * row
                 last = row
             self._last_noise[env] = noise[-1, env].copy()
-
-    def _act_and_write(self, recording: Recording, t: int, noise: np.ndarray, envs: Sequence[int] = ()) -> Decisions:
-        """Writes row `t` for `envs`, or else for all, which is quicker."""
-        start, record, decisions = time.perf_counter(), recording.unrolls, self._act(noise)
-        arrays = [*record.frames, *record.actions, record.log_probs]
-        rows = [*self._pool.frame, *decisions.actions, decisions.log_probs]
-        if recording.states is not None and self._state is not None:
-            arrays.append(recording.states)
-            rows.append(self._state)
-        for array, row in zip(arrays, rows, strict=True):
-            if envs:
-                array[t, envs] = row[envs]
-            else:
-                array[t] = row
-        self._sample.acting_seconds += time.perf_counter() - start
-        return decisions
 
     def _cut_episodes(self, recording: Recording, t: int, envs: list[int]) -> None:
         """The envs broke down at step `t`, so their episodes are truncated at the step before."""
@@ -253,23 +238,23 @@ class Sampler:
                 noise = list(
                     self._behaviour.noise(None, 1) if deterministic else self._noise(list(playing), _NOISE_STEPS)
                 )
+            self._behaviour.focus(range(pool.size) if pool.steps_together else list(playing))
             decisions = self._act(noise.pop())
             frames = {env: [array[env].copy() for array in pool.frame] for env in playing} if keep else {}
-            self._sample.acting_seconds += time.perf_counter() - start
-            replaced = self._step(list(playing), decisions, row, autoreset=False)
+            replaced = self._step(list(playing), decisions, row, False, start)
             infos = {ending.env: ending.info for ending in row.endings}
             for env, so_far in list(playing.items()):
                 if env in replaced:  # its episode starts again
                     playing[env] = _EpisodeSoFar()
                     self._reset([env], [None], [options[envs.index(env)]])
                     continue
-                so_far.total_reward += float(row.rewards[env])
+                so_far.total_reward += float(row.rewards[0, env])
                 so_far.length += 1
                 if keep:
                     actions = [action[env].copy() for action in decisions.actions]
-                    so_far.steps.append((frames[env], actions, decisions.log_probs[env], row.rewards[env]))
+                    so_far.steps.append((frames[env], actions, decisions.log_probs[env], row.rewards[0, env]))
                 if env not in infos and so_far.length >= max_steps:
-                    row.truncated[env], infos[env] = True, pool.last_info(env)
+                    row.truncated[0, env], infos[env] = True, pool.last_info(env)
                     self._sample.capped_episodes += 1
                 if env in infos:
                     episodes[env] = Episode(so_far.total_reward, so_far.length, pool.env_indices[env], infos[env] or {})
@@ -293,7 +278,7 @@ class Sampler:
         for leaf, array in enumerate(unroll.actions):
             array[:, 0] = [action[leaf] for action in actions]
         unroll.log_probs[:, 0], unroll.rewards[:, 0] = log_probs, rewards
-        unroll.terminated[-1], unroll.truncated[-1] = last_row.terminated[env], last_row.truncated[env]
+        unroll.terminated[-1], unroll.truncated[-1] = last_row.terminated[0, env], last_row.truncated[0, env]
         return replace(unroll, finals=[array[-1] for array in unroll.frames])
 
     def rounds(self, seeds: Sequence[int], first_env: int = 0, **rules: Any) -> Iterator[Sample]:
@@ -314,15 +299,16 @@ class Sampler:
             )
         return decisions
 
-    def _step(self, envs: list[int], decisions: Decisions, row: Row, autoreset: bool) -> list[int]:
+    def _step(self, envs: list[int], decisions: Decisions, row: Row, autoreset: bool, acted_from: float) -> list[int]:
         """Steps the envs and their recurrent states. Returns those that were replaced instead."""
-        start = time.perf_counter()
+        start, sample = time.perf_counter(), self._sample
         replaced = self._pool.step(envs, decisions.env_actions, row, autoreset)
-        self._sample.env_seconds += time.perf_counter() - start
+        sample.env_seconds += time.perf_counter() - start
+        sample.acting_seconds += start - acted_from
         self._on_step(len(envs))
         if self._state is not None and decisions.state is not None:
             self._state[envs] = decisions.state[envs]
-            self._state[row.terminated | row.truncated] = self._state[replaced] = 0
+            self._state[row.terminated[row.step] | row.truncated[row.step]] = self._state[replaced] = 0
         return replaced
 
     def _reset(self, envs: Sequence[int], seeds: Sequence[int | None], options: Sequence[ResetOptions]) -> None:

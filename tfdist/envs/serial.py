@@ -178,11 +178,12 @@ class SerialPool(EnvPool):
         """It runs at every step of every env, so the usual case is written out, and checked once for all envs."""
         layout, first, shape = self.spaces.action, self.frame[0], self._plain_shape
         flat = actions[0] if not layout.leaves[0].path else None
-        arm, ages, rewards, made, ndarray = self.watchdog.arm, self._ages, row.rewards, self._envs, np.ndarray
-        infos, replaced = self._infos, []
+        ages, infos, made, rewards = self._ages, self._infos, self._envs, row.rewards[row.step]
+        watchdog, clock, ndarray, replaced = self.watchdog, time.monotonic, np.ndarray, []
         for env in envs:
             try:
-                arm()
+                if clock() >= watchdog.renew_at:
+                    watchdog.arm()
                 ages[env] += 1
                 result = made[env].step(layout.nest([leaf[env] for leaf in actions]) if flat is None else flat[env])
                 if type(result) is not tuple or len(result) != 5:
@@ -197,7 +198,7 @@ class SerialPool(EnvPool):
                     self._note(info)
                 if terminated or truncated:
                     self._show(env, observation, info, final=True)
-                    row.terminated[env], row.truncated[env] = bool(terminated), bool(truncated)
+                    row.terminated[row.step, env], row.truncated[row.step, env] = bool(terminated), bool(truncated)
                     self._end_episode(env, row, autoreset)
                 elif type(observation) is ndarray and observation.shape == shape:
                     first[env] = observation

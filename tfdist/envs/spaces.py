@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,14 @@ LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def all_finite(array: np.ndarray) -> bool:
-    """Twice as quick as `.all()` on the small arrays that each step brings."""
-    return np.count_nonzero(np.isfinite(array)) == array.size
+    """A finite sum of squares proves it in one quick call. For a large array, that call would start threads."""
+    return (array.size < 10_000 and math.isfinite(np.vdot(array, array))) or bool(np.isfinite(array).all())
+
+
+@cache
+def dtype_name(dtype: np.dtype) -> str:
+    """NumPy takes several microseconds to spell it."""
+    return dtype.name
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,7 @@ class ArraySpec:
 
     @property
     def nbytes(self) -> int:
-        return int(np.prod(self.shape)) * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def zeros(self, *leading: int) -> np.ndarray:
         return np.zeros((*leading, *self.shape), self.dtype)
@@ -82,10 +89,14 @@ class Leaf:
             return (int(self.space.n),)
         return tuple(map(int, self.space.nvec.flat)) if isinstance(self.space, MultiDiscrete) else ()
 
+    @cached_property
+    def _counts(self) -> np.ndarray:
+        return np.array(np.reshape(self.choices, self.shape) if self.choices else 2, np.uint64)
+
     def check_indices(self, array: np.ndarray, start: int | np.ndarray) -> None:
-        indices = array.astype(np.int64) - start
-        outside = (indices < 0) | (indices >= (np.reshape(self.choices, self.shape) if self.choices else 2))
-        if outside.any():
+        indices = np.asarray(array.astype(np.int64) - start)
+        outside = indices.view(np.uint64) >= self._counts  # unsigned, a negative index is very large
+        if np.count_nonzero(outside):
             raise ValueError(f"{self.name} holds {array[outside].flat[0]}, which is outside {self.space!s:.100}")
 
     def pick(self, value: Nest) -> Nest:
@@ -227,16 +238,21 @@ class Spaces:
 
     def env_actions(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Casts the acting graph's env actions to the dtypes of the space."""
-        cast = []
-        for (dtype, bounds), array in zip(self._env_casts, arrays, strict=True):
-            cast.append((np.clip(array.astype(np.float64), *bounds) if bounds else array).astype(dtype, copy=False))
+        cast = list(arrays)
+        for position, dtype, bounds in self._env_casts:
+            array = np.clip(cast[position].astype(np.float64), *bounds) if bounds else cast[position]
+            cast[position] = array.astype(dtype)
         return cast
 
     @cached_property
-    def _env_casts(self) -> list[tuple[np.dtype, Any]]:
-        """Each leaf's dtype, and its bounds if float32 may have moved them."""
-        spaces = [leaf.space for leaf in self.action.leaves]
-        return [(s.dtype, (s.low, s.high) if isinstance(s, Box) and s.dtype != np.float32 else None) for s in spaces]
+    def _env_casts(self) -> list[tuple[int, np.dtype, tuple[np.ndarray, np.ndarray] | None]]:
+        """The position and dtype of each leaf that is not float32, and for a Box the bounds that float32 may miss."""
+        spaces = enumerate(leaf.space for leaf in self.action.leaves)
+        return [
+            (position, space.dtype, (space.low, space.high) if isinstance(space, Box) else None)
+            for position, space in spaces
+            if not (isinstance(space, Box) and space.dtype == np.float32)
+        ]
 
     def as_sampled(self, action: Nest) -> list[np.ndarray]:
         """The reverse of `env_actions`, for one action. Raises ValueError."""

@@ -46,11 +46,11 @@ class Unrolls:
         )
 
     def experience(self, spaces: Spaces) -> Experience:
-        ended = self.terminated | self.truncated
         following = [array[1:] for array in self.frames]
-        for position, final in enumerate(self.finals if ended.any() else ()):
-            following[position] = following[position].copy()
-            following[position][ended] = final
+        for position, final in enumerate(self.finals):
+            if len(final):
+                following[position] = following[position].copy()
+                following[position][self.terminated | self.truncated] = final
         observations, masks = spaces.split([array[:-1] for array in self.frames])
         next_observations, next_masks = spaces.split(following)
         return Experience(

@@ -27,7 +27,7 @@ class VectorPool(EnvPool):
 
     def open(self, seeds: Sequence[int]) -> None:
         with self._blaming(0, "while it was being made"):
-            self._env = env = self._factory.make_vector(self.env_indices[0], self.size)
+            self._env = env = self._factory.make_vector(self.env_indices[0], self.size, seeds[0])
         if getattr(env, "num_envs", None) != self.size:
             raise ConfigError(f"vector_env: {self.name} did not return a vector env of {self.size} envs")
         if getattr(env.unwrapped, "batch_size", self.size) != self.size:
@@ -107,8 +107,9 @@ class VectorPool(EnvPool):
         try:
             observations, rewards, terminated, truncated, info = self._env.step(self.spaces.action.nest(actions))
             checked(self._reward.cast, rewards)
-            row.rewards[:], row.terminated[:], row.truncated[:] = rewards, terminated, truncated
-            ended = row.terminated | row.truncated
+            t = row.step
+            row.rewards[t], row.terminated[t], row.truncated[t] = rewards, terminated, truncated
+            ended = row.terminated[t] | row.truncated[t]
             if self._mode == "SameStep":
                 self._after_same_step(observations, info, ended, row, autoreset)
             else:

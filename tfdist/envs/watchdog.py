@@ -26,6 +26,9 @@ class Supervision(Protocol):
 class Watchdog:
     """Call `arm` before each call into an env, and `disarm` before waiting for anything else. This one does nothing."""
 
+    renew_at = 0.0
+    """Until `time.monotonic()` reaches this, `arm` has nothing to do, so a hot loop need not call it."""
+
     def arm(self) -> None: ...
 
     def disarm(self) -> None: ...
@@ -47,12 +50,11 @@ class ProcessWatchdog(Watchdog):
 
     def __init__(self, process: Supervision, seconds: float, close_seconds: float) -> None:
         self.process, self.seconds, self.close_seconds = process, seconds, close_seconds
-        self._renew_at = 0.0
         process.note_env_thread()
 
     def arm(self) -> None:
-        if (now := time.monotonic()) >= self._renew_at:
-            self._renew_at = now + self.seconds / 10
+        if (now := time.monotonic()) >= self.renew_at:
+            self.renew_at = now + self.seconds / 10
             faulthandler.dump_traceback_later(self.seconds * 1.1, exit=True, file=self.process.stacks)
 
     def fire(self) -> None:
@@ -60,8 +62,8 @@ class ProcessWatchdog(Watchdog):
         time.sleep(10)
 
     def disarm(self) -> None:
-        if self._renew_at:
-            self._renew_at = 0.0
+        if self.renew_at:
+            self.renew_at = 0.0
             faulthandler.cancel_dump_traceback_later()
 
     def close_env(self, name: str, close: Callable[[], None]) -> None:

@@ -14,6 +14,7 @@ _ENDS_AT_A_LOST_LIFE = "EpisodicLifeEnv"
 # The options of ALE's vector env and of EnvPool that do the same, with their defaults.
 _ALE_OPTIONS = {"reward_clipping": True, "episodic_life": False, "life_loss_info": False}
 _ENVPOOL_OPTIONS = ("reward_clip", "episodic_life")
+_ENVPOOL_SEED = 42
 
 
 def layers(env: object) -> Iterator[Any]:
@@ -29,6 +30,21 @@ def _all_layers(env: object) -> Iterator[Any]:
         yield layer
         if isinstance(layer, gymnasium.vector.SyncVectorEnv):
             yield from layers(layer.envs[0])
+
+
+def is_from_envpool(thing: object) -> bool:
+    """Whether it is one of EnvPool's functions or envs. Their classes are made at run time, in another module."""
+    homes = [getattr(thing, "__module__", None), *(base.__module__ for base in type(thing).__mro__)]
+    return any(str(home).partition(".")[0] == "envpool" for home in homes)
+
+
+def about_seeds(env: object) -> Iterator[str]:
+    for layer in layers(env):
+        if is_from_envpool(layer) and layer.config.get("seed") == _ENVPOOL_SEED:
+            yield (
+                "EnvPool ignores the seed of a reset, so these envs have its default seed in every worker and every "
+                "run. Set env=envpool:make_gymnasium, which tfdist seeds, or make a seed from the factory's env_index."
+            )
 
 
 def about_statistics(env: object) -> Iterator[str]:
@@ -53,7 +69,7 @@ def about_returns(env: object, kwargs: Mapping[str, Any]) -> Iterator[str]:
         elif "AtariVectorEnv" in bases:
             given = {**_ALE_OPTIONS, **kwargs, **getattr(layer.spec, "kwargs", {})}
             yield from (_about_option(option) for option in _ALE_OPTIONS if given[option])
-        elif type(layer).__module__.startswith("envpool"):
+        elif is_from_envpool(layer):
             yield from (_about_option(option) for option in _ENVPOOL_OPTIONS if layer.config.get(option))
 
 

@@ -8,7 +8,7 @@ import time
 
 import numpy as np
 
-from tfdist.envs.sampler import Decisions
+from tfdist.envs.recording import Decisions
 from tfdist.errors import TfdistError
 from tfdist.policy.engines import Runner
 from tfdist.policy.program import Program

@@ -9,10 +9,14 @@ from typing import Protocol
 
 import numpy as np
 
-from tfdist.envs.sampler import Decisions
+from tfdist.envs.recording import Decisions
 from tfdist.policy.program import Graph, Program, draw_noise
+from tfdist.policy.quick_calls import SessionCall
 from tfdist.policy.snapshot import Snapshot
 from tfdist.quiet import import_tensorflow, silenced
+
+_FEW_LITERT_ROWS = 32
+"""Up to this many rows, LiteRT computes them all in less time than it takes to pick some out."""
 
 
 def litert_is_installed() -> bool:
@@ -44,17 +48,18 @@ class LiteRTEngine:
         self._weights = [(i, by_name[f"weight_{i}"]["index"]) for i in graph.weights]
         self._outputs = [detail["index"] for detail in interpreter.get_output_details()]
         self._interpreter = interpreter
+        core = interpreter._interpreter  # the public methods only pass each call on to it
+        self._set, self._invoke, self._get = core.SetTensor, core.Invoke, core.GetTensor
 
     def load(self, weights: Sequence[np.ndarray]) -> None:
         for position, index in self._weights:
-            self._interpreter.set_tensor(index, weights[position])
+            self._set(index, weights[position])
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        interpreter = self._interpreter
         for position, index in enumerate(self._inputs):
-            interpreter.set_tensor(index, inputs[position])
-        interpreter.invoke()
-        return list(map(interpreter.get_tensor, self._outputs))
+            self._set(index, inputs[position])
+        self._invoke()
+        return list(map(self._get, self._outputs))
 
 
 class TensorFlowEngine:
@@ -66,11 +71,9 @@ class TensorFlowEngine:
             tf.graph_util.import_graph_def(tf.compat.v1.GraphDef.FromString(graph.graph_def), name="")
             config = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, inter_op_parallelism_threads=-1)
             self._session = tf.compat.v1.Session(config=config)
-        feeds, fetches = (
-            [private.get_tensor_by_name(f"{name}:0") for name in names]
-            for names in (graph.input_names + graph.weight_names, graph.output_names)
-        )
-        self._call = self._session.make_callable(fetches, feeds)
+        feeds = [f"{name}:0" for name in graph.input_names + graph.weight_names]
+        self._call = SessionCall(self._session, feeds=feeds, fetches=[f"{name}:0" for name in graph.output_names])
+        self._dtypes = [private.get_tensor_by_name(name).dtype.as_numpy_dtype for name in feeds[: graph.inputs]]
         self._positions = graph.weights
         self._weights: list[np.ndarray] = []
 
@@ -78,7 +81,7 @@ class TensorFlowEngine:
         self._weights = [_aligned(weights[position]) for position in self._positions]
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return self._call(*inputs, *self._weights)
+        return self._call(*map(np.asarray, inputs, self._dtypes), *self._weights)
 
 
 def _aligned(array: np.ndarray) -> np.ndarray:
@@ -120,6 +123,23 @@ class FixedRows:
         return [np.concatenate(parts).take(self._rows, 0) for parts in zip(*blocks, strict=True)]
 
 
+class SomeRows:
+    """Computes only some rows of the inputs. The other rows of the outputs are zero."""
+
+    def __init__(self, engine: Engine, rows: Sequence[int]) -> None:
+        self._engine, self._rows = engine, np.array(rows)
+
+    def load(self, weights: Sequence[np.ndarray]) -> None:
+        self._engine.load(weights)
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        outputs = []
+        for some in self._engine.run([array.take(self._rows, 0) for array in inputs]):
+            outputs.append(np.zeros((len(inputs[0]), *some.shape[1:]), some.dtype))
+            outputs[-1][self._rows] = some
+        return outputs
+
+
 class Runner:
     """A program and a snapshot, acting for a fixed number of envs."""
 
@@ -129,26 +149,37 @@ class Runner:
         """`fixed_rows` are the envs' indices, if their outputs must not depend on the batch."""
         self.program, self.state_size, self.version = program, program.state_size, -1
         self._ranks = np.zeros(envs) if ranks is None else np.asarray(ranks)
-        self._engine: Engine
-        if program.graph.litert and litert_is_installed():
-            self._engine = LiteRTEngine(program.graph, FixedRows.ROWS if fixed_rows else envs)
-        else:
-            self._engine = TensorFlowEngine(program.graph)
-        if fixed_rows:
-            self._engine = FixedRows(self._engine, fixed_rows)
+        self._fixed_rows, self._weights = fixed_rows, tuple[np.ndarray, ...]()
+        self._frame_size, self._leaves = len(program.spaces.frame_specs), len(program.spaces.action.leaves)
+        self._is_litert = bool(program.graph.litert) and litert_is_installed()
+        self._batch = FixedRows.ROWS if fixed_rows else envs
+        self._plain: Engine
+        self._plain = LiteRTEngine(program.graph, self._batch) if self._is_litert else TensorFlowEngine(program.graph)
+        self._focus = list(range(envs))
+        self._engine: Engine = FixedRows(self._plain, fixed_rows) if fixed_rows else self._plain
 
     def load(self, snapshot: Snapshot) -> None:
-        self._engine.load(snapshot.weights)
-        self.version = snapshot.version
+        self._plain.load(snapshot.weights)
+        self.version, self._weights = snapshot.version, snapshot.weights
+
+    def focus(self, envs: Sequence[int]) -> None:
+        size = len(self._ranks)
+        if list(envs) == self._focus or (self._is_litert and size <= _FEW_LITERT_ROWS):
+            return
+        self._focus = list(envs)
+        if self._is_litert and not self._fixed_rows and self._batch != len(envs):
+            self._batch, self._plain = len(envs), LiteRTEngine(self.program.graph, len(envs))
+            self._plain.load(self._weights)
+        engine = FixedRows(self._plain, [self._fixed_rows[env] for env in envs]) if self._fixed_rows else self._plain
+        self._engine = engine if self._focus == list(range(size)) else SomeRows(engine, envs)
 
     def noise(self, generator: np.random.Generator | None, steps: int, envs: slice = slice(None)) -> np.ndarray:
         return draw_noise(self.program.noise, generator, steps, self._ranks[envs])
 
     def act(self, frame: Sequence[np.ndarray], state: np.ndarray | None, noise: np.ndarray) -> Decisions:
-        spaces = self.program.spaces
-        if len(frame) < len(spaces.frame_specs):  # a live agent's policy, in an env that has no masks
+        spaces, leaves = self.program.spaces, self._leaves
+        if len(frame) < self._frame_size:  # a live agent's policy, in an env that has no masks
             frame = (*frame, np.ones((len(noise), spaces.mask_size), bool))
         outputs = self._engine.run((*frame, noise) if state is None else (*frame, noise, state))
-        leaves = len(spaces.action.leaves)
         env_actions = spaces.env_actions(outputs[leaves : 2 * leaves])
         return Decisions(outputs[:leaves], env_actions, outputs[2 * leaves], None if state is None else outputs[-1])

@@ -118,11 +118,11 @@ class Encoder(keras.layers.Layer):
         leaf = given.leaf
         if leaf.choices:
             return _encode_choices(leaf, stack, x)
-        if given.height_axis is not None:
-            x = _channels_last(x, leaf.shape, given.height_axis)
         x = tf.cast(x, tf.float32)
         if given.divisor != 1:
             x *= 1 / given.divisor
+        if given.height_axis is not None:  # after the cast, since TensorFlow moves floats more quickly than bytes
+            x = _channels_last(x, leaf.shape, given.height_axis)
         if stack:
             return through(stack, x)
         return x if len(leaf.shape) == 1 else tf.reshape(x, [-1, leaf.size])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ from tfdist.policy.keras_backend import as_without_gpu, keras, require_tensorflo
 from tfdist.policy.models import DefaultModel, Head, Memory, Style, ValueModel
 from tfdist.policy.normalizer import ObservationNormalizer
 from tfdist.policy.program import Noise
+from tfdist.policy.quick_calls import call_quickly
 from tfdist.policy.snapshot import Snapshot
 from tfdist.policy.strategies import scope_of
 from tfdist.policy.user_models import Variable
@@ -179,10 +180,10 @@ class Network:
 
     def snapshot(self, session: str, version: int) -> Snapshot:
         names, read = self._reader
-        return Snapshot.pack(session, version, names, [np.asarray(value) for value in read()])
+        return Snapshot.pack(session, version, names, [np.asarray(value) for value in call_quickly(read)])
 
     @cached_property
-    def _reader(self) -> tuple[list[str], Callable[[], list[tf.Tensor]]]:
+    def _reader(self) -> tuple[list[str], tf.types.experimental.ConcreteFunction]:
         """One call reads every variable, several times quicker than one call each."""
         variables = self.variables
         read = tf.function(lambda: [tf.convert_to_tensor(variable) for variable in variables], autograph=False)

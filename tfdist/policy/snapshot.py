@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tfdist.envs.spaces import all_finite, dtype_name
 from tfdist.policy.formats import FORMAT, check_format
 
 _ALIGNMENT = 16
@@ -31,7 +32,7 @@ class Snapshot:
     def pack(cls, session: str, version: int, names: Sequence[str], weights: Sequence[np.ndarray]) -> Snapshot:
         entries, chunks, offset = [], [], 0
         for name, array in zip(names, weights, strict=True):
-            entries.append({"name": name, "dtype": str(array.dtype), "shape": array.shape, "offset": offset})
+            entries.append({"name": name, "dtype": dtype_name(array.dtype), "shape": array.shape, "offset": offset})
             padding = -array.nbytes % _ALIGNMENT
             chunks += [array.tobytes(), bytes(padding)]
             offset += array.nbytes + padding
@@ -60,4 +61,4 @@ class Snapshot:
     def non_finite(self) -> str | None:
         """The name of the first variable that holds NaN or infinity."""
         pairs = zip(self.names, self.weights, strict=True)
-        return next((name for name, array in pairs if not np.isfinite(array).all()), None)
+        return next((name for name, array in pairs if array.dtype.kind not in "biu" and not all_finite(array)), None)

@@ -7,33 +7,34 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tfdist.envs.spaces import ArraySpec, Spaces
+from tfdist.envs.spaces import ArraySpec, Spaces, all_finite, dtype_name
 from tfdist.envs.unrolls import PER_STEP, Unrolls
 from tfdist.wire import chief_pb2 as pb
 from tfdist.wire.calls import BadReport
 
-_STEP_DTYPES = dict(zip(PER_STEP, map(np.dtype, ("float32", "bool", "bool", "float32", "int64")), strict=True))
+_STEP_DTYPES = ("float32", "bool", "bool", "float32", "int64")
+_STEP_SPECS = [ArraySpec(name, (), np.dtype(dtype)) for name, dtype in zip(PER_STEP, _STEP_DTYPES, strict=True)]
 
 
 def encode_array(array: np.ndarray, message: pb.Array) -> None:
-    message.dtype = array.dtype.name
+    message.dtype = dtype_name(array.dtype)
     message.shape.extend(array.shape)
     message.data = array.tobytes()
 
 
 def decode_array(message: pb.Array, spec: ArraySpec, *leading: int) -> np.ndarray:
     """A read-only array of shape `[*leading, *spec.shape]`."""
-    shape = (*leading, *spec.shape)
-    if message.dtype != spec.dtype.name or tuple(message.shape) != shape:
+    shape, dtype = (*leading, *spec.shape), spec.dtype
+    if message.dtype != dtype_name(dtype) or tuple(message.shape[:]) != shape:  # iterating over it is much slower
         found = f"{message.dtype!r:.20} {tuple(message.shape[:8])}"
         raise BadReport(f"{spec.name} should be {spec.dtype} {shape}, but is {found}")
     data = message.data
-    if len(data) != (size := math.prod(shape) * spec.dtype.itemsize):
+    if len(data) != (size := math.prod(shape) * dtype.itemsize):
         raise BadReport(f"{spec.name} should hold {size} bytes, but holds {len(data)}")
-    array = np.frombuffer(data, spec.dtype).reshape(shape)
-    if spec.dtype.kind == "f" and not np.isfinite(array).all():
+    array: np.ndarray = np.ndarray(shape, dtype, data)
+    if dtype.kind == "f" and not all_finite(array):
         raise BadReport(f"{spec.name} is not finite")
-    if spec.dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:
+    if dtype.kind == "b" and data.translate(None, delete=b"\0\1"):
         raise BadReport(f"{spec.name} holds a byte that is neither true nor false")
     return array
 
@@ -63,10 +64,7 @@ def decode_unrolls(
     columns = len(env_indices)
     if steps is None:
         steps = max([*message.rewards.shape[:1], 1])
-    rows = {
-        name: decode_array(getattr(message, name), ArraySpec(name, (), dtype), steps, columns)
-        for name, dtype in _STEP_DTYPES.items()
-    }
+    rows = {spec.name: decode_array(getattr(message, spec.name), spec, steps, columns) for spec in _STEP_SPECS}
     ends = int(np.count_nonzero(rows["terminated"] | rows["truncated"]))
     frames = decode_arrays(message.frames, spaces.frame_specs, "frames", steps + 1, columns)
     finals = decode_arrays(message.finals, spaces.frame_specs, "finals", ends)

@@ -24,7 +24,7 @@ def write_report(sample: Sample, version: int, outputs: Sequence[np.ndarray] | N
     """With `outputs`, the experience that they were computed from is left out."""
     report = pb.ReportRequest(
         policy_version=version,
-        episodes=[pb.Episode(**vars(episode)) for episode in sample.episodes],
+        episodes=[vars(episode) for episode in sample.episodes],
         capped_episodes=sample.capped_episodes,
         info={key: pb.Sum(total=total, count=count) for key, (total, count) in sample.info.items()},
         env_seconds=sample.env_seconds,
@@ -85,9 +85,7 @@ def read_report(
     for position, (message, group) in enumerate(zip(report.unrolls, groups, strict=True)):
         length = assignment.unroll_steps or episodes[position].length
         batch = decode_unrolls(message, program.spaces, program.state_size, length, group).experience(program.spaces)
-        if batch.policy_versions.min() < oldest or batch.policy_versions.max() > version:
-            raise BadReport(f"policy_versions should all be {version}" + " or earlier" * (oldest < version))
-        extra_lag += int((version - batch.policy_versions).sum())
+        extra_lag += _extra_lag(batch.policy_versions, oldest, version)
         experience.append(batch if work == "unroll_steps" else take_columns(batch, 0))
     return Report(
         version=version,
@@ -104,6 +102,15 @@ def read_report(
         acting_seconds=abs(_number("acting_seconds", report.acting_seconds)),
         waiting_seconds=abs(_number("waiting_seconds", report.waiting_seconds)),
     )
+
+
+def _extra_lag(versions: np.ndarray, oldest: int, version: int) -> int:
+    """How many versions before `version` the steps were sampled, summed."""
+    if not np.count_nonzero(versions != version):
+        return 0
+    if versions.min() < oldest or versions.max() > version:
+        raise BadReport(f"policy_versions should all be {version}" + " or earlier" * (oldest < version))
+    return int((version - versions).sum())
 
 
 def _read_relabelled(
@@ -140,6 +147,8 @@ def _read_episodes(report: pb.ReportRequest) -> list[Episode]:
 
 
 def _final_info(episode: pb.Episode) -> dict[str, float]:
+    if not episode.info:
+        return {}
     _expect("info keys", len(episode.info), range(MAX_INFO_KEYS + 1))
     return {key[:200]: value for key, value in sorted(episode.info.items()) if abs(value) < _LARGEST}
 

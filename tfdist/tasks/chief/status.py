@@ -19,6 +19,7 @@ from tfdist.tasks.control.plan import RunPlan
 from tfdist.tasks.threads import start_thread
 
 _REDRAW_SECONDS, _WRITE_SECONDS = 0.25, 1.0
+_MOST_CPU_SHARE = 0.005  # so the status of a large cluster is read less often
 
 
 class RunStatus:
@@ -83,9 +84,11 @@ class RunStatus:
         return tasks
 
     def _show(self) -> None:
-        progress, written_at = Progress(self._log), 0.0
-        while not self._closing.wait(_REDRAW_SECONDS):
+        progress, written_at, cost = Progress(self._log), 0.0, 0.0
+        while not self._closing.wait(max(_REDRAW_SECONDS, min(cost / _MOST_CPU_SHARE, _WRITE_SECONDS))):
+            started = time.thread_time()
             status = self.read()
+            cost = time.thread_time() - started
             progress.show(status)
             if self._directory and time.monotonic() - written_at >= _WRITE_SECONDS:
                 self._directory.write_status(status)

@@ -38,6 +38,8 @@ class ChiefService:
         self._agents: AgentService | None = None
         self._shown_warnings: set[str] = set()
         self._env_restarts = 0
+        # Reports queue here. Hundreds of threads that compete for the GIL spend more time on that than on their work.
+        self._accepting = threading.Lock()
 
     @property
     def needs_spaces(self) -> bool:
@@ -87,7 +89,8 @@ class ChiefService:
             job = self._scheduler.job_of(lane)
             self._warn_once(request.warnings)
         if job and job.message.id == request.assignment:
-            self._accept(lane, job, request)
+            with self._accepting:
+                self._accept(lane, job, request)
         job = self.coordinator.wait_for_job(lane)
         return _with_graph(job, request.function_id) if job else pb.Assignment()
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from tfdist.config.addresses import join_address
 from tfdist.errors import ClusterError
+from tfdist.policy.quick_calls import SessionCall
 from tfdist.policy.snapshot import Snapshot
 from tfdist.quiet import import_tensorflow
 from tfdist.shutdown import holding_exit
@@ -28,12 +29,11 @@ class ServerLost(ClusterError):
     """The parameter server did not answer in time, or holds nothing."""
 
 
-class _Ops(NamedTuple):
-    new_value: tf.Tensor
-    write: tf.Operation
-    value: tf.Tensor
-    head: tf.Tensor
-    is_set: tf.Tensor
+class _Calls(NamedTuple):
+    write: SessionCall
+    read: SessionCall
+    read_head: SessionCall
+    is_set: SessionCall
 
 
 class SnapshotVariables:
@@ -48,17 +48,15 @@ class SnapshotVariables:
         self._host, self._port, self._task = host, port, f"/job:ps/task:{index}"
         self._timeout_seconds = min(lease_seconds, 10.0)
         self._session: tf.compat.v1.Session | None = None
-        self._graph = self._tf.Graph()
-        self._ops: dict[str, _Ops] = {}
+        self._calls: dict[str, _Calls] = {}
 
     def write(self, name: str, snapshot: Snapshot) -> None:
-        with self._connected(len(snapshot.data)) as session:
-            ops = self._ops_of(name)
-            session.run(ops.write, {ops.new_value: np.frombuffer(snapshot.data, np.uint8)})
+        with self._connected(name, len(snapshot.data)) as calls:
+            calls.write(np.frombuffer(snapshot.data, np.uint8))
 
     def read(self, name: str, expected_bytes: int) -> Snapshot:
-        with self._connected(expected_bytes) as session:
-            data = session.run(self._ops_of(name).value).tobytes()
+        with self._connected(name, expected_bytes) as calls:
+            data = calls.read()[0].tobytes()
         try:
             return Snapshot.unpack(data)
         except (ValueError, KeyError, TypeError):
@@ -66,32 +64,29 @@ class SnapshotVariables:
 
     def holds(self, name: str, snapshot: Snapshot) -> bool:
         """A server that has restarted is empty."""
-        with self._connected(len(snapshot.data)) as session:
-            ops = self._ops_of(name)
-            return session.run(ops.is_set) and session.run(ops.head).tobytes() == snapshot.data[:_HEAD_BYTES]
+        with self._connected(name, len(snapshot.data)) as calls:
+            return bool(calls.is_set()[0]) and calls.read_head()[0].tobytes() == snapshot.data[:_HEAD_BYTES]
 
-    def _ops_of(self, name: str) -> _Ops:
-        if name not in self._ops:
-            tf = self._tf
-            with self._graph.as_default(), tf.device(f"{self._task}/device:CPU:0"):
-                handle = tf.raw_ops.VarHandleOp(dtype=tf.uint8, shape=[None], shared_name=name)
-                new_value = tf.compat.v1.placeholder(tf.uint8, [None])
-                value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.uint8)
-                self._ops[name] = _Ops(
-                    new_value,
-                    write=tf.raw_ops.AssignVariableOp(resource=handle, value=new_value),
-                    value=value,
-                    head=tf.raw_ops.Slice(input=value, begin=[0], size=[_HEAD_BYTES]),
-                    is_set=tf.raw_ops.VarIsInitializedOp(resource=handle),
-                )
-        return self._ops[name]
+    def _make_calls(self, session: tf.compat.v1.Session, name: str) -> _Calls:
+        tf = self._tf
+        with session.graph.as_default(), tf.device(f"{self._task}/device:CPU:0"):
+            handle = tf.raw_ops.VarHandleOp(dtype=tf.uint8, shape=[None], shared_name=name)
+            new_value = tf.compat.v1.placeholder(tf.uint8, [None])
+            write = tf.raw_ops.AssignVariableOp(resource=handle, value=new_value)
+            value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.uint8)
+            head = tf.raw_ops.Slice(input=value, begin=[0], size=[_HEAD_BYTES])
+            is_set = tf.raw_ops.VarIsInitializedOp(resource=handle)
+        reads = (SessionCall(session, fetches=[tensor.name]) for tensor in (value, head, is_set))
+        return _Calls(SessionCall(session, feeds=[new_value.name], targets=[write.name]), *reads)
 
     @contextlib.contextmanager
-    def _connected(self, size: int) -> Iterator[tf.compat.v1.Session]:
+    def _connected(self, name: str, size: int) -> Iterator[_Calls]:
         try:
             with holding_exit():
                 self._session = self._session or self._connect(size)
-                yield self._session
+                if name not in self._calls:
+                    self._calls[name] = self._make_calls(self._session, name)
+                yield self._calls[name]
         except (OSError, self._tf.errors.OpError) as error:
             self.close()
             reason = getattr(error, "strerror", None) or getattr(error, "message", None) or str(error)
@@ -106,20 +101,22 @@ class SnapshotVariables:
             operation_timeout_in_ms=int(1000 * (self._timeout_seconds + size / _SLOWEST_BYTES_PER_SECOND)),
         )
         config.rpc_options.disable_session_connection_sharing = True
-        return self._tf.compat.v1.Session(f"grpc://{join_address(self._host, self._port)}", self._graph, config)
+        return self._tf.compat.v1.Session(f"grpc://{join_address(self._host, self._port)}", self._tf.Graph(), config)
 
     def close(self, wait_seconds: float = 0) -> None:
         """Closing tells the server, which may be frozen, so it is left to another thread."""
-        session, self._session = self._session, None
+        session, calls, self._session, self._calls = self._session, self._calls, None, {}
         if session is not None:
-            thread = threading.Thread(target=_close_quietly, args=(session,), name="tfdist-close", daemon=True)
+            thread = threading.Thread(target=_close_quietly, args=(session, calls), name="tfdist-close", daemon=True)
             thread.start()
             thread.join(wait_seconds)
 
 
-def _close_quietly(session: tf.compat.v1.Session) -> None:
+def _close_quietly(session: tf.compat.v1.Session, calls: dict[str, _Calls]) -> None:
+    """The calls go last: while the session is open, deleting one would wait for the server too."""
     with holding_exit(), contextlib.suppress(Exception):
         session.close()
+    calls.clear()
 
 
 def _bypass_proxy(host: str) -> None:

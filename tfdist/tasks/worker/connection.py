@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+from tfdist.envs.watchdog import Watchdog
 from tfdist.policy.snapshot import Snapshot
 from tfdist.wire import chief_pb2 as pb
 from tfdist.wire.calls import Unreachable
@@ -16,8 +17,8 @@ _PROGRESS_SECONDS = 1.0
 
 
 class LaneConnection:
-    def __init__(self, client: Client, welcome: pb.Welcome, lane: int) -> None:
-        self._client, self.welcome, self._lane = client, welcome, lane
+    def __init__(self, client: Client, welcome: pb.Welcome, lane: int, watchdog: Watchdog) -> None:
+        self._client, self.welcome, self._lane, self._watchdog = client, welcome, lane, watchdog
         self._steps, self._next_progress = 0, 0.0
 
     def work(self, do: Callable[[pb.Assignment], pb.ReportRequest], warnings: Callable[[], Sequence[str]]) -> NoReturn:
@@ -35,11 +36,11 @@ class LaneConnection:
     def restart_progress(self) -> None:
         self._steps, self._next_progress = 0, time.monotonic() + _PROGRESS_SECONDS
 
-    def count_steps(self, steps: int, before_call: Callable[[], None]) -> None:
+    def count_steps(self, steps: int) -> None:
         """Tells the chief now and then how far the assignment has got."""
         self._steps += steps
         if time.monotonic() >= self._next_progress:
-            before_call()
+            self._watchdog.disarm()
             request = pb.ProgressRequest(member=self.welcome.member, lane=self._lane, steps=self._steps)
             with contextlib.suppress(Unreachable):
                 self._client.call("Progress", request, 0.5)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 from functools import partial
 from typing import NoReturn
 
 import numpy as np
 
-from tfdist.cluster.resources import seconds_blocked
 from tfdist.config import tagged
 from tfdist.envs.evaluation import play
 from tfdist.envs.pool import EnvPool, EnvState
@@ -21,13 +19,9 @@ from tfdist.policy.program import Graph
 from tfdist.policy.snapshot import Snapshot
 from tfdist.tasks.weights.reader import SnapshotReader, satisfies
 from tfdist.tasks.worker.connection import LaneConnection
+from tfdist.tasks.worker.waiting import WaitingShare
 from tfdist.wire import chief_pb2 as pb
 from tfdist.wire.reports import write_report
-
-
-def _idle_clocks() -> np.ndarray:
-    """This thread's and the process's. A thread that is blocked while its process computes waits for the GIL."""
-    return np.array([seconds_blocked(), time.monotonic() - time.process_time()])
 
 
 class Lane:
@@ -40,17 +34,19 @@ class Lane:
         reader: SnapshotReader,
     ) -> None:
         self._pool, self._runner, self.connection, self._reader = pool, runner, connection, reader
-        self._sampler = Sampler(pool, runner, generators, self._count_steps)
+        self._sampler = Sampler(pool, runner, generators, connection.count_steps)
         self._snapshot: Snapshot | None = None
         self._env_state: EnvState = dict(connection.welcome.env_state)
         self._functions: dict[str, TensorFlowEngine] = {}  # only the last one is kept
+        self._waiting = WaitingShare()
 
     def work(self) -> NoReturn:
         self.connection.work(self._sample, lambda: self._pool.warnings)
 
     def _sample(self, assignment: pb.Assignment) -> pb.ReportRequest:
         snapshot = self._load(assignment)
-        envs, idle_before = list(assignment.envs), _idle_clocks()
+        envs = list(assignment.envs)
+        self._waiting.start()
         self._env_state = dict(assignment.env_state) or self._env_state
         if self._env_state:
             self._pool.set_state(envs, self._env_state)
@@ -60,7 +56,7 @@ class Lane:
         else:
             options = [tagged.loads(text) for text in assignment.episodes.reset_options]
             sample = self._sampler.episodes(envs, seeds=[None] * len(envs), options=options)
-        sample.waiting_seconds = max(min(*(_idle_clocks() - idle_before), sample.env_seconds), 0.0)
+        sample.waiting_seconds = self._waiting.of(sample.env_seconds)
         outputs = self._compute(assignment, sample, snapshot) if assignment.HasField("function") else None
         return write_report(sample, snapshot.version, outputs)
 
@@ -101,8 +97,5 @@ class Lane:
             first_env=work.first_env,
             max_steps=work.max_steps,
             deterministic=work.deterministic,
-            on_step=self._count_steps,
+            on_step=self.connection.count_steps,
         )
-
-    def _count_steps(self, steps: int) -> None:
-        self.connection.count_steps(steps, self._pool.watchdog.disarm)

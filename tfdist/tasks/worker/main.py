@@ -44,7 +44,7 @@ def _work(
         lanes = []
         for number, (pool, part) in enumerate(zip(pools, env_lanes.parts, strict=True)):
             own_connection = stack.enter_context(
-                contextlib.closing(LaneConnection(launch.new_client(), welcome, number))
+                contextlib.closing(LaneConnection(launch.new_client(), welcome, number, pool.watchdog))
             )
             runner = Runner(program, pool.size, welcome.env_ranks[part], pool.env_indices if welcome.fixed_rows else ())
             noise = generators[:1] if pool.steps_together else generators[part]

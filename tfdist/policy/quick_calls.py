@@ -1,0 +1,41 @@
+"""Calls into TensorFlow that skip its checks of the arguments, which take longer than a small graph does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tfdist.experience import Nest
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+
+def call_quickly(function: tf.types.experimental.ConcreteFunction, tensors: Sequence[tf.Tensor] = ()) -> Nest:
+    """Each tensor must have the dtype and shape that `function` was traced for."""
+    return function._call_flat(list(tensors), function.captured_inputs)
+
+
+class SessionCall:
+    """`Session.run` and `make_callable` work out the feeds and fetches anew at each call. This does so at the first."""
+
+    def __init__(
+        self,
+        session: tf.compat.v1.Session,
+        *,
+        feeds: Sequence[str] = (),
+        fetches: Sequence[str] = (),
+        targets: Sequence[str] = (),
+    ) -> None:
+        self._session, self._names = session, {"feed": feeds, "fetch": fetches, "target": targets}
+        self._call: Callable[..., list[np.ndarray]] | None = None
+
+    def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
+        """Each array must have its feed's dtype already."""
+        if self._call is None:
+            from tensorflow.core.protobuf.config_pb2 import CallableOptions
+
+            self._call = self._session._make_callable_from_options(CallableOptions(**self._names))
+        return self._call(*arrays)
