@@ -1,9 +1,9 @@
-# PPO from pixels, with the standard preprocessing. Needs gymnasium[atari,other].
+# PPO from pixels, on ALE's vector env, which does the standard preprocessing itself. Needs gymnasium[atari].
 env: ale_py:ALE/Pong-v5
-env_kwargs: {frameskip: 1, repeat_action_probability: 0}
-env_wrappers:
-  - {name: AtariPreprocessing, kwargs: {frame_skip: 4, screen_size: 84, noop_max: 30}}
-  - {name: FrameStackObservation, kwargs: {stack_size: 4}}
+vector_env: true
+env_kwargs: {num_threads: 1, repeat_action_probability: 0}
+envs: 8
+max_policy_lag: 1
 algorithm:
   name: ppo
   batch_steps: 1024
@@ -15,5 +15,5 @@ algorithm:
   entropy_weight: 0.01
   normalize_rewards: false
 steps: 10_000_000
-evaluation: {every_steps: 250_000, episodes: 4, max_episode_steps: 27_000}
+evaluation: {every_steps: 250_000, episodes: 4, max_episode_steps: 27_000, env_kwargs: {reward_clipping: false}}
 directory: runs/pong
