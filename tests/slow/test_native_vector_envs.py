@@ -12,7 +12,7 @@ pytestmark = pytest.mark.timeout(1200)
 FIRST_OBSERVATIONS = """
 import json, envpool, tfdist
 def first(**settings):
-    with tfdist.Chief("recipe.yaml", workers=2, envs_per_worker=2, algorithm={}, **settings) as chief:
+    with tfdist.Chief("recipe.yaml", workers=2, envs=4, algorithm={}, **settings) as chief:
         return next(chief.batches(batch_steps=4, unroll_steps=1)).observations[0, :, 0].tolist()
 def own(num_envs, **options):
     return envpool.make_gymnasium(num_envs=num_envs, **options)
@@ -51,6 +51,7 @@ def test_envpools_seeds_differ_between_workers_and_follow_the_runs_seed(tmp_path
     assert first == again
     assert len({*first, *other, *given}) == 12
     assert own[:2] == own[2:]
+    assert "reset(seed=...) is ignored" not in output
     assert output.count("EnvPool ignores the seed of a reset") == 1
 
 

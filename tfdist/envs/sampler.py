@@ -112,7 +112,8 @@ class Sampler:
         if len(envs) < len(moving):
             pool.warn(
                 "a batch does not take the same number of unrolls from each env of a vector env, so some wait for a "
-                "later batch. Make algorithm.batch_steps a multiple of unroll_steps times the number of envs."
+                "later batch, which can put policy_lag over max_policy_lag. Make algorithm.batch_steps a multiple of "
+                f"unroll_steps times the number of envs ({steps} x {pool.size} for each worker), or use fewer envs."
             )
         if self._backlog or pool.resetting is not None or len(envs) < len(moving):
             backlog = self._backlog = self._backlog or Backlog(pool.size)

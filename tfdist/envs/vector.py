@@ -16,6 +16,7 @@ from tfdist.envs.info import Info, columns_in, first_few, part_of
 from tfdist.envs.masks import find_mask, mask_method
 from tfdist.envs.pool import BadValue, Ending, EnvPool, EnvState, ResetOptions, Row, changed_attributes, checked
 from tfdist.envs.spaces import ArraySpec, Spaces
+from tfdist.envs.wrappers import is_from_envpool
 from tfdist.errors import ConfigError, EnvCrash, TfdistError
 from tfdist.experience import Nest
 
@@ -38,13 +39,17 @@ class VectorPool(EnvPool):
         self._nobody, self._everybody = np.zeros(self.size, bool), np.ones(self.size, bool)
         self._set_attributes(changed_attributes({}, self._state))
         with self._blaming(0, "in reset"):
-            observations, info = env.reset(seed=seeds[0])
+            observations, info = env.reset(seed=self._for_reset(seeds[0]))
             self._mask_method = mask_method(env) or _masks_of_parts(env)
             masked = find_mask(observations, info, self._mask_method) is not None
             self.spaces = Spaces(env.single_observation_space, env.single_action_space, masked)
             self._inspect(env, masked, self.spaces)
             self._specs = [ArraySpec(s.name, (self.size, *s.shape), s.dtype) for s in self.spaces.frame_specs]
             self._begin(observations, info)
+
+    def _for_reset(self, seed: int | None) -> int | None:
+        """EnvPool has had its seed already, and would only warn of another."""
+        return None if is_from_envpool(self._env) else seed
 
     def set_state(self, envs: Sequence[int], state: EnvState) -> None:
         self.set_names.update(state)
@@ -100,7 +105,7 @@ class VectorPool(EnvPool):
         if any(repr(option) != repr(options[0]) for option in options):
             raise ConfigError("a native vector env resets all its envs alike, so give one mapping of reset_options")
         with self._blaming(0, "in reset"):
-            self._begin(*self._env.reset(seed=seeds[0], options=options[0]))
+            self._begin(*self._env.reset(seed=self._for_reset(seeds[0]), options=options[0]))
 
     def step(self, envs: Sequence[int], actions: Sequence[np.ndarray], row: Row, autoreset: bool = True) -> list[int]:
         self.watchdog.arm()
