@@ -19,3 +19,7 @@ class EnvCrash(EnvError):
 
 class ClusterError(TfdistError):
     """A task could not be started or reached before its deadline."""
+
+
+class BadValue(Exception):
+    """An env did not raise, but what it returned does not fit its spaces. Its pool makes an `EnvError` of this."""

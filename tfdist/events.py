@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
-from tfdist.experience import Episode
+from tfdist.experience import Episode, Match
 from tfdist.policy.policy import Policy
 from tfdist.run_handle import Event
 
@@ -42,14 +42,25 @@ class Evaluation(Event):
     """The mean of each number in `Episode.info`, over the episodes that have it."""
     success_rate: float | None = None
     """`info["is_success"]`, or None if the env has no such key."""
+    policy_returns: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """With several agents, the mean return of each policy's."""
+    win_rate: float | None = None
+    """Against opponents. With several seats or opponents, `info` holds the three rates for each."""
+    draw_rate: float | None = None
+    loss_rate: float | None = None
     policy: Policy = field(repr=False)
+    policies: Mapping[str, Policy] = field(default_factory=dict, repr=False, hash=False)
 
 
 def scores(episodes: Sequence[Episode], capped: int) -> dict[str, Any]:
     """The fields of an `Evaluation` that come from its episodes."""
     returns = tuple(episode.total_reward for episode in episodes)
-    keys = sorted({key for episode in episodes for key in episode.info})
-    info = {key: fmean(episode.info[key] for episode in episodes if key in episode.info) for key in keys}
+    info, matches = _means([episode.info for episode in episodes]), [e.match for e in episodes if e.match]
+    for word, field_name in (("as", "side"), ("against", "opponent")):
+        names = sorted({getattr(match, field_name) for match in matches})
+        for name in names if len(names) > 1 else ():
+            rates = _rates([match for match in matches if getattr(match, field_name) == name])
+            info |= {f"{key}/{word}/{name}": rate for key, rate in rates.items()}
     return {
         "episodes": len(returns),
         "mean_return": fmean(returns),
@@ -59,7 +70,19 @@ def scores(episodes: Sequence[Episode], capped: int) -> dict[str, Any]:
         "returns": returns,
         "info": info,
         "success_rate": info.get("is_success"),
+        "policy_returns": _means([episode.policy_returns for episode in episodes]),
+        **_rates(matches),
     }
+
+
+def _means(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    keys = sorted({key for row in rows for key in row})
+    return {key: fmean(row[key] for row in rows if key in row) for key in keys}
+
+
+def _rates(matches: Sequence[Match]) -> dict[str, float]:
+    outcomes = {"win_rate": 1, "draw_rate": 0, "loss_rate": -1} if matches else {}
+    return {name: fmean(match.outcome == outcome for match in matches) for name, outcome in outcomes.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +110,9 @@ class Result:
     evaluation: Evaluation | None = field(repr=False)
     """Of the final policy, unless evaluation is off."""
     policy: Policy = field(repr=False)
+    """The one that learns. If several do, using this raises."""
+    policies: Mapping[str, Policy] = field(default_factory=dict, repr=False, hash=False)
+    """Each one by its name."""
 
 
 class Callback:

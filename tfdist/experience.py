@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tfdist.run_handle import Event
+
+if TYPE_CHECKING:
+    from tfdist.envs.multiagent.tracks import Track
 
 Array: TypeAlias = Any
 """A NumPy array, or inside a traced function, a tensor."""
@@ -56,7 +59,10 @@ class Experience:
     initial_state: Array
     """A recurrent policy's state before row 0, `[B, S]`, or None."""
     env_indices: Array
-    """Which env each column came from, `[B]`."""
+    """Which env each column came from, `[B]`. It is -1 for a column that holds the steps of several agents."""
+    global_states: Array = None
+    """With `algorithm.central_critic`: the env's `state()`, or else all the agents' observations."""
+    next_global_states: Array = None
 
 
 _PER_COLUMN = ("initial_state", "env_indices")
@@ -112,15 +118,29 @@ def join_columns(batches: Sequence[Experience]) -> Experience:
     return _map_columns(lambda axis, *arrays: np.concatenate(arrays, axis), *batches)
 
 
+class Match(NamedTuple):
+    """How an episode against an opponent went."""
+
+    side: str
+    opponent: str
+    outcome: int
+    """1 for a win, 0 for a draw, and -1 for a loss."""
+
+
 @dataclass(frozen=True)
 class Episode(Event):
     """An episode that has ended."""
 
     total_reward: float
+    """With several agents, the mean over those that learn."""
     length: int
     env_index: int
     info: Mapping[str, float] = field(default_factory=dict, hash=False)
     """The numbers in the `info` of its last step. Nested keys are joined by a slash."""
+    policy_returns: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """With several agents, the mean over each policy's."""
+    match: Match | None = None
+    """If it was against an opponent: the `side` that was played, the `opponent`, and the `outcome`, 1, 0 or -1."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,6 +157,8 @@ class Report:
     """In place of experience: the mean of a function of it, such as a gradient."""
     relabelled: Mapping[int, Experience] = field(default_factory=dict)
     """For hindsight: episodes with other goals, `[n, 1, ...]`, by the column that they came from."""
+    tracks: Sequence[Track] = ()
+    """In place of experience, from an env with several agents. Then a column is one env's steps."""
     episodes: Sequence[Episode] = ()
     capped_episodes: int = 0
     info: Mapping[str, tuple[float, int]] = field(default_factory=dict)
@@ -151,11 +173,15 @@ class Report:
 
     def split(self, columns: int) -> tuple[Report, Report]:
         """The first `columns` unrolls with all the statistics, and the rest."""
-        (batch,), length = self.experience, self.steps // self.columns
-        first, rest = (take_columns(batch, part) for part in np.split(np.arange(self.columns), [columns]))
-        left = self.columns - columns
-        later = {column - columns: copies for column, copies in self.relabelled.items() if column >= columns}
+        length, left = self.steps // self.columns, self.columns - columns
+        first, rest = (
+            [take_columns(batch, part) for batch in self.experience]
+            for part in np.split(np.arange(self.columns), [columns])
+        )
+        copies = {column - columns: copies for column, copies in self.relabelled.items() if column >= columns}
+        tracks = [replace(track, column=track.column - columns) for track in self.tracks if track.column >= columns]
+        later = Report(version=self.version, steps=left * length, columns=left, experience=rest)
         return (
-            replace(self, steps=columns * length, columns=columns, experience=[first]),
-            Report(version=self.version, steps=left * length, columns=left, experience=[rest], relabelled=later),
+            replace(self, steps=columns * length, columns=columns, experience=first),
+            replace(later, relabelled=copies, tracks=tracks),
         )

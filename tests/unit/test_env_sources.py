@@ -41,8 +41,8 @@ def test_wrappers_come_from_the_config():
     assert pool_of("CartPole-v1", env_wrappers=wrappers).frame[0].shape == (1, 3, 4)
 
 
-def test_a_multi_agent_env_is_refused_by_name():
-    with pytest.raises(tfdist.ConfigError, match="Team is a multi-agent env"):
+def test_several_agents_without_pettingzoos_interface_are_refused_by_name():
+    with pytest.raises(tfdist.ConfigError, match="Team has several agents, but not PettingZoo"):
         pool_of(type("Team", (toys.Steady,), {"possible_agents": ["a", "b"]}))
 
 

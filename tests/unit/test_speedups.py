@@ -58,7 +58,7 @@ def test_a_run_of_a_few_updates_does_not_wait_for_xla(steps, xla, expected, tf):
     run = Alone(toys.Match, steps=steps, xla=xla, algorithm={"batch_steps": 8, "unroll_steps": 4})
     compiled = run.algorithm.compile(lambda x: x + 1)
     assert compiled(1.0) == 2
-    assert ("_XlaMustCompile" in compiled._concrete.function_def.attr) == expected
+    assert ("_XlaMustCompile" in next(iter(compiled._concrete.values())).function_def.attr) == expected
 
 
 @pytest.mark.parametrize("fixed", [False, True])

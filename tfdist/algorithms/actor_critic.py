@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.algorithms.base import Algorithm
+from tfdist.algorithms.central_critic import CentralNetwork
 from tfdist.algorithms.optimizer import Optimizer, tracked_optimizers
 from tfdist.config.algorithms import ActorCriticSettings
 from tfdist.experience import Experience
@@ -18,16 +19,26 @@ from tfdist.policy.normalizer import RewardNormalizer
 class ActorCritic(Algorithm):
     def __init__(self, settings: ActorCriticSettings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint)
-        self.network = Network(blueprint, value=True)
+        self.network = Network(blueprint, value=True) if blueprint.state_space is None else CentralNetwork(blueprint)
+        self.critic = self.network.critic if isinstance(self.network, CentralNetwork) else None
         self.optimizer = Optimizer.of(settings, self.network, epsilon=1e-5)
         self._reward_normalizer = RewardNormalizer(settings.discount)
 
     def tracked(self) -> dict[str, object]:
-        return {**tracked_optimizers(optimizer=self.optimizer), "rewards": self._reward_normalizer}
+        critic = {"central_critic": self.critic} if self.critic else {}
+        return {**tracked_optimizers(optimizer=self.optimizer), "rewards": self._reward_normalizer, **critic}
 
     def warm_start(self, state: Mapping[str, np.ndarray]) -> None:
         if "rewards/moments" in state:  # the values that the network has learned are in that scale
             self._reward_normalizer.start_from(state["rewards/moments"])
+        if self.critic:
+            self.critic.start_from(state, self.network.warnings.append)
+
+    def observe(self, batch: Experience) -> None:
+        """Call it after the update, which must see each observation as the behaviour policy did."""
+        self.network.normalizer.update(batch.observations)
+        if self.critic:
+            self.critic.normalizer.update((batch.observations, batch.global_states))
 
     def scaled_rewards(self, batch: Experience) -> np.ndarray:
         """What the values are learned from. The batch keeps the env's own rewards, for the extra loss."""
@@ -35,6 +46,8 @@ class ActorCritic(Algorithm):
 
     def next_values(self, batch: Experience, outputs: Outputs) -> tf.Tensor:
         """The value of each of `next_observations`, given the network's outputs along the batch."""
+        if self.critic:
+            return self.critic(batch.next_observations, batch.next_global_states)
         return self.network(batch.next_observations, outputs.state).value
 
 

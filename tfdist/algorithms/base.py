@@ -37,6 +37,7 @@ class Algorithm(ABC):
     """Whether data that is over `max_policy_lag` versions old is still wanted."""
     each_report: ClassVar[bool] = False
     """Whether each worker's report makes an update, when sampling overlaps learning."""
+    _run_position = (0, 0, 1.0)
 
     def __init__(self, settings: Any, blueprint: Blueprint) -> None:
         require_tensorflow_backend()
@@ -44,7 +45,7 @@ class Algorithm(ABC):
 
     @abstractmethod
     def update(self, batch: Experience, step: int) -> Metrics:
-        """Learns from a `[T, B, ...]` batch that follows `step` env steps, and returns numbers to log."""
+        """Learns from a `[T, B, ...]` batch that follows `step` steps, and returns numbers to log. B may vary."""
 
     @abstractmethod
     def tracked(self) -> dict[str, object]:
@@ -63,8 +64,14 @@ class Algorithm(ABC):
     def warm_up(self, blank: Experience) -> None:  # noqa: B027
         """May compile the update for batches of this shape, while the first is sampled. It must change nothing."""
 
+    def follow_run(self, run_step: int, own_step: int, pace: float) -> None:
+        """With several agents, `step` counts a policy's own transitions. Each now stands for `pace` env steps."""
+        self._run_position = (run_step, own_step, pace)
+
     def scheduled(self, step: int) -> dict[str, float]:
         """The value of each setting that is a schedule."""
+        run_step, own_step, pace = self._run_position
+        step = run_step + round((step - own_step) * pace)
         schedules = ((name, value) for name, value in self.settings if isinstance(value, Schedule))
         return {name: float(value.at(step, self.blueprint.steps)) for name, value in schedules}
 

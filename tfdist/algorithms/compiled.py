@@ -13,13 +13,15 @@ from tfdist.policy.inspection import has_convolutions
 from tfdist.policy.quick_calls import call_quickly
 from tfdist.quiet import silenced
 
+_Signature = tuple[tuple[tf.DType, tuple[int, ...]], ...]
+
 
 def on_cpu() -> bool:
     return not tf.config.list_logical_devices("GPU")
 
 
 class Compiled:
-    """Arguments may be arrays, numbers, nests of them, or `Experience`.
+    """Arguments may be arrays, numbers, nests of them, or `Experience`. Each set of shapes is compiled once.
 
     XLA round a loop of dense updates is several times quicker than a plain graph, but on a CPU it is many times
     slower for convolutions.
@@ -27,17 +29,14 @@ class Compiled:
 
     def __init__(self, function: Callable[..., Nest], xla: bool | None) -> None:
         self._function, self._xla = function, xla
-        self._concrete: tf.types.experimental.ConcreteFunction | None = None
-        self._signature: list[tuple[tf.DType, tuple[int, ...]]] = []
+        self._concrete: dict[_Signature, tf.types.experimental.ConcreteFunction] = {}
 
     def __call__(self, *arguments: Nest) -> Nest:
         tensors = _tensors(arguments)
-        if self._concrete is None and (outputs := self._compile(arguments, tensors)):
+        signature = _signature(tensors)
+        if signature not in self._concrete and (outputs := self._compile(arguments, tensors)):
             return outputs[0]
-        assert self._concrete is not None
-        if _signature(tensors) != self._signature:
-            return self._concrete(*tensors)  # which says what differs
-        return call_quickly(self._concrete, tensors)
+        return call_quickly(self._concrete[signature], tensors)
 
     def warm_up(self, *arguments: Nest) -> None:
         """Compiles for arguments like these, and leaves every variable as it was."""
@@ -45,8 +44,7 @@ class Compiled:
 
     def _compile(self, arguments: tuple[Nest, ...], tensors: list[tf.Tensor], undo: bool = False) -> list[Nest]:
         """XLA compiles only by running, so this returns the outputs in a list if it has run."""
-        self._concrete = graph = self._trace(arguments, tensors)
-        self._signature = _signature(tensors)
+        self._concrete[_signature(tensors)] = graph = self._trace(arguments, tensors)
         if self._xla is False or (self._xla is None and on_cpu() and has_convolutions(graph.graph.as_graph_def())):
             return []
         jitted = tf.function(lambda *tensors: graph(*tensors), autograph=False, jit_compile=True)
@@ -61,7 +59,7 @@ class Compiled:
                 return []
         for variable, value in before:
             variable.assign(value)
-        self._concrete = concrete
+        self._concrete[_signature(tensors)] = concrete
         return [outputs]
 
     def _trace(self, arguments: tuple[Nest, ...], tensors: list[tf.Tensor]) -> tf.types.experimental.ConcreteFunction:
@@ -76,8 +74,8 @@ class Compiled:
         return tf.function(call, autograph=False).get_concrete_function(*tensors)
 
 
-def _signature(tensors: list[tf.Tensor]) -> list[tuple[tf.DType, tuple[int, ...]]]:
-    return [(tensor.dtype, tuple(tensor.shape)) for tensor in tensors]
+def _signature(tensors: list[tf.Tensor]) -> _Signature:
+    return tuple((tensor.dtype, tuple(tensor.shape)) for tensor in tensors)
 
 
 def _as_nest(arguments: tuple[Nest, ...]) -> list[Nest]:

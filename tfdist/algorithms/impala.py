@@ -36,7 +36,7 @@ class Impala(ActorCritic):
         learning_rate = self.optimizer.learning_rate(now)
         metrics = self._learn_compiled(batch, self.scaled_rewards(batch), now)
         self.extra_loss.require_finite(metrics)
-        self.network.normalizer.update(batch.observations)
+        self.observe(batch)
         return {**metrics, "learning_rate": learning_rate}
 
     def _learn(self, batch: Experience, rewards: tf.Tensor, now: Scheduled) -> Metrics:

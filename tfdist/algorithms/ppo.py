@@ -49,8 +49,7 @@ class PPO(ActorCritic):
         minibatches = self._minibatches(batch.rewards.shape, step)
         metrics = self._learn_compiled(batch, self.scaled_rewards(batch), minibatches, now)
         self.extra_loss.require_finite(metrics)
-        # Only now, so that the update saw each observation as the behaviour policy did.
-        self.network.normalizer.update(batch.observations)
+        self.observe(batch)
         return {**metrics, "learning_rate": learning_rate}
 
     def _minibatches(self, shape: tuple[int, int], step: int) -> np.ndarray:
@@ -102,7 +101,7 @@ class PPO(ActorCritic):
     def next_values(self, batch: Experience, outputs: Outputs) -> tf.Tensor:
         """Most are the next row's values, which saves a CNN a pass. XLA needs fixed shapes, so it gains nothing."""
         network = self.network
-        if network.state_size or not network.has_images or self.blueprint.xla or not on_cpu():
+        if network.state_size or self.critic or not network.has_images or self.blueprint.xla or not on_cpu():
             return super().next_values(batch, outputs)
         ended = tf.logical_or(batch.terminated, batch.truncated)
         unseen = tf.where(tf.concat([ended[:-1], tf.ones_like(ended[:1])], 0))
@@ -145,7 +144,8 @@ def _as_one_row(array: tf.Tensor) -> tf.Tensor:
 
 def _only_what_ppo_reads(batch: Experience) -> Experience:
     """So that no minibatch gathers the other fields."""
-    return replace(batch, rewards=None, next_observations=None, next_action_masks=None, policy_versions=None)
+    unread = ("rewards", "next_observations", "next_action_masks", "next_global_states", "policy_versions")
+    return replace(batch, **dict.fromkeys(unread))
 
 
 def _one_step_columns(batch: Experience) -> Experience:

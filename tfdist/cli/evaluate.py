@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--env", metavar="E", help="an id or module:callable, in place of the run's evaluation env")
     parser.add_argument("--best", action="store_true", help="the best snapshot by evaluation, not the latest")
     parser.add_argument("--stochastic", action="store_true", help="sample actions, rather than take the likeliest")
+    parser.add_argument("--opponent", metavar="O", help="`random` or a run, to play from every seat in turn")
     parser.add_argument("--video", type=Path, metavar="F", help="record the episodes as a .mp4 or .gif")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -33,19 +34,21 @@ def run(arguments: argparse.Namespace) -> None:
     for layer in map(read_override, arguments.settings):
         if layer.key[0] not in ("env", "env_kwargs", "env_wrappers") or (layer.key[0] == "env" and arguments.env):
             raise ConfigError(f"{layer.origin}: this command takes one env, env_kwargs and env_wrappers; see --help")
-    rules = {"episodes": arguments.episodes, "deterministic": not arguments.stochastic}
+    rules = {"episodes": arguments.episodes, "deterministic": not arguments.stochastic, "opponents": arguments.opponent}
     flags = {"env": arguments.env, "seed": arguments.seed, "evaluation": rules}
     config = load_config(flags, arguments.settings, env_is_optional=True)
     found, seeds = evaluate_with_seeds(arguments.run, config, arguments.best, arguments.video)
     if arguments.json:
-        fields = {
-            key: value for key, value in vars(found).items() if key not in ("policy", "steps", "training_episodes")
-        }
+        left_out = ("policy", "policies", "steps", "training_episodes")
+        fields = {key: value for key, value in vars(found).items() if key not in left_out}
         print(json.dumps({**fields, "seeds": seeds}))
         return
     capped = f"; {found.capped_episodes} did not end and were cut off" if found.capped_episodes else ""
-    success = "" if found.success_rate is None else f"success_rate {found.success_rate:.4g}, "
+    more = {key: getattr(found, key) for key in ("success_rate", "win_rate", "draw_rate", "loss_rate")}
+    if len(found.policy_returns) > 1:
+        more |= {f"returns/{name}": value for name, value in found.policy_returns.items()}
+    rates = "".join(f"{key} {value:.4g}, " for key, value in more.items() if value is not None)
     print(
-        f"mean_return {found.mean_return:.6g}, std_return {found.std_return:.4g}, {success}"
+        f"mean_return {found.mean_return:.6g}, std_return {found.std_return:.4g}, {rates}"
         f"episodes {found.episodes} (policy version {found.policy_version}{capped})"
     )

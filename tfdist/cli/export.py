@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="unless set, litert if OUT ends in .tflite, and onnx if in .onnx",
     )
     parser.add_argument("--best", action="store_true", help="the best snapshot by evaluation, not the latest")
+    parser.add_argument("--policy", metavar="NAME", help="which one, if the run has several")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -24,5 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
     from tfdist.tools.export import export_checkpoint
 
     checkpoint = find_policy(arguments.run, arguments.best, RunLog(verbose=True).warning)
-    signature = export_checkpoint(checkpoint, arguments.out, arguments.format)
+    signature = export_checkpoint(
+        checkpoint.of_policy(arguments.policy, "--policy {}"), arguments.out, arguments.format
+    )
     print(printable(f"Wrote policy version {checkpoint.snapshot.version} to {arguments.out}: {signature}"))

@@ -114,6 +114,8 @@ class PPOSettings(ActorCriticSettings):
     """Standardise the advantages of each minibatch."""
     target_kl: Positive | None = None
     """An update stops at the first minibatch whose `approx_kl` is over 1.5 times this."""
+    central_critic: bool = False
+    """With several agents, learn values from the env's `state()`, or else from all observations (MAPPO)."""
 
 
 class ImpalaSettings(ActorCriticSettings):
@@ -136,6 +138,8 @@ class ImpalaSettings(ActorCriticSettings):
     """The largest importance weight by which later errors reach back."""
     clip: Positive | None = None
     """Use PPO's clipped surrogate, with this clip, for the policy's loss (APPO)."""
+    central_critic: bool = False
+    """With several agents, learn values from the env's `state()`, or else from all observations (MAPPO)."""
 
 
 class A2CSettings(ActorCriticSettings):

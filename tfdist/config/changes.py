@@ -61,6 +61,7 @@ def _meaning(settings: Mapping[str, Any]) -> dict[str, Any]:
     """What the settings alone do not tell is left out."""
     algorithm, model = settings.get("algorithm", {}), settings.get("model")
     meaning = {"algorithm.normalize_observations": algorithm.get("normalize_observations", False)}
+    meaning["algorithm.central_critic"] = algorithm.get("central_critic", False)
     if "normalize_rewards" in algorithm:
         meaning["algorithm.normalize_rewards"] = algorithm["normalize_rewards"]
     if not isinstance(model, Mapping):

@@ -7,7 +7,7 @@ from typing import Any
 
 from tfdist.config.layers import ENV_COUNTS, OPTIMIZER, RIVALS
 from tfdist.config.optimizers import has_own_learning_rate
-from tfdist.config.reading import KeyPath
+from tfdist.config.reading import KeyPath, inside_policy
 
 MACHINE_KEYS = (
     *("workers", "envs_per_worker", "worker_processes", "start_method", "inference", "xla"),
@@ -15,7 +15,7 @@ MACHINE_KEYS = (
 )
 """These say where and how fast a run goes. Every other setting counts as a learning setting."""
 
-OWN_LOOP_ALGORITHM_KEYS = ("name", "batch_steps", "unroll_steps")
+OWN_LOOP_ALGORITHM_KEYS = ("name", "batch_steps", "unroll_steps", "central_critic")
 
 
 def as_it_ran(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,14 +59,15 @@ def is_another_kind_of_run(given: Mapping[str, Any], stored: Mapping[str, Any]) 
 
 def fill_in(given: Any, stored: Any, path: KeyPath = ()) -> Any:
     """`given`, and from `stored` whatever it leaves out. A key that is given as null is not left out."""
-    if path == ("evaluation",) and isinstance(stored, dict) and str(given).strip().lower() in ("true", "yes", "on"):
+    is_switched_on = str(given).strip().lower() in ("true", "yes", "on")
+    if path in (("evaluation",), ("self_play",)) and isinstance(stored, dict) and is_switched_on:
         return stored
-    if path == OPTIMIZER and isinstance(stored, str):
+    if inside_policy(path) == OPTIMIZER and isinstance(stored, str):
         stored = {"name": stored}
     if type(given) is not dict or type(stored) is not dict or is_one_value(given, path):
         return given
     filled = {key: value for key, value in stored.items() if given.get(RIVALS.get((*path, key))) is None}
-    if path == ("algorithm",) and has_own_learning_rate(given.get("optimizer")):
+    if inside_policy(path) == ("algorithm",) and has_own_learning_rate(given.get("optimizer")):
         filled.pop("learning_rate", None)
     for key, value in given.items():
         if not path and key in ENV_COUNTS and value is not None and ENV_COUNTS[key] not in given:
@@ -77,6 +78,7 @@ def fill_in(given: Any, stored: Any, path: KeyPath = ()) -> Any:
 
 def is_one_value(settings: Mapping[str, Any], path: KeyPath) -> bool:
     """A space, a whole schedule or a named optimizer is a mapping but not a group of settings."""
+    path = inside_policy(path)
     is_schedule = len(path) == 2 and path[0] == "algorithm" and "start" in settings and "end" in settings
     is_optimizer = path == OPTIMIZER and "name" in settings
     return is_schedule or is_optimizer or path in (("observation_space",), ("action_space",))

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from tfdist.config.algorithms import BUILT_IN, AlgorithmSettings, settings_class
-from tfdist.config.reading import KeyPath, Layer, keys_are_ours
+from tfdist.config.policies import PolicySettings, SelfPlaySettings
+from tfdist.config.reading import KeyPath, Layer, inside_policy, keys_are_ours
 from tfdist.config.sections import SECTIONS
 from tfdist.config.values import Schedule, Section, normal_key, suggestion
 from tfdist.config.writing import given_in, is_space
@@ -48,9 +49,9 @@ def validate(kind: type[S], data: dict[str, Any], layers: list[Layer], env_is_op
 
 def _merge(base: Any, update: Any, path: KeyPath) -> Any:
     base, update = given_in(base), given_in(update)
-    if path == ("algorithm",) and isinstance(update, str):
+    if inside_policy(path) == ("algorithm",) and isinstance(update, str):
         update = {"name": update}
-    if path == OPTIMIZER and isinstance(base, str):  # so that an override can add kwargs to a name
+    if inside_policy(path) == OPTIMIZER and isinstance(base, str):  # so that an override can add kwargs to a name
         base = {"name": base}
     if not isinstance(update, Mapping) or is_space(update) or not (keys_are_ours(path) or type(update) is dict):
         return update
@@ -104,12 +105,17 @@ _ELSEWHERE_CALLED = {
 
 
 def _nearest_key(path: KeyPath, top_keys: Collection[str], data: dict[str, Any]) -> str:
+    if path[0] == "policies":
+        if len(path) == 3:
+            return suggestion(path[-1], PolicySettings.model_fields)
+        own = {str(name): settings for name, settings in data["policies"].items()}[path[1]].get("algorithm")
+        return _nearest_key(path[2:], (), {"algorithm": own} if isinstance(own, dict) and "name" in own else data)
     name = str((data.get("algorithm") or {}).get("name") or "ppo") if isinstance(data.get("algorithm"), dict) else "ppo"
     try:
         algorithm = settings_class(name if ":" in name else name.strip().lower())
     except ValueError:
         algorithm = AlgorithmSettings
-    sections = {**SECTIONS, "algorithm": algorithm}
+    sections = {**SECTIONS, "algorithm": algorithm, "self_play": SelfPlaySettings}
     if path[-1] in _ELSEWHERE_CALLED:
         return f"did you mean {_ELSEWHERE_CALLED[path[-1]]!r}?"
     if len(path) > 1:

@@ -23,7 +23,7 @@ MAX_DEPTH = 20
 MAX_VALUES = 50_000  # after aliases are expanded
 
 _USER_KEYS = {"env_kwargs", "kwargs", "spaces"}  # what lies under these belongs to the user's code
-_TEXT_KEYS = {"directory", "env", "warm_start"}  # `directory: 007` is a name, not 7
+_TEXT_KEYS = {"directory", "env", "warm_start", "frozen", "agents", "opponents"}  # `directory: 007` is a name, not 7
 _TYPED_SCALARS = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null")}
 # YAML takes it for a letter, so a line that is indented with it would move to the top level.
 _NO_BREAK_SPACE = re.compile(r"^[ -]*(?:\w+:)?\xa0", re.MULTILINE)
@@ -42,7 +42,12 @@ class Layer:
 
 
 def keys_are_ours(path: KeyPath) -> bool:
-    return not _USER_KEYS.intersection(path)
+    return path != ("policies",) and not _USER_KEYS.intersection(inside_policy(path))
+
+
+def inside_policy(path: KeyPath) -> KeyPath:
+    """A policy's `algorithm` and `model` are read as those at the top level are."""
+    return path[2:] if path[:1] == ("policies",) and len(path) > 2 else path
 
 
 def read_file(path: Path) -> Layer:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,6 +11,7 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, fie
 from tfdist.config.algorithms import AlgorithmSettings, PPOSettings, read_algorithm
 from tfdist.config.layers import merge_layers, validate
 from tfdist.config.limits import MAX_REPRODUCIBLE_LAG, check_limits
+from tfdist.config.policies import SelfPlaySettings, merged_algorithm, merged_model, read_policies
 from tfdist.config.reading import Layer
 from tfdist.config.sections import (
     CheckpointSettings,
@@ -22,6 +22,7 @@ from tfdist.config.sections import (
     SecuritySettings,
     TimeoutSettings,
     Wrapper,
+    read_model,
 )
 from tfdist.config.values import Count, Listed, Real, Section, Whole, Word
 
@@ -75,6 +76,10 @@ class Config(Section, metaclass=_Explained):
     """A name, or a mapping with `name` and that algorithm's settings."""
     model: Any = ModelSettings()
     """The default network's settings, `module:callable` or a `.keras` file; in Python also a model or a factory."""
+    policies: Any = Field(default_factory=dict)
+    """For an env with several agents: each policy by its name. Unless set, agents with the same spaces share one."""
+    self_play: Any = False
+    """Also play against past versions, from each seat in turn: true, or the settings for that."""
     warm_start: Path | None = None
     """An earlier run or checkpoint with the same model, whose weights a new run starts from."""
     steps: Count | None = None
@@ -121,13 +126,18 @@ class Config(Section, metaclass=_Explained):
     @field_validator("model", mode="before")
     @classmethod
     def _read_model(cls, value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return ModelSettings.model_validate(value)
-        if isinstance(value, ModelSettings) or callable(value) or (isinstance(value, str) and ":" in value):
-            return value
-        if isinstance(value, str | os.PathLike) and os.fspath(value).endswith(".keras"):
-            return os.fspath(value)
-        raise ValueError(f"expected settings such as {{hidden: [64, 64]}}, or module:callable, but got {value!r}")
+        return read_model(value)
+
+    @field_validator("policies", mode="before")
+    @classmethod
+    def _read_policies(cls, value: Any, info: ValidationInfo) -> Any:
+        return read_policies(value, info.data["algorithm"]) if value and "algorithm" in info.data else {}
+
+    @field_validator("self_play", mode="before")
+    @classmethod
+    def _read_self_play(cls, value: Any) -> Any:
+        value = _switch(value)
+        return value if value is False else SelfPlaySettings.model_validate(value)
 
     @field_validator("evaluation", mode="before")
     @classmethod
@@ -168,6 +178,8 @@ class Config(Section, metaclass=_Explained):
         for key in ("hindsight", "noise_correlation"):
             if spaces and getattr(self.algorithm, key, None):
                 raise ValueError(f"algorithm.{key} is done by workers, so it cannot go with live agents; unset it")
+        if spaces and (keys := self.keys_for_several_agents):
+            raise ValueError(f"{keys[0]} is for a PettingZoo env, so it cannot go with live agents; unset it")
         if spaces and self.reproducible:
             raise ValueError("reproducible: live agents decide in their own time, so their run cannot repeat; unset it")
         return self
@@ -200,6 +212,27 @@ class Config(Section, metaclass=_Explained):
             raise ValueError("a native vector env steps as one, so env_threads cannot go with vector_env; unset one")
         check_limits(self)
         return self
+
+    def of_policy(self, name: str) -> Config:
+        """With that policy's own `algorithm` and `model` at the top level."""
+        if name not in self.policies:
+            return self
+        own = self.policies[name]
+        algorithm, model = merged_algorithm(self.algorithm, own.algorithm or {}), merged_model(self.model, own.model)
+        return self.model_copy(update={"algorithm": algorithm, "model": model})
+
+    @property
+    def opponents(self) -> tuple[str, ...]:
+        """Those of its evaluations."""
+        given = self.evaluation.opponents if self.evaluation else ()
+        return ("random",) * bool(self.self_play) if given is None else tuple(dict.fromkeys(given))
+
+    @property
+    def keys_for_several_agents(self) -> list[str]:
+        """Those that are set."""
+        keys = {"policies": self.policies, "self_play": self.self_play, "evaluation.opponents": self.opponents}
+        keys["algorithm.central_critic"] = getattr(self.algorithm, "central_critic", False)
+        return [key for key, value in keys.items() if value]
 
     @property
     def policy_lag(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -55,6 +56,22 @@ class ModelSettings(Section):
     """Units in the recurrent cell."""
 
 
+def read_model(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return ModelSettings.model_validate(value)
+    if isinstance(value, ModelSettings) or callable(value) or (isinstance(value, str) and ":" in value):
+        return value
+    if isinstance(value, str | os.PathLike) and os.fspath(value).endswith(".keras"):
+        return os.fspath(value)
+    raise ValueError(f"expected settings such as {{hidden: [64, 64]}}, or module:callable, but got {value!r}")
+
+
+def _opponent(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not (text := os.fspath(value).strip()):
+        raise ValueError(f"expected random, or the path of a run or a checkpoint, but got {value!r:.100}")
+    return "random" if text.lower() == "random" else text
+
+
 class EvaluationSettings(Section):
     every_episodes: Count | None = None
     """Evaluate each time the workers together finish this many more episodes."""
@@ -72,6 +89,8 @@ class EvaluationSettings(Section):
     """Used in place of the top-level `env_wrappers`. An empty list means none."""
     max_episode_steps: Count | None = None
     """Episodes are cut off here. 10,000 unless set, or the env's own time limit if that is longer."""
+    opponents: Annotated[tuple[Annotated[str, BeforeValidator(_opponent)], ...], Listed] | None = None
+    """With several agents, whom to play against: `random`, or runs. `[random]` with `self_play`, unless set."""
 
     @model_validator(mode="after")
     def _one_interval(self) -> EvaluationSettings:

@@ -28,6 +28,8 @@ def _changed(section: Section, prefix: str, *keys: str) -> list[str]:
 def _unused_by_own_loop(config: Config) -> Iterator[tuple[list[str], str]]:
     algorithm = config.algorithm
     keys = [f"algorithm.{key}" for key in sorted(algorithm.model_fields_set) if key not in OWN_LOOP_ALGORITHM_KEYS]
+    for name, policy in config.policies.items():
+        keys += [f"policies.{name}.algorithm.{key}" for key in policy.algorithm or () if key != "central_critic"]
     if config.xla is not None:
         keys.append("xla")
     yield keys, "a Chief only samples, so do that in your own loop or model, or use tfdist.train"

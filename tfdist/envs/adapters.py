@@ -10,15 +10,13 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from tfdist.envs.multiagent.games import as_game, has_several_agents
 from tfdist.errors import ConfigError
 
 
 def adapt(env: Any, warn: Callable[[str], None]) -> Any:
-    if hasattr(env, "possible_agents") or any(base.__name__ == "MultiAgentEnv" for base in type(env).__mro__):
-        raise ConfigError(
-            f"{type(env).__name__} is a multi-agent env, which is not supported. Wrap it as one agent's env, with "
-            "the other agents inside its step."
-        )
+    if has_several_agents(env):
+        return as_game(env)
     if hasattr(env, "num_envs") and hasattr(env, "single_action_space"):
         raise ConfigError(f"{type(env).__name__} is a vector env; set vector_env=true and take num_envs")
     if _gives_time_steps(env):

@@ -9,8 +9,8 @@ from typing import Any
 from tfdist.config.values import suggestion
 from tfdist.errors import ConfigError
 
-# Where Gymnasium's and Gym's wrappers, tfdist's adapters, and TF-Agents' wrappers keep the env inside them.
-_INNER_ENV = ("env", "inner", "_env", "_gym_env")
+# Where Gymnasium's and Gym's wrappers, tfdist's adapters, and TF-Agents' and PettingZoo's keep the env inside them.
+_INNER_ENV = ("env", "inner", "_env", "_gym_env", "aec_env")
 _MOST_LAYERS = 100
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,9 +70,14 @@ def play(
 
     The envs take turns, from `first_env` on. With a `share` of (i, n), it plays only every n-th episode, from the i-th.
     """
-    seeds, total = episode_seeds(seed, count)[share[0] :: share[1]], Sample()
+    seeds = episode_seeds(seed, count)[share[0] :: share[1]]
     sampler = Sampler(pool, behaviour, [np.random.default_rng(seed).spawn(share[1])[share[0]]], on_step)
-    for sample in sampler.rounds(seeds, first_env, **options):
+    return join_rounds(sampler.rounds(seeds, first_env, **options))
+
+
+def join_rounds(rounds: Iterable[Sample]) -> Sample:
+    total = Sample()
+    for sample in rounds:
         total.episodes += sample.episodes
         total.capped_episodes += sample.capped_episodes
         total.env_restarts += sample.env_restarts

@@ -19,6 +19,8 @@ from tfdist.config.sections import WrapperSettings
 from tfdist.config.values import suggestion
 from tfdist.envs import pickling
 from tfdist.envs.adapters import adapt
+from tfdist.envs.multiagent.games import has_several_agents
+from tfdist.envs.multiagent.registry import RegisteredGame, find_game
 from tfdist.envs.wrappers import is_from_envpool
 from tfdist.errors import ConfigError
 
@@ -132,8 +134,20 @@ class EnvFactory:
             env = gymnasium.make(source, **{"disable_env_checker": True, **self._kwargs_for(entry, env_index)})
         else:
             env = source(**self._kwargs_for(source, env_index))
+        if has_several_agents(env):
+            return adapt(self._wrap_game(env), warn)
         env = adapt(env, warn)
         for wrapper, kwargs in self.wrappers:
+            env = wrapper(env, **kwargs)
+        return env
+
+    def _wrap_game(self, env: Any) -> Any:
+        for wrapper, kwargs in self.wrappers:
+            if isinstance(wrapper, type) and issubclass(wrapper, gymnasium.Wrapper) and has_several_agents(env):
+                raise ConfigError(
+                    f"env_wrappers: {wrapper.__name__} is for one agent, but {self.name} has several. Use one of "
+                    "PettingZoo's or SuperSuit's, as module:callable."
+                )
             env = wrapper(env, **kwargs)
         return env
 
@@ -183,7 +197,7 @@ def _name(source: Any) -> str:
     spec = getattr(source, "spec", None) if _is_instance(source) else source
     return (
         spec.id
-        if isinstance(spec, EnvSpec)
+        if isinstance(spec, EnvSpec | RegisteredGame)
         else describe(getattr(source, "unwrapped", source) if _is_instance(source) else source)
     )
 
@@ -243,10 +257,14 @@ def _look_up(name: str) -> Any:
     try:
         return gymnasium.spec(env_id)
     except gymnasium.error.Error as error:
+        if game := find_game(env_id):
+            return game
         same = [known for known in gymnasium.registry if known.lower() == env_id.lower()]
         hint = f"Did you mean {same[0]}?" if same else "If a module registers it, write module:Id."
         if not module and "." in name and name.replace(".", "").isidentifier():
             hint = f"For a class or function, write {':'.join(name.rsplit('.', 1))}."
+        if env_id.partition("/")[0] in ("classic", "butterfly", "sisl", "atari"):
+            hint = "For one of PettingZoo's, check the id, and run `pip install --upgrade pettingzoo`."
         raise ConfigError(f"env: {error} {hint}") from None
 
 

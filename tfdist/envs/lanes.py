@@ -7,8 +7,9 @@ from functools import partial
 from typing import TypeVar
 
 from tfdist.envs.factories import EnvFactory
-from tfdist.envs.pool import EnvPool, EnvState, refuse_unlike
-from tfdist.envs.serial import SerialPool
+from tfdist.envs.multiagent.pool import GamePool
+from tfdist.envs.pool import EnvState, Pool, refuse_unlike
+from tfdist.envs.serial import FoundGame, SerialPool
 from tfdist.envs.threads import EnvThreads, MainThread
 from tfdist.envs.vector import VectorPool
 from tfdist.envs.watchdog import ProcessWatchdog, Watchdog
@@ -23,14 +24,18 @@ def open_pool(
     watchdog: Watchdog,
     offset: int = 0,
     state: EnvState | None = None,
-) -> EnvPool:
+) -> Pool:
     """Makes and resets the envs. An env's index less `offset` is its position in a list of envs."""
-    pool: EnvPool
-    pool = (
-        VectorPool(factory, env_indices, watchdog)
-        if factory.vector
-        else SerialPool(factory, env_indices, watchdog, offset)
-    )
+    if factory.vector:
+        return _opened(VectorPool(factory, env_indices, watchdog), seeds, state)
+    try:
+        return _opened(SerialPool(factory, env_indices, watchdog, offset), seeds, state)
+    except FoundGame as found:
+        first = found.game
+    return _opened(GamePool(factory, env_indices, watchdog, offset, first), seeds, state)
+
+
+def _opened(pool: Pool, seeds: Sequence[int], state: EnvState | None) -> Pool:
     try:
         pool.set_state(range(pool.size), state or {})
         pool.open(seeds)
@@ -38,7 +43,7 @@ def open_pool(
         pool.close()
         raise
     finally:
-        watchdog.disarm()
+        pool.watchdog.disarm()
     return pool
 
 
@@ -51,16 +56,16 @@ class EnvLanes:
         self.parts = [slice(env, env + 1) for env in range(count)] if threads else [slice(0, count)]
         """Which of the envs each lane has."""
         self._threads = EnvThreads(count, watchdog) if threads else MainThread(watchdog)
-        self._pools: list[EnvPool | None] = [None] * len(self.parts)
+        self._pools: list[Pool | None] = [None] * len(self.parts)
 
-    def open(self, seeds: Sequence[int], state: EnvState) -> list[EnvPool]:
+    def open(self, seeds: Sequence[int], state: EnvState) -> list[Pool]:
         """Makes the envs, or resets those that are made already."""
         pools = self.run([partial(self._open_pool, lane, seeds[part], state) for lane, part in enumerate(self.parts)])
         for pool in pools:
             refuse_unlike(pools[0].spaces, pool.spaces)
         return pools
 
-    def _open_pool(self, lane: int, seeds: Sequence[int], state: EnvState) -> EnvPool:
+    def _open_pool(self, lane: int, seeds: Sequence[int], state: EnvState) -> Pool:
         if pool := self._pools[lane]:
             pool.set_state(range(pool.size), state)
             pool.reset(range(len(seeds)), seeds, [None] * len(seeds))

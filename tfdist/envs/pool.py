@@ -16,15 +16,19 @@ from tfdist.config import tagged
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.hindsight import GoalFunctions
 from tfdist.envs.info import Info, InfoSums
-from tfdist.envs.spaces import Spaces
+from tfdist.envs.multiagent.roster import AnySpaces
+from tfdist.envs.spaces import LARGEST_FLOAT32, ArraySpec, Spaces
 from tfdist.envs.watchdog import Watchdog
 from tfdist.envs.wrappers import about_returns, about_seeds, about_statistics
-from tfdist.errors import ConfigError, EnvError, TfdistError
+from tfdist.errors import BadValue, ConfigError, EnvError, TfdistError
 
 T = TypeVar("T")
 
 CRASH_LOOP = 5
 """An env or a task that fails this often in a row, with nothing delivered in between, is given up."""
+
+PLAIN_NUMBERS = (float, int, np.float32)
+_REWARD = ArraySpec("reward", (), np.dtype(np.float32))
 
 ResetOptions = Mapping[str, Any] | None
 EnvState = Mapping[str, str]
@@ -56,18 +60,13 @@ class Row:
         return cls(np.zeros((1, size)), np.zeros((1, size), bool), np.zeros((1, size), bool))
 
 
-class EnvPool(ABC):
-    """Envs with the same spaces. `frame` holds what each one shows now, as `[envs, ...]` arrays."""
+class Pool(ABC):
+    """Envs with the same spaces, which have one agent or several."""
 
-    spaces: Spaces
-    frame: list[np.ndarray]
-    time_limit = 0
-    """The longest that any of them has, or 0."""
+    spaces: AnySpaces
     render_fps: float | None = None
     steps_together = False
     """Whether stepping or resetting one env moves all of them."""
-    resetting: np.ndarray | None = None
-    """For a vector env that resets on the next step: the envs whose next step is such a filler."""
 
     def __init__(self, factory: EnvFactory, env_indices: Sequence[int], watchdog: Watchdog) -> None:
         self._factory, self.env_indices, self.watchdog = factory, list(env_indices), watchdog
@@ -89,10 +88,6 @@ class EnvPool(ABC):
     def reset(self, envs: Sequence[int], seeds: Sequence[int | None], options: Sequence[ResetOptions]) -> None: ...
 
     @abstractmethod
-    def step(self, envs: Sequence[int], actions: Sequence[np.ndarray], row: Row, autoreset: bool = True) -> list[int]:
-        """Steps `envs`. Returns those that took no step, because they broke down and a new env took their place."""
-
-    @abstractmethod
     def set_state(self, envs: Sequence[int], state: EnvState) -> None:
         """Sets the attributes that have changed. An env that is made later gets them before its first reset."""
 
@@ -101,23 +96,11 @@ class EnvPool(ABC):
         """The attributes that all its envs have. Empty if that cannot be known."""
 
     @abstractmethod
-    def last_info(self, env: int) -> dict[str, float]:
-        """The numbers in the `info` of its latest step."""
-
-    @abstractmethod
     def render(self) -> np.ndarray | None:
         """A picture of the first env."""
 
     @abstractmethod
     def close(self) -> None: ...
-
-    def goal_functions(self, env: int) -> GoalFunctions:
-        """For hindsight, which a vector env cannot have."""
-        raise NotImplementedError
-
-    def step_info(self, env: int) -> Info:
-        """A copy of the `info` of its latest step. For hindsight too."""
-        raise NotImplementedError
 
     def warn(self, text: str) -> None:
         if text not in self.warnings:
@@ -130,19 +113,6 @@ class EnvPool(ABC):
 
     def describe(self, env: int) -> str:
         return f"env {self.env_indices[env]} ({self.name})"
-
-    def _inspect(self, env: object, has_mask: bool, spaces: Spaces) -> None:
-        """Notes what a user should know about an env that has just been made."""
-        if has_mask and not spaces.masked:
-            self.warn("the env's action mask is not used: only Discrete and MultiDiscrete can be masked.")
-        for text in (*about_statistics(env), *about_seeds(env)):
-            self.warn(text)
-        self.return_warnings = list(dict.fromkeys([*self.return_warnings, *about_returns(env, self._factory.kwargs)]))
-        self.render_fps = self.render_fps or (getattr(env, "metadata", None) or {}).get("render_fps")
-
-    def _refuse_late_mask(self, info: Info) -> None:
-        if "action_mask" in info and self.spaces.mask_size and not self.spaces.masked:
-            raise BadValue("step gives an action mask, but reset gave none; give one there too, or add action_masks()")
 
     def _may_restart(self, error: BaseException) -> bool:
         """Whether `restart_on` lists it. What tfdist itself has found wrong would only recur."""
@@ -167,8 +137,50 @@ class EnvPool(ABC):
         return EnvError(f"{who} raised {when}:\n{''.join(traceback.format_exception(error)).rstrip()}")
 
 
-class BadValue(Exception):
-    """The env did not raise, but what it returned does not fit its spaces."""
+class EnvPool(Pool):
+    """Envs with one agent. `frame` holds what each one shows now, as `[envs, ...]` arrays."""
+
+    spaces: Spaces
+    frame: list[np.ndarray]
+    time_limit = 0
+    """The longest that any of them has, or 0."""
+    resetting: np.ndarray | None = None
+    """For a vector env that resets on the next step: the envs whose next step is such a filler."""
+
+    @abstractmethod
+    def step(self, envs: Sequence[int], actions: Sequence[np.ndarray], row: Row, autoreset: bool = True) -> list[int]:
+        """Steps `envs`. Returns those that took no step, because they broke down and a new env took their place."""
+
+    @abstractmethod
+    def last_info(self, env: int) -> dict[str, float]:
+        """The numbers in the `info` of its latest step."""
+
+    def goal_functions(self, env: int) -> GoalFunctions:
+        """For hindsight, which a vector env cannot have."""
+        raise NotImplementedError
+
+    def step_info(self, env: int) -> Info:
+        """A copy of the `info` of its latest step. For hindsight too."""
+        raise NotImplementedError
+
+    def _inspect(self, env: object, has_mask: bool, spaces: Spaces) -> None:
+        """Notes what a user should know about an env that has just been made."""
+        if has_mask and not spaces.masked:
+            self.warn("the env's action mask is not used: only Discrete and MultiDiscrete can be masked.")
+        for text in (*about_statistics(env), *about_seeds(env)):
+            self.warn(text)
+        self.return_warnings = list(dict.fromkeys([*self.return_warnings, *about_returns(env, self._factory.kwargs)]))
+        self.render_fps = self.render_fps or (getattr(env, "metadata", None) or {}).get("render_fps")
+
+    def _refuse_late_mask(self, info: Info) -> None:
+        if "action_mask" in info and self.spaces.mask_size and not self.spaces.masked:
+            raise BadValue("step gives an action mask, but reset gave none; give one there too, or add action_masks()")
+
+
+def as_reward(value: Any) -> float:
+    if isinstance(value, PLAIN_NUMBERS) and -LARGEST_FLOAT32 < value < LARGEST_FLOAT32:
+        return float(value)
+    return float(checked(_REWARD.cast, value))
 
 
 def checked(function: Callable[..., T], *arguments: object) -> T:
@@ -178,7 +190,7 @@ def checked(function: Callable[..., T], *arguments: object) -> T:
         raise BadValue(str(error)) from None
 
 
-def refuse_unlike(first: Spaces, other: Spaces) -> None:
+def refuse_unlike(first: AnySpaces, other: AnySpaces) -> None:
     if not other.fits(first):
         raise ConfigError(f"the envs differ: one has {first}, and another has {other}")
 

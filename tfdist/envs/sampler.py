@@ -13,7 +13,8 @@ import numpy as np
 
 from tfdist.envs.hindsight import Relabeller
 from tfdist.envs.info import Info
-from tfdist.envs.pool import Ending, EnvPool, ResetOptions, Row
+from tfdist.envs.multiagent.tracks import Track
+from tfdist.envs.pool import Ending, EnvPool, Pool, ResetOptions, Row
 from tfdist.envs.recording import Backlog, Decisions, Recording
 from tfdist.envs.unrolls import Unrolls
 from tfdist.errors import TfdistError
@@ -63,6 +64,14 @@ class Sample:
     env_restarts: list[str] = field(default_factory=list)
     relabelled: dict[int, Unrolls] = field(default_factory=dict)
     """For hindsight: copies of the episodes that have ended, by the column that they came from."""
+    tracks: list[Track] = field(default_factory=list)
+    """A game's, in place of `unrolls`."""
+
+    def finished(self, pool: Pool) -> Sample:
+        """With what the pool has gathered meanwhile."""
+        pool.watchdog.disarm()
+        self.info, self.env_restarts, pool.restarts = pool.info.drain(), pool.restarts, []
+        return self
 
 
 def seed_globals(generator: np.random.Generator) -> None:
@@ -321,7 +330,5 @@ class Sampler:
             self._state[list(envs)] = 0
 
     def _finish(self) -> Sample:
-        pool, sample, self._sample = self._pool, self._sample, Sample()
-        pool.watchdog.disarm()
-        sample.info, sample.env_restarts, pool.restarts = pool.info.drain(), pool.restarts, []
-        return sample
+        sample, self._sample = self._sample, Sample()
+        return sample.finished(self._pool)

@@ -3,109 +3,66 @@
 from __future__ import annotations
 
 import time
-import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tfdist.envs.adapters import five_tuple
-from tfdist.envs.attributes import find_method, set_attribute, settable_names
+from tfdist.envs.attributes import find_method
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.hindsight import GoalFunctions
 from tfdist.envs.info import Info, as_mapping, first_few, numbers_in
+from tfdist.envs.made_envs import MadeEnvs
 from tfdist.envs.masks import find_mask, mask_method
-from tfdist.envs.pool import (
-    CRASH_LOOP,
-    BadValue,
-    Ending,
-    EnvPool,
-    EnvState,
-    ResetOptions,
-    Row,
-    changed_attributes,
-    checked,
-    refuse_unlike,
-)
-from tfdist.envs.spaces import LARGEST_FLOAT32, ArraySpec, Spaces, all_finite
+from tfdist.envs.multiagent.games import Game
+from tfdist.envs.pool import PLAIN_NUMBERS, Ending, EnvPool, ResetOptions, Row, as_reward, checked, refuse_unlike
+from tfdist.envs.spaces import LARGEST_FLOAT32, Spaces, all_finite
 from tfdist.envs.watchdog import Watchdog
 from tfdist.envs.wrappers import layers
-from tfdist.errors import ConfigError, EnvError
+from tfdist.errors import BadValue, ConfigError, TfdistError
 from tfdist.experience import Nest
 
-_NUMBERS = (float, int, np.float32)
-_REWARD = ArraySpec("reward", (), np.dtype(np.float32))
-_FIRST_PAUSE_SECONDS = 0.25  # it doubles with each failure in a row, so a simulator has time to come back
+
+class FoundGame(TfdistError):
+    """The first env has several agents, so it is for another kind of pool."""
+
+    def __init__(self, game: Game) -> None:
+        self.game = game
 
 
-class SerialPool(EnvPool):
+class SerialPool(MadeEnvs, EnvPool):
     """Ordinary envs, stepped one after another."""
 
     def __init__(self, factory: EnvFactory, env_indices: Sequence[int], watchdog: Watchdog, offset: int) -> None:
-        super().__init__(factory, env_indices, watchdog)
-        self._positions = [index - offset for index in env_indices]  # in a list of envs
-        self._envs: list[Any] = [None] * self.size
+        super().__init__(factory, env_indices, watchdog, offset)
         self._mask_methods: list[Callable[[], Nest] | None] = [None] * self.size
-        self._seeds = [0] * self.size  # of the last reset that had one
-        self._ages = [0] * self.size
-        self._failures = [0] * self.size  # in a row
         self._infos: list[Info] = [{}] * self.size  # of the latest step
-        self._states: list[EnvState] = [{}] * self.size
         self._plain_shape: tuple[int, ...] | None = None
         self.frame = []
 
     def open(self, seeds: Sequence[int]) -> None:
-        self.reset(range(self.size), seeds, [None] * self.size)
+        super().open(seeds)
         # Most envs return one float array, which needs none of the general casting.
         leaf, dtype = self.spaces.observation.leaves[0], self.frame[0].dtype
         self._plain_shape = leaf.shape if len(self.frame) == 1 and not leaf.path and dtype.kind == "f" else None
 
-    def reset(self, envs: Sequence[int], seeds: Sequence[int | None], options: Sequence[ResetOptions]) -> None:
-        for env, seed, option in zip(envs, seeds, options, strict=True):
-            self._seeds[env] = self._seeds[env] if seed is None else seed
-            while not self._try_reset(env, seed, option):
-                seed = None
-            self._ages[env] = 0
+    def _make(self, env: int) -> Any:
+        made = super()._make(env)
+        if isinstance(made, Game) and not self.frame:
+            raise FoundGame(made)
+        self._envs[env] = made  # so that it is closed, even if it is refused
+        if isinstance(made, Game):
+            raise ConfigError(f"{self.describe(env)} has several agents, but the first env has one; list only one kind")
+        Spaces(made.observation_space, made.action_space)  # refuses other spaces before a reset trips on them
+        return made
 
-    def _try_reset(self, env: int, seed: int | None, options: ResetOptions) -> bool:
-        """Makes the env first if there is none. False if it broke down, and has been discarded."""
-        is_new = self._envs[env] is None
-        when = "while it was being made"
-        try:
-            self.watchdog.arm()
-            if is_new:
-                made = self._envs[env] = self._factory.make(self.env_indices[env], self._positions[env], self.warn)
-                Spaces(made.observation_space, made.action_space)  # refuses other spaces before a reset trips on them
-                when = "in set_env"
-                self._set_attributes(env, changed_attributes({}, self._states[env]))
-                seed = self._seeds[env]
-                self.watchdog.arm()
-            when = "in reset"
-            observation, info = checked(_reset_pair, self._envs[env].reset(seed=seed, options=options))
-            if is_new:
-                self._admit(env, observation, info)
-            self._show(env, observation, info)
-        except (Exception, SystemExit) as error:
-            self._discard(env, error, when)
-            return False
-        return True
-
-    def set_state(self, envs: Sequence[int], state: EnvState) -> None:
-        self.set_names.update(state)
-        for env in envs:
-            old, self._states[env] = self._states[env], state
-            if old is not state and self._envs[env] is not None:
-                with self._blaming(env, "in set_env"):
-                    self._set_attributes(env, changed_attributes(old, state))
-
-    def _set_attributes(self, env: int, attributes: Mapping[str, Any]) -> None:
-        for name, value in attributes.items():
-            set_attribute(self._envs[env], name, value)
-
-    def settable_names(self) -> set[str]:
-        one_of_each = self._envs if self._factory.count else self._envs[:1]
-        return set.intersection(*map(settable_names, one_of_each))
+    def _begin_episode(self, env: int, seed: int | None, options: ResetOptions, is_new: bool) -> None:
+        observation, info = checked(_reset_pair, self._envs[env].reset(seed=seed, options=options))
+        if is_new:
+            self._admit(env, observation, info)
+        self._show(env, observation, info)
 
     def goal_functions(self, env: int) -> GoalFunctions:
         if find_method(self._envs[env], "compute_reward") is None:
@@ -125,7 +82,7 @@ class SerialPool(EnvPool):
         try:
             method = find_method(self._envs[env], name)
             assert method
-            return float(checked(_REWARD.cast, method(achieved, desired, info)))
+            return as_reward(method(achieved, desired, info))
         except (Exception, SystemExit) as error:
             raise self._blame(error, env, f"in {name}, which is given one step and not a batch") from error
 
@@ -143,25 +100,6 @@ class SerialPool(EnvPool):
         self._inspect(made, masked, spaces)
         limits = (getattr(layer, "_max_episode_steps", None) or 0 for layer in layers(made))
         self.time_limit = max(self.time_limit, *limits)
-
-    def _discard(self, env: int, error: BaseException, when: str) -> None:
-        """Closes an env that raised what `restart_on` lists, so that its next reset makes another. Or else raises."""
-        blamed = self._blame(error, env, when)
-        if not self._may_restart(error):
-            raise blamed from error
-        self._failures[env] += 1
-        if self._failures[env] >= CRASH_LOOP:
-            raise EnvError(
-                f"an env failed {CRASH_LOOP} times in a row with nothing delivered, so restart_on does not replace it "
-                f"again. The last time, {blamed}"
-            ) from error
-        traceback.print_exception(error)
-        self.restarts.append(f"{self.describe(env)} raised {error!r:.200} {when}")
-        self._close(env)
-        self._seeds[env] = int(np.random.default_rng(self._seeds[env]).integers(2**31))  # the old may be the cause
-        if self._failures[env] > 1:
-            self.watchdog.disarm()
-            time.sleep(_FIRST_PAUSE_SECONDS * 2 ** (self._failures[env] - 1))
 
     def _show(self, env: int, observation: Nest, info: Info, final: bool = False) -> None:
         is_plain = type(observation) is np.ndarray and observation.shape == self._plain_shape
@@ -189,8 +127,8 @@ class SerialPool(EnvPool):
                 if type(result) is not tuple or len(result) != 5:
                     result = checked(five_tuple, result)
                 observation, reward, terminated, truncated, info = result
-                if not isinstance(reward, _NUMBERS) or not -LARGEST_FLOAT32 < reward < LARGEST_FLOAT32:
-                    reward = checked(_REWARD.cast, reward)
+                if not isinstance(reward, PLAIN_NUMBERS) or not -LARGEST_FLOAT32 < reward < LARGEST_FLOAT32:
+                    reward = as_reward(reward)
                 if type(info) is not dict:
                     info = checked(as_mapping, info)
                 infos[env] = info
@@ -228,32 +166,6 @@ class SerialPool(EnvPool):
         self._failures[env] = 0
         if autoreset:
             self.reset((env,), (None,), (None,))
-
-    def _replace(self, env: int, error: BaseException, steps_are_used: bool) -> None:
-        """Where only whole episodes are used, the steps before a failure have delivered nothing."""
-        if steps_are_used and self._ages[env] > 1:
-            self._failures[env] = 0
-        self._discard(env, error, self._at_step(env))
-        self.reset((env,), (None,), (None,))
-
-    def _at_step(self, env: int) -> str:
-        return f"at step {self._ages[env]} of its episode"
-
-    def describe(self, env: int) -> str:
-        return f"env {self.env_indices[env]} ({self._factory.name_at(self._positions[env])})"
-
-    def render(self) -> np.ndarray | None:
-        with self._blaming(0, "in render"):
-            return self._envs[0].render()
-
-    def close(self) -> None:
-        for env in range(self.size):
-            self._close(env)
-
-    def _close(self, env: int) -> None:
-        made, self._envs[env] = self._envs[env], None
-        if made is not None:
-            self.watchdog.close_env(self.describe(env), made.close)
 
 
 def _reset_pair(result: object) -> tuple[Nest, Info]:

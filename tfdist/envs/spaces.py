@@ -181,6 +181,10 @@ class Spaces:
     def frame_bytes(self) -> int:
         return sum(spec.nbytes for spec in self.frame_specs)
 
+    @property
+    def action_bytes(self) -> int:
+        return sum(spec.nbytes for spec in self.action_specs)
+
     def with_masks(self, masked: bool) -> Spaces:
         return Spaces(self.observation.space, self.action.space, masked)
 
@@ -286,18 +290,19 @@ class Spaces:
     def from_json(cls, data: dict[str, Any]) -> Spaces:
         return cls(space_from_json(data["observation"]), space_from_json(data["action"]), data["masked"])
 
-    def fits(self, other: Spaces) -> bool:
+    def fits(self, other: object) -> bool:
         """Whether one policy serves both. Observation bounds may differ, as they do between data sets."""
         return (
-            self.frame_specs == other.frame_specs
+            isinstance(other, Spaces)
+            and self.frame_specs == other.frame_specs
             and [leaf.choices for leaf in self.observation.leaves]
             == [leaf.choices for leaf in other.observation.leaves]
             and space_to_json(self.action.space) == space_to_json(other.action.space)
         )
 
-    def can_play(self, env: Spaces) -> bool:
+    def can_play(self, env: object) -> bool:
         """Whether a policy for these spaces can be scored in an env, which need not have its masks."""
-        return self.fits(env.with_masks(env.masked or self.masked))
+        return isinstance(env, Spaces) and self.fits(env.with_masks(env.masked or self.masked))
 
     def __str__(self) -> str:
         masks = " with masks" if self.masked else ""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
-from tfdist.envs.pool import EnvPool
+from tfdist.envs.pool import Pool
 from tfdist.envs.watchdog import ProcessWatchdog, Supervision, Watchdog, close_or_warn
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ class MainThread:
     def run(self, calls: Sequence[Callable[[], T]]) -> list[T]:
         return [call() for call in calls]
 
-    def close(self, pools: Sequence[EnvPool | None]) -> None:
+    def close(self, pools: Sequence[Pool | None]) -> None:
         for pool in filter(None, pools):
             pool.close()
 
@@ -76,10 +76,10 @@ class EnvThreads:
         finally:
             self._watchdog.disarm()
 
-    def close(self, pools: Sequence[EnvPool | None]) -> None:
+    def close(self, pools: Sequence[Pool | None]) -> None:
         """Closes each env in its thread; or in another, if that is deep in a step, since a licence must not leak."""
         pairs = zip(self._threads, pools, strict=True)
-        closing: dict[EnvPool, Future[None]] = {pool: thread.submit(pool.close) for thread, pool in pairs if pool}
+        closing: dict[Pool, Future[None]] = {pool: thread.submit(pool.close) for thread, pool in pairs if pool}
         with self._watchdog.closing("an env"):
             wait(closing.values(), _STEP_END_SECONDS)
         spare = ThreadPoolExecutor(len(pools), "tfdist-close")

@@ -14,10 +14,10 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from tfdist.envs.attributes import no_such_attribute, set_attribute, settable_names
 from tfdist.envs.info import Info, columns_in, first_few, part_of
 from tfdist.envs.masks import find_mask, mask_method
-from tfdist.envs.pool import BadValue, Ending, EnvPool, EnvState, ResetOptions, Row, changed_attributes, checked
+from tfdist.envs.pool import Ending, EnvPool, EnvState, ResetOptions, Row, changed_attributes, checked
 from tfdist.envs.spaces import ArraySpec, Spaces
 from tfdist.envs.wrappers import is_from_envpool
-from tfdist.errors import ConfigError, EnvCrash, TfdistError
+from tfdist.errors import BadValue, ConfigError, EnvCrash, TfdistError
 from tfdist.experience import Nest
 
 

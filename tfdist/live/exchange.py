@@ -159,7 +159,7 @@ class Exchange:
     def _read_cache(self) -> None:
         if self._cache and self._cache.exists():
             try:
-                checkpoint = Checkpoint.read(self._cache, policy_only=True)
+                checkpoint = Checkpoint.read(self._cache, policy_only=True).of_policy(None)
             except Damaged as error:
                 self.complain(f"cache: {error}, so it is neither served nor overwritten; delete it")
                 self._cache = None

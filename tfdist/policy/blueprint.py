@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from gymnasium.spaces import Box
+
 from tfdist.config.schema import Config
 from tfdist.config.sections import ModelSettings
 from tfdist.envs.spaces import Spaces
@@ -28,6 +30,8 @@ class Blueprint:
     """Of the run whose weights are restored, if there is one."""
     reads_extra_outputs: bool = False
     """Whether `algorithm.extra_loss` is set, so that an output with another name is no mistake."""
+    state_space: Box | None = None
+    """That of `Experience.global_states`, for a central critic."""
 
     @classmethod
     def of(cls, config: Config, spaces: Spaces) -> Blueprint:

@@ -10,6 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from tfdist.envs.recording import Decisions
+from tfdist.envs.spaces import Spaces
 from tfdist.policy.program import Graph, Program, draw_noise
 from tfdist.policy.quick_calls import SessionCall
 from tfdist.policy.snapshot import Snapshot
@@ -150,7 +151,7 @@ class Runner:
         self.program, self.state_size, self.version = program, program.state_size, -1
         self._ranks = np.zeros(envs) if ranks is None else np.asarray(ranks)
         self._fixed_rows, self._weights = fixed_rows, tuple[np.ndarray, ...]()
-        self._frame_size, self._leaves = len(program.spaces.frame_specs), len(program.spaces.action.leaves)
+        self._frame_size = len(program.spaces.frame_specs)
         self._is_litert = bool(program.graph.litert) and litert_is_installed()
         self._batch = FixedRows.ROWS if fixed_rows else envs
         self._plain: Engine
@@ -177,9 +178,15 @@ class Runner:
         return draw_noise(self.program.noise, generator, steps, self._ranks[envs])
 
     def act(self, frame: Sequence[np.ndarray], state: np.ndarray | None, noise: np.ndarray) -> Decisions:
-        spaces, leaves = self.program.spaces, self._leaves
+        spaces = self.program.spaces
         if len(frame) < self._frame_size:  # a live agent's policy, in an env that has no masks
             frame = (*frame, np.ones((len(noise), spaces.mask_size), bool))
         outputs = self._engine.run((*frame, noise) if state is None else (*frame, noise, state))
-        env_actions = spaces.env_actions(outputs[leaves : 2 * leaves])
-        return Decisions(outputs[:leaves], env_actions, outputs[2 * leaves], None if state is None else outputs[-1])
+        return as_decisions(spaces, outputs, state is not None)
+
+
+def as_decisions(spaces: Spaces, outputs: Sequence[np.ndarray], has_state: bool) -> Decisions:
+    """Reads the outputs of a program's graph."""
+    leaves = len(spaces.action.leaves)
+    env_actions = spaces.env_actions(outputs[leaves : 2 * leaves])
+    return Decisions(outputs[:leaves], env_actions, outputs[2 * leaves], outputs[-1] if has_state else None)

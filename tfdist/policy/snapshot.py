@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,6 +50,20 @@ class Snapshot:
         )
         names = tuple(entry["name"] for entry in header["weights"])
         return cls(header["session"], header["version"], names, weights, data)
+
+    @classmethod
+    def join(cls, session: str, version: int, parts: Mapping[str, Snapshot]) -> Snapshot:
+        """Several policies' as one, in which each variable's name starts with its policy's."""
+        names = [f"{policy}/{name}" for policy, part in parts.items() for name in part.names]
+        return cls.pack(session, version, names, [array for part in parts.values() for array in part.weights])
+
+    def part(self, policy: str) -> Snapshot:
+        """The reverse of `join`."""
+        names = [name.removeprefix(f"{policy}/") for name in self.names if name.startswith(f"{policy}/")]
+        return self.pack(self.session, self.version, names, self.weights_of(policy))
+
+    def weights_of(self, policy: str) -> list[np.ndarray]:
+        return [array for name, array in zip(self.names, self.weights, strict=True) if name.startswith(f"{policy}/")]
 
     def sha256(self) -> str:
         """A digest of the values alone."""

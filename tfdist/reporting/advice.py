@@ -7,7 +7,7 @@ from gymnasium.spaces import Box, Discrete
 from tfdist.config.schema import Config
 from tfdist.config.sections import ModelSettings
 from tfdist.envs.hindsight import has_goals
-from tfdist.envs.spaces import Spaces
+from tfdist.envs.multiagent.roster import AnySpaces, Roster
 from tfdist.reporting.progress import clock_time
 
 SLOW_STEP_SECONDS = 0.01
@@ -16,8 +16,10 @@ SLOW_STEP_SECONDS = 0.01
 _LONG_WAIT_SECONDS = 120
 
 
-def fewer_steps(config: Config, spaces: Spaces) -> str:
+def fewer_steps(config: Config, spaces: AnySpaces) -> str:
     """Settings that learn from fewer steps, for a run whose learner has time to spare. Empty if there are none."""
+    if isinstance(spaces, Roster):  # among agents that all learn, a replay goes out of date
+        return ""
     settings, changes = config.algorithm, []
     is_recurrent = isinstance(config.model, ModelSettings) and config.model.memory
     is_bounded = all(isinstance(leaf.space, Box) and leaf.space.is_bounded() for leaf in spaces.action.leaves)

@@ -34,9 +34,12 @@ def describe(status: Mapping[str, Any]) -> str:
         parts.append(f"{amount(rate)} steps/s")
     if rate and total and status["state"] == "running":
         parts.append(f"{clock_time(max(total - steps, 0) / rate)} left")
-    for label, key in (("return", "mean_return"), ("reward", "mean_reward"), ("evaluation", "evaluation_return")):
-        if status[key] is not None:
-            parts.append(f"{label} {amount(status[key])}")
+    shown = {"return": "mean_return", "reward": "mean_reward", "evaluation": "evaluation_return"}
+    if status.get("rating") is not None:  # the return of a game against itself says nothing
+        shown = {"rating": "rating"}
+    parts += [f"{label} {amount(status[key])}" for label, key in shown.items() if status[key] is not None]
+    if status.get("win_rate") is not None:
+        parts.append(f"win rate {status['win_rate']:.0%}")
     for job in ("worker", "agent"):
         count = sum(task["job"] == job for task in status["tasks"])
         parts += [f"{job}s {count}"] if count else []

@@ -24,6 +24,8 @@ _GAUGES = {
     "steps_per_second": "The recent rate of training.",
     "mean_return": "Of the last 100 training episodes.",
     "evaluation_return": "Of the last evaluation.",
+    "win_rate": "Of the last evaluation against opponents.",
+    "rating": "The newest version's Elo rating, in self-play.",
     "sampled_steps": "Steps that wait for the learner.",
 }
 _POSITION = {
@@ -54,7 +56,7 @@ class Exporter:
             self._counts[name] = max(self._counts[name], status[name] - self._at_start[name])
             yield CounterMetricFamily(f"tfdist_{name}", about, self._counts[name])
         for name, about in _GAUGES.items():
-            if status[name] is not None:
+            if status.get(name) is not None:
                 yield GaugeMetricFamily(f"tfdist_{name}", about, status[name])
         for name, about in _POSITION.items():
             yield GaugeMetricFamily(f"tfdist_run_{name}", about, status[name])

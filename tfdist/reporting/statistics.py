@@ -100,6 +100,10 @@ class RunStatistics:
         self.earlier_restarts = 0
         """Of workers, before this start."""
         self.evaluation_return: float | None = None
+        self.win_rate: float | None = None
+        """Of the last evaluation against opponents."""
+        self.rating: float | None = None
+        """In self-play."""
         self.stopwatch = Stopwatch(clock)
         self.recent_returns: deque[float] = deque(maxlen=RECENT_EPISODES)
         self.mean_return: float | None = None
@@ -125,7 +129,7 @@ class RunStatistics:
         self._since_row, self._since_update = self._new_interval(), self._new_interval()
         self.recent_returns.extend(about["recent_returns"])
         self.mean_return = fmean(self.recent_returns) if self.recent_returns else None
-        self.evaluation_return = (about.get("evaluation") or {}).get("mean_return")
+        self.evaluated(about.get("evaluation") or {})
 
     def wind_back(self, earlier: Counters) -> None:
         """Uncounts the steps that were never learned from."""
@@ -134,8 +138,8 @@ class RunStatistics:
     def note_restarts(self, since_this_start: int) -> None:
         self.counters.worker_restarts = self.earlier_restarts + since_this_start
 
-    def evaluated(self, mean_return: float) -> None:
-        self.evaluation_return = mean_return
+    def evaluated(self, evaluation: Mapping[str, Any]) -> None:
+        self.evaluation_return, self.win_rate = evaluation.get("mean_return"), evaluation.get("win_rate")
 
     def waiting(self, activity: str) -> contextlib.AbstractContextManager[None]:
         """Until the first update, every wait is a part of starting."""
@@ -161,6 +165,8 @@ class RunStatistics:
                 self.recent_returns.append(episode.total_reward)
                 self._add("episode_return", episode.total_reward, 1)
                 self._add("episode_length", episode.length, 1)
+                for name, value in episode.policy_returns.items():
+                    self._add(f"returns/{name}", value, 1)
                 for key, value in episode.info.items():
                     self._add(f"final/{key}", value, 1)
                 if "is_success" in episode.info:
@@ -232,4 +238,5 @@ class RunStatistics:
         seconds, steps = self._clock() - interval.started, self.counters.steps - interval.first_step
         ours = {**vars(self.counters), "policy_version": self.policy_version, "mean_return": self.mean_return}
         ours["steps_per_second"] = steps / seconds if steps and seconds else None
+        ours |= {} if self.rating is None else {"rating": self.rating}
         return {**ours, **interval.values(), **ours}  # ours come first, and cannot be replaced

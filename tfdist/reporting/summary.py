@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tfdist.config.schema import Config
-from tfdist.envs.spaces import Spaces
+from tfdist.envs.multiagent.roster import AnySpaces
 from tfdist.events import Result
 from tfdist.reporting.advice import SLOW_STEP_SECONDS, fewer_steps
 from tfdist.reporting.progress import amount, clock_time
@@ -21,12 +21,14 @@ _ACTIVITIES = {
 _LEAST_SECONDS_TO_JUDGE = 1.0
 
 
-def summarize(result: Result, statistics: RunStatistics, config: Config, spaces: Spaces, cpus: int) -> str:
+def summarize(result: Result, statistics: RunStatistics, config: Config, spaces: AnySpaces, cpus: int) -> str:
     totals = statistics.stopwatch.totals
     if not statistics.has_updated:
         return f"{result.directory} already has {result.steps:,} steps. Raise `steps`, or name another directory."
     rate = f" at {amount(result.steps_per_second)} steps/s" if result.steps_per_second else ""
     score = f"; final return {amount(result.evaluation.mean_return)}" if result.evaluation else ""
+    if result.evaluation and result.evaluation.win_rate is not None:
+        score = f"; final win rate {result.evaluation.win_rate:.0%}"
     spent = [f"{label} {totals[name]:.1f} s" for name, label in _ACTIVITIES.items() if totals[name] >= 0.05]
     lines = [
         f"Finished {result.steps:,} steps in {clock_time(sum(totals.values()))}{rate}{score}.",

@@ -69,3 +69,9 @@ class StoredArrays(Mapping[str, np.ndarray]):
                         piece[:] = file.read(len(piece))
                     return
         target[...] = self[name]
+
+
+def under(state: Mapping[str, np.ndarray], prefix: str) -> Mapping[str, np.ndarray]:
+    if isinstance(state, StoredArrays):
+        return state.under(prefix)
+    return {key.removeprefix(prefix): array for key, array in state.items() if key.startswith(prefix)}

@@ -10,13 +10,15 @@ import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from tfdist.config.policies import stored_for_policy
 from tfdist.errors import ConfigError
 from tfdist.policy.formats import FORMAT, check_format
 from tfdist.policy.policy import Policy
+from tfdist.policy.policy_set import AnyProgram, PolicySet, policy_name, read_program, split
 from tfdist.policy.program import Program
 from tfdist.policy.snapshot import Snapshot
 from tfdist.run import arrays
@@ -24,14 +26,16 @@ from tfdist.run.files import explaining, replacing, strict_json
 
 BEST, PINNED = "best.zip", "pinned.zip"
 
+P = TypeVar("P", bound=AnyProgram, covariant=True)
+
 
 class Damaged(ConfigError):
     """A checkpoint's bytes have changed since it was written."""
 
 
 @dataclass(frozen=True)
-class Checkpoint:
-    program: Program
+class Checkpoint(Generic[P]):
+    program: P
     snapshot: Snapshot
     about: dict[str, Any]
     """Counters, and whatever else is plain data."""
@@ -43,6 +47,23 @@ class Checkpoint:
     @property
     def network_revision(self) -> int:
         return int(self.about.get("network_revision", 1))
+
+    def of_policy(self, wanted: str | None, how: str = "policy={!r}") -> Checkpoint[Program]:
+        """As if the run had had no other. See `policy_name`."""
+        name, about, state = policy_name(self.program, wanted, how), self.about, self.state
+        if isinstance(self.program, PolicySet):
+            about = {**about, "policy": name, "settings": stored_for_policy(about.get("settings") or {}, name)}
+            state = arrays.under(state, f"{name}.")
+        return Checkpoint(*split(self.program, self.snapshot)[name], about, state)
+
+    def serving(self, name: str) -> Checkpoint[Program]:
+        """What another run's policy takes from this one: the policy of that name, or else the only one that learned."""
+        if not isinstance(self.program, PolicySet):
+            return self.of_policy(None)
+        names = list(self.program.programs)
+        if name not in names and len(self.program.cast.learners) > 1:
+            raise ConfigError(f"its run has the policies {', '.join(names)}, and no {name}; use one of those names")
+        return self.of_policy(name if name in names else None)
 
     def write(self, path: Path) -> None:
         about = {"format": FORMAT, **self.about, "state": list(self.state), "unevaluated": len(self.unevaluated)}
@@ -80,7 +101,7 @@ class Checkpoint:
         for entry in archive.infolist():
             archive.open(entry).close()  # compares the two copies of its name, which no checksum covers
         names = [name for name in archive.namelist() if name.startswith("program/")]
-        program = Program.from_files({name.partition("/")[2]: archive.read(name) for name in names})
+        program: Any = read_program({name.partition("/")[2]: archive.read(name) for name in names})
         snapshot = Snapshot.unpack(archive.read("snapshot.bin"))
         if policy_only:
             return cls(program, snapshot, about)
@@ -162,12 +183,14 @@ def _holds(path: Path, snapshot: Snapshot) -> bool:
         return False
 
 
-def load_policy(location: str | os.PathLike[str], /, *, best: bool = False) -> Policy:
+def load_policy(location: str | os.PathLike[str], /, *, best: bool = False, policy: str | None = None) -> Policy:
     """The latest policy of a run directory, its `best` by evaluation, or the one in a checkpoint file.
 
     action = tfdist.load_policy("runs/cartpole").act(observation)
+
+    `policy` names one of several.
     """
-    checkpoint = find_policy_and_warn(location, best)
+    checkpoint = find_policy_and_warn(location, best).of_policy(policy)
     return Policy(checkpoint.program, checkpoint.snapshot)
 
 

@@ -19,6 +19,8 @@ from tfdist.run.files import JsonLines, WriteError, write_json
 from tfdist.run.last_save import save_anywhere
 from tfdist.run.settings import StoredSettings
 
+_RATES = ("win_rate", "draw_rate", "loss_rate")
+
 
 def _numbers(event: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(event).items() if isinstance(value, int | float | str | None)}
@@ -58,9 +60,11 @@ class Store:
             "close_timeout_seconds": config.timeouts.close,
             "max_episode_steps": config.evaluation.max_episode_steps if config.evaluation else None,
         }
+        if config.opponents:
+            self.about["opponents"] = config.opponents
         if not resumed:
             self.adopt_settings((), 0)
-        self._best = _best_return(directory.checkpoints)
+        self._best = _best_row(directory.checkpoints)
 
     def adopt_settings(self, changes: Sequence[Change], steps: int) -> None:
         """Makes this start's settings the run's. A resume calls it once they have trained something."""
@@ -88,13 +92,15 @@ class Store:
 
     def log_evaluation(self, evaluation: Evaluation, evaluated: Checkpoint) -> None:
         self._directory.check_is_there()
-        row = {**_numbers(evaluation), "info": evaluation.info}
+        returns = {f"returns/{name}": value for name, value in evaluation.policy_returns.items()}
+        row = {key: value for key, value in _numbers(evaluation).items() if key not in _RATES or value is not None}
+        row |= {**returns, "info": evaluation.info}
         self._logs["evaluations"].append(row)
-        shown = {key: row[key] for key in ("mean_return", "std_return", "success_rate")}
+        shown = {key: row.get(key) for key in ("mean_return", "std_return", "success_rate", *_RATES, *returns)}
         self._tensorboard.scalars(evaluation.steps, shown, "evaluation")
-        if self._best is None or evaluation.mean_return >= self._best:
+        if self._best is None or _is_as_good(row, self._best):
             dataclasses.replace(evaluated, about={**self.about, **row}).write(self._directory.checkpoints / BEST)
-            self._best = evaluation.mean_return
+            self._best = row
 
     def save(self, checkpoint: Checkpoint) -> Path:
         self._directory.check_is_there()
@@ -111,10 +117,21 @@ class Store:
     def write_summary(self, result: Result, more: dict[str, Any]) -> None:
         self._directory.check_is_there()
         numbers = {name: value for name, value in _numbers(result).items() if name not in ("directory", "evaluation")}
-        write_json(self._directory.path / "summary.json", {**numbers, "best_return": self._best, **more})
+        best = self._best and self._best["mean_return"]
+        write_json(self._directory.path / "summary.json", {**numbers, "best_return": best, **more})
 
 
-def _best_return(folder: Path) -> float | None:
-    with contextlib.suppress(Damaged, KeyError):
-        return Checkpoint.read(folder / BEST, policy_only=True).about["mean_return"]
+def _is_as_good(row: Mapping[str, Any], best: Mapping[str, Any]) -> bool:
+    """Against opponents, by the wins less the losses. A resume that adds or removes the opponents starts afresh."""
+    if ("win_rate" in row) != ("win_rate" in best):
+        return True
+    if "win_rate" in row:
+        return bool(row["win_rate"] - row["loss_rate"] >= best["win_rate"] - best["loss_rate"])
+    return bool(row["mean_return"] >= best["mean_return"])
+
+
+def _best_row(folder: Path) -> dict[str, Any] | None:
+    with contextlib.suppress(Damaged):
+        about = Checkpoint.read(folder / BEST, policy_only=True).about
+        return about if "mean_return" in about else None
     return None

@@ -9,7 +9,7 @@ import numpy as np
 
 from tfdist.config import tagged
 from tfdist.errors import ConfigError, TfdistError
-from tfdist.run.arrays import StoredArrays
+from tfdist.run.arrays import under
 
 if TYPE_CHECKING:
     from tfdist.policy.network import Network
@@ -64,7 +64,7 @@ def _variables(value: Any) -> list[Variable] | None:
 def restore(tracked: Mapping[str, Any], state: Mapping[str, np.ndarray], trainable: Sequence[Variable]) -> None:
     """An object that the checkpoint lacks is left as it is. An unbuilt optimizer is built for `trainable`."""
     for name, value in tracked.items():
-        own = _under(state, f"{name}/")
+        own = under(state, f"{name}/")
         if not own:
             continue
         if hasattr(value, "load_state"):
@@ -86,12 +86,6 @@ def _build_optimizer(optimizer: Any, trainable: Sequence[Variable]) -> None:
 
     with scope_of(optimizer):
         optimizer.build(list(trainable))
-
-
-def _under(state: Mapping[str, np.ndarray], prefix: str) -> Mapping[str, np.ndarray]:
-    if isinstance(state, StoredArrays):
-        return state.under(prefix)
-    return {key.removeprefix(prefix): array for key, array in state.items() if key.startswith(prefix)}
 
 
 def _restore_data(value: Any, data: Any) -> None:

@@ -3,39 +3,44 @@
 from __future__ import annotations
 
 import contextlib
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tfdist.cluster.child import Supervised
 from tfdist.cluster.interrupts import Interrupts
 from tfdist.cluster.isolated import IsolatedCalls, Work
-from tfdist.cluster.resources import seconds_blocked
 from tfdist.cluster.spec import Placement, place, spare_workers
 from tfdist.config.loading import Source
+from tfdist.config.policies import ONLY_POLICY
 from tfdist.config.schema import Config
 from tfdist.envs.factories import EnvFactory
-from tfdist.envs.hindsight import require_goals
-from tfdist.envs.pool import EnvPool, Row, refuse_unlike
+from tfdist.envs.multiagent.cast import Cast
+from tfdist.envs.multiagent.roster import AnySpaces, Roster, read_spaces
+from tfdist.envs.pool import refuse_unlike
 from tfdist.envs.spaces import Spaces
 from tfdist.errors import ConfigError, EnvCrash, TfdistError
 from tfdist.policy.engines import Runner
+from tfdist.policy.formats import NETWORK_REVISION
+from tfdist.policy.network_set import trace
+from tfdist.policy.policy_set import PolicySet, split
+from tfdist.policy.program import Program
+from tfdist.policy.snapshot import Snapshot
 from tfdist.quiet import import_tensorflow
 from tfdist.reporting.advice import SLOW_STEP_SECONDS, fewer_steps, long_first_wait
 from tfdist.reporting.log import printable
 from tfdist.run.settings import load_run_config
-from tfdist.tasks.chief.setup import build_algorithm, pack_envs, source_class, with_training_defaults
+from tfdist.tasks.chief.casting import opponents_files, refuse_unsuited_settings
+from tfdist.tasks.chief.learners import build_learner
+from tfdist.tasks.chief.setup import pack_envs, source_class, with_training_defaults
 from tfdist.tasks.chief.sizes import refuse_oversized_training
 from tfdist.tasks.launch import PackedEnv
-from tfdist.tasks.worker.envs import WorkerEnvs, env_generators
+from tfdist.tools.env_trial import try_as_worker
 from tfdist.wire import chief_pb2 as pb
 from tfdist.wire.credentials import Credentials
 
-_MOST_STEPS, _MOST_SECONDS = 300, 3.0
 _TRIED_WORKERS = 2  # enough to find what two processes cannot share, such as a port
 _ENV_OF = {"worker": "Env", "evaluator": "Evaluation env"}
 
@@ -43,9 +48,9 @@ _ENV_OF = {"worker": "Env", "evaluator": "Evaluation env"}
 @dataclass
 class _Findings:
     problems: list[str] = field(default_factory=list)
-    spaces: dict[str, Spaces] = field(default_factory=dict)
+    spaces: dict[str, AnySpaces] = field(default_factory=dict)
     """By job."""
-    first_frame: list[Any] | None = None
+    first_frames: Mapping[str, list[Any]] = field(default_factory=dict)
     steps_per_second: float | None = None
     """An estimate for all the workers."""
 
@@ -86,12 +91,19 @@ def check_config(config: Config) -> None:
     with found.noting(), contextlib.closing(Interrupts()):
         _try_envs(config, placement, found)
     training, evaluation = found.spaces.get("worker"), found.spaces.get("evaluator")
-    if training and evaluation and not (training.fits if has_envs else training.can_play)(evaluation):
+    if isinstance(training, Roster) and evaluation:
+        with found.noting():
+            Cast.of(config, training).refuse_unfit(evaluation, for_training=False)
+    elif (
+        isinstance(training, Spaces)
+        and evaluation
+        and not (training.fits if has_envs else training.can_play)(evaluation)
+    ):
         found.problems.append("evaluation: its env's spaces differ from those of training; make them equal")
     if training:
         with found.noting():
             refuse_oversized_training(config, placement, training)
-            _try_model(config, training, found.first_frame)
+            _try_model(config, training, found.first_frames)
     if training and found.steps_per_second and 1 / found.steps_per_second > SLOW_STEP_SECONDS:
         if warning := long_first_wait(config, found.steps_per_second):
             _say(f"Warning: {warning}")
@@ -130,11 +142,11 @@ def _try_envs(config: Config, placement: Placement, found: _Findings) -> None:
                     found.problems.append(f"{title} {result}" if isinstance(result, EnvCrash) else str(result))
                 failed_jobs.add(job)
                 continue
-            spaces = Spaces.from_json(result["spaces"])
+            spaces = read_spaces(result["spaces"])
             if job not in found.spaces:
                 found.spaces[job] = spaces
                 if job == "worker":
-                    found.first_frame = result["frame"]
+                    found.first_frames = result["frames"]
                     found.steps_per_second = result["steps_per_second"] * placement.planned_workers
                 if job == "worker" or not _same_env(factories):
                     _say(f"{title}: {spaces}.\n  {result['speed']}")
@@ -167,81 +179,39 @@ def _works(config: Config, placement: Placement, job: str, factory: EnvFactory) 
             env_threads=config.env_threads,
             scored=job == "evaluator" or not config.evaluation,
         )
-        works[name] = partial(_try_as_worker, job, packed, welcome.SerializeToString(), needs_goals)
+        works[name] = partial(try_as_worker, job, packed, welcome.SerializeToString(), needs_goals)
     return dict(works)
 
 
-def _try_as_worker(
-    job: str, packed: PackedEnv, welcome: bytes, needs_goals: bool, process: Supervised, cleanup: contextlib.ExitStack
-) -> Iterator[Any]:
-    envs = cleanup.enter_context(contextlib.closing(WorkerEnvs(process, job, packed)))
-    message = pb.Welcome.FromString(welcome)
-    lanes, pools = envs.open(message, env_generators(message))
-    frame = [array[:1].tolist() for array in pools[0].frame]
-    if needs_goals:
-        lanes.run([partial(_score_a_goal, pool) for pool in pools])
-    speeds = lanes.run([partial(_step_at_random, pool) for pool in pools])
-    warnings = [warning for pool in pools for warning in pool.warnings]
-    yield {
-        "spaces": pools[0].spaces.to_json(),
-        "frame": frame,
-        "warnings": warnings,
-        "speed": speeds[0][1],
-        "steps_per_second": sum(rate for rate, _ in speeds),
-    }
-
-
-def _score_a_goal(pool: EnvPool) -> None:
-    require_goals(pool.spaces)
-    functions, generator = pool.goal_functions(0), np.random.default_rng(0)
-    actions = pool.spaces.random_action(pool.frame[-1][0] if pool.spaces.masked else None, generator)
-    pool.step([0], [action[None] for action in actions], Row.blank(pool.size))
-    goal = pool.spaces.split([array[0] for array in pool.frame])[0]["achieved_goal"]
-    for function in filter(None, functions):
-        function(goal, goal, pool.step_info(0))
-
-
-def _step_at_random(pool: EnvPool) -> tuple[float, str]:
-    """Returns the steps a second, and a sentence about them."""
-    generator, started, steps, ends = np.random.default_rng(0), time.perf_counter(), 0, 0
-    stepping, blocked = 0.0, seconds_blocked()
-    pool.spaces.action.space.seed(0)
-    try:
-        while steps < _MOST_STEPS * pool.size and time.perf_counter() - started < _MOST_SECONDS:
-            row, masks = Row.blank(pool.size), pool.frame[-1] if pool.spaces.masked else [None] * pool.size
-            chosen = [pool.spaces.random_action(mask, generator) for mask in masks]
-            actions = [np.array(leaf) for leaf in zip(*chosen, strict=True)]
-            before = time.perf_counter()
-            pool.step(range(pool.size), actions, row)
-            stepping += time.perf_counter() - before
-            steps, ends = steps + pool.size, ends + len(row.endings)
-    finally:
-        pool.watchdog.disarm()
-    waits = stepping > 0.001 * steps and seconds_blocked() - blocked > 0.6 * stepping
-    advice = " It mostly waits, so env_threads=true would suit it." * waits
-    said = f"{steps} random steps took {1000 * stepping / steps:.3g} ms each, and ended {ends} episodes.{advice}"
-    return steps / stepping, said
-
-
-def _try_model(config: Config, spaces: Spaces, frame: Any) -> None:
+def _try_model(config: Config, spaces: AnySpaces, frames: Mapping[str, list[Any]]) -> None:
+    refuse_unsuited_settings(config, spaces)
     import_tensorflow()
-    from tfdist.policy.network import Blueprint
-    from tfdist.policy.tracing import trace_policy
+    learner = build_learner(config, spaces, NETWORK_REVISION, None, _say)
+    snapshot = learner.network.snapshot("", 0)
+    program = trace(learner.network, snapshot, config.inference, _say)
+    policies, by_policy = split(program, snapshot), {ONLY_POLICY: frames.get("")}
+    if isinstance(program, PolicySet):
+        cast, roster = program.cast, program.spaces
+        _say(f"Policies: {cast}.")
+        opponents_files(config.opponents, roster, "evaluation.opponents", _say)
+        by_policy = {cast.policy_of(a, roster.spaces_of(a)): frame for a, frame in frames.items() if a in roster.agents}
+    for name, algorithm in learner.algorithms.items():
+        (own, weights), whose = policies[name], f" ({name})" * (len(policies) > 1)
+        for warning in algorithm.network.warnings:
+            _say(f"Warning{whose}: {warning}")
+        count = sum(array.size for array in weights.weights)
+        _say(f"Model for {algorithm.settings.name}{whose}: {count:,} weights; workers act through {own.engine}.")
+        if frame := by_policy.get(name):
+            _try_acting(own, weights, frame)
 
-    algorithm = build_algorithm(config, Blueprint.of(config, spaces))
-    for warning in algorithm.network.warnings:
-        _say(f"Warning: {warning}")
-    snapshot = algorithm.network.snapshot("", 0)
-    program = trace_policy(algorithm.network, snapshot.weights, config.inference, _say)
-    weights = sum(array.size for array in snapshot.weights)
-    _say(f"Model for {config.algorithm.name}: {weights:,} weights; workers act through {program.engine}.")
-    if frame:
-        runner, state = Runner(program, 1), np.zeros((1, program.state_size), np.float32)
-        runner.load(snapshot)
-        arrays = [np.array(values, spec.dtype) for values, spec in zip(frame, spaces.frame_specs, strict=True)]
-        noise = runner.noise(np.random.default_rng(0), 1)[0]
-        if not np.isfinite(runner.act(arrays, state if state.size else None, noise).log_probs).all():
-            raise ConfigError(
-                "model: its output for the env's first observation is NaN or infinite. Scale the observations down, "
-                "or check it for a division or logarithm."
-            )
+
+def _try_acting(program: Program, snapshot: Snapshot, frame: list[Any]) -> None:
+    runner, state = Runner(program, 1), np.zeros((1, program.state_size), np.float32)
+    runner.load(snapshot)
+    arrays = [np.array(values, spec.dtype) for values, spec in zip(frame, program.spaces.frame_specs, strict=True)]
+    noise = runner.noise(np.random.default_rng(0), 1)[0]
+    if not np.isfinite(runner.act(arrays, state if state.size else None, noise).log_probs).all():
+        raise ConfigError(
+            "model: its output for the env's first observation is NaN or infinite. Scale the observations down, "
+            "or check it for a division or logarithm."
+        )

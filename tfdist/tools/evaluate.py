@@ -22,18 +22,21 @@ from tfdist.config.sections import TimeoutSettings
 from tfdist.envs.evaluation import EvaluationProgress, episode_seeds
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.lanes import open_pool
-from tfdist.envs.pool import CRASH_LOOP
+from tfdist.envs.multiagent.pool import GamePool
+from tfdist.envs.multiagent.sampler import GameEvaluator
+from tfdist.envs.pool import CRASH_LOOP, EnvPool, Pool
 from tfdist.envs.sampler import Sampler, seed_globals
 from tfdist.envs.watchdog import ProcessWatchdog
 from tfdist.errors import ConfigError, EnvCrash, EnvError, TfdistError
 from tfdist.events import Evaluation, scores
-from tfdist.experience import Episode
+from tfdist.experience import Episode, Match
 from tfdist.policy.engines import Runner
-from tfdist.policy.policy import Policy
-from tfdist.policy.program import Program
+from tfdist.policy.players import PolicyTeam, read_opponents
+from tfdist.policy.policy_set import AnyProgram, PolicySet, policy_fields, read_program
 from tfdist.policy.snapshot import Snapshot
 from tfdist.reporting.log import RunLog
 from tfdist.run.checkpoints import Checkpoint, find_policy
+from tfdist.tasks.chief.casting import opponents_files
 from tfdist.tools.video import recording_video, rendering
 
 
@@ -48,6 +51,7 @@ class _Task:
     episodes: int
     deterministic: bool
     video: Path | None
+    opponents: Mapping[str, bytes]
 
 
 def evaluate(
@@ -62,17 +66,19 @@ def evaluate(
     env: Any = None,
     env_kwargs: Mapping[str, Any] | None = None,
     env_wrappers: Sequence[Any] | None = None,
+    opponent: str | os.PathLike[str] | None = None,
 ) -> Evaluation:
     """Plays the latest policy of a run directory, its `best`, or the one in a checkpoint file.
 
         print(tfdist.evaluate("runs/cartpole", episodes=100).mean_return)
 
     It plays the run's evaluation env, unless `env` names another. `env_kwargs` are merged over that env's own, and
-    `env_wrappers` replace the run's. `video` names a .mp4 or .gif to record.
+    `env_wrappers` replace the run's. `video` names a .mp4 or .gif to record. With several agents, `opponent` is
+    "random" or a run, which it plays from every seat in turn. Unless set, it is those of the run's own evaluations.
     """
     changes = {"env": env, "env_kwargs": env_kwargs, "env_wrappers": env_wrappers}
     given = {key: value for key, value in changes.items() if value is not None}
-    rules = {"episodes": episodes, "deterministic": deterministic}
+    rules = {"episodes": episodes, "deterministic": deterministic, "opponents": opponent}
     config = load_config(keywords={**given, "seed": seed, "evaluation": rules}, env_is_optional=True)
     return evaluate_with_seeds(run, config, best, video)[0]
 
@@ -90,7 +96,7 @@ def evaluate_with_seeds(
         steps=counters.get("steps", about.get("steps", 0)),
         training_episodes=counters.get("episodes", about.get("training_episodes", 0)),
         policy_version=checkpoint.snapshot.version,
-        policy=Policy(checkpoint.program, checkpoint.snapshot),
+        **policy_fields(checkpoint.program, checkpoint.snapshot),
         **scores(progress.episodes, progress.capped_episodes),
     )
     return evaluation, seeds
@@ -113,6 +119,7 @@ def _play_all(
         episodes=episodes,
         deterministic=config.evaluation.deterministic,
         video=None if video is None else Path(video).expanduser().absolute(),  # the env may change directory
+        opponents=_opponents(checkpoint, config, warn),
     )
     progress, seeds = EvaluationProgress(episodes, [config.seed]), []
     while not progress.is_done:
@@ -125,9 +132,24 @@ def _play_all(
                 elif isinstance(message, TfdistError):
                     raise message
                 else:
-                    progress.add([Episode(**episode) for episode in message["episodes"]], message["capped"])
+                    progress.add(list(map(_read_episode, message["episodes"])), message["capped"])
                     seeds += message["seeds"]
     return progress, seeds
+
+
+def _read_episode(fields: Mapping[str, Any]) -> Episode:
+    return Episode(**{**fields, "match": fields["match"] and Match(*fields["match"])})
+
+
+def _opponents(checkpoint: Checkpoint, config: Config, warn: Callable[[str], None]) -> Mapping[str, bytes]:
+    names = config.opponents or tuple(checkpoint.about.get("opponents", ()))
+    if not isinstance(checkpoint.program, PolicySet):
+        if names:
+            raise ConfigError("opponent: this run's env has one agent, so there is no seat for one; leave it out")
+        return {}
+    if names:
+        checkpoint.program.cast.require_sides("opponent", 1)
+    return opponents_files(names, checkpoint.program.spaces, "opponent", warn)
 
 
 def _after_crash(task: _Task, crash: EnvCrash, progress: EvaluationProgress, warn: Callable[[str], None]) -> None:
@@ -147,7 +169,7 @@ def _play(
     """Plays the rest of the episodes, and yields them as they end. It has a copy of `progress`."""
     watchdog = ProcessWatchdog(process, task.timeouts.env, task.timeouts.close)
     watchdog.arm()  # importing a simulator can hang too
-    program, factory = Program.from_files(task.program), EnvFactory.from_pickle(task.pickled_env)
+    program, factory = read_program(task.program), EnvFactory.from_pickle(task.pickled_env)
     first_seed = progress.next_part().seed
     acting, others = np.random.default_rng(first_seed).spawn(2)
     seed_globals(others)
@@ -155,12 +177,12 @@ def _play(
     pool = open_pool(factory, range(size), episode_seeds(first_seed, size), watchdog)
     cleanup.callback(pool.close)
     stop_on_sigterm()
-    if not program.spaces.can_play(pool.spaces):
+    if isinstance(program, PolicySet):
+        program.cast.refuse_unfit(pool.spaces, for_training=False)
+    elif not program.spaces.can_play(pool.spaces):
         raise ConfigError(f"{factory.name} has {pool.spaces}, but the policy is for {program.spaces}; name another")
-    runner = Runner(program, size)
-    runner.load(Snapshot.unpack(task.snapshot))
     with recording_video(pool, task.video) if task.video else contextlib.nullcontext(lambda _: None) as on_step:
-        sampler = Sampler(pool, runner, [acting], on_step)
+        sampler = _sampler(task, program, pool, acting, on_step)
         while not progress.is_done:
             part = progress.next_part()
             seeds = episode_seeds(part.seed, part.episodes)
@@ -171,10 +193,27 @@ def _play(
                     process.warn(f"{cause}, so it was replaced (restart_on).")
                 progress.add(sample.episodes, sample.capped_episodes)
                 used, seeds = seeds[: len(sample.episodes)], seeds[len(sample.episodes) :]
-                yield {"episodes": list(map(vars, sample.episodes)), "seeds": used, "capped": sample.capped_episodes}
+                played = [
+                    {**vars(episode), "match": episode.match and list(episode.match)} for episode in sample.episodes
+                ]
+                yield {"episodes": played, "seeds": used, "capped": sample.capped_episodes}
     pool.warn_about_returns()
     for warning in pool.warnings:
         process.warn(warning)
+
+
+def _sampler(
+    task: _Task, program: AnyProgram, pool: Pool, generator: np.random.Generator, on_step: Callable[[int], None]
+) -> Sampler | GameEvaluator:
+    snapshot = Snapshot.unpack(task.snapshot)
+    if isinstance(program, PolicySet):
+        assert isinstance(pool, GamePool)
+        team = PolicyTeam(program, snapshot=snapshot)
+        return GameEvaluator(pool, program.cast, team, read_opponents(task.opponents), on_step)
+    assert isinstance(pool, EnvPool)
+    runner = Runner(program, pool.size)
+    runner.load(snapshot)
+    return Sampler(pool, runner, [generator], on_step)
 
 
 def _env_of(checkpoint: Checkpoint, config: Config, warn: Callable[[str], None]) -> EnvFactory:

@@ -14,16 +14,23 @@ _ENDINGS = {".tflite": "litert", ".onnx": "onnx"}
 
 
 def export(
-    run: str | os.PathLike[str], out: str | os.PathLike[str], /, *, format: str | None = None, best: bool = False
+    run: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    /,
+    *,
+    format: str | None = None,
+    best: bool = False,
+    policy: str | None = None,
 ) -> Path:
     """Writes a run's policy to `out`, and returns that path. It maps raw observations to greedy env actions.
 
     `format` is "savedmodel", "litert" or "onnx". Unless it is set, the endings .tflite and .onnx choose the last two.
+    `policy` names one of several.
 
     tfdist.export("runs/cartpole", "cartpole.onnx", best=True)
     """
     path = Path(out).expanduser()
-    export_checkpoint(find_policy_and_warn(run, best), path, format)
+    export_checkpoint(find_policy_and_warn(run, best).of_policy(policy), path, format)
     return path
 
 

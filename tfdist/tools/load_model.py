@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tfdist.config import python_values
+from tfdist.config.policies import stored_for_policy
 from tfdist.errors import ConfigError
 from tfdist.policy.program import Architecture
 from tfdist.quiet import import_tensorflow
@@ -18,15 +19,18 @@ if TYPE_CHECKING:
     import keras
 
 
-def load_model(run: str | os.PathLike[str], /, *, model: object = None, best: bool = False) -> keras.Model:
+def load_model(
+    run: str | os.PathLike[str], /, *, model: object = None, best: bool = False, policy: str | None = None
+) -> keras.Model:
     """A run's policy as a Keras model: a batch of raw observations in, and the dict of outputs out.
 
     It holds the normaliser, and needs no cluster and no env. `run` is a run directory or a checkpoint file. If the
     run trained a model that was given as an object, `model` is a fresh one of that shape, or a factory for one.
+    `policy` names one of several.
 
     actions = tfdist.load_model("runs/cartpole").predict(observations)["logits"].argmax(-1)
     """
-    checkpoint = find_policy_and_warn(run, best)
+    checkpoint = find_policy_and_warn(run, best).of_policy(policy)
     path = Path(run).expanduser()
     architecture = checkpoint.program.architecture or _guess_architecture(checkpoint, _settings(path, checkpoint), path)
     if architecture.is_default and model is not None:
@@ -56,7 +60,7 @@ def _settings(path: Path, checkpoint: Checkpoint) -> dict[str, Any]:
             values, list(python_values.guess_python_values(values, checkpoint.about.get("env"))), []
         )
     python_values.put_back(stored.values, stored.python_values)
-    return stored.values
+    return stored_for_policy(stored.values, checkpoint.about.get("policy", "")) if stored.values else {}
 
 
 def _guess_architecture(checkpoint: Checkpoint, settings: dict[str, Any], path: Path) -> Architecture:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from tfdist.envs.factories import EnvFactory
-from tfdist.envs.pool import EnvPool
+from tfdist.envs.pool import Pool
 from tfdist.errors import ConfigError
 from tfdist.run.files import explaining
 
@@ -28,7 +28,7 @@ def rendering(factory: EnvFactory) -> EnvFactory:
 
 
 @contextlib.contextmanager
-def recording_video(pool: EnvPool, path: Path) -> Iterator[Callable[[int], None]]:
+def recording_video(pool: Pool, path: Path) -> Iterator[Callable[[int], None]]:
     """Yields what to call after each step."""
     if path.suffix.lower() not in (".mp4", ".gif"):
         raise ConfigError(f"--video: name a .mp4 or .gif file, not {path.name}")

@@ -146,7 +146,7 @@ class PrepareReply(_message.Message):
     def __init__(self, files: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("id", "policy_version", "parameter_servers", "envs", "unroll_steps", "episodes", "evaluation", "snapshot_bytes", "variable", "exact_version", "env_state", "noise_correlation", "hindsight_steps", "function")
+    __slots__ = ("id", "policy_version", "parameter_servers", "envs", "unroll_steps", "episodes", "evaluation", "snapshot_bytes", "variable", "exact_version", "env_state", "noise_correlation", "hindsight_steps", "function", "past_opponents")
     class EnvStateEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -168,6 +168,7 @@ class Assignment(_message.Message):
     NOISE_CORRELATION_FIELD_NUMBER: _ClassVar[int]
     HINDSIGHT_STEPS_FIELD_NUMBER: _ClassVar[int]
     FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    PAST_OPPONENTS_FIELD_NUMBER: _ClassVar[int]
     id: int
     policy_version: int
     parameter_servers: _containers.RepeatedCompositeFieldContainer[ParameterServer]
@@ -182,7 +183,25 @@ class Assignment(_message.Message):
     noise_correlation: float
     hindsight_steps: int
     function: Function
-    def __init__(self, id: _Optional[int] = ..., policy_version: _Optional[int] = ..., parameter_servers: _Optional[_Iterable[_Union[ParameterServer, _Mapping]]] = ..., envs: _Optional[_Iterable[int]] = ..., unroll_steps: _Optional[int] = ..., episodes: _Optional[_Union[EpisodeWork, _Mapping]] = ..., evaluation: _Optional[_Union[EvaluationWork, _Mapping]] = ..., snapshot_bytes: _Optional[int] = ..., variable: _Optional[str] = ..., exact_version: bool = ..., env_state: _Optional[_Mapping[str, str]] = ..., noise_correlation: _Optional[float] = ..., hindsight_steps: _Optional[int] = ..., function: _Optional[_Union[Function, _Mapping]] = ...) -> None: ...
+    past_opponents: PastOpponents
+    def __init__(self, id: _Optional[int] = ..., policy_version: _Optional[int] = ..., parameter_servers: _Optional[_Iterable[_Union[ParameterServer, _Mapping]]] = ..., envs: _Optional[_Iterable[int]] = ..., unroll_steps: _Optional[int] = ..., episodes: _Optional[_Union[EpisodeWork, _Mapping]] = ..., evaluation: _Optional[_Union[EvaluationWork, _Mapping]] = ..., snapshot_bytes: _Optional[int] = ..., variable: _Optional[str] = ..., exact_version: bool = ..., env_state: _Optional[_Mapping[str, str]] = ..., noise_correlation: _Optional[float] = ..., hindsight_steps: _Optional[int] = ..., function: _Optional[_Union[Function, _Mapping]] = ..., past_opponents: _Optional[_Union[PastOpponents, _Mapping]] = ...) -> None: ...
+
+class PastOpponents(_message.Message):
+    __slots__ = ("share", "versions", "snapshots")
+    class SnapshotsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: bytes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    share: float
+    versions: _containers.RepeatedScalarFieldContainer[int]
+    snapshots: _containers.ScalarMap[int, bytes]
+    def __init__(self, share: _Optional[float] = ..., versions: _Optional[_Iterable[int]] = ..., snapshots: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class ParameterServer(_message.Message):
     __slots__ = ("index", "host", "port")
@@ -234,7 +253,7 @@ class Function(_message.Message):
     def __init__(self, id: _Optional[str] = ..., graph: _Optional[_Mapping[str, bytes]] = ..., arguments: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class ReportRequest(_message.Message):
-    __slots__ = ("member", "assignment", "policy_version", "unrolls", "outputs", "function_id", "episodes", "capped_episodes", "info", "env_seconds", "acting_seconds", "waiting_seconds", "lane", "warnings", "env_indices", "env_restarts", "relabelled")
+    __slots__ = ("member", "assignment", "policy_version", "unrolls", "outputs", "function_id", "episodes", "capped_episodes", "info", "env_seconds", "acting_seconds", "waiting_seconds", "lane", "warnings", "env_indices", "env_restarts", "relabelled", "tracks")
     class InfoEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -266,6 +285,7 @@ class ReportRequest(_message.Message):
     ENV_INDICES_FIELD_NUMBER: _ClassVar[int]
     ENV_RESTARTS_FIELD_NUMBER: _ClassVar[int]
     RELABELLED_FIELD_NUMBER: _ClassVar[int]
+    TRACKS_FIELD_NUMBER: _ClassVar[int]
     member: str
     assignment: int
     policy_version: int
@@ -283,7 +303,24 @@ class ReportRequest(_message.Message):
     env_indices: _containers.RepeatedScalarFieldContainer[int]
     env_restarts: _containers.RepeatedScalarFieldContainer[str]
     relabelled: _containers.MessageMap[int, Unrolls]
-    def __init__(self, member: _Optional[str] = ..., assignment: _Optional[int] = ..., policy_version: _Optional[int] = ..., unrolls: _Optional[_Iterable[_Union[Unrolls, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., function_id: _Optional[str] = ..., episodes: _Optional[_Iterable[_Union[Episode, _Mapping]]] = ..., capped_episodes: _Optional[int] = ..., info: _Optional[_Mapping[str, Sum]] = ..., env_seconds: _Optional[float] = ..., acting_seconds: _Optional[float] = ..., waiting_seconds: _Optional[float] = ..., lane: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., env_indices: _Optional[_Iterable[int]] = ..., env_restarts: _Optional[_Iterable[str]] = ..., relabelled: _Optional[_Mapping[int, Unrolls]] = ...) -> None: ...
+    tracks: _containers.RepeatedCompositeFieldContainer[Track]
+    def __init__(self, member: _Optional[str] = ..., assignment: _Optional[int] = ..., policy_version: _Optional[int] = ..., unrolls: _Optional[_Iterable[_Union[Unrolls, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., function_id: _Optional[str] = ..., episodes: _Optional[_Iterable[_Union[Episode, _Mapping]]] = ..., capped_episodes: _Optional[int] = ..., info: _Optional[_Mapping[str, Sum]] = ..., env_seconds: _Optional[float] = ..., acting_seconds: _Optional[float] = ..., waiting_seconds: _Optional[float] = ..., lane: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., env_indices: _Optional[_Iterable[int]] = ..., env_restarts: _Optional[_Iterable[str]] = ..., relabelled: _Optional[_Mapping[int, Unrolls]] = ..., tracks: _Optional[_Iterable[_Union[Track, _Mapping]]] = ...) -> None: ...
+
+class Track(_message.Message):
+    __slots__ = ("policy", "column", "number", "first", "steps", "memory")
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    COLUMN_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    policy: str
+    column: int
+    number: int
+    first: int
+    steps: Unrolls
+    memory: Array
+    def __init__(self, policy: _Optional[str] = ..., column: _Optional[int] = ..., number: _Optional[int] = ..., first: _Optional[int] = ..., steps: _Optional[_Union[Unrolls, _Mapping]] = ..., memory: _Optional[_Union[Array, _Mapping]] = ...) -> None: ...
 
 class Array(_message.Message):
     __slots__ = ("dtype", "shape", "data")
@@ -318,8 +355,15 @@ class Unrolls(_message.Message):
     def __init__(self, frames: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., finals: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., actions: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., rewards: _Optional[_Union[Array, _Mapping]] = ..., terminated: _Optional[_Union[Array, _Mapping]] = ..., truncated: _Optional[_Union[Array, _Mapping]] = ..., log_probs: _Optional[_Union[Array, _Mapping]] = ..., policy_versions: _Optional[_Union[Array, _Mapping]] = ..., initial_state: _Optional[_Union[Array, _Mapping]] = ...) -> None: ...
 
 class Episode(_message.Message):
-    __slots__ = ("total_reward", "length", "env_index", "info")
+    __slots__ = ("total_reward", "length", "env_index", "info", "policy_returns", "match")
     class InfoEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class PolicyReturnsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -330,11 +374,25 @@ class Episode(_message.Message):
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     ENV_INDEX_FIELD_NUMBER: _ClassVar[int]
     INFO_FIELD_NUMBER: _ClassVar[int]
+    POLICY_RETURNS_FIELD_NUMBER: _ClassVar[int]
+    MATCH_FIELD_NUMBER: _ClassVar[int]
     total_reward: float
     length: int
     env_index: int
     info: _containers.ScalarMap[str, float]
-    def __init__(self, total_reward: _Optional[float] = ..., length: _Optional[int] = ..., env_index: _Optional[int] = ..., info: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    policy_returns: _containers.ScalarMap[str, float]
+    match: Match
+    def __init__(self, total_reward: _Optional[float] = ..., length: _Optional[int] = ..., env_index: _Optional[int] = ..., info: _Optional[_Mapping[str, float]] = ..., policy_returns: _Optional[_Mapping[str, float]] = ..., match: _Optional[_Union[Match, _Mapping]] = ...) -> None: ...
+
+class Match(_message.Message):
+    __slots__ = ("side", "opponent", "outcome")
+    SIDE_FIELD_NUMBER: _ClassVar[int]
+    OPPONENT_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    side: str
+    opponent: str
+    outcome: int
+    def __init__(self, side: _Optional[str] = ..., opponent: _Optional[str] = ..., outcome: _Optional[int] = ...) -> None: ...
 
 class Sum(_message.Message):
     __slots__ = ("total", "count")

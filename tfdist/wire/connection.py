@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from google.protobuf.message import Message
 
-from tfdist.envs.spaces import Spaces
+from tfdist.envs.multiagent.roster import AnySpaces
 from tfdist.errors import ConfigError
 from tfdist.version import __version__
 from tfdist.wire import chief_pb2 as pb
@@ -57,7 +57,9 @@ class Connection:
             except Refused as error:  # the fault is in how this member was set up
                 raise ConfigError(str(error)) from None
 
-    def prepare(self, welcome: pb.Welcome, spaces: Spaces, env_attributes: Iterable[str] = ()) -> Mapping[str, bytes]:
+    def prepare(
+        self, welcome: pb.Welcome, spaces: AnySpaces, env_attributes: Iterable[str] = ()
+    ) -> Mapping[str, bytes]:
         """Tells the chief this member's spaces, and waits for the files of the acting graph."""
         request = pb.PrepareRequest(
             member=welcome.member, spaces=json.dumps(spaces.to_json()), env_attributes=env_attributes

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,11 +12,13 @@ from tfdist.envs.hindsight import GOALS_PER_STEP, LONGEST_STRETCH
 from tfdist.envs.info import MAX_INFO_KEYS
 from tfdist.envs.sampler import Sample
 from tfdist.envs.spaces import ArraySpec
-from tfdist.experience import Episode, Experience, Report, take_columns
+from tfdist.experience import Episode, Experience, Match, Report, take_columns
+from tfdist.policy.policy_set import AnyProgram, PolicySet
 from tfdist.policy.program import Program
 from tfdist.wire import chief_pb2 as pb
 from tfdist.wire.calls import BadReport
 from tfdist.wire.codec import decode_arrays, decode_unrolls, encode_array, encode_unrolls
+from tfdist.wire.tracks import decode_track, encode_track
 
 _LARGEST = 1e100  # so that sums of reported numbers stay finite
 
@@ -24,7 +27,7 @@ def write_report(sample: Sample, version: int, outputs: Sequence[np.ndarray] | N
     """With `outputs`, the experience that they were computed from is left out."""
     report = pb.ReportRequest(
         policy_version=version,
-        episodes=[vars(episode) for episode in sample.episodes],
+        episodes=[{**vars(e), "match": e.match and e.match._asdict()} for e in sample.episodes],
         capped_episodes=sample.capped_episodes,
         info={key: pb.Sum(total=total, count=count) for key, (total, count) in sample.info.items()},
         env_seconds=sample.env_seconds,
@@ -38,6 +41,8 @@ def write_report(sample: Sample, version: int, outputs: Sequence[np.ndarray] | N
             encode_unrolls(unrolls, report.unrolls.add())
     for column, copies in sample.relabelled.items():
         encode_unrolls(copies, report.relabelled[column])
+    for track in sample.tracks:
+        encode_track(track, report.tracks.add())
     for array in outputs or ():
         encode_array(array, report.outputs.add())
     return report
@@ -46,7 +51,7 @@ def write_report(sample: Sample, version: int, outputs: Sequence[np.ndarray] | N
 def read_report(
     report: pb.ReportRequest,
     assignment: pb.Assignment,
-    program: Program,
+    program: AnyProgram,
     *,
     env_indices: Sequence[int],
     newest_version: int,
@@ -78,30 +83,43 @@ def read_report(
             raise BadReport("it names an env that is not its own")
         env_indices, oldest = list(report.env_indices), 0
 
-    groups = [env_indices] if work == "unroll_steps" else [[index] for index in env_indices]
-    groups = [] if outputs else groups
-    _expect("unrolls", len(report.unrolls), [len(groups)])
-    experience, extra_lag = [], 0
-    for position, (message, group) in enumerate(zip(report.unrolls, groups, strict=True)):
-        length = assignment.unroll_steps or episodes[position].length
-        batch = decode_unrolls(message, program.spaces, program.state_size, length, group).experience(program.spaces)
-        extra_lag += _extra_lag(batch.policy_versions, oldest, version)
-        experience.append(batch if work == "unroll_steps" else take_columns(batch, 0))
+    fields: dict[str, Any]
+    if isinstance(program, PolicySet):
+        _expect("unrolls", len(report.unrolls) + len(report.relabelled), [0])
+        length = assignment.unroll_steps
+        fields = {"tracks": [decode_track(track, program, env_indices, length, version) for track in report.tracks]}
+    else:
+        _expect("tracks", len(report.tracks), [0])
+        groups = [env_indices] if work == "unroll_steps" else [[index] for index in env_indices]
+        fields = _read_unrolls(report, assignment, program, [] if outputs else groups, oldest)
+        fields["relabelled"] = _read_relabelled(report, assignment, program, env_indices)
     return Report(
         version=version,
         steps=steps,
         columns=columns,
-        experience=experience,
-        relabelled=_read_relabelled(report, assignment, program, env_indices),
+        **fields,
         outputs=decode_arrays(report.outputs, outputs, "outputs"),
         episodes=episodes,
         capped_episodes=report.capped_episodes,
-        extra_lag=extra_lag,
         info=_read_info(report),
         env_seconds=abs(_number("env_seconds", report.env_seconds)),
         acting_seconds=abs(_number("acting_seconds", report.acting_seconds)),
         waiting_seconds=abs(_number("waiting_seconds", report.waiting_seconds)),
     )
+
+
+def _read_unrolls(
+    report: pb.ReportRequest, assignment: pb.Assignment, program: Program, groups: Sequence[Sequence[int]], oldest: int
+) -> dict[str, Any]:
+    """`groups` are the envs of each of the report's unrolls."""
+    _expect("unrolls", len(report.unrolls), [len(groups)])
+    experience, extra_lag = [], 0
+    for position, (message, group) in enumerate(zip(report.unrolls, groups, strict=True)):
+        length = assignment.unroll_steps or report.episodes[position].length
+        batch = decode_unrolls(message, program.spaces, program.state_size, length, group).experience(program.spaces)
+        extra_lag += _extra_lag(batch.policy_versions, oldest, report.policy_version)
+        experience.append(batch if assignment.unroll_steps else take_columns(batch, 0))
+    return {"experience": experience, "extra_lag": extra_lag}
 
 
 def _extra_lag(versions: np.ndarray, oldest: int, version: int) -> int:
@@ -141,9 +159,17 @@ def _number(name: str, value: float) -> float:
 def _read_episodes(report: pb.ReportRequest) -> list[Episode]:
     if not all(0 < episode.length < 2**40 for episode in report.episodes):
         raise BadReport("an episode has an impossible number of steps")
-    return [
-        Episode(_number("total_reward", e.total_reward), e.length, e.env_index, _final_info(e)) for e in report.episodes
-    ]
+    return [_read_episode(episode) for episode in report.episodes]
+
+
+def _read_episode(episode: pb.Episode) -> Episode:
+    known = (_number("total_reward", episode.total_reward), episode.length, episode.env_index, _final_info(episode))
+    if not episode.policy_returns and not episode.HasField("match"):
+        return Episode(*known)
+    _expect("policies' returns", len(episode.policy_returns), range(MAX_INFO_KEYS + 1))
+    returns = {name[:200]: _number("a return", value) for name, value in sorted(episode.policy_returns.items())}
+    match = Match(episode.match.side, episode.match.opponent, int(np.sign(episode.match.outcome)))
+    return Episode(*known, returns, match if episode.HasField("match") else None)
 
 
 def _final_info(episode: pb.Episode) -> dict[str, float]:

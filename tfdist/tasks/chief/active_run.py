@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType, TracebackType
@@ -10,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from tfdist.errors import TfdistError
 from tfdist.events import Evaluation, Result, Update
-from tfdist.policy.policy import Policy
-from tfdist.policy.program import Program
+from tfdist.policy.network_set import NetworkSet, trace
+from tfdist.policy.policy_set import AnyProgram, policy_fields
 from tfdist.policy.snapshot import Snapshot
 from tfdist.reporting.advice import fewer_steps, long_first_wait
 from tfdist.reporting.statistics import RECENT_EPISODES
@@ -22,12 +23,12 @@ from tfdist.run.settings import StoredSettings
 from tfdist.run.store import Store
 from tfdist.tasks.chief.checkpointer import Checkpointer
 from tfdist.tasks.chief.evaluations import Evaluations
+from tfdist.tasks.chief.league import League
 from tfdist.tasks.chief.session import Session
 from tfdist.tasks.chief.sources import FirstPolicy
 from tfdist.tasks.chief.starting_point import WarmStart
 from tfdist.tasks.chief.working_copy import WorkingCopy
 from tfdist.tasks.control.work import Batch, BatchRequest
-from tfdist.tasks.weights.store import SINGLE_POLICY
 
 if TYPE_CHECKING:
     from tfdist.policy.network import Network
@@ -41,19 +42,24 @@ class ActiveRun:
     def __init__(
         self,
         session: Session,
-        network: Network,
+        network: Network | NetworkSet,
         tracked: Mapping[str, Any],
         on_policy: bool = True,
-        warm_start: WarmStart | None = None,
+        warm_starts: Mapping[str, WarmStart] | None = None,
     ) -> None:
         """Restores the network and `tracked`, publishes the first version, and lets the members start."""
-        from tfdist.policy.tracing import trace_policy
-
         self._session, self._statistics, start = session, session.statistics, session.start
-        start.restore(network, tracked, warm_start)
+        self._league = League(session.config.self_play) if session.config.self_play else None
+        tracked = {**tracked, "self_play": self._league} if self._league else tracked
+        start.restore(network, tracked, warm_starts or {})
+        if isinstance(network, NetworkSet):
+            session.log.info(f"Policies: {network.cast}.")
         self._working_copy = WorkingCopy(network, session.plan.session, self._statistics.policy_version, session.log)
-        session.cluster.weights.publish(SINGLE_POLICY, self.snapshot)
-        self.program = trace_policy(network, self.snapshot.weights, session.config.inference, session.log.info)
+        session.cluster.weights.publish(self.snapshot)
+        if self._league:
+            self._league.note_version(self.snapshot, self.steps)
+            self._statistics.rating = self._league.rating
+        self.program = trace(network, self.snapshot, session.config.inference, session.log.info)
         start.refuse_another_model(self.program)
         self._store = _open_store(session, tracked)  # the first write, now that every check has passed
         self._evaluations = Evaluations(session, self.program, self._store)
@@ -97,6 +103,9 @@ class ActiveRun:
         self._session.controls.refuse_if_closed()
         batch_steps = request.size * (request.unroll_steps or 1)
         batches_left = None if until_steps is None else -(-(until_steps - self.steps) // batch_steps)
+        if self._league:
+            share = self._session.config.self_play.past_share
+            request = dataclasses.replace(request, opponents=self._league.snapshots, past_share=share)
         pending = [meanwhile] if meanwhile else []
 
         def while_waiting() -> None:
@@ -126,6 +135,9 @@ class ActiveRun:
     def _count(self, batch: Batch) -> None:
         session, statistics, reports = self._session, self._statistics, [*batch.dropped, *batch.reports]
         statistics.count(reports)
+        if self._league:
+            self._league.note_episodes(episode for report in reports for episode in report.episodes)
+            statistics.rating = self._league.rating
         if not self._has_advised and (advice := about_waiting(statistics, session.config)):
             session.log.info(advice)  # now, since such a run is a long one
             self._has_advised = True
@@ -149,8 +161,10 @@ class ActiveRun:
         snapshot = self._working_copy.next_version(metrics, self.steps)
         self._count_restarts()
         self._statistics.updated(metrics, snapshot.version)
-        self._session.cluster.weights.publish(SINGLE_POLICY, snapshot)
+        self._session.cluster.weights.publish(snapshot)
         self._session.source.published(snapshot)
+        if self._league:
+            self._league.note_version(snapshot, self.steps)
         if self._checkpointer:
             self._checkpointer.note_published()
 
@@ -233,7 +247,7 @@ def _open_store(session: Session, tracked: Mapping[str, Any]) -> Store | None:
     return Store(directory, session.config, settings, start.resumed, start.network_revision, tensorboard)
 
 
-def make_result(session: Session, program: Program, snapshot: Snapshot, evaluation: Evaluation | None) -> Result:
+def make_result(session: Session, program: AnyProgram, snapshot: Snapshot, evaluation: Evaluation | None) -> Result:
     counters = session.statistics.counters
     return Result(
         directory=session.config.directory,
@@ -245,5 +259,5 @@ def make_result(session: Session, program: Program, snapshot: Snapshot, evaluati
         worker_restarts=counters.worker_restarts,
         weights_sha256=snapshot.sha256(),
         evaluation=evaluation,
-        policy=Policy(program, snapshot),
+        **policy_fields(program, snapshot),
     )

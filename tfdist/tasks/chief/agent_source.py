@@ -11,6 +11,7 @@ from tfdist.config.schema import Config
 from tfdist.envs.pool import EnvState
 from tfdist.envs.spaces import Spaces
 from tfdist.errors import ConfigError
+from tfdist.policy.program import Program
 from tfdist.policy.snapshot import Snapshot
 from tfdist.run.pins import Pins
 from tfdist.tasks.chief.sources import FirstPolicy, WhileWaiting
@@ -46,6 +47,7 @@ class AgentSource:
         return Spaces.live(self._config)
 
     def open(self, policy: FirstPolicy) -> None:
+        assert isinstance(policy.program, Program)
         if policy.program.state_size:
             raise ConfigError("model: a live agent's policy cannot be recurrent; put the history in the observation")
         folder, about = (policy.store.checkpoints, policy.store.about) if policy.store else (None, {})

@@ -9,7 +9,7 @@ from pathlib import Path
 from tfdist.envs.pool import EnvState
 from tfdist.errors import ConfigError, EnvError
 from tfdist.events import Saved
-from tfdist.policy.program import Program
+from tfdist.policy.policy_set import AnyProgram
 from tfdist.run import tracked as tracking
 from tfdist.run.checkpoints import Checkpoint
 from tfdist.run.files import WriteError
@@ -26,7 +26,7 @@ class Checkpointer:
         self,
         session: Session,
         store: Store,
-        program: Program,
+        program: AnyProgram,
         working_copy: WorkingCopy,
         tracked: Mapping[str, object],
         evaluations: Evaluations,

@@ -15,16 +15,20 @@ from tfdist.cluster.spec import place
 from tfdist.config import tagged
 from tfdist.config.limits import MAX_BATCH_STEPS, MAX_EPISODES
 from tfdist.config.loading import Source
-from tfdist.config.sections import ModelSettings
 from tfdist.envs.masks import find_mask
+from tfdist.envs.multiagent.cast import Cast
+from tfdist.envs.multiagent.unroll_queue import UnrollQueue
 from tfdist.envs.pool import ResetOptions
 from tfdist.errors import ConfigError
 from tfdist.events import Callback
 from tfdist.experience import Experience, Nest
+from tfdist.policy.network_set import learning_networks
 from tfdist.policy.policy import Policy
+from tfdist.policy.policy_set import PolicySet, policy_name, split
 from tfdist.policy.program import Function
 from tfdist.run.settings import load_run_config
 from tfdist.tasks.chief.active_run import ActiveRun
+from tfdist.tasks.chief.casting import own_loop_networks
 from tfdist.tasks.chief.controls import as_numbers
 from tfdist.tasks.chief.session import Session
 from tfdist.tasks.control.work import Batch, BatchRequest
@@ -34,7 +38,7 @@ if TYPE_CHECKING:
     import tensorflow as tf
 
     from tfdist.policy.distributions import Distribution
-    from tfdist.policy.network import Outputs
+    from tfdist.policy.network import Network, Outputs
 
 LossFunction = Callable[[Experience], "tf.Tensor"]
 
@@ -64,23 +68,38 @@ class Chief:
         loaded = load_run_config(config, keywords=settings, own_loop=True)
         with contextlib.ExitStack() as stack:
             self._session = stack.enter_context(Session(loaded, place(loaded), callbacks, own_loop=True))
-            from tfdist.policy.network import Network
-
-            self._network = Network(self._session.blueprint(), value=isinstance(loaded.model, ModelSettings))
-            self._run = stack.enter_context(ActiveRun(self._session, self._network, dict(track or {})))
+            session = self._session
+            network = own_loop_networks(session.config, session.spaces(), session.start, session.log.warning)
+            self._networks = learning_networks(network)
+            self._run = stack.enter_context(ActiveRun(session, network, dict(track or {})))
             self._stack = stack.pop_all()
         self._restored_steps = self.steps
+        self._queues: dict[str, UnrollQueue] = {}
         self._traced_losses: dict[tuple[LossFunction, int | None], Function] = {}
 
     @property
     def model(self) -> keras.Model:
         """The working copy: your own instance, if you gave one. Workers see its changes after `publish`."""
-        return self._network.model
+        return self._network(None, "chief.models[{!r}]").model
+
+    @property
+    def models(self) -> Mapping[str, keras.Model]:
+        """That of each policy that learns, by its name."""
+        return {name: network.model for name, network in self._networks.items()}
+
+    def variables_of(self, policy: str) -> list[keras.Variable]:
+        """One policy's part of `trainable_variables`."""
+        return self._network(policy).trainable_variables
+
+    def _network(self, policy: str | None, how: str = "policy={!r}") -> Network:
+        if (name := policy_name(self._run.program, policy, how)) not in self._networks:
+            raise ConfigError(f"the policy {name} is frozen, so it has no model; use chief.policies[{name!r}]")
+        return self._networks[name]
 
     @property
     def trainable_variables(self) -> list[keras.Variable]:
         """The model's, and those of the parts that tfdist added, such as the spread of Box actions."""
-        return self._network.trainable_variables
+        return [variable for network in self._networks.values() for variable in network.trainable_variables]
 
     @property
     def steps(self) -> int:
@@ -100,43 +119,46 @@ class Chief:
     @property
     def policy(self) -> Policy:
         """The version that was published last."""
-        return Policy(self._run.program, self._run.snapshot)
+        return self.policies[policy_name(self._run.program, None, "chief.policies[{!r}]")]
+
+    @property
+    def policies(self) -> Mapping[str, Policy]:
+        """The same for each policy, by its name."""
+        return {name: Policy(*pair) for name, pair in split(self._run.program, self._run.snapshot).items()}
 
     def distribution(
-        self, observations: Nest | Experience, masks: Nest = None, *, training: bool = False
+        self, observations: Nest | Experience, masks: Nest = None, *, training: bool = False, policy: str | None = None
     ) -> Distribution:
         """The working copy's distribution, with `log_prob(actions)` and `entropy()`, for any leading dimensions.
 
-        For a recurrent policy, pass the whole batch or episode in place of its observations.
+        For a recurrent policy, pass the whole batch or episode in place of its observations. `policy` names one of
+        several.
         """
-        if masks is None and self._network.spaces.masked:
+        network = self._network(policy)
+        if masks is None and network.spaces.masked:
             is_whole = isinstance(observations, Experience)
             masks = observations.action_masks if is_whole else find_mask(observations, None, None)
             if masks is None and self._session.source.has_envs:
                 warnings.warn(
                     "the env masks actions, so pass masks=batch.action_masks to match log_probs", stacklevel=2
                 )
-        return self._network.distribution(self._outputs(observations, training), masks)
+        return network.distribution(_outputs(network, observations, training), masks)
 
-    def values(self, observations: Nest | Experience, *, training: bool = False) -> tf.Tensor:
+    def values(
+        self, observations: Nest | Experience, *, training: bool = False, policy: str | None = None
+    ) -> tf.Tensor:
         """The model's `value` output, differentiable, for whatever `distribution` takes."""
-        if (values := self._outputs(observations, training).value) is None:
+        if (values := _outputs(self._network(policy), observations, training).value) is None:
             raise ConfigError("the model has no value; have it return a dict that holds `value`")
         return values
 
-    def _outputs(self, observations: Nest | Experience, training: bool) -> Outputs:
-        if isinstance(observations, Experience):
-            return self._network.along(observations, training)
-        if self._network.state_size:
-            raise ConfigError("this policy is recurrent, so pass the whole batch or episode, not its observations")
-        return self._network(observations, training=training)
-
     def batches(
         self, *, steps: int | None = None, batch_steps: int | None = None, unroll_steps: int | None = None
-    ) -> Iterator[Experience]:
+    ) -> Iterator[Any]:
         """Yields `[T, B, ...]` batches until `steps` more steps have come, less those that a resume restored.
 
         Without `steps`, it ends at the config's `steps`, if there is one. The sizes default to the algorithm's.
+        With several policies, it yields a dict of batches by their names.
         """
         request = self._unrolls(batch_steps, unroll_steps)
         if steps is None:
@@ -152,13 +174,22 @@ class Chief:
         steps = _count("batch_steps", batch_steps, settings.batch_steps, MAX_BATCH_STEPS)
         return BatchRequest(unroll_steps=length, size=-(-steps // length))
 
-    def _batches(self, request: BatchRequest, wanted: int | None) -> Iterator[Experience]:
+    def _batches(self, request: BatchRequest, wanted: int | None) -> Iterator[Any]:
         """Only its own steps count towards `wanted`, whatever else the loop samples."""
         while (wanted is None or wanted > 0) and self._run.may_go_on():
             batch = self._run.next_batch(request, None if wanted is None else self.steps + wanted)
             if wanted is not None:
                 wanted -= batch.steps
-            yield batch.experience()
+            if not isinstance(program := self._run.program, PolicySet):
+                yield batch.experience()
+            elif batches := batch.by_policy(self._queues_for(program.cast, request)):
+                yield batches if len(program.programs) > 1 else batches.popitem()[1]
+
+    def _queues_for(self, cast: Cast, request: BatchRequest) -> dict[str, UnrollQueue]:
+        assert request.unroll_steps
+        if not any(queue.unroll_steps == request.unroll_steps for queue in self._queues.values()):
+            self._queues = {name: UnrollQueue(cast, name, request.unroll_steps) for name in cast.learners}
+        return self._queues
 
     def episodes(
         self, count: int, /, *, reset_options: ResetOptions | Sequence[ResetOptions] = None
@@ -167,6 +198,7 @@ class Chief:
 
         `reset_options` goes to `env.reset(options=...)`: one mapping for all, or a list with one for each.
         """
+        self._refuse_several_agents("episodes")
         return self._in_lock_step(_episodes(count, reset_options)).episodes()
 
     def gradients(
@@ -188,6 +220,7 @@ class Chief:
         `loss_fn` is traced once. It gets each whole episode, or each worker's share of a batch, as tensors, and
         sees the version that was published last.
         """
+        self._refuse_several_agents("gradients")
         if (episodes is None) == (batch_steps is None) or (unroll_steps if episodes else reset_options) is not None:
             raise ConfigError("gradients() takes episodes (and reset_options), or else batch_steps (and unroll_steps)")
         request = self._unrolls(batch_steps, unroll_steps) if episodes is None else _episodes(episodes, reset_options)
@@ -195,11 +228,15 @@ class Chief:
         loss, *gradients = self._in_lock_step(request).outputs()
         return gradients, float(loss)
 
+    def _refuse_several_agents(self, method: str) -> None:
+        if isinstance(self._run.program, PolicySet):
+            raise ConfigError(f"{method}() cannot go with an env that has several agents; use batches()")
+
     def _traced(self, loss_fn: LossFunction, unroll_steps: int | None) -> Function:
         from tfdist.policy.functions import trace_loss
 
         key, traced = (loss_fn, unroll_steps), self._traced_losses
-        traced[key] = traced.pop(key) if key in traced else trace_loss(loss_fn, self._network, unroll_steps)
+        traced[key] = traced.pop(key) if key in traced else trace_loss(loss_fn, self._network(None), unroll_steps)
         if len(traced) > _KEPT_LOSSES:
             del traced[next(iter(traced))]  # the one that was used longest ago
         return traced[key]
@@ -253,6 +290,14 @@ class Chief:
             self.close()
         else:
             self._stack.__exit__(kind, error, traceback)
+
+
+def _outputs(network: Network, observations: Nest | Experience, training: bool) -> Outputs:
+    if isinstance(observations, Experience):
+        return network.along(observations, training)
+    if network.state_size:
+        raise ConfigError("this policy is recurrent, so pass the whole batch or episode, not its observations")
+    return network(observations, training=training)
 
 
 def _episodes(count: int, reset_options: ResetOptions | Sequence[ResetOptions]) -> BatchRequest:

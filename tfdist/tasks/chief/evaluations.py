@@ -9,8 +9,7 @@ from tfdist.config.schema import Config
 from tfdist.config.values import DEFAULT_STEPS
 from tfdist.envs.evaluation import EvaluationProgress
 from tfdist.events import Evaluation, scores
-from tfdist.policy.policy import Policy
-from tfdist.policy.program import Program
+from tfdist.policy.policy_set import AnyProgram, policy_fields
 from tfdist.policy.snapshot import Snapshot
 from tfdist.reporting.progress import amount
 from tfdist.run.checkpoints import Checkpoint
@@ -20,7 +19,7 @@ from tfdist.tasks.control.evaluation_schedule import DueEvaluation, EvaluationSc
 
 
 class Evaluations:
-    def __init__(self, session: Session, program: Program, store: Store | None) -> None:
+    def __init__(self, session: Session, program: AnyProgram, store: Store | None) -> None:
         self._session, self._coordinator, self._program, self._store = session, session.coordinator, program, store
         self._schedule = _schedule_for(session.config)
         self.last: Evaluation | None = None
@@ -69,14 +68,14 @@ class Evaluations:
             steps=due.steps,
             training_episodes=due.training_episodes,
             policy_version=due.snapshot.version,
-            policy=Policy(self._program, due.snapshot),
+            **policy_fields(self._program, due.snapshot),
             **scores(played.episodes, played.capped_episodes),
         )
         if self._store:
             self._store.log_evaluation(evaluation, Checkpoint(self._program, due.snapshot, {}))
         self._schedule.pending.remove(due)
         self.count += 1
-        session.statistics.evaluated(evaluation.mean_return)
+        session.statistics.evaluated(vars(evaluation))
         session.log.info(_describe(evaluation))
         session.callbacks.stop_if_solved(evaluation.mean_return)
         session.callbacks.tell("on_evaluation", evaluation)
@@ -86,15 +85,15 @@ class Evaluations:
         schedule, waiting = self._schedule.state()
         about: dict[str, Any] = {"schedule": schedule}
         if self.last and self.last.policy_version == version:  # the result, if the run is started again
-            about["evaluation"] = {**vars(self.last), "policy": None}
+            about["evaluation"] = {**vars(self.last), "policy": None, "policies": None}
         return about, waiting
 
 
 def stored_evaluation(checkpoint: Checkpoint, config: Config) -> Evaluation | None:
     if not (config.evaluation and (stored := checkpoint.about.get("evaluation"))):
         return None
-    policy = Policy(checkpoint.program, checkpoint.snapshot)
-    return Evaluation(**{**stored, "returns": tuple(stored["returns"]), "policy": policy})
+    policies = policy_fields(checkpoint.program, checkpoint.snapshot)
+    return Evaluation(**{**stored, "returns": tuple(stored["returns"]), **policies})
 
 
 def _describe(evaluation: Evaluation) -> str:
@@ -106,6 +105,10 @@ def _describe(evaluation: Evaluation) -> str:
         text += f", of which {evaluation.capped_episodes} did not end and were cut off"
     if evaluation.success_rate is not None:
         text += f", success rate {evaluation.success_rate:.0%}"
+    if len(evaluation.policy_returns) > 1:
+        text += f" ({', '.join(f'{name} {amount(value)}' for name, value in evaluation.policy_returns.items())})"
+    if evaluation.win_rate is not None:
+        text += f"; won {evaluation.win_rate:.0%}, drew {evaluation.draw_rate:.0%}, lost {evaluation.loss_rate:.0%}"
     return f"{text}."
 
 

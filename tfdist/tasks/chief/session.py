@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from types import TracebackType
-from typing import TYPE_CHECKING
 
 from tfdist.cluster.interrupts import Interrupts
 from tfdist.cluster.resources import tune_tensorflow
@@ -15,11 +13,13 @@ from tfdist.cluster.spec import Placement
 from tfdist.config.schema import Config
 from tfdist.config.unused import unused_settings
 from tfdist.envs.factories import EnvFactory
+from tfdist.envs.multiagent.roster import AnySpaces
 from tfdist.events import Callback
 from tfdist.quiet import import_tensorflow
 from tfdist.reporting.log import RunLog
 from tfdist.run.directory import OWN_LOOP, RunDirectory, fresh_directory
 from tfdist.tasks.chief.callbacks import Callbacks, as_callbacks
+from tfdist.tasks.chief.casting import refuse_unsuited_settings
 from tfdist.tasks.chief.controls import RunControls
 from tfdist.tasks.chief.device import describe_device
 from tfdist.tasks.chief.setup import pack_envs, source_class
@@ -27,9 +27,6 @@ from tfdist.tasks.chief.starting_point import StartingPoint
 from tfdist.tasks.chief.status import RunStatus
 from tfdist.tasks.control.cluster import Cluster, GrpcCluster, Outcome
 from tfdist.tasks.control.plan import RunPlan
-
-if TYPE_CHECKING:
-    from tfdist.policy.network import Blueprint
 
 
 class Session:
@@ -114,15 +111,14 @@ class Session:
         import_tensorflow()  # while the supervisor does the same
         self.log.info(describe_device())
 
-    def blueprint(self) -> Blueprint:
-        """Waits for the spaces, and says which network to build."""
-        from tfdist.policy.network import Blueprint
-
+    def spaces(self) -> AnySpaces:
+        """Waits for those of the envs."""
         if self.start.resumed and self.start.has_all_steps:  # then its workers may be gone for good
             spaces = self.start.resumed.program.spaces
         else:
             spaces = self.source.spaces(self.interrupts.raise_held)
-        return dataclasses.replace(Blueprint.of(self.config, spaces), revision=self.start.network_revision)
+        refuse_unsuited_settings(self.config, spaces)
+        return spaces
 
     def close(self, error: BaseException | None = None) -> None:
         """`error` is what ended the run, unless it has finished."""

@@ -9,7 +9,7 @@ from tfdist.cluster.spec import Placement
 from tfdist.config.algorithms import PPOSettings, ReplaySettings
 from tfdist.config.limits import MAX_TASKS
 from tfdist.config.schema import Config
-from tfdist.envs.spaces import Spaces
+from tfdist.envs.multiagent.roster import AnySpaces
 from tfdist.errors import ConfigError
 from tfdist.wire.calls import MAX_MESSAGE_BYTES
 
@@ -36,7 +36,7 @@ def refuse_too_many_processes(config: Config, placement: Placement) -> None:
         )
 
 
-def refuse_oversized_report(spaces: Spaces, envs: int, unroll_steps: int) -> None:
+def refuse_oversized_report(spaces: AnySpaces, envs: int, unroll_steps: int) -> None:
     if (size := envs * (unroll_steps + 1) * spaces.frame_bytes) > MAX_MESSAGE_BYTES:
         raise ConfigError(
             f"a report of {envs} unrolls of {unroll_steps:,} steps would take {size / 2**20:,.0f} MiB, over the "
@@ -44,9 +44,9 @@ def refuse_oversized_report(spaces: Spaces, envs: int, unroll_steps: int) -> Non
         )
 
 
-def refuse_oversized_batch(spaces: Spaces, key: str, steps: int, waiting_batches: int = 0) -> None:
+def refuse_oversized_batch(spaces: AnySpaces, key: str, steps: int, waiting_batches: int = 0) -> None:
     """`key` is the setting that asks for so many `steps`. `waiting_batches` are sampled ahead."""
-    step_bytes = spaces.frame_bytes + sum(spec.nbytes for spec in spaces.action_specs) + _NUMBERS_A_STEP
+    step_bytes = spaces.frame_bytes + spaces.action_bytes + _NUMBERS_A_STEP
     size, free = (_COPIES_OF_A_BATCH + 2 * waiting_batches) * steps * step_bytes, memory_for_one_process()
     if free is not None and size > free:
         raise ConfigError(
@@ -55,7 +55,7 @@ def refuse_oversized_batch(spaces: Spaces, key: str, steps: int, waiting_batches
         )
 
 
-def refuse_oversized_training(config: Config, placement: Placement, spaces: Spaces) -> None:
+def refuse_oversized_training(config: Config, placement: Placement, spaces: AnySpaces) -> None:
     settings = config.algorithm
     if placement.tasks("worker"):
         refuse_oversized_report(spaces, min(placement.envs_per_worker, settings.unrolls), settings.unroll_steps)

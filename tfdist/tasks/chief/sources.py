@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 from tfdist.config.schema import Config
+from tfdist.envs.multiagent.roster import AnySpaces
 from tfdist.envs.pool import EnvState
-from tfdist.envs.spaces import Spaces
-from tfdist.policy.program import Program
+from tfdist.policy.policy_set import AnyProgram
 from tfdist.policy.snapshot import Snapshot
 from tfdist.run.store import Store
 from tfdist.tasks.control.plan import RunPlan
@@ -38,7 +38,7 @@ class ExperienceSource(Protocol):
     def describe(self) -> str:
         """For the run's first line."""
 
-    def spaces(self, while_waiting: WhileWaiting) -> Spaces: ...
+    def spaces(self, while_waiting: WhileWaiting) -> AnySpaces: ...
 
     def open(self, policy: FirstPolicy) -> None:
         """Hands out the acting graph."""
@@ -65,7 +65,7 @@ class ExperienceSource(Protocol):
 class FirstPolicy:
     """What a source is told once the network is built."""
 
-    program: Program
+    program: AnyProgram
     snapshot: Snapshot
     network_revision: int
     on_policy: bool

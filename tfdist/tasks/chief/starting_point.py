@@ -14,10 +14,13 @@ import numpy as np
 
 from tfdist.config.changes import Change, changes_of_meaning, find_changes, listed
 from tfdist.config.inheriting import as_it_ran, used_by_own_loop
+from tfdist.config.policies import ONLY_POLICY, stored_for_policy
 from tfdist.config.schema import Config
 from tfdist.config.writing import plain
 from tfdist.errors import ConfigError
 from tfdist.policy.formats import NETWORK_REVISION
+from tfdist.policy.network_set import NetworkSet, learning_networks
+from tfdist.policy.policy_set import AnyProgram, PolicySet
 from tfdist.policy.program import Program
 from tfdist.reporting.statistics import RunStatistics
 from tfdist.run import tracked as tracking
@@ -88,28 +91,52 @@ class StartingPoint:
             statistics.resume(self.resumed.about, self.resumed.snapshot.version)
         return statistics
 
-    def restore(self, network: Network, tracked: Mapping[str, Any], warm_start: WarmStart | None) -> None:
-        """A resume restores the network and `tracked`. A warm start restores the network, and calls `warm_start`."""
+    def restore(
+        self, network: Network | NetworkSet, tracked: Mapping[str, Any], warm_starts: Mapping[str, WarmStart]
+    ) -> None:
+        """A resume restores the networks and `tracked`. A warm start restores them, and calls each policy's own."""
         if not self.checkpoint:
             return
-        stored, spaces = self.checkpoint.program.spaces, network.spaces
-        if self._key == "warm_start":  # masks change no weight, and a simulator may have had none
-            stored = stored.with_masks(spaces.masked)
-        if not stored.fits(spaces):
-            raise ConfigError(f"{self._key}: its run has {stored}, but this one has {spaces}. Name another directory.")
-        tracking.load_weights(network, self.checkpoint.snapshot.weights, self._key)
+        if self.resumed and isinstance(self.resumed.program, PolicySet) != isinstance(network, NetworkSet):
+            stored = self.resumed.program.spaces
+            raise ConfigError(f"directory: its run has {stored}, but this env is of another kind. Name another.")
+        networks = learning_networks(network)
+        for name, own in networks.items():
+            source = self._source_of(name)
+            stored, spaces = source.program.spaces, own.spaces
+            if self._key == "warm_start":  # masks change no weight, and a simulator may have had none
+                stored = stored.with_masks(spaces.masked)
+            if not stored.fits(spaces):
+                raise ConfigError(
+                    f"{self._key}: its run has {stored}, but this one has {spaces}. Name another directory."
+                )
+            tracking.load_weights(own, source.snapshot.weights, self._key)
+            if not self.resumed and name in warm_starts:
+                warm_starts[name](source.state)
         if self.resumed:
-            tracking.restore(tracked, self.resumed.state, network.trainable_variables)
+            trainable = [variable for own in networks.values() for variable in own.trainable_variables]
+            tracking.restore(tracked, self.resumed.state, trainable)
             self._announce_resume()
-        elif warm_start:
-            warm_start(self.checkpoint.state)
 
-    def refuse_another_model(self, program: Program) -> None:
-        if self.checkpoint and not act_alike(self.checkpoint.program, program, self.checkpoint.snapshot):
-            raise ConfigError(
-                f"{self._key}: this model acts otherwise than the one that trained its weights. Give the same model, "
-                "with the same activations and scaling of its inputs, or start a new run without those weights."
-            )
+    def _source_of(self, policy: str) -> Checkpoint[Program]:
+        assert self.checkpoint
+        try:
+            return self.checkpoint.of_policy(policy) if self.resumed else self.checkpoint.serving(policy)
+        except ConfigError as error:
+            raise ConfigError(f"{self._key}: {error}") from None
+
+    def refuse_another_model(self, program: AnyProgram) -> None:
+        if not self.checkpoint:
+            return
+        programs = {ONLY_POLICY: program} if isinstance(program, Program) else program.learning_programs
+        for name, own in programs.items():
+            source = self._source_of(name)
+            if not act_alike(source.program, own, source.snapshot):
+                raise ConfigError(
+                    f"{self._key}: this model acts otherwise than the one that trained its weights. Give the same "
+                    "model, with the same activations and scaling of its inputs, or start a new run without those "
+                    "weights."
+                )
 
     def _announce_resume(self) -> None:
         if not self._directory or not self.checkpoint or self.steps is None:
@@ -173,13 +200,20 @@ def refuse_another_meaning(checkpoint: Checkpoint, config: Config, own_loop: boo
     if not checkpoint.about.get("settings"):
         return
     was_own_loop = checkpoint.about.get("identity", {}).get("algorithm") == OWN_LOOP
-    old, new = _as_built(as_it_ran(checkpoint.about["settings"]), was_own_loop), _as_built(plain(config), own_loop)
-    if changes := changes_of_meaning(old, new, value_scale=key == "directory"):
-        other = "name another directory" if key == "directory" else "unset warm_start"
-        raise ConfigError(
-            f"{key}: its weights would mean something else after changing {listed(changes)}. "
-            f"Set the earlier value, or {other} to train new weights."
-        )
+    stored, given = as_it_ran(checkpoint.about["settings"]), plain(config)
+    learned = checkpoint.program.cast.learners if isinstance(checkpoint.program, PolicySet) else [ONLY_POLICY]
+    for name in [name for name, policy in config.policies.items() if not policy.frozen] or [ONLY_POLICY]:
+        if name not in learned and len(learned) > 1 and config.policies:  # it was frozen, or is refused later
+            continue
+        old = _as_built(stored_for_policy(stored, name if name in learned else learned[0]), was_own_loop)
+        new = _as_built(stored_for_policy(given, name), own_loop)
+        if changes := changes_of_meaning(old, new, value_scale=key == "directory"):
+            other = "name another directory" if key == "directory" else "unset warm_start"
+            whose = f"the weights of {name}" if config.policies else "its weights"
+            raise ConfigError(
+                f"{key}: {whose} would mean something else after changing {listed(changes)}. "
+                f"Set the earlier value, or {other} to train new weights."
+            )
 
 
 def _comparable(settings: Mapping[str, Any], own_loop: bool) -> dict[str, Any]:

@@ -64,6 +64,8 @@ class RunStatus:
             "mean_return": statistics.mean_return,
             "mean_reward": statistics.mean_reward,
             "evaluation_return": statistics.evaluation_return,
+            "win_rate": statistics.win_rate,
+            "rating": statistics.rating,
             "bottleneck": statistics.stopwatch.bottleneck(overlapped=config.policy_lag > 0),
             "waiting_for": waiting_for,
             "tasks": tasks,

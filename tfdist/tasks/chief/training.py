@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from tfdist.cluster.resources import usable_cpus
 from tfdist.cluster.spec import place, spare_workers
 from tfdist.config.loading import Source
 from tfdist.config.schema import Config
-from tfdist.envs.unrolls import Unrolls
 from tfdist.events import Callback, Result
 from tfdist.reporting.summary import summarize
 from tfdist.run.settings import load_run_config
 from tfdist.tasks.chief.active_run import ActiveRun, make_result
 from tfdist.tasks.chief.evaluations import stored_evaluation
+from tfdist.tasks.chief.learners import build_learner
 from tfdist.tasks.chief.session import Session
-from tfdist.tasks.chief.setup import build_algorithm, with_training_defaults
+from tfdist.tasks.chief.setup import with_training_defaults
 from tfdist.tasks.chief.sizes import refuse_oversized_training
 from tfdist.tasks.control.cluster import Cluster
-from tfdist.tasks.control.work import Batch, BatchRequest
-
-if TYPE_CHECKING:
-    from tfdist.algorithms.base import Algorithm
 
 
 def train(config: Source = None, /, *, callbacks: Sequence[Callback] = (), **settings: Any) -> Result:
@@ -57,63 +51,26 @@ def run_training(
 
 
 def _train(session: Session) -> Result:
-    config, blueprint = session.config, session.blueprint()
-    refuse_oversized_training(config, session.plan.placement, blueprint.spaces)
-    algorithm = build_algorithm(config, blueprint)
-    on_policy = not algorithm.learns_from_stale
-    with ActiveRun(session, algorithm.network, algorithm.tracked(), on_policy, algorithm.warm_start) as run:
-        request = _batch_request(algorithm, run)
-        warm_up: partial[None] | None = partial(_compile_update, algorithm)
+    config, spaces, start = session.config, session.spaces(), session.start
+    refuse_oversized_training(config, session.plan.placement, spaces)
+    learner = build_learner(config, spaces, start.network_revision, start.resumed, session.log.warning)
+    on_policy = not all(algorithm.learns_from_stale for algorithm in learner.algorithms.values())
+    warm_starts = {name: algorithm.warm_start for name, algorithm in learner.algorithms.items()}
+    with ActiveRun(session, learner.network, learner.tracked(), on_policy, warm_starts) as run:
+        request = learner.request(lambda: run.steps)
+        warm_up: Callable[[], None] | None = learner.warm_up
         # Signals are let through only while the loop waits, so that each batch that is counted is learned from.
         with session.interrupts.deferred():
             while run.may_go_on(config.steps):
                 batch = run.next_batch(request, config.steps, meanwhile=warm_up)
                 with run.updating():
-                    metrics = _update(algorithm, batch, run.steps - batch.steps)
-                    run.publish(metrics)
+                    run.publish(learner.update(batch, run.steps - batch.steps))
                 run.report_update()
                 run.evaluate_and_save_if_due()
                 warm_up = None
         result = run.finish()
-    session.log.info(summarize(result, session.statistics, config, blueprint.spaces, usable_cpus()))
+    session.log.info(summarize(result, session.statistics, config, spaces, usable_cpus()))
     return result
-
-
-def _batch_request(algorithm: Algorithm, run: ActiveRun) -> BatchRequest:
-    from tfdist.algorithms.base import GradientAlgorithm
-    from tfdist.policy.functions import trace_function
-
-    settings = algorithm.settings
-    request = BatchRequest(
-        unroll_steps=settings.unroll_steps,
-        size=settings.unrolls,
-        options=algorithm.sampling_options(),
-        drops_stale=not algorithm.learns_from_stale,
-        each_report=algorithm.each_report,
-    )
-    if not isinstance(algorithm, GradientAlgorithm):
-        return request
-    argument_count = len(algorithm.arguments(0))
-    function = trace_function(algorithm.on_workers, algorithm.network, settings.unroll_steps, argument_count)
-    return dataclasses.replace(request, function=function, arguments=lambda: algorithm.arguments(run.steps))
-
-
-def _compile_update(algorithm: Algorithm) -> None:
-    settings, network = algorithm.settings, algorithm.network
-    blank = Unrolls.blank(network.spaces, network.state_size, settings.unroll_steps, range(settings.unrolls), 0)
-    algorithm.warm_up(blank.experience(network.spaces))
-
-
-def _update(algorithm: Algorithm, batch: Batch, step: int) -> dict[str, float]:
-    from tfdist.algorithms.base import GradientAlgorithm
-
-    if isinstance(algorithm, GradientAlgorithm):
-        metrics = algorithm.apply(batch.outputs(), batch.steps, step)
-    else:
-        for copies in batch.relabelled():
-            algorithm.remember(copies)
-        metrics = algorithm.update(batch.experience(), step)
-    return {name: float(value) for name, value in metrics.items()}
 
 
 def _stored_result(session: Session) -> Result:

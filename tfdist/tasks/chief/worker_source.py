@@ -12,10 +12,11 @@ from tfdist.config.schema import Config
 from tfdist.config.sections import EvaluationSettings
 from tfdist.config.values import DEFAULT_STEPS
 from tfdist.envs.attributes import no_such_attribute
+from tfdist.envs.multiagent.roster import AnySpaces, Roster
 from tfdist.envs.pool import EnvState
-from tfdist.envs.spaces import Spaces
 from tfdist.errors import ConfigError
 from tfdist.policy.snapshot import Snapshot
+from tfdist.tasks.chief.casting import opponents_files
 from tfdist.tasks.chief.sizes import refuse_oversized_batch, refuse_oversized_report
 from tfdist.tasks.chief.sources import FirstPolicy, WhileWaiting
 from tfdist.tasks.control.plan import RunPlan
@@ -32,8 +33,8 @@ class WorkerSource:
     def __init__(self, plan: RunPlan, service: ChiefService, log: logging.Logger) -> None:
         self._config, self._placement, self._service = plan.config, plan.placement, service
         self._coordinator, self._scheduler = service.coordinator, service.coordinator.scheduler
-        self._spaces: Spaces | None = None
-        self._version = 0
+        self._spaces: AnySpaces | None = None
+        self._version, self._log = 0, log
         self._checked: BatchRequest | None = None
         self._rounds_ahead: deque[Round] = deque()
         self._stream: Stream | None = None
@@ -50,12 +51,15 @@ class WorkerSource:
             return ": workers may join"
         return f": {len(workers)} worker{'s' * (len(workers) != 1)} with {envs} env{'s' * (envs != 1)} in all"
 
-    def spaces(self, while_waiting: WhileWaiting) -> Spaces:
+    def spaces(self, while_waiting: WhileWaiting) -> AnySpaces:
         return self._coordinator.wait_for(lambda: self._service.worker_spaces, while_waiting)
 
     def open(self, policy: FirstPolicy) -> None:
         self._spaces, self._version = policy.program.spaces, policy.snapshot.version
-        self._service.offer_program(policy.program)
+        opponents = None
+        if isinstance(self._spaces, Roster):
+            opponents = opponents_files(self._config.opponents, self._spaces, "evaluation.opponents", self._log.warning)
+        self._service.offer_program(policy.program, more_files=opponents)
 
     def set_env(self, attributes: EnvState) -> None:
         known = self._service.env_attributes

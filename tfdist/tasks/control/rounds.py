@@ -24,7 +24,7 @@ class Round:
     def __init__(self, request: BatchRequest, version: int | None = None, env_state: EnvState | None = None) -> None:
         """Exactly `version` samples it, or with None, the newest."""
         self.request, self.version, self.arguments = request, version, request.arguments()
-        self.env_state = env_state or {}
+        self.env_state, self.opponents = env_state or {}, request.opponents()
         self.unassigned = list(range(request.size))
         self._waiting: dict[Hashable, list[tuple[int, int]]] = {}  # each lane's (column, position), not yet started
         self._done: list[tuple[Work, Report]] = []

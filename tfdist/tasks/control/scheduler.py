@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from tfdist.envs.pool import EnvState
 from tfdist.experience import Report
 from tfdist.policy.program import Function
+from tfdist.policy.snapshot import Snapshot
 from tfdist.tasks.control.evaluation_queue import EvaluationQueue
 from tfdist.tasks.control.members import LOCAL, Lane, Member, MemberTable
 from tfdist.tasks.control.rounds import ReadyEnv, Round
 from tfdist.tasks.control.stream import Stream
 from tfdist.tasks.control.work import BatchRequest, Work
-from tfdist.tasks.weights.store import SINGLE_POLICY, Location, WeightStore
+from tfdist.tasks.weights.store import Location, WeightStore
 from tfdist.wire import chief_pb2 as pb
 
 
@@ -48,6 +49,7 @@ class Scheduler:
         self.tried_env_state = env_state
         """That of the last sampling that succeeded. A worker that joins makes its envs with it."""
         self._sent_env_states: dict[Lane, EnvState] = {}
+        self._sent_opponents: dict[Lane, list[int]] = {}
         self.has_sampled = False
         """Whether any training env has been given work."""
 
@@ -55,7 +57,7 @@ class Scheduler:
 
     def open_round(self, request: BatchRequest, hold_version: bool) -> Round:
         """With `hold_version`, the version that is newest now samples it, whatever is published meanwhile."""
-        version = self._weights.hold(SINGLE_POLICY) if hold_version else None
+        version = self._weights.hold() if hold_version else None
         self._rounds.append(Round(request, version, self.env_state))
         return self._rounds[-1]
 
@@ -68,7 +70,7 @@ class Scheduler:
     def _release_version(self, round: Round) -> None:
         is_needed = round in self._rounds or any(job.source is round for job in self._jobs.values())
         if round.version is not None and not is_needed:
-            self._weights.release(SINGLE_POLICY, round.version)
+            self._weights.release(round.version)
 
     def set_env_state(self, state: EnvState) -> None:
         self.env_state = state
@@ -96,8 +98,8 @@ class Scheduler:
         if self._evaluations.has_work:
             return True
         if self._rounds:
-            return any(round.has_work and self._locate(round.version) for round in self._rounds)
-        return bool(self._stream and self._stream.has_work and self._locate(None))
+            return any(round.has_work and self._weights.locate(round.version) for round in self._rounds)
+        return bool(self._stream and self._stream.has_work and self._weights.locate(None))
 
     def job_of(self, lane: Lane) -> Job | None:
         return self._jobs.get(lane)
@@ -121,19 +123,16 @@ class Scheduler:
     def _sampling_for(self, lane: Lane) -> Job | None:
         if self._rounds:
             round = next((round for round in self._rounds if round.has_work_for(lane)), None)
-            if round is None or (location := self._locate(round.version)) is None:
+            if round is None or (location := self._weights.locate(round.version)) is None:
                 return None
             job = self._sampling_job(lane, round, round.start(lane), location, round.arguments)
             job.message.exact_version = round.version is not None
             return job
         stream, first = self._stream, self._next_envs.get(lane, 0)
-        if stream and (location := self._locate(None)) and (work := stream.start(len(lane.slots), first)):
+        if stream and (location := self._weights.locate(None)) and (work := stream.start(len(lane.slots), first)):
             self._next_envs[lane] = (first + len(work.envs)) % len(lane.slots)
             return self._sampling_job(lane, stream, work, location, stream.request.arguments())
         return None
-
-    def _locate(self, version: int | None) -> Location | None:
-        return self._weights.locate(SINGLE_POLICY, version)
 
     def _sampling_job(
         self, lane: Lane, source: Round | Stream, work: Work, location: Location, arguments: Sequence[float]
@@ -161,7 +160,18 @@ class Scheduler:
         if self._sent_env_states.get(lane) is not env_state:
             self._sent_env_states[lane] = env_state
             message.env_state.update(env_state)
+        if opponents := source.opponents if isinstance(source, Round) else request.opponents():
+            self._add_opponents(lane, message.past_opponents, opponents, request.past_share)
         return Job(message, source, work, request.function)
+
+    def _add_opponents(
+        self, lane: Lane, message: pb.PastOpponents, opponents: Sequence[Snapshot], share: float
+    ) -> None:
+        held = self._sent_opponents.get(lane, ())
+        self._sent_opponents[lane] = versions = [snapshot.version for snapshot in opponents]
+        message.share = share
+        message.versions.extend(versions)
+        message.snapshots.update({past.version: past.data for past in opponents if past.version not in held})
 
     def note_progress(self, lane: Lane, steps: int) -> None:
         if job := self._jobs.get(lane):
@@ -194,6 +204,7 @@ class Scheduler:
             self._have_reported.discard(lane)
             self._next_envs.pop(lane, None)
             self._sent_env_states.pop(lane, None)
+            self._sent_opponents.pop(lane, None)
             for round in self._rounds:
                 round.release_waiting(lane)
             if (job := self._jobs.pop(lane, None)) is None:

@@ -8,14 +8,15 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 
-from tfdist.envs.spaces import Spaces
-from tfdist.policy.program import Program
+from tfdist.envs.multiagent.roster import AnySpaces, read_spaces
+from tfdist.errors import ConfigError
+from tfdist.policy.policy_set import AnyProgram, PolicySet
 from tfdist.tasks.control.agents import AgentService
 from tfdist.tasks.control.coordinator import Coordinator
 from tfdist.tasks.control.members import Lane, Member
 from tfdist.tasks.control.plan import RunPlan
 from tfdist.tasks.control.scheduler import Job
-from tfdist.tasks.weights.store import SINGLE_POLICY, WeightStore
+from tfdist.tasks.weights.store import WeightStore
 from tfdist.wire import chief_pb2 as pb
 from tfdist.wire.calls import POLL_SECONDS, BadReport, Refused
 from tfdist.wire.reports import read_report
@@ -29,11 +30,11 @@ class ChiefService:
         self.coordinator, self._weights, self._log = coordinator, weights, log
         self._membership, self._scheduler = coordinator.membership, coordinator.scheduler
         self._source_job = plan.source_job
-        self.worker_spaces: Spaces | None = None
+        self.worker_spaces: AnySpaces | None = None
         """Those of the first worker to be ready. The chief makes no env of its own."""
         self.env_attributes: set[str] = set()
         """Those that its envs let `set_env` set. Empty if that is not known."""
-        self._program: Program | None = None
+        self._program: AnyProgram | None = None
         self._program_reply, self._has_program = pb.PrepareReply(), threading.Event()
         self._agents: AgentService | None = None
         self._shown_warnings: set[str] = set()
@@ -46,7 +47,7 @@ class ChiefService:
         return self._source_job == "worker" and self.worker_spaces is None and self._program is None
 
     def offer_program(
-        self, program: Program, agents: AgentService | None = None, more_files: Mapping[str, bytes] | None = None
+        self, program: AnyProgram, agents: AgentService | None = None, more_files: Mapping[str, bytes] | None = None
     ) -> None:
         """Lets the members that wait in Prepare go on."""
         self._program, self._agents = program, agents
@@ -65,7 +66,7 @@ class ChiefService:
         with self.coordinator.locked():
             member = self._membership.member(request.member)
         try:
-            spaces = Spaces.from_json(json.loads(request.spaces))
+            spaces = read_spaces(json.loads(request.spaces))
         except Exception as error:
             raise BadReport(f"its spaces cannot be read: {error!r:.200}") from None
         with self.coordinator.changing():
@@ -73,15 +74,23 @@ class ChiefService:
                 self.worker_spaces, self.env_attributes = spaces, set(request.env_attributes)
         if not (self._has_program.wait(POLL_SECONDS) and self._program):
             return pb.PrepareReply()
-        ours, is_evaluator = self._program.spaces, member.task.job == "evaluator"
-        # A live agent's policy takes masks whether or not an env would give any.
-        if not (ours.can_play(spaces) if is_evaluator and self._source_job == "agent" else ours.fits(spaces)):
-            which = "evaluation env" if is_evaluator else "env"
-            raise Refused(f"its {which} has {spaces}, but the policy is for {ours}; make them equal")
+        self._refuse_unfit(self._program, spaces, is_evaluator=member.task.job == "evaluator")
         with self.coordinator.changing():
             self._membership.note_ready(member)
             member.count_steps(time.monotonic(), 0)
         return self._program_reply
+
+    def _refuse_unfit(self, program: AnyProgram, spaces: AnySpaces, is_evaluator: bool) -> None:
+        which = "evaluation env" if is_evaluator else "env"
+        if isinstance(program, PolicySet):
+            try:
+                program.cast.refuse_unfit(spaces, for_training=not is_evaluator)
+            except ConfigError as error:
+                raise Refused(f"its {which} does not suit the run: {error}") from None
+            return
+        ours = program.spaces  # a live agent's policy takes masks whether or not an env would give any
+        if not (ours.can_play(spaces) if is_evaluator and self._source_job == "agent" else ours.fits(spaces)):
+            raise Refused(f"its {which} has {spaces}, but the policy is for {ours}; make them equal")
 
     def report(self, request: pb.ReportRequest) -> pb.Assignment:
         with self.coordinator.locked():
@@ -95,7 +104,7 @@ class ChiefService:
         return _with_graph(job, request.function_id) if job else pb.Assignment()
 
     def _accept(self, lane: Lane, job: Job, request: pb.ReportRequest) -> None:
-        newest, member = self._weights.read(SINGLE_POLICY), lane.member
+        newest, member = self._weights.read(), lane.member
         assert self._program
         assert newest
         try:
@@ -147,7 +156,7 @@ class ChiefService:
     def read_snapshot(self, request: pb.SnapshotRequest) -> pb.SnapshotReply:
         with self.coordinator.locked():
             self._membership.member(request.member)
-            snapshot = self._weights.read(SINGLE_POLICY, request.version if request.HasField("version") else None)
+            snapshot = self._weights.read(request.version if request.HasField("version") else None)
         if snapshot is None:
             raise Refused("that version has not been published, or is not kept")
         return pb.SnapshotReply(snapshot=snapshot.data)

@@ -79,4 +79,4 @@ class Stream:
             self._queue = deque(report for report in self._queue if report.version >= version)
         for report in stale:
             self._queued -= report.columns
-            self._dropped.append(replace(report, experience=(), outputs=(), dropped=True))
+            self._dropped.append(replace(report, experience=(), outputs=(), tracks=(), dropped=True))

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 
 import numpy as np
 
+from tfdist.envs.multiagent.unroll_queue import UnrollQueue
 from tfdist.envs.sampler import SamplingOptions
 from tfdist.experience import Experience, Report, join_columns, take_columns, weighted_mean
 from tfdist.policy.program import Function
+from tfdist.policy.snapshot import Snapshot
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +32,9 @@ class BatchRequest:
     drops_stale: bool = True
     each_report: bool = False
     """Whether, when sampling overlaps learning, each report is a batch by itself."""
+    opponents: Callable[[], Sequence[Snapshot]] = tuple
+    """For self-play: the past versions, which play in `past_share` of the episodes."""
+    past_share: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,17 @@ class Batch:
         found = [report.relabelled.get(column) for report in self.reports for column in range(report.columns)]
         order = np.argsort(self.columns) if self.columns else range(len(found))
         return [copies for position in order if (copies := found[position])]
+
+    def by_policy(self, queues: Mapping[str, UnrollQueue]) -> dict[str, Experience]:
+        """From an env with several agents. A policy whose steps do not fill an unroll yet is left out."""
+        found, start = [], 0
+        for report in self.reports:
+            columns = self.columns[start:] if self.columns else range(start, start + report.columns)
+            found += [(columns[track.column], track) for track in report.tracks if track.column < report.columns]
+            start += report.columns
+        for _, track in sorted(found, key=itemgetter(0)):
+            queues[track.policy].add(track)
+        return {name: batch for name, queue in queues.items() if (batch := queue.take())}
 
     def outputs(self) -> list[np.ndarray]:
         """The mean of the function's outputs."""

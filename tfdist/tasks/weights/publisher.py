@@ -15,7 +15,7 @@ from tfdist.config.addresses import join_address, split_address
 from tfdist.errors import ConfigError
 from tfdist.policy.snapshot import Snapshot
 from tfdist.tasks.threads import OnError, start_thread
-from tfdist.tasks.weights.store import Location, variable_name
+from tfdist.tasks.weights.store import NEWEST_VARIABLE, Location
 from tfdist.tasks.weights.variable import ServerLost, SnapshotVariables
 from tfdist.wire import chief_pb2 as pb
 from tfdist.wire.calls import MAX_MESSAGE_BYTES
@@ -56,56 +56,55 @@ class Publisher:
         self._servers = [_Server(task, *(split_address(task.address) if task.address else ("", 0))) for task in tasks]
         self._lock = threading.Lock()
         self._wanted: dict[str, Snapshot] = {}  # what each variable should hold
-        self._held: dict[tuple[str, int], str] = {}  # the variable of each policy and version that is held
-        self._holds = Counter[tuple[str, int]]()
+        self._held: dict[int, str] = {}  # the variable of each version that is held
+        self._holds = Counter[int]()
         self._closed = False
         self._threads = [
             start_thread("publisher", partial(self._keep_filled, server), on_error) for server in self._servers
         ]
 
-    def publish(self, policy: str, snapshot: Snapshot) -> None:
+    def publish(self, snapshot: Snapshot) -> None:
         if len(snapshot.data) > MAX_MESSAGE_BYTES - 2**20:
             raise ConfigError(
                 f"model: its variables take {len(snapshot.data) / 2**20:,.0f} MiB, but a snapshot must be under "
                 f"{MAX_MESSAGE_BYTES // 2**20 - 1:,} MiB; use a smaller model"
             )
         with self._lock:
-            self._wanted[variable_name(policy)] = snapshot
+            self._wanted[NEWEST_VARIABLE] = snapshot
         self._wake_all()
 
-    def hold(self, policy: str) -> int:
+    def hold(self) -> int:
         with self._lock:
-            snapshot = self._wanted[variable_name(policy)]
-            key = (policy, snapshot.version)
-            if key not in self._held:  # the first free variable, so that the servers' memory is reused
-                names = (variable_name(policy, number) for number in itertools.count())
-                self._held[key] = name = next(name for name in names if name not in self._wanted)
+            snapshot = self._wanted[NEWEST_VARIABLE]
+            if snapshot.version not in self._held:  # the first free variable, so that the servers' memory is reused
+                names = (f"tfdist/held/{number}" for number in itertools.count())
+                self._held[snapshot.version] = name = next(name for name in names if name not in self._wanted)
                 self._wanted[name] = snapshot
-            self._holds[key] += 1
+            self._holds[snapshot.version] += 1
         self._wake_all()
         return snapshot.version
 
-    def release(self, policy: str, version: int) -> None:
+    def release(self, version: int) -> None:
         with self._lock:
-            self._holds[policy, version] -= 1
-            if not self._holds[policy, version]:
-                del self._holds[policy, version], self._wanted[self._held.pop((policy, version))]
+            self._holds[version] -= 1
+            if not self._holds[version]:
+                del self._holds[version], self._wanted[self._held.pop(version)]
 
-    def read(self, policy: str, version: int | None = None) -> Snapshot | None:
-        return self._find(policy, version)[1]
+    def read(self, version: int | None = None) -> Snapshot | None:
+        return self._find(version)[1]
 
-    def locate(self, policy: str, version: int | None = None) -> Location | None:
+    def locate(self, version: int | None = None) -> Location | None:
         """It waits for every healthy server, so that the readers spread over them all."""
-        name, snapshot = self._find(policy, version)
+        name, snapshot = self._find(version)
         healthy = [server for server in self._servers if server.contents]
         if not (snapshot and healthy) or any(server.contents.get(name) is not snapshot for server in healthy):
             return None
         servers = [pb.ParameterServer(index=s.task.index, host=s.host, port=s.port) for s in healthy]
         return Location(snapshot.version, name, servers, len(snapshot.data))
 
-    def _find(self, policy: str, version: int | None) -> tuple[str, Snapshot | None]:
+    def _find(self, version: int | None) -> tuple[str, Snapshot | None]:
         with self._lock:
-            name = variable_name(policy) if version is None else self._held.get((policy, version), "")
+            name = NEWEST_VARIABLE if version is None else self._held.get(version, "")
             return name, self._wanted.get(name)
 
     def server_started(self, index: int, port: int) -> None:

@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 from tfdist.policy.snapshot import Snapshot
 from tfdist.wire import chief_pb2 as pb
 
-SINGLE_POLICY = ""
-"""The name of the policy of a run that has only one."""
+NEWEST_VARIABLE = "tfdist/snapshot"
+"""Holds the newest version on a parameter server."""
 
 
 class Location(NamedTuple):
@@ -21,24 +21,18 @@ class Location(NamedTuple):
 
 
 class WeightStore(Protocol):
-    """Publishes and reads snapshots by policy name and version. A `version` of None is the newest. Thread-safe."""
+    """Publishes and reads snapshots by version, or with None the newest. Thread-safe."""
 
-    def publish(self, policy: str, snapshot: Snapshot) -> None:
-        """Makes `snapshot` the policy's newest version. It does not wait for the parameter servers."""
+    def publish(self, snapshot: Snapshot) -> None:
+        """Makes `snapshot` the newest version. It does not wait for the parameter servers."""
 
-    def hold(self, policy: str) -> int:
+    def hold(self) -> int:
         """Keeps the newest version readable, whatever follows it, until `release`. Returns its number."""
 
-    def release(self, policy: str, version: int) -> None: ...
+    def release(self, version: int) -> None: ...
 
-    def read(self, policy: str, version: int | None = None) -> Snapshot | None:
+    def read(self, version: int | None = None) -> Snapshot | None:
         """From the chief's own memory."""
 
-    def locate(self, policy: str, version: int | None = None) -> Location | None:
+    def locate(self, version: int | None = None) -> Location | None:
         """None until the parameter servers have it."""
-
-
-def variable_name(policy: str, held: int | None = None) -> str:
-    """That of a policy's newest version on a parameter server, or of one of the variables for held versions."""
-    name = "tfdist/snapshot" if held is None else f"tfdist/held/{held}"
-    return name if policy == SINGLE_POLICY else f"{name}/{policy}"

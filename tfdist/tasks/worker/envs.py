@@ -8,7 +8,7 @@ from tfdist.cluster.child import Supervised, stop_on_sigterm
 from tfdist.cluster.resources import allow_open_files
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.lanes import EnvLanes
-from tfdist.envs.pool import EnvPool
+from tfdist.envs.pool import Pool
 from tfdist.envs.sampler import seed_globals
 from tfdist.envs.watchdog import ProcessWatchdog
 from tfdist.tasks.launch import PackedEnv
@@ -29,7 +29,7 @@ class WorkerEnvs:
         self._lanes: EnvLanes | None = None
         self._made_for: tuple[str, list[int], bool] | None = None
 
-    def open(self, welcome: pb.Welcome, generators: list[np.random.Generator]) -> tuple[EnvLanes, list[EnvPool]]:
+    def open(self, welcome: pb.Welcome, generators: list[np.random.Generator]) -> tuple[EnvLanes, list[Pool]]:
         """Returns the lanes, and the pool of each."""
         indices = list(welcome.env_indices)
         allow_open_files(1024 + 4 * len(indices))

@@ -10,14 +10,17 @@ from tfdist.cluster.child import Supervised
 from tfdist.config.addresses import split_address
 from tfdist.envs.evaluation import join_shares
 from tfdist.envs.lanes import EnvLanes
+from tfdist.envs.multiagent.pool import GamePool
+from tfdist.envs.pool import EnvPool
 from tfdist.policy.engines import Runner
-from tfdist.policy.program import Program
+from tfdist.policy.policy_set import PolicySet, read_program
 from tfdist.policy.snapshot import Snapshot
 from tfdist.tasks.launch import Launch
 from tfdist.tasks.weights.reader import SnapshotReader
 from tfdist.tasks.worker.connection import LaneConnection
 from tfdist.tasks.worker.envs import WorkerEnvs, env_generators
-from tfdist.tasks.worker.lane import Lane
+from tfdist.tasks.worker.game_lane import GameLane
+from tfdist.tasks.worker.lane import EnvLane, Lane
 from tfdist.wire import chief_pb2 as pb
 from tfdist.wire.connection import Connection
 from tfdist.wire.reports import write_report
@@ -39,16 +42,22 @@ def _work(
     generators = env_generators(welcome)
     env_lanes, pools = envs.open(welcome, generators)
     attributes = set.intersection(*(pool.settable_names() for pool in pools))
-    program = Program.from_files(connection.prepare(welcome, pools[0].spaces, attributes))
+    files = connection.prepare(welcome, pools[0].spaces, attributes)
+    program = read_program(files)
     with contextlib.ExitStack() as stack:
-        lanes = []
+        lanes: list[Lane] = []
         for number, (pool, part) in enumerate(zip(pools, env_lanes.parts, strict=True)):
             own_connection = stack.enter_context(
                 contextlib.closing(LaneConnection(launch.new_client(), welcome, number, pool.watchdog))
             )
-            runner = Runner(program, pool.size, welcome.env_ranks[part], pool.env_indices if welcome.fixed_rows else ())
-            noise = generators[:1] if pool.steps_together else generators[part]
-            lanes.append(Lane(pool, runner, noise, own_connection, reader))
+            noise, ranks = generators[:1] if pool.steps_together else generators[part], welcome.env_ranks[part]
+            if isinstance(program, PolicySet):  # the chief has checked that the program suits the envs
+                assert isinstance(pool, GamePool)
+                lanes.append(GameLane(pool, program, files, noise, ranks, own_connection, reader))
+            else:
+                assert isinstance(pool, EnvPool)
+                runner = Runner(program, pool.size, ranks, pool.env_indices if welcome.fixed_rows else ())
+                lanes.append(EnvLane(pool, runner, noise, own_connection, reader))
         if launch.task.job == "evaluator":
             evaluate = partial(_evaluate, env_lanes, lanes)
             lanes[0].connection.work(evaluate, lambda: [text for pool in pools for text in pool.warnings])

@@ -1,0 +1,119 @@
+"""The settings for envs with several agents."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, TypeAdapter, ValidationInfo, field_validator, model_validator
+
+from tfdist.config.algorithms import AlgorithmSettings, read_algorithm
+from tfdist.config.optimizers import has_own_learning_rate
+from tfdist.config.sections import ModelSettings, read_model
+from tfdist.config.values import Count, Fraction, Listed, Section, normal_key
+
+ONLY_POLICY = "policy"
+"""The name of a run's policy, if it has one and names none."""
+
+_SHARED_KEYS = ("batch_steps", "unroll_steps")
+_MOST_POLICIES = 64
+
+
+class PolicySettings(Section):
+    agents: Annotated[tuple[Annotated[str, BeforeValidator(str)], ...], Listed] = ("*",)
+    """The names of the agents that it plays. In each, `*` stands for any text."""
+    algorithm: Any = None
+    """Settings that are merged over the top-level `algorithm`. With another `name`, they stand alone."""
+    model: Any = None
+    """In place of the top-level `model`. The default network's settings are merged over those."""
+    frozen: Path | None = None
+    """An earlier run or checkpoint, whose policy plays these agents and does not learn."""
+
+    @field_validator("algorithm", mode="before")
+    @classmethod
+    def _read_algorithm(cls, value: Any, info: ValidationInfo) -> Any:
+        if value is None or not info.context:
+            return value
+        shared: AlgorithmSettings = info.context["algorithm"]
+        if isinstance(value, AlgorithmSettings):
+            value = {key: getattr(value, key) for key in value.model_fields_set | {"name"}}
+        own = {normal_key(key): item for key, item in value.items()} if isinstance(value, Mapping) else {"name": value}
+        for key in _SHARED_KEYS:
+            if own.pop(key, None) is not None:
+                raise ValueError(f"all policies are sampled together, so set {key} in the top-level algorithm")
+        whole = merged_algorithm(shared, own)
+        if whole.name == shared.name:
+            return {key: getattr(whole, key) for key, item in own.items() if item is not None}
+        return {key: item for key, item in whole if key not in _SHARED_KEYS}  # a resume needs its defaults too
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _read_model(cls, value: Any) -> Any:
+        model = None if value is None else read_model(value)
+        return model.model_dump(exclude_unset=True) if isinstance(model, ModelSettings) else model
+
+    @model_validator(mode="after")
+    def _check(self) -> PolicySettings:
+        if not self.agents:
+            raise ValueError("`agents` is empty; name some, or remove this policy")
+        if self.frozen and (self.algorithm is not None or self.model is not None):
+            raise ValueError("a frozen policy comes whole from its run, so it takes no algorithm or model; unset them")
+        return self
+
+
+class SelfPlaySettings(Section):
+    past_share: Fraction = 0.5
+    """The share of episodes in which the opponent is a past version. In the others, the newest plays every seat."""
+    every_steps: Count = 20_000
+    """A version joins the pool of past ones each time this many more steps are trained on."""
+    keep: Count = 10
+    """How many recent versions the pool holds."""
+
+
+def read_policies(value: Any, algorithm: AlgorithmSettings) -> dict[str, PolicySettings]:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"expected policies by name, such as {{hunters: {{agents: 'hunter_*'}}}}, but got {value!r}")
+    if len(value) > _MOST_POLICIES:
+        raise ValueError(f"{len(value)} policies are over the limit of {_MOST_POLICIES}; let agents share them")
+    given = {}
+    for name, settings in value.items():
+        if not re.fullmatch(r"[\w-]{1,60}", str(name), re.ASCII):
+            raise ValueError(f"the name {name!r:.80} may hold only letters, digits, _ and -; rename it")
+        if settings is not None:  # null removes a policy
+            given[str(name)] = dict(settings) if isinstance(settings, PolicySettings) else settings
+    policies = TypeAdapter(dict[str, PolicySettings]).validate_python(given, context={"algorithm": algorithm})
+    if policies and all(policy.frozen for policy in policies.values()):
+        raise ValueError("all are frozen, so nothing would learn; use `tfdist evaluate` to play them")
+    return policies
+
+
+def merged_algorithm(shared: AlgorithmSettings, own: Mapping[str, Any]) -> AlgorithmSettings:
+    name = str(own.get("name") or shared.name).strip()
+    inherited = {key: getattr(shared, key) for key in _SHARED_KEYS}
+    if shared.name in (name, name.lower()):
+        inherited |= {key: getattr(shared, key) for key in shared.model_fields_set}
+    if has_own_learning_rate(own.get("optimizer")):
+        inherited.pop("learning_rate", None)
+    return read_algorithm({**inherited, **{key: item for key, item in own.items() if item is not None}, "name": name})
+
+
+def merged_model(shared: Any, own: Any) -> Any:
+    if not isinstance(own, Mapping):
+        return shared if own is None else own
+    inherited = shared.model_dump(exclude_unset=True) if isinstance(shared, ModelSettings) else {}
+    return ModelSettings.model_validate({**inherited, **own})
+
+
+def stored_for_policy(settings: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """A run's stored settings, with one policy's `algorithm` and `model` at the top level."""
+    own, merged = (settings.get("policies") or {}).get(name) or {}, dict(settings)
+    for key in ("algorithm", "model"):
+        shared, given = settings.get(key), own.get(key)
+        if isinstance(shared, Mapping) and isinstance(given, Mapping):
+            is_same_kind = given.get("name", shared.get("name")) == shared.get("name")
+            merged[key] = {**shared, **given} if is_same_kind else given
+        elif given is not None:
+            merged[key] = given
+    return merged

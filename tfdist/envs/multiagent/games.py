@@ -1,0 +1,133 @@
+"""Gives PettingZoo's parallel and turn-based envs one interface, without importing PettingZoo."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tfdist.errors import BadValue, ConfigError
+from tfdist.experience import Nest
+
+
+class View(NamedTuple):
+    """What the env shows one agent. For an agent that has left, the observation may be None."""
+
+    observation: Nest
+    info: Any
+    terminated: bool = False
+
+
+@dataclass
+class News:
+    """What has happened since the last actions, by the env's own ids. With nobody `waiting`, the episode is over."""
+
+    rewards: list[tuple[Hashable, Any]] = field(default_factory=list)
+    waiting: dict[Hashable, View] = field(default_factory=dict)
+    gone: dict[Hashable, View] = field(default_factory=dict)
+
+
+class Game(ABC):
+    turn_based: bool
+
+    def __init__(self, env: Any) -> None:
+        self.inner = env
+        self.metadata = getattr(env, "metadata", None)
+
+    @abstractmethod
+    def reset(self, seed: int | None, options: Mapping[str, Any] | None) -> News: ...
+
+    @abstractmethod
+    def step(self, actions: Mapping[Hashable, Nest]) -> News:
+        """Takes an action for each agent that was waiting."""
+
+    def render(self) -> Any:
+        return self.inner.render()
+
+    def close(self) -> None:
+        if hasattr(self.inner, "close"):
+            self.inner.close()
+
+
+class ParallelGame(Game):
+    turn_based = False
+
+    def reset(self, seed: int | None, options: Mapping[str, Any] | None) -> News:
+        result = self.inner.reset(seed=seed, options=options)
+        observations, infos = _dicts(result, "reset", ("observations", "infos"))
+        return News(waiting={agent: _view(agent, observations, infos) for agent in self.inner.agents})
+
+    def step(self, actions: Mapping[Hashable, Nest]) -> News:
+        names = ("observations", "rewards", "terminations", "truncations", "infos")
+        observations, rewards, terminations, truncations, infos = _dicts(self.inner.step(actions), "step", names)
+        news = News(list(rewards.items()))
+        for agent in self.inner.agents:
+            if not (terminations.get(agent) or truncations.get(agent)):
+                news.waiting[agent] = _view(agent, observations, infos)
+        for agent in actions:
+            if agent not in news.waiting:  # one that has vanished with neither flag has no future either
+                terminated = bool(terminations.get(agent) or not truncations.get(agent))
+                news.gone[agent] = View(observations.get(agent), infos.get(agent), terminated)
+        return news
+
+
+class TurnBasedGame(Game):
+    turn_based = True
+
+    def reset(self, seed: int | None, options: Mapping[str, Any] | None) -> News:
+        self.inner.reset(seed=seed, options=options)
+        self._finished: set[Hashable] = set()
+        return self._until_a_decision()
+
+    def step(self, actions: Mapping[Hashable, Nest]) -> News:
+        (action,) = actions.values()
+        self.inner.step(action)
+        return self._until_a_decision()
+
+    def _until_a_decision(self) -> News:
+        """Plays the last turns of the agents that have finished, in which they learn their last rewards."""
+        env, news = self.inner, News()
+        while env.agents:
+            agent = env.agent_selection
+            observation, reward, terminated, truncated, info = env.last()
+            if not (terminated or truncated):
+                self._finished.discard(agent)
+                news.rewards.append((agent, reward))
+                news.waiting[agent] = View(observation, info)
+                break
+            if agent in self._finished:
+                if self._finished.issuperset(env.agents):
+                    break
+                raise BadValue(f"{agent} has finished, but gets turn after turn; have step call _was_dead_step(action)")
+            self._finished.add(agent)
+            news.rewards.append((agent, reward))
+            news.gone[agent] = View(observation, info, bool(terminated))
+            env.step(None)
+        return news
+
+
+def _dicts(result: object, method: str, names: tuple[str, ...]) -> tuple[Any, ...]:
+    if not (isinstance(result, tuple) and len(result) == len(names) and all(isinstance(x, Mapping) for x in result)):
+        raise BadValue(f"{method} must return dicts by agent, ({', '.join(names)}), not {result!r:.200}")
+    return result
+
+
+def _view(agent: Hashable, observations: Mapping[Hashable, Nest], infos: Mapping[Hashable, Any]) -> View:
+    if agent not in observations:
+        raise BadValue(f"{agent} is in `agents`, but has no observation")
+    return View(observations[agent], infos.get(agent))
+
+
+def has_several_agents(env: object) -> bool:
+    bases = {base.__name__ for base in type(env).__mro__}
+    return bool(bases & {"AECEnv", "ParallelEnv", "MultiAgentEnv"}) or hasattr(env, "possible_agents")
+
+
+def as_game(env: Any) -> Game:
+    if not (callable(getattr(env, "observation_space", None)) and callable(getattr(env, "action_space", None))):
+        raise ConfigError(
+            f"{type(env).__name__} has several agents, but not PettingZoo's interface. Make it a ParallelEnv or an "
+            "AECEnv, with the methods observation_space(agent) and action_space(agent)."
+        )
+    return TurnBasedGame(env) if hasattr(env, "last") else ParallelGame(env)

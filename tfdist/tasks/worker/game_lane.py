@@ -1,0 +1,74 @@
+"""Does the assignments of a lane whose envs have several agents."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tfdist.envs.evaluation import episode_seeds, join_rounds
+from tfdist.envs.multiagent.pool import GamePool
+from tfdist.envs.multiagent.sampler import GameEvaluator, GameSampler, PastOpponents
+from tfdist.envs.multiagent.teams import Team
+from tfdist.envs.sampler import Sample
+from tfdist.policy.players import PolicyTeam, read_opponents
+from tfdist.policy.policy_set import PolicySet
+from tfdist.policy.snapshot import Snapshot
+from tfdist.tasks.weights.reader import SnapshotReader
+from tfdist.tasks.worker.connection import LaneConnection
+from tfdist.tasks.worker.lane import Lane
+from tfdist.wire import chief_pb2 as pb
+
+
+class GameLane(Lane):
+    def __init__(
+        self,
+        pool: GamePool,
+        policies: PolicySet,
+        files: Mapping[str, bytes],
+        generators: Sequence[np.random.Generator],
+        ranks: Sequence[float],
+        connection: LaneConnection,
+        reader: SnapshotReader,
+    ) -> None:
+        """`files` are those that the chief prepared it with."""
+        super().__init__(pool, connection, reader)
+        self._games, self._policies, self._files, self._generators, self._ranks = (
+            pool,
+            policies,
+            files,
+            generators,
+            ranks,
+        )
+        self._team = PolicyTeam(policies, connection.welcome.fixed_rows)
+        self._past: dict[str, Team] = {}
+        self._sampler: GameSampler | None = None  # a lane is given only one of the two kinds of work
+        self._evaluator: GameEvaluator | None = None
+
+    def _act_with(self, snapshot: Snapshot) -> None:
+        self._team.load(snapshot)
+
+    def _collect(self, assignment: pb.Assignment) -> Sample:
+        self._sampler = self._sampler or GameSampler(
+            self._games, self._policies.cast, self._team, self._generators, self._ranks, self.connection.count_steps
+        )
+        past = self._past_opponents(assignment.past_opponents)
+        return self._sampler.unrolls(list(assignment.envs), assignment.unroll_steps, past)
+
+    def _past_opponents(self, message: pb.PastOpponents) -> PastOpponents:
+        fixed_rows = self.connection.welcome.fixed_rows
+        for version, data in message.snapshots.items():
+            self._past[str(version)] = PolicyTeam(self._policies, fixed_rows, Snapshot.unpack(data))
+        self._past = {name: self._past[name] for name in map(str, message.versions)}
+        return PastOpponents(self._past, message.share)
+
+    def _play(self, work: pb.EvaluationWork, share: tuple[int, int]) -> Sample:
+        if not self._evaluator:
+            opponents = read_opponents(self._files)
+            cast, on_step = self._policies.cast, self.connection.count_steps
+            self._evaluator = GameEvaluator(self._games, cast, self._team, opponents, on_step)
+        seeds = episode_seeds(list(work.seed), work.episodes)[share[0] :: share[1]]
+        first, rules = work.first_env + share[0], work.deterministic
+        return join_rounds(
+            self._evaluator.rounds(seeds, first, share[1], max_steps=work.max_steps, deterministic=rules)
+        )
