@@ -1,5 +1,6 @@
 """From a PettingZoo env to a batch, with no networks: every reward must reach the right decision, once."""
 
+import copy
 from collections import Counter
 from functools import partial
 from statistics import fmean
@@ -33,10 +34,10 @@ class Counting:
     version, noise_kind = 0, None
 
     def __init__(self, state_size=0):
-        self.state_size, self.calls = state_size, []
+        self.state_size, self.calls, self.players = state_size, [], {}
 
     def player_of(self, agent, spaces):
-        return self
+        return self.players.setdefault(str(spaces), copy.copy(self))
 
     def noise(self, generator, count, rank):
         return np.zeros(count)
@@ -183,7 +184,7 @@ def test_a_recurrent_column_never_spans_a_report_that_was_dropped():
 def test_a_policy_acts_once_a_step_for_all_its_agents_in_all_envs():
     rig = Rig(games.Guessing, size=4)
     rig.report(5)
-    assert rig.team.calls == [12] * 5
+    assert rig.team.calls == [8, 4] * 5
 
 
 def test_a_split_report_keeps_each_track_with_its_env():

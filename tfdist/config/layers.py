@@ -115,7 +115,7 @@ def _nearest_key(path: KeyPath, top_keys: Collection[str], data: dict[str, Any])
         algorithm = settings_class(name if ":" in name else name.strip().lower())
     except ValueError:
         algorithm = AlgorithmSettings
-    sections = {**SECTIONS, "algorithm": algorithm, "self_play": SelfPlaySettings}
+    sections: dict[str, type[Section]] = {**SECTIONS, "algorithm": algorithm, "self_play": SelfPlaySettings}
     if path[-1] in _ELSEWHERE_CALLED:
         return f"did you mean {_ELSEWHERE_CALLED[path[-1]]!r}?"
     if len(path) > 1:

@@ -162,8 +162,11 @@ class EnvFactory:
                 "vector_entry_point",
                 **self.kwargs,
             )
-        if not callable(self.source):
-            raise ConfigError("vector_env needs an env id, or a factory that takes num_envs")
+        if isinstance(self.source, RegisteredGame) or not (callable(self.source) and _takes_num_envs(self.source)):
+            raise ConfigError(
+                f"vector_env needs an env id, or a factory that takes num_envs, and {self.name} is neither. Set "
+                "vector_env=false, as a PettingZoo env needs in any case."
+            )
         kwargs = self._kwargs_for(self.source, env_index)
         if is_from_envpool(self.source):
             given = kwargs.get("seed")
@@ -181,6 +184,16 @@ class EnvFactory:
                     hint = suggestion(key, parameters) if parameters else "it takes no arguments"
                     raise ConfigError(f"env_kwargs: {describe(factory)} takes no {key!r}; {hint}")
         return {**self.kwargs, "env_index": env_index} if "env_index" in parameters else self.kwargs
+
+
+def _takes_num_envs(factory: Any) -> bool:
+    try:
+        inspect.signature(factory).bind_partial(num_envs=1)
+    except TypeError:
+        return False
+    except ValueError:  # it is written in C, so only a call can tell
+        pass
+    return True
 
 
 def _pairs(wrappers: Sequence[WrapperSettings]) -> tuple[tuple[Any, dict[str, Any]], ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,12 +13,14 @@ from tfdist.envs.info import MAX_INFO_KEYS
 from tfdist.envs.sampler import Sample
 from tfdist.envs.spaces import ArraySpec
 from tfdist.experience import Episode, Experience, Match, Report, take_columns
-from tfdist.policy.policy_set import AnyProgram, PolicySet
 from tfdist.policy.program import Program
 from tfdist.wire import chief_pb2 as pb
 from tfdist.wire.calls import BadReport
 from tfdist.wire.codec import decode_arrays, decode_unrolls, encode_array, encode_unrolls
 from tfdist.wire.tracks import decode_track, encode_track
+
+if TYPE_CHECKING:
+    from tfdist.policy.policy_set import AnyProgram
 
 _LARGEST = 1e100  # so that sums of reported numbers stay finite
 
@@ -84,7 +86,7 @@ def read_report(
         env_indices, oldest = list(report.env_indices), 0
 
     fields: dict[str, Any]
-    if isinstance(program, PolicySet):
+    if not isinstance(program, Program):
         _expect("unrolls", len(report.unrolls) + len(report.relabelled), [0])
         length = assignment.unroll_steps
         fields = {"tracks": [decode_track(track, program, env_indices, length, version) for track in report.tracks]}

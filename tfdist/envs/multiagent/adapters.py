@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,10 +26,10 @@ def own_spaces(game: Game, agent: Hashable, masked: bool) -> Spaces:
 
 
 class AgentAdapter:
-    def __init__(self, agent: Hashable, spaces: Spaces) -> None:
+    def __init__(self, agent: Hashable, spaces: Spaces, warn: Callable[[str], None]) -> None:
         """`spaces` are those of the frames."""
         self.agent, self.name, self.spaces = agent, str(agent), spaces
-        self._own = spaces
+        self._own, self._warn = spaces, warn
 
     def frame(self, view: View, final: bool = False) -> list[np.ndarray]:
         """Raises ValueError."""
@@ -37,7 +37,13 @@ class AgentAdapter:
         mask = find_mask(view.observation, view.info, None) if own.masked else None
         if not own.masked and view.info and own.mask_size and "action_mask" in view.info:
             raise ValueError("step gives an action mask, but reset gave none; give one there too")
-        return own.frame(view.observation, mask, final)
+        frame = own.frame(view.observation, mask, final=True)
+        if own.masked and not final:
+            if not frame[-1].any():  # as parallel envs tell an agent that has nothing to do in this step
+                self._warn("an agent's action mask allows nothing, so it takes any action. The env must ignore it.")
+                frame[-1] = np.ones_like(frame[-1])
+            own.check_masks(frame[-1])
+        return frame
 
     def action(self, arrays: Sequence[np.ndarray]) -> Nest:
         return self._own.action.nest(arrays)
@@ -46,8 +52,8 @@ class AgentAdapter:
 class PaddedAdapter(AgentAdapter):
     """The observation is flattened and filled up with zeros, and the choices that the agent lacks are masked."""
 
-    def __init__(self, agent: Hashable, own: Spaces, padded: Spaces) -> None:
-        super().__init__(agent, padded)
+    def __init__(self, agent: Hashable, own: Spaces, padded: Spaces, warn: Callable[[str], None]) -> None:
+        super().__init__(agent, padded, warn)
         self._own = own.with_masks(True)
         self._choices: Any = own.action.space
         room = (flatdim(padded.observation.space), padded.mask_size)

@@ -162,13 +162,13 @@ class GamePool(MadeEnvs):
         if roster.is_whole:
             if name not in roster.agents:
                 raise BadValue("it is not in possible_agents")
-            adapter = AgentAdapter(agent, roster.spaces_of(name))
+            adapter = AgentAdapter(agent, roster.spaces_of(name), self.warn)
         else:
             own = own_spaces(self._envs[env], agent, self._infos_hold_masks)
             if roster.is_padded:
-                adapter = PaddedAdapter(agent, own, roster.kinds[0])
+                adapter = PaddedAdapter(agent, own, roster.kinds[0], self.warn)
             else:
-                adapter = AgentAdapter(agent, next((kind for kind in roster.kinds if kind.fits(own)), own))
+                adapter = AgentAdapter(agent, next((kind for kind in roster.kinds if kind.fits(own)), own), self.warn)
         self._adapters[env][name] = adapter
         return adapter
 

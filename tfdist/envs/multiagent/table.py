@@ -190,4 +190,4 @@ class _GlobalState:
 
     def _write(self, name: str, frame: Frame | None) -> None:
         layout = self._roster.spaces_of(name).observation
-        self.now[self._places[name]] = flatten(layout.space, layout.nest(frame)) if frame else 0
+        self.now[self._places[name]] = np.asarray(flatten(layout.space, layout.nest(frame))) if frame else 0

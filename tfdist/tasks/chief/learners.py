@@ -123,7 +123,7 @@ class _GamePolicies:
         """The size of a batch is not known until it is there."""
 
     def update(self, batch: Batch, step: int) -> dict[str, float]:
-        metrics, has_several = {}, len(self.algorithms) > 1
+        metrics, has_several = dict[str, float](), len(self.algorithms) > 1
         for name, experience in batch.by_policy(self._queues).items():
             algorithm, own_step = self.algorithms[name], self._transitions[name]
             algorithm.follow_run(step, own_step, batch.steps / experience.rewards.size)
