@@ -32,7 +32,8 @@ class PythonValue:
 
 def find_python_values(value: Any, path: Location = ()) -> Iterator[PythonValue]:
     """Searches a `Config`."""
-    if not keys_are_ours(tuple(map(str, path[:-1]))):  # an argument to the user's code, which must come back as it was
+    parent = tuple(map(str, path[:-1]))
+    if not keys_are_ours(parent) and parent != ("policies",):  # an argument of the user's must come back as it was
         exact = None
         with contextlib.suppress(TypeError):
             exact = tagged.dumps(value)
