@@ -83,7 +83,7 @@ def test_a_cached_policy_serves_until_an_observation_overflows_it(trained, tmp_p
         decision = agent.act([1, 0], mask=[1, 1, 0])
         expected = tfdist.load_policy(tmp_path / "policy.zip").act([1, 0], mask=[1, 1, 0])
         assert (decision.action, decision.policy_version) == (expected, 41)
-        assert dataclasses.astuple(agent.act(np.float32([1e35, 0])))[1:] == (1, None)
+        assert dataclasses.astuple(agent.act(np.float32([1e35, 0])))[1:] == (1, None, None)
     with pytest.raises(tfdist.ConfigError, match="holds a policy for"):
         tfdist.Agent(free_address(), **SPACES, cache=tmp_path / "policy.zip")
 

@@ -49,6 +49,7 @@ class OffPolicy(Algorithm):
         self.network = network
         self.optimizer = Optimizer.of(settings, network, epsilon=1e-8, beta_1=self.adam_beta_1)
         self.extra_loss = ExtraLoss(settings, network, 1, settings.minibatch_steps)
+        self._prefilled = np.zeros((), np.int64)
         self._peaks, self._warned_of_outliers = RewardPeaks(), False
         self.replay = Replay(
             blueprint.spaces,
@@ -69,7 +70,7 @@ class OffPolicy(Algorithm):
         """Steps on the first `count` minibatches of `drawn`. Returns metrics, and each transition's error."""
 
     def tracked(self) -> dict[str, object]:
-        return {"replay": self.replay, "reward_peaks": self._peaks}
+        return {"replay": self.replay, "reward_peaks": self._peaks, "prefilled": self._prefilled}
 
     @property
     def gradient_steps(self) -> int:
@@ -85,20 +86,25 @@ class OffPolicy(Algorithm):
             self.replay.add(replace(piece, env_indices=np.array([_NO_ENV])))
         self.network.normalizer.update(relabelled.observations)
 
+    def prefill(self, stored: Experience) -> None:
+        """Takes one column of stored decisions. They count towards `learning_starts`, but not as steps."""
+        self.remember(self._without_outliers(stored))
+        self._prefilled += stored.rewards.size
+
     def noise(self, generator: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray | None:
         """Random numbers that `learn` needs for each transition, as `drawn["noise"]`."""
         return None
 
     def _steps_due_by(self, steps: int) -> int:
-        learning = max(steps - self.settings.learning_starts, 0)
+        learning = max(steps - max(self.settings.learning_starts - int(self._prefilled), 0), 0)
         return int(learning * self.settings.samples_per_insert / self.settings.minibatch_steps)
 
     def warm_up(self, blank: Experience) -> None:
         shape = (self._chunk, self.settings.minibatch_steps)
-        drawn = self._minibatches(np.zeros(shape, np.int64), np.ones(shape, np.float32), self.generator(0))
+        drawn = self.minibatches(np.zeros(shape, np.int64), np.ones(shape, np.float32), self.generator(0))
         self._learn_compiled.warm_up(drawn, 0, self.scheduled(0))
 
-    def _minibatches(self, slots: np.ndarray, weights: np.ndarray, generator: np.random.Generator) -> dict[str, Nest]:
+    def minibatches(self, slots: np.ndarray, weights: np.ndarray, generator: np.random.Generator) -> dict[str, Nest]:
         drawn = self.replay.transitions(slots, self.settings.n_steps, self.settings.discount)
         if self.extra_loss:
             drawn["first_steps"] = self.replay.first_steps(slots)
@@ -130,7 +136,7 @@ class OffPolicy(Algorithm):
         for done in range(0, due, self._chunk):
             count = min(self._chunk, due - done)
             slots, weights = self.replay.draw(generator, shape, now["priority_correction"])
-            means, errors = self._learn_compiled(self._minibatches(slots, weights, generator), count, now)
+            means, errors = self._learn_compiled(self.minibatches(slots, weights, generator), count, now)
             for name, mean in means.items():
                 metrics[name] = metrics.get(name, 0.0) + float(mean) * count / due
             self.replay.prioritize(slots[:count], errors.numpy()[:count])

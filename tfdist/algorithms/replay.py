@@ -122,6 +122,9 @@ class Replay:
             "next_masks": next_masks,
         }
 
+    def masks(self, slots: np.ndarray) -> np.ndarray | None:
+        return self._frames[-1][slots] if self._spaces.masked else None
+
     def first_steps(self, slots: np.ndarray) -> dict[str, Nest]:
         """The fields of `Experience` for the one step that starts at each slot, except observations and actions."""
         held = self._slots
@@ -131,7 +134,7 @@ class Replay:
             **{name: held[name][slots] for name in _DETAILS},
             "rewards": held["reward"][slots],
             "terminated": held["terminated"][slots],
-            "action_masks": self._spaces.split([array[slots] for array in self._frames])[1],
+            "action_masks": self.masks(slots),
             "next_observations": next_observations,
             "next_action_masks": next_masks,
         }

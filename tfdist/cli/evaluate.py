@@ -1,4 +1,4 @@
-"""Play a trained policy for some episodes, and print its return."""
+"""Play a trained policy for some episodes and print its return, or score it on logged decisions."""
 
 from __future__ import annotations
 
@@ -12,18 +12,48 @@ from tfdist.errors import ConfigError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run directory, or one checkpoint file")
-    parser.add_argument("settings", nargs="*", metavar="key=value", help="env_kwargs or env_wrappers")
+    parser.add_argument("settings", nargs="*", metavar="key=value", help="env_kwargs, env_wrappers or data.columns")
     parser.add_argument("--episodes", type=at_least(1), default=10, metavar="N", help="how many (default 10)")
     parser.add_argument("--seed", type=at_least(0), default=0, metavar="S", help="seeds the episodes (default 0)")
     parser.add_argument("--env", metavar="E", help="an id or module:callable, in place of the run's evaluation env")
     parser.add_argument("--best", action="store_true", help="the best snapshot by evaluation, not the latest")
     parser.add_argument("--stochastic", action="store_true", help="sample actions, rather than take the likeliest")
     parser.add_argument("--opponent", metavar="O", help="`random` or a run, to play from every seat in turn")
+    parser.add_argument("--data", metavar="PATH", help="estimate its mean reward from a record or a table, with no env")
     parser.add_argument("--video", type=Path, metavar="F", help="record the episodes as a .mp4 or .gif")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.data is None:
+        _play(arguments)
+    else:
+        _estimate(arguments)
+
+
+def _estimate(arguments: argparse.Namespace) -> None:
+    from tfdist.config.loading import load_config
+    from tfdist.config.reading import read_override
+    from tfdist.tools.estimate import estimate
+
+    unused = [layer.origin for layer in map(read_override, arguments.settings) if layer.key[:2] != ("data", "columns")]
+    defaults = {"episodes": 10, "seed": 0, "env": None, "opponent": None, "video": None}
+    unused += [f"--{name}" for name, default in defaults.items() if getattr(arguments, name) != default]
+    if unused:
+        raise ConfigError(f"{unused[0]}: with --data nothing is played, so leave it out")
+    data = load_config({"data": {"path": arguments.data}}, arguments.settings, env_is_optional=True).data
+    assert data
+    found = estimate(arguments.run, data, arguments.best, not arguments.stochastic)
+    if arguments.json:
+        print(json.dumps(vars(found)))
+        return
+    print(
+        f"estimate {found.estimate:.6g}, 95% interval {found.low:.4g} to {found.high:.4g}, logged_mean "
+        f"{found.logged_mean:.6g}, decisions {found.decisions:,} (worth {found.effective_decisions:,.0f} of its own)"
+    )
+
+
+def _play(arguments: argparse.Namespace) -> None:
     from tfdist.config.limits import MAX_EPISODES
     from tfdist.config.loading import load_config
     from tfdist.config.reading import read_override

@@ -44,7 +44,8 @@ def _show(status: dict[str, Any]) -> None:
     print(printable(f"{status['state']} | policy version {status['policy_version']:,} | {describe(status)}"))
     if status.get("reason"):
         print(printable(status["reason"]))
-    table = Table("task", "job", "index", "host", "pid", "steps/s", box=None, pad_edge=False)
+    unit = "decisions/s" if status.get("source") == "agents" else "steps/s"
+    table = Table("task", "job", "index", "host", "pid", unit, box=None, pad_edge=False)
     for task in status["tasks"]:
         rate = task["steps_per_second"]
         cells = [task[key] for key in ("name", "job", "index", "host", "pid")] + [rate and amount(rate)]

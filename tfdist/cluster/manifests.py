@@ -47,7 +47,7 @@ def name_from(text: str) -> str:
 
 
 def worker_pods(config: Config) -> int:
-    return 0 if config.env is None else config.workers or len(config.cluster.worker or ()) or DEFAULT_WORKERS
+    return (config.workers or len(config.cluster.worker or ()) or DEFAULT_WORKERS) if config.source == "workers" else 0
 
 
 def render(config: Config, deployment: Deployment) -> str:

@@ -88,8 +88,8 @@ def place(config: Config, *, start_loopback_tasks: bool = False) -> Placement:
         return tasks
 
     total = len(config.env) if isinstance(config.env, list) else config.envs
-    if config.env is None:
-        workers = []  # live agents bring the experience
+    if config.source != "workers":
+        workers = []
     elif cluster.worker is None:
         workers = started([Task("worker", index) for index in range(_local_workers(config, total))])
     else:

@@ -40,6 +40,8 @@ class AlgorithmSettings(Section):
     actions: ClassVar[str] = "any"
     """The action spaces that it suits: any, Discrete, or Box."""
     needs_workers: ClassVar[bool] = False
+    is_offline: ClassVar[bool] = False
+    """Whether it learns from `data` alone."""
 
     name: str
     """Which algorithm."""
@@ -258,6 +260,31 @@ class CrossQSettings(SoftActorSettings):
     """Gradient steps of the critics for each one of the policy."""
 
 
+class OfflineSettings(ReplaySettings):
+    is_offline: ClassVar[bool] = True
+
+    batch_steps: Count = 2048
+    learning_rate: Scheduled | None = schedule(1e-3, 0.0)
+    max_gradient_norm: NonNegative = 0.0
+    normalize_observations: bool = True
+    minibatch_steps: Count = 256
+
+
+class BCSettings(OfflineSettings):
+    name: str = "bc"
+    samples_per_insert: Positive = 8.0
+
+
+class IQLSettings(OfflineSettings):
+    name: str = "iql"
+    expectile: Annotated[Fraction, Field(ge=0.5, lt=1)] = 0.7
+    """At 0.5 the values are those of the data's own actions. Nearer 1, they are those of its best."""
+    greed: NonNegative = 3.0
+    """An action is imitated e to this power times more for each standard deviation of advantage. 0 gives `bc`."""
+    tau: Annotated[Fraction, Field(gt=0)] = 0.02
+    """How far the target critics move towards the critics at each gradient step."""
+
+
 BUILT_IN: dict[str, tuple[type[AlgorithmSettings], str]] = {
     "ppo": (PPOSettings, "tfdist.algorithms.ppo:PPO"),
     "impala": (ImpalaSettings, "tfdist.algorithms.impala:Impala"),
@@ -266,6 +293,8 @@ BUILT_IN: dict[str, tuple[type[AlgorithmSettings], str]] = {
     "dqn": (DQNSettings, "tfdist.algorithms.dqn:DQN"),
     "sac": (SACSettings, "tfdist.algorithms.sac:SAC"),
     "crossq": (CrossQSettings, "tfdist.algorithms.crossq:CrossQ"),
+    "bc": (BCSettings, "tfdist.algorithms.bc:BC"),
+    "iql": (IQLSettings, "tfdist.algorithms.iql:IQL"),
 }
 
 

@@ -51,7 +51,10 @@ def used_by_own_loop(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def is_another_kind_of_run(given: Mapping[str, Any], stored: Mapping[str, Any]) -> bool:
     """Then the two sets of settings do not mix, and the directory will refuse the run by name."""
-    if any(given.get(key) is not None and stored.get(key) is None for key in ("env", "action_space")):
+    is_offline = stored.get("algorithm", {}).get("name") in ("bc", "iql")  # then an env is only evaluated in
+    if not is_offline and any(
+        given.get(key) is not None and stored.get(key) is None for key in ("env", "action_space")
+    ):
         return True
     name = given["algorithm"].get("name") if isinstance(given.get("algorithm"), Mapping) else None
     return isinstance(name, str) and name.strip().lower() != stored.get("algorithm", {}).get("name", "").lower()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -19,6 +20,8 @@ from tfdist.errors import ConfigError
 S = TypeVar("S", bound=Section)
 
 OPTIMIZER = ("algorithm", "optimizer")
+SHORT_FORMS = {("data",): "path", ("deployment",): "mode"}
+"""The key that one word stands for, in place of the whole section."""
 
 ENV_COUNTS = {"envs": "envs_per_worker", "envs_per_worker": "envs"}
 """Either one, as an override, replaces the other in the config. Together as overrides, they are an error."""
@@ -51,6 +54,8 @@ def _merge(base: Any, update: Any, path: KeyPath) -> Any:
     base, update = given_in(base), given_in(update)
     if inside_policy(path) == ("algorithm",) and isinstance(update, str):
         update = {"name": update}
+    if path in SHORT_FORMS and isinstance(update, str | os.PathLike) and str(update).strip():
+        update = {SHORT_FORMS[path]: update}
     if inside_policy(path) == OPTIMIZER and isinstance(base, str):  # so that an override can add kwargs to a name
         base = {"name": base}
     if not isinstance(update, Mapping) or is_space(update) or not (keys_are_ours(path) or type(update) is dict):

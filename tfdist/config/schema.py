@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
 from tfdist.config.algorithms import AlgorithmSettings, PPOSettings, read_algorithm
+from tfdist.config.data import DataSettings, DeploymentSettings
 from tfdist.config.layers import merge_layers, validate
 from tfdist.config.limits import MAX_REPRODUCIBLE_LAG, check_limits
 from tfdist.config.policies import SelfPlaySettings, merged_algorithm, merged_model, read_policies
@@ -24,6 +25,7 @@ from tfdist.config.sections import (
     Wrapper,
     read_model,
 )
+from tfdist.config.sources import check_source
 from tfdist.config.values import Count, Listed, Real, Section, Whole, Word
 
 LIVE_POLICY_LAG = 1000
@@ -50,7 +52,7 @@ class _Explained(type(Section)):  # type: ignore[misc]
 
 
 class Config(Section, metaclass=_Explained):
-    """The settings of a run. Only `env` is required, or for live agents the two spaces.
+    """The settings of a run. Only `env` is required, or else `data`, or for live agents the two spaces.
 
     config = tfdist.Config(env="CartPole-v1", algorithm={"name": "ppo", "epochs": 4})
     tfdist.train(config, workers=4)
@@ -72,6 +74,10 @@ class Config(Section, metaclass=_Explained):
     """In place of `env`, to train from live agents: a space, such as `{type: Box, low: 0, high: 1, shape: [4]}`."""
     action_space: Annotated[Any, BeforeValidator(_space)] | None = None
     """The same for their actions, such as `{type: Discrete, n: 3}`."""
+    data: DataSettings | None = None
+    """Stored decisions: all that `bc` and `iql` learn from, or the first contents of another algorithm's replay."""
+    deployment: DeploymentSettings | None = None
+    """For live agents: `direct`, `shadow`, `gated`, or the gate's settings. `direct` unless set."""
     algorithm: SerializeAsAny[Annotated[AlgorithmSettings, BeforeValidator(read_algorithm)]] = PPOSettings()
     """A name, or a mapping with `name` and that algorithm's settings."""
     model: Any = ModelSettings()
@@ -81,7 +87,7 @@ class Config(Section, metaclass=_Explained):
     self_play: Any = False
     """Also play against past versions, from each seat in turn: true, or the settings for that."""
     warm_start: Path | None = None
-    """An earlier run or checkpoint with the same model, whose weights a new run starts from."""
+    """An earlier run or checkpoint that a new run starts from. It needs the same model, unless it is `bc` or `iql`."""
     steps: Count | None = None
     """Env steps to train on, over all workers. 200,000 for `train`; no limit for a `Chief` or live agents."""
     stop_at_return: Real | None = None
@@ -166,22 +172,9 @@ class Config(Section, metaclass=_Explained):
 
     @model_validator(mode="after")
     def _check_source(self, info: ValidationInfo) -> Config:
-        spaces = sum(space is not None for space in (self.observation_space, self.action_space))
-        if self.env is None and not spaces and info.context and info.context.get("env_is_optional"):
-            return self
-        if spaces != (2 if self.env is None else 0):
-            raise ValueError(
-                "give an env, such as env=CartPole-v1, or else, for live agents, observation_space and action_space"
-            )
-        if spaces and (self.max_policy_lag == 0 or (self.evaluation and self.evaluation.env is None)):
-            raise ValueError("live agents allow no max_policy_lag=0, and no evaluation without evaluation.env")
-        for key in ("hindsight", "noise_correlation"):
-            if spaces and getattr(self.algorithm, key, None):
-                raise ValueError(f"algorithm.{key} is done by workers, so it cannot go with live agents; unset it")
-        if spaces and (keys := self.keys_for_several_agents):
-            raise ValueError(f"{keys[0]} is for a PettingZoo env, so it cannot go with live agents; unset it")
-        if spaces and self.reproducible:
-            raise ValueError("reproducible: live agents decide in their own time, so their run cannot repeat; unset it")
+        is_bare = self.env is None and self.observation_space is None and self.action_space is None
+        if not (is_bare and info.context and info.context.get("env_is_optional")):
+            check_source(self)
         return self
 
     @model_validator(mode="after")
@@ -222,6 +215,11 @@ class Config(Section, metaclass=_Explained):
         return self.model_copy(update={"algorithm": algorithm, "model": model})
 
     @property
+    def source(self) -> Literal["workers", "agents", "data"]:
+        """Where the experience comes from."""
+        return "data" if self.algorithm.is_offline else "agents" if self.env is None else "workers"
+
+    @property
     def opponents(self) -> tuple[str, ...]:
         """Those of its evaluations."""
         given = self.evaluation.opponents if self.evaluation else ()
@@ -236,5 +234,5 @@ class Config(Section, metaclass=_Explained):
 
     @property
     def policy_lag(self) -> int:
-        default = LIVE_POLICY_LAG if self.env is None else self.algorithm.default_policy_lag
+        default = LIVE_POLICY_LAG if self.source == "agents" else self.algorithm.default_policy_lag
         return default if self.max_policy_lag is None else self.max_policy_lag

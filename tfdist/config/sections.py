@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tfdist.config.addresses import join_address, split_address
+from tfdist.config.data import DataSettings, DeploymentSettings
 from tfdist.config.values import Count, Listed, Positive, Real, Section, Word
 
 Address = Annotated[str, AfterValidator(lambda text: join_address(*split_address(text)))]
@@ -153,6 +154,8 @@ class SecuritySettings(Section):
 
 SECTIONS: dict[str, type[Section]] = {
     "model": ModelSettings,
+    "data": DataSettings,
+    "deployment": DeploymentSettings,
     "evaluation": EvaluationSettings,
     "checkpoints": CheckpointSettings,
     "timeouts": TimeoutSettings,

@@ -35,6 +35,8 @@ def _unused_by_own_loop(config: Config) -> Iterator[tuple[list[str], str]]:
     yield keys, "a Chief only samples, so do that in your own loop or model, or use tfdist.train"
     if algorithm.name != "ppo":
         yield [f"algorithm={algorithm.name}"], "a Chief takes only its batch sizes and policy lag; use tfdist.train"
+    if config.data and config.source != "data":
+        yield ["data"], "a Chief has no replay to fill. For batches of the data alone, set algorithm=bc"
     if config.directory is None:
         keys = _changed(config.checkpoints, "checkpoints.", *type(config.checkpoints).model_fields)
         yield keys, "a Chief with no `directory` stores nothing"
@@ -42,18 +44,26 @@ def _unused_by_own_loop(config: Config) -> Iterator[tuple[list[str], str]]:
 
 def _unused_by_any_run(config: Config) -> Iterator[tuple[list[str], str]]:
     cluster = config.cluster
-    if config.env is None:
-        keys = _changed(config, "", "env_kwargs", "vector_env", "env_threads", "workers", "worker_processes", "envs")
+    if config.source != "workers":
+        keys = _changed(config, "", "workers", "worker_processes", "envs")
+        if config.env is None:
+            keys += _changed(config, "", "env_kwargs", "vector_env", "env_threads")
         if cluster.worker:
             keys.append("cluster.worker")
         if not config.evaluation:
             keys += _changed(config, "", "env_wrappers", "envs_per_worker", "restart_on")
             keys += _changed(config.timeouts, "timeouts.", "env", "close")
-        yield keys, "this run learns from live agents, and has no training env"
+        source = "stored data" if config.source == "data" else "live agents"
+        yield keys, f"this run learns from {source}, and has no training env"
     elif cluster.worker is None:
         yield _changed(config, "", "worker_processes"), "it is for the tasks in cluster.worker; set `workers` instead"
     elif cluster.worker and config.workers not in (None, len(cluster.worker)):
         yield ["workers"], f"the cluster lists {len(cluster.worker)}; set worker_processes for more in each"
+    if config.algorithm.name == "bc":
+        yield _changed(config.algorithm, "algorithm.", "discount", "n_steps"), "bc pays no heed to rewards"
+    if config.deployment and config.deployment.mode != "gated":
+        keys = _changed(config.deployment, "deployment.", "share", "confidence", "block_seconds")
+        yield keys, "only deployment=gated makes comparisons"
     if cluster.evaluator and not config.evaluation:
         yield ["cluster.evaluator"], "evaluation is off"
     if isinstance(config.model, ModelSettings) and not config.model.memory:

@@ -24,6 +24,9 @@ from tfdist.envs.multiagent.registry import RegisteredGame, find_game
 from tfdist.envs.wrappers import is_from_envpool
 from tfdist.errors import ConfigError
 
+LIVE_AGENTS, STORED_DATA = "live agents", "stored data"
+"""What a run that has no training env is said to train on."""
+
 
 @dataclass(frozen=True)
 class _Copy:
@@ -58,13 +61,15 @@ class EnvFactory:
 
     @classmethod
     def by_job(cls, config: Config) -> dict[str, EnvFactory]:
-        """A run for live agents has no training env, and perhaps none at all."""
+        """A run on live agents or on data has no training env, and perhaps none at all."""
         factories = {"worker": cls.for_training(config), "evaluator": cls.for_evaluation(config)}
+        if config.source != "workers":
+            del factories["worker"]
         return {job: factory for job, factory in factories.items() if factory.source is not None}
 
     @property
     def name(self) -> str:
-        return "live agents" if self.source is None else ", ".join(dict.fromkeys(map(_name, self._sources)))
+        return LIVE_AGENTS if self.source is None else ", ".join(dict.fromkeys(map(_name, self._sources)))
 
     def name_at(self, position: int) -> str:
         return _name(self._sources[position % len(self._sources)])

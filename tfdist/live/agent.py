@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
+import contextlib
 import math
 import os
 import secrets
@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from gymnasium.spaces import Space
+from gymnasium.spaces import Box, Space
 
 from tfdist.config.addresses import read_address
 from tfdist.config.loading import Source, load_config
@@ -24,11 +24,18 @@ from tfdist.envs.masks import find_mask
 from tfdist.envs.spaces import LARGEST_FLOAT32, Spaces
 from tfdist.errors import ConfigError
 from tfdist.experience import Nest
+from tfdist.gate.routing import Router
+from tfdist.live.cache import drop_unless_gated
+from tfdist.live.deciders import Deciders
 from tfdist.live.exchange import Exchange
+from tfdist.live.fallback import Fallback
 from tfdist.live.open_decisions import OpenDecision, OpenDecisions
-from tfdist.live.serving import Serving, is_sound
+from tfdist.live.record import Record
+from tfdist.live.serving import Served, is_sound
+from tfdist.reporting.log import package_log
 from tfdist.wire.client import Client
 from tfdist.wire.credentials import Credentials
+from tfdist.wire.trainer_facts import TrainerFacts
 
 if TYPE_CHECKING:
     from tfdist.cluster.supervised_tasks import SupervisedTasks
@@ -42,6 +49,8 @@ class Decision:
     """Nested as its space is: an `int` for a Discrete, and an array for the others."""
     policy_version: int | None
     """None if the fallback decided."""
+    probability: float | None = None
+    """The chance that this action had, or for a Box its density. None for your fallback, and for a best Box action."""
 
 
 class Agent:
@@ -51,10 +60,12 @@ class Agent:
             decision = agent.act(features)
             agent.reward(decision.id, -latency)  # later, from any thread
 
-    `fallback(observation)`, or `fallback(observation, mask)`, decides until there is a policy; without one, a legal
+    `fallback(observation)`, or `fallback(observation, mask)`, decides where no policy does; without one, a legal
     action is drawn at random. `cache` is a file in which the last good policy outlasts this process. A decision with
     no reward after `reward_timeout` seconds gets `missing_reward`, or if that is None, expires; a stream that is idle
     for that long has ended. Up to `buffer_size` decisions wait to be sent, and past that the oldest is dropped.
+    `record` is a folder that gets each decision as Parquet, up to about `record_bytes`, past which the oldest files go.
+    With it, the decisions that wait for a reward or for the trainer outlast this process too.
     """
 
     explore: bool
@@ -74,31 +85,47 @@ class Agent:
         buffer_size: int = 100_000,
         cache: str | os.PathLike[str] | None = None,
         security: Mapping[str, Any] | None = None,
+        record: str | os.PathLike[str] | None = None,
+        record_bytes: int = 2**30,
     ) -> None:
         config = load_config(
             {"observation_space": observation_space, "action_space": action_space, "security": security}
         )
         self._spaces = spaces = Spaces.live(config)
-        if not (fallback is None or callable(fallback)):
-            raise ConfigError(f"fallback: expected a function of the observation, but got {fallback!r:.100}")
-        for name, value in (("reward_timeout", reward_timeout), ("buffer_size", buffer_size)):
+        if not (record is None or (isinstance(record, str | os.PathLike) and os.fspath(record))):
+            raise ConfigError(f"record: expected the path of a folder, but got {record!r:.100}")
+        sizes = {"reward_timeout": reward_timeout, "buffer_size": buffer_size, "record_bytes": record_bytes}
+        for name, value in sizes.items():
             if not (isinstance(value, int | float) and value > 0):
                 raise ConfigError(f"{name}: expected a number above 0, but got {value!r}")
         missing_reward = None if missing_reward is None else _reward("missing_reward", missing_reward)
-        self.explore, self._fallback, self._fallback_takes_mask = explore, fallback, _takes_mask(fallback)
-        self._fallbacks, self._closed, self._pid = 0, False, os.getpid()
+        self.explore, self._fallback = explore, Fallback(fallback, spaces, np.random.default_rng())
+        self._fallbacks, self._closed, self._has_warned, self._pid = 0, False, False, os.getpid()
+        self._probability_of_the_best = None if any(isinstance(x.space, Box) for x in spaces.action.leaves) else 1.0
         self._trainer: SupervisedTasks | None = None
         first = spaces.frame_specs[0]
         is_one_row = len(spaces.observation.leaves) == 1 and not spaces.observation.leaves[0].path
         self._row_shape = first.shape if is_one_row and len(first.shape) == 1 and first.dtype.kind == "f" else None
         self._no_mask = [np.ones((1, spaces.mask_size), bool)] * spaces.masked
-        self._generator, self._lock = np.random.default_rng(), threading.Lock()
+        self._lock = threading.Lock()
         # Ids start at random, so that another agent's is not taken for one of these. They fit a JSON number.
         self._decisions = OpenDecisions(int(buffer_size), reward_timeout, missing_reward, secrets.randbits(52))
-        self._serving = Serving(self._generator.spawn(1)[0])
+        self._decisions.on_finished.append(_count_for_the_gate)
+        self._deciders = Deciders(np.random.default_rng(), self._lock)
         client = Client(read_address(address), Credentials.of(config.security))
-        path = None if cache is None else Path(cache).expanduser().absolute()
-        self._exchange = Exchange(client, spaces, self._decisions, self._lock, self._serving, path)
+        cache_path, folder = (None if path is None else Path(path).expanduser().absolute() for path in (cache, record))
+        shared = (spaces, self._decisions, self._lock)
+        with contextlib.ExitStack() as undoing:
+            undoing.callback(client.close)
+            self._record = Record(folder, int(record_bytes), *shared) if folder else None
+            if self._record:
+                undoing.callback(self._record.close)
+            self._exchange = Exchange(
+                client, *shared, self._deciders, cache_path, self._record, self._warn_if_unguarded
+            )
+            undoing.pop_all()
+        if self._record:
+            self._record.start(self._exchange.complain)
 
     @classmethod
     def local(cls, config: Source = None, /, **settings: Any) -> Agent:
@@ -111,7 +138,16 @@ class Agent:
         from tfdist.run.settings import load_run_config
         from tfdist.tasks.chief.setup import check_algorithm
 
-        own = ("fallback", "explore", "reward_timeout", "missing_reward", "buffer_size", "cache")
+        own = (
+            "fallback",
+            "explore",
+            "reward_timeout",
+            "missing_reward",
+            "buffer_size",
+            "cache",
+            "record",
+            "record_bytes",
+        )
         options = {name: settings.pop(name) for name in own if name in settings}
         for name in settings.keys() - Config.model_fields.keys():
             if near := get_close_matches(name, own, n=1, cutoff=0.8):
@@ -119,12 +155,21 @@ class Agent:
         loaded = load_run_config(config, keywords=settings)
         if loaded.env is not None:
             raise ConfigError("an agent has no env; give observation_space and action_space instead")
+        if loaded.source == "data":
+            raise ConfigError(
+                f"algorithm: {loaded.algorithm.name} learns from data alone. Train it first, with tfdist.train, and "
+                "give the agent that run as warm_start."
+            )
         check_algorithm(loaded, Spaces.live(loaded))
         loaded = own_address_and_directory(loaded)
         options.setdefault("cache", Path(str(loaded.directory), "served.zip"))
+        mode = loaded.deployment.mode if loaded.deployment else None
+        if mode in ("shadow", "gated") and options["cache"] is not None:
+            drop_unless_gated(Path(options["cache"]).expanduser(), mode)
         options |= {name: getattr(loaded, name) for name in ("observation_space", "action_space", "security")}
         agent = cls((loaded.cluster.chief or ("",))[0], **options)
         try:
+            agent._warn_if_unguarded(TrainerFacts(deployment=mode))
             agent._trainer = start_trainer(loaded, agent._exchange.complain)
         except BaseException:
             agent.close()
@@ -137,27 +182,50 @@ class Agent:
         `mask` is true for each legal action.
         """
         self._refuse_fork()
-        frame, served, explore = self._frame(observation, mask), self._serving.current, self.explore
-        if served and is_sound((made := served.decide(frame, explore))[0]):
-            decisions, source = made
-            action, version = [leaf[0] for leaf in decisions.env_actions], source[1]
-            entry = OpenDecision(
-                frame, decisions.actions, decisions.log_probs[0], source if explore else None, stream, 0
-            )
-            entry.greedy = not explore
-        else:
-            chosen, version = self._fall_back(observation, mask, frame), None
-            entry = OpenDecision(frame, self._as_sampled(chosen), 0.0, None, stream, 0)
-            leaves = self._spaces.action.leaves
-            action = [np.array(leaf.pick(chosen), leaf.space.dtype).reshape(leaf.shape) for leaf in leaves]
-        plain = self._spaces.action.nest([leaf if leaf.ndim else leaf.item() for leaf in action])
+        frame, clock, decisions = self._frame(observation, mask), time.time(), self._decisions
         _check_stream(stream)
+        with self._lock:
+            earlier = decisions.latest.get(stream)
+            served, is_learner, unit = self._deciders.assign(earlier.unit if earlier else None, clock)
+        try:
+            entry, action = self._decide(served, is_learner, frame, observation, mask)
+        except BaseException:
+            with self._lock:
+                if unit:
+                    Router.settle(unit, None)
+            raise
+        entry.stream, entry.unit, entry.clock = stream, unit, clock
+        plain = self._spaces.action.nest([leaf if leaf.ndim else leaf.item() for leaf in action])
         with self._lock:
             if self._closed:
                 raise ConfigError("this Agent is closed")
-            self._fallbacks += version is None
+            self._fallbacks += entry.version is None
             entry.time = time.monotonic()
-            return Decision(self._decisions.open(entry), plain, version)
+            return Decision(decisions.open(entry), plain, entry.version, entry.probability)
+
+    def _decide(
+        self, served: Served | None, is_learner: bool, frame: list[np.ndarray], observation: Nest, mask: Nest
+    ) -> tuple[OpenDecision, list[np.ndarray]]:
+        """Also returns the leaves of the env action. A frozen policy takes its best one, as it did in its trial."""
+        explore = self.explore and is_learner
+        if not (served and is_sound((made := served.decide(frame, explore))[0])):
+            action, sampled, probability = self._fallback.decide(observation, mask, frame)
+            entry = OpenDecision(frame, sampled, 0.0, None, None, 0)
+            entry.probability, entry.explored = probability, probability is not None
+            return entry, action
+        chosen, source = made
+        entry = OpenDecision(frame, chosen.actions, float(chosen.log_probs[0]), source if explore else None, None, 0)
+        entry.version, entry.explored, entry.greedy = source[1], explore, is_learner and not explore
+        entry.probability = math.exp(min(entry.log_prob, 700)) if explore else self._probability_of_the_best
+        return entry, [leaf[0] for leaf in chosen.env_actions]
+
+    def _warn_if_unguarded(self, trainer: TrainerFacts) -> None:
+        if self._fallback.function and trainer.deployment is None and not self._has_warned:
+            self._has_warned = True
+            package_log.warning(
+                "tfdist: the trainer's policy replaces your fallback at once, trained or not. Set the trainer's "
+                "deployment to gated, so that it must first be shown to be better; or to direct, if this is meant."
+            )
 
     def _refuse_fork(self) -> None:
         if os.getpid() != self._pid:
@@ -176,19 +244,6 @@ class Agent:
         except ValueError as error:
             raise ConfigError(str(error)) from None
 
-    def _fall_back(self, observation: Nest, mask: Nest, frame: list[np.ndarray]) -> Nest:
-        if self._fallback:
-            return self._fallback(observation, mask=mask) if self._fallback_takes_mask else self._fallback(observation)
-        with self._lock:
-            drawn = self._spaces.random_action(frame[-1][0] if self._spaces.masked else None, self._generator)
-        return self._spaces.action.nest([array[()] for array in drawn])
-
-    def _as_sampled(self, action: Nest) -> list[np.ndarray]:
-        try:
-            return [array[None] for array in self._spaces.as_sampled(action)]
-        except ValueError as error:
-            raise ConfigError(f"fallback: it returned an action that does not fit: {error}") from None
-
     def reward(self, id: int, value: float, /) -> bool:
         """Says how a decision went. False if it has had its reward already, or has expired or been dropped."""
         self._refuse_fork()
@@ -197,7 +252,7 @@ class Agent:
             if not (isinstance(id, int | np.integer) and self._decisions.issued(id)):
                 raise ConfigError(
                     f"{id!r:.100} is not the id of one of this agent's decisions. Pass decision.id, an int, to the "
-                    "agent that decided; one from before a restart cannot be rewarded."
+                    "agent that decided; one from before a restart can be rewarded only if the agent has a record."
                 )
             return self._decisions.reward(id, value, time.monotonic())
 
@@ -214,18 +269,22 @@ class Agent:
     def stats(self) -> dict[str, Any]:
         """How stale the policy is, what is waiting, and what became of each decision. See docs/live-agent.md."""
         self._refuse_fork()
-        exchange, served, now = self._exchange, self._serving.current, time.monotonic()
-        version, newest = served.snapshot.version if served else None, exchange.newest_version
+        exchange, deciders, decisions, now = self._exchange, self._deciders, self._decisions, time.monotonic()
         with self._lock:
-            decisions = self._decisions
+            served = deciders.learner.current if deciders.router.plan.group_size else deciders.incumbent
+            version, newest = served.snapshot.version if served else None, exchange.newest_version
+            candidate = deciders.candidate
             decisions.expire(now)
             return {
                 "connected": exchange.connected,
                 "error": exchange.error,
                 "policy_version": version,
                 "pinned": exchange.pinned,
+                "deployment": None if newest is None else exchange.trainer.deployment or "direct",
+                "promoted_version": deciders.promoted_version,
+                "candidate_version": candidate.snapshot.version if candidate else None,
                 "versions_behind": None if version is None or newest is None else max(newest - version, 0),
-                "policy_age_seconds": served and now - self._serving.swapped_at,
+                "policy_age_seconds": served and now - served.loaded_at,
                 "fallback_decisions": self._fallbacks,
                 "open": len(decisions.held) - len(decisions.ready),
                 "backlog": len(decisions.ready) + len(exchange.packet),
@@ -243,6 +302,8 @@ class Agent:
             was_closed, self._closed = self._closed, True
         if not was_closed:
             self._exchange.close()
+            if self._record:
+                self._record.close()
             if self._trainer:
                 self._trainer.close()
 
@@ -251,6 +312,11 @@ class Agent:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _count_for_the_gate(entry: OpenDecision) -> None:
+    if entry.unit:
+        Router.settle(entry.unit, entry.reward)
 
 
 def _reward(name: str, value: Any) -> float:
@@ -267,10 +333,3 @@ def _check_stream(stream: object) -> None:
         hash(stream)
     except TypeError:
         raise ConfigError(f"stream: expected a name or a number, but got {stream!r:.100}") from None
-
-
-def _takes_mask(fallback: Callable[..., Nest] | None) -> bool:
-    try:
-        return fallback is not None and "mask" in inspect.signature(fallback).parameters
-    except (TypeError, ValueError):
-        return False

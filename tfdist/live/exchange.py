@@ -2,32 +2,35 @@
 
 from __future__ import annotations
 
+import itertools
 import socket
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 
 from tfdist.envs.spaces import Spaces
-from tfdist.errors import ConfigError, TfdistError
+from tfdist.errors import TfdistError
+from tfdist.live.cache import Cache
+from tfdist.live.deciders import DIRECT, Deciders
 from tfdist.live.open_decisions import OpenDecision, OpenDecisions
 from tfdist.live.packing import pack
-from tfdist.live.serving import Serving
+from tfdist.live.record import Record
 from tfdist.policy.program import Program
 from tfdist.policy.snapshot import Snapshot
 from tfdist.reporting.log import package_log
-from tfdist.run.checkpoints import Checkpoint, Damaged
-from tfdist.run.files import explaining
 from tfdist.wire import chief_pb2 as pb
 from tfdist.wire.calls import POLL_SECONDS, Refused, Unreachable
 from tfdist.wire.client import Client
 from tfdist.wire.codec import encode_unrolls
 from tfdist.wire.connection import Connection
+from tfdist.wire.gate import decode_plan, encode_comparison
 from tfdist.wire.trainer_facts import TrainerFacts
 
 _PERIOD_SECONDS = 0.05
 _CALL_SECONDS = POLL_SECONDS + 28
-_CACHE_SECONDS = 10.0
+_MOST_COMPARISONS = 256
 _AFTER_ERROR_SECONDS = 5.0
 _FIRST_CONTACT_SECONDS = 60.0
 _FLUSH_SECONDS, _CONNECT_SECONDS, _STOP_SECONDS = 10.0, 2.0, 2.0
@@ -41,28 +44,30 @@ class Exchange:
         spaces: Spaces,
         decisions: OpenDecisions,
         lock: threading.Lock,
-        serving: Serving,
+        deciders: Deciders,
         cache: Path | None,
+        record: Record | None,
+        on_joined: Callable[[TrainerFacts], None],
     ) -> None:
         self._client, self._spaces, self._decisions, self._lock = client, spaces, decisions, lock
-        self._serving, self._cache = serving, cache
+        self._deciders, self._record, self._on_joined = deciders, record, on_joined
         name = f"agent-{socket.gethostname()[:60]}-{uuid.uuid4().hex[:6]}"
         self._connection = Connection(
             client, name, name, "agent", timeout=_CALL_SECONDS, on_unreachable=self._trainer_is_away
         )
         self._first_contact_by = time.monotonic() + _FIRST_CONTACT_SECONDS
         self._packet_steps = max(min(_PACKET_STEPS, _PACKET_BYTES // spaces.frame_bytes), 1)
-        self.packet: list[OpenDecision] = []
-        self._sequence = 0
-        self._cached: Snapshot | None = None
-        self._cached_at = -_CACHE_SECONDS
+        self.packet: list[OpenDecision] = record.packet if record else []
+        self._sender, self._calls = record.sender if record else name, itertools.count(1)
+        self._sequence = self.packet[0].packet if self.packet else 0
         self.connected = self.pinned = False
         self.newest_version: int | None = None
         self.error: str | None = None
-        self._trainer = TrainerFacts()
+        self.trainer = TrainerFacts()
         self._warned_of_greedy = self._warned_of_streams = False
         self._stopping = threading.Event()
-        self._read_cache()
+        self._cache = Cache(cache, deciders, self.complain)
+        self._cache.serve(spaces)
         self._thread = threading.Thread(target=self._run, name="tfdist-agent", daemon=True)
         self._thread.start()
 
@@ -86,7 +91,7 @@ class Exchange:
             self.complain(f"{error}; serving on, and keeping the experience until it is back")
         elif self.newest_version is None and not self.error and time.monotonic() > self._first_contact_by:
             self.complain(f"{error}; check its address, and that it runs. The agent serves on meanwhile.")
-        self.connected = False
+        self._disconnect()
         self._expire()
 
     def _expire(self) -> None:
@@ -103,36 +108,56 @@ class Exchange:
         """Runs until the trainer has forgotten this agent, or the agent is closed."""
         files = self._connection.prepare(welcome, self._spaces)
         program, held = Program.from_files(files), ""
-        self._trainer = TrainerFacts.from_files(files)
-        self.connected, self.error = True, None
+        self.trainer = TrainerFacts.from_files(files)
+        self._on_joined(self.trainer)
         try:
             while not self._stopping.is_set():
                 reply = self._feed(welcome, held)
-                if not self.connected:  # the same trainer has come back
-                    self.connected, self.error = True, None
-                self.newest_version, self.pinned = reply.newest_version, reply.pinned
+                self._follow(program, reply)  # first, so that a gated trainer's learner never gets all the traffic
                 if reply.snapshot:
                     held = reply.served
                     self._serve(program, Snapshot.unpack(reply.snapshot), welcome.session)
-                self._write_cache(at_least=_CACHE_SECONDS)
+                self.newest_version, self.pinned = reply.newest_version, reply.pinned
+                if not self.connected:
+                    self.connected, self.error = True, None
+                self._cache.update(self.trainer.network_revision, at_once=self.pinned)
                 if len(self._decisions.ready) < self._packet_steps or not reply.accepted:
                     self._stopping.wait(_PERIOD_SECONDS)
         finally:
-            self.connected = False
+            self._disconnect()
+
+    def _disconnect(self) -> None:
+        self.connected = False
+        with self._lock:
+            self._deciders.router.stop_trials()
 
     def _feed(self, welcome: pb.Welcome, held: str) -> pb.FeedReply:
         """A packet keeps its sequence number until the chief has taken it, so a retry counts once."""
         self._expire()
         with self._lock:
-            if not self.packet:
-                self.packet, self._sequence = self._decisions.take(self._packet_steps), self._sequence + 1
-        if self._trainer.on_policy and not self._warned_of_greedy and any(entry.greedy for entry in self.packet):
+            comparisons, reported_until = self._deciders.router.take(time.time(), _MOST_COMPARISONS)
+            if is_new := not self.packet:
+                self.packet = self._decisions.take(self._packet_steps)
+        if is_new and self.packet:
+            self._sequence = max(self._sequence + 1, time.time_ns() // 1000)  # above an earlier process's too
+            if self._record:
+                self._record.note_packet(self.packet, self._sequence)
+        if self.trainer.on_policy and not self._warned_of_greedy and any(entry.greedy for entry in self.packet):
             self._warned_of_greedy = True
             self.complain(
                 "the trainer learns only from sampled actions, so it drops the decisions made with explore=False. "
                 "Set explore=True, or train with dqn or sac."
             )
-        request = pb.FeedRequest(member=welcome.member, sequence=self._sequence, served=held)
+        request = pb.FeedRequest(
+            member=welcome.member,
+            sender=self._sender,
+            sequence=self._sequence,
+            served=held,
+            held=self._deciders.frozen,
+            comparisons=map(encode_comparison, comparisons),
+            call=next(self._calls),
+            reported_until=reported_until,
+        )
         if self.packet:
             encode_unrolls(pack(self.packet, welcome.session), request.transitions)
         try:
@@ -146,63 +171,41 @@ class Exchange:
 
     def _settle(self, sent: bool) -> None:
         with self._lock:
-            self._decisions.counts.sent += len(self.packet) * sent
-            self._decisions.counts.dropped += len(self.packet) * (not sent)
+            self._decisions.settle(self.packet, sent)
             self.packet = []
+
+    def _follow(self, program: Program, reply: pb.FeedReply) -> None:
+        told = reply.deployment
+        plan = decode_plan(told.plan) if reply.HasField("deployment") else DIRECT
+        promoted = told.promoted_version if told.HasField("promoted_version") else None
+        self._deciders.follow(plan, program, list(map(Snapshot.unpack, told.snapshots.values())), promoted)
 
     def _serve(self, program: Program, snapshot: Snapshot, session: str) -> None:
         try:
-            self._serving.swap(program, snapshot, session)
+            self._deciders.learner.swap(program, snapshot, session)
         except TfdistError as error:
             self.complain(str(error))
 
-    def _read_cache(self) -> None:
-        if self._cache and self._cache.exists():
-            try:
-                checkpoint = Checkpoint.read(self._cache, policy_only=True).of_policy(None)
-            except Damaged as error:
-                self.complain(f"cache: {error}, so it is neither served nor overwritten; delete it")
-                self._cache = None
-                return
-            if not checkpoint.program.spaces.fits(self._spaces):
-                raise ConfigError(
-                    f"cache: {self._cache} holds a policy for {checkpoint.program.spaces}, not for {self._spaces}; "
-                    "name another file, or for Agent.local another directory"
-                )
-            self._serve(checkpoint.program, checkpoint.snapshot, session="")
-            self._cached = checkpoint.snapshot
-
-    def _write_cache(self, at_least: float) -> None:
-        served, now = self._serving.current, time.monotonic()
-        if self._cache and served and served.snapshot is not self._cached:  # noqa: SIM102
-            if now - self._cached_at >= at_least or self.pinned:
-                self._cached, self._cached_at = served.snapshot, now
-                try:
-                    with explaining(self._cache):
-                        self._cache.parent.mkdir(parents=True, exist_ok=True)
-                    about = {"network_revision": self._trainer.network_revision}
-                    Checkpoint(served.program, served.snapshot, about).write(self._cache)
-                except TfdistError as error:
-                    self.complain(str(error))
-
     def close(self) -> None:
-        """Sends what it can before a deadline. The rest is counted as dropped."""
+        """Sends what it can before a deadline. The rest stays in the record, or is counted as dropped."""
         self._flush()
         self._stopping.set()
         if self.connected:
             self._thread.join(_STOP_SECONDS)
         self._client.close()  # which ends a call that is under way
         self._thread.join(_STOP_SECONDS)
+        self._cache.update(self.trainer.network_revision, at_once=True)
+        self.connected = False
+        if self._record:
+            return
         unsent = self._backlog()
         self._settle(sent=False)
         with self._lock:
             self._decisions.drop_all()
-        self._write_cache(at_least=0)
-        self.connected = False
         if unsent:
             package_log.warning(
                 "tfdist: closing the agent dropped %s rewarded decisions that the trainer had not taken. To keep them, "
-                "wait until stats()['backlog'] is 0 before closing.",
+                "give the agent a record, or wait until stats()['backlog'] is 0 before closing.",
                 f"{unsent:,}",
             )
 

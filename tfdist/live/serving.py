@@ -30,11 +30,23 @@ class Served:
         # Zeros, with no action masked.
         self._blank = [np.full((1, *spec.shape), spec.dtype == bool, spec.dtype) for spec in program.spaces.frame_specs]
 
+    @classmethod
+    @holding_exit()
+    def of(cls, program: Program, snapshot: Snapshot, generator: np.random.Generator) -> Served:
+        """For a policy that never changes."""
+        served = cls(program, generator)
+        served.load(snapshot, snapshot.session)
+        return served
+
     def load(self, snapshot: Snapshot, session: str) -> None:
+        """Raises, and changes nothing, if the policy is not fit to serve."""
+        if name := snapshot.non_finite():
+            raise TfdistError(f"policy version {snapshot.version} is not served, because {name} is NaN or infinite")
         with self._lock:
             self._runner.load(snapshot)
             self._runner.act(self._blank, None, self._no_noise)  # the first call is slow, and should not be a caller's
             self.snapshot, self._source = snapshot, (session, snapshot.version)
+            self.loaded_at = time.monotonic()
 
     def decide(self, frame: list[np.ndarray], explore: bool) -> tuple[Decisions, tuple[str, int]]:
         with self._lock:
@@ -50,18 +62,14 @@ class Serving:
         self._generator = generator
         self.current: Served | None = None
         self._spare: Served | None = None
-        self.swapped_at = 0.0
 
     @holding_exit()
     def swap(self, program: Program, snapshot: Snapshot, session: str) -> None:
-        """Raises, and changes nothing, if the policy is not fit to serve."""
-        if name := snapshot.non_finite():
-            raise TfdistError(f"policy version {snapshot.version} is not served, because {name} is NaN or infinite")
         fresh = self._spare
         if fresh is None or fresh.program is not program:
             fresh = Served(program, self._generator.spawn(1)[0])
         fresh.load(snapshot, session)
-        self._spare, self.current, self.swapped_at = self.current, fresh, time.monotonic()
+        self._spare, self.current = self.current, fresh
 
 
 def is_sound(decisions: Decisions) -> bool:

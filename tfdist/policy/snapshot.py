@@ -65,6 +65,11 @@ class Snapshot:
     def weights_of(self, policy: str) -> list[np.ndarray]:
         return [array for name, array in zip(self.names, self.weights, strict=True) if name.startswith(f"{policy}/")]
 
+    @property
+    def name(self) -> str:
+        """No other snapshot has it, though a resume may use a version's number again."""
+        return f"{self.session}:{self.version}"
+
     def sha256(self) -> str:
         """A digest of the values alone."""
         digest = hashlib.sha256()

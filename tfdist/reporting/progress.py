@@ -27,16 +27,19 @@ def amount(number: float) -> str:
 
 def describe(status: Mapping[str, Any]) -> str:
     steps, total, rate = status["steps"], status["total_steps"], status["steps_per_second"]
-    parts = [f"steps {steps:,}" + (f"/{total:,} ({min(steps / total, 1):.0%})" if total else "")]
+    unit = "decisions" if status.get("source") == "agents" else "steps"
+    parts = [f"{unit} {steps:,}" + (f"/{total:,} ({min(steps / total, 1):.0%})" if total else "")]
     if status["sampled_steps"] and (not rate or status["sampled_steps"] > 2 * rate):
         parts[0] += f" +{status['sampled_steps']:,} sampled"
     if rate:
-        parts.append(f"{amount(rate)} steps/s")
+        parts.append(f"{amount(rate)} {unit}/s")
     if rate and total and status["state"] == "running":
         parts.append(f"{clock_time(max(total - steps, 0) / rate)} left")
     shown = {"return": "mean_return", "reward": "mean_reward", "evaluation": "evaluation_return"}
     if status.get("rating") is not None:  # the return of a game against itself says nothing
         shown = {"rating": "rating"}
+    elif unit == "decisions":
+        del shown["return"]
     parts += [f"{label} {amount(status[key])}" for label, key in shown.items() if status[key] is not None]
     if status.get("win_rate") is not None:
         parts.append(f"win rate {status['win_rate']:.0%}")
@@ -47,6 +50,10 @@ def describe(status: Mapping[str, Any]) -> str:
         parts.append(f"restarts {status['worker_restarts']:,}")
     if status.get("pinned_version") is not None:
         parts.append(f"pinned to version {status['pinned_version']}")
+    elif status.get("pins_fallback"):
+        parts.append("pinned to the fallback")
+    elif status.get("deployment") in ("shadow", "gated"):
+        parts.append(_about_the_gate(status))
     if status["waiting_for"]:
         parts.append(f"waiting for {status['waiting_for']}")
     elif status["state"] == "starting":
@@ -54,6 +61,14 @@ def describe(status: Mapping[str, Any]) -> str:
     elif status["bottleneck"]:
         parts.append(f"bottleneck: {status['bottleneck']}")
     return " | ".join(parts)
+
+
+def _about_the_gate(status: Mapping[str, Any]) -> str:
+    promoted, candidate = status["promoted_version"], status["candidate_version"]
+    text = f"{status['deployment']}: {'the fallback' if promoted is None else f'version {promoted:,}'} decides"
+    if candidate is None:
+        return text
+    return f"{text}, and version {candidate:,} has {min(status['candidate_evidence'], 1):.0%} of the evidence it needs"
 
 
 class Progress:

@@ -27,6 +27,15 @@ _GAUGES = {
     "win_rate": "Of the last evaluation against opponents.",
     "rating": "The newest version's Elo rating, in self-play.",
     "sampled_steps": "Steps that wait for the learner.",
+    "mean_reward": "Of the last batch of live agents' decisions.",
+    "pinned_version": "The version that live agents are pinned to.",
+    "pins_fallback": "1 if live agents are pinned to their fallback.",
+    "promoted_version": "The gate's incumbent. It is absent while that is the fallback.",
+    "candidate_version": "The version that the gate is comparing with the incumbent.",
+    "candidate_evidence": "That it is better, as a share of what a promotion needs.",
+    "candidates": "Versions that the gate has tried, over all starts of the run.",
+    "promotions": "By the gate, over all starts of the run.",
+    "withdrawals": "Of promoted versions that turned worse, over all starts of the run.",
 }
 _POSITION = {
     "steps": "Env steps trained on, over all starts of the run.",

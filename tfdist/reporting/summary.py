@@ -18,6 +18,7 @@ _ACTIVITIES = {
     "evaluation": "waiting for evaluations",
     "saving": "saving",
 }
+_WAITING_FOR = {"workers": _ACTIVITIES["sampling"], "agents": "waiting for decisions", "data": "reading the data"}
 _LEAST_SECONDS_TO_JUDGE = 1.0
 
 
@@ -29,14 +30,15 @@ def summarize(result: Result, statistics: RunStatistics, config: Config, spaces:
     score = f"; final return {amount(result.evaluation.mean_return)}" if result.evaluation else ""
     if result.evaluation and result.evaluation.win_rate is not None:
         score = f"; final win rate {result.evaluation.win_rate:.0%}"
-    spent = [f"{label} {totals[name]:.1f} s" for name, label in _ACTIVITIES.items() if totals[name] >= 0.05]
+    labels = _ACTIVITIES | {"sampling": _WAITING_FOR[config.source]}
+    spent = [f"{label} {totals[name]:.1f} s" for name, label in labels.items() if totals[name] >= 0.05]
     lines = [
         f"Finished {result.steps:,} steps in {clock_time(sum(totals.values()))}{rate}{score}.",
         f"The chief's time: {', '.join(spent)}.",
         _workers_time(statistics.worker_seconds),
         _about_restarts(result.worker_restarts, config),
         advice(statistics, config, cpus),
-        fewer_steps(config, spaces) if _learner_idles(statistics) else "",
+        fewer_steps(config, spaces) if config.source == "workers" and _learner_idles(statistics) else "",
         f"Results are in {result.directory}.",
     ]
     return "\n".join(filter(None, lines))
@@ -62,7 +64,7 @@ def advice(statistics: RunStatistics, config: Config, cpus: int) -> str:
     bottleneck = statistics.stopwatch.bottleneck(overlapped=config.policy_lag > 0, overall=True)
     totals, workers = statistics.stopwatch.totals, statistics.worker_seconds
     dropped = statistics.counters.dropped_steps
-    if dropped > 0.1 * statistics.counters.steps:
+    if dropped > 0.1 * statistics.counters.steps and not config.deployment:
         return f"{dropped:,} steps were dropped as too old: raise max_policy_lag, or algorithm.batch_steps."
     if max(totals["sampling"], totals["learning"], totals["evaluation"]) < _LEAST_SECONDS_TO_JUDGE:
         return ""
@@ -74,7 +76,7 @@ def advice(statistics: RunStatistics, config: Config, cpus: int) -> str:
         overlap = ""
     if bottleneck == "learner":
         return f"The bottleneck was the learner: use fewer or larger gradient steps, or a GPU.{overlap}"
-    if bottleneck != "envs":
+    if bottleneck != "envs" or config.source != "workers":
         return ""
     if workers["acting"] > workers["envs"]:
         return f"The bottleneck was the envs, mostly in acting: {_more_envs(config)}, or shrink the model.{overlap}"

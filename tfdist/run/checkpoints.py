@@ -24,7 +24,7 @@ from tfdist.policy.snapshot import Snapshot
 from tfdist.run import arrays
 from tfdist.run.files import explaining, replacing, strict_json
 
-BEST, PINNED = "best.zip", "pinned.zip"
+BEST, PINNED, PROMOTED = "best.zip", "pinned.zip", "promoted.zip"
 
 P = TypeVar("P", bound=AnyProgram, covariant=True)
 
@@ -169,8 +169,9 @@ def find_checkpoint(
             raise ConfigError(f"{path} has no best policy, because nothing was evaluated; use the latest instead")
         return Checkpoint.read(path / "checkpoints" / BEST, policy_only=True)
     if found := read_latest(path / "checkpoints", warn, policy_only):
-        if (pinned := path / "checkpoints" / PINNED).exists() and not _holds(pinned, found.snapshot):
-            warn(f"this is the latest policy, not the one that live agents are pinned to; for that, name {pinned}")
+        for name, which in ((PINNED, "live agents are pinned to"), (PROMOTED, "the gate has promoted")):
+            if (served := path / "checkpoints" / name).exists() and not _holds(served, found.snapshot):
+                warn(f"this is the latest policy, not the one that {which}; for that, name {served}")
         return found
     raise ConfigError(f"{path} has no checkpoint yet; wait for the first, or stop the run with Ctrl-C, which saves")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections import deque
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,11 +41,11 @@ class Pins:
     def served(self) -> Snapshot:
         return self.pinned or self.newest
 
-    def pin(self, version: int | None = None) -> None:
-        """With no `version`, the one that is being served."""
+    def pin(self, version: int | None = None, others: Sequence[Snapshot] = ()) -> None:
+        """With no `version`, the one that is being served. `others` are kept elsewhere."""
         with self._lock:
             known = {} if version is None else {**self._saved(), **{s.version: s for s in list(self._recent)}}
-            known[self.served.version] = self.served
+            known |= {snapshot.version: snapshot for snapshot in (self.served, *others)}
             if version is not None and version not in known:
                 raise ConfigError(f"version {version} is not kept; these are: {', '.join(map(str, sorted(known)))}")
             self._set(self.served if version is None else known[version])

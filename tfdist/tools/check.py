@@ -33,6 +33,7 @@ from tfdist.reporting.advice import SLOW_STEP_SECONDS, fewer_steps, long_first_w
 from tfdist.reporting.log import printable
 from tfdist.run.settings import load_run_config
 from tfdist.tasks.chief.casting import opponents_files, refuse_unsuited_settings
+from tfdist.tasks.chief.data_source import data_spaces, stored_pieces
 from tfdist.tasks.chief.learners import build_learner
 from tfdist.tasks.chief.setup import pack_envs, source_class, with_training_defaults
 from tfdist.tasks.chief.sizes import refuse_oversized_training
@@ -86,10 +87,12 @@ def check_config(config: Config) -> None:
     with found.noting():
         Credentials.of(config.security, chief=True)
     has_envs = source_class(config).has_envs
-    if not has_envs:
+    if config.source == "agents":
         found.spaces["worker"] = Spaces.live(config)
     with found.noting(), contextlib.closing(Interrupts()):
         _try_envs(config, placement, found)
+    with found.noting():
+        _try_data(config, found)
     training, evaluation = found.spaces.get("worker"), found.spaces.get("evaluator")
     if isinstance(training, Roster) and evaluation:
         with found.noting():
@@ -112,6 +115,16 @@ def check_config(config: Config) -> None:
     if problems := list(dict.fromkeys(found.problems)):
         raise ConfigError(f"found {len(problems)} problem{'s' * (len(problems) > 1)}:\n- " + "\n- ".join(problems))
     _say("No problems found.")
+
+
+def _try_data(config: Config, found: _Findings) -> None:
+    if config.source == "data":
+        found.spaces["worker"] = data_spaces(config, found.spaces.get("evaluator"))
+    if config.data and (spaces := found.spaces.get("worker")):
+        count = sum(
+            piece.rewards.size for piece in stored_pieces(config, spaces, lambda text: _say(f"Warning: {text}"))
+        )
+        _say(f"Data: {count:,} decisions, with {spaces}.")
 
 
 def _try_envs(config: Config, placement: Placement, found: _Findings) -> None:

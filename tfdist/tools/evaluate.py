@@ -37,6 +37,7 @@ from tfdist.policy.snapshot import Snapshot
 from tfdist.reporting.log import RunLog
 from tfdist.run.checkpoints import Checkpoint, find_policy
 from tfdist.tasks.chief.casting import opponents_files
+from tfdist.tools.estimate import estimate
 from tfdist.tools.video import recording_video, rendering
 
 
@@ -67,7 +68,8 @@ def evaluate(
     env_kwargs: Mapping[str, Any] | None = None,
     env_wrappers: Sequence[Any] | None = None,
     opponent: str | os.PathLike[str] | None = None,
-) -> Evaluation:
+    data: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+) -> Any:
     """Plays the latest policy of a run directory, its `best`, or the one in a checkpoint file.
 
         print(tfdist.evaluate("runs/cartpole", episodes=100).mean_return)
@@ -75,9 +77,18 @@ def evaluate(
     It plays the run's evaluation env, unless `env` names another. `env_kwargs` are merged over that env's own, and
     `env_wrappers` replace the run's. `video` names a .mp4 or .gif to record. With several agents, `opponent` is
     "random" or a run, which it plays from every seat in turn. Unless set, it is those of the run's own evaluations.
+
+    It returns an `Evaluation`. With `data`, it plays nothing, and returns what those logged decisions say of the
+    policy's mean reward: `estimate`, the 95% interval from `low` to `high`, and `logged_mean`.
     """
     changes = {"env": env, "env_kwargs": env_kwargs, "env_wrappers": env_wrappers}
     given = {key: value for key, value in changes.items() if value is not None}
+    if data is not None:
+        if given or opponent or video or (episodes, seed) != (10, 0):
+            raise ConfigError("data: nothing is played, so it goes only with `best` and `deterministic`")
+        settings = load_config(keywords={"data": data}, env_is_optional=True).data
+        assert settings
+        return estimate(run, settings, best, deterministic)
     rules = {"episodes": episodes, "deterministic": deterministic, "opponents": opponent}
     config = load_config(keywords={**given, "seed": seed, "evaluation": rules}, env_is_optional=True)
     return evaluate_with_seeds(run, config, best, video)[0]

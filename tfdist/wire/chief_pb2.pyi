@@ -123,14 +123,16 @@ class Welcome(_message.Message):
     def __init__(self, member: _Optional[str] = ..., run_id: _Optional[str] = ..., session: _Optional[str] = ..., env: _Optional[str] = ..., env_indices: _Optional[_Iterable[int]] = ..., env_ranks: _Optional[_Iterable[float]] = ..., seed: _Optional[_Iterable[int]] = ..., env_timeout_seconds: _Optional[float] = ..., lease_seconds: _Optional[float] = ..., env_threads: bool = ..., close_timeout_seconds: _Optional[float] = ..., scored: bool = ..., run_seed: _Optional[_Iterable[int]] = ..., env_generations: _Optional[_Iterable[int]] = ..., fixed_rows: bool = ..., env_state: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class PrepareRequest(_message.Message):
-    __slots__ = ("member", "spaces", "env_attributes")
+    __slots__ = ("member", "spaces", "env_attributes", "follows_plans")
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     SPACES_FIELD_NUMBER: _ClassVar[int]
     ENV_ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWS_PLANS_FIELD_NUMBER: _ClassVar[int]
     member: str
     spaces: str
     env_attributes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, member: _Optional[str] = ..., spaces: _Optional[str] = ..., env_attributes: _Optional[_Iterable[str]] = ...) -> None: ...
+    follows_plans: bool
+    def __init__(self, member: _Optional[str] = ..., spaces: _Optional[str] = ..., env_attributes: _Optional[_Iterable[str]] = ..., follows_plans: bool = ...) -> None: ...
 
 class PrepareReply(_message.Message):
     __slots__ = ("files",)
@@ -431,30 +433,95 @@ class SnapshotReply(_message.Message):
     def __init__(self, snapshot: _Optional[bytes] = ...) -> None: ...
 
 class FeedRequest(_message.Message):
-    __slots__ = ("member", "sequence", "transitions", "served")
+    __slots__ = ("member", "sequence", "transitions", "served", "sender", "held", "comparisons", "call", "reported_until")
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     TRANSITIONS_FIELD_NUMBER: _ClassVar[int]
     SERVED_FIELD_NUMBER: _ClassVar[int]
+    SENDER_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    COMPARISONS_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    REPORTED_UNTIL_FIELD_NUMBER: _ClassVar[int]
     member: str
     sequence: int
     transitions: Unrolls
     served: str
-    def __init__(self, member: _Optional[str] = ..., sequence: _Optional[int] = ..., transitions: _Optional[_Union[Unrolls, _Mapping]] = ..., served: _Optional[str] = ...) -> None: ...
+    sender: str
+    held: _containers.RepeatedScalarFieldContainer[str]
+    comparisons: _containers.RepeatedCompositeFieldContainer[Comparison]
+    call: int
+    reported_until: float
+    def __init__(self, member: _Optional[str] = ..., sequence: _Optional[int] = ..., transitions: _Optional[_Union[Unrolls, _Mapping]] = ..., served: _Optional[str] = ..., sender: _Optional[str] = ..., held: _Optional[_Iterable[str]] = ..., comparisons: _Optional[_Iterable[_Union[Comparison, _Mapping]]] = ..., call: _Optional[int] = ..., reported_until: _Optional[float] = ...) -> None: ...
+
+class Comparison(_message.Message):
+    __slots__ = ("incumbent", "challenger", "totals", "decisions", "missing", "lowest", "highest", "span")
+    INCUMBENT_FIELD_NUMBER: _ClassVar[int]
+    CHALLENGER_FIELD_NUMBER: _ClassVar[int]
+    TOTALS_FIELD_NUMBER: _ClassVar[int]
+    DECISIONS_FIELD_NUMBER: _ClassVar[int]
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    LOWEST_FIELD_NUMBER: _ClassVar[int]
+    HIGHEST_FIELD_NUMBER: _ClassVar[int]
+    SPAN_FIELD_NUMBER: _ClassVar[int]
+    incumbent: str
+    challenger: str
+    totals: _containers.RepeatedScalarFieldContainer[float]
+    decisions: _containers.RepeatedScalarFieldContainer[int]
+    missing: _containers.RepeatedScalarFieldContainer[int]
+    lowest: float
+    highest: float
+    span: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, incumbent: _Optional[str] = ..., challenger: _Optional[str] = ..., totals: _Optional[_Iterable[float]] = ..., decisions: _Optional[_Iterable[int]] = ..., missing: _Optional[_Iterable[int]] = ..., lowest: _Optional[float] = ..., highest: _Optional[float] = ..., span: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class Plan(_message.Message):
+    __slots__ = ("incumbent", "challengers", "has_learner", "group_size", "block_seconds", "seed")
+    INCUMBENT_FIELD_NUMBER: _ClassVar[int]
+    CHALLENGERS_FIELD_NUMBER: _ClassVar[int]
+    HAS_LEARNER_FIELD_NUMBER: _ClassVar[int]
+    GROUP_SIZE_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    incumbent: str
+    challengers: _containers.RepeatedScalarFieldContainer[str]
+    has_learner: bool
+    group_size: int
+    block_seconds: float
+    seed: int
+    def __init__(self, incumbent: _Optional[str] = ..., challengers: _Optional[_Iterable[str]] = ..., has_learner: bool = ..., group_size: _Optional[int] = ..., block_seconds: _Optional[float] = ..., seed: _Optional[int] = ...) -> None: ...
+
+class Deployment(_message.Message):
+    __slots__ = ("plan", "snapshots", "promoted_version")
+    class SnapshotsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    PLAN_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    PROMOTED_VERSION_FIELD_NUMBER: _ClassVar[int]
+    plan: Plan
+    snapshots: _containers.ScalarMap[str, bytes]
+    promoted_version: int
+    def __init__(self, plan: _Optional[_Union[Plan, _Mapping]] = ..., snapshots: _Optional[_Mapping[str, bytes]] = ..., promoted_version: _Optional[int] = ...) -> None: ...
 
 class FeedReply(_message.Message):
-    __slots__ = ("accepted", "served", "snapshot", "newest_version", "pinned")
+    __slots__ = ("accepted", "served", "snapshot", "newest_version", "pinned", "deployment")
     ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     SERVED_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     NEWEST_VERSION_FIELD_NUMBER: _ClassVar[int]
     PINNED_FIELD_NUMBER: _ClassVar[int]
+    DEPLOYMENT_FIELD_NUMBER: _ClassVar[int]
     accepted: bool
     served: str
     snapshot: bytes
     newest_version: int
     pinned: bool
-    def __init__(self, accepted: bool = ..., served: _Optional[str] = ..., snapshot: _Optional[bytes] = ..., newest_version: _Optional[int] = ..., pinned: bool = ...) -> None: ...
+    deployment: Deployment
+    def __init__(self, accepted: bool = ..., served: _Optional[str] = ..., snapshot: _Optional[bytes] = ..., newest_version: _Optional[int] = ..., pinned: bool = ..., deployment: _Optional[_Union[Deployment, _Mapping]] = ...) -> None: ...
 
 class PinRequest(_message.Message):
     __slots__ = ("change", "version")
@@ -475,14 +542,18 @@ class PinRequest(_message.Message):
     def __init__(self, change: _Optional[_Union[PinRequest.Change, str]] = ..., version: _Optional[int] = ...) -> None: ...
 
 class PinReply(_message.Message):
-    __slots__ = ("version", "pinned", "newest_version")
+    __slots__ = ("version", "pinned", "newest_version", "deployment", "pins_fallback")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     PINNED_FIELD_NUMBER: _ClassVar[int]
     NEWEST_VERSION_FIELD_NUMBER: _ClassVar[int]
+    DEPLOYMENT_FIELD_NUMBER: _ClassVar[int]
+    PINS_FALLBACK_FIELD_NUMBER: _ClassVar[int]
     version: int
     pinned: bool
     newest_version: int
-    def __init__(self, version: _Optional[int] = ..., pinned: bool = ..., newest_version: _Optional[int] = ...) -> None: ...
+    deployment: str
+    pins_fallback: bool
+    def __init__(self, version: _Optional[int] = ..., pinned: bool = ..., newest_version: _Optional[int] = ..., deployment: _Optional[str] = ..., pins_fallback: bool = ...) -> None: ...
 
 class StatusRequest(_message.Message):
     __slots__ = ()

@@ -62,7 +62,10 @@ class Connection:
     ) -> Mapping[str, bytes]:
         """Tells the chief this member's spaces, and waits for the files of the acting graph."""
         request = pb.PrepareRequest(
-            member=welcome.member, spaces=json.dumps(spaces.to_json()), env_attributes=env_attributes
+            member=welcome.member,
+            spaces=json.dumps(spaces.to_json()),
+            env_attributes=env_attributes,
+            follows_plans=True,
         )
         while True:
             if files := self.call("Prepare", request).files:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tfdist.envs.multiagent.tracks import Track
 from tfdist.envs.spaces import ArraySpec
-from tfdist.policy.policy_set import PolicySet
 from tfdist.wire import chief_pb2 as pb
 from tfdist.wire.calls import BadReport
 from tfdist.wire.codec import decode_array, decode_unrolls, encode_array, encode_unrolls
+
+if TYPE_CHECKING:
+    from tfdist.policy.policy_set import PolicySet
 
 
 def encode_track(track: Track, message: pb.Track) -> None:

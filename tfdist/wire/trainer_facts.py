@@ -15,6 +15,8 @@ class TrainerFacts:
 
     network_revision: int = 1
     on_policy: bool = False
+    deployment: str | None = None
+    """The mode, if the trainer's settings name one."""
 
     def to_files(self) -> dict[str, bytes]:
         return {_FILE: json.dumps(asdict(self)).encode()}

@@ -53,7 +53,9 @@ def _random_episode(game: Game, seed: int) -> Iterator[tuple[dict[str, Spaces], 
         raise BadValue("it has no agent to act")
     masked, adapters = infos_hold_masks(news), dict[Hashable, AgentAdapter]()
     for _ in range(_MOST_STEPS):
-        newcomers = [AgentAdapter(a, own_spaces(game, a, masked), lambda _: None) for a in news.waiting if a not in adapters]
+        newcomers = [
+            AgentAdapter(a, own_spaces(game, a, masked), lambda _: None) for a in news.waiting if a not in adapters
+        ]
         for adapter in newcomers:
             adapters[adapter.agent] = adapter
             adapter.spaces.action.space.seed(seed)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType, TracebackType
 from typing import TYPE_CHECKING, Any
 
+from tfdist.config.sections import ModelSettings
 from tfdist.errors import TfdistError
 from tfdist.events import Evaluation, Result, Update
 from tfdist.policy.network_set import NetworkSet, trace
@@ -68,9 +69,24 @@ class ActiveRun:
             self._checkpointer = Checkpointer(
                 session, self._store, self.program, self._working_copy, tracked, self._evaluations
             )
+        source_state = start.resumed.about.get("source", {}) if start.resumed else {}
+        is_trained = (start.checkpoint is not None and not start.resumed) or not isinstance(
+            session.config.model, ModelSettings
+        )
         start.release()
         self._working_copy.show_warnings()
-        session.source.open(FirstPolicy(self.program, self.snapshot, start.network_revision, on_policy, self._store))
+        session.source.open(
+            FirstPolicy(
+                program=self.program,
+                snapshot=self.snapshot,
+                network_revision=start.network_revision,
+                on_policy=on_policy,
+                store=self._store,
+                steps=self.steps,
+                source_state=source_state,
+                is_trained=is_trained,
+            )
+        )
         session.status.note_running()
         self._is_half_updated = self._has_advised = False
         is_timed = start.steps is None and session.source.has_envs and not session.own_loop

@@ -13,9 +13,11 @@ from tfdist.envs.spaces import Spaces
 from tfdist.errors import ConfigError
 from tfdist.policy.program import Program
 from tfdist.policy.snapshot import Snapshot
+from tfdist.run.gate_files import GateFiles
 from tfdist.run.pins import Pins
 from tfdist.tasks.chief.sources import FirstPolicy, WhileWaiting
 from tfdist.tasks.control.agents import AgentService
+from tfdist.tasks.control.deployment import Deployment
 from tfdist.tasks.control.plan import RunPlan
 from tfdist.tasks.control.service import ChiefService
 from tfdist.tasks.control.transition_queue import TransitionQueue
@@ -29,7 +31,8 @@ class AgentSource:
 
     def __init__(self, plan: RunPlan, service: ChiefService, log: logging.Logger) -> None:
         self._config, self._service, self._coordinator, self._log = plan.config, service, service.coordinator, log
-        self._opened: tuple[TransitionQueue, Pins] | None = None
+        self._agents: AgentService | None = None
+        self._steps = 0
 
     @staticmethod
     def with_training_defaults(config: Config) -> Config:
@@ -52,11 +55,16 @@ class AgentSource:
             raise ConfigError("model: a live agent's policy cannot be recurrent; put the history in the observation")
         folder, about = (policy.store.checkpoints, policy.store.about) if policy.store else (None, {})
         pins = Pins(policy.program, policy.snapshot, folder, about)
-        queue = TransitionQueue(self._config.policy_lag, policy.on_policy, paused=pins.pinned is not None)
-        self._opened = (queue, pins)
-        agents = AgentService(self._coordinator, policy.program.spaces, queue, pins, self._log)
-        facts = TrainerFacts(policy.network_revision, policy.on_policy)
-        self._service.offer_program(policy.program, agents, facts.to_files())
+        queue, settings = TransitionQueue(self._config.policy_lag, policy.on_policy), self._config.deployment
+        self._steps, deployment = policy.steps, None
+        if settings and settings.mode != "direct":
+            files = GateFiles(folder, policy.program, about) if folder else None
+            deployment = Deployment(settings, pins, policy.on_policy, files, self._log)
+            deployment.is_trained = policy.is_trained or self._has_learned
+        spaces, sequences = policy.program.spaces, policy.source_state.get("sequences", {})
+        self._agents = AgentService(self._coordinator, spaces, queue, pins, deployment, sequences, self._log)
+        facts = TrainerFacts(policy.network_revision, policy.on_policy, settings.mode if settings else None)
+        self._service.offer_program(policy.program, self._agents, facts.to_files())
 
     def set_env(self, attributes: EnvState) -> None:
         raise ConfigError("set_env: this run learns from live agents, so it has no training env; change the service")
@@ -64,28 +72,42 @@ class AgentSource:
     def env_state(self, only_tried: bool = False) -> EnvState:
         return {}
 
+    def state(self) -> dict[str, Any]:
+        with self._coordinator.locked():
+            return {"sequences": dict(self._agents.sequences) if self._agents else {}}
+
     def published(self, snapshot: Snapshot) -> None:
-        assert self._opened
-        self._opened[1].published(snapshot)
+        assert self._agents
+        self._agents.pins.published(snapshot)
+        if self._agents.deployment and self._has_learned:
+            self._agents.deployment.is_trained = True
+
+    @property
+    def _has_learned(self) -> bool:
+        return self._steps > (0 if self._config.data else getattr(self._config.algorithm, "learning_starts", 0))
 
     def next_batch(self, request: BatchRequest, batches_left: int | None, while_waiting: WhileWaiting) -> Batch:
         if request.lock_step or not request.unroll_steps:
             raise ConfigError("this Chief has no env, so it has only what live agents send; use batches()")
-        assert self._opened
-        queue, pins = self._opened
-        take = partial(queue.take, pins.newest.version, request.unroll_steps, request.size)
-        return self._coordinator.wait_for(take, while_waiting)
+        assert self._agents
+        take = partial(self._agents.queue.take, self._agents.pins.newest.version, request.unroll_steps, request.size)
+        batch = self._coordinator.wait_for(take, while_waiting)
+        self._steps += batch.steps
+        return batch
 
     def stop(self) -> None:
         """Agents are served until the cluster closes."""
+        if self._agents and self._agents.deployment:
+            self._agents.deployment.close()
 
     def status(self, status: dict[str, Any]) -> dict[str, Any]:
         changes: dict[str, Any] = {"sampled_steps": 0}
         if status["bottleneck"] == "envs":
             changes["bottleneck"] = "agents"
-        if not self._opened:
+        if not self._agents:
             return changes
-        queue, pins = self._opened
+        queue, pins, deployment = self._agents.queue, self._agents.pins, self._agents.deployment
+        changes |= deployment.status() if deployment else {"deployment": "direct"}
         changes["pinned_version"] = pins.pinned.version if pins.pinned else None
         changes["sampled_steps"] = queue.rows
         changes["dropped_steps"] = status["dropped_steps"] + queue.dropped  # the counters learn of them with a batch

@@ -97,7 +97,7 @@ class Checkpointer:
         tracking.require_finite(state)
         snapshot = self._working_copy.snapshot
         about, unevaluated = self._evaluations.state(snapshot.version)
-        about |= {**self._statistics.state(), "env_state": self._env_state()}
+        about |= {**self._statistics.state(), "env_state": self._env_state(), "source": self._session.source.state()}
         return Checkpoint(self._program, snapshot, about, state, unevaluated)
 
     def _announce(self, path: Path) -> Saved:

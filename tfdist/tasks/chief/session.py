@@ -12,7 +12,7 @@ from tfdist.cluster.resources import tune_tensorflow
 from tfdist.cluster.spec import Placement
 from tfdist.config.schema import Config
 from tfdist.config.unused import unused_settings
-from tfdist.envs.factories import EnvFactory
+from tfdist.envs.factories import STORED_DATA, EnvFactory
 from tfdist.envs.multiagent.roster import AnySpaces
 from tfdist.events import Callback
 from tfdist.quiet import import_tensorflow
@@ -49,7 +49,8 @@ class Session:
         self.log, self.interrupts = RunLog(verbose=bool(config.progress)), Interrupts()
         try:
             callbacks = as_callbacks(callbacks)
-            envs, env_name = pack_envs(config, placement), EnvFactory.for_training(config).name
+            envs = pack_envs(config, placement)
+            env_name = STORED_DATA if config.source == "data" else EnvFactory.for_training(config).name
             algorithm = OWN_LOOP if own_loop else config.algorithm.name
             # In a cluster, a chief's replacement may start before that has gone.
             waits = replaces_chief or not placement.private
@@ -113,7 +114,7 @@ class Session:
 
     def spaces(self) -> AnySpaces:
         """Waits for those of the envs."""
-        if self.start.resumed and self.start.has_all_steps:  # then its workers may be gone for good
+        if self.start.resumed and self.start.has_all_steps and self.source.has_envs:  # its workers may be gone for good
             spaces = self.start.resumed.program.spaces
         else:
             spaces = self.source.spaces(self.interrupts.raise_held)

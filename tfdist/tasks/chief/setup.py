@@ -16,6 +16,7 @@ from tfdist.envs.factories import EnvFactory
 from tfdist.envs.spaces import Spaces
 from tfdist.errors import ConfigError
 from tfdist.tasks.chief.agent_source import AgentSource
+from tfdist.tasks.chief.data_source import DataSource
 from tfdist.tasks.chief.sizes import refuse_too_many_processes
 from tfdist.tasks.chief.sources import ExperienceSource
 from tfdist.tasks.chief.worker_source import WorkerSource
@@ -27,7 +28,8 @@ if TYPE_CHECKING:
 
 
 def source_class(config: Config) -> type[ExperienceSource]:
-    return AgentSource if config.env is None else WorkerSource
+    sources: dict[str, type[ExperienceSource]] = {"workers": WorkerSource, "agents": AgentSource, "data": DataSource}
+    return sources[config.source]
 
 
 def with_training_defaults(config: Config) -> Config:
@@ -59,7 +61,7 @@ def check_algorithm(config: Config, spaces: Spaces) -> None:
     if all(isinstance(leaf.space, Box) for leaf in actions.leaves):
         kinds.add("Box")
     usable = {name: known for name, (known, _) in BUILT_IN.items() if has_envs or not known.needs_workers}
-    suited = ", ".join(name for name, known in usable.items() if known.actions in kinds)
+    suited = ", ".join(name for name, known in usable.items() if known.actions in kinds and not known.is_offline)
     if settings.needs_workers and not has_envs:
         raise ConfigError(f"algorithm: {settings.name} needs workers, not live agents. These suit them: {suited}.")
     if settings.actions not in kinds:

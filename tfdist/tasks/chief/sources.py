@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -52,6 +52,9 @@ class ExperienceSource(Protocol):
     def env_state(self, only_tried: bool = False) -> EnvState:
         """All that has been set or, with `only_tried`, what a worker has sampled with."""
 
+    def state(self) -> dict[str, Any]:
+        """Plain data for a checkpoint, which comes back as `FirstPolicy.source_state`."""
+
     def published(self, snapshot: Snapshot) -> None: ...
 
     def stop(self) -> None:
@@ -71,3 +74,8 @@ class FirstPolicy:
     on_policy: bool
     """Whether the learner can use only the actions that a recent version sampled."""
     store: Store | None
+    steps: int
+    """Those that the run has had before this start."""
+    source_state: Mapping[str, Any]
+    is_trained: bool
+    """Whether it may be good before it has learned: it is a warm start, or a model of the user's."""

@@ -33,6 +33,8 @@ from tfdist.tasks.chief.comparing import act_alike
 if TYPE_CHECKING:
     from tfdist.policy.network import Network
 
+_FAIR_AGREEMENT = 0.85
+
 WarmStart = Callable[[Mapping[str, np.ndarray]], None]
 """Takes the tracked state of the run to start from."""
 
@@ -64,7 +66,9 @@ class StartingPoint:
                 self.changes = []
         elif config.warm_start:
             self.checkpoint = read_warm_start(config.warm_start, log.warning)
-        if self.checkpoint and not self.finished:
+        algorithm = self.checkpoint.about.get("identity", {}).get("algorithm") if self.checkpoint else None
+        self._imitates = algorithm in ("bc", "iql") and not self.resumed and not config.algorithm.is_offline
+        if self.checkpoint and not self.finished and not self._imitates:
             refuse_another_meaning(self.checkpoint, config, own_loop, self._key)
         self.network_revision = self.checkpoint.network_revision if self.checkpoint else NETWORK_REVISION
 
@@ -110,13 +114,30 @@ class StartingPoint:
                 raise ConfigError(
                     f"{self._key}: its run has {stored}, but this one has {spaces}. Name another directory."
                 )
-            tracking.load_weights(own, source.snapshot.weights, self._key)
+            if self._imitates:
+                self._imitate(own, source)
+            else:
+                tracking.load_weights(own, source.snapshot.weights, self._key)
             if not self.resumed and name in warm_starts:
-                warm_starts[name](source.state)
+                warm_starts[name]({} if self._imitates else source.state)
         if self.resumed:
             trainable = [variable for own in networks.values() for variable in own.trainable_variables]
             tracking.restore(tracked, self.resumed.state, trainable)
             self._announce_resume()
+
+    def _imitate(self, network: Network, source: Checkpoint[Program]) -> None:
+        """An offline run has another network than any algorithm's, but holds observations to teach that with."""
+        from tfdist.algorithms.distillation import distil
+
+        if "replay/frame0" not in source.state:
+            raise ConfigError("warm_start: this file holds only a policy of bc or iql; name its run's directory")
+        frames = [source.state[f"replay/frame{i}"] for i in range(len(source.program.spaces.frame_specs))]
+        agreement = distil(network, source.program, source.snapshot, frames)
+        said = f"warm_start: the network has learned to act as that run does in {agreement:.0%} of its observations."
+        if agreement < _FAIR_AGREEMENT:
+            self._log.warning(f"{said} For more, set algorithm.normalize_observations, or use a larger model.")
+        else:
+            self._log.info(said)
 
     def _source_of(self, policy: str) -> Checkpoint[Program]:
         assert self.checkpoint
@@ -126,7 +147,7 @@ class StartingPoint:
             raise ConfigError(f"{self._key}: {error}") from None
 
     def refuse_another_model(self, program: AnyProgram) -> None:
-        if not self.checkpoint:
+        if not self.checkpoint or self._imitates:
             return
         programs = {ONLY_POLICY: program} if isinstance(program, Program) else program.learning_programs
         for name, own in programs.items():

@@ -56,6 +56,7 @@ class RunStatus:
             "state": self._state,
             **self._about,
             "time": time.time(),
+            "source": config.source,
             **vars(statistics.counters),
             "worker_restarts": statistics.earlier_restarts + restarts,
             "total_steps": config.steps,

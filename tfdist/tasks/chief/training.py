@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tfdist.cluster.resources import usable_cpus
@@ -10,11 +10,13 @@ from tfdist.cluster.spec import place, spare_workers
 from tfdist.config.loading import Source
 from tfdist.config.schema import Config
 from tfdist.events import Callback, Result
+from tfdist.experience import Experience
 from tfdist.reporting.summary import summarize
 from tfdist.run.settings import load_run_config
 from tfdist.tasks.chief.active_run import ActiveRun, make_result
+from tfdist.tasks.chief.data_source import stored_pieces
 from tfdist.tasks.chief.evaluations import stored_evaluation
-from tfdist.tasks.chief.learners import build_learner
+from tfdist.tasks.chief.learners import Learner, build_learner
 from tfdist.tasks.chief.session import Session
 from tfdist.tasks.chief.setup import with_training_defaults
 from tfdist.tasks.chief.sizes import refuse_oversized_training
@@ -54,6 +56,8 @@ def _train(session: Session) -> Result:
     config, spaces, start = session.config, session.spaces(), session.start
     refuse_oversized_training(config, session.plan.placement, spaces)
     learner = build_learner(config, spaces, start.network_revision, start.resumed, session.log.warning)
+    if config.data and config.source != "data" and not start.resumed:
+        _prefill(learner, stored_pieces(config, spaces, session.log.warning), session)
     on_policy = not all(algorithm.learns_from_stale for algorithm in learner.algorithms.values())
     warm_starts = {name: algorithm.warm_start for name, algorithm in learner.algorithms.items()}
     with ActiveRun(session, learner.network, learner.tracked(), on_policy, warm_starts) as run:
@@ -71,6 +75,19 @@ def _train(session: Session) -> Result:
         result = run.finish()
     session.log.info(summarize(result, session.statistics, config, spaces, usable_cpus()))
     return result
+
+
+def _prefill(learner: Learner, pieces: Iterable[Experience], session: Session) -> None:
+    from tfdist.algorithms.off_policy import OffPolicy
+
+    (algorithm,), count = learner.algorithms.values(), 0
+    for piece in pieces:
+        assert isinstance(algorithm, OffPolicy)
+        algorithm.prefill(piece)
+        count += piece.rewards.size
+    session.log.info(f"Data: the replay starts with {count:,} stored decisions.")
+    if count > (capacity := algorithm.settings.replay_steps):
+        session.log.warning(f"the replay keeps at most the last {capacity:,} of those; raise algorithm.replay_steps.")
 
 
 def _stored_result(session: Session) -> Result:

@@ -52,7 +52,7 @@ class WorkerSource:
         return f": {len(workers)} worker{'s' * (len(workers) != 1)} with {envs} env{'s' * (envs != 1)} in all"
 
     def spaces(self, while_waiting: WhileWaiting) -> AnySpaces:
-        return self._coordinator.wait_for(lambda: self._service.worker_spaces, while_waiting)
+        return self._coordinator.wait_for(lambda: self._service.env_spaces, while_waiting)
 
     def open(self, policy: FirstPolicy) -> None:
         self._spaces, self._version = policy.program.spaces, policy.snapshot.version
@@ -78,6 +78,9 @@ class WorkerSource:
 
     def env_state(self, only_tried: bool = False) -> EnvState:
         return self._scheduler.tried_env_state if only_tried else self._scheduler.env_state
+
+    def state(self) -> dict[str, Any]:
+        return {}
 
     def published(self, snapshot: Snapshot) -> None:
         self._version = snapshot.version

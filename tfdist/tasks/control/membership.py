@@ -96,9 +96,8 @@ class Membership:
     def _why_not(self, name: str, job: str, host: str) -> str | None:
         plan, known = self._plan, self._members.tasks.get(name)
         if job in ("worker", "agent") and job != plan.source_job:
-            return (
-                "this run learns from live agents" if job == "worker" else "this run has an env, so it takes no agents"
-            )
+            source = {"worker": "has an env", "agent": "learns from live agents", "data": "learns from stored data"}
+            return f"this run {source[plan.source_job]}, so it takes no {job}s"
         if (
             job not in ("worker", "evaluator", "ps", "agent")
             or not 0 < len(name) <= 200

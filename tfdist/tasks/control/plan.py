@@ -25,7 +25,7 @@ class RunPlan:
     session: str
     """An id that is new for each start."""
     source_job: str
-    """The job of the members that bring the experience: worker or agent."""
+    """The job of the members that bring the experience: worker or agent. With none, it is data."""
     env_state: EnvState = field(default_factory=dict)
     """What `set_env` had set before this start."""
 

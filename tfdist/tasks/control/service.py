@@ -30,8 +30,9 @@ class ChiefService:
         self.coordinator, self._weights, self._log = coordinator, weights, log
         self._membership, self._scheduler = coordinator.membership, coordinator.scheduler
         self._source_job = plan.source_job
-        self.worker_spaces: AnySpaces | None = None
-        """Those of the first worker to be ready. The chief makes no env of its own."""
+        self._spaces_job = "evaluator" if plan.source_job == "data" else "worker"
+        self.env_spaces: AnySpaces | None = None
+        """Those of the first worker to be ready, or in a run on data, of the evaluator. The chief makes no env."""
         self.env_attributes: set[str] = set()
         """Those that its envs let `set_env` set. Empty if that is not known."""
         self._program: AnyProgram | None = None
@@ -44,7 +45,7 @@ class ChiefService:
 
     @property
     def needs_spaces(self) -> bool:
-        return self._source_job == "worker" and self.worker_spaces is None and self._program is None
+        return self._source_job == "worker" and self.env_spaces is None and self._program is None
 
     def offer_program(
         self, program: AnyProgram, agents: AgentService | None = None, more_files: Mapping[str, bytes] | None = None
@@ -70,10 +71,12 @@ class ChiefService:
         except Exception as error:
             raise BadReport(f"its spaces cannot be read: {error!r:.200}") from None
         with self.coordinator.changing():
-            if self.worker_spaces is None and member.task.job == "worker":
-                self.worker_spaces, self.env_attributes = spaces, set(request.env_attributes)
+            if self.env_spaces is None and member.task.job == self._spaces_job:
+                self.env_spaces, self.env_attributes = spaces, set(request.env_attributes)
         if not (self._has_program.wait(POLL_SECONDS) and self._program):
             return pb.PrepareReply()
+        if self._agents and member.task.job == "agent" and not request.follows_plans:
+            self._agents.refuse_first_release()
         self._refuse_unfit(self._program, spaces, is_evaluator=member.task.job == "evaluator")
         with self.coordinator.changing():
             self._membership.note_ready(member)
@@ -89,7 +92,7 @@ class ChiefService:
                 raise Refused(f"its {which} does not suit the run: {error}") from None
             return
         ours = program.spaces  # a live agent's policy takes masks whether or not an env would give any
-        if not (ours.can_play(spaces) if is_evaluator and self._source_job == "agent" else ours.fits(spaces)):
+        if not (ours.can_play(spaces) if is_evaluator and self._source_job != "worker" else ours.fits(spaces)):
             raise Refused(f"its {which} has {spaces}, but the policy is for {ours}; make them equal")
 
     def report(self, request: pb.ReportRequest) -> pb.Assignment:

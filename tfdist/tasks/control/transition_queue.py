@@ -29,9 +29,9 @@ def _keeping(piece: Experience, keep: np.ndarray) -> Experience:
 class TransitionQueue:
     """Each piece is one column, `[n, 1, ...]`, whose last row ends an episode or is marked as truncated."""
 
-    def __init__(self, lag: int, on_policy: bool, paused: bool = False) -> None:
+    def __init__(self, lag: int, on_policy: bool) -> None:
         """An `on_policy` learner can use only the actions that a recent version sampled."""
-        self._lag, self.on_policy, self.paused = lag, on_policy, paused
+        self._lag, self.on_policy, self.paused = lag, on_policy, False
         self.rows = 0
         self._pieces: deque[Experience] = deque()
         self._bytes = self.dropped = 0

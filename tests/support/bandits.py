@@ -1,0 +1,40 @@
+"""Logs of a contextual bandit whose true values are known."""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+from tfdist.data.estimation import DoublyRobust, Logged, RewardModel
+
+
+def softmax(logits):
+    chances = np.exp(logits - logits.max(1, keepdims=True))
+    return chances / chances.sum(1, keepdims=True)
+
+
+def bandit(generator, count, sharpness=1.0):
+    """Clicks on one of 4 actions. The policy to score is a fair one, and the logging one has other tastes."""
+    truth, mistakes, tastes = np.random.default_rng(0).normal(size=(3, 3, 4))
+    contexts = generator.normal(size=(count, 3))
+    means = 1 / (1 + np.exp(1 - np.sin(contexts) @ truth))
+    logging, scores = 0.9 * softmax(sharpness * contexts @ tastes) + 0.025, softmax(contexts @ (truth + mistakes / 2))
+    actions, rows = (logging.cumsum(1) < generator.random((count, 1))).sum(1), np.arange(count)
+    shares, chances = np.eye(4)[scores.argmax(1)], logging[rows, actions]
+    rewards = (generator.random(count) < means[rows, actions]) * 1.0
+    logged = Logged(rows, contexts, actions, rewards, shares[rows, actions] / chances, shares, scores)
+    return SimpleNamespace(logged=logged, chances=chances, value=(shares * means).sum(1).mean())
+
+
+def estimate(logged, predicted=None):
+    estimator = DoublyRobust()
+    estimator.add(logged, RewardModel(logged).predict(logged) if predicted is None else predicted)
+    return estimator.result()
+
+
+def coverage(logs, count, sharpness):
+    """The share of intervals that hold the truth, and their mean width in standard deviations of the estimate."""
+    generator = np.random.default_rng(1)
+    truth = bandit(generator, 10**6).value
+    found = [estimate(bandit(generator, count, sharpness).logged) for _ in range(logs)]
+    width = np.mean([one.high - one.low for one in found]) / np.std([one.estimate for one in found])
+    return np.mean([one.low <= truth <= one.high for one in found]), width

@@ -1,0 +1,63 @@
+"""A policy's value, from another's log."""
+
+import numpy as np
+import pytest
+from bandits import bandit, coverage, estimate
+from estimators.bandits import ips
+
+import tfdist
+from tfdist.data.estimation import DoublyRobust, Logged, RewardModel
+
+
+def inverse_propensity(log, rewards):
+    """By Vowpal Wabbit's estimators."""
+    oracle, logged = ips.Estimator(), log.logged
+    for chance, reward, shares, action in zip(log.chances, rewards, logged.shares, logged.actions, strict=True):
+        oracle.add_example(chance, reward, shares[action])
+    return oracle.get()
+
+
+def test_it_is_the_models_value_plus_an_independent_ips_of_the_models_errors_in_any_chunks():
+    log = bandit(np.random.default_rng(0), 900)
+    logged, predicted = log.logged, RewardModel(log.logged).predict(log.logged)
+    assert estimate(logged, 0 * predicted).estimate == pytest.approx(inverse_propensity(log, logged.rewards))
+    errors = logged.rewards - predicted[logged.numbers, logged.actions]
+    expected = predicted[logged.shares == 1].mean() + inverse_propensity(log, errors)
+    chunked = DoublyRobust()
+    for part in (slice(0, 100), slice(100, None)):
+        chunked.add(Logged(*(array[part] for array in logged)), predicted[part])
+    assert vars(chunked.result()) == pytest.approx(vars(estimate(logged)))
+    assert (chunked.result().estimate, chunked.result().logged_mean) == pytest.approx((expected, logged.rewards.mean()))
+
+
+def test_no_reward_predicts_itself_and_the_model_narrows_the_interval():
+    logged = bandit(np.random.default_rng(0), 2000).logged
+    flipped = logged._replace(rewards=np.where(logged.numbers == 7, 1 - logged.rewards, logged.rewards))
+    before, after = (RewardModel(one).predict(logged) for one in (logged, flipped))
+    np.testing.assert_allclose(before[7], after[7], atol=1e-9)
+    assert np.abs(before[8] - after[8]).max() > 1e-6
+    with_model, without = estimate(logged), estimate(logged, 0 * before)
+    assert with_model.high - with_model.low < 0.85 * (without.high - without.low)
+
+
+@pytest.mark.parametrize("logs", [150, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("count", "sharpness"), [(500, 0.3), (2000, 2)])
+def test_the_interval_covers_the_truth_and_is_not_wide(logs, count, sharpness):
+    covered, width = coverage(logs, count, sharpness)
+    print(f"{covered:.1%} covered, {width:.2f} deviations wide")
+    assert covered >= 0.93
+    assert width < 6
+
+
+@pytest.mark.parametrize(
+    ("count", "factor", "said"),
+    [
+        (40, 1, "decisions are worth"),
+        (9000, 0.6, "ones that the log never takes"),
+        (9000, 4, "probabilities are too small"),
+    ],
+)
+def test_a_log_that_cannot_answer_says_so(count, factor, said):
+    logged = bandit(np.random.default_rng(0), count).logged
+    with pytest.raises(tfdist.ConfigError, match=f"the log cannot say .*{said}"):
+        estimate(logged._replace(weights=factor * logged.weights))

@@ -1,0 +1,107 @@
+"""An agent's record, with no trainer."""
+
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+from processes import free_address, wait_until
+
+import tfdist
+from tfdist.config.data import DataSettings
+from tfdist.data.datasets import read_rows, spaces_of
+from tfdist.live import exchange
+
+SPACES = {"observation_space": Box(-9, 9, (2,)), "action_space": Discrete(3, start=1)}
+
+
+@pytest.fixture(autouse=True)
+def closing_at_once(monkeypatch):
+    monkeypatch.setattr(exchange, "_CONNECT_SECONDS", 0)
+
+
+def agent_in(folder, **options):
+    return tfdist.Agent(free_address(), **SPACES | options, record=folder)
+
+
+def stored(folder):
+    settings = DataSettings(path=folder)
+    rows = np.concatenate(list(read_rows(settings, spaces_of(settings, None, None), False, pytest.fail)))
+    return rows[np.argsort(rows["reward"])]
+
+
+def test_each_decision_is_a_row_that_reads_back_as_its_transition(tmp_path):
+    with agent_in(tmp_path) as agent:
+        first, alone = agent.act([1, 1], stream="a", mask=[1, 1, 0]), agent.act([5, 5])
+        second = agent.act([2, 2], stream="a", mask=[0, 0, 1])
+        agent.end_episode("a", [3, 3], truncated=True)
+        for decision, reward in ((second, 2), (alone, 3), (first, 1)):
+            agent.reward(decision.id, reward)
+    assert (first.probability, second.probability, alone.probability) == (0.5, 1, 1 / 3)
+    table, rows = pd.read_parquet(tmp_path).sort_values("reward"), stored(tmp_path)
+    assert table[["id", "action", "probability"]].to_numpy(object).tolist() == [
+        [one.id, one.action, one.probability] for one in (first, second, alone)
+    ]
+    assert (rows["next0"][:2, 0].tolist(), rows["next1"][0].tolist()) == ([2, 3], [False, False, True])
+    assert (rows["terminated"].tolist(), rows["truncated"].tolist()) == ([False, False, True], [False, True, False])
+    assert (rows["action0"] + 1).tolist() == table["action"].tolist()
+
+
+def test_nested_spaces_and_a_reward_that_never_came_are_recorded(tmp_path):
+    observations, actions = (
+        Dict(map=Box(0, 255, (2, 2), np.uint8), zone=Discrete(4)),
+        Dict(on=MultiBinary(2), rate=Box(0, 4, (1,))),
+    )
+    with agent_in(tmp_path, observation_space=observations, action_space=actions, reward_timeout=0.01) as agent:
+        decision = agent.act({"map": [[1, 2], [3, 4]], "zone": 3})
+        wait_until(lambda: agent.stats()["expired"], "its end")
+    (row,) = stored(tmp_path)
+    assert (row["frame0"].tolist(), row["frame1"], row["probability"]) == ([[1, 2], [3, 4]], 3, 1 / 16)
+    assert (row["action1"], np.isnan(row["reward"])) == (decision.action["rate"], True)
+
+
+def test_what_a_killed_process_leaves_lets_late_rewards_count_and_no_row_comes_twice(tmp_path):
+    with agent_in(tmp_path / "before", fallback=lambda _: 2) as agent:
+        paid, late, going_on = agent.act([0, 0]), agent.act([1, 1]), agent.act([2, 2], stream=7)
+        agent.reward(paid.id, 0), agent.reward(going_on.id, 2)
+        wait_until(lambda: list((tmp_path / "before").glob("*.parquet")), "a file")
+        agent._record._write()
+        shutil.copytree(tmp_path / "before", tmp_path / "after")
+    with agent_in(tmp_path / "after") as agent:
+        assert (agent.stats()["open"], agent.stats()["backlog"]) == (2, 1)
+        assert (agent.reward(late.id, 1), agent.reward(late.id, 1), agent.reward(paid.id, 9)) == (True, False, False)
+        assert agent.reward(going_on.id + 5, 9) is False, "it may have been made in the last second"
+        agent.reward(agent.act([3, 3], stream=7).id, 3)
+    rows = stored(tmp_path / "after")
+    assert (rows["reward"].tolist(), rows["next0"][2, 0], paid.probability) == ([0, 1, 2, 3], 3, None)
+    with agent_in(tmp_path / "after") as agent:
+        assert (agent.stats()["open"], agent.stats()["backlog"]) == (0, 4)
+
+
+def test_two_agents_share_a_folder_and_one_with_other_spaces_is_refused(tmp_path):
+    with agent_in(tmp_path) as one, agent_in(tmp_path) as other:
+        one.reward(one.act([0, 0]).id, 1), other.reward(other.act([0, 0]).id, 2)
+    assert stored(tmp_path)["reward"].tolist() == [1, 2]
+    with pytest.raises(tfdist.ConfigError, match=r"record: .* is for observations"):
+        agent_in(tmp_path, action_space=Discrete(2))
+
+
+def test_the_oldest_files_go_and_no_others(tmp_path):
+    (tmp_path / "mine.txt").write_text("kept")
+    with agent_in(tmp_path, record_bytes=20_000) as agent:
+        for number in range(2000):
+            agent.reward(agent.act([0, 0]).id, number)
+            if number % 100 == 99:
+                agent._record._write()
+    assert 20_000 < 2 * sum(path.stat().st_size for path in tmp_path.glob("*.parquet")) < 60_000
+    assert (stored(tmp_path)["reward"][-1], (tmp_path / "mine.txt").exists()) == (1999, True)
+
+
+def test_the_service_goes_on_when_the_record_cannot_be_written(tmp_path):
+    with agent_in(tmp_path / "record") as agent:
+        (tmp_path / "record").rename(tmp_path / "moved")
+        agent.reward(agent.act([0, 0]).id, 1)
+        assert "record: cannot write" in wait_until(lambda: agent.stats()["error"], "the complaint")
+        (tmp_path / "moved").rename(tmp_path / "record")
+    assert stored(tmp_path / "record")["reward"].tolist() == [1]

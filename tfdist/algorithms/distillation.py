@@ -1,0 +1,109 @@
+"""Teaches a network to act as a stored policy does, so that a warm start can go from one shape to another."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+from gymnasium.spaces import Box
+
+from tfdist.algorithms.base import Metrics, repeat
+from tfdist.algorithms.compiled import Compiled
+from tfdist.algorithms.optimizer import Optimizer
+from tfdist.envs.spaces import Leaf
+from tfdist.errors import ConfigError
+from tfdist.policy.distributions import FORBIDDEN, centre_and_radius
+from tfdist.policy.engines import TensorFlowEngine
+from tfdist.policy.keras_backend import keras
+from tfdist.policy.network import Network
+from tfdist.policy.program import Program
+from tfdist.policy.snapshot import Snapshot
+
+Parameters = dict[str, tf.Tensor]
+
+_STEPS, _MINIBATCH, _LEARNING_RATE = 3000, 128, 3e-3
+_CHUNK = 512
+_Q_TEMPERATURE = 0.1
+"""Q-values are fitted as logits of this unit. Learning then gives them their true size."""
+_LEAST_CHANCE, _LEAST_SPREAD = 0.02, 0.1
+"""So that a policy which was sure of itself still explores. The spread is in half the action's range."""
+
+
+def distil(network: Network, teacher: Program, snapshot: Snapshot, frames: Sequence[np.ndarray]) -> float:
+    """`frames` are the teacher's. Returns the share of them in which both take about the same best action."""
+    if network.state_size:
+        raise ConfigError("warm_start: a recurrent policy cannot start from bc or iql; unset model.memory")
+    spaces, head, count = teacher.spaces, network.parts.head, len(frames[0])
+    leaves, taught = spaces.action.leaves, _parameters(teacher, snapshot, frames)
+    network.normalizer.update(spaces.split([frame[:, None] for frame in frames])[0])
+    optimizer = Optimizer(keras.optimizers.Adam(), network.trainable_variables, 1.0, [], network.uses_float16)
+
+    def compare(
+        arrays: list[tf.Tensor], wanted: list[Parameters], training: bool = True
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        observations, masks = spaces.split(arrays)
+        masks = tf.ones([len(arrays[0]), spaces.mask_size], tf.bool) if masks is None else masks
+        own_masks = tf.split(masks, [sum(leaf.choices) for leaf in leaves], -1)
+        parts = zip(leaves, network(observations, training=training).parameters, wanted, own_masks, strict=True)
+        losses, agreements = zip(*(_compare(head, *part) for part in parts), strict=True)
+        return tf.add_n(losses), tf.reduce_mean(tf.cast(tf.concat(agreements, -1), tf.float32))
+
+    def learn(arrays: list[tf.Tensor], wanted: list[Parameters], drawn: tf.Tensor) -> Metrics:
+        def step(i: tf.Tensor, _: tuple[()]) -> tuple[Metrics, tuple[()]]:
+            with tf.GradientTape() as tape:
+                loss = compare(*tf.nest.map_structure(lambda x: tf.gather(x, drawn[i]), (arrays, wanted)))[0]
+            optimizer.apply(optimizer.gradients(tape, loss), _LEARNING_RATE * (1 - tf.cast(i, tf.float32) / _STEPS))
+            return {"loss": loss}, ()
+
+        return repeat(_STEPS, step, ["loss"])[0]
+
+    Compiled(learn, None)(list(frames), taught, np.random.default_rng(0).integers(count, size=(_STEPS, _MINIBATCH)))
+    some, wanted = tf.nest.map_structure(lambda x: tf.constant(x[:: max(count // _CHUNK, 1)]), (list(frames), taught))
+    return float(compare(some, wanted, training=False)[1])
+
+
+def _parameters(teacher: Program, snapshot: Snapshot, frames: Sequence[np.ndarray]) -> list[Parameters]:
+    assert teacher.outputs_graph
+    engine, observations = (
+        TensorFlowEngine(teacher.outputs_graph.graph),
+        frames[: len(teacher.spaces.observation.leaves)],
+    )
+    engine.load(snapshot.weights)
+    pieces = [
+        engine.run([array[at : at + _CHUNK] for array in observations]) for at in range(0, len(frames[0]), _CHUNK)
+    ]
+    return teacher.outputs_graph.unpack([np.concatenate(parts) for parts in zip(*pieces, strict=True)])[0]
+
+
+def _compare(
+    head: str, leaf: Leaf, own: Parameters, wanted: Parameters, mask: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The loss for one leaf of the action, and where each of its elements agrees, `[N, leaf.size]`."""
+    if isinstance(leaf.space, Box):
+        centre, radius = centre_and_radius(leaf)
+        mean, log_std = (wanted["mean"] - centre) / radius, wanted["log_std"] - np.log(radius)
+        if head == "squashed":
+            errors, own_log_std = tf.tanh(own["mean"]) - tf.clip_by_value(mean, -0.99, 0.99), own["log_std"]
+        else:
+            errors, own_log_std = (own["mean"] - centre) / radius - mean, own["log_std"] - np.log(radius)
+        spread_errors = own_log_std - tf.maximum(log_std, np.log(_LEAST_SPREAD, dtype=np.float32))
+        return tf.reduce_mean(tf.square(errors) + 0.1 * tf.square(spread_errors)), tf.abs(errors) < _LEAST_SPREAD
+    logits = own["logits"] if "logits" in own else own["q_values"] / _Q_TEMPERATURE
+    if not leaf.choices:
+        chances = (1 - _LEAST_CHANCE) * tf.sigmoid(wanted["logits"]) + _LEAST_CHANCE / 2
+        loss = tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(chances, logits))
+        return loss, (logits > 0) == (wanted["logits"] > 0)
+    losses, agreements = [], []
+    for ours, theirs, legal in zip(
+        *(tf.split(x, leaf.choices, -1) for x in (logits, wanted["logits"], mask)), strict=True
+    ):
+        ours, theirs, evenly = (
+            tf.where(legal, ours, FORBIDDEN),
+            tf.where(legal, theirs, FORBIDDEN),
+            tf.where(legal, 0.0, FORBIDDEN),
+        )
+        chances = (1 - _LEAST_CHANCE) * tf.nn.softmax(theirs) + _LEAST_CHANCE * tf.nn.softmax(evenly)
+        losses.append(-tf.reduce_mean(tf.reduce_sum(chances * tf.nn.log_softmax(ours), -1)))
+        agreements.append(tf.argmax(ours, -1) == tf.argmax(theirs, -1))
+    return tf.add_n(losses), tf.stack(agreements, -1)

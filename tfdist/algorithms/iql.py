@@ -1,0 +1,115 @@
+"""Implicit Q-learning (Kostrikov, Nair and Levine, 2021): it imitates the better of the stored actions.
+
+No critic is ever asked about an action that the data lacks, so none can be fooled by one.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import tensorflow as tf
+from gymnasium.spaces import Box
+
+from tfdist.algorithms.base import Metrics, Scheduled
+from tfdist.algorithms.off_policy import for_each_minibatch
+from tfdist.algorithms.offline import Offline, OfflinePolicy
+from tfdist.algorithms.optimizer import Optimizer, tracked_optimizers
+from tfdist.config.algorithms import IQLSettings
+from tfdist.experience import Experience, Nest
+from tfdist.policy.distributions import centre_and_radius, flatten_leaf
+from tfdist.policy.models import ValueModel
+from tfdist.policy.network import Blueprint
+
+_LARGEST_WEIGHT = 100.0
+
+
+class IQL(Offline):
+    Settings = IQLSettings
+    settings: IQLSettings
+
+    def __init__(self, settings: IQLSettings, blueprint: Blueprint) -> None:
+        super().__init__(settings, blueprint)
+        network, spaces = self.network, blueprint.spaces
+        style = replace(network.style, hidden=network.style.hidden or OfflinePolicy.default_hidden)
+        self.value = ValueModel(network.inputs, style, "value")
+        self.critics = [ValueModel(network.inputs, style, f"critic_{i}") for i in range(2)]
+        self.targets = [ValueModel(network.inputs, style, f"target_{i}") for i in range(2)]
+        observations, actions = network.example()[0], spaces.action.nest([s.zeros(2) for s in spaces.action_specs])
+        self.value(observations)
+        self._run([*self.critics, *self.targets], observations, self._flat(actions))
+        self._critic_variables = [variable for critic in self.critics for variable in critic.variables]
+        self._target_variables = [variable for target in self.targets for variable in target.variables]
+        self._move_targets(1.0)
+        trained = [*self._critic_variables, *self.value.variables]
+        self.critic_optimizer = Optimizer.of(settings, network, 1e-8, trained)
+        # Rewards are divided by it, so that their unit does not matter. It is 0 until one has been seen.
+        self._reward_scale = tf.Variable(0.0, trainable=False, name="reward_scale")
+
+    def tracked(self) -> dict[str, object]:
+        variables = [*self._critic_variables, *self._target_variables, *self.value.variables, self._reward_scale]
+        optimizers = tracked_optimizers(optimizer=self.optimizer, critic_optimizer=self.critic_optimizer)
+        return {**super().tracked(), **optimizers, "critics": SimpleNamespace(variables=variables)}
+
+    def update(self, batch: Experience, step: int) -> Metrics:
+        if not self._reward_scale.numpy():
+            self._reward_scale.assign(np.sqrt(np.square(batch.rewards, dtype=np.float64).mean()))
+        return super().update(batch, step)
+
+    def learn(self, drawn: dict[str, Nest], count: tf.Tensor, now: Scheduled) -> tuple[Metrics, tf.Tensor]:
+        names = ["critic_loss", "value_loss", "q_value", *self.policy_metrics]
+        return for_each_minibatch(drawn, count, lambda minibatch: self._step(minibatch, now), names)
+
+    def _step(self, minibatch: dict[str, Nest], now: Scheduled) -> tuple[Metrics, tf.Tensor]:
+        settings, weights = self.settings, minibatch["weights"]
+        observations, actions = self.network.normalizer(minibatch["observations"]), self._flat(minibatch["actions"])
+        next_values = self.value(self.network.normalizer(minibatch["next_observations"]))
+        rewards = tf.math.divide_no_nan(minibatch["rewards"], self._reward_scale)
+        targets = rewards + minibatch["discounts"] * next_values
+        stored_q_values = tf.reduce_min(self._run(self.targets, observations, actions), 0)
+        with tf.GradientTape() as tape:
+            advantages = stored_q_values - self.value(observations)
+            value_loss = tf.reduce_mean(weights * expectile_loss(advantages, settings.expectile))
+            q_values = self._run(self.critics, observations, actions)
+            critic_loss = tf.reduce_mean(weights * tf.square(q_values - targets))
+            loss = value_loss + critic_loss
+        self.critic_optimizer.apply(self.critic_optimizer.gradients(tape, loss), now.get("learning_rate"))
+        self._move_targets(settings.tau)
+        metrics, _ = self.step_policy(minibatch, weights * imitation_weights(advantages, settings.greed), now)
+        own = {"critic_loss": critic_loss, "value_loss": value_loss}
+        own["q_value"] = tf.reduce_mean(q_values) * self._reward_scale
+        return own | metrics, tf.reduce_mean(tf.abs(q_values - targets), 0)
+
+    def _flat(self, actions: Nest) -> tf.Tensor:
+        """One row for each: choices as one-hot, and amounts from -1 to 1."""
+        rows = []
+        for leaf in self.blueprint.spaces.action.leaves:
+            flat = flatten_leaf(leaf, leaf.pick(actions))
+            if leaf.choices:
+                rows += [tf.one_hot(flat[:, i], count) for i, count in enumerate(leaf.choices)]
+            else:
+                centre, radius = centre_and_radius(leaf) if isinstance(leaf.space, Box) else (0.5, 0.5)
+                rows.append((tf.cast(flat, tf.float32) - centre) / radius)
+        return tf.concat(rows, -1)
+
+    @staticmethod
+    def _run(critics: list[ValueModel], observations: Nest, actions: tf.Tensor) -> tf.Tensor:
+        return tf.stack([critic(observations, extra=actions) for critic in critics])
+
+    def _move_targets(self, share: float) -> None:
+        for target, learned in zip(self._target_variables, self._critic_variables, strict=True):
+            target.assign((1 - share) * target + share * learned)
+
+
+def expectile_loss(errors: tf.Tensor, expectile: float) -> tf.Tensor:
+    """Equation 5. Above 0.5, the value leans to the better actions of the data."""
+    return tf.where(errors > 0, expectile, 1 - expectile) * tf.square(errors)
+
+
+def imitation_weights(advantages: tf.Tensor, greed: float) -> tf.Tensor:
+    """Equation 7, with the advantages in their own deviations, so that one `greed` suits every task."""
+    exponents = greed * advantages / (tf.math.reduce_std(advantages) + 1e-8)
+    weights = tf.exp(tf.minimum(exponents - tf.minimum(tf.reduce_max(exponents), 0.0), math.log(_LARGEST_WEIGHT)))
+    return weights / tf.reduce_mean(weights)

@@ -1,0 +1,159 @@
+"""Estimates a policy's mean reward from decisions that another policy made (Dudik, Langford and Li, 2011)."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+from tfdist.errors import ConfigError
+
+FOLDS = 5
+_MOST_FEATURES = 1024
+_PENALTIES = (1.0, 10.0, 100.0, 1e3, 1e4, 1e9)
+_LEAST_EFFECTIVE_DECISIONS = 30
+_Z = NormalDist().inv_cdf(0.975)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """A policy's mean reward for each decision, had it made those of a log."""
+
+    estimate: float
+    low: float
+    high: float
+    """With `low`, a 95% interval."""
+    logged_mean: float
+    """What the log's own decisions got."""
+    decisions: int
+    effective_decisions: float
+    """How many of the policy's own the log is worth."""
+
+
+class Logged(NamedTuple):
+    """N decisions. With actions that are not one Discrete, A is 1: the model then goes by the observation alone."""
+
+    numbers: np.ndarray
+    """Each one's position in the log, `[N]`."""
+    observations: np.ndarray
+    """`[N, size]`."""
+    actions: np.ndarray
+    """`[N]`, from 0 to A."""
+    rewards: np.ndarray
+    weights: np.ndarray
+    """The chance of the logged action under the policy, over its chance when it was logged, `[N]`."""
+    shares: np.ndarray
+    """The chance that the policy takes each action, `[N, A]`."""
+    scores: np.ndarray
+    """How much the policy likes each action, `[N, A]`. It is a good sign of the reward."""
+
+
+class RewardModel:
+    """Ridge regression on the observation, for each action. No decision's own reward is used to predict it."""
+
+    def __init__(self, sample: Logged) -> None:
+        choices, size = sample.shares.shape[1], sample.observations.shape[1]
+        self._mean, self._deviation = sample.observations.mean(0), sample.observations.std(0) + 1e-12
+        width = max(_MOST_FEATURES // choices - 1, 0)
+        self._projection = None if size <= width else np.random.default_rng(0).normal(0, size**-0.5, (size, width))
+        inputs, rows = self._inputs(sample), np.arange(len(sample.rewards))
+        features = np.zeros((len(rows), choices, inputs.shape[1]))
+        features[rows, sample.actions] = inputs
+        features = np.column_stack(
+            [np.ones(len(rows)), sample.scores[rows, sample.actions], features.reshape(len(rows), -1)]
+        )
+        folds = [sample.numbers % FOLDS == fold for fold in range(FOLDS)]
+        sums = [(features[fold].T @ features[fold], features[fold].T @ sample.rewards[fold]) for fold in folds]
+        gram, moments = (sum(parts) for parts in zip(*sums, strict=True))
+
+        def fit(penalty: float) -> np.ndarray:
+            ridge = np.diag([1e-9, 0.1] + [penalty] * (len(gram) - 2))
+            return np.array([np.linalg.solve(gram - own + ridge, moments - own_moments) for own, own_moments in sums])
+
+        def error(fits: np.ndarray) -> float:
+            predicted = np.einsum("nf,nf->n", features, fits[sample.numbers % FOLDS])
+            return float(np.sum((1 + sample.weights) * np.square(sample.rewards - predicted)))
+
+        self._fits = min(map(fit, _PENALTIES), key=error)
+        self._bounds = sample.rewards.min(), sample.rewards.max()
+
+    def _inputs(self, logged: Logged) -> np.ndarray:
+        standard = np.clip((logged.observations - self._mean) / self._deviation, -5, 5)
+        inputs = standard if self._projection is None else standard @ self._projection
+        return np.column_stack([np.ones(len(inputs)), inputs])
+
+    def predict(self, logged: Logged) -> np.ndarray:
+        """The reward of each action, `[N, A]`."""
+        inputs, predicted = self._inputs(logged), np.zeros(logged.shares.shape)
+        for fold, fit in enumerate(self._fits):
+            own = logged.numbers % FOLDS == fold
+            by_action = inputs[own] @ fit[2:].reshape(predicted.shape[1], -1).T
+            predicted[own] = fit[0] + fit[1] * logged.scores[own] + by_action
+        return np.clip(predicted, *self._bounds)
+
+
+class _Mean:
+    """Of numbers that come in chunks."""
+
+    def __init__(self) -> None:
+        self.count, self.mean, self.squares = 0, 0.0, 0.0  # of the differences from the mean
+
+    def add(self, values: np.ndarray) -> None:
+        shift, total = float(values.mean()) - self.mean, self.count + len(values)
+        self.squares += float(values.var()) * len(values) + shift**2 * self.count * len(values) / total
+        self.mean, self.count = self.mean + shift * len(values) / total, total
+
+    def error(self, unseen: float = 0.0) -> float:
+        """The standard error, had there been one more number that lies `unseen` from the mean."""
+        return math.hypot(math.sqrt(self.squares), unseen) / self.count
+
+
+class DoublyRobust:
+    """The model's prediction, corrected by its weighted errors. With true probabilities, it is unbiased."""
+
+    def __init__(self) -> None:
+        self._values, self._rewards, self._weights = _Mean(), _Mean(), _Mean()
+        self._largest_weight = 0.0
+
+    def add(self, logged: Logged, predicted: np.ndarray) -> None:
+        errors = logged.rewards - predicted[np.arange(len(predicted)), logged.actions]
+        self._values.add((logged.shares * predicted).sum(1) + logged.weights * errors)
+        self._rewards.add(logged.rewards)
+        self._weights.add(logged.weights)
+        self._largest_weight = max(self._largest_weight, float(logged.weights.max()))
+
+    def result(self) -> Estimate:
+        """Raises if the log cannot answer."""
+        weights, count = self._weights, self._weights.count
+        effective = (count * weights.mean) ** 2 / max(weights.squares + count * weights.mean**2, 1e-300)
+        if effective < _LEAST_EFFECTIVE_DECISIONS:
+            raise cannot_answer(
+                f"it has too little overlap with the policy: its {count:,} decisions are worth {effective:.1f} of the "
+                f"policy's own, and {_LEAST_EFFECTIVE_DECISIONS} are needed. Log more, or explore more while logging"
+            )
+        if abs(weights.mean - 1) > max(4 * weights.error(self._largest_weight), 0.05):  # it is 1 in expectation
+            raise cannot_answer(
+                f"it has too little overlap with the policy: about {1 - weights.mean:.0%} of the policy's actions are "
+                "ones that the log never takes, or its probabilities are wrong. Explore while logging"
+                if weights.mean < 1
+                else f"its probabilities are too small for how often its actions were taken, by {weights.mean:.3g} "
+                "times. Each must be the chance of the action that was taken"
+            )
+        # A rare decision with a large weight may happen to be absent, and the usual interval is then too narrow.
+        margin = _Z * self._values.error(self._largest_weight * math.sqrt(self._rewards.squares / count))
+        value = self._values.mean
+        return Estimate(
+            estimate=value,
+            low=value - margin,
+            high=value + margin,
+            logged_mean=self._rewards.mean,
+            decisions=count,
+            effective_decisions=effective,
+        )
+
+
+def cannot_answer(reason: str) -> ConfigError:
+    return ConfigError(f"the log cannot say how good this policy is, because {reason}.")

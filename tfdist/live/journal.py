@@ -1,0 +1,98 @@
+"""The decisions that a trainer has not taken yet, in an SQLite file, so that they outlast the process."""
+
+from __future__ import annotations
+
+import json
+import secrets
+import sqlite3
+import uuid
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tfdist.envs.spaces import ArraySpec, Spaces
+from tfdist.errors import ConfigError
+from tfdist.live.open_decisions import OpenDecision
+
+_IDS_OF_A_START = 2**32
+"""A start skips so many ids, which is more than the last one can have given since it wrote."""
+_PLAIN = (
+    *("log_prob", "source", "reward", "terminated", "successor", "greedy"),
+    *("clock", "probability", "version", "explored"),
+)
+
+
+class Journal:
+    """Not thread-safe. Each method is one transaction, and raises `sqlite3.Error`."""
+
+    def __init__(self, path: Path, spaces: Spaces) -> None:
+        self._spaces, self._database = spaces, sqlite3.connect(path, check_same_thread=False)
+        try:
+            self._database.executescript(
+                "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
+                "CREATE TABLE IF NOT EXISTS agent (name TEXT, spaces TEXT, first_id INTEGER, next_id INTEGER);"
+                "CREATE TABLE IF NOT EXISTS decisions (id INTEGER PRIMARY KEY, packet INT, plain TEXT, arrays BLOB);"
+                "CREATE INDEX IF NOT EXISTS packets ON decisions (packet) WHERE packet > 0;"
+            )
+            self._start(path)
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self, path: Path) -> None:
+        with self._database as database:
+            if not database.execute("SELECT * FROM agent").fetchone():
+                first = secrets.randbits(52)
+                about = (uuid.uuid4().hex, json.dumps(self._spaces.to_json()), first, first)
+                database.execute("INSERT INTO agent VALUES (?, ?, ?, ?)", about)
+            database.execute("UPDATE agent SET next_id = next_id + ?", (_IDS_OF_A_START,))
+            self.name, spaces, self.first_id, self.next_id = database.execute("SELECT * FROM agent").fetchone()
+        if not (stored := Spaces.from_json(json.loads(spaces))).fits(self._spaces):
+            raise ConfigError(f"record: {path.parent} is for {stored}, not for {self._spaces}; name another folder")
+
+    def read(self) -> list[OpenDecision]:
+        return [self._decode(*row) for row in self._database.execute("SELECT * FROM decisions ORDER BY id")]
+
+    def write(self, entries: Sequence[OpenDecision], next_id: int) -> None:
+        with self._database as database:
+            self._put(entry for entry in entries if not entry.is_gone)
+            database.executemany("DELETE FROM decisions WHERE id = ?", [(e.id,) for e in entries if e.is_gone])
+            database.execute("UPDATE agent SET next_id = ?", (next_id,))
+
+    def write_packet(self, entries: Sequence[OpenDecision]) -> None:
+        """There is one packet at a time, so all earlier ones have been taken."""
+        with self._database as database:
+            database.execute("DELETE FROM decisions WHERE packet > 0")
+            self._put(entries)
+
+    def _put(self, entries: Iterable[OpenDecision]) -> None:
+        self._database.executemany("REPLACE INTO decisions VALUES (?, ?, ?, ?)", list(map(_encode, entries)))
+
+    def _decode(self, number: int, packet: int, text: str, data: bytes) -> OpenDecision:
+        stream, *values = json.loads(text)
+        plain, start = dict(zip(_PLAIN, values, strict=True)), 0
+
+        def take(specs: Sequence[ArraySpec]) -> list[np.ndarray]:
+            nonlocal start
+            pieces = [data[start : (start := start + spec.nbytes)] for spec in specs]
+            return [np.frombuffer(x, spec.dtype).reshape(1, *spec.shape) for x, spec in zip(pieces, specs, strict=True)]
+
+        frame, action = take(self._spaces.frame_specs), take(self._spaces.action_specs)
+        following = take(self._spaces.frame_specs) if start < len(data) else frame if plain["terminated"] else None
+        plain["source"] = plain["source"] and tuple(plain["source"])
+        return OpenDecision(
+            frame, action, stream=stream, time=0, id=number, following=following, packet=packet, **plain
+        )
+
+    def close(self) -> None:
+        self._database.close()
+
+
+def _encode(entry: OpenDecision) -> tuple[int, int, str, bytes]:
+    """What follows a termination is never used, so it is left out."""
+    plain = [getattr(entry, name) for name in _PLAIN]
+    following = () if entry.following is None or plain[_PLAIN.index("terminated")] else entry.following
+    stream = entry.stream if isinstance(entry.stream, str | int | None) else str(entry.stream)
+    arrays = b"".join([array.tobytes() for array in (*entry.frame, *entry.action, *following)])
+    return entry.id, entry.packet, json.dumps([stream, *plain]), arrays

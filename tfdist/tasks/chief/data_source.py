@@ -1,0 +1,123 @@
+"""Experience from stored decisions, which it goes through again and again."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+from tfdist.config.schema import Config
+from tfdist.config.sections import EvaluationSettings
+from tfdist.config.values import DEFAULT_STEPS
+from tfdist.data.datasets import read_rows, spaces_of
+from tfdist.data.rows import as_experience
+from tfdist.data.spool import Spool
+from tfdist.envs.multiagent.roster import AnySpaces
+from tfdist.envs.pool import EnvState
+from tfdist.envs.spaces import Spaces
+from tfdist.errors import ConfigError
+from tfdist.experience import Experience, Report
+from tfdist.policy.snapshot import Snapshot
+from tfdist.tasks.chief.sources import FirstPolicy, WhileWaiting
+from tfdist.tasks.control.plan import RunPlan
+from tfdist.tasks.control.service import ChiefService
+from tfdist.tasks.control.work import Batch, BatchRequest
+
+
+class DataSource:
+    job: ClassVar[str] = "data"
+    has_envs: ClassVar[bool] = False
+
+    def __init__(self, plan: RunPlan, service: ChiefService, log: logging.Logger) -> None:
+        self._config, self._service, self._log = plan.config, service, log
+        self._opened: tuple[Spool, Spaces] | None = None
+        self._version = self._steps = 0
+
+    @staticmethod
+    def with_training_defaults(config: Config) -> Config:
+        """An `env` is only evaluated in."""
+        evaluation = EvaluationSettings() if config.evaluation is None and config.env else config.evaluation
+        return config.model_copy(update={"steps": config.steps or DEFAULT_STEPS, "evaluation": evaluation})
+
+    def describe(self) -> str:
+        return ""
+
+    def spaces(self, while_waiting: WhileWaiting) -> Spaces:
+        """Also reads and checks every row, before anything is trained."""
+        config, service, env_spaces = self._config, self._service, None
+        assert config.data
+        if config.evaluation:
+            env_spaces = service.coordinator.wait_for(lambda: service.env_spaces, while_waiting)
+        spaces = data_spaces(config, env_spaces)
+        spool = Spool(spaces, config.directory)
+        self._opened = (spool, spaces)
+        for rows in read_rows(config.data, spaces, _needs_rewards(config), self._log.warning):
+            spool.add(rows)
+            while_waiting()
+        self._log.info(f"Data: {spool.size:,} decisions, with {spaces}.")
+        if config.steps and config.steps < spool.size:
+            share = config.steps / spool.size
+            self._log.warning(f"{config.steps:,} steps read only {share:.0%} of the data. Raise `steps` to use it all.")
+        return spaces
+
+    def open(self, policy: FirstPolicy) -> None:
+        self._version, self._steps = policy.snapshot.version, policy.steps
+        self._service.offer_program(policy.program)
+
+    def set_env(self, attributes: EnvState) -> None:
+        raise ConfigError("set_env: this run learns from stored data, so it has no training env")
+
+    def env_state(self, only_tried: bool = False) -> EnvState:
+        return {}
+
+    def state(self) -> dict[str, Any]:
+        return {}
+
+    def published(self, snapshot: Snapshot) -> None:
+        self._version = snapshot.version
+
+    def next_batch(self, request: BatchRequest, batches_left: int | None, while_waiting: WhileWaiting) -> Batch:
+        if request.lock_step or not request.unroll_steps:
+            raise ConfigError("this Chief has only stored data, so it cannot play episodes; use batches()")
+        assert self._opened
+        self._service.coordinator.wait_for(lambda: True, while_waiting)  # raises if a task has failed
+        (spool, spaces), first = self._opened, self._steps // request.unroll_steps
+        rows = spool.unrolls(range(first, first + request.size), request.unroll_steps)
+        self._steps += rows.size
+        experience = [as_experience(rows, spaces)]
+        return Batch([Report(version=self._version, steps=rows.size, columns=request.size, experience=experience)])
+
+    def stop(self) -> None:
+        if self._opened:
+            self._opened[0].close()
+
+    def status(self, status: dict[str, Any]) -> dict[str, Any]:
+        return {"sampled_steps": 0, "bottleneck": "data" if status["bottleneck"] == "envs" else status["bottleneck"]}
+
+
+def data_spaces(config: Config, env_spaces: AnySpaces | None) -> Spaces:
+    """Those of a run that learns from data alone. If it has an env to evaluate in, they are that env's."""
+    assert config.data
+    if env_spaces is None:
+        return spaces_of(config.data, config.observation_space, config.action_space)
+    own = _of_one_agent(env_spaces)
+    stored = spaces_of(config.data, own.observation.space, own.action.space)
+    return own.with_masks(own.masked or stored.masked)
+
+
+def stored_pieces(config: Config, spaces: AnySpaces, warn: Callable[[str], None]) -> Iterator[Experience]:
+    """All of the data, in order. Each piece is one column."""
+    assert config.data
+    own = _of_one_agent(spaces)
+    for rows in read_rows(config.data, own, _needs_rewards(config), warn):
+        yield as_experience(rows[:, None], own)
+
+
+def _needs_rewards(config: Config) -> bool:
+    return config.algorithm.name != "bc"
+
+
+def _of_one_agent(spaces: AnySpaces) -> Spaces:
+    if not isinstance(spaces, Spaces):
+        raise ConfigError("data holds one agent's decisions, so it cannot go with an env that has several; unset it")
+    return spaces

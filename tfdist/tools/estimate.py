@@ -1,0 +1,102 @@
+"""Scores a stored policy on logged decisions, with no env."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+
+from tfdist.config.data import DataSettings
+from tfdist.data.datasets import read_rows
+from tfdist.data.estimation import DoublyRobust, Estimate, Logged, RewardModel, cannot_answer
+from tfdist.data.rows import Rows, env_actions, parts
+from tfdist.data.spool import Spool
+from tfdist.envs.spaces import Spaces
+from tfdist.errors import ConfigError
+from tfdist.policy.policy import Policy
+from tfdist.policy.program import Program
+from tfdist.reporting.log import RunLog
+from tfdist.run.checkpoints import find_policy
+
+_MODEL_ROWS, _MODEL_NUMBERS = 10_000, 2**23
+"""The most that the model of the rewards is fitted on."""
+
+
+def estimate(run: str | os.PathLike[str], data: DataSettings, best: bool, deterministic: bool) -> Estimate:
+    with contextlib.closing(RunLog(verbose=True)) as log:
+        checkpoint = find_policy(run, best, log.warning)
+        program = checkpoint.program
+        if not isinstance(program, Program) or program.state_size:
+            raise ConfigError("data: a policy with memory, or for several agents, can be scored only in its env")
+        if deterministic and _has_box(program.spaces):
+            raise cannot_answer(
+                "the policy's best continuous action is never exactly a logged one. Score its sampled actions, with "
+                "--stochastic"
+            )
+        trained_on = ((checkpoint.about.get("settings") or {}).get("data") or {}).get("path")
+        if trained_on and os.path.realpath(trained_on) == os.path.realpath(data.path):
+            log.warning("the policy learned from this data, so the estimate is too hopeful. Score it on other rows.")
+        with contextlib.closing(Spool(program.spaces, None)) as spool:
+            _fill(spool, data, program.spaces, log.warning)
+            return _estimate(spool, Policy(program, checkpoint.snapshot), program.spaces, deterministic)
+
+
+def _has_box(spaces: Spaces) -> bool:
+    return any(isinstance(leaf.space, Box) for leaf in spaces.action.leaves)
+
+
+def _fill(spool: Spool, data: DataSettings, spaces: Spaces, warn: Callable[[str], None]) -> None:
+    """With the decisions that have a probability."""
+    others = on_a_bound = 0
+    for rows in read_rows(data, spaces, True, warn):
+        if not rows["terminated"].all():
+            raise cannot_answer(
+                "its decisions do not stand alone: those of a stream or an episode affect each other's rewards. Score "
+                "the policy in an env, or on live traffic with deployment=gated"
+            )
+        usable = rows[~np.isnan(rows["probability"])]
+        spool.add(usable)
+        others += len(rows) - len(usable)
+        for leaf, actions in zip(spaces.action.leaves, parts(usable, "action"), strict=True):
+            if isinstance(leaf.space, Box):
+                on_a_bound += int(((actions <= leaf.space.low) | (actions >= leaf.space.high)).sum())
+    if not spool.size:
+        raise cannot_answer(
+            "it has no probabilities. It needs decisions that were made at random, each with the chance of the action "
+            "that was taken in a column `probability`; a live agent's record has those for the actions it sampled"
+        )
+    if on_a_bound > 0.01 * spool.size:
+        raise cannot_answer(f"{on_a_bound:,} of its actions were clipped to a bound, where they have no density")
+    if others:
+        warn(f"{others:,} decisions were not sampled, or have no probability; it uses the other {spool.size:,}.")
+
+
+def _estimate(spool: Spool, policy: Policy, spaces: Spaces, deterministic: bool) -> Estimate:
+    def logged(rows: Rows, numbers: np.ndarray) -> Logged:
+        frames, count = parts(rows, "frame"), len(rows)
+        (observations, masks), actions = spaces.split(frames), env_actions(rows, spaces)
+        if deterministic:
+            best = spaces.action.flatten(policy.act_batch(observations, masks=masks))
+            pairs = zip(best, actions, strict=True)
+            chances = np.all([(ours == theirs).reshape(count, -1).all(1) for ours, theirs in pairs], 0)
+        else:
+            chances = np.exp(policy.log_prob(observations, spaces.action.nest(actions), masks=masks))
+        indices, scores = np.zeros(count, int), np.ones((count, 1))
+        shares = scores
+        if isinstance(space := spaces.action.space, Discrete):
+            indices, scores = rows["action0"], policy.probabilities(observations, masks=masks)
+            shares = (best[0][:, None] - space.start == np.arange(space.n)) * 1.0 if deterministic else scores
+        flat = np.concatenate([frame.reshape(count, -1) for frame in frames], 1, dtype=np.float64)
+        return Logged(numbers, flat, indices, rows["reward"], chances / rows["probability"], shares, scores)
+
+    size = min(spool.size, _MODEL_ROWS, max(_MODEL_NUMBERS // spaces.frame_bytes, 100))
+    picked = np.sort(np.random.default_rng(0).choice(spool.size, size, replace=False))
+    model = RewardModel(logged(np.concatenate([spool.read(number, 1) for number in picked]), picked))
+    estimator, first = DoublyRobust(), 0
+    for rows in spool.chunks():
+        chunk = logged(rows, np.arange(first, first := first + len(rows)))
+        estimator.add(chunk, model.predict(chunk))
+    return estimator.result()
