@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tfdist.live.agent import Agent, Decision
     from tfdist.policy.policy import Policy
     from tfdist.run.checkpoints import load_policy
+    from tfdist.sweeps.sweep import sweep
     from tfdist.tasks.chief.chief import Chief
     from tfdist.tasks.chief.training import train
     from tfdist.tools.check import check
@@ -49,6 +50,7 @@ __all__ = [
     "load_model",
     "load_policy",
     "returns",
+    "sweep",
     "train",
 ]
 
@@ -71,6 +73,7 @@ _HOMES = {
     "export": "tools.export",
     "load_model": "tools.load_model",
     "load_policy": "run.checkpoints",
+    "sweep": "sweeps.sweep",
     "train": "tasks.chief.training",
 }
 

@@ -1,14 +1,13 @@
-"""An HTTP load balancer that learns which backend to pick, beside round-robin and least-connections.
+"""An HTTP load balancer that starts as least-connections and learns to do better, beside one that stays as it is.
 
 Each balancer gets its own three backends on loopback, and the same requests at the same moments. Halfway through,
 the fastest backend turns slow. No balancer may pick a backend that is at its connection limit, unless all are.
 
-    python docs/examples/load_balancer.py [--seconds 120] [--plot latency.png]
+    python docs/examples/load_balancer.py [--seconds 240] [--plot latency.png]
 """
 
 import argparse
 import asyncio
-import itertools
 import random
 import tempfile
 import time
@@ -22,6 +21,10 @@ BEFORE, AFTER = [0.010, 0.030, 0.060], [0.090, 0.030, 0.060]  # seconds that eac
 SLOTS, CONNECTION_LIMIT, REQUESTS_PER_SECOND = 4, 6, 100
 
 
+def least_connections(loads):
+    return random.choice(np.flatnonzero(loads == loads.min()))
+
+
 class Learned:
     """All that tfdist asks of a service: `act` for each request, and `reward` when it is answered."""
 
@@ -33,17 +36,9 @@ class Learned:
         return decision.action, lambda seconds: self.agent.reward(decision.id, -10 * min(seconds, 0.5))
 
 
-class RoundRobin:
-    def __init__(self):
-        self.turns = itertools.cycle(range(len(BEFORE)))
-
-    def pick(self, in_flight, allowed):
-        return next(turn for turn in self.turns if allowed[turn]), lambda seconds: None
-
-
 class LeastConnections:
     def pick(self, in_flight, allowed):
-        return random.choice(np.flatnonzero(in_flight == in_flight.min())), lambda seconds: None
+        return least_connections(in_flight), lambda seconds: None
 
 
 async def serve(answer):
@@ -93,7 +88,16 @@ async def start_balancer(policy, speeds):
     return await serve(answer)
 
 
-async def send_load(policies, seconds):
+async def announce_verdicts(agent, start):
+    incumbent = None
+    while True:
+        await asyncio.sleep(0.5)
+        if incumbent != (incumbent := agent.stats()["promoted_version"]):
+            verdict = "withdrawn" if incumbent is None else f"promoted version {incumbent}"
+            print(f"{time.monotonic() - start:5.0f} s: {verdict}", flush=True)
+
+
+async def send_load(policies, agent, seconds):
     """For each policy, a row for each request: when it was sent, how long it took, and which backend answered."""
     speeds, requests, start = list(BEFORE), [], time.monotonic()
     ports = [await start_balancer(policy, speeds) for policy in policies.values()]
@@ -103,21 +107,32 @@ async def send_load(policies, seconds):
         backend = int(await get(port))
         return sent - start, time.monotonic() - sent, backend
 
-    due = 0.0
+    due, announcing = 0.0, asyncio.create_task(announce_verdicts(agent, start))
     while (due := due + random.expovariate(REQUESTS_PER_SECOND)) < seconds:
         await asyncio.sleep(due - (time.monotonic() - start))
         speeds[:] = BEFORE if due < seconds / 2 else AFTER
         requests.append([asyncio.create_task(request(port)) for port in ports])
     rows = np.array([[await one for one in moment] for moment in requests])
+    announcing.cancel()
     return {name: rows[:, column] for column, name in enumerate(policies)}
 
 
+def between(log, start, end):
+    return log[(log[:, 0] >= start) & (log[:, 0] < end)]
+
+
 def report(logs, seconds):
-    spans = {"whole run": (0, 1), "before": (0.25, 0.5), "after": (0.75, 1)}
-    for (span, (low, high)), (name, log) in itertools.product(spans.items(), logs.items()):
-        _, latency, backend = log[(log[:, 0] >= low * seconds) & (log[:, 0] < high * seconds)].T
-        figures = f"mean {1000 * latency.mean():6.1f} ms  p99 {1000 * np.percentile(latency, 99):6.1f} ms"
-        print(f"{span:10} {name:18} {figures}  first backend {np.mean(backend == 0):4.0%}")
+    spans = {"whole run": (0, 1), "before": (0.375, 0.5), "after": (0.875, 1)}
+    for span, (low, high) in spans.items():
+        for name, log in logs.items():
+            _, latency, backend = between(log, low * seconds, high * seconds).T
+            figures = f"mean {1000 * latency.mean():6.1f} ms  p99 {1000 * np.percentile(latency, 99):6.1f} ms"
+            print(f"{span:10} {name:18} {figures}  first backend {np.mean(backend == 0):4.0%}")
+    starts = np.arange(seconds - 9)
+    ours, theirs = (np.array([between(log, at, at + 10)[:, 1].mean() for at in starts]) for log in logs.values())
+    at_the_slowdown = (starts > seconds / 2 - 10) & (starts < seconds / 2 + 10)
+    for name, chosen in (("that begin within 10 s of the slowdown", at_the_slowdown), ("elsewhere", ~at_the_slowdown)):
+        print(f"the worst 10 s {name}: {(ours / theirs)[chosen].max() - 1:+.0%} against least-connections")
 
 
 def plot(logs, seconds, path):
@@ -135,7 +150,7 @@ def plot(logs, seconds, path):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("--seconds", type=float, default=120)
+    parser.add_argument("--seconds", type=float, default=240)
     parser.add_argument("--plot")
     arguments = parser.parse_args()
     with (
@@ -143,6 +158,9 @@ if __name__ == "__main__":
         tfdist.Agent.local(
             observation_space=Box(0, 4, (3,)),
             action_space=Discrete(3),
+            fallback=least_connections,
+            # Each request delays the next ones, so the gate compares blocks of time, and not single requests.
+            deployment={"mode": "gated", "block_seconds": 0.1},
             # A short replay forgets how the backends were. A little exploration notices when one recovers.
             algorithm={
                 "name": "dqn",
@@ -158,10 +176,10 @@ if __name__ == "__main__":
             directory=directory,
         ) as agent,
     ):
-        while agent.stats()["policy_version"] is None and not agent.stats()["error"]:
+        while not agent.stats()["connected"] and not agent.stats()["error"]:
             time.sleep(0.1)  # only so that the comparison starts with the trainer up; a service need not wait
-        policies = {"learned": Learned(agent), "round-robin": RoundRobin(), "least-connections": LeastConnections()}
-        logs = asyncio.run(send_load(policies, arguments.seconds))
+        policies = {"learned": Learned(agent), "least-connections": LeastConnections()}
+        logs = asyncio.run(send_load(policies, agent, arguments.seconds))
     report(logs, arguments.seconds)
     if arguments.plot:
         plot(logs, arguments.seconds, arguments.plot)

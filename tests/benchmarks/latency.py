@@ -1,6 +1,6 @@
 """Times `Agent.act` for a 2x64 network while it trains, beside Keras's and Stable-Baselines3's `predict`.
 
-python tests/benchmarks/latency.py
+python tests/benchmarks/latency.py [--alone]
 """
 
 import subprocess
@@ -48,7 +48,7 @@ def time_agent(agent, seconds):
     while time.time() < end:
         observation = observations[len(rows) % 1000]
         start = time.perf_counter()
-        decision = agent.act(observation, stream="one")
+        decision = agent.act(observation)
         rows.append((time.perf_counter() - start, decision.policy_version or 0))
         agent.reward(decision.id, float(decision.action == (observation[0] > 0)))
         until = time.perf_counter() + PAUSE
@@ -69,6 +69,14 @@ def main():
         times, versions = time_agent(agent, SECONDS)
     show("tfdist act, while training", times)
     show("  the first call of each new version", times[1:][np.diff(versions) > 0])
+    with tempfile.TemporaryDirectory() as directory:
+        more = {"deployment": "gated", "record": f"{directory}/record", "directory": f"{directory}/run"}
+        with tfdist.Agent.local(**settings, **more) as agent:
+            while agent.stats()["promoted_version"] is None:
+                time_agent(agent, 1)
+            show("  with the gate and a record", time_agent(agent, SECONDS)[0])
+    if "--alone" in sys.argv:
+        return
     for name, python, code in (
         ("Stable-Baselines3 predict", python_for("sb3"), SB3),
         ("Keras predict", sys.executable, KERAS),

@@ -138,7 +138,7 @@ def test_a_gated_trainer_promotes_survives_a_kill_obeys_pins_and_withdraws(impro
             assert (serve(agent, 100).count(None), promoted()) == (90, None)
             trainer.until(lambda: serve(agent, 100) and promoted() == 0, "its promotion")
             assert serve(agent, 400).count(0) >= 360
-            trainer.until(lambda: serve(agent, 400) and status_of(run)["updates"], "ppo learned from its share")
+            trainer.until(lambda: serve(agent, 400) and status_of(run).get("updates"), "ppo learned from its share")
             assert main(["status", address]) == 0
             assert "decisions/s" in (said := capsys.readouterr().out)
             assert "gated: version 0 decides" in said

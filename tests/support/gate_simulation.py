@@ -100,6 +100,4 @@ if __name__ == "__main__":
         print(f"{kind}: {sum(promotes_any_of_20(kind, seed) for seed in range(100))} of 100 promote any", flush=True)
     for gain in (2, 1, 0.5, 0.2):
         counts = sorted(decisions_to_promote(gain, seed) for seed in range(21))
-        print(
-            f"better by {gain} deviations: median {statistics.median(counts):,} decisions, at most {counts[-1]:,}"
-        )
+        print(f"better by {gain} deviations: median {statistics.median(counts):,} decisions, at most {counts[-1]:,}")

@@ -365,3 +365,16 @@ class BitFlip(gymnasium.Env):
 
     def compute_terminated(self, achieved, desired, info):
         return np.array_equal(achieved, desired)
+
+
+class Fragile(gymnasium.Wrapper):
+    """CartPole, with statistics that outlast a reset. With `breaks`, its first step raises."""
+
+    def __init__(self, breaks=False):
+        super().__init__(gymnasium.wrappers.NormalizeObservation(gymnasium.make("CartPole-v1", max_episode_steps=30)))
+        self.breaks = breaks
+
+    def step(self, action):
+        if self.breaks:
+            raise RuntimeError("the simulator has diverged")
+        return super().step(action)

@@ -1,14 +1,14 @@
 """An agent whose trainer is not there."""
 
 import dataclasses
-import os
+import sys
 
 import numpy as np
 import pytest
 import toys
 from alone import SMALL_ENGINE, Alone
 from gymnasium.spaces import Box, Discrete
-from processes import free_address, wait_until
+from processes import Command, free_address, wait_until
 
 import tfdist
 from tfdist.cli import main
@@ -144,19 +144,27 @@ def test_live_dqn_explores_gently_unless_told():
     assert (first_epsilon().start, first_epsilon(epsilon=0.5).start) == (0.05, 0.5)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_every_call_after_a_fork_is_refused():
-    with tfdist.Agent(free_address(), **SPACES) as agent:
-        number, refused = agent.act(GOOD, stream="s").id, 0
-        if (pid := os.fork()) == 0:
-            try:
-                for call in (lambda: agent.reward(number, 1), lambda: agent.end_episode("s"), agent.stats):
-                    with pytest.raises(tfdist.ConfigError, match="does not survive a fork"):
-                        call()
-                    refused += 1
-            finally:
-                os._exit(refused)
-        assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 3
+FORKING = """
+import os, sys, pytest, tfdist
+from gymnasium.spaces import Discrete
+
+with tfdist.Agent(sys.argv[1], observation_space=Discrete(2), action_space=Discrete(2)) as agent:
+    number = agent.act(0, stream="s").id
+    if (pid := os.fork()) == 0:
+        for call in (lambda: agent.reward(number, 1), lambda: agent.end_episode("s"), agent.stats):
+            with pytest.raises(tfdist.ConfigError, match="does not survive a fork"):
+                call()
+        os._exit(3)
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 3
+"""
+
+
+def test_every_call_after_a_fork_is_refused(tmp_path):
+    """With its fork support on, gRPC starts its threads again in the child, and they may crash there."""
+    with Command(
+        [sys.executable, "-c", FORKING, free_address()], tmp_path, {"GRPC_ENABLE_FORK_SUPPORT": "0"}
+    ) as forking:
+        forking.succeeds()
 
 
 def test_closing_an_agent_warns_of_the_rewarded_decisions_that_no_trainer_took(caplog):

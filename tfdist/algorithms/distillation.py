@@ -43,7 +43,7 @@ def distil(network: Network, teacher: Program, snapshot: Snapshot, frames: Seque
         arrays: list[tf.Tensor], wanted: list[Parameters], training: bool = True
     ) -> tuple[tf.Tensor, tf.Tensor]:
         observations, masks = spaces.split(arrays)
-        masks = tf.ones([len(arrays[0]), spaces.mask_size], tf.bool) if masks is None else masks
+        masks = tf.ones([arrays[0].shape[0], spaces.mask_size], tf.bool) if masks is None else masks
         own_masks = tf.split(masks, [sum(leaf.choices) for leaf in leaves], -1)
         parts = zip(leaves, network(observations, training=training).parameters, wanted, own_masks, strict=True)
         losses, agreements = zip(*(_compare(head, *part) for part in parts), strict=True)

@@ -7,12 +7,12 @@ import os
 import sys
 from collections.abc import Sequence
 
-from tfdist.cli import check, evaluate, export, manifests, pin, plot, status, task, train, worker
+from tfdist.cli import check, evaluate, export, manifests, pin, plot, status, sweep, task, train, worker
 from tfdist.errors import ConfigError, TfdistError
 from tfdist.reporting.streams import fill_closed_streams
 from tfdist.version import __version__
 
-_COMMANDS = (train, task, worker, check, status, evaluate, plot, export, pin, manifests)
+_COMMANDS = (train, sweep, task, worker, check, status, evaluate, plot, export, pin, manifests)
 
 
 def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:

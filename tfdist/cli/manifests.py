@@ -1,4 +1,4 @@
-"""Print Kubernetes YAML that runs a config, with one pod for each of its `workers`."""
+"""Print Kubernetes YAML that runs a config or its sweep, with one pod for each of its `workers`."""
 
 from __future__ import annotations
 
@@ -28,10 +28,16 @@ def run(arguments: argparse.Namespace) -> None:
     from tfdist.cluster.spec import spare_workers
 
     config = read_given_config(arguments, env_is_optional=False)
-    name = arguments.name or name_from(Path(config.directory).name if config.directory else str(config.env or "live"))
+    name = arguments.name or name_from(
+        Path(config.directory).name if config.directory else str(config.env or ("data" if config.data else "live"))
+    )
     options = {
         key: getattr(arguments, key) for key in ("image", "gpus", "memory", "storage", "token_secret", "tls_secret")
     }
+    if config.sweep:
+        from tfdist.sweeps.space import Space
+
+        Space(config)  # so that a mistake shows here, and not in a pod
     print(render(config, Deployment(name=name, tfjob=arguments.kind == "tfjob", **options)), end="")
     if spare := spare_workers(config, worker_pods(config) * config.worker_processes):
         print(f"Warning: {spare}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Run one task of a cluster. Its role comes from TF_CONFIG, or from --job and --index."""
+"""Run one task of a cluster. Its role comes from --job and --index, from TF_CONFIG, or from Slurm."""
 
 from __future__ import annotations
 
@@ -16,11 +16,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from tfdist.cluster.slurm import SlurmStep
     from tfdist.cluster.tf_config import find_role
 
+    config, slurm = read_given_config(arguments, env_is_optional=True), SlurmStep.of(os.environ)
+    task, cluster = find_role(os.environ.get("TF_CONFIG"), config.cluster, arguments.job, arguments.index, slurm)
+    if slurm and task.job == "chief" and config.directory is None:  # so that a requeued job resumes
+        arguments.settings.append(f"directory=runs/slurm-{slurm.job_id}")
+    if slurm and cluster.worker and "worker_processes" not in config.model_fields_set:
+        arguments.settings.append(f"worker_processes={slurm.cpus}")
     config = read_given_config(arguments, env_is_optional=True)
-    task, cluster = find_role(os.environ.get("TF_CONFIG"), config.cluster, arguments.job, arguments.index)
-    if task.job == "chief":
+    if task.job == "chief" and config.sweep:
+        from tfdist.sweeps.sweep import run_sweep
+
+        run_sweep(read_given_config(arguments, env_is_optional=False).model_copy(update={"cluster": cluster}))
+    elif task.job == "chief":
         from tfdist.tasks.chief.training import run_training
 
         run_training(read_config(arguments).model_copy(update={"cluster": cluster}))

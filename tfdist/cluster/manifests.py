@@ -108,12 +108,13 @@ class _Objects:
         return settings
 
     def _network_policies(self) -> list[dict[str, Any]]:
-        """The run's own pods reach each other. Pods that are labelled as its clients reach the chief's ports."""
-        ports = [{"port": port} for port in (PORT, self._config.metrics_port) if port]
-        clients = {"podSelector": {"matchLabels": {"tfdist-client": self._name}}}
+        """The run's pods reach each other. Those labelled as its clients reach the chief, and any pod its metrics."""
+        rules = [{"from": [{"podSelector": {"matchLabels": {"tfdist-client": self._name}}}], "ports": [{"port": PORT}]}]
+        if port := self._config.metrics_port:
+            rules.append({"from": [{"namespaceSelector": {}}], "ports": [{"port": port}]})
         return [
             self._ingress("", self._labels, [{"from": [{"podSelector": {"matchLabels": self._labels}}]}]),
-            self._ingress("-clients", self._labels_of("chief"), [{"from": [clients], "ports": ports}]),
+            self._ingress("-clients", self._labels_of("chief"), rules),
         ]
 
     def _ingress(self, suffix: str, labels: dict[str, str], rules: list[Any]) -> dict[str, Any]:
@@ -150,14 +151,18 @@ class _Objects:
         replicas: dict[str, Any] = {
             "PS" if job == "ps" else job.title(): {
                 "replicas": count,
-                "restartPolicy": "ExitCode",
+                # Under ExitCode, one worker that exits 1 would fail the whole job.
+                "restartPolicy": "OnFailure" if job == "worker" else "ExitCode",
                 "template": self._template(job),
             }
             for job, count in self._replicas.items()
         }
         if self._replicas == {"chief": 1}:  # Kubeflow gives a job of one replica no TF_CONFIG
             replicas["Chief"]["template"]["spec"]["containers"][0]["command"] += ["--job", "chief"]
-        return self._object("kubeflow.org/v1", "TFJob", spec={"enableDynamicWorker": True, "tfReplicaSpecs": replicas})
+        for replica in replicas.values():  # Istio's sidecar never exits, and holds up the first calls
+            replica["template"]["metadata"]["annotations"] = {"sidecar.istio.io/inject": "false"}
+        spec = {"enableDynamicWorker": True, "runPolicy": {"cleanPodPolicy": "Running"}, "tfReplicaSpecs": replicas}
+        return self._object("kubeflow.org/v1", "TFJob", spec=spec)
 
     def _template(self, job: str) -> dict[str, Any]:
         deployment = self._deployment

@@ -1,4 +1,4 @@
-"""Finds this process's role, and its cluster, from TF_CONFIG, the config and the command line."""
+"""Finds this process's role, and its cluster, from the command line, TF_CONFIG, the config and Slurm."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from tfdist.cluster.slurm import SlurmStep
 from tfdist.cluster.spec import Task
 from tfdist.config.sections import ClusterSettings
 from tfdist.config.values import suggestion
@@ -18,12 +19,22 @@ _EXAMPLE = '{"cluster": {"chief": ["a:2222"], "worker": ["b:2222"]}, "task": {"t
 
 
 def find_role(
-    tf_config: str | None, listed: ClusterSettings, job: str | None = None, index: int | None = None
+    tf_config: str | None,
+    listed: ClusterSettings,
+    job: str | None = None,
+    index: int | None = None,
+    slurm: SlurmStep | None = None,
 ) -> tuple[Task, ClusterSettings]:
-    """`job` and `index` override TF_CONFIG's task, and `listed` fills in what its cluster leaves out."""
+    """`job` and `index` override TF_CONFIG's task. `listed` fills in what its cluster leaves out. Slurm is last."""
     jobs, task = _parse(tf_config)
+    if slurm and not (job or task):
+        task = slurm.role
+    if slurm and not jobs:
+        listed = listed.model_copy(update={name: t for name, t in slurm.jobs.items() if getattr(listed, name) is None})
     if not (job or task.get("type")):
-        raise ConfigError("this task has no role; set TF_CONFIG, or pass --job chief, ps, worker or evaluator")
+        raise ConfigError(
+            "this task has no role; use srun, set TF_CONFIG, or pass --job chief, ps, worker or evaluator"
+        )
     job = _job(job or task["type"])
     index = _index(task.get("index", 0) if index is None else index)
     sparse = {name for name, tasks in jobs.items() if isinstance(tasks, dict)}

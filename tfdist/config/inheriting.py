@@ -28,12 +28,12 @@ def as_it_ran(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 def learning_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     """What a config that names the run's `directory` inherits."""
-    return {key: value for key, value in stored.items() if key not in (*MACHINE_KEYS, "warm_start")}
+    return {key: value for key, value in stored.items() if key not in (*MACHINE_KEYS, "warm_start", "sweep")}
 
 
 def portable_settings(stored: Mapping[str, Any], derived: list[str]) -> dict[str, Any]:
     """What a run directory in place of a config gives. `derived` settings were worked out for the last machine."""
-    dropped = {"directory", "progress", "cluster", *derived}
+    dropped = {"directory", "progress", "cluster", "sweep", *derived}
     if not isinstance(stored.get("env"), str):  # a list of envs sets it, and live agents have no use for it
         dropped.add("envs_per_worker")
     settings = {key: value for key, value in stored.items() if key not in dropped}

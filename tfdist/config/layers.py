@@ -13,6 +13,7 @@ from tfdist.config.algorithms import BUILT_IN, AlgorithmSettings, settings_class
 from tfdist.config.policies import PolicySettings, SelfPlaySettings
 from tfdist.config.reading import KeyPath, Layer, inside_policy, keys_are_ours
 from tfdist.config.sections import SECTIONS
+from tfdist.config.sweep import Range
 from tfdist.config.values import Schedule, Section, normal_key, suggestion
 from tfdist.config.writing import given_in, is_space
 from tfdist.errors import ConfigError
@@ -110,6 +111,8 @@ _ELSEWHERE_CALLED = {
 
 
 def _nearest_key(path: KeyPath, top_keys: Collection[str], data: dict[str, Any]) -> str:
+    if path[:2] == ("sweep", "space"):
+        return suggestion(path[-1], Range.model_fields)
     if path[0] == "policies":
         if len(path) == 3:
             return suggestion(path[-1], PolicySettings.model_fields)

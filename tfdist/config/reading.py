@@ -22,7 +22,7 @@ MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
 MAX_VALUES = 50_000  # after aliases are expanded
 
-_USER_KEYS = {"env_kwargs", "kwargs", "spaces"}  # what lies under these belongs to the user's code
+_USER_KEYS = {"env_kwargs", "kwargs", "spaces", "space"}  # what lies under these belongs to the user's code
 _TEXT_KEYS = {"directory", "env", "warm_start", "frozen", "agents", "opponents"}  # `directory: 007` is a name, not 7
 _TYPED_SCALARS = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null")}
 # YAML takes it for a letter, so a line that is indented with it would move to the top level.
@@ -72,19 +72,30 @@ def read_override(text: str) -> Layer:
     key, equals, written = text.partition("=")
     if not equals or not all(part.strip() for part in key.split(".")):
         raise ConfigError(f"expected key=value, such as workers=4, but got {text!r}")
-    path: KeyPath = ()
-    for part in key.split("."):
-        path += (normal_key(part) if keys_are_ours(path) else part,)
-    origin = f"argument {text!r}"
+    path, origin = key_path(key), f"argument {text!r}"
     is_text = path[-1] == "directory" and written != "null" and keys_are_ours(path)
     # A shell word has no comments, and only brackets or quotes make it more than one scalar.
     if is_text or (not written.lstrip().startswith(tuple("[{\"'")) and not _is_bare_word(written)):
         data: Any = written
     else:
         data = _Reader(origin).read(written, path)
+    return layer_at(key, data, origin)
+
+
+def key_path(dotted: str) -> KeyPath:
+    path: KeyPath = ()
+    for part in dotted.split("."):
+        if path == ("sweep", "space"):  # the rest is one of the space's keys
+            return (*path, dotted.split(".", 2)[2])
+        path += (normal_key(part) if keys_are_ours(path) else part,)
+    return path
+
+
+def layer_at(dotted: str, value: Any, origin: str) -> Layer:
+    path = key_path(dotted)
     for part in reversed(path):
-        data = {part: data}
-    return Layer(data, origin, key=path)
+        value = {part: value}
+    return Layer(value, origin, key=path)
 
 
 def _hint(problem: str, text: str) -> str:

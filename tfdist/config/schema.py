@@ -26,6 +26,7 @@ from tfdist.config.sections import (
     read_model,
 )
 from tfdist.config.sources import check_source
+from tfdist.config.sweep import SweepSettings
 from tfdist.config.values import Count, Listed, Real, Section, Whole, Word
 
 LIVE_POLICY_LAG = 1000
@@ -110,6 +111,8 @@ class Config(Section, metaclass=_Explained):
     """Where the run is stored. The same directory again resumes."""
     evaluation: Any = None
     """Evaluation settings, or false. On for `train`, and off for a `Chief`, unless set."""
+    sweep: SweepSettings | None = None
+    """For `tfdist sweep`: the settings to search, and how many seeds to run."""
     checkpoints: CheckpointSettings = CheckpointSettings()
     """When the training state is saved."""
     progress: bool | None = None

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tfdist.config.addresses import join_address, split_address
 from tfdist.config.data import DataSettings, DeploymentSettings
+from tfdist.config.sweep import SweepSettings
 from tfdist.config.values import Count, Listed, Positive, Real, Section, Word
 
 Address = Annotated[str, AfterValidator(lambda text: join_address(*split_address(text)))]
@@ -157,6 +158,7 @@ SECTIONS: dict[str, type[Section]] = {
     "data": DataSettings,
     "deployment": DeploymentSettings,
     "evaluation": EvaluationSettings,
+    "sweep": SweepSettings,
     "checkpoints": CheckpointSettings,
     "timeouts": TimeoutSettings,
     "security": SecuritySettings,

@@ -51,7 +51,7 @@ def _unused_by_any_run(config: Config) -> Iterator[tuple[list[str], str]]:
         if cluster.worker:
             keys.append("cluster.worker")
         if not config.evaluation:
-            keys += _changed(config, "", "env_wrappers", "envs_per_worker", "restart_on")
+            keys += _changed(config, "", "env", "env_wrappers", "envs_per_worker", "restart_on")
             keys += _changed(config.timeouts, "timeouts.", "env", "close")
         source = "stored data" if config.source == "data" else "live agents"
         yield keys, f"this run learns from {source}, and has no training env"
@@ -59,6 +59,7 @@ def _unused_by_any_run(config: Config) -> Iterator[tuple[list[str], str]]:
         yield _changed(config, "", "worker_processes"), "it is for the tasks in cluster.worker; set `workers` instead"
     elif cluster.worker and config.workers not in (None, len(cluster.worker)):
         yield ["workers"], f"the cluster lists {len(cluster.worker)}; set worker_processes for more in each"
+    yield ["sweep"] * bool(config.sweep), "this is one run; for many, use `tfdist sweep`"
     if config.algorithm.name == "bc":
         yield _changed(config.algorithm, "algorithm.", "discount", "n_steps"), "bc pays no heed to rewards"
     if config.deployment and config.deployment.mode != "gated":

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 import numpy as np
-from gymnasium.spaces import Box, MultiBinary
+from gymnasium.spaces import Box
 
 from tfdist.config.values import suggestion
 from tfdist.data.rows import NO_STREAM, Rows, row_type, set_parts

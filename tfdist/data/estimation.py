@@ -67,10 +67,10 @@ class RewardModel:
         )
         folds = [sample.numbers % FOLDS == fold for fold in range(FOLDS)]
         sums = [(features[fold].T @ features[fold], features[fold].T @ sample.rewards[fold]) for fold in folds]
-        gram, moments = (sum(parts) for parts in zip(*sums, strict=True))
+        gram, moments = (np.sum(parts, 0) for parts in zip(*sums, strict=True))
 
         def fit(penalty: float) -> np.ndarray:
-            ridge = np.diag([1e-9, 0.1] + [penalty] * (len(gram) - 2))
+            ridge = np.diag(np.r_[1e-9, 0.1, np.full(len(gram) - 2, penalty)])
             return np.array([np.linalg.solve(gram - own + ridge, moments - own_moments) for own, own_moments in sums])
 
         def error(fits: np.ndarray) -> float:
@@ -90,7 +90,7 @@ class RewardModel:
         inputs, predicted = self._inputs(logged), np.zeros(logged.shares.shape)
         for fold, fit in enumerate(self._fits):
             own = logged.numbers % FOLDS == fold
-            by_action = inputs[own] @ fit[2:].reshape(predicted.shape[1], -1).T
+            by_action = inputs[own] @ fit[2:].reshape(-1, inputs.shape[1]).T
             predicted[own] = fit[0] + fit[1] * logged.scores[own] + by_action
         return np.clip(predicted, *self._bounds)
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 from tfdist.envs.factories import EnvFactory
+from tfdist.envs.made_envs import MadeEnvs
 from tfdist.envs.multiagent.pool import GamePool
 from tfdist.envs.pool import EnvState, Pool, refuse_unlike
 from tfdist.envs.serial import FoundGame, SerialPool
@@ -79,6 +80,12 @@ class EnvLanes:
     def has_attributes_beyond(self, state: EnvState) -> bool:
         """Whether `set_env` has changed something that `state` does not cover. Only a new env undoes that."""
         return any(pool.set_names - state.keys() for pool in self._pools if pool)
+
+    @property
+    def may_remember(self) -> bool:
+        """Whether a reset with a seed may leave something of an earlier run, such as a wrapper's statistics."""
+        has_own_state = bool(self._factory.wrappers or self._factory.vector)
+        return has_own_state or any(isinstance(pool, MadeEnvs) and pool.keeps_statistics for pool in self._pools)
 
     def run(self, calls: Sequence[Callable[[], T]]) -> list[T]:
         """Runs one call in each lane's thread."""

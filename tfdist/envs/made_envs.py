@@ -14,6 +14,7 @@ from tfdist.envs.attributes import set_attribute, settable_names
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.pool import CRASH_LOOP, EnvState, Pool, ResetOptions, changed_attributes
 from tfdist.envs.watchdog import Watchdog
+from tfdist.envs.wrappers import layers
 from tfdist.errors import EnvError
 
 _FIRST_PAUSE_SECONDS = 0.25  # it doubles with each failure in a row, so a simulator has time to come back
@@ -35,6 +36,11 @@ class MadeEnvs(Pool):
     @abstractmethod
     def _begin_episode(self, env: int, seed: int | None, options: ResetOptions, is_new: bool) -> None:
         """Resets the env, and notes what it shows."""
+
+    @property
+    def keeps_statistics(self) -> bool:
+        """As Gymnasium's wrappers that normalise do."""
+        return any(hasattr(type(layer), "update_running_mean") for env in self._envs for layer in layers(env))
 
     def open(self, seeds: Sequence[int]) -> None:
         self.reset(range(self.size), seeds, [None] * self.size)

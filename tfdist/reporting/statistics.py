@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -14,6 +15,8 @@ from tfdist.experience import Report
 
 RECENT_EPISODES = 100
 _MOST_METRICS = 256
+_LEAST_ROWS = 50
+"""There is one each second, but a short run needs enough to draw too."""
 
 
 @dataclass
@@ -93,8 +96,8 @@ class Stopwatch:
 
 
 class RunStatistics:
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
+    def __init__(self, clock: Callable[[], float] = time.monotonic, total_steps: int | None = None) -> None:
+        self._clock, self._steps_a_row = clock, (total_steps or math.inf) / _LEAST_ROWS
         self.counters = Counters()
         self.policy_version = 0
         self.earlier_restarts = 0
@@ -226,10 +229,11 @@ class RunStatistics:
         return (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0]) if len(marks) > 1 else None
 
     def row(self, now_or_never: bool = False) -> dict[str, Any] | None:
-        """The means since the last row, if that was a second ago and there is something new."""
+        """The means since the last row, if one is due and there is something new."""
         interval = self._since_row
         is_new = self.counters.steps != interval.first_step or interval.logged
-        if not is_new or (self._clock() - interval.started < 1 and not now_or_never):
+        is_due = self._clock() - interval.started >= 1 or self.counters.steps - interval.first_step >= self._steps_a_row
+        if not (is_new and (is_due or now_or_never)):
             return None
         self._since_row = self._new_interval()
         return self._row_of(interval)

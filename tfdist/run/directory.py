@@ -23,7 +23,7 @@ OWN_LOOP = "a loop of your own"
 """The `algorithm` in the run.json of a `Chief`."""
 
 _OURS = (
-    *("config.yaml", "settings.json", "summary.json", "status.json", "checkpoints"),
+    *("config.yaml", "settings.json", "summary.json", "status.json", "checkpoints", "sweep.json"),
     *("metrics.jsonl", "evaluations.jsonl", "changes.jsonl"),
 )
 

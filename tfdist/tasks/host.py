@@ -14,7 +14,7 @@ from tfdist.cluster.interrupts import Interrupts
 from tfdist.cluster.spec import Task, is_loopback
 from tfdist.config.schema import Config
 from tfdist.config.sections import TimeoutSettings
-from tfdist.errors import ClusterError, ConfigError
+from tfdist.errors import ClusterError, ConfigError, EnvError
 from tfdist.reporting.log import RunLog
 from tfdist.tasks.launch import SECURED_PS, Launch, start_tasks
 from tfdist.wire import chief_pb2 as pb
@@ -36,12 +36,20 @@ def host(tasks: Sequence[Task], chief: str, config: Config) -> None:
         log = stack.enter_context(contextlib.closing(RunLog(verbose=True)))
         stack.enter_context(contextlib.closing(Interrupts()))
         client = stack.enter_context(contextlib.closing(Client(chief, credentials)))
-        heartbeats = _Heartbeats([task.name for task in tasks], client, config.timeouts, log)
         private = all(is_loopback(address) for address in (chief, *(task.address or chief for task in tasks)))
-        launches = [Launch(task, chief, heartbeats.host_id, credentials, private) for task in tasks]
-        stack.callback(start_tasks(launches, config, heartbeats.exits.put, log, logs=None).close)
-        stack.callback(heartbeats.leave)
-        heartbeats.run()
+        while True:
+            heartbeats = _Heartbeats([task.name for task in tasks], client, config.timeouts, log)
+            launches = [Launch(task, chief, heartbeats.host_id, credentials, private) for task in tasks]
+            with contextlib.closing(start_tasks(launches, config, heartbeats.exits.put, log, logs=None)):
+                try:
+                    heartbeats.run()
+                    return
+                except (EnvError, ConfigError) as error:
+                    if not heartbeats.expects_more_runs:
+                        raise
+                    log.warning(f"{error}\nThat may end this trial. The tasks start again, for the next one.")
+                finally:
+                    heartbeats.leave()
 
 
 class _Heartbeats:
@@ -52,7 +60,7 @@ class _Heartbeats:
         self.exits: queue.SimpleQueue[Exit] = queue.SimpleQueue()
         self._unsent: list[Exit] = []
         self._answered_at, self._next_reminder = time.monotonic(), 0.0
-        self._run_is_over = False
+        self._run_is_over = self.expects_more_runs = False
 
     def run(self) -> None:
         while True:
@@ -80,6 +88,7 @@ class _Heartbeats:
         self._answered_at, self._next_reminder = time.monotonic(), 0.0
         self._run_id, self._lease_seconds = reply.run_id, reply.lease_seconds
         self._run_is_over = reply.state != pb.HeartbeatReply.RUNNING
+        self.expects_more_runs = reply.more_runs and not self._run_is_over
 
     def _chief_is_away(self, error: Unreachable) -> None:
         self._take_exit(0)

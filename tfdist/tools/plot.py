@@ -4,44 +4,47 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+import numpy as np
+
+from tfdist.config.values import suggestion
 from tfdist.errors import ConfigError
-from tfdist.run.files import explaining, read_rows
+from tfdist.extras import import_extra
+from tfdist.run.files import explaining
+from tfdist.tools.curves import Group, find_groups
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-Rows = Sequence[Mapping[str, Any]]
+Panel = Mapping[str, str]
+"""The titles of the metrics that it may show. For each run, it shows the first that the run has."""
 
-_PANELS = (
-    ("metrics", {"rating": "Rating", "mean_return": "Training return (last 100 episodes)", "info/reward": "Reward"}),
-    ("evaluations", {"win_rate": "Win rate", "mean_return": "Evaluation return"}),
-    ("metrics", {"steps_per_second": "Steps per second"}),
-)
-"""Each one's log, and the titles of the numbers that it may show. It shows the first that a run has."""
+_TRAINING = {"rating": "Rating", "mean_return": "Training return (last 100 episodes)", "policy_loss": "Policy loss"}
+_EVALUATION = {"evaluation/win_rate": "Win rate", "evaluation/mean_return": "Evaluation return"}
+_PANELS = (_TRAINING, _EVALUATION, {"steps_per_second": "Steps per second"})
+_LIVE_PANELS = ({"info/reward": "Mean reward of a decision"}, _EVALUATION, {"steps_per_second": "Decisions per second"})
+_COLUMNS, _LONGEST_LEGEND = 3, 12
 
 
-def plot(runs: Sequence[Path], output: Path) -> None:
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise ConfigError("plots need matplotlib; install it with `pip install matplotlib`") from None
-    for run in runs:
-        if not (run / "metrics.jsonl").exists():
-            raise ConfigError(f"{run} has no metrics.jsonl; give the `directory` of a run")
-    figure = Figure(figsize=(13, 4), layout="constrained")
-    panels = figure.subplots(1, len(_PANELS))
-    for axes, (log, titles) in zip(panels, _PANELS, strict=True):
-        shown = [_draw(axes, str(run), read_rows(run / f"{log}.jsonl"), list(titles)) for run in runs]
-        axes.set(title=", or ".join(titles[key] for key in dict.fromkeys(shown)), xlabel="Steps")
-        axes.xaxis.set_major_formatter("{x:,.0f}")
-        axes.locator_params(axis="x", nbins=5)
-        axes.grid(alpha=0.3)
-    panels[-1].set_ylim(bottom=0)
-    lines = panels[0].get_lines()
-    for label in panels[0].legend(lines, [line.get_label() for line in lines]).get_texts():
-        label.set_parse_math(False)  # a name with dollar signs is still a name
+def plot(runs: Sequence[Path], output: Path, metrics: Sequence[str] = ()) -> None:
+    figures, groups = import_extra("matplotlib.figure", "plot", "A plot"), find_groups(runs)
+    known = {name for group in groups for name in group.metrics}
+    for metric in metrics:
+        if metric not in known:
+            raise ConfigError(f"--metric: no run has {metric!r}; {suggestion(metric, sorted(known))}")
+    is_live = all(run.is_live for group in groups for run in group.runs)
+    usual = _LIVE_PANELS if is_live else _PANELS
+    panels: Sequence[Panel] = [{name: name} for name in metrics] or [p for p in usual if known & p.keys()] or usual[:1]
+    columns, rows = min(len(panels), _COLUMNS), -(-len(panels) // _COLUMNS)
+    figure = figures.Figure(figsize=(max(4.3 * columns, 7), 4 * rows), layout="constrained")
+    for number, panel in enumerate(panels, 1):
+        axes = figure.add_subplot(rows, columns, number, xlabel="Decisions" if is_live else "Steps")
+        _fill(axes, panel, groups)
+        lines = axes.get_lines()
+        if number == 1 and 0 < len(lines) <= _LONGEST_LEGEND:
+            for label in axes.legend(lines, [line.get_label() for line in lines]).get_texts():
+                label.set_parse_math(False)  # a name with dollar signs is still a name
     try:
         with explaining(output):
             output.parent.mkdir(parents=True, exist_ok=True)
@@ -50,14 +53,32 @@ def plot(runs: Sequence[Path], output: Path) -> None:
         raise ConfigError(f"--output: {error}") from None
 
 
-def _draw(axes: Axes, run: str, rows: Rows, keys: Sequence[str]) -> str:
-    """Returns the key that it chose. In place of the mean return of several policies, it draws each one's."""
-    known = {key for row in rows for key, value in row.items() if value is not None}
-    chosen = next((key for key in keys if key in known), "mean_return" if "mean_return" in keys else keys[0])
-    policies = sorted(key for key in known if key.startswith("returns/") and chosen == "mean_return")
-    curves = {key: f"{run}: {key.partition('/')[2]}" for key in policies} if len(policies) > 1 else {chosen: run}
-    for key, label in curves.items():
-        points = [row for row in rows if row.get(key) is not None and "steps" in row]
-        marker = "." * (len(points) < 50)
-        axes.plot([row["steps"] for row in points], [row[key] for row in points], marker=marker, label=label)
-    return chosen
+def _fill(axes: Axes, panel: Panel, groups: Sequence[Group]) -> None:
+    titles = []
+    for group in groups:
+        if metric := next((name for name in panel if name in group.metrics), None):
+            titles.append(panel[metric])
+            for name, label in _lines(group, metric).items():
+                _draw(axes, *group.curve(name), label)
+    axes.set_title(", or ".join(dict.fromkeys(titles)), parse_math=False)
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.locator_params(axis="x", nbins=5)
+    axes.grid(alpha=0.3)
+    if "steps_per_second" in panel:
+        axes.set_ylim(bottom=0)
+
+
+def _lines(group: Group, metric: str) -> dict[str, str]:
+    """Labels by metric. In place of the mean return of several policies, it draws each one's."""
+    stem = metric.replace("mean_return", "returns/")
+    policies = sorted(name for name in group.metrics if name.startswith(stem) and stem != metric)
+    if len(policies) < 2:
+        return {metric: group.label}
+    return {name: f"{group.label}: {name.removeprefix(stem)}" for name in policies}
+
+
+def _draw(axes: Axes, steps: np.ndarray, values: np.ndarray, label: str) -> None:
+    """The mean of the seeds, in a band from the lowest to the highest."""
+    (line,) = axes.plot(steps, np.nanmean(values, 0), marker="." * (len(steps) < 50), label=label)
+    if len(values) > 1:
+        axes.fill_between(steps, np.nanmin(values, 0), np.nanmax(values, 0), color=line.get_color(), alpha=0.2, lw=0)

@@ -44,7 +44,7 @@ class Exit(_message.Message):
     def __init__(self, name: _Optional[str] = ..., pid: _Optional[int] = ..., kind: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class HeartbeatReply(_message.Message):
-    __slots__ = ("state", "reason", "run_id", "lease_seconds")
+    __slots__ = ("state", "reason", "run_id", "lease_seconds", "more_runs")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         RUNNING: _ClassVar[HeartbeatReply.State]
@@ -57,11 +57,13 @@ class HeartbeatReply(_message.Message):
     REASON_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MORE_RUNS_FIELD_NUMBER: _ClassVar[int]
     state: HeartbeatReply.State
     reason: str
     run_id: str
     lease_seconds: float
-    def __init__(self, state: _Optional[_Union[HeartbeatReply.State, str]] = ..., reason: _Optional[str] = ..., run_id: _Optional[str] = ..., lease_seconds: _Optional[float] = ...) -> None: ...
+    more_runs: bool
+    def __init__(self, state: _Optional[_Union[HeartbeatReply.State, str]] = ..., reason: _Optional[str] = ..., run_id: _Optional[str] = ..., lease_seconds: _Optional[float] = ..., more_runs: bool = ...) -> None: ...
 
 class JoinRequest(_message.Message):
     __slots__ = ("host", "name", "job", "index", "pid", "port")

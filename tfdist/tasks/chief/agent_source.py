@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from tfdist.config.algorithms import LIVE_DQN
 from tfdist.config.schema import Config
+from tfdist.envs.multiagent.roster import AnySpaces
 from tfdist.envs.pool import EnvState
 from tfdist.envs.spaces import Spaces
 from tfdist.errors import ConfigError
@@ -46,7 +47,7 @@ class AgentSource:
     def describe(self) -> str:
         return ""
 
-    def spaces(self, while_waiting: WhileWaiting) -> Spaces:
+    def spaces(self, while_waiting: WhileWaiting, stored: AnySpaces | None) -> Spaces:
         return Spaces.live(self._config)
 
     def open(self, policy: FirstPolicy) -> None:

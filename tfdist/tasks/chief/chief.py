@@ -71,7 +71,8 @@ class Chief:
             session = self._session
             network = own_loop_networks(session.config, session.spaces(), session.start, session.log.warning)
             self._networks = learning_networks(network)
-            self._run = stack.enter_context(ActiveRun(session, network, dict(track or {})))
+            is_shadow = loaded.deployment and loaded.deployment.mode == "shadow"  # then no version samples anything
+            self._run = stack.enter_context(ActiveRun(session, network, dict(track or {}), on_policy=not is_shadow))
             self._stack = stack.pop_all()
         self._restored_steps = self.steps
         self._queues: dict[str, UnrollQueue] = {}

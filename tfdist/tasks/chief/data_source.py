@@ -42,12 +42,14 @@ class DataSource:
     def describe(self) -> str:
         return ""
 
-    def spaces(self, while_waiting: WhileWaiting) -> Spaces:
+    def spaces(self, while_waiting: WhileWaiting, stored: AnySpaces | None) -> Spaces:
         """Also reads and checks every row, before anything is trained."""
         config, service, env_spaces = self._config, self._service, None
         assert config.data
         if config.evaluation:
             env_spaces = service.coordinator.wait_for(lambda: service.env_spaces, while_waiting)
+        elif config.observation_space is None and config.action_space is None:
+            env_spaces = stored  # the data may have grown, and would then suggest others
         spaces = data_spaces(config, env_spaces)
         spool = Spool(spaces, config.directory)
         self._opened = (spool, spaces)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import socket
 import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -101,7 +102,8 @@ class Session:
         if self.config.metrics_port:
             from tfdist.reporting.prometheus import Exporter
 
-            exporter = Exporter(self.status.read, self.cluster.listen_host or "0.0.0.0", self.config.metrics_port)
+            everywhere = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+            exporter = Exporter(self.status.read, self.cluster.listen_host or everywhere, self.config.metrics_port)
             self._stack.callback(exporter.close)
 
     def _introduce(self, algorithm: str, env_name: str) -> None:
@@ -114,10 +116,11 @@ class Session:
 
     def spaces(self) -> AnySpaces:
         """Waits for those of the envs."""
-        if self.start.resumed and self.start.has_all_steps and self.source.has_envs:  # its workers may be gone for good
-            spaces = self.start.resumed.program.spaces
+        stored = self.start.resumed.program.spaces if self.start.resumed else None
+        if stored and self.start.has_all_steps and self.source.has_envs:  # its workers may be gone for good
+            spaces = stored
         else:
-            spaces = self.source.spaces(self.interrupts.raise_held)
+            spaces = self.source.spaces(self.interrupts.raise_held, stored)
         refuse_unsuited_settings(self.config, spaces)
         return spaces
 
@@ -144,7 +147,7 @@ class Session:
 
 def _resolved(config: Config, placement: Placement, directory: RunDirectory | None) -> Config:
     """With what was worked out for this machine filled in, as the run stores it."""
-    update: dict[str, object] = {"max_policy_lag": config.policy_lag}
+    update: dict[str, object] = {"max_policy_lag": config.policy_lag, "sweep": None}
     if not config.envs:
         update["envs_per_worker"] = placement.envs_per_worker
     if config.cluster.worker is None and placement.tasks("worker"):

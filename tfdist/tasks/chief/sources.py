@@ -38,7 +38,8 @@ class ExperienceSource(Protocol):
     def describe(self) -> str:
         """For the run's first line."""
 
-    def spaces(self, while_waiting: WhileWaiting) -> AnySpaces: ...
+    def spaces(self, while_waiting: WhileWaiting, stored: AnySpaces | None) -> AnySpaces:
+        """`stored` are those of the run that resumes."""
 
     def open(self, policy: FirstPolicy) -> None:
         """Hands out the acting graph."""

@@ -90,7 +90,7 @@ class StartingPoint:
         return self.resumed.about.get("env_state", {}) if self.resumed else {}
 
     def statistics(self) -> RunStatistics:
-        statistics = RunStatistics()
+        statistics = RunStatistics(total_steps=self._config.steps)
         if self.resumed:
             statistics.resume(self.resumed.about, self.resumed.snapshot.version)
         return statistics

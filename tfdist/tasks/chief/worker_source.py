@@ -51,7 +51,7 @@ class WorkerSource:
             return ": workers may join"
         return f": {len(workers)} worker{'s' * (len(workers) != 1)} with {envs} env{'s' * (envs != 1)} in all"
 
-    def spaces(self, while_waiting: WhileWaiting) -> AnySpaces:
+    def spaces(self, while_waiting: WhileWaiting, stored: AnySpaces | None) -> AnySpaces:
         return self._coordinator.wait_for(lambda: self._service.env_spaces, while_waiting)
 
     def open(self, policy: FirstPolicy) -> None:

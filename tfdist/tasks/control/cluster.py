@@ -66,11 +66,17 @@ class Cluster(Protocol):
 
 class GrpcCluster:
     def __init__(
-        self, plan: RunPlan, cluster_id: str, envs: Mapping[str, PackedEnv], log: logging.Logger, logs: Path | None
+        self,
+        plan: RunPlan,
+        cluster_id: str,
+        envs: Mapping[str, PackedEnv],
+        log: logging.Logger,
+        logs: Path | None,
+        is_for_many_runs: bool = False,
     ) -> None:
         """Starts the tasks for `plan`'s placement. `envs` are for the chief's children, by job."""
         config, placement = plan.config, plan.placement
-        self._identity = ClusterIdentity(cluster_id, uuid.uuid4().hex)
+        self._identity = ClusterIdentity(cluster_id, uuid.uuid4().hex, is_for_many_runs)
         self._credentials = Credentials.of(config.security, chief=True)
         if self._credentials.secured and any(task.address for task in placement.tasks("ps")):
             raise ConfigError(f"cluster.ps: {SECURED_PS}")

@@ -26,6 +26,7 @@ class ClusterIdentity:
     """Hosts refuse to move to a chief with another. It is the id of the cluster's first run."""
     local_secret: str
     """The host id by which the chief's own children make themselves known."""
+    is_for_many_runs: bool = False
 
 
 class Membership:
@@ -188,6 +189,7 @@ class Membership:
         if request.leaving or self._ending:
             self._release_host(host, "left")
         reply = pb.HeartbeatReply(run_id=self._cluster.id, lease_seconds=self._plan.config.timeouts.lease)
+        reply.more_runs = self._cluster.is_for_many_runs
         reply.MergeFrom(self._ending or pb.HeartbeatReply())
         return reply
 

@@ -28,6 +28,7 @@ class WorkerEnvs:
         self._process, self._job, self._packed = process, job, packed
         self._lanes: EnvLanes | None = None
         self._made_for: tuple[str, list[int], bool] | None = None
+        self._session = ""
 
     def open(self, welcome: pb.Welcome, generators: list[np.random.Generator]) -> tuple[EnvLanes, list[Pool]]:
         """Returns the lanes, and the pool of each."""
@@ -35,7 +36,13 @@ class WorkerEnvs:
         allow_open_files(1024 + 4 * len(indices))
         seed_globals(np.random.default_rng(list(welcome.seed)))
         key, state = (welcome.env, indices, welcome.env_threads), dict(welcome.env_state)
-        if self._lanes is None or key != self._made_for or self._lanes.has_attributes_beyond(state):
+        is_another_run, self._session = welcome.session != self._session and not welcome.run_seed[1], welcome.session
+        if (
+            self._lanes is None
+            or key != self._made_for
+            or self._lanes.has_attributes_beyond(state)
+            or (is_another_run and self._lanes.may_remember)
+        ):
             self.close()
             self._lanes, self._made_for = self._make_lanes(welcome, indices), key
         pools = self._lanes.open([int(generator.integers(2**31)) for generator in generators], state)

@@ -1,0 +1,70 @@
+"""Sweeps on real workers."""
+
+import json
+import signal
+
+import pytest
+from processes import free_address, rows, status_of, tfdist_command
+
+import tfdist
+from tfdist.cli import main
+
+CONFIG = """
+env: toys:Fragile
+algorithm: {batch_steps: 64, unroll_steps: 32, epochs: 1}
+model: {hidden: [8]}
+evaluation: {episodes: 2, every_steps: 256}
+steps: 512
+workers: 1
+xla: false
+inference: tensorflow
+directory: sweep
+sweep:
+  seeds: 2
+"""
+
+
+def stored(folder, name="sweep.json"):
+    return json.loads((folder / name).read_text()) if (folder / name).exists() else {"trials": []}
+
+
+def test_a_sweep_that_is_killed_ends_with_each_trial_once_and_its_best_settings_repeat_alone(tmp_path):
+    (tmp_path / "sweep.yaml").write_text(CONFIG)
+    words = ["sweep", "sweep.yaml", "sweep.trials=3", "sweep.space.algorithm.learning_rate={low: 1e-3, high: 1e-2}"]
+    folder = tmp_path / "sweep"
+    with tfdist_command(*words, folder=tmp_path) as command:
+        command.until(lambda: (folder / "trial-001/run.json").exists(), "the second trial")
+        command.process.send_signal(signal.SIGKILL)
+        command.leaves_nothing()
+    before = stored(folder)["trials"]
+    with tfdist_command(*words, folder=tmp_path) as command:
+        output = command.succeeds()
+    found = stored(folder)
+    assert [trial["state"] for trial in found["trials"]] == ["complete"] * 3
+    assert (before[0], before[1]["settings"]) == (found["trials"][0], found["trials"][1]["settings"])
+    assert stored(folder, "trial-000/run.json")["starts"] == 1
+    assert [seed["settings"]["seed"] for seed in found["seeds"]] == [1, 2]
+    assert found["low"] <= found["score"] == pytest.approx(sum(seed["score"] for seed in found["seeds"]) / 2)
+    assert "On 2 fresh seeds, the mean score is" in output
+
+    runs = [folder / seed["directory"] for seed in found["seeds"]]
+    assert len(rows(runs[0] / "metrics.jsonl")) == 8, "a short run has a point for each update"
+    assert len({task["pid"] for run in runs for task in status_of(run)["tasks"] if task["job"] == "worker"}) == 1
+    alone = tfdist.train(folder / "best.yaml", directory=tmp_path / "alone", progress=False)
+    assert alone.weights_sha256 == stored(runs[0], "summary.json")["weights_sha256"]
+    assert alone.evaluation.mean_return == found["seeds"][0]["score"]
+    assert main(["plot", str(folder)]) == 0
+    with pytest.raises(tfdist.ConfigError, match="after changing steps from 512 to 600"):
+        tfdist.sweep(tmp_path / "sweep.yaml", steps=600, sweep=found["config"]["sweep"], directory=folder)
+
+
+def test_a_trial_whose_env_fails_on_a_remote_worker_is_recorded_and_the_sweep_goes_on(tmp_path):
+    (tmp_path / "sweep.yaml").write_text(CONFIG)
+    address, space = free_address(), {"env_kwargs.breaks": [True, False]}
+    settings = {"sweep": {"space": space, "sampler": "grid", "seeds": 1}, "cluster": {"chief": address, "worker": []}}
+    with tfdist_command("worker", address, folder=tmp_path) as worker:
+        result = tfdist.sweep(tmp_path / "sweep.yaml", directory=tmp_path / "sweep", **settings)
+        assert "The tasks start again" in worker.succeeds()
+    failed, complete = sorted(result.trials, key=lambda trial: trial.state, reverse=True)
+    assert "the simulator has diverged" in failed.error
+    assert (result.best_trial, result.score > 0, result.low) == (complete.number, True, None)

@@ -1,0 +1,83 @@
+"""One display for a whole sweep: a line for each run that ends, and in a terminal a bar below those."""
+
+from __future__ import annotations
+
+import json
+import time
+
+from rich.console import Group
+from rich.progress_bar import ProgressBar
+from rich.text import Text
+
+from tfdist.config.writing import plain
+from tfdist.events import Callback, Evaluation, Update
+from tfdist.reporting.log import RunLog, printable
+from tfdist.reporting.progress import amount, clock_time
+from tfdist.sweeps.results import SweepResult, Trial
+from tfdist.sweeps.trial_runner import score_of
+
+_REDRAW_SECONDS, _LINE_SECONDS = 0.25, 60.0
+
+
+def describe_settings(trial: Trial) -> str:
+    """As they would be typed."""
+    shown = {key: f"{x:.4g}" if isinstance(x, float) else json.dumps(plain(x)) for key, x in trial.settings.items()}
+    return " ".join(f"{key}={value}" for key, value in shown.items())
+
+
+class SweepProgress(Callback):
+    def __init__(self, log: RunLog, runs: int) -> None:
+        self._log, self._runs, self._started = log, runs, time.monotonic()
+        self._done, self._name, self._steps, self._score = 0, "", 1, ""
+        self._shown_at = self._started
+
+    def begin(self, trial: Trial, done: int, steps: int) -> None:
+        """`done` runs have come before it."""
+        self._done, self._name, self._steps, self._score = done, trial.directory, steps, ""
+        self._show(0)
+
+    def on_evaluation(self, evaluation: Evaluation) -> None:
+        self._score = f" | evaluation {amount(score_of(evaluation))}"
+
+    def on_update(self, update: Update) -> None:
+        if time.monotonic() - self._shown_at >= (_REDRAW_SECONDS if self._log.terminal.can_draw else _LINE_SECONDS):
+            self._show(min(update.steps / self._steps, 1))
+
+    def _show(self, share: float) -> None:
+        self._shown_at = time.monotonic()
+        line = f"{self._position()} {self._name}: {share:.0%}{self._score}"
+        if self._log.terminal.can_draw:
+            self._log.terminal.redraw(Group(Text(printable(line)), ProgressBar(self._runs, self._done + share)))
+        elif share:
+            self._log.info(line)
+
+    def _position(self) -> str:
+        return f"[{clock_time(time.monotonic() - self._started)}] {self._done + 1}/{self._runs}"
+
+    def end(self, trial: Trial) -> None:
+        self._shown_at = time.monotonic()
+        if trial.score is None:
+            cause = (trial.error or "").strip().splitlines() or [""]
+            ends = cause[0] if len(cause) == 1 else f"{cause[0]} ... {cause[-1]}"
+            self._log.warning(f"{trial.directory} has failed, with {describe_settings(trial)}: {ends:.500}")
+        else:
+            pruned = ", pruned" * (trial.state == "pruned")
+            self._log.info(
+                f"{self._position()} {trial.directory}: {amount(trial.score)}{pruned} | {describe_settings(trial)}"
+            )
+
+    def finish(self, result: SweepResult) -> None:
+        self._log.terminal.stop_drawing()
+        assert result.best_trial is not None
+        assert result.score is not None
+        if result.seeds is not result.trials:
+            best = result.trials[result.best_trial]
+            self._log.info(f"The best was {best.directory}: {describe_settings(best)}")
+        scored = sum(seed.score is not None for seed in result.seeds)
+        said = f"On {scored} {'fresh ' * (result.seeds is not result.trials)}seed{'s' * (scored > 1)}"
+        said += f", the mean score is {amount(result.score)}"
+        if result.low is not None and result.high is not None:
+            said += f", with a 95% interval from {amount(result.low)} to {amount(result.high)}"
+        if scored < len(result.seeds):
+            said += f". That leaves out {len(result.seeds) - scored} that failed"
+        self._log.info(f"{said}.\nThe settings are in {result.directory / 'best.yaml'}.")

@@ -1,0 +1,168 @@
+"""`sweep`: the loop over trials, and then over seeds."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+from typing import Any
+
+from tfdist.cluster.interrupts import Interrupts
+from tfdist.cluster.spec import place
+from tfdist.config.loading import Source, load_config
+from tfdist.config.schema import Config
+from tfdist.config.sweep import SweepSettings
+from tfdist.envs.factories import EnvFactory
+from tfdist.errors import ConfigError, TfdistError
+from tfdist.events import Callback, Evaluation
+from tfdist.reporting.log import RunLog
+from tfdist.run.directory import fresh_directory
+from tfdist.sweeps.directory import SweepDirectory
+from tfdist.sweeps.progress import SweepProgress
+from tfdist.sweeps.results import SweepResult, Trial, best_of, summed_up
+from tfdist.sweeps.search import Search
+from tfdist.sweeps.space import Space
+from tfdist.sweeps.trial_runner import TrialRunner, score_of
+from tfdist.tasks.chief.setup import with_training_defaults
+
+
+def sweep(config: Source = None, /, **settings: Any) -> SweepResult:
+    """Searches `sweep.space`, and then runs the best settings on fresh seeds. With no space, it only runs the seeds.
+
+        space = {"algorithm.learning_rate": {"low": 1e-5, "high": 1e-2, "log": True}}
+        result = tfdist.sweep(env="Pendulum-v1", sweep={"trials": 20, "space": space}, directory="runs/search")
+        print(result.trials[result.best_trial].settings, result.score, result.low, result.high)
+
+    It takes the settings of `train`. The same call again resumes.
+    """
+    return run_sweep(load_config(config, keywords=settings))
+
+
+def run_sweep(config: Config, *, start_loopback_tasks: bool = False) -> SweepResult:
+    settings = config.sweep or SweepSettings()
+    _refuse_unsuited(config, settings)
+    config, placement = config.model_copy(update={"sweep": settings}), place(config)
+    shared = config
+    if config.cluster.worker is None and placement.tasks("worker"):  # their number might follow a searched setting
+        shared = config.model_copy(update={"workers": len(placement.tasks("worker"))})
+    space = Space(shared)
+    search = Search(settings, space, config.seed) if settings.space else None
+    with contextlib.ExitStack() as stack:
+        log = stack.enter_context(contextlib.closing(RunLog(verbose=config.progress is not False)))
+        stack.enter_context(contextlib.closing(Interrupts()))
+        path = config.directory or fresh_directory(f"sweep-{EnvFactory.for_training(config).name.rpartition(':')[2]}")
+        directory = SweepDirectory(path, config, 0 if placement.private else config.timeouts.join)
+        stack.callback(directory.close)
+        runner = TrialRunner(directory.id, path / "logs", log, start_loopback_tasks)
+        stack.callback(runner.close, "stopped")
+        try:
+            result = _Sweep(settings, space, search, config.seed, directory, runner, log).run()
+        except Exception as error:
+            runner.close("failed", str(error))
+            raise
+        runner.close("finished")
+    return result
+
+
+def _refuse_unsuited(config: Config, settings: SweepSettings) -> None:
+    if config.source == "agents":
+        raise ConfigError("sweep: live traffic cannot be run again for each trial; sweep on a simulator, or on data")
+    if not with_training_defaults(config).evaluation:
+        raise ConfigError("sweep: a trial is scored by its evaluation, so that must be on, and needs an env")
+    for model in (
+        config.model,
+        *(policy.model for policy in config.policies.values()),
+        *settings.space.get("model", ()),
+    ):
+        if hasattr(model, "variables") and not isinstance(model, type):
+            raise ConfigError("sweep: a model instance would carry its weights into the next trial; give a factory")
+    unused = [key for key in ("trials", "sampler", "pruner") if key in settings.model_fields_set]
+    if unused and not settings.space:
+        raise ConfigError(f"sweep.{unused[0]}: there is nothing to search; give sweep.space, or only sweep.seeds")
+
+
+class _Pruning(Callback):
+    def __init__(self, search: Search, steps: int) -> None:
+        self._search, self._steps, self.has_stopped = search, steps, False
+
+    def on_evaluation(self, evaluation: Evaluation) -> bool:
+        if not self.has_stopped:
+            self.has_stopped = self._search.should_stop(score_of(evaluation), evaluation.steps / self._steps)
+        return self.has_stopped
+
+
+class _Sweep:
+    def __init__(
+        self,
+        settings: SweepSettings,
+        space: Space,
+        search: Search | None,
+        seed: int,
+        directory: SweepDirectory,
+        runner: TrialRunner,
+        log: RunLog,
+    ) -> None:
+        self._settings, self._space, self._search, self._seed = settings, space, search, seed
+        self._directory, self._runner = directory, runner
+        self._progress = SweepProgress(log, settings.seeds + (settings.trials if search else 0))
+        # Those of an earlier start, which may have had another winner.
+        self._earlier_seeds = {seed["directory"]: Trial(**seed) for seed in directory.stored.get("seeds", ())}
+        self._seeds: list[Trial] = []
+        log.info(f"Sweeping, with results in {directory.path}.")
+
+    def run(self) -> SweepResult:
+        if not self._directory.stored:
+            self._directory.write(summed_up(self._directory.path, [], []))
+        winner = self._find_winner(self._search) if self._search else None
+        for number in range(self._settings.seeds):
+            self._run_seed(number, winner)
+        result = self._save()
+        if result.score is None:
+            raise TfdistError(f"every seed has failed. The last: {self._seeds[-1].error}")
+        reproduced = next(seed for seed in self._seeds if seed.score is not None) if winner else best_of(self._seeds)
+        assert reproduced
+        self._directory.write_best(reproduced.directory)
+        self._progress.finish(result)
+        return result
+
+    def _find_winner(self, search: Search) -> Trial:
+        search.open(self._directory.path)
+        while trial := search.next_trial():
+            self._save()
+            trial = self._run_trial(trial, trial.number, search)
+            search.tell(trial)
+            self._save()
+        if not (winner := best_of(trials := search.trials())):
+            errors = "".join([f" The last failure: {trial.error}" for trial in trials if trial.error][-1:])
+            raise TfdistError(f"no trial is complete; raise sweep.trials, or name another directory.{errors}")
+        return winner
+
+    def _run_seed(self, number: int, winner: Trial | None) -> None:
+        """The search has used the config's own seed."""
+        seed = self._seed + number + bool(winner)
+        name = f"{winner.directory}-seed-{seed}" if winner else f"seed-{seed}"
+        trial = Trial(number=number, settings={**(winner.settings if winner else {}), "seed": seed}, directory=name)
+        if name in self._earlier_seeds and self._earlier_seeds[name].state == "complete":
+            self._seeds.append(replace(trial, state="complete", score=self._earlier_seeds[name].score))
+            return
+        self._seeds.append(self._run_trial(trial, number + (self._settings.trials if winner else 0), None))
+        self._save()
+
+    def _run_trial(self, trial: Trial, done: int, search: Search | None) -> Trial:
+        try:
+            config = self._space.config_at(trial.settings, self._directory.path / trial.directory)
+        except ConfigError as error:  # each of its values suits the config, but they do not suit each other
+            trial = replace(trial, state="failed", error=str(error))
+        else:
+            steps = with_training_defaults(config).steps or 1
+            pruning = [_Pruning(search, steps)] if search else []
+            self._progress.begin(trial, done, steps)
+            trial = self._runner.run(trial, config, [self._progress, *pruning])
+            if trial.state == "complete" and pruning and pruning[0].has_stopped:
+                trial = replace(trial, state="pruned")
+        self._progress.end(trial)
+        return trial
+
+    def _save(self) -> SweepResult:
+        result = summed_up(self._directory.path, self._search.trials() if self._search else self._seeds, self._seeds)
+        self._directory.write(result)
+        return result

@@ -1,0 +1,69 @@
+"""Runs one trial after another on the same cluster."""
+
+from __future__ import annotations
+
+import gc
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from tfdist.cluster.spec import place
+from tfdist.config.schema import Config
+from tfdist.errors import ClusterError, TfdistError
+from tfdist.events import Callback, Evaluation
+from tfdist.run.files import WriteError, explaining
+from tfdist.sweeps.results import Trial
+from tfdist.tasks.chief.setup import pack_envs, source_class, with_training_defaults
+from tfdist.tasks.chief.training import run_training
+from tfdist.tasks.control.cluster import GrpcCluster, Outcome
+from tfdist.tasks.control.plan import RunPlan
+
+
+def score_of(evaluation: Evaluation) -> float:
+    if evaluation.win_rate is None or evaluation.loss_rate is None:
+        return evaluation.mean_return
+    return evaluation.win_rate - evaluation.loss_rate
+
+
+class TrialRunner:
+    def __init__(self, cluster_id: str, logs: Path, log: logging.Logger, start_loopback_tasks: bool) -> None:
+        self._id, self._logs, self._log, self._start_loopback_tasks = cluster_id, logs, log, start_loopback_tasks
+        self._cluster: GrpcCluster | None = None
+        self._has_failed = False
+
+    def run(self, trial: Trial, config: Config, callbacks: Sequence[Callback]) -> Trial:
+        """The trial's own faults make it `failed`. Those of the cluster or the disk are raised."""
+        try:
+            cluster = self._cluster_for(config)
+            result = run_training(
+                config, callbacks, start_loopback_tasks=self._start_loopback_tasks, replaces_chief=True, cluster=cluster
+            )
+        except (ClusterError, WriteError):
+            raise
+        except Exception as error:
+            self._has_failed = True
+            return replace(trial, state="failed", error=str(error) if isinstance(error, TfdistError) else repr(error))
+        finally:
+            gc.collect()  # its graphs hold much memory in few objects
+        assert result.evaluation
+        return replace(trial, state="complete", score=score_of(result.evaluation))
+
+    def _cluster_for(self, config: Config) -> GrpcCluster:
+        """A task that an env's error has ended does not come back by itself, so after a failure all start anew."""
+        if self._cluster and self._has_failed:
+            self.close("stopped")
+        if not self._cluster:
+            config, self._has_failed = with_training_defaults(config), False
+            placement = place(config, start_loopback_tasks=self._start_loopback_tasks)
+            plan = RunPlan(config, placement, 0, "", source_class(config).job)
+            with explaining(self._logs):
+                self._logs.mkdir(exist_ok=True)
+            envs = pack_envs(config, placement)
+            self._cluster = GrpcCluster(plan, self._id, envs, self._log, self._logs, is_for_many_runs=True)
+        return self._cluster
+
+    def close(self, outcome: Outcome, reason: str = "") -> None:
+        cluster, self._cluster = self._cluster, None
+        if cluster:
+            cluster.close(outcome, reason)
