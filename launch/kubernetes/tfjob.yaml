@@ -106,6 +106,8 @@ metadata:
     app.kubernetes.io/instance: cartpole
 spec:
   enableDynamicWorker: true
+  runPolicy:
+    cleanPodPolicy: Running
   tfReplicaSpecs:
     Chief:
       replicas: 1
@@ -116,6 +118,8 @@ spec:
             app.kubernetes.io/name: tfdist
             app.kubernetes.io/instance: cartpole
             app.kubernetes.io/component: chief
+          annotations:
+            sidecar.istio.io/inject: "false"
         spec:
           automountServiceAccountToken: false
           enableServiceLinks: false
@@ -196,6 +200,8 @@ spec:
             app.kubernetes.io/name: tfdist
             app.kubernetes.io/instance: cartpole
             app.kubernetes.io/component: ps
+          annotations:
+            sidecar.istio.io/inject: "false"
         spec:
           automountServiceAccountToken: false
           enableServiceLinks: false
@@ -264,13 +270,15 @@ spec:
             emptyDir: {}
     Worker:
       replicas: 2
-      restartPolicy: ExitCode
+      restartPolicy: OnFailure
       template:
         metadata:
           labels:
             app.kubernetes.io/name: tfdist
             app.kubernetes.io/instance: cartpole
             app.kubernetes.io/component: worker
+          annotations:
+            sidecar.istio.io/inject: "false"
         spec:
           automountServiceAccountToken: false
           enableServiceLinks: false

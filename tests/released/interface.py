@@ -13,14 +13,18 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 import tfdist
 from tfdist.cli import parsers
 from tfdist.config.algorithms import BUILT_IN
+from tfdist.config.policies import PolicySettings, SelfPlaySettings
 from tfdist.config.sections import SECTIONS
+from tfdist.config.sweep import Range
 from tfdist.config.values import Schedule, Section
 from tfdist.config.writing import plain
+from tfdist.data.estimation import Estimate
 from tfdist.events import Saved, Update
 from tfdist.experience import Episode
 from tfdist.policy.policy import Actor
 from tfdist.quiet import import_tensorflow
 from tfdist.run_handle import Event, RunHandle
+from tfdist.sweeps.results import SweepResult, Trial
 from tfdist.wire import chief_pb2
 
 PINNED = Path(__file__).with_name("interface.txt")
@@ -58,7 +62,8 @@ def python():
     named = {f"tfdist.{name}": getattr(tfdist, name) for name in tfdist.__all__}
     named |= {f"tfdist.returns.{name}": getattr(tfdist.returns, name) for name in tfdist.returns.__all__}
     named |= {
-        f"<{kind.__name__}>": kind for kind in (Actor, Distribution, Episode, RunHandle, Saved, Update)
+        f"<{kind.__name__}>": kind
+        for kind in (Actor, Distribution, Episode, Estimate, RunHandle, Saved, SweepResult, Trial, Update)
     }  # handed out
     for name, value in named.items():
         yield from function(name, value) if inspect.isfunction(value) else [name]
@@ -80,6 +85,7 @@ def commands():
 def keys():
     sections = {"": tfdist.Config, "<schedule>.": Schedule, **{f"{key}.": kind for key, kind in SECTIONS.items()}}
     sections |= {f"algorithm({name}).": settings for name, (settings, _) in BUILT_IN.items()}
+    sections |= {"<policy>.": PolicySettings, "self_play.": SelfPlaySettings, "<range>.": Range}
     for prefix, section in sections.items():
         for key, field in section.model_fields.items():
             default = None if field.is_required() else field.get_default(call_default_factory=True)

@@ -1,4 +1,4 @@
-"""launch/slurm.sh on a real Slurm of one node. It needs root, and Debian's slurmctld, slurmd, slurm-client and munge."""
+"""launch/slurm.sh on a real Slurm of one node. It needs root, and Debian's slurmctld, slurmd and munge."""
 
 import contextlib
 import json

@@ -6,6 +6,7 @@ from pathlib import Path
 from tfdist.config import algorithms, schema
 from tfdist.config.policies import PolicySettings, SelfPlaySettings
 from tfdist.config.sections import SECTIONS
+from tfdist.config.sweep import Range
 from tfdist.config.values import Schedule, Section
 from tfdist.config.writing import plain
 
@@ -57,7 +58,7 @@ def render():
     tables = [table("Top level", schema.Config), algorithm_table()]
     tables += [table(f"`{key}`", section) for key, section in SECTIONS.items()]
     tables += [table("Each of `policies`", PolicySettings), table("`self_play`", SelfPlaySettings)]
-    tables.append(table("A schedule", Schedule))
+    tables += [table("A range in `sweep.space`", Range), table("A schedule", Schedule)]
     return PAGE.read_text().partition(MARK)[0] + MARK + "\n" + "\n\n".join(tables) + "\n"
 
 

@@ -12,7 +12,9 @@ from tfdist.config.values import Count, Positive, Real, Section, normal_key
 
 class Range(Section):
     low: Real
+    """The least value."""
     high: Real
+    """The greatest."""
     log: bool = False
     """Draw evenly among the orders of magnitude."""
     step: Positive | None = None
