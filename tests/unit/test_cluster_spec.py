@@ -111,3 +111,19 @@ def test_a_chief_whose_pod_asked_for_gpus_that_are_missing_fails_with_the_image_
             monkeypatch.setenv(variable["name"], variable["value"])
     with pytest.raises(tfdist.ConfigError, match=r"asked for 99.*tensorflow\[and-cuda\]"):
         describe_device()
+
+
+def test_any_namespace_may_scrape_the_metrics_but_reach_no_other_port():
+    items = objects(manifests("env=CartPole-v1", "metrics_port=9090", "--image=i"))
+    rules = [rule for item in items if item["kind"] == "NetworkPolicy" for rule in item["spec"]["ingress"]]
+    assert [rule["ports"] for rule in rules if "namespaceSelector" in rule["from"][0]] == [[{"port": 9090}]]
+
+
+def test_a_tfjob_outlives_a_failed_worker_has_no_sidecar_and_carries_its_sweep():
+    items = objects(manifests("env=CartPole-v1", "sweep.space.algorithm.epochs=[1, 2]", "--image=i", "--kind=tfjob"))
+    replicas = items[-1]["spec"]["tfReplicaSpecs"]
+    assert replicas["Worker"]["restartPolicy"] == "OnFailure"
+    assert {one["template"]["metadata"]["annotations"]["sidecar.istio.io/inject"] for one in replicas.values()} == {
+        "false"
+    }
+    assert "algorithm.epochs:" in items[0]["data"]["config.yaml"]

@@ -306,3 +306,9 @@ def test_pettingzoos_generated_agents_are_padded_to_one_policy(name):
     assert sample.episodes[0].total_reward > 0
     assert list(rig.cast.roles) == ["policy"]
     assert "are padded" in rig.pool.warnings[0]
+
+
+@pytest.mark.parametrize("env", [games.Guessing, "classic/tictactoe-v3"])
+def test_a_game_is_refused_as_a_vector_env(env):
+    with pytest.raises(tfdist.ConfigError, match="Set vector_env=false, as a PettingZoo env needs"):
+        Rig(env, vector_env=True)
