@@ -57,6 +57,7 @@ def test_bc_matches_the_policy_of_a_minari_dataset_and_iql_beats_it(tmp_path, mo
 
 def test_digits_as_a_bandit_are_scored_to_within_2_percent(tmp_path):
     """As in Open Bandit Pipeline's multiclass example: 30% trains both policies, and each log is of the rest."""
+    pytest.importorskip("sklearn")  # not among the development tools, since Keras would import it in every process
     from sklearn.datasets import load_digits
     from sklearn.linear_model import LogisticRegression
     from sklearn.model_selection import train_test_split

@@ -64,7 +64,7 @@ def test_each_row_of_the_minibatch_is_a_step_that_was_sampled_with_the_envs_own_
         return set(map(tuple, np.hstack([np.reshape(a, (steps[-1].size, -1)).astype(float) for a in steps])))
 
     def extra_loss(batch, outputs):
-        assert [key for key, value in vars(batch).items() if value is None] == ["initial_state"]
+        assert [key for key, value in vars(batch).items() if value is None and "state" not in key] == []
         tf.numpy_function(lambda *arrays: seen.extend(rows(arrays)), flatten(batch), [])
         return 0.0
 

@@ -32,7 +32,7 @@ FORMS = {
     "quoted decimal commas": re.sub(r"(-?\d+)\.(\d+)", r'"\1,\2"', CLEAN),
     "capitals and spaces": CLEAN.upper().replace(",", " , ").replace("_", " "),
     "empty rows": CLEAN.replace("\n", "\n\n,,,,,\n  \n"),
-    "a title": "Decisions, March\nEvery action taken\n\n" + CLEAN,
+    "a title": "Decisions, March\nAction log, all zones\n\n" + CLEAN,
     "an index and a note": "\n".join(f"{i or ''},{row},caf\udce9" for i, row in enumerate(CLEAN.splitlines())),
     "lists": "observation,action,reward,stream,terminated\n"
     '"[0.5, 1.125]",2,-1.5,a,\n[1.5 2.],0,0,b,1\n[ 2.5 -3],1,1000,a,yes',
@@ -92,7 +92,8 @@ def test_parquet_reads_the_same_with_lists_or_columns_and_other_names(tmp_path):
         (CLEAN.replace("observation_1", "observation_2"), "has observation_2, but no observation_1"),
         (CLEAN.replace("reward", "cost"), "has no column reward, only .*cost"),
         (CLEAN.replace("stream", "Reward"), "2 columns named reward"),
-        (CLEAN.replace("action", "choice"), "no header row with a column action"),
+        (CLEAN.replace("action", "choice"), "has no column action, only .*choice"),
+        ("cpu,backend,reward\n1,2,3", "no header row with the columns observation and action"),
         (CLEAN.encode("utf-16").decode("latin-1"), "Save it as CSV in UTF-8"),
         (CLEAN.splitlines()[0], "holds no decision"),
     ],

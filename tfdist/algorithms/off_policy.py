@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
@@ -31,6 +31,18 @@ _OUTLIER_FACTOR = 1000
 """Far above the usual limit, because a rare large reward may be the whole task."""
 
 
+class _Prefilled:
+    """How many stored decisions the replay began with. It is in a checkpoint only if there were some."""
+
+    steps = 0
+
+    def state(self) -> dict[str, np.ndarray]:
+        return {"steps": np.array(self.steps)} if self.steps else {}
+
+    def load_state(self, state: Mapping[str, np.ndarray]) -> None:
+        self.steps = int(state["steps"])
+
+
 class OffPolicy(Algorithm):
     """Gradient steps run in chunks, each one compiled loop over minibatches that were drawn beforehand."""
 
@@ -49,7 +61,7 @@ class OffPolicy(Algorithm):
         self.network = network
         self.optimizer = Optimizer.of(settings, network, epsilon=1e-8, beta_1=self.adam_beta_1)
         self.extra_loss = ExtraLoss(settings, network, 1, settings.minibatch_steps)
-        self._prefilled = np.zeros((), np.int64)
+        self._prefilled = _Prefilled()
         self._peaks, self._warned_of_outliers = RewardPeaks(), False
         self.replay = Replay(
             blueprint.spaces,
@@ -89,14 +101,14 @@ class OffPolicy(Algorithm):
     def prefill(self, stored: Experience) -> None:
         """Takes one column of stored decisions. They count towards `learning_starts`, but not as steps."""
         self.remember(self._without_outliers(stored))
-        self._prefilled += stored.rewards.size
+        self._prefilled.steps += stored.rewards.size
 
     def noise(self, generator: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray | None:
         """Random numbers that `learn` needs for each transition, as `drawn["noise"]`."""
         return None
 
     def _steps_due_by(self, steps: int) -> int:
-        learning = max(steps - max(self.settings.learning_starts - int(self._prefilled), 0), 0)
+        learning = max(steps - max(self.settings.learning_starts - self._prefilled.steps, 0), 0)
         return int(learning * self.settings.samples_per_insert / self.settings.minibatch_steps)
 
     def warm_up(self, blank: Experience) -> None:

@@ -23,7 +23,8 @@ MAX_DEPTH = 20
 MAX_VALUES = 50_000  # after aliases are expanded
 
 _USER_KEYS = {"env_kwargs", "kwargs", "spaces", "space"}  # what lies under these belongs to the user's code
-_TEXT_KEYS = {"directory", "env", "warm_start", "frozen", "agents", "opponents"}  # `directory: 007` is a name, not 7
+# `directory: 007` is a name, not 7.
+_TEXT_KEYS = {"directory", "env", "warm_start", "frozen", "agents", "opponents", "data", "path"}
 _TYPED_SCALARS = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null")}
 # YAML takes it for a letter, so a line that is indented with it would move to the top level.
 _NO_BREAK_SPACE = re.compile(r"^[ -]*(?:\w+:)?\xa0", re.MULTILINE)

@@ -38,14 +38,18 @@ class TableDataset:
     def _open(self, path: Path) -> Table:
         if path.suffix.lower() in _PARQUET_ENDINGS:
             return ParquetTable(path)
-        renamed = [names[0] for name, names in self._renames.items() if name.startswith("action") and names]
-        action = column_key(renamed[0]) if renamed else "action"
+        renamed = {name: column_key(theirs[0]) for name, theirs in self._renames.items() if theirs}
+        action, observation = (
+            next((theirs for name, theirs in renamed.items() if name.startswith(stem)), stem)
+            for stem in ("action", "observation")
+        )
 
         def is_header(cells: Sequence[str]) -> bool:
-            named = [cell for cell in cells if cell]
-            return len(named) > 1 and any(cell == action or cell.startswith(f"{action}_") for cell in named)
+            """Any two will do, so that a later error can name the one that is missing."""
+            stems = {action, observation, renamed.get("reward", "reward")}
+            return sum(any(cell.startswith(stem) for cell in cells) for stem in stems) >= 2
 
-        return CsvTable(path, is_header, f"a column {action}")
+        return CsvTable(path, is_header, f"the columns {observation} and {action}")
 
     def spaces(self, observation_space: Space | None, action_space: Space | None) -> Spaces:
         """Those that are not given are a record's own, or are told from the cells."""

@@ -93,6 +93,8 @@ def _encode(entry: OpenDecision) -> tuple[int, int, str, bytes]:
     """What follows a termination is never used, so it is left out."""
     plain = [getattr(entry, name) for name in _PLAIN]
     following = () if entry.following is None or plain[_PLAIN.index("terminated")] else entry.following
-    stream = entry.stream if isinstance(entry.stream, str | int | None) else str(entry.stream)
+    stream = entry.stream
+    if stream is not None:
+        stream = int(stream) if isinstance(stream, int | np.integer) else str(stream)
     arrays = b"".join([array.tobytes() for array in (*entry.frame, *entry.action, *following)])
     return entry.id, entry.packet, json.dumps([stream, *plain]), arrays

@@ -22,6 +22,8 @@ from tfdist.shutdown import holding_exit
 _WRITING_SECONDS = 0.5
 """The docs promise that a kill loses at most a second, which leaves the writing itself as long again."""
 _MOST_WRITERS = 1024
+_LEAST_ROOM = 100_000
+"""For the decisions that wait to be written. Past it, as when the disk has failed, the oldest are lost."""
 
 
 class Record:
@@ -31,7 +33,7 @@ class Record:
         """Puts back into `decisions` what an earlier process left. `lock` guards those."""
         self._folder, self._decisions, self._lock = folder, decisions, lock
         self._files = RecordFiles(folder, spaces, most_bytes)
-        self._finished: deque[OpenDecision] = deque(maxlen=decisions.capacity)
+        self._finished: deque[OpenDecision] = deque(maxlen=max(decisions.capacity, _LEAST_ROOM))
         self._writing, self._stopping = threading.Lock(), threading.Event()
         with contextlib.ExitStack() as stack:
             try:
@@ -70,9 +72,13 @@ class Record:
         self._thread.start()
 
     def _run(self) -> None:
-        while not self._stopping.wait(_WRITING_SECONDS):
-            self._write()
-        self._write()
+        is_last = False
+        while not is_last:
+            is_last = self._stopping.wait(_WRITING_SECONDS)
+            try:
+                self._write()
+            except Exception as error:  # the service goes on whatever has happened here
+                self._complain(f"record: some decisions were lost, after {error!r}")
         with self._writing:
             self._stack.close()
 
@@ -93,7 +99,7 @@ class Record:
                     self._finished.extendleft(reversed(rows))
         if changed and not self._in_journal(lambda: self._journal.write(changed, decisions.next_id)):
             with self._lock:
-                decisions.changed.update(changed[-decisions.capacity :])
+                decisions.changed.update(changed[: self._finished.maxlen])
 
     def note_packet(self, packet: Sequence[OpenDecision], sequence: int) -> None:
         """Before it is sent. If a later process sends it again, the trainer then knows it by its number."""

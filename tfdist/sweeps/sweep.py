@@ -22,7 +22,7 @@ from tfdist.sweeps.results import SweepResult, Trial, best_of, summed_up
 from tfdist.sweeps.search import Search
 from tfdist.sweeps.space import Space
 from tfdist.sweeps.trial_runner import TrialRunner, score_of
-from tfdist.tasks.chief.setup import with_training_defaults
+from tfdist.tasks.chief.setup import pack_envs, with_training_defaults
 
 
 def sweep(config: Source = None, /, **settings: Any) -> SweepResult:
@@ -45,6 +45,7 @@ def run_sweep(config: Config, *, start_loopback_tasks: bool = False) -> SweepRes
     if config.cluster.worker is None and placement.tasks("worker"):  # their number might follow a searched setting
         shared = config.model_copy(update={"workers": len(placement.tasks("worker"))})
     space = Space(shared)
+    pack_envs(with_training_defaults(config), placement)  # so that a mistake in the env does not fail trial after trial
     search = Search(settings, space, config.seed) if settings.space else None
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(contextlib.closing(RunLog(verbose=config.progress is not False)))
