@@ -179,7 +179,7 @@ def test_each_setting_that_a_run_does_not_use_is_named(own_loop, settings, named
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)
 def test_a_shipped_config_has_no_unused_setting_even_once_it_is_stored(path, tmp_path):
-    run = stored_run(tmp_path, **dict(load_config(path)))
+    run = stored_run(tmp_path, **dict(load_config(path)) | {"sweep": None})
     assert unused_settings(load_run_config(run), False) == []
     assert json.loads((run / "settings.json").read_text())["python_values"] == []
 
