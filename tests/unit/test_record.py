@@ -11,7 +11,7 @@ from processes import free_address, wait_until
 import tfdist
 from tfdist.config.data import DataSettings
 from tfdist.data.datasets import read_rows, spaces_of
-from tfdist.live import exchange
+from tfdist.live import exchange, record
 
 SPACES = {"observation_space": Box(-9, 9, (2,)), "action_space": Discrete(3, start=1)}
 
@@ -19,6 +19,11 @@ SPACES = {"observation_space": Box(-9, 9, (2,)), "action_space": Discrete(3, sta
 @pytest.fixture(autouse=True)
 def closing_at_once(monkeypatch):
     monkeypatch.setattr(exchange, "_CONNECT_SECONDS", 0)
+
+
+@pytest.fixture
+def writing_when_told(monkeypatch):
+    monkeypatch.setattr(record, "_WRITING_SECONDS", 1000)
 
 
 def agent_in(folder, **options):
@@ -61,11 +66,10 @@ def test_nested_spaces_and_a_reward_that_never_came_are_recorded(tmp_path):
     assert (row["action1"], np.isnan(row["reward"])) == (decision.action["rate"], True)
 
 
-def test_what_a_killed_process_leaves_lets_late_rewards_count_and_no_row_comes_twice(tmp_path):
+def test_what_a_killed_process_leaves_lets_late_rewards_count_and_no_row_comes_twice(tmp_path, writing_when_told):
     with agent_in(tmp_path / "before", fallback=lambda _: 2) as agent:
         paid, late, going_on = agent.act([0, 0]), agent.act([1, 1]), agent.act([2, 2], stream=7)
         agent.reward(paid.id, 0), agent.reward(going_on.id, 2)
-        wait_until(lambda: list((tmp_path / "before").glob("*.parquet")), "a file")
         agent._record._write()
         shutil.copytree(tmp_path / "before", tmp_path / "after")
     with agent_in(tmp_path / "after") as agent:
@@ -87,7 +91,7 @@ def test_two_agents_share_a_folder_and_one_with_other_spaces_is_refused(tmp_path
         agent_in(tmp_path, action_space=Discrete(2))
 
 
-def test_the_oldest_files_go_and_no_others(tmp_path):
+def test_the_oldest_files_go_and_no_others(tmp_path, writing_when_told):
     (tmp_path / "mine.txt").write_text("kept")
     with agent_in(tmp_path, record_bytes=20_000) as agent:
         for number in range(2000):

@@ -14,7 +14,7 @@ from tfdist.policy.network import Blueprint, Network
 
 
 class OfflinePolicy(Network):
-    default_hidden, default_activation, orthogonal = (256, 256), "relu", False
+    default_hidden, default_activation, orthogonal = (128, 128), "relu", False
 
 
 class Offline(OffPolicy):

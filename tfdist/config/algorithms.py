@@ -277,6 +277,7 @@ class BCSettings(OfflineSettings):
 
 class IQLSettings(OfflineSettings):
     name: str = "iql"
+    samples_per_insert: Positive = 16.0
     expectile: Annotated[Fraction, Field(ge=0.5, lt=1)] = 0.7
     """At 0.5 the values are those of the data's own actions. Nearer 1, they are those of its best."""
     greed: NonNegative = 3.0
