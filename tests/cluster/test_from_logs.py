@@ -65,7 +65,7 @@ def improved(tmp_path_factory):
 
 def test_iql_improves_on_a_log_and_other_rows_show_it(improved, capsys):
     assert improved.result.policy.act_batch(CUES).tolist() == [1, 2]
-    words = ["evaluate", str(improved.run), "--data", str(improved.held_out["path"]), "data.columns.observation=cue"]
+    words = ["evaluate", str(improved.run), "--data", str(improved.held_out["path"])]
     assert main([*words, "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
     assert found["low"] < found["estimate"] == pytest.approx(490, abs=25)

@@ -40,6 +40,13 @@ def test_no_reward_predicts_itself_and_the_model_narrows_the_interval():
     assert with_model.high - with_model.low < 0.85 * (without.high - without.low)
 
 
+def test_a_policy_that_happened_never_to_fail_still_gets_room_for_that():
+    actions, shares = 1 * (np.arange(170) < 6), np.tile([1.0, 0.0], (170, 1))
+    weights = (1 - actions) * 170 / 164
+    found = estimate(Logged(np.arange(170), np.zeros((170, 1)), actions, 1.0 - actions, weights, shares, shares))
+    assert found.low == pytest.approx(0.05 ** (1 / 164), abs=0.003), "the exact binomial bound"
+
+
 @pytest.mark.parametrize("logs", [150, pytest.param(1000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("count", "sharpness"), [(500, 0.3), (2000, 2)])
 def test_the_interval_covers_the_truth_and_is_not_wide(logs, count, sharpness):

@@ -94,7 +94,7 @@ def test_parquet_reads_the_same_with_lists_or_columns_and_other_names(tmp_path):
         (CLEAN.replace("stream", "Reward"), "2 columns named reward"),
         (CLEAN.replace("action", "choice"), "has no column action, only .*choice"),
         ("cpu,backend,reward\n1,2,3", "no header row with the columns observation and action"),
-        (CLEAN.encode("utf-16").decode("latin-1"), "Save it as CSV in UTF-8"),
+        (CLEAN.encode("utf-16").decode("latin-1"), "save it as CSV in UTF-8"),
         (CLEAN.splitlines()[0], "holds no decision"),
     ],
     ids=lambda value: value[:40] if "\n" not in value else "",

@@ -38,8 +38,8 @@ class CsvTable:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             first = file.readline(200).strip()
         raise ConfigError(
-            f"data: {path} has no header row with {expected}; it begins {first!r}. Save it as CSV in UTF-8, and if its "
-            "columns have other names, give those in data.columns."
+            f"data: {path} has no header row with {expected}; it begins {first!r}. If its columns have other names, "
+            "give those in data.columns. If that line is garbled, save it as CSV in UTF-8."
         )
 
     def _rows(self) -> Generator[tuple[int, list[str]], None, None]:

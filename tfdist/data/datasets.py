@@ -13,6 +13,7 @@ from tfdist.config.data import MINARI, DataSettings
 from tfdist.data.minari_dataset import MinariDataset
 from tfdist.data.rows import Rows
 from tfdist.data.table_dataset import TableDataset
+from tfdist.data.tables import column_key
 from tfdist.envs.spaces import Spaces
 from tfdist.errors import ConfigError
 
@@ -34,6 +35,18 @@ def _explaining() -> Iterator[None]:
         yield
     except OSError as error:
         raise ConfigError(f"data: it cannot be read: {error}") from None
+
+
+def with_columns_of(settings: DataSettings, earlier: DataSettings) -> DataSettings:
+    """Takes the names that a run was trained with, if the table has them all. A record, for one, has not."""
+    given, known = ([column_key(name) for name in one.columns.get("observation", ())] for one in (settings, earlier))
+    if given != known and sorted(given) == sorted(known):
+        raise ConfigError(f"data.columns.observation: the policy takes these in the order {', '.join(known)}")
+    merged = settings.model_copy(update={"columns": earlier.columns | settings.columns})
+    with contextlib.suppress(ConfigError, OSError):
+        if TableDataset(merged).has_renamed_columns():
+            return merged
+    return settings
 
 
 def spaces_of(settings: DataSettings, observation_space: Space | None, action_space: Space | None) -> Spaces:

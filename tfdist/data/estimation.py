@@ -100,11 +100,17 @@ class _Mean:
 
     def __init__(self) -> None:
         self.count, self.mean, self.squares = 0, 0.0, 0.0  # of the differences from the mean
+        self.lowest, self.highest = math.inf, -math.inf
+
+    @property
+    def deviation(self) -> float:
+        return math.sqrt(self.squares / self.count)
 
     def add(self, values: np.ndarray) -> None:
         shift, total = float(values.mean()) - self.mean, self.count + len(values)
         self.squares += float(values.var()) * len(values) + shift**2 * self.count * len(values) / total
         self.mean, self.count = self.mean + shift * len(values) / total, total
+        self.lowest, self.highest = min(self.lowest, float(values.min())), max(self.highest, float(values.max()))
 
     def error(self, unseen: float = 0.0) -> float:
         """The standard error, had there been one more number that lies `unseen` from the mean."""
@@ -116,14 +122,12 @@ class DoublyRobust:
 
     def __init__(self) -> None:
         self._values, self._rewards, self._weights = _Mean(), _Mean(), _Mean()
-        self._largest_weight = 0.0
 
     def add(self, logged: Logged, predicted: np.ndarray) -> None:
         errors = logged.rewards - predicted[np.arange(len(predicted)), logged.actions]
         self._values.add((logged.shares * predicted).sum(1) + logged.weights * errors)
         self._rewards.add(logged.rewards)
         self._weights.add(logged.weights)
-        self._largest_weight = max(self._largest_weight, float(logged.weights.max()))
 
     def result(self) -> Estimate:
         """Raises if the log cannot answer."""
@@ -134,7 +138,7 @@ class DoublyRobust:
                 f"it has too little overlap with the policy: its {count:,} decisions are worth {effective:.1f} of the "
                 f"policy's own, and {_LEAST_EFFECTIVE_DECISIONS} are needed. Log more, or explore more while logging"
             )
-        if abs(weights.mean - 1) > max(4 * weights.error(self._largest_weight), 0.05):  # it is 1 in expectation
+        if abs(weights.mean - 1) > max(4 * weights.error(weights.highest), 0.05):  # it is 1 in expectation
             raise cannot_answer(
                 f"it has too little overlap with the policy: about {1 - weights.mean:.0%} of the policy's actions are "
                 "ones that the log never takes, or its probabilities are wrong. Explore while logging"
@@ -142,8 +146,11 @@ class DoublyRobust:
                 else f"its probabilities are too small for how often its actions were taken, by {weights.mean:.3g} "
                 "times. Each must be the chance of the action that was taken"
             )
-        # A rare decision with a large weight may happen to be absent, and the usual interval is then too narrow.
-        margin = _Z * self._values.error(self._largest_weight * math.sqrt(self._rewards.squares / count))
+        # The usual interval is too narrow if the log happens to lack a rare decision: one with a large weight, or one
+        # with a rare reward. For that, it follows the rule of three: what n trials never saw has a chance of 3 / n.
+        rare_weight = self._rewards.deviation * weights.highest
+        rare_reward = 3 / _Z * (self._rewards.highest - self._rewards.lowest) * count / effective
+        margin = _Z * self._values.error(max(rare_weight, rare_reward))
         value = self._values.mean
         return Estimate(
             estimate=value,

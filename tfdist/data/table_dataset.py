@@ -60,6 +60,9 @@ class TableDataset:
         observations = observation_space or Box(-np.inf, np.inf, (self._width("observation"),))
         return Spaces(observations, action_space or self._guess_actions(masked), masked)
 
+    def has_renamed_columns(self) -> bool:
+        return all(find_columns(self._first, self._renames, name) for name in self._renames)
+
     def _width(self, name: str) -> int:
         columns = require_columns(self._first, self._renames, name)
         for chunk in self._first.chunks(columns, 16):

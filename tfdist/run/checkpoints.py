@@ -162,6 +162,8 @@ def find_checkpoint(
         raise ConfigError(f"{path} is a Keras model, not a run; read it with keras.models.load_model")
     if path.is_file():
         return Checkpoint.read(path, policy_only)
+    if (path / "sweep.json").exists():
+        raise ConfigError(f"{path} is a sweep; name one of the runs inside it, which its sweep.json lists")
     if not (path / "run.json").exists() and not (path / "checkpoints").exists():
         raise ConfigError(f"{path} is not a run directory or a checkpoint; give the `directory` of a run")
     if best:

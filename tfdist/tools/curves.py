@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -71,7 +72,8 @@ def find_groups(paths: Sequence[Path]) -> list[Group]:
     """A sweep's directory stands for all of its runs."""
     groups: dict[str, list[Group]] = {}
     for run in (Run(found) for path in paths for found in _runs_in(path)):
-        alike = groups.setdefault(_without_seed(run.settings) or str(run.path), [])
+        is_searched = re.fullmatch(r"trial-\d+", run.path.name)  # the winner's own seed is not a fresh one
+        alike = groups.setdefault(("" if is_searched else _without_seed(run.settings)) or str(run.path), [])
         seed = run.settings.get("seed")
         # The same seed twice is a comparison of something else, such as the code or the machine.
         group = next(

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from tfdist.config.data import DataSettings
-from tfdist.data.datasets import read_rows
+from tfdist.data.datasets import read_rows, with_columns_of
 from tfdist.data.estimation import DoublyRobust, Estimate, Logged, RewardModel, cannot_answer
 from tfdist.data.rows import Rows, env_actions, parts
 from tfdist.data.spool import Spool
@@ -36,9 +36,11 @@ def estimate(run: str | os.PathLike[str], data: DataSettings, best: bool, determ
                 "the policy's best continuous action is never exactly a logged one. Score its sampled actions, with "
                 "--stochastic"
             )
-        trained_on = ((checkpoint.about.get("settings") or {}).get("data") or {}).get("path")
-        if trained_on and os.path.realpath(trained_on) == os.path.realpath(data.path):
-            log.warning("the policy learned from this data, so the estimate is too hopeful. Score it on other rows.")
+        if stored := (checkpoint.about.get("settings") or {}).get("data"):
+            earlier = DataSettings.model_validate(stored)
+            data = with_columns_of(data, earlier)
+            if os.path.realpath(earlier.path) == os.path.realpath(data.path):
+                log.warning("the policy learned from this data, so the estimate is too hopeful. Use other rows.")
         with contextlib.closing(Spool(program.spaces, None)) as spool:
             _fill(spool, data, program.spaces, log.warning)
             return _estimate(spool, Policy(program, checkpoint.snapshot), program.spaces, deterministic)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
@@ -95,6 +96,8 @@ def opponents_files(names: tuple[str, ...], roster: Roster, key: str, warn: Warn
         if name == RANDOM:
             continue
         with _naming(key):
+            if not os.path.exists(os.path.expanduser(name)):
+                raise ConfigError(f"{name} does not exist; give `random`, or the directory of a run")
             checkpoint = find_policy(name, False, warn)
             if isinstance(checkpoint.program, PolicySet):
                 checkpoint.program.cast.refuse_unfit(roster, for_training=False)
