@@ -25,9 +25,9 @@ def bandit(generator, count, sharpness=1.0):
     return SimpleNamespace(logged=logged, chances=chances, value=(shares * means).sum(1).mean())
 
 
-def estimate(logged, predicted=None):
+def estimate(logged, predicted=None, possible_weight=0):
     estimator = DoublyRobust()
-    estimator.add(logged, RewardModel(logged).predict(logged) if predicted is None else predicted)
+    estimator.add(logged, RewardModel(logged).predict(logged) if predicted is None else predicted, possible_weight)
     return estimator.result()
 
 
@@ -35,6 +35,7 @@ def coverage(logs, count, sharpness):
     """The share of intervals that hold the truth, and their mean width in standard deviations of the estimate."""
     generator = np.random.default_rng(1)
     truth = bandit(generator, 10**6).value
-    found = [estimate(bandit(generator, count, sharpness).logged) for _ in range(logs)]
+    drawn = (bandit(generator, count, sharpness) for _ in range(logs))
+    found = [estimate(log.logged, possible_weight=1 / log.chances.min()) for log in drawn]
     width = np.mean([one.high - one.low for one in found]) / np.std([one.estimate for one in found])
     return np.mean([one.low <= truth <= one.high for one in found]), width

@@ -47,6 +47,14 @@ def test_a_policy_that_happened_never_to_fail_still_gets_room_for_that():
     assert found.low == pytest.approx(0.05 ** (1 / 164), abs=0.003), "the exact binomial bound"
 
 
+def test_a_shortfall_that_a_few_rare_decisions_could_make_up_only_widens_the_interval():
+    logged = bandit(np.random.default_rng(0), 1000).logged._replace(weights=np.full(1000, 0.93))
+    narrow, wide = estimate(logged._replace(weights=np.ones(1000))), estimate(logged, possible_weight=50)
+    assert wide.high - wide.low > 1.5 * (narrow.high - narrow.low)
+    with pytest.raises(tfdist.ConfigError, match="never takes"):
+        estimate(logged, possible_weight=5)
+
+
 @pytest.mark.parametrize("logs", [150, pytest.param(1000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("count", "sharpness"), [(500, 0.3), (2000, 2)])
 def test_the_interval_covers_the_truth_and_is_not_wide(logs, count, sharpness):

@@ -122,8 +122,11 @@ class DoublyRobust:
 
     def __init__(self) -> None:
         self._values, self._rewards, self._weights = _Mean(), _Mean(), _Mean()
+        self._possible_weight = 0.0
 
-    def add(self, logged: Logged, predicted: np.ndarray) -> None:
+    def add(self, logged: Logged, predicted: np.ndarray, possible_weight: float = 0.0) -> None:
+        """`possible_weight` is what the log's least likely action would have had, had the policy wanted it."""
+        self._possible_weight = max(self._possible_weight, possible_weight)
         errors = logged.rewards - predicted[np.arange(len(predicted)), logged.actions]
         self._values.add((logged.shares * predicted).sum(1) + logged.weights * errors)
         self._rewards.add(logged.rewards)
@@ -138,7 +141,9 @@ class DoublyRobust:
                 f"it has too little overlap with the policy: its {count:,} decisions are worth {effective:.1f} of the "
                 f"policy's own, and {_LEAST_EFFECTIVE_DECISIONS} are needed. Log more, or explore more while logging"
             )
-        if abs(weights.mean - 1) > max(4 * weights.error(weights.highest), 0.05):  # it is 1 in expectation
+        # The mean weight is 1 in expectation. A shortfall may be that of a few rare decisions, which are absent.
+        absent_weight = max(weights.highest, min(self._possible_weight, count * (1 - weights.mean)))
+        if weights.mean < 0.5 or abs(weights.mean - 1) > max(4 * weights.error(absent_weight), 0.05):
             raise cannot_answer(
                 f"it has too little overlap with the policy: about {1 - weights.mean:.0%} of the policy's actions are "
                 "ones that the log never takes, or its probabilities are wrong. Explore while logging"
@@ -148,7 +153,7 @@ class DoublyRobust:
             )
         # The usual interval is too narrow if the log happens to lack a rare decision: one with a large weight, or one
         # with a rare reward. For that, it follows the rule of three: what n trials never saw has a chance of 3 / n.
-        rare_weight = self._rewards.deviation * weights.highest
+        rare_weight = self._rewards.deviation * absent_weight
         rare_reward = 3 / _Z * (self._rewards.highest - self._rewards.lowest) * count / effective
         margin = _Z * self._values.error(max(rare_weight, rare_reward))
         value = self._values.mean

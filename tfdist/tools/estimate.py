@@ -100,5 +100,6 @@ def _estimate(spool: Spool, policy: Policy, spaces: Spaces, deterministic: bool)
     estimator, first = DoublyRobust(), 0
     for rows in spool.chunks():
         chunk = logged(rows, np.arange(first, first := first + len(rows)))
-        estimator.add(chunk, model.predict(chunk))
+        likeliest = (chunk.weights * rows["probability"]).max()
+        estimator.add(chunk, model.predict(chunk), float(likeliest / rows["probability"].min()))
     return estimator.result()
