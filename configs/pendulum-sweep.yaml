@@ -1,4 +1,4 @@
-# A search from a poor start: PPO's defaults score about -1,100 here. Run it with `tfdist sweep`.
+# A search from a poor start: a learning rate that is far too low. Run it with `tfdist sweep`.
 env: Pendulum-v1
 steps: 100_000
 envs: 16
