@@ -9,7 +9,7 @@ import tempfile
 import time
 
 import numpy as np
-from speed import python_for
+from trial import python_for
 
 SECONDS, PAUSE = 20, 0.0003
 PEER = """

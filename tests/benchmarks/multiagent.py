@@ -162,7 +162,7 @@ def sampling():
     from tfdist import Chief
 
     rates = {"stepping": [], "sampling": []}
-    with Chief(env="mpe2.simple_spread_v4:parallel_env", workers=CORES) as chief:
+    with Chief(env="mpe2.simple_spread_v4:parallel_env", workers=CORES, max_policy_lag=1) as chief:
         for _ in range(3):
             with multiprocessing.get_context("spawn").Pool(CORES) as pool:
                 rates["stepping"].append(sum(pool.map(only_stepping, range(CORES))))

@@ -54,7 +54,7 @@ class Gate:
         self._lowest, self._highest = deque[float](maxlen=_RECENT_GROUPS), deque[float](maxlen=_RECENT_GROUPS)
         self._spreads = [deque[float](maxlen=_RECENT_GROUPS) for _ in range(2)]
         self._usual = deque[float](maxlen=_RECENT_GROUPS)  # what the incumbent got in each group
-        self._urgent_groups = 0
+        self._urgent_groups, self._since_alarm = 0, _pair()
 
     def plan(self, has_learner: bool, seed: int) -> Plan:
         """A promoted policy is always compared with the fallback too. After an alarm, that gets half of the traffic."""
@@ -103,6 +103,8 @@ class Gate:
             return self._judge_candidate()
         if comparison.challenger == FALLBACK:
             self._bet(state.for_fallback, outcomes)
+            if self._urgent_groups:
+                self._bet(self._since_alarm, outcomes)
             return self._judge_incumbent()
         return None
 
@@ -141,11 +143,12 @@ class Gate:
         return None
 
     def _judge_incumbent(self) -> Verdict | None:
-        """It is withdrawn if either reading of the missing rewards makes it worse."""
+        """It is withdrawn if either reading of the missing rewards makes it worse. After an alarm, less will do."""
+        is_urgent_and_worse = self._urgent_groups and max(one.standard_score for one in self._since_alarm) >= 2
         state, self._urgent_groups = self.state, max(self._urgent_groups - 1, 0)
         for evidence in state.for_fallback:
             evidence.forgive_losses()
-        if max(evidence.log_wealth for evidence in state.for_fallback) < _LOG_WEALTH_TO_WITHDRAW:
+        if max(evidence.log_wealth for evidence in state.for_fallback) < _LOG_WEALTH_TO_WITHDRAW and not is_urgent_and_worse:
             return None
         state.withdrawals += 1
         self._replace_incumbent(FALLBACK)
@@ -155,7 +158,7 @@ class Gate:
         """A drop proves nothing, as the fallback might suffer as much. It only makes the comparison quicker."""
         usual = self._usual
         if len(usual) >= _GROUPS_FOR_AN_ALARM and outcome < np.mean(usual) - _ALARM_DEVIATIONS * np.std(usual, ddof=1):
-            self._urgent_groups = _URGENT_GROUPS
+            self._urgent_groups, self._since_alarm = _URGENT_GROUPS, _pair()
             usual.clear()
         else:
             usual.append(outcome)
