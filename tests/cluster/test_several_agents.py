@@ -130,7 +130,9 @@ def test_sac_impala_and_a2c_learn_side_by_side_with_lag(tmp_path):
     assert result.evaluation.policy_returns == {"impala": 8, "a2c": 8, "sac": 8}
 
 
-@pytest.mark.parametrize("name", [pytest.param("parallel_v0:parallel_env", marks=pytest.mark.slow), "env_action_mask_obs_v0:env"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("parallel_v0:parallel_env", marks=pytest.mark.slow), "env_action_mask_obs_v0:env"]
+)
 def test_pettingzoos_generated_agents_train(name, tmp_path):
     env, evaluation = f"pettingzoo.test.example_envs.generated_agents_{name}", {"episodes": 1, "every_steps": 10**6}
     result = tfdist.train(

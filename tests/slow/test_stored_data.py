@@ -46,7 +46,9 @@ def test_bc_matches_the_policy_of_a_minari_dataset_and_iql_beats_it(tmp_path, mo
     minari.create_dataset_from_buffers("cartpole/mediocre-v0", episodes, env=env)
     logged, scores = fmean(sum(episode.rewards) for episode in episodes), {}
     for name in ("bc", "iql"):
-        run = tfdist.train(data="minari:cartpole/mediocre-v0", algorithm=name, directory=tmp_path / name, progress=False).directory
+        run = tfdist.train(
+            data="minari:cartpole/mediocre-v0", algorithm=name, directory=tmp_path / name, progress=False
+        ).directory
         for deterministic in (False, True):
             found = tfdist.evaluate(run, env="CartPole-v1", episodes=200, deterministic=deterministic)
             scores[name, deterministic] = found.mean_return

@@ -122,6 +122,18 @@ def test_a_promoted_policy_stays_while_it_is_better_and_is_withdrawn_soon_after_
     assert simulation.decisions - turned <= 200
 
 
+def test_a_false_alarm_ends_early_and_leaves_the_gate_alert():
+    def worth(policies, everyones=0):
+        return lambda who, generator: generator.gauss(everyones + policies * (who != "fallback"), 1)
+
+    simulation = Simulation(0).run(worth(2), has_promoted).run(worth(2), lambda _: False, 1000)
+    simulation.run(worth(2, everyones=-2), lambda _: False, 20)
+    assert simulation.gate.plan(True, 0).group_size == 2
+    simulation.run(worth(2), lambda _: False, 40)
+    assert simulation.gate.plan(True, 0).group_size == 20
+    assert simulation.run(worth(-2), lambda _: False, 60).gate.state.withdrawals == 1
+
+
 def test_the_state_and_the_plan_come_back_as_they_were():
     gate = Simulation(0).run(lambda who, generator: generator.gauss(who == "candidate", 1), has_promoted, 300).gate
     state = GateState.from_json(json.loads(json.dumps(gate.state.to_json())))

@@ -144,11 +144,11 @@ class Gate:
 
     def _judge_incumbent(self) -> Verdict | None:
         """It is withdrawn if either reading of the missing rewards makes it worse. After an alarm, less will do."""
-        is_urgent_and_worse = self._urgent_groups and max(one.standard_score for one in self._since_alarm) >= 2
-        state, self._urgent_groups = self.state, max(self._urgent_groups - 1, 0)
+        state, score = self.state, max(one.standard_score for one in self._since_alarm) if self._urgent_groups else 0
+        self._urgent_groups = 0 if score <= -2 else max(self._urgent_groups - 1, 0)
         for evidence in state.for_fallback:
             evidence.forgive_losses()
-        if max(evidence.log_wealth for evidence in state.for_fallback) < _LOG_WEALTH_TO_WITHDRAW and not is_urgent_and_worse:
+        if max(evidence.log_wealth for evidence in state.for_fallback) < _LOG_WEALTH_TO_WITHDRAW and score < 2:
             return None
         state.withdrawals += 1
         self._replace_incumbent(FALLBACK)
@@ -156,12 +156,10 @@ class Gate:
 
     def _watch_for_a_drop(self, outcome: float) -> None:
         """A drop proves nothing, as the fallback might suffer as much. It only makes the comparison quicker."""
-        usual = self._usual
-        if len(usual) >= _GROUPS_FOR_AN_ALARM and outcome < np.mean(usual) - _ALARM_DEVIATIONS * np.std(usual, ddof=1):
+        usual, may_alarm = self._usual, len(self._usual) >= _GROUPS_FOR_AN_ALARM and not self._urgent_groups
+        if may_alarm and outcome < np.mean(usual) - _ALARM_DEVIATIONS * np.std(usual, ddof=1):
             self._urgent_groups, self._since_alarm = _URGENT_GROUPS, _pair()
-            usual.clear()
-        else:
-            usual.append(outcome)
+        usual.append(outcome)
 
     def _replace_incumbent(self, name: str) -> None:
         self.state.incumbent, self.state.candidate, self.state.for_fallback = name, None, _pair()
