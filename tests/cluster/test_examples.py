@@ -1,8 +1,10 @@
 import pytest
 from examples import CHECKS, run_example
 
+LONGEST = ("card_game", "curriculum", "inventory", "pretrained_encoder")
 
-@pytest.mark.parametrize("name", CHECKS)
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in LONGEST)) for name in CHECKS])
 def test_the_example_learns(name, tmp_path):
     run_example(name, "exec" if name == "card_game" else "fork", tmp_path)
 

@@ -84,6 +84,7 @@ def test_parquet_reads_the_same_with_lists_or_columns_and_other_names(tmp_path):
         ("Title\n\n" + CLEAN.replace("1e3", "$5"), r"row 6, column reward: expected a plain number, but got '\$5'"),
         (CLEAN.replace("1e3", '"1,000"'), "row 4, column reward: 1,000 could be a thousand times"),
         (SEMICOLONS.replace("1e3", "1.000"), "row 4, column reward: 1.000 could be a thousand times"),
+        (CLEAN.replace("-1.5", "(1.5)"), "row 2, column reward: expected a plain number"),
         (CLEAN.replace("1e3", "inf"), "row 4, column reward: expected a finite number"),
         (CLEAN.replace(",0,0,", ",3,0,"), r"row 3, column action: expected a whole number in Discrete\(3\), but got 3"),
         (CLEAN.replace("b,true", "b,2"), "row 3, column terminated: expected true or false"),

@@ -20,6 +20,8 @@ _MOST_TITLE_ROWS = 50
 _WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0} | dict.fromkeys(
     ("", "na", "n/a", "#n/a", "null", "none", "\\n"), math.nan
 )
+_LIST = re.compile(r"\s*(\[|\(.*,[ )])")
+"""As Python, JSON or NumPy writes one. (1.5) is none, since an accountant means -1.5 by it."""
 _MAY_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -121,7 +123,7 @@ class CsvChunk:
 
     def _read(self, row: int, column: str, cell: str) -> list[float]:
         try:
-            if cell.lstrip().startswith(("[", "(")):  # a list, as Python, JSON or NumPy writes one
+            if _LIST.match(cell):
                 return [self._table.number(word) for word in re.findall(r"[^][(),;\s]+", cell)]
             return [number] if not math.isnan(number := self._table.number(cell)) else []
         except ValueError as error:
