@@ -14,7 +14,7 @@ import tensorflow as tf
 from gymnasium.spaces import Box
 
 from tfdist.algorithms.base import Metrics, Scheduled
-from tfdist.algorithms.off_policy import for_each_minibatch
+from tfdist.algorithms.off_policy import for_each_minibatch, move_targets
 from tfdist.algorithms.offline import Offline, OfflinePolicy
 from tfdist.algorithms.optimizer import Optimizer, tracked_optimizers
 from tfdist.config.algorithms import IQLSettings
@@ -42,7 +42,7 @@ class IQL(Offline):
         self._run([*self.critics, *self.targets], observations, self._flat(actions))
         self._critic_variables = [variable for critic in self.critics for variable in critic.variables]
         self._target_variables = [variable for target in self.targets for variable in target.variables]
-        self._move_targets(1.0)
+        move_targets(self._target_variables, self._critic_variables, 1.0)
         trained = [*self._critic_variables, *self.value.variables]
         self.critic_optimizer = Optimizer.of(settings, network, 1e-8, trained)
         # Rewards are divided by it, so that their unit does not matter. It is 0 until one has been seen.
@@ -76,7 +76,7 @@ class IQL(Offline):
             critic_loss = tf.reduce_mean(weights * tf.square(q_values - targets))
             loss = value_loss + critic_loss
         self.critic_optimizer.apply(self.critic_optimizer.gradients(tape, loss), now.get("learning_rate"))
-        self._move_targets(settings.tau)
+        move_targets(self._target_variables, self._critic_variables, settings.tau)
         metrics, _ = self.step_policy(minibatch, weights * imitation_weights(advantages, settings.greed), now)
         own = {"critic_loss": critic_loss, "value_loss": value_loss}
         own["q_value"] = tf.reduce_mean(q_values) * self._reward_scale
@@ -97,10 +97,6 @@ class IQL(Offline):
     @staticmethod
     def _run(critics: list[ValueModel], observations: Nest, actions: tf.Tensor) -> tf.Tensor:
         return tf.stack([critic(observations, extra=actions) for critic in critics])
-
-    def _move_targets(self, share: float) -> None:
-        for target, learned in zip(self._target_variables, self._critic_variables, strict=True):
-            target.assign((1 - share) * target + share * learned)
 
 
 def expectile_loss(errors: tf.Tensor, expectile: float) -> tf.Tensor:

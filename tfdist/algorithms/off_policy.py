@@ -23,6 +23,7 @@ from tfdist.errors import ConfigError
 from tfdist.experience import Experience, Nest, map_nested, map_rows
 from tfdist.policy.network import Blueprint, Network, Outputs
 from tfdist.policy.outliers import RewardPeaks
+from tfdist.policy.user_models import Variable
 
 _CHUNK_BYTES = 2**25
 _PRIORITIZED_CHUNK = 32
@@ -174,6 +175,11 @@ class OffPolicy(Algorithm):
                 "scale the env's rewards down."
             )
         return replace(batch, rewards=np.where(outliers, np.clip(batch.rewards, -limit, limit), batch.rewards))
+
+
+def move_targets(targets: Sequence[Variable], learned: Sequence[Variable], share: float) -> None:
+    for target, variable in zip(targets, learned, strict=True):
+        target.assign((1 - share) * target + share * variable)
 
 
 def for_each_minibatch(

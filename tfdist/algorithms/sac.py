@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tfdist.algorithms.base import Metrics, Scheduled
-from tfdist.algorithms.off_policy import for_each_minibatch
+from tfdist.algorithms.off_policy import for_each_minibatch, move_targets
 from tfdist.algorithms.soft_actor import SoftActor
 from tfdist.config.algorithms import SACSettings
 from tfdist.experience import Nest
@@ -24,7 +24,7 @@ class SAC(SoftActor):
         self.targets = [self._critic(style, f"target_{i}") for i in range(2)]
         self._critic_variables = [variable for critic in self.critics for variable in critic.variables]
         self._target_variables = [variable for target in self.targets for variable in target.variables]
-        self._move_targets(1.0)
+        move_targets(self._target_variables, self._critic_variables, 1.0)
         return self._critic_variables, self._critic_variables + self._target_variables
 
     def _critic(self, style: Style, name: str) -> ValueModel:
@@ -54,9 +54,5 @@ class SAC(SoftActor):
             loss = tf.reduce_mean(minibatch["weights"] * tf.square(q_values - targets))
         self.step_critics(tape, loss, now)
         metrics = {"critic_loss": loss, "q_value": tf.reduce_mean(q_values), **self.step_policy(minibatch, now)}
-        self._move_targets(self.settings.tau)
+        move_targets(self._target_variables, self._critic_variables, self.settings.tau)
         return metrics, tf.reduce_mean(tf.abs(q_values - targets), 0)
-
-    def _move_targets(self, share: float) -> None:
-        for target, learned in zip(self._target_variables, self._critic_variables, strict=True):
-            target.assign((1 - share) * target + share * learned)

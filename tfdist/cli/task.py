@@ -21,11 +21,12 @@ def run(arguments: argparse.Namespace) -> None:
 
     config, slurm = read_given_config(arguments, env_is_optional=True), SlurmStep.of(os.environ)
     task, cluster = find_role(os.environ.get("TF_CONFIG"), config.cluster, arguments.job, arguments.index, slurm)
-    if slurm and task.job == "chief" and config.directory is None:  # so that a requeued job resumes
-        arguments.settings.append(f"directory=runs/slurm-{slurm.job_id}")
-    if slurm and cluster.worker and "worker_processes" not in config.model_fields_set:
-        arguments.settings.append(f"worker_processes={slurm.cpus}")
-    config = read_given_config(arguments, env_is_optional=True)
+    if slurm:
+        if task.job == "chief" and config.directory is None:  # so that a requeued job resumes
+            arguments.settings.append(f"directory=runs/slurm-{slurm.job_id}")
+        if cluster.worker and "worker_processes" not in config.model_fields_set:
+            arguments.settings.append(f"worker_processes={slurm.cpus}")
+        config = read_given_config(arguments, env_is_optional=True)
     if task.job == "chief" and config.sweep:
         from tfdist.sweeps.sweep import run_sweep
 

@@ -176,7 +176,7 @@ class Columns:
 
     def _probabilities(self, chunk: Chunk) -> np.ndarray:
         """A decision that was not explored tells nothing of the other actions, so its probability is left out."""
-        is_density = any(isinstance(leaf.space, Box) for leaf in self._action.values())
+        is_density = self._spaces.action.has_box
         high, expected = (1e300, "a density above 0") if is_density else (1.001, "a probability above 0, up to 1")
         probabilities = self._optional(chunk, "probability", 1e-300, high, expected)
         return np.where(self._flags(chunk, "explored") == 0, np.nan, probabilities)

@@ -52,7 +52,7 @@ class Logged(NamedTuple):
 
 
 class RewardModel:
-    """Ridge regression on the observation, for each action. No decision's own reward is used to predict it."""
+    """Ridge regression on the observation, for each action. Each fold is predicted from the other folds."""
 
     def __init__(self, sample: Logged) -> None:
         choices, size = sample.shares.shape[1], sample.observations.shape[1]

@@ -119,6 +119,10 @@ class Layout:
         self.space = space
         self.leaves = tuple(_leaves(space, name, ()))
 
+    @property
+    def has_box(self) -> bool:
+        return any(isinstance(leaf.space, Box) for leaf in self.leaves)
+
     def flatten(self, value: Nest) -> list[Array]:
         return [leaf.pick(value) for leaf in self.leaves]
 

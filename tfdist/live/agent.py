@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from gymnasium.spaces import Box, Space
+from gymnasium.spaces import Space
 
 from tfdist.config.addresses import read_address
 from tfdist.config.loading import Source, load_config
@@ -101,7 +101,7 @@ class Agent:
         missing_reward = None if missing_reward is None else _reward("missing_reward", missing_reward)
         self.explore, self._fallback = explore, Fallback(fallback, spaces, np.random.default_rng())
         self._fallbacks, self._closed, self._has_warned, self._pid = 0, False, False, os.getpid()
-        self._probability_of_the_best = None if any(isinstance(x.space, Box) for x in spaces.action.leaves) else 1.0
+        self._probability_of_the_best = None if spaces.action.has_box else 1.0
         self._trainer: SupervisedTasks | None = None
         first = spaces.frame_specs[0]
         is_one_row = len(spaces.observation.leaves) == 1 and not spaces.observation.leaves[0].path

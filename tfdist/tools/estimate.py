@@ -31,7 +31,7 @@ def estimate(run: str | os.PathLike[str], data: DataSettings, best: bool, determ
         program = checkpoint.program
         if not isinstance(program, Program) or program.state_size:
             raise ConfigError("data: a policy with memory, or for several agents, can be scored only in its env")
-        if deterministic and _has_box(program.spaces):
+        if deterministic and program.spaces.action.has_box:
             raise cannot_answer(
                 "the policy's best continuous action is never exactly a logged one. Score its sampled actions, with "
                 "--stochastic"
@@ -44,10 +44,6 @@ def estimate(run: str | os.PathLike[str], data: DataSettings, best: bool, determ
         with contextlib.closing(Spool(program.spaces, None)) as spool:
             _fill(spool, data, program.spaces, log.warning)
             return _estimate(spool, Policy(program, checkpoint.snapshot), program.spaces, deterministic)
-
-
-def _has_box(spaces: Spaces) -> bool:
-    return any(isinstance(leaf.space, Box) for leaf in spaces.action.leaves)
 
 
 def _fill(spool: Spool, data: DataSettings, spaces: Spaces, warn: Callable[[str], None]) -> None:
