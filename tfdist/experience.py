@@ -139,8 +139,8 @@ class Episode(Event):
     """The numbers in the `info` of its last step. Nested keys are joined by a slash."""
     policy_returns: Mapping[str, float] = field(default_factory=dict, hash=False)
     """With several agents, the mean over each policy's."""
-    match: Match | None = None
-    """If it was against an opponent: the `side` that was played, the `opponent`, and the `outcome`, 1, 0 or -1."""
+    match: Match | None = field(default=None, repr=False)
+    """If it was against an opponent. It is for tfdist's own use, and not promised."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,7 +31,7 @@ def test_the_readme_trains_and_its_run_exports(names):
         True,
     )
     assert main(["export", str(names["result"].directory), "cartpole_model"]) == 0
-    exec(code_in("docs/models.md", "saved_model.load"), names)
+    exec(code_in("docs/using-a-policy.md", "saved_model.load"), names)
     assert names["action"] == names["result"].policy.act([0.0, 0.1, 0.0, -0.1])
 
 

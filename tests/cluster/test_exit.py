@@ -70,3 +70,28 @@ def test_ctrl_c_between_a_batch_and_its_update_saves_no_step_that_was_not_learne
         tfdist.train(small, env=toys.Match, workers=1, evaluation=False, directory=tmp_path, callbacks=[Interrupt()])
     counters = Checkpoint.read(newest_first(tmp_path / "checkpoints")[0]).about["counters"]
     assert (counters["steps"], counters["updates"]) == (20, 2)
+
+
+SIGNALLED_IN_AN_IMPORT = """
+import os, signal, sys
+from tfdist.cli import main
+
+class Careless:  # as the many modules that catch every exception round an optional import
+    def find_spec(self, name, *_):
+        if name == "tensorflow":
+            try:
+                os.kill(os.getpid(), signal.SIGTERM)
+                sum(range(1000))
+            except BaseException:
+                pass
+
+sys.meta_path.insert(0, Careless())
+sys.exit(main([sys.argv[1], "env=toys:Match", "steps=1", "workers=1"]))
+"""
+
+
+@pytest.mark.parametrize("name", ["train", "check"])
+def test_a_signal_that_comes_while_tensorflow_is_imported_is_not_lost(name, tmp_path):
+    with Command([sys.executable, "-c", SIGNALLED_IN_AN_IMPORT, name], tmp_path) as command:
+        assert command.wait() == 143
+        command.leaves_nothing()

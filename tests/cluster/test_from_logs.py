@@ -1,15 +1,18 @@
 """From a table of old decisions to a policy that the gate has promoted, and back to the fallback."""
 
 import json
+import shutil
 import signal
 import sys
 import urllib.request
+from pathlib import Path
 from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
 import pandas as pd
 import pytest
+from alone import code_in
 from gymnasium.spaces import Box, Discrete
 from processes import Command, free_address, rows, status_of, tfdist_command, wait_until
 
@@ -164,6 +167,22 @@ def test_a_gated_trainer_promotes_survives_a_kill_obeys_pins_and_withdraws(impro
     assert not (run / "checkpoints/promoted.zip").exists()
     assert "replaces your fallback" not in caplog.text
     assert 0 < pd.read_parquet(options["record"])["explored"].mean() <= 0.05
+
+
+@pytest.mark.slow
+def test_the_docs_take_a_service_from_a_log_to_a_lasting_promotion(improved, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(improved.run, "runs/iql")
+    Path("march.csv").write_text(improved.data["path"].read_text("utf-8-sig").replace("Cue", "Observation"))
+    names = {"tfdist": tfdist, "o": SPACES["observation_space"], "a": SPACES["action_space"], "old_rule": lambda _: 0}
+    exec(code_in("docs/stored-data.md", "Agent.local"), names)
+    with names["agent"] as agent:
+        wait_until(lambda: serve(agent, 100) and agent.stats()["promoted_version"] is not None, agent.stats)
+    exec(code_in("docs/stored-data.md", "Agent.local"), names)
+    with names["agent"] as agent:
+        assert [agent.act(cue).action for cue in CUES] == [1, 2]
+        wait_until(lambda: agent.stats()["connected"], "the trainer")
+    assert "warm_start is not used" not in Path("runs/live/logs/chief.log").read_text()
 
 
 def refuses_an_agent_of_the_first_release(address):

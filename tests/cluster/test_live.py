@@ -12,7 +12,7 @@ from traffic import SPACES, Traffic
 
 import tfdist
 from tfdist.cli import main
-from tfdist.policy.formats import NETWORK_REVISION
+from tfdist.formats import NETWORK_REVISION
 from tfdist.run.checkpoints import Checkpoint
 
 CONFIG = """
@@ -157,6 +157,24 @@ def test_closing_an_agent_sends_its_backlog_to_a_trainer_that_pushes_back(tmp_pa
         served = thread.submit(serve)
         tfdist.train(settings, steps=3584, directory=tmp_path, callbacks=[Slow()])
     assert (served.result()["sent"], served.result()["dropped"]) == (4096, 0)
+    assert "512 decisions are not learned from" in (tmp_path / "logs/chief.log").read_text()
+
+
+@pytest.mark.slow
+def test_an_agent_keeps_its_lease_while_its_trainer_is_slow_to_start(tmp_path, tf):
+    import keras
+
+    def slow_model():
+        time.sleep(12)
+        return keras.layers.Dense(3)
+
+    settings = {"cluster": {"chief": free_address()}, "timeouts": {"lease": 8}, "directory": tmp_path}
+    with (
+        tfdist.Agent(settings["cluster"]["chief"], **SPACES) as agent,
+        tfdist.Chief(**SPACES, model=slow_model, **settings),
+    ):
+        wait_until(lambda: agent.stats()["connected"], "the trainer")
+    assert "silent" not in (tmp_path / "logs/chief.log").read_text()
 
 
 def learns_locally(directory, threshold, spaces=SPACES, **settings):

@@ -199,3 +199,13 @@ def test_check_names_each_policy(capsys):
     said = capsys.readouterr().out
     assert "speaker plays speaker_0, with a critic that sees the env's state()" in said
     assert "Model for ppo (listener)" in said
+
+
+def test_check_names_an_agent_that_never_has_a_turn(capsys):
+    def over_at_once():
+        game = games.Nim()
+        game.largest = 1
+        return game
+
+    tfdist.check(env=over_at_once, workers=1, envs=1, evaluation=False, inference="tensorflow")
+    assert "Warning: second never had a turn" in capsys.readouterr().out

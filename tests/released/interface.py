@@ -28,6 +28,7 @@ from tfdist.sweeps.results import SweepResult, Trial
 from tfdist.wire import chief_pb2
 
 PINNED = Path(__file__).with_name("interface.txt")
+INTERNAL = {"Episode.match"}
 
 
 def function(name, value):
@@ -43,7 +44,8 @@ def members(name, kind):
     if issubclass(kind, Exception):
         yield from (f"{name} is a {base.__name__}" for base in kind.__bases__)
     if dataclasses.is_dataclass(kind):
-        yield from (f"{name}.{field.name}" for field in dataclasses.fields(kind))
+        fields = [field.name for field in dataclasses.fields(kind)]
+        yield from (f"{name}.{field}" for field in fields if f"{kind.__name__}.{field}" not in INTERNAL)
     if issubclass(kind, Event):
         yield f"{name}.run"
     for member, value in vars(kind).items():

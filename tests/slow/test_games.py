@@ -23,7 +23,7 @@ def test_a_person_can_play_a_policy_that_remote_workers_have_trained(tmp_path, m
         moves.append(np.flatnonzero(observation["action_mask"])[0])
         return moves[-1]
 
-    names = {"tfdist": tfdist, "env": pettingzoo.make("aec", "classic/tictactoe-v3"), "ask_for_a_move": ask_for_a_move}
+    names = {"tfdist": tfdist, "pettingzoo": pettingzoo, "ask_for_a_move": ask_for_a_move}
     exec(code_in("docs/several-agents.md", "agent_iter"), names)
     assert (len(moves) >= 2, names["terminated"]) == (True, True)
 

@@ -1,6 +1,8 @@
 """Installs what is committed, outside the checkout, beside a TensorFlow that is already there."""
 
 import json
+import shlex
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -50,3 +52,31 @@ def test_it_trains_with_no_config_file_and_leaves_tensorflow_as_it_was(venv, whe
         command.succeeds(300)
     (summary,) = tmp_path.glob("runs/*/summary.json")
     assert json.loads(summary.read_text())["best_return"] == 500
+
+
+RECORDING = """
+import tfdist
+spaces = {"observation_space": {"type": "Discrete", "n": 2}, "action_space": {"type": "Discrete", "n": 2}}
+tfdist.Agent("localhost:2222", **spaces, record="record")
+"""
+
+
+def test_each_feature_that_needs_an_extra_names_it(venv, wheel, tmp_path):
+    run(venv / "bin/pip", "install", wheel)
+    shutil.copytree(ROOT / "tests/released/release-0.2/record", tmp_path / "log")
+    shutil.copytree(ROOT / "tests/released/format-1/dqn", tmp_path / "run")
+    (tmp_path / "recording.py").write_text(RECORDING)
+    for extra, line in [
+        ("plot", "tfdist plot run"),
+        ("video", "tfdist evaluate run --video run.gif"),
+        ("onnx", "tfdist export run run.onnx"),
+        ("sweep", "tfdist sweep env=CartPole-v1 'sweep.space={algorithm.epochs: [1, 2]}'"),
+        ("pettingzoo", "tfdist train env=classic/tictactoe-v3"),
+        ("parquet", "tfdist train data=log algorithm=bc"),
+        ("parquet", "python recording.py"),
+        ("minari", "tfdist train data=minari:any-v0 algorithm=bc"),
+    ]:
+        program, *words = shlex.split(line)
+        with Command([venv / "bin" / program, *words], tmp_path, {"PYTHONPATH": ""}) as command:
+            assert command.wait() == (2 if program == "tfdist" else 1), command.output
+        assert f"tfdist[{extra}]" in command.output

@@ -1,15 +1,26 @@
-"""PPO that notes each unroll that it trains on, so that a test can see whether any came twice."""
+"""Algorithms that note each step that they train on, so that a test can see whether any came twice."""
 
 import hashlib
+import os
 import time
 
+from tfdist.algorithms.dqn import DQN
 from tfdist.algorithms.ppo import PPO
 
 
-class AuditedPPO(PPO):
+class Audited:
     def update(self, batch, step):
-        digests = [hashlib.sha1(column.tobytes()).hexdigest() for column in batch.observations.swapaxes(0, 1)]
+        seen = batch.observations["stamp"] if isinstance(batch.observations, dict) else batch.observations
+        digests = [hashlib.sha1(row.tobytes()).hexdigest()[:16] for row in seen.reshape(batch.rewards.size, -1)]
         metrics = super().update(batch, step)
-        with open("audit.txt", "a") as file:
-            print(time.time(), *digests, file=file)
+        with open(f"audit-{os.getpid()}.txt", "a") as file:  # a file for each process, since a kill can tear a line
+            print(time.time(), step, *digests, file=file)
         return metrics
+
+
+class AuditedPPO(Audited, PPO):
+    pass
+
+
+class AuditedDQN(Audited, DQN):
+    pass

@@ -1,5 +1,7 @@
 """A policy's value, from another's log."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from bandits import bandit, coverage, estimate
@@ -76,3 +78,20 @@ def test_a_log_that_cannot_answer_says_so(count, factor, said):
     logged = bandit(np.random.default_rng(0), count).logged
     with pytest.raises(tfdist.ConfigError, match=f"the log cannot say .*{said}"):
         estimate(logged._replace(weights=factor * logged.weights))
+
+
+@pytest.mark.parametrize(("count", "wrong_share"), [(150, 0.05), (150, 0.1), (400, 0.05)])
+def test_the_interval_holds_when_a_good_policy_logged_and_seldom_explored(count, wrong_share):
+    """The log's rewards then hardly vary, and it may hold none of the mistakes of the policy that is scored."""
+    generator, chances, covered = np.random.default_rng(0), np.array([58, 1, 1]) / 60, []
+    for _ in range(300):
+        actions, wanted = generator.choice(3, count, p=chances), 1 * (generator.random(count) < wrong_share)
+        rewards = (actions == 0) * (generator.random(count) < 0.99)
+        weights, shares = (actions == wanted) / chances[actions], np.eye(3)[wanted]
+        logged = Logged(np.arange(count), np.zeros((count, 1)), actions, 1.0 * rewards, weights, shares, shares)
+        with contextlib.suppress(tfdist.ConfigError):
+            found = estimate(logged, np.ones((count, 3)), possible_weight=60)
+            covered.append(found.low < 0.99 * (1 - wrong_share) < found.high)
+    assert len(covered) > 200, "the rest are refused"
+    print(f"{np.mean(covered):.1%} covered")
+    assert np.mean(covered) >= 0.93

@@ -124,7 +124,9 @@ def test_regularisers_and_add_loss_take_effect_in_a_recurrent_model(library, nam
     batch, worker = run.batch(), TensorFlowEngine(trace_loss(own_loss, run.network, 8).graph)
     worker.load(run.snapshot().weights)
     square = np.mean(batch.observations**2)
-    expected = np.dot(np.square(kernels), [0.01, 0.01 * square, square])
+    probe = __import__(library).layers.Dense(1, use_bias=False, kernel_initializer="ones", activity_regularizer="l2")
+    probe(tf.ones((batch.rewards.shape[1], 1)))  # some versions of Keras sum this over the rows, and some take the mean
+    expected = np.dot(np.square(kernels), [0.01, float(probe.losses[0]) * square, square])
     assert worker.run([*flatten(batch), np.float32([])])[0] == pytest.approx(expected, rel=1e-4)
 
 
@@ -163,7 +165,7 @@ def test_the_owner_of_an_instance_is_told_once_that_the_normaliser_is_outside_it
 def test_the_graphs_for_workers_are_the_same_with_and_without_a_gpu(monkeypatch):
     from keras.src.backend.tensorflow import rnn
 
-    nn = sys.modules[keras.src.backend.tensorflow.ops.nn.conv.__module__]
+    nn = sys.modules.get("keras.src.backend.tensorflow.ops.nn") or sys.modules["keras.src.backend.tensorflow.nn"]
 
     def ops_and_gradient():
         x = keras.Input((1,))
@@ -182,7 +184,7 @@ def test_the_graphs_for_workers_are_the_same_with_and_without_a_gpu(monkeypatch)
     plain, _ = ops_and_gradient()
     # Keras asks these two which ops to trace, so this gives the graph of a machine with a GPU.
     monkeypatch.setattr(rnn, "_is_gpu_available", lambda: True)
-    monkeypatch.setattr(nn, "_cpu_only", lambda: False)
+    monkeypatch.setattr(nn, "_cpu_only", lambda: False, raising=False)  # Keras 3.12 asks only the first
     ops, gradient = ops_and_gradient()
     assert ops == plain
     assert np.abs(gradient).max() > 0

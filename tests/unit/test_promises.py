@@ -33,7 +33,7 @@ def test_no_name_argument_flag_key_or_field_has_changed_and_each_new_one_is_pinn
 
 
 def test_the_current_format_is_among_those_stored():
-    from tfdist.policy.formats import FORMAT
+    from tfdist.formats import FORMAT
 
     assert [path.name for path in FORMATS] == [f"format-{number}" for number in range(1, FORMAT + 1)]
 

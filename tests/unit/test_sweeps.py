@@ -155,3 +155,12 @@ def test_slurm_fills_in_only_what_nothing_else_says():
     alone = SlurmStep.of(variables | {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"})
     assert find_role(None, silent, slurm=alone)[1] == silent
     assert SlurmStep.of({"SLURM_JOB_ID": "9"}) is None
+
+
+def test_the_start_of_a_schedule_can_be_searched_and_keeps_its_end():
+    space = {"algorithm.learning_rate.start": {"low": 1e-5, "high": 1e-2}}
+    config = tfdist.Config(
+        env="CartPole-v1", algorithm={"learning_rate": {"start": 1, "end": 0}}, sweep={"space": space}
+    )
+    rate = Space(config).config_at({"algorithm.learning_rate.start": 0.005}).algorithm.learning_rate
+    assert (rate.start, rate.end) == (0.005, 0)

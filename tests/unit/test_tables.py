@@ -162,7 +162,7 @@ LIVE = {"observation_space": Box(0, 1, (1,)), "action_space": Discrete(2)}
         ({"data": "log.csv"}, "ppo cannot learn from stored decisions"),
         ({"data": "log.csv", "algorithm": "dqn"}, "only fills the replay of dqn"),
         ({"env": "CartPole-v1", "algorithm": "iql"}, "give those as data=PATH"),
-        ({"data": "log.csv", "algorithm": {"name": "iql", "hindsight": True}}, "hindsight is done by workers"),
+        ({"data": "log.csv", "algorithm": {"name": "iql", "hindsight": True}}, "hindsight: unknown key"),
         ({"data": "log.csv", "algorithm": "bc", "evaluation": True}, "no evaluation without evaluation.env"),
         ({"env": "CartPole-v1", "deployment": "gated"}, "deployment: it is for live agents"),
         ({**LIVE, "deployment": "shadow"}, "ppo learns only from its own actions"),

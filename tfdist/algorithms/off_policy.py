@@ -16,7 +16,7 @@ from tfdist.algorithms.base import Algorithm, Metrics, Scheduled, repeat
 from tfdist.algorithms.extra_loss import ExtraLoss
 from tfdist.algorithms.optimizer import Optimizer
 from tfdist.algorithms.replay import Replay
-from tfdist.config.algorithms import ReplaySettings
+from tfdist.config.algorithms import OnlineReplaySettings, ReplaySettings
 from tfdist.envs.hindsight import piece_steps, require_goals
 from tfdist.envs.sampler import SamplingOptions
 from tfdist.errors import ConfigError
@@ -57,7 +57,8 @@ class OffPolicy(Algorithm):
             raise ConfigError(
                 f"model: {settings.name} replays single steps, so it cannot be recurrent; use ppo or impala"
             )
-        if settings.hindsight:
+        self._hindsight = isinstance(settings, OnlineReplaySettings) and settings.hindsight
+        if self._hindsight:
             require_goals(blueprint.spaces)
         self.network = network
         self.optimizer = Optimizer.of(settings, network, epsilon=1e-8, beta_1=self.adam_beta_1)
@@ -90,7 +91,7 @@ class OffPolicy(Algorithm):
         return self.optimizer.steps
 
     def sampling_options(self) -> SamplingOptions:
-        return SamplingOptions(hindsight_steps=piece_steps(self.settings.n_steps) if self.settings.hindsight else 0)
+        return SamplingOptions(hindsight_steps=piece_steps(self.settings.n_steps) if self._hindsight else 0)
 
     def remember(self, relabelled: Experience) -> None:
         rows = len(relabelled.rewards)

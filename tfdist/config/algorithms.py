@@ -183,8 +183,6 @@ class ReplaySettings(BuiltInSettings):
     """Above 0, transitions are drawn in proportion to their error to this power. 0.6 is usual."""
     priority_correction: Scheduled = schedule(0.4, 1.0)
     """The exponent of the importance weights that undo that bias."""
-    hindsight: bool = False
-    """Also learn from each episode as if its goal had been one that it reached. For goal-conditioned envs."""
 
     @model_validator(mode="after")
     def _holds_a_batch(self) -> ReplaySettings:
@@ -192,15 +190,20 @@ class ReplaySettings(BuiltInSettings):
             raise ValueError("replay_steps must be more than twice unroll_steps")
         return self
 
+
+class OnlineReplaySettings(ReplaySettings):
+    hindsight: bool = False
+    """Also learn from each episode as if its goal had been one that it reached. For goal-conditioned envs."""
+
     @model_validator(mode="after")
-    def _one_step_with_hindsight(self) -> ReplaySettings:
+    def _one_step_with_hindsight(self) -> OnlineReplaySettings:
         """The steps that follow were taken for another goal, so their rewards would understate the new one's value."""
         if self.hindsight and "n_steps" not in self.model_fields_set:
             vars(self)["n_steps"] = 1  # the settings are frozen
         return self
 
 
-class DQNSettings(ReplaySettings):
+class DQNSettings(OnlineReplaySettings):
     actions: ClassVar[str] = "Discrete"
 
     name: str = "dqn"
@@ -226,7 +229,7 @@ class DQNSettings(ReplaySettings):
         return self
 
 
-class SoftActorSettings(ReplaySettings):
+class SoftActorSettings(OnlineReplaySettings):
     actions: ClassVar[str] = "Box"
 
     batch_steps: Count = 64

@@ -142,7 +142,8 @@ class DoublyRobust:
                 f"policy's own, and {_LEAST_EFFECTIVE_DECISIONS} are needed. Log more, or explore more while logging"
             )
         # The mean weight is 1 in expectation. A shortfall may be that of a few rare decisions, which are absent.
-        absent_weight = max(weights.highest, min(self._possible_weight, count * (1 - weights.mean)))
+        shortfall = max(count * (1 - weights.mean), 0)
+        absent_weight = max(weights.highest, min(self._possible_weight, shortfall))
         if weights.mean < 0.5 or abs(weights.mean - 1) > max(4 * weights.error(absent_weight), 0.05):
             raise cannot_answer(
                 f"it has too little overlap with the policy: about {1 - weights.mean:.0%} of the policy's actions are "
@@ -153,8 +154,11 @@ class DoublyRobust:
             )
         # The usual interval is too narrow if the log happens to lack a rare decision: one with a large weight, or one
         # with a rare reward. For that, it follows the rule of three: what n trials never saw has a chance of 3 / n.
+        # The decisions that make up a shortfall may have any reward, however alike those in the log are.
         rare_weight = self._rewards.deviation * absent_weight
-        rare_reward = 3 / _Z * (self._rewards.highest - self._rewards.lowest) * count / effective
+        span = self._rewards.highest - self._rewards.lowest
+        unseen = min(self._possible_weight, shortfall + _Z * math.sqrt(shortfall))
+        rare_reward = (3 * count / effective + unseen) * span / _Z
         margin = _Z * self._values.error(max(rare_weight, rare_reward))
         value = self._values.mean
         return Estimate(

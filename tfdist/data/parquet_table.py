@@ -12,8 +12,9 @@ import numpy as np
 from tfdist.data.tables import cell_fault, column_key, refuse_repeats
 from tfdist.errors import ConfigError
 from tfdist.extras import import_extra
+from tfdist.formats import RECORD_FORMAT, check_format
 
-SPACES_KEY = b"tfdist.spaces"
+SPACES_KEY, FORMAT_KEY = b"tfdist.spaces", b"tfdist.format"
 """In the metadata of a record's files."""
 
 
@@ -24,7 +25,9 @@ class ParquetTable:
             schema = file.schema_arrow
         self._names = schema.names
         self.columns: Sequence[str] = list(map(column_key, self._names))
-        self.spaces: str | None = (schema.metadata or {}).get(SPACES_KEY, b"").decode() or None
+        metadata = schema.metadata or {}
+        check_format(int(metadata.get(FORMAT_KEY, 0)), path, RECORD_FORMAT)
+        self.spaces: str | None = metadata.get(SPACES_KEY, b"").decode() or None
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,17 +9,18 @@ from typing import Any
 
 import cloudpickle
 import gymnasium
-from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
+from gymnasium.envs.registration import EnvSpec
 
 from tfdist.config import tagged
-from tfdist.config.names import describe, import_module, import_object
+from tfdist.config.names import describe, import_object
 from tfdist.config.schema import Config
 from tfdist.config.sections import WrapperSettings
 from tfdist.config.values import suggestion
 from tfdist.envs import pickling
 from tfdist.envs.adapters import adapt
+from tfdist.envs.lookup import find_env, find_exception, find_wrapper
 from tfdist.envs.multiagent.games import has_several_agents
-from tfdist.envs.multiagent.registry import RegisteredGame, find_game
+from tfdist.envs.multiagent.registry import RegisteredGame
 from tfdist.envs.wrappers import is_from_envpool
 from tfdist.errors import ConfigError
 
@@ -103,8 +103,8 @@ class EnvFactory:
         sources = [_resolve(source) for source in self._sources]
         if self.kwargs and any(isinstance(source, _Copy) for source in sources):
             raise ConfigError("env_kwargs cannot change an env that is already made; pass its class instead")
-        wrappers = tuple((_find_wrapper(name), kwargs) for name, kwargs in self.wrappers)
-        restart_on = tuple(map(_find_exception, self.restart_on))
+        wrappers = tuple((find_wrapper(name), kwargs) for name, kwargs in self.wrappers)
+        restart_on = tuple(map(find_exception, self.restart_on))
         return replace(self, source=sources if self.count else sources[0], wrappers=wrappers, restart_on=restart_on)
 
     def pickled(self) -> bytes:
@@ -232,7 +232,7 @@ def _importable_name(source: Any) -> str:
 
 def _resolve(source: Any) -> Any:
     if isinstance(source, str):
-        return _look_up(source)
+        return find_env(source)
     if not _is_instance(source):
         return source
     if hasattr(source, "num_envs") and hasattr(source, "single_action_space"):
@@ -255,69 +255,3 @@ def _unpicklable_attribute(value: Any, depth: int = 0) -> str:
             inner = _unpicklable_attribute(attribute, depth + 1)
             return inner if name == "env" and isinstance(value, gymnasium.Wrapper) else f".{name}{inner}"
     return ""
-
-
-def _look_up(name: str) -> Any:
-    module, _, env_id = name.rpartition(":")
-    try:
-        home = module and import_module(module)  # which may register the id
-        if env_id not in gymnasium.registry and not (home and hasattr(home, env_id)):
-            env_id = _with_version(env_id)
-        if home and env_id not in gymnasium.registry:
-            if module == "__main__" and not hasattr(home, env_id.partition(".")[0]):
-                raise ConfigError(f"env: {name} lives in a script or notebook; move it into a module, and name that")
-            if all(part.isidentifier() for part in env_id.split(".")):
-                return import_object(name)
-    except ImportError as error:
-        raise ConfigError(
-            f"env: cannot import {name}: {error}. Install the module, or run from the directory that holds it."
-        ) from error
-    try:
-        return gymnasium.spec(env_id)
-    except gymnasium.error.Error as error:
-        if game := find_game(env_id):
-            return game
-        same = [known for known in gymnasium.registry if known.lower() == env_id.lower()]
-        hint = f"Did you mean {same[0]}?" if same else "If a module registers it, write module:Id."
-        if not module and "." in name and name.replace(".", "").isidentifier():
-            hint = f"For a class or function, write {':'.join(name.rsplit('.', 1))}."
-        if env_id.partition("/")[0] in ("classic", "butterfly", "sisl", "atari"):
-            hint = "For one of PettingZoo's, check the id, and run `pip install --upgrade pettingzoo`."
-        raise ConfigError(f"env: {error} {hint}") from None
-
-
-def _with_version(env_id: str) -> str:
-    """An id with no version means the latest, as it does for `gymnasium.make`."""
-    try:
-        namespace, name, version = parse_env_id(env_id)
-    except gymnasium.error.Error:
-        return env_id
-    return get_env_id(namespace, name, find_highest_version(namespace, name) if version is None else version)
-
-
-def _find_exception(name: Any) -> type[BaseException]:
-    found = name
-    if isinstance(name, str):
-        try:
-            found = import_object(name) if ":" in name else getattr(builtins, name, None)
-        except ImportError as error:
-            raise ConfigError(f"restart_on: cannot import {name}: {error}") from error
-    if not (isinstance(found, type) and issubclass(found, Exception | SystemExit)):
-        raise ConfigError(
-            f"restart_on: {name!r} is not an exception. Name a built-in one, such as ConnectionError, or module:Class."
-        )
-    return found
-
-
-def _find_wrapper(name: Any) -> Any:
-    if callable(name):
-        return name
-    if not isinstance(name, str):
-        raise ConfigError(f"env_wrappers: expected a wrapper's name, but got {name!r}")
-    if ":" not in name and name not in gymnasium.wrappers.__all__:
-        hint = suggestion(name, gymnasium.wrappers.__all__)
-        raise ConfigError(f"env_wrappers: gymnasium.wrappers has no {name!r}; {hint}")
-    try:
-        return import_object(name if ":" in name else f"gymnasium.wrappers:{name}")
-    except ImportError as error:
-        raise ConfigError(f"env_wrappers: cannot import {name}: {error}") from error

@@ -131,7 +131,8 @@ class Pool(ABC):
         if isinstance(error, TfdistError):
             return error
         if isinstance(error, ImportError | gymnasium.error.DependencyNotInstalled):
-            return ConfigError(f"{who} needs a module that is not installed here: {error}")
+            cause = f" ({error.__cause__})" if error.__cause__ else ""
+            return ConfigError(f"{who} needs a module that is not installed here: {error}{cause}")
         if isinstance(error, BadValue):
             return EnvError(f"{who} returned a bad value {when}: {error}. Mend the env or its declared spaces.")
         return EnvError(f"{who} raised {when}:\n{''.join(traceback.format_exception(error)).rstrip()}")

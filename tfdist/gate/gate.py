@@ -16,7 +16,7 @@ from tfdist.gate.plan import FALLBACK, Comparison, Plan
 Verdict = Literal["promoted", "rejected", "withdrawn"]
 
 _RECENT_GROUPS = 100
-_LEAST_PATIENCE = 10
+_LEAST_COMPARISONS = 10
 _LOG_WEALTH_TO_WITHDRAW = math.log(200)
 _ALARM_DEVIATIONS, _GROUPS_FOR_AN_ALARM, _URGENT_GROUPS = 4.0, 5, 40
 
@@ -137,7 +137,7 @@ class Gate:
             self._replace_incumbent(state.candidate)
             return "promoted"
         # Later candidates get longer, since what is left to gain is smaller.
-        if score < -2 or (score < 1 and state.for_candidate[0].count >= _LEAST_PATIENCE + state.candidates):
+        if score < -2 or (score < 1 and state.for_candidate[0].count >= _LEAST_COMPARISONS + state.candidates):
             state.candidate = None
             return "rejected"
         return None

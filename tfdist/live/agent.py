@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import math
 import os
 import secrets
@@ -138,16 +139,7 @@ class Agent:
         from tfdist.run.settings import load_run_config
         from tfdist.tasks.chief.setup import check_algorithm
 
-        own = (
-            "fallback",
-            "explore",
-            "reward_timeout",
-            "missing_reward",
-            "buffer_size",
-            "cache",
-            "record",
-            "record_bytes",
-        )
+        own = [name for name in inspect.signature(Agent).parameters if name not in ("address", *Config.model_fields)]
         options = {name: settings.pop(name) for name in own if name in settings}
         for name in settings.keys() - Config.model_fields.keys():
             if near := get_close_matches(name, own, n=1, cutoff=0.8):

@@ -13,6 +13,7 @@ import numpy as np
 
 from tfdist.envs.spaces import ArraySpec, Spaces
 from tfdist.errors import ConfigError
+from tfdist.formats import RECORD_FORMAT, check_format
 from tfdist.live.open_decisions import OpenDecision
 
 _IDS_OF_A_START = 2**32
@@ -29,8 +30,9 @@ class Journal:
     def __init__(self, path: Path, spaces: Spaces) -> None:
         self._spaces, self._database = spaces, sqlite3.connect(path, check_same_thread=False)
         try:
+            check_format(self._database.execute("PRAGMA user_version").fetchone()[0], path, RECORD_FORMAT)
             self._database.executescript(
-                "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
+                f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA user_version = {RECORD_FORMAT};"
                 "CREATE TABLE IF NOT EXISTS agent (name TEXT, spaces TEXT, first_id INTEGER, next_id INTEGER);"
                 "CREATE TABLE IF NOT EXISTS decisions (id INTEGER PRIMARY KEY, packet INT, plain TEXT, arrays BLOB);"
                 "CREATE INDEX IF NOT EXISTS packets ON decisions (packet) WHERE packet > 0;"

@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box
 
-from tfdist.data.parquet_table import SPACES_KEY
+from tfdist.data.parquet_table import FORMAT_KEY, SPACES_KEY
 from tfdist.envs.spaces import Leaf, Spaces
 from tfdist.extras import import_extra
+from tfdist.formats import RECORD_FORMAT
 from tfdist.live.open_decisions import OpenDecision
 from tfdist.policy.signature import tensor_names
 from tfdist.run.files import explaining, replacing
@@ -86,7 +87,7 @@ class RecordFiles:
                 "next_", [e.following or e.frame for e in entries], np.array([not e.terminated for e in entries])
             ),
         }
-        return arrow.table(columns, metadata={SPACES_KEY: json.dumps(spaces.to_json())})
+        return arrow.table(columns, metadata={SPACES_KEY: json.dumps(spaces.to_json()), FORMAT_KEY: str(RECORD_FORMAT)})
 
     def _frames(self, prefix: str, frames: Sequence[Sequence[np.ndarray]], is_kept: np.ndarray) -> dict[str, Any]:
         names = tensor_names("observation", self._spaces.observation.leaves)

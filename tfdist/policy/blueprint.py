@@ -10,7 +10,7 @@ from gymnasium.spaces import Box
 from tfdist.config.schema import Config
 from tfdist.config.sections import ModelSettings
 from tfdist.envs.spaces import Spaces
-from tfdist.policy.formats import NETWORK_REVISION
+from tfdist.formats import NETWORK_REVISION
 
 
 @dataclass(frozen=True)

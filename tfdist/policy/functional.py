@@ -17,7 +17,7 @@ from gymnasium.spaces import Box, Dict, Space, Tuple
 from tfdist.envs.spaces import Layout, Leaf
 from tfdist.errors import ConfigError
 from tfdist.experience import Nest
-from tfdist.policy import user_models
+from tfdist.policy import user_models, user_outputs
 from tfdist.policy.distributions import centre_and_radius
 from tfdist.policy.inputs import EMBEDDING_SIZE, Input
 from tfdist.policy.keras_backend import keras
@@ -49,7 +49,7 @@ def whole_policy(network: Network) -> keras.Model:
         outputs = _OtherFramework(network.parts.call_model)(observations, state)
 
     leaves = network.spaces.action.leaves
-    named = {key: outputs[key] for key in user_models.unread_outputs(outputs, leaves)}
+    named = {key: outputs[key] for key in user_outputs.unread_outputs(outputs, leaves)}
     named |= _by_output(network.spaces.action, [_parameters(network, outputs, leaf) for leaf in leaves])
     if network.parts.value_model:
         named["value"] = _value(network.parts.value_model, observations, state)
@@ -179,7 +179,7 @@ def _value(model: ValueModel, observations: Nest, state: keras.KerasTensor | Non
 
 
 def _parameters(network: Network, outputs: Nest, leaf: Leaf) -> dict[str, keras.KerasTensor]:
-    key = user_models.main_key(leaf, network.parts.head in ("q_values", "dueling"))
+    key = user_outputs.main_key(leaf, network.parts.head in ("q_values", "dueling"))
     main = _rows(_find(outputs, leaf, key, bare=True), sum(leaf.choices) or leaf.size)
     if leaf.name in network.parts.probability_leaves:
         log = ops.log(ops.maximum(main, 1e-30))
@@ -197,7 +197,7 @@ def _parameters(network: Network, outputs: Nest, leaf: Leaf) -> dict[str, keras.
 
 
 def _find(outputs: Nest, leaf: Leaf, key: str, bare: bool) -> keras.KerasTensor:
-    found = user_models.find_output(outputs, leaf, key, bare)
+    found = user_outputs.find_output(outputs, leaf, key, bare)
     if found is None:  # it is in a Tuple that `_without_gaps` has made a dict
         found = outputs[key]
         for step in leaf.path:

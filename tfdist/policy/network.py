@@ -15,7 +15,7 @@ from tfdist.config.sections import ModelSettings
 from tfdist.envs.spaces import Leaf
 from tfdist.errors import ConfigError, TfdistError
 from tfdist.experience import Experience, Nest, as_one_column
-from tfdist.policy import inspection, user_models
+from tfdist.policy import inspection, user_models, user_outputs
 from tfdist.policy.blueprint import Blueprint
 from tfdist.policy.distributions import Distribution, centre_and_radius, noise_for
 from tfdist.policy.inputs import plan_inputs
@@ -148,7 +148,7 @@ class Network:
     def _add_missing_parts(self, outputs: Nest, blueprint: Blueprint) -> None:
         leaves, initial_log_std = self.spaces.action.leaves, blueprint.model_settings.initial_log_std
         for index, leaf in enumerate(leaves):
-            if isinstance(leaf.space, Box) and user_models.find_output(outputs, leaf, "log_std", False) is None:
+            if isinstance(leaf.space, Box) and user_outputs.find_output(outputs, leaf, "log_std", False) is None:
                 scale = np.log(centre_and_radius(leaf)[1]) if self._head == "policy" else np.zeros(leaf.size)
                 self._log_stds[leaf.name] = tf.Variable(
                     scale + initial_log_std, dtype=tf.float32, name=f"log_std_{index}"
@@ -156,7 +156,7 @@ class Network:
         if self._needs_value and not (isinstance(outputs, dict) and "value" in outputs):
             self._value_model = ValueModel(self.inputs, self.style, "value")
         added = ["log_std"] * bool(self._log_stds) + ["value"] * bool(self._value_model)
-        if added and not blueprint.reads_extra_outputs and (unread := user_models.unread_outputs(outputs, leaves)):
+        if added and not blueprint.reads_extra_outputs and (unread := user_outputs.unread_outputs(outputs, leaves)):
             self.warnings.append(
                 f"model: nothing reads its output {', '.join(map(repr, unread))}, and tfdist adds its own "
                 f"{' and '.join(map(repr, added))}. If that is what the output is, rename it."
@@ -253,13 +253,13 @@ class Network:
         if not named:
             return Outputs(parameters, value, state)
         rows = self.spaces.observation.flatten(observations)[0]
-        by_name = user_models.name_outputs(outputs, self.spaces.action.leaves, parameters, rows)
+        by_name = user_outputs.name_outputs(outputs, self.spaces.action.leaves, parameters, rows)
         by_name |= {key: tensor for key, tensor in (("value", value), ("state", state)) if tensor is not None}
         return Outputs(parameters, value, state, by_name)
 
     def _main_output(self, outputs: Nest, leaf: Leaf) -> tf.Tensor:
-        key = user_models.main_key(leaf, self._head in ("q_values", "dueling"))
-        found = user_models.find_output(outputs, leaf, key, True)
+        key = user_outputs.main_key(leaf, self._head in ("q_values", "dueling"))
+        found = user_outputs.find_output(outputs, leaf, key, True)
         if found is None:
             got = tf.nest.map_structure(lambda x: f"tensor {list(x.shape[1:])}" if tf.is_tensor(x) else x, outputs)
             raise ConfigError(
@@ -270,7 +270,7 @@ class Network:
         return found
 
     def _parameters(self, outputs: Nest, leaf: Leaf) -> dict[str, tf.Tensor]:
-        key = user_models.main_key(leaf, self._head in ("q_values", "dueling"))
+        key = user_outputs.main_key(leaf, self._head in ("q_values", "dueling"))
         main = _as_rows(self._main_output(outputs, leaf), f"{key} of {leaf.name}", sum(leaf.choices) or leaf.size)
         if leaf.name in self._probabilities:
             log = tf.math.log(tf.maximum(main, 1e-30))
@@ -279,7 +279,7 @@ class Network:
             return {key: main}
         log_std = self._log_stds.get(leaf.name)
         if log_std is None:
-            log_std = tf.convert_to_tensor(user_models.find_output(outputs, leaf, "log_std", False))
+            log_std = tf.convert_to_tensor(user_outputs.find_output(outputs, leaf, "log_std", False))
             if log_std.shape.rank == len(leaf.shape) + 1:
                 log_std = tf.reshape(log_std, [-1, int(np.prod(log_std.shape[1:]))])
             else:

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from tfdist.envs.spaces import ArraySpec, Spaces
-from tfdist.policy.formats import FORMAT, check_format
+from tfdist.formats import FORMAT, check_format
 
 Noise = tuple[tuple[str, int], ...]
 """The columns of the graph's noise input, in groups: each group's kind, and its width."""

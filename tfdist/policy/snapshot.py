@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tfdist.envs.spaces import all_finite, dtype_name
-from tfdist.policy.formats import FORMAT, check_format
+from tfdist.formats import FORMAT, check_format
 
 _ALIGNMENT = 16
 

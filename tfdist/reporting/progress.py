@@ -36,7 +36,9 @@ def describe(status: Mapping[str, Any]) -> str:
     if rate and total and status["state"] == "running":
         parts.append(f"{clock_time(max(total - steps, 0) / rate)} left")
     shown = {"return": "mean_return", "reward": "mean_reward", "evaluation": "evaluation_return"}
-    if status.get("rating") is not None:  # the return of a game against itself says nothing
+    if status["state"] == "starting":  # it does not yet know which of them apply
+        shown = {}
+    elif status.get("rating") is not None:  # the return of a game against itself says nothing
         shown = {"rating": "rating"}
     elif unit == "decisions":
         del shown["return"]

@@ -29,7 +29,7 @@ def summarize(result: Result, statistics: RunStatistics, config: Config, spaces:
     rate = f" at {amount(result.steps_per_second)} steps/s" if result.steps_per_second else ""
     score = f"; final return {amount(result.evaluation.mean_return)}" if result.evaluation else ""
     if result.evaluation and result.evaluation.win_rate is not None:
-        score = f"; final win rate {result.evaluation.win_rate:.0%}"
+        score += f", win rate {result.evaluation.win_rate:.0%}"
     labels = _ACTIVITIES | {"sampling": _WAITING_FOR[config.source]}
     spent = [f"{label} {totals[name]:.1f} s" for name, label in labels.items() if totals[name] >= 0.05]
     lines = [

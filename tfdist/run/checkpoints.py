@@ -16,7 +16,7 @@ import numpy as np
 
 from tfdist.config.policies import stored_for_policy
 from tfdist.errors import ConfigError
-from tfdist.policy.formats import FORMAT, check_format
+from tfdist.formats import FORMAT, check_format
 from tfdist.policy.policy import Policy
 from tfdist.policy.policy_set import AnyProgram, PolicySet, policy_name, read_program, split
 from tfdist.policy.program import Program

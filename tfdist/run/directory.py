@@ -15,7 +15,7 @@ from typing import Any
 import filelock
 
 from tfdist.errors import ConfigError
-from tfdist.policy.formats import FORMAT, check_format
+from tfdist.formats import FORMAT, check_format
 from tfdist.run.checkpoints import latest_about
 from tfdist.run.files import PARTIAL, WriteError, explaining, strict_json, write_json
 

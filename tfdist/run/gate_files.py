@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from tfdist.formats import GATE_FORMAT, LaterFormat, check_format
 from tfdist.gate.gate import GateState
 from tfdist.gate.plan import FALLBACK
 from tfdist.policy.program import Program
@@ -29,11 +30,14 @@ class GateFiles:
         try:
             if (self._folder / _STATE).exists():
                 stored = json.loads((self._folder / _STATE).read_bytes())
+                check_format(stored["format"], self._folder / _STATE, GATE_FORMAT)
                 state, pins_fallback = GateState.from_json(stored["gate"]), stored["pins_fallback"]
             for name in (PROMOTED, _CANDIDATE):
                 if (self._folder / name).exists():
                     snapshot = Checkpoint.read(self._folder / name, policy_only=True).snapshot
                     snapshots[snapshot.name], self._written[name] = snapshot, snapshot.name
+        except LaterFormat:
+            raise
         except (Damaged, OSError, ValueError, KeyError, TypeError) as error:
             warn(f"the gate's files in {self._folder} are damaged ({error}), so what they lack goes to the fallback.")
         if (incumbent := self._written.get(PROMOTED) or FALLBACK) != state.incumbent:  # it was killed while writing
@@ -54,4 +58,6 @@ class GateFiles:
                 with explaining(self._folder / file):
                     (self._folder / file).unlink(missing_ok=True)
             self._written[file] = name
-        write_json(self._folder / _STATE, {"gate": state.to_json(), "pins_fallback": pins_fallback})
+        write_json(
+            self._folder / _STATE, {"format": GATE_FORMAT, "gate": state.to_json(), "pins_fallback": pins_fallback}
+        )

@@ -13,11 +13,11 @@ from tfdist.config.changes import find_changes, listed
 from tfdist.config.schema import Config
 from tfdist.config.writing import plain, to_yaml
 from tfdist.errors import ConfigError
+from tfdist.formats import SWEEP_FORMAT, check_format
 from tfdist.run.files import explaining, replacing, strict_json, write_json
 from tfdist.run.settings import read_config_file
 from tfdist.sweeps.results import SweepResult
 
-_FORMAT = 1
 _MAY_CHANGE = ("sweep.trials", "sweep.seeds", "sweep.sampler", "sweep.pruner")
 
 
@@ -50,8 +50,7 @@ class SweepDirectory:
             changes = list(find_changes(stored["config"], self._settings, given))
         except (OSError, ValueError, KeyError, TypeError):
             raise ConfigError(f"directory: {file} is not tfdist's, or is damaged; name another directory") from None
-        if stored["format"] > _FORMAT:
-            raise ConfigError(f"directory: {file} is from a later tfdist; upgrade")
+        check_format(stored.get("format"), file, SWEEP_FORMAT)
         changes = [change for change in changes if change.affects_learning or change.setting == "steps"]
         changes = [change for change in changes if not change.setting.startswith(_MAY_CHANGE)]
         if changes and any(self.path.glob("*/checkpoints/*.zip")):
@@ -67,7 +66,9 @@ class SweepDirectory:
     def write(self, result: SweepResult) -> None:
         fields = {key: value for key, value in vars(result).items() if key != "directory"}
         fields |= {key: [plain(vars(trial)) for trial in fields[key]] for key in ("trials", "seeds")}
-        write_json(self.path / "sweep.json", {"format": _FORMAT, "id": self.id, **fields, "config": self._settings})
+        write_json(
+            self.path / "sweep.json", {"format": SWEEP_FORMAT, "id": self.id, **fields, "config": self._settings}
+        )
 
     def write_best(self, run: str) -> None:
         """That run's settings, without where it ran."""

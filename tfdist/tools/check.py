@@ -22,8 +22,8 @@ from tfdist.envs.multiagent.roster import AnySpaces, Roster, read_spaces
 from tfdist.envs.pool import refuse_unlike
 from tfdist.envs.spaces import Spaces
 from tfdist.errors import ConfigError, EnvCrash, TfdistError
+from tfdist.formats import NETWORK_REVISION
 from tfdist.policy.engines import Runner
-from tfdist.policy.formats import NETWORK_REVISION
 from tfdist.policy.network_set import trace
 from tfdist.policy.policy_set import PolicySet, split
 from tfdist.policy.program import Program
@@ -89,8 +89,8 @@ def check_config(config: Config) -> None:
     has_envs = source_class(config).has_envs
     if config.source == "agents":
         found.spaces["worker"] = Spaces.live(config)
-    with found.noting(), contextlib.closing(Interrupts()):
-        _try_envs(config, placement, found)
+    with found.noting(), contextlib.closing(Interrupts()) as interrupts:
+        _try_envs(config, placement, found, interrupts)
     with found.noting():
         _try_data(config, found)
     training, evaluation = found.spaces.get("worker"), found.spaces.get("evaluator")
@@ -127,7 +127,7 @@ def _try_data(config: Config, found: _Findings) -> None:
         _say(f"Data: {count:,} decisions, with {spaces}.")
 
 
-def _try_envs(config: Config, placement: Placement, found: _Findings) -> None:
+def _try_envs(config: Config, placement: Placement, found: _Findings, interrupts: Interrupts) -> None:
     """Runs some of the workers and the evaluator side by side, each in the kind of process that a run gives it."""
     factories, works, jobs = EnvFactory.by_job(config), {}, {}
     for job, factory in factories.items():
@@ -145,7 +145,8 @@ def _try_envs(config: Config, placement: Placement, found: _Findings) -> None:
 
     calls = IsolatedCalls(works, config.start_method, config.timeouts, lambda text: say_once(f"Warning: {text}"))
     with contextlib.closing(calls):
-        import_tensorflow()  # while the supervisor does the same
+        with interrupts.deferred():  # an import may swallow the exception that a signal raises
+            import_tensorflow()  # while the supervisor does the same
         results = dict(calls)
         failed_jobs: set[str] = set()
         for name, job in jobs.items():

@@ -20,6 +20,7 @@ from tfdist.tasks.worker.envs import WorkerEnvs, env_generators
 from tfdist.wire import chief_pb2 as pb
 
 _MOST_STEPS, _MOST_SECONDS = 300, 3.0
+_EPISODES_TO_JUDGE = 20
 
 
 def try_as_worker(
@@ -66,7 +67,8 @@ def _step_at_random(pool: Pool) -> tuple[float, str]:
     """Returns the steps a second, and a sentence about them."""
     generator, started, steps, ends = np.random.default_rng(0), time.perf_counter(), 0, 0
     stepping, blocked = 0.0, seconds_blocked()
-    prepare: Callable[..., Callable[[], int]] = _game_step if isinstance(pool, GamePool) else _env_step
+    moved: set[str] = set()
+    prepare: Callable[..., Callable[[], int]] = partial(_game_step, moved) if isinstance(pool, GamePool) else _env_step
     for spaces in getattr(pool.spaces, "kinds", [pool.spaces]):
         spaces.action.space.seed(0)
     try:
@@ -77,9 +79,13 @@ def _step_at_random(pool: Pool) -> tuple[float, str]:
             stepping += time.perf_counter() - before
     finally:
         pool.watchdog.disarm()
+    idle = sorted(pool.spaces.agents.keys() - moved) if isinstance(pool, GamePool) and pool.spaces.is_whole else []
+    if idle and ends >= _EPISODES_TO_JUDGE:
+        pool.warn(f"{', '.join(idle):.200} never had a turn in random play; see whether the episodes end too early.")
     waits = stepping > 0.001 * steps and seconds_blocked() - blocked > 0.6 * stepping
-    advice = " It mostly waits, so env_threads=true would suit it." * waits
-    said = f"{steps} random steps took {1000 * stepping / steps:.3g} ms each, and ended {ends} episodes.{advice}"
+    advice = " It mostly waits, so env_threads=true would suit it, with max_policy_lag=2." * waits
+    each = f" Each env took only {steps // pool.size} of them." if pool.size > 1 and not ends else ""
+    said = f"{steps} random steps took {1000 * stepping / steps:.3g} ms each, and ended {ends} episodes.{each}{advice}"
     return steps / stepping, said
 
 
@@ -96,9 +102,10 @@ def _env_step(pool: EnvPool, generator: np.random.Generator) -> Callable[[], int
     return step
 
 
-def _game_step(pool: GamePool, generator: np.random.Generator) -> Callable[[], int]:
+def _game_step(moved: set[str], pool: GamePool, generator: np.random.Generator) -> Callable[[], int]:
     chosen: list[dict[str, list[np.ndarray]]] = [{} for _ in pool.moments]
     for env, moment in enumerate(pool.moments):
+        moved.update(moment.waiting)
         for agent, frame in moment.waiting.items():
             spaces = pool.spaces_of(env, agent)
             chosen[env][agent] = [array[()] for array in spaces.random_action(spaces.split(frame)[1], generator)]

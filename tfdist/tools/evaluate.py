@@ -100,6 +100,8 @@ def evaluate_with_seeds(
     """`config` holds only what changes the env, the seed, and `evaluation`. Also returns each episode's seed."""
     with contextlib.closing(RunLog(verbose=True)) as log, contextlib.closing(Interrupts()):
         checkpoint = find_policy(run, best, log.warning)
+        if not config.opponents and (stored := checkpoint.about.get("opponents")):
+            log.info(f"Playing against {', '.join(stored)}, as the run's own evaluations did.")
         progress, seeds = _play_all(checkpoint, config, video, log.warning)
     # best.zip holds the row of the evaluation that chose it.
     about, counters = checkpoint.about, checkpoint.about.get("counters", {})

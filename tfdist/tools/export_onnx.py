@@ -10,6 +10,7 @@ import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 from tfdist.errors import ConfigError
+from tfdist.extras import import_extra
 from tfdist.quiet import silenced
 
 OPSET = 18
@@ -25,12 +26,8 @@ def to_onnx(
     act: Callable[..., dict[str, tf.Tensor]], specs: Sequence[tf.TensorSpec], example: Mapping[str, np.ndarray]
 ) -> bytes:
     """Raises unless ONNX Runtime gives the results of `act` on `example`."""
-    try:
-        with silenced(replay=False):
-            import onnxruntime
-            import tf2onnx
-    except ImportError as error:
-        raise ConfigError(f"ONNX export needs the extra `onnx` ({error}); run `pip install 'tfdist[onnx]'`") from None
+    with silenced(replay=False):
+        onnxruntime, tf2onnx = (import_extra(name, "onnx", "An ONNX export") for name in ("onnxruntime", "tf2onnx"))
 
     inputs = [spec.name for spec in specs]
     expected = act(**{name: tf.constant(array) for name, array in example.items()})

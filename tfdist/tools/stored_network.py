@@ -56,7 +56,8 @@ def restore_network(checkpoint: Checkpoint, architecture: Architecture, model: o
     if not is_certain and not _acts_as_stored(network, checkpoint):
         raise ConfigError(
             "model: with the stored weights, this model acts differently from the trained one. Pass a model that is "
-            "built as the trained one was, with the same activations."
+            "built as the trained one was, with the same activations. One that load_model returned will not do, since "
+            "it holds the normaliser too."
         )
     return network
 

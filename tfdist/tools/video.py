@@ -13,6 +13,7 @@ import numpy as np
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.pool import Pool
 from tfdist.errors import ConfigError
+from tfdist.extras import import_extra
 from tfdist.run.files import explaining
 
 _USUAL_FPS = 30
@@ -32,18 +33,14 @@ def recording_video(pool: Pool, path: Path) -> Iterator[Callable[[int], None]]:
     """Yields what to call after each step."""
     if path.suffix.lower() not in (".mp4", ".gif"):
         raise ConfigError(f"--video: name a .mp4 or .gif file, not {path.name}")
+    imageio, is_gif = import_extra("imageio.v2", "video", "A video"), path.suffix.lower() == ".gif"
+    if not is_gif:
+        import_extra("imageio_ffmpeg", "video", "An .mp4 video")
     if np.asarray(pool.render()).ndim != 3:
         raise ConfigError(f"--video: {pool.name} draws no picture; have it take render_mode and return an RGB array")
-    is_gif = path.suffix.lower() == ".gif"
     fps = pool.render_fps or _USUAL_FPS
     pace = {"duration": 1000 / fps, "loop": 0} if is_gif else {"fps": fps, "macro_block_size": 2}
     with explaining(path):
-        try:
-            import imageio.v2 as imageio
-
-            path.parent.mkdir(parents=True, exist_ok=True)
-            writer = imageio.get_writer(path, **pace) if is_gif else imageio.get_writer(path, "FFMPEG", **pace)
-        except ImportError:
-            raise ConfigError("--video needs imageio; install it with `pip install 'imageio[ffmpeg]'`") from None
-        with writer:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with imageio.get_writer(path, None if is_gif else "FFMPEG", **pace) as writer:
             yield lambda _: writer.append_data(np.asarray(pool.render()))

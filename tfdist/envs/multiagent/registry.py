@@ -22,7 +22,7 @@ def find_game(env_id: str) -> RegisteredGame | None:
     """The parallel form if there is one, since that takes fewer calls."""
     try:
         from pettingzoo import spec
-    except ImportError:  # it is not installed, or is older than its registry
+    except ImportError:
         return None
     for game in (RegisteredGame("parallel", env_id), RegisteredGame("aec", env_id)):
         with contextlib.suppress(Exception):

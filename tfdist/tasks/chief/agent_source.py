@@ -98,8 +98,14 @@ class AgentSource:
 
     def stop(self) -> None:
         """Agents are served until the cluster closes."""
-        if self._agents and self._agents.deployment:
+
+    def close(self) -> None:
+        if not self._agents:
+            return
+        if self._agents.deployment:
             self._agents.deployment.close()
+        if (left := self._agents.queue.rows) > self._config.algorithm.batch_steps:
+            self._log.warning(f"the trainer was behind its agents, so {left:,} decisions are not learned from.")
 
     def status(self, status: dict[str, Any]) -> dict[str, Any]:
         changes: dict[str, Any] = {"sampled_steps": 0}

@@ -97,7 +97,7 @@ def opponents_files(names: tuple[str, ...], roster: Roster, key: str, warn: Warn
             continue
         with _naming(key):
             if not os.path.exists(os.path.expanduser(name)):
-                raise ConfigError(f"{name} does not exist; give `random`, or the directory of a run")
+                raise ConfigError(f"{name} does not exist; give `random`, the directory of a run, or a checkpoint")
             checkpoint = find_policy(name, False, warn)
             if isinstance(checkpoint.program, PolicySet):
                 checkpoint.program.cast.refuse_unfit(roster, for_training=False)

@@ -90,6 +90,9 @@ class DataSource:
         return Batch([Report(version=self._version, steps=rows.size, columns=request.size, experience=experience)])
 
     def stop(self) -> None:
+        """It reads only when it is asked."""
+
+    def close(self) -> None:
         if self._opened:
             self._opened[0].close()
 

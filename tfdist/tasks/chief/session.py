@@ -76,6 +76,7 @@ class Session:
             service = cluster.new_service(self.plan, self.log)
             self.coordinator = service.coordinator
             self.source = source_class(config)(self.plan, service, self.log)
+            self._stack.callback(self.source.close)
             self.controls = RunControls(self.source, self.statistics, directory is not None, self.log)
             self._stack.callback(self.controls.close)
             self.callbacks = Callbacks(callbacks, self.controls, config, self.log)
@@ -111,7 +112,8 @@ class Session:
         who = self.source.describe()
         self.log.info(f"Training {algorithm} on {env_name}{who}, chief at {self.cluster.address}.{where}")
         tune_tensorflow()
-        import_tensorflow()  # while the supervisor does the same
+        with self.interrupts.deferred():  # an import may swallow the exception that a signal raises
+            import_tensorflow()  # while the supervisor does the same
         self.log.info(describe_device())
 
     def spaces(self) -> AnySpaces:

@@ -61,6 +61,9 @@ class ExperienceSource(Protocol):
     def stop(self) -> None:
         """No more batches are wanted."""
 
+    def close(self) -> None:
+        """The run is over, however it has ended."""
+
     def status(self, status: dict[str, Any]) -> dict[str, Any]:
         """What it adds to the run's `status`, or changes there."""
 

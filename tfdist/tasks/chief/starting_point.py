@@ -18,7 +18,7 @@ from tfdist.config.policies import ONLY_POLICY, stored_for_policy
 from tfdist.config.schema import Config
 from tfdist.config.writing import plain
 from tfdist.errors import ConfigError
-from tfdist.policy.formats import NETWORK_REVISION
+from tfdist.formats import NETWORK_REVISION
 from tfdist.policy.network_set import NetworkSet, learning_networks
 from tfdist.policy.policy_set import AnyProgram, PolicySet
 from tfdist.policy.program import Program
@@ -73,9 +73,9 @@ class StartingPoint:
         self.network_revision = self.checkpoint.network_revision if self.checkpoint else NETWORK_REVISION
 
     def _keep_first_warm_start(self, resumed: Checkpoint) -> None:
-        if self._config.warm_start:
-            self._log.warning("warm_start is not used: the run resumes from a checkpoint of its own.")
         first = (resumed.about.get("settings") or {}).get("warm_start")
+        if self._config.warm_start and str(self._config.warm_start) != first:
+            self._log.warning("warm_start is not used: the run resumes from a checkpoint of its own.")
         self.config_to_store = self._config.model_copy(update={"warm_start": first})
 
     @property

@@ -147,6 +147,9 @@ class WorkerSource:
             while self._rounds_ahead:
                 self._scheduler.close_round(self._rounds_ahead.pop())
 
+    def close(self) -> None:
+        """The workers are the cluster's."""
+
     def status(self, status: dict[str, Any]) -> dict[str, Any]:
         with self._coordinator.locked():
             return {"sampled_steps": self._scheduler.sampled_steps, "mean_reward": None}

@@ -66,6 +66,8 @@ class ChiefService:
     def prepare(self, request: pb.PrepareRequest) -> pb.PrepareReply:
         with self.coordinator.locked():
             member = self._membership.member(request.member)
+            if member.task.job == "agent":  # it has no host to send heartbeats while the trainer starts
+                self._membership.renew_lease(member)
         try:
             spaces = read_spaces(json.loads(request.spaces))
         except Exception as error:

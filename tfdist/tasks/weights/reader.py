@@ -61,6 +61,11 @@ class SnapshotReader:
                 return snapshot
         return None
 
+    def close(self) -> None:
+        """Left to the garbage collector, a session would wait for a server that has gone."""
+        for server in list(self._servers.values()):
+            server.close()
+
 
 def _suits(snapshot: Snapshot | None, assignment: pb.Assignment, welcome: pb.Welcome) -> bool:
     return snapshot is not None and snapshot.session == welcome.session and satisfies(snapshot.version, assignment)

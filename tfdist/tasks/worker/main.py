@@ -28,6 +28,7 @@ from tfdist.wire.reports import write_report
 
 def main(launch: Launch, process: Supervised, cleanup: contextlib.ExitStack) -> None:
     connection, reader = launch.connect(), SnapshotReader(split_address(launch.chief)[0])
+    cleanup.callback(reader.close)
     envs = cleanup.enter_context(contextlib.closing(WorkerEnvs(process, launch.task.job, launch.env)))
     connection.serve(partial(_work, launch, connection, envs, reader))
 

@@ -1,0 +1,79 @@
+"""What release 0.2 stored opens whole. If one of these fails, change the code, and not what is under tests/released."""
+
+import contextlib
+import json
+import shutil
+import sqlite3
+
+import pandas as pd
+import pyarrow.parquet
+import pytest
+from processes import ROOT, free_address, rows, status_of, wait_until
+from store import SPACES
+from store_0_2 import GATED, RUNS, SWEEP, flat_actions
+
+import tfdist
+
+STORED = ROOT / "tests/released/release-0.2"
+EXPECTED = json.loads((STORED / "expected.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def stored(tmp_path, monkeypatch):
+    monkeypatch.chdir(folder := shutil.copytree(STORED, tmp_path / "stored"))
+    return folder
+
+
+@pytest.mark.filterwarnings("ignore:this is the latest policy")
+@pytest.mark.parametrize("then", EXPECTED["policies"], ids=lambda then: then["policy"] or then["run"])
+def test_a_policy_acts_as_it_did(then):
+    policy = tfdist.load_policy(then["run"], policy=then["policy"])
+    assert flat_actions(policy, then["observations"]) == pytest.approx(then["actions"], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in ("team", "iql"))) for n in RUNS])
+def test_a_run_trains_on_with_the_settings_that_it_had(name, stored):
+    result = tfdist.train(name, steps=96, progress=False)
+    assert (result.steps, result.updates) == (96, 3)
+    assert {row["setting"] for row in rows(stored / name / "changes.jsonl")} <= {"steps"}
+    assert "Warning" not in (stored / name / "logs/chief.log").read_text()
+
+
+@pytest.mark.slow
+def test_a_sweep_goes_on_and_keeps_its_trials(stored):
+    before = json.loads((stored / "sweep/sweep.json").read_text())["trials"]
+    result = tfdist.sweep(SWEEP, sweep={"trials": 3}, directory="sweep")
+    assert [trial.score for trial in result.trials[:2]] == [trial["score"] for trial in before]
+    assert result.trials[2].state == "complete"
+
+
+def test_the_gate_keeps_its_incumbent_and_the_record_its_rows_and_its_waiting_decision(stored):
+    count = len(pd.read_parquet("record"))
+    with (
+        tfdist.Chief(GATED, directory="gated") as chief,
+        tfdist.Agent(chief.address, **SPACES, record="record") as agent,
+    ):
+        assert agent.reward(EXPECTED["waiting"], 7)
+        wait_until(lambda: agent.stats()["promoted_version"] == EXPECTED["promoted_version"], "the incumbent")
+    assert status_of("gated")["promotions"] == 1
+    assert pd.read_parquet("record")["reward"].tolist()[count:] == [7]
+    with tfdist.Agent(free_address(), **SPACES, cache="gated/served.zip") as agent:
+        assert agent.act([0, 0]).policy_version == EXPECTED["promoted_version"]
+
+
+def test_each_later_format_asks_for_an_upgrade_and_is_left_as_it_is(stored):
+    for path in (stored / "gated/checkpoints/gate.json", stored / "sweep/sweep.json"):
+        path.write_text(json.dumps({**json.loads(path.read_text()), "format": 99}))
+    with contextlib.closing(sqlite3.connect("record/.0.sqlite")) as database:
+        database.execute("PRAGMA user_version = 99")
+    table = pyarrow.parquet.read_table("record")
+    pyarrow.parquet.write_table(table.replace_schema_metadata({"tfdist.format": "99"}), "later.parquet")
+    for opening in (
+        lambda: tfdist.Chief(GATED, directory="gated"),
+        lambda: tfdist.sweep(SWEEP, directory="sweep"),
+        lambda: tfdist.Agent(free_address(), **SPACES, record="record"),
+        lambda: tfdist.check(data="later.parquet", algorithm="bc"),
+    ):
+        with pytest.raises(tfdist.ConfigError, match=r"has format 99.*upgrade tfdist"):
+            opening()
+    assert json.loads((stored / "gated/checkpoints/gate.json").read_text())["format"] == 99

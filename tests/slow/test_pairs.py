@@ -1,0 +1,167 @@
+"""Each pair of features works, through a resume and an export, or is refused by name before a step is taken."""
+
+import contextlib
+import re
+import threading
+
+import numpy as np
+import pytest
+from pair_parts import Noise
+from pairs import cover, refusals_of
+from processes import free_address, rows, tfdist_command
+
+import tfdist
+from tfdist.config.algorithms import BUILT_IN, ReplaySettings
+
+WORKING, REFUSED = cover()
+ENVS = {
+    "vector": {"env": "pair_parts:vector", "vector_env": True},
+    "threads": {"env_threads": True},
+    "team": {"env": "pair_parts:Team", "policies": {"red": {"agents": "red"}, "blue": {"agents": "blue"}}},
+    "self_play": {"env": "pair_parts:turns", "self_play": {"every_steps": 32}},
+}
+MODELS = {"default": {"hidden": [8]}, "recurrent": {"hidden": [8], "memory": "lstm", "memory_size": 4}}
+
+
+def spaces_of(case):
+    observations = {"dict": "dict", "image": "image", "hindsight": "goal"}.get(case.env, "flat")
+    return {"observations": observations, "actions": case.actions}
+
+
+@contextlib.contextmanager
+def service(case, address, **options):
+    """A live agent that plays the env in a thread."""
+    env, stopping = Noise(**spaces_of(case)), threading.Event()
+
+    def play_an_episode():
+        (observation, info), truncated = env.reset(), False
+        while not truncated:
+            decision = agent.act(observation, stream="only", mask=info.get("action_mask"))
+            observation, reward, _, truncated, info = env.step(decision.action)
+            agent.reward(decision.id, reward)
+        agent.end_episode("only", observation, truncated=True)
+
+    def serve():
+        while not stopping.wait(0.05):
+            play_an_episode()
+
+    spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
+    with tfdist.Agent(address, **spaces, **options) as agent:
+        for _ in range(20):
+            play_an_episode()
+        (thread := threading.Thread(target=serve)).start()
+        try:
+            yield
+            assert thread.is_alive()
+        finally:
+            stopping.set()
+            thread.join()
+
+
+def settings_of(case, folder):
+    algorithm = {"name": case.algorithm, "batch_steps": 32, "unroll_steps": 8}
+    if issubclass(BUILT_IN[case.algorithm][0], ReplaySettings):
+        algorithm |= {"replay_steps": 2000, "learning_starts": 0, "minibatch_steps": 16, "samples_per_insert": 2}
+    if case.env == "hindsight":
+        algorithm["hindsight"] = True
+    settings = {"env": "pair_parts:Noise", "env_kwargs": spaces_of(case), **ENVS.get(case.env, {})}
+    settings |= {"algorithm": algorithm, "model": MODELS.get(case.model, f"pair_parts:{case.model}")}
+    if case.source == "agents":
+        env = Noise(**settings.pop("env_kwargs"))
+        settings |= {"env": None, "observation_space": env.observation_space, "action_space": env.action_space}
+    else:
+        settings["evaluation"] = {"episodes": 2, "every_steps": 10**6}
+    if case.source == "data":
+        with service(case, free_address(), record=folder / "record"):
+            settings["data"] = folder / "record"
+    return {**settings, "directory": folder / "run"}
+
+
+class UntilRefused(tfdist.Callback):
+    """Holds up a run that needs no workers, until one has been told so."""
+
+    def __init__(self, worker):
+        self.worker = worker
+
+    def on_update(self, update):
+        assert self.worker.wait() != 0
+        assert re.search("live agents|stored data", self.worker.output), self.worker.output
+
+
+def train(case, folder, *run, **settings):
+    cluster, callbacks = {"chief": free_address()}, []
+    needs_workers = case.source != "agents" and not BUILT_IN[case.algorithm][0].is_offline
+    with contextlib.ExitStack() as stack:
+        if case.source == "agents":
+            stack.enter_context(service(case, cluster["chief"]))
+        if case.workers_are == "remote":
+            worker = stack.enter_context(tfdist_command("worker", cluster["chief"], "--processes", 1, folder=folder))
+            if needs_workers:
+                cluster["worker"] = []
+            else:
+                callbacks.append(UntilRefused(worker))
+        elif needs_workers:
+            settings["workers"] = 1
+        result = tfdist.train(*run, cluster=cluster, callbacks=callbacks, progress=False, **settings)
+        if case.workers_are == "remote" and needs_workers:
+            worker.succeeds()
+    return result
+
+
+def opened(path, kind, tf):
+    """The export as a function of its named inputs, and their dtypes and shapes."""
+    if kind == "onnx":
+        from onnxruntime import InferenceSession
+
+        session = InferenceSession(path)
+        names = [output.name for output in session.get_outputs()]
+        inputs = {part.name: part.shape for part in session.get_inputs()}
+        return lambda feed: dict(zip(names, session.run(None, feed), strict=True)), inputs
+    if kind == "litert":
+        from ai_edge_litert.interpreter import Interpreter
+
+        runner = Interpreter(str(path)).get_signature_runner()
+        return lambda feed: runner(**feed), {name: part["shape"] for name, part in runner.get_input_details().items()}
+    model = tf.saved_model.load(str(path))
+    inputs = {
+        name: part.shape for name, part in model.signatures["serving_default"].structured_input_signature[1].items()
+    }
+    return lambda feed: model.signatures["serving_default"](**feed), inputs
+
+
+def named(prefix, value):
+    return {f"{prefix}_{key}": part for key, part in value.items()} if isinstance(value, dict) else {prefix: value}
+
+
+@pytest.mark.parametrize("case", WORKING, ids="-".join)
+def test_it_trains_resumes_and_exports(case, tmp_path, tf):
+    first = train(case, tmp_path, steps=64, **settings_of(case, tmp_path))
+    second = train(case, tmp_path, tmp_path / "run", steps=128)
+    assert 64 <= first.steps < 128 <= second.steps < 192
+    assert second.weights_sha256 != first.weights_sha256
+    steps = [row["steps"] for row in rows(tmp_path / "run/metrics.jsonl")]
+    assert steps == sorted(set(steps))
+    assert case.source == "agents" or second.evaluation.episodes >= 2
+
+    name, env = "red" if case.env == "team" else None, Noise(**spaces_of(case))
+    policy = second.policies[name] if name else second.policy
+    act, inputs = opened(
+        tfdist.export(tmp_path / "run", tmp_path / "out", format=case.export, policy=name), case.export, tf
+    )
+    for seed in range(10):
+        observation, info = env.reset(seed=seed)
+        feed = named("observation", observation)
+        if "action_mask" in inputs:
+            feed["action_mask"] = info.get("action_mask", np.ones(inputs["action_mask"][1], bool))
+        if "state" in inputs:
+            feed["state"] = np.zeros(inputs["state"][1], np.float32)
+        outputs = act({key: np.asarray(value)[None] for key, value in feed.items()})
+        for key, expected in named("action", policy.actor().act(observation, mask=info.get("action_mask"))).items():
+            np.testing.assert_allclose(outputs[key][0], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("case", REFUSED, ids="-".join)
+def test_it_is_refused_by_name_and_nothing_is_stored(case, tmp_path):
+    with pytest.raises(tfdist.ConfigError, match="|".join(refusals_of(case))):
+        train(case, tmp_path, steps=64, **settings_of(case, tmp_path))
+    assert not (tmp_path / "run/run.json").exists()

@@ -1,0 +1,190 @@
+"""A cluster on test hosts that suffers faults. What exits is started again, as a kubelet would."""
+
+import contextlib
+import itertools
+import json
+import random
+import sys
+import time
+from collections import defaultdict, namedtuple
+from statistics import median
+
+import psutil
+from processes import is_alive, rows, status_of, wait_until
+
+LEASE, BATCH, SAVE_EVERY, EVALUATE_EVERY = 4, 1024, 4096, 2048
+WITH_WORKERS = {"chief": "chief:2222", "ps": "ps:2222", "worker": ["worker-0:2222", "worker-1:2222"]}
+CARTPOLE = {
+    "env": "CartPole-v1",
+    "env_wrappers": ["stamped:Unhurried"],
+    "algorithm": {"name": "audited:AuditedPPO", "batch_steps": BATCH, "unroll_steps": 64, "epochs": 4},
+    "cluster": WITH_WORKERS,
+    "evaluation": False,
+}
+Update = namedtuple("Update", "time step digests")
+
+
+class Cluster:
+    def __init__(self, network, folder, config):
+        """The run is in `folder/disk`. Without an env, a host named service feeds it."""
+        self.network, self.folder, self.run = network, folder, folder / "disk/run"
+        self.config, self.steps, self.tasks, self.random = config, 10**9, {}, random.Random(0)
+        self.updates, self._read = [], defaultdict(int)
+        common = {"checkpoints": {"every_steps": SAVE_EVERY}, "timeouts": {"lease": LEASE}, "directory": "disk/run"}
+        (folder / "run.json").write_text(json.dumps(config | common))
+        (folder / "others.json").write_text(json.dumps({"cluster": config["cluster"], **common}))
+        listed = [[addresses] if isinstance(addresses, str) else addresses for addresses in config["cluster"].values()]
+        hosts = [address.partition(":")[0] for address in itertools.chain(*listed)]
+        hosts += [] if "env" in config else ["service"]
+        self.members = len({*hosts, "ps"} | ({"evaluator"} if config.get("evaluation") else set()))
+        network.add(*hosts)
+        network.publish_names()
+        for host in hosts:
+            self.start(host)
+        self.recover(time.time())
+
+    def start(self, host):
+        job, _, index = host.partition("-")
+        config = ["run.json", f"steps={self.steps}"] if job == "chief" else ["others.json"]
+        words = ["-m", "tfdist", "task", *config, "--job", job, "--index", index or 0]
+        if host == "service":
+            words = ["-c", "import stamped; stamped.serve('chief:2222')"]
+        self.tasks[host] = self.network.start(host, [sys.executable, *words], env={"TMPDIR": str(self.folder)})
+
+    def audit(self):
+        for path in sorted(self.folder.glob("audit-*.txt"), key=lambda path: path.stat().st_mtime):
+            with path.open() as file:
+                file.seek(self._read[path])
+                for line in file.read().split("\n")[:-1]:
+                    when, step, *digests = line.split()
+                    self.updates.append(Update(float(when), int(step), digests))
+                    self._read[path] += len(line) + 1
+        return self.updates
+
+    def recover(self, since, may_exit=()):
+        """Waits until every task is back and training goes on. Each host in `may_exit` may fail once."""
+        may_exit = set(may_exit)
+
+        def is_whole():
+            for host, task in self.tasks.items():
+                if (code := task.process.poll()) is not None:
+                    assert (host in may_exit, code) == (True, 1), f"{host} gave up:\n{task.output}"
+                    assert "Traceback" not in task.output, task.output
+                    task.leaves_nothing()
+                    may_exit.remove(host)
+                    self.start(host)
+            status, updates = status_of(self.run), self.audit()
+            alive = [task for task in status["tasks"] if task["pid"] and is_alive(task["pid"])]
+            return status["time"] > since and len(alive) == self.members and updates[1:] and updates[-2].time > since
+
+        wait_until(is_whole, lambda: f"recovery: {status_of(self.run)}\n{self.tasks['chief'].output[-3000:]}")
+
+    # The faults. Each returns the hosts whose tasks it may end.
+
+    def kill(self, host):
+        self.tasks[host].kill()
+        self.start(host)
+
+    def kill_at_start(self, host):
+        self.kill(host)
+        time.sleep(self.random.uniform(0.2, 6))
+        self.kill(host)
+
+    def crash(self, name):
+        """Only the process that does the work, which its supervisor replaces."""
+        (pid,) = [task["pid"] for task in status_of(self.run)["tasks"] if task["name"].startswith(name)]
+        psutil.Process(pid).kill()
+        wait_until(lambda: not is_alive(pid), "it to die")
+
+    def freeze(self, host):
+        self._suspend(self.tasks[host].family())
+
+    def partition(self, host):
+        self.network.plug(host, False)
+        time.sleep(LEASE + 2)
+        self.network.plug(host, True)
+
+    def kill_supervisor(self, host):
+        self._supervisor(host).kill()
+        self.tasks[host].wait(30)
+        return self._ended_with(host)
+
+    def freeze_supervisor(self, host):
+        self._suspend([self._supervisor(host)])
+        return self._ended_with(host)
+
+    def fill_disk(self, host):
+        filler = self.run.with_name("filler")
+        with filler.open("wb", 0) as file:
+
+            def fill():
+                with contextlib.suppress(OSError):
+                    while True:
+                        file.write(bytes(65536))
+                return self.tasks[host].process.poll() is not None
+
+            wait_until(fill, "the chief to give up")
+        assert "No space left on device" in self.tasks[host].output
+        filler.unlink()
+        return self._ended_with(host)
+
+    def _ended_with(self, host):
+        """A chief that fails tells the other tasks, and they exit too."""
+        return self.tasks.keys() - {"service"} if host == "chief" else {host}
+
+    def _supervisor(self, host):
+        (supervisor,) = psutil.Process(self.tasks[host].pid).children()
+        return supervisor
+
+    def _suspend(self, processes):
+        for process in processes:
+            process.suspend()
+        time.sleep(LEASE + 2)
+        for process in processes[::-1]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
+
+    def suffer(self, faults):
+        """Prints how long training stood still, and how long after each fault's end all was as before."""
+        times = defaultdict(list)
+        for fault, target in faults:
+            print(fault, target, file=sys.stderr)
+            began = time.time()
+            may_exit = getattr(self, fault)(target)
+            ended = time.time()
+            self.recover(ended, may_exit or ())
+            updates = [began, *(update.time for update in self.updates if update.time > began)]
+            stall = max(later - earlier for earlier, later in itertools.pairwise(updates))
+            times[fault, target.partition("-")[0]].append((stall, time.time() - ended))
+        for (fault, job), found in sorted(times.items()):
+            stall, back = map(median, zip(*found, strict=True))
+            print(f"{fault:18} {job:9} x{len(found)}  stood still {stall:5.1f} s  whole again after {back:5.1f} s")
+
+    def finish(self, more_steps):
+        """The last fault: the chief is killed, and comes back with an end in sight. Returns what it printed."""
+        self.tasks["chief"].kill()  # first, or it could pass the end before it is told of it
+        self.steps = self.audit()[-1].step + BATCH + more_steps
+        self.start("chief")
+        output = self.tasks["chief"].succeeds(400)
+        for host in self.tasks.keys() - {"service"}:
+            self.tasks[host].succeeds(30)
+            self.tasks[host].leaves_nothing()
+        self._check_the_counts()
+        return output
+
+    def _check_the_counts(self):
+        updates = self.audit()
+        digests = [digest for update in updates for digest in update.digests]
+        assert len(set(digests)) == len(digests), "a step was trained on twice"
+        lost = [earlier.step + BATCH - later.step for earlier, later in itertools.pairwise(updates)]
+        assert 0 <= min(lost) <= max(lost) <= SAVE_EVERY
+        steps = [row["steps"] for row in rows(self.run / "metrics.jsonl")]
+        summary = json.loads((self.run / "summary.json").read_text())
+        assert steps == sorted(set(steps))
+        assert summary["steps"] == steps[-1] == BATCH * summary["updates"] == updates[-1].step + BATCH
+        if self.config.get("evaluation"):
+            evaluated = [row["steps"] for row in rows(self.run / "evaluations.jsonl")]
+            assert evaluated == sorted({*range(EVALUATE_EVERY, steps[-1], EVALUATE_EVERY), steps[-1]})
+        print(
+            f"{len(digests):,} steps, none twice; at most {max(lost):,} lost at a time, of {SAVE_EVERY:,} between saves"
+        )
