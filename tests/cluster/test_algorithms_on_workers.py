@@ -15,6 +15,7 @@ class Metrics(tfdist.Callback):
         self.updates.append(update)
 
 
+@pytest.mark.slow
 def test_dqn_makes_the_same_gradient_steps_with_1_worker_and_with_8(tmp_path):
     settings = {"name": "dqn", "learning_starts": 300, "samples_per_insert": 3, "minibatch_steps": 32}
     for workers in (1, 8):

@@ -9,7 +9,7 @@ from habits import HABITS
 from processes import SUPPORT, Command
 
 
-@pytest.fixture(scope="module", params=["fork", "exec"])
+@pytest.fixture(scope="module", params=["fork", pytest.param("exec", marks=pytest.mark.slow)])
 def run(request, tmp_path_factory):
     folder, workers = tmp_path_factory.mktemp("habits"), 4 if request.param == "fork" else 1
     words = [sys.executable, "-X", "utf8", SUPPORT / "habits.py", request.param, workers, "--wage", "5"]

@@ -10,6 +10,7 @@ from tfdist.envs.hindsight import GOALS_PER_STEP
 SMALL = {"model": {"hidden": [8]}, "xla": False, "inference": "tensorflow", "evaluation": False}
 
 
+@pytest.mark.slow
 def test_a_remote_worker_relabels_for_a_chief_that_makes_no_env_and_the_copies_outlast_a_resume(tmp_path):
     address, sizes = free_address(), []
     algorithm = {"name": "dqn", "hindsight": True, "samples_per_insert": 1, "learning_starts": 0}
@@ -30,6 +31,7 @@ def test_check_names_a_long_first_wait_and_an_algorithm_that_needs_fewer_steps(c
     assert "try algorithm=crossq" in said
 
 
+@pytest.mark.slow
 def test_the_summary_names_it_too_once_the_learner_has_idled(tmp_path, capfd):
     algorithm = {"batch_steps": 16, "unroll_steps": 8, "epochs": 1}
     tfdist.train(SMALL, env=toys.Sluggish, algorithm=algorithm, steps=96, workers=1, directory=tmp_path)

@@ -93,6 +93,7 @@ def test_a_log_that_cannot_score_a_policy_says_why(text, said, improved, tmp_pat
         tfdist.evaluate(improved.run, data=tmp_path / "log.csv")
 
 
+@pytest.mark.slow
 def test_bc_imitates_the_log_is_scored_in_an_env_and_resumes(improved, tmp_path):
     algorithm, evaluation = {"name": "bc", "learning_rate": 0.01}, {"episodes": 2, "every_steps": 10**6}
     settings = {"data": improved.data, "env": Cues, "algorithm": algorithm, "evaluation": evaluation, **QUICK}

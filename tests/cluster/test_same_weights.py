@@ -62,9 +62,8 @@ def test_the_runs_of_one_cluster_have_the_same_processes(train):
     assert (pids[0], len(pids[0])) == (pids[1], 5)
 
 
-@pytest.mark.parametrize(
-    "workers", [["a:1", "b:1"], pytest.param([], marks=pytest.mark.slow)], ids=["listed", "joining"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [["a:1", "b:1"], []], ids=["listed", "joining"])
 def test_workers_on_other_hosts_give_the_same_weights(train, workers, tmp_path):
     cluster = {"chief": "chief:2222", "worker": workers}
     settings = {**settings_of(*QUICK[0]), "workers": 2, "cluster": cluster, "directory": "run"}

@@ -108,6 +108,7 @@ def test_a_loop_of_ones_own_gets_batches_by_name_beside_a_frozen_policy(teams, t
     np.testing.assert_array_equal(frozen, teams.policies["dog"].values(signs))
 
 
+@pytest.mark.slow
 def test_sac_impala_and_a2c_learn_side_by_side_with_lag(tmp_path):
     def model(observation_space, action_space):
         return keras.Sequential([keras.Input(observation_space.shape), keras.layers.Dense(1)])
@@ -159,6 +160,7 @@ def league_of(checkpoint):
     return about, [checkpoint.state[f"self_play/{i}"].tobytes() for i in range(len(about["ratings"]))]
 
 
+@pytest.mark.slow
 def test_self_play_survives_a_killed_worker_and_a_killed_chief(tmp_path, capsys):
     run, words = tmp_path / "run", [*SELF_PLAY, "workers=2", "directory=run", "checkpoints.every_steps=512"]
     with tfdist_command("train", *words, "steps=10000000", "evaluation.every_steps=4096", folder=tmp_path) as command:

@@ -49,13 +49,14 @@ def test_ppo_solves_cartpole(suffering):
 
 
 def test_dqn_keeps_its_replay_and_the_chief_its_own_evaluator(suffering):
-    cluster = suffering(CARTPOLE | {"algorithm": DQN, "evaluation": EVALUATION}, seed=1)
+    cluster = suffering(CARTPOLE | {"algorithm": DQN, "evaluation": EVALUATION, "xla": False}, seed=1)
     cluster.finish(4096)
 
 
 def test_self_play_learns_to_win(suffering):
     cluster = suffering(
-        CARTPOLE | WITH_EVALUATOR | {"env": "stamped:StampedNim", "env_wrappers": [], "self_play": True}, seed=2
+        CARTPOLE | WITH_EVALUATOR | {"env": "stamped:StampedNim", "env_wrappers": [], "self_play": True, "xla": False},
+        seed=2,
     )
     cluster.finish(20_000)
     assert tfdist.evaluate(cluster.run, episodes=400, opponent="random").win_rate > 0.85

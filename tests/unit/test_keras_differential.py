@@ -165,8 +165,11 @@ def from_export(checkpoint, path, observations):
     return model.signatures["serving_default"](**inputs)["action"].numpy()
 
 
+RARER = ("LSTM", "channels first", "augmentation", "discretization", "causal convolution", "spectral norm", "attention")
+
+
 @pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in RARER)) for name in CASES])
 def test_workers_a_resumed_run_load_policy_and_exports_give_the_chiefs_outputs(name, tmp_path):
     case = CASES[name]
     settings = {"batch_steps": 8, "unroll_steps": 4, "learning_rate": 0.05, "normalize_observations": case.normalize}
