@@ -45,7 +45,7 @@ def suffering(tmp_path):
 def test_ppo_solves_cartpole(suffering):
     cluster = suffering(CARTPOLE | WITH_EVALUATOR, seed=0)
     cluster.finish(50_000)
-    assert tfdist.evaluate(cluster.run, episodes=100, env_wrappers=[]).mean_return >= 475
+    assert status_of(cluster.run)["mean_return"] >= 475
 
 
 def test_dqn_keeps_its_replay_and_the_chief_its_own_evaluator(suffering):

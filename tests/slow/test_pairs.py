@@ -164,4 +164,4 @@ def test_it_trains_resumes_and_exports(case, tmp_path, tf):
 def test_it_is_refused_by_name_and_nothing_is_stored(case, tmp_path):
     with pytest.raises(tfdist.ConfigError, match="|".join(refusals_of(case))):
         train(case, tmp_path, steps=64, **settings_of(case, tmp_path))
-    assert not (tmp_path / "run/run.json").exists()
+    assert not (tmp_path / "run/config.yaml").exists()

@@ -113,3 +113,9 @@ def test_check_from_python_takes_objects_and_lists_every_problem(tmp_path, capsy
     assert "No problems found." in capsys.readouterr().out
     with pytest.raises(tfdist.ConfigError, match=r"found 1 problem:\n- algorithm: sac needs Box actions"):
         tfdist.check(env="CartPole-v1", algorithm="sac", workers=1, evaluation=False)
+
+
+def test_check_refuses_a_recurrent_policy_for_live_agents():
+    spaces = {"observation_space": {"type": "Discrete", "n": 2}, "action_space": {"type": "Discrete", "n": 2}}
+    with pytest.raises(tfdist.ConfigError, match="cannot be recurrent"):
+        tfdist.check(**spaces, model={"memory": "gru"}, inference="tensorflow", xla=False)

@@ -35,7 +35,7 @@ from tfdist.run.settings import load_run_config
 from tfdist.tasks.chief.casting import opponents_files, refuse_unsuited_settings
 from tfdist.tasks.chief.data_source import data_spaces, stored_pieces
 from tfdist.tasks.chief.learners import build_learner
-from tfdist.tasks.chief.setup import pack_envs, source_class, with_training_defaults
+from tfdist.tasks.chief.setup import check_program, pack_envs, source_class, with_training_defaults
 from tfdist.tasks.chief.sizes import refuse_oversized_training
 from tfdist.tasks.launch import PackedEnv
 from tfdist.tools.env_trial import try_as_worker
@@ -203,6 +203,7 @@ def _try_model(config: Config, spaces: AnySpaces, frames: Mapping[str, list[Any]
     learner = build_learner(config, spaces, NETWORK_REVISION, None, _say)
     snapshot = learner.network.snapshot("", 0)
     program = trace(learner.network, snapshot, config.inference, _say)
+    check_program(config, program)
     policies, by_policy = split(program, snapshot), {ONLY_POLICY: frames.get("")}
     if isinstance(program, PolicySet):
         cast, roster = program.cast, program.spaces

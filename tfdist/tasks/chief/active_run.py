@@ -26,6 +26,7 @@ from tfdist.tasks.chief.checkpointer import Checkpointer
 from tfdist.tasks.chief.evaluations import Evaluations
 from tfdist.tasks.chief.league import League
 from tfdist.tasks.chief.session import Session
+from tfdist.tasks.chief.setup import check_program
 from tfdist.tasks.chief.sources import FirstPolicy
 from tfdist.tasks.chief.starting_point import WarmStart
 from tfdist.tasks.chief.working_copy import WorkingCopy
@@ -61,6 +62,7 @@ class ActiveRun:
             self._league.note_version(self.snapshot, self.steps)
             self._statistics.rating = self._league.rating
         self.program = trace(network, self.snapshot, session.config.inference, session.log.info)
+        check_program(session.config, self.program)
         start.refuse_another_model(self.program)
         self._store = _open_store(session, tracked)  # the first write, now that every check has passed
         self._evaluations = Evaluations(session, self.program, self._store)

@@ -52,8 +52,6 @@ class AgentSource:
 
     def open(self, policy: FirstPolicy) -> None:
         assert isinstance(policy.program, Program)
-        if policy.program.state_size:
-            raise ConfigError("model: a live agent's policy cannot be recurrent; put the history in the observation")
         folder, about = (policy.store.checkpoints, policy.store.about) if policy.store else (None, {})
         pins = Pins(policy.program, policy.snapshot, folder, about)
         queue, settings = TransitionQueue(self._config.policy_lag, policy.on_policy), self._config.deployment

@@ -22,6 +22,7 @@ from tfdist.policy.policy_set import PolicySet
 from tfdist.policy.program import Program
 from tfdist.policy.snapshot import Snapshot
 from tfdist.run.checkpoints import Checkpoint, find_policy
+from tfdist.tasks.chief.data_source import ONE_AGENTS_DATA
 from tfdist.tasks.chief.starting_point import StartingPoint
 
 if TYPE_CHECKING:
@@ -36,6 +37,8 @@ def refuse_unsuited_settings(config: Config, spaces: AnySpaces) -> None:
         if keys := config.keys_for_several_agents:
             raise ConfigError(f"{keys[0]} is for a PettingZoo env with several agents, but this env has one; unset it")
         return
+    if config.data:
+        raise ConfigError(ONE_AGENTS_DATA)
     for settings in (config.of_policy(name).algorithm for name in config.policies or [""]):
         if settings.name == "a3c":
             raise ConfigError("algorithm: a3c cannot train several agents, since workers compute no gradients; use a2c")

@@ -23,6 +23,8 @@ from tfdist.tasks.control.plan import RunPlan
 from tfdist.tasks.control.service import ChiefService
 from tfdist.tasks.control.work import Batch, BatchRequest
 
+ONE_AGENTS_DATA = "data holds one agent's decisions, so it cannot go with an env that has several agents; unset it"
+
 
 class DataSource:
     job: ClassVar[str] = "data"
@@ -124,5 +126,5 @@ def _needs_rewards(config: Config) -> bool:
 
 def _of_one_agent(spaces: AnySpaces) -> Spaces:
     if not isinstance(spaces, Spaces):
-        raise ConfigError("data holds one agent's decisions, so it cannot go with an env that has several; unset it")
+        raise ConfigError(ONE_AGENTS_DATA)
     return spaces

@@ -15,6 +15,8 @@ from tfdist.config.schema import Config
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.spaces import Spaces
 from tfdist.errors import ConfigError
+from tfdist.policy.policy_set import AnyProgram
+from tfdist.policy.program import Program
 from tfdist.tasks.chief.agent_source import AgentSource
 from tfdist.tasks.chief.data_source import DataSource
 from tfdist.tasks.chief.sizes import refuse_too_many_processes
@@ -69,6 +71,11 @@ def check_algorithm(config: Config, spaces: Spaces) -> None:
             f"algorithm: {settings.name} needs {settings.actions} actions, but the env has {actions.space!s:.200}. "
             f"These suit it: {suited}."
         )
+
+
+def check_program(config: Config, program: AnyProgram) -> None:
+    if config.source == "agents" and isinstance(program, Program) and program.state_size:
+        raise ConfigError("model: a live agent's policy cannot be recurrent; put the history in the observation")
 
 
 def build_algorithm(config: Config, blueprint: Blueprint) -> Algorithm:
