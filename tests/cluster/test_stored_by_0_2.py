@@ -8,9 +8,9 @@ import sqlite3
 import pandas as pd
 import pyarrow.parquet
 import pytest
-from processes import ROOT, free_address, rows, status_of, wait_until
+from processes import ROOT, free_address, rows, status_of
 from store import SPACES
-from store_0_2 import GATED, RUNS, SWEEP, flat_actions
+from store_0_2 import RUNS, SWEEP, flat_actions
 
 import tfdist
 
@@ -48,15 +48,17 @@ def test_a_sweep_goes_on_and_keeps_its_trials(stored):
 
 
 def test_the_gate_keeps_its_incumbent_and_the_record_its_rows_and_its_waiting_decision(stored):
-    count = len(pd.read_parquet("record"))
-    with (
-        tfdist.Chief(GATED, directory="gated") as chief,
-        tfdist.Agent(chief.address, **SPACES, record="record") as agent,
-    ):
+    count, address, steps = len(pd.read_parquet("record")), free_address(), status_of("gated")["steps"]
+    with tfdist.Agent(address, **SPACES, record="record") as agent:
         assert agent.reward(EXPECTED["waiting"], 7)
-        wait_until(lambda: agent.stats()["promoted_version"] == EXPECTED["promoted_version"], "the incumbent")
-    assert status_of("gated")["promotions"] == 1
-    assert pd.read_parquet("record")["reward"].tolist()[count:] == [7]
+        for _ in range(31):
+            agent.reward(agent.act([0, 0]).id, 0)
+        assert tfdist.train("gated", cluster={"chief": address}, steps=steps + 32, progress=False).steps == steps + 32
+    assert (status_of("gated")["promotions"], status_of("gated")["promoted_version"]) == (
+        1,
+        EXPECTED["promoted_version"],
+    )
+    assert pd.read_parquet("record")["reward"].tolist()[count:] == [7] + [0] * 31
     with tfdist.Agent(free_address(), **SPACES, cache="gated/served.zip") as agent:
         assert agent.act([0, 0]).policy_version == EXPECTED["promoted_version"]
 
@@ -69,7 +71,7 @@ def test_each_later_format_asks_for_an_upgrade_and_is_left_as_it_is(stored):
     table = pyarrow.parquet.read_table("record")
     pyarrow.parquet.write_table(table.replace_schema_metadata({"tfdist.format": "99"}), "later.parquet")
     for opening in (
-        lambda: tfdist.Chief(GATED, directory="gated"),
+        lambda: tfdist.train("gated", cluster={"chief": free_address()}),
         lambda: tfdist.sweep(SWEEP, directory="sweep"),
         lambda: tfdist.Agent(free_address(), **SPACES, record="record"),
         lambda: tfdist.check(data="later.parquet", algorithm="bc"),

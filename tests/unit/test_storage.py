@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import shutil
@@ -18,12 +19,18 @@ from tfdist.cli import main
 from tfdist.cluster.interrupts import Interrupts
 from tfdist.config.sections import CheckpointSettings
 from tfdist.envs.spaces import Spaces
+from tfdist.events import Evaluation, scores
+from tfdist.policy.policy_set import policy_fields
 from tfdist.policy.program import Graph, Program
 from tfdist.policy.snapshot import Snapshot
 from tfdist.reporting.log import printable
+from tfdist.reporting.tensorboard import TensorBoardWriter
 from tfdist.run import checkpoints, tracked
+from tfdist.run.checkpoints import Checkpoint
 from tfdist.run.directory import RunDirectory
-from tfdist.run.files import JsonLines, read_rows
+from tfdist.run.files import JsonLines, WriteError, read_rows
+from tfdist.run.settings import StoredSettings
+from tfdist.run.store import Store
 from tfdist.tasks.chief.checkpoint_schedule import CheckpointSchedule
 
 PROGRAM = Program(Spaces(Discrete(2), Discrete(2)), (("gumbel", 2),), 0, Graph(b"graph", 2, 3, (0,)))
@@ -191,3 +198,26 @@ def test_signals_stay_taken_over_until_the_last_of_several_chiefs_has_closed():
         update()
     second.close()
     assert (reached, signal.getsignal(signal.SIGINT)) == (["the end of the update"], signal.default_int_handler)
+
+
+def test_an_evaluation_whose_best_policy_cannot_be_written_is_not_logged_since_a_resume_repeats_it(tmp_path):
+    config, evaluated = (
+        tfdist.Config(env="CartPole-v1"),
+        Checkpoint.read(ROOT / "tests/released/format-1/served.zip", policy_only=True),
+    )
+    evaluation = Evaluation(
+        steps=1,
+        training_episodes=1,
+        policy_version=1,
+        **policy_fields(evaluated.program, evaluated.snapshot),
+        **scores([tfdist.Episode(1.0, 1, 0)], 0),
+    )
+    with contextlib.closing(RunDirectory(tmp_path, {}, 0, pytest.fail)) as directory:
+        directory.claim()
+        store = Store(
+            directory, config, StoredSettings.of(config, []), None, 2, TensorBoardWriter(tmp_path / "board", 0, 0)
+        )
+        (tmp_path / "checkpoints/best.zip").mkdir()
+        with pytest.raises(WriteError):
+            store.log_evaluation(evaluation, evaluated)
+    assert (tmp_path / "evaluations.jsonl").read_text() == ""

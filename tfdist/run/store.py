@@ -95,12 +95,12 @@ class Store:
         returns = {f"returns/{name}": value for name, value in evaluation.policy_returns.items()}
         row = {key: value for key, value in _numbers(evaluation).items() if key not in _RATES or value is not None}
         row |= {**returns, "info": evaluation.info}
-        self._logs["evaluations"].append(row)
         shown = {key: row.get(key) for key in ("mean_return", "std_return", "success_rate", *_RATES, *returns)}
         self._tensorboard.scalars(evaluation.steps, shown, "evaluation")
         if self._best is None or _is_as_good(row, self._best):
             dataclasses.replace(evaluated, about={**self.about, **row}).write(self._directory.checkpoints / BEST)
             self._best = row
+        self._logs["evaluations"].append(row)  # last: after a failure above, a resume does this evaluation again
 
     def save(self, checkpoint: Checkpoint) -> Path:
         self._directory.check_is_there()
