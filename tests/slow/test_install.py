@@ -1,6 +1,7 @@
 """Installs what is committed, outside the checkout, beside a TensorFlow that is already there."""
 
 import json
+import os
 import shlex
 import shutil
 import subprocess
@@ -15,7 +16,7 @@ OLDEST_TENSORFLOW = "2.21.0"
 
 
 def run(*words):
-    done = subprocess.run(list(map(str, words)), capture_output=True, text=True)
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, env={**os.environ, "PYTHONPATH": ""})
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
