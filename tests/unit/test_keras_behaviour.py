@@ -163,8 +163,7 @@ def test_the_owner_of_an_instance_is_told_once_that_the_normaliser_is_outside_it
 
 
 def test_the_graphs_for_workers_are_the_same_with_and_without_a_gpu(monkeypatch):
-    from keras.src.backend.tensorflow import rnn
-
+    rnn = sys.modules["keras.src.backend.tensorflow.rnn"]
     nn = sys.modules.get("keras.src.backend.tensorflow.ops.nn") or sys.modules["keras.src.backend.tensorflow.nn"]
 
     def ops_and_gradient():

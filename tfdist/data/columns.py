@@ -131,7 +131,7 @@ class Columns:
         numbers, space = self._numbers(chunk, name, leaf.size), leaf.space
         if stand_in:
             numbers = np.where(stand_in[0][:, None] & np.isnan(numbers), stand_in[1].reshape(numbers.shape), numbers)
-        if isinstance(space, Box) and space.dtype.kind == "f":
+        if isinstance(space, Box) and np.dtype(space.dtype).kind == "f":
             refuse(chunk, self._found[name], numbers, ~(np.abs(numbers) <= LARGEST_FLOAT32), "a finite number")
             return numbers.reshape(-1, *leaf.shape)
         if leaf.choices:

@@ -51,7 +51,7 @@ class Fallback:
         for leaf in self._spaces.action.leaves:
             space = leaf.space
             if isinstance(space, Box):
-                if not (space.is_bounded() and space.dtype.kind == "f" and (space.high > space.low).all()):
+                if not (space.is_bounded() and np.dtype(space.dtype).kind == "f" and (space.high > space.low).all()):
                     return None
                 chance /= math.prod(np.subtract(space.high, space.low, dtype=np.float64).ravel().tolist())
             elif legal is not None and leaf.choices:

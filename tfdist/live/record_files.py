@@ -113,7 +113,7 @@ def _env_actions(leaf: Leaf, sampled: np.ndarray) -> np.ndarray:
     if not isinstance(space, Box):
         return sampled + getattr(space, "start", 0)
     clipped = np.clip(sampled, space.low, space.high)
-    return clipped if space.dtype.kind == "f" else clipped.round()
+    return clipped if np.dtype(space.dtype).kind == "f" else clipped.round()
 
 
 def _text(stream: object) -> str:

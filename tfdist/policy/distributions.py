@@ -176,6 +176,6 @@ def env_action(leaf: Leaf, action: tf.Tensor) -> tf.Tensor:
             for bound in (leaf.space.low, leaf.space.high)
         )
         clipped = tf.minimum(tf.maximum(action, low), high)
-        return clipped if leaf.space.dtype.kind == "f" else tf.round(clipped)
+        return clipped if np.dtype(leaf.space.dtype).kind == "f" else tf.round(clipped)
     start = np.asarray(getattr(leaf.space, "start", 0), np.int32)
     return action + start if start.any() else action

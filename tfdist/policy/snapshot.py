@@ -45,7 +45,7 @@ class Snapshot:
         start = 8 + int.from_bytes(data[:8], "little")
         header = json.loads(data[8:start])
         check_format(header["format"], "the snapshot")
-        weights = tuple(
+        weights: tuple[np.ndarray, ...] = tuple(
             np.ndarray(entry["shape"], entry["dtype"], data, start + entry["offset"]) for entry in header["weights"]
         )
         names = tuple(entry["name"] for entry in header["weights"])

@@ -9,6 +9,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 from tfdist.errors import ConfigError
 
@@ -44,7 +45,7 @@ _POSITION = {
 }
 
 
-class Exporter:
+class Exporter(Collector):
     def __init__(self, status: Callable[[], dict[str, Any]], host: str, port: int) -> None:
         self._status = status
         self._at_start = status()  # a counter starts from 0 in each process, or a resume would look like a burst
