@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Runs the fast tests on other dependencies than the newest: versions.sh lowest|without-litert [pytest arguments]
+# Runs the fast tests on other dependencies than CI's: versions.sh lowest|highest|without-litert [pytest arguments]
 # PYTHON names the interpreter. Each case gets an environment of its own, in TFDIST_PEERS or .peers.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 case=${1:-}
-[[ $case == lowest || $case == without-litert ]] || { echo "Usage: $0 lowest|without-litert" >&2; exit 2; }
+[[ $case =~ ^(lowest|highest|without-litert)$ ]] || { echo "Usage: $0 lowest|highest|without-litert" >&2; exit 2; }
 venv=${TFDIST_PEERS:-.peers}/$case
 unset PYTHONDONTWRITEBYTECODE
 
@@ -17,6 +17,6 @@ if [[ $case == lowest ]]; then
   "${install[@]}" --requirements "$venv/pins.txt"
 else
   "${install[@]}"
-  "$venv/bin/pip" uninstall --quiet --yes ai-edge-litert
+  [[ $case == highest ]] || "$venv/bin/pip" uninstall --quiet --yes ai-edge-litert
 fi
 exec "$venv/bin/python" -m pytest --numprocesses 2 "${@:2}"
