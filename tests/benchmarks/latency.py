@@ -11,7 +11,7 @@ import time
 import numpy as np
 from trial import python_for
 
-SECONDS, PAUSE = 20, 0.0003
+SECONDS, MOST_SECONDS, PAUSE = 20, 180, 0.0003
 PEER = """
 import time, numpy as np
 {setup}
@@ -57,6 +57,14 @@ def time_agent(agent, seconds):
     return np.array(rows).T
 
 
+def serve_until(agent, key, version):
+    for _ in range(MOST_SECONDS):
+        if (agent.stats()[key] or 0) >= version:
+            return
+        time_agent(agent, 1)
+    sys.exit(f"{key} did not reach {version} in {MOST_SECONDS} s: {agent.stats()}")
+
+
 def main():
     from gymnasium.spaces import Box, Discrete
 
@@ -64,16 +72,14 @@ def main():
 
     settings = {"observation_space": Box(-1, 1, (4,)), "action_space": Discrete(2), "algorithm": {"batch_steps": 512}}
     with tempfile.TemporaryDirectory() as directory, tfdist.Agent.local(**settings, directory=directory) as agent:
-        while (agent.stats()["policy_version"] or 0) < 2:
-            time_agent(agent, 1)
+        serve_until(agent, "policy_version", 2)
         times, versions = time_agent(agent, SECONDS)
     show("tfdist act, while training", times)
     show("  the first call of each new version", times[1:][np.diff(versions) > 0])
     with tempfile.TemporaryDirectory() as directory:
         more = {"deployment": "gated", "record": f"{directory}/record", "directory": f"{directory}/run"}
         with tfdist.Agent.local(**settings, **more) as agent:
-            while agent.stats()["promoted_version"] is None:
-                time_agent(agent, 1)
+            serve_until(agent, "promoted_version", 1)
             show("  with the gate and a record", time_agent(agent, SECONDS)[0])
     if "--alone" in sys.argv:
         return

@@ -1,6 +1,10 @@
 """An agent's record, with no trainer."""
 
 import shutil
+import subprocess
+import sys
+import threading
+import time
 
 import numpy as np
 import pandas as pd
@@ -12,6 +16,7 @@ import tfdist
 from tfdist.config.data import DataSettings
 from tfdist.data.datasets import read_rows, spaces_of
 from tfdist.live import exchange, record
+from tfdist.live.packing import join_rows
 
 SPACES = {"observation_space": Box(-9, 9, (2,)), "action_space": Discrete(3, start=1)}
 
@@ -109,3 +114,41 @@ def test_the_service_goes_on_when_the_record_cannot_be_written(tmp_path):
         assert "record: cannot write" in wait_until(lambda: agent.stats()["error"], "the complaint")
         (tmp_path / "moved").rename(tmp_path / "record")
     assert stored(tmp_path / "record")["reward"].tolist() == [1]
+
+
+def ends_beside_a_busy_thread(work):
+    """This thread never lets go of the GIL by itself. A wait for it on each row would add up to minutes."""
+    thread, deadline = threading.Thread(target=work, daemon=True), time.monotonic() + 30
+    thread.start()
+    while thread.is_alive() and time.monotonic() < deadline:
+        pass
+    return not thread.is_alive()
+
+
+def test_the_record_keeps_up_with_a_busy_service(tmp_path, writing_when_told):
+    with agent_in(tmp_path, fallback=lambda _: 2, buffer_size=20_000) as agent:
+        for number in range(40_000):  # half are written to the journal, and half deleted from it
+            agent.reward(agent.act([0, 0]).id, number)
+        assert ends_beside_a_busy_thread(agent._record._write)
+    with agent_in(tmp_path) as agent:
+        assert (agent.stats()["backlog"], len(pd.read_parquet(tmp_path))) == (20_000, 40_000)
+
+
+def test_so_does_the_joining_of_large_observations():
+    rows = [[np.full((1, 256, 256), number, np.uint8)] for number in range(100)]
+    assert np.array_equal(join_rows(rows)[0], np.concatenate([frame for (frame,) in rows]))
+    assert ends_beside_a_busy_thread(lambda: [len(join_rows(rows)) for _ in range(300)])
+
+
+def test_the_first_write_imports_nothing_which_would_take_seconds_in_a_busy_service(tmp_path):
+    code = """
+import os, sys, tfdist
+from gymnasium.spaces import Discrete
+agent = tfdist.Agent(sys.argv[1], observation_space=Discrete(2), action_space=Discrete(2), record="record")
+agent.reward(agent.act(0).id, 1)
+before = set(sys.modules)
+agent._record._write()
+print(sorted(name for name in set(sys.modules) - before if name.startswith(("pandas", "pyarrow"))), flush=True)
+os._exit(0)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code, free_address()], cwd=tmp_path, timeout=60) == b"[]\n"

@@ -18,6 +18,8 @@ from tfdist.live.open_decisions import OpenDecision
 
 _IDS_OF_A_START = 2**32
 """A start skips so many ids, which is more than the last one can have given since it wrote."""
+_MOST_VALUES = 999
+"""In one statement, before SQLite 3.32."""
 _PLAIN = (
     *("log_prob", "source", "reward", "terminated", "successor", "greedy"),
     *("clock", "probability", "version", "explored"),
@@ -59,7 +61,7 @@ class Journal:
     def write(self, entries: Sequence[OpenDecision], next_id: int) -> None:
         with self._database as database:
             self._put(entry for entry in entries if not entry.is_gone)
-            database.executemany("DELETE FROM decisions WHERE id = ?", [(e.id,) for e in entries if e.is_gone])
+            self._for_rows("DELETE FROM decisions WHERE id IN ({})", [(e.id,) for e in entries if e.is_gone])
             database.execute("UPDATE agent SET next_id = ?", (next_id,))
 
     def write_packet(self, entries: Sequence[OpenDecision]) -> None:
@@ -69,7 +71,16 @@ class Journal:
             self._put(entries)
 
     def _put(self, entries: Iterable[OpenDecision]) -> None:
-        self._database.executemany("REPLACE INTO decisions VALUES (?, ?, ?, ?)", list(map(_encode, entries)))
+        self._for_rows("REPLACE INTO decisions VALUES {}", list(map(_encode, entries)))
+
+    def _for_rows(self, statement: str, rows: Sequence[tuple[int | str | bytes, ...]]) -> None:
+        """Not `executemany`, which gives up the GIL for each row. In a busy service it takes 5 ms to get it back."""
+        if not rows:
+            return
+        marks, most = f"({','.join('?' * len(rows[0]))})", _MOST_VALUES // len(rows[0])
+        for start in range(0, len(rows), most):
+            some = rows[start : start + most]
+            self._database.execute(statement.format(",".join([marks] * len(some))), [x for row in some for x in row])
 
     def _decode(self, number: int, packet: int, text: str, data: bytes) -> OpenDecision:
         stream, *values = json.loads(text)

@@ -18,6 +18,7 @@ from tfdist.envs.spaces import Leaf, Spaces
 from tfdist.extras import import_extra
 from tfdist.formats import RECORD_FORMAT
 from tfdist.live.open_decisions import OpenDecision
+from tfdist.live.packing import join_rows
 from tfdist.policy.signature import tensor_names
 from tfdist.run.files import explaining, replacing
 
@@ -35,6 +36,8 @@ class RecordFiles:
         self._folder, self._spaces, self._most_bytes = folder, spaces, most_bytes
         self._table: Any = None
         self._path, self._began = folder, 0.0
+        # Arrow imports more at its first use. In the thread of a busy service, that would take many seconds.
+        self._arrow.array([0]).take([0])
 
     def newest_ids(self, writer: int) -> set[int]:
         for path in sorted(self._folder.glob(f"decisions-*-{writer}.parquet"))[-1:]:
@@ -70,7 +73,7 @@ class RecordFiles:
         def column(name: str, kind: Any) -> Any:
             return arrow.array([getattr(entry, name) for entry in entries], kind)
 
-        actions = map(_env_actions, spaces.action.leaves, _joined([entry.action for entry in entries]))
+        actions = map(_env_actions, spaces.action.leaves, join_rows([entry.action for entry in entries]))
         columns = {
             "id": column("id", arrow.int64()),
             "time": arrow.array([round(1e6 * entry.clock) for entry in entries], arrow.timestamp("us", "UTC")),
@@ -94,7 +97,8 @@ class RecordFiles:
         if self._spaces.masked:
             names.append("action_mask")
         positions = self._arrow.array(np.arange(len(frames)), mask=~is_kept)
-        return {prefix + n: self._cells(array).take(positions) for n, array in zip(names, _joined(frames), strict=True)}
+        arrays = zip(names, join_rows(frames), strict=True)
+        return {prefix + name: self._cells(array).take(positions) for name, array in arrays}
 
     def _cells(self, array: np.ndarray) -> Any:
         """A number for each row, or a flat list of them."""
@@ -102,10 +106,6 @@ class RecordFiles:
             return self._arrow.array(array)
         offsets = np.arange(len(array) + 1, dtype=np.int32) * array[0].size
         return self._arrow.ListArray.from_arrays(offsets, array.ravel())
-
-
-def _joined(rows: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
-    return [np.concatenate(leaf) for leaf in zip(*rows, strict=True)]
 
 
 def _env_actions(leaf: Leaf, sampled: np.ndarray) -> np.ndarray:
