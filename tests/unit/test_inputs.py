@@ -10,8 +10,10 @@ import toys
 from alone import Alone, unroll
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
+from tfdist.config.loading import load_config
 from tfdist.envs.spaces import Spaces
 from tfdist.quiet import import_tensorflow
+from tfdist.tasks.chief.setup import build_algorithm
 
 tf = import_tensorflow()
 import keras  # noqa: E402
@@ -116,6 +118,15 @@ def test_integers_that_a_model_reads_as_indices_are_not_normalised():
 def test_normalising_what_cannot_be_normalised_gets_a_warning():
     (warning,) = network_for(Discrete(3), normalize_observations=True).warnings
     assert "normalize_observations has no effect" in warning
+
+
+@pytest.mark.parametrize(
+    ("settings", "warnings"), [({"algorithm": "bc", "data": "a.csv"}, 0), ({"algorithm": NORMALIZED, "env": "Any"}, 1)]
+)
+def test_but_not_where_that_is_the_default(settings, warnings):
+    config = load_config(settings)
+    algorithm = build_algorithm(config, Blueprint.of(config, Spaces(Discrete(3), Discrete(2))))
+    assert len(algorithm.network.warnings) == warnings
 
 
 def warnings_after(space, observations, **blueprint):

@@ -45,7 +45,7 @@ def test_each_decision_is_a_row_that_reads_back_as_its_transition(tmp_path):
     with agent_in(tmp_path) as agent:
         first, alone = agent.act([1, 1], stream="a", mask=[1, 1, 0]), agent.act([5, 5])
         second = agent.act([2, 2], stream="a", mask=[0, 0, 1])
-        agent.end_episode("a", [3, 3], truncated=True)
+        agent.end_episode("a", [3, 3], truncated=True, mask=[0, 1, 1])
         for decision, reward in ((second, 2), (alone, 3), (first, 1)):
             agent.reward(decision.id, reward)
     assert (first.probability, second.probability, alone.probability) == (0.5, 1, 1 / 3)
@@ -53,7 +53,7 @@ def test_each_decision_is_a_row_that_reads_back_as_its_transition(tmp_path):
     assert table[["id", "action", "probability"]].to_numpy(object).tolist() == [
         [one.id, one.action, one.probability] for one in (first, second, alone)
     ]
-    assert (rows["next0"][:2, 0].tolist(), rows["next1"][0].tolist()) == ([2, 3], [False, False, True])
+    assert (rows["next0"][:2, 0].tolist(), rows["next1"][:2].tolist()) == ([2, 3], [[0, 0, 1], [0, 1, 1]])
     assert (rows["terminated"].tolist(), rows["truncated"].tolist()) == ([False, False, True], [False, True, False])
     assert (rows["action0"] + 1).tolist() == table["action"].tolist()
 
@@ -86,6 +86,47 @@ def test_what_a_killed_process_leaves_lets_late_rewards_count_and_no_row_comes_t
     assert (rows["reward"].tolist(), rows["next0"][2, 0], paid.probability) == ([0, 1, 2, 3], 3, None)
     with agent_in(tmp_path / "after") as agent:
         assert (agent.stats()["open"], agent.stats()["backlog"]) == (0, 4)
+
+
+def test_a_decision_that_ends_while_the_rows_are_written_gets_its_row_after_a_kill(
+    tmp_path, writing_when_told, monkeypatch
+):
+    with agent_in(tmp_path / "before") as agent, monkeypatch.context() as patch:
+        agent.reward(agent.act([0, 0]).id, 0), agent.reward(agent.act([1, 1], stream="a").id, 1)
+        add = agent._record._files.add
+        patch.setattr(agent._record._files, "add", lambda *rows: (add(*rows), agent.act([2, 2], stream="a")))
+        agent._record._write()
+        shutil.copytree(tmp_path / "before", tmp_path / "after")
+    for _ in range(2):
+        agent_in(tmp_path / "after").close()
+        rows = stored(tmp_path / "after")
+        assert (rows["reward"].tolist(), rows["next0"][-1, 0]) == ([0, 1], 2)
+
+
+def test_so_does_one_that_was_on_its_way_to_the_trainer(tmp_path, writing_when_told):
+    with agent_in(tmp_path / "before") as agent:
+        agent.reward(agent.act([0, 0]).id, 5)
+        agent._record.note_packet(agent._decisions.take(1), 1)
+        shutil.copytree(tmp_path / "before", tmp_path / "after")
+    for _ in range(2):
+        agent_in(tmp_path / "after").close()
+        assert pd.read_parquet(tmp_path / "after")["reward"].tolist() == [5]
+
+
+def test_a_kill_between_the_rows_and_the_journal_gives_no_second_row_however_many_restarts_follow(
+    tmp_path, writing_when_told, monkeypatch
+):
+    with agent_in(tmp_path / "0") as agent, monkeypatch.context() as patch:
+        late = agent.act([0, 0])
+        agent._record._write()
+        agent.reward(late.id, 0)
+        patch.setattr(agent._record._journal, "write", lambda *_: shutil.copytree(tmp_path / "0", tmp_path / "1"))
+        agent._record._write()
+    with agent_in(tmp_path / "1") as agent:
+        agent.reward(agent.act([1, 1]).id, 1)
+    with agent_in(tmp_path / "1") as agent:
+        assert agent.reward(late.id, 0)
+    assert stored(tmp_path / "1")["reward"].tolist() == [0, 1]
 
 
 def test_two_agents_share_a_folder_and_one_with_other_spaces_is_refused(tmp_path):

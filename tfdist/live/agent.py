@@ -248,12 +248,14 @@ class Agent:
                 )
             return self._decisions.reward(id, value, time.monotonic())
 
-    def end_episode(self, stream: Hashable, observation: Nest = None, *, truncated: bool = False) -> None:
-        """Ends a stream's episode. One that is only `truncated` could have gone on, from its final `observation`."""
+    def end_episode(
+        self, stream: Hashable, observation: Nest = None, *, truncated: bool = False, mask: Nest = None
+    ) -> None:
+        """Ends a stream's episode. A `truncated` one could have gone on, from its final `observation` and `mask`."""
         self._refuse_fork()
         if truncated and observation is None:
             raise ConfigError("a truncated episode is valued from its final observation, so pass that too")
-        frame = None if observation is None else self._frame(observation, None, final=True)
+        frame = None if observation is None else self._frame(observation, mask, final=True)
         _check_stream(stream)
         with self._lock:
             self._decisions.end_episode(stream, frame, not truncated)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import operator
 import secrets
 import sqlite3
 import uuid
@@ -22,8 +23,10 @@ _MOST_VALUES = 999
 """In one statement, before SQLite 3.32."""
 _PLAIN = (
     *("log_prob", "source", "reward", "terminated", "successor", "greedy"),
-    *("clock", "probability", "version", "explored"),
+    *("clock", "probability", "version", "explored", "has_row"),
 )
+_read_at_once = operator.attrgetter("following", *_PLAIN)
+"""One call, so that a thread that finishes the decision cannot come between its fields."""
 
 
 class Journal:
@@ -104,8 +107,9 @@ class Journal:
 
 def _encode(entry: OpenDecision) -> tuple[int, int, str, bytes]:
     """What follows a termination is never used, so it is left out."""
-    plain = [getattr(entry, name) for name in _PLAIN]
-    following = () if entry.following is None or plain[_PLAIN.index("terminated")] else entry.following
+    following, *plain = _read_at_once(entry)
+    if following is None or plain[_PLAIN.index("terminated")]:
+        following = ()
     stream = entry.stream
     if stream is not None:
         stream = int(stream) if isinstance(stream, int | np.integer) else str(stream)

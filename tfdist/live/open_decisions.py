@@ -38,10 +38,15 @@ class OpenDecision:
     probability: float | None = None
     version: int | None = None
     explored: bool = False
+    has_row: bool = False
     packet: int = 0
     """The number of the packet that it is being sent in."""
     is_gone: bool = False
     """Whether it has been sent, has expired or was dropped."""
+
+    @property
+    def is_transition(self) -> bool:
+        return self.reward is not None and self.following is not None
 
 
 @dataclass
@@ -168,7 +173,7 @@ class OpenDecisions:
 
     def _promote(self, entry: OpenDecision) -> None:
         self._note_change(entry)
-        if entry.reward is not None and entry.following is not None:
+        if entry.is_transition:
             self.ready[entry.id] = entry
             self._finish(entry)
 

@@ -20,7 +20,7 @@ from tfdist.live.record_files import RecordFiles
 from tfdist.shutdown import holding_exit
 
 _WRITING_SECONDS = 0.5
-"""The docs promise that a kill loses at most a second, which leaves the writing itself as long again."""
+"""The docs say that a kill loses up to about a second, which leaves the writing itself as long again."""
 _MOST_WRITERS = 1024
 _LEAST_ROOM = 100_000
 """For the decisions that wait to be written. Past it, as when the disk has failed, the oldest are lost."""
@@ -40,7 +40,7 @@ class Record:
                 folder.mkdir(parents=True, exist_ok=True)
                 self._writer = self._claim_a_journal(stack)
                 self._journal = stack.enter_context(contextlib.closing(Journal(self._journal_path, spaces)))
-                entries = self._journal.read()
+                entries = self._read_the_journal()
             except OSError as error:
                 raise ConfigError(f"record: cannot write in {folder}: {error.strerror}; name another folder") from None
             except sqlite3.Error as error:
@@ -51,8 +51,8 @@ class Record:
         self.sender: str = self._journal.name
         self.packet = [entry for entry in entries if entry.packet]
         """That which was on its way to the trainer."""
-        self._written = self._files.newest_ids(self._writer) & {entry.id for entry in entries}
         decisions.restore(entries, self._journal.first_id, self._journal.next_id, time.monotonic())
+        self._finished.extend(entry for entry in entries if entry.is_transition and not entry.has_row)
         decisions.changed = set()
         decisions.on_finished.append(self._finished.append)
         self._thread: threading.Thread | None = None
@@ -65,6 +65,15 @@ class Record:
                 self._journal_path = self._folder / f".{writer}.sqlite"
                 return writer
         raise ConfigError(f"record: {_MOST_WRITERS:,} agents write in {self._folder} already; name another folder")
+
+    def _read_the_journal(self) -> list[OpenDecision]:
+        """Rows are written first, so after a kill it may not know of the newest file's."""
+        entries, newest = self._journal.read(), self._files.newest_ids(self._writer)
+        unnoted = [entry for entry in entries if entry.id in newest and not entry.has_row]
+        for entry in unnoted:
+            entry.has_row = True
+        self._journal.write(unnoted, self._journal.next_id)
+        return entries
 
     def start(self, complain: Callable[[str], None]) -> None:
         self._complain = complain
@@ -89,14 +98,17 @@ class Record:
             decisions.expire(time.monotonic())
             finished, changed, decisions.changed = list(self._finished), list(decisions.changed or ()), set()
             self._finished.clear()
-        # The rows go first. After a kill between the two, `_written` keeps a decision from getting a second one.
-        if rows := [entry for entry in finished if entry.id not in self._written]:
+        if rows := [entry for entry in finished if not entry.has_row]:
             try:
                 self._files.add(rows, self._writer)
             except TfdistError as error:
                 self._complain(f"record: {error}")
                 with self._lock:
                     self._finished.extendleft(reversed(rows))
+            else:
+                for entry in rows:
+                    entry.has_row = True
+                changed = list({*changed, *rows})
         if changed and not self._in_journal(lambda: self._journal.write(changed, decisions.next_id)):
             with self._lock:
                 decisions.changed.update(changed[: self._finished.maxlen])

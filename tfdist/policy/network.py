@@ -130,12 +130,12 @@ class Network:
             self.inputs = plan_inputs(layout, blueprint.revision, enabled, indices)
         rescales = not self.is_default and inspection.rescales_its_input(self.model)
         self.normalizer = ObservationNormalizer(layout, self.inputs, blueprint.revision, self._warn, rescales)
-        if enabled and not self.normalizer.variables:
+        if enabled and not self.normalizer.variables and not blueprint.normalizes_by_default:
             self._warn(
                 "algorithm.normalize_observations has no effect, because no part of the observation can be "
                 "normalised: choices, flags, large uint8 images and integers that are read as indices stay as they are."
             )
-        elif enabled and user_models.is_model(blueprint.model):
+        elif self.normalizer.variables and user_models.is_model(blueprint.model):
             self._warn(
                 "model: algorithm.normalize_observations keeps its statistics outside your model, so your instance "
                 "alone will act differently on raw observations. tfdist.load_model(directory, model=...) gives a "

@@ -82,6 +82,9 @@ def build_algorithm(config: Config, blueprint: Blueprint) -> Algorithm:
     settings = config.algorithm
     check_algorithm(config, blueprint.spaces)
     blueprint = dataclasses.replace(
-        blueprint, normalize_observations=settings.normalize_observations, free_bytes=free_memory()
+        blueprint,
+        normalize_observations=settings.normalize_observations,
+        normalizes_by_default=type(settings).model_fields["normalize_observations"].default,
+        free_bytes=free_memory(),
     )
     return import_object(algorithm_reference(settings.name))(settings, blueprint)
