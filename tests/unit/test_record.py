@@ -193,3 +193,23 @@ print(sorted(name for name in set(sys.modules) - before if name.startswith(("pan
 os._exit(0)
 """
     assert subprocess.check_output([sys.executable, "-c", code, free_address()], cwd=tmp_path, timeout=60) == b"[]\n"
+
+
+@pytest.mark.slow
+def test_a_kill_of_a_busy_service_would_lose_under_a_second_at_any_moment(tmp_path, monkeypatch):
+    """It needs an idle machine. The loop lets go of the GIL too briefly for a waiting thread to get it."""
+    space = Dict(map=Box(0, 255, (10, 10, 4), np.uint8), flags=MultiBinary(2), load=Box(0, 1, (3,)))
+    with agent_in(tmp_path, observation_space=space) as agent:
+        write, kept_until, losses = agent._record._journal.write, [time.time()], []
+
+        def noting(entries, next_id):
+            write(entries, next_id)
+            kept_until.append(max(entry.clock for entry in entries))
+
+        monkeypatch.setattr(agent._record._journal, "write", noting)
+        observation = space.sample()
+        while time.time() < kept_until[0] + 20:
+            agent.reward(agent.act(observation).id, sum(number * number for number in range(2000)))
+            losses.append(time.time() - kept_until[-1])
+    print(f"{len(losses):,} decisions; a kill would have lost at most {max(losses):.2f} s")
+    assert max(losses) < 1

@@ -174,6 +174,8 @@ class Agent:
         `mask` is true for each legal action.
         """
         self._refuse_fork()
+        if self._record:
+            self._record.make_way()
         frame, clock, decisions = self._frame(observation, mask), time.time(), self._decisions
         _check_stream(stream)
         with self._lock:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sqlite3
 import threading
 import time
@@ -21,6 +22,7 @@ from tfdist.shutdown import holding_exit
 
 _WRITING_SECONDS = 0.5
 """The docs say that a kill loses up to about a second, which leaves the writing itself as long again."""
+_LATE_SECONDS, _WAY_SECONDS = 0.05, 0.0001
 _MOST_WRITERS = 1024
 _LEAST_ROOM = 100_000
 """For the decisions that wait to be written. Past it, as when the disk has failed, the oldest are lost."""
@@ -56,6 +58,7 @@ class Record:
         decisions.changed = set()
         decisions.on_finished.append(self._finished.append)
         self._thread: threading.Thread | None = None
+        self._late_at = math.inf
 
     def _claim_a_journal(self, stack: contextlib.ExitStack) -> int:
         """Processes that share the folder take one each, and a process that replaces one finds its journal free."""
@@ -81,15 +84,22 @@ class Record:
         self._thread.start()
 
     def _run(self) -> None:
-        is_last = False
+        is_last, due = False, time.monotonic()
         while not is_last:
-            is_last = self._stopping.wait(_WRITING_SECONDS)
+            due = max(due + _WRITING_SECONDS, time.monotonic())
+            self._late_at = due + _LATE_SECONDS
+            is_last = self._stopping.wait(due - time.monotonic())
             try:
                 self._write()
             except Exception as error:  # the service goes on whatever has happened here
                 self._complain(f"record: some decisions were lost, after {error!r}")
         with self._writing:
             self._stack.close()
+
+    def make_way(self) -> None:
+        """A thread that lets go of the GIL only for instants, as NumPy does, can keep it from ours for seconds."""
+        if time.monotonic() > self._late_at:
+            time.sleep(_WAY_SECONDS)
 
     @holding_exit()
     def _write(self) -> None:
