@@ -1,4 +1,4 @@
-# Sourced by the other scripts. `prepare EXTRAS` sets $python to one that has this checkout installed.
+# Sourced by the other scripts. `prepare EXTRAS [PIP OPTIONS]` sets $python to one that has this checkout installed.
 #
 # TFDIST_PYTHON  a Python that has tfdist already; nothing is installed
 # TFDIST_VENV    where the virtual environment goes (default: .venv in the checkout)
@@ -27,7 +27,7 @@ prepare() {
     [ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ] && exit
     echo "Installing tfdist into $venv. This takes a few minutes, once." >&2
     [ -x "$venv/bin/pip" ] || "$base" -m venv "$venv"
-    "$python" -m pip install --quiet --disable-pip-version-check --editable "${root}[$1]" >&2
+    "$python" -m pip install --quiet --disable-pip-version-check "${@:2}" --editable "${root}[$1]" >&2
     echo "$wanted" >"$stamp"
   ) 9>"$venv/lock"
 }

@@ -2,7 +2,7 @@
 # Installs the development tools if need be, then lints, checks types and tests. Arguments go to pytest.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
-prepare dev
+prepare dev --no-compile # most of what the tools hold is never imported
 cd "$root"
 # Hundreds of processes start, and each would otherwise compile the sources again.
 unset PYTHONDONTWRITEBYTECODE

@@ -1,7 +1,7 @@
 import pytest
 from examples import CHECKS, run_example
 
-LONGEST = ("card_game", "curriculum", "inventory", "pretrained_encoder", "validation")
+LONGEST = ("card_game", "curriculum", "existing_model", "inventory", "pretrained_encoder", "validation")
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in LONGEST)) for name in CHECKS])

@@ -143,6 +143,7 @@ def test_pettingzoos_generated_agents_train(name, tmp_path):
     assert rows(tmp_path / "run/metrics.jsonl")[-1]["gradient_norm"] > 0
 
 
+@pytest.mark.slow
 def test_self_play_gives_the_same_weights_on_one_and_three_workers(tmp_path):
     words = [*SELF_PLAY, "steps=4096", "evaluation=false", "max_policy_lag=1", "reproducible=true"]
     with (

@@ -58,6 +58,7 @@ def test_a_sweep_that_is_killed_ends_with_each_trial_once_and_its_best_settings_
         tfdist.sweep(tmp_path / "sweep.yaml", steps=600, sweep=found["config"]["sweep"], directory=folder)
 
 
+@pytest.mark.slow
 def test_a_trial_whose_env_fails_on_a_remote_worker_is_recorded_and_the_sweep_goes_on(tmp_path):
     (tmp_path / "sweep.yaml").write_text(CONFIG)
     address, space = free_address(), {"env_kwargs.breaks": [True, False]}
