@@ -139,6 +139,7 @@ def test_a_gated_trainer_promotes_survives_a_kill_obeys_pins_and_withdraws(impro
     with tfdist.Agent(address, **SPACES, **options) as agent:
         with tfdist_command("train", *words, folder=tmp_path) as trainer:
             trainer.until(lambda: agent.stats()["candidate_version"] == 0, "the warm start was the candidate")
+            trainer.until(lambda: agent.stats()["policy_version"] is not None, "the learner could take its share")
             assert (serve(agent, 100).count(None), promoted()) == (90, None)
             trainer.until(lambda: serve(agent, 100) and promoted() == 0, "its promotion")
             assert serve(agent, 400).count(0) >= 360
