@@ -31,7 +31,7 @@ class IsolatedCalls:
         warn: Callable[[str], None],
     ) -> None:
         self._names = set(works)
-        self._events: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+        self._events: queue.Queue[tuple[str, Any]] = queue.Queue()
         self._tasks = SupervisedTasks(
             [Child(name, f"{__name__}:main", work, timeouts.close, restarts=False) for name, work in works.items()],
             lambda exit: self._events.put((exit.name, exit)),

@@ -57,7 +57,7 @@ class _Heartbeats:
         self._names, self._client, self._log = names, client, log
         self._join_seconds, self._lease_seconds = timeouts.join, timeouts.lease
         self.host_id, self._run_id = uuid.uuid4().hex, ""
-        self.exits: queue.SimpleQueue[Exit] = queue.SimpleQueue()
+        self.exits: queue.Queue[Exit] = queue.Queue()
         self._unsent: list[Exit] = []
         self._answered_at, self._next_reminder = time.monotonic(), 0.0
         self._run_is_over = self.expects_more_runs = False

@@ -81,7 +81,7 @@ class GrpcCluster:
         if self._credentials.secured and any(task.address for task in placement.tasks("ps")):
             raise ConfigError(f"cluster.ps: {SECURED_PS}")
         self._current: tuple[ChiefService, ReadStatus] | None = None
-        self._exits: queue.SimpleQueue[Exit | None] = queue.SimpleQueue()
+        self._exits: queue.Queue[Exit | None] = queue.Queue()
         self._stopping = threading.Event()
         host, port = split_address(placement.chief) if placement.chief else ("localhost", 0)
         self.listen_host = "" if not placement.private else "127.0.0.1" if host.lower() == "localhost" else host
