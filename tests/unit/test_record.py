@@ -1,6 +1,8 @@
 """An agent's record, with no trainer."""
 
+import contextlib
 import shutil
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -135,6 +137,27 @@ def test_two_agents_share_a_folder_and_one_with_other_spaces_is_refused(tmp_path
     assert stored(tmp_path)["reward"].tolist() == [1, 2]
     with pytest.raises(tfdist.ConfigError, match=r"record: .* is for observations"):
         agent_in(tmp_path, action_space=Discrete(2))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "UPDATE decisions SET plain = '[null]'",
+        "UPDATE decisions SET arrays = x'00'",
+        "UPDATE agent SET spaces = '{'",
+        "ALTER TABLE decisions RENAME id TO other",
+    ],
+)
+def test_a_damaged_journal_is_named_and_deleting_it_keeps_the_rows(tmp_path, damage):
+    with agent_in(tmp_path) as agent:
+        agent.reward(agent.act([0, 0]).id, 1)
+    with contextlib.closing(sqlite3.connect(tmp_path / ".0.sqlite")) as database, database:
+        database.execute(damage)
+    with pytest.raises(tfdist.ConfigError, match=r"record: cannot use .*\.0\.sqlite .* delete it"):
+        agent_in(tmp_path)
+    (tmp_path / ".0.sqlite").unlink()
+    agent_in(tmp_path).close()
+    assert stored(tmp_path)["reward"].tolist() == [1]
 
 
 def test_the_oldest_files_go_and_no_others(tmp_path, writing_when_told):

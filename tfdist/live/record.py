@@ -45,7 +45,9 @@ class Record:
                 entries = self._read_the_journal()
             except OSError as error:
                 raise ConfigError(f"record: cannot write in {folder}: {error.strerror}; name another folder") from None
-            except sqlite3.Error as error:
+            except TfdistError:
+                raise
+            except (sqlite3.Error, ValueError) as error:
                 raise ConfigError(
                     f"record: cannot use {self._journal_path} ({error}); if it is damaged, delete it"
                 ) from None
