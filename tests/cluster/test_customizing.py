@@ -29,6 +29,7 @@ def latest(directory):
     return Checkpoint.read(newest_first(directory / "checkpoints")[0])
 
 
+@pytest.mark.slow
 def test_a_bad_optimizer_or_loss_leaves_the_last_checkpoint_whole_and_the_schedule_resumes(tf, tmp_path):
     import keras
 

@@ -1,4 +1,5 @@
 import psutil
+import pytest
 from jupyter_client.manager import start_new_kernel
 from processes import PATIENCE, is_alive
 
@@ -25,6 +26,7 @@ with tfdist.Chief(env=Game, model=Brain(), workers=1, directory="run") as chief:
 """
 
 
+@pytest.mark.slow
 def test_a_cell_that_defines_the_env_and_the_model_can_be_run_again_and_shows_its_errors(tmp_path):
     manager, client = start_new_kernel(startup_timeout=PATIENCE, cwd=str(tmp_path))
 

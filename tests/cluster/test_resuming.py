@@ -117,6 +117,7 @@ def test_a_run_whose_directory_is_deleted_says_so_and_saves_there_again(tmp_path
     assert {"run.json", "config.yaml"} < set(os.listdir(run))
 
 
+@pytest.mark.slow
 def test_a_run_whose_disk_is_full_is_marked_as_failed_and_saved_elsewhere(tmp_path):
     (tmp_path / "disk").mkdir()
     (tmp_path / "temporary").mkdir()

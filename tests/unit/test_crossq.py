@@ -67,6 +67,7 @@ def test_the_policy_takes_one_step_in_three_which_moves_no_statistics_and_its_nu
     assert metrics["temperature"] == pytest.approx(run.config.algorithm.initial_temperature)
 
 
+@pytest.mark.slow
 def test_it_learns_from_an_image_in_a_nest():
     space = Dict(view=Box(0, 255, (8, 8, 3), np.uint8), day=Discrete(3))
     cues = [{"view": np.full((8, 8, 3), shade, np.uint8), "day": 1} for shade in (0, 200)]

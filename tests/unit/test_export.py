@@ -131,6 +131,7 @@ def test_an_export_overwrites_nothing_but_an_earlier_export(exported, capsys):
     assert capsys.readouterr().err.count("is not an earlier export") == 2
 
 
+@pytest.mark.slow
 def test_evaluate_films_each_step(tmp_path, capsys):
     import json
 

@@ -84,7 +84,7 @@ def test_an_n_step_return_never_spans_two_goals_and_the_envs_own_episode_stays_w
     assert length == 20
 
 
-@pytest.mark.parametrize("hindsight", [True, False])
+@pytest.mark.parametrize("hindsight", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_bit_flipping_is_solved_with_hindsight_and_not_without(hindsight):
     settings = {**DQN, "hindsight": hindsight, "samples_per_insert": 24, "replay_steps": 200_000}
     run = Alone(BitFlip, env_kwargs={"bits": 14}, algorithm=settings, model={"hidden": [128]}, steps=20_000, xla=True)

@@ -33,7 +33,7 @@ def test_sac_keeps_its_critics_and_temperature_and_so_its_return(trained_sac):
     assert run.network.warnings == []
 
 
-@pytest.mark.parametrize("name", ["sac", "crossq"])
+@pytest.mark.parametrize("name", ["sac", pytest.param("crossq", marks=pytest.mark.slow)])
 def test_kept_critics_and_their_policy_learn_slowly_while_the_new_replay_is_small(name):
     settings = {**REPLAY, "name": name}
     run = started_from(Alone(toys.Push, algorithm=settings, model={"hidden": [16]}), toys.Push, settings)
