@@ -22,6 +22,9 @@ class Dataset(Protocol):
     def spaces(self, observation_space: Space | None, action_space: Space | None) -> Spaces:
         """It works out those that are not given, and whether there are masks."""
 
+    def count(self) -> int:
+        """Returns the number of decisions, without checking them."""
+
     def rows(self, spaces: Spaces, needs_rewards: bool, warn: Callable[[str], None]) -> Iterator[Rows]: ...
 
 
@@ -52,6 +55,12 @@ def with_columns_of(settings: DataSettings, earlier: DataSettings) -> DataSettin
 def spaces_of(settings: DataSettings, observation_space: Space | None, action_space: Space | None) -> Spaces:
     with _explaining():
         return _open(settings).spaces(observation_space, action_space)
+
+
+def count_decisions(settings: DataSettings) -> int:
+    """Returns the number of stored decisions, with or without a reward. It needs no spaces, and checks no cell."""
+    with _explaining():
+        return _open(settings).count()
 
 
 def read_rows(

@@ -34,6 +34,9 @@ class MinariDataset:
         masked = first is not None and find_mask(first.observations, first.infos, None) is not None
         return Spaces(observation_space or dataset.observation_space, action_space or dataset.action_space, masked)
 
+    def count(self) -> int:
+        return int(self._dataset.total_steps)
+
     def rows(self, spaces: Spaces, needs_rewards: bool, warn: Callable[[str], None]) -> Iterator[Rows]:
         for episode in self._dataset.iterate_episodes():
             rows = np.zeros(len(episode.rewards), row_type(spaces))

@@ -60,6 +60,9 @@ class TableDataset:
         observations = observation_space or Box(-np.inf, np.inf, (self._width("observation"),))
         return Spaces(observations, action_space or self._guess_actions(masked), masked)
 
+    def count(self) -> int:
+        return sum(len(chunk) for table in map(self._open, self._paths) for chunk in table.chunks((), 8192))
+
     def has_renamed_columns(self) -> bool:
         return all(find_columns(self._first, self._renames, name) for name in self._renames)
 
