@@ -1,10 +1,12 @@
 """Sweeps on real workers."""
 
 import json
+import shutil
 import signal
 
 import pytest
-from processes import free_address, rows, status_of, tfdist_command
+from processes import ROOT, free_address, rows, status_of, tfdist_command
+from store_0_2 import SWEEP
 
 import tfdist
 from tfdist.cli import main
@@ -69,3 +71,11 @@ def test_a_trial_whose_env_fails_on_a_remote_worker_is_recorded_and_the_sweep_go
     failed, complete = sorted(result.trials, key=lambda trial: trial.state, reverse=True)
     assert "the simulator has diverged" in failed.error
     assert (result.best_trial, result.score > 0, result.low) == (complete.number, True, None)
+
+
+def test_a_sweep_whose_sweep_json_is_damaged_has_the_same_results_again(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/released/release-0.2/sweep", tmp_path / "sweep")
+    before = stored(folder)
+    (folder / "sweep.json").write_text('{"format": 1, "id')
+    tfdist.sweep(SWEEP, directory=folder)
+    assert (stored(folder)["trials"], stored(folder)["seeds"]) == (before["trials"], before["seeds"])

@@ -46,7 +46,6 @@ def test_a_search_that_is_cut_short_before_each_verdict_draws_what_an_unbroken_o
     while cut_short := search_in(tmp_path, trials=12).next_trial():
         with (tmp_path / "optuna.log").open("a") as journal:
             journal.write('{"torn')
-        (tmp_path / "optuna.log.lock").symlink_to(tmp_path / "optuna.log")
         search = search_in(tmp_path, trials=12)
         assert search.next_trial() == cut_short
         found.append(finish(search, cut_short, cut_short.number % 5))

@@ -10,6 +10,7 @@ from typing import Any
 from tfdist.config.algorithms import BUILT_IN
 from tfdist.config.inheriting import MACHINE_KEYS, is_one_value
 from tfdist.config.reading import KeyPath, keys_are_ours
+from tfdist.config.secrets import are_alike, withhold
 
 _NOT_COMPARED = ("directory", "progress", "warm_start")
 
@@ -37,17 +38,24 @@ def _shown(value: Any) -> str:
     return f"{value if isinstance(value, str) else json.dumps(value):.200}"
 
 
-def find_changes(old: Any, new: Any, given: Any, path: KeyPath = ()) -> Iterator[Change]:
-    """`given` is the part of `new` that was set. A setting that is newer than `old` has changed only if it was set."""
+def find_changes(old: Any, new: Any, given: Any) -> Iterator[Change]:
+    """Yields each setting that differs. Secrets are not compared, and no `Change` holds one.
+
+    `given` is the part of `new` that was set. A setting that is newer than `old` has changed only if it was set.
+    """
+    return _changes(withhold(old), withhold(new), given, ())
+
+
+def _changes(old: Any, new: Any, given: Any, path: KeyPath) -> Iterator[Change]:
     if not (isinstance(old, Mapping) and isinstance(new, Mapping)) or is_one_value(new, path):
-        if old != new:
+        if not are_alike(old, new):
             yield Change(".".join(path), old, new)
         return
     given = given if isinstance(given, Mapping) else {}
     for key in {**old, **new}:
         is_known = key in old or key in given or not keys_are_ours(path)
         if is_known and (path or key not in _NOT_COMPARED):
-            yield from find_changes(old.get(key), new.get(key), given.get(key), (*path, key))
+            yield from _changes(old.get(key), new.get(key), given.get(key), (*path, key))
 
 
 def changes_of_meaning(old: Mapping[str, Any], new: Mapping[str, Any], value_scale: bool) -> list[Change]:

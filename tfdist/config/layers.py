@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from tfdist.config import references, secrets
 from tfdist.config.algorithms import BUILT_IN, AlgorithmSettings, settings_class
 from tfdist.config.policies import PolicySettings, SelfPlaySettings
 from tfdist.config.reading import KeyPath, Layer, inside_policy, keys_are_ours
@@ -44,11 +45,16 @@ def _without_replaced_env_count(first: Layer, overrides: list[Layer]) -> Layer:
 
 
 def validate(kind: type[S], data: dict[str, Any], layers: list[Layer], env_is_optional: bool = False) -> S:
-    """`layers` tell where each problem was written."""
+    """Reads the references in `data`, and makes a config of it. `layers` tell where each problem was written."""
+    secrets.refuse_withheld(data)
+    data, written = references.resolve_settings(data)
+    secrets.remember_secrets(data)
     try:
-        return kind.model_validate(data, context={"env_is_optional": env_is_optional})
+        config = kind.model_validate(data, context={"env_is_optional": env_is_optional})
     except ValidationError as error:
-        raise ConfigError("\n".join(_explain(error, kind.model_fields, data, layers))) from None
+        raise ConfigError(secrets.mask("\n".join(_explain(error, kind.model_fields, data, layers)))) from None
+    config._references = references.note_references(config, written)  # type: ignore[attr-defined]
+    return config
 
 
 def _merge(base: Any, update: Any, path: KeyPath) -> Any:

@@ -9,8 +9,8 @@ from typing import Any
 
 from tfdist.config.layers import merge_layers, validate
 from tfdist.config.reading import Layer, read_file, read_override
+from tfdist.config.references import given_settings
 from tfdist.config.schema import Config
-from tfdist.config.writing import given_in
 from tfdist.errors import ConfigError
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Config | None
@@ -33,8 +33,10 @@ def load_config(
 def read_layers(source: Source, overrides: Sequence[str], keywords: Mapping[str, Any] | None) -> list[Layer]:
     if isinstance(source, str | os.PathLike):
         first = read_file(Path(source))
-    elif isinstance(source, Mapping | Config | None):
-        first = Layer(dict(given_in(source or {})), "config")
+    elif isinstance(source, Config):
+        first = Layer(given_settings(source), "config")
+    elif isinstance(source, Mapping | None):
+        first = Layer(dict(source or {}), "config")
     else:
         raise ConfigError(f"a config is a path, a mapping or a tfdist.Config; pass {source!r} as env=...")
     return [first, *map(read_override, overrides), Layer(dict(keywords or {}), "keyword")]

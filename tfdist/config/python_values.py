@@ -37,7 +37,7 @@ def find_python_values(value: Any, path: Location = ()) -> Iterator[PythonValue]
         exact = None
         with contextlib.suppress(TypeError):
             exact = tagged.dumps(value)
-        if exact != tagged.dumps(plain(value)):
+        if exact != tagged.dumps(json.loads(json.dumps(plain(value)))):  # a checkpoint's JSON has only text keys
             yield PythonValue(path, json.dumps(plain(value)), exact)
     elif is_space(value) or isinstance(value, bool | int | float | str | os.PathLike | None):
         return

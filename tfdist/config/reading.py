@@ -73,14 +73,17 @@ def read_override(text: str) -> Layer:
     key, equals, written = text.partition("=")
     if not equals or not all(part.strip() for part in key.split(".")):
         raise ConfigError(f"expected key=value, such as workers=4, but got {text!r}")
-    path, origin = key_path(key), f"argument {text!r}"
+    origin = f"argument {text!r}"
+    return layer_at(key, read_word(written, key_path(key), origin), origin)
+
+
+def read_word(written: str, path: KeyPath, origin: str) -> Any:
+    """Reads the value of the setting at `path` from one word of a command line, or from an environment variable."""
     is_text = path[-1] == "directory" and written != "null" and keys_are_ours(path)
     # A shell word has no comments, and only brackets or quotes make it more than one scalar.
     if is_text or (not written.lstrip().startswith(tuple("[{\"'")) and not _is_bare_word(written)):
-        data: Any = written
-    else:
-        data = _Reader(origin).read(written, path)
-    return layer_at(key, data, origin)
+        return written
+    return _Reader(origin).read(written, path)
 
 
 def key_path(dotted: str) -> KeyPath:
@@ -102,6 +105,8 @@ def layer_at(dotted: str, value: Any, origin: str) -> Layer:
 def _hint(problem: str, text: str) -> str:
     if "\\t" in problem:
         return "indent with spaces, not tabs"
+    if re.search(r"[\[{][^\n\"']*\$\{env:", text):
+        return 'inside brackets or braces, put quotes round a reference: "${env:NAME}"'
     if re.search(r"^ *//", text, re.MULTILINE):
         return "start a comment with #, not //"
     return "check the indentation, the quotes, and the space after each colon"

@@ -6,7 +6,15 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PrivateAttr,
+    SerializeAsAny,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from tfdist.config.algorithms import AlgorithmSettings, PPOSettings, read_algorithm
 from tfdist.config.data import DataSettings, DeploymentSettings
@@ -14,6 +22,7 @@ from tfdist.config.layers import merge_layers, validate
 from tfdist.config.limits import MAX_REPRODUCIBLE_LAG, check_limits
 from tfdist.config.policies import SelfPlaySettings, merged_algorithm, merged_model, read_policies
 from tfdist.config.reading import Layer
+from tfdist.config.references import Reference
 from tfdist.config.sections import (
     CheckpointSettings,
     ClusterSettings,
@@ -78,7 +87,7 @@ class Config(Section, metaclass=_Explained):
     data: DataSettings | None = None
     """Stored decisions: all that `bc` and `iql` learn from, or the first contents of another algorithm's replay."""
     deployment: DeploymentSettings | None = None
-    """For live agents: `direct`, `shadow`, `gated`, or the gate's settings. `direct` unless set."""
+    """For live agents: `direct`, `shadow`, `gated`, or the gate's settings. Gated with a fallback, unless set."""
     algorithm: SerializeAsAny[Annotated[AlgorithmSettings, BeforeValidator(read_algorithm)]] = PPOSettings()
     """A name, or a mapping with `name` and that algorithm's settings."""
     model: Any = ModelSettings()
@@ -131,6 +140,8 @@ class Config(Section, metaclass=_Explained):
     """How long things may take."""
     cluster: ClusterSettings = ClusterSettings()
     """The tasks of a cluster; in Python also a `tf.train.ClusterSpec` or a `ClusterResolver`."""
+
+    _references: list[Reference] = PrivateAttr(default_factory=list)
 
     @field_validator("model", mode="before")
     @classmethod

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,8 +11,9 @@ import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from tfdist.config import tagged
+from tfdist.config import secrets, tagged
 from tfdist.config.names import describe, import_object
+from tfdist.config.references import resolve_arguments
 from tfdist.config.schema import Config
 from tfdist.config.sections import WrapperSettings
 from tfdist.config.values import suggestion
@@ -98,8 +99,23 @@ class EnvFactory:
     def _sources(self) -> list[Any]:
         return self.source if isinstance(self.source, list) else [self.source]
 
+    def with_kwargs(self, given: Mapping[str, Any]) -> EnvFactory:
+        """Puts `given` over the env's arguments. A mapping that lacks a secret is completed, and not replaced."""
+        return replace(self, kwargs=_completed(self.kwargs, given))
+
+    def _with_arguments_read(self) -> EnvFactory:
+        """Replaces each `${env:NAME}` among the arguments, and has this process mask their secrets in its messages."""
+        wrappers = [{"name": name, "kwargs": kwargs} for name, kwargs in self.wrappers]
+        settings: dict[str, Any] = {"env_kwargs": self.kwargs, "env_wrappers": wrappers}
+        secrets.refuse_withheld(settings)
+        settings = resolve_arguments(settings, ())
+        secrets.remember_secrets(settings)
+        pairs = tuple((wrapper["name"], wrapper["kwargs"]) for wrapper in settings["env_wrappers"])
+        return replace(self, kwargs=settings["env_kwargs"], wrappers=pairs)
+
     def resolved(self) -> EnvFactory:
         """Looks names up in this process, where the user may have registered them, and copies instances."""
+        self._with_arguments_read()  # so that a missing secret or variable is named before any process starts
         sources = [_resolve(source) for source in self._sources]
         if self.kwargs and any(isinstance(source, _Copy) for source in sources):
             raise ConfigError("env_kwargs cannot change an env that is already made; pass its class instead")
@@ -129,7 +145,10 @@ class EnvFactory:
             ) from error
 
     def make(self, env_index: int, position: int, warn: Callable[[str], None]) -> Any:
-        """Call on a resolved factory. `position` picks from a list of envs."""
+        """Makes one env from a resolved factory. `position` picks from a list of envs."""
+        return self._with_arguments_read()._make(env_index, position, warn)
+
+    def _make(self, env_index: int, position: int, warn: Callable[[str], None]) -> Any:
         source = self._sources[position % len(self._sources)]
         if isinstance(source, _Copy):
             env = pickling.loads(source.pickled)
@@ -158,6 +177,9 @@ class EnvFactory:
 
     def make_vector(self, env_index: int, count: int, seed: int) -> Any:
         """`seed` is for EnvPool, which takes its seed when it is made, and ignores that of a reset."""
+        return self._with_arguments_read()._make_vector(env_index, count, seed)
+
+    def _make_vector(self, env_index: int, count: int, seed: int) -> Any:
         if isinstance(self.source, EnvSpec):
             if self.source.vector_entry_point is None:
                 raise ConfigError(f"{self.name} has no native vector env; set vector_env=false")
@@ -189,6 +211,14 @@ class EnvFactory:
                     hint = suggestion(key, parameters) if parameters else "it takes no arguments"
                     raise ConfigError(f"env_kwargs: {describe(factory)} takes no {key!r}; {hint}")
         return {**self.kwargs, "env_index": env_index} if "env_index" in parameters else self.kwargs
+
+
+def _completed(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    merged = {**stored, **given}
+    for key, value in given.items():
+        if isinstance(value, Mapping) and isinstance(stored.get(key), Mapping) and secrets.has_withheld(stored[key]):
+            merged[key] = _completed(stored[key], value)
+    return merged
 
 
 def _takes_num_envs(factory: Any) -> bool:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import sys
 import time
-import traceback
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from tfdist.config.secrets import mask
 from tfdist.envs.attributes import set_attribute, settable_names
 from tfdist.envs.factories import EnvFactory
-from tfdist.envs.pool import CRASH_LOOP, EnvState, Pool, ResetOptions, changed_attributes
+from tfdist.envs.pool import CRASH_LOOP, EnvState, Pool, ResetOptions, changed_attributes, masked_traceback
 from tfdist.envs.watchdog import Watchdog
 from tfdist.envs.wrappers import layers
 from tfdist.errors import EnvError
@@ -98,8 +99,8 @@ class MadeEnvs(Pool):
                 f"an env failed {CRASH_LOOP} times in a row with nothing delivered, so restart_on does not replace it "
                 f"again. The last time, {blamed}"
             ) from error
-        traceback.print_exception(error)
-        self.restarts.append(f"{self.describe(env)} raised {error!r:.200} {when}")
+        print(masked_traceback(error), file=sys.stderr)
+        self.restarts.append(f"{self.describe(env)} raised {mask(repr(error)):.200} {when}")
         self._close(env)
         self._seeds[env] = int(np.random.default_rng(self._seeds[env]).integers(2**31))  # the old may be the cause
         if self._failures[env] > 1:

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 import gymnasium
 import numpy as np
 
-from tfdist.config import tagged
+from tfdist.config import secrets, tagged
+from tfdist.config.references import resolve_arguments
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.hindsight import GoalFunctions
 from tfdist.envs.info import Info, InfoSums
@@ -134,8 +135,14 @@ class Pool(ABC):
             cause = f" ({error.__cause__})" if error.__cause__ else ""
             return ConfigError(f"{who} needs a module that is not installed here: {error}{cause}")
         if isinstance(error, BadValue):
-            return EnvError(f"{who} returned a bad value {when}: {error}. Mend the env or its declared spaces.")
-        return EnvError(f"{who} raised {when}:\n{''.join(traceback.format_exception(error)).rstrip()}")
+            problem = secrets.mask(str(error))
+            return EnvError(f"{who} returned a bad value {when}: {problem}. Mend the env or its declared spaces.")
+        return EnvError(f"{who} raised {when}:\n{masked_traceback(error)}")
+
+
+def masked_traceback(error: BaseException) -> str:
+    """Returns an env's error as Python prints it, without the secrets that the env was given."""
+    return secrets.mask("".join(traceback.format_exception(error)).rstrip())
 
 
 class EnvPool(Pool):
@@ -197,5 +204,8 @@ def refuse_unlike(first: AnySpaces, other: AnySpaces) -> None:
 
 
 def changed_attributes(old: EnvState, new: EnvState) -> dict[str, Any]:
-    """Each call decodes them afresh, so no two envs share a value."""
-    return {name: tagged.loads(text) for name, text in sorted(new.items()) if old.get(name) != text}
+    """Decodes the attributes that differ. Each call does so afresh, so no two envs share a value."""
+    changed = {name: tagged.loads(text) for name, text in sorted(new.items()) if old.get(name) != text}
+    attributes = resolve_arguments(changed, ("set_env",))
+    secrets.remember_secrets({"set_env": attributes})
+    return attributes

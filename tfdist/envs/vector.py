@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import traceback
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -14,7 +13,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from tfdist.envs.attributes import no_such_attribute, set_attribute, settable_names
 from tfdist.envs.info import Info, columns_in, first_few, part_of
 from tfdist.envs.masks import find_mask, mask_method
-from tfdist.envs.pool import Ending, EnvPool, EnvState, ResetOptions, Row, changed_attributes, checked
+from tfdist.envs.pool import Ending, EnvPool, EnvState, ResetOptions, Row, changed_attributes, checked, masked_traceback
 from tfdist.envs.spaces import ArraySpec, Spaces
 from tfdist.envs.wrappers import is_from_envpool
 from tfdist.errors import BadValue, ConfigError, EnvCrash, TfdistError
@@ -174,7 +173,7 @@ class VectorPool(EnvPool):
     def _blame(self, error: BaseException, env: int, when: str) -> TfdistError:
         """One of its envs cannot be made anew alone, so `restart_on` replaces the whole process."""
         if self._may_restart(error):
-            trace = "".join(traceback.format_exception(error)).rstrip()
+            trace = masked_traceback(error)
             return EnvCrash(f"raised {type(error).__name__} in its vector env, which restart_on lists:\n{trace}")
         return super()._blame(error, env, when)
 

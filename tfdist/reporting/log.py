@@ -16,14 +16,16 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.text import Text
 
+from tfdist.config.secrets import mask
 from tfdist.reporting.streams import fill_closed_descriptors
+from tfdist.run.files import open_private
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Shows control characters as escapes, so that an env's or a peer's text cannot drive the terminal."""
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    """Masks secrets, and shows control characters as escapes so that an env's text cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), mask(text))
 
 
 def _escape(record: logging.LogRecord) -> bool:
@@ -81,9 +83,9 @@ class _LogFile(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         self._unwritten.append(f"{logging.Formatter().formatTime(record, '%Y-%m-%d %H:%M:%S')} {_line(record)}\n")
         if self._path:
-            with contextlib.suppress(OSError), self._path.open("a", encoding="utf-8") as file:
-                file.writelines(self._unwritten)
-            self._unwritten.clear()
+            with contextlib.suppress(OSError), open_private(self._path, "ab") as file:
+                file.write("".join(self._unwritten).encode())
+                self._unwritten.clear()
 
 
 def _duplicate_stderr() -> IO[str] | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from collections.abc import Mapping
@@ -11,16 +12,16 @@ from typing import Any
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from tfdist.run.files import explaining
+from tfdist.run.files import make_folder, open_private
 
 
 class TensorBoardWriter:
+    """Appends events to one file. It never raises, since metrics.jsonl holds the same numbers."""
+
     def __init__(self, folder: Path, start: int, first_step: int) -> None:
         """TensorBoard discards what earlier starts wrote from `first_step` on."""
         self._path = folder / f"events.out.tfevents.{int(time.time())}.{start:06d}.{os.getpid()}"
-        with explaining(folder):
-            folder.mkdir(exist_ok=True)
-        self._write(Event(file_version="brain.Event:2"))
+        self._whole_bytes = 0
         self._write(Event(step=first_step, session_log=SessionLog(status=SessionLog.START)))
 
     def scalars(self, step: int, numbers: Mapping[str, Any], prefix: str) -> None:
@@ -31,6 +32,14 @@ class TensorBoardWriter:
         self._write(event)
 
     def _write(self, event: Event) -> None:
-        event.wall_time = time.time()
-        with explaining(self._path), self._path.open("ab") as file:
-            RecordWriter(file).write(event.SerializeToString())
+        with contextlib.suppress(OSError):
+            make_folder(self._path.parent)  # someone may have deleted it
+            with open_private(self._path, "ab") as file:
+                if file.tell() > self._whole_bytes:  # a full disk tore the last event, and would hide all later ones
+                    file.truncate(self._whole_bytes)
+                header = [] if file.seek(0, os.SEEK_END) else [Event(file_version="brain.Event:2")]
+                for written in (*header, event):
+                    written.wall_time = time.time()
+                    RecordWriter(file).write(written.SerializeToString())
+                file.flush()
+                self._whole_bytes = file.tell()

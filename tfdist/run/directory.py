@@ -6,18 +6,20 @@ import contextlib
 import itertools
 import json
 import re
+import threading
 import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import filelock
-
+from tfdist.config.secrets import mask
 from tfdist.errors import ConfigError
 from tfdist.formats import FORMAT, check_format
 from tfdist.run.checkpoints import latest_about
-from tfdist.run.files import PARTIAL, WriteError, explaining, strict_json, write_json
+from tfdist.run.files import PARTIAL, WriteError, explaining, make_folder, strict_json, write_json
+from tfdist.run.lock import DirectoryLock
+from tfdist.run.task_logs import LogScrubber
 
 OWN_LOOP = "a loop of your own"
 """The `algorithm` in the run.json of a `Chief`."""
@@ -34,18 +36,25 @@ def fresh_directory(env_name: str) -> Path:
     for attempt in itertools.count(1):
         path = Path("runs", name if attempt == 1 else f"{name}-{attempt}")
         with contextlib.suppress(FileExistsError):
-            _make(path, exist_ok=False)
+            make_directory(path, exist_ok=False)
             break
     return path
 
 
-def _make(path: Path, exist_ok: bool) -> None:
+def make_directory(path: Path, exist_ok: bool) -> None:
+    """Makes the directory of a run or a sweep, for its owner alone. A folder that exists keeps its mode."""
     try:
-        path.mkdir(parents=True, exist_ok=exist_ok)
+        path.mkdir(mode=0o700, parents=True, exist_ok=exist_ok)
     except OSError as error:
         if isinstance(error, FileExistsError) and not exist_ok and path.exists():
             raise
         raise ConfigError(f"directory: cannot make {path}: {error.strerror}; name another") from None
+
+
+def runs_of_sweep(path: Path) -> list[Path]:
+    """Returns the run directories that a sweep has made inside `path`."""
+    found = [*path.glob("trial-[0-9]*/run.json"), *path.glob("seed-[0-9]*/run.json")]
+    return sorted(file.parent for file in found)
 
 
 def _is_same(stored: str, name: str) -> bool:
@@ -54,23 +63,28 @@ def _is_same(stored: str, name: str) -> bool:
 
 
 class RunDirectory:
-    """Opening one changes nothing that it holds, until `claim`."""
+    """A run's locked directory. Nothing that the directory holds is changed until `claim` is called."""
 
     def __init__(self, path: Path, identity: dict[str, str], wait_seconds: float, warn: Callable[[str], None]) -> None:
         """`identity` is what a resume may not change. `wait_seconds` is how long to wait for another chief to go."""
-        self.shown, self.path, self.identity = path, path.absolute(), identity
-        self.checkpoints, self.logs = self.path / "checkpoints", self.path / "logs"
+        self.shown = path
+        self.path = path.absolute()
+        self.identity = identity
+        self.checkpoints = self.path / "checkpoints"
+        self.logs = self.path / "logs"
+        self._scrubber = LogScrubber(self.logs)
         self._is_claimed = False
-        _make(path, exist_ok=True)
+        self._writing_about = threading.Lock()
+        make_directory(path, exist_ok=True)
         self._refuse_foreign_files()
-        self._lock = filelock.FileLock(self.path / ".lock", thread_local=False)
-        self._acquire(wait_seconds, warn)
+        self._lock = DirectoryLock(path)
+        self._lock.acquire(wait_seconds, warn)
         try:
             self._about = self._read_about(identity, warn)
             self.run_id: str = self._about["run_id"]
             self.starts: int = self._about["starts"]
             with explaining(self.logs):
-                self.logs.mkdir(exist_ok=True)
+                make_folder(self.logs)
             if not (self.path / "run.json").exists():
                 write_json(self.path / "run.json", self._about)
         except BaseException:
@@ -83,18 +97,6 @@ class RunDirectory:
             raise ConfigError(
                 f"directory: {self.shown} is not a tfdist run, and its {foreign[0]} would be overwritten; name another"
             )
-
-    def _acquire(self, wait_seconds: float, warn: Callable[[str], None]) -> None:
-        for timeout in (0, wait_seconds):
-            try:
-                self._lock.acquire(timeout=timeout)
-                return
-            except filelock.Timeout:
-                if wait_seconds and not timeout:
-                    warn(f"waiting up to {wait_seconds:g} s for the chief that holds {self.shown} to stop.")
-            except OSError as error:
-                raise ConfigError(f"directory: cannot write in {self.shown}: {error.strerror}; name another") from None
-        raise ConfigError(f"directory: {self.shown} is in use by another run; stop that run, or name another directory")
 
     def _read_about(self, identity: dict[str, str], warn: Callable[[str], None]) -> dict[str, Any]:
         about = {"format": FORMAT, "run_id": uuid.uuid4().hex, "starts": 0, **identity}
@@ -126,7 +128,8 @@ class RunDirectory:
         path, latest = self.path / "run.json", latest_about(self.checkpoints)
         if "run_id" in latest:
             warn(f"{self.shown / 'run.json'} is missing or damaged, so the latest checkpoint stands in for it.")
-            starts = max(len(list(self.path.glob("tensorboard/events.*"))), 1)  # each start writes one
+            event_files = list(self.path.glob("tensorboard/events.*"))  # each start writes one
+            starts = max(len(event_files), latest.get("starts", 1))
             return {**latest.get("identity", {}), "run_id": latest["run_id"], "starts": starts}
         if path.exists() and path.stat().st_size:
             raise ConfigError(f"directory: {path} is not tfdist's, or is damaged; name another directory")
@@ -147,18 +150,26 @@ class RunDirectory:
         """Records this start, once every check on resuming has passed."""
         self.write_about(self.path)
         with explaining(self.checkpoints):
-            self.checkpoints.mkdir(exist_ok=True)
+            make_folder(self.checkpoints)
             for leftover in (*self.checkpoints.glob(f".*{PARTIAL}"), self.path / "summary.json"):
                 leftover.unlink(missing_ok=True)
         self._is_claimed = True
 
     def write_status(self, status: dict[str, Any]) -> None:
-        """Only after `claim`. It never raises: the next row or checkpoint will tell of a full disk."""
+        """Writes status.json once the directory is claimed, and looks after the lock and the logs.
+
+        It is called each second. It never raises, since the next row or checkpoint will tell of a full disk.
+        """
+        self._scrubber.scrub()
         if not self._is_claimed:
             return
         path = self.path / "status.json"
+        status = {**status, "reason": mask(status["reason"])} if status.get("reason") else status
         with contextlib.suppress(WriteError, ConfigError, OSError):
             self.check_is_there()
+            self._lock.restore_file()
+            with contextlib.suppress(OSError):
+                make_folder(self.logs)
             try:
                 write_json(path, status, durable=False)
             except WriteError:
@@ -167,26 +178,38 @@ class RunDirectory:
                     file.truncate()
 
     def write_about(self, folder: Path) -> None:
-        write_json(folder / "run.json", {**self._about, "starts": self.starts + 1})
+        with self._writing_about:  # the status thread may find run.json missing at the same time
+            write_json(folder / "run.json", {**self._about, "starts": self.starts + 1})
 
     def check_is_there(self) -> None:
-        """Raises if the directory has gone since `claim`. Another run may have taken its name."""
+        """Raises a `WriteError` if the directory has gone since `claim`, or if another chief has taken it.
+
+        If only a part that can be made again has been deleted, it makes that part again.
+        """
         stored = self._read_run_json()
         if stored and stored["run_id"] != self.run_id:
             raise WriteError(f"{self.shown} was deleted or moved while the run was going, and now holds another run.")
+        if stored and stored["starts"] > self.starts + 1:
+            raise WriteError(f"another chief has resumed the run in {self.shown}, so this one must stop.")
         if not stored and not (self.path / "run.json").exists():
-            raise WriteError(f"{self.shown} was deleted or moved while the run was going, checkpoints and all.")
+            if not (self._lock.folder_is_there and self.checkpoints.is_dir()):
+                raise WriteError(f"{self.shown} was deleted or moved while the run was going, checkpoints and all.")
+            self.write_about(self.path)
+        with explaining(self.checkpoints):
+            make_folder(self.checkpoints)
 
     def make_again(self) -> bool:
-        """Makes the directory anew if it has gone, and no other run has taken its name. Says whether it did."""
+        """Makes the directory anew if it has gone, and no other run has taken its name. Returns whether it did."""
         if (self.path / "run.json").exists():
             return False
         with explaining(self.path):
-            self._lock.release()
-            self.logs.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire(timeout=0)  # its Timeout is an OSError
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not self._lock.try_acquire():
+                raise WriteError(f"{self.shown} was deleted or moved while the run was going, and is in use again.")
+            make_folder(self.logs)
         self.write_about(self.path)
         return True
 
     def close(self) -> None:
+        self._scrubber.scrub()
         self._lock.release()

@@ -1,12 +1,14 @@
-"""Writing that survives a kill or a full disk."""
+"""Writes files that are private, and that survive a kill or a full disk."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import json
 import math
 import os
+import stat
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -34,13 +36,60 @@ def explaining(path: Path) -> Iterator[None]:
         raise WriteError(f"cannot write {path}: {error.strerror or error}. {advice}") from error
 
 
+def open_private(path: Path, mode: str) -> IO[bytes]:
+    """Opens a file in a binary mode. A new file is its owner's alone, unless its folder is shared with a group."""
+    is_new = not path.exists()
+    file = open(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
+    if is_new:
+        _share_like_its_folder(path, 0o600)
+    return file
+
+
+def make_folder(path: Path) -> None:
+    """Makes a folder, unless it exists. A new one is its owner's alone, unless its parent is shared with a group."""
+    if not path.is_dir():
+        path.mkdir(mode=0o700, exist_ok=True)
+        _share_like_its_folder(path, 0o700)
+
+
+def group_access(folder: Path) -> int:
+    """Returns the group's bits of a folder's mode if the folder is shared with that group, and otherwise 0.
+
+    A folder is shared if it has the setgid bit, as a Kubernetes volume with an fsGroup has, or if its group may do
+    more than other users may. So 2775 and 750 are shared, but 755, which `mkdir` gives unasked, is not.
+    """
+    mode = folder.stat().st_mode
+    is_shared = mode & stat.S_ISGID or (mode >> 3) & ~mode & stat.S_IRWXO
+    return mode & stat.S_IRWXG if is_shared else 0
+
+
+def _share_like_its_folder(path: Path, owner_bits: int) -> None:
+    with contextlib.suppress(OSError):  # some file systems have no modes, and the owner may not be in the group
+        if group_bits := group_access(path.parent) & (owner_bits >> 3):
+            folder = path.parent.stat()
+            if path.stat().st_gid != folder.st_gid:
+                os.chown(path, -1, folder.st_gid)
+            path.chmod(owner_bits | group_bits | (folder.st_mode & stat.S_ISGID if path.is_dir() else 0))
+
+
+def set_aside(path: Path, reason: str) -> Path:
+    """Renames a file that is no longer used to `NAME.REASON`, or to `NAME.REASON-2` and so on, so that it is kept."""
+    names = (f"{path.name}.{reason}" + f"-{number}" * (number > 1) for number in itertools.count(1))
+    kept = next(other for name in names if not (other := path.with_name(name)).exists())
+    with explaining(kept):
+        return path.rename(kept)
+
+
 @contextlib.contextmanager
-def replacing(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is whole."""
+def replacing(path: Path, durable: bool = True, *, private: bool = True) -> Iterator[IO[bytes]]:
+    """Opens a file that takes the place of `path` only once it is whole.
+
+    A `private` file is made as `open_private` makes it. Any other follows the umask, since it is for handing on.
+    """
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")  # agents' processes may share a cache
     try:
         with explaining(path):
-            with partial.open("wb") as file:
+            with open_private(partial, "wb") if private else partial.open("wb") as file:
                 yield file
                 file.flush()
                 if durable:
@@ -86,7 +135,7 @@ class JsonLines:
     def __init__(self, path: Path, keep_bytes: int) -> None:
         self._path = path
         with explaining(path):
-            path.touch()
+            open_private(path, "ab").close()
             with path.open("r+b") as file:
                 file.seek(max(min(keep_bytes, file.seek(0, os.SEEK_END)) - 1, 0))
                 if file.tell() + 1 != keep_bytes or file.read(1) != b"\n":  # it is damaged: cut at the last whole row
@@ -97,18 +146,26 @@ class JsonLines:
 
     def append(self, row: Mapping[str, Any]) -> None:
         line = f"{strict_json(row)}\n".encode()
-        with explaining(self._path), self._path.open("ab") as file:
+        with explaining(self._path), open_private(self._path, "ab") as file:
             if file.tell() > self.size:  # a full disk tore the last row
                 file.truncate(self.size)
+            self.size = min(self.size, file.tell())  # someone may have deleted the log, or emptied it
             file.write(line)
         self.size += len(line)
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
-    """The whole rows of a log that may still be growing. A torn row is skipped."""
-    rows = []
-    for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else []:
-        with contextlib.suppress(ValueError):
-            if isinstance(row := json.loads(line), dict):
-                rows.append(row)
-    return rows
+    """Returns the whole rows of a log that may still be growing. A torn row is skipped."""
+    return list(iterate_rows(path))
+
+
+def iterate_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """Yields the rows that `read_rows` returns, with only one of them in memory at a time."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            try:
+                row = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(row, dict) and line.endswith(b"\n"):
+                yield row

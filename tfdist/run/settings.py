@@ -10,9 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
-
-from tfdist.config import inheriting, python_values
+from tfdist.config import inheriting, python_values, references, secrets
 from tfdist.config.layers import merge_layers, validate
 from tfdist.config.loading import Source, read_layers
 from tfdist.config.python_values import PythonValue
@@ -21,21 +19,31 @@ from tfdist.config.schema import Config
 from tfdist.config.writing import plain, to_yaml
 from tfdist.errors import ConfigError
 from tfdist.run.checkpoints import latest_about, newest_first
+from tfdist.run.config_file import read_config_file
 from tfdist.run.files import replacing, write_json
+
+_LOCATIONS = ("directory", "security", "cluster")
+"""These settings say nothing about the weights, so even a checkpoint holds them as references."""
 
 
 @dataclass(frozen=True)
 class StoredSettings:
-    """config.yaml, and in settings.json what that cannot say."""
+    """A run's settings as config.yaml holds them, and what settings.json adds. They hold no literal secret."""
 
     values: dict[str, Any]
+    """The settings as they were written, with each `${env:NAME}` in place."""
     python_values: list[PythonValue]
     derived: list[str]
     """The keys that nobody set, and that were worked out for the machine."""
+    used: dict[str, Any] | None = None
+    """The settings for a checkpoint, which must say what trained it whatever the environment holds later."""
 
     @classmethod
     def of(cls, config: Config, derived: Sequence[str]) -> StoredSettings:
-        return cls(plain(config), list(python_values.find_python_values(config)), list(derived))
+        values = secrets.withhold(references.as_written(config))
+        config = secrets.withhold(config)
+        used = {**plain(config), **{key: values[key] for key in _LOCATIONS}}
+        return cls(values, list(python_values.find_python_values(config)), list(derived), used)
 
     def write(self, directory: Path) -> None:
         more = {"python_values": [asdict(value) for value in self.python_values], "derived": self.derived}
@@ -45,24 +53,17 @@ class StoredSettings:
 
     @classmethod
     def read(cls, directory: Path) -> StoredSettings | None:
-        """The latest checkpoint stands in for a file that is missing or damaged."""
+        """Reads a run's settings. The latest checkpoint gives those that a damaged config.yaml has lost."""
         about = latest_about(directory / "checkpoints")
-        values = read_config_file(directory) or about.get("settings")
-        if not values:
+        file = read_config_file(directory, about.get("settings"))
+        if file.mistake:
+            raise ConfigError(file.mistake)
+        if not (values := file.values):
             return None
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             more = json.loads((directory / "settings.json").read_bytes())
             return cls(values, [PythonValue(**value) for value in more["python_values"]], more["derived"])
         return cls(values, list(python_values.guess_python_values(values, about.get("env"))), [])
-
-
-def read_config_file(directory: Path) -> dict[str, Any] | None:
-    """Without the limits on a user's config, since Python can pass larger env_kwargs than they allow."""
-    try:
-        values = YAML(typ="safe", pure=True).load((directory / "config.yaml").read_bytes())
-    except (OSError, YAMLError):
-        return None
-    return values if isinstance(values, dict) and isinstance(values.get("algorithm"), dict) else None
 
 
 def is_run(source: Source) -> bool:
@@ -77,6 +78,7 @@ def load_run_config(
     layers = read_layers(None if run else source, overrides, keywords)
     given = merge_layers(layers)
     named = given.get("directory")
+    named = references.resolve_text(named, ("directory",)) if isinstance(named, str) else named
     directory = Path(named).expanduser() if isinstance(named, str | os.PathLike) and str(named).strip() else None
     if run:
         if directory and directory.resolve() != run.resolve():
@@ -92,13 +94,20 @@ def load_run_config(
 
     if own_loop:
         inherited = inheriting.used_by_own_loop(inherited)
-    if inheriting.is_another_kind_of_run(given, inherited):
+    if inheriting.is_another_kind_of_run(_with_algorithm_named(given), inherited):
         inherited.pop("algorithm", None)
         if given.get("env") or given.get("action_space"):
             inherited = {}
     data = inheriting.fill_in(given, inherited)
     _refuse_missing_objects(data, directory)
     return validate(Config, data, [Layer(inherited, str(directory / "config.yaml")), *layers])
+
+
+def _with_algorithm_named(given: dict[str, Any]) -> dict[str, Any]:
+    name = given["algorithm"].get("name") if isinstance(given.get("algorithm"), Mapping) else None
+    if not isinstance(name, str):
+        return given
+    return {**given, "algorithm": {"name": references.resolve_text(name, ("algorithm", "name"))}}
 
 
 def _settings_of_run(run: Path) -> dict[str, Any]:

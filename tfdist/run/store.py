@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+from tfdist.config import secrets, tagged
 from tfdist.config.changes import Change
 from tfdist.config.schema import Config
 from tfdist.envs.factories import EnvFactory
@@ -15,7 +16,7 @@ from tfdist.events import Evaluation, Result
 from tfdist.run import checkpoints
 from tfdist.run.checkpoints import BEST, Checkpoint, Damaged
 from tfdist.run.directory import RunDirectory
-from tfdist.run.files import JsonLines, WriteError, write_json
+from tfdist.run.files import JsonLines, WriteError, explaining, set_aside, write_json
 from tfdist.run.last_save import save_anywhere
 from tfdist.run.settings import StoredSettings
 
@@ -31,7 +32,7 @@ class ScalarWriter(Protocol):
 
 
 class Store:
-    """For a directory that has been claimed."""
+    """Writes the logs, the checkpoints and the summary into a run directory that has been claimed."""
 
     def __init__(
         self,
@@ -42,20 +43,28 @@ class Store:
         revision: int,
         tensorboard: ScalarWriter,
     ) -> None:
-        self._directory, self._keep, self._settings = directory, config.checkpoints.keep, settings
-        path, about = directory.path, resumed.about if resumed else {}
-        self.checkpoints, self._tensorboard = directory.checkpoints, tensorboard
-        sizes = about.get("log_bytes", {})
-        names = ("metrics", "evaluations", "changes")
-        self._logs = {name: JsonLines(path / f"{name}.jsonl", sizes.get(name, 0)) for name in names}
+        self._directory = directory
+        self._keep = config.checkpoints.keep
+        self._settings = settings
+        self._tensorboard = tensorboard
+        self.checkpoints = directory.checkpoints
+        about = resumed.about if resumed else {}
+        paths = {name: directory.path / f"{name}.jsonl" for name in ("metrics", "evaluations", "changes")}
+        if resumed:
+            _set_aside_damaged_checkpoints(self.checkpoints, about["counters"]["steps"])
+        else:
+            _set_aside_earlier_logs(paths.values())
+        self._logs = {name: JsonLines(path, about.get("log_bytes", {}).get(name, 0)) for name, path in paths.items()}
+        env = EnvFactory.for_evaluation(secrets.withhold(config))
         # So that `tfdist evaluate` needs nothing but a checkpoint.
         self.about = {
             "run_id": directory.run_id,
+            "starts": directory.starts + 1,
             "identity": directory.identity,
             "network_revision": revision,
-            "settings": about.get("settings"),
-            "env": EnvFactory.for_evaluation(config).to_text(),
-            "env_wrappers": EnvFactory("", wrappers=EnvFactory.for_evaluation(config).wrappers).to_text(),
+            "settings": secrets.withhold(about.get("settings")),
+            "env": env.to_text(),
+            "env_wrappers": EnvFactory("", wrappers=env.wrappers).to_text(),
             "env_timeout_seconds": config.timeouts.env,
             "close_timeout_seconds": config.timeouts.close,
             "max_episode_steps": config.evaluation.max_episode_steps if config.evaluation else None,
@@ -68,13 +77,13 @@ class Store:
 
     def adopt_settings(self, changes: Sequence[Change], steps: int) -> None:
         """Makes this start's settings the run's. A resume calls it once they have trained something."""
-        if self.about["settings"] is self._settings.values:
+        if self.about["settings"] is self._settings.used:
             return
         self._directory.check_is_there()
         for change in changes:
             self._logs["changes"].append({"steps": steps, **vars(change)})
         self._settings.write(self._directory.path)
-        self.about["settings"] = self._settings.values
+        self.about["settings"] = self._settings.used
 
     def log_metrics(self, row: dict[str, Any]) -> None:
         self._directory.check_is_there()
@@ -97,8 +106,8 @@ class Store:
         row |= {**returns, "info": evaluation.info}
         shown = {key: row.get(key) for key in ("mean_return", "std_return", "success_rate", *_RATES, *returns)}
         self._tensorboard.scalars(evaluation.steps, shown, "evaluation")
-        if self._best is None or _is_as_good(row, self._best):
-            dataclasses.replace(evaluated, about={**self.about, **row}).write(self._directory.checkpoints / BEST)
+        if self._best is None or _is_as_good(row, self._best) or not (self.checkpoints / BEST).exists():
+            dataclasses.replace(evaluated, about={**self.about, **row}).write(self.checkpoints / BEST)
             self._best = row
         self._logs["evaluations"].append(row)  # last: after a failure above, a resume does this evaluation again
 
@@ -112,13 +121,34 @@ class Store:
 
     def _completed(self, checkpoint: Checkpoint) -> Checkpoint:
         sizes = {name: log.size for name, log in self._logs.items()}
-        return dataclasses.replace(checkpoint, about={**self.about, **checkpoint.about, "log_bytes": sizes})
+        about = {**self.about, **checkpoint.about, "log_bytes": sizes}
+        if "env_state" in about:
+            attributes = {name: tagged.loads(text) for name, text in about["env_state"].items()}
+            kept = secrets.withhold({"set_env": attributes})["set_env"]
+            about["env_state"] = {name: tagged.dumps(value) for name, value in kept.items()}
+        return dataclasses.replace(checkpoint, about=about)
 
     def write_summary(self, result: Result, more: dict[str, Any]) -> None:
         self._directory.check_is_there()
         numbers = {name: value for name, value in _numbers(result).items() if name not in ("directory", "evaluation")}
         best = self._best and self._best["mean_return"]
         write_json(self._directory.path / "summary.json", {**numbers, "best_return": best, **more})
+
+
+def _set_aside_damaged_checkpoints(folder: Path, resumed_steps: int) -> None:
+    """Renames the checkpoints that a resume has passed over, so that none is kept in place of a whole one."""
+    for path in checkpoints.newest_first(folder):
+        steps = path.stem.removeprefix("step-")
+        if steps.isdecimal() and int(steps) > resumed_steps:
+            with explaining(path):
+                path.rename(path.with_suffix(".damaged"))
+
+
+def _set_aside_earlier_logs(paths: Iterable[Path]) -> None:
+    """Keeps the logs of a run that has no checkpoint left, and so starts again from its first step."""
+    for path in paths:
+        if path.is_file() and path.stat().st_size:
+            set_aside(path, "old")
 
 
 def _is_as_good(row: Mapping[str, Any], best: Mapping[str, Any]) -> bool:

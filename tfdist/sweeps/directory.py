@@ -4,78 +4,151 @@ from __future__ import annotations
 
 import json
 import uuid
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import filelock
+from pydantic import BaseModel
 
-from tfdist.config.changes import find_changes, listed
+from tfdist.config.changes import Change, find_changes, listed
+from tfdist.config.inheriting import as_it_ran
+from tfdist.config.references import as_written
 from tfdist.config.schema import Config
+from tfdist.config.secrets import withhold
 from tfdist.config.writing import plain, to_yaml
 from tfdist.errors import ConfigError
-from tfdist.formats import SWEEP_FORMAT, check_format
-from tfdist.run.files import explaining, replacing, strict_json, write_json
-from tfdist.run.settings import read_config_file
-from tfdist.sweeps.results import SweepResult
+from tfdist.formats import SWEEP_FORMAT, LaterFormat, check_format
+from tfdist.run.checkpoints import latest_about
+from tfdist.run.config_file import read_config_file
+from tfdist.run.directory import make_directory, runs_of_sweep
+from tfdist.run.files import explaining, make_folder, replacing, set_aside, strict_json, write_json
+from tfdist.run.lock import DirectoryLock
+from tfdist.run.task_logs import LogScrubber
+from tfdist.sweeps.journal import JOURNAL
+from tfdist.sweeps.results import SweepResult, Trial
 
 _MAY_CHANGE = ("sweep.trials", "sweep.seeds", "sweep.sampler", "sweep.pruner")
 
 
+class StoredSweep(BaseModel):
+    """What a resume needs of sweep.json."""
+
+    id: str
+    trials: list[Trial]
+    seeds: list[Trial]
+    config: dict[str, Any]
+
+
 class SweepDirectory:
-    def __init__(self, path: Path, config: Config, wait_seconds: float) -> None:
-        """Refuses to go on with other settings than the earlier trials had."""
-        self.path, self._settings = path, json.loads(strict_json(plain(config)))
-        with explaining(path):
-            path.mkdir(parents=True, exist_ok=True)
-        self._lock = filelock.FileLock(path / ".lock", thread_local=False)
+    def __init__(self, path: Path, config: Config, wait_seconds: float, warn: Callable[[str], None]) -> None:
+        """Locks the directory. Refuses to go on with other settings than the earlier trials had."""
+        self.path = path
+        self.logs = path / "logs"
+        self._file = path / "sweep.json"
+        self._settings = _comparable(config)
+        self._scrubber = LogScrubber(self.logs.absolute())
+        self._file_is_damaged = False
+        make_directory(path, exist_ok=True)
+        self._lock = DirectoryLock(path)
+        self._lock.acquire(wait_seconds, warn)
         try:
-            self._lock.acquire(timeout=wait_seconds)
-        except filelock.Timeout:
-            raise ConfigError(f"directory: {path} is in use by another run; stop that, or name another") from None
-        try:
-            self.stored = self._read(plain(config, given_only=True))
+            self.stored = self._read(warn)
+            """The contents of sweep.json, or None for a new sweep and for one that has lost that file."""
+            if self.stored:
+                self._check_settings(self.stored, config)
         except BaseException:
             self.close()
             raise
-        self.id: str = self.stored.get("id") or uuid.uuid4().hex
+        self.id = self.stored.id if self.stored else uuid.uuid4().hex
 
-    def _read(self, given: dict[str, Any]) -> dict[str, Any]:
-        file = self.path / "sweep.json"
-        if not file.exists():
-            if foreign := [name for name in ("run.json", "best.yaml", "optuna.log") if (self.path / name).exists()]:
-                raise ConfigError(f"directory: {self.path} is not a sweep's, and holds a {foreign[0]}; name another")
-            return {}
+    @property
+    def has_trials(self) -> bool:
+        return bool(runs_of_sweep(self.path)) or (self.path / JOURNAL).exists()
+
+    def _read(self, warn: Callable[[str], None]) -> StoredSweep | None:
         try:
-            stored: dict[str, Any] = json.loads(file.read_bytes())
-            changes = list(find_changes(stored["config"], self._settings, given))
+            stored = json.loads(self._file.read_bytes())
+            check_format(stored["format"], self._file, SWEEP_FORMAT)
+            return StoredSweep.model_validate(stored)
+        except LaterFormat:
+            raise
+        except PermissionError as error:
+            raise ConfigError(f"directory: cannot read {self._file}: {error.strerror}") from None
         except (OSError, ValueError, KeyError, TypeError):
-            raise ConfigError(f"directory: {file} is not tfdist's, or is damaged; name another directory") from None
-        check_format(stored.get("format"), file, SWEEP_FORMAT)
-        changes = [change for change in changes if change.affects_learning or change.setting == "steps"]
-        changes = [change for change in changes if not change.setting.startswith(_MAY_CHANGE)]
-        if changes and any(self.path.glob("*/checkpoints/*.zip")):
+            self._file_is_damaged = self._file.exists()
+        foreign = [name for name in ("run.json", "sweep.json", "best.yaml", JOURNAL) if (self.path / name).exists()]
+        if "run.json" in foreign or (foreign and not runs_of_sweep(self.path)):
+            raise ConfigError(
+                f"directory: {self.path} is not a sweep's, and its {foreign[0]} is not tfdist's or is damaged; "
+                "name another"
+            )
+        if self.has_trials:
+            warn(f"{self._file} is missing or damaged, so it is made again from the trials.")
+        return None
+
+    def _check_settings(self, stored: StoredSweep, config: Config) -> None:
+        changes = _that_matter(find_changes(stored.config, self._settings, plain(config, given_only=True)))
+        if not changes:
+            return
+        has_scores = any(trial.score is not None for trial in (*stored.trials, *stored.seeds))
+        if has_scores or any(self.path.glob("*/checkpoints/*.zip")):
             raise ConfigError(
                 f"directory: the trials in {self.path} could not be compared with new ones after changing "
                 f"{listed(changes)}. Set the earlier value, or name another directory."
             )
-        if changes:  # nothing has been trained, so a mended config starts afresh
-            (self.path / "optuna.log").unlink(missing_ok=True)
-            return {}
-        return stored
+        if (self.path / JOURNAL).exists():  # nothing has been trained, so a mended config starts afresh
+            set_aside(self.path / JOURNAL, "old")
+        self.stored = None
+
+    def refuse_other_settings(self, run: str, config: Config) -> None:
+        """Raises if the folder `run` holds weights that other settings trained, whose score would pass for these."""
+        trained = latest_about(self.path / run / "checkpoints").get("settings")
+        if not trained:
+            return
+        changes = find_changes(as_it_ran(trained), _comparable(config), plain(config, given_only=True))
+        if changes_that_matter := _that_matter(changes):
+            raise ConfigError(
+                f"directory: {self.path / run} was trained with other settings than this sweep gives it, which would "
+                f"change {listed(changes_that_matter)}. Set the earlier values, move that folder away, or name "
+                "another directory."
+            )
+
+    def make_run_folder(self, run: str) -> None:
+        """Makes a trial's folder here, so that it is shared if the sweep's own folder is."""
+        with explaining(self.path / run):
+            make_folder(self.path / run)
 
     def write(self, result: SweepResult) -> None:
+        """Writes sweep.json. The settings of the result's trials must be as `Space.stored` gives them."""
+        self._lock.restore_file()
+        self._scrubber.scrub()
+        if self._file_is_damaged and self._file.exists():
+            set_aside(self._file, "damaged")
+        self._file_is_damaged = False
         fields = {key: value for key, value in vars(result).items() if key != "directory"}
         fields |= {key: [plain(vars(trial)) for trial in fields[key]] for key in ("trials", "seeds")}
-        write_json(
-            self.path / "sweep.json", {"format": SWEEP_FORMAT, "id": self.id, **fields, "config": self._settings}
-        )
+        write_json(self._file, {"format": SWEEP_FORMAT, "id": self.id, **fields, "config": self._settings})
 
-    def write_best(self, run: str) -> None:
-        """That run's settings, without where it ran."""
-        settings = read_config_file(self.path / run) or {}
+    def write_best(self, run: str, config: Config) -> None:
+        """Writes a run's settings as best.yaml, without where it ran. `config` stands in if the run is gone."""
+        trained = latest_about(self.path / run / "checkpoints").get("settings")
+        stored = read_config_file(self.path / run, trained)
+        settings = withhold(as_written(config) if stored.mistake or not stored.values else stored.values)
         kept = {key: value for key, value in settings.items() if key not in ("directory", "cluster", "progress")}
         with replacing(self.path / "best.yaml") as file:
             file.write(to_yaml(kept).encode())
 
     def close(self) -> None:
+        self._scrubber.scrub()
         self._lock.release()
+
+
+def _comparable(config: Config) -> dict[str, Any]:
+    """Returns the settings as a JSON file holds them."""
+    return json.loads(strict_json(plain(withhold(config))))
+
+
+def _that_matter(changes: Iterable[Change]) -> list[Change]:
+    """Returns the changes after which scores could not be compared."""
+    about_learning = [change for change in changes if change.affects_learning or change.setting == "steps"]
+    return [change for change in about_learning if not change.setting.startswith(_MAY_CHANGE)]

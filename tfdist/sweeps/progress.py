@@ -9,19 +9,20 @@ from rich.console import Group
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
+from tfdist.config.secrets import withhold
 from tfdist.config.writing import plain
 from tfdist.events import Callback, Evaluation, Update
 from tfdist.reporting.log import RunLog, printable
 from tfdist.reporting.progress import amount, clock_time
-from tfdist.sweeps.results import SweepResult, Trial
-from tfdist.sweeps.trial_runner import score_of
+from tfdist.sweeps.results import SweepResult, Trial, score_of
 
 _REDRAW_SECONDS, _LINE_SECONDS = 0.25, 60.0
 
 
 def describe_settings(trial: Trial) -> str:
-    """As they would be typed."""
-    shown = {key: f"{x:.4g}" if isinstance(x, float) else json.dumps(plain(x)) for key, x in trial.settings.items()}
+    """Returns a trial's settings as they would be typed, but with no secret."""
+    settings = withhold(trial.settings)
+    shown = {key: f"{x:.4g}" if isinstance(x, float) else json.dumps(plain(x)) for key, x in settings.items()}
     return " ".join(f"{key}={value}" for key, value in shown.items())
 
 
@@ -37,7 +38,7 @@ class SweepProgress(Callback):
         self._show(0)
 
     def on_evaluation(self, evaluation: Evaluation) -> None:
-        self._score = f" | evaluation {amount(score_of(evaluation))}"
+        self._score = f" | evaluation {amount(score_of(vars(evaluation)))}"
 
     def on_update(self, update: Update) -> None:
         if time.monotonic() - self._shown_at >= (_REDRAW_SECONDS if self._log.terminal.can_draw else _LINE_SECONDS):

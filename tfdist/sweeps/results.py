@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -19,8 +19,7 @@ class Trial:
     number: int
     settings: Mapping[str, Any]
     """Those in which it differs from the config, by their dotted keys."""
-    state: str = "running"
-    """Or complete, pruned or failed."""
+    state: Literal["running", "complete", "pruned", "failed"] = "running"
     score: float | None = None
     """Its last evaluation's mean return, or against opponents, its wins less its losses."""
     directory: str
@@ -41,6 +40,13 @@ class SweepResult:
     low: float | None
     high: float | None
     """With `low`, a 95% interval for the mean over all seeds. It needs two."""
+
+
+def score_of(evaluation: Mapping[str, Any]) -> float:
+    """Returns the score in an evaluation's fields, or in its row of evaluations.jsonl."""
+    if evaluation.get("win_rate") is None or evaluation.get("loss_rate") is None:
+        return evaluation["mean_return"]
+    return evaluation["win_rate"] - evaluation["loss_rate"]
 
 
 def best_of(trials: Sequence[Trial]) -> Trial | None:

@@ -1,4 +1,4 @@
-"""Asks Optuna for trials, and tells it how they went. Its journal is all that a resume needs of the search."""
+"""Asks Optuna for trials, and tells it how they went."""
 
 from __future__ import annotations
 
@@ -6,33 +6,40 @@ import contextlib
 import inspect
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from tfdist.config.secrets import mask
 from tfdist.config.sweep import OptunaChoice, SweepSettings
 from tfdist.config.values import suggestion
 from tfdist.errors import ConfigError
 from tfdist.extras import import_extra
-from tfdist.run.files import JsonLines, explaining
+from tfdist.run.files import strict_json
+from tfdist.sweeps.journal import JOURNAL, Journal
 from tfdist.sweeps.results import Trial
 from tfdist.sweeps.space import Space
 
-JOURNAL = "optuna.log"
+Curve = Callable[[Trial], Iterable[tuple[float, float]]]
+"""Gives the score of each of a trial's evaluations, with the share of the trial's steps that came before it."""
+
 _STUDY = "tfdist"
-_STATES = {"COMPLETE": "complete", "PRUNED": "pruned", "FAIL": "failed"}
+_STATES: dict[str, Any] = {"COMPLETE": "complete", "PRUNED": "pruned", "FAIL": "failed"}
 _DEFAULTS: dict[str, dict[str, Any]] = {"MedianPruner": {"n_warmup_steps": 3}}
 """A learning curve says little in its first tenths."""
 
 
 class Search:
     def __init__(self, settings: SweepSettings, space: Space, seed: int) -> None:
-        """It writes nothing until `open`."""
+        """Checks the sampler and the pruner. Nothing is written until `open` is called."""
         self._optuna = import_extra("optuna", "sweep", "A sweep with a space")
-        self._settings, self._space, self._seed = settings, space, seed
+        self._settings = settings
+        self._space = space
+        self._seed = seed
         with self._quietly():
             self._pruner = self._make("pruner", settings.pruner, {})
-            self._sampler(0)
+            self._distributions = {key: self._distribution(key) for key in space.dimensions}
+            self._refuse_missing_imports()
 
     @contextlib.contextmanager
     def _quietly(self) -> Iterator[None]:
@@ -47,7 +54,7 @@ class Search:
             logging.set_verbosity(before)
 
     def _make(self, kind: str, choice: OptunaChoice, offered: dict[str, Any]) -> Any:
-        """It gets those of `offered` that it takes."""
+        """Makes a sampler or a pruner, with those of the `offered` arguments that its class takes."""
         module = getattr(self._optuna, f"{kind}s")
         names = {
             n.lower().removesuffix(kind): n for n in module.__all__ if n.endswith(kind.title()) and "Base" not in n
@@ -63,29 +70,130 @@ class Search:
             raise ConfigError(f"sweep.{kind}: cannot make {name}: {error}") from None
 
     def _sampler(self, number: int) -> Any:
-        """One for each trial, so that a resume draws what an unbroken sweep would, and nothing twice."""
+        """Makes a sampler for one trial, so that a resume draws what an unbroken sweep would, and nothing twice."""
         choice, space = self._settings.sampler, self._space
         grid = {key: space.labels(key) for key, given in space.dimensions.items() if isinstance(given, list)}
         name = choice.name.strip().lower()
         if name.startswith("grid") and len(grid) < len(space.dimensions):
             raise ConfigError("sweep.sampler: a grid needs a list of values for each setting, and not a range")
-        is_one_sequence = name.startswith(("grid", "qmc"))
         first = choice.kwargs.get("seed", self._seed)
-        seed = (first if is_one_sequence else 1_000_003 * first + number) % 2**32
+        own_seed = (1_000_003 * first + number) % 2**32
+        offered = {"seed": first % 2**32 if name.startswith(("grid", "qmc")) else own_seed, "search_space": grid}
+        if name.startswith("qmc"):  # Optuna 4 draws from lists with this, and would seed it alike for every trial
+            offered["independent_sampler"] = self._optuna.samplers.RandomSampler(seed=own_seed)
         choice = choice.model_copy(update={"kwargs": {k: v for k, v in choice.kwargs.items() if k != "seed"}})
-        return self._make("sampler", choice, {"seed": seed, "search_space": grid})
+        return self._make("sampler", choice, offered)
 
-    def open(self, directory: Path) -> None:
-        """Only for the holder of the directory's lock."""
-        path, storages = directory / JOURNAL, self._optuna.storages
-        with explaining(path), self._quietly():
-            path.with_name(f"{JOURNAL}.lock").unlink(missing_ok=True)  # a kill may leave it, and a torn row
-            JsonLines(path, path.stat().st_size if path.exists() else 0)
-            self._storage = storages.JournalStorage(storages.journal.JournalFileBackend(str(path)))
+    def _refuse_missing_imports(self) -> None:
+        """Rehearses a search in memory, since a sampler or a pruner imports what it needs only after some trials."""
+        study = self._optuna.create_study(sampler=self._optuna.samplers.RandomSampler(seed=0), pruner=self._pruner)
+        sampler = self._sampler(0)
+        first_trials = max(getattr(sampler, "_n_startup_trials", 0), 1)
+        for number in range(min(first_trials, self._settings.trials - 1)):
+            trial = study.ask(self._distributions)
+            trial.report(number, 0)
+            study.tell(trial, number)
+        study.sampler = sampler
+        kind = "sampler"
+        try:
+            trial = study.ask(self._distributions)
+            kind = "pruner"
+            trial.report(0, 0)
+            trial.should_prune()
+        except ImportError as error:
+            missing = getattr(error.__cause__, "name", None) or error.name or error
+            raise ConfigError(
+                f"sweep.{kind}: {getattr(self._settings, kind).name} needs the package {missing}, which is not "
+                f"installed; install it, or name another {kind}"
+            ) from None
+
+    def _distribution(self, key: str) -> Any:
+        kinds = self._optuna.distributions
+        given = self._space.dimensions[key]
+        if isinstance(given, list):
+            return kinds.CategoricalDistribution(self._space.labels(key))
+        if key in self._space.whole_keys:
+            return kinds.IntDistribution(int(given.low), int(given.high), step=int(given.step or 1), log=given.log)
+        return kinds.FloatDistribution(given.low, given.high, step=given.step, log=given.log)
+
+    def open(self, directory: Path, recorded: Sequence[Trial] | None = None, curve: Curve = lambda _: ()) -> bool:
+        """Opens the journal, for the holder of the directory's lock. Returns whether it had to be mended.
+
+        `recorded` are the trials in sweep.json, if that is whole. A journal that has lost any is made again from
+        them, and from the evaluations that `curve` gives. Without them, its rows before the damage are used.
+        """
+        self._journal = journal = Journal(directory / JOURNAL)
+        with self._quietly():
+            while not self._load():
+                journal.is_damaged = True
+                del journal.rows[max(journal.rows_read - 1, 0) :]
+            if recorded is None and not self._fits_space():
+                raise ConfigError(
+                    f"sweep.space: the trials in {directory} were drawn from another space. Set the earlier one, or "
+                    "name another directory."
+                )
+            if recorded is not None and not (self._fits_space() and self._holds(recorded)):
+                journal.is_damaged = True
+                journal.rows.clear()
+                self._load()
+                self._replay(recorded, curve, directory)
+        was_damaged = journal.is_damaged
+        journal.save()
+        return was_damaged
+
+    def _load(self) -> bool:
+        """Makes the study from the journal's rows. Returns False at a row that Optuna cannot use."""
+        try:
+            self._storage = self._optuna.storages.JournalStorage(self._journal)
             self._study = self._optuna.create_study(
                 storage=self._storage, study_name=_STUDY, direction="maximize", pruner=self._pruner, load_if_exists=True
             )
-        self._path = path
+        except Exception:  # a changed key or value fails in many ways
+            if not self._journal.rows:
+                raise
+            return False
+        return True
+
+    def _fits_space(self) -> bool:
+        return all(
+            frozen.distributions.items() <= self._distributions.items()
+            and (frozen.state.name == "RUNNING" or frozen.distributions.keys() == self._distributions.keys())
+            for frozen in self._study.get_trials(deepcopy=False)
+        )
+
+    def _holds(self, recorded: Sequence[Trial]) -> bool:
+        """Tells whether the journal agrees with sweep.json, which is written after it and so may be behind it."""
+        trials = self.trials()
+        return len(trials) >= len(recorded) and all(
+            strict_json(self._space.stored(own.settings)) == strict_json(other.settings)
+            and (other.state == "running" or (own.state, own.score) == (other.state, other.score))
+            for own, other in zip(trials, recorded, strict=False)
+        )
+
+    def _replay(self, recorded: Sequence[Trial], curve: Curve, directory: Path) -> None:
+        for number, trial in enumerate(recorded):
+            self._study.sampler = self._sampler(number)
+            self._current = self._study.ask()
+            if isinstance(self._study.sampler, self._optuna.samplers.QMCSampler):
+                _ = self._current.relative_params  # uses up this trial's point of the sequence
+            try:
+                parameters = self._space.parameters(trial.settings)
+                for key, distribution in self._distributions.items():
+                    value = distribution.to_internal_repr(parameters[key])
+                    self._storage.set_trial_param(self._trial_id(number), key, value, distribution)
+            except (KeyError, ValueError):
+                raise ConfigError(
+                    f"directory: {JOURNAL} and sweep.json in {directory} are both damaged. Restore one of them, or "
+                    "delete both to have the trials drawn again."
+                ) from None
+            for score, progress in curve(self.trials()[number]):
+                self._report(score, progress)
+            if trial.state != "running":
+                self.tell(trial)
+
+    def _trial_id(self, number: int) -> int:
+        study_id = self._storage.get_study_id_from_name(_STUDY)
+        return self._storage.get_trial_id_from_study_id_trial_number(study_id, number)
 
     def trials(self) -> list[Trial]:
         return [
@@ -101,46 +209,51 @@ class Search:
         ]
 
     def next_trial(self) -> Trial | None:
-        """The one that a kill cut short, or else a new one. None once there are enough."""
+        """Returns the trial that a kill cut short, or else a new one, or None once there are enough."""
         trials = self.trials()
         number = next((trial.number for trial in trials if trial.state == "running"), len(trials))
-        if number == len(trials) and (number >= self._settings.trials or self._study.user_attrs.get("exhausted")):
-            return None
-        with explaining(self._path), self._quietly():
+        with self._quietly():
             self._study.sampler = self._sampler(number)
             if number < len(trials):
-                study_id = self._storage.get_study_id_from_name(_STUDY)
-                trial_id = self._storage.get_trial_id_from_study_id_trial_number(study_id, number)
-                self._current = self._optuna.Trial(self._study, trial_id)
+                self._current = self._optuna.Trial(self._study, self._trial_id(number))
+            elif number >= self._settings.trials or self._has_run_out():
+                return None
             else:
                 self._current = self._study.ask()
             self._suggest()
         return self.trials()[number]
 
+    def _has_run_out(self) -> bool:
+        """Tells whether a grid has been through all its points. Any other sampler can go on after a grid."""
+        samplers = self._optuna.samplers
+        is_finite = isinstance(self._study.sampler, samplers.GridSampler | samplers.BruteForceSampler)
+        return is_finite and bool(self._study.user_attrs.get("exhausted"))
+
     def _suggest(self) -> None:
-        for key, given in self._space.dimensions.items():
-            if isinstance(given, list):
-                self._current.suggest_categorical(key, self._space.labels(key))
-            elif key in self._space.whole_keys:
-                self._current.suggest_int(
-                    key, int(given.low), int(given.high), step=int(given.step or 1), log=given.log
-                )
+        for key, given in self._distributions.items():
+            if isinstance(self._space.dimensions[key], list):
+                self._current.suggest_categorical(key, given.choices)
             else:
-                self._current.suggest_float(key, given.low, given.high, step=given.step, log=given.log)
+                suggest = self._current.suggest_int if key in self._space.whole_keys else self._current.suggest_float
+                suggest(key, given.low, given.high, step=given.step, log=given.log)
 
     def should_stop(self, score: float, progress: float) -> bool:
-        """Takes an evaluation of the current trial. They are compared at each tenth of the run."""
-        tenth = math.floor(10 * progress + 1e-9)
-        with explaining(self._path), self._quietly():
-            if tenth not in self._study.get_trials(deepcopy=False)[self._current.number].intermediate_values:
-                self._current.report(score, tenth)
+        """Takes an evaluation of the current trial, and returns whether the pruner would stop that trial."""
+        with self._quietly():
+            self._report(score, progress)
             return progress < 1 and bool(self._current.should_prune())
+
+    def _report(self, score: float, progress: float) -> None:
+        """Trials are compared by their first evaluation in each tenth of the run."""
+        tenth = math.floor(10 * progress + 1e-9)
+        if tenth not in self._study.get_trials(deepcopy=False)[self._current.number].intermediate_values:
+            self._current.report(score, tenth)
 
     def tell(self, trial: Trial) -> None:
         state = self._optuna.trial.TrialState[next(name for name, own in _STATES.items() if own == trial.state)]
-        with explaining(self._path), self._quietly():
+        with self._quietly():
             self._current.set_user_attr("score", trial.score)
-            self._current.set_user_attr("error", trial.error)
+            self._current.set_user_attr("error", trial.error and mask(trial.error))
             try:
                 self._study.tell(self._current, trial.score if trial.state == "complete" else None, state)
             except RuntimeError as error:  # how a grid that has run out stops a study, outside Optuna's own loop

@@ -11,11 +11,14 @@ from typing import Any
 from tfdist.config.inheriting import MACHINE_KEYS
 from tfdist.config.layers import merge_layers, validate
 from tfdist.config.reading import Layer, key_path, layer_at
+from tfdist.config.references import given_settings
 from tfdist.config.schema import Config
+from tfdist.config.secrets import has_withheld, withhold
 from tfdist.config.sweep import Range
-from tfdist.config.writing import given_in, plain
+from tfdist.config.writing import plain
 from tfdist.envs.factories import EnvFactory
 from tfdist.errors import ConfigError
+from tfdist.run.files import strict_json
 
 Point = Mapping[str, Any]
 """Settings by their dotted keys."""
@@ -24,10 +27,14 @@ _FIXED_KEYS = (*MACHINE_KEYS, "seed", "sweep", "evaluation", "envs", "observatio
 """All trials share one cluster, and are scored alike."""
 
 
+def _label(value: Any) -> Any:
+    return value if isinstance(value, bool | int | float | str | None) else json.dumps(value)
+
+
 class Space:
     def __init__(self, config: Config) -> None:
         assert config.sweep
-        self._base = {key: value for key, value in given_in(config).items() if key != "sweep"}
+        self._base = {key: value for key, value in given_settings(config).items() if key != "sweep"}
         self.dimensions: dict[str, Range | list[Any]] = config.sweep.space
         self._first = {
             key: given[0] if isinstance(given, list) else given.low for key, given in self.dimensions.items()
@@ -73,12 +80,35 @@ class Space:
             raise ConfigError(f"sweep.space: {key} changes the env, so name that as an id or as module:callable")
 
     def labels(self, key: str) -> list[Any]:
-        """A list's values as Optuna can store them."""
-        values = map(plain, self.dimensions[key])
-        return [value if isinstance(value, bool | int | float | str | None) else json.dumps(value) for value in values]
+        """Returns a list's values as Optuna can store them."""
+        return [_label(value) for value in self._stored_values(key)]
+
+    def _stored_values(self, key: str) -> list[Any]:
+        """Returns a list's values as plain data. One with a secret is told from the others by its position."""
+        values = plain(withhold({key: self.dimensions[key]})[key])
+        return [f"{_label(value)} #{n}" if has_withheld(value) else value for n, value in enumerate(values, 1)]
+
+    def stored(self, point: Point) -> Point:
+        """Returns a point as it may be stored or shown, which is with no secret."""
+        stored = plain(point)
+        for key, given in self.dimensions.items():
+            if key in point and isinstance(given, list):
+                position = next(position for position, value in enumerate(given) if value is point[key])
+                stored[key] = self._stored_values(key)[position]
+        return stored
+
+    def parameters(self, stored: Point) -> dict[str, Any]:
+        """Returns Optuna's parameters for a point in sweep.json. Raises ValueError if it is not in this space."""
+        parameters = dict(stored)
+        for key, given in self.dimensions.items():
+            if key in stored and isinstance(given, list):
+                # Release 0.2 stored secrets as they were.
+                forms = [strict_json(value) for value in (*self._stored_values(key), *plain(given))]
+                parameters[key] = self.labels(key)[forms.index(strict_json(stored[key])) % len(given)]
+        return parameters
 
     def point(self, parameters: Mapping[str, Any]) -> Point:
-        """The reverse, for all of a trial's."""
+        """Returns the settings that Optuna's parameters for a trial stand for."""
         return {
             key: given[self.labels(key).index(parameters[key])] if isinstance(given, list) else parameters[key]
             for key, given in self.dimensions.items()

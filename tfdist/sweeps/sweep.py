@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,18 +11,21 @@ from tfdist.cluster.interrupts import Interrupts
 from tfdist.cluster.spec import place
 from tfdist.config.loading import Source, load_config
 from tfdist.config.schema import Config
+from tfdist.config.secrets import mask
 from tfdist.config.sweep import SweepSettings
 from tfdist.envs.factories import EnvFactory
 from tfdist.errors import ConfigError, TfdistError
 from tfdist.events import Callback, Evaluation
 from tfdist.reporting.log import RunLog
 from tfdist.run.directory import fresh_directory
+from tfdist.run.files import iterate_rows
 from tfdist.sweeps.directory import SweepDirectory
+from tfdist.sweeps.journal import JOURNAL
 from tfdist.sweeps.progress import SweepProgress
-from tfdist.sweeps.results import SweepResult, Trial, best_of, summed_up
+from tfdist.sweeps.results import SweepResult, Trial, best_of, score_of, summed_up
 from tfdist.sweeps.search import Search
 from tfdist.sweeps.space import Space
-from tfdist.sweeps.trial_runner import TrialRunner, score_of
+from tfdist.sweeps.trial_runner import TrialRunner
 from tfdist.tasks.chief.setup import pack_envs, with_training_defaults
 
 
@@ -51,14 +55,14 @@ def run_sweep(config: Config, *, start_loopback_tasks: bool = False) -> SweepRes
         log = stack.enter_context(contextlib.closing(RunLog(verbose=config.progress is not False)))
         stack.enter_context(contextlib.closing(Interrupts()))
         path = config.directory or fresh_directory(f"sweep-{EnvFactory.for_training(config).name.rpartition(':')[2]}")
-        directory = SweepDirectory(path, config, 0 if placement.private else config.timeouts.join)
+        directory = SweepDirectory(path, config, 0 if placement.private else config.timeouts.join, log.warning)
         stack.callback(directory.close)
-        runner = TrialRunner(directory.id, path / "logs", log, start_loopback_tasks)
+        runner = TrialRunner(directory.id, directory.logs, log, start_loopback_tasks)
         stack.callback(runner.close, "stopped")
         try:
             result = _Sweep(settings, space, search, config.seed, directory, runner, log).run()
         except Exception as error:
-            runner.close("failed", str(error))
+            runner.close("failed", mask(str(error)))
             raise
         runner.close("finished")
     return result
@@ -87,7 +91,7 @@ class _Pruning(Callback):
 
     def on_evaluation(self, evaluation: Evaluation) -> bool:
         if not self.has_stopped:
-            self.has_stopped = self._search.should_stop(score_of(evaluation), evaluation.steps / self._steps)
+            self.has_stopped = self._search.should_stop(score_of(vars(evaluation)), evaluation.steps / self._steps)
         return self.has_stopped
 
 
@@ -102,16 +106,21 @@ class _Sweep:
         runner: TrialRunner,
         log: RunLog,
     ) -> None:
-        self._settings, self._space, self._search, self._seed = settings, space, search, seed
-        self._directory, self._runner = directory, runner
+        self._settings = settings
+        self._space = space
+        self._search = search
+        self._seed = seed
+        self._directory = directory
+        self._runner = runner
+        self._log = log
         self._progress = SweepProgress(log, settings.seeds + (settings.trials if search else 0))
         # Those of an earlier start, which may have had another winner.
-        self._earlier_seeds = {seed["directory"]: Trial(**seed) for seed in directory.stored.get("seeds", ())}
+        self._earlier_seeds = {seed.directory: seed for seed in (directory.stored.seeds if directory.stored else ())}
         self._seeds: list[Trial] = []
         log.info(f"Sweeping, with results in {directory.path}.")
 
     def run(self) -> SweepResult:
-        if not self._directory.stored:
+        if not self._directory.stored and not self._directory.has_trials:
             self._directory.write(summed_up(self._directory.path, [], []))
         winner = self._find_winner(self._search) if self._search else None
         for number in range(self._settings.seeds):
@@ -121,13 +130,19 @@ class _Sweep:
             raise TfdistError(f"every seed has failed. The last: {self._seeds[-1].error}")
         reproduced = next(seed for seed in self._seeds if seed.score is not None) if winner else best_of(self._seeds)
         assert reproduced
-        self._directory.write_best(reproduced.directory)
+        self._directory.write_best(reproduced.directory, self._space.config_at(reproduced.settings))
         self._progress.finish(result)
         return result
 
     def _find_winner(self, search: Search) -> Trial:
-        search.open(self._directory.path)
+        stored = self._directory.stored
+        if search.open(self._directory.path, stored.trials if stored else None, self._curve):
+            self._log.warning(f"{self._directory.path / JOURNAL} is missing or damaged, so it is made again.")
+        if not stored:  # only the trials' own runs can tell whether the config is still the same
+            for earlier in search.trials():
+                self._refuse_other_settings(earlier)
         while trial := search.next_trial():
+            self._refuse_other_settings(trial)
             self._save()
             trial = self._run_trial(trial, trial.number, search)
             search.tell(trial)
@@ -137,6 +152,25 @@ class _Sweep:
             raise TfdistError(f"no trial is complete; raise sweep.trials, or name another directory.{errors}")
         return winner
 
+    def _config_of(self, trial: Trial) -> Config | None:
+        """Returns a trial's config as its run stores it, or None if its settings do not suit each other."""
+        try:
+            config = with_training_defaults(self._space.config_at(trial.settings))
+        except ConfigError:
+            return None
+        return config.model_copy(update={"max_policy_lag": config.policy_lag})
+
+    def _refuse_other_settings(self, trial: Trial) -> None:
+        is_drawn = trial.settings.keys() >= self._space.dimensions.keys()
+        if is_drawn and (config := self._config_of(trial)):
+            self._directory.refuse_other_settings(trial.directory, config)
+
+    def _curve(self, trial: Trial) -> Iterator[tuple[float, float]]:
+        if config := self._config_of(trial):
+            for row in iterate_rows(self._directory.path / trial.directory / "evaluations.jsonl"):
+                if row.get("mean_return") is not None and "steps" in row:
+                    yield score_of(row), row["steps"] / (config.steps or 1)
+
     def _run_seed(self, number: int, winner: Trial | None) -> None:
         """The search has used the config's own seed."""
         seed = self._seed + number + bool(winner)
@@ -145,6 +179,7 @@ class _Sweep:
         if name in self._earlier_seeds and self._earlier_seeds[name].state == "complete":
             self._seeds.append(replace(trial, state="complete", score=self._earlier_seeds[name].score))
             return
+        self._refuse_other_settings(trial)
         self._seeds.append(self._run_trial(trial, number + (self._settings.trials if winner else 0), None))
         self._save()
 
@@ -156,6 +191,7 @@ class _Sweep:
         else:
             steps = with_training_defaults(config).steps or 1
             pruning = [_Pruning(search, steps)] if search else []
+            self._directory.make_run_folder(trial.directory)
             self._progress.begin(trial, done, steps)
             trial = self._runner.run(trial, config, [self._progress, *pruning])
             if trial.state == "complete" and pruning and pruning[0].has_stopped:
@@ -165,5 +201,7 @@ class _Sweep:
 
     def _save(self) -> SweepResult:
         result = summed_up(self._directory.path, self._search.trials() if self._search else self._seeds, self._seeds)
-        self._directory.write(result)
+        trials = [replace(trial, settings=self._space.stored(trial.settings)) for trial in result.trials]
+        seeds = [replace(seed, settings=self._space.stored(seed.settings)) for seed in result.seeds]
+        self._directory.write(replace(result, trials=trials, seeds=seeds))
         return result

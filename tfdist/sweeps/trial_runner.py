@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import logging
 from collections.abc import Sequence
@@ -10,20 +11,15 @@ from pathlib import Path
 
 from tfdist.cluster.spec import place
 from tfdist.config.schema import Config
+from tfdist.config.secrets import mask
 from tfdist.errors import ClusterError, TfdistError
-from tfdist.events import Callback, Evaluation
-from tfdist.run.files import WriteError, explaining
-from tfdist.sweeps.results import Trial
+from tfdist.events import Callback
+from tfdist.run.files import WriteError, make_folder
+from tfdist.sweeps.results import Trial, score_of
 from tfdist.tasks.chief.setup import pack_envs, source_class, with_training_defaults
 from tfdist.tasks.chief.training import run_training
 from tfdist.tasks.control.cluster import GrpcCluster, Outcome
 from tfdist.tasks.control.plan import RunPlan
-
-
-def score_of(evaluation: Evaluation) -> float:
-    if evaluation.win_rate is None or evaluation.loss_rate is None:
-        return evaluation.mean_return
-    return evaluation.win_rate - evaluation.loss_rate
 
 
 class TrialRunner:
@@ -43,11 +39,12 @@ class TrialRunner:
             raise
         except Exception as error:
             self._has_failed = True
-            return replace(trial, state="failed", error=str(error) if isinstance(error, TfdistError) else repr(error))
+            cause = str(error) if isinstance(error, TfdistError) else repr(error)
+            return replace(trial, state="failed", error=mask(cause))
         finally:
             gc.collect()  # its graphs hold much memory in few objects
         assert result.evaluation
-        return replace(trial, state="complete", score=score_of(result.evaluation))
+        return replace(trial, state="complete", score=score_of(vars(result.evaluation)))
 
     def _cluster_for(self, config: Config) -> GrpcCluster:
         """A task that an env's error has ended does not come back by itself, so after a failure all start anew."""
@@ -57,8 +54,8 @@ class TrialRunner:
             config, self._has_failed = with_training_defaults(config), False
             placement = place(config, start_loopback_tasks=self._start_loopback_tasks)
             plan = RunPlan(config, placement, 0, "", source_class(config).job)
-            with explaining(self._logs):
-                self._logs.mkdir(exist_ok=True)
+            with contextlib.suppress(OSError):  # the tasks can do without their logs
+                make_folder(self._logs)
             envs = pack_envs(config, placement)
             self._cluster = GrpcCluster(plan, self._id, envs, self._log, self._logs, is_for_many_runs=True)
         return self._cluster

@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from array import array
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,33 +17,80 @@ import numpy as np
 
 from tfdist.config.inheriting import MACHINE_KEYS
 from tfdist.errors import ConfigError
-from tfdist.run.files import read_rows
-from tfdist.run.settings import read_config_file
+from tfdist.run.checkpoints import latest_about
+from tfdist.run.config_file import read_config_file
+from tfdist.run.directory import runs_of_sweep
+from tfdist.run.files import iterate_rows
 
 EVALUATION = "evaluation/"
 """What the name of a number in evaluations.jsonl begins with."""
 _MOST_POINTS = 500
+_MOST_POINTS_OF_A_RUN = 4096
+"""Several times a panel's width in pixels. A longer curve is averaged down to this many points, or fewer."""
 
 
 class Run:
     def __init__(self, path: Path) -> None:
-        self.path, self.settings = path, read_config_file(path) or {}
+        self.path = path
+        self.settings = read_config_file(path, latest_about(path / "checkpoints").get("settings")).values
 
     @property
     def is_live(self) -> bool:
         return bool(self.settings.get("action_space")) and self.settings["algorithm"].get("name") not in ("bc", "iql")
 
     @cached_property
-    def curves(self) -> dict[str, np.ndarray]:
-        """Each metric's steps and values, `[2, points]`."""
-        found: dict[str, dict[float, float]] = {}
+    def _curves(self) -> dict[str, _Curve]:
+        curves: dict[str, _Curve] = defaultdict(_Curve)
         for prefix, log in (("", "metrics.jsonl"), (EVALUATION, "evaluations.jsonl")):
-            for row in read_rows(self.path / log):
-                info = row.get("info") or {}
-                for key, value in {**info, **row}.items() if "steps" in row else ():
+            for row in iterate_rows(self.path / log):
+                if not isinstance(steps := row.get("steps"), int | float):
+                    continue
+                info = row["info"] if isinstance(row.get("info"), dict) else {}
+                for key, value in {**info, **row}.items():
                     if isinstance(value, int | float):
-                        found.setdefault(prefix + key, {})[row["steps"]] = value
-        return {name: np.array(sorted(points.items())).T for name, points in found.items()}
+                        curves[prefix + key].add(steps, value)
+        return dict(curves)
+
+    @property
+    def metrics(self) -> Collection[str]:
+        return self._curves.keys()
+
+    def curve(self, metric: str) -> np.ndarray:
+        """Returns a metric's steps and values, `[2, points]`."""
+        return self._curves[metric].points()
+
+
+class _Curve:
+    """One metric's points, in a bounded amount of memory. In a long log, each point is the mean of several rows."""
+
+    def __init__(self) -> None:
+        self._steps = array("d")
+        self._values = array("d")
+        self._rows_a_point = 1
+        self._rows_in_last = 1
+
+    def add(self, steps: float, value: float) -> None:
+        if self._rows_in_last == self._rows_a_point and len(self._steps) == _MOST_POINTS_OF_A_RUN:
+            self._steps = _means_of_pairs(self._steps)
+            self._values = _means_of_pairs(self._values)
+            self._rows_a_point *= 2
+            self._rows_in_last = self._rows_a_point
+        if self._rows_in_last == self._rows_a_point:
+            self._steps.append(steps)
+            self._values.append(value)
+            self._rows_in_last = 1
+        else:
+            self._rows_in_last += 1
+            self._steps[-1] += (steps - self._steps[-1]) / self._rows_in_last
+            self._values[-1] += (value - self._values[-1]) / self._rows_in_last
+
+    def points(self) -> np.ndarray:
+        """Returns the points in the order of their steps. Of two at one step, the later counts."""
+        return np.array(sorted(dict(zip(self._steps, self._values, strict=True)).items())).T
+
+
+def _means_of_pairs(numbers: array[float]) -> array[float]:
+    return array("d", np.reshape(numbers, (-1, 2)).mean(axis=1))
 
 
 @dataclass
@@ -57,11 +106,11 @@ class Group:
 
     @property
     def metrics(self) -> set[str]:
-        return {name for run in self.runs for name in run.curves}
+        return {name for run in self.runs for name in run.metrics}
 
     def curve(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
         """Common steps, and each run's values at those, `[runs, points]`. Outside its own steps, a run has NaN."""
-        curves = [run.curves[metric] for run in self.runs if metric in run.curves]
+        curves = [run.curve(metric) for run in self.runs if metric in run.metrics]
         steps = np.unique(np.concatenate([own_steps for own_steps, _ in curves]))
         if len(curves) > 1 and len(steps) > _MOST_POINTS:
             steps = steps[np.linspace(0, len(steps) - 1, _MOST_POINTS).astype(int)]
@@ -87,7 +136,7 @@ def find_groups(paths: Sequence[Path]) -> list[Group]:
 
 
 def _runs_in(path: Path) -> list[Path]:
-    is_sweep = (path / "sweep.json").exists()
+    is_sweep = (path / "sweep.json").exists() or bool(runs_of_sweep(path))
     runs = [log.parent for log in sorted(path.glob("*/metrics.jsonl" if is_sweep else "metrics.jsonl"))]
     if not runs:
         raise ConfigError(f"{path} has no metrics.jsonl; give the `directory` of a run or of a sweep")

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tfdist.config import secrets
 from tfdist.config.changes import Change, changes_of_meaning, find_changes, listed
 from tfdist.config.inheriting import as_it_ran, used_by_own_loop
 from tfdist.config.policies import ONLY_POLICY, stored_for_policy
@@ -25,9 +26,9 @@ from tfdist.policy.program import Program
 from tfdist.reporting.statistics import RunStatistics
 from tfdist.run import tracked as tracking
 from tfdist.run.checkpoints import Checkpoint, Damaged, find_checkpoint, read_latest
+from tfdist.run.config_file import read_config_file
 from tfdist.run.directory import OWN_LOOP, RunDirectory
 from tfdist.run.files import strict_json
-from tfdist.run.settings import read_config_file
 from tfdist.tasks.chief.comparing import act_alike
 
 if TYPE_CHECKING:
@@ -51,6 +52,11 @@ class StartingPoint:
         self.changes: list[Change] = []
         self.finished = False
         """Whether an earlier start has done all that this one would, so that the directory is left as it is."""
+        if directory and (withheld := dict.fromkeys(secret.setting for secret in secrets.find_secrets(config))):
+            log.info(
+                f"{', '.join(withheld)}: a secret is not stored, so a resume will ask for it. A value of "
+                "${env:NAME} is stored, and is read from that environment variable."
+            )
         latest = read_latest(directory.checkpoints, log.warning) if directory else None
         if directory and latest:
             self.checkpoint, self._key = with_settings(latest, directory.path), "directory"
@@ -58,6 +64,11 @@ class StartingPoint:
             self.changes = changes_since(self.checkpoint, config, own_loop)
             self.finished = self.has_all_steps and not own_loop and (directory.path / "summary.json").exists()
             self._keep_first_warm_start(self.checkpoint)
+            if read_config_file(directory.path, latest.about.get("settings")).is_damaged:
+                log.warning(
+                    f"{directory.shown / 'config.yaml'} is missing, cut short or damaged, so the latest checkpoint "
+                    "gives the settings that it lacks."
+                )
             if self.has_all_steps and not own_loop and self.changes:
                 log.warning(
                     f"{directory.shown} already has {self.steps:,} steps, so it keeps its settings, and these changes "
@@ -87,7 +98,14 @@ class StartingPoint:
         return self.steps is not None and self._config.steps is not None and self.steps >= self._config.steps
 
     def env_state(self) -> dict[str, str]:
-        return self.resumed.about.get("env_state", {}) if self.resumed else {}
+        """Returns what `set_env` had set, but for the attributes whose secrets the checkpoint does not hold."""
+        stored = self.resumed.about.get("env_state", {}) if self.resumed else {}
+        if lost := [name for name, text in stored.items() if secrets.WITHHELD in text]:
+            self._log.warning(
+                f"set_env: a secret is not stored with a run, so the envs start without {', '.join(lost)}. Set it "
+                "again, as ${env:NAME} if a resume should read it from an environment variable."
+            )
+        return {name: text for name, text in stored.items() if name not in lost}
 
     def statistics(self) -> RunStatistics:
         statistics = RunStatistics(total_steps=self._config.steps)
@@ -198,7 +216,7 @@ def with_settings(checkpoint: Checkpoint, directory: Path) -> Checkpoint:
     """A checkpoint of release 0.1 holds no settings, so it gets those of `directory`, if that is its run."""
     if "settings" in checkpoint.about:
         return checkpoint
-    more: dict[str, Any] = {"settings": read_config_file(directory)}
+    more: dict[str, Any] = {"settings": read_config_file(directory, None).values or None}
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         run = json.loads((directory / "run.json").read_bytes())
         more = (

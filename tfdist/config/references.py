@@ -1,0 +1,153 @@
+"""Reads `${env:NAME}` in a setting from the environment, and writes the setting as that reference again.
+
+A reference among the arguments of an env or a wrapper stays in the `Config`, and the process that makes the env
+reads it. Any other reference is read when the config is validated, and the `Config` remembers how it was written.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from tfdist.config import secrets
+from tfdist.config.reading import read_word
+from tfdist.config.secrets import REFERENCE
+from tfdist.config.values import Section
+from tfdist.config.walking import Location, dotted, leaves, map_leaves, value_at
+from tfdist.config.writing import given_in, plain
+from tfdist.errors import ConfigError
+
+T = TypeVar("T")
+
+_SHORTEST_MASKED = 8  # a shorter value, such as "human" or "10", is an ordinary word in messages
+
+
+class Reference(NamedTuple):
+    """A setting that was read from the environment."""
+
+    path: Location
+    written: str
+    value: Any
+    """The validated value, as plain data."""
+
+
+def variables_in(settings: Any) -> list[str]:
+    """Returns the names of the environment variables that the settings refer to."""
+    texts = [value for _, value in leaves(settings) if isinstance(value, str)]
+    return sorted({name for text in texts for name in REFERENCE.findall(text)})
+
+
+def resolve_text(text: str, path: Location) -> str:
+    """Returns the text of the setting at `path`, with each reference replaced by its variable's value."""
+
+    def read(match: re.Match[str]) -> str:
+        if not os.environ.get(match[1]):
+            raise ConfigError(
+                f"{dotted(path)}: the environment variable {match[1]} is not set, or is empty; set it wherever this "
+                "setting is used"
+            )
+        return os.environ[match[1]]
+
+    _refuse_malformed(text, path)
+    return REFERENCE.sub(read, text)
+
+
+def _refuse_malformed(text: str, path: Location) -> None:
+    if re.search(r"\$\{ *env *:", REFERENCE.sub("", text), re.IGNORECASE):
+        raise ConfigError(
+            f"{dotted(path)}: write a reference as ${{env:NAME}}, where NAME has only letters, digits and underscores"
+        )
+
+
+def resolve_arguments(arguments: T, path: Location) -> T:
+    """Reads the references among the arguments of an env or a wrapper.
+
+    A reference that is a whole value gives a number, or true or false, if its variable holds exactly that. A secret
+    is always text.
+    """
+
+    def resolved(value: Any, where: Location) -> Any:
+        if not isinstance(value, str) or (text := resolve_text(value, where)) == value:
+            return value
+        own_name = next((key for key in reversed(where) if isinstance(key, str)), "")
+        variables = REFERENCE.findall(value)
+        is_secret = any(secrets.is_secret(name, text) for name in (own_name, *variables))
+        if REFERENCE.fullmatch(value) and not is_secret and (scalar := _scalar(text)) is not None:
+            return scalar
+        for name in variables:
+            if is_secret or len(os.environ[name]) >= _SHORTEST_MASKED:
+                secrets.remember(os.environ[name], f"${{env:{name}}}")
+        return text
+
+    return map_leaves(arguments, resolved, path)
+
+
+def _scalar(text: str) -> bool | int | float | None:
+    if re.fullmatch(r"true|false|-?(0|[1-9]\d{0,17})(\.\d+)?([eE]-\d+)?", text, re.ASCII):
+        return json.loads(text)
+    return None
+
+
+def resolve_settings(data: dict[str, Any]) -> tuple[dict[str, Any], dict[Location, str]]:
+    """Reads each reference that is not left for an env's process. Also returns how those settings were written."""
+    written = {}
+
+    def resolved(value: Any, path: Location) -> Any:
+        if not isinstance(value, str):
+            return value
+        _refuse_malformed(value, path)
+        if _is_read_later(path) or (text := resolve_text(value, path)) == value:
+            return value
+        written[path] = value
+        if not REFERENCE.fullmatch(value) or secrets.is_secret(str(path[-1]), text):
+            return text
+        return read_word(text, tuple(map(str, path)), f"{dotted(path)}: {value}")
+
+    return map_leaves(data, resolved), written
+
+
+def _is_read_later(path: Location) -> bool:
+    if path[:2] == ("sweep", "space"):  # a value in a list is validated again with each trial's config
+        return any(isinstance(key, int) for key in path)
+    path = path[1:] if path[0] == "evaluation" else path
+    return len(path) > 1 and (path[0] == "env_kwargs" or (path[0] == "env_wrappers" and "kwargs" in path[:-1]))
+
+
+def note_references(config: Section, written: Mapping[Location, str]) -> list[Reference]:
+    """Pairs each setting that `resolve_settings` read with the value that it has in the validated config."""
+    references = []
+    for path, text in written.items():
+        with contextlib.suppress(AttributeError, LookupError, TypeError):  # a short form has no such place
+            references.append(Reference(path, text, plain(value_at(config, path))))
+    return references
+
+
+def as_written(config: Section, given_only: bool = False) -> dict[str, Any]:
+    """Returns a `Config` as plain data, with its references in place of their values. Literal secrets are kept."""
+    return _with_references(plain(config, given_only), config)
+
+
+def given_settings(config: Section) -> dict[str, Any]:
+    """Returns the settings that were given to a `Config`, references included, so that overrides can be merged in."""
+    return _with_references(given_in(config), config)
+
+
+def _with_references(settings: dict[str, Any], config: Section) -> dict[str, Any]:
+    for path, written, value in getattr(config, "_references", ()):
+        with contextlib.suppress(AttributeError, LookupError, TypeError):
+            # A run's algorithm cannot change, and readers of its settings go by that name.
+            if path != ("algorithm", "name") and plain(value_at(config, path)) == value:
+                settings = _replaced(settings, path, written)
+    return settings
+
+
+def _replaced(settings: Any, path: Location, value: Any) -> Any:
+    if not path:
+        return value
+    copy: Any = list(settings) if isinstance(settings, list | tuple) else dict(given_in(settings))
+    copy[path[0]] = _replaced(copy[path[0]], path[1:], value)
+    return copy

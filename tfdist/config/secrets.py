@@ -1,0 +1,239 @@
+"""Finds passwords and keys in settings, and keeps them out of everything that is stored or printed."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+from urllib.parse import quote, quote_plus, unquote
+
+import numpy as np
+
+from tfdist.config.walking import Location, dotted, leaves, map_leaves, value_at
+from tfdist.config.writing import plain
+from tfdist.errors import ConfigError
+
+T = TypeVar("T")
+
+WITHHELD = "<withheld>"
+"""The text that is stored in place of a secret."""
+
+REFERENCE = re.compile(r"\$\{env:([A-Za-z_][A-Za-z0-9_]*)\}")
+"""A reference to an environment variable. A reference is no secret, so it is stored as it is."""
+
+_SECTIONS_WITHOUT_SECRETS = ("security", "observation_space", "action_space", "directory", "warm_start")
+
+# These patterns match a name as lower-case words with spaces between them, such as "db api key".
+_KEY_KINDS = (
+    "api|access|secret|private|licen[cs]e|auth|signing|encryption|session|account|app|client|master|subscription|ssh|"
+    "service|consumer|shared|admin"
+)
+_TOKEN_KINDS = "api|access|auth|oauth|bearer|refresh|session"
+_ALWAYS_SECRET = re.compile(
+    rf"(password|passwd|passphrase|passcode)s?\b|\b(({_KEY_KINDS}) ?keys?|({_TOKEN_KINDS}) ?tokens?|authorization)\b"
+)
+_SECRET_AT_THE_END = re.compile(r"(secrets?|\b(credentials?|creds|auth|cookies?|bearer|jwt|pwd|token|(db|user) pass))$")
+_SECRET_IF_RANDOM = re.compile(r"\b(key|token|secret|pass|pw|sig|signature)s?\b")
+_VOCABULARY_TOKEN = re.compile(r"\b(pad|padding|eos|bos|unk|sep|cls|mask|start|end|stop|special|player|goal) token$")
+_DESCRIBES_A_SECRET = re.compile(
+    r"\b(file|path|dir|name|env|var|variable|url|uri|host|user|username|type|dtype|method|mode|scheme|region|"
+    r"length|size|count|limit|timeout)$"
+)
+
+_NOT_A_SECRET = re.compile(r"|none|null|true|false|basic|digest|[\w~./-]*\.(json|pem|key|txt|ya?ml|crt|ini)", re.I)
+_SECRETS_IN_TEXT = (
+    re.compile(r"://[^\s:/@]*:(?!\d+[/?#])(?P<secret>\S+)@"),
+    re.compile(r"://(?P<secret>[\w-]{20,})@"),
+    re.compile(r"\bBearer (?P<secret>[\w.~+/=-]{8,})"),
+    re.compile(r"(?<![\w/.-])(?P<secret>(sk-|gh[opsu]_|github_pat_|glpat-|xox[abp]-)[\w-]{20,}|hf_[A-Za-z0-9]{30,})"),
+    re.compile(r"(?P<secret>-----BEGIN [A-Z ]*PRIVATE KEY-----.*)", re.DOTALL),
+)
+_ASSIGNMENT = re.compile(
+    r"""(?<![\w.-])(?P<name>[\w.-]+)(?:=|["']: ?|(?<=\w) (?=\S))["']?(?=(?P<secret>[^\s"'&;]{1,4096}))"""
+)
+"""Matches `name=value` in a URL or a connection string, `"name": "value"` in JSON, and `--name value`."""
+
+_SHORTEST_MASKED = 4
+_masks: dict[str, str] = {}
+"""Each secret that this process has seen, with the text that `mask` shows in its place."""
+
+
+@dataclass(frozen=True)
+class Secret:
+    """A literal secret. It is the whole value of the setting at `path`, or a part of that value."""
+
+    path: Location
+    text: str
+
+    @property
+    def setting(self) -> str:
+        return dotted(self.path)
+
+    @property
+    def variable(self) -> str:
+        """A name for an environment variable that could hold the secret, such as ENV_KWARGS_API_KEY."""
+        return re.sub(r"[^A-Za-z0-9]+", "_", self.setting).upper()
+
+
+def withhold(settings: T, replacement: Callable[[Secret], str] = lambda _: WITHHELD) -> T:
+    """Returns a `Config`, or plain settings, with `replacement` in place of each literal secret."""
+
+    def replaced(value: Any, path: Location) -> Any:
+        if path and path[0] in _SECTIONS_WITHOUT_SECRETS:
+            return value
+        if isinstance(value, np.ndarray) and value.dtype.kind == "U":
+            texts = [replaced(text, path) for text in value.ravel().tolist()]
+            return value if texts == value.ravel().tolist() else np.reshape(texts, value.shape)
+        is_long_number = isinstance(value, int | np.integer) and int(value) >= 1000
+        if not (is_long_number or isinstance(value, str | os.PathLike)):
+            return value
+        text = str(value)
+        if not _is_marked(text) and _is_secret_setting(settings, path, text, is_long_number):
+            return replacement(Secret(path, text))
+        without = withhold_in_text(text, lambda part: replacement(Secret(path, part)))
+        return value if without == text else without
+
+    return map_leaves(settings, replaced)
+
+
+def find_secrets(settings: Any) -> list[Secret]:
+    """Returns each literal secret in a `Config`, or in plain settings."""
+    found = []
+
+    def note(secret: Secret) -> str:
+        found.append(secret)
+        return WITHHELD
+
+    withhold(settings, note)
+    return found
+
+
+def withhold_in_text(text: str, replacement: Callable[[str], str] = lambda _: WITHHELD) -> str:
+    """Replaces the secrets that a text holds, such as a URL's password or the value in `api_key=...`."""
+    spans = [match.span("secret") for pattern in _SECRETS_IN_TEXT for match in pattern.finditer(text)]
+    for match in _ASSIGNMENT.finditer(text):
+        is_prose = text[match.end("name")] == " " and not match["name"].startswith("--")
+        if not is_prose and is_secret(match["name"], match["secret"]):
+            spans.append(match.span("secret"))
+    parts = []
+    position = 0
+    for start, end in sorted(spans, key=lambda span: (span[0], -span[1])):
+        if start >= position and not _is_marked(text[start:end]):
+            parts += [text[position:start], replacement(text[start:end])]
+            position = end
+    return "".join([*parts, text[position:]])
+
+
+def is_secret(name: str, text: str) -> bool:
+    """Tells whether a value under this name is a secret. `api_key` always is, and `key` only if it looks random."""
+    words = _words(name)
+    if _NOT_A_SECRET.fullmatch(text) or _DESCRIBES_A_SECRET.search(words) or _VOCABULARY_TOKEN.search(words):
+        return False
+    if _ALWAYS_SECRET.search(words):
+        return True
+    if _SECRET_AT_THE_END.search(words):
+        return len(text) >= _SHORTEST_MASKED or not words.endswith("token")  # a board game's token may be "X"
+    return bool(_SECRET_IF_RANDOM.search(words)) and _looks_random(text)
+
+
+def _is_secret_setting(settings: Any, path: Location, text: str, is_number: bool) -> bool:
+    names = [key for key in (path[2:] if path[:1] == ("policies",) else path) if isinstance(key, str)]
+    if path and isinstance(path[-1], int) and isinstance(items := value_at(settings, path[:-1]), list | tuple):
+        before = items[path[-1] - 1] if path[-1] else None
+        is_pair_in_list = len(items) == 2 and len(path) > 1 and isinstance(path[-2], int)
+        if isinstance(before, str) and (re.fullmatch(r"--[\w-]+", before) or is_pair_in_list):
+            names.append(before)  # as in ["--password", "x"], or [("Authorization", "x")]
+    if not names or _DESCRIBES_A_SECRET.search(_words(names[-1])):
+        return False
+    if is_secret(names[-1], text):
+        return True
+    return not is_number and any(_holds_secrets(name) and is_secret(name, text) for name in names[:-1])
+
+
+def _holds_secrets(name: str) -> bool:
+    """Tells whether every text inside a mapping of this name, such as `credentials`, is a secret."""
+    return bool(_ALWAYS_SECRET.search(_words(name)) or _SECRET_AT_THE_END.search(_words(name)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _words(name: str) -> str:
+    return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()
+
+
+def _looks_random(text: str) -> bool:
+    switches = re.findall(r"(?=[A-Za-z]\d|\d[A-Za-z]|[a-z][A-Z]{2})", text)
+    return len(text) >= 12 and " " not in text and len(switches) >= 4
+
+
+def _is_marked(text: str) -> bool:
+    return WITHHELD in text or "${env:" in text
+
+
+def has_withheld(settings: Any) -> bool:
+    return any(isinstance(value, str) and WITHHELD in value for _, value in leaves(settings))
+
+
+def are_alike(stored: Any, given: Any) -> bool:
+    """Compares plain settings whose secrets are withheld. A reference may stand where a secret was withheld."""
+    if isinstance(stored, dict) and isinstance(given, dict):
+        return stored.keys() == given.keys() and all(are_alike(stored[key], given[key]) for key in stored)
+    if isinstance(stored, list) and isinstance(given, list):
+        return len(stored) == len(given) and all(map(are_alike, stored, given))
+    if isinstance(stored, str) and isinstance(given, str) and stored != given:
+        return any(WITHHELD in one and REFERENCE.search(other) for one, other in ((stored, given), (given, stored)))
+    return bool(stored == given)
+
+
+def refuse_withheld(settings: dict[str, Any]) -> None:
+    """Raises a `ConfigError` that asks, by name, for each secret that was withheld when the settings were stored."""
+    missing = [Secret(path, value) for path, value in leaves(settings) if isinstance(value, str) and WITHHELD in value]
+    if not missing:
+        return
+
+    def as_reference(value: Any, path: Location) -> Any:
+        reference = f"${{env:{Secret(path, '').variable}}}"
+        return value.replace(WITHHELD, reference) if isinstance(value, str) else value
+
+    completed = map_leaves(plain(withhold(settings)), as_reference)
+    examples = []
+    for secret in missing:
+        # A `key=value` word cannot reach inside a list, so it gives the whole list.
+        end = next((index for index, key in enumerate(secret.path) if not isinstance(key, str)), len(secret.path))
+        value = value_at(completed, secret.path[:end])
+        examples.append(f"'{dotted(secret.path[:end])}={value if isinstance(value, str) else json.dumps(value)}'")
+    raise ConfigError(
+        f"{', '.join(secret.setting for secret in missing)}: a secret is not stored with a run. Give it again, or "
+        f"give ${{env:NAME}} to read it from an environment variable, as in {' '.join(dict.fromkeys(examples))}"
+    )
+
+
+def remember(text: str, shown: str = WITHHELD) -> None:
+    """Makes `mask` replace a secret from now on, also where it is quoted or is part of a URL."""
+    if len(text) >= _SHORTEST_MASKED:
+        for form in (text, repr(text)[1:-1], json.dumps(text)[1:-1], quote(text, ""), quote_plus(text), unquote(text)):
+            _masks.setdefault(form, shown)
+        if (credential := text.partition(" ")[2]) and text.startswith(("Bearer ", "Basic ", "Token ")):
+            remember(credential, shown)
+
+
+def remember_secrets(settings: Any) -> None:
+    """Makes `mask` replace each literal secret of the settings from now on."""
+    for secret in find_secrets(settings):
+        remember(secret.text)
+
+
+def known_secrets() -> re.Pattern[str] | None:
+    """Returns a pattern for every secret that this process has seen. A short one matches only as a whole word."""
+    texts = sorted(_masks, key=len, reverse=True)
+    patterns = [re.escape(text) if len(text) >= 8 else rf"(?<!\w){re.escape(text)}(?!\w)" for text in texts]
+    return re.compile("|".join(patterns)) if patterns else None
+
+
+def mask(message: str) -> str:
+    """Returns a message without the secrets that this process has seen."""
+    pattern = known_secrets()
+    return pattern.sub(lambda match: _masks[match[0]], message) if pattern else message
