@@ -4,6 +4,7 @@
 # the job saves and goes back into the queue, and then resumes.
 #
 # TFDIST_PYTHON  a Python that has tfdist, at the same path on every node (default: python3)
+# TFDIST_TOKEN   the run's token (default: ~/.tfdist/token on the first node)
 #
 #SBATCH --job-name tfdist
 #SBATCH --ntasks 3
@@ -12,17 +13,42 @@
 #SBATCH --signal B:USR1@120
 set -euo pipefail
 
-# Others share the network, so every call needs a token. srun hands it to the tasks.
-export TFDIST_TOKEN=${TFDIST_TOKEN:-$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')}
+# Prints the user's own token, which is made as tfdist would make it, or a new one if the home cannot keep it private.
+own_token() (
+  umask 077
+  file=${HOME:-/dev/null}/.tfdist/token
+  new=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
+  [ -d "${file%/*}" ] || mkdir "${file%/*}" || true
+  if [ ! -e "$file" ] && draft=$(mktemp "$file.XXXXXX"); then
+    echo "$new" >"$draft" && ln "$draft" "$file" || true
+    rm "$draft"
+  fi
+  if [ -s "$file" ] && [ -O "$file" ] && [ -n "$(find -L "$file" -perm 600)" ]; then cat "$file"; else echo "$new"; fi
+) 2>/dev/null
 
-# Slurm then sends each task SIGTERM, on which the chief saves.
-trap 'scontrol requeue "$SLURM_JOB_ID"' USR1
+# Waits for the tasks to end. A save that hangs is given up just before the time limit, so that the job still comes back.
+wait_for_the_save() {
+  while kill -0 "$step" 2>/dev/null; do
+    case $(squeue --noheader --jobs "$SLURM_JOB_ID" --format %L 2>/dev/null) in 0:[01]? | INVALID) return ;; esac
+    sleep 2
+  done
+}
 
-srun --cpus-per-task "${SLURM_CPUS_PER_TASK:-1}" "${TFDIST_PYTHON:-python3}" -m tfdist task "$@" &
+export TFDIST_TOKEN=${TFDIST_TOKEN:-$(own_token)}
+
+# The signal ends the `wait` below.
+time_is_short=false
+trap 'time_is_short=true' USR1
+
+# --export hands the token on, whatever sbatch was told. The next two keep a worker's exit from killing a chief that saves.
+srun --export=ALL --kill-on-bad-exit=0 --wait=0 --cpus-per-task "${SLURM_CPUS_PER_TASK:-1}" \
+  "${TFDIST_PYTHON:-python3}" -m tfdist task "$@" &
 step=$!
-# A trap runs only while the shell is in `wait`, and ends that.
-while true; do
-  wait "$step" && exit 0
-  code=$?
-  kill -0 "$step" 2>/dev/null || exit "$code"
-done
+wait "$step" && exit 0 || code=$?
+$time_is_short || exit "$code"
+
+# A requeue kills the tasks after Slurm's KillWait, which a large save outlasts. So the tasks are stopped first.
+scancel --signal=TERM "$SLURM_JOB_ID" || true
+wait_for_the_save
+if ! kill -0 "$step" 2>/dev/null && wait "$step"; then exit 0; fi # the run has finished meanwhile
+scontrol requeue "$SLURM_JOB_ID"

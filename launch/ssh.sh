@@ -8,7 +8,7 @@
 # TFDIST_REMOTE_PYTHON  a Python there that has tfdist; unless set, launch/task.sh installs one
 # TFDIST_SSH            the ssh command, with any options (default: ssh)
 # TFDIST_PORT           the chief's (default: 2222)
-# TFDIST_TOKEN          passed on through standard input, never on a command line
+# TFDIST_TOKEN          the run's token (default: ~/.tfdist/token here); it travels on ssh's standard input
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 
@@ -21,6 +21,19 @@ quote() {
   local word escaped="'\\''"
   for word; do printf "'%s' " "${word//\'/$escaped}"; done
 }
+
+# Prints the user's own token, which is made as tfdist would make it, or a new one if the home cannot keep it private.
+own_token() (
+  umask 077
+  file=${HOME:-/dev/null}/.tfdist/token
+  new=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
+  [ -d "${file%/*}" ] || mkdir "${file%/*}" || true
+  if [ ! -e "$file" ] && draft=$(mktemp "$file.XXXXXX"); then
+    echo "$new" >"$draft" && ln "$draft" "$file" || true
+    rm "$draft"
+  fi
+  if [ -s "$file" ] && [ -O "$file" ] && [ -n "$(find -L "$file" -perm 600)" ]; then cat "$file"; else echo "$new"; fi
+) 2>/dev/null
 
 [ -f "${1:-}" ] || fail "the first argument must be a config file"
 config=$1 hosts=() settings=() workers="" port=${TFDIST_PORT:-2222}
@@ -43,7 +56,7 @@ remote='
 cd "$1" || exit 2
 [ -z "$2" ] || export TFDIST_PYTHON=$2
 IFS= read -r token && read -r encoded || exit 1
-[ -z "$token" ] || export TFDIST_TOKEN=$token
+export TFDIST_TOKEN=$token
 config=$(mktemp)
 printf %s "$encoded" | base64 --decode >"$config"
 exec 3<&0
@@ -56,6 +69,7 @@ kill $! 2>/dev/null
 rm -f "$config"
 exit $code'
 
+token=${TFDIST_TOKEN:-$(own_token)}
 pipes=$(mktemp -d) sessions=() inputs=()
 read -ra ssh <<<"${TFDIST_SSH:-ssh}"
 for position in "${!hosts[@]}"; do
@@ -70,7 +84,7 @@ for position in "${!hosts[@]}"; do
   ) &
   sessions+=($!) inputs+=($((position + 10)))
   eval "exec $((position + 10))>\"\$pipes/\$position\""
-  (printf '%s\n%s\n' "${TFDIST_TOKEN:-}" "$(base64 <"$config" | tr -d '\n')" >&$((position + 10))) || true
+  (printf '%s\n%s\n' "${token%%$'\n'*}" "$(base64 <"$config" | tr -d '\n')" >&$((position + 10))) || true
 done
 rm -r "$pipes"
 

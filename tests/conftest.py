@@ -1,5 +1,6 @@
 import os
 import random
+import secrets
 import signal
 from pathlib import Path
 
@@ -17,6 +18,7 @@ settings.load_profile("quick")
 # A shell's background job starts with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.pop("TF_CONFIG", None)
+os.environ["TFDIST_TOKEN"] = secrets.token_hex(16)  # so that no test reads or writes the token in the real home
 prefer_onednn()  # whichever test imports TensorFlow, this process then rounds as a command does
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 

@@ -1,4 +1,4 @@
-# tfdist manifests configs/cartpole.yaml --image tfdist --kind tfjob
+# tfdist manifests configs/cartpole.yaml --image tfdist --kind tfjob --token-secret tfdist-token
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -39,19 +39,72 @@ data:
       worker: []
     workers: 2
 ---
-apiVersion: v1
-kind: PersistentVolumeClaim
+apiVersion: apps/v1
+kind: StatefulSet
 metadata:
-  name: cartpole
+  name: cartpole-volumes
   labels:
     app.kubernetes.io/name: tfdist
     app.kubernetes.io/instance: cartpole
 spec:
-  accessModes:
-  - ReadWriteOnce
-  resources:
-    requests:
-      storage: "10Gi"
+  serviceName: cartpole
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: tfdist-volumes
+      app.kubernetes.io/instance: cartpole
+      app.kubernetes.io/component: volumes
+  updateStrategy:
+    type: OnDelete
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: tfdist-volumes
+        app.kubernetes.io/instance: cartpole
+        app.kubernetes.io/component: volumes
+    spec:
+      schedulingGates:
+      - name: tfdist/never
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 1000
+        runAsGroup: 1000
+        fsGroup: 1000
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+      - name: unused
+        image: tfdist
+        resources:
+          requests:
+            cpu: "1m"
+            memory: "1Mi"
+          limits:
+            cpu: "1m"
+            memory: "1Mi"
+        securityContext:
+          allowPrivilegeEscalation: false
+          readOnlyRootFilesystem: true
+          capabilities:
+            drop:
+            - ALL
+  volumeClaimTemplates:
+  - metadata:
+      name: runs
+    spec:
+      accessModes:
+      - ReadWriteOnce
+      resources:
+        requests:
+          storage: "10Gi"
+  - metadata:
+      name: rescue
+    spec:
+      accessModes:
+      - ReadWriteOnce
+      resources:
+        requests:
+          storage: "10Gi"
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -141,6 +194,15 @@ spec:
             env:
             - name: HOME
               value: /tmp
+            - name: TFDIST_HEALTH_PORT
+              value: "2223"
+            - name: TFDIST_RESCUE_DIRECTORY
+              value: /mnt/rescue
+            - name: TFDIST_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  name: tfdist-token
+                  key: token
             ports:
             - name: tfjob-port
               containerPort: 2222
@@ -158,6 +220,8 @@ spec:
               mountPath: /tmp
             - name: runs
               mountPath: /mnt/runs
+            - name: rescue
+              mountPath: /mnt/rescue
             securityContext:
               allowPrivilegeEscalation: false
               readOnlyRootFilesystem: true
@@ -166,19 +230,19 @@ spec:
                 - ALL
             startupProbe:
               grpc:
-                port: 2222
+                port: 2223
               timeoutSeconds: 10
               periodSeconds: 2
               failureThreshold: 360
             readinessProbe:
               grpc:
-                port: 2222
+                port: 2223
               timeoutSeconds: 10
               periodSeconds: 10
               failureThreshold: 12
             livenessProbe:
               grpc:
-                port: 2222
+                port: 2223
               timeoutSeconds: 10
               periodSeconds: 10
               failureThreshold: 12
@@ -190,7 +254,10 @@ spec:
             emptyDir: {}
           - name: runs
             persistentVolumeClaim:
-              claimName: cartpole
+              claimName: runs-cartpole-volumes-0
+          - name: rescue
+            persistentVolumeClaim:
+              claimName: rescue-cartpole-volumes-0
     PS:
       replicas: 1
       restartPolicy: ExitCode
@@ -223,6 +290,13 @@ spec:
             env:
             - name: HOME
               value: /tmp
+            - name: TFDIST_HEALTH_PORT
+              value: "2223"
+            - name: TFDIST_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  name: tfdist-token
+                  key: token
             ports:
             - name: tfjob-port
               containerPort: 2222
@@ -245,20 +319,20 @@ spec:
                 drop:
                 - ALL
             startupProbe:
-              tcpSocket:
-                port: 2222
+              grpc:
+                port: 2223
               timeoutSeconds: 10
               periodSeconds: 2
               failureThreshold: 360
             readinessProbe:
-              tcpSocket:
-                port: 2222
+              grpc:
+                port: 2223
               timeoutSeconds: 10
               periodSeconds: 10
               failureThreshold: 12
             livenessProbe:
-              tcpSocket:
-                port: 2222
+              grpc:
+                port: 2223
               timeoutSeconds: 10
               periodSeconds: 10
               failureThreshold: 12
@@ -300,6 +374,11 @@ spec:
             env:
             - name: HOME
               value: /tmp
+            - name: TFDIST_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  name: tfdist-token
+                  key: token
             ports:
             - name: tfjob-port
               containerPort: 2222

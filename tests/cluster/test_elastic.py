@@ -9,13 +9,15 @@ from types import SimpleNamespace
 import grpc
 import numpy as np
 import pytest
+from keys import channel_with_token, own_keys
 from processes import free_address, status_of, tfdist_command, wait_until
 
 import tfdist
+from tfdist.config.sections import SecuritySettings
 from tfdist.envs.sampler import Sample
 from tfdist.envs.unrolls import Unrolls
 from tfdist.wire import chief_pb2 as pb
-from tfdist.wire.calls import MAX_MESSAGE_BYTES, Refused
+from tfdist.wire.calls import MAX_MESSAGE_BYTES, PROOF_KEY, Refused
 from tfdist.wire.client import Client
 from tfdist.wire.connection import host_message
 from tfdist.wire.credentials import Credentials
@@ -99,7 +101,8 @@ class Impostor:
     """Speaks the real protocol by hand."""
 
     def __init__(self, run, **host):
-        self.client, self.spaces = Client(run.chief.address, Credentials()), run.chief.policy._program.spaces
+        self.client = Client(run.chief.address, Credentials.of(SecuritySettings()))
+        self.spaces = run.chief.policy._program.spaces
         request = pb.JoinRequest(host=host_message(uuid.uuid4().hex, ""), name=f"impostor-{uuid.uuid4()}", job="worker")
         request.host.MergeFrom(pb.Host(**host))
         self.member = self.client.call("Join", request).member
@@ -168,9 +171,10 @@ def test_a_report_that_is_sent_again_counts_once(run, news):
 
 @pytest.mark.parametrize("size", [1000, pytest.param(MAX_MESSAGE_BYTES + 1, marks=pytest.mark.slow)])
 def test_bytes_that_are_no_message_or_too_many_are_refused_while_training_goes_on(run, size):
-    channel = grpc.insecure_channel(run.chief.address, [("grpc.enable_http_proxy", 0)])
+    channel = channel_with_token(run.chief.address)
+    proof = [(PROOF_KEY, own_keys().caller_proof)]
     with contextlib.closing(channel), pytest.raises(grpc.RpcError) as raised:
-        channel.unary_unary("/tfdist.v1.Chief/Report")(b"\xff" * size, timeout=100)
+        channel.unary_unary("/tfdist.v1.Chief/Report")(b"\xff" * size, timeout=100, metadata=proof)
     assert raised.value.code().name == ("INVALID_ARGUMENT" if size == 1000 else "RESOURCE_EXHAUSTED")
     assert run.ask().result().rewards.shape == (16, 4)
     assert status_of(run.folder / "run")["state"] == "running"

@@ -89,7 +89,7 @@ def test_the_users_text_stays_text(kubectl):
 
 @pytest.mark.parametrize("kind", ["job", "tfjob"])
 def test_the_rendered_examples_are_current(kind):
-    command = f"tfdist manifests configs/cartpole.yaml --image tfdist --kind {kind}"
+    command = f"tfdist manifests configs/cartpole.yaml --image tfdist --kind {kind} --token-secret tfdist-token"
     expected = f"# {command}\n" + manifests(CONFIG, *command.split()[3:])
     assert (ROOT / f"launch/kubernetes/{kind}.yaml").read_text() == expected
 

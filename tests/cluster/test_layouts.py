@@ -6,7 +6,8 @@ import sys
 
 import pytest
 import toys
-from processes import ROOT, Command, free_address, rows, tfdist_command
+from alone import code_in
+from processes import ROOT, Command, free_address, rows, status_of, tfdist_command
 
 import tfdist
 
@@ -19,7 +20,7 @@ SETTINGS = {
 }
 STOCK_SERVER = """
 import json, sys, tensorflow as tf
-from tfdist.tasks.weights.ps import hold_to_loopback
+from tfdist.tasks.weights.tensorflow_port import hold_to_loopback
 cluster = json.loads(sys.argv[1])
 server = tf.distribute.Server(tf.train.ClusterSpec(cluster), job_name="ps", task_index=0, start=False)
 hold_to_loopback(int(cluster["ps"][0].split(":")[1]))  # only so that the test opens no port to other hosts
@@ -86,12 +87,34 @@ def test_evaluation_runs_once_in_the_held_out_env_and_reports_capped_episodes(re
     assert result.evaluation.returns == (30,) * 10
 
 
-def test_a_stock_server_with_the_full_cluster_spec_will_do_and_another_seed_gives_other_weights(folder, result):
+@pytest.fixture(scope="module")
+def stock_server(folder):
+    """A plain TensorFlow server that lists the whole cluster. Gives the `cluster` setting that uses it."""
     cluster = {"chief": [free_address()], "ps": [free_address()], "worker": [free_address(), free_address()]}
-    with Command([sys.executable, "-c", STOCK_SERVER, json.dumps(cluster)], folder) as server:
-        ours = {"chief": cluster["chief"], "ps": cluster["ps"]}
-        other = tfdist.train(folder / "run.json", workers=2, seed=1, cluster=ours, directory=folder / "stock")
-        assert server.process.poll() is None
+    with Command([sys.executable, "-c", STOCK_SERVER, json.dumps(cluster)], folder):
+        yield {"chief": cluster["chief"], "ps": cluster["ps"]}
+
+
+def test_a_stock_server_is_the_ps_of_an_open_cluster(folder, result, stock_server):
+    settings = {"cluster": stock_server, "security": {"open": True}, "directory": folder / "stock"}
+    other = tfdist.train(folder / "run.json", workers=2, seed=1, **settings)
     assert (other.steps, other.policy.action_space) == (1200, toys.Match.action_space)
     assert other.weights_sha256 != result.weights_sha256
     assert [path.read_text() for path in (folder / "stock/logs").glob("worker-*.log")] == ["", ""]
+
+
+def test_a_stock_server_is_refused_unless_the_cluster_is_open(folder, stock_server):
+    with pytest.raises(tfdist.ConfigError, match=r"cluster\.ps: .* set security\.open=true"):
+        tfdist.train(folder / "run.json", workers=1, cluster=stock_server, directory=folder / "closed")
+
+
+def test_plain_tensorflow_reads_the_ps_of_an_open_cluster_as_the_docs_say(tmp_path, tf):
+    address = free_address()
+    words = [f"cluster.ps={address}", "security.open=true", "workers=1", "steps=1e9", "evaluation=false", "xla=false"]
+    with tfdist_command("train", "env=toys:Match", *words, "directory=run", folder=tmp_path) as command:
+        command.until(lambda: status_of(tmp_path / "run").get("policy_version", 0) >= 2, "version 1 was on the ps")
+        names = {}
+        exec(code_in("docs/formats.md", "VarHandleOp").replace("localhost:2223", address), names)
+    assert names["header"]["version"] >= 1
+    assert [array.shape for array in names["weights"].values()][:2] == [(1, 64), (64,)]
+    assert "security.open is set" in command.output

@@ -7,12 +7,11 @@ import socket
 import time
 from types import SimpleNamespace
 
-import grpc
 import numpy as np
 import psutil
 import pytest
-from alone import code_in
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from keys import channel_with_token
 from processes import free_address, rows, status_of, tfdist_command
 
 import tfdist
@@ -44,8 +43,7 @@ def run(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def running(run):
-    run.ps = free_address()
-    with run.start(f"cluster.ps={run.ps}") as command:
+    with run.start(f"cluster.ps={free_address()}") as command:
         command.until(lambda: status_of(run.directory)["steps"] >= 2400, "version 10 was on the ps")
         yield command
 
@@ -63,15 +61,8 @@ def test_tasks_find_each_other_past_a_proxy_and_status_lists_them(run, running, 
     assert "Cannot read" not in (run.directory / "logs/worker-0.log").read_text()
 
 
-def test_plain_tensorflow_reads_the_weights_off_the_ps_as_the_docs_say(run, running, tf):
-    names = {}
-    exec(code_in("docs/formats.md", "VarHandleOp").replace("localhost:2223", run.ps), names)
-    assert names["header"]["version"] >= 10
-    assert [array.shape for array in names["weights"].values()][:2] == [(1, 64), (64,)]
-
-
 def test_the_chief_answers_the_standard_health_check(run, running):
-    with grpc.insecure_channel(status_of(run.directory)["address"], [("grpc.enable_http_proxy", 0)]) as channel:
+    with channel_with_token(status_of(run.directory)["address"]) as channel:
         reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=20)
     assert reply.status == reply.SERVING
 

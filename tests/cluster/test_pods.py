@@ -23,6 +23,13 @@ tls = grpc.ssl_channel_credentials(*(open(f"tls/{name}", "rb").read() for name i
 channel = grpc.secure_channel("run-chief-0:2222", tls, [("grpc.enable_http_proxy", 0)])
 print(health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=60).status)
 """
+KUBELET = """
+import grpc, sys
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+for address in sys.argv[1:]:
+    channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
+    print(health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=60).status)
+"""
 PROBE = """
 import socket, sys
 for port in sys.argv[2:]:
@@ -60,6 +67,15 @@ def running(folder, *words, secrets=None):
         others[0].says("Waiting for the chief at run-chief-0")
         network.publish_names()
         chief.until(lambda: status_of(folder / "runs/run")["state"] == "running", "it was running")
+        chief.says("ps-0 on run-ps-0 joined")
+        probed = [
+            f"{network.addresses[host]}:{container['livenessProbe']['grpc']['port']}"
+            for host, spec, _, _ in pods(items)
+            for container in spec["containers"]
+            if "livenessProbe" in container
+        ]
+        answers = network.start("outsider", [sys.executable, "-c", KUBELET, *probed]).succeeds().split()
+        assert (len(probed) >= 2, set(answers)) == (True, {"1"})
         yield network, commands
         (folder / "gate").touch()
         chief.succeeds()
@@ -73,9 +89,7 @@ def running(folder, *words, secrets=None):
 
 def test_plain_jobs_train_on_separate_hosts_and_every_task_exits_0(tmp_path):
     with running(tmp_path, "workers=1", "worker_processes=2", "metrics_port=9090") as (network, commands):
-        commands["run-chief-0.run"].says("ps-0 on run-ps-0 joined")
-        assert "open to the network" in commands["run-ps-0.run"].output
-        assert open_ports(network, "run-ps-0.run", commands["run-ps-0.run"]) == ({2222}, {2222})
+        assert open_ports(network, "run-ps-0.run", commands["run-ps-0.run"]) == ({2222, 2223}, {2222, 2223})
         commands["run-chief-0.run"].says("worker-0.1 on run-worker-0 joined")
         metrics = network.start(
             "outsider", [sys.executable, "-c", FETCH, "http://run-chief-0.run:9090/metrics"]
@@ -85,7 +99,7 @@ def test_plain_jobs_train_on_separate_hosts_and_every_task_exits_0(tmp_path):
     assert "Cannot read from" not in commands["run-worker-0.run"].output
 
 
-def test_a_tfjob_with_a_token_and_mutual_tls_refuses_strangers_and_exposes_no_ps(tmp_path):
+def test_a_tfjob_with_mutual_tls_serves_only_callers_with_both_a_certificate_and_the_token(tmp_path):
     secrets = {"tls": make_certificate(tmp_path / "tls", "run-chief-0"), "token": tmp_path / "token"}
     secrets["token"].mkdir()
     (secrets["token"] / "token").write_text("open sesame\n")
@@ -96,21 +110,17 @@ def test_a_tfjob_with_a_token_and_mutual_tls_refuses_strangers_and_exposes_no_ps
         def status(token, keys):
             own = f"tls_certificate: {keys}/tls.crt, tls_key: {keys}/tls.key"
             tls = f"security={{mutual_tls: true, tls_ca: tls/ca.crt, {own}}}"
-            env = {"TFDIST_TOKEN": token} if token else {}
+            env = {"TFDIST_TOKEN": token}
             return network.start("outsider", [*TFDIST, "status", "run-chief-0:2222", *[tls] * bool(keys)], env=env)
 
-        asked = [
-            status(None, "tls"),
-            status("guess", "tls"),
-            status("open sesame", stranger.name),
-            status("open sesame", ""),
-        ]
-        for command, said in zip(asked, ["token is missing", "token is wrong", *["did not answer"] * 2], strict=True):
+        asked = [status("guess", "tls"), status("open sesame", stranger.name), status("open sesame", "")]
+        for command, said in zip(asked, ["token is wrong", "did not answer", "set security.tls_ca"], strict=True):
             assert (command.wait(), said in command.output) == (1, True), command.output
         assert "chief" in status("open sesame", "tls").succeeds()
         assert network.start("outsider", [sys.executable, "-c", HEALTH]).succeeds().strip() == "1"
         listening, reachable = open_ports(network, "run-chief-0", commands["run-chief-0"])
-        assert (len(listening), reachable) == (3, {2222})
+        assert (len(listening), reachable) == (3, {2222, 2223})
+    assert "Cannot read from" not in commands["run-worker-0"].output
     written = [
         path.read_bytes() for path in (*tmp_path.glob("output-*"), *tmp_path.glob("runs/**/*.*")) if path.is_file()
     ]

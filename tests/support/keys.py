@@ -1,6 +1,22 @@
+import os
 import subprocess
 
+import grpc
 from processes import program
+
+from tfdist.wire.keys import CERTIFICATE_NAME, keys_of
+
+
+def own_keys():
+    return keys_of(os.environ["TFDIST_TOKEN"])
+
+
+def channel_with_token(address):
+    """A bare gRPC channel that passes the TLS handshake."""
+    keys = own_keys()
+    tls = grpc.ssl_channel_credentials(keys.authority, keys.identity.key, keys.identity.certificate)
+    options = [("grpc.enable_http_proxy", 0), ("grpc.ssl_target_name_override", CERTIFICATE_NAME)]
+    return grpc.secure_channel(address, tls, options)
 
 
 def make_certificate(folder, *names):

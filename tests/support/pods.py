@@ -1,5 +1,6 @@
 """Does what Kubernetes and Kubeflow would with rendered manifests, on test hosts."""
 
+import base64
 import contextlib
 import io
 import json
@@ -20,6 +21,15 @@ def manifests(*words):
 
 def objects(text):
     return list(YAML(typ="safe", pure=True).load_all(text))
+
+
+def secret_values(items):
+    """The keys and values of each rendered Secret, by its name."""
+    return {
+        item["metadata"]["name"]: {key: base64.b64decode(text).decode() for key, text in item["data"].items()}
+        for item in items
+        if item["kind"] == "Secret"
+    }
 
 
 def pods(items):
@@ -45,14 +55,17 @@ def pods(items):
 
 
 def start_pod(network, pod, items, folder, secrets):
-    """`secrets` maps the name of each Secret to a folder of its keys."""
+    """`secrets` maps the name of each Secret that the manifests do not hold to a folder of its keys."""
     host, spec, index, env = pod
     (container,) = spec["containers"]
+    assert "TFDIST_TOKEN" in [variable["name"] for variable in container["env"]], "it would inherit the tests' token"
     env = {**env, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     for variable in container["env"]:
         source = variable.get("valueFrom", {})
         if secret := source.get("secretKeyRef"):
-            env[variable["name"]] = (secrets[secret["name"]] / secret["key"]).read_text()
+            rendered = secret_values(items).get(secret["name"])
+            key = secret["key"]
+            env[variable["name"]] = rendered[key] if rendered else (secrets[secret["name"]] / key).read_text()
         else:
             assert not source or "job-completion-index" in source["fieldRef"]["fieldPath"]
             env[variable["name"]] = variable.get("value", str(index))

@@ -107,7 +107,7 @@ def test_a_live_trainer_as_a_tfjob_finds_its_role_though_kubeflow_gives_it_no_tf
 def test_a_chief_whose_pod_asked_for_gpus_that_are_missing_fails_with_the_image_build(monkeypatch):
     (_, chief, _, _), *_ = pods(objects(manifests("env=CartPole-v1", "--image=i", "--gpus=99")))
     for variable in chief["containers"][0]["env"]:
-        if variable["name"].startswith("TFDIST"):
+        if variable["name"] == "TFDIST_GPUS":
             monkeypatch.setenv(variable["name"], variable["value"])
     with pytest.raises(tfdist.ConfigError, match=r"asked for 99.*tensorflow\[and-cuda\]"):
         describe_device()

@@ -21,7 +21,7 @@ def test_a_wait_for_an_exit_ends_even_if_its_time_runs_out_as_it_begins():
             _Heartbeats(["ps:0"], client, timeouts, logging.getLogger())._take_exit(seconds)
             ended.append(seconds)
 
-    with contextlib.closing(Client(free_address(), Credentials())) as client:
+    with contextlib.closing(Client(free_address(), Credentials(None))) as client:
         thread = threading.Thread(target=wait_in_new_hosts, args=[client], daemon=True)
         thread.start()
         thread.join(60)

@@ -31,7 +31,7 @@ class Run(logging.Handler):
         log, self.said = logging.Logger("test"), ""
         log.addHandler(self)
         plan = RunPlan(config, place(config), 0, "session", "worker")
-        self.coordinator = Coordinator(plan, ClusterIdentity("run", "secret"), None, False, log)
+        self.coordinator = Coordinator(plan, ClusterIdentity("run", "secret"), None, log)
         self.membership, self.members = self.coordinator.membership, self.coordinator.members
 
     def emit(self, record):

@@ -17,7 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gpus", type=at_least(0), default=0, metavar="N", help="for the chief (default 0)")
     parser.add_argument("--memory", default="4Gi", metavar="SIZE", help="for each pod (default 4Gi)")
     parser.add_argument("--storage", default="10Gi", metavar="SIZE", help="for the checkpoints (default 10Gi)")
-    parser.add_argument("--token-secret", metavar="NAME", help="a Secret whose key `token` every call needs")
+    parser.add_argument("--claim", metavar="NAME", help="an existing PersistentVolumeClaim to keep the run in")
+    parser.add_argument("--token-secret", metavar="NAME", help="an existing Secret whose key `token` is the token")
     parser.add_argument(
         "--tls-secret", metavar="NAME", help="a Secret with tls.crt, tls.key and ca.crt, for mutual TLS"
     )
@@ -26,14 +27,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from tfdist.cluster.manifests import Deployment, name_from, render, worker_pods
     from tfdist.cluster.spec import spare_workers
+    from tfdist.wire.keys import keys_of
+    from tfdist.wire.token import find_token
 
     config = read_given_config(arguments, env_is_optional=False)
     name = arguments.name or name_from(
         Path(config.directory).name if config.directory else str(config.env or ("data" if config.data else "live"))
     )
     options = {
-        key: getattr(arguments, key) for key in ("image", "gpus", "memory", "storage", "token_secret", "tls_secret")
+        key: getattr(arguments, key)
+        for key in ("image", "gpus", "memory", "storage", "claim", "token_secret", "tls_secret")
     }
+    # The run's token is the same at each rendering, and does not reveal the user's own.
+    needs_token = not (arguments.token_secret or config.security.open)
+    options["token"] = keys_of(find_token(None).text).derive(f"kubernetes {name}") if needs_token else None
     if config.sweep:
         from tfdist.sweeps.space import Space
 

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import IO, Any, NoReturn
 
 from tfdist.cluster.exits import Kind
+from tfdist.cluster.logs import open_log
 from tfdist.cluster.process_state import ProcessState
 from tfdist.config.names import import_object
 from tfdist.errors import ConfigError, EnvCrash, TfdistError
@@ -147,7 +148,7 @@ def _restore_default_handlers() -> None:
 def _redirect(log: str | None) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     if log:
-        with contextlib.suppress(OSError), open(log, "ab") as file:
+        with contextlib.suppress(OSError), open_log(log, "ab") as file:
             os.dup2(file.fileno(), 1)
             os.dup2(file.fileno(), 2)
 

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from tfdist.cluster import child as child_module
 from tfdist.cluster.child import Child
 from tfdist.cluster.exits import Exit, Kind, describe_crash
 from tfdist.cluster.process_state import ProcessState
+from tfdist.cluster.scratch import restore_scratch
 
 SIGKILL = getattr(signal, "SIGKILL", signal.SIGTERM)
 
@@ -33,7 +34,7 @@ class Plan:
     logs: str | None
     """A folder for the children's output. With none, it goes to standard error."""
     frozen_seconds: float
-    scratch: str
+    scratch: Path
     """A folder for the children's events."""
     state: ProcessState
 
@@ -62,12 +63,16 @@ def kill_group(pid: int) -> None:
 
 
 class ChildProcess:
-    def __init__(self, child: Child, plan: Plan, tell_parent: Callable[..., None], unshared: int) -> None:
-        """`unshared` is a file descriptor that a fork must close."""
+    def __init__(self, child: Child, plan: Plan, tell_parent: Callable[..., None], unshared: Sequence[int]) -> None:
+        """`unshared` are the file descriptors that a fork must close."""
         self.child, self._plan, self._tell_parent = child, plan, tell_parent
-        self._path = Path(plan.scratch, uuid.uuid4().hex)
-        self._events, self._unread = self._path.with_suffix(".events"), 0
-        self._events.touch()
+        restore_scratch(plan.scratch)
+        self._path = plan.scratch / uuid.uuid4().hex
+        # Both stay open, so that they can still be read after the temporary folder has been cleaned.
+        self._events = self._path.with_suffix(".events").open("x+b", buffering=0)
+        self._stacks = self._path.with_suffix(".stacks").open("x+b", buffering=0)
+        self.descriptors = (self._events.fileno(), self._stacks.fileno())
+        self._partial_event = b""
         self._env_threads: set[int] = set()
         self._verdict: tuple[Kind, str] | None = None
         self._deadline: tuple[float, str] | None = None  # when it is killed, and the warning then
@@ -79,7 +84,8 @@ class ChildProcess:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # until the child has a handler of its own
             self.pid = os.fork()
             if self.pid == 0:
-                os.close(unshared)
+                for descriptor in (*unshared, *self.descriptors):
+                    os.close(descriptor)
                 child_module.run_child(*arguments)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         else:
@@ -104,24 +110,18 @@ class ChildProcess:
                 os.kill(self.pid, SIGKILL)
             return None
         kill_group(self.pid)
-        stacks = self._path.with_suffix(".stacks")
-        dump = stacks.read_text("utf-8", "replace") if stacks.exists() else ""
-        for path in (stacks, self._events):
-            path.unlink(missing_ok=True)
+        dump = self._stacks.read().decode("utf-8", "replace")
+        for file in (self._stacks, self._events):
+            file.close()
+            Path(file.name).unlink(missing_ok=True)
         if self._verdict and self._deadline and code < 0:
             self._tell_parent(name=self.child.name, warning=f"while it closed, it {describe_crash(code, dump, ())}")
         kind, reason = self._verdict or ("crashed", describe_crash(code, dump, self._env_threads))
         return Exit(self.child.name, self.pid, kind, reason)
 
     def _read_events(self) -> None:
-        lines = []
-        with contextlib.suppress(OSError):  # something may clean the temporary folder in a long run
-            if self._events.stat().st_size > self._unread:
-                with self._events.open("rb") as file:
-                    file.seek(self._unread)
-                    lines = [line for line in file if line.endswith(b"\n")]
+        *lines, self._partial_event = (self._partial_event + self._events.read()).split(b"\n")
         for line in lines:
-            self._unread += len(line)
             with contextlib.suppress(ValueError):  # torn by a full disk
                 self._take(json.loads(line))
 

@@ -4,8 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
+from typing import IO
 
 MAX_LOG_BYTES = 4 * 2**20
+
+
+def open_log(path: str, mode: str) -> IO[bytes]:
+    """Opens a log. A new one can be read only by those who can read its folder, and never by everybody."""
+    access = os.stat(os.path.dirname(path)).st_mode & 0o660
+    return open(path, mode, opener=lambda name, flags: os.open(name, flags, access))
 
 
 def rotate(path: str) -> None:
@@ -19,5 +26,5 @@ def rotate(path: str) -> None:
                 log.seek(-MAX_LOG_BYTES, os.SEEK_END)
                 tail = log.read(2 * MAX_LOG_BYTES)
                 log.truncate(0)
-            with open(f"{path}.1", "wb") as older:
+            with open_log(f"{path}.1", "wb") as older:
                 older.write(tail[-MAX_LOG_BYTES:])

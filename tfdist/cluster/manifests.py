@@ -2,22 +2,44 @@
 
 from __future__ import annotations
 
+import base64
+import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tfdist.config.loading import load_config
 from tfdist.config.schema import Config
+from tfdist.config.sections import SecuritySettings
 from tfdist.config.writing import plain, to_yaml
 from tfdist.errors import ConfigError
 
 PORT = 2222
+HEALTH_PORT = 2223
 DEFAULT_WORKERS = 2
 GPUS_VARIABLE = "TFDIST_GPUS"
 """Tells the chief how many GPUs its pod asked for, so that it fails if TensorFlow cannot see them."""
+_HEALTH_VARIABLE = "TFDIST_HEALTH_PORT"
+_RESCUE_VARIABLE = "TFDIST_RESCUE_DIRECTORY"
 
-_CONFIG, _RUNS, _SECRET = "/mnt/config", "/mnt/runs", "/mnt/secret"
+_CONFIG = "/mnt/config"
+_RUNS = "/mnt/runs"
+_RESCUE = "/mnt/rescue"
+_SECRET = "/mnt/secret"
+_PROBED_JOBS = ("chief", "ps")
 _LONGEST_NAME = 40  # a pod's name adds a job, an index and a suffix, and must fit in 63
+_CONTAINER_SECURITY = {
+    "allowPrivilegeEscalation": False,
+    "readOnlyRootFilesystem": True,
+    "capabilities": {"drop": ["ALL"]},
+}
+_POD_SECURITY = {
+    "runAsNonRoot": True,
+    "runAsUser": 1000,
+    "runAsGroup": 1000,
+    "fsGroup": 1000,
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +50,10 @@ class Deployment:
     gpus: int
     storage: str
     memory: str
+    claim: str | None
+    """An existing PersistentVolumeClaim for the run's directory."""
+    token: str | None = field(repr=False)
+    """The token for a Secret that is rendered too. None with `token_secret`, or in an open cluster."""
     token_secret: str | None
     tls_secret: str | None
 
@@ -36,9 +62,24 @@ class Deployment:
             raise ConfigError(f"--name: use up to {_LONGEST_NAME} of a-z, 0-9 and -, from a letter; got {self.name!r}")
         if not re.fullmatch(r"[!-~]+", self.image):
             raise ConfigError(f"--image: expected a name such as registry/tfdist:1, but got {self.image!r}")
+        for flag, name in (
+            ("--claim", self.claim),
+            ("--token-secret", self.token_secret),
+            ("--tls-secret", self.tls_secret),
+        ):
+            if name is not None and not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", name):
+                raise ConfigError(f"{flag}: expected the name of a Kubernetes object, but got {name!r}")
         for flag, size in (("--storage", self.storage), ("--memory", self.memory)):
             if not re.fullmatch(r"\d+(\.\d+)?[MGT]i?", size):
                 raise ConfigError(f"{flag}: expected a size such as 10Gi or 512Mi, but got {size!r}")
+
+
+def health_port() -> int | None:
+    """Returns the port on which this pod's manifest expects its probes to be answered, or None outside a pod."""
+    text = os.environ.get(_HEALTH_VARIABLE)
+    if text and not (text.isdecimal() and 0 < int(text) < 65536):
+        raise ConfigError(f"{_HEALTH_VARIABLE}: expected a port, but got {text!r:.100}")
+    return int(text) if text else None
 
 
 def name_from(text: str) -> str:
@@ -56,27 +97,28 @@ def render(config: Config, deployment: Deployment) -> str:
 
 class _Objects:
     def __init__(self, config: Config, deployment: Deployment) -> None:
-        if config.security != type(config.security)():
+        if config.security != SecuritySettings(open=config.security.open):
             raise ConfigError(
                 "security: in a pod these come from Secrets; unset it, and pass --token-secret or --tls-secret"
             )
-        self._config, self._deployment, self._name = config, deployment, deployment.name
+        if config.security.open and (deployment.token_secret or deployment.tls_secret):
+            raise ConfigError("security.open turns off the token and TLS; leave out --token-secret and --tls-secret")
+        if config.metrics_port in (PORT, HEALTH_PORT):
+            raise ConfigError(f"metrics_port: the chief's pod uses {PORT} and {HEALTH_PORT} already; name another")
+        self._config = config
+        self._deployment = deployment
+        self._name = deployment.name
         self._labels = {"app.kubernetes.io/name": "tfdist", "app.kubernetes.io/instance": deployment.name}
-        secured = deployment.token_secret or deployment.tls_secret
         workers = worker_pods(config)
-        counts = {
-            "chief": 1,
-            "ps": 0 if secured or not workers else len(config.cluster.ps or ()) or 1,
-            "worker": workers,
-        }
+        counts = {"chief": 1, "ps": (len(config.cluster.ps or ()) or 1) if workers else 0, "worker": workers}
         counts["evaluator"] = len(config.cluster.evaluator or ())
         self._replicas = {job: count for job, count in counts.items() if count}
 
     def all(self) -> list[dict[str, Any]]:
-        storage = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": self._deployment.storage}}}
         return [
             self._object("v1", "ConfigMap", data={"config.yaml": to_yaml(self._pod_config())}),
-            self._object("v1", "PersistentVolumeClaim", spec=storage),
+            *self._secrets(),
+            self._volumes(),
             *self._network_policies(),
             *([self._tfjob()] if self._deployment.tfjob else [self._service(), *map(self._job, self._replicas)]),
         ]
@@ -106,6 +148,43 @@ class _Objects:
         settings = {**plain(self._config, given_only=True), **ours}
         load_config(settings)  # so that a mistake shows here, and not in a pod
         return settings
+
+    def _secrets(self) -> list[dict[str, Any]]:
+        """The token's Secret is immutable, so that no later `kubectl apply` can lock a restarted pod out."""
+        token = self._deployment.token
+        return (
+            [self._object("v1", "Secret", "-token", immutable=True, data=_encoded({"token": token}))] if token else []
+        )
+
+    def _volumes(self) -> dict[str, Any]:
+        """Returns a StatefulSet whose only job is to make the chief's claims. Its pod is never scheduled.
+
+        `kubectl delete -f` would delete a claim that the manifest lists, but leaves those that a StatefulSet has made.
+        """
+        labels = {**self._labels_of("volumes"), "app.kubernetes.io/name": "tfdist-volumes"}
+        claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": self._deployment.storage}}}
+        names = ["rescue"] if self._deployment.claim else ["runs", "rescue"]
+        least = {"cpu": "1m", "memory": "1Mi"}
+        container = {
+            "name": "unused",
+            "image": self._deployment.image,
+            "resources": {"requests": least, "limits": least},
+            "securityContext": _CONTAINER_SECURITY,
+        }
+        pod = {
+            "schedulingGates": [{"name": "tfdist/never"}],
+            "automountServiceAccountToken": False,
+            "securityContext": _POD_SECURITY,
+            "containers": [container],
+        }
+        spec = {
+            "serviceName": self._name,
+            "selector": {"matchLabels": labels},
+            "updateStrategy": {"type": "OnDelete"},
+            "template": {"metadata": {"labels": labels}, "spec": pod},
+            "volumeClaimTemplates": [{"metadata": {"name": name}, "spec": claim} for name in names],
+        }
+        return self._object("apps/v1", "StatefulSet", "-volumes", spec=spec)
 
     def _network_policies(self) -> list[dict[str, Any]]:
         """The run's pods reach each other. Those labelled as its clients reach the chief, and any pod its metrics."""
@@ -171,15 +250,11 @@ class _Objects:
             "scratch": ("/tmp", {"emptyDir": {}}),
         }
         if job == "chief":
-            volumes["runs"] = (_RUNS, {"persistentVolumeClaim": {"claimName": self._name}})
+            runs_claim = deployment.claim or f"runs-{self._name}-volumes-0"
+            volumes["runs"] = (_RUNS, {"persistentVolumeClaim": {"claimName": runs_claim}})
+            volumes["rescue"] = (_RESCUE, {"persistentVolumeClaim": {"claimName": f"rescue-{self._name}-volumes-0"}})
         if deployment.tls_secret:
             volumes["tls"] = (_SECRET, {"secret": {"secretName": deployment.tls_secret}})
-        env: list[Any] = [{"name": "HOME", "value": "/tmp"}]
-        if deployment.token_secret:
-            source = {"secretKeyRef": {"name": deployment.token_secret, "key": "token"}}
-            env.append({"name": "TFDIST_TOKEN", "valueFrom": source})
-        if job == "chief" and deployment.gpus:
-            env.append({"name": GPUS_VARIABLE, "value": str(deployment.gpus)})
         ports = [{"name": "tfjob-port" if deployment.tfjob else "grpc", "containerPort": PORT}]
         if job == "chief" and self._config.metrics_port:
             ports.append({"name": "metrics", "containerPort": self._config.metrics_port})
@@ -187,27 +262,37 @@ class _Objects:
             "name": "tensorflow",  # which TFJob insists on
             "image": deployment.image,
             "command": ["tfdist", "task", f"{_CONFIG}/config.yaml"],
-            "env": env,
+            "env": self._variables(job),
             "ports": ports,
             "resources": self._resources(job),
             "volumeMounts": [{"name": name, "mountPath": path} for name, (path, _) in volumes.items()],
-            "securityContext": {
-                "allowPrivilegeEscalation": False,
-                "readOnlyRootFilesystem": True,
-                "capabilities": {"drop": ["ALL"]},
-            },
+            "securityContext": _CONTAINER_SECURITY,
             **self._probes(job),
         }
-        user = {"runAsNonRoot": True, "runAsUser": 1000, "runAsGroup": 1000, "fsGroup": 1000}
         spec = {
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,  # a Service's name could pass for one of tfdist's variables
             "terminationGracePeriodSeconds": 60,
-            "securityContext": {**user, "seccompProfile": {"type": "RuntimeDefault"}},
+            "securityContext": _POD_SECURITY,
             "containers": [container],
             "volumes": [{"name": name, **source} for name, (_, source) in volumes.items()],
         }
         return {"metadata": {"labels": self._labels_of(job)}, "spec": spec}
+
+    def _variables(self, job: str) -> list[dict[str, Any]]:
+        values = {"HOME": "/tmp"}
+        if job in _PROBED_JOBS:
+            values[_HEALTH_VARIABLE] = str(HEALTH_PORT)
+        if job == "chief":
+            values[_RESCUE_VARIABLE] = _RESCUE
+        if job == "chief" and self._deployment.gpus:
+            values[GPUS_VARIABLE] = str(self._deployment.gpus)
+        variables: list[dict[str, Any]] = [{"name": name, "value": value} for name, value in values.items()]
+        if not self._config.security.open:
+            variables.append(
+                _from_secret("TFDIST_TOKEN", self._deployment.token_secret or f"{self._name}-token", "token")
+            )
+        return variables
 
     def _resources(self, job: str) -> dict[str, Any]:
         """The CPU limit also sizes the thread pools."""
@@ -219,13 +304,20 @@ class _Objects:
 
     def _probes(self, job: str) -> dict[str, Any]:
         """None waits on a peer. Workers listen on no port; their own supervisor replaces what hangs."""
-        if job not in ("chief", "ps"):
+        if job not in _PROBED_JOBS:
             return {}
-        speaks_health = job == "chief" and not self._deployment.tls_secret  # the kubelet's gRPC probe has no TLS
-        probe = {"grpc" if speaks_health else "tcpSocket": {"port": PORT}, "timeoutSeconds": 10}
+        probe = {"grpc": {"port": HEALTH_PORT}, "timeoutSeconds": 10}
         start = int(self._config.timeouts.join / 2) + 60  # a new chief may wait that long for the old one's lock
         return {
             "startupProbe": {**probe, "periodSeconds": 2, "failureThreshold": start},
             "readinessProbe": {**probe, "periodSeconds": 10, "failureThreshold": 12},
             "livenessProbe": {**probe, "periodSeconds": 10, "failureThreshold": 12},
         }
+
+
+def _from_secret(variable: str, secret: str, key: str) -> dict[str, Any]:
+    return {"name": variable, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
+
+
+def _encoded(values: dict[str, str]) -> dict[str, str]:
+    return {key: base64.b64encode(text.encode()).decode() for key, text in values.items()}

@@ -9,7 +9,6 @@ import pickle
 import shutil
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import traceback
@@ -22,6 +21,7 @@ from tfdist.cluster.child import Child
 from tfdist.cluster.child_process import Plan, kill_group, process_status, python_command
 from tfdist.cluster.exits import Exit
 from tfdist.cluster.process_state import ProcessState
+from tfdist.cluster.scratch import make_scratch
 from tfdist.errors import ConfigError
 
 _LOOK_SECONDS = 0.25
@@ -56,17 +56,19 @@ class SupervisedTasks:
         frozen_seconds: float,
         start_seconds: float = 600.0,
         learner: bool = False,
+        scratch: Path | None = None,
         on_warning: Callable[[str], None] = lambda text: None,
         on_message: Callable[[str, Any], None] = lambda name, message: None,
     ) -> None:
-        """A `learner` keeps the GPU and its threads.
+        """A `learner` keeps the GPU and its threads. The `scratch` folder is made unless given, and removed at the end.
 
         The supervisor may take `start_seconds` to import TensorFlow, and then be silent for `frozen_seconds`.
         """
         if start_method == "fork" and not hasattr(os, "fork"):
             raise ConfigError("start_method: this system cannot fork; set start_method=exec")
         fork = start_method == "fork" or (start_method is None and sys.platform == "linux")
-        state, scratch = ProcessState.capture(), tempfile.mkdtemp(prefix="tfdist-")
+        state = ProcessState.capture()
+        scratch = scratch or make_scratch()
         self._plan = Plan(tuple(children), fork, str(logs) if logs else None, frozen_seconds, scratch, state)
         self._on_exit, self._on_warning, self._on_message = on_exit, on_warning, on_message
         self._pids: set[int] = set()

@@ -21,6 +21,7 @@ from typing import IO, Any
 
 from tfdist.cluster.child_process import ChildProcess, Plan
 from tfdist.cluster.logs import rotate
+from tfdist.cluster.resources import allow_open_files
 from tfdist.quiet import import_tensorflow
 
 _POLL_SECONDS = 0.1
@@ -62,7 +63,8 @@ class _Supervisor:
             print(json.dumps(event), file=self._events, flush=True)
 
     def _start(self) -> None:
-        process = ChildProcess(self._due.pop(0)[1], self._plan, self._tell_parent, self._events.fileno())
+        unshared = [self._events.fileno(), *(number for other in self._running for number in other.descriptors)]
+        process = ChildProcess(self._due.pop(0)[1], self._plan, self._tell_parent, unshared)
         self._running.append(process)
         self._tell_parent(started=process.pid)
 
@@ -116,6 +118,7 @@ def main() -> None:
     except (EOFError, pickle.UnpicklingError):
         return  # the parent has died already
     os.set_blocking(0, False)
+    allow_open_files(2 * len(plan.children) + 256)
     if plan.fork:
         _import_for_children(plan)
     _Supervisor(plan, events, parent).run()

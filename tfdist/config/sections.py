@@ -135,10 +135,12 @@ class ClusterSettings(Section):
 
 
 class SecuritySettings(Section):
-    """With a token or TLS, the parameter server is the chief's child, and no other host can reach it."""
+    """Every call needs the run's token, and is encrypted when it leaves the machine, unless `open` is set."""
 
+    open: bool = False
+    """No token and no encryption, and the ps is a plain TensorFlow server. Whoever reaches it can act as you."""
     token_file: Path | None = None
-    """A file that holds the token that every call needs. Unless set, TFDIST_TOKEN holds it, if there is one."""
+    """A file that holds the token. Unless set, TFDIST_TOKEN holds it, or else `~/.tfdist/token`, made on first use."""
     tls_certificate: Path | None = None
     """The chief's certificate chain, as PEM; with `mutual_tls`, each task's own."""
     tls_key: Path | None = None
@@ -147,6 +149,12 @@ class SecuritySettings(Section):
     """The authority that signed the other end's certificate. `tls_certificate` itself unless set."""
     mutual_tls: bool = False
     """Every caller must show a certificate too."""
+
+    @model_validator(mode="after")
+    def _open_stands_alone(self) -> SecuritySettings:
+        if self.open and (others := [name for name, value in self if value and name != "open"]):
+            raise ValueError(f"open turns off the token and TLS, so it cannot go with {others[0]}; unset one of them")
+        return self
 
     @property
     def uses_tls(self) -> bool:

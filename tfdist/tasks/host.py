@@ -8,15 +8,19 @@ import queue
 import time
 import uuid
 from collections.abc import Sequence
+from functools import partial
 
 from tfdist.cluster.exits import Exit, error_for
 from tfdist.cluster.interrupts import Interrupts
-from tfdist.cluster.spec import Task, is_loopback
+from tfdist.cluster.manifests import health_port
+from tfdist.cluster.scratch import make_scratch
+from tfdist.cluster.spec import Task
+from tfdist.config.addresses import split_address
 from tfdist.config.schema import Config
 from tfdist.config.sections import TimeoutSettings
 from tfdist.errors import ClusterError, ConfigError, EnvError
 from tfdist.reporting.log import RunLog
-from tfdist.tasks.launch import SECURED_PS, Launch, start_tasks
+from tfdist.tasks.launch import OPEN_WARNING, Launch, start_tasks
 from tfdist.wire import chief_pb2 as pb
 from tfdist.wire.calls import Unreachable
 from tfdist.wire.client import Client
@@ -29,17 +33,25 @@ _MOST_UNSENT_EXITS = 100
 
 def host(tasks: Sequence[Task], chief: str, config: Config) -> None:
     """Returns when the run has finished. Raises if it fails, or if the chief is away for `timeouts.join`."""
-    credentials = Credentials.of(config.security)
-    if credentials.secured and tasks[0].job == "ps":
-        raise ConfigError(SECURED_PS)
+    credentials = Credentials.of(config.security).with_keys()
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(contextlib.closing(RunLog(verbose=True)))
         stack.enter_context(contextlib.closing(Interrupts()))
         client = stack.enter_context(contextlib.closing(Client(chief, credentials)))
-        private = all(is_loopback(address) for address in (chief, *(task.address or chief for task in tasks)))
+        if credentials.is_open:
+            log.warning(OPEN_WARNING)
         while True:
             heartbeats = _Heartbeats([task.name for task in tasks], client, config.timeouts, log)
-            launches = [Launch(task, chief, heartbeats.host_id, credentials, private) for task in tasks]
+            launch = partial(
+                Launch,
+                chief=chief,
+                host_id=heartbeats.host_id,
+                credentials=credentials,
+                health_port=health_port(),
+                scratch=make_scratch(),
+                ps_host=split_address(chief)[0],
+            )
+            launches = [launch(task=task) for task in tasks]
             with contextlib.closing(start_tasks(launches, config, heartbeats.exits.put, log, logs=None)):
                 try:
                     heartbeats.run()

@@ -17,12 +17,14 @@ from tfdist.envs.factories import EnvFactory
 from tfdist.wire.client import Client
 from tfdist.wire.connection import Connection
 from tfdist.wire.credentials import Credentials
+from tfdist.wire.listening import LOOPBACK
 
-OPEN_PS = (
-    "the parameter server is open to the network, and TensorFlow's server runs any graph that it is sent. "
-    "Keep the cluster on a private network, or set a token."
+CHIEF_SOCKET = "chief"
+"""The name of the chief's Unix socket in its scratch folder. A ps's has the name of its task."""
+OPEN_WARNING = (
+    "security.open is set, so no token is checked, and nothing is encrypted. Whoever can reach the ps, as any user of "
+    "its machine can, may read and write your files."
 )
-SECURED_PS = "a ps task cannot check a token or use TLS, so leave it out of the cluster; the chief then runs its own"
 
 
 class PackedEnv(NamedTuple):
@@ -37,19 +39,30 @@ class PackedEnv(NamedTuple):
         return cls(factory.pickled(), factory.to_text() or "")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Launch:
+    """What the process of one task is told."""
+
     task: Task
     chief: str
     host_id: str
     credentials: Credentials
-    private: bool = True
-    """Whether a parameter server is held to loopback."""
+    scratch: Path
+    """The supervisor's private folder."""
+    ps_host: str
+    """Where this task reaches a ps that the chief has started itself."""
+    ps_listen_hosts: tuple[str, ...] = (LOOPBACK,)
+    """Where a ps listens if it has no address of its own."""
+    health_port: int | None = None
+    """Where a ps answers Kubernetes' probes."""
+    is_chiefs_child: bool = False
     env: PackedEnv | None = None
     """From the chief to its own children. Other members get names from the chief."""
 
     def new_client(self) -> Client:
-        return Client(self.chief, self.credentials)
+        if not self.is_chiefs_child:
+            return Client(self.chief, self.credentials)
+        return Client(self.chief, self.credentials.without_own_certificates(), unix_socket=self.scratch / CHIEF_SOCKET)
 
     def connect(self) -> Connection:
         task = self.task
@@ -61,8 +74,6 @@ def start_tasks(
     launches: Sequence[Launch], config: Config, on_exit: Callable[[Exit], None], log: logging.Logger, logs: Path | None
 ) -> SupervisedTasks:
     """The tasks print into files under `logs`, or with none, to this process's standard error."""
-    if any(launch.task.job == "ps" and not launch.private for launch in launches):
-        log.warning(OPEN_PS)
     return SupervisedTasks(
         [_child(launch, config.timeouts.close) for launch in launches],
         on_exit,
@@ -71,6 +82,7 @@ def start_tasks(
         frozen_seconds=config.timeouts.lease,
         start_seconds=config.timeouts.join,
         on_warning=log.warning,
+        scratch=launches[0].scratch,
     )
 
 

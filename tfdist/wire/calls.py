@@ -1,17 +1,19 @@
-"""What both ends of the service agree on: its calls, its limits, and the ways in which a call is turned down."""
+"""What both ends of a connection agree on: the calls, their limits, and the ways in which a call is turned down."""
 
 from __future__ import annotations
 
 import re
+from types import ModuleType
 from typing import NamedTuple
 
 from google.protobuf.message import Message
 
 from tfdist.config.limits import MAX_TASKS
 from tfdist.errors import ClusterError
-from tfdist.wire import chief_pb2
+from tfdist.wire import chief_pb2, ps_pb2
 
-SERVICE = "tfdist.v1.Chief"
+PROOF_KEY = "tfdist-proof"
+"""The metadata in which a call and its reply each prove that their sender holds the token."""
 
 MAX_MESSAGE_BYTES = 2**30
 MAX_LANES = MAX_TASKS
@@ -36,16 +38,36 @@ class Call(NamedTuple):
     reply: type[Message]
 
 
-CALLS = {
-    rpc.name: Call(getattr(chief_pb2, rpc.input_type.name), getattr(chief_pb2, rpc.output_type.name))
-    for rpc in chief_pb2.DESCRIPTOR.services_by_name["Chief"].methods
-}
+class Service(NamedTuple):
+    """The gRPC service of one job."""
+
+    job: str
+    name: str
+    calls: dict[str, Call]
+
+
+def _service(job: str, messages: ModuleType) -> Service:
+    (described,) = messages.DESCRIPTOR.services_by_name.values()
+    calls = {
+        rpc.name: Call(getattr(messages, rpc.input_type.name), getattr(messages, rpc.output_type.name))
+        for rpc in described.methods
+    }
+    return Service(job, described.full_name, calls)
+
+
+CHIEF = _service("chief", chief_pb2)
+PS = _service("ps", ps_pb2)
+CALLS = CHIEF.calls
 METHOD_NAMES = {name: re.sub(r"\B(?=[A-Z])", "_", name).lower() for name in CALLS}
 """What answers each call, such as `read_snapshot` for ReadSnapshot."""
 
 
 class Refused(ClusterError):
     """The chief will not work with the caller, so trying again is of no use."""
+
+
+class NotEncrypted(Refused):
+    """The server speaks plain gRPC, so it cannot prove that it holds the token."""
 
 
 class BadReport(Refused):

@@ -1,60 +1,79 @@
-"""The token and the TLS keys of a run. They come from files or the environment, and are never written anywhere."""
+"""What a process shows to the others of its run, and what it trusts: a token, and perhaps the user's certificates."""
 
 from __future__ import annotations
 
-import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tfdist.config.sections import SecuritySettings
 from tfdist.errors import ConfigError
+from tfdist.wire.keys import Identity, TokenKeys, keys_of
+from tfdist.wire.token import Token, find_token
 
 
 @dataclass(frozen=True)
 class Credentials:
-    token: str | None = field(default=None, repr=False)
-    certificate: bytes | None = None
-    key: bytes | None = field(default=None, repr=False)
-    authority: bytes | None = None
-    mutual: bool = False
+    """Each certificate that the user has not given is derived from the token."""
+
+    token: Token | None
+    """None only with `security.open`. Then nothing is checked or encrypted."""
+    server_identity: Identity | None = None
+    server_authority: bytes | None = None
+    """The authority that a caller expects to have signed the server's certificate."""
+    caller_identity: Identity | None = None
+    caller_authority: bytes | None = None
+    """The authority that a server expects to have signed each caller's certificate."""
+    derived_keys: TokenKeys | None = None
+    """Set by `with_keys`."""
 
     @classmethod
     def of(cls, settings: SecuritySettings, chief: bool = False) -> Credentials:
-        """Only the chief, and with mutual TLS everyone, reads the key."""
-        token = os.environ.get("TFDIST_TOKEN")
-        if settings.token_file:
-            token = (_read("token_file", settings.token_file) or b"").decode("utf-8-sig", "replace")
-        token = token and token.strip()
-        if token is not None and not (token and token.isascii() and token.isprintable() and len(token) <= 1024):
-            where = "security.token_file" if settings.token_file else "TFDIST_TOKEN"
-            raise ConfigError(f"{where} must hold one line of plain ASCII; make one with `openssl rand -hex 32`")
-        presents = settings.mutual_tls or (chief and settings.uses_tls)
-        if presents and not (settings.tls_certificate and settings.tls_key):
-            raise ConfigError("security: this task needs both tls_certificate and tls_key")
+        """Reads the token and the files that `settings` name. Without mutual TLS, only the chief reads the key."""
+        if settings.open:
+            return cls(None)
+        identity = None
+        if settings.mutual_tls or (chief and settings.uses_tls):
+            if not (settings.tls_certificate and settings.tls_key):
+                raise ConfigError("security: this task needs both tls_certificate and tls_key")
+            certificate = _read_pem("tls_certificate", settings.tls_certificate, "CERTIFICATE")
+            identity = Identity(certificate, _read_pem("tls_key", settings.tls_key, "PRIVATE KEY"))
+        authority_file = settings.tls_ca or settings.tls_certificate
+        authority = _read_pem("tls_ca", authority_file, "CERTIFICATE") if authority_file else None
         return cls(
-            token,
-            _read("tls_certificate", settings.tls_certificate, b"CERTIFICATE") if presents else None,
-            _read("tls_key", settings.tls_key, b"PRIVATE KEY") if presents else None,
-            _read("tls_ca", settings.tls_ca or settings.tls_certificate, b"CERTIFICATE"),
-            settings.mutual_tls,
+            find_token(settings.token_file),
+            server_identity=identity if chief else None,
+            server_authority=authority,
+            caller_identity=identity if settings.mutual_tls else None,
+            caller_authority=authority if settings.mutual_tls else None,
         )
 
     @property
-    def secured(self) -> bool:
-        return bool(self.token or self.authority)
+    def is_open(self) -> bool:
+        return self.token is None
 
     @property
-    def metadata(self) -> tuple[tuple[str, str], ...]:
-        return (("authorization", f"Bearer {self.token}"),) if self.token else ()
+    def keys(self) -> TokenKeys:
+        """They are derived at first use, so that a live agent does that in its background thread."""
+        assert self.token
+        return self.derived_keys or keys_of(self.token.text)
+
+    def with_keys(self) -> Credentials:
+        """Returns a copy that carries its keys, so that child processes need not each derive them again."""
+        return self if self.is_open else replace(self, derived_keys=self.keys)
+
+    def for_ps(self) -> Credentials:
+        """Returns those for both ends of a connection to a ps, which the user's server certificate does not name."""
+        return replace(self, server_identity=None, server_authority=None)
+
+    def without_own_certificates(self) -> Credentials:
+        return Credentials(self.token, derived_keys=self.derived_keys)
 
 
-def _read(key: str, path: Path | None, must_hold: bytes = b"") -> bytes | None:
-    if path is None:
-        return None
+def _read_pem(key: str, path: Path, kind: str) -> bytes:
     try:
         data = path.expanduser().read_bytes()
     except OSError as error:
         raise ConfigError(f"security.{key}: cannot read {path}: {error.strerror}") from None
-    if must_hold not in data:
-        raise ConfigError(f"security.{key}: {path} is not a PEM {must_hold.decode().lower()}")
+    if kind.encode() not in data:
+        raise ConfigError(f"security.{key}: {path} is not a PEM {kind.lower()}")
     return data

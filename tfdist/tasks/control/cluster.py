@@ -5,34 +5,38 @@ from __future__ import annotations
 import contextlib
 import logging
 import queue
+import shutil
 import threading
 import time
 import uuid
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from google.protobuf.message import Message
 
 from tfdist.cluster.exits import Exit
+from tfdist.cluster.manifests import health_port
 from tfdist.cluster.resources import allow_open_files
-from tfdist.cluster.spec import is_loopback
-from tfdist.config.addresses import split_address
-from tfdist.errors import ConfigError
+from tfdist.cluster.scratch import make_scratch
+from tfdist.config.addresses import join_address, split_address
 from tfdist.reporting.log import printable
 from tfdist.run.files import strict_json
 from tfdist.tasks.control.coordinator import Coordinator
 from tfdist.tasks.control.membership import ClusterIdentity
 from tfdist.tasks.control.plan import RunPlan
 from tfdist.tasks.control.service import ChiefService
-from tfdist.tasks.launch import SECURED_PS, Launch, PackedEnv, start_tasks
+from tfdist.tasks.launch import CHIEF_SOCKET, OPEN_WARNING, Launch, PackedEnv, start_tasks
 from tfdist.tasks.threads import start_thread
+from tfdist.tasks.weights.ps_client import PsConnector
 from tfdist.tasks.weights.publisher import Publisher
 from tfdist.tasks.weights.store import WeightStore
 from tfdist.wire import chief_pb2 as pb
-from tfdist.wire.calls import MAX_LANES, METHOD_NAMES, NotReady
+from tfdist.wire.calls import CHIEF, MAX_LANES, METHOD_NAMES, NotReady
 from tfdist.wire.credentials import Credentials
-from tfdist.wire.server import Server
+from tfdist.wire.listening import LOOPBACK, is_every_interface, listen_hosts, local_host
+from tfdist.wire.server import Server, serving_health
 
 Outcome = Literal["finished", "failed", "stopped"]
 ReadStatus = Callable[[], Mapping[str, Any]]
@@ -77,45 +81,52 @@ class GrpcCluster:
         """Starts the tasks for `plan`'s placement. `envs` are for the chief's children, by job."""
         config, placement = plan.config, plan.placement
         self._identity = ClusterIdentity(cluster_id, uuid.uuid4().hex, is_for_many_runs)
-        self._credentials = Credentials.of(config.security, chief=True)
-        if self._credentials.secured and any(task.address for task in placement.tasks("ps")):
-            raise ConfigError(f"cluster.ps: {SECURED_PS}")
+        credentials = Credentials.of(config.security, chief=True).with_keys()
         self._current: tuple[ChiefService, ReadStatus] | None = None
         self._exits: queue.Queue[Exit | None] = queue.Queue()
         self._stopping = threading.Event()
         host, port = split_address(placement.chief) if placement.chief else ("localhost", 0)
-        self.listen_host = "" if not placement.private else "127.0.0.1" if host.lower() == "localhost" else host
+        hosts = listen_hosts(host)
+        self.listen_host = "" if is_every_interface(hosts[0]) else hosts[0]
+        ps_hosts = hosts if plan.source_job == "worker" else (LOOPBACK,)  # only workers read the ps
+        if credentials.token is None:
+            log.warning(OPEN_WARNING)
+        else:
+            level = logging.DEBUG if placement.private else logging.INFO
+            log.log(level, f"Other hosts need the token that is in {credentials.token.place}.")
 
         with contextlib.ExitStack() as stack:
-            self.weights = Publisher(placement.tasks("ps"), config.timeouts.lease, log, self._wake, self._fail)
+            scratch = make_scratch()
+            stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+            connector = PsConnector(credentials, local_host(ps_hosts), scratch)
+            lease = config.timeouts.lease
+            self.weights = Publisher(placement.tasks("ps"), connector, lease, log, self._wake, self._fail)
             stack.callback(self.weights.close)
             allow_open_files(3 * MAX_LANES)
-            server = Server(self._answer, self.listen_host, port, self._credentials, self._fail)
+            unix_socket = scratch / CHIEF_SOCKET if placement.local else None
+            server = Server(CHIEF, self._answer, hosts, port, credentials, on_error=self._fail, unix_socket=unix_socket)
             stack.callback(server.close)
             stack.callback(self._close_service)
-            self.address = placement.chief or server.own_address
-            if placement.local:
-                launches = self._launches(plan, server.own_address, envs)
+            if not placement.private and (probed_port := health_port()):
+                stack.enter_context(serving_health(CHIEF, probed_port))
+            self.address = placement.chief or join_address(LOOPBACK, server.port)
+            launch = partial(
+                Launch,
+                chief=server.own_address,
+                host_id=self._identity.local_secret,
+                credentials=credentials.for_ps(),
+                scratch=scratch,
+                ps_host=connector.child_host,
+                ps_listen_hosts=ps_hosts,
+                is_chiefs_child=True,
+            )
+            if launches := [launch(task=task, env=envs.get(task.job)) for task in placement.local]:
                 stack.callback(start_tasks(launches, config, self._exits.put, log, logs).close)
             self._stack = stack.pop_all()
         self._clock: threading.Thread | None = None
 
-    def _launches(self, plan: RunPlan, address: str, envs: Mapping[str, PackedEnv]) -> list[Launch]:
-        others_read_ps = not plan.placement.private and not self._credentials.secured and plan.source_job == "worker"
-        return [
-            Launch(
-                task,
-                address,
-                self._identity.local_secret,
-                Credentials(self._credentials.token),
-                private=is_loopback(task.address) if task.address else not others_read_ps,
-                env=envs.get(task.job),
-            )
-            for task in plan.placement.local
-        ]
-
     def new_service(self, plan: RunPlan, log: logging.Logger) -> ChiefService:
-        coordinator = Coordinator(plan, self._identity, self.weights, self._credentials.secured, log)
+        coordinator = Coordinator(plan, self._identity, self.weights, log)
         return ChiefService(plan, coordinator, self.weights, log)
 
     def serve(self, service: ChiefService, status: ReadStatus) -> None:
@@ -145,6 +156,9 @@ class GrpcCluster:
             if exit:
                 with service.coordinator.changing():
                     service.coordinator.membership.note_exit(exit)
+            if refusal := self.weights.refusal:
+                with service.coordinator.changing():
+                    service.coordinator.membership.fail(refusal)
             seconds, last = min(now - last, 1.0), now  # a chief that was frozen must not blame the others
             service.coordinator.pass_time(seconds, service.needs_spaces, self.weights.unreachable())
 

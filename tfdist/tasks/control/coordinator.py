@@ -27,12 +27,10 @@ _WAIT_SECONDS = 0.1
 class Coordinator:
     """Use its state machines only inside `locked` or `changing`."""
 
-    def __init__(
-        self, plan: RunPlan, cluster: ClusterIdentity, weights: WeightStore, relay: bool, log: logging.Logger
-    ) -> None:
+    def __init__(self, plan: RunPlan, cluster: ClusterIdentity, weights: WeightStore, log: logging.Logger) -> None:
         self.members = MemberTable(plan.placement.envs, plan.config.timeouts.lease)
         self.evaluations = EvaluationQueue(plan.config)
-        self.scheduler = Scheduler(self.members, weights, self.evaluations, relay, plan.env_state)
+        self.scheduler = Scheduler(self.members, weights, self.evaluations, plan.env_state)
         self.membership = Membership(plan, cluster, self.members, self.scheduler, log)
         self.deadlines = Deadlines(plan, self.members, self.membership, log)
         self._changed = threading.Condition()

@@ -34,10 +34,11 @@ class Scheduler:
     """A plain state machine. Open rounds go before the stream, and each env does its rounds in order."""
 
     def __init__(
-        self, members: MemberTable, weights: WeightStore, evaluations: EvaluationQueue, relay: bool, env_state: EnvState
+        self, members: MemberTable, weights: WeightStore, evaluations: EvaluationQueue, env_state: EnvState
     ) -> None:
-        """With `relay`, other hosts read snapshots through the chief."""
-        self._members, self._weights, self._evaluations, self._relay = members, weights, evaluations, relay
+        self._members = members
+        self._weights = weights
+        self._evaluations = evaluations
         self._ids, self._turn = itertools.count(1), 0
         self._rounds: list[Round] = []
         self._stream: Stream | None = None
@@ -146,9 +147,8 @@ class Scheduler:
             noise_correlation=request.options.noise_correlation,
             hindsight_steps=request.options.hindsight_steps,
         )
-        if lane.member.host == LOCAL or not self._relay:
-            first = lane.member.task.number % len(location.servers)  # spreads the readers
-            message.parameter_servers.extend(location.servers[first:] + location.servers[:first])
+        first = lane.member.task.number % len(location.servers)  # spreads the readers
+        message.parameter_servers.extend(location.servers[first:] + location.servers[:first])
         if request.unroll_steps:
             message.unroll_steps = request.unroll_steps
         else:

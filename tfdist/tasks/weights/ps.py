@@ -1,71 +1,91 @@
-"""The parameter server: a stock `tf.distribute.Server`, which tells the chief where it listens."""
+"""The ps task: a `tf.distribute.Server` whose variables hold the snapshots, and a service that guards them."""
 
 from __future__ import annotations
 
 import contextlib
-import os
-import socket
-import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from google.protobuf.message import Message
 
 from tfdist.cluster.child import Supervised
 from tfdist.cluster.resources import allow_open_files
 from tfdist.config.addresses import split_address
 from tfdist.quiet import import_tensorflow, silenced
 from tfdist.tasks.launch import Launch
-from tfdist.wire.calls import MAX_LANES
-from tfdist.wire.server import refuse_taken_port
+from tfdist.tasks.weights.tensorflow_port import hold_to_loopback, shut_port
+from tfdist.tasks.weights.variable import SessionVariables
+from tfdist.wire import ps_pb2
+from tfdist.wire.calls import MAX_LANES, PS
+from tfdist.wire.listening import EVERY_INTERFACE, are_loopback, listen_hosts, refuse_taken_port
+from tfdist.wire.server import Server, serving_health
+
+_THREADS = 4  # each holds a copy of a snapshot while it answers
 
 
 def main(launch: Launch, process: Supervised, cleanup: contextlib.ExitStack) -> None:
-    tf, task = import_tensorflow(), launch.task
-    port = split_address(task.address)[1] if task.address else 0
+    """Serves the variables, and tells the chief on which port."""
+    host, port = split_address(launch.task.address) if launch.task.address else ("", 0)
+    hosts = listen_hosts(host) if host else launch.ps_listen_hosts
     allow_open_files(3 * MAX_LANES)
-    refuse_taken_port("", port, "ps")
-    with silenced():
-        # It lists only itself, so it never waits for another task.
-        cluster = tf.train.ClusterSpec({"ps": {task.index: f"localhost:{port}"}})
-        server = tf.distribute.Server(cluster, job_name="ps", task_index=task.index, protocol="grpc", start=False)
-        port = split_address(server.target.removeprefix("grpc://"))[1]
-        held = launch.private and hold_to_loopback(port)
-        server.start()
-    connection, warnings = launch.connect(), []
-    if launch.private and not held:
-        warnings.append(f"this system cannot hold {task.name} to loopback, so block its port {port}.")
+    warnings = []
+    if launch.credentials.is_open:
+        refuse_taken_port(EVERY_INTERFACE, port, "ps")
+
+        def restrict(port: int) -> None:
+            if are_loopback(hosts) and not hold_to_loopback(port):
+                warnings.append(f"this system cannot hold {launch.task.name} to loopback, so block its port {port}.")
+
+        tensorflow_server = _start_tensorflow_server(launch.task.index, port, restrict)
+        port = _port_of(tensorflow_server)
+    else:
+        tensorflow_server = _start_tensorflow_server(launch.task.index, 0, shut_port)
+        server = Server(
+            PS,
+            _PsService(SessionVariables(tensorflow_server.target, launch.task.index)).answer,
+            hosts,
+            port,
+            launch.credentials.for_ps(),
+            on_error=lambda call, error: process.warn(f"{call} failed: {error!r}"),
+            unix_socket=launch.scratch / launch.task.name,
+            threads=_THREADS,
+        )
+        cleanup.callback(server.close)
+        port = server.port
+    if launch.health_port:
+        cleanup.enter_context(serving_health(PS, launch.health_port))
+    connection = launch.connect()
     connection.serve(lambda welcome: connection.idle(welcome, warnings), port)
 
 
-def hold_to_loopback(port: int) -> bool:
-    """TensorFlow's server listens on every interface, and runs any graph that it is sent."""
-    if sys.platform != "linux":
-        return False
-    held = False
-    for listener in _sockets_on(port, listening=True):
-        try:
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
-        except OSError:
-            return False
-        held = True
-        with contextlib.suppress(OSError):  # it does not block, so this ends with the backlog
-            while True:
-                listener.accept()[0].close()
-    for connection in _sockets_on(port, listening=False):
-        with contextlib.suppress(OSError):
-            connection.shutdown(socket.SHUT_RDWR)  # whoever got in before that
-    return held
+def _start_tensorflow_server(index: int, port: int, restrict: Callable[[int], None]) -> Any:
+    tf = import_tensorflow()
+    with silenced():
+        # It lists only itself, so it never waits for another task.
+        cluster = tf.train.ClusterSpec({"ps": {index: f"localhost:{port}"}})
+        server = tf.distribute.Server(cluster, job_name="ps", task_index=index, protocol="grpc", start=False)
+        restrict(_port_of(server))
+        server.start()
+    return server
 
 
-def _sockets_on(port: int, listening: bool) -> Iterator[socket.socket]:
-    """Borrows this process's TCP sockets."""
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        try:
-            borrowed = socket.socket(fileno=descriptor)
-        except OSError:
-            continue
-        try:
-            is_tcp = borrowed.family in (socket.AF_INET, socket.AF_INET6) and borrowed.type == socket.SOCK_STREAM
-            if is_tcp and borrowed.getsockname()[1] == port:  # noqa: SIM102
-                if bool(borrowed.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)) == listening:
-                    yield borrowed
-        finally:
-            borrowed.detach()
+def _port_of(tensorflow_server: Any) -> int:
+    return split_address(tensorflow_server.target.removeprefix("grpc://"))[1]
+
+
+class _PsService:
+    """Answers the calls of `ps.proto`."""
+
+    def __init__(self, variables: SessionVariables) -> None:
+        self._variables = variables
+        self._lock = threading.Lock()
+
+    def answer(self, name: str, request: Message) -> Message:
+        with self._lock:
+            if isinstance(request, ps_pb2.WriteRequest):
+                self._variables.write(request.variable, request.data)
+                return ps_pb2.WriteReply()
+            assert isinstance(request, ps_pb2.ReadRequest)
+            read = self._variables.read_head if request.head_only else self._variables.read
+            return ps_pb2.ReadReply(data=read(request.variable))

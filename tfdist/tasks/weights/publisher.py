@@ -15,10 +15,11 @@ from tfdist.config.addresses import join_address, split_address
 from tfdist.errors import ConfigError
 from tfdist.policy.snapshot import Snapshot
 from tfdist.tasks.threads import OnError, start_thread
+from tfdist.tasks.weights.ps_client import PsConnector
 from tfdist.tasks.weights.store import NEWEST_VARIABLE, Location
-from tfdist.tasks.weights.variable import ServerLost, SnapshotVariables
+from tfdist.tasks.weights.variable import HEAD_BYTES, ServerLost, Variables
 from tfdist.wire import chief_pb2 as pb
-from tfdist.wire.calls import MAX_MESSAGE_BYTES
+from tfdist.wire.calls import MAX_MESSAGE_BYTES, NotEncrypted
 
 _CHECK_SECONDS = 1.0
 _RETRY_SECONDS = 0.2
@@ -34,7 +35,12 @@ class _Server:
     contents: dict[str, Snapshot] = field(default_factory=dict)
     """By variable. It is empty unless the server is healthy."""
     problem: str | None = None
+    was_ever_filled: bool = False
     wake: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def message(self) -> pb.ParameterServer:
+        return pb.ParameterServer(index=self.task.index, host=self.host, port=self.port)
 
     def __str__(self) -> str:
         where = f" at {join_address(self.host, self.port)}" if self.host else ""
@@ -47,12 +53,16 @@ class Publisher:
     def __init__(
         self,
         tasks: Sequence[Task],
+        connector: PsConnector,
         lease_seconds: float,
         log: logging.Logger,
         on_change: Callable[[], None],
         on_error: OnError,
     ) -> None:
         self._lease_seconds, self._log, self._on_change = lease_seconds, log, on_change
+        self._connector = connector
+        self.refusal: ConfigError | None = None
+        """Set if a listed server is one that this run can never use."""
         self._servers = [_Server(task, *(split_address(task.address) if task.address else ("", 0))) for task in tasks]
         self._lock = threading.Lock()
         self._wanted: dict[str, Snapshot] = {}  # what each variable should hold
@@ -99,8 +109,7 @@ class Publisher:
         healthy = [server for server in self._servers if server.contents]
         if not (snapshot and healthy) or any(server.contents.get(name) is not snapshot for server in healthy):
             return None
-        servers = [pb.ParameterServer(index=s.task.index, host=s.host, port=s.port) for s in healthy]
-        return Location(snapshot.version, name, servers, len(snapshot.data))
+        return Location(snapshot.version, name, [server.message for server in healthy], len(snapshot.data))
 
     def _find(self, version: int | None) -> tuple[str, Snapshot | None]:
         with self._lock:
@@ -135,25 +144,30 @@ class Publisher:
                 if variables:
                     variables.close()
                 port, server.contents = server.port, {}
-                variables = SnapshotVariables(server.host or "127.0.0.1", port, server.task.index, self._lease_seconds)
+                variables = self._connector.connect(server.message, self._lease_seconds)
             try:
                 self._fill(server, variables, verify=not was_woken)
             except ServerLost as error:
                 was_healthy, server.contents, server.problem = bool(server.contents), {}, str(error)
+                if isinstance(error.__cause__, NotEncrypted) and not server.was_ever_filled:
+                    self.refusal = ConfigError(f"cluster.ps: {error} A plain tf.distribute.Server needs that.")
                 if was_healthy and not self._closed:
                     self._log.warning(f"lost {server}. It is filled again when it is back; 0 steps were lost.")
                 self._on_change()
         if variables:
             variables.close(_CLOSING_SECONDS)
 
-    def _fill(self, server: _Server, variables: SnapshotVariables, verify: bool) -> None:
-        if verify and not all(variables.holds(name, snapshot) for name, snapshot in server.contents.items()):
+    def _fill(self, server: _Server, variables: Variables, verify: bool) -> None:
+        if verify and any(
+            variables.read_head(name) != held.data[:HEAD_BYTES] for name, held in server.contents.items()
+        ):
             server.contents = {}  # it has restarted
         with self._lock:
             wanted = sorted(self._wanted.items())  # held versions first, since workers wait for those
         for name, snapshot in wanted:
             if server.contents.get(name) is not snapshot:
-                variables.write(name, snapshot)
+                variables.write(name, snapshot.data)
+                server.was_ever_filled = True
                 server.contents = {**server.contents, name: snapshot}
                 self._on_change()
         if server.problem:

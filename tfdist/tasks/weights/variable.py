@@ -1,4 +1,4 @@
-"""Reads and writes snapshots in variables on a parameter server, which may be any `tf.distribute.Server`."""
+"""Reads and writes the variables of a `tf.distribute.Server`, each of which holds one snapshot as bytes."""
 
 from __future__ import annotations
 
@@ -7,21 +7,20 @@ import os
 import socket
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
-from tfdist.config.addresses import join_address
+from tfdist.config.addresses import split_address
 from tfdist.errors import ClusterError
 from tfdist.policy.quick_calls import SessionCall
-from tfdist.policy.snapshot import Snapshot
 from tfdist.quiet import import_tensorflow
 from tfdist.shutdown import holding_exit
 
 if TYPE_CHECKING:
     import tensorflow as tf
 
-_HEAD_BYTES = 96  # enough of a snapshot to hold its session and version
+HEAD_BYTES = 96  # enough of a snapshot to hold its session and version
 _SLOWEST_BYTES_PER_SECOND = 5e6
 
 
@@ -29,43 +28,63 @@ class ServerLost(ClusterError):
     """The parameter server did not answer in time, or holds nothing."""
 
 
+class Variables(Protocol):
+    """The variables of one parameter server, by shared name. Each call may raise `ServerLost`. Not thread-safe."""
+
+    def write(self, name: str, data: bytes) -> None: ...
+
+    def read(self, name: str, expected_bytes: int = 0) -> bytes:
+        """Returns no bytes if the variable has not been written. `expected_bytes` lengthens the deadline."""
+
+    def read_head(self, name: str) -> bytes:
+        """Returns the first `HEAD_BYTES` of what `read` would."""
+
+    def close(self, wait_seconds: float = 0) -> None: ...
+
+
+def call_seconds(lease_seconds: float, size: int) -> float:
+    """Returns the deadline for a call that carries `size` bytes."""
+    return min(lease_seconds, 10.0) + size / _SLOWEST_BYTES_PER_SECOND
+
+
 class _Calls(NamedTuple):
     write: SessionCall
     read: SessionCall
     read_head: SessionCall
-    is_set: SessionCall
 
 
-class SnapshotVariables:
-    """Those of one server, by shared name.
+class SessionVariables:
+    """The `Variables` of the TensorFlow server at `target`, which is in this process if there is no `lease_seconds`.
 
-    It has its own graph and session, so that the process's TensorFlow state is untouched. Not thread-safe.
+    It has its own graph and session, so that the process's TensorFlow state is untouched.
     """
 
     @holding_exit()
-    def __init__(self, host: str, port: int, index: int, lease_seconds: float) -> None:
+    def __init__(self, target: str, index: int, lease_seconds: float | None = None) -> None:
         self._tf = import_tensorflow()
-        self._host, self._port, self._task = host, port, f"/job:ps/task:{index}"
-        self._timeout_seconds = min(lease_seconds, 10.0)
+        self._target = target
+        self._task = f"/job:ps/task:{index}"
+        self._lease_seconds = lease_seconds
         self._session: tf.compat.v1.Session | None = None
         self._calls: dict[str, _Calls] = {}
 
-    def write(self, name: str, snapshot: Snapshot) -> None:
-        with self._connected(name, len(snapshot.data)) as calls:
-            calls.write(np.frombuffer(snapshot.data, np.uint8))
+    def write(self, name: str, data: bytes) -> None:
+        with self._connected(name, len(data)) as calls:
+            calls.write(np.frombuffer(data, np.uint8))
 
-    def read(self, name: str, expected_bytes: int) -> Snapshot:
+    def read(self, name: str, expected_bytes: int = 0) -> bytes:
         with self._connected(name, expected_bytes) as calls:
-            data = calls.read()[0].tobytes()
-        try:
-            return Snapshot.unpack(data)
-        except (ValueError, KeyError, TypeError):
-            raise ServerLost(f"{name} does not hold a snapshot") from None
+            return self._fetch(calls.read)
 
-    def holds(self, name: str, snapshot: Snapshot) -> bool:
-        """A server that has restarted is empty."""
-        with self._connected(name, len(snapshot.data)) as calls:
-            return bool(calls.is_set()[0]) and calls.read_head()[0].tobytes() == snapshot.data[:_HEAD_BYTES]
+    def read_head(self, name: str) -> bytes:
+        with self._connected(name, 0) as calls:
+            return self._fetch(calls.read_head)
+
+    def _fetch(self, call: SessionCall) -> bytes:
+        try:
+            return call()[0].tobytes()
+        except self._tf.errors.FailedPreconditionError:  # the variable has not been written
+            return b""
 
     def _make_calls(self, session: tf.compat.v1.Session, name: str) -> _Calls:
         tf = self._tf
@@ -74,9 +93,8 @@ class SnapshotVariables:
             new_value = tf.compat.v1.placeholder(tf.uint8, [None])
             write = tf.raw_ops.AssignVariableOp(resource=handle, value=new_value)
             value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.uint8)
-            head = tf.raw_ops.Slice(input=value, begin=[0], size=[_HEAD_BYTES])
-            is_set = tf.raw_ops.VarIsInitializedOp(resource=handle)
-        reads = (SessionCall(session, fetches=[tensor.name]) for tensor in (value, head, is_set))
+            head = tf.raw_ops.Slice(input=value, begin=[0], size=[HEAD_BYTES])
+        reads = (SessionCall(session, fetches=[tensor.name]) for tensor in (value, head))
         return _Calls(SessionCall(session, feeds=[new_value.name], targets=[write.name]), *reads)
 
     @contextlib.contextmanager
@@ -93,15 +111,16 @@ class SnapshotVariables:
             raise ServerLost(reason.strip().splitlines()[0][:200]) from None
 
     def _connect(self, size: int) -> tf.compat.v1.Session:
-        # TensorFlow would wait out the whole timeout for a server that is plainly not there.
-        socket.create_connection((self._host, self._port), timeout=2).close()
-        _bypass_proxy(self._host)
-        config = self._tf.compat.v1.ConfigProto(
-            device_filters=[self._task],  # or it waits for a server at every address in the ClusterSpec
-            operation_timeout_in_ms=int(1000 * (self._timeout_seconds + size / _SLOWEST_BYTES_PER_SECOND)),
-        )
-        config.rpc_options.disable_session_connection_sharing = True
-        return self._tf.compat.v1.Session(f"grpc://{join_address(self._host, self._port)}", self._tf.Graph(), config)
+        # Without the filter, it waits for a server at every address in the ClusterSpec.
+        config = self._tf.compat.v1.ConfigProto(device_filters=[self._task])
+        if self._lease_seconds:
+            host, port = split_address(self._target.removeprefix("grpc://"))
+            # TensorFlow would wait out the whole timeout for a server that is plainly not there.
+            socket.create_connection((host, port), timeout=2).close()
+            _bypass_proxy(host)
+            config.operation_timeout_in_ms = int(1000 * call_seconds(self._lease_seconds, size))
+            config.rpc_options.disable_session_connection_sharing = True
+        return self._tf.compat.v1.Session(self._target, self._tf.Graph(), config)
 
     def close(self, wait_seconds: float = 0) -> None:
         """Closing tells the server, which may be frozen, so it is left to another thread."""

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from functools import partial
 
 from tfdist.cluster.child import Supervised
-from tfdist.config.addresses import split_address
 from tfdist.envs.evaluation import join_shares
 from tfdist.envs.lanes import EnvLanes
 from tfdist.envs.multiagent.pool import GamePool
@@ -16,6 +15,7 @@ from tfdist.policy.engines import Runner
 from tfdist.policy.policy_set import PolicySet, read_program
 from tfdist.policy.snapshot import Snapshot
 from tfdist.tasks.launch import Launch
+from tfdist.tasks.weights.ps_client import PsConnector
 from tfdist.tasks.weights.reader import SnapshotReader
 from tfdist.tasks.worker.connection import LaneConnection
 from tfdist.tasks.worker.envs import WorkerEnvs, env_generators
@@ -27,7 +27,8 @@ from tfdist.wire.reports import write_report
 
 
 def main(launch: Launch, process: Supervised, cleanup: contextlib.ExitStack) -> None:
-    connection, reader = launch.connect(), SnapshotReader(split_address(launch.chief)[0])
+    connection = launch.connect()
+    reader = SnapshotReader(PsConnector(launch.credentials, launch.ps_host, launch.scratch))
     cleanup.callback(reader.close)
     envs = cleanup.enter_context(contextlib.closing(WorkerEnvs(process, launch.task.job, launch.env)))
     connection.serve(partial(_work, launch, connection, envs, reader))
