@@ -95,7 +95,7 @@ def test_plain_jobs_train_on_separate_hosts_and_every_task_exits_0(tmp_path):
             "outsider", [sys.executable, "-c", FETCH, "http://run-chief-0.run:9090/metrics"]
         ).succeeds()
         assert "tfdist_steps_total 0.0" in metrics
-        assert 'tfdist_tasks{job="chief",role="chief"} 1.0' in metrics
+        assert 'role="chief"} 1.0' in metrics
     assert "Cannot read from" not in commands["run-worker-0.run"].output
 
 

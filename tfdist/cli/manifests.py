@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from tfdist.cluster.manifests import Deployment, name_from, render, worker_pods
     from tfdist.cluster.spec import spare_workers
+    from tfdist.config.references import as_written, variables_in
     from tfdist.wire.keys import keys_of
     from tfdist.wire.token import find_token
 
@@ -46,5 +47,11 @@ def run(arguments: argparse.Namespace) -> None:
 
         Space(config)  # so that a mistake shows here, and not in a pod
     print(render(config, Deployment(name=name, tfjob=arguments.kind == "tfjob", **options)), end="")
+    if variables := variables_in(as_written(config, given_only=True)):
+        print(
+            f"The pods need {', '.join(variables)}. Unless the image sets them, put them in a Secret: "
+            f"kubectl create secret generic {name}-env --from-env-file=FILE",
+            file=sys.stderr,
+        )
     if spare := spare_workers(config, worker_pods(config) * config.worker_processes):
         print(f"Warning: {spare}", file=sys.stderr)

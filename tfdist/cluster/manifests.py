@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tfdist.config.loading import load_config
+from tfdist.config.references import as_written, variables_in
 from tfdist.config.schema import Config
+from tfdist.config.secrets import Secret, withhold
 from tfdist.config.sections import SecuritySettings
 from tfdist.config.writing import plain, to_yaml
 from tfdist.errors import ConfigError
@@ -113,10 +115,21 @@ class _Objects:
         counts = {"chief": 1, "ps": (len(config.cluster.ps or ()) or 1) if workers else 0, "worker": workers}
         counts["evaluator"] = len(config.cluster.evaluator or ())
         self._replicas = {job: count for job, count in counts.items() if count}
+        self._literals: dict[str, str] = {}  # the config's secrets, by the variable through which pods get each
+        settings = self._pod_config()
+        self._user_variables = variables_in(settings)
+        self._settings = withhold(settings, self._refer_to)
+
+    def _refer_to(self, secret: Secret) -> str:
+        """Moves a literal secret into a variable, and returns the reference that takes its place."""
+        variable = f"TFDIST_SECRET_{secret.variable}"
+        while self._literals.setdefault(variable, secret.text) != secret.text:  # two settings may give one name
+            variable += "_"
+        return f"${{env:{variable}}}"
 
     def all(self) -> list[dict[str, Any]]:
         return [
-            self._object("v1", "ConfigMap", data={"config.yaml": to_yaml(self._pod_config())}),
+            self._object("v1", "ConfigMap", data={"config.yaml": to_yaml(self._settings)}),
             *self._secrets(),
             self._volumes(),
             *self._network_policies(),
@@ -145,16 +158,17 @@ class _Objects:
         if self._deployment.tls_secret:
             files = {"tls_certificate": "tls.crt", "tls_key": "tls.key", "tls_ca": "ca.crt"}
             ours["security"] = {"mutual_tls": True, **{key: f"{_SECRET}/{file}" for key, file in files.items()}}
-        settings = {**plain(self._config, given_only=True), **ours}
-        load_config(settings)  # so that a mistake shows here, and not in a pod
-        return settings
+        load_config({**plain(self._config, given_only=True), **ours})  # so that a mistake shows here, and not in a pod
+        return {**as_written(self._config, given_only=True), **ours}
 
     def _secrets(self) -> list[dict[str, Any]]:
         """The token's Secret is immutable, so that no later `kubectl apply` can lock a restarted pod out."""
-        token = self._deployment.token
-        return (
-            [self._object("v1", "Secret", "-token", immutable=True, data=_encoded({"token": token}))] if token else []
-        )
+        secrets = []
+        if token := self._deployment.token:
+            secrets.append(self._object("v1", "Secret", "-token", immutable=True, data=_encoded({"token": token})))
+        if self._literals:
+            secrets.append(self._object("v1", "Secret", "-settings", data=_encoded(self._literals)))
+        return secrets
 
     def _volumes(self) -> dict[str, Any]:
         """Returns a StatefulSet whose only job is to make the chief's claims. Its pod is never scheduled.
@@ -269,6 +283,8 @@ class _Objects:
             "securityContext": _CONTAINER_SECURITY,
             **self._probes(job),
         }
+        if self._user_variables:  # it is optional, since the image may set them
+            container["envFrom"] = [{"secretRef": {"name": f"{self._name}-env", "optional": True}}]
         spec = {
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,  # a Service's name could pass for one of tfdist's variables
@@ -292,7 +308,7 @@ class _Objects:
             variables.append(
                 _from_secret("TFDIST_TOKEN", self._deployment.token_secret or f"{self._name}-token", "token")
             )
-        return variables
+        return variables + [_from_secret(name, f"{self._name}-settings", name) for name in self._literals]
 
     def _resources(self, job: str) -> dict[str, Any]:
         """The CPU limit also sizes the thread pools."""
