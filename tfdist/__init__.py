@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tfdist.experience import Episode, Experience
     from tfdist.live.agent import Agent, Decision
     from tfdist.policy.policy import Policy
-    from tfdist.run.checkpoints import load_policy
+    from tfdist.run.finding import load_policy
     from tfdist.sweeps.sweep import sweep
     from tfdist.tasks.chief.chief import Chief
     from tfdist.tasks.chief.training import train
@@ -72,7 +72,7 @@ _HOMES = {
     "Result": "events",
     "export": "tools.export",
     "load_model": "tools.load_model",
-    "load_policy": "run.checkpoints",
+    "load_policy": "run.finding",
     "sweep": "sweeps.sweep",
     "train": "tasks.chief.training",
 }

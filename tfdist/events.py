@@ -110,7 +110,7 @@ class Result:
     evaluation: Evaluation | None = field(repr=False)
     """Of the final policy, unless evaluation is off."""
     policy: Policy = field(repr=False)
-    """The one that learns. If several do, using this raises."""
+    """The one that `load_policy` gives. Using it raises if several policies learn, or a fallback is served."""
     policies: Mapping[str, Policy] = field(default_factory=dict, repr=False, hash=False)
     """Each one by its name."""
 

@@ -7,7 +7,9 @@ from tfdist.errors import ConfigError
 FORMAT = 1
 """Of run directories, checkpoints, programs and snapshots."""
 
-GATE_FORMAT = RECORD_FORMAT = SWEEP_FORMAT = 1
+GATE_FORMAT = 2
+RECORD_FORMAT = 2
+SWEEP_FORMAT = 1
 
 NETWORK_REVISION = 2
 """How new runs build the default network and the normalisers. A run keeps the revision that it started with."""

@@ -18,12 +18,6 @@ from processes import Command, free_address, rows, status_of, tfdist_command, wa
 
 import tfdist
 from tfdist.cli import main
-from tfdist.envs.spaces import Spaces
-from tfdist.wire import chief_pb2 as pb
-from tfdist.wire.calls import Refused
-from tfdist.wire.client import Client
-from tfdist.wire.connection import host_message
-from tfdist.wire.credentials import Credentials
 
 SPACES = {"observation_space": Box(-1, 1, (1,)), "action_space": Discrete(3)}
 QUICK = {"model": {"hidden": [16]}, "xla": False, "progress": False}
@@ -122,7 +116,7 @@ def serve(agent, count, worth=1):
     return versions
 
 
-def test_a_gated_trainer_promotes_survives_a_kill_obeys_pins_and_withdraws(improved, tmp_path, capsys, caplog):
+def test_a_gated_trainer_promotes_survives_a_kill_obeys_pins_and_withdraws(improved, tmp_path, capsys):
     address, port, run = free_address(), free_address().rpartition(":")[2], tmp_path / "run"
     words = ["observation_space={type: Box, low: -1, high: 1, shape: [1]}", "action_space={type: Discrete, n: 3}"]
     words += ["algorithm={name: ppo, batch_steps: 128, unroll_steps: 16, epochs: 1}", "deployment=gated", "xla=false"]
@@ -148,7 +142,6 @@ def test_a_gated_trainer_promotes_survives_a_kill_obeys_pins_and_withdraws(impro
             assert "decisions/s" in (said := capsys.readouterr().out)
             assert "gated: version 0 decides" in said
             assert b"tfdist_promotions 1.0" in urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics").read()
-            refuses_an_agent_of_the_first_release(address)
             trainer.process.send_signal(signal.SIGKILL)
             trainer.leaves_nothing()
         wait_until(lambda: not agent.stats()["connected"], "its absence")
@@ -157,7 +150,7 @@ def test_a_gated_trainer_promotes_survives_a_kill_obeys_pins_and_withdraws(impro
             assert (restarted.act([0.5]).probability, restarted.stats()["promoted_version"]) == (1, 0)
         with tfdist_command("train", *words, folder=tmp_path) as trainer:
             trainer.until(lambda: agent.stats()["connected"], "its return")
-            assert promoted() == tfdist.load_policy(run / "checkpoints/promoted.zip").version == 0
+            assert promoted() == tfdist.load_policy(run).version == 0
             pin("--rollback")
             assert set(serve(agent, 100)) == {None}
             pin("--release"), pin()
@@ -167,7 +160,6 @@ def test_a_gated_trainer_promotes_survives_a_kill_obeys_pins_and_withdraws(impro
             assert serve(agent, 100, worth=-1).count(None) >= 88
     assert not options["cache"].exists()
     assert not (run / "checkpoints/promoted.zip").exists()
-    assert "replaces your fallback" not in caplog.text
     assert 0 < pd.read_parquet(options["record"])["explored"].mean() <= 0.05
 
 
@@ -185,15 +177,6 @@ def test_the_docs_take_a_service_from_a_log_to_a_lasting_promotion(improved, tmp
         assert [agent.act(cue).action for cue in CUES] == [1, 2]
         wait_until(lambda: agent.stats()["connected"], "the trainer")
     assert "warm_start is not used" not in Path("runs/live/logs/chief.log").read_text()
-
-
-def refuses_an_agent_of_the_first_release(address):
-    client = Client(address, Credentials(None))
-    welcome = client.call("Join", pb.JoinRequest(host=host_message("old", ""), name="old", job="agent", index=-1), 10)
-    spaces = json.dumps(Spaces(*SPACES.values(), masked=True).to_json())
-    with pytest.raises(Refused, match=r"its deployment is gated, but an agent of tfdist 0\.1"):
-        client.call("Prepare", pb.PrepareRequest(member=welcome.member, spaces=spaces), 10)
-    client.close()
 
 
 SERVICE = """

@@ -20,6 +20,7 @@ observation_space: {type: Box, low: -1, high: 1, shape: [1]}
 action_space: {type: Discrete, n: 3}
 algorithm: {name: ppo, batch_steps: 128, unroll_steps: 16, epochs: 2, discount: 0.3, learning_rate: 0.01}
 model: {hidden: [8]}
+deployment: direct
 xla: false
 checkpoints: {every_steps: 512, keep: 5}
 directory: run
@@ -62,6 +63,8 @@ def test_it_serves_by_its_fallback_until_the_trainer_starts_and_then_learns(live
     stats, status = live.agent.stats(), status_now(live, capsys)
     assert stats["connected"]
     assert status["dropped_steps"] >= stats["fallback_decisions"] > 100, "they never enter a policy gradient"
+    live.until(lambda: live.agent.stats()["dropped_by_trainer"] >= stats["fallback_decisions"], "the agent was told")
+    assert status["episodes"] > 100, "each decision that stands alone is one"
     assert "agent" in [task["job"] for task in status["tasks"]]
 
 
@@ -119,6 +122,20 @@ def test_an_agent_with_other_spaces_is_told_so_and_serves_on(live, learned):
         assert agent.act([0, 0]).policy_version is None
 
 
+def test_an_agent_of_another_protocol_is_refused_by_name_and_serves_on(live, learned, monkeypatch):
+    monkeypatch.setattr("tfdist.wire.connection.PROTOCOL", 99)
+    with tfdist.Agent(live.address, **SPACES, fallback=lambda _: 1) as agent:
+        assert "speaks version 99 of tfdist's protocol" in wait_until(lambda: agent.stats()["error"], "the refusal")
+        assert agent.act([0]).action == 1
+
+
+def test_a_pin_on_a_stopped_run_leaves_alone_the_trainer_that_has_its_address(live, unpinned, tmp_path, capsys):
+    (tmp_path / "status.json").write_text(json.dumps({**status_of(live.directory), "run_id": "an old run"}))
+    assert main(["pin", str(tmp_path), "--rollback"]) == 1
+    assert "another run's trainer" in capsys.readouterr().err
+    assert status_now(live, capsys)["pinned_version"] is None
+
+
 def test_an_agent_that_does_not_explore_is_told_that_ppo_learns_nothing_from_it(live, unpinned, tmp_path, caplog):
     options = {"explore": False, "reward_timeout": 0.5, "cache": tmp_path / "served.zip"}
     with tfdist.Agent(live.address, **SPACES, **options) as agent:
@@ -140,10 +157,11 @@ def test_closing_an_agent_sends_its_backlog_to_a_trainer_that_pushes_back(tmp_pa
         def on_update(self, update):
             time.sleep(0.1)
             if update.steps == 3584:  # the trainer stays for the rest, which fits its queue
-                served.result(60)
+                wait_until(lambda: agents[0].stats()["sent"] == 4096, "the rest")
 
     def serve():
         with tfdist.Agent(address, **SPACES) as agent:
+            agents.append(agent)
             wait_until(lambda: status_of(tmp_path)["state"] == "running" and agent.stats()["connected"], "the trainer")
             for number in range(4096):
                 agent.reward(agent.act([0], stream=number % 3).id, 1)
@@ -151,13 +169,13 @@ def test_closing_an_agent_sends_its_backlog_to_a_trainer_that_pushes_back(tmp_pa
                     wait_until(lambda: agent.stats()["policy_version"], "the first update")
         return agent.stats()
 
-    address, algorithm = free_address(), {"name": "dqn", "learning_starts": 10_000}
+    address, agents, algorithm = free_address(), [], {"name": "dqn", "learning_starts": 10_000}
     settings = {**SPACES, **SMALL, "inference": "tensorflow", "cluster": {"chief": address}, "algorithm": algorithm}
     with ThreadPoolExecutor(1) as thread:
         served = thread.submit(serve)
         tfdist.train(settings, steps=3584, directory=tmp_path, callbacks=[Slow()])
     assert (served.result()["sent"], served.result()["dropped"]) == (4096, 0)
-    assert "512 decisions are not learned from" in (tmp_path / "logs/chief.log").read_text()
+    assert tfdist.train(tmp_path, steps=4096, progress=False).steps == 4096, "the rest waited in its checkpoint"
 
 
 @pytest.mark.slow

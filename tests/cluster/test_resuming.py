@@ -67,7 +67,7 @@ def test_prometheus_counters_start_from_0_and_gauges_give_the_runs_position(resu
     first = resumed.scrapes[0]
     found = [first[f"tfdist_{name}"].value for name in ("steps_total", "run_steps", "run_target_steps")]
     assert found == [32, 96, 128]
-    assert first["tfdist_tasks"].labels["role"] == first["tfdist_tasks"].labels["job"]
+    assert list(first["tfdist_tasks"].labels) == ["role"]
 
 
 def test_a_finished_run_started_with_other_settings_is_untouched_and_the_differences_are_listed(resumed, capfd):

@@ -24,7 +24,6 @@ def stored(tmp_path, monkeypatch):
     return folder
 
 
-@pytest.mark.filterwarnings("ignore:this is the latest policy")
 @pytest.mark.parametrize("then", EXPECTED["policies"], ids=lambda then: then["policy"] or then["run"])
 def test_a_policy_acts_as_it_did(then):
     policy = tfdist.load_policy(then["run"], policy=then["policy"])

@@ -1,14 +1,13 @@
-"""Lists the public interface, one promise to a line. To pin what is new: python tests/released/interface.py
+"""Lists the names that the user docs show, one to a line. At each release: python tests/released/interface.py
 
-That only ever adds to interface.txt. A line there must hold in every later release.
+That only adds to interface.txt. A line leaves it only with an upgrade step in CHANGELOG.md.
 """
 
 import dataclasses
 import inspect
 import json
+import re
 from pathlib import Path
-
-from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 
 import tfdist
 from tfdist.cli import parsers
@@ -25,9 +24,10 @@ from tfdist.policy.policy import Actor
 from tfdist.quiet import import_tensorflow
 from tfdist.run_handle import Event, RunHandle
 from tfdist.sweeps.results import SweepResult, Trial
-from tfdist.wire import chief_pb2
 
 PINNED = Path(__file__).with_name("interface.txt")
+ROOT = PINNED.parents[2]
+NOT_FOR_USERS = ("architecture.md", "contributing.md")
 INTERNAL = {"Episode.match"}
 
 
@@ -95,19 +95,16 @@ def keys():
             yield f"key {prefix}{key}" + ("" if default is None or is_group else f" = {json.dumps(plain(default))}")
 
 
-def protocol():
-    for method in chief_pb2.DESCRIPTOR.services_by_name["Chief"].methods:
-        yield f"rpc {method.full_name}({method.input_type.name}) returns {method.output_type.name}"
-    for message in chief_pb2.DESCRIPTOR.message_types_by_name.values():
-        for field in message.fields:
-            kind = field.message_type.name if field.message_type else FieldDescriptorProto.Type.Name(field.type)
-            yield f"field {field.full_name} = {field.number}: {'repeated ' * field.is_repeated}{kind}"
-        for enum in message.enum_types:
-            yield from (f"enum {enum.full_name}.{value.name} = {value.number}" for value in enum.values)
-
-
 def current():
-    return {*python(), *commands(), *keys(), *protocol()}
+    return {*python(), *commands(), *keys()}
+
+
+def documented(lines, root=ROOT):
+    """Those whose last name, such as an argument's or a key's, is a word of the README or the user docs."""
+    pages = [root / "README.md", *root.glob("docs/*.md"), *root.glob("docs/examples/*.py")]
+    words = {word for page in pages if page.name not in NOT_FOR_USERS for word in re.findall(r"\w+", page.read_text())}
+    names = {line: re.findall(r"\w+", re.split(r" ?=|\) |,| is a | argument ", line)[0])[-1] for line in lines}
+    return {line for line, name in names.items() if name in words or name.startswith("__")}
 
 
 def pinned():
@@ -116,4 +113,4 @@ def pinned():
 
 if __name__ == "__main__":
     PINNED.touch()
-    PINNED.write_text("".join(f"{line}\n" for line in sorted(pinned() | current())))
+    PINNED.write_text("".join(f"{line}\n" for line in sorted(pinned() | documented(current()))))

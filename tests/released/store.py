@@ -1,28 +1,22 @@
-"""Stores small runs, and the messages that they exchanged, for every later release to open.
+"""Stores small runs, for every later release to open.
 
     python tests/released/store.py tests/released/format-N
 
 Run it once for each new format. What it has written is never changed.
 """
 
-import base64
-import contextlib
 import json
 import os
 import shutil
-import subprocess
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
-from google.protobuf.json_format import MessageToDict
 from gymnasium.spaces import Box, Discrete
 
 import tfdist
 from tfdist.cli import main
-from tfdist.wire import server
-from tfdist.wire.calls import CALLS
 
 SMALL = {"workers": 1, "steps": 64, "xla": False, "evaluation": {"episodes": 2, "every_steps": 64}, "progress": False}
 BATCH = {"batch_steps": 32, "unroll_steps": 16}
@@ -49,49 +43,16 @@ def actions_of(policy):
     return [np.asarray(actor.act(np.sin(np.arange(1, size + 1) * step))).tolist() for step in range(20)]
 
 
-@contextlib.contextmanager
-def recording(path):
-    """Keeps the first call of each kind, where calls differ in kind by the fields that they set."""
-    calls, plain_handler = {}, server._handler
-
-    def handler(method, request_type, on_error):
-        def recorded(request):
-            reply = method(request)
-            (name,) = (name for name, call in CALLS.items() if call.request is request_type)
-            entry = {"call": name}
-            for side, message in (("request", request), ("reply", reply)):
-                fields = MessageToDict(message, preserving_proto_field_name=True)
-                fields.pop("files", None)  # too long to hold twice
-                entry |= {side: base64.b64encode(message.SerializeToString()).decode(), f"{side}_fields": fields}
-            job = getattr(request, "job", "")
-            calls.setdefault((name, job, *entry["request_fields"], *(f.name for f, _ in reply.ListFields())), entry)
-            return reply
-
-        return plain_handler(recorded, request_type, on_error)
-
-    server._handler = handler
-    yield
-    server._handler = plain_handler
-    Path(path).write_text("".join(json.dumps(entry) + "\n" for entry in calls.values()))
-
-
 def own_loop():
     track = {"notes": {"best": (1, 2.5)}, "generator": np.random.default_rng(7), "counts": np.arange(3)}
-    cluster = {"chief": "localhost:22522", "worker": []}
-    worker = subprocess.Popen([sys.executable, "-m", "tfdist", "worker", cluster["chief"]])
-    with (
-        recording("worker-calls.jsonl"),
-        tfdist.Chief(OWN_LOOP, track=track, cluster=cluster, directory="own") as chief,
-    ):
-        batch = next(chief.batches(**BATCH))
+    with tfdist.Chief(OWN_LOOP, track=track, workers=1, directory="own") as chief:
+        next(chief.batches(**BATCH))
         chief.episodes(1, reset_options={"low": -0.01, "high": 0.01})
         chief.publish()
-    worker.wait(30)
-    return {"batch_observations": batch.observations.tolist()}
 
 
 def live():
-    with recording("agent-calls.jsonl"), tfdist.Chief(LIVE, directory="live") as chief:
+    with tfdist.Chief(LIVE, directory="live") as chief:
         with tfdist.Agent(chief.address, **SPACES, cache="served.zip") as agent:
             while agent.stats()["policy_version"] is None:
                 time.sleep(0.1)
@@ -101,8 +62,7 @@ def live():
             agent.end_episode("s")
             next(chief.batches(batch_steps=4, unroll_steps=4))
             chief.publish()
-        for command in ("pin", "status"):
-            main([command, chief.address])
+        main(["pin", chief.address])
 
 
 def store(folder):
@@ -110,10 +70,11 @@ def store(folder):
     os.chdir(folder)
     for name, settings in RUNS.items():
         tfdist.train({"model": {"hidden": [4]}, **SMALL, **settings}, directory=name)
-    expected = own_loop()
+    own_loop()
     live()
+    expected = {}
     for name in (*RUNS, "own", "live"):
-        policy = tfdist.load_policy(name)
+        policy = tfdist.load_policy(name, latest=True)
         expected[name] = {"version": policy.version, "actions": actions_of(policy)}
         shutil.rmtree(Path(name, "logs"))
         Path(name, ".lock").unlink(missing_ok=True)

@@ -16,24 +16,17 @@ FIRST_RELEASE = "fc0e10d"
 TRAINER = {
     "observation_space": {"type": "Box", "low": -1, "high": 1, "shape": [1]},
     "action_space": {"type": "Discrete", "n": 3},
-    "model": {"hidden": [16]},
+    "security": {"open": True},
     "directory": "run",
-}
-LEARNING = {
-    "batch_steps": 128,
-    "unroll_steps": 16,
-    "discount": 0.3,
-    "learning_rate": 0.01,
-    "normalize_observations": True,
 }
 SERVICE = """
 import sys, time, tfdist
 from traffic import SPACES, Traffic
 assert tfdist.__version__ == "0.1.0"
 with tfdist.Agent(sys.argv[1], **SPACES, fallback=lambda _: 0) as agent, Traffic(agent) as traffic:
-    while traffic.score < 0.9:
+    while not agent.stats()["error"]:
         time.sleep(0.1)
-    assert (traffic.failures, agent.stats()["error"]) == ([], None)
+    assert (traffic.failures, agent.act([0]).policy_version) == ([], None)
 """
 ALGORITHMS = ["ppo", "impala", "a2c", "a3c", "dqn", "sac"]
 STORING = """
@@ -99,23 +92,11 @@ def test_its_run_acts_as_its_export_does_and_resumes_as_it_was(name, stored, tf)
     assert dict(after) == dict(before) | ({"normalize_rewards": False} if name in ("a2c", "a3c") else {})
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
-def test_its_agent_learns_with_this_trainer(algorithm, old, tmp_path):
-    (tmp_path / "live.json").write_text(json.dumps({**TRAINER, "algorithm": {"name": algorithm, **LEARNING}}))
+def test_its_agent_is_refused_by_name_and_keeps_its_fallback(old, tmp_path):
+    (tmp_path / "live.json").write_text(json.dumps(TRAINER))
     address = free_address()
     with (
         tfdist_command("train", "live.json", f"cluster.chief={address}", folder=tmp_path),
         Command([sys.executable, "-c", SERVICE, address], tmp_path, old) as service,
     ):
-        service.succeeds()
-
-
-def test_its_agent_is_refused_by_a_gated_trainer_and_keeps_its_fallback(old, tmp_path):
-    (tmp_path / "live.json").write_text(json.dumps({**TRAINER, "deployment": "gated"}))
-    address = free_address()
-    with (
-        tfdist_command("train", "live.json", f"cluster.chief={address}", folder=tmp_path),
-        Command([sys.executable, "-c", SERVICE, address], tmp_path, old) as service,
-    ):
-        service.says("its deployment is gated, but an agent of tfdist 0.1")
-        assert service.process.poll() is None
+        assert "speaks version 1 of tfdist's protocol" in service.succeeds()

@@ -21,7 +21,7 @@ def bandit(generator, count, sharpness=1.0):
     actions, rows = (logging.cumsum(1) < generator.random((count, 1))).sum(1), np.arange(count)
     shares, chances = np.eye(4)[scores.argmax(1)], logging[rows, actions]
     rewards = (generator.random(count) < means[rows, actions]) * 1.0
-    logged = Logged(rows, contexts, actions, rewards, shares[rows, actions] / chances, shares, scores)
+    logged = Logged(rows, contexts, actions, rewards, shares[rows, actions] / chances, shares, scores, rows < 0)
     return SimpleNamespace(logged=logged, chances=chances, value=(shares * means).sum(1).mean())
 
 

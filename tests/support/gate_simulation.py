@@ -3,6 +3,7 @@
 import math
 import random
 import statistics
+from collections import deque
 
 from tfdist.config.data import DeploymentSettings
 from tfdist.gate.blocks import BlockMerger
@@ -30,9 +31,9 @@ class Simulation:
                 router.follow(plan)
             for tick in range(20):
                 for router in self.routers:
-                    name, unit = router.assign(None, (first + tick + 0.5) / 10)
+                    name, streak = router.assign(None, (first + tick + 0.5) / 10)
                     self.deciders.append(roles.get(name, "candidate"))
-                    router.settle(unit, reward(self.deciders[-1], self.generator))
+                    streak.settle(reward(self.deciders[-1], self.generator))
             self.decisions += 20 * len(self.routers)
             now = (first + 20) / 10
             for number, router in enumerate(self.routers):
@@ -53,6 +54,21 @@ def drifting(memory):
         nonlocal level
         level = memory * level + math.sqrt(1 - memory**2) * generator.gauss(0, 1)
         return level + generator.gauss(0, 0.1)
+
+    return reward
+
+
+def jumping_the_queue(reach, noise=0.0):
+    """Each policy gains 1 over the fallback, but costs the next `reach` decisions 3 in all."""
+    recent = deque([False] * reach, reach)
+    jumps = 0
+
+    def reward(who, generator):
+        nonlocal jumps
+        value = (who != "fallback") - 3 * jumps / reach + generator.gauss(0, noise)
+        jumps += (who != "fallback") - recent[0]
+        recent.append(who != "fallback")
+        return value
 
     return reward
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import toys
 from alone import SMALL_ENGINE, Alone
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from processes import Command, free_address, wait_until
 
 import tfdist
@@ -103,6 +103,7 @@ def test_a_policy_with_weights_that_are_not_finite_is_never_served(trained):
         ({"algorithm": "a2c"}, "needs workers"),
         ({"reward_timout": 3}, "did you mean 'reward_timeout'"),
         ({"max_policy_lag": 0}, "live agents"),
+        ({}, "directory: Agent.local needs one"),
     ],
 )
 def test_a_local_trainer_that_cannot_work_is_refused_at_once(settings, said):
@@ -142,6 +143,43 @@ def test_live_dqn_explores_gently_unless_told():
         return with_training_defaults(tfdist.Config(**SPACES, algorithm={"name": "dqn", **settings})).algorithm.epsilon
 
     assert (first_epsilon().start, first_epsilon(epsilon=0.5).start) == (0.05, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, "dqn"),
+        ({"deployment": "gated", "action_space": Box(-1, 1, (2,))}, "sac"),
+        ({"deployment": "shadow", "data": "log.csv"}, "dqn"),
+        ({"deployment": "gated", "action_space": MultiDiscrete([2, 2])}, "ppo"),
+        ({"deployment": "gated", "model": "toys:any_model"}, "ppo"),
+        ({"deployment": "gated", "algorithm": {"epochs": 2}}, "ppo"),
+        ({"deployment": "direct"}, "ppo"),
+    ],
+)
+def test_a_trainer_that_may_be_gated_takes_a_replay_algorithm_where_one_fits(settings, expected):
+    assert with_training_defaults(tfdist.Config(**SPACES | settings)).algorithm.name == expected
+
+
+def test_a_shadow_trainer_that_no_replay_algorithm_fits_is_refused():
+    with pytest.raises(tfdist.ConfigError, match="ppo learns only from its own actions"):
+        with_training_defaults(tfdist.Config(**SPACES | {"action_space": MultiDiscrete([2, 2])}, deployment="shadow"))
+
+
+@pytest.mark.parametrize(
+    "options", [{"action_space": Discrete(10**7), "buffer_size": 10**6}, {"action_space": Discrete(10**10)}]
+)
+def test_a_buffer_of_wide_masks_that_cannot_fit_is_refused_first(options):
+    with pytest.raises(tfdist.ConfigError, match="GiB"):
+        tfdist.Agent(free_address(), **SPACES | options)
+
+
+def test_a_policy_that_was_cached_with_no_gate_does_not_replace_a_fallback_that_is_added_later(trained, tmp_path):
+    Checkpoint(trained.program, trained.snapshot(), {"replaces_fallback": False}).write(tmp_path / "policy.zip")
+    spaces = {"observation_space": toys.Recall.observation_space, "action_space": toys.Recall.action_space}
+    for fallback in (None, lambda _: 1):
+        with tfdist.Agent(free_address(), **spaces, cache=tmp_path / "policy.zip", fallback=fallback) as agent:
+            assert (agent.act(GOOD).policy_version is None) == bool(fallback)
 
 
 FORKING = """

@@ -54,7 +54,7 @@ def test_manifests_warn_of_workers_that_would_stand_idle(capsys):
 
 
 def test_a_pin_with_no_trainer_says_so(tmp_path, capsys):
-    (tmp_path / "status.json").write_text(json.dumps({"address": free_address()}))
+    (tmp_path / "status.json").write_text(json.dumps({"run_id": "stopped", "address": free_address()}))
     assert main(["pin", str(tmp_path)]) == 1
     assert "is not running" in capsys.readouterr().err
 

@@ -10,7 +10,7 @@ from processes import ROOT
 from tfdist.cli import parsers
 from tfdist.config.loading import load_config
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_the_config_page_is_what_the_schema_says():

@@ -42,10 +42,20 @@ def test_no_reward_predicts_itself_and_the_model_narrows_the_interval():
     assert with_model.high - with_model.low < 0.85 * (without.high - without.low)
 
 
+@pytest.mark.parametrize("missing_ones_were", [0, 1])
+def test_the_interval_covers_whatever_the_missing_rewards_were(missing_ones_were):
+    log = bandit(np.random.default_rng(0), 20_000)
+    is_missing = (log.logged.rewards == missing_ones_were) & (log.logged.numbers % 2 == 0)
+    found = estimate(log.logged._replace(rewards=log.logged.rewards * ~is_missing, is_guessed=is_missing))
+    assert found.low < log.value < found.high
+
+
 def test_a_policy_that_happened_never_to_fail_still_gets_room_for_that():
     actions, shares = 1 * (np.arange(170) < 6), np.tile([1.0, 0.0], (170, 1))
     weights = (1 - actions) * 170 / 164
-    found = estimate(Logged(np.arange(170), np.zeros((170, 1)), actions, 1.0 - actions, weights, shares, shares))
+    found = estimate(
+        Logged(np.arange(170), np.zeros((170, 1)), actions, 1.0 - actions, weights, shares, shares, actions < 0)
+    )
     assert found.low == pytest.approx(0.05 ** (1 / 164), abs=0.003), "the exact binomial bound"
 
 
@@ -88,7 +98,9 @@ def test_the_interval_holds_when_a_good_policy_logged_and_seldom_explored(count,
         actions, wanted = generator.choice(3, count, p=chances), 1 * (generator.random(count) < wrong_share)
         rewards = (actions == 0) * (generator.random(count) < 0.99)
         weights, shares = (actions == wanted) / chances[actions], np.eye(3)[wanted]
-        logged = Logged(np.arange(count), np.zeros((count, 1)), actions, 1.0 * rewards, weights, shares, shares)
+        logged = Logged(
+            np.arange(count), np.zeros((count, 1)), actions, 1.0 * rewards, weights, shares, shares, actions < 0
+        )
         with contextlib.suppress(tfdist.ConfigError):
             found = estimate(logged, np.ones((count, 3)), possible_weight=60)
             covered.append(found.low < 0.99 * (1 - wrong_share) < found.high)

@@ -6,7 +6,14 @@ import random
 
 import numpy as np
 import pytest
-from gate_simulation import EQUALLY_GOOD, Simulation, decisions_to_promote, has_promoted, promotes_any_of_20
+from gate_simulation import (
+    EQUALLY_GOOD,
+    Simulation,
+    decisions_to_promote,
+    has_promoted,
+    jumping_the_queue,
+    promotes_any_of_20,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -15,12 +22,12 @@ from tfdist.gate.blocks import BlockMerger
 from tfdist.gate.evidence import Evidence
 from tfdist.gate.gate import Gate, GateState
 from tfdist.gate.plan import FALLBACK, LEARNER, Plan
-from tfdist.gate.routing import LONGEST_UNIT, Router
+from tfdist.gate.routing import LONGEST_STREAK, Router
 from tfdist.wire.calls import BadReport
 from tfdist.wire.gate import decode_comparison, decode_plan, encode_comparison, encode_plan
 
 PLAN = Plan(incumbent=FALLBACK, challengers=("new",), has_learner=True, group_size=4)
-BLOCKS = Plan(**{**vars(PLAN), "block_seconds": 1.0, "seed": 7})
+BLOCKS = Plan(**{**vars(PLAN), "block_seconds": 1.0, "keeps_episodes": False, "seed": 7})
 
 
 def router(plan=PLAN, seed=0):
@@ -38,7 +45,7 @@ def test_each_group_gives_one_unit_to_the_learner_and_one_to_the_candidate_at_an
 def test_a_stream_stays_with_its_policy_until_it_is_too_long_or_its_candidate_is_rejected():
     routing = router()
     name, unit = next(found for found in (routing.assign(None, 0) for _ in range(4)) if found[0] == "new")
-    assert {routing.assign(unit, 0) for _ in range(LONGEST_UNIT - 2)} == {(name, unit)}
+    assert {routing.assign(unit, 0) for _ in range(LONGEST_STREAK - 2)} == {(name, unit)}
     routing.follow(Plan(**{**vars(PLAN), "challengers": ("newer",)}))
     assert routing.assign(unit, 0) == (FALLBACK, unit)
     assert routing.assign(unit, 0)[1] is not unit
@@ -58,7 +65,7 @@ def test_groups_are_reported_whole_and_in_order_however_their_rewards_arrive(rew
     routing, reported = router(seed=seed), []
     assigned = [routing.assign(None, 0) for _ in rewards]
     for position in order:
-        routing.settle(assigned[position][1], rewards[position])
+        assigned[position][1].settle(rewards[position])
         reported += routing.take(0, 10)[0]
     assert len(reported) == 3
     for number, comparison in enumerate(map(decode_comparison, map(encode_comparison, reported))):
@@ -73,12 +80,12 @@ def test_the_reports_of_one_block_count_once_and_wait_for_each_agent_that_is_hea
     for seed in range(2):
         routing = router(BLOCKS, seed)
         for block in range(4):
-            routing.settle(routing.assign(None, block + 0.5)[1], 1.0)
+            routing.assign(None, block + 0.5)[1].settle(1.0)
         assert routing.take(3.9, 10) == ([], 0.0)
         reports.append(routing.take(4, 10))
     assert merger.add("slow", [], 0, now=0) == merger.add("quick", *reports[0], now=1) == []
     (joined,) = merger.add("slow", *reports[1], now=2)
-    assert joined.decisions.tolist() == [2, 2, 2]
+    assert joined.counts.tolist() == [2, 2, 2]
     assert merger.add("late", *reports[0], now=3) == []
 
 
@@ -115,7 +122,7 @@ def test_a_promoted_policy_stays_while_it_is_better_and_is_withdrawn_soon_after_
 
     simulation = Simulation(0).run(worth(2), has_promoted).run(worth(2), lambda _: False, 10_000)
     assert simulation.gate.state.withdrawals == 0
-    assert simulation.deciders[-8000:].count("fallback") == pytest.approx(200, abs=60)
+    assert simulation.deciders[-6000:].count("fallback") == pytest.approx(150, abs=50)
     turned = simulation.decisions
     simulation.run(worth(-3), lambda simulation: simulation.gate.state.withdrawals, 5000)
     assert simulation.gate.state.incumbent == FALLBACK
@@ -134,6 +141,61 @@ def test_a_false_alarm_ends_early_and_leaves_the_gate_alert():
     assert simulation.run(worth(-2), lambda _: False, 60).gate.state.withdrawals == 1
 
 
+@pytest.mark.parametrize(("reach", "noise", "agents"), [(20, 0, 1), (20, 1, 4), (300, 0.5, 1)])
+def test_a_policy_that_gains_by_costing_later_decisions_is_withdrawn_for_good(reach, noise, agents):
+    reward = jumping_the_queue(reach, noise)
+    simulation = Simulation(0, agents).run(reward, lambda simulation: simulation.gate.state.withdrawals, 15_000)
+    assert simulation.verdicts[-1] == "withdrawn in long runs"
+    promotions = simulation.gate.state.promotions
+    assert simulation.run(reward, lambda _: False, 60_000).gate.state.promotions == promotions
+
+
+def test_harm_that_a_rising_tide_hides_is_found_by_the_first_scheduled_check():
+    harm = jumping_the_queue(20)
+    simulation = Simulation(0).run(harm, has_promoted)
+    simulation.run(lambda *told: harm(*told) + 5, lambda simulation: simulation.gate.state.withdrawals, 5000)
+    assert simulation.verdicts[-1] == "withdrawn in long runs"
+
+
+def test_a_policy_that_is_truly_better_is_promoted_after_the_gate_has_moved_to_long_runs():
+    simulation = Simulation(0).run(jumping_the_queue(20), lambda simulation: simulation.gate.state.withdrawals)
+    simulation.run(
+        lambda who, generator: generator.gauss(who == "candidate", 1), lambda s: s.gate.state.incumbent, 60_000
+    )
+    assert simulation.gate.state.incumbent != FALLBACK
+
+
+def test_the_checks_in_long_runs_take_little_from_a_good_policy():
+    def reward(who, generator):
+        return generator.gauss(0.5 * (who != "fallback"), 1)
+
+    simulation = Simulation(0).run(reward, has_promoted).run(reward, lambda _: False, 120_000)
+    assert simulation.gate.state.withdrawals == 0
+    assert simulation.deciders[-120_000:].count("fallback") < 0.08 * 120_000
+
+
+def test_a_policy_that_simply_turns_worse_leaves_the_trials_short():
+    def worth(policies):
+        return lambda who, generator: generator.gauss(policies * (who != "fallback"), 1)
+
+    simulation = Simulation(0).run(worth(1), has_promoted).run(worth(-0.7), lambda s: s.gate.state.withdrawals, 5000)
+    assert (simulation.verdicts[-1], simulation.gate.plan(True, 0).block_seconds) == ("withdrawn", 0)
+
+
+def test_an_episode_stays_with_the_long_run_in_which_it_began():
+    routing = router(Plan(incumbent="new", challengers=(FALLBACK,), group_size=2, block_seconds=1.0))
+    name, streak = routing.assign(None, 0.5)
+    assert routing.assign(streak, 1.5) == (name, streak)
+    assert routing.assign(None, 1.5)[0] != name
+
+
+def test_a_candidate_whose_answers_go_missing_is_not_promoted_for_those_that_come():
+    def reward(who, generator):
+        return 1.0 if who != "candidate" else 1.1 if generator.random() < 0.5 else None
+
+    assert not has_promoted(Simulation(0).run(reward, has_promoted, 20_000))
+
+
 def test_the_state_and_the_plan_come_back_as_they_were():
     gate = Simulation(0).run(lambda who, generator: generator.gauss(who == "candidate", 1), has_promoted, 300).gate
     state = GateState.from_json(json.loads(json.dumps(gate.state.to_json())))
@@ -144,6 +206,6 @@ def test_the_state_and_the_plan_come_back_as_they_were():
 def test_a_comparison_that_is_not_finite_is_refused():
     routing = router()
     for _ in range(4):
-        routing.settle(routing.assign(None, 0)[1], math.nan)
+        routing.assign(None, 0)[1].settle(math.nan)
     with pytest.raises(BadReport, match="not finite"):
         decode_comparison(encode_comparison(routing.take(0, 1)[0][0]))

@@ -5,10 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfdist.envs.spaces import Spaces
-from tfdist.experience import NOT_SAMPLED
-from tfdist.live.open_decisions import OpenDecision, OpenDecisions
-from tfdist.live.packing import pack
-from tfdist.tasks.control.transition_queue import TransitionQueue, UnsampledWatch
+from tfdist.live.open_decisions import LATE_TIMEOUTS, OpenDecision, OpenDecisions
+from tfdist.live.packing import encode_packet
+from tfdist.wire.packets import decode_packet
 
 SPACES = Spaces(Box(-np.inf, np.inf, ()), Discrete(2))
 TIMEOUT = 10
@@ -35,64 +34,96 @@ events = st.one_of(
     st.tuples(st.just("reward"), st.integers(1, 6)),
     st.tuples(st.just("reward"), st.integers(1, 2)),
     st.tuples(st.sampled_from(["terminate", "truncate"]), st.sampled_from("ab")),
-    st.tuples(st.just("wait"), st.integers(1, 8)),
+    st.tuples(st.just("wait"), st.integers(1, 8) | st.just(60)),
     st.tuples(st.just("send"), st.integers(1, 9)),
 )
 
 
 @given(st.lists(events, min_size=20, max_size=80), st.sampled_from([3, 1000]), st.sampled_from([None, -7.0]))
 def test_each_decision_ends_in_one_way_with_the_right_reward_and_next_observation(events, capacity, missing):
-    ledger, now, sent = OpenDecisions(capacity, TIMEOUT, missing), 0, []
-    times, rewards, following, last = [], {}, {}, {}  # what a plain reading of the events says
+    ledger, now, sent, episodes = OpenDecisions(capacity, TIMEOUT, missing), 0, [], []
+    times, rewards, following, last, members = [], {}, {}, {}, {}  # what a plain reading of the events says
 
     def send(most):
         if entries := ledger.take(most):
-            sent.extend(transitions(pack(entries, "now").experience(SPACES)))
+            experience, ended = decode_packet(encode_packet(entries, SPACES), SPACES, "now")
+            sent.extend(transitions(experience))
+            episodes.extend((episode.total_reward, episode.length) for episode in ended)
 
-    def end_idle_streams():
+    def wait(seconds):
+        nonlocal now
+        now += seconds
+        ledger.expire(now)
         for stream, number in list(last.items()):
             if now - times[number] > TIMEOUT:
-                following.setdefault(last.pop(stream), (number, True))
+                following.setdefault(last.pop(stream), (number, False))
 
     for serial, (event, argument) in enumerate(events):
         if event == "act":
             number = ledger.open(entry(len(times), argument, now))
             times.append(now)
+            members[number] = [*members.pop(last[argument]), number] if argument in last else [number]
             if argument is None:
                 following[number] = (number, True)
-            elif argument in last:
+                continue
+            if argument in last:
                 following[last[argument]] = (number, False)
             last[argument] = number
         elif event == "reward" and (number := len(times) - argument) >= 0:
-            ledger.reward(number, float(serial), now)
-            if now - times[number] <= TIMEOUT:
-                rewards.setdefault(number, float(serial))
+            is_taken = ledger.reward(number, float(serial), now)
+            assert capacity == 3 or is_taken == (
+                now - times[number] <= LATE_TIMEOUTS * TIMEOUT and number not in rewards
+            )
+            if is_taken:
+                rewards[number] = float(serial)
         elif event in ("terminate", "truncate"):
             ledger.end_episode(argument, frame(-1), event == "terminate")
             if argument in last:
                 following[last.pop(argument)] = (-1, event == "terminate")
         elif event == "wait":
-            now += argument
-            ledger.expire(now)
-            end_idle_streams()
+            wait(argument)
         elif event == "send":
             send(argument)
         assert len(ledger.held) <= capacity
-    now += TIMEOUT + 1
-    ledger.expire(now)
-    end_idle_streams()
+    wait(LATE_TIMEOUTS * TIMEOUT + 1)
     send(1000)
     assert not ledger.held, "nothing waits for ever"
-    ledger.drop_all()
 
-    counts, numbers = ledger.counts, [int(row[0]) for row in sent]
+    counts, numbers, stand_in = ledger.counts, [int(row[0]) for row in sent], missing or 0.0
     assert len(set(numbers)) == len(numbers)
-    assert len(numbers) + counts.expired + counts.dropped == counts.decisions == len(times)
-    assert sent == [(n, rewards.get(n, missing), *following[n]) for n in numbers]
+    assert len(numbers) + counts.dropped == counts.decisions == len(times)
+    assert sent == [(n, rewards.get(n, stand_in), *following[n]) for n in numbers]
     if capacity == 1000:
-        assert set(numbers) == {n for n in following if n in rewards or missing}
-        assert counts.missing_rewards == len(times) - len(rewards)
-        assert counts.expired == (0 if missing else counts.missing_rewards)
+        assert (counts.dropped, counts.missing_rewards) == (0, len(times) - len(rewards))
+        expected = [(sum(rewards.get(n, stand_in) for n in own), len(own)) for own in members.values()]
+        assert sorted(episodes) == sorted(expected)
+
+
+@pytest.mark.parametrize(("paid", "expected"), [([-1, -4, -2], -4), ([3, 5], 0)])
+def test_a_reward_that_never_comes_is_the_worst_recent_one_but_at_most_0(paid, expected):
+    ledger = OpenDecisions(100, TIMEOUT, None)
+    ledger.open(unanswered := entry(0, None))
+    for reward in paid:
+        assert ledger.reward(ledger.open(entry(1, None)), reward, now=9 * TIMEOUT)
+    ledger.expire(10 * TIMEOUT + 1)
+    assert (unanswered.reward, unanswered.known_reward) == (expected, None)
+
+
+def test_rewards_that_seldom_come_do_not_push_decisions_out_of_the_buffer():
+    ledger = OpenDecisions(10 * TIMEOUT // 2, TIMEOUT, None)
+    for now in range(1000):
+        ledger.open(entry(now, None, now))
+        ledger.expire(now)
+        ledger.take(9)
+    assert ledger.counts.dropped == 0
+
+
+@pytest.mark.parametrize("missing", [None, -7.0])
+def test_a_reward_that_a_restart_may_have_lost_is_left_out(missing):
+    ledger, waiting = OpenDecisions(100, TIMEOUT, missing), entry(0, "s")
+    ledger.restore([waiting], 0, 1, now=0)
+    ledger.expire(10 * TIMEOUT + 1)
+    assert (ledger.take(9), ledger.counts.expired) == ([], 1)
 
 
 @pytest.mark.parametrize("timeout", [5, float("inf")])
@@ -101,50 +132,7 @@ def test_memory_stays_bounded_when_no_reward_ever_comes_and_each_stream_is_new(t
     for number in range(5000):
         ledger.open(entry(number, f"client-{number}", now=number))
         ledger.expire(number)
-    assert max(len(held) for held in vars(ledger).values() if isinstance(held, dict)) <= min(100, timeout + 1)
-
-
-def piece(numbers, sources):
-    ledger = OpenDecisions(999, TIMEOUT, None)
-    for number, source in zip(numbers, sources, strict=True):
-        ledger.reward(ledger.open(entry(number, "s", source=source)), 1.0, 0)
-    ledger.end_episode("s", frame(numbers[-1] + 1), terminated=False)
-    return pack(ledger.take(999), "now").experience(SPACES)
-
-
-SOURCES = [("now", 9), ("now", 7), ("now", 6), ("an abandoned start", 9), None]
-
-
-@given(st.lists(st.lists(st.sampled_from(SOURCES), min_size=1, max_size=9), max_size=9), st.booleans())
-def test_a_policy_gradient_gets_no_fallback_stale_or_abandoned_step_and_a_replay_gets_them_all(pieces, on_policy):
-    queue, count, batches, dropped = TransitionQueue(lag=2, on_policy=on_policy), 0, [], 0
-    for sources in pieces:
-        assert queue.put(piece(range(count, count + len(sources)), sources))
-        count += len(sources)
-        while taken := queue.take(9, steps=3, columns=2):
-            dropped += taken.dropped[0].steps
-            batches.append(taken.experience())
-    usable = [
-        n for n, source in enumerate(s for sources in pieces for s in sources) if source in SOURCES[:2] or not on_policy
-    ]
-    assert [row[0] for batch in batches for row in transitions(batch)] == usable[: len(usable) // 6 * 6]
-    for batch in batches:
-        assert (batch.next_observations == batch.observations + 1).all()
-        assert (batch.truncated[:-1] | (batch.observations[1:] == batch.next_observations[:-1])).all()
-        assert not (on_policy and (batch.policy_versions == NOT_SAMPLED).any())
-
-
-def test_a_full_queue_pushes_back_for_a_replay_and_sheds_the_oldest_for_a_policy_gradient():
-    pieces = [piece(range(start, start + 600), [("now", 0)] * 600) for start in (0, 600, 1200)]
-    replay, policy = TransitionQueue(9, on_policy=False), TransitionQueue(9, on_policy=True)
-    assert replay.take(0, 2, 1) is policy.take(0, 2, 1) is None
-    assert [replay.put(one) for one in pieces] == [True, True, False]
-    assert [policy.put(one) for one in pieces] == [True] * 3
-    batch = policy.take(0, 2, 1)
-    assert (batch.dropped[0].steps, batch.experience().observations[0, 0]) == (1200, 1200)
-
-
-def test_a_trainer_warns_once_of_a_long_spell_with_no_sampled_action_but_not_of_a_backlog():
-    watch, unsampled, mixed = UnsampledWatch(), np.array([NOT_SAMPLED]), np.array([NOT_SAMPLED, 3])
-    received = [(unsampled, 0), (unsampled, 9), (mixed, 10), (unsampled, 11), (unsampled, 21), (unsampled, 40)]
-    assert [watch.received(*one) is not None for one in received] == [False] * 4 + [True, False]
+        ledger.take(9)
+    assert max(len(held) for held in vars(ledger).values() if isinstance(held, dict)) <= min(
+        100, LATE_TIMEOUTS * timeout + 1
+    )

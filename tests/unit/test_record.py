@@ -17,6 +17,7 @@ from processes import free_address, wait_until
 import tfdist
 from tfdist.config.data import DataSettings
 from tfdist.data.datasets import read_rows, spaces_of
+from tfdist.envs.spaces import Spaces
 from tfdist.live import exchange, record
 from tfdist.live.packing import join_rows
 
@@ -67,7 +68,7 @@ def test_nested_spaces_and_a_reward_that_never_came_are_recorded(tmp_path):
     )
     with agent_in(tmp_path, observation_space=observations, action_space=actions, reward_timeout=0.01) as agent:
         decision = agent.act({"map": [[1, 2], [3, 4]], "zone": 3})
-        wait_until(lambda: agent.stats()["expired"], "its end")
+        wait_until(lambda: agent.stats()["missing_rewards"], "its end")
     (row,) = stored(tmp_path)
     assert (row["frame0"].tolist(), row["frame1"], row["probability"]) == ([[1, 2], [3, 4]], 3, 1 / 16)
     assert (row["action1"], np.isnan(row["reward"])) == (decision.action["rate"], True)
@@ -140,24 +141,125 @@ def test_two_agents_share_a_folder_and_one_with_other_spaces_is_refused(tmp_path
 
 
 @pytest.mark.parametrize(
-    "damage",
+    ("damage", "backlog"),
     [
-        "UPDATE decisions SET plain = '[null]'",
-        "UPDATE decisions SET arrays = x'00'",
-        "UPDATE agent SET spaces = '{'",
-        "ALTER TABLE decisions RENAME id TO other",
+        ("UPDATE decisions SET plain = '[null]' WHERE id = (SELECT min(id) FROM decisions)", 1),
+        ("UPDATE decisions SET arrays = x'00' WHERE id = (SELECT min(id) FROM decisions)", 1),
+        ("UPDATE agent SET spaces = '{'", 0),
+        ("ALTER TABLE decisions RENAME id TO other", 0),
+        (None, 0),
     ],
 )
-def test_a_damaged_journal_is_named_and_deleting_it_keeps_the_rows(tmp_path, damage):
+def test_a_damaged_journal_costs_only_what_is_damaged(tmp_path, damage, backlog):
+    with agent_in(tmp_path) as agent:
+        decisions = [agent.act([0, 0]) for _ in range(2)]
+        agent.reward(decisions[0].id, 1), agent.reward(decisions[1].id, 2)
+    with contextlib.closing(sqlite3.connect(tmp_path / ".0.sqlite")) as database, database:
+        database.execute(damage or "SELECT 1")
+    if not damage:
+        (tmp_path / ".0.sqlite").write_bytes(b"noise" * 999)
+    with agent_in(tmp_path) as agent:
+        assert (agent.stats()["backlog"], "damaged" in agent.stats()["error"]) == (backlog, True)
+        assert agent.reward(decisions[0].id, 1) is False
+    assert stored(tmp_path)["reward"].tolist() == [1, 2]
+
+
+def test_no_file_is_deleted_unless_record_bytes_is_set(tmp_path):
+    with (old := tmp_path / "decisions-20200101T000000000000-0.parquet").open("wb") as file:
+        file.truncate(2**32)
     with agent_in(tmp_path) as agent:
         agent.reward(agent.act([0, 0]).id, 1)
-    with contextlib.closing(sqlite3.connect(tmp_path / ".0.sqlite")) as database, database:
-        database.execute(damage)
-    with pytest.raises(tfdist.ConfigError, match=r"record: cannot use .*\.0\.sqlite .* delete it"):
-        agent_in(tmp_path)
-    (tmp_path / ".0.sqlite").unlink()
-    agent_in(tmp_path).close()
-    assert stored(tmp_path)["reward"].tolist() == [1]
+    assert old.exists()
+
+
+def test_a_new_record_is_its_owners_alone(tmp_path):
+    with agent_in(tmp_path / "record") as agent:
+        agent.reward(agent.act([0, 0]).id, 1)
+        agent._record._write()
+        assert {path.stat().st_mode & 0o077 for path in [tmp_path / "record", *tmp_path.glob("record/*")]} == {0}
+
+
+def test_float64_features_and_actions_are_kept_exactly_across_a_restart(tmp_path):
+    spaces = {"observation_space": Box(0, 2e9, (1,), np.float64), "action_space": Box(0, 1, (), np.float64)}
+    with agent_in(tmp_path, **spaces, fallback=lambda _: 0.1) as agent:
+        decision = agent.act(np.array([1_700_000_001.5]), stream="s")
+        agent.end_episode("s", [1_700_000_002.5], truncated=True)
+    with agent_in(tmp_path, **spaces) as agent:
+        agent.reward(decision.id, 1)
+    (row,) = pd.read_parquet(tmp_path).itertuples()
+    assert (row.observation[0], row.next_observation[0], row.action) == (1_700_000_001.5, 1_700_000_002.5, 0.1)
+
+
+@pytest.mark.parametrize("timeout", [60, 0.01], ids=["closed", "idle"])
+def test_a_stream_that_nobody_ended_is_truncated(tmp_path, timeout):
+    with agent_in(tmp_path, reward_timeout=timeout, missing_reward=1) as agent:
+        agent.reward(agent.act([0, 0], stream="s").id, 1)
+        wait_until(lambda: timeout == 60 or agent.stats()["backlog"], "its end")
+    assert pd.read_parquet(tmp_path)[["terminated", "truncated"]].to_numpy().tolist() == [[False, True]]
+
+
+def test_learning_from_a_record_leaves_out_only_the_rewards_that_a_restart_lost(tmp_path):
+    with agent_in(tmp_path) as agent:
+        agent.act([1, 1])
+    with agent_in(tmp_path, reward_timeout=0.05) as agent:
+        agent.reward(agent.act([2, 2]).id, -3), agent.act([3, 3])
+        wait_until(lambda: agent.stats()["missing_rewards"] == 2, "both to be given up")
+    settings, warnings = DataSettings(path=tmp_path), []
+    rows = np.concatenate(list(read_rows(settings, spaces_of(settings, None, None), True, warnings.append)))
+    assert (rows["frame0"][:, 0].tolist(), rows["reward"].tolist()) == ([2, 3], [-3, -3])
+    assert pd.read_parquet(tmp_path)["reward"].isna().sum() == 2
+
+
+def test_a_flipped_bit_is_never_read_as_other_rows(tmp_path):
+    generator = np.random.default_rng(0)
+    with agent_in(tmp_path) as agent:
+        for number in range(200):
+            agent.reward(agent.act(generator.normal(size=2), stream=number % 3 or None).id, number)
+    (path,), whole = tmp_path.glob("*.parquet"), stored(tmp_path).tobytes()
+    data, refused = path.read_bytes(), 0
+    for bit in generator.choice(8 * len(data), 300, replace=False):
+        flipped = bytearray(data)
+        flipped[bit // 8] ^= 1 << bit % 8
+        path.write_bytes(flipped)
+        try:
+            assert stored(tmp_path).tobytes() == whole, f"byte {bit // 8} of {len(data)}"
+        except tfdist.ConfigError:
+            refused += 1
+    assert refused > 290
+
+
+def test_a_slow_trickle_of_decisions_seldom_rewrites_a_large_file(tmp_path, writing_when_told):
+    generator = np.random.default_rng(0)
+    with agent_in(tmp_path, observation_space=Box(0, 1, (100,))) as agent:
+        for count in (2000, *[2] * 10):
+            for observation in generator.random((count, 100), np.float32):
+                agent.reward(agent.act(observation).id, 1)
+            agent._record._write(at_once=False)
+        assert len(pd.read_parquet(tmp_path)) == 2000
+        shutil.copytree(tmp_path, killed := tmp_path.with_name("killed"))
+    agent_in(killed, observation_space=Box(0, 1, (100,))).close()
+    assert len(pd.read_parquet(killed)) == len(pd.read_parquet(tmp_path)) == 2020
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk], capture_output=True).returncode:
+        pytest.skip("needs root, to mount a small disk")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+@pytest.mark.parametrize("room", [0, 100_000], ids=["full", "low"])
+def test_a_service_starts_on_a_disk_with_no_room_and_records_once_there_is_some(small_disk, room, caplog):
+    (small_disk / "filler").write_bytes(bytes(shutil.disk_usage(small_disk).free - room))
+    with agent_in(small_disk / "record") as agent:
+        agent.reward(agent.act([0, 0]).id, 1)
+        wait_until(lambda: "recording has stopped" in caplog.text, "the complaint", 20)
+        assert not list(small_disk.glob("record/*.parquet"))
+        (small_disk / "filler").unlink()
+        wait_until(lambda: list(small_disk.glob("record/*.parquet")), "the row", 20)
+    assert stored(small_disk / "record")["reward"].tolist() == [1]
 
 
 def test_the_oldest_files_go_and_no_others(tmp_path, writing_when_told):
@@ -200,8 +302,9 @@ def test_the_record_keeps_up_with_a_busy_service(tmp_path, writing_when_told):
 
 def test_so_does_the_joining_of_large_observations():
     rows = [[np.full((1, 256, 256), number, np.uint8)] for number in range(100)]
-    assert np.array_equal(join_rows(rows)[0], np.concatenate([frame for (frame,) in rows]))
-    assert ends_beside_a_busy_thread(lambda: [len(join_rows(rows)) for _ in range(300)])
+    specs = Spaces(Box(0, 255, (256, 256), np.uint8), Discrete(2)).frame_specs
+    assert np.array_equal(join_rows(rows, specs)[0], np.concatenate([frame for (frame,) in rows]))
+    assert ends_beside_a_busy_thread(lambda: [len(join_rows(rows, specs)) for _ in range(300)])
 
 
 def test_the_first_write_imports_nothing_which_would_take_seconds_in_a_busy_service(tmp_path):
@@ -225,8 +328,8 @@ def test_a_kill_of_a_busy_service_would_lose_under_a_second_at_any_moment(tmp_pa
     with agent_in(tmp_path, observation_space=space) as agent:
         write, kept_until, losses = agent._record._journal.write, [time.time()], []
 
-        def noting(entries, next_id):
-            write(entries, next_id)
+        def noting(entries, *others):
+            write(entries, *others)
             kept_until.append(max(entry.clock for entry in entries))
 
         monkeypatch.setattr(agent._record._journal, "write", noting)

@@ -105,10 +105,11 @@ def test_a_table_that_cannot_be_read_is_refused_with_its_row_and_column(text, sa
         read(saved(tmp_path, text), SPACES)
 
 
-def test_a_decision_with_no_reward_is_left_out_but_still_follows_the_one_before(tmp_path):
-    said = []
-    rows = read(saved(tmp_path, CLEAN.replace("1e3", "")), warn=said.append)
-    assert (len(rows), rows["next0"][0].tolist()) == (2, [2.5, -3])
+@pytest.mark.parametrize(("rewards", "expected"), [(("", -1, -4), [-4, -1, -4]), ((2, "", 1), [2, 0, 1])])
+def test_a_missing_reward_is_the_worst_one_but_at_most_0(rewards, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr("tfdist.data.rows._CHUNK_ROWS", 1)
+    said, text = [], "observation,action,reward\n" + "".join(f"0,1,{reward}\n" for reward in rewards)
+    assert read(saved(tmp_path, text), warn=said.append)["reward"].tolist() == expected
     assert "1 of 3 decisions have no reward" in said[0]
 
 
@@ -138,8 +139,8 @@ def test_each_row_is_followed_by_the_next_of_its_stream_however_the_table_is_cut
     for position, row in enumerate(linked):
         stream, ends = table[number := int(row["frame0"][0])]
         later = [i for i in range(number + 1, len(table)) if table[i][0] == stream]
-        assert row["terminated"] == (ends or not later)
-        if not row["terminated"]:
+        assert (row["terminated"], row["truncated"]) == (ends, not (ends or later))
+        if later and not ends:
             assert row["next0"][0] == later[0]
             assert batch.truncated[position, 0] != (later[:1] == linked["frame0"][position + 1 :][:1, 0].tolist())
 
@@ -165,7 +166,7 @@ LIVE = {"observation_space": Box(0, 1, (1,)), "action_space": Discrete(2)}
         ({"data": "log.csv", "algorithm": {"name": "iql", "hindsight": True}}, "hindsight: unknown key"),
         ({"data": "log.csv", "algorithm": "bc", "evaluation": True}, "no evaluation without evaluation.env"),
         ({"env": "CartPole-v1", "deployment": "gated"}, "deployment: it is for live agents"),
-        ({**LIVE, "deployment": "shadow"}, "ppo learns only from its own actions"),
+        ({**LIVE, "deployment": "shadow", "algorithm": "ppo"}, "ppo learns only from its own actions"),
         ({**LIVE, "deployment": {"shar": 0.2}}, "did you mean 'share'"),
     ],
 )

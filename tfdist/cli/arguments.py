@@ -49,6 +49,14 @@ def config_words(arguments: argparse.Namespace) -> tuple[str | None, list[str]]:
     return path, settings
 
 
+def add_choice_of_policy(parser: argparse.ArgumentParser) -> None:
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--best", action="store_true", help="the best policy by evaluation, not the latest")
+    choice.add_argument(
+        "--latest", action="store_true", help="a gated or pinned run's newest policy, not the served one"
+    )
+
+
 def at_least(lowest: int) -> Callable[[str], int]:
     def read(text: str) -> int:
         if not text.replace("_", "").isdecimal() or not lowest <= int(text.replace("_", "")) < 2**31:

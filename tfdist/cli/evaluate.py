@@ -6,7 +6,7 @@ import argparse
 import json
 from pathlib import Path
 
-from tfdist.cli.arguments import at_least
+from tfdist.cli.arguments import add_choice_of_policy, at_least
 from tfdist.errors import ConfigError
 
 
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--episodes", type=at_least(1), default=10, metavar="N", help="how many (default 10)")
     parser.add_argument("--seed", type=at_least(0), default=0, metavar="S", help="seeds the episodes (default 0)")
     parser.add_argument("--env", metavar="E", help="an id or module:callable, in place of the run's evaluation env")
-    parser.add_argument("--best", action="store_true", help="the best snapshot by evaluation, not the latest")
+    add_choice_of_policy(parser)
     parser.add_argument("--stochastic", action="store_true", help="sample actions, rather than take the likeliest")
     parser.add_argument("--opponent", metavar="O", help="`random` or a run, to play from every seat in turn")
     parser.add_argument("--data", metavar="PATH", help="estimate its mean reward from a record or a table, with no env")
@@ -34,6 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _estimate(arguments: argparse.Namespace) -> None:
     from tfdist.config.loading import load_config
     from tfdist.config.reading import read_override
+    from tfdist.run.finding import choose
     from tfdist.tools.estimate import estimate
 
     unused = [layer.origin for layer in map(read_override, arguments.settings) if layer.key[:2] != ("data", "columns")]
@@ -43,7 +44,7 @@ def _estimate(arguments: argparse.Namespace) -> None:
         raise ConfigError(f"{unused[0]}: with --data nothing is played, so leave it out")
     data = load_config({"data": {"path": arguments.data}}, arguments.settings, env_is_optional=True).data
     assert data
-    found = estimate(arguments.run, data, arguments.best, not arguments.stochastic)
+    found = estimate(arguments.run, data, choose(arguments.best, arguments.latest), not arguments.stochastic)
     if arguments.json:
         print(json.dumps(vars(found)))
         return
@@ -57,6 +58,7 @@ def _play(arguments: argparse.Namespace) -> None:
     from tfdist.config.limits import MAX_EPISODES
     from tfdist.config.loading import load_config
     from tfdist.config.reading import read_override
+    from tfdist.run.finding import choose
     from tfdist.tools.evaluate import evaluate_with_seeds
 
     if arguments.episodes > MAX_EPISODES:
@@ -67,7 +69,7 @@ def _play(arguments: argparse.Namespace) -> None:
     rules = {"episodes": arguments.episodes, "deterministic": not arguments.stochastic, "opponents": arguments.opponent}
     flags = {"env": arguments.env, "seed": arguments.seed, "evaluation": rules}
     config = load_config(flags, arguments.settings, env_is_optional=True)
-    found, seeds = evaluate_with_seeds(arguments.run, config, arguments.best, arguments.video)
+    found, seeds = evaluate_with_seeds(arguments.run, config, choose(arguments.best, arguments.latest), arguments.video)
     if arguments.json:
         left_out = ("policy", "policies", "steps", "training_episodes")
         fields = {key: value for key, value in vars(found).items() if key not in left_out}

@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from tfdist.cli.arguments import add_choice_of_policy
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run directory, or one checkpoint file")
@@ -15,16 +17,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=str.lower,
         help="unless set, litert if OUT ends in .tflite, and onnx if in .onnx",
     )
-    parser.add_argument("--best", action="store_true", help="the best snapshot by evaluation, not the latest")
+    add_choice_of_policy(parser)
     parser.add_argument("--policy", metavar="NAME", help="which one, if the run has several")
 
 
 def run(arguments: argparse.Namespace) -> None:
     from tfdist.reporting.log import RunLog, printable
-    from tfdist.run.checkpoints import find_policy
+    from tfdist.run.finding import choose, find_policy
     from tfdist.tools.export import export_checkpoint
 
-    checkpoint = find_policy(arguments.run, arguments.best, RunLog(verbose=True).warning)
+    checkpoint = find_policy(arguments.run, choose(arguments.best, arguments.latest), RunLog(verbose=True).warning)
     signature = export_checkpoint(
         checkpoint.of_policy(arguments.policy, "--policy {}"), arguments.out, arguments.format
     )

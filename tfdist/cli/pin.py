@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
 
-from tfdist.cli.arguments import add_run_or_address, at_least, call_chief
+from tfdist.cli.arguments import add_run_or_address, at_least, call_chief, is_address, stored_status
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,5 +21,6 @@ def run(arguments: argparse.Namespace) -> None:
     from tfdist.wire import chief_pb2 as pb
 
     change = "RELEASE" if arguments.release else "ROLL_BACK" if arguments.rollback else "PIN"
-    request = pb.PinRequest(change=change, version=arguments.version)
+    run_id = "" if is_address(arguments) else stored_status(Path(arguments.run))["run_id"]
+    request = pb.PinRequest(change=change, version=arguments.version, run_id=run_id)
     print(describe_pin(call_chief(arguments, "Pin", request)))

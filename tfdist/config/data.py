@@ -44,11 +44,11 @@ class DeploymentSettings(Section):
     mode: Annotated[Literal["direct", "shadow", "gated"], Word] = "gated"
     """Who decides: the newest policy, the fallback, or an incumbent that a candidate must be shown to beat."""
     share: Annotated[Fraction, Field(ge=0.001, le=0.5)] = 0.1
-    """Of the traffic that the incumbent does not get. Half of it goes to learning, and half to the comparison."""
+    """The fraction of traffic that is used for trials. Half of it goes to learning, and half to the comparison."""
     confidence: Annotated[Fraction, Field(ge=0.5, lt=1)] = 0.95
-    """That no candidate is ever promoted which is not better than the incumbent, however many are tried."""
+    """The least chance that no candidate is promoted unless it is better, however many are tried."""
     block_seconds: Annotated[Positive, Field(ge=0.001)] | None = None
-    """Assign traffic in blocks of this much time, where decisions affect each other or a stream never ends."""
+    """Try candidates in blocks of this much time from the start, where you know that decisions affect each other."""
 
     @model_validator(mode="before")
     @classmethod

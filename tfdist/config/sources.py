@@ -26,11 +26,16 @@ def check_source(config: Config) -> None:
         _check_live(config)
 
 
+def _leaves_algorithm_open(config: Config) -> bool:
+    """A live trainer with no `algorithm` picks one when it starts, and is then checked again."""
+    return config.action_space is not None and "algorithm" not in config.model_fields_set
+
+
 def _check_data(config: Config) -> None:
     name = config.algorithm.name
     if config.algorithm.is_offline and not config.data:
         raise ValueError(f"algorithm: {name} learns from stored decisions; give those as data=PATH")
-    if not config.data or config.algorithm.is_offline:
+    if not config.data or config.algorithm.is_offline or _leaves_algorithm_open(config):
         return
     if not isinstance(config.algorithm, ReplaySettings) or name not in BUILT_IN:
         raise ValueError(
@@ -61,7 +66,8 @@ def _check_live(config: Config) -> None:
     if config.reproducible:
         raise ValueError("reproducible: live agents decide in their own time, so their run cannot repeat; unset it")
     is_on_policy = name in BUILT_IN and not isinstance(config.algorithm, ReplaySettings)
-    if config.deployment and config.deployment.mode == "shadow" and is_on_policy:
+    is_shadow = config.deployment and config.deployment.mode == "shadow"
+    if is_shadow and is_on_policy and not _leaves_algorithm_open(config):
         raise ValueError(
             f"deployment: in shadow the fallback always decides, but {name} learns only from its own actions. Use dqn, "
             "sac or crossq, or deployment=gated."

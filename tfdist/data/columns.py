@@ -20,7 +20,7 @@ from tfdist.policy.signature import tensor_names
 
 Renames = Mapping[str, Sequence[str]]
 
-_OPTIONAL = ("reward", "probability", "explored", "stream", "terminated", "truncated")
+_OPTIONAL = ("reward", "probability", "explored", "stream", "terminated", "truncated", "interrupted")
 _MASKS = ("action_mask", "next_action_mask")
 
 
@@ -97,6 +97,7 @@ class Columns:
         rows["stream"] = self._streams(chunk)
         rows["terminated"] = (self._flags(chunk, "terminated") == 1) | (rows["stream"] == NO_STREAM)
         rows["truncated"] = self._flags(chunk, "truncated") == 1
+        rows["interrupted"] = self._flags(chunk, "interrupted") == 1
         following = frame
         if self.has_next:
             pairs = zip(self._next.items(), frame, strict=True)

@@ -66,18 +66,36 @@ def count_decisions(settings: DataSettings) -> int:
 def read_rows(
     settings: DataSettings, spaces: Spaces, needs_rewards: bool, warn: Callable[[str], None]
 ) -> Iterator[Rows]:
-    """No chunk is empty. If it `needs_rewards`, the decisions that have none are left out."""
-    kept = unrewarded = 0
+    """Yields the decisions in chunks, none of which is empty.
+
+    If it `needs_rewards`, a missing reward becomes the worst one, or 0 if that is lower. Leaving such decisions out
+    would favour the actions that never answer. Only those whose reward a restart has lost are left out.
+    """
+    kept = guessed = 0
+    worst: float | None = None
     with _explaining():
         for rows in _open(settings).rows(spaces, needs_rewards, warn):
-            is_left_out = np.isnan(rows["reward"]) & needs_rewards
-            kept, unrewarded = kept + int((~is_left_out).sum()), unrewarded + int(is_left_out.sum())
-            if not is_left_out.all():
-                yield rows[~is_left_out]
+            if needs_rewards and np.isnan(rows["reward"]).any():
+                worst = _worst_reward(settings, spaces) if worst is None else worst
+                rows = rows[~(np.isnan(rows["reward"]) & rows["interrupted"])]
+                rows["is_guessed"] = np.isnan(rows["reward"])
+                rows["reward"][rows["is_guessed"]] = worst
+                guessed += int(rows["is_guessed"].sum())
+            kept += len(rows)
+            if len(rows):
+                yield rows
     if not kept:
-        raise ConfigError(f"data: {settings.path} holds no decision{' with a reward' * bool(unrewarded)}")
-    if unrewarded:
+        raise ConfigError(f"data: {settings.path} holds no decision")
+    if guessed:
         warn(
-            f"data: {unrewarded:,} of {kept + unrewarded:,} decisions have no reward, and are left out. If a missing "
-            "reward means that it went badly, fill those in, or the result will be too hopeful."
+            f"data: {guessed:,} of {kept:,} decisions have no reward, so each counts as {worst:g}: the worst reward, "
+            "or 0 if that is lower. If you know better, fill them in."
         )
+
+
+def _worst_reward(settings: DataSettings, spaces: Spaces) -> float:
+    chunks = _open(settings).rows(spaces, True, lambda _: None)
+    lowest = min(np.fmin.reduce(rows["reward"], initial=np.inf) for rows in chunks)
+    if lowest == np.inf:
+        raise ConfigError(f"data: {settings.path} holds no decision with a reward")
+    return min(float(lowest), 0.0)

@@ -49,6 +49,8 @@ class Logged(NamedTuple):
     """The chance that the policy takes each action, `[N, A]`."""
     scores: np.ndarray
     """How much the policy likes each action, `[N, A]`. It is a good sign of the reward."""
+    is_guessed: np.ndarray
+    """Whether the reward is missing, so that `rewards` holds the worst one in its place, `[N]`."""
 
 
 class RewardModel:
@@ -122,6 +124,7 @@ class DoublyRobust:
 
     def __init__(self) -> None:
         self._values, self._rewards, self._weights = _Mean(), _Mean(), _Mean()
+        self._guessed_weights = _Mean()
         self._possible_weight = 0.0
 
     def add(self, logged: Logged, predicted: np.ndarray, possible_weight: float = 0.0) -> None:
@@ -131,6 +134,7 @@ class DoublyRobust:
         self._values.add((logged.shares * predicted).sum(1) + logged.weights * errors)
         self._rewards.add(logged.rewards)
         self._weights.add(logged.weights)
+        self._guessed_weights.add(logged.weights * logged.is_guessed)
 
     def result(self) -> Estimate:
         """Raises if the log cannot answer."""
@@ -161,10 +165,13 @@ class DoublyRobust:
         rare_reward = (3 * count / effective + unseen) * span / _Z
         margin = _Z * self._values.error(max(rare_weight, rare_reward))
         value = self._values.mean
+        # The estimate takes each missing reward as the worst. The interval also holds their being the best.
+        guessed = self._guessed_weights
+        room_for_missing = (guessed.mean + _Z * guessed.error()) * span
         return Estimate(
             estimate=value,
             low=value - margin,
-            high=value + margin,
+            high=value + margin + room_for_missing,
             logged_mean=self._rewards.mean,
             decisions=count,
             effective_decisions=effective,

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tfdist.data.seal import has_broken_seal
 from tfdist.data.tables import cell_fault, column_key, refuse_repeats
 from tfdist.errors import ConfigError
 from tfdist.extras import import_extra
@@ -21,6 +22,8 @@ SPACES_KEY, FORMAT_KEY = b"tfdist.spaces", b"tfdist.format"
 class ParquetTable:
     def __init__(self, path: Path) -> None:
         self.path, self._parquet = path, import_extra("pyarrow.parquet", "parquet", "Reading Parquet")
+        if has_broken_seal(path):
+            raise self._damaged("its checksum does not match")
         with self._opened() as file:
             schema = file.schema_arrow
         self._names = schema.names
@@ -34,10 +37,15 @@ class ParquetTable:
         import pyarrow
 
         try:
-            with self._parquet.ParquetFile(self.path, buffer_size=2**20, pre_buffer=False) as file:
+            with self._parquet.ParquetFile(
+                self.path, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+            ) as file:
                 yield file
         except (pyarrow.ArrowException, OSError) as error:
-            raise ConfigError(f"data: {self.path} is not a whole Parquet file ({error})") from None
+            raise self._damaged(str(error)) from None
+
+    def _damaged(self, reason: str) -> ConfigError:
+        return ConfigError(f"data: {self.path} is not a whole Parquet file ({reason}); restore it, or move it away")
 
     def chunks(self, columns: Collection[str], rows: int) -> Iterator[ParquetChunk]:
         refuse_repeats(self.path, self.columns, columns)

@@ -13,7 +13,10 @@ from tfdist.envs.spaces import Spaces
 from tfdist.experience import NOT_SAMPLED, Experience
 
 Rows: TypeAlias = np.ndarray
-"""Of `row_type`. A reward or a probability that is not known is NaN."""
+"""Of `row_type`. A reward or a probability that is not known is NaN.
+
+`interrupted` marks a reward that a restart has lost, and `is_guessed` one that stands in for a missing one.
+"""
 
 NO_STREAM = 0
 """The stream of a decision that stands alone."""
@@ -25,6 +28,7 @@ def row_type(spaces: Spaces) -> np.dtype:
     arrays = {"frame": spaces.frame_specs, "next": spaces.frame_specs, "action": spaces.action_specs}
     fields = [(f"{stem}{i}", spec.dtype, spec.shape) for stem, specs in arrays.items() for i, spec in enumerate(specs)]
     scalars = {"reward": "f8", "probability": "f8", "stream": "u8", "terminated": "?", "truncated": "?"}
+    scalars |= {"interrupted": "?", "is_guessed": "?"}
     return np.dtype([*fields, *scalars.items()])
 
 

@@ -10,7 +10,7 @@ _MOST_WAITING_BYTES = 2**25
 
 
 class StreamLinker:
-    """A stream whose rows stop with neither flag counts as terminated, as it does for a live agent."""
+    """A stream whose rows stop with neither flag is truncated, since nothing says that its episode was over."""
 
     def __init__(self, row_type: np.dtype) -> None:
         self._waiting: Rows = np.zeros(0, row_type)  # the last row of each stream that may go on, oldest first
@@ -35,7 +35,8 @@ class StreamLinker:
         return np.concatenate([rows[~waits], self.end(surplus)])
 
     def end(self, count: int | None = None) -> Rows:
-        """Ends the oldest streams, or all."""
+        """Truncates the oldest streams, or all."""
         ended = self._waiting[:count].copy()
-        ended["terminated"], self._waiting = True, self._waiting[len(ended) :]
+        ended["truncated"] = True
+        self._waiting = self._waiting[len(ended) :]
         return ended

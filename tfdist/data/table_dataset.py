@@ -101,7 +101,7 @@ class TableDataset:
         yield linker.end()
         if linker.ended_early:
             warn(
-                f"data: so many streams were open at once that {linker.ended_early:,} were taken as ended. Mark each "
+                f"data: so many streams were open at once that {linker.ended_early:,} were truncated. Mark each "
                 "one's last row as terminated, or sort the table by stream."
             )
 

@@ -43,3 +43,8 @@ class Evidence:
     def standard_score(self) -> float:
         """The mean gain, in standard errors if the true one is 0."""
         return self.total / math.sqrt(self.squares) if self.squares else 0.0
+
+
+def both_readings() -> list[Evidence]:
+    """Makes one `Evidence` for missing rewards at their worst, and one for them at their best."""
+    return [Evidence(), Evidence()]

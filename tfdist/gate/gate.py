@@ -10,20 +10,15 @@ from typing import Any, Literal
 import numpy as np
 
 from tfdist.config.data import DeploymentSettings
-from tfdist.gate.evidence import Evidence
+from tfdist.gate.checks import Check, CheckSchedule
+from tfdist.gate.evidence import Evidence, both_readings
 from tfdist.gate.plan import FALLBACK, Comparison, Plan
 
-Verdict = Literal["promoted", "rejected", "withdrawn"]
+Verdict = Literal["promoted", "rejected", "withdrawn", "withdrawn in long runs"]
 
 _RECENT_GROUPS = 100
 _LEAST_COMPARISONS = 10
 _LOG_WEALTH_TO_WITHDRAW = math.log(200)
-_ALARM_DEVIATIONS, _GROUPS_FOR_AN_ALARM, _URGENT_GROUPS = 4.0, 5, 40
-
-
-def _pair() -> list[Evidence]:
-    """A missing reward might be as bad as the worst one, or as good as the best. There is one for each."""
-    return [Evidence(), Evidence()]
 
 
 @dataclass
@@ -34,8 +29,10 @@ class GateState:
     candidates: int = 0
     promotions: int = 0
     withdrawals: int = 0
-    for_candidate: list[Evidence] = field(default_factory=_pair)
-    for_fallback: list[Evidence] = field(default_factory=_pair)
+    for_candidate: list[Evidence] = field(default_factory=both_readings)
+    for_fallback: list[Evidence] = field(default_factory=both_readings)
+    run_seconds: float = 0.0
+    """The length of the runs in which a promoted policy last proved worse. Later candidates are tried in such runs."""
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -47,40 +44,50 @@ class GateState:
         }
         return cls(**data | pairs)
 
+    @property
+    def counters(self) -> dict[str, int]:
+        return {"candidates": self.candidates, "promotions": self.promotions, "withdrawals": self.withdrawals}
+
 
 class Gate:
     def __init__(self, settings: DeploymentSettings, state: GateState) -> None:
-        self._settings, self.state = settings, state
-        self._lowest, self._highest = deque[float](maxlen=_RECENT_GROUPS), deque[float](maxlen=_RECENT_GROUPS)
-        self._spreads = [deque[float](maxlen=_RECENT_GROUPS) for _ in range(2)]
-        self._usual = deque[float](maxlen=_RECENT_GROUPS)  # what the incumbent got in each group
-        self._urgent_groups, self._since_alarm = 0, _pair()
+        self.state = state
+        self._settings = settings
+        self._checks = CheckSchedule()
+        self._lowest = deque[float](maxlen=_RECENT_GROUPS)
+        self._highest = deque[float](maxlen=_RECENT_GROUPS)
+        self._spreads = [deque[float](maxlen=_RECENT_GROUPS) for _ in both_readings()]
+
+    @property
+    def _block_seconds(self) -> float:
+        """The length of a trial's units, or 0 if they are single decisions or episodes."""
+        return self._settings.block_seconds or self.state.run_seconds
 
     def plan(self, has_learner: bool, seed: int) -> Plan:
-        """A promoted policy is always compared with the fallback too. After an alarm, that gets half of the traffic."""
-        state, seconds = self.state, self._settings.block_seconds or 0.0
-        if self._urgent_groups:
-            return Plan(
-                incumbent=state.incumbent, challengers=(FALLBACK,), group_size=2, block_seconds=seconds, seed=seed
-            )
-        challengers = [state.candidate] if state.candidate else []
+        """A promoted policy is always compared with the fallback too. During a check, that gets half of the traffic."""
+        state, check = self.state, self._checks.current
+        challengers = [state.candidate] if state.candidate and not check else []
         challengers += [FALLBACK] if state.incumbent != FALLBACK else []
+        seconds = check.run_seconds if check and check.run_seconds else self._block_seconds
         return Plan(
             incumbent=state.incumbent,
             challengers=tuple(challengers),
-            has_learner=has_learner,
-            group_size=math.ceil(2 / self._settings.share - 1e-9),
+            has_learner=has_learner and not check,
+            group_size=2 if check else math.ceil(2 / self._settings.share - 1e-9),
             block_seconds=seconds,
+            settling_seconds=0.0 if seconds == self._settings.block_seconds else seconds / 2,
+            keeps_episodes=not self._settings.block_seconds,
             seed=seed,
         )
 
     def nominate(self, name: str) -> bool:
-        """False if there is a candidate, or if that policy has had its trial."""
+        """Makes a policy the candidate. Returns False if there is one already, or if that policy has had its trial."""
         state = self.state
         if state.candidate or name in (state.last_candidate, state.incumbent):
             return False
         state.candidate = state.last_candidate = name
-        state.candidates, state.for_candidate = state.candidates + 1, _pair()
+        state.candidates += 1
+        state.for_candidate = both_readings()
         return True
 
     @property
@@ -92,43 +99,43 @@ class Gate:
         return max(min(evidence.log_wealth for evidence in self.state.for_candidate) / needed, 0.0)
 
     def judge(self, comparison: Comparison) -> Verdict | None:
-        state = self.state
-        outcomes = self._outcomes(comparison) if comparison.incumbent == state.incumbent else []
-        if not outcomes:
+        """Takes one group's result. A group from a plan that no longer holds is left out."""
+        if comparison.incumbent != self.state.incumbent:
             return None
-        if state.incumbent != FALLBACK and len(comparison.totals) > 2:
-            self._watch_for_a_drop(float(outcomes[0][1:].mean()))
-        if comparison.challenger == state.candidate:
-            self._bet(state.for_candidate, outcomes)
-            return self._judge_candidate()
-        if comparison.challenger == FALLBACK:
-            self._bet(state.for_fallback, outcomes)
-            if self._urgent_groups:
-                self._bet(self._since_alarm, outcomes)
-            return self._judge_incumbent()
-        return None
-
-    def _outcomes(self, comparison: Comparison) -> list[np.ndarray]:
-        """Of each unit that had traffic, with the missing rewards at their worst and at their best."""
-        self._lowest.append(comparison.lowest)
-        self._highest.append(comparison.highest)
-        had_traffic, bounds = comparison.decisions > 0, (min(self._lowest), max(self._highest))
-        if not (had_traffic[0] and had_traffic[1:].any() and math.isfinite(bounds[0])):
-            return []
-        counts = comparison.decisions[had_traffic] if comparison.span else 1
-        outcomes = [(comparison.totals + bound * comparison.missing)[had_traffic] / counts for bound in bounds]
+        outcomes, check = self._outcomes(comparison), self._checks.current
+        if check and self._is_part_of(check, comparison) and self._checks.note_pair(list(map(_gain, outcomes))):
+            return self._withdraw(check.run_seconds)
+        if not outcomes or comparison.block_seconds != self._block_seconds:
+            return None
         for spreads, units in zip(self._spreads, outcomes, strict=True):
             spreads.append(float(np.ptp(units)))
-        return outcomes
+        if len(comparison.totals) > 2:
+            level, is_promoted = float(outcomes[0][1:].mean()), self.state.incumbent != FALLBACK
+            self._checks.note_group(level, len(comparison.totals), comparison.began, self._block_seconds, is_promoted)
+        if comparison.challenger == self.state.candidate:
+            return self._judge_candidate(outcomes)
+        return self._judge_incumbent(outcomes) if comparison.challenger == FALLBACK else None
+
+    def _is_part_of(self, check: Check, comparison: Comparison) -> bool:
+        return len(comparison.totals) == 2 and comparison.block_seconds == (check.run_seconds or self._block_seconds)
+
+    def _outcomes(self, comparison: Comparison) -> list[np.ndarray]:
+        """Returns the outcome of each unit that had traffic, with the missing rewards at their worst and their best."""
+        self._lowest.append(comparison.lowest)
+        self._highest.append(comparison.highest)
+        had_traffic, lowest, highest = comparison.counts > 0, min(self._lowest), max(self._highest)
+        if not (had_traffic[0] and had_traffic[1:].any() and math.isfinite(lowest)):
+            return []
+        totals = [comparison.totals + bound * comparison.missing for bound in (min(lowest, 0.0), highest)]
+        return [total[had_traffic] / comparison.counts[had_traffic] for total in totals]
 
     def _bet(self, pair: list[Evidence], outcomes: list[np.ndarray]) -> None:
         for evidence, units, spreads in zip(pair, outcomes, self._spreads, strict=True):
-            gain, scale = float((units[0] - units[1:]).mean()), max(spreads)
-            is_rounding = scale <= 1e-9 * np.abs(units).max()
-            evidence.add(0.0 if is_rounding else gain, scale)
+            evidence.add(_gain(units), scale=max(spreads))
 
-    def _judge_candidate(self) -> Verdict | None:
+    def _judge_candidate(self, outcomes: list[np.ndarray]) -> Verdict | None:
         state = self.state
+        self._bet(state.for_candidate, outcomes)
         # A bet counts one huge loss as no more than its stake. The plain mean counts it in full.
         score = min(evidence.standard_score for evidence in state.for_candidate)
         if self.progress >= 1 and score >= 2:
@@ -142,26 +149,33 @@ class Gate:
             return "rejected"
         return None
 
-    def _judge_incumbent(self) -> Verdict | None:
-        """It is withdrawn if either reading of the missing rewards makes it worse. After an alarm, less will do."""
-        state, score = self.state, max(one.standard_score for one in self._since_alarm) if self._urgent_groups else 0
-        self._urgent_groups = 0 if score <= -2 else max(self._urgent_groups - 1, 0)
-        for evidence in state.for_fallback:
+    def _judge_incumbent(self, outcomes: list[np.ndarray]) -> Verdict | None:
+        """The promoted policy is withdrawn if either reading of the missing rewards makes it worse."""
+        for_fallback = self.state.for_fallback
+        self._bet(for_fallback, outcomes)
+        for evidence in for_fallback:
             evidence.forgive_losses()
-        if max(evidence.log_wealth for evidence in state.for_fallback) < _LOG_WEALTH_TO_WITHDRAW and score < 2:
-            return None
-        state.withdrawals += 1
-        self._replace_incumbent(FALLBACK)
-        return "withdrawn"
+        is_worse = max(evidence.log_wealth for evidence in for_fallback) >= _LOG_WEALTH_TO_WITHDRAW
+        return self._withdraw() if is_worse else None
 
-    def _watch_for_a_drop(self, outcome: float) -> None:
-        """A drop proves nothing, as the fallback might suffer as much. It only makes the comparison quicker."""
-        usual, may_alarm = self._usual, len(self._usual) >= _GROUPS_FOR_AN_ALARM and not self._urgent_groups
-        if may_alarm and outcome < np.mean(usual) - _ALARM_DEVIATIONS * np.std(usual, ddof=1):
-            self._urgent_groups, self._since_alarm = _URGENT_GROUPS, _pair()
-        usual.append(outcome)
+    def _withdraw(self, run_seconds: float = 0.0) -> Verdict:
+        self.state.withdrawals += 1
+        self._replace_incumbent(FALLBACK)
+        if not run_seconds:
+            return "withdrawn"
+        self.state.run_seconds = run_seconds
+        for spreads in self._spreads:  # the means of long runs lie closer together than single rewards
+            spreads.clear()
+        return "withdrawn in long runs"
 
     def _replace_incumbent(self, name: str) -> None:
-        self.state.incumbent, self.state.candidate, self.state.for_fallback = name, None, _pair()
-        self._urgent_groups = 0
-        self._usual.clear()
+        self._checks.note_new_incumbent(replaces_fallback=self.state.incumbent == FALLBACK)
+        self.state.incumbent = name
+        self.state.candidate = None
+        self.state.for_fallback = both_readings()
+
+
+def _gain(units: np.ndarray) -> float:
+    """Returns how far the challenger's unit lies above the mean of the others, or 0 if they differ only by rounding."""
+    is_rounding = np.ptp(units) <= 1e-9 * np.abs(units).max()
+    return 0.0 if is_rounding else float((units[0] - units[1:]).mean())

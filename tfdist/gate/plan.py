@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-FALLBACK, LEARNER = "", "learner"
-"""Who decides. Any other name is that of a frozen policy."""
+FALLBACK = ""
+LEARNER = "learner"
+"""With `FALLBACK`, the two names in a plan that are not those of frozen policies."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,13 +21,22 @@ class Plan:
 
     incumbent: str
     challengers: tuple[str, ...] = ()
-    """They take turns, a group each."""
+    """The challengers take turns, a group each."""
     has_learner: bool = False
     group_size: int = 0
     """With 0, the incumbent decides everything."""
     block_seconds: float = 0.0
+    settling_seconds: float = 0.0
+    """The start of each block, which is not counted, because the block before still affects its rewards."""
+    keeps_episodes: bool = True
+    """Whether an episode stays with the block of time in which it began."""
     seed: int = 0
-    """So that all agents give a block of time to the same policy."""
+    """The seed makes all agents give a block of time to the same policy."""
+
+    @property
+    def frozen_policies(self) -> list[str]:
+        """The names of the snapshots that an agent needs for this plan, the incumbent's first."""
+        return [name for name in (self.incumbent, *self.challengers) if name not in (FALLBACK, LEARNER)]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -36,12 +46,16 @@ class Comparison:
     incumbent: str
     challenger: str
     totals: np.ndarray
-    """Of the rewards that came."""
-    decisions: np.ndarray
+    """The sum of the rewards that came."""
+    counts: np.ndarray
+    """How many episodes or single decisions each unit had. A unit is judged by its total divided by this."""
     missing: np.ndarray
     """How many rewards did not come."""
     lowest: float
     highest: float
-    """Of the single rewards. With none, these are inf and -inf."""
-    span: tuple[float, float] | None = None
-    """For blocks of time, when the group began and ended. A unit is then judged by its mean, and not by its total."""
+    """With `lowest`, the range of the single rewards. With no reward, the two are inf and -inf."""
+    began: float
+    """When the group began, by the agent's clock."""
+    ended: float
+    """When its last block ended. It equals `began` unless the units are blocks of time."""
+    block_seconds: float

@@ -25,18 +25,18 @@ from tfdist.envs.masks import find_mask
 from tfdist.envs.spaces import LARGEST_FLOAT32, Spaces
 from tfdist.errors import ConfigError
 from tfdist.experience import Nest
-from tfdist.gate.routing import Router
-from tfdist.live.cache import drop_unless_gated
+from tfdist.live.buffer_size import default_buffer_size, refuse_oversized_buffer
+from tfdist.live.cache import Cache, withdraw_unless_gated
 from tfdist.live.deciders import Deciders
-from tfdist.live.exchange import Exchange
+from tfdist.live.exchange import Exchange, Shared
 from tfdist.live.fallback import Fallback
 from tfdist.live.open_decisions import OpenDecision, OpenDecisions
+from tfdist.live.precision import float64_leaves, with_exact_leaves
+from tfdist.live.problems import Problems
 from tfdist.live.record import Record
 from tfdist.live.serving import Served, is_sound
-from tfdist.reporting.log import package_log
 from tfdist.wire.client import Client
 from tfdist.wire.credentials import Credentials
-from tfdist.wire.trainer_facts import TrainerFacts
 
 if TYPE_CHECKING:
     from tfdist.cluster.supervised_tasks import SupervisedTasks
@@ -61,12 +61,16 @@ class Agent:
             decision = agent.act(features)
             agent.reward(decision.id, -latency)  # later, from any thread
 
-    `fallback(observation)`, or `fallback(observation, mask)`, decides where no policy does; without one, a legal
-    action is drawn at random. `cache` is a file in which the last good policy outlasts this process. A decision with
-    no reward after `reward_timeout` seconds gets `missing_reward`, or if that is None, expires; a stream that is idle
-    for that long has ended. Up to `buffer_size` decisions wait to be sent, and past that the oldest is dropped.
-    `record` is a folder that gets each decision as Parquet, up to about `record_bytes`, past which the oldest files go.
-    With it, the decisions that wait for a reward or for the trainer outlast this process too.
+    `fallback(observation)`, or `fallback(observation, mask)`, decides until a policy has been shown to be better,
+    unless the trainer's deployment is `direct`. Without one, a legal action is drawn at random until there is a policy.
+    `cache` is a file in which the last good policy outlasts this process.
+
+    A reward counts up to ten times `reward_timeout` seconds late. After that the decision gets `missing_reward` or, if
+    that is None, the worst recent reward, and at most 0. A stream that is idle for `reward_timeout` is truncated.
+    Up to `buffer_size` decisions wait to be sent, and past that the oldest is dropped.
+
+    `record` is a folder that gets each decision as Parquet. With it, the decisions that wait for a reward or for the
+    trainer outlast this process too. If `record_bytes` is set, the oldest files are deleted past about that size.
     """
 
     explore: bool
@@ -83,11 +87,11 @@ class Agent:
         explore: bool = True,
         reward_timeout: float = 60.0,
         missing_reward: float | None = None,
-        buffer_size: int = 100_000,
+        buffer_size: int | None = None,
         cache: str | os.PathLike[str] | None = None,
         security: Mapping[str, Any] | None = None,
         record: str | os.PathLike[str] | None = None,
-        record_bytes: int = 2**30,
+        record_bytes: int | None = None,
     ) -> None:
         config = load_config(
             {"observation_space": observation_space, "action_space": action_space, "security": security}
@@ -95,74 +99,75 @@ class Agent:
         self._spaces = spaces = Spaces.live(config)
         if not (record is None or (isinstance(record, str | os.PathLike) and os.fspath(record))):
             raise ConfigError(f"record: expected the path of a folder, but got {record!r:.100}")
-        sizes = {"reward_timeout": reward_timeout, "buffer_size": buffer_size, "record_bytes": record_bytes}
-        for name, value in sizes.items():
-            if not (isinstance(value, int | float) and value > 0):
-                raise ConfigError(f"{name}: expected a number above 0, but got {value!r}")
+        if record_bytes is not None and record is None:
+            raise ConfigError("record_bytes limits a record, and there is none; set `record` to a folder, or unset it")
+        reward_timeout = _positive("reward_timeout", reward_timeout)
         missing_reward = None if missing_reward is None else _reward("missing_reward", missing_reward)
-        self.explore, self._fallback = explore, Fallback(fallback, spaces, np.random.default_rng())
-        self._fallbacks, self._closed, self._has_warned, self._pid = 0, False, False, os.getpid()
+        usual_size = default_buffer_size(spaces)
+        buffer_size = usual_size if buffer_size is None else _count("buffer_size", buffer_size)
+        record_bytes = None if record_bytes is None else _count("record_bytes", record_bytes)
+        refuse_oversized_buffer(spaces, buffer_size)
+
+        self.explore = explore
+        self._fallback = Fallback(fallback, spaces, np.random.default_rng())
+        self._fallbacks = 0
+        self._closed = False
+        self._pid = os.getpid()
         self._probability_of_the_best = None if spaces.action.has_box else 1.0
         self._trainer: SupervisedTasks | None = None
         first = spaces.frame_specs[0]
         is_one_row = len(spaces.observation.leaves) == 1 and not spaces.observation.leaves[0].path
         self._row_shape = first.shape if is_one_row and len(first.shape) == 1 and first.dtype.kind == "f" else None
         self._no_mask = [np.ones((1, spaces.mask_size), bool)] * spaces.masked
-        self._lock = threading.Lock()
+        self._exact_features = float64_leaves(spaces.observation) if record else []
+        self._exact_actions = float64_leaves(spaces.action) if record else []
+        self._lock = lock = threading.Lock()
+        self._problems = problems = Problems()
         # Ids start at random, so that another agent's is not taken for one of these. They fit a JSON number.
-        self._decisions = OpenDecisions(int(buffer_size), reward_timeout, missing_reward, secrets.randbits(52))
-        self._decisions.on_finished.append(_count_for_the_gate)
-        self._deciders = Deciders(np.random.default_rng(), self._lock)
-        client = Client(read_address(address), Credentials.of(config.security))
+        self._decisions = decisions = OpenDecisions(buffer_size, reward_timeout, missing_reward, secrets.randbits(52))
+        decisions.on_finished.append(_count_for_the_gate)
+        self._deciders = Deciders(np.random.default_rng(), lock)
+
         cache_path, folder = (None if path is None else Path(path).expanduser().absolute() for path in (cache, record))
-        shared = (spaces, self._decisions, self._lock)
+        policy_cache = Cache(cache_path, self._deciders, problems)
+        policy_cache.serve(spaces, has_fallback=fallback is not None)
+        client = Client(read_address(address), Credentials.of(config.security))
         with contextlib.ExitStack() as undoing:
             undoing.callback(client.close)
-            self._record = Record(folder, int(record_bytes), *shared) if folder else None
-            if self._record:
+            self._record = None
+            if folder:
+                most_rows = max(buffer_size, usual_size)
+                self._record = Record(folder, record_bytes, most_rows, spaces, decisions, lock, problems)
                 undoing.callback(self._record.close)
-            self._exchange = Exchange(
-                client, *shared, self._deciders, cache_path, self._record, self._warn_if_unguarded
-            )
+            shared = Shared(spaces, decisions, self._deciders, lock, problems)
+            self._exchange = Exchange(client, shared, policy_cache, self._record, has_fallback=fallback is not None)
             undoing.pop_all()
-        if self._record:
-            self._record.start(self._exchange.complain)
 
     @classmethod
     def local(cls, config: Source = None, /, **settings: Any) -> Agent:
         """Starts a trainer on this machine, which ends with the agent. It takes `Agent`'s options and `train`'s.
 
-        with tfdist.Agent.local(observation_space=o, action_space=a, algorithm="dqn", directory="runs/lb") as agent:
+        with tfdist.Agent.local(observation_space=o, action_space=a, fallback=rule, directory="runs/lb") as agent:
             ...
+
+        The same `directory` again resumes, and serves the last good policy at once.
         """
-        from tfdist.live.trainer import own_address_and_directory, start_trainer
+        from tfdist.live.trainer import local_config, start_trainer
         from tfdist.run.settings import load_run_config
-        from tfdist.tasks.chief.setup import check_algorithm
 
         own = [name for name in inspect.signature(Agent).parameters if name not in ("address", *Config.model_fields)]
         options = {name: settings.pop(name) for name in own if name in settings}
         for name in settings.keys() - Config.model_fields.keys():
             if near := get_close_matches(name, own, n=1, cutoff=0.8):
                 raise ConfigError(f"keyword: {name}: unknown key; did you mean {near[0]!r}?")
-        loaded = load_run_config(config, keywords=settings)
-        if loaded.env is not None:
-            raise ConfigError("an agent has no env; give observation_space and action_space instead")
-        if loaded.source == "data":
-            raise ConfigError(
-                f"algorithm: {loaded.algorithm.name} learns from data alone. Train it first, with tfdist.train, and "
-                "give the agent that run as warm_start."
-            )
-        check_algorithm(loaded, Spaces.live(loaded))
-        loaded = own_address_and_directory(loaded)
+        loaded = local_config(load_run_config(config, keywords=settings), options.get("fallback") is not None)
         options.setdefault("cache", Path(str(loaded.directory), "served.zip"))
-        mode = loaded.deployment.mode if loaded.deployment else None
-        if mode in ("shadow", "gated") and options["cache"] is not None:
-            drop_unless_gated(Path(options["cache"]).expanduser(), mode)
+        if loaded.deployment and loaded.deployment.mode != "direct" and options["cache"] is not None:
+            withdraw_unless_gated(Path(options["cache"]).expanduser(), loaded.deployment.mode)
         options |= {name: getattr(loaded, name) for name in ("observation_space", "action_space", "security")}
         agent = cls((loaded.cluster.chief or ("",))[0], **options)
         try:
-            agent._warn_if_unguarded(TrainerFacts(deployment=mode))
-            agent._trainer = start_trainer(loaded, agent._exchange.complain)
+            agent._trainer = start_trainer(loaded, agent._problems.report)
         except BaseException:
             agent.close()
             raise
@@ -180,15 +185,19 @@ class Agent:
         _check_stream(stream)
         with self._lock:
             earlier = decisions.latest.get(stream)
-            served, is_learner, unit = self._deciders.assign(earlier.unit if earlier else None, clock)
+            served, is_learner, streak = self._deciders.assign(earlier.streak if earlier else None, clock)
         try:
             entry, action = self._decide(served, is_learner, frame, observation, mask)
         except BaseException:
             with self._lock:
-                if unit:
-                    Router.settle(unit, None)
+                if streak:
+                    streak.settle(None)
             raise
-        entry.stream, entry.unit, entry.clock = stream, unit, clock
+        entry.stream = stream
+        entry.streak = streak
+        entry.clock = clock
+        if self._exact_features:
+            entry.frame = with_exact_leaves(frame, observation, self._spaces.observation, self._exact_features)
         plain = self._spaces.action.nest([leaf if leaf.ndim else leaf.item() for leaf in action])
         with self._lock:
             if self._closed:
@@ -204,6 +213,9 @@ class Agent:
         explore = self.explore and is_learner
         if not (served and is_sound((made := served.decide(frame, explore))[0])):
             action, sampled, probability = self._fallback.decide(observation, mask, frame)
+            if self._exact_actions:
+                layout = self._spaces.action
+                sampled = with_exact_leaves(sampled, layout.nest(action), layout, self._exact_actions)
             entry = OpenDecision(frame, sampled, 0.0, None, None, 0)
             entry.probability, entry.explored = probability, probability is not None
             return entry, action
@@ -212,14 +224,6 @@ class Agent:
         entry.version, entry.explored, entry.greedy = source[1], explore, is_learner and not explore
         entry.probability = math.exp(min(entry.log_prob, 700)) if explore else self._probability_of_the_best
         return entry, [leaf[0] for leaf in chosen.env_actions]
-
-    def _warn_if_unguarded(self, trainer: TrainerFacts) -> None:
-        if self._fallback.function and trainer.deployment is None and not self._has_warned:
-            self._has_warned = True
-            package_log.warning(
-                "tfdist: the trainer's policy replaces your fallback at once, trained or not. Set the trainer's "
-                "deployment to gated, so that it must first be shown to be better; or to direct, if this is meant."
-            )
 
     def _refuse_fork(self) -> None:
         if os.getpid() != self._pid:
@@ -239,11 +243,11 @@ class Agent:
             raise ConfigError(str(error)) from None
 
     def reward(self, id: int, value: float, /) -> bool:
-        """Says how a decision went. False if it has had its reward already, or has expired or been dropped."""
+        """Says how a decision went. Returns False if it has had a reward already, or has stopped waiting for one."""
         self._refuse_fork()
         value = _reward("reward", value)
         with self._lock:
-            if not (isinstance(id, int | np.integer) and self._decisions.issued(id)):
+            if not (isinstance(id, int | np.integer) and self._decisions.may_have_issued(id)):
                 raise ConfigError(
                     f"{id!r:.100} is not the id of one of this agent's decisions. Pass decision.id, an int, to the "
                     "agent that decided; one from before a restart can be rewarded only if the agent has a record."
@@ -258,6 +262,8 @@ class Agent:
         if truncated and observation is None:
             raise ConfigError("a truncated episode is valued from its final observation, so pass that too")
         frame = None if observation is None else self._frame(observation, mask, final=True)
+        if frame and self._exact_features:
+            frame = with_exact_leaves(frame, observation, self._spaces.observation, self._exact_features)
         _check_stream(stream)
         with self._lock:
             self._decisions.end_episode(stream, frame, not truncated)
@@ -268,29 +274,31 @@ class Agent:
         exchange, deciders, decisions, now = self._exchange, self._deciders, self._decisions, time.monotonic()
         with self._lock:
             served = deciders.learner.current if deciders.router.plan.group_size else deciders.incumbent
-            version, newest = served.snapshot.version if served else None, exchange.newest_version
-            candidate = deciders.candidate
+            version, candidate = served.snapshot.version if served else None, deciders.candidate
+            reply = exchange.reply
             decisions.expire(now)
             return {
                 "connected": exchange.connected,
-                "error": exchange.error,
+                "error": self._problems.latest,
                 "policy_version": version,
-                "pinned": exchange.pinned,
-                "deployment": None if newest is None else exchange.trainer.deployment or "direct",
+                "pinned": bool(reply and reply.pinned),
+                "deployment": reply.deployment if reply else None,
                 "promoted_version": deciders.promoted_version,
                 "candidate_version": candidate.snapshot.version if candidate else None,
-                "versions_behind": None if version is None or newest is None else max(newest - version, 0),
+                "versions_behind": max(reply.newest_version - version, 0) if reply and version is not None else None,
                 "policy_age_seconds": served and now - served.loaded_at,
                 "fallback_decisions": self._fallbacks,
                 "open": len(decisions.held) - len(decisions.ready),
-                "backlog": len(decisions.ready) + len(exchange.packet),
+                "backlog": exchange.backlog,
                 **vars(decisions.counts),
+                "dropped_by_trainer": reply.dropped if reply else 0,
+                "unrecorded": self._record.unrecorded if self._record else 0,
             }
 
     def close(self) -> None:
-        """Sends the rewarded decisions, for up to 10 s, and stops the trainer if this agent started it.
+        """Sends the rewarded decisions and has the trainer save them, for up to 10 s.
 
-        Leaving the `with` block does this.
+        It truncates each open stream, and stops the trainer if this agent started it. Leaving `with` does this.
         """
         if os.getpid() != self._pid:
             return
@@ -311,8 +319,18 @@ class Agent:
 
 
 def _count_for_the_gate(entry: OpenDecision) -> None:
-    if entry.unit:
-        Router.settle(entry.unit, entry.reward)
+    if entry.streak:
+        entry.streak.settle(entry.known_reward)
+
+
+def _positive(name: str, value: Any) -> float:
+    if not (isinstance(value, int | float) and value > 0):
+        raise ConfigError(f"{name}: expected a number above 0, but got {value!r:.100}")
+    return value
+
+
+def _count(name: str, value: Any) -> int:
+    return math.ceil(min(_positive(name, value), 2**62))
 
 
 def _reward(name: str, value: Any) -> float:

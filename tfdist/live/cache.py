@@ -4,32 +4,36 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 from tfdist.envs.spaces import Spaces
 from tfdist.errors import ConfigError, TfdistError
 from tfdist.gate.plan import Plan
 from tfdist.live.deciders import Deciders
+from tfdist.live.problems import Problems
 from tfdist.run.checkpoints import Checkpoint, Damaged
 from tfdist.run.files import explaining
+from tfdist.wire import chief_pb2 as pb
 
 _SECONDS = 10.0
 
 
 class Cache:
-    def __init__(self, path: Path | None, deciders: Deciders, complain: Callable[[str], None]) -> None:
-        self._path, self._deciders, self._complain = path, deciders, complain
+    def __init__(self, path: Path | None, deciders: Deciders, problems: Problems) -> None:
+        self._path = path
+        self._deciders = deciders
+        self._problems = problems
         self._held: tuple[str, bool] | None = None  # the policy's name, and whether it was deployed directly
         self._written_at = -_SECONDS
 
-    def serve(self, spaces: Spaces) -> None:
+    def serve(self, spaces: Spaces, has_fallback: bool) -> None:
+        """Gives the cached policy to the deciders."""
         if not (self._path and self._path.exists()):
             return
         try:
             checkpoint = Checkpoint.read(self._path, policy_only=True).of_policy(None)
         except Damaged as error:
-            self._complain(f"cache: {error}, so it is neither served nor overwritten; delete it")
+            self._problems.report(f"cache: {error}, so it is neither served nor overwritten; delete it")
             self._path = None
             return
         program, snapshot, about = checkpoint.program, checkpoint.snapshot, checkpoint.about
@@ -41,14 +45,15 @@ class Cache:
         self._held = (snapshot.name, not about.get("gated"))
         try:
             if about.get("gated"):
-                self._deciders.follow(Plan(incumbent=snapshot.name), program, [snapshot], about["promoted_version"])
-            else:
+                self._deciders.add_frozen(program, snapshot)
+                self._deciders.follow(Plan(incumbent=snapshot.name), about["promoted_version"])
+            elif about.get("replaces_fallback", True) or not has_fallback:
                 self._deciders.learner.swap(program, snapshot, session="")
         except TfdistError as error:
-            self._complain(str(error))
+            self._problems.report(str(error))
 
-    def update(self, network_revision: int, at_once: bool) -> None:
-        """Where the fallback is the incumbent, the file is removed, or the next start would serve it."""
+    def update(self, trainer: pb.Trainer, at_once: bool) -> None:
+        """Where the fallback is the incumbent, the file is renamed, or the next start would serve it."""
         deciders, now = self._deciders, time.monotonic()
         served, is_direct = deciders.incumbent, deciders.is_direct
         wanted = (served.snapshot.name, is_direct) if served else None
@@ -56,23 +61,32 @@ class Cache:
             return
         if is_direct and not at_once and now - self._written_at < _SECONDS:
             return
-        self._held, self._written_at = wanted, now
-        about = {"network_revision": network_revision, "gated": not is_direct}
+        self._held = wanted
+        self._written_at = now
+        about = {
+            "network_revision": trainer.network_revision,
+            "gated": not is_direct,
+            "replaces_fallback": trainer.is_direct or not is_direct,
+            "promoted_version": deciders.promoted_version,
+        }
         try:
             with explaining(self._path):
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 if not served:
-                    self._path.unlink(missing_ok=True)
+                    _withdraw(self._path)
                     return
-            Checkpoint(served.program, served.snapshot, about | {"promoted_version": deciders.promoted_version}).write(
-                self._path
-            )
+            Checkpoint(served.program, served.snapshot, about).write(self._path)
         except TfdistError as error:
-            self._complain(str(error))
+            self._problems.report(str(error))
 
 
-def drop_unless_gated(path: Path, mode: str) -> None:
-    """For an agent that knows that its trainer is not direct, before the trainer can say so."""
+def withdraw_unless_gated(path: Path, mode: str) -> None:
+    """Withdraws a cache for an agent that knows that its trainer is not direct, before the trainer can say so."""
     with contextlib.suppress(ConfigError, OSError):
-        if mode == "shadow" or not Checkpoint.read(path, policy_only=True).about.get("gated"):
-            path.unlink()
+        if not Checkpoint.read(path, policy_only=True).about.get("gated") or mode == "shadow":
+            _withdraw(path)
+
+
+def _withdraw(path: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        path.replace(path.with_name(f"{path.name}.withdrawn"))

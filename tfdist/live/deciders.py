@@ -7,38 +7,41 @@ import threading
 
 import numpy as np
 
-from tfdist.gate.plan import LEARNER, Plan
-from tfdist.gate.routing import Router, Unit
+from tfdist.gate.plan import FALLBACK, LEARNER, Plan
+from tfdist.gate.routing import Router, Streak
 from tfdist.live.serving import Served, Serving
 from tfdist.policy.program import Program
 from tfdist.policy.snapshot import Snapshot
 
-DIRECT = Plan(incumbent=LEARNER)
-
 
 class Deciders:
-    """The agent's lock guards `router` and `frozen`. Only one thread calls `follow`."""
+    """The agent's lock guards `router`. Only one thread calls `add_frozen` and `follow`."""
 
     def __init__(self, generator: np.random.Generator, lock: threading.Lock) -> None:
-        self._generator, self._lock = generator, lock
         self.learner = Serving(generator.spawn(1)[0])
-        self.router = Router(DIRECT, random.Random())
+        self.router = Router(Plan(incumbent=LEARNER), random.Random())
         self.frozen: dict[str, Served] = {}
         self.promoted_version: int | None = None
+        self._generator = generator
+        self._lock = lock
 
-    def follow(self, plan: Plan, program: Program, snapshots: list[Snapshot], promoted_version: int | None) -> None:
-        """`snapshots` are those of the plan's policies that are not held yet."""
-        frozen = {name: served for name, served in self.frozen.items() if name in (plan.incumbent, *plan.challengers)}
-        for snapshot in snapshots:
-            frozen[snapshot.name] = Served.of(program, snapshot, self._generator.spawn(1)[0])
+    def add_frozen(self, program: Program, snapshot: Snapshot) -> None:
+        self.frozen = {**self.frozen, snapshot.name: Served.of(program, snapshot, self._generator.spawn(1)[0])}
+
+    def follow(self, plan: Plan, promoted_version: int | None) -> None:
+        """There are no trials until all of the plan's policies are held. The fallback stands in for its incumbent."""
+        frozen = {name: self.frozen[name] for name in plan.frozen_policies if name in self.frozen}
+        if lacking := [name for name in plan.frozen_policies if name not in frozen]:
+            plan = Plan(incumbent=FALLBACK if plan.incumbent in lacking else plan.incumbent)
         with self._lock:
-            self.frozen, self.promoted_version = frozen, promoted_version
+            self.frozen = frozen
+            self.promoted_version = promoted_version
             self.router.follow(plan)
 
-    def assign(self, earlier: Unit | None, now: float) -> tuple[Served | None, bool, Unit | None]:
-        """With the lock held. The policy, or None for the fallback; whether that is the learner; and the unit."""
-        name, unit = self.router.assign(earlier, now)
-        return self._policy(name), name == LEARNER, unit
+    def assign(self, earlier: Streak | None, now: float) -> tuple[Served | None, bool, Streak | None]:
+        """Returns the policy, or None for the fallback; whether that is the learner; and the decision's streak."""
+        name, streak = self.router.assign(earlier, now)
+        return self._policy(name), name == LEARNER, streak
 
     def _policy(self, name: str) -> Served | None:
         return self.learner.current if name == LEARNER else self.frozen.get(name)

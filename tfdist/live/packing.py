@@ -1,4 +1,4 @@
-"""Transitions from any streams as one column of an unroll, which every algorithm can learn from."""
+"""Packs transitions from any streams as one column of an unroll, which every algorithm can learn from."""
 
 from __future__ import annotations
 
@@ -7,28 +7,39 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from tfdist.envs.spaces import ArraySpec, Spaces
 from tfdist.envs.unrolls import Unrolls
 from tfdist.experience import NOT_SAMPLED
 from tfdist.live.open_decisions import OpenDecision
+from tfdist.wire import chief_pb2 as pb
+from tfdist.wire.codec import encode_unrolls
 
 
-def join_rows(rows: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
-    """Batches of one, joined leaf by leaf. NumPy would give up the GIL for each, and a busy service would keep it."""
+def join_rows(rows: Sequence[Sequence[np.ndarray]], specs: Sequence[ArraySpec]) -> list[np.ndarray]:
+    """Joins batches of one, leaf by leaf. NumPy would give up the GIL for each, and a busy service would keep it."""
     joined = []
-    for leaves in zip(*rows, strict=True):
-        dtype, shape = leaves[0].dtype, leaves[0].shape[1:]
-        data = bytearray().join([leaf.astype(dtype, copy=False).tobytes() for leaf in leaves])
-        joined.append(np.frombuffer(data, dtype).reshape(len(leaves), *shape))
+    for spec, *leaves in zip(specs, *rows, strict=True):
+        data = bytearray().join([leaf.astype(spec.dtype, copy=False).tobytes() for leaf in leaves])
+        joined.append(np.frombuffer(data, spec.dtype).reshape(len(leaves), *spec.shape))
     return joined
 
 
-def pack(entries: Sequence[OpenDecision], session: str) -> Unrolls:
-    """Where a row's successor is not the next row, it is marked as truncated, and so bootstraps from its own.
+def encode_packet(entries: Sequence[OpenDecision], spaces: Spaces) -> bytes:
+    """Versions count only within one session of the chief, so a packet passes on those of its newest session."""
+    entries = sorted(entries, key=lambda entry: entry.id)
+    session = next((entry.source[0] for entry in reversed(entries) if entry.source), "")
+    packet = pb.Packet(session=session)
+    encode_unrolls(_as_unrolls(entries, spaces, session), packet.transitions)
+    episodes = [(entry.reward or 0.0, 1) if entry.stream is None else entry.completes for entry in entries]
+    packet.episode_returns.extend([episode[0] for episode in episodes if episode])
+    packet.episode_lengths.extend([episode[1] for episode in episodes if episode])
+    return packet.SerializeToString()
 
-    Versions count only within one `session` of the chief, so those of an earlier one are not passed on.
-    """
+
+def _as_unrolls(entries: Sequence[OpenDecision], spaces: Spaces, session: str) -> Unrolls:
+    """Where a row's successor is not the next row, it is marked as truncated, and so bootstraps from its own."""
     streams: dict[Hashable, list[OpenDecision]] = {}
-    for entry in sorted(entries, key=lambda entry: entry.id):
+    for entry in entries:
         streams.setdefault(entry.stream, []).append(entry)
     rows = [entry for stream in streams.values() for entry in stream]
     ends = [entry.successor != later.id for entry, later in itertools.pairwise(rows)] + [True]
@@ -37,9 +48,9 @@ def pack(entries: Sequence[OpenDecision], session: str) -> Unrolls:
     versions = [entry.source[1] if entry.source and entry.source[0] == session else NOT_SAMPLED for entry in rows]
     terminated = np.array([entry.terminated for entry in rows])[:, None]
     return Unrolls(
-        frames=[leaf[:, None] for leaf in join_rows(frames)],
-        finals=join_rows(finals),
-        actions=[leaf[:, None] for leaf in join_rows([entry.action for entry in rows])],
+        frames=[leaf[:, None] for leaf in join_rows(frames, spaces.frame_specs)],
+        finals=join_rows(finals, spaces.frame_specs),
+        actions=[leaf[:, None] for leaf in join_rows([entry.action for entry in rows], spaces.action_specs)],
         rewards=np.array([entry.reward for entry in rows], np.float32)[:, None],
         terminated=terminated,
         truncated=np.array(ends)[:, None] & ~terminated,

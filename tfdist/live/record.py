@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import math
+import os
 import sqlite3
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -17,73 +18,120 @@ from tfdist.envs.spaces import Spaces
 from tfdist.errors import ConfigError, TfdistError
 from tfdist.live.journal import Journal
 from tfdist.live.open_decisions import OpenDecision, OpenDecisions
+from tfdist.live.problems import Problems
 from tfdist.live.record_files import RecordFiles
+from tfdist.run.files import explaining, make_folder, open_private, set_aside
 from tfdist.shutdown import holding_exit
 
 _WRITING_SECONDS = 0.5
 """The docs say that a kill loses up to about a second, which leaves the writing itself as long again."""
-_LATE_SECONDS, _WAY_SECONDS = 0.05, 0.0001
+_LATE_SECONDS = 0.05
+_WAY_SECONDS = 0.0001
 _MOST_WRITERS = 1024
-_LEAST_ROOM = 100_000
-"""For the decisions that wait to be written. Past it, as when the disk has failed, the oldest are lost."""
+_DISK_FAULTS = ("disk is full", "disk I/O error", "unable to open")
+"""How SQLite says that the disk is at fault, and not the file. Before Python 3.11, its errors have no code."""
 
 
 class Record:
+    """No fault of the disk or of the journal stops the service. Each is reported to `problems`."""
+
     def __init__(
-        self, folder: Path, most_bytes: int, spaces: Spaces, decisions: OpenDecisions, lock: threading.Lock
+        self,
+        folder: Path,
+        most_bytes: int | None,
+        most_waiting_rows: int,
+        spaces: Spaces,
+        decisions: OpenDecisions,
+        lock: threading.Lock,
+        problems: Problems,
     ) -> None:
         """Puts back into `decisions` what an earlier process left. `lock` guards those."""
-        self._folder, self._decisions, self._lock = folder, decisions, lock
+        self.unrecorded = 0
+        """How many decisions were given up, because more than `most_waiting_rows` waited for the disk."""
+        self._folder = folder
+        self._most_waiting_rows = most_waiting_rows
+        self._decisions = decisions
+        self._lock = lock
+        self._problems = problems
         self._files = RecordFiles(folder, spaces, most_bytes)
-        self._finished: deque[OpenDecision] = deque(maxlen=max(decisions.capacity, _LEAST_ROOM))
-        self._writing, self._stopping = threading.Lock(), threading.Event()
+        self._writer = _MOST_WRITERS + os.getpid()  # unless it gets a journal's number
+        self._journal_path: Path | None = None
+        self._saved_packets = self._deleted_packets = 0
+        self._disk_problem: str | None = None
+        self._writing = threading.Lock()
+        self._stopping = threading.Event()
+        self._late_at = math.inf
         with contextlib.ExitStack() as stack:
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-                self._writer = self._claim_a_journal(stack)
-                self._journal = stack.enter_context(contextlib.closing(Journal(self._journal_path, spaces)))
-                entries = self._read_the_journal()
-            except OSError as error:
-                raise ConfigError(f"record: cannot write in {folder}: {error.strerror}; name another folder") from None
-            except TfdistError:
-                raise
-            except (sqlite3.Error, ValueError) as error:
-                raise ConfigError(
-                    f"record: cannot use {self._journal_path} ({error}); if it is damaged, delete it"
-                ) from None
+            entries, first_id = self._open(spaces, stack)
             self._stack = stack.pop_all()
         self.sender: str = self._journal.name
-        self.packet = [entry for entry in entries if entry.packet]
-        """That which was on its way to the trainer."""
-        decisions.restore(entries, self._journal.first_id, self._journal.next_id, time.monotonic())
-        self._finished.extend(entry for entry in entries if entry.is_transition and not entry.has_row)
+        self._packed = sorted((entry for entry in entries if entry.packet), key=lambda entry: entry.packet)
+        self._finished = [entry for entry in entries if (entry.is_transition or entry.is_gone) and not entry.has_row]
+        waiting = [entry for entry in entries if not entry.is_gone]
         decisions.changed = set()
-        decisions.on_finished.append(self._finished.append)
-        self._thread: threading.Thread | None = None
-        self._late_at = math.inf
+        decisions.on_finished.append(lambda entry: self._finished.append(entry))
+        decisions.restore(waiting, first_id, self._journal.next_id, time.monotonic())
+        self._thread = threading.Thread(target=self._run, name="tfdist-record", daemon=True)
+        self._thread.start()
 
-    def _claim_a_journal(self, stack: contextlib.ExitStack) -> int:
+    def _open(self, spaces: Spaces, stack: contextlib.ExitStack) -> tuple[list[OpenDecision], int | None]:
+        """Returns what the journal holds, and the first of its ids, or None if an earlier journal is out of reach."""
+        try:
+            self._folder.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(self._folder)
+            path = self._claim_a_journal(stack)
+            try:
+                return self._open_journal(path, spaces, stack), self._journal.first_id
+            except (sqlite3.Error, ValueError, KeyError, TypeError) as error:
+                if isinstance(error, TfdistError) or any(fault in str(error) for fault in _DISK_FAULTS):
+                    raise
+                kept = set_aside(path, "damaged")
+                self._problems.report(f"record: {kept} is damaged ({error}), so the decisions that waited are lost")
+            return self._open_journal(path, spaces, stack), None
+        except (OSError, sqlite3.Error) as error:
+            if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise ConfigError(
+                    f"record: cannot write in {self._folder}: {error.strerror}; name another folder"
+                ) from None
+            self._problems.report(
+                f"record: cannot write in {self._folder} ({error}). Rows are written once there is room, but until the "
+                "next start, the decisions that wait are kept only in memory."
+            )
+        self._writer = _MOST_WRITERS + os.getpid()  # so that the journal's own newest file stays its newest
+        return self._open_journal(None, spaces, stack), None
+
+    def _claim_a_journal(self, stack: contextlib.ExitStack) -> Path:
         """Processes that share the folder take one each, and a process that replaces one finds its journal free."""
         for writer in range(_MOST_WRITERS):
             with contextlib.suppress(filelock.Timeout):
-                stack.enter_context(filelock.FileLock(self._folder / f".{writer}.lock", timeout=0, thread_local=False))
-                self._journal_path = self._folder / f".{writer}.sqlite"
-                return writer
+                lock = filelock.FileLock(self._folder / f".{writer}.lock", timeout=0, mode=0o600, thread_local=False)
+                stack.enter_context(lock)
+                self._writer = writer
+                return self._folder / f".{writer}.sqlite"
         raise ConfigError(f"record: {_MOST_WRITERS:,} agents write in {self._folder} already; name another folder")
 
-    def _read_the_journal(self) -> list[OpenDecision]:
-        """Rows are written first, so after a kill it may not know of the newest file's."""
-        entries, newest = self._journal.read(), self._files.newest_ids(self._writer)
-        unnoted = [entry for entry in entries if entry.id in newest and not entry.has_row]
-        for entry in unnoted:
-            entry.has_row = True
-        self._journal.write(unnoted, self._journal.next_id)
+    def _open_journal(self, path: Path | None, spaces: Spaces, stack: contextlib.ExitStack) -> list[OpenDecision]:
+        if path:
+            open_private(path, "ab").close()  # SQLite gives its other files the mode of this one
+        with contextlib.ExitStack() as closing:
+            self._journal = closing.enter_context(contextlib.closing(Journal(path, spaces)))
+            entries, damaged = self._journal.read()
+            # Rows are written first, so after a kill the journal may not know of the newest file's.
+            newest = self._files.newest_ids(self._writer)
+            unnoted = [entry for entry in entries if entry.id in newest and not entry.has_row]
+            for entry in unnoted:
+                entry.has_row = True
+            self._journal.write(unnoted, self._journal.next_id)
+            stack.push(closing.pop_all())
+        if damaged:
+            self._problems.report(f"record: {damaged:,} of the decisions in {path} were damaged, and are lost")
+        self._journal_path = path
         return entries
 
-    def start(self, complain: Callable[[str], None]) -> None:
-        self._complain = complain
-        self._thread = threading.Thread(target=self._run, name="tfdist-record", daemon=True)
-        self._thread.start()
+    def take_packed(self) -> list[OpenDecision]:
+        """Returns, once, the decisions that an earlier process had put into packets, in the order of those."""
+        packed, self._packed = self._packed, []
+        return packed
 
     def _run(self) -> None:
         is_last, due = False, time.monotonic()
@@ -92,9 +140,9 @@ class Record:
             self._late_at = due + _LATE_SECONDS
             is_last = self._stopping.wait(due - time.monotonic())
             try:
-                self._write()
+                self._write(at_once=is_last)
             except Exception as error:  # the service goes on whatever has happened here
-                self._complain(f"record: some decisions were lost, after {error!r}")
+                self._problems.report(f"record: some decisions were lost, after {error!r}")
         with self._writing:
             self._stack.close()
 
@@ -104,49 +152,72 @@ class Record:
             time.sleep(_WAY_SECONDS)
 
     @holding_exit()
-    def _write(self) -> None:
+    def _write(self, at_once: bool = True) -> None:
+        """Writes the rows if they are due, and then the journal, which keeps each decision until it has its row."""
         decisions = self._decisions
         with self._lock:
             decisions.expire(time.monotonic())
-            finished, changed, decisions.changed = list(self._finished), list(decisions.changed or ()), set()
-            self._finished.clear()
-        if rows := [entry for entry in finished if not entry.has_row]:
-            try:
-                self._files.add(rows, self._writer)
-            except TfdistError as error:
-                self._complain(f"record: {error}")
-                with self._lock:
-                    self._finished.extendleft(reversed(rows))
-            else:
-                for entry in rows:
-                    entry.has_row = True
-                changed = list({*changed, *rows})
-        if changed and not self._in_journal(lambda: self._journal.write(changed, decisions.next_id)):
+            finished, self._finished = self._finished, []
+            changed, decisions.changed = decisions.changed or set(), set()
+            saved_packets = self._saved_packets
+        rows = [entry for entry in finished if not entry.has_row]
+        is_written = bool(rows) and (at_once or self._files.is_worth_writing(len(rows))) and self._add_rows(rows)
+        done = len(rows) if is_written else max(len(rows) - self._most_waiting_rows, 0)
+        self.unrecorded += 0 if is_written else done
+        for entry in rows[:done]:
+            entry.has_row = True
+        changed.update(rows[:done])
+        with self._lock:
+            self._finished[:0] = rows[done:]
+        packets = min([saved_packets, *(entry.packet - 1 for entry in rows[done:] if entry.packet)])
+        if not changed and packets <= self._deleted_packets:
+            return
+        if self._in_journal(lambda: self._journal.write(list(changed), decisions.next_id, packets)):
+            self._deleted_packets = packets
+        else:
             with self._lock:
-                decisions.changed.update(changed[: self._finished.maxlen])
+                decisions.changed.update(list(changed)[: self._most_waiting_rows])
 
-    def note_packet(self, packet: Sequence[OpenDecision], sequence: int) -> None:
-        """Before it is sent. If a later process sends it again, the trainer then knows it by its number."""
+    def _add_rows(self, rows: Sequence[OpenDecision]) -> bool:
+        try:
+            if not self._journal_path:  # a full disk may have had no room for the folder either
+                with explaining(self._folder):
+                    make_folder(self._folder)
+            self._files.add(rows, self._writer)
+        except TfdistError as error:
+            self._disk_problem = f"record: {error}"
+            self._problems.report(self._disk_problem)
+            return False
+        if self._disk_problem:
+            self._problems.forget(self._disk_problem)
+            self._disk_problem = None
+        return True
+
+    def note_packet(self, entries: Sequence[OpenDecision], number: int) -> None:
+        """Stores a packet before it is sent. If a later process sends it again, the trainer knows it by its number."""
 
         def write() -> None:
-            for entry in packet:
-                entry.packet = sequence
-            self._journal.write_packet(packet)
+            for entry in entries:
+                entry.packet = number
+            self._journal.write_packet(entries)
 
         self._in_journal(write)
+
+    def note_saved(self, number: int) -> None:
+        """Takes the number of the last packet that a checkpoint holds, which the journal then need not keep."""
+        self._saved_packets = number
 
     def _in_journal(self, write: Callable[[], None]) -> bool:
         try:
             with self._writing:
                 write()
         except sqlite3.Error as error:
-            self._complain(f"record: cannot write {self._journal_path} ({error}), so a restart would lose decisions")
+            self._problems.report(
+                f"record: cannot write {self._journal_path} ({error}), so a restart would lose decisions"
+            )
             return False
         return True
 
     def close(self) -> None:
         self._stopping.set()
-        if self._thread:
-            self._thread.join(30)
-        else:
-            self._stack.close()
+        self._thread.join(30)

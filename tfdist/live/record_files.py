@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
+import shutil
 import time
 from collections.abc import Sequence
 from datetime import datetime, timezone
@@ -14,51 +16,92 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from tfdist.data.parquet_table import FORMAT_KEY, SPACES_KEY
+from tfdist.data.seal import sealed
 from tfdist.envs.spaces import Leaf, Spaces
 from tfdist.extras import import_extra
 from tfdist.formats import RECORD_FORMAT
 from tfdist.live.open_decisions import OpenDecision
 from tfdist.live.packing import join_rows
+from tfdist.live.precision import exact_specs
 from tfdist.policy.signature import tensor_names
-from tfdist.run.files import explaining, replacing
+from tfdist.run.files import WriteError, explaining, replacing
 
-_FILE_BYTES, _FILE_SECONDS = 2**21, 3600.0
+_FILE_BYTES = 2**21
+_FILE_SECONDS = 3600.0
+_REWRITTEN_BYTES_PER_SECOND = 2**15
+_REWRITTEN_BYTES_PER_NEW_BYTE = 4
+_LOW_DISK_BYTES = 2**30
+_LOW_DISK_SHARE = 0.02
 
 
 class RecordFiles:
     """A Parquet file cannot be appended to, so the newest is replaced whole, until it is full and another begins."""
 
-    def __init__(self, folder: Path, spaces: Spaces, most_bytes: int) -> None:
-        self._parquet, self._arrow = (
-            import_extra("pyarrow.parquet", "parquet", "record"),
-            import_extra("pyarrow", "parquet", "record"),
-        )
-        self._folder, self._spaces, self._most_bytes = folder, spaces, most_bytes
+    def __init__(self, folder: Path, spaces: Spaces, most_bytes: int | None) -> None:
+        """With `most_bytes`, the oldest files are deleted to stay near that size."""
+        self._parquet = import_extra("pyarrow.parquet", "parquet", "record")
+        self._arrow = import_extra("pyarrow", "parquet", "record")
+        self._folder = folder
+        self._spaces = spaces
+        self._most_bytes = most_bytes
+        self._full_bytes = min(_FILE_BYTES, (most_bytes or math.inf) / 8)
         self._table: Any = None
-        self._path, self._began = folder, 0.0
+        self._path = folder
+        self._began = self._written_at = 0.0
+        self._written_bytes = 0
         # Arrow imports more at its first use. In the thread of a busy service, that would take many seconds.
         self._arrow.array([0]).take([0])
 
     def newest_ids(self, writer: int) -> set[int]:
         for path in sorted(self._folder.glob(f"decisions-*-{writer}.parquet"))[-1:]:
             with contextlib.suppress(self._arrow.ArrowException, OSError):
-                return set(self._parquet.read_table(path, columns=["id"])["id"].to_pylist())
+                table = self._parquet.read_table(path, columns=["id"], page_checksum_verification=True)
+                return set(table["id"].to_pylist())
         return set()
 
+    def is_worth_writing(self, new_rows: int) -> bool:
+        """Checks whether enough rows or time have gathered to pay for writing the newest file again."""
+        if self._table is None or self._table.nbytes >= self._full_bytes:
+            return True
+        new_bytes = new_rows * self._written_bytes / self._table.num_rows
+        seconds = time.monotonic() - self._written_at
+        return _REWRITTEN_BYTES_PER_NEW_BYTE * new_bytes + _REWRITTEN_BYTES_PER_SECOND * seconds >= self._written_bytes
+
     def add(self, entries: Sequence[OpenDecision], writer: int) -> None:
-        """`writer` tells apart the processes that share the folder. If it raises, it has added nothing."""
-        new, now, old = self._as_table(entries), time.time(), self._table
-        if old is None or old.nbytes >= min(_FILE_BYTES, self._most_bytes / 8) or now - self._began > _FILE_SECONDS:
-            self._table, self._began = None, now
+        """Adds all the rows, or raises. `writer` tells apart the processes that share the folder."""
+        now = time.time()
+        if self._table is None or self._table.nbytes >= self._full_bytes or now - self._began > _FILE_SECONDS:
+            self._table = None
+            self._began = now
             began = datetime.fromtimestamp(now, timezone.utc)
             self._path = self._folder / f"decisions-{began:%Y%m%dT%H%M%S%f}-{writer}.parquet"
             self._prune()
-        table = new if self._table is None else self._arrow.concat_tables([old, new]).combine_chunks()
+        self._refuse_low_disk()
+        table = self._as_table(entries)
+        if self._table is not None:
+            table = self._arrow.concat_tables([self._table, table]).combine_chunks()
+        stream = self._arrow.BufferOutputStream()
+        self._parquet.write_table(table, stream, compression="zstd", write_page_checksum=True)
+        data = sealed(stream.getvalue().to_pybytes())
         with replacing(self._path, durable=False) as file:
-            self._parquet.write_table(table, file, compression="zstd")
+            file.write(data)
         self._table = table
+        self._written_bytes = len(data)
+        self._written_at = time.monotonic()
+
+    def _refuse_low_disk(self) -> None:
+        """The service needs the last of the disk more than the record does."""
+        with explaining(self._folder):
+            disk = shutil.disk_usage(self._folder)
+        if disk.free < (least := min(_LOW_DISK_BYTES, _LOW_DISK_SHARE * disk.total)):
+            raise WriteError(
+                f"recording has stopped, because the disk of {self._folder} has under {least / 2**20:,.1f} MiB free. "
+                "It goes on once there is room. Move old files away, or set record_bytes to have them deleted."
+            )
 
     def _prune(self) -> None:
+        if self._most_bytes is None:
+            return
         total = 0
         with explaining(self._folder):
             for path in sorted(self._folder.glob("decisions-*T*-*.parquet"), reverse=True):
@@ -73,7 +116,8 @@ class RecordFiles:
         def column(name: str, kind: Any) -> Any:
             return arrow.array([getattr(entry, name) for entry in entries], kind)
 
-        actions = map(_env_actions, spaces.action.leaves, join_rows([entry.action for entry in entries]))
+        sampled = join_rows([entry.action for entry in entries], exact_specs(spaces.action_specs, spaces.action))
+        actions = map(_env_actions, spaces.action.leaves, sampled)
         columns = {
             "id": column("id", arrow.int64()),
             "time": arrow.array([round(1e6 * entry.clock) for entry in entries], arrow.timestamp("us", "UTC")),
@@ -83,7 +127,8 @@ class RecordFiles:
             "probability": column("probability", arrow.float64()),
             "explored": column("explored", arrow.bool_()),
             "policy_version": column("version", arrow.int64()),
-            "reward": column("reward", arrow.float64()),
+            "reward": column("known_reward", arrow.float64()),
+            "interrupted": arrow.array([entry.reward is None for entry in entries]),
             "terminated": column("terminated", arrow.bool_()),
             "truncated": arrow.array([not e.terminated and e.successor is None for e in entries]),
             **self._frames(
@@ -97,7 +142,8 @@ class RecordFiles:
         if self._spaces.masked:
             names.append("action_mask")
         positions = self._arrow.array(np.arange(len(frames)), mask=~is_kept)
-        arrays = zip(names, join_rows(frames), strict=True)
+        specs = exact_specs(self._spaces.frame_specs, self._spaces.observation)
+        arrays = zip(names, join_rows(frames, specs), strict=True)
         return {prefix + name: self._cells(array).take(positions) for name, array in arrays}
 
     def _cells(self, array: np.ndarray) -> Any:

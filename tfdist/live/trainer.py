@@ -15,22 +15,38 @@ from tfdist.cluster.exits import Exit
 from tfdist.cluster.supervised_tasks import SupervisedTasks
 from tfdist.config.schema import Config
 from tfdist.config.sections import ClusterSettings
+from tfdist.envs.spaces import Spaces
 from tfdist.errors import ConfigError
-from tfdist.run.directory import fresh_directory
+from tfdist.tasks.chief.setup import check_algorithm, with_training_defaults
 from tfdist.tasks.chief.training import run_training
 
 _SAVING_SECONDS = 60
 
 
-def own_address_and_directory(config: Config) -> Config:
-    """Both are fixed here, so that a trainer that crashes comes back at the same place, and resumes."""
-    if not config.cluster.chief:
+def local_config(config: Config, has_fallback: bool) -> Config:
+    """Checks a local trainer's settings, and fixes its address, so that it comes back there after a crash."""
+    if config.env is not None:
+        raise ConfigError("an agent has no env; give observation_space and action_space instead")
+    if config.source == "data":
+        raise ConfigError(
+            f"algorithm: {config.algorithm.name} learns from data alone. Train it first, with tfdist.train, and "
+            "give the agent that run as warm_start."
+        )
+    update: dict[str, object] = {"progress": bool(config.progress)}
+    if not (has_fallback or config.deployment or config.data):  # there will be no gate, so the usual default holds
+        update["algorithm"] = config.algorithm
+    config = with_training_defaults(config.model_copy(update=update))
+    check_algorithm(config, Spaces.live(config))
+    if not config.directory:
+        raise ConfigError(
+            'directory: Agent.local needs one, such as directory="runs/my-service". Without it, each restart of the '
+            "service would forget all that was learned."
+        )
+    cluster = config.cluster
+    if not cluster.chief:
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            config = config.model_copy(
-                update={"cluster": ClusterSettings(chief=(f"127.0.0.1:{probe.getsockname()[1]}",))}
-            )
-    directory = config.directory or fresh_directory("live")
-    return config.model_copy(update={"directory": directory.absolute(), "progress": bool(config.progress)})
+            cluster = ClusterSettings(chief=(f"127.0.0.1:{probe.getsockname()[1]}",))
+    return config.model_copy(update={"directory": config.directory.absolute(), "cluster": cluster})
 
 
 def start_trainer(config: Config, complain: Callable[[str], None]) -> SupervisedTasks:

@@ -87,11 +87,16 @@ def policy_fields(program: AnyProgram, snapshot: Snapshot) -> dict[str, Any]:
     try:
         return {"policy": policies[policy_name(program, None, ".policies[{!r}]")], "policies": policies}
     except ConfigError as error:
-        return {"policy": _NoSinglePolicy(str(error)), "policies": policies}
+        return {"policy": _RefusedPolicy(str(error)), "policies": policies}
 
 
-class _NoSinglePolicy(Policy):
-    """Any use of it says how to pick one."""
+def refused_policy_fields(reason: str) -> dict[str, Any]:
+    """Returns the same fields for a run that has no policy to give. Any use of them raises `reason`."""
+    return {"policy": _RefusedPolicy(reason), "policies": {ONLY_POLICY: _RefusedPolicy(reason)}}
+
+
+class _RefusedPolicy(Policy):
+    """Stands in for a policy that cannot be given. Any use of it raises an error that says what to do."""
 
     def __init__(self, message: str) -> None:
         self._message = message

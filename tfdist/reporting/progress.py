@@ -14,6 +14,7 @@ from rich.text import Text
 from tfdist.reporting.log import RunLog, printable
 
 _LINE_SECONDS = 5.0
+_LIVE_COUNTS = {"episodes": "episodes", "dropped": "dropped_steps"}
 
 
 def clock_time(seconds: float) -> str:
@@ -40,7 +41,7 @@ def describe(status: Mapping[str, Any]) -> str:
         shown = {}
     elif status.get("rating") is not None:  # the return of a game against itself says nothing
         shown = {"rating": "rating"}
-    elif unit == "decisions":
+    elif unit == "decisions" and not 0 < status["episodes"] < steps:  # each decision that stands alone is an episode
         del shown["return"]
     parts += [f"{label} {amount(status[key])}" for label, key in shown.items() if status[key] is not None]
     if status.get("win_rate") is not None:
@@ -48,6 +49,8 @@ def describe(status: Mapping[str, Any]) -> str:
     for job in ("worker", "agent"):
         count = sum(task["job"] == job for task in status["tasks"])
         parts += [f"{job}s {count}"] if count else []
+    if unit == "decisions":
+        parts += [f"{label} {status[key]:,}" for label, key in _LIVE_COUNTS.items() if status[key]]
     if status["worker_restarts"]:
         parts.append(f"restarts {status['worker_restarts']:,}")
     if status.get("pinned_version") is not None:

@@ -17,7 +17,7 @@ _COUNTERS = {
     "steps": "Env steps trained on.",
     "episodes": "Training episodes that have ended.",
     "updates": "Versions published.",
-    "dropped_steps": "Steps that were too old to train on.",
+    "dropped_steps": "Steps that were not trained on, as when they were too old.",
     "worker_restarts": "Workers that crashed or fell silent.",
 }
 _GAUGES = {
@@ -72,10 +72,9 @@ class Exporter(Collector):
             yield GaugeMetricFamily(f"tfdist_run_{name}", about, status[name])
         if status["total_steps"]:
             yield GaugeMetricFamily("tfdist_run_target_steps", "Where the run ends.", status["total_steps"])
-        # Prometheus renames a `job` label to `exported_job`, since it adds its own.
-        tasks = GaugeMetricFamily("tfdist_tasks", "Tasks that have joined.", labels=["job", "role"])
+        tasks = GaugeMetricFamily("tfdist_tasks", "Tasks that have joined.", labels=["role"])  # Prometheus owns `job`
         for job, count in Counter({"worker": 0} | Counter(task["job"] for task in status["tasks"])).items():
-            tasks.add_metric([job, job], count)
+            tasks.add_metric([job], count)
         yield tasks
 
     def close(self) -> None:

@@ -64,7 +64,9 @@ def advice(statistics: RunStatistics, config: Config, cpus: int) -> str:
     bottleneck = statistics.stopwatch.bottleneck(overlapped=config.policy_lag > 0, overall=True)
     totals, workers = statistics.stopwatch.totals, statistics.worker_seconds
     dropped = statistics.counters.dropped_steps
-    if dropped > 0.1 * statistics.counters.steps and not config.deployment:
+    if dropped and config.source == "agents":
+        return f"{dropped:,} decisions were dropped: it learns only from recent ones that its own policy sampled."
+    if dropped > 0.1 * statistics.counters.steps:
         return f"{dropped:,} steps were dropped as too old: raise max_policy_lag, or algorithm.batch_steps."
     if max(totals["sampling"], totals["learning"], totals["evaluation"]) < _LEAST_SECONDS_TO_JUDGE:
         return ""

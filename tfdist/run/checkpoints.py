@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
-import warnings
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +15,6 @@ import numpy as np
 from tfdist.config.policies import stored_for_policy
 from tfdist.errors import ConfigError
 from tfdist.formats import FORMAT, check_format
-from tfdist.policy.policy import Policy
 from tfdist.policy.policy_set import AnyProgram, PolicySet, policy_name, read_program, split
 from tfdist.policy.program import Program
 from tfdist.policy.snapshot import Snapshot
@@ -146,61 +143,3 @@ def latest_about(folder: Path) -> dict[str, Any]:
         with contextlib.suppress(Exception), zipfile.ZipFile(path) as archive:
             return dict(json.loads(archive.read("checkpoint.json")))
     return {}
-
-
-def find_policy(location: str | os.PathLike[str], best: bool, warn: Callable[[str], None]) -> Checkpoint:
-    return find_checkpoint(location, best, warn, policy_only=True)
-
-
-def find_checkpoint(
-    location: str | os.PathLike[str], best: bool, warn: Callable[[str], None], policy_only: bool
-) -> Checkpoint:
-    if not isinstance(location, str | os.PathLike):
-        raise ConfigError(f"expected the path of a run, such as result.directory, but got {location!r:.100}")
-    path = Path(location).expanduser()
-    if path.suffix == ".keras" and path.is_file():
-        raise ConfigError(f"{path} is a Keras model, not a run; read it with keras.models.load_model")
-    if path.is_file():
-        return Checkpoint.read(path, policy_only)
-    if (path / "sweep.json").exists():
-        raise ConfigError(f"{path} is a sweep; name one of the runs inside it, which its sweep.json lists")
-    if not (path / "run.json").exists() and not (path / "checkpoints").exists():
-        raise ConfigError(f"{path} is not a run directory or a checkpoint; give the `directory` of a run")
-    if best:
-        if not (path / "checkpoints" / BEST).exists():
-            raise ConfigError(f"{path} has no best policy, because nothing was evaluated; use the latest instead")
-        return Checkpoint.read(path / "checkpoints" / BEST, policy_only=True)
-    if found := read_latest(path / "checkpoints", warn, policy_only):
-        for name, which in ((PINNED, "live agents are pinned to"), (PROMOTED, "the gate has promoted")):
-            if (served := path / "checkpoints" / name).exists() and not _holds(served, found.snapshot):
-                warn(f"this is the latest policy, not the one that {which}; for that, name {served}")
-        return found
-    raise ConfigError(f"{path} has no checkpoint yet; wait for the first, or stop the run with Ctrl-C, which saves")
-
-
-def _holds(path: Path, snapshot: Snapshot) -> bool:
-    """By the weights, since a resume may use a version's number again."""
-    try:
-        return Checkpoint.read(path, policy_only=True).snapshot.sha256() == snapshot.sha256()
-    except ConfigError:
-        return False
-
-
-def load_policy(location: str | os.PathLike[str], /, *, best: bool = False, policy: str | None = None) -> Policy:
-    """The latest policy of a run directory, its `best` by evaluation, or the one in a checkpoint file.
-
-    action = tfdist.load_policy("runs/cartpole").act(observation)
-
-    `policy` names one of several.
-    """
-    checkpoint = find_policy_and_warn(location, best).of_policy(policy)
-    return Policy(checkpoint.program, checkpoint.snapshot)
-
-
-def find_policy_and_warn(location: str | os.PathLike[str], best: bool) -> Checkpoint:
-    """For a public function: each warning points at the line that called it."""
-    problems: list[str] = []
-    checkpoint = find_policy(location, best, problems.append)
-    for problem in problems:
-        warnings.warn(problem, stacklevel=3)
-    return checkpoint

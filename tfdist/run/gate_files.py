@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import zlib
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,52 +14,110 @@ from tfdist.gate.gate import GateState
 from tfdist.gate.plan import FALLBACK
 from tfdist.policy.program import Program
 from tfdist.policy.snapshot import Snapshot
-from tfdist.run.checkpoints import PROMOTED, Checkpoint, Damaged
-from tfdist.run.files import explaining, write_json
+from tfdist.run.checkpoints import PROMOTED, Checkpoint, Damaged, latest_about
+from tfdist.run.files import explaining, make_folder, set_aside, write_json
 
-_STATE, _CANDIDATE = "gate.json", "candidate.zip"
+_STATE = "gate.json"
+_CANDIDATE = "candidate.zip"
+_WITHDRAWN = "withdrawn.zip"
+
+
+@dataclass
+class StoredGate:
+    """The contents of gate.json."""
+
+    state: GateState = field(default_factory=GateState)
+    pins_fallback: bool = False
+    mode: str | None = None
+    """The deployment of the run's last start. Format 1 does not say."""
+
+
+def read_gate(folder: Path) -> StoredGate | None:
+    """Returns None if the run has never had a gate. Raises `Damaged` if gate.json has changed, or has gone."""
+    path = folder / _STATE
+    if not path.exists() and not (folder / PROMOTED).exists() and not _checkpointed_counters(folder):
+        return None
+    try:
+        data = json.loads(path.read_bytes())
+        check_format(data["format"], path, GATE_FORMAT)
+        if data.pop("checksum", None) != (_checksum(data) if data["format"] > 1 else None):
+            raise ValueError("its checksum does not match")
+        return StoredGate(GateState.from_json(data["gate"]), data["pins_fallback"], data.get("mode"))
+    except LaterFormat:
+        raise
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise Damaged(f"{path} is missing or damaged ({error})") from None
+
+
+def _checksum(data: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(data).encode())
+
+
+def _checkpointed_counters(folder: Path) -> dict[str, int] | None:
+    return latest_about(folder).get("source", {}).get("gate")
 
 
 class GateFiles:
-    def __init__(self, folder: Path, program: Program, about: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, program: Program, about: dict[str, Any], newest_version: int) -> None:
         """`about` is what `tfdist evaluate` needs of a checkpoint."""
-        self._folder, self._program, self._about = folder, program, about
-        self._written: dict[str, str | None] = {}  # which policy each file holds
+        self._folder = folder
+        self._program = program
+        self._about = about
+        self._newest_version = newest_version
+        self._written: dict[str, str] = {}  # which policy each file holds
 
-    def read(self, warn: Callable[[str], None]) -> tuple[GateState, bool, dict[str, Snapshot]]:
-        """The state, whether agents are pinned to the fallback, and the policies that the state names."""
-        state, pins_fallback, snapshots = GateState(), False, {}
+    def read(self, warn: Callable[[str], None]) -> tuple[StoredGate | None, dict[str, Snapshot]]:
+        """Returns the gate, if the run has had one, and the policies that it names. No damage costs a whole file."""
+        policies = {name: found for name in (PROMOTED, _CANDIDATE) if (found := self._read_policy(name, warn))}
+        self._written = {name: policy.snapshot.name for name, policy in policies.items()}
+        snapshots = {policy.snapshot.name: policy.snapshot for policy in policies.values()}
         try:
+            stored = read_gate(self._folder)
+        except Damaged as error:
             if (self._folder / _STATE).exists():
-                stored = json.loads((self._folder / _STATE).read_bytes())
-                check_format(stored["format"], self._folder / _STATE, GATE_FORMAT)
-                state, pins_fallback = GateState.from_json(stored["gate"]), stored["pins_fallback"]
-            for name in (PROMOTED, _CANDIDATE):
-                if (self._folder / name).exists():
-                    snapshot = Checkpoint.read(self._folder / name, policy_only=True).snapshot
-                    snapshots[snapshot.name], self._written[name] = snapshot, snapshot.name
-        except LaterFormat:
-            raise
-        except (Damaged, OSError, ValueError, KeyError, TypeError) as error:
-            warn(f"the gate's files in {self._folder} are damaged ({error}), so what they lack goes to the fallback.")
-        if (incumbent := self._written.get(PROMOTED) or FALLBACK) != state.incumbent:  # it was killed while writing
-            state.incumbent, state.candidate = incumbent, None
-        if state.candidate not in snapshots:
-            state.candidate = None
-        return state, pins_fallback, snapshots
+                set_aside(self._folder / _STATE, "damaged")
+            warn(f"{error}. It may have held a rollback, so the fallback decides until `tfdist pin --release`.")
+            stored = StoredGate(self._recover_counters(list(policies.values())), pins_fallback=True)
+        if stored:
+            state, incumbent = stored.state, self._written.get(PROMOTED, FALLBACK)
+            if incumbent != state.incumbent or state.candidate not in snapshots:  # a kill came between two files
+                state.incumbent = incumbent
+                state.candidate = None
+        return stored, snapshots
 
-    def write(self, state: GateState, pins_fallback: bool, snapshots: Mapping[str, Snapshot]) -> None:
+    def _read_policy(self, name: str, warn: Callable[[str], None]) -> Checkpoint | None:
+        path = self._folder / name
+        try:
+            return Checkpoint.read(path, policy_only=True) if path.exists() else None
+        except Damaged as error:
+            set_aside(path, "damaged")
+            warn(f"{error}, so {'the fallback decides' if name == PROMOTED else 'another candidate is tried'}.")
+            return None
+
+    def _recover_counters(self, policies: list[Checkpoint]) -> GateState:
+        """Each candidate uses up some of the gate's error, so their number must never be taken for less than it was."""
+        found = [policy.about.get("gate") for policy in policies] + [_checkpointed_counters(self._folder)]
+        if known := [counters for counters in found if counters]:
+            return GateState(**{key: max(counters[key] for counters in known) for key in known[0]})
+        # Release 0.2 kept no second copy. It tried each version at most once.
+        return GateState(candidates=1 + max([self._newest_version, *(one.snapshot.version for one in policies)]))
+
+    def write(self, stored: StoredGate, snapshots: Mapping[str, Snapshot]) -> None:
+        state = stored.state
         with explaining(self._folder):
-            self._folder.mkdir(exist_ok=True)
+            make_folder(self._folder)
+            if state.incumbent == FALLBACK and (self._folder / PROMOTED).exists():
+                (self._folder / PROMOTED).replace(self._folder / _WITHDRAWN)
+                self._written.pop(PROMOTED, None)
         for file, name in ((PROMOTED, state.incumbent), (_CANDIDATE, state.candidate)):
-            if file in self._written and self._written[file] == name:
-                continue
-            if name:
-                Checkpoint(self._program, snapshots[name], self._about).write(self._folder / file)
-            else:
-                with explaining(self._folder / file):
-                    (self._folder / file).unlink(missing_ok=True)
-            self._written[file] = name
-        write_json(
-            self._folder / _STATE, {"format": GATE_FORMAT, "gate": state.to_json(), "pins_fallback": pins_fallback}
-        )
+            if name and name != self._written.get(file):
+                about = {**self._about, "gate": state.counters}
+                Checkpoint(self._program, snapshots[name], about).write(self._folder / file)
+                self._written[file] = name
+        data = {
+            "format": GATE_FORMAT,
+            "mode": stored.mode,
+            "pins_fallback": stored.pins_fallback,
+            "gate": state.to_json(),
+        }
+        write_json(self._folder / _STATE, {**data, "checksum": _checksum(data)})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +21,29 @@ _RECENT, _RECENT_BYTES = 32, 2**26
 class Pins:
     """Thread-safe. A pin is kept beside the checkpoints, so it outlasts a restart of the chief."""
 
-    def __init__(self, program: Program, newest: Snapshot, checkpoints: Path | None, about: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        program: Program,
+        newest: Snapshot,
+        checkpoints: Path | None,
+        about: dict[str, Any],
+        warn: Callable[[str], None],
+    ) -> None:
         """`about` is what `tfdist evaluate` needs of a checkpoint."""
-        self._program, self._folder, self._about = program, checkpoints, about
+        self.pinned: Snapshot | None = None
+        self.is_damaged = False
+        """Whether a pin holds, but its policy cannot be read. That lasts until the next pin or release."""
+        self._program = program
+        self._folder = checkpoints
+        self._about = about
         self._recent = deque([newest], max(min(_RECENT, _RECENT_BYTES // len(newest.data)), 1))
         self._lock = threading.Lock()
-        self.pinned: Snapshot | None = None
-        if checkpoints and (checkpoints / PINNED).exists():
-            self.pinned = Checkpoint.read(checkpoints / PINNED, policy_only=True).snapshot
+        try:
+            if checkpoints and (checkpoints / PINNED).exists():
+                self.pinned = Checkpoint.read(checkpoints / PINNED, policy_only=True).snapshot
+        except Damaged as error:
+            self.is_damaged = True
+            warn(f"{error}, so the agents' fallback decides. Pin a version again, or use `tfdist pin --release`.")
 
     def published(self, snapshot: Snapshot) -> None:
         self._recent.append(snapshot)
@@ -65,11 +80,13 @@ class Pins:
                 with explaining(self._folder):
                     (self._folder / PINNED).unlink(missing_ok=True)
             self.pinned = None
+            self.is_damaged = False
 
     def _set(self, snapshot: Snapshot) -> None:
         if self._folder:
             Checkpoint(self._program, snapshot, self._about).write(self._folder / PINNED)
         self.pinned = snapshot
+        self.is_damaged = False
 
     def _saved(self) -> dict[int, Snapshot]:
         found = {}

@@ -19,15 +19,15 @@ from tfdist.errors import ConfigError
 from tfdist.policy.policy import Policy
 from tfdist.policy.program import Program
 from tfdist.reporting.log import RunLog
-from tfdist.run.checkpoints import find_policy
+from tfdist.run.finding import Choice, find_policy
 
 _MODEL_ROWS, _MODEL_NUMBERS = 10_000, 2**23
 """The most that the model of the rewards is fitted on."""
 
 
-def estimate(run: str | os.PathLike[str], data: DataSettings, best: bool, deterministic: bool) -> Estimate:
+def estimate(run: str | os.PathLike[str], data: DataSettings, choice: Choice, deterministic: bool) -> Estimate:
     with contextlib.closing(RunLog(verbose=True)) as log:
-        checkpoint = find_policy(run, best, log.warning)
+        checkpoint = find_policy(run, choice, log.warning)
         program = checkpoint.program
         if not isinstance(program, Program) or program.state_size:
             raise ConfigError("data: a policy with memory, or for several agents, can be scored only in its env")
@@ -50,7 +50,7 @@ def _fill(spool: Spool, data: DataSettings, spaces: Spaces, warn: Callable[[str]
     """With the decisions that have a probability."""
     others = on_a_bound = 0
     for rows in read_rows(data, spaces, True, warn):
-        if not rows["terminated"].all():
+        if not (rows["terminated"] | rows["truncated"]).all():
             raise cannot_answer(
                 "its decisions do not stand alone: those of a stream or an episode affect each other's rewards. Score "
                 "the policy in an env, or on live traffic with deployment=gated"
@@ -88,7 +88,8 @@ def _estimate(spool: Spool, policy: Policy, spaces: Spaces, deterministic: bool)
             indices, scores = rows["action0"], policy.probabilities(observations, masks=masks)
             shares = (best[0][:, None] - space.start == np.arange(space.n)) * 1.0 if deterministic else scores
         flat = np.concatenate([frame.reshape(count, -1) for frame in frames], 1, dtype=np.float64)
-        return Logged(numbers, flat, indices, rows["reward"], chances / rows["probability"], shares, scores)
+        weights = chances / rows["probability"]
+        return Logged(numbers, flat, indices, rows["reward"], weights, shares, scores, rows["is_guessed"])
 
     size = min(spool.size, _MODEL_ROWS, max(_MODEL_NUMBERS // spaces.frame_bytes, 100))
     picked = np.sort(np.random.default_rng(0).choice(spool.size, size, replace=False))

@@ -35,7 +35,8 @@ from tfdist.policy.players import PolicyTeam, read_opponents
 from tfdist.policy.policy_set import AnyProgram, PolicySet, policy_fields, read_program
 from tfdist.policy.snapshot import Snapshot
 from tfdist.reporting.log import RunLog
-from tfdist.run.checkpoints import Checkpoint, find_policy
+from tfdist.run.checkpoints import Checkpoint
+from tfdist.run.finding import Choice, choose, find_policy
 from tfdist.tasks.chief.casting import opponents_files
 from tfdist.tools.estimate import estimate
 from tfdist.tools.video import recording_video, rendering
@@ -62,6 +63,7 @@ def evaluate(
     episodes: int = 10,
     seed: int = 0,
     best: bool = False,
+    latest: bool = False,
     deterministic: bool = True,
     video: str | os.PathLike[str] | None = None,
     env: Any = None,
@@ -70,7 +72,7 @@ def evaluate(
     opponent: str | os.PathLike[str] | None = None,
     data: str | os.PathLike[str] | Mapping[str, Any] | None = None,
 ) -> Any:
-    """Plays the latest policy of a run directory, its `best`, or the one in a checkpoint file.
+    """Plays the policy of a run directory or a checkpoint file. `best` and `latest` are as for `load_policy`.
 
         print(tfdist.evaluate("runs/cartpole", episodes=100).mean_return)
 
@@ -85,21 +87,21 @@ def evaluate(
     given = {key: value for key, value in changes.items() if value is not None}
     if data is not None:
         if given or opponent or video or (episodes, seed) != (10, 0):
-            raise ConfigError("data: nothing is played, so it goes only with `best` and `deterministic`")
+            raise ConfigError("data: nothing is played, so it goes only with `best`, `latest` and `deterministic`")
         settings = load_config(keywords={"data": data}, env_is_optional=True).data
         assert settings
-        return estimate(run, settings, best, deterministic)
+        return estimate(run, settings, choose(best, latest), deterministic)
     rules = {"episodes": episodes, "deterministic": deterministic, "opponents": opponent}
     config = load_config(keywords={**given, "seed": seed, "evaluation": rules}, env_is_optional=True)
-    return evaluate_with_seeds(run, config, best, video)[0]
+    return evaluate_with_seeds(run, config, choose(best, latest), video)[0]
 
 
 def evaluate_with_seeds(
-    run: str | os.PathLike[str], config: Config, best: bool, video: str | os.PathLike[str] | None
+    run: str | os.PathLike[str], config: Config, choice: Choice, video: str | os.PathLike[str] | None
 ) -> tuple[Evaluation, list[int]]:
     """`config` holds only what changes the env, the seed, and `evaluation`. Also returns each episode's seed."""
     with contextlib.closing(RunLog(verbose=True)) as log, contextlib.closing(Interrupts()):
-        checkpoint = find_policy(run, best, log.warning)
+        checkpoint = find_policy(run, choice, log.warning)
         if not config.opponents and (stored := checkpoint.about.get("opponents")):
             log.info(f"Playing against {', '.join(stored)}, as the run's own evaluations did.")
         progress, seeds = _play_all(checkpoint, config, video, log.warning)
@@ -233,7 +235,7 @@ def _env_of(checkpoint: Checkpoint, config: Config, warn: Callable[[str], None])
     about, given = checkpoint.about, EnvFactory.for_training(config)
     stored = EnvFactory.from_text(about["env"]) if about.get("env") else None
     if stored and given.source in (None, stored.source):
-        factory = dataclasses.replace(stored, kwargs={**stored.kwargs, **given.kwargs})
+        factory = stored.with_kwargs(given.kwargs)
     elif given.source is None:
         raise ConfigError("this run had no env that can be made by name; name one with --env, or in Python env=...")
     elif stored:  # its wrappers made the spaces that the policy knows

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from tfdist.errors import ConfigError
 from tfdist.quiet import import_tensorflow
-from tfdist.run.checkpoints import Checkpoint, find_policy_and_warn
+from tfdist.run.checkpoints import Checkpoint
+from tfdist.run.finding import choose, find_policy_and_warn
 
 FORMATS = ("savedmodel", "litert", "onnx")
 _ENDINGS = {".tflite": "litert", ".onnx": "onnx"}
@@ -20,17 +21,18 @@ def export(
     *,
     format: str | None = None,
     best: bool = False,
+    latest: bool = False,
     policy: str | None = None,
 ) -> Path:
     """Writes a run's policy to `out`, and returns that path. It maps raw observations to greedy env actions.
 
     `format` is "savedmodel", "litert" or "onnx". Unless it is set, the endings .tflite and .onnx choose the last two.
-    `policy` names one of several.
+    `best`, `latest` and `policy` pick the policy, as they do for `load_policy`.
 
     tfdist.export("runs/cartpole", "cartpole.onnx", best=True)
     """
     path = Path(out).expanduser()
-    export_checkpoint(find_policy_and_warn(run, best).of_policy(policy), path, format)
+    export_checkpoint(find_policy_and_warn(run, choose(best, latest)).of_policy(policy), path, format)
     return path
 
 

@@ -12,7 +12,8 @@ from tfdist.config.policies import stored_for_policy
 from tfdist.errors import ConfigError
 from tfdist.policy.program import Architecture
 from tfdist.quiet import import_tensorflow
-from tfdist.run.checkpoints import Checkpoint, find_policy_and_warn
+from tfdist.run.checkpoints import Checkpoint
+from tfdist.run.finding import choose, find_policy_and_warn
 from tfdist.run.settings import StoredSettings
 
 if TYPE_CHECKING:
@@ -20,17 +21,23 @@ if TYPE_CHECKING:
 
 
 def load_model(
-    run: str | os.PathLike[str], /, *, model: object = None, best: bool = False, policy: str | None = None
+    run: str | os.PathLike[str],
+    /,
+    *,
+    model: object = None,
+    best: bool = False,
+    latest: bool = False,
+    policy: str | None = None,
 ) -> keras.Model:
     """A run's policy as a Keras model: a batch of raw observations in, and the dict of outputs out.
 
     It holds the normaliser, and needs no cluster and no env. `run` is a run directory or a checkpoint file. If the
     run trained a model that was given as an object, `model` is a fresh one of that shape, or a factory for one.
-    `policy` names one of several.
+    `best`, `latest` and `policy` pick the policy, as they do for `load_policy`.
 
     actions = tfdist.load_model("runs/cartpole").predict(observations)["logits"].argmax(-1)
     """
-    checkpoint = find_policy_and_warn(run, best).of_policy(policy)
+    checkpoint = find_policy_and_warn(run, choose(best, latest)).of_policy(policy)
     path = Path(run).expanduser()
     architecture = checkpoint.program.architecture or _guess_architecture(checkpoint, _settings(path, checkpoint), path)
     if architecture.is_default and model is not None:

@@ -66,23 +66,25 @@ class HeartbeatReply(_message.Message):
     def __init__(self, state: _Optional[_Union[HeartbeatReply.State, str]] = ..., reason: _Optional[str] = ..., run_id: _Optional[str] = ..., lease_seconds: _Optional[float] = ..., more_runs: bool = ...) -> None: ...
 
 class JoinRequest(_message.Message):
-    __slots__ = ("host", "name", "job", "index", "pid", "port")
+    __slots__ = ("host", "name", "job", "index", "pid", "port", "protocol")
     HOST_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     PORT_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     host: Host
     name: str
     job: str
     index: int
     pid: int
     port: int
-    def __init__(self, host: _Optional[_Union[Host, _Mapping]] = ..., name: _Optional[str] = ..., job: _Optional[str] = ..., index: _Optional[int] = ..., pid: _Optional[int] = ..., port: _Optional[int] = ...) -> None: ...
+    protocol: int
+    def __init__(self, host: _Optional[_Union[Host, _Mapping]] = ..., name: _Optional[str] = ..., job: _Optional[str] = ..., index: _Optional[int] = ..., pid: _Optional[int] = ..., port: _Optional[int] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("member", "run_id", "session", "env", "env_indices", "env_ranks", "seed", "env_timeout_seconds", "lease_seconds", "env_threads", "close_timeout_seconds", "scored", "run_seed", "env_generations", "fixed_rows", "env_state")
+    __slots__ = ("member", "run_id", "session", "env", "env_indices", "env_ranks", "seed", "env_timeout_seconds", "lease_seconds", "env_threads", "close_timeout_seconds", "scored", "run_seed", "env_generations", "fixed_rows", "env_state", "protocol")
     class EnvStateEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -106,6 +108,7 @@ class Welcome(_message.Message):
     ENV_GENERATIONS_FIELD_NUMBER: _ClassVar[int]
     FIXED_ROWS_FIELD_NUMBER: _ClassVar[int]
     ENV_STATE_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     member: str
     run_id: str
     session: str
@@ -122,22 +125,21 @@ class Welcome(_message.Message):
     env_generations: _containers.RepeatedScalarFieldContainer[int]
     fixed_rows: bool
     env_state: _containers.ScalarMap[str, str]
-    def __init__(self, member: _Optional[str] = ..., run_id: _Optional[str] = ..., session: _Optional[str] = ..., env: _Optional[str] = ..., env_indices: _Optional[_Iterable[int]] = ..., env_ranks: _Optional[_Iterable[float]] = ..., seed: _Optional[_Iterable[int]] = ..., env_timeout_seconds: _Optional[float] = ..., lease_seconds: _Optional[float] = ..., env_threads: bool = ..., close_timeout_seconds: _Optional[float] = ..., scored: bool = ..., run_seed: _Optional[_Iterable[int]] = ..., env_generations: _Optional[_Iterable[int]] = ..., fixed_rows: bool = ..., env_state: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    protocol: int
+    def __init__(self, member: _Optional[str] = ..., run_id: _Optional[str] = ..., session: _Optional[str] = ..., env: _Optional[str] = ..., env_indices: _Optional[_Iterable[int]] = ..., env_ranks: _Optional[_Iterable[float]] = ..., seed: _Optional[_Iterable[int]] = ..., env_timeout_seconds: _Optional[float] = ..., lease_seconds: _Optional[float] = ..., env_threads: bool = ..., close_timeout_seconds: _Optional[float] = ..., scored: bool = ..., run_seed: _Optional[_Iterable[int]] = ..., env_generations: _Optional[_Iterable[int]] = ..., fixed_rows: bool = ..., env_state: _Optional[_Mapping[str, str]] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class PrepareRequest(_message.Message):
-    __slots__ = ("member", "spaces", "env_attributes", "follows_plans")
+    __slots__ = ("member", "spaces", "env_attributes")
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     SPACES_FIELD_NUMBER: _ClassVar[int]
     ENV_ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
-    FOLLOWS_PLANS_FIELD_NUMBER: _ClassVar[int]
     member: str
     spaces: str
     env_attributes: _containers.RepeatedScalarFieldContainer[str]
-    follows_plans: bool
-    def __init__(self, member: _Optional[str] = ..., spaces: _Optional[str] = ..., env_attributes: _Optional[_Iterable[str]] = ..., follows_plans: bool = ...) -> None: ...
+    def __init__(self, member: _Optional[str] = ..., spaces: _Optional[str] = ..., env_attributes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PrepareReply(_message.Message):
-    __slots__ = ("files",)
+    __slots__ = ("files", "trainer")
     class FilesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -146,8 +148,20 @@ class PrepareReply(_message.Message):
         value: bytes
         def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
     FILES_FIELD_NUMBER: _ClassVar[int]
+    TRAINER_FIELD_NUMBER: _ClassVar[int]
     files: _containers.ScalarMap[str, bytes]
-    def __init__(self, files: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
+    trainer: Trainer
+    def __init__(self, files: _Optional[_Mapping[str, bytes]] = ..., trainer: _Optional[_Union[Trainer, _Mapping]] = ...) -> None: ...
+
+class Trainer(_message.Message):
+    __slots__ = ("network_revision", "on_policy", "is_direct")
+    NETWORK_REVISION_FIELD_NUMBER: _ClassVar[int]
+    ON_POLICY_FIELD_NUMBER: _ClassVar[int]
+    IS_DIRECT_FIELD_NUMBER: _ClassVar[int]
+    network_revision: int
+    on_policy: bool
+    is_direct: bool
+    def __init__(self, network_revision: _Optional[int] = ..., on_policy: bool = ..., is_direct: bool = ...) -> None: ...
 
 class Assignment(_message.Message):
     __slots__ = ("id", "policy_version", "parameter_servers", "envs", "unroll_steps", "episodes", "evaluation", "snapshot_bytes", "variable", "exact_version", "env_state", "noise_correlation", "hindsight_steps", "function", "past_opponents")
@@ -434,99 +448,144 @@ class SnapshotReply(_message.Message):
     snapshot: bytes
     def __init__(self, snapshot: _Optional[bytes] = ...) -> None: ...
 
-class FeedRequest(_message.Message):
-    __slots__ = ("member", "sequence", "transitions", "served", "sender", "held", "comparisons", "call", "reported_until")
-    MEMBER_FIELD_NUMBER: _ClassVar[int]
-    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+class Packet(_message.Message):
+    __slots__ = ("session", "transitions", "episode_returns", "episode_lengths")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
     TRANSITIONS_FIELD_NUMBER: _ClassVar[int]
-    SERVED_FIELD_NUMBER: _ClassVar[int]
+    EPISODE_RETURNS_FIELD_NUMBER: _ClassVar[int]
+    EPISODE_LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    transitions: Unrolls
+    episode_returns: _containers.RepeatedScalarFieldContainer[float]
+    episode_lengths: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, session: _Optional[str] = ..., transitions: _Optional[_Union[Unrolls, _Mapping]] = ..., episode_returns: _Optional[_Iterable[float]] = ..., episode_lengths: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Piece(_message.Message):
+    __slots__ = ("name", "size", "offset", "data")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    size: int
+    offset: int
+    data: bytes
+    def __init__(self, name: _Optional[str] = ..., size: _Optional[int] = ..., offset: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Received(_message.Message):
+    __slots__ = ("name", "size")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    size: int
+    def __init__(self, name: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
+
+class FeedRequest(_message.Message):
+    __slots__ = ("member", "sender", "has_fallback", "packet", "asks_to_save", "held", "download", "piece_bytes", "comparisons", "reported_until")
+    MEMBER_FIELD_NUMBER: _ClassVar[int]
     SENDER_FIELD_NUMBER: _ClassVar[int]
+    HAS_FALLBACK_FIELD_NUMBER: _ClassVar[int]
+    PACKET_FIELD_NUMBER: _ClassVar[int]
+    ASKS_TO_SAVE_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
+    DOWNLOAD_FIELD_NUMBER: _ClassVar[int]
+    PIECE_BYTES_FIELD_NUMBER: _ClassVar[int]
     COMPARISONS_FIELD_NUMBER: _ClassVar[int]
-    CALL_FIELD_NUMBER: _ClassVar[int]
     REPORTED_UNTIL_FIELD_NUMBER: _ClassVar[int]
     member: str
-    sequence: int
-    transitions: Unrolls
-    served: str
     sender: str
+    has_fallback: bool
+    packet: Piece
+    asks_to_save: bool
     held: _containers.RepeatedScalarFieldContainer[str]
+    download: Received
+    piece_bytes: int
     comparisons: _containers.RepeatedCompositeFieldContainer[Comparison]
-    call: int
     reported_until: float
-    def __init__(self, member: _Optional[str] = ..., sequence: _Optional[int] = ..., transitions: _Optional[_Union[Unrolls, _Mapping]] = ..., served: _Optional[str] = ..., sender: _Optional[str] = ..., held: _Optional[_Iterable[str]] = ..., comparisons: _Optional[_Iterable[_Union[Comparison, _Mapping]]] = ..., call: _Optional[int] = ..., reported_until: _Optional[float] = ...) -> None: ...
+    def __init__(self, member: _Optional[str] = ..., sender: _Optional[str] = ..., has_fallback: bool = ..., packet: _Optional[_Union[Piece, _Mapping]] = ..., asks_to_save: bool = ..., held: _Optional[_Iterable[str]] = ..., download: _Optional[_Union[Received, _Mapping]] = ..., piece_bytes: _Optional[int] = ..., comparisons: _Optional[_Iterable[_Union[Comparison, _Mapping]]] = ..., reported_until: _Optional[float] = ...) -> None: ...
 
 class Comparison(_message.Message):
-    __slots__ = ("incumbent", "challenger", "totals", "decisions", "missing", "lowest", "highest", "span")
+    __slots__ = ("incumbent", "challenger", "totals", "counts", "missing", "lowest", "highest", "began", "ended", "block_seconds")
     INCUMBENT_FIELD_NUMBER: _ClassVar[int]
     CHALLENGER_FIELD_NUMBER: _ClassVar[int]
     TOTALS_FIELD_NUMBER: _ClassVar[int]
-    DECISIONS_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
     LOWEST_FIELD_NUMBER: _ClassVar[int]
     HIGHEST_FIELD_NUMBER: _ClassVar[int]
-    SPAN_FIELD_NUMBER: _ClassVar[int]
+    BEGAN_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_SECONDS_FIELD_NUMBER: _ClassVar[int]
     incumbent: str
     challenger: str
     totals: _containers.RepeatedScalarFieldContainer[float]
-    decisions: _containers.RepeatedScalarFieldContainer[int]
+    counts: _containers.RepeatedScalarFieldContainer[int]
     missing: _containers.RepeatedScalarFieldContainer[int]
     lowest: float
     highest: float
-    span: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, incumbent: _Optional[str] = ..., challenger: _Optional[str] = ..., totals: _Optional[_Iterable[float]] = ..., decisions: _Optional[_Iterable[int]] = ..., missing: _Optional[_Iterable[int]] = ..., lowest: _Optional[float] = ..., highest: _Optional[float] = ..., span: _Optional[_Iterable[float]] = ...) -> None: ...
+    began: float
+    ended: float
+    block_seconds: float
+    def __init__(self, incumbent: _Optional[str] = ..., challenger: _Optional[str] = ..., totals: _Optional[_Iterable[float]] = ..., counts: _Optional[_Iterable[int]] = ..., missing: _Optional[_Iterable[int]] = ..., lowest: _Optional[float] = ..., highest: _Optional[float] = ..., began: _Optional[float] = ..., ended: _Optional[float] = ..., block_seconds: _Optional[float] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("incumbent", "challengers", "has_learner", "group_size", "block_seconds", "seed")
+    __slots__ = ("incumbent", "challengers", "has_learner", "group_size", "block_seconds", "seed", "keeps_episodes", "settling_seconds")
     INCUMBENT_FIELD_NUMBER: _ClassVar[int]
     CHALLENGERS_FIELD_NUMBER: _ClassVar[int]
     HAS_LEARNER_FIELD_NUMBER: _ClassVar[int]
     GROUP_SIZE_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
+    KEEPS_EPISODES_FIELD_NUMBER: _ClassVar[int]
+    SETTLING_SECONDS_FIELD_NUMBER: _ClassVar[int]
     incumbent: str
     challengers: _containers.RepeatedScalarFieldContainer[str]
     has_learner: bool
     group_size: int
     block_seconds: float
     seed: int
-    def __init__(self, incumbent: _Optional[str] = ..., challengers: _Optional[_Iterable[str]] = ..., has_learner: bool = ..., group_size: _Optional[int] = ..., block_seconds: _Optional[float] = ..., seed: _Optional[int] = ...) -> None: ...
-
-class Deployment(_message.Message):
-    __slots__ = ("plan", "snapshots", "promoted_version")
-    class SnapshotsEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: bytes
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
-    PLAN_FIELD_NUMBER: _ClassVar[int]
-    SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
-    PROMOTED_VERSION_FIELD_NUMBER: _ClassVar[int]
-    plan: Plan
-    snapshots: _containers.ScalarMap[str, bytes]
-    promoted_version: int
-    def __init__(self, plan: _Optional[_Union[Plan, _Mapping]] = ..., snapshots: _Optional[_Mapping[str, bytes]] = ..., promoted_version: _Optional[int] = ...) -> None: ...
+    keeps_episodes: bool
+    settling_seconds: float
+    def __init__(self, incumbent: _Optional[str] = ..., challengers: _Optional[_Iterable[str]] = ..., has_learner: bool = ..., group_size: _Optional[int] = ..., block_seconds: _Optional[float] = ..., seed: _Optional[int] = ..., keeps_episodes: bool = ..., settling_seconds: _Optional[float] = ...) -> None: ...
 
 class FeedReply(_message.Message):
-    __slots__ = ("accepted", "served", "snapshot", "newest_version", "pinned", "deployment")
-    ACCEPTED_FIELD_NUMBER: _ClassVar[int]
-    SERVED_FIELD_NUMBER: _ClassVar[int]
-    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("taken", "saved", "dropped", "is_full", "upload", "plan", "download", "content", "newest_version", "promoted_version", "pinned", "deployment")
+    class Download(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        PROGRAM: _ClassVar[FeedReply.Download]
+        LEARNER: _ClassVar[FeedReply.Download]
+        FROZEN: _ClassVar[FeedReply.Download]
+    PROGRAM: FeedReply.Download
+    LEARNER: FeedReply.Download
+    FROZEN: FeedReply.Download
+    TAKEN_FIELD_NUMBER: _ClassVar[int]
+    SAVED_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
+    IS_FULL_FIELD_NUMBER: _ClassVar[int]
+    UPLOAD_FIELD_NUMBER: _ClassVar[int]
+    PLAN_FIELD_NUMBER: _ClassVar[int]
+    DOWNLOAD_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
     NEWEST_VERSION_FIELD_NUMBER: _ClassVar[int]
+    PROMOTED_VERSION_FIELD_NUMBER: _ClassVar[int]
     PINNED_FIELD_NUMBER: _ClassVar[int]
     DEPLOYMENT_FIELD_NUMBER: _ClassVar[int]
-    accepted: bool
-    served: str
-    snapshot: bytes
+    taken: int
+    saved: int
+    dropped: int
+    is_full: bool
+    upload: Received
+    plan: Plan
+    download: Piece
+    content: FeedReply.Download
     newest_version: int
+    promoted_version: int
     pinned: bool
-    deployment: Deployment
-    def __init__(self, accepted: bool = ..., served: _Optional[str] = ..., snapshot: _Optional[bytes] = ..., newest_version: _Optional[int] = ..., pinned: bool = ..., deployment: _Optional[_Union[Deployment, _Mapping]] = ...) -> None: ...
+    deployment: str
+    def __init__(self, taken: _Optional[int] = ..., saved: _Optional[int] = ..., dropped: _Optional[int] = ..., is_full: bool = ..., upload: _Optional[_Union[Received, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., download: _Optional[_Union[Piece, _Mapping]] = ..., content: _Optional[_Union[FeedReply.Download, str]] = ..., newest_version: _Optional[int] = ..., promoted_version: _Optional[int] = ..., pinned: bool = ..., deployment: _Optional[str] = ...) -> None: ...
 
 class PinRequest(_message.Message):
-    __slots__ = ("change", "version")
+    __slots__ = ("change", "version", "run_id")
     class Change(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         UNSPECIFIED: _ClassVar[PinRequest.Change]
@@ -539,9 +598,11 @@ class PinRequest(_message.Message):
     RELEASE: PinRequest.Change
     CHANGE_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
     change: PinRequest.Change
     version: int
-    def __init__(self, change: _Optional[_Union[PinRequest.Change, str]] = ..., version: _Optional[int] = ...) -> None: ...
+    run_id: str
+    def __init__(self, change: _Optional[_Union[PinRequest.Change, str]] = ..., version: _Optional[int] = ..., run_id: _Optional[str] = ...) -> None: ...
 
 class PinReply(_message.Message):
     __slots__ = ("version", "pinned", "newest_version", "deployment", "pins_fallback")

@@ -18,7 +18,19 @@ from tfdist.wire import chief_pb2 as pb
 from tfdist.wire.calls import Forgotten, Refused
 from tfdist.wire.client import LONG_SECONDS, Client, OnUnreachable
 
+PROTOCOL = 2
+"""The version of chief.proto. Releases 0.1 and 0.2 spoke version 1, and sent no number."""
+
 _REJOIN_SECONDS = 0.1
+
+
+def refuse_another_protocol(theirs: int, who: str) -> None:
+    """Raises `Refused` unless the other end, which is `who`, speaks this version of the protocol."""
+    if theirs != PROTOCOL:
+        raise Refused(
+            f"{who} speaks version {max(theirs, 1)} of tfdist's protocol, but tfdist {__version__} speaks version "
+            f"{PROTOCOL}. Install the same release for the trainer and its agents."
+        )
 
 
 def host_message(host_id: str, run_id: str) -> pb.Host:
@@ -40,7 +52,9 @@ class Connection:
         on_unreachable: OnUnreachable | None = None,
     ) -> None:
         self._client, self._timeout, self._on_unreachable = client, timeout, on_unreachable
-        self._request = pb.JoinRequest(host=host_message(host_id, ""), name=name, job=job, index=index, pid=os.getpid())
+        self._request = pb.JoinRequest(
+            host=host_message(host_id, ""), name=name, job=job, index=index, pid=os.getpid(), protocol=PROTOCOL
+        )
 
     def serve(self, session: Callable[[pb.Welcome], None], port: int = 0) -> None:
         """Joins and runs `session`, and does both again each time that the chief has forgotten this member."""
@@ -48,6 +62,7 @@ class Connection:
         while True:
             try:
                 welcome = self.call("Join", self._request)
+                refuse_another_protocol(welcome.protocol, f"the chief at {self._client.address}")
                 if self._request.job != "agent":  # an agent may go on to another run at the same address
                     self._request.host.run_id = welcome.run_id
                 session(welcome)
@@ -60,16 +75,23 @@ class Connection:
     def prepare(
         self, welcome: pb.Welcome, spaces: AnySpaces, env_attributes: Iterable[str] = ()
     ) -> Mapping[str, bytes]:
-        """Tells the chief this member's spaces, and waits for the files of the acting graph."""
+        """Tells the chief a worker's or an evaluator's spaces, and waits for the files of the acting graph."""
+        return self._wait_until_prepared(welcome, spaces, env_attributes).files
+
+    def prepare_agent(self, welcome: pb.Welcome, spaces: AnySpaces) -> pb.Trainer:
+        """Tells the chief a live agent's spaces, and waits until the chief is ready to be fed."""
+        return self._wait_until_prepared(welcome, spaces, ()).trainer
+
+    def _wait_until_prepared(
+        self, welcome: pb.Welcome, spaces: AnySpaces, attributes: Iterable[str]
+    ) -> pb.PrepareReply:
         request = pb.PrepareRequest(
-            member=welcome.member,
-            spaces=json.dumps(spaces.to_json()),
-            env_attributes=env_attributes,
-            follows_plans=True,
+            member=welcome.member, spaces=json.dumps(spaces.to_json()), env_attributes=attributes
         )
         while True:
-            if files := self.call("Prepare", request).files:
-                return files
+            reply: pb.PrepareReply = self.call("Prepare", request)
+            if reply.files or reply.HasField("trainer"):
+                return reply
 
     def idle(self, welcome: pb.Welcome, warnings: Sequence[str] = ()) -> NoReturn:
         """For a member with no envs, which only needs to learn when it has been forgotten."""

@@ -22,6 +22,8 @@ def decode_plan(message: pb.Plan) -> Plan:
         has_learner=message.has_learner,
         group_size=message.group_size,
         block_seconds=message.block_seconds,
+        settling_seconds=message.settling_seconds,
+        keeps_episodes=message.keeps_episodes,
         seed=message.seed,
     )
 
@@ -33,23 +35,21 @@ def encode_comparison(comparison: Comparison) -> pb.Comparison:
 
 
 def decode_comparison(message: pb.Comparison) -> Comparison:
-    totals, decisions, missing = (np.array(x, np.float64) for x in (message.totals, message.decisions, message.missing))
-    span, bounds = tuple(message.span), (message.lowest, message.highest)
-    has_no_rewards = bounds == (math.inf, -math.inf)
-    if not (
-        1 < len(totals) == len(decisions) == len(missing)
-        and len(span) in (0, 2)
-        and (missing <= decisions).all()
-        and (np.abs([*totals, *span, *(() if has_no_rewards else bounds)]) < 1e100).all()
-    ):
+    totals, counts, missing = (np.array(x, np.float64) for x in (message.totals, message.counts, message.missing))
+    numbers = [*totals, message.began, message.ended, message.block_seconds]
+    if (message.lowest, message.highest) != (math.inf, -math.inf):  # which they are if no reward came
+        numbers += [message.lowest, message.highest]
+    if not (1 < len(totals) == len(counts) == len(missing) and (np.abs(numbers) < 1e100).all()):
         raise BadReport("a comparison's units do not match each other, or hold a number that is not finite")
     return Comparison(
         incumbent=message.incumbent,
         challenger=message.challenger,
         totals=totals,
-        decisions=decisions,
+        counts=counts,
         missing=missing,
         lowest=message.lowest,
         highest=message.highest,
-        span=(span[0], span[1]) if span else None,
+        began=message.began,
+        ended=message.ended,
+        block_seconds=message.block_seconds,
     )

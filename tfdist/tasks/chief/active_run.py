@@ -13,13 +13,14 @@ from tfdist.config.sections import ModelSettings
 from tfdist.errors import TfdistError
 from tfdist.events import Evaluation, Result, Update
 from tfdist.policy.network_set import NetworkSet, trace
-from tfdist.policy.policy_set import AnyProgram, policy_fields
+from tfdist.policy.policy_set import AnyProgram, policy_fields, refused_policy_fields
 from tfdist.policy.snapshot import Snapshot
 from tfdist.reporting.advice import fewer_steps, long_first_wait
 from tfdist.reporting.statistics import RECENT_EPISODES
 from tfdist.reporting.summary import about_waiting
 from tfdist.reporting.tensorboard import TensorBoardWriter
 from tfdist.run import tracked as tracking
+from tfdist.run.finding import ServesFallback, pinned_or_promoted
 from tfdist.run.settings import StoredSettings
 from tfdist.run.store import Store
 from tfdist.tasks.chief.checkpointer import Checkpointer
@@ -66,29 +67,25 @@ class ActiveRun:
         start.refuse_another_model(self.program)
         self._store = _open_store(session, tracked)  # the first write, now that every check has passed
         self._evaluations = Evaluations(session, self.program, self._store)
+        self._working_copy.show_warnings()
+        has_warm_start = start.checkpoint is not None and not start.resumed
+        first_policy = FirstPolicy(
+            program=self.program,
+            snapshot=self.snapshot,
+            network_revision=start.network_revision,
+            on_policy=on_policy,
+            store=self._store,
+            steps=self.steps,
+            resumed=start.resumed,
+            is_trained=has_warm_start or not isinstance(session.config.model, ModelSettings),
+        )
+        self._inbox = session.source.open(first_policy)
         self._checkpointer = None
         if self._store:
             self._checkpointer = Checkpointer(
-                session, self._store, self.program, self._working_copy, tracked, self._evaluations
+                session, self._store, self.program, self._working_copy, tracked, self._evaluations, self._inbox
             )
-        source_state = start.resumed.about.get("source", {}) if start.resumed else {}
-        is_trained = (start.checkpoint is not None and not start.resumed) or not isinstance(
-            session.config.model, ModelSettings
-        )
         start.release()
-        self._working_copy.show_warnings()
-        session.source.open(
-            FirstPolicy(
-                program=self.program,
-                snapshot=self.snapshot,
-                network_revision=start.network_revision,
-                on_policy=on_policy,
-                store=self._store,
-                steps=self.steps,
-                source_state=source_state,
-                is_trained=is_trained,
-            )
-        )
         session.status.note_running()
         self._is_half_updated = self._has_advised = False
         is_timed = start.steps is None and session.source.has_envs and not session.own_loop
@@ -132,11 +129,20 @@ class ActiveRun:
                     pending.pop()()
             self._while_waiting()
             self._warn_of_a_long_wait()
+            self._attend_to_inbox()
 
         with self._statistics.waiting("sampling"):
             batch = self._session.source.next_batch(request, batches_left, while_waiting)
         self._count(batch)
         return batch
+
+    def _attend_to_inbox(self) -> None:
+        """Counts and saves what live agents have sent, since their next whole batch may be long in coming."""
+        if self._inbox:
+            with self._session.interrupts.deferred():
+                self._count(self._inbox.take_uncounted())
+                if self._checkpointer:
+                    self._checkpointer.save_inbox_if_due()
 
     def _warn_of_a_long_wait(self) -> None:
         """Once, as soon as the first steps of a new run show how slow its envs are."""
@@ -209,6 +215,9 @@ class ActiveRun:
         """Evaluates the final policy, and saves."""
         session = self._session
         session.source.stop()
+        if self._inbox:
+            self._inbox.close()
+            self._count(self._inbox.take_uncounted())
         self._evaluations.start_final(self.snapshot)
         self._wait_for_evaluations(lambda: self._evaluations.are_done)
         with session.interrupts.deferred():
@@ -232,6 +241,8 @@ class ActiveRun:
         try:
             with self._session.interrupts.deferred():
                 self._count_restarts()
+                if self._inbox:
+                    self._inbox.close()
                 self._checkpointer.save_after_failure(error)
         except TfdistError as failure:
             if str(failure) != str(error):
@@ -277,5 +288,14 @@ def make_result(session: Session, program: AnyProgram, snapshot: Snapshot, evalu
         worker_restarts=counters.worker_restarts,
         weights_sha256=snapshot.sha256(),
         evaluation=evaluation,
-        **policy_fields(program, snapshot),
+        **_served_policy_fields(session, program, snapshot),
     )
+
+
+def _served_policy_fields(session: Session, program: AnyProgram, latest: Snapshot) -> dict[str, Any]:
+    """A result holds the policy that `load_policy` would give."""
+    try:
+        served = pinned_or_promoted(session.directory.path) if session.directory else None
+    except ServesFallback as error:
+        return refused_policy_fields(str(error))
+    return policy_fields(program, served.snapshot if served else latest)

@@ -2,28 +2,38 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
+import time
 from functools import partial
 from typing import Any, ClassVar
 
-from tfdist.config.algorithms import LIVE_DQN
+from gymnasium.spaces import Box, Discrete
+
+from tfdist.config.algorithms import BUILT_IN, LIVE_DQN, ReplaySettings, read_algorithm
+from tfdist.config.data import DeploymentSettings
 from tfdist.config.schema import Config
+from tfdist.config.sections import ModelSettings
+from tfdist.config.sources import check_source
 from tfdist.envs.multiagent.roster import AnySpaces
 from tfdist.envs.pool import EnvState
 from tfdist.envs.spaces import Spaces
 from tfdist.errors import ConfigError
 from tfdist.policy.program import Program
 from tfdist.policy.snapshot import Snapshot
+from tfdist.reporting.drops import DropWatch
+from tfdist.run import arrays
+from tfdist.run.finding import find_policy
 from tfdist.run.gate_files import GateFiles
 from tfdist.run.pins import Pins
 from tfdist.tasks.chief.sources import FirstPolicy, WhileWaiting
 from tfdist.tasks.control.agents import AgentService
 from tfdist.tasks.control.deployment import Deployment
+from tfdist.tasks.control.inbox import Inbox
 from tfdist.tasks.control.plan import RunPlan
 from tfdist.tasks.control.service import ChiefService
-from tfdist.tasks.control.transition_queue import TransitionQueue
 from tfdist.tasks.control.work import Batch, BatchRequest
-from tfdist.wire.trainer_facts import TrainerFacts
+from tfdist.wire import chief_pb2 as pb
 
 
 class AgentSource:
@@ -31,13 +41,23 @@ class AgentSource:
     has_envs: ClassVar[bool] = False
 
     def __init__(self, plan: RunPlan, service: ChiefService, log: logging.Logger) -> None:
-        self._config, self._service, self._coordinator, self._log = plan.config, service, service.coordinator, log
+        self._config = plan.config
+        self._service = service
+        self._coordinator = service.coordinator
+        self._log = log
         self._agents: AgentService | None = None
+        self._drops = DropWatch()
         self._steps = 0
 
     @staticmethod
     def with_training_defaults(config: Config) -> Config:
         """Live agents train until they are stopped, so `steps` has no default."""
+        if "algorithm" not in config.model_fields_set:
+            config = config.model_copy(update={"algorithm": read_algorithm(_default_algorithm(config))})
+            try:
+                check_source(config)
+            except ValueError as error:
+                raise ConfigError(str(error)) from None
         algorithm = config.algorithm
         if algorithm.name != "dqn":
             return config
@@ -50,20 +70,43 @@ class AgentSource:
     def spaces(self, while_waiting: WhileWaiting, stored: AnySpaces | None) -> Spaces:
         return Spaces.live(self._config)
 
-    def open(self, policy: FirstPolicy) -> None:
+    def open(self, policy: FirstPolicy) -> Inbox:
         assert isinstance(policy.program, Program)
+        stored = policy.resumed.about.get("source", {}) if policy.resumed else {}
+        settings = self._config.deployment
+        if policy.resumed and not settings and stored.get("is_direct", True):  # direct was the default until 0.3
+            self._log.info("This run was stored as direct, and stays so. For a gate, set deployment=gated.")
+            settings = DeploymentSettings(mode="direct")
+        self._steps = policy.steps
+        deployment = self._open_deployment(policy, policy.program, settings)
+        deployment.is_trained = policy.is_trained or stored.get("is_trained", False) or self._has_learned
+        inbox = self._open_inbox(policy, policy.program.spaces)
+        trainer = pb.Trainer(
+            network_revision=policy.network_revision,
+            on_policy=policy.on_policy,
+            is_direct=settings is not None and settings.mode == "direct",
+        )
+        run_id = str(policy.store.about["run_id"]) if policy.store else None
+        self._agents = AgentService(self._coordinator, policy.program, trainer, inbox, deployment, run_id, self._log)
+        self._service.offer_program(policy.program, self._agents)
+        return inbox
+
+    def _open_deployment(
+        self, policy: FirstPolicy, program: Program, settings: DeploymentSettings | None
+    ) -> Deployment:
         folder, about = (policy.store.checkpoints, policy.store.about) if policy.store else (None, {})
-        pins = Pins(policy.program, policy.snapshot, folder, about)
-        queue, settings = TransitionQueue(self._config.policy_lag, policy.on_policy), self._config.deployment
-        self._steps, deployment = policy.steps, None
-        if settings and settings.mode != "direct":
-            files = GateFiles(folder, policy.program, about) if folder else None
-            deployment = Deployment(settings, pins, policy.on_policy, files, self._log)
-            deployment.is_trained = policy.is_trained or self._has_learned
-        spaces, sequences = policy.program.spaces, policy.source_state.get("sequences", {})
-        self._agents = AgentService(self._coordinator, spaces, queue, pins, deployment, sequences, self._log)
-        facts = TrainerFacts(policy.network_revision, policy.on_policy, settings.mode if settings else None)
-        self._service.offer_program(policy.program, self._agents, facts.to_files())
+        pins = Pins(program, policy.snapshot, folder, about, self._log.warning)
+        files = GateFiles(folder, program, about, policy.snapshot.version) if folder else None
+        return Deployment(settings, pins, policy.on_policy, files, self._log)
+
+    def _open_inbox(self, policy: FirstPolicy, spaces: Spaces) -> Inbox:
+        is_stored = policy.store is not None
+        inbox = Inbox(spaces, self._config.policy_lag, policy.on_policy, is_stored, self._coordinator.locked())
+        if resumed := policy.resumed:
+            numbers = resumed.about.get("source", {}).get("sequences", {})  # all that release 0.2 kept
+            about = resumed.about.get("inbox", {"senders": {sender: [taken, 0] for sender, taken in numbers.items()}})
+            inbox.restore(about, arrays.under(resumed.state, "inbox/"))
+        return inbox
 
     def set_env(self, attributes: EnvState) -> None:
         raise ConfigError("set_env: this run learns from live agents, so it has no training env; change the service")
@@ -72,14 +115,15 @@ class AgentSource:
         return {}
 
     def state(self) -> dict[str, Any]:
-        with self._coordinator.locked():
-            return {"sequences": dict(self._agents.sequences) if self._agents else {}}
+        assert self._agents
+        deployment = self._agents.deployment
+        is_direct_unasked = self._agents.trainer.is_direct and not self._config.deployment
+        return {"is_direct": is_direct_unasked, "is_trained": deployment.is_trained, "gate": deployment.counters()}
 
     def published(self, snapshot: Snapshot) -> None:
         assert self._agents
-        self._agents.pins.published(snapshot)
-        if self._agents.deployment and self._has_learned:
-            self._agents.deployment.is_trained = True
+        self._agents.deployment.pins.published(snapshot)
+        self._agents.deployment.is_trained |= self._has_learned
 
     @property
     def _has_learned(self) -> bool:
@@ -89,8 +133,16 @@ class AgentSource:
         if request.lock_step or not request.unroll_steps:
             raise ConfigError("this Chief has no env, so it has only what live agents send; use batches()")
         assert self._agents
-        take = partial(self._agents.queue.take, self._agents.pins.newest.version, request.unroll_steps, request.size)
-        batch = self._coordinator.wait_for(take, while_waiting)
+        inbox, deployment = self._agents.inbox, self._agents.deployment
+
+        def watch_while_waiting() -> None:
+            while_waiting()
+            progress = self._steps + inbox.queue.rows
+            if warning := self._drops.look(inbox.drop_reasons, progress, deployment.mode, time.monotonic()):
+                self._log.warning(warning)
+
+        take = partial(inbox.take_batch, deployment.pins.newest.version, request.unroll_steps, request.size)
+        batch = self._coordinator.wait_for(take, watch_while_waiting)
         self._steps += batch.steps
         return batch
 
@@ -98,12 +150,9 @@ class AgentSource:
         """Agents are served until the cluster closes."""
 
     def close(self) -> None:
-        if not self._agents:
-            return
-        if self._agents.deployment:
+        if self._agents:
             self._agents.deployment.close()
-        if (left := self._agents.queue.rows) > self._config.algorithm.batch_steps:
-            self._log.warning(f"the trainer was behind its agents, so {left:,} decisions are not learned from.")
+            self._agents.wait_for_last_receipts()
 
     def status(self, status: dict[str, Any]) -> dict[str, Any]:
         changes: dict[str, Any] = {"sampled_steps": 0}
@@ -111,13 +160,30 @@ class AgentSource:
             changes["bottleneck"] = "agents"
         if not self._agents:
             return changes
-        queue, pins, deployment = self._agents.queue, self._agents.pins, self._agents.deployment
-        changes |= deployment.status() if deployment else {"deployment": "direct"}
-        changes["pinned_version"] = pins.pinned.version if pins.pinned else None
-        changes["sampled_steps"] = queue.rows
-        changes["dropped_steps"] = status["dropped_steps"] + queue.dropped  # the counters learn of them with a batch
+        inbox = self._agents.inbox
+        changes |= self._agents.deployment.status()
+        changes["sampled_steps"] = inbox.queue.rows
+        changes["dropped_steps"] = status["dropped_steps"] + inbox.uncounted_drops
         if not status["waiting_for"] and not any(task["job"] == "agent" for task in status["tasks"]):
             changes["waiting_for"] = "agents"
-        elif queue.paused and queue.on_policy:
+        elif inbox.queue.is_paused and inbox.queue.on_policy:
             changes["waiting_for"] = "the pin to be released"
         return changes
+
+
+def _default_algorithm(config: Config) -> str:
+    """Under a gate, PPO could learn from only a twentieth of the traffic. A replay algorithm learns from all of it."""
+    is_direct = config.deployment is not None and config.deployment.mode == "direct"
+    has_default_network = isinstance(config.model, ModelSettings) and not config.model.memory
+    if is_direct or not has_default_network:
+        return "ppo"
+    if config.warm_start:  # unless it learned offline, a run's weights fit only its own algorithm's network
+        with contextlib.suppress(ConfigError):
+            about = find_policy(config.warm_start, "latest", lambda _: None).about
+            kind, _ = BUILT_IN.get(about.get("identity", {}).get("algorithm"), BUILT_IN["ppo"])
+            if not kind.is_offline:
+                return about["identity"]["algorithm"] if issubclass(kind, ReplaySettings) else "ppo"
+    actions = Spaces.live(config).action
+    if isinstance(actions.space, Discrete):
+        return "dqn"
+    return "sac" if all(isinstance(leaf.space, Box) and leaf.space.is_bounded() for leaf in actions.leaves) else "ppo"

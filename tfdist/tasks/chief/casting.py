@@ -21,7 +21,8 @@ from tfdist.policy.players import RANDOM, opponent_files
 from tfdist.policy.policy_set import PolicySet
 from tfdist.policy.program import Program
 from tfdist.policy.snapshot import Snapshot
-from tfdist.run.checkpoints import Checkpoint, find_policy
+from tfdist.run.checkpoints import Checkpoint
+from tfdist.run.finding import find_policy
 from tfdist.tasks.chief.data_source import ONE_AGENTS_DATA
 from tfdist.tasks.chief.starting_point import StartingPoint
 
@@ -84,7 +85,7 @@ def frozen_policies(
             continue
         is_kept = resumed and stored.get(name, {}).get("frozen") == str(settings.frozen)
         with _naming(f"policies.{name}.frozen"):
-            source = resumed if resumed and is_kept else find_policy(settings.frozen, False, warn)
+            source = resumed if resumed and is_kept else find_policy(settings.frozen, "served", warn)
             own = source.serving(name)
             if not own.program.spaces.fits(spaces := cast.roles[name].spaces):
                 raise ConfigError(f"its policy is for {own.program.spaces}, but these agents have {spaces}")
@@ -101,7 +102,7 @@ def opponents_files(names: tuple[str, ...], roster: Roster, key: str, warn: Warn
         with _naming(key):
             if not os.path.exists(os.path.expanduser(name)):
                 raise ConfigError(f"{name} does not exist; give `random`, the directory of a run, or a checkpoint")
-            checkpoint = find_policy(name, False, warn)
+            checkpoint = find_policy(name, "served", warn)
             if isinstance(checkpoint.program, PolicySet):
                 checkpoint.program.cast.refuse_unfit(roster, for_training=False)
             elif not all(map(checkpoint.program.spaces.fits, roster.kinds)):

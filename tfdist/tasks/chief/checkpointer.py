@@ -19,6 +19,7 @@ from tfdist.tasks.chief.evaluations import Evaluations
 from tfdist.tasks.chief.published_state import PublishedState
 from tfdist.tasks.chief.session import Session
 from tfdist.tasks.chief.working_copy import WorkingCopy
+from tfdist.tasks.control.inbox import Inbox
 
 
 class Checkpointer:
@@ -30,7 +31,9 @@ class Checkpointer:
         working_copy: WorkingCopy,
         tracked: Mapping[str, object],
         evaluations: Evaluations,
+        inbox: Inbox | None,
     ) -> None:
+        self._inbox = inbox
         self._session, self._store, self._program, self._statistics = session, store, program, session.statistics
         self._working_copy, self._tracked, self._evaluations = working_copy, tracked, evaluations
         counters = self._statistics.counters
@@ -38,10 +41,11 @@ class Checkpointer:
         # A loop of the user's may stop between changing its variables and publishing them.
         self._published = PublishedState(tracked, counters) if session.own_loop else None
         self._saves_untried_env_state = True
+        self._is_wound_back = False
         self._saved_position = self._position() if session.start.resumed else None
 
     def _position(self) -> tuple[int, int, int, EnvState]:
-        """It changes whenever there is something new to save."""
+        """Returns a value that changes whenever the training state has something new to save."""
         steps, version = self._statistics.counters.steps, self._working_copy.snapshot.version
         return steps, version, self._evaluations.count, self._env_state()
 
@@ -53,8 +57,17 @@ class Checkpointer:
             self._published.keep(self._statistics.counters)
 
     def save_if_due(self) -> None:
-        if self._schedule.is_due(self._statistics.counters.steps, time.monotonic()):
+        if self._is_due():
             self._save(as_published=False)
+
+    def _is_due(self) -> bool:
+        is_wanted = self._inbox is not None and self._inbox.is_save_wanted
+        return is_wanted or self._schedule.is_due(self._statistics.counters.steps, time.monotonic())
+
+    def save_inbox_if_due(self) -> None:
+        """Saves between updates, if live agents have sent something since the last save."""
+        if self._inbox and self._inbox.is_unsaved and self._is_due():
+            self._save(as_published=self._published is not None and self._working_copy.has_unpublished_changes())
 
     def save_final(self) -> None:
         is_unpublished = self._published is not None and self._working_copy.has_unpublished_changes()
@@ -72,6 +85,7 @@ class Checkpointer:
         in_mid_update = False
         if published and (published.variables_have_changed() or self._working_copy.has_unpublished_changes()):
             in_mid_update = True
+            self._is_wound_back = published.counters.steps < self._statistics.counters.steps
             self._statistics.wind_back(published.counters)
         self._store.try_to_log_metrics(self._statistics.row(now_or_never=True))
         try:
@@ -83,7 +97,7 @@ class Checkpointer:
             self._say_how_to_resume(saved, error)
 
     def _save(self, as_published: bool) -> Saved | None:
-        if self._position() == self._saved_position:
+        if self._position() == self._saved_position and not (self._inbox and self._inbox.is_unsaved):
             return None
         began = time.monotonic()
         with self._statistics.stopwatch.timing("saving"):
@@ -98,10 +112,15 @@ class Checkpointer:
         snapshot = self._working_copy.snapshot
         about, unevaluated = self._evaluations.state(snapshot.version)
         about |= {**self._statistics.state(), "env_state": self._env_state(), "source": self._session.source.state()}
+        if self._inbox:
+            about["inbox"], waiting = self._inbox.capture(with_last_batch=self._is_wound_back)
+            state = {**state, **{f"inbox/{name}": array for name, array in waiting.items()}}
         return Checkpoint(self._program, snapshot, about, state, unevaluated)
 
     def _announce(self, path: Path) -> Saved:
         self._saved_position = self._position()
+        if self._inbox and path.parent == self._store.checkpoints:
+            self._inbox.note_saved()
         saved = Saved(
             path=path, steps=self._statistics.counters.steps, policy_version=self._working_copy.snapshot.version
         )

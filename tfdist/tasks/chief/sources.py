@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -12,7 +12,9 @@ from tfdist.envs.multiagent.roster import AnySpaces
 from tfdist.envs.pool import EnvState
 from tfdist.policy.policy_set import AnyProgram
 from tfdist.policy.snapshot import Snapshot
+from tfdist.run.checkpoints import Checkpoint
 from tfdist.run.store import Store
+from tfdist.tasks.control.inbox import Inbox
 from tfdist.tasks.control.plan import RunPlan
 from tfdist.tasks.control.service import ChiefService
 from tfdist.tasks.control.work import Batch, BatchRequest
@@ -41,8 +43,8 @@ class ExperienceSource(Protocol):
     def spaces(self, while_waiting: WhileWaiting, stored: AnySpaces | None) -> AnySpaces:
         """`stored` are those of the run that resumes."""
 
-    def open(self, policy: FirstPolicy) -> None:
-        """Hands out the acting graph."""
+    def open(self, policy: FirstPolicy) -> Inbox | None:
+        """Hands out the acting graph. Experience that cannot be sampled again has an inbox, for the checkpoints."""
 
     def next_batch(self, request: BatchRequest, batches_left: int | None, while_waiting: WhileWaiting) -> Batch:
         """`batches_left` counts this one, and limits how far sampling runs ahead."""
@@ -54,7 +56,7 @@ class ExperienceSource(Protocol):
         """All that has been set or, with `only_tried`, what a worker has sampled with."""
 
     def state(self) -> dict[str, Any]:
-        """Plain data for a checkpoint, which comes back as `FirstPolicy.source_state`."""
+        """Plain data for a checkpoint, under `source` in its `about`."""
 
     def published(self, snapshot: Snapshot) -> None: ...
 
@@ -80,6 +82,6 @@ class FirstPolicy:
     store: Store | None
     steps: int
     """Those that the run has had before this start."""
-    source_state: Mapping[str, Any]
+    resumed: Checkpoint | None
     is_trained: bool
     """Whether it may be good before it has learned: it is a warm start, or a model of the user's."""

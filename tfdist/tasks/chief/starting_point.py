@@ -25,10 +25,11 @@ from tfdist.policy.policy_set import AnyProgram, PolicySet
 from tfdist.policy.program import Program
 from tfdist.reporting.statistics import RunStatistics
 from tfdist.run import tracked as tracking
-from tfdist.run.checkpoints import Checkpoint, Damaged, find_checkpoint, read_latest
+from tfdist.run.checkpoints import Checkpoint, Damaged, read_latest
 from tfdist.run.config_file import read_config_file
 from tfdist.run.directory import OWN_LOOP, RunDirectory
 from tfdist.run.files import strict_json
+from tfdist.run.finding import ServesFallback, find_policy
 from tfdist.tasks.chief.comparing import act_alike
 
 if TYPE_CHECKING:
@@ -201,12 +202,15 @@ class StartingPoint:
 def read_warm_start(location: Path, warn: Callable[[str], None]) -> Checkpoint:
     """A file that holds only a policy, such as best.zip, gets the state of its run's latest checkpoint beside it."""
     path = location.expanduser()
-    checkpoint = find_checkpoint(path, False, warn, policy_only=False)
+    try:
+        checkpoint = find_policy(path, "served", warn, policy_only=False)
+    except ServesFallback:  # to learn on from, its newest network is better than none
+        checkpoint = find_policy(path, "latest", warn, policy_only=False)
     checkpoint = with_settings(checkpoint, path if path.is_dir() else path.absolute().parent.parent)
     if "counters" in checkpoint.about:
         return checkpoint
     with contextlib.suppress(Damaged):
-        latest = read_latest(path.parent, warn)
+        latest = read_latest(path / "checkpoints" if path.is_dir() else path.parent, warn)
         if latest and latest.about.get("run_id") == checkpoint.about.get("run_id"):
             return dataclasses.replace(checkpoint, state=latest.state)
     return checkpoint

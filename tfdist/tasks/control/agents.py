@@ -4,113 +4,156 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from tfdist.envs.spaces import Spaces
 from tfdist.errors import TfdistError
+from tfdist.gate.plan import FALLBACK, LEARNER
+from tfdist.policy.program import Program
 from tfdist.reporting.pins import describe_pin
-from tfdist.run.pins import Pins
 from tfdist.tasks.control.coordinator import Coordinator
-from tfdist.tasks.control.deployment import Deployment
+from tfdist.tasks.control.deployment import Deployment, Serving
+from tfdist.tasks.control.inbox import Inbox
 from tfdist.tasks.control.members import Member
-from tfdist.tasks.control.transition_queue import TransitionQueue, UnsampledWatch
+from tfdist.tasks.control.transition_queue import Transitions
 from tfdist.wire import chief_pb2 as pb
-from tfdist.wire.calls import Refused
-from tfdist.wire.codec import decode_unrolls
+from tfdist.wire.calls import BadReport, Refused
+from tfdist.wire.gate import decode_comparison, encode_plan
+from tfdist.wire.packets import decode_packet
+from tfdist.wire.transfer import Assembler, next_piece
 
-_MOST_SENDERS = 4096
+_LAST_RECEIPTS_SECONDS = 1.0
+
+
+class _Download(NamedTuple):
+    content: pb.FeedReply.Download
+    name: str
+    """As the agent lists it, once it holds it."""
+    data: bytes
+
+
+@dataclass
+class _Link:
+    """The transfers to and from one agent."""
+
+    upload: Assembler = field(default_factory=Assembler)
+    download: _Download | None = None
+    awaits_receipt: bool = False
 
 
 class AgentService:
     def __init__(
         self,
         coordinator: Coordinator,
-        spaces: Spaces,
-        queue: TransitionQueue,
-        pins: Pins,
-        deployment: Deployment | None,
-        sequences: Mapping[str, int],
+        program: Program,
+        trainer: pb.Trainer,
+        inbox: Inbox,
+        deployment: Deployment,
+        run_id: str | None,
         log: logging.Logger,
     ) -> None:
-        """The coordinator's lock guards `queue`. With no `deployment`, it is direct."""
-        self._coordinator, self._spaces, self.queue, self.pins, self._log = coordinator, spaces, queue, pins, log
+        self.trainer = trainer
+        self.inbox = inbox
         self.deployment = deployment
-        self._unsampled = UnsampledWatch()
-        self.sequences = dict(sequences)
-        """The number of the last transitions that were accepted from each sender."""
-        self._calls: WeakKeyDictionary[Member, int] = WeakKeyDictionary()
-        queue.set_paused(self.is_pinned)
-
-    @property
-    def is_pinned(self) -> bool:
-        return self.pins.pinned is not None or bool(self.deployment and self.deployment.pins_fallback)
-
-    def refuse_first_release(self) -> None:
-        if self.deployment:
-            raise Refused(
-                f"its deployment is {self.deployment.mode}, but an agent of tfdist 0.1 would serve each new version "
-                "to all traffic. Upgrade the agent, or set deployment=direct."
-            )
+        self._coordinator = coordinator
+        self._spaces = program.spaces
+        self._run_id = run_id
+        self._log = log
+        self._session = deployment.pins.newest.session
+        files = pb.PrepareReply(files=program.to_files()).SerializeToString()
+        self._program = _Download(pb.FeedReply.PROGRAM, self._session, files)
+        self._links: WeakKeyDictionary[Member, _Link] = WeakKeyDictionary()
+        inbox.queue.is_paused = deployment.is_pinned
 
     def feed(self, request: pb.FeedRequest) -> pb.FeedReply:
         with self._coordinator.locked():
             member = self._coordinator.membership.member(request.member)
             self._coordinator.membership.renew_lease(member)
-            is_repeat, self._calls[member] = request.call <= self._calls.get(member, 0), request.call
-        if not (member.ready and member.task.job == "agent"):
-            raise Refused("only an agent that has called Prepare may feed")
-        deployment, snapshot = self.deployment, self.pins.served
-        is_unwanted = deployment and deployment.mode == "shadow"
-        return pb.FeedReply(
-            deployment=deployment.exchange(member.id, request, is_repeat) if deployment else None,
-            accepted=not request.HasField("transitions") or self._take(member, request),
-            newest_version=self.pins.newest.version,
-            pinned=self.is_pinned,
-            served=snapshot.name,
-            snapshot=b"" if is_unwanted or snapshot.name == request.served else snapshot.data,
+            link = self._links.setdefault(member, _Link())
+        if not (member.ready and member.task.job == "agent" and 0 < len(request.sender) <= 200):
+            raise Refused("only an agent that has called Prepare, and names its sender, may feed")
+        if request.HasField("packet") and (packet := link.upload.add(request.packet)):
+            self._take(member, request.sender, request.packet.name, packet)
+        if request.asks_to_save:
+            self.inbox.ask_to_save(request.sender)
+        comparisons = list(map(decode_comparison, request.comparisons))
+        serving = self.deployment.exchange(member.id, request.has_fallback, comparisons, request.reported_until)
+        receipt = self.inbox.receipt(request.sender)
+        link.awaits_receipt = receipt.saved < receipt.taken
+        reply = pb.FeedReply(
+            **vars(receipt),
+            is_full=not self.inbox.has_room,
+            upload=link.upload.received,
+            plan=encode_plan(serving.plan),
+            newest_version=self.deployment.pins.newest.version,
+            promoted_version=serving.promoted_version,
+            pinned=self.deployment.is_pinned,
+            deployment=serving.mode,
         )
+        link.download = self._next_download(request, serving, link.download)
+        if download := link.download:
+            reply.content = download.content
+            reply.download.CopyFrom(next_piece(download.name, download.data, request.download, request.piece_bytes))
+        return reply
 
-    def _take(self, member: Member, request: pb.FeedRequest) -> bool:
-        """False if there is no room. Transitions that are sent again count once."""
-        piece = decode_unrolls(request.transitions, self._spaces, 0, None, [0]).experience(self._spaces)
-        sender = request.sender[:200] or member.task.name
+    def _take(self, member: Member, sender: str, name: str, data: bytes) -> None:
+        if not name.isdecimal():
+            raise BadReport("a packet is named by its number")
+        try:
+            experience, episodes = decode_packet(data, self._spaces, self._session)
+        except BadReport:
+            self.inbox.mark_taken(sender, int(name))  # or the agent would send it for ever, and nothing after it
+            raise
         with self._coordinator.locked():
-            if request.sequence <= self.sequences.get(sender, 0):
-                return True
-            if not self.queue.put(piece):
-                return False
-            self.sequences.pop(sender, None)  # so that the first is the one that was heard longest ago
-            self.sequences[sender] = request.sequence
-            if len(self.sequences) > _MOST_SENDERS:
-                del self.sequences[next(iter(self.sequences))]
-            member.count_steps(time.monotonic(), len(piece.rewards))
-            self._coordinator.wake_learner()
-            # Under a gate, the learner's own share of the traffic may be long in coming.
-            is_learning_on_policy = self.queue.on_policy and not self.queue.paused and not self.deployment
-            if is_learning_on_policy and (warning := self._unsampled.received(piece.policy_versions, time.monotonic())):
-                self._log.warning(warning)
-        return True
+            if self.inbox.put(int(name), Transitions(sender, experience), episodes):
+                member.count_steps(time.monotonic(), len(experience.rewards))
+                self._coordinator.wake_learner()
+
+    def _next_download(self, request: pb.FeedRequest, serving: Serving, last: _Download | None) -> _Download | None:
+        """Picks what the agent needs most. A learner's version that is on its way is not cut short by a newer one."""
+        frozen = [_Download(pb.FeedReply.FROZEN, one.name, one.data) for one in serving.frozen]
+        wanted = [self._program, *frozen]
+        if learner := serving.learner:
+            is_on_its_way = last and last.content == pb.FeedReply.LEARNER and last.name == request.download.name
+            newest = _Download(pb.FeedReply.LEARNER, f"{LEARNER} {learner.name}", learner.data)
+            if last and is_on_its_way and not self.deployment.is_pinned:
+                wanted.insert(1 if serving.plan.incumbent in (FALLBACK, LEARNER) else 2, last)
+            wanted.append(newest)
+        return next((one for one in wanted if one.name not in request.held), None)
 
     def pin(self, request: pb.PinRequest) -> pb.PinReply:
-        pins, deployment = self.pins, self.deployment
+        deployment, pins = self.deployment, self.deployment.pins
+        if request.run_id not in ("", self._run_id):
+            raise Refused("it is another run's trainer, so the run that you named has stopped. Start that one first.")
         try:
             if request.change == pb.PinRequest.RELEASE:
-                (deployment or pins).release()
-            elif request.change == pb.PinRequest.ROLL_BACK and deployment:
-                deployment.release(pins_fallback=True)  # the earlier checkpoints have passed no gate
+                deployment.release()
             elif request.change == pb.PinRequest.ROLL_BACK:
-                pins.roll_back()
+                deployment.roll_back()
             elif request.change == pb.PinRequest.PIN:
-                (deployment or pins).pin(request.version if request.HasField("version") else None)
+                deployment.pin(request.version if request.HasField("version") else None)
             else:
                 raise Refused(f"change {request.change} is not one that it knows; ask for PIN, ROLL_BACK or RELEASE")
         except TfdistError as error:
             raise Refused(str(error)) from None
         with self._coordinator.changing():
-            self.queue.set_paused(self.is_pinned)
-        reply = pb.PinReply(version=pins.served.version, pinned=self.is_pinned, newest_version=pins.newest.version)
-        if deployment:
-            reply.deployment, reply.pins_fallback = deployment.mode, deployment.pins_fallback
+            self.inbox.queue.is_paused = deployment.is_pinned
+        reply = pb.PinReply(
+            version=pins.served.version,
+            pinned=deployment.is_pinned,
+            newest_version=pins.newest.version,
+            deployment=deployment.mode,
+            pins_fallback=deployment.pins_fallback,
+        )
         self._log.info(describe_pin(reply))
         return reply
+
+    def wait_for_last_receipts(self) -> None:
+        """Gives the agents a moment to hear that the last checkpoint holds their packets."""
+        deadline = time.monotonic() + _LAST_RECEIPTS_SECONDS
+        while time.monotonic() < deadline:
+            with self._coordinator.locked():
+                if not any(link.awaits_receipt for link in self._links.values()):
+                    return
+            time.sleep(0.02)

@@ -19,6 +19,7 @@ from tfdist.tasks.control.scheduler import Job
 from tfdist.tasks.weights.store import WeightStore
 from tfdist.wire import chief_pb2 as pb
 from tfdist.wire.calls import POLL_SECONDS, BadReport, Refused
+from tfdist.wire.connection import PROTOCOL, refuse_another_protocol
 from tfdist.wire.reports import read_report
 
 _MOST_WARNINGS = 64
@@ -60,8 +61,21 @@ class ChiefService:
             return self._membership.heartbeat(request)
 
     def join(self, request: pb.JoinRequest) -> pb.Welcome:
+        if request.job == "agent":  # any other member must be of this very release, which the membership checks
+            self._refuse_another_protocol(request)
         with self.coordinator.changing():
-            return self._membership.join(request)
+            welcome = self._membership.join(request)
+        welcome.protocol = PROTOCOL
+        return welcome
+
+    def _refuse_another_protocol(self, request: pb.JoinRequest) -> None:
+        who = f"the agent of tfdist {request.host.tfdist_version:.40} on {request.host.name:.100}"
+        try:
+            refuse_another_protocol(request.protocol, who)
+        except Refused as error:
+            with self.coordinator.locked():
+                self._warn_once([str(error)])
+            raise
 
     def prepare(self, request: pb.PrepareRequest) -> pb.PrepareReply:
         with self.coordinator.locked():
@@ -77,13 +91,12 @@ class ChiefService:
                 self.env_spaces, self.env_attributes = spaces, set(request.env_attributes)
         if not (self._has_program.wait(POLL_SECONDS) and self._program):
             return pb.PrepareReply()
-        if self._agents and member.task.job == "agent" and not request.follows_plans:
-            self._agents.refuse_first_release()
         self._refuse_unfit(self._program, spaces, is_evaluator=member.task.job == "evaluator")
         with self.coordinator.changing():
             self._membership.note_ready(member)
             member.count_steps(time.monotonic(), 0)
-        return self._program_reply
+        is_agent = member.task.job == "agent"
+        return pb.PrepareReply(trainer=self._agent_service().trainer) if is_agent else self._program_reply
 
     def _refuse_unfit(self, program: AnyProgram, spaces: AnySpaces, is_evaluator: bool) -> None:
         which = "evaluation env" if is_evaluator else "env"

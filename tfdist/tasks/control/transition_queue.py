@@ -3,124 +3,114 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tfdist.experience import NOT_SAMPLED, Experience, Report, flatten, map_rows
+from tfdist.experience import NOT_SAMPLED, Experience, flatten, map_rows
 from tfdist.tasks.control.stream import MAX_QUEUED_BYTES
-from tfdist.tasks.control.work import Batch
 
 _QUEUED_BATCHES = 4
 _FIRST_LIMIT = 8192
-_UNSAMPLED_SECONDS = 10.0
+
+DropReason = Literal["unsampled", "stale", "paused", "behind"]
 
 
-def _rows(batch: Experience) -> int:
-    return len(batch.rewards)
+class Transitions(NamedTuple):
+    """One sender's transitions as one column, `[n, 1, ...]`, whose last row is terminated or truncated."""
+
+    sender: str
+    experience: Experience
+
+    @property
+    def rows(self) -> int:
+        return len(self.experience.rewards)
+
+    def select(self, rows: slice) -> Transitions:
+        return Transitions(self.sender, map_rows(lambda array: array[rows], self.experience))
 
 
-def _keeping(piece: Experience, keep: np.ndarray) -> Experience:
-    """A row whose successor is left out bootstraps from its own next observation."""
-    cut = np.append(~keep[1:], False)[:, None] & ~piece.terminated
-    return map_rows(lambda array: array[keep], replace(piece, truncated=piece.truncated | cut))
+def join(pieces: Sequence[Transitions]) -> Experience:
+    return map_rows(lambda *arrays: np.concatenate(arrays), *(piece.experience for piece in pieces))
 
 
 class TransitionQueue:
-    """Each piece is one column, `[n, 1, ...]`, whose last row ends an episode or is marked as truncated."""
-
-    def __init__(self, lag: int, on_policy: bool) -> None:
-        """An `on_policy` learner can use only the actions that a recent version sampled."""
-        self._lag, self.on_policy, self.paused = lag, on_policy, False
+    def __init__(self, lag: int, on_policy: bool, on_dropped: Callable[[str, int, DropReason], None]) -> None:
+        """An `on_policy` learner uses only what a recent version sampled. `on_dropped` gets a sender and a count."""
+        self.on_policy = on_policy
+        self.is_paused = False
+        """While a version is pinned, an on-policy learner has nothing to learn from."""
+        self.pieces: deque[Transitions] = deque()
         self.rows = 0
-        self._pieces: deque[Experience] = deque()
-        self._bytes = self.dropped = 0
+        self._lag = lag
+        self._on_dropped = on_dropped
+        self._bytes = 0
         self._limit = _FIRST_LIMIT
 
-    def set_paused(self, paused: bool) -> None:
-        """While a version is pinned, an on-policy learner has nothing to learn from."""
-        self.paused = paused
-
-    def put(self, piece: Experience) -> bool:
-        """When it is full, a replay pushes back, and an on-policy learner sheds what arrived first."""
-        if self.on_policy and self.paused:
-            self.dropped += _rows(piece)
-            return True
-        if self._is_full() and not self.on_policy:
-            return False
-        self._push(piece, front=False)
-        while self.on_policy and self._is_full():
-            self.dropped += _rows(self._pop())
-        return True
+    @property
+    def has_room(self) -> bool:
+        """When the queue is full, a replay makes the agents wait, and an on-policy learner drops what came first."""
+        return self.on_policy or not self._is_full()
 
     def _is_full(self) -> bool:
         return self.rows > self._limit or (self._bytes > MAX_QUEUED_BYTES and self.rows > self._limit // 2)
 
-    def _push(self, piece: Experience, front: bool) -> None:
-        (self._pieces.appendleft if front else self._pieces.append)(piece)
-        self._tally(piece, +1)
+    def put(self, piece: Transitions) -> None:
+        if not self.on_policy:
+            self.append(piece)
+        elif self.is_paused:
+            self._on_dropped(piece.sender, piece.rows, "paused")
+        else:
+            self.append(self._keep(piece, piece.experience.policy_versions[:, 0] != NOT_SAMPLED, "unsampled"))
+            while self._is_full():
+                oldest = self._pop()
+                self._on_dropped(oldest.sender, oldest.rows, "behind")
 
-    def _pop(self) -> Experience:
-        self._tally(self._pieces[0], -1)
-        return self._pieces.popleft()
+    def append(self, piece: Transitions) -> None:
+        """Adds transitions, whatever room there is."""
+        if piece.rows:
+            self.pieces.append(piece)
+            self._tally(piece, +1)
 
-    def _tally(self, piece: Experience, sign: int) -> None:
-        self.rows += sign * _rows(piece)
-        self._bytes += sign * sum(array.nbytes for array in flatten(piece))
+    def _pop(self) -> Transitions:
+        self._tally(self.pieces[0], -1)
+        return self.pieces.popleft()
 
-    def take(self, version: int, steps: int, columns: int) -> Batch | None:
-        """A `[steps, columns]` batch."""
-        wanted = steps * columns
+    def _tally(self, piece: Transitions, sign: int) -> None:
+        self.rows += sign * piece.rows
+        self._bytes += sign * sum(array.nbytes for array in flatten(piece.experience))
+
+    def take(self, version: int, wanted: int) -> list[Transitions] | None:
+        """Removes the `wanted` oldest transitions that `version` can learn from, if there are so many."""
         self._limit = max(_QUEUED_BATCHES * wanted, _FIRST_LIMIT // 8)
-        if self.rows < wanted or (self.on_policy and self.paused):
+        if self.on_policy and self.rows >= wanted:
+            self._drop_stale(version)
+        if self.rows < wanted or (self.on_policy and self.is_paused):
             return None
-        pieces, missing = [], wanted
-        while missing > 0 and self._pieces:
-            pieces.append(self._usable(self._pop(), version))
-            missing -= _rows(pieces[-1])
-        joined = map_rows(lambda *arrays: np.concatenate(arrays), *pieces)
-        if missing:  # what is left over, or all of it if there is too little
-            self._push(joined if missing > 0 else map_rows(lambda array: array[wanted:], joined), front=True)
-        if missing > 0:
-            return None
-        batch = map_rows(lambda array: array[:wanted].reshape(columns, steps, *array.shape[2:]).swapaxes(0, 1), joined)
-        sampled = batch.policy_versions[batch.policy_versions != NOT_SAMPLED]
-        dropped, self.dropped = self.dropped, 0
-        report = Report(
-            version=round(sampled.mean()) if sampled.size else version,
-            steps=wanted,
-            columns=columns,
-            experience=[replace(batch, env_indices=np.zeros(columns, np.int64))],
-            info={"reward": (float(batch.rewards.sum(dtype=np.float64)), wanted)},
-        )
-        return Batch([report], [Report(version=version, steps=dropped, columns=0, dropped=True)])
+        taken = []
+        while wanted > 0:
+            taken.append(self._pop())
+            wanted -= taken[-1].rows
+        if wanted < 0:
+            self.pieces.appendleft(taken[-1].select(slice(wanted, None)))
+            self._tally(self.pieces[0], +1)
+            taken[-1] = taken[-1].select(slice(wanted))
+        return taken
 
-    def _usable(self, piece: Experience, version: int) -> Experience:
-        versions = piece.policy_versions[:, 0]
-        keep = (versions >= max(version - self._lag, 0)) & (versions <= version)
-        if not self.on_policy or keep.all():
+    def _drop_stale(self, version: int) -> None:
+        for _ in range(len(self.pieces)):
+            piece = self._pop()
+            versions = piece.experience.policy_versions[:, 0]
+            self.append(self._keep(piece, (versions >= max(version - self._lag, 0)) & (versions <= version), "stale"))
+
+    def _keep(self, piece: Transitions, is_kept: np.ndarray, reason: DropReason) -> Transitions:
+        """Drops the other rows. A row whose successor is dropped bootstraps from its own next observation."""
+        if is_kept.all():
             return piece
-        self.dropped += int((~keep).sum())
-        return _keeping(piece, keep)
-
-
-class UnsampledWatch:
-    """Notices that an on-policy learner gets nothing that it can use. A plain state machine: time is passed in."""
-
-    def __init__(self) -> None:
-        self._since: float | None = None
-        self._has_warned = False
-
-    def received(self, policy_versions: np.ndarray, now: float) -> str | None:
-        """Returns a warning, once. It waits, since an agent that has just joined sends its fallback's backlog."""
-        if (policy_versions != NOT_SAMPLED).any():
-            self._since = None
-        elif self._since is None:
-            self._since = now
-        elif now - self._since >= _UNSAMPLED_SECONDS and not self._has_warned:
-            self._has_warned = True
-            return (
-                f"for {now - self._since:.0f} s no agent has sent an action that the policy sampled, and this "
-                "algorithm learns from no other. Set explore=True on the agents, or use dqn or sac."
-            )
-        return None
+        self._on_dropped(piece.sender, int((~is_kept).sum()), reason)
+        experience = piece.experience
+        is_cut = np.append(~is_kept[1:], False)[:, None] & ~experience.terminated
+        cut = replace(experience, truncated=experience.truncated | is_cut)
+        return Transitions(piece.sender, map_rows(lambda array: array[is_kept], cut))

@@ -1,0 +1,43 @@
+"""A checksum of a whole Parquet file, since the checksums of its pages cover neither their headers nor the footer.
+
+The seal lies just before the footer, where no reader looks. A tool that writes the table again leaves it out.
+"""
+
+from __future__ import annotations
+
+import os
+import zlib
+from pathlib import Path
+
+_MARK = b"tfdist.crc32"
+_SEAL_BYTES = len(_MARK) + 4
+_TAIL_BYTES = 8  # the footer's length, and "PAR1"
+
+
+def _footer_bytes(tail: bytes) -> int:
+    return int.from_bytes(tail[-_TAIL_BYTES:-4], "little") + _TAIL_BYTES
+
+
+def _seal(pages: bytes, footer: bytes) -> bytes:
+    return _MARK + zlib.crc32(footer, zlib.crc32(pages)).to_bytes(4, "little")
+
+
+def sealed(parquet: bytes) -> bytes:
+    """Returns the bytes of a Parquet file, with a seal."""
+    start = len(parquet) - _footer_bytes(parquet)
+    pages, footer = parquet[:start], parquet[start:]
+    return pages + _seal(pages, footer) + footer
+
+
+def has_broken_seal(path: Path) -> bool:
+    """Checks whether a file has a seal, and has changed since it got that."""
+    with path.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(size - _TAIL_BYTES, 0))
+        start = file.seek(max(size - _footer_bytes(file.read()) - _SEAL_BYTES, 0))
+        seal = file.read(_SEAL_BYTES)
+        if not seal.startswith(_MARK):
+            return False
+        footer = file.read()
+        file.seek(0)
+        return seal != _seal(file.read(start), footer)
