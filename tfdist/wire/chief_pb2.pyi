@@ -351,7 +351,7 @@ class Array(_message.Message):
     def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Unrolls(_message.Message):
-    __slots__ = ("frames", "finals", "actions", "rewards", "terminated", "truncated", "log_probs", "policy_versions", "initial_state")
+    __slots__ = ("frames", "finals", "actions", "rewards", "terminated", "truncated", "log_probs", "policy_versions", "initial_state", "discounts")
     FRAMES_FIELD_NUMBER: _ClassVar[int]
     FINALS_FIELD_NUMBER: _ClassVar[int]
     ACTIONS_FIELD_NUMBER: _ClassVar[int]
@@ -361,6 +361,7 @@ class Unrolls(_message.Message):
     LOG_PROBS_FIELD_NUMBER: _ClassVar[int]
     POLICY_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     INITIAL_STATE_FIELD_NUMBER: _ClassVar[int]
+    DISCOUNTS_FIELD_NUMBER: _ClassVar[int]
     frames: _containers.RepeatedCompositeFieldContainer[Array]
     finals: _containers.RepeatedCompositeFieldContainer[Array]
     actions: _containers.RepeatedCompositeFieldContainer[Array]
@@ -370,7 +371,8 @@ class Unrolls(_message.Message):
     log_probs: Array
     policy_versions: Array
     initial_state: Array
-    def __init__(self, frames: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., finals: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., actions: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., rewards: _Optional[_Union[Array, _Mapping]] = ..., terminated: _Optional[_Union[Array, _Mapping]] = ..., truncated: _Optional[_Union[Array, _Mapping]] = ..., log_probs: _Optional[_Union[Array, _Mapping]] = ..., policy_versions: _Optional[_Union[Array, _Mapping]] = ..., initial_state: _Optional[_Union[Array, _Mapping]] = ...) -> None: ...
+    discounts: Array
+    def __init__(self, frames: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., finals: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., actions: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., rewards: _Optional[_Union[Array, _Mapping]] = ..., terminated: _Optional[_Union[Array, _Mapping]] = ..., truncated: _Optional[_Union[Array, _Mapping]] = ..., log_probs: _Optional[_Union[Array, _Mapping]] = ..., policy_versions: _Optional[_Union[Array, _Mapping]] = ..., initial_state: _Optional[_Union[Array, _Mapping]] = ..., discounts: _Optional[_Union[Array, _Mapping]] = ...) -> None: ...
 
 class Episode(_message.Message):
     __slots__ = ("total_reward", "length", "env_index", "info", "policy_returns", "match")
