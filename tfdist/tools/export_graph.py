@@ -85,8 +85,10 @@ def write_export(program: Program, snapshot: Snapshot, out: Path, format: str) -
         with replacing(out) as file:
             file.write(model)
         outputs = {export_onnx.output_name(name): tensor for name, tensor in outputs.items()}
+    elif format == "litert":
+        _write_litert(module, out)
     else:
-        _write_through_saved_model(module, out, litert=format == "litert")
+        _write_saved_model(module, out)
     shown = (", ".join(f"{n} {t.dtype.name}{list(t.shape)}" for n, t in side.items()) for side in (inputs, outputs))
     return " -> ".join(shown).replace("None", "N")
 
@@ -97,27 +99,30 @@ def _example(program: Program, specs: Sequence[tf.TensorSpec], rows: int = 32) -
     return {spec.name: array for spec, array in zip(specs, arrays, strict=True)}
 
 
-def _write_through_saved_model(module: _Exported, out: Path, litert: bool) -> None:
+def _save(module: _Exported, path: Path) -> None:
+    with silenced():
+        # An export only acts, and the custom gradients of some layers cannot be saved from an imported graph.
+        options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+        tf.saved_model.save(module, str(path), {"serving_default": module.signature}, options)
+
+
+def _write_saved_model(module: _Exported, out: Path) -> None:
     with explaining(out), tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as scratch:
-        saved = Path(scratch, "model")
-        with silenced():
-            # An export only acts, and the custom gradients of some layers cannot be saved from an imported graph.
-            options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-            tf.saved_model.save(module, str(saved), {"serving_default": module.signature}, options)
-        if litert:
-            _write_litert(saved, out)
-        else:
-            if out.exists():
-                out.rename(Path(scratch, "old"))
-            shutil.move(saved, out)
+        _save(module, Path(scratch, "model"))
+        if out.exists():
+            out.rename(Path(scratch, "old"))
+        shutil.move(Path(scratch, "model"), out)
 
 
-def _write_litert(saved: Path, out: Path) -> None:
-    try:
-        model = to_litert(lambda: tf.lite.TFLiteConverter.from_saved_model(str(saved)))
-    except Exception as error:
-        reason = litert_reason(error)
-        raise ConfigError(f"LiteRT cannot run this model ({reason}); use --format savedmodel") from error
+def _write_litert(module: _Exported, out: Path) -> None:
+    # Not beside `out`: TensorFlow's loader takes a path for a pattern, so it finds nothing in a folder such as "a [1]".
+    with explaining(out), tempfile.TemporaryDirectory(prefix="tfdist-export-") as saved:
+        _save(module, Path(saved))
+        try:
+            model = to_litert(lambda: tf.lite.TFLiteConverter.from_saved_model(saved))
+        except Exception as error:
+            reason = litert_reason(error)
+            raise ConfigError(f"LiteRT cannot run this model ({reason}); use --format savedmodel") from error
     with replacing(out) as file:
         file.write(model)
 

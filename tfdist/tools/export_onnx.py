@@ -42,7 +42,7 @@ def to_onnx(
     try:
         with silenced(replay=False):
             traced = tf.function(in_order, autograph=False).get_concrete_function(*specs)
-            frozen = convert_variables_to_constants_v2(traced, lower_control_flow=False)
+            frozen = convert_variables_to_constants_v2(traced, lower_control_flow=False, aggressive_inlining=True)
             graph_def = frozen.graph.as_graph_def()
             _replace_erfc(graph_def)
             fed, fetched = ([tensor.name for tensor in side] for side in (frozen.inputs, frozen.outputs))
@@ -67,10 +67,19 @@ def to_onnx(
 
 def _replace_erfc(graph_def: tf.compat.v1.GraphDef) -> None:
     """GELU uses erfc(x), which ONNX lacks. It is 1 - erf(x)."""
-    for node in [node for node in graph_def.node if node.op == "Erfc"]:
-        erf = graph_def.node.add(name=f"{node.name}_erf", op="Erf", input=node.input)
-        erf.attr["T"].type = node.attr["T"].type
-        one = graph_def.node.add(name=f"{node.name}_one", op="Const")
-        one.attr["dtype"].type = node.attr["T"].type
-        one.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(1, tf.as_dtype(node.attr["T"].type)))
-        node.op, node.input[:] = "Sub", [one.name, erf.name]
+    # The body of a loop is a function, in which an input also names the output of the node that it reads.
+    bodies = [(function.node_def, ":y:0", ":output:0", ":z:0") for function in graph_def.library.function]
+    for nodes, erf_output, constant_output, sub_output in [(graph_def.node, "", "", ""), *bodies]:
+        for node in [node for node in nodes if node.op == "Erfc"]:
+            dtype = node.attr["T"].type
+            erf = nodes.add(name=f"{node.name}_erf", op="Erf", input=node.input)
+            erf.attr["T"].type = dtype
+            one = nodes.add(name=f"{node.name}_one", op="Const")
+            one.attr["dtype"].type = dtype
+            one.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(1, tf.as_dtype(dtype)))
+            # Neg(erf - 1) rather than Sub, because Neg's output has the name of Erfc's, which other nodes read.
+            difference = nodes.add(name=f"{node.name}_difference", op="Sub")
+            difference.input[:] = [erf.name + erf_output, one.name + constant_output]
+            difference.attr["T"].type = dtype
+            node.op = "Neg"
+            node.input[:] = [difference.name + sub_output]
