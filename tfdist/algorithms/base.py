@@ -49,7 +49,7 @@ class Algorithm(ABC):
 
     @abstractmethod
     def tracked(self) -> dict[str, object]:
-        """All the state beside `network`, for checkpoints, as `Chief(track=...)` takes it."""
+        """All the state beside `network`, for checkpoints, as `Chief(track=...)` takes it. It is restored in order."""
 
     def warm_start(self, state: Mapping[str, np.ndarray]) -> None:  # noqa: B027
         """Called once `network` holds another run's weights. `state` is what that run's `tracked` saved, if known."""

@@ -51,7 +51,7 @@ class IQL(Offline):
     def tracked(self) -> dict[str, object]:
         variables = [*self._critic_variables, *self._target_variables, *self.value.variables, self._reward_scale]
         optimizers = tracked_optimizers(optimizer=self.optimizer, critic_optimizer=self.critic_optimizer)
-        return {**super().tracked(), **optimizers, "critics": SimpleNamespace(variables=variables)}
+        return {"critics": SimpleNamespace(variables=variables), **super().tracked(), **optimizers}
 
     def update(self, batch: Experience, step: int) -> Metrics:
         if not self._reward_scale.numpy():

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import tensorflow as tf
 
-from tfdist.algorithms.user_optimizers import make_optimizer
+from tfdist.algorithms.user_optimizers import align_ftrl, make_optimizer, parts_of, scaled_learning_rates, with_paths
 from tfdist.config.algorithms import BuiltInSettings
 from tfdist.errors import ConfigError
 from tfdist.policy.functions import dense_gradients
@@ -51,7 +51,11 @@ def global_norm(gradients: Sequence[tf.Tensor]) -> tf.Tensor:
 
 
 class Optimizer:
-    """Steps a fixed list of variables: it clips by the global norm, and then applies the Keras optimizer."""
+    """Steps a fixed list of variables: it clips by the global norm, and then applies the Keras optimizer.
+
+    Some Keras optimizers copy the weights when they are built. So it is built at its first use, when the weights of a
+    warm start or a checkpoint are in place. `Algorithm.tracked` must list an optimizer after the variables it trains.
+    """
 
     def __init__(
         self,
@@ -61,12 +65,10 @@ class Optimizer:
         warnings: list[str],
         float16: bool = False,
     ) -> None:
-        self._optimizer, self._variables, self._max_norm, self._warnings = (
-            optimizer,
-            list(variables),
-            max_norm,
-            warnings,
-        )
+        self._optimizer = optimizer
+        self._variables = list(variables)
+        self._max_norm = max_norm
+        self._warnings = warnings
         self._kind = type(optimizer).__name__
         for variable in self._variables:
             if tf.as_dtype(variable.dtype) == tf.float16:
@@ -74,8 +76,6 @@ class Optimizer:
                     f"model: the variable {getattr(variable, 'path', variable.name)} is float16, which is too coarse "
                     f"for {self._kind}. Use the mixed_float16 policy, which keeps variables in float32."
                 )
-        with self._explained("be built for this model"):
-            optimizer.build(self._variables)
         self.loss_scale = LossScale() if float16 else None
 
     @classmethod
@@ -96,13 +96,37 @@ class Optimizer:
         if variables is None:
             variables = network.trainable_variables
             _warn_if_compiled(settings, network)
-            _warn_of_two_clips(settings, network, optimizer)
         return cls(optimizer, variables, settings.max_gradient_norm, network.warnings, network.uses_float16)
+
+    def _parts(self) -> list[keras.optimizers.Optimizer]:
+        """Builds the Keras optimizer if need be, and returns it, or the optimizers inside a `MultiOptimizer`."""
+        if not self._optimizer.built:
+            with tf.init_scope(), self._explained("be built for this model"):
+                self._optimizer.build(self._variables)
+            self._warn_of_two_clips()
+        return parts_of(self._optimizer)
+
+    def _warn(self, warning: str) -> None:
+        if warning not in self._warnings:
+            self._warnings.append(warning)
+
+    def _warn_of_two_clips(self) -> None:
+        for part in parts_of(self._optimizer):
+            for name in ("clipnorm", "global_clipnorm", "clipvalue"):
+                if self._max_norm and (limit := getattr(part, name)):
+                    self._warn(
+                        f"algorithm.optimizer: gradients are clipped twice, first to algorithm.max_gradient_norm="
+                        f"{self._max_norm:g} and then by its {name}={limit:g}. To leave clipping to the optimizer, set "
+                        "algorithm.max_gradient_norm=0."
+                    )
 
     @contextlib.contextmanager
     def _explained(self, action: str) -> Iterator[None]:
         try:
-            yield
+            with with_paths(self._variables):
+                yield
+        except ConfigError:
+            raise
         except Exception as error:
             raise ConfigError(
                 f"algorithm.optimizer: {self._kind} cannot {action}. It runs inside a graph, so it and its schedule "
@@ -119,37 +143,41 @@ class Optimizer:
         return int(self._optimizer.iterations.numpy())
 
     def learning_rate(self, now: Mapping[str, float]) -> float:
-        """That of the next step. `now` holds the scheduled settings."""
+        """Returns the rate of the next step; of several rates, the largest. `now` holds the scheduled settings."""
         if "learning_rate" in now:
             return now["learning_rate"]
+        parts = self._parts()
         with self._explained("give its learning rate"):
-            return float(tf.convert_to_tensor(self._optimizer.learning_rate))
+            return max(float(tf.convert_to_tensor(part.learning_rate)) for part in parts)
 
     def _slots(self) -> dict[str, Variable]:
         """Without key 1, which older checkpoints hold: the learning rate is a setting, and is not restored."""
-        rate = getattr(self._optimizer, "_learning_rate", None)
-        iterations, *slots = (variable for variable in self._optimizer.variables if variable is not rate)
+        rates = {id(getattr(part, "_learning_rate", None)) for part in [*self._parts(), self._optimizer]}
+        iterations, *slots = (variable for variable in self._optimizer.variables if id(variable) not in rates)
         return {"0": iterations, **{str(key): variable for key, variable in enumerate(slots, 2)}}
 
     def state(self) -> dict[str, np.ndarray]:
         state = {key: np.asarray(variable.numpy()) for key, variable in self._slots().items()}
-        return state if self._kind == "Adam" else {**state, "kind": np.frombuffer(self._kind.encode(), np.uint8)}
+        kind = self._stored_kind()
+        return state if kind == "Adam" else {**state, "kind": np.frombuffer(kind.encode(), np.uint8)}
+
+    def _stored_kind(self) -> str:
+        return " + ".join(type(part).__name__ for part in self._parts())
 
     def load_state(self, state: Mapping[str, np.ndarray]) -> None:
         kind = state["kind"].tobytes().decode() if "kind" in state else "Adam"
         slots, stored = self._slots(), {key: state[key] for key in state if key not in ("1", "kind")}
         shapes = {key: tuple(variable.shape) for key, variable in slots.items()}
-        if kind == self._kind and shapes == {key: array.shape for key, array in stored.items()}:
+        own_kind = self._stored_kind()
+        if kind == own_kind and shapes == {key: array.shape for key, array in stored.items()}:
             for key, variable in slots.items():
                 variable.assign(stored[key])
             return
-        other = kind if kind != self._kind else f"{kind} with other options or other trainable variables"
-        warning = (
-            f"algorithm.optimizer: the checkpoint holds the state of {other}, so {self._kind} starts afresh, at step 0 "
+        other = kind if kind != own_kind else f"{kind} with other options or other trainable variables"
+        self._warn(
+            f"algorithm.optimizer: the checkpoint holds the state of {other}, so {own_kind} starts afresh, at step 0 "
             "of any schedule of its own. The weights are kept."
         )
-        if warning not in self._warnings:
-            self._warnings.append(warning)
 
     def gradients(self, tape: tf.GradientTape, loss: tf.Tensor, scale: tf.Tensor | None = None) -> list[tf.Tensor]:
         """`scale` stands in for the loss scale on a worker, which has none of the optimizer's variables."""
@@ -177,12 +205,8 @@ class Optimizer:
         if learning_rate is not None:
             self.apply(gradients, share * learning_rate)
             return
-        # The Keras optimizer's own learning rate cannot be lowered, so part of its step is taken back.
-        before = [tf.identity(tf.convert_to_tensor(variable)) for variable in self._variables]
-        self.apply(gradients, None)
-        for variable, old in zip(self._variables, before, strict=True):
-            new = tf.convert_to_tensor(variable)
-            variable.assign(new - tf.cast(1 - share, new.dtype) * (new - old))
+        with scaled_learning_rates(self._parts(), share):
+            self.apply(gradients, None)
 
     def reported_norm(self, gradients: Sequence[tf.Tensor]) -> tf.Tensor:
         """What `apply` would return, without the step."""
@@ -193,9 +217,13 @@ class Optimizer:
         if self._max_norm:
             factor = self._max_norm / tf.maximum(norm, self._max_norm)
             gradients = [gradient * tf.cast(factor, gradient.dtype) for gradient in gradients]
+        parts = self._parts()
         with self._explained("take a step"):
             if learning_rate is not None:
                 self._optimizer.learning_rate = learning_rate
+            for part in parts:
+                if isinstance(part, keras.optimizers.Ftrl):
+                    align_ftrl(part)
             self._optimizer.apply(gradients, self._variables)
         return norm
 
@@ -225,13 +253,3 @@ def _warn_if_compiled(settings: BuiltInSettings, network: Network) -> None:
             f"model: it was compiled with the optimizer {name}, but tfdist ignores what `compile` set, and uses its "
             f"own Adam. To train with {name}, pass it as algorithm.optimizer."
         )
-
-
-def _warn_of_two_clips(settings: BuiltInSettings, network: Network, optimizer: keras.optimizers.Optimizer) -> None:
-    for name in ("clipnorm", "global_clipnorm", "clipvalue"):
-        if settings.max_gradient_norm and (limit := getattr(optimizer, name)):
-            network.warnings.append(
-                f"algorithm.optimizer: gradients are clipped twice, first to algorithm.max_gradient_norm="
-                f"{settings.max_gradient_norm:g} and then by its {name}={limit:g}. To leave clipping to the "
-                "optimizer, set algorithm.max_gradient_norm=0."
-            )

@@ -129,7 +129,7 @@ class SoftActor(OffPolicy):
         critics = SimpleNamespace(variables=self._critic_state)
         own = {"critics": critics, "temperature": self.log_temperature}
         ramps = {"warm_up": self._policy_ramp, "critic_warm_up": self._critic_ramp}
-        return {**optimizers, **own, **ramps, **super().tracked()}
+        return {**own, **optimizers, **ramps, **super().tracked()}
 
     def warm_start(self, state: Mapping[str, np.ndarray]) -> None:
         variables = {f"critics/{i}": variable for i, variable in enumerate(self._critic_state)}

@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 
+import tensorflow as tf
+
 from tfdist.config.names import describe, import_object
-from tfdist.config.optimizers import OptimizerRecipe, OptimizerSettings, is_optimizer
+from tfdist.config.optimizers import OptimizerRecipe, OptimizerSettings, is_multi_optimizer, is_optimizer
 from tfdist.config.values import suggestion
 from tfdist.errors import ConfigError
 from tfdist.policy.keras_backend import keras
+from tfdist.policy.user_models import Variable
 
 _KEY = "algorithm.optimizer"
+
+_taken: weakref.WeakSet[keras.optimizers.Optimizer] = weakref.WeakSet()
+"""The instances that train some variables already, or will once they are built."""
 
 
 def make_optimizer(source: object) -> keras.optimizers.Optimizer:
     """An optimizer that is not built. An instance is used itself once, and after that it is copied."""
     try:
-        optimizer = _resolve(source)
-        _refuse_unusable(optimizer)
-        return OptimizerRecipe(optimizer).make() if optimizer.built else optimizer
+        return _take(_resolve(source))
     except ConfigError:
         raise
     except Exception as error:
@@ -28,6 +35,66 @@ def make_optimizer(source: object) -> keras.optimizers.Optimizer:
             f"{_KEY}: cannot make {name}: {type(error).__name__}: {error!s:.500}\n"
             "Check the name and its kwargs. A factory is called with those kwargs, or with no arguments."
         ) from error
+
+
+def _take(optimizer: keras.optimizers.Optimizer) -> keras.optimizers.Optimizer:
+    _refuse_unusable(optimizer)
+    if is_multi_optimizer(optimizer):
+        take_part = functools.cache(_take)
+        return keras.optimizers.MultiOptimizer(lambda variable: take_part(optimizer._optimizer_map(variable)))
+    if optimizer.built or optimizer in _taken:
+        return OptimizerRecipe(optimizer).make()
+    _taken.add(optimizer)
+    return optimizer
+
+
+def parts_of(optimizer: keras.optimizers.Optimizer) -> list[keras.optimizers.Optimizer]:
+    """Returns the optimizers inside a built `MultiOptimizer`, or else a list of the optimizer itself."""
+    return list(optimizer.optimizers) if is_multi_optimizer(optimizer) else [optimizer]
+
+
+@contextlib.contextmanager
+def with_paths(variables: Sequence[Variable]) -> Iterator[None]:
+    """Lends each `tf.Variable` its name as a `path`, by which `MultiOptimizer` and `Muon` tell variables apart."""
+    plain = [variable for variable in variables if not hasattr(variable, "path")]
+    try:
+        for variable in plain:
+            variable.path = variable.name.removesuffix(":0")
+        yield
+    finally:
+        for variable in plain:
+            vars(variable).pop("path", None)
+
+
+@contextlib.contextmanager
+def scaled_learning_rates(optimizers: Sequence[keras.optimizers.Optimizer], share: tf.Tensor) -> Iterator[None]:
+    """Multiplies each optimizer's own rate or schedule by `share`, for the steps that are traced inside."""
+    own_rates = [optimizer._learning_rate for optimizer in optimizers]
+    try:
+        for optimizer in optimizers:
+            rate = share * tf.cast(tf.convert_to_tensor(optimizer.learning_rate), tf.float32)
+            vars(optimizer)["_learning_rate"] = functools.partial(tf.identity, rate)
+        yield
+    finally:
+        for optimizer, own_rate in zip(optimizers, own_rates, strict=True):
+            vars(optimizer)["_learning_rate"] = own_rate
+
+
+def align_ftrl(optimizer: keras.optimizers.Ftrl) -> None:
+    """Sets Ftrl's sums to those that give the present weights at the present rate. Call it before each step.
+
+    Ftrl computes each weight anew from those sums. So its first step would erase the weights, and a falling rate would
+    shrink them to 0. At a constant rate, this changes nothing after the first step.
+    """
+    for variable, total, squares in zip(
+        optimizer._trainable_variables, optimizer._linears, optimizer._accumulators, strict=True
+    ):
+        weights = tf.convert_to_tensor(variable)
+        rate = tf.cast(tf.convert_to_tensor(optimizer.learning_rate), weights.dtype)
+        curvature = (tf.convert_to_tensor(squares) ** -optimizer.learning_rate_power + optimizer.beta) / rate
+        curvature += 2 * optimizer.l2_regularization_strength
+        aligned = -weights * curvature - tf.sign(weights) * optimizer.l1_regularization_strength
+        total.assign(tf.where(weights == 0, tf.convert_to_tensor(total), aligned))
 
 
 def _resolve(source: object) -> keras.optimizers.Optimizer:

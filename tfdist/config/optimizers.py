@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -24,6 +26,10 @@ class OptimizerSettings(Section):
 
 def is_optimizer(value: object) -> bool:
     return not isinstance(value, type) and hasattr(value, "apply_gradients")
+
+
+def is_multi_optimizer(value: object) -> bool:
+    return is_optimizer(value) and hasattr(value, "_optimizer_map")
 
 
 def read_optimizer(value: object) -> object:
@@ -67,7 +73,9 @@ class OptimizerRecipe:
             if excluded := getattr(optimizer, name, None):
                 self._exclusions[name] = excluded
         rate = getattr(optimizer, "_learning_rate", None)
-        if callable(rate):  # a schedule, which is shared as it is, because it may have no `get_config`
+        if is_multi_optimizer(optimizer):
+            self._config = {"optimizer_map": _with_recipes(optimizer._optimizer_map)}
+        elif callable(rate):  # a schedule, which is shared as it is, because it may have no `get_config`
             stand_in = object.__new__(self._kind)
             vars(stand_in).update(vars(optimizer), _learning_rate=None)
             self._config = {**stand_in.get_config(), "learning_rate": rate}
@@ -83,7 +91,18 @@ class OptimizerRecipe:
         return _make, (self._kind, self._config, self._exclusions)
 
 
+def _with_recipes(selector: Any) -> Any:
+    """Copies a Keras `OptimizerMap`, with a recipe in place of each optimizer. A function is returned as it is."""
+    if not hasattr(selector, "default_optimizer"):
+        return selector
+    recipe_for = functools.cache(OptimizerRecipe)
+    copied = copy.copy(selector)
+    copied._default_optimizer = recipe_for(selector.default_optimizer)
+    copied._optimizer_map = {pattern: recipe_for(part) for pattern, part in selector.items()}
+    return copied
+
+
 def _make(kind: Any, config: dict[str, Any], exclusions: dict[str, object]) -> Any:
-    optimizer = kind.from_config(dict(config))
+    optimizer = kind(**config) if "optimizer_map" in config else kind.from_config(dict(config))
     vars(optimizer).update(exclusions)
     return optimizer

@@ -32,6 +32,7 @@ from tfdist.quiet import import_tensorflow
 from tfdist.reporting.advice import SLOW_STEP_SECONDS, fewer_steps, long_first_wait
 from tfdist.reporting.log import printable
 from tfdist.run.settings import load_run_config
+from tfdist.run.tracked import capture
 from tfdist.tasks.chief.casting import opponents_files, refuse_unsuited_settings
 from tfdist.tasks.chief.data_source import data_spaces, stored_pieces
 from tfdist.tasks.chief.learners import build_learner
@@ -201,6 +202,7 @@ def _try_model(config: Config, spaces: AnySpaces, frames: Mapping[str, list[Any]
     refuse_unsuited_settings(config, spaces)
     import_tensorflow()
     learner = build_learner(config, spaces, NETWORK_REVISION, None, _say)
+    capture(learner.tracked())  # as a checkpoint does, which builds the optimizers
     snapshot = learner.network.snapshot("", 0)
     program = trace(learner.network, snapshot, config.inference, _say)
     check_program(config, program)
