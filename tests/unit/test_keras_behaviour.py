@@ -144,12 +144,6 @@ def warnings_of(*hidden, compiled=False, **settings):
     return Alone(toys.Match, model=model, algorithm={**SIZES, **settings}).network.warnings
 
 
-def test_a2c_and_a3c_name_the_layers_that_need_training_mode():
-    (warning,) = warnings_of(layers.BatchNormalization(name="norm"), layers.Dropout(0.5, name="drop"), name="a3c")
-    assert all(word in warning for word in ("a3c", "batch normalisation", "/norm", "/drop"))
-    assert warnings_of(layers.LayerNormalization(), layers.BatchNormalization(trainable=False), name="a2c") == []
-
-
 @pytest.mark.parametrize("name", ["ppo", "dqn"])
 def test_a_compiled_optimizer_gets_one_warning_that_names_the_setting(name):
     (warning,) = warnings_of(compiled=True, name=name)

@@ -15,7 +15,6 @@ from tfdist.algorithms.return_scale import ReturnScale
 from tfdist.algorithms.returns import gae
 from tfdist.config.algorithms import A2CSettings, A3CSettings
 from tfdist.experience import Experience
-from tfdist.policy.inspection import training_layers
 from tfdist.policy.network import Blueprint
 
 _METRICS = ("policy_loss", "value_loss", "entropy")
@@ -32,19 +31,6 @@ class A2C(GradientAlgorithm, ActorCritic):
         self.extra_loss = ExtraLoss(settings, self.network, settings.unroll_steps, None)
         self._scale = ReturnScale(settings.discount)
         self._step_compiled = self.compile(self.optimizer.apply)
-        if not self.network.is_default:
-            self._warn_of_training_layers()
-
-    def _warn_of_training_layers(self) -> None:
-        """Workers change no variable, and statistics of each worker's share would depend on the number of workers."""
-        network = self.network
-        call = tf.function(lambda x, state: network(x, state, training=True).parameters, autograph=False)
-        if layers := training_layers(call.get_concrete_function(*network.example()).graph.as_graph_def()):
-            network.warnings.append(
-                f"model: {self.settings.name} runs it with training=False, so batch normalisation keeps its first "
-                f"statistics, and dropout and noise are off. This affects {', '.join(layers):.300}. Use ppo or "
-                "impala, or layers that act alike in training, such as LayerNormalization."
-            )
 
     def tracked(self) -> dict[str, object]:
         return super().tracked() | ({"return_scale": self._scale} if self.settings.normalize_rewards else {})
@@ -62,7 +48,7 @@ class A2C(GradientAlgorithm, ActorCritic):
         entropy_weight, return_scale, loss_scale = tf.unstack(arguments, 3)
         with tf.GradientTape() as tape:
             outputs = self.network.unroll(batch, named=bool(self.extra_loss))
-            penalty = self.network.penalty()
+            penalty = self.training_mode.penalty(batch)
             distribution = self.network.distribution(outputs, batch.action_masks)
             advantages = gae(
                 ReturnScale.scaled_rewards(batch, return_scale) if self.settings.normalize_rewards else batch.rewards,
@@ -94,8 +80,9 @@ class A2C(GradientAlgorithm, ActorCritic):
             gradients = self.optimizer.gradients(tape, loss)
         if faults:
             gradients = [tf.where(tf.reduce_any(faults), tf.zeros_like(one), one) for one in gradients]
+        changes = self.training_mode.statistics_changes(batch)
         moments = self.network.normalizer.moments(batch.observations)
-        return [tf.stack(numbers), *gradients, *moments, ReturnScale.means(batch, return_scale)]
+        return [tf.stack(numbers), *gradients, *changes, *moments, ReturnScale.means(batch, return_scale)]
 
     def apply(self, outputs: Sequence[np.ndarray], steps: int, step: int) -> Metrics:
         end, now = 1 + len(self.network.trainable_variables), self.scheduled(step)
@@ -108,7 +95,10 @@ class A2C(GradientAlgorithm, ActorCritic):
             norm = 0.0
         else:
             norm = self._step_compiled(list(outputs[1:end]), now.get("learning_rate"))
-        self.network.normalizer.merge(steps, outputs[end:-1])
+        statistics = self.training_mode.statistics
+        for variable, change in zip(statistics, outputs[end:], strict=False):
+            variable.assign_add(np.asarray(change, variable.numpy().dtype))
+        self.network.normalizer.merge(steps, outputs[end + len(statistics) : -1])
         self._scale.merge(steps, outputs[-1])
         return {**dict(zip(names, numbers, strict=False)), "gradient_norm": norm, "learning_rate": learning_rate}
 

@@ -14,6 +14,7 @@ from tfdist.config.algorithms import ActorCriticSettings
 from tfdist.experience import Experience
 from tfdist.policy.network import Blueprint, Network, Outputs
 from tfdist.policy.normalizer import RewardNormalizer
+from tfdist.policy.training_mode import TrainingMode
 
 
 class ActorCritic(Algorithm):
@@ -22,11 +23,12 @@ class ActorCritic(Algorithm):
         self.network = Network(blueprint, value=True) if blueprint.state_space is None else CentralNetwork(blueprint)
         self.critic = self.network.critic if isinstance(self.network, CentralNetwork) else None
         self.optimizer = Optimizer.of(settings, self.network, epsilon=1e-5)
+        self.training_mode = TrainingMode(self.network)
         self._reward_normalizer = RewardNormalizer(settings.discount)
 
     def tracked(self) -> dict[str, object]:
         critic = {"central_critic": self.critic} if self.critic else {}
-        return {**tracked_optimizers(optimizer=self.optimizer), "rewards": self._reward_normalizer, **critic}
+        return {**critic, **tracked_optimizers(optimizer=self.optimizer), "rewards": self._reward_normalizer}
 
     def warm_start(self, state: Mapping[str, np.ndarray]) -> None:
         if "rewards/moments" in state:  # the values that the network has learned are in that scale

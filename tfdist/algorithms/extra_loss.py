@@ -75,8 +75,15 @@ class ExtraLoss:
         """Only the network's variables are trained, and only those reach the workers."""
         own = {id(v.value if hasattr(v, "path") else v) for v in self._network.variables}
         outside = [variable for variable in graph.variables if id(variable) not in own]
-        if settings.needs_workers and (outside or inspection.calls_python(graph.graph.as_graph_def())):
-            cause = f"uses {outside[0].name}, which is not in the model" if outside else "calls back into Python"
+        graph_def = graph.graph.as_graph_def()
+        cause = None
+        if outside:
+            cause = f"uses {outside[0].name}, which is not in the model"
+        elif inspection.calls_python(graph_def):
+            cause = "calls back into Python"
+        elif inspection.writes_a_variable(graph_def):
+            cause = "changes a variable"
+        if settings.needs_workers and cause:
             raise ConfigError(
                 f"{_KEY}: it {cause}, but {settings.name} computes the loss on workers, which get only a graph and "
                 "the model's variables. Change that, or use ppo or impala."

@@ -43,11 +43,13 @@ class Impala(ActorCritic):
         with tf.GradientTape() as tape:
             loss, metrics = self.loss(batch, rewards, now)
         norm = self.optimizer.apply(self.optimizer.gradients(tape, loss), now.get("learning_rate"))
+        self.training_mode.update_statistics(batch)
         return {**metrics, "gradient_norm": norm}
 
     def loss(self, batch: Experience, rewards: tf.Tensor, now: Scheduled) -> tuple[tf.Tensor, Metrics]:
-        settings, outputs = self.settings, self.network.unroll(batch, training=True, named=bool(self.extra_loss))
-        penalty = self.network.penalty()
+        settings = self.settings
+        outputs = self.network.unroll(batch, named=bool(self.extra_loss))
+        penalty = self.training_mode.penalty(batch)
         distribution = self.network.distribution(outputs, batch.action_masks)
         log_probs = distribution.log_prob(batch.actions)
         log_ratios = log_probs - batch.log_probs

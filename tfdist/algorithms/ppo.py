@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import tensorflow as tf
@@ -85,10 +84,16 @@ class PPO(ActorCritic):
             with tf.GradientTape() as tape:
                 loss, metrics = self.loss(minibatch, old_values, weights, now)
             gradients = self.optimizer.gradients(tape, loss)
-            apply = partial(self.optimizer.apply, gradients, now.get("learning_rate"))
+
+            def apply() -> tf.Tensor:
+                norm = self.optimizer.apply(gradients, now.get("learning_rate"))
+                # At each step, so that later ratios show the change. All at once, it would escape the clip.
+                self.training_mode.update_statistics(minibatch)
+                return norm
+
             if target_kl is None:
                 return {**metrics, "gradient_norm": apply()}, goes_on
-            # Policy lag or dropout can put even the first minibatch over the limit, and then nothing would be learned.
+            # Policy lag can put even the first minibatch over the limit, and then nothing would be learned.
             goes_on = tf.logical_or(index == 0, ~(metrics["approx_kl"] > _KL_MARGIN * target_kl))
             norm = tf.cond(goes_on, apply, lambda: self.optimizer.reported_norm(gradients))
             return {**metrics, "gradient_norm": norm}, goes_on
@@ -111,7 +116,7 @@ class PPO(ActorCritic):
     def loss(
         self, batch: Experience, old_values: tf.Tensor, advantages: tf.Tensor, now: Scheduled
     ) -> tuple[tf.Tensor, Metrics]:
-        outputs = self.network.unroll(batch, training=True, named=bool(self.extra_loss))
+        outputs = self.network.unroll(batch, named=bool(self.extra_loss))
         distribution = self.network.distribution(outputs, batch.action_masks)
         log_ratios = distribution.log_prob(batch.actions) - batch.log_probs
         weights = standardize(advantages) if self.settings.normalize_advantages else advantages
@@ -126,7 +131,7 @@ class PPO(ActorCritic):
 
         entropy = tf.reduce_mean(distribution.entropy())
         loss = policy_loss + self.settings.value_weight * value_loss - now["entropy_weight"] * entropy
-        loss += self.network.penalty()
+        loss += self.training_mode.penalty(batch)
         extra = self.extra_loss(batch, outputs.named)
         return sum(extra.values(), loss), {
             **extra,

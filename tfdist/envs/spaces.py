@@ -160,18 +160,22 @@ class Spaces:
     A *frame* is all that the policy sees at one step: the observation's leaves, then the mask if there is one.
     """
 
-    def __init__(self, observation_space: Space, action_space: Space, masked: bool = False) -> None:
+    def __init__(
+        self, observation_space: Space, action_space: Space, masked: bool = False, optional_masks: bool = False
+    ) -> None:
         self.observation = Layout(observation_space, "observation")
         self.action = Layout(action_space, "action")
         self.mask_size = sum(sum(leaf.choices) for leaf in self.action.leaves)
         self.masked = masked and self.mask_size > 0
+        self.requires_masks = self.masked and not optional_masks
+        """Whether a policy must be given a mask, because it has never learned to avoid the illegal actions."""
 
     @classmethod
     def live(cls, config: Config) -> Spaces:
         """Of a run with no env. Any call of an agent may bring a mask."""
         assert config.observation_space is not None
         assert config.action_space is not None
-        return cls(config.observation_space, config.action_space, masked=True)
+        return cls(config.observation_space, config.action_space, masked=True, optional_masks=True)
 
     @cached_property
     def frame_specs(self) -> list[ArraySpec]:

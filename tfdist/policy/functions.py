@@ -41,8 +41,12 @@ def trace_function(
     network: Network,
     unroll_steps: int | None,
     arguments: int = 0,
+    may_write: bool = True,
 ) -> Function:
-    """`function` takes a batch of unrolls, or with no `unroll_steps` one episode, and a vector of arguments."""
+    """`function` takes a batch of unrolls, or with no `unroll_steps` one episode, and a vector of arguments.
+
+    With `may_write`, it may change the network's variables, but only a worker's copies and only for that call.
+    """
     template, specs = experience_specs(network, unroll_steps, None)
     outputs: list[ArraySpec] = []
 
@@ -53,7 +57,7 @@ def trace_function(
         outputs[:] = [ArraySpec(f"output {i}", *shape) for i, shape in enumerate(shapes)]
         return results
 
-    graph = trace(call, [*specs, tf.TensorSpec([arguments])], network.variables, freeze=False)
+    graph = trace(call, [*specs, tf.TensorSpec([arguments])], network.variables, freeze=False, may_write=may_write)
     return Function(uuid.uuid4().hex, graph, outputs)
 
 
@@ -79,7 +83,7 @@ def trace_loss(loss_fn: Callable[[Experience], tf.Tensor], network: Network, unr
         return [loss, *dense_gradients(tape, loss, network.trainable_variables)]
 
     try:
-        return trace_function(loss_and_gradients, network, unroll_steps)
+        return trace_function(loss_and_gradients, network, unroll_steps, may_write=False)
     except TfdistError:
         raise
     except Exception as error:

@@ -28,6 +28,10 @@ def calls_python(graph_def: tf.compat.v1.GraphDef) -> bool:
     return any(node.op in _PYTHON_OPS for node in all_nodes(graph_def))
 
 
+def writes_a_variable(graph_def: tf.compat.v1.GraphDef) -> bool:
+    return any(node.op in WRITING_OPS for node in all_nodes(graph_def))
+
+
 def reads_a_variable(tensor: tf.Tensor) -> bool:
     """Whether a traced tensor's value depends on some variable, other than through `tf.stop_gradient`."""
     waiting, visited = [tensor], set()
@@ -48,13 +52,6 @@ def computes_in_float16(graph_def: tf.compat.v1.GraphDef) -> bool:
 
 def layer_of(node: tf.compat.v1.NodeDef) -> str:
     return str(node.name.rpartition("/")[0] or node.name)
-
-
-def training_layers(graph_def: tf.compat.v1.GraphDef) -> list[str]:
-    """The layers that change a variable or draw random numbers in this graph."""
-    nodes = [node for node in all_nodes(graph_def) if node.op in WRITING_OPS or "Random" in node.op]
-    names = sorted({layer_of(node) for node in nodes})
-    return [name for name in names if not any(name.startswith(f"{other}/") for other in names)]
 
 
 def rescales_its_input(model: object) -> bool:

@@ -86,7 +86,7 @@ class Network:
                 self.model = user_models.make_model(blueprint.model, self.spaces)
                 if value or isinstance(self.model, keras.Layer):
                     require_tensorflow_backend()
-            self._call = user_models.ModelCaller(self.model)
+            self._call = user_models.ModelCaller(self.model, layout.space)
             self.state_size: int = self._call.state_size
             with scope_of(self.model):
                 outputs = self._build_model()

@@ -124,6 +124,8 @@ class Program:
     outputs_graph: OutputsGraph | None = None
     """None for a recurrent policy. Like `architecture`, it is None on workers and agents, and from release 0.1."""
     architecture: Architecture | None = None
+    requires_masks: bool = False
+    """Whether a `Policy` refuses to act without a mask. It is false for a checkpoint of release 0.1 or 0.2."""
 
     @property
     def engine(self) -> str:
@@ -132,6 +134,8 @@ class Program:
     def to_files(self) -> dict[str, bytes]:
         """What workers and live agents need."""
         about = {"format": FORMAT, "spaces": self.spaces.to_json(), "noise": self.noise, "state_size": self.state_size}
+        if self.requires_masks:
+            about["requires_masks"] = True
         return {"program.json": json.dumps(about).encode(), **self.graph.to_files()}
 
     def to_checkpoint_files(self) -> dict[str, bytes]:
@@ -150,7 +154,9 @@ class Program:
         outputs_graph = OutputsGraph.from_files(files) if "outputs.json" in files else None
         architecture = Architecture.from_json(files["architecture.json"]) if "architecture.json" in files else None
         spaces = Spaces.from_json(about["spaces"])
-        return cls(spaces, noise, about["state_size"], Graph.from_files(files), outputs_graph, architecture)
+        graph = Graph.from_files(files)
+        requires_masks = about.get("requires_masks", False)
+        return cls(spaces, noise, about["state_size"], graph, outputs_graph, architecture, requires_masks)
 
 
 def draw_noise(noise: Noise, generator: np.random.Generator | None, steps: int, ranks: np.ndarray) -> np.ndarray:

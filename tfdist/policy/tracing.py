@@ -33,19 +33,20 @@ def trace(
     specs: Sequence[tf.TensorSpec],
     variables: Sequence[tf.Variable],
     freeze: bool = True,
+    may_write: bool = False,
 ) -> Graph:
     """`function` takes and returns flat lists of tensors, and reads no variables but `variables`.
 
     TensorFlow can `freeze` the variables of any kind of model into constants, and each of those then becomes an
     input, which LiteRT can take. It cannot freeze the gradient of a loop. Otherwise, the graph keeps variables of its
-    own, and fills them from its inputs.
+    own, and fills them from its inputs. With `may_write` it may change them, which lasts until the end of that call.
     """
     refuse_tracing_in_scope()
     specs = [tf.TensorSpec(spec.shape, spec.dtype, f"input_{i}") for i, spec in enumerate(specs)]
     with as_without_gpu():
         concrete = tf.function(function, autograph=False).get_concrete_function(*specs)
     what = "model" if freeze else "the loss"
-    _refuse_unportable(concrete.graph.as_graph_def(), what)
+    _refuse_unportable(concrete.graph.as_graph_def(), what, may_write)
     # A Keras 3 variable wraps a TensorFlow one.
     positions = {id((v.value if hasattr(v, "path") else v).handle): i for i, v in enumerate(variables)}
     weights, constants = {}, {}
@@ -113,7 +114,7 @@ def _feed(
     _set_op(node, "Identity", [handle.name, f"^{name}_fill"], T=tf.resource)
 
 
-def _refuse_unportable(graph_def: tf.compat.v1.GraphDef, what: str) -> None:
+def _refuse_unportable(graph_def: tf.compat.v1.GraphDef, what: str, may_write: bool) -> None:
     for node in all_nodes(graph_def):
         layer = layer_of(node)
         if node.op in _PYTHON_OPS:
@@ -126,7 +127,7 @@ def _refuse_unportable(graph_def: tf.compat.v1.GraphDef, what: str) -> None:
                 f"{what}: layer {layer} uses a lookup table, which workers cannot be sent. Map the values to indices "
                 "in the env or a wrapper, or use Hashing, CategoryEncoding or Embedding."
             )
-        if node.op in WRITING_OPS:
+        if node.op in WRITING_OPS and not may_write:
             raise ConfigError(
                 f"{what}: layer {layer} changes a variable, as a stateful RNN does, or dropout and batch normalisation "
                 "in training. Workers only read variables: pass memory as `state`, and run it with training=False."
@@ -158,7 +159,10 @@ def trace_policy(
         raise
     except Exception as error:
         raise user_models.untraceable(network.model, error) from error
-    program = Program(spaces, network.noise, network.state_size, graph, outputs_graph, _architecture(network))
+    architecture = _architecture(network)
+    program = Program(
+        spaces, network.noise, network.state_size, graph, outputs_graph, architecture, spaces.requires_masks
+    )
     small = sum(weights[i].size for i in graph.weights) <= LITERT_MAX_WEIGHTS
     suits_litert = small and litert_is_installed() and not has_convolutions(parse(graph))
     if inference == "tensorflow" or (inference == "auto" and not suits_litert):

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
+from gymnasium.spaces import Dict, Space
 
 from tfdist.config.names import import_object
 from tfdist.envs.spaces import Spaces
@@ -83,16 +84,14 @@ def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
 class ModelCaller:
     """Calls a Keras 3 model, a `tf_keras` model or a `tf.Module` in the way that it expects."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, observation_space: Space) -> None:
         self._is_keras = hasattr(model, "call")
         self._model = model if self._is_keras else with_autograph(model.__call__)
         parameters = inspect.signature(model.call if self._is_keras else model.__call__).parameters
         self._takes_training = self._is_keras or "training" in parameters
         self._inputs = model.input if getattr(model, "inputs", None) and not hasattr(model, "add") else None
-        last = self._inputs[-1] if isinstance(self._inputs, list | tuple) and len(self._inputs) == 2 else None
-        returns_state = last is not None and isinstance(model.output, dict) and "state" in model.output
-        self._state_is_input = returns_state and getattr(last, "name", "") == "state"
-        self.state_size = last.shape[-1] if last is not None and self._state_is_input else 0
+        self._state_position = _state_position(model, observation_space) if self._inputs is not None else None
+        self.state_size = 0 if self._state_position is None else model.input[self._state_position].shape[-1]
         if "state" in list(parameters)[1:]:  # the first is the observation, whatever it is called
             self.state_size = getattr(model, "state_size", None)
             if not isinstance(self.state_size, int):
@@ -103,14 +102,46 @@ class ModelCaller:
             return self._call(observations, state, training)
 
     def _call(self, observations: Nest, state: tf.Tensor | None, training: bool) -> Nest:
-        options = {"training": training} if self._takes_training else {}
-        if self._state_is_input:
-            return self._model([observations, state], **options)
-        if isinstance(self._inputs, dict) and isinstance(observations, dict):
-            observations = {key: observations[key] for key in self._inputs if key in observations}
-        elif isinstance(self._inputs, list) and isinstance(observations, tuple):
-            observations = list(observations)
-        return self._model(observations, **options, **({"state": state} if self.state_size else {}))
+        options: dict[str, object] = {"training": training} if self._takes_training else {}
+        if self._state_position is not None:
+            return self._model(_with_state(self._inputs, self._state_position, observations, state), **options)
+        if self.state_size:
+            options["state"] = state
+        return self._model(_as_inputs(self._inputs, observations), **options)
+
+
+def _state_position(model: Model, observation_space: Space) -> int | str | None:
+    """Returns the index or key of a functional model's `state` input, or None if the model is not recurrent."""
+    inputs = model.input
+    if not (isinstance(model.output, dict) and "state" in model.output and isinstance(inputs, dict | list | tuple)):
+        return None
+    if len(inputs) < 2:
+        return None
+    if isinstance(inputs, dict):
+        is_observed = isinstance(observation_space, Dict) and "state" in observation_space.spaces
+        return "state" if "state" in inputs and not is_observed else None
+    return next((index for index, given in enumerate(inputs) if getattr(given, "name", "") == "state"), None)
+
+
+def _as_inputs(inputs: Nest, observations: Nest) -> Nest:
+    """Arranges observations as a functional model's `inputs` are. The model may leave out parts of a Dict."""
+    if isinstance(inputs, dict) and isinstance(observations, dict):
+        return {key: observations[key] for key in inputs if key in observations}
+    if isinstance(inputs, list) and isinstance(observations, tuple):
+        return list(observations)
+    return observations
+
+
+def _with_state(inputs: Nest, position: int | str, observations: Nest, state: tf.Tensor | None) -> Nest:
+    """Arranges observations and state as a recurrent functional model's `inputs` are."""
+    if isinstance(position, str):
+        others = {key: given for key, given in inputs.items() if key != position}
+        if isinstance(observations, dict) and others.keys() <= observations.keys():
+            return {**_as_inputs(others, observations), position: state}
+        return {**{key: _as_inputs(given, observations) for key, given in others.items()}, position: state}
+    arranged = [_as_inputs(inputs[1 - position], observations)] if len(inputs) == 2 else list(observations)
+    arranged.insert(position, state)
+    return arranged
 
 
 @contextlib.contextmanager
@@ -158,7 +189,7 @@ def set_total_loss(model: Model, total: tf.Tensor) -> None:
     of_weights = total_loss(model)
     of_calls = total if of_weights is None else total - of_weights
     if isinstance(model, keras.Layer):
-        model.add_loss(tf.cast(of_calls, keras.config.floatx()))
+        keras.Layer.add_loss(model, tf.cast(of_calls, keras.config.floatx()))  # a functional model's own raises
     else:
         model._eager_losses.append(of_calls)  # tf_keras's add_loss would keep it for every later call
 
