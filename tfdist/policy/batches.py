@@ -14,8 +14,16 @@ from tfdist.errors import ConfigError
 from tfdist.experience import Nest, map_nested
 
 
-def read_frames(spaces: Spaces, observations: Nest, masks: Nest) -> list[np.ndarray]:
-    """`[N, ...]` for each of `spaces.frame_specs`."""
+def missing_mask(argument: str) -> ConfigError:
+    """Returns the error for a call that left out `argument`, which is `mask` or `masks`."""
+    return ConfigError(
+        f"this policy was trained with action masks, so without one it would choose illegal actions. Pass {argument}=, "
+        "as the env gives it in info['action_mask'] or from action_masks(). If every action is legal, pass all true."
+    )
+
+
+def read_frames(spaces: Spaces, observations: Nest, masks: Nest, requires_masks: bool = False) -> list[np.ndarray]:
+    """Returns `[N, ...]` for each of `spaces.frame_specs`. A missing mask allows all, unless it `requires_masks`."""
     if masks is not None and not spaces.masked:
         raise ConfigError("this policy was trained without action masks, so it cannot take any")
     try:
@@ -27,6 +35,8 @@ def read_frames(spaces: Spaces, observations: Nest, masks: Nest) -> list[np.ndar
             masks = [find_mask(observation, None, None) for observation in observations]
         elif masks is None:
             masks = find_mask(observations, None, None)
+        if requires_masks and (masks is None or (isinstance(masks, list) and any(mask is None for mask in masks))):
+            raise missing_mask("masks")
         return [*frames, _read_masks(spaces, masks, len(frames[0]))]
     except ValueError as error:
         raise ConfigError(str(error)) from None

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Space
 from tfdist.envs.masks import find_mask
 from tfdist.errors import ConfigError
 from tfdist.experience import Nest
-from tfdist.policy.batches import read_actions, read_frames
+from tfdist.policy.batches import missing_mask, read_actions, read_frames
 from tfdist.policy.engines import Runner, TensorFlowEngine
 from tfdist.policy.likelihoods import ActionLikelihoods
 from tfdist.policy.program import Graph, OutputsGraph, Program, draw_noise
@@ -51,7 +51,7 @@ class Policy:
         return self._program.spaces.action.space
 
     def act(self, observation: Nest, *, mask: Nest = None, deterministic: bool = True) -> Nest:
-        """The action for one observation. `mask` is true for each legal action."""
+        """The action for one observation. `mask` is true for each legal action, and is needed if the env has masks."""
         if self._program.state_size:
             raise ConfigError("this policy is recurrent, so act through policy.actor(), which holds its state")
         return self._act(observation, mask, deterministic, None)[0]
@@ -67,7 +67,7 @@ class Policy:
         """
         self._refuse_recurrent("act_batch")
         spaces = self._program.spaces
-        frames = read_frames(spaces, observations, masks)
+        frames = self._frames(observations, masks)
         with self._lock:
             generator = None if deterministic else self._generator
             noise = draw_noise(self._program.noise, generator, 1, np.zeros(len(frames[0])))[0]
@@ -90,7 +90,7 @@ class Policy:
                 "given actions, use log_prob(observations, actions)."
             )
         graph = self._outputs_graph("probabilities")
-        frames = read_frames(self._program.spaces, observations, masks)
+        frames = self._frames(observations, masks)
         return layout.nest(self._likelihoods(graph, frames).probabilities())
 
     def log_prob(self, observations: Nest, actions: Nest, *, masks: Nest = None) -> np.ndarray:
@@ -99,7 +99,7 @@ class Policy:
         ratios = np.exp(new.log_prob(observations, actions) - old.log_prob(observations, actions))
         """
         graph = self._outputs_graph("log_prob")
-        frames = read_frames(self._program.spaces, observations, masks)
+        frames = self._frames(observations, masks)
         flat_actions = read_actions(self._program.spaces, actions, len(frames[0]))
         return self._likelihoods(graph, frames).log_prob(flat_actions)
 
@@ -117,6 +117,9 @@ class Policy:
         spaces = self._program.spaces.with_masks(False)
         parameters, value, _ = graph.unpack(self._run_batch(graph.graph, read_frames(spaces, observations, None)))
         return parameters[0].get("q_values", value)
+
+    def _frames(self, observations: Nest, masks: Nest) -> list[np.ndarray]:
+        return read_frames(self._program.spaces, observations, masks, self._program.requires_masks)
 
     def _likelihoods(self, graph: OutputsGraph, frames: Sequence[np.ndarray]) -> ActionLikelihoods:
         spaces = self._program.spaces
@@ -157,8 +160,12 @@ class Policy:
         spaces = self._program.spaces
         if mask is not None and not spaces.masked:
             raise ConfigError("this policy was trained without action masks, so it cannot take one")
+        if mask is None:
+            mask = find_mask(observation, None, None)
+        if mask is None and self._program.requires_masks:
+            raise missing_mask("mask")
         try:
-            frame = spaces.frame(observation, find_mask(observation, None, None) if mask is None else mask)
+            frame = spaces.frame(observation, mask)
         except ValueError as error:
             raise ConfigError(str(error)) from None
         with self._lock:
