@@ -209,6 +209,18 @@ def test_batch_normalisation_follows_the_observations_at_the_pace_of_the_gradien
     assert norm.moving_mean.numpy() == pytest.approx(5 * (1 - 0.9**7))
 
 
+@pytest.mark.parametrize("name", ["a2c", pytest.param("ppo", marks=pytest.mark.slow)])
+def test_a_functional_tf_keras_model_with_state_takes_an_activity_regulariser(name):
+    import tf_keras
+
+    observation, state = tf_keras.Input((1,)), tf_keras.Input((STATE,), name="state")
+    aside = tf_keras.layers.Dense(1, kernel_initializer="ones", activity_regularizer="l2")
+    outputs = {"logits": tf_keras.layers.Dense(2)(observation), "value": 0 * aside(observation), "state": state + 1}
+    run = Alone(toys.Match, model=tf_keras.Model([observation, state], outputs), algorithm={"name": name, **SIZES})
+    update_as_a_cluster_does(run)
+    assert aside.kernel.numpy().item() < 0.999
+
+
 @pytest.mark.parametrize("order", ["first", "in a dict"])
 def test_a_functional_models_state_may_be_any_of_its_inputs(order):
     observation, state = keras.Input((1,), name="observation"), keras.Input((STATE,), name="state")

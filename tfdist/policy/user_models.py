@@ -186,6 +186,11 @@ def set_total_loss(model: Model, total: tf.Tensor) -> None:
     if not hasattr(model, "_clear_losses"):
         return
     model._clear_losses()
+    if not isinstance(model, keras.Layer):
+        # With no loss from a call, a tf_keras layer reports the symbolic one from when its model was put together.
+        for layer in layers_of(model):
+            if layer._losses:
+                layer._eager_losses.append(tf.zeros([]))
     of_weights = total_loss(model)
     of_calls = total if of_weights is None else total - of_weights
     if isinstance(model, keras.Layer):
