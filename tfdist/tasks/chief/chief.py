@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, SupportsFloat
@@ -75,6 +74,7 @@ class Chief:
             self._run = stack.enter_context(ActiveRun(session, network, dict(track or {}), on_policy=not is_shadow))
             self._stack = stack.pop_all()
         self._restored_steps = self.steps
+        self._has_forbidden_actions = False  # in a batch so far; live agents may or may not give masks
         self._queues: dict[str, UnrollQueue] = {}
         self._traced_losses: dict[tuple[LossFunction, int | None], Function] = {}
 
@@ -139,9 +139,10 @@ class Chief:
         if masks is None and network.spaces.masked:
             is_whole = isinstance(observations, Experience)
             masks = observations.action_masks if is_whole else find_mask(observations, None, None)
-            if masks is None and self._session.source.has_envs:
-                warnings.warn(
-                    "the env masks actions, so pass masks=batch.action_masks to match log_probs", stacklevel=2
+            if masks is None and (network.spaces.requires_masks or self._has_forbidden_actions):
+                raise ConfigError(
+                    "distribution: actions are masked, so without the masks its log-probabilities would be wrong. "
+                    "Pass masks=batch.action_masks, or the whole batch in place of its observations."
                 )
         return network.distribution(_outputs(network, observations, training), masks)
 
@@ -182,7 +183,9 @@ class Chief:
             if wanted is not None:
                 wanted -= batch.steps
             if not isinstance(program := self._run.program, PolicySet):
-                yield batch.experience()
+                experience = batch.experience()
+                self._has_forbidden_actions |= experience.action_masks is not None and not experience.action_masks.all()
+                yield experience
             elif batches := batch.by_policy(self._queues_for(program.cast, request)):
                 yield batches if len(program.programs) > 1 else batches.popitem()[1]
 
