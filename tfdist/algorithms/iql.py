@@ -20,8 +20,10 @@ from tfdist.algorithms.optimizer import Optimizer, tracked_optimizers
 from tfdist.config.algorithms import IQLSettings
 from tfdist.experience import Experience, Nest
 from tfdist.policy.distributions import centre_and_radius, flatten_leaf
+from tfdist.policy.inputs import plan_inputs
 from tfdist.policy.models import ValueModel
 from tfdist.policy.network import Blueprint
+from tfdist.policy.normalizer import ObservationNormalizer
 
 _LARGEST_WEIGHT = 100.0
 
@@ -47,15 +49,38 @@ class IQL(Offline):
         self.critic_optimizer = Optimizer.of(settings, network, 1e-8, trained)
         # Rewards are divided by it, so that their unit does not matter. It is 0 until one has been seen.
         self._reward_scale = tf.Variable(0.0, trainable=False, name="reward_scale")
+        self._critic_normalizer = self._make_critic_normalizer()
+
+    def _make_critic_normalizer(self) -> ObservationNormalizer | None:
+        """A user's model may scale its inputs inside itself, which does nothing for the critics."""
+        if self.network.is_default or self.blueprint.normalize_observations:
+            return None
+        layout, revision = self.blueprint.spaces.observation, self.blueprint.revision
+        pairs = zip(self.network.inputs, plan_inputs(layout, revision, normalize=True), strict=True)
+        inputs = [replace(raw, normalized=scaled.normalized and raw.divisor == 1) for raw, scaled in pairs]
+        if not any(given.normalized for given in inputs):
+            return None
+        return ObservationNormalizer(layout, inputs, revision, lambda warning: None, False)
+
+    def _active_critic_normalizer(self) -> ObservationNormalizer | None:
+        """Critics that release 0.2 trained without the normaliser go on without it."""
+        with tf.init_scope():
+            is_unused = self._critic_normalizer and self.gradient_steps and not self._critic_normalizer.count
+        return None if is_unused else self._critic_normalizer
 
     def tracked(self) -> dict[str, object]:
         variables = [*self._critic_variables, *self._target_variables, *self.value.variables, self._reward_scale]
         optimizers = tracked_optimizers(optimizer=self.optimizer, critic_optimizer=self.critic_optimizer)
-        return {"critics": SimpleNamespace(variables=variables), **super().tracked(), **optimizers}
+        own = {"critics": SimpleNamespace(variables=variables)}
+        if self._critic_normalizer:
+            own["critic_normalizer"] = SimpleNamespace(variables=self._critic_normalizer.variables)
+        return {**own, **super().tracked(), **optimizers}
 
     def update(self, batch: Experience, step: int) -> Metrics:
         if not self._reward_scale.numpy():
             self._reward_scale.assign(np.sqrt(np.square(batch.rewards, dtype=np.float64).mean()))
+        if normalizer := self._active_critic_normalizer():
+            normalizer.update(batch.observations)
         return super().update(batch, step)
 
     def learn(self, drawn: dict[str, Nest], count: tf.Tensor, now: Scheduled) -> tuple[Metrics, tf.Tensor]:
@@ -64,8 +89,10 @@ class IQL(Offline):
 
     def _step(self, minibatch: dict[str, Nest], now: Scheduled) -> tuple[Metrics, tf.Tensor]:
         settings, weights = self.settings, minibatch["weights"]
-        observations, actions = self.network.normalizer(minibatch["observations"]), self._flat(minibatch["actions"])
-        next_values = self.value(self.network.normalizer(minibatch["next_observations"]))
+        normalizer = self._active_critic_normalizer() or self.network.normalizer
+        observations = normalizer(minibatch["observations"])
+        actions = self._flat(minibatch["actions"])
+        next_values = self.value(normalizer(minibatch["next_observations"]))
         rewards = tf.math.divide_no_nan(minibatch["rewards"], self._reward_scale)
         targets = rewards + minibatch["discounts"] * next_values
         stored_q_values = tf.reduce_min(self._run(self.targets, observations, actions), 0)

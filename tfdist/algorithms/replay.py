@@ -41,7 +41,8 @@ class Replay:
         if free_bytes is not None and size > free_bytes:
             raise ConfigError(
                 f"algorithm.replay_steps: a replay of {capacity:,} steps takes {size / 2**30:,.1f} GiB, but "
-                f"{free_bytes / 2**30:,.1f} GiB of memory is free; at most {capacity * free_bytes // size:,} would fit"
+                f"{free_bytes / 2**30:,.1f} GiB of memory is free; at most {capacity * free_bytes // size:,} would "
+                "fit. Unless it is set, it includes room for all of `data`."
             )
         self._slots = {name: spec.zeros(capacity) for name, spec in specs.items()}
         self._frames = [self._slots[f"frame{i}"] for i in range(len(spaces.frame_specs))]
@@ -53,6 +54,10 @@ class Replay:
     @property
     def size(self) -> int:
         return min(self._written, self.capacity)
+
+    @property
+    def has_overwritten(self) -> bool:
+        return self._written > self.capacity
 
     def add(self, batch: Experience) -> None:
         frames = self._spaces.join(batch.observations, batch.action_masks)

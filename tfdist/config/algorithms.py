@@ -170,7 +170,7 @@ class ReplaySettings(BuiltInSettings):
     batch_steps: Count = 256
     unroll_steps: Count = 16
     replay_steps: Count = 100_000
-    """How many observations the replay holds."""
+    """How many observations the replay holds. Unless set, `dqn`, `sac` and `crossq` add room for all of `data`."""
     learning_starts: Whole = 1000
     """Steps that are stored before the first gradient step."""
     minibatch_steps: Count = 128
@@ -270,6 +270,7 @@ class OfflineSettings(ReplaySettings):
     learning_rate: Scheduled | None = schedule(1e-3, 0.0)
     max_gradient_norm: NonNegative = 0.0
     normalize_observations: bool = True
+    """Standardise Box observations by their running mean and variance. Unless set, it is false for your own model."""
     minibatch_steps: Count = 256
 
 

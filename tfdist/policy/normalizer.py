@@ -97,6 +97,11 @@ class ObservationNormalizer:
         self._seen: tuple[Any, Any, Any] = (0, 0.0, 0.0)
         self._checking = bool(self._checked)
 
+    @property
+    def count(self) -> int:
+        """The number of observations that its statistics are made from."""
+        return int(self.variables[0].numpy()) if self.variables else 0
+
     def __call__(self, observations: Nest) -> Nest:
         """Takes `[N, ...]` for each leaf."""
         scaled: dict[str, tf.Tensor] = {}

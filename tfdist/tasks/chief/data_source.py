@@ -6,11 +6,12 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
+from tfdist.config.algorithms import ReplaySettings
 from tfdist.config.schema import Config
-from tfdist.config.sections import EvaluationSettings
+from tfdist.config.sections import EvaluationSettings, ModelSettings
 from tfdist.config.values import DEFAULT_STEPS
-from tfdist.data.datasets import read_rows, spaces_of
-from tfdist.data.rows import as_experience
+from tfdist.data.datasets import count_decisions, read_rows, spaces_of
+from tfdist.data.rows import as_experience, parts
 from tfdist.data.spool import Spool
 from tfdist.envs.multiagent.roster import AnySpaces
 from tfdist.envs.pool import EnvState
@@ -37,9 +38,13 @@ class DataSource:
 
     @staticmethod
     def with_training_defaults(config: Config) -> Config:
-        """An `env` is only evaluated in."""
+        """Reads all the data, and leaves a user's own model unnormalised. An `env` is only evaluated in."""
+        algorithm = config.algorithm
+        if not isinstance(config.model, ModelSettings) and "normalize_observations" not in algorithm.model_fields_set:
+            algorithm = algorithm.model_copy(update={"normalize_observations": False})
         evaluation = EvaluationSettings() if config.evaluation is None and config.env else config.evaluation
-        return config.model_copy(update={"steps": config.steps or DEFAULT_STEPS, "evaluation": evaluation})
+        steps = config.steps or max(DEFAULT_STEPS, _steps_to_use_all_data(config))
+        return config.model_copy(update={"steps": steps, "evaluation": evaluation, "algorithm": algorithm})
 
     def describe(self) -> str:
         return ""
@@ -55,9 +60,13 @@ class DataSource:
         spaces = data_spaces(config, env_spaces)
         spool = Spool(spaces, config.directory)
         self._opened = (spool, spaces)
+        forbids_actions = bool(config.evaluation) and isinstance(env_spaces, Spaces) and env_spaces.masked
         for rows in read_rows(config.data, spaces, _needs_rewards(config), self._log.warning):
             spool.add(rows)
+            forbids_actions |= spaces.masked and not parts(rows, "frame")[-1].all()
             while_waiting()
+        if not forbids_actions:  # a live agent's record has masks even if the agent was given none
+            spaces = Spaces(spaces.observation.space, spaces.action.space, spaces.masked, optional_masks=True)
         self._log.info(f"Data: {spool.size:,} decisions, with {spaces}.")
         if config.steps and config.steps < spool.size:
             share = config.steps / spool.size
@@ -100,6 +109,24 @@ class DataSource:
 
     def status(self, status: dict[str, Any]) -> dict[str, Any]:
         return {"sampled_steps": 0, "bottleneck": "data" if status["bottleneck"] == "envs" else status["bottleneck"]}
+
+
+def _steps_to_use_all_data(config: Config) -> int:
+    """Returns the steps that read every row, and then leave the last row in the replay as long as the first."""
+    assert config.data
+    decisions = count_decisions(config.data)
+    return decisions + min(decisions, getattr(config.algorithm, "replay_steps", 0))
+
+
+def with_room_for_data(config: Config) -> Config:
+    """Enlarges a replay that starts with `data`, so that it holds all of that beside its usual new experience."""
+    algorithm = config.algorithm
+    if not config.data or config.source == "data" or "replay_steps" in algorithm.model_fields_set:
+        return config
+    assert isinstance(algorithm, ReplaySettings)
+    observations = 2 * count_decisions(config.data)  # a decision that ends its episode also brings the next observation
+    algorithm = algorithm.model_copy(update={"replay_steps": algorithm.replay_steps + observations})
+    return config.model_copy(update={"algorithm": algorithm})
 
 
 def data_spaces(config: Config, env_spaces: AnySpaces | None) -> Spaces:

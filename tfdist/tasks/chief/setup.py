@@ -18,7 +18,7 @@ from tfdist.errors import ConfigError
 from tfdist.policy.policy_set import AnyProgram
 from tfdist.policy.program import Program
 from tfdist.tasks.chief.agent_source import AgentSource
-from tfdist.tasks.chief.data_source import DataSource
+from tfdist.tasks.chief.data_source import DataSource, with_room_for_data
 from tfdist.tasks.chief.sizes import refuse_too_many_processes
 from tfdist.tasks.chief.sources import ExperienceSource
 from tfdist.tasks.chief.worker_source import WorkerSource
@@ -35,7 +35,7 @@ def source_class(config: Config) -> type[ExperienceSource]:
 
 
 def with_training_defaults(config: Config) -> Config:
-    config = source_class(config).with_training_defaults(config)
+    config = with_room_for_data(source_class(config).with_training_defaults(config))
     return config.model_copy(update={"progress": True}) if config.progress is None else config
 
 

@@ -80,14 +80,17 @@ def _train(session: Session) -> Result:
 def _prefill(learner: Learner, pieces: Iterable[Experience], session: Session) -> None:
     from tfdist.algorithms.off_policy import OffPolicy
 
-    (algorithm,), count = learner.algorithms.values(), 0
+    (algorithm,) = learner.algorithms.values()
+    assert isinstance(algorithm, OffPolicy)
+    count = 0
     for piece in pieces:
-        assert isinstance(algorithm, OffPolicy)
         algorithm.prefill(piece)
         count += piece.rewards.size
     session.log.info(f"Data: the replay starts with {count:,} stored decisions.")
-    if count > (capacity := algorithm.settings.replay_steps):
-        session.log.warning(f"the replay keeps at most the last {capacity:,} of those; raise algorithm.replay_steps.")
+    if algorithm.replay.has_overwritten:
+        session.log.warning(
+            f"algorithm.replay_steps={algorithm.replay.capacity:,} keeps only the last of those. Unset it to keep all."
+        )
 
 
 def _stored_result(session: Session) -> Result:
