@@ -82,7 +82,7 @@ def write_export(program: Program, snapshot: Snapshot, out: Path, format: str) -
     inputs, outputs = module.signature.structured_input_signature[1], module.signature.structured_outputs
     if format == "onnx":
         model = export_onnx.to_onnx(module.act, module.specs, _example(program, module.specs))
-        with replacing(out) as file:
+        with replacing(out, private=False) as file:
             file.write(model)
         outputs = {export_onnx.output_name(name): tensor for name, tensor in outputs.items()}
     elif format == "litert":
@@ -123,7 +123,7 @@ def _write_litert(module: _Exported, out: Path) -> None:
         except Exception as error:
             reason = litert_reason(error)
             raise ConfigError(f"LiteRT cannot run this model ({reason}); use --format savedmodel") from error
-    with replacing(out) as file:
+    with replacing(out, private=False) as file:
         file.write(model)
 
 
