@@ -42,8 +42,41 @@ def space_to_json(space: Any) -> dict[str, Any]:
     return {"type": "Box", "low": low, "high": high, "shape": list(space.shape), "dtype": str(space.dtype)}
 
 
+class TooLarge(ValueError):
+    """A space has more elements than any run could hold."""
+
+
+def about_size(elements: int) -> str | None:
+    """Says what is wrong with a space of so many numbers, if anything is."""
+    if elements <= _MOST_ELEMENTS:
+        return None
+    return f"is too large: its {elements:,} numbers are over the limit of {_MOST_ELEMENTS:,}; make it smaller"
+
+
+def _elements(space: Any) -> int:
+    """Counts the numbers in one member of a space, or of one that is still plain data."""
+    if isinstance(space, Dict | Tuple):
+        return sum(map(_elements, space.values() if isinstance(space, Dict) else space))
+    if isinstance(space, Space):
+        return math.prod(map(int, space.shape or ()))
+    kind = str(space["type"]).lower()
+    if kind in ("dict", "tuple"):
+        return sum(map(_elements, dict(space["spaces"]).values() if kind == "dict" else space["spaces"]))
+    if kind == "multibinary":
+        return math.prod(map(int, np.ravel(space["n"]).tolist()))
+    return math.prod(map(int, _box_shape(space))) if kind == "box" else 1
+
+
+def _box_shape(data: Mapping[str, Any]) -> tuple[int, ...]:
+    if "shape" in data:
+        return tuple(np.ravel(data["shape"]).tolist())
+    return np.shape(data.get("low", 0)) or np.shape(data.get("high", 0))
+
+
 def space_from_json(data: Mapping[str, Any]) -> Space:
     """Also reads what people write in a config, which leaves the defaults out."""
+    if problem := about_size(_elements(data)):
+        raise TooLarge(f"the space {problem}")
     kind = str(data["type"]).lower()
     if kind == "dict":
         parts = data["spaces"]
@@ -64,17 +97,19 @@ def space_from_json(data: Mapping[str, Any]) -> Space:
     if kind != "box":
         raise ValueError(f"unknown type {data['type']!r}")
     low, high = data.get("low", "-inf"), data.get("high", "inf")
-    shape = tuple(np.ravel(data["shape"]).tolist()) if "shape" in data else np.shape(low) or np.shape(high)
-    if math.prod(shape) > _MOST_ELEMENTS:
-        raise ValueError(f"shape {shape} is too large")
+    shape = _box_shape(data)
     return Box(_bound_from_json(low, shape, dtype), _bound_from_json(high, shape, dtype), shape, dtype.type)
 
 
 def read_space(value: Any) -> Space:
     if isinstance(value, Space):
+        if problem := about_size(_elements(value)):
+            raise TooLarge(f"the space {problem}")
         return value
     try:
         return space_from_json(value)
+    except TooLarge:
+        raise
     except (AssertionError, AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
         raise ValueError(
             "expected a Gymnasium space, or one such as {type: Box, low: 0, high: 1, shape: [4]} or "

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from tfdist.envs.info import MAX_INFO_KEYS
 from tfdist.experience import Report
 from tfdist.reporting.stopwatch import Stopwatch
 
 RECENT_EPISODES = 100
-_MOST_METRICS = 256
 _LEAST_ROWS = 50
 """There is one each second, but a short run needs enough to draw too."""
 
@@ -45,8 +45,7 @@ class Means:
         """The user's own numbers, of which the last value counts."""
 
     def add(self, name: str, total: float, count: float) -> None:
-        has_room = len(self._sums) < _MOST_METRICS or not name.startswith(("info/", "final/"))
-        if count and (has_room or name in self._sums):
+        if count:
             sums = self._sums.setdefault(name, [0.0, 0])
             sums[0] += total
             sums[1] += count
@@ -82,13 +81,16 @@ class RunStatistics:
         """What a row for that update alone would hold."""
         self.own_names = set(COUNTED_BY_THE_RUN)
         """Of the numbers that the run itself has logged."""
+        self._info_keys: dict[str, set[str]] = {"info": set(), "final": set()}
+        """The keys of the envs' `info` that have become metrics, for steps and for the ends of episodes."""
         self._marks: deque[tuple[float, int]] = deque(maxlen=20)
         self._first_update: tuple[float, int] | None = None  # its time, and the version that it made
         self._steady_steps, self._steady_seconds = 0, 0.0
 
     def state(self) -> dict[str, Any]:
         """For a checkpoint."""
-        return {"counters": vars(self.counters), "recent_returns": list(self.recent_returns)}
+        info_keys = {kind: sorted(keys) for kind, keys in self._info_keys.items()}
+        return {"counters": vars(self.counters), "recent_returns": list(self.recent_returns), "info_keys": info_keys}
 
     def resume(self, about: Mapping[str, Any], policy_version: int) -> None:
         self.counters, self.policy_version = Counters(**about["counters"]), policy_version
@@ -96,6 +98,7 @@ class RunStatistics:
         self._since_row, self._since_update = self._new_interval(), self._new_interval()
         self.recent_returns.extend(about["recent_returns"])
         self.mean_return = fmean(self.recent_returns) if self.recent_returns else None
+        self._info_keys |= {kind: set(keys) for kind, keys in about.get("info_keys", {}).items()}
         self.evaluated(about.get("evaluation") or {})
 
     def wind_back(self, earlier: Counters) -> None:
@@ -135,11 +138,11 @@ class RunStatistics:
                 for name, value in episode.policy_returns.items():
                     self._add(f"returns/{name}", value, 1)
                 for key, value in episode.info.items():
-                    self._add(f"final/{key}", value, 1)
+                    self._add_info("final", key, value, 1)
                 if "is_success" in episode.info:
                     self._add("success_rate", episode.info["is_success"], 1)
             for key, (total, count) in report.info.items():
-                self._add(f"info/{key}", total, count)
+                self._add_info("info", key, total, count)
                 self.mean_reward = total / count if key == "reward" else self.mean_reward
             self.worker_seconds["envs"] += report.env_seconds
             self.worker_seconds["envs_waiting"] += report.waiting_seconds
@@ -173,6 +176,13 @@ class RunStatistics:
     def _add(self, name: str, total: float, count: int) -> None:
         self._since_row.add(name, total, count)
         self._since_update.add(name, total, count)
+
+    def _add_info(self, kind: str, key: str, total: float, count: int) -> None:
+        """Only a run's first keys become metrics, since an env may make up new ones for ever."""
+        keys = self._info_keys[kind]
+        if key in keys or len(keys) < MAX_INFO_KEYS:
+            keys.add(key)
+            self._add(f"{kind}/{key}", total, count)
 
     def _new_interval(self) -> Means:
         return Means(self._clock(), self.counters.steps)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 
 from tfdist.cluster.resources import free_memory, memory_for_one_process
@@ -9,7 +10,8 @@ from tfdist.cluster.spec import Placement
 from tfdist.config.algorithms import PPOSettings, ReplaySettings
 from tfdist.config.limits import MAX_TASKS
 from tfdist.config.schema import Config
-from tfdist.envs.multiagent.roster import AnySpaces
+from tfdist.envs.multiagent.cast import Cast
+from tfdist.envs.multiagent.roster import AnySpaces, Roster
 from tfdist.errors import ConfigError
 from tfdist.wire.calls import MAX_MESSAGE_BYTES
 
@@ -36,6 +38,13 @@ def refuse_too_many_processes(config: Config, placement: Placement) -> None:
         )
 
 
+def as_recorded(config: Config, spaces: AnySpaces) -> AnySpaces:
+    """Returns the spaces by which steps take memory. For a central critic, each agent's step holds the global state."""
+    if not isinstance(spaces, Roster):
+        return spaces
+    return dataclasses.replace(spaces, kinds=[*spaces.kinds, *Cast.of(config, spaces).recorded_spaces.values()])
+
+
 def refuse_oversized_report(spaces: AnySpaces, envs: int, unroll_steps: int) -> None:
     if (size := envs * (unroll_steps + 1) * spaces.frame_bytes) > MAX_MESSAGE_BYTES:
         raise ConfigError(
@@ -57,6 +66,7 @@ def refuse_oversized_batch(spaces: AnySpaces, key: str, steps: int, waiting_batc
 
 def refuse_oversized_training(config: Config, placement: Placement, spaces: AnySpaces) -> None:
     settings = config.algorithm
+    spaces = as_recorded(config, spaces)
     if placement.tasks("worker"):
         refuse_oversized_report(spaces, min(placement.envs_per_worker, settings.unrolls), settings.unroll_steps)
     steps = settings.unrolls * settings.unroll_steps

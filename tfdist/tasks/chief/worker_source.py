@@ -17,7 +17,7 @@ from tfdist.envs.pool import EnvState
 from tfdist.errors import ConfigError
 from tfdist.policy.snapshot import Snapshot
 from tfdist.tasks.chief.casting import opponents_files
-from tfdist.tasks.chief.sizes import refuse_oversized_batch, refuse_oversized_report
+from tfdist.tasks.chief.sizes import as_recorded, refuse_oversized_batch, refuse_oversized_report
 from tfdist.tasks.chief.sources import FirstPolicy, WhileWaiting
 from tfdist.tasks.control.plan import RunPlan
 from tfdist.tasks.control.rounds import Round
@@ -129,7 +129,7 @@ class WorkerSource:
         assert self._spaces
         if request.function:
             return sum(spec.nbytes for spec in request.function.outputs) // self._envs_in_a_report(request)
-        return ((request.unroll_steps or 0) + 1) * self._spaces.frame_bytes
+        return ((request.unroll_steps or 0) + 1) * as_recorded(self._config, self._spaces).frame_bytes
 
     def _envs_in_a_report(self, request: BatchRequest) -> int:
         return min(self._placement.envs_per_worker, request.size)
@@ -137,9 +137,10 @@ class WorkerSource:
     def _refuse_oversized(self, request: BatchRequest, lag: int) -> None:
         assert self._spaces
         if request.unroll_steps and not request.function:
-            refuse_oversized_report(self._spaces, self._envs_in_a_report(request), request.unroll_steps)
+            spaces = as_recorded(self._config, self._spaces)
+            refuse_oversized_report(spaces, self._envs_in_a_report(request), request.unroll_steps)
             waiting = lag if self._config.reproducible else 0
-            refuse_oversized_batch(self._spaces, "batch_steps", request.unroll_steps * request.size, waiting)
+            refuse_oversized_batch(spaces, "batch_steps", request.unroll_steps * request.size, waiting)
 
     def stop(self) -> None:
         with self._coordinator.changing():
