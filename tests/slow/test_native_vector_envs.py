@@ -50,9 +50,8 @@ def test_envpools_seeds_differ_between_workers_and_follow_the_runs_seed(tmp_path
     first, again, other, given, own = json.loads(output.partition("FIRST")[2].splitlines()[0])
     assert first == again
     assert len({*first, *other, *given}) == 12
-    assert own[:2] == own[2:]
+    assert own == first
     assert "reset(seed=...) is ignored" not in output
-    assert output.count("EnvPool ignores the seed of a reset") == 1
 
 
 @pytest.mark.parametrize("game", ["Pong", "SpaceInvaders"])

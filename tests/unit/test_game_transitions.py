@@ -272,15 +272,15 @@ def test_a_finished_agent_that_is_never_removed_does_not_hang_the_worker():
         Rig(Stuck).report(20)
 
 
-def test_a_reward_for_an_agent_that_has_left_is_warned_of():
+def test_a_reward_for_an_agent_that_has_left_is_refused():
     class Late(games.ScriptedParallel):
         def step(self, actions):
             observations, rewards, *rest = super().step(actions)
             return observations, {"a0": 1} | rewards, *rest
 
     rig = Rig(partial(Late, [(0, {0: True}, [0]), (0, {}, [0])], True))
-    assert rig.report(2).episodes[0].total_reward == 0.5
-    assert "after the step in which it finished" in rig.pool.warnings[0]
+    with pytest.raises(tfdist.ConfigError, match="a0 got a reward of 1 after the step in which it finished"):
+        rig.report(2)
 
 
 @pytest.mark.parametrize(("field", "value"), [("policy", "other"), ("column", 1)])

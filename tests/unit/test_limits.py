@@ -4,14 +4,19 @@ import resource
 import time
 
 import pytest
-from gymnasium.spaces import Box, Discrete
+from alone import pool_of
+from gymnasium.spaces import Box, Discrete, MultiBinary
 from processes import tfdist_command
+from toys import Match
 
 import tfdist
 from tfdist.cli import main
 from tfdist.cluster.spec import place
 from tfdist.config.limits import LIMITS
+from tfdist.envs.multiagent.roster import Roster
 from tfdist.envs.spaces import Spaces
+from tfdist.experience import Report
+from tfdist.reporting.statistics import RunStatistics
 from tfdist.tasks.chief import sizes
 
 
@@ -75,3 +80,48 @@ def test_what_does_not_fit_this_machine_or_a_message_is_refused(settings, said, 
 def test_a_worker_task_of_too_many_processes_is_refused(capsys):
     assert main(["worker", "localhost:1", "--processes", "100000"]) == 2
     assert "--processes: 100,000 is over the limit" in capsys.readouterr().err
+
+
+def test_a_central_critics_states_count_in_the_size_of_a_batch(monkeypatch):
+    monkeypatch.setattr(sizes, "memory_for_one_process", lambda: 4 * 2**30)
+    roster = Roster([Spaces(Box(0, 1, (500,)), Discrete(2))], {f"agent_{n}": 0 for n in range(50)}, crowd=50)
+    config = tfdist.Config(env="X", workers=1, algorithm={"batch_steps": 4096})
+    sizes.refuse_oversized_training(config, place(config), roster)
+    config = tfdist.Config(env="X", workers=1, algorithm={"batch_steps": 4096, "central_critic": True})
+    with pytest.raises(tfdist.ConfigError, match=r"lower unroll_steps|would fit"):
+        sizes.refuse_oversized_training(config, place(config), roster)
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        {"type": "MultiBinary", "n": 10**10},
+        {"type": "Dict", "spaces": {"a": {"type": "MultiBinary", "n": [10**5, 10**5]}}},
+        {"type": "Tuple", "spaces": [{"type": "MultiBinary", "n": 10**8}] * 100},
+        MultiBinary(10**10),
+    ],
+)
+def test_a_space_of_any_kind_that_is_too_large_is_refused(space):
+    with pytest.raises(tfdist.ConfigError, match="observation_space: the space is too large"):
+        tfdist.Config(observation_space=space, action_space=Discrete(2))
+
+
+def test_an_env_whose_space_is_too_large_is_refused():
+    class Wide(Match):
+        action_space = MultiBinary(10**10)
+
+    with pytest.raises(tfdist.ConfigError, match=r"action space of env 0 .* is too large"):
+        pool_of(Wide)
+
+
+def test_ever_new_info_keys_make_no_more_metrics_than_the_limit():
+    names = set()
+    statistics = RunStatistics()
+    for number in range(200):
+        episode = tfdist.Episode(0.0, 1, 0, {f"key_{number}": 1.0})
+        statistics.count([Report(version=0, steps=1, columns=1, episodes=[episode], info={f"key_{number}": (1.0, 1)})])
+        names |= statistics.row(now_or_never=True).keys()
+        if number == 100:
+            saved, statistics = statistics.state(), RunStatistics()
+            statistics.resume(saved, 0)
+    assert [sum(name.startswith(kind) for name in names) for kind in ("info/", "final/")] == [64, 64]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
-import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
@@ -19,10 +20,12 @@ from tfdist.config.sections import WrapperSettings
 from tfdist.config.values import suggestion
 from tfdist.envs import pickling
 from tfdist.envs.adapters import adapt
-from tfdist.envs.lookup import find_env, find_exception, find_wrapper
+from tfdist.envs.copies import pickled_instance
+from tfdist.envs.lives import vector_options, with_later_lives
+from tfdist.envs.lookup import OldGymId, find_env, find_exception, find_wrapper
 from tfdist.envs.multiagent.games import has_several_agents
 from tfdist.envs.multiagent.registry import RegisteredGame
-from tfdist.envs.wrappers import is_from_envpool
+from tfdist.envs.wrappers import has_envpools_default_seed, is_from_envpool
 from tfdist.errors import ConfigError
 
 LIVE_AGENTS, STORED_DATA = "live agents", "stored data"
@@ -87,7 +90,7 @@ class EnvFactory:
             wrappers = tuple((_importable_name(name), kwargs) for name, kwargs in self.wrappers)
             source = sources if self.count else sources[0]
             restart_on = tuple(map(_importable_name, self.restart_on))
-            return tagged.dumps({**vars(self), "source": source, "wrappers": wrappers, "restart_on": restart_on})
+            return tagged.dumps(vars(replace(self, source=source, wrappers=wrappers, restart_on=restart_on)))
         except TypeError:
             return None
 
@@ -103,8 +106,9 @@ class EnvFactory:
         """Puts `given` over the env's arguments. A mapping that lacks a secret is completed, and not replaced."""
         return replace(self, kwargs=_completed(self.kwargs, given))
 
+    @cached_property
     def _with_arguments_read(self) -> EnvFactory:
-        """Replaces each `${env:NAME}` among the arguments, and has this process mask their secrets in its messages."""
+        """This factory with each `${env:NAME}` read. The process masks its secrets in messages from then on."""
         wrappers = [{"name": name, "kwargs": kwargs} for name, kwargs in self.wrappers]
         settings: dict[str, Any] = {"env_kwargs": self.kwargs, "env_wrappers": wrappers}
         secrets.refuse_withheld(settings)
@@ -115,7 +119,7 @@ class EnvFactory:
 
     def resolved(self) -> EnvFactory:
         """Looks names up in this process, where the user may have registered them, and copies instances."""
-        self._with_arguments_read()  # so that a missing secret or variable is named before any process starts
+        _ = self._with_arguments_read  # names a missing secret or variable before any process starts
         sources = [_resolve(source) for source in self._sources]
         if self.kwargs and any(isinstance(source, _Copy) for source in sources):
             raise ConfigError("env_kwargs cannot change an env that is already made; pass its class instead")
@@ -126,7 +130,7 @@ class EnvFactory:
     def pickled(self) -> bytes:
         """For this process's own children only."""
         try:
-            return pickling.dumps(self.resolved())
+            return pickling.dumps(self.resolved(), imports=self._named_modules())
         except ConfigError:
             raise
         except Exception as error:
@@ -134,6 +138,12 @@ class EnvFactory:
                 f"the env factory {self.name} cannot be sent to a worker ({error}). It or its env_kwargs refer to "
                 "something that lives in this process only; make that inside the factory."
             ) from error
+
+    def _named_modules(self) -> list[str]:
+        """Lists the modules that the settings name. One may set up an env whose class another module defines."""
+        names = (*self._sources, *(name for name, _ in self.wrappers), *self.restart_on)
+        modules = [name.partition(":")[0] for name in names if isinstance(name, str) and ":" in name]
+        return [name for name in modules if name != "__main__" and getattr(sys.modules.get(name), "__spec__", None)]
 
     @staticmethod
     def from_pickle(pickled: bytes) -> EnvFactory:
@@ -146,7 +156,7 @@ class EnvFactory:
 
     def make(self, env_index: int, position: int, warn: Callable[[str], None]) -> Any:
         """Makes one env from a resolved factory. `position` picks from a list of envs."""
-        return self._with_arguments_read()._make(env_index, position, warn)
+        return self._with_arguments_read._make(env_index, position, warn)
 
     def _make(self, env_index: int, position: int, warn: Callable[[str], None]) -> Any:
         source = self._sources[position % len(self._sources)]
@@ -163,7 +173,7 @@ class EnvFactory:
         env = adapt(env, warn)
         for wrapper, kwargs in self.wrappers:
             env = wrapper(env, **kwargs)
-        return env
+        return with_later_lives(env)
 
     def _wrap_game(self, env: Any) -> Any:
         for wrapper, kwargs in self.wrappers:
@@ -177,7 +187,7 @@ class EnvFactory:
 
     def make_vector(self, env_index: int, count: int, seed: int) -> Any:
         """`seed` is for EnvPool, which takes its seed when it is made, and ignores that of a reset."""
-        return self._with_arguments_read()._make_vector(env_index, count, seed)
+        return self._with_arguments_read._make_vector(env_index, count, seed)
 
     def _make_vector(self, env_index: int, count: int, seed: int) -> Any:
         if isinstance(self.source, EnvSpec):
@@ -187,18 +197,32 @@ class EnvFactory:
                 self.source.id if self.source.id in gymnasium.registry else self.source,
                 count,
                 "vector_entry_point",
-                **self.kwargs,
+                **vector_options(self.source, self.kwargs),
             )
-        if isinstance(self.source, RegisteredGame) or not (callable(self.source) and _takes_num_envs(self.source)):
+        if isinstance(self.source, RegisteredGame) or not (callable(self.source) and _takes(self.source, "num_envs")):
             raise ConfigError(
                 f"vector_env needs an env id, or a factory that takes num_envs, and {self.name} is neither. Set "
                 "vector_env=false, as a PettingZoo env needs in any case."
             )
-        kwargs = self._kwargs_for(self.source, env_index)
+        kwargs = vector_options(self.source, self._kwargs_for(self.source, env_index))
         if is_from_envpool(self.source):
             given = kwargs.get("seed")
             kwargs = {**kwargs, "seed": given + env_index if isinstance(given, int) else given or seed // 2}
-        return self.source(num_envs=count, **kwargs)
+        env = self.source(num_envs=count, **kwargs)
+        # A seed that is made from env_index, or is given, may equal EnvPool's default for the first worker.
+        may_be_seeded = is_from_envpool(self.source) or (not env_index and {"seed", "env_index"} & set(kwargs))
+        if may_be_seeded or not has_envpools_default_seed(env):
+            return env
+        env.close()
+        if "seed" not in kwargs and _takes(self.source, "seed"):
+            env = self.source(num_envs=count, seed=seed // 2, **kwargs)
+            if not has_envpools_default_seed(env):
+                return env
+            env.close()
+        raise ConfigError(
+            f"env: {self.name} leaves EnvPool with its default seed, so every worker and every run would play the "
+            "same episodes. Give the factory a `seed` parameter, and pass that on to EnvPool."
+        )
 
     def _kwargs_for(self, factory: Any, env_index: int) -> dict[str, Any]:
         try:
@@ -221,9 +245,9 @@ def _completed(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str,
     return merged
 
 
-def _takes_num_envs(factory: Any) -> bool:
+def _takes(factory: Any, parameter: str) -> bool:
     try:
-        inspect.signature(factory).bind_partial(num_envs=1)
+        inspect.signature(factory).bind_partial(**{parameter: 1})
     except TypeError:
         return False
     except ValueError:  # it is written in C, so only a call can tell
@@ -245,7 +269,7 @@ def _name(source: Any) -> str:
     spec = getattr(source, "spec", None) if _is_instance(source) else source
     return (
         spec.id
-        if isinstance(spec, EnvSpec | RegisteredGame)
+        if isinstance(spec, EnvSpec | RegisteredGame | OldGymId)
         else describe(getattr(source, "unwrapped", source) if _is_instance(source) else source)
     )
 
@@ -267,21 +291,4 @@ def _resolve(source: Any) -> Any:
         return source
     if hasattr(source, "num_envs") and hasattr(source, "single_action_space"):
         raise ConfigError("pass a vector env as a factory that takes num_envs, with vector_env=True")
-    try:
-        return _Copy(_name(source), pickling.dumps(source))
-    except Exception as error:
-        kind = type(getattr(source, "unwrapped", source)).__name__
-        raise ConfigError(
-            f"each worker needs its own copy of the env, but {kind}{_unpicklable_attribute(source)} cannot be "
-            f"copied ({error}). Pass a factory instead: env=lambda: {kind}(...)"
-        ) from error
-
-
-def _unpicklable_attribute(value: Any, depth: int = 0) -> str:
-    for name, attribute in getattr(value, "__dict__", {}).items() if depth < 8 else ():
-        try:
-            cloudpickle.dumps(attribute)
-        except Exception:
-            inner = _unpicklable_attribute(attribute, depth + 1)
-            return inner if name == "env" and isinstance(value, gymnasium.Wrapper) else f".{name}{inner}"
-    return ""
+    return _Copy(_name(source), pickled_instance(source))

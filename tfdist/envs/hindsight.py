@@ -64,6 +64,39 @@ class _Stretch:
     infos: list[Info]
 
 
+class _GoalEndings:
+    """Stands in for `compute_terminated` in an env that has none, and whose `compute_reward` is sparse.
+
+    A sparse reward has one value at the goal and another elsewhere, so it tells whether a goal is reached. Reaching
+    one is taken to end the episode, until a real step reaches its goal and goes on. The opposite guess would pay
+    the goal's reward again and again, which the env may never do.
+    """
+
+    def __init__(self, reward: GoalFunction) -> None:
+        self._reward = reward
+        self._rewards_seen: set[float] = set()
+        self._is_ruled_out = False
+
+    def after(self, episode: Experience, infos: Sequence[Info]) -> GoalFunction | None:
+        """Takes more real steps. Returns the function that tells whether a goal ends the episode, if any does."""
+        if self._is_ruled_out:
+            return None
+        steps = zip(_goals(episode, "achieved_goal"), _goals(episode, "desired_goal"), infos, strict=True)
+        for (achieved, desired, info), terminated in zip(steps, episode.terminated[:, 0], strict=True):
+            real, at_goal = self._reward(achieved, desired, info), self._reward(achieved, achieved, info)
+            self._rewards_seen |= {real, at_goal}
+            if len(self._rewards_seen) > 2 or (real >= at_goal and not terminated):
+                self._is_ruled_out = True
+                return None
+        best = max(self._rewards_seen)
+        return lambda achieved, desired, info: self._reward(achieved, desired, info) >= best
+
+
+def _goals(episode: Experience, key: str) -> list[Nest]:
+    goals = episode.next_observations[key]
+    return [map_nested(operator.itemgetter((t, 0)), goals) for t in range(len(episode.rewards))]
+
+
 class Relabeller:
     """For one env. It holds the steps of the episode under way, since a goal may come from any later one."""
 
@@ -71,6 +104,7 @@ class Relabeller:
         self._spaces, self._functions, self._generator, self._piece = spaces, functions, generator, piece
         self._held = _Stretch([], [])
         self._has_tried_functions = False
+        self._goal_endings = None if functions.terminated else _GoalEndings(functions.reward)
 
     def add(self, unroll: Experience, infos: Sequence[Info]) -> Unrolls | None:
         """Takes the env's next `[T, 1]` steps. Returns copies of the episodes that they complete, with other goals."""
@@ -101,7 +135,10 @@ class Relabeller:
         held, self._held = self._held, _Stretch([], [])
         episode = _joined(held.parts)
         rows, goal_rows, is_last = self._draw_pieces(len(held.infos))
-        return [relabel(episode, held.infos, rows, goal_rows, is_last, self._functions)]
+        functions = self._functions
+        if self._goal_endings:
+            functions = functions._replace(terminated=self._goal_endings.after(episode, held.infos))
+        return [relabel(episode, held.infos, rows, goal_rows, is_last, functions)]
 
     def _draw_pieces(self, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each piece takes its goal from a step at or after its first: the paper's "future" strategy."""
@@ -124,11 +161,8 @@ def relabel(
 
     The part of a reward that `compute_reward` does not explain, such as the cost of a crash, is kept.
     """
-
-    def goals(key: str) -> list[Nest]:
-        return [map_nested(operator.itemgetter((t, 0)), episode.next_observations[key]) for t in range(len(infos))]
-
-    achieved, desired = goals("achieved_goal"), goals("desired_goal")
+    achieved = _goals(episode, "achieved_goal")[: len(infos)]
+    desired = _goals(episode, "desired_goal")[: len(infos)]
 
     def scores(function: GoalFunction) -> tuple[np.ndarray, np.ndarray]:
         """`[rows, 1]` each: under the goals that the env had, and under the new ones."""

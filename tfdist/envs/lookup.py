@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import builtins
+import sys
+from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
@@ -14,6 +16,27 @@ from tfdist.envs.multiagent.registry import find_game
 from tfdist.errors import ConfigError
 
 
+@dataclass(frozen=True)
+class OldGymId:
+    """Makes an env that a module registers with the old `gym` package."""
+
+    module: str
+    id: str
+
+    def __call__(self, **kwargs: Any) -> Any:
+        import_module(self.module)
+        return import_module("gym").make(self.id, **kwargs)
+
+
+def _is_in_old_gym(env_id: str) -> bool:
+    """Looks only if the user's module has imported `gym`."""
+    gym = sys.modules.get("gym")
+    try:
+        return gym is not None and gym.spec(env_id) is not None
+    except Exception:  # its errors are of its own classes
+        return False
+
+
 def find_env(name: str) -> Any:
     module, _, env_id = name.rpartition(":")
     try:
@@ -21,6 +44,8 @@ def find_env(name: str) -> Any:
         if env_id not in gymnasium.registry and not (home and hasattr(home, env_id)):
             env_id = _with_version(env_id)
         if home and env_id not in gymnasium.registry:
+            if not hasattr(home, env_id.partition(".")[0]) and _is_in_old_gym(env_id):
+                return OldGymId(module, env_id)
             if module == "__main__" and not hasattr(home, env_id.partition(".")[0]):
                 raise ConfigError(f"env: {name} lives in a script or notebook; move it into a module, and name that")
             if all(part.isidentifier() for part in env_id.split(".")):
@@ -36,6 +61,8 @@ def find_env(name: str) -> Any:
             return game
         same = [known for known in gymnasium.registry if known.lower() == env_id.lower()]
         hint = f"Did you mean {same[0]}?" if same else "If a module registers it, write module:Id."
+        if module and not same:
+            hint = f"Importing {module} does not register it; check the id, and the module."
         if not module and "." in name and name.replace(".", "").isidentifier():
             hint = f"For a class or function, write {':'.join(name.rsplit('.', 1))}."
         if env_id.partition("/")[0] in ("classic", "butterfly", "sisl", "atari"):

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from tfdist.envs.info import Info
+from tfdist.envs.spaces import Spaces
 from tfdist.envs.wrappers import layers
+from tfdist.errors import ConfigError
 from tfdist.experience import Nest
 
 
@@ -15,6 +17,15 @@ def find_mask(observation: Nest, info: Info | None, method: Callable[[], Nest] |
         if isinstance(holder, Mapping) and "action_mask" in holder:
             return holder["action_mask"]
     return method() if callable(method) else method
+
+
+def unusable_mask(giver: str, spaces: Spaces) -> ConfigError:
+    """Returns the error for a mask on actions that hold no choice to mask."""
+    return ConfigError(
+        f"{giver} gives an action mask, but its actions are {spaces.action.space!s:.100}, and only Discrete and "
+        "MultiDiscrete can be masked. For MultiBinary(n), use MultiDiscrete([2] * n). If it is not a mask that the "
+        "policy must obey, give it another name."
+    )
 
 
 def mask_method(env: object) -> Callable[[], Nest] | None:

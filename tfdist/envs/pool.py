@@ -17,10 +17,11 @@ from tfdist.config.references import resolve_arguments
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.hindsight import GoalFunctions
 from tfdist.envs.info import Info, InfoSums
+from tfdist.envs.masks import unusable_mask
 from tfdist.envs.multiagent.roster import AnySpaces
 from tfdist.envs.spaces import LARGEST_FLOAT32, ArraySpec, Spaces
 from tfdist.envs.watchdog import Watchdog
-from tfdist.envs.wrappers import about_returns, about_seeds, about_statistics
+from tfdist.envs.wrappers import about_returns, about_statistics
 from tfdist.errors import BadValue, ConfigError, EnvError, TfdistError
 
 T = TypeVar("T")
@@ -174,14 +175,16 @@ class EnvPool(Pool):
     def _inspect(self, env: object, has_mask: bool, spaces: Spaces) -> None:
         """Notes what a user should know about an env that has just been made."""
         if has_mask and not spaces.masked:
-            self.warn("the env's action mask is not used: only Discrete and MultiDiscrete can be masked.")
-        for text in (*about_statistics(env), *about_seeds(env)):
+            raise unusable_mask("the env", spaces)
+        for text in about_statistics(env):
             self.warn(text)
         self.return_warnings = list(dict.fromkeys([*self.return_warnings, *about_returns(env, self._factory.kwargs)]))
         self.render_fps = self.render_fps or (getattr(env, "metadata", None) or {}).get("render_fps")
 
     def _refuse_late_mask(self, info: Info) -> None:
-        if "action_mask" in info and self.spaces.mask_size and not self.spaces.masked:
+        if "action_mask" in info and not self.spaces.masked:
+            if not self.spaces.mask_size:
+                raise unusable_mask("the env", self.spaces)
             raise BadValue("step gives an action mask, but reset gave none; give one there too, or add action_masks()")
 
 

@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from tfdist.config.spaces import about_size
 from tfdist.envs.adapters import five_tuple
 from tfdist.envs.attributes import find_method
 from tfdist.envs.factories import EnvFactory
+from tfdist.envs.goals import with_goal_checks
 from tfdist.envs.hindsight import GoalFunctions
 from tfdist.envs.info import Info, as_mapping, first_few, numbers_in
 from tfdist.envs.made_envs import MadeEnvs
@@ -40,6 +42,7 @@ class SerialPool(MadeEnvs, EnvPool):
         self._mask_methods: list[Callable[[], Nest] | None] = [None] * self.size
         self._infos: list[Info] = [{}] * self.size  # of the latest step
         self._plain_shape: tuple[int, ...] | None = None
+        self._relabels = False
         self.frame = []
 
     def open(self, seeds: Sequence[int]) -> None:
@@ -55,8 +58,11 @@ class SerialPool(MadeEnvs, EnvPool):
         self._envs[env] = made  # so that it is closed, even if it is refused
         if isinstance(made, Game):
             raise ConfigError(f"{self.describe(env)} has several agents, but the first env has one; list only one kind")
-        Spaces(made.observation_space, made.action_space)  # refuses other spaces before a reset trips on them
-        return made
+        spaces = Spaces(made.observation_space, made.action_space)  # refuses other spaces before a reset trips on them
+        for kind, layout in (("observation", spaces.observation), ("action", spaces.action)):
+            if problem := about_size(sum(leaf.size for leaf in layout.leaves)):
+                raise ConfigError(f"the {kind} space of {self.describe(env)} {problem}")
+        return with_goal_checks(made) if self._relabels else made
 
     def _begin_episode(self, env: int, seed: int | None, options: ResetOptions, is_new: bool) -> None:
         observation, info = checked(_reset_pair, self._envs[env].reset(seed=seed, options=options))
@@ -70,6 +76,9 @@ class SerialPool(MadeEnvs, EnvPool):
                 f"algorithm.hindsight: {self.describe(env)} has no compute_reward(achieved_goal, desired_goal, info). "
                 "Add that method, or unset it."
             )
+        if not self._relabels:
+            self._relabels = True
+            self._envs = [None if made is None else with_goal_checks(made) for made in self._envs]
         terminated = partial(self._call_with_goals, env, "compute_terminated")
         has_terminated = find_method(self._envs[env], "compute_terminated") is not None
         return GoalFunctions(

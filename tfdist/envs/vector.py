@@ -19,10 +19,14 @@ from tfdist.envs.wrappers import is_from_envpool
 from tfdist.errors import BadValue, ConfigError, EnvCrash, TfdistError
 from tfdist.experience import Nest
 
+_ALE_START = 100
+"""More frames than ALE plays as part of a reset."""
+
 
 class VectorPool(EnvPool):
     steps_together = True
     _env: Any = None
+    _ale_frames: np.ndarray = np.zeros(())
     _state: EnvState = MappingProxyType({})
 
     def open(self, seeds: Sequence[int]) -> None:
@@ -128,6 +132,7 @@ class VectorPool(EnvPool):
         self.frame = self._read(observations, info, ended)
         self._numbers = self._note(info, self._everybody if self.resetting is None else ~self.resetting)
         if self.resetting is not None:
+            self._refuse_played_fillers(self.resetting, info)
             self.resetting = ended
         if not ended.any():
             return
@@ -139,6 +144,15 @@ class VectorPool(EnvPool):
             if autoreset:
                 for array, new in zip(self.frame, fresh, strict=True):
                     array[ended] = new[ended]
+
+    def _refuse_played_fillers(self, fillers: np.ndarray, info: Info) -> None:
+        """ALE's `life_loss_info` ends an episode with no reset, so that the step after it is a real one."""
+        before, self._ale_frames = self._ale_frames, np.copy(info.get("episode_frame_number", 0))
+        if before.ndim and "lives" in info and (fillers & (self._ale_frames > before) & (before > _ALE_START)).any():
+            raise ConfigError(
+                f"env: {self.name} ends an episode at a lost life without a reset. Have the factory pass "
+                'autoreset_mode="SameStep" too, or name the game by its id.'
+            )
 
     def _after_same_step(self, observations: Nest, info: Info, ended: np.ndarray, row: Row, autoreset: bool) -> None:
         """The envs that have ended show their next episodes, and `info` holds what they ended with."""

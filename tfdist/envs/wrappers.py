@@ -38,13 +38,8 @@ def is_from_envpool(thing: object) -> bool:
     return any(str(home).partition(".")[0] == "envpool" for home in homes)
 
 
-def about_seeds(env: object) -> Iterator[str]:
-    for layer in layers(env):
-        if is_from_envpool(layer) and layer.config.get("seed") == _ENVPOOL_SEED:
-            yield (
-                "EnvPool ignores the seed of a reset, so these envs have its default seed in every worker and every "
-                "run. Set env=envpool:make_gymnasium, which tfdist seeds, or make a seed from the factory's env_index."
-            )
+def has_envpools_default_seed(env: object) -> bool:
+    return any(is_from_envpool(layer) and layer.config.get("seed") == _ENVPOOL_SEED for layer in layers(env))
 
 
 def about_statistics(env: object) -> Iterator[str]:
@@ -67,7 +62,9 @@ def about_returns(env: object, kwargs: Mapping[str, Any]) -> Iterator[str]:
         elif _ENDS_AT_A_LOST_LIFE in bases or own.get("terminal_on_life_loss"):
             yield _about_wrapper(f"{name} ends an episode at each lost life")
         elif "AtariVectorEnv" in bases:
-            given = {**_ALE_OPTIONS, **kwargs, **getattr(layer.spec, "kwargs", {})}
+            given = {**_ALE_OPTIONS, **getattr(layer.spec, "kwargs", {}), **kwargs}
+            if kwargs.get("episodic_life"):  # `vector_options` has turned that into life_loss_info
+                given["life_loss_info"] = kwargs.get("life_loss_info", False)
             yield from (_about_option(option) for option in _ALE_OPTIONS if given[option])
         elif is_from_envpool(layer):
             yield from (_about_option(option) for option in _ENVPOOL_OPTIONS if layer.config.get(option))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, flatdim, flatten
 
-from tfdist.envs.masks import find_mask
+from tfdist.envs.masks import find_mask, unusable_mask
 from tfdist.envs.multiagent.games import Game, View
 from tfdist.envs.spaces import Spaces
 from tfdist.errors import ConfigError
@@ -35,7 +35,9 @@ class AgentAdapter:
         """Raises ValueError."""
         own = self._own
         mask = find_mask(view.observation, view.info, None) if own.masked else None
-        if not own.masked and view.info and own.mask_size and "action_mask" in view.info:
+        if not own.mask_size and find_mask(view.observation, view.info, None) is not None:
+            raise unusable_mask(self.name, own)
+        if not own.masked and view.info and "action_mask" in view.info:
             raise ValueError("step gives an action mask, but reset gave none; give one there too")
         frame = own.frame(view.observation, mask, final=True)
         if own.masked and not final:

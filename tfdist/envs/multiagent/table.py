@@ -14,6 +14,7 @@ from tfdist.envs.multiagent.cast import Cast
 from tfdist.envs.multiagent.pool import Farewell, Frame, GamePool, Moment
 from tfdist.envs.multiagent.teams import Player, Seating, Team
 from tfdist.envs.multiagent.tracks import Decision, Track, TrackWriter
+from tfdist.errors import ConfigError
 from tfdist.experience import Episode, Match
 
 _NOISE_ROWS = 64  # drawn at a time
@@ -85,10 +86,11 @@ class Table:
             returns[name] = returns.get(name, 0.0) + reward
             if name in agents:
                 agents[name].reward += reward
-            elif reward and name in self._policies and name not in moment.waiting:
-                self._pool.warn(
-                    "an agent got a reward after the step in which it finished. That counts in its return, but "
-                    "nothing is learned from it. Keep the agent in the game until its last reward."
+            elif reward and self._records and self._policies.get(name) in self._tracks and name not in moment.waiting:
+                raise ConfigError(
+                    f"{name} got a reward of {reward:g} after the step in which it finished, so nothing could be "
+                    "learned from that reward. Keep the agent in the game until its last reward, or pay it in its "
+                    "last step."
                 )
         if self._state:
             self._state.update(moment)
