@@ -77,7 +77,7 @@ def test_a_run_goes_on_when_what_is_not_essential_is_deleted(trained):
 def test_a_new_run_is_its_owners_alone_whatever_the_umask(trained):
     result, meddler = trained
     assert [path.name for path in (result.directory, *result.directory.rglob("*")) if path.stat().st_mode & 0o77] == []
-    assert meddler.log_modes >= {0o600}
+    assert meddler.log_modes == {0o600}
 
 
 @pytest.mark.parametrize("secret", [paid.KEY, "the-db-password", PASSWORD])

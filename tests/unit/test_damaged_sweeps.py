@@ -60,7 +60,7 @@ DAMAGE = {
 def test_a_damaged_sweep_keeps_its_results(stored, damage):
     before = json.loads((stored / "sweep.json").read_text())
     DAMAGE[damage](stored)
-    tfdist.sweep(SWEEP, directory=stored)
+    tfdist.sweep(SWEEP, sweep={"sampler": {"name": "random", "kwargs": {"seed": 9}}}, directory=stored)
     after = json.loads((stored / "sweep.json").read_text())
     assert (after["trials"], after["seeds"]) == (before["trials"], before["seeds"])
     best = load_config(stored / "best.yaml")

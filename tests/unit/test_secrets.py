@@ -1,5 +1,6 @@
 """Which values count as secrets, what is stored in their place, and how `${env:NAME}` is read."""
 
+import contextlib
 import json
 import zipfile
 
@@ -16,6 +17,7 @@ from tfdist.config.loading import load_config
 from tfdist.config.writing import plain
 from tfdist.envs.factories import EnvFactory
 from tfdist.reporting.log import printable
+from tfdist.run.directory import RunDirectory
 from tfdist.run.settings import StoredSettings, load_run_config
 
 SECRET = "hunter2-hunter2"
@@ -202,3 +204,14 @@ def test_a_directory_that_is_a_reference_resumes(tmp_path, monkeypatch):
 def test_a_reference_that_cannot_be_read_is_refused_by_name(word, said):
     with pytest.raises(tfdist.ConfigError, match=said):
         EnvFactory.for_training(load_config({"env": "toys:Match"}, [word])).resolved()
+
+
+def test_a_secret_that_reaches_a_log_in_two_parts_is_overwritten(tmp_path):
+    tfdist.Config(env="toys:Match", env_kwargs={"password": SECRET})
+    with contextlib.closing(RunDirectory(tmp_path, {}, 0, print)) as directory:
+        log = directory.logs / "worker-0.log"
+        with log.open("a", buffering=1) as file:
+            for part in ("." * 100_000, SECRET[:5], SECRET[5:]):
+                print(part, end="", file=file, flush=True)
+                directory.write_status({})
+        assert log.read_text() == "." * 100_000 + "*" * len(SECRET)

@@ -211,5 +211,5 @@ class RunDirectory:
         return True
 
     def close(self) -> None:
-        self._scrubber.scrub()
+        self._scrubber.scrub_all()
         self._lock.release()

@@ -21,7 +21,13 @@ class LogScrubber:
         self._scrubbed: dict[Path, tuple[int, int]] = {}
         """The size and the time of change that each file had when it was last read."""
 
+    def scrub_all(self) -> None:
+        """Reads each log whole, since one may have been emptied and have grown again between two calls of `scrub`."""
+        self._scrubbed.clear()
+        self.scrub()
+
     def scrub(self) -> None:
+        """Reads only what has been added to each log."""
         if not (secrets := known_secrets()):
             return
         pattern = re.compile(secrets.pattern.encode(errors="replace"))
@@ -32,10 +38,14 @@ class LogScrubber:
 
     def _scrub_file(self, path: Path, pattern: re.Pattern[bytes]) -> None:
         status = path.stat()
-        if self._scrubbed.get(path) == (status.st_size, status.st_mtime_ns):
+        size, changed_at = self._scrubbed.get(path, (0, 0))
+        if (size, changed_at) == (status.st_size, status.st_mtime_ns):
             return
+        longest_secret = len(pattern.pattern)  # one may have been half written at the last reading
+        start = max(size - longest_secret, 0) if status.st_size > size else 0
         with path.open("r+b") as file:
+            file.seek(start)
             for match in pattern.finditer(file.read()):
-                file.seek(match.start())
+                file.seek(start + match.start())
                 file.write(b"*" * len(match[0]))
         self._scrubbed[path] = (status.st_size, status.st_mtime_ns)

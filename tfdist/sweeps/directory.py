@@ -139,7 +139,7 @@ class SweepDirectory:
             file.write(to_yaml(kept).encode())
 
     def close(self) -> None:
-        self._scrubber.scrub()
+        self._scrubber.scrub_all()
         self._lock.release()
 
 

@@ -203,7 +203,7 @@ class Search:
                 state=_STATES.get(frozen.state.name, "running"),
                 score=frozen.user_attrs.get("score"),
                 directory=f"trial-{frozen.number:03d}",
-                error=frozen.user_attrs.get("error"),
+                error=mask(frozen.user_attrs.get("error") or "") or None,
             )
             for frozen in self._study.get_trials(deepcopy=False)
         ]

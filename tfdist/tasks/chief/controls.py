@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, SupportsFloat
 
-from tfdist.config import tagged
+from tfdist.config import secrets, tagged
 from tfdist.errors import ConfigError
 from tfdist.reporting.statistics import RunStatistics
 from tfdist.tasks.chief.sources import ExperienceSource
@@ -35,6 +35,7 @@ class RunControls:
                 texts[name] = tagged.dumps(value)
             except TypeError as error:
                 raise ConfigError(f"set_env: {name}: {error}") from None
+        secrets.remember_secrets({"set_env": attributes})
         self._source.set_env(texts)
 
     def log(self, /, **numbers: SupportsFloat) -> None:
