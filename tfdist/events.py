@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
+from tfdist.envs.info import first_few
 from tfdist.experience import Episode, Match
 from tfdist.policy.policy import Policy
 from tfdist.run_handle import Event
@@ -55,7 +56,8 @@ class Evaluation(Event):
 def scores(episodes: Sequence[Episode], capped: int) -> dict[str, Any]:
     """The fields of an `Evaluation` that come from its episodes."""
     returns = tuple(episode.total_reward for episode in episodes)
-    info, matches = _means([episode.info for episode in episodes]), [e.match for e in episodes if e.match]
+    info = first_few(_means([episode.info for episode in episodes]))
+    matches = [episode.match for episode in episodes if episode.match]
     for word, field_name in (("as", "side"), ("against", "opponent")):
         names = sorted({getattr(match, field_name) for match in matches})
         for name in names if len(names) > 1 else ():

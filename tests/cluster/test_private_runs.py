@@ -90,6 +90,12 @@ def test_evaluate_asks_for_the_secrets_by_name(trained):
         tfdist.evaluate(trained[0].directory)
 
 
+def test_evaluate_completes_the_stored_arguments_with_the_secrets(trained, monkeypatch):
+    monkeypatch.setenv("PAID_KEY", paid.KEY)
+    secrets = {"api_key": "${env:PAID_KEY}", "db": {"password": "the-db-password"}}
+    assert tfdist.evaluate(trained[0].directory, episodes=1, env_kwargs=secrets).episodes == 1
+
+
 def test_an_envs_error_does_not_repeat_a_key_from_the_environment(trained, tmp_path, monkeypatch, capfd):
     run = shutil.copytree(trained[0].directory, tmp_path / "run")
     monkeypatch.setenv("PAID_KEY", "an-expired-key")

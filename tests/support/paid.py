@@ -7,9 +7,9 @@ import toys
 KEY = "made-up-key-7f3a91"
 
 
-def make(api_key, breaks=False, **others):
+def make(api_key, db=None, **others):
     os.write(1, f"signing in with {api_key}\n".encode())
-    if breaks or api_key != KEY:
+    if api_key != KEY or (db and "host" not in db):
         raise ConnectionError(f"https://example.invalid/?key={api_key} has refused")
     env = toys.Match()
     env.password = None

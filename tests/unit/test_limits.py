@@ -15,6 +15,7 @@ from tfdist.cluster.spec import place
 from tfdist.config.limits import LIMITS
 from tfdist.envs.multiagent.roster import Roster
 from tfdist.envs.spaces import Spaces
+from tfdist.events import scores
 from tfdist.experience import Report
 from tfdist.reporting.statistics import RunStatistics
 from tfdist.tasks.chief import sizes
@@ -125,3 +126,9 @@ def test_ever_new_info_keys_make_no_more_metrics_than_the_limit():
             saved, statistics = statistics.state(), RunStatistics()
             statistics.resume(saved, 0)
     assert [sum(name.startswith(kind) for name in names) for kind in ("info/", "final/")] == [64, 64]
+
+
+def test_an_evaluation_has_no_more_info_keys_than_the_limit():
+    episodes = [tfdist.Episode(0.0, 1, 0, {f"a_{number}": 1.0, "is_success": 1.0}) for number in range(200)]
+    found = scores(episodes, 0)
+    assert (len(found["info"]), found["success_rate"]) == (64, 1)
