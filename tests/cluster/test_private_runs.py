@@ -96,6 +96,15 @@ def test_evaluate_completes_the_stored_arguments_with_the_secrets(trained, monke
     assert tfdist.evaluate(trained[0].directory, episodes=1, env_kwargs=secrets).episodes == 1
 
 
+def test_an_export_follows_the_umask(trained, tmp_path):
+    umask = os.umask(0o022)
+    try:
+        tfdist.export(trained[0].directory, tmp_path / "policy.tflite")
+    finally:
+        os.umask(umask)
+    assert stat.S_IMODE((tmp_path / "policy.tflite").stat().st_mode) == 0o644
+
+
 def test_an_envs_error_does_not_repeat_a_key_from_the_environment(trained, tmp_path, monkeypatch, capfd):
     run = shutil.copytree(trained[0].directory, tmp_path / "run")
     monkeypatch.setenv("PAID_KEY", "an-expired-key")
