@@ -11,17 +11,22 @@ import gymnasium
 import numpy as np
 
 from tfdist.cluster.resources import allow_open_files
+from tfdist.config.sections import SecuritySettings
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.sampler import Sample
 from tfdist.envs.spaces import Spaces
 from tfdist.envs.unrolls import Unrolls
-from tfdist.tasks.weights.variable import SnapshotVariables
+from tfdist.tasks.weights.ps_client import ServiceVariables
 from tfdist.wire import chief_pb2 as pb
-from tfdist.wire.calls import CALLS, CHANNEL_OPTIONS, SERVICE
+from tfdist.wire.calls import CHANNEL_OPTIONS, CHIEF, PROOF_KEY, PS
+from tfdist.wire.client import Client
 from tfdist.wire.connection import host_message
+from tfdist.wire.credentials import Credentials
+from tfdist.wire.keys import CERTIFICATE_NAME
 from tfdist.wire.reports import write_report
 
 CLIENTS_A_HOST = 8
+CREDENTIALS = Credentials.of(SecuritySettings())
 OPTIONS = (*CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0))
 
 
@@ -31,11 +36,15 @@ class Screen(gymnasium.Env):
 
 
 def connect(address):
-    channel = grpc.aio.insecure_channel(address, (*OPTIONS, ("grpc.max_reconnect_backoff_ms", 1000)))
+    keys = CREDENTIALS.keys
+    tls = grpc.ssl_channel_credentials(keys.authority, keys.identity.key, keys.identity.certificate)
+    options = (*OPTIONS, ("grpc.max_reconnect_backoff_ms", 1000), ("grpc.ssl_target_name_override", CERTIFICATE_NAME))
+    channel = grpc.aio.secure_channel(address, tls, options)
+    proof = ((PROOF_KEY, keys.caller_proof),)
 
     async def call(name, request, more=b""):
-        method = channel.unary_unary(f"/{SERVICE}/{name}", response_deserializer=CALLS[name].reply.FromString)
-        return await method(request.SerializeToString() + more, timeout=120, wait_for_ready=True)
+        method = channel.unary_unary(f"/{CHIEF.name}/{name}", response_deserializer=CHIEF.calls[name].reply.FromString)
+        return await method(request.SerializeToString() + more, timeout=120, metadata=proof, wait_for_ready=True)
 
     return call
 
@@ -80,9 +89,9 @@ async def report(address, count, steps):
 
 
 def read(port, count, seconds, threads=8):
-    """Prints the snapshot's size once every client has its session, and later how many reads they made."""
-    variables = [SnapshotVariables("127.0.0.1", port, 0, 60) for _ in range(count)]
-    (size,) = {len(variable.read("tfdist/snapshot", 2**24).data) for variable in variables}
+    """Prints the snapshot's size once every client is connected, and later how many reads they made."""
+    variables = [ServiceVariables(Client(f"127.0.0.1:{port}", CREDENTIALS, service=PS), 60) for _ in range(count)]
+    (size,) = {len(variable.read("tfdist/snapshot", 2**24)) for variable in variables}
     print(size, flush=True)
     deadline = time.monotonic() + seconds
 
@@ -95,7 +104,7 @@ def read(port, count, seconds, threads=8):
 
     with ThreadPoolExecutor(threads) as pool:
         print(sum(pool.map(in_turn, [variables[i::threads] for i in range(min(threads, count))])), flush=True)
-    time.sleep(60)  # closing the sessions would count against the server
+    time.sleep(60)  # closing the connections would count against the server
 
 
 if __name__ == "__main__":

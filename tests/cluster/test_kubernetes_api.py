@@ -7,18 +7,19 @@ import subprocess
 
 import pytest
 from keys import make_certificate
-from pods import manifests, objects
+from pods import manifests, objects, pods
 from processes import ROOT, Command, free_address, program, wait_until
 
 from tfdist.cli import main
 
 CONFIG = ROOT / "configs/cartpole.yaml"
 EVERYTHING = ["--gpus", 1, "--token-secret", "t", "--tls-secret", "s", "metrics_port=9090", "cluster.evaluator=e:1"]
+EVERYTHING += ["--claim", "c", "env_kwargs={api_key: literal, region: '${env:REGION}'}"]
 
 
 @pytest.fixture(scope="module")
 def kubectl(tmp_path_factory):
-    programs = {name: program(name) for name in ("etcd", "kube-apiserver", "kubectl")}
+    programs = {name: program(name) for name in ("etcd", "kube-apiserver", "kube-controller-manager", "kubectl")}
     folder = tmp_path_factory.mktemp("kubernetes")
     keys = make_certificate(folder / "keys", "localhost")
     clients, peers, api = (free_address().replace("localhost", "127.0.0.1") for _ in range(3))
@@ -54,6 +55,14 @@ def kubectl(tmp_path_factory):
         server = stack.enter_context(Command([programs["kube-apiserver"], *flags], folder))
         server.until(lambda: kubectl("get", "namespace", "default").returncode == 0, "it was ready")
         kubectl("label", "namespace", "default", "pod-security.kubernetes.io/warn=restricted").check_returncode()
+        user = {"name": "test", "user": {"token": "secret"}}
+        cluster = {"server": access[0].partition("=")[2], "certificate-authority": str(keys / "ca.crt")}
+        context = {"name": "test", "context": {"cluster": "test", "user": "test"}}
+        config = {"clusters": [{"name": "test", "cluster": cluster}], "users": [user], "contexts": [context]}
+        (folder / "kubeconfig").write_text(json.dumps({**config, "current-context": "test"}))
+        controllers = "--controllers=statefulset,serviceaccount,garbagecollector,pvc-protection"
+        flags = ["--kubeconfig=kubeconfig", "--secure-port=0", "--leader-elect=false", controllers]
+        stack.enter_context(Command([programs["kube-controller-manager"], *flags], folder))
         yield kubectl
 
 
@@ -74,6 +83,35 @@ def test_both_kinds_pass_strict_validation_and_the_restricted_pod_standard(kubec
         done = create(kubectl, text)
         assert done.returncode == 0, done.stderr
     assert "unknown field" in create(kubectl, text.replace("enableServiceLinks", "enableServiceLynx")).stderr
+
+
+def names_of(kubectl, kind):
+    """Those that are not being deleted."""
+    items = json.loads(kubectl("get", kind, "-o=json").stdout)["items"]
+    return {item["metadata"]["name"] for item in items if "deletionTimestamp" not in item["metadata"]}
+
+
+def test_deleting_what_was_applied_keeps_the_chiefs_claims(kubectl):
+    text = manifests(CONFIG, "--image=i", "--name=kept")
+    volumes = next(pods(objects(text)))[1]["volumes"]
+    claims = {volume["persistentVolumeClaim"]["claimName"] for volume in volumes if "persistentVolumeClaim" in volume}
+    kubectl("apply", "-f=-", text=text).check_returncode()
+    wait_until(lambda: claims <= names_of(kubectl, "pvc"), "the claims")
+    kubectl("delete", "--cascade=foreground", "-f=-", text=text).check_returncode()
+    assert claims <= names_of(kubectl, "pvc")
+    kubectl("delete", "pvc", "-l", "app.kubernetes.io/instance=kept").check_returncode()
+    assert not claims & names_of(kubectl, "pvc")
+
+
+def test_no_later_apply_changes_the_token(kubectl, monkeypatch):
+    def apply():
+        done = kubectl("apply", "-f=-", text=manifests(CONFIG, "--image=i", "--name=again"))
+        return done.returncode, kubectl("get", "secret", "again-token", "-o=jsonpath={.data.token}").stdout
+
+    code, token = apply()
+    assert (code, bool(token), apply()) == (0, True, (0, token))
+    monkeypatch.setenv("TFDIST_TOKEN", "another user's")
+    assert apply() == (1, token)
 
 
 def test_the_users_text_stays_text(kubectl):

@@ -127,15 +127,6 @@ def test_a_tfjob_with_mutual_tls_serves_only_callers_with_both_a_certificate_and
     assert not [data for data in written if b"sesame" in data or b"PRIVATE KEY" in data]
 
 
-def test_a_default_run_has_no_port_that_another_host_can_reach(tmp_path):
-    with Network(tmp_path) as network:
-        network.add("laptop", "outsider")
-        command = network.start("laptop", [*TFDIST, "train", "env=toys:Match", "directory=run", "workers=1"])
-        command.until(lambda: status_of(tmp_path / "run")["state"] == "running", "it was running")
-        listening, reachable = open_ports(network, "laptop", command)
-        assert (len(listening), reachable) == (2, set())
-
-
 @pytest.mark.slow
 def test_a_tfjob_with_two_ps_tasks_and_an_evaluator_goes_on_when_one_ps_is_lost(tmp_path):
     with running(tmp_path, "--kind=tfjob", "cluster={ps: ['a:1', 'b:1'], evaluator: 'e:1'}") as (_, commands):

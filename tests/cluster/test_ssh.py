@@ -37,7 +37,7 @@ def launch(tmp_path):
         mkdir /run/sshd /var/empty; exec "$@" "-oSetEnv=PYTHONPATH=$PYTHONPATH TFDIST_TEST_MARK=$TFDIST_TEST_MARK"
     """
     ssh = f"{program('ssh')} -F /dev/null -i {tmp_path}/user-key -o UserKnownHostsFile={tmp_path}/known"
-    env = {"TFDIST_SSH": ssh, "TFDIST_REMOTE_PYTHON": sys.executable, "TFDIST_TOKEN": "open sesame"}
+    env = {"TFDIST_SSH": ssh, "TFDIST_REMOTE_PYTHON": sys.executable, "TFDIST_TOKEN": "", "HOME": str(tmp_path)}
     with Network(tmp_path) as network:
         network.add("desk", "alpha", "beta")
         network.publish_names()
@@ -53,9 +53,9 @@ def test_it_starts_the_tasks_and_stops_them_all_again(launch, tmp_path):
     command.until(lambda: status_of(directory)["steps"] > 0, "it trained")
     tasks = status_of(directory)["tasks"]
     assert [(task["job"], task["host"]) for task in tasks] == [("chief", "alpha"), ("worker", "beta"), ("ps", "alpha")]
-    assert not [
-        process for process in psutil.process_iter(["cmdline"]) if "open sesame" in str(process.info["cmdline"])
-    ]
+    token = (tmp_path / ".tfdist/token").read_text().strip()
+    assert {psutil.Process(task["pid"]).environ()["TFDIST_TOKEN"] for task in tasks} == {token}
+    assert not [process for process in psutil.process_iter(["cmdline"]) if token in str(process.info["cmdline"])]
     os.killpg(command.pid, signal.SIGINT)
     assert command.wait(30) == 130
     assert "chief-0 | Saved step" in command.output

@@ -83,7 +83,12 @@ class Forgotten(ClusterError):
 
 
 class Unreachable(ClusterError):
-    """The chief did not answer. It may do so later."""
+    """The server did not answer. It may do so later."""
+
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
+        """The cause in a few words, such as "Connection refused"."""
 
 
 class Closed(ClusterError):

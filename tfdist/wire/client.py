@@ -83,7 +83,7 @@ class Client:
         try:
             reply, call = self._method(name).with_call(data, timeout=timeout, metadata=metadata)
         except grpc.RpcError as error:
-            raise self._error_for(name, error.code(), error.details() or "") from None
+            raise self._error_for(name, error.code(), error.details() or error.code().name) from None
         if keys and not hmac.compare_digest(dict(call.trailing_metadata()).get(PROOF_KEY, ""), keys.server_proof):
             raise wrong_token(self._server, self._credentials)
         return reply
@@ -156,7 +156,7 @@ class Client:
         if time.monotonic() - self._connected_at > _RECONNECT_SECONDS:
             self._disconnect()  # a fresh channel looks the name up at once; an old one backs off for minutes
         mismatch = _FAILED_HANDSHAKE.search(details) and find_mismatch(self._server, self.address, self._credentials)
-        return mismatch or Unreachable(f"{self._server} did not answer ({details or code.name})")
+        return mismatch or Unreachable(f"{self._server} did not answer ({details})", details.rpartition(": ")[2])
 
 
 def _is_own_socket(path: Path) -> bool:

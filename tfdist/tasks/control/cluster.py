@@ -96,31 +96,33 @@ class GrpcCluster:
             log.log(level, f"Other hosts need the token that is in {credentials.token.place}.")
 
         with contextlib.ExitStack() as stack:
-            scratch = make_scratch()
-            stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+            scratch = make_scratch() if placement.local else None
+            if scratch:
+                stack.callback(shutil.rmtree, scratch, ignore_errors=True)
             connector = PsConnector(credentials, local_host(ps_hosts), scratch)
             lease = config.timeouts.lease
             self.weights = Publisher(placement.tasks("ps"), connector, lease, log, self._wake, self._fail)
             stack.callback(self.weights.close)
             allow_open_files(3 * MAX_LANES)
-            unix_socket = scratch / CHIEF_SOCKET if placement.local else None
+            unix_socket = scratch and scratch / CHIEF_SOCKET
             server = Server(CHIEF, self._answer, hosts, port, credentials, on_error=self._fail, unix_socket=unix_socket)
             stack.callback(server.close)
             stack.callback(self._close_service)
             if not placement.private and (probed_port := health_port()):
                 stack.enter_context(serving_health(CHIEF, probed_port))
             self.address = placement.chief or join_address(LOOPBACK, server.port)
-            launch = partial(
-                Launch,
-                chief=server.own_address,
-                host_id=self._identity.local_secret,
-                credentials=credentials.for_ps(),
-                scratch=scratch,
-                ps_host=connector.child_host,
-                ps_listen_hosts=ps_hosts,
-                is_chiefs_child=True,
-            )
-            if launches := [launch(task=task, env=envs.get(task.job)) for task in placement.local]:
+            if scratch:
+                launch = partial(
+                    Launch,
+                    chief=server.own_address,
+                    host_id=self._identity.local_secret,
+                    credentials=credentials.for_ps(),
+                    scratch=scratch,
+                    ps_host=connector.child_host,
+                    ps_listen_hosts=ps_hosts,
+                    is_chiefs_child=True,
+                )
+                launches = [launch(task=task, env=envs.get(task.job)) for task in placement.local]
                 stack.callback(start_tasks(launches, config, self._exits.put, log, logs).close)
             self._stack = stack.pop_all()
         self._clock: threading.Thread | None = None

@@ -8,6 +8,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from tfdist.cluster.spec import Task
 from tfdist.config.addresses import join_address
 from tfdist.tasks.weights.variable import ServerLost, SessionVariables, Variables, call_seconds
 from tfdist.wire import chief_pb2 as pb
@@ -24,14 +25,15 @@ class PsConnector:
     credentials: Credentials
     child_host: str
     """Where this process reaches a ps that the chief has started itself."""
-    scratch: Path
+    scratch: Path | None
     """The folder in which a ps under the same supervisor has its Unix socket."""
 
     def connect(self, server: pb.ParameterServer, lease_seconds: float) -> Variables:
         address = join_address(server.host or self.child_host, server.port)
         if self.credentials.is_open:
             return SessionVariables(f"grpc://{address}", server.index, lease_seconds)
-        client = Client(address, self.credentials.for_ps(), service=PS, unix_socket=self.scratch / f"ps-{server.index}")
+        unix_socket = self.scratch and self.scratch / Task("ps", server.index).name
+        client = Client(address, self.credentials.for_ps(), service=PS, unix_socket=unix_socket)
         return ServiceVariables(client, lease_seconds)
 
 
@@ -57,5 +59,7 @@ class ServiceVariables:
     def _call(self, name: str, request: Message, size: int) -> Any:
         try:
             return self._client.call(name, request, call_seconds(self._lease_seconds, size))
-        except (Refused, Unreachable) as error:
+        except Unreachable as error:
+            raise ServerLost(error.reason) from error
+        except Refused as error:
             raise ServerLost(str(error)) from error

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from tfdist.policy.snapshot import Snapshot
 from tfdist.reporting.log import package_log
 from tfdist.tasks.weights.ps_client import PsConnector
-from tfdist.tasks.weights.store import NEWEST_VARIABLE
 from tfdist.tasks.weights.variable import ServerLost, Variables
 from tfdist.wire import chief_pb2 as pb
 
@@ -39,7 +38,7 @@ class SnapshotReader:
 
     def read(self, assignment: pb.Assignment, welcome: pb.Welcome, from_chief: Callable[[], Snapshot]) -> Snapshot:
         """It calls `from_chief` while no server can be reached."""
-        name = assignment.variable or NEWEST_VARIABLE
+        name = assignment.variable
         with self._lock:
             if not _suits(self._last_read.get(name), assignment, welcome):
                 self._last_read[name] = self._from_servers(name, assignment, welcome) or from_chief()
