@@ -57,8 +57,7 @@ def _service(job: str, messages: ModuleType) -> Service:
 
 CHIEF = _service("chief", chief_pb2)
 PS = _service("ps", ps_pb2)
-CALLS = CHIEF.calls
-METHOD_NAMES = {name: re.sub(r"\B(?=[A-Z])", "_", name).lower() for name in CALLS}
+METHOD_NAMES = {name: re.sub(r"\B(?=[A-Z])", "_", name).lower() for name in CHIEF.calls}
 """What answers each call, such as `read_snapshot` for ReadSnapshot."""
 
 
