@@ -161,6 +161,7 @@ class Report:
     """In place of experience, from an env with several agents. Then a column is one env's steps."""
     episodes: Sequence[Episode] = ()
     capped_episodes: int = 0
+    crashed_episodes: int = 0
     info: Mapping[str, tuple[float, int]] = field(default_factory=dict)
     env_seconds: float = 0.0
     acting_seconds: float = 0.0
