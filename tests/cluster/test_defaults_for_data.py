@@ -95,8 +95,17 @@ def iql_on(offset):
     """Returns a run whose model removes this offset, and a batch of observations that have it."""
     import keras
 
-    algorithm = {"name": "iql", "batch_steps": 32, "learning_starts": 0, "normalize_observations": False}
-    model = keras.Sequential([keras.Input((1,)), keras.layers.Rescaling(1, -offset), keras.layers.Dense(2)])
+    algorithm = {
+        "name": "iql",
+        "batch_steps": 32,
+        "learning_starts": 0,
+        "minibatch_steps": 64,
+        "normalize_observations": False,
+    }
+
+    def model():  # a factory, so that the run's seed gives its weights
+        return keras.Sequential([keras.Input((1,)), keras.layers.Rescaling(1, -offset), keras.layers.Dense(2)])
+
     run = Alone(toys.Match, data="unread.csv", algorithm=algorithm, model=model)
     batch = run.batch()
     batch = replace(batch, observations=batch.observations + offset, next_observations=batch.next_observations + offset)

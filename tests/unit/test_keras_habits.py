@@ -137,7 +137,7 @@ KINDS = {
     "functional with state": functional_with_state,
     "subclassed with state": SubclassedWithState,
 }
-QUICK = {("functional with state", "ppo"), ("sequential", "a2c"), ("subclassed", "impala")}
+QUICK = {("sequential", "a2c"), ("subclassed", "impala"), ("functional with state", "kernel regulariser")}
 
 
 def update_as_a_cluster_does(run):
@@ -185,9 +185,14 @@ def test_all_habits_take_effect_together(kind, name, tmp_path):
     check_habits(kind, name, [habit for habit in HABITS if habit != "recurrent layer"], tmp_path / "policy.zip")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("habit", HABITS)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "habit"),
+    [
+        pytest.param(kind, habit, marks=() if (kind, habit) in QUICK else pytest.mark.slow)
+        for kind in KINDS
+        for habit in HABITS
+    ],
+)
 def test_each_habit_takes_effect_alone(kind, habit, tmp_path):
     check_habits(kind, "ppo", [habit], tmp_path / "policy.zip")
 

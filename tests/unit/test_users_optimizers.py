@@ -90,6 +90,7 @@ def test_ftrl_at_a_constant_rate_steps_as_it_does_in_keras_from_zero_weights():
     np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_resume_with_another_optimizer_stays_near_the_stored_policy_and_critics():
     run = start("sac", optimizers.ScheduleFreeAdamW(RATE), seed=1)
     resume(start("sac", optimizers.ScheduleFreeAdamW(RATE, use_ema=True, ema_overwrite_frequency=9)), run)
