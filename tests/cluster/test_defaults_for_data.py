@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import toys
-from alone import Alone
+from alone import Alone, unroll
 from gymnasium.spaces import Box, Discrete
 from processes import rows
 
@@ -107,7 +107,7 @@ def iql_on(offset):
         return keras.Sequential([keras.Input((1,)), keras.layers.Rescaling(1, -offset), keras.layers.Dense(2)])
 
     run = Alone(toys.Match, data="unread.csv", algorithm=algorithm, model=model)
-    batch = run.batch()
+    batch = unroll(toys.Match, 32)  # the same steps, whatever the model
     batch = replace(batch, observations=batch.observations + offset, next_observations=batch.next_observations + offset)
     return run, batch
 
