@@ -39,7 +39,7 @@ class Experience:
 
     Observations and actions are nested like their spaces.
 
-        targets = batch.rewards + 0.99 * ~batch.terminated * value(batch.next_observations)
+        targets = batch.rewards + 0.99 * batch.discounts * ~batch.terminated * value(batch.next_observations)
     """
 
     observations: Nest
@@ -53,6 +53,8 @@ class Experience:
     truncated: Array
     log_probs: Array
     policy_versions: Array
+    discounts: Array = None
+    """The env's own discount for each step, by which to multiply yours. It is 1 where the env gives none."""
     action_masks: Array
     """True for each legal choice, or None if the env has no masks."""
     next_action_masks: Array

@@ -11,7 +11,7 @@ GATE_FORMAT = 2
 RECORD_FORMAT = 2
 SWEEP_FORMAT = 1
 
-NETWORK_REVISION = 2
+NETWORK_REVISION = 3
 """How new runs build the default network and the normalisers. A run keeps the revision that it started with."""
 
 

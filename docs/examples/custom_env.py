@@ -28,7 +28,7 @@ class Thermostat(gymnasium.Env):
 result = tfdist.train(
     env=lambda: Thermostat(outside=5),
     env_wrappers=[{"name": "TimeLimit", "kwargs": {"max_episode_steps": 30}}],
-    algorithm={"discount": 0.8, "normalize_observations": True},
+    algorithm={"discount": 0.8},
     steps=20_000,
 )
 cold, warm = (result.policy.act([degrees])[0] for degrees in (17, 23))

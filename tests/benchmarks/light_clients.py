@@ -75,7 +75,7 @@ async def hand_in(call, welcome, sampled):
 async def report(address, count, steps):
     calls = [connect(address)]
     welcome = await join(calls[0], 0)
-    env = EnvFactory.from_text(welcome.env).resolved().make(0, 0, print)
+    env = EnvFactory.from_text(welcome.env).resolved().make(0, 0)
     spaces = Spaces(env.observation_space, env.action_space)
     described = json.dumps(spaces.to_json())
     await prepare(calls[0], welcome, described)

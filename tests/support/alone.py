@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from dataclasses import replace
 
 import numpy as np
 from processes import ROOT
@@ -14,6 +15,7 @@ from tfdist.envs.lanes import open_pool
 from tfdist.envs.recording import Decisions
 from tfdist.envs.sampler import Sampler
 from tfdist.envs.watchdog import Watchdog
+from tfdist.formats import NETWORK_REVISION
 from tfdist.policy.engines import Runner, litert_is_installed
 from tfdist.policy.policy import Policy
 from tfdist.quiet import import_tensorflow
@@ -52,7 +54,7 @@ def unroll(env, steps, count=1, **settings):
 
 
 class Alone:
-    def __init__(self, env, config=None, **settings):
+    def __init__(self, env, config=None, revision=NETWORK_REVISION, **settings):
         import_tensorflow()
         from tfdist.policy.network import Blueprint
         from tfdist.policy.tracing import trace_policy
@@ -63,7 +65,7 @@ class Alone:
         )
         count, factory = config.algorithm.unrolls, EnvFactory.for_training(config).resolved()
         self.pool = open_pool(factory, range(count), range(count), Watchdog())
-        self.algorithm = build_algorithm(config, Blueprint.of(config, self.pool.spaces))
+        self.algorithm = build_algorithm(config, replace(Blueprint.of(config, self.pool.spaces), revision=revision))
         self.network, self.steps, self.notes = self.algorithm.network, 0, []
         self.program = trace_policy(self.network, self.snapshot().weights, config.inference, self.notes.append)
         self.runner = Runner(self.program, count, np.linspace(0, 1, count))

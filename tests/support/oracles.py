@@ -15,8 +15,9 @@ def episode_from(t, terminated, truncated):
 
 def n_step_return(t, n, rewards, next_values, terminated, discount):
     last = t + n - 1
-    tail = 0.0 if terminated[last] else discount**n * next_values[last]
-    return sum(discount**k * rewards[t + k] for k in range(n)) + tail
+    discounts = np.broadcast_to(discount, len(rewards))
+    tail = 0.0 if terminated[last] else math.prod(discounts[t : t + n]) * next_values[last]
+    return sum(math.prod(discounts[t : t + k]) * rewards[t + k] for k in range(n)) + tail
 
 
 def gae(rewards, values, next_values, terminated, truncated, discount, lam):
@@ -34,18 +35,19 @@ def vtrace(rewards, values, next_values, log_ratios, terminated, truncated, disc
     """Espeholt et al., 2018, equation 1, and the policy gradient of section 4.2."""
     rhos = [min(max_rho, math.exp(x)) for x in log_ratios]
     cs = [min(max_c, math.exp(x)) for x in log_ratios]
+    discounts = np.broadcast_to(discount, len(rewards))
     bootstraps = [0.0 if ended else value for ended, value in zip(terminated, next_values, strict=True)]
     targets = []
     for s in range(len(rewards)):
         total = values[s]
         for t in episode_from(s, terminated, truncated):
-            delta = rhos[t] * (rewards[t] + discount * bootstraps[t] - values[t])
-            total += discount ** (t - s) * math.prod(cs[s:t]) * delta
+            delta = rhos[t] * (rewards[t] + discounts[t] * bootstraps[t] - values[t])
+            total += math.prod(discounts[s:t]) * math.prod(cs[s:t]) * delta
         targets.append(total)
     advantages = []
     for s in range(len(rewards)):
         following = targets[s + 1] if len(episode_from(s, terminated, truncated)) > 1 else bootstraps[s]
-        advantages.append(rhos[s] * (rewards[s] + discount * following - values[s]))
+        advantages.append(rhos[s] * (rewards[s] + discounts[s] * following - values[s]))
     return np.array(targets), np.array(advantages)
 
 

@@ -48,8 +48,8 @@ def test_the_averaged_a2c_gradient_equals_the_gradient_of_the_joined_batch(tf):
 
     run = Alone(toys.Push, algorithm={**SIZES, "name": "a2c"}, model={"hidden": [8], "memory": "gru", "memory_size": 4})
     run.batch()
-    batch, arguments = run.batch(), np.float32([0.1, 2, 1])
-    worker = TensorFlowEngine(trace_function(run.algorithm.on_workers, run.network, 8, 3).graph)
+    batch, arguments = run.batch(), np.float32([0.1, 2, 8, 1])
+    worker = TensorFlowEngine(trace_function(run.algorithm.on_workers, run.network, 8, 4).graph)
     worker.load(run.snapshot().weights)
     shares = [[0], [1, 2], [3, 4, 5, 6, 7]]
     parts = [worker.run([*flatten(take_columns(batch, share)), arguments]) for share in shares]
@@ -61,22 +61,27 @@ def test_the_averaged_a2c_gradient_equals_the_gradient_of_the_joined_batch(tf):
 
 @pytest.mark.parametrize("discount", [0.5, 0.95, 1])
 def test_the_return_scale_is_the_root_mean_square_of_simulated_returns(discount, tf):
-    from tfdist.algorithms.return_scale import ReturnScale
+    from tfdist.algorithms.reward_sizes import RewardSizes
+    from tfdist.algorithms.scaling import ReturnScale
+
+    def take_in(batch):
+        _, means = ReturnScale.on_workers(batch, scale.scale, scale.limit)
+        scale.merge(batch.rewards.size, *map(np.asarray, means))
 
     generator = np.random.default_rng(0)
     rewards, ended = np.float32(generator.normal(30, 100, (400, 2000))), generator.random((400, 2000)) < 0.05
     returns = np.zeros(2000)
     for step in reversed(range(400)):
         returns = rewards[step] + discount * returns * ~ended[step]
-    scale = ReturnScale(discount)
+    scale = ReturnScale(discount, RewardSizes())
     for rows in np.split(np.arange(400), 100):
-        batch = SimpleNamespace(rewards=rewards[rows], terminated=ended[rows], truncated=False)
-        scale.merge(batch.rewards.size, ReturnScale.means(batch, scale.value).numpy())
-    assert scale.value == pytest.approx(np.sqrt(np.mean(returns**2)), rel=0.06)
+        batch = SimpleNamespace(rewards=rewards[rows], terminated=ended[rows], truncated=False, discounts=1.0)
+        take_in(batch)
+    assert scale.scale == pytest.approx(np.sqrt(np.mean(returns**2)), rel=0.06)
 
-    before, batch.rewards[0, 0] = scale.value, 1e9
-    scale.merge(batch.rewards.size, ReturnScale.means(batch, scale.value).numpy())
-    assert scale.value == pytest.approx(before, rel=0.01)
+    before, batch.rewards[0, 0] = scale.scale, 1e9
+    take_in(batch)
+    assert scale.scale == pytest.approx(before, rel=0.01)
 
 
 def test_the_sac_log_probability_is_the_slope_of_the_cumulative_distribution(tf):
@@ -150,7 +155,7 @@ def test_only_a_recurrent_policy_solves_the_memory_task(name, memory):
         (toys.Push, {"algorithm": "dqn"}, "dqn needs Discrete actions.*These suit it: ppo, impala, a2c, a3c, sac"),
         (toys.Match, {"algorithm": "sac"}, "sac needs Box actions.*These suit it: ppo, impala, a2c, a3c, dqn"),
         (toys.Match, {"algorithm": "dqn", "model": {"memory": "gru"}}, "cannot be recurrent"),
-        (toys.Match, {"algorithm": {"name": "dqn", "replay_steps": 1e12}}, r"takes 23,283\.1 GiB"),
+        (toys.Match, {"algorithm": {"name": "dqn", "replay_steps": 1e12}}, r"takes 27,008\.4 GiB"),
     ],
 )
 def test_an_algorithm_that_does_not_suit_is_refused_at_start_up(env, settings, said):

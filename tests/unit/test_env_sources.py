@@ -1,3 +1,4 @@
+import itertools
 import threading
 
 import dm_env
@@ -11,6 +12,7 @@ from gymnasium.spaces import Box, Discrete
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import tfdist
+from tfdist.envs.adapters import adapt
 from tfdist.envs.evaluation import play
 from tfdist.envs.sampler import Sampler
 
@@ -83,14 +85,36 @@ class RoundAGymEnv(DeepMind):
         return getattr(OldGym, name)
 
 
-def test_a_discount_in_mid_episode_is_warned_of():
-    class Interrupted(DeepMind):
-        def step(self, action):
-            return dm_env.transition(1.0, np.ones(1), discount=0.0)
+class Discounting(DeepMind):
+    def __init__(self, discounts=(0.5, 0.0, 1.0)):
+        super().__init__()
+        self.discounts = itertools.cycle(discounts)
 
-    pool = pool_of(Interrupted)
-    Sampler(pool, AlwaysFirst(), [np.random.default_rng(0)]).unrolls([0], 3)
-    assert ["discount other than 1" in text for text in pool.warnings] == [True]
+    def step(self, action):
+        return dm_env.transition(1.0, np.ones(1), discount=next(self.discounts))
+
+
+def test_a_discount_in_mid_episode_is_in_the_experience():
+    assert unroll(Discounting, 4).discounts[:, 0].tolist() == [0.5, 0, 1, 0.5]
+
+
+def test_a_whole_episode_holds_its_discounts():
+    sampler = Sampler(pool_of(Discounting), AlwaysFirst(), [np.random.default_rng(0)])
+    (episode,) = sampler.episodes([0], seeds=[0], options=[None], max_steps=3).unrolls
+    assert episode.discounts[:, 0].tolist() == [0.5, 0, 1]
+
+
+def test_a_vector_env_gives_its_discounts():
+    def vector(num_envs):
+        return gymnasium.vector.SyncVectorEnv([lambda: adapt(Discounting())] * num_envs)
+
+    assert unroll(vector, 3, 2, vector_env=True).discounts.T.tolist() == [[0.5, 0, 1]] * 2
+
+
+@pytest.mark.parametrize("discount", [1.5, -0.1, np.nan])
+def test_a_discount_that_is_no_fraction_is_refused(discount):
+    with pytest.raises(tfdist.EnvError, match="the discount should be from 0 to 1"):
+        unroll(Discounting, 1, env_kwargs={"discounts": [discount]})
 
 
 @pytest.mark.parametrize("env", [OldGym, DeepMind, RoundAGymEnv])

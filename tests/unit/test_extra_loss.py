@@ -126,9 +126,9 @@ def test_a_worker_reports_a_nan_term_in_finite_numbers_and_the_chief_names_it(tf
     from tfdist.policy.functions import trace_function
 
     run = start("a2c", lambda _, outputs: {"good": 1.0, "bad": tf.sqrt(-1 - tf.reduce_mean(outputs["value"] ** 2))})
-    worker = TensorFlowEngine(trace_function(run.algorithm.on_workers, run.network, 8, 3).graph)
+    worker = TensorFlowEngine(trace_function(run.algorithm.on_workers, run.network, 8, 4).graph)
     worker.load(run.snapshot().weights)
-    report = worker.run([*flatten(run.batch()), np.float32([0, 1, 1])])
+    report = worker.run([*flatten(run.batch()), np.float32([0, 1, 8, 1])])
     assert all(np.isfinite(array).all() for array in report)
     with pytest.raises(tfdist.TfdistError, match="extra_loss: loss/bad is NaN"):
         run.algorithm.apply(report, 32, 0)

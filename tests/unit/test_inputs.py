@@ -18,8 +18,9 @@ from tfdist.tasks.chief.setup import build_algorithm
 tf = import_tensorflow()
 import keras  # noqa: E402
 
+from tfdist.algorithms.reward_sizes import RewardSizes  # noqa: E402
+from tfdist.algorithms.scaling import RewardNormalizer  # noqa: E402
 from tfdist.policy.network import Blueprint, Network  # noqa: E402
-from tfdist.policy.normalizer import RewardNormalizer  # noqa: E402
 
 QUICK = {"batch_steps": 128, "unroll_steps": 16, "discount": 0, "learning_rate": 0.02}
 NORMALIZED = {**QUICK, "normalize_observations": True}
@@ -115,18 +116,15 @@ def test_integers_that_a_model_reads_as_indices_are_not_normalised():
     assert np.std(scaled["count"]) == pytest.approx(1, abs=1e-4)
 
 
-def test_normalising_what_cannot_be_normalised_gets_a_warning():
-    (warning,) = network_for(Discrete(3), normalize_observations=True).warnings
+def test_normalising_what_an_own_model_cannot_have_normalised_gets_a_warning():
+    model = keras.Sequential([keras.layers.Embedding(3, 2)])
+    (warning,) = network_for(Discrete(3), model=model, normalize_observations=True).warnings
     assert "normalize_observations has no effect" in warning
 
 
-@pytest.mark.parametrize(
-    ("settings", "warnings"), [({"algorithm": "bc", "data": "a.csv"}, 0), ({"algorithm": NORMALIZED, "env": "Any"}, 1)]
-)
-def test_but_not_where_that_is_the_default(settings, warnings):
-    config = load_config(settings)
-    algorithm = build_algorithm(config, Blueprint.of(config, Spaces(Discrete(3), Discrete(2))))
-    assert len(algorithm.network.warnings) == warnings
+def test_a_choice_needs_no_normaliser_in_the_default_network():
+    config = load_config({"env": "Any"})
+    assert not build_algorithm(config, Blueprint.of(config, Spaces(Discrete(3), Discrete(2)))).network.warnings
 
 
 def warnings_after(space, observations, **blueprint):
@@ -171,7 +169,8 @@ def test_a_model_that_rescales_its_input_gets_no_warning_of_its_size():
 @pytest.mark.parametrize("name", ["ppo", "a2c", "dqn"])
 def test_the_size_of_features_is_checked_under_each_kind_of_algorithm(name):
     env = cued(Dict(price=Box(0, 1e6, (1,))), [{"price": [1e3]}, {"price": [3e3]}])
-    (warning,) = Alone(env, algorithm={**QUICK, "name": name}, model=TINY).train(3).network.warnings
+    settings = {**QUICK, "name": name, "normalize_observations": False}
+    (warning,) = Alone(env, algorithm=settings, model=TINY).train(3).network.warnings
     assert "observation['price'][0] has a size of about" in warning
 
 
@@ -187,13 +186,16 @@ def test_the_classic_envs_get_no_warning_even_from_short_unrolls(name):
 @pytest.mark.parametrize("share", [1, 0.01], ids=["dense", "sparse"])
 def test_one_huge_reward_leaves_the_scale_of_later_ones_alone_also_after_a_resume(at, share):
     def last_scaled(outlier):
-        blank, generator, normalizer = unroll(toys.Match, 64, 4), np.random.default_rng(0), RewardNormalizer(0.9)
+        blank, generator, sizes = unroll(toys.Match, 64, 4), np.random.default_rng(0), RewardSizes()
+        normalizer = RewardNormalizer(0.9, sizes)
         for index in range(20):
             rewards = np.float32(generator.random((64, 4)) < 0.5 * share)
             rewards[5, 0] = outlier if index == at else 1
             scaled = normalizer(replace(blank, rewards=rewards))
-            state, normalizer = normalizer.state(), RewardNormalizer(0.9)
-            normalizer.load_state(state)
+            states, sizes = (normalizer.state(), sizes.state()), RewardSizes()
+            normalizer = RewardNormalizer(0.9, sizes)
+            normalizer.load_state(states[0])
+            sizes.load_state(states[1])
         return scaled[5, 0]
 
     assert 0.4 < last_scaled(1e9) / last_scaled(1) <= 1
@@ -222,7 +224,7 @@ def test_after_one_huge_reward_a_policy_still_learns(name):
     assert metrics[-1]["entropy"] < 0.3, "with rewards scaled to nothing, the entropy bonus would keep it random"
 
 
-def test_sac_still_learns_after_one_huge_reward_and_says_that_it_was_limited():
+def test_sac_still_learns_after_one_huge_reward():
     settings = {"name": "sac", "batch_steps": 64, "learning_starts": 0, "minibatch_steps": 32, "samples_per_insert": 8}
     settings |= {"discount": 0, "learning_rate": 0.01, "initial_temperature": 0.05, "replay_steps": 5000}
     run = Alone(toys.Push, algorithm=settings, model={"hidden": [16]})
@@ -230,8 +232,6 @@ def test_sac_still_learns_after_one_huge_reward_and_says_that_it_was_limited():
     batch.rewards[3, 0] = 1e9
     run.update(batch)
     assert run.train(40).mean_return() > 4
-    (warning,) = run.network.warnings
-    assert "a reward of 1e+09" in warning
 
 
 def test_a_choice_among_100000_takes_no_row_of_that_width_and_is_learned():

@@ -12,7 +12,7 @@ from tfdist.config.writing import plain
 from tfdist.run import tracked
 from tfdist.run.settings import StoredSettings, load_run_config
 
-SIZES = {"batch_steps": 32, "unroll_steps": 8, "discount": 0.5}
+SIZES = {"batch_steps": 32, "unroll_steps": 8, "discount": 0.5, "normalize_observations": False}
 REPLAY = {**SIZES, "learning_starts": 0, "minibatch_steps": 16, "samples_per_insert": 1, "replay_steps": 500}
 ALGORITHMS = {"ppo": {**SIZES, "epochs": 2}, "impala": SIZES, "a2c": SIZES, "dqn": REPLAY, "sac": REPLAY}
 COSINE = {"name": "CosineDecay", "kwargs": {"initial_learning_rate": 0.05, "decay_steps": 8}}
@@ -47,7 +47,8 @@ def copy_state(source, target):
 )
 def test_each_update_equals_the_step_of_that_keras_optimizer_taken_by_hand(tf, keras, kind, kwargs, xla):
     ours, by_hand = (getattr(keras.optimizers, kind)(cosine(keras), **kwargs) for _ in range(2))
-    run = start("ppo", xla, optimizer=ours, epochs=1, max_gradient_norm=0, normalize_rewards=False)
+    unscaled = dict.fromkeys(("normalize_rewards", "normalize_advantages"), False)
+    run = start("ppo", xla, optimizer=ours, epochs=1, max_gradient_norm=0, **unscaled)
     network = run.network
     copies = [tf.Variable(variable.numpy()) for variable in network.trainable_variables]
     for update in range(3):
@@ -56,7 +57,8 @@ def test_each_update_equals_the_step_of_that_keras_optimizer_taken_by_hand(tf, k
         ends = {"terminated": batch.terminated, "truncated": batch.truncated}
         advantages = tfdist.returns.gae(batch.rewards, values, next_values, discount=0.5, **ends)
         with tf.GradientTape() as tape:
-            loss, _ = run.algorithm.loss(batch, values, advantages, {"clip": 0.2, "entropy_weight": 0.0})
+            now = {"clip": 0.2, "entropy_weight": 0.0}
+            loss, _ = run.algorithm.loss(batch, values, values + advantages, advantages, now)
         by_hand.apply(tape.gradient(loss, network.trainable_variables), copies)
         rate = run.update(batch)["learning_rate"]
         assert rate == pytest.approx(0.025 * (1 + np.cos(np.pi * update / 8)))

@@ -25,7 +25,8 @@ def test_the_loss_matches_the_paper(env):
     log_probs, entropies = zip(*map(density, *parameters, actions), strict=True)
     behaviour = np.reshape(log_probs, (8, 8)) + generator.normal(0, 0.3, (8, 8))  # so that some ratios are clipped
     batch = dataclasses.replace(batch, log_probs=behaviour.astype(np.float32))
-    loss, metrics = run.algorithm.loss(batch, old_values, advantages, {"clip": 0.2, "entropy_weight": 0.05})
+    weights, now = (advantages - advantages.mean()) / advantages.std(), {"clip": 0.2, "entropy_weight": 0.05}
+    loss, metrics = run.algorithm.loss(batch, old_values, old_values + advantages, weights, now)
     expected = oracles.ppo_loss(
         log_probs,
         batch.log_probs.ravel(),
@@ -77,9 +78,10 @@ def test_before_any_step_the_learner_agrees_with_the_litert_actor_even_with_a_no
 
 
 def test_rewards_are_scaled_by_the_deviation_of_each_envs_running_return(tf):
-    from tfdist.policy.normalizer import RewardNormalizer
+    from tfdist.algorithms.reward_sizes import RewardSizes
+    from tfdist.algorithms.scaling import RewardNormalizer
 
-    run, normalizer = Alone(toys.Match, algorithm=SMALL), RewardNormalizer(0.9)
+    run, normalizer = Alone(toys.Match, algorithm=SMALL), RewardNormalizer(0.9, RewardSizes())
     running, sums = np.zeros(8), []
     for _ in range(3):
         batch = run.batch()

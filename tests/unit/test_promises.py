@@ -56,12 +56,14 @@ def test_every_command_reads_a_stored_run(stored, capsys):
 @pytest.mark.parametrize("name", RUNS)
 def test_all_of_a_stored_algorithms_state_is_restored_and_it_learns_on(stored, name):
     checkpoint = Checkpoint.read(newest_first(stored / name / "checkpoints")[0])
-    run = Alone(RUNS[name]["env"], config=stored / name / "config.yaml")
+    run = Alone(RUNS[name]["env"], config=stored / name / "config.yaml", revision=checkpoint.network_revision)
     tracked.assign("model", run.network.variables, checkpoint.snapshot.weights)
     tracked.restore(run.algorithm.tracked(), checkpoint.state, [])
     # Adam's second variable is its learning rate, which follows from the settings and the step.
     state = {key: array for key, array in checkpoint.state.items() if not key.endswith("optimizer/1")}
-    np.testing.assert_equal(tracked.capture(run.algorithm.tracked()), state)
+    restored = tracked.capture(run.algorithm.tracked())
+    assert (restored.pop("replay/discount", np.ones(1)) == 1).all()
+    np.testing.assert_equal(restored, state)
     expected = json.loads((stored / "expected.json").read_text())[name]["actions"]
     np.testing.assert_allclose(actions_of(run.policy()), expected, atol=1e-4, err_msg="the variables' order")
     assert np.isfinite(list(run.update(run.batch()).values())).all()

@@ -23,7 +23,7 @@ class World:
 
     def batch(self, steps, envs):
         columns = [[self.step(env) for _ in range(steps)] for env in envs]
-        names = ("observations", "rewards", "next_observations", "terminated", "truncated")
+        names = ("observations", "rewards", "next_observations", "terminated", "truncated", "discounts")
         fields = {name: np.array([[row[i] for row in column] for column in columns]).T for i, name in enumerate(names)}
         blank = dict.fromkeys(Experience.__dataclass_fields__)
         return Experience(**{**blank, **fields, "actions": fields["observations"] % 2, "env_indices": np.array(envs)})
@@ -31,7 +31,7 @@ class World:
     def step(self, env):
         here, after = self.current.pop(env, None) or self.fresh(), self.fresh()
         terminated, truncated = self.generator.random(2) < self.ending
-        self.history[here] = (here, self.generator.normal(), after, terminated, truncated)
+        self.history[here] = (here, self.generator.normal(), after, terminated, truncated, self.generator.random())
         if not (terminated or truncated):
             self.current[env] = after
         return self.history[here]
@@ -41,8 +41,8 @@ class World:
         for _ in range(n):
             if observation not in self.history:
                 break
-            _, reward, observation, terminated, _ = self.history[observation]
-            total, weight = total + weight * reward, weight * discount * (not terminated)
+            _, reward, observation, terminated, _, own_discount = self.history[observation]
+            total, weight = total + weight * reward, weight * discount * own_discount * (not terminated)
         return total, weight, observation
 
 

@@ -158,11 +158,7 @@ def test_a_folder_that_is_no_run_or_another_directory_beside_a_run_is_refused(tm
 @pytest.mark.parametrize(
     ("own_loop", "settings", "named"),
     [
-        (
-            True,
-            {"algorithm": {"normalize_observations": True, "batch_steps": 8}},
-            "algorithm.normalize_observations is",
-        ),
+        (True, {"algorithm": {"normalize_rewards": True, "batch_steps": 8}}, "algorithm.normalize_rewards is"),
         (True, {"algorithm": {"discount": 0.99}, "xla": True}, "algorithm.discount, xla are"),
         (True, {"algorithm": "dqn"}, "algorithm=dqn is"),
         (True, {"checkpoints": {"keep": 9}}, "checkpoints.keep is"),

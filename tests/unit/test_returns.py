@@ -75,3 +75,21 @@ def test_values_with_a_stray_axis_are_refused_rather_than_broadcast():
     zeros = np.zeros((5, 5))
     with pytest.raises(ValueError, match="shape"):
         returns.gae(zeros, zeros[..., None], zeros, terminated=zeros, truncated=zeros, discount=0.9)
+
+
+@given(unrolls, st.lists(fraction, min_size=9, max_size=9))
+def test_each_step_may_have_its_own_discount(unroll, discounts):
+    rewards, values, next_values, log_ratios, terminated, truncated = unroll
+    discounts = np.array(discounts[: len(rewards)])
+    ends = {"terminated": terminated, "truncated": truncated, "discount": discounts}
+    expected = oracles.gae(rewards, values, next_values, terminated, truncated, discounts, 1.0)
+    np.testing.assert_allclose(returns.gae(rewards, values, next_values, **ends, gae_lambda=1), expected, atol=1e-4)
+    found = returns.discounted(rewards, next_values=next_values, **ends)
+    np.testing.assert_allclose(found, expected + values, atol=1e-4)
+    expected = oracles.vtrace(rewards, values, next_values, log_ratios, terminated, truncated, discounts, 1, 1)
+    np.testing.assert_allclose(returns.vtrace(rewards, values, next_values, log_ratios, **ends), expected, atol=1e-3)
+
+
+def test_discounts_of_another_shape_are_refused():
+    with pytest.raises(ValueError, match="the rewards' shape"):
+        returns.discounted(np.ones((3, 3)), discount=np.ones(3))

@@ -9,7 +9,7 @@ from tfdist.run import tracked
 
 SIZES = {"batch_steps": 64, "unroll_steps": 8, "discount": 0.5, "learning_rate": 0.01}
 REPLAY = {**SIZES, "learning_starts": 0, "minibatch_steps": 32, "samples_per_insert": 16, "replay_steps": 5000}
-SAC = {**REPLAY, "name": "sac", "tau": 0.1}
+SAC = {**REPLAY, "name": "sac", "tau": 0.1, "normalize_observations": False}
 
 
 def started_from(first, env, settings, state=None):

@@ -58,6 +58,7 @@ def made_up(env_spaces, steps=3, columns=2, seed=0):
         truncated=truncated,
         log_probs=-generator.random(shape, np.float32),
         policy_versions=np.full(shape, 4),
+        discounts=generator.random(shape, np.float32) if seed % 2 else np.ones(shape, np.float32),
         initial_state=None,
         env_indices=np.arange(columns),
     )
@@ -89,6 +90,7 @@ def test_unrolls_of_any_space_arrive_as_they_were_sent(env_spaces, steps, column
         ({"rewards": np.zeros((3, 2))}, "rewards should be float32"),
         ({"log_probs": np.zeros((2, 3), np.float32)}, r"log_probs should be float32 \(3, 2\)"),
         ({"actions": [np.full((3, 2), 3, np.int32)]}, "action holds 3"),
+        ({"discounts": np.full((3, 2), 1.5, np.float32)}, "discounts should be from 0 to 1"),
         ({"frames": []}, "frames should be 1 arrays"),
         ({"finals": [np.zeros((99, 2), np.float32)]}, "observation should be"),
         ({"policy_versions": np.full((3, 2), 9)}, "policy_versions should all be 4"),

@@ -11,8 +11,8 @@ from tfdist.algorithms.actor_critic import ActorCritic
 from tfdist.algorithms.base import GradientAlgorithm, Metrics
 from tfdist.algorithms.extra_loss import ExtraLoss, not_finite
 from tfdist.algorithms.optimizer import global_norm, overflowed
-from tfdist.algorithms.return_scale import ReturnScale
 from tfdist.algorithms.returns import gae
+from tfdist.algorithms.scaling import ReturnScale
 from tfdist.config.algorithms import A2CSettings, A3CSettings
 from tfdist.experience import Experience
 from tfdist.policy.network import Blueprint
@@ -29,7 +29,7 @@ class A2C(GradientAlgorithm, ActorCritic):
     def __init__(self, settings: A2CSettings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint)
         self.extra_loss = ExtraLoss(settings, self.network, settings.unroll_steps, None)
-        self._scale = ReturnScale(settings.discount)
+        self._scale = ReturnScale(settings.discount, self.reward_sizes, settings.clip_rewards)
         self._step_compiled = self.compile(self.optimizer.apply)
 
     def tracked(self) -> dict[str, object]:
@@ -37,26 +37,28 @@ class A2C(GradientAlgorithm, ActorCritic):
 
     def warm_start(self, state: Mapping[str, np.ndarray]) -> None:
         if "return_scale/means" in state:  # it counts as one batch, since this run's rewards may differ
-            self._scale.merge(self.settings.batch_steps, state["return_scale/means"])
+            self._scale.start_from(state["return_scale/means"], self.settings.batch_steps)
+        self.reward_sizes.start_from(state)
 
     def arguments(self, step: int) -> list[float]:
         loss_scale = float(self.optimizer.loss_scale.value.numpy()) if self.optimizer.loss_scale else 1.0
-        return [self.scheduled(step)["entropy_weight"], self._scale.value, loss_scale]
+        return [self.scheduled(step)["entropy_weight"], self._scale.scale, self._scale.limit, loss_scale]
 
     def on_workers(self, batch: Experience, arguments: tf.Tensor) -> list[tf.Tensor]:
         """Every output is a mean over steps, so the workers' outputs average to those of the joined batch."""
-        entropy_weight, return_scale, loss_scale = tf.unstack(arguments, 3)
+        entropy_weight, return_scale, reward_limit, loss_scale = tf.unstack(arguments, 4)
+        scaled_rewards, about_rewards = ReturnScale.on_workers(batch, return_scale, reward_limit)
         with tf.GradientTape() as tape:
             outputs = self.network.unroll(batch, named=bool(self.extra_loss))
             penalty = self.training_mode.penalty(batch)
             distribution = self.network.distribution(outputs, batch.action_masks)
             advantages = gae(
-                ReturnScale.scaled_rewards(batch, return_scale) if self.settings.normalize_rewards else batch.rewards,
+                scaled_rewards if self.settings.normalize_rewards else batch.rewards,
                 outputs.value,
                 self.next_values(batch, outputs),
                 terminated=batch.terminated,
                 truncated=batch.truncated,
-                discount=self.settings.discount,
+                discount=self.settings.discount * batch.discounts,
                 gae_lambda=self.settings.gae_lambda,
             )
             policy_loss = -tf.reduce_mean(distribution.log_prob(batch.actions) * advantages)
@@ -82,7 +84,7 @@ class A2C(GradientAlgorithm, ActorCritic):
             gradients = [tf.where(tf.reduce_any(faults), tf.zeros_like(one), one) for one in gradients]
         changes = self.training_mode.statistics_changes(batch)
         moments = self.network.normalizer.moments(batch.observations)
-        return [tf.stack(numbers), *gradients, *changes, *moments, ReturnScale.means(batch, return_scale)]
+        return [tf.stack(numbers), *gradients, *changes, *moments, *about_rewards]
 
     def apply(self, outputs: Sequence[np.ndarray], steps: int, step: int) -> Metrics:
         end, now = 1 + len(self.network.trainable_variables), self.scheduled(step)
@@ -98,8 +100,8 @@ class A2C(GradientAlgorithm, ActorCritic):
         statistics = self.training_mode.statistics
         for variable, change in zip(statistics, outputs[end:], strict=False):
             variable.assign_add(np.asarray(change, variable.numpy().dtype))
-        self.network.normalizer.merge(steps, outputs[end + len(statistics) : -1])
-        self._scale.merge(steps, outputs[-1])
+        self.network.normalizer.merge(steps, outputs[end + len(statistics) : -2])
+        self._scale.merge(steps, *outputs[-2:])
         return {**dict(zip(names, numbers, strict=False)), "gradient_norm": norm, "learning_rate": learning_rate}
 
 

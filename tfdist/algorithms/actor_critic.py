@@ -7,14 +7,17 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
-from tfdist.algorithms.base import Algorithm
+from tfdist.algorithms.base import Algorithm, Metrics, Scheduled
 from tfdist.algorithms.central_critic import CentralNetwork
 from tfdist.algorithms.optimizer import Optimizer, tracked_optimizers
+from tfdist.algorithms.reward_sizes import RewardSizes
+from tfdist.algorithms.scaling import AdvantageScale, RewardNormalizer, gradient_allowance
 from tfdist.config.algorithms import ActorCriticSettings
 from tfdist.experience import Experience
 from tfdist.policy.network import Blueprint, Network, Outputs
-from tfdist.policy.normalizer import RewardNormalizer
 from tfdist.policy.training_mode import TrainingMode
+
+_ADVANTAGE_VARIANCE = "advantage_variance"
 
 
 class ActorCritic(Algorithm):
@@ -24,20 +27,51 @@ class ActorCritic(Algorithm):
         self.critic = self.network.critic if isinstance(self.network, CentralNetwork) else None
         self.optimizer = Optimizer.of(settings, self.network, epsilon=1e-5)
         self.training_mode = TrainingMode(self.network)
-        self._reward_normalizer = RewardNormalizer(settings.discount)
+        self.reward_sizes = RewardSizes()
+        self._reward_normalizer = RewardNormalizer(settings.discount, self.reward_sizes, settings.clip_rewards)
+        self._advantage_scale = AdvantageScale()
 
     def tracked(self) -> dict[str, object]:
         critic = {"central_critic": self.critic} if self.critic else {}
-        return {**critic, **tracked_optimizers(optimizer=self.optimizer), "rewards": self._reward_normalizer}
+        scales = {
+            "rewards": self._reward_normalizer,
+            "reward_sizes": self.reward_sizes,
+            "advantage_scale": self._advantage_scale,
+        }
+        return {**critic, **tracked_optimizers(optimizer=self.optimizer), **scales}
 
     def warm_start(self, state: Mapping[str, np.ndarray]) -> None:
         if "rewards/moments" in state:  # the values that the network has learned are in that scale
             self._reward_normalizer.start_from(state["rewards/moments"])
+        self.reward_sizes.start_from(state)
         if self.critic:
             self.critic.start_from(state, self.network.warnings.append)
 
-    def observe(self, batch: Experience) -> None:
-        """Call it after the update, which must see each observation as the behaviour policy did."""
+    def update_arguments(self, batch: Experience, step: int) -> dict[str, float]:
+        """Returns the schedules' values, and what `policy_weights` needs."""
+        return self.scheduled(step) | self._advantage_scale.arguments(batch.rewards.size)
+
+    def policy_weights(self, advantages: tf.Tensor, now: Scheduled) -> tuple[tf.Tensor, Metrics]:
+        """Returns a whole batch's advantages as the policy's loss takes them, and a metric for `finish_update`."""
+        if not self.settings.normalize_advantages or self.settings.clip_rewards:
+            return advantages, {}
+        weights, variance = AdvantageScale.standardize(advantages, now)
+        return weights, {_ADVANTAGE_VARIANCE: variance}
+
+    def step_weights(self, weights: tf.Tensor) -> tf.Tensor:
+        """Returns the weights of one gradient step. With `clip_rewards`, each step standardises its own."""
+        return standardize(weights) if self.settings.normalize_advantages and self.settings.clip_rewards else weights
+
+    def allowance(self, weights: tf.Tensor) -> tf.Tensor | float:
+        """Returns the gradient clip's allowance for a step with these weights."""
+        return (
+            gradient_allowance(weights) if self.settings.normalize_rewards and not self.settings.clip_rewards else 1.0
+        )
+
+    def finish_update(self, batch: Experience, metrics: Metrics) -> None:
+        """Moves the normalisers. The update came first, since it must see observations as the behaviour policy did."""
+        if _ADVANTAGE_VARIANCE in metrics:
+            self._advantage_scale.note(batch.rewards.size, float(metrics.pop(_ADVANTAGE_VARIANCE)))
         self.network.normalizer.update(batch.observations)
         if self.critic:
             self.critic.normalizer.update((batch.observations, batch.global_states))

@@ -72,8 +72,13 @@ class DQN(OffPolicy):
         return {**tracked_optimizers(optimizer=self.optimizer), "target": target, **super().tracked()}
 
     def warm_start(self, state: Mapping[str, np.ndarray]) -> None:
+        super().warm_start(state)
         _assign(self._target, self._online)
         self.network.epsilon.assign(self.settings.epsilon.start)  # it came with the other run's weights
+
+    def follow_reward_scale(self, scale: float) -> None:
+        if self.network.q_scale is not None and self.settings.normalize_rewards:
+            self.network.q_scale.assign(scale)
 
     def update(self, batch: Experience, step: int) -> Metrics:
         end, every = step + batch.rewards.size, self.settings.target_every_steps
@@ -104,7 +109,8 @@ class DQN(OffPolicy):
                 loss = 0.5 * tf.reduce_mean(minibatch["weights"] * tf.square(errors))
                 total = loss + self.network.penalty()
                 extra = self.extra_terms(minibatch, outputs)
-                total = sum(extra.values(), total)
+                # The Q-values and the terms are in the env's units. The gradient is as if they were scaled.
+                total = sum(extra.values(), total) / tf.square(now["reward_scale"])
             norm = self.optimizer.apply(self.optimizer.gradients(tape, total), now.get("learning_rate"))
             return {"loss": loss, "q_value": tf.reduce_mean(q_values), "gradient_norm": norm, **extra}, errors
 

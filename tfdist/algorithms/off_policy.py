@@ -16,20 +16,23 @@ from tfdist.algorithms.base import Algorithm, Metrics, Scheduled, repeat
 from tfdist.algorithms.extra_loss import ExtraLoss
 from tfdist.algorithms.optimizer import Optimizer
 from tfdist.algorithms.replay import Replay
+from tfdist.algorithms.reward_sizes import RewardSizes
 from tfdist.config.algorithms import OnlineReplaySettings, ReplaySettings
 from tfdist.envs.hindsight import piece_steps, require_goals
 from tfdist.envs.sampler import SamplingOptions
 from tfdist.errors import ConfigError
 from tfdist.experience import Experience, Nest, map_nested, map_rows
 from tfdist.policy.network import Blueprint, Network, Outputs
-from tfdist.policy.outliers import RewardPeaks
 from tfdist.policy.user_models import Variable
 
 _CHUNK_BYTES = 2**25
 _PRIORITIZED_CHUNK = 32
 _NO_ENV = -1  # so that a relabelled episode does not interrupt the one that its env is in
-_OUTLIER_FACTOR = 1000
-"""Far above the usual limit, because a rare large reward may be the whole task."""
+_STRAY_FACTOR = 128
+"""A reward counts as at most so many times the largest that recurs. It is high, since a rare one may be the task."""
+_FAULT_FACTOR = 100_000
+"""A reward so many times the largest that recurs is more likely a fault, and counts as only that one."""
+_LARGEST_SCALED_REWARD = 32
 
 
 class _Prefilled:
@@ -64,7 +67,7 @@ class OffPolicy(Algorithm):
         self.optimizer = Optimizer.of(settings, network, epsilon=1e-8, beta_1=self.adam_beta_1)
         self.extra_loss = ExtraLoss(settings, network, 1, settings.minibatch_steps)
         self._prefilled = _Prefilled()
-        self._peaks, self._warned_of_outliers = RewardPeaks(), False
+        self._reward_sizes = RewardSizes()
         self.replay = Replay(
             blueprint.spaces,
             settings.replay_steps,
@@ -84,7 +87,27 @@ class OffPolicy(Algorithm):
         """Steps on the first `count` minibatches of `drawn`. Returns metrics, and each transition's error."""
 
     def tracked(self) -> dict[str, object]:
-        return {"replay": self.replay, "reward_peaks": self._peaks, "prefilled": self._prefilled}
+        return {"replay": self.replay, "reward_sizes": self._reward_sizes, "prefilled": self._prefilled}
+
+    def warm_start(self, state: Mapping[str, np.ndarray]) -> None:
+        self._reward_sizes.start_from(state)
+
+    def _without_strays(self, rewards: np.ndarray) -> np.ndarray:
+        """The replay holds each reward as it was paid, so a large one counts in full as soon as it has recurred."""
+        recurring = self._reward_sizes.recurring
+        limits = np.where(np.abs(rewards) / _FAULT_FACTOR > recurring, recurring, _STRAY_FACTOR * recurring)
+        return np.clip(rewards, -limits, limits).astype(np.float32)
+
+    @property
+    def reward_scale(self) -> float:
+        """What the rewards are divided by: their root mean square, or more if the large ones are very rare."""
+        if not (isinstance(self.settings, OnlineReplaySettings) and self.settings.normalize_rewards):
+            return 1.0
+        sizes = self._reward_sizes
+        return max(sizes.root_mean_square(sizes.recurring), sizes.recurring / _LARGEST_SCALED_REWARD) or 1.0
+
+    def scheduled(self, step: int) -> dict[str, float]:
+        return {**super().scheduled(step), "reward_scale": self.reward_scale}
 
     @property
     def gradient_steps(self) -> int:
@@ -94,16 +117,26 @@ class OffPolicy(Algorithm):
         return SamplingOptions(hindsight_steps=piece_steps(self.settings.n_steps) if self._hindsight else 0)
 
     def remember(self, relabelled: Experience) -> None:
+        self._note(relabelled)
         rows = len(relabelled.rewards)
         for start in range(0, rows, longest := max(self.replay.capacity // 4, 1)):  # each must fit the ring
             piece = map_rows(operator.itemgetter(slice(start, start + longest)), relabelled)
             self.replay.add(replace(piece, env_indices=np.array([_NO_ENV])))
-        self.network.normalizer.update(relabelled.observations)
+
+    def _note(self, batch: Experience) -> None:
+        """Updates the statistics of the observations and the rewards, for a batch that is about to be stored."""
+        if self.replay.size and not self._reward_sizes.steps:  # a checkpoint from before 0.3 holds no sizes
+            self._reward_sizes.add(self.replay.rewards())
+        self._reward_sizes.add(batch.rewards)
+        self.network.normalizer.update(batch.observations)
 
     def prefill(self, stored: Experience) -> None:
         """Takes one column of stored decisions. They count towards `learning_starts`, but not as steps."""
-        self.remember(self._without_outliers(stored))
+        self.remember(stored)
         self._prefilled.steps += stored.rewards.size
+
+    def follow_reward_scale(self, scale: float) -> None:
+        """Is told the scale of the rewards before each update."""
 
     def noise(self, generator: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray | None:
         """Random numbers that `learn` needs for each transition, as `drawn["noise"]`."""
@@ -119,7 +152,7 @@ class OffPolicy(Algorithm):
         self._learn_compiled.warm_up(drawn, 0, self.scheduled(0))
 
     def minibatches(self, slots: np.ndarray, weights: np.ndarray, generator: np.random.Generator) -> dict[str, Nest]:
-        drawn = self.replay.transitions(slots, self.settings.n_steps, self.settings.discount)
+        drawn = self.replay.transitions(slots, self.settings.n_steps, self.settings.discount, self._without_strays)
         if self.extra_loss:
             drawn["first_steps"] = self.replay.first_steps(slots)
         return drawn | {"weights": weights, "noise": self.noise(generator, slots.shape)}
@@ -140,9 +173,10 @@ class OffPolicy(Algorithm):
         return self.extra_loss(batch, tf.nest.map_structure(lambda array: array[None], outputs.named))
 
     def update(self, batch: Experience, step: int) -> Metrics:
+        self._note(batch)
+        self.replay.add(batch)
         settings, now, generator = self.settings, self.scheduled(step), self.generator(step)
-        self.replay.add(self._without_outliers(batch))
-        self.network.normalizer.update(batch.observations)
+        self.follow_reward_scale(now["reward_scale"])
         due = self._steps_due_by(step + batch.rewards.size) - self._steps_due_by(step)
         shape = (self._chunk, settings.minibatch_steps)
         steps_before, learning_rate = self.gradient_steps, self.optimizer.learning_rate(now)
@@ -161,21 +195,6 @@ class OffPolicy(Algorithm):
             "replay_size": self.replay.size,
             "learning_rate": learning_rate,
         }
-
-    def _without_outliers(self, batch: Experience) -> Experience:
-        """The replay would return a huge reward many times, and each time it would dominate the gradient."""
-        limit = max(self._peaks.usual_limit(batch.rewards), 10.0)
-        outliers = np.abs(batch.rewards) > _OUTLIER_FACTOR * limit
-        if not outliers.any():
-            return batch
-        if not self._warned_of_outliers:
-            self._warned_of_outliers = True
-            self.network.warnings.append(
-                f"a reward of {batch.rewards[outliers][0]:.3g} is far larger than the others, so {self.settings.name} "
-                f"learns from it, and from later ones like it, as if its size were {limit:.3g}. If it is no mistake, "
-                "scale the env's rewards down."
-            )
-        return replace(batch, rewards=np.where(outliers, np.clip(batch.rewards, -limit, limit), batch.rewards))
 
 
 def move_targets(targets: Sequence[Variable], learned: Sequence[Variable], share: float) -> None:

@@ -187,18 +187,20 @@ class Optimizer:
         scaled = dense_gradients(tape, loss, self._variables, scale)
         return [gradient / tf.cast(scale, gradient.dtype) for gradient in scaled]
 
-    def apply(self, gradients: Sequence[tf.Tensor], learning_rate: tf.Tensor | None) -> tf.Tensor:
+    def apply(
+        self, gradients: Sequence[tf.Tensor], learning_rate: tf.Tensor | None, allowance: tf.Tensor | float = 1.0
+    ) -> tf.Tensor:
         """Takes one step, and returns the gradients' norm before clipping. After an overflow it skips, and gives 0.
 
-        With no `learning_rate`, the Keras optimizer uses its own.
+        With no `learning_rate`, the Keras optimizer uses its own. The clip's limit is multiplied by `allowance`.
         """
         norm = global_norm(gradients)
         if not self.loss_scale:
-            return self._step(gradients, learning_rate, norm)
+            return self._step(gradients, learning_rate, norm, allowance)
         scale = tf.convert_to_tensor(self.loss_scale.value)
         skips = overflowed(norm, scale)
         self.loss_scale.adapt(skips, scale)
-        return tf.cond(skips, lambda: 0.0, lambda: self._step(gradients, learning_rate, norm))
+        return tf.cond(skips, lambda: 0.0, lambda: self._step(gradients, learning_rate, norm, allowance))
 
     def apply_share(self, gradients: Sequence[tf.Tensor], learning_rate: tf.Tensor | None, share: tf.Tensor) -> None:
         """Takes only `share` of a step."""
@@ -213,9 +215,16 @@ class Optimizer:
         norm = global_norm(gradients)
         return tf.where(tf.math.is_finite(norm), norm, 0.0) if self.loss_scale else norm
 
-    def _step(self, gradients: Sequence[tf.Tensor], learning_rate: tf.Tensor | None, norm: tf.Tensor) -> tf.Tensor:
+    def _step(
+        self,
+        gradients: Sequence[tf.Tensor],
+        learning_rate: tf.Tensor | None,
+        norm: tf.Tensor,
+        allowance: tf.Tensor | float,
+    ) -> tf.Tensor:
         if self._max_norm:
-            factor = self._max_norm / tf.maximum(norm, self._max_norm)
+            limit = self._max_norm * allowance
+            factor = limit / tf.maximum(norm, limit)
             gradients = [gradient * tf.cast(factor, gradient.dtype) for gradient in gradients]
         parts = self._parts()
         with self._explained("take a step"):

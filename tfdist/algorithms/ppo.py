@@ -7,17 +7,12 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
-from tfdist.algorithms.actor_critic import (
-    ActorCritic,
-    approximate_kl,
-    clipped_surrogate,
-    explained_variance,
-    standardize,
-)
+from tfdist.algorithms.actor_critic import ActorCritic, approximate_kl, clipped_surrogate, explained_variance
 from tfdist.algorithms.base import Metrics, Scheduled, repeat
 from tfdist.algorithms.compiled import on_cpu
 from tfdist.algorithms.extra_loss import ExtraLoss
 from tfdist.algorithms.returns import gae
+from tfdist.algorithms.scaling import trust_share
 from tfdist.config.algorithms import PPOSettings
 from tfdist.experience import Experience, map_nested, map_rows, take_columns
 from tfdist.policy.network import Blueprint, Outputs
@@ -40,15 +35,17 @@ class PPO(ActorCritic):
         self._learn_compiled = self.compile(self._learn)
 
     def warm_up(self, blank: Experience) -> None:
-        self._learn_compiled.warm_up(blank, blank.rewards, self._minibatches(blank.rewards.shape, 0), self.scheduled(0))
+        self._learn_compiled.warm_up(
+            blank, blank.rewards, self._minibatches(blank.rewards.shape, 0), self.update_arguments(blank, 0)
+        )
 
     def update(self, batch: Experience, step: int) -> Metrics:
-        now = self.scheduled(step)
+        now = self.update_arguments(batch, step)
         learning_rate = self.optimizer.learning_rate(now)
         minibatches = self._minibatches(batch.rewards.shape, step)
         metrics = self._learn_compiled(batch, self.scaled_rewards(batch), minibatches, now)
         self.extra_loss.require_finite(metrics)
-        self.observe(batch)
+        self.finish_update(batch, metrics)
         return {**metrics, "learning_rate": learning_rate}
 
     def _minibatches(self, shape: tuple[int, int], step: int) -> np.ndarray:
@@ -70,23 +67,27 @@ class PPO(ActorCritic):
             self.next_values(batch, outputs),
             terminated=batch.terminated,
             truncated=batch.truncated,
-            discount=self.settings.discount,
+            discount=self.settings.discount * batch.discounts,
             gae_lambda=self.settings.gae_lambda,
         )
-        columns, estimates = batch if self.extra_loss else _only_what_ppo_reads(batch), (values, advantages)
+        weights, about_weights = self.policy_weights(advantages, now)
+        if about_weights:
+            now = {**now, "clip": now["clip"] * trust_share(weights)}
+        columns = batch if self.extra_loss else _only_what_ppo_reads(batch)
+        estimates = (values, values + advantages, weights)
         if not self.network.state_size:  # steps stand alone, so each becomes an unroll of length 1
             columns, estimates = _one_step_columns(columns), map_nested(_as_one_row, estimates)
 
         def step(index: tf.Tensor, goes_on: tf.Tensor) -> tuple[Metrics, tf.Tensor]:
             chosen = minibatches[index]
             minibatch = take_columns(columns, chosen, tf.gather)
-            old_values, weights = (tf.gather(estimate, chosen, axis=1) for estimate in estimates)
+            old_values, targets, weights = (tf.gather(estimate, chosen, axis=1) for estimate in estimates)
             with tf.GradientTape() as tape:
-                loss, metrics = self.loss(minibatch, old_values, weights, now)
+                loss, metrics = self.loss(minibatch, old_values, targets, weights, now)
             gradients = self.optimizer.gradients(tape, loss)
 
             def apply() -> tf.Tensor:
-                norm = self.optimizer.apply(gradients, now.get("learning_rate"))
+                norm = self.optimizer.apply(gradients, now.get("learning_rate"), self.allowance(weights))
                 # At each step, so that later ratios show the change. All at once, it would escape the clip.
                 self.training_mode.update_statistics(minibatch)
                 return norm
@@ -101,7 +102,7 @@ class PPO(ActorCritic):
         target_kl, names = self.settings.target_kl, [*_AVERAGED, *self.extra_loss.names]
         metrics, _ = repeat(minibatches.shape[0], step, names, tf.constant(True), while_carried=target_kl is not None)
         metrics["explained_variance"] = explained_variance(values, values + advantages)
-        return {**metrics, "gradient_steps": self.optimizer.iterations - steps_before}
+        return {**metrics, **about_weights, "gradient_steps": self.optimizer.iterations - steps_before}
 
     def next_values(self, batch: Experience, outputs: Outputs) -> tf.Tensor:
         """Most are the next row's values, which saves a CNN a pass. XLA needs fixed shapes, so it gains nothing."""
@@ -114,15 +115,13 @@ class PPO(ActorCritic):
         return tf.tensor_scatter_nd_update(tf.roll(outputs.value, -1, 0), unseen, values)
 
     def loss(
-        self, batch: Experience, old_values: tf.Tensor, advantages: tf.Tensor, now: Scheduled
+        self, batch: Experience, old_values: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor, now: Scheduled
     ) -> tuple[tf.Tensor, Metrics]:
         outputs = self.network.unroll(batch, named=bool(self.extra_loss))
         distribution = self.network.distribution(outputs, batch.action_masks)
         log_ratios = distribution.log_prob(batch.actions) - batch.log_probs
-        weights = standardize(advantages) if self.settings.normalize_advantages else advantages
-        policy_loss = clipped_surrogate(log_ratios, weights, now["clip"])
+        policy_loss = clipped_surrogate(log_ratios, self.step_weights(weights), now["clip"])
 
-        targets = old_values + advantages
         errors = tf.square(outputs.value - targets)
         if limit := self.settings.value_clip:
             held = old_values + tf.clip_by_value(outputs.value - old_values, -limit, limit)
@@ -149,7 +148,7 @@ def _as_one_row(array: tf.Tensor) -> tf.Tensor:
 
 def _only_what_ppo_reads(batch: Experience) -> Experience:
     """So that no minibatch gathers the other fields."""
-    unread = ("rewards", "next_observations", "next_action_masks", "next_global_states", "policy_versions")
+    unread = ("rewards", "next_observations", "next_action_masks", "next_global_states", "policy_versions", "discounts")
     return replace(batch, **dict.fromkeys(unread))
 
 

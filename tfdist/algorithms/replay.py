@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -35,7 +35,7 @@ class Replay:
         specs = {f"frame{i}": spec for i, spec in enumerate(spaces.frame_specs)}
         specs |= {f"action{i}": spec for i, spec in enumerate(spaces.action_specs)}
         scalars = {"reward": "float32", "terminated": "bool", "following": "int64", "priority": "float32"}
-        scalars |= _DETAILS if details else {}
+        scalars |= {"discount": "float32", **(_DETAILS if details else {})}
         specs |= {name: ArraySpec(name, (), np.dtype(dtype)) for name, dtype in scalars.items()}
         size = capacity * sum(spec.nbytes for spec in specs.values())
         if free_bytes is not None and size > free_bytes:
@@ -79,6 +79,7 @@ class Replay:
                 stored[at] = action[:, column]
             slots = self._slots
             slots["reward"][at], slots["terminated"][at] = batch.rewards[:, column], batch.terminated[:, column]
+            slots["discount"][at] = batch.discounts[:, column]
             slots["following"][after], slots["priority"][after] = _NONE, 0
             slots["following"][at], slots["priority"][at] = after, self._top_priority
             if self._details:
@@ -108,14 +109,17 @@ class Replay:
             slots[idle] = generator.integers(self.size, size=idle.sum())
         return slots, np.ones(shape, np.float32)
 
-    def transitions(self, slots: np.ndarray, n_steps: int, discount: float) -> dict[str, Nest]:
+    def transitions(
+        self, slots: np.ndarray, n_steps: int, discount: float, cap: Callable[[np.ndarray], np.ndarray] = np.asarray
+    ) -> dict[str, Nest]:
         """Each spans `n_steps`, or fewer where its episode or the data ends. A termination discounts by 0."""
         rewards, discounts = np.zeros(slots.shape, np.float32), np.ones(slots.shape, np.float32)
         at, held = slots, self._slots
         for _ in range(n_steps):
             going = held["following"][at] != _NONE
-            rewards += going * discounts * held["reward"][at]
-            discounts = np.where(going, discounts * np.float32(discount) * ~held["terminated"][at], discounts)
+            rewards += going * discounts * cap(held["reward"][at])
+            this_step = np.float32(discount) * held["discount"][at] * ~held["terminated"][at]
+            discounts = np.where(going, discounts * this_step, discounts)
             at = np.where(going, held["following"][at], at)
         next_observations, next_masks = self._spaces.split([array[at] for array in self._frames])
         return {
@@ -126,6 +130,10 @@ class Replay:
             "next_observations": next_observations,
             "next_masks": next_masks,
         }
+
+    def rewards(self) -> np.ndarray:
+        """Returns the reward of each transition that is held."""
+        return self._slots["reward"][: self.size][self._slots["priority"][: self.size] > 0]
 
     def masks(self, slots: np.ndarray) -> np.ndarray | None:
         return self._frames[-1][slots] if self._spaces.masked else None
@@ -139,6 +147,7 @@ class Replay:
             **{name: held[name][slots] for name in _DETAILS},
             "rewards": held["reward"][slots],
             "terminated": held["terminated"][slots],
+            "discounts": held["discount"][slots],
             "action_masks": self.masks(slots),
             "next_observations": next_observations,
             "next_action_masks": next_masks,
@@ -162,6 +171,8 @@ class Replay:
         for name, array in self._slots.items():
             if name in _DETAILS and name not in state:  # the run had no extra loss until now
                 array[:stored] = NOT_SAMPLED if name == "policy_versions" else 0
+            elif name == "discount" and name not in state:  # stored by a release that kept none
+                array[:stored] = 1
             elif hasattr(state, "read_into"):  # a checkpoint's, which then needs no second copy in memory
                 state.read_into(name, array[:stored])
             else:

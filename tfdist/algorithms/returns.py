@@ -3,6 +3,7 @@
 Every argument is `[T, ...]`, and row t is one whole transition. `next_values[t]` is the value of
 `next_observations[t]`, so an episode that a time limit cut off bootstraps from its true final observation,
 and one that terminated does not. Tensors in give tensors out, with no gradient; arrays in give arrays out.
+`discount` is one number, or one for each step, such as `0.99 * batch.discounts`.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import numpy as np
 
 
 def discounted(
-    rewards: Any, *, discount: float, terminated: Any = None, truncated: Any = None, next_values: Any = None
+    rewards: Any, *, discount: Any, terminated: Any = None, truncated: Any = None, next_values: Any = None
 ) -> Any:
     """The discounted sum of the rewards from each step to the end of its episode, or of the rows.
 
@@ -23,6 +24,7 @@ def discounted(
         returns = tfdist.returns.discounted(episode.rewards, discount=0.99)
     """
     xp, (rewards, terminated, truncated, next_values) = _floats(rewards, terminated, truncated, next_values)
+    discount = _per_step(discount, rewards)
     going = (1 - terminated) * (1 - truncated)
     not_last = xp.concat([xp.ones_like(rewards[1:]), xp.zeros_like(rewards[:1])], 0)
     tails = discount * (1 - terminated) * (1 - going * not_last) * next_values
@@ -36,7 +38,7 @@ def gae(
     *,
     terminated: Any,
     truncated: Any,
-    discount: float,
+    discount: Any,
     gae_lambda: float = 0.95,
 ) -> Any:
     """Generalised advantage estimates (Schulman et al., 2016). Add `values` to get the value targets.
@@ -48,6 +50,7 @@ def gae(
     _, (rewards, values, next_values, terminated, truncated) = _floats(
         rewards, values, next_values, terminated, truncated
     )
+    discount = _per_step(discount, rewards)
     errors = rewards + discount * (1 - terminated) * next_values - values
     return _sum_backwards(errors, discount * gae_lambda * (1 - terminated) * (1 - truncated))
 
@@ -60,7 +63,7 @@ def vtrace(
     *,
     terminated: Any,
     truncated: Any,
-    discount: float,
+    discount: Any,
     trace_lambda: float = 1.0,
     max_rho: float = 1.0,
     max_c: float = 1.0,
@@ -73,6 +76,7 @@ def vtrace(
     xp, (rewards, values, next_values, log_ratios, terminated, truncated) = _floats(
         rewards, values, next_values, log_ratios, terminated, truncated
     )
+    discount = _per_step(discount, rewards)
     ratios = xp.exp(xp.minimum(log_ratios, 50.0))
     rhos, traces = xp.minimum(ratios, max_rho), trace_lambda * xp.minimum(ratios, max_c)
     carries = discount * (1 - terminated) * (1 - truncated)
@@ -107,6 +111,11 @@ def _floats(*values: Any) -> tuple[Any, list[Any]]:
         if not (array.shape.is_compatible_with(first.shape) if tf else array.shape == first.shape):
             raise ValueError(f"every argument must have the rewards' shape, {first.shape}, but one has {array.shape}")
     return tf or _NumPy, floats
+
+
+def _per_step(discount: Any, rewards: Any) -> Any:
+    """Returns one number as it is. An array must have the rewards' shape, or it might spread along a wrong axis."""
+    return _floats(rewards, discount)[1][1] if len(np.shape(discount)) else discount
 
 
 def _sum_backwards(terms: Any, decays: Any) -> Any:

@@ -132,6 +132,7 @@ class SoftActor(OffPolicy):
         return {**own, **optimizers, **ramps, **super().tracked()}
 
     def warm_start(self, state: Mapping[str, np.ndarray]) -> None:
+        super().warm_start(state)
         variables = {f"critics/{i}": variable for i, variable in enumerate(self._critic_state)}
         variables["temperature/0"] = self.log_temperature
         stored = {key: state[key] for key in variables if key in state}
@@ -160,7 +161,14 @@ class SoftActor(OffPolicy):
         metrics = super().update(batch, step)
         for ramp in (self._policy_ramp, self._critic_ramp):
             ramp.left -= int(metrics["gradient_steps"])
+        if "q_value" in metrics:
+            metrics["q_value"] *= self.reward_scale
         return metrics
+
+    def minibatches(self, slots: np.ndarray, weights: np.ndarray, generator: np.random.Generator) -> dict[str, Nest]:
+        """The critics learn from scaled rewards, so the temperature has the same meaning in any env."""
+        drawn = super().minibatches(slots, weights, generator)
+        return drawn | {"rewards": drawn["rewards"] / np.float32(self.reward_scale)}
 
     def noise(self, generator: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         return generator.standard_normal((*shape, 2, self.network.action_size), np.float32)

@@ -55,8 +55,8 @@ class AlgorithmSettings(Section):
     """How much a reward one step later is worth."""
     max_gradient_norm: NonNegative = 0.5
     """Gradients are scaled down to this global norm. 0 turns that off."""
-    normalize_observations: bool = False
-    """Standardise Box observations, except large uint8 images, by their running mean and variance; clip to 10."""
+    normalize_observations: bool | None = False
+    """Whether `Network` has a normaliser, which the algorithm must then update."""
 
     @property
     def unrolls(self) -> int:
@@ -67,6 +67,8 @@ class AlgorithmSettings(Section):
 class BuiltInSettings(AlgorithmSettings):
     """What every built-in algorithm has."""
 
+    normalize_observations: bool | None = None
+    """Standardise Box observations, except large uint8 images. Unless set, only the default network's."""
     optimizer: Annotated[Any, BeforeValidator(read_optimizer)] = None
     """A Keras optimizer's name, `{name: ..., kwargs: {...}}`, a factory, or in Python an instance. Adam unless set."""
     extra_loss: Annotated[Any, BeforeValidator(read_extra_loss)] = None
@@ -95,13 +97,15 @@ class ActorCriticSettings(BuiltInSettings):
     """The weight of the value loss, which is half the mean squared error."""
     entropy_weight: Scheduled = schedule(0.0)
     """The weight of the entropy bonus."""
+    normalize_rewards: bool = True
+    """Divide rewards by the usual size of the discounted return."""
+    clip_rewards: bool = False
+    """Clip scaled rewards to 10, and standardise each gradient step's advantages. That hides rare, large rewards."""
 
 
 class PPOSettings(ActorCriticSettings):
     name: str = "ppo"
     learning_rate: Scheduled | None = schedule(1e-3, 0.0)
-    normalize_rewards: bool = True
-    """Divide rewards by the running deviation of the discounted return, and clip them to 10."""
     minibatch_steps: Count = 256
     """Steps in each gradient step."""
     epochs: Count = 10
@@ -113,7 +117,7 @@ class PPOSettings(ActorCriticSettings):
     value_clip: Positive | None = None
     """How far a value may move in one update before its gradient is cut."""
     normalize_advantages: bool = True
-    """Standardise the advantages of each minibatch."""
+    """Divide the advantages by their running deviation."""
     target_kl: Positive | None = None
     """An update stops at the first minibatch whose `approx_kl` is over 1.5 times this."""
     central_critic: bool = False
@@ -128,10 +132,8 @@ class ImpalaSettings(ActorCriticSettings):
     unroll_steps: Count = 32
     learning_rate: Scheduled | None = schedule(2e-3, 0.0)
     entropy_weight: Scheduled = schedule(0.01)
-    normalize_rewards: bool = True
-    """Divide rewards by the running deviation of the discounted return, and clip them to 10."""
     normalize_advantages: bool = True
-    """Standardise the advantages of each batch."""
+    """Divide the advantages by their running deviation."""
     trace_lambda: Fraction = 0.95
     """V-trace's trade between bias (0) and variance (1)."""
     max_rho: Positive = 1.0
@@ -151,8 +153,6 @@ class A2CSettings(ActorCriticSettings):
     batch_steps: Count = 512
     unroll_steps: Count = 32
     learning_rate: Scheduled | None = schedule(2e-3, 0.0)
-    normalize_rewards: bool = True
-    """Divide rewards by the usual size of the discounted return, and clip them to 10."""
     gae_lambda: Fraction = 1.0
     """GAE's trade between bias (0) and variance (1)."""
 
@@ -192,6 +192,8 @@ class ReplaySettings(BuiltInSettings):
 
 
 class OnlineReplaySettings(ReplaySettings):
+    normalize_rewards: bool = True
+    """Learn from rewards divided by their root mean square. Q-values stay in the env's units."""
     hindsight: bool = False
     """Also learn from each episode as if its goal had been one that it reached. For goal-conditioned envs."""
 
@@ -269,8 +271,6 @@ class OfflineSettings(ReplaySettings):
     batch_steps: Count = 2048
     learning_rate: Scheduled | None = schedule(1e-3, 0.0)
     max_gradient_norm: NonNegative = 0.0
-    normalize_observations: bool = True
-    """Standardise Box observations by their running mean and variance. Unless set, it is false for your own model."""
     minibatch_steps: Count = 256
 
 

@@ -68,7 +68,10 @@ def changes_of_meaning(old: Mapping[str, Any], new: Mapping[str, Any], value_sca
 def _meaning(settings: Mapping[str, Any]) -> dict[str, Any]:
     """What the settings alone do not tell is left out."""
     algorithm, model = settings.get("algorithm", {}), settings.get("model")
-    meaning = {"algorithm.normalize_observations": algorithm.get("normalize_observations", False)}
+    meaning = {}
+    if "normalize_observations" in algorithm:
+        normalizes = algorithm["normalize_observations"]
+        meaning["algorithm.normalize_observations"] = isinstance(model, Mapping) if normalizes is None else normalizes
     meaning["algorithm.central_critic"] = algorithm.get("central_critic", False)
     if "normalize_rewards" in algorithm:
         meaning["algorithm.normalize_rewards"] = algorithm["normalize_rewards"]

@@ -15,15 +15,28 @@ MACHINE_KEYS = (
 )
 """These say where and how fast a run goes. Every other setting counts as a learning setting."""
 
-OWN_LOOP_ALGORITHM_KEYS = ("name", "batch_steps", "unroll_steps", "central_critic")
+OWN_LOOP_ALGORITHM_KEYS = ("name", "batch_steps", "unroll_steps", "central_critic", "normalize_observations")
+
+_BEFORE_THEY_WERE_SETTINGS: dict[str, dict[str, bool]] = {
+    **{name: {"clip_rewards": True} for name in ("ppo", "impala")},
+    **{name: {"clip_rewards": True, "normalize_rewards": False} for name in ("a2c", "a3c")},
+    **{name: {"normalize_rewards": False} for name in ("dqn", "sac", "crossq")},
+}
 
 
 def as_it_ran(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Adds each setting that is newer than the run, and whose default is not what the run did."""
-    algorithm = stored.get("algorithm") or {}
-    if algorithm.get("name") in ("a2c", "a3c"):
-        return {**stored, "algorithm": {"normalize_rewards": False, **algorithm}}
-    return dict(stored)
+    settings = _with_algorithm_as_it_ran(stored)
+    if policies := stored.get("policies"):
+        settings["policies"] = {name: own and _with_algorithm_as_it_ran(own) for name, own in policies.items()}
+    return settings
+
+
+def _with_algorithm_as_it_ran(settings: Mapping[str, Any]) -> dict[str, Any]:
+    algorithm = settings.get("algorithm")
+    if not isinstance(algorithm, Mapping):
+        return dict(settings)
+    return {**settings, "algorithm": {**_BEFORE_THEY_WERE_SETTINGS.get(algorithm.get("name", ""), {}), **algorithm}}
 
 
 def learning_settings(stored: Mapping[str, Any]) -> dict[str, Any]:

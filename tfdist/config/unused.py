@@ -29,7 +29,8 @@ def _unused_by_own_loop(config: Config) -> Iterator[tuple[list[str], str]]:
     algorithm = config.algorithm
     keys = [f"algorithm.{key}" for key in sorted(algorithm.model_fields_set) if key not in OWN_LOOP_ALGORITHM_KEYS]
     for name, policy in config.policies.items():
-        keys += [f"policies.{name}.algorithm.{key}" for key in policy.algorithm or () if key != "central_critic"]
+        unused = [key for key in policy.algorithm or () if key not in ("central_critic", "normalize_observations")]
+        keys += [f"policies.{name}.algorithm.{key}" for key in unused]
     if config.xla is not None:
         keys.append("xla")
     yield keys, "a Chief only samples, so do that in your own loop or model, or use tfdist.train"

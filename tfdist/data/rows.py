@@ -69,6 +69,7 @@ def as_experience(rows: Rows, spaces: Spaces) -> Experience:
         truncated=rows["truncated"].copy(),
         log_probs=np.log(rows["probability"]).astype(np.float32),
         policy_versions=np.full(rows.shape, NOT_SAMPLED, np.int64),
+        discounts=np.ones(rows.shape, np.float32),
         action_masks=masks,
         next_action_masks=next_masks,
         initial_state=None,

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from tfdist.envs.info import DISCOUNT_KEY
 from tfdist.envs.multiagent.games import as_game, has_several_agents
 from tfdist.errors import ConfigError
 
 
-def adapt(env: Any, warn: Callable[[str], None]) -> Any:
+def adapt(env: Any) -> Any:
     if has_several_agents(env):
         return as_game(env)
     if hasattr(env, "num_envs") and hasattr(env, "single_action_space"):
         raise ConfigError(f"{type(env).__name__} is a vector env; set vector_env=true and take num_envs")
     if _gives_time_steps(env):
-        return TimeStepEnv(env, warn)
+        return TimeStepEnv(env)
     for needed in ("reset", "step", "observation_space", "action_space"):
         if not hasattr(env, needed):
             raise ConfigError(f"the env factory returned {env!r:.100}, which has no {needed}; return a Gymnasium env")
@@ -138,9 +139,9 @@ class TimeStepEnv(_Adapter):
 
     _LAST = 2
 
-    def __init__(self, env: Any, warn: Callable[[str], None]) -> None:
+    def __init__(self, env: Any) -> None:
         super().__init__(env)
-        self._warn, self._has_info = warn, hasattr(env, "get_info")
+        self._has_info = hasattr(env, "get_info")
         if getattr(env, "batched", False):
             raise ConfigError(f"{type(env).__name__} is batched; pass a factory for one of its envs instead")
         self._action_spec = env.action_spec()
@@ -156,13 +157,11 @@ class TimeStepEnv(_Adapter):
         step = self.inner.step(_to_spec(action, self._action_spec))
         last = int(step.step_type) == self._LAST
         terminated = last and not np.any(step.discount)
-        if not last and step.discount is not None and np.any(np.not_equal(step.discount, 1)):
-            self._warn(
-                "the env gives a discount other than 1 before its episode ends, which is not used. Set "
-                "algorithm.discount for a constant one; where it is 0, make that step the episode's last."
-            )
+        info = self._info()
+        if step.discount is not None:
+            info = {**info, DISCOUNT_KEY: np.asarray(step.discount).item()}
         reward = 0.0 if step.reward is None else step.reward
-        return step.observation, reward, terminated, last and not terminated, self._info()
+        return step.observation, reward, terminated, last and not terminated, info
 
     def _info(self) -> Any:
         """TF-Agents keeps it apart from the time step."""

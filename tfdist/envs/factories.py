@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -154,11 +154,11 @@ class EnvFactory:
                 f"the env needs a module that a worker cannot import ({error}); put its folder on sys.path"
             ) from error
 
-    def make(self, env_index: int, position: int, warn: Callable[[str], None]) -> Any:
+    def make(self, env_index: int, position: int) -> Any:
         """Makes one env from a resolved factory. `position` picks from a list of envs."""
-        return self._with_arguments_read._make(env_index, position, warn)
+        return self._with_arguments_read._make(env_index, position)
 
-    def _make(self, env_index: int, position: int, warn: Callable[[str], None]) -> Any:
+    def _make(self, env_index: int, position: int) -> Any:
         source = self._sources[position % len(self._sources)]
         if isinstance(source, _Copy):
             env = pickling.loads(source.pickled)
@@ -169,8 +169,8 @@ class EnvFactory:
         else:
             env = source(**self._kwargs_for(source, env_index))
         if has_several_agents(env):
-            return adapt(self._wrap_game(env), warn)
-        env = adapt(env, warn)
+            return adapt(self._wrap_game(env))
+        env = adapt(env)
         for wrapper, kwargs in self.wrappers:
             env = wrapper(env, **kwargs)
         return with_later_lives(env)

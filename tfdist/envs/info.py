@@ -15,6 +15,8 @@ Info = Mapping[Any, Any]
 """As an env gives it, with keys and values of any kind."""
 
 MAX_INFO_KEYS = 64
+DISCOUNT_KEY = "timestep.discount"
+"""Where `info` holds the env's own discount for the step. Shimmy's dm_env adapters use this name."""
 
 _NUMBERS = (float, int, np.floating, np.integer, np.bool_)
 _NOT_METRICS = ("action_mask", "final_obs", "final_info")

@@ -32,7 +32,7 @@ class MadeEnvs(Pool):
         self._states: list[EnvState] = [{}] * self.size
 
     def _make(self, env: int) -> Any:
-        return self._factory.make(self.env_indices[env], self._positions[env], self.warn)
+        return self._factory.make(self.env_indices[env], self._positions[env])
 
     @abstractmethod
     def _begin_episode(self, env: int, seed: int | None, options: ResetOptions, is_new: bool) -> None:

@@ -54,12 +54,14 @@ class Row:
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
+    discounts: np.ndarray
     step: int = 0
     endings: list[Ending] = field(default_factory=list)
 
     @classmethod
     def blank(cls, size: int) -> Row:
-        return cls(np.zeros((1, size)), np.zeros((1, size), bool), np.zeros((1, size), bool))
+        shape = (1, size)
+        return cls(np.zeros(shape), np.zeros(shape, bool), np.zeros(shape, bool), np.ones(shape, np.float32))
 
 
 class Pool(ABC):
@@ -192,6 +194,12 @@ def as_reward(value: Any) -> float:
     if isinstance(value, PLAIN_NUMBERS) and -LARGEST_FLOAT32 < value < LARGEST_FLOAT32:
         return float(value)
     return float(checked(_REWARD.cast, value))
+
+
+def as_discount(value: float) -> float:
+    if not 0 <= value <= 1:
+        raise BadValue(f"the discount should be from 0 to 1, but is {value}")
+    return value
 
 
 def checked(function: Callable[..., T], *arguments: object) -> T:

@@ -85,7 +85,7 @@ class _EpisodeSoFar:
     total_reward: float = 0.0
     length: int = 0
     steps: list[tuple[Any, ...]] = field(default_factory=list)
-    """If they are kept: the frame, actions, log-probability and reward of each."""
+    """If they are kept: the frame, actions, log-probability, reward and discount of each."""
 
 
 class Sampler:
@@ -156,7 +156,7 @@ class Sampler:
         if options.noise_correlation:
             self._correlate(noise, envs, options.noise_correlation)
         self._behaviour.focus(envs)
-        row = Row(record.rewards, record.terminated, record.truncated, 0, recording.endings)
+        row = Row(record.rewards, record.terminated, record.truncated, record.discounts, 0, recording.endings)
         for t in range(steps):
             row.step, start = t, clock()
             if pool.resetting is not None:
@@ -262,7 +262,8 @@ class Sampler:
                 so_far.length += 1
                 if keep:
                     actions = [action[env].copy() for action in decisions.actions]
-                    so_far.steps.append((frames[env], actions, decisions.log_probs[env], row.rewards[0, env]))
+                    numbers = (decisions.log_probs[env], row.rewards[0, env], row.discounts[0, env])
+                    so_far.steps.append((frames[env], actions, *numbers))
                 if env not in infos and so_far.length >= max_steps:
                     row.truncated[0, env], infos[env] = True, pool.last_info(env)
                     self._sample.capped_episodes += 1
@@ -279,7 +280,7 @@ class Sampler:
     def _as_unroll(self, episode: _EpisodeSoFar, env: int, last_row: Row) -> Unrolls:
         """Call it when the episode has just ended, while the pool still shows its last frame."""
         pool, behaviour = self._pool, self._behaviour
-        frames, actions, log_probs, rewards = zip(*episode.steps, strict=True)
+        frames, actions, log_probs, rewards, discounts = zip(*episode.steps, strict=True)
         unroll = Unrolls.blank(
             pool.spaces, behaviour.state_size, episode.length, [pool.env_indices[env]], behaviour.version
         )
@@ -287,7 +288,9 @@ class Sampler:
             array[:, 0] = [*(frame[leaf] for frame in frames), pool.frame[leaf][env]]
         for leaf, array in enumerate(unroll.actions):
             array[:, 0] = [action[leaf] for action in actions]
-        unroll.log_probs[:, 0], unroll.rewards[:, 0] = log_probs, rewards
+        unroll.log_probs[:, 0] = log_probs
+        unroll.rewards[:, 0] = rewards
+        unroll.discounts[:, 0] = discounts
         unroll.terminated[-1], unroll.truncated[-1] = last_row.terminated[0, env], last_row.truncated[0, env]
         return replace(unroll, finals=[array[-1] for array in unroll.frames])
 

@@ -15,11 +15,21 @@ from tfdist.envs.attributes import find_method
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.goals import with_goal_checks
 from tfdist.envs.hindsight import GoalFunctions
-from tfdist.envs.info import Info, as_mapping, first_few, numbers_in
+from tfdist.envs.info import DISCOUNT_KEY, Info, as_mapping, first_few, numbers_in
 from tfdist.envs.made_envs import MadeEnvs
 from tfdist.envs.masks import find_mask, mask_method
 from tfdist.envs.multiagent.games import Game
-from tfdist.envs.pool import PLAIN_NUMBERS, Ending, EnvPool, ResetOptions, Row, as_reward, checked, refuse_unlike
+from tfdist.envs.pool import (
+    PLAIN_NUMBERS,
+    Ending,
+    EnvPool,
+    ResetOptions,
+    Row,
+    as_discount,
+    as_reward,
+    checked,
+    refuse_unlike,
+)
 from tfdist.envs.spaces import LARGEST_FLOAT32, Spaces, all_finite
 from tfdist.envs.watchdog import Watchdog
 from tfdist.envs.wrappers import layers
@@ -142,7 +152,7 @@ class SerialPool(MadeEnvs, EnvPool):
                     info = checked(as_mapping, info)
                 infos[env] = info
                 if info:
-                    self._note(info)
+                    self._note(info, env, row)
                 if terminated or truncated:
                     self._show(env, observation, info, final=True)
                     row.terminated[row.step, env], row.truncated[row.step, env] = bool(terminated), bool(truncated)
@@ -161,8 +171,10 @@ class SerialPool(MadeEnvs, EnvPool):
                     self._show(env, first[env], {})
         return replaced
 
-    def _note(self, info: Info) -> None:
+    def _note(self, info: Info, env: int, row: Row) -> None:
         self._refuse_late_mask(info)
+        if (discount := info.get(DISCOUNT_KEY)) is not None:
+            row.discounts[row.step, env] = as_discount(discount)
         for key, number in numbers_in(info).items():
             self.info.add(key, number, 1)
 

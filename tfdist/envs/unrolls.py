@@ -10,7 +10,7 @@ import numpy as np
 from tfdist.envs.spaces import Spaces
 from tfdist.experience import Experience
 
-PER_STEP = ("rewards", "terminated", "truncated", "log_probs", "policy_versions")
+PER_STEP = ("rewards", "terminated", "truncated", "log_probs", "policy_versions", "discounts")
 """The fields of `Unrolls` that hold one number a step."""
 
 
@@ -26,6 +26,7 @@ class Unrolls:
     truncated: np.ndarray
     log_probs: np.ndarray
     policy_versions: np.ndarray
+    discounts: np.ndarray
     initial_state: np.ndarray | None
     env_indices: np.ndarray
 
@@ -41,6 +42,7 @@ class Unrolls:
             truncated=np.zeros(shape, bool),
             log_probs=np.zeros(shape, np.float32),
             policy_versions=np.full(shape, version, np.int64),
+            discounts=np.ones(shape, np.float32),
             initial_state=np.zeros((shape[1], state_size), np.float32) if state_size else None,
             env_indices=np.array(env_indices, np.int64),
         )
@@ -62,6 +64,7 @@ class Unrolls:
             truncated=self.truncated,
             log_probs=self.log_probs,
             policy_versions=self.policy_versions,
+            discounts=self.discounts,
             action_masks=masks,
             next_action_masks=next_masks,
             initial_state=self.initial_state,

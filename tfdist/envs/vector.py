@@ -11,9 +11,19 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from tfdist.envs.attributes import no_such_attribute, set_attribute, settable_names
-from tfdist.envs.info import Info, columns_in, first_few, part_of
+from tfdist.envs.info import DISCOUNT_KEY, Info, columns_in, first_few, part_of
 from tfdist.envs.masks import find_mask, mask_method
-from tfdist.envs.pool import Ending, EnvPool, EnvState, ResetOptions, Row, changed_attributes, checked, masked_traceback
+from tfdist.envs.pool import (
+    Ending,
+    EnvPool,
+    EnvState,
+    ResetOptions,
+    Row,
+    as_discount,
+    changed_attributes,
+    checked,
+    masked_traceback,
+)
 from tfdist.envs.spaces import ArraySpec, Spaces
 from tfdist.envs.wrappers import is_from_envpool
 from tfdist.errors import BadValue, ConfigError, EnvCrash, TfdistError
@@ -130,7 +140,7 @@ class VectorPool(EnvPool):
     def _after_step(self, observations: Nest, info: Info, ended: np.ndarray, row: Row, autoreset: bool) -> None:
         """The envs that have ended show their final frames."""
         self.frame = self._read(observations, info, ended)
-        self._numbers = self._note(info, self._everybody if self.resetting is None else ~self.resetting)
+        self._numbers = self._note(info, self._everybody if self.resetting is None else ~self.resetting, row)
         if self.resetting is not None:
             self._refuse_played_fillers(self.resetting, info)
             self.resetting = ended
@@ -157,13 +167,13 @@ class VectorPool(EnvPool):
     def _after_same_step(self, observations: Nest, info: Info, ended: np.ndarray, row: Row, autoreset: bool) -> None:
         """The envs that have ended show their next episodes, and `info` holds what they ended with."""
         self.frame = self._read(observations, info, self._nobody)
-        self._numbers = self._note(info, ~ended)
+        self._numbers = self._note(info, ~ended, row)
         if not ended.any():
             return
         if "final_obs" not in info:
             raise BadValue("info has no 'final_obs', which the SameStep mode of resetting needs")
         final_info = info.get("final_info", info)
-        numbers = self._note(final_info, ended)
+        numbers = self._note(final_info, ended, row)
         for env in np.flatnonzero(ended).tolist():
             observation = info["final_obs"][env]
             masks = {key: value for key, value in final_info.items() if key in ("action_mask", "_action_mask")}
@@ -173,12 +183,15 @@ class VectorPool(EnvPool):
                 for array, final in zip(self.frame, frame, strict=True):
                     array[env] = final
 
-    def _note(self, info: Info, stepped: np.ndarray) -> dict[str, np.ndarray]:
+    def _note(self, info: Info, stepped: np.ndarray, row: Row) -> dict[str, np.ndarray]:
         """Adds up the numbers of the envs that have `stepped`, and returns those of all."""
         numbers = dict(columns_in(info, self.size)) if info else {}
         for key, values in numbers.items():
             if len(found := values[stepped & np.isfinite(values)]):
                 self.info.add(key, float(found.sum()), len(found))
+        if (discounts := numbers.get(DISCOUNT_KEY)) is not None:
+            for env in np.flatnonzero(stepped & ~np.isnan(discounts)):
+                row.discounts[row.step, env] = as_discount(discounts[env])
         return numbers
 
     def last_info(self, env: int) -> dict[str, float]:

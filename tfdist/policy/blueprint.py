@@ -21,8 +21,6 @@ class Blueprint:
     model: Any = field(default_factory=ModelSettings)
     seed: int = 0
     normalize_observations: bool = False
-    normalizes_by_default: bool = False
-    """Whether the algorithm does, so that observations which cannot be normalised are no mistake."""
     xla: bool | None = None
     steps: int | None = None
     """The length of the run, for schedules."""

@@ -38,9 +38,7 @@ def whole_policy(network: Network) -> keras.Model:
     """Raw observations in, and the dict of outputs out. It holds the normaliser and the parts that tfdist added."""
     layout = network.spaces.observation
     raw, state = _inputs(layout.leaves, network.state_size)
-    statistics = network.normalizer.statistics()
-    pairs = zip(layout.leaves, raw, strict=True)
-    observations = layout.nest([_standardize(x, *statistics[a.name]) if a.name in statistics else x for a, x in pairs])
+    observations = _normalized(network, raw)
     if network.is_default:
         outputs = _default_outputs(network.model, observations, state)
     elif isinstance(network.model, keras.Layer):
@@ -68,6 +66,21 @@ def default_model(model: DefaultModel) -> keras.Model:
     observations = _nest_by_path([leaf.path for leaf in leaves], raw)
     outputs = _default_outputs(model, observations, state)
     return keras.Model(observations if state is None else [observations, state], outputs, name=model.name)
+
+
+def default_model_with_normalizer(network: Network) -> keras.Model:
+    """Returns the default model's own layers, behind a copy of the normaliser as it is now."""
+    layout = network.spaces.observation
+    raw, state = _inputs(layout.leaves, network.state_size)
+    outputs = _default_outputs(network.model, _normalized(network, raw), state)
+    return keras.Model(layout.nest(raw) if state is None else [layout.nest(raw), state], outputs)
+
+
+def _normalized(network: Network, raw: Sequence[keras.KerasTensor]) -> Nest:
+    layout = network.spaces.observation
+    statistics = network.normalizer.statistics()
+    pairs = zip(layout.leaves, raw, strict=True)
+    return layout.nest([_standardize(x, *statistics[a.name]) if a.name in statistics else x for a, x in pairs])
 
 
 class _OtherFramework(keras.layers.Layer):
@@ -185,7 +198,7 @@ def _parameters(network: Network, outputs: Nest, leaf: Leaf) -> dict[str, keras.
         log = ops.log(ops.maximum(main, 1e-30))
         main = log if leaf.choices else log - ops.log(ops.maximum(1 - main, 1e-30))
     if key != "mean":
-        return {key: main}
+        return {key: main if network.q_scale is None else main * float(network.q_scale.numpy())}
     if leaf.name in network.parts.log_stds:
         log_std = network.parts.log_stds[leaf.name].numpy()
     else:

@@ -73,6 +73,8 @@ class Network:
         self.style = Style(hidden, activation, generator, self.orthogonal, self.batch_norm)
         self._log_stds: dict[str, tf.Variable] = {}
         self._value_model: ValueModel | None = None
+        self.q_scale: tf.Variable | None = None
+        """What the default network's Q-values are multiplied by, so that it learns numbers of one size in any env."""
         self.warnings: list[str] = []
         """For the user. The chief prints and clears it at the start, and after each update."""
         self._probabilities: set[str] = set()  # the leaves whose output is not yet logits
@@ -82,6 +84,8 @@ class Network:
                 require_tensorflow_backend()
                 memory = Memory(settings.memory, settings.memory_size, self.style) if settings.memory else None
                 self.model = DefaultModel(self.inputs, self.spaces.action, self.style, head, value, memory)
+                if head in ("q_values", "dueling") and blueprint.revision >= 3:
+                    self.q_scale = tf.Variable(1.0, trainable=False, name="q_scale")
             else:
                 self.model = user_models.make_model(blueprint.model, self.spaces)
                 if value or isinstance(self.model, keras.Layer):
@@ -130,7 +134,7 @@ class Network:
             self.inputs = plan_inputs(layout, blueprint.revision, enabled, indices)
         rescales = not self.is_default and inspection.rescales_its_input(self.model)
         self.normalizer = ObservationNormalizer(layout, self.inputs, blueprint.revision, self._warn, rescales)
-        if enabled and not self.normalizer.variables and not blueprint.normalizes_by_default:
+        if enabled and not self.normalizer.variables and not self.is_default:
             self._warn(
                 "algorithm.normalize_observations has no effect, because no part of the observation can be "
                 "normalised: choices, flags, large uint8 images and integers that are read as indices stay as they are."
@@ -172,7 +176,8 @@ class Network:
     def variables(self) -> list[Variable]:
         """All that a snapshot holds, in its order."""
         added = self._value_model.variables if self._value_model else []
-        return [*self.model.variables, *self._log_stds.values(), *added, *self.normalizer.variables]
+        scales = [] if self.q_scale is None else [self.q_scale]
+        return [*self.model.variables, *self._log_stds.values(), *added, *self.normalizer.variables, *scales]
 
     @property
     def parts(self) -> Parts:
@@ -276,7 +281,7 @@ class Network:
             log = tf.math.log(tf.maximum(main, 1e-30))
             main = log if leaf.choices else log - tf.math.log(tf.maximum(1 - main, 1e-30))
         if key != "mean":
-            return {key: main}
+            return {key: main if self.q_scale is None else main * self.q_scale}
         log_std = self._log_stds.get(leaf.name)
         if log_std is None:
             log_std = tf.convert_to_tensor(user_outputs.find_output(outputs, leaf, "log_std", False))

@@ -1,8 +1,8 @@
-"""Running standardisation of observations and rewards."""
+"""Running standardisation of observations."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,15 +10,14 @@ import tensorflow as tf
 from gymnasium.spaces import Box
 
 from tfdist.envs.spaces import LARGEST_FLOAT32, Layout, Leaf
-from tfdist.experience import Experience, Nest
+from tfdist.experience import Nest
 from tfdist.policy.inputs import Input
-from tfdist.policy.outliers import RewardPeaks, without_outliers
+from tfdist.policy.outliers import without_outliers
 from tfdist.policy.scale_check import MOST_STEPS, SMALLEST_DEVIATION, scale_warning
 
 CLIP = 10.0
 _EPSILON = 1e-8
 _MOST_CHECKED_NUMBERS = 2**18  # of one batch, so that checking images is cheap
-_WARM_START_STEPS = 10_000
 
 Array: TypeAlias = np.ndarray | tf.Tensor
 
@@ -148,47 +147,3 @@ class ObservationNormalizer:
     def update(self, observations: Nest) -> None:
         first = self._layout.leaves[0]
         self.merge(first.pick(observations).size // first.size, self.moments(observations))
-
-
-class RewardNormalizer:
-    """Divides rewards by the running deviation of each env's discounted sum of them."""
-
-    def __init__(self, discount: float) -> None:
-        self._discount = discount
-        self._moments = (0.0, 0.0, 1.0)
-        self._carried: dict[int, float] = {}  # each env's sum at the end of its last unroll
-        self._peaks = RewardPeaks()
-
-    def __call__(self, batch: Experience) -> np.ndarray:
-        sums = self._running_sums(batch)
-        self._moments = merge_moments(self._moments, (sums.size, sums.mean(), sums.var()))
-        _, mean, variance = self._moments
-        # A reward that never varies has no deviation; the floor keeps it from being scaled up to the clip.
-        scale = np.sqrt(max(variance, 0.01 * mean**2) + _EPSILON)
-        return np.clip(batch.rewards / scale, -CLIP, CLIP).astype(np.float32)
-
-    def _running_sums(self, batch: Experience) -> np.ndarray:
-        decays = self._discount * ~(batch.terminated | batch.truncated)
-        limit = self._peaks.usual_limit(batch.rewards)
-        sums = np.clip(batch.rewards.astype(np.float64), -limit, limit)
-        for t in range(1, len(sums)):
-            sums[t] += decays[t - 1] * sums[t - 1]
-        reach = np.cumprod(np.concatenate([np.ones_like(decays[:1]), decays[:-1]]), axis=0)
-        for column, env in enumerate(batch.env_indices.tolist()):  # one env may fill several columns, in order
-            sums[:, column] += reach[:, column] * self._carried.get(env, 0.0)
-            self._carried[env] = decays[-1, column] * sums[-1, column]
-        return sums
-
-    def state(self) -> dict[str, np.ndarray]:
-        carried = np.array(list(self._carried.items())).reshape(-1, 2)
-        return {"moments": np.array(self._moments), "carried": carried, **self._peaks.state()}
-
-    def load_state(self, state: Mapping[str, np.ndarray]) -> None:
-        self._moments = tuple(state["moments"])
-        self._carried = {int(env): value for env, value in state["carried"]}
-        self._peaks.load_state(state)
-
-    def start_from(self, moments: np.ndarray) -> None:
-        """Takes another run's scale, but counts it as few steps, since this run's rewards may differ."""
-        count, mean, variance = moments
-        self._moments = (min(count, _WARM_START_STEPS), mean, variance)

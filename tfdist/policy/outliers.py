@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import numpy as np
 import tensorflow as tf
 
 _FAR = 10.0
-_RANK, _BATCHES = 5, 100
 
 
 def without_outliers(rows: np.ndarray | tf.Tensor, deviation: np.ndarray | tf.Tensor) -> np.ndarray | tf.Tensor:
@@ -23,24 +20,3 @@ def without_outliers(rows: np.ndarray | tf.Tensor, deviation: np.ndarray | tf.Te
     low, high = xp.take(ordered, suspects, 0), xp.take(ordered, count - 1 - suspects, 0)
     reach = _FAR * xp.maximum(high - low, deviation)
     return xp.where(rows > high + reach, high, xp.where(rows < low - reach, low, rows))
-
-
-class RewardPeaks:
-    """The largest rewards of the last batches that had any. Sparse rewards make that a long time."""
-
-    def __init__(self) -> None:
-        self._peaks = np.zeros((0, _RANK))
-
-    def usual_limit(self, rewards: np.ndarray) -> float:
-        """Takes in a batch, and returns a size that only outliers exceed. It is 0 until two rewards were not 0."""
-        largest = np.sort(np.append(np.abs(rewards), np.zeros(_RANK)))[-_RANK:]
-        if largest.any():
-            self._peaks = np.vstack([self._peaks, largest])[-_BATCHES:]
-        top = np.sort(self._peaks[self._peaks > 0])[-_RANK:]
-        return _FAR * float(top[0]) if len(top) > 1 else 0.0
-
-    def state(self) -> dict[str, np.ndarray]:
-        return {"peaks": self._peaks} if len(self._peaks) else {}
-
-    def load_state(self, state: Mapping[str, np.ndarray]) -> None:
-        self._peaks = np.array(state.get("peaks", ())).reshape(-1, _RANK)

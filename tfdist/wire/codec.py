@@ -8,12 +8,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfdist.envs.spaces import ArraySpec, Spaces, all_finite, dtype_name
-from tfdist.envs.unrolls import PER_STEP, Unrolls
+from tfdist.envs.unrolls import Unrolls
 from tfdist.wire import chief_pb2 as pb
 from tfdist.wire.calls import BadReport
 
-_STEP_DTYPES = ("float32", "bool", "bool", "float32", "int64")
-_STEP_SPECS = [ArraySpec(name, (), np.dtype(dtype)) for name, dtype in zip(PER_STEP, _STEP_DTYPES, strict=True)]
+_STEP_DTYPES = {
+    "rewards": "float32",
+    "terminated": "bool",
+    "truncated": "bool",
+    "log_probs": "float32",
+    "policy_versions": "int64",
+}
+_STEP_SPECS = [ArraySpec(name, (), np.dtype(dtype)) for name, dtype in _STEP_DTYPES.items()]
+_DISCOUNTS = ArraySpec("discounts", (), np.dtype("float32"))
 
 
 def encode_array(array: np.ndarray, message: pb.Array) -> None:
@@ -51,8 +58,10 @@ def encode_unrolls(unrolls: Unrolls, message: pb.Unrolls) -> None:
     for name in ("frames", "finals", "actions"):
         for array in getattr(unrolls, name):
             encode_array(array, getattr(message, name).add())
-    for name in PER_STEP:
+    for name in _STEP_DTYPES:
         encode_array(getattr(unrolls, name), getattr(message, name))
+    if (unrolls.discounts != 1).any():
+        encode_array(unrolls.discounts, message.discounts)
     if unrolls.initial_state is not None:
         encode_array(unrolls.initial_state, message.initial_state)
 
@@ -65,6 +74,7 @@ def decode_unrolls(
     if steps is None:
         steps = max([*message.rewards.shape[:1], 1])
     rows = {spec.name: decode_array(getattr(message, spec.name), spec, steps, columns) for spec in _STEP_SPECS}
+    rows["discounts"] = _decode_discounts(message, steps, columns)
     ends = int(np.count_nonzero(rows["terminated"] | rows["truncated"]))
     frames = decode_arrays(message.frames, spaces.frame_specs, "frames", steps + 1, columns)
     finals = decode_arrays(message.finals, spaces.frame_specs, "finals", ends)
@@ -80,3 +90,12 @@ def decode_unrolls(
         spec = ArraySpec("initial_state", (state_size,), np.dtype("float32"))
         state = decode_array(message.initial_state, spec, columns)
     return Unrolls(frames, finals, actions, initial_state=state, env_indices=np.array(env_indices, np.int64), **rows)
+
+
+def _decode_discounts(message: pb.Unrolls, steps: int, columns: int) -> np.ndarray:
+    if not message.HasField("discounts"):
+        return np.ones((steps, columns), np.float32)
+    discounts = decode_array(message.discounts, _DISCOUNTS, steps, columns)
+    if ((discounts < 0) | (discounts > 1)).any():
+        raise BadReport("discounts should be from 0 to 1")
+    return discounts

@@ -69,6 +69,7 @@ class TrackWriter:
             truncated=_as_column(truncated, bool),
             log_probs=_as_column(log_probs, np.float32),
             policy_versions=_as_column(versions, np.int64),
+            discounts=np.ones((len(rewards), 1), np.float32),
             initial_state=None,
             env_indices=np.array([env_index], np.int64),
         )

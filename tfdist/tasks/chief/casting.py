@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
+from tfdist.config.policies import ONLY_POLICY
 from tfdist.config.schema import Config
 from tfdist.config.sections import ModelSettings
 from tfdist.envs.multiagent.cast import Cast
@@ -123,13 +124,20 @@ def own_loop_networks(config: Config, spaces: AnySpaces, start: StartingPoint, w
     """For a `Chief`, whose default network has a value."""
     from tfdist.policy.network import Network
 
-    def build(blueprint: Blueprint) -> Network:
+    def build(name: str, blueprint: Blueprint) -> Network:
+        asked = config.of_policy(name).algorithm.normalize_observations
+        normalizes = start.has_normalizer(name, default=bool(asked))
+        if normalizes and asked is False:
+            raise ConfigError("algorithm.normalize_observations: the stored weights need their normaliser; unset it")
+        if asked and not normalizes:
+            warn("algorithm.normalize_observations is not used: the stored weights have learned without it.")
+        blueprint = dataclasses.replace(blueprint, normalize_observations=normalizes)
         return Network(blueprint, value=isinstance(blueprint.model, ModelSettings))
 
     if not isinstance(spaces, Roster):
-        return build(dataclasses.replace(Blueprint.of(config, spaces), revision=start.network_revision))
+        return build(ONLY_POLICY, dataclasses.replace(Blueprint.of(config, spaces), revision=start.network_revision))
     cast, networks = Cast.of(config, spaces), {}
     for name, blueprint in blueprints(config, cast, start.network_revision).items():
         with naming_policy(cast, name):
-            networks[name] = build(blueprint)
+            networks[name] = build(name, blueprint)
     return NetworkSet(cast, networks, frozen_policies(config, cast, start.resumed, warn))

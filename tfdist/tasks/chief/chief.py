@@ -14,6 +14,7 @@ from tfdist.cluster.spec import place
 from tfdist.config import tagged
 from tfdist.config.limits import MAX_BATCH_STEPS, MAX_EPISODES
 from tfdist.config.loading import Source
+from tfdist.config.policies import ONLY_POLICY
 from tfdist.envs.masks import find_mask
 from tfdist.envs.multiagent.cast import Cast
 from tfdist.envs.multiagent.unroll_queue import UnrollQueue
@@ -29,6 +30,7 @@ from tfdist.run.settings import load_run_config
 from tfdist.tasks.chief.active_run import ActiveRun
 from tfdist.tasks.chief.casting import own_loop_networks
 from tfdist.tasks.chief.controls import as_numbers
+from tfdist.tasks.chief.own_loop_normalizers import OwnLoopNormalizers
 from tfdist.tasks.chief.session import Session
 from tfdist.tasks.control.work import Batch, BatchRequest
 
@@ -72,6 +74,7 @@ class Chief:
             self._networks = learning_networks(network)
             is_shadow = loaded.deployment and loaded.deployment.mode == "shadow"  # then no version samples anything
             self._run = stack.enter_context(ActiveRun(session, network, dict(track or {}), on_policy=not is_shadow))
+            self._normalizers = OwnLoopNormalizers(session.config, self._networks)
             self._stack = stack.pop_all()
         self._restored_steps = self.steps
         self._has_forbidden_actions = False  # in a batch so far; live agents may or may not give masks
@@ -81,12 +84,12 @@ class Chief:
     @property
     def model(self) -> keras.Model:
         """The working copy: your own instance, if you gave one. Workers see its changes after `publish`."""
-        return self._network(None, "chief.models[{!r}]").model
+        return self._normalizers.model_of(self._network(None, "chief.models[{!r}]"))
 
     @property
     def models(self) -> Mapping[str, keras.Model]:
         """That of each policy that learns, by its name."""
-        return {name: network.model for name, network in self._networks.items()}
+        return {name: self._normalizers.model_of(network) for name, network in self._networks.items()}
 
     def variables_of(self, policy: str) -> list[keras.Variable]:
         """One policy's part of `trainable_variables`."""
@@ -185,8 +188,11 @@ class Chief:
             if not isinstance(program := self._run.program, PolicySet):
                 experience = batch.experience()
                 self._has_forbidden_actions |= experience.action_masks is not None and not experience.action_masks.all()
+                self._normalizers.note(ONLY_POLICY, experience)
                 yield experience
             elif batches := batch.by_policy(self._queues_for(program.cast, request)):
+                for name, experience in batches.items():
+                    self._normalizers.note(name, experience)
                 yield batches if len(program.programs) > 1 else batches.popitem()[1]
 
     def _queues_for(self, cast: Cast, request: BatchRequest) -> dict[str, UnrollQueue]:
@@ -203,7 +209,10 @@ class Chief:
         `reset_options` goes to `env.reset(options=...)`: one mapping for all, or a list with one for each.
         """
         self._refuse_several_agents("episodes")
-        return self._in_lock_step(_episodes(count, reset_options)).episodes()
+        episodes = self._in_lock_step(_episodes(count, reset_options)).episodes()
+        for episode in episodes:
+            self._normalizers.note(ONLY_POLICY, episode)
+        return episodes
 
     def gradients(
         self,
@@ -225,6 +234,7 @@ class Chief:
         sees the version that was published last.
         """
         self._refuse_several_agents("gradients")
+        self._normalizers.refuse_gradients()
         if (episodes is None) == (batch_steps is None) or (unroll_steps if episodes else reset_options) is not None:
             raise ConfigError("gradients() takes episodes (and reset_options), or else batch_steps (and unroll_steps)")
         request = self._unrolls(batch_steps, unroll_steps) if episodes is None else _episodes(episodes, reset_options)
@@ -256,6 +266,7 @@ class Chief:
         """Makes the working copy the next version. `metrics` are numbers to log with it, such as the loss."""
         values = as_numbers("metrics", metrics or {})
         with self._session.interrupts.deferred():
+            self._normalizers.update()
             self._run.publish(values)
             self._run.report_update()
             self._run.evaluate_and_save_if_due()

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from tfdist.config.algorithms import ReplaySettings
 from tfdist.config.schema import Config
-from tfdist.config.sections import EvaluationSettings, ModelSettings
+from tfdist.config.sections import EvaluationSettings
 from tfdist.config.values import DEFAULT_STEPS
 from tfdist.data.datasets import count_decisions, read_rows, spaces_of
 from tfdist.data.rows import as_experience, parts
@@ -38,13 +38,10 @@ class DataSource:
 
     @staticmethod
     def with_training_defaults(config: Config) -> Config:
-        """Reads all the data, and leaves a user's own model unnormalised. An `env` is only evaluated in."""
-        algorithm = config.algorithm
-        if not isinstance(config.model, ModelSettings) and "normalize_observations" not in algorithm.model_fields_set:
-            algorithm = algorithm.model_copy(update={"normalize_observations": False})
+        """A run reads all the data. An `env` is only evaluated in."""
         evaluation = EvaluationSettings() if config.evaluation is None and config.env else config.evaluation
         steps = config.steps or max(DEFAULT_STEPS, _steps_to_use_all_data(config))
-        return config.model_copy(update={"steps": steps, "evaluation": evaluation, "algorithm": algorithm})
+        return config.model_copy(update={"steps": steps, "evaluation": evaluation})
 
     def describe(self) -> str:
         return ""

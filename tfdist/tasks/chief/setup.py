@@ -19,6 +19,7 @@ from tfdist.policy.policy_set import AnyProgram
 from tfdist.policy.program import Program
 from tfdist.tasks.chief.agent_source import AgentSource
 from tfdist.tasks.chief.data_source import DataSource, with_room_for_data
+from tfdist.tasks.chief.scaling_defaults import normalizes_observations, with_scaling
 from tfdist.tasks.chief.sizes import refuse_too_many_processes
 from tfdist.tasks.chief.sources import ExperienceSource
 from tfdist.tasks.chief.worker_source import WorkerSource
@@ -35,7 +36,7 @@ def source_class(config: Config) -> type[ExperienceSource]:
 
 
 def with_training_defaults(config: Config) -> Config:
-    config = with_room_for_data(source_class(config).with_training_defaults(config))
+    config = with_scaling(with_room_for_data(source_class(config).with_training_defaults(config)))
     return config.model_copy(update={"progress": True}) if config.progress is None else config
 
 
@@ -82,9 +83,6 @@ def build_algorithm(config: Config, blueprint: Blueprint) -> Algorithm:
     settings = config.algorithm
     check_algorithm(config, blueprint.spaces)
     blueprint = dataclasses.replace(
-        blueprint,
-        normalize_observations=settings.normalize_observations,
-        normalizes_by_default=type(settings).model_fields["normalize_observations"].default,
-        free_bytes=free_memory(),
+        blueprint, normalize_observations=normalizes_observations(config), free_bytes=free_memory()
     )
     return import_object(algorithm_reference(settings.name))(settings, blueprint)

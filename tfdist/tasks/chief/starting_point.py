@@ -31,6 +31,7 @@ from tfdist.run.directory import OWN_LOOP, RunDirectory
 from tfdist.run.files import strict_json
 from tfdist.run.finding import ServesFallback, find_policy
 from tfdist.tasks.chief.comparing import act_alike
+from tfdist.tasks.chief.scaling_defaults import has_normalizer
 
 if TYPE_CHECKING:
     from tfdist.policy.network import Network
@@ -154,9 +155,13 @@ class StartingPoint:
         agreement = distil(network, source.program, source.snapshot, frames)
         said = f"warm_start: the network has learned to act as that run does in {agreement:.0%} of its observations."
         if agreement < _FAIR_AGREEMENT:
-            self._log.warning(f"{said} For more, set algorithm.normalize_observations, or use a larger model.")
+            self._log.warning(f"{said} For more, use a larger model, with normalised observations.")
         else:
             self._log.info(said)
+
+    def has_normalizer(self, policy: str, default: bool) -> bool:
+        """Returns whether the weights that the policy starts from have learned on normalised observations."""
+        return has_normalizer(self._source_of(policy)) if self.checkpoint and not self._imitates else default
 
     def _source_of(self, policy: str) -> Checkpoint[Program]:
         assert self.checkpoint
@@ -265,5 +270,5 @@ def _comparable(settings: Mapping[str, Any], own_loop: bool) -> dict[str, Any]:
 
 
 def _as_built(settings: Mapping[str, Any], own_loop: bool) -> Mapping[str, Any]:
-    """A `Chief` builds the network that ppo does, with no normaliser, whatever its `algorithm` is."""
+    """A `Chief` builds the network that ppo does, whatever its `algorithm` is."""
     return {**settings, "algorithm": {"name": "ppo"}} if own_loop else settings

@@ -1,0 +1,123 @@
+"""Tiny envs whose best policy is known exactly. Each has two choices, as a Discrete or as the sign of a Box."""
+
+import dm_env
+import gymnasium
+import numpy as np
+from alone import Alone
+from gymnasium.spaces import Box, Discrete
+
+
+class TwoChoices(gymnasium.Env):
+    """`best` pairs each observation that matters with the chance that the best policy gives choice 1 there."""
+
+    observation_space = Box(-1, 1, (1,))
+    best = ((0.0, 1),)
+
+    def __init__(self, continuous=False):
+        self.action_space = Box(-1, 1, (1,)) if continuous else Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return np.float32([self.start()]), {}
+
+    def start(self):
+        return 0.0
+
+    def step(self, action):
+        self.t += 1
+        observation, reward, is_over = self.follow(int(np.ravel(action)[0] > 0))
+        return np.float32([observation]), reward, is_over, False, {}
+
+
+class RareLoss(TwoChoices):
+    """Choice 1 pays 1, but once in 500 times it costs 1,500."""
+
+    best, sign = ((0.0, 0),), 1
+
+    def follow(self, choice):
+        return 0.0, self.sign * choice * (-1500.0 if self.np_random.random() < 0.002 else 1.0), True
+
+
+class RarePrize(RareLoss):
+    best, sign = ((0.0, 1),), -1
+
+
+class OddUnits(TwoChoices):
+    """Choice 1 is right above 101,325 Pa, and earns a ten-thousandth."""
+
+    observation_space = Box(99_000, 104_000, (1,))
+    best = ((99_500.0, 0), (100_800.0, 0), (101_900.0, 1), (103_000.0, 1))
+
+    def start(self):
+        self.pressure = 101_325 + self.np_random.uniform(-2000, 2000)
+        return self.pressure
+
+    def follow(self, choice):
+        reward = 1e-4 * (choice == (self.pressure > 101_325))
+        return self.start(), reward, self.t == 10
+
+
+class Delay(TwoChoices):
+    """Choice 0 pays 1 at once. Choice 1 pays 2, ten steps later."""
+
+    def follow(self, choice):
+        if self.t == 1 and not choice:
+            return 0.0, 1.0, True
+        return self.t / 11, 2.0 * (self.t == 11), self.t == 11
+
+
+class LookAlike(TwoChoices):
+    """A corridor of three places that look alike. The middle one swaps the choices (Sutton and Barto, example 13.1)."""
+
+    best = ((0.0, 2 - 2**0.5),)
+
+    def start(self):
+        self.place = 0
+        return 0.0
+
+    def follow(self, choice):
+        self.place = max(self.place + (1 if choice != (self.place == 1) else -1), 0)
+        return 0.0, -1.0, self.place == 3 or self.t == 100
+
+
+class VaryingDiscount(dm_env.Environment):
+    """Choice 0 pays 1 at once. Choice 1 pays 2 a step later, but the env discounts that step by 0.2 or by 0.9."""
+
+    best = ((-1.0, 0), (1.0, 1))
+
+    def __init__(self, continuous=False):
+        self._continuous, self._generator = continuous, np.random.default_rng(np.random.randint(2**31))
+
+    def observation_spec(self):
+        return dm_env.specs.BoundedArray((1,), np.float32, -1, 1)
+
+    def action_spec(self):
+        return self.observation_spec() if self._continuous else dm_env.specs.DiscreteArray(2)
+
+    def reset(self):
+        self._cue = self._generator.choice([-1.0, 1.0])
+        return dm_env.restart(np.float32([self._cue]))
+
+    def step(self, action):
+        cue, self._cue = self._cue, 0.0
+        if cue and np.ravel(action)[0] > 0:
+            return dm_env.transition(0.0, np.float32([0]), discount=0.9 if cue > 0 else 0.2)
+        return dm_env.termination(1.0 if cue else 2.0, np.float32([0]))
+
+
+def learned(env, algorithm, steps, **settings):
+    continuous = algorithm in ("sac", "crossq")
+    run = Alone(env, algorithm=algorithm, steps=steps, env_kwargs={"continuous": continuous}, **settings)
+    while run.steps < steps:
+        run.update(run.batch())
+    return run
+
+
+def solves(policy, env):
+    """Whether the policy does what is best. Where the best is to mix, its chance must be within 0.1 of the best."""
+    observations, wanted = np.float32(env.best).T
+    if env is LookAlike:
+        choices = policy.act_batch(np.zeros((2000, 1), np.float32), deterministic=False)
+        return bool(abs(np.mean(choices > 0) - wanted) < 0.1)
+    return bool(((np.ravel(policy.act_batch(observations[:, None], deterministic=True)) > 0) == wanted).all())

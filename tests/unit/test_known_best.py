@@ -1,0 +1,44 @@
+"""On its defaults, an algorithm finds the best policy of a tiny env. The slow tier has every pair, on five seeds."""
+
+import known_best
+import numpy as np
+import pytest
+from alone import Alone
+from known_best import learned, solves
+
+
+@pytest.mark.parametrize(
+    ("env", "algorithm", "steps"),
+    [
+        (known_best.RareLoss, "ppo", 40_000),
+        (known_best.OddUnits, "ppo", 6_000),
+        (known_best.VaryingDiscount, "ppo", 6_000),
+        (known_best.VaryingDiscount, "impala", 6_000),
+        (known_best.VaryingDiscount, "a2c", 6_000),
+        (known_best.OddUnits, "dqn", 4_000),
+    ],
+    ids=lambda value: getattr(value, "__name__", value),
+)
+def test_the_defaults_find_the_best_policy(env, algorithm, steps):
+    assert solves(learned(env, algorithm, steps).policy(), env)
+
+
+class InCents(known_best.VaryingDiscount):
+    def step(self, action):
+        step = super().step(action)
+        return step._replace(reward=100 * step.reward)
+
+
+def test_q_values_are_in_the_envs_units_under_its_own_discount():
+    values = learned(InCents, "dqn", 5_000).policy().values(np.float32([[-1], [1]]))
+    np.testing.assert_allclose(values, [[100, 0.99 * 0.2 * 200], [100, 0.99 * 0.9 * 200]], atol=8)
+
+
+@pytest.mark.parametrize("name", ["ppo", "a2c", "dqn"])
+def test_an_extra_loss_gets_rewards_in_the_envs_units(name, tf):
+    def largest_reward(batch, outputs):
+        return {"largest": tf.reduce_max(batch.rewards)}
+
+    sizes = {"learning_starts": 0} if name == "dqn" else {}
+    run = Alone(InCents, algorithm={"name": name, "batch_steps": 256, "extra_loss": largest_reward, **sizes})
+    assert run.train(1).update(run.batch())["loss/largest"] == pytest.approx(200)
