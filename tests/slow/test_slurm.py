@@ -8,6 +8,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 from processes import ROOT, Command, free_address, rows, status_of, wait_until
@@ -80,6 +81,7 @@ def test_three_tasks_train_to_the_end_and_resume_after_each_kind_of_requeue(slur
         slurm(*requeue)
         wait_until(lambda: state() == "PENDING", output)
         steps = status_of(run)["steps"]
+        time.sleep(2)  # Slurm refuses to start a job in the second in which it revoked its credential
         slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
         wait_until(lambda: f"Resuming from step {steps:,}," in output(), output)  # noqa: B023
     wait_until(lambda: state() not in ("RUNNING", "COMPLETING"), output, 250)

@@ -75,17 +75,22 @@ def _port_of(tensorflow_server: Any) -> int:
 
 
 class _PsService:
-    """Answers the calls of `ps.proto`."""
+    """Answers the calls of `ps.proto`. It reads a variable once after each write, however many workers ask for it."""
 
     def __init__(self, variables: SessionVariables) -> None:
         self._variables = variables
+        self._replies: dict[str, ps_pb2.ReadReply] = {}  # by variable
         self._lock = threading.Lock()
 
     def answer(self, name: str, request: Message) -> Message:
         with self._lock:
             if isinstance(request, ps_pb2.WriteRequest):
+                self._replies.pop(request.variable, None)
                 self._variables.write(request.variable, request.data)
                 return ps_pb2.WriteReply()
             assert isinstance(request, ps_pb2.ReadRequest)
-            read = self._variables.read_head if request.head_only else self._variables.read
-            return ps_pb2.ReadReply(data=read(request.variable))
+            if request.head_only:
+                return ps_pb2.ReadReply(data=self._variables.read_head(request.variable))
+            if request.variable not in self._replies:
+                self._replies[request.variable] = ps_pb2.ReadReply(data=self._variables.read(request.variable))
+            return self._replies[request.variable]
