@@ -9,7 +9,7 @@ algorithm:
   discount: 0.8
   gae_lambda: 0.5
 model: docs.examples.connect_four:model
-evaluation: {episodes: 200}
+evaluation: {deterministic: true}  # nothing is hidden, so the likeliest move is the best
 envs: 16
 steps: 1_500_000
 directory: runs/connect-four

@@ -15,5 +15,5 @@ algorithm:
   entropy_weight: 0.01
   normalize_rewards: false
 steps: 10_000_000
-evaluation: {every_steps: 250_000, episodes: 4, max_episode_steps: 27_000, env_kwargs: {reward_clipping: false}}
+evaluation: {every_steps: 250_000, episodes: 4, max_episode_steps: 27_000}
 directory: runs/pong

@@ -8,7 +8,7 @@ algorithm:
   entropy_weight: {start: 0.3, end: 0.1}
   learning_rate: {start: 2e-3, end: 0}
 model: {hidden: [128, 128], activation: relu}
-evaluation: {episodes: 200}
+evaluation: {deterministic: true}  # nothing is hidden, so the likeliest move is the best
 envs: 16
 steps: 1_000_000
 directory: runs/tictactoe

@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
+from tfdist.envs.evaluation import Played, standard_error
 from tfdist.envs.info import first_few
 from tfdist.experience import Episode, Match
 from tfdist.policy.policy import Policy
@@ -27,7 +28,7 @@ class Update(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation(Event):
-    """One fixed snapshot's episodes in the evaluation envs."""
+    """One snapshot's episodes in the evaluation envs: the run's fixed scenarios, or fresh ones for its final policy."""
 
     steps: int
     training_episodes: int
@@ -35,14 +36,20 @@ class Evaluation(Event):
     episodes: int
     mean_return: float
     std_return: float
+    standard_error: float | None = None
+    """The standard error of `mean_return`, or None if there was only one episode."""
     mean_length: float
     capped_episodes: int
-    """How many were cut off at `evaluation.max_episode_steps`."""
+    """How many did not end, and were cut off."""
+    crashed_episodes: int = 0
+    """How many more were begun, but have no return because their simulator died. None of them is a success."""
+    deterministic: bool = True
+    """Whether the policy took its likeliest actions. Otherwise it sampled them."""
     returns: tuple[float, ...]
     info: Mapping[str, float] = field(default_factory=dict, hash=False)
     """The mean of each number in `Episode.info`, over the episodes that have it."""
     success_rate: float | None = None
-    """`info["is_success"]`, or None if the env has no such key."""
+    """`info["is_success"]`, or None if the env has no such key. It counts the crashed episodes."""
     policy_returns: Mapping[str, float] = field(default_factory=dict, hash=False)
     """With several agents, the mean return of each policy's."""
     win_rate: float | None = None
@@ -53,9 +60,10 @@ class Evaluation(Event):
     policies: Mapping[str, Policy] = field(default_factory=dict, repr=False, hash=False)
 
 
-def scores(episodes: Sequence[Episode], capped: int) -> dict[str, Any]:
+def scores(played: Played) -> dict[str, Any]:
     """The fields of an `Evaluation` that come from its episodes."""
-    returns = tuple(episode.total_reward for episode in episodes)
+    episodes = played.episodes
+    returns = played.returns
     info = first_few(_means([episode.info for episode in episodes]))
     matches = [episode.match for episode in episodes if episode.match]
     for word, field_name in (("as", "side"), ("against", "opponent")):
@@ -63,12 +71,16 @@ def scores(episodes: Sequence[Episode], capped: int) -> dict[str, Any]:
         for name in names if len(names) > 1 else ():
             rates = _rates([match for match in matches if getattr(match, field_name) == name])
             info |= {f"{key}/{word}/{name}": rate for key, rate in rates.items()}
+    if "is_success" in info:
+        info["is_success"] *= len(episodes) / (len(episodes) + played.crashed_episodes)
     return {
         "episodes": len(returns),
         "mean_return": fmean(returns),
         "std_return": pstdev(returns),
-        "mean_length": fmean(episode.length for episode in episodes),
-        "capped_episodes": capped,
+        "standard_error": standard_error(returns),
+        "mean_length": played.mean_length,
+        "capped_episodes": played.capped_episodes,
+        "crashed_episodes": played.crashed_episodes,
         "returns": returns,
         "info": info,
         "success_rate": info.get("is_success"),

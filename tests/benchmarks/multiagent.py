@@ -28,7 +28,8 @@ LINES = [(0, 1, 2), (3, 4, 5), (6, 7, 8), (0, 3, 6), (1, 4, 7), (2, 5, 8), (0, 4
 def trained(name, seed, output, *settings):
     run = output / "-".join([name, *settings, str(seed)])
     if not (run / "summary.json").exists():
-        words = [f"seed={seed}", f"directory={run}", "workers=2", "evaluation=false", *settings]
+        words = [f"seed={seed}", f"directory={run}", "workers=2", *settings]
+        words += ["evaluation.every_steps=1e9", "evaluation.episodes=2"]  # `false` would also drop the config's mode
         tfdist("train", CONFIGS / f"{name}.yaml", *words)
     return run
 
@@ -130,6 +131,25 @@ def connect_four(seed, output):
     return {f"wins against {name}": fmean(board_game(run, env(), other, 1)) for name, other in opponents.items()}
 
 
+def kuhn_poker(seed, output):
+    """On the defaults, as exported."""
+    sys.path.append(str(CONFIGS.parent / "tests/support"))
+    import tensorflow as tf
+    from kuhn import Kuhn, exploitability
+
+    from tfdist import export, train
+
+    run = output / f"kuhn-{seed}"
+    train(env=Kuhn, self_play=True, steps=200_000, seed=seed, directory=run, progress=False)
+    model = tf.saved_model.load(str(export(run, run / "export")))
+    act = model.signatures["serving_default"]
+    return {
+        "exploitability": exploitability(
+            lambda seen: act(observation=seen, noise=tf.zeros([len(seen), 2]))["probabilities"].numpy()
+        )
+    }
+
+
 def speaker_is_met(means):
     from mpe2.simple_speaker_listener_v4 import parallel_env
 
@@ -141,6 +161,7 @@ ROWS = {
     "simple-spread": (spread, lambda means: means["return"] >= -12),
     "speaker-listener": (speaker, speaker_is_met),
     "tictactoe": (tictactoe, lambda means: max(means.values()) <= 0.02),
+    "kuhn-poker": (kuhn_poker, lambda means: means["exploitability"] <= 0.08),
     "connect-four": (connect_four, lambda m: m["wins against random"] >= 0.97 and m["wins against blocker"] >= 0.7),
 }
 

@@ -83,7 +83,7 @@ def test_a_finished_run_started_again_changes_nothing_and_waits_for_no_worker(fo
 def test_evaluation_runs_once_in_the_held_out_env_and_reports_capped_episodes(result):
     logged = rows(result.directory / "evaluations.jsonl")
     found = [(row["steps"], row["policy_version"], row["episodes"], row["capped_episodes"]) for row in logged]
-    assert found == [(600, 5, 10, 10), (1200, 10, 10, 10)]
+    assert found == [(0, 0, 10, 10), (600, 5, 10, 10), (1200, 10, 10, 10)]
     assert result.evaluation.returns == (30,) * 10
 
 

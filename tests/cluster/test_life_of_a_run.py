@@ -162,7 +162,7 @@ def test_the_logs_hold_no_step_twice_and_each_evaluation_once(run, finished):
     assert steps == sorted(set(steps))
     evaluations = rows(run.directory / "evaluations.jsonl")
     total = run.steps // 5
-    assert [row["training_episodes"] for row in evaluations] == sorted({*range(200, total, 200), total})
+    assert [row["training_episodes"] for row in evaluations] == sorted({*range(0, total, 200), total})
     assert {row["episodes"] for row in evaluations} == {10}
 
 

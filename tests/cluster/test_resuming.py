@@ -70,17 +70,22 @@ def test_prometheus_counters_start_from_0_and_gauges_give_the_runs_position(resu
     assert list(first["tfdist_tasks"].labels) == ["role"]
 
 
-def test_a_finished_run_started_with_other_settings_is_untouched_and_the_differences_are_listed(resumed, capfd):
+def test_a_finished_run_that_is_started_again_is_untouched(resumed, capfd):
     before = files_in(resumed.run)
-    again = tfdist.train(directory=resumed.run, seed=5, model={"activation": "tanh"}, warm_start="other", workers=1)
+    again = tfdist.train(directory=resumed.run, warm_start="other", workers=1)
     assert (again.weights_sha256, again.evaluation.returns) == (
         resumed.result.weights_sha256,
         resumed.result.evaluation.returns,
     )
     assert files_in(resumed.run) == before
-    error = capfd.readouterr().err
-    for text in ("model.activation from relu to tanh", "seed from 0 to 5", "warm_start is not used"):
-        assert text in error
+    assert "warm_start is not used" in capfd.readouterr().err
+
+
+def test_a_finished_run_lists_the_learning_settings_that_it_refuses(resumed):
+    before = files_in(resumed.run)
+    with pytest.raises(tfdist.ConfigError, match=r"model\.activation from relu to tanh; seed from 0 to 5"):
+        tfdist.train(directory=resumed.run, seed=5, model={"activation": "tanh"}, workers=1)
+    assert files_in(resumed.run) == before
 
 
 def test_a_run_with_every_standard_stream_closed_exits_0_and_records_its_success_rate(tmp_path):
@@ -92,7 +97,7 @@ def test_a_run_with_every_standard_stream_closed_exits_0_and_records_its_success
     closing = ["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh"]
     with tfdist_command("train", "run.json", folder=tmp_path, prefix=closing) as command:
         command.succeeds()
-    (row,) = rows(tmp_path / "run/evaluations.jsonl")
+    _, row = rows(tmp_path / "run/evaluations.jsonl")
     assert (row["success_rate"], row["info"]) == (1, {"age": 5, "is_success": 1})
     assert "success rate 100%" in (tmp_path / "run/logs/chief.log").read_text()
     assert b"evaluation/success_rate" in next(tmp_path.glob("run/tensorboard/*")).read_bytes()

@@ -61,7 +61,7 @@ def test_each_policy_can_be_loaded_and_exported_alone(teams, tmp_path, tf, capsy
     assert tfdist.load_model(teams.directory, policy="dog")(signs)["q_values"].numpy().argmax(-1).tolist() == [0, 1]
     assert "value" not in tfdist.load_model(teams.directory, policy="cats").output
     assert main(["export", str(teams.directory), str(tmp_path / "dog"), "--policy", "dog"]) == 0
-    (actions,) = tf.saved_model.load(str(tmp_path / "dog")).signatures["serving_default"](tf.constant(signs)).values()
+    actions = tf.saved_model.load(str(tmp_path / "dog")).signatures["serving_default"](tf.constant(signs))["action"]
     assert actions.numpy().tolist() == [0, 1]
     assert main(["plot", str(teams.directory), "--output", str(tmp_path / "run.png")]) == 0
     assert main(["export", str(teams.directory), str(tmp_path / "which")]) == 2
@@ -179,11 +179,10 @@ def test_self_play_survives_a_killed_worker_and_a_killed_chief(tmp_path, capsys)
     assert (later_pool[:2], after["ratings"][:2]) == (pool[1:], before["ratings"][1:])
     assert before["rating"] > 1050
     assert after["rating"] == pytest.approx(before["rating"], abs=100)
-    assert [result.policy.act({"observation": heap, "action_mask": [1, 1]}) for heap in (2, 4, 5)] == [1, 0, 1]
+    heaps = [{"observation": heap, "action_mask": [1, 1]} for heap in (2, 4, 5)]
+    assert result.policy.act_batch(heaps, deterministic=True).tolist() == [1, 0, 1]
 
-    scores = [row["win_rate"] - row["loss_rate"] for row in rows(run / "evaluations.jsonl")]
-    best = Checkpoint.read(run / "checkpoints/best.zip").about
-    assert best["win_rate"] - best["loss_rate"] == max(scores)
+    assert Checkpoint.read(run / "checkpoints/best.zip").about["win_rate"] > 0.7
     assert main(["status", str(run)]) == main(["evaluate", str(run), "--episodes", "200", "--json"]) == 0
     status, *_, evaluation = capsys.readouterr().out.splitlines()
     assert "| rating 1," in status

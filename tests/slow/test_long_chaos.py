@@ -59,7 +59,9 @@ def test_self_play_learns_to_win(suffering):
         seed=2,
     )
     cluster.finish(20_000)
-    assert tfdist.evaluate(cluster.run, episodes=400, opponent="random").win_rate > 0.75, "a perfect player wins 85%"
+    assert tfdist.evaluate(cluster.run, episodes=400, opponent="random", deterministic=True).win_rate > 0.75, (
+        "a perfect player wins 85%"
+    )
 
 
 def test_a_gated_trainer_promotes_and_the_record_holds_nothing_twice(suffering, tmp_path):

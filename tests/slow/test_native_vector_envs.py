@@ -56,7 +56,7 @@ def test_envpools_seeds_differ_between_workers_and_follow_the_runs_seed(tmp_path
 
 @pytest.mark.parametrize("game", ["Pong", "SpaceInvaders"])
 def test_the_atari_recipes_train_and_give_true_scores(tmp_path, game):
-    config = ROOT / "configs/pong.yaml" if game == "Pong" else recipe(tmp_path, "reward_clipping")
+    config = ROOT / "configs/pong.yaml" if game == "Pong" else recipe(tmp_path, "{episodic_life: true")
     short = ["steps=1024", "algorithm.batch_steps=1024", "algorithm.epochs=1", "evaluation.episodes=2"]
     score = final_return(tmp_path, config, *short, env=install_beside(tmp_path, "ale-py"))
     assert -21 <= score < -15 if game == "Pong" else score * 2 % 5 == 0  # each invader is worth a multiple of 5

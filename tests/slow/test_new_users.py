@@ -94,7 +94,8 @@ def test_a_flaky_image_simulator_goes_from_one_machine_to_manifests(tmp_path):
         workers.succeeds()
     assert json.loads((run / "summary.json").read_text())["worker_restarts"] >= 1
     assert "so it was replaced (restart_on)" in (run / "logs/chief.log").read_text()
-    assert [(row["episodes"], row["mean_return"] > 90) for row in rows(run / "evaluations.jsonl")] == [(20, True)] * 2
+    _, *trained = rows(run / "evaluations.jsonl")
+    assert [(row["episodes"], row["mean_return"] > 90) for row in trained] == [(20, True)] * 2
     with tfdist_command("evaluate", run, "--episodes", 20, folder=tmp_path) as command:
         assert "episodes 20" in command.succeeds(200)
     with tfdist_command("manifests", "run.yaml", "--image", "example/camera", "workers=4", folder=tmp_path) as command:

@@ -30,7 +30,13 @@ class Env:
         return step.observation, step.reward, step.is_last(), False, {}
 env = Env()
 """
-SHORT = ["workers=2", "directory=run", "evaluation.episodes=2", "evaluation.every_steps=1e6"]
+SHORT = [
+    "workers=2",
+    "directory=run",
+    "evaluation.episodes=2",
+    "evaluation.deterministic=true",
+    "evaluation.every_steps=1e6",
+]
 CASES = {
     "highway-env": (
         ["highway-env", "scipy"],
@@ -49,7 +55,7 @@ CASES = {
     "ale": (
         ["ale-py"],
         [
-            *("env=ale_py:ALE/MsPacman-v5", "vector_env=true", "evaluation.env_kwargs.reward_clipping=false"),
+            *("env=ale_py:ALE/MsPacman-v5", "vector_env=true"),
             *("steps=1024", "algorithm.batch_steps=512", "algorithm.epochs=1"),
         ],
         'env = gymnasium.make_vec("ale_py:ALE/MsPacman-v5", 1, reward_clipping=False)',
@@ -69,7 +75,7 @@ def test_it_trains_and_its_evaluation_is_that_of_a_plain_loop(name, tmp_path):
     env = install_beside(tmp_path, *packages)
     env |= {"TF_USE_LEGACY_KERAS": "1"} if name == "tf-agents" else {}
     with tfdist_command("train", *words, *SHORT, folder=tmp_path, env=env) as train:
-        assert "true scores" not in train.succeeds(900)
+        assert "changes the returns" not in train.succeeds(900)
     with tfdist_command("evaluate", "run", "--episodes", "3", "--json", folder=tmp_path, env=env) as evaluate:
         scores = json.loads(evaluate.succeeds().splitlines()[-1])
 

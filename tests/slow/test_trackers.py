@@ -48,4 +48,4 @@ def test_the_tracker_gets_every_update_and_evaluation_at_its_step(name, packages
         with Command([sys.executable, "-c", RUN, script], tmp_path, LOCAL) as command:
             output = command.succeeds(300)
     updates, evaluations = json.loads(output.partition("STEPS")[2].splitlines()[0])
-    assert sorted(updates) == sorted(evaluations) == list(range(2048, 20481, 2048))
+    assert [0, *sorted(updates)] == sorted(evaluations) == list(range(0, 20481, 2048))

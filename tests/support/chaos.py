@@ -183,10 +183,12 @@ class Cluster:
         assert steps == sorted(set(steps))
         assert summary["steps"] == steps[-1] == BATCH * summary["updates"] == updates[-1].step + BATCH
         if self.config.get("evaluation"):
-            evaluated = [row["steps"] for row in rows(self.run / "evaluations.jsonl")]
+            first, *evaluated = [row["steps"] for row in rows(self.run / "evaluations.jsonl")]
+            assert first == 0
             count = steps[-1] // EVALUATE_EVERY  # one that fell due as the chief failed comes an update later
             assert [step // EVALUATE_EVERY for step in evaluated[:count]] == list(range(1, count + 1))
-            assert evaluated[count:] == ([] if evaluated[count - 1] == steps[-1] else [steps[-1]])
+            assert evaluated[count:] in ([], [steps[-1]])
+            assert evaluated[-1] == steps[-1]
         print(
             f"{len(digests):,} steps, none twice; at most {max(lost):,} lost at a time, of {SAVE_EVERY:,} between saves"
         )

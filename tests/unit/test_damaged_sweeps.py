@@ -114,7 +114,7 @@ def test_a_search_needs_no_symlinks(tmp_path, monkeypatch):
 
 
 def test_a_sweeps_own_files_are_private_with_no_secret(tmp_path, monkeypatch, capfd):
-    def score_by_key(_, trial, config, callbacks):
+    def score_by_key(_, trial, config, callbacks, score_of):
         return replace(trial, state="complete", score=float(config.env_kwargs["api_key"] == "second-key"))
 
     monkeypatch.setattr(TrialRunner, "run", score_by_key)

@@ -50,6 +50,13 @@ def test_the_interval_covers_whatever_the_missing_rewards_were(missing_ones_were
     assert found.low < log.value < found.high
 
 
+@pytest.mark.parametrize("usual", [0, 1])
+def test_the_interval_stays_within_what_rewards_can_be(usual):
+    logged = bandit(np.random.default_rng(0), 600).logged
+    found = estimate(logged._replace(rewards=np.where(logged.numbers < 4, 1.0 - usual, usual)))
+    assert 0 <= found.low <= found.estimate <= found.high <= 1
+
+
 def test_a_policy_that_happened_never_to_fail_still_gets_room_for_that():
     actions, shares = 1 * (np.arange(170) < 6), np.tile([1.0, 0.0], (170, 1))
     weights = (1 - actions) * 170 / 164

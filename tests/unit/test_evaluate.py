@@ -1,8 +1,6 @@
 """`tfdist evaluate` and `load_policy` on a stored policy, whose simulator misbehaves."""
 
 import json
-import shutil
-import warnings
 
 import pytest
 from alone import SMALL_ENGINE, Alone
@@ -13,7 +11,6 @@ from toys import Puppet
 import tfdist
 from tfdist.cli import main
 from tfdist.envs.factories import EnvFactory
-from tfdist.policy.snapshot import Snapshot
 from tfdist.run.checkpoints import Checkpoint
 
 
@@ -37,7 +34,7 @@ def test_it_replaces_a_simulator_that_crashes_or_hangs_and_plays_every_episode(r
     (run / "hang").touch()
     assert main(["evaluate", str(run), "--json"]) == 0
     output, error = capsys.readouterr()
-    assert json.loads(output)["returns"] == [8] * 10
+    assert (json.loads(output)["returns"], json.loads(output)["crashed_episodes"]) == ([8] * 10, 2)
     assert ("SIGSEGV" in error, "longer than timeouts.env" in error) == (True, True)
 
 
@@ -47,7 +44,7 @@ def test_it_gives_up_a_seed_that_crashes_and_keeps_the_scores_if_close_crashes(r
     assert main(["evaluate", str(run), "--json"]) == 0
     output, error = capsys.readouterr()
     assert json.loads(output)["returns"] == [8] * 10
-    assert (error.count("after 0 of 10 episodes"), error.count("while it closed, it was killed by SIGSEGV")) == (1, 1)
+    assert (error.count("after 0 of 10 episodes"), error.count("while it closed, it was killed by SIGSEGV")) == (2, 1)
 
 
 @pytest.mark.parametrize(("fault", "said"), [("always-segfault", "died 5 times"), ("raise", "the tank is full")])
@@ -61,18 +58,6 @@ def test_it_exits_1_if_a_crash_cuts_the_film_short(run, capsys):
     (run / "segfault").touch()
     assert main(["evaluate", str(run), "--video", str(run / "film.gif")]) == 1
     assert "the video is not whole" in capsys.readouterr().err
-
-
-def test_loading_the_latest_policy_names_the_pinned_one_if_that_is_another(run, puppeteer):
-    pinned, latest = run / "checkpoints/pinned.zip", puppeteer.snapshot()
-    shutil.copy(run / "checkpoints/step-1.zip", pinned)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        tfdist.load_policy(run)
-    other = Snapshot.pack("", latest.version, latest.names, [array + 1 for array in latest.weights])
-    Checkpoint(puppeteer.program, other, {}).write(pinned)
-    with pytest.warns(UserWarning, match=r"not the one that live agents are pinned to.*pinned\.zip"):
-        tfdist.load_policy(run)
 
 
 @pytest.mark.parametrize("words", [["evaluate", "."], ["check", "env=toys:Puppet", "env_kwargs.folder=."]])

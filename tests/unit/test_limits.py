@@ -13,6 +13,7 @@ import tfdist
 from tfdist.cli import main
 from tfdist.cluster.spec import place
 from tfdist.config.limits import LIMITS
+from tfdist.envs.evaluation import Played
 from tfdist.envs.multiagent.roster import Roster
 from tfdist.envs.spaces import Spaces
 from tfdist.events import scores
@@ -130,5 +131,5 @@ def test_ever_new_info_keys_make_no_more_metrics_than_the_limit():
 
 def test_an_evaluation_has_no_more_info_keys_than_the_limit():
     episodes = [tfdist.Episode(0.0, 1, 0, {f"a_{number}": 1.0, "is_success": 1.0}) for number in range(200)]
-    found = scores(episodes, 0)
+    found = scores(Played(episodes))
     assert (len(found["info"]), found["success_rate"]) == (64, 1)

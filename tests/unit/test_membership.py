@@ -12,7 +12,7 @@ from tfdist.envs.pool import CRASH_LOOP
 from tfdist.experience import Episode, Report
 from tfdist.policy.snapshot import Snapshot
 from tfdist.tasks.control.coordinator import Coordinator
-from tfdist.tasks.control.evaluation_schedule import DueEvaluation
+from tfdist.tasks.control.evaluation_queue import EpisodeRequest
 from tfdist.tasks.control.membership import ClusterIdentity
 from tfdist.tasks.control.plan import RunPlan
 from tfdist.wire import chief_pb2 as pb
@@ -163,22 +163,30 @@ def test_a_death_is_heard_once_but_a_new_pod_may_reuse_its_pid():
     assert (run.membership.worker_restarts, "it raised" in str(run.membership.failure)) == (1, True)
 
 
-def test_an_evaluation_that_crashed_goes_on_episode_by_episode_with_new_seeds():
-    run, seeds = Run(workers=1, evaluation={"episodes": 3}), []
+def evaluation_after(losses):
+    """Plays three episodes, on evaluators that each deliver so many parts and are then lost in that way."""
+    run = Run(workers=1, evaluation=True)
     queue, scheduler = run.coordinator.evaluations, run.coordinator.scheduler
-    queue.add([DueEvaluation(number=0, steps=0, training_episodes=0, snapshot=Snapshot.pack("", 0, [], []))])
-    for pid, played in enumerate([0, 1, 2]):
+    queue.add(EpisodeRequest(snapshot=Snapshot.pack("", 0, [], []), deterministic=True, episodes=3, seed=(0,)))
+    for pid, (parts, crashes) in enumerate(losses):
         (lane,) = run.membership.member(run.join_and_prepare("evaluator", job="evaluator", pid=pid).member).lanes
-        while job := scheduler.offer(lane):
-            work = job.message.evaluation
-            seeds.append(tuple(work.seed))
-            assert work.episodes == (1 if pid else 3)
-            if (played := played - 1) < 0:
-                break
-            scheduler.complete(lane, Report(version=0, steps=1, columns=0, episodes=[Episode(pid, 1, 0)]))
-        run.membership.note_exit(Exit("evaluator", pid, "crashed", "was killed by SIGSEGV"))
-    _, whole = queue.take_result()
-    assert ([episode.total_reward for episode in whole.episodes], len(set(seeds))) == ([1, 2, 2], 5)
+        for _ in range(parts):
+            episodes = [Episode(pid, 1, 0)] * scheduler.offer(lane).message.evaluation.episodes
+            scheduler.complete(lane, Report(version=0, steps=1, columns=0, episodes=episodes))
+        scheduler.offer(lane)
+        if crashes:
+            run.membership.note_exit(Exit("evaluator", pid, "crashed", "was killed by SIGSEGV"))
+    return queue.take_result()
+
+
+def test_an_evaluation_that_crashed_goes_on_episode_by_episode():
+    played = evaluation_after([(0, True), (1, True), (2, False)])
+    assert (played.returns, played.crashed_episodes) == ((1, 2, 2), 2)
+
+
+def test_an_evaluator_that_is_only_replaced_has_crashed_no_episode():
+    played = evaluation_after([(0, False), (1, False)])
+    assert (played.returns, played.crashed_episodes) == ((1, 1, 1), 0)
 
 
 @given(

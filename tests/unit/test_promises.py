@@ -47,7 +47,8 @@ def test_every_command_reads_a_stored_run(stored, capsys):
     run = str(stored / "ppo")
     assert main(["evaluate", run, "--best", "--json"]) == 0
     scores = json.loads(capsys.readouterr().out)
-    assert scores["mean_return"] == scores["mean_length"] / 2, "its wrapper is applied"
+    assert scores["mean_return"] == scores["mean_length"], "it is scored beneath its ClipReward"
+    assert scores["mean_length"] <= 50, "its env_kwargs are applied"
     assert main(["status", run]) == main(["plot", run, "--output", str(stored / "plot.png")]) == 0
     assert main(["export", run, str(stored / "model")]) == 0
     assert "finished | policy version 2 | steps 64/64" in capsys.readouterr().out

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tfdist.experience import Experience, Report
 from tfdist.policy.snapshot import Snapshot
-from tfdist.tasks.control.evaluation_schedule import EvaluationSchedule
+from tfdist.tasks.control.evaluation_schedule import EvaluationSchedule, TrainingProgress
 from tfdist.tasks.control.rounds import ReadyEnv, Round
 from tfdist.tasks.control.slots import SharedSlots
 from tfdist.tasks.control.stream import MAX_QUEUED_BYTES, Stream
@@ -126,12 +126,14 @@ def test_each_multiple_of_the_interval_is_evaluated_once_even_across_resumes(eve
     schedule, episodes, snapshot = EvaluationSchedule(every, None), 0, Snapshot.pack("", 0, [], [])
     for version, (more, restart) in enumerate(batches, 1):
         episodes, snapshot = episodes + more, Snapshot.pack("", version, [], [])
-        schedule.advance(version, episodes, snapshot)
+        schedule.advance(TrainingProgress(version, episodes), snapshot)
         if restart:
             state, schedule = schedule.state(), EvaluationSchedule(every, None)
             schedule.resume(*state)
     assert [due.number for due in schedule.pending] == list(range(episodes // every))
-    assert all(due.training_episodes >= (due.number + 1) * every for due in schedule.pending)
-    had_final = any(due.snapshot.version == snapshot.version for due in schedule.pending)
-    assert len(schedule.finish(len(batches), episodes, snapshot)) == (not had_final)
-    assert schedule.finish(len(batches), episodes, snapshot) == []
+    assert all(due.training.episodes >= (due.number + 1) * every for due in schedule.pending)
+    for _ in range(2):
+        schedule.finish(TrainingProgress(len(batches), episodes), snapshot)
+        state, schedule = schedule.state(), EvaluationSchedule(every, None)
+        schedule.resume(*state)
+    assert [due.is_final for due in schedule.pending] == [False] * (episodes // every) + [True]

@@ -18,6 +18,7 @@ from tfdist.algorithms.replay import Replay
 from tfdist.cli import main
 from tfdist.cluster.interrupts import Interrupts
 from tfdist.config.sections import CheckpointSettings
+from tfdist.envs.evaluation import Played
 from tfdist.envs.spaces import Spaces
 from tfdist.events import Evaluation, scores
 from tfdist.policy.policy_set import policy_fields
@@ -200,7 +201,7 @@ def test_signals_stay_taken_over_until_the_last_of_several_chiefs_has_closed():
     assert (reached, signal.getsignal(signal.SIGINT)) == (["the end of the update"], signal.default_int_handler)
 
 
-def test_an_evaluation_whose_best_policy_cannot_be_written_is_not_logged_since_a_resume_repeats_it(tmp_path):
+def test_a_best_policy_that_cannot_be_written_is_an_error(tmp_path):
     config, evaluated = (
         tfdist.Config(env="CartPole-v1"),
         Checkpoint.read(ROOT / "tests/released/format-1/served.zip", policy_only=True),
@@ -210,7 +211,7 @@ def test_an_evaluation_whose_best_policy_cannot_be_written_is_not_logged_since_a
         training_episodes=1,
         policy_version=1,
         **policy_fields(evaluated.program, evaluated.snapshot),
-        **scores([tfdist.Episode(1.0, 1, 0)], 0),
+        **scores(Played([tfdist.Episode(1.0, 1, 0)])),
     )
     with contextlib.closing(RunDirectory(tmp_path, {}, 0, pytest.fail)) as directory:
         directory.claim()
@@ -219,5 +220,4 @@ def test_an_evaluation_whose_best_policy_cannot_be_written_is_not_logged_since_a
         )
         (tmp_path / "checkpoints/best.zip").mkdir()
         with pytest.raises(WriteError):
-            store.log_evaluation(evaluation, evaluated)
-    assert (tmp_path / "evaluations.jsonl").read_text() == ""
+            store.keep_best(evaluation, evaluated)

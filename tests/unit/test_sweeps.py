@@ -109,6 +109,12 @@ def test_the_interval_is_students(count, tmp_path):
     assert (result.low, result.high) == pytest.approx(stats.ttest_1samp(scores, 0).confidence_interval(), rel=1e-5)
 
 
+def test_the_interval_stays_within_what_returns_can_be(tmp_path):
+    seeds = [Trial(number=0, settings={}, directory="", state="complete", score=score) for score in (500, 500, 300)]
+    result = summed_up(tmp_path, seeds, seeds, (8, 500))
+    assert 8 < result.low < result.score < result.high == 500
+
+
 def test_seeds_share_a_curve_on_common_steps(tmp_path, capsys):
     for name, seed, epochs, steps in (("a0", 0, 1, (0, 20)), ("a1", 1, 1, (10, 30)), ("b0", 0, 2, (0, 5))):
         (tmp_path / name).mkdir()

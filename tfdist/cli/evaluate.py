@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 from tfdist.cli.arguments import add_choice_of_policy, at_least
 from tfdist.errors import ConfigError
@@ -17,7 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=at_least(0), default=0, metavar="S", help="seeds the episodes (default 0)")
     parser.add_argument("--env", metavar="E", help="an id or module:callable, in place of the run's evaluation env")
     add_choice_of_policy(parser)
-    parser.add_argument("--stochastic", action="store_true", help="sample actions, rather than take the likeliest")
+    modes = parser.add_mutually_exclusive_group()
+    mode: dict[str, Any] = {"dest": "deterministic", "action": "store_const"}
+    modes.add_argument("--deterministic", **mode, const=True, help="take the likeliest actions, whatever the run does")
+    modes.add_argument("--stochastic", **mode, const=False, help="sample actions, whatever the run does")
     parser.add_argument("--opponent", metavar="O", help="`random` or a run, to play from every seat in turn")
     parser.add_argument("--data", metavar="PATH", help="estimate its mean reward from a record or a table, with no env")
     parser.add_argument("--video", type=Path, metavar="F", help="record the episodes as a .mp4 or .gif")
@@ -44,7 +48,7 @@ def _estimate(arguments: argparse.Namespace) -> None:
         raise ConfigError(f"{unused[0]}: with --data nothing is played, so leave it out")
     data = load_config({"data": {"path": arguments.data}}, arguments.settings, env_is_optional=True).data
     assert data
-    found = estimate(arguments.run, data, choose(arguments.best, arguments.latest), not arguments.stochastic)
+    found = estimate(arguments.run, data, choose(arguments.best, arguments.latest), arguments.deterministic)
     if arguments.json:
         print(json.dumps(vars(found)))
         return
@@ -66,7 +70,7 @@ def _play(arguments: argparse.Namespace) -> None:
     for layer in map(read_override, arguments.settings):
         if layer.key[0] not in ("env", "env_kwargs", "env_wrappers") or (layer.key[0] == "env" and arguments.env):
             raise ConfigError(f"{layer.origin}: this command takes one env, env_kwargs and env_wrappers; see --help")
-    rules = {"episodes": arguments.episodes, "deterministic": not arguments.stochastic, "opponents": arguments.opponent}
+    rules = {"episodes": arguments.episodes, "deterministic": arguments.deterministic, "opponents": arguments.opponent}
     flags = {"env": arguments.env, "seed": arguments.seed, "evaluation": rules}
     config = load_config(flags, arguments.settings, env_is_optional=True)
     found, seeds = evaluate_with_seeds(arguments.run, config, choose(arguments.best, arguments.latest), arguments.video)
@@ -75,12 +79,16 @@ def _play(arguments: argparse.Namespace) -> None:
         fields = {key: value for key, value in vars(found).items() if key not in left_out}
         print(json.dumps({**fields, "seeds": seeds}))
         return
-    capped = f"; {found.capped_episodes} did not end and were cut off" if found.capped_episodes else ""
-    more = {key: getattr(found, key) for key in ("success_rate", "win_rate", "draw_rate", "loss_rate")}
+    notes = f"; {found.capped_episodes} did not end and were cut off" if found.capped_episodes else ""
+    notes += f"; {found.crashed_episodes} more crashed" if found.crashed_episodes else ""
+    notes += "" if found.deterministic else "; sampled actions"
+    more = {
+        key: getattr(found, key) for key in ("standard_error", "success_rate", "win_rate", "draw_rate", "loss_rate")
+    }
     if len(found.policy_returns) > 1:
         more |= {f"returns/{name}": value for name, value in found.policy_returns.items()}
     rates = "".join(f"{key} {value:.4g}, " for key, value in more.items() if value is not None)
     print(
         f"mean_return {found.mean_return:.6g}, std_return {found.std_return:.4g}, {rates}"
-        f"episodes {found.episodes} (policy version {found.policy_version}{capped})"
+        f"episodes {found.episodes} (policy version {found.policy_version}{notes})"
     )

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from tfdist.cluster.resources import usable_cpus
 from tfdist.config.addresses import split_address
 from tfdist.config.schema import Config
+from tfdist.config.sections import USUAL_EPISODES
 
 _MOST_DEFAULT_ENVS = 8
 
@@ -139,6 +140,7 @@ def evaluation_envs(config: Config, envs_per_worker: int) -> int:
     source = config.evaluation.env or config.env
     if isinstance(source, list):
         return len(source)
+    episodes = config.evaluation.episodes or USUAL_EPISODES
     if config.envs:  # then no result may depend on the number of workers
-        return min(config.evaluation.episodes, config.envs, _MOST_DEFAULT_ENVS)
-    return min(config.evaluation.episodes, envs_per_worker)
+        return min(episodes, config.envs, _MOST_DEFAULT_ENVS)
+    return min(episodes, envs_per_worker)

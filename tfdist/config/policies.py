@@ -12,10 +12,13 @@ from pydantic import BeforeValidator, TypeAdapter, ValidationInfo, field_validat
 from tfdist.config.algorithms import AlgorithmSettings, read_algorithm
 from tfdist.config.optimizers import has_own_learning_rate
 from tfdist.config.sections import ModelSettings, read_model
-from tfdist.config.values import Count, Fraction, Listed, Section, normal_key
+from tfdist.config.values import Count, Fraction, Listed, Section, normal_key, schedule
 
 ONLY_POLICY = "policy"
 """The name of a run's policy, if it has one and names none."""
+
+SELF_PLAY_ENTROPY_WEIGHT = schedule(0.15)
+"""Without a large bonus, self-play cycles among pure strategies, and an opponent can exploit each of those."""
 
 _SHARED_KEYS = ("batch_steps", "unroll_steps")
 _MOST_POLICIES = 64

@@ -101,7 +101,7 @@ class Config(Section, metaclass=_Explained):
     steps: Count | None = None
     """Env steps to train on, over all workers. 200,000 for `train`; no limit for a `Chief` or live agents."""
     stop_at_return: Real | None = None
-    """Stop once an evaluation's mean return reaches this; with none, the last 100 episodes' mean."""
+    """Stop once fresh episodes show that the mean return has reached this; with no evaluation, the last 100 do."""
     workers: Count | None = None
     """Worker processes, or for `tfdist manifests` worker pods. One for each usable core unless set."""
     envs: Count | None = None

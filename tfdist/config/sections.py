@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from tfdist.config.addresses import join_address, split_address
 from tfdist.config.data import DataSettings, DeploymentSettings
 from tfdist.config.sweep import SweepSettings
-from tfdist.config.values import Count, Listed, Positive, Real, Section, Word
+from tfdist.config.values import Count, Listed, Positive, Real, Section, Whole, Word
 
 Address = Annotated[str, AfterValidator(lambda text: join_address(*split_address(text)))]
 Addresses = Annotated[tuple[Address, ...], Listed]
@@ -74,15 +74,20 @@ def _opponent(value: Any) -> str:
     return "random" if text.lower() == "random" else text
 
 
+USUAL_EPISODES = 10
+
+
 class EvaluationSettings(Section):
     every_episodes: Count | None = None
     """Evaluate each time the workers together finish this many more episodes."""
     every_steps: Count | None = None
-    """Evaluate each time this many more steps are trained on. With neither, ten times a run."""
-    episodes: Count = 10
-    """Episodes in each evaluation."""
-    deterministic: bool = True
-    """Take the most likely action, rather than sampling."""
+    """Evaluate each time this many more steps are trained on. With neither, ten times a run, or less for a slow env."""
+    episodes: Count | None = None
+    """Episodes in each evaluation. 10 unless set; more against opponents, and for the final score if they are cheap."""
+    seed: Whole | None = None
+    """Seeds the fixed scenarios that every evaluation plays. It follows `seed` unless set."""
+    deterministic: bool | None = None
+    """Score, serve and export the likeliest actions. Unless set, no in self-play, or if sampling scores better."""
     env: Env | None = None
     """A held-out env with the same spaces. The training env unless set."""
     env_kwargs: dict[str, Any] | None = None
@@ -90,7 +95,7 @@ class EvaluationSettings(Section):
     env_wrappers: Annotated[tuple[Wrapper, ...], Listed] | None = None
     """Used in place of the top-level `env_wrappers`. An empty list means none."""
     max_episode_steps: Count | None = None
-    """Episodes are cut off here. 10,000 unless set, or the env's own time limit if that is longer."""
+    """A horizon to score by. Unless set, an episode is cut only if it seems endless, and that score is not ranked."""
     opponents: Annotated[tuple[Annotated[str, BeforeValidator(_opponent)], ...], Listed] | None = None
     """With several agents, whom to play against: `random`, or runs. `[random]` with `self_play`, unless set."""
 

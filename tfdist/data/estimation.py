@@ -25,7 +25,7 @@ class Estimate:
     estimate: float
     low: float
     high: float
-    """With `low`, a 95% interval."""
+    """With `low`, a 95% interval. It lies within the range of the log's rewards."""
     logged_mean: float
     """What the log's own decisions got."""
     decisions: int
@@ -168,10 +168,12 @@ class DoublyRobust:
         # The estimate takes each missing reward as the worst. The interval also holds their being the best.
         guessed = self._guessed_weights
         room_for_missing = (guessed.mean + _Z * guessed.error()) * span
+        found = (value, value - margin, value + margin + room_for_missing)
+        value, low, high = np.clip(found, self._rewards.lowest, self._rewards.highest).tolist()
         return Estimate(
             estimate=value,
-            low=value - margin,
-            high=value + margin + room_for_missing,
+            low=low,
+            high=high,
             logged_mean=self._rewards.mean,
             decisions=count,
             effective_decisions=effective,

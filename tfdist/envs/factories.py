@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import sys
 from collections.abc import Mapping, Sequence
@@ -25,7 +26,16 @@ from tfdist.envs.lives import vector_options, with_later_lives
 from tfdist.envs.lookup import OldGymId, find_env, find_exception, find_wrapper
 from tfdist.envs.multiagent.games import has_several_agents
 from tfdist.envs.multiagent.registry import RegisteredGame
-from tfdist.envs.wrappers import has_envpools_default_seed, is_from_envpool
+from tfdist.envs.wrappers import (
+    ALE_OPTIONS,
+    ENVPOOL_OPTIONS,
+    WrapperRules,
+    apply_rules,
+    clips_a_games_rewards,
+    has_envpools_default_seed,
+    is_from_envpool,
+    options_that_change_returns,
+)
 from tfdist.errors import ConfigError
 
 LIVE_AGENTS, STORED_DATA = "live agents", "stored data"
@@ -47,6 +57,8 @@ class EnvFactory:
     wrappers: tuple[tuple[Any, dict[str, Any]], ...] = ()
     vector: bool = False
     restart_on: tuple[Any, ...] = ()
+    rules: WrapperRules = field(default_factory=WrapperRules)
+    """They are set by the process that makes the envs, and are no part of `to_text`."""
 
     @classmethod
     def for_training(cls, config: Config) -> EnvFactory:
@@ -90,7 +102,8 @@ class EnvFactory:
             wrappers = tuple((_importable_name(name), kwargs) for name, kwargs in self.wrappers)
             source = sources if self.count else sources[0]
             restart_on = tuple(map(_importable_name, self.restart_on))
-            return tagged.dumps(vars(replace(self, source=source, wrappers=wrappers, restart_on=restart_on)))
+            named = replace(self, source=source, wrappers=wrappers, restart_on=restart_on)
+            return tagged.dumps({name: value for name, value in vars(named).items() if name != "rules"})
         except TypeError:
             return None
 
@@ -171,8 +184,13 @@ class EnvFactory:
         if has_several_agents(env):
             return adapt(self._wrap_game(env))
         env = adapt(env)
+        rules = self.rules
+        if rules.keeps_listed_wrappers:
+            apply_rules(env, rules)
+            rules = replace(rules, true_scores=False, replaces_normalize_reward=False)
         for wrapper, kwargs in self.wrappers:
             env = wrapper(env, **kwargs)
+        apply_rules(env, rules)
         return with_later_lives(env)
 
     def _wrap_game(self, env: Any) -> Any:
@@ -182,12 +200,40 @@ class EnvFactory:
                     f"env_wrappers: {wrapper.__name__} is for one agent, but {self.name} has several. Use one of "
                     "PettingZoo's or SuperSuit's, as module:callable."
                 )
-            env = wrapper(env, **kwargs)
+            if not (self.rules.true_scores and clips_a_games_rewards(wrapper)) or self.rules.keeps_listed_wrappers:
+                env = wrapper(env, **kwargs)
         return env
 
     def make_vector(self, env_index: int, count: int, seed: int) -> Any:
         """`seed` is for EnvPool, which takes its seed when it is made, and ignores that of a reset."""
-        return self._with_arguments_read._make_vector(env_index, count, seed)
+        factory = self._with_arguments_read
+        if self.rules.true_scores:
+            factory = replace(factory, kwargs=factory._kwargs_for_true_scores())
+        env = factory._make_vector(env_index, count, seed)
+        try:
+            apply_rules(env, self.rules)
+            if self.rules.true_scores and (option := next(options_that_change_returns(env, factory.kwargs), None)):
+                raise ConfigError(
+                    f"env: {self.name} may leave {option} on, so its returns would not be the game's scores. Give the "
+                    f"factory a parameter `{option}` to pass on, which evaluation then turns off."
+                )
+        except BaseException:
+            env.close()
+            raise
+        return env
+
+    def _kwargs_for_true_scores(self) -> dict[str, Any]:
+        """Turns off the options of ALE and EnvPool that change returns, where the maker of the env takes them."""
+        maker = self.source.vector_entry_point if isinstance(self.source, EnvSpec) else self.source
+        taken = set(self.kwargs)
+        if "AtariVectorEnv" in str(maker):
+            taken.update(ALE_OPTIONS)
+        elif callable(maker):
+            with contextlib.suppress(ValueError):  # it is written in C
+                taken.update(inspect.signature(maker).parameters)
+        # A seed of the user's would give every evaluation the same episodes, where some must be fresh.
+        kept = {key: value for key, value in self.kwargs.items() if key != "seed" or not is_from_envpool(maker)}
+        return {**kept, **{option: False for option in (*ALE_OPTIONS, *ENVPOOL_OPTIONS) if option in taken}}
 
     def _make_vector(self, env_index: int, count: int, seed: int) -> Any:
         if isinstance(self.source, EnvSpec):

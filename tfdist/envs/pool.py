@@ -21,7 +21,7 @@ from tfdist.envs.masks import unusable_mask
 from tfdist.envs.multiagent.roster import AnySpaces
 from tfdist.envs.spaces import LARGEST_FLOAT32, ArraySpec, Spaces
 from tfdist.envs.watchdog import Watchdog
-from tfdist.envs.wrappers import about_returns, about_statistics
+from tfdist.envs.wrappers import warnings_about
 from tfdist.errors import BadValue, ConfigError, EnvError, TfdistError
 
 T = TypeVar("T")
@@ -69,6 +69,8 @@ class Pool(ABC):
 
     spaces: AnySpaces
     render_fps: float | None = None
+    time_limit = 0
+    """The longest time limit that any of the envs is known to have, or 0."""
     steps_together = False
     """Whether stepping or resetting one env moves all of them."""
 
@@ -77,8 +79,6 @@ class Pool(ABC):
         self.name, self.size = factory.name, len(env_indices)
         self.info = InfoSums()
         self.warnings: list[str] = []
-        self.return_warnings: list[str] = []
-        """Those that matter only if these envs' returns are the run's score."""
         self.restarts: list[str] = []
         """What each env that was replaced had raised. The reader empties it."""
         self.set_names: set[str] = set()
@@ -109,11 +109,6 @@ class Pool(ABC):
     def warn(self, text: str) -> None:
         if text not in self.warnings:
             self.warnings.append(text)
-
-    def warn_about_returns(self) -> None:
-        """Call it if these envs' returns are the run's score."""
-        for text in self.return_warnings:
-            self.warn(text)
 
     def describe(self, env: int) -> str:
         return f"env {self.env_indices[env]} ({self.name})"
@@ -153,8 +148,6 @@ class EnvPool(Pool):
 
     spaces: Spaces
     frame: list[np.ndarray]
-    time_limit = 0
-    """The longest that any of them has, or 0."""
     resetting: np.ndarray | None = None
     """For a vector env that resets on the next step: the envs whose next step is such a filler."""
 
@@ -178,9 +171,8 @@ class EnvPool(Pool):
         """Notes what a user should know about an env that has just been made."""
         if has_mask and not spaces.masked:
             raise unusable_mask("the env", spaces)
-        for text in about_statistics(env):
+        for text in warnings_about(env, self._factory.kwargs, self._factory.rules):
             self.warn(text)
-        self.return_warnings = list(dict.fromkeys([*self.return_warnings, *about_returns(env, self._factory.kwargs)]))
         self.render_fps = self.render_fps or (getattr(env, "metadata", None) or {}).get("render_fps")
 
     def _refuse_late_mask(self, info: Info) -> None:

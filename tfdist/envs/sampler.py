@@ -21,7 +21,9 @@ from tfdist.errors import TfdistError
 from tfdist.experience import Episode, take_columns
 
 EPISODE_CAP = 10_000
-"""Where a whole episode is cut off, unless the env has a longer time limit or the caller names one."""
+"""Where a whole episode is cut off, unless the env's episodes are known to be longer, or the caller names a cap."""
+
+_ROOM_FOR_LONGER_EPISODES = 4
 
 _NOISE_STEPS = 16  # drawn at a time, for episodes of unknown length
 
@@ -55,6 +57,8 @@ class Sample:
     unrolls: list[Unrolls] = field(default_factory=list)
     episodes: list[Episode] = field(default_factory=list)
     capped_episodes: int = 0
+    crashed_episodes: int = 0
+    """How many whole episodes were begun again, because their env broke down."""
     info: dict[str, tuple[float, int]] = field(default_factory=dict)
     env_seconds: float = 0.0
     acting_seconds: float = 0.0
@@ -72,6 +76,11 @@ class Sample:
         pool.watchdog.disarm()
         self.info, self.env_restarts, pool.restarts = pool.info.drain(), pool.restarts, []
         return self
+
+
+def episode_cap(pool: Pool, longest_episode: int = 0) -> int:
+    """Returns the step at which a whole episode is cut off. `longest_episode` is the longest that training has seen."""
+    return max(EPISODE_CAP, pool.time_limit, _ROOM_FOR_LONGER_EPISODES * longest_episode)
 
 
 def seed_globals(generator: np.random.Generator) -> None:
@@ -237,7 +246,7 @@ class Sampler:
     ) -> Sample:
         """Resets each of `envs` and plays one episode in it. With `keep`, each becomes an unroll."""
         pool = self._pool
-        max_steps = max_steps or max(pool.time_limit, EPISODE_CAP)
+        max_steps = max_steps or episode_cap(pool)
         self._reset(envs, seeds, options)
         playing = {env: _EpisodeSoFar() for env in envs}
         episodes, unrolls = {}, {}
@@ -256,6 +265,7 @@ class Sampler:
             for env, so_far in list(playing.items()):
                 if env in replaced:  # its episode starts again
                     playing[env] = _EpisodeSoFar()
+                    self._sample.crashed_episodes += 1
                     self._reset([env], [None], [options[envs.index(env)]])
                     continue
                 so_far.total_reward += float(row.rewards[0, env])
@@ -300,6 +310,7 @@ class Sampler:
         for start in range(0, len(seeds), size):
             now = seeds[start : start + size]
             envs = [(first_env + start + position) % size for position in range(len(now))]
+            seed_globals(np.random.default_rng([now[0], 2]))
             yield self.episodes(envs, seeds=now, options=[None] * len(now), keep=False, **rules)
 
     def _act(self, noise: np.ndarray) -> Decisions:

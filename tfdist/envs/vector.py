@@ -117,6 +117,10 @@ class VectorPool(EnvPool):
     def reset(self, envs: Sequence[int], seeds: Sequence[int | None], options: Sequence[ResetOptions]) -> None:
         if any(repr(option) != repr(options[0]) for option in options):
             raise ConfigError("a native vector env resets all its envs alike, so give one mapping of reset_options")
+        if seeds[0] is not None and self._factory.rules.true_scores and is_from_envpool(self._factory.source):
+            self.close()  # only a new pool plays the episodes of a given seed
+            self.open([seeds[0]])
+            return
         with self._blaming(0, "in reset"):
             self._begin(*self._env.reset(seed=self._for_reset(seeds[0]), options=options[0]))
 

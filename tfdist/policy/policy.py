@@ -27,6 +27,9 @@ class Policy:
     policy = tfdist.load_policy("runs/cartpole")
     action = policy.act(observation)
 
+    It acts as its run's evaluation did: greedily, or by sampling if that scored better or the run was self-play. To
+    choose, pass `deterministic`.
+
     A batch is an array with a leading axis, such arrays nested as the space is, or a list of single values.
     """
 
@@ -50,7 +53,7 @@ class Policy:
     def action_space(self) -> Space:
         return self._program.spaces.action.space
 
-    def act(self, observation: Nest, *, mask: Nest = None, deterministic: bool = True) -> Nest:
+    def act(self, observation: Nest, *, mask: Nest = None, deterministic: bool | None = None) -> Nest:
         """The action for one observation. `mask` is true for each legal action, and is needed if the env has masks."""
         if self._program.state_size:
             raise ConfigError("this policy is recurrent, so act through policy.actor(), which holds its state")
@@ -60,7 +63,7 @@ class Policy:
         """Something that plays one episode after another, and holds a recurrent policy's state."""
         return Actor(self)
 
-    def act_batch(self, observations: Nest, *, masks: Nest = None, deterministic: bool = True) -> Nest:
+    def act_batch(self, observations: Nest, *, masks: Nest = None, deterministic: bool | None = None) -> Nest:
         """The env actions for a batch of N observations: `[N, ...]` for each part of the action space.
 
         actions = policy.act_batch(np.stack(observations))
@@ -69,7 +72,7 @@ class Policy:
         spaces = self._program.spaces
         frames = self._frames(observations, masks)
         with self._lock:
-            generator = None if deterministic else self._generator
+            generator = self._generator_for(deterministic)
             noise = draw_noise(self._program.noise, generator, 1, np.zeros(len(frames[0])))[0]
         leaves = len(spaces.action.leaves)
         outputs = self._run_batch(self._program.graph, [*frames, noise])
@@ -118,6 +121,10 @@ class Policy:
         parameters, value, _ = graph.unpack(self._run_batch(graph.graph, read_frames(spaces, observations, None)))
         return parameters[0].get("q_values", value)
 
+    def _generator_for(self, deterministic: bool | None) -> np.random.Generator | None:
+        samples = self._program.samples if deterministic is None else not deterministic
+        return self._generator if samples else None
+
     def _frames(self, observations: Nest, masks: Nest) -> list[np.ndarray]:
         return read_frames(self._program.spaces, observations, masks, self._program.requires_masks)
 
@@ -155,7 +162,7 @@ class Policy:
         return [np.concatenate(parts) for parts in zip(*pieces, strict=True)]
 
     def _act(
-        self, observation: Nest, mask: Nest, deterministic: bool, state: np.ndarray | None
+        self, observation: Nest, mask: Nest, deterministic: bool | None, state: np.ndarray | None
     ) -> tuple[Nest, np.ndarray | None]:
         spaces = self._program.spaces
         if mask is not None and not spaces.masked:
@@ -172,7 +179,7 @@ class Policy:
             if self._runner is None:
                 self._runner = Runner(self._program, 1)
                 self._runner.load(self._snapshot)
-            noise = self._runner.noise(None if deterministic else self._generator, 1)[0]
+            noise = self._runner.noise(self._generator_for(deterministic), 1)[0]
             decisions = self._runner.act([array[None] for array in frame], state, noise)
         return spaces.action.nest([array[0] for array in decisions.env_actions]), decisions.state
 
@@ -188,6 +195,6 @@ class Actor:
         size = self._policy._program.state_size
         self._state = np.zeros((1, size), np.float32) if size else None
 
-    def act(self, observation: Nest, *, mask: Nest = None, deterministic: bool = True) -> Nest:
+    def act(self, observation: Nest, *, mask: Nest = None, deterministic: bool | None = None) -> Nest:
         action, self._state = self._policy._act(observation, mask, deterministic, self._state)
         return action

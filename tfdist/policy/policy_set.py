@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn, TypeAlias
 
 from tfdist.config.policies import ONLY_POLICY
@@ -33,6 +33,10 @@ class PolicySet:
         return " and ".join(sorted({program.engine for program in self.programs.values()}))
 
     @property
+    def samples(self) -> bool:
+        return any(program.samples for program in self.programs.values())
+
+    @property
     def learning_programs(self) -> dict[str, Program]:
         return {name: self.programs[name] for name in self.cast.learners}
 
@@ -57,6 +61,15 @@ def read_program(files: Mapping[str, bytes]) -> AnyProgram:
         return Program.from_files(files)
     cast = Cast.from_json(json.loads(files["cast.json"]))
     return PolicySet(cast, {name: Program.from_files(files_under(files, f"policies/{name}/")) for name in cast.roles})
+
+
+def in_mode(program: AnyProgram, deterministic: bool) -> AnyProgram:
+    """Returns the same program, for policies whose mode is to be greedy, or else to sample."""
+    if isinstance(program, Program):
+        return replace(program, samples=not deterministic)
+    return PolicySet(
+        program.cast, {name: replace(own, samples=not deterministic) for name, own in program.programs.items()}
+    )
 
 
 def files_under(files: Mapping[str, bytes], folder: str) -> dict[str, bytes]:

@@ -63,7 +63,7 @@ class Function:
 
 @dataclass(frozen=True)
 class OutputsGraph:
-    """Maps a batch of the observation's leaves to `*parameters, value, epsilon`, for the batched calls of `Policy`."""
+    """Maps `*observation[, state]` to `*parameters, value, epsilon`, for exports and the batched calls of `Policy`."""
 
     graph: Graph
     head: Head
@@ -122,10 +122,12 @@ class Program:
     state_size: int
     graph: Graph
     outputs_graph: OutputsGraph | None = None
-    """None for a recurrent policy. Like `architecture`, it is None on workers and agents, and from release 0.1."""
+    """Like `architecture`, it is None on workers and agents, and from release 0.1; if recurrent, also from 0.2."""
     architecture: Architecture | None = None
     requires_masks: bool = False
     """Whether a `Policy` refuses to act without a mask. It is false for a checkpoint of release 0.1 or 0.2."""
+    samples: bool = False
+    """The run's mode: whether its policy samples its actions unless it is told otherwise, or takes the likeliest."""
 
     @property
     def engine(self) -> str:
@@ -136,6 +138,8 @@ class Program:
         about = {"format": FORMAT, "spaces": self.spaces.to_json(), "noise": self.noise, "state_size": self.state_size}
         if self.requires_masks:
             about["requires_masks"] = True
+        if self.samples:
+            about["samples"] = True
         return {"program.json": json.dumps(about).encode(), **self.graph.to_files()}
 
     def to_checkpoint_files(self) -> dict[str, bytes]:
@@ -156,7 +160,8 @@ class Program:
         spaces = Spaces.from_json(about["spaces"])
         graph = Graph.from_files(files)
         requires_masks = about.get("requires_masks", False)
-        return cls(spaces, noise, about["state_size"], graph, outputs_graph, architecture, requires_masks)
+        samples = about.get("samples", False)
+        return cls(spaces, noise, about["state_size"], graph, outputs_graph, architecture, requires_masks, samples)
 
 
 def draw_noise(noise: Noise, generator: np.random.Generator | None, steps: int, ranks: np.ndarray) -> np.ndarray:

@@ -154,7 +154,7 @@ def trace_policy(
 
     try:
         graph = trace(act, specs, network.variables)
-        outputs_graph = None if network.state_size else _trace_outputs(network)
+        outputs_graph = _trace_outputs(network)
     except TfdistError:
         raise
     except Exception as error:
@@ -183,11 +183,13 @@ def trace_policy(
 def _trace_outputs(network: Network) -> OutputsGraph:
     layout = network.spaces.observation
     specs = [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in network.spaces.frame_specs]
+    specs = specs[: len(layout.leaves)] + ([tf.TensorSpec([None, network.state_size])] if network.state_size else [])
     traced: list[Outputs] = []
 
-    def call(*leaves: tf.Tensor) -> list[tf.Tensor]:
+    def call(*inputs: tf.Tensor) -> list[tf.Tensor]:
+        leaves = inputs[: len(layout.leaves)]
         with user_models.statistics_from_variables(network.model):
-            outputs = network(layout.nest(leaves))
+            outputs = network(layout.nest(leaves), inputs[-1] if network.state_size else None)
         traced.append(outputs)
         zeros = tf.zeros(tf.shape(leaves[0])[:1])
         parameters = [tensor for part in outputs.parameters for tensor in part.values()]
@@ -197,7 +199,7 @@ def _trace_outputs(network: Network) -> OutputsGraph:
             zeros + getattr(network, "epsilon", 0.0),
         ]
 
-    graph = trace(call, specs[: len(layout.leaves)], network.variables)
+    graph = trace(call, specs, network.variables)
     keys = tuple(tuple(part) for part in traced[-1].parameters)
     return OutputsGraph(graph, network.parts.head, keys, traced[-1].value is not None)
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from tfdist.config.schema import Config
 from tfdist.envs.multiagent.roster import AnySpaces
-from tfdist.events import Result
+from tfdist.events import Evaluation, Result
 from tfdist.reporting.advice import SLOW_STEP_SECONDS, fewer_steps
 from tfdist.reporting.progress import amount, clock_time
 from tfdist.reporting.statistics import RunStatistics
@@ -22,26 +22,79 @@ _WAITING_FOR = {"workers": _ACTIVITIES["sampling"], "agents": "waiting for decis
 _LEAST_SECONDS_TO_JUDGE = 1.0
 
 
-def summarize(result: Result, statistics: RunStatistics, config: Config, spaces: AnySpaces, cpus: int) -> str:
+def describe_score(mean_return: float, standard_error: float | None) -> str:
+    return amount(mean_return) + ("" if standard_error is None else f" (standard error {amount(standard_error)})")
+
+
+def describe_evaluation(evaluation: Evaluation, is_final: bool, is_ranked: bool) -> str:
+    """Returns the line that the log has for an evaluation."""
+    text = (
+        f"Evaluation at step {evaluation.steps:,}: return "
+        f"{describe_score(evaluation.mean_return, evaluation.standard_error)} over {evaluation.episodes:,} "
+        f"{'fresh ' * is_final}episodes{_about_episodes(evaluation)}"
+    )
+    if evaluation.success_rate is not None:
+        text += f", success rate {evaluation.success_rate:.0%}"
+    if len(evaluation.policy_returns) > 1:
+        text += f" ({', '.join(f'{name} {amount(value)}' for name, value in evaluation.policy_returns.items())})"
+    if evaluation.win_rate is not None:
+        text += f"; won {evaluation.win_rate:.0%}, drew {evaluation.draw_rate:.0%}, lost {evaluation.loss_rate:.0%}"
+    if not is_ranked:
+        text += ". A cut score is not ranked; to score an endless env, set evaluation.max_episode_steps"
+    return f"{text}."
+
+
+def _about_episodes(evaluation: Evaluation) -> str:
+    text = "" if evaluation.deterministic else " with sampled actions"
+    if evaluation.capped_episodes:
+        text += f", of which {evaluation.capped_episodes:,} did not end and were cut off"
+    if evaluation.crashed_episodes:
+        text += f", and {evaluation.crashed_episodes:,} more that crashed"
+    return text
+
+
+def summarize(
+    result: Result,
+    statistics: RunStatistics,
+    config: Config,
+    spaces: AnySpaces,
+    cpus: int,
+    evaluation_cost: Mapping[str, int] | None = None,
+) -> str:
+    """`evaluation_cost` holds the run's `evaluation_episodes` and `evaluation_steps`."""
     totals = statistics.stopwatch.totals
     if not statistics.has_updated:
         return f"{result.directory} already has {result.steps:,} steps. Raise `steps`, or name another directory."
     rate = f" at {amount(result.steps_per_second)} steps/s" if result.steps_per_second else ""
-    score = f"; final return {amount(result.evaluation.mean_return)}" if result.evaluation else ""
-    if result.evaluation and result.evaluation.win_rate is not None:
-        score += f", win rate {result.evaluation.win_rate:.0%}"
+    score = _final_score(result.evaluation)
     labels = _ACTIVITIES | {"sampling": _WAITING_FOR[config.source]}
     spent = [f"{label} {totals[name]:.1f} s" for name, label in labels.items() if totals[name] >= 0.05]
     lines = [
         f"Finished {result.steps:,} steps in {clock_time(sum(totals.values()))}{rate}{score}.",
         f"The chief's time: {', '.join(spent)}.",
         _workers_time(statistics.worker_seconds),
+        _about_evaluation(evaluation_cost or {}, result.steps),
         _about_restarts(result.worker_restarts, config),
         advice(statistics, config, cpus),
         fewer_steps(config, spaces) if config.source == "workers" and _learner_idles(statistics) else "",
         f"Results are in {result.directory}.",
     ]
     return "\n".join(filter(None, lines))
+
+
+def _final_score(evaluation: Evaluation | None) -> str:
+    if not evaluation:
+        return ""
+    score = describe_score(evaluation.mean_return, evaluation.standard_error)
+    wins = "" if evaluation.win_rate is None else f", win rate {evaluation.win_rate:.0%}"
+    return f"; final return {score} over {evaluation.episodes:,} fresh episodes{_about_episodes(evaluation)}{wins}"
+
+
+def _about_evaluation(cost: Mapping[str, int], trained_steps: int) -> str:
+    if not (steps := cost.get("evaluation_steps")):
+        return ""
+    share = steps / trained_steps
+    return f"Evaluation played {cost['evaluation_episodes']:,} episodes: {steps:,} steps, {share:.0%} of training's."
 
 
 def _learner_idles(statistics: RunStatistics) -> bool:

@@ -67,7 +67,10 @@ def find_policy(
         raise ConfigError(f"{path} is not a run directory or a checkpoint; give the `directory` of a run")
     if choice == "best":
         if not (folder / BEST).exists():
-            raise ConfigError(f"{path} has no best policy, because nothing was evaluated; use the latest instead")
+            raise ConfigError(
+                f"{path} has no best policy, because nothing was evaluated, or episodes were cut off each time. Use "
+                "the latest instead, or set evaluation.max_episode_steps to score an endless env."
+            )
         return Checkpoint.read(folder / BEST, policy_only=True)
     if found := (choice == "served" and pinned_or_promoted(path)) or read_latest(folder, warn, policy_only):
         return found

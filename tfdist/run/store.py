@@ -53,11 +53,11 @@ class Store:
         if resumed:
             _set_aside_damaged_checkpoints(self.checkpoints, about["counters"]["steps"])
         else:
-            _set_aside_earlier_logs(paths.values())
+            _set_aside_earlier_results([*paths.values(), self.checkpoints / BEST])
         self._logs = {name: JsonLines(path, about.get("log_bytes", {}).get(name, 0)) for name, path in paths.items()}
         env = EnvFactory.for_evaluation(secrets.withhold(config))
         # So that `tfdist evaluate` needs nothing but a checkpoint.
-        self.about = {
+        self.about: dict[str, Any] = {
             "run_id": directory.run_id,
             "starts": directory.starts + 1,
             "identity": directory.identity,
@@ -68,12 +68,17 @@ class Store:
             "env_timeout_seconds": config.timeouts.env,
             "close_timeout_seconds": config.timeouts.close,
             "max_episode_steps": config.evaluation.max_episode_steps if config.evaluation else None,
+            "longest_episode": about.get("longest_episode", 0),
         }
         if config.opponents:
             self.about["opponents"] = config.opponents
         if not resumed:
             self.adopt_settings((), 0)
-        self._best = _best_row(directory.checkpoints)
+
+    def note_data(self, hashes: Iterable[str]) -> None:
+        """Takes the `Fingerprint` of stored decisions that the policy learns from, so that they never score it."""
+        if known := sorted({*self.about.get("data_hashes", ()), *hashes}):
+            self.about["data_hashes"] = known
 
     def adopt_settings(self, changes: Sequence[Change], steps: int) -> None:
         """Makes this start's settings the run's. A resume calls it once they have trained something."""
@@ -99,17 +104,24 @@ class Store:
     def check_is_there(self) -> None:
         self._directory.check_is_there()
 
-    def log_evaluation(self, evaluation: Evaluation, evaluated: Checkpoint) -> None:
+    def log_evaluation(self, evaluation: Evaluation, is_final: bool) -> None:
         self._directory.check_is_there()
-        returns = {f"returns/{name}": value for name, value in evaluation.policy_returns.items()}
-        row = {key: value for key, value in _numbers(evaluation).items() if key not in _RATES or value is not None}
-        row |= {**returns, "info": evaluation.info}
-        shown = {key: row.get(key) for key in ("mean_return", "std_return", "success_rate", *_RATES, *returns)}
+        row = {**_row_of(evaluation), "final": is_final}
+        names = ("mean_return", "std_return", "standard_error", "success_rate", *_RATES)
+        shown = {key: value for key, value in row.items() if key in names or key.startswith("returns/")}
         self._tensorboard.scalars(evaluation.steps, shown, "evaluation")
-        if self._best is None or _is_as_good(row, self._best) or not (self.checkpoints / BEST).exists():
-            dataclasses.replace(evaluated, about={**self.about, **row}).write(self.checkpoints / BEST)
-            self._best = row
-        self._logs["evaluations"].append(row)  # last: after a failure above, a resume does this evaluation again
+        self._logs["evaluations"].append(row)
+
+    def keep_best(self, evaluation: Evaluation, policy: Checkpoint) -> None:
+        self._directory.check_is_there()
+        dataclasses.replace(policy, about={**self.about, **_row_of(evaluation)}).write(self.checkpoints / BEST)
+
+    def read_best(self) -> Checkpoint | None:
+        """Returns the best policy, whose `about` holds its score, or None if there is no whole one."""
+        with contextlib.suppress(Damaged):
+            best = Checkpoint.read(self.checkpoints / BEST, policy_only=True)
+            return best if "mean_return" in best.about else None
+        return None
 
     def save(self, checkpoint: Checkpoint) -> Path:
         self._directory.check_is_there()
@@ -131,8 +143,21 @@ class Store:
     def write_summary(self, result: Result, more: dict[str, Any]) -> None:
         self._directory.check_is_there()
         numbers = {name: value for name, value in _numbers(result).items() if name not in ("directory", "evaluation")}
-        best = self._best and self._best["mean_return"]
-        write_json(self._directory.path / "summary.json", {**numbers, "best_return": best, **more})
+        best = self.read_best()
+        for name, row in (
+            ("final", vars(result.evaluation) if result.evaluation else {}),
+            ("best", best.about if best else {}),
+        ):
+            numbers[f"{name}_return"] = row.get("mean_return")
+            numbers[f"{name}_standard_error"] = row.get("standard_error")
+        write_json(self._directory.path / "summary.json", {**numbers, **more})
+
+
+def _row_of(evaluation: Evaluation) -> dict[str, Any]:
+    row = {key: value for key, value in _numbers(evaluation).items() if key not in _RATES or value is not None}
+    row |= {"min_return": min(evaluation.returns), "max_return": max(evaluation.returns)}
+    row |= {f"returns/{name}": value for name, value in evaluation.policy_returns.items()}
+    return {**row, "info": evaluation.info}
 
 
 def _set_aside_damaged_checkpoints(folder: Path, resumed_steps: int) -> None:
@@ -144,24 +169,8 @@ def _set_aside_damaged_checkpoints(folder: Path, resumed_steps: int) -> None:
                 path.rename(path.with_suffix(".damaged"))
 
 
-def _set_aside_earlier_logs(paths: Iterable[Path]) -> None:
-    """Keeps the logs of a run that has no checkpoint left, and so starts again from its first step."""
+def _set_aside_earlier_results(paths: Iterable[Path]) -> None:
+    """Keeps the results of a run that has no checkpoint left, and so starts again from its first step."""
     for path in paths:
         if path.is_file() and path.stat().st_size:
             set_aside(path, "old")
-
-
-def _is_as_good(row: Mapping[str, Any], best: Mapping[str, Any]) -> bool:
-    """Against opponents, by the wins less the losses. A resume that adds or removes the opponents starts afresh."""
-    if ("win_rate" in row) != ("win_rate" in best):
-        return True
-    if "win_rate" in row:
-        return bool(row["win_rate"] - row["loss_rate"] >= best["win_rate"] - best["loss_rate"])
-    return bool(row["mean_return"] >= best["mean_return"])
-
-
-def _best_row(folder: Path) -> dict[str, Any] | None:
-    with contextlib.suppress(Damaged):
-        about = Checkpoint.read(folder / BEST, policy_only=True).about
-        return about if "mean_return" in about else None
-    return None

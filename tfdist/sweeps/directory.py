@@ -24,6 +24,7 @@ from tfdist.run.directory import make_directory, runs_of_sweep
 from tfdist.run.files import explaining, make_folder, replacing, set_aside, strict_json, write_json
 from tfdist.run.lock import DirectoryLock
 from tfdist.run.task_logs import LogScrubber
+from tfdist.sweeps.first_revision import REVISION, has_first_revision, with_first_defaults
 from tfdist.sweeps.journal import JOURNAL
 from tfdist.sweeps.results import SweepResult, Trial
 
@@ -45,6 +46,9 @@ class SweepDirectory:
         self.path = path
         self.logs = path / "logs"
         self._file = path / "sweep.json"
+        self.has_first_revision = has_first_revision(path)
+        if self.has_first_revision:
+            config = with_first_defaults(config, is_trial=False)
         self._settings = _comparable(config)
         self._scrubber = LogScrubber(self.logs.absolute())
         self._file_is_damaged = False
@@ -87,7 +91,7 @@ class SweepDirectory:
         return None
 
     def _check_settings(self, stored: StoredSweep, config: Config) -> None:
-        changes = _that_matter(find_changes(stored.config, self._settings, plain(config, given_only=True)))
+        changes = _that_matter(find_changes(as_it_ran(stored.config), self._settings, plain(config, given_only=True)))
         if not changes:
             return
         has_scores = any(trial.score is not None for trial in (*stored.trials, *stored.seeds))
@@ -127,7 +131,8 @@ class SweepDirectory:
         self._file_is_damaged = False
         fields = {key: value for key, value in vars(result).items() if key != "directory"}
         fields |= {key: [plain(vars(trial)) for trial in fields[key]] for key in ("trials", "seeds")}
-        write_json(self._file, {"format": SWEEP_FORMAT, "id": self.id, **fields, "config": self._settings})
+        versions = {"format": SWEEP_FORMAT, "revision": 1 if self.has_first_revision else REVISION}
+        write_json(self._file, {**versions, "id": self.id, **fields, "config": self._settings})
 
     def write_best(self, run: str, config: Config) -> None:
         """Writes a run's settings as best.yaml, without where it ran. `config` stands in if the run is gone."""

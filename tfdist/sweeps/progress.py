@@ -14,7 +14,7 @@ from tfdist.config.writing import plain
 from tfdist.events import Callback, Evaluation, Update
 from tfdist.reporting.log import RunLog, printable
 from tfdist.reporting.progress import amount, clock_time
-from tfdist.sweeps.results import SweepResult, Trial, score_of
+from tfdist.sweeps.results import SweepResult, Trial
 
 _REDRAW_SECONDS, _LINE_SECONDS = 0.25, 60.0
 
@@ -38,7 +38,7 @@ class SweepProgress(Callback):
         self._show(0)
 
     def on_evaluation(self, evaluation: Evaluation) -> None:
-        self._score = f" | evaluation {amount(score_of(vars(evaluation)))}"
+        self._score = f" | evaluation {amount(evaluation.mean_return)}"
 
     def on_update(self, update: Update) -> None:
         if time.monotonic() - self._shown_at >= (_REDRAW_SECONDS if self._log.terminal.can_draw else _LINE_SECONDS):

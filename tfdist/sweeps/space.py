@@ -19,6 +19,7 @@ from tfdist.config.writing import plain
 from tfdist.envs.factories import EnvFactory
 from tfdist.errors import ConfigError
 from tfdist.run.files import strict_json
+from tfdist.sweeps.first_revision import with_first_defaults
 
 Point = Mapping[str, Any]
 """Settings by their dotted keys."""
@@ -32,8 +33,9 @@ def _label(value: Any) -> Any:
 
 
 class Space:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, has_first_revision: bool = False) -> None:
         assert config.sweep
+        self._has_first_revision = has_first_revision
         self._base = {key: value for key, value in given_settings(config).items() if key != "sweep"}
         self.dimensions: dict[str, Range | list[Any]] = config.sweep.space
         self._first = {
@@ -52,7 +54,8 @@ class Space:
     def config_at(self, point: Point, directory: Path | None = None) -> Config:
         layers = [Layer(self._base, "config"), *(layer_at(key, value, "sweep.space") for key, value in point.items())]
         layers.append(Layer({"directory": directory, "progress": False}, "sweep"))
-        return validate(Config, merge_layers(layers), layers)
+        config = validate(Config, merge_layers(layers), layers)
+        return with_first_defaults(config, is_trial=True) if self._has_first_revision else config
 
     def _is_whole(self, key: str, given: Range | list[Any]) -> bool:
         """If its ends are, and the setting takes no fraction. Only its ends can tell for an argument of the env's."""

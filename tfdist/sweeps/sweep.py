@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -20,12 +21,13 @@ from tfdist.reporting.log import RunLog
 from tfdist.run.directory import fresh_directory
 from tfdist.run.files import iterate_rows
 from tfdist.sweeps.directory import SweepDirectory
+from tfdist.sweeps.first_revision import first_score, has_first_revision
 from tfdist.sweeps.journal import JOURNAL
 from tfdist.sweeps.progress import SweepProgress
-from tfdist.sweeps.results import SweepResult, Trial, best_of, score_of, summed_up
+from tfdist.sweeps.results import SweepResult, Trial, best_of, summed_up
 from tfdist.sweeps.search import Search
 from tfdist.sweeps.space import Space
-from tfdist.sweeps.trial_runner import TrialRunner
+from tfdist.sweeps.trial_runner import ScoreOf, TrialRunner
 from tfdist.tasks.chief.setup import pack_envs, with_training_defaults
 
 
@@ -48,7 +50,7 @@ def run_sweep(config: Config, *, start_loopback_tasks: bool = False) -> SweepRes
     shared = config
     if config.cluster.worker is None and placement.tasks("worker"):  # their number might follow a searched setting
         shared = config.model_copy(update={"workers": len(placement.tasks("worker"))})
-    space = Space(shared)
+    space = Space(shared, bool(config.directory and has_first_revision(config.directory)))
     pack_envs(with_training_defaults(config), placement)  # so that a mistake in the env does not fail trial after trial
     search = Search(settings, space, config.seed) if settings.space else None
     with contextlib.ExitStack() as stack:
@@ -60,7 +62,7 @@ def run_sweep(config: Config, *, start_loopback_tasks: bool = False) -> SweepRes
         runner = TrialRunner(directory.id, directory.logs, log, start_loopback_tasks)
         stack.callback(runner.close, "stopped")
         try:
-            result = _Sweep(settings, space, search, config.seed, directory, runner, log).run()
+            result = _Sweep(config, space, search, directory, runner, log).run()
         except Exception as error:
             runner.close("failed", mask(str(error)))
             raise
@@ -86,30 +88,34 @@ def _refuse_unsuited(config: Config, settings: SweepSettings) -> None:
 
 
 class _Pruning(Callback):
-    def __init__(self, search: Search, steps: int) -> None:
-        self._search, self._steps, self.has_stopped = search, steps, False
+    def __init__(self, search: Search, steps: int, score_of: ScoreOf) -> None:
+        self._search = search
+        self._steps = steps
+        self._score_of = score_of
+        self.has_stopped = False
 
     def on_evaluation(self, evaluation: Evaluation) -> bool:
-        if not self.has_stopped:
-            self.has_stopped = self._search.should_stop(score_of(vars(evaluation)), evaluation.steps / self._steps)
+        if evaluation.steps and not self.has_stopped and (score := self._score_of(vars(evaluation))) is not None:
+            self.has_stopped = self._search.should_stop(score, evaluation.steps / self._steps)
         return self.has_stopped
 
 
 class _Sweep:
     def __init__(
         self,
-        settings: SweepSettings,
+        config: Config,
         space: Space,
         search: Search | None,
-        seed: int,
         directory: SweepDirectory,
         runner: TrialRunner,
         log: RunLog,
     ) -> None:
-        self._settings = settings
+        assert config.sweep
+        self._settings = settings = config.sweep
+        self._has_horizon = bool(config.evaluation and config.evaluation.max_episode_steps)
         self._space = space
         self._search = search
-        self._seed = seed
+        self._seed = config.seed
         self._directory = directory
         self._runner = runner
         self._log = log
@@ -168,8 +174,25 @@ class _Sweep:
     def _curve(self, trial: Trial) -> Iterator[tuple[float, float]]:
         if config := self._config_of(trial):
             for row in iterate_rows(self._directory.path / trial.directory / "evaluations.jsonl"):
-                if row.get("mean_return") is not None and "steps" in row:
-                    yield score_of(row), row["steps"] / (config.steps or 1)
+                is_trained = row.get("mean_return") is not None and row.get("steps")
+                if is_trained and (score := self._score_of(row)) is not None:
+                    yield score, row["steps"] / (config.steps or 1)
+
+    def _score_of(self, evaluation: Mapping[str, Any]) -> float | None:
+        if self._directory.has_first_revision:
+            return first_score(evaluation)
+        return None if evaluation.get("capped_episodes") and not self._has_horizon else evaluation["mean_return"]
+
+    def _bounds(self) -> tuple[float, float]:
+        """Returns the range of the returns of all the episodes that the seeds' evaluations have played."""
+        paths = [self._directory.path / seed.directory / "evaluations.jsonl" for seed in self._seeds]
+        rows = [row for path in paths for row in iterate_rows(path)]
+        if self._directory.has_first_revision and any("win_rate" in row for row in rows):
+            return -1.0, 1.0
+        scores = [seed.score for seed in self._seeds if seed.score is not None]
+        lowest = min((row.get("min_return", -math.inf) for row in rows), default=-math.inf)
+        highest = max((row.get("max_return", math.inf) for row in rows), default=math.inf)
+        return min([lowest, *scores]), max([highest, *scores])
 
     def _run_seed(self, number: int, winner: Trial | None) -> None:
         """The search has used the config's own seed."""
@@ -190,17 +213,18 @@ class _Sweep:
             trial = replace(trial, state="failed", error=str(error))
         else:
             steps = with_training_defaults(config).steps or 1
-            pruning = [_Pruning(search, steps)] if search else []
+            pruning = [_Pruning(search, steps, self._score_of)] if search else []
             self._directory.make_run_folder(trial.directory)
             self._progress.begin(trial, done, steps)
-            trial = self._runner.run(trial, config, [self._progress, *pruning])
+            trial = self._runner.run(trial, config, [self._progress, *pruning], self._score_of)
             if trial.state == "complete" and pruning and pruning[0].has_stopped:
                 trial = replace(trial, state="pruned")
         self._progress.end(trial)
         return trial
 
     def _save(self) -> SweepResult:
-        result = summed_up(self._directory.path, self._search.trials() if self._search else self._seeds, self._seeds)
+        searched = self._search.trials() if self._search else self._seeds
+        result = summed_up(self._directory.path, searched, self._seeds, self._bounds())
         trials = [replace(trial, settings=self._space.stored(trial.settings)) for trial in result.trials]
         seeds = [replace(seed, settings=self._space.stored(seed.settings)) for seed in result.seeds]
         self._directory.write(replace(result, trials=trials, seeds=seeds))

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import gc
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from tfdist.cluster.spec import place
 from tfdist.config.schema import Config
@@ -15,11 +16,14 @@ from tfdist.config.secrets import mask
 from tfdist.errors import ClusterError, TfdistError
 from tfdist.events import Callback
 from tfdist.run.files import WriteError, make_folder
-from tfdist.sweeps.results import Trial, score_of
+from tfdist.sweeps.results import Trial
 from tfdist.tasks.chief.setup import pack_envs, source_class, with_training_defaults
 from tfdist.tasks.chief.training import run_training
 from tfdist.tasks.control.cluster import GrpcCluster, Outcome
 from tfdist.tasks.control.plan import RunPlan
+
+ScoreOf = Callable[[Mapping[str, Any]], float | None]
+"""Takes an evaluation's fields, or its row of evaluations.jsonl. It gives None for a score that is not ranked."""
 
 
 class TrialRunner:
@@ -28,7 +32,7 @@ class TrialRunner:
         self._cluster: GrpcCluster | None = None
         self._has_failed = False
 
-    def run(self, trial: Trial, config: Config, callbacks: Sequence[Callback]) -> Trial:
+    def run(self, trial: Trial, config: Config, callbacks: Sequence[Callback], score_of: ScoreOf) -> Trial:
         """The trial's own faults make it `failed`. Those of the cluster or the disk are raised."""
         try:
             cluster = self._cluster_for(config)
@@ -44,7 +48,13 @@ class TrialRunner:
         finally:
             gc.collect()  # its graphs hold much memory in few objects
         assert result.evaluation
-        return replace(trial, state="complete", score=score_of(vars(result.evaluation)))
+        score = score_of(vars(result.evaluation))
+        if score is None:
+            cause = (
+                "its episodes did not end, so it has no score. For an endless env, set evaluation.max_episode_steps."
+            )
+            return replace(trial, state="failed", error=cause)
+        return replace(trial, state="complete", score=score)
 
     def _cluster_for(self, config: Config) -> GrpcCluster:
         """A task that an env's error has ended does not come back by itself, so after a failure all start anew."""

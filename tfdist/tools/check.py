@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,6 +22,7 @@ from tfdist.envs.multiagent.cast import Cast
 from tfdist.envs.multiagent.roster import AnySpaces, Roster, read_spaces
 from tfdist.envs.pool import refuse_unlike
 from tfdist.envs.spaces import Spaces
+from tfdist.envs.wrappers import WrapperRules
 from tfdist.errors import ConfigError, EnvCrash, TfdistError
 from tfdist.formats import NETWORK_REVISION
 from tfdist.policy.engines import Runner
@@ -192,7 +194,7 @@ def _works(config: Config, placement: Placement, job: str, factory: EnvFactory) 
             env_timeout_seconds=config.timeouts.env,
             close_timeout_seconds=config.timeouts.close,
             env_threads=config.env_threads,
-            scored=job == "evaluator" or not config.evaluation,
+            wrapper_rules=json.dumps(vars(WrapperRules.of(config, job))),
         )
         works[name] = partial(try_as_worker, job, packed, welcome.SerializeToString(), needs_goals)
     return dict(works)

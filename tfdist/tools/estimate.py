@@ -12,6 +12,7 @@ from gymnasium.spaces import Box, Discrete
 from tfdist.config.data import DataSettings
 from tfdist.data.datasets import read_rows, with_columns_of
 from tfdist.data.estimation import DoublyRobust, Estimate, Logged, RewardModel, cannot_answer
+from tfdist.data.fingerprint import Fingerprint
 from tfdist.data.rows import Rows, env_actions, parts
 from tfdist.data.spool import Spool
 from tfdist.envs.spaces import Spaces
@@ -24,29 +25,44 @@ from tfdist.run.finding import Choice, find_policy
 _MODEL_ROWS, _MODEL_NUMBERS = 10_000, 2**23
 """The most that the model of the rewards is fitted on."""
 
+_LEARNED_FROM_IT = (
+    "the policy has learned from decisions in it, so it would get credit for their luck. Use decisions that training "
+    "has not seen, such as a later period's"
+)
 
-def estimate(run: str | os.PathLike[str], data: DataSettings, choice: Choice, deterministic: bool) -> Estimate:
+
+def estimate(run: str | os.PathLike[str], data: DataSettings, choice: Choice, deterministic: bool | None) -> Estimate:
     with contextlib.closing(RunLog(verbose=True)) as log:
         checkpoint = find_policy(run, choice, log.warning)
         program = checkpoint.program
         if not isinstance(program, Program) or program.state_size:
             raise ConfigError("data: a policy with memory, or for several agents, can be scored only in its env")
+        if deterministic is None:
+            deterministic = not program.samples
         if deterministic and program.spaces.action.has_box:
             raise cannot_answer(
                 "the policy's best continuous action is never exactly a logged one. Score its sampled actions, with "
                 "--stochastic"
             )
+        learned_from = checkpoint.about.get("data_hashes", ())
         if stored := (checkpoint.about.get("settings") or {}).get("data"):
             earlier = DataSettings.model_validate(stored)
             data = with_columns_of(data, earlier)
-            if os.path.realpath(earlier.path) == os.path.realpath(data.path):
-                log.warning("the policy learned from this data, so the estimate is too hopeful. Use other rows.")
+            if not learned_from and _share_files(earlier.path, data.path):  # release 0.2 stored only the path
+                raise cannot_answer(_LEARNED_FROM_IT)
         with contextlib.closing(Spool(program.spaces, None)) as spool:
-            _fill(spool, data, program.spaces, log.warning)
+            _fill(spool, data, program.spaces, Fingerprint(learned_from), log.warning)
             return _estimate(spool, Policy(program, checkpoint.snapshot), program.spaces, deterministic)
 
 
-def _fill(spool: Spool, data: DataSettings, spaces: Spaces, warn: Callable[[str], None]) -> None:
+def _share_files(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> bool:
+    paths = [os.path.realpath(os.path.expanduser(path)) for path in (first, second)]
+    return os.path.commonpath(paths) in paths
+
+
+def _fill(
+    spool: Spool, data: DataSettings, spaces: Spaces, fingerprint: Fingerprint, warn: Callable[[str], None]
+) -> None:
     """With the decisions that have a probability."""
     others = on_a_bound = 0
     for rows in read_rows(data, spaces, True, warn):
@@ -55,12 +71,15 @@ def _fill(spool: Spool, data: DataSettings, spaces: Spaces, warn: Callable[[str]
                 "its decisions do not stand alone: those of a stream or an episode affect each other's rewards. Score "
                 "the policy in an env, or on live traffic with deployment=gated"
             )
+        fingerprint.add(rows)
         usable = rows[~np.isnan(rows["probability"])]
         spool.add(usable)
         others += len(rows) - len(usable)
         for leaf, actions in zip(spaces.action.leaves, parts(usable, "action"), strict=True):
             if isinstance(leaf.space, Box):
                 on_a_bound += int(((actions <= leaf.space.low) | (actions >= leaf.space.high)).sum())
+    if fingerprint.overlaps_known:
+        raise cannot_answer(_LEARNED_FROM_IT)
     if not spool.size:
         raise cannot_answer(
             "it has no probabilities. It needs decisions that were made at random, each with the chance of the action "

@@ -18,21 +18,22 @@ from tfdist.cluster.interrupts import Interrupts
 from tfdist.cluster.isolated import IsolatedCalls
 from tfdist.config.loading import load_config
 from tfdist.config.schema import Config
-from tfdist.config.sections import TimeoutSettings
-from tfdist.envs.evaluation import EvaluationProgress, episode_seeds
+from tfdist.config.sections import USUAL_EPISODES, TimeoutSettings
+from tfdist.envs.evaluation import EvaluationProgress, Played, episode_seeds
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.lanes import open_pool
 from tfdist.envs.multiagent.pool import GamePool
 from tfdist.envs.multiagent.sampler import GameEvaluator
 from tfdist.envs.pool import CRASH_LOOP, EnvPool, Pool
-from tfdist.envs.sampler import Sampler, seed_globals
+from tfdist.envs.sampler import Sampler, episode_cap, seed_globals
 from tfdist.envs.watchdog import ProcessWatchdog
+from tfdist.envs.wrappers import WrapperRules
 from tfdist.errors import ConfigError, EnvCrash, EnvError, TfdistError
 from tfdist.events import Evaluation, scores
 from tfdist.experience import Episode, Match
 from tfdist.policy.engines import Runner
 from tfdist.policy.players import PolicyTeam, read_opponents
-from tfdist.policy.policy_set import AnyProgram, PolicySet, policy_fields, read_program
+from tfdist.policy.policy_set import AnyProgram, PolicySet, in_mode, policy_fields, read_program
 from tfdist.policy.snapshot import Snapshot
 from tfdist.reporting.log import RunLog
 from tfdist.run.checkpoints import Checkpoint
@@ -50,6 +51,7 @@ class _Task:
     pickled_env: bytes
     timeouts: TimeoutSettings
     max_steps: int | None
+    longest_episode: int
     episodes: int
     deterministic: bool
     video: Path | None
@@ -60,11 +62,11 @@ def evaluate(
     run: str | os.PathLike[str],
     /,
     *,
-    episodes: int = 10,
+    episodes: int = USUAL_EPISODES,
     seed: int = 0,
     best: bool = False,
     latest: bool = False,
-    deterministic: bool = True,
+    deterministic: bool | None = None,
     video: str | os.PathLike[str] | None = None,
     env: Any = None,
     env_kwargs: Mapping[str, Any] | None = None,
@@ -76,6 +78,9 @@ def evaluate(
 
         print(tfdist.evaluate("runs/cartpole", episodes=100).mean_return)
 
+    The default of 10 `episodes` is raised for a longer list of envs. The policy acts in the run's own mode,
+    unless `deterministic` is set.
+
     It plays the run's evaluation env, unless `env` names another. `env_kwargs` are merged over that env's own, and
     `env_wrappers` replace the run's. `video` names a .mp4 or .gif to record. With several agents, `opponent` is
     "random" or a run, which it plays from every seat in turn. Unless set, it is those of the run's own evaluations.
@@ -86,7 +91,7 @@ def evaluate(
     changes = {"env": env, "env_kwargs": env_kwargs, "env_wrappers": env_wrappers}
     given = {key: value for key, value in changes.items() if value is not None}
     if data is not None:
-        if given or opponent or video or (episodes, seed) != (10, 0):
+        if given or opponent or video or (episodes, seed) != (USUAL_EPISODES, 0):
             raise ConfigError("data: nothing is played, so it goes only with `best`, `latest` and `deterministic`")
         settings = load_config(keywords={"data": data}, env_is_optional=True).data
         assert settings
@@ -104,7 +109,10 @@ def evaluate_with_seeds(
         checkpoint = find_policy(run, choice, log.warning)
         if not config.opponents and (stored := checkpoint.about.get("opponents")):
             log.info(f"Playing against {', '.join(stored)}, as the run's own evaluations did.")
-        progress, seeds = _play_all(checkpoint, config, video, log.warning)
+        if config.evaluation.deterministic is not None:
+            program = in_mode(checkpoint.program, config.evaluation.deterministic)
+            checkpoint = dataclasses.replace(checkpoint, program=program)
+        played, seeds = _play_all(checkpoint, config, video, log.warning)
     # best.zip holds the row of the evaluation that chose it.
     about, counters = checkpoint.about, checkpoint.about.get("counters", {})
     evaluation = Evaluation(
@@ -112,17 +120,28 @@ def evaluate_with_seeds(
         training_episodes=counters.get("episodes", about.get("training_episodes", 0)),
         policy_version=checkpoint.snapshot.version,
         **policy_fields(checkpoint.program, checkpoint.snapshot),
-        **scores(progress.episodes, progress.capped_episodes),
+        deterministic=not checkpoint.program.samples,
+        **scores(played),
     )
     return evaluation, seeds
 
 
 def _play_all(
     checkpoint: Checkpoint, config: Config, video: str | os.PathLike[str] | None, warn: Callable[[str], None]
-) -> tuple[EvaluationProgress, list[int]]:
-    factory, about, episodes = _env_of(checkpoint, config, warn), checkpoint.about, config.evaluation.episodes
-    if (factory.count or 0) > episodes:
-        warn(f"{episodes} episodes play only the first {episodes} of the {factory.count} envs; ask for more episodes.")
+) -> tuple[Played, list[int]]:
+    about = checkpoint.about
+    rules = WrapperRules(
+        true_scores=True,
+        keeps_listed_wrappers=_has_wrappers_for_scoring(checkpoint, config),
+        normalize_observation=about.get("normalize_observation", "keep"),
+    )
+    factory = dataclasses.replace(_env_of(checkpoint, config), rules=rules)
+    listed = factory.count or 1
+    episodes = config.evaluation.episodes
+    if episodes == USUAL_EPISODES:
+        episodes = max(episodes, listed)
+    elif listed > episodes:
+        warn(f"{episodes} episodes play only the first {episodes} of the {listed} envs; ask for more episodes.")
     timeouts = TimeoutSettings.model_validate({key: about.get(f"{key}_timeout_seconds") for key in ("env", "close")})
     task = _Task(
         program=checkpoint.program.to_files(),
@@ -131,8 +150,9 @@ def _play_all(
         pickled_env=factory.pickled(),
         timeouts=timeouts,
         max_steps=about.get("max_episode_steps"),
+        longest_episode=about.get("longest_episode", 0),
         episodes=episodes,
-        deterministic=config.evaluation.deterministic,
+        deterministic=not checkpoint.program.samples,
         video=None if video is None else Path(video).expanduser().absolute(),  # the env may change directory
         opponents=_opponents(checkpoint, config, warn),
     )
@@ -147,9 +167,15 @@ def _play_all(
                 elif isinstance(message, TfdistError):
                     raise message
                 else:
-                    progress.add(list(map(_read_episode, message["episodes"])), message["capped"])
+                    progress.add(Played(list(map(_read_episode, message["episodes"])), *message["not_whole"]))
                     seeds += message["seeds"]
-    return progress, seeds
+    return progress.played, seeds
+
+
+def _has_wrappers_for_scoring(checkpoint: Checkpoint, config: Config) -> bool:
+    """Says whether the wrappers were listed for this call or for the run's evaluations, and not for training."""
+    evaluation = (checkpoint.about.get("settings") or {}).get("evaluation") or {}
+    return "env_wrappers" in config.model_fields_set or bool(evaluation.get("env_wrappers"))
 
 
 def _read_episode(fields: Mapping[str, Any]) -> Episode:
@@ -168,7 +194,7 @@ def _opponents(checkpoint: Checkpoint, config: Config, warn: Callable[[str], Non
 
 
 def _after_crash(task: _Task, crash: EnvCrash, progress: EvaluationProgress, warn: Callable[[str], None]) -> None:
-    name, played = task.env_name, len(progress.episodes)
+    name, played = task.env_name, len(progress.played.episodes)
     if task.video:
         raise EnvError(f"the video is not whole, because {name} {crash}")
     if progress.crashes_in_a_row == CRASH_LOOP:
@@ -185,7 +211,7 @@ def _play(
     watchdog = ProcessWatchdog(process, task.timeouts.env, task.timeouts.close)
     watchdog.arm()  # importing a simulator can hang too
     program, factory = read_program(task.program), EnvFactory.from_pickle(task.pickled_env)
-    first_seed = progress.next_part().seed
+    first_seed = (*progress.next_part().seed, progress.next_part().skipped)
     acting, others = np.random.default_rng(first_seed).spawn(2)
     seed_globals(others)
     factory, size = (rendering(factory), 1) if task.video else (factory, min(factory.count or 1, task.episodes))
@@ -200,19 +226,18 @@ def _play(
         sampler = _sampler(task, program, pool, acting, on_step)
         while not progress.is_done:
             part = progress.next_part()
-            seeds = episode_seeds(part.seed, part.episodes)
-            for sample in sampler.rounds(
-                seeds, part.first_env, max_steps=task.max_steps, deterministic=task.deterministic
-            ):
+            seeds = episode_seeds(part.seed, part.episodes, part.skipped)
+            max_steps = task.max_steps or episode_cap(pool, task.longest_episode)
+            for sample in sampler.rounds(seeds, part.first_env, max_steps=max_steps, deterministic=task.deterministic):
                 for cause in sample.env_restarts:
                     process.warn(f"{cause}, so it was replaced (restart_on).")
-                progress.add(sample.episodes, sample.capped_episodes)
+                not_whole = [sample.capped_episodes, sample.crashed_episodes]
+                progress.add(Played(sample.episodes, *not_whole))
                 used, seeds = seeds[: len(sample.episodes)], seeds[len(sample.episodes) :]
                 played = [
                     {**vars(episode), "match": episode.match and list(episode.match)} for episode in sample.episodes
                 ]
-                yield {"episodes": played, "seeds": used, "capped": sample.capped_episodes}
-    pool.warn_about_returns()
+                yield {"episodes": played, "seeds": used, "not_whole": not_whole}
     for warning in pool.warnings:
         process.warn(warning)
 
@@ -231,7 +256,7 @@ def _sampler(
     return Sampler(pool, runner, [generator], on_step)
 
 
-def _env_of(checkpoint: Checkpoint, config: Config, warn: Callable[[str], None]) -> EnvFactory:
+def _env_of(checkpoint: Checkpoint, config: Config) -> EnvFactory:
     about, given = checkpoint.about, EnvFactory.for_training(config)
     stored = EnvFactory.from_text(about["env"]) if about.get("env") else None
     if stored and given.source in (None, stored.source):
@@ -248,5 +273,8 @@ def _env_of(checkpoint: Checkpoint, config: Config, warn: Callable[[str], None])
             raise ConfigError("env_wrappers wrap single envs, but this run's env is a vector env; leave them out")
         return dataclasses.replace(factory, wrappers=given.wrappers)
     if not stored and about.get("env_wrappers", "") is None:
-        warn("the run's wrappers were Python objects, so give them again as env_wrappers, unless the env applies them.")
+        raise ConfigError(
+            "the run's wrappers were Python objects, so they are not stored. Give them again as env_wrappers, or give "
+            "env_wrappers=[] if the env applies them itself."
+        )
     return factory

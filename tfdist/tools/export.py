@@ -24,7 +24,9 @@ def export(
     latest: bool = False,
     policy: str | None = None,
 ) -> Path:
-    """Writes a run's policy to `out`, and returns that path. It maps raw observations to greedy env actions.
+    """Writes a run's policy to `out`, and returns that path. It maps raw observations to env actions.
+
+    It acts in the run's own mode. If that is to sample, it also takes `noise`: uniform numbers between 0 and 1.
 
     `format` is "savedmodel", "litert" or "onnx". Unless it is set, the endings .tflite and .onnx choose the last two.
     `best`, `latest` and `policy` pick the policy, as they do for `load_policy`.

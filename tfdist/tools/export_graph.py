@@ -21,20 +21,24 @@ from tfdist.policy.snapshot import Snapshot
 from tfdist.quiet import silenced
 from tfdist.run.files import explaining, replacing
 from tfdist.tools import export_onnx
+from tfdist.tools.export_sampling import noise_from_uniform, probabilities
 
 
 class _Exported(tf.Module):
-    """Greedy actions for a batch. The one signature takes and returns named tensors."""
+    """Acts on a batch, in the run's mode. The one signature takes and returns named tensors."""
 
     def __init__(self, program: Program, snapshot: Snapshot) -> None:
         super().__init__()
         spaces = program.spaces
-        observed, acted = (
-            tensor_names("observation", spaces.observation.leaves),
-            tensor_names("action", spaces.action.leaves),
-        )
-        self.weights = [tf.Variable(snapshot.weights[i], trainable=False) for i in program.graph.weights]
-        graph, width = import_graph(program.graph), sum(width for _, width in program.noise)
+        observed = tensor_names("observation", spaces.observation.leaves)
+        acted = tensor_names("action", spaces.action.leaves)
+        has_choices = not all(isinstance(leaf.space, Box) for leaf in spaces.action.leaves)
+        outputs_graph = program.outputs_graph if has_choices else None
+        graphs = [program.graph, *([outputs_graph.graph] if outputs_graph else [])]
+        used = sorted({i for graph in graphs for i in graph.weights})
+        self.weights = [tf.Variable(snapshot.weights[i], trainable=False) for i in used]
+        functions = [import_graph(graph) for graph in graphs]
+        width = sum(width for _, width in program.noise)
         inside = [i for i, leaf in enumerate(spaces.observation.leaves) if leaf.path[:1] == ("action_mask",)]
         mask_is_inside = sum(spaces.observation.leaves[i].size for i in inside) == spaces.mask_size
         names = [*observed, *["action_mask"] * (spaces.masked and not mask_is_inside)]
@@ -42,8 +46,10 @@ class _Exported(tf.Module):
             tf.TensorSpec([None, *s.shape], s.dtype, name) for name, s in zip(names, spaces.frame_specs, strict=False)
         ]
         specs += [tf.TensorSpec([None, program.state_size], name="state")] if program.state_size else []
+        specs += [tf.TensorSpec([None, width], name="noise")] if program.samples else []
 
         def act(**given: tf.Tensor) -> dict[str, tf.Tensor]:
+            weights = dict(zip(used, map(tf.convert_to_tensor, self.weights), strict=True))
             frame = [given[name] for name in names]
             rows = tf.shape(frame[0])[0]
             if spaces.masked and mask_is_inside:
@@ -51,9 +57,16 @@ class _Exported(tf.Module):
                     tf.concat([tf.reshape(tf.cast(frame[i], tf.float32), [rows, -1]) for i in inside], -1) != 0
                 )
             state = [given["state"]] if program.state_size else []
-            outputs = graph(*frame, tf.zeros([rows, width]), *state, *map(tf.convert_to_tensor, self.weights))
-            actions = map(_as_member, spaces.action.leaves, outputs[len(acted) :])
-            return {**dict(zip(acted, actions, strict=True)), **({"state": outputs[-1]} if state else {})}
+            noise = noise_from_uniform(program.noise, given["noise"]) if program.samples else tf.zeros([rows, width])
+            outputs = functions[0](*frame, noise, *state, *(weights[i] for i in program.graph.weights))
+            named = dict(zip(acted, map(_as_member, spaces.action.leaves, outputs[len(acted) :]), strict=True))
+            if state:
+                named["state"] = outputs[-1]
+            if outputs_graph:
+                own_weights = (weights[i] for i in outputs_graph.graph.weights)
+                parameters = functions[1](*frame[: len(observed)], *state, *own_weights)
+                named |= probabilities(spaces.action, outputs_graph, parameters, frame[-1] if spaces.masked else None)
+            return named
 
         self.specs = tuple(specs)
         self.act = tf.function(act, autograph=False)
@@ -96,6 +109,8 @@ def write_export(program: Program, snapshot: Snapshot, out: Path, format: str) -
 def _example(program: Program, specs: Sequence[tf.TensorSpec], rows: int = 32) -> dict[str, np.ndarray]:
     arrays = random_observations(program.spaces, rows, np.random.default_rng(0))
     arrays += [np.ones((rows, *spec.shape[1:]), spec.dtype.as_numpy_dtype) for spec in specs[len(arrays) :]]
+    if program.samples:
+        arrays[-1] = np.random.default_rng(1).random(arrays[-1].shape, np.float32)
     return {spec.name: array for spec, array in zip(specs, arrays, strict=True)}
 
 

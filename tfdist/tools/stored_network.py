@@ -75,7 +75,7 @@ def _acts_as_stored(network: Network, checkpoint: Checkpoint) -> bool:
     engine = TensorFlowEngine(program.outputs_graph.graph if program.outputs_graph else program.graph)
     engine.load(checkpoint.snapshot.weights)
     if program.outputs_graph:
-        expected = engine.run(observations)[:-2]
+        expected = engine.run([*observations, *state])[:-2]
         found = [tensor for part in outputs.parameters for tensor in part.values()]
     else:
         acted, leaves = engine.run([*observations, *masks, noise, *state]), spaces.action.leaves

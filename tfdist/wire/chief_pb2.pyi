@@ -84,7 +84,7 @@ class JoinRequest(_message.Message):
     def __init__(self, host: _Optional[_Union[Host, _Mapping]] = ..., name: _Optional[str] = ..., job: _Optional[str] = ..., index: _Optional[int] = ..., pid: _Optional[int] = ..., port: _Optional[int] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("member", "run_id", "session", "env", "env_indices", "env_ranks", "seed", "env_timeout_seconds", "lease_seconds", "env_threads", "close_timeout_seconds", "scored", "run_seed", "env_generations", "fixed_rows", "env_state", "protocol")
+    __slots__ = ("member", "run_id", "session", "env", "env_indices", "env_ranks", "seed", "env_timeout_seconds", "lease_seconds", "env_threads", "close_timeout_seconds", "wrapper_rules", "run_seed", "env_generations", "fixed_rows", "env_state", "protocol")
     class EnvStateEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -103,7 +103,7 @@ class Welcome(_message.Message):
     LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     ENV_THREADS_FIELD_NUMBER: _ClassVar[int]
     CLOSE_TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    SCORED_FIELD_NUMBER: _ClassVar[int]
+    WRAPPER_RULES_FIELD_NUMBER: _ClassVar[int]
     RUN_SEED_FIELD_NUMBER: _ClassVar[int]
     ENV_GENERATIONS_FIELD_NUMBER: _ClassVar[int]
     FIXED_ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -120,13 +120,13 @@ class Welcome(_message.Message):
     lease_seconds: float
     env_threads: bool
     close_timeout_seconds: float
-    scored: bool
+    wrapper_rules: str
     run_seed: _containers.RepeatedScalarFieldContainer[int]
     env_generations: _containers.RepeatedScalarFieldContainer[int]
     fixed_rows: bool
     env_state: _containers.ScalarMap[str, str]
     protocol: int
-    def __init__(self, member: _Optional[str] = ..., run_id: _Optional[str] = ..., session: _Optional[str] = ..., env: _Optional[str] = ..., env_indices: _Optional[_Iterable[int]] = ..., env_ranks: _Optional[_Iterable[float]] = ..., seed: _Optional[_Iterable[int]] = ..., env_timeout_seconds: _Optional[float] = ..., lease_seconds: _Optional[float] = ..., env_threads: bool = ..., close_timeout_seconds: _Optional[float] = ..., scored: bool = ..., run_seed: _Optional[_Iterable[int]] = ..., env_generations: _Optional[_Iterable[int]] = ..., fixed_rows: bool = ..., env_state: _Optional[_Mapping[str, str]] = ..., protocol: _Optional[int] = ...) -> None: ...
+    def __init__(self, member: _Optional[str] = ..., run_id: _Optional[str] = ..., session: _Optional[str] = ..., env: _Optional[str] = ..., env_indices: _Optional[_Iterable[int]] = ..., env_ranks: _Optional[_Iterable[float]] = ..., seed: _Optional[_Iterable[int]] = ..., env_timeout_seconds: _Optional[float] = ..., lease_seconds: _Optional[float] = ..., env_threads: bool = ..., close_timeout_seconds: _Optional[float] = ..., wrapper_rules: _Optional[str] = ..., run_seed: _Optional[_Iterable[int]] = ..., env_generations: _Optional[_Iterable[int]] = ..., fixed_rows: bool = ..., env_state: _Optional[_Mapping[str, str]] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class PrepareRequest(_message.Message):
     __slots__ = ("member", "spaces", "env_attributes")
@@ -238,20 +238,26 @@ class EpisodeWork(_message.Message):
     def __init__(self, reset_options: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class EvaluationWork(_message.Message):
-    __slots__ = ("snapshot", "episodes", "seed", "max_steps", "deterministic", "first_env")
+    __slots__ = ("snapshot", "episodes", "seed", "max_steps", "deterministic", "first_env", "skipped", "longest_episode", "rivals")
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     EPISODES_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     MAX_STEPS_FIELD_NUMBER: _ClassVar[int]
     DETERMINISTIC_FIELD_NUMBER: _ClassVar[int]
     FIRST_ENV_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_FIELD_NUMBER: _ClassVar[int]
+    LONGEST_EPISODE_FIELD_NUMBER: _ClassVar[int]
+    RIVALS_FIELD_NUMBER: _ClassVar[int]
     snapshot: bytes
     episodes: int
     seed: _containers.RepeatedScalarFieldContainer[int]
     max_steps: int
     deterministic: bool
     first_env: int
-    def __init__(self, snapshot: _Optional[bytes] = ..., episodes: _Optional[int] = ..., seed: _Optional[_Iterable[int]] = ..., max_steps: _Optional[int] = ..., deterministic: bool = ..., first_env: _Optional[int] = ...) -> None: ...
+    skipped: int
+    longest_episode: int
+    rivals: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, snapshot: _Optional[bytes] = ..., episodes: _Optional[int] = ..., seed: _Optional[_Iterable[int]] = ..., max_steps: _Optional[int] = ..., deterministic: bool = ..., first_env: _Optional[int] = ..., skipped: _Optional[int] = ..., longest_episode: _Optional[int] = ..., rivals: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Function(_message.Message):
     __slots__ = ("id", "graph", "arguments")
@@ -271,7 +277,7 @@ class Function(_message.Message):
     def __init__(self, id: _Optional[str] = ..., graph: _Optional[_Mapping[str, bytes]] = ..., arguments: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class ReportRequest(_message.Message):
-    __slots__ = ("member", "assignment", "policy_version", "unrolls", "outputs", "function_id", "episodes", "capped_episodes", "info", "env_seconds", "acting_seconds", "waiting_seconds", "lane", "warnings", "env_indices", "env_restarts", "relabelled", "tracks")
+    __slots__ = ("member", "assignment", "policy_version", "unrolls", "outputs", "function_id", "episodes", "capped_episodes", "info", "env_seconds", "acting_seconds", "waiting_seconds", "lane", "warnings", "env_indices", "env_restarts", "relabelled", "tracks", "crashed_episodes")
     class InfoEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -304,6 +310,7 @@ class ReportRequest(_message.Message):
     ENV_RESTARTS_FIELD_NUMBER: _ClassVar[int]
     RELABELLED_FIELD_NUMBER: _ClassVar[int]
     TRACKS_FIELD_NUMBER: _ClassVar[int]
+    CRASHED_EPISODES_FIELD_NUMBER: _ClassVar[int]
     member: str
     assignment: int
     policy_version: int
@@ -322,7 +329,8 @@ class ReportRequest(_message.Message):
     env_restarts: _containers.RepeatedScalarFieldContainer[str]
     relabelled: _containers.MessageMap[int, Unrolls]
     tracks: _containers.RepeatedCompositeFieldContainer[Track]
-    def __init__(self, member: _Optional[str] = ..., assignment: _Optional[int] = ..., policy_version: _Optional[int] = ..., unrolls: _Optional[_Iterable[_Union[Unrolls, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., function_id: _Optional[str] = ..., episodes: _Optional[_Iterable[_Union[Episode, _Mapping]]] = ..., capped_episodes: _Optional[int] = ..., info: _Optional[_Mapping[str, Sum]] = ..., env_seconds: _Optional[float] = ..., acting_seconds: _Optional[float] = ..., waiting_seconds: _Optional[float] = ..., lane: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., env_indices: _Optional[_Iterable[int]] = ..., env_restarts: _Optional[_Iterable[str]] = ..., relabelled: _Optional[_Mapping[int, Unrolls]] = ..., tracks: _Optional[_Iterable[_Union[Track, _Mapping]]] = ...) -> None: ...
+    crashed_episodes: int
+    def __init__(self, member: _Optional[str] = ..., assignment: _Optional[int] = ..., policy_version: _Optional[int] = ..., unrolls: _Optional[_Iterable[_Union[Unrolls, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., function_id: _Optional[str] = ..., episodes: _Optional[_Iterable[_Union[Episode, _Mapping]]] = ..., capped_episodes: _Optional[int] = ..., info: _Optional[_Mapping[str, Sum]] = ..., env_seconds: _Optional[float] = ..., acting_seconds: _Optional[float] = ..., waiting_seconds: _Optional[float] = ..., lane: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., env_indices: _Optional[_Iterable[int]] = ..., env_restarts: _Optional[_Iterable[str]] = ..., relabelled: _Optional[_Mapping[int, Unrolls]] = ..., tracks: _Optional[_Iterable[_Union[Track, _Mapping]]] = ..., crashed_episodes: _Optional[int] = ...) -> None: ...
 
 class Track(_message.Message):
     __slots__ = ("policy", "column", "number", "first", "steps", "memory")

@@ -14,7 +14,7 @@ from tfdist.envs.multiagent.pool import GamePool
 from tfdist.envs.multiagent.table import Agent, Table
 from tfdist.envs.multiagent.teams import Player, Seating, Team
 from tfdist.envs.multiagent.tracks import Decision
-from tfdist.envs.sampler import EPISODE_CAP, Sample
+from tfdist.envs.sampler import Sample, episode_cap, seed_globals
 from tfdist.errors import TfdistError
 
 
@@ -98,7 +98,8 @@ class GameEvaluator:
         for start in range(0, len(seeds), size):
             turns = range(start, min(start + size, len(seeds)))
             games = {self._tables[(first + turn) % size]: (seeds[turn], first + turn * stride) for turn in turns}
-            yield self._play(games, max_steps or EPISODE_CAP, deterministic)
+            seed_globals(np.random.default_rng([seeds[start], 2]))
+            yield self._play(games, max_steps or episode_cap(self._pool), deterministic)
 
     def _play(self, games: Mapping[Table, tuple[int, int]], max_steps: int, deterministic: bool) -> Sample:
         """`games` holds the seed and the number of each."""
@@ -114,6 +115,7 @@ class GameEvaluator:
             begin(table)
         while playing := [table for table in games if table.waiting and table.length < max_steps]:
             for table in _move(self._pool, playing, sample, self._on_step, steps_are_used=False):
+                sample.crashed_episodes += 1
                 begin(table)
         sample.episodes = [table.episode() for table in games]
         sample.capped_episodes = sum(bool(table.waiting) for table in games)

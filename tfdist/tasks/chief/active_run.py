@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType, TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ from tfdist.config.sections import ModelSettings
 from tfdist.errors import TfdistError
 from tfdist.events import Evaluation, Result, Update
 from tfdist.policy.network_set import NetworkSet, trace
-from tfdist.policy.policy_set import AnyProgram, policy_fields, refused_policy_fields
+from tfdist.policy.policy_set import AnyProgram, in_mode, policy_fields, refused_policy_fields
 from tfdist.policy.snapshot import Snapshot
 from tfdist.reporting.advice import fewer_steps, long_first_wait
 from tfdist.reporting.statistics import RECENT_EPISODES
@@ -24,7 +24,7 @@ from tfdist.run.finding import ServesFallback, pinned_or_promoted
 from tfdist.run.settings import StoredSettings
 from tfdist.run.store import Store
 from tfdist.tasks.chief.checkpointer import Checkpointer
-from tfdist.tasks.chief.evaluations import Evaluations
+from tfdist.tasks.chief.evaluations import Evaluations, first_mode
 from tfdist.tasks.chief.league import League
 from tfdist.tasks.chief.session import Session
 from tfdist.tasks.chief.setup import check_program
@@ -49,8 +49,12 @@ class ActiveRun:
         tracked: Mapping[str, Any],
         on_policy: bool = True,
         warm_starts: Mapping[str, WarmStart] | None = None,
+        data_hashes: Sequence[str] = (),
     ) -> None:
-        """Restores the network and `tracked`, publishes the first version, and lets the members start."""
+        """Restores the network and `tracked`, publishes the first version, and lets the members start.
+
+        `data_hashes` are the `Fingerprint` of the stored decisions that the replay starts with.
+        """
         self._session, self._statistics, start = session, session.statistics, session.start
         self._league = League(session.config.self_play) if session.config.self_play else None
         tracked = {**tracked, "self_play": self._league} if self._league else tracked
@@ -62,11 +66,12 @@ class ActiveRun:
         if self._league:
             self._league.note_version(self.snapshot, self.steps)
             self._statistics.rating = self._league.rating
-        self.program = trace(network, self.snapshot, session.config.inference, session.log.info)
-        check_program(session.config, self.program)
-        start.refuse_another_model(self.program)
-        self._store = _open_store(session, tracked)  # the first write, now that every check has passed
-        self._evaluations = Evaluations(session, self.program, self._store)
+        program = trace(network, self.snapshot, session.config.inference, session.log.info)
+        program = in_mode(program, first_mode(session.config, start.resumed))
+        check_program(session.config, program)
+        start.refuse_another_model(program)
+        self._store = _open_store(session, tracked, data_hashes)  # the first write, now that every check has passed
+        self._evaluations = Evaluations(session, program, self.snapshot, self._store)
         self._working_copy.show_warnings()
         has_warm_start = start.checkpoint is not None and not start.resumed
         first_policy = FirstPolicy(
@@ -83,13 +88,22 @@ class ActiveRun:
         self._checkpointer = None
         if self._store:
             self._checkpointer = Checkpointer(
-                session, self._store, self.program, self._working_copy, tracked, self._evaluations, self._inbox
+                session, self._store, self._working_copy, tracked, self._evaluations, self._inbox
             )
         start.release()
         session.status.note_running()
         self._is_half_updated = self._has_advised = False
         is_timed = start.steps is None and session.source.has_envs and not session.own_loop
         self._first_batch_asked_at = time.monotonic() if is_timed else None
+
+    @property
+    def program(self) -> AnyProgram:
+        """The acting graph, in the run's mode."""
+        return self._evaluations.program
+
+    @property
+    def evaluation_cost(self) -> dict[str, int]:
+        return self._evaluations.cost
 
     @property
     def steps(self) -> int:
@@ -159,6 +173,7 @@ class ActiveRun:
     def _count(self, batch: Batch) -> None:
         session, statistics, reports = self._session, self._statistics, [*batch.dropped, *batch.reports]
         statistics.count(reports)
+        self._evaluations.note_episodes(episode for report in reports for episode in report.episodes)
         if self._league:
             self._league.note_episodes(episode for report in reports for episode in report.episodes)
             statistics.rating = self._league.rating
@@ -207,7 +222,9 @@ class ActiveRun:
         self._log_metrics(now_or_never=False)
 
     def evaluate_and_save_if_due(self) -> None:
-        self._evaluations.start_if_due(self.snapshot)
+        steps = self._session.config.steps
+        if self._session.own_loop or steps is None or self.steps < steps:  # the last version is left to `finish`
+            self._evaluations.start_if_due(self.snapshot)
         if self._checkpointer:
             self._checkpointer.save_if_due()
 
@@ -218,6 +235,8 @@ class ActiveRun:
         if self._inbox:
             self._inbox.close()
             self._count(self._inbox.take_uncounted())
+        if self._store and session.start.needs_new_score and session.start.changes:
+            self._store.adopt_settings(session.start.changes, self.steps)
         self._evaluations.start_final(self.snapshot)
         self._wait_for_evaluations(lambda: self._evaluations.are_done)
         with session.interrupts.deferred():
@@ -228,7 +247,8 @@ class ActiveRun:
                 self._log_metrics(now_or_never=True)  # what on_checkpoint has logged
             result = make_result(session, self.program, self.snapshot, self._evaluations.last)
             if self._store:
-                self._store.write_summary(result, {"inference": self.program.engine, **self._statistics.summary()})
+                more = {"inference": self.program.engine, **self.evaluation_cost, **self._statistics.summary()}
+                self._store.write_summary(result, more)
             session.callbacks.tell("on_end", result)
         return result
 
@@ -264,7 +284,7 @@ class ActiveRun:
             self._store.log_metrics(row)
 
 
-def _open_store(session: Session, tracked: Mapping[str, Any]) -> Store | None:
+def _open_store(session: Session, tracked: Mapping[str, Any], data_hashes: Sequence[str]) -> Store | None:
     directory, start = session.directory, session.start
     if directory is None:
         return None
@@ -273,7 +293,12 @@ def _open_store(session: Session, tracked: Mapping[str, Any]) -> Store | None:
     directory.claim()
     first_step = 0 if start.steps is None else start.steps + 1
     tensorboard = TensorBoardWriter(directory.path / "tensorboard", directory.starts, first_step)
-    return Store(directory, session.config, settings, start.resumed, start.network_revision, tensorboard)
+    store = Store(directory, session.config, settings, start.resumed, start.network_revision, tensorboard)
+    store.about["normalize_observation"] = session.plan.wrapper_rules("evaluator").normalize_observation
+    if start.checkpoint:  # a warm start has learned from them too
+        store.note_data(start.checkpoint.about.get("data_hashes", ()))
+    store.note_data(data_hashes)
+    return store
 
 
 def make_result(session: Session, program: AnyProgram, snapshot: Snapshot, evaluation: Evaluation | None) -> Result:
@@ -298,4 +323,4 @@ def _served_policy_fields(session: Session, program: AnyProgram, latest: Snapsho
         served = pinned_or_promoted(session.directory.path) if session.directory else None
     except ServesFallback as error:
         return refused_policy_fields(str(error))
-    return policy_fields(program, served.snapshot if served else latest)
+    return policy_fields(served.program, served.snapshot) if served else policy_fields(program, latest)

@@ -38,8 +38,8 @@ class Callbacks:
             self.stop_requested |= isinstance(answer, bool | np.bool_) and bool(answer)
 
     def stop_if_solved(self, mean_return: float | None) -> None:
+        """For a run with no evaluation, which goes by the mean return of its latest training episodes."""
         target = self._config.stop_at_return
         if target is not None and mean_return is not None and mean_return >= target and not self.stop_requested:
-            kept = " Training has moved on since; that policy is kept as the best." if self._config.evaluation else ""
-            self._log.info(f"Stopping: the return has reached {target:g}.{kept}")
+            self._log.info(f"Stopping: the return has reached {target:g}.")
             self.stop_requested = True

@@ -9,7 +9,6 @@ from pathlib import Path
 from tfdist.envs.pool import EnvState
 from tfdist.errors import ConfigError, EnvError
 from tfdist.events import Saved
-from tfdist.policy.policy_set import AnyProgram
 from tfdist.run import tracked as tracking
 from tfdist.run.checkpoints import Checkpoint
 from tfdist.run.files import WriteError
@@ -27,14 +26,15 @@ class Checkpointer:
         self,
         session: Session,
         store: Store,
-        program: AnyProgram,
         working_copy: WorkingCopy,
         tracked: Mapping[str, object],
         evaluations: Evaluations,
         inbox: Inbox | None,
     ) -> None:
         self._inbox = inbox
-        self._session, self._store, self._program, self._statistics = session, store, program, session.statistics
+        self._session = session
+        self._store = store
+        self._statistics = session.statistics
         self._working_copy, self._tracked, self._evaluations = working_copy, tracked, evaluations
         counters = self._statistics.counters
         self._schedule = CheckpointSchedule(session.config.checkpoints, counters.steps, time.monotonic())
@@ -115,7 +115,7 @@ class Checkpointer:
         if self._inbox:
             about["inbox"], waiting = self._inbox.capture(with_last_batch=self._is_wound_back)
             state = {**state, **{f"inbox/{name}": array for name, array in waiting.items()}}
-        return Checkpoint(self._program, snapshot, about, state, unevaluated)
+        return Checkpoint(self._evaluations.program, snapshot, about, state, unevaluated)
 
     def _announce(self, path: Path) -> Saved:
         self._saved_position = self._position()

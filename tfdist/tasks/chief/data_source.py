@@ -11,6 +11,7 @@ from tfdist.config.schema import Config
 from tfdist.config.sections import EvaluationSettings
 from tfdist.config.values import DEFAULT_STEPS
 from tfdist.data.datasets import count_decisions, read_rows, spaces_of
+from tfdist.data.fingerprint import Fingerprint
 from tfdist.data.rows import as_experience, parts
 from tfdist.data.spool import Spool
 from tfdist.envs.multiagent.roster import AnySpaces
@@ -35,6 +36,7 @@ class DataSource:
         self._config, self._service, self._log = plan.config, service, log
         self._opened: tuple[Spool, Spaces] | None = None
         self._version = self._steps = 0
+        self._fingerprint = Fingerprint()
 
     @staticmethod
     def with_training_defaults(config: Config) -> Config:
@@ -60,6 +62,7 @@ class DataSource:
         forbids_actions = bool(config.evaluation) and isinstance(env_spaces, Spaces) and env_spaces.masked
         for rows in read_rows(config.data, spaces, _needs_rewards(config), self._log.warning):
             spool.add(rows)
+            self._fingerprint.add(rows)
             forbids_actions |= spaces.masked and not parts(rows, "frame")[-1].all()
             while_waiting()
         if not forbids_actions:  # a live agent's record has masks even if the agent was given none
@@ -72,6 +75,8 @@ class DataSource:
 
     def open(self, policy: FirstPolicy) -> None:
         self._version, self._steps = policy.snapshot.version, policy.steps
+        if policy.store:
+            policy.store.note_data(self._fingerprint.hashes)
         self._service.offer_program(policy.program)
 
     def set_env(self, attributes: EnvState) -> None:
@@ -136,11 +141,15 @@ def data_spaces(config: Config, env_spaces: AnySpaces | None) -> Spaces:
     return own.with_masks(own.masked or stored.masked)
 
 
-def stored_pieces(config: Config, spaces: AnySpaces, warn: Callable[[str], None]) -> Iterator[Experience]:
+def stored_pieces(
+    config: Config, spaces: AnySpaces, warn: Callable[[str], None], fingerprint: Fingerprint | None = None
+) -> Iterator[Experience]:
     """All of the data, in order. Each piece is one column."""
     assert config.data
     own = _of_one_agent(spaces)
     for rows in read_rows(config.data, own, _needs_rewards(config), warn):
+        if fingerprint:
+            fingerprint.add(rows)
         yield as_experience(rows[:, None], own)
 
 

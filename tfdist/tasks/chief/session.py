@@ -68,7 +68,10 @@ class Session:
 
             run_id, starts = (directory.run_id, directory.starts) if directory else (uuid.uuid4().hex, 0)
             session, job = uuid.uuid4().hex[:16], source_class(config).job
-            self.plan = RunPlan(self.config, placement, starts, session, job, self.start.env_state())
+            env_state = self.start.env_state()
+            self.plan = RunPlan(
+                self.config, placement, starts, session, job, env_state, own_loop, self.start.keeps_normalizers
+            )
             if cluster is None:
                 cluster = GrpcCluster(self.plan, run_id, envs, self.log, logs)
                 self._stack.callback(lambda: self.cluster.close(*self._outcome))

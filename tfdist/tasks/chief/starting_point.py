@@ -54,6 +54,8 @@ class StartingPoint:
         self.changes: list[Change] = []
         self.finished = False
         """Whether an earlier start has done all that this one would, so that the directory is left as it is."""
+        self.needs_new_score = False
+        """Whether no steps are left, but the env or the evaluation is not the one that gave the stored score."""
         if directory and (withheld := dict.fromkeys(secret.setting for secret in secrets.find_secrets(config))):
             log.info(
                 f"{', '.join(withheld)}: a secret is not stored, so a resume will ask for it. A value of "
@@ -71,19 +73,36 @@ class StartingPoint:
                     f"{directory.shown / 'config.yaml'} is missing, cut short or damaged, so the latest checkpoint "
                     "gives the settings that it lacks."
                 )
-            if self.has_all_steps and not own_loop and self.changes:
-                log.warning(
-                    f"{directory.shown} already has {self.steps:,} steps, so it keeps its settings, and these changes "
-                    f"train nothing: {listed(self.changes)}. Raise `steps`, or name another directory."
-                )
-                self.changes = []
+            if self.has_all_steps and not own_loop:
+                self._take_changes_without_steps(directory)
         elif config.warm_start:
             self.checkpoint = read_warm_start(config.warm_start, log.warning)
         algorithm = self.checkpoint.about.get("identity", {}).get("algorithm") if self.checkpoint else None
         self._imitates = algorithm in ("bc", "iql") and not self.resumed and not config.algorithm.is_offline
         if self.checkpoint and not self.finished and not self._imitates:
             refuse_another_meaning(self.checkpoint, config, own_loop, self._key)
+        self.keeps_normalizers = bool(
+            self.resumed and self.resumed.about.get("normalize_observation", "keep") == "keep"
+        )
+        """Whether the run began in a release that left the wrappers that normalise as they were."""
         self.network_revision = self.checkpoint.network_revision if self.checkpoint else NETWORK_REVISION
+
+    def _take_changes_without_steps(self, directory: RunDirectory) -> None:
+        """Refuses new learning settings, which the stored weights would pass for. A new evaluation needs no steps."""
+        of_evaluation = [change for change in self.changes if change.setting.partition(".")[0] == "evaluation"]
+        if refused := [change for change in self.changes if change.affects_learning and change not in of_evaluation]:
+            raise ConfigError(
+                f"directory: {directory.shown} already has its {self.steps:,} steps, so nothing would be trained after "
+                f"changing {listed(refused)}. Name another directory for a new run, or raise `steps` to train on."
+            )
+        if of_evaluation and self._config.evaluation:
+            self.ask_for_new_score()
+        else:
+            self.changes = []
+
+    def ask_for_new_score(self) -> None:
+        self.finished = False
+        self.needs_new_score = True
 
     def _keep_first_warm_start(self, resumed: Checkpoint) -> None:
         first = (resumed.about.get("settings") or {}).get("warm_start")

@@ -9,13 +9,14 @@ from tfdist.cluster.resources import usable_cpus
 from tfdist.cluster.spec import place, spare_workers
 from tfdist.config.loading import Source
 from tfdist.config.schema import Config
+from tfdist.data.fingerprint import Fingerprint
 from tfdist.events import Callback, Result
 from tfdist.experience import Experience
 from tfdist.reporting.summary import summarize
 from tfdist.run.settings import load_run_config
 from tfdist.tasks.chief.active_run import ActiveRun, make_result
 from tfdist.tasks.chief.data_source import stored_pieces
-from tfdist.tasks.chief.evaluations import stored_evaluation
+from tfdist.tasks.chief.evaluations import stored_evaluation, stored_score_holds
 from tfdist.tasks.chief.learners import Learner, build_learner
 from tfdist.tasks.chief.session import Session
 from tfdist.tasks.chief.setup import with_training_defaults
@@ -49,6 +50,11 @@ def run_training(
     ) as session:
         if spare := spare_workers(config, len(placement.tasks("worker"))):
             session.log.warning(spare)
+        if session.start.finished and not stored_score_holds(session):
+            session.log.info(
+                "The env does not give the stored returns for the same episodes, so the run is scored again."
+            )
+            session.start.ask_for_new_score()
         return _stored_result(session) if session.start.finished else _train(session)
 
 
@@ -56,11 +62,14 @@ def _train(session: Session) -> Result:
     config, spaces, start = session.config, session.spaces(), session.start
     refuse_oversized_training(config, session.plan.placement, spaces)
     learner = build_learner(config, spaces, start.network_revision, start.resumed, session.log.warning)
+    data_hashes: Sequence[str] = ()
     if config.data and config.source != "data" and not start.resumed:
-        _prefill(learner, stored_pieces(config, spaces, session.log.warning), session)
+        fingerprint = Fingerprint()
+        _prefill(learner, stored_pieces(config, spaces, session.log.warning, fingerprint), session)
+        data_hashes = fingerprint.hashes
     on_policy = not all(algorithm.learns_from_stale for algorithm in learner.algorithms.values())
     warm_starts = {name: algorithm.warm_start for name, algorithm in learner.algorithms.items()}
-    with ActiveRun(session, learner.network, learner.tracked(), on_policy, warm_starts) as run:
+    with ActiveRun(session, learner.network, learner.tracked(), on_policy, warm_starts, data_hashes) as run:
         request = learner.request(lambda: run.steps)
         warm_up: Callable[[], None] | None = learner.warm_up
         # Signals are let through only while the loop waits, so that each batch that is counted is learned from.
@@ -73,7 +82,7 @@ def _train(session: Session) -> Result:
                 run.evaluate_and_save_if_due()
                 warm_up = None
         result = run.finish()
-    session.log.info(summarize(result, session.statistics, config, spaces, usable_cpus()))
+    session.log.info(summarize(result, session.statistics, config, spaces, usable_cpus(), run.evaluation_cost))
     return result
 
 

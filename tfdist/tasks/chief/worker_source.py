@@ -7,7 +7,9 @@ from collections import deque
 from functools import partial
 from typing import Any, ClassVar
 
+from tfdist.config.algorithms import ActorCriticSettings
 from tfdist.config.limits import MAX_ENV_STATE_BYTES
+from tfdist.config.policies import SELF_PLAY_ENTROPY_WEIGHT
 from tfdist.config.schema import Config
 from tfdist.config.sections import EvaluationSettings
 from tfdist.config.values import DEFAULT_STEPS
@@ -42,7 +44,12 @@ class WorkerSource:
     @staticmethod
     def with_training_defaults(config: Config) -> Config:
         evaluation = EvaluationSettings() if config.evaluation is None else config.evaluation
-        return config.model_copy(update={"steps": config.steps or DEFAULT_STEPS, "evaluation": evaluation})
+        algorithm = config.algorithm
+        is_unset = isinstance(algorithm, ActorCriticSettings) and "entropy_weight" not in algorithm.model_fields_set
+        if config.self_play and is_unset:
+            algorithm = algorithm.model_copy(update={"entropy_weight": SELF_PLAY_ENTROPY_WEIGHT})
+        steps = config.steps or DEFAULT_STEPS
+        return config.model_copy(update={"steps": steps, "evaluation": evaluation, "algorithm": algorithm})
 
     def describe(self) -> str:
         workers = self._placement.tasks("worker")

@@ -29,7 +29,7 @@ class Coordinator:
 
     def __init__(self, plan: RunPlan, cluster: ClusterIdentity, weights: WeightStore, log: logging.Logger) -> None:
         self.members = MemberTable(plan.placement.envs, plan.config.timeouts.lease)
-        self.evaluations = EvaluationQueue(plan.config)
+        self.evaluations = EvaluationQueue()
         self.scheduler = Scheduler(self.members, weights, self.evaluations, plan.env_state)
         self.membership = Membership(plan, cluster, self.members, self.scheduler, log)
         self.deadlines = Deadlines(plan, self.members, self.membership, log)

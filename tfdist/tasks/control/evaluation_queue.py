@@ -1,69 +1,85 @@
-"""The evaluations that wait for an evaluator. A plain state machine."""
+"""The episodes that wait for an evaluator to play them. It is a plain state machine."""
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Iterable
+from dataclasses import dataclass
 
-from tfdist.config.schema import Config
-from tfdist.envs.evaluation import EvaluationProgress
+from tfdist.envs.evaluation import EvaluationProgress, Played
 from tfdist.experience import Report
-from tfdist.tasks.control.evaluation_schedule import DueEvaluation
+from tfdist.policy.snapshot import Snapshot
 from tfdist.wire import chief_pb2 as pb
 
-_EVALUATION_SEEDS = 2**32  # apart from the numbers of tasks, which seed the workers
+
+@dataclass(frozen=True, kw_only=True)
+class EpisodeRequest:
+    """Asks for the returns of one policy. The same seed gives the same episodes."""
+
+    snapshot: Snapshot
+    deterministic: bool
+    episodes: int
+    seed: tuple[int, ...]
+    first_env: int = 0
+    max_steps: int | None = None
+    longest_episode: int = 0
+    """The longest that training has seen. Without `max_steps`, the cap follows this."""
+    rivals: tuple[Snapshot, ...] = ()
+    """Versions of the run to play against, in place of its opponents."""
 
 
 class EvaluationQueue:
-    """One evaluation runs at a time, so that the results come in order."""
+    """Holds one request at a time, since what is asked next depends on its result."""
 
-    def __init__(self, config: Config) -> None:
-        self._seed, self._settings = config.seed, config.evaluation
-        self._waiting: deque[tuple[DueEvaluation, EvaluationProgress]] = deque()
-        self._finished: deque[tuple[DueEvaluation, EvaluationProgress]] = deque()
+    def __init__(self) -> None:
+        self._waiting: tuple[EpisodeRequest, EvaluationProgress] | None = None
         self._is_running = False
+        self._result: Played | None = None
 
-    def add(self, evaluations: Iterable[DueEvaluation]) -> None:
-        for due in evaluations:
-            episodes, seed = self._settings.episodes, (self._seed, _EVALUATION_SEEDS, due.number)
-            self._waiting.append((due, EvaluationProgress(episodes, seed, first_env=due.number * episodes)))
+    def add(self, request: EpisodeRequest) -> None:
+        self._waiting = request, EvaluationProgress(request.episodes, request.seed, request.first_env)
 
     @property
     def is_empty(self) -> bool:
-        return not self._waiting
+        return self._waiting is None
 
     @property
     def has_work(self) -> bool:
-        return bool(self._waiting) and not self._is_running
+        return self._waiting is not None and not self._is_running
 
     @property
-    def has_results(self) -> bool:
-        return bool(self._finished)
+    def has_result(self) -> bool:
+        return self._result is not None
 
     def start(self) -> pb.Assignment:
+        assert self._waiting
         self._is_running = True
-        due, progress = self._waiting[0]
-        part = progress.next_part()
+        request, progress = self._waiting
         work = pb.EvaluationWork(
-            snapshot=due.snapshot.data,
-            episodes=part.episodes,
-            seed=part.seed,
-            first_env=part.first_env,
-            max_steps=self._settings.max_episode_steps,
-            deterministic=self._settings.deterministic,
+            **progress.next_part()._asdict(),
+            snapshot=request.snapshot.data,
+            deterministic=request.deterministic,
+            max_steps=request.max_steps,
+            longest_episode=request.longest_episode,
+            rivals=[rival.data for rival in request.rivals],
         )
-        return pb.Assignment(policy_version=due.snapshot.version, evaluation=work)
+        return pb.Assignment(policy_version=request.snapshot.version, exact_version=True, evaluation=work)
 
     def complete(self, report: Report) -> None:
-        self._is_running, progress = False, self._waiting[0][1]
-        progress.add(report.episodes, report.capped_episodes)
-        if progress.is_done:
-            self._finished.append(self._waiting.popleft())
-
-    def release(self) -> None:
-        """The evaluator was lost."""
+        assert self._waiting
         self._is_running = False
-        self._waiting[0][1].note_crash()
+        _, progress = self._waiting
+        progress.add(Played(report.episodes, report.capped_episodes, report.crashed_episodes))
+        if progress.is_done:
+            self._result = progress.played
+            self._waiting = None
 
-    def take_result(self) -> tuple[DueEvaluation, EvaluationProgress]:
-        return self._finished.popleft()
+    def release(self, has_crashed: bool) -> None:
+        """Takes the work back from an evaluator that was lost. It `has_crashed` unless only its host has gone."""
+        assert self._waiting
+        self._is_running = False
+        if has_crashed:
+            self._waiting[1].note_crash()
+
+    def take_result(self) -> Played:
+        assert self._result
+        result, self._result = self._result, None
+        return result

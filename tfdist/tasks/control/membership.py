@@ -200,7 +200,7 @@ class Membership:
             return
         who, lost = exit.name if host == LOCAL else f"{exit.name} on {hostname}", 0
         if (member := self._members.by_name.get(exit.name)) and (member.host, member.pid) == (host, exit.pid):
-            lost = self._drop(member)
+            lost = self._drop(member, has_crashed=True)
         if task:
             task.ended.append((host, exit.pid))
             task.crashes_in_a_row += 1
@@ -256,13 +256,18 @@ class Membership:
         return [member for member in self._members.by_id.values() if member.host == host]
 
     def _drop(
-        self, member: Member, why: str | None = None, level: int = logging.INFO, keeps_seeds: bool = False
+        self,
+        member: Member,
+        why: str | None = None,
+        level: int = logging.INFO,
+        keeps_seeds: bool = False,
+        has_crashed: bool = False,
     ) -> int:
         """Moves a member's work to the others. Returns the most steps that are lost with it."""
         self._members.remove(member)
         if not keeps_seeds and (slots := self._slots.get(member.task.job)):
             slots.note_lost(member.task.name)
-        lost = self._scheduler.release(member)
+        lost = self._scheduler.release(member, has_crashed)
         if why and not self._ending:
             self._log.log(level, f"{member} {why}; {_loss(lost)}")
         return lost

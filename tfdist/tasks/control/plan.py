@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import json
 from dataclasses import dataclass, field
 
 from tfdist.cluster.spec import Placement, evaluation_envs
 from tfdist.config.schema import Config
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.pool import EnvState
+from tfdist.envs.wrappers import WrapperRules
 from tfdist.tasks.control.members import Member
 from tfdist.tasks.control.slots import EnvSlots, SharedSlots, SlotsPerTask
 from tfdist.wire import chief_pb2 as pb
@@ -28,6 +30,12 @@ class RunPlan:
     """The job of the members that bring the experience: worker or agent. With none, it is data."""
     env_state: EnvState = field(default_factory=dict)
     """What `set_env` had set before this start."""
+    own_loop: bool = False
+    keeps_normalizers: bool = False
+    """Whether the run began in a release that left the wrappers that normalise as they were."""
+
+    def wrapper_rules(self, job: str) -> WrapperRules:
+        return WrapperRules.of(self.config, job, own_loop=self.own_loop, keeps_normalizers=self.keeps_normalizers)
 
 
 def slots_by_job(plan: RunPlan) -> dict[str, EnvSlots]:
@@ -71,7 +79,7 @@ class Welcomes:
             seed=[config.seed, task.number, self._plan.starts, task.joins],
             env_timeout_seconds=config.timeouts.env,
             close_timeout_seconds=config.timeouts.close,
-            scored=task.job == "evaluator" or not config.evaluation,
+            wrapper_rules=json.dumps(vars(self._plan.wrapper_rules(task.job))),
             lease_seconds=config.timeouts.lease,
             env_threads=config.env_threads,
             env_state=env_state if task.job == "worker" else {},

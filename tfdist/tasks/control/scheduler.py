@@ -183,7 +183,7 @@ class Scheduler:
         self._have_reported.add(lane)
         if isinstance(job.source, EvaluationQueue):
             job.source.complete(report)
-            return job.source.has_results
+            return job.source.has_result
         job.source.complete(job.work, report)
         self.tried_env_state = self._sent_env_states[lane]
         if isinstance(job.source, Stream):
@@ -197,7 +197,7 @@ class Scheduler:
         """Whether each of its busy lanes has reported at least once. One that has not may hang each time."""
         return all(lane in self._have_reported or lane not in self._jobs for lane in member.lanes)
 
-    def release(self, member: Member) -> int:
+    def release(self, member: Member, has_crashed: bool = False) -> int:
         """Takes back a lost member's work, and returns how many steps it may have sampled for it."""
         lost = 0
         for lane in member.lanes:
@@ -210,7 +210,7 @@ class Scheduler:
             if (job := self._jobs.pop(lane, None)) is None:
                 continue
             if isinstance(job.source, EvaluationQueue):
-                job.source.release()
+                job.source.release(has_crashed)
                 continue
             job.source.release(job.work)
             lost += max(len(job.work.envs) * job.message.unroll_steps, job.steps_so_far)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
+import json
+
 import numpy as np
 
 from tfdist.cluster.child import Supervised, stop_on_sigterm
@@ -11,6 +14,7 @@ from tfdist.envs.lanes import EnvLanes
 from tfdist.envs.pool import Pool
 from tfdist.envs.sampler import seed_globals
 from tfdist.envs.watchdog import ProcessWatchdog
+from tfdist.envs.wrappers import WrapperRules
 from tfdist.tasks.launch import PackedEnv
 from tfdist.wire import chief_pb2 as pb
 
@@ -27,7 +31,7 @@ class WorkerEnvs:
     def __init__(self, process: Supervised, job: str, packed: PackedEnv | None) -> None:
         self._process, self._job, self._packed = process, job, packed
         self._lanes: EnvLanes | None = None
-        self._made_for: tuple[str, list[int], bool] | None = None
+        self._made_for: tuple[str, str, list[int], bool] | None = None
         self._session = ""
 
     def open(self, welcome: pb.Welcome, generators: list[np.random.Generator]) -> tuple[EnvLanes, list[Pool]]:
@@ -35,7 +39,7 @@ class WorkerEnvs:
         indices = list(welcome.env_indices)
         allow_open_files(1024 + 4 * len(indices))
         seed_globals(np.random.default_rng(list(welcome.seed)))
-        key, state = (welcome.env, indices, welcome.env_threads), dict(welcome.env_state)
+        key, state = (welcome.env, welcome.wrapper_rules, indices, welcome.env_threads), dict(welcome.env_state)
         is_another_run, self._session = welcome.session != self._session and not welcome.run_seed[1], welcome.session
         if (
             self._lanes is None
@@ -47,9 +51,6 @@ class WorkerEnvs:
             self._lanes, self._made_for = self._make_lanes(welcome, indices), key
         pools = self._lanes.open([int(generator.integers(2**31)) for generator in generators], state)
         stop_on_sigterm()
-        if welcome.scored:
-            for pool in pools:
-                pool.warn_about_returns()
         return self._lanes, pools
 
     def _make_lanes(self, welcome: pb.Welcome, indices: list[int]) -> EnvLanes:
@@ -59,6 +60,7 @@ class WorkerEnvs:
             factory = EnvFactory.from_pickle(self._packed.pickled)
         else:
             factory = EnvFactory.from_text(welcome.env).resolved()
+        factory = dataclasses.replace(factory, rules=WrapperRules(**json.loads(welcome.wrapper_rules)))
         offset = 0 if self._job == "worker" else indices[0]
         return EnvLanes(factory, indices, offset, welcome.env_threads, watchdog)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from tfdist.envs.evaluation import episode_seeds, join_rounds
 from tfdist.envs.multiagent.pool import GamePool
 from tfdist.envs.multiagent.sampler import GameEvaluator, GameSampler, PastOpponents
 from tfdist.envs.multiagent.teams import Team
-from tfdist.envs.sampler import Sample
+from tfdist.envs.sampler import Sample, episode_cap
 from tfdist.policy.players import PolicyTeam, read_opponents
 from tfdist.policy.policy_set import PolicySet
 from tfdist.policy.snapshot import Snapshot
@@ -42,8 +43,7 @@ class GameLane(Lane):
         )
         self._team = PolicyTeam(policies, connection.welcome.fixed_rows)
         self._past: dict[str, Team] = {}
-        self._sampler: GameSampler | None = None  # a lane is given only one of the two kinds of work
-        self._evaluator: GameEvaluator | None = None
+        self._sampler: GameSampler | None = None  # an evaluator's lane never needs one
 
     def _act_with(self, snapshot: Snapshot) -> None:
         self._team.load(snapshot)
@@ -63,12 +63,22 @@ class GameLane(Lane):
         return PastOpponents(self._past, message.share)
 
     def _play(self, work: pb.EvaluationWork, share: tuple[int, int]) -> Sample:
-        if not self._evaluator:
-            opponents = read_opponents(self._files)
-            cast, on_step = self._policies.cast, self.connection.count_steps
-            self._evaluator = GameEvaluator(self._games, cast, self._team, opponents, on_step)
-        seeds = episode_seeds(list(work.seed), work.episodes)[share[0] :: share[1]]
-        first, rules = work.first_env + share[0], work.deterministic
-        return join_rounds(
-            self._evaluator.rounds(seeds, first, share[1], max_steps=work.max_steps, deterministic=rules)
+        opponents: Mapping[str, Team] = {
+            str(number): PolicyTeam(self._policies, True, Snapshot.unpack(data))
+            for number, data in enumerate(work.rivals)
+        }
+        evaluator = GameEvaluator(
+            self._games, self._policies.cast, self._team, opponents or self._opponents, self.connection.count_steps
         )
+        rounds = evaluator.rounds(
+            episode_seeds(list(work.seed), work.episodes, work.skipped)[share[0] :: share[1]],
+            work.first_env + share[0],
+            share[1],
+            max_steps=work.max_steps or episode_cap(self._games, work.longest_episode),
+            deterministic=work.deterministic,
+        )
+        return join_rounds(rounds)
+
+    @cached_property
+    def _opponents(self) -> Mapping[str, Team]:
+        return read_opponents(self._files)

@@ -12,7 +12,7 @@ import numpy as np
 from tfdist.config import tagged
 from tfdist.envs.evaluation import play
 from tfdist.envs.pool import EnvPool, EnvState, Pool
-from tfdist.envs.sampler import Sample, Sampler, SamplingOptions
+from tfdist.envs.sampler import Sample, Sampler, SamplingOptions, episode_cap
 from tfdist.errors import TfdistError
 from tfdist.experience import flatten, take_columns, weighted_mean
 from tfdist.policy.engines import Runner, TensorFlowEngine
@@ -127,7 +127,8 @@ class EnvLane(Lane):
             list(work.seed),
             share=share,
             first_env=work.first_env,
-            max_steps=work.max_steps,
+            skipped=work.skipped,
+            max_steps=work.max_steps or episode_cap(self._envs, work.longest_episode),
             deterministic=work.deterministic,
             on_step=self.connection.count_steps,
         )

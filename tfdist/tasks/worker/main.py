@@ -58,6 +58,8 @@ def _work(
                 lanes.append(GameLane(pool, program, files, noise, ranks, own_connection, reader))
             else:
                 assert isinstance(pool, EnvPool)
+                if launch.task.job == "evaluator":  # it explores as a `Policy` does, whatever its envs' ranks
+                    ranks = [0.0] * pool.size
                 runner = Runner(program, pool.size, ranks, pool.env_indices if welcome.fixed_rows else ())
                 lanes.append(EnvLane(pool, runner, noise, own_connection, reader))
         if launch.task.job == "evaluator":
