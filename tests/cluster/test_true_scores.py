@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 
 import gymnasium
 import numpy as np
@@ -151,6 +152,27 @@ def test_the_cap_follows_the_episodes_that_training_has_seen(tmp_path):
     assert [row["capped_episodes"] for row in rows(tmp_path / "evaluations.jsonl")] == [1, 0]
     assert result.evaluation.mean_return == json.loads((tmp_path / "summary.json").read_text())["best_return"]
     assert result.evaluation.mean_return == pytest.approx(-80)
+
+
+class SlowSimulator(gymnasium.Env):
+    observation_space = Box(-1, 1, (1,))
+    action_space = Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.age = 0
+        return LOOK, {}
+
+    def step(self, action):
+        time.sleep(0.004)
+        self.age += 1
+        return LOOK, 1.0, self.age == 20, False, {}
+
+
+def test_a_slow_simulator_is_evaluated_less_often(tmp_path):
+    algorithm = {"batch_steps": 128, "unroll_steps": 128, "epochs": 1}
+    tfdist.train(env=SlowSimulator, envs=1, algorithm=algorithm, steps=768, directory=tmp_path, **QUICK)
+    evaluated = [row["steps"] for row in rows(tmp_path / "evaluations.jsonl")]
+    assert evaluated in ([0, 768], [0, 128, 768]), "it is known to be slow after a second of stepping"
 
 
 def test_a_log_that_the_policy_has_learned_from_cannot_score_it_under_another_name(tmp_path):
