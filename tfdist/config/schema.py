@@ -99,7 +99,7 @@ class Config(Section, metaclass=_Explained):
     warm_start: Path | None = None
     """An earlier run or checkpoint that a new run starts from. It needs the same model, unless it is `bc` or `iql`."""
     steps: Count | None = None
-    """Env steps to train on, over all workers. 200,000 for `train`; no limit for a `Chief` or live agents."""
+    """Env steps to train on. 200,000 for `train`, or enough for all `data`; no limit for a `Chief` or live agents."""
     stop_at_return: Real | None = None
     """Stop once fresh episodes show that the mean return has reached this; with no evaluation, the last 100 do."""
     workers: Count | None = None
