@@ -181,6 +181,24 @@ def test_a_factory_that_hides_ales_options_is_refused():
         pool_for("evaluator", lambda num_envs: AtariVectorEnv(num_envs), vector_env=True)
 
 
+class Pooled(SyncVectorEnv):
+    """Like EnvPool, it takes its seed when it is made, and draws on from that at each reset."""
+
+    __module__ = "envpool.python"
+
+    def __init__(self, num_envs, seed=42):
+        generator = np.random.default_rng(seed)
+        super().__init__([lambda: wrappers.TransformReward(Shop(), lambda _: generator.random())] * num_envs)
+        self.config = {"seed": seed}
+
+
+def test_envpool_plays_the_same_scenarios_again():
+    factory = EnvFactory(Pooled, {"seed": 1}, vector=True, rules=WrapperRules(true_scores=True))
+    pool = open_pool(factory, [0], [0], Watchdog())
+    first, other, again = (play(pool, AlwaysFirst(), 2, [seed]).episodes for seed in (0, 1, 0))
+    assert first == again != other
+
+
 NORMALIZES = {"algorithm": {"normalize_observations": True}}
 
 
