@@ -86,7 +86,8 @@ def test_data_that_the_replay_cannot_hold_in_memory_is_refused(tf, table):
 
 
 def test_a_stored_run_that_normalised_its_own_model_goes_on_doing_so(table, tmp_path):
-    StoredSettings.of(tfdist.Config(data=table, algorithm="bc", model="my:model", steps=9), []).write(tmp_path)
+    algorithm = {"name": "bc", "normalize_observations": True}  # as 0.2 stored it
+    StoredSettings.of(tfdist.Config(data=table, algorithm=algorithm, model="my:model", steps=9), []).write(tmp_path)
     (tmp_path / "run.json").write_text("{}")
     assert with_training_defaults(load_run_config(tmp_path)).algorithm.normalize_observations
 

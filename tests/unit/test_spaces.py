@@ -6,6 +6,7 @@ from alone import SMALL_ENGINE, Alone, pool_of
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 
 import tfdist
+from tfdist.envs.spaces import Spaces
 
 QUICK = {"batch_steps": 128, "unroll_steps": 8, "minibatch_steps": 128, "epochs": 4, "learning_rate": 0.01}
 DARK = np.zeros((3, 8, 8), np.uint8)
@@ -114,3 +115,12 @@ def test_a_mask_that_allows_nothing_is_refused():
 def test_other_spaces_are_refused_by_name():
     with pytest.raises(tfdist.ConfigError, match=r"observation\['note'\] is Text"):
         pool_of(toys.Scripted(Dict(note=Text(5)), {"note": "a"}, []))
+
+
+def test_a_dict_with_its_keys_in_another_order_is_told_so():
+    def of(**parts):
+        return Spaces(Dict(**parts), Discrete(2))
+
+    number = Box(0, 1, (1,))
+    assert "another order" in of(size=number, delay=number).how_to_fit(of(delay=number, size=number))
+    assert of(size=number, delay=number).how_to_fit(of(size=number)) == "make them equal"

@@ -308,6 +308,17 @@ class Spaces:
             and space_to_json(self.action.space) == space_to_json(other.action.space)
         )
 
+    def how_to_fit(self, other: object) -> str:
+        """Says what to change in `other`, which does not fit. The order of a Dict's keys is easy to overlook."""
+        ours = [spec.name for spec in (*self.frame_specs, *self.action_specs)]
+        theirs = [spec.name for spec in (*other.frame_specs, *other.action_specs)] if isinstance(other, Spaces) else []
+        if ours == theirs or sorted(ours) != sorted(theirs):
+            return "make them equal"
+        return (
+            "the keys of a Dict are in another order. A config file sorts them, and so does Dict({...}), but "
+            "Dict(key=...) does not. To set the order in a config, write its `spaces` as a list of [key, space] pairs"
+        )
+
     def can_play(self, env: object) -> bool:
         """Whether a policy for these spaces can be scored in an env, which need not have its masks."""
         return isinstance(env, Spaces) and self.fits(env.with_masks(env.masked or self.masked))

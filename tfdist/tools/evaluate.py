@@ -262,7 +262,10 @@ def _env_of(checkpoint: Checkpoint, config: Config) -> EnvFactory:
     if stored and given.source in (None, stored.source):
         factory = stored.with_kwargs(given.kwargs)
     elif given.source is None:
-        raise ConfigError("this run had no env that can be made by name; name one with --env, or in Python env=...")
+        raise ConfigError(
+            "this run had no env that can be made by name; name one with --env, or in Python env=... "
+            "To score it on logged decisions, use --data."
+        )
     elif stored:  # its wrappers made the spaces that the policy knows
         factory = dataclasses.replace(stored, source=given.source, kwargs=given.kwargs, vector=False)
     else:

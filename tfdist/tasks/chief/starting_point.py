@@ -207,6 +207,8 @@ class StartingPoint:
             return
         lost = max(self._directory.last_known_steps() - self.steps, 0)
         loss = f" About {lost:,} steps were lost since that checkpoint." if lost else ""
+        if lost and self._config.source == "agents":
+            loss = f" The agents send the {lost:,} decisions since that checkpoint again."
         version = self.checkpoint.snapshot.version
         self._log.info(
             f"Resuming from step {self.steps:,}, policy version {version:,}, with the stored learning settings where "

@@ -108,7 +108,7 @@ class ChiefService:
             return
         ours = program.spaces  # a live agent's policy takes masks whether or not an env would give any
         if not (ours.can_play(spaces) if is_evaluator and self._source_job != "worker" else ours.fits(spaces)):
-            raise Refused(f"its {which} has {spaces}, but the policy is for {ours}; make them equal")
+            raise Refused(f"its {which} has {spaces}, but the policy is for {ours}; {ours.how_to_fit(spaces)}")
 
     def report(self, request: pb.ReportRequest) -> pb.Assignment:
         with self.coordinator.locked():
