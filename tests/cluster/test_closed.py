@@ -95,6 +95,8 @@ class TestADefaultRun:
         shutil.rmtree(scratch_of(default_run))
         process_of(default_run, job).kill()
         default_run.command.says(f"{job}-0 was killed by SIGKILL")
+        log = default_run.folder / "run/logs/chief.log"
+        default_run.command.until(lambda: log.read_text().count(f"{job}-0 joined") == 2, "its replacement joined")
         trains(default_run.command, default_run.folder / "run")
 
 

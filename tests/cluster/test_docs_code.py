@@ -19,12 +19,15 @@ def names(tmp_path, monkeypatch, tf):
     names |= dict.fromkeys(("observation", "features", "final_features"), np.zeros(4, np.float32))
     names |= {"make_env": lambda: gymnasium.make("CartPole-v1"), "optimizer": keras.optimizers.SGD(0.1)}
     names["model"] = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+    names["old_rule"] = lambda observation: 0
     monkeypatch.chdir(tmp_path)
     return names
 
 
 def test_the_readme_trains_and_its_run_exports(names):
-    exec(code_in("README.md", "tfdist.train(").replace("200_000", "4096"), names)
+    code = code_in("README.md", "tfdist.train(").replace("200_000", "4096")
+    # After so few steps, sampling may score better, and its export would take noise.
+    exec(code.replace("model=model, steps", "model=model, evaluation={'deterministic': True}, steps"), names)
     assert (names["result"].steps, names["batch"].rewards.size, names["decision"].action in (0, 1)) == (
         4096,
         2048,

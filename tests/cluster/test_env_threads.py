@@ -61,5 +61,5 @@ def test_the_run_says_that_its_envs_wait(run):
 def test_the_evaluation_is_shared_out_and_each_env_is_closed_in_its_own_thread(run):
     next(run.batches)
     run.chief.close()
-    assert "return 8 +- 0 over 4 episodes" in run.log()
+    assert "return 8 (standard error 0) over 4 fresh episodes" in run.log()
     assert sorted(path.name for path in run.folder.glob("closed-*")) == [f"closed-{index}" for index in range(6)]

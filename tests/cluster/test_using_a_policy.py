@@ -18,17 +18,19 @@ def test_a_trained_run_gives_the_same_actions_in_batches_as_a_keras_model_and_in
     monkeypatch.chdir(tmp_path)
     name = max(key for key in gymnasium.registry if key.startswith(f"{env}-v"))
     algorithm = {"batch_steps": 128, "unroll_steps": 32, "normalize_observations": env == "Pendulum"}
+    evaluation = {"episodes": 1, "deterministic": True}
     result = tfdist.train(
-        env=name, workers=1, steps=256, xla=False, algorithm=algorithm, evaluation={"episodes": 1}, progress=False
+        env=name, workers=1, steps=256, xla=False, algorithm=algorithm, evaluation=evaluation, progress=False
     )
     policy = tfdist.load_policy(result.directory)
     singles, batch = sample(policy.observation_space, 100)
-    expected = np.array([policy.act(observation) for observation in singles])
-    np.testing.assert_allclose(policy.act_batch(batch), expected, atol=1e-5)
-    assert np.isfinite([policy.log_prob(batch, expected), result.policy.values(batch)]).all()
+    mask, masks = (np.ones(6, bool), np.ones((100, 6), bool)) if env == "Taxi" else (None, None)
+    expected = np.array([policy.act(observation, mask=mask) for observation in singles])
+    np.testing.assert_allclose(policy.act_batch(batch, masks=masks), expected, atol=1e-5)
+    assert np.isfinite([policy.log_prob(batch, expected, masks=masks), result.policy.values(batch)]).all()
 
     session = onnxruntime.InferenceSession(tfdist.export(result.directory, "policy.onnx"))
-    arrays = [*batch] if env == "Blackjack" else [batch, np.ones((100, 6), bool)] if env == "Taxi" else [batch]
+    arrays = [*batch] if env == "Blackjack" else [batch, masks] if env == "Taxi" else [batch]
     inputs = {given.name: array for given, array in zip(session.get_inputs(), arrays, strict=True)}
     np.testing.assert_allclose(session.run(["action"], inputs)[0], expected, atol=1e-5)
 

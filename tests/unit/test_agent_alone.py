@@ -64,7 +64,7 @@ def test_a_malformed_observation_or_an_unknown_id_fails_that_call_alone():
 def trained():
     return Alone(
         toys.Recall,
-        algorithm={"batch_steps": 4, "unroll_steps": 4},
+        algorithm={"batch_steps": 4, "unroll_steps": 4, "normalize_observations": False},
         model={"activation": "relu"},
         inference=SMALL_ENGINE,
     )
@@ -150,7 +150,7 @@ def test_live_dqn_explores_gently_unless_told():
     [
         ({}, "dqn"),
         ({"deployment": "gated", "action_space": Box(-1, 1, (2,))}, "sac"),
-        ({"deployment": "shadow", "data": "log.csv"}, "dqn"),
+        ({"deployment": "shadow"}, "dqn"),
         ({"deployment": "gated", "action_space": MultiDiscrete([2, 2])}, "ppo"),
         ({"deployment": "gated", "model": "toys:any_model"}, "ppo"),
         ({"deployment": "gated", "algorithm": {"epochs": 2}}, "ppo"),

@@ -23,7 +23,7 @@ from tfdist.envs.sampler import Sampler, SamplingOptions
 
 def made(env, **settings):
     factory = EnvFactory.for_training(tfdist.Config(env=env, **settings))
-    return EnvFactory.from_pickle(factory.pickled()).make(0, 0, pytest.fail)
+    return EnvFactory.from_pickle(factory.pickled()).make(0, 0)
 
 
 @pytest.fixture

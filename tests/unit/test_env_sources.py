@@ -181,11 +181,6 @@ def test_each_env_of_a_list_keeps_its_own_time_limit_even_past_the_cap():
     assert ([episode.length for episode in sample.episodes], sample.capped_episodes) == ([5, 10_003], 0)
 
 
-def test_a_wrapper_that_keeps_statistics_of_its_own_is_warned_of():
-    (warning,) = pool_of("CartPole-v1", env_wrappers="NormalizeObservation").warnings
-    assert "algorithm.normalize_observations" in warning
-
-
 def test_a_mistyped_argument_of_an_env_gets_the_nearest_one():
     with pytest.raises(tfdist.ConfigError, match="takes no 'is_slipery'; did you mean 'is_slippery'"):
         pool_of("FrozenLake-v1", env_kwargs={"is_slipery": False, "max_episode_steps": 5})

@@ -167,12 +167,12 @@ def test_the_graphs_for_workers_are_the_same_with_and_without_a_gpu(monkeypatch)
         image = layers.DepthwiseConv2D(1, **first)(layers.Conv2D(2, 1, **first)(layers.Reshape((3, 1, 1))(window)))
         joined = layers.Concatenate()([layers.LSTM(2)(window), layers.GRU(2)(window), layers.Flatten()(image)])
         run = Alone(toys.Match, model=keras.Model(x, layers.Dense(2)(joined)), algorithm={**SIZES, "name": "a2c"})
-        graphs = [run.program.graph, trace_function(run.algorithm.on_workers, run.network, 8, 3).graph]
+        graphs = [run.program.graph, trace_function(run.algorithm.on_workers, run.network, 8, 4).graph]
         worker = TensorFlowEngine(graphs[1])
         worker.load(run.snapshot().weights)
         parsed = [tf.compat.v1.GraphDef.FromString(graph.graph_def) for graph in graphs]
         ops = [[node.op for node in graph.node] for graph in parsed]
-        return ops, worker.run([*flatten(run.batch()), np.float32([0, 1, 1])])[1]
+        return ops, worker.run([*flatten(run.batch()), np.float32([0, 1, 8, 1])])[1]
 
     plain, _ = ops_and_gradient()
     # Keras asks these two which ops to trace, so this gives the graph of a machine with a GPU.

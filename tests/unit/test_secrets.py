@@ -41,7 +41,7 @@ def arguments_given_to_the_env(config):
         received.update(kwargs)
         return toys.Match()
 
-    EnvFactory(record, config.env_kwargs).resolved().make(0, 0, pytest.fail)
+    EnvFactory(record, config.env_kwargs).resolved().make(0, 0)
     return received
 
 
