@@ -89,7 +89,9 @@ def test_its_run_acts_as_its_export_does_and_resumes_as_it_was(name, stored, tf)
     assert tfdist.train(stored / name, steps=2048, progress=False).steps == 2048
     assert [row["setting"] for row in rows(stored / name / "changes.jsonl")] == ["steps"]
     after = load_config(stored / name / "config.yaml").algorithm
-    assert dict(after) == dict(before) | ({"normalize_rewards": False} if name in ("a2c", "a3c") else {})
+    as_it_ran = {"clip_rewards": True} if name not in ("dqn", "sac") else {}
+    as_it_ran |= {"normalize_rewards": False} if name not in ("ppo", "impala") else {}
+    assert dict(after) == dict(before) | as_it_ran
 
 
 def test_its_agent_is_refused_by_name_and_keeps_its_fallback(old, tmp_path):
