@@ -8,5 +8,6 @@ algorithm:
   epochs: 6
   learning_rate: {start: 1e-3, end: 0}
   gae_lambda: 0.94
+  normalize_observations: true
 steps: 500_000
 directory: runs/acrobot

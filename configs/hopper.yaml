@@ -8,6 +8,7 @@ algorithm:
   epochs: 10
   learning_rate: {start: 6e-4, end: 0}
   discount: 0.995
+  normalize_observations: true
 model: {initial_log_std: -0.5}
 steps: 1_000_000
 directory: runs/hopper

@@ -10,5 +10,6 @@ algorithm:
   discount: 0.999
   gae_lambda: 0.98
   entropy_weight: 0.01
+  normalize_observations: true
 steps: 1_000_000
 directory: runs/lunarlander

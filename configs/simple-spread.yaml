@@ -4,6 +4,7 @@ algorithm:
   name: ppo
   minibatch_steps: 512
   discount: 0.9
+  normalize_observations: true
 model: {hidden: [128, 128]}
 envs: 16
 steps: 500_000

@@ -5,6 +5,7 @@ algorithm:
   central_critic: true
   discount: 0.9
   entropy_weight: 0.01
+  normalize_observations: true
 envs: 16
 steps: 500_000
 directory: runs/speaker-listener
