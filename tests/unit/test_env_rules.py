@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import gymnasium
 import numpy as np
 import pytest
-from alone import pool_of
+from alone import AlwaysFirst, pool_of
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from gymnasium.utils import EzPickle
 from gymnasium.vector import SyncVectorEnv
@@ -17,7 +17,6 @@ from toys import Match
 
 import tfdist
 from tfdist.envs.factories import EnvFactory
-from tfdist.envs.recording import Decisions
 from tfdist.envs.sampler import Sampler, SamplingOptions
 
 
@@ -102,23 +101,9 @@ class Line(gymnasium.Env):
         return float(abs(achieved - desired).sum() < 0.15)
 
 
-class FirstAction:
-    version = state_size = 0
-
-    def noise(self, generator, steps, envs=None):
-        return np.zeros((steps, 1))
-
-    def focus(self, envs):
-        pass
-
-    def act(self, frame, state, noise):
-        actions = np.zeros(1, np.int32)
-        return Decisions([actions], [actions], np.zeros(1, np.float32), None)
-
-
 def relabelled(env):
     pool = pool_of(env)
-    sampler = Sampler(pool, FirstAction(), [np.random.default_rng(0)])
+    sampler = Sampler(pool, AlwaysFirst(), [np.random.default_rng(0)])
     return sampler.unrolls([0], 30, SamplingOptions(hindsight_steps=4)).relabelled[0].experience(pool.spaces)
 
 
@@ -168,7 +153,7 @@ class Arcade(gymnasium.Env):
 
 def test_the_lives_after_the_first_are_played():
     pool = pool_of(Arcade)
-    steps = Sampler(pool, FirstAction(), [np.random.default_rng(0)]).unrolls([0], 5).unrolls[0].experience(pool.spaces)
+    steps = Sampler(pool, AlwaysFirst(), [np.random.default_rng(0)]).unrolls([0], 5).unrolls[0].experience(pool.spaces)
     assert steps.observations[:, 0].tolist() == [3, 2, 1, 3, 2]
 
 
