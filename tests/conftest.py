@@ -9,7 +9,7 @@ import pytest
 from alone import SEED
 from hypothesis import HealthCheck, settings
 
-from tfdist.quiet import import_tensorflow, prefer_onednn
+from tfdist.core.quiet import import_tensorflow, prefer_onednn
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -40,4 +40,4 @@ def pytest_collection_modifyitems(items):
         if "slow" in item.path.relative_to(Path(__file__).parent).parts:
             item.add_marker(pytest.mark.slow)
     # The longest files go first, so that the two test processes end together.
-    items.sort(key=lambda item: item.path.parent.name != "cluster")
+    items.sort(key=lambda item: item.path.parent.name not in ("cluster", "training", "live"))

@@ -7,24 +7,24 @@ action = result.policy.act(observation)
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tfdist.errors import ClusterError, ConfigError, EnvError, TfdistError
+from tfdist.core.errors import ClusterError, ConfigError, EnvError, TfdistError
 from tfdist.version import __version__
 
 if TYPE_CHECKING:
     from tfdist import returns
     from tfdist.config.schema import Config
-    from tfdist.events import Callback, Evaluation, Result, Saved, Update
-    from tfdist.experience import Episode, Experience
-    from tfdist.live.agent import Agent, Decision
+    from tfdist.core.events import Callback, Evaluation, Result, Saved, Update
+    from tfdist.core.experience import Episode, Experience
+    from tfdist.live.agent.agent import Agent, Decision
     from tfdist.policy.policy import Policy
-    from tfdist.run.finding import load_policy
+    from tfdist.store.finding import load_policy
     from tfdist.sweeps.sweep import sweep
-    from tfdist.tasks.chief.chief import Chief
-    from tfdist.tasks.chief.training import train
     from tfdist.tools.check import check
     from tfdist.tools.evaluate import evaluate
     from tfdist.tools.export import export
     from tfdist.tools.load_model import load_model
+    from tfdist.training.chief import Chief
+    from tfdist.training.loop import train
 
 __all__ = [
     "Agent",
@@ -56,25 +56,25 @@ __all__ = [
 
 # Imported at first use, so that `import tfdist` is quick.
 _HOMES = {
-    "Agent": "live.agent",
-    "Decision": "live.agent",
-    "Callback": "events",
-    "Chief": "tasks.chief.chief",
+    "Agent": "live.agent.agent",
+    "Decision": "live.agent.agent",
+    "Callback": "core.events",
+    "Chief": "training.chief",
     "Config": "config.schema",
-    "Episode": "experience",
-    "Evaluation": "events",
-    "Saved": "events",
-    "Update": "events",
+    "Episode": "core.experience",
+    "Evaluation": "core.events",
+    "Saved": "core.events",
+    "Update": "core.events",
     "check": "tools.check",
     "evaluate": "tools.evaluate",
-    "Experience": "experience",
+    "Experience": "core.experience",
     "Policy": "policy.policy",
-    "Result": "events",
+    "Result": "core.events",
     "export": "tools.export",
     "load_model": "tools.load_model",
-    "load_policy": "run.finding",
+    "load_policy": "store.finding",
     "sweep": "sweeps.sweep",
-    "train": "tasks.chief.training",
+    "train": "training.loop",
 }
 
 

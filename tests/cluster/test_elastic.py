@@ -13,15 +13,15 @@ from keys import channel_with_token, own_keys
 from processes import free_address, status_of, tfdist_command, wait_until
 
 import tfdist
+from tfdist.cluster.wire import chief_pb2 as pb
+from tfdist.cluster.wire.calls import MAX_MESSAGE_BYTES, PROOF_KEY, Refused
+from tfdist.cluster.wire.client import Client
+from tfdist.cluster.wire.connection import host_message
+from tfdist.cluster.wire.credentials import Credentials
+from tfdist.cluster.wire.reports import write_report
 from tfdist.config.sections import SecuritySettings
-from tfdist.envs.sampler import Sample
-from tfdist.envs.unrolls import Unrolls
-from tfdist.wire import chief_pb2 as pb
-from tfdist.wire.calls import MAX_MESSAGE_BYTES, PROOF_KEY, Refused
-from tfdist.wire.client import Client
-from tfdist.wire.connection import host_message
-from tfdist.wire.credentials import Credentials
-from tfdist.wire.reports import write_report
+from tfdist.sampling.sampler import Sample
+from tfdist.sampling.unrolls import Unrolls
 
 SIMULATOR = """
 import gymnasium, numpy as np, os

@@ -12,7 +12,7 @@ from processes import status_of
 from same_weights import ALGORITHMS, COMMON, ENGINES, MODES, cluster_of, settings_of
 
 import tfdist
-from tfdist.tasks.chief.training import run_training
+from tfdist.training.loop import run_training
 
 QUICK = [
     ("ppo", "lag-1", ENGINES[0]),

@@ -17,12 +17,12 @@ from tfdist.config.sections import SECTIONS
 from tfdist.config.sweep import Range
 from tfdist.config.values import Schedule, Section
 from tfdist.config.writing import plain
-from tfdist.data.estimation import Estimate
-from tfdist.events import Saved, Update
-from tfdist.experience import Episode
+from tfdist.core.events import Saved, Update
+from tfdist.core.experience import Episode
+from tfdist.core.quiet import import_tensorflow
+from tfdist.core.run_handle import Event, RunHandle
+from tfdist.offline.estimation import Estimate
 from tfdist.policy.policy import Actor
-from tfdist.quiet import import_tensorflow
-from tfdist.run_handle import Event, RunHandle
 from tfdist.sweeps.results import SweepResult, Trial
 
 PINNED = Path(__file__).with_name("interface.txt")

@@ -40,7 +40,7 @@ def wheel(tmp_path_factory, venv):
 
 def test_the_wheel_carries_the_protocol_and_its_types_and_no_tests(wheel):
     names = zipfile.ZipFile(wheel).namelist()
-    assert {"tfdist/wire/chief.proto", "tfdist/py.typed"} <= set(names)
+    assert {"tfdist/cluster/wire/chief.proto", "tfdist/py.typed"} <= set(names)
     assert [name for name in names if not name.startswith("tfdist")] == []
 
 

@@ -9,17 +9,17 @@ import numpy as np
 from processes import ROOT
 
 from tfdist.config.loading import load_config
-from tfdist.envs.evaluation import play
+from tfdist.core.formats import NETWORK_REVISION
+from tfdist.core.quiet import import_tensorflow
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.lanes import open_pool
-from tfdist.envs.recording import Decisions
-from tfdist.envs.sampler import Sampler
 from tfdist.envs.watchdog import Watchdog
-from tfdist.formats import NETWORK_REVISION
 from tfdist.policy.engines import Runner, litert_is_installed
 from tfdist.policy.policy import Policy
-from tfdist.quiet import import_tensorflow
-from tfdist.tasks.chief.setup import build_algorithm
+from tfdist.sampling.evaluation import play
+from tfdist.sampling.recording import Decisions
+from tfdist.sampling.sampler import Sampler
+from tfdist.training.setup import build_algorithm
 
 SEED = int(os.environ.get("TFDIST_TEST_SEED", 0))
 SMALL_ENGINE = "litert" if litert_is_installed() else "tensorflow"

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from tfdist.data.estimation import DoublyRobust, Logged, RewardModel
+from tfdist.offline.estimation import DoublyRobust, Logged, RewardModel
 
 
 def softmax(logits):

@@ -6,10 +6,10 @@ import statistics
 from collections import deque
 
 from tfdist.config.data import DeploymentSettings
-from tfdist.gate.blocks import BlockMerger
-from tfdist.gate.gate import Gate, GateState
-from tfdist.gate.plan import FALLBACK, LEARNER
-from tfdist.gate.routing import Router
+from tfdist.live.gate.blocks import BlockMerger
+from tfdist.live.gate.gate import Gate, GateState
+from tfdist.live.gate.plan import FALLBACK, LEARNER
+from tfdist.live.gate.routing import Router
 
 
 class Simulation:

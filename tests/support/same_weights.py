@@ -10,10 +10,10 @@ from alone import SMALL_ENGINE
 from toys import BitFlip
 
 import tfdist
+from tfdist.cluster.control.cluster import GrpcCluster
+from tfdist.cluster.control.plan import RunPlan
 from tfdist.cluster.spec import place
-from tfdist.tasks.chief.setup import pack_envs
-from tfdist.tasks.control.cluster import GrpcCluster
-from tfdist.tasks.control.plan import RunPlan
+from tfdist.training.setup import pack_envs
 
 REPLAY = {"unroll_steps": 8, "learning_starts": 64, "minibatch_steps": 16, "samples_per_insert": 2, "replay_steps": 999}
 PPO = {"unroll_steps": 16, "minibatch_steps": 64, "epochs": 2}

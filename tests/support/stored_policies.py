@@ -5,8 +5,8 @@ import numpy as np
 from alone import Alone
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from tfdist.envs.spaces import Layout
-from tfdist.run.checkpoints import Checkpoint
+from tfdist.core.spaces import Layout
+from tfdist.store.checkpoints import Checkpoint
 
 FEATURES = Box(0, 100, (3,))
 TORQUES = Box(np.float32([-2, 1]), np.float32([2, 4]))

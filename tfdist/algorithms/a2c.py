@@ -14,7 +14,7 @@ from tfdist.algorithms.optimizer import global_norm, overflowed
 from tfdist.algorithms.returns import gae
 from tfdist.algorithms.scaling import ReturnScale
 from tfdist.config.algorithms import A2CSettings, A3CSettings
-from tfdist.experience import Experience
+from tfdist.core.experience import Experience
 from tfdist.policy.network import Blueprint
 
 _METRICS = ("policy_loss", "value_loss", "entropy")

@@ -13,7 +13,7 @@ from tfdist.algorithms.optimizer import Optimizer, tracked_optimizers
 from tfdist.algorithms.reward_sizes import RewardSizes
 from tfdist.algorithms.scaling import AdvantageScale, RewardNormalizer, gradient_allowance
 from tfdist.config.algorithms import ActorCriticSettings
-from tfdist.experience import Experience
+from tfdist.core.experience import Experience
 from tfdist.policy.network import Blueprint, Network, Outputs
 from tfdist.policy.training_mode import TrainingMode
 

@@ -12,10 +12,10 @@ import tensorflow as tf
 from tfdist.algorithms.compiled import Compiled
 from tfdist.config.algorithms import AlgorithmSettings
 from tfdist.config.values import Schedule
-from tfdist.envs.sampler import SamplingOptions
-from tfdist.experience import Experience, Nest
+from tfdist.core.experience import Experience, Nest
 from tfdist.policy.keras_backend import require_tensorflow_backend
 from tfdist.policy.network import Blueprint, Network
+from tfdist.sampling.sampler import SamplingOptions
 
 Metrics: TypeAlias = dict[str, tf.Tensor | float]
 """Numbers to log."""

@@ -8,7 +8,7 @@ from tfdist.algorithms.base import Metrics, Scheduled
 from tfdist.algorithms.off_policy import for_each_minibatch
 from tfdist.algorithms.offline import Offline
 from tfdist.config.algorithms import BCSettings
-from tfdist.experience import Nest
+from tfdist.core.experience import Nest
 
 
 class BC(Offline):

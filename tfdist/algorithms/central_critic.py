@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Tuple
 
-from tfdist.envs.spaces import Layout
-from tfdist.experience import Array, Experience, Nest
+from tfdist.core.experience import Array, Experience, Nest
+from tfdist.core.spaces import Layout
 from tfdist.policy.inputs import plan_inputs
 from tfdist.policy.models import ValueModel
 from tfdist.policy.network import Blueprint, Network, Outputs

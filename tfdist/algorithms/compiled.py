@@ -7,11 +7,11 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from tfdist.errors import ConfigError
-from tfdist.experience import Experience, Nest
+from tfdist.core.errors import ConfigError
+from tfdist.core.experience import Experience, Nest
+from tfdist.core.quiet import silenced
 from tfdist.policy.inspection import has_convolutions
 from tfdist.policy.quick_calls import call_quickly
-from tfdist.quiet import silenced
 
 _Signature = tuple[tuple[tf.DType, tuple[int, ...]], ...]
 

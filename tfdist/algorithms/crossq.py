@@ -13,7 +13,7 @@ from tfdist.algorithms.base import Metrics, Scheduled
 from tfdist.algorithms.off_policy import for_each_minibatch
 from tfdist.algorithms.soft_actor import SoftActor, SquashedGaussian
 from tfdist.config.algorithms import CrossQSettings
-from tfdist.experience import Experience, Nest, map_nested
+from tfdist.core.experience import Experience, Nest, map_nested
 from tfdist.policy.inputs import Input
 from tfdist.policy.keras_backend import keras
 from tfdist.policy.models import Encoder, Style

@@ -11,14 +11,14 @@ from gymnasium.spaces import Box
 from tfdist.algorithms.base import Metrics, repeat
 from tfdist.algorithms.compiled import Compiled
 from tfdist.algorithms.optimizer import Optimizer
-from tfdist.envs.spaces import Leaf
-from tfdist.errors import ConfigError
+from tfdist.core.errors import ConfigError
+from tfdist.core.snapshot import Snapshot
+from tfdist.core.spaces import Leaf
 from tfdist.policy.distributions import FORBIDDEN, centre_and_radius
 from tfdist.policy.engines import TensorFlowEngine
 from tfdist.policy.keras_backend import keras
 from tfdist.policy.network import Network
 from tfdist.policy.program import Program
-from tfdist.policy.snapshot import Snapshot
 
 Parameters = dict[str, tf.Tensor]
 

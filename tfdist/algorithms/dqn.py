@@ -12,7 +12,7 @@ from tfdist.algorithms.base import Metrics, Scheduled
 from tfdist.algorithms.off_policy import OffPolicy, for_each_minibatch
 from tfdist.algorithms.optimizer import tracked_optimizers
 from tfdist.config.algorithms import DQNSettings
-from tfdist.experience import Experience, Nest
+from tfdist.core.experience import Experience, Nest
 from tfdist.policy.distributions import FORBIDDEN
 from tfdist.policy.network import Blueprint, Network, Outputs
 from tfdist.policy.program import Noise

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from tfdist.config.algorithms import BuiltInSettings
 from tfdist.config.names import import_object
-from tfdist.errors import ConfigError, TfdistError
-from tfdist.experience import Experience, Nest, unflatten
+from tfdist.core.errors import ConfigError, TfdistError
+from tfdist.core.experience import Experience, Nest, unflatten
 from tfdist.policy import inspection
 from tfdist.policy.functions import experience_specs
 from tfdist.policy.network import Network

@@ -9,7 +9,7 @@ from tfdist.algorithms.base import Metrics, Scheduled
 from tfdist.algorithms.extra_loss import ExtraLoss
 from tfdist.algorithms.returns import vtrace
 from tfdist.config.algorithms import ImpalaSettings
-from tfdist.experience import Experience
+from tfdist.core.experience import Experience
 from tfdist.policy.network import Blueprint
 
 

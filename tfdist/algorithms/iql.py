@@ -18,7 +18,7 @@ from tfdist.algorithms.off_policy import for_each_minibatch, move_targets
 from tfdist.algorithms.offline import Offline, OfflinePolicy
 from tfdist.algorithms.optimizer import Optimizer, tracked_optimizers
 from tfdist.config.algorithms import IQLSettings
-from tfdist.experience import Experience, Nest
+from tfdist.core.experience import Experience, Nest
 from tfdist.policy.distributions import centre_and_radius, flatten_leaf
 from tfdist.policy.inputs import plan_inputs
 from tfdist.policy.models import ValueModel

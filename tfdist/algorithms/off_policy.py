@@ -18,12 +18,12 @@ from tfdist.algorithms.optimizer import Optimizer
 from tfdist.algorithms.replay import Replay
 from tfdist.algorithms.reward_sizes import RewardSizes
 from tfdist.config.algorithms import OnlineReplaySettings, ReplaySettings
-from tfdist.envs.hindsight import piece_steps, require_goals
-from tfdist.envs.sampler import SamplingOptions
-from tfdist.errors import ConfigError
-from tfdist.experience import Experience, Nest, map_nested, map_rows
+from tfdist.core.errors import ConfigError
+from tfdist.core.experience import Experience, Nest, map_nested, map_rows
 from tfdist.policy.network import Blueprint, Network, Outputs
 from tfdist.policy.user_models import Variable
+from tfdist.sampling.hindsight import piece_steps, require_goals
+from tfdist.sampling.sampler import SamplingOptions
 
 _CHUNK_BYTES = 2**25
 _PRIORITIZED_CHUNK = 32

@@ -9,7 +9,7 @@ from tfdist.algorithms.base import Metrics, Scheduled
 from tfdist.algorithms.off_policy import OffPolicy
 from tfdist.algorithms.optimizer import tracked_optimizers
 from tfdist.config.algorithms import OfflineSettings
-from tfdist.experience import Nest
+from tfdist.core.experience import Nest
 from tfdist.policy.network import Blueprint, Network
 
 

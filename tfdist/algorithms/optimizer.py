@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tfdist.algorithms.user_optimizers import align_ftrl, make_optimizer, parts_of, scaled_learning_rates, with_paths
 from tfdist.config.algorithms import BuiltInSettings
-from tfdist.errors import ConfigError
+from tfdist.core.errors import ConfigError
 from tfdist.policy.functions import dense_gradients
 from tfdist.policy.keras_backend import keras
 from tfdist.policy.network import Network

@@ -14,7 +14,7 @@ from tfdist.algorithms.extra_loss import ExtraLoss
 from tfdist.algorithms.returns import gae
 from tfdist.algorithms.scaling import trust_share
 from tfdist.config.algorithms import PPOSettings
-from tfdist.experience import Experience, map_nested, map_rows, take_columns
+from tfdist.core.experience import Experience, map_nested, map_rows, take_columns
 from tfdist.policy.network import Blueprint, Outputs
 
 _AVERAGED = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction", "gradient_norm")

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from tfdist.envs.spaces import ArraySpec, Spaces
-from tfdist.errors import ConfigError
-from tfdist.experience import NOT_SAMPLED, Experience, Nest
+from tfdist.core.errors import ConfigError
+from tfdist.core.experience import NOT_SAMPLED, Experience, Nest
+from tfdist.core.spaces import ArraySpec, Spaces
 
 _NONE = -1
 _DETAILS = {"truncated": "bool", "log_probs": "float32", "policy_versions": "int64", "env_indices": "int64"}

@@ -10,7 +10,7 @@ from tfdist.algorithms.base import Metrics, Scheduled
 from tfdist.algorithms.off_policy import for_each_minibatch, move_targets
 from tfdist.algorithms.soft_actor import SoftActor
 from tfdist.config.algorithms import SACSettings
-from tfdist.experience import Nest
+from tfdist.core.experience import Nest
 from tfdist.policy.models import Style, ValueModel
 from tfdist.policy.user_models import Variable
 

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.algorithms.reward_sizes import RewardSizes, octave_shares
-from tfdist.experience import Experience
+from tfdist.core.experience import Experience
 from tfdist.policy.normalizer import merge_moments
 
 CLIP = 10.0

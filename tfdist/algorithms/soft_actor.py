@@ -16,14 +16,14 @@ from tfdist.algorithms.base import Metrics, Scheduled
 from tfdist.algorithms.off_policy import OffPolicy
 from tfdist.algorithms.optimizer import Optimizer, tracked_optimizers
 from tfdist.config.algorithms import SoftActorSettings
-from tfdist.envs.sampler import SamplingOptions
-from tfdist.errors import ConfigError
-from tfdist.experience import Experience, Nest
+from tfdist.core.errors import ConfigError
+from tfdist.core.experience import Experience, Nest
 from tfdist.policy.distributions import HALF_LOG_2PI, centre_and_radius, flatten_leaf, is_bounded, softplus
 from tfdist.policy.keras_backend import keras
 from tfdist.policy.models import Style
 from tfdist.policy.network import Blueprint, Network, Outputs
 from tfdist.policy.user_models import Variable
+from tfdist.sampling.sampler import SamplingOptions
 
 _CRITIC_ONLY_STEPS, _RAMP_STEPS = 1000, 2000
 _LOW_TEMPERATURE = 0.05

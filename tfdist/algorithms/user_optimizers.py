@@ -13,7 +13,7 @@ import tensorflow as tf
 from tfdist.config.names import describe, import_object
 from tfdist.config.optimizers import OptimizerRecipe, OptimizerSettings, is_multi_optimizer, is_optimizer
 from tfdist.config.values import suggestion
-from tfdist.errors import ConfigError
+from tfdist.core.errors import ConfigError
 from tfdist.policy.keras_backend import keras
 from tfdist.policy.user_models import Variable
 

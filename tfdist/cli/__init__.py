@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from tfdist.cli import check, evaluate, export, manifests, pin, plot, status, sweep, task, train, worker
-from tfdist.errors import ConfigError, TfdistError
+from tfdist.core.errors import ConfigError, TfdistError
 from tfdist.reporting.streams import fill_closed_streams
 from tfdist.version import __version__
 

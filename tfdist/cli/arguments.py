@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tfdist.errors import ClusterError, ConfigError
+from tfdist.core.errors import ClusterError, ConfigError
 
 if TYPE_CHECKING:
     from tfdist.config.schema import Config
@@ -23,7 +23,7 @@ def add_config(parser: argparse.ArgumentParser) -> None:
 
 def read_config(arguments: argparse.Namespace) -> Config:
     """A run that resumes keeps the stored settings that are not given."""
-    from tfdist.run.settings import load_run_config
+    from tfdist.store.settings import load_run_config
 
     path, settings = config_words(arguments)
     if path is None and not settings:
@@ -34,7 +34,7 @@ def read_config(arguments: argparse.Namespace) -> Config:
 def read_given_config(arguments: argparse.Namespace, env_is_optional: bool) -> Config:
     """For a command that does not train in the config's `directory`, and so takes nothing from there."""
     from tfdist.config.loading import load_config
-    from tfdist.run.settings import is_run
+    from tfdist.store.settings import is_run
 
     path, settings = config_words(arguments)
     if is_run(path) or (path is None and not settings and not env_is_optional):
@@ -97,10 +97,10 @@ def stored_status(directory: Path) -> dict[str, Any]:
 
 
 def call_chief(arguments: argparse.Namespace, name: str, request: Any) -> Any:
+    from tfdist.cluster.wire.calls import Unreachable
+    from tfdist.cluster.wire.client import Client
+    from tfdist.cluster.wire.credentials import Credentials
     from tfdist.config.addresses import read_address
-    from tfdist.wire.calls import Unreachable
-    from tfdist.wire.client import Client
-    from tfdist.wire.credentials import Credentials
 
     address = read_address(arguments.run) if is_address(arguments) else stored_status(Path(arguments.run))["address"]
     with contextlib.closing(Client(address, Credentials.of(own_settings(arguments.settings).security))) as client:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tfdist.cli.arguments import add_choice_of_policy, at_least
-from tfdist.errors import ConfigError
+from tfdist.core.errors import ConfigError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,8 +38,8 @@ def run(arguments: argparse.Namespace) -> None:
 def _estimate(arguments: argparse.Namespace) -> None:
     from tfdist.config.loading import load_config
     from tfdist.config.reading import read_override
-    from tfdist.run.finding import choose
-    from tfdist.tools.estimate import estimate
+    from tfdist.offline.estimate import estimate
+    from tfdist.store.finding import choose
 
     unused = [layer.origin for layer in map(read_override, arguments.settings) if layer.key[:2] != ("data", "columns")]
     defaults = {"episodes": 10, "seed": 0, "env": None, "opponent": None, "video": None}
@@ -62,7 +62,7 @@ def _play(arguments: argparse.Namespace) -> None:
     from tfdist.config.limits import MAX_EPISODES
     from tfdist.config.loading import load_config
     from tfdist.config.reading import read_override
-    from tfdist.run.finding import choose
+    from tfdist.store.finding import choose
     from tfdist.tools.evaluate import evaluate_with_seeds
 
     if arguments.episodes > MAX_EPISODES:

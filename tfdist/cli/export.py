@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from tfdist.reporting.log import RunLog, printable
-    from tfdist.run.finding import choose, find_policy
+    from tfdist.store.finding import choose, find_policy
     from tfdist.tools.export import export_checkpoint
 
     checkpoint = find_policy(arguments.run, choose(arguments.best, arguments.latest), RunLog(verbose=True).warning)

@@ -25,11 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from tfdist.cluster.manifests import Deployment, name_from, render, worker_pods
+    from tfdist.cluster.launch.manifests import Deployment, name_from, render, worker_pods
     from tfdist.cluster.spec import spare_workers
+    from tfdist.cluster.wire.keys import keys_of
+    from tfdist.cluster.wire.token import find_token
     from tfdist.config.references import as_written, variables_in
-    from tfdist.wire.keys import keys_of
-    from tfdist.wire.token import find_token
 
     config = read_given_config(arguments, env_is_optional=False)
     name = arguments.name or name_from(

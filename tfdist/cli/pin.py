@@ -17,8 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from tfdist.cluster.wire import chief_pb2 as pb
     from tfdist.reporting.pins import describe_pin
-    from tfdist.wire import chief_pb2 as pb
 
     change = "RELEASE" if arguments.release else "ROLL_BACK" if arguments.rollback else "PIN"
     run_id = "" if is_address(arguments) else stored_status(Path(arguments.run))["run_id"]

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     if is_address(arguments):
-        from tfdist.wire import chief_pb2 as pb
+        from tfdist.cluster.wire import chief_pb2 as pb
 
         status = json.loads(call_chief(arguments, "Status", pb.StatusRequest()).json)
     else:

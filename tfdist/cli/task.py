@@ -16,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from tfdist.cluster.slurm import SlurmStep
-    from tfdist.cluster.tf_config import find_role
+    from tfdist.cluster.launch.slurm import SlurmStep
+    from tfdist.cluster.launch.tf_config import find_role
 
     config, slurm = read_given_config(arguments, env_is_optional=True), SlurmStep.of(os.environ)
     task, cluster = find_role(os.environ.get("TF_CONFIG"), config.cluster, arguments.job, arguments.index, slurm)
@@ -32,11 +32,11 @@ def run(arguments: argparse.Namespace) -> None:
 
         run_sweep(read_given_config(arguments, env_is_optional=False).model_copy(update={"cluster": cluster}))
     elif task.job == "chief":
-        from tfdist.tasks.chief.training import run_training
+        from tfdist.training.loop import run_training
 
         run_training(read_config(arguments).model_copy(update={"cluster": cluster}))
     else:
-        from tfdist.tasks.host import host
+        from tfdist.cluster.host import host
 
         processes = config.worker_processes if task.job == "worker" else 1
         tasks = [dataclasses.replace(task, process=process) for process in range(processes)]

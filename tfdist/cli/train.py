@@ -11,6 +11,6 @@ add_arguments = add_config
 
 def run(arguments: argparse.Namespace) -> None:
     config = read_config(arguments)
-    from tfdist.tasks.chief.training import run_training
+    from tfdist.training.loop import run_training
 
     run_training(config, start_loopback_tasks=True)

@@ -16,11 +16,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from tfdist.cluster.host import host
     from tfdist.cluster.spec import Task
     from tfdist.config.addresses import read_address
     from tfdist.config.limits import LIMITS
-    from tfdist.errors import ConfigError
-    from tfdist.tasks.host import host
+    from tfdist.core.errors import ConfigError
 
     address = read_address(arguments.address)
     if arguments.processes > (limit := LIMITS["worker_processes"]):

@@ -6,7 +6,7 @@ import ipaddress
 import itertools
 from dataclasses import dataclass
 
-from tfdist.cluster.resources import usable_cpus
+from tfdist.cluster.processes.resources import usable_cpus
 from tfdist.config.addresses import split_address
 from tfdist.config.schema import Config
 from tfdist.config.sections import USUAL_EPISODES

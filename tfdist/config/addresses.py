@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tfdist.errors import ConfigError
+from tfdist.core.errors import ConfigError
 
 
 def split_address(address: str) -> tuple[str, int]:

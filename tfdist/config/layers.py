@@ -17,7 +17,7 @@ from tfdist.config.sections import SECTIONS
 from tfdist.config.sweep import Range
 from tfdist.config.values import Schedule, Section, normal_key, suggestion
 from tfdist.config.writing import given_in, is_space
-from tfdist.errors import ConfigError
+from tfdist.core.errors import ConfigError
 
 S = TypeVar("S", bound=Section)
 

@@ -11,7 +11,7 @@ from tfdist.config.layers import merge_layers, validate
 from tfdist.config.reading import Layer, read_file, read_override
 from tfdist.config.references import given_settings
 from tfdist.config.schema import Config
-from tfdist.errors import ConfigError
+from tfdist.core.errors import ConfigError
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Config | None
 

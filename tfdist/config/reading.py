@@ -14,7 +14,7 @@ from ruamel.yaml.events import CollectionEndEvent, CollectionStartEvent
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from tfdist.config.values import normal_key
-from tfdist.errors import ConfigError
+from tfdist.core.errors import ConfigError
 
 KeyPath = tuple[str, ...]
 

@@ -19,7 +19,7 @@ from tfdist.config.secrets import REFERENCE
 from tfdist.config.values import Section
 from tfdist.config.walking import Location, dotted, leaves, map_leaves, value_at
 from tfdist.config.writing import given_in, plain
-from tfdist.errors import ConfigError
+from tfdist.core.errors import ConfigError
 
 T = TypeVar("T")
 

@@ -43,7 +43,7 @@ LIVE_POLICY_LAG = 1000
 
 
 def _space(value: Any) -> Any:
-    from tfdist.config.spaces import read_space  # it loads Gymnasium, which most commands can do without
+    from tfdist.core.space_data import read_space  # it loads Gymnasium, which most commands can do without
 
     return read_space(value)
 

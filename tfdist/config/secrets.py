@@ -15,7 +15,7 @@ import numpy as np
 
 from tfdist.config.walking import Location, dotted, leaves, map_leaves, value_at
 from tfdist.config.writing import plain
-from tfdist.errors import ConfigError
+from tfdist.core.errors import ConfigError
 
 T = TypeVar("T")
 

@@ -34,7 +34,7 @@ def plain(value: Any, given_only: bool = False) -> Any:
     if isinstance(value, Schedule):
         return value.model_dump()
     if is_space(value):
-        from tfdist.config.spaces import space_to_json
+        from tfdist.core.space_data import space_to_json
 
         with contextlib.suppress(AttributeError):  # a kind that tfdist has no use for, among the env's arguments
             return space_to_json(value)

@@ -10,9 +10,9 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from tfdist.core.errors import ConfigError
 from tfdist.envs.info import DISCOUNT_KEY
 from tfdist.envs.multiagent.games import as_game, has_several_agents
-from tfdist.errors import ConfigError
 
 
 def adapt(env: Any) -> Any:

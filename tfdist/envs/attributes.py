@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tfdist.config.values import suggestion
-from tfdist.errors import ConfigError
+from tfdist.core.errors import ConfigError
 
 # Where Gymnasium's and Gym's wrappers, tfdist's adapters, and TF-Agents' and PettingZoo's keep the env inside them.
 _INNER_ENV = ("env", "inner", "_env", "_gym_env", "aec_env")

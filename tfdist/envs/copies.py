@@ -9,8 +9,8 @@ from typing import Any
 import cloudpickle
 import gymnasium
 
+from tfdist.core.errors import ConfigError
 from tfdist.envs import pickling
-from tfdist.errors import ConfigError
 
 _RANDOM_STATE = ("_np_random", "_np_random_seed", "np_random")
 

@@ -19,6 +19,7 @@ from tfdist.config.references import resolve_arguments
 from tfdist.config.schema import Config
 from tfdist.config.sections import WrapperSettings
 from tfdist.config.values import suggestion
+from tfdist.core.errors import ConfigError
 from tfdist.envs import pickling
 from tfdist.envs.adapters import adapt
 from tfdist.envs.copies import pickled_instance
@@ -36,7 +37,6 @@ from tfdist.envs.wrappers import (
     is_from_envpool,
     options_that_change_returns,
 )
-from tfdist.errors import ConfigError
 
 LIVE_AGENTS, STORED_DATA = "live agents", "stored data"
 """What a run that has no training env is said to train on."""

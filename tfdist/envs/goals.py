@@ -13,9 +13,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from tfdist.core.errors import ConfigError
+from tfdist.core.experience import Nest
 from tfdist.envs.wrappers import layers
-from tfdist.errors import ConfigError
-from tfdist.experience import Nest
 
 _RECENT_GOALS = 16
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tfdist.experience import Nest
+from tfdist.core.experience import Nest
 
 Info = Mapping[Any, Any]
 """As an env gives it, with keys and values of any kind."""

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from tfdist.config.secrets import mask
+from tfdist.core.errors import EnvError
 from tfdist.envs.attributes import set_attribute, settable_names
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.pool import CRASH_LOOP, EnvState, Pool, ResetOptions, changed_attributes, masked_traceback
 from tfdist.envs.watchdog import Watchdog
 from tfdist.envs.wrappers import layers
-from tfdist.errors import EnvError
 
 _FIRST_PAUSE_SECONDS = 0.25  # it doubles with each failure in a row, so a simulator has time to come back
 

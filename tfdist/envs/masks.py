@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
+from tfdist.core.errors import ConfigError
+from tfdist.core.experience import Nest
+from tfdist.core.spaces import Spaces
 from tfdist.envs.info import Info
-from tfdist.envs.spaces import Spaces
 from tfdist.envs.wrappers import layers
-from tfdist.errors import ConfigError
-from tfdist.experience import Nest
 
 
 def find_mask(observation: Nest, info: Info | None, method: Callable[[], Nest] | None) -> Nest:

@@ -14,15 +14,15 @@ import numpy as np
 
 from tfdist.config import secrets, tagged
 from tfdist.config.references import resolve_arguments
+from tfdist.core.errors import BadValue, ConfigError, EnvError, TfdistError
+from tfdist.core.spaces import LARGEST_FLOAT32, ArraySpec, Spaces
 from tfdist.envs.factories import EnvFactory
-from tfdist.envs.hindsight import GoalFunctions
 from tfdist.envs.info import Info, InfoSums
 from tfdist.envs.masks import unusable_mask
 from tfdist.envs.multiagent.roster import AnySpaces
-from tfdist.envs.spaces import LARGEST_FLOAT32, ArraySpec, Spaces
 from tfdist.envs.watchdog import Watchdog
 from tfdist.envs.wrappers import warnings_about
-from tfdist.errors import BadValue, ConfigError, EnvError, TfdistError
+from tfdist.sampling.hindsight import GoalFunctions
 
 T = TypeVar("T")
 

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from tfdist.config.spaces import about_size
+from tfdist.core.errors import BadValue, ConfigError, TfdistError
+from tfdist.core.experience import Nest
+from tfdist.core.space_data import about_size
+from tfdist.core.spaces import LARGEST_FLOAT32, Spaces, all_finite
 from tfdist.envs.adapters import five_tuple
 from tfdist.envs.attributes import find_method
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.goals import with_goal_checks
-from tfdist.envs.hindsight import GoalFunctions
 from tfdist.envs.info import DISCOUNT_KEY, Info, as_mapping, first_few, numbers_in
 from tfdist.envs.made_envs import MadeEnvs
 from tfdist.envs.masks import find_mask, mask_method
@@ -30,11 +32,9 @@ from tfdist.envs.pool import (
     checked,
     refuse_unlike,
 )
-from tfdist.envs.spaces import LARGEST_FLOAT32, Spaces, all_finite
 from tfdist.envs.watchdog import Watchdog
 from tfdist.envs.wrappers import layers
-from tfdist.errors import BadValue, ConfigError, TfdistError
-from tfdist.experience import Nest
+from tfdist.sampling.hindsight import GoalFunctions
 
 
 class FoundGame(TfdistError):

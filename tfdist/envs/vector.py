@@ -10,6 +10,9 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
+from tfdist.core.errors import BadValue, ConfigError, EnvCrash, TfdistError
+from tfdist.core.experience import Nest
+from tfdist.core.spaces import ArraySpec, Spaces
 from tfdist.envs.attributes import no_such_attribute, set_attribute, settable_names
 from tfdist.envs.info import DISCOUNT_KEY, Info, columns_in, first_few, part_of
 from tfdist.envs.masks import find_mask, mask_method
@@ -24,10 +27,7 @@ from tfdist.envs.pool import (
     checked,
     masked_traceback,
 )
-from tfdist.envs.spaces import ArraySpec, Spaces
 from tfdist.envs.wrappers import is_from_envpool
-from tfdist.errors import BadValue, ConfigError, EnvCrash, TfdistError
-from tfdist.experience import Nest
 
 _ALE_START = 100
 """More frames than ALE plays as part of a reset."""

@@ -16,7 +16,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from tfdist.config.schema import Config
 from tfdist.config.sections import ModelSettings
-from tfdist.errors import ConfigError
+from tfdist.core.errors import ConfigError
 
 _CLIPS_REWARDS = {"ClipReward", "ClipRewardEnv"}
 _CHANGES_REWARDS = {"RewardWrapper", "VectorRewardWrapper"}

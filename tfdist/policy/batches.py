@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 from gymnasium.spaces import Box, Dict, Tuple
 
+from tfdist.core.errors import ConfigError
+from tfdist.core.experience import Nest, map_nested
+from tfdist.core.spaces import ArraySpec, Layout, Spaces
 from tfdist.envs.masks import find_mask
-from tfdist.envs.spaces import ArraySpec, Layout, Spaces
-from tfdist.errors import ConfigError
-from tfdist.experience import Nest, map_nested
 
 
 def missing_mask(argument: str) -> ConfigError:

@@ -9,8 +9,8 @@ from gymnasium.spaces import Box
 
 from tfdist.config.schema import Config
 from tfdist.config.sections import ModelSettings
-from tfdist.envs.spaces import Spaces
-from tfdist.formats import NETWORK_REVISION
+from tfdist.core.formats import NETWORK_REVISION
+from tfdist.core.spaces import Spaces
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from tfdist.core.quiet import silenced
 from tfdist.policy.program import Graph
-from tfdist.quiet import silenced
 
 
 def parse(graph: Graph) -> tf.compat.v1.GraphDef:

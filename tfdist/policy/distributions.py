@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Box, MultiBinary
 
-from tfdist.envs.spaces import Layout, Leaf
-from tfdist.experience import Nest
+from tfdist.core.experience import Nest
+from tfdist.core.spaces import Layout, Leaf
 from tfdist.policy.program import Noise
 
 FORBIDDEN = -1e9

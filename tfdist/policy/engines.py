@@ -9,12 +9,12 @@ from typing import Protocol
 
 import numpy as np
 
-from tfdist.envs.recording import Decisions
-from tfdist.envs.spaces import Spaces
+from tfdist.core.quiet import import_tensorflow, silenced
+from tfdist.core.snapshot import Snapshot
+from tfdist.core.spaces import Spaces
 from tfdist.policy.program import Graph, Program, draw_noise
 from tfdist.policy.quick_calls import SessionCall
-from tfdist.policy.snapshot import Snapshot
-from tfdist.quiet import import_tensorflow, silenced
+from tfdist.sampling.recording import Decisions
 
 _FEW_LITERT_ROWS = 32
 """Up to this many rows, LiteRT computes them all in less time than it takes to pick some out."""

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, NoReturn
 import numpy as np
 from gymnasium.spaces import Box, Dict, Space, Tuple
 
-from tfdist.envs.spaces import Layout, Leaf
-from tfdist.errors import ConfigError
-from tfdist.experience import Nest
+from tfdist.core.errors import ConfigError
+from tfdist.core.experience import Nest
+from tfdist.core.spaces import Layout, Leaf
 from tfdist.policy import user_models, user_outputs
 from tfdist.policy.distributions import centre_and_radius
 from tfdist.policy.inputs import EMBEDDING_SIZE, Input

@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from tfdist.envs.spaces import ArraySpec
-from tfdist.envs.unrolls import Unrolls
-from tfdist.errors import ConfigError, TfdistError
-from tfdist.experience import Experience, flatten, take_columns, unflatten
+from tfdist.core.errors import ConfigError, TfdistError
+from tfdist.core.experience import Experience, flatten, take_columns, unflatten
+from tfdist.core.spaces import ArraySpec
 from tfdist.policy.network import Network
 from tfdist.policy.program import Function
 from tfdist.policy.tracing import trace
 from tfdist.policy.user_models import Variable, statistics_from_variables, with_autograph
+from tfdist.sampling.unrolls import Unrolls
 
 
 def experience_specs(

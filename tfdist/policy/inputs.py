@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from gymnasium.spaces import Box
 
-from tfdist.envs.spaces import Layout, Leaf
+from tfdist.core.spaces import Layout, Leaf
 
 LARGE_IMAGE_SIDE = 36
 """The least that the Atari convolutions fit."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tfdist.envs.spaces import Layout
+from tfdist.core.spaces import Layout
 from tfdist.policy.user_models import layers_of
 
 WRITING_OPS = {"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"}

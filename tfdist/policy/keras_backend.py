@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from tensorflow.python.eager import context
 
-from tfdist.errors import ConfigError
+from tfdist.core.errors import ConfigError
 
 _FIX = "Set KERAS_BACKEND=tensorflow before Keras is imported; it overrides ~/.keras/keras.json."
 

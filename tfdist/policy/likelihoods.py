@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from gymnasium.spaces import Box
 
-from tfdist.envs.spaces import Layout, Leaf
+from tfdist.core.spaces import Layout, Leaf
 from tfdist.policy.program import Head
 
 _LARGEST_BELOW_ONE = float(np.nextafter(np.float32(1), np.float32(0)))

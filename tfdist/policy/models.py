@@ -12,9 +12,9 @@ import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Box
 
-from tfdist.envs.spaces import Layout, Leaf
-from tfdist.errors import ConfigError
-from tfdist.experience import Nest
+from tfdist.core.errors import ConfigError
+from tfdist.core.experience import Nest
+from tfdist.core.spaces import Layout, Leaf
 from tfdist.policy.distributions import centre_and_radius
 from tfdist.policy.inputs import EMBEDDING_SIZE, Input
 from tfdist.policy.keras_backend import keras

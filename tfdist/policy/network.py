@@ -12,9 +12,10 @@ import tensorflow as tf
 from gymnasium.spaces import Box
 
 from tfdist.config.sections import ModelSettings
-from tfdist.envs.spaces import Leaf
-from tfdist.errors import ConfigError, TfdistError
-from tfdist.experience import Experience, Nest, as_one_column
+from tfdist.core.errors import ConfigError, TfdistError
+from tfdist.core.experience import Experience, Nest, as_one_column
+from tfdist.core.snapshot import Snapshot
+from tfdist.core.spaces import Leaf
 from tfdist.policy import inspection, user_models, user_outputs
 from tfdist.policy.blueprint import Blueprint
 from tfdist.policy.distributions import Distribution, centre_and_radius, noise_for
@@ -24,7 +25,6 @@ from tfdist.policy.models import DefaultModel, Head, Memory, Style, ValueModel
 from tfdist.policy.normalizer import ObservationNormalizer
 from tfdist.policy.program import Noise
 from tfdist.policy.quick_calls import call_quickly
-from tfdist.policy.snapshot import Snapshot
 from tfdist.policy.strategies import scope_of
 from tfdist.policy.user_models import Variable
 

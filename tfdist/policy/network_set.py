@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tfdist.config.policies import ONLY_POLICY
+from tfdist.core.snapshot import Snapshot
 from tfdist.envs.multiagent.cast import Cast
 from tfdist.policy.policy_set import AnyProgram, PolicySet
 from tfdist.policy.program import Program
-from tfdist.policy.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from tfdist.policy.network import Network

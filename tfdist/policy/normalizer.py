@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Box
 
-from tfdist.envs.spaces import LARGEST_FLOAT32, Layout, Leaf
-from tfdist.experience import Nest
+from tfdist.core.experience import Nest
+from tfdist.core.spaces import LARGEST_FLOAT32, Layout, Leaf
 from tfdist.policy.inputs import Input
 from tfdist.policy.outliers import without_outliers
 from tfdist.policy.scale_check import MOST_STEPS, SMALLEST_DEVIATION, scale_warning

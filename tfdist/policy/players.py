@@ -8,14 +8,14 @@ from functools import lru_cache, partial
 
 import numpy as np
 
+from tfdist.core.errors import ConfigError
+from tfdist.core.snapshot import Snapshot
+from tfdist.core.spaces import Spaces
 from tfdist.envs.multiagent.teams import Player, RandomTeam, Team
-from tfdist.envs.recording import Decisions
-from tfdist.envs.spaces import Spaces
-from tfdist.errors import ConfigError
 from tfdist.policy.engines import Engine, FixedRows, LiteRTEngine, TensorFlowEngine, as_decisions, litert_is_installed
 from tfdist.policy.policy_set import AnyProgram, PolicySet, files_under, read_program
 from tfdist.policy.program import Program, draw_noise
-from tfdist.policy.snapshot import Snapshot
+from tfdist.sampling.recording import Decisions
 
 RANDOM = "random"
 

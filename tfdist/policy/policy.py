@@ -8,14 +8,14 @@ from collections.abc import Sequence
 import numpy as np
 from gymnasium.spaces import Box, Space
 
+from tfdist.core.errors import ConfigError
+from tfdist.core.experience import Nest
+from tfdist.core.snapshot import Snapshot
 from tfdist.envs.masks import find_mask
-from tfdist.errors import ConfigError
-from tfdist.experience import Nest
 from tfdist.policy.batches import missing_mask, read_actions, read_frames
 from tfdist.policy.engines import Runner, TensorFlowEngine
 from tfdist.policy.likelihoods import ActionLikelihoods
 from tfdist.policy.program import Graph, OutputsGraph, Program, draw_noise
-from tfdist.policy.snapshot import Snapshot
 
 _MOST_ROWS, _MOST_BYTES = 4096, 2**23
 """A larger batch runs in pieces, which bounds the memory that the network's activations take."""

@@ -9,12 +9,12 @@ from typing import Any, NoReturn, TypeAlias
 
 from tfdist.config.policies import ONLY_POLICY
 from tfdist.config.values import suggestion
+from tfdist.core.errors import ConfigError
+from tfdist.core.snapshot import Snapshot
 from tfdist.envs.multiagent.cast import Cast
 from tfdist.envs.multiagent.roster import Roster
-from tfdist.errors import ConfigError
 from tfdist.policy.policy import Policy
 from tfdist.policy.program import Program
-from tfdist.policy.snapshot import Snapshot
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Literal
 
 import numpy as np
 
-from tfdist.envs.spaces import ArraySpec, Spaces
-from tfdist.formats import FORMAT, check_format
+from tfdist.core.formats import FORMAT, check_format
+from tfdist.core.spaces import ArraySpec, Spaces
 
 Noise = tuple[tuple[str, int], ...]
 """The columns of the graph's noise input, in groups: each group's kind, and its width."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tfdist.experience import Nest
+from tfdist.core.experience import Nest
 
 if TYPE_CHECKING:
     import tensorflow as tf

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from gymnasium.spaces import Space
 
-from tfdist.envs.spaces import Spaces
+from tfdist.core.spaces import Spaces
 
 
 def random_observations(spaces: Spaces, rows: int, generator: np.random.Generator) -> list[np.ndarray]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from tfdist.envs.spaces import Leaf
+from tfdist.core.spaces import Leaf
 
 
 def tensor_names(stem: str, leaves: Sequence[Leaf]) -> list[str]:

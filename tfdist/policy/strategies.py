@@ -6,7 +6,7 @@ import contextlib
 
 import tensorflow as tf
 
-from tfdist.errors import ConfigError
+from tfdist.core.errors import ConfigError
 
 
 def strategy_of(owner: object) -> tf.distribute.Strategy | None:

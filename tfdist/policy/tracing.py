@@ -9,7 +9,8 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
-from tfdist.errors import ConfigError, TfdistError
+from tfdist.core.errors import ConfigError, TfdistError
+from tfdist.core.quiet import silenced
 from tfdist.policy import user_models
 from tfdist.policy.conversion import import_graph, litert_reason, parse, to_litert
 from tfdist.policy.distributions import env_action
@@ -20,7 +21,6 @@ from tfdist.policy.network import Network, Outputs
 from tfdist.policy.program import Architecture, Graph, OutputsGraph, Program, draw_noise
 from tfdist.policy.random_inputs import random_observations
 from tfdist.policy.strategies import refuse_tracing_in_scope
-from tfdist.quiet import silenced
 
 LITERT_MAX_WEIGHTS = 300_000
 """LiteRT repacks weights that are inputs at each call, so past this many TensorFlow is quicker."""

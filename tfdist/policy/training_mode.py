@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
-from tfdist.experience import Experience
+from tfdist.core.experience import Experience
 from tfdist.policy import user_models
 from tfdist.policy.network import Network
 from tfdist.policy.user_models import Variable

@@ -16,9 +16,9 @@ import tensorflow as tf
 from gymnasium.spaces import Dict, Space
 
 from tfdist.config.names import import_object
-from tfdist.envs.spaces import Spaces
-from tfdist.errors import ConfigError
-from tfdist.experience import Nest
+from tfdist.core.errors import ConfigError
+from tfdist.core.experience import Nest
+from tfdist.core.spaces import Spaces
 from tfdist.policy.keras_backend import keras
 
 Variable: TypeAlias = keras.Variable | tf.Variable

@@ -8,9 +8,9 @@ from functools import partial
 import tensorflow as tf
 from gymnasium.spaces import Box
 
-from tfdist.envs.spaces import Leaf
-from tfdist.errors import ConfigError
-from tfdist.experience import Nest
+from tfdist.core.errors import ConfigError
+from tfdist.core.experience import Nest
+from tfdist.core.spaces import Leaf
 from tfdist.policy.keras_backend import keras
 
 

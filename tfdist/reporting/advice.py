@@ -6,9 +6,9 @@ from gymnasium.spaces import Box, Discrete
 
 from tfdist.config.schema import Config
 from tfdist.config.sections import ModelSettings
-from tfdist.envs.hindsight import has_goals
 from tfdist.envs.multiagent.roster import AnySpaces, Roster
 from tfdist.reporting.progress import clock_time
+from tfdist.sampling.hindsight import has_goals
 
 SLOW_STEP_SECONDS = 0.01
 """For all workers together. From about here on, a gradient step for each env step costs less than the step itself."""

@@ -8,7 +8,7 @@ from statistics import fmean
 
 import numpy as np
 
-from tfdist.envs.evaluation import standard_error
+from tfdist.sampling.evaluation import standard_error
 
 
 def lower_bound(values: Sequence[float], risk: float) -> float:

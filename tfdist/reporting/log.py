@@ -18,7 +18,7 @@ from rich.text import Text
 
 from tfdist.config.secrets import mask
 from tfdist.reporting.streams import fill_closed_descriptors
-from tfdist.run.files import open_private
+from tfdist.store.files import open_private
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 

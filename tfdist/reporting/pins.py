@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tfdist.wire import chief_pb2 as pb
+from tfdist.cluster.wire import chief_pb2 as pb
 
 _UNPINNED = {"": "served each new version", "shadow": "left to their fallback", "gated": "following the gate"}
 

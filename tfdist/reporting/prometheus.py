@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tfdist.errors import ConfigError
+from tfdist.core.errors import ConfigError
 
 _COUNTERS = {
     "steps": "Env steps trained on.",

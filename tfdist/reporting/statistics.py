@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from tfdist.core.experience import Report
 from tfdist.envs.info import MAX_INFO_KEYS
-from tfdist.experience import Report
 from tfdist.reporting.stopwatch import Stopwatch
 
 RECENT_EPISODES = 100

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tfdist.config.schema import Config
+from tfdist.core.events import Evaluation, Result
 from tfdist.envs.multiagent.roster import AnySpaces
-from tfdist.events import Evaluation, Result
 from tfdist.reporting.advice import SLOW_STEP_SECONDS, fewer_steps
 from tfdist.reporting.progress import amount, clock_time
 from tfdist.reporting.statistics import RunStatistics

@@ -12,7 +12,7 @@ from typing import Any
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from tfdist.run.files import make_folder, open_private
+from tfdist.store.files import make_folder, open_private
 
 
 class TensorBoardWriter:

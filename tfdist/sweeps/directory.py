@@ -16,14 +16,14 @@ from tfdist.config.references import as_written
 from tfdist.config.schema import Config
 from tfdist.config.secrets import withhold
 from tfdist.config.writing import plain, to_yaml
-from tfdist.errors import ConfigError
-from tfdist.formats import SWEEP_FORMAT, LaterFormat, check_format
-from tfdist.run.checkpoints import latest_about
-from tfdist.run.config_file import read_config_file
-from tfdist.run.directory import make_directory, runs_of_sweep
-from tfdist.run.files import explaining, make_folder, replacing, set_aside, strict_json, write_json
-from tfdist.run.lock import DirectoryLock
-from tfdist.run.task_logs import LogScrubber
+from tfdist.core.errors import ConfigError
+from tfdist.core.formats import SWEEP_FORMAT, LaterFormat, check_format
+from tfdist.store.checkpoints import latest_about
+from tfdist.store.config_file import read_config_file
+from tfdist.store.directory import make_directory, runs_of_sweep
+from tfdist.store.files import explaining, make_folder, replacing, set_aside, strict_json, write_json
+from tfdist.store.lock import DirectoryLock
+from tfdist.store.task_logs import LogScrubber
 from tfdist.sweeps.first_revision import REVISION, has_first_revision, with_first_defaults
 from tfdist.sweeps.journal import JOURNAL
 from tfdist.sweeps.results import SweepResult, Trial

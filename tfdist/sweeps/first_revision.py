@@ -11,7 +11,7 @@ from typing import Any
 from tfdist.config.schema import Config
 from tfdist.config.sections import USUAL_EPISODES, EvaluationSettings
 from tfdist.config.values import Section
-from tfdist.run.checkpoints import latest_about
+from tfdist.store.checkpoints import latest_about
 
 REVISION = 2
 """Says which defaults and score a new sweep has. It is stored in sweep.json, where release 0.2 stored none."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tfdist.run.files import explaining, open_private, replacing, set_aside
+from tfdist.store.files import explaining, open_private, replacing, set_aside
 
 JOURNAL = "optuna.log"
 

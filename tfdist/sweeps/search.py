@@ -13,9 +13,9 @@ from typing import Any
 from tfdist.config.secrets import mask
 from tfdist.config.sweep import OptunaChoice, SweepSettings
 from tfdist.config.values import suggestion
-from tfdist.errors import ConfigError
-from tfdist.extras import import_extra
-from tfdist.run.files import strict_json
+from tfdist.core.errors import ConfigError
+from tfdist.core.extras import import_extra
+from tfdist.store.files import strict_json
 from tfdist.sweeps.journal import JOURNAL, Journal
 from tfdist.sweeps.results import Trial
 from tfdist.sweeps.space import Space

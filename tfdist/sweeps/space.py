@@ -16,9 +16,9 @@ from tfdist.config.schema import Config
 from tfdist.config.secrets import has_withheld, withhold
 from tfdist.config.sweep import Range
 from tfdist.config.writing import plain
+from tfdist.core.errors import ConfigError
 from tfdist.envs.factories import EnvFactory
-from tfdist.errors import ConfigError
-from tfdist.run.files import strict_json
+from tfdist.store.files import strict_json
 from tfdist.sweeps.first_revision import with_first_defaults
 
 Point = Mapping[str, Any]

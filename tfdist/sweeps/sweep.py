@@ -8,18 +8,18 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tfdist.cluster.interrupts import Interrupts
+from tfdist.cluster.processes.interrupts import Interrupts
 from tfdist.cluster.spec import place
 from tfdist.config.loading import Source, load_config
 from tfdist.config.schema import Config
 from tfdist.config.secrets import mask
 from tfdist.config.sweep import SweepSettings
+from tfdist.core.errors import ConfigError, TfdistError
+from tfdist.core.events import Callback, Evaluation
 from tfdist.envs.factories import EnvFactory
-from tfdist.errors import ConfigError, TfdistError
-from tfdist.events import Callback, Evaluation
 from tfdist.reporting.log import RunLog
-from tfdist.run.directory import fresh_directory
-from tfdist.run.files import iterate_rows
+from tfdist.store.directory import fresh_directory
+from tfdist.store.files import iterate_rows
 from tfdist.sweeps.directory import SweepDirectory
 from tfdist.sweeps.first_revision import first_score, has_first_revision
 from tfdist.sweeps.journal import JOURNAL
@@ -28,7 +28,7 @@ from tfdist.sweeps.results import SweepResult, Trial, best_of, summed_up
 from tfdist.sweeps.search import Search
 from tfdist.sweeps.space import Space
 from tfdist.sweeps.trial_runner import ScoreOf, TrialRunner
-from tfdist.tasks.chief.setup import pack_envs, with_training_defaults
+from tfdist.training.setup import pack_envs, with_training_defaults
 
 
 def sweep(config: Source = None, /, **settings: Any) -> SweepResult:

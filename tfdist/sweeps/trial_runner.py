@@ -10,17 +10,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tfdist.cluster.control.cluster import GrpcCluster, Outcome
+from tfdist.cluster.control.plan import RunPlan
 from tfdist.cluster.spec import place
 from tfdist.config.schema import Config
 from tfdist.config.secrets import mask
-from tfdist.errors import ClusterError, TfdistError
-from tfdist.events import Callback
-from tfdist.run.files import WriteError, make_folder
+from tfdist.core.errors import ClusterError, TfdistError
+from tfdist.core.events import Callback
+from tfdist.store.files import WriteError, make_folder
 from tfdist.sweeps.results import Trial
-from tfdist.tasks.chief.setup import pack_envs, source_class, with_training_defaults
-from tfdist.tasks.chief.training import run_training
-from tfdist.tasks.control.cluster import GrpcCluster, Outcome
-from tfdist.tasks.control.plan import RunPlan
+from tfdist.training.loop import run_training
+from tfdist.training.setup import pack_envs, source_class, with_training_defaults
 
 ScoreOf = Callable[[Mapping[str, Any]], float | None]
 """Takes an evaluation's fields, or its row of evaluations.jsonl. It gives None for a score that is not ranked."""

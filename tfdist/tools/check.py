@@ -11,39 +11,39 @@ from typing import Any
 
 import numpy as np
 
-from tfdist.cluster.interrupts import Interrupts
-from tfdist.cluster.isolated import IsolatedCalls, Work
+from tfdist.cluster.processes.interrupts import Interrupts
+from tfdist.cluster.processes.isolated import IsolatedCalls, Work
 from tfdist.cluster.spec import Placement, place, spare_workers
+from tfdist.cluster.task_start import PackedEnv
+from tfdist.cluster.wire import chief_pb2 as pb
+from tfdist.cluster.wire.credentials import Credentials
 from tfdist.config.loading import Source
 from tfdist.config.policies import ONLY_POLICY
 from tfdist.config.schema import Config
+from tfdist.core.errors import ConfigError, EnvCrash, TfdistError
+from tfdist.core.formats import NETWORK_REVISION
+from tfdist.core.quiet import import_tensorflow
+from tfdist.core.snapshot import Snapshot
+from tfdist.core.spaces import Spaces
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.multiagent.cast import Cast
 from tfdist.envs.multiagent.roster import AnySpaces, Roster, read_spaces
 from tfdist.envs.pool import refuse_unlike
-from tfdist.envs.spaces import Spaces
 from tfdist.envs.wrappers import WrapperRules
-from tfdist.errors import ConfigError, EnvCrash, TfdistError
-from tfdist.formats import NETWORK_REVISION
+from tfdist.offline.source import data_spaces, stored_pieces
 from tfdist.policy.engines import Runner
 from tfdist.policy.network_set import trace
 from tfdist.policy.policy_set import PolicySet, split
 from tfdist.policy.program import Program
-from tfdist.policy.snapshot import Snapshot
-from tfdist.quiet import import_tensorflow
 from tfdist.reporting.advice import SLOW_STEP_SECONDS, fewer_steps, long_first_wait
 from tfdist.reporting.log import printable
-from tfdist.run.settings import load_run_config
-from tfdist.run.tracked import capture
-from tfdist.tasks.chief.casting import opponents_files, refuse_unsuited_settings
-from tfdist.tasks.chief.data_source import data_spaces, stored_pieces
-from tfdist.tasks.chief.learners import build_learner
-from tfdist.tasks.chief.setup import check_program, pack_envs, source_class, with_training_defaults
-from tfdist.tasks.chief.sizes import refuse_oversized_training
-from tfdist.tasks.launch import PackedEnv
+from tfdist.store.settings import load_run_config
+from tfdist.store.tracked import capture
 from tfdist.tools.env_trial import try_as_worker
-from tfdist.wire import chief_pb2 as pb
-from tfdist.wire.credentials import Credentials
+from tfdist.training.casting import opponents_files, refuse_unsuited_settings
+from tfdist.training.learners import build_learner
+from tfdist.training.setup import check_program, pack_envs, source_class, with_training_defaults
+from tfdist.training.sizes import refuse_oversized_training
 
 _TRIED_WORKERS = 2  # enough to find what two processes cannot share, such as a port
 _ENV_OF = {"worker": "Env", "evaluator": "Evaluation env"}

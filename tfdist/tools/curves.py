@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 
 from tfdist.config.inheriting import MACHINE_KEYS
-from tfdist.errors import ConfigError
-from tfdist.run.checkpoints import latest_about
-from tfdist.run.config_file import read_config_file
-from tfdist.run.directory import runs_of_sweep
-from tfdist.run.files import iterate_rows
+from tfdist.core.errors import ConfigError
+from tfdist.store.checkpoints import latest_about
+from tfdist.store.config_file import read_config_file
+from tfdist.store.directory import runs_of_sweep
+from tfdist.store.files import iterate_rows
 
 EVALUATION = "evaluation/"
 """What the name of a number in evaluations.jsonl begins with."""

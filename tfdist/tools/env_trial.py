@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from tfdist.cluster.child import Supervised
-from tfdist.cluster.resources import seconds_blocked
-from tfdist.envs.hindsight import require_goals
+from tfdist.cluster.processes.child import Supervised
+from tfdist.cluster.processes.resources import seconds_blocked
+from tfdist.cluster.task_start import PackedEnv
+from tfdist.cluster.wire import chief_pb2 as pb
+from tfdist.cluster.worker.envs import WorkerEnvs, env_generators
 from tfdist.envs.multiagent.pool import GamePool
 from tfdist.envs.pool import EnvPool, Pool, Row
-from tfdist.tasks.launch import PackedEnv
-from tfdist.tasks.worker.envs import WorkerEnvs, env_generators
-from tfdist.wire import chief_pb2 as pb
+from tfdist.sampling.hindsight import require_goals
 
 _MOST_STEPS, _MOST_SECONDS = 300, 3.0
 _EPISODES_TO_JUDGE = 20

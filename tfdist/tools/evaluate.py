@@ -13,34 +13,34 @@ from typing import Any
 
 import numpy as np
 
-from tfdist.cluster.child import Supervised, stop_on_sigterm
-from tfdist.cluster.interrupts import Interrupts
-from tfdist.cluster.isolated import IsolatedCalls
+from tfdist.cluster.processes.child import Supervised, stop_on_sigterm
+from tfdist.cluster.processes.interrupts import Interrupts
+from tfdist.cluster.processes.isolated import IsolatedCalls
 from tfdist.config.loading import load_config
 from tfdist.config.schema import Config
 from tfdist.config.sections import USUAL_EPISODES, TimeoutSettings
-from tfdist.envs.evaluation import EvaluationProgress, Played, episode_seeds
+from tfdist.core.errors import ConfigError, EnvCrash, EnvError, TfdistError
+from tfdist.core.events import Evaluation, scores
+from tfdist.core.experience import Episode, Match
+from tfdist.core.snapshot import Snapshot
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.lanes import open_pool
 from tfdist.envs.multiagent.pool import GamePool
 from tfdist.envs.multiagent.sampler import GameEvaluator
 from tfdist.envs.pool import CRASH_LOOP, EnvPool, Pool
-from tfdist.envs.sampler import Sampler, episode_cap, seed_globals
 from tfdist.envs.watchdog import ProcessWatchdog
 from tfdist.envs.wrappers import WrapperRules
-from tfdist.errors import ConfigError, EnvCrash, EnvError, TfdistError
-from tfdist.events import Evaluation, scores
-from tfdist.experience import Episode, Match
+from tfdist.offline.estimate import estimate
 from tfdist.policy.engines import Runner
 from tfdist.policy.players import PolicyTeam, read_opponents
 from tfdist.policy.policy_set import AnyProgram, PolicySet, in_mode, policy_fields, read_program
-from tfdist.policy.snapshot import Snapshot
 from tfdist.reporting.log import RunLog
-from tfdist.run.checkpoints import Checkpoint
-from tfdist.run.finding import Choice, choose, find_policy
-from tfdist.tasks.chief.casting import opponents_files
-from tfdist.tools.estimate import estimate
+from tfdist.sampling.evaluation import EvaluationProgress, Played, episode_seeds
+from tfdist.sampling.sampler import Sampler, episode_cap, seed_globals
+from tfdist.store.checkpoints import Checkpoint
+from tfdist.store.finding import Choice, choose, find_policy
 from tfdist.tools.video import recording_video, rendering
+from tfdist.training.casting import opponents_files
 
 
 @dataclass(frozen=True)

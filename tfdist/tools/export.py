@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from tfdist.errors import ConfigError
-from tfdist.quiet import import_tensorflow
-from tfdist.run.checkpoints import Checkpoint
-from tfdist.run.finding import choose, find_policy_and_warn
+from tfdist.core.errors import ConfigError
+from tfdist.core.quiet import import_tensorflow
+from tfdist.store.checkpoints import Checkpoint
+from tfdist.store.finding import choose, find_policy_and_warn
 
 FORMATS = ("savedmodel", "litert", "onnx")
 _ENDINGS = {".tflite": "litert", ".onnx": "onnx"}

@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
-from tfdist.errors import ConfigError
-from tfdist.extras import import_extra
-from tfdist.quiet import silenced
+from tfdist.core.errors import ConfigError
+from tfdist.core.extras import import_extra
+from tfdist.core.quiet import silenced
 
 OPSET = 18
 PRODUCER = "tfdist"

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 from gymnasium.spaces import MultiBinary
 
-from tfdist.envs.spaces import Layout
+from tfdist.core.spaces import Layout
 from tfdist.policy.program import Noise, OutputsGraph
 from tfdist.policy.signature import tensor_names
 

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from tfdist.config import python_values
 from tfdist.config.policies import stored_for_policy
-from tfdist.errors import ConfigError
+from tfdist.core.errors import ConfigError
+from tfdist.core.quiet import import_tensorflow
 from tfdist.policy.program import Architecture
-from tfdist.quiet import import_tensorflow
-from tfdist.run.checkpoints import Checkpoint
-from tfdist.run.finding import choose, find_policy_and_warn
-from tfdist.run.settings import StoredSettings
+from tfdist.store.checkpoints import Checkpoint
+from tfdist.store.finding import choose, find_policy_and_warn
+from tfdist.store.settings import StoredSettings
 
 if TYPE_CHECKING:
     import keras

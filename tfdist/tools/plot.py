@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tfdist.config.values import suggestion
-from tfdist.errors import ConfigError
-from tfdist.extras import import_extra
-from tfdist.run.files import explaining
+from tfdist.core.errors import ConfigError
+from tfdist.core.extras import import_extra
+from tfdist.store.files import explaining
 from tfdist.tools.curves import Group, find_groups
 
 if TYPE_CHECKING:

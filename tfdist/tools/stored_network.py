@@ -7,15 +7,15 @@ import tensorflow as tf
 from gymnasium.spaces import Box
 
 from tfdist.config.sections import ModelSettings
-from tfdist.errors import ConfigError
+from tfdist.core.errors import ConfigError
 from tfdist.policy.blueprint import Blueprint
 from tfdist.policy.distributions import centre_and_radius
 from tfdist.policy.engines import TensorFlowEngine
 from tfdist.policy.network import Network
 from tfdist.policy.program import Architecture, draw_noise
 from tfdist.policy.random_inputs import random_observations
-from tfdist.run import tracked
-from tfdist.run.checkpoints import Checkpoint
+from tfdist.store import tracked
+from tfdist.store.checkpoints import Checkpoint
 
 _CHECKED_ROWS = 64
 

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
+from tfdist.core.errors import ConfigError
+from tfdist.core.extras import import_extra
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.pool import Pool
-from tfdist.errors import ConfigError
-from tfdist.extras import import_extra
-from tfdist.run.files import explaining
+from tfdist.store.files import explaining
 
 _USUAL_FPS = 30
 

@@ -8,11 +8,11 @@ import numpy as np
 import workloads
 
 from tfdist.config.loading import load_config
-from tfdist.envs.spaces import Spaces
-from tfdist.envs.unrolls import Unrolls
+from tfdist.core.quiet import import_tensorflow
+from tfdist.core.spaces import Spaces
 from tfdist.policy.blueprint import Blueprint
-from tfdist.quiet import import_tensorflow
-from tfdist.tasks.chief.setup import build_algorithm
+from tfdist.sampling.unrolls import Unrolls
+from tfdist.training.setup import build_algorithm
 
 
 def update_alone(job, counts, position):

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, flatdim, flatten
 
+from tfdist.core.errors import ConfigError
+from tfdist.core.experience import Nest
+from tfdist.core.spaces import Spaces
 from tfdist.envs.masks import find_mask, unusable_mask
 from tfdist.envs.multiagent.games import Game, View
-from tfdist.envs.spaces import Spaces
-from tfdist.errors import ConfigError
-from tfdist.experience import Nest
 
 
 def own_spaces(game: Game, agent: Hashable, masked: bool) -> Spaces:

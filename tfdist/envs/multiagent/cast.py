@@ -15,9 +15,9 @@ from gymnasium.spaces import Box, Tuple, flatdim
 
 from tfdist.config.policies import ONLY_POLICY
 from tfdist.config.schema import Config
+from tfdist.core.errors import ConfigError
+from tfdist.core.spaces import Spaces
 from tfdist.envs.multiagent.roster import AnySpaces, Roster, some_of
-from tfdist.envs.spaces import Spaces
-from tfdist.errors import ConfigError
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tfdist.errors import BadValue, ConfigError
-from tfdist.experience import Nest
+from tfdist.core.errors import BadValue, ConfigError
+from tfdist.core.experience import Nest
 
 
 class View(NamedTuple):

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tfdist.core.errors import BadValue, ConfigError
+from tfdist.core.spaces import ArraySpec, Spaces
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.info import as_mapping, numbers_in
 from tfdist.envs.made_envs import MadeEnvs
@@ -16,9 +18,7 @@ from tfdist.envs.multiagent.adapters import AgentAdapter, PaddedAdapter, own_spa
 from tfdist.envs.multiagent.games import Game, News, View
 from tfdist.envs.multiagent.roster import Roster
 from tfdist.envs.pool import ResetOptions, as_reward, checked, refuse_unlike
-from tfdist.envs.spaces import ArraySpec, Spaces
 from tfdist.envs.watchdog import Watchdog
-from tfdist.errors import BadValue, ConfigError
 
 Frame = list[np.ndarray]
 

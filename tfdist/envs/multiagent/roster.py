@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 from gymnasium.spaces import Box
 
-from tfdist.config.spaces import space_from_json, space_to_json
-from tfdist.envs.spaces import Spaces
+from tfdist.core.space_data import space_from_json, space_to_json
+from tfdist.core.spaces import Spaces
 
 
 @dataclass(frozen=True, eq=False)

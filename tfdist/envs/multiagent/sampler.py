@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tfdist.core.errors import TfdistError
 from tfdist.envs.multiagent.cast import Cast
 from tfdist.envs.multiagent.pool import GamePool
 from tfdist.envs.multiagent.table import Agent, Table
 from tfdist.envs.multiagent.teams import Player, Seating, Team
 from tfdist.envs.multiagent.tracks import Decision
-from tfdist.envs.sampler import Sample, episode_cap, seed_globals
-from tfdist.errors import TfdistError
+from tfdist.sampling.sampler import Sample, episode_cap, seed_globals
 
 
 class PastOpponents(NamedTuple):

@@ -7,11 +7,11 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 import numpy as np
 from gymnasium.spaces import Box, flatten
 
+from tfdist.core.errors import BadValue, ConfigError
+from tfdist.core.spaces import Spaces
 from tfdist.envs.multiagent.adapters import AgentAdapter, own_spaces, padded_spaces
 from tfdist.envs.multiagent.games import Game, News
 from tfdist.envs.multiagent.roster import Roster, by_kind
-from tfdist.envs.spaces import Spaces
-from tfdist.errors import BadValue, ConfigError
 
 _EPISODES, _MOST_STEPS = 4, 250
 

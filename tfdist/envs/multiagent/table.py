@@ -9,13 +9,13 @@ from statistics import fmean
 import numpy as np
 from gymnasium.spaces import flatdim, flatten
 
+from tfdist.core.errors import ConfigError
+from tfdist.core.experience import Episode, Match
 from tfdist.envs.info import first_few
 from tfdist.envs.multiagent.cast import Cast
 from tfdist.envs.multiagent.pool import Farewell, Frame, GamePool, Moment
 from tfdist.envs.multiagent.teams import Player, Seating, Team
 from tfdist.envs.multiagent.tracks import Decision, Track, TrackWriter
-from tfdist.errors import ConfigError
-from tfdist.experience import Episode, Match
 
 _NOISE_ROWS = 64  # drawn at a time
 

@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from tfdist.envs.recording import Decisions
-from tfdist.envs.spaces import Spaces
+from tfdist.core.spaces import Spaces
+from tfdist.sampling.recording import Decisions
 
 
 class Player(Protocol):

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfdist.envs.spaces import Spaces
-from tfdist.envs.unrolls import Unrolls
+from tfdist.core.spaces import Spaces
+from tfdist.sampling.unrolls import Unrolls
 
 
 @dataclass(frozen=True)

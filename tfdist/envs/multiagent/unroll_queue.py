@@ -8,9 +8,9 @@ from operator import itemgetter
 
 import numpy as np
 
+from tfdist.core.experience import Experience, join_columns, map_rows
 from tfdist.envs.multiagent.cast import Cast
 from tfdist.envs.multiagent.tracks import Track
-from tfdist.experience import Experience, join_columns, map_rows
 
 SEVERAL_ENVS = -1
 """The env index of a column that is made of several tracks."""

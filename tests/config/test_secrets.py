@@ -1,0 +1,217 @@
+"""Which values count as secrets, what is stored in their place, and how `${env:NAME}` is read."""
+
+import contextlib
+import json
+import zipfile
+
+import numpy as np
+import pytest
+import toys
+from gymnasium.spaces import Dict, Discrete
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tfdist
+from tfdist.config.changes import find_changes
+from tfdist.config.loading import load_config
+from tfdist.config.writing import plain
+from tfdist.envs.factories import EnvFactory
+from tfdist.reporting.log import printable
+from tfdist.store.directory import RunDirectory
+from tfdist.store.settings import StoredSettings, load_run_config
+
+SECRET = "hunter2-hunter2"
+
+
+def stored_run(folder, config):
+    StoredSettings.of(config, []).write(folder)
+    (folder / "checkpoints").mkdir(exist_ok=True)
+    zipfile.ZipFile(folder / "checkpoints/step-000000000001.zip", "w").close()
+    return folder
+
+
+def stored_text(folder):
+    return (folder / "config.yaml").read_text() + (folder / "settings.json").read_text()
+
+
+def arguments_given_to_the_env(config):
+    received = {}
+
+    def record(**kwargs):
+        received.update(kwargs)
+        return toys.Match()
+
+    EnvFactory(record, config.env_kwargs).resolved().make(0, 0)
+    return received
+
+
+@pytest.mark.parametrize(
+    "kwargs",
+    [
+        *({name: SECRET} for name in ("api_key", "apiKey", "APIKEY", "password", "secret", "token", "db-password")),
+        *(
+            {name: SECRET}
+            for name in ("client_secret", "aws_secret_access_key", "hf_token", "api_key_2", "licence_key")
+        ),
+        {"db": {"login": {"password": SECRET}}},
+        {"credentials": {"user": "ann", "value": SECRET}},
+        {"auth": ("ann", SECRET)},
+        {"api_keys": np.array([SECRET])},
+        {"headers": {"X-Api-Key": SECRET}},
+        {"headers": [("Authorization", f"Basic {SECRET}")]},
+        {"url": f"postgres://ann:{SECRET}@db:5432/games"},
+        {"url": f"redis://:a@{SECRET}@db"},
+        {"url": f"https://example.invalid/v1?size=3&access_token={SECRET}"},
+        {"dsn": f"Server=db;Password={SECRET};Port=1"},
+        {"command": ["simulator", "--password", SECRET]},
+        {"command": f"simulator --api-key {SECRET}"},
+        {"options": json.dumps({"password": SECRET})},
+        {"key": f"9f2c7a1e{SECRET}"},
+    ],
+    ids=str,
+)
+def test_a_literal_secret_is_not_stored(tmp_path, kwargs):
+    wrappers = [{"name": "a:Wrapper", "kwargs": kwargs}]
+    evaluation = {"env_kwargs": kwargs, "env_wrappers": wrappers}
+    config = tfdist.Config(env="toys:Match", env_kwargs=kwargs, env_wrappers=wrappers, evaluation=evaluation)
+    assert SECRET not in stored_text(stored_run(tmp_path, config))
+    assert repr(arguments_given_to_the_env(config)) == repr(kwargs)
+
+
+def test_harmless_values_come_back_as_they_were(tmp_path):
+    kwargs = {
+        "max_tokens": 4096,
+        "key": "goal",
+        "observation_key": "camera0_rgb",
+        "token": "X",
+        "tokens": ["a", "bcde"],
+        "eos_token": "</s>",
+        "pad_token": 50256,
+        "secret": 7,
+        "secret_word": "apple",
+        "use_password": True,
+        "password": "",
+        "password_file": "/run/db",
+        "api_key_env": "KEY",
+        "credentials": "~/keys/cloud.json",
+        "url": "http://ann@host:8080/a?mail=a@b.c&key=goal",
+        "keyboard": "qwerty",
+        "author": "Ann",
+        "pass": "ball",
+        "prompt": "say the password aloud",
+    }
+    config = tfdist.Config(env="toys:Match", env_kwargs=kwargs)
+    assert load_run_config(stored_run(tmp_path, config)).env_kwargs == kwargs
+
+
+def test_a_part_of_a_space_may_have_any_name(tmp_path):
+    space = Dict({"password": Discrete(5000)})
+    config = tfdist.Config(observation_space=space, action_space=Discrete(2))
+    assert load_run_config(stored_run(tmp_path, config)).observation_space == space
+
+
+@given(st.text(st.characters(categories=["L", "N", "P"]), min_size=8).map("zq{}".format))
+def test_no_form_of_a_password_reaches_a_message(password):
+    tfdist.Config(env="toys:Match", env_kwargs={"password": password})
+    assert "zq" not in printable(f"{password} {password!r} {json.dumps(password)}")
+
+
+def test_a_mistyped_setting_does_not_echo_its_secret():
+    with pytest.raises(tfdist.ConfigError, match="did you mean 'env_kwargs'") as raised:
+        load_config({"env": "toys:Match"}, ["env_kwarg.api_key=mistyped-secret"])
+    assert "mistyped-secret" not in str(raised.value)
+
+
+def test_a_resume_asks_for_each_secret_with_words_that_work(tmp_path, monkeypatch):
+    kwargs = {"db": {"host": "far", "password": SECRET}, "size": (1, 2)}
+    wrappers = [{"name": "a:Wrapper", "kwargs": {"token": SECRET}}]
+    run = stored_run(tmp_path, tfdist.Config(env="toys:Match", env_kwargs=kwargs, env_wrappers=wrappers))
+    for source in (run, run / "config.yaml"):
+        with pytest.raises(
+            tfdist.ConfigError, match=r"env_kwargs\.db\.password, env_wrappers\.0\.kwargs\.token"
+        ) as error:
+            load_run_config(source)
+    words = str(error.value).split("'")[1::2]
+    monkeypatch.setenv("ENV_KWARGS_DB_PASSWORD", SECRET)
+    resumed = load_run_config(run, words)
+    assert arguments_given_to_the_env(resumed) == kwargs
+    assert resumed.env_wrappers[0].kwargs == {"token": "${env:ENV_WRAPPERS_0_KWARGS_TOKEN}"}
+
+
+@pytest.mark.parametrize("again", ["another-password", "${env:PASSWORD}"])
+def test_a_secret_that_is_given_again_is_no_change(again):
+    old, new = (plain(tfdist.Config(env="toys:Match", env_kwargs={"password": text})) for text in (SECRET, again))
+    assert list(find_changes(old, new, new)) == []
+
+
+def test_an_envs_reference_is_read_when_the_env_is_made(monkeypatch):
+    kwargs = {
+        "url": "db://${env:HOST}:${env:PORT}",
+        "port": "${env:PORT}",
+        "password": "${env:PORT}",
+        "id": "${env:ID}",
+    }
+    config = tfdist.Config(env="toys:Match", env_kwargs=kwargs)
+    for name, value in {"HOST": "far", "PORT": "54329", "ID": "007"}.items():
+        monkeypatch.setenv(name, value)
+    assert arguments_given_to_the_env(config) == {
+        "url": "db://far:54329",
+        "port": 54329,
+        "password": "54329",
+        "id": "007",
+    }
+
+
+@pytest.mark.parametrize(
+    ("setting", "value"),
+    [
+        ("steps", "4_096"),
+        ("env", "CartPole-v1"),
+        ("vector_env", "true"),
+        ("model.hidden", "[8, 4]"),
+        ("algorithm.learning_rate", "1e-3"),
+        ("evaluation.episodes", "3"),
+        ("security.token_file", "a/token"),
+    ],
+)
+def test_any_setting_is_stored_as_its_reference(tmp_path, monkeypatch, setting, value):
+    monkeypatch.setenv("VALUE", value)
+    config = load_config(load_config({"env": "toys:Match"}, [f"{setting}=${{env:VALUE}}"]), ["seed=1"])
+    expected = plain(load_config({"env": "toys:Match", "seed": 1, "directory": tmp_path}, [f"{setting}={value}"]))
+    assert plain(load_run_config(stored_run(tmp_path, config))) == expected
+    monkeypatch.delenv("VALUE")
+    with pytest.raises(tfdist.ConfigError, match=f"{setting}: the environment variable VALUE is not set"):
+        load_run_config(tmp_path)
+    assert plain(load_run_config(tmp_path, [f"{setting}={value}"])) == expected
+
+
+def test_a_directory_that_is_a_reference_resumes(tmp_path, monkeypatch):
+    stored_run(tmp_path, tfdist.Config(env="toys:Match", seed=5, algorithm={"name": "dqn", "n_steps": 7}))
+    monkeypatch.setenv("RUN", str(tmp_path))
+    monkeypatch.setenv("ALGORITHM", "dqn")
+    config = load_run_config({"directory": "${env:RUN}", "algorithm": "${env:ALGORITHM}"})
+    assert (config.directory, config.seed, config.algorithm.n_steps) == (tmp_path, 5, 7)
+
+
+@pytest.mark.parametrize(
+    ("word", "said"),
+    [
+        ("env_kwargs.api_key=${env:KEY:-none}", r"env_kwargs\.api_key: write a reference as"),
+        ("env_kwargs={api_key: ${env:KEY}}", "put quotes round a reference"),
+        ("env_kwargs.api_key=${env:NOT_SET_ANYWHERE}", r"env_kwargs\.api_key: .* NOT_SET_ANYWHERE is not set"),
+    ],
+)
+def test_a_reference_that_cannot_be_read_is_refused_by_name(word, said):
+    with pytest.raises(tfdist.ConfigError, match=said):
+        EnvFactory.for_training(load_config({"env": "toys:Match"}, [word])).resolved()
+
+
+def test_a_secret_that_reaches_a_log_in_two_parts_is_overwritten(tmp_path):
+    tfdist.Config(env="toys:Match", env_kwargs={"password": SECRET})
+    with contextlib.closing(RunDirectory(tmp_path, {}, 0, print)) as directory:
+        log = directory.logs / "worker-0.log"
+        with log.open("a", buffering=1) as file:
+            for part in ("." * 100_000, SECRET[:5], SECRET[5:]):
+                print(part, end="", file=file, flush=True)
+                directory.write_status({})
+        assert log.read_text() == "." * 100_000 + "*" * len(SECRET)

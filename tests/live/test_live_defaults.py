@@ -1,0 +1,112 @@
+"""A live service whose owner has set nothing is never made worse, and loses nothing."""
+
+import json
+import random
+import time
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete
+from processes import free_address, status_of, tfdist_command, wait_until
+from slow_link import slow_link
+
+import tfdist
+from tfdist.store.checkpoints import read_latest
+
+SPACES = {
+    "observation_space": {"type": "Box", "low": 0, "high": 1, "shape": [1]},
+    "action_space": {"type": "Discrete", "n": 2},
+}
+SMALL = {"model": {"hidden": [4]}, "xla": False, "inference": "tensorflow", "progress": False}
+
+
+def test_a_fallback_is_gated_by_a_trainer_with_no_settings(tmp_path):
+    address = free_address()
+    with tfdist.Agent(address, **SPACES, fallback=lambda _: 1) as agent:
+        for _ in range(256):
+            agent.reward(agent.act([0]).id, 1)
+        result = tfdist.train(**SPACES, **SMALL, cluster={"chief": address}, steps=256, directory=tmp_path)
+        assert agent.stats()["deployment"] == "gated"
+        assert {agent.act([0]).policy_version for _ in range(100)} == {None}
+    assert (json.loads((tmp_path / "run.json").read_text())["algorithm"], result.episodes) == ("dqn", 256)
+    with pytest.raises(tfdist.ConfigError, match="serves its agents' fallback"):
+        result.policy.act([0])
+
+
+def test_an_agent_with_no_fallback_is_served_directly_beside_one_that_is_gated():
+    with (
+        tfdist.Chief(**SPACES, **SMALL | {"xla": None}) as chief,
+        tfdist.Agent(chief.address, **SPACES, fallback=lambda _: 1) as gated,
+        tfdist.Agent(chief.address, **SPACES) as direct,
+    ):
+        wait_until(lambda: gated.stats()["connected"] and direct.stats()["connected"], "the trainer")
+        assert [[one.act([0]).policy_version for _ in range(100)].count(None) for one in (gated, direct)] == [95, 0]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "bytes_per_second", "hidden"),
+    [(2, 500_000, 700), pytest.param(30, 125_000, 1300, marks=pytest.mark.slow)],
+)
+def test_a_policy_that_takes_longer_than_a_call_may_still_arrives(seconds, bytes_per_second, hidden, monkeypatch):
+    monkeypatch.setattr("tfdist.live.agent.exchange._CALL_SECONDS", seconds)
+    monkeypatch.setattr("tfdist.cluster.wire.transfer._QUICK_SECONDS", seconds / 30)
+    spaces = {"observation_space": Box(0, 1, (700,)), "action_space": Discrete(2)}
+    with (
+        tfdist.Chief(**spaces, model={"hidden": [hidden]}, inference="tensorflow") as chief,
+        slow_link(chief.address, bytes_per_second) as address,
+        tfdist.Agent(address, **spaces) as agent,
+    ):
+        began = time.monotonic()
+        wait_until(lambda: agent.stats()["policy_version"] == 0, agent.stats, 10 * seconds + 20)
+        assert time.monotonic() - began > seconds
+
+
+def replayed(run):
+    """The observations of the transitions in the last checkpoint's replay, and of those that wait for it."""
+    state = read_latest(run / "checkpoints", pytest.fail).state
+    waiting = state["inbox/frame0"].ravel().tolist() if "inbox/frame0" in state else []
+    return state["replay/frame0"][state["replay/priority"] > 0].ravel().tolist() + waiting
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "kills"),
+    [("dqn", 2), ("ppo", 1), *(pytest.param(name, 10, marks=pytest.mark.slow) for name in ("dqn", "ppo"))],
+)
+def test_each_sent_decision_outlasts_kills_of_the_trainer(algorithm, kills, tmp_path):
+    address, run, moments = free_address(), tmp_path / "run", random.Random(kills)
+    learning = {"name": algorithm, "batch_steps": 64, "unroll_steps": 16, "minibatch_steps": 64}
+    config = {**SPACES, **SMALL, "algorithm": learning, "deployment": "direct", "cluster": {"chief": address}}
+    (tmp_path / "live.json").write_text(json.dumps(config | {"checkpoints": {"every_steps": 448}, "directory": "run"}))
+    decided = []
+
+    def decide(count):
+        for _ in range(count):
+            decided.append(np.float32(len(decided) / 2**16))
+            agent.reward(agent.act([decided[-1]], stream=moments.choice([None, "a", "b"])).id, 1)
+            time.sleep(0.001)
+
+    with tfdist.Agent(address, **SPACES) as agent:
+        for start in range(kills + 1):
+            with tfdist_command("train", "live.json", folder=tmp_path) as trainer:
+                trainer.until(lambda: agent.stats()["connected"], "it started")
+                decide(moments.randrange(100, 900))
+                trainer.until(lambda: agent.stats()["backlog"] < 100, "it took the backlog")
+                decide(moments.randrange(200))
+                if start == kills:
+                    trainer.until(
+                        lambda: status_of(run).get("sampled_steps", 64) < 64 < status_of(run)["steps"], "rest"
+                    )
+                    agent.close()  # which has the trainer save what it holds, so this last kill loses nothing either
+                trainer.process.kill()
+                trainer.leaves_nothing()
+            wait_until(lambda: not agent.stats()["connected"], "its absence")
+            decide(50 * (start < kills))
+    assert (agent.stats()["sent"], agent.stats()["dropped"]) == (len(decided), 0)
+    about = read_latest(run / "checkpoints", pytest.fail).about
+    counters, waiting = about["counters"], sum(rows for _, rows in about["inbox"]["pieces"])
+    dropped = counters["dropped_steps"] + about["inbox"]["dropped"]
+    print(f"{len(decided)} sent: {counters['steps']} learned from, {waiting} waiting, {dropped} dropped")
+    assert counters["steps"] + waiting + dropped == len(decided)
+    assert agent.stats()["dropped_by_trainer"] == dropped
+    if algorithm == "dqn":
+        assert sorted(replayed(run)) == decided

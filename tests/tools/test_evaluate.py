@@ -1,0 +1,106 @@
+"""`tfdist evaluate` and `load_policy` on a stored policy, whose simulator misbehaves."""
+
+import json
+
+import pytest
+from alone import SMALL_ENGINE, Alone
+from gymnasium.wrappers import TransformReward
+from processes import tfdist_command
+from toys import Puppet
+
+import tfdist
+from tfdist.cli import main
+from tfdist.envs.factories import EnvFactory
+from tfdist.store.checkpoints import Checkpoint
+
+
+@pytest.fixture(scope="module")
+def puppeteer(tmp_path_factory):
+    return Alone(Puppet, env_kwargs={"folder": tmp_path_factory.mktemp("puppet")}, inference=SMALL_ENGINE)
+
+
+@pytest.fixture
+def run(puppeteer, tmp_path):
+    env = EnvFactory(["toys:Brittle"] * 3, {"folder": str(tmp_path)}).to_text()
+    (folder := tmp_path / "checkpoints").mkdir()
+    Checkpoint(puppeteer.program, puppeteer.snapshot(), {"env": env, "env_timeout_seconds": 4}).write(
+        folder / "step-1.zip"
+    )
+    return tmp_path
+
+
+def test_it_replaces_a_simulator_that_crashes_or_hangs_and_plays_every_episode(run, capsys):
+    (run / "segfault").touch()
+    (run / "hang").touch()
+    assert main(["evaluate", str(run), "--json"]) == 0
+    output, error = capsys.readouterr()
+    assert (json.loads(output)["returns"], json.loads(output)["crashed_episodes"]) == ([8] * 10, 2)
+    assert ("SIGSEGV" in error, "longer than timeouts.env" in error) == (True, True)
+
+
+def test_it_gives_up_a_seed_that_crashes_and_keeps_the_scores_if_close_crashes(run, capsys):
+    (run / "cursed-seed").touch()
+    (run / "segfault-in-close").touch()
+    assert main(["evaluate", str(run), "--json"]) == 0
+    output, error = capsys.readouterr()
+    assert json.loads(output)["returns"] == [8] * 10
+    assert (error.count("after 0 of 10 episodes"), error.count("while it closed, it was killed by SIGSEGV")) == (2, 1)
+
+
+@pytest.mark.parametrize(("fault", "said"), [("always-segfault", "died 5 times"), ("raise", "the tank is full")])
+def test_it_exits_1_with_the_cause_if_the_simulator_cannot_be_played(run, capsys, fault, said):
+    (run / fault).touch()
+    assert main(["evaluate", str(run)]) == 1
+    assert said in capsys.readouterr().err
+
+
+def test_it_exits_1_if_a_crash_cuts_the_film_short(run, capsys):
+    (run / "segfault").touch()
+    assert main(["evaluate", str(run), "--video", str(run / "film.gif")]) == 1
+    assert "the video is not whole" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("words", [["evaluate", "."], ["check", "env=toys:Puppet", "env_kwargs.folder=."]])
+def test_sigterm_leaves_no_process_and_no_temporary_file(run, words):
+    (run / "slow").touch()
+    (temporary := run / "temporary").mkdir()
+    with tfdist_command(*words, folder=run, env={"TMPDIR": str(temporary)}) as command:
+        command.until(lambda: list(run.glob("made-*")), "it made an env")
+        command.process.terminate()
+        assert command.wait() == 143
+        command.leaves_nothing()
+    assert not list(temporary.glob("tfdist*"))
+
+
+@pytest.mark.parametrize("ending", ["mp4", "gif"])
+def test_a_film_runs_in_real_time(run, ending):
+    import imageio.v3 as imageio
+
+    assert main(["evaluate", str(run), "--episodes", "1", "--video", str(film := run / f"film.{ending}")]) == 0
+    assert imageio.immeta(film)["duration"] == (4 if ending == "mp4" else 8 * 500)  # seconds, or milliseconds
+
+
+def test_from_python_it_takes_objects_and_changes_of_the_env_as_the_command_takes_names(run, capsys):
+    halved = {"name": TransformReward, "kwargs": {"func": lambda reward: reward / 2}}
+    found = tfdist.evaluate(run, episodes=2, env_kwargs={"length": 6}, env_wrappers=[halved])
+    assert (type(found), found.returns, found.run) == (tfdist.Evaluation, (3, 3), None)
+    assert tfdist.evaluate(run, episodes=1, env=lambda: Puppet(run, 0, length=5)).returns == (5,)
+    words = ["env_kwargs.length=6", "env_wrappers=[{name: TimeLimit, kwargs: {max_episode_steps: 4}}]"]
+    assert main(["evaluate", str(run), *words, "--episodes", "1", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["returns"] == [4]
+    assert main(["evaluate", str(run), "workers=4"]) == 2
+    with pytest.raises(tfdist.ConfigError, match="episodes"):
+        tfdist.evaluate(run, episodes=0)
+
+
+def test_check_from_python_takes_objects_and_lists_every_problem(tmp_path, capsys):
+    tfdist.check(env=lambda: Puppet(tmp_path, 0), workers=1, evaluation=False, inference="tensorflow")
+    assert "No problems found." in capsys.readouterr().out
+    with pytest.raises(tfdist.ConfigError, match=r"found 1 problem:\n- algorithm: sac needs Box actions"):
+        tfdist.check(env="CartPole-v1", algorithm="sac", workers=1, evaluation=False)
+
+
+def test_check_refuses_a_recurrent_policy_for_live_agents():
+    spaces = {"observation_space": {"type": "Discrete", "n": 2}, "action_space": {"type": "Discrete", "n": 2}}
+    with pytest.raises(tfdist.ConfigError, match="cannot be recurrent"):
+        tfdist.check(**spaces, model={"memory": "gru"}, inference="tensorflow", xla=False)

@@ -1,0 +1,97 @@
+"""A program that ends at an awkward moment."""
+
+import signal
+import sys
+
+import pytest
+import toys
+from processes import Command
+
+import tfdist
+from tfdist.store.checkpoints import Checkpoint, newest_first
+
+LOSES_ITS_PS = """
+import os, signal, sys, time, types, tfdist
+from processes import status_of, wait_until
+
+with tfdist.Chief(env="toys:Match", workers=1, timeouts={"lease": 3}, inference="tensorflow", directory="run") as chief:
+    chief.episodes(1)
+    (ps,) = wait_until(lambda: [task["pid"] for task in status_of("run")["tasks"] if task["job"] == "ps"], "the ps")
+    os.kill(ps, signal.SIGKILL)
+
+class SlowToFree:  # so that Python is still shutting down when the call to the ps times out
+    def __del__(self, sleep=time.sleep):
+        sleep(4)
+
+sys.modules["held"] = types.ModuleType("held")
+sys.modules["held"].value = SlowToFree()
+"""
+CALLS_FOR_EVER = """
+import atexit, os, threading, time
+atexit.register(time.sleep, 1)  # runs after tfdist's handler, and leaves the thread time to go on
+from tfdist.core.shutdown import holding_exit
+
+def call():
+    while True:
+        with holding_exit():
+            os.write(1, b"in ")
+            began.set()
+            time.sleep(2)
+            os.write(1, b"out ")
+
+began = threading.Event()
+threading.Thread(target=call, daemon=True).start()
+began.wait()
+"""
+
+
+def test_a_program_whose_ps_died_at_the_end_exits_0(tmp_path):
+    with Command([sys.executable, "-c", LOSES_ITS_PS], tmp_path) as command:
+        command.succeeds()
+        command.leaves_nothing()
+
+
+def test_exit_waits_for_the_call_under_way_and_lets_no_other_begin(tmp_path):
+    with Command([sys.executable, "-c", CALLS_FOR_EVER], tmp_path) as command:
+        assert command.succeeds() == "in out "
+
+
+def test_ctrl_c_between_a_batch_and_its_update_saves_no_step_that_was_not_learned_from(tmp_path):
+    class Interrupt(tfdist.Callback):
+        episodes = 0
+
+        def on_episode(self, episode):
+            self.episodes += 1
+            if self.episodes == 3:  # the first of the second batch
+                signal.raise_signal(signal.SIGINT)
+
+    small = {"algorithm": {"batch_steps": 10, "unroll_steps": 10}, "xla": False, "inference": "tensorflow"}
+    with pytest.raises(KeyboardInterrupt):
+        tfdist.train(small, env=toys.Match, workers=1, evaluation=False, directory=tmp_path, callbacks=[Interrupt()])
+    counters = Checkpoint.read(newest_first(tmp_path / "checkpoints")[0]).about["counters"]
+    assert (counters["steps"], counters["updates"]) == (20, 2)
+
+
+SIGNALLED_IN_AN_IMPORT = """
+import os, signal, sys
+from tfdist.cli import main
+
+class Careless:  # as the many modules that catch every exception round an optional import
+    def find_spec(self, name, *_):
+        if name == "tensorflow":
+            try:
+                os.kill(os.getpid(), signal.SIGTERM)
+                sum(range(1000))
+            except BaseException:
+                pass
+
+sys.meta_path.insert(0, Careless())
+sys.exit(main([sys.argv[1], "env=toys:Match", "steps=1", "workers=1"]))
+"""
+
+
+@pytest.mark.parametrize("name", ["train", "check"])
+def test_a_signal_that_comes_while_tensorflow_is_imported_is_not_lost(name, tmp_path):
+    with Command([sys.executable, "-c", SIGNALLED_IN_AN_IMPORT, name], tmp_path) as command:
+        assert command.wait() == 143
+        command.leaves_nothing()

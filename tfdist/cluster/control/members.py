@@ -1,0 +1,128 @@
+"""The table of a run's tasks, the processes that have joined as them, and the leases of their hosts."""
+
+from __future__ import annotations
+
+import itertools
+import uuid
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from tfdist.cluster.control.slots import Slot
+from tfdist.cluster.spec import Task
+
+LOCAL = "local"
+"""The host id of the chief's own children. Their supervisor watches them, so they need no lease."""
+
+_MOST_TASKS_REMEMBERED = 20_000
+
+
+@dataclass(eq=False)
+class TaskRecord:
+    """What is known of a task's name. It outlasts the processes that join under that name."""
+
+    number: int
+    name: str
+    job: str
+    expected: bool = False
+    host: str = ""
+    """Where it last joined from."""
+    joins: int = 0
+    crashes_in_a_row: int = 0
+    ended: deque[tuple[str, int]] = field(default_factory=lambda: deque(maxlen=8))
+    """The host and pid of its last few processes, since a heartbeat that tells of a death may come twice."""
+
+
+@dataclass(frozen=True, eq=False)
+class Lane:
+    """Those of a member's envs that take an assignment together."""
+
+    member: Member
+    slots: Sequence[Slot]
+
+
+class Member:
+    """One process that has joined."""
+
+    def __init__(
+        self, task: TaskRecord, index: int, host: str, hostname: str, pid: int, slots: Sequence[Slot], env_threads: bool
+    ) -> None:
+        self.id = uuid.uuid4().hex
+        self.task, self.index, self.host, self.hostname, self.pid = task, index, host, hostname, pid
+        self.slots = slots
+        parts = [[slot] for slot in slots] if env_threads and slots else [slots]
+        self.lanes = [Lane(self, part) for part in parts]
+        self.ready = False
+        """Whether it has its envs and the acting graph."""
+        self._totals: deque[tuple[float, int]] = deque(maxlen=16 * len(parts))  # (time, steps so far)
+
+    def __str__(self) -> str:
+        return self.task.name if self.host == LOCAL else f"{self.task.name} on {self.hostname}"
+
+    def count_steps(self, now: float, steps: int) -> None:
+        self._totals.append((now, steps + (self._totals[-1][1] if self._totals else 0)))
+
+    def steps_per_second(self, now: float, unreported_steps: int) -> float:
+        if not self._totals or now <= self._totals[0][0]:
+            return 0.0
+        return (self._totals[-1][1] + unreported_steps - self._totals[0][1]) / (now - self._totals[0][0])
+
+
+class MemberTable:
+    """A plain state machine. `Membership` alone changes it."""
+
+    def __init__(self, expected: Iterable[Task], lease_seconds: float) -> None:
+        self._lease_seconds, self._numbers = lease_seconds, itertools.count()
+        self.tasks = {task.name: TaskRecord(next(self._numbers), task.name, task.job, True) for task in expected}
+        self.by_id: dict[str, Member] = {}
+        self.by_name: dict[str, Member] = {}
+        self._silence: dict[str, float] = {}  # seconds, for each remote host that holds a lease
+
+    def task(self, name: str, job: str) -> TaskRecord:
+        """Finds or adds it."""
+        if name not in self.tasks:
+            if len(self.tasks) >= _MOST_TASKS_REMEMBERED:  # each process of a live service has a new name
+                gone = (old for old in self.tasks.values() if not old.expected and old.name not in self.by_name)
+                del self.tasks[next(gone).name]
+            self.tasks[name] = TaskRecord(next(self._numbers), name, job)
+        return self.tasks[name]
+
+    def add(self, member: Member) -> None:
+        self.by_id[member.id] = self.by_name[member.task.name] = member
+        member.task.joins, member.task.host = member.task.joins + 1, member.host
+        self.renew_lease(member.host)
+
+    def remove(self, member: Member) -> None:
+        del self.by_id[member.id], self.by_name[member.task.name]
+
+    def renew_lease(self, host: str) -> None:
+        if host != LOCAL:
+            self._silence[host] = 0.0
+
+    def end_lease(self, host: str) -> list[TaskRecord]:
+        """Returns the tasks that last joined from that host."""
+        self._silence.pop(host, None)
+        return [task for task in self.tasks.values() if task.host == host]
+
+    def pass_time(self, seconds: float) -> list[str]:
+        """Returns the hosts whose leases have run out."""
+        for host in self._silence:
+            self._silence[host] += seconds
+        return [host for host, silence in self._silence.items() if silence > self._lease_seconds]
+
+    @property
+    def lane_count(self) -> int:
+        return sum(len(member.lanes) for member in self.by_id.values())
+
+    @property
+    def leased_hosts(self) -> set[str]:
+        return set(self._silence)
+
+    def present(self, job: str) -> list[Member]:
+        found = [member for member in self.by_id.values() if member.task.job == job]
+        return sorted(found, key=lambda member: member.task.number)
+
+    def awaited(self, job: str) -> list[str]:
+        """The expected tasks of a job that have not joined, or are not ready."""
+        names = [task.name for task in self.tasks.values() if task.expected and task.job == job]
+        return [name for name in names if name not in self.by_name or not self.by_name[name].ready]

@@ -1,0 +1,297 @@
+"""The rules of joining and leaving a run, and of when a lost task ends it. A plain state machine."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tfdist.cluster.control.members import LOCAL, Lane, Member, MemberTable, TaskRecord
+from tfdist.cluster.control.plan import RunPlan, Welcomes, slots_by_job
+from tfdist.cluster.control.scheduler import Scheduler
+from tfdist.cluster.processes.exits import Exit, error_for
+from tfdist.cluster.wire import chief_pb2 as pb
+from tfdist.cluster.wire.calls import MAX_LANES, Forgotten, Refused
+from tfdist.core.errors import ClusterError, EnvError, TfdistError
+from tfdist.envs.pool import CRASH_LOOP
+from tfdist.version import __version__
+
+_MOST_BANS = 10_000
+_SETTLING_SECONDS = 1.0  # workers often come or go together, and each move makes their envs anew
+
+
+@dataclass(frozen=True)
+class ClusterIdentity:
+    id: str
+    """Hosts refuse to move to a chief with another. It is the id of the cluster's first run."""
+    local_secret: str
+    """The host id by which the chief's own children make themselves known."""
+    is_for_many_runs: bool = False
+
+
+class Membership:
+    def __init__(
+        self, plan: RunPlan, cluster: ClusterIdentity, members: MemberTable, scheduler: Scheduler, log: logging.Logger
+    ) -> None:
+        self._plan, self._cluster, self._members, self._scheduler, self._log = plan, cluster, members, scheduler, log
+        self._slots, self._welcomes = slots_by_job(plan), Welcomes(plan, cluster.id)
+        self._local_names = {task.name for task in plan.placement.local}
+        self.failure: TfdistError | None = None
+        self.worker_restarts = 0
+        self._has_assembled, self._seconds_since_join = False, 0.0
+        self._ending: pb.HeartbeatReply | None = None
+        self._told_of_ending: set[str] = set()
+        self._bans: dict[str, str] = {}  # the hosts and members that may not come back, and why
+
+    def member(self, member_id: str) -> Member:
+        if member_id not in self._members.by_id:
+            reason = self._bans.get(f"#{member_id}")
+            raise Refused(reason) if reason else Forgotten("join again")
+        return self._members.by_id[member_id]
+
+    def lane(self, member_id: str, number: int) -> Lane:
+        lanes = self.member(member_id).lanes
+        if number >= len(lanes):
+            raise Refused(f"it has {len(lanes)} lanes, so none is number {number}")
+        return lanes[number]
+
+    # Joining
+
+    def join(self, request: pb.JoinRequest) -> pb.Welcome:
+        name, job, hostname = request.name, request.job, request.host.name[:100]
+        host = self._host_key(request.host, name, job == "agent")
+        if problem := self._why_not(name, job, host):
+            self._log.warning(f"refused {name:.200} on {hostname}: {problem}.")
+            raise Refused(f"{name:.200}: {problem}")
+        task = self._members.task(name, job)
+        if earlier := self._members.by_name.get(name):
+            if earlier.host != host:
+                self._ban(earlier.host, f"another task, on {hostname}, has joined as {name}")
+            self._drop(earlier, "was replaced")
+        slots = self._slots[job].claim(name) if job in self._slots else []
+        member = Member(task, request.index, host, hostname, request.pid, slots, self._plan.config.env_threads)
+        self._members.add(member)
+        self._seconds_since_join = 0.0
+        if job == "ps":
+            task.crashes_in_a_row = 0
+        elif job in self._slots and not slots:  # it has nothing to prepare
+            self.note_ready(member)
+        self._log.log(logging.DEBUG if host == LOCAL else logging.INFO, f"{member} joined, with pid {member.pid}.")
+        return self._welcomes.for_member(member, self._scheduler.tried_env_state)
+
+    def _host_key(self, host: pb.Host, name: str, is_agent: bool = False) -> str:
+        if host.id == self._cluster.local_secret:
+            return LOCAL
+        key, problem = f"@{host.id:.64}", None
+        if host.tfdist_version != __version__ and not is_agent:  # a service is upgraded apart from its trainer
+            problem = f"it runs tfdist {host.tfdist_version:.40}, but the chief runs {__version__}; install the same"
+        elif host.run_id not in ("", self._cluster.id):
+            problem = f"it belongs to an earlier run ({host.run_id:.40}), not this one; start it again to join"
+        if problem and key not in self._bans:
+            self._ban(key, f"{name:.100} on {host.name:.100}: {problem}")
+            self._log.warning(f"refused {self._bans[key]}.")
+        if key in self._bans:
+            raise Refused(self._bans[key])
+        return key
+
+    def _why_not(self, name: str, job: str, host: str) -> str | None:
+        plan, known = self._plan, self._members.tasks.get(name)
+        if job in ("worker", "agent") and job != plan.source_job:
+            source = {"worker": "has an env", "agent": "learns from live agents", "data": "learns from stored data"}
+            return f"this run {source[plan.source_job]}, so it takes no {job}s"
+        if (
+            job not in ("worker", "evaluator", "ps", "agent")
+            or not 0 < len(name) <= 200
+            or (known and known.job != job)
+        ):
+            return f"its job, {job!r:.40}, or its name is not one that a task can have"
+        if host != LOCAL and name in self._local_names:
+            return f"the chief runs a task of that name itself; list this one in the chief's cluster.{job}"
+        if job == "ps" and not known:
+            return "the chief's cluster does not list it; add it to cluster.ps"
+        if host != LOCAL and not self._welcomes.can_name_env(job):
+            return "the env is a Python object, which other hosts cannot import; name it as module:callable"
+        adds_threads = plan.config.env_threads and job == "worker" and not plan.config.envs
+        lanes = plan.placement.envs_per_worker if adds_threads else 1
+        if self._members.lane_count + lanes > MAX_LANES and name not in self._members.by_name:
+            return f"the run has reached its limit of {MAX_LANES} tasks, counting each env thread as one"
+        return None
+
+    def note_ready(self, member: Member) -> None:
+        if member.id in self._members.by_id:
+            member.ready = True
+            if slots := self._slots.get(member.task.job):
+                slots.note_ready(member.task.name)
+
+    def renew_lease(self, member: Member) -> None:
+        self._members.renew_lease(member.host)
+
+    def note_progress(self, member: Member) -> None:
+        """It has delivered something, so it is in no crash loop."""
+        member.task.crashes_in_a_row = 0
+
+    # Waiting for the workers
+
+    def has_assembled(self) -> bool:
+        """Whether the workers have all been there at once. Rounds wait for that, so that a seed gives one result."""
+        self._has_assembled = self._has_assembled or (not self.awaited_workers() and self._slots["worker"].is_settled())
+        return self._has_assembled
+
+    def awaited_workers(self) -> list[str]:
+        missing = self._slots["worker"].missing_workers()
+        unnamed = [f"{missing} more worker{'s' * (missing > 1)}"] if missing else []
+        return self._members.awaited("worker") + unnamed
+
+    def stop_waiting(self) -> None:
+        self._has_assembled = True
+        for name in self._members.awaited("worker"):
+            if name not in self._members.by_name:
+                self._slots["worker"].leave(name)
+        self._slots["worker"].stop_waiting()
+
+    def pass_time(self, seconds: float) -> None:
+        for host in self._members.pass_time(seconds):
+            silence = f"has been silent for {self._plan.config.timeouts.lease:g} s (timeouts.lease)"
+            for member in self._members_on(host):
+                self.worker_restarts += member.task.job == "worker"
+                if member.task.job == "agent":
+                    self._drop(member, silence)
+                else:
+                    self._drop(member, f"{silence}, so its work moves to the others", logging.WARNING)
+            self._release_host(host)
+        self._seconds_since_join += seconds
+        if self._seconds_since_join >= _SETTLING_SECONDS and not self._ending:
+            self._move_slots()
+
+    def _move_slots(self) -> None:
+        for name in self._slots["worker"].outdated():
+            if member := self._members.by_name.get(name):
+                why = "joins again with other envs, because the workers have changed"
+                self._drop(member, why, keeps_seeds=not self._scheduler.has_sampled)
+
+    # Leaving
+
+    def heartbeat(self, request: pb.HeartbeatRequest) -> pb.HeartbeatReply:
+        names = list(request.members)
+        host = self._host_key(request.host, names[0] if names else "a task")
+        self._members.renew_lease(host)
+        for notice in request.exits:
+            if notice.name in names:
+                exit = Exit(notice.name, notice.pid, notice.kind, notice.reason)  # type: ignore[arg-type]
+                self.note_exit(exit, host, request.host.name[:100], names)
+        if names:  # the task may run fewer processes than the chief's config says
+            absent = [f"{names[0]}.{process}" for process in range(len(names), self._plan.config.worker_processes)]
+            self._stop_expecting(absent)
+        if self._ending:
+            self._told_of_ending.update(names)
+        if request.leaving:
+            self._ban(host, "this task has left the run")
+        if request.leaving or self._ending:
+            self._release_host(host, "left")
+        reply = pb.HeartbeatReply(run_id=self._cluster.id, lease_seconds=self._plan.config.timeouts.lease)
+        reply.more_runs = self._cluster.is_for_many_runs
+        reply.MergeFrom(self._ending or pb.HeartbeatReply())
+        return reply
+
+    def note_exit(self, exit: Exit, host: str = LOCAL, hostname: str = "", names: Sequence[str] = ()) -> None:
+        """A supervisor says that one of its processes, which are `names`, has died."""
+        task = self._members.tasks.get(exit.name)  # None if it died before it had joined this start of the chief
+        if self._ending or (task and (host, exit.pid) in task.ended):
+            return
+        who, lost = exit.name if host == LOCAL else f"{exit.name} on {hostname}", 0
+        if (member := self._members.by_name.get(exit.name)) and (member.host, member.pid) == (host, exit.pid):
+            lost = self._drop(member, has_crashed=True)
+        if task:
+            task.ended.append((host, exit.pid))
+            task.crashes_in_a_row += 1
+        if task and exit.kind == "failed":
+            self.fail(error_for(exit, who))
+        elif exit.kind != "crashed":
+            self._give_up(host, names, error_for(exit, who))
+        elif task and task.crashes_in_a_row >= CRASH_LOOP:
+            problem = f"{who} died {CRASH_LOOP} times in a row with nothing delivered, so it is not started again. "
+            kind = ClusterError if task.job == "ps" else EnvError
+            self._give_up(host, names, kind(f"{problem}The last time, it {exit.reason}"))
+        else:
+            self.worker_restarts += bool(task and task.job == "worker")
+            summary, _, stack = exit.reason.partition(":\n")
+            self._log.warning(f"{who} {summary}. It is being replaced; {_loss(lost)}\n{stack}".rstrip())
+
+    def refuse_report(self, member: Member, reason: str) -> None:
+        """Bans the member: if it rejoined, it would resend the same invalid report."""
+        self._ban(f"#{member.id}", reason)
+        self._drop(member, f"sent a report that was refused ({reason})", logging.WARNING)
+
+    def _give_up(self, host: str, names: Sequence[str], error: TfdistError) -> None:
+        """One bad machine does not end a run that has others."""
+        if host == LOCAL:
+            self.fail(error)
+            return
+        needed_jobs = {task.job for task in self._stop_expecting(names)}
+        self._release_host(host)
+        if any(not (self._members.present(job) or self._members.awaited(job)) for job in needed_jobs):
+            self.fail(error)
+        else:
+            self._ban(host, str(error))
+            self._log.warning(str(error))
+
+    def _stop_expecting(self, names: Sequence[str]) -> list[TaskRecord]:
+        """Returns those that were expected."""
+        tasks = [task for name in names if (task := self._members.tasks.get(name))]
+        expected = [task for task in tasks if task.expected]
+        for task in tasks:
+            task.expected, task.crashes_in_a_row = False, 0
+        for task in expected:
+            if task.name not in self._members.by_name:
+                self._slots["worker"].leave(task.name)
+        return expected
+
+    def _release_host(self, host: str, why: str | None = None) -> None:
+        for member in self._members_on(host):
+            self._drop(member, why)
+        for task in self._members.end_lease(host):
+            self._slots["worker"].leave(task.name)
+
+    def _members_on(self, host: str) -> list[Member]:
+        return [member for member in self._members.by_id.values() if member.host == host]
+
+    def _drop(
+        self,
+        member: Member,
+        why: str | None = None,
+        level: int = logging.INFO,
+        keeps_seeds: bool = False,
+        has_crashed: bool = False,
+    ) -> int:
+        """Moves a member's work to the others. Returns the most steps that are lost with it."""
+        self._members.remove(member)
+        if not keeps_seeds and (slots := self._slots.get(member.task.job)):
+            slots.note_lost(member.task.name)
+        lost = self._scheduler.release(member, has_crashed)
+        if why and not self._ending:
+            self._log.log(level, f"{member} {why}; {_loss(lost)}")
+        return lost
+
+    def _ban(self, key: str, reason: str) -> None:
+        if len(self._bans) > _MOST_BANS:
+            del self._bans[next(iter(self._bans))]
+        self._bans[key] = reason
+
+    # The end of the run
+
+    def fail(self, error: TfdistError) -> None:
+        self.failure = self.failure or error
+
+    def end(self, ending: pb.HeartbeatReply) -> None:
+        """From now on, heartbeats are answered with this."""
+        self._ending = ending
+
+    def has_told_everyone(self) -> bool:
+        """Whether every remote task knows that the run is over."""
+        expected = {task.name for task in self._members.tasks.values() if task.expected and task.job != "ps"}
+        agents = {member.host for member in self._members.present("agent")}
+        return not (self._members.leased_hosts - agents or expected - self._local_names - self._told_of_ending)
+
+
+def _loss(steps: int) -> str:
+    return f"at most {steps:,} steps were lost." if steps else "0 steps were lost."

@@ -1,0 +1,138 @@
+"""A task apart from the chief: it supervises its processes, keeps their lease, and ends when the run does."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import queue
+import time
+import uuid
+from collections.abc import Sequence
+from functools import partial
+
+from tfdist.cluster.launch.manifests import health_port
+from tfdist.cluster.processes.exits import Exit, error_for
+from tfdist.cluster.processes.interrupts import Interrupts
+from tfdist.cluster.processes.scratch import make_scratch
+from tfdist.cluster.spec import Task
+from tfdist.cluster.task_start import OPEN_WARNING, Launch, start_tasks
+from tfdist.cluster.wire import chief_pb2 as pb
+from tfdist.cluster.wire.calls import Unreachable
+from tfdist.cluster.wire.client import Client
+from tfdist.cluster.wire.connection import host_message
+from tfdist.cluster.wire.credentials import Credentials
+from tfdist.config.addresses import split_address
+from tfdist.config.schema import Config
+from tfdist.config.sections import TimeoutSettings
+from tfdist.core.errors import ClusterError, ConfigError, EnvError
+from tfdist.reporting.log import RunLog
+
+_REMINDER_SECONDS = 15.0
+_MOST_UNSENT_EXITS = 100
+
+
+def host(tasks: Sequence[Task], chief: str, config: Config) -> None:
+    """Returns when the run has finished. Raises if it fails, or if the chief is away for `timeouts.join`."""
+    credentials = Credentials.of(config.security).with_keys()
+    with contextlib.ExitStack() as stack:
+        log = stack.enter_context(contextlib.closing(RunLog(verbose=True)))
+        stack.enter_context(contextlib.closing(Interrupts()))
+        client = stack.enter_context(contextlib.closing(Client(chief, credentials)))
+        if credentials.is_open:
+            log.warning(OPEN_WARNING)
+        while True:
+            heartbeats = _Heartbeats([task.name for task in tasks], client, config.timeouts, log)
+            launch = partial(
+                Launch,
+                chief=chief,
+                host_id=heartbeats.host_id,
+                credentials=credentials,
+                health_port=health_port(),
+                scratch=make_scratch(),
+                ps_host=split_address(chief)[0],
+            )
+            launches = [launch(task=task) for task in tasks]
+            with contextlib.closing(start_tasks(launches, config, heartbeats.exits.put, log, logs=None)):
+                try:
+                    heartbeats.run()
+                    return
+                except (EnvError, ConfigError) as error:
+                    if not heartbeats.expects_more_runs:
+                        raise
+                    log.warning(f"{error}\nThat may end this trial. The tasks start again, for the next one.")
+                finally:
+                    heartbeats.leave()
+
+
+class _Heartbeats:
+    def __init__(self, names: Sequence[str], client: Client, timeouts: TimeoutSettings, log: logging.Logger) -> None:
+        self._names, self._client, self._log = names, client, log
+        self._join_seconds, self._lease_seconds = timeouts.join, timeouts.lease
+        self.host_id, self._run_id = uuid.uuid4().hex, ""
+        self.exits: queue.Queue[Exit] = queue.Queue()
+        self._unsent: list[Exit] = []
+        self._answered_at, self._next_reminder = time.monotonic(), 0.0
+        self._run_is_over = self.expects_more_runs = False
+
+    def run(self) -> None:
+        while True:
+            request, timeout = self._request(), min(max(self._lease_seconds / 3, 1), 5)
+            reply = self._client.call_until_answered("Heartbeat", request, timeout, self._chief_is_away)
+            self._note_answer(reply)
+            if reply.state == pb.HeartbeatReply.FINISHED:
+                self._log.info("The run has finished.")
+                return
+            sent, self._unsent = self._unsent[: len(request.exits)], self._unsent[len(request.exits) :]
+            _raise_if_fatal(sent)
+            if self._run_is_over:
+                _raise_if_fatal(self._unsent)
+                raise ClusterError(f"the run failed on the chief: {reply.reason}")
+            self._take_exit(min(self._lease_seconds / 5, 1.0))
+
+    def _request(self, leaving: bool = False) -> pb.HeartbeatRequest:
+        exits = [pb.Exit(**vars(exit)) for exit in self._unsent]
+        host = host_message(self.host_id, self._run_id)
+        return pb.HeartbeatRequest(host=host, members=self._names, exits=exits, leaving=leaving)
+
+    def _note_answer(self, reply: pb.HeartbeatReply) -> None:
+        if self._next_reminder or not self._run_id:
+            self._log.info(f"{self._names[0]} has reached the chief at {self._client.address}.")
+        self._answered_at, self._next_reminder = time.monotonic(), 0.0
+        self._run_id, self._lease_seconds = reply.run_id, reply.lease_seconds
+        self._run_is_over = reply.state != pb.HeartbeatReply.RUNNING
+        self.expects_more_runs = reply.more_runs and not self._run_is_over
+
+    def _chief_is_away(self, error: Unreachable) -> None:
+        self._take_exit(0)
+        _raise_if_fatal(self._unsent)
+        away = time.monotonic() - self._answered_at
+        if away > self._join_seconds:
+            raise ClusterError(
+                f"{self._names[0]} gives up after {self._join_seconds:g} s: {error}. Check that the chief is "
+                "running and can be reached, or raise timeouts.join."
+            ) from None
+        if away >= self._next_reminder:
+            left = self._join_seconds - away
+            self._log.info(f"Waiting for the chief at {self._client.address}, for up to {left:.0f} s more.")
+            self._next_reminder = away + _REMINDER_SECONDS
+
+    def _take_exit(self, seconds: float) -> None:
+        """Waits for one of this host's processes to end."""
+        with contextlib.suppress(queue.Empty):
+            exit = self.exits.get(timeout=seconds)
+            if exit.kind == "crashed":
+                self._log.warning(f"{exit.name} {exit.reason}")
+            if exit.kind != "crashed" or len(self._unsent) < _MOST_UNSENT_EXITS:
+                self._unsent.append(exit)
+
+    def leave(self) -> None:
+        """So that the chief moves the work at once, rather than when the lease runs out."""
+        if self._run_id and not self._run_is_over:
+            with contextlib.suppress(ClusterError):
+                self._client.call("Heartbeat", self._request(leaving=True), 1.0)
+
+
+def _raise_if_fatal(exits: Sequence[Exit]) -> None:
+    for exit in exits:
+        if exit.kind != "crashed":
+            raise error_for(exit, exit.name)

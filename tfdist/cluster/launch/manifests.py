@@ -1,0 +1,339 @@
+"""Kubernetes objects for a run, as plain Jobs or as a Kubeflow TFJob."""
+
+from __future__ import annotations
+
+import base64
+import os
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from tfdist.config.loading import load_config
+from tfdist.config.references import as_written, variables_in
+from tfdist.config.schema import Config
+from tfdist.config.secrets import Secret, withhold
+from tfdist.config.sections import SecuritySettings
+from tfdist.config.writing import plain, to_yaml
+from tfdist.core.errors import ConfigError
+
+PORT = 2222
+HEALTH_PORT = 2223
+DEFAULT_WORKERS = 2
+GPUS_VARIABLE = "TFDIST_GPUS"
+"""Tells the chief how many GPUs its pod asked for, so that it fails if TensorFlow cannot see them."""
+_HEALTH_VARIABLE = "TFDIST_HEALTH_PORT"
+_RESCUE_VARIABLE = "TFDIST_RESCUE_DIRECTORY"
+
+_CONFIG = "/mnt/config"
+_RUNS = "/mnt/runs"
+_RESCUE = "/mnt/rescue"
+_SECRET = "/mnt/secret"
+_PROBED_JOBS = ("chief", "ps")
+_LONGEST_NAME = 40  # a pod's name adds a job, an index and a suffix, and must fit in 63
+_CONTAINER_SECURITY = {
+    "allowPrivilegeEscalation": False,
+    "readOnlyRootFilesystem": True,
+    "capabilities": {"drop": ["ALL"]},
+}
+_POD_SECURITY = {
+    "runAsNonRoot": True,
+    "runAsUser": 1000,
+    "runAsGroup": 1000,
+    "fsGroup": 1000,
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployment:
+    name: str
+    image: str
+    tfjob: bool
+    gpus: int
+    storage: str
+    memory: str
+    claim: str | None
+    """An existing PersistentVolumeClaim for the run's directory."""
+    token: str | None = field(repr=False)
+    """The token for a Secret that is rendered too. None with `token_secret`, or in an open cluster."""
+    token_secret: str | None
+    tls_secret: str | None
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[a-z]([a-z0-9-]*[a-z0-9])?", self.name) or len(self.name) > _LONGEST_NAME:
+            raise ConfigError(f"--name: use up to {_LONGEST_NAME} of a-z, 0-9 and -, from a letter; got {self.name!r}")
+        if not re.fullmatch(r"[!-~]+", self.image):
+            raise ConfigError(f"--image: expected a name such as registry/tfdist:1, but got {self.image!r}")
+        for flag, name in (
+            ("--claim", self.claim),
+            ("--token-secret", self.token_secret),
+            ("--tls-secret", self.tls_secret),
+        ):
+            if name is not None and not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", name):
+                raise ConfigError(f"{flag}: expected the name of a Kubernetes object, but got {name!r}")
+        for flag, size in (("--storage", self.storage), ("--memory", self.memory)):
+            if not re.fullmatch(r"\d+(\.\d+)?[MGT]i?", size):
+                raise ConfigError(f"{flag}: expected a size such as 10Gi or 512Mi, but got {size!r}")
+
+
+def health_port() -> int | None:
+    """Returns the port on which this pod's manifest expects its probes to be answered, or None outside a pod."""
+    text = os.environ.get(_HEALTH_VARIABLE)
+    if text and not (text.isdecimal() and 0 < int(text) < 65536):
+        raise ConfigError(f"{_HEALTH_VARIABLE}: expected a port, but got {text!r:.100}")
+    return int(text) if text else None
+
+
+def name_from(text: str) -> str:
+    words = re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
+    return (words if words[:1].isalpha() else f"run-{words}")[:_LONGEST_NAME].rstrip("-")
+
+
+def worker_pods(config: Config) -> int:
+    return (config.workers or len(config.cluster.worker or ()) or DEFAULT_WORKERS) if config.source == "workers" else 0
+
+
+def render(config: Config, deployment: Deployment) -> str:
+    return "".join(f"---\n{to_yaml(item)}" for item in _Objects(config, deployment).all())
+
+
+class _Objects:
+    def __init__(self, config: Config, deployment: Deployment) -> None:
+        if config.security != SecuritySettings(open=config.security.open):
+            raise ConfigError(
+                "security: in a pod these come from Secrets; unset it, and pass --token-secret or --tls-secret"
+            )
+        if config.security.open and (deployment.token_secret or deployment.tls_secret):
+            raise ConfigError("security.open turns off the token and TLS; leave out --token-secret and --tls-secret")
+        if config.metrics_port in (PORT, HEALTH_PORT):
+            raise ConfigError(f"metrics_port: the chief's pod uses {PORT} and {HEALTH_PORT} already; name another")
+        self._config = config
+        self._deployment = deployment
+        self._name = deployment.name
+        self._labels = {"app.kubernetes.io/name": "tfdist", "app.kubernetes.io/instance": deployment.name}
+        workers = worker_pods(config)
+        counts = {"chief": 1, "ps": (len(config.cluster.ps or ()) or 1) if workers else 0, "worker": workers}
+        counts["evaluator"] = len(config.cluster.evaluator or ())
+        self._replicas = {job: count for job, count in counts.items() if count}
+        self._literals: dict[str, str] = {}  # the config's secrets, by the variable through which pods get each
+        settings = self._pod_config()
+        self._user_variables = variables_in(settings)
+        self._settings = withhold(settings, self._refer_to)
+
+    def _refer_to(self, secret: Secret) -> str:
+        """Moves a literal secret into a variable, and returns the reference that takes its place."""
+        variable = f"TFDIST_SECRET_{secret.variable}"
+        while self._literals.setdefault(variable, secret.text) != secret.text:  # two settings may give one name
+            variable += "_"
+        return f"${{env:{variable}}}"
+
+    def all(self) -> list[dict[str, Any]]:
+        return [
+            self._object("v1", "ConfigMap", data={"config.yaml": to_yaml(self._settings)}),
+            *self._secrets(),
+            self._volumes(),
+            *self._network_policies(),
+            *([self._tfjob()] if self._deployment.tfjob else [self._service(), *map(self._job, self._replicas)]),
+        ]
+
+    def _object(self, api: str, kind: str, suffix: str = "", **body: Any) -> dict[str, Any]:
+        return {
+            "apiVersion": api,
+            "kind": kind,
+            "metadata": {"name": self._name + suffix, "labels": self._labels},
+            **body,
+        }
+
+    def _pod_config(self) -> dict[str, Any]:
+        domain = "" if self._deployment.tfjob else f".{self._name}"
+        cluster = {
+            job: [f"{self._name}-{job}-{index}{domain}:{PORT}" for index in range(count)]
+            for job, count in self._replicas.items()
+        }
+        if self._deployment.tfjob and "worker" in cluster:
+            cluster["worker"] = []  # they are dynamic, so they join as they come
+        ours: dict[str, Any] = {"directory": f"{_RUNS}/{self._name}", "cluster": cluster}
+        if "worker" in cluster:
+            ours["workers"] = self._replicas["worker"]
+        if self._deployment.tls_secret:
+            files = {"tls_certificate": "tls.crt", "tls_key": "tls.key", "tls_ca": "ca.crt"}
+            ours["security"] = {"mutual_tls": True, **{key: f"{_SECRET}/{file}" for key, file in files.items()}}
+        load_config({**plain(self._config, given_only=True), **ours})  # so that a mistake shows here, and not in a pod
+        return {**as_written(self._config, given_only=True), **ours}
+
+    def _secrets(self) -> list[dict[str, Any]]:
+        """The token's Secret is immutable, so that no later `kubectl apply` can lock a restarted pod out."""
+        secrets = []
+        if token := self._deployment.token:
+            secrets.append(self._object("v1", "Secret", "-token", immutable=True, data=_encoded({"token": token})))
+        if self._literals:
+            secrets.append(self._object("v1", "Secret", "-settings", data=_encoded(self._literals)))
+        return secrets
+
+    def _volumes(self) -> dict[str, Any]:
+        """Returns a StatefulSet whose only job is to make the chief's claims. Its pod is never scheduled.
+
+        `kubectl delete -f` would delete a claim that the manifest lists, but leaves those that a StatefulSet has made.
+        """
+        labels = {**self._labels_of("volumes"), "app.kubernetes.io/name": "tfdist-volumes"}
+        claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": self._deployment.storage}}}
+        names = ["rescue"] if self._deployment.claim else ["runs", "rescue"]
+        least = {"cpu": "1m", "memory": "1Mi"}
+        container = {
+            "name": "unused",
+            "image": self._deployment.image,
+            "resources": {"requests": least, "limits": least},
+            "securityContext": _CONTAINER_SECURITY,
+        }
+        pod = {
+            "schedulingGates": [{"name": "tfdist/never"}],
+            "automountServiceAccountToken": False,
+            "securityContext": _POD_SECURITY,
+            "containers": [container],
+        }
+        spec = {
+            "serviceName": self._name,
+            "selector": {"matchLabels": labels},
+            "updateStrategy": {"type": "OnDelete"},
+            "template": {"metadata": {"labels": labels}, "spec": pod},
+            "volumeClaimTemplates": [{"metadata": {"name": name}, "spec": claim} for name in names],
+        }
+        return self._object("apps/v1", "StatefulSet", "-volumes", spec=spec)
+
+    def _network_policies(self) -> list[dict[str, Any]]:
+        """The run's pods reach each other. Those labelled as its clients reach the chief, and any pod its metrics."""
+        rules = [{"from": [{"podSelector": {"matchLabels": {"tfdist-client": self._name}}}], "ports": [{"port": PORT}]}]
+        if port := self._config.metrics_port:
+            rules.append({"from": [{"namespaceSelector": {}}], "ports": [{"port": port}]})
+        return [
+            self._ingress("", self._labels, [{"from": [{"podSelector": {"matchLabels": self._labels}}]}]),
+            self._ingress("-clients", self._labels_of("chief"), rules),
+        ]
+
+    def _ingress(self, suffix: str, labels: dict[str, str], rules: list[Any]) -> dict[str, Any]:
+        spec = {"podSelector": {"matchLabels": labels}, "policyTypes": ["Ingress"], "ingress": rules}
+        return self._object("networking.k8s.io/v1", "NetworkPolicy", suffix, spec=spec)
+
+    def _labels_of(self, job: str) -> dict[str, str]:
+        return {**self._labels, "app.kubernetes.io/component": job}
+
+    def _service(self) -> dict[str, Any]:
+        spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": self._labels}
+        return self._object("v1", "Service", spec={**spec, "ports": [{"name": "grpc", "port": PORT}]})
+
+    def _job(self, job: str) -> dict[str, Any]:
+        template = self._template(job)
+        template["spec"] |= {"subdomain": self._name, "restartPolicy": "Never"}
+        container = template["spec"]["containers"][0]
+        container["command"] += ["--job", job, "--index", "$(TASK_INDEX)"]
+        index = {"fieldRef": {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}}
+        container["env"].append({"name": "TASK_INDEX", "valueFrom": index})
+        rules = [
+            # A pod that is preempted or told to stop comes back for free. One with a bad config does not come back.
+            {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+            {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [143]}},
+            {"action": "FailIndex", "onExitCodes": {"operator": "In", "values": [2]}},
+        ]
+        count = self._replicas[job]
+        spec = {"completionMode": "Indexed", "completions": count, "parallelism": count, "backoffLimitPerIndex": 6}
+        return self._object(
+            "batch/v1", "Job", f"-{job}", spec={**spec, "podFailurePolicy": {"rules": rules}, "template": template}
+        )
+
+    def _tfjob(self) -> dict[str, Any]:
+        replicas: dict[str, Any] = {
+            "PS" if job == "ps" else job.title(): {
+                "replicas": count,
+                # Under ExitCode, one worker that exits 1 would fail the whole job.
+                "restartPolicy": "OnFailure" if job == "worker" else "ExitCode",
+                "template": self._template(job),
+            }
+            for job, count in self._replicas.items()
+        }
+        if self._replicas == {"chief": 1}:  # Kubeflow gives a job of one replica no TF_CONFIG
+            replicas["Chief"]["template"]["spec"]["containers"][0]["command"] += ["--job", "chief"]
+        for replica in replicas.values():  # Istio's sidecar never exits, and holds up the first calls
+            replica["template"]["metadata"]["annotations"] = {"sidecar.istio.io/inject": "false"}
+        spec = {"enableDynamicWorker": True, "runPolicy": {"cleanPodPolicy": "Running"}, "tfReplicaSpecs": replicas}
+        return self._object("kubeflow.org/v1", "TFJob", spec=spec)
+
+    def _template(self, job: str) -> dict[str, Any]:
+        deployment = self._deployment
+        volumes: dict[str, tuple[str, dict[str, Any]]] = {
+            "config": (_CONFIG, {"configMap": {"name": self._name}}),
+            "scratch": ("/tmp", {"emptyDir": {}}),
+        }
+        if job == "chief":
+            runs_claim = deployment.claim or f"runs-{self._name}-volumes-0"
+            volumes["runs"] = (_RUNS, {"persistentVolumeClaim": {"claimName": runs_claim}})
+            volumes["rescue"] = (_RESCUE, {"persistentVolumeClaim": {"claimName": f"rescue-{self._name}-volumes-0"}})
+        if deployment.tls_secret:
+            volumes["tls"] = (_SECRET, {"secret": {"secretName": deployment.tls_secret}})
+        ports = [{"name": "tfjob-port" if deployment.tfjob else "grpc", "containerPort": PORT}]
+        if job == "chief" and self._config.metrics_port:
+            ports.append({"name": "metrics", "containerPort": self._config.metrics_port})
+        container = {
+            "name": "tensorflow",  # which TFJob insists on
+            "image": deployment.image,
+            "command": ["tfdist", "task", f"{_CONFIG}/config.yaml"],
+            "env": self._variables(job),
+            "ports": ports,
+            "resources": self._resources(job),
+            "volumeMounts": [{"name": name, "mountPath": path} for name, (path, _) in volumes.items()],
+            "securityContext": _CONTAINER_SECURITY,
+            **self._probes(job),
+        }
+        if self._user_variables:  # it is optional, since the image may set them
+            container["envFrom"] = [{"secretRef": {"name": f"{self._name}-env", "optional": True}}]
+        spec = {
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,  # a Service's name could pass for one of tfdist's variables
+            "terminationGracePeriodSeconds": 60,
+            "securityContext": _POD_SECURITY,
+            "containers": [container],
+            "volumes": [{"name": name, **source} for name, (_, source) in volumes.items()],
+        }
+        return {"metadata": {"labels": self._labels_of(job)}, "spec": spec}
+
+    def _variables(self, job: str) -> list[dict[str, Any]]:
+        values = {"HOME": "/tmp"}
+        if job in _PROBED_JOBS:
+            values[_HEALTH_VARIABLE] = str(HEALTH_PORT)
+        if job == "chief":
+            values[_RESCUE_VARIABLE] = _RESCUE
+        if job == "chief" and self._deployment.gpus:
+            values[GPUS_VARIABLE] = str(self._deployment.gpus)
+        variables: list[dict[str, Any]] = [{"name": name, "value": value} for name, value in values.items()]
+        if not self._config.security.open:
+            variables.append(
+                _from_secret("TFDIST_TOKEN", self._deployment.token_secret or f"{self._name}-token", "token")
+            )
+        return variables + [_from_secret(name, f"{self._name}-settings", name) for name in self._literals]
+
+    def _resources(self, job: str) -> dict[str, Any]:
+        """The CPU limit also sizes the thread pools."""
+        cpus = {"chief": 2, "worker": self._config.worker_processes}.get(job, 1)
+        limits: dict[str, Any] = {"cpu": str(cpus), "memory": self._deployment.memory}
+        if job == "chief" and self._deployment.gpus:
+            limits["nvidia.com/gpu"] = str(self._deployment.gpus)
+        return {"requests": limits, "limits": limits}
+
+    def _probes(self, job: str) -> dict[str, Any]:
+        """None waits on a peer. Workers listen on no port; their own supervisor replaces what hangs."""
+        if job not in _PROBED_JOBS:
+            return {}
+        probe = {"grpc": {"port": HEALTH_PORT}, "timeoutSeconds": 10}
+        start = int(self._config.timeouts.join / 2) + 60  # a new chief may wait that long for the old one's lock
+        return {
+            "startupProbe": {**probe, "periodSeconds": 2, "failureThreshold": start},
+            "readinessProbe": {**probe, "periodSeconds": 10, "failureThreshold": 12},
+            "livenessProbe": {**probe, "periodSeconds": 10, "failureThreshold": 12},
+        }
+
+
+def _from_secret(variable: str, secret: str, key: str) -> dict[str, Any]:
+    return {"name": variable, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
+
+
+def _encoded(values: dict[str, str]) -> dict[str, str]:
+    return {key: base64.b64encode(text.encode()).decode() for key, text in values.items()}

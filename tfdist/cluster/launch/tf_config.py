@@ -1,0 +1,95 @@
+"""Finds this process's role, and its cluster, from the command line, TF_CONFIG, the config and Slurm."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from pydantic import ValidationError
+
+from tfdist.cluster.launch.slurm import SlurmStep
+from tfdist.cluster.spec import Task
+from tfdist.config.sections import ClusterSettings
+from tfdist.config.values import suggestion
+from tfdist.core.errors import ConfigError
+
+JOBS = ("chief", "ps", "worker", "evaluator")
+
+_EXAMPLE = '{"cluster": {"chief": ["a:2222"], "worker": ["b:2222"]}, "task": {"type": "chief", "index": 0}}'
+
+
+def find_role(
+    tf_config: str | None,
+    listed: ClusterSettings,
+    job: str | None = None,
+    index: int | None = None,
+    slurm: SlurmStep | None = None,
+) -> tuple[Task, ClusterSettings]:
+    """`job` and `index` override TF_CONFIG's task. `listed` fills in what its cluster leaves out. Slurm is last."""
+    jobs, task = _parse(tf_config)
+    if slurm and not (job or task):
+        task = slurm.role
+    if slurm and not jobs:
+        listed = listed.model_copy(update={name: t for name, t in slurm.jobs.items() if getattr(listed, name) is None})
+    if not (job or task.get("type")):
+        raise ConfigError(
+            "this task has no role; use srun, set TF_CONFIG, or pass --job chief, ps, worker or evaluator"
+        )
+    job = _job(job or task["type"])
+    index = _index(task.get("index", 0) if index is None else index)
+    sparse = {name for name, tasks in jobs.items() if isinstance(tasks, dict)}
+
+    merged: dict[str, Any] = dict(listed)
+    for name, tasks in jobs.items():
+        # With dynamic workers, Kubeflow shows a task only itself, so a fuller list in the config wins.
+        addresses = [] if name in sparse and name == "worker" else _addresses(tasks)
+        if merged[name] is None or len(addresses) >= len(merged[name]):
+            merged[name] = addresses
+    if not merged["chief"] and merged["worker"] and "worker" in jobs and "worker" not in sparse:
+        # As in TensorFlow, worker 0 is the chief of a cluster that lists none.
+        merged["chief"], merged["worker"] = merged["worker"][:1], merged["worker"][1:] or None
+        if job == "worker":
+            job, index = ("worker", index - 1) if index else ("chief", 0)
+    try:
+        cluster = ClusterSettings.model_validate(merged)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"]))
+        raise ConfigError(f"TF_CONFIG: cluster.{where}: {problem['msg'].removeprefix('Value error, ')}") from None
+    if not cluster.chief and (job != "chief" or cluster.worker is not None or cluster.evaluator):
+        raise ConfigError("the tasks cannot find the chief; list it in TF_CONFIG, or set cluster.chief=HOST:PORT")
+    return Task(job, index, address=_ps_address(cluster, index) if job == "ps" else None), cluster
+
+
+def _parse(text: str | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    try:
+        data = json.loads(text) if text and text.strip() else {}
+        jobs, task = dict(data.get("cluster") or {}), dict(data.get("task") or {})
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise ConfigError(f"TF_CONFIG cannot be read ({error}); it should look like {_EXAMPLE}") from None
+    return {_job(name): tasks for name, tasks in jobs.items() if tasks is not None}, task
+
+
+def _job(name: Any) -> str:
+    job = str(name).strip().lower()
+    if job not in (*JOBS, "master"):
+        raise ConfigError(f"unknown job {name!r}; {suggestion(job, JOBS)}")
+    return "chief" if job == "master" else job
+
+
+def _index(value: Any) -> int:
+    if not str(value).isdecimal() or int(value) >= 2**31:
+        raise ConfigError(f"a task's index is a whole number from 0, but got {value!r}")
+    return int(value)
+
+
+def _addresses(tasks: Any) -> list[Any]:
+    if isinstance(tasks, dict):
+        return [tasks[key] for key in sorted(tasks, key=_index)]
+    return tasks if isinstance(tasks, list) else [tasks]
+
+
+def _ps_address(cluster: ClusterSettings, index: int) -> str:
+    if index >= len(cluster.ps or ()):
+        raise ConfigError(f"ps-{index} is not in the cluster, so the chief cannot know of it; list it in cluster.ps")
+    return (cluster.ps or ())[index]

@@ -1,0 +1,87 @@
+"""How a worker gets the weights that an assignment asks for."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+
+from tfdist.cluster.ps.client import PsConnector
+from tfdist.cluster.ps.variable import ServerLost, Variables
+from tfdist.cluster.wire import chief_pb2 as pb
+from tfdist.core.snapshot import Snapshot
+from tfdist.reporting.log import package_log
+
+_FIRST_AVOID_SECONDS = 30.0
+_LONGEST_AVOID_SECONDS = 1000.0
+
+_Address = tuple[str, int, int]
+"""A server's host, port and task index."""
+
+
+def satisfies(version: int, assignment: pb.Assignment) -> bool:
+    return version == assignment.policy_version or (
+        version > assignment.policy_version and not assignment.exact_version
+    )
+
+
+class SnapshotReader:
+    """Reads from the parameter servers. A worker's lanes share one, so it reads each version once."""
+
+    def __init__(self, connector: PsConnector) -> None:
+        self._connector = connector
+        self._servers: dict[_Address, Variables] = {}
+        self._avoid_seconds: dict[_Address, float] = {}
+        self._avoid_until: dict[_Address, float] = {}
+        self._last_read: dict[str, Snapshot] = {}  # by variable
+        self._lock = threading.Lock()
+
+    def read(self, assignment: pb.Assignment, welcome: pb.Welcome, from_chief: Callable[[], Snapshot]) -> Snapshot:
+        """It calls `from_chief` while no server can be reached."""
+        name = assignment.variable
+        with self._lock:
+            if not _suits(self._last_read.get(name), assignment, welcome):
+                self._last_read[name] = self._from_servers(name, assignment, welcome) or from_chief()
+            return self._last_read[name]
+
+    def _from_servers(self, name: str, assignment: pb.Assignment, welcome: pb.Welcome) -> Snapshot | None:
+        listed = {(server.host, server.port, server.index): server for server in assignment.parameter_servers}
+        for gone in self._servers.keys() - listed:
+            self._servers.pop(gone).close()
+        for address, server in listed.items():
+            if time.monotonic() < self._avoid_until.get(address, 0):
+                continue
+            if address not in self._servers:
+                self._servers[address] = self._connector.connect(server, welcome.lease_seconds)
+            try:
+                snapshot = _unpack(self._servers[address].read(name, assignment.snapshot_bytes), name)
+            except ServerLost as error:
+                package_log.warning(f"Cannot read from ps-{server.index} ({error}); trying elsewhere.")
+                self._avoid(address)
+                continue
+            self._avoid_seconds.pop(address, None)
+            if _suits(snapshot, assignment, welcome):
+                return snapshot
+        return None
+
+    def _avoid(self, address: _Address) -> None:
+        """Waits twice as long after each failure, since each attempt on a port behind a firewall costs seconds."""
+        seconds = self._avoid_seconds.get(address, _FIRST_AVOID_SECONDS)
+        self._avoid_until[address] = time.monotonic() + seconds
+        self._avoid_seconds[address] = min(2 * seconds, _LONGEST_AVOID_SECONDS)
+
+    def close(self) -> None:
+        """Left to the garbage collector, a session would wait for a server that has gone."""
+        for server in list(self._servers.values()):
+            server.close()
+
+
+def _unpack(data: bytes, name: str) -> Snapshot:
+    try:
+        return Snapshot.unpack(data)
+    except (ValueError, KeyError, TypeError):
+        raise ServerLost(f"{name} does not hold a snapshot") from None
+
+
+def _suits(snapshot: Snapshot | None, assignment: pb.Assignment, welcome: pb.Welcome) -> bool:
+    return snapshot is not None and snapshot.session == welcome.session and satisfies(snapshot.version, assignment)

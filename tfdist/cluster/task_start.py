@@ -1,0 +1,92 @@
+"""What a task's process is told when it starts, and how the chief or a host starts its tasks."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from tfdist.cluster.processes.child import Child
+from tfdist.cluster.processes.exits import Exit
+from tfdist.cluster.processes.supervised_tasks import SupervisedTasks
+from tfdist.cluster.spec import Task
+from tfdist.cluster.wire.client import Client
+from tfdist.cluster.wire.connection import Connection
+from tfdist.cluster.wire.credentials import Credentials
+from tfdist.cluster.wire.listening import LOOPBACK
+from tfdist.config.schema import Config
+from tfdist.envs.factories import EnvFactory
+
+CHIEF_SOCKET = "chief"
+"""The name of the chief's Unix socket in its scratch folder. A ps's has the name of its task."""
+OPEN_WARNING = (
+    "security.open is set, so no token is checked, and nothing is encrypted. Whoever can reach the ps, as any user of "
+    "its machine can, may read and write your files."
+)
+
+
+class PackedEnv(NamedTuple):
+    """An env factory that may hold Python objects."""
+
+    pickled: bytes
+    text: str
+    """The same as names and plain data, as a welcome has it. Empty if it has no such form."""
+
+    @classmethod
+    def of(cls, factory: EnvFactory) -> PackedEnv:
+        return cls(factory.pickled(), factory.to_text() or "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """What the process of one task is told."""
+
+    task: Task
+    chief: str
+    host_id: str
+    credentials: Credentials
+    scratch: Path
+    """The supervisor's private folder."""
+    ps_host: str
+    """Where this task reaches a ps that the chief has started itself."""
+    ps_listen_hosts: tuple[str, ...] = (LOOPBACK,)
+    """Where a ps listens if it has no address of its own."""
+    health_port: int | None = None
+    """Where a ps answers Kubernetes' probes."""
+    is_chiefs_child: bool = False
+    env: PackedEnv | None = None
+    """From the chief to its own children. Other members get names from the chief."""
+
+    def new_client(self) -> Client:
+        if not self.is_chiefs_child:
+            return Client(self.chief, self.credentials)
+        return Client(self.chief, self.credentials.without_own_certificates(), unix_socket=self.scratch / CHIEF_SOCKET)
+
+    def connect(self) -> Connection:
+        task = self.task
+        index = -1 if task.label and task.job == "worker" else task.index
+        return Connection(self.new_client(), self.host_id, task.name, task.job, index)
+
+
+def start_tasks(
+    launches: Sequence[Launch], config: Config, on_exit: Callable[[Exit], None], log: logging.Logger, logs: Path | None
+) -> SupervisedTasks:
+    """The tasks print into files under `logs`, or with none, to this process's standard error."""
+    return SupervisedTasks(
+        [_child(launch, config.timeouts.close) for launch in launches],
+        on_exit,
+        start_method=config.start_method,
+        logs=logs,
+        frozen_seconds=config.timeouts.lease,
+        start_seconds=config.timeouts.join,
+        on_warning=log.warning,
+        scratch=launches[0].scratch,
+    )
+
+
+def _child(launch: Launch, close_seconds: float) -> Child:
+    if launch.task.job == "ps":
+        return Child(launch.task.name, "tfdist.cluster.ps.main:main", launch, stops_last=True)
+    return Child(launch.task.name, "tfdist.cluster.worker.main:main", launch, close_seconds)

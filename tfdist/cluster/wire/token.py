@@ -1,0 +1,117 @@
+"""Finds the token that all processes of a run share, and makes one for a user who has none."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import secrets
+import shlex
+import stat
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tfdist.core.errors import ConfigError
+
+TOKEN_VARIABLE = "TFDIST_TOKEN"
+DEFAULT_FILE = "~/.tfdist/token"
+
+_MOST_CHARACTERS = 1024
+_HAS_MODES = os.name == "posix"  # Windows keeps a home private by other means
+
+
+@dataclass(frozen=True)
+class Token:
+    text: str = field(repr=False)
+    file: Path | None = None
+    """The file that the token was read from, or None if it came from the environment."""
+
+    @property
+    def place(self) -> str:
+        """Names where the token is kept, for a message."""
+        return shlex.quote(str(self.file)) if self.file else TOKEN_VARIABLE
+
+
+def find_token(token_file: Path | None) -> Token:
+    """Returns the token in `token_file`, or else in TFDIST_TOKEN, or else in the user's own file."""
+    if token_file:
+        return _named_token(Path(os.path.abspath(os.path.expanduser(token_file))))
+    if TOKEN_VARIABLE in os.environ:
+        return _checked(Token(os.environ[TOKEN_VARIABLE].strip()), TOKEN_VARIABLE)
+    try:
+        return _own_token(Path(DEFAULT_FILE).expanduser())
+    except (OSError, RuntimeError) as error:  # the home is missing or read-only, as it often is in a container
+        home_problem = error
+    try:
+        return _own_token(Path(tempfile.gettempdir(), f"tfdist-user-{os.getuid()}", "token"))
+    except OSError as error:
+        raise ConfigError(
+            f"a token cannot be kept in the home folder ({home_problem}), nor in the temporary folder ({error}). "
+            f"Set {TOKEN_VARIABLE}, for example to the output of `openssl rand -hex 32`."
+        ) from None
+
+
+def _named_token(path: Path) -> Token:
+    try:
+        token = _checked(_read(path), "security.token_file")
+        if _is_readable_by(path, stat.S_IROTH, stat.S_IXOTH):
+            logging.getLogger("tfdist").warning(
+                "tfdist: every user of this machine can read security.token_file; run `chmod 600 %s`.", token.place
+            )
+    except OSError as error:
+        raise ConfigError(f"security.token_file: cannot read {path}: {error.strerror}") from None
+    return token
+
+
+def _own_token(path: Path) -> Token:
+    """Reads the user's token file, and makes it first if there is none. Raises OSError if `path` is unusable."""
+    if not path.exists():
+        _make_token_file(path)
+    _require_own(path.parent)
+    _require_own(path)
+    token = _read(path)
+    if _is_readable_by(path, stat.S_IROTH, stat.S_IXOTH) or _is_readable_by(path, stat.S_IRGRP, stat.S_IXGRP):
+        raise ConfigError(
+            f"other users can read the token in {token.place}. Delete the file to get a new token, or run "
+            f"`chmod 600 {token.place}` to keep this one."
+        )
+    return _checked(token, token.place)
+
+
+def _make_token_file(path: Path) -> None:
+    """The file appears whole or not at all, and processes that start together all get the first one's token."""
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    _require_own(path.parent)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".token-") as draft:
+        if _HAS_MODES and os.fstat(draft.fileno()).st_mode & 0o077:
+            raise PermissionError(f"the file system of {path.parent} keeps no file private")
+        print(secrets.token_hex(32), file=draft, flush=True)
+        os.fsync(draft.fileno())
+        with contextlib.suppress(FileExistsError):
+            os.link(draft.name, path)
+
+
+def _require_own(path: Path) -> None:
+    """In a shared folder, another user could have put a token there that they know. Root is trusted."""
+    owners = {entry.lstat().st_uid for entry in (path, path.resolve())}
+    if _HAS_MODES and not owners <= {os.getuid(), 0}:
+        raise PermissionError(f"{path} belongs to another user")
+
+
+def _is_readable_by(path: Path, read_bit: int, search_bit: int) -> bool:
+    path = path.resolve()
+    if not (_HAS_MODES and path.is_file() and path.stat().st_mode & read_bit):
+        return False
+    return all(folder.stat().st_mode & (search_bit | stat.S_IXOTH) for folder in path.parents)
+
+
+def _read(path: Path) -> Token:
+    with path.open("rb") as file:
+        return Token(file.read(4 * _MOST_CHARACTERS).decode("utf-8-sig", "replace").strip(), path)
+
+
+def _checked(token: Token, where: str) -> Token:
+    if not (0 < len(token.text) <= _MOST_CHARACTERS and token.text.isascii() and token.text.isprintable()):
+        raise ConfigError(f"{where} must hold one line of plain ASCII; make one with `openssl rand -hex 32`")
+    return token

@@ -1,0 +1,1 @@
+"""The types that all other packages share: spaces, experience, snapshots, events and errors."""

@@ -1,0 +1,24 @@
+"""The versions of what tfdist stores and hands to agents. See docs/formats.md."""
+
+from __future__ import annotations
+
+from tfdist.core.errors import ConfigError
+
+FORMAT = 1
+"""Of run directories, checkpoints, programs and snapshots."""
+
+GATE_FORMAT = 2
+RECORD_FORMAT = 2
+SWEEP_FORMAT = 1
+
+NETWORK_REVISION = 3
+"""How new runs build the default network and the normalisers. A run keeps the revision that it started with."""
+
+
+class LaterFormat(ConfigError):
+    """A later tfdist has written it. It is not damaged, so it must not be replaced."""
+
+
+def check_format(found: object, what: object, newest: int = FORMAT) -> None:
+    if not isinstance(found, int) or found > newest:
+        raise LaterFormat(f"{what} has format {found}, but this tfdist reads up to {newest}; upgrade tfdist")

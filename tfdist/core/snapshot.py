@@ -1,0 +1,83 @@
+"""One version of the global policy's variables, as a single run of bytes.
+
+The layout is an 8-byte little-endian length, a JSON header of that length, and the arrays' raw data.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tfdist.core.formats import FORMAT, check_format
+from tfdist.core.spaces import all_finite, dtype_name
+
+_ALIGNMENT = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    session: str
+    """Which start of the chief published it. Versions of different sessions are unrelated."""
+    version: int
+    names: tuple[str, ...]
+    weights: tuple[np.ndarray, ...]
+    data: bytes
+    """All of the above, packed. `weights` are read-only views of it."""
+
+    @classmethod
+    def pack(cls, session: str, version: int, names: Sequence[str], weights: Sequence[np.ndarray]) -> Snapshot:
+        entries, chunks, offset = [], [], 0
+        for name, array in zip(names, weights, strict=True):
+            entries.append({"name": name, "dtype": dtype_name(array.dtype), "shape": array.shape, "offset": offset})
+            padding = -array.nbytes % _ALIGNMENT
+            chunks += [array.tobytes(), bytes(padding)]
+            offset += array.nbytes + padding
+        header = json.dumps({"format": FORMAT, "session": session, "version": version, "weights": entries}).encode()
+        header += b" " * (-(8 + len(header)) % _ALIGNMENT)
+        return cls.unpack(b"".join([len(header).to_bytes(8, "little"), header, *chunks]))
+
+    @classmethod
+    def unpack(cls, data: bytes) -> Snapshot:
+        start = 8 + int.from_bytes(data[:8], "little")
+        header = json.loads(data[8:start])
+        check_format(header["format"], "the snapshot")
+        weights: tuple[np.ndarray, ...] = tuple(
+            np.ndarray(entry["shape"], entry["dtype"], data, start + entry["offset"]) for entry in header["weights"]
+        )
+        names = tuple(entry["name"] for entry in header["weights"])
+        return cls(header["session"], header["version"], names, weights, data)
+
+    @classmethod
+    def join(cls, session: str, version: int, parts: Mapping[str, Snapshot]) -> Snapshot:
+        """Several policies' as one, in which each variable's name starts with its policy's."""
+        names = [f"{policy}/{name}" for policy, part in parts.items() for name in part.names]
+        return cls.pack(session, version, names, [array for part in parts.values() for array in part.weights])
+
+    def part(self, policy: str) -> Snapshot:
+        """The reverse of `join`."""
+        names = [name.removeprefix(f"{policy}/") for name in self.names if name.startswith(f"{policy}/")]
+        return self.pack(self.session, self.version, names, self.weights_of(policy))
+
+    def weights_of(self, policy: str) -> list[np.ndarray]:
+        return [array for name, array in zip(self.names, self.weights, strict=True) if name.startswith(f"{policy}/")]
+
+    @property
+    def name(self) -> str:
+        """No other snapshot has it, though a resume may use a version's number again."""
+        return f"{self.session}:{self.version}"
+
+    def sha256(self) -> str:
+        """A digest of the values alone."""
+        digest = hashlib.sha256()
+        for array in self.weights:
+            digest.update(array.tobytes())
+        return digest.hexdigest()
+
+    def non_finite(self) -> str | None:
+        """The name of the first variable that holds NaN or infinity."""
+        pairs = zip(self.names, self.weights, strict=True)
+        return next((name for name, array in pairs if array.dtype.kind not in "biu" and not all_finite(array)), None)

@@ -1,0 +1,342 @@
+"""Gymnasium spaces as flat lists of arrays, which is how tfdist stores and sends their values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+
+from tfdist.config.schema import Config
+from tfdist.core.errors import ConfigError
+from tfdist.core.experience import Array, Nest
+from tfdist.core.space_data import space_from_json, space_to_json
+
+LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+def all_finite(array: np.ndarray) -> bool:
+    """A finite sum of squares proves it in one quick call. For a large array, that call would start threads."""
+    return (array.size < 10_000 and math.isfinite(np.vdot(array, array))) or bool(np.isfinite(array).all())
+
+
+@cache
+def dtype_name(dtype: np.dtype) -> str:
+    """NumPy takes several microseconds to spell it."""
+    return dtype.name
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def zeros(self, *leading: int) -> np.ndarray:
+        return np.zeros((*leading, *self.shape), self.dtype)
+
+    def cast(self, value: Any) -> np.ndarray:
+        """`value` as an array of this spec, or a ValueError that says how it differs."""
+        fits = type(value) is np.ndarray and value.dtype == self.dtype and value.shape == self.shape
+        if fits and (self.dtype.kind != "f" or all_finite(value)):
+            return value.copy()
+        try:
+            given = np.asarray(value)
+            if given.dtype.kind not in "biuf":
+                given = given.astype(np.float64)
+        except (TypeError, ValueError):
+            raise ValueError(f"{self.name} should be numbers of shape {self.shape}, but is {value!r:.200}") from None
+        if given.shape != self.shape and not (given.size == 1 and np.prod(self.shape) == 1):
+            raise ValueError(f"{self.name} should have shape {self.shape}, but has shape {given.shape}")
+        with np.errstate(over="ignore", invalid="ignore"):
+            array = given.astype(self.dtype).reshape(self.shape)
+        for checked in (given, array):
+            if checked.dtype.kind == "f" and not all_finite(checked):
+                raise ValueError(f"{self.name} is not finite as {self.dtype}: {value!r:.200}")
+        if self.dtype.kind in "iu" and given.dtype != self.dtype and (array != given.reshape(self.shape)).any():
+            raise ValueError(f"{self.name} should be whole numbers that fit {self.dtype}, but is {value!r:.200}")
+        return array
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One array of a possibly nested space."""
+
+    name: str
+    path: tuple[str | int, ...]
+    space: Any
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(int(size) for size in self.space.shape)
+
+    @property
+    def size(self) -> int:
+        return int(np.prod(self.shape))
+
+    @cached_property
+    def choices(self) -> tuple[int, ...]:
+        """How many values each element takes, for Discrete and MultiDiscrete. Otherwise empty."""
+        if isinstance(self.space, Discrete):
+            return (int(self.space.n),)
+        return tuple(map(int, self.space.nvec.flat)) if isinstance(self.space, MultiDiscrete) else ()
+
+    @cached_property
+    def _counts(self) -> np.ndarray:
+        return np.array(np.reshape(self.choices, self.shape) if self.choices else 2, np.uint64)
+
+    def check_indices(self, array: np.ndarray, start: int | np.ndarray) -> None:
+        indices = np.asarray(array.astype(np.int64) - start)
+        outside = indices.view(np.uint64) >= self._counts  # unsigned, a negative index is very large
+        if np.count_nonzero(outside):
+            raise ValueError(f"{self.name} holds {array[outside].flat[0]}, which is outside {self.space!s:.100}")
+
+    def pick(self, value: Nest) -> Nest:
+        for key in self.path:
+            try:
+                value = value[key]
+            except (KeyError, IndexError, TypeError):
+                if key in getattr(value, "__dataclass_fields__", getattr(value, "_fields", ())):
+                    value = getattr(value, str(key))  # a dataclass or a named tuple in place of a dict
+                    continue
+                found = list(value) if isinstance(value, dict) else type(value).__name__
+                raise ValueError(f"{self.name} is missing: found {found}") from None
+        return value
+
+
+class Layout:
+    """A space and its leaves, in order."""
+
+    def __init__(self, space: Space, name: str) -> None:
+        self.space = space
+        self.leaves = tuple(_leaves(space, name, ()))
+
+    @property
+    def has_box(self) -> bool:
+        return any(isinstance(leaf.space, Box) for leaf in self.leaves)
+
+    def flatten(self, value: Nest) -> list[Array]:
+        return [leaf.pick(value) for leaf in self.leaves]
+
+    def nest(self, arrays: Sequence[Array]) -> Nest:
+        return _nest(self.space, iter(arrays))
+
+
+def _leaves(space: Space, name: str, path: tuple[str | int, ...]) -> Iterator[Leaf]:
+    if isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
+        yield Leaf(name, path, space)
+    elif isinstance(space, Dict) and space.spaces and all(isinstance(key, str) for key in space.spaces):
+        for key, part in space.spaces.items():
+            yield from _leaves(part, f"{name}[{key!r}]", (*path, key))
+    elif isinstance(space, Tuple) and space.spaces:
+        for index, part in enumerate(space.spaces):
+            yield from _leaves(part, f"{name}[{index}]", (*path, index))
+    else:
+        raise ConfigError(
+            f"the space of {name} is {type(space).__name__} ({space!r:.100}), which is not supported. Wrap the env "
+            "so that it uses Box, Discrete, MultiDiscrete, MultiBinary, or a Tuple or string-keyed Dict of them."
+        )
+
+
+def _nest(space: Space, arrays: Iterator[Array]) -> Nest:
+    if isinstance(space, Dict):
+        return {key: _nest(part, arrays) for key, part in space.spaces.items()}
+    if isinstance(space, Tuple):
+        return tuple(_nest(part, arrays) for part in space.spaces)
+    return next(arrays)
+
+
+class Spaces:
+    """What an env takes and gives.
+
+    A *frame* is all that the policy sees at one step: the observation's leaves, then the mask if there is one.
+    """
+
+    def __init__(
+        self, observation_space: Space, action_space: Space, masked: bool = False, optional_masks: bool = False
+    ) -> None:
+        self.observation = Layout(observation_space, "observation")
+        self.action = Layout(action_space, "action")
+        self.mask_size = sum(sum(leaf.choices) for leaf in self.action.leaves)
+        self.masked = masked and self.mask_size > 0
+        self.requires_masks = self.masked and not optional_masks
+        """Whether a policy must be given a mask, because it has never learned to avoid the illegal actions."""
+
+    @classmethod
+    def live(cls, config: Config) -> Spaces:
+        """Of a run with no env. Any call of an agent may bring a mask."""
+        assert config.observation_space is not None
+        assert config.action_space is not None
+        return cls(config.observation_space, config.action_space, masked=True, optional_masks=True)
+
+    @cached_property
+    def frame_specs(self) -> list[ArraySpec]:
+        specs = [
+            ArraySpec(leaf.name, leaf.shape, np.dtype("float32" if leaf.space.dtype.kind == "f" else leaf.space.dtype))
+            for leaf in self.observation.leaves
+        ]
+        return [*specs, ArraySpec("action mask", (self.mask_size,), np.dtype(bool))] if self.masked else specs
+
+    @property
+    def frame_bytes(self) -> int:
+        return sum(spec.nbytes for spec in self.frame_specs)
+
+    @property
+    def action_bytes(self) -> int:
+        return sum(spec.nbytes for spec in self.action_specs)
+
+    def with_masks(self, masked: bool) -> Spaces:
+        return Spaces(self.observation.space, self.action.space, masked)
+
+    @cached_property
+    def action_specs(self) -> list[ArraySpec]:
+        """The actions as the policy samples them."""
+        return [
+            ArraySpec(leaf.name, leaf.shape, np.dtype("float32" if isinstance(leaf.space, Box) else "int32"))
+            for leaf in self.action.leaves
+        ]
+
+    def split(self, frame: Sequence[Array]) -> tuple[Nest, Array]:
+        """A frame as the nested observation, and the mask or None."""
+        return self.observation.nest(frame), frame[-1] if self.masked else None
+
+    def join(self, observations: Nest, masks: Nest) -> list[Array]:
+        """The reverse of `split`."""
+        return self.observation.flatten(observations) + [masks] * self.masked
+
+    def frame(self, observation: Nest, mask: Nest, final: bool = False) -> list[np.ndarray]:
+        """Casts and checks one observation and mask. Raises ValueError. A `final` mask may allow nothing."""
+        leaves = self.observation.leaves
+        frame = [spec.cast(leaf.pick(observation)) for leaf, spec in zip(leaves, self.frame_specs, strict=False)]
+        self.check_choices(frame)
+        return [*frame, self.mask(mask, final)] if self.masked else frame
+
+    def check_choices(self, frames: Sequence[np.ndarray]) -> None:
+        """Raises ValueError if a Discrete or MultiDiscrete observation lies outside its space."""
+        for leaf, array in zip(self.observation.leaves, frames, strict=False):
+            if leaf.choices:
+                leaf.check_indices(array, leaf.space.start)
+
+    def check_actions(self, actions: Sequence[np.ndarray]) -> None:
+        """The same for actions, as the policy samples them."""
+        for leaf, array in zip(self.action.leaves, actions, strict=True):
+            if not isinstance(leaf.space, Box):
+                leaf.check_indices(array, 0)
+
+    def mask(self, mask: Nest, final: bool) -> np.ndarray:
+        """One env's mask, flat."""
+        if mask is None:
+            return np.ones(self.mask_size, bool)
+        flat = self.frame_specs[-1].cast(np.concatenate(list(_mask_parts(mask, self.action.space))))
+        if not final:
+            self.check_masks(flat)
+        return flat
+
+    def check_masks(self, flat: np.ndarray) -> None:
+        if not np.logical_or.reduceat(flat, self._mask_starts, axis=-1).all():
+            raise ValueError("action mask allows no action; allow at least one, or end the episode")
+
+    @cached_property
+    def _mask_starts(self) -> np.ndarray:
+        return np.cumsum([0, *(count for leaf in self.action.leaves for count in leaf.choices)])[:-1]
+
+    def env_actions(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Casts the acting graph's env actions to the dtypes of the space."""
+        cast = list(arrays)
+        for position, dtype, bounds in self._env_casts:
+            array = np.clip(cast[position].astype(np.float64), *bounds) if bounds else cast[position]
+            cast[position] = array.astype(dtype)
+        return cast
+
+    @cached_property
+    def _env_casts(self) -> list[tuple[int, np.dtype, tuple[np.ndarray, np.ndarray] | None]]:
+        """The position and dtype of each leaf that is not float32, and for a Box the bounds that float32 may miss."""
+        spaces = enumerate(leaf.space for leaf in self.action.leaves)
+        return [
+            (position, space.dtype, (space.low, space.high) if isinstance(space, Box) else None)
+            for position, space in spaces
+            if not (isinstance(space, Box) and space.dtype == np.float32)
+        ]
+
+    def as_sampled(self, action: Nest) -> list[np.ndarray]:
+        """The reverse of `env_actions`, for one action. Raises ValueError."""
+        arrays = []
+        for leaf, spec in zip(self.action.leaves, self.action_specs, strict=True):
+            arrays.append(np.asarray(spec.cast(leaf.pick(action)) - getattr(leaf.space, "start", 0), spec.dtype))
+        self.check_actions(arrays)
+        return arrays
+
+    def random_action(self, mask: np.ndarray | None, generator: np.random.Generator) -> list[np.ndarray]:
+        """A legal env action, as one array a leaf."""
+        actions, column = [], 0
+        for leaf in self.action.leaves:
+            action = np.array(leaf.space.sample())
+            for position, count in enumerate(leaf.choices if mask is not None else ()):
+                legal = np.flatnonzero(np.asarray(mask)[column : column + count])
+                if len(legal):  # a vector env may take a filler step from a final frame, where nothing is
+                    action.flat[position] = generator.choice(legal) + np.ravel(leaf.space.start)[position]
+                column += count
+            actions.append(action)
+        return actions
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "observation": space_to_json(self.observation.space),
+            "action": space_to_json(self.action.space),
+            "masked": self.masked,
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Spaces:
+        return cls(space_from_json(data["observation"]), space_from_json(data["action"]), data["masked"])
+
+    def fits(self, other: object) -> bool:
+        """Whether one policy serves both. Observation bounds may differ, as they do between data sets."""
+        return (
+            isinstance(other, Spaces)
+            and self.frame_specs == other.frame_specs
+            and [leaf.choices for leaf in self.observation.leaves]
+            == [leaf.choices for leaf in other.observation.leaves]
+            and space_to_json(self.action.space) == space_to_json(other.action.space)
+        )
+
+    def how_to_fit(self, other: object) -> str:
+        """Says what to change in `other`, which does not fit. The order of a Dict's keys is easy to overlook."""
+        ours = [spec.name for spec in (*self.frame_specs, *self.action_specs)]
+        theirs = [spec.name for spec in (*other.frame_specs, *other.action_specs)] if isinstance(other, Spaces) else []
+        if ours == theirs or sorted(ours) != sorted(theirs):
+            return "make them equal"
+        return (
+            "the keys of a Dict are in another order. A config file sorts them, and so does Dict({...}), but "
+            "Dict(key=...) does not. To set the order in a config, write its `spaces` as a list of [key, space] pairs"
+        )
+
+    def can_play(self, env: object) -> bool:
+        """Whether a policy for these spaces can be scored in an env, which need not have its masks."""
+        return isinstance(env, Spaces) and self.fits(env.with_masks(env.masked or self.masked))
+
+    def __str__(self) -> str:
+        masks = " with masks" if self.masked else ""
+        return f"observations {self.observation.space!s:.300} and actions {self.action.space!s:.300}{masks}"
+
+
+def _mask_parts(mask: Nest, space: Any) -> Iterator[np.ndarray]:
+    """Masks come flat, or nested as `space.sample(mask=...)` takes them."""
+    if isinstance(mask, dict) and isinstance(space, Dict):
+        for key, part in space.spaces.items():
+            yield from _mask_parts(mask.get(key), part)
+    elif mask is None:
+        yield np.ones(sum(sum(leaf.choices) for leaf in _leaves(space, "action", ())), bool)
+    elif isinstance(mask, tuple | list) and any(part is None or not np.isscalar(part) for part in mask):
+        for index, part in enumerate(mask):
+            yield from _mask_parts(part, space[index] if isinstance(space, Tuple) else space)
+    else:
+        yield np.ravel(mask)

@@ -1,0 +1,349 @@
+"""`Agent`: decides in the caller's process, and is trained elsewhere."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import math
+import os
+import secrets
+import threading
+import time
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium.spaces import Space
+
+from tfdist.cluster.wire.client import Client
+from tfdist.cluster.wire.credentials import Credentials
+from tfdist.config.addresses import read_address
+from tfdist.config.loading import Source, load_config
+from tfdist.config.schema import Config
+from tfdist.core.errors import ConfigError
+from tfdist.core.experience import Nest
+from tfdist.core.spaces import LARGEST_FLOAT32, Spaces
+from tfdist.envs.masks import find_mask
+from tfdist.live.agent.buffer_size import default_buffer_size, refuse_oversized_buffer
+from tfdist.live.agent.cache import Cache, withdraw_unless_gated
+from tfdist.live.agent.deciders import Deciders
+from tfdist.live.agent.exchange import Exchange, Shared
+from tfdist.live.agent.fallback import Fallback
+from tfdist.live.agent.open_decisions import OpenDecision, OpenDecisions
+from tfdist.live.agent.precision import float64_leaves, with_exact_leaves
+from tfdist.live.agent.problems import Problems
+from tfdist.live.agent.record import Record
+from tfdist.live.agent.serving import Served, is_sound
+
+if TYPE_CHECKING:
+    from tfdist.cluster.processes.supervised_tasks import SupervisedTasks
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    id: int
+    """For `Agent.reward`."""
+    action: Nest
+    """Nested as its space is: an `int` for a Discrete, and an array for the others."""
+    policy_version: int | None
+    """None if the fallback decided."""
+    probability: float | None = None
+    """The chance that this action had, or for a Box its density. None for your fallback, and for a best Box action."""
+
+
+class Agent:
+    """Every method is thread-safe, and none but `close` waits for the network.
+
+        with tfdist.Agent("trainer:2222", observation_space=o, action_space=a, fallback=least_loaded) as agent:
+            decision = agent.act(features)
+            agent.reward(decision.id, -latency)  # later, from any thread
+
+    `fallback(observation)`, or `fallback(observation, mask)`, decides until a policy has been shown to be better,
+    unless the trainer's deployment is `direct`. Without one, a legal action is drawn at random until there is a policy.
+    `cache` is a file in which the last good policy outlasts this process.
+
+    A reward counts up to ten times `reward_timeout` seconds late. After that the decision gets `missing_reward` or, if
+    that is None, the worst recent reward, and at most 0. A stream that is idle for `reward_timeout` is truncated.
+    Up to `buffer_size` decisions wait to be sent, and past that the oldest is dropped.
+
+    `record` is a folder that gets each decision as Parquet. With it, the decisions that wait for a reward or for the
+    trainer outlast this process too. If `record_bytes` is set, the oldest files are deleted past about that size.
+    """
+
+    explore: bool
+    """Whether to sample, rather than take the best action. It may be changed at any time."""
+
+    def __init__(
+        self,
+        address: str,
+        /,
+        *,
+        observation_space: Space | Mapping[str, Any],
+        action_space: Space | Mapping[str, Any],
+        fallback: Callable[..., Nest] | None = None,
+        explore: bool = True,
+        reward_timeout: float = 60.0,
+        missing_reward: float | None = None,
+        buffer_size: int | None = None,
+        cache: str | os.PathLike[str] | None = None,
+        security: Mapping[str, Any] | None = None,
+        record: str | os.PathLike[str] | None = None,
+        record_bytes: int | None = None,
+    ) -> None:
+        config = load_config(
+            {"observation_space": observation_space, "action_space": action_space, "security": security}
+        )
+        self._spaces = spaces = Spaces.live(config)
+        if not (record is None or (isinstance(record, str | os.PathLike) and os.fspath(record))):
+            raise ConfigError(f"record: expected the path of a folder, but got {record!r:.100}")
+        if record_bytes is not None and record is None:
+            raise ConfigError("record_bytes limits a record, and there is none; set `record` to a folder, or unset it")
+        reward_timeout = _positive("reward_timeout", reward_timeout)
+        missing_reward = None if missing_reward is None else _reward("missing_reward", missing_reward)
+        usual_size = default_buffer_size(spaces)
+        buffer_size = usual_size if buffer_size is None else _count("buffer_size", buffer_size)
+        record_bytes = None if record_bytes is None else _count("record_bytes", record_bytes)
+        refuse_oversized_buffer(spaces, buffer_size)
+
+        self.explore = explore
+        self._fallback = Fallback(fallback, spaces, np.random.default_rng())
+        self._fallbacks = 0
+        self._closed = False
+        self._pid = os.getpid()
+        self._probability_of_the_best = None if spaces.action.has_box else 1.0
+        self._trainer: SupervisedTasks | None = None
+        first = spaces.frame_specs[0]
+        is_one_row = len(spaces.observation.leaves) == 1 and not spaces.observation.leaves[0].path
+        self._row_shape = first.shape if is_one_row and len(first.shape) == 1 and first.dtype.kind == "f" else None
+        self._no_mask = [np.ones((1, spaces.mask_size), bool)] * spaces.masked
+        self._exact_features = float64_leaves(spaces.observation) if record else []
+        self._exact_actions = float64_leaves(spaces.action) if record else []
+        self._lock = lock = threading.Lock()
+        self._problems = problems = Problems()
+        # Ids start at random, so that another agent's is not taken for one of these. They fit a JSON number.
+        self._decisions = decisions = OpenDecisions(buffer_size, reward_timeout, missing_reward, secrets.randbits(52))
+        decisions.on_finished.append(_count_for_the_gate)
+        self._deciders = Deciders(np.random.default_rng(), lock)
+
+        cache_path, folder = (None if path is None else Path(path).expanduser().absolute() for path in (cache, record))
+        policy_cache = Cache(cache_path, self._deciders, problems)
+        policy_cache.serve(spaces, has_fallback=fallback is not None)
+        client = Client(read_address(address), Credentials.of(config.security))
+        with contextlib.ExitStack() as undoing:
+            undoing.callback(client.close)
+            self._record = None
+            if folder:
+                most_rows = max(buffer_size, usual_size)
+                self._record = Record(folder, record_bytes, most_rows, spaces, decisions, lock, problems)
+                undoing.callback(self._record.close)
+            shared = Shared(spaces, decisions, self._deciders, lock, problems)
+            self._exchange = Exchange(client, shared, policy_cache, self._record, has_fallback=fallback is not None)
+            undoing.pop_all()
+
+    @classmethod
+    def local(cls, config: Source = None, /, **settings: Any) -> Agent:
+        """Starts a trainer on this machine, which ends with the agent. It takes `Agent`'s options and `train`'s.
+
+        with tfdist.Agent.local(observation_space=o, action_space=a, fallback=rule, directory="runs/lb") as agent:
+            ...
+
+        The same `directory` again resumes, and serves the last good policy at once.
+        """
+        from tfdist.live.agent.local_trainer import local_config, start_trainer
+        from tfdist.store.settings import load_run_config
+
+        own = [name for name in inspect.signature(Agent).parameters if name not in ("address", *Config.model_fields)]
+        options = {name: settings.pop(name) for name in own if name in settings}
+        for name in settings.keys() - Config.model_fields.keys():
+            if near := get_close_matches(name, own, n=1, cutoff=0.8):
+                raise ConfigError(f"keyword: {name}: unknown key; did you mean {near[0]!r}?")
+        loaded = local_config(load_run_config(config, keywords=settings), options.get("fallback") is not None)
+        options.setdefault("cache", Path(str(loaded.directory), "served.zip"))
+        if loaded.deployment and loaded.deployment.mode != "direct" and options["cache"] is not None:
+            withdraw_unless_gated(Path(options["cache"]).expanduser(), loaded.deployment.mode)
+        options |= {name: getattr(loaded, name) for name in ("observation_space", "action_space", "security")}
+        agent = cls((loaded.cluster.chief or ("",))[0], **options)
+        try:
+            agent._trainer = start_trainer(loaded, agent._problems.report)
+        except BaseException:
+            agent.close()
+            raise
+        return agent
+
+    def act(self, observation: Nest, *, stream: Hashable = None, mask: Nest = None) -> Decision:
+        """The next decision of a `stream` follows this one. With none, the decision stands alone, as in a bandit.
+
+        `mask` is true for each legal action.
+        """
+        self._refuse_fork()
+        if self._record:
+            self._record.make_way()
+        frame, clock, decisions = self._frame(observation, mask), time.time(), self._decisions
+        _check_stream(stream)
+        with self._lock:
+            earlier = decisions.latest.get(stream)
+            served, is_learner, streak = self._deciders.assign(earlier.streak if earlier else None, clock)
+        try:
+            entry, action = self._decide(served, is_learner, frame, observation, mask)
+        except BaseException:
+            with self._lock:
+                if streak:
+                    streak.settle(None)
+            raise
+        entry.stream = stream
+        entry.streak = streak
+        entry.clock = clock
+        if self._exact_features:
+            entry.frame = with_exact_leaves(frame, observation, self._spaces.observation, self._exact_features)
+        plain = self._spaces.action.nest([leaf if leaf.ndim else leaf.item() for leaf in action])
+        with self._lock:
+            if self._closed:
+                raise ConfigError("this Agent is closed")
+            self._fallbacks += entry.version is None
+            entry.time = time.monotonic()
+            return Decision(decisions.open(entry), plain, entry.version, entry.probability)
+
+    def _decide(
+        self, served: Served | None, is_learner: bool, frame: list[np.ndarray], observation: Nest, mask: Nest
+    ) -> tuple[OpenDecision, list[np.ndarray]]:
+        """Also returns the leaves of the env action. A frozen policy takes its best one, as it did in its trial."""
+        explore = self.explore and is_learner
+        if not (served and is_sound((made := served.decide(frame, explore))[0])):
+            action, sampled, probability = self._fallback.decide(observation, mask, frame)
+            if self._exact_actions:
+                layout = self._spaces.action
+                sampled = with_exact_leaves(sampled, layout.nest(action), layout, self._exact_actions)
+            entry = OpenDecision(frame, sampled, 0.0, None, None, 0)
+            entry.probability, entry.explored = probability, probability is not None
+            return entry, action
+        chosen, source = made
+        entry = OpenDecision(frame, chosen.actions, float(chosen.log_probs[0]), source if explore else None, None, 0)
+        entry.version, entry.explored, entry.greedy = source[1], explore, is_learner and not explore
+        entry.probability = math.exp(min(entry.log_prob, 700)) if explore else self._probability_of_the_best
+        return entry, [leaf[0] for leaf in chosen.env_actions]
+
+    def _refuse_fork(self) -> None:
+        if os.getpid() != self._pid:
+            raise ConfigError("an Agent's thread does not survive a fork; make one in each process, after the fork")
+
+    def _frame(self, observation: Nest, mask: Nest, final: bool = False) -> list[np.ndarray]:
+        """A checked copy, as a batch of one."""
+        if mask is None and type(observation) is np.ndarray and observation.shape == self._row_shape:  # noqa: SIM102
+            if observation.dtype.kind == "f" and math.hypot(*observation.tolist()) < LARGEST_FLOAT32:
+                return [observation.astype(np.float32)[None], *self._no_mask]
+        if mask is not None and not self._spaces.masked:
+            raise ConfigError("mask: only Discrete and MultiDiscrete actions can be masked")
+        try:
+            mask = find_mask(observation, None, None) if mask is None else mask
+            return [array[None] for array in self._spaces.frame(observation, mask, final)]
+        except ValueError as error:
+            raise ConfigError(str(error)) from None
+
+    def reward(self, id: int, value: float, /) -> bool:
+        """Says how a decision went. Returns False if it has had a reward already, or has stopped waiting for one."""
+        self._refuse_fork()
+        value = _reward("reward", value)
+        with self._lock:
+            if not (isinstance(id, int | np.integer) and self._decisions.may_have_issued(id)):
+                raise ConfigError(
+                    f"{id!r:.100} is not the id of one of this agent's decisions. Pass decision.id, an int, to the "
+                    "agent that decided; one from before a restart can be rewarded only if the agent has a record."
+                )
+            return self._decisions.reward(id, value, time.monotonic())
+
+    def end_episode(
+        self, stream: Hashable, observation: Nest = None, *, truncated: bool = False, mask: Nest = None
+    ) -> None:
+        """Ends a stream's episode. A `truncated` one could have gone on, from its final `observation` and `mask`."""
+        self._refuse_fork()
+        if truncated and observation is None:
+            raise ConfigError("a truncated episode is valued from its final observation, so pass that too")
+        frame = None if observation is None else self._frame(observation, mask, final=True)
+        if frame and self._exact_features:
+            frame = with_exact_leaves(frame, observation, self._spaces.observation, self._exact_features)
+        _check_stream(stream)
+        with self._lock:
+            self._decisions.end_episode(stream, frame, not truncated)
+
+    def stats(self) -> dict[str, Any]:
+        """How stale the policy is, what is waiting, and what became of each decision. See docs/live-agent.md."""
+        self._refuse_fork()
+        exchange, deciders, decisions, now = self._exchange, self._deciders, self._decisions, time.monotonic()
+        with self._lock:
+            served = deciders.learner.current if deciders.router.plan.group_size else deciders.incumbent
+            version, candidate = served.snapshot.version if served else None, deciders.candidate
+            reply = exchange.reply
+            decisions.expire(now)
+            return {
+                "connected": exchange.connected,
+                "error": self._problems.latest,
+                "policy_version": version,
+                "pinned": bool(reply and reply.pinned),
+                "deployment": reply.deployment if reply else None,
+                "promoted_version": deciders.promoted_version,
+                "candidate_version": candidate.snapshot.version if candidate else None,
+                "versions_behind": max(reply.newest_version - version, 0) if reply and version is not None else None,
+                "policy_age_seconds": served and now - served.loaded_at,
+                "fallback_decisions": self._fallbacks,
+                "open": len(decisions.held) - len(decisions.ready),
+                "backlog": exchange.backlog,
+                **vars(decisions.counts),
+                "dropped_by_trainer": reply.dropped if reply else 0,
+                "unrecorded": self._record.unrecorded if self._record else 0,
+            }
+
+    def close(self) -> None:
+        """Sends the rewarded decisions and has the trainer save them, for up to 10 s.
+
+        It truncates each open stream, and stops the trainer if this agent started it. Leaving `with` does this.
+        """
+        if os.getpid() != self._pid:
+            return
+        with self._lock:
+            was_closed, self._closed = self._closed, True
+        if not was_closed:
+            self._exchange.close()
+            if self._record:
+                self._record.close()
+            if self._trainer:
+                self._trainer.close()
+
+    def __enter__(self) -> Agent:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _count_for_the_gate(entry: OpenDecision) -> None:
+    if entry.streak:
+        entry.streak.settle(entry.known_reward)
+
+
+def _positive(name: str, value: Any) -> float:
+    if not (isinstance(value, int | float) and value > 0):
+        raise ConfigError(f"{name}: expected a number above 0, but got {value!r:.100}")
+    return value
+
+
+def _count(name: str, value: Any) -> int:
+    return math.ceil(min(_positive(name, value), 2**62))
+
+
+def _reward(name: str, value: Any) -> float:
+    try:
+        if not isinstance(value, str | bytes) and abs(number := float(value)) < LARGEST_FLOAT32:
+            return number
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ConfigError(f"{name}: expected a finite number, but got {value!r:.100}")
+
+
+def _check_stream(stream: object) -> None:
+    try:
+        hash(stream)
+    except TypeError:
+        raise ConfigError(f"stream: expected a name or a number, but got {stream!r:.100}") from None

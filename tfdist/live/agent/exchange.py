@@ -1,0 +1,283 @@
+"""An agent's background thread, which does all of its networking: transitions out, and policies in."""
+
+from __future__ import annotations
+
+import itertools
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tfdist.cluster.wire import chief_pb2 as pb
+from tfdist.cluster.wire.calls import Unreachable
+from tfdist.cluster.wire.client import Client
+from tfdist.cluster.wire.connection import Connection
+from tfdist.cluster.wire.transfer import Assembler, PieceSize, next_piece
+from tfdist.core.errors import TfdistError
+from tfdist.core.snapshot import Snapshot
+from tfdist.core.spaces import Spaces
+from tfdist.live.agent.cache import Cache
+from tfdist.live.agent.deciders import Deciders
+from tfdist.live.agent.open_decisions import OpenDecision, OpenDecisions
+from tfdist.live.agent.outbox import Outbox, Packet
+from tfdist.live.agent.packing import encode_packet
+from tfdist.live.agent.problems import Problems
+from tfdist.live.agent.record import Record
+from tfdist.live.gate.messages import decode_plan, encode_comparison
+from tfdist.policy.program import Program
+from tfdist.reporting.log import package_log
+
+_PERIOD_SECONDS = 0.05
+_RETRY_SECONDS = 0.2
+_CALL_SECONDS = 30.0
+_AFTER_ERROR_SECONDS = 5.0
+_FIRST_CONTACT_SECONDS = 60.0
+_FLUSH_SECONDS = 10.0
+_CONNECT_SECONDS = 2.0
+_STOP_SECONDS = 2.0
+_MOST_COMPARISONS = 256
+_PACKET_STEPS = 128  # few, because packing competes with `act` for the GIL
+_PACKET_BYTES = 2**24
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What an agent shares with its exchange. `lock` guards the decisions, and the deciders' router."""
+
+    spaces: Spaces
+    decisions: OpenDecisions
+    deciders: Deciders
+    lock: threading.Lock
+    problems: Problems
+
+
+class Exchange:
+    def __init__(self, client: Client, shared: Shared, cache: Cache, record: Record | None, has_fallback: bool) -> None:
+        name = f"agent-{socket.gethostname()[:60]}-{uuid.uuid4().hex[:6]}"
+        self.outbox = Outbox(shared.decisions.counts)
+        self.reply: pb.FeedReply | None = None
+        """The trainer's last reply after which the agent held all that it is to serve."""
+        self.connected = False
+        self._client = client
+        self._shared = shared
+        self._cache = cache
+        self._record = record
+        self._has_fallback = has_fallback
+        self._sender = record.sender if record else name
+        self._connection = Connection(
+            client, name, name, "agent", timeout=_CALL_SECONDS, on_unreachable=self._note_away
+        )
+        self._packet_steps = max(min(_PACKET_STEPS, _PACKET_BYTES // shared.spaces.frame_bytes), 1)
+        self._packing = 0  # the transitions that are on their way from the decisions to the outbox
+        self._trainer = pb.Trainer()
+        self._program: Program | None = None
+        self._held: dict[int, str] = {}  # the names of the program and of the learner's snapshot, by their content
+        self._download = Assembler()
+        self._piece_size = PieceSize()
+        self._first_contact_by: float | None = time.monotonic() + _FIRST_CONTACT_SECONDS
+        self._connection_problem: str | None = None
+        self._is_answering = self._is_closing = self._has_asked_to_save = False
+        self._has_warned_of_streams = False
+        for number, entries in itertools.groupby(record.take_packed() if record else (), lambda entry: entry.packet):
+            self._add_packet(number, list(entries))
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="tfdist-agent", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        while not self._stopping.is_set():
+            try:
+                self._connection.serve(self._exchange)
+            except Exception as error:  # the service goes on whatever has happened here
+                self._report_connection(str(error) if isinstance(error, TfdistError) else repr(error))
+                self._expire()
+                self._stopping.wait(_AFTER_ERROR_SECONDS)
+
+    def _report_connection(self, problem: str) -> None:
+        if not self._stopping.is_set():
+            self._connection_problem = problem
+            self._first_contact_by = None
+            self._shared.problems.report(problem)
+
+    def _note_away(self, error: Unreachable) -> None:
+        if self._is_answering:
+            self._report_connection(f"{error}; serving on, and keeping the experience until it is back")
+        elif self._first_contact_by and time.monotonic() > self._first_contact_by:
+            self._report_connection(f"{error}; check its address, and that it runs. The agent serves on meanwhile.")
+        self._disconnect()
+        self._expire()
+
+    def _disconnect(self) -> None:
+        self.connected = self._is_answering = False
+        with self._shared.lock:
+            self._shared.deciders.router.stop_trials()
+
+    def _expire(self) -> None:
+        decisions = self._shared.decisions
+        with self._shared.lock:
+            decisions.expire(time.monotonic())
+        if decisions.idle_streams and not self._has_warned_of_streams:
+            self._has_warned_of_streams = True
+            package_log.warning(
+                "tfdist: a stream had no next decision within reward_timeout, so its episode was truncated. Call "
+                "end_episode, give no stream to a decision that stands alone, or raise reward_timeout for slow streams."
+            )
+
+    def _exchange(self, welcome: pb.Welcome) -> None:
+        """Runs until the trainer has forgotten this agent, or the agent is closed."""
+        self._trainer = self._connection.prepare_agent(welcome, self._shared.spaces)
+        if self._held.get(pb.FeedReply.PROGRAM) != welcome.session:
+            self._held.clear()
+        reply = None
+        try:
+            while not self._stopping.is_set():
+                try:
+                    reply = self._feed(welcome.member, reply)
+                except Unreachable as error:
+                    reply = None
+                    self._piece_size.note_failure()
+                    self._note_away(error)
+                    self._stopping.wait(_RETRY_SECONDS)
+                    continue
+                if self._follow(reply, welcome.session) and not self._has_more_to_send(reply):
+                    self._stopping.wait(_PERIOD_SECONDS)
+        finally:
+            self._disconnect()
+
+    def _feed(self, member: str, last: pb.FeedReply | None) -> pb.FeedReply:
+        """Makes one call. It carries a piece of a packet only if the `last` reply has said what the trainer lacks."""
+        shared, outbox = self._shared, self.outbox
+        self._expire()
+        packet = (outbox.next_packet or self._make_packet()) if last and not last.is_full else None
+        with shared.lock:
+            comparisons, reported_until = shared.deciders.router.take(time.time(), _MOST_COMPARISONS)
+            has_sent_all = self._is_closing and not (packet or outbox.next_packet or shared.decisions.ready)
+        request = pb.FeedRequest(
+            member=member,
+            sender=self._sender,
+            has_fallback=self._has_fallback,
+            asks_to_save=has_sent_all or 2 * outbox.decisions >= shared.decisions.capacity,
+            held=[*self._held.values(), *shared.deciders.frozen],
+            download=self._download.received,
+            piece_bytes=self._piece_size.bytes,
+            comparisons=map(encode_comparison, comparisons),
+            reported_until=reported_until,
+        )
+        if packet and last:
+            request.packet.CopyFrom(next_piece(str(packet.number), packet.data, last.upload, request.piece_bytes))
+        began = time.monotonic()
+        reply: pb.FeedReply = self._client.call("Feed", request, _CALL_SECONDS)
+        self._piece_size.note_call(max(len(request.packet.data), len(reply.download.data)), time.monotonic() - began)
+        with shared.lock:
+            outbox.note_receipt(reply.taken, reply.saved)
+        if self._record:
+            self._record.note_saved(reply.saved)
+        self._has_asked_to_save = has_sent_all
+        self._is_answering = True
+        self._first_contact_by = None
+        return reply
+
+    def _make_packet(self) -> Packet | None:
+        """While a whole buffer's worth waits for a checkpoint, newer decisions stay unsent."""
+        shared = self._shared
+        with shared.lock:
+            room = shared.decisions.capacity - self.outbox.decisions
+            entries = shared.decisions.take(max(min(self._packet_steps, room), 0))
+            self._packing = len(entries)
+        if not entries:
+            return None
+        number = max(self.outbox.last_number + 1, time.time_ns() // 1000)  # above an earlier process's too
+        if self._record:
+            self._record.note_packet(entries, number)
+        if self._trainer.on_policy and any(entry.greedy for entry in entries):
+            shared.problems.report(
+                "the trainer learns only from sampled actions, so it drops the decisions made with explore=False. "
+                "Set explore=True, or train with dqn or sac."
+            )
+        return self._add_packet(number, entries)
+
+    def _add_packet(self, number: int, entries: Sequence[OpenDecision]) -> Packet:
+        packet = Packet(number, len(entries), encode_packet(entries, self._shared.spaces))
+        with self._shared.lock:
+            self.outbox.add(packet)
+            self._packing = 0
+        return packet
+
+    def _has_more_to_send(self, reply: pb.FeedReply) -> bool:
+        decisions = self._shared.decisions
+        can_fill_a_packet = len(decisions.ready) >= self._packet_steps and self.outbox.decisions < decisions.capacity
+        return not reply.is_full and bool(self.outbox.next_packet or can_fill_a_packet)
+
+    def _follow(self, reply: pb.FeedReply, session: str) -> bool:
+        """Serves what the reply says. Returns whether the agent now holds all that it needs."""
+        deciders = self._shared.deciders
+        data = self._download.add(reply.download) if reply.HasField("download") else None
+        if data and reply.content == pb.FeedReply.PROGRAM:
+            self._program = Program.from_files(pb.PrepareReply.FromString(data).files)
+            self._held[reply.content] = reply.download.name
+        elif data and reply.content == pb.FeedReply.FROZEN:
+            assert self._program
+            deciders.add_frozen(self._program, Snapshot.unpack(data))
+        # The plan comes before the learner, so that a gated trainer's learner never gets all the traffic.
+        deciders.follow(decode_plan(reply.plan), reply.promoted_version if reply.HasField("promoted_version") else None)
+        has_new_learner = bool(data) and reply.content == pb.FeedReply.LEARNER
+        if data and has_new_learner:
+            self._held[reply.content] = reply.download.name
+            self._swap_learner(Snapshot.unpack(data), session)
+        self._cache.update(self._trainer, at_once=reply.pinned)
+        if reply.HasField("download") and not has_new_learner:
+            return False
+        self.reply = reply
+        if not self.connected:
+            self.connected = True
+            self._shared.problems.forget(self._connection_problem)
+        return True
+
+    def _swap_learner(self, snapshot: Snapshot, session: str) -> None:
+        assert self._program
+        try:
+            self._shared.deciders.learner.swap(self._program, snapshot, session)
+        except TfdistError as error:
+            self._shared.problems.report(str(error))
+
+    @property
+    def backlog(self) -> int:
+        """How many transitions no trainer has taken yet. Read it with the lock held."""
+        return len(self._shared.decisions.ready) + self._packing + self.outbox.unsent_decisions
+
+    def close(self) -> None:
+        """Sends what it can, and has that saved, before a deadline. The rest stays in the record, or is dropped."""
+        self._flush()
+        trainer_is_there = self._is_answering
+        self._stopping.set()
+        if trainer_is_there:
+            self._thread.join(_STOP_SECONDS)
+        self._client.close()  # which ends a call that is under way
+        self._thread.join(_STOP_SECONDS)
+        self._cache.update(self._trainer, at_once=True)
+        self.connected = False
+        if self._record:
+            return
+        with self._shared.lock:
+            lost = len(self._shared.decisions.ready) + self.outbox.give_up(trainer_is_there)
+            self._shared.decisions.drop_all()
+        if lost:
+            package_log.warning(
+                "tfdist: closing the agent dropped %s rewarded decisions that no trainer has. To keep them for the "
+                "next start, give the agent a record.",
+                f"{lost:,}",
+            )
+
+    def _flush(self) -> None:
+        with self._shared.lock:
+            self._shared.decisions.cut_all_streams()
+            self._is_closing = True
+        began = time.monotonic()
+        while time.monotonic() - began < (_FLUSH_SECONDS if self._is_answering else _CONNECT_SECONDS):
+            with self._shared.lock:
+                is_saved = not (self.backlog or self.outbox.decisions)
+            if is_saved or (self._record and self._has_asked_to_save):
+                return
+            time.sleep(0.01)

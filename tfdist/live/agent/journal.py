@@ -1,0 +1,140 @@
+"""An SQLite file in which decisions outlast the process, until a checkpoint and the record's files both hold them."""
+
+from __future__ import annotations
+
+import json
+import operator
+import secrets
+import sqlite3
+import uuid
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tfdist.core.errors import ConfigError
+from tfdist.core.formats import RECORD_FORMAT, check_format
+from tfdist.core.spaces import ArraySpec, Spaces
+from tfdist.live.agent.open_decisions import OpenDecision
+from tfdist.live.agent.precision import exact_specs
+
+_IDS_OF_A_START = 2**32
+"""A start skips so many ids, which is more than the last one can have given since it wrote."""
+_MOST_VALUES = 999
+"""In one statement, before SQLite 3.32."""
+_PLAIN_OF_FORMAT_1 = (
+    *("log_prob", "source", "reward", "terminated", "successor", "greedy"),
+    *("clock", "probability", "version", "explored", "has_row"),
+)
+_PLAIN = (*_PLAIN_OF_FORMAT_1, "is_guessed", "completes", "is_gone")
+_read_at_once = operator.attrgetter("following", *_PLAIN)
+"""One call, so that a thread that finishes the decision cannot come between its fields."""
+
+
+class Journal:
+    """Not thread-safe. Each method is one transaction, and raises `sqlite3.Error`."""
+
+    def __init__(self, path: Path | None, spaces: Spaces) -> None:
+        """With no `path`, the journal is only in memory."""
+        self._spaces = spaces
+        self._frame_specs = exact_specs(spaces.frame_specs, spaces.observation)
+        self._action_specs = exact_specs(spaces.action_specs, spaces.action)
+        self._database = sqlite3.connect(path or ":memory:", check_same_thread=False)
+        try:
+            check_format(self._database.execute("PRAGMA user_version").fetchone()[0], path, RECORD_FORMAT)
+            self._database.executescript(
+                "PRAGMA page_size = 1024;"  # each write costs a few whole pages
+                "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
+                "CREATE TABLE IF NOT EXISTS agent (name TEXT, spaces TEXT, first_id INTEGER, next_id INTEGER);"
+                "CREATE TABLE IF NOT EXISTS decisions (id INTEGER PRIMARY KEY, packet INT, plain TEXT, arrays BLOB);"
+                "CREATE INDEX IF NOT EXISTS packets ON decisions (packet) WHERE packet > 0;"
+            )
+            self._start(path)
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self, path: Path | None) -> None:
+        with self._database as database:
+            if not database.execute("SELECT * FROM agent").fetchone():
+                first = secrets.randbits(52)
+                about = (uuid.uuid4().hex, json.dumps(self._spaces.to_json()), first, first)
+                database.execute("INSERT INTO agent VALUES (?, ?, ?, ?)", about)
+            database.execute("UPDATE agent SET next_id = next_id + ?", (_IDS_OF_A_START,))
+            self.name, spaces, self.first_id, self.next_id = database.execute("SELECT * FROM agent").fetchone()
+            if path and not (stored := Spaces.from_json(json.loads(spaces))).fits(self._spaces):
+                raise ConfigError(f"record: {path.parent} is for {stored}, not for {self._spaces}; name another folder")
+            database.execute(f"PRAGMA user_version = {RECORD_FORMAT}")
+
+    def read(self) -> tuple[list[OpenDecision], int]:
+        """Returns the decisions, and how many more there were whose rows are damaged. Those rows are deleted."""
+        entries, damaged = [], []
+        for row in self._database.execute("SELECT id, packet, plain, arrays FROM decisions ORDER BY id"):
+            try:
+                entries.append(self._decode(*row))
+            except (ValueError, TypeError):
+                damaged.append(row[:1])
+        with self._database:
+            self._for_rows("DELETE FROM decisions WHERE id IN ({})", damaged)
+        return entries, len(damaged)
+
+    def write(self, entries: Sequence[OpenDecision], next_id: int, finished_packets: int = 0) -> None:
+        """Stores the entries as they are now, and deletes the packets up to the number `finished_packets`."""
+        finished = {entry for entry in entries if entry.is_gone and entry.has_row}
+        with self._database as database:
+            self._put(entry for entry in entries if entry not in finished)
+            self._for_rows("DELETE FROM decisions WHERE id IN ({})", [(entry.id,) for entry in finished])
+            database.execute("DELETE FROM decisions WHERE packet > 0 AND packet <= ?", (finished_packets,))
+            database.execute("UPDATE agent SET next_id = ?", (next_id,))
+
+    def write_packet(self, entries: Sequence[OpenDecision]) -> None:
+        with self._database:
+            self._put(entries)
+
+    def _put(self, entries: Iterable[OpenDecision]) -> None:
+        self._for_rows("REPLACE INTO decisions VALUES {}", list(map(self._encode, entries)))
+
+    def _for_rows(self, statement: str, rows: Sequence[tuple[int | str | bytes, ...]]) -> None:
+        """Not `executemany`, which gives up the GIL for each row. In a busy service it takes 5 ms to get it back."""
+        if not rows:
+            return
+        marks, most = f"({','.join('?' * len(rows[0]))})", _MOST_VALUES // len(rows[0])
+        for start in range(0, len(rows), most):
+            some = rows[start : start + most]
+            self._database.execute(statement.format(",".join([marks] * len(some))), [x for row in some for x in row])
+
+    def _encode(self, entry: OpenDecision) -> tuple[int, int, str, bytes]:
+        """What follows a termination is never used, so it is left out."""
+        following, *plain = _read_at_once(entry)
+        if following is None or plain[_PLAIN.index("terminated")]:
+            following = ()
+        stream = entry.stream
+        if stream is not None:
+            stream = int(stream) if isinstance(stream, int | np.integer) else str(stream)
+        specs = (*self._frame_specs, *self._action_specs, *self._frame_specs)
+        pairs = zip((*entry.frame, *entry.action, *following), specs, strict=False)
+        arrays = b"".join([array.astype(spec.dtype, copy=False).tobytes() for array, spec in pairs])
+        return entry.id, entry.packet, json.dumps([stream, *plain]), arrays
+
+    def _decode(self, number: int, packet: int, text: str, data: bytes) -> OpenDecision:
+        stream, *values = json.loads(text)
+        names: Sequence[str] = _PLAIN
+        frame_specs, action_specs = self._frame_specs, self._action_specs
+        if len(values) == len(_PLAIN_OF_FORMAT_1):
+            names, frame_specs, action_specs = _PLAIN_OF_FORMAT_1, self._spaces.frame_specs, self._spaces.action_specs
+        plain, start = dict(zip(names, values, strict=True)), 0
+
+        def take(specs: Sequence[ArraySpec]) -> list[np.ndarray]:
+            nonlocal start
+            pieces = [data[start : (start := start + spec.nbytes)] for spec in specs]
+            return [np.frombuffer(x, spec.dtype).reshape(1, *spec.shape) for x, spec in zip(pieces, specs, strict=True)]
+
+        frame, action = take(frame_specs), take(action_specs)
+        following = take(frame_specs) if start < len(data) else frame if plain["terminated"] else None
+        plain |= {name: tuple(plain[name]) for name in ("source", "completes") if plain.get(name)}
+        return OpenDecision(
+            frame, action, stream=stream, time=0, id=number, following=following, packet=packet, **plain
+        )
+
+    def close(self) -> None:
+        self._database.close()

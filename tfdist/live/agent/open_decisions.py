@@ -1,0 +1,254 @@
+"""The decisions that are not yet in a packet. A plain state machine: it has no lock, and time is passed in."""
+
+from __future__ import annotations
+
+import itertools
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tfdist.live.gate.routing import Streak
+
+LATE_TIMEOUTS = 10
+"""A reward still counts until so many timeouts have passed."""
+_RECENT_REWARDS = 1000
+
+
+@dataclass(slots=True, eq=False)
+class _EpisodeTally:
+    """The return of a stream's episode, whose rewards may come in any order."""
+
+    total: float = 0.0
+    length: int = 0
+    unfinished: int = 0
+    is_over: bool = False
+    is_whole: bool = True
+
+
+@dataclass(slots=True, eq=False)
+class OpenDecision:
+    """A decision, which becomes a transition once it has a reward and knows what followed."""
+
+    frame: Sequence[np.ndarray]
+    action: Sequence[np.ndarray]
+    log_prob: float
+    source: tuple[str, int] | None
+    """The session and version of the policy that sampled it, or None if none did."""
+    stream: Hashable
+    time: float
+    id: int = 0
+    reward: float | None = None
+    is_guessed: bool = False
+    """Whether no reward came, so that `reward` is the worst recent one."""
+    following: Sequence[np.ndarray] | None = None
+    terminated: bool = False
+    successor: int | None = None
+    greedy: bool = False
+    """Whether the learner decided, with `explore` off."""
+    streak: Streak | None = None
+    """Under a gate, what the decision counts towards."""
+    episode: _EpisodeTally | None = None
+    completes: tuple[float, int] | None = None
+    """The return and length of a stream's episode, on the last of its decisions to finish."""
+    # The rest is for a record.
+    clock: float = 0.0
+    """Seconds since 1970."""
+    probability: float | None = None
+    version: int | None = None
+    explored: bool = False
+    has_row: bool = False
+    packet: int = 0
+    """The number of the packet that holds the decision, or 0."""
+    is_restored: bool = False
+    """Whether an earlier process made the decision."""
+    is_gone: bool = False
+    """Whether the decision has expired or was dropped."""
+
+    @property
+    def is_transition(self) -> bool:
+        return self.reward is not None and self.following is not None
+
+    @property
+    def known_reward(self) -> float | None:
+        return None if self.is_guessed else self.reward
+
+
+@dataclass
+class Counts:
+    decisions: int = 0
+    sent: int = 0
+    expired: int = 0
+    dropped: int = 0
+    missing_rewards: int = 0
+    ignored_rewards: int = 0
+
+
+class OpenDecisions:
+    """Each decision is taken for a packet, expires, or is dropped. At most `capacity` wait at a time."""
+
+    def __init__(self, capacity: int, timeout: float, missing_reward: float | None, first_id: int = 0) -> None:
+        self.capacity = capacity
+        self.next_id = first_id
+        self.counts = Counts()
+        # Each is in order of arrival. An OrderedDict finds its oldest at once, however many have left.
+        self.held: OrderedDict[int, OpenDecision] = OrderedDict()
+        self.unrewarded: OrderedDict[int, OpenDecision] = OrderedDict()
+        self.ready: OrderedDict[int, OpenDecision] = OrderedDict()
+        self.latest: OrderedDict[Hashable, OpenDecision] = OrderedDict()
+        """The last decision of each stream, while it waits for what follows."""
+        self.idle_streams = 0
+        """How many streams were cut off because nothing followed within `timeout`."""
+        self.on_finished: list[Callable[[OpenDecision], None]] = []
+        """Each is called once for each decision: when it is a whole transition, or is known never to become one."""
+        self.changed: set[OpenDecision] | None = None
+        """If this is a set, it gathers the decisions that change."""
+        self._timeout = timeout
+        self._missing_reward = missing_reward
+        self._first_id: int | None = first_id
+        self._recent_rewards: deque[float] = deque(maxlen=_RECENT_REWARDS)
+
+    def restore(self, entries: Sequence[OpenDecision], first_id: int | None, next_id: int, now: float) -> None:
+        """Takes over from an earlier process. Its ids began at `first_id`, which is None if that has been lost."""
+        self._first_id = first_id
+        self.next_id = next_id
+        self.counts.decisions += len(entries)
+        for entry in entries:
+            entry.time = now  # so each reward gets its whole time again
+            entry.is_restored = True
+            if entry.packet:
+                continue
+            self.held[entry.id] = entry
+            if entry.reward is None:
+                self.unrewarded[entry.id] = entry
+            if entry.following is None:
+                self.end_episode(entry.stream, None, terminated=False)  # if two streams have come to share a name
+                self.latest[entry.stream] = entry
+            elif entry.reward is not None:
+                self.ready[entry.id] = entry
+
+    def open(self, entry: OpenDecision) -> int:
+        """Gives a decision its id. With no stream, the decision is a whole episode."""
+        entry.id = number = self.next_id
+        self.next_id += 1
+        self.counts.decisions += 1
+        if entry.stream is None:
+            entry.following = entry.frame
+            entry.terminated = True
+        else:
+            self._add_to_stream(entry)
+        self.held[number] = self.unrewarded[number] = entry
+        self._note_change(entry)
+        if len(self.held) > self.capacity:
+            self._forget(next(iter(self.held.values())))
+            self.counts.dropped += 1
+        return number
+
+    def _add_to_stream(self, entry: OpenDecision) -> None:
+        before = self.latest.pop(entry.stream, None)
+        self.latest[entry.stream] = entry
+        entry.episode = before.episode if before else _EpisodeTally()
+        if entry.episode:
+            entry.episode.length += 1
+            entry.episode.unfinished += 1
+        if before:
+            before.following = entry.frame
+            before.successor = entry.id
+            self._promote(before)
+
+    def may_have_issued(self, number: int) -> bool:
+        return self._first_id is None or self._first_id <= number < self.next_id
+
+    def reward(self, number: int, value: float, now: float) -> bool:
+        """Gives a decision its reward. Returns False if the decision has had one, or has stopped waiting."""
+        self.expire(now)
+        if (entry := self.unrewarded.pop(number, None)) is None:
+            self.counts.ignored_rewards += 1
+            return False
+        entry.reward = value
+        self._recent_rewards.append(value)
+        self._promote(entry)
+        return True
+
+    def end_episode(self, stream: Hashable, frame: Sequence[np.ndarray] | None, terminated: bool) -> None:
+        """With no final `frame`, a truncated episode is valued from its last decision's own."""
+        if entry := self.latest.pop(stream, None):
+            entry.following = entry.frame if frame is None else frame
+            entry.terminated = terminated
+            if entry.episode:
+                entry.episode.is_over = True
+            self._promote(entry)
+
+    def expire(self, now: float) -> None:
+        """Stops waiting for the rewards that are too late, and cuts off the streams that are idle."""
+        worst = None
+        while self.unrewarded and self._is_too_late(entry := next(iter(self.unrewarded.values())), now):
+            self.counts.missing_rewards += 1
+            if entry.is_restored:  # the restart may have lost its reward, which says nothing of its action
+                self._forget(entry)
+                self.counts.expired += 1
+                continue
+            del self.unrewarded[entry.id]
+            if worst is None:
+                worst = min([0.0, *self._recent_rewards])
+            entry.is_guessed = self._missing_reward is None
+            entry.reward = worst if entry.is_guessed else self._missing_reward
+            self._promote(entry)
+        while self.latest and now - (entry := next(iter(self.latest.values()))).time > self._timeout:
+            self.end_episode(entry.stream, None, terminated=False)
+            self.idle_streams += 1
+
+    def _is_too_late(self, entry: OpenDecision, now: float) -> bool:
+        """Where most rewards never come, the long wait would push newer decisions out of the buffer."""
+        is_crowded = 2 * len(self.unrewarded) > self.capacity
+        return now - entry.time > self._timeout * (1 if is_crowded else LATE_TIMEOUTS)
+
+    def cut_all_streams(self) -> None:
+        """Truncates each open stream. Its episode is not reported, since its return is not known."""
+        for stream, entry in list(self.latest.items()):
+            if entry.episode:
+                entry.episode.is_whole = False
+            self.end_episode(stream, None, terminated=False)
+
+    def take(self, most: int) -> list[OpenDecision]:
+        """Removes the oldest transitions, for a packet."""
+        entries = list(itertools.islice(self.ready.values(), most))
+        for entry in entries:
+            del self.ready[entry.id], self.held[entry.id]
+        return entries
+
+    def drop_all(self) -> None:
+        self.counts.dropped += len(self.held)
+        for waiting in (self.held, self.unrewarded, self.ready, self.latest):
+            waiting.clear()
+
+    def _promote(self, entry: OpenDecision) -> None:
+        self._note_change(entry)
+        if entry.is_transition:
+            self.ready[entry.id] = entry
+            self._finish(entry)
+
+    def _note_change(self, entry: OpenDecision) -> None:
+        if self.changed is not None:
+            self.changed.add(entry)
+
+    def _finish(self, entry: OpenDecision) -> None:
+        if tally := entry.episode:
+            tally.unfinished -= 1
+            tally.total += entry.reward or 0.0
+            tally.is_whole &= entry.reward is not None
+            if tally.is_over and tally.is_whole and not tally.unfinished:
+                entry.completes = (tally.total, tally.length)
+        for listener in self.on_finished:
+            listener(entry)
+
+    def _forget(self, entry: OpenDecision) -> None:
+        del self.held[entry.id]
+        self.unrewarded.pop(entry.id, None)
+        entry.is_gone = True
+        self._note_change(entry)
+        if self.ready.pop(entry.id, None) is None:
+            self._finish(entry)
+        if self.latest.get(entry.stream) is entry:
+            del self.latest[entry.stream]

@@ -1,0 +1,143 @@
+"""An agent's side of the gate: it assigns each decision, and gathers the rewards of each group."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from tfdist.live.gate.plan import LEARNER, Comparison, Plan
+
+LONGEST_STREAK = 1000
+"""A stream that goes on for more decisions than this is assigned anew."""
+
+
+@dataclass(slots=True, eq=False)
+class _Unit:
+    group: _Group
+    decider: str
+    streaks: int = 0
+    total: float = 0.0
+    missing: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Streak:
+    """Consecutive decisions of one stream, or one decision that stands alone, which all go to the same policy."""
+
+    unit: _Unit
+    decisions: int = 0
+
+    def settle(self, reward: float | None) -> None:
+        """Counts one decision, once its reward has come or never will, and what follows it has been assigned."""
+        group = self.unit.group
+        group.unsettled -= 1
+        if reward is None:
+            self.unit.missing += 1
+        else:
+            self.unit.total += reward
+            group.lowest = min(group.lowest, reward)
+            group.highest = max(group.highest, reward)
+
+
+class _Group:
+    def __init__(self, plan: Plan, number: int, generator: random.Random, now: float) -> None:
+        self.plan = plan
+        self.number = number
+        self.units = [_Unit(self, plan.incumbent) for _ in range(plan.group_size)]
+        self.challenger, learner = generator.sample(self.units, 2)
+        if plan.challengers:
+            self.challenger.decider = plan.challengers[number % len(plan.challengers)]
+        if plan.has_learner:
+            learner.decider = LEARNER
+        self.given_units = 0
+        self.unsettled = 0
+        self.lowest, self.highest = math.inf, -math.inf
+        seconds = plan.block_seconds * plan.group_size
+        self.began, self.ended = (number * seconds, (number + 1) * seconds) if seconds else (now, now)
+
+    def comparison(self) -> Comparison:
+        others = [unit for unit in self.units if unit is not self.challenger and unit.decider != LEARNER]
+        units = [self.challenger, *others]
+        return Comparison(
+            incumbent=self.plan.incumbent,
+            challenger=self.challenger.decider,
+            totals=np.array([unit.total for unit in units]),
+            counts=np.array([unit.streaks for unit in units]),
+            missing=np.array([unit.missing for unit in units]),
+            lowest=self.lowest,
+            highest=self.highest,
+            began=self.began,
+            ended=self.ended,
+            block_seconds=self.plan.block_seconds,
+        )
+
+
+class Router:
+    """Groups are reported in the order in which they began. In the order of their rewards, a quick one would lead."""
+
+    def __init__(self, plan: Plan, generator: random.Random) -> None:
+        self.plan = plan
+        self._generator = generator
+        self._open: _Group | None = None
+        self._waiting: deque[_Group] = deque()
+        self._groups = 0
+
+    def follow(self, plan: Plan) -> None:
+        if plan != self.plan:
+            self.plan = plan
+            self._open = None
+
+    def stop_trials(self) -> None:
+        """Gives all traffic to the incumbent, for when no trainer is there to judge a trial."""
+        self.follow(Plan(incumbent=self.plan.incumbent))
+        self._waiting.clear()
+
+    def assign(self, earlier: Streak | None, now: float) -> tuple[str, Streak | None]:
+        """Returns who decides, and the streak to `settle`. `earlier` is the streak of the stream's last decision."""
+        plan = self.plan
+        if not plan.group_size:
+            return plan.incumbent, None
+        if earlier and plan.keeps_episodes and earlier.decisions < LONGEST_STREAK:
+            streak = earlier
+        else:
+            streak = Streak(self._block_at(now) if plan.block_seconds else self._next_unit(now))
+            streak.unit.streaks += 1
+        streak.decisions += 1
+        streak.unit.group.unsettled += 1
+        decider = streak.unit.decider
+        return decider if decider == LEARNER or decider in plan.challengers else plan.incumbent, streak
+
+    def _block_at(self, now: float) -> _Unit:
+        number, position = divmod(int(now / self.plan.block_seconds), self.plan.group_size)
+        if not (self._open and self._open.number == number):
+            self._open = self._begin(number, random.Random(f"{self.plan.seed} {number}"), now)
+        unit = self._open.units[position]
+        is_settling = now % self.plan.block_seconds < self.plan.settling_seconds
+        return _Unit(self._open, unit.decider) if is_settling else unit  # a unit that is in no comparison
+
+    def _next_unit(self, now: float) -> _Unit:
+        group = self._open or self._begin(self._groups, self._generator, now)
+        group.given_units += 1
+        self._open = group if group.given_units < self.plan.group_size else None
+        return group.units[group.given_units - 1]
+
+    def _begin(self, number: int, generator: random.Random, now: float) -> _Group:
+        group = _Group(self.plan, number, generator, now)
+        self._groups += 1
+        if self.plan.challengers:
+            self._waiting.append(group)
+        return group
+
+    def take(self, now: float, most: int) -> tuple[list[Comparison], float]:
+        """Returns the groups that are whole, and the time before which no group is left to report."""
+        if self._open and self.plan.block_seconds and self._open.ended <= now:
+            self._open = None
+        waiting = self._waiting
+        whole: list[Comparison] = []
+        while waiting and waiting[0] is not self._open and not waiting[0].unsettled and len(whole) < most:
+            whole.append(waiting.popleft().comparison())
+        return whole, waiting[0].began if waiting else now

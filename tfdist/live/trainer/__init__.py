@@ -1,0 +1,1 @@
+"""The chief's side of live learning: it takes the agents' decisions, and tells them which policy to serve."""

@@ -1,0 +1,213 @@
+"""Decides what a trainer lets each agent serve: a thin shell round the gate and the pins, with a lock and files."""
+
+from __future__ import annotations
+
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tfdist.config.data import DeploymentSettings
+from tfdist.core.errors import TfdistError
+from tfdist.core.snapshot import Snapshot
+from tfdist.live.gate.blocks import BlockMerger
+from tfdist.live.gate.files import GateFiles, StoredGate
+from tfdist.live.gate.gate import Gate, Verdict
+from tfdist.live.gate.pins import Pins
+from tfdist.live.gate.plan import FALLBACK, LEARNER, Comparison, Plan
+
+_SAVING_SECONDS = 5.0
+
+
+class Serving(NamedTuple):
+    """Who decides for one agent, and the snapshots that the agent needs for that."""
+
+    mode: str
+    plan: Plan
+    frozen: Sequence[Snapshot] = ()
+    learner: Snapshot | None = None
+    promoted_version: int | None = None
+
+
+class Deployment:
+    """Thread-safe."""
+
+    def __init__(
+        self,
+        settings: DeploymentSettings | None,
+        pins: Pins,
+        on_policy: bool,
+        files: GateFiles | None,
+        log: logging.Logger,
+    ) -> None:
+        """With no `settings`, an agent that has a fallback is gated, and one that has none is served directly."""
+        self.pins = pins
+        self.is_trained = False
+        """Until then there is no candidate, and a learner that can do without traffic of its own gets none."""
+        self._settings = settings
+        self._on_policy = on_policy
+        self._files = files
+        self._log = log
+        stored, self._snapshots = files.read(log.warning) if files else (None, {})
+        self._has_gate = stored is not None
+        self._stored = stored or StoredGate()
+        self._gate = Gate(settings or DeploymentSettings(), self._stored.state)
+        self._blocks = BlockMerger()
+        self._seed = secrets.randbits(63)
+        self._lock = threading.Lock()
+        self._saved_at = time.monotonic()
+        self._cannot_save = False
+        self.mode = settings.mode if settings else "gated" if stored else "direct"
+        self._save()
+
+    @property
+    def pins_fallback(self) -> bool:
+        return self.pins.is_damaged or (self._stored.pins_fallback and self.mode != "direct")
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.pins.pinned is not None or self.pins_fallback
+
+    def exchange(self, agent: str, has_fallback: bool, comparisons: list[Comparison], reported_until: float) -> Serving:
+        """Judges an agent's comparisons, and returns what the agent is to serve."""
+        with self._lock:
+            if has_fallback and not self._settings and self.mode == "direct":
+                self.mode = "gated"
+                self._log.info("An agent has a fallback, so a policy must pass the gate before it takes over.")
+                self._save()
+            if self.mode == "direct" or not (self._settings or has_fallback):
+                return self._directly(has_fallback)
+            whole = self._blocks.add(agent, comparisons, reported_until, time.monotonic())
+            plan = self._held_plan() or self._follow_gate(whole)
+            known = self._snapshots | ({pinned.name: pinned} if (pinned := self.pins.pinned) else {})
+            learner = self.pins.served if self.mode == "gated" and not self.pins.pinned else None
+            frozen = [known[name] for name in plan.frozen_policies]
+            return Serving(self.mode, plan, frozen, learner, self._promoted_version)
+
+    def _directly(self, has_fallback: bool) -> Serving:
+        if self.pins.is_damaged:  # an agent with no fallback keeps the policy that it holds
+            return Serving("direct", Plan(incumbent=FALLBACK if has_fallback else LEARNER))
+        return Serving("direct", Plan(incumbent=LEARNER), learner=self.pins.served)
+
+    def _held_plan(self) -> Plan | None:
+        """Returns the plan that a pin or the shadow mode fixes, or None if it is up to the gate."""
+        if pinned := self.pins.pinned:
+            return Plan(incumbent=pinned.name)
+        return Plan(incumbent=FALLBACK) if self.pins_fallback or self.mode == "shadow" else None
+
+    def _follow_gate(self, comparisons: list[Comparison]) -> Plan:
+        verdicts = [self._announce(self._gate.judge(comparison)) for comparison in comparisons]
+        is_due = comparisons and time.monotonic() - self._saved_at > _SAVING_SECONDS
+        if self._nominate() or any(verdicts) or is_due:
+            self._save()
+        return self._gate.plan(self._on_policy or self.is_trained, self._seed)
+
+    def _nominate(self) -> bool:
+        newest, state = self.pins.newest, self._gate.state
+        if not (self.is_trained and self._gate.nominate(newest.name)):
+            return False
+        self._snapshots = {name: kept for name, kept in self._snapshots.items() if name == state.incumbent}
+        self._snapshots[newest.name] = newest
+        self._log.debug(f"The gate: version {newest.version} is candidate {state.candidates}.")
+        return True
+
+    def _announce(self, verdict: Verdict | None) -> Verdict | None:
+        state = self._gate.state
+        if verdict == "promoted":
+            evidence = state.for_candidate[0]
+            self._log.info(
+                f"The gate has promoted version {self._promoted_version}: over {evidence.count:,} comparisons, its "
+                f"reward was {evidence.total / evidence.count:.3g} above the incumbent's."
+            )
+        elif verdict == "withdrawn":
+            self._log.warning("the gate has withdrawn the promoted policy, which has turned worse than the fallback.")
+        elif verdict == "withdrawn in long runs":
+            is_fixed = self._settings and self._settings.block_seconds
+            self._log.warning(
+                f"the gate has withdrawn the promoted policy, which is worse than the fallback in runs of "
+                f"{state.run_seconds:.3g} s. So decisions affect each other, and "
+                + ("deployment.block_seconds is too short." if is_fixed else "later candidates are tried in such runs.")
+            )
+        return verdict
+
+    def _save(self) -> None:
+        """Writes the gate's files, if the run has ever had a gate. Agents are served on, whatever the disk does."""
+        self._saved_at = time.monotonic()
+        self._has_gate |= self.mode != "direct"
+        self._stored.mode = self.mode
+        try:
+            if self._files and self._has_gate:
+                self._files.write(self._stored, self._snapshots)
+            self._cannot_save = False
+        except TfdistError as error:
+            if not self._cannot_save:
+                self._log.warning(f"a restart would lose the gate's latest verdicts: {error}")
+            self._cannot_save = True
+
+    def _snapshot(self, name: str | None) -> Snapshot | None:
+        return self._snapshots[name] if name and self.mode == "gated" else None
+
+    @property
+    def _promoted_version(self) -> int | None:
+        promoted = self._snapshot(self._gate.state.incumbent)
+        return promoted.version if promoted else None
+
+    def pin(self, version: int | None) -> None:
+        """Holds the agents at a version or, with none, at whoever decides now."""
+        with self._lock:
+            promoted = self._snapshot(self._gate.state.incumbent)
+            if version is not None:
+                self.pins.pin(version, list(self._snapshots.values()))
+            elif self.is_pinned:
+                return
+            elif self.mode == "direct":
+                self.pins.pin()
+            elif promoted:
+                self.pins.pin(promoted.version, [promoted])
+            self._stored.pins_fallback = self.pins.pinned is None
+            self._save()
+
+    def roll_back(self) -> None:
+        """Pins an earlier checkpoint or, under a gate, the fallback, since no checkpoint has passed the gate."""
+        with self._lock:
+            if self.mode == "direct":
+                self.pins.roll_back()
+            else:
+                self._unpin(pins_fallback=True)
+
+    def release(self) -> None:
+        with self._lock:
+            self._unpin(pins_fallback=False)
+
+    def _unpin(self, pins_fallback: bool) -> None:
+        self._stored.pins_fallback = pins_fallback
+        self._save()
+        self.pins.release()
+
+    def counters(self) -> dict[str, int] | None:
+        """Returns the gate's counters for a checkpoint, or None if the run has never had a gate."""
+        with self._lock:
+            return self._gate.state.counters if self._has_gate else None
+
+    def status(self) -> dict[str, Any]:
+        with self._lock:
+            pinned, candidate = self.pins.pinned, self._snapshot(self._gate.state.candidate)
+            status: dict[str, Any] = {
+                "deployment": self.mode,
+                "pinned_version": pinned.version if pinned else None,
+                "pins_fallback": self.pins_fallback,
+            }
+            if self.mode == "direct":
+                return status
+            return status | {
+                "promoted_version": self._promoted_version,
+                "candidate_version": candidate.version if candidate else None,
+                "candidate_evidence": self._gate.progress if candidate else None,
+                **self._gate.state.counters,
+            }
+
+    def close(self) -> None:
+        with self._lock:
+            self._save()

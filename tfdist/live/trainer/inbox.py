@@ -1,0 +1,192 @@
+"""What a trainer has taken from live agents. Checkpoints hold it, so that each decision counts exactly once.
+
+An agent numbers its packets, and keeps each until it is told that a checkpoint holds it. A trainer that was killed
+comes back with the numbers of its checkpoint, and the agents send the later packets again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tfdist.cluster.control.work import Batch
+from tfdist.core.experience import NOT_SAMPLED, Episode, Experience, Report, map_rows
+from tfdist.core.spaces import Spaces
+from tfdist.live.trainer.transition_queue import DropReason, TransitionQueue, Transitions, join
+from tfdist.sampling.unrolls import PER_STEP
+
+_MOST_SENDERS = 4096
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """What has become of one sender's packets."""
+
+    taken: int = 0
+    """The number of the last packet that was taken."""
+    saved: int = 0
+    """The number of the last packet that a checkpoint holds."""
+    dropped: int = 0
+    """How many of the sender's transitions will never be learned from."""
+
+
+class Inbox:
+    """Thread-safe, by the `lock` that it is given, which must be reentrant."""
+
+    def __init__(
+        self, spaces: Spaces, lag: int, on_policy: bool, is_stored: bool, lock: contextlib.AbstractContextManager[Any]
+    ) -> None:
+        """Unless the run `is_stored`, no checkpoint will come, so a packet counts as saved once it is taken."""
+        self.queue = TransitionQueue(lag, on_policy, self._note_dropped)
+        self.drop_reasons: Counter[DropReason] = Counter()
+        self.uncounted_drops = 0
+        self.is_save_wanted = False
+        self._spaces = spaces
+        self._is_stored = is_stored
+        self._lock = lock
+        self._receipts: dict[str, Receipt] = {}
+        self._uncounted_episodes: list[Episode] = []
+        self._last_batch: list[Transitions] = []
+        self._captured: dict[str, Receipt] = {}
+        self._packets = self._captured_packets = self._saved_packets = 0
+        self._is_closed = False
+
+    @property
+    def has_room(self) -> bool:
+        return self.queue.has_room and not self._is_closed
+
+    @property
+    def is_unsaved(self) -> bool:
+        """Whether a packet has been taken that no checkpoint holds."""
+        return self._packets != self._saved_packets
+
+    def receipt(self, sender: str) -> Receipt:
+        return self._receipts.get(sender, Receipt())
+
+    def put(self, number: int, transitions: Transitions, episodes: Sequence[Episode]) -> bool:
+        """Takes a sender's packet. Returns False if it has been taken before, or if there is no room."""
+        with self._lock:
+            if number <= self.receipt(transitions.sender).taken or not self.has_room:
+                return False
+            self.mark_taken(transitions.sender, number)
+            self.queue.put(transitions)
+            self._uncounted_episodes += episodes
+            return True
+
+    def mark_taken(self, sender: str, number: int) -> None:
+        """Counts a sender's packet as taken, so that the sender goes on to its next one."""
+        with self._lock:
+            receipt = self._receipts.pop(sender, Receipt())  # so that the first is the one that was heard longest ago
+            taken = max(number, receipt.taken)
+            self._receipts[sender] = replace(receipt, taken=taken, saved=receipt.saved if self._is_stored else taken)
+            if len(self._receipts) > _MOST_SENDERS:
+                del self._receipts[next(iter(self._receipts))]
+            self._packets += 1
+
+    def _note_dropped(self, sender: str, count: int, reason: DropReason) -> None:
+        self.uncounted_drops += count
+        self.drop_reasons[reason] += count
+        if receipt := self._receipts.get(sender):
+            self._receipts[sender] = replace(receipt, dropped=receipt.dropped + count)
+
+    def ask_to_save(self, sender: str) -> None:
+        with self._lock:
+            receipt = self.receipt(sender)
+            self.is_save_wanted |= receipt.saved < receipt.taken
+
+    def close(self) -> None:
+        """Takes no more packets, so that the last checkpoint holds all that was taken."""
+        with self._lock:
+            self._is_closed = True
+
+    def take_batch(self, version: int, steps: int, columns: int) -> Batch | None:
+        """Returns a `[steps, columns]` batch that `version` can learn from, if there is one."""
+        with self._lock:
+            if not (pieces := self.queue.take(version, steps * columns)):
+                return None
+            self._last_batch = pieces
+        batch = map_rows(lambda array: array.reshape(columns, steps, *array.shape[2:]).swapaxes(0, 1), join(pieces))
+        sampled = batch.policy_versions[batch.policy_versions != NOT_SAMPLED]
+        report = Report(
+            version=round(sampled.mean()) if sampled.size else version,
+            steps=steps * columns,
+            columns=columns,
+            experience=[replace(batch, env_indices=np.zeros(columns, np.int64))],
+            info={"reward": (float(batch.rewards.sum(dtype=np.float64)), steps * columns)},
+        )
+        return Batch([report], self.take_uncounted().dropped)
+
+    def take_uncounted(self) -> Batch:
+        """Returns the dropped steps and the finished episodes that the run has not counted yet."""
+        with self._lock:
+            steps, episodes = self.uncounted_drops, self._uncounted_episodes
+            self.uncounted_drops = 0
+            self._uncounted_episodes = []
+        return Batch([], [Report(version=0, steps=steps, columns=0, episodes=episodes, dropped=True)])
+
+    def capture(self, with_last_batch: bool) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """Returns plain data and arrays for a checkpoint. The last batch is wanted if its update was cut short."""
+        with self._lock:
+            pieces = [*(self._last_batch if with_last_batch else ()), *self.queue.pieces]
+            self._captured = dict(self._receipts)
+            self._captured_packets = self._packets
+            about = {
+                "senders": {sender: [one.taken, one.dropped] for sender, one in self._captured.items()},
+                "pieces": [[piece.sender, piece.rows] for piece in pieces],
+                "dropped": self.uncounted_drops,
+                "episodes": [[episode.total_reward, episode.length] for episode in self._uncounted_episodes],
+            }
+        return about, _as_arrays(join(pieces), self._spaces) if pieces else {}
+
+    def note_saved(self) -> None:
+        """Records that the last capture is on disk, so that the agents may let go of its packets."""
+        with self._lock:
+            self.is_save_wanted = False
+            self._saved_packets = self._captured_packets
+            for sender in self._captured.keys() & self._receipts.keys():
+                self._receipts[sender] = replace(self._receipts[sender], saved=self._captured[sender].taken)
+
+    def restore(self, about: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+        """Takes back what `capture` returned."""
+        self._receipts = {name: Receipt(taken, taken, dropped) for name, (taken, dropped) in about["senders"].items()}
+        self.uncounted_drops = about.get("dropped", 0)
+        self._uncounted_episodes = [Episode(total, length, 0) for total, length in about.get("episodes", ())]
+        if pieces := about.get("pieces"):
+            whole = _from_arrays(arrays, self._spaces)
+            ends = itertools.accumulate(rows for _, rows in pieces)
+            for (sender, rows), end in zip(pieces, ends, strict=True):
+                self.queue.append(Transitions(sender, whole).select(slice(end - rows, end)))
+
+
+def _as_arrays(experience: Experience, spaces: Spaces) -> dict[str, np.ndarray]:
+    leaves = {
+        "frame": spaces.join(experience.observations, experience.action_masks),
+        "next": spaces.join(experience.next_observations, experience.next_action_masks),
+        "action": spaces.action.flatten(experience.actions),
+    }
+    named = {f"{stem}{position}": array for stem, arrays in leaves.items() for position, array in enumerate(arrays)}
+    return named | {name: getattr(experience, name) for name in PER_STEP}
+
+
+def _from_arrays(arrays: Mapping[str, np.ndarray], spaces: Spaces) -> Experience:
+    def leaves(stem: str, count: int) -> list[np.ndarray]:
+        return [arrays[f"{stem}{position}"] for position in range(count)]
+
+    observations, masks = spaces.split(leaves("frame", len(spaces.frame_specs)))
+    next_observations, next_masks = spaces.split(leaves("next", len(spaces.frame_specs)))
+    return Experience(
+        observations=observations,
+        actions=spaces.action.nest(leaves("action", len(spaces.action_specs))),
+        next_observations=next_observations,
+        action_masks=masks,
+        next_action_masks=next_masks,
+        initial_state=None,
+        env_indices=np.zeros(1, np.int64),
+        **{name: arrays[name] for name in PER_STEP},
+    )

@@ -1,0 +1,159 @@
+"""The calls by which live agents and their operators reach the chief."""
+
+from __future__ import annotations
+
+import logging
+import time
+from dataclasses import dataclass, field
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from tfdist.cluster.control.coordinator import Coordinator
+from tfdist.cluster.control.members import Member
+from tfdist.cluster.wire import chief_pb2 as pb
+from tfdist.cluster.wire.calls import BadReport, Refused
+from tfdist.cluster.wire.transfer import Assembler, next_piece
+from tfdist.core.errors import TfdistError
+from tfdist.live.gate.messages import decode_comparison, encode_plan
+from tfdist.live.gate.plan import FALLBACK, LEARNER
+from tfdist.live.trainer.deployment import Deployment, Serving
+from tfdist.live.trainer.inbox import Inbox
+from tfdist.live.trainer.packets import decode_packet
+from tfdist.live.trainer.transition_queue import Transitions
+from tfdist.policy.program import Program
+from tfdist.reporting.pins import describe_pin
+
+_LAST_RECEIPTS_SECONDS = 1.0
+
+
+class _Download(NamedTuple):
+    content: pb.FeedReply.Download
+    name: str
+    """As the agent lists it, once it holds it."""
+    data: bytes
+
+
+@dataclass
+class _Link:
+    """The transfers to and from one agent."""
+
+    upload: Assembler = field(default_factory=Assembler)
+    download: _Download | None = None
+    awaits_receipt: bool = False
+
+
+class AgentService:
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        program: Program,
+        trainer: pb.Trainer,
+        inbox: Inbox,
+        deployment: Deployment,
+        run_id: str | None,
+        log: logging.Logger,
+    ) -> None:
+        self.trainer = trainer
+        self.inbox = inbox
+        self.deployment = deployment
+        self._coordinator = coordinator
+        self._spaces = program.spaces
+        self._run_id = run_id
+        self._log = log
+        self._session = deployment.pins.newest.session
+        files = pb.PrepareReply(files=program.to_files()).SerializeToString()
+        self._program = _Download(pb.FeedReply.PROGRAM, self._session, files)
+        self._links: WeakKeyDictionary[Member, _Link] = WeakKeyDictionary()
+        inbox.queue.is_paused = deployment.is_pinned
+
+    def feed(self, request: pb.FeedRequest) -> pb.FeedReply:
+        with self._coordinator.locked():
+            member = self._coordinator.membership.member(request.member)
+            self._coordinator.membership.renew_lease(member)
+            link = self._links.setdefault(member, _Link())
+        if not (member.ready and member.task.job == "agent" and 0 < len(request.sender) <= 200):
+            raise Refused("only an agent that has called Prepare, and names its sender, may feed")
+        if request.HasField("packet") and (packet := link.upload.add(request.packet)):
+            self._take(member, request.sender, request.packet.name, packet)
+        if request.asks_to_save:
+            self.inbox.ask_to_save(request.sender)
+        comparisons = list(map(decode_comparison, request.comparisons))
+        serving = self.deployment.exchange(member.id, request.has_fallback, comparisons, request.reported_until)
+        receipt = self.inbox.receipt(request.sender)
+        link.awaits_receipt = receipt.saved < receipt.taken
+        reply = pb.FeedReply(
+            **vars(receipt),
+            is_full=not self.inbox.has_room,
+            upload=link.upload.received,
+            plan=encode_plan(serving.plan),
+            newest_version=self.deployment.pins.newest.version,
+            promoted_version=serving.promoted_version,
+            pinned=self.deployment.is_pinned,
+            deployment=serving.mode,
+        )
+        link.download = self._next_download(request, serving, link.download)
+        if download := link.download:
+            reply.content = download.content
+            reply.download.CopyFrom(next_piece(download.name, download.data, request.download, request.piece_bytes))
+        return reply
+
+    def _take(self, member: Member, sender: str, name: str, data: bytes) -> None:
+        if not name.isdecimal():
+            raise BadReport("a packet is named by its number")
+        try:
+            experience, episodes = decode_packet(data, self._spaces, self._session)
+        except BadReport:
+            self.inbox.mark_taken(sender, int(name))  # or the agent would send it for ever, and nothing after it
+            raise
+        with self._coordinator.locked():
+            if self.inbox.put(int(name), Transitions(sender, experience), episodes):
+                member.count_steps(time.monotonic(), len(experience.rewards))
+                self._coordinator.wake_learner()
+
+    def _next_download(self, request: pb.FeedRequest, serving: Serving, last: _Download | None) -> _Download | None:
+        """Picks what the agent needs most. A learner's version that is on its way is not cut short by a newer one."""
+        frozen = [_Download(pb.FeedReply.FROZEN, one.name, one.data) for one in serving.frozen]
+        wanted = [self._program, *frozen]
+        if learner := serving.learner:
+            is_on_its_way = last and last.content == pb.FeedReply.LEARNER and last.name == request.download.name
+            newest = _Download(pb.FeedReply.LEARNER, f"{LEARNER} {learner.name}", learner.data)
+            if last and is_on_its_way and not self.deployment.is_pinned:
+                wanted.insert(1 if serving.plan.incumbent in (FALLBACK, LEARNER) else 2, last)
+            wanted.append(newest)
+        return next((one for one in wanted if one.name not in request.held), None)
+
+    def pin(self, request: pb.PinRequest) -> pb.PinReply:
+        deployment, pins = self.deployment, self.deployment.pins
+        if request.run_id not in ("", self._run_id):
+            raise Refused("it is another run's trainer, so the run that you named has stopped. Start that one first.")
+        try:
+            if request.change == pb.PinRequest.RELEASE:
+                deployment.release()
+            elif request.change == pb.PinRequest.ROLL_BACK:
+                deployment.roll_back()
+            elif request.change == pb.PinRequest.PIN:
+                deployment.pin(request.version if request.HasField("version") else None)
+            else:
+                raise Refused(f"change {request.change} is not one that it knows; ask for PIN, ROLL_BACK or RELEASE")
+        except TfdistError as error:
+            raise Refused(str(error)) from None
+        with self._coordinator.changing():
+            self.inbox.queue.is_paused = deployment.is_pinned
+        reply = pb.PinReply(
+            version=pins.served.version,
+            pinned=deployment.is_pinned,
+            newest_version=pins.newest.version,
+            deployment=deployment.mode,
+            pins_fallback=deployment.pins_fallback,
+        )
+        self._log.info(describe_pin(reply))
+        return reply
+
+    def wait_for_last_receipts(self) -> None:
+        """Gives the agents a moment to hear that the last checkpoint holds their packets."""
+        deadline = time.monotonic() + _LAST_RECEIPTS_SECONDS
+        while time.monotonic() < deadline:
+            with self._coordinator.locked():
+                if not any(link.awaits_receipt for link in self._links.values()):
+                    return
+            time.sleep(0.02)

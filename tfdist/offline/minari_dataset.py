@@ -1,0 +1,73 @@
+"""Decisions from a Minari dataset that is on this machine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+from gymnasium.spaces import Box, Space
+
+from tfdist.config.data import MINARI, DataSettings
+from tfdist.core.errors import ConfigError
+from tfdist.core.experience import Nest
+from tfdist.core.extras import import_extra
+from tfdist.core.spaces import Spaces
+from tfdist.envs.masks import find_mask
+from tfdist.offline.rows import Rows, row_type, set_parts
+
+
+class MinariDataset:
+    def __init__(self, settings: DataSettings) -> None:
+        if settings.columns:
+            raise ConfigError("data.columns renames a table's columns, and a Minari dataset has none; unset it")
+        minari, self._id = import_extra("minari", "minari", "Reading a Minari dataset"), settings.path[len(MINARI) :]
+        try:
+            self._dataset = minari.load_dataset(self._id)
+        except FileNotFoundError:
+            raise ConfigError(f"data: Minari has no {self._id} here; fetch it with `minari download`") from None
+        except (ValueError, ImportError) as error:
+            raise ConfigError(f"data: Minari cannot open {self._id}: {error}") from None
+
+    def spaces(self, observation_space: Space | None, action_space: Space | None) -> Spaces:
+        dataset, first = self._dataset, next(self._dataset.iterate_episodes(), None)
+        masked = first is not None and find_mask(first.observations, first.infos, None) is not None
+        return Spaces(observation_space or dataset.observation_space, action_space or dataset.action_space, masked)
+
+    def count(self) -> int:
+        return int(self._dataset.total_steps)
+
+    def rows(self, spaces: Spaces, needs_rewards: bool, warn: Callable[[str], None]) -> Iterator[Rows]:
+        for episode in self._dataset.iterate_episodes():
+            rows = np.zeros(len(episode.rewards), row_type(spaces))
+            try:
+                frames = _frames(spaces, episode.observations, episode.infos, len(rows) + 1)
+                set_parts(rows, "action", _actions(spaces, episode.actions, len(rows)))
+                if np.isinf(episode.rewards).any():
+                    raise ValueError("a reward is not finite")
+            except ValueError as error:
+                raise ConfigError(f"data: in episode {episode.id} of {self._id}, {error}") from None
+            set_parts(rows, "frame", [array[:-1] for array in frames])
+            set_parts(rows, "next", [array[1:] for array in frames])
+            rows["reward"], rows["probability"], rows["stream"] = episode.rewards, np.nan, episode.id + 1
+            rows["terminated"], rows["truncated"] = episode.terminations, episode.truncations
+            yield rows
+
+
+def _frames(spaces: Spaces, observations: Nest, infos: Nest, count: int) -> list[np.ndarray]:
+    masks = find_mask(observations, infos, None) if spaces.masked else None
+    arrays = spaces.join(observations, np.ones((count, spaces.mask_size), bool) if masks is None else masks)
+    pairs = zip(spaces.frame_specs, arrays, strict=True)
+    frames = [replace(spec, shape=(count, *spec.shape)).cast(array) for spec, array in pairs]
+    spaces.check_choices(frames)
+    return frames
+
+
+def _actions(spaces: Spaces, actions: Nest, count: int) -> list[np.ndarray]:
+    arrays = []
+    for leaf, spec in zip(spaces.action.leaves, spaces.action_specs, strict=True):
+        array, space = replace(spec, shape=(count, *spec.shape)).cast(leaf.pick(actions)), leaf.space
+        is_box = isinstance(space, Box)
+        arrays.append(np.clip(array, space.low, space.high) if is_box else array - getattr(space, "start", 0))
+    spaces.check_actions(arrays)
+    return arrays

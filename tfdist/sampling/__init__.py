@@ -1,0 +1,1 @@
+"""Runs policies in envs, records the steps, and packs them into batches."""

@@ -1,0 +1,150 @@
+"""Steps as the acting loop writes them down, and a vector env's steps that wait to be sent."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tfdist.envs.pool import Ending
+from tfdist.sampling.unrolls import PER_STEP, Unrolls
+
+
+@dataclass(slots=True)
+class Decisions:
+    """What a policy chose for a batch of frames."""
+
+    actions: Sequence[np.ndarray]
+    env_actions: Sequence[np.ndarray]
+    log_probs: np.ndarray
+    state: np.ndarray | None
+
+
+@dataclass
+class Recording:
+    """Unrolls whose final frames are still in `endings`."""
+
+    unrolls: Unrolls
+    endings: list[Ending]
+    real: np.ndarray  # [T, B]; false for a filler step, or one that has been sent
+    states: np.ndarray | None  # [T, B, S], before each step
+
+    def write(self, t: int, frame: Sequence[np.ndarray], state: np.ndarray | None, decisions: Decisions) -> None:
+        """Writes what all the envs showed at step `t`, and what was chosen for them."""
+        unrolls = self.unrolls
+        for leaf, array in enumerate(unrolls.frames):
+            array[t] = frame[leaf]
+        for leaf, array in enumerate(unrolls.actions):
+            array[t] = decisions.actions[leaf]
+        unrolls.log_probs[t] = decisions.log_probs
+        if self.states is not None:
+            self.states[t] = state
+
+    def rewrite(
+        self, t: int, envs: list[int], frame: Sequence[np.ndarray], state: np.ndarray | None, decisions: Decisions
+    ) -> None:
+        """The same for only `envs`."""
+        arrays = [*self.unrolls.frames, *self.unrolls.actions, self.unrolls.log_probs, self.states]
+        for array, rows in zip(arrays, [*frame, *decisions.actions, decisions.log_probs, state], strict=True):
+            if array is not None and rows is not None:
+                array[t, envs] = rows[envs]
+
+    def select(self, rows: np.ndarray, envs: np.ndarray) -> Recording:
+        """Column i of the result is the steps `rows[:, i]` of the env `envs[i]`."""
+        unrolls = self.unrolls
+        chosen = replace(
+            unrolls,
+            frames=[array[np.vstack([rows, rows[-1] + 1]), envs] for array in unrolls.frames],
+            actions=[array[rows, envs] for array in unrolls.actions],
+            env_indices=unrolls.env_indices[envs],
+            **{name: getattr(unrolls, name)[rows, envs] for name in PER_STEP},
+        )
+        ending_at = {(ending.step, ending.env): ending for ending in self.endings}
+        steps, columns = np.nonzero(chosen.terminated | chosen.truncated)
+        places = np.transpose([steps, columns, rows[steps, columns], envs[columns]]).tolist()
+        endings = [Ending(step, column, *ending_at[row, env][2:]) for step, column, row, env in places]
+        states = None if self.states is None else self.states[rows, envs]
+        return Recording(chosen, endings, self.real[rows, envs], states)
+
+    def finished(self) -> Unrolls:
+        frames = [ending.frame for ending in sorted(self.endings, key=lambda ending: (ending.step, ending.env))]
+        return replace(
+            self.unrolls,
+            finals=[np.array(leaf) for leaf in zip(*frames, strict=True)] if frames else self.unrolls.finals,
+            initial_state=None if self.states is None else self.states[0],
+        )
+
+
+class Backlog:
+    """A vector env that resets on the next step spends a step on each reset, so its envs drift apart.
+
+    The steps by which an env is ahead wait here for its next unroll. An env that is a whole unroll ahead gives two,
+    in place of the one that is furthest behind, so no step is lost and none waits for long.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._parts: list[Recording] = []
+        self._held = np.zeros(size, np.int64)
+
+    def add(self, recording: Recording) -> None:
+        self._parts.append(recording)
+        self._held += recording.real.sum(0)
+
+    def missing_steps(self, count: int, steps: int) -> int:
+        """How many more steps it takes, at least, until there are `count` unrolls."""
+        return max(int(np.sort(self._shortfalls(steps), axis=None)[count - 1]), 0)
+
+    def _shortfalls(self, steps: int) -> np.ndarray:
+        """`[unroll, env]`: how many steps that env lacks to complete that unroll."""
+        return steps * np.arange(1, self._held.max() // steps + 3)[:, None] - self._held
+
+    def take(self, count: int, steps: int) -> tuple[Recording, list[int]]:
+        """The `count` unrolls that were complete first, and which env each came from."""
+        shortfalls = self._shortfalls(steps)
+        numbers, envs = np.unravel_index(np.argsort(shortfalls, axis=None, kind="stable")[:count], shortfalls.shape)
+        order = np.lexsort((numbers, envs))
+        numbers, envs = numbers[order], envs[order]
+        whole = _join(self._parts)
+        real_first = np.argsort(~whole.real, axis=0, kind="stable")
+        rows = real_first[numbers * steps + np.arange(steps)[:, None], envs]
+        taken = whole.select(rows, envs)
+        whole.real[rows, envs] = False
+        self._held = whole.real.sum(0)
+        self._parts = [_from_row(whole, int(whole.real.any(1).argmax()))] if self._held.any() else []
+        return taken, envs.tolist()
+
+
+def _join(parts: Sequence[Recording]) -> Recording:
+    if len(parts) == 1:
+        return parts[0]
+    unrolls = [part.unrolls for part in parts]
+    frames = [
+        np.concatenate([*(array[:-1] for array in leaf), leaf[-1][-1:]])
+        for leaf in zip(*(one.frames for one in unrolls), strict=True)
+    ]
+    actions = [np.concatenate(leaf) for leaf in zip(*(one.actions for one in unrolls), strict=True)]
+    per_step: dict[str, Any] = {name: np.concatenate([getattr(one, name) for one in unrolls]) for name in PER_STEP}
+    endings, offset = [], 0
+    for part in parts:
+        endings += [ending._replace(step=ending.step + offset) for ending in part.endings]
+        offset += len(part.real)
+    states = [part.states for part in parts if part.states is not None]
+    return Recording(
+        replace(unrolls[0], frames=frames, actions=actions, **per_step),
+        endings,
+        np.concatenate([part.real for part in parts]),
+        np.concatenate(states) if states else None,
+    )
+
+
+def _from_row(whole: Recording, first: int) -> Recording:
+    unrolls = replace(
+        whole.unrolls,
+        frames=[array[first:] for array in whole.unrolls.frames],
+        actions=[array[first:] for array in whole.unrolls.actions],
+        **{name: getattr(whole.unrolls, name)[first:] for name in PER_STEP},
+    )
+    endings = [ending._replace(step=ending.step - first) for ending in whole.endings if ending.step >= first]
+    return Recording(unrolls, endings, whole.real[first:], None if whole.states is None else whole.states[first:])

@@ -1,0 +1,215 @@
+"""A run's directory, held by one chief at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import re
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tfdist.config.secrets import mask
+from tfdist.core.errors import ConfigError
+from tfdist.core.formats import FORMAT, check_format
+from tfdist.store.checkpoints import latest_about
+from tfdist.store.files import PARTIAL, WriteError, explaining, make_folder, strict_json, write_json
+from tfdist.store.lock import DirectoryLock
+from tfdist.store.task_logs import LogScrubber
+
+OWN_LOOP = "a loop of your own"
+"""The `algorithm` in the run.json of a `Chief`."""
+
+_OURS = (
+    *("config.yaml", "settings.json", "summary.json", "status.json", "checkpoints", "sweep.json"),
+    *("metrics.jsonl", "evaluations.jsonl", "changes.jsonl"),
+)
+
+
+def fresh_directory(env_name: str) -> Path:
+    stem = re.sub(r"[^\w.]+", "-", env_name.rpartition(":")[2]).strip("-.")[:60] or "run"
+    name = f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for attempt in itertools.count(1):
+        path = Path("runs", name if attempt == 1 else f"{name}-{attempt}")
+        with contextlib.suppress(FileExistsError):
+            make_directory(path, exist_ok=False)
+            break
+    return path
+
+
+def make_directory(path: Path, exist_ok: bool) -> None:
+    """Makes the directory of a run or a sweep, for its owner alone. A folder that exists keeps its mode."""
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=exist_ok)
+    except OSError as error:
+        if isinstance(error, FileExistsError) and not exist_ok and path.exists():
+            raise
+        raise ConfigError(f"directory: cannot make {path}: {error.strerror}; name another") from None
+
+
+def runs_of_sweep(path: Path) -> list[Path]:
+    """Returns the run directories that a sweep has made inside `path`."""
+    found = [*path.glob("trial-[0-9]*/run.json"), *path.glob("seed-[0-9]*/run.json")]
+    return sorted(file.parent for file in found)
+
+
+def _is_same(stored: str, name: str) -> bool:
+    """A class from a notebook or a script may have moved into a module, as a cluster needs."""
+    return stored == name or (stored.startswith("__main__:") and name.endswith(stored.removeprefix("__main__")))
+
+
+class RunDirectory:
+    """A run's locked directory. Nothing that the directory holds is changed until `claim` is called."""
+
+    def __init__(self, path: Path, identity: dict[str, str], wait_seconds: float, warn: Callable[[str], None]) -> None:
+        """`identity` is what a resume may not change. `wait_seconds` is how long to wait for another chief to go."""
+        self.shown = path
+        self.path = path.absolute()
+        self.identity = identity
+        self.checkpoints = self.path / "checkpoints"
+        self.logs = self.path / "logs"
+        self._scrubber = LogScrubber(self.logs)
+        self._is_claimed = False
+        self._writing_about = threading.Lock()
+        make_directory(path, exist_ok=True)
+        self._refuse_foreign_files()
+        self._lock = DirectoryLock(path)
+        self._lock.acquire(wait_seconds, warn)
+        try:
+            self._about = self._read_about(identity, warn)
+            self.run_id: str = self._about["run_id"]
+            self.starts: int = self._about["starts"]
+            with explaining(self.logs):
+                make_folder(self.logs)
+            if not (self.path / "run.json").exists():
+                write_json(self.path / "run.json", self._about)
+        except BaseException:
+            self.close()
+            raise
+
+    def _refuse_foreign_files(self) -> None:
+        foreign = [name for name in _OURS if (self.path / name).exists()]
+        if foreign and not (self.path / "run.json").exists() and "run_id" not in latest_about(self.checkpoints):
+            raise ConfigError(
+                f"directory: {self.shown} is not a tfdist run, and its {foreign[0]} would be overwritten; name another"
+            )
+
+    def _read_about(self, identity: dict[str, str], warn: Callable[[str], None]) -> dict[str, Any]:
+        about = {"format": FORMAT, "run_id": uuid.uuid4().hex, "starts": 0, **identity}
+        stored = self._read_run_json() or self._recover_run_json(warn)
+        if not stored:
+            return about
+        about.update(run_id=stored["run_id"], starts=stored["starts"])
+        if about["starts"] and self._holds_results():
+            for key, value in identity.items():
+                if not _is_same(str(stored.get(key, value)), value):
+                    raise ConfigError(
+                        f"directory: {self.shown} holds a run whose {key} is {stored[key]}, not {value}. "
+                        "Name another directory to start a new run; warm_start can give it these weights."
+                    )
+        return about
+
+    def _read_run_json(self) -> dict[str, Any] | None:
+        path = self.path / "run.json"
+        try:
+            stored = json.loads(path.read_bytes())
+            check_format(stored["format"], path)
+            return {**stored, "run_id": str(stored["run_id"]), "starts": int(stored["starts"])}
+        except ConfigError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def _recover_run_json(self, warn: Callable[[str], None]) -> dict[str, Any] | None:
+        path, latest = self.path / "run.json", latest_about(self.checkpoints)
+        if "run_id" in latest:
+            warn(f"{self.shown / 'run.json'} is missing or damaged, so the latest checkpoint stands in for it.")
+            event_files = list(self.path.glob("tensorboard/events.*"))  # each start writes one
+            starts = max(len(event_files), latest.get("starts", 1))
+            return {**latest.get("identity", {}), "run_id": latest["run_id"], "starts": starts}
+        if path.exists() and path.stat().st_size:
+            raise ConfigError(f"directory: {path} is not tfdist's, or is damaged; name another directory")
+        return None
+
+    def _holds_results(self) -> bool:
+        metrics = self.path / "metrics.jsonl"
+        return any(self.checkpoints.glob("*.zip")) or (metrics.exists() and metrics.stat().st_size > 0)
+
+    def last_known_steps(self) -> int:
+        """How far the last start had got, to within a second."""
+        try:
+            return int(json.loads((self.path / "status.json").read_bytes())["steps"])
+        except (OSError, ValueError, KeyError, TypeError):
+            return 0
+
+    def claim(self) -> None:
+        """Records this start, once every check on resuming has passed."""
+        self.write_about(self.path)
+        with explaining(self.checkpoints):
+            make_folder(self.checkpoints)
+            for leftover in (*self.checkpoints.glob(f".*{PARTIAL}"), self.path / "summary.json"):
+                leftover.unlink(missing_ok=True)
+        self._is_claimed = True
+
+    def write_status(self, status: dict[str, Any]) -> None:
+        """Writes status.json once the directory is claimed, and looks after the lock and the logs.
+
+        It is called each second. It never raises, since the next row or checkpoint will tell of a full disk.
+        """
+        self._scrubber.scrub()
+        if not self._is_claimed:
+            return
+        path = self.path / "status.json"
+        status = {**status, "reason": mask(status["reason"])} if status.get("reason") else status
+        with contextlib.suppress(WriteError, ConfigError, OSError):
+            self.check_is_there()
+            self._lock.restore_file()
+            with contextlib.suppress(OSError):
+                make_folder(self.logs)
+            try:
+                write_json(path, status, durable=False)
+            except WriteError:
+                with path.open("r+b") as file:  # the old file's blocks are the only room that a full disk has
+                    file.write(strict_json({**status, "tasks": []}).encode())
+                    file.truncate()
+
+    def write_about(self, folder: Path) -> None:
+        with self._writing_about:  # the status thread may find run.json missing at the same time
+            write_json(folder / "run.json", {**self._about, "starts": self.starts + 1})
+
+    def check_is_there(self) -> None:
+        """Raises a `WriteError` if the directory has gone since `claim`, or if another chief has taken it.
+
+        If only a part that can be made again has been deleted, it makes that part again.
+        """
+        stored = self._read_run_json()
+        if stored and stored["run_id"] != self.run_id:
+            raise WriteError(f"{self.shown} was deleted or moved while the run was going, and now holds another run.")
+        if stored and stored["starts"] > self.starts + 1:
+            raise WriteError(f"another chief has resumed the run in {self.shown}, so this one must stop.")
+        if not stored and not (self.path / "run.json").exists():
+            if not (self._lock.folder_is_there and self.checkpoints.is_dir()):
+                raise WriteError(f"{self.shown} was deleted or moved while the run was going, checkpoints and all.")
+            self.write_about(self.path)
+        with explaining(self.checkpoints):
+            make_folder(self.checkpoints)
+
+    def make_again(self) -> bool:
+        """Makes the directory anew if it has gone, and no other run has taken its name. Returns whether it did."""
+        if (self.path / "run.json").exists():
+            return False
+        with explaining(self.path):
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not self._lock.try_acquire():
+                raise WriteError(f"{self.shown} was deleted or moved while the run was going, and is in use again.")
+            make_folder(self.logs)
+        self.write_about(self.path)
+        return True
+
+    def close(self) -> None:
+        self._scrubber.scrub_all()
+        self._lock.release()

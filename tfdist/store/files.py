@@ -1,0 +1,171 @@
+"""Writes files that are private, and that survive a kill or a full disk."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import itertools
+import json
+import math
+import os
+import stat
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from tfdist.core.errors import TfdistError
+
+PARTIAL = ".partial"
+
+
+class WriteError(TfdistError):
+    """A file could not be written."""
+
+
+@contextlib.contextmanager
+def explaining(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, FileNotFoundError):
+            advice = "Its folder has been deleted or moved, or never existed."
+        elif error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            advice = "What was saved before is whole; make room, and run the same command again."
+        else:
+            advice = "Check the path, its permissions and the disk, and run the same command again."
+        raise WriteError(f"cannot write {path}: {error.strerror or error}. {advice}") from error
+
+
+def open_private(path: Path, mode: str) -> IO[bytes]:
+    """Opens a file in a binary mode. A new file is its owner's alone, unless its folder is shared with a group."""
+    is_new = not path.exists()
+    file = open(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
+    if is_new:
+        _share_like_its_folder(path, 0o600)
+    return file
+
+
+def make_folder(path: Path) -> None:
+    """Makes a folder, unless it exists. A new one is its owner's alone, unless its parent is shared with a group."""
+    if not path.is_dir():
+        path.mkdir(mode=0o700, exist_ok=True)
+        _share_like_its_folder(path, 0o700)
+
+
+def group_access(folder: Path) -> int:
+    """Returns the group's bits of a folder's mode if the folder is shared with that group, and otherwise 0.
+
+    A folder is shared if it has the setgid bit, as a Kubernetes volume with an fsGroup has, or if its group may do
+    more than other users may. So 2775 and 750 are shared, but 755, which `mkdir` gives unasked, is not.
+    """
+    mode = folder.stat().st_mode
+    is_shared = mode & stat.S_ISGID or (mode >> 3) & ~mode & stat.S_IRWXO
+    return mode & stat.S_IRWXG if is_shared else 0
+
+
+def _share_like_its_folder(path: Path, owner_bits: int) -> None:
+    with contextlib.suppress(OSError):  # some file systems have no modes, and the owner may not be in the group
+        if group_bits := group_access(path.parent) & (owner_bits >> 3):
+            folder = path.parent.stat()
+            if path.stat().st_gid != folder.st_gid:
+                os.chown(path, -1, folder.st_gid)
+            path.chmod(owner_bits | group_bits | (folder.st_mode & stat.S_ISGID if path.is_dir() else 0))
+
+
+def set_aside(path: Path, reason: str) -> Path:
+    """Renames a file that is no longer used to `NAME.REASON`, or to `NAME.REASON-2` and so on, so that it is kept."""
+    names = (f"{path.name}.{reason}" + f"-{number}" * (number > 1) for number in itertools.count(1))
+    kept = next(other for name in names if not (other := path.with_name(name)).exists())
+    with explaining(kept):
+        return path.rename(kept)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, durable: bool = True, *, private: bool = True) -> Iterator[IO[bytes]]:
+    """Opens a file that takes the place of `path` only once it is whole.
+
+    A `private` file is made as `open_private` makes it. Any other follows the umask, since it is for handing on.
+    """
+    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")  # agents' processes may share a cache
+    try:
+        with explaining(path):
+            with open_private(partial, "wb") if private else partial.open("wb") as file:
+                yield file
+                file.flush()
+                if durable:
+                    os.fsync(file.fileno())
+            partial.replace(path)
+        if durable:
+            _sync_folder(path.parent)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink(missing_ok=True)
+
+
+def _sync_folder(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # not every system can
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def strict_json(value: Any, indent: int | None = None) -> str:
+    """NaN and infinity become null, since JSON has neither."""
+
+    def clean(item: Any) -> Any:
+        if isinstance(item, Mapping):
+            return {key: clean(part) for key, part in item.items()}
+        if isinstance(item, list | tuple):
+            return [clean(part) for part in item]
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(clean(value), indent=indent, allow_nan=False)
+
+
+def write_json(path: Path, value: Any, durable: bool = True) -> None:
+    with replacing(path, durable) as file:
+        file.write(f"{strict_json(value, indent=2)}\n".encode())
+
+
+class JsonLines:
+    """A log of rows that a resume winds back to where its checkpoint was."""
+
+    def __init__(self, path: Path, keep_bytes: int) -> None:
+        self._path = path
+        with explaining(path):
+            open_private(path, "ab").close()
+            with path.open("r+b") as file:
+                file.seek(max(min(keep_bytes, file.seek(0, os.SEEK_END)) - 1, 0))
+                if file.tell() + 1 != keep_bytes or file.read(1) != b"\n":  # it is damaged: cut at the last whole row
+                    file.seek(0)
+                    keep_bytes = file.read(keep_bytes).rfind(b"\n") + 1
+                file.truncate(keep_bytes)
+        self.size = keep_bytes
+
+    def append(self, row: Mapping[str, Any]) -> None:
+        line = f"{strict_json(row)}\n".encode()
+        with explaining(self._path), open_private(self._path, "ab") as file:
+            if file.tell() > self.size:  # a full disk tore the last row
+                file.truncate(self.size)
+            self.size = min(self.size, file.tell())  # someone may have deleted the log, or emptied it
+            file.write(line)
+        self.size += len(line)
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    """Returns the whole rows of a log that may still be growing. A torn row is skipped."""
+    return list(iterate_rows(path))
+
+
+def iterate_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """Yields the rows that `read_rows` returns, with only one of them in memory at a time."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            try:
+                row = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(row, dict) and line.endswith(b"\n"):
+                yield row

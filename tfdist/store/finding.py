@@ -1,0 +1,104 @@
+"""Finds the policy that a run directory or a checkpoint file stands for."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+from tfdist.core.errors import ConfigError
+from tfdist.live.gate.files import read_gate
+from tfdist.policy.policy import Policy
+from tfdist.store.checkpoints import BEST, PINNED, PROMOTED, Checkpoint, Damaged, latest_about, read_latest
+
+Choice = Literal["served", "latest", "best"]
+"""Which of a run's policies. The served one is the latest, unless a gate or a pin says otherwise."""
+
+
+class ServesFallback(ConfigError):
+    """A live run's agents decide by their fallback, so it has no served policy."""
+
+
+def choose(best: bool, latest: bool) -> Choice:
+    if best and latest:
+        raise ConfigError("best and latest name two policies; ask for one")
+    return "best" if best else "latest" if latest else "served"
+
+
+def load_policy(
+    location: str | os.PathLike[str], /, *, best: bool = False, latest: bool = False, policy: str | None = None
+) -> Policy:
+    """Loads the policy of a run directory, or the one in a checkpoint file.
+
+        action = tfdist.load_policy("runs/cartpole").act(observation)
+
+    That is the run's latest policy, or its `best` by evaluation. A gated or pinned run gives the policy that it serves,
+    and refuses while its fallback decides, unless `latest` is set. `policy` names one of several.
+    """
+    checkpoint = find_policy_and_warn(location, choose(best, latest)).of_policy(policy)
+    return Policy(checkpoint.program, checkpoint.snapshot)
+
+
+def find_policy_and_warn(location: str | os.PathLike[str], choice: Choice) -> Checkpoint:
+    """Calls `find_policy` for a public function, so that each warning points at the line that called that."""
+    problems: list[str] = []
+    checkpoint = find_policy(location, choice, problems.append)
+    for problem in problems:
+        warnings.warn(problem, stacklevel=3)
+    return checkpoint
+
+
+def find_policy(
+    location: str | os.PathLike[str], choice: Choice, warn: Callable[[str], None], policy_only: bool = True
+) -> Checkpoint:
+    if not isinstance(location, str | os.PathLike):
+        raise ConfigError(f"expected the path of a run, such as result.directory, but got {location!r:.100}")
+    path = Path(location).expanduser()
+    folder = path / "checkpoints"
+    if path.suffix == ".keras" and path.is_file():
+        raise ConfigError(f"{path} is a Keras model, not a run; read it with keras.models.load_model")
+    if path.is_file():
+        return Checkpoint.read(path, policy_only)
+    if (path / "sweep.json").exists():
+        raise ConfigError(f"{path} is a sweep; name one of the runs inside it, which its sweep.json lists")
+    if not (path / "run.json").exists() and not folder.exists():
+        raise ConfigError(f"{path} is not a run directory or a checkpoint; give the `directory` of a run")
+    if choice == "best":
+        if not (folder / BEST).exists():
+            raise ConfigError(
+                f"{path} has no best policy, because nothing was evaluated, or episodes were cut off each time. Use "
+                "the latest instead, or set evaluation.max_episode_steps to score an endless env."
+            )
+        return Checkpoint.read(folder / BEST, policy_only=True)
+    if found := (choice == "served" and pinned_or_promoted(path)) or read_latest(folder, warn, policy_only):
+        return found
+    raise ConfigError(f"{path} has no checkpoint yet; wait for the first, or stop the run with Ctrl-C, which saves")
+
+
+def pinned_or_promoted(directory: Path) -> Checkpoint | None:
+    """Returns the policy that a run serves in place of its latest, if there is one. Raises `ServesFallback`."""
+    folder = directory / "checkpoints"
+    try:
+        if (folder / PINNED).exists():
+            return Checkpoint.read(folder / PINNED, policy_only=True)
+        gate = read_gate(folder)
+        settings = (latest_about(folder).get("settings") or {}).get("deployment") or {}
+        mode = (gate and gate.mode) or settings.get("mode", "direct")
+        if mode == "direct":
+            return None
+        if mode == "shadow":
+            reason = "its deployment is shadow"
+        elif gate and gate.pins_fallback:
+            reason = "it has been pinned to that"
+        elif not (folder / PROMOTED).exists():
+            reason = "the gate has no promoted policy"
+        else:
+            return Checkpoint.read(folder / PROMOTED, policy_only=True)
+    except Damaged as error:
+        reason = str(error)
+    raise ServesFallback(
+        f"{directory} serves its agents' fallback, because {reason}. For its newest network, which has not been shown "
+        f"to be better, use tfdist.load_policy({str(directory)!r}, latest=True), or --latest with a command."
+    )

@@ -1,0 +1,176 @@
+"""Writes a run's results into its directory, and winds them back to a checkpoint on resuming."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from tfdist.config import secrets, tagged
+from tfdist.config.changes import Change
+from tfdist.config.schema import Config
+from tfdist.core.events import Evaluation, Result
+from tfdist.envs.factories import EnvFactory
+from tfdist.store import checkpoints
+from tfdist.store.checkpoints import BEST, Checkpoint, Damaged
+from tfdist.store.directory import RunDirectory
+from tfdist.store.files import JsonLines, WriteError, explaining, set_aside, write_json
+from tfdist.store.last_save import save_anywhere
+from tfdist.store.settings import StoredSettings
+
+_RATES = ("win_rate", "draw_rate", "loss_rate")
+
+
+def _numbers(event: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(event).items() if isinstance(value, int | float | str | None)}
+
+
+class ScalarWriter(Protocol):
+    def scalars(self, step: int, numbers: Mapping[str, Any], prefix: str) -> None: ...
+
+
+class Store:
+    """Writes the logs, the checkpoints and the summary into a run directory that has been claimed."""
+
+    def __init__(
+        self,
+        directory: RunDirectory,
+        config: Config,
+        settings: StoredSettings,
+        resumed: Checkpoint | None,
+        revision: int,
+        tensorboard: ScalarWriter,
+    ) -> None:
+        self._directory = directory
+        self._keep = config.checkpoints.keep
+        self._settings = settings
+        self._tensorboard = tensorboard
+        self.checkpoints = directory.checkpoints
+        about = resumed.about if resumed else {}
+        paths = {name: directory.path / f"{name}.jsonl" for name in ("metrics", "evaluations", "changes")}
+        if resumed:
+            _set_aside_damaged_checkpoints(self.checkpoints, about["counters"]["steps"])
+        else:
+            _set_aside_earlier_results([*paths.values(), self.checkpoints / BEST])
+        self._logs = {name: JsonLines(path, about.get("log_bytes", {}).get(name, 0)) for name, path in paths.items()}
+        env = EnvFactory.for_evaluation(secrets.withhold(config))
+        # So that `tfdist evaluate` needs nothing but a checkpoint.
+        self.about: dict[str, Any] = {
+            "run_id": directory.run_id,
+            "starts": directory.starts + 1,
+            "identity": directory.identity,
+            "network_revision": revision,
+            "settings": secrets.withhold(about.get("settings")),
+            "env": env.to_text(),
+            "env_wrappers": EnvFactory("", wrappers=env.wrappers).to_text(),
+            "env_timeout_seconds": config.timeouts.env,
+            "close_timeout_seconds": config.timeouts.close,
+            "max_episode_steps": config.evaluation.max_episode_steps if config.evaluation else None,
+            "longest_episode": about.get("longest_episode", 0),
+        }
+        if config.opponents:
+            self.about["opponents"] = config.opponents
+        if not resumed:
+            self.adopt_settings((), 0)
+
+    def note_data(self, hashes: Iterable[str]) -> None:
+        """Takes the `Fingerprint` of stored decisions that the policy learns from, so that they never score it."""
+        if known := sorted({*self.about.get("data_hashes", ()), *hashes}):
+            self.about["data_hashes"] = known
+
+    def adopt_settings(self, changes: Sequence[Change], steps: int) -> None:
+        """Makes this start's settings the run's. A resume calls it once they have trained something."""
+        if self.about["settings"] is self._settings.used:
+            return
+        self._directory.check_is_there()
+        for change in changes:
+            self._logs["changes"].append({"steps": steps, **vars(change)})
+        self._settings.write(self._directory.path)
+        self.about["settings"] = self._settings.used
+
+    def log_metrics(self, row: dict[str, Any]) -> None:
+        self._directory.check_is_there()
+        self._logs["metrics"].append(row)
+        self._tensorboard.scalars(row["steps"], row, "train")
+
+    def try_to_log_metrics(self, row: dict[str, Any] | None) -> None:
+        """For a run that has failed, where the checkpoint matters more."""
+        if row:
+            with contextlib.suppress(WriteError):
+                self.log_metrics(row)
+
+    def check_is_there(self) -> None:
+        self._directory.check_is_there()
+
+    def log_evaluation(self, evaluation: Evaluation, is_final: bool) -> None:
+        self._directory.check_is_there()
+        row = {**_row_of(evaluation), "final": is_final}
+        names = ("mean_return", "std_return", "standard_error", "success_rate", *_RATES)
+        shown = {key: value for key, value in row.items() if key in names or key.startswith("returns/")}
+        self._tensorboard.scalars(evaluation.steps, shown, "evaluation")
+        self._logs["evaluations"].append(row)
+
+    def keep_best(self, evaluation: Evaluation, policy: Checkpoint) -> None:
+        self._directory.check_is_there()
+        dataclasses.replace(policy, about={**self.about, **_row_of(evaluation)}).write(self.checkpoints / BEST)
+
+    def read_best(self) -> Checkpoint | None:
+        """Returns the best policy, whose `about` holds its score, or None if there is no whole one."""
+        with contextlib.suppress(Damaged):
+            best = Checkpoint.read(self.checkpoints / BEST, policy_only=True)
+            return best if "mean_return" in best.about else None
+        return None
+
+    def save(self, checkpoint: Checkpoint) -> Path:
+        self._directory.check_is_there()
+        return checkpoints.save(self._completed(checkpoint), self._directory.checkpoints, self._keep)
+
+    def save_anywhere(self, checkpoint: Checkpoint) -> Path:
+        """The last attempt, after `save` has failed."""
+        return save_anywhere(self._completed(checkpoint), self._directory, self._settings, self._keep)
+
+    def _completed(self, checkpoint: Checkpoint) -> Checkpoint:
+        sizes = {name: log.size for name, log in self._logs.items()}
+        about = {**self.about, **checkpoint.about, "log_bytes": sizes}
+        if "env_state" in about:
+            attributes = {name: tagged.loads(text) for name, text in about["env_state"].items()}
+            kept = secrets.withhold({"set_env": attributes})["set_env"]
+            about["env_state"] = {name: tagged.dumps(value) for name, value in kept.items()}
+        return dataclasses.replace(checkpoint, about=about)
+
+    def write_summary(self, result: Result, more: dict[str, Any]) -> None:
+        self._directory.check_is_there()
+        numbers = {name: value for name, value in _numbers(result).items() if name not in ("directory", "evaluation")}
+        best = self.read_best()
+        for name, row in (
+            ("final", vars(result.evaluation) if result.evaluation else {}),
+            ("best", best.about if best else {}),
+        ):
+            numbers[f"{name}_return"] = row.get("mean_return")
+            numbers[f"{name}_standard_error"] = row.get("standard_error")
+        write_json(self._directory.path / "summary.json", {**numbers, **more})
+
+
+def _row_of(evaluation: Evaluation) -> dict[str, Any]:
+    row = {key: value for key, value in _numbers(evaluation).items() if key not in _RATES or value is not None}
+    row |= {"min_return": min(evaluation.returns), "max_return": max(evaluation.returns)}
+    row |= {f"returns/{name}": value for name, value in evaluation.policy_returns.items()}
+    return {**row, "info": evaluation.info}
+
+
+def _set_aside_damaged_checkpoints(folder: Path, resumed_steps: int) -> None:
+    """Renames the checkpoints that a resume has passed over, so that none is kept in place of a whole one."""
+    for path in checkpoints.newest_first(folder):
+        steps = path.stem.removeprefix("step-")
+        if steps.isdecimal() and int(steps) > resumed_steps:
+            with explaining(path):
+                path.rename(path.with_suffix(".damaged"))
+
+
+def _set_aside_earlier_results(paths: Iterable[Path]) -> None:
+    """Keeps the results of a run that has no checkpoint left, and so starts again from its first step."""
+    for path in paths:
+        if path.is_file() and path.stat().st_size:
+            set_aside(path, "old")

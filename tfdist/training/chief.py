@@ -1,0 +1,341 @@
+"""The chief as users hold it: an iterator of batches from the workers, and a way to publish new weights."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, SupportsFloat
+
+import numpy as np
+
+from tfdist.cluster.control.work import Batch, BatchRequest
+from tfdist.cluster.spec import place
+from tfdist.config import tagged
+from tfdist.config.limits import MAX_BATCH_STEPS, MAX_EPISODES
+from tfdist.config.loading import Source
+from tfdist.config.policies import ONLY_POLICY
+from tfdist.core.errors import ConfigError
+from tfdist.core.events import Callback
+from tfdist.core.experience import Experience, Nest
+from tfdist.envs.masks import find_mask
+from tfdist.envs.multiagent.cast import Cast
+from tfdist.envs.multiagent.unroll_queue import UnrollQueue
+from tfdist.envs.pool import ResetOptions
+from tfdist.policy.network_set import learning_networks
+from tfdist.policy.policy import Policy
+from tfdist.policy.policy_set import PolicySet, policy_name, split
+from tfdist.policy.program import Function
+from tfdist.store.settings import load_run_config
+from tfdist.training.active_run import ActiveRun
+from tfdist.training.casting import own_loop_networks
+from tfdist.training.controls import as_numbers
+from tfdist.training.own_loop_normalizers import OwnLoopNormalizers
+from tfdist.training.session import Session
+
+if TYPE_CHECKING:
+    import keras
+    import tensorflow as tf
+
+    from tfdist.policy.distributions import Distribution
+    from tfdist.policy.network import Network, Outputs
+
+LossFunction = Callable[[Experience], "tf.Tensor"]
+
+_KEPT_LOSSES = 8
+
+
+class Chief:
+    """Starts a cluster that samples for your own training loop. It takes the same settings as `train`.
+
+        with tfdist.Chief(env="CartPole-v1", model=model, workers=4) as chief:
+            for batch in chief.batches(steps=200_000):
+                ...  # change chief.trainable_variables
+                chief.publish()
+
+    With a `directory`, it saves the model and each object in `track`, and restores them when it starts there again.
+    """
+
+    def __init__(
+        self,
+        config: Source = None,
+        /,
+        *,
+        track: Mapping[str, Any] | None = None,
+        callbacks: Sequence[Callback] = (),
+        **settings: Any,
+    ) -> None:
+        loaded = load_run_config(config, keywords=settings, own_loop=True)
+        with contextlib.ExitStack() as stack:
+            self._session = stack.enter_context(Session(loaded, place(loaded), callbacks, own_loop=True))
+            session = self._session
+            network = own_loop_networks(session.config, session.spaces(), session.start, session.log.warning)
+            self._networks = learning_networks(network)
+            is_shadow = loaded.deployment and loaded.deployment.mode == "shadow"  # then no version samples anything
+            self._run = stack.enter_context(ActiveRun(session, network, dict(track or {}), on_policy=not is_shadow))
+            self._normalizers = OwnLoopNormalizers(session.config, self._networks)
+            self._stack = stack.pop_all()
+        self._restored_steps = self.steps
+        self._has_forbidden_actions = False  # in a batch so far; live agents may or may not give masks
+        self._queues: dict[str, UnrollQueue] = {}
+        self._traced_losses: dict[tuple[LossFunction, int | None], Function] = {}
+
+    @property
+    def model(self) -> keras.Model:
+        """The working copy: your own instance, if you gave one. Workers see its changes after `publish`."""
+        return self._normalizers.model_of(self._network(None, "chief.models[{!r}]"))
+
+    @property
+    def models(self) -> Mapping[str, keras.Model]:
+        """That of each policy that learns, by its name."""
+        return {name: self._normalizers.model_of(network) for name, network in self._networks.items()}
+
+    def variables_of(self, policy: str) -> list[keras.Variable]:
+        """One policy's part of `trainable_variables`."""
+        return self._network(policy).trainable_variables
+
+    def _network(self, policy: str | None, how: str = "policy={!r}") -> Network:
+        if (name := policy_name(self._run.program, policy, how)) not in self._networks:
+            raise ConfigError(f"the policy {name} is frozen, so it has no model; use chief.policies[{name!r}]")
+        return self._networks[name]
+
+    @property
+    def trainable_variables(self) -> list[keras.Variable]:
+        """The model's, and those of the parts that tfdist added, such as the spread of Box actions."""
+        return [variable for network in self._networks.values() for variable in network.trainable_variables]
+
+    @property
+    def steps(self) -> int:
+        """Env steps handed over so far, counting those before a resume."""
+        return self._run.steps
+
+    @property
+    def stopped(self) -> bool:
+        """Whether a callback or `stop_at_return` has asked to stop. `batches` then ends by itself."""
+        return self._session.callbacks.stop_requested
+
+    @property
+    def address(self) -> str:
+        """Where agents, more workers and `tfdist status` reach it."""
+        return self._session.cluster.address
+
+    @property
+    def policy(self) -> Policy:
+        """The version that was published last."""
+        return self.policies[policy_name(self._run.program, None, "chief.policies[{!r}]")]
+
+    @property
+    def policies(self) -> Mapping[str, Policy]:
+        """The same for each policy, by its name."""
+        return {name: Policy(*pair) for name, pair in split(self._run.program, self._run.snapshot).items()}
+
+    def distribution(
+        self, observations: Nest | Experience, masks: Nest = None, *, training: bool = False, policy: str | None = None
+    ) -> Distribution:
+        """The working copy's distribution, with `log_prob(actions)` and `entropy()`, for any leading dimensions.
+
+        For a recurrent policy, pass the whole batch or episode in place of its observations. `policy` names one of
+        several.
+        """
+        network = self._network(policy)
+        if masks is None and network.spaces.masked:
+            is_whole = isinstance(observations, Experience)
+            masks = observations.action_masks if is_whole else find_mask(observations, None, None)
+            if masks is None and (network.spaces.requires_masks or self._has_forbidden_actions):
+                raise ConfigError(
+                    "distribution: actions are masked, so without the masks its log-probabilities would be wrong. "
+                    "Pass masks=batch.action_masks, or the whole batch in place of its observations."
+                )
+        return network.distribution(_outputs(network, observations, training), masks)
+
+    def values(
+        self, observations: Nest | Experience, *, training: bool = False, policy: str | None = None
+    ) -> tf.Tensor:
+        """The model's `value` output, differentiable, for whatever `distribution` takes."""
+        if (values := _outputs(self._network(policy), observations, training).value) is None:
+            raise ConfigError("the model has no value; have it return a dict that holds `value`")
+        return values
+
+    def batches(
+        self, *, steps: int | None = None, batch_steps: int | None = None, unroll_steps: int | None = None
+    ) -> Iterator[Any]:
+        """Yields `[T, B, ...]` batches until `steps` more steps have come, less those that a resume restored.
+
+        Without `steps`, it ends at the config's `steps`, if there is one. The sizes default to the algorithm's.
+        With several policies, it yields a dict of batches by their names.
+        """
+        request = self._unrolls(batch_steps, unroll_steps)
+        if steps is None:
+            total = self._session.config.steps
+            return self._batches(request, None if total is None else total - self.steps)
+        restored = min(self._restored_steps, _count("steps", steps))
+        self._restored_steps -= restored
+        return self._batches(request, int(steps) - restored)
+
+    def _unrolls(self, batch_steps: int | None, unroll_steps: int | None) -> BatchRequest:
+        settings = self._session.config.algorithm
+        length = _count("unroll_steps", unroll_steps, settings.unroll_steps, MAX_BATCH_STEPS)
+        steps = _count("batch_steps", batch_steps, settings.batch_steps, MAX_BATCH_STEPS)
+        return BatchRequest(unroll_steps=length, size=-(-steps // length))
+
+    def _batches(self, request: BatchRequest, wanted: int | None) -> Iterator[Any]:
+        """Only its own steps count towards `wanted`, whatever else the loop samples."""
+        while (wanted is None or wanted > 0) and self._run.may_go_on():
+            batch = self._run.next_batch(request, None if wanted is None else self.steps + wanted)
+            if wanted is not None:
+                wanted -= batch.steps
+            if not isinstance(program := self._run.program, PolicySet):
+                experience = batch.experience()
+                self._has_forbidden_actions |= experience.action_masks is not None and not experience.action_masks.all()
+                self._normalizers.note(ONLY_POLICY, experience)
+                yield experience
+            elif batches := batch.by_policy(self._queues_for(program.cast, request)):
+                for name, experience in batches.items():
+                    self._normalizers.note(name, experience)
+                yield batches if len(program.programs) > 1 else batches.popitem()[1]
+
+    def _queues_for(self, cast: Cast, request: BatchRequest) -> dict[str, UnrollQueue]:
+        assert request.unroll_steps
+        if not any(queue.unroll_steps == request.unroll_steps for queue in self._queues.values()):
+            self._queues = {name: UnrollQueue(cast, name, request.unroll_steps) for name in cast.learners}
+        return self._queues
+
+    def episodes(
+        self, count: int, /, *, reset_options: ResetOptions | Sequence[ResetOptions] = None
+    ) -> list[Experience]:
+        """`count` whole episodes, `[T, ...]`, of the version that was published last.
+
+        `reset_options` goes to `env.reset(options=...)`: one mapping for all, or a list with one for each.
+        """
+        self._refuse_several_agents("episodes")
+        episodes = self._in_lock_step(_episodes(count, reset_options)).episodes()
+        for episode in episodes:
+            self._normalizers.note(ONLY_POLICY, episode)
+        return episodes
+
+    def gradients(
+        self,
+        loss_fn: LossFunction,
+        /,
+        *,
+        episodes: int | None = None,
+        batch_steps: int | None = None,
+        unroll_steps: int | None = None,
+        reset_options: ResetOptions | Sequence[ResetOptions] = None,
+    ) -> tuple[list[np.ndarray], float]:
+        """The mean gradient of `loss_fn` for each of `trainable_variables`, and the mean loss, computed by the workers.
+
+            gradients, loss = chief.gradients(loss_fn, episodes=8)
+            optimizer.apply(gradients, chief.trainable_variables)
+            chief.publish()
+
+        `loss_fn` is traced once. It gets each whole episode, or each worker's share of a batch, as tensors, and
+        sees the version that was published last.
+        """
+        self._refuse_several_agents("gradients")
+        self._normalizers.refuse_gradients()
+        if (episodes is None) == (batch_steps is None) or (unroll_steps if episodes else reset_options) is not None:
+            raise ConfigError("gradients() takes episodes (and reset_options), or else batch_steps (and unroll_steps)")
+        request = self._unrolls(batch_steps, unroll_steps) if episodes is None else _episodes(episodes, reset_options)
+        request = dataclasses.replace(request, function=self._traced(loss_fn, request.unroll_steps))
+        loss, *gradients = self._in_lock_step(request).outputs()
+        return gradients, float(loss)
+
+    def _refuse_several_agents(self, method: str) -> None:
+        if isinstance(self._run.program, PolicySet):
+            raise ConfigError(f"{method}() cannot go with an env that has several agents; use batches()")
+
+    def _traced(self, loss_fn: LossFunction, unroll_steps: int | None) -> Function:
+        from tfdist.policy.functions import trace_loss
+
+        key, traced = (loss_fn, unroll_steps), self._traced_losses
+        traced[key] = traced.pop(key) if key in traced else trace_loss(loss_fn, self._network(None), unroll_steps)
+        if len(traced) > _KEPT_LOSSES:
+            del traced[next(iter(traced))]  # the one that was used longest ago
+        return traced[key]
+
+    def _in_lock_step(self, request: BatchRequest) -> Batch:
+        self._run.may_go_on()
+        batch = self._run.next_batch(dataclasses.replace(request, lock_step=True))
+        if capped := sum(report.capped_episodes for report in batch.reports):
+            self._session.log.warning(f"{capped} episodes did not end, and were cut off; give the env a time limit.")
+        return batch
+
+    def publish(self, metrics: Mapping[str, Any] | None = None) -> None:
+        """Makes the working copy the next version. `metrics` are numbers to log with it, such as the loss."""
+        values = as_numbers("metrics", metrics or {})
+        with self._session.interrupts.deferred():
+            self._normalizers.update()
+            self._run.publish(values)
+            self._run.report_update()
+            self._run.evaluate_and_save_if_due()
+
+    @property
+    def env_state(self) -> Mapping[str, Any]:
+        """What `set_env` has set, also before a resume. It is read-only."""
+        return self._session.controls.env_state
+
+    def set_env(self, /, **attributes: Any) -> None:
+        """Sets attributes or properties of each training env to plain data, before its next unroll or episode.
+
+            chief.set_env(level=3)
+
+        They are checkpointed, and reach workers that join or restart later. Evaluation envs are left alone.
+        """
+        self._session.controls.set_env(**attributes)
+
+    def log(self, /, **numbers: SupportsFloat) -> None:
+        """Writes the numbers into the next row of metrics.jsonl, and into TensorBoard."""
+        self._session.controls.log(**numbers)
+
+    def close(self) -> None:
+        """Evaluates if asked to, saves, and stops every process. Leaving the `with` block does this."""
+        if not self._session.closed:
+            with self._stack:
+                self._run.finish()
+
+    def __enter__(self) -> Chief:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None:
+            self.close()
+        else:
+            self._stack.__exit__(kind, error, traceback)
+
+
+def _outputs(network: Network, observations: Nest | Experience, training: bool) -> Outputs:
+    if isinstance(observations, Experience):
+        return network.along(observations, training)
+    if network.state_size:
+        raise ConfigError("this policy is recurrent, so pass the whole batch or episode, not its observations")
+    return network(observations, training=training)
+
+
+def _episodes(count: int, reset_options: ResetOptions | Sequence[ResetOptions]) -> BatchRequest:
+    count = _count("the number of episodes", count, limit=MAX_EPISODES)
+    options = list(reset_options) if isinstance(reset_options, list | tuple) else [reset_options] * count
+    if len(options) != count or not all(isinstance(option, Mapping | None) for option in options):
+        raise ConfigError(f"reset_options: expected one mapping, or a list of {count}, but got {reset_options!r:.200}")
+    try:
+        return BatchRequest(unroll_steps=None, size=count, reset_options=[tagged.dumps(option) for option in options])
+    except TypeError as error:
+        raise ConfigError(f"reset_options: {error}") from None
+
+
+def _count(name: str, value: Any, default: int = 0, limit: int = 2**62) -> int:
+    if value is None and default:
+        return default
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | float | np.integer)
+        or not 0 < value < 2**62
+        or value != int(value)
+    ):
+        raise ConfigError(f"{name}: expected a whole number above 0, but got {value!r}")
+    if value > limit:
+        raise ConfigError(f"{name}: {value:,.0f} is over the limit of {limit:,}; lower it")
+    return int(value)

@@ -1,0 +1,295 @@
+"""The checkpoint that a start takes its weights from, and how its settings differ from those of this start."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfdist.config import secrets
+from tfdist.config.changes import Change, changes_of_meaning, find_changes, listed
+from tfdist.config.inheriting import as_it_ran, used_by_own_loop
+from tfdist.config.policies import ONLY_POLICY, stored_for_policy
+from tfdist.config.schema import Config
+from tfdist.config.writing import plain
+from tfdist.core.errors import ConfigError
+from tfdist.core.formats import NETWORK_REVISION
+from tfdist.policy.network_set import NetworkSet, learning_networks
+from tfdist.policy.policy_set import AnyProgram, PolicySet
+from tfdist.policy.program import Program
+from tfdist.reporting.statistics import RunStatistics
+from tfdist.store import tracked as tracking
+from tfdist.store.checkpoints import Checkpoint, Damaged, read_latest
+from tfdist.store.config_file import read_config_file
+from tfdist.store.directory import OWN_LOOP, RunDirectory
+from tfdist.store.files import strict_json
+from tfdist.store.finding import ServesFallback, find_policy
+from tfdist.training.comparing import act_alike
+from tfdist.training.scaling_defaults import has_normalizer
+
+if TYPE_CHECKING:
+    from tfdist.policy.network import Network
+
+_FAIR_AGREEMENT = 0.85
+
+WarmStart = Callable[[Mapping[str, np.ndarray]], None]
+"""Takes the tracked state of the run to start from."""
+
+
+class StartingPoint:
+    """Reads the checkpoint, and refuses settings that do not suit it, before any process starts."""
+
+    def __init__(self, config: Config, directory: RunDirectory | None, log: logging.Logger, own_loop: bool) -> None:
+        self._config, self._directory, self._log, self._key = config, directory, log, "warm_start"
+        self.config_to_store = config
+        self.checkpoint: Checkpoint | None = None
+        self.steps: int | None = None
+        """Where the run resumes, if it does."""
+        self.changes: list[Change] = []
+        self.finished = False
+        """Whether an earlier start has done all that this one would, so that the directory is left as it is."""
+        self.needs_new_score = False
+        """Whether no steps are left, but the env or the evaluation is not the one that gave the stored score."""
+        if directory and (withheld := dict.fromkeys(secret.setting for secret in secrets.find_secrets(config))):
+            log.info(
+                f"{', '.join(withheld)}: a secret is not stored, so a resume will ask for it. A value of "
+                "${env:NAME} is stored, and is read from that environment variable."
+            )
+        latest = read_latest(directory.checkpoints, log.warning) if directory else None
+        if directory and latest:
+            self.checkpoint, self._key = with_settings(latest, directory.path), "directory"
+            self.steps = latest.about["counters"]["steps"]
+            self.changes = changes_since(self.checkpoint, config, own_loop)
+            self.finished = self.has_all_steps and not own_loop and (directory.path / "summary.json").exists()
+            self._keep_first_warm_start(self.checkpoint)
+            if read_config_file(directory.path, latest.about.get("settings")).is_damaged:
+                log.warning(
+                    f"{directory.shown / 'config.yaml'} is missing, cut short or damaged, so the latest checkpoint "
+                    "gives the settings that it lacks."
+                )
+            if self.has_all_steps and not own_loop:
+                self._take_changes_without_steps(directory)
+        elif config.warm_start:
+            self.checkpoint = read_warm_start(config.warm_start, log.warning)
+        algorithm = self.checkpoint.about.get("identity", {}).get("algorithm") if self.checkpoint else None
+        self._imitates = algorithm in ("bc", "iql") and not self.resumed and not config.algorithm.is_offline
+        if self.checkpoint and not self.finished and not self._imitates:
+            refuse_another_meaning(self.checkpoint, config, own_loop, self._key)
+        self.keeps_normalizers = bool(
+            self.resumed and self.resumed.about.get("normalize_observation", "keep") == "keep"
+        )
+        """Whether the run began in a release that left the wrappers that normalise as they were."""
+        self.network_revision = self.checkpoint.network_revision if self.checkpoint else NETWORK_REVISION
+
+    def _take_changes_without_steps(self, directory: RunDirectory) -> None:
+        """Refuses new learning settings, which the stored weights would pass for. A new evaluation needs no steps."""
+        of_evaluation = [change for change in self.changes if change.setting.partition(".")[0] == "evaluation"]
+        if refused := [change for change in self.changes if change.affects_learning and change not in of_evaluation]:
+            raise ConfigError(
+                f"directory: {directory.shown} already has its {self.steps:,} steps, so nothing would be trained after "
+                f"changing {listed(refused)}. Name another directory for a new run, or raise `steps` to train on."
+            )
+        if of_evaluation and self._config.evaluation:
+            self.ask_for_new_score()
+        else:
+            self.changes = []
+
+    def ask_for_new_score(self) -> None:
+        self.finished = False
+        self.needs_new_score = True
+
+    def _keep_first_warm_start(self, resumed: Checkpoint) -> None:
+        first = (resumed.about.get("settings") or {}).get("warm_start")
+        if self._config.warm_start and str(self._config.warm_start) != first:
+            self._log.warning("warm_start is not used: the run resumes from a checkpoint of its own.")
+        self.config_to_store = self._config.model_copy(update={"warm_start": first})
+
+    @property
+    def resumed(self) -> Checkpoint | None:
+        return None if self.steps is None else self.checkpoint
+
+    @property
+    def has_all_steps(self) -> bool:
+        return self.steps is not None and self._config.steps is not None and self.steps >= self._config.steps
+
+    def env_state(self) -> dict[str, str]:
+        """Returns what `set_env` had set, but for the attributes whose secrets the checkpoint does not hold."""
+        stored = self.resumed.about.get("env_state", {}) if self.resumed else {}
+        if lost := [name for name, text in stored.items() if secrets.WITHHELD in text]:
+            self._log.warning(
+                f"set_env: a secret is not stored with a run, so the envs start without {', '.join(lost)}. Set it "
+                "again, as ${env:NAME} if a resume should read it from an environment variable."
+            )
+        return {name: text for name, text in stored.items() if name not in lost}
+
+    def statistics(self) -> RunStatistics:
+        statistics = RunStatistics(total_steps=self._config.steps)
+        if self.resumed:
+            statistics.resume(self.resumed.about, self.resumed.snapshot.version)
+        return statistics
+
+    def restore(
+        self, network: Network | NetworkSet, tracked: Mapping[str, Any], warm_starts: Mapping[str, WarmStart]
+    ) -> None:
+        """A resume restores the networks and `tracked`. A warm start restores them, and calls each policy's own."""
+        if not self.checkpoint:
+            return
+        if self.resumed and isinstance(self.resumed.program, PolicySet) != isinstance(network, NetworkSet):
+            stored = self.resumed.program.spaces
+            raise ConfigError(f"directory: its run has {stored}, but this env is of another kind. Name another.")
+        networks = learning_networks(network)
+        for name, own in networks.items():
+            source = self._source_of(name)
+            stored, spaces = source.program.spaces, own.spaces
+            if self._key == "warm_start":  # masks change no weight, and a simulator may have had none
+                stored = stored.with_masks(spaces.masked)
+            if not stored.fits(spaces):
+                raise ConfigError(
+                    f"{self._key}: its run has {stored}, but this one has {spaces}. Name another directory."
+                )
+            if self._imitates:
+                self._imitate(own, source)
+            else:
+                tracking.load_weights(own, source.snapshot.weights, self._key)
+            if not self.resumed and name in warm_starts:
+                warm_starts[name]({} if self._imitates else source.state)
+        if self.resumed:
+            trainable = [variable for own in networks.values() for variable in own.trainable_variables]
+            tracking.restore(tracked, self.resumed.state, trainable)
+            self._announce_resume()
+
+    def _imitate(self, network: Network, source: Checkpoint[Program]) -> None:
+        """An offline run has another network than any algorithm's, but holds observations to teach that with."""
+        from tfdist.algorithms.distillation import distil
+
+        if "replay/frame0" not in source.state:
+            raise ConfigError("warm_start: this file holds only a policy of bc or iql; name its run's directory")
+        frames = [source.state[f"replay/frame{i}"] for i in range(len(source.program.spaces.frame_specs))]
+        agreement = distil(network, source.program, source.snapshot, frames)
+        said = f"warm_start: the network has learned to act as that run does in {agreement:.0%} of its observations."
+        if agreement < _FAIR_AGREEMENT:
+            self._log.warning(f"{said} For more, use a larger model, with normalised observations.")
+        else:
+            self._log.info(said)
+
+    def has_normalizer(self, policy: str, default: bool) -> bool:
+        """Returns whether the weights that the policy starts from have learned on normalised observations."""
+        return has_normalizer(self._source_of(policy)) if self.checkpoint and not self._imitates else default
+
+    def _source_of(self, policy: str) -> Checkpoint[Program]:
+        assert self.checkpoint
+        try:
+            return self.checkpoint.of_policy(policy) if self.resumed else self.checkpoint.serving(policy)
+        except ConfigError as error:
+            raise ConfigError(f"{self._key}: {error}") from None
+
+    def refuse_another_model(self, program: AnyProgram) -> None:
+        if not self.checkpoint or self._imitates:
+            return
+        programs = {ONLY_POLICY: program} if isinstance(program, Program) else program.learning_programs
+        for name, own in programs.items():
+            source = self._source_of(name)
+            if not act_alike(source.program, own, source.snapshot):
+                raise ConfigError(
+                    f"{self._key}: this model acts otherwise than the one that trained its weights. Give the same "
+                    "model, with the same activations and scaling of its inputs, or start a new run without those "
+                    "weights."
+                )
+
+    def _announce_resume(self) -> None:
+        if not self._directory or not self.checkpoint or self.steps is None:
+            return
+        lost = max(self._directory.last_known_steps() - self.steps, 0)
+        loss = f" About {lost:,} steps were lost since that checkpoint." if lost else ""
+        if lost and self._config.source == "agents":
+            loss = f" The agents send the {lost:,} decisions since that checkpoint again."
+        version = self.checkpoint.snapshot.version
+        self._log.info(
+            f"Resuming from step {self.steps:,}, policy version {version:,}, with the stored learning settings where "
+            f"none are given.{loss}"
+        )
+        for change in self.changes:
+            if change.affects_learning:
+                self._log.warning(f"at step {self.steps:,}, this start changes {change}.")
+            else:
+                self._log.info(f"At step {self.steps:,}, this start changes {change}.")
+
+    def release(self) -> None:
+        """Frees the checkpoint, and closes its file."""
+        self.checkpoint = None
+
+
+def read_warm_start(location: Path, warn: Callable[[str], None]) -> Checkpoint:
+    """A file that holds only a policy, such as best.zip, gets the state of its run's latest checkpoint beside it."""
+    path = location.expanduser()
+    try:
+        checkpoint = find_policy(path, "served", warn, policy_only=False)
+    except ServesFallback:  # to learn on from, its newest network is better than none
+        checkpoint = find_policy(path, "latest", warn, policy_only=False)
+    checkpoint = with_settings(checkpoint, path if path.is_dir() else path.absolute().parent.parent)
+    if "counters" in checkpoint.about:
+        return checkpoint
+    with contextlib.suppress(Damaged):
+        latest = read_latest(path / "checkpoints" if path.is_dir() else path.parent, warn)
+        if latest and latest.about.get("run_id") == checkpoint.about.get("run_id"):
+            return dataclasses.replace(checkpoint, state=latest.state)
+    return checkpoint
+
+
+def with_settings(checkpoint: Checkpoint, directory: Path) -> Checkpoint:
+    """A checkpoint of release 0.1 holds no settings, so it gets those of `directory`, if that is its run."""
+    if "settings" in checkpoint.about:
+        return checkpoint
+    more: dict[str, Any] = {"settings": read_config_file(directory, None).values or None}
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        run = json.loads((directory / "run.json").read_bytes())
+        more = (
+            {**more, "identity": {"algorithm": run["algorithm"]}}
+            if run["run_id"] == checkpoint.about.get("run_id")
+            else {}
+        )
+    return dataclasses.replace(checkpoint, about={**checkpoint.about, **more})
+
+
+def changes_since(checkpoint: Checkpoint, config: Config, own_loop: bool) -> list[Change]:
+    if not checkpoint.about.get("settings"):
+        return []
+    old, new = _comparable(as_it_ran(checkpoint.about["settings"]), own_loop), _comparable(plain(config), own_loop)
+    return list(find_changes(old, new, plain(config, given_only=True)))
+
+
+def refuse_another_meaning(checkpoint: Checkpoint, config: Config, own_loop: bool, key: str) -> None:
+    """`key` is the setting that names the checkpoint: directory or warm_start."""
+    if not checkpoint.about.get("settings"):
+        return
+    was_own_loop = checkpoint.about.get("identity", {}).get("algorithm") == OWN_LOOP
+    stored, given = as_it_ran(checkpoint.about["settings"]), plain(config)
+    learned = checkpoint.program.cast.learners if isinstance(checkpoint.program, PolicySet) else [ONLY_POLICY]
+    for name in [name for name, policy in config.policies.items() if not policy.frozen] or [ONLY_POLICY]:
+        if name not in learned and len(learned) > 1 and config.policies:  # it was frozen, or is refused later
+            continue
+        old = _as_built(stored_for_policy(stored, name if name in learned else learned[0]), was_own_loop)
+        new = _as_built(stored_for_policy(given, name), own_loop)
+        if changes := changes_of_meaning(old, new, value_scale=key == "directory"):
+            other = "name another directory" if key == "directory" else "unset warm_start"
+            whose = f"the weights of {name}" if config.policies else "its weights"
+            raise ConfigError(
+                f"{key}: {whose} would mean something else after changing {listed(changes)}. "
+                f"Set the earlier value, or {other} to train new weights."
+            )
+
+
+def _comparable(settings: Mapping[str, Any], own_loop: bool) -> dict[str, Any]:
+    """Through JSON, as a checkpoint holds them."""
+    return json.loads(strict_json(used_by_own_loop(settings) if own_loop else settings))
+
+
+def _as_built(settings: Mapping[str, Any], own_loop: bool) -> Mapping[str, Any]:
+    """A `Chief` builds the network that ppo does, whatever its `algorithm` is."""
+    return {**settings, "algorithm": {"name": "ppo"}} if own_loop else settings
