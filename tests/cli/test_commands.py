@@ -8,7 +8,7 @@ from processes import free_address
 from tfdist.cli import main
 
 
-def test_importing_tfdist_and_asking_for_help_load_no_tensorflow():
+def test_asking_for_help_loads_no_tensorflow():
     code = (
         "import sys, tfdist, tfdist.cli\ntry: tfdist.cli.main(['--help'])\nfinally: print('tensorflow' in sys.modules)"
     )
@@ -22,7 +22,7 @@ def test_check_passes_a_sound_config(capsys):
     assert "workers act through" in capsys.readouterr().out
 
 
-def test_check_lists_every_problem_with_the_envs_and_the_model(capsys, tmp_path):
+def test_check_lists_every_problem_at_once(capsys, tmp_path):
     (tmp_path / "raise").touch()
     words = ["env=toys:Puppet", f"env_kwargs.folder={tmp_path}", "evaluation.env=CartPole-v1", "model=toys:nothing"]
     assert main(["check", *words]) == 2
@@ -31,7 +31,7 @@ def test_check_lists_every_problem_with_the_envs_and_the_model(capsys, tmp_path)
         assert text in error
 
 
-def test_check_outlives_a_simulator_that_crashes_and_goes_on_to_the_model(capsys, tmp_path):
+def test_check_goes_on_to_the_model_after_a_simulator_crashes(capsys, tmp_path):
     (tmp_path / "segfault").touch()
     assert main(["check", "env=toys:Puppet", f"env_kwargs.folder={tmp_path}", "model=toys:nothing", "workers=17"]) == 2
     output, error = capsys.readouterr()
@@ -78,7 +78,7 @@ def test_a_pin_with_no_trainer_says_so(tmp_path, capsys):
         (["plot", "nowhere"], "no metrics.jsonl"),
     ],
 )
-def test_bad_usage_exits_2_with_the_fix_and_leaves_nothing_behind(capsys, tmp_path, monkeypatch, words, said):
+def test_bad_usage_is_explained_before_anything_is_written(capsys, tmp_path, monkeypatch, words, said):
     monkeypatch.chdir(tmp_path)
     assert main(words) == 2
     assert said in capsys.readouterr().err

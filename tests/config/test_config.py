@@ -67,7 +67,7 @@ def test_a_config_is_read_as_it_was_meant(saved, content):
         ("cluster: {chief: nowhere}", ["cluster.chief", "HOST:PORT"]),
     ],
 )
-def test_a_mistake_exits_2_and_names_the_file_the_key_and_the_fix(saved, capsys, lines, said):
+def test_a_mistake_is_explained_with_its_place_in_the_file(saved, capsys, lines, said):
     path = saved(f"env: CartPole-v1\n{lines}\n")
     assert main(["train", str(path)]) == 2
     error = capsys.readouterr().err
@@ -108,7 +108,7 @@ def test_an_oversized_or_deep_config_is_refused_quickly(saved, content):
     assert time.process_time() - start < 5
 
 
-def test_overrides_and_keywords_merge_into_the_file(saved):
+def test_later_sources_merge_into_the_file(saved):
     config = load_config(saved(CLEAN), ["algorithm=ppo", "algorithm.epochs=3", "model.hidden=[8, 8]"], {"seed": 5})
     assert (config.algorithm.epochs, config.algorithm.learning_rate.start) == (3, 3e-4)
     assert (config.model.hidden, config.seed, config.steps) == ((8, 8), 5, 10**6)

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import tfdist
 from tfdist.cluster.spec import place, spare_workers
-from tfdist.config.inheriting import fill_in
 from tfdist.config.loading import load_config
+from tfdist.config.merging import merge
 from tfdist.policy.engines import Runner
 
 LIVE = {"observation_space": {"type": "Discrete", "n": 2}, "action_space": {"type": "Discrete", "n": 2}}
@@ -33,13 +33,13 @@ def test_a_pair_that_cannot_work_is_refused_by_name(settings, said):
 def test_an_override_of_either_count_replaces_the_other_in_a_config_or_a_stored_run_but_not_in_an_override():
     config = load_config({"env": "X", "envs_per_worker": 2}, ["envs=6"])
     assert (config.envs, config.envs_per_worker) == (6, None)
-    assert fill_in({"envs_per_worker": 2}, {"envs": 6, "seed": 1}) == {"envs_per_worker": 2, "seed": 1}
+    assert merge({"envs": 6, "seed": 1}, {"envs_per_worker": 2}, inherited=True) == {"envs_per_worker": 2, "seed": 1}
     with pytest.raises(tfdist.ConfigError, match="not both"):
         load_config({"env": "X"}, ["envs=6", "envs_per_worker=2"])
 
 
 @given(st.integers(1, 40), st.integers(1, 20))
-def test_the_envs_are_spread_evenly_and_the_evaluators_do_not_depend_on_the_workers(envs, workers):
+def test_the_number_of_workers_only_changes_how_the_envs_are_spread(envs, workers):
     config = tfdist.Config(env="X", envs=envs, workers=workers, evaluation=True, max_policy_lag=1)
     placement = place(config)
     counts = [placement.envs[task] for task in placement.tasks("worker")]

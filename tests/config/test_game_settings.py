@@ -37,7 +37,7 @@ def cast_of(env=games.Guessing, **settings):
     return Cast.of(config, spaces)
 
 
-def test_a_policys_settings_are_merged_over_the_top_level_and_survive_storing(tmp_path):
+def test_a_policys_settings_stay_merged_over_the_top_level_once_stored(tmp_path):
     (tmp_path / "run.yaml").write_text(FILE)
     given = load_config(
         tmp_path / "run.yaml", ["policies.Big-Cats.algorithm.clip=0.1", "policies.dog.algorithm.n_steps=2"]
@@ -136,7 +136,7 @@ def test_the_rating_settles_where_elos_formula_puts_it(games_an_update):
     assert np.mean(ratings[len(ratings) // 2 :]) == pytest.approx(1000 + 400 * np.log10(0.75 / 0.25), abs=15)
 
 
-def test_the_pool_keeps_the_latest_versions_and_comes_back_from_its_state():
+def test_the_pool_of_the_latest_versions_comes_back_from_its_state():
     league, restored = (League(SelfPlaySettings(every_steps=100, keep=3)) for _ in range(2))
     for number in range(10):
         league.note_version(version(number), 50 * number)

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tfdist
-from tfdist.config.changes import find_changes
 from tfdist.config.loading import load_config
+from tfdist.config.resuming import find_changes
 from tfdist.config.writing import plain
 from tfdist.envs.factories import EnvFactory
 from tfdist.reporting.log import printable

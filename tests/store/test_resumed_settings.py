@@ -17,8 +17,8 @@ from processes import ROOT
 import tfdist
 from tfdist.cli import main
 from tfdist.config.algorithms import PPOSettings
-from tfdist.config.changes import find_changes
 from tfdist.config.loading import load_config
+from tfdist.config.resuming import find_changes
 from tfdist.config.unused import unused_settings
 from tfdist.config.writing import plain
 from tfdist.store.settings import StoredSettings, load_run_config

@@ -51,7 +51,7 @@ def test_only_the_latest_few_checkpoints_stay(tmp_path):
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
-def test_a_full_disk_is_named_and_leaves_the_previous_checkpoint_whole(tmp_path):
+def test_a_full_disk_leaves_the_previous_checkpoint_whole(tmp_path):
     first = save(tmp_path, 1, keep=1)
     (tmp_path / f".step-000000000002.zip.{os.getpid()}.partial").symlink_to("/dev/full")
     with pytest.raises(tfdist.TfdistError, match=r"No space left on device.*make room"):
@@ -61,7 +61,7 @@ def test_a_full_disk_is_named_and_leaves_the_previous_checkpoint_whole(tmp_path)
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:3000], lambda data: data[:3000] + b"!" + data[3001:]])
-def test_a_damaged_checkpoint_is_passed_over_with_a_warning_and_kept(tmp_path, damage):
+def test_a_damaged_checkpoint_is_set_aside_with_a_warning(tmp_path, damage):
     save(tmp_path, 1)
     path, warnings = save(tmp_path, 5), []
     path.write_bytes(damage(path.read_bytes()))
@@ -72,7 +72,7 @@ def test_a_damaged_checkpoint_is_passed_over_with_a_warning_and_kept(tmp_path, d
     assert path.with_suffix(".damaged").exists()
 
 
-def test_a_checkpoint_from_a_later_release_is_refused_and_not_taken_for_damage(tmp_path):
+def test_a_checkpoint_from_a_later_release_is_not_taken_for_damage(tmp_path):
     save(tmp_path, 1)
     with zipfile.ZipFile(tmp_path / "step-000000000002.zip", "w") as archive:
         archive.writestr("checkpoint.json", json.dumps({"format": 99}))
@@ -80,7 +80,7 @@ def test_a_checkpoint_from_a_later_release_is_refused_and_not_taken_for_damage(t
         checkpoints.read_latest(tmp_path, print)
 
 
-def test_a_log_is_strict_json_and_is_wound_back_on_resuming(tmp_path):
+def test_a_log_of_strict_json_is_wound_back_on_resuming(tmp_path):
     log = JsonLines(tmp_path / "log", 0)
     log.append({"loss": float("nan")})
     size = log.size
@@ -124,7 +124,7 @@ def test_every_flipped_bit_of_a_checkpoint_is_caught_or_changes_nothing(tmp_path
 
 
 @pytest.mark.parametrize("text", [b"", b"\0" * 90, b'{"format": 1, "run', None])
-def test_a_run_whose_run_json_is_lost_keeps_its_id_and_its_checkpoints(tmp_path, text):
+def test_a_run_whose_run_json_is_lost_stays_the_same_run(tmp_path, text):
     run, warnings = shutil.copytree(ROOT / "tests/released/format-1/ppo", tmp_path / "run"), []
     run_id = json.loads((run / "run.json").read_text())["run_id"]
     (run / "run.json").unlink()
@@ -136,7 +136,7 @@ def test_a_run_whose_run_json_is_lost_keeps_its_id_and_its_checkpoints(tmp_path,
 
 
 @given(st.integers(0, 39), st.integers(0, 39), st.integers(0, 45))
-def test_a_log_with_any_bytes_missing_can_be_read_and_added_to(tmp_path_factory, start, end, keep_bytes):
+def test_a_log_with_any_bytes_missing_stays_usable(tmp_path_factory, start, end, keep_bytes):
     path, whole = tmp_path_factory.mktemp("log") / "log", b'{"steps": 1}\n' * 3
     path.write_bytes(whole[: min(start, end)] + whole[max(start, end) :])
     JsonLines(path, keep_bytes).append({"steps": 2})
@@ -148,7 +148,7 @@ def test_a_run_with_a_torn_row_can_be_plotted(tmp_path):
     assert main(["plot", str(tmp_path)]) == 0
 
 
-def test_a_replay_is_saved_and_restored_with_no_second_copy_in_memory(tmp_path):
+def test_a_replay_goes_through_a_checkpoint_with_no_second_copy_in_memory(tmp_path):
     full, empty = (Replay(Spaces(Box(0, 255, (8000,), np.uint8), Discrete(2)), 4000, None) for _ in range(2))
     ones = {key: np.ones((4000, *array.shape[1:]), array.dtype) for key, array in full.state().items()}
     full.load_state({**ones, "written": np.array(4000), "tails": np.zeros((0, 2), int), "top": np.array(1.0)})
@@ -165,7 +165,7 @@ def test_a_replay_is_saved_and_restored_with_no_second_copy_in_memory(tmp_path):
 
 
 @given(st.floats(0.5, 60), st.floats(0.1, 100))
-def test_slow_saves_take_under_a_tenth_of_the_time_and_that_is_said_once(save_seconds, every_seconds):
+def test_slow_saves_take_under_a_tenth_of_the_time(save_seconds, every_seconds):
     schedule, now, saves, warnings = (
         CheckpointSchedule(CheckpointSettings(every_seconds=every_seconds), 0, 0),
         0,

@@ -39,14 +39,14 @@ def test_a_run_trains_on_with_the_settings_that_it_had(name, stored):
 
 
 @pytest.mark.slow
-def test_a_sweep_goes_on_and_keeps_its_trials(stored):
+def test_a_sweep_goes_on_from_its_stored_trials(stored):
     before = json.loads((stored / "sweep/sweep.json").read_text())["trials"]
     result = tfdist.sweep(SWEEP, sweep={"trials": 3}, directory="sweep")
     assert [trial.score for trial in result.trials[:2]] == [trial["score"] for trial in before]
     assert result.trials[2].state == "complete"
 
 
-def test_the_gate_keeps_its_incumbent_and_the_record_its_rows_and_its_waiting_decision(stored):
+def test_a_gated_service_goes_on_from_all_that_it_stored(stored):
     count, address, steps = len(pd.read_parquet("record")), free_address(), status_of("gated")["steps"]
     with tfdist.Agent(address, **SPACES, record="record") as agent:
         assert agent.reward(EXPECTED["waiting"], 7)
@@ -62,7 +62,7 @@ def test_the_gate_keeps_its_incumbent_and_the_record_its_rows_and_its_waiting_de
         assert agent.act([0, 0]).policy_version == EXPECTED["promoted_version"]
 
 
-def test_each_later_format_asks_for_an_upgrade_and_is_left_as_it_is(stored):
+def test_each_later_format_asks_for_an_upgrade_without_being_changed(stored):
     for path in (stored / "gated/checkpoints/gate.json", stored / "sweep/sweep.json"):
         path.write_text(json.dumps({**json.loads(path.read_text()), "format": 99}))
     with contextlib.closing(sqlite3.connect("record/.0.sqlite")) as database:

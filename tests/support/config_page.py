@@ -5,8 +5,7 @@ from pathlib import Path
 
 from tfdist.config import algorithms, schema
 from tfdist.config.policies import PolicySettings, SelfPlaySettings
-from tfdist.config.sections import SECTIONS
-from tfdist.config.sweep import Range
+from tfdist.config.sections import SECTIONS, Range
 from tfdist.config.values import Schedule, Section
 from tfdist.config.writing import plain
 

@@ -30,7 +30,7 @@ def stored(folder, name="sweep.json"):
     return json.loads((folder / name).read_text()) if (folder / name).exists() else {"trials": []}
 
 
-def test_a_sweep_that_is_killed_ends_with_each_trial_once_and_its_best_settings_repeat_alone(tmp_path):
+def test_a_sweep_that_is_killed_resumes_to_a_result_that_can_be_repeated(tmp_path):
     (tmp_path / "sweep.yaml").write_text(CONFIG)
     words = ["sweep", "sweep.yaml", "sweep.trials=3", "sweep.space.algorithm.learning_rate={low: 1e-3, high: 1e-2}"]
     folder = tmp_path / "sweep"
@@ -61,7 +61,7 @@ def test_a_sweep_that_is_killed_ends_with_each_trial_once_and_its_best_settings_
 
 
 @pytest.mark.slow
-def test_a_trial_whose_env_fails_on_a_remote_worker_is_recorded_and_the_sweep_goes_on(tmp_path):
+def test_a_trial_whose_env_fails_on_a_remote_worker_does_not_stop_the_sweep(tmp_path):
     (tmp_path / "sweep.yaml").write_text(CONFIG)
     address, space = free_address(), {"env_kwargs.breaks": [True, False]}
     settings = {"sweep": {"space": space, "sampler": "grid", "seeds": 1}, "cluster": {"chief": address, "worker": []}}

@@ -162,7 +162,7 @@ def test_slurm_fills_in_only_what_nothing_else_says():
     assert SlurmStep.of({"SLURM_JOB_ID": "9"}) is None
 
 
-def test_the_start_of_a_schedule_can_be_searched_and_keeps_its_end():
+def test_the_start_of_a_schedule_can_be_searched_without_losing_its_end():
     space = {"algorithm.learning_rate.start": {"low": 1e-5, "high": 1e-2}}
     config = tfdist.Config(
         env="CartPole-v1", algorithm={"learning_rate": {"start": 1, "end": 0}}, sweep={"space": space}

@@ -1,4 +1,4 @@
-"""The `tfdist` command. Each subcommand is a module with `add_arguments` and `run`, and its docstring is its help."""
+"""The `tfdist` command: parses its arguments, runs a subcommand, and turns errors into exit codes."""
 
 from __future__ import annotations
 
@@ -7,15 +7,14 @@ import os
 import sys
 from collections.abc import Sequence
 
-from tfdist.cli import check, evaluate, export, manifests, pin, plot, status, sweep, task, train, worker
+from tfdist.cli.commands import COMMANDS
 from tfdist.core.errors import ConfigError, TfdistError
 from tfdist.reporting.streams import fill_closed_streams
 from tfdist.version import __version__
 
-_COMMANDS = (train, sweep, task, worker, check, status, evaluate, plot, export, pin, manifests)
-
 
 def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """Returns the argument parser of the `tfdist` command, and each subcommand's parser by name."""
     top = argparse.ArgumentParser(
         "tfdist",
         description="Distributed reinforcement learning for TensorFlow.",
@@ -24,9 +23,8 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     )
     top.add_argument("--version", action="version", version=f"tfdist {__version__}")
     group = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in _COMMANDS:
-        name, about = command.__name__.rpartition(".")[2], command.__doc__ or ""
-        parser = group.add_parser(name, help=about.splitlines()[0], description=about, allow_abbrev=False)
+    for name, command in COMMANDS.items():
+        parser = group.add_parser(name, help=command.help, description=command.help, allow_abbrev=False)
         parser.set_defaults(command=command.run)
         command.add_arguments(parser)
     return top, group.choices

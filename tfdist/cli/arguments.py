@@ -1,4 +1,4 @@
-"""The arguments that several commands share. Commands import the rest late, so that `--help` is quick."""
+"""Declares and reads the command-line arguments that several subcommands share."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def add_config(parser: argparse.ArgumentParser) -> None:
 
 
 def read_config(arguments: argparse.Namespace) -> Config:
-    """A run that resumes keeps the stored settings that are not given."""
+    """Returns the config that the command line gives. A run that resumes keeps each stored setting not given."""
     from tfdist.store.settings import load_run_config
 
     path, settings = config_words(arguments)
@@ -32,7 +32,7 @@ def read_config(arguments: argparse.Namespace) -> Config:
 
 
 def read_given_config(arguments: argparse.Namespace, env_is_optional: bool) -> Config:
-    """For a command that does not train in the config's `directory`, and so takes nothing from there."""
+    """Returns the config that the command line gives, without the settings stored in the config's `directory`."""
     from tfdist.config.loading import load_config
     from tfdist.store.settings import is_run
 
@@ -43,7 +43,9 @@ def read_given_config(arguments: argparse.Namespace, env_is_optional: bool) -> C
 
 
 def config_words(arguments: argparse.Namespace) -> tuple[str | None, list[str]]:
-    path, settings = arguments.config, list(arguments.settings)
+    """Returns the path of the config, if the command line gives one, and the `key=value` words."""
+    path = arguments.config
+    settings = list(arguments.settings)
     if path is not None and "=" in path and not os.path.exists(path):
         return None, [path, *settings]
     return path, settings
@@ -58,6 +60,8 @@ def add_choice_of_policy(parser: argparse.ArgumentParser) -> None:
 
 
 def at_least(lowest: int) -> Callable[[str], int]:
+    """Returns an argparse type that reads a whole number of at least `lowest`."""
+
     def read(text: str) -> int:
         if not text.replace("_", "").isdecimal() or not lowest <= int(text.replace("_", "")) < 2**31:
             raise argparse.ArgumentTypeError(f"expected a whole number from {lowest}, but got {text!r}")
@@ -67,7 +71,7 @@ def at_least(lowest: int) -> Callable[[str], int]:
 
 
 def own_settings(words: Sequence[str], *more_keys: str) -> Config:
-    """For a command that talks to a chief, which has the run's settings. It takes `security` and `more_keys`."""
+    """Returns the config of a command that talks to a running chief. Only `security` and `more_keys` may be set."""
     from tfdist.config.loading import load_config
     from tfdist.config.reading import read_override
 
@@ -97,10 +101,11 @@ def stored_status(directory: Path) -> dict[str, Any]:
 
 
 def call_chief(arguments: argparse.Namespace, name: str, request: Any) -> Any:
+    """Calls a method of the running chief that the command line names, and returns the reply."""
     from tfdist.cluster.wire.calls import Unreachable
     from tfdist.cluster.wire.client import Client
     from tfdist.cluster.wire.credentials import Credentials
-    from tfdist.config.addresses import read_address
+    from tfdist.config.values import read_address
 
     address = read_address(arguments.run) if is_address(arguments) else stored_status(Path(arguments.run))["address"]
     with contextlib.closing(Client(address, Credentials.of(own_settings(arguments.settings).security))) as client:

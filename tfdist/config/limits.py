@@ -1,4 +1,4 @@
-"""The largest value that each size may have. They are far above any real use, and catch a slip of the keyboard."""
+"""Upper limits on the sizes in a config. They are far above any real use, and catch typing mistakes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ MAX_BATCH_STEPS = 2**26
 MAX_REPRODUCIBLE_LAG = 64
 MAX_ENV_STATE_BYTES = 16 * 2**20
 MAX_WEIGHTS = 2**28
-"""As float32, that is the limit of one message."""
+"""The most weights that a network may have. That many float32 values fill the largest allowed message."""
 
 LIMITS = {
     "workers": MAX_TASKS - 2,  # the ps and the evaluator are tasks too
@@ -33,7 +33,7 @@ MAX_HIDDEN_LAYERS = 256
 
 
 def check_limits(config: Any) -> None:
-    """Raises ValueError. Sizes that depend on the spaces are checked once those are known."""
+    """Raises ValueError if a size in the config is over its limit. Sizes that depend on the env are checked later."""
     for key, limit in LIMITS.items():
         value = config
         for name in key.split("."):

@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tfdist.config.layers import merge_layers, validate
-from tfdist.config.reading import Layer, read_file, read_override
+from tfdist.config.merging import Layer, merge_layers
+from tfdist.config.reading import read_file, read_override
 from tfdist.config.references import given_settings
 from tfdist.config.schema import Config
+from tfdist.config.validation import validate
 from tfdist.core.errors import ConfigError
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Config | None
@@ -22,7 +23,7 @@ def load_config(
     keywords: Mapping[str, Any] | None = None,
     env_is_optional: bool = False,
 ) -> Config:
-    """Applies `key=value` overrides, then Python keywords, to a file, mapping or `Config`.
+    """Returns the `Config` that a file, mapping or `Config` gives, with `key=value` overrides and keywords applied.
 
     `env_is_optional` is for a task that gets its env from the chief.
     """
@@ -31,6 +32,7 @@ def load_config(
 
 
 def read_layers(source: Source, overrides: Sequence[str], keywords: Mapping[str, Any] | None) -> list[Layer]:
+    """Reads each source of settings, and returns them in the order in which they are merged."""
     if isinstance(source, str | os.PathLike):
         first = read_file(Path(source))
     elif isinstance(source, Config):

@@ -1,4 +1,4 @@
-"""From the `module:name` that a config holds to the Python object, and back."""
+"""Imports the Python object that a `module:name` in a config refers to, and gives such a name to an object."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def import_module(name: str) -> Any:
 
 
 def import_object(reference: str) -> Any:
-    """Finds what `module:name` or `module:Class.name` refers to."""
+    """Imports and returns the object that `module:name` or `module:Class.name` refers to."""
     module, _, path = reference.partition(":")
     found = import_module(module)
     for name in path.split("."):
@@ -30,7 +30,7 @@ def import_object(reference: str) -> Any:
 
 
 def describe(value: Any) -> str:
-    """A name for a Python object in a config, which stays the same from one process to the next."""
+    """Returns the `module:name` of a Python object in a config. The name is the same in every process."""
     if isinstance(value, str):
         return value
     value = getattr(value, "func", value)  # a functools.partial

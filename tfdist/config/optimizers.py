@@ -1,4 +1,4 @@
-"""The forms that `algorithm.optimizer` and `algorithm.extra_loss` take. Checking them needs no TensorFlow."""
+"""Validates `algorithm.optimizer` and `algorithm.extra_loss`, and copies optimizers, without importing TensorFlow."""
 
 from __future__ import annotations
 
@@ -13,15 +13,16 @@ from pydantic import Field
 from tfdist.config.values import Section, normal_key
 
 _REFERENCE = re.compile(r"[\w.]+:[\w.]+")
-_EXCLUDED_VARIABLES, _EXCLUDED_NAMES = "_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"
+_EXCLUDED_VARIABLES = "_exclude_from_weight_decay"
+_EXCLUDED_NAMES = "_exclude_from_weight_decay_pattern"
 _FORMS = "a name such as adamw, {name: ..., kwargs: {...}}, module:callable, or in Python a Keras optimizer or factory"
 
 
 class OptimizerSettings(Section):
     name: str
-    """A class in `keras.optimizers`, or `module:callable`."""
+    """The name of a class in `keras.optimizers`, or `module:callable`."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Its keyword arguments. `learning_rate` may be a Keras schedule, as `{name: ..., kwargs: {...}}`."""
+    """The optimizer's arguments. `learning_rate` may be a Keras schedule, as `{name: ..., kwargs: {...}}`."""
 
 
 def is_optimizer(value: object) -> bool:
@@ -51,7 +52,10 @@ def read_extra_loss(value: object) -> object:
 
 
 def has_own_learning_rate(optimizer: object) -> bool:
-    """Only a Keras name with no `learning_rate` among its kwargs follows `algorithm.learning_rate`."""
+    """Returns whether an optimizer setting brings its own learning rate, in place of `algorithm.learning_rate`.
+
+    Only the name of a Keras optimizer, with no `learning_rate` among its kwargs, does not.
+    """
     if isinstance(optimizer, Mapping | OptimizerSettings):
         parts = dict(optimizer)
         kwargs = parts.get("kwargs")
@@ -62,13 +66,14 @@ def has_own_learning_rate(optimizer: object) -> bool:
 
 
 class OptimizerRecipe:
-    """Makes optimizers like a given one, with fresh state. It is unpickled as such an optimizer.
+    """Makes fresh copies of a Keras optimizer, with no state. Unpickling a recipe gives such a copy.
 
     Keras's own serialisation loses the exclusions from weight decay, and fails on a class that is not registered.
     """
 
     def __init__(self, optimizer: Any) -> None:
-        self._kind, self._exclusions = type(optimizer), {}
+        self._kind = type(optimizer)
+        self._exclusions = {}
         for name in (_EXCLUDED_VARIABLES, _EXCLUDED_NAMES):
             if excluded := getattr(optimizer, name, None):
                 self._exclusions[name] = excluded

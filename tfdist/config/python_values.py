@@ -1,4 +1,4 @@
-"""The settings that YAML cannot hold: data such as tuples and arrays, and Python objects, which it only names."""
+"""Stores and restores the settings that YAML cannot hold, such as tuples, arrays and Python objects."""
 
 from __future__ import annotations
 
@@ -6,32 +6,29 @@ import contextlib
 import inspect
 import json
 import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tfdist.config import tagged
-from tfdist.config.reading import keys_are_ours
 from tfdist.config.values import Section
-from tfdist.config.writing import is_space, plain
-
-Location = Sequence[str | int]
-
-_NAME = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_<][\w.<>]*")
+from tfdist.config.walking import is_space, keys_are_ours
+from tfdist.config.writing import plain
 
 
 @dataclass(frozen=True)
 class PythonValue:
-    path: Location
+    """A setting whose Python value config.yaml cannot hold exactly, such as a tuple, an array or a lambda."""
+
+    path: Sequence[str | int]
     written: str
-    """What config.yaml holds in its place, as JSON."""
+    """The JSON of what config.yaml holds in place of the value."""
     exact: str | None
-    """The value as tagged JSON. None for an object, which must be passed again."""
+    """The value as tagged JSON, or None for an object, which the user must pass again."""
 
 
-def find_python_values(value: Any, path: Location = ()) -> Iterator[PythonValue]:
-    """Searches a `Config`."""
+def find_python_values(value: Any, path: Sequence[str | int] = ()) -> Iterator[PythonValue]:
+    """Yields each setting in a `Config` that config.yaml cannot hold exactly."""
     parent = tuple(map(str, path[:-1]))
     if not keys_are_ours(parent) and parent != ("policies",):  # an argument of the user's must come back as it was
         exact = None
@@ -44,28 +41,12 @@ def find_python_values(value: Any, path: Location = ()) -> Iterator[PythonValue]
     elif isinstance(value, Section | Mapping | list | tuple):
         for key, item in _items(value):
             yield from find_python_values(item, (*path, key))
-    elif not (inspect.isclass(value) or inspect.isfunction(value)) or _is_local(plain(value)):
+    elif not (inspect.isclass(value) or inspect.isfunction(value)) or is_local_name(plain(value)):
         yield PythonValue(path, json.dumps(plain(value)), None)
 
 
-def guess_python_values(settings: Mapping[str, Any], env_text: str | None) -> Iterator[PythonValue]:
-    """For a run of release 0.1, which listed none. It stored `env_text` if names and data could make its env."""
-    exact_kwargs = tagged.loads(env_text)["kwargs"] if env_text else {}
-    for key, written in settings.get("env_kwargs", {}).items():
-        if key in exact_kwargs and plain(exact_kwargs[key]) == written:
-            yield PythonValue(("env_kwargs", key), json.dumps(written), tagged.dumps(exact_kwargs[key]))
-    for path, name in _names_in(settings, ()):
-        if path[0] in ("env", "env_kwargs", "env_wrappers", "evaluation"):
-            is_object = env_text is None or _is_local(name)
-        else:
-            may_be_object = path in (("model",), ("algorithm", "optimizer"), ("algorithm", "extra_loss"))
-            is_object = may_be_object and (_is_local(name) or name.startswith(("keras.", "tf_keras.")))
-        if is_object:
-            yield PythonValue(path, json.dumps(name), None)
-
-
 def put_back(settings: dict[str, Any], values: Sequence[PythonValue]) -> None:
-    """Restores data in place, and leaves each object's `PythonValue` where the object was."""
+    """Restores tuples and arrays in settings read from config.yaml. Each object is replaced by its `PythonValue`."""
     for value in values:
         with contextlib.suppress(LookupError, TypeError):  # config.yaml may have been edited since
             parent: Any = settings
@@ -76,7 +57,7 @@ def put_back(settings: dict[str, Any], values: Sequence[PythonValue]) -> None:
 
 
 def missing_objects(settings: Any) -> Iterator[PythonValue]:
-    """Those that `put_back` left, and that nothing has replaced."""
+    """Yields the Python objects that a stored run needs, and that the user has not passed again."""
     if isinstance(settings, PythonValue):
         yield settings
     elif type(settings) in (dict, list):
@@ -88,13 +69,12 @@ def _items(value: Any) -> list[tuple[Any, Any]]:
     return list(enumerate(value) if isinstance(value, list | tuple) else dict(value).items())
 
 
-def _names_in(value: Any, path: tuple[str | int, ...]) -> Iterator[tuple[tuple[str | int, ...], str]]:
-    if isinstance(value, Mapping | list):
-        for key, item in _items(value):
-            yield from _names_in(item, (*path, key))
-    elif isinstance(value, str) and _NAME.fullmatch(value):
-        yield path, value
-
-
-def _is_local(name: str) -> bool:
+def is_local_name(name: str) -> bool:
+    """Returns whether a `module:name` cannot be imported elsewhere, as with a lambda or a script's own class."""
     return name.startswith("__main__:") or "<" in name
+
+
+def guess_python_values(settings: Mapping[str, Any], env_text: str | None) -> Iterator[PythonValue]:  # MOVED
+    from tfdist.store import migrations
+
+    return migrations.guess_python_values(settings, env_text)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,42 +12,21 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.events import CollectionEndEvent, CollectionStartEvent
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
+from tfdist.config.merging import Layer as Layer  # MOVED
+from tfdist.config.merging import key_path, layer_at
 from tfdist.config.values import normal_key
+from tfdist.config.walking import KeyPath, keys_are_ours
 from tfdist.core.errors import ConfigError
-
-KeyPath = tuple[str, ...]
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
 MAX_VALUES = 50_000  # after aliases are expanded
 
-_USER_KEYS = {"env_kwargs", "kwargs", "spaces", "space"}  # what lies under these belongs to the user's code
 # `directory: 007` is a name, not 7.
 _TEXT_KEYS = {"directory", "env", "warm_start", "frozen", "agents", "opponents", "data", "path"}
 _TYPED_SCALARS = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null")}
 # YAML takes it for a letter, so a line that is indented with it would move to the top level.
 _NO_BREAK_SPACE = re.compile(r"^[ -]*(?:\w+:)?\xa0", re.MULTILINE)
-
-
-@dataclass
-class Layer:
-    """Settings from one source, and where each was written."""
-
-    data: dict[str, Any]
-    origin: str
-    lines: dict[KeyPath, int] = field(default_factory=dict)
-    key: KeyPath = ()
-    """That of a `key=value` word."""
-    is_file: bool = False
-
-
-def keys_are_ours(path: KeyPath) -> bool:
-    return path != ("policies",) and not _USER_KEYS.intersection(inside_policy(path))
-
-
-def inside_policy(path: KeyPath) -> KeyPath:
-    """A policy's `algorithm` and `model` are read as those at the top level are."""
-    return path[2:] if path[:1] == ("policies",) and len(path) > 2 else path
 
 
 def read_file(path: Path) -> Layer:
@@ -84,22 +62,6 @@ def read_word(written: str, path: KeyPath, origin: str) -> Any:
     if is_text or (not written.lstrip().startswith(tuple("[{\"'")) and not _is_bare_word(written)):
         return written
     return _Reader(origin).read(written, path)
-
-
-def key_path(dotted: str) -> KeyPath:
-    path: KeyPath = ()
-    for part in dotted.split("."):
-        if path == ("sweep", "space"):  # the rest is one of the space's keys
-            return (*path, dotted.split(".", 2)[2])
-        path += (normal_key(part) if keys_are_ours(path) else part,)
-    return path
-
-
-def layer_at(dotted: str, value: Any, origin: str) -> Layer:
-    path = key_path(dotted)
-    for part in reversed(path):
-        value = {part: value}
-    return Layer(value, origin, key=path)
 
 
 def _hint(problem: str, text: str) -> str:

@@ -17,8 +17,8 @@ from tfdist.config import secrets
 from tfdist.config.reading import read_word
 from tfdist.config.secrets import REFERENCE
 from tfdist.config.values import Section
-from tfdist.config.walking import Location, dotted, leaves, map_leaves, value_at
-from tfdist.config.writing import given_in, plain
+from tfdist.config.walking import Location, dotted, given_in, leaves, map_leaves, value_at
+from tfdist.config.writing import plain
 from tfdist.core.errors import ConfigError
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class Reference(NamedTuple):
     path: Location
     written: str
     value: Any
-    """The validated value, as plain data."""
+    """The setting's validated value, as plain data."""
 
 
 def variables_in(settings: Any) -> list[str]:

@@ -23,7 +23,7 @@ WITHHELD = "<withheld>"
 """The text that is stored in place of a secret."""
 
 REFERENCE = re.compile(r"\$\{env:([A-Za-z_][A-Za-z0-9_]*)\}")
-"""A reference to an environment variable. A reference is no secret, so it is stored as it is."""
+"""Matches `${env:NAME}`, a reference to an environment variable. A reference is no secret, and so is stored."""
 
 _SECTIONS_WITHOUT_SECRETS = ("security", "observation_space", "action_space", "directory", "warm_start")
 
@@ -59,12 +59,12 @@ _ASSIGNMENT = re.compile(
 
 _SHORTEST_MASKED = 4
 _masks: dict[str, str] = {}
-"""Each secret that this process has seen, with the text that `mask` shows in its place."""
+"""Maps each secret that this process has seen to the text that `mask` shows in its place."""
 
 
 @dataclass(frozen=True)
 class Secret:
-    """A literal secret. It is the whole value of the setting at `path`, or a part of that value."""
+    """A password or key that is written out in a config, as the whole or a part of the setting at `path`."""
 
     path: Location
     text: str
@@ -75,7 +75,7 @@ class Secret:
 
     @property
     def variable(self) -> str:
-        """A name for an environment variable that could hold the secret, such as ENV_KWARGS_API_KEY."""
+        """Returns a name for an environment variable that could hold the secret, such as ENV_KWARGS_API_KEY."""
         return re.sub(r"[^A-Za-z0-9]+", "_", self.setting).upper()
 
 
@@ -174,6 +174,7 @@ def _is_marked(text: str) -> bool:
 
 
 def has_withheld(settings: Any) -> bool:
+    """Returns whether any of the settings holds the placeholder for a secret that was not stored."""
     return any(isinstance(value, str) and WITHHELD in value for _, value in leaves(settings))
 
 

@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, field_validator, model_validator
 
-from tfdist.config.addresses import join_address, split_address
 from tfdist.config.data import DataSettings, DeploymentSettings
-from tfdist.config.sweep import SweepSettings
-from tfdist.config.values import Count, Listed, Positive, Real, Section, Whole, Word
+from tfdist.config.values import (
+    Count,
+    Listed,
+    Positive,
+    Real,
+    Section,
+    Whole,
+    Word,
+    join_address,
+    normal_key,
+    split_address,
+)
 
 Address = Annotated[str, AfterValidator(lambda text: join_address(*split_address(text)))]
 Addresses = Annotated[tuple[Address, ...], Listed]
@@ -33,9 +42,9 @@ Env = Annotated[Any, BeforeValidator(_env)]
 
 class WrapperSettings(Section):
     name: Any
-    """A class in `gymnasium.wrappers`, `module:callable`, or in Python the callable itself."""
+    """The wrapper: a class in `gymnasium.wrappers`, `module:callable`, or in Python the callable itself."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Its keyword arguments."""
+    """The wrapper's keyword arguments."""
 
 
 Wrapper = Annotated[
@@ -44,18 +53,18 @@ Wrapper = Annotated[
 
 
 class ModelSettings(Section):
-    """The default network."""
+    """The settings of the network that tfdist builds when the user gives no model."""
 
     hidden: Annotated[tuple[Count, ...], Listed] | None = None
-    """Widths of the hidden layers. The default follows the algorithm, and is none after a CNN."""
+    """The widths of the hidden layers. The default follows the algorithm, and is no layer after a CNN."""
     activation: Annotated[Literal["tanh", "relu", "elu", "gelu", "silu"], Word] | None = None
-    """Their activation. The default follows the algorithm."""
+    """The activation function of the hidden layers. The default follows the algorithm."""
     initial_log_std: Real = 0.0
-    """The first spread of Box actions, in units of half their range."""
+    """The initial log standard deviation of Box actions, in units of half their range."""
     memory: Annotated[Literal["gru", "lstm"], Word] | None = None
-    """Makes the policy recurrent."""
+    """The kind of recurrent cell that gives the policy a memory. It has none unless set."""
     memory_size: Count = 64
-    """Units in the recurrent cell."""
+    """The number of units in the recurrent cell."""
 
 
 def read_model(value: Any) -> Any:
@@ -66,6 +75,17 @@ def read_model(value: Any) -> Any:
     if isinstance(value, str | os.PathLike) and os.fspath(value).endswith(".keras"):
         return os.fspath(value)
     raise ValueError(f"expected settings such as {{hidden: [64, 64]}}, or module:callable, but got {value!r}")
+
+
+def normalizes_observations(setting: bool | None, model: object, *, own_loop: bool = False) -> bool:
+    """Returns whether a run normalises observations, given its `algorithm.normalize_observations` and its `model`.
+
+    Unless that is set, only the default network does, and not in a user's own training loop. A user's model may scale
+    its inputs itself, and must act alone as the policy does. `model` may be validated, or be stored plain data.
+    """
+    if setting is not None:
+        return setting
+    return isinstance(model, ModelSettings | Mapping) and not own_loop
 
 
 def _opponent(value: Any) -> str:
@@ -83,19 +103,19 @@ class EvaluationSettings(Section):
     every_steps: Count | None = None
     """Evaluate each time this many more steps are trained on. With neither, ten times a run, or less for a slow env."""
     episodes: Count | None = None
-    """Episodes in each evaluation. 10 unless set; more against opponents, and for the final score if they are cheap."""
+    """The episodes in each evaluation: 10 unless set, and more against opponents, or for the final score if cheap."""
     seed: Whole | None = None
     """Seeds the fixed scenarios that every evaluation plays. It follows `seed` unless set."""
     deterministic: bool | None = None
-    """Score, serve and export the likeliest actions. Unless set, no in self-play, or if sampling scores better."""
+    """Score, serve and export the likeliest actions. Unless set, on except in self-play or if sampling does better."""
     env: Env | None = None
-    """A held-out env with the same spaces. The training env unless set."""
+    """A held-out env to evaluate in, with the same spaces. The training env is used unless set."""
     env_kwargs: dict[str, Any] | None = None
-    """Merged over the top-level `env_kwargs`, or used alone if `evaluation.env` is set."""
+    """The evaluation env's arguments. They go over the top-level `env_kwargs`, unless `evaluation.env` is set."""
     env_wrappers: Annotated[tuple[Wrapper, ...], Listed] | None = None
-    """Used in place of the top-level `env_wrappers`. An empty list means none."""
+    """The evaluation env's wrappers, in place of the top-level `env_wrappers`. An empty list means none."""
     max_episode_steps: Count | None = None
-    """A horizon to score by. Unless set, an episode is cut only if it seems endless, and that score is not ranked."""
+    """Ends evaluation episodes at this length. Unless set, only an endless one is cut, and its score is not ranked."""
     opponents: Annotated[tuple[Annotated[str, BeforeValidator(_opponent)], ...], Listed] | None = None
     """With several agents, whom to play against: `random`, or runs. `[random]` with `self_play`, unless set."""
 
@@ -108,11 +128,11 @@ class EvaluationSettings(Section):
 
 class CheckpointSettings(Section):
     every_seconds: Positive = 60.0
-    """Save after the first update that ends this long after the last save."""
+    """Save a checkpoint after the first update that ends this many seconds after the last save."""
     every_steps: Count | None = None
-    """Also save each time this many more steps are trained on."""
+    """Also save a checkpoint each time this many more steps are trained on."""
     keep: Count = 3
-    """How many recent checkpoints stay, beside the best."""
+    """How many recent checkpoints are kept, beside the best one."""
 
 
 class TimeoutSettings(Section):
@@ -127,29 +147,29 @@ class TimeoutSettings(Section):
 
 
 class ClusterSettings(Section):
-    """The tasks, as a `tf.train.ClusterSpec` lists them. The chief starts those of a job that is left out."""
+    """The addresses of a cluster's tasks, as in a `tf.train.ClusterSpec`. The chief starts any job that is left out."""
 
     chief: Annotated[Addresses, Field(max_length=1)] | None = None
-    """Where the chief listens."""
+    """The HOST:PORT where the chief listens."""
     ps: Addresses | None = None
-    """Where each parameter server listens."""
+    """The HOST:PORT where each parameter server listens."""
     worker: Addresses | None = None
     """One entry for each worker task. An empty list means that workers join as they come."""
     evaluator: Annotated[Addresses, Field(max_length=1)] | None = None
-    """The evaluator task."""
+    """The HOST:PORT of the evaluator task."""
 
 
 class SecuritySettings(Section):
     """Every call needs the run's token, and is encrypted when it leaves the machine, unless `open` is set."""
 
     open: bool = False
-    """No token and no encryption, and the ps is a plain TensorFlow server. Whoever reaches it can act as you."""
+    """Turns off the token and encryption, so whoever reaches the run can act as you. The ps is plain TensorFlow."""
     token_file: Path | None = None
     """A file that holds the token. Unless set, TFDIST_TOKEN holds it, or else `~/.tfdist/token`, made on first use."""
     tls_certificate: Path | None = None
     """The chief's certificate chain, as PEM; with `mutual_tls`, each task's own."""
     tls_key: Path | None = None
-    """Its private key."""
+    """The file with the private key of `tls_certificate`."""
     tls_ca: Path | None = None
     """The authority that signed the other end's certificate. `tls_certificate` itself unless set."""
     mutual_tls: bool = False
@@ -164,6 +184,74 @@ class SecuritySettings(Section):
     @property
     def uses_tls(self) -> bool:
         return bool(self.tls_certificate or self.tls_key or self.tls_ca)
+
+
+class Range(Section):
+    """The range of numbers that a sweep searches for one setting."""
+
+    low: Real
+    """The lowest value that a trial may get."""
+    high: Real
+    """The highest value that a trial may get."""
+    log: bool = False
+    """Draw values on a logarithmic scale."""
+    step: Positive | None = None
+    """Draw only the values `low`, `low + step` and so on."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Range:
+        if self.low >= self.high:
+            raise ValueError("low must be below high; for one value, write a list of it")
+        if self.log and (self.low <= 0 or self.step):
+            raise ValueError("with log, low must be above 0, and there can be no step")
+        return self
+
+
+class OptunaChoice(Section):
+    """The name and the arguments of an Optuna sampler or pruner."""
+
+    name: str
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+
+
+def _choice(value: Any) -> Any:
+    return value if isinstance(value, Mapping | OptunaChoice) else {"name": "none" if value is False else value}
+
+
+class SweepSettings(Section):
+    trials: Annotated[Count, Field(le=100_000)] = 20
+    """How many combinations of settings the search tries."""
+    seeds: Annotated[Count, Field(le=1000)] = 3
+    """How many fresh seeds the best settings are run on. With no `space`, the config itself is run on them."""
+    space: dict[str, Any] = Field(default_factory=dict)
+    """For each setting to search, a list of values or `{low: ..., high: ..., log: ..., step: ...}`."""
+    sampler: Annotated[OptunaChoice, BeforeValidator(_choice)] = OptunaChoice(name="tpe")
+    """The Optuna sampler, such as `tpe`, `random`, `qmc` or `grid`, or `{name: ..., kwargs: {...}}`."""
+    pruner: Annotated[OptunaChoice, BeforeValidator(_choice)] = OptunaChoice(name="median")
+    """The Optuna pruner that stops poor trials early, such as `median`, `hyperband` or `none`; or a mapping."""
+
+    @field_validator("space", mode="before")
+    @classmethod
+    def _read_space(cls, value: Any) -> Any:
+        if not isinstance(value, Mapping):
+            return value
+        found = dict(_dimensions(value, ""))
+        ranges = {key: given for key, given in found.items() if not isinstance(given, list)}
+        return found | TypeAdapter(dict[str, Range]).validate_python(ranges)
+
+
+def _dimensions(space: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    """Yields each searched setting's dotted key with its list or range, also where the space is written nested."""
+    for name, given in space.items():
+        key = f"{prefix}{str(name).strip()}"
+        if isinstance(given, list | tuple) and given:
+            yield key, list(given)
+        elif isinstance(given, Range) or (isinstance(given, Mapping) and {"low", "high"} & set(map(normal_key, given))):
+            yield key, given
+        elif isinstance(given, Mapping):
+            yield from _dimensions(given, f"{key}.")
+        elif given is not None:
+            raise ValueError(f"{key}: expected a list of values, or {{low: ..., high: ...}}, but got {given!r:.100}")
 
 
 SECTIONS: dict[str, type[Section]] = {

@@ -1,4 +1,4 @@
-"""JSON that keeps tuples, arrays, paths and non-string keys as they were, for arguments to the user's env."""
+"""Writes and reads JSON with type tags, so that tuples, arrays, paths and non-string keys come back unchanged."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 
 
 def dumps(value: Any) -> str:
-    """Raises TypeError for anything but plain data."""
+    """Returns plain data as JSON with type tags. Raises TypeError for any other object."""
     return json.dumps(_encode(value))
 
 

@@ -1,4 +1,4 @@
-"""The kinds of value that settings take, read the way people write them."""
+"""The types of value that settings take, such as counts, schedules and addresses, and the base class of sections."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from difflib import get_close_matches
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_serializer, model_validator
+
+from tfdist.core.errors import ConfigError
 
 DEFAULT_STEPS = 200_000
 
@@ -48,11 +50,12 @@ Fraction = Annotated[float, Field(ge=0, le=1), Number]
 
 
 def normal_key(key: Any) -> str:
+    """Returns a setting's key in lower case, with underscores for hyphens."""
     return str(key).strip().lower().replace("-", "_")
 
 
 def suggestion(name: str, known: Any) -> str:
-    """The end of a message about an unknown name: the nearest known one, or else all of them."""
+    """Returns the advice for an unknown name: "did you mean" the nearest known name, or else a list of them all."""
     nearest = get_close_matches(name, list(known), n=1)
     return f"did you mean {nearest[0]!r}?" if nearest else f"expected one of {', '.join(known)}"
 
@@ -84,13 +87,13 @@ class Schedule(Section):
     """A value that moves in a straight line from `start` to `end`, then stays. A number is a constant."""
 
     start: NonNegative
-    """The value at step 0."""
+    """The schedule's value at step 0."""
     end: NonNegative
     """The value once the schedule is over."""
     fraction: Annotated[Fraction, Field(gt=0)] | None = None
-    """How long it takes, as a share of the run's `steps`. The whole run unless set."""
+    """The schedule's length, as a share of the run's `steps`. It lasts the whole run unless set."""
     steps: Count | None = None
-    """How long it takes, in steps."""
+    """The schedule's length, in steps."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Schedule:
@@ -105,7 +108,11 @@ class Schedule(Section):
         return {key: value for key, value in self if value is not None}
 
     def at(self, step: int, total_steps: int | None) -> float:
-        """The value at `step`. With no `total_steps`, a fraction is of the default, and "the whole run" never ends."""
+        """Returns the scheduled value at `step`.
+
+        With no `total_steps`, a `fraction` is of the default number of steps, and a schedule over the whole run stays
+        at its start.
+        """
         whole = total_steps or (DEFAULT_STEPS if self.fraction else float("inf"))
         length = self.steps or whole * (self.fraction or 1.0)
         return self.start + (self.end - self.start) * min(step / length, 1.0)
@@ -127,3 +134,23 @@ Scheduled = Annotated[Schedule, BeforeValidator(_scheduled)]
 
 def schedule(start: float, end: float | None = None, fraction: float | None = None) -> Schedule:
     return Schedule(start=start, end=start if end is None else end, fraction=fraction)
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """Returns the host and the port of HOST:PORT, where an IPv6 host is in brackets. Raises ValueError otherwise."""
+    host, _, port = address.strip().rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise ValueError(f"expected HOST:PORT, such as localhost:2222, but got {address!r}")
+    return host.strip("[]"), int(port)
+
+
+def read_address(text: Any) -> str:
+    """Returns a user's HOST:PORT in its standard form, or raises a `ConfigError`."""
+    try:
+        return join_address(*split_address(str(text)))
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

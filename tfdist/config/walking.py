@@ -1,15 +1,44 @@
-"""Visits each single value inside settings, whether those are a `Config` or plain data."""
+"""Finds and visits the values inside nested settings, which may be a `Config` or plain data."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from tfdist.config.algorithms import AlgorithmSettings
 from tfdist.config.values import Section
-from tfdist.config.writing import is_space
 
 Location = tuple[Any, ...]
-"""The keys, and the positions in lists, that lead to a value."""
+"""The keys and list positions that lead to one value inside nested settings."""
+
+
+KeyPath = tuple[str, ...]
+"""A `Location` in which each key and each position is text."""
+
+_USER_KEYS = {"env_kwargs", "kwargs", "spaces", "space"}
+
+
+def keys_are_ours(path: KeyPath) -> bool:
+    """Returns whether tfdist defines the keys of the mapping at `path`. The user's own, as in `env_kwargs`, are not."""
+    return path != ("policies",) and not _USER_KEYS.intersection(inside_policy(path))
+
+
+def inside_policy(path: KeyPath) -> KeyPath:
+    """Returns a path without its leading `policies.NAME`, so that a policy's settings are read like top-level ones."""
+    return path[2:] if path[:1] == ("policies",) and len(path) > 2 else path
+
+
+def given_in(value: Any) -> Any:
+    """Returns a section as a dict of only the settings that were given. Any other value is returned as it is."""
+    if not isinstance(value, Section):
+        return value
+    keys = value.model_fields_set | ({"name"} if isinstance(value, AlgorithmSettings) else set())
+    return {key: getattr(value, key) for key in keys}
+
+
+def is_space(value: Any) -> bool:
+    """Returns whether a value is a Gymnasium space, without importing Gymnasium."""
+    return any(kind.__module__ == "gymnasium.spaces.space" for kind in type(value).__mro__)
 
 
 def dotted(path: Location) -> str:
@@ -23,7 +52,7 @@ def value_at(settings: Any, path: Location) -> Any:
 
 
 def leaves(settings: Any, path: Location = ()) -> Iterator[tuple[Location, Any]]:
-    """Yields each value that holds no others, with its location."""
+    """Yields the location and the value of each setting that is not itself a mapping or a list."""
     parts = _parts(settings)
     if parts is None:
         yield path, settings

@@ -1,4 +1,4 @@
-"""Settings as plain data, and plain data as YAML in which text stays text."""
+"""Converts settings to plain data, and writes plain data as YAML in which text stays text."""
 
 from __future__ import annotations
 
@@ -12,25 +12,13 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.representer import SafeRepresenter
 
-from tfdist.config.algorithms import AlgorithmSettings
 from tfdist.config.names import describe
 from tfdist.config.values import Schedule, Section
-
-
-def given_in(value: Any) -> Any:
-    """A section as the mapping of what was set in it, so that overrides merge into it."""
-    if not isinstance(value, Section):
-        return value
-    keys = value.model_fields_set | ({"name"} if isinstance(value, AlgorithmSettings) else set())
-    return {key: getattr(value, key) for key in keys}
-
-
-def is_space(value: Any) -> bool:
-    return any(kind.__module__ == "gymnasium.spaces.space" for kind in type(value).__mro__)
+from tfdist.config.walking import given_in, is_space
 
 
 def plain(value: Any, given_only: bool = False) -> Any:
-    """Settings as JSON data, with their defaults unless `given_only`. A Python object becomes its name."""
+    """Returns settings as JSON data, with their defaults unless `given_only`. A Python object becomes its name."""
     if isinstance(value, Schedule):
         return value.model_dump()
     if is_space(value):

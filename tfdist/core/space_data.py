@@ -1,4 +1,4 @@
-"""Gymnasium spaces as plain data, for configs, checkpoints and the wire."""
+"""Converts Gymnasium spaces to plain data and back, for configs, checkpoints and messages between tasks."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _MOST_ELEMENTS = 2**27
 
 
 def _bound_to_json(bound: np.ndarray) -> Any:
-    """One value if all are equal. Infinity is text, because JSON has none."""
+    """Returns a Box's bound as a list, or as one value if all are equal. Infinity becomes text, since JSON has none."""
     values = [
         str(v) if v in (np.inf, -np.inf) else v
         for v in (bound if (bound != bound.flat[0]).any() else bound.flat[:1]).ravel().tolist()
@@ -47,7 +47,7 @@ class TooLarge(ValueError):
 
 
 def about_size(elements: int) -> str | None:
-    """Says what is wrong with a space of so many numbers, if anything is."""
+    """Returns the end of an error message if a space with this many numbers is too large, and otherwise None."""
     if elements <= _MOST_ELEMENTS:
         return None
     return f"is too large: its {elements:,} numbers are over the limit of {_MOST_ELEMENTS:,}; make it smaller"
@@ -74,7 +74,7 @@ def _box_shape(data: Mapping[str, Any]) -> tuple[int, ...]:
 
 
 def space_from_json(data: Mapping[str, Any]) -> Space:
-    """Also reads what people write in a config, which leaves the defaults out."""
+    """Builds a Gymnasium space from plain data. Keys that are left out take their defaults."""
     if problem := about_size(_elements(data)):
         raise TooLarge(f"the space {problem}")
     kind = str(data["type"]).lower()

@@ -1,4 +1,4 @@
-"""The arrays in a checkpoint's zip file. They are written and read in pieces, since a replay may take gigabytes."""
+"""Writes and reads the arrays in a checkpoint's zip file, in pieces, since a replay buffer may take gigabytes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _PIECE_BYTES = 2**20
 
 
 def write_array(entry: IO[bytes], array: np.ndarray) -> None:
-    """As a .npy file, with no copy of a contiguous array."""
+    """Writes an array in the .npy format, without copying it if it is contiguous."""
     array = np.asarray(array, order="C")
     if array.dtype.kind not in "biuf":
         np.lib.format.write_array(entry, array, allow_pickle=False)
@@ -29,17 +29,18 @@ def _pieces(array: np.ndarray) -> Iterator[memoryview]:
 
 
 def verify(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> None:
-    """`zipfile` compares an entry's checksum only once the entry has been read to its end."""
+    """Raises if a zip entry's checksum is wrong. `zipfile` checks that only once the entry is read to its end."""
     with archive.open(entry) as file:
         while file.read(_PIECE_BYTES):
             pass
 
 
 class StoredArrays(Mapping[str, np.ndarray]):
-    """Reads an array when it is asked for. It keeps the file open, so the run may delete it meanwhile."""
+    """A checkpoint's arrays by name, each read on demand. The file stays open, so the run may delete it meanwhile."""
 
     def __init__(self, archive: zipfile.ZipFile, entries: Mapping[str, zipfile.ZipInfo]) -> None:
-        self._archive, self._entries = archive, entries
+        self._archive = archive
+        self._entries = entries
 
     def __getitem__(self, name: str) -> np.ndarray:
         with self._archive.open(self._entries[name]) as file:
@@ -55,12 +56,12 @@ class StoredArrays(Mapping[str, np.ndarray]):
         return len(self._entries)
 
     def under(self, prefix: str) -> StoredArrays:
-        """The arrays whose names start with `prefix`, by the rest of their names."""
+        """Returns the arrays whose names start with `prefix`, with that prefix removed from their names."""
         entries = {name.removeprefix(prefix): entry for name, entry in self._entries.items() if name.startswith(prefix)}
         return StoredArrays(self._archive, entries)
 
     def read_into(self, name: str, target: np.ndarray) -> None:
-        """`target[...] = self[name]`, with no second copy in memory if their layouts agree."""
+        """Reads a stored array into `target`, with no second copy in memory if their layouts agree."""
         with self._archive.open(self._entries[name]) as file:
             if np.lib.format.read_magic(file) == (1, 0) and target.flags.c_contiguous:
                 shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
@@ -72,6 +73,7 @@ class StoredArrays(Mapping[str, np.ndarray]):
 
 
 def under(state: Mapping[str, np.ndarray], prefix: str) -> Mapping[str, np.ndarray]:
+    """Returns the arrays whose names start with `prefix`, with that prefix removed from their names."""
     if isinstance(state, StoredArrays):
         return state.under(prefix)
     return {key.removeprefix(prefix): array for key, array in state.items() if key.startswith(prefix)}

@@ -1,4 +1,4 @@
-"""A run's directory, held by one chief at a time."""
+"""Makes and locks a run's directory, keeps its run.json and status.json, and blanks out secrets in its logs."""
 
 from __future__ import annotations
 
@@ -13,24 +13,24 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tfdist.config.secrets import mask
+from tfdist.config.secrets import known_secrets, mask
 from tfdist.core.errors import ConfigError
 from tfdist.core.formats import FORMAT, check_format
 from tfdist.store.checkpoints import latest_about
 from tfdist.store.files import PARTIAL, WriteError, explaining, make_folder, strict_json, write_json
 from tfdist.store.lock import DirectoryLock
-from tfdist.store.task_logs import LogScrubber
 
 OWN_LOOP = "a loop of your own"
-"""The `algorithm` in the run.json of a `Chief`."""
+"""The text that run.json holds as `algorithm` when the user writes the training loop, with a `Chief`."""
 
-_OURS = (
+_RESERVED_NAMES = (
     *("config.yaml", "settings.json", "summary.json", "status.json", "checkpoints", "sweep.json"),
     *("metrics.jsonl", "evaluations.jsonl", "changes.jsonl"),
 )
 
 
 def fresh_directory(env_name: str) -> Path:
+    """Makes a new directory under `runs`, named after the env and the time, and returns its path."""
     stem = re.sub(r"[^\w.]+", "-", env_name.rpartition(":")[2]).strip("-.")[:60] or "run"
     name = f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}"
     for attempt in itertools.count(1):
@@ -58,7 +58,7 @@ def runs_of_sweep(path: Path) -> list[Path]:
 
 
 def _is_same(stored: str, name: str) -> bool:
-    """A class from a notebook or a script may have moved into a module, as a cluster needs."""
+    """Returns whether two `module:name` texts name one class, which may have moved from a script into a module."""
     return stored == name or (stored.startswith("__main__:") and name.endswith(stored.removeprefix("__main__")))
 
 
@@ -66,7 +66,10 @@ class RunDirectory:
     """A run's locked directory. Nothing that the directory holds is changed until `claim` is called."""
 
     def __init__(self, path: Path, identity: dict[str, str], wait_seconds: float, warn: Callable[[str], None]) -> None:
-        """`identity` is what a resume may not change. `wait_seconds` is how long to wait for another chief to go."""
+        """Makes and locks the directory, waiting up to `wait_seconds` for another chief to leave it.
+
+        `identity` holds what a resume may not change, such as the names of the env and the algorithm.
+        """
         self.shown = path
         self.path = path.absolute()
         self.identity = identity
@@ -92,7 +95,7 @@ class RunDirectory:
             raise
 
     def _refuse_foreign_files(self) -> None:
-        foreign = [name for name in _OURS if (self.path / name).exists()]
+        foreign = [name for name in _RESERVED_NAMES if (self.path / name).exists()]
         if foreign and not (self.path / "run.json").exists() and "run_id" not in latest_about(self.checkpoints):
             raise ConfigError(
                 f"directory: {self.shown} is not a tfdist run, and its {foreign[0]} would be overwritten; name another"
@@ -125,7 +128,8 @@ class RunDirectory:
             return None
 
     def _recover_run_json(self, warn: Callable[[str], None]) -> dict[str, Any] | None:
-        path, latest = self.path / "run.json", latest_about(self.checkpoints)
+        path = self.path / "run.json"
+        latest = latest_about(self.checkpoints)
         if "run_id" in latest:
             warn(f"{self.shown / 'run.json'} is missing or damaged, so the latest checkpoint stands in for it.")
             event_files = list(self.path.glob("tensorboard/events.*"))  # each start writes one
@@ -140,14 +144,14 @@ class RunDirectory:
         return any(self.checkpoints.glob("*.zip")) or (metrics.exists() and metrics.stat().st_size > 0)
 
     def last_known_steps(self) -> int:
-        """How far the last start had got, to within a second."""
+        """Returns the steps that the run's previous start had reached, according to its status.json."""
         try:
             return int(json.loads((self.path / "status.json").read_bytes())["steps"])
         except (OSError, ValueError, KeyError, TypeError):
             return 0
 
     def claim(self) -> None:
-        """Records this start, once every check on resuming has passed."""
+        """Records this start in run.json, and deletes the last start's leftovers, once the resume has been checked."""
         self.write_about(self.path)
         with explaining(self.checkpoints):
             make_folder(self.checkpoints)
@@ -178,6 +182,7 @@ class RunDirectory:
                     file.truncate()
 
     def write_about(self, folder: Path) -> None:
+        """Writes the run's run.json into a folder."""
         with self._writing_about:  # the status thread may find run.json missing at the same time
             write_json(folder / "run.json", {**self._about, "starts": self.starts + 1})
 
@@ -213,3 +218,45 @@ class RunDirectory:
     def close(self) -> None:
         self._scrubber.scrub_all()
         self._lock.release()
+
+
+class LogScrubber:
+    """Overwrites each known secret in a folder of logs with asterisks.
+
+    An env, a library written in C or a simulator's own process may print a secret straight into its task's log. The
+    asterisks are written in place and have the secret's length, so the task can go on appending meanwhile.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._scrubbed: dict[Path, tuple[int, int]] = {}
+        """The size and the time of change that each file had when it was last read."""
+
+    def scrub_all(self) -> None:
+        """Blanks out the secrets in the whole of each log, which may have been emptied and refilled since `scrub`."""
+        self._scrubbed.clear()
+        self.scrub()
+
+    def scrub(self) -> None:
+        """Blanks out the secrets in the text that was added to each log since the last call."""
+        if not (secrets := known_secrets()):
+            return
+        pattern = re.compile(secrets.pattern.encode(errors="replace"))
+        with contextlib.suppress(OSError):
+            for path in self._folder.glob("*.log*"):
+                with contextlib.suppress(OSError):
+                    self._scrub_file(path, pattern)
+
+    def _scrub_file(self, path: Path, pattern: re.Pattern[bytes]) -> None:
+        status = path.stat()
+        size, changed_at = self._scrubbed.get(path, (0, 0))
+        if (size, changed_at) == (status.st_size, status.st_mtime_ns):
+            return
+        longest_secret = len(pattern.pattern)  # one may have been half written at the last reading
+        start = max(size - longest_secret, 0) if status.st_size > size else 0
+        with path.open("r+b") as file:
+            file.seek(start)
+            for match in pattern.finditer(file.read()):
+                file.seek(start + match.start())
+                file.write(b"*" * len(match[0]))
+        self._scrubbed[path] = (status.st_size, status.st_mtime_ns)

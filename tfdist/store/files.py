@@ -24,6 +24,7 @@ class WriteError(TfdistError):
 
 @contextlib.contextmanager
 def explaining(path: Path) -> Iterator[None]:
+    """Turns an OSError inside the block into a `WriteError` that names `path` and says what to do."""
     try:
         yield
     except OSError as error:
@@ -112,7 +113,7 @@ def _sync_folder(folder: Path) -> None:
 
 
 def strict_json(value: Any, indent: int | None = None) -> str:
-    """NaN and infinity become null, since JSON has neither."""
+    """Returns a value as standard JSON, in which NaN and infinity become null."""
 
     def clean(item: Any) -> Any:
         if isinstance(item, Mapping):
@@ -130,7 +131,7 @@ def write_json(path: Path, value: Any, durable: bool = True) -> None:
 
 
 class JsonLines:
-    """A log of rows that a resume winds back to where its checkpoint was."""
+    """A file with one JSON object a line. Opening it cuts it to `keep_bytes`, its size at the resumed checkpoint."""
 
     def __init__(self, path: Path, keep_bytes: int) -> None:
         self._path = path
@@ -160,7 +161,7 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
 
 
 def iterate_rows(path: Path) -> Iterator[dict[str, Any]]:
-    """Yields the rows that `read_rows` returns, with only one of them in memory at a time."""
+    """Yields the whole rows of a JSON Lines file one at a time, and skips any torn row."""
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
             try:

@@ -1,4 +1,4 @@
-"""Finds the policy that a run directory or a checkpoint file stands for."""
+"""Finds and loads the policy in a run directory or a checkpoint file."""
 
 from __future__ import annotations
 
@@ -14,14 +14,15 @@ from tfdist.policy.policy import Policy
 from tfdist.store.checkpoints import BEST, PINNED, PROMOTED, Checkpoint, Damaged, latest_about, read_latest
 
 Choice = Literal["served", "latest", "best"]
-"""Which of a run's policies. The served one is the latest, unless a gate or a pin says otherwise."""
+"""Says which of a run's policies to load. The served one is the latest, unless a gate or a pin chooses another."""
 
 
 class ServesFallback(ConfigError):
-    """A live run's agents decide by their fallback, so it has no served policy."""
+    """The error for asking for a live run's served policy while its agents act by their fallback rule."""
 
 
 def choose(best: bool, latest: bool) -> Choice:
+    """Returns the `Choice` of policy that the options `best` and `latest` ask for."""
     if best and latest:
         raise ConfigError("best and latest name two policies; ask for one")
     return "best" if best else "latest" if latest else "served"
@@ -42,7 +43,7 @@ def load_policy(
 
 
 def find_policy_and_warn(location: str | os.PathLike[str], choice: Choice) -> Checkpoint:
-    """Calls `find_policy` for a public function, so that each warning points at the line that called that."""
+    """Returns the chosen checkpoint of a run, and gives any problem as a Python warning at the user's own line."""
     problems: list[str] = []
     checkpoint = find_policy(location, choice, problems.append)
     for problem in problems:
@@ -53,6 +54,7 @@ def find_policy_and_warn(location: str | os.PathLike[str], choice: Choice) -> Ch
 def find_policy(
     location: str | os.PathLike[str], choice: Choice, warn: Callable[[str], None], policy_only: bool = True
 ) -> Checkpoint:
+    """Returns the chosen checkpoint of a run directory, or reads a checkpoint file."""
     if not isinstance(location, str | os.PathLike):
         raise ConfigError(f"expected the path of a run, such as result.directory, but got {location!r:.100}")
     path = Path(location).expanduser()

@@ -63,7 +63,7 @@ class DirectoryLock:
         )
 
     def try_acquire(self) -> bool:
-        """Lets go of what it held, and takes both locks unless another chief has either."""
+        """Tries once to lock the directory, after releasing any earlier hold, and returns whether it succeeded."""
         with self._threads:
             self.release()
             is_held = False
@@ -100,7 +100,7 @@ class DirectoryLock:
 
     @property
     def folder_is_there(self) -> bool:
-        """Whether the path still names the folder that was locked."""
+        """Returns whether the locked folder still exists at its path."""
         with self._threads, contextlib.suppress(OSError):
             return self._descriptor is not None and os.path.samestat(os.fstat(self._descriptor), self._folder.stat())
         return False

@@ -1,4 +1,4 @@
-"""The settings that a run directory holds, and the config of a run that resumes there."""
+"""Writes and reads the settings in a run directory, and builds the config of a run that resumes there."""
 
 from __future__ import annotations
 
@@ -10,33 +10,38 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from tfdist.config import inheriting, python_values, references, secrets
-from tfdist.config.layers import merge_layers, validate
+from ruamel.yaml import YAML, YAMLError
+
+from tfdist.config import python_values, references, resuming, secrets
 from tfdist.config.loading import Source, read_layers
+from tfdist.config.merging import Layer, merge, merge_layers
 from tfdist.config.python_values import PythonValue
-from tfdist.config.reading import Layer
 from tfdist.config.schema import Config
+from tfdist.config.validation import validate
 from tfdist.config.writing import plain, to_yaml
 from tfdist.core.errors import ConfigError
+from tfdist.store import migrations
 from tfdist.store.checkpoints import latest_about, newest_first
-from tfdist.store.config_file import read_config_file
 from tfdist.store.files import replacing, write_json
 
+_LAST_KEY = "cluster"
+"""The top-level setting that every release writes last in config.yaml. A file without it was cut short."""
+
 _LOCATIONS = ("directory", "security", "cluster")
-"""These settings say nothing about the weights, so even a checkpoint holds them as references."""
+"""The settings that say nothing about the weights, so that even a checkpoint keeps their `${env:NAME}` unread."""
 
 
 @dataclass(frozen=True)
 class StoredSettings:
-    """A run's settings as config.yaml holds them, and what settings.json adds. They hold no literal secret."""
+    """A run's settings as config.yaml and settings.json hold them, which is with no secret."""
 
     values: dict[str, Any]
     """The settings as they were written, with each `${env:NAME}` in place."""
     python_values: list[PythonValue]
     derived: list[str]
-    """The keys that nobody set, and that were worked out for the machine."""
+    """The keys of the settings that the user did not set, and that were worked out for the machine."""
     used: dict[str, Any] | None = None
-    """The settings for a checkpoint, which must say what trained it whatever the environment holds later."""
+    """The settings with their references read, so that a checkpoint records the values that trained it."""
 
     @classmethod
     def of(cls, config: Config, derived: Sequence[str]) -> StoredSettings:
@@ -58,22 +63,27 @@ class StoredSettings:
         file = read_config_file(directory, about.get("settings"))
         if file.mistake:
             raise ConfigError(file.mistake)
-        if not (values := file.values):
+        if not file.values:
             return None
+        values = migrations.migrate_settings(file.values)
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             more = json.loads((directory / "settings.json").read_bytes())
             return cls(values, [PythonValue(**value) for value in more["python_values"]], more["derived"])
-        return cls(values, list(python_values.guess_python_values(values, about.get("env"))), [])
+        return cls(values, list(migrations.guess_python_values(values, about.get("env"))), [])
 
 
 def is_run(source: Source) -> bool:
+    """Returns whether a source of settings is a run directory, and not a config file or a mapping."""
     return isinstance(source, str | os.PathLike) and os.path.isdir(os.path.expanduser(source))
 
 
 def load_run_config(
     source: Source, overrides: Sequence[str] = (), keywords: Mapping[str, Any] | None = None, own_loop: bool = False
 ) -> Config:
-    """`load_config`, where `source` may be a run directory, and a run that resumes keeps the settings not given."""
+    """Returns the config for a run that may resume. A resumed run keeps each stored setting that is not given.
+
+    The arguments are those of `load_config`, but `source` may also be a run directory.
+    """
     run = Path(str(source)).expanduser() if is_run(source) else None
     layers = read_layers(None if run else source, overrides, keywords)
     given = merge_layers(layers)
@@ -88,17 +98,17 @@ def load_run_config(
         given["directory"] = directory = run
         inherited = _settings_of_run(run)
     elif directory and newest_first(directory / "checkpoints") and (stored := StoredSettings.read(directory)):
-        inherited = inheriting.learning_settings(_restored(stored))
+        inherited = resuming.learning_settings(_restored(stored))
     else:
         return validate(Config, given, layers)
 
     if own_loop:
-        inherited = inheriting.used_by_own_loop(inherited)
-    if inheriting.is_another_kind_of_run(_with_algorithm_named(given), inherited):
+        inherited = resuming.used_by_own_loop(inherited)
+    if resuming.is_another_kind_of_run(_with_algorithm_named(given), inherited):
         inherited.pop("algorithm", None)
         if given.get("env") or given.get("action_space"):
             inherited = {}
-    data = inheriting.fill_in(given, inherited)
+    data = merge(inherited, given, inherited=True)
     _refuse_missing_objects(data, directory)
     return validate(Config, data, [Layer(inherited, str(directory / "config.yaml")), *layers])
 
@@ -115,7 +125,7 @@ def _settings_of_run(run: Path) -> dict[str, Any]:
     stored = StoredSettings.read(run) if has_checkpoint or (run / "run.json").exists() else None
     if not stored:
         raise ConfigError(f"{run} holds no run's settings; give a config file, or the `directory` of a run")
-    settings = inheriting.portable_settings(_restored(stored), stored.derived)
+    settings = resuming.portable_settings(_restored(stored), stored.derived)
     if has_checkpoint:
         settings.pop("warm_start", None)
     return settings
@@ -123,7 +133,7 @@ def _settings_of_run(run: Path) -> dict[str, Any]:
 
 def _restored(stored: StoredSettings) -> dict[str, Any]:
     python_values.put_back(stored.values, stored.python_values)
-    return inheriting.as_it_ran(stored.values)
+    return stored.values
 
 
 def _refuse_missing_objects(data: Mapping[str, Any], directory: Path) -> None:
@@ -138,3 +148,92 @@ def _refuse_missing_objects(data: Mapping[str, Any], directory: Path) -> None:
             f"{directory} stores only the names of these Python objects: {names}. Pass them again, as in "
             f"tfdist.train({str(directory)!r}, {keywords}), or give each as module:callable."
         )
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    """The settings read from a run's config.yaml, and whether that file was damaged."""
+
+    values: dict[str, Any]
+    """The run's settings, as far as they could be recovered. The dict is empty if none could be."""
+    is_damaged: bool = False
+    mistake: str = ""
+    """An error message if the run must not resume from these settings, and otherwise empty."""
+
+
+def read_config_file(directory: Path, trained: Mapping[str, Any] | None) -> ConfigFile:
+    """Reads config.yaml, where `trained` are the settings in the run's latest checkpoint, if that has any.
+
+    An edit is believed over the checkpoint. Whatever a cut or other damage has lost comes from the checkpoint.
+    """
+    path = directory / "config.yaml"
+    stand_in = ConfigFile(dict(trained or {}), is_damaged=True)
+    try:
+        # After a power cut, the end of a file may read as zeros.
+        text = path.read_bytes().rstrip(b"\0").decode("utf-8-sig").replace("\r\n", "\n")
+    except (OSError, UnicodeDecodeError):
+        return stand_in
+    if "\0" in text or (trained and _is_start_of(text, to_yaml(dict(trained)))):
+        return stand_in
+
+    whole_lines = _mapping_in(text[: text.rfind("\n") + 1])
+    if trained and whole_lines and _lacks_its_end(whole_lines, trained):
+        return ConfigFile(_completed(whole_lines, trained), is_damaged=True)
+    try:
+        values = _load(text)
+    except (YAMLError, ValueError) as error:
+        if whole_lines is not None and trained:  # only the last line is torn
+            return ConfigFile({**trained, **whole_lines}, is_damaged=True)
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        mistake = f"{path}{f', line {mark.line + 1}' if mark else ''}: not valid YAML: {problem}. Mend it"
+        way_out = ", or delete the file to resume with the latest checkpoint's settings." if trained else "."
+        return ConfigFile(stand_in.values, mistake=mistake + way_out)
+    if not isinstance(values, dict):
+        return stand_in
+
+    algorithm = values.get("algorithm") or stand_in.values.get("algorithm") or {}
+    values["algorithm"] = algorithm if isinstance(algorithm, dict) else {"name": str(algorithm)}
+    if not trained and _LAST_KEY not in values:
+        mistake = (
+            f"{path} is cut short, and no checkpoint holds the run's settings. Restore the file, or delete it and "
+            "give all the settings again."
+        )
+        return ConfigFile(values, is_damaged=True, mistake=mistake)
+    return ConfigFile(values)
+
+
+def _load(text: str) -> Any:
+    """Reads YAML without the limits on a user's config, since Python can pass larger env_kwargs than they allow."""
+    return YAML(typ="safe", pure=True).load(text)
+
+
+def _mapping_in(text: str) -> dict[str, Any] | None:
+    try:
+        values = _load(text) or {}
+    except (YAMLError, ValueError):
+        return None
+    return values if isinstance(values, dict) else None
+
+
+def _is_start_of(text: str, whole: str) -> bool:
+    return whole.startswith(text) and text.rstrip() != whole.rstrip()
+
+
+def _lacks_its_end(values: Mapping[str, Any], trained: Mapping[str, Any]) -> bool:
+    """Tells whether the settings begin as tfdist writes them, and stop before the last one."""
+    order = [key for key in trained if key in values]
+    return _LAST_KEY not in values and order == [key for key in values if key in trained] and order[:1] == ["env"]
+
+
+def _completed(value: Any, trained: Any) -> Any:
+    """Returns a value from a truncated config.yaml, with its lost end taken from the checkpoint's settings."""
+    if isinstance(value, dict) and value and isinstance(trained, Mapping):
+        if not all(isinstance(key, str) for key in value):  # a checkpoint holds every key as text
+            return trained
+        last = next(reversed(value))
+        return {**trained, **value, last: _completed(value[last], trained.get(last))}
+    if isinstance(value, list) and value and isinstance(trained, list):
+        return trained if len(value) <= len(trained) and value[:-1] == trained[: len(value) - 1] else value
+    is_cut_block = isinstance(value, str) and isinstance(trained, str) and "\n" in trained and trained.startswith(value)
+    return trained if value is None or is_cut_block else value

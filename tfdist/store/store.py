@@ -1,23 +1,25 @@
-"""Writes a run's results into its directory, and winds them back to a checkpoint on resuming."""
+"""Writes a run's metrics, evaluations, checkpoints and summary, and winds them back to a checkpoint on resuming."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
+import shutil
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 from tfdist.config import secrets, tagged
-from tfdist.config.changes import Change
+from tfdist.config.resuming import Change
 from tfdist.config.schema import Config
 from tfdist.core.events import Evaluation, Result
 from tfdist.envs.factories import EnvFactory
 from tfdist.store import checkpoints
 from tfdist.store.checkpoints import BEST, Checkpoint, Damaged
 from tfdist.store.directory import RunDirectory
-from tfdist.store.files import JsonLines, WriteError, explaining, set_aside, write_json
-from tfdist.store.last_save import save_anywhere
+from tfdist.store.files import JsonLines, WriteError, explaining, make_folder, set_aside, write_json
 from tfdist.store.settings import StoredSettings
 
 _RATES = ("win_rate", "draw_rate", "loss_rate")
@@ -76,12 +78,12 @@ class Store:
             self.adopt_settings((), 0)
 
     def note_data(self, hashes: Iterable[str]) -> None:
-        """Takes the `Fingerprint` of stored decisions that the policy learns from, so that they never score it."""
+        """Records the hashes of the logged decisions that the policy trains on, so that they never score it."""
         if known := sorted({*self.about.get("data_hashes", ()), *hashes}):
             self.about["data_hashes"] = known
 
     def adopt_settings(self, changes: Sequence[Change], steps: int) -> None:
-        """Makes this start's settings the run's. A resume calls it once they have trained something."""
+        """Stores the current settings as the run's own, and logs the changes. A resume calls it once it has trained."""
         if self.about["settings"] is self._settings.used:
             return
         self._directory.check_is_there()
@@ -96,7 +98,7 @@ class Store:
         self._tensorboard.scalars(row["steps"], row, "train")
 
     def try_to_log_metrics(self, row: dict[str, Any] | None) -> None:
-        """For a run that has failed, where the checkpoint matters more."""
+        """Logs a row of metrics and ignores a write error, so that a failed run can still save its checkpoint."""
         if row:
             with contextlib.suppress(WriteError):
                 self.log_metrics(row)
@@ -113,6 +115,7 @@ class Store:
         self._logs["evaluations"].append(row)
 
     def keep_best(self, evaluation: Evaluation, policy: Checkpoint) -> None:
+        """Writes a policy, with its evaluation, as the run's best.zip."""
         self._directory.check_is_there()
         dataclasses.replace(policy, about={**self.about, **_row_of(evaluation)}).write(self.checkpoints / BEST)
 
@@ -128,10 +131,41 @@ class Store:
         return checkpoints.save(self._completed(checkpoint), self._directory.checkpoints, self._keep)
 
     def save_anywhere(self, checkpoint: Checkpoint) -> Path:
-        """The last attempt, after `save` has failed."""
-        return save_anywhere(self._completed(checkpoint), self._directory, self._settings, self._keep)
+        """Saves a checkpoint after `save` has failed, and returns its path.
+
+        It goes into the run's directory if that can be mended. Otherwise it goes into a new run directory, in the
+        folder that TFDIST_RESCUE_DIRECTORY names, or else in the temporary folder.
+        """
+        checkpoint = self._completed(checkpoint)
+        with contextlib.suppress(WriteError):
+            return self._save_in_mended_directory(checkpoint)
+        return self._save_in_rescue_directory(checkpoint)
+
+    def _save_in_mended_directory(self, checkpoint: Checkpoint) -> Path:
+        if self._directory.make_again():
+            self._settings.write(self._directory.path)
+        self._directory.check_is_there()
+        with explaining(self.checkpoints):
+            for old in checkpoints.newest_first(self.checkpoints)[max(self._keep - 1, 1) :]:
+                old.unlink()  # this save would delete them anyway, and it may need their room
+        return checkpoints.save(checkpoint, self.checkpoints, self._keep)
+
+    def _save_in_rescue_directory(self, checkpoint: Checkpoint) -> Path:
+        parent = os.environ.get("TFDIST_RESCUE_DIRECTORY") or None
+        with explaining(Path(parent or "a temporary folder")):
+            rescue = Path(tempfile.mkdtemp(prefix=f"tfdist-{self._directory.path.name[:60]}-", dir=parent))
+        try:
+            self._directory.write_about(rescue)
+            self._settings.write(rescue)
+            with explaining(rescue):
+                make_folder(rescue / "checkpoints")
+            return checkpoints.save(checkpoint, rescue / "checkpoints", self._keep)
+        except WriteError:
+            shutil.rmtree(rescue, ignore_errors=True)
+            raise
 
     def _completed(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Returns a checkpoint with the run's description and the sizes of its logs added, and with no secret."""
         sizes = {name: log.size for name, log in self._logs.items()}
         about = {**self.about, **checkpoint.about, "log_bytes": sizes}
         if "env_state" in about:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 
 def capture(tracked: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Returns the state of each tracked object as arrays named `OBJECT/PART`, for a checkpoint."""
     return {f"{name}/{key}": array for name, value in tracked.items() for key, array in _state(name, value).items()}
 
 
@@ -48,6 +49,7 @@ def has_variables(value: object) -> bool:
 
 
 def require_finite(state: Mapping[str, np.ndarray]) -> None:
+    """Raises if an array of the training state holds NaN or infinity, so that it is not saved."""
     for name, array in state.items():
         ends = [array.min(), array.max()] if array.dtype.kind == "f" and array.size else []
         if np.isnan(ends).any() or (array.size > 1 and np.isinf(ends).any()):  # a lone "best so far" may be -inf
@@ -62,7 +64,10 @@ def _variables(value: Any) -> list[Variable] | None:
 
 
 def restore(tracked: Mapping[str, Any], state: Mapping[str, np.ndarray], trainable: Sequence[Variable]) -> None:
-    """An object that the checkpoint lacks is left as it is. An unbuilt optimizer is built for `trainable`."""
+    """Restores tracked objects in place from a checkpoint's arrays. An object that has none there is left as it is.
+
+    An optimizer that is not built yet is built for the variables in `trainable`.
+    """
     for name, value in tracked.items():
         own = under(state, f"{name}/")
         if not own:
@@ -105,7 +110,8 @@ def load_weights(network: Network, weights: Sequence[np.ndarray], key: str = "di
 
 def refresh_layers(owner: object) -> None:
     """Has layers such as `Normalization` recompute what they cache from their weights, as Keras does on loading."""
-    seen, waiting = set(), [owner]
+    seen = set()
+    waiting = [owner]
     while waiting:
         item = waiting.pop()
         if id(item) in seen:

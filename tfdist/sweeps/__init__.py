@@ -1,1 +1,1 @@
-"""Many runs on one cluster: a search over settings, and then the winner on fresh seeds."""
+"""Runs many trials on one cluster: a search over settings, and then the best settings on fresh seeds."""

@@ -1,7 +1,8 @@
-"""A sweep's directory: its lock, sweep.json and best.yaml. Each trial has an ordinary run directory inside it."""
+"""Keeps a sweep's directory: its lock, sweep.json and best.yaml. Each trial has an ordinary run directory in it."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import uuid
 from collections.abc import Callable, Iterable
@@ -10,29 +11,30 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from tfdist.config.changes import Change, find_changes, listed
-from tfdist.config.inheriting import as_it_ran
 from tfdist.config.references import as_written
+from tfdist.config.resuming import Change, find_changes, listed
 from tfdist.config.schema import Config
 from tfdist.config.secrets import withhold
 from tfdist.config.writing import plain, to_yaml
 from tfdist.core.errors import ConfigError
 from tfdist.core.formats import SWEEP_FORMAT, LaterFormat, check_format
 from tfdist.store.checkpoints import latest_about
-from tfdist.store.config_file import read_config_file
-from tfdist.store.directory import make_directory, runs_of_sweep
+from tfdist.store.directory import LogScrubber, make_directory, runs_of_sweep
 from tfdist.store.files import explaining, make_folder, replacing, set_aside, strict_json, write_json
 from tfdist.store.lock import DirectoryLock
-from tfdist.store.task_logs import LogScrubber
-from tfdist.sweeps.first_revision import REVISION, has_first_revision, with_first_defaults
-from tfdist.sweeps.journal import JOURNAL
+from tfdist.store.migrations import is_sweep_of_0_2, migrate_settings, with_defaults_of_0_2
+from tfdist.store.settings import read_config_file
 from tfdist.sweeps.results import SweepResult, Trial
+from tfdist.sweeps.search import JOURNAL
+
+_REVISION = 2
+"""The `revision` in a new sweep.json, which says which defaults and which score the sweep uses."""
 
 _MAY_CHANGE = ("sweep.trials", "sweep.seeds", "sweep.sampler", "sweep.pruner")
 
 
 class StoredSweep(BaseModel):
-    """What a resume needs of sweep.json."""
+    """The fields of sweep.json that are needed to resume a sweep."""
 
     id: str
     trials: list[Trial]
@@ -40,15 +42,25 @@ class StoredSweep(BaseModel):
     config: dict[str, Any]
 
 
+def was_begun_by_0_2(path: Path) -> bool:
+    """Returns whether release 0.2 began the sweep in a directory."""
+    stored = None
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        stored = {**json.loads((path / "sweep.json").read_bytes())}
+    return is_sweep_of_0_2(stored, map(latest_about, path.glob("*/checkpoints")))
+
+
 class SweepDirectory:
+    """A sweep's locked directory, which reads and writes sweep.json and best.yaml."""
+
     def __init__(self, path: Path, config: Config, wait_seconds: float, warn: Callable[[str], None]) -> None:
         """Locks the directory. Refuses to go on with other settings than the earlier trials had."""
         self.path = path
         self.logs = path / "logs"
         self._file = path / "sweep.json"
-        self.has_first_revision = has_first_revision(path)
-        if self.has_first_revision:
-            config = with_first_defaults(config, is_trial=False)
+        self.is_of_0_2 = was_begun_by_0_2(path)
+        if self.is_of_0_2:
+            config = with_defaults_of_0_2(config, is_trial=False)
         self._settings = _comparable(config)
         self._scrubber = LogScrubber(self.logs.absolute())
         self._file_is_damaged = False
@@ -73,7 +85,9 @@ class SweepDirectory:
         try:
             stored = json.loads(self._file.read_bytes())
             check_format(stored["format"], self._file, SWEEP_FORMAT)
-            return StoredSweep.model_validate(stored)
+            sweep = StoredSweep.model_validate(stored)
+            sweep.config = migrate_settings(sweep.config)
+            return sweep
         except LaterFormat:
             raise
         except PermissionError as error:
@@ -91,7 +105,7 @@ class SweepDirectory:
         return None
 
     def _check_settings(self, stored: StoredSweep, config: Config) -> None:
-        changes = _that_matter(find_changes(as_it_ran(stored.config), self._settings, plain(config, given_only=True)))
+        changes = _that_matter(find_changes(stored.config, self._settings, plain(config, given_only=True)))
         if not changes:
             return
         has_scores = any(trial.score is not None for trial in (*stored.trials, *stored.seeds))
@@ -105,11 +119,11 @@ class SweepDirectory:
         self.stored = None
 
     def refuse_other_settings(self, run: str, config: Config) -> None:
-        """Raises if the folder `run` holds weights that other settings trained, whose score would pass for these."""
+        """Raises a `ConfigError` if the folder `run` holds a checkpoint that was trained with other settings."""
         trained = latest_about(self.path / run / "checkpoints").get("settings")
         if not trained:
             return
-        changes = find_changes(as_it_ran(trained), _comparable(config), plain(config, given_only=True))
+        changes = find_changes(migrate_settings(trained), _comparable(config), plain(config, given_only=True))
         if changes_that_matter := _that_matter(changes):
             raise ConfigError(
                 f"directory: {self.path / run} was trained with other settings than this sweep gives it, which would "
@@ -131,7 +145,7 @@ class SweepDirectory:
         self._file_is_damaged = False
         fields = {key: value for key, value in vars(result).items() if key != "directory"}
         fields |= {key: [plain(vars(trial)) for trial in fields[key]] for key in ("trials", "seeds")}
-        versions = {"format": SWEEP_FORMAT, "revision": 1 if self.has_first_revision else REVISION}
+        versions = {"format": SWEEP_FORMAT, "revision": 1 if self.is_of_0_2 else _REVISION}
         write_json(self._file, {**versions, "id": self.id, **fields, "config": self._settings})
 
     def write_best(self, run: str, config: Config) -> None:
@@ -154,6 +168,6 @@ def _comparable(config: Config) -> dict[str, Any]:
 
 
 def _that_matter(changes: Iterable[Change]) -> list[Change]:
-    """Returns the changes after which scores could not be compared."""
+    """Returns the changed settings that would make new trials' scores incomparable with the earlier ones."""
     about_learning = [change for change in changes if change.affects_learning or change.setting == "steps"]
     return [change for change in about_learning if not change.setting.startswith(_MAY_CHANGE)]

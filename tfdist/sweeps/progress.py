@@ -1,4 +1,4 @@
-"""One display for a whole sweep: a line for each run that ends, and in a terminal a bar below those."""
+"""Shows a sweep's progress: a line for each run that ends, and in a terminal a progress bar."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from tfdist.reporting.log import RunLog, printable
 from tfdist.reporting.progress import amount, clock_time
 from tfdist.sweeps.results import SweepResult, Trial
 
-_REDRAW_SECONDS, _LINE_SECONDS = 0.25, 60.0
+_REDRAW_SECONDS = 0.25
+_LINE_SECONDS = 60.0
 
 
 def describe_settings(trial: Trial) -> str:
@@ -28,13 +29,21 @@ def describe_settings(trial: Trial) -> str:
 
 class SweepProgress(Callback):
     def __init__(self, log: RunLog, runs: int) -> None:
-        self._log, self._runs, self._started = log, runs, time.monotonic()
-        self._done, self._name, self._steps, self._score = 0, "", 1, ""
+        self._log = log
+        self._runs = runs
+        self._started = time.monotonic()
+        self._done = 0
+        self._name = ""
+        self._steps = 1
+        self._score = ""
         self._shown_at = self._started
 
     def begin(self, trial: Trial, done: int, steps: int) -> None:
-        """`done` runs have come before it."""
-        self._done, self._name, self._steps, self._score = done, trial.directory, steps, ""
+        """Starts showing the progress of a trial, after `done` earlier runs."""
+        self._done = done
+        self._name = trial.directory
+        self._steps = steps
+        self._score = ""
         self._show(0)
 
     def on_evaluation(self, evaluation: Evaluation) -> None:

@@ -1,4 +1,4 @@
-"""What a sweep has found."""
+"""The results of a sweep: its trials, the best of them, and the mean score over seeds."""
 
 from __future__ import annotations
 
@@ -18,31 +18,35 @@ class Trial:
 
     number: int
     settings: Mapping[str, Any]
-    """Those in which it differs from the config, by their dotted keys."""
+    """The settings in which the trial differs from the sweep's config, by their dotted keys."""
     state: Literal["running", "complete", "pruned", "failed"] = "running"
     score: float | None = None
-    """The mean return of its final evaluation."""
+    """The mean return of the trial's final evaluation, or None if it has none."""
     directory: str
-    """Inside the sweep's."""
+    """The name of the trial's run directory, which lies inside the sweep's directory."""
     error: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class SweepResult:
+    """What `tfdist.sweep` returns: every trial, the best one, and that one's score on fresh seeds."""
+
     directory: Path
     best_trial: int | None
-    """Its position in `trials`."""
+    """The index in `trials` of the complete trial with the highest score."""
     trials: Sequence[Trial]
     seeds: Sequence[Trial]
-    """The winner's runs on fresh seeds. With no space, these are the trials."""
+    """The runs of the best settings on fresh seeds. With no search space, these are the trials."""
     score: float | None
-    """Their mean. The winner's own score is partly luck, and so is not counted."""
+    """The mean score of the runs in `seeds`. The best trial's own score is partly luck, and so is not counted."""
     low: float | None
+    """The lower end of a 95% confidence interval for `score`, or None with fewer than two seeds."""
     high: float | None
-    """With `low`, a 95% interval for the mean over all seeds. It needs two, and stays within the returns seen."""
+    """The upper end of a 95% confidence interval for `score`. Both ends stay within the returns that were seen."""
 
 
 def best_of(trials: Sequence[Trial]) -> Trial | None:
+    """Returns the complete trial with the highest score, or None if no trial is complete."""
     return max((trial for trial in trials if trial.state == "complete"), key=lambda t: t.score or 0.0, default=None)
 
 
@@ -52,7 +56,7 @@ def summed_up(
     seeds: Sequence[Trial],
     bounds: tuple[float, float] = (-math.inf, math.inf),
 ) -> SweepResult:
-    """`bounds` are the lowest and the highest that a score can be."""
+    """Returns the result of a sweep's trials and seeds, with its confidence interval kept within `bounds`."""
     best = best_of(trials)
     scores = [seed.score for seed in seeds if seed.score is not None]
     has_interval = len(scores) > 1

@@ -1,35 +1,42 @@
-"""Asks Optuna for trials, and tells it how they went."""
+"""Asks Optuna for the settings of each trial, tells it their scores, and keeps its study in optuna.log."""
 
 from __future__ import annotations
 
 import contextlib
 import inspect
+import json
 import math
+import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from tfdist.config.secrets import mask
-from tfdist.config.sweep import OptunaChoice, SweepSettings
+from tfdist.config.sections import OptunaChoice, SweepSettings
 from tfdist.config.values import suggestion
 from tfdist.core.errors import ConfigError
 from tfdist.core.extras import import_extra
-from tfdist.store.files import strict_json
-from tfdist.sweeps.journal import JOURNAL, Journal
+from tfdist.store.files import explaining, open_private, replacing, set_aside, strict_json
 from tfdist.sweeps.results import Trial
 from tfdist.sweeps.space import Space
 
+JOURNAL = "optuna.log"
+
+Row = dict[str, Any]
+
 Curve = Callable[[Trial], Iterable[tuple[float, float]]]
-"""Gives the score of each of a trial's evaluations, with the share of the trial's steps that came before it."""
+"""A function that gives a trial's learning curve, as pairs of a score and the share of the steps done by then."""
 
 _STUDY = "tfdist"
 _STATES: dict[str, Any] = {"COMPLETE": "complete", "PRUNED": "pruned", "FAIL": "failed"}
 _DEFAULTS: dict[str, dict[str, Any]] = {"MedianPruner": {"n_warmup_steps": 3}}
-"""A learning curve says little in its first tenths."""
+"""Default arguments for Optuna's classes. The pruner waits, since the start of a learning curve says little."""
 
 
 class Search:
+    """An Optuna study that draws a sweep's trials, prunes poor ones, and survives a kill or a damaged journal."""
+
     def __init__(self, settings: SweepSettings, space: Space, seed: int) -> None:
         """Checks the sampler and the pruner. Nothing is written until `open` is called."""
         self._optuna = import_extra("optuna", "sweep", "A sweep with a space")
@@ -71,7 +78,8 @@ class Search:
 
     def _sampler(self, number: int) -> Any:
         """Makes a sampler for one trial, so that a resume draws what an unbroken sweep would, and nothing twice."""
-        choice, space = self._settings.sampler, self._space
+        choice = self._settings.sampler
+        space = self._space
         grid = {key: space.labels(key) for key, given in space.dimensions.items() if isinstance(given, list)}
         name = choice.name.strip().lower()
         if name.startswith("grid") and len(grid) < len(space.dimensions):
@@ -244,12 +252,13 @@ class Search:
             return progress < 1 and bool(self._current.should_prune())
 
     def _report(self, score: float, progress: float) -> None:
-        """Trials are compared by their first evaluation in each tenth of the run."""
+        """Reports a score to Optuna if it is the current trial's first in that tenth of its steps."""
         tenth = math.floor(10 * progress + 1e-9)
         if tenth not in self._study.get_trials(deepcopy=False)[self._current.number].intermediate_values:
             self._current.report(score, tenth)
 
     def tell(self, trial: Trial) -> None:
+        """Records the final state and score of the current trial in the study."""
         state = self._optuna.trial.TrialState[next(name for name, own in _STATES.items() if own == trial.state)]
         with self._quietly():
             self._current.set_user_attr("score", trial.score)
@@ -260,3 +269,59 @@ class Search:
                 if "Study.stop" not in str(error):
                     raise
                 self._study.set_user_attr("exhausted", True)
+
+
+class Journal:
+    """A backend for Optuna's `JournalStorage`, which writes the same file as Optuna's own `JournalFileBackend`.
+
+    It needs no lock of its own, since the sweep holds its directory's. It keeps the rows in memory, so it can write
+    them all again if the file is deleted while the sweep is going.
+    """
+
+    def __init__(self, path: Path) -> None:
+        """Reads the rows up to the first damaged one. It writes nothing until `save` is called."""
+        self._path = path
+        self.rows: list[Row] = []
+        self.rows_read = 0
+        """The number of journal rows that Optuna has read. If Optuna raises, the last row read was the cause."""
+        self.is_damaged = False
+        self._saved_bytes: int | None = None
+        with explaining(path):
+            lines = path.read_bytes().split(b"\n") if path.exists() else []
+        for line in lines[:-1]:  # what follows the last newline was torn by a kill
+            try:
+                self.rows.append(dict(json.loads(line)))
+            except (ValueError, TypeError):
+                self.is_damaged = True
+                break
+
+    def read_logs(self, log_number_from: int) -> Iterator[Row]:
+        for number in range(log_number_from, len(self.rows)):
+            self.rows_read = number + 1
+            yield self.rows[number]
+
+    def append_logs(self, logs: list[Row]) -> None:
+        added = _encoded(logs)
+        self.rows += map(json.loads, added.splitlines())
+        if self._saved_bytes is None:
+            return
+        with explaining(self._path), open_private(self._path, "ab") as file:
+            if file.tell() >= self._saved_bytes:
+                file.write(added)
+                file.flush()
+                os.fsync(file.fileno())
+                self._saved_bytes = file.tell()
+                return
+        self.save()
+
+    def save(self) -> None:
+        """Writes all the rows, and from now on each new one. A damaged file is kept under another name."""
+        if self.is_damaged and self._path.exists():
+            set_aside(self._path, "damaged")
+        self.is_damaged = False
+        with replacing(self._path) as file:
+            self._saved_bytes = file.write(_encoded(self.rows))
+
+
+def _encoded(rows: list[Row]) -> bytes:
+    return "".join(f"{json.dumps(row, separators=(',', ':'))}\n" for row in rows).encode()

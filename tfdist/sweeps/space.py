@@ -1,4 +1,4 @@
-"""A sweep's space: its dimensions, checked before any trial, and the config of each point in it."""
+"""Checks a sweep's search space before any trial runs, and builds the config for each point in that space."""
 
 from __future__ import annotations
 
@@ -8,24 +8,24 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tfdist.config.inheriting import MACHINE_KEYS
-from tfdist.config.layers import merge_layers, validate
-from tfdist.config.reading import Layer, key_path, layer_at
+from tfdist.config.merging import Layer, key_path, layer_at, merge_layers
 from tfdist.config.references import given_settings
+from tfdist.config.resuming import MACHINE_KEYS
 from tfdist.config.schema import Config
 from tfdist.config.secrets import has_withheld, withhold
-from tfdist.config.sweep import Range
+from tfdist.config.sections import Range
+from tfdist.config.validation import validate
 from tfdist.config.writing import plain
 from tfdist.core.errors import ConfigError
 from tfdist.envs.factories import EnvFactory
 from tfdist.store.files import strict_json
-from tfdist.sweeps.first_revision import with_first_defaults
+from tfdist.store.migrations import with_defaults_of_0_2
 
 Point = Mapping[str, Any]
-"""Settings by their dotted keys."""
+"""One trial's values for the searched settings, by their dotted keys."""
 
 _FIXED_KEYS = (*MACHINE_KEYS, "seed", "sweep", "evaluation", "envs", "observation_space", "action_space")
-"""All trials share one cluster, and are scored alike."""
+"""The settings that a sweep cannot search, because all trials share one cluster and must be scored alike."""
 
 
 def _label(value: Any) -> Any:
@@ -33,9 +33,11 @@ def _label(value: Any) -> Any:
 
 
 class Space:
-    def __init__(self, config: Config, has_first_revision: bool = False) -> None:
+    """The settings that a sweep searches, each with its list of values or its range."""
+
+    def __init__(self, config: Config, is_of_0_2: bool = False) -> None:
         assert config.sweep
-        self._has_first_revision = has_first_revision
+        self._is_of_0_2 = is_of_0_2
         self._base = {key: value for key, value in given_settings(config).items() if key != "sweep"}
         self.dimensions: dict[str, Range | list[Any]] = config.sweep.space
         self._first = {
@@ -45,20 +47,24 @@ class Space:
             if key_path(key)[0] in _FIXED_KEYS:
                 raise ConfigError(f"sweep.space: {key} must be the same in every trial; set it outside the sweep")
         self.whole_keys = {key for key, given in self.dimensions.items() if self._is_whole(key, given)}
-        """Those of the ranges that hold only whole numbers."""
+        """The keys of the searched ranges that give only whole numbers."""
         self._first |= {key: int(self._first[key]) for key in self.whole_keys}
         for key, given in self.dimensions.items():
             for value in given if isinstance(given, list) else self._examples(key, given):
                 self._refuse_unsuited(key, self.config_at({**self._first, key: value}), config)
 
     def config_at(self, point: Point, directory: Path | None = None) -> Config:
+        """Returns the sweep's config with one trial's settings merged in."""
         layers = [Layer(self._base, "config"), *(layer_at(key, value, "sweep.space") for key, value in point.items())]
         layers.append(Layer({"directory": directory, "progress": False}, "sweep"))
         config = validate(Config, merge_layers(layers), layers)
-        return with_first_defaults(config, is_trial=True) if self._has_first_revision else config
+        return with_defaults_of_0_2(config, is_trial=True) if self._is_of_0_2 else config
 
     def _is_whole(self, key: str, given: Range | list[Any]) -> bool:
-        """If its ends are, and the setting takes no fraction. Only its ends can tell for an argument of the env's."""
+        """Returns whether a range should give only integers: its ends are whole, and the setting takes no fraction.
+
+        Nothing validates an env's argument, so for such a setting the ends alone decide.
+        """
         if isinstance(given, list) or any(number % 1 for number in (given.low, given.high, given.step or 1)):
             return False
         if "kwargs" in key or given.step:
@@ -83,16 +89,16 @@ class Space:
             raise ConfigError(f"sweep.space: {key} changes the env, so name that as an id or as module:callable")
 
     def labels(self, key: str) -> list[Any]:
-        """Returns a list's values as Optuna can store them."""
+        """Returns the listed values of a searched setting, in a form that Optuna can store."""
         return [_label(value) for value in self._stored_values(key)]
 
     def _stored_values(self, key: str) -> list[Any]:
-        """Returns a list's values as plain data. One with a secret is told from the others by its position."""
+        """Returns a searched setting's listed values as plain data. A withheld secret is marked with its position."""
         values = plain(withhold({key: self.dimensions[key]})[key])
         return [f"{_label(value)} #{n}" if has_withheld(value) else value for n, value in enumerate(values, 1)]
 
     def stored(self, point: Point) -> Point:
-        """Returns a point as it may be stored or shown, which is with no secret."""
+        """Returns a trial's settings with no secret, so that they can be stored or shown."""
         stored = plain(point)
         for key, given in self.dimensions.items():
             if key in point and isinstance(given, list):

@@ -1,4 +1,4 @@
-"""`sweep`: the loop over trials, and then over seeds."""
+"""Runs a sweep: first the trials of the search, and then the best settings on each fresh seed."""
 
 from __future__ import annotations
 
@@ -13,19 +13,18 @@ from tfdist.cluster.spec import place
 from tfdist.config.loading import Source, load_config
 from tfdist.config.schema import Config
 from tfdist.config.secrets import mask
-from tfdist.config.sweep import SweepSettings
+from tfdist.config.sections import SweepSettings
 from tfdist.core.errors import ConfigError, TfdistError
 from tfdist.core.events import Callback, Evaluation
 from tfdist.envs.factories import EnvFactory
 from tfdist.reporting.log import RunLog
 from tfdist.store.directory import fresh_directory
 from tfdist.store.files import iterate_rows
-from tfdist.sweeps.directory import SweepDirectory
-from tfdist.sweeps.first_revision import first_score, has_first_revision
-from tfdist.sweeps.journal import JOURNAL
+from tfdist.store.migrations import score_of_0_2
+from tfdist.sweeps.directory import SweepDirectory, was_begun_by_0_2
 from tfdist.sweeps.progress import SweepProgress
 from tfdist.sweeps.results import SweepResult, Trial, best_of, summed_up
-from tfdist.sweeps.search import Search
+from tfdist.sweeps.search import JOURNAL, Search
 from tfdist.sweeps.space import Space
 from tfdist.sweeps.trial_runner import ScoreOf, TrialRunner
 from tfdist.training.setup import pack_envs, with_training_defaults
@@ -44,13 +43,15 @@ def sweep(config: Source = None, /, **settings: Any) -> SweepResult:
 
 
 def run_sweep(config: Config, *, start_loopback_tasks: bool = False) -> SweepResult:
+    """Runs or resumes the sweep that a config describes, and returns its result."""
     settings = config.sweep or SweepSettings()
     _refuse_unsuited(config, settings)
-    config, placement = config.model_copy(update={"sweep": settings}), place(config)
+    placement = place(config)
+    config = config.model_copy(update={"sweep": settings})
     shared = config
     if config.cluster.worker is None and placement.tasks("worker"):  # their number might follow a searched setting
         shared = config.model_copy(update={"workers": len(placement.tasks("worker"))})
-    space = Space(shared, bool(config.directory and has_first_revision(config.directory)))
+    space = Space(shared, bool(config.directory and was_begun_by_0_2(config.directory)))
     pack_envs(with_training_defaults(config), placement)  # so that a mistake in the env does not fail trial after trial
     search = Search(settings, space, config.seed) if settings.space else None
     with contextlib.ExitStack() as stack:
@@ -88,6 +89,8 @@ def _refuse_unsuited(config: Config, settings: SweepSettings) -> None:
 
 
 class _Pruning(Callback):
+    """A callback that stops a trial early when Optuna's pruner finds its evaluations poor."""
+
     def __init__(self, search: Search, steps: int, score_of: ScoreOf) -> None:
         self._search = search
         self._steps = steps
@@ -120,7 +123,7 @@ class _Sweep:
         self._runner = runner
         self._log = log
         self._progress = SweepProgress(log, settings.seeds + (settings.trials if search else 0))
-        # Those of an earlier start, which may have had another winner.
+        # An earlier start of the sweep may have run its seeds for another winner.
         self._earlier_seeds = {seed.directory: seed for seed in (directory.stored.seeds if directory.stored else ())}
         self._seeds: list[Trial] = []
         log.info(f"Sweeping, with results in {directory.path}.")
@@ -179,15 +182,15 @@ class _Sweep:
                     yield score, row["steps"] / (config.steps or 1)
 
     def _score_of(self, evaluation: Mapping[str, Any]) -> float | None:
-        if self._directory.has_first_revision:
-            return first_score(evaluation)
+        if self._directory.is_of_0_2:
+            return score_of_0_2(evaluation)
         return None if evaluation.get("capped_episodes") and not self._has_horizon else evaluation["mean_return"]
 
     def _bounds(self) -> tuple[float, float]:
         """Returns the range of the returns of all the episodes that the seeds' evaluations have played."""
         paths = [self._directory.path / seed.directory / "evaluations.jsonl" for seed in self._seeds]
         rows = [row for path in paths for row in iterate_rows(path)]
-        if self._directory.has_first_revision and any("win_rate" in row for row in rows):
+        if self._directory.is_of_0_2 and any("win_rate" in row for row in rows):
             return -1.0, 1.0
         scores = [seed.score for seed in self._seeds if seed.score is not None]
         lowest = min((row.get("min_return", -math.inf) for row in rows), default=-math.inf)
@@ -195,8 +198,8 @@ class _Sweep:
         return min([lowest, *scores]), max([highest, *scores])
 
     def _run_seed(self, number: int, winner: Trial | None) -> None:
-        """The search has used the config's own seed."""
-        seed = self._seed + number + bool(winner)
+        """Runs the best settings on one more seed, unless an earlier start of the sweep has already done so."""
+        seed = self._seed + number + bool(winner)  # the search has used the config's own seed
         name = f"{winner.directory}-seed-{seed}" if winner else f"seed-{seed}"
         trial = Trial(number=number, settings={**(winner.settings if winner else {}), "seed": seed}, directory=name)
         if name in self._earlier_seeds and self._earlier_seeds[name].state == "complete":

@@ -23,17 +23,22 @@ from tfdist.training.loop import run_training
 from tfdist.training.setup import pack_envs, source_class, with_training_defaults
 
 ScoreOf = Callable[[Mapping[str, Any]], float | None]
-"""Takes an evaluation's fields, or its row of evaluations.jsonl. It gives None for a score that is not ranked."""
+"""A function from an evaluation's fields to a trial's score. It returns None if the evaluation cannot be ranked."""
 
 
 class TrialRunner:
+    """Trains a sweep's trials one after another, and keeps one cluster running for them all."""
+
     def __init__(self, cluster_id: str, logs: Path, log: logging.Logger, start_loopback_tasks: bool) -> None:
-        self._id, self._logs, self._log, self._start_loopback_tasks = cluster_id, logs, log, start_loopback_tasks
+        self._id = cluster_id
+        self._logs = logs
+        self._log = log
+        self._start_loopback_tasks = start_loopback_tasks
         self._cluster: GrpcCluster | None = None
         self._has_failed = False
 
     def run(self, trial: Trial, config: Config, callbacks: Sequence[Callback], score_of: ScoreOf) -> Trial:
-        """The trial's own faults make it `failed`. Those of the cluster or the disk are raised."""
+        """Trains one trial, and returns it as complete or failed. An error of the cluster or the disk is raised."""
         try:
             cluster = self._cluster_for(config)
             result = run_training(
@@ -57,11 +62,12 @@ class TrialRunner:
         return replace(trial, state="complete", score=score)
 
     def _cluster_for(self, config: Config) -> GrpcCluster:
-        """A task that an env's error has ended does not come back by itself, so after a failure all start anew."""
+        """Returns the shared cluster. It is restarted after a failed trial, whose error may have ended a task."""
         if self._cluster and self._has_failed:
             self.close("stopped")
         if not self._cluster:
-            config, self._has_failed = with_training_defaults(config), False
+            self._has_failed = False
+            config = with_training_defaults(config)
             placement = place(config, start_loopback_tasks=self._start_loopback_tasks)
             plan = RunPlan(config, placement, 0, "", source_class(config).job)
             with contextlib.suppress(OSError):  # the tasks can do without their logs

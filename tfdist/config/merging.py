@@ -1,0 +1,134 @@
+"""Merges settings: overrides into a config file, a config into a stored run, and a policy's into the top level."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tfdist.config.optimizers import has_own_learning_rate
+from tfdist.config.values import normal_key
+from tfdist.config.walking import KeyPath, given_in, inside_policy, is_space, keys_are_ours
+from tfdist.core.errors import ConfigError
+
+SPACE_KEYS = ("observation_space", "action_space")
+
+_ALGORITHM = ("algorithm",)
+_OPTIMIZER = ("algorithm", "optimizer")
+_SWITCHES = (("evaluation",), ("self_play",))
+
+_SHORT_FORMS: dict[KeyPath, str] = {("data",): "path", ("deployment",): "mode"}
+"""Maps each section that may be written as one word to the key which that word sets."""
+
+_OTHER_INTERVAL = {"every_steps": "every_episodes", "every_episodes": "every_steps"}
+_OTHER_ENV_COUNT = {"envs": "envs_per_worker", "envs_per_worker": "envs"}
+
+
+@dataclass
+class Layer:
+    """The settings from one source, such as a file or a `key=value` word, and where each setting was written."""
+
+    data: dict[str, Any]
+    origin: str
+    lines: dict[KeyPath, int] = field(default_factory=dict)
+    key: KeyPath = ()
+    """The key of the `key=value` word that this layer came from. The key is empty for any other source."""
+    is_file: bool = False
+
+
+def key_path(dotted: str) -> KeyPath:
+    """Splits a dotted key, such as `algorithm.epochs`, into its normalised parts."""
+    path: KeyPath = ()
+    for part in dotted.split("."):
+        if path == ("sweep", "space"):  # the rest is one of the space's keys
+            return (*path, dotted.split(".", 2)[2])
+        path += (normal_key(part) if keys_are_ours(path) else part,)
+    return path
+
+
+def layer_at(dotted: str, value: Any, origin: str) -> Layer:
+    """Returns a layer that sets one dotted key to a value."""
+    path = key_path(dotted)
+    for part in reversed(path):
+        value = {part: value}
+    return Layer(value, origin, key=path)
+
+
+def merge_layers(layers: list[Layer]) -> dict[str, Any]:
+    """Merges a config, which is the first layer, with its overrides. A later layer wins over an earlier one."""
+    first, *overrides = layers
+    data = merge({}, first.data)
+    # An override of either env count replaces the config's. Two overrides are both kept, and so are refused.
+    for layer in overrides:
+        for key, value in layer.data.items():
+            if value is not None:
+                data.pop(_OTHER_ENV_COUNT.get(normal_key(key)), None)
+    for layer in overrides:
+        if len(layer.key) > 1 and layer.key[0] == "model" and isinstance(own := data.get("model"), str) and own:
+            raise ConfigError(f"{layer.origin}: it sets the default network, but the model is {own}; change that model")
+        data = merge(data, layer.data)
+    return data
+
+
+def merge(base: Any, update: Any, path: KeyPath = (), *, inherited: bool = False) -> Any:
+    """Returns the settings `base` with `update` put over them. Mappings are merged, and other values are replaced.
+
+    Both lie at `path` in a config, and neither is changed. A key that `update` gives as None stays None.
+
+    `inherited` says that `base` only supplies what `update` leaves out, as a stored run does for a resume, and the top
+    level does for a policy. Then a whole schedule, optimizer or space replaces the inherited one, an inherited setting
+    that conflicts with a given one is dropped, and `evaluation: true` keeps the inherited evaluation settings.
+    """
+    base = given_in(base)
+    update = _long_form(given_in(update), path)
+    if inherited and path in _SWITCHES and isinstance(base, dict) and _is_on(update):
+        return base
+    if not _is_mapping(update) or not (keys_are_ours(path) or type(update) is dict):
+        return update
+    if inside_policy(path) == _OPTIMIZER and isinstance(base, str):  # so that an override can add kwargs to a name
+        base = {"name": base}
+
+    is_replaced = not _is_mapping(base) or (inherited and is_one_value(update, path))
+    merged = {} if is_replaced else dict(base)
+    items = [(normal_key(key) if keys_are_ours(path) else key, value) for key, value in update.items()]
+    for key in _conflicting_keys(dict(items), path, inherited):
+        merged.pop(key, None)
+    for key, value in items:
+        merged[key] = merge(merged.get(key), value, (*path, key), inherited=inherited)
+    return merged
+
+
+def is_one_value(settings: Mapping[str, Any], path: KeyPath) -> bool:
+    """Returns whether the mapping at `path` is a space, a whole schedule or a named optimizer, and so is one value."""
+    path = inside_policy(path)
+    is_schedule = len(path) == 2 and path[0] == "algorithm" and "start" in settings and "end" in settings
+    is_optimizer = path == _OPTIMIZER and "name" in settings
+    return is_schedule or is_optimizer or (len(path) == 1 and path[0] in SPACE_KEYS)
+
+
+def _long_form(value: Any, path: KeyPath) -> Any:
+    if inside_policy(path) == _ALGORITHM and isinstance(value, str):
+        return {"name": value}
+    if path in _SHORT_FORMS and isinstance(value, str | os.PathLike) and str(value).strip():
+        return {_SHORT_FORMS[path]: value}
+    return value
+
+
+def _conflicting_keys(update: dict[str, Any], path: KeyPath, inherited: bool) -> Iterator[str]:
+    """Yields the keys of earlier settings that cannot stand beside `update`."""
+    others = _OTHER_INTERVAL if path == ("evaluation",) else _OTHER_ENV_COUNT if inherited and not path else {}
+    for key, other in others.items():
+        if update.get(key) is not None and other not in update:
+            yield other
+    is_algorithm = inherited and inside_policy(path) == _ALGORITHM
+    if is_algorithm and "learning_rate" not in update and has_own_learning_rate(update.get("optimizer")):
+        yield "learning_rate"
+
+
+def _is_mapping(value: object) -> bool:
+    return isinstance(value, Mapping) and not is_space(value)
+
+
+def _is_on(value: object) -> bool:
+    return str(value).strip().lower() in ("true", "yes", "on")
