@@ -1,1 +1,1 @@
-"""Making envs, describing their spaces, and stepping them."""
+"""Makes envs, finds their spaces, and steps them."""

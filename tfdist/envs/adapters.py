@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +17,7 @@ from tfdist.envs.multiagent.games import as_game, has_several_agents
 
 
 def adapt(env: Any) -> Any:
+    """Returns an env of any supported library with the interface that tfdist steps. Raises ConfigError for others."""
     if has_several_agents(env):
         return as_game(env)
     if hasattr(env, "num_envs") and hasattr(env, "single_action_space"):
@@ -31,7 +33,8 @@ def adapt(env: Any) -> Any:
 
 
 def _gives_time_steps(env: Any) -> bool:
-    """Their wrappers pass every attribute on, so one round a Gym env has an `action_space` too."""
+    """Returns True for a dm_env or TF-Agents env, whose `step` returns a `TimeStep`."""
+    # The classes are checked first, because a TF-Agents wrapper of a Gym env has an `action_space` too.
     bases = {f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in type(env).__mro__}
     if bases & {"tf_agents.PyEnvironment", "dm_env.Environment"}:
         return True
@@ -44,6 +47,8 @@ def _takes(function: Any, name: str) -> bool:
 
 
 class _Adapter(gymnasium.Env):
+    """The base of the Gymnasium envs that hold another library's env as `inner`."""
+
     def __init__(self, env: Any) -> None:
         self.inner = env
         if isinstance(metadata := getattr(env, "metadata", None), Mapping):
@@ -55,10 +60,9 @@ class _Adapter(gymnasium.Env):
 
     def _seed(self, seed: int | None) -> None:
         if seed is not None and callable(getattr(self.inner, "seed", None)):
-            try:  # noqa: SIM105
+            # TF-Agents' base class raises this. Such an env draws from the global generators, which are seeded.
+            with contextlib.suppress(NotImplementedError):
                 self.inner.seed(seed)
-            except NotImplementedError:
-                pass  # TF-Agents' base class; such an env draws from the global generators, which are seeded
 
     def _refuse_options(self, options: Any) -> None:
         if options:
@@ -73,7 +77,7 @@ class _Adapter(gymnasium.Env):
 
 
 class OldGymEnv(_Adapter):
-    """`reset` may take no seed and return no info, and `step` may return one `done` flag."""
+    """Adapts an old Gym env, whose `reset` may take no seed and return no info, and whose `step` may return `done`."""
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
@@ -81,7 +85,8 @@ class OldGymEnv(_Adapter):
         self.action_space = _from_gym(env.action_space)
         # An old wrapper takes **kwargs whatever lies inside it, so ask the innermost env.
         reset = getattr(env, "unwrapped", env).reset
-        self._takes_seed, self._takes_options = _takes(reset, "seed"), _takes(reset, "options")
+        self._takes_seed = _takes(reset, "seed")
+        self._takes_options = _takes(reset, "options")
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         arguments: dict[str, Any] = {}
@@ -105,7 +110,7 @@ class OldGymEnv(_Adapter):
 
 
 def five_tuple(result: Any) -> Any:
-    """A step's result with truncation kept apart from termination."""
+    """Returns a step's result as Gymnasium's five values, splitting old Gym's `done` into terminated and truncated."""
     if not isinstance(result, tuple | list) or len(result) not in (4, 5):
         raise ValueError(f"step must return (observation, reward, terminated, truncated, info), not {result!r:.200}")
     if len(result) == 5:
@@ -116,6 +121,7 @@ def five_tuple(result: Any) -> Any:
 
 
 def _from_gym(space: Any) -> Any:
+    """Converts a space of the old `gym` package into the same Gymnasium space."""
     if isinstance(space, spaces.Space):
         return space
     kinds = {base.__name__ for base in type(space).__mro__}
@@ -135,7 +141,7 @@ def _from_gym(space: Any) -> Any:
 
 
 class TimeStepEnv(_Adapter):
-    """dm_env and TF-Agents: a last step with discount 0 is a termination, and any other a truncation."""
+    """Adapts a dm_env or TF-Agents env. A last step with discount 0 is a termination, and any other is a truncation."""
 
     _LAST = 2
 
@@ -164,20 +170,23 @@ class TimeStepEnv(_Adapter):
         return step.observation, reward, terminated, last and not terminated, info
 
     def _info(self) -> Any:
-        """TF-Agents keeps it apart from the time step."""
+        """Returns the info of the last step, which a TF-Agents env gives through `get_info`."""
         try:
             info = self.inner.get_info() if self._has_info else None
         except NotImplementedError:
-            self._has_info, info = False, None
+            self._has_info = False
+            info = None
         return info if isinstance(info, Mapping) else {}
 
 
 def _from_spec(spec: Any, action: bool = False) -> Any:
+    """Converts a nest of dm_env or TF-Agents array specs into a Gymnasium space."""
     if isinstance(spec, Mapping):
         return spaces.Dict([(key, _from_spec(part, action)) for key, part in spec.items()])
     if isinstance(spec, list | tuple):
         return spaces.Tuple([_from_spec(part, action) for part in spec])
-    dtype, shape = np.dtype(spec.dtype), tuple(spec.shape)
+    dtype = np.dtype(spec.dtype)
+    shape = tuple(spec.shape)
     if dtype.kind not in "biuf":
         return spec
     if dtype.kind == "b":
@@ -193,6 +202,7 @@ def _from_spec(spec: Any, action: bool = False) -> Any:
 
 
 def _to_spec(action: Any, spec: Any) -> Any:
+    """Converts an action into the containers and dtypes that the env's action spec asks for."""
     if isinstance(spec, Mapping):
         return {key: _to_spec(action[key], part) for key, part in spec.items()}
     if isinstance(spec, list | tuple):

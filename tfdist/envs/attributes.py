@@ -1,4 +1,4 @@
-"""Finds and sets an env's attributes, through its wrappers, as `set_env` and hindsight need to."""
+"""Finds and sets an env's attributes through its wrappers, for `set_env` and for hindsight."""
 
 from __future__ import annotations
 
@@ -15,11 +15,15 @@ _MOST_LAYERS = 100
 
 
 def settable_names(env: object) -> set[str]:
+    """Returns the names of the attributes that can be set on an env or on any of its wrappers."""
     return {name for layer in _layers(env) for name in dir(layer) if _can_set(layer, name)}
 
 
 def set_attribute(env: object, name: str, value: object) -> None:
-    """On the outermost layer that has it. A plain `setattr` would stop at the first wrapper, and change nothing."""
+    """Sets an attribute on the outermost wrapper or env that has it. Raises ConfigError if none has it.
+
+    A plain `setattr` would add the attribute to the first wrapper, and leave the env unchanged.
+    """
     for layer in _layers(env):
         if _can_set(layer, name):
             setattr(layer, name, value)
@@ -28,7 +32,7 @@ def set_attribute(env: object, name: str, value: object) -> None:
 
 
 def find_method(env: object, name: str) -> Callable[..., Any] | None:
-    """That of the outermost layer that has it."""
+    """Returns the named method of the outermost wrapper or env that has it, or None."""
     for layer in _layers(env):
         if inspect.getattr_static(layer, name, None) is not None:
             return getattr(layer, name)
@@ -36,6 +40,7 @@ def find_method(env: object, name: str) -> Callable[..., Any] | None:
 
 
 def no_such_attribute(name: str, known: set[str]) -> ConfigError:
+    """Returns the error for a `set_env` of an attribute that the env lacks, with the nearest `known` name."""
     public = sorted(other for other in known if not other.startswith("_"))
     return ConfigError(
         f"set_env: the env has no attribute or settable property {name!r:.100}. Set it in the env's __init__, or name "
@@ -44,6 +49,7 @@ def no_such_attribute(name: str, known: set[str]) -> ConfigError:
 
 
 def _layers(env: object) -> Iterator[object]:
+    """Yields an env's wrappers from any supported library, from the outermost inwards, and then the env itself."""
     for _ in range(_MOST_LAYERS):
         yield env
         own = getattr(env, "__dict__", {})

@@ -22,8 +22,6 @@ from tfdist.config.values import suggestion
 from tfdist.core.errors import ConfigError
 from tfdist.envs import pickling
 from tfdist.envs.adapters import adapt
-from tfdist.envs.copies import pickled_instance
-from tfdist.envs.lives import vector_options, with_later_lives
 from tfdist.envs.lookup import OldGymId, find_env, find_exception, find_wrapper
 from tfdist.envs.multiagent.games import has_several_agents
 from tfdist.envs.multiagent.registry import RegisteredGame
@@ -32,18 +30,21 @@ from tfdist.envs.wrappers import (
     ENVPOOL_OPTIONS,
     WrapperRules,
     apply_rules,
-    clips_a_games_rewards,
     has_envpools_default_seed,
     is_from_envpool,
+    is_supersuit_reward_clip,
     options_that_change_returns,
+    vector_options,
+    with_later_lives,
 )
 
-LIVE_AGENTS, STORED_DATA = "live agents", "stored data"
-"""What a run that has no training env is said to train on."""
+# Messages use these in place of an env's name, for a run that has no training env.
+LIVE_AGENTS = "live agents"
+STORED_DATA = "stored data"
 
 
 @dataclass(frozen=True)
-class _Copy:
+class _PickledEnv:
     """An env instance, pickled once, so that each worker env is an independent copy of it."""
 
     name: str
@@ -52,32 +53,39 @@ class _Copy:
 
 @dataclass(frozen=True)
 class EnvFactory:
+    """Makes a run's envs from its settings, and can be sent to the processes that need them."""
+
     source: Any
+    """The `env` setting: an id, `module:name`, a callable, an env instance, or a list of these."""
     kwargs: dict[str, Any] = field(default_factory=dict)
     wrappers: tuple[tuple[Any, dict[str, Any]], ...] = ()
     vector: bool = False
     restart_on: tuple[Any, ...] = ()
     rules: WrapperRules = field(default_factory=WrapperRules)
-    """They are set by the process that makes the envs, and are no part of `to_text`."""
+    """Says which wrappers to bypass. The process that makes the envs sets this, and `to_text` leaves it out."""
 
     @classmethod
     def for_training(cls, config: Config) -> EnvFactory:
-        return cls(config.env, config.env_kwargs, _pairs(config.env_wrappers), config.vector_env, config.restart_on)
+        return cls(
+            config.env, config.env_kwargs, _names_and_kwargs(config.env_wrappers), config.vector_env, config.restart_on
+        )
 
     @classmethod
     def for_evaluation(cls, config: Config) -> EnvFactory:
-        factory, settings = cls.for_training(config), config.evaluation
+        """Returns the factory for evaluation envs: the training one, with the `evaluation` settings applied."""
+        factory = cls.for_training(config)
+        settings = config.evaluation
         if not settings:
             return factory
         if settings.env_wrappers is not None:
-            factory = replace(factory, wrappers=_pairs(settings.env_wrappers))
+            factory = replace(factory, wrappers=_names_and_kwargs(settings.env_wrappers))
         if settings.env is not None:
             return replace(factory, source=settings.env, kwargs=settings.env_kwargs or {}, vector=False)
         return replace(factory, kwargs={**factory.kwargs, **(settings.env_kwargs or {})})
 
     @classmethod
     def by_job(cls, config: Config) -> dict[str, EnvFactory]:
-        """A run on live agents or on data has no training env, and perhaps none at all."""
+        """Returns the factories for the `worker` and `evaluator` jobs, and leaves out a job that has no env."""
         factories = {"worker": cls.for_training(config), "evaluator": cls.for_evaluation(config)}
         if config.source != "workers":
             del factories["worker"]
@@ -85,18 +93,19 @@ class EnvFactory:
 
     @property
     def name(self) -> str:
-        return LIVE_AGENTS if self.source is None else ", ".join(dict.fromkeys(map(_name, self._sources)))
+        return LIVE_AGENTS if self.source is None else ", ".join(dict.fromkeys(map(_display_name, self._sources)))
 
     def name_at(self, position: int) -> str:
-        return _name(self._sources[position % len(self._sources)])
+        """Returns the name of the env that `make` gives for this position in a list of envs."""
+        return _display_name(self._sources[position % len(self._sources)])
 
     @property
     def count(self) -> int | None:
-        """How many envs were listed, if they were."""
+        """Returns the number of envs in the `env` setting if that is a list, and otherwise None."""
         return len(self.source) if isinstance(self.source, list) else None
 
     def to_text(self) -> str | None:
-        """The factory as names and plain data, which another host can use. None if it has no such form."""
+        """Returns the factory as text for another host, or None if it is not made of importable names and data."""
         try:
             sources = [_importable_name(source) for source in self._sources]
             wrappers = tuple((_importable_name(name), kwargs) for name, kwargs in self.wrappers)
@@ -116,12 +125,12 @@ class EnvFactory:
         return self.source if isinstance(self.source, list) else [self.source]
 
     def with_kwargs(self, given: Mapping[str, Any]) -> EnvFactory:
-        """Puts `given` over the env's arguments. A mapping that lacks a secret is completed, and not replaced."""
-        return replace(self, kwargs=_completed(self.kwargs, given))
+        """Returns a copy of the factory in which `given` overrides the env's keyword arguments."""
+        return replace(self, kwargs=_merge_kwargs(self.kwargs, given))
 
     @cached_property
     def _with_arguments_read(self) -> EnvFactory:
-        """This factory with each `${env:NAME}` read. The process masks its secrets in messages from then on."""
+        """Returns a copy with each `${env:NAME}` filled in, and has this process hide those secrets in messages."""
         wrappers = [{"name": name, "kwargs": kwargs} for name, kwargs in self.wrappers]
         settings: dict[str, Any] = {"env_kwargs": self.kwargs, "env_wrappers": wrappers}
         secrets.refuse_withheld(settings)
@@ -131,17 +140,20 @@ class EnvFactory:
         return replace(self, kwargs=settings["env_kwargs"], wrappers=pairs)
 
     def resolved(self) -> EnvFactory:
-        """Looks names up in this process, where the user may have registered them, and copies instances."""
+        """Returns a copy of the factory with each name looked up, and each env instance pickled.
+
+        The lookup happens in this process, because the user may have registered an env id only here.
+        """
         _ = self._with_arguments_read  # names a missing secret or variable before any process starts
         sources = [_resolve(source) for source in self._sources]
-        if self.kwargs and any(isinstance(source, _Copy) for source in sources):
+        if self.kwargs and any(isinstance(source, _PickledEnv) for source in sources):
             raise ConfigError("env_kwargs cannot change an env that is already made; pass its class instead")
         wrappers = tuple((find_wrapper(name), kwargs) for name, kwargs in self.wrappers)
         restart_on = tuple(map(find_exception, self.restart_on))
         return replace(self, source=sources if self.count else sources[0], wrappers=wrappers, restart_on=restart_on)
 
     def pickled(self) -> bytes:
-        """For this process's own children only."""
+        """Returns the resolved factory as a pickle, which may be sent only to this process's own children."""
         try:
             return pickling.dumps(self.resolved(), imports=self._named_modules())
         except ConfigError:
@@ -153,7 +165,7 @@ class EnvFactory:
             ) from error
 
     def _named_modules(self) -> list[str]:
-        """Lists the modules that the settings name. One may set up an env whose class another module defines."""
+        """Returns the modules that the settings name, which a worker must import since they may register envs."""
         names = (*self._sources, *(name for name, _ in self.wrappers), *self.restart_on)
         modules = [name.partition(":")[0] for name in names if isinstance(name, str) and ":" in name]
         return [name for name in modules if name != "__main__" and getattr(sys.modules.get(name), "__spec__", None)]
@@ -173,7 +185,7 @@ class EnvFactory:
 
     def _make(self, env_index: int, position: int) -> Any:
         source = self._sources[position % len(self._sources)]
-        if isinstance(source, _Copy):
+        if isinstance(source, _PickledEnv):
             env = pickling.loads(source.pickled)
         elif isinstance(source, EnvSpec):
             entry = source.entry_point
@@ -182,7 +194,7 @@ class EnvFactory:
         else:
             env = source(**self._kwargs_for(source, env_index))
         if has_several_agents(env):
-            return adapt(self._wrap_game(env))
+            return adapt(self._wrap_multi_agent(env))
         env = adapt(env)
         rules = self.rules
         if rules.keeps_listed_wrappers:
@@ -193,19 +205,22 @@ class EnvFactory:
         apply_rules(env, rules)
         return with_later_lives(env)
 
-    def _wrap_game(self, env: Any) -> Any:
+    def _wrap_multi_agent(self, env: Any) -> Any:
         for wrapper, kwargs in self.wrappers:
             if isinstance(wrapper, type) and issubclass(wrapper, gymnasium.Wrapper) and has_several_agents(env):
                 raise ConfigError(
                     f"env_wrappers: {wrapper.__name__} is for one agent, but {self.name} has several. Use one of "
                     "PettingZoo's or SuperSuit's, as module:callable."
                 )
-            if not (self.rules.true_scores and clips_a_games_rewards(wrapper)) or self.rules.keeps_listed_wrappers:
+            if not (self.rules.true_scores and is_supersuit_reward_clip(wrapper)) or self.rules.keeps_listed_wrappers:
                 env = wrapper(env, **kwargs)
         return env
 
     def make_vector(self, env_index: int, count: int, seed: int) -> Any:
-        """`seed` is for EnvPool, which takes its seed when it is made, and ignores that of a reset."""
+        """Makes one native vector env of `count` envs from a resolved factory.
+
+        Only EnvPool uses `seed`, because EnvPool takes its seed when it is made, and ignores the seed of a reset.
+        """
         factory = self._with_arguments_read
         if self.rules.true_scores:
             factory = replace(factory, kwargs=factory._kwargs_for_true_scores())
@@ -223,15 +238,15 @@ class EnvFactory:
         return env
 
     def _kwargs_for_true_scores(self) -> dict[str, Any]:
-        """Turns off the options of ALE and EnvPool that change returns, where the maker of the env takes them."""
+        """Returns the env's keyword arguments, with the ALE and EnvPool options that change returns turned off."""
         maker = self.source.vector_entry_point if isinstance(self.source, EnvSpec) else self.source
         taken = set(self.kwargs)
         if "AtariVectorEnv" in str(maker):
             taken.update(ALE_OPTIONS)
         elif callable(maker):
-            with contextlib.suppress(ValueError):  # it is written in C
+            with contextlib.suppress(ValueError):  # the maker is written in C, and has no signature
                 taken.update(inspect.signature(maker).parameters)
-        # A seed of the user's would give every evaluation the same episodes, where some must be fresh.
+        # The user's EnvPool seed is dropped: it would give every evaluation the same episodes, and some need new ones.
         kept = {key: value for key, value in self.kwargs.items() if key != "seed" or not is_from_envpool(maker)}
         return {**kept, **{option: False for option in (*ALE_OPTIONS, *ENVPOOL_OPTIONS) if option in taken}}
 
@@ -271,6 +286,7 @@ class EnvFactory:
         )
 
     def _kwargs_for(self, factory: Any, env_index: int) -> dict[str, Any]:
+        """Returns the arguments for `factory`, with `env_index` if it takes that. Refuses an unknown argument."""
         try:
             parameters = inspect.signature(factory).parameters
         except (TypeError, ValueError):
@@ -283,11 +299,12 @@ class EnvFactory:
         return {**self.kwargs, "env_index": env_index} if "env_index" in parameters else self.kwargs
 
 
-def _completed(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def _merge_kwargs(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `stored` overridden by `given`. A stored mapping that lacks a secret is merged into, not replaced."""
     merged = {**stored, **given}
     for key, value in given.items():
         if isinstance(value, Mapping) and isinstance(stored.get(key), Mapping) and secrets.has_withheld(stored[key]):
-            merged[key] = _completed(stored[key], value)
+            merged[key] = _merge_kwargs(stored[key], value)
     return merged
 
 
@@ -296,12 +313,12 @@ def _takes(factory: Any, parameter: str) -> bool:
         inspect.signature(factory).bind_partial(**{parameter: 1})
     except TypeError:
         return False
-    except ValueError:  # it is written in C, so only a call can tell
+    except ValueError:  # the factory is written in C, so only a call can tell
         pass
     return True
 
 
-def _pairs(wrappers: Sequence[WrapperSettings]) -> tuple[tuple[Any, dict[str, Any]], ...]:
+def _names_and_kwargs(wrappers: Sequence[WrapperSettings]) -> tuple[tuple[Any, dict[str, Any]], ...]:
     return tuple((wrapper.name, wrapper.kwargs) for wrapper in wrappers)
 
 
@@ -309,15 +326,13 @@ def _is_instance(source: Any) -> bool:
     return hasattr(source, "step") and not isinstance(source, type)
 
 
-def _name(source: Any) -> str:
-    if isinstance(source, _Copy):
+def _display_name(source: Any) -> str:
+    if isinstance(source, _PickledEnv):
         return source.name
     spec = getattr(source, "spec", None) if _is_instance(source) else source
-    return (
-        spec.id
-        if isinstance(spec, EnvSpec | RegisteredGame | OldGymId)
-        else describe(getattr(source, "unwrapped", source) if _is_instance(source) else source)
-    )
+    if isinstance(spec, EnvSpec | RegisteredGame | OldGymId):
+        return spec.id
+    return describe(getattr(source, "unwrapped", source) if _is_instance(source) else source)
 
 
 def _importable_name(source: Any) -> str:
@@ -331,10 +346,11 @@ def _importable_name(source: Any) -> str:
 
 
 def _resolve(source: Any) -> Any:
+    """Returns what one entry of the `env` setting stands for: an env spec, a callable or a pickled instance."""
     if isinstance(source, str):
         return find_env(source)
     if not _is_instance(source):
         return source
     if hasattr(source, "num_envs") and hasattr(source, "single_action_space"):
         raise ConfigError("pass a vector env as a factory that takes num_envs, with vector_env=True")
-    return _Copy(_name(source), pickled_instance(source))
+    return _PickledEnv(_display_name(source), pickling.pickle_instance(source))

@@ -1,4 +1,4 @@
-"""Holds a goal env's `compute_reward` to its real steps, as those look from outside its wrappers."""
+"""Keeps a wrapped goal env's `compute_reward` consistent with the rewards of its steps, as hindsight requires."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _RECENT_GOALS = 16
 
 
 def with_goal_checks(env: gymnasium.Env) -> gymnasium.Env:
-    """Returns the env, in a `WrappedGoals` if wrappers lie round the layer that has its `compute_reward`."""
+    """Returns the env, wrapped in `WrappedGoals` if there are wrappers outside the env that has `compute_reward`."""
     around: list[gymnasium.Wrapper] = []
     for layer in layers(env):
         if inspect.getattr_static(layer, "compute_reward", None) is not None:
@@ -31,7 +31,10 @@ def with_goal_checks(env: gymnasium.Env) -> gymnasium.Env:
 
 
 class WrappedGoals(gymnasium.Wrapper):
-    """Passes `compute_reward` through the reward wrappers, and refuses wrappers that change what a goal means."""
+    """A wrapper that applies a goal env's reward wrappers to `compute_reward` too.
+
+    Its `step` raises ConfigError if another wrapper changes the goals so that `compute_reward` would be wrong.
+    """
 
     def __init__(self, env: gymnasium.Env, around: list[gymnasium.Wrapper]) -> None:
         """`around` are the wrappers outside the layer that has `compute_reward`, with the outermost first."""
@@ -40,10 +43,10 @@ class WrappedGoals(gymnasium.Wrapper):
         self._compute_reward = owner.compute_reward
         self._reward_wrappers = [layer for layer in reversed(around) if isinstance(layer, gymnasium.RewardWrapper)]
         self._inner_observation: Any = None
-        # One more layer inside would hide the owner's attributes from the wrapper round it.
+        # `step` is patched, because a new inner wrapper would hide the owner's attributes from the next wrapper.
         owner.step = functools.partial(self._inner_step, owner.step)
         self._recent: deque[tuple[Nest, Nest]] = deque(maxlen=_RECENT_GOALS)
-        """Achieved goals, each as it is inside the wrappers and as it is outside them."""
+        """Holds recently achieved goals, each as a pair of its values inside and outside the wrappers."""
         self._steps = 0
 
     def _inner_step(self, step: Callable[[Any], Any], action: Any) -> Any:
@@ -59,7 +62,8 @@ class WrappedGoals(gymnasium.Wrapper):
 
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
-        outer, inner, info = result[0], self._inner_observation, result[-1]
+        outer, *_, info = result
+        inner = self._inner_observation
         keys = ("achieved_goal", "desired_goal")
         if isinstance(inner, Mapping) and all(key in inner for key in keys):
             achieved, desired = ((inner[key], copy.deepcopy(outer[key])) for key in keys)
@@ -81,7 +85,7 @@ class WrappedGoals(gymnasium.Wrapper):
 
 
 def _are_close(first: Nest, second: Nest) -> bool:
-    """A wrapper that only rounds goals to float32 leaves them close."""
+    """Returns True if two goals are equal apart from rounding, such as a cast to float32."""
     if isinstance(first, Mapping) and isinstance(second, Mapping):
         return first.keys() == second.keys() and all(_are_close(first[key], second[key]) for key in first)
     try:

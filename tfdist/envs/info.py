@@ -12,11 +12,11 @@ import numpy as np
 from tfdist.core.experience import Nest
 
 Info = Mapping[Any, Any]
-"""As an env gives it, with keys and values of any kind."""
+"""The `info` of an env's step or reset, whose keys and values may be of any type."""
 
 MAX_INFO_KEYS = 64
 DISCOUNT_KEY = "timestep.discount"
-"""Where `info` holds the env's own discount for the step. Shimmy's dm_env adapters use this name."""
+"""The key of `info` that holds the env's own discount for a step. Shimmy's dm_env adapters use the same key."""
 
 _NUMBERS = (float, int, np.floating, np.integer, np.bool_)
 _NOT_METRICS = ("action_mask", "final_obs", "final_info")
@@ -24,7 +24,10 @@ _MOST_LEVELS = 4
 
 
 def as_mapping(info: Any) -> Info:
-    """An `info` may also be None, a dataclass, a named tuple or a pandas Series. Raises ValueError for others."""
+    """Returns an env's `info` as a mapping.
+
+    An `info` may also be None, a dataclass, a named tuple or a pandas Series. Any other type raises ValueError.
+    """
     if isinstance(info, Mapping):
         return info
     if info is None:
@@ -39,6 +42,7 @@ def as_mapping(info: Any) -> Info:
 
 
 def numbers_in(info: Info, prefix: str = "", level: int = 1) -> dict[str, float]:
+    """Returns the finite numbers in an env's `info`, by key. Nested keys are joined by a slash."""
     numbers = {}
     for key, value in info.items():
         if isinstance(value, _NUMBERS):
@@ -55,7 +59,7 @@ def numbers_in(info: Info, prefix: str = "", level: int = 1) -> dict[str, float]
 
 
 def columns_in(info: Info, size: int, prefix: str = "", level: int = 1) -> Iterator[tuple[str, np.ndarray]]:
-    """The same for a vector env: each key with its number for each env, or NaN where that env has none."""
+    """Yields each numeric key of a vector env's `info`, with one number for each env, or NaN where an env has none."""
     for key, values in _own_items(info):
         if key in _NOT_METRICS:
             continue
@@ -69,7 +73,7 @@ def columns_in(info: Info, size: int, prefix: str = "", level: int = 1) -> Itera
 
 
 def part_of(batched: Nest, env: int) -> Any:
-    """One env's share of a value that a vector env has batched."""
+    """Returns one env's part of an observation or an `info` that a vector env has batched."""
     if isinstance(batched, Mapping):
         held = [
             (key, value) for key, value in _own_items(batched) if f"_{key}" not in batched or batched[f"_{key}"][env]
@@ -81,13 +85,13 @@ def part_of(batched: Nest, env: int) -> Any:
 
 
 def _own_items(info: Info) -> Iterator[tuple[Any, Any]]:
-    """Without the `_KEY` that says which envs have `KEY`."""
+    """Returns the items of a vector env's `info`, without each `_KEY` flag that says which envs have `KEY`."""
     flags = {f"_{key}" for key in info}
     return ((key, value) for key, value in info.items() if key not in flags)
 
 
 class InfoSums:
-    """The sum and count of each number, for a mean over steps."""
+    """Keeps the sum and the count of each number in `info`, from which a mean over steps is computed."""
 
     def __init__(self) -> None:
         self._sums: dict[str, list[float]] = {}
@@ -99,12 +103,13 @@ class InfoSums:
             sums[1] += count
 
     def drain(self) -> dict[str, tuple[float, int]]:
+        """Returns the sum and count for each key, and starts again from nothing."""
         sums, self._sums = self._sums, {}
         return {key: (total, int(count)) for key, (total, count) in sums.items()}
 
 
 def first_few(numbers: dict[str, float]) -> dict[str, float]:
-    """As many as a report takes. `is_success` is always among them."""
+    """Returns at most `MAX_INFO_KEYS` of the numbers, always including `is_success` if it is there."""
     if len(numbers) <= MAX_INFO_KEYS:
         return numbers
     keys = sorted(numbers, key=lambda key: key != "is_success")

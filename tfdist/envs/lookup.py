@@ -1,4 +1,4 @@
-"""Finds what a config's names stand for: envs, wrappers and exceptions."""
+"""Looks up the envs, wrappers and exception classes that a config names."""
 
 from __future__ import annotations
 
@@ -29,15 +29,16 @@ class OldGymId:
 
 
 def _is_in_old_gym(env_id: str) -> bool:
-    """Looks only if the user's module has imported `gym`."""
+    """Returns True if the old `gym` package is already imported, and has this env id registered."""
     gym = sys.modules.get("gym")
     try:
         return gym is not None and gym.spec(env_id) is not None
-    except Exception:  # its errors are of its own classes
+    except Exception:  # gym raises its own error classes
         return False
 
 
 def find_env(name: str) -> Any:
+    """Returns the spec or factory that an id, `module:Id` or `module:callable` names. Raises ConfigError if none."""
     module, _, env_id = name.rpartition(":")
     try:
         home = module and import_module(module)  # which may register the id
@@ -71,7 +72,7 @@ def find_env(name: str) -> Any:
 
 
 def _with_version(env_id: str) -> str:
-    """An id with no version means the latest, as it does for `gymnasium.make`."""
+    """Adds the latest registered version to an env id that has no version, as `gymnasium.make` does."""
     try:
         namespace, name, version = parse_env_id(env_id)
     except gymnasium.error.Error:
@@ -80,6 +81,7 @@ def _with_version(env_id: str) -> str:
 
 
 def find_exception(name: Any) -> type[BaseException]:
+    """Returns the exception class that an entry of `restart_on` names. Raises ConfigError if there is none."""
     found = name
     if isinstance(name, str):
         try:
@@ -94,6 +96,7 @@ def find_exception(name: Any) -> type[BaseException]:
 
 
 def find_wrapper(name: Any) -> Any:
+    """Returns the wrapper that an entry of `env_wrappers` names. Raises ConfigError if there is none."""
     if callable(name):
         return name
     if not isinstance(name, str):

@@ -12,7 +12,7 @@ from tfdist.envs.wrappers import layers
 
 
 def find_mask(observation: Nest, info: Info | None, method: Callable[[], Nest] | None) -> Nest:
-    """The action mask, by whichever of the three conventions the env follows, or None."""
+    """Returns the action mask from `info`, from the observation or from the env's `action_masks`, or else None."""
     for holder in (info, observation):
         if isinstance(holder, Mapping) and "action_mask" in holder:
             return holder["action_mask"]
@@ -20,7 +20,7 @@ def find_mask(observation: Nest, info: Info | None, method: Callable[[], Nest] |
 
 
 def unusable_mask(giver: str, spaces: Spaces) -> ConfigError:
-    """Returns the error for a mask on actions that hold no choice to mask."""
+    """Returns the error for an env that gives an action mask, though its action space cannot be masked."""
     return ConfigError(
         f"{giver} gives an action mask, but its actions are {spaces.action.space!s:.100}, and only Discrete and "
         "MultiDiscrete can be masked. For MultiBinary(n), use MultiDiscrete([2] * n). If it is not a mask that the "
@@ -29,6 +29,9 @@ def unusable_mask(giver: str, spaces: Spaces) -> ConfigError:
 
 
 def mask_method(env: object) -> Callable[[], Nest] | None:
-    """Call it after a reset. It looks `action_masks` up anew each time, since that may be a property."""
+    """Returns a function that reads the env's `action_masks` method or property, or None if the env has neither.
+
+    The env must have been reset, since a property may not work before that.
+    """
     holder = next((layer for layer in layers(env) if hasattr(layer, "action_masks")), None)
     return None if holder is None else lambda: find_mask(None, None, holder.action_masks)

@@ -1,4 +1,4 @@
-"""Holds each call into an env to a deadline."""
+"""Ends a worker's process if a call into an env takes longer than its timeout."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _GRACE_SECONDS = 2.0
 
 
 class Supervision(Protocol):
-    """What a supervised process can tell its supervisor."""
+    """The calls by which a worker's process reports warnings, deadlines and stack traces to its supervisor."""
 
     stacks: IO[str]
 
@@ -24,10 +24,13 @@ class Supervision(Protocol):
 
 
 class Watchdog:
-    """Call `arm` before each call into an env, and `disarm` before waiting for anything else. This one does nothing."""
+    """The interface of a timer for calls into an env. This base class times nothing.
+
+    Call `arm` before each call into an env, and `disarm` before waiting for anything else.
+    """
 
     renew_at = 0.0
-    """Until `time.monotonic()` reaches this, `arm` has nothing to do, so a hot loop need not call it."""
+    """The `time.monotonic()` until which `arm` has nothing to do, so that a hot loop can skip calling it."""
 
     def arm(self) -> None: ...
 
@@ -38,18 +41,20 @@ class Watchdog:
 
 
 class _TimeIsUp(BaseException):
-    """Not an Exception, so that an env's own handlers let it pass."""
+    """Interrupts an env's `close` at its timeout. An env's own `except Exception` does not catch this class."""
 
 
 class ProcessWatchdog(Watchdog):
-    """Ends the process if an env hangs, and writes down where. It is for the main thread.
+    """A watchdog for the main thread, which writes down the stack traces and ends the process if an env hangs.
 
-    It is built on faulthandler, whose timer fires even while a simulator holds the GIL. Setting that timer
-    starts a thread, so it is set again only after a tenth of the timeout, and for that much longer.
+    The timer is faulthandler's, which fires even while a simulator holds the GIL. Setting that timer starts a thread,
+    so `arm` sets it again only after a tenth of the timeout, and makes it that much longer.
     """
 
     def __init__(self, process: Supervision, seconds: float, close_seconds: float) -> None:
-        self.process, self.seconds, self.close_seconds = process, seconds, close_seconds
+        self.process = process
+        self.seconds = seconds
+        self.close_seconds = close_seconds
         process.note_env_thread()
 
     def arm(self) -> None:
@@ -58,6 +63,7 @@ class ProcessWatchdog(Watchdog):
             faulthandler.dump_traceback_later(self.seconds * 1.1, exit=True, file=self.process.stacks)
 
     def fire(self) -> None:
+        """Writes down the stack traces and ends the process at once, as a timeout does."""
         faulthandler.dump_traceback_later(0.001, exit=True, file=self.process.stacks)
         time.sleep(10)
 
@@ -67,7 +73,7 @@ class ProcessWatchdog(Watchdog):
             faulthandler.cancel_dump_traceback_later()
 
     def close_env(self, name: str, close: Callable[[], None]) -> None:
-        """An alarm interrupts a close that is late, so that the next env has its turn."""
+        """Calls an env's `close`, and interrupts it with a warning if it is late, so that other envs still close."""
         try:
             with self.closing(name), _alarm(self.close_seconds):
                 close_or_warn(name, close, self.process)
@@ -76,7 +82,8 @@ class ProcessWatchdog(Watchdog):
 
     @contextlib.contextmanager
     def closing(self, name: str) -> Iterator[None]:
-        """Code in C may take no notice of an alarm, and then the supervisor ends the process."""
+        """Has the supervisor end the process if the block outlasts the timeout for closing an env."""
+        # An alarm is not enough, since code in C may ignore it.
         self.disarm()
         overdue = f"{self.cut_off(name)} Its process was killed, so any envs after it were not closed."
         self.process.set_deadline(self.close_seconds + _GRACE_SECONDS, overdue)
@@ -86,6 +93,7 @@ class ProcessWatchdog(Watchdog):
             self.process.set_deadline(None)
 
     def cut_off(self, name: str) -> str:
+        """Returns the warning for an env that did not close in time."""
         return (
             f"{name} did not close within {self.close_seconds:g} s, and was cut off. Its simulator may still be "
             "running; raise timeouts.close if it is only slow."
@@ -93,7 +101,7 @@ class ProcessWatchdog(Watchdog):
 
 
 def close_or_warn(name: str, close: Callable[[], None], process: Supervision) -> None:
-    """The run's result does not depend on it."""
+    """Calls an env's `close`, and turns any error into a warning, since the run's result does not depend on it."""
     try:
         close()
     except (Exception, SystemExit) as error:
@@ -102,6 +110,8 @@ def close_or_warn(name: str, close: Callable[[], None], process: Supervision) ->
 
 @contextlib.contextmanager
 def _alarm(seconds: float) -> Iterator[None]:
+    """Raises `_TimeIsUp` inside the block once `seconds` have passed, where the platform has SIGALRM."""
+
     def ring(*_: object) -> NoReturn:
         raise _TimeIsUp
 

@@ -1,7 +1,9 @@
-"""Bypasses the wrappers and options that would make a run's scores, or its stored policy, untrue.
+"""Finds and corrects the env wrappers and options that would make a run's scores or its stored policy wrong.
 
-A wrapper is bypassed where it lies, so one inside a factory is treated like one in `env_wrappers`. Wrappers are known
-by their names, since Stable-Baselines3, CleanRL and old Gym each have their own. Subclasses count too.
+Reward clipping hides the true score, a normalising wrapper keeps statistics that are not saved, and ending an episode
+at a lost life restarts the whole game. A wrapper is bypassed in place, so one inside a factory is treated like one in
+`env_wrappers`. Wrappers and their subclasses are recognised by name, since Stable-Baselines3, CleanRL and old Gym each
+have their own classes.
 """
 
 from __future__ import annotations
@@ -12,6 +14,7 @@ from functools import partial
 from typing import Any, Literal
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from tfdist.config.schema import Config
@@ -26,7 +29,7 @@ _ENDS_AT_A_LOST_LIFE = "EpisodicLifeEnv"
 _CHANGES_RETURNS = {*_CLIPS_REWARDS, "NormalizeReward", _ENDS_AT_A_LOST_LIFE}
 
 ALE_OPTIONS = {"reward_clipping": True, "episodic_life": False, "life_loss_info": False}
-"""The options of ALE's vector env that change its returns, with their defaults."""
+"""Maps each option of ALE's vector env that changes its returns to that option's default."""
 ENVPOOL_OPTIONS = ("reward_clip", "episodic_life")
 _ENVPOOL_SEED = 42
 
@@ -36,18 +39,19 @@ class WrapperRules:
     """Says which of an env's wrappers are bypassed. By default, none is."""
 
     true_scores: bool = False
-    """Whether to bypass what clips or normalises rewards, or ends an episode at a lost life."""
+    """True to bypass the wrappers that clip or normalise rewards, or that end an episode at a lost life."""
     keeps_listed_wrappers: bool = False
-    """Whether the listed wrappers were asked for in scoring, so that `true_scores` applies only beneath them."""
+    """True if the user listed wrappers for evaluation, so that `true_scores` bypasses only those inside the env."""
     normalize_observation: Literal["keep", "replace", "refuse"] = "keep"
-    """What becomes of that wrapper, whose statistics are each env's own and are not saved."""
+    """Says whether a `NormalizeObservation` wrapper is kept, replaced by tfdist's normaliser, or refused."""
     replaces_normalize_reward: bool = False
+    """True to bypass a `NormalizeReward` wrapper, because the algorithm scales rewards itself."""
     warns_of_returns: bool = False
-    """Whether these are training envs whose returns are the run's only score."""
+    """True to warn if a wrapper changes the returns, for training envs whose returns are the run's only score."""
 
     @classmethod
     def of(cls, config: Config, job: str, *, own_loop: bool = False, keeps_normalizers: bool = False) -> WrapperRules:
-        """Returns the rules for a job's envs. A run that release 0.1 or 0.2 began `keeps_normalizers`."""
+        """Returns the rules for a job's envs. Set `keeps_normalizers` for a run that release 0.1 or 0.2 began."""
         is_evaluator = job == "evaluator"
         normalizes = config.algorithm.normalize_observations
         if normalizes is None:
@@ -63,35 +67,36 @@ class WrapperRules:
 
 
 def layers(env: object) -> Iterator[Any]:
-    """The env's wrappers, and then the env inside them."""
+    """Yields an env's Gymnasium wrappers from the outermost inwards, and then the env inside them."""
     yield env
     if isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
         yield from layers(env.env)
 
 
 def _all_layers(env: object) -> Iterator[Any]:
-    """Also yields old Gym's wrappers inside an adapter."""
+    """Yields an env's wrappers and then the env itself, including old Gym's wrappers inside an adapter."""
     while env is not None:
         yield env
         own = getattr(env, "__dict__", {})
-        is_wrapper = _kinds(env) & {"Wrapper", "VectorWrapper"}
-        env = own.get("env") if is_wrapper else own.get("inner") if "_Adapter" in _kinds(env) else None
+        is_wrapper = _class_names(env) & {"Wrapper", "VectorWrapper"}
+        env = own.get("env") if is_wrapper else own.get("inner") if "_Adapter" in _class_names(env) else None
 
 
-def _sample_layers(env: object) -> Iterator[Any]:
-    """Also yields the layers of the first env inside a vector of single envs."""
+def _layers_with_first_sub_env(env: object) -> Iterator[Any]:
+    """Yields an env's wrappers and the env, and for a `SyncVectorEnv` also those of its first sub-env."""
     for layer in _all_layers(env):
         yield layer
         if isinstance(layer, SyncVectorEnv):
             yield from _all_layers(layer.envs[0])
 
 
-def _kinds(layer: object) -> set[str]:
+def _class_names(layer: object) -> set[str]:
     return {base.__name__ for base in type(layer).__mro__}
 
 
 def is_from_envpool(thing: object) -> bool:
-    """Whether it is one of EnvPool's functions or envs. Their classes are made at run time, in another module."""
+    """Returns True for one of EnvPool's functions or envs."""
+    # EnvPool makes its env classes at run time, in another module, so only their base classes show it.
     homes = [getattr(thing, "__module__", None), *(base.__module__ for base in type(thing).__mro__)]
     return any(str(home).partition(".")[0] == "envpool" for home in homes)
 
@@ -101,16 +106,16 @@ def has_envpools_default_seed(env: object) -> bool:
 
 
 def apply_rules(env: object, rules: WrapperRules, outer: tuple[Any, ...] = ()) -> None:
-    """Bypasses the wrappers that `rules` name. `outer` are the wrappers round a vector env that holds `env`."""
+    """Bypasses the env's wrappers that `rules` name, in place. `outer` lists any wrappers outside `env`."""
     for layer in _all_layers(env):
         if _has_running_statistics(layer, "NormalizeObservation"):
             _replace_observation_statistics(layer, outer, rules)
-        elif "NormalizeReward" in _kinds(layer):
+        elif "NormalizeReward" in _class_names(layer):
             if rules.true_scores or (rules.replaces_normalize_reward and _has_running_statistics(layer)):
-                # Those outside it were meant for rewards in its units, as a clip to 10 is.
-                for wrapper in (layer, *(other for other in outer if _kinds(other) & _CHANGES_REWARDS)):
+                # Reward wrappers further out, such as a clip to 10, expect normalised rewards.
+                for wrapper in (layer, *(other for other in outer if _class_names(other) & _CHANGES_REWARDS)):
                     _bypass(wrapper)
-        elif rules.true_scores and _kinds(layer) & {*_CLIPS_REWARDS, _ENDS_AT_A_LOST_LIFE}:
+        elif rules.true_scores and _class_names(layer) & {*_CLIPS_REWARDS, _ENDS_AT_A_LOST_LIFE}:
             _bypass(layer)
         elif rules.true_scores and _ends_at_lost_life(layer):
             layer.terminal_on_life_loss = False
@@ -123,8 +128,8 @@ def apply_rules(env: object, rules: WrapperRules, outer: tuple[Any, ...] = ()) -
 
 
 def _has_running_statistics(layer: object, kind: str = "NormalizeReward") -> bool:
-    """A wrapper whose statistics are frozen is a fixed transform, like any other."""
-    return kind in _kinds(layer) and getattr(layer, "update_running_mean", True)
+    """Returns True if `layer` is a normalising wrapper of the class `kind` whose statistics are not frozen."""
+    return kind in _class_names(layer) and getattr(layer, "update_running_mean", True)
 
 
 def _ends_at_lost_life(layer: object) -> bool:
@@ -132,6 +137,7 @@ def _ends_at_lost_life(layer: object) -> bool:
 
 
 def _replace_observation_statistics(layer: Any, outer: tuple[Any, ...], rules: WrapperRules) -> None:
+    """Keeps, bypasses or refuses a `NormalizeObservation` wrapper, as `rules` say."""
     problem = (
         f"{type(layer).__name__} keeps statistics in each env, which a stored or exported policy would lack, so it "
         "would act on other numbers than it has learned from."
@@ -140,7 +146,7 @@ def _replace_observation_statistics(layer: Any, outer: tuple[Any, ...], rules: W
         raise ConfigError(f"{problem} Set algorithm.normalize_observations=true, which then takes its place.")
     if rules.normalize_observation == "replace":
         for other in outer:
-            if _kinds(other) & _CHANGES_OBSERVATIONS and not _kinds(other) & _KEEPS_OBSERVED_VALUES:
+            if _class_names(other) & _CHANGES_OBSERVATIONS and not _class_names(other) & _KEEPS_OBSERVED_VALUES:
                 raise ConfigError(
                     f"{problem} tfdist normalises observations itself, and clips them, but cannot stand in beneath "
                     f"{type(other).__name__}. Remove both wrappers, or put that one inside the other."
@@ -149,21 +155,25 @@ def _replace_observation_statistics(layer: Any, outer: tuple[Any, ...], rules: W
 
 
 def _bypass(layer: Any) -> None:
+    """Makes a wrapper pass `step` and `reset` straight to the env inside it."""
     layer.step = layer.env.step
     layer.reset = layer.env.reset
-    if "RewardWrapper" in _kinds(layer):  # hindsight passes its rewards through this
+    if "RewardWrapper" in _class_names(layer):  # hindsight passes its rewards through this
         layer.reward = lambda reward: reward
 
 
 def _apply_in_subprocesses(vector: Any, rules: WrapperRules, outer: tuple[Any, ...]) -> None:
-    """The envs of an `AsyncVectorEnv` cannot be reached, so it is started again with envs that follow the rules."""
+    """Restarts an `AsyncVectorEnv` with envs that follow `rules`, if any of its wrappers must be bypassed.
+
+    A restart is needed because its envs live in other processes, where they cannot be changed in place.
+    """
     known = [*_CHANGES_RETURNS, "AtariPreprocessing"] if rules.true_scores else []
     known += ["NormalizeReward"] * rules.replaces_normalize_reward
     known += ["NormalizeObservation"] * (rules.normalize_observation != "keep")
     described = "".join(vector.call("__str__")) if known else ""
     if not any(f"<{name}" in described for name in known):
         return
-    has_outer_transform = [other for other in outer if _kinds(other) & (_CHANGES_REWARDS | _CHANGES_OBSERVATIONS)]
+    has_outer_transform = [other for other in outer if _class_names(other) & (_CHANGES_REWARDS | _CHANGES_OBSERVATIONS)]
     if has_outer_transform and "<Normalize" in described:
         raise ConfigError(
             f"env: {type(has_outer_transform[0]).__name__} lies round an AsyncVectorEnv whose envs normalise by "
@@ -182,15 +192,15 @@ def _make_by_rules(make: Callable[[], gymnasium.Env], rules: WrapperRules) -> gy
     return env
 
 
-def clips_a_games_rewards(wrapper: object) -> bool:
-    """Says whether a wrapper for a PettingZoo env is SuperSuit's `clip_reward`."""
+def is_supersuit_reward_clip(wrapper: object) -> bool:
+    """Returns True if a wrapper for a PettingZoo env is SuperSuit's `clip_reward`."""
     return str(getattr(wrapper, "__name__", "")).startswith("clip_reward_v")
 
 
 def options_that_change_returns(env: object, kwargs: Mapping[str, Any]) -> Iterator[str]:
-    """Yields those of ALE's or EnvPool's options that are on. `kwargs` are those that the env was made with."""
+    """Yields each ALE or EnvPool option that is on and changes the env's returns. The env was made with `kwargs`."""
     for layer in _all_layers(env):
-        if "AtariVectorEnv" in _kinds(layer):
+        if "AtariVectorEnv" in _class_names(layer):
             given = {**ALE_OPTIONS, **getattr(layer.spec, "kwargs", {}), **kwargs}
             yield from (option for option in ALE_OPTIONS if given[option])
         elif is_from_envpool(layer):
@@ -198,17 +208,56 @@ def options_that_change_returns(env: object, kwargs: Mapping[str, Any]) -> Itera
 
 
 def warnings_about(env: object, kwargs: Mapping[str, Any], rules: WrapperRules) -> Iterator[str]:
-    """Yields what is still untrue under `rules`. That takes a run of an earlier release, or one with no evaluation."""
+    """Yields a warning for each wrapper or option that `rules` leave on, though it makes scores or exports wrong.
+
+    Only a run that an earlier release began, or a run with no evaluation, can have any.
+    """
     options = options_that_change_returns(env, kwargs) if rules.warns_of_returns else ()
     causes = [f"the env's {option}" for option in options]
-    for layer in _sample_layers(env):
+    for layer in _layers_with_first_sub_env(env):
         name = type(layer).__name__
         if rules.normalize_observation == "keep" and _has_running_statistics(layer, "NormalizeObservation"):
             yield (
                 f"this run began with the wrapper {name}, whose statistics are not saved, so evaluations and exports "
                 "do not match its training. In a new run, tfdist's normaliser takes the wrapper's place."
             )
-        if (_kinds(layer) & _CHANGES_RETURNS and layer.step != layer.env.step) or _ends_at_lost_life(layer):
+        if (_class_names(layer) & _CHANGES_RETURNS and layer.step != layer.env.step) or _ends_at_lost_life(layer):
             causes.append(f"the wrapper {name}")
     if causes and rules.warns_of_returns:
         yield f"{causes[0]} changes the returns that training reports. For the true score, set evaluation=true."
+
+
+def vector_options(source: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the arguments for making a vector env, changed so that a lost life does not restart an ALE game."""
+    maker = source.vector_entry_point if isinstance(source, EnvSpec) else source
+    given = {**(source.kwargs if isinstance(source, EnvSpec) else {}), **kwargs}
+    if "AtariVectorEnv" in str(maker) and (given.get("episodic_life") or given.get("life_loss_info")):
+        # In ALE's default autoreset mode, only some episodes end with a filler step, and nothing says which.
+        return {**kwargs, "episodic_life": False, "life_loss_info": True, "autoreset_mode": "SameStep"}
+    return dict(kwargs)
+
+
+def with_later_lives(env: gymnasium.Env) -> gymnasium.Env:
+    """Returns the env, wrapped in `LaterLives` if `AtariPreprocessing` ends its episodes at a lost life."""
+    ends_at_lost_life = any(map(_ends_at_lost_life, layers(env)))
+    return LaterLives(env) if ends_at_lost_life and hasattr(env.unwrapped, "ale") else env
+
+
+class LaterLives(gymnasium.Wrapper):
+    """An Atari wrapper whose `reset` after a lost life goes on with the next life, instead of restarting the game.
+
+    Without this wrapper, a policy would never see a later life. A `reset` with a seed or options still restarts.
+    """
+
+    _after_lost_life: tuple[Any, dict[str, Any]] | None = None
+
+    def step(self, action: Any) -> Any:
+        result = observation, _, terminated, truncated, info = self.env.step(action)
+        goes_on = terminated and not truncated and not self.env.unwrapped.ale.game_over()  # type: ignore[attr-defined]
+        self._after_lost_life = (observation, info) if goes_on else None
+        return result
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        shown = self._after_lost_life
+        self._after_lost_life = None
+        return shown if shown and seed is None and not options else self.env.reset(seed=seed, options=options)

@@ -15,7 +15,7 @@ from tfdist.envs.masks import find_mask
 
 
 def missing_mask(argument: str) -> ConfigError:
-    """Returns the error for a call that left out `argument`, which is `mask` or `masks`."""
+    """Returns the error for calling a masked policy without its mask. `argument` is `mask` or `masks`."""
     return ConfigError(
         f"this policy was trained with action masks, so without one it would choose illegal actions. Pass {argument}=, "
         "as the env gives it in info['action_mask'] or from action_masks(). If every action is legal, pass all true."
@@ -23,7 +23,10 @@ def missing_mask(argument: str) -> ConfigError:
 
 
 def read_frames(spaces: Spaces, observations: Nest, masks: Nest, requires_masks: bool = False) -> list[np.ndarray]:
-    """Returns `[N, ...]` for each of `spaces.frame_specs`. A missing mask allows all, unless it `requires_masks`."""
+    """Checks a user's batch of observations and masks, and returns an `[N, ...]` array for each frame spec.
+
+    A missing mask allows every action, or raises ConfigError if `requires_masks` is true.
+    """
     if masks is not None and not spaces.masked:
         raise ConfigError("this policy was trained without action masks, so it cannot take any")
     try:
@@ -43,7 +46,7 @@ def read_frames(spaces: Spaces, observations: Nest, masks: Nest, requires_masks:
 
 
 def read_actions(spaces: Spaces, actions: Nest, rows: int) -> list[np.ndarray]:
-    """Env actions as `[rows, leaf.size]` for each leaf, with choices counted from 0."""
+    """Checks a user's batch of actions, and returns `[rows, leaf.size]` for each leaf, with choices counted from 0."""
     leaves = spaces.action.leaves
     specs = [
         ArraySpec(leaf.name, leaf.shape, np.dtype("float64" if isinstance(leaf.space, Box) else "int64"))
@@ -64,7 +67,7 @@ def read_actions(spaces: Spaces, actions: Nest, rows: int) -> list[np.ndarray]:
 
 
 def _is_list_of_members(layout: Layout, batch: Nest) -> bool:
-    """Whether a batch for a nested space has a row for each value, and is not a nest of arrays."""
+    """Returns True if a batch for a Dict or Tuple space is a list of single values, and not a nest of arrays."""
     if isinstance(layout.space, Dict):
         return isinstance(batch, list) and bool(batch) and isinstance(batch[0], Mapping)
     if not isinstance(layout.space, Tuple):

@@ -1,4 +1,4 @@
-"""Turns a stored graph into a TensorFlow function or a LiteRT model. It needs no Keras."""
+"""Turns a stored graph into a TensorFlow function or a LiteRT model, without importing Keras."""
 
 from __future__ import annotations
 
@@ -17,13 +17,14 @@ def parse(graph: Graph) -> tf.compat.v1.GraphDef:
 
 
 def import_graph(graph: Graph) -> tf.types.experimental.ConcreteFunction:
-    """The graph as a concrete function of its inputs and then its weights."""
+    """Returns a stored graph as a concrete function, whose arguments are the graph's inputs and then its weights."""
     wrapped = tf.compat.v1.wrap_function(lambda: tf.graph_util.import_graph_def(parse(graph), name=""), [])
     feeds = [f"{name}:0" for name in graph.input_names + graph.weight_names]
     return wrapped.prune(feeds, [f"{name}:0" for name in graph.output_names])
 
 
 def to_litert(make_converter: Callable[[], tf.lite.TFLiteConverter]) -> bytes:
+    """Runs a LiteRT converter with its logging silenced, and returns the converted model."""
     logger = logging.getLogger("absl")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -35,7 +36,7 @@ def to_litert(make_converter: Callable[[], tf.lite.TFLiteConverter]) -> bytes:
 
 
 def litert_reason(error: Exception) -> str:
-    """Why a conversion failed, in a line. The converter's own message starts with a long stack of call sites."""
+    """Returns one line that says why a LiteRT conversion failed, taken from the converter's long error message."""
     text = str(error).strip()
     ops = sorted(set(re.findall(r"'tf\.(\w+)' op", text)))
     if any(op.startswith("TensorList") for op in ops):

@@ -1,4 +1,4 @@
-"""Distributions over each kind of action space. All of them take any leading dimensions."""
+"""The probability distributions over each kind of action space, in TensorFlow, for any leading dimensions."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from tfdist.core.spaces import Layout, Leaf
 from tfdist.policy.program import Noise
 
 FORBIDDEN = -1e9
-"""The logit of a masked action. It is finite so that 0 * log 0 is 0 in the entropy."""
+"""The logit that a masked action is given. The number is finite, so that 0 * log 0 is 0 in the entropy."""
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
-class Part(Protocol):
-    """A distribution over one leaf. Its actions are flat: `[..., leaf.size]`."""
+class LeafDistribution(Protocol):
+    """A distribution over one leaf of an action space, whose actions are flat: `[..., leaf.size]`."""
 
     def sample(self, noise: tf.Tensor) -> tf.Tensor: ...
     def log_prob(self, actions: tf.Tensor) -> tf.Tensor: ...
@@ -29,14 +29,16 @@ class Part(Protocol):
 
 
 class Categorical:
-    """Independent choices. `logits` holds those of each choice one after another."""
+    """A distribution over independent discrete choices, whose logits lie one choice after another on the last axis."""
 
     def __init__(self, logits: tf.Tensor, choices: Sequence[int], mask: tf.Tensor | None = None) -> None:
-        self._logits, self._choices, self._mask = logits, choices, mask
+        self._logits = logits
+        self._choices = choices
+        self._mask = mask
         self._log_probs = tf.nn.log_softmax(self._grid(logits, FORBIDDEN))
 
     def _grid(self, flat: tf.Tensor, forbidden: float) -> tf.Tensor:
-        """`[..., sum(choices)]` as `[..., len(choices), max(choices)]`, with `forbidden` where masked or padded."""
+        """Reshapes flat logits to `[..., len(choices), max(choices)]`, with `forbidden` where masked or padded."""
         if self._mask is not None:
             flat = tf.where(self._mask, flat, forbidden)
         counts = np.array(self._choices)
@@ -48,7 +50,8 @@ class Categorical:
         return tf.where(exists, tf.gather(flat, positions, axis=flat.shape.rank - 1), forbidden)
 
     def sample(self, noise: tf.Tensor) -> tf.Tensor:
-        """The Gumbel-max trick. A huge observation can push a legal logit below `FORBIDDEN`, so that is no floor."""
+        """Returns the choices whose logits are highest once Gumbel noise is added."""
+        # A huge observation can push a legal logit below FORBIDDEN, so masked actions get the lowest float.
         return tf.argmax(self._grid(self._logits + noise, tf.float32.min), -1, tf.int32)
 
     def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
@@ -60,6 +63,8 @@ class Categorical:
 
 
 class Bernoulli:
+    """A distribution over independent flags, with one logit for each flag."""
+
     def __init__(self, logits: tf.Tensor) -> None:
         self._logits = logits
 
@@ -77,14 +82,17 @@ class Bernoulli:
 
 
 def softplus(x: tf.Tensor) -> tf.Tensor:
-    """LiteRT lowers `tf.nn.softplus` to log(1 + exp(x)), which overflows. This is smooth at 0 too."""
+    """Returns log(1 + exp(x)) without the overflow that `tf.nn.softplus` has in LiteRT."""
     shift = tf.stop_gradient(tf.maximum(x, 0.0))
     return shift + tf.math.log(tf.exp(x - shift) + tf.exp(-shift))
 
 
 class Gaussian:
+    """A normal distribution over continuous actions, with independent dimensions."""
+
     def __init__(self, mean: tf.Tensor, log_std: tf.Tensor) -> None:
-        self._mean, self._log_std = mean, tf.clip_by_value(log_std, -20.0, 20.0)
+        self._mean = mean
+        self._log_std = tf.clip_by_value(log_std, -20.0, 20.0)
 
     def sample(self, noise: tf.Tensor) -> tf.Tensor:
         return self._mean + tf.exp(self._log_std) * noise
@@ -98,7 +106,7 @@ class Gaussian:
 
 
 def noise_for(layout: Layout) -> Noise:
-    """The noise that `Distribution.sample` takes."""
+    """Returns the kind and width of the random numbers that sampling needs, for each leaf of an action space."""
     return tuple(
         ("gumbel", sum(leaf.choices))
         if leaf.choices
@@ -108,7 +116,7 @@ def noise_for(layout: Layout) -> Noise:
 
 
 class Distribution:
-    """A policy's distribution over a whole action space. Both methods are differentiable.
+    """A policy's distribution over a whole action space. `log_prob` and `entropy` are differentiable.
 
     loss = -tf.reduce_mean(distribution.log_prob(batch.actions) * returns)
     """
@@ -117,7 +125,7 @@ class Distribution:
         self, layout: Layout, parameters: Sequence[dict[str, tf.Tensor]], masks: tf.Tensor | None = None
     ) -> None:
         self._layout = layout
-        self._parts: list[Part] = []
+        self._parts: list[LeafDistribution] = []
         start = 0
         for leaf, given in zip(layout.leaves, parameters, strict=True):
             if leaf.choices:
@@ -130,22 +138,23 @@ class Distribution:
                 self._parts.append(Gaussian(given["mean"], given["log_std"]))
 
     def log_prob(self, actions: Nest) -> tf.Tensor:
-        """The log-probability of each whole action, as `Experience.actions` holds them."""
+        """Returns the log-probability of each whole action. `actions` has the form of `Experience.actions`."""
         pairs = zip(self._parts, self._layout.leaves, strict=True)
         return tf.add_n([part.log_prob(flatten_leaf(leaf, leaf.pick(actions))) for part, leaf in pairs])
 
     def entropy(self) -> tf.Tensor:
+        """Returns the entropy for each observation, summed over the parts of the action."""
         return tf.add_n([part.entropy() for part in self._parts])
 
     def _sample(self, noise: tf.Tensor) -> list[tf.Tensor]:
-        """One array a leaf, for `[N, columns]` of noise."""
+        """Returns a batch of sampled actions for each leaf, from `[N, columns]` of noise."""
         columns = tf.split(noise, [width for _, width in noise_for(self._layout)], -1)
         triples = zip(self._parts, self._layout.leaves, columns, strict=True)
         return [tf.reshape(part.sample(drawn), [-1, *leaf.shape]) for part, leaf, drawn in triples]
 
 
 def flatten_leaf(leaf: Leaf, values: tf.Tensor) -> tf.Tensor:
-    """`[..., *leaf.shape]` as `[..., leaf.size]`."""
+    """Reshapes values of `[..., *leaf.shape]` to `[..., leaf.size]`."""
     values = tf.convert_to_tensor(values)
     if len(leaf.shape) <= 1:
         return values if leaf.shape else tf.expand_dims(values, -1)
@@ -153,7 +162,10 @@ def flatten_leaf(leaf: Leaf, values: tf.Tensor) -> tf.Tensor:
 
 
 def centre_and_radius(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
-    """The middle and half-width of a Box, flat. Where it is unbounded, the point nearest 0, and 1."""
+    """Returns the middle and the half-width of each dimension of a Box, as flat arrays.
+
+    For an unbounded dimension, they are the allowed value nearest 0, and 1.
+    """
     low, high = (np.ravel(bound).astype(np.float64) for bound in (leaf.space.low, leaf.space.high))
     bounded = is_bounded(leaf)
     low_end, high_end = np.where(bounded, low, -1), np.where(bounded, high, 1)
@@ -163,12 +175,15 @@ def centre_and_radius(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
 
 
 def is_bounded(leaf: Leaf) -> np.ndarray:
-    """Envs often write "unbounded" as the largest float, so a huge bound counts as none."""
+    """Returns a flat array that is True for each dimension of a Box that has both bounds.
+
+    Envs often write "unbounded" as the largest float, so a huge bound counts as none.
+    """
     return np.ravel((leaf.space.low > -1e9) & (leaf.space.high < 1e9))
 
 
 def env_action(leaf: Leaf, action: tf.Tensor) -> tf.Tensor:
-    """The member of the leaf's space that a sampled action stands for."""
+    """Turns a sampled action into one that the env accepts: clipped to a Box, or shifted by the space's `start`."""
     if isinstance(leaf.space, Box):
         largest = np.finfo(np.float32).max
         low, high = (

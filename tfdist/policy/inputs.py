@@ -1,4 +1,4 @@
-"""Decides from the observation space how each of its leaves reaches the network."""
+"""Decides how each array of an observation is encoded for the network: as an image, a choice or plain numbers."""
 
 from __future__ import annotations
 
@@ -11,23 +11,25 @@ from gymnasium.spaces import Box
 from tfdist.core.spaces import Layout, Leaf
 
 LARGE_IMAGE_SIDE = 36
-"""The least that the Atari convolutions fit."""
+"""The shortest image side, in pixels, that is large enough for the Atari convolutions."""
 
 EMBEDDING_SIZE = 16
 _WIDEST_ONE_HOT = 1024
 
 
 @dataclass(frozen=True)
-class Input:
+class InputPlan:
+    """Says how one leaf of the observation space is scaled and encoded for the network."""
+
     leaf: Leaf
-    height_axis: int | None
-    """For an image. The width is the next axis, and all the others are its channels."""
-    embedded: bool
-    """Whether its choices are looked up in a table, because one-hot rows would be too wide."""
-    normalized: bool
-    """Whether the normaliser standardises it."""
-    divisor: float
-    """What the default network divides it by."""
+    height_axis: int | None = None
+    """The axis of an image's height, or None if the leaf is no image. The next axis is the width."""
+    embedded: bool = False
+    """True if the leaf's choices go through an embedding, because one-hot rows would be too wide."""
+    normalized: bool = False
+    """True if the observation normaliser standardises the leaf."""
+    divisor: float = 1
+    """The default network divides the leaf's values by this number."""
 
     @property
     def is_image(self) -> bool:
@@ -38,27 +40,31 @@ class Input:
         return _shorter_side(self.leaf, self.height_axis) >= LARGE_IMAGE_SIDE
 
 
-def plan_inputs(layout: Layout, revision: int, normalize: bool, indices: Collection[str] = ()) -> tuple[Input, ...]:
-    """`indices` names the integer leaves that must stay whole numbers."""
+def plan_inputs(layout: Layout, revision: int, normalize: bool, indices: Collection[str] = ()) -> tuple[InputPlan, ...]:
+    """Returns an `InputPlan` for each observation leaf. The leaves that `indices` names are never normalised."""
     if revision == 1:
-        return tuple(_first_revision_input(leaf, normalize) for leaf in layout.leaves)
-    return tuple(_input(leaf, normalize and leaf.name not in indices) for leaf in layout.leaves)
+        return tuple(_plan_as_in_revision_1(leaf, normalize) for leaf in layout.leaves)
+    return tuple(_plan(leaf, normalize and leaf.name not in indices) for leaf in layout.leaves)
 
 
-def _input(leaf: Leaf, normalize: bool) -> Input:
+def _plan(leaf: Leaf, normalize: bool) -> InputPlan:
     if leaf.choices:
-        return Input(leaf, None, sum(leaf.choices) > max(_WIDEST_ONE_HOT, 2 * EMBEDDING_SIZE * leaf.size), False, 1)
-    axis, dtype = _height_axis(leaf), leaf.space.dtype
+        return InputPlan(leaf, embedded=sum(leaf.choices) > max(_WIDEST_ONE_HOT, 2 * EMBEDDING_SIZE * leaf.size))
+    axis = _height_axis(leaf)
+    dtype = leaf.space.dtype
     is_pixels = dtype == np.uint8 and _shorter_side(leaf, axis) >= LARGE_IMAGE_SIDE
     is_flags = dtype.kind != "f" and _bound(leaf) <= 1
     if normalize and not is_pixels and not is_flags:
-        return Input(leaf, axis, False, True, 1)
+        return InputPlan(leaf, axis, normalized=True)
     scales = dtype == np.uint8 or (axis is not None and _bound(leaf) < 2**16)
-    return Input(leaf, axis, False, False, max(_bound(leaf), 1) if scales else 1)
+    return InputPlan(leaf, axis, divisor=max(_bound(leaf), 1) if scales else 1)
 
 
 def _height_axis(leaf: Leaf) -> int | None:
-    """The first of the two neighbouring axes that are largest and most alike, if the leaf is an image."""
+    """Returns the axis of an image's height, or None if the leaf is no image.
+
+    The height and the width are taken to be the two neighbouring axes that are largest and most alike.
+    """
     shape = leaf.shape
     if leaf.space.dtype == np.uint8:
         least = 5
@@ -78,16 +84,21 @@ def _shorter_side(leaf: Leaf, height_axis: int | None) -> int:
 
 
 def _bound(leaf: Leaf) -> float:
-    """The largest size that the space allows a value."""
+    """Returns the largest absolute value that the leaf's space allows."""
     if not isinstance(leaf.space, Box):
         return 1
     return max(float(leaf.space.high.max(initial=0)), -float(leaf.space.low.min(initial=0)))
 
 
-def _first_revision_input(leaf: Leaf, normalize: bool) -> Input:
-    """Only floats are normalised, and only uint8 arrays of two or three axes are images."""
-    shape, is_bytes = leaf.shape, isinstance(leaf.space, Box) and leaf.space.dtype == np.uint8
+def _plan_as_in_revision_1(leaf: Leaf, normalize: bool) -> InputPlan:
+    """Plans a leaf as release 0.1 did: only floats are normalised, and only uint8 arrays of 2 or 3 axes are images."""
+    shape = leaf.shape
+    is_bytes = isinstance(leaf.space, Box) and leaf.space.dtype == np.uint8
     axis = int(len(shape) == 3 and shape[0] < min(shape[1:]))
     is_image = is_bytes and len(shape) in (2, 3) and _shorter_side(leaf, axis) >= 5
     normalized = normalize and leaf.space.dtype.kind == "f"
-    return Input(leaf, axis if is_image else None, False, normalized, max(_bound(leaf), 1) if is_bytes else 1)
+    divisor = max(_bound(leaf), 1) if is_bytes else 1
+    return InputPlan(leaf, axis if is_image else None, normalized=normalized, divisor=divisor)
+
+
+Input = InputPlan  # MOVED

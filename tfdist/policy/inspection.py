@@ -10,13 +10,14 @@ from tfdist.core.spaces import Layout
 from tfdist.policy.user_models import layers_of
 
 WRITING_OPS = {"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"}
+PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 
-_PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _RESCALING_LAYERS = ("Normalization", "Rescaling", "Discretization", "Embedding", "CategoryEncoding")
 _MIXING_OPS = ("MatMul", "Conv", "Einsum", "Shape", "Size")
 
 
 def all_nodes(graph_def: tf.compat.v1.GraphDef) -> list[tf.compat.v1.NodeDef]:
+    """Returns the nodes of a graph, including the nodes of the functions that it calls."""
     return [*graph_def.node, *(node for function in graph_def.library.function for node in function.node_def)]
 
 
@@ -25,7 +26,7 @@ def has_convolutions(graph_def: tf.compat.v1.GraphDef) -> bool:
 
 
 def calls_python(graph_def: tf.compat.v1.GraphDef) -> bool:
-    return any(node.op in _PYTHON_OPS for node in all_nodes(graph_def))
+    return any(node.op in PYTHON_OPS for node in all_nodes(graph_def))
 
 
 def writes_a_variable(graph_def: tf.compat.v1.GraphDef) -> bool:
@@ -33,8 +34,9 @@ def writes_a_variable(graph_def: tf.compat.v1.GraphDef) -> bool:
 
 
 def reads_a_variable(tensor: tf.Tensor) -> bool:
-    """Whether a traced tensor's value depends on some variable, other than through `tf.stop_gradient`."""
-    waiting, visited = [tensor], set()
+    """Returns True if a traced tensor's value depends on a variable, other than through `tf.stop_gradient`."""
+    waiting = [tensor]
+    visited = set()
     while waiting:
         tensor = waiting.pop()
         if tensor.dtype == tf.resource:
@@ -50,16 +52,12 @@ def computes_in_float16(graph_def: tf.compat.v1.GraphDef) -> bool:
     return any(value.type == half for node in all_nodes(graph_def) for value in node.attr.values())
 
 
-def layer_of(node: tf.compat.v1.NodeDef) -> str:
-    return str(node.name.rpartition("/")[0] or node.name)
-
-
 def rescales_its_input(model: object) -> bool:
     return any(type(layer).__name__.endswith(_RESCALING_LAYERS) for layer in layers_of(model))
 
 
 def leaves_read_as_integers(call: Callable[[object], object], layout: Layout) -> list[str]:
-    """The integer leaves that the model needs as whole numbers, as an embedding does."""
+    """Returns the names of the integer observation leaves that a model needs as whole numbers, as an embedding does."""
     integers = [leaf for leaf in layout.leaves if leaf.space.dtype.kind in "iu" and not leaf.choices]
     found: list[str] = []
 
@@ -73,14 +71,15 @@ def leaves_read_as_integers(call: Callable[[object], object], layout: Layout) ->
         specs = [tf.TensorSpec([2, *leaf.shape], dtype) for leaf, dtype in zip(layout.leaves, dtypes, strict=True)]
         try:
             tf.function(probe, autograph=False).get_concrete_function(*specs)
-        except Exception:  # it was just called on integers, so floats are the cause
+        except Exception:  # the model has already run on integers, so the floats are the cause
             return [leaf.name for leaf in integers]
     return found
 
 
 def _becomes_integer(tensor: tf.Tensor) -> bool:
-    """Whether it is cast to integers, or compared for equality, before a layer mixes its values."""
-    waiting, visited = list(tensor.consumers()), set()
+    """Returns True if a traced tensor is cast to integers, or tested for equality, before a layer mixes its values."""
+    waiting = list(tensor.consumers())
+    visited = set()
     while waiting:
         op = waiting.pop()
         if op in visited or any(word in op.type for word in _MIXING_OPS):
@@ -93,7 +92,7 @@ def _becomes_integer(tensor: tf.Tensor) -> bool:
 
 
 def last_op(tensor: tf.Tensor) -> str:
-    """The type of the last op that changed a traced tensor's values, looking inside nested functions."""
+    """Returns the type of the last op that changed a traced tensor's values, even inside a nested function."""
     while True:
         op = tensor.op
         if op.type in ("Identity", "Reshape", "Cast", "Squeeze"):

@@ -33,7 +33,10 @@ def require_tensorflow_backend() -> None:
 
 @contextlib.contextmanager
 def as_without_gpu() -> Iterator[None]:
-    """Keras picks cuDNN and other GPU-only ops if it sees a GPU while it traces, whatever `tf.device` says."""
+    """Hides the GPUs from Keras inside the block, so that a graph that is traced there runs on any machine.
+
+    Keras picks cuDNN and other GPU-only ops if it sees a GPU while it traces, whatever `tf.device` says.
+    """
     runtime = context.context()
     cpus = runtime.list_logical_devices("CPU")
     replacements: list[tuple[object, str, object]] = [

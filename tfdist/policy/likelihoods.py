@@ -1,4 +1,4 @@
-"""The probabilities of a stored policy's actions, from its network's outputs. It is NumPy, in float64."""
+"""Computes the probabilities of a stored policy's actions from its network's outputs, in NumPy and float64."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _LARGEST_BELOW_ONE = float(np.nextafter(np.float32(1), np.float32(0)))
 
 
 class ActionLikelihoods:
-    """The distribution that the acting graph samples from, for a batch of N observations."""
+    """Gives the probabilities with which a policy chooses its actions, for a batch of N observations."""
 
     def __init__(
         self,
@@ -26,11 +26,14 @@ class ActionLikelihoods:
         epsilon: float,
     ) -> None:
         """`parameters` holds `[N, width]` arrays for each leaf. `epsilon` is the exploration rate of q-values."""
-        self._layout, self._head, self._masks, self._epsilon = layout, head, masks, epsilon
+        self._layout = layout
+        self._head = head
+        self._masks = masks
+        self._epsilon = epsilon
         self._parameters = [{key: array.astype(np.float64) for key, array in part.items()} for part in parameters]
 
     def probabilities(self) -> list[np.ndarray | None]:
-        """For each leaf: `[N, sum(choices)]`, each flag's chance of being 1, or None for a Box."""
+        """Returns for each action leaf the probability of each choice, or of each flag being 1. A Box gets None."""
         found: list[np.ndarray | None] = []
         for leaf, given, mask in self._leaves():
             if leaf.choices:
@@ -42,7 +45,7 @@ class ActionLikelihoods:
         return found
 
     def log_prob(self, actions: Sequence[np.ndarray]) -> np.ndarray:
-        """`actions` is `[N, leaf.size]` for each leaf. Returns `[N]`."""
+        """Returns the log-probability of each of N actions, which are given as `[N, leaf.size]` for each leaf."""
         terms = []
         for (leaf, given, mask), action in zip(self._leaves(), actions, strict=True):
             if leaf.choices:
@@ -79,7 +82,10 @@ def _normal_log_density(x: np.ndarray, mean: np.ndarray, log_std: np.ndarray) ->
 
 
 def _squashed_log_density(leaf: Leaf, action: np.ndarray, mean: np.ndarray, log_std: np.ndarray) -> np.ndarray:
-    """Of `centre + radius * tanh(x)` for a normal x. float32 rounds a large x onto a bound, so a bound is inside."""
+    """Returns the log-density of the action `centre + radius * tanh(x)`, where x is normally distributed.
+
+    An action on a bound has a finite density, because float32 rounds a large x onto the bound.
+    """
     low, high = (np.ravel(bound).astype(np.float64) for bound in (leaf.space.low, leaf.space.high))
     radius = np.where(high > low, (high - low) / 2, 1)
     unit = np.clip((action - (low + high) / 2) / radius, -_LARGEST_BELOW_ONE, _LARGEST_BELOW_ONE)

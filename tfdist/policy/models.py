@@ -1,11 +1,11 @@
-"""The default Keras networks, shaped by the spaces."""
+"""The default Keras models for a policy and for a value function, sized from the observation and action spaces."""
 
 from __future__ import annotations
 
 import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,11 +14,12 @@ from gymnasium.spaces import Box
 
 from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Nest
-from tfdist.core.spaces import Layout, Leaf
+from tfdist.core.spaces import Layout, Leaf, Spaces
 from tfdist.policy.distributions import centre_and_radius
-from tfdist.policy.inputs import EMBEDDING_SIZE, Input
+from tfdist.policy.inputs import EMBEDDING_SIZE, InputPlan
 from tfdist.policy.keras_backend import keras
 from tfdist.policy.program import Head
+from tfdist.policy.symbolic import functional_model, ops_for
 
 _ATARI_CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # filters, size, stride (Mnih et al., 2015)
 _SMALL_CONVOLUTIONS = ((16, 3, 1), (32, 3, 2))
@@ -26,15 +27,18 @@ _SMALL_CONVOLUTIONS = ((16, 3, 1), (32, 3, 2))
 
 @dataclass(frozen=True)
 class Style:
-    """How layers are made. Each takes its seed from `generator`, so no global generator is touched."""
+    """Makes Keras layers with a run's sizes, activation and initializers.
+
+    Each layer draws its seed from `generator`, so the first weights depend on the order in which layers are made.
+    """
 
     hidden: tuple[int, ...]
     activation: str
     generator: np.random.Generator
     orthogonal: bool = True
-    """Orthogonal weights and small policy outputs suit policy gradients; replay methods do better without."""
+    """True for orthogonal first weights, which suit policy gradients. Replay methods do better with uniform ones."""
     batch_norm: bool = False
-    """Whether the action tower normalises its input and each layer's output."""
+    """True if the action tower applies batch normalisation to its input and after each layer."""
 
     def initializer(self, gain: float) -> keras.Initializer:
         if (dtype := keras.config.dtype_policy().variable_dtype) in ("float16", "bfloat16"):
@@ -51,14 +55,16 @@ class Style:
         return keras.layers.Dense(units, activation, kernel_initializer=self.initializer(gain), name=name)
 
     def head(self, units: int, name: str, gain: float = 1.0) -> keras.Layer:
-        """An output layer. Under mixed precision it computes in float32, as Keras advises."""
+        """Returns a dense output layer. Under mixed precision the layer computes in float32, as Keras advises."""
         dtype = keras.config.dtype_policy().variable_dtype
         return keras.layers.Dense(units, kernel_initializer=self.initializer(gain), dtype=dtype, name=name)
 
     def tower(self, name: str) -> list[keras.Layer]:
+        """Returns one dense layer for each size in `hidden`."""
         return [self.dense(units, f"{name}_{i}", math.sqrt(2), self.activation) for i, units in enumerate(self.hidden)]
 
     def action_tower(self) -> list[keras.Layer]:
+        """Returns the hidden layers that lead to the action outputs, with batch normalisation if that is on."""
         tower = self.tower("action")
         if not self.batch_norm:
             return tower
@@ -66,34 +72,38 @@ class Style:
         return [first, *itertools.chain(*zip(tower, norms, strict=True))]
 
 
-def through(layers: Sequence[keras.Layer], x: tf.Tensor) -> tf.Tensor:
+def _apply_in_order(layers: Sequence[keras.Layer], x: tf.Tensor) -> tf.Tensor:
     for layer in layers:
         x = layer(x)
     return x
 
 
-def _joined(parts: Sequence[tf.Tensor]) -> tf.Tensor:
-    """Rows side by side. Under a global precision policy their dtypes differ, so each takes the widest."""
-    dtype = max((part.dtype for part in parts), key=lambda dtype: dtype.size)
-    return tf.concat([tf.cast(part, dtype) for part in parts], -1)
+def _concat_features(parts: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Joins `[N, width]` tensors side by side, in the widest of their dtypes, which differ under mixed precision."""
+    ops = ops_for(parts)
+    widest = max((tf.as_dtype(part.dtype) for part in parts), key=lambda dtype: dtype.size)
+    return ops.concat([ops.cast(part, widest.name) for part in parts], -1)
 
 
 class Encoder(keras.layers.Layer):
-    """Nested observations to one row of floats each: a CNN for images, and one-hot or a table for choices."""
+    """A layer that turns each nested observation into one row of floats.
 
-    def __init__(self, inputs: Sequence[Input], style: Style, name: str = "encoder") -> None:
+    Images go through a CNN, choices are one-hot encoded or embedded, and other arrays are flattened.
+    """
+
+    def __init__(self, inputs: Sequence[InputPlan], style: Style, name: str = "encoder") -> None:
         super().__init__(name=name, autocast=False)
-        self.plan = tuple(inputs)
-        self.stacks = [self._layers_for(given, style, index) for index, given in enumerate(inputs)]
+        self.plans = tuple(inputs)
+        self.stacks = [self._layers_for(plan, style, index) for index, plan in enumerate(inputs)]
 
     @staticmethod
-    def _layers_for(given: Input, style: Style, index: int) -> list[keras.Layer]:
-        if given.embedded:
+    def _layers_for(plan: InputPlan, style: Style, index: int) -> list[keras.Layer]:
+        if plan.embedded:
             initializer = keras.initializers.RandomNormal(0, 0.1, seed=int(style.generator.integers(2**31)))
-            return [keras.layers.Embedding(sum(given.leaf.choices), EMBEDDING_SIZE, initializer, name=f"table_{index}")]
-        if not given.is_image:
+            return [keras.layers.Embedding(sum(plan.leaf.choices), EMBEDDING_SIZE, initializer, name=f"table_{index}")]
+        if not plan.is_image:
             return []
-        large = given.is_large_image
+        large = plan.is_large_image
         layers = [
             keras.layers.Conv2D(
                 filters,
@@ -110,51 +120,56 @@ class Encoder(keras.layers.Layer):
         return [*layers, flatten, style.dense(512 if large else 128, f"image_{index}", math.sqrt(2), "relu")]
 
     def call(self, observations: Nest) -> tf.Tensor:
-        pairs = zip(self.plan, self.stacks, strict=True)
-        return _joined([self._encode(given, stack, given.leaf.pick(observations)) for given, stack in pairs])
-
-    @staticmethod
-    def _encode(given: Input, stack: list[keras.Layer], x: tf.Tensor) -> tf.Tensor:
-        leaf = given.leaf
-        if leaf.choices:
-            return _encode_choices(leaf, stack, x)
-        x = tf.cast(x, tf.float32)
-        if given.divisor != 1:
-            x *= 1 / given.divisor
-        if given.height_axis is not None:  # after the cast, since TensorFlow moves floats more quickly than bytes
-            x = _channels_last(x, leaf.shape, given.height_axis)
-        if stack:
-            return through(stack, x)
-        return x if len(leaf.shape) == 1 else tf.reshape(x, [-1, leaf.size])
+        features = []
+        for plan, stack in zip(self.plans, self.stacks, strict=True):
+            encode = _encode_choices if plan.leaf.choices else _encode_numbers
+            features.append(encode(plan, stack, plan.leaf.pick(observations)))
+        return _concat_features(features)
 
 
-def _encode_choices(leaf: Leaf, table: list[keras.Layer], x: tf.Tensor) -> tf.Tensor:
-    indices, counts = tf.cast(x, tf.int32), np.array(leaf.choices, np.int32)
+def _encode_numbers(plan: InputPlan, cnn: Sequence[keras.Layer], x: tf.Tensor) -> tf.Tensor:
+    ops = ops_for(x)
+    leaf = plan.leaf
+    x = ops.cast(x, "float32")
+    if plan.divisor != 1:
+        x *= 1 / plan.divisor
+    if plan.height_axis is not None:  # after the cast, since TensorFlow moves floats more quickly than bytes
+        return _apply_in_order(cnn, _channels_last(x, leaf.shape, plan.height_axis))
+    return x if len(leaf.shape) == 1 else ops.reshape(x, (-1, leaf.size))
+
+
+def _encode_choices(plan: InputPlan, embedding: Sequence[keras.Layer], x: tf.Tensor) -> tf.Tensor:
+    ops = ops_for(x)
+    leaf = plan.leaf
+    counts = np.array(leaf.choices, np.int32)
+    indices = ops.cast(x, "int32")
     if leaf.space.start.any():
         indices -= leaf.space.start.astype(np.int32)
-    if not table and not leaf.shape:
-        return tf.one_hot(indices, counts[0])
+    if not embedding and not leaf.shape:
+        return ops.one_hot(indices, leaf.choices[0], dtype="float32")
     starts = counts.cumsum(dtype=np.int32) - counts
-    positions = tf.reshape(indices, [-1, leaf.size]) + starts  # among all the leaf's choices
-    if table:
-        return tf.reshape(through(table, positions), [-1, leaf.size * EMBEDDING_SIZE])
-    owners = np.repeat(np.arange(leaf.size, dtype=np.int32), counts)
-    return tf.cast(tf.gather(positions, owners, axis=1) == np.arange(counts.sum(), dtype=np.int32), tf.float32)
+    positions = ops.reshape(indices, (-1, leaf.size)) + starts  # among all the leaf's choices
+    if embedding:
+        return ops.reshape(_apply_in_order(embedding, positions), (-1, leaf.size * EMBEDDING_SIZE))
+    element_of_column = np.repeat(np.arange(leaf.size, dtype=np.int32), counts)
+    columns = np.arange(counts.sum(), dtype=np.int32)
+    return ops.cast(ops.equal(ops.gather(positions, element_of_column, axis=1), columns), "float32")
 
 
 def _channels_last(images: tf.Tensor, shape: tuple[int, ...], height_axis: int) -> tf.Tensor:
-    """`[N, *shape]` as `[N, height, width, channels]`, with time and every other axis among the channels."""
+    """Rearranges `[N, *shape]` as `[N, height, width, channels]`. Time and every other axis become channels."""
+    ops = ops_for(images)
     sides = [height_axis, height_axis + 1]
     others = [axis for axis in range(len(shape)) if axis not in sides]
     if height_axis:
-        images = tf.transpose(images, [0, *(axis + 1 for axis in sides + others)])
+        images = ops.transpose(images, [0, *(axis + 1 for axis in sides + others)])
     if len(others) == 1:
         return images
-    return tf.reshape(images, [-1, *(shape[axis] for axis in sides), math.prod(shape[axis] for axis in others)])
+    return ops.reshape(images, (-1, *(shape[axis] for axis in sides), math.prod(shape[axis] for axis in others)))
 
 
 class Memory(keras.layers.Layer):
-    """A GRU or LSTM cell whose whole state is one tensor."""
+    """A GRU or LSTM cell that takes and returns its whole state as one tensor."""
 
     def __init__(self, kind: str, units: int, style: Style) -> None:
         super().__init__(name="memory")
@@ -162,58 +177,58 @@ class Memory(keras.layers.Layer):
         self.cell = cell(
             units, kernel_initializer=style.initializer(1.0), recurrent_initializer=style.initializer(1.0), name=kind
         )
-        self.kind, self.units = kind, units
-        self._parts = 1 if kind == "gru" else 2
-        self.state_size = units * self._parts
+        self.kind = kind
+        self.units = units
+        self.state_size = units if kind == "gru" else 2 * units
 
     def call(self, features: tf.Tensor, state: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        output, states = self.cell(features, tf.split(state, self._parts, -1))
-        return output, tf.concat(tf.nest.flatten(states), -1)
+        ops = ops_for(features)
+        output, states = self.cell(features, ops.split(state, self.state_size // self.units, -1))
+        return output, ops.concat(tf.nest.flatten(states), -1)
 
 
 class DefaultModel(keras.Model):
-    """An encoder, an optional memory, and separate towers for the actions and the value."""
+    """The default policy model: an encoder, an optional memory, and separate towers for the actions and the value."""
 
     def __init__(
-        self, inputs: Sequence[Input], actions: Layout, style: Style, head: Head, value: bool, memory: Memory | None
+        self, inputs: Sequence[InputPlan], spaces: Spaces, style: Style, head: Head, value: bool, memory: Memory | None
     ) -> None:
         super().__init__(name="policy", autocast=False)
-        self.actions, self.head = actions, head
+        self.spaces = spaces
+        self.head = head
         self.encoder = Encoder(inputs, style)
         self.memory = memory
         self.state_size = memory.state_size if memory else 0
         self.action_tower = style.action_tower()
-        widths = [sum(leaf.choices) or leaf.size * (2 if head == "squashed" else 1) for leaf in actions.leaves]
+        widths = [sum(leaf.choices) or leaf.size * (2 if head == "squashed" else 1) for leaf in spaces.action.leaves]
         self.action_heads = [style.head(width, f"action_head_{i}", 0.01) for i, width in enumerate(widths)]
         self.value_tower = style.tower("value") if value else []
         self.value_head = style.head(1, "value_head") if value or head == "dueling" else None
 
     def call(self, observations: Nest, state: tf.Tensor | None = None) -> dict[str, Nest]:
+        ops = ops_for(observations)
         outputs: dict[str, Nest] = {}
-        features = self.encoder(observations)
+        features = ops.call(self.encoder, observations)
         if self.memory:
-            remembered, outputs["state"] = self.memory(features, state)
-            features = _joined([features, remembered])
-        hidden = through(self.action_tower, features)
-        parts = [
-            self._read(leaf, layer(hidden), hidden)
-            for leaf, layer in zip(self.actions.leaves, self.action_heads, strict=True)
-        ]
-        for key in dict.fromkeys(key for part in parts for key in part):
-            outputs[key] = self.actions.nest([part.get(key) for part in parts])
+            remembered, outputs["state"] = ops.call(self.memory, features, state)
+            features = _concat_features([features, remembered])
+        hidden = _apply_in_order(self.action_tower, features)
+        heads = zip(self.spaces.action.leaves, self.action_heads, strict=True)
+        parameters = [self._parameters(leaf, layer(hidden), hidden) for leaf, layer in heads]
+        outputs |= group_by_name(self.spaces.action, parameters)
         if self.value_head and self.head != "dueling":
-            outputs["value"] = self.value_head(through(self.value_tower, features))[:, 0]
+            outputs["value"] = self.value_head(_apply_in_order(self.value_tower, features))[:, 0]
         return outputs
 
     def save(self, filepath: str | os.PathLike[str], *args: object, **kwargs: object) -> None:
-        """Saves the same layers as a functional model, which Keras loads without tfdist."""
-        from tfdist.policy.functional import default_model
+        """Saves the model's layers as a functional model, which Keras loads without tfdist."""
+        functional_model(self.call, self.spaces.observation, self.state_size, self.name).save(filepath, *args, **kwargs)
 
-        default_model(self).save(filepath, *args, **kwargs)
-
-    def _read(self, leaf: Leaf, raw: tf.Tensor, hidden: tf.Tensor) -> dict[str, Nest]:
+    def _parameters(self, leaf: Leaf, raw: tf.Tensor, hidden: tf.Tensor) -> dict[str, tf.Tensor]:
+        """Turns the output of one action leaf's head into `q_values`, `logits`, or `mean` and perhaps `log_std`."""
+        ops = ops_for(raw)
         if self.head == "dueling" and self.value_head:
-            return {"q_values": self.value_head(hidden) + raw - tf.reduce_mean(raw, -1, keepdims=True)}
+            return {"q_values": self.value_head(hidden) + raw - ops.mean(raw, -1, keepdims=True)}
         if self.head == "q_values":
             return {"q_values": raw}
         if not isinstance(leaf.space, Box):
@@ -221,18 +236,32 @@ class DefaultModel(keras.Model):
         if self.head == "squashed":
             return {"mean": raw[:, : leaf.size], "log_std": raw[:, leaf.size :]}
         centre, radius = centre_and_radius(leaf)
-        return {"mean": centre + radius * raw}
+        return {"mean": ops.add(centre, ops.multiply(radius, raw))}
+
+
+def group_by_name(action_layout: Layout, parameters: Sequence[Mapping[str, tf.Tensor]]) -> dict[str, Nest]:
+    """Regroups the action leaves' parameters by name, such as `logits`, and nests each group as the action space is.
+
+    A group holds None for each leaf that has no parameter of that name.
+    """
+    names = dict.fromkeys(name for of_leaf in parameters for name in of_leaf)
+    return {name: action_layout.nest([of_leaf.get(name) for of_leaf in parameters]) for name in names}
 
 
 class ValueModel(keras.Model):
-    """One number for an observation and, if given, one more row of floats: a state, or an action."""
+    """A critic that returns one number for each observation.
 
-    def __init__(self, inputs: Sequence[Input], style: Style, name: str) -> None:
+    The optional `extra` is one more row of floats for each observation, such as an action or a recurrent state.
+    """
+
+    def __init__(self, inputs: Sequence[InputPlan], style: Style, name: str) -> None:
         super().__init__(name=name, autocast=False)
         self.encoder = Encoder(inputs, style)
         self.tower = [*style.tower("hidden"), style.head(1, "head")]
 
     def call(self, observations: Nest, extra: tf.Tensor | None = None) -> tf.Tensor:
-        features = self.encoder(observations)
-        values = through(self.tower, features if extra is None else _joined([features, extra]))
-        return tf.cast(values[:, 0], tf.float32)
+        ops = ops_for(observations)
+        features = ops.call(self.encoder, observations)
+        if extra is not None:
+            features = _concat_features([features, extra])
+        return ops.cast(_apply_in_order(self.tower, features)[:, 0], "float32")

@@ -1,7 +1,8 @@
-"""The chief's working copy of the policy: a model, the parts that it lacks, and how it acts."""
+"""Builds the network that the chief trains: a model, the observation normaliser, and the parts that the model lacks."""
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Sequence
 from functools import cached_property
@@ -15,46 +16,46 @@ from tfdist.config.sections import ModelSettings
 from tfdist.core.errors import ConfigError, TfdistError
 from tfdist.core.experience import Experience, Nest, as_one_column
 from tfdist.core.snapshot import Snapshot
-from tfdist.core.spaces import Leaf
-from tfdist.policy import inspection, user_models, user_outputs
-from tfdist.policy.blueprint import Blueprint
+from tfdist.core.spaces import Leaf, Spaces
+from tfdist.policy import inspection, user_models
+from tfdist.policy.blueprint import Blueprint as Blueprint  # MOVED
 from tfdist.policy.distributions import Distribution, centre_and_radius, noise_for
 from tfdist.policy.inputs import plan_inputs
 from tfdist.policy.keras_backend import as_without_gpu, keras, require_tensorflow_backend
-from tfdist.policy.models import DefaultModel, Head, Memory, Style, ValueModel
-from tfdist.policy.normalizer import ObservationNormalizer
-from tfdist.policy.program import Noise
+from tfdist.policy.models import DefaultModel, Memory, Style, ValueModel, group_by_name
+from tfdist.policy.normalizer import CLIP, ObservationNormalizer
+from tfdist.policy.program import Architecture, Head, Noise
 from tfdist.policy.quick_calls import call_quickly
-from tfdist.policy.strategies import scope_of
+from tfdist.policy.symbolic import functional_model, ops_for
 from tfdist.policy.user_models import Variable
-
-__all__ = ["Blueprint", "Network", "Outputs"]
 
 
 class Outputs(NamedTuple):
+    """The results of running a network on a batch of observations."""
+
     parameters: list[dict[str, tf.Tensor]]
-    """For each leaf of the action space: `logits`, `q_values`, or `mean` and `log_std`, with flat last axes."""
+    """Holds a dict for each action leaf, with `logits`, `q_values`, or `mean` and `log_std`. The last axis is flat."""
     value: tf.Tensor | None
     state: tf.Tensor | None
     named: dict[str, Nest] | None = None
-    """If asked for, every output by its name, with the model's extra heads."""
+    """Holds every output by name, including the model's extra outputs, if the network was called with `named=True`."""
 
 
-class Parts(NamedTuple):
-    """How a network is put together, for code that stores it or rebuilds it as one Keras model."""
+class _ScanStep(NamedTuple):
+    """The outputs of one step of a recurrent network. `tf.scan` cannot carry None, so a missing tensor is `[]`."""
 
-    head: Head
-    needs_value: bool
-    call_model: user_models.ModelCaller
-    log_stds: dict[str, tf.Variable]
-    """Those that tfdist added, by the name of the action leaf."""
-    value_model: ValueModel | None
-    probability_leaves: set[str]
-    """The action leaves for which the model returns probabilities instead of logits."""
+    parameters: list[dict[str, tf.Tensor]]
+    value: list[tf.Tensor]
+    state: tf.Tensor
+    penalty: list[tf.Tensor]
+    named: dict[str, Nest]
 
 
 class Network:
-    """Acts by sampling from the model's distribution. A subclass may act otherwise, by `noise` and `act`."""
+    """A trainable policy: the default model or a user's, with a normaliser and any missing value head or `log_std`.
+
+    A network samples its actions from the model's distribution. To act in another way, override `noise` and `act`.
+    """
 
     default_hidden: tuple[int, ...] = (64, 64)
     default_activation = "tanh"
@@ -62,59 +63,70 @@ class Network:
     batch_norm = False
 
     def __init__(self, blueprint: Blueprint, *, head: Head = "policy", value: bool = False) -> None:
-        self.spaces, self._head, self._needs_value = blueprint.spaces, head, value
-        settings, layout = blueprint.model_settings, blueprint.spaces.observation
+        """Builds the network and its variables. With `value`, the network also estimates each observation's value."""
+        settings = blueprint.model_settings
+        layout = blueprint.spaces.observation
+        self.spaces = blueprint.spaces
+        self.head = head
         self.is_default = isinstance(blueprint.model, ModelSettings)
         self.inputs = plan_inputs(layout, blueprint.revision, blueprint.normalize_observations)
-        self.has_images = any(given.is_image for given in self.inputs)
+        self.has_images = any(plan.is_image for plan in self.inputs)
         hidden = (() if self.has_images else self.default_hidden) if settings.hidden is None else settings.hidden
         generator = np.random.default_rng(blueprint.seed)
         activation = settings.activation or self.default_activation
         self.style = Style(hidden, activation, generator, self.orthogonal, self.batch_norm)
-        self._log_stds: dict[str, tf.Variable] = {}
-        self._value_model: ValueModel | None = None
         self.q_scale: tf.Variable | None = None
-        """What the default network's Q-values are multiplied by, so that it learns numbers of one size in any env."""
+        """Multiplies the default model's Q-values, so that the model learns numbers of one size in any env."""
         self.warnings: list[str] = []
-        """For the user. The chief prints and clears it at the start, and after each update."""
-        self._probabilities: set[str] = set()  # the leaves whose output is not yet logits
+        """Holds warnings for the user. The chief prints and clears them at the start, and after each update."""
+        self._needs_value = value
+        self._value_model: ValueModel | None = None
+        self._log_stds: dict[str, tf.Variable] = {}  # by the name of the action leaf
+        self._probability_leaves: set[str] = set()  # for these, the model returns probabilities instead of logits
         with user_models.seeded_globals(blueprint.seed), warnings.catch_warnings(), as_without_gpu():
             warnings.filterwarnings("ignore", message="`build\\(\\)` was called on layer")
-            if self.is_default:
-                require_tensorflow_backend()
-                memory = Memory(settings.memory, settings.memory_size, self.style) if settings.memory else None
-                self.model = DefaultModel(self.inputs, self.spaces.action, self.style, head, value, memory)
-                if head in ("q_values", "dueling") and blueprint.revision >= 3:
-                    self.q_scale = tf.Variable(1.0, trainable=False, name="q_scale")
-            else:
-                self.model = user_models.make_model(blueprint.model, self.spaces)
-                if value or isinstance(self.model, keras.Layer):
-                    require_tensorflow_backend()
+            self.model = self._make_model(blueprint)
             self._call = user_models.ModelCaller(self.model, layout.space)
             self.state_size: int = self._call.state_size
-            with scope_of(self.model):
+            with user_models.scope_of(self.model):
                 outputs = self._build_model()
                 self._add_normalizer(blueprint)
                 self._add_missing_parts(outputs, blueprint)
         user_models.refuse_bfloat16_variables(self.variables)
 
     def example(self) -> tuple[Nest, tf.Tensor | None]:
-        """A batch of two blank observations, and their state."""
+        """Returns a batch of two all-zero observations, and a zero state for them if the model is recurrent."""
         observations = self.spaces.observation.nest([tf.constant(spec.zeros(2)) for spec in self.spaces.frame_specs])
         return observations, tf.zeros([2, self.state_size]) if self.state_size else None
 
+    def _make_model(self, blueprint: Blueprint) -> user_models.Model:
+        if not self.is_default:
+            model = user_models.make_model(blueprint.model, self.spaces)
+            if self._needs_value or isinstance(model, keras.Layer):
+                require_tensorflow_backend()
+            return model
+        require_tensorflow_backend()
+        if self.head in ("q_values", "dueling") and blueprint.revision >= 3:
+            self.q_scale = tf.Variable(1.0, trainable=False, name="q_scale")
+        settings = blueprint.model_settings
+        memory = Memory(settings.memory, settings.memory_size, self.style) if settings.memory else None
+        return DefaultModel(self.inputs, self.spaces, self.style, self.head, self._needs_value, memory)
+
     def _build_model(self) -> Nest:
-        """Makes the model's variables, notes what its graph shows, and returns its outputs for the example."""
+        """Creates the model's variables by calling it on `example()`, and returns the outputs of that call.
+
+        A trace of the model then shows which outputs are probabilities, and whether it computes in float16.
+        """
         observations, state = self.example()
         leaves = self.spaces.action.leaves
 
         def note_probabilities(observations: Nest, state: tf.Tensor | None) -> None:
             outputs = self._call(observations, state, False)
             for leaf in leaves:
-                if not isinstance(leaf.space, Box) and self._head == "policy":
+                if not isinstance(leaf.space, Box) and self.head == "policy":
                     squash = "Softmax" if leaf.choices else "Sigmoid"
                     if inspection.last_op(self._main_output(outputs, leaf)) == squash:
-                        self._probabilities.add(leaf.name)
+                        self._probability_leaves.add(leaf.name)
 
         try:
             outputs = self._call(observations, state, False)  # eagerly, which builds the variables
@@ -122,13 +134,14 @@ class Network:
         except TfdistError:
             raise
         except Exception as error:
-            raise user_models.untraceable(self.model, error) from error
+            raise user_models.tracing_error(self.model, error) from error
         global_float16 = keras.config.dtype_policy().compute_dtype == "float16"  # which the added parts follow
         self.uses_float16 = global_float16 or inspection.computes_in_float16(traced.graph.as_graph_def())
         return outputs
 
     def _add_normalizer(self, blueprint: Blueprint) -> None:
-        layout, enabled = self.spaces.observation, blueprint.normalize_observations
+        layout = self.spaces.observation
+        enabled = blueprint.normalize_observations
         if enabled and not self.is_default:
             indices = inspection.leaves_read_as_integers(lambda x: self._call(x, self.example()[1], False), layout)
             self.inputs = plan_inputs(layout, blueprint.revision, enabled, indices)
@@ -150,18 +163,20 @@ class Network:
         self.warnings.append(warning)
 
     def _add_missing_parts(self, outputs: Nest, blueprint: Blueprint) -> None:
-        leaves, initial_log_std = self.spaces.action.leaves, blueprint.model_settings.initial_log_std
+        """Adds a `log_std` for each Box action, and a value model, where the model's outputs lack them."""
+        leaves = self.spaces.action.leaves
+        initial_log_std = blueprint.model_settings.initial_log_std
         for index, leaf in enumerate(leaves):
-            if isinstance(leaf.space, Box) and user_outputs.find_output(outputs, leaf, "log_std", False) is None:
-                scale = np.log(centre_and_radius(leaf)[1]) if self._head == "policy" else np.zeros(leaf.size)
+            if isinstance(leaf.space, Box) and user_models.find_output(outputs, leaf, "log_std") is None:
+                scale = np.log(centre_and_radius(leaf)[1]) if self.head == "policy" else np.zeros(leaf.size)
                 self._log_stds[leaf.name] = tf.Variable(
                     scale + initial_log_std, dtype=tf.float32, name=f"log_std_{index}"
                 )
         if self._needs_value and not (isinstance(outputs, dict) and "value" in outputs):
             self._value_model = ValueModel(self.inputs, self.style, "value")
         added = ["log_std"] * bool(self._log_stds) + ["value"] * bool(self._value_model)
-        if added and not blueprint.reads_extra_outputs and (unread := user_outputs.unread_outputs(outputs, leaves)):
-            self.warnings.append(
+        if added and not blueprint.reads_extra_outputs and (unread := user_models.unread_outputs(outputs, leaves)):
+            self._warn(
                 f"model: nothing reads its output {', '.join(map(repr, unread))}, and tfdist adds its own "
                 f"{' and '.join(map(repr, added))}. If that is what the output is, rename it."
             )
@@ -174,14 +189,31 @@ class Network:
 
     @property
     def variables(self) -> list[Variable]:
-        """All that a snapshot holds, in its order."""
+        """Returns every variable of the network, in the order in which a snapshot stores them."""
         added = self._value_model.variables if self._value_model else []
         scales = [] if self.q_scale is None else [self.q_scale]
         return [*self.model.variables, *self._log_stds.values(), *added, *self.normalizer.variables, *scales]
 
     @property
-    def parts(self) -> Parts:
-        return Parts(self._head, self._needs_value, self._call, self._log_stds, self._value_model, self._probabilities)
+    def architecture(self) -> Architecture:
+        """Returns the description from which `RebuiltNetwork` builds a network with the same variables."""
+        memory = self.model.memory if self.is_default else None
+        return Architecture(
+            head=self.head,
+            needs_value=self._needs_value,
+            is_default=self.is_default,
+            hidden=tuple(self.style.hidden),
+            activation=self.style.activation,
+            memory=memory.kind if memory else None,
+            memory_size=memory.units if memory else 0,
+            normalizes=bool(self.normalizer.variables),
+            revision=self.normalizer.revision,
+            batch_norm=self.style.batch_norm,
+        )
+
+    @property
+    def parts(self) -> Network:  # MOVED: `network.parts.head` is `network.head`
+        return self
 
     def snapshot(self, session: str, version: int) -> Snapshot:
         names, read = self._reader
@@ -189,7 +221,7 @@ class Network:
 
     @cached_property
     def _reader(self) -> tuple[list[str], tf.types.experimental.ConcreteFunction]:
-        """One call reads every variable, several times quicker than one call each."""
+        """Returns the variables' names, and one function that reads them all, which is quicker than a call for each."""
         variables = self.variables
         read = tf.function(lambda: [tf.convert_to_tensor(variable) for variable in variables], autograph=False)
         return [getattr(variable, "path", variable.name) for variable in variables], read.get_concrete_function()
@@ -197,7 +229,7 @@ class Network:
     def __call__(
         self, observations: Nest, state: tf.Tensor | None = None, training: bool = False, named: bool = False
     ) -> Outputs:
-        """Runs the model on raw observations with any leading dimensions, one step each."""
+        """Runs the network for one step on raw observations, which may have any leading dimensions."""
         layout = self.spaces.observation
         specs = self.spaces.frame_specs
         arrays = [tf.cast(array, spec.dtype) for array, spec in zip(layout.flatten(observations), specs, strict=False)]
@@ -212,59 +244,69 @@ class Network:
         return tf.nest.map_structure(lambda x: None if x is None else _with_leading(x, leading), outputs)
 
     def unroll(self, batch: Experience, training: bool = False, named: bool = False) -> Outputs:
-        """Runs the model along a time-major batch. `state` is what follows each step, before any reset."""
+        """Runs the network over a time-major batch, and carries a recurrent state from each step to the next.
+
+        The returned `state` is the state after each step, before the end of an episode resets it.
+        """
         if not self.state_size:
             return self(batch.observations, training=training, named=named)
         layout = self.spaces.observation
         arrays = [tf.convert_to_tensor(array) for array in layout.flatten(batch.observations)]
-        going = 1 - tf.cast(tf.logical_or(batch.terminated, batch.truncated), tf.float32)[..., None]
+        continues = 1 - tf.cast(tf.logical_or(batch.terminated, batch.truncated), tf.float32)[..., None]
 
-        def step(state: tf.Tensor | None, row: Sequence[tf.Tensor]) -> list[Nest]:
+        def step(state: tf.Tensor | None, row: Sequence[tf.Tensor]) -> _ScanStep:
             outputs = self(layout.nest(row), state, training, named)
             value, penalty = ([] if x is None else [x] for x in (outputs.value, user_models.total_loss(self.model)))
-            return [outputs.parameters, value, outputs.state, penalty, outputs.named or {}]
+            return _ScanStep(outputs.parameters, value, outputs.state, penalty, outputs.named or {})
+
+        def next_step(previous: _ScanStep, inputs: tuple[list[tf.Tensor], tf.Tensor]) -> _ScanStep:
+            row, keeps_state = inputs
+            return step(previous.state * keeps_state, row)
 
         first = step(tf.convert_to_tensor(batch.initial_state), [array[0] for array in arrays])
         steps = tf.nest.map_structure(lambda x: x[None], first)
         if arrays[0].shape[0] != 1:
-            rest = tf.scan(
-                lambda last, x: step(last[2] * x[1], x[0]), ([array[1:] for array in arrays], going[:-1]), first
-            )
+            rest = tf.scan(next_step, ([array[1:] for array in arrays], continues[:-1]), first)
             steps = tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), steps, rest)
-        if steps[3]:
-            user_models.set_total_loss(self.model, tf.reduce_mean(steps[3][0]))
-        return Outputs(steps[0], steps[1][0] if steps[1] else None, steps[2], steps[4] or None)
+        if steps.penalty:
+            user_models.set_total_loss(self.model, tf.reduce_mean(steps.penalty[0]))
+        return Outputs(steps.parameters, steps.value[0] if steps.value else None, steps.state, steps.named or None)
 
     def along(self, experience: Experience, training: bool = False) -> Outputs:
-        """`unroll`, for a batch or for one episode, which has no axis of columns."""
+        """Runs the network over a time-major batch, or over one episode, whose arrays have no axis for envs."""
         if not self.state_size or len(experience.rewards.shape) == 2:
             return self.unroll(experience, training)
         outputs = self.unroll(as_one_column(experience, tf.expand_dims), training)
         return tf.nest.map_structure(lambda x: None if x is None else x[:, 0], outputs)
 
-    def _forward(self, observations: Nest, state: tf.Tensor | None, training: bool, named: bool = False) -> Outputs:
+    def _forward(self, observations: Nest, state: tf.Tensor | None, training: bool, named: bool) -> Outputs:
         observations = self.normalizer(observations)
-        outputs = self._call(observations, state, training)
+        model_outputs = self._call(observations, state, training)
+        outputs = self._complete(model_outputs, observations, state)
+        if not named:
+            return outputs
+        rows = self.spaces.observation.flatten(observations)[0]
+        by_name = user_models.name_outputs(model_outputs, self.spaces.action.leaves, outputs.parameters, rows)
+        by_name |= {key: x for key, x in (("value", outputs.value), ("state", outputs.state)) if x is not None}
+        return outputs._replace(named=by_name)
+
+    def _complete(self, outputs: Nest, observations: Nest, state: tf.Tensor | None) -> Outputs:
+        """Checks the model's outputs, puts them in one standard form, and adds the outputs of the added parts."""
         parameters = [self._parameters(outputs, leaf) for leaf in self.spaces.action.leaves]
         value = None
         if self._value_model:
-            value = self._value_model(observations, extra=state)
+            value = ops_for(observations).call(self._value_model, observations, extra=state)
         elif isinstance(outputs, dict) and "value" in outputs:
             value = _as_rows(outputs["value"], "value", 1)[:, 0]
         if self.state_size:
             if not (isinstance(outputs, dict) and "state" in outputs):
                 raise ConfigError("model: it takes `state`, so it must return a dict that holds the next `state`")
             state = _as_rows(outputs["state"], "state", self.state_size)
-        if not named:
-            return Outputs(parameters, value, state)
-        rows = self.spaces.observation.flatten(observations)[0]
-        by_name = user_outputs.name_outputs(outputs, self.spaces.action.leaves, parameters, rows)
-        by_name |= {key: tensor for key, tensor in (("value", value), ("state", state)) if tensor is not None}
-        return Outputs(parameters, value, state, by_name)
+        return Outputs(parameters, value, state)
 
     def _main_output(self, outputs: Nest, leaf: Leaf) -> tf.Tensor:
-        key = user_outputs.main_key(leaf, self._head in ("q_values", "dueling"))
-        found = user_outputs.find_output(outputs, leaf, key, True)
+        key = user_models.main_key(leaf, self.head in ("q_values", "dueling"))
+        found = user_models.find_output(outputs, leaf, key, may_be_unnamed=True)
         if found is None:
             got = tf.nest.map_structure(lambda x: f"tensor {list(x.shape[1:])}" if tf.is_tensor(x) else x, outputs)
             raise ConfigError(
@@ -275,53 +317,123 @@ class Network:
         return found
 
     def _parameters(self, outputs: Nest, leaf: Leaf) -> dict[str, tf.Tensor]:
-        key = user_outputs.main_key(leaf, self._head in ("q_values", "dueling"))
+        key = user_models.main_key(leaf, self.head in ("q_values", "dueling"))
         main = _as_rows(self._main_output(outputs, leaf), f"{key} of {leaf.name}", sum(leaf.choices) or leaf.size)
-        if leaf.name in self._probabilities:
-            log = tf.math.log(tf.maximum(main, 1e-30))
-            main = log if leaf.choices else log - tf.math.log(tf.maximum(1 - main, 1e-30))
+        ops = ops_for(main)
+        if leaf.name in self._probability_leaves:
+            log = ops.log(ops.maximum(main, 1e-30))
+            main = log if leaf.choices else log - ops.log(ops.maximum(1 - main, 1e-30))
         if key != "mean":
-            return {key: main if self.q_scale is None else main * self.q_scale}
-        log_std = self._log_stds.get(leaf.name)
-        if log_std is None:
-            log_std = tf.convert_to_tensor(user_outputs.find_output(outputs, leaf, "log_std", False))
-            if log_std.shape.rank == len(leaf.shape) + 1:
-                log_std = tf.reshape(log_std, [-1, int(np.prod(log_std.shape[1:]))])
-            else:
-                log_std = tf.reshape(log_std, [-1])  # one for all observations
-        return {"mean": main, "log_std": tf.cast(log_std, tf.float32) + tf.zeros_like(main)}
+            return {key: main if self.q_scale is None else main * ops.read(self.q_scale)}
+        if leaf.name in self._log_stds:
+            log_std = ops.read(self._log_stds[leaf.name])
+        else:
+            log_std = _flat_log_std(user_models.find_output(outputs, leaf, "log_std"), leaf)
+        return {"mean": main, "log_std": ops.add(ops.cast(log_std, "float32"), ops.zeros_like(main))}
 
     def distribution(self, outputs: Outputs, masks: tf.Tensor | None = None) -> Distribution:
         return Distribution(self.spaces.action, outputs.parameters, masks)
 
     def penalty(self) -> tf.Tensor | float:
-        """The model's regularisation losses, after a call. Those of a recurrent model are the mean over its steps."""
+        """Returns the sum of the model's regularisation losses from its last call, averaged over recurrent steps."""
         total = user_models.total_loss(self.model)
         return 0.0 if total is None else total
 
     @property
     def noise(self) -> Noise:
+        """Returns the kinds and widths of the random numbers that `act` takes."""
         return noise_for(self.spaces.action)
 
     def act(self, outputs: Outputs, masks: tf.Tensor | None, noise: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
-        """An action for each leaf, and their joint log-probability. Zero noise must give the greedy action."""
+        """Returns an action for each leaf, and their joint log-probability. Zero noise must give the greedy action."""
         distribution = self.distribution(outputs, masks)
         actions = distribution._sample(noise)
         return actions, distribution.log_prob(self.spaces.action.nest(actions))
 
 
+class RebuiltNetwork(Network):
+    """A network that is built from a checkpoint's `Architecture`, with no algorithm, to take the stored weights."""
+
+    orthogonal = False  # quicker, and the first weights are replaced
+
+    def __init__(self, spaces: Spaces, architecture: Architecture, model: object) -> None:
+        """`model` is the user's model, in any form that the setting takes, or None for the default model."""
+        self.default_activation = architecture.activation
+        self.batch_norm = architecture.batch_norm
+        if architecture.hidden is not None:
+            self.default_hidden = architecture.hidden
+        elif architecture.head != "policy":
+            self.default_hidden = (256, 256)  # as DQN and SAC had in release 0.1
+        if architecture.is_default:
+            memory = {"memory": architecture.memory, "memory_size": architecture.memory_size}
+            model = ModelSettings.model_validate(
+                {"hidden": architecture.hidden, **(memory if architecture.memory else {})}
+            )
+        blueprint = Blueprint(
+            spaces, model, normalize_observations=architecture.normalizes, revision=architecture.revision
+        )
+        super().__init__(blueprint, head=architecture.head, value=architecture.needs_value)
+
+
+def as_keras_model(network: Network) -> keras.Model:
+    """Returns the whole network as a functional Keras model, which maps raw observations to a dict of outputs."""
+
+    def forward(observations: Nest, state: keras.KerasTensor | None) -> dict[str, Nest]:
+        observations = _normalize_symbolically(network, observations)
+        if network.is_default:
+            model_outputs = network.model.call(observations, state)
+        elif isinstance(network.model, keras.Layer):
+            model_outputs = network._call(observations, state, False)
+        else:
+            model_outputs = user_models.ForeignModelLayer(network._call)(observations, state)
+        outputs = network._complete(model_outputs, observations, state)
+        actions = network.spaces.action
+        extra = {key: model_outputs[key] for key in user_models.unread_outputs(model_outputs, actions.leaves)}
+        return {**extra, **group_by_name(actions, outputs.parameters), "value": outputs.value, "state": outputs.state}
+
+    return functional_model(forward, network.spaces.observation, network.state_size, "trained_policy")
+
+
+def default_model_with_normalizer(network: Network) -> keras.Model:
+    """Returns a Keras model that normalises raw observations, and then runs the default model's own layers."""
+
+    def forward(observations: Nest, state: keras.KerasTensor | None) -> dict[str, Nest]:
+        return network.model.call(_normalize_symbolically(network, observations), state)
+
+    return functional_model(forward, network.spaces.observation, network.state_size)
+
+
+def _normalize_symbolically(network: Network, observations: Nest) -> Nest:
+    """Standardises symbolic observations with a constant copy of the normaliser's current statistics."""
+    layout = network.spaces.observation
+    arrays = {leaf.name: leaf.pick(observations) for leaf in layout.leaves}
+    for name, (mean, scale) in network.normalizer.statistics().items():
+        # Keras's Normalization layer will not do, since it never divides by less than 1e-7.
+        arrays[name] = keras.ops.clip((keras.ops.cast(arrays[name], "float32") - mean) * scale, -CLIP, CLIP)
+    return layout.nest(list(arrays.values()))
+
+
+def _flat_log_std(log_std: tf.Tensor, leaf: Leaf) -> tf.Tensor:
+    """Flattens a model's `log_std` to `[N, width]`, or to `[width]` if all observations share it."""
+    shape = tf.TensorShape(log_std.shape)
+    has_rows = shape.rank == len(leaf.shape) + 1
+    return ops_for(log_std).reshape(log_std, (-1, math.prod(shape[1:])) if has_rows else (-1,))
+
+
 def _with_leading(tensor: tf.Tensor, leading: tf.Tensor) -> tf.Tensor:
-    """Reshapes its first axis into the dimensions `leading`."""
+    """Reshapes the first axis of `tensor` into the dimensions `leading`."""
     rest = tensor.shape[1:]
     sizes = tf.constant(list(rest), tf.int32) if rest.is_fully_defined() else tf.shape(tensor)[1:]
     return tf.reshape(tensor, tf.concat([leading, sizes], 0))
 
 
 def _as_rows(tensor: tf.Tensor, name: str, width: int) -> tf.Tensor:
-    found = tensor.shape[1:].num_elements()
-    if found not in (width, None) or tensor.shape.rank == 0:
+    """Returns a model's output as float32 `[N, width]`. Raises ConfigError if the output has another size."""
+    shape = tf.TensorShape(tensor.shape)
+    if shape[1:].num_elements() not in (width, None) or shape.rank == 0:
         raise ConfigError(
             f"model: the {name} should have {width} numbers for each observation, but has shape "
-            f"{tuple(tensor.shape[1:])}. Change the size of that output layer."
+            f"{tuple(shape[1:])}. Change the size of that output layer."
         )
-    return tf.cast(tf.reshape(tensor, [-1, width]), tf.float32)
+    ops = ops_for(tensor)
+    return ops.cast(ops.reshape(tensor, (-1, width)), "float32")

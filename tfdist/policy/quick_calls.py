@@ -1,4 +1,4 @@
-"""Calls into TensorFlow that skip its checks of the arguments, which take longer than a small graph does."""
+"""Runs TensorFlow graphs without the usual checks of arguments, which take longer than a small graph does."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ if TYPE_CHECKING:
 
 
 def call_quickly(function: tf.types.experimental.ConcreteFunction, tensors: Sequence[tf.Tensor] = ()) -> Nest:
-    """Each tensor must have the dtype and shape that `function` was traced for."""
+    """Calls a concrete function with no checks. Each tensor must have the dtype and shape that was traced."""
     return function._call_flat(list(tensors), function.captured_inputs)
 
 
 class SessionCall:
-    """`Session.run` and `make_callable` work out the feeds and fetches anew at each call. This does so at the first."""
+    """A quick `Session.run` for fixed feeds and fetches, which looks them up only at its first call."""
 
     def __init__(
         self,
@@ -29,11 +29,12 @@ class SessionCall:
         fetches: Sequence[str] = (),
         targets: Sequence[str] = (),
     ) -> None:
-        self._session, self._names = session, {"feed": feeds, "fetch": fetches, "target": targets}
+        self._session = session
+        self._names = {"feed": feeds, "fetch": fetches, "target": targets}
         self._call: Callable[..., list[np.ndarray]] | None = None
 
     def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
-        """Each array must have its feed's dtype already."""
+        """Runs the session, and returns the fetches. Each array must already have the dtype of its feed."""
         if self._call is None:
             from tensorflow.core.protobuf.config_pb2 import CallableOptions
 

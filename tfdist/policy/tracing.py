@@ -1,8 +1,9 @@
-"""Traces a function of the network into a graph whose weights are inputs, and converts it for LiteRT."""
+"""Traces a network's acting step, or a loss, into a graph that workers run without the model's code."""
 
 from __future__ import annotations
 
 import dataclasses
+import uuid
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -10,22 +11,24 @@ import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 from tfdist.core.errors import ConfigError, TfdistError
+from tfdist.core.experience import Experience, flatten, take_columns, unflatten
 from tfdist.core.quiet import silenced
-from tfdist.policy import user_models
+from tfdist.core.spaces import ArraySpec
+from tfdist.policy.comparing import STRICT, acting_inputs, outputs_agree, random_observations
 from tfdist.policy.conversion import import_graph, litert_reason, parse, to_litert
 from tfdist.policy.distributions import env_action
 from tfdist.policy.engines import LiteRTEngine, TensorFlowEngine, litert_is_installed
-from tfdist.policy.inspection import WRITING_OPS, all_nodes, has_convolutions, layer_of
+from tfdist.policy.inspection import PYTHON_OPS, WRITING_OPS, all_nodes, has_convolutions
 from tfdist.policy.keras_backend import as_without_gpu
 from tfdist.policy.network import Network, Outputs
-from tfdist.policy.program import Architecture, Graph, OutputsGraph, Program, draw_noise
-from tfdist.policy.random_inputs import random_observations
-from tfdist.policy.strategies import refuse_tracing_in_scope
+from tfdist.policy.program import Function, Graph, OutputsGraph, Program
+from tfdist.policy.user_models import Variable, statistics_from_variables, tracing_error, with_autograph
+from tfdist.sampling.unrolls import Unrolls
 
 LITERT_MAX_WEIGHTS = 300_000
-"""LiteRT repacks weights that are inputs at each call, so past this many TensorFlow is quicker."""
+"""A network with more weights than this acts through TensorFlow, because LiteRT repacks the weights at each call."""
 
-_PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+_COMPARED_ROWS = 16
 
 
 def trace(
@@ -35,13 +38,15 @@ def trace(
     freeze: bool = True,
     may_write: bool = False,
 ) -> Graph:
-    """`function` takes and returns flat lists of tensors, and reads no variables but `variables`.
+    """Traces `function` into a graph that takes the values of `variables` as extra inputs.
 
-    TensorFlow can `freeze` the variables of any kind of model into constants, and each of those then becomes an
-    input, which LiteRT can take. It cannot freeze the gradient of a loop. Otherwise, the graph keeps variables of its
-    own, and fills them from its inputs. With `may_write` it may change them, which lasts until the end of that call.
+    `function` takes and returns flat lists of tensors, and may read no other variables.
+
+    With `freeze`, the graph holds no variables, which LiteRT requires. TensorFlow cannot freeze the gradient of a loop,
+    so without `freeze` the graph fills variables of its own from those inputs. With `may_write`, `function` may then
+    change the variables, and a change lasts until the end of that call.
     """
-    refuse_tracing_in_scope()
+    _refuse_strategy_scope()
     specs = [tf.TensorSpec(spec.shape, spec.dtype, f"input_{i}") for i, spec in enumerate(specs)]
     with as_without_gpu():
         concrete = tf.function(function, autograph=False).get_concrete_function(*specs)
@@ -49,7 +54,8 @@ def trace(
     _refuse_unportable(concrete.graph.as_graph_def(), what, may_write)
     # A Keras 3 variable wraps a TensorFlow one.
     positions = {id((v.value if hasattr(v, "path") else v).handle): i for i, v in enumerate(variables)}
-    weights, constants = {}, {}
+    weights = {}
+    constants = {}
     for outer, inner in concrete.graph.captures:
         if id(outer) in positions:
             weights[inner.op.name] = positions[id(outer)]
@@ -70,7 +76,7 @@ def trace(
         node.device = ""
         if node.name in weights:
             used.append(weights[node.name])
-            _feed(graph_def, node, f"weight_{used[-1]}", variables[used[-1]], through_variable=not freeze)
+            _feed_from_input(graph_def, node, f"weight_{used[-1]}", variables[used[-1]], through_variable=not freeze)
         elif node.name in constants and not freeze:
             value = constants[node.name]
             _set_op(node, "Const", [], dtype=value.dtype)
@@ -87,7 +93,9 @@ def _set_op(
     shape: tf.TensorShape | None = None,
     **dtypes: tf.DType | str,
 ) -> None:
-    node.op, node.input[:] = op, inputs
+    """Overwrites a graph node's op, inputs and attributes in place."""
+    node.op = op
+    node.input[:] = inputs
     node.attr.clear()
     for name, dtype in dtypes.items():
         node.attr[name].type = tf.as_dtype(dtype).as_datatype_enum
@@ -95,14 +103,14 @@ def _set_op(
         node.attr["shape"].shape.CopyFrom(tf.TensorShape(shape).as_proto())
 
 
-def _feed(
+def _feed_from_input(
     graph_def: tf.compat.v1.GraphDef,
     node: tf.compat.v1.NodeDef,
     name: str,
     variable: tf.Variable,
     through_variable: bool,
 ) -> None:
-    """Makes `node`, which stood for `variable`, draw on a new input."""
+    """Rewires the graph node that stands for `variable`, so that its value comes from a new input called `name`."""
     _set_op(graph_def.node.add(name=name), "Placeholder", [], variable.shape, dtype=variable.dtype)
     if not through_variable:
         _set_op(node, "Identity", [name, *node.input], T=variable.dtype)
@@ -114,10 +122,21 @@ def _feed(
     _set_op(node, "Identity", [handle.name, f"^{name}_fill"], T=tf.resource)
 
 
+def _refuse_strategy_scope() -> None:
+    """Raises ConfigError in the scope of a mirroring strategy, where a variable stands for no one of its copies."""
+    strategy = tf.distribute.get_strategy()
+    if tf.distribute.has_strategy() and not isinstance(strategy, tf.distribute.OneDeviceStrategy):
+        raise ConfigError(
+            f"tfdist cannot trace the workers' graph inside the scope of a {type(strategy).__name__}. Make the model "
+            "and the optimizer in that scope, but make and use the Chief outside it."
+        )
+
+
 def _refuse_unportable(graph_def: tf.compat.v1.GraphDef, what: str, may_write: bool) -> None:
+    """Raises ConfigError if the graph has an op that a worker cannot run, and names the layer of that op."""
     for node in all_nodes(graph_def):
-        layer = layer_of(node)
-        if node.op in _PYTHON_OPS:
+        layer = node.name.rpartition("/")[0] or node.name
+        if node.op in PYTHON_OPS:
             raise ConfigError(
                 f"{what}: layer {layer} cannot be traced, because it calls back into Python. Workers run the model "
                 "as a graph, so use only TensorFlow or Keras ops."
@@ -137,7 +156,11 @@ def _refuse_unportable(graph_def: tf.compat.v1.GraphDef, what: str, may_write: b
 def trace_policy(
     network: Network, weights: Sequence[np.ndarray], inference: str, note: Callable[[str], None]
 ) -> Program:
-    """Traces how `network` acts, and picks the engine by a fixed rule, so that runs stay reproducible."""
+    """Traces a network's acting step into a `Program`, and converts it for LiteRT if that engine is to run it.
+
+    With `inference="auto"` a fixed rule picks the engine, so that runs stay reproducible. `note` is given the reason
+    if the rule picks LiteRT and the conversion fails.
+    """
     spaces = network.spaces
     specs = [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in spaces.frame_specs]
     frame_size = len(specs)
@@ -146,7 +169,7 @@ def trace_policy(
 
     def act(*inputs: tf.Tensor) -> list[tf.Tensor]:
         observations, masks = spaces.split(inputs[:frame_size])
-        with user_models.statistics_from_variables(network.model):
+        with statistics_from_variables(network.model):
             outputs = network(observations, inputs[-1] if network.state_size else None)
         actions, log_probs = network.act(outputs, masks, inputs[frame_size])
         env_actions = [env_action(leaf, action) for leaf, action in zip(spaces.action.leaves, actions, strict=True)]
@@ -158,10 +181,9 @@ def trace_policy(
     except TfdistError:
         raise
     except Exception as error:
-        raise user_models.untraceable(network.model, error) from error
-    architecture = _architecture(network)
+        raise tracing_error(network.model, error) from error
     program = Program(
-        spaces, network.noise, network.state_size, graph, outputs_graph, architecture, spaces.requires_masks
+        spaces, network.noise, network.state_size, graph, outputs_graph, network.architecture, spaces.requires_masks
     )
     small = sum(weights[i].size for i in graph.weights) <= LITERT_MAX_WEIGHTS
     suits_litert = small and litert_is_installed() and not has_convolutions(parse(graph))
@@ -170,7 +192,7 @@ def trace_policy(
     try:
         litert = to_litert(lambda: tf.lite.TFLiteConverter.from_concrete_functions([import_graph(graph)]))
         converted = dataclasses.replace(graph, litert=litert)
-        _compare_engines(program, converted, weights)
+        _check_litert(program, converted, weights)
     except Exception as error:
         reason = litert_reason(error)
         if inference == "litert":
@@ -181,6 +203,7 @@ def trace_policy(
 
 
 def _trace_outputs(network: Network) -> OutputsGraph:
+    """Traces the graph that returns a network's action parameters, value and epsilon for a batch of observations."""
     layout = network.spaces.observation
     specs = [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in network.spaces.frame_specs]
     specs = specs[: len(layout.leaves)] + ([tf.TensorSpec([None, network.state_size])] if network.state_size else [])
@@ -188,7 +211,7 @@ def _trace_outputs(network: Network) -> OutputsGraph:
 
     def call(*inputs: tf.Tensor) -> list[tf.Tensor]:
         leaves = inputs[: len(layout.leaves)]
-        with user_models.statistics_from_variables(network.model):
+        with statistics_from_variables(network.model):
             outputs = network(layout.nest(leaves), inputs[-1] if network.state_size else None)
         traced.append(outputs)
         zeros = tf.zeros(tf.shape(leaves[0])[:1])
@@ -201,43 +224,104 @@ def _trace_outputs(network: Network) -> OutputsGraph:
 
     graph = trace(call, specs, network.variables)
     keys = tuple(tuple(part) for part in traced[-1].parameters)
-    return OutputsGraph(graph, network.parts.head, keys, traced[-1].value is not None)
+    return OutputsGraph(graph, network.head, keys, traced[-1].value is not None)
 
 
-def _architecture(network: Network) -> Architecture:
-    memory = network.model.memory if network.is_default else None
-    return Architecture(
-        head=network.parts.head,
-        needs_value=network.parts.needs_value,
-        is_default=network.is_default,
-        hidden=tuple(network.style.hidden),
-        activation=network.style.activation,
-        memory=memory.kind if memory else None,
-        memory_size=memory.units if memory else 0,
-        normalizes=bool(network.normalizer.variables),
-        revision=network.normalizer.revision,
-        batch_norm=network.style.batch_norm,
-    )
-
-
-def _compare_engines(program: Program, converted: Graph, weights: Sequence[np.ndarray], rows: int = 16) -> None:
-    """Raises unless LiteRT agrees with TensorFlow. Weights are disturbed, since fresh ones hide mistakes."""
+def _check_litert(program: Program, converted: Graph, weights: Sequence[np.ndarray]) -> None:
+    """Raises ValueError unless the converted acting graph gives the same outputs in LiteRT as in TensorFlow."""
     generator = np.random.default_rng(0)
-    weights = [
-        w * generator.uniform(0.5, 1.5, w.shape).astype(w.dtype) + w.dtype.type(0.01) if w.dtype.kind == "f" else w
-        for w in weights
-    ]
-    weights = [np.asarray(weight) for weight in weights]
-    engines = TensorFlowEngine(program.graph), LiteRTEngine(converted, rows)
-    for engine in engines:
-        engine.load(weights)
+
+    def disturbed(weight: np.ndarray) -> np.ndarray:  # fresh weights, such as zero biases, would hide mistakes
+        if weight.dtype.kind != "f":
+            return weight
+        return np.asarray(weight * generator.uniform(0.5, 1.5, weight.shape) + 0.01, weight.dtype)
+
+    weights = [disturbed(weight) for weight in weights]
+    tensorflow = TensorFlowEngine(program.graph)
+    tensorflow.load(weights)
+    litert = LiteRTEngine(converted, _COMPARED_ROWS)
+    litert.load(weights)
     for _ in range(2):  # the second call shows that the first left the weights in place
-        inputs = random_observations(program.spaces, rows, generator)
-        inputs += [np.ones((rows, program.spaces.mask_size), bool)] if program.spaces.masked else []
-        inputs += [draw_noise(program.noise, generator, 1, np.linspace(0, 1, rows))[0]]
-        inputs += (
-            [generator.uniform(-1, 1, (rows, program.state_size)).astype(np.float32)] if program.state_size else []
-        )
-        for expected, actual in zip(*(engine.run(inputs) for engine in engines), strict=True):
-            if expected.shape != actual.shape or not np.allclose(expected, actual, rtol=1e-3, atol=1e-3):
-                raise ValueError("its results differ from TensorFlow's")
+        inputs = acting_inputs(program, random_observations(program.spaces, _COMPARED_ROWS, generator), generator)
+        if not outputs_agree(tensorflow.run(inputs), litert.run(inputs), STRICT):
+            raise ValueError("its results differ from TensorFlow's")
+
+
+def experience_specs(
+    network: Network, steps: int | None, columns: int | None
+) -> tuple[Experience, list[tf.TensorSpec]]:
+    """Returns an all-zero `Experience`, and a `TensorSpec` for each of its arrays.
+
+    If `columns` is None, the specs allow any number of unrolls. If `steps` is None, they describe one whole episode.
+    """
+
+    def blank(varying: int) -> Experience:
+        unrolls = Unrolls.blank(network.spaces, network.state_size, steps or varying, range(columns or varying), 0)
+        batch = unrolls.experience(network.spaces)
+        return batch if steps else take_columns(batch, 0)
+
+    # The sizes that may vary are those in which two examples differ.
+    template, other = blank(1), blank(2)
+    return template, [
+        tf.TensorSpec([a if a == b else None for a, b in zip(one.shape, two.shape, strict=True)], one.dtype)
+        for one, two in zip(flatten(template), flatten(other), strict=True)
+    ]
+
+
+def trace_function(
+    function: Callable[[Experience, tf.Tensor], Sequence[tf.Tensor]],
+    network: Network,
+    unroll_steps: int | None,
+    arguments: int = 0,
+    may_write: bool = True,
+) -> Function:
+    """Traces `function(experience, arguments)` into a graph that workers run on the experience that they collect.
+
+    The experience is a batch of unrolls, or one episode if `unroll_steps` is None. `arguments` is the length of the
+    float vector that the chief sends. With `may_write`, the function may change a worker's copies of the network's
+    variables, for the length of one call.
+    """
+    template, specs = experience_specs(network, unroll_steps, None)
+    outputs: list[ArraySpec] = []
+
+    def call(*inputs: tf.Tensor) -> Sequence[tf.Tensor]:
+        with statistics_from_variables(network.model):
+            results = function(unflatten(template, inputs[:-1]), inputs[-1])
+        shapes = ((tuple(result.shape), np.dtype(result.dtype.as_numpy_dtype)) for result in results)
+        outputs[:] = [ArraySpec(f"output {i}", *shape) for i, shape in enumerate(shapes)]
+        return results
+
+    graph = trace(call, [*specs, tf.TensorSpec([arguments])], network.variables, freeze=False, may_write=may_write)
+    return Function(uuid.uuid4().hex, graph, outputs)
+
+
+def dense_gradients(
+    tape: tf.GradientTape, loss: tf.Tensor, variables: Sequence[Variable], scale: tf.Tensor | None = None
+) -> list[tf.Tensor]:
+    """Returns the gradient of `loss * scale` for each variable, as a dense tensor. An unused variable gets zeros."""
+    pairs = zip(tape.gradient(loss, variables, output_gradients=scale), variables, strict=True)
+    return [
+        tf.zeros(variable.shape, variable.dtype) if gradient is None else tf.ensure_shape(gradient, variable.shape)
+        for gradient, variable in pairs
+    ]
+
+
+def trace_loss(loss_fn: Callable[[Experience], tf.Tensor], network: Network, unroll_steps: int | None) -> Function:
+    """Traces a user's loss into a graph that returns the loss, and its gradient for each trainable variable."""
+
+    def loss_and_gradients(experience: Experience, _: tf.Tensor) -> list[tf.Tensor]:
+        with tf.GradientTape() as tape:
+            loss = with_autograph(loss_fn)(experience)
+        if not tf.is_tensor(loss) or loss.shape.rank != 0:
+            raise ConfigError(f"loss_fn must return one number as a tensor, not {loss!r:.100}; use tf.reduce_mean")
+        return [loss, *dense_gradients(tape, loss, network.trainable_variables)]
+
+    try:
+        return trace_function(loss_and_gradients, network, unroll_steps, may_write=False)
+    except TfdistError:
+        raise
+    except Exception as error:
+        raise ConfigError(
+            "loss_fn cannot be traced. Workers run it as a graph on tensors, so use only TensorFlow ops, "
+            f"chief.model, chief.distribution and tfdist.returns.\n{type(error).__name__}: {error}"
+        ) from error

@@ -19,7 +19,7 @@ from tfdist.policy.user_models import Variable
 
 
 class TrainingMode:
-    """Finds out what a network does only in training, by calling it once in each mode."""
+    """Applies what a model does only with `training=True`: its extra losses, and updates of its moving statistics."""
 
     def __init__(self, network: Network) -> None:
         self._network = network
@@ -30,6 +30,7 @@ class TrainingMode:
             self._probe()
 
     def _probe(self) -> None:
+        """Calls the model once in each mode, to find the losses and the variables that only training changes."""
         model = self._network.model
         variables = list(model.variables)
         before = [np.array(variable.numpy()) for variable in variables]
@@ -38,7 +39,7 @@ class TrainingMode:
         try:
             self._network(*self._network.example(), training=True)
         except Exception as error:
-            raise user_models.untraceable(model, error) from error
+            raise user_models.tracing_error(model, error) from error
         self._adds_losses = len(getattr(model, "losses", ())) > acting_losses
         for variable, value in zip(variables, before, strict=True):
             if not np.array_equal(variable.numpy(), value):
@@ -47,14 +48,14 @@ class TrainingMode:
                     self.statistics.append(variable)
 
     def penalty(self, batch: Experience) -> tf.Tensor | float:
-        """Returns the model's regularisation losses. Call it right after the network has run along `batch`."""
+        """Returns the model's regularisation losses. The network must have just run on `batch`."""
         if self._adds_losses:
             with self._restoring_statistics():
                 self._network.unroll(batch, training=True)
         return self._network.penalty()
 
     def update_statistics(self, batch: Experience) -> None:
-        """Moves the statistics as one step of `fit` does. Call it after the gradient step on `batch`."""
+        """Updates the model's moving statistics from `batch`, as one step of `fit` does after its gradient step."""
         if self.statistics:
             self._network.unroll(batch, training=True)
 

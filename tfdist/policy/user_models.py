@@ -1,4 +1,4 @@
-"""Builds and calls a model of the user's, whichever kind it is."""
+"""Builds a user's model, calls it and reads its outputs, for Keras 3, `tf_keras` and `tf.Module` alike."""
 
 from __future__ import annotations
 
@@ -8,28 +8,34 @@ import os
 import random
 import re
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 import tensorflow as tf
-from gymnasium.spaces import Dict, Space
+from gymnasium.spaces import Box, Dict, Space
 
 from tfdist.config.names import import_object
 from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Nest
-from tfdist.core.spaces import Spaces
+from tfdist.core.spaces import Leaf, Spaces
 from tfdist.policy.keras_backend import keras
+from tfdist.policy.symbolic import ops_for
 
 Variable: TypeAlias = keras.Variable | tf.Variable
 Model: TypeAlias = keras.Layer | tf.Module
-"""A `tf_keras` model is a `tf.Module`."""
+"""Any model that a user may give. A `tf_keras` model counts as a `tf.Module`."""
 
 
 @contextlib.contextmanager
 def seeded_globals(seed: int) -> Iterator[None]:
-    """Keras seeds unseeded initializers from `random`. This makes them follow `seed`, and leaves no trace."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    """Seeds the global generators of `random` and NumPy inside the block, and restores their state afterwards.
+
+    Keras draws the seeds of unseeded initializers from `random`.
+    """
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     random.seed(seed)
     np.random.seed(seed % 2**32)
     try:
@@ -44,7 +50,10 @@ def is_model(value: object) -> bool:
 
 
 def make_model(source: Any, spaces: Spaces) -> Model:
-    """A model as it is, or what a factory returns. A factory may take either space, or both, by name."""
+    """Returns the model that the `model` setting gives: an instance, a factory, `module:name` or a .keras file.
+
+    A factory may take `observation_space`, `action_space` or both.
+    """
     if isinstance(source, str) and source.endswith(".keras"):
         try:
             source = keras.saving.load_model(os.path.expanduser(source), compile=False)
@@ -75,14 +84,17 @@ def make_model(source: Any, spaces: Spaces) -> Model:
 
 
 def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Lets the user's code branch on tensors. tfdist's own is traced without AutoGraph, which takes seconds."""
+    """Wraps a user's function so that AutoGraph converts it when it is traced, which lets it branch on tensors.
+
+    tfdist's own code is traced without AutoGraph, because the conversion takes seconds.
+    """
     autograph = tf.__internal__.autograph
     converted = autograph.tf_convert(function, autograph.control_status_ctx())
     return lambda *args, **kwargs: (function if tf.executing_eagerly() else converted)(*args, **kwargs)
 
 
 class ModelCaller:
-    """Calls a Keras 3 model, a `tf_keras` model or a `tf.Module` in the way that it expects."""
+    """Calls any kind of model as `(observations, state, training)`, and passes on the arguments that it takes."""
 
     def __init__(self, model: Model, observation_space: Space) -> None:
         self._is_keras = hasattr(model, "call")
@@ -108,6 +120,21 @@ class ModelCaller:
         if self.state_size:
             options["state"] = state
         return self._model(_as_inputs(self._inputs, observations), **options)
+
+
+class ForeignModelLayer(keras.layers.Layer):
+    """A Keras 3 layer that calls a `tf_keras` model or a `tf.Module`. Keras can run the layer, but cannot save it."""
+
+    def __init__(self, call_model: ModelCaller) -> None:
+        super().__init__(name="own_model", autocast=False)
+        self._call_model = call_model
+        self.built = True
+
+    def call(self, observations: Nest, state: Nest = None) -> Nest:
+        return self._call_model(observations, state, False)
+
+    def get_config(self) -> NoReturn:
+        raise ConfigError("a .keras file cannot hold a tf_keras model or a tf.Module; use tfdist.export instead")
 
 
 def _state_position(model: Model, observation_space: Space) -> int | str | None:
@@ -146,7 +173,10 @@ def _with_state(inputs: Nest, position: int | str, observations: Nest, state: tf
 
 @contextlib.contextmanager
 def _without_cell_dropout(model: object) -> Iterator[None]:
-    """Keras 3's RNNs draw dropout masks even outside training. That writes their seed, which a worker cannot do."""
+    """Sets the dropout rates of a model's RNN cells to 0 inside the block.
+
+    Keras 3's cells draw dropout masks even outside training. A draw writes a seed variable, which a worker cannot do.
+    """
     cells = [layer for layer in layers_of(model) if hasattr(layer, "get_recurrent_dropout_mask")]
     rates = [(cell.dropout, cell.recurrent_dropout) for cell in cells]
     try:
@@ -159,7 +189,7 @@ def _without_cell_dropout(model: object) -> Iterator[None]:
 
 
 def refuse_bfloat16_variables(variables: Sequence[Variable]) -> None:
-    """Snapshots hold NumPy's own dtypes, so that they can be read without TensorFlow."""
+    """Raises ConfigError if a variable is bfloat16, because a snapshot holds only NumPy's own dtypes."""
     for variable in variables:
         if tf.as_dtype(variable.dtype) == tf.bfloat16:
             raise ConfigError(
@@ -169,20 +199,23 @@ def refuse_bfloat16_variables(variables: Sequence[Variable]) -> None:
 
 
 def layers_of(model: Model) -> list[Model]:
-    """The model and all the layers inside it, at any depth."""
+    """Returns the model and all the layers inside it, at any depth."""
     if hasattr(model, "_flatten_layers"):
         return list(model._flatten_layers())
     return [model, *getattr(model, "submodules", ())]
 
 
 def total_loss(model: Model) -> tf.Tensor | None:
-    """The sum of the regularisers, and of what `add_loss` was given in the last call. None if there are none."""
+    """Returns the sum of `model.losses`, which holds regularisers and `add_loss` terms, or None if it is empty."""
     losses = [tf.cast(tf.reduce_sum(loss), tf.float32) for loss in getattr(model, "losses", [])]
     return tf.add_n(losses) if losses else None
 
 
 def set_total_loss(model: Model, total: tf.Tensor) -> None:
-    """Makes `model.losses` sum to `total`. After calls inside a graph loop, it holds tensors that cannot be read."""
+    """Replaces `model.losses` with terms that sum to `total`.
+
+    After calls inside a graph loop, `model.losses` holds tensors that cannot be read outside that loop.
+    """
     if not hasattr(model, "_clear_losses"):
         return
     model._clear_losses()
@@ -201,7 +234,10 @@ def set_total_loss(model: Model, total: tf.Tensor) -> None:
 
 @contextlib.contextmanager
 def statistics_from_variables(model: Model) -> Iterator[None]:
-    """A `Normalization` layer computes with copies of its variables. A graph traced in here reads the variables."""
+    """Makes a model's `Normalization` layers read their variables in any graph that is traced inside the block.
+
+    Otherwise such a layer computes with cached copies, which a worker's snapshot would not update.
+    """
     layers = [layer for layer in layers_of(model) if hasattr(layer, "adapt_mean")]
     copies = [(layer.mean, layer.variance) for layer in layers]
     try:
@@ -213,8 +249,8 @@ def statistics_from_variables(model: Model) -> Iterator[None]:
             layer.mean, layer.variance = mean, variance
 
 
-def untraceable(model: Model, error: Exception) -> ConfigError:
-    """Names the innermost layer that was running when a call to the model raised."""
+def tracing_error(model: Model, error: Exception) -> ConfigError:
+    """Returns the ConfigError for a model that raised while it was traced. The message names the failing layer."""
     text = re.sub(r"\x1b\[\d+m", "", str(error))
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     owners: list[Any] = [frame.f_locals.get("self") for frame in frames]
@@ -227,3 +263,82 @@ def untraceable(model: Model, error: Exception) -> ConfigError:
         f"model: layer {where} cannot be traced on a batch of observations. Workers run the model as a graph, so "
         f"it must fit the observation space and use only TensorFlow or Keras ops.\n{type(error).__name__}: {text}"
     )
+
+
+def strategy_of(owner: object) -> tf.distribute.Strategy | None:
+    """Returns the `tf.distribute` strategy in whose scope a model or an optimizer was made, or None."""
+    variables = getattr(owner, "variables", ())
+    variables = variables() if callable(variables) else variables
+    # A Keras 3 variable wraps a TensorFlow one. A Keras model that is not yet built has none, but knows its strategy.
+    found = [getattr(getattr(variable, "_value", variable), "_distribute_strategy", None) for variable in variables]
+    return next(filter(None, found or [getattr(owner, "_distribute_strategy", None)]), None)
+
+
+def scope_of(owner: object) -> contextlib.AbstractContextManager[object]:
+    """Returns a context in which new variables go on the same devices as those of the given model or optimizer."""
+    strategy = strategy_of(owner)
+    return contextlib.nullcontext() if strategy is None or tf.distribute.has_strategy() else strategy.scope()
+
+
+def find_output(outputs: Nest, leaf: Leaf, key: str, *, may_be_unnamed: bool = False) -> tf.Tensor | None:
+    """Returns the model's output named `key` for one action leaf, or None if the model has no such output.
+
+    The output may be at `outputs[key][path]` or `outputs[path][key]`, or with `may_be_unnamed` at `outputs[path]`.
+    """
+    for path in ((key, *leaf.path), (*leaf.path, key), *([leaf.path] if may_be_unnamed else [])):
+        found: Nest = outputs
+        for step in path:
+            if isinstance(found, Mapping):
+                found = found.get(step)
+            else:
+                found = found[int(step)] if isinstance(found, list | tuple) and step in range(len(found)) else None
+        if tf.is_tensor(found) or isinstance(found, keras.KerasTensor):
+            return found
+        if isinstance(found, list | tuple) and len(leaf.choices) > 1:  # a head for each choice
+            widths = [tuple(getattr(head, "shape", ())[1:]) for head in found]
+            if widths == [(count,) for count in leaf.choices]:
+                return ops_for(found).concat(list(found), -1)
+    return None
+
+
+def name_outputs(
+    outputs: Nest, leaves: Sequence[Leaf], parameters: Sequence[Mapping[str, tf.Tensor]], rows: tf.Tensor
+) -> dict[str, Nest]:
+    """Returns the model's extra outputs and the action parameters in one dict, for `algorithm.extra_loss`.
+
+    The parameters are nested as the action space is. Floats are float32, and each tensor is as long as `rows`.
+    """
+
+    def per_row(name: str, output: object) -> tf.Tensor:
+        tensor = tf.convert_to_tensor(output)
+        tensor = tf.cast(tensor, tf.float32) if tensor.dtype.is_floating else tensor
+        if tensor.shape.rank == 0:
+            return tf.fill(tf.shape(rows)[:1], tensor)
+        if not tensor.shape[:1].is_compatible_with(rows.shape[:1]):
+            raise ConfigError(
+                f"model: algorithm.extra_loss needs a row of each output for each observation, but {name!r} has "
+                f"shape {tensor.shape} for {rows.shape[0]} observations. Give it a batch axis, or leave it out."
+            )
+        return tensor
+
+    extra = [key for key in unread_outputs(outputs, leaves) if outputs[key] is not None]
+    named = {key: tf.nest.map_structure(partial(per_row, key), outputs[key]) for key in extra}
+    for leaf, of_leaf in zip(leaves, parameters, strict=True):
+        for key, tensor in of_leaf.items():
+            *parents, last = (key, *leaf.path)
+            place: Nest = named
+            for parent in parents:
+                place = place.setdefault(parent, {})
+            place[last] = tensor
+    return named
+
+
+def unread_outputs(outputs: Nest, leaves: Sequence[Leaf]) -> list[str]:
+    """Returns the keys of the model's outputs that tfdist has no use for."""
+    read = {"logits", "mean", "log_std", "q_values", "value", "state", *(leaf.path[0] for leaf in leaves if leaf.path)}
+    return [key for key in outputs if key not in read] if isinstance(outputs, Mapping) else []
+
+
+def main_key(leaf: Leaf, q_values: bool) -> str:
+    """Returns the name of the output that a model must give for an action leaf: `q_values`, `mean` or `logits`."""
+    return "q_values" if q_values else "mean" if isinstance(leaf.space, Box) else "logits"

@@ -1,4 +1,4 @@
-"""The runs that a plot shows, with those that differ only in their seed as one group."""
+"""Reads the learning curves of stored runs, and groups the runs that differ only in their seed."""
 
 from __future__ import annotations
 
@@ -22,14 +22,15 @@ from tfdist.store.config_file import read_config_file
 from tfdist.store.directory import runs_of_sweep
 from tfdist.store.files import iterate_rows
 
-EVALUATION = "evaluation/"
-"""What the name of a number in evaluations.jsonl begins with."""
-_MOST_POINTS = 500
+_EVALUATION_PREFIX = "evaluation/"
+_MOST_POINTS_OF_A_GROUP = 500
 _MOST_POINTS_OF_A_RUN = 4096
-"""Several times a panel's width in pixels. A longer curve is averaged down to this many points, or fewer."""
+"""A run's curve is averaged down to at most this many points, which is several times a panel's width in pixels."""
 
 
-class Run:
+class RunCurves:
+    """The curves of one stored run's metrics, read from its metrics.jsonl and evaluations.jsonl."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.settings = read_config_file(path, latest_about(path / "checkpoints").get("settings")).values
@@ -41,7 +42,7 @@ class Run:
     @cached_property
     def _curves(self) -> dict[str, _Curve]:
         curves: dict[str, _Curve] = defaultdict(_Curve)
-        for prefix, log in (("", "metrics.jsonl"), (EVALUATION, "evaluations.jsonl")):
+        for prefix, log in (("", "metrics.jsonl"), (_EVALUATION_PREFIX, "evaluations.jsonl")):
             for row in iterate_rows(self.path / log):
                 if not isinstance(steps := row.get("steps"), int | float):
                     continue
@@ -56,36 +57,36 @@ class Run:
         return self._curves.keys()
 
     def curve(self, metric: str) -> np.ndarray:
-        """Returns a metric's steps and values, `[2, points]`."""
+        """Returns one metric's curve as a `[2, points]` array of steps and values."""
         return self._curves[metric].points()
 
 
 class _Curve:
-    """One metric's points, in a bounded amount of memory. In a long log, each point is the mean of several rows."""
+    """Collects one metric's points in bounded memory. For a long log, each point is the mean of several rows."""
 
     def __init__(self) -> None:
         self._steps = array("d")
         self._values = array("d")
-        self._rows_a_point = 1
-        self._rows_in_last = 1
+        self._rows_per_point = 1
+        self._rows_in_last_point = 1
 
     def add(self, steps: float, value: float) -> None:
-        if self._rows_in_last == self._rows_a_point and len(self._steps) == _MOST_POINTS_OF_A_RUN:
+        if self._rows_in_last_point == self._rows_per_point and len(self._steps) == _MOST_POINTS_OF_A_RUN:
             self._steps = _means_of_pairs(self._steps)
             self._values = _means_of_pairs(self._values)
-            self._rows_a_point *= 2
-            self._rows_in_last = self._rows_a_point
-        if self._rows_in_last == self._rows_a_point:
+            self._rows_per_point *= 2
+            self._rows_in_last_point = self._rows_per_point
+        if self._rows_in_last_point == self._rows_per_point:
             self._steps.append(steps)
             self._values.append(value)
-            self._rows_in_last = 1
+            self._rows_in_last_point = 1
         else:
-            self._rows_in_last += 1
-            self._steps[-1] += (steps - self._steps[-1]) / self._rows_in_last
-            self._values[-1] += (value - self._values[-1]) / self._rows_in_last
+            self._rows_in_last_point += 1
+            self._steps[-1] += (steps - self._steps[-1]) / self._rows_in_last_point
+            self._values[-1] += (value - self._values[-1]) / self._rows_in_last_point
 
     def points(self) -> np.ndarray:
-        """Returns the points in the order of their steps. Of two at one step, the later counts."""
+        """Returns the points as a `[2, points]` array, sorted by step. If two share a step, the later one is kept."""
         return np.array(sorted(dict(zip(self._steps, self._values, strict=True)).items())).T
 
 
@@ -94,8 +95,10 @@ def _means_of_pairs(numbers: array[float]) -> array[float]:
 
 
 @dataclass
-class Group:
-    runs: list[Run]
+class SeedGroup:
+    """Runs that differ only in their seed, which a plot draws as one line in a band."""
+
+    runs: list[RunCurves]
 
     @property
     def label(self) -> str:
@@ -109,29 +112,32 @@ class Group:
         return {name for run in self.runs for name in run.metrics}
 
     def curve(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
-        """Common steps, and each run's values at those, `[runs, points]`. Outside its own steps, a run has NaN."""
+        """Returns a common array of steps, and each run's values of a metric at those steps, as `[runs, points]`.
+
+        A run's value is NaN before its first step and after its last.
+        """
         curves = [run.curve(metric) for run in self.runs if metric in run.metrics]
         steps = np.unique(np.concatenate([own_steps for own_steps, _ in curves]))
-        if len(curves) > 1 and len(steps) > _MOST_POINTS:
-            steps = steps[np.linspace(0, len(steps) - 1, _MOST_POINTS).astype(int)]
+        if len(curves) > 1 and len(steps) > _MOST_POINTS_OF_A_GROUP:
+            steps = steps[np.linspace(0, len(steps) - 1, _MOST_POINTS_OF_A_GROUP).astype(int)]
         return steps, np.array([np.interp(steps, own[0], own[1], np.nan, np.nan) for own in curves])
 
 
-def find_groups(paths: Sequence[Path]) -> list[Group]:
-    """A sweep's directory stands for all of its runs."""
-    groups: dict[str, list[Group]] = {}
-    for run in (Run(found) for path in paths for found in _runs_in(path)):
-        is_searched = re.fullmatch(r"trial-\d+", run.path.name)  # the winner's own seed is not a fresh one
+def find_groups(paths: Sequence[Path]) -> list[SeedGroup]:
+    """Reads the runs in the given run or sweep directories, and groups those that differ only in their seed."""
+    groups: dict[str, list[SeedGroup]] = {}
+    for run in (RunCurves(found) for path in paths for found in _runs_in(path)):
+        is_searched = re.fullmatch(r"trial-\d+", run.path.name)  # a winner's score is biased, so it is not grouped
         alike = groups.setdefault(("" if is_searched else _without_seed(run.settings)) or str(run.path), [])
         seed = run.settings.get("seed")
-        # The same seed twice is a comparison of something else, such as the code or the machine.
+        # Two runs with the same seed compare something else, such as the code or the machine, so they stay apart.
         group = next(
             (group for group in alike if all(other.settings.get("seed") != seed for other in group.runs)), None
         )
         if group:
             group.runs.append(run)
         else:
-            alike.append(Group([run]))
+            alike.append(SeedGroup([run]))
     return [group for alike in groups.values() for group in alike]
 
 

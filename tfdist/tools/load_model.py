@@ -7,17 +7,26 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from gymnasium.spaces import Box
+
 from tfdist.config import python_values
 from tfdist.config.policies import stored_for_policy
 from tfdist.core.errors import ConfigError
 from tfdist.core.quiet import import_tensorflow
-from tfdist.policy.program import Architecture
+from tfdist.policy.comparing import CLOSE, greedy_outputs, outputs_agree, random_observations, run_graph
+from tfdist.policy.program import Architecture, draw_noise
+from tfdist.store import tracked
 from tfdist.store.checkpoints import Checkpoint
 from tfdist.store.finding import choose, find_policy_and_warn
 from tfdist.store.settings import StoredSettings
 
 if TYPE_CHECKING:
     import keras
+
+    from tfdist.policy.network import Network
+
+_COMPARED_ROWS = 64
 
 
 def load_model(
@@ -29,10 +38,10 @@ def load_model(
     latest: bool = False,
     policy: str | None = None,
 ) -> keras.Model:
-    """A run's policy as a Keras model: a batch of raw observations in, and the dict of outputs out.
+    """Returns a run's policy as a Keras model, which maps a batch of raw observations to a dict of outputs.
 
-    It holds the normaliser, and needs no cluster and no env. `run` is a run directory or a checkpoint file. If the
-    run trained a model that was given as an object, `model` is a fresh one of that shape, or a factory for one.
+    The model holds the normaliser, and needs no cluster and no env. `run` is a run directory or a checkpoint file. If
+    the run trained a model that was given as an object, `model` is a fresh one of that shape, or a factory for one.
     `best`, `latest` and `policy` pick the policy, as they do for `load_policy`.
 
     actions = tfdist.load_model("runs/cartpole").predict(observations)["logits"].argmax(-1)
@@ -50,15 +59,70 @@ def load_model(
                 f"model: {path} trained a model of your own{name}, and does not store its code. Pass a fresh one of "
                 f"that shape, or a factory for one: tfdist.load_model({str(path)!r}, model=...)."
             )
-    import_tensorflow()
-    from tfdist.policy.functional import whole_policy
-    from tfdist.tools.stored_network import restore_network
+    tf = import_tensorflow()
+    from tfdist.policy.network import RebuiltNetwork, as_keras_model
 
-    return whole_policy(restore_network(checkpoint, architecture, model))
+    if not (architecture.is_default or isinstance(model, str | tf.Module) or callable(model)):
+        raise ConfigError(f"model: give a model, a factory, module:callable or a .keras file, not {model!r:.100}")
+    network = RebuiltNetwork(checkpoint.program.spaces, architecture, model)
+    _load_weights(network, checkpoint)
+    is_certain = architecture.is_default and checkpoint.program.architecture is not None
+    if not is_certain and not _acts_as_stored(network, checkpoint):
+        raise ConfigError(
+            "model: with the stored weights, this model acts differently from the trained one. Pass a model that is "
+            "built as the trained one was, with the same activations. One that load_model returned will not do, since "
+            "it holds the normaliser too."
+        )
+    return as_keras_model(network)
+
+
+def _load_weights(network: Network, checkpoint: Checkpoint) -> None:
+    """Puts the checkpoint's weights into the network. Raises ConfigError if their shapes do not fit."""
+    snapshot = checkpoint.snapshot
+    weights = snapshot.weights[:-1] if snapshot.names[-1:] == ("epsilon:0",) else snapshot.weights
+    built = [tuple(variable.shape) for variable in network.variables]
+    stored = [weight.shape for weight in weights]
+    if built != stored:
+        raise ConfigError(
+            f"model: the run's network has variables of shapes {stored!s:.300}, but this one has {built!s:.300}. "
+            "Pass a model that is built as the trained one was."
+        )
+    tracked.load_weights(network, weights)
+
+
+def _acts_as_stored(network: Network, checkpoint: Checkpoint) -> bool:
+    """Returns True if the network gives the same outputs as the checkpoint's own graph, on random observations."""
+    from tfdist.policy.distributions import centre_and_radius
+
+    tf = import_tensorflow()
+    program = checkpoint.program
+    if network.state_size != program.state_size:
+        return False
+    observations = random_observations(program.spaces, _COMPARED_ROWS, np.random.default_rng(0))
+    state = [np.zeros((_COMPARED_ROWS, program.state_size), np.float32)] if program.state_size else []
+    outputs = network(program.spaces.observation.nest(observations), *map(tf.constant, state))
+    if program.outputs_graph:
+        *expected, _value, _epsilon = run_graph(program.outputs_graph.graph, checkpoint.snapshot, observations + state)
+        return outputs_agree(expected, [tensor for of_leaf in outputs.parameters for tensor in of_leaf.values()], CLOSE)
+
+    # The checkpoint holds only the acting graph, so greedy actions are all that can be compared.
+    expected = greedy_outputs(program, checkpoint.snapshot, observations)
+    if network.head == "policy":
+        no_noise = draw_noise(program.noise, None, 1, np.zeros(_COMPARED_ROWS))[0]
+        actions, log_probs = network.act(outputs, None, tf.constant(no_noise))
+        return outputs_agree(expected, [*actions, log_probs], CLOSE)
+    actions = []
+    for leaf, parameters in zip(program.spaces.action.leaves, outputs.parameters, strict=True):
+        if isinstance(leaf.space, Box):
+            centre, radius = centre_and_radius(leaf)
+            actions.append(np.reshape(centre + radius * np.tanh(parameters["mean"]), (-1, *leaf.shape)))
+        else:
+            actions.append(np.argmax(parameters["q_values"], -1))
+    return outputs_agree(expected[:-1], actions, CLOSE)
 
 
 def _settings(path: Path, checkpoint: Checkpoint) -> dict[str, Any]:
-    """Those of the run, with a `PythonValue` in place of each object. Empty if they are not stored."""
+    """Returns the run's stored settings, with a `PythonValue` in place of each object, or {} if none are stored."""
     directory = path.resolve().parent.parent if path.is_file() else path
     stored = StoredSettings.read(directory) if path.is_dir() or (directory / "run.json").exists() else None
     if not stored:
@@ -71,15 +135,17 @@ def _settings(path: Path, checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _guess_architecture(checkpoint: Checkpoint, settings: dict[str, Any], path: Path) -> Architecture:
-    """For a checkpoint that stores none: from the run's settings, and the names of the variables."""
+    """Works out the architecture of a checkpoint that stores none, from the run's settings and the variables' names."""
     if not settings:
         raise ConfigError(
             f"{path} does not say how its network is built, because tfdist 0.1 or a live agent wrote it. Name the run "
             "directory that trained it, or use tfdist.load_policy."
         )
-    names, model = checkpoint.snapshot.names, settings.get("model", {})
+    names = checkpoint.snapshot.names
+    model = settings.get("model", {})
     layers = model if isinstance(model, dict) else {}
-    is_dqn, is_sac = "epsilon:0" in names, settings.get("algorithm", {}).get("name") == "sac"
+    is_dqn = "epsilon:0" in names
+    is_sac = settings.get("algorithm", {}).get("name") == "sac"
     has_value = any(name.startswith(("policy/value_head/", "value/head/")) for name in names)
     hidden = layers.get("hidden")
     return Architecture(

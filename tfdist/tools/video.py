@@ -20,7 +20,7 @@ _USUAL_FPS = 30
 
 
 def rendering(factory: EnvFactory) -> EnvFactory:
-    """Asks a resolved factory for pictures, if it can be asked."""
+    """Returns a resolved env factory with `render_mode="rgb_array"` set, if its env takes that argument."""
     source = factory.source[0] if factory.count else factory.source
     parameters = inspect.signature(source).parameters.values() if callable(source) else None
     if parameters is None or any(p.name == "render_mode" or p.kind is p.VAR_KEYWORD for p in parameters):
@@ -30,10 +30,11 @@ def rendering(factory: EnvFactory) -> EnvFactory:
 
 @contextlib.contextmanager
 def recording_video(pool: Pool, path: Path) -> Iterator[Callable[[int], None]]:
-    """Yields what to call after each step."""
+    """Opens an .mp4 or .gif file, and yields a function that adds the env's current picture to it as a frame."""
     if path.suffix.lower() not in (".mp4", ".gif"):
         raise ConfigError(f"--video: name a .mp4 or .gif file, not {path.name}")
-    imageio, is_gif = import_extra("imageio.v2", "video", "A video"), path.suffix.lower() == ".gif"
+    imageio = import_extra("imageio.v2", "video", "A video")
+    is_gif = path.suffix.lower() == ".gif"
     if not is_gif:
         import_extra("imageio_ffmpeg", "video", "An .mp4 video")
     if np.asarray(pool.render()).ndim != 3:
