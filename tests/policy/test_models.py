@@ -6,9 +6,13 @@ from gymnasium.spaces import Box, MultiDiscrete
 
 import tfdist
 from tfdist.core.quiet import import_tensorflow
+from tfdist.core.spaces import Spaces
+from tfdist.policy.blueprint import Blueprint
 
 tf = import_tensorflow()
 import keras  # noqa: E402
+
+from tfdist.policy.network import Network  # noqa: E402
 
 QUICK = {"batch_steps": 64, "unroll_steps": 8, "minibatch_steps": 64, "epochs": 4, "learning_rate": 0.02, "discount": 0}
 NEAR = "zeros"  # a random kernel can start further from the answer than a few updates reach
@@ -118,3 +122,24 @@ class Eager(keras.layers.Layer):
 def test_a_model_that_cannot_be_used_gets_an_error_that_names_the_cause(layers, said):
     with pytest.raises(tfdist.ConfigError, match=said):
         Alone(toys.Match, model=keras.Sequential(layers()))
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (2, 3)], ids=str)
+def test_a_squashed_policy_gives_each_observation_its_own_log_std_for_a_box_of_any_shape(shape):
+    network = Network(Blueprint(Spaces(Box(-1, 1, (1,)), Box(-1, 1, shape))), head="squashed")
+    observations = np.float32([[-1], [0.5], [1]])
+    log_std = network(observations).parameters[0]["log_std"]
+    np.testing.assert_array_equal(log_std, network.model(observations)["log_std"])
+
+
+@pytest.mark.parametrize("shape", [(), (6,), (1, 6), (2, 3)], ids=str)
+def test_a_log_std_without_a_batch_axis_is_shared_by_all_observations(shape):
+    class Shared(tf.Module):
+        def __init__(self):
+            self.log_std = tf.Variable(tf.fill(shape, -2.0))
+
+        def __call__(self, x):
+            return {"mean": tf.tile(x, [1, 6]), "log_std": self.log_std}
+
+    network = Network(Blueprint(Spaces(Box(-1, 1, (1,)), Box(-1, 1, (2, 3))), Shared))
+    np.testing.assert_array_equal(network(np.zeros((5, 1))).parameters[0]["log_std"], np.full((5, 6), -2))

@@ -416,7 +416,7 @@ def _normalize_symbolically(network: Network, observations: Nest) -> Nest:
 def _flat_log_std(log_std: tf.Tensor, leaf: Leaf) -> tf.Tensor:
     """Flattens a model's `log_std` to `[N, width]`, or to `[width]` if all observations share it."""
     shape = tf.TensorShape(log_std.shape)
-    has_rows = shape.rank == len(leaf.shape) + 1
+    has_rows = shape.rank == len(leaf.shape) + 1 or (shape.rank == 2 and shape[1] == leaf.size)
     return ops_for(log_std).reshape(log_std, (-1, math.prod(shape[1:])) if has_rows else (-1,))
 
 
