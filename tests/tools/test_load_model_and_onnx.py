@@ -86,7 +86,7 @@ def greedy(outputs, space, masks=None, squashed=False):
     return actions
 
 
-def test_load_model_gives_the_policys_actions_after_saving_and_loading(case, tmp_path, tf):
+def test_a_saved_copy_of_the_loaded_model_gives_the_policys_actions(case, tmp_path, tf):
     import keras
 
     path, run, batch, masks, expected = case
@@ -107,7 +107,7 @@ def test_load_model_gives_the_policys_actions_after_saving_and_loading(case, tmp
             np.testing.assert_allclose(outputs["value"], learner.value, atol=1e-4)
         if "log_std" in learner.parameters[0] and len(layout.leaves) == 1:
             np.testing.assert_allclose(outputs["log_std"], learner.parameters[0]["log_std"], atol=1e-4)
-        return greedy(outputs, layout.space, masks, run.network.parts.head == "squashed"), outputs.get("state")
+        return greedy(outputs, layout.space, masks, run.network.head == "squashed"), outputs.get("state")
 
     assert_same_actions(layout.space, layout.nest(play(step, batch, masks, size)), expected)
 
@@ -128,17 +128,23 @@ def test_onnx_runtime_gives_the_policys_actions(case, tmp_path):
     assert_same_actions(spaces.action.space, spaces.action.nest(play(step, batch, masks, size)), expected)
 
 
-def test_an_onnx_export_replaces_only_an_earlier_one_and_names_its_extra(tmp_path, monkeypatch):
+def test_an_onnx_export_replaces_only_an_earlier_one(tmp_path):
     run, out = ROOT / "tests/released/format-1/dqn", tmp_path / "policy.bin"
     assert tfdist.export(run, out, format="onnx") == tfdist.export(run, out, format="onnx", best=True) == out
     out.write_text("my notes")
     with pytest.raises(tfdist.ConfigError, match="not an earlier export"):
         tfdist.export(run, out, format="onnx")
+
+
+def test_an_unknown_format_is_refused_with_the_known_ones(tmp_path):
     with pytest.raises(tfdist.ConfigError, match="savedmodel, litert, onnx"):
-        tfdist.export(run, out, format="torch")
+        tfdist.export(ROOT / "tests/released/format-1/dqn", tmp_path / "policy.bin", format="torch")
+
+
+def test_an_onnx_export_names_the_extra_that_it_needs(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tf2onnx", None)
     with pytest.raises(tfdist.ConfigError, match=r"tfdist\[onnx\]"):
-        tfdist.export(run, tmp_path / "policy.onnx")
+        tfdist.export(ROOT / "tests/released/format-1/dqn", tmp_path / "policy.onnx")
 
 
 @pytest.mark.filterwarnings("ignore:this is the latest policy")
@@ -164,20 +170,51 @@ def own_model(activation="tanh", units=8):
     return keras.Model(observations, {"logits": heads, "predicted_reward": keras.layers.Dense(1)(hidden)})
 
 
-def test_a_users_model_is_passed_again_and_the_wrong_one_is_refused(tmp_path):
-    path, space, (_, batch) = tmp_path / "policy.zip", MultiDiscrete([2, 3]), sample(FEATURES, 100)
-    store(path, FEATURES, space, model=own_model)
-    outputs, policy = tfdist.load_model(path, model=own_model())(batch), tfdist.load_policy(path)
+@pytest.fixture(scope="module")
+def run_of_own_model(tmp_path_factory):
+    path = tmp_path_factory.mktemp("own") / "policy.zip"
+    store(path, FEATURES, MultiDiscrete([2, 3]), model=own_model)
+    return path
+
+
+def test_a_users_model_that_is_passed_again_gets_the_stored_weights(run_of_own_model):
+    batch = sample(FEATURES, 100)[1]
+    outputs = tfdist.load_model(run_of_own_model, model=own_model())(batch)
+    policy = tfdist.load_policy(run_of_own_model)
     np.testing.assert_allclose(np.exp(outputs["logits"]), policy.probabilities(batch), atol=1e-5)
     np.testing.assert_allclose(outputs["value"], policy.values(batch), atol=1e-5)
     assert outputs["predicted_reward"].shape == (100, 1)
-    wrong = {"Pass a fresh one": None, "variables of shapes": own_model(units=9), "acts differently": own_model("relu")}
-    for message, model in wrong.items():
-        with pytest.raises(tfdist.ConfigError, match=message):
-            tfdist.load_model(path, model=model)
 
 
-def test_a_tf_module_loads_and_says_that_it_cannot_be_saved(tmp_path, tf):
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (None, "Pass a fresh one"),
+        (7, "give a model, a factory"),
+        (lambda: own_model(units=9), "variables of shapes"),
+        (lambda: own_model("relu"), "acts differently"),
+        (lambda: own_model("softsign"), "acts differently"),
+    ],
+)
+def test_another_model_than_the_trained_one_is_refused(run_of_own_model, model, message):
+    with pytest.raises(tfdist.ConfigError, match=message):
+        tfdist.load_model(run_of_own_model, model=model)
+
+
+def test_a_wide_model_that_trained_in_mixed_precision_loads_in_float32(tmp_path, tf):
+    import keras
+
+    def wide(dtype):
+        return keras.Sequential([keras.layers.Dense(64, "tanh", dtype=dtype), keras.layers.Dense(300, dtype=dtype)])
+
+    store(tmp_path / "policy.zip", FEATURES, Discrete(300), model=wide("mixed_bfloat16"))
+    batch = sample(FEATURES, 100)[1]
+    logits = tfdist.load_model(tmp_path / "policy.zip", model=wide("float32"))(batch)["logits"]
+    expected = tfdist.load_policy(tmp_path / "policy.zip").probabilities(batch)
+    np.testing.assert_allclose(tf.nn.softmax(logits), expected, rtol=0.1)
+
+
+def test_a_tf_module_loads_as_a_model_that_cannot_be_saved(tmp_path, tf):
     class Linear(tf.Module):
         def __init__(self):
             self.kernel = tf.Variable(tf.zeros([3, 2]))
@@ -203,7 +240,7 @@ for name in ("loaded", "default"):
 """
 
 
-def test_new_processes_load_a_run_without_its_env_and_the_keras_files_without_tfdist(tmp_path):
+def test_a_run_becomes_a_keras_file_that_needs_neither_its_env_nor_tfdist(tmp_path):
     run, (singles, batch) = store(tmp_path / "policy.zip", FEATURES, Discrete(3)), sample(FEATURES, 1000)
     run.network.model.save(tmp_path / "default.keras")
     np.save(tmp_path / "observations.npy", batch)
