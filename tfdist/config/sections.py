@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, field_validator, model_validator
 
@@ -118,6 +118,9 @@ class EvaluationSettings(Section):
     """Ends evaluation episodes at this length. Unless set, only an endless one is cut, and its score is not ranked."""
     opponents: Annotated[tuple[Annotated[str, BeforeValidator(_opponent)], ...], Listed] | None = None
     """With several agents, whom to play against: `random`, or runs. `[random]` with `self_play`, unless set."""
+
+    keeps_all_wrappers: ClassVar[bool] = False
+    """Says that no wrapper is bypassed, not even one that clips rewards. Only a migrated sweep has this."""
 
     @model_validator(mode="after")
     def _one_interval(self) -> EvaluationSettings:

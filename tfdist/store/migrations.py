@@ -5,14 +5,14 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from tfdist.config import tagged
 from tfdist.config.python_values import PythonValue, is_local_name
 from tfdist.config.schema import Config
 from tfdist.config.sections import USUAL_EPISODES, EvaluationSettings
 from tfdist.config.values import Section
-from tfdist.config.walking import leaves
+from tfdist.config.walking import given_in, leaves
 from tfdist.config.writing import plain
 
 _OLD_ALGORITHM_DEFAULTS: dict[str, dict[str, bool]] = {
@@ -67,6 +67,12 @@ def guess_python_values(settings: Mapping[str, Any], env_text: str | None) -> It
 # Sweeps. One that release 0.2 began keeps that release's defaults and score, so that its trials stay comparable.
 
 
+class _EvaluationOf02(EvaluationSettings):
+    """Evaluation settings under which envs keep every wrapper, as in release 0.2, so that scores may be clipped."""
+
+    keeps_all_wrappers: ClassVar[bool] = True
+
+
 def is_sweep_of_0_2(sweep_json: Mapping[str, Any] | None, checkpoints: Iterable[Mapping[str, Any]]) -> bool:
     """Returns whether release 0.2 began a sweep. If sweep.json is lost, the `about` of its checkpoints decides."""
     if sweep_json is not None:
@@ -83,10 +89,11 @@ def with_defaults_of_0_2(config: Config, is_trial: bool) -> Config:
         "clip_rewards": True,
         "entropy_weight": getattr(algorithm, "entropy_weight", None),
     }
-    evaluation = config.evaluation or (EvaluationSettings() if is_trial else None)
-    if evaluation:
-        evaluation = _with_defaults(evaluation, {"episodes": USUAL_EPISODES, "deterministic": True})
-    return config.model_copy(update={"algorithm": _with_defaults(algorithm, defaults), "evaluation": evaluation})
+    update: dict[str, Section] = {"algorithm": _with_defaults(algorithm, defaults)}
+    if config.evaluation or is_trial:
+        evaluation = _EvaluationOf02.model_validate(given_in(config.evaluation or {}))
+        update["evaluation"] = _with_defaults(evaluation, {"episodes": USUAL_EPISODES, "deterministic": True})
+    return config.model_copy(update=update)
 
 
 def _with_defaults(section: Section, defaults: Mapping[str, Any]) -> Section:
