@@ -146,3 +146,8 @@ def test_a_sampler_that_lacks_a_package_is_refused_before_any_trial(tmp_path, sa
         pytest.skip(f"{package} is installed")
     with pytest.raises(tfdist.ConfigError, match=f"{sampler} needs the package {package}"):
         search_in(tmp_path, SPACE, sampler=sampler)
+
+
+def test_the_best_settings_of_an_old_sweep_keep_the_defaults_that_it_had(stored):
+    tfdist.sweep(SWEEP, directory=stored)
+    assert load_config(stored / "best.yaml").algorithm.clip_rewards

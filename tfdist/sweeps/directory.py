@@ -152,7 +152,8 @@ class SweepDirectory:
         """Writes a run's settings as best.yaml, without where it ran. `config` stands in if the run is gone."""
         trained = latest_about(self.path / run / "checkpoints").get("settings")
         stored = read_config_file(self.path / run, trained)
-        settings = withhold(as_written(config) if stored.mistake or not stored.values else stored.values)
+        is_lost = stored.mistake or not stored.values
+        settings = withhold(as_written(config) if is_lost else migrate_settings(stored.values))
         kept = {key: value for key, value in settings.items() if key not in ("directory", "cluster", "progress")}
         with replacing(self.path / "best.yaml") as file:
             file.write(to_yaml(kept).encode())
