@@ -34,7 +34,7 @@ def saved(tmp_path):
         LOOSE.replace("\n", "\r"),
         LOOSE.encode("utf-8-sig"),
         LOOSE.encode("utf-16"),
-        LOOSE.encode("utf-16-be"),
+        f"\ufeff{LOOSE}".encode("utf-16-be"),
         LOOSE.replace("1e6", '"1e6"').replace("3e-4", "'3e-4'") + "workers:\ndirectory: ''\n",
         json.dumps(
             {"env": "CartPole-v1", "steps": 1e6, "seed": 200_000, "xla": True, "algorithm": {"learning_rate": 3e-4}},

@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from tfdist.config import secrets
+from tfdist.config.ambiguity import WORDS_WITH_TWO_READINGS
 from tfdist.config.reading import read_word
 from tfdist.config.secrets import REFERENCE
 from tfdist.config.values import Section
@@ -78,12 +79,22 @@ def resolve_arguments(arguments: T, path: Location) -> T:
         is_secret = any(secrets.is_secret(name, text) for name in (own_name, *variables))
         if REFERENCE.fullmatch(value) and not is_secret and (scalar := _scalar(text)) is not None:
             return scalar
+        if REFERENCE.fullmatch(value) and not is_secret:
+            _refuse_possible_boolean(text, variables[0], where)
         for name in variables:
             if is_secret or len(os.environ[name]) >= _SHORTEST_MASKED:
                 secrets.remember(os.environ[name], f"${{env:{name}}}")
         return text
 
     return map_leaves(arguments, resolved, path)
+
+
+def _refuse_possible_boolean(text: str, variable: str, path: Location) -> None:
+    if (meant := WORDS_WITH_TWO_READINGS.get(text.lower())) in ("true", "false"):
+        raise ConfigError(
+            f"{dotted(path)}: {variable}={text} can be read in two ways; set it to {meant} for that value, or write "
+            f'"{text}" in the config itself for the text'
+        )
 
 
 def _scalar(text: str) -> bool | int | float | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
 from difflib import get_close_matches
@@ -9,6 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_serializer, model_validator
 
+from tfdist.config.ambiguity import point_advice
 from tfdist.core.errors import ConfigError
 
 DEFAULT_STEPS = 200_000
@@ -21,12 +23,26 @@ def _number(value: Any) -> Any:
         try:
             number = Decimal(value.strip())
         except InvalidOperation:
-            hint = "; write thousands as 200_000, and decimals with a point" if "," in value else ""
+            hint = "; write thousands as 200_000, and decimals with a point" if re.search(r"\d", value) else ""
             raise ValueError(f"expected a number, but got {value!r}{hint}") from None
         if not number.is_finite() or number.adjusted() > 30:
             raise ValueError(f"expected a finite number, but got {value!r}")
         return int(number) if number == int(number) else float(number)
     return value.item() if hasattr(value, "item") else value
+
+
+def _amount(value: Any) -> Any:
+    """Reads the number for a setting that may be in the thousands, so that 200.000 would have two readings."""
+    if isinstance(value, str) and (advice := point_advice(value.strip())):
+        raise ValueError(advice)
+    return _number(value)
+
+
+def _whole(value: Any) -> Any:
+    number = _amount(value)
+    if isinstance(number, float) and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", str(number)):
+        raise ValueError(f"expected a whole number, but got {number}; for thousands, write {round(number * 1000)}")
+    return number
 
 
 def _word(value: Any) -> Any:
@@ -41,10 +57,10 @@ Number = BeforeValidator(_number)
 Word = BeforeValidator(_word)
 Listed = BeforeValidator(_listed)
 
-Count = Annotated[int, Field(gt=0, lt=2**62), Number]
-Whole = Annotated[int, Field(ge=0, lt=2**62), Number]
-Real = Annotated[float, Field(allow_inf_nan=False), Number]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), Number]
+Count = Annotated[int, Field(gt=0, lt=2**62), BeforeValidator(_whole)]
+Whole = Annotated[int, Field(ge=0, lt=2**62), BeforeValidator(_whole)]
+Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_amount)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_amount)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), Number]
 Fraction = Annotated[float, Field(ge=0, le=1), Number]
 

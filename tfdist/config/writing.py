@@ -12,6 +12,7 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.representer import SafeRepresenter
 
+from tfdist.config.ambiguity import argument_advice
 from tfdist.config.names import describe
 from tfdist.config.values import Schedule, Section
 from tfdist.config.walking import given_in, is_space
@@ -45,12 +46,12 @@ class _Representer(SafeRepresenter):
 
     def represent_str(self, data: str) -> Any:
         """Quotes all but plain words, since Kubernetes reads YAML 1.1, where `no` and `1:30` are not text."""
-        is_word = re.fullmatch(r"[A-Za-z/][\w./-]*", data, re.ASCII) and data.lower() not in _YAML_1_1_WORDS
+        is_word = re.fullmatch(r"[A-Za-z/][\w./-]*", data, re.ASCII) and data.lower() != "null"
+        is_word = is_word and argument_advice(data) is None
         is_block = re.fullmatch(r"\w[ -~\n]*\n", data, re.ASCII)
         return self.represent_scalar("tag:yaml.org,2002:str", data, None if is_word else "|" if is_block else '"')
 
 
-_YAML_1_1_WORDS = ("y", "n", "yes", "no", "on", "off", "true", "false", "null")
 _Representer.add_representer(str, _Representer.represent_str)
 
 

@@ -9,7 +9,20 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 
+from tfdist.config.ambiguity import point_advice
+
 _MOST_ELEMENTS = 2**27
+_EXPECTED = "expected a Gymnasium space, or one such as {type: Box, low: 0, high: 1, shape: [4]}"
+
+_KEYS = {
+    "Box": ("low", "high", "shape", "dtype"),
+    "Discrete": ("n", "start", "dtype"),
+    "MultiDiscrete": ("nvec", "start", "dtype"),
+    "MultiBinary": ("n",),
+    "Dict": ("spaces",),
+    "Tuple": ("spaces",),
+}
+"""The keys that each type of space takes in a config, beside `type`. Only a Box can do without its first key."""
 
 
 def _bound_to_json(bound: np.ndarray) -> Any:
@@ -102,16 +115,67 @@ def space_from_json(data: Mapping[str, Any]) -> Space:
 
 
 def read_space(value: Any) -> Space:
+    """Returns the Gymnasium space that a config gives, as a space or as a mapping. Raises ValueError for a mistake."""
     if isinstance(value, Space):
         if problem := about_size(_elements(value)):
             raise TooLarge(f"the space {problem}")
         return value
+    data = _checked(value, "")
     try:
-        return space_from_json(value)
+        return space_from_json(data)
     except TooLarge:
         raise
     except (AssertionError, AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
-        raise ValueError(
-            "expected a Gymnasium space, or one such as {type: Box, low: 0, high: 1, shape: [4]} or "
-            f"{{type: Discrete, n: 3}}, but got {value!r:.100} ({error!r:.100})"
-        ) from None
+        raise ValueError(f"{_EXPECTED}, but got {value!r:.100} ({error!r:.100})") from None
+
+
+def _checked(written: Any, where: str) -> dict[str, Any]:
+    """Returns a config's space in the form of `space_to_json`. `where` is its place in an outer space, for messages."""
+    if not isinstance(written, Mapping):
+        raise ValueError(f"{where}{_EXPECTED}, but got {written!r:.100}")
+    given = {str(key).strip().lower(): value for key, value in written.items()}
+    name = str(given.pop("type", "")).strip()
+    kind = next((known for known in _KEYS if known.lower() == name.lower()), None)
+    if kind is None:
+        raise ValueError(f"{where}{_EXPECTED}; its type must be one of {', '.join(_KEYS)}, but is {name!r:.100}")
+    keys = _KEYS[kind]
+    if unknown := [key for key in given if key not in keys]:
+        raise ValueError(f"{where}unknown key {unknown[0]!r}; a {kind} takes {', '.join(keys)}")
+    data = {key: value for key, value in given.items() if value is not None}
+    if kind != "Box" and keys[0] not in data:
+        raise ValueError(f"{where}a {kind} needs {keys[0]}")
+    for key, value in data.items():
+        if key == "spaces":
+            data[key] = _checked_parts(value, kind, f"{where.replace(': ', '.')}spaces")
+        elif key != "dtype":
+            data[key] = _numbers(value, f"{where}{key}", is_whole=key not in ("low", "high"))
+    return {"type": kind, **data}
+
+
+def _checked_parts(parts: Any, kind: str, where: str) -> Any:
+    is_list = isinstance(parts, list | tuple)
+    if kind == "Tuple" and is_list:
+        return [_checked(part, f"{where}.{position}: ") for position, part in enumerate(parts)]
+    if kind == "Dict" and isinstance(parts, Mapping):
+        return {key: _checked(part, f"{where}.{key}: ") for key, part in parts.items()}
+    if kind == "Dict" and is_list and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in parts):
+        return [(key, _checked(part, f"{where}.{key}: ")) for key, part in parts]
+    raise ValueError(f"{where}: expected {'a list of spaces' if kind == 'Tuple' else 'spaces by name'}")
+
+
+def _numbers(value: Any, where: str, is_whole: bool) -> Any:
+    """Reads a number, which may be quoted, or nested lists of numbers."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [_numbers(item, where, is_whole) for item in value]
+    if isinstance(value, str) and (advice := point_advice(value.strip())):
+        raise ValueError(f"{where}: {advice}")
+    try:
+        number = value if isinstance(value, int) else float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    is_nan = isinstance(number, float) and math.isnan(number)
+    if is_nan or (is_whole and (isinstance(number, bool) or number % 1 != 0)):
+        raise ValueError(f"{where}: expected a {'whole ' * is_whole}number, but got {value!r:.100}")
+    return int(number) if is_whole else number
