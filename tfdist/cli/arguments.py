@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tfdist.core.errors import ClusterError, ConfigError
+from tfdist.core.messages import one_line
 
 if TYPE_CHECKING:
     from tfdist.config.schema import Config
@@ -96,8 +97,12 @@ def stored_status(directory: Path) -> dict[str, Any]:
         return json.loads((directory / "status.json").read_bytes())
     except (OSError, ValueError):
         if (directory / "run.json").exists():
-            raise ConfigError(f"{directory} has not started training; see {directory / 'logs' / 'chief.log'}") from None
-        raise ConfigError(f"{directory} is not a run directory; give the `directory` of a run, or HOST:PORT") from None
+            raise ConfigError(
+                f"{one_line(directory)} has not started training; see {one_line(directory / 'logs' / 'chief.log')}"
+            ) from None
+        raise ConfigError(
+            f"{one_line(directory)} is not a run directory; give the `directory` of a run, or HOST:PORT"
+        ) from None
 
 
 def call_chief(arguments: argparse.Namespace, name: str, request: Any) -> Any:
@@ -115,5 +120,5 @@ def call_chief(arguments: argparse.Namespace, name: str, request: Any) -> Any:
             if is_address(arguments):
                 raise
             raise ClusterError(
-                f"{arguments.run} is not running, or not ready; try again once it is.\n{error}"
+                f"{one_line(arguments.run)} is not running, or not ready; try again once it is.\n{error}"
             ) from None

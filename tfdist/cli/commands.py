@@ -28,6 +28,7 @@ from tfdist.cli.arguments import (
     stored_status,
 )
 from tfdist.core.errors import ConfigError
+from tfdist.core.messages import one_line
 
 _STALE_SECONDS = 15
 
@@ -179,7 +180,7 @@ def plot(arguments: argparse.Namespace) -> None:
 
     output = arguments.output or arguments.runs[0] / "plot.png"
     draw(arguments.runs, output, arguments.metric or ())
-    print(printable(f"Wrote {output}"))
+    print(printable(f"Wrote {one_line(output)}"))
 
 
 def _add_export_arguments(parser: argparse.ArgumentParser) -> None:
@@ -205,7 +206,7 @@ def export(arguments: argparse.Namespace) -> None:
     signature = export_checkpoint(
         checkpoint.of_policy(arguments.policy, "--policy {}"), arguments.out, arguments.format
     )
-    print(printable(f"Wrote policy version {checkpoint.snapshot.version} to {arguments.out}: {signature}"))
+    print(printable(f"Wrote policy version {checkpoint.snapshot.version} to {one_line(arguments.out)}: {signature}"))
 
 
 def _add_pin_arguments(parser: argparse.ArgumentParser) -> None:

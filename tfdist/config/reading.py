@@ -20,6 +20,7 @@ from tfdist.config.secrets import is_secret
 from tfdist.config.values import normal_key
 from tfdist.config.walking import KeyPath, dotted, keys_are_ours
 from tfdist.core.errors import ConfigError
+from tfdist.core.messages import one_line
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
@@ -42,7 +43,7 @@ _SYNTAX_HINTS = {
 
 def read_file(path: Path) -> Layer:
     """Reads a config file. JSON needs no reader of its own, since it is a form of YAML 1.2."""
-    origin = str(path)
+    origin = one_line(path)
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -134,7 +135,7 @@ class _Reader:
     def _error(self, line: int | None, problem: str) -> ConfigError:
         """Returns the error for a problem on a line, where lines count from 0."""
         where = self._origin if line is None or self._is_word else f"{self._origin}, line {line + 1}"
-        return ConfigError(f"{where}: {problem}")
+        return ConfigError(f"{where}: {one_line(problem)}")
 
     def ambiguous(self, line: int | None, path: KeyPath, advice: str) -> ConfigError:
         if self._is_word and "in quotes" in advice:

@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import re
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ import numpy as np
 from tfdist.config.walking import Location, dotted, leaves, map_leaves, value_at
 from tfdist.config.writing import plain
 from tfdist.core.errors import ConfigError
+from tfdist.core.messages import one_line
 
 T = TypeVar("T")
 
@@ -205,7 +207,8 @@ def refuse_withheld(settings: dict[str, Any]) -> None:
         # A `key=value` word cannot reach inside a list, so it gives the whole list.
         end = next((index for index, key in enumerate(secret.path) if not isinstance(key, str)), len(secret.path))
         value = value_at(completed, secret.path[:end])
-        examples.append(f"'{dotted(secret.path[:end])}={value if isinstance(value, str) else json.dumps(value)}'")
+        word = f"{dotted(secret.path[:end])}={value if isinstance(value, str) else json.dumps(value)}"
+        examples.append(one_line(shlex.quote(word)))
     raise ConfigError(
         f"{', '.join(secret.setting for secret in missing)}: a secret is not stored with a run. Give it again, or "
         f"give ${{env:NAME}} to read it from an environment variable, as in {' '.join(dict.fromkeys(examples))}"

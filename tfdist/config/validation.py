@@ -15,6 +15,7 @@ from tfdist.config.sections import SECTIONS, Range
 from tfdist.config.values import Schedule, Section, suggestion
 from tfdist.config.walking import KeyPath
 from tfdist.core.errors import ConfigError
+from tfdist.core.messages import one_line
 
 S = TypeVar("S", bound=Section)
 
@@ -53,7 +54,7 @@ def _explain(
             text = f"{problem['msg'].replace('Input should be', 'expected')}, but got {problem['input']!r}"
         # A check of the whole config has no path, but may start with the key that it is about.
         about = path or tuple(text.partition(": ")[0].split("."))
-        yield ": ".join(part for part in (_origin(about, layers), ".".join(path), text) if part)
+        yield ": ".join(part for part in (one_line(_origin(about, layers)), one_line(".".join(path)), text) if part)
 
 
 _KEYS_OF_OTHER_LIBRARIES = {

@@ -16,6 +16,7 @@ from typing import Any
 from tfdist.config.secrets import known_secrets, mask
 from tfdist.core.errors import ConfigError
 from tfdist.core.formats import FORMAT, check_format
+from tfdist.core.messages import one_line
 from tfdist.store.checkpoints import latest_about
 from tfdist.store.files import PARTIAL, WriteError, explaining, make_folder, strict_json, write_json
 from tfdist.store.lock import DirectoryLock
@@ -48,7 +49,7 @@ def make_directory(path: Path, exist_ok: bool) -> None:
     except OSError as error:
         if isinstance(error, FileExistsError) and not exist_ok and path.exists():
             raise
-        raise ConfigError(f"directory: cannot make {path}: {error.strerror}; name another") from None
+        raise ConfigError(f"directory: cannot make {one_line(path)}: {error.strerror}; name another") from None
 
 
 def runs_of_sweep(path: Path) -> list[Path]:
@@ -98,7 +99,8 @@ class RunDirectory:
         foreign = [name for name in _RESERVED_NAMES if (self.path / name).exists()]
         if foreign and not (self.path / "run.json").exists() and "run_id" not in latest_about(self.checkpoints):
             raise ConfigError(
-                f"directory: {self.shown} is not a tfdist run, and its {foreign[0]} would be overwritten; name another"
+                f"directory: {one_line(self.shown)} is not a tfdist run, and its {foreign[0]} would be "
+                "overwritten; name another"
             )
 
     def _read_about(self, identity: dict[str, str], warn: Callable[[str], None]) -> dict[str, Any]:
@@ -111,7 +113,7 @@ class RunDirectory:
             for key, value in identity.items():
                 if not _is_same(str(stored.get(key, value)), value):
                     raise ConfigError(
-                        f"directory: {self.shown} holds a run whose {key} is {stored[key]}, not {value}. "
+                        f"directory: {one_line(self.shown)} holds a run whose {key} is {stored[key]}, not {value}. "
                         "Name another directory to start a new run; warm_start can give it these weights."
                     )
         return about
@@ -131,12 +133,14 @@ class RunDirectory:
         path = self.path / "run.json"
         latest = latest_about(self.checkpoints)
         if "run_id" in latest:
-            warn(f"{self.shown / 'run.json'} is missing or damaged, so the latest checkpoint stands in for it.")
+            warn(
+                f"{one_line(self.shown / 'run.json')} is missing or damaged, so the latest checkpoint stands in for it."
+            )
             event_files = list(self.path.glob("tensorboard/events.*"))  # each start writes one
             starts = max(len(event_files), latest.get("starts", 1))
             return {**latest.get("identity", {}), "run_id": latest["run_id"], "starts": starts}
         if path.exists() and path.stat().st_size:
-            raise ConfigError(f"directory: {path} is not tfdist's, or is damaged; name another directory")
+            raise ConfigError(f"directory: {one_line(path)} is not tfdist's, or is damaged; name another directory")
         return None
 
     def _holds_results(self) -> bool:
@@ -193,12 +197,16 @@ class RunDirectory:
         """
         stored = self._read_run_json()
         if stored and stored["run_id"] != self.run_id:
-            raise WriteError(f"{self.shown} was deleted or moved while the run was going, and now holds another run.")
+            raise WriteError(
+                f"{one_line(self.shown)} was deleted or moved while the run was going, and now holds another run."
+            )
         if stored and stored["starts"] > self.starts + 1:
-            raise WriteError(f"another chief has resumed the run in {self.shown}, so this one must stop.")
+            raise WriteError(f"another chief has resumed the run in {one_line(self.shown)}, so this one must stop.")
         if not stored and not (self.path / "run.json").exists():
             if not (self._lock.folder_is_there and self.checkpoints.is_dir()):
-                raise WriteError(f"{self.shown} was deleted or moved while the run was going, checkpoints and all.")
+                raise WriteError(
+                    f"{one_line(self.shown)} was deleted or moved while the run was going, checkpoints and all."
+                )
             self.write_about(self.path)
         with explaining(self.checkpoints):
             make_folder(self.checkpoints)
@@ -210,7 +218,9 @@ class RunDirectory:
         with explaining(self.path):
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             if not self._lock.try_acquire():
-                raise WriteError(f"{self.shown} was deleted or moved while the run was going, and is in use again.")
+                raise WriteError(
+                    f"{one_line(self.shown)} was deleted or moved while the run was going, and is in use again."
+                )
             make_folder(self.logs)
         self.write_about(self.path)
         return True

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from tfdist.core.errors import TfdistError
+from tfdist.core.messages import one_line
 
 PARTIAL = ".partial"
 
@@ -34,7 +35,7 @@ def explaining(path: Path) -> Iterator[None]:
             advice = "What was saved before is whole; make room, and run the same command again."
         else:
             advice = "Check the path, its permissions and the disk, and run the same command again."
-        raise WriteError(f"cannot write {path}: {error.strerror or error}. {advice}") from error
+        raise WriteError(f"cannot write {one_line(path)}: {error.strerror or error}. {advice}") from error
 
 
 def open_private(path: Path, mode: str) -> IO[bytes]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from tfdist.core.errors import ConfigError
+from tfdist.core.messages import one_line
 from tfdist.live.gate.files import read_gate
 from tfdist.policy.policy import Policy
 from tfdist.store.checkpoints import BEST, PINNED, PROMOTED, Checkpoint, Damaged, latest_about, read_latest
@@ -58,25 +59,26 @@ def find_policy(
     if not isinstance(location, str | os.PathLike):
         raise ConfigError(f"expected the path of a run, such as result.directory, but got {location!r:.100}")
     path = Path(location).expanduser()
+    shown = one_line(path)
     folder = path / "checkpoints"
     if path.suffix == ".keras" and path.is_file():
-        raise ConfigError(f"{path} is a Keras model, not a run; read it with keras.models.load_model")
+        raise ConfigError(f"{shown} is a Keras model, not a run; read it with keras.models.load_model")
     if path.is_file():
         return Checkpoint.read(path, policy_only)
     if (path / "sweep.json").exists():
-        raise ConfigError(f"{path} is a sweep; name one of the runs inside it, which its sweep.json lists")
+        raise ConfigError(f"{shown} is a sweep; name one of the runs inside it, which its sweep.json lists")
     if not (path / "run.json").exists() and not folder.exists():
-        raise ConfigError(f"{path} is not a run directory or a checkpoint; give the `directory` of a run")
+        raise ConfigError(f"{shown} is not a run directory or a checkpoint; give the `directory` of a run")
     if choice == "best":
         if not (folder / BEST).exists():
             raise ConfigError(
-                f"{path} has no best policy, because nothing was evaluated, or episodes were cut off each time. Use "
+                f"{shown} has no best policy, because nothing was evaluated, or episodes were cut off each time. Use "
                 "the latest instead, or set evaluation.max_episode_steps to score an endless env."
             )
         return Checkpoint.read(folder / BEST, policy_only=True)
     if found := (choice == "served" and pinned_or_promoted(path)) or read_latest(folder, warn, policy_only):
         return found
-    raise ConfigError(f"{path} has no checkpoint yet; wait for the first, or stop the run with Ctrl-C, which saves")
+    raise ConfigError(f"{shown} has no checkpoint yet; wait for the first, or stop the run with Ctrl-C, which saves")
 
 
 def pinned_or_promoted(directory: Path) -> Checkpoint | None:
@@ -101,6 +103,7 @@ def pinned_or_promoted(directory: Path) -> Checkpoint | None:
     except Damaged as error:
         reason = str(error)
     raise ServesFallback(
-        f"{directory} serves its agents' fallback, because {reason}. For its newest network, which has not been shown "
-        f"to be better, use tfdist.load_policy({str(directory)!r}, latest=True), or --latest with a command."
+        f"{one_line(directory)} serves its agents' fallback, because {reason}. For its newest network, which has "
+        f"not been shown to be better, use tfdist.load_policy({str(directory)!r}, latest=True), or --latest with a "
+        "command."
     )

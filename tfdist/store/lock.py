@@ -14,6 +14,7 @@ from pathlib import Path
 import filelock
 
 from tfdist.core.errors import ConfigError
+from tfdist.core.messages import one_line
 from tfdist.store.files import group_access
 
 _RETRY_SECONDS = 0.1
@@ -28,7 +29,8 @@ class DirectoryLock:
     """
 
     def __init__(self, folder: Path) -> None:
-        self._shown = folder
+        self._shown = one_line(folder)
+        self._marker = one_line(folder / ".lock")
         self._folder = folder.absolute()
         self._descriptor: int | None = None
         self._file_lock: filelock.BaseFileLock | None = None
@@ -58,7 +60,7 @@ class DirectoryLock:
 
     def _about_marker(self) -> str:
         return (
-            f"Its file system has no locks, so a chief that is killed leaves the marker {self._shown / '.lock'} "
+            f"Its file system has no locks, so a chief that is killed leaves the marker {self._marker} "
             "behind. If no chief is running there, delete that file."
         )
 

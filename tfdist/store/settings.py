@@ -20,6 +20,7 @@ from tfdist.config.schema import Config
 from tfdist.config.validation import validate
 from tfdist.config.writing import plain, to_yaml
 from tfdist.core.errors import ConfigError
+from tfdist.core.messages import one_line
 from tfdist.store import migrations
 from tfdist.store.checkpoints import latest_about, newest_first
 from tfdist.store.files import replacing, write_json
@@ -93,7 +94,8 @@ def load_run_config(
     if run:
         if directory and directory.resolve() != run.resolve():
             raise ConfigError(
-                f"directory: {run} resumes where it is. For a new run with its settings, give {run / 'config.yaml'}."
+                f"directory: {one_line(run)} resumes where it is. For a new run with its settings, give "
+                f"{one_line(run / 'config.yaml')}."
             )
         given["directory"] = directory = run
         inherited = _settings_of_run(run)
@@ -124,7 +126,7 @@ def _settings_of_run(run: Path) -> dict[str, Any]:
     has_checkpoint = bool(newest_first(run / "checkpoints"))
     stored = StoredSettings.read(run) if has_checkpoint or (run / "run.json").exists() else None
     if not stored:
-        raise ConfigError(f"{run} holds no run's settings; give a config file, or the `directory` of a run")
+        raise ConfigError(f"{one_line(run)} holds no run's settings; give a config file, or the `directory` of a run")
     settings = resuming.portable_settings(_restored(stored), stored.derived)
     if has_checkpoint:
         settings.pop("warm_start", None)
@@ -145,7 +147,7 @@ def _refuse_missing_objects(data: Mapping[str, Any], directory: Path) -> None:
         keys = dict.fromkeys(str(value.path[0]) for value in missing)
         keywords = ", ".join(f"{key}={examples.get(key, '...')}" for key in keys)
         raise ConfigError(
-            f"{directory} stores only the names of these Python objects: {names}. Pass them again, as in "
+            f"{one_line(directory)} stores only the names of these Python objects: {names}. Pass them again, as in "
             f"tfdist.train({str(directory)!r}, {keywords}), or give each as module:callable."
         )
 
@@ -186,7 +188,7 @@ def read_config_file(directory: Path, trained: Mapping[str, Any] | None) -> Conf
             return ConfigFile({**trained, **whole_lines}, is_damaged=True)
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-        mistake = f"{path}{f', line {mark.line + 1}' if mark else ''}: not valid YAML: {problem}. Mend it"
+        mistake = f"{one_line(path)}{f', line {mark.line + 1}' if mark else ''}: not valid YAML: {problem}. Mend it"
         way_out = ", or delete the file to resume with the latest checkpoint's settings." if trained else "."
         return ConfigFile(stand_in.values, mistake=mistake + way_out)
     if not isinstance(values, dict):
@@ -196,8 +198,8 @@ def read_config_file(directory: Path, trained: Mapping[str, Any] | None) -> Conf
     values["algorithm"] = algorithm if isinstance(algorithm, dict) else {"name": str(algorithm)}
     if not trained and _LAST_KEY not in values:
         mistake = (
-            f"{path} is cut short, and no checkpoint holds the run's settings. Restore the file, or delete it and "
-            "give all the settings again."
+            f"{one_line(path)} is cut short, and no checkpoint holds the run's settings. Restore the file, or "
+            "delete it and give all the settings again."
         )
         return ConfigFile(values, is_damaged=True, mistake=mistake)
     return ConfigFile(values)

@@ -18,6 +18,7 @@ from tfdist.config.secrets import withhold
 from tfdist.config.writing import plain, to_yaml
 from tfdist.core.errors import ConfigError
 from tfdist.core.formats import SWEEP_FORMAT, LaterFormat, check_format
+from tfdist.core.messages import one_line
 from tfdist.store.checkpoints import latest_about
 from tfdist.store.directory import LogScrubber, make_directory, runs_of_sweep
 from tfdist.store.files import explaining, make_folder, replacing, set_aside, strict_json, write_json
@@ -91,17 +92,17 @@ class SweepDirectory:
         except LaterFormat:
             raise
         except PermissionError as error:
-            raise ConfigError(f"directory: cannot read {self._file}: {error.strerror}") from None
+            raise ConfigError(f"directory: cannot read {one_line(self._file)}: {error.strerror}") from None
         except (OSError, ValueError, KeyError, TypeError):
             self._file_is_damaged = self._file.exists()
         foreign = [name for name in ("run.json", "sweep.json", "best.yaml", JOURNAL) if (self.path / name).exists()]
         if "run.json" in foreign or (foreign and not runs_of_sweep(self.path)):
             raise ConfigError(
-                f"directory: {self.path} is not a sweep's, and its {foreign[0]} is not tfdist's or is damaged; "
-                "name another"
+                f"directory: {one_line(self.path)} is not a sweep's, and its {foreign[0]} is not tfdist's or is "
+                "damaged; name another"
             )
         if self.has_trials:
-            warn(f"{self._file} is missing or damaged, so it is made again from the trials.")
+            warn(f"{one_line(self._file)} is missing or damaged, so it is made again from the trials.")
         return None
 
     def _check_settings(self, stored: StoredSweep, config: Config) -> None:
@@ -111,7 +112,7 @@ class SweepDirectory:
         has_scores = any(trial.score is not None for trial in (*stored.trials, *stored.seeds))
         if has_scores or any(self.path.glob("*/checkpoints/*.zip")):
             raise ConfigError(
-                f"directory: the trials in {self.path} could not be compared with new ones after changing "
+                f"directory: the trials in {one_line(self.path)} could not be compared with new ones after changing "
                 f"{listed(changes)}. Set the earlier value, or name another directory."
             )
         if (self.path / JOURNAL).exists():  # nothing has been trained, so a mended config starts afresh
@@ -126,9 +127,9 @@ class SweepDirectory:
         changes = find_changes(migrate_settings(trained), _comparable(config), plain(config, given_only=True))
         if changes_that_matter := _that_matter(changes):
             raise ConfigError(
-                f"directory: {self.path / run} was trained with other settings than this sweep gives it, which would "
-                f"change {listed(changes_that_matter)}. Set the earlier values, move that folder away, or name "
-                "another directory."
+                f"directory: {one_line(self.path / run)} was trained with other settings than this sweep gives it, "
+                f"which would change {listed(changes_that_matter)}. Set the earlier values, move that folder away, or "
+                "name another directory."
             )
 
     def make_run_folder(self, run: str) -> None:

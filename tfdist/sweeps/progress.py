@@ -12,6 +12,7 @@ from rich.text import Text
 from tfdist.config.secrets import withhold
 from tfdist.config.writing import plain
 from tfdist.core.events import Callback, Evaluation, Update
+from tfdist.core.messages import one_line
 from tfdist.reporting.log import RunLog, printable
 from tfdist.reporting.progress import amount, clock_time
 from tfdist.sweeps.results import SweepResult, Trial
@@ -90,4 +91,4 @@ class SweepProgress(Callback):
             said += f", with a 95% interval from {amount(result.low)} to {amount(result.high)}"
         if scored < len(result.seeds):
             said += f". That leaves out {len(result.seeds) - scored} that failed"
-        self._log.info(f"{said}.\nThe settings are in {result.directory / 'best.yaml'}.")
+        self._log.info(f"{said}.\nThe settings are in {one_line(result.directory / 'best.yaml')}.")

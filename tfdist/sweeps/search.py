@@ -17,6 +17,7 @@ from tfdist.config.sections import OptunaChoice, SweepSettings
 from tfdist.config.values import suggestion
 from tfdist.core.errors import ConfigError
 from tfdist.core.extras import import_extra
+from tfdist.core.messages import one_line
 from tfdist.store.files import explaining, open_private, replacing, set_aside, strict_json
 from tfdist.sweeps.results import Trial
 from tfdist.sweeps.space import Space
@@ -137,8 +138,8 @@ class Search:
                 del journal.rows[max(journal.rows_read - 1, 0) :]
             if recorded is None and not self._fits_space():
                 raise ConfigError(
-                    f"sweep.space: the trials in {directory} were drawn from another space. Set the earlier one, or "
-                    "name another directory."
+                    f"sweep.space: the trials in {one_line(directory)} were drawn from another space. Set the "
+                    "earlier one, or name another directory."
                 )
             if recorded is not None and not (self._fits_space() and self._holds(recorded)):
                 journal.is_damaged = True
@@ -191,8 +192,8 @@ class Search:
                     self._storage.set_trial_param(self._trial_id(number), key, value, distribution)
             except (KeyError, ValueError):
                 raise ConfigError(
-                    f"directory: {JOURNAL} and sweep.json in {directory} are both damaged. Restore one of them, or "
-                    "delete both to have the trials drawn again."
+                    f"directory: {JOURNAL} and sweep.json in {one_line(directory)} are both damaged. Restore one "
+                    "of them, or delete both to have the trials drawn again."
                 ) from None
             for score, progress in curve(self.trials()[number]):
                 self._report(score, progress)

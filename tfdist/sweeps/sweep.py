@@ -16,6 +16,7 @@ from tfdist.config.secrets import mask
 from tfdist.config.sections import SweepSettings
 from tfdist.core.errors import ConfigError, TfdistError
 from tfdist.core.events import Callback, Evaluation
+from tfdist.core.messages import one_line
 from tfdist.envs.factories import EnvFactory
 from tfdist.reporting.log import RunLog
 from tfdist.store.directory import fresh_directory
@@ -126,7 +127,7 @@ class _Sweep:
         # An earlier start of the sweep may have run its seeds for another winner.
         self._earlier_seeds = {seed.directory: seed for seed in (directory.stored.seeds if directory.stored else ())}
         self._seeds: list[Trial] = []
-        log.info(f"Sweeping, with results in {directory.path}.")
+        log.info(f"Sweeping, with results in {one_line(directory.path)}.")
 
     def run(self) -> SweepResult:
         if not self._directory.stored and not self._directory.has_trials:
@@ -146,7 +147,7 @@ class _Sweep:
     def _find_winner(self, search: Search) -> Trial:
         stored = self._directory.stored
         if search.open(self._directory.path, stored.trials if stored else None, self._curve):
-            self._log.warning(f"{self._directory.path / JOURNAL} is missing or damaged, so it is made again.")
+            self._log.warning(f"{one_line(self._directory.path / JOURNAL)} is missing or damaged, so it is made again.")
         if not stored:  # only the trials' own runs can tell whether the config is still the same
             for earlier in search.trials():
                 self._refuse_other_settings(earlier)
