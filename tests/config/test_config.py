@@ -62,6 +62,7 @@ def test_a_config_is_read_as_it_was_meant(saved, content):
         ("evaluation:\n\xa0\xa0env_kwargs: {level: 2}", ["line 3", "no-break space"]),
         ("workers:\xa02", ["line 2", "no-break space"]),
         ("workers:2\nseed: 1", ["space after each colon"]),
+        ("```", ["line 2", "delete the lines of backticks"]),
         ("// two of them\nworkers: 2", ["with #, not //"]),
         ("evaluation: {every_steps: 5, every_episodes: 5}", ["not both"]),
         ("cluster: {chief: nowhere}", ["cluster.chief", "HOST:PORT"]),

@@ -35,6 +35,7 @@ _NO_BREAK_SPACE = "this has a no-break space; type a plain one instead"
 
 _SYNTAX_HINTS = {
     r"^[ -]*(\w+:)?\xa0": _NO_BREAK_SPACE,
+    r"^```": "delete the lines of backticks, which belong to Markdown",
     r"^ *//": "start a comment with #, not //",
     r"[\[{][^\n\"']*\$\{env:": 'inside brackets or braces, put quotes round a reference: "${env:NAME}"',
 }
