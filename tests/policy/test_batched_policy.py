@@ -50,12 +50,16 @@ def test_act_batch_gives_the_actions_of_act_for_each_form_of_batch(nested):
     assert (actions["amount"].dtype, actions["item"].dtype) == (np.float64, np.int64)
 
 
-def test_log_prob_and_values_are_those_that_the_learner_computes(nested):
+def test_log_prob_is_the_learners(nested):
     (policy, run), (_, batch), masks = nested, sample(NESTED_OBSERVATIONS, 200), random_masks(200, 4, 2, 3)
     actions, outputs = policy.act_batch(batch, masks=masks, deterministic=False), run.network(batch)
     expected = run.network.distribution(outputs, masks).log_prob({**actions, "item": actions["item"] - 10})
     np.testing.assert_allclose(policy.log_prob(batch, actions, masks=masks), expected, atol=1e-4)
-    np.testing.assert_allclose(policy.values(batch), outputs.value, atol=1e-5)
+
+
+def test_values_are_the_learners(nested):
+    (policy, run), (_, batch) = nested, sample(NESTED_OBSERVATIONS, 200)
+    np.testing.assert_allclose(policy.values(batch), run.network(batch).value, atol=1e-5)
 
 
 def test_probabilities_are_the_frequencies_of_sampled_actions(nested):
@@ -69,9 +73,13 @@ def test_probabilities_are_the_frequencies_of_sampled_actions(nested):
     assert (found["item"][0, 1], found["dials"][0, 4], found["amount"]) == (0, 0, None)
 
 
-def test_dqn_gives_q_values_and_epsilon_greedy_probabilities(dqn):
-    (policy, run), (_, batch), masks = dqn, sample(FEATURES, 50), random_masks(50, 4)
+def test_dqns_values_are_its_q_values(dqn):
+    (policy, run), (_, batch) = dqn, sample(FEATURES, 50)
     np.testing.assert_allclose(policy.values(batch), run.network.q_values(batch), atol=1e-5)
+
+
+def test_dqns_probabilities_are_epsilon_greedy(dqn):
+    policy, (_, batch), masks = dqn[0], sample(FEATURES, 50), random_masks(50, 4)
     expected = 0.3 * masks / masks.sum(1, keepdims=True) + 0.7 * np.eye(4)[policy.act_batch(batch, masks=masks)]
     np.testing.assert_allclose(policy.probabilities(batch, masks=masks), expected, atol=1e-6)
     log_probs = policy.log_prob(batch, np.zeros(50, int), masks=masks)
@@ -79,7 +87,7 @@ def test_dqn_gives_q_values_and_epsilon_greedy_probabilities(dqn):
     assert np.isneginf(log_probs).tolist() == (~masks[:, 0]).tolist()
 
 
-def test_sacs_density_integrates_to_one_and_to_the_mean_of_its_samples(sac):
+def test_sacs_density_is_that_of_its_samples(sac):
     policy, observation = sac[0], np.float32([[40, 50, 60]])
     steps = (np.arange(300) + 0.5) / 300
     grid = np.stack(np.meshgrid(-2 + 4 * steps, 1 + 3 * steps), -1).reshape(-1, 2)
@@ -120,13 +128,17 @@ def test_a_bad_batch_is_refused(dqn, observations, actions, masks, message):
         dqn[0].log_prob(observations, actions, masks=masks)
 
 
-def test_a_checkpoint_of_the_first_release_acts_in_batches_and_says_what_it_cannot_do():
+def test_a_checkpoint_of_the_first_release_acts_in_batches():
     policy = tfdist.load_policy(ROOT / "tests/released/format-1/sac")
     singles, batch = sample(policy.observation_space, 20)
     actions = policy.act_batch(batch)
     assert_same_actions(policy.action_space, actions, [policy.act(observation) for observation in singles])
+
+
+def test_a_checkpoint_of_the_first_release_says_what_it_cannot_do():
+    policy = tfdist.load_policy(ROOT / "tests/released/format-1/sac")
     with pytest.raises(tfdist.ConfigError, match=r"log_prob needs a graph.*act_batch work.*load_model"):
-        policy.log_prob(batch, actions)
+        policy.log_prob(sample(policy.observation_space, 2)[1], sample(policy.action_space, 2)[1])
 
 
 @pytest.mark.parametrize("method", ["act_batch", "probabilities", "values"])
@@ -135,7 +147,7 @@ def test_a_recurrent_policy_is_refused_by_name(method):
         getattr(tfdist.load_policy(ROOT / "tests/released/format-1/ppo"), method)(np.zeros((1, 4)))
 
 
-def test_workers_and_agents_get_only_the_acting_graph(dqn):
+def test_only_the_acting_graph_is_sent_to_other_processes(dqn):
     files = dqn[1].program.to_files()
     assert sorted(files) == ["graph.json", "graph.pb", "graph.tflite", "program.json"]
     assert Program.from_files(files).outputs_graph is None

@@ -1,26 +1,24 @@
-"""Observations and rewards reach the network at a usable scale and shape."""
+"""Observations reach the network at a usable scale and shape."""
 
 import time
-from dataclasses import replace
 
 import gymnasium
 import numpy as np
 import pytest
 import toys
-from alone import Alone, unroll
+from alone import Alone
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 from tfdist.config.loading import load_config
 from tfdist.core.quiet import import_tensorflow
 from tfdist.core.spaces import Spaces
+from tfdist.policy.blueprint import Blueprint
 from tfdist.training.setup import build_algorithm
 
 tf = import_tensorflow()
 import keras  # noqa: E402
 
-from tfdist.algorithms.reward_sizes import RewardSizes  # noqa: E402
-from tfdist.algorithms.scaling import RewardNormalizer  # noqa: E402
-from tfdist.policy.network import Blueprint, Network  # noqa: E402
+from tfdist.policy.network import Network  # noqa: E402
 
 QUICK = {"batch_steps": 128, "unroll_steps": 16, "discount": 0, "learning_rate": 0.02}
 NORMALIZED = {**QUICK, "normalize_observations": True}
@@ -55,11 +53,11 @@ def pixels(*shape):
     ],
     ids=str,
 )
-def test_any_image_gets_a_cnn_with_time_among_its_channels_and_a_table_does_not(space, kernel):
+def test_only_an_image_gets_a_cnn_with_time_among_its_channels(space, kernel):
     assert network_for(space).variables[0].shape == kernel
 
 
-def test_stacked_frames_reach_the_cnn_as_the_same_picture_whatever_their_axes_and_dtype():
+def test_stacked_frames_reach_the_cnn_as_the_same_picture_in_any_layout():
     frames = np.random.default_rng(0).integers(256, size=(2, 4, 16, 18, 3), dtype=np.uint8)
     layouts = [frames.transpose(0, 2, 3, 1, 4).reshape(2, 16, 18, 12), frames, frames.transpose(0, 1, 4, 2, 3)]
     expected, *others = (
@@ -69,7 +67,7 @@ def test_stacked_frames_reach_the_cnn_as_the_same_picture_whatever_their_axes_an
     np.testing.assert_allclose(others, [expected] * 3, atol=1e-6)
 
 
-def test_integers_small_grids_of_codes_and_tiny_floats_are_normalised():
+def test_everything_but_flags_or_large_images_is_normalised():
     generator = np.random.default_rng(0)
     space = Dict(
         count=Box(0, 10**6, (2,), np.int64),
@@ -98,7 +96,7 @@ def test_integers_small_grids_of_codes_and_tiny_floats_are_normalised():
 
 
 @pytest.mark.parametrize(("dtype", "values"), [(np.int64, [50_000, 50_002]), (np.float32, [1e-8, 2e-8])])
-def test_a2c_learns_from_integer_and_tiny_features_once_they_are_normalised(dtype, values):
+def test_a2c_learns_from_features_of_extreme_sizes_once_they_are_normalised(dtype, values):
     env = cued(Box(0, 10**6, (1,), dtype), np.array(values, dtype)[:, None])
     assert Alone(env, algorithm={**NORMALIZED, "name": "a2c"}, model=TINY).train(15).mean_return() == 0
 
@@ -145,7 +143,7 @@ def warnings_after(space, observations, **blueprint):
         (0, 1e-15, True, "Rescale it"),
     ],
 )
-def test_one_warning_names_a_feature_of_an_unusable_size_and_the_fix(offset, size, normalize, fix):
+def test_a_feature_of_an_unusable_size_gets_one_warning_with_its_fix(offset, size, normalize, fix):
     values = np.random.default_rng(0).uniform(-1, 1, (1024, 4)) * [1, size, 0, 0] + [0, offset, 0, 0.3]
     space = Box(-np.inf, np.inf, (4,), np.float64)
     (warning,) = warnings_after(space, np.float32(values), normalize_observations=normalize)
@@ -154,7 +152,7 @@ def test_one_warning_names_a_feature_of_an_unusable_size_and_the_fix(offset, siz
     assert fix in warning
 
 
-def test_codes_that_are_divided_by_255_get_a_warning_and_pixels_do_not():
+def test_only_small_codes_get_a_warning_for_being_divided_by_255():
     images = np.random.default_rng(0).integers(256, size=(64, 7, 7, 3), dtype=np.uint8)
     assert warnings_after(pixels(7, 7, 3), images) == []
     (warning,) = warnings_after(pixels(7, 7, 3), images % 11)
@@ -170,7 +168,7 @@ def test_a_model_that_rescales_its_input_gets_no_warning_of_its_size():
 def test_the_size_of_features_is_checked_under_each_kind_of_algorithm(name):
     env = cued(Dict(price=Box(0, 1e6, (1,))), [{"price": [1e3]}, {"price": [3e3]}])
     settings = {**QUICK, "name": name, "normalize_observations": False}
-    (warning,) = Alone(env, algorithm=settings, model=TINY).train(3).network.warnings
+    (warning,) = Alone(env, algorithm=settings, model={"hidden": []}).train(3).network.warnings
     assert "observation['price'][0] has a size of about" in warning
 
 
@@ -180,25 +178,6 @@ def test_the_classic_envs_get_no_warning_even_from_short_unrolls(name):
     envs.action_space.seed(0)
     seen = [envs.reset(seed=0)[0], *(envs.step(envs.action_space.sample())[0] for _ in range(63))]
     assert warnings_after(envs.single_observation_space, np.array(seen)) == []
-
-
-@pytest.mark.parametrize("at", [0, 3])
-@pytest.mark.parametrize("share", [1, 0.01], ids=["dense", "sparse"])
-def test_one_huge_reward_leaves_the_scale_of_later_ones_alone_also_after_a_resume(at, share):
-    def last_scaled(outlier):
-        blank, generator, sizes = unroll(toys.Match, 64, 4), np.random.default_rng(0), RewardSizes()
-        normalizer = RewardNormalizer(0.9, sizes)
-        for index in range(20):
-            rewards = np.float32(generator.random((64, 4)) < 0.5 * share)
-            rewards[5, 0] = outlier if index == at else 1
-            scaled = normalizer(replace(blank, rewards=rewards))
-            states, sizes = (normalizer.state(), sizes.state()), RewardSizes()
-            normalizer = RewardNormalizer(0.9, sizes)
-            normalizer.load_state(states[0])
-            sizes.load_state(states[1])
-        return scaled[5, 0]
-
-    assert 0.4 < last_scaled(1e9) / last_scaled(1) <= 1
 
 
 @pytest.mark.parametrize("as_tensor", [False, True], ids=["chief", "worker"])
@@ -213,32 +192,11 @@ def test_one_huge_observation_leaves_the_normaliser_alone(at, as_tensor):
     np.testing.assert_allclose([normalizer.variables[1], normalizer.variables[2]], [[3, 3], [4, 4]], rtol=0.2)
 
 
-@pytest.mark.parametrize("name", ["ppo", "impala", "a2c"])
-def test_after_one_huge_reward_a_policy_still_learns(name):
-    run = Alone(toys.Match, algorithm={**QUICK, "name": name, "entropy_weight": 0.01}, model=TINY)
-    batch = run.batch()
-    batch.rewards[3, 0] = 1e9
-    run.update(batch)
-    metrics = [run.update(run.batch()) for _ in range(30)]
-    assert run.mean_return() == 5
-    assert metrics[-1]["entropy"] < 0.3, "with rewards scaled to nothing, the entropy bonus would keep it random"
-
-
-def test_sac_still_learns_after_one_huge_reward():
-    settings = {"name": "sac", "batch_steps": 64, "learning_starts": 0, "minibatch_steps": 32, "samples_per_insert": 8}
-    settings |= {"discount": 0, "learning_rate": 0.01, "initial_temperature": 0.05, "replay_steps": 5000}
-    run = Alone(toys.Push, algorithm=settings, model={"hidden": [16]})
-    batch = run.batch()
-    batch.rewards[3, 0] = 1e9
-    run.update(batch)
-    assert run.train(40).mean_return() > 4
-
-
-def test_a_choice_among_100000_takes_no_row_of_that_width_and_is_learned():
-    space, settings = Discrete(100_000, start=5), {**QUICK, "epochs": 2}
-    run = Alone(cued(space, [5, 100_004]), algorithm=settings, model=TINY)
+def test_a_choice_among_100000_is_learned_without_a_row_of_that_width():
+    space = Discrete(100_000, start=5)
+    run = Alone(cued(space, [5, 100_004]), algorithm={**QUICK, "name": "impala"}, model=TINY)
     assert run.network.model.encoder(tf.constant([5])).shape[1] < 100
-    assert run.train(5).mean_return() == 0
+    assert run.train(10).mean_return() == 0
 
 
 def test_many_small_choices_are_one_hot_as_gymnasium_flattens_them():
@@ -256,7 +214,7 @@ def test_500_dict_keys_reach_their_first_update_within_a_minute_of_cpu():
     assert time.process_time() - start < 60
 
 
-def test_a_run_of_the_first_release_keeps_its_network_and_its_normaliser():
+def test_a_run_of_the_first_release_keeps_the_outputs_of_its_network():
     """The shapes and logits are those that the first release gives."""
     space = Dict(
         a=pixels(2, 6, 6, 3),

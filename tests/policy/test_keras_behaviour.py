@@ -12,6 +12,7 @@ from alone import Alone, keras_settings
 import tfdist
 from tfdist.core.experience import flatten
 from tfdist.core.quiet import import_tensorflow
+from tfdist.policy.comparing import run_graph
 from tfdist.policy.engines import TensorFlowEngine
 from tfdist.store import tracked
 
@@ -19,7 +20,9 @@ tf = import_tensorflow()
 import keras  # noqa: E402
 from keras import layers  # noqa: E402
 
-from tfdist.policy.functions import trace_function, trace_loss  # noqa: E402
+from tfdist.policy.tracing import trace_function, trace_loss  # noqa: E402
+
+pytestmark = pytest.mark.usefixtures("linear_value_model")
 
 SIZES = {"batch_steps": 64, "unroll_steps": 8, "discount": 0, "learning_rate": 0.02}
 REPLAY = {**SIZES, "learning_starts": 64, "minibatch_steps": 32, "samples_per_insert": 8, "replay_steps": 500}
@@ -64,7 +67,7 @@ def test_gradients_too_small_for_float16_still_move_the_weights(name):
     assert np.abs(first.kernel.numpy()).min() > 0
 
 
-def test_a_worker_whose_float16_gradient_overflows_sends_a_finite_report_and_the_step_is_skipped():
+def test_a_workers_float16_overflow_only_skips_the_step():
     model = keras.Sequential([keras.Input((1,)), layers.Dense(2, dtype="mixed_float16"), layers.Rescaling(1.0)])
     run = Alone(lambda: toys.Steady(), model=model, algorithm={**SIZES, "name": "a2c"})
     algorithm, before = run.algorithm, run.snapshot()
@@ -111,11 +114,19 @@ def recurrent_with_penalties(library):
     ("library", "name"),
     [("keras", "ppo"), ("keras", "a2c"), pytest.param("tf_keras", "impala", marks=pytest.mark.slow)],
 )
-def test_regularisers_and_add_loss_take_effect_in_a_recurrent_model(library, name):
+def test_each_kind_of_penalty_takes_effect_in_a_recurrent_model(library, name):
     model = recurrent_with_penalties(__import__(library))
-    run = Alone(toys.Steady, model=model, algorithm={**SIZES, "name": name}).train(2)
-    kernels = [layer.kernel.numpy().item() for layer in model.unused]
-    assert max(kernels) < 0.99
+    Alone(toys.Steady, model=model, algorithm={**SIZES, "name": name}).train(2)
+    assert max(layer.kernel.numpy().item() for layer in model.unused) < 0.99
+
+
+@pytest.mark.parametrize("library", ["keras", pytest.param("tf_keras", marks=pytest.mark.slow)])
+def test_a_users_loss_reads_the_mean_penalty_of_a_recurrent_models_steps(library):
+    model = recurrent_with_penalties(__import__(library))
+    run = Alone(toys.Steady, model=model, algorithm=SIZES)
+    kernels = [0.5, 0.7, 0.9]
+    for layer, kernel in zip(model.unused, kernels, strict=True):
+        layer.kernel.assign([[kernel]])
 
     def own_loss(batch):
         run.network.unroll(batch)
@@ -156,11 +167,11 @@ def test_the_owner_of_an_instance_is_told_once_that_the_normaliser_is_outside_it
     assert all(way in warning for way in ("normalize_observations", "tfdist.load_model", "result.policy", "export"))
 
 
-def test_the_graphs_for_workers_are_the_same_with_and_without_a_gpu(monkeypatch):
+def test_a_gpu_does_not_change_the_graphs_for_workers(monkeypatch):
     rnn = sys.modules["keras.src.backend.tensorflow.rnn"]
     nn = sys.modules.get("keras.src.backend.tensorflow.ops.nn") or sys.modules["keras.src.backend.tensorflow.nn"]
 
-    def ops_and_gradient():
+    def trace_graphs():
         x = keras.Input((1,))
         window = layers.RepeatVector(3)(x)
         first = {"data_format": "channels_first"}
@@ -168,18 +179,16 @@ def test_the_graphs_for_workers_are_the_same_with_and_without_a_gpu(monkeypatch)
         joined = layers.Concatenate()([layers.LSTM(2)(window), layers.GRU(2)(window), layers.Flatten()(image)])
         run = Alone(toys.Match, model=keras.Model(x, layers.Dense(2)(joined)), algorithm={**SIZES, "name": "a2c"})
         graphs = [run.program.graph, trace_function(run.algorithm.on_workers, run.network, 8, 4).graph]
-        worker = TensorFlowEngine(graphs[1])
-        worker.load(run.snapshot().weights)
         parsed = [tf.compat.v1.GraphDef.FromString(graph.graph_def) for graph in graphs]
-        ops = [[node.op for node in graph.node] for graph in parsed]
-        return ops, worker.run([*flatten(run.batch()), np.float32([0, 1, 8, 1])])[1]
+        return [[node.op for node in graph.node] for graph in parsed], run, graphs[1]
 
-    plain, _ = ops_and_gradient()
+    plain, _, _ = trace_graphs()
     # Keras asks these two which ops to trace, so this gives the graph of a machine with a GPU.
     monkeypatch.setattr(rnn, "_is_gpu_available", lambda: True)
     monkeypatch.setattr(nn, "_cpu_only", lambda: False, raising=False)  # Keras 3.12 asks only the first
-    ops, gradient = ops_and_gradient()
+    ops, run, gradient_graph = trace_graphs()
     assert ops == plain
+    gradient = run_graph(gradient_graph, run.snapshot(), [*flatten(run.batch()), np.float32([0, 1, 8, 1])])[1]
     assert np.abs(gradient).max() > 0
     assert rnn._is_gpu_available(), "the chief's own updates keep the GPU's ops"
 

@@ -22,6 +22,8 @@ from keras import layers  # noqa: E402
 from tfdist.policy.network import Network  # noqa: E402
 from tfdist.tools.export import export_checkpoint  # noqa: E402
 
+pytestmark = pytest.mark.usefixtures("linear_value_model")
+
 ROWS = 6
 VECTOR, SEQUENCE, IMAGE = Box(-2, 2, (4,)), Box(-2, 2, (3, 4)), Box(0, 255, (8, 8, 3), np.uint8)
 WORDS = Box(0, 4, (3,), np.int64)
@@ -171,7 +173,7 @@ RARER += ("layer and group norm", "constraint and LoRA", "RNN dropout", "mixed_b
 
 @pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in RARER)) for name in CASES])
-def test_workers_a_resumed_run_load_policy_and_exports_give_the_chiefs_outputs(name, tmp_path):
+def test_each_place_that_runs_a_policy_gives_the_chiefs_outputs(name, tmp_path):
     case = CASES[name]
     settings = {"batch_steps": 8, "unroll_steps": 4, "learning_rate": 0.05, "normalize_observations": case.normalize}
     engine = "auto" if case.litert_refusal else SMALL_ENGINE

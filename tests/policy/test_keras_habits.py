@@ -18,7 +18,9 @@ tf = import_tensorflow()
 import keras  # noqa: E402
 from keras import layers  # noqa: E402
 
-from tfdist.policy.functions import trace_function  # noqa: E402
+from tfdist.policy.tracing import trace_function  # noqa: E402
+
+pytestmark = pytest.mark.usefixtures("linear_value_model")
 
 SIZES = {"batch_steps": 32, "unroll_steps": 4, "learning_rate": 0.01}
 ALGORITHMS = {"ppo": {**SIZES, "epochs": 1}, "impala": SIZES, "a2c": SIZES}
@@ -137,7 +139,17 @@ KINDS = {
     "functional with state": functional_with_state,
     "subclassed with state": SubclassedWithState,
 }
-QUICK = {("sequential", "a2c"), ("subclassed", "impala"), ("functional with state", "kernel regulariser")}
+TOGETHER = [habit for habit in HABITS if habit != "recurrent layer"]
+QUICK = {"sequential-a2c-all", "subclassed-impala-all", "functional with state-ppo-kernel regulariser"}
+
+
+def cases():
+    """Yields each kind of model with all the habits under each algorithm, and with each habit alone under PPO."""
+    mixes = [(name, "all", TOGETHER) for name in ALGORITHMS] + [("ppo", habit, [habit]) for habit in HABITS]
+    for kind in KINDS:
+        for name, label, habits in mixes:
+            case = f"{kind}-{name}-{label}"
+            yield pytest.param(kind, name, habits, id=case, marks=() if case in QUICK else pytest.mark.slow)
 
 
 def update_as_a_cluster_does(run):
@@ -153,7 +165,8 @@ def update_as_a_cluster_does(run):
     return algorithm.apply(outputs, batch.rewards.size, 0)
 
 
-def check_habits(kind, name, habits, path):
+@pytest.mark.parametrize(("kind", "name", "habits"), list(cases()))
+def test_each_habit_takes_effect(kind, name, habits, tmp_path):
     hidden = {habit: HABITS[habit].layer() for habit in habits}
     model = KINDS[kind](hidden.values())
     run = Alone(toys.Match, model=model, algorithm={"name": name, **ALGORITHMS[name]})
@@ -166,35 +179,12 @@ def check_habits(kind, name, habits, path):
     log_probs = run.network.distribution(run.network.unroll(batch)).log_prob(batch.actions)
     np.testing.assert_allclose(log_probs, batch.log_probs, atol=1e-5)
 
+    path = tmp_path / "policy.zip"
     Checkpoint(run.program, run.snapshot(), {}).write(path)
     loaded = tfdist.load_model(path, model=KINDS[kind]([HABITS[habit].layer() for habit in habits]))
     inputs = [batch.observations[0], batch.initial_state] if run.network.state_size else batch.observations[0]
     expected = run.network.unroll(batch).parameters[0]["logits"][0]
     np.testing.assert_allclose(loaded(inputs)["logits"], expected, atol=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("kind", "name"),
-    [
-        pytest.param(kind, name, marks=() if (kind, name) in QUICK else pytest.mark.slow)
-        for kind in KINDS
-        for name in ALGORITHMS
-    ],
-)
-def test_all_habits_take_effect_together(kind, name, tmp_path):
-    check_habits(kind, name, [habit for habit in HABITS if habit != "recurrent layer"], tmp_path / "policy.zip")
-
-
-@pytest.mark.parametrize(
-    ("kind", "habit"),
-    [
-        pytest.param(kind, habit, marks=() if (kind, habit) in QUICK else pytest.mark.slow)
-        for kind in KINDS
-        for habit in HABITS
-    ],
-)
-def test_each_habit_takes_effect_alone(kind, habit, tmp_path):
-    check_habits(kind, "ppo", [habit], tmp_path / "policy.zip")
 
 
 @pytest.mark.parametrize("name", ["ppo", pytest.param("impala", marks=pytest.mark.slow)])

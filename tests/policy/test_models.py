@@ -1,3 +1,5 @@
+"""A user's model of any kind learns, and its outputs are read as it means them."""
+
 import numpy as np
 import pytest
 import toys
@@ -63,7 +65,7 @@ def legacy():
 
 
 @pytest.mark.parametrize("make", [Subclassed, functional, Module, legacy])
-def test_each_kind_of_model_learns_and_acts_on_workers_as_it_does_itself(make):
+def test_each_kind_of_model_learns_a_policy_that_workers_reproduce(make):
     model = make if make is functional else make()
     run = Alone(toys.Match, model=model, algorithm=QUICK, inference="auto").train(10)
     assert run.mean_return() == 5

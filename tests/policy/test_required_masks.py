@@ -8,6 +8,7 @@ from stored_policies import FEATURES, sample, store
 import tfdist
 from tfdist.config.loading import load_config
 from tfdist.core.spaces import Spaces
+from tfdist.policy.blueprint import Blueprint
 from tfdist.store.checkpoints import Checkpoint
 
 ONE, BATCH = np.zeros(3, np.float32), np.zeros((2, 3), np.float32)
@@ -51,7 +52,7 @@ def test_a_mask_inside_the_observation_is_enough(tmp_path):
 
 
 def test_a_live_agents_policy_acts_without_a_mask(tf, tmp_path):
-    from tfdist.policy.network import Blueprint, Network
+    from tfdist.policy.network import Network
     from tfdist.policy.tracing import trace_policy
 
     config = load_config({"observation_space": FEATURES, "action_space": Discrete(4), "model": {"hidden": [4]}})

@@ -51,7 +51,7 @@ class Seen:
 
 
 class Habit(gymnasium.Env):
-    """Shows what `find` makes of each action, and one number that follows from its seed."""
+    """An env that observes the result of `find` for each action, and one random number that follows from its seed."""
 
     observation_space = Dict(found=Box(-np.inf, np.inf, ()), noise=Box(0, 1, ()))
     action_space = Box(-1, 1, (1,))

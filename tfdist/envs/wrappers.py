@@ -18,7 +18,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from tfdist.config.schema import Config
-from tfdist.config.sections import ModelSettings
+from tfdist.config.sections import normalizes_observations
 from tfdist.core.errors import ConfigError
 
 _CLIPS_REWARDS = {"ClipReward", "ClipRewardEnv"}
@@ -53,9 +53,7 @@ class WrapperRules:
     def of(cls, config: Config, job: str, *, own_loop: bool = False, keeps_normalizers: bool = False) -> WrapperRules:
         """Returns the rules for a job's envs. Set `keeps_normalizers` for a run that release 0.1 or 0.2 began."""
         is_evaluator = job == "evaluator"
-        normalizes = config.algorithm.normalize_observations
-        if normalizes is None:
-            normalizes = isinstance(config.model, ModelSettings) and not own_loop
+        normalizes = normalizes_observations(config.algorithm.normalize_observations, config.model, own_loop=own_loop)
         scales_rewards = getattr(config.algorithm, "normalize_rewards", False) and not own_loop
         return cls(
             true_scores=is_evaluator,

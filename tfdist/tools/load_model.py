@@ -19,6 +19,7 @@ from tfdist.policy.program import Architecture, draw_noise
 from tfdist.store import tracked
 from tfdist.store.checkpoints import Checkpoint
 from tfdist.store.finding import choose, find_policy_and_warn
+from tfdist.store.migrations import guess_python_values
 from tfdist.store.settings import StoredSettings
 
 if TYPE_CHECKING:
@@ -127,9 +128,7 @@ def _settings(path: Path, checkpoint: Checkpoint) -> dict[str, Any]:
     stored = StoredSettings.read(directory) if path.is_dir() or (directory / "run.json").exists() else None
     if not stored:
         values = checkpoint.about.get("settings") or {}
-        stored = StoredSettings(
-            values, list(python_values.guess_python_values(values, checkpoint.about.get("env"))), []
-        )
+        stored = StoredSettings(values, list(guess_python_values(values, checkpoint.about.get("env"))), [])
     python_values.put_back(stored.values, stored.python_values)
     return stored_for_policy(stored.values, checkpoint.about.get("policy", "")) if stored.values else {}
 

@@ -1,0 +1,59 @@
+"""An engine computes only the rows of the envs that move."""
+
+import gymnasium
+import numpy as np
+import pytest
+import toys
+from alone import SMALL_ENGINE, Alone, pool_of
+from gymnasium.spaces import Discrete
+
+from tfdist.policy import engines
+from tfdist.sampling.evaluation import play
+from tfdist.sampling.sampler import Sampler
+
+
+@pytest.fixture(scope="module", params=sorted({SMALL_ENGINE, "tensorflow"}))
+def run(request):
+    return Alone("Pendulum-v1", inference=request.param)
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_running_the_policy_for_only_the_envs_that_move_gives_the_same_actions(run, fixed, monkeypatch):
+    rows = []
+    kind = engines.LiteRTEngine if run.program.engine == "litert" else engines.TensorFlowEngine
+    real_run = kind.run
+    monkeypatch.setattr(kind, "run", lambda self, inputs: rows.append(len(inputs[0])) or real_run(self, inputs))
+
+    def actions(*turns):
+        runner = engines.Runner(run.program, 40, fixed_rows=range(40) if fixed else ())
+        runner.load(run.snapshot())
+        sampler = Sampler(pool_of("Pendulum-v1", 40), runner, [np.random.default_rng(env) for env in range(40)])
+        rows.clear()
+        return np.concatenate([sampler.unrolls(envs, 3).unrolls[0].actions[0] for envs in turns], 1)
+
+    together, in_turns = actions(range(40)), actions(range(2), range(2, 10), range(10, 40))
+    assert sum(rows) == 3 * (8 + 8 + 32 if fixed else 40)
+    np.testing.assert_allclose(in_turns, together, atol=0 if fixed else 1e-5, rtol=0)
+
+
+class FromFive(toys.Match):
+    """It refuses the zeros that the policy gives for envs that it skips."""
+
+    action_space = Discrete(2, start=5)
+
+    def reset(self, *, seed=None, options=None):
+        self.left = 1 + (seed or 0) % 3
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        assert action in self.action_space
+        self.left -= 1
+        return self.observation_space.sample(), 0.0, not self.left, False, {}
+
+
+def test_a_vector_env_gets_real_actions_for_the_envs_whose_episodes_have_ended():
+    run = Alone(FromFive)
+    pool = pool_of(lambda num_envs: gymnasium.vector.SyncVectorEnv([FromFive] * num_envs), 3, vector_env=True)
+    runner = engines.Runner(run.program, 3)
+    runner.load(run.snapshot())
+    assert sorted(episode.length for episode in play(pool, runner, 3, [0]).episodes) == [1, 2, 3]
