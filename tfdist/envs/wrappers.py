@@ -52,6 +52,8 @@ class WrapperRules:
     @classmethod
     def of(cls, config: Config, job: str, *, own_loop: bool = False, keeps_normalizers: bool = False) -> WrapperRules:
         """Returns the rules for a job's envs. Set `keeps_normalizers` for a run that release 0.1 or 0.2 began."""
+        if config.evaluation and config.evaluation.keeps_all_wrappers:
+            return cls()
         is_evaluator = job == "evaluator"
         normalizes = normalizes_observations(config.algorithm.normalize_observations, config.model, own_loop=own_loop)
         scales_rewards = getattr(config.algorithm, "normalize_rewards", False) and not own_loop

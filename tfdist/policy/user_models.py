@@ -19,6 +19,7 @@ from gymnasium.spaces import Box, Dict, Space
 from tfdist.config.names import import_object
 from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Nest
+from tfdist.core.messages import one_line
 from tfdist.core.spaces import Leaf, Spaces
 from tfdist.policy.keras_backend import keras
 from tfdist.policy.symbolic import ops_for
@@ -59,13 +60,14 @@ def make_model(source: Any, spaces: Spaces) -> Model:
             source = keras.saving.load_model(os.path.expanduser(source), compile=False)
         except Exception as error:
             raise ConfigError(
-                f"model: cannot load {source}: {error!s:.300}\nFor custom layers, name a module:callable that loads it."
+                f"model: cannot load {one_line(source)}: {error!s:.300}\n"
+                "For custom layers, name a module:callable that loads it."
             ) from error
     if isinstance(source, str):
         try:
             source = import_object(source)
         except ImportError as error:
-            raise ConfigError(f"model: cannot import {source}: {error}") from error
+            raise ConfigError(f"model: cannot import {one_line(source)}: {error}") from error
     if is_model(source):
         return source
     offered = {"observation_space": spaces.observation.space, "action_space": spaces.action.space}

@@ -17,6 +17,7 @@ import numpy as np
 
 from tfdist.config.inheriting import MACHINE_KEYS
 from tfdist.core.errors import ConfigError
+from tfdist.core.messages import one_line
 from tfdist.store.checkpoints import latest_about
 from tfdist.store.config_file import read_config_file
 from tfdist.store.directory import runs_of_sweep
@@ -145,7 +146,7 @@ def _runs_in(path: Path) -> list[Path]:
     is_sweep = (path / "sweep.json").exists() or bool(runs_of_sweep(path))
     runs = [log.parent for log in sorted(path.glob("*/metrics.jsonl" if is_sweep else "metrics.jsonl"))]
     if not runs:
-        raise ConfigError(f"{path} has no metrics.jsonl; give the `directory` of a run or of a sweep")
+        raise ConfigError(f"{one_line(path)} has no metrics.jsonl; give the `directory` of a run or of a sweep")
     return runs
 
 

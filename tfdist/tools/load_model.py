@@ -13,6 +13,7 @@ from gymnasium.spaces import Box
 from tfdist.config import python_values
 from tfdist.config.policies import stored_for_policy
 from tfdist.core.errors import ConfigError
+from tfdist.core.messages import one_line
 from tfdist.core.quiet import import_tensorflow
 from tfdist.policy.comparing import CLOSE, greedy_outputs, outputs_agree, random_observations, run_graph
 from tfdist.policy.program import Architecture, draw_noise
@@ -51,14 +52,14 @@ def load_model(
     path = Path(run).expanduser()
     architecture = checkpoint.program.architecture or _guess_architecture(checkpoint, _settings(path, checkpoint), path)
     if architecture.is_default and model is not None:
-        raise ConfigError(f"model: {path} trained the default network, which needs no `model`; leave it out")
+        raise ConfigError(f"model: {one_line(path)} trained the default network, which needs no `model`; leave it out")
     if not architecture.is_default and model is None:
         model = _settings(path, checkpoint).get("model")
         if not isinstance(model, str):
             name = f" ({json.loads(model.written)})" if isinstance(model, python_values.PythonValue) else ""
             raise ConfigError(
-                f"model: {path} trained a model of your own{name}, and does not store its code. Pass a fresh one of "
-                f"that shape, or a factory for one: tfdist.load_model({str(path)!r}, model=...)."
+                f"model: {one_line(path)} trained a model of your own{name}, and does not store its code. Pass a fresh "
+                f"one of that shape, or a factory for one: tfdist.load_model({str(path)!r}, model=...)."
             )
     tf = import_tensorflow()
     from tfdist.policy.network import RebuiltNetwork, as_keras_model
@@ -137,8 +138,8 @@ def _guess_architecture(checkpoint: Checkpoint, settings: dict[str, Any], path: 
     """Works out the architecture of a checkpoint that stores none, from the run's settings and the variables' names."""
     if not settings:
         raise ConfigError(
-            f"{path} does not say how its network is built, because tfdist 0.1 or a live agent wrote it. Name the run "
-            "directory that trained it, or use tfdist.load_policy."
+            f"{one_line(path)} does not say how its network is built, because tfdist 0.1 or a live agent wrote it. "
+            "Name the run directory that trained it, or use tfdist.load_policy."
         )
     names = checkpoint.snapshot.names
     model = settings.get("model", {})

@@ -12,6 +12,7 @@ import numpy as np
 
 from tfdist.core.errors import ConfigError
 from tfdist.core.extras import import_extra
+from tfdist.core.messages import one_line
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.pool import Pool
 from tfdist.store.files import explaining
@@ -32,7 +33,7 @@ def rendering(factory: EnvFactory) -> EnvFactory:
 def recording_video(pool: Pool, path: Path) -> Iterator[Callable[[int], None]]:
     """Opens an .mp4 or .gif file, and yields a function that adds the env's current picture to it as a frame."""
     if path.suffix.lower() not in (".mp4", ".gif"):
-        raise ConfigError(f"--video: name a .mp4 or .gif file, not {path.name}")
+        raise ConfigError(f"--video: name a .mp4 or .gif file, not {one_line(path.name)}")
     imageio = import_extra("imageio.v2", "video", "A video")
     is_gif = path.suffix.lower() == ".gif"
     if not is_gif:
