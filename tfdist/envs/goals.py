@@ -37,7 +37,7 @@ class WrappedGoals(gymnasium.Wrapper):
     """
 
     def __init__(self, env: gymnasium.Env, around: list[gymnasium.Wrapper]) -> None:
-        """`around` are the wrappers outside the layer that has `compute_reward`, with the outermost first."""
+        """Wraps `env`. `around` lists its wrappers outside the env that has `compute_reward`, outermost first."""
         super().__init__(env)
         owner: Any = around[-1].env
         self._compute_reward = owner.compute_reward

@@ -357,7 +357,7 @@ class RebuiltNetwork(Network):
     orthogonal = False  # quicker, and the first weights are replaced
 
     def __init__(self, spaces: Spaces, architecture: Architecture, model: object) -> None:
-        """`model` is the user's model, in any form that the setting takes, or None for the default model."""
+        """Builds the network around the user's `model`, or around the default model if `model` is None."""
         self.default_activation = architecture.activation
         self.batch_norm = architecture.batch_norm
         if architecture.hidden is not None:
