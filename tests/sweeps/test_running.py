@@ -79,3 +79,13 @@ def test_a_sweep_whose_sweep_json_is_damaged_has_the_same_results_again(tmp_path
     (folder / "sweep.json").write_text('{"format": 1, "id')
     tfdist.sweep(SWEEP, directory=folder)
     assert (stored(folder)["trials"], stored(folder)["seeds"]) == (before["trials"], before["seeds"])
+
+
+def test_a_sweep_of_0_2_scores_new_trials_through_the_wrapper_that_clipped_the_old_ones(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/released/release-0.2/sweep", tmp_path / "sweep")
+    wrappers = [{"name": "ClipReward", "kwargs": {"min_reward": -1, "max_reward": 0}}]
+    before = stored(folder)
+    before["config"]["env_wrappers"] = wrappers
+    (folder / "sweep.json").write_text(json.dumps(before))
+    result = tfdist.sweep(SWEEP, env_wrappers=wrappers, sweep={"trials": 3}, directory=folder)
+    assert result.trials[2].score == 0
