@@ -117,7 +117,7 @@ class EvaluationSettings(Section):
     max_episode_steps: Count | None = None
     """Ends evaluation episodes at this length. Unless set, only an endless one is cut, and its score is not ranked."""
     opponents: Annotated[tuple[Annotated[str, BeforeValidator(_opponent)], ...], Listed] | None = None
-    """With several agents, whom to play against: `random`, or runs. `[random]` with `self_play`, unless set."""
+    """The opponents in a game's evaluations: `random`, or runs. With `self_play`, `[random]` unless set."""
 
     keeps_all_wrappers: ClassVar[bool] = False
     """Says that no wrapper is bypassed, not even one that clips rewards. Only a migrated sweep has this."""
@@ -135,7 +135,7 @@ class CheckpointSettings(Section):
     every_steps: Count | None = None
     """Also save a checkpoint each time this many more steps are trained on."""
     keep: Count = 3
-    """How many recent checkpoints are kept, beside the best one."""
+    """The number of recent checkpoints that are kept, beside the best one."""
 
 
 class TimeoutSettings(Section):
@@ -157,7 +157,7 @@ class ClusterSettings(Section):
     ps: Addresses | None = None
     """The HOST:PORT where each parameter server listens."""
     worker: Addresses | None = None
-    """One entry for each worker task. An empty list means that workers join as they come."""
+    """The HOST:PORT of each worker task. An empty list means that workers join as they come."""
     evaluator: Annotated[Addresses, Field(max_length=1)] | None = None
     """The HOST:PORT of the evaluator task."""
 
@@ -223,11 +223,11 @@ def _choice(value: Any) -> Any:
 
 class SweepSettings(Section):
     trials: Annotated[Count, Field(le=100_000)] = 20
-    """How many combinations of settings the search tries."""
+    """The number of combinations of settings that the search tries."""
     seeds: Annotated[Count, Field(le=1000)] = 3
-    """How many fresh seeds the best settings are run on. With no `space`, the config itself is run on them."""
+    """The number of fresh seeds that the best settings are run on, or with no `space`, the config itself."""
     space: dict[str, Any] = Field(default_factory=dict)
-    """For each setting to search, a list of values or `{low: ..., high: ..., log: ..., step: ...}`."""
+    """The settings to search, each with a list of values or `{low: ..., high: ..., log: ..., step: ...}`."""
     sampler: Annotated[OptunaChoice, BeforeValidator(_choice)] = OptunaChoice(name="tpe")
     """The Optuna sampler, such as `tpe`, `random`, `qmc` or `grid`, or `{name: ..., kwargs: {...}}`."""
     pruner: Annotated[OptunaChoice, BeforeValidator(_choice)] = OptunaChoice(name="median")

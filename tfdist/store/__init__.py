@@ -1,1 +1,1 @@
-"""What a run stores: its directory, settings, checkpoints and logs of metrics."""
+"""Stores a run on disk: its directory, settings, checkpoints and logs of metrics."""

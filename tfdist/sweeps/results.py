@@ -14,7 +14,7 @@ from tfdist.reporting.intervals import lower_bound, upper_bound
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
-    """One run of a sweep."""
+    """A single training run of a sweep, with its settings, its state and its score."""
 
     number: int
     settings: Mapping[str, Any]
@@ -29,7 +29,7 @@ class Trial:
 
 @dataclass(frozen=True, kw_only=True)
 class SweepResult:
-    """What `tfdist.sweep` returns: every trial, the best one, and that one's score on fresh seeds."""
+    """The result of `tfdist.sweep`: every trial, the best trial, and the score of its settings on fresh seeds."""
 
     directory: Path
     best_trial: int | None
