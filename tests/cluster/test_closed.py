@@ -13,7 +13,7 @@ from network import Network
 from processes import status_of
 from strangers import HEALTH, OBSERVATION
 
-from tfdist.cluster.wire.keys import keys_of
+from tfdist.cluster.wire.credentials import keys_of
 
 TFDIST = [sys.executable, "-m", "tfdist"]
 STRANGERS = [sys.executable, "-m", "strangers"]

@@ -10,7 +10,7 @@ import toys
 from processes import is_alive, wait_until
 
 import tfdist
-from tfdist.cluster.processes.isolated import IsolatedCalls
+from tfdist.cluster.processes.supervised_tasks import IsolatedCalls
 from tfdist.cluster.spec import place
 from tfdist.envs.factories import EnvFactory
 from tfdist.tools.check import _works

@@ -7,7 +7,7 @@ from pods import manifests, objects, pods
 import tfdist
 from tfdist.cli import parsers
 from tfdist.cluster import spec
-from tfdist.cluster.launch.tf_config import find_role
+from tfdist.cluster.launch.role import find_role
 from tfdist.cluster.processes import resources
 from tfdist.config.sections import ClusterSettings
 from tfdist.training.device import describe_device

@@ -13,10 +13,8 @@ import tfdist
 from tfdist.cluster.wire import ps_pb2
 from tfdist.cluster.wire.calls import CHIEF, PS, Closed, Refused, Unreachable
 from tfdist.cluster.wire.client import Client
-from tfdist.cluster.wire.credentials import Credentials
-from tfdist.cluster.wire.keys import TokenKeys
-from tfdist.cluster.wire.listening import EVERY_INTERFACE, LOOPBACK, listen_hosts
-from tfdist.cluster.wire.server import Server
+from tfdist.cluster.wire.credentials import Credentials, TokenKeys
+from tfdist.cluster.wire.server import EVERY_INTERFACE, LOOPBACK, Server, listen_hosts
 from tfdist.cluster.wire.token import Token
 from tfdist.config.sections import SecuritySettings
 

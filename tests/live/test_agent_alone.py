@@ -13,7 +13,7 @@ from processes import Command, free_address, wait_until
 import tfdist
 from tfdist.cli import main
 from tfdist.core.snapshot import Snapshot
-from tfdist.live.agent.serving import Serving
+from tfdist.live.agent.deciders import SwappablePolicy
 from tfdist.store.checkpoints import Checkpoint
 from tfdist.training.setup import with_training_defaults
 
@@ -89,7 +89,7 @@ def test_a_cached_policy_serves_until_an_observation_overflows_it(trained, tmp_p
 
 
 def test_a_policy_with_weights_that_are_not_finite_is_never_served(trained):
-    serving, good = Serving(np.random.default_rng(0)), trained.snapshot()
+    serving, good = SwappablePolicy(np.random.default_rng(0)), trained.snapshot()
     serving.swap(trained.program, good, "")
     with pytest.raises(tfdist.TfdistError, match="is not served"):
         serving.swap(trained.program, Snapshot.pack("", 1, good.names, [w * np.nan for w in good.weights]), "")

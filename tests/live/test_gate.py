@@ -19,15 +19,20 @@ from hypothesis import strategies as st
 
 from tfdist.cluster.wire.calls import BadReport
 from tfdist.config.data import DeploymentSettings
-from tfdist.live.gate.blocks import BlockMerger
-from tfdist.live.gate.evidence import Evidence
-from tfdist.live.gate.gate import Gate, GateState
-from tfdist.live.gate.messages import decode_comparison, decode_plan, encode_comparison, encode_plan
-from tfdist.live.gate.plan import FALLBACK, LEARNER, Plan
+from tfdist.core.gate_state import FALLBACK, Evidence, GateState
+from tfdist.live.gate.gate import BlockMerger, Gate
+from tfdist.live.gate.messages import (
+    LEARNER,
+    TrafficPlan,
+    decode_comparison,
+    decode_plan,
+    encode_comparison,
+    encode_plan,
+)
 from tfdist.live.gate.routing import LONGEST_STREAK, Router
 
-PLAN = Plan(incumbent=FALLBACK, challengers=("new",), has_learner=True, group_size=4)
-BLOCKS = Plan(**{**vars(PLAN), "block_seconds": 1.0, "keeps_episodes": False, "seed": 7})
+PLAN = TrafficPlan(incumbent=FALLBACK, challengers=("new",), has_learner=True, group_size=4)
+BLOCKS = TrafficPlan(**{**vars(PLAN), "block_seconds": 1.0, "keeps_episodes": False, "seed": 7})
 
 
 def router(plan=PLAN, seed=0):
@@ -46,7 +51,7 @@ def test_a_stream_stays_with_its_policy_until_it_is_too_long_or_its_candidate_is
     routing = router()
     name, unit = next(found for found in (routing.assign(None, 0) for _ in range(4)) if found[0] == "new")
     assert {routing.assign(unit, 0) for _ in range(LONGEST_STREAK - 2)} == {(name, unit)}
-    routing.follow(Plan(**{**vars(PLAN), "challengers": ("newer",)}))
+    routing.follow(TrafficPlan(**{**vars(PLAN), "challengers": ("newer",)}))
     assert routing.assign(unit, 0) == (FALLBACK, unit)
     assert routing.assign(unit, 0)[1] is not unit
 
@@ -183,7 +188,7 @@ def test_a_policy_that_simply_turns_worse_leaves_the_trials_short():
 
 
 def test_an_episode_stays_with_the_long_run_in_which_it_began():
-    routing = router(Plan(incumbent="new", challengers=(FALLBACK,), group_size=2, block_seconds=1.0))
+    routing = router(TrafficPlan(incumbent="new", challengers=(FALLBACK,), group_size=2, block_seconds=1.0))
     name, streak = routing.assign(None, 0.5)
     assert routing.assign(streak, 1.5) == (name, streak)
     assert routing.assign(None, 1.5)[0] != name

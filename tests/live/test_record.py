@@ -18,7 +18,7 @@ import tfdist
 from tfdist.config.data import DataSettings
 from tfdist.core.spaces import Spaces
 from tfdist.live.agent import exchange, record
-from tfdist.live.agent.packing import join_rows
+from tfdist.live.agent.outbox import join_rows
 from tfdist.offline.datasets import read_rows, spaces_of
 
 SPACES = {"observation_space": Box(-9, 9, (2,)), "action_space": Discrete(3, start=1)}

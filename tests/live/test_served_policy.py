@@ -11,12 +11,11 @@ from processes import ROOT
 import tfdist
 from tfdist.cli import main
 from tfdist.config.data import DeploymentSettings
+from tfdist.core.gate_state import FALLBACK
 from tfdist.core.snapshot import Snapshot
-from tfdist.live.gate.files import GateFiles
-from tfdist.live.gate.pins import Pins
-from tfdist.live.gate.plan import FALLBACK
 from tfdist.live.trainer.deployment import Deployment
 from tfdist.store.checkpoints import read_latest
+from tfdist.store.served import GateFiles, Pins
 
 STORED = ROOT / "tests/released/release-0.2"
 PROMOTED = json.loads((STORED / "expected.json").read_text())["promoted_version"]

@@ -6,9 +6,9 @@ import statistics
 from collections import deque
 
 from tfdist.config.data import DeploymentSettings
-from tfdist.live.gate.blocks import BlockMerger
-from tfdist.live.gate.gate import Gate, GateState
-from tfdist.live.gate.plan import FALLBACK, LEARNER
+from tfdist.core.gate_state import FALLBACK, GateState
+from tfdist.live.gate.gate import BlockMerger, Gate
+from tfdist.live.gate.messages import LEARNER
 from tfdist.live.gate.routing import Router
 
 

@@ -4,7 +4,7 @@ import subprocess
 import grpc
 from processes import program
 
-from tfdist.cluster.wire.keys import CERTIFICATE_NAME, keys_of
+from tfdist.cluster.wire.credentials import CERTIFICATE_NAME, keys_of
 
 
 def own_keys():

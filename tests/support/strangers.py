@@ -14,7 +14,7 @@ from gymnasium.spaces import Box
 from toys import Match
 
 from tfdist.cluster.wire.calls import CHIEF, PROOF_KEY, PS
-from tfdist.cluster.wire.keys import CERTIFICATE_NAME, keys_of
+from tfdist.cluster.wire.credentials import CERTIFICATE_NAME, keys_of
 
 OBSERVATION = np.linspace(0.123, 0.987, 8, dtype=np.float32)
 

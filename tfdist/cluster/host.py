@@ -1,4 +1,4 @@
-"""A task apart from the chief: it supervises its processes, keeps their lease, and ends when the run does."""
+"""Runs tasks on a machine other than the chief's: supervises their processes, and sends heartbeats to the chief."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from functools import partial
 from tfdist.cluster.launch.manifests import health_port
 from tfdist.cluster.processes.exits import Exit, error_for
 from tfdist.cluster.processes.interrupts import Interrupts
-from tfdist.cluster.processes.scratch import make_scratch
+from tfdist.cluster.processes.supervised_tasks import make_scratch
 from tfdist.cluster.spec import Task
 from tfdist.cluster.task_start import OPEN_WARNING, Launch, start_tasks
 from tfdist.cluster.wire import chief_pb2 as pb
@@ -32,7 +32,7 @@ _MOST_UNSENT_EXITS = 100
 
 
 def host(tasks: Sequence[Task], chief: str, config: Config) -> None:
-    """Returns when the run has finished. Raises if it fails, or if the chief is away for `timeouts.join`."""
+    """Runs `tasks` until the run has finished. Raises if the run fails, or the chief is away for `timeouts.join`."""
     credentials = Credentials.of(config.security).with_keys()
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(contextlib.closing(RunLog(verbose=True)))
@@ -65,24 +65,33 @@ def host(tasks: Sequence[Task], chief: str, config: Config) -> None:
 
 
 class _Heartbeats:
+    """Renews a host's lease with the chief, and reports each exit of one of the host's processes."""
+
     def __init__(self, names: Sequence[str], client: Client, timeouts: TimeoutSettings, log: logging.Logger) -> None:
-        self._names, self._client, self._log = names, client, log
-        self._join_seconds, self._lease_seconds = timeouts.join, timeouts.lease
-        self.host_id, self._run_id = uuid.uuid4().hex, ""
+        self._names = names
+        self._client = client
+        self._log = log
+        self._join_seconds = timeouts.join
+        self._lease_seconds = timeouts.lease
+        self.host_id = uuid.uuid4().hex
+        self._run_id = ""
         self.exits: queue.Queue[Exit] = queue.Queue()
         self._unsent: list[Exit] = []
-        self._answered_at, self._next_reminder = time.monotonic(), 0.0
+        self._answered_at = time.monotonic()
+        self._next_reminder = 0.0
         self._run_is_over = self.expects_more_runs = False
 
     def run(self) -> None:
         while True:
-            request, timeout = self._request(), min(max(self._lease_seconds / 3, 1), 5)
+            request = self._request()
+            timeout = min(max(self._lease_seconds / 3, 1), 5)
             reply = self._client.call_until_answered("Heartbeat", request, timeout, self._chief_is_away)
             self._note_answer(reply)
             if reply.state == pb.HeartbeatReply.FINISHED:
                 self._log.info("The run has finished.")
                 return
-            sent, self._unsent = self._unsent[: len(request.exits)], self._unsent[len(request.exits) :]
+            sent = self._unsent[: len(request.exits)]
+            self._unsent = self._unsent[len(request.exits) :]
             _raise_if_fatal(sent)
             if self._run_is_over:
                 _raise_if_fatal(self._unsent)
@@ -97,8 +106,10 @@ class _Heartbeats:
     def _note_answer(self, reply: pb.HeartbeatReply) -> None:
         if self._next_reminder or not self._run_id:
             self._log.info(f"{self._names[0]} has reached the chief at {self._client.address}.")
-        self._answered_at, self._next_reminder = time.monotonic(), 0.0
-        self._run_id, self._lease_seconds = reply.run_id, reply.lease_seconds
+        self._answered_at = time.monotonic()
+        self._next_reminder = 0.0
+        self._run_id = reply.run_id
+        self._lease_seconds = reply.lease_seconds
         self._run_is_over = reply.state != pb.HeartbeatReply.RUNNING
         self.expects_more_runs = reply.more_runs and not self._run_is_over
 
@@ -126,7 +137,7 @@ class _Heartbeats:
                 self._unsent.append(exit)
 
     def leave(self) -> None:
-        """So that the chief moves the work at once, rather than when the lease runs out."""
+        """Tells the chief that this host is leaving, so that its work is moved before the lease runs out."""
         if self._run_id and not self._run_is_over:
             with contextlib.suppress(ClusterError):
                 self._client.call("Heartbeat", self._request(leaving=True), 1.0)

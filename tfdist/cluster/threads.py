@@ -1,4 +1,4 @@
-"""Threads whose errors must not go unseen."""
+"""Starts the chief's background threads, and reports their errors."""
 
 from __future__ import annotations
 
@@ -6,10 +6,12 @@ import threading
 from collections.abc import Callable
 
 OnError = Callable[[str, BaseException], None]
-"""Takes what failed, in words, and its error."""
+"""A callback that receives a description of what failed, and the exception."""
 
 
 def start_thread(name: str, target: Callable[[], None], on_error: OnError) -> threading.Thread:
+    """Runs `target` in a daemon thread, and passes any exception that it raises to `on_error`."""
+
     def run() -> None:
         try:
             target()

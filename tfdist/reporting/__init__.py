@@ -1,1 +1,1 @@
-"""What a run shows: its log, progress and summary, TensorBoard, and Prometheus."""
+"""Shows a run to its user: the log, progress line and summary, TensorBoard events, and Prometheus metrics."""

@@ -1,4 +1,4 @@
-"""Student's confidence bounds for a mean."""
+"""Computes confidence bounds for a mean, from Student's t distribution."""
 
 from __future__ import annotations
 

@@ -18,16 +18,21 @@ _LIVE_COUNTS = {"episodes": "episodes", "dropped": "dropped_steps"}
 
 
 def clock_time(seconds: float) -> str:
+    """Formats seconds as M:SS, or from one hour as H:MM:SS."""
     minutes, seconds = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02d}:{seconds:02d}" if minutes >= 60 else f"{minutes}:{seconds:02d}"
 
 
 def amount(number: float) -> str:
+    """Formats a number with three significant digits, or from 100 as a whole number with thousands separators."""
     return f"{number:,.0f}" if abs(number) >= 100 else f"{number:.3g}"
 
 
 def describe(status: Mapping[str, Any]) -> str:
-    steps, total, rate = status["steps"], status["total_steps"], status["steps_per_second"]
+    """Returns a run's status as one line of text."""
+    steps = status["steps"]
+    total = status["total_steps"]
+    rate = status["steps_per_second"]
     unit = "decisions" if status.get("source") == "agents" else "steps"
     parts = [f"{unit} {steps:,}" + (f"/{total:,} ({min(steps / total, 1):.0%})" if total else "")]
     if status["sampled_steps"] and (not rate or status["sampled_steps"] > 2 * rate):
@@ -37,7 +42,7 @@ def describe(status: Mapping[str, Any]) -> str:
     if rate and total and status["state"] == "running":
         parts.append(f"{clock_time(max(total - steps, 0) / rate)} left")
     shown = {"return": "mean_return", "reward": "mean_reward", "evaluation": "evaluation_return"}
-    if status["state"] == "starting":  # it does not yet know which of them apply
+    if status["state"] == "starting":  # the run does not yet know which scores apply
         shown = {}
     elif status.get("rating") is not None:  # the return of a game against itself says nothing
         shown = {"rating": "rating"}
@@ -69,7 +74,8 @@ def describe(status: Mapping[str, Any]) -> str:
 
 
 def _about_the_gate(status: Mapping[str, Any]) -> str:
-    promoted, candidate = status["promoted_version"], status["candidate_version"]
+    promoted = status["promoted_version"]
+    candidate = status["candidate_version"]
     text = f"{status['deployment']}: {'the fallback' if promoted is None else f'version {promoted:,}'} decides"
     if candidate is None:
         return text
@@ -77,6 +83,8 @@ def _about_the_gate(status: Mapping[str, Any]) -> str:
 
 
 class Progress:
+    """Shows a run's status line, with a progress bar in a terminal."""
+
     def __init__(self, log: RunLog) -> None:
         self._log = log
         self._started = time.monotonic()
@@ -89,6 +97,6 @@ class Progress:
             bar = [ProgressBar(status["total_steps"], status["steps"])] if status["total_steps"] else []
             self._log.terminal.redraw(Group(Text(printable(line)), *bar))
         if now >= self._next_line:
-            # Rarer as the run goes on, so that a night's log stays short.
+            # Lines get rarer as the run goes on, so that a night's log stays short.
             self._next_line = now + min(max(_LINE_SECONDS, (now - self._started) / 20), 60)
             self._log.log(logging.DEBUG if self._log.terminal.can_draw else logging.INFO, line)

@@ -23,20 +23,20 @@ _COUNTERS = {
 _GAUGES = {
     "policy_version": "The newest version.",
     "steps_per_second": "The recent rate of training.",
-    "mean_return": "Of the last 100 training episodes.",
-    "evaluation_return": "Of the last evaluation.",
-    "win_rate": "Of the last evaluation against opponents.",
+    "mean_return": "The mean return of the last 100 training episodes.",
+    "evaluation_return": "The mean return of the last evaluation.",
+    "win_rate": "The share of games won in the last evaluation against opponents.",
     "rating": "The newest version's Elo rating, in self-play.",
     "sampled_steps": "Steps that wait for the learner.",
-    "mean_reward": "Of the last batch of live agents' decisions.",
+    "mean_reward": "The mean reward in the last batch of live agents' decisions.",
     "pinned_version": "The version that live agents are pinned to.",
     "pins_fallback": "1 if live agents are pinned to their fallback.",
-    "promoted_version": "The gate's incumbent. It is absent while that is the fallback.",
+    "promoted_version": "The version that the gate has promoted. It is absent while the fallback decides.",
     "candidate_version": "The version that the gate is comparing with the incumbent.",
-    "candidate_evidence": "That it is better, as a share of what a promotion needs.",
+    "candidate_evidence": "The evidence that the candidate is better, as a share of what a promotion needs.",
     "candidates": "Versions that the gate has tried, over all starts of the run.",
-    "promotions": "By the gate, over all starts of the run.",
-    "withdrawals": "Of promoted versions that turned worse, over all starts of the run.",
+    "promotions": "Candidates that the gate has promoted, over all starts of the run.",
+    "withdrawals": "Promoted versions that were withdrawn as worse, over all starts of the run.",
 }
 _POSITION = {
     "steps": "Env steps trained on, over all starts of the run.",
@@ -46,6 +46,8 @@ _POSITION = {
 
 
 class Exporter(Collector):
+    """An HTTP server that answers each Prometheus scrape from the run's current status."""
+
     def __init__(self, status: Callable[[], dict[str, Any]], host: str, port: int) -> None:
         self._status = status
         self._at_start = status()  # a counter starts from 0 in each process, or a resume would look like a burst
@@ -62,7 +64,7 @@ class Exporter(Collector):
     def collect(self) -> Iterator[Metric]:
         status = self._status()
         for name, about in _COUNTERS.items():
-            # Never down: a number on its way between two owners is in neither for a moment.
+            # A status count can dip while it moves between two threads, but a counter must never fall.
             self._counts[name] = max(self._counts[name], status[name] - self._at_start[name])
             yield CounterMetricFamily(f"tfdist_{name}", about, self._counts[name])
         for name, about in _GAUGES.items():
@@ -71,7 +73,9 @@ class Exporter(Collector):
         for name, about in _POSITION.items():
             yield GaugeMetricFamily(f"tfdist_run_{name}", about, status[name])
         if status["total_steps"]:
-            yield GaugeMetricFamily("tfdist_run_target_steps", "Where the run ends.", status["total_steps"])
+            yield GaugeMetricFamily(
+                "tfdist_run_target_steps", "The number of steps at which the run ends.", status["total_steps"]
+            )
         tasks = GaugeMetricFamily("tfdist_tasks", "Tasks that have joined.", labels=["role"])  # Prometheus owns `job`
         for job, count in Counter({"worker": 0} | Counter(task["job"] for task in status["tasks"])).items():
             tasks.add_metric([job], count)

@@ -1,4 +1,4 @@
-"""Where the chief's time goes, and so what the bottleneck is."""
+"""Measures how the chief spends its time, to find the bottleneck of a run."""
 
 from __future__ import annotations
 
@@ -7,17 +7,19 @@ from collections.abc import Callable, Iterator
 
 
 class Stopwatch:
-    """Divides the chief's time between starting, sampling (waiting for it), learning, evaluation and saving."""
+    """Adds up the time that the chief spends starting, waiting for samples, learning, evaluating and saving."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
-        self._clock, self._since = clock, clock()
+        self._clock = clock
+        self._since = clock()
         self.activity = "starting"
         self.totals = dict.fromkeys(("starting", "sampling", "learning", "evaluation", "saving"), 0.0)
         self._lately = dict(self.totals)
 
     def switch(self, activity: str) -> None:
         now = self._clock()
-        spent, self._since = now - self._since, now
+        spent = now - self._since
+        self._since = now
         self.totals[self.activity] += spent
         self._lately = {name: seconds * 0.95 for name, seconds in self._lately.items()}
         self._lately[self.activity] += spent
@@ -33,6 +35,7 @@ class Stopwatch:
             self.switch(before)
 
     def bottleneck(self, overlapped: bool, overall: bool = False) -> str | None:
+        """Returns "envs", "learner" or "evaluation", whichever has limited the run lately, or `overall`."""
         spent = dict(self.totals if overall else self._lately)
         spent[self.activity] += self._clock() - self._since
         if not spent["sampling"]:

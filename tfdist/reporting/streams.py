@@ -1,4 +1,4 @@
-"""Makes a closed standard input, output or error harmless."""
+"""Replaces a closed standard input, output or error with the null device."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import sys
 
 
 def fill_closed_descriptors() -> None:
-    """Otherwise the next file or socket would take the number, and get whatever is printed."""
+    """Opens the null device on any of descriptors 0 to 2 that is closed, so that no file takes its number."""
     for number in (0, 1, 2):
         try:
             os.fstat(number)
@@ -16,7 +16,7 @@ def fill_closed_descriptors() -> None:
 
 
 def fill_closed_streams() -> None:
-    """For the command line. Python leaves a stream as None if its descriptor was closed at the start."""
+    """Replaces any of `sys.stdin`, `sys.stdout` and `sys.stderr` that is closed or None with the null device."""
     fill_closed_descriptors()
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         stream = getattr(sys, name)

@@ -16,10 +16,10 @@ from tfdist.store.files import make_folder, open_private
 
 
 class TensorBoardWriter:
-    """Appends events to one file. It never raises, since metrics.jsonl holds the same numbers."""
+    """Appends scalars to a TensorBoard event file. Disk errors are ignored, since metrics.jsonl has them too."""
 
     def __init__(self, folder: Path, start: int, first_step: int) -> None:
-        """TensorBoard discards what earlier starts wrote from `first_step` on."""
+        """Starts a new file, and tells TensorBoard to discard what earlier starts wrote from `first_step` on."""
         self._path = folder / f"events.out.tfevents.{int(time.time())}.{start:06d}.{os.getpid()}"
         self._whole_bytes = 0
         self._write(Event(step=first_step, session_log=SessionLog(status=SessionLog.START)))

@@ -1,4 +1,4 @@
-"""Kubernetes objects for a run, as plain Jobs or as a Kubeflow TFJob."""
+"""Writes the Kubernetes objects for a run, as plain Jobs or as a Kubeflow TFJob."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ PORT = 2222
 HEALTH_PORT = 2223
 DEFAULT_WORKERS = 2
 GPUS_VARIABLE = "TFDIST_GPUS"
-"""Tells the chief how many GPUs its pod asked for, so that it fails if TensorFlow cannot see them."""
+"""The environment variable that tells the chief how many GPUs its pod asked for."""
 _HEALTH_VARIABLE = "TFDIST_HEALTH_PORT"
 _RESCUE_VARIABLE = "TFDIST_RESCUE_DIRECTORY"
 
@@ -45,7 +45,9 @@ _POD_SECURITY = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Deployment:
+class ManifestOptions:
+    """The options of `tfdist manifests`."""
+
     name: str
     image: str
     tfjob: bool
@@ -53,9 +55,9 @@ class Deployment:
     storage: str
     memory: str
     claim: str | None
-    """An existing PersistentVolumeClaim for the run's directory."""
+    """The name of an existing PersistentVolumeClaim for the run's directory, or None to make one."""
     token: str | None = field(repr=False)
-    """The token for a Secret that is rendered too. None with `token_secret`, or in an open cluster."""
+    """The token to write into a new Secret. The value is None with `token_secret`, or in an open cluster."""
     token_secret: str | None
     tls_secret: str | None
 
@@ -85,32 +87,35 @@ def health_port() -> int | None:
 
 
 def name_from(text: str) -> str:
+    """Turns any text into a valid name for a Kubernetes object."""
     words = re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
     return (words if words[:1].isalpha() else f"run-{words}")[:_LONGEST_NAME].rstrip("-")
 
 
 def worker_pods(config: Config) -> int:
+    """Returns the number of worker pods that a config needs."""
     return (config.workers or len(config.cluster.worker or ()) or DEFAULT_WORKERS) if config.source == "workers" else 0
 
 
-def render(config: Config, deployment: Deployment) -> str:
-    return "".join(f"---\n{to_yaml(item)}" for item in _Objects(config, deployment).all())
+def render(config: Config, options: ManifestOptions) -> str:
+    """Returns the YAML of all the Kubernetes objects for a run."""
+    return "".join(f"---\n{to_yaml(item)}" for item in _Objects(config, options).all())
 
 
 class _Objects:
-    def __init__(self, config: Config, deployment: Deployment) -> None:
+    def __init__(self, config: Config, options: ManifestOptions) -> None:
         if config.security != SecuritySettings(open=config.security.open):
             raise ConfigError(
                 "security: in a pod these come from Secrets; unset it, and pass --token-secret or --tls-secret"
             )
-        if config.security.open and (deployment.token_secret or deployment.tls_secret):
+        if config.security.open and (options.token_secret or options.tls_secret):
             raise ConfigError("security.open turns off the token and TLS; leave out --token-secret and --tls-secret")
         if config.metrics_port in (PORT, HEALTH_PORT):
             raise ConfigError(f"metrics_port: the chief's pod uses {PORT} and {HEALTH_PORT} already; name another")
         self._config = config
-        self._deployment = deployment
-        self._name = deployment.name
-        self._labels = {"app.kubernetes.io/name": "tfdist", "app.kubernetes.io/instance": deployment.name}
+        self._options = options
+        self._name = options.name
+        self._labels = {"app.kubernetes.io/name": "tfdist", "app.kubernetes.io/instance": options.name}
         workers = worker_pods(config)
         counts = {"chief": 1, "ps": (len(config.cluster.ps or ()) or 1) if workers else 0, "worker": workers}
         counts["evaluator"] = len(config.cluster.evaluator or ())
@@ -133,7 +138,7 @@ class _Objects:
             *self._secrets(),
             self._volumes(),
             *self._network_policies(),
-            *([self._tfjob()] if self._deployment.tfjob else [self._service(), *map(self._job, self._replicas)]),
+            *([self._tfjob()] if self._options.tfjob else [self._service(), *map(self._job, self._replicas)]),
         ]
 
     def _object(self, api: str, kind: str, suffix: str = "", **body: Any) -> dict[str, Any]:
@@ -145,26 +150,27 @@ class _Objects:
         }
 
     def _pod_config(self) -> dict[str, Any]:
-        domain = "" if self._deployment.tfjob else f".{self._name}"
+        """Returns the config for the pods: the user's, with the pods' addresses and the run's directory filled in."""
+        domain = "" if self._options.tfjob else f".{self._name}"
         cluster = {
             job: [f"{self._name}-{job}-{index}{domain}:{PORT}" for index in range(count)]
             for job, count in self._replicas.items()
         }
-        if self._deployment.tfjob and "worker" in cluster:
+        if self._options.tfjob and "worker" in cluster:
             cluster["worker"] = []  # they are dynamic, so they join as they come
         ours: dict[str, Any] = {"directory": f"{_RUNS}/{self._name}", "cluster": cluster}
         if "worker" in cluster:
             ours["workers"] = self._replicas["worker"]
-        if self._deployment.tls_secret:
+        if self._options.tls_secret:
             files = {"tls_certificate": "tls.crt", "tls_key": "tls.key", "tls_ca": "ca.crt"}
             ours["security"] = {"mutual_tls": True, **{key: f"{_SECRET}/{file}" for key, file in files.items()}}
         load_config({**plain(self._config, given_only=True), **ours})  # so that a mistake shows here, and not in a pod
         return {**as_written(self._config, given_only=True), **ours}
 
     def _secrets(self) -> list[dict[str, Any]]:
-        """The token's Secret is immutable, so that no later `kubectl apply` can lock a restarted pod out."""
+        """Returns the run's Secrets. The token's is immutable, so that a later `kubectl apply` locks no pod out."""
         secrets = []
-        if token := self._deployment.token:
+        if token := self._options.token:
             secrets.append(self._object("v1", "Secret", "-token", immutable=True, data=_encoded({"token": token})))
         if self._literals:
             secrets.append(self._object("v1", "Secret", "-settings", data=_encoded(self._literals)))
@@ -176,12 +182,12 @@ class _Objects:
         `kubectl delete -f` would delete a claim that the manifest lists, but leaves those that a StatefulSet has made.
         """
         labels = {**self._labels_of("volumes"), "app.kubernetes.io/name": "tfdist-volumes"}
-        claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": self._deployment.storage}}}
-        names = ["rescue"] if self._deployment.claim else ["runs", "rescue"]
+        claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": self._options.storage}}}
+        names = ["rescue"] if self._options.claim else ["runs", "rescue"]
         least = {"cpu": "1m", "memory": "1Mi"}
         container = {
             "name": "unused",
-            "image": self._deployment.image,
+            "image": self._options.image,
             "resources": {"requests": least, "limits": least},
             "securityContext": _CONTAINER_SECURITY,
         }
@@ -201,7 +207,7 @@ class _Objects:
         return self._object("apps/v1", "StatefulSet", "-volumes", spec=spec)
 
     def _network_policies(self) -> list[dict[str, Any]]:
-        """The run's pods reach each other. Those labelled as its clients reach the chief, and any pod its metrics."""
+        """Returns policies that admit the run's own pods, labelled clients to the chief, and any pod to the metrics."""
         rules = [{"from": [{"podSelector": {"matchLabels": {"tfdist-client": self._name}}}], "ports": [{"port": PORT}]}]
         if port := self._config.metrics_port:
             rules.append({"from": [{"namespaceSelector": {}}], "ports": [{"port": port}]})
@@ -258,23 +264,23 @@ class _Objects:
         return self._object("kubeflow.org/v1", "TFJob", spec=spec)
 
     def _template(self, job: str) -> dict[str, Any]:
-        deployment = self._deployment
+        options = self._options
         volumes: dict[str, tuple[str, dict[str, Any]]] = {
             "config": (_CONFIG, {"configMap": {"name": self._name}}),
             "scratch": ("/tmp", {"emptyDir": {}}),
         }
         if job == "chief":
-            runs_claim = deployment.claim or f"runs-{self._name}-volumes-0"
+            runs_claim = options.claim or f"runs-{self._name}-volumes-0"
             volumes["runs"] = (_RUNS, {"persistentVolumeClaim": {"claimName": runs_claim}})
             volumes["rescue"] = (_RESCUE, {"persistentVolumeClaim": {"claimName": f"rescue-{self._name}-volumes-0"}})
-        if deployment.tls_secret:
-            volumes["tls"] = (_SECRET, {"secret": {"secretName": deployment.tls_secret}})
-        ports = [{"name": "tfjob-port" if deployment.tfjob else "grpc", "containerPort": PORT}]
+        if options.tls_secret:
+            volumes["tls"] = (_SECRET, {"secret": {"secretName": options.tls_secret}})
+        ports = [{"name": "tfjob-port" if options.tfjob else "grpc", "containerPort": PORT}]
         if job == "chief" and self._config.metrics_port:
             ports.append({"name": "metrics", "containerPort": self._config.metrics_port})
         container = {
             "name": "tensorflow",  # which TFJob insists on
-            "image": deployment.image,
+            "image": options.image,
             "command": ["tfdist", "task", f"{_CONFIG}/config.yaml"],
             "env": self._variables(job),
             "ports": ports,
@@ -301,25 +307,23 @@ class _Objects:
             values[_HEALTH_VARIABLE] = str(HEALTH_PORT)
         if job == "chief":
             values[_RESCUE_VARIABLE] = _RESCUE
-        if job == "chief" and self._deployment.gpus:
-            values[GPUS_VARIABLE] = str(self._deployment.gpus)
+        if job == "chief" and self._options.gpus:
+            values[GPUS_VARIABLE] = str(self._options.gpus)
         variables: list[dict[str, Any]] = [{"name": name, "value": value} for name, value in values.items()]
         if not self._config.security.open:
-            variables.append(
-                _from_secret("TFDIST_TOKEN", self._deployment.token_secret or f"{self._name}-token", "token")
-            )
+            variables.append(_from_secret("TFDIST_TOKEN", self._options.token_secret or f"{self._name}-token", "token"))
         return variables + [_from_secret(name, f"{self._name}-settings", name) for name in self._literals]
 
     def _resources(self, job: str) -> dict[str, Any]:
-        """The CPU limit also sizes the thread pools."""
+        """Returns the CPUs, memory and GPUs of a job's pod. The CPU limit also sets the size of its thread pools."""
         cpus = {"chief": 2, "worker": self._config.worker_processes}.get(job, 1)
-        limits: dict[str, Any] = {"cpu": str(cpus), "memory": self._deployment.memory}
-        if job == "chief" and self._deployment.gpus:
-            limits["nvidia.com/gpu"] = str(self._deployment.gpus)
+        limits: dict[str, Any] = {"cpu": str(cpus), "memory": self._options.memory}
+        if job == "chief" and self._options.gpus:
+            limits["nvidia.com/gpu"] = str(self._options.gpus)
         return {"requests": limits, "limits": limits}
 
     def _probes(self, job: str) -> dict[str, Any]:
-        """None waits on a peer. Workers listen on no port; their own supervisor replaces what hangs."""
+        """Returns the health probes of a job's pod. Workers have none, since their supervisor replaces what hangs."""
         if job not in _PROBED_JOBS:
             return {}
         probe = {"grpc": {"port": HEALTH_PORT}, "timeoutSeconds": 10}
@@ -337,3 +341,6 @@ def _from_secret(variable: str, secret: str, key: str) -> dict[str, Any]:
 
 def _encoded(values: dict[str, str]) -> dict[str, str]:
     return {key: base64.b64encode(text.encode()).decode() for key, text in values.items()}
+
+
+Deployment = ManifestOptions  # MOVED

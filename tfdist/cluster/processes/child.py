@@ -1,4 +1,4 @@
-"""A task's process from its start to its end, and how it talks to its supervisor."""
+"""The code that runs inside a supervised child process: its start, its reports to the supervisor, and its exit."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import contextlib
 import ctypes
 import faulthandler
 import json
+import logging
+import multiprocessing
 import os
 import pickle
 import signal
@@ -14,12 +16,13 @@ import sys
 import threading
 import traceback
 from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
+import numpy as np
+
 from tfdist.cluster.processes.exits import Kind
-from tfdist.cluster.processes.logs import open_log
-from tfdist.cluster.processes.process_state import ProcessState
 from tfdist.config.names import import_object
 from tfdist.core.errors import ConfigError, EnvCrash, TfdistError
 
@@ -28,26 +31,30 @@ _PR_SET_PDEATHSIG = 1
 
 @dataclass(frozen=True)
 class Child:
+    """A description of a process that a supervisor should run."""
+
     name: str
     target: str
-    """A function, as `module:name`, of `argument`, a `Supervised`, and an `ExitStack` for clean-up."""
+    """The function that the child runs, as `module:name`. It takes `argument`, a `SupervisorLink`, and an `ExitStack`
+    for clean-up.
+    """
     argument: Any
     closing_seconds: float = 3
-    """How long it may take to end once it is asked to, beside the time for which it sets deadlines itself."""
+    """The time that the child gets to exit after it is told to stop, unless it sets a deadline of its own."""
     restarts: bool = True
-    """Whether it is started again after a crash."""
+    """True if the supervisor starts the child again after a crash."""
     stops_last: bool = False
-    """Whether the others may still need it while they stop."""
+    """True if the child is stopped only after the other children, which may need it while they stop."""
 
 
 class Stopped(BaseException):
-    """SIGTERM arrived. Unlike SystemExit, it is never blamed on the env."""
+    """Raised in a child that receives SIGTERM. Unlike SystemExit, it is never reported as an error of the env."""
 
 
-class Supervised:
-    """This process's side of two files that its supervisor reads: one for stack dumps, and one for events.
+class SupervisorLink:
+    """A child's channel to its supervisor: one file for events, and one for stack dumps.
 
-    They are files because a pipe would stay open in each process that a simulator forks.
+    Files are used because a pipe would stay open in each process that a simulator forks.
     """
 
     def __init__(self, path: Path) -> None:
@@ -55,21 +62,22 @@ class Supervised:
         self._events = os.open(path.with_suffix(".events"), os.O_WRONLY | os.O_APPEND)
 
     def send(self, message: Any) -> None:
-        """Passes JSON data on to the supervisor's parent."""
+        """Sends JSON data to the process that started the supervisor."""
         self._write(message=message)
 
     def warn(self, text: str) -> None:
         self._write(warning=text)
 
     def note_env_thread(self) -> None:
-        """If an env hangs, this thread's stack is among those shown."""
+        """Marks the calling thread as one that steps envs, so that its stack is shown if an env hangs."""
         self._write(env_thread=threading.get_ident())
 
     def set_deadline(self, seconds: float | None, overdue: str = "") -> None:
-        """The supervisor kills this process, and warns with `overdue`, unless this is called again in time."""
+        """Tells the supervisor to kill this child in `seconds`, with the warning `overdue`. None cancels that."""
         self._write(deadline=seconds, overdue=overdue)
 
     def note_exit(self, kind: Kind, reason: str) -> None:
+        """Tells the supervisor why this child is about to exit."""
         self._write(kind=kind, reason=reason)
 
     def _write(self, **event: Any) -> None:
@@ -78,7 +86,7 @@ class Supervised:
 
 
 def run_child(child: Child, path: Path, log: str | None, parent: int, state: ProcessState) -> NoReturn:
-    """Runs the target in this process, which is new, and ends it."""
+    """Sets up a new child process, runs the child's target function in it, cleans up, and exits."""
     pid = os.getpid()
     try:
         stop_on_sigterm()
@@ -87,7 +95,7 @@ def run_child(child: Child, path: Path, log: str | None, parent: int, state: Pro
         _end_with(parent)
         _redirect(log)
         state.apply()
-        process = Supervised(path)
+        process = SupervisorLink(path)
         faulthandler.enable(process.stacks, all_threads=False)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=_restore_default_handlers)
@@ -126,7 +134,7 @@ def _exit_code(error: BaseException) -> int:
 
 
 def stop_on_sigterm() -> None:
-    """Call it again after making envs, since a simulator may have put in a handler of its own."""
+    """Makes SIGTERM raise `Stopped`. Call this again after making envs, since a simulator may replace the handler."""
     signal.signal(signal.SIGTERM, _stop)
 
 
@@ -136,13 +144,19 @@ def _stop(*_: object) -> None:
 
 
 def _ignore(*_: object) -> None:
-    """Unlike SIG_IGN, this does not pass to the programs that an env starts while it closes."""
+    """Ignores a signal. Unlike SIG_IGN, this handler is not inherited by programs that an env starts as it closes."""
 
 
 def _restore_default_handlers() -> None:
     faulthandler.disable()
     if signal.getsignal(signal.SIGTERM) in (_stop, _ignore):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def open_log(path: str, mode: str) -> IO[bytes]:
+    """Opens a child's log file. A new file gets its folder's permissions for owner and group, and none for others."""
+    access = os.stat(os.path.dirname(path)).st_mode & 0o660
+    return open(path, mode, opener=lambda name, flags: os.open(name, flags, access))
 
 
 def _redirect(log: str | None) -> None:
@@ -154,6 +168,7 @@ def _redirect(log: str | None) -> None:
 
 
 def _end_with(parent: int) -> None:
+    """Arranges for this process to receive SIGTERM when its parent dies."""
     if hasattr(os, "setpgid"):
         os.setpgid(0, 0)  # so that the simulators that it starts can be ended with it
     if sys.platform == "linux":
@@ -166,5 +181,63 @@ def _end_with(parent: int) -> None:
 
 
 def main() -> None:
-    """The entry of a child that was started by exec."""
+    """Runs a child that was started by exec, reading its arguments from standard input."""
     run_child(*pickle.load(sys.stdin.buffer))
+
+
+@dataclass(frozen=True)
+class ProcessState:
+    """Interpreter settings that are copied from the user's process to each child, so that envs behave alike in both.
+
+    The working directory, the environment and `sys.path` are left out, because a child is started with those.
+    """
+
+    argv: list[str]
+    main_file: str | None
+    main_module: str | None
+    start_method: str | None
+    authkey: bytes
+    log_levels: dict[str, int]
+    numpy_errors: dict[str, str]
+    recursion_limit: int
+
+    @classmethod
+    def capture(cls) -> ProcessState:
+        if getattr(multiprocessing.current_process(), "_inheriting", False):
+            raise ConfigError(
+                "multiprocessing is importing this script, which would start the run again. "
+                'Put the call to tfdist under `if __name__ == "__main__":`.'
+            )
+        main = sys.modules["__main__"]
+        main_file = getattr(main, "__file__", None)
+        loggers = {"": logging.root, **logging.root.manager.loggerDict}
+        return cls(
+            argv=list(sys.argv),
+            main_file=os.path.abspath(main_file) if main_file and os.path.isfile(main_file) else None,
+            main_module=getattr(getattr(main, "__spec__", None), "name", None),
+            start_method=multiprocessing.get_start_method(allow_none=True),
+            authkey=bytes(multiprocessing.current_process().authkey),
+            log_levels={name: level for name, logger in loggers.items() if (level := getattr(logger, "level", 0))},
+            numpy_errors=dict(np.geterr()),  # type: ignore[arg-type]
+            recursion_limit=sys.getrecursionlimit(),
+        )
+
+    def apply(self) -> None:
+        sys.argv = self.argv
+        # The script is never run here. A process that an env spawns imports it by these, as it would anywhere.
+        main = sys.modules["__main__"]
+        if self.main_file:
+            main.__file__ = self.main_file
+        if self.main_module:
+            main.__spec__ = ModuleSpec(self.main_module, None)
+        multiprocessing.set_start_method(self.start_method, force=True)
+        multiprocessing.current_process().authkey = self.authkey
+        for name, level in self.log_levels.items():
+            logging.getLogger(name).setLevel(level)
+        if logging.lastResort:  # handlers stay behind, so all that is enabled goes to the task's log
+            logging.lastResort.setLevel(logging.NOTSET)
+        np.seterr(**self.numpy_errors)  # type: ignore[arg-type]
+        sys.setrecursionlimit(self.recursion_limit)
+
+
+Supervised = SupervisorLink  # MOVED

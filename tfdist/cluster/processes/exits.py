@@ -1,4 +1,4 @@
-"""How a task's process ended, in words that name the cause."""
+"""Describes how a supervised process ended, and why."""
 
 from __future__ import annotations
 
@@ -18,24 +18,25 @@ _MOST_FRAMES = 8
 
 @dataclass(frozen=True)
 class Exit:
+    """A report that a supervised process has ended."""
+
     name: str
     pid: int
     kind: Kind
-    """After `crashed` it is started again. `failed` is an error that would recur, and `unfit` one in its set-up.
-
-    `lost` is the end of the supervisor itself.
+    """The kind of ending: `crashed` (the process is restarted), `failed` (an error that would recur), `unfit` (an error
+    in its settings), or `lost` (the supervisor itself has ended).
     """
     reason: str
 
 
 def error_for(exit: Exit, where: str) -> TfdistError:
-    """What a run raises when a task ends in a way that starting it again cannot mend."""
+    """Returns the error that a run raises for an exit which a restart cannot fix."""
     kinds: dict[str, type[TfdistError]] = {"unfit": ConfigError, "lost": ClusterError}
     return kinds.get(exit.kind, EnvError)(f"{where}: {exit.reason}")
 
 
 def describe_crash(code: int, dump: str, env_threads: Collection[int]) -> str:
-    """`code` is negative for a signal, and `dump` is what faulthandler wrote."""
+    """Explains a crash in words, from the exit `code` (negative for a signal) and faulthandler's stack `dump`."""
     if dump.startswith("Timeout ("):
         stacks = _hung_stacks(dump, env_threads)
         return f"hung in its env for longer than timeouts.env; raise that if the env is only slow:\n{stacks}"
@@ -53,7 +54,7 @@ def _innermost_frames(stack: str) -> str:
 
 
 def _hung_stacks(dump: str, env_threads: Collection[int]) -> str:
-    """Those of the threads that step envs. The rarest come first, since one env hangs while the others wait."""
+    """Returns the stacks of the threads that step envs, rarest first, since one env hangs while the others wait."""
     threads = re.findall(r"hread 0x([0-9a-f]+) .*?:\n((?:  .*\n?)*)", dump)
     stacks = Counter(_innermost_frames(stack) for ident, stack in threads if int(ident, 16) in env_threads)
     return "\n\n".join(sorted(stacks, key=stacks.__getitem__)[:3])

@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into exceptions, and holds them back while the training state is half changed."""
+"""Turns Ctrl-C, SIGTERM and SIGHUP into exceptions, and delays them while the training state is being changed."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
-_open: list[Interrupts] = []  # those of the main thread, which alone gets signals
+_open: list[Interrupts] = []  # the main thread's instances, since no other thread receives signals
 _replaced: dict[int, Any] = {}
 
 
@@ -27,7 +27,10 @@ def _exception_for(number: int) -> BaseException:
 
 
 class Interrupts:
-    """Takes over only the signals that have their default handlers. The last one to `close` gives them back."""
+    """Handles the stop signals for one run.
+
+    Signals for which the user has set a handler are left alone. Closing the last instance restores the old handlers.
+    """
 
     def __init__(self) -> None:
         self._depth = 0
@@ -39,7 +42,7 @@ class Interrupts:
                     _replaced[number] = signal.signal(number, _handle)
 
     def hold(self, number: int) -> bool:
-        """Keeps the signal for later, inside a `deferred` block. Only a second Ctrl-C does not wait."""
+        """Stores a signal that arrives in a `deferred` block, and returns True. A second Ctrl-C is never stored."""
         if self._depth and (self._held is None or number != signal.SIGINT):
             self._held = self._held or number
             return True
@@ -48,6 +51,7 @@ class Interrupts:
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
+        """Delays the exception for a stop signal until the `with` block has ended."""
         self._depth += 1
         try:
             yield
@@ -58,7 +62,7 @@ class Interrupts:
             _handle(number)  # another chief's block may enclose this one
 
     def raise_held(self) -> None:
-        """Call it where the state is whole, inside a long `deferred` block."""
+        """Raises the exception for a delayed signal, if there is one. Call this at safe points in a long block."""
         if number := self._held:
             self._held = None
             raise _exception_for(number)

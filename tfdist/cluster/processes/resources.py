@@ -1,4 +1,4 @@
-"""What this process may really use, which in a container is less than the machine has."""
+"""Finds the CPUs and memory that this process may use, which in a container are less than the machine has."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ ROOT = Path("/")
 
 
 def usable_cpus() -> int:
-    """Cores by affinity, or by the cgroup quota if that is less. `os.cpu_count` ignores both."""
+    """Returns the number of usable cores, given the CPU affinity and cgroup quota that `os.cpu_count` ignores."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for folder in _cgroups("cpu"):
         quota = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
@@ -23,7 +23,7 @@ def usable_cpus() -> int:
 
 
 def free_memory() -> int | None:
-    """Bytes that the machine has available, or the cgroup's limit if that is less. None if neither is known."""
+    """Returns the machine's available bytes of memory, or the cgroup's limit if that is less, or None if unknown."""
     words = _words(ROOT / "proc/meminfo")
     limits = [1024 * int(words[words.index("MemAvailable:") + 1])] if "MemAvailable:" in words else []
     for folder in _cgroups("memory"):
@@ -33,7 +33,7 @@ def free_memory() -> int | None:
 
 
 def memory_for_one_process() -> int | None:
-    """`free_memory`, or what is left under this process's own limit (`ulimit -v`) if that is less."""
+    """Returns `free_memory()`, or the bytes left under this process's `ulimit -v` if that is less."""
     limits = [free_memory()]
     if sys.platform == "linux":
         import resource
@@ -45,7 +45,10 @@ def memory_for_one_process() -> int | None:
 
 
 def seconds_blocked() -> float:
-    """A clock that runs while this thread waits for anything but a core. Only Linux can leave that wait out."""
+    """Reads a clock that advances only while this thread is blocked, as in a sleep or on I/O.
+
+    On Linux, time spent waiting for a free core does not count.
+    """
     try:
         with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
             queued = int(file.read(100).split()[1]) / 1e9
@@ -55,7 +58,7 @@ def seconds_blocked() -> float:
 
 
 def allow_open_files(count: int) -> None:
-    """The usual soft limit, 1,024, is too few for a large cluster's connections."""
+    """Raises the limit on open files to `count`, if allowed. The usual 1,024 are too few for a large cluster."""
     if sys.platform != "win32":
         import resource
 
@@ -65,7 +68,10 @@ def allow_open_files(count: int) -> None:
 
 
 def tune_tensorflow() -> None:
-    """Sets defaults that TensorFlow reads when its runtime starts. A running one is left as it is."""
+    """Makes TensorFlow size its thread pools by the usable cores, and take GPU memory only as needed.
+
+    The settings have no effect once TensorFlow's runtime has started.
+    """
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     if (cpus := usable_cpus()) < (os.cpu_count() or 1):
         for name in ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS"):
@@ -73,7 +79,7 @@ def tune_tensorflow() -> None:
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """This process's cgroup folder and its parents, any of which may set a limit, in version 2 and 1."""
+    """Yields this process's cgroup folder (version 1 or 2) and its parents, any of which may set a limit."""
     for line in _words(ROOT / "proc/self/cgroup"):
         _, controllers, path = [*line.split(":", 2), "", ""][:3]
         if not controllers or controller in controllers.split(","):

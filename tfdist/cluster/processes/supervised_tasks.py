@@ -1,4 +1,4 @@
-"""The parent's handle on a supervisor and the tasks under it."""
+"""Starts a supervisor from the user's process, and receives the events of the children that it runs."""
 
 from __future__ import annotations
 
@@ -6,29 +6,30 @@ import contextlib
 import json
 import os
 import pickle
+import queue
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tfdist.cluster.processes import supervisor
-from tfdist.cluster.processes.child import Child
-from tfdist.cluster.processes.child_process import Plan, kill_group, process_status, python_command
+from tfdist.cluster.processes.child import Child, ProcessState, SupervisorLink
 from tfdist.cluster.processes.exits import Exit
-from tfdist.cluster.processes.process_state import ProcessState
-from tfdist.cluster.processes.scratch import make_scratch
-from tfdist.core.errors import ConfigError
+from tfdist.cluster.processes.supervisor import SupervisorPlan, kill_group, process_status, python_command
+from tfdist.config.sections import TimeoutSettings
+from tfdist.core.errors import ClusterError, ConfigError, EnvCrash, EnvError, TfdistError
 
-_LOOK_SECONDS = 0.25
-_LEAST_FROZEN_SECONDS = 5.0  # a busy machine can hold the supervisor up for a few
+_WATCH_SECONDS = 0.25
+_LEAST_FROZEN_SECONDS = 5.0  # a busy machine can delay the supervisor for a few seconds
 _DEFAULTS = {
     "GRPC_VERBOSITY": "NONE",
-    "GRPC_ENABLE_FORK_SUPPORT": "0",  # its fork handlers pause every call, and can hang an env's own child
+    "GRPC_ENABLE_FORK_SUPPORT": "0",  # gRPC's fork handlers pause every call, and can hang an env's own child
     "PYTHONHASHSEED": "0",  # so that sets of strings have one order in every worker
 }
 _ENVIRONMENT = {
@@ -42,9 +43,29 @@ _ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "-1",  # the GPU is the chief's
 }
 
+_LONGEST_PARENT = 70  # the whole path of a Unix socket must fit in about 100 bytes
+_SHORT_PARENT = "/tmp"
+
+Work = Callable[[SupervisorLink, contextlib.ExitStack], Iterator[Any]]
+"""A generator function that runs in a process of its own, and yields JSON data.
+
+Whatever the function puts on the `ExitStack` is closed only after all the other functions have finished too.
+"""
+
+_ERRORS: dict[str, type[TfdistError]] = {"crashed": EnvCrash, "failed": EnvError, "unfit": ConfigError}
+
 
 class SupervisedTasks:
-    """Starts `children`, and starts again any that crashes. The callbacks are called from another thread."""
+    """Runs child processes under a new supervisor, which restarts any that crashes.
+
+    The callbacks are called from a background thread.
+
+    Args:
+        frozen_seconds: How long the supervisor or a child may be unresponsive before it is killed.
+        start_seconds: How long the supervisor may take to import TensorFlow.
+        learner: If True, the children may use the GPU and several threads.
+        scratch: The temporary folder, which is made unless given. `close` removes it.
+    """
 
     def __init__(
         self,
@@ -60,20 +81,20 @@ class SupervisedTasks:
         on_warning: Callable[[str], None] = lambda text: None,
         on_message: Callable[[str, Any], None] = lambda name, message: None,
     ) -> None:
-        """A `learner` keeps the GPU and its threads. The `scratch` folder is made unless given, and removed at the end.
-
-        The supervisor may take `start_seconds` to import TensorFlow, and then be silent for `frozen_seconds`.
-        """
         if start_method == "fork" and not hasattr(os, "fork"):
             raise ConfigError("start_method: this system cannot fork; set start_method=exec")
         fork = start_method == "fork" or (start_method is None and sys.platform == "linux")
         state = ProcessState.capture()
         scratch = scratch or make_scratch()
-        self._plan = Plan(tuple(children), fork, str(logs) if logs else None, frozen_seconds, scratch, state)
-        self._on_exit, self._on_warning, self._on_message = on_exit, on_warning, on_message
+        self._plan = SupervisorPlan(tuple(children), fork, str(logs) if logs else None, frozen_seconds, scratch, state)
+        self._on_exit = on_exit
+        self._on_warning = on_warning
+        self._on_message = on_message
         self._pids: set[int] = set()
-        self._silence, self._longest_silence = 0.0, start_seconds
-        self._closing, self._was_frozen = False, False
+        self._silence = 0.0
+        self._longest_silence = start_seconds
+        self._closing = False
+        self._was_frozen = False
         self._ended = threading.Event()
         path = json.dumps([os.path.abspath(entry) for entry in sys.path])
         self._process: Any = subprocess.Popen(
@@ -105,7 +126,8 @@ class SupervisedTasks:
             self._on_exit(Exit("supervisor", self._process.pid, "lost", reason))
 
     def _take(self, event: dict[str, Any]) -> None:
-        self._silence, self._longest_silence = 0.0, max(self._plan.frozen_seconds, _LEAST_FROZEN_SECONDS)
+        self._silence = 0.0
+        self._longest_silence = max(self._plan.frozen_seconds, _LEAST_FROZEN_SECONDS)
         if "started" in event:
             self._pids.add(event["started"])
         elif "warning" in event:
@@ -119,9 +141,12 @@ class SupervisedTasks:
                 self._on_exit(exit)
 
     def _watch(self) -> None:
-        """It counts its own turns, and not the clock, so that a parent that was frozen too blames no one."""
-        while not self._ended.wait(_LOOK_SECONDS):
-            self._silence += _LOOK_SECONDS
+        """Kills a supervisor that has been silent for too long.
+
+        Silence is counted in turns of this loop, so time for which this process was suspended too does not count.
+        """
+        while not self._ended.wait(_WATCH_SECONDS):
+            self._silence += _WATCH_SECONDS
             if self._silence > self._longest_silence:
                 self._was_frozen = True
                 self._process.kill()
@@ -129,8 +154,9 @@ class SupervisedTasks:
                 return
 
     def close(self) -> None:
-        """Returns once every task has ended. The supervisor gives each a deadline, and `_watch` gives it one."""
-        self._closing, self._longest_silence = True, _LEAST_FROZEN_SECONDS
+        """Stops the supervisor and its children, and returns once all have ended or been killed."""
+        self._closing = True
+        self._longest_silence = _LEAST_FROZEN_SECONDS
         self._process.terminate()
         self._process.wait()
         if self._ended.wait(2):
@@ -141,10 +167,69 @@ class SupervisedTasks:
         shutil.rmtree(self._plan.scratch, ignore_errors=True)
 
     def _end_orphans(self) -> None:
-        """Tasks whose supervisor was killed have had SIGTERM, and may be closing their envs."""
+        """Gives the children of a killed supervisor time to close their envs, and then kills them."""
         deadline = time.monotonic() + max(child.closing_seconds for child in self._plan.children)
         while self._pids:
             pid = self._pids.pop()
             while process_status(pid) not in ("", "Z", "T") and time.monotonic() < deadline:
                 time.sleep(0.05)
             kill_group(pid)
+
+
+def make_scratch() -> Path:
+    """Makes a private temporary folder for a supervisor's event files and its children's Unix sockets."""
+    parent = tempfile.gettempdir()
+    if len(os.fsencode(parent)) > _LONGEST_PARENT and os.access(_SHORT_PARENT, os.W_OK):
+        parent = _SHORT_PARENT
+    os.makedirs(parent, exist_ok=True)
+    return Path(tempfile.mkdtemp(prefix="tfdist-", dir=parent))
+
+
+class IsolatedCalls:
+    """Runs each of several generator functions once, in its own process, so that a crash or hang becomes an error."""
+
+    def __init__(
+        self,
+        works: Mapping[str, Work],
+        start_method: str | None,
+        timeouts: TimeoutSettings,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._names = set(works)
+        self._events: queue.Queue[tuple[str, Any]] = queue.Queue()
+        self._tasks = SupervisedTasks(
+            [Child(name, f"{__name__}:run_work", work, timeouts.close, restarts=False) for name, work in works.items()],
+            lambda exit: self._events.put((exit.name, exit)),
+            start_method=start_method,
+            logs=None,
+            frozen_seconds=timeouts.lease,
+            start_seconds=timeouts.join,
+            on_warning=warn,
+            on_message=lambda name, message: self._events.put((name, message)),
+        )
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        """Yields `(name, value)` for each value that a function yields, or `(name, TfdistError)` if it fails."""
+        working = set(self._names)
+        while working:
+            name, event = self._events.get()
+            if isinstance(event, Exit) and event.kind == "lost":
+                raise ClusterError(f"the supervisor {event.reason}")
+            if isinstance(event, Exit):
+                yield name, _ERRORS[event.kind](event.reason)
+            elif event is not None:
+                yield name, event
+                continue
+            working.discard(name)
+
+    def close(self) -> None:
+        self._tasks.close()
+
+
+def run_work(work: Work, process: SupervisorLink, cleanup: contextlib.ExitStack) -> None:
+    """Runs one function of `IsolatedCalls` in its child process, and then waits to be stopped."""
+    for message in work(process, cleanup):
+        process.send(message)
+    process.send(None)
+    while True:
+        time.sleep(60)

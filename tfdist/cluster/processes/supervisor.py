@@ -1,8 +1,8 @@
-"""A clean process that imports TensorFlow once, runs no op, and forks a run's tasks.
+"""The supervisor: a process that starts a run's tasks, restarts those that crash, and stops them when its parent ends.
 
-A TensorFlow runtime does not survive a fork, so each task makes its own afterwards. This process stays
-single-threaded for the same reason. It reads a `Plan` from standard input, writes events to standard output as lines
-of JSON, and ends every task when its parent does.
+The supervisor imports TensorFlow once and then forks each task. It runs no op and starts no thread, because neither a
+TensorFlow runtime nor a thread survives a fork. It reads a `SupervisorPlan` from standard input, and writes events to
+standard output as lines of JSON.
 """
 
 from __future__ import annotations
@@ -15,14 +15,22 @@ import os
 import pickle
 import shutil
 import signal
+import subprocess
 import sys
 import time
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any
 
-from tfdist.cluster.processes.child_process import ChildProcess, Plan
-from tfdist.cluster.processes.logs import rotate
+from tfdist.cluster.processes import child as child_module
+from tfdist.cluster.processes.child import Child, ProcessState, open_log
+from tfdist.cluster.processes.exits import Exit, Kind, describe_crash
 from tfdist.cluster.processes.resources import allow_open_files
 from tfdist.core.quiet import import_tensorflow
+
+SIGKILL = getattr(signal, "SIGKILL", signal.SIGTERM)
 
 _POLL_SECONDS = 0.1
 _STOPPING_POLL_SECONDS = 0.02
@@ -31,13 +39,168 @@ _RESTART_SECONDS = 0.2
 # TensorFlow imports these if it can, which loads all of Keras and takes seconds. An env that uses Keras loads it.
 _EAGER_KERAS = ("keras.src.optimizers", "tf_keras.src.optimizers")
 
+MAX_LOG_BYTES = 4 * 2**20
+
+
+@dataclass(frozen=True)
+class SupervisorPlan:
+    """The children that a supervisor should run, and the settings for running them."""
+
+    children: tuple[Child, ...]
+    fork: bool
+    logs: str | None
+    """The folder for the children's output, or None to send the output to standard error."""
+    frozen_seconds: float
+    """The time for which a child may be suspended, as by SIGSTOP, before it is killed."""
+    scratch: Path
+    """The temporary folder that holds the children's event files."""
+    state: ProcessState
+
+    def log_of(self, child: Child) -> str | None:
+        return self.logs and os.path.join(self.logs, f"{child.name}.log")
+
+
+def python_command(module: str) -> list[str]:
+    """Returns a command that runs `module.main()` with the interpreter flags and `sys.path` of the user's process."""
+    code = f"import json, os, sys; sys.path[:] = json.loads(os.environ['TFDIST_PATH']); import {module} as m; m.main()"
+    return [sys.executable, *subprocess._args_from_interpreter_flags(), "-u", "-c", code]  # type: ignore[attr-defined]
+
+
+def process_status(pid: int) -> str:
+    """Returns Linux's state letter for a process, such as T (stopped) or Z (zombie), or "" if there is none."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1].decode()
+    except OSError:
+        return ""
+
+
+def kill_group(pid: int) -> None:
+    """Kills a task's process group, which includes the simulators that the task has started."""
+    with contextlib.suppress(OSError, AttributeError):
+        os.killpg(pid, SIGKILL)
+
+
+def _restore_scratch(path: Path) -> None:
+    """Makes the supervisor's temporary folder again if the system has deleted it during a long run."""
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if os.name == "posix" and path.lstat().st_uid != os.getuid():
+        raise PermissionError(f"another user has taken the name of the temporary folder {path}")
+
+
+class ChildProcess:
+    """The supervisor's handle on one running child."""
+
+    def __init__(
+        self, child: Child, plan: SupervisorPlan, tell_parent: Callable[..., None], unshared: Sequence[int]
+    ) -> None:
+        """Starts the child. `unshared` lists the file descriptors that a forked child must close."""
+        self.child = child
+        self._plan = plan
+        self._tell_parent = tell_parent
+        _restore_scratch(plan.scratch)
+        self._path = plan.scratch / uuid.uuid4().hex
+        # Both files stay open, so that they can still be read after the temporary folder has been cleaned.
+        self._events = self._path.with_suffix(".events").open("x+b", buffering=0)
+        self._stacks = self._path.with_suffix(".stacks").open("x+b", buffering=0)
+        self.descriptors = (self._events.fileno(), self._stacks.fileno())
+        self._partial_event = b""
+        self._env_threads: set[int] = set()
+        self._verdict: tuple[Kind, str] | None = None
+        self._deadline: tuple[float, str] | None = None  # when to kill the child, and the warning to give
+        self._frozen_since: float | None = None
+        self.is_stopping = False
+        arguments = (child, self._path, plan.log_of(child), os.getpid(), plan.state)
+        self._popen: Any = None
+        if plan.fork:
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # until the child has a handler of its own
+            self.pid = os.fork()
+            if self.pid == 0:
+                for descriptor in (*unshared, *self.descriptors):
+                    os.close(descriptor)
+                child_module.run_child(*arguments)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        else:
+            self._popen = subprocess.Popen(python_command(child_module.__name__), stdin=subprocess.PIPE)
+            self.pid = self._popen.pid
+            with contextlib.suppress(OSError):  # if the child has died, `poll` reports that
+                pickle.dump(arguments, self._popen.stdin)
+                self._popen.stdin.flush()
+
+    def poll(self) -> Exit | None:
+        """Forwards the child's events and enforces its deadline. Returns an `Exit` once the child has ended."""
+        if self._popen:
+            code = self._popen.poll()
+        else:
+            pid, status = os.waitpid(self.pid, os.WNOHANG)
+            code = os.waitstatus_to_exitcode(status) if pid else None
+        self._read_events()
+        if code is None:
+            if self._deadline and time.monotonic() > self._deadline[0]:
+                self._tell_parent(name=self.child.name, warning=self._deadline[1])
+                self._deadline = None
+                os.kill(self.pid, SIGKILL)
+            return None
+        kill_group(self.pid)
+        dump = self._stacks.read().decode("utf-8", "replace")
+        for file in (self._stacks, self._events):
+            file.close()
+            Path(file.name).unlink(missing_ok=True)
+        if self._verdict and self._deadline and code < 0:
+            self._tell_parent(name=self.child.name, warning=f"while it closed, it {describe_crash(code, dump, ())}")
+        kind, reason = self._verdict or ("crashed", describe_crash(code, dump, self._env_threads))
+        return Exit(self.child.name, self.pid, kind, reason)
+
+    def _read_events(self) -> None:
+        *lines, self._partial_event = (self._partial_event + self._events.read()).split(b"\n")
+        for line in lines:
+            with contextlib.suppress(ValueError):  # torn by a full disk
+                self._take(json.loads(line))
+
+    def _take(self, event: dict[str, Any]) -> None:
+        if "kind" in event:
+            self._verdict = (event["kind"], event["reason"])
+            self._expect_end()
+        elif "env_thread" in event:
+            self._env_threads.add(event["env_thread"])
+        elif event.get("deadline"):
+            self._deadline = (time.monotonic() + event["deadline"], event["overdue"])
+        elif "deadline" in event:
+            self._deadline = None
+            if self.is_stopping or self._verdict:
+                self._expect_end()
+        else:
+            self._tell_parent(name=self.child.name, **event)
+
+    def _expect_end(self) -> None:
+        seconds = self.child.closing_seconds
+        overdue = f"it did not stop within {seconds:g} s, so it was killed before it had cleaned up."
+        self._deadline = (time.monotonic() + seconds, overdue)
+
+    def kill_if_frozen(self) -> None:
+        self._frozen_since = (self._frozen_since or time.monotonic()) if process_status(self.pid) == "T" else None
+        if self._frozen_since and time.monotonic() - self._frozen_since > self._plan.frozen_seconds:
+            self._verdict = ("crashed", "was frozen for longer than timeouts.lease")
+            os.kill(self.pid, SIGKILL)
+
+    def stop(self) -> None:
+        """Sends the child SIGTERM, and sets a deadline after which it is killed."""
+        self.is_stopping = True
+        if not self._deadline:
+            self._expect_end()
+        os.kill(self.pid, signal.SIGTERM)
+        if hasattr(signal, "SIGCONT"):
+            os.kill(self.pid, signal.SIGCONT)
+
 
 class _Supervisor:
-    def __init__(self, plan: Plan, events: IO[str], parent: int) -> None:
-        self._plan, self._events, self._parent = plan, events, parent
+    def __init__(self, plan: SupervisorPlan, events: IO[str], parent: int) -> None:
+        self._plan = plan
+        self._events = events
+        self._parent = parent
         self._running: list[ChildProcess] = []
         self._due = [(0.0, child) for child in plan.children]
-        self._stopping, self._next_heartbeat = False, 0.0
+        self._stopping = False
+        self._next_heartbeat = 0.0
 
     def run(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_stopping", True))
@@ -77,7 +240,7 @@ class _Supervisor:
         for process in list(self._running):
             exit = process.poll()
             if log := self._plan.log_of(process.child):
-                rotate(log)
+                _rotate_log(log)
             if exit:
                 self._running.remove(process)
                 self._tell_parent(exit=vars(exit), asked=process.is_stopping)
@@ -85,7 +248,7 @@ class _Supervisor:
                     self._due.append((time.monotonic() + _RESTART_SECONDS, process.child))
 
     def _stop_all(self) -> None:
-        """Each process has a deadline from its `stop` on, so this ends."""
+        """Stops every child and waits. The wait is bounded, because `stop` gives each child a deadline."""
         for last in (False, True):
             stopping = [process for process in self._running if process.child.stops_last == last]
             for process in stopping:
@@ -95,7 +258,7 @@ class _Supervisor:
                 self._poll()
 
 
-def _import_for_children(plan: Plan) -> None:
+def _import_for_children(plan: SupervisorPlan) -> None:
     gc.disable()
     sys.modules.update(dict.fromkeys(_EAGER_KERAS))  # type: ignore[arg-type]
     import_tensorflow()
@@ -110,11 +273,12 @@ def _import_for_children(plan: Plan) -> None:
 
 
 def main() -> None:
+    """Runs the supervisor until its parent ends or sends SIGTERM."""
     parent = os.getppid()
     events = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # what an env prints must not pass for an event
+    os.dup2(2, 1)  # so that an env's output is never read as an event
     try:
-        plan: Plan = pickle.load(sys.stdin.buffer)
+        plan: SupervisorPlan = pickle.load(sys.stdin.buffer)
     except (EOFError, pickle.UnpicklingError):
         return  # the parent has died already
     os.set_blocking(0, False)
@@ -124,3 +288,18 @@ def main() -> None:
     _Supervisor(plan, events, parent).run()
     shutil.rmtree(plan.scratch, ignore_errors=True)
     os._exit(0)  # unloading TensorFlow takes a second
+
+
+def _rotate_log(path: str) -> None:
+    """Moves the end of an oversized log to `PATH.1`, and empties the log.
+
+    The file is truncated in place, because the task and its simulators keep it open for appending.
+    """
+    with contextlib.suppress(OSError):
+        if os.path.getsize(path) > MAX_LOG_BYTES:
+            with open(path, "r+b") as log:
+                log.seek(-MAX_LOG_BYTES, os.SEEK_END)
+                tail = log.read(2 * MAX_LOG_BYTES)
+                log.truncate(0)
+            with open_log(f"{path}.1", "wb") as older:
+                older.write(tail[-MAX_LOG_BYTES:])

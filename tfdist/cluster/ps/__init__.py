@@ -1,1 +1,1 @@
-"""The weights' way from the chief to the workers, through the parameter servers."""
+"""The parameter servers (ps), through which the weights travel from the chief to the workers."""

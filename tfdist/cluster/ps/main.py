@@ -1,31 +1,46 @@
-"""The ps task: a `tf.distribute.Server` whose variables hold the snapshots, and a service that guards them."""
+"""The ps task: a `tf.distribute.Server` whose variables hold the weights, and a gRPC service that guards them.
+
+TensorFlow's own port listens on every interface, and runs any graph that it is sent. So the task restricts that port
+after making the server, and before starting it.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import os
+import socket
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from google.protobuf.message import Message
 
-from tfdist.cluster.processes.child import Supervised
+from tfdist.cluster.processes.child import SupervisorLink
 from tfdist.cluster.processes.resources import allow_open_files
-from tfdist.cluster.ps.tensorflow_port import hold_to_loopback, shut_port
-from tfdist.cluster.ps.variable import SessionVariables
+from tfdist.cluster.ps.variables import SessionVariables
 from tfdist.cluster.task_start import Launch
 from tfdist.cluster.wire import ps_pb2
 from tfdist.cluster.wire.calls import MAX_LANES, PS
-from tfdist.cluster.wire.listening import EVERY_INTERFACE, are_loopback, listen_hosts, refuse_taken_port
-from tfdist.cluster.wire.server import Server, serving_health
+from tfdist.cluster.wire.server import (
+    EVERY_INTERFACE,
+    Server,
+    are_loopback,
+    listen_hosts,
+    refuse_taken_port,
+    serving_health,
+)
 from tfdist.config.addresses import split_address
+from tfdist.core.errors import ConfigError
 from tfdist.core.quiet import import_tensorflow, silenced
 
-_THREADS = 4  # each holds a copy of a snapshot while it answers
+_THREADS = 4  # few, because each thread holds a copy of a snapshot while it answers
+
+_DESCRIPTORS = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
 
 
-def main(launch: Launch, process: Supervised, cleanup: contextlib.ExitStack) -> None:
-    """Serves the variables, and tells the chief on which port."""
+def main(launch: Launch, process: SupervisorLink, cleanup: contextlib.ExitStack) -> None:
+    """Runs a ps task: serves its variables, and tells the chief on which port."""
     host, port = split_address(launch.task.address) if launch.task.address else ("", 0)
     hosts = listen_hosts(host) if host else launch.ps_listen_hosts
     allow_open_files(3 * MAX_LANES)
@@ -62,7 +77,7 @@ def main(launch: Launch, process: Supervised, cleanup: contextlib.ExitStack) -> 
 def _start_tensorflow_server(index: int, port: int, restrict: Callable[[int], None]) -> Any:
     tf = import_tensorflow()
     with silenced():
-        # It lists only itself, so it never waits for another task.
+        # The server lists only itself, so it never waits for another task.
         cluster = tf.train.ClusterSpec({"ps": {index: f"localhost:{port}"}})
         server = tf.distribute.Server(cluster, job_name="ps", task_index=index, protocol="grpc", start=False)
         restrict(_port_of(server))
@@ -75,7 +90,7 @@ def _port_of(tensorflow_server: Any) -> int:
 
 
 class _PsService:
-    """Answers the calls of `ps.proto`. It reads a variable once after each write, however many workers ask for it."""
+    """Answers the calls of `ps.proto`. A variable's value is cached between writes, since every worker asks for it."""
 
     def __init__(self, variables: SessionVariables) -> None:
         self._variables = variables
@@ -94,3 +109,66 @@ class _PsService:
             if request.variable not in self._replies:
                 self._replies[request.variable] = ps_pb2.ReadReply(data=self._variables.read(request.variable))
             return self._replies[request.variable]
+
+
+def shut_port(port: int) -> None:
+    """Makes TensorFlow's port refuse every connection. A session in this process still reaches the server."""
+    is_shut = False
+    for listener in _sockets_on(port, connected=False):
+        with contextlib.suppress(OSError):  # only Linux can shut a listening socket down
+            listener.shutdown(socket.SHUT_RDWR)
+        os.dup2(os.pipe()[0], listener.fileno(), inheritable=False)  # closes it, and leaves gRPC a silent descriptor
+        is_shut = True
+    if not is_shut:
+        raise ConfigError(
+            "TensorFlow's port cannot be shut on this system; use Linux or WSL2, or set security.open=true"
+        )
+    _drop_connections(port)
+
+
+def hold_to_loopback(port: int) -> bool:
+    """Makes TensorFlow's port refuse connections from other hosts. Returns False if this system cannot do that."""
+    if sys.platform != "linux":
+        return False
+    is_held = False
+    for listener in _sockets_on(port, connected=False):
+        try:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+        except OSError:
+            return False
+        is_held = True
+        with contextlib.suppress(OSError):  # the socket does not block, so the loop ends with its backlog
+            while True:
+                listener.accept()[0].close()
+    _drop_connections(port)
+    return is_held
+
+
+def _drop_connections(port: int) -> None:
+    """Drops the connections that TensorFlow accepted before its port was restricted."""
+    for connection in _sockets_on(port, connected=True):
+        with contextlib.suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
+
+
+def _sockets_on(port: int, connected: bool) -> Iterator[socket.socket]:
+    """Yields this process's connected, or else unconnected, TCP sockets on a local port, without owning them."""
+    for descriptor in map(int, os.listdir(_DESCRIPTORS) if os.name == "posix" else ()):
+        try:
+            borrowed = socket.socket(fileno=descriptor)
+        except OSError:
+            continue
+        try:
+            is_tcp = borrowed.family in (socket.AF_INET, socket.AF_INET6) and borrowed.type == socket.SOCK_STREAM
+            if is_tcp and borrowed.getsockname()[1] == port and _has_peer(borrowed) == connected:
+                yield borrowed
+        finally:
+            borrowed.detach()
+
+
+def _has_peer(borrowed: socket.socket) -> bool:
+    try:
+        borrowed.getpeername()
+    except OSError:
+        return False
+    return True

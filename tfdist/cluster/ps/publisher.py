@@ -1,4 +1,4 @@
-"""A `WeightStore` that keeps its snapshots on every parameter server, without holding up the learner."""
+"""Publishes the chief's weights to every parameter server, in the background."""
 
 from __future__ import annotations
 
@@ -9,10 +9,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple, Protocol
 
-from tfdist.cluster.ps.client import PsConnector
-from tfdist.cluster.ps.store import NEWEST_VARIABLE, Location
-from tfdist.cluster.ps.variable import HEAD_BYTES, ServerLost, Variables
+from tfdist.cluster.ps.variables import HEAD_BYTES, PsConnector, ServerLost, Variables
 from tfdist.cluster.spec import Task
 from tfdist.cluster.threads import OnError, start_thread
 from tfdist.cluster.wire import chief_pb2 as pb
@@ -21,19 +20,51 @@ from tfdist.config.addresses import join_address, split_address
 from tfdist.core.errors import ConfigError
 from tfdist.core.snapshot import Snapshot
 
+NEWEST_VARIABLE = "tfdist/snapshot"
+"""The name of the ps variable that holds the newest snapshot."""
+
 _CHECK_SECONDS = 1.0
 _RETRY_SECONDS = 0.2
 _CLOSING_SECONDS = 1.0
 
 
+class Location(NamedTuple):
+    """The servers and the variable from which workers can read one version of the weights."""
+
+    version: int
+    variable: str
+    servers: list[pb.ParameterServer]
+    snapshot_bytes: int
+
+
+class WeightStore(Protocol):
+    """A thread-safe store of weight snapshots by version. A version of None stands for the newest."""
+
+    def publish(self, snapshot: Snapshot) -> None:
+        """Makes `snapshot` the newest version, without waiting for the parameter servers."""
+
+    def hold(self) -> int:
+        """Keeps the newest version readable until `release` is called, and returns its number."""
+
+    def release(self, version: int) -> None: ...
+
+    def read(self, version: int | None = None) -> Snapshot | None:
+        """Returns a version's snapshot from the chief's own memory, or None if that version is not kept."""
+
+    def locate(self, version: int | None = None) -> Location | None:
+        """Returns where workers can read a version, or None until the parameter servers have it."""
+
+
 @dataclass(eq=False)
-class _Server:
+class _PsState:
+    """The publisher's knowledge of one parameter server."""
+
     task: Task
     host: str
-    """Empty for the chief's own child."""
+    """The server's host, or "" for a ps that the chief has started itself."""
     port: int
     contents: dict[str, Snapshot] = field(default_factory=dict)
-    """By variable. It is empty unless the server is healthy."""
+    """The snapshot in each of the server's variables. The mapping is empty while the server is unreachable."""
     problem: str | None = None
     was_ever_filled: bool = False
     wake: threading.Event = field(default_factory=threading.Event)
@@ -48,7 +79,10 @@ class _Server:
 
 
 class Publisher:
-    """One thread for each server, so that a dead one delays no other. They call `on_change` after each write."""
+    """A `WeightStore` that copies its snapshots to every parameter server.
+
+    Each server has its own thread, so that a dead one delays no other. `on_change` is called after each write.
+    """
 
     def __init__(
         self,
@@ -59,11 +93,13 @@ class Publisher:
         on_change: Callable[[], None],
         on_error: OnError,
     ) -> None:
-        self._lease_seconds, self._log, self._on_change = lease_seconds, log, on_change
+        self._lease_seconds = lease_seconds
+        self._log = log
+        self._on_change = on_change
         self._connector = connector
         self.refusal: ConfigError | None = None
-        """Set if a listed server is one that this run can never use."""
-        self._servers = [_Server(task, *(split_address(task.address) if task.address else ("", 0))) for task in tasks]
+        """The error to raise if a listed server is one that this run can never use, and otherwise None."""
+        self._servers = [_PsState(task, *(split_address(task.address) if task.address else ("", 0))) for task in tasks]
         self._lock = threading.Lock()
         self._wanted: dict[str, Snapshot] = {}  # what each variable should hold
         self._held: dict[int, str] = {}  # the variable of each version that is held
@@ -104,7 +140,7 @@ class Publisher:
         return self._find(version)[1]
 
     def locate(self, version: int | None = None) -> Location | None:
-        """It waits for every healthy server, so that the readers spread over them all."""
+        """Returns a version's location once every healthy server has it, so that readers spread over them all."""
         name, snapshot = self._find(version)
         healthy = [server for server in self._servers if server.contents]
         if not (snapshot and healthy) or any(server.contents.get(name) is not snapshot for server in healthy):
@@ -117,14 +153,14 @@ class Publisher:
             return name, self._wanted.get(name)
 
     def server_started(self, index: int, port: int) -> None:
-        """The chief's own child takes a new port each time."""
+        """Notes that a ps has joined. A ps that the chief has started itself has a new `port` each time."""
         for server in self._servers:
             if server.task.index == index:
                 server.port = server.port if server.host else port
                 server.wake.set()
 
     def unreachable(self) -> list[str]:
-        """All the servers, if there is something to publish and none of them takes it."""
+        """Describes all the servers if none of them accepts the published weights. Otherwise returns an empty list."""
         if not self._wanted or any(server.contents for server in self._servers):
             return []
         return [str(server) for server in self._servers]
@@ -133,8 +169,10 @@ class Publisher:
         for server in self._servers:
             server.wake.set()
 
-    def _keep_filled(self, server: _Server) -> None:
-        variables, port = None, 0
+    def _keep_filled(self, server: _PsState) -> None:
+        """Writes each new snapshot to one server, and writes them all again after the server restarts."""
+        variables = None
+        port = 0
         while not self._closed:
             was_woken = server.wake.wait(_CHECK_SECONDS if server.contents else _RETRY_SECONDS)
             server.wake.clear()
@@ -143,12 +181,15 @@ class Publisher:
             if variables is None or port != server.port:
                 if variables:
                     variables.close()
-                port, server.contents = server.port, {}
+                port = server.port
+                server.contents = {}
                 variables = self._connector.connect(server.message, self._lease_seconds)
             try:
                 self._fill(server, variables, verify=not was_woken)
             except ServerLost as error:
-                was_healthy, server.contents, server.problem = bool(server.contents), {}, str(error)
+                was_healthy = bool(server.contents)
+                server.contents = {}
+                server.problem = str(error)
                 if isinstance(error.__cause__, NotEncrypted) and not server.was_ever_filled:
                     self.refusal = ConfigError(f"cluster.ps: {error} A plain tf.distribute.Server needs that.")
                 if was_healthy and not self._closed:
@@ -157,11 +198,11 @@ class Publisher:
         if variables:
             variables.close(_CLOSING_SECONDS)
 
-    def _fill(self, server: _Server, variables: Variables, verify: bool) -> None:
+    def _fill(self, server: _PsState, variables: Variables, verify: bool) -> None:
         if verify and any(
             variables.read_head(name) != held.data[:HEAD_BYTES] for name, held in server.contents.items()
         ):
-            server.contents = {}  # it has restarted
+            server.contents = {}  # the server has restarted
         with self._lock:
             wanted = sorted(self._wanted.items())  # held versions first, since workers wait for those
         for name, snapshot in wanted:

@@ -1,4 +1,4 @@
-"""How a worker gets the weights that an assignment asks for."""
+"""Fetches the weights that a worker's assignment asks for."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from tfdist.cluster.ps.client import PsConnector
-from tfdist.cluster.ps.variable import ServerLost, Variables
+from tfdist.cluster.ps.variables import PsConnector, ServerLost, Variables
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.core.snapshot import Snapshot
 from tfdist.reporting.log import package_log
@@ -20,13 +19,14 @@ _Address = tuple[str, int, int]
 
 
 def satisfies(version: int, assignment: pb.Assignment) -> bool:
+    """Checks whether weights of `version` may be used for an assignment."""
     return version == assignment.policy_version or (
         version > assignment.policy_version and not assignment.exact_version
     )
 
 
 class SnapshotReader:
-    """Reads from the parameter servers. A worker's lanes share one, so it reads each version once."""
+    """Reads snapshots from the parameter servers, and caches them for all the lanes of a worker."""
 
     def __init__(self, connector: PsConnector) -> None:
         self._connector = connector
@@ -37,7 +37,7 @@ class SnapshotReader:
         self._lock = threading.Lock()
 
     def read(self, assignment: pb.Assignment, welcome: pb.Welcome, from_chief: Callable[[], Snapshot]) -> Snapshot:
-        """It calls `from_chief` while no server can be reached."""
+        """Returns the snapshot for an assignment. Falls back on `from_chief` if no parameter server has it."""
         name = assignment.variable
         with self._lock:
             if not _suits(self._last_read.get(name), assignment, welcome):
@@ -65,13 +65,13 @@ class SnapshotReader:
         return None
 
     def _avoid(self, address: _Address) -> None:
-        """Waits twice as long after each failure, since each attempt on a port behind a firewall costs seconds."""
+        """Skips a server for a while, twice as long after each failure, since each failed attempt costs seconds."""
         seconds = self._avoid_seconds.get(address, _FIRST_AVOID_SECONDS)
         self._avoid_until[address] = time.monotonic() + seconds
         self._avoid_seconds[address] = min(2 * seconds, _LONGEST_AVOID_SECONDS)
 
     def close(self) -> None:
-        """Left to the garbage collector, a session would wait for a server that has gone."""
+        """Closes the connections. A session that is left to the garbage collector would wait for a dead server."""
         for server in list(self._servers.values()):
             server.close()
 

@@ -1,10 +1,13 @@
-"""What both ends of a connection agree on: the calls, their limits, and the ways in which a call is turned down."""
+"""Definitions that gRPC clients and servers share: the calls, their size limits, and their errors."""
 
 from __future__ import annotations
 
+import os
 import re
+from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
+from urllib.parse import quote
 
 from google.protobuf.message import Message
 
@@ -13,12 +16,12 @@ from tfdist.config.limits import MAX_TASKS
 from tfdist.core.errors import ClusterError
 
 PROOF_KEY = "tfdist-proof"
-"""The metadata in which a call and its reply each prove that their sender holds the token."""
+"""The key of the gRPC metadata with which a call or a reply proves that its sender holds the token."""
 
 MAX_MESSAGE_BYTES = 2**30
 MAX_LANES = MAX_TASKS
 POLL_SECONDS = 2.0
-"""How long the chief holds a call for which it has no answer yet."""
+"""The longest time for which the chief holds a call open while it has no answer yet."""
 
 CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -39,7 +42,7 @@ class Call(NamedTuple):
 
 
 class Service(NamedTuple):
-    """The gRPC service of one job."""
+    """A description of the gRPC service of the chief or of a ps."""
 
     job: str
     name: str
@@ -58,31 +61,36 @@ def _service(job: str, messages: ModuleType) -> Service:
 CHIEF = _service("chief", chief_pb2)
 PS = _service("ps", ps_pb2)
 METHOD_NAMES = {name: re.sub(r"\B(?=[A-Z])", "_", name).lower() for name in CHIEF.calls}
-"""What answers each call, such as `read_snapshot` for ReadSnapshot."""
+"""The name of the Python method that answers each of the chief's calls, such as `read_snapshot` for ReadSnapshot."""
+
+
+def socket_target(path: Path) -> str:
+    """Returns gRPC's name for a Unix socket."""
+    return f"unix:{quote(os.fsencode(path))}"
 
 
 class Refused(ClusterError):
-    """The chief will not work with the caller, so trying again is of no use."""
+    """Raised when a server rejects a call for a reason that trying again cannot change."""
 
 
 class NotEncrypted(Refused):
-    """The server speaks plain gRPC, so it cannot prove that it holds the token."""
+    """Raised when a server speaks plain gRPC, and so cannot prove that it holds the token."""
 
 
 class BadReport(Refused):
-    """A message is malformed, or does not match what was asked for."""
+    """Raised for a message that is malformed, or does not match what was asked for."""
 
 
 class NotReady(ClusterError):
-    """The chief has no run yet. The caller sees `Unreachable`, and tries again."""
+    """Raised in a chief whose run has not begun. The caller sees `Unreachable`, and tries again."""
 
 
 class Forgotten(ClusterError):
-    """The chief does not know the member, which should join again."""
+    """Raised when the chief does not know the calling member, which should then join again."""
 
 
 class Unreachable(ClusterError):
-    """The server did not answer. It may do so later."""
+    """Raised when a server did not answer, but may do so later."""
 
     def __init__(self, message: str, reason: str = "") -> None:
         super().__init__(message)
@@ -91,4 +99,4 @@ class Unreachable(ClusterError):
 
 
 class Closed(ClusterError):
-    """This side has closed the connection."""
+    """Raised for a call on a client that has been closed."""

@@ -1,10 +1,12 @@
-"""Calls the service of the chief or of a ps."""
+"""The gRPC client for the service of the chief or of a ps."""
 
 from __future__ import annotations
 
 import hmac
 import os
 import re
+import socket
+import ssl
 import threading
 import time
 from collections.abc import Callable
@@ -22,14 +24,15 @@ from tfdist.cluster.wire.calls import (
     PROOF_KEY,
     Closed,
     Forgotten,
+    NotEncrypted,
     Refused,
     Service,
     Unreachable,
+    socket_target,
 )
-from tfdist.cluster.wire.credentials import Credentials
-from tfdist.cluster.wire.keys import CERTIFICATE_NAME
-from tfdist.cluster.wire.listening import socket_target
-from tfdist.cluster.wire.mismatch import find_mismatch, wrong_token
+from tfdist.cluster.wire.credentials import CERTIFICATE_NAME, Credentials, derived_authority_of
+from tfdist.cluster.wire.token import DEFAULT_FILE, TOKEN_VARIABLE
+from tfdist.config.addresses import split_address
 from tfdist.core.errors import ClusterError
 
 _OPTIONS = (
@@ -49,11 +52,13 @@ _RETRY_SECONDS = 0.2
 
 OnUnreachable = Callable[[Unreachable], None]
 
+_PROBE_SECONDS = 2.0
+
 
 class Client:
-    """Connects at its first call. Only `close` may be called from another thread.
+    """A connection to one server, which is opened at the first call. Only `close` may be called from another thread.
 
-    It uses `unix_socket` in place of `address` while that exists, which spares the cost of TLS on one machine.
+    While `unix_socket` exists, the client uses it in place of `address`, which saves the cost of TLS on one machine.
     """
 
     def __init__(
@@ -71,7 +76,7 @@ class Client:
         self._connected_at = 0.0
 
     def call(self, name: str, request: Message, timeout: float | None = LONG_SECONDS) -> Any:
-        """Makes one attempt. Raises `Refused`, `Forgotten`, `Unreachable` or `Closed`."""
+        """Makes one call and returns the reply. Raises `Refused`, `Forgotten`, `Unreachable` or `Closed`."""
         data = request.SerializeToString()
         if len(data) > MAX_MESSAGE_BYTES:
             raise Refused(
@@ -85,7 +90,7 @@ class Client:
         except grpc.RpcError as error:
             raise self._error_for(name, error.code(), error.details() or error.code().name) from None
         if keys and not hmac.compare_digest(dict(call.trailing_metadata()).get(PROOF_KEY, ""), keys.server_proof):
-            raise wrong_token(self._server, self._credentials)
+            raise _wrong_token(self._server, self._credentials)
         return reply
 
     def call_until_answered(
@@ -95,7 +100,7 @@ class Client:
         timeout: float | None = LONG_SECONDS,
         on_unreachable: OnUnreachable | None = None,
     ) -> Any:
-        """The one retry loop. It ends when `on_unreachable` raises, the client is closed, or the process is ended."""
+        """Repeats a call until the server answers, `on_unreachable` raises, or the client is closed."""
         while True:
             try:
                 return self.call(name, request, timeout)
@@ -105,7 +110,7 @@ class Client:
             self._closed.wait(_RETRY_SECONDS)
 
     def close(self) -> None:
-        """Also ends a call that another thread has under way."""
+        """Closes the connection, which also ends a call that another thread is making."""
         self._closed.set()
         self._disconnect()
 
@@ -147,7 +152,7 @@ class Client:
         if code == grpc.StatusCode.NOT_FOUND:
             return Forgotten(details)
         if code == grpc.StatusCode.UNAUTHENTICATED and not self._credentials.is_open:
-            return wrong_token(self._server, self._credentials)
+            return _wrong_token(self._server, self._credentials)
         if code in _REFUSALS or (code == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details):
             return Refused(f"{self._server} refused: {details}")
         if code == grpc.StatusCode.UNIMPLEMENTED:
@@ -155,13 +160,49 @@ class Client:
             return Refused(f"what listens at {self.address} is not a tfdist {job}, or too old for {name}; check it")
         if time.monotonic() - self._connected_at > _RECONNECT_SECONDS:
             self._disconnect()  # a fresh channel looks the name up at once; an old one backs off for minutes
-        mismatch = _FAILED_HANDSHAKE.search(details) and find_mismatch(self._server, self.address, self._credentials)
+        mismatch = _FAILED_HANDSHAKE.search(details) and _find_mismatch(self._server, self.address, self._credentials)
         return mismatch or Unreachable(f"{self._server} did not answer ({details})", details.rpartition(": ")[2])
 
 
 def _is_own_socket(path: Path) -> bool:
-    """After the temporary folder has been cleaned, the socket is gone, and another user could take its name."""
+    """Checks that a Unix socket exists in a folder of this user's. Another user could take a deleted folder's name."""
     try:
         return path.is_socket() and path.parent.lstat().st_uid == os.getuid()
     except OSError:
         return False
+
+
+def _wrong_token(server: str, credentials: Credentials) -> Refused:
+    """Returns the error for a wrong token, which says what to copy where. `server` is like "the chief at a:2222"."""
+    assert credentials.token
+    here = f"{credentials.token.place} on {socket.gethostname()}"
+    keep_private = " (with mode 600)" if credentials.token.file else ""
+    return Refused(
+        f"the token is wrong: {server} holds a different one. Copy {DEFAULT_FILE} from the chief's host to "
+        f"{here}{keep_private}, and start again. If the chief was given {TOKEN_VARIABLE} or security.token_file, "
+        "copy that instead; the chief's log says which it uses."
+    )
+
+
+def _find_mismatch(server: str, address: str, credentials: Credentials) -> Refused | None:
+    """Returns an error that says how the two ends' security settings differ, or None if trying again may help.
+
+    The server's certificate is fetched without being verified, so it is used only to choose a message.
+    """
+    try:
+        certificate = ssl.get_server_certificate(split_address(address), timeout=_PROBE_SECONDS)
+        authority = derived_authority_of(certificate.encode())
+    except (OSError, ValueError) as error:
+        if getattr(error, "reason", None) != "WRONG_VERSION_NUMBER" or credentials.is_open:
+            return None
+        return NotEncrypted(
+            f"{server} does not encrypt or check a token: it runs with security.open, or is older than tfdist 0.3, or "
+            "is another program. To use it as it is, set security.open=true here."
+        )
+    if credentials.is_open:
+        return Refused(f"{server} needs a token, but security.open is set here. Set it on both, or on neither.")
+    if credentials.server_authority:
+        return Refused(f"{server} has no certificate of yours; unset security.tls_* here.") if authority else None
+    if authority is None:
+        return Refused(f"{server} has a certificate of its own; set security.tls_ca to the authority that signed it.")
+    return None if authority == credentials.keys.authority_name else _wrong_token(server, credentials)

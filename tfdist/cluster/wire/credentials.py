@@ -1,22 +1,39 @@
-"""What a process shows to the others of its run, and what it trusts: a token, and perhaps the user's certificates."""
+"""The certificates and proofs with which the processes of a run authenticate each other.
+
+Every holder of a token derives the same certificate authority, and signs itself a certificate with it. A TLS handshake
+between two holders then succeeds, one with anybody else fails, and the token itself never crosses a connection.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import datetime
+import hashlib
+import hmac
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from pathlib import Path
 
-from tfdist.cluster.wire.keys import Identity, TokenKeys, keys_of
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
 from tfdist.cluster.wire.token import Token, find_token
 from tfdist.config.sections import SecuritySettings
 from tfdist.core.errors import ConfigError
 
+CERTIFICATE_NAME = "tfdist"
+"""The host name in every derived certificate, so that any address may lead to a server."""
+
+_AUTHORITY_PREFIX = "tfdist authority "
+_CURVE = ec.SECP256R1()
+
 
 @dataclass(frozen=True)
 class Credentials:
-    """Each certificate that the user has not given is derived from the token."""
+    """A process's token, and any certificates that the user has given. The others are derived from the token."""
 
     token: Token | None
-    """None only with `security.open`. Then nothing is checked or encrypted."""
+    """The run's token, or None with `security.open`, in which case nothing is checked or encrypted."""
     server_identity: Identity | None = None
     server_authority: bytes | None = None
     """The authority that a caller expects to have signed the server's certificate."""
@@ -24,7 +41,7 @@ class Credentials:
     caller_authority: bytes | None = None
     """The authority that a server expects to have signed each caller's certificate."""
     derived_keys: TokenKeys | None = None
-    """Set by `with_keys`."""
+    """The token's keys if `with_keys` has derived them in advance, and otherwise None."""
 
     @classmethod
     def of(cls, settings: SecuritySettings, chief: bool = False) -> Credentials:
@@ -53,16 +70,16 @@ class Credentials:
 
     @property
     def keys(self) -> TokenKeys:
-        """They are derived at first use, so that a live agent does that in its background thread."""
+        """The keys of the token. They are derived at first use, which for a live agent is in its background thread."""
         assert self.token
         return self.derived_keys or keys_of(self.token.text)
 
     def with_keys(self) -> Credentials:
-        """Returns a copy that carries its keys, so that child processes need not each derive them again."""
+        """Returns a copy with the token's keys already derived, so that child processes need not derive them again."""
         return self if self.is_open else replace(self, derived_keys=self.keys)
 
     def for_ps(self) -> Credentials:
-        """Returns those for both ends of a connection to a ps, which the user's server certificate does not name."""
+        """Returns the credentials for connections to a ps, whose host the user's server certificate does not name."""
         return replace(self, server_identity=None, server_authority=None)
 
     def without_own_certificates(self) -> Credentials:
@@ -77,3 +94,76 @@ def _read_pem(key: str, path: Path, kind: str) -> bytes:
     if kind.encode() not in data:
         raise ConfigError(f"security.{key}: {path} is not a PEM {kind.lower()}")
     return data
+
+
+@dataclass(frozen=True)
+class Identity:
+    """A certificate chain and its private key, as PEM."""
+
+    certificate: bytes
+    key: bytes = field(repr=False)
+
+
+class TokenKeys:
+    """The certificate authority, TLS identity and proofs that are derived from one token."""
+
+    def __init__(self, token: str) -> None:
+        # Anybody can fetch a server's certificate and test guesses against it, so each guess is made costly.
+        self._secret = hashlib.scrypt(token.encode(), salt=b"tfdist token", n=2**15, r=8, p=1, maxmem=2**26)
+        self.caller_proof = self.derive("caller")
+        """A secret that each call carries, to show that the caller holds the token where TLS does not show that."""
+        self.server_proof = self.derive("server")
+        """A secret that each reply carries, to show that the server holds the token."""
+        self.authority_name = _AUTHORITY_PREFIX + self.derive("name")[:16]
+
+    def derive(self, purpose: str) -> str:
+        """Returns a secret in hexadecimal, which reveals neither the token nor the secret of another purpose."""
+        return hmac.new(self._secret, purpose.encode(), "sha256").hexdigest()
+
+    @cached_property
+    def authority(self) -> bytes:
+        """The authority's certificate, as PEM."""
+        constraints = x509.BasicConstraints(ca=True, path_length=0)
+        return self._sign(self.authority_name, self._authority_key(), constraints)
+
+    @cached_property
+    def identity(self) -> Identity:
+        """A new key, and a certificate for it that suits both a server and a caller."""
+        key = ec.generate_private_key(_CURVE)
+        names = x509.SubjectAlternativeName([x509.DNSName(CERTIFICATE_NAME)])
+        pem = key.private_bytes(
+            serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+        )
+        return Identity(self._sign(CERTIFICATE_NAME, key, names), pem)
+
+    def _authority_key(self) -> ec.EllipticCurvePrivateKey:
+        return ec.derive_private_key(int(self.derive("authority"), 16) // 2 + 1, _CURVE)  # below the curve's order
+
+    def _sign(self, subject: str, key: ec.EllipticCurvePrivateKey, extension: x509.ExtensionType) -> bytes:
+        builder = x509.CertificateBuilder(
+            issuer_name=_name(self.authority_name),
+            subject_name=_name(subject),
+            public_key=key.public_key(),
+            serial_number=x509.random_serial_number(),
+            # The certificate is valid at any time, so a host with a wrong clock can connect.
+            not_valid_before=datetime.datetime(1970, 1, 1),
+            not_valid_after=datetime.datetime(9999, 12, 31),
+        )
+        certificate = builder.add_extension(extension, critical=True).sign(self._authority_key(), hashes.SHA256())
+        return certificate.public_bytes(serialization.Encoding.PEM)
+
+
+@lru_cache(maxsize=8)
+def keys_of(token: str) -> TokenKeys:
+    """Returns the keys of a token, from a cache, since deriving them takes a tenth of a second."""
+    return TokenKeys(token)
+
+
+def derived_authority_of(certificate: bytes) -> str | None:
+    """Returns the name of the authority that signed a PEM certificate, or None unless a token was its source."""
+    issuer = x509.load_pem_x509_certificate(certificate).issuer.rfc4514_string().removeprefix("CN=")
+    return issuer if issuer.startswith(_AUTHORITY_PREFIX) else None
+
+
+def _name(common_name: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, common_name)])

@@ -1,10 +1,12 @@
-"""Serves the calls of the chief or of a ps to those who hold the token, beside the standard health service."""
+"""The gRPC server of the chief or of a ps, and the choice of the addresses on which it listens."""
 
 from __future__ import annotations
 
 import contextlib
 import hmac
+import ipaddress
 import os
+import socket
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -23,14 +25,14 @@ from tfdist.cluster.wire.calls import (
     NotReady,
     Refused,
     Service,
+    socket_target,
 )
 from tfdist.cluster.wire.credentials import Credentials
-from tfdist.cluster.wire.listening import EVERY_INTERFACE, LOOPBACK, local_host, refuse_taken_port, socket_target
 from tfdist.config.addresses import join_address
 from tfdist.core.errors import ConfigError
 
 Answer = Callable[[str, Message], Message]
-"""Takes the name of a call and its request, and returns the reply."""
+"""A function that takes the name of a call and its request, and returns the reply."""
 
 _MOST_CALLS = 2 * MAX_LANES + 16
 _OWN_PORT = ("grpc.so_reuseport", 0)  # or two servers could share a port
@@ -42,14 +44,19 @@ _OPTIONS = (
     ("grpc.server.max_pending_requests_hard_limit", 2 * _MOST_CALLS),
 )
 
+EVERY_INTERFACE = "::"
+LOOPBACK = "127.0.0.1"
+
 
 class Server:
-    """Listens on `port` of each IP address in `hosts`, with TLS. Port 0 is any free one.
+    """Serves one gRPC service, with TLS, to callers that hold the token.
 
     Args:
-        on_error: Hears of a call that raises an unexpected error.
-        unix_socket: A path in a private folder, where it also listens, without TLS, for processes on this machine.
-        threads: How many calls it answers at a time. They are started only as needed.
+        hosts: The IP addresses to listen on.
+        port: The port to listen on, or 0 for any free one.
+        on_error: Called with the name and the exception of a call that fails unexpectedly.
+        unix_socket: A path in a private folder where the server also listens, without TLS, for local processes.
+        threads: The most calls that are answered at a time.
     """
 
     def __init__(
@@ -81,7 +88,7 @@ class Server:
             port = self._listen(host, port, credentials)
         self.port = port
         self.own_address = join_address(local_host(hosts), port)
-        """Where the server's own children reach it, with no certificate of the user's."""
+        """The address at which this process's children reach the server, without the user's certificates."""
         if credentials.server_identity:
             self.own_address = join_address(LOOPBACK, self._listen(LOOPBACK, 0, credentials.without_own_certificates()))
         if unix_socket and not credentials.is_open:
@@ -133,14 +140,14 @@ def _add_health(server: grpc.Server, service: Service) -> None:
 
 
 def _tls(credentials: Credentials) -> grpc.ServerCredentials:
-    """Callers must show a certificate, unless the user's own TLS is not mutual."""
+    """Returns a server's TLS settings. Callers must show a certificate, unless the user's own TLS is not mutual."""
     identity = credentials.server_identity or credentials.keys.identity
     callers = credentials.caller_authority or (None if credentials.server_identity else credentials.keys.authority)
     return grpc.ssl_server_credentials([(identity.key, identity.certificate)], callers, callers is not None)
 
 
 class _TokenGuard(grpc.ServerInterceptor):
-    """Refuses each call, but for the health check, that does not prove that its caller holds the token."""
+    """Refuses every call whose caller does not prove that it holds the token, except for the health check."""
 
     def __init__(self, proof: str) -> None:
         self._proof = proof.encode()
@@ -167,21 +174,90 @@ def _handler(
     proof: tuple[tuple[str, str], ...],
     on_error: Callable[[Exception], None],
 ) -> grpc.RpcMethodHandler:
+    """Wraps a method as a gRPC handler, which parses the request and turns exceptions into status codes."""
+
     def handle(data: bytes, context: grpc.ServicerContext) -> bytes:
         context.set_trailing_metadata(proof)
         try:
             return method(request_type.FromString(data)).SerializeToString()
         except Forgotten as error:
-            code, reason = grpc.StatusCode.NOT_FOUND, str(error)
+            code = grpc.StatusCode.NOT_FOUND
+            reason = str(error)
         except NotReady as error:
-            code, reason = grpc.StatusCode.UNAVAILABLE, str(error)
+            code = grpc.StatusCode.UNAVAILABLE
+            reason = str(error)
         except (BadReport, DecodeError) as error:
-            code, reason = grpc.StatusCode.INVALID_ARGUMENT, str(error)
+            code = grpc.StatusCode.INVALID_ARGUMENT
+            reason = str(error)
         except Refused as error:
-            code, reason = grpc.StatusCode.FAILED_PRECONDITION, str(error)
+            code = grpc.StatusCode.FAILED_PRECONDITION
+            reason = str(error)
         except Exception as error:
             on_error(error)
-            code, reason = grpc.StatusCode.INTERNAL, repr(error)
-        return context.abort(code, reason[:2000])  # it travels as metadata, which is limited to 8 kB
+            code = grpc.StatusCode.INTERNAL
+            reason = repr(error)
+        return context.abort(code, reason[:2000])  # the reason travels as metadata, which is limited to 8 kB
 
     return grpc.unary_unary_rpc_method_handler(handle)
+
+
+def listen_hosts(host: str) -> tuple[str, ...]:
+    """Returns the IP addresses of this machine that `host` stands for, with IPv4 first.
+
+    A name or address that only forwards to this machine, such as a router's or a Kubernetes Service's, does not say
+    where its traffic arrives. The answer is then every interface.
+    """
+    if host.lower() == "localhost":
+        return (LOOPBACK,)
+    try:
+        found = {str(entry[4][0]) for entry in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)}
+    except (OSError, UnicodeError):  # DNS may learn a pod's name only once the pod is ready
+        found = set()
+    if not _is_ip_address(host):  # many systems map their own name to loopback, which no other host would reach
+        found = {address for address in found if not ipaddress.ip_address(address).is_loopback}
+    own = sorted(filter(_is_own, found), key=lambda address: (":" in address, address))
+    return tuple(own) or (EVERY_INTERFACE,)
+
+
+def is_every_interface(host: str) -> bool:
+    return ipaddress.ip_address(host).is_unspecified
+
+
+def are_loopback(hosts: tuple[str, ...]) -> bool:
+    return all(ipaddress.ip_address(host).is_loopback for host in hosts)
+
+
+def local_host(hosts: tuple[str, ...]) -> str:
+    """Returns the address at which a process on this machine reaches a server that listens on `hosts`."""
+    return LOOPBACK if is_every_interface(hosts[0]) else hosts[0]
+
+
+def refuse_taken_port(host: str, port: int, job: str) -> None:
+    """Raises ConfigError, with the system's reason, if a port cannot be listened on. gRPC would give no reason."""
+    try:
+        _try_to_listen("" if host == EVERY_INTERFACE else host, port)
+    except OSError as error:
+        raise ConfigError(
+            f"the {job} cannot listen on port {port}: {os.strerror(error.errno or 0)}. "
+            f"Stop what holds it, or name another port in cluster.{job}."
+        ) from None
+
+
+def _is_ip_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def _is_own(address: str) -> bool:
+    try:
+        _try_to_listen(address, 0)
+    except OSError:
+        return False
+    return True
+
+
+def _try_to_listen(host: str, port: int) -> None:
+    socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()

@@ -23,6 +23,8 @@ _HAS_MODES = os.name == "posix"  # Windows keeps a home private by other means
 
 @dataclass(frozen=True)
 class Token:
+    """The secret that the processes of a run share, and where it was found."""
+
     text: str = field(repr=False)
     file: Path | None = None
     """The file that the token was read from, or None if it came from the environment."""
@@ -80,7 +82,7 @@ def _own_token(path: Path) -> Token:
 
 
 def _make_token_file(path: Path) -> None:
-    """The file appears whole or not at all, and processes that start together all get the first one's token."""
+    """Writes a new token atomically, so that processes which start together all get the same one."""
     path.parent.mkdir(mode=0o700, exist_ok=True)
     _require_own(path.parent)
     with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".token-") as draft:
@@ -93,7 +95,7 @@ def _make_token_file(path: Path) -> None:
 
 
 def _require_own(path: Path) -> None:
-    """In a shared folder, another user could have put a token there that they know. Root is trusted."""
+    """Raises PermissionError unless a path belongs to this user or root. Another user could plant a known token."""
     owners = {entry.lstat().st_uid for entry in (path, path.resolve())}
     if _HAS_MODES and not owners <= {os.getuid(), 0}:
         raise PermissionError(f"{path} belongs to another user")

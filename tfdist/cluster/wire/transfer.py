@@ -1,4 +1,4 @@
-"""Sends bytes in pieces, over many calls, so that a transfer on a slow link goes on as long as it makes progress."""
+"""Sends large data in pieces, one piece a call, so that a transfer on a slow link goes on while it makes progress."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Assembler:
         return pb.Received(name=self._name, size=len(self._data))
 
     def add(self, piece: pb.Piece) -> bytes | None:
-        """Returns the whole, if this was its last piece."""
+        """Adds a piece. Returns the complete data if that piece was the last, and otherwise None."""
         if not piece.offset + len(piece.data) <= piece.size <= MAX_MESSAGE_BYTES:
             raise BadReport(f"a piece does not fit its transfer, or that is over {MAX_MESSAGE_BYTES // 2**20:,} MiB")
         if piece.offset == 0:
@@ -49,7 +49,7 @@ class Assembler:
 
 
 class PieceSize:
-    """Keeps pieces so small that a call takes a few seconds at most, and otherwise as large as may be."""
+    """Adapts the size of a transfer's pieces to the link: as large as possible while a call takes only seconds."""
 
     def __init__(self) -> None:
         self.bytes = _FIRST_PIECE

@@ -1,4 +1,4 @@
-"""`Agent`: decides in the caller's process, and is trained elsewhere."""
+"""`Agent`, which makes decisions inside a service while a trainer elsewhere improves its policy."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium.spaces import Space
 
+from tfdist.cluster.processes.resources import free_memory
 from tfdist.cluster.wire.client import Client
 from tfdist.cluster.wire.credentials import Credentials
 from tfdist.config.addresses import read_address
@@ -27,35 +28,43 @@ from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Nest
 from tfdist.core.spaces import LARGEST_FLOAT32, Spaces
 from tfdist.envs.masks import find_mask
-from tfdist.live.agent.buffer_size import default_buffer_size, refuse_oversized_buffer
-from tfdist.live.agent.cache import Cache, withdraw_unless_gated
-from tfdist.live.agent.deciders import Deciders
-from tfdist.live.agent.exchange import Exchange, Shared
-from tfdist.live.agent.fallback import Fallback
+from tfdist.live.agent.deciders import Deciders, Fallback, LoadedPolicy, PolicyCache, is_sound, withdraw_unless_gated
+from tfdist.live.agent.exchange import AgentState, Exchange
+from tfdist.live.agent.journal import float64_leaves, with_exact_leaves
 from tfdist.live.agent.open_decisions import OpenDecision, OpenDecisions
-from tfdist.live.agent.precision import float64_leaves, with_exact_leaves
 from tfdist.live.agent.problems import Problems
 from tfdist.live.agent.record import Record
-from tfdist.live.agent.serving import Served, is_sound
 
 if TYPE_CHECKING:
     from tfdist.cluster.processes.supervised_tasks import SupervisedTasks
 
 
+_USUAL_BUFFER_SIZE = 100_000
+_LEAST_BUFFER_SIZE = 100
+_SHARE_OF_MEMORY = 0.25
+_BOOKKEEPING_BYTES = 1000
+
+
 @dataclass(frozen=True, slots=True)
 class Decision:
+    """The action that `Agent.act` has chosen, with the id under which to reward it."""
+
     id: int
-    """For `Agent.reward`."""
+    """The number to pass to `Agent.reward` for this decision."""
     action: Nest
-    """Nested as its space is: an `int` for a Discrete, and an array for the others."""
+    """The chosen action, nested as its space is: an `int` for a Discrete, and an array for the other spaces."""
     policy_version: int | None
-    """None if the fallback decided."""
+    """The version of the policy that decided, or None if the fallback did."""
     probability: float | None = None
-    """The chance that this action had, or for a Box its density. None for your fallback, and for a best Box action."""
+    """The probability that the action had, or for a Box its density. The value is None for your fallback's action, and
+    for a Box's best action.
+    """
 
 
 class Agent:
-    """Every method is thread-safe, and none but `close` waits for the network.
+    """Makes decisions inside a service, and sends their rewards to the trainer at `address`, which improves its policy.
+
+    Every method is thread-safe, and only `close` waits for the network.
 
         with tfdist.Agent("trainer:2222", observation_space=o, action_space=a, fallback=least_loaded) as agent:
             decision = agent.act(features)
@@ -63,14 +72,14 @@ class Agent:
 
     `fallback(observation)`, or `fallback(observation, mask)`, decides until a policy has been shown to be better,
     unless the trainer's deployment is `direct`. Without one, a legal action is drawn at random until there is a policy.
-    `cache` is a file in which the last good policy outlasts this process.
+    `cache` is a file that keeps the last good policy for the next start.
 
     A reward counts up to ten times `reward_timeout` seconds late. After that the decision gets `missing_reward` or, if
     that is None, the worst recent reward, and at most 0. A stream that is idle for `reward_timeout` is truncated.
     Up to `buffer_size` decisions wait to be sent, and past that the oldest is dropped.
 
-    `record` is a folder that gets each decision as Parquet. With it, the decisions that wait for a reward or for the
-    trainer outlast this process too. If `record_bytes` is set, the oldest files are deleted past about that size.
+    `record` is a folder that gets each decision as Parquet. The decisions that wait for a reward or for the trainer
+    are kept there too, for the next start. If `record_bytes` is set, the oldest files are deleted past about that size.
     """
 
     explore: bool
@@ -103,12 +112,15 @@ class Agent:
             raise ConfigError("record_bytes limits a record, and there is none; set `record` to a folder, or unset it")
         reward_timeout = _positive("reward_timeout", reward_timeout)
         missing_reward = None if missing_reward is None else _reward("missing_reward", missing_reward)
-        usual_size = default_buffer_size(spaces)
+        usual_size = _default_buffer_size(spaces)
         buffer_size = usual_size if buffer_size is None else _count("buffer_size", buffer_size)
         record_bytes = None if record_bytes is None else _count("record_bytes", record_bytes)
-        refuse_oversized_buffer(spaces, buffer_size)
+        _refuse_oversized_buffer(spaces, buffer_size)
 
         self.explore = explore
+        """If True, the newest policy samples its actions, and otherwise takes the best one. You may change this at any
+        time.
+        """
         self._fallback = Fallback(fallback, spaces, np.random.default_rng())
         self._fallbacks = 0
         self._closed = False
@@ -129,7 +141,7 @@ class Agent:
         self._deciders = Deciders(np.random.default_rng(), lock)
 
         cache_path, folder = (None if path is None else Path(path).expanduser().absolute() for path in (cache, record))
-        policy_cache = Cache(cache_path, self._deciders, problems)
+        policy_cache = PolicyCache(cache_path, self._deciders, problems)
         policy_cache.serve(spaces, has_fallback=fallback is not None)
         client = Client(read_address(address), Credentials.of(config.security))
         with contextlib.ExitStack() as undoing:
@@ -139,18 +151,19 @@ class Agent:
                 most_rows = max(buffer_size, usual_size)
                 self._record = Record(folder, record_bytes, most_rows, spaces, decisions, lock, problems)
                 undoing.callback(self._record.close)
-            shared = Shared(spaces, decisions, self._deciders, lock, problems)
+            shared = AgentState(spaces, decisions, self._deciders, lock, problems)
             self._exchange = Exchange(client, shared, policy_cache, self._record, has_fallback=fallback is not None)
             undoing.pop_all()
 
     @classmethod
     def local(cls, config: Source = None, /, **settings: Any) -> Agent:
-        """Starts a trainer on this machine, which ends with the agent. It takes `Agent`'s options and `train`'s.
+        """Starts a trainer on this machine, and returns an agent for it. Closing the agent stops the trainer.
 
         with tfdist.Agent.local(observation_space=o, action_space=a, fallback=rule, directory="runs/lb") as agent:
             ...
 
-        The same `directory` again resumes, and serves the last good policy at once.
+        The keywords are the options of `Agent` and the settings of `train`. Given the same `directory` again, the
+        trainer resumes, and the agent serves the last good policy at once.
         """
         from tfdist.live.agent.local_trainer import local_config, start_trainer
         from tfdist.store.settings import load_run_config
@@ -174,14 +187,19 @@ class Agent:
         return agent
 
     def act(self, observation: Nest, *, stream: Hashable = None, mask: Nest = None) -> Decision:
-        """The next decision of a `stream` follows this one. With none, the decision stands alone, as in a bandit.
+        """Chooses an action for an observation, without touching the network.
 
-        `mask` is true for each legal action.
+            decision = agent.act(features, stream="frontend-1", mask=healthy)
+
+        Decisions with the same `stream` form an episode, in which later rewards count for earlier decisions. A decision
+        with no stream stands alone, as in a bandit. `mask` is true for each legal action.
         """
         self._refuse_fork()
         if self._record:
             self._record.make_way()
-        frame, clock, decisions = self._frame(observation, mask), time.time(), self._decisions
+        frame = self._frame(observation, mask)
+        clock = time.time()
+        decisions = self._decisions
         _check_stream(stream)
         with self._lock:
             earlier = decisions.latest.get(stream)
@@ -207,9 +225,9 @@ class Agent:
             return Decision(decisions.open(entry), plain, entry.version, entry.probability)
 
     def _decide(
-        self, served: Served | None, is_learner: bool, frame: list[np.ndarray], observation: Nest, mask: Nest
+        self, served: LoadedPolicy | None, is_learner: bool, frame: list[np.ndarray], observation: Nest, mask: Nest
     ) -> tuple[OpenDecision, list[np.ndarray]]:
-        """Also returns the leaves of the env action. A frozen policy takes its best one, as it did in its trial."""
+        """Returns a new decision and the leaves of its env action. Only the learner explores."""
         explore = self.explore and is_learner
         if not (served and is_sound((made := served.decide(frame, explore))[0])):
             action, sampled, probability = self._fallback.decide(observation, mask, frame)
@@ -217,11 +235,14 @@ class Agent:
                 layout = self._spaces.action
                 sampled = with_exact_leaves(sampled, layout.nest(action), layout, self._exact_actions)
             entry = OpenDecision(frame, sampled, 0.0, None, None, 0)
-            entry.probability, entry.explored = probability, probability is not None
+            entry.probability = probability
+            entry.explored = probability is not None
             return entry, action
         chosen, source = made
         entry = OpenDecision(frame, chosen.actions, float(chosen.log_probs[0]), source if explore else None, None, 0)
-        entry.version, entry.explored, entry.greedy = source[1], explore, is_learner and not explore
+        entry.version = source[1]
+        entry.explored = explore
+        entry.greedy = is_learner and not explore
         entry.probability = math.exp(min(entry.log_prob, 700)) if explore else self._probability_of_the_best
         return entry, [leaf[0] for leaf in chosen.env_actions]
 
@@ -230,7 +251,7 @@ class Agent:
             raise ConfigError("an Agent's thread does not survive a fork; make one in each process, after the fork")
 
     def _frame(self, observation: Nest, mask: Nest, final: bool = False) -> list[np.ndarray]:
-        """A checked copy, as a batch of one."""
+        """Checks an observation and its mask, and returns copies of their leaves as a batch of one."""
         if mask is None and type(observation) is np.ndarray and observation.shape == self._row_shape:  # noqa: SIM102
             if observation.dtype.kind == "f" and math.hypot(*observation.tolist()) < LARGEST_FLOAT32:
                 return [observation.astype(np.float32)[None], *self._no_mask]
@@ -243,7 +264,7 @@ class Agent:
             raise ConfigError(str(error)) from None
 
     def reward(self, id: int, value: float, /) -> bool:
-        """Says how a decision went. Returns False if it has had a reward already, or has stopped waiting for one."""
+        """Gives a decision its reward. Returns False if the decision has had one, or has stopped waiting."""
         self._refuse_fork()
         value = _reward("reward", value)
         with self._lock:
@@ -257,7 +278,11 @@ class Agent:
     def end_episode(
         self, stream: Hashable, observation: Nest = None, *, truncated: bool = False, mask: Nest = None
     ) -> None:
-        """Ends a stream's episode. A `truncated` one could have gone on, from its final `observation` and `mask`."""
+        """Ends the episode of a stream.
+
+        Set `truncated` if the episode could have gone on. Its value is then estimated from the final `observation` and
+        `mask`.
+        """
         self._refuse_fork()
         if truncated and observation is None:
             raise ConfigError("a truncated episode is valued from its final observation, so pass that too")
@@ -269,12 +294,16 @@ class Agent:
             self._decisions.end_episode(stream, frame, not truncated)
 
     def stats(self) -> dict[str, Any]:
-        """How stale the policy is, what is waiting, and what became of each decision. See docs/live-agent.md."""
+        """Returns the state of the connection and policy, and counts of decisions. See docs/live-agent.md."""
         self._refuse_fork()
-        exchange, deciders, decisions, now = self._exchange, self._deciders, self._decisions, time.monotonic()
+        exchange = self._exchange
+        deciders = self._deciders
+        decisions = self._decisions
+        now = time.monotonic()
         with self._lock:
             served = deciders.learner.current if deciders.router.plan.group_size else deciders.incumbent
-            version, candidate = served.snapshot.version if served else None, deciders.candidate
+            version = served.snapshot.version if served else None
+            candidate = deciders.candidate
             reply = exchange.reply
             decisions.expire(now)
             return {
@@ -296,14 +325,15 @@ class Agent:
             }
 
     def close(self) -> None:
-        """Sends the rewarded decisions and has the trainer save them, for up to 10 s.
+        """Truncates the open streams, sends the rewarded decisions, and waits up to 10 s for the trainer to save them.
 
-        It truncates each open stream, and stops the trainer if this agent started it. Leaving `with` does this.
+        A trainer that this agent has started is stopped too. Leaving a `with` block calls this method.
         """
         if os.getpid() != self._pid:
             return
         with self._lock:
-            was_closed, self._closed = self._closed, True
+            was_closed = self._closed
+            self._closed = True
         if not was_closed:
             self._exchange.close()
             if self._record:
@@ -347,3 +377,26 @@ def _check_stream(stream: object) -> None:
         hash(stream)
     except TypeError:
         raise ConfigError(f"stream: expected a name or a number, but got {stream!r:.100}") from None
+
+
+def _decision_bytes(spaces: Spaces) -> int:
+    """Estimates the memory for one buffered decision: its frame and action, and their copies in a packet."""
+    return 3 * spaces.frame_bytes + 2 * spaces.action_bytes + _BOOKKEEPING_BYTES
+
+
+def _default_buffer_size(spaces: Spaces) -> int:
+    """Returns 100,000 decisions, or as many as fit in a quarter of the free memory if that is fewer."""
+    free = free_memory()
+    fitting = _USUAL_BUFFER_SIZE if free is None else int(_SHARE_OF_MEMORY * free / _decision_bytes(spaces))
+    return max(min(_USUAL_BUFFER_SIZE, fitting), _LEAST_BUFFER_SIZE)
+
+
+def _refuse_oversized_buffer(spaces: Spaces, size: int) -> None:
+    free = free_memory()
+    each = _decision_bytes(spaces)
+    if free is not None and size * each > free:
+        raise ConfigError(
+            f"buffer_size: {size:,} decisions take {size * each / 2**30:,.1f} GiB with their observations and masks, "
+            f"but {free / 2**30:,.1f} GiB of memory is free. At most {free // each:,} would fit; lower it, or make "
+            "the spaces smaller."
+        )

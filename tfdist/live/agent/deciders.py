@@ -1,53 +1,205 @@
-"""The policies that an agent holds, and which of them may decide."""
+"""Everything that can choose an action for an agent: the policies that it has loaded or cached, and its fallback."""
 
 from __future__ import annotations
 
+import contextlib
+import inspect
+import math
 import random
 import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
+from gymnasium.spaces import Box
 
+from tfdist.cluster.wire import chief_pb2 as pb
+from tfdist.core.errors import ConfigError, TfdistError
+from tfdist.core.experience import Nest
+from tfdist.core.gate_state import FALLBACK
+from tfdist.core.shutdown import holding_exit
 from tfdist.core.snapshot import Snapshot
-from tfdist.live.agent.serving import Served, Serving
-from tfdist.live.gate.plan import FALLBACK, LEARNER, Plan
+from tfdist.core.spaces import Spaces
+from tfdist.live.agent.problems import Problems
+from tfdist.live.gate.messages import LEARNER, TrafficPlan
 from tfdist.live.gate.routing import Router, Streak
+from tfdist.policy.engines import Runner
 from tfdist.policy.program import Program
+from tfdist.sampling.recording import Decisions
+from tfdist.store.checkpoints import Checkpoint, Damaged
+from tfdist.store.files import explaining
+
+_NOISE_ROWS = 256
+
+
+_CACHE_SECONDS = 10.0
+
+
+class LoadedPolicy:
+    """An inference engine with one snapshot of the weights loaded. Thread-safe."""
+
+    def __init__(self, program: Program, generator: np.random.Generator) -> None:
+        self.program = program
+        self._generator = generator
+        self._runner = Runner(program, 1, [generator.random()])
+        self._lock = threading.Lock()
+        self._no_noise = self._runner.noise(None, 1)[0]
+        self._noise: list[np.ndarray] = []
+        # A frame of zeros, with every action legal.
+        self._blank = [np.full((1, *spec.shape), spec.dtype == bool, spec.dtype) for spec in program.spaces.frame_specs]
+
+    @classmethod
+    @holding_exit()
+    def of(cls, program: Program, snapshot: Snapshot, generator: np.random.Generator) -> LoadedPolicy:
+        """Loads a frozen policy, whose weights never change."""
+        served = cls(program, generator)
+        served.load(snapshot, snapshot.session)
+        return served
+
+    def load(self, snapshot: Snapshot, session: str) -> None:
+        """Loads new weights. Raises TfdistError, and keeps the old weights, if any of the new ones is not finite."""
+        if name := snapshot.non_finite():
+            raise TfdistError(f"policy version {snapshot.version} is not served, because {name} is NaN or infinite")
+        with self._lock:
+            self._runner.load(snapshot)
+            self._runner.act(self._blank, None, self._no_noise)  # the first call is slow, and should not be a caller's
+            self.snapshot = snapshot
+            self._source = (session, snapshot.version)
+            self.loaded_at = time.monotonic()
+
+    def decide(self, frame: list[np.ndarray], explore: bool) -> tuple[Decisions, tuple[str, int]]:
+        """Returns the policy's choice for a batch of one frame, and the session and version of its weights."""
+        with self._lock:
+            if explore and not self._noise:
+                self._noise = list(self._runner.noise(self._generator, _NOISE_ROWS))
+            return self._runner.act(frame, None, self._noise.pop() if explore else self._no_noise), self._source
+
+
+class SwappablePolicy:
+    """A policy whose weights can be replaced without a pause: callers use `current` while a spare engine is loaded."""
+
+    def __init__(self, generator: np.random.Generator) -> None:
+        self._generator = generator
+        self.current: LoadedPolicy | None = None
+        self._spare: LoadedPolicy | None = None
+
+    @holding_exit()
+    def swap(self, program: Program, snapshot: Snapshot, session: str) -> None:
+        fresh = self._spare
+        if fresh is None or fresh.program is not program:
+            fresh = LoadedPolicy(program, self._generator.spawn(1)[0])
+        fresh.load(snapshot, session)
+        self._spare = self.current
+        self.current = fresh
+
+
+def is_sound(decisions: Decisions) -> bool:
+    """Checks that a policy's outputs are finite. A huge observation can overflow a network with finite weights."""
+    return math.isfinite(decisions.log_probs[0]) and all(
+        action.dtype.kind != "f" or math.isfinite(action.sum()) for action in decisions.actions
+    )
+
+
+class Fallback:
+    """Chooses an action when no policy does, by calling the user's function or else at random."""
+
+    def __init__(self, function: Callable[..., Nest] | None, spaces: Spaces, generator: np.random.Generator) -> None:
+        if not (function is None or callable(function)):
+            raise ConfigError(f"fallback: expected a function of the observation, but got {function!r:.100}")
+        self.function = function
+        self._spaces = spaces
+        self._generator = generator
+        self._lock = threading.Lock()
+        self._takes_mask = _takes_mask(function)
+
+    def decide(
+        self, observation: Nest, mask: Nest, frame: list[np.ndarray]
+    ) -> tuple[list[np.ndarray], list[np.ndarray], float | None]:
+        """Returns an action as the env takes it, the same action as a policy would sample it, and its probability."""
+        spaces = self._spaces
+        probability = None
+        if self.function:
+            chosen = self.function(observation, mask=mask) if self._takes_mask else self.function(observation)
+        else:
+            legal = frame[-1][0] if spaces.masked else None
+            with self._lock:
+                drawn = spaces.random_action(legal, self._generator)
+            chosen = spaces.action.nest([array[()] for array in drawn])
+            probability = self._chance(legal)
+        try:
+            sampled = [array[None] for array in spaces.as_sampled(chosen)]
+        except ValueError as error:
+            raise ConfigError(f"fallback: it returned an action that does not fit: {error}") from None
+        leaves = spaces.action.leaves
+        return (
+            [np.array(leaf.pick(chosen), leaf.space.dtype).reshape(leaf.shape) for leaf in leaves],
+            sampled,
+            probability,
+        )
+
+    def _chance(self, legal: np.ndarray | None) -> float | None:
+        """Returns the probability, or density, of a uniformly random action, or None if it has none."""
+        chance = 1.0
+        start = 0
+        for leaf in self._spaces.action.leaves:
+            space = leaf.space
+            if isinstance(space, Box):
+                if not (space.is_bounded() and np.dtype(space.dtype).kind == "f" and (space.high > space.low).all()):
+                    return None
+                chance /= math.prod(np.subtract(space.high, space.low, dtype=np.float64).ravel().tolist())
+            elif legal is not None and leaf.choices:
+                for count in leaf.choices:
+                    chance /= int(legal[start : (start := start + count)].sum())
+            else:
+                chance *= 0.5**leaf.size
+        return chance
+
+
+def _takes_mask(function: Callable[..., Nest] | None) -> bool:
+    try:
+        return function is not None and "mask" in inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return False
 
 
 class Deciders:
-    """The agent's lock guards `router`. Only one thread calls `add_frozen` and `follow`."""
+    """The policies that an agent holds, and the router that assigns each decision to one of them.
+
+    The agent's lock guards `router`. Only the agent's background thread calls `add_frozen` and `follow`.
+    """
 
     def __init__(self, generator: np.random.Generator, lock: threading.Lock) -> None:
-        self.learner = Serving(generator.spawn(1)[0])
-        self.router = Router(Plan(incumbent=LEARNER), random.Random())
-        self.frozen: dict[str, Served] = {}
+        self.learner = SwappablePolicy(generator.spawn(1)[0])
+        self.router = Router(TrafficPlan(incumbent=LEARNER), random.Random())
+        self.frozen: dict[str, LoadedPolicy] = {}
         self.promoted_version: int | None = None
         self._generator = generator
         self._lock = lock
 
     def add_frozen(self, program: Program, snapshot: Snapshot) -> None:
-        self.frozen = {**self.frozen, snapshot.name: Served.of(program, snapshot, self._generator.spawn(1)[0])}
+        self.frozen = {**self.frozen, snapshot.name: LoadedPolicy.of(program, snapshot, self._generator.spawn(1)[0])}
 
-    def follow(self, plan: Plan, promoted_version: int | None) -> None:
-        """There are no trials until all of the plan's policies are held. The fallback stands in for its incumbent."""
+    def follow(self, plan: TrafficPlan, promoted_version: int | None) -> None:
+        """Adopts the trainer's plan. Trials wait until all its policies are loaded, as does a missing incumbent."""
         frozen = {name: self.frozen[name] for name in plan.frozen_policies if name in self.frozen}
         if lacking := [name for name in plan.frozen_policies if name not in frozen]:
-            plan = Plan(incumbent=FALLBACK if plan.incumbent in lacking else plan.incumbent)
+            plan = TrafficPlan(incumbent=FALLBACK if plan.incumbent in lacking else plan.incumbent)
         with self._lock:
             self.frozen = frozen
             self.promoted_version = promoted_version
             self.router.follow(plan)
 
-    def assign(self, earlier: Streak | None, now: float) -> tuple[Served | None, bool, Streak | None]:
-        """Returns the policy, or None for the fallback; whether that is the learner; and the decision's streak."""
+    def assign(self, earlier: Streak | None, now: float) -> tuple[LoadedPolicy | None, bool, Streak | None]:
+        """Returns the next decision's policy (None for the fallback), the policy's name, and the streak."""
         name, streak = self.router.assign(earlier, now)
         return self._policy(name), name == LEARNER, streak
 
-    def _policy(self, name: str) -> Served | None:
+    def _policy(self, name: str) -> LoadedPolicy | None:
         return self.learner.current if name == LEARNER else self.frozen.get(name)
 
     @property
-    def incumbent(self) -> Served | None:
+    def incumbent(self) -> LoadedPolicy | None:
         return self._policy(self.router.plan.incumbent)
 
     @property
@@ -55,5 +207,85 @@ class Deciders:
         return self.router.plan.incumbent == LEARNER
 
     @property
-    def candidate(self) -> Served | None:
+    def candidate(self) -> LoadedPolicy | None:
         return next(filter(None, map(self.frozen.get, self.router.plan.challengers)), None)
+
+
+class PolicyCache:
+    """A file that keeps an agent's incumbent policy for the next start of the service."""
+
+    def __init__(self, path: Path | None, deciders: Deciders, problems: Problems) -> None:
+        self._path = path
+        self._deciders = deciders
+        self._problems = problems
+        self._held: tuple[str, bool] | None = None  # the policy's name, and whether it was deployed directly
+        self._written_at = -_CACHE_SECONDS
+
+    def serve(self, spaces: Spaces, has_fallback: bool) -> None:
+        """Loads the cached policy, if there is one, so that the agent decides with it before reaching the trainer."""
+        if not (self._path and self._path.exists()):
+            return
+        try:
+            checkpoint = Checkpoint.read(self._path, policy_only=True).of_policy(None)
+        except Damaged as error:
+            self._problems.report(f"cache: {error}, so it is neither served nor overwritten; delete it")
+            self._path = None
+            return
+        program = checkpoint.program
+        snapshot = checkpoint.snapshot
+        about = checkpoint.about
+        if not program.spaces.fits(spaces):
+            raise ConfigError(
+                f"cache: {self._path} holds a policy for {program.spaces}, not for {spaces}; "
+                "name another file, or for Agent.local another directory"
+            )
+        self._held = (snapshot.name, not about.get("gated"))
+        try:
+            if about.get("gated"):
+                self._deciders.add_frozen(program, snapshot)
+                self._deciders.follow(TrafficPlan(incumbent=snapshot.name), about["promoted_version"])
+            elif about.get("replaces_fallback", True) or not has_fallback:
+                self._deciders.learner.swap(program, snapshot, session="")
+        except TfdistError as error:
+            self._problems.report(str(error))
+
+    def update(self, trainer: pb.Trainer, at_once: bool) -> None:
+        """Writes the incumbent to the file if it has changed, or renames the file away if the fallback is incumbent."""
+        deciders = self._deciders
+        now = time.monotonic()
+        served = deciders.incumbent
+        is_direct = deciders.is_direct
+        wanted = (served.snapshot.name, is_direct) if served else None
+        if not self._path or wanted == self._held or (is_direct and not served):
+            return
+        if is_direct and not at_once and now - self._written_at < _CACHE_SECONDS:
+            return
+        self._held = wanted
+        self._written_at = now
+        about = {
+            "network_revision": trainer.network_revision,
+            "gated": not is_direct,
+            "replaces_fallback": trainer.is_direct or not is_direct,
+            "promoted_version": deciders.promoted_version,
+        }
+        try:
+            with explaining(self._path):
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                if not served:
+                    _withdraw(self._path)
+                    return
+            Checkpoint(served.program, served.snapshot, about).write(self._path)
+        except TfdistError as error:
+            self._problems.report(str(error))
+
+
+def withdraw_unless_gated(path: Path, mode: str) -> None:
+    """Renames a cached policy away if it may not be served under the deployment `mode`, which is gated or shadow."""
+    with contextlib.suppress(ConfigError, OSError):
+        if not Checkpoint.read(path, policy_only=True).about.get("gated") or mode == "shadow":
+            _withdraw(path)
+
+
+def _withdraw(path: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        path.replace(path.with_name(f"{path.name}.withdrawn"))

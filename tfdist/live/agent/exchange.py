@@ -1,4 +1,4 @@
-"""An agent's background thread, which does all of its networking: transitions out, and policies in."""
+"""An agent's background thread, which sends its transitions to the trainer and downloads new policies."""
 
 from __future__ import annotations
 
@@ -18,11 +18,9 @@ from tfdist.cluster.wire.transfer import Assembler, PieceSize, next_piece
 from tfdist.core.errors import TfdistError
 from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import Spaces
-from tfdist.live.agent.cache import Cache
-from tfdist.live.agent.deciders import Deciders
+from tfdist.live.agent.deciders import Deciders, PolicyCache
 from tfdist.live.agent.open_decisions import OpenDecision, OpenDecisions
-from tfdist.live.agent.outbox import Outbox, Packet
-from tfdist.live.agent.packing import encode_packet
+from tfdist.live.agent.outbox import Outbox, Packet, encode_packet
 from tfdist.live.agent.problems import Problems
 from tfdist.live.agent.record import Record
 from tfdist.live.gate.messages import decode_plan, encode_comparison
@@ -43,8 +41,8 @@ _PACKET_BYTES = 2**24
 
 
 @dataclass(frozen=True)
-class Shared:
-    """What an agent shares with its exchange. `lock` guards the decisions, and the deciders' router."""
+class AgentState:
+    """The objects that an agent shares with its background thread. `lock` guards `decisions` and `deciders.router`."""
 
     spaces: Spaces
     decisions: OpenDecisions
@@ -54,14 +52,18 @@ class Shared:
 
 
 class Exchange:
-    def __init__(self, client: Client, shared: Shared, cache: Cache, record: Record | None, has_fallback: bool) -> None:
+    """Calls the trainer from a background thread, for as long as the agent is open."""
+
+    def __init__(
+        self, client: Client, state: AgentState, cache: PolicyCache, record: Record | None, has_fallback: bool
+    ) -> None:
         name = f"agent-{socket.gethostname()[:60]}-{uuid.uuid4().hex[:6]}"
-        self.outbox = Outbox(shared.decisions.counts)
+        self.outbox = Outbox(state.decisions.counts)
         self.reply: pb.FeedReply | None = None
-        """The trainer's last reply after which the agent held all that it is to serve."""
+        """The trainer's latest reply that left the agent with every policy that it should serve."""
         self.connected = False
         self._client = client
-        self._shared = shared
+        self._state = state
         self._cache = cache
         self._record = record
         self._has_fallback = has_fallback
@@ -69,7 +71,7 @@ class Exchange:
         self._connection = Connection(
             client, name, name, "agent", timeout=_CALL_SECONDS, on_unreachable=self._note_away
         )
-        self._packet_steps = max(min(_PACKET_STEPS, _PACKET_BYTES // shared.spaces.frame_bytes), 1)
+        self._packet_steps = max(min(_PACKET_STEPS, _PACKET_BYTES // state.spaces.frame_bytes), 1)
         self._packing = 0  # the transitions that are on their way from the decisions to the outbox
         self._trainer = pb.Trainer()
         self._program: Program | None = None
@@ -99,7 +101,7 @@ class Exchange:
         if not self._stopping.is_set():
             self._connection_problem = problem
             self._first_contact_by = None
-            self._shared.problems.report(problem)
+            self._state.problems.report(problem)
 
     def _note_away(self, error: Unreachable) -> None:
         if self._is_answering:
@@ -111,12 +113,12 @@ class Exchange:
 
     def _disconnect(self) -> None:
         self.connected = self._is_answering = False
-        with self._shared.lock:
-            self._shared.deciders.router.stop_trials()
+        with self._state.lock:
+            self._state.deciders.router.stop_trials()
 
     def _expire(self) -> None:
-        decisions = self._shared.decisions
-        with self._shared.lock:
+        decisions = self._state.decisions
+        with self._state.lock:
             decisions.expire(time.monotonic())
         if decisions.idle_streams and not self._has_warned_of_streams:
             self._has_warned_of_streams = True
@@ -126,8 +128,8 @@ class Exchange:
             )
 
     def _exchange(self, welcome: pb.Welcome) -> None:
-        """Runs until the trainer has forgotten this agent, or the agent is closed."""
-        self._trainer = self._connection.prepare_agent(welcome, self._shared.spaces)
+        """Calls the trainer again and again, until the trainer forgets this agent or the agent is closed."""
+        self._trainer = self._connection.prepare_agent(welcome, self._state.spaces)
         if self._held.get(pb.FeedReply.PROGRAM) != welcome.session:
             self._held.clear()
         reply = None
@@ -147,19 +149,20 @@ class Exchange:
             self._disconnect()
 
     def _feed(self, member: str, last: pb.FeedReply | None) -> pb.FeedReply:
-        """Makes one call. It carries a piece of a packet only if the `last` reply has said what the trainer lacks."""
-        shared, outbox = self._shared, self.outbox
+        """Makes one Feed call. A piece of a packet is sent only if the `last` reply has said what the trainer lacks."""
+        state = self._state
+        outbox = self.outbox
         self._expire()
         packet = (outbox.next_packet or self._make_packet()) if last and not last.is_full else None
-        with shared.lock:
-            comparisons, reported_until = shared.deciders.router.take(time.time(), _MOST_COMPARISONS)
-            has_sent_all = self._is_closing and not (packet or outbox.next_packet or shared.decisions.ready)
+        with state.lock:
+            comparisons, reported_until = state.deciders.router.take(time.time(), _MOST_COMPARISONS)
+            has_sent_all = self._is_closing and not (packet or outbox.next_packet or state.decisions.ready)
         request = pb.FeedRequest(
             member=member,
             sender=self._sender,
             has_fallback=self._has_fallback,
-            asks_to_save=has_sent_all or 2 * outbox.decisions >= shared.decisions.capacity,
-            held=[*self._held.values(), *shared.deciders.frozen],
+            asks_to_save=has_sent_all or 2 * outbox.decisions >= state.decisions.capacity,
+            held=[*self._held.values(), *state.deciders.frozen],
             download=self._download.received,
             piece_bytes=self._piece_size.bytes,
             comparisons=map(encode_comparison, comparisons),
@@ -170,7 +173,7 @@ class Exchange:
         began = time.monotonic()
         reply: pb.FeedReply = self._client.call("Feed", request, _CALL_SECONDS)
         self._piece_size.note_call(max(len(request.packet.data), len(reply.download.data)), time.monotonic() - began)
-        with shared.lock:
+        with state.lock:
             outbox.note_receipt(reply.taken, reply.saved)
         if self._record:
             self._record.note_saved(reply.saved)
@@ -180,39 +183,39 @@ class Exchange:
         return reply
 
     def _make_packet(self) -> Packet | None:
-        """While a whole buffer's worth waits for a checkpoint, newer decisions stay unsent."""
-        shared = self._shared
-        with shared.lock:
-            room = shared.decisions.capacity - self.outbox.decisions
-            entries = shared.decisions.take(max(min(self._packet_steps, room), 0))
+        """Packs ready transitions for sending, unless a whole buffer of them already waits for a checkpoint."""
+        state = self._state
+        with state.lock:
+            room = state.decisions.capacity - self.outbox.decisions
+            entries = state.decisions.take(max(min(self._packet_steps, room), 0))
             self._packing = len(entries)
         if not entries:
             return None
-        number = max(self.outbox.last_number + 1, time.time_ns() // 1000)  # above an earlier process's too
+        number = max(self.outbox.last_number + 1, time.time_ns() // 1000)  # so also above those of an earlier process
         if self._record:
             self._record.note_packet(entries, number)
         if self._trainer.on_policy and any(entry.greedy for entry in entries):
-            shared.problems.report(
+            state.problems.report(
                 "the trainer learns only from sampled actions, so it drops the decisions made with explore=False. "
                 "Set explore=True, or train with dqn or sac."
             )
         return self._add_packet(number, entries)
 
     def _add_packet(self, number: int, entries: Sequence[OpenDecision]) -> Packet:
-        packet = Packet(number, len(entries), encode_packet(entries, self._shared.spaces))
-        with self._shared.lock:
+        packet = Packet(number, len(entries), encode_packet(entries, self._state.spaces))
+        with self._state.lock:
             self.outbox.add(packet)
             self._packing = 0
         return packet
 
     def _has_more_to_send(self, reply: pb.FeedReply) -> bool:
-        decisions = self._shared.decisions
+        decisions = self._state.decisions
         can_fill_a_packet = len(decisions.ready) >= self._packet_steps and self.outbox.decisions < decisions.capacity
         return not reply.is_full and bool(self.outbox.next_packet or can_fill_a_packet)
 
     def _follow(self, reply: pb.FeedReply, session: str) -> bool:
-        """Serves what the reply says. Returns whether the agent now holds all that it needs."""
-        deciders = self._shared.deciders
+        """Applies the plan and the download in a reply. Returns True if the agent then has every policy it needs."""
+        deciders = self._state.deciders
         data = self._download.add(reply.download) if reply.HasField("download") else None
         if data and reply.content == pb.FeedReply.PROGRAM:
             self._program = Program.from_files(pb.PrepareReply.FromString(data).files)
@@ -232,23 +235,23 @@ class Exchange:
         self.reply = reply
         if not self.connected:
             self.connected = True
-            self._shared.problems.forget(self._connection_problem)
+            self._state.problems.forget(self._connection_problem)
         return True
 
     def _swap_learner(self, snapshot: Snapshot, session: str) -> None:
         assert self._program
         try:
-            self._shared.deciders.learner.swap(self._program, snapshot, session)
+            self._state.deciders.learner.swap(self._program, snapshot, session)
         except TfdistError as error:
-            self._shared.problems.report(str(error))
+            self._state.problems.report(str(error))
 
     @property
     def backlog(self) -> int:
-        """How many transitions no trainer has taken yet. Read it with the lock held."""
-        return len(self._shared.decisions.ready) + self._packing + self.outbox.unsent_decisions
+        """The number of transitions that no trainer has taken yet. Read this with the lock held."""
+        return len(self._state.decisions.ready) + self._packing + self.outbox.unsent_decisions
 
     def close(self) -> None:
-        """Sends what it can, and has that saved, before a deadline. The rest stays in the record, or is dropped."""
+        """Sends what it can before a deadline, and stops the thread. Unsent decisions are dropped unless recorded."""
         self._flush()
         trainer_is_there = self._is_answering
         self._stopping.set()
@@ -260,9 +263,9 @@ class Exchange:
         self.connected = False
         if self._record:
             return
-        with self._shared.lock:
-            lost = len(self._shared.decisions.ready) + self.outbox.give_up(trainer_is_there)
-            self._shared.decisions.drop_all()
+        with self._state.lock:
+            lost = len(self._state.decisions.ready) + self.outbox.give_up(trainer_is_there)
+            self._state.decisions.drop_all()
         if lost:
             package_log.warning(
                 "tfdist: closing the agent dropped %s rewarded decisions that no trainer has. To keep them for the "
@@ -271,12 +274,12 @@ class Exchange:
             )
 
     def _flush(self) -> None:
-        with self._shared.lock:
-            self._shared.decisions.cut_all_streams()
+        with self._state.lock:
+            self._state.decisions.cut_all_streams()
             self._is_closing = True
         began = time.monotonic()
         while time.monotonic() - began < (_FLUSH_SECONDS if self._is_answering else _CONNECT_SECONDS):
-            with self._shared.lock:
+            with self._state.lock:
                 is_saved = not (self.backlog or self.outbox.decisions)
             if is_saved or (self._record and self._has_asked_to_save):
                 return

@@ -1,4 +1,4 @@
-"""An SQLite file in which decisions outlast the process, until a checkpoint and the record's files both hold them."""
+"""An SQLite file that keeps an agent's decisions across restarts, until a checkpoint and the record both hold them."""
 
 from __future__ import annotations
 
@@ -8,34 +8,35 @@ import secrets
 import sqlite3
 import uuid
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from tfdist.core.errors import ConfigError
+from tfdist.core.experience import Nest
 from tfdist.core.formats import RECORD_FORMAT, check_format
-from tfdist.core.spaces import ArraySpec, Spaces
+from tfdist.core.spaces import ArraySpec, Layout, Spaces
 from tfdist.live.agent.open_decisions import OpenDecision
-from tfdist.live.agent.precision import exact_specs
 
 _IDS_OF_A_START = 2**32
-"""A start skips so many ids, which is more than the last one can have given since it wrote."""
+"""The number of ids that each start skips, so that it never reuses one that a killed process gave out."""
 _MOST_VALUES = 999
-"""In one statement, before SQLite 3.32."""
+"""The most values that one SQL statement may hold, before SQLite 3.32."""
 _PLAIN_OF_FORMAT_1 = (
     *("log_prob", "source", "reward", "terminated", "successor", "greedy"),
     *("clock", "probability", "version", "explored", "has_row"),
 )
 _PLAIN = (*_PLAIN_OF_FORMAT_1, "is_guessed", "completes", "is_gone")
 _read_at_once = operator.attrgetter("following", *_PLAIN)
-"""One call, so that a thread that finishes the decision cannot come between its fields."""
+"""Reads a decision's fields in one call, so that no other thread can change the decision in between."""
 
 
-class Journal:
-    """Not thread-safe. Each method is one transaction, and raises `sqlite3.Error`."""
+class DecisionJournal:
+    """The SQLite table of an agent's waiting decisions. Not thread-safe. Each method may raise `sqlite3.Error`."""
 
     def __init__(self, path: Path | None, spaces: Spaces) -> None:
-        """With no `path`, the journal is only in memory."""
+        """Opens or creates the journal at `path`, or in memory if that is None."""
         self._spaces = spaces
         self._frame_specs = exact_specs(spaces.frame_specs, spaces.observation)
         self._action_specs = exact_specs(spaces.action_specs, spaces.action)
@@ -67,8 +68,9 @@ class Journal:
             database.execute(f"PRAGMA user_version = {RECORD_FORMAT}")
 
     def read(self) -> tuple[list[OpenDecision], int]:
-        """Returns the decisions, and how many more there were whose rows are damaged. Those rows are deleted."""
-        entries, damaged = [], []
+        """Returns the stored decisions, and the number of damaged rows, which it deletes."""
+        entries = []
+        damaged = []
         for row in self._database.execute("SELECT id, packet, plain, arrays FROM decisions ORDER BY id"):
             try:
                 entries.append(self._decode(*row))
@@ -79,7 +81,7 @@ class Journal:
         return entries, len(damaged)
 
     def write(self, entries: Sequence[OpenDecision], next_id: int, finished_packets: int = 0) -> None:
-        """Stores the entries as they are now, and deletes the packets up to the number `finished_packets`."""
+        """Stores the current state of `entries`, and deletes the packets up to the number `finished_packets`."""
         finished = {entry for entry in entries if entry.is_gone and entry.has_row}
         with self._database as database:
             self._put(entry for entry in entries if entry not in finished)
@@ -95,16 +97,17 @@ class Journal:
         self._for_rows("REPLACE INTO decisions VALUES {}", list(map(self._encode, entries)))
 
     def _for_rows(self, statement: str, rows: Sequence[tuple[int | str | bytes, ...]]) -> None:
-        """Not `executemany`, which gives up the GIL for each row. In a busy service it takes 5 ms to get it back."""
+        """Runs a statement for many rows at once. `executemany` would wait 5 ms for the GIL after each row."""
         if not rows:
             return
-        marks, most = f"({','.join('?' * len(rows[0]))})", _MOST_VALUES // len(rows[0])
+        marks = f"({','.join('?' * len(rows[0]))})"
+        most = _MOST_VALUES // len(rows[0])
         for start in range(0, len(rows), most):
             some = rows[start : start + most]
             self._database.execute(statement.format(",".join([marks] * len(some))), [x for row in some for x in row])
 
     def _encode(self, entry: OpenDecision) -> tuple[int, int, str, bytes]:
-        """What follows a termination is never used, so it is left out."""
+        """Returns a decision as a table row. The frame after a termination is never used, so it is left out."""
         following, *plain = _read_at_once(entry)
         if following is None or plain[_PLAIN.index("terminated")]:
             following = ()
@@ -119,17 +122,22 @@ class Journal:
     def _decode(self, number: int, packet: int, text: str, data: bytes) -> OpenDecision:
         stream, *values = json.loads(text)
         names: Sequence[str] = _PLAIN
-        frame_specs, action_specs = self._frame_specs, self._action_specs
+        frame_specs = self._frame_specs
+        action_specs = self._action_specs
         if len(values) == len(_PLAIN_OF_FORMAT_1):
-            names, frame_specs, action_specs = _PLAIN_OF_FORMAT_1, self._spaces.frame_specs, self._spaces.action_specs
-        plain, start = dict(zip(names, values, strict=True)), 0
+            names = _PLAIN_OF_FORMAT_1
+            frame_specs = self._spaces.frame_specs
+            action_specs = self._spaces.action_specs
+        plain = dict(zip(names, values, strict=True))
+        start = 0
 
         def take(specs: Sequence[ArraySpec]) -> list[np.ndarray]:
             nonlocal start
             pieces = [data[start : (start := start + spec.nbytes)] for spec in specs]
             return [np.frombuffer(x, spec.dtype).reshape(1, *spec.shape) for x, spec in zip(pieces, specs, strict=True)]
 
-        frame, action = take(frame_specs), take(action_specs)
+        frame = take(frame_specs)
+        action = take(action_specs)
         following = take(frame_specs) if start < len(data) else frame if plain["terminated"] else None
         plain |= {name: tuple(plain[name]) for name in ("source", "completes") if plain.get(name)}
         return OpenDecision(
@@ -138,3 +146,22 @@ class Journal:
 
     def close(self) -> None:
         self._database.close()
+
+
+def float64_leaves(layout: Layout) -> list[int]:
+    """Returns the positions of a space's `float64` leaves, which a policy rounds but a record keeps exactly."""
+    return [position for position, leaf in enumerate(layout.leaves) if leaf.space.dtype == np.float64]
+
+
+def exact_specs(specs: Sequence[ArraySpec], layout: Layout) -> list[ArraySpec]:
+    """Returns the specs of a frame or an action, with `float64` for the leaves whose space has that."""
+    wide = float64_leaves(layout)
+    return [replace(spec, dtype=np.dtype(np.float64)) if i in wide else spec for i, spec in enumerate(specs)]
+
+
+def with_exact_leaves(arrays: Sequence[np.ndarray], given: Nest, layout: Layout, wide: list[int]) -> list[np.ndarray]:
+    """Returns `arrays`, a batch of one, with the leaves at the positions `wide` copied from `given` as `float64`."""
+    exact = list(arrays)
+    for position in wide:
+        exact[position] = np.array(layout.leaves[position].pick(given), np.float64).reshape(arrays[position].shape)
+    return exact

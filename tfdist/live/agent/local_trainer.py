@@ -1,4 +1,4 @@
-"""The chief that `Agent.local` starts, in a supervised process of its own."""
+"""Starts the trainer of `Agent.local`, as a supervised child process."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import cloudpickle
 
-from tfdist.cluster.processes.child import Child, Stopped, Supervised
+from tfdist.cluster.processes.child import Child, Stopped, SupervisorLink
 from tfdist.cluster.processes.exits import Exit
 from tfdist.cluster.processes.supervised_tasks import SupervisedTasks
 from tfdist.config.schema import Config
@@ -24,7 +24,7 @@ _SAVING_SECONDS = 60
 
 
 def local_config(config: Config, has_fallback: bool) -> Config:
-    """Checks a local trainer's settings, and fixes its address, so that it comes back there after a crash."""
+    """Checks a local trainer's settings, and gives it a fixed address, which it keeps when it is restarted."""
     if config.env is not None:
         raise ConfigError("an agent has no env; give observation_space and action_space instead")
     if config.source == "data":
@@ -50,6 +50,7 @@ def local_config(config: Config, has_fallback: bool) -> Config:
 
 
 def start_trainer(config: Config, complain: Callable[[str], None]) -> SupervisedTasks:
+    """Starts the trainer's process. `complain` is called with a message each time that the process ends."""
     try:
         pickled = cloudpickle.dumps(config)
     except Exception as error:
@@ -67,10 +68,11 @@ def start_trainer(config: Config, complain: Callable[[str], None]) -> Supervised
     )
 
 
-def main(pickled: bytes, process: Supervised, cleanup: contextlib.ExitStack) -> None:
+def main(pickled: bytes, process: SupervisorLink, cleanup: contextlib.ExitStack) -> None:
+    """Runs the trainer inside its child process."""
     if hasattr(os, "nice"):
         os.nice(10)  # the service comes first
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # so that the chief takes it over, and saves
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # so that the chief handles the signal, and saves
     try:
         run_training(cloudpickle.loads(pickled), replaces_chief=True)  # the service's last process may still be saving
     except SystemExit:

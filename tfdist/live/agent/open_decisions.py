@@ -1,4 +1,4 @@
-"""The decisions that are not yet in a packet. A plain state machine: it has no lock, and time is passed in."""
+"""Tracks an agent's decisions until they are packed for sending. The caller holds the lock and passes in the time."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ import numpy as np
 from tfdist.live.gate.routing import Streak
 
 LATE_TIMEOUTS = 10
-"""A reward still counts until so many timeouts have passed."""
+"""The number of `reward_timeout`s for which a late reward still counts."""
 _RECENT_REWARDS = 1000
 
 
 @dataclass(slots=True, eq=False)
 class _EpisodeTally:
-    """The return of a stream's episode, whose rewards may come in any order."""
+    """The running return and length of a stream's episode, whose rewards may come in any order."""
 
     total: float = 0.0
     length: int = 0
@@ -29,32 +29,32 @@ class _EpisodeTally:
 
 @dataclass(slots=True, eq=False)
 class OpenDecision:
-    """A decision, which becomes a transition once it has a reward and knows what followed."""
+    """A decision that waits for its reward and for the next observation, which together make it a transition."""
 
     frame: Sequence[np.ndarray]
     action: Sequence[np.ndarray]
     log_prob: float
     source: tuple[str, int] | None
-    """The session and version of the policy that sampled it, or None if none did."""
+    """The session and version of the policy that sampled the action, or None if the action was not sampled."""
     stream: Hashable
     time: float
     id: int = 0
     reward: float | None = None
     is_guessed: bool = False
-    """Whether no reward came, so that `reward` is the worst recent one."""
+    """True if no reward came, so that `reward` holds the worst recent reward in its place."""
     following: Sequence[np.ndarray] | None = None
     terminated: bool = False
     successor: int | None = None
     greedy: bool = False
-    """Whether the learner decided, with `explore` off."""
+    """True if the learner made the decision with `explore` off."""
     streak: Streak | None = None
-    """Under a gate, what the decision counts towards."""
+    """The streak for which the gate counts this decision's reward, or None outside a trial."""
     episode: _EpisodeTally | None = None
     completes: tuple[float, int] | None = None
-    """The return and length of a stream's episode, on the last of its decisions to finish."""
-    # The rest is for a record.
+    """The return and length of the stream's episode, if this decision was the last of it to finish."""
+    # The remaining fields are for the record.
     clock: float = 0.0
-    """Seconds since 1970."""
+    """The time of the decision, in seconds since 1970."""
     probability: float | None = None
     version: int | None = None
     explored: bool = False
@@ -62,9 +62,9 @@ class OpenDecision:
     packet: int = 0
     """The number of the packet that holds the decision, or 0."""
     is_restored: bool = False
-    """Whether an earlier process made the decision."""
+    """True if an earlier process made the decision, and this one has read it from the journal."""
     is_gone: bool = False
-    """Whether the decision has expired or was dropped."""
+    """True if the decision has expired or was dropped."""
 
     @property
     def is_transition(self) -> bool:
@@ -76,7 +76,9 @@ class OpenDecision:
 
 
 @dataclass
-class Counts:
+class DecisionCounts:
+    """The counters that `Agent.stats` reports."""
+
     decisions: int = 0
     sent: int = 0
     expired: int = 0
@@ -86,31 +88,31 @@ class Counts:
 
 
 class OpenDecisions:
-    """Each decision is taken for a packet, expires, or is dropped. At most `capacity` wait at a time."""
+    """A buffer of at most `capacity` decisions. Each is taken for a packet in the end, or expires, or is dropped."""
 
     def __init__(self, capacity: int, timeout: float, missing_reward: float | None, first_id: int = 0) -> None:
         self.capacity = capacity
         self.next_id = first_id
-        self.counts = Counts()
-        # Each is in order of arrival. An OrderedDict finds its oldest at once, however many have left.
+        self.counts = DecisionCounts()
+        # In order of arrival. Unlike a dict, an OrderedDict finds its oldest item at once after many deletions.
         self.held: OrderedDict[int, OpenDecision] = OrderedDict()
         self.unrewarded: OrderedDict[int, OpenDecision] = OrderedDict()
         self.ready: OrderedDict[int, OpenDecision] = OrderedDict()
         self.latest: OrderedDict[Hashable, OpenDecision] = OrderedDict()
-        """The last decision of each stream, while it waits for what follows."""
+        """The last decision of each stream, which waits for the stream's next observation."""
         self.idle_streams = 0
-        """How many streams were cut off because nothing followed within `timeout`."""
+        """The number of streams that were truncated because they had no next decision within `timeout`."""
         self.on_finished: list[Callable[[OpenDecision], None]] = []
-        """Each is called once for each decision: when it is a whole transition, or is known never to become one."""
+        """Listeners that are called once for each decision, when it becomes a transition or is given up."""
         self.changed: set[OpenDecision] | None = None
-        """If this is a set, it gathers the decisions that change."""
+        """The decisions that have changed since the journal was last written, or None if there is no journal."""
         self._timeout = timeout
         self._missing_reward = missing_reward
         self._first_id: int | None = first_id
         self._recent_rewards: deque[float] = deque(maxlen=_RECENT_REWARDS)
 
     def restore(self, entries: Sequence[OpenDecision], first_id: int | None, next_id: int, now: float) -> None:
-        """Takes over from an earlier process. Its ids began at `first_id`, which is None if that has been lost."""
+        """Adds the decisions that an earlier process left. `first_id` is its first id, or None if that is unknown."""
         self._first_id = first_id
         self.next_id = next_id
         self.counts.decisions += len(entries)
@@ -129,7 +131,7 @@ class OpenDecisions:
                 self.ready[entry.id] = entry
 
     def open(self, entry: OpenDecision) -> int:
-        """Gives a decision its id. With no stream, the decision is a whole episode."""
+        """Adds a new decision and returns its id. A decision with no stream is a whole episode."""
         entry.id = number = self.next_id
         self.next_id += 1
         self.counts.decisions += 1
@@ -172,7 +174,7 @@ class OpenDecisions:
         return True
 
     def end_episode(self, stream: Hashable, frame: Sequence[np.ndarray] | None, terminated: bool) -> None:
-        """With no final `frame`, a truncated episode is valued from its last decision's own."""
+        """Ends a stream's episode. With no final `frame`, the last decision's own frame is used in its place."""
         if entry := self.latest.pop(stream, None):
             entry.following = entry.frame if frame is None else frame
             entry.terminated = terminated
@@ -200,7 +202,7 @@ class OpenDecisions:
             self.idle_streams += 1
 
     def _is_too_late(self, entry: OpenDecision, now: float) -> bool:
-        """Where most rewards never come, the long wait would push newer decisions out of the buffer."""
+        """Checks whether to give up a reward. The wait is shorter if unrewarded decisions fill half the buffer."""
         is_crowded = 2 * len(self.unrewarded) > self.capacity
         return now - entry.time > self._timeout * (1 if is_crowded else LATE_TIMEOUTS)
 
@@ -212,7 +214,7 @@ class OpenDecisions:
             self.end_episode(stream, None, terminated=False)
 
     def take(self, most: int) -> list[OpenDecision]:
-        """Removes the oldest transitions, for a packet."""
+        """Removes and returns up to `most` of the oldest transitions, for a packet."""
         entries = list(itertools.islice(self.ready.values(), most))
         for entry in entries:
             del self.ready[entry.id], self.held[entry.id]
@@ -252,3 +254,6 @@ class OpenDecisions:
             self._finish(entry)
         if self.latest.get(entry.stream) is entry:
             del self.latest[entry.stream]
+
+
+Counts = DecisionCounts  # MOVED

@@ -1,25 +1,38 @@
-"""The packets that an agent keeps until a trainer's checkpoint holds them. A plain state machine, with no lock."""
+"""Packs an agent's transitions into packets, and keeps each packet until a checkpoint of the trainer holds it."""
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from tfdist.live.agent.open_decisions import Counts
+import numpy as np
+
+from tfdist.cluster.wire import chief_pb2 as pb
+from tfdist.cluster.wire.codec import encode_unrolls
+from tfdist.core.experience import NOT_SAMPLED
+from tfdist.core.spaces import ArraySpec, Spaces
+from tfdist.live.agent.open_decisions import DecisionCounts, OpenDecision
+from tfdist.sampling.unrolls import Unrolls
 
 
 @dataclass(slots=True)
 class Packet:
+    """A numbered, serialised group of transitions."""
+
     number: int
     decisions: int
     data: bytes
     is_sent: bool = False
-    """Whether a trainer has ever taken the packet. One that was killed since needs it again."""
+    """True once any trainer has taken the packet. A trainer that is killed before it saves needs the packet again."""
 
 
 class Outbox:
-    def __init__(self, counts: Counts) -> None:
-        """A packet's decisions are added to `counts.sent` when a trainer first takes it."""
+    """The packets that are unsent, or sent but not yet saved. The caller holds the lock."""
+
+    def __init__(self, counts: DecisionCounts) -> None:
+        """Makes an empty outbox, which adds to `counts.sent` when a trainer first takes a packet."""
         self.decisions = 0
         self.unsent_decisions = 0
         self.last_number = 0
@@ -39,7 +52,7 @@ class Outbox:
         self.last_number = packet.number
 
     def note_receipt(self, taken: int, saved: int) -> None:
-        """Takes the numbers of the last packet that the trainer has, and of the last that it has saved."""
+        """Updates the outbox from the numbers of the last packets that the trainer has `taken` and `saved`."""
         self.last_number = max(self.last_number, taken)
         while self._taken and self._taken[-1].number > taken:  # the trainer has gone back to a checkpoint
             self._waiting.appendleft(self._taken.pop())
@@ -53,7 +66,7 @@ class Outbox:
             self.decisions -= self._taken.popleft().decisions
 
     def give_up(self, trainer_is_there: bool) -> int:
-        """Counts as dropped the decisions that neither a checkpoint nor a running trainer has, and returns how many."""
+        """Empties the outbox. Counts as dropped, and returns, the number of decisions that no trainer has."""
         lost = [*self._waiting] if trainer_is_there else [*self._taken, *self._waiting]
         count = sum(packet.decisions for packet in lost)
         self._counts.sent -= count - self.unsent_decisions
@@ -62,3 +75,53 @@ class Outbox:
         self._waiting.clear()
         self.decisions = self.unsent_decisions = 0
         return count
+
+
+def join_rows(rows: Sequence[Sequence[np.ndarray]], specs: Sequence[ArraySpec]) -> list[np.ndarray]:
+    """Concatenates batches of one, leaf by leaf. `np.concatenate` would wait for the GIL after each row."""
+    joined = []
+    for spec, *leaves in zip(specs, *rows, strict=True):
+        data = bytearray().join([leaf.astype(spec.dtype, copy=False).tobytes() for leaf in leaves])
+        joined.append(np.frombuffer(data, spec.dtype).reshape(len(leaves), *spec.shape))
+    return joined
+
+
+def encode_packet(entries: Sequence[OpenDecision], spaces: Spaces) -> bytes:
+    """Serialises transitions from any streams as one column of an unroll.
+
+    Policy versions are valid only within one session of the chief, so only the newest session's are passed on.
+    """
+    entries = sorted(entries, key=lambda entry: entry.id)
+    session = next((entry.source[0] for entry in reversed(entries) if entry.source), "")
+    packet = pb.Packet(session=session)
+    encode_unrolls(_as_unrolls(entries, spaces, session), packet.transitions)
+    episodes = [(entry.reward or 0.0, 1) if entry.stream is None else entry.completes for entry in entries]
+    packet.episode_returns.extend([episode[0] for episode in episodes if episode])
+    packet.episode_lengths.extend([episode[1] for episode in episodes if episode])
+    return packet.SerializeToString()
+
+
+def _as_unrolls(entries: Sequence[OpenDecision], spaces: Spaces, session: str) -> Unrolls:
+    """Arranges transitions as one column, stream by stream. A row is truncated unless its successor comes next."""
+    streams: dict[Hashable, list[OpenDecision]] = {}
+    for entry in entries:
+        streams.setdefault(entry.stream, []).append(entry)
+    rows = [entry for stream in streams.values() for entry in stream]
+    ends = [entry.successor != later.id for entry, later in itertools.pairwise(rows)] + [True]
+    frames = [entry.frame for entry in rows] + [rows[-1].following or rows[-1].frame]
+    finals = [entry.following or entry.frame for entry, ended in zip(rows, ends, strict=True) if ended]
+    versions = [entry.source[1] if entry.source and entry.source[0] == session else NOT_SAMPLED for entry in rows]
+    terminated = np.array([entry.terminated for entry in rows])[:, None]
+    return Unrolls(
+        frames=[leaf[:, None] for leaf in join_rows(frames, spaces.frame_specs)],
+        finals=join_rows(finals, spaces.frame_specs),
+        actions=[leaf[:, None] for leaf in join_rows([entry.action for entry in rows], spaces.action_specs)],
+        rewards=np.array([entry.reward for entry in rows], np.float32)[:, None],
+        terminated=terminated,
+        truncated=np.array(ends)[:, None] & ~terminated,
+        log_probs=np.array([entry.log_prob for entry in rows], np.float32)[:, None],
+        policy_versions=np.array(versions, np.int64)[:, None],
+        discounts=np.ones(terminated.shape, np.float32),
+        initial_state=None,
+        env_indices=np.zeros(1, np.int64),
+    )

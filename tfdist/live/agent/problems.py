@@ -1,4 +1,4 @@
-"""Reports what goes wrong in an agent's threads, where an exception would reach nobody."""
+"""Reports errors from an agent's background threads, where an exception would reach nobody."""
 
 from __future__ import annotations
 
@@ -11,13 +11,16 @@ _MOST_REMEMBERED = 64
 
 
 class Problems:
+    """Logs an agent's problems without repeating them, and keeps the latest one for `Agent.stats`."""
+
     def __init__(self) -> None:
         self.latest: str | None = None
         self._logged_at: dict[str, float] = {}
 
     def report(self, problem: str) -> None:
         """Logs a problem, and again every ten minutes while it is still being reported."""
-        now, logged_at = time.monotonic(), self._logged_at
+        now = time.monotonic()
+        logged_at = self._logged_at
         self.latest = problem
         if problem not in logged_at or now - logged_at[problem] > _REPEAT_SECONDS:
             self._logged_at = {**(logged_at if len(logged_at) < _MOST_REMEMBERED else {}), problem: now}

@@ -1,39 +1,57 @@
-"""An agent's record: a thread that writes its finished decisions as Parquet, and the others to a journal."""
+"""Writes an agent's finished decisions as Parquet files (see docs/formats.md), and its waiting ones to a journal."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import json
 import math
 import os
+import shutil
 import sqlite3
 import threading
 import time
 from collections.abc import Callable, Sequence
+from datetime import datetime, timezone
 from pathlib import Path
+from typing import Any
 
 import filelock
+import numpy as np
+from gymnasium.spaces import Box
 
 from tfdist.core.errors import ConfigError, TfdistError
+from tfdist.core.extras import import_extra
+from tfdist.core.formats import RECORD_FORMAT
 from tfdist.core.shutdown import holding_exit
-from tfdist.core.spaces import Spaces
-from tfdist.live.agent.journal import Journal
+from tfdist.core.spaces import Leaf, Spaces
+from tfdist.live.agent.journal import DecisionJournal, exact_specs
 from tfdist.live.agent.open_decisions import OpenDecision, OpenDecisions
+from tfdist.live.agent.outbox import join_rows
 from tfdist.live.agent.problems import Problems
-from tfdist.live.agent.record_files import RecordFiles
-from tfdist.store.files import explaining, make_folder, open_private, set_aside
+from tfdist.offline.parquet_table import FORMAT_KEY, SPACES_KEY
+from tfdist.offline.seal import sealed
+from tfdist.policy.signature import tensor_names
+from tfdist.store.files import WriteError, explaining, make_folder, open_private, replacing, set_aside
 
 _WRITING_SECONDS = 0.5
-"""The docs say that a kill loses up to about a second, which leaves the writing itself as long again."""
+"""The time between writes. It is half of the second that, as the docs say, a kill may lose."""
 _LATE_SECONDS = 0.05
 _WAY_SECONDS = 0.0001
 _MOST_WRITERS = 1024
 _DISK_FAULTS = ("disk is full", "disk I/O error", "unable to open")
-"""How SQLite says that the disk is at fault, and not the file. Before Python 3.11, its errors have no code."""
+"""Phrases in SQLite's errors that blame the disk, and not the file. Before Python 3.11 the errors have no code."""
+
+_FILE_BYTES = 2**21
+_FILE_SECONDS = 3600.0
+_REWRITTEN_BYTES_PER_SECOND = 2**15
+_REWRITTEN_BYTES_PER_NEW_BYTE = 4
+_LOW_DISK_BYTES = 2**30
+_LOW_DISK_SHARE = 0.02
 
 
 class Record:
-    """No fault of the disk or of the journal stops the service. Each is reported to `problems`."""
+    """A background thread that writes an agent's decisions to a folder. Disk errors are reported, and never raised."""
 
     def __init__(
         self,
@@ -45,16 +63,16 @@ class Record:
         lock: threading.Lock,
         problems: Problems,
     ) -> None:
-        """Puts back into `decisions` what an earlier process left. `lock` guards those."""
+        """Opens the folder, and adds the decisions that an earlier process left to `decisions`, which `lock` guards."""
         self.unrecorded = 0
-        """How many decisions were given up, because more than `most_waiting_rows` waited for the disk."""
+        """The number of decisions that got no row, because more than `most_waiting_rows` waited for the disk."""
         self._folder = folder
         self._most_waiting_rows = most_waiting_rows
         self._decisions = decisions
         self._lock = lock
         self._problems = problems
         self._files = RecordFiles(folder, spaces, most_bytes)
-        self._writer = _MOST_WRITERS + os.getpid()  # unless it gets a journal's number
+        self._writer = _MOST_WRITERS + os.getpid()  # until a journal is claimed
         self._journal_path: Path | None = None
         self._saved_packets = self._deleted_packets = 0
         self._disk_problem: str | None = None
@@ -75,7 +93,7 @@ class Record:
         self._thread.start()
 
     def _open(self, spaces: Spaces, stack: contextlib.ExitStack) -> tuple[list[OpenDecision], int | None]:
-        """Returns what the journal holds, and the first of its ids, or None if an earlier journal is out of reach."""
+        """Opens a journal. Returns its decisions, and its first id, which is None if an earlier journal was lost."""
         try:
             self._folder.parent.mkdir(parents=True, exist_ok=True)
             make_folder(self._folder)
@@ -101,7 +119,7 @@ class Record:
         return self._open_journal(None, spaces, stack), None
 
     def _claim_a_journal(self, stack: contextlib.ExitStack) -> Path:
-        """Processes that share the folder take one each, and a process that replaces one finds its journal free."""
+        """Locks the first journal in the folder that no other process is using, and returns its path."""
         for writer in range(_MOST_WRITERS):
             with contextlib.suppress(filelock.Timeout):
                 lock = filelock.FileLock(self._folder / f".{writer}.lock", timeout=0, mode=0o600, thread_local=False)
@@ -114,7 +132,7 @@ class Record:
         if path:
             open_private(path, "ab").close()  # SQLite gives its other files the mode of this one
         with contextlib.ExitStack() as closing:
-            self._journal = closing.enter_context(contextlib.closing(Journal(path, spaces)))
+            self._journal = closing.enter_context(contextlib.closing(DecisionJournal(path, spaces)))
             entries, damaged = self._journal.read()
             # Rows are written first, so after a kill the journal may not know of the newest file's.
             newest = self._files.newest_ids(self._writer)
@@ -129,12 +147,14 @@ class Record:
         return entries
 
     def take_packed(self) -> list[OpenDecision]:
-        """Returns, once, the decisions that an earlier process had put into packets, in the order of those."""
-        packed, self._packed = self._packed, []
+        """Hands over the decisions that an earlier process had already put into packets, in packet order."""
+        packed = self._packed
+        self._packed = []
         return packed
 
     def _run(self) -> None:
-        is_last, due = False, time.monotonic()
+        is_last = False
+        due = time.monotonic()
         while not is_last:
             due = max(due + _WRITING_SECONDS, time.monotonic())
             self._late_at = due + _LATE_SECONDS
@@ -147,7 +167,7 @@ class Record:
             self._stack.close()
 
     def make_way(self) -> None:
-        """A thread that lets go of the GIL only for instants, as NumPy does, can keep it from ours for seconds."""
+        """Pauses the caller briefly while a write is overdue, since a busy service can starve the writer of the GIL."""
         if time.monotonic() > self._late_at:
             time.sleep(_WAY_SECONDS)
 
@@ -157,8 +177,10 @@ class Record:
         decisions = self._decisions
         with self._lock:
             decisions.expire(time.monotonic())
-            finished, self._finished = self._finished, []
-            changed, decisions.changed = decisions.changed or set(), set()
+            finished = self._finished
+            self._finished = []
+            changed = decisions.changed or set()
+            decisions.changed = set()
             saved_packets = self._saved_packets
         rows = [entry for entry in finished if not entry.has_row]
         is_written = bool(rows) and (at_once or self._files.is_worth_writing(len(rows))) and self._add_rows(rows)
@@ -194,7 +216,7 @@ class Record:
         return True
 
     def note_packet(self, entries: Sequence[OpenDecision], number: int) -> None:
-        """Stores a packet before it is sent. If a later process sends it again, the trainer knows it by its number."""
+        """Writes a packet's number to the journal before it is sent, so that a repeat after a restart counts once."""
 
         def write() -> None:
             for entry in entries:
@@ -204,7 +226,7 @@ class Record:
         self._in_journal(write)
 
     def note_saved(self, number: int) -> None:
-        """Takes the number of the last packet that a checkpoint holds, which the journal then need not keep."""
+        """Notes that the trainer has saved all packets up to `number`, so that the journal can delete them."""
         self._saved_packets = number
 
     def _in_journal(self, write: Callable[[], None]) -> bool:
@@ -221,3 +243,137 @@ class Record:
     def close(self) -> None:
         self._stopping.set()
         self._thread.join(30)
+
+
+class RecordFiles:
+    """Writes a record's Parquet files. Parquet cannot be appended to, so the newest file is rewritten until full."""
+
+    def __init__(self, folder: Path, spaces: Spaces, most_bytes: int | None) -> None:
+        """Prepares to write in `folder`. With `most_bytes`, the oldest files are deleted to stay near that size."""
+        self._parquet = import_extra("pyarrow.parquet", "parquet", "record")
+        self._arrow = import_extra("pyarrow", "parquet", "record")
+        self._folder = folder
+        self._spaces = spaces
+        self._most_bytes = most_bytes
+        self._full_bytes = min(_FILE_BYTES, (most_bytes or math.inf) / 8)
+        self._table: Any = None
+        self._path = folder
+        self._began = self._written_at = 0.0
+        self._written_bytes = 0
+        # Arrow imports more at its first use. In the thread of a busy service, that would take many seconds.
+        self._arrow.array([0]).take([0])
+
+    def newest_ids(self, writer: int) -> set[int]:
+        """Returns the ids of the decisions in the newest file of one `writer`."""
+        for path in sorted(self._folder.glob(f"decisions-*-{writer}.parquet"))[-1:]:
+            with contextlib.suppress(self._arrow.ArrowException, OSError):
+                table = self._parquet.read_table(path, columns=["id"], page_checksum_verification=True)
+                return set(table["id"].to_pylist())
+        return set()
+
+    def is_worth_writing(self, new_rows: int) -> bool:
+        """Checks whether enough rows or time have gathered to pay for writing the newest file again."""
+        if self._table is None or self._table.nbytes >= self._full_bytes:
+            return True
+        new_bytes = new_rows * self._written_bytes / self._table.num_rows
+        seconds = time.monotonic() - self._written_at
+        return _REWRITTEN_BYTES_PER_NEW_BYTE * new_bytes + _REWRITTEN_BYTES_PER_SECOND * seconds >= self._written_bytes
+
+    def add(self, entries: Sequence[OpenDecision], writer: int) -> None:
+        """Writes a row for every entry, or raises and writes none. `writer` numbers this process in a shared folder."""
+        now = time.time()
+        if self._table is None or self._table.nbytes >= self._full_bytes or now - self._began > _FILE_SECONDS:
+            self._table = None
+            self._began = now
+            began = datetime.fromtimestamp(now, timezone.utc)
+            self._path = self._folder / f"decisions-{began:%Y%m%dT%H%M%S%f}-{writer}.parquet"
+            self._prune()
+        self._refuse_low_disk()
+        table = self._as_table(entries)
+        if self._table is not None:
+            table = self._arrow.concat_tables([self._table, table]).combine_chunks()
+        stream = self._arrow.BufferOutputStream()
+        self._parquet.write_table(table, stream, compression="zstd", write_page_checksum=True)
+        data = sealed(stream.getvalue().to_pybytes())
+        with replacing(self._path, durable=False) as file:
+            file.write(data)
+        self._table = table
+        self._written_bytes = len(data)
+        self._written_at = time.monotonic()
+
+    def _refuse_low_disk(self) -> None:
+        """Raises WriteError if the disk is nearly full, to leave the remaining space to the service."""
+        with explaining(self._folder):
+            disk = shutil.disk_usage(self._folder)
+        if disk.free < (least := min(_LOW_DISK_BYTES, _LOW_DISK_SHARE * disk.total)):
+            raise WriteError(
+                f"recording has stopped, because the disk of {self._folder} has under {least / 2**20:,.1f} MiB free. "
+                "It goes on once there is room. Move old files away, or set record_bytes to have them deleted."
+            )
+
+    def _prune(self) -> None:
+        if self._most_bytes is None:
+            return
+        total = 0
+        with explaining(self._folder):
+            for path in sorted(self._folder.glob("decisions-*T*-*.parquet"), reverse=True):
+                with contextlib.suppress(FileNotFoundError):  # another process may prune too
+                    total += path.stat().st_size
+                    if total > self._most_bytes:
+                        path.unlink()
+
+    def _as_table(self, entries: Sequence[OpenDecision]) -> Any:
+        arrow = self._arrow
+        spaces = self._spaces
+
+        def column(name: str, kind: Any) -> Any:
+            return arrow.array([getattr(entry, name) for entry in entries], kind)
+
+        sampled = join_rows([entry.action for entry in entries], exact_specs(spaces.action_specs, spaces.action))
+        actions = map(_env_actions, spaces.action.leaves, sampled)
+        columns = {
+            "id": column("id", arrow.int64()),
+            "time": arrow.array([round(1e6 * entry.clock) for entry in entries], arrow.timestamp("us", "UTC")),
+            "stream": arrow.array([None if e.stream is None else _text(e.stream) for e in entries], arrow.string()),
+            **self._frames("", [entry.frame for entry in entries], np.ones(len(entries), bool)),
+            **dict(zip(tensor_names("action", spaces.action.leaves), map(self._cells, actions), strict=True)),
+            "probability": column("probability", arrow.float64()),
+            "explored": column("explored", arrow.bool_()),
+            "policy_version": column("version", arrow.int64()),
+            "reward": column("known_reward", arrow.float64()),
+            "interrupted": arrow.array([entry.reward is None for entry in entries]),
+            "terminated": column("terminated", arrow.bool_()),
+            "truncated": arrow.array([not e.terminated and e.successor is None for e in entries]),
+            **self._frames(
+                "next_", [e.following or e.frame for e in entries], np.array([not e.terminated for e in entries])
+            ),
+        }
+        return arrow.table(columns, metadata={SPACES_KEY: json.dumps(spaces.to_json()), FORMAT_KEY: str(RECORD_FORMAT)})
+
+    def _frames(self, prefix: str, frames: Sequence[Sequence[np.ndarray]], is_kept: np.ndarray) -> dict[str, Any]:
+        names = tensor_names("observation", self._spaces.observation.leaves)
+        if self._spaces.masked:
+            names.append("action_mask")
+        positions = self._arrow.array(np.arange(len(frames)), mask=~is_kept)
+        specs = exact_specs(self._spaces.frame_specs, self._spaces.observation)
+        arrays = zip(names, join_rows(frames, specs), strict=True)
+        return {prefix + name: self._cells(array).take(positions) for name, array in arrays}
+
+    def _cells(self, array: np.ndarray) -> Any:
+        """Converts an array to an Arrow column that holds a number, or a flat list of numbers, in each row."""
+        if array.ndim == 1:
+            return self._arrow.array(array)
+        offsets = np.arange(len(array) + 1, dtype=np.int32) * array[0].size
+        return self._arrow.ListArray.from_arrays(offsets, array.ravel())
+
+
+def _env_actions(leaf: Leaf, sampled: np.ndarray) -> np.ndarray:
+    space = leaf.space
+    if not isinstance(space, Box):
+        return sampled + getattr(space, "start", 0)
+    clipped = np.clip(sampled, space.low, space.high)
+    return clipped if np.dtype(space.dtype).kind == "f" else clipped.round()
+
+
+def _text(stream: object) -> str:
+    return str(stream).encode(errors="backslashreplace").decode()

@@ -1,1 +1,1 @@
-"""Decides which policy may serve live traffic. These are plain state machines, with no lock, clock or file."""
+"""The gate, which compares policies on live traffic and lets one take over only once it has proved better."""

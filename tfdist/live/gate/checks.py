@@ -1,7 +1,7 @@
-"""Decides when a promoted policy must share the traffic evenly with the fallback, to be compared with it quickly.
+"""Schedules the checks in which a promoted policy and the fallback each get half of the traffic.
 
-A trial gives a candidate one unit among twenty, so it cannot see a cost that the candidate leaves to later decisions.
-A check in long runs can. Its runs are blocks of time, so that agents which share a system switch policies together.
+A trial gives a candidate one unit among twenty, so it cannot see a cost that the candidate leaves to later decisions. A
+check in long runs can. Its runs are blocks of time, so that agents which share a system switch policies together.
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tfdist.live.gate.evidence import Evidence, both_readings
+from tfdist.core.gate_state import Evidence, both_readings
 
 _RUN_UNITS = (100, 400, 1600, 6400)
-"""How long the runs are. Each check that a policy passes is followed by one with longer runs."""
+"""The lengths of the long runs, in units of traffic. After each check that a policy passes, the next length is used."""
 _SHORTEST_RUN_SECONDS = 0.05
 _UNITS_BEFORE_FIRST_CHECK = 2000
 _UNITS_PER_CHECKED_UNIT = 20
@@ -31,17 +31,19 @@ _LASTING_DROP_ERRORS = 3.0
 
 @dataclass
 class Check:
-    """Pairs of units, of which the fallback gets one at random and the promoted policy the other."""
+    """A comparison in pairs of units, where the fallback gets one at random and the promoted policy the other."""
 
     most_pairs: int
     run_units: int = 0
     run_seconds: float = 0.0
-    """With `run_units`, the length of a long run. Both are 0 if the units are those of a trial."""
+    """The duration of one long run of `run_units` units. Both are 0 in a check that uses a trial's short units."""
     pairs: int = 0
     for_fallback: list[Evidence] = field(default_factory=both_readings)
 
 
 class CheckSchedule:
+    """Decides when a promoted policy is checked against the fallback, and judges the check that is under way."""
+
     def __init__(self) -> None:
         self._checks: deque[Check] = deque()
         self._levels: deque[float] = deque(maxlen=_RECENT_GROUPS)  # the incumbent's mean outcome in each group
@@ -66,9 +68,9 @@ class CheckSchedule:
         self._levels.clear()
 
     def note_group(self, level: float, units: int, began: float, block_seconds: float, is_promoted: bool) -> None:
-        """Takes the incumbent's mean outcome in one group of a trial, and starts the checks that are then due.
+        """Records the incumbent's mean outcome in one group of a trial, and starts any checks that are then due.
 
-        A drop proves nothing, as the fallback might suffer as much. It only brings a check forward.
+        A drop in the outcome only brings a check forward, since the fallback might have suffered as much.
         """
         is_sharp_drop = self._is_sharp_drop(level)
         self._levels.append(level)
@@ -99,16 +101,16 @@ class CheckSchedule:
         return now < before - _LASTING_DROP_ERRORS * math.hypot(error_before, error_now)
 
     def _seconds_per_unit(self) -> float:
-        """Measures the recent traffic, without its few longest pauses."""
+        """Returns the mean duration of a unit in the recent traffic, leaving out the longest pauses."""
         times, units = np.transpose(self._groups)
         gaps = np.sort(np.diff(np.sort(times)))
         usual_gap = gaps[: math.ceil(0.95 * len(gaps))].mean() if len(gaps) else 0.0
         return max(float(usual_gap / units.mean()), _SHORTEST_RUN_SECONDS / _RUN_UNITS[0])
 
     def note_pair(self, gains: Sequence[float]) -> bool:
-        """Takes the fallback's gain in one pair of the current check, and returns whether it has proved better.
+        """Records the fallback's gain in one pair of the current check. Returns True if it has proved better.
 
-        There is a gain for each reading of the missing rewards, or none if one of the two units had no traffic.
+        `gains` has a value for each reading of the missing rewards, or is empty if one of the two units had no traffic.
         """
         check = self._checks[0]
         check.pairs += 1

@@ -1,18 +1,18 @@
-"""The trainer's side of the gate: it promotes a candidate that proves better, and withdraws one that turns worse."""
+"""The trainer's side of the gate, which promotes a candidate that proves better and withdraws one that turns worse."""
 
 from __future__ import annotations
 
 import math
 from collections import deque
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
 from tfdist.config.data import DeploymentSettings
+from tfdist.core.gate_state import FALLBACK, Evidence, GateState, both_readings
 from tfdist.live.gate.checks import Check, CheckSchedule
-from tfdist.live.gate.evidence import Evidence, both_readings
-from tfdist.live.gate.plan import FALLBACK, Comparison, Plan
+from tfdist.live.gate.messages import Comparison, TrafficPlan
 
 Verdict = Literal["promoted", "rejected", "withdrawn", "withdrawn in long runs"]
 
@@ -20,36 +20,13 @@ _RECENT_GROUPS = 100
 _LEAST_COMPARISONS = 10
 _LOG_WEALTH_TO_WITHDRAW = math.log(200)
 
-
-@dataclass
-class GateState:
-    incumbent: str = FALLBACK
-    candidate: str | None = None
-    last_candidate: str | None = None
-    candidates: int = 0
-    promotions: int = 0
-    withdrawals: int = 0
-    for_candidate: list[Evidence] = field(default_factory=both_readings)
-    for_fallback: list[Evidence] = field(default_factory=both_readings)
-    run_seconds: float = 0.0
-    """The length of the runs in which a promoted policy last proved worse. Later candidates are tried in such runs."""
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> GateState:
-        pairs: dict[str, Any] = {
-            key: [Evidence(**one) for one in data[key]] for key in ("for_candidate", "for_fallback")
-        }
-        return cls(**data | pairs)
-
-    @property
-    def counters(self) -> dict[str, int]:
-        return {"candidates": self.candidates, "promotions": self.promotions, "withdrawals": self.withdrawals}
+_SILENT_SECONDS = 10.0
+"""The time after which `BlockMerger` stops waiting for an agent that has sent no report."""
 
 
 class Gate:
+    """Judges the comparisons that agents report, and decides which policy is the incumbent and which is on trial."""
+
     def __init__(self, settings: DeploymentSettings, state: GateState) -> None:
         self.state = state
         self._settings = settings
@@ -63,13 +40,14 @@ class Gate:
         """The length of a trial's units, or 0 if they are single decisions or episodes."""
         return self._settings.block_seconds or self.state.run_seconds
 
-    def plan(self, has_learner: bool, seed: int) -> Plan:
-        """A promoted policy is always compared with the fallback too. During a check, that gets half of the traffic."""
-        state, check = self.state, self._checks.current
+    def plan(self, has_learner: bool, seed: int) -> TrafficPlan:
+        """Returns how agents divide their traffic. A promoted policy is always compared with the fallback too."""
+        state = self.state
+        check = self._checks.current
         challengers = [state.candidate] if state.candidate and not check else []
         challengers += [FALLBACK] if state.incumbent != FALLBACK else []
         seconds = check.run_seconds if check and check.run_seconds else self._block_seconds
-        return Plan(
+        return TrafficPlan(
             incumbent=state.incumbent,
             challengers=tuple(challengers),
             has_learner=has_learner and not check,
@@ -92,17 +70,19 @@ class Gate:
 
     @property
     def progress(self) -> float:
-        """The candidate's evidence, as a share of what it needs."""
+        """The evidence for the candidate, as a fraction of the evidence that a promotion needs."""
         # Candidate k may risk 1 / (k (k + 1)) of the error, and those shares add up to 1.
-        k, error = self.state.candidates, 1 - self._settings.confidence
+        k = self.state.candidates
+        error = 1 - self._settings.confidence
         needed = math.log(max(k * (k + 1), 2) / error)
         return max(min(evidence.log_wealth for evidence in self.state.for_candidate) / needed, 0.0)
 
     def judge(self, comparison: Comparison) -> Verdict | None:
-        """Takes one group's result. A group from a plan that no longer holds is left out."""
+        """Adds one group's result, and returns the verdict that it leads to, if any. Outdated groups are ignored."""
         if comparison.incumbent != self.state.incumbent:
             return None
-        outcomes, check = self._outcomes(comparison), self._checks.current
+        outcomes = self._outcomes(comparison)
+        check = self._checks.current
         if check and self._is_part_of(check, comparison) and self._checks.note_pair(list(map(_gain, outcomes))):
             return self._withdraw(check.run_seconds)
         if not outcomes or comparison.block_seconds != self._block_seconds:
@@ -110,7 +90,8 @@ class Gate:
         for spreads, units in zip(self._spreads, outcomes, strict=True):
             spreads.append(float(np.ptp(units)))
         if len(comparison.totals) > 2:
-            level, is_promoted = float(outcomes[0][1:].mean()), self.state.incumbent != FALLBACK
+            level = float(outcomes[0][1:].mean())
+            is_promoted = self.state.incumbent != FALLBACK
             self._checks.note_group(level, len(comparison.totals), comparison.began, self._block_seconds, is_promoted)
         if comparison.challenger == self.state.candidate:
             return self._judge_candidate(outcomes)
@@ -123,7 +104,9 @@ class Gate:
         """Returns the outcome of each unit that had traffic, with the missing rewards at their worst and their best."""
         self._lowest.append(comparison.lowest)
         self._highest.append(comparison.highest)
-        had_traffic, lowest, highest = comparison.counts > 0, min(self._lowest), max(self._highest)
+        had_traffic = comparison.counts > 0
+        lowest = min(self._lowest)
+        highest = max(self._highest)
         if not (had_traffic[0] and had_traffic[1:].any() and math.isfinite(lowest)):
             return []
         totals = [comparison.totals + bound * comparison.missing for bound in (min(lowest, 0.0), highest)]
@@ -150,7 +133,7 @@ class Gate:
         return None
 
     def _judge_incumbent(self, outcomes: list[np.ndarray]) -> Verdict | None:
-        """The promoted policy is withdrawn if either reading of the missing rewards makes it worse."""
+        """Withdraws the promoted policy if it is worse than the fallback under either reading of missing rewards."""
         for_fallback = self.state.for_fallback
         self._bet(for_fallback, outcomes)
         for evidence in for_fallback:
@@ -179,3 +162,39 @@ def _gain(units: np.ndarray) -> float:
     """Returns how far the challenger's unit lies above the mean of the others, or 0 if they differ only by rounding."""
     is_rounding = np.ptp(units) <= 1e-9 * np.abs(units).max()
     return 0.0 if is_rounding else float((units[0] - units[1:]).mean())
+
+
+class BlockMerger:
+    """Merges the agents' reports of the same blocks of time, which share one random assignment and so count once."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[tuple[float, float, str, str, int], Comparison] = {}
+        self._agents: dict[str, tuple[float, float]] = {}  # (last heard, reported until), by agent
+        self._released_until = -math.inf
+
+    def add(self, agent: str, comparisons: list[Comparison], reported_until: float, now: float) -> list[Comparison]:
+        """Takes one agent's comparisons, and returns those that every agent has now reported, in order."""
+        whole = [comparison for comparison in comparisons if not comparison.block_seconds]
+        for new in comparisons:
+            if new.block_seconds and new.ended > self._released_until:
+                key = (new.ended, new.block_seconds, new.incumbent, new.challenger, len(new.totals))
+                self._waiting[key] = _joined(self._waiting[key], new) if key in self._waiting else new
+        self._agents[agent] = (now, reported_until)
+        if self._waiting or len(self._agents) > 4096:
+            self._agents = {name: heard for name, heard in self._agents.items() if now - heard[0] < _SILENT_SECONDS}
+            until = min(reported for _, reported in self._agents.values())
+            for key in sorted(key for key in self._waiting if key[0] <= until):
+                whole.append(self._waiting.pop(key))
+                self._released_until = max(self._released_until, key[0])
+        return whole
+
+
+def _joined(one: Comparison, other: Comparison) -> Comparison:
+    return replace(
+        one,
+        totals=one.totals + other.totals,
+        counts=one.counts + other.counts,
+        missing=one.missing + other.missing,
+        lowest=min(one.lowest, other.lowest),
+        highest=max(one.highest, other.highest),
+    )

@@ -1,4 +1,4 @@
-"""An agent's side of the gate: it assigns each decision, and gathers the rewards of each group."""
+"""The agent's side of the gate, which assigns each decision to a policy and adds up the rewards of each group."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tfdist.live.gate.plan import LEARNER, Comparison, Plan
+from tfdist.live.gate.messages import LEARNER, Comparison, TrafficPlan
 
 LONGEST_STREAK = 1000
-"""A stream that goes on for more decisions than this is assigned anew."""
+"""The most decisions of one stream that stay with one policy before the stream is assigned again."""
 
 
 @dataclass(slots=True, eq=False)
 class _Unit:
-    group: _Group
+    group: _TrialGroup
     decider: str
     streaks: int = 0
     total: float = 0.0
@@ -32,7 +32,7 @@ class Streak:
     decisions: int = 0
 
     def settle(self, reward: float | None) -> None:
-        """Counts one decision, once its reward has come or never will, and what follows it has been assigned."""
+        """Adds the reward of one finished decision to the streak's unit, or with None counts it as missing."""
         group = self.unit.group
         group.unsettled -= 1
         if reward is None:
@@ -43,8 +43,8 @@ class Streak:
             group.highest = max(group.highest, reward)
 
 
-class _Group:
-    def __init__(self, plan: Plan, number: int, generator: random.Random, now: float) -> None:
+class _TrialGroup:
+    def __init__(self, plan: TrafficPlan, number: int, generator: random.Random, now: float) -> None:
         self.plan = plan
         self.number = number
         self.units = [_Unit(self, plan.incumbent) for _ in range(plan.group_size)]
@@ -55,7 +55,8 @@ class _Group:
             learner.decider = LEARNER
         self.given_units = 0
         self.unsettled = 0
-        self.lowest, self.highest = math.inf, -math.inf
+        self.lowest = math.inf
+        self.highest = -math.inf
         seconds = plan.block_seconds * plan.group_size
         self.began, self.ended = (number * seconds, (number + 1) * seconds) if seconds else (now, now)
 
@@ -77,27 +78,30 @@ class _Group:
 
 
 class Router:
-    """Groups are reported in the order in which they began. In the order of their rewards, a quick one would lead."""
+    """Assigns decisions to policies as a plan says, and reports each group once all its rewards are in.
 
-    def __init__(self, plan: Plan, generator: random.Random) -> None:
+    Groups are reported in the order in which they began, so that a group with quick rewards has no advantage.
+    """
+
+    def __init__(self, plan: TrafficPlan, generator: random.Random) -> None:
         self.plan = plan
         self._generator = generator
-        self._open: _Group | None = None
-        self._waiting: deque[_Group] = deque()
+        self._open: _TrialGroup | None = None
+        self._waiting: deque[_TrialGroup] = deque()
         self._groups = 0
 
-    def follow(self, plan: Plan) -> None:
+    def follow(self, plan: TrafficPlan) -> None:
         if plan != self.plan:
             self.plan = plan
             self._open = None
 
     def stop_trials(self) -> None:
-        """Gives all traffic to the incumbent, for when no trainer is there to judge a trial."""
-        self.follow(Plan(incumbent=self.plan.incumbent))
+        """Gives all traffic to the incumbent, for use while no trainer is there to judge a trial."""
+        self.follow(TrafficPlan(incumbent=self.plan.incumbent))
         self._waiting.clear()
 
     def assign(self, earlier: Streak | None, now: float) -> tuple[str, Streak | None]:
-        """Returns who decides, and the streak to `settle`. `earlier` is the streak of the stream's last decision."""
+        """Returns the name of the policy for a decision, and its streak. `earlier` is the stream's previous streak."""
         plan = self.plan
         if not plan.group_size:
             return plan.incumbent, None
@@ -125,15 +129,15 @@ class Router:
         self._open = group if group.given_units < self.plan.group_size else None
         return group.units[group.given_units - 1]
 
-    def _begin(self, number: int, generator: random.Random, now: float) -> _Group:
-        group = _Group(self.plan, number, generator, now)
+    def _begin(self, number: int, generator: random.Random, now: float) -> _TrialGroup:
+        group = _TrialGroup(self.plan, number, generator, now)
         self._groups += 1
         if self.plan.challengers:
             self._waiting.append(group)
         return group
 
     def take(self, now: float, most: int) -> tuple[list[Comparison], float]:
-        """Returns the groups that are whole, and the time before which no group is left to report."""
+        """Removes and returns the finished groups, with the time before which no group is left to report."""
         if self._open and self.plan.block_seconds and self._open.ended <= now:
             self._open = None
         waiting = self._waiting

@@ -1,4 +1,4 @@
-"""Reads and writes the variables of a `tf.distribute.Server`, each of which holds one snapshot as bytes."""
+"""Reads and writes the variables of a parameter server, each of which holds one snapshot of the weights as bytes."""
 
 from __future__ import annotations
 
@@ -7,11 +7,20 @@ import os
 import socket
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
+from google.protobuf.message import Message
 
-from tfdist.config.addresses import split_address
+from tfdist.cluster.spec import Task
+from tfdist.cluster.wire import chief_pb2 as pb
+from tfdist.cluster.wire import ps_pb2
+from tfdist.cluster.wire.calls import PS, Refused, Unreachable
+from tfdist.cluster.wire.client import Client
+from tfdist.cluster.wire.credentials import Credentials
+from tfdist.config.addresses import join_address, split_address
 from tfdist.core.errors import ClusterError
 from tfdist.core.quiet import import_tensorflow
 from tfdist.core.shutdown import holding_exit
@@ -25,7 +34,7 @@ _SLOWEST_BYTES_PER_SECOND = 5e6
 
 
 class ServerLost(ClusterError):
-    """The parameter server did not answer in time, or holds nothing."""
+    """Raised when a parameter server does not answer in time, or holds no snapshot."""
 
 
 class Variables(Protocol):
@@ -34,10 +43,10 @@ class Variables(Protocol):
     def write(self, name: str, data: bytes) -> None: ...
 
     def read(self, name: str, expected_bytes: int = 0) -> bytes:
-        """Returns no bytes if the variable has not been written. `expected_bytes` lengthens the deadline."""
+        """Returns a variable's bytes, which are empty before the first write. `expected_bytes` extends the deadline."""
 
     def read_head(self, name: str) -> bytes:
-        """Returns the first `HEAD_BYTES` of what `read` would."""
+        """Returns the first `HEAD_BYTES` bytes of a variable."""
 
     def close(self, wait_seconds: float = 0) -> None: ...
 
@@ -54,9 +63,9 @@ class _Calls(NamedTuple):
 
 
 class SessionVariables:
-    """The `Variables` of the TensorFlow server at `target`, which is in this process if there is no `lease_seconds`.
+    """Accesses the variables of a `tf.distribute.Server` through a TensorFlow session of its own.
 
-    It has its own graph and session, so that the process's TensorFlow state is untouched.
+    `lease_seconds` sets the deadlines. Leave it out for a server that runs in this process.
     """
 
     @holding_exit()
@@ -111,7 +120,7 @@ class SessionVariables:
             raise ServerLost(reason.strip().splitlines()[0][:200]) from None
 
     def _connect(self, size: int) -> tf.compat.v1.Session:
-        # Without the filter, it waits for a server at every address in the ClusterSpec.
+        # Without the filter, the session waits for a server at every address in the ClusterSpec.
         config = self._tf.compat.v1.ConfigProto(device_filters=[self._task])
         if self._lease_seconds:
             host, port = split_address(self._target.removeprefix("grpc://"))
@@ -123,8 +132,11 @@ class SessionVariables:
         return self._tf.compat.v1.Session(self._target, self._tf.Graph(), config)
 
     def close(self, wait_seconds: float = 0) -> None:
-        """Closing tells the server, which may be frozen, so it is left to another thread."""
-        session, calls, self._session, self._calls = self._session, self._calls, None, {}
+        """Closes the session in another thread, since a frozen server would block the call."""
+        session = self._session
+        calls = self._calls
+        self._session = None
+        self._calls = {}
         if session is not None:
             thread = threading.Thread(target=_close_quietly, args=(session, calls), name="tfdist-close", daemon=True)
             thread.start()
@@ -132,16 +144,64 @@ class SessionVariables:
 
 
 def _close_quietly(session: tf.compat.v1.Session, calls: dict[str, _Calls]) -> None:
-    """The calls go last: while the session is open, deleting one would wait for the server too."""
+    """Closes a session before deleting its calls, which would otherwise wait for the server."""
     with holding_exit(), contextlib.suppress(Exception):
         session.close()
     calls.clear()
 
 
 def _bypass_proxy(host: str) -> None:
-    """TensorFlow's gRPC takes no channel options, so only the environment can keep it off a proxy."""
+    """Exempts `host` from the HTTP proxy. TensorFlow's gRPC can be told so only through the environment."""
     if any(os.environ.get(name) for name in ("grpc_proxy", "https_proxy", "http_proxy")):
-        setting, fallback = "no_grpc_proxy", "no_proxy"
+        setting = "no_grpc_proxy"
+        fallback = "no_proxy"
         exempt = os.environ.get(setting, os.environ.get(fallback, "")).split(",")
         if host not in exempt:
             os.environ[setting] = ",".join(filter(None, [*exempt, host]))
+
+
+@dataclass(frozen=True)
+class PsConnector:
+    """Opens connections from this process to the parameter servers of its run."""
+
+    credentials: Credentials
+    child_host: str
+    """The host at which this process reaches a ps that the chief has started itself."""
+    scratch: Path | None
+    """The folder in which a ps under the same supervisor has its Unix socket."""
+
+    def connect(self, server: pb.ParameterServer, lease_seconds: float) -> Variables:
+        address = join_address(server.host or self.child_host, server.port)
+        if self.credentials.is_open:
+            return SessionVariables(f"grpc://{address}", server.index, lease_seconds)
+        unix_socket = self.scratch and self.scratch / Task("ps", server.index).name
+        client = Client(address, self.credentials.for_ps(), service=PS, unix_socket=unix_socket)
+        return ServiceVariables(client, lease_seconds)
+
+
+class ServiceVariables:
+    """Accesses the variables of a ps task through its gRPC service, which checks the token."""
+
+    def __init__(self, client: Client, lease_seconds: float) -> None:
+        self._client = client
+        self._lease_seconds = lease_seconds
+
+    def write(self, name: str, data: bytes) -> None:
+        self._call("Write", ps_pb2.WriteRequest(variable=name, data=data), len(data))
+
+    def read(self, name: str, expected_bytes: int = 0) -> bytes:
+        return self._call("Read", ps_pb2.ReadRequest(variable=name), expected_bytes).data
+
+    def read_head(self, name: str) -> bytes:
+        return self._call("Read", ps_pb2.ReadRequest(variable=name, head_only=True), 0).data
+
+    def close(self, wait_seconds: float = 0) -> None:
+        self._client.close()
+
+    def _call(self, name: str, request: Message, size: int) -> Any:
+        try:
+            return self._client.call(name, request, call_seconds(self._lease_seconds, size))
+        except Unreachable as error:
+            raise ServerLost(error.reason) from error
+        except Refused as error:
+            raise ServerLost(str(error)) from error

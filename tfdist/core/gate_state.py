@@ -1,0 +1,87 @@
+"""The state of a live run's gate, which the trainer updates and the run stores in gate.json."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+FALLBACK = ""
+"""The name that stands for an agent's fallback wherever a snapshot's name is expected."""
+
+_STAKES = 0.9 / 2.0 ** np.arange(7)
+"""The fractions of its wealth that each gambler bets. The best fraction is not known, so several are played."""
+
+
+@dataclass
+class Evidence:
+    """The evidence that a challenger is better than the incumbent, as a test by betting (Waudby-Smith and Ramdas,
+    2024).
+
+    A gambler bets that the challenger's unit of traffic beats the mean of the others. That unit was drawn at random, so
+    if the challenger is no better, the bet is fair whatever the rewards do over time. A fair gambler's wealth ever
+    reaches 1 / a with a chance of at most a (Ville's inequality), however often the test is looked at.
+    """
+
+    count: int = 0
+    total: float = 0.0
+    squares: float = 0.0
+    log_wealths: list[float] = field(default_factory=lambda: [0.0] * len(_STAKES))
+
+    def add(self, gain: float, scale: float) -> None:
+        """Adds one comparison, in which the challenger earned `gain` more. `scale` is a bound on the size of `gain`."""
+        self.count = self.count + 1
+        self.total = self.total + gain
+        self.squares = self.squares + gain * gain
+        if scale:
+            self.log_wealths = (self.log_wealths + np.log1p(_STAKES * gain / scale)).tolist()
+
+    def forgive_losses(self) -> None:
+        """Resets each losing gambler's wealth, so that a change is found quickly after a long history (CUSUM)."""
+        self.log_wealths = [max(wealth, 0.0) for wealth in self.log_wealths]
+
+    @property
+    def log_wealth(self) -> float:
+        return float(np.logaddexp.reduce(self.log_wealths)) - math.log(len(_STAKES))
+
+    @property
+    def standard_score(self) -> float:
+        """The mean gain divided by the standard error that it would have if the true gain were 0."""
+        return self.total / math.sqrt(self.squares) if self.squares else 0.0
+
+
+def both_readings() -> list[Evidence]:
+    """Returns two new `Evidence`s: one that takes each missing reward as the worst, and one as the best."""
+    return [Evidence(), Evidence()]
+
+
+@dataclass
+class GateState:
+    """The gate's incumbent and candidate, by snapshot name, with its counters and the evidence so far."""
+
+    incumbent: str = FALLBACK
+    candidate: str | None = None
+    last_candidate: str | None = None
+    candidates: int = 0
+    promotions: int = 0
+    withdrawals: int = 0
+    for_candidate: list[Evidence] = field(default_factory=both_readings)
+    for_fallback: list[Evidence] = field(default_factory=both_readings)
+    run_seconds: float = 0.0
+    """The length of the long runs in which a promoted policy last proved worse, or 0. Later trials use such runs."""
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> GateState:
+        pairs: dict[str, Any] = {
+            key: [Evidence(**one) for one in data[key]] for key in ("for_candidate", "for_fallback")
+        }
+        return cls(**data | pairs)
+
+    @property
+    def counters(self) -> dict[str, int]:
+        return {"candidates": self.candidates, "promotions": self.promotions, "withdrawals": self.withdrawals}
