@@ -167,7 +167,15 @@ def test_no_socket_of_a_live_trainer_serves_a_stranger(tmp_path):
     with Network(tmp_path) as network:
         network.add("trainer")
         address = network.addresses["trainer"]
-        words = [*TFDIST, "train", *SPACES, f"cluster.chief={address}:2222", "directory=run"]
+        words = [
+            *TFDIST,
+            "train",
+            *SPACES,
+            f"cluster.chief={address}:2222",
+            "xla=false",
+            "inference=tensorflow",
+            "directory=run",
+        ]
         command = network.start("trainer", [*without_token(tmp_path / "home"), *words])
         command.until(lambda: "ps" in [task["job"] for task in status_of(tmp_path / "run")["tasks"]], "the ps joined")
         assert closed_sockets(network, "trainer", tmp_path) == [address, "127.0.0.1", "unix", "unix"]
@@ -176,7 +184,13 @@ def test_no_socket_of_a_live_trainer_serves_a_stranger(tmp_path):
 def test_no_socket_of_a_sweep_serves_a_stranger(tmp_path):
     with Network(tmp_path) as network:
         network.add("laptop")
-        sweep = ["env=toys:Match", *QUICK, "workers=1", "directory=sweep", "sweep.space.algorithm.clip=[0.1, 0.2]"]
+        sweep = [
+            "env=strangers:Marked",
+            *QUICK,
+            "workers=1",
+            "directory=sweep",
+            "sweep.space.algorithm.clip=[0.1, 0.2]",
+        ]
         command = network.start("laptop", [*without_token(tmp_path / "home"), *TFDIST, "sweep", *sweep])
         trains(command, tmp_path / "sweep/trial-000")
         assert closed_sockets(network, "laptop", tmp_path) == ["127.0.0.1", "127.0.0.1", "unix", "unix"]

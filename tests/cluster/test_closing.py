@@ -31,14 +31,14 @@ def close_as_a_worker(folder, seconds, deaf=False, **settings):
 
 
 @pytest.mark.parametrize("threads", [False, True])
-def test_an_env_that_hangs_or_raises_in_close_is_named_and_the_others_are_closed(tmp_path, threads):
+def test_an_env_that_fails_to_close_does_not_keep_the_others_open(tmp_path, threads):
     closed, said = close_as_a_worker(tmp_path, [1, 999, -1, 0], env_threads=threads)
     assert closed == [0, 3]
     assert "worker-0: env 1 (toys:Closer) did not close within 2 s" in said
     assert "env 2 (toys:Closer) raised in close" in said
 
 
-def test_an_env_that_cannot_be_interrupted_is_named_and_its_process_killed(tmp_path):
+def test_an_env_that_cannot_be_interrupted_has_its_process_killed(tmp_path):
     closed, said = close_as_a_worker(tmp_path, [0, 999, 0], deaf=True)
     assert closed == [0]
     assert "env 1 (toys:Closer) did not close within 2 s" in said
@@ -54,7 +54,7 @@ def test_a_run_closes_every_env_though_together_they_take_longer_than_one_may(tm
 
 
 @pytest.mark.parametrize(("fault", "said"), [(signal.SIGSTOP, "was frozen for 5 s"), (signal.SIGKILL, "ended with")])
-def test_a_supervisor_that_is_frozen_or_killed_ends_the_run_and_leaves_no_orphan(tmp_path, fault, said):
+def test_a_lost_supervisor_ends_the_run_without_orphans(tmp_path, fault, said):
     settings = {"env": "toys:StartsASimulator", "env_kwargs": {"folder": tmp_path}, "timeouts": {"lease": 5}}
     chief = tfdist.Chief(QUICK, envs_per_worker=1, **settings)
     chief.episodes(1)

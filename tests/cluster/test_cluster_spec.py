@@ -19,12 +19,12 @@ def role(cluster, job, index=0, **listed):
     return task, {job: tasks and list(tasks) for job, tasks in found if tasks is not None}
 
 
-def test_a_full_tf_config_gives_the_role_and_the_cluster():
+def test_a_full_tf_config_is_read_as_it_stands():
     cluster = {"chief": ["c:1"], "ps": ["p:1", "q:1"], "worker": ["w:1"], "evaluator": ["e:1"]}
     assert role(cluster, "ps", 1) == (spec.Task("ps", 1, address="q:1"), cluster)
 
 
-def test_master_is_the_chief_and_so_is_worker_0_if_there_is_none():
+def test_with_no_chief_listed_master_or_worker_0_is_the_chief():
     assert role({"master": ["m:1"], "worker": ["w:1"]}, "master")[0].job == "chief"
     assert role({"worker": ["a:1", "b:1"]}, "worker", 0) == (spec.Task("chief"), {"chief": ["a:1"], "worker": ["b:1"]})
     assert role({"worker": ["a:1", "b:1"]}, "worker", 1)[0] == spec.Task("worker", 0)
@@ -78,7 +78,7 @@ def test_a_bad_tf_config_is_refused_with_the_fix(text, said):
     ],
     ids=["version 2", "version 1"],
 )
-def test_under_a_cpu_quota_the_workers_and_thread_pools_follow_it(tmp_path, monkeypatch, files):
+def test_a_cpu_quota_limits_the_parallelism(tmp_path, monkeypatch, files):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
@@ -120,11 +120,19 @@ def test_any_namespace_may_scrape_the_metrics_but_reach_no_other_port():
     assert [rule["ports"] for rule in rules if "namespaceSelector" in rule["from"][0]] == [[{"port": 9090}]]
 
 
-def test_a_tfjob_outlives_a_failed_worker_has_no_sidecar_and_carries_its_sweep():
-    items = objects(manifests("env=CartPole-v1", "sweep.space.algorithm.epochs=[1, 2]", "--image=i", "--kind=tfjob"))
-    replicas = items[-1]["spec"]["tfReplicaSpecs"]
-    assert replicas["Worker"]["restartPolicy"] == "OnFailure"
-    assert {one["template"]["metadata"]["annotations"]["sidecar.istio.io/inject"] for one in replicas.values()} == {
-        "false"
-    }
-    assert "algorithm.epochs:" in items[0]["data"]["config.yaml"]
+@pytest.fixture(scope="module")
+def tfjob():
+    return objects(manifests("env=CartPole-v1", "sweep.space.algorithm.epochs=[1, 2]", "--image=i", "--kind=tfjob"))
+
+
+def test_a_tfjob_outlives_a_failed_worker(tfjob):
+    assert tfjob[-1]["spec"]["tfReplicaSpecs"]["Worker"]["restartPolicy"] == "OnFailure"
+
+
+def test_a_tfjob_has_no_sidecar(tfjob):
+    annotations = [one["template"]["metadata"]["annotations"] for one in tfjob[-1]["spec"]["tfReplicaSpecs"].values()]
+    assert {one["sidecar.istio.io/inject"] for one in annotations} == {"false"}
+
+
+def test_a_tfjob_carries_its_sweep(tfjob):
+    assert "algorithm.epochs:" in tfjob[0]["data"]["config.yaml"]

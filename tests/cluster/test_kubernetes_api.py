@@ -73,7 +73,7 @@ def create(kubectl, text):
 
 
 @pytest.mark.parametrize("kind", ["job", "tfjob"])
-def test_both_kinds_pass_strict_validation_and_the_restricted_pod_standard(kubectl, kind):
+def test_the_manifests_pass_the_strictest_admission(kubectl, kind):
     if kind == "tfjob":
         schema = os.environ.get("TFDIST_TFJOB_SCHEMA") or pytest.skip("needs TFDIST_TFJOB_SCHEMA")
         kubectl("create", "-f", schema).check_returncode()

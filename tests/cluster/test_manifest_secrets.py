@@ -28,7 +28,7 @@ def test_with_nothing_set_every_pod_gets_the_token_from_a_secret(kind):
     assert token not in str([item for item in items if item["kind"] != "Secret"])
 
 
-def test_the_token_follows_only_the_users_own_token_and_the_name(monkeypatch):
+def test_each_user_gets_one_lasting_token_for_each_name(monkeypatch):
     first = secret_values(render())["run-token"]
     assert secret_values(render("workers=9", "--image=newer"))["run-token"] == first
     assert secret_values(render("--name=other"))["other-token"] != first

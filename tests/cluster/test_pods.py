@@ -87,7 +87,7 @@ def running(folder, *words, secrets=None):
     assert rows(folder / "runs/run/evaluations.jsonl")[-1]["steps"] == 640
 
 
-def test_plain_jobs_train_on_separate_hosts_and_every_task_exits_0(tmp_path):
+def test_plain_jobs_train_to_the_end_on_separate_hosts(tmp_path):
     with running(tmp_path, "workers=1", "worker_processes=2", "metrics_port=9090") as (network, commands):
         assert open_ports(network, "run-ps-0.run", commands["run-ps-0.run"]) == ({2222, 2223}, {2222, 2223})
         commands["run-chief-0.run"].says("worker-0.1 on run-worker-0 joined")
@@ -99,7 +99,7 @@ def test_plain_jobs_train_on_separate_hosts_and_every_task_exits_0(tmp_path):
     assert "Cannot read from" not in commands["run-worker-0.run"].output
 
 
-def test_a_tfjob_with_mutual_tls_serves_only_callers_with_both_a_certificate_and_the_token(tmp_path):
+def test_a_tfjob_with_mutual_tls_serves_only_callers_with_both_credentials(tmp_path):
     secrets = {"tls": make_certificate(tmp_path / "tls", "run-chief-0"), "token": tmp_path / "token"}
     secrets["token"].mkdir()
     (secrets["token"] / "token").write_text("open sesame\n")
@@ -128,7 +128,7 @@ def test_a_tfjob_with_mutual_tls_serves_only_callers_with_both_a_certificate_and
 
 
 @pytest.mark.slow
-def test_a_tfjob_with_two_ps_tasks_and_an_evaluator_goes_on_when_one_ps_is_lost(tmp_path):
+def test_a_tfjob_goes_on_when_one_of_two_ps_tasks_is_lost(tmp_path):
     with running(tmp_path, "--kind=tfjob", "cluster={ps: ['a:1', 'b:1'], evaluator: 'e:1'}") as (_, commands):
         commands["run-chief-0"].says("evaluator-0 on run-evaluator-0 joined")
         commands["run-chief-0"].says("ps-1 on run-ps-1 joined")

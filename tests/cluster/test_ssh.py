@@ -47,7 +47,7 @@ def launch(tmp_path):
         yield lambda *settings: network.start("desk", [*words, *settings], env=env)
 
 
-def test_it_starts_the_tasks_and_stops_them_all_again(launch, tmp_path):
+def test_ctrl_c_stops_every_task_that_the_script_started(launch, tmp_path):
     directory = tmp_path / "it's $(a) `run`"
     command = launch(f"directory={directory}", "steps=1e9")
     command.until(lambda: status_of(directory)["steps"] > 0, "it trained")
@@ -63,6 +63,6 @@ def test_it_starts_the_tasks_and_stops_them_all_again(launch, tmp_path):
 
 
 @pytest.mark.slow
-def test_it_exits_0_when_the_run_has_finished(launch, tmp_path):
+def test_the_script_exits_0_when_the_run_has_finished(launch, tmp_path):
     assert "worker-0 | The run has finished" in launch(f"directory={tmp_path}/run", "steps=640").succeeds()
     assert json.loads((tmp_path / "run/summary.json").read_text())["steps"] == 640

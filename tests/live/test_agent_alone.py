@@ -21,7 +21,12 @@ SPACES = {"observation_space": Box(-1, 1, (2,)), "action_space": Discrete(3, sta
 GOOD = np.zeros(2, np.float32)
 
 
-def test_the_fallback_decides_and_may_take_the_mask():
+@pytest.fixture(autouse=True)
+def closing_at_once(monkeypatch):
+    monkeypatch.setattr("tfdist.live.agent.exchange._CONNECT_SECONDS", 0)
+
+
+def test_the_fallback_may_take_the_mask():
     with tfdist.Agent(free_address(), **SPACES, fallback=lambda observation, mask: 5 + mask.index(True)) as agent:
         decision = agent.act(GOOD, mask=[False, False, True])
         assert (decision.action, decision.policy_version) == (7, None)
@@ -36,7 +41,7 @@ def test_with_no_fallback_a_legal_action_is_drawn():
         assert {agent.act(GOOD, mask=[1, 0, 1]).action for _ in range(60)} == {5, 7}
 
 
-def test_a_malformed_observation_or_an_unknown_id_fails_that_call_alone():
+def test_bad_input_fails_that_call_alone():
     with tfdist.Agent(free_address(), **SPACES) as agent, tfdist.Agent(free_address(), **SPACES) as other:
         first = agent.act(GOOD, stream="s")
         calls = [
@@ -89,7 +94,7 @@ def test_a_cached_policy_serves_until_an_observation_overflows_it(trained, tmp_p
 
 
 def test_a_policy_with_weights_that_are_not_finite_is_never_served(trained):
-    serving, good = SwappablePolicy(np.random.default_rng(0)), trained.snapshot()
+    serving, good = SwappablePolicy(trained.program.spaces, np.random.default_rng(0)), trained.snapshot()
     serving.swap(trained.program, good, "")
     with pytest.raises(tfdist.TfdistError, match="is not served"):
         serving.swap(trained.program, Snapshot.pack("", 1, good.names, [w * np.nan for w in good.weights]), "")

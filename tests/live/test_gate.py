@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 
 import numpy as np
 import pytest
@@ -39,7 +40,7 @@ def router(plan=PLAN, seed=0):
     return Router(plan, random.Random(seed))
 
 
-def test_each_group_gives_one_unit_to_the_learner_and_one_to_the_candidate_at_any_position():
+def test_each_policy_on_trial_gets_one_unit_of_a_group_at_any_position():
     routing = router()
     groups = np.array([routing.assign(None, 0)[0] for _ in range(4000)]).reshape(-1, 4)
     assert ((groups == LEARNER).sum(1) == 1).all()
@@ -66,7 +67,7 @@ def test_agents_give_a_block_of_time_to_the_same_policy():
 @given(
     st.lists(st.none() | st.integers(-9, 9), min_size=12, max_size=12), st.permutations(range(12)), st.integers(0, 9)
 )
-def test_groups_are_reported_whole_and_in_order_however_their_rewards_arrive(rewards, order, seed):
+def test_whole_groups_are_reported_in_order_however_their_rewards_arrive(rewards, order, seed):
     routing, reported = router(seed=seed), []
     assigned = [routing.assign(None, 0) for _ in rewards]
     for position in order:
@@ -80,7 +81,7 @@ def test_groups_are_reported_whole_and_in_order_however_their_rewards_arrive(rew
         assert comparison.missing.tolist() == [reward is None for reward in expected]
 
 
-def test_the_reports_of_one_block_count_once_and_wait_for_each_agent_that_is_heard():
+def test_a_block_counts_once_when_each_agent_has_reported_it():
     merger, reports = BlockMerger(), []
     for seed in range(2):
         routing = router(BLOCKS, seed)
@@ -121,7 +122,7 @@ def test_the_same_reward_for_all_promotes_nothing():
     assert set(Simulation(0).run(lambda *_: 0.1, has_promoted, 4000).verdicts) == {"rejected"}
 
 
-def test_a_promoted_policy_stays_while_it_is_better_and_is_withdrawn_soon_after_it_turns_worse():
+def test_a_promoted_policy_stays_only_until_it_turns_worse():
     def worth(policies):
         return lambda who, generator: generator.gauss(0 if who == "fallback" else policies, 1)
 
@@ -134,7 +135,7 @@ def test_a_promoted_policy_stays_while_it_is_better_and_is_withdrawn_soon_after_
     assert simulation.decisions - turned <= 200
 
 
-def test_a_false_alarm_ends_early_and_leaves_the_gate_alert():
+def test_a_false_alarm_leaves_the_gate_as_it_was():
     def worth(policies, everyones=0):
         return lambda who, generator: generator.gauss(everyones + policies * (who != "fallback"), 1)
 
@@ -201,7 +202,22 @@ def test_a_candidate_whose_answers_go_missing_is_not_promoted_for_those_that_com
     assert not has_promoted(Simulation(0).run(reward, has_promoted, 20_000))
 
 
-def test_the_state_and_the_plan_come_back_as_they_were():
+@pytest.mark.parametrize(
+    ("candidates_reward", "reason"),
+    [
+        (-1.0, r"over 5 comparisons, its reward was 2 below the incumbent's$"),
+        (1.0, r"over 11 comparisons, its reward was only 0 above the incumbent's$"),
+        (None, r"1 below the incumbent's, with each missing reward taken as the worst; 5 of its rewards never came$"),
+    ],
+)
+def test_a_rejection_says_why(candidates_reward, reason):
+    simulation = Simulation(0).run(
+        lambda who, _: candidates_reward if who == "candidate" else 1.0, lambda s: s.verdicts
+    )
+    assert re.search(reason, simulation.gate.describe_rejection())
+
+
+def test_the_stored_state_gives_the_same_gate():
     gate = Simulation(0).run(lambda who, generator: generator.gauss(who == "candidate", 1), has_promoted, 300).gate
     state = GateState.from_json(json.loads(json.dumps(gate.state.to_json())))
     assert Gate(DeploymentSettings(), state).progress == gate.progress > 0

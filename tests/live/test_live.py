@@ -58,7 +58,7 @@ def learned(live):
     live.until(lambda: live.traffic.score > 0.9 and live.agent.stats()["policy_version"] > 12, "it learned")
 
 
-def test_it_serves_by_its_fallback_until_the_trainer_starts_and_then_learns(live, learned, capsys):
+def test_ppo_learns_only_from_the_decisions_that_it_sampled(live, learned, capsys):
     live.until(lambda: live.agent.stats()["versions_behind"] == 0, "it served the newest version")
     stats, status = live.agent.stats(), status_now(live, capsys)
     assert stats["connected"]
@@ -89,17 +89,18 @@ def unpinned(live, learned):
         live.until(lambda: not live.agent.stats()["pinned"], "the pin was released")
 
 
-def test_a_pin_holds_the_served_version_and_pauses_learning_and_a_rollback_goes_further_back(live, rolled_back, capsys):
+def test_a_pin_pauses_on_policy_learning(live, rolled_back, capsys):
     assert Checkpoint.read(live.directory / "checkpoints/pinned.zip").about["env_timeout_seconds"] == 300
     steps = status_now(live, capsys)["steps"]
-    time.sleep(2)
+    decisions = live.agent.stats()["sent"]
+    live.until(lambda: live.agent.stats()["sent"] > decisions + 4 * 128, "several batches were sent")
     assert status_now(live, capsys)["steps"] == steps
     live.until(lambda: status_now(live, capsys)["bottleneck"] == "agents", "it said that it waits for the agents")
     assert main(["pin", live.address, "--version", "999999"]) == 1
     assert "is not kept; these are" in capsys.readouterr().err
 
 
-def test_no_act_fails_when_the_chief_is_killed_and_restarted_and_learning_resumes(live, rolled_back):
+def test_a_restart_of_a_killed_chief_costs_the_service_nothing(live, rolled_back):
     (pinned,) = served_versions(live)
     live.chiefs[0].process.send_signal(signal.SIGKILL)
     live.chiefs[0].leaves_nothing()
@@ -116,13 +117,13 @@ def test_no_act_fails_when_the_chief_is_killed_and_restarted_and_learning_resume
     assert (live.agent.stats()["dropped"], live.agent.stats()["expired"]) == (0, 0)
 
 
-def test_an_agent_with_other_spaces_is_told_so_and_serves_on(live, learned):
+def test_an_agent_with_other_spaces_is_told_so_while_it_serves(live, learned):
     with tfdist.Agent(live.address, observation_space=Box(-1, 1, (2,)), action_space=SPACES["action_space"]) as agent:
         assert "but the policy is for" in wait_until(lambda: agent.stats()["error"], "the refusal")
         assert agent.act([0, 0]).policy_version is None
 
 
-def test_an_agent_of_another_protocol_is_refused_by_name_and_serves_on(live, learned, monkeypatch):
+def test_an_agent_of_another_protocol_is_told_so_while_it_serves(live, learned, monkeypatch):
     monkeypatch.setattr("tfdist.cluster.wire.connection.PROTOCOL", 99)
     with tfdist.Agent(live.address, **SPACES, fallback=lambda _: 1) as agent:
         assert "speaks version 99 of tfdist's protocol" in wait_until(lambda: agent.stats()["error"], "the refusal")
@@ -146,7 +147,7 @@ def test_an_agent_that_does_not_explore_is_told_that_ppo_learns_nothing_from_it(
     assert Checkpoint.read(tmp_path / "served.zip").network_revision == NETWORK_REVISION
 
 
-def test_sigterm_saves_and_ends_a_chief_that_has_no_end(live, unpinned):
+def test_sigterm_saves_a_chief_that_has_no_end(live, unpinned):
     live.chiefs[-1].process.terminate()
     assert live.chiefs[-1].wait(30) == 143
     assert tfdist.load_policy(live.directory).version == rows(live.directory / "metrics.jsonl")[-1]["policy_version"]
@@ -208,7 +209,7 @@ def learns_locally(directory, threshold, spaces=SPACES, **settings):
     return stats
 
 
-def test_a_local_agent_owns_its_trainer_and_serves_its_last_policy_at_once_next_time(tmp_path):
+def test_a_local_agent_serves_its_last_policy_at_once_next_time(tmp_path):
     settings = {**SMALL, "algorithm": {"name": "dqn", **REPLAY, "epsilon": 0.05}}
     stats = learns_locally(tmp_path, 0.9, **settings)
     assert tfdist.load_policy(tmp_path).version >= stats["policy_version"]
@@ -225,7 +226,7 @@ def test_continuous_actions_are_learned_from_a_live_agent(name, tmp_path):
 
 
 @pytest.mark.slow
-def test_impala_learns_from_a_live_agent_and_a_new_run_can_start_from_a_keras_file_or_from_that_run(tmp_path, tf):
+def test_a_live_run_can_start_from_what_impala_learned_with_a_keras_file(tmp_path, tf):
     import keras
 
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(3, kernel_initializer="zeros")])

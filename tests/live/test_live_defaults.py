@@ -33,14 +33,34 @@ def test_a_fallback_is_gated_by_a_trainer_with_no_settings(tmp_path):
         result.policy.act([0])
 
 
-def test_an_agent_with_no_fallback_is_served_directly_beside_one_that_is_gated():
-    with (
-        tfdist.Chief(**SPACES, **SMALL | {"xla": None}) as chief,
-        tfdist.Agent(chief.address, **SPACES, fallback=lambda _: 1) as gated,
-        tfdist.Agent(chief.address, **SPACES) as direct,
-    ):
-        wait_until(lambda: gated.stats()["connected"] and direct.stats()["connected"], "the trainer")
-        assert [[one.act([0]).policy_version for _ in range(100)].count(None) for one in (gated, direct)] == [95, 0]
+@pytest.fixture(scope="class")
+def chief():
+    """A trainer that never updates. Its PPO gets the learner's share of the traffic from the start."""
+    with tfdist.Chief(**SPACES, **SMALL | {"xla": None}) as chief:
+        yield chief
+
+
+def fallback_decisions_of_100(agent):
+    return [agent.act([0]).policy_version for _ in range(100)].count(None)
+
+
+class TestAnIdleTrainer:
+    def test_an_agent_with_no_fallback_is_served_directly_beside_one_that_is_gated(self, chief):
+        with (
+            tfdist.Agent(chief.address, **SPACES, fallback=lambda _: 1) as gated,
+            tfdist.Agent(chief.address, **SPACES) as direct,
+        ):
+            wait_until(lambda: gated.stats()["connected"] and direct.stats()["connected"], "the trainer")
+            assert [fallback_decisions_of_100(one) for one in (gated, direct)] == [95, 0]
+
+    def test_a_policy_on_trial_whose_rewards_hang_loses_its_traffic(self, chief, caplog):
+        with tfdist.Agent(chief.address, **SPACES, fallback=lambda _: 1, reward_timeout=0.5) as agent:
+            wait_until(lambda: agent.stats()["connected"], "the trainer")
+            for decision in [agent.act([0]) for _ in range(200)]:
+                if decision.policy_version is None:
+                    agent.reward(decision.id, 1)
+            wait_until(lambda: "the trial of the newest policy is paused" in caplog.text, "the pause", 4)
+            assert fallback_decisions_of_100(agent) == 100
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ events = st.one_of(
 
 
 @given(st.lists(events, min_size=20, max_size=80), st.sampled_from([3, 1000]), st.sampled_from([None, -7.0]))
-def test_each_decision_ends_in_one_way_with_the_right_reward_and_next_observation(events, capacity, missing):
+def test_each_decision_ends_once_as_the_right_transition(events, capacity, missing):
     ledger, now, sent, episodes = OpenDecisions(capacity, TIMEOUT, missing), 0, [], []
     times, rewards, following, last, members = [], {}, {}, {}, {}  # what a plain reading of the events says
 
@@ -127,7 +127,7 @@ def test_a_reward_that_a_restart_may_have_lost_is_left_out(missing):
 
 
 @pytest.mark.parametrize("timeout", [5, float("inf")])
-def test_memory_stays_bounded_when_no_reward_ever_comes_and_each_stream_is_new(timeout):
+def test_memory_stays_bounded_with_ever_new_streams_that_get_no_reward(timeout):
     ledger = OpenDecisions(100, timeout, None)
     for number in range(5000):
         ledger.open(entry(number, f"client-{number}", now=number))

@@ -61,7 +61,7 @@ def test_each_decision_is_a_row_that_reads_back_as_its_transition(tmp_path):
     assert (rows["action0"] + 1).tolist() == table["action"].tolist()
 
 
-def test_nested_spaces_and_a_reward_that_never_came_are_recorded(tmp_path):
+def test_an_unrewarded_decision_in_nested_spaces_is_recorded(tmp_path):
     observations, actions = (
         Dict(map=Box(0, 255, (2, 2), np.uint8), zone=Discrete(4)),
         Dict(on=MultiBinary(2), rate=Box(0, 4, (1,))),
@@ -74,7 +74,7 @@ def test_nested_spaces_and_a_reward_that_never_came_are_recorded(tmp_path):
     assert (row["action1"], np.isnan(row["reward"])) == (decision.action["rate"], True)
 
 
-def test_what_a_killed_process_leaves_lets_late_rewards_count_and_no_row_comes_twice(tmp_path, writing_when_told):
+def test_a_reward_that_crosses_a_kill_counts_once(tmp_path, writing_when_told):
     with agent_in(tmp_path / "before", fallback=lambda _: 2) as agent:
         paid, late, going_on = agent.act([0, 0]), agent.act([1, 1]), agent.act([2, 2], stream=7)
         agent.reward(paid.id, 0), agent.reward(going_on.id, 2)
@@ -106,7 +106,7 @@ def test_a_decision_that_ends_while_the_rows_are_written_gets_its_row_after_a_ki
         assert (rows["reward"].tolist(), rows["next0"][-1, 0]) == ([0, 1], 2)
 
 
-def test_so_does_one_that_was_on_its_way_to_the_trainer(tmp_path, writing_when_told):
+def test_a_decision_on_its_way_to_the_trainer_gets_its_row_after_a_kill(tmp_path, writing_when_told):
     with agent_in(tmp_path / "before") as agent:
         agent.reward(agent.act([0, 0]).id, 5)
         agent._record.note_packet(agent._decisions.take(1), 1)
@@ -116,9 +116,7 @@ def test_so_does_one_that_was_on_its_way_to_the_trainer(tmp_path, writing_when_t
         assert pd.read_parquet(tmp_path / "after")["reward"].tolist() == [5]
 
 
-def test_a_kill_between_the_rows_and_the_journal_gives_no_second_row_however_many_restarts_follow(
-    tmp_path, writing_when_told, monkeypatch
-):
+def test_a_kill_before_the_journal_is_written_gives_no_second_row(tmp_path, writing_when_told, monkeypatch):
     with agent_in(tmp_path / "0") as agent, monkeypatch.context() as patch:
         late = agent.act([0, 0])
         agent._record._write()
@@ -132,10 +130,14 @@ def test_a_kill_between_the_rows_and_the_journal_gives_no_second_row_however_man
     assert stored(tmp_path / "1")["reward"].tolist() == [0, 1]
 
 
-def test_two_agents_share_a_folder_and_one_with_other_spaces_is_refused(tmp_path):
+def test_two_agents_share_a_folder(tmp_path):
     with agent_in(tmp_path) as one, agent_in(tmp_path) as other:
         one.reward(one.act([0, 0]).id, 1), other.reward(other.act([0, 0]).id, 2)
     assert stored(tmp_path)["reward"].tolist() == [1, 2]
+
+
+def test_a_record_for_other_spaces_is_refused(tmp_path):
+    agent_in(tmp_path).close()
     with pytest.raises(tfdist.ConfigError, match=r"record: .* is for observations"):
         agent_in(tmp_path, action_space=Discrete(2))
 
@@ -179,7 +181,7 @@ def test_a_new_record_is_its_owners_alone(tmp_path):
         assert {path.stat().st_mode & 0o077 for path in [tmp_path / "record", *tmp_path.glob("record/*")]} == {0}
 
 
-def test_float64_features_and_actions_are_kept_exactly_across_a_restart(tmp_path):
+def test_float64_values_are_kept_exactly_across_a_restart(tmp_path):
     spaces = {"observation_space": Box(0, 2e9, (1,), np.float64), "action_space": Box(0, 1, (), np.float64)}
     with agent_in(tmp_path, **spaces, fallback=lambda _: 0.1) as agent:
         decision = agent.act(np.array([1_700_000_001.5]), stream="s")
@@ -251,7 +253,7 @@ def small_disk(tmp_path):
 
 
 @pytest.mark.parametrize("room", [0, 100_000], ids=["full", "low"])
-def test_a_service_starts_on_a_disk_with_no_room_and_records_once_there_is_some(small_disk, room, caplog):
+def test_a_service_that_starts_on_a_disk_with_no_room_records_once_there_is_some(small_disk, room, caplog):
     (small_disk / "filler").write_bytes(bytes(shutil.disk_usage(small_disk).free - room))
     with agent_in(small_disk / "record") as agent:
         agent.reward(agent.act([0, 0]).id, 1)
@@ -262,7 +264,7 @@ def test_a_service_starts_on_a_disk_with_no_room_and_records_once_there_is_some(
     assert stored(small_disk / "record")["reward"].tolist() == [1]
 
 
-def test_the_oldest_files_go_and_no_others(tmp_path, writing_when_told):
+def test_record_bytes_deletes_only_the_records_oldest_files(tmp_path, writing_when_told):
     (tmp_path / "mine.txt").write_text("kept")
     with agent_in(tmp_path, record_bytes=20_000) as agent:
         for number in range(2000):
@@ -300,7 +302,7 @@ def test_the_record_keeps_up_with_a_busy_service(tmp_path, writing_when_told):
         assert (agent.stats()["backlog"], len(pd.read_parquet(tmp_path))) == (20_000, 40_000)
 
 
-def test_so_does_the_joining_of_large_observations():
+def test_joining_large_observations_keeps_up_with_a_busy_service():
     rows = [[np.full((1, 256, 256), number, np.uint8)] for number in range(100)]
     specs = Spaces(Box(0, 255, (256, 256), np.uint8), Discrete(2)).frame_specs
     assert np.array_equal(join_rows(rows, specs)[0], np.concatenate([frame for (frame,) in rows]))

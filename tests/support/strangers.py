@@ -6,6 +6,7 @@ import json
 import os
 import socket
 import sys
+import time
 
 import grpc
 import numpy as np
@@ -36,6 +37,7 @@ class Marked(Match):
 
     def _cue(self):
         super()._cue()
+        time.sleep(0.003)  # so that an endless run leaves the cores to the test
         return OBSERVATION
 
 

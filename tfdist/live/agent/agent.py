@@ -34,6 +34,7 @@ from tfdist.live.agent.journal import float64_leaves, with_exact_leaves
 from tfdist.live.agent.open_decisions import OpenDecision, OpenDecisions
 from tfdist.live.agent.problems import Problems
 from tfdist.live.agent.record import Record
+from tfdist.live.gate.messages import LEARNER
 
 if TYPE_CHECKING:
     from tfdist.cluster.processes.supervised_tasks import SupervisedTasks
@@ -137,12 +138,11 @@ class Agent:
         self._problems = problems = Problems()
         # Ids start at random, so that another agent's is not taken for one of these. They fit a JSON number.
         self._decisions = decisions = OpenDecisions(buffer_size, reward_timeout, missing_reward, secrets.randbits(52))
-        decisions.on_finished.append(_count_for_the_gate)
-        self._deciders = Deciders(np.random.default_rng(), lock)
+        self._deciders = Deciders(spaces, np.random.default_rng(), lock)
 
         cache_path, folder = (None if path is None else Path(path).expanduser().absolute() for path in (cache, record))
         policy_cache = PolicyCache(cache_path, self._deciders, problems)
-        policy_cache.serve(spaces, has_fallback=fallback is not None)
+        policy_cache.serve(has_fallback=fallback is not None)
         client = Client(read_address(address), Credentials.of(config.security))
         with contextlib.ExitStack() as undoing:
             undoing.callback(client.close)
@@ -203,9 +203,9 @@ class Agent:
         _check_stream(stream)
         with self._lock:
             earlier = decisions.latest.get(stream)
-            served, is_learner, streak = self._deciders.assign(earlier.streak if earlier else None, clock)
+            served, decider, streak = self._deciders.assign(earlier.streak if earlier else None, clock)
         try:
-            entry, action = self._decide(served, is_learner, frame, observation, mask)
+            entry, action = self._decide(served, decider == LEARNER, frame, observation, mask)
         except BaseException:
             with self._lock:
                 if streak:
@@ -213,6 +213,7 @@ class Agent:
             raise
         entry.stream = stream
         entry.streak = streak
+        entry.decider = decider
         entry.clock = clock
         if self._exact_features:
             entry.frame = with_exact_leaves(frame, observation, self._spaces.observation, self._exact_features)
@@ -346,11 +347,6 @@ class Agent:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _count_for_the_gate(entry: OpenDecision) -> None:
-    if entry.streak:
-        entry.streak.settle(entry.known_reward)
 
 
 def _positive(name: str, value: Any) -> float:

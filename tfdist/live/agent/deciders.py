@@ -18,6 +18,7 @@ from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.core.errors import ConfigError, TfdistError
 from tfdist.core.experience import Nest
 from tfdist.core.gate_state import FALLBACK
+from tfdist.core.key_order import Reordering, fits_in_any_order
 from tfdist.core.shutdown import holding_exit
 from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import Spaces
@@ -39,7 +40,10 @@ _CACHE_SECONDS = 10.0
 class LoadedPolicy:
     """An inference engine with one snapshot of the weights loaded. Thread-safe."""
 
-    def __init__(self, program: Program, generator: np.random.Generator) -> None:
+    def __init__(self, program: Program, spaces: Spaces, generator: np.random.Generator) -> None:
+        """Makes an engine that takes frames, and gives actions, in the order of the agent's `spaces`."""
+        self._to_policy = Reordering.between(spaces, program.spaces)
+        self._to_agent = Reordering.between(program.spaces, spaces)
         self.program = program
         self._generator = generator
         self._runner = Runner(program, 1, [generator.random()])
@@ -51,9 +55,9 @@ class LoadedPolicy:
 
     @classmethod
     @holding_exit()
-    def of(cls, program: Program, snapshot: Snapshot, generator: np.random.Generator) -> LoadedPolicy:
+    def of(cls, program: Program, snapshot: Snapshot, spaces: Spaces, generator: np.random.Generator) -> LoadedPolicy:
         """Loads a frozen policy, whose weights never change."""
-        served = cls(program, generator)
+        served = cls(program, spaces, generator)
         served.load(snapshot, snapshot.session)
         return served
 
@@ -70,16 +74,23 @@ class LoadedPolicy:
 
     def decide(self, frame: list[np.ndarray], explore: bool) -> tuple[Decisions, tuple[str, int]]:
         """Returns the policy's choice for a batch of one frame, and the session and version of its weights."""
+        if self._to_policy:
+            frame = self._to_policy.frame(frame)
         with self._lock:
             if explore and not self._noise:
                 self._noise = list(self._runner.noise(self._generator, _NOISE_ROWS))
-            return self._runner.act(frame, None, self._noise.pop() if explore else self._no_noise), self._source
+            chosen = self._runner.act(frame, None, self._noise.pop() if explore else self._no_noise)
+            if self._to_agent:
+                chosen.actions = self._to_agent.action(chosen.actions)
+                chosen.env_actions = self._to_agent.action(chosen.env_actions)
+            return chosen, self._source
 
 
 class SwappablePolicy:
     """A policy whose weights can be replaced without a pause: callers use `current` while a spare engine is loaded."""
 
-    def __init__(self, generator: np.random.Generator) -> None:
+    def __init__(self, spaces: Spaces, generator: np.random.Generator) -> None:
+        self._spaces = spaces
         self._generator = generator
         self.current: LoadedPolicy | None = None
         self._spare: LoadedPolicy | None = None
@@ -88,7 +99,7 @@ class SwappablePolicy:
     def swap(self, program: Program, snapshot: Snapshot, session: str) -> None:
         fresh = self._spare
         if fresh is None or fresh.program is not program:
-            fresh = LoadedPolicy(program, self._generator.spawn(1)[0])
+            fresh = LoadedPolicy(program, self._spaces, self._generator.spawn(1)[0])
         fresh.load(snapshot, session)
         self._spare = self.current
         self.current = fresh
@@ -169,8 +180,9 @@ class Deciders:
     The agent's lock guards `router`. Only the agent's background thread calls `add_frozen` and `follow`.
     """
 
-    def __init__(self, generator: np.random.Generator, lock: threading.Lock) -> None:
-        self.learner = SwappablePolicy(generator.spawn(1)[0])
+    def __init__(self, spaces: Spaces, generator: np.random.Generator, lock: threading.Lock) -> None:
+        self.spaces = spaces
+        self.learner = SwappablePolicy(spaces, generator.spawn(1)[0])
         self.router = Router(TrafficPlan(incumbent=LEARNER), random.Random())
         self.frozen: dict[str, LoadedPolicy] = {}
         self.promoted_version: int | None = None
@@ -178,10 +190,11 @@ class Deciders:
         self._lock = lock
 
     def add_frozen(self, program: Program, snapshot: Snapshot) -> None:
-        self.frozen = {**self.frozen, snapshot.name: LoadedPolicy.of(program, snapshot, self._generator.spawn(1)[0])}
+        policy = LoadedPolicy.of(program, snapshot, self.spaces, self._generator.spawn(1)[0])
+        self.frozen = {**self.frozen, snapshot.name: policy}
 
     def follow(self, plan: TrafficPlan, promoted_version: int | None) -> None:
-        """Adopts the trainer's plan. Trials wait until all its policies are loaded, as does a missing incumbent."""
+        """Adopts the trainer's plan. Until all its policies are loaded, there are no trials."""
         frozen = {name: self.frozen[name] for name in plan.frozen_policies if name in self.frozen}
         if lacking := [name for name in plan.frozen_policies if name not in frozen]:
             plan = TrafficPlan(incumbent=FALLBACK if plan.incumbent in lacking else plan.incumbent)
@@ -190,10 +203,10 @@ class Deciders:
             self.promoted_version = promoted_version
             self.router.follow(plan)
 
-    def assign(self, earlier: Streak | None, now: float) -> tuple[LoadedPolicy | None, bool, Streak | None]:
+    def assign(self, earlier: Streak | None, now: float) -> tuple[LoadedPolicy | None, str, Streak | None]:
         """Returns the next decision's policy (None for the fallback), the policy's name, and the streak."""
         name, streak = self.router.assign(earlier, now)
-        return self._policy(name), name == LEARNER, streak
+        return self._policy(name), name, streak
 
     def _policy(self, name: str) -> LoadedPolicy | None:
         return self.learner.current if name == LEARNER else self.frozen.get(name)
@@ -221,7 +234,7 @@ class PolicyCache:
         self._held: tuple[str, bool] | None = None  # the policy's name, and whether it was deployed directly
         self._written_at = -_CACHE_SECONDS
 
-    def serve(self, spaces: Spaces, has_fallback: bool) -> None:
+    def serve(self, has_fallback: bool) -> None:
         """Loads the cached policy, if there is one, so that the agent decides with it before reaching the trainer."""
         if not (self._path and self._path.exists()):
             return
@@ -234,7 +247,8 @@ class PolicyCache:
         program = checkpoint.program
         snapshot = checkpoint.snapshot
         about = checkpoint.about
-        if not program.spaces.fits(spaces):
+        spaces = self._deciders.spaces
+        if not fits_in_any_order(program.spaces, spaces):
             raise ConfigError(
                 f"cache: {self._path} holds a policy for {program.spaces}, not for {spaces}; "
                 "name another file, or for Agent.local another directory"

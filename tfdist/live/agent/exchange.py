@@ -16,14 +16,15 @@ from tfdist.cluster.wire.client import Client
 from tfdist.cluster.wire.connection import Connection
 from tfdist.cluster.wire.transfer import Assembler, PieceSize, next_piece
 from tfdist.core.errors import TfdistError
+from tfdist.core.key_order import Reordering
 from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import Spaces
 from tfdist.live.agent.deciders import Deciders, PolicyCache
 from tfdist.live.agent.open_decisions import OpenDecision, OpenDecisions
-from tfdist.live.agent.outbox import Outbox, Packet, encode_packet
+from tfdist.live.agent.outbox import Outbox, Packet, encode_packet, reorder_packet
 from tfdist.live.agent.problems import Problems
 from tfdist.live.agent.record import Record
-from tfdist.live.gate.messages import decode_plan, encode_comparison
+from tfdist.live.gate.messages import LEARNER, decode_plan, encode_comparison
 from tfdist.policy.program import Program
 from tfdist.reporting.log import package_log
 
@@ -75,6 +76,7 @@ class Exchange:
         self._packing = 0  # the transitions that are on their way from the decisions to the outbox
         self._trainer = pb.Trainer()
         self._program: Program | None = None
+        self._to_trainer: Reordering | None = None
         self._held: dict[int, str] = {}  # the names of the program and of the learner's snapshot, by their content
         self._download = Assembler()
         self._piece_size = PieceSize()
@@ -127,6 +129,21 @@ class Exchange:
                 "end_episode, give no stream to a decision that stands alone, or raise reward_timeout for slow streams."
             )
 
+    def _pause_hanging_policies(self) -> None:
+        """Takes the traffic away from each policy on trial for as long as too many of its rewards are overdue."""
+        deciders = self._state.deciders
+        router = deciders.router
+        with self._state.lock:
+            hanging = self._state.decisions.hanging_policies(router.plan.incumbent, time.monotonic())
+            newly_paused = hanging - router.paused
+            router.paused = hanging
+        for name in newly_paused & {LEARNER, *deciders.frozen}:
+            who = "the newest policy" if name == LEARNER else f"version {deciders.frozen[name].snapshot.version}"
+            self._state.problems.warn(
+                f"the trial of {who} is paused, because its rewards are later than reward_timeout far more often than "
+                "the incumbent's. It gets no traffic until those rewards have come or are given up."
+            )
+
     def _exchange(self, welcome: pb.Welcome) -> None:
         """Calls the trainer again and again, until the trainer forgets this agent or the agent is closed."""
         self._trainer = self._connection.prepare_agent(welcome, self._state.spaces)
@@ -153,7 +170,9 @@ class Exchange:
         state = self._state
         outbox = self.outbox
         self._expire()
-        packet = (outbox.next_packet or self._make_packet()) if last and not last.is_full else None
+        self._pause_hanging_policies()
+        may_send = last and not last.is_full and pb.FeedReply.PROGRAM in self._held  # which gives the order of the keys
+        packet = (outbox.next_packet or self._make_packet()) if may_send else None
         with state.lock:
             comparisons, reported_until = state.deciders.router.take(time.time(), _MOST_COMPARISONS)
             has_sent_all = self._is_closing and not (packet or outbox.next_packet or state.decisions.ready)
@@ -169,7 +188,8 @@ class Exchange:
             reported_until=reported_until,
         )
         if packet and last:
-            request.packet.CopyFrom(next_piece(str(packet.number), packet.data, last.upload, request.piece_bytes))
+            data = reorder_packet(packet.data, self._to_trainer) if self._to_trainer else packet.data
+            request.packet.CopyFrom(next_piece(str(packet.number), data, last.upload, request.piece_bytes))
         began = time.monotonic()
         reply: pb.FeedReply = self._client.call("Feed", request, _CALL_SECONDS)
         self._piece_size.note_call(max(len(request.packet.data), len(reply.download.data)), time.monotonic() - began)
@@ -219,6 +239,7 @@ class Exchange:
         data = self._download.add(reply.download) if reply.HasField("download") else None
         if data and reply.content == pb.FeedReply.PROGRAM:
             self._program = Program.from_files(pb.PrepareReply.FromString(data).files)
+            self._to_trainer = Reordering.between(self._state.spaces, self._program.spaces)
             self._held[reply.content] = reply.download.name
         elif data and reply.content == pb.FeedReply.FROZEN:
             assert self._program

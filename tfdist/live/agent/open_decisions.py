@@ -6,9 +6,12 @@ import itertools
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 
+from tfdist.core.gate_state import FALLBACK
+from tfdist.live.gate.overdue import OverdueWatch, RewardTally
 from tfdist.live.gate.routing import Streak
 
 LATE_TIMEOUTS = 10
@@ -49,6 +52,9 @@ class OpenDecision:
     """True if the learner made the decision with `explore` off."""
     streak: Streak | None = None
     """The streak for which the gate counts this decision's reward, or None outside a trial."""
+    decider: str = FALLBACK
+    """The name, in the trial's plan, of the policy that was given the decision."""
+    reward_tally: RewardTally | None = None
     episode: _EpisodeTally | None = None
     completes: tuple[float, int] | None = None
     """The return and length of the stream's episode, if this decision was the last of it to finish."""
@@ -110,6 +116,7 @@ class OpenDecisions:
         self._missing_reward = missing_reward
         self._first_id: int | None = first_id
         self._recent_rewards: deque[float] = deque(maxlen=_RECENT_REWARDS)
+        self._overdue = OverdueWatch(timeout, LATE_TIMEOUTS * timeout)
 
     def restore(self, entries: Sequence[OpenDecision], first_id: int | None, next_id: int, now: float) -> None:
         """Adds the decisions that an earlier process left. `first_id` is its first id, or None if that is unknown."""
@@ -135,6 +142,8 @@ class OpenDecisions:
         entry.id = number = self.next_id
         self.next_id += 1
         self.counts.decisions += 1
+        if entry.streak:
+            entry.reward_tally = self._overdue.add(entry.decider, entry.time)
         if entry.stream is None:
             entry.following = entry.frame
             entry.terminated = True
@@ -206,6 +215,15 @@ class OpenDecisions:
         is_crowded = 2 * len(self.unrewarded) > self.capacity
         return now - entry.time > self._timeout * (1 if is_crowded else LATE_TIMEOUTS)
 
+    def hanging_policies(self, incumbent: str, now: float) -> frozenset[str]:
+        """Returns the names of the policies on trial whose rewards are overdue clearly more often than the incumbent's.
+
+        The fallback is never among them. There are none if `missing_reward` says that no reward is a good outcome.
+        """
+        hanging = self._overdue.hanging_policies(incumbent, now) - {FALLBACK}
+        missing, recent = self._missing_reward, self._recent_rewards
+        return frozenset() if hanging and missing is not None and recent and missing >= fmean(recent) else hanging
+
     def cut_all_streams(self) -> None:
         """Truncates each open stream. Its episode is not reported, since its return is not known."""
         for stream, entry in list(self.latest.items()):
@@ -236,6 +254,10 @@ class OpenDecisions:
             self.changed.add(entry)
 
     def _finish(self, entry: OpenDecision) -> None:
+        if entry.streak:
+            entry.streak.settle(entry.known_reward)
+        if entry.reward_tally:
+            entry.reward_tally.awaited -= 1
         if tally := entry.episode:
             tally.unfinished -= 1
             tally.total += entry.reward or 0.0

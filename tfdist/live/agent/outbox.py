@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tfdist.cluster.wire import chief_pb2 as pb
-from tfdist.cluster.wire.codec import encode_unrolls
+from tfdist.cluster.wire.codec import decode_unrolls, encode_unrolls
 from tfdist.core.experience import NOT_SAMPLED
+from tfdist.core.key_order import Reordering
 from tfdist.core.spaces import ArraySpec, Spaces
 from tfdist.live.agent.open_decisions import DecisionCounts, OpenDecision
 from tfdist.sampling.unrolls import Unrolls
@@ -98,6 +99,18 @@ def encode_packet(entries: Sequence[OpenDecision], spaces: Spaces) -> bytes:
     episodes = [(entry.reward or 0.0, 1) if entry.stream is None else entry.completes for entry in entries]
     packet.episode_returns.extend([episode[0] for episode in episodes if episode])
     packet.episode_lengths.extend([episode[1] for episode in episodes if episode])
+    return packet.SerializeToString()
+
+
+def reorder_packet(data: bytes, order: Reordering) -> bytes:
+    """Serialises a packet again, for a trainer whose Dict spaces have their keys in another order than the agent's."""
+    packet = pb.Packet.FromString(data)
+    old = decode_unrolls(packet.transitions, order.source, 0, None, [0])
+    new = replace(
+        old, frames=order.frame(old.frames), finals=order.frame(old.finals), actions=order.action(old.actions)
+    )
+    packet.ClearField("transitions")
+    encode_unrolls(new, packet.transitions)
     return packet.SerializeToString()
 
 

@@ -18,10 +18,14 @@ class Problems:
         self._logged_at: dict[str, float] = {}
 
     def report(self, problem: str) -> None:
-        """Logs a problem, and again every ten minutes while it is still being reported."""
+        """Logs a problem as `warn` does, and keeps it as the latest."""
+        self.latest = problem
+        self.warn(problem)
+
+    def warn(self, problem: str) -> None:
+        """Logs a problem, unless the same one was logged in the last ten minutes."""
         now = time.monotonic()
         logged_at = self._logged_at
-        self.latest = problem
         if problem not in logged_at or now - logged_at[problem] > _REPEAT_SECONDS:
             self._logged_at = {**(logged_at if len(logged_at) < _MOST_REMEMBERED else {}), problem: now}
             package_log.warning("tfdist: %s", problem)

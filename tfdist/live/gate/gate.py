@@ -31,6 +31,7 @@ class Gate:
         self.state = state
         self._settings = settings
         self._checks = CheckSchedule()
+        self._candidates_missing_rewards = 0
         self._lowest = deque[float](maxlen=_RECENT_GROUPS)
         self._highest = deque[float](maxlen=_RECENT_GROUPS)
         self._spreads = [deque[float](maxlen=_RECENT_GROUPS) for _ in both_readings()]
@@ -66,6 +67,7 @@ class Gate:
         state.candidate = state.last_candidate = name
         state.candidates += 1
         state.for_candidate = both_readings()
+        self._candidates_missing_rewards = 0
         return True
 
     @property
@@ -94,6 +96,7 @@ class Gate:
             is_promoted = self.state.incumbent != FALLBACK
             self._checks.note_group(level, len(comparison.totals), comparison.began, self._block_seconds, is_promoted)
         if comparison.challenger == self.state.candidate:
+            self._candidates_missing_rewards += int(comparison.missing[0])
             return self._judge_candidate(outcomes)
         return self._judge_incumbent(outcomes) if comparison.challenger == FALLBACK else None
 
@@ -131,6 +134,19 @@ class Gate:
             state.candidate = None
             return "rejected"
         return None
+
+    def describe_rejection(self) -> str:
+        """Returns the reason for the verdict "rejected" that `judge` has just given, as part of a sentence."""
+        as_worst, as_best = self.state.for_candidate
+        evidence = min(as_worst, as_best, key=lambda reading: reading.standard_score)
+        gain = evidence.total / evidence.count
+        result = f"{-gain:.3g} below" if gain < 0 else f"only {gain:.3g} above"
+        reason = f"over {evidence.count:,} comparisons, its reward was {result} the incumbent's"
+        if as_worst.total != as_best.total:
+            reason += f", with each missing reward taken as the {'worst' if evidence is as_worst else 'best'}"
+        if self._candidates_missing_rewards:
+            reason += f"; {self._candidates_missing_rewards:,} of its rewards never came"
+        return reason
 
     def _judge_incumbent(self, outcomes: list[np.ndarray]) -> Verdict | None:
         """Withdraws the promoted policy if it is worse than the fallback under either reading of missing rewards."""

@@ -85,6 +85,8 @@ class Router:
 
     def __init__(self, plan: TrafficPlan, generator: random.Random) -> None:
         self.plan = plan
+        self.paused: frozenset[str] = frozenset()
+        """The names of the policies on trial whose traffic goes to the incumbent for now."""
         self._generator = generator
         self._open: _TrialGroup | None = None
         self._waiting: deque[_TrialGroup] = deque()
@@ -113,7 +115,8 @@ class Router:
         streak.decisions += 1
         streak.unit.group.unsettled += 1
         decider = streak.unit.decider
-        return decider if decider == LEARNER or decider in plan.challengers else plan.incumbent, streak
+        is_on_trial = (decider == LEARNER or decider in plan.challengers) and decider not in self.paused
+        return decider if is_on_trial else plan.incumbent, streak
 
     def _block_at(self, now: float) -> _Unit:
         number, position = divmod(int(now / self.plan.block_seconds), self.plan.group_size)
@@ -132,7 +135,8 @@ class Router:
     def _begin(self, number: int, generator: random.Random, now: float) -> _TrialGroup:
         group = _TrialGroup(self.plan, number, generator, now)
         self._groups += 1
-        if self.plan.challengers:
+        # Leaving a group out is fair only here, before any of its rewards is known.
+        if self.plan.challengers and group.challenger.decider not in self.paused:
             self._waiting.append(group)
         return group
 

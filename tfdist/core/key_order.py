@@ -1,0 +1,57 @@
+"""Converts between spaces that differ only in the order of their Dicts' keys.
+
+A policy takes the leaves of its spaces by position, but a user names them by key, and need not mind their order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from gymnasium.spaces import Dict, Space, Tuple
+
+from tfdist.core.spaces import Layout, Spaces
+
+
+def fits_in_any_order(spaces: Spaces, other: object) -> bool:
+    """Checks whether one policy can serve both spaces, once the keys of their Dicts are put in the same order."""
+    return isinstance(other, Spaces) and _sorted_spaces(spaces).fits(_sorted_spaces(other))
+
+
+def _sorted_spaces(spaces: Spaces) -> Spaces:
+    return Spaces(_sorted_space(spaces.observation.space), _sorted_space(spaces.action.space), spaces.masked)
+
+
+def _sorted_space(space: Space) -> Space:
+    if isinstance(space, Dict):
+        return Dict([(key, _sorted_space(space[key])) for key in sorted(space.spaces)])
+    return Tuple(map(_sorted_space, space.spaces)) if isinstance(space, Tuple) else space
+
+
+class Reordering:
+    """Puts frames and actions that are laid out for the `source` spaces into the order of the `target` spaces."""
+
+    def __init__(self, source: Spaces, target: Spaces) -> None:
+        self.source = source
+        self._observation_positions = _positions(source.observation, target.observation)
+        self._action_positions = _positions(source.action, target.action)
+        starts = np.cumsum([0, *(sum(leaf.choices) for leaf in source.action.leaves)])
+        self._mask_columns = np.concatenate([np.arange(starts[i], starts[i + 1]) for i in self._action_positions])
+
+    @classmethod
+    def between(cls, source: Spaces, target: Spaces) -> Reordering | None:
+        """Returns the reordering for two spaces that fit in any order, or None if their order is the same."""
+        return None if source.fits(target) else cls(source, target)
+
+    def frame(self, frame: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Reorders the observation's leaves, and the columns of the mask, which follow the action's leaves."""
+        leaves = [frame[position] for position in self._observation_positions]
+        return [*leaves, frame[-1].take(self._mask_columns, axis=-1)] if self.source.masked else leaves
+
+    def action(self, action: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [action[position] for position in self._action_positions]
+
+
+def _positions(source: Layout, target: Layout) -> list[int]:
+    paths = [leaf.path for leaf in source.leaves]
+    return [paths.index(leaf.path) for leaf in target.leaves]
