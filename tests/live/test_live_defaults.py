@@ -3,6 +3,7 @@
 import json
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -31,6 +32,31 @@ def test_a_fallback_is_gated_by_a_trainer_with_no_settings(tmp_path):
     assert (json.loads((tmp_path / "run.json").read_text())["algorithm"], result.episodes) == ("dqn", 256)
     with pytest.raises(tfdist.ConfigError, match="serves its agents' fallback"):
         result.policy.act([0])
+
+
+def test_a_half_full_buffer_makes_the_trainer_save(tmp_path):
+    def saves():
+        return {path.stat().st_mtime_ns for path in tmp_path.glob("checkpoints/step-*.zip")}
+
+    def decide(count):
+        for _ in range(count):
+            agent.reward(agent.act([0]).id, 1)
+
+    def serve():
+        wait_until(lambda: agent.stats()["connected"] and status_of(tmp_path)["state"] == "running", "the trainer")
+        earlier = saves()
+        try:
+            decide(60)
+            wait_until(lambda: saves() - earlier, "a save", 20)
+        finally:
+            decide(4)
+
+    address = free_address()
+    settings = {**SPACES, **SMALL, "algorithm": {"name": "dqn", "batch_steps": 64, "unroll_steps": 16}}
+    with tfdist.Agent(address, **SPACES, buffer_size=100) as agent, ThreadPoolExecutor(1) as thread:
+        served = thread.submit(serve)
+        tfdist.train(settings, cluster={"chief": address}, steps=64, directory=tmp_path)
+        served.result()
 
 
 @pytest.fixture(scope="class")

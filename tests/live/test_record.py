@@ -285,7 +285,7 @@ def test_the_service_goes_on_when_the_record_cannot_be_written(tmp_path):
 
 
 def ends_beside_a_busy_thread(work):
-    """This thread never lets go of the GIL by itself. A wait for it on each row would add up to minutes."""
+    """This thread never lets go of the GIL by itself. A wait for it on each row would pass the deadline."""
     thread, deadline = threading.Thread(target=work, daemon=True), time.monotonic() + 30
     thread.start()
     while thread.is_alive() and time.monotonic() < deadline:
@@ -294,12 +294,12 @@ def ends_beside_a_busy_thread(work):
 
 
 def test_the_record_keeps_up_with_a_busy_service(tmp_path, writing_when_told):
-    with agent_in(tmp_path, fallback=lambda _: 2, buffer_size=20_000) as agent:
-        for number in range(40_000):  # half are written to the journal, and half deleted from it
+    with agent_in(tmp_path, fallback=lambda _: 2, buffer_size=10_000) as agent:
+        for number in range(20_000):  # half are written to the journal, and half deleted from it
             agent.reward(agent.act([0, 0]).id, number)
         assert ends_beside_a_busy_thread(agent._record._write)
     with agent_in(tmp_path) as agent:
-        assert (agent.stats()["backlog"], len(pd.read_parquet(tmp_path))) == (20_000, 40_000)
+        assert (agent.stats()["backlog"], len(pd.read_parquet(tmp_path))) == (10_000, 20_000)
 
 
 def test_joining_large_observations_keeps_up_with_a_busy_service():

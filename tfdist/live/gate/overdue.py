@@ -11,9 +11,9 @@ from collections import defaultdict, deque
 from dataclasses import dataclass
 
 _PERIODS_PER_TIMEOUT = 8
-_LEAST_OVERDUE = 3
-_LEAST_EXCESS = 0.05
-"""The least amount by which a policy's fraction of overdue rewards must exceed the incumbent's to count as hanging."""
+# A policy counts as hanging once its excess of overdue rewards reaches all three of these.
+_LEAST_EXCESS = 3
+_LEAST_EXCESS_SHARE = 0.05
 _STANDARD_ERRORS = 3.0
 
 
@@ -46,20 +46,33 @@ class OverdueWatch:
         """Returns the names of the policies whose rewards are overdue clearly more often than the incumbent's."""
         while self._periods and now - self._periods[0][0] > self._longest_wait:
             self._periods.popleft()
-        totals: defaultdict[str, RewardTally] = defaultdict(RewardTally)
+        excesses: defaultdict[str, _Excess] = defaultdict(_Excess)
+        usual = None
         for end, tallies in self._periods:
             if now - end < self._timeout:
                 break
+            usual = tallies.get(incumbent, usual)  # of the same age, since older rewards have had longer to come
             for policy, tally in tallies.items():
-                totals[policy].decisions += tally.decisions
-                totals[policy].awaited += tally.awaited
-        usual = totals.pop(incumbent, None)
-        return frozenset(policy for policy, tally in totals.items() if usual and _is_clearly_worse(tally, usual))
+                if usual and policy != incumbent:
+                    excesses[policy].add(tally, usual)
+        return frozenset(policy for policy, excess in excesses.items() if excess.is_clear)
 
 
-def _is_clearly_worse(tally: RewardTally, usual: RewardTally) -> bool:
-    """Compares two fractions of overdue rewards, by a two-proportion z-test."""
-    excess = tally.awaited / tally.decisions - usual.awaited / usual.decisions
-    pooled = (tally.awaited + usual.awaited) / (tally.decisions + usual.decisions)
-    error = math.sqrt(pooled * (1 - pooled) * (1 / tally.decisions + 1 / usual.decisions))
-    return tally.awaited >= _LEAST_OVERDUE and excess > max(_LEAST_EXCESS, _STANDARD_ERRORS * error)
+@dataclass
+class _Excess:
+    """The number of a policy's overdue rewards beyond what the incumbent would have had, with its variance."""
+
+    decisions: int = 0
+    rewards: float = 0.0
+    variance: float = 0.0
+
+    def add(self, tally: RewardTally, usual: RewardTally) -> None:
+        pooled = (tally.awaited + usual.awaited) / (tally.decisions + usual.decisions)
+        self.decisions += tally.decisions
+        self.rewards += tally.awaited - tally.decisions * usual.awaited / usual.decisions
+        self.variance += pooled * (1 - pooled) * tally.decisions * (1 + tally.decisions / usual.decisions)
+
+    @property
+    def is_clear(self) -> bool:
+        least = max(_LEAST_EXCESS, _LEAST_EXCESS_SHARE * self.decisions, _STANDARD_ERRORS * math.sqrt(self.variance))
+        return self.rewards >= least
