@@ -13,18 +13,7 @@
 #SBATCH --signal B:USR1@120
 set -euo pipefail
 
-# Prints the user's own token, which is made as tfdist would make it, or a new one if the home cannot keep it private.
-own_token() (
-  umask 077
-  file=${HOME:-/dev/null}/.tfdist/token
-  new=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
-  [ -d "${file%/*}" ] || mkdir "${file%/*}" || true
-  if [ ! -e "$file" ] && draft=$(mktemp "$file.XXXXXX"); then
-    echo "$new" >"$draft" && ln "$draft" "$file" || true
-    rm "$draft"
-  fi
-  if [ -s "$file" ] && [ -O "$file" ] && [ -n "$(find -L "$file" -perm 600)" ]; then cat "$file"; else echo "$new"; fi
-) 2>/dev/null
+python=${TFDIST_PYTHON:-python3}
 
 # Waits for the tasks to end. A save that hangs is given up just before the time limit, so that the job still comes back.
 wait_for_the_save() {
@@ -34,7 +23,12 @@ wait_for_the_save() {
   done
 }
 
-export TFDIST_TOKEN=${TFDIST_TOKEN:-$(own_token)}
+# Every task gets this node's token, since the nodes may not share a home.
+if [ -z "${TFDIST_TOKEN:-}" ]; then
+  unset TFDIST_TOKEN
+  TFDIST_TOKEN=$("$python" -c 'from tfdist.cluster.wire.token import find_token; print(find_token(None).text)')
+fi
+export TFDIST_TOKEN
 
 # The signal ends the `wait` below.
 time_is_short=false
@@ -42,7 +36,7 @@ trap 'time_is_short=true' USR1
 
 # --export hands the token on, whatever sbatch was told. The next two keep a worker's exit from killing a chief that saves.
 srun --export=ALL --kill-on-bad-exit=0 --wait=0 --cpus-per-task "${SLURM_CPUS_PER_TASK:-1}" \
-  "${TFDIST_PYTHON:-python3}" -m tfdist task "$@" &
+  "$python" -m tfdist task "$@" &
 step=$!
 wait "$step" && exit 0 || code=$?
 $time_is_short || exit "$code"

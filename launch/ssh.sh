@@ -23,6 +23,7 @@ quote() {
 }
 
 # Prints the user's own token, which is made as tfdist would make it, or a new one if the home cannot keep it private.
+# This is done in the shell, because the machine that runs this script need not have tfdist installed.
 own_token() (
   umask 077
   file=${HOME:-/dev/null}/.tfdist/token

@@ -104,7 +104,7 @@ def test_a_tfjob_with_mutual_tls_serves_only_callers_with_both_credentials(tmp_p
     secrets["token"].mkdir()
     (secrets["token"] / "token").write_text("open sesame\n")
     stranger = make_certificate(tmp_path / "stranger", "run-chief-0")
-    words = ["workers=1", "--kind=tfjob", "--token-secret=token", "--tls-secret=tls"]
+    words = ["workers=1", "inference=tensorflow", "--kind=tfjob", "--token-secret=token", "--tls-secret=tls"]
     with running(tmp_path, *words, secrets=secrets) as (network, commands):
 
         def status(token, keys):

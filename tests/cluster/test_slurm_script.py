@@ -3,6 +3,7 @@
 import os
 import signal
 import stat
+import sys
 
 import pytest
 from processes import ROOT, Command
@@ -31,7 +32,8 @@ def job(tmp_path):
 
     def start(**variables):
         env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "HOME": str(tmp_path), "SLURM_JOB_ID": "7"}
-        env |= {"TFDIST_TOKEN": "", "SAVE_SECONDS": "", "EXIT_CODE": "143", "TIME_LEFT": "1:55", **variables}
+        env |= {"TFDIST_PYTHON": sys.executable, "TMPDIR": str(tmp_path)}
+        env |= {"SAVE_SECONDS": "", "EXIT_CODE": "143", "TIME_LEFT": "1:55", **variables}
         return Command([ROOT / "launch/slurm.sh", "run.yaml"], tmp_path, env)
 
     return start
@@ -46,7 +48,7 @@ def calls_after_the_notice(command, folder):
 
 
 def test_the_tasks_get_the_users_own_token(job, tmp_path):
-    with job(EXIT_CODE="0") as command:
+    with job(EXIT_CODE="0", TFDIST_TOKEN="") as command:
         command.succeeds()
     own = tmp_path / ".tfdist/token"
     assert (tmp_path / "token-of-the-tasks").read_text() == own.read_text()
@@ -54,7 +56,7 @@ def test_the_tasks_get_the_users_own_token(job, tmp_path):
 
 
 def test_without_a_home_the_tasks_get_a_new_token(job, tmp_path):
-    with job(EXIT_CODE="0", HOME=str(tmp_path / "missing")) as command:
+    with job(EXIT_CODE="0", TFDIST_TOKEN="", HOME=str(tmp_path / "missing")) as command:
         assert command.succeeds() == ""
     assert len((tmp_path / "token-of-the-tasks").read_text()) == 65
 

@@ -11,7 +11,13 @@ import pytest
 from network import Network
 from processes import ROOT, is_alive, program, status_of, wait_until
 
-CONFIG = "env: toys:Match\nalgorithm: {batch_steps: 64, unroll_steps: 16, epochs: 1}\nxla: false\nevaluation: false\n"
+CONFIG = """
+env: toys:Match
+algorithm: {batch_steps: 64, unroll_steps: 16, epochs: 1}
+xla: false
+inference: tensorflow
+evaluation: false
+"""
 
 
 @pytest.fixture
