@@ -1,4 +1,4 @@
-"""`Agent`, which makes decisions inside a service while a trainer elsewhere improves its policy."""
+"""The live `Agent` makes decisions inside a service, while a trainer elsewhere improves its policy."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ class Agent:
     """
 
     explore: bool
-    """Whether to sample, rather than take the best action. It may be changed at any time."""
+    """If True, the newest policy samples its actions instead of taking the best one. It can be changed at any time."""
 
     def __init__(
         self,
@@ -119,9 +119,6 @@ class Agent:
         _refuse_oversized_buffer(spaces, buffer_size)
 
         self.explore = explore
-        """If True, the newest policy samples its actions, and otherwise takes the best one. You may change this at any
-        time.
-        """
         self._fallback = Fallback(fallback, spaces, np.random.default_rng())
         self._fallbacks = 0
         self._closed = False

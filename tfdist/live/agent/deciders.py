@@ -1,4 +1,4 @@
-"""Everything that can choose an action for an agent: the policies that it has loaded or cached, and its fallback."""
+"""Holds everything that can choose an agent's action: its loaded and cached policies, and its fallback."""
 
 from __future__ import annotations
 

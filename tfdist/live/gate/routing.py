@@ -26,7 +26,7 @@ class _Unit:
 
 @dataclass(slots=True, eq=False)
 class Streak:
-    """Consecutive decisions of one stream, or one decision that stands alone, which all go to the same policy."""
+    """A run of decisions of one stream that all go to the same policy, or one decision that stands alone."""
 
     unit: _Unit
     decisions: int = 0
