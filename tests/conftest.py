@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from alone import SEED
 from hypothesis import HealthCheck, settings
+from in_process import SEED
 
 from tfdist.core.quiet import import_tensorflow, prefer_onednn
 

@@ -13,8 +13,8 @@ from tfdist.version import __version__
 if TYPE_CHECKING:
     from tfdist import returns
     from tfdist.config.schema import Config
-    from tfdist.core.events import Callback, Evaluation, Result, Saved, Update
-    from tfdist.core.experience import Episode, Experience
+    from tfdist.core.events import Callback, Episode, Evaluation, Result, Saved, Update
+    from tfdist.core.experience import Experience
     from tfdist.live.agent.agent import Agent, Decision
     from tfdist.policy.policy import Policy
     from tfdist.store.finding import load_policy
@@ -61,7 +61,7 @@ _HOMES = {
     "Callback": "core.events",
     "Chief": "training.chief",
     "Config": "config.schema",
-    "Episode": "core.experience",
+    "Episode": "core.events",
     "Evaluation": "core.events",
     "Saved": "core.events",
     "Update": "core.events",

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import toys
-from alone import Alone, unroll
+from in_process import Training, unroll
 
 from tfdist.core.quiet import import_tensorflow
 
@@ -38,7 +38,7 @@ def test_one_huge_reward_leaves_the_scale_of_later_ones_alone_also_after_a_resum
 
 @pytest.mark.parametrize("name", ["ppo", "impala", "a2c"])
 def test_after_one_huge_reward_a_policy_still_learns(name):
-    run = Alone(toys.Match, algorithm={**QUICK, "name": name, "entropy_weight": 0.01}, model={"hidden": [8]})
+    run = Training(toys.Match, algorithm={**QUICK, "name": name, "entropy_weight": 0.01}, model={"hidden": [8]})
     batch = run.batch()
     batch.rewards[3, 0] = 1e9
     run.update(batch)
@@ -50,7 +50,7 @@ def test_after_one_huge_reward_a_policy_still_learns(name):
 def test_sac_still_learns_after_one_huge_reward():
     settings = {"name": "sac", "batch_steps": 64, "learning_starts": 0, "minibatch_steps": 32, "samples_per_insert": 8}
     settings |= {"discount": 0, "learning_rate": 0.01, "initial_temperature": 0.05, "replay_steps": 5000}
-    run = Alone(toys.Push, algorithm=settings, model={"hidden": [16]})
+    run = Training(toys.Push, algorithm=settings, model={"hidden": [16]})
     batch = run.batch()
     batch.rewards[3, 0] = 1e9
     run.update(batch)

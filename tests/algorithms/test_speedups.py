@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 import toys
-from alone import Alone
 from gymnasium.spaces import Box, Discrete
+from in_process import Training
 
 from tfdist.config.loading import load_config
+from tfdist.core.chunk import Unrolls
 from tfdist.core.spaces import Spaces
 from tfdist.policy.blueprint import Blueprint
-from tfdist.sampling.unrolls import Unrolls
 from tfdist.store import tracked
 from tfdist.training.setup import build_algorithm
 
@@ -22,7 +22,7 @@ class Static(toys.Steady):
 
 
 def test_a_cnn_reuses_the_next_rows_value_except_where_an_episode_ends():
-    run = Alone(Static, env_kwargs={"ending": "truncated"}, algorithm={"batch_steps": 20, "unroll_steps": 10})
+    run = Training(Static, env_kwargs={"ending": "truncated"}, algorithm={"batch_steps": 20, "unroll_steps": 10})
     batch, network = run.batch(), run.network
     expected = network(batch.next_observations).value
     assert batch.truncated[:-1].any()
@@ -30,7 +30,7 @@ def test_a_cnn_reuses_the_next_rows_value_except_where_an_episode_ends():
 
 
 def test_compiling_ahead_changes_no_variable():
-    run = Alone(
+    run = Training(
         toys.Match, xla=True, model={"hidden": [4]}, algorithm={"name": "impala", "batch_steps": 8, "unroll_steps": 4}
     )
     weights, state = run.snapshot().sha256(), tracked.capture(run.algorithm.tracked())

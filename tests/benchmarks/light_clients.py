@@ -11,19 +11,18 @@ import gymnasium
 import numpy as np
 
 from tfdist.cluster.processes.resources import allow_open_files
-from tfdist.cluster.ps.client import ServiceVariables
+from tfdist.cluster.ps.variables import ServiceVariables
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import CHANNEL_OPTIONS, CHIEF, PROOF_KEY, PS
 from tfdist.cluster.wire.client import Client
 from tfdist.cluster.wire.connection import host_message
-from tfdist.cluster.wire.credentials import Credentials
-from tfdist.cluster.wire.keys import CERTIFICATE_NAME
+from tfdist.cluster.wire.credentials import CERTIFICATE_NAME, Credentials
 from tfdist.cluster.wire.reports import write_report
 from tfdist.config.sections import SecuritySettings
+from tfdist.core.chunk import Unrolls
 from tfdist.core.spaces import Spaces
 from tfdist.envs.factories import EnvFactory
 from tfdist.sampling.sampler import Sample
-from tfdist.sampling.unrolls import Unrolls
 
 CLIENTS_A_HOST = 8
 CREDENTIALS = Credentials.of(SecuritySettings())

@@ -10,7 +10,7 @@ from tfdist.cluster import spec
 from tfdist.cluster.launch.role import find_role
 from tfdist.cluster.processes import resources
 from tfdist.config.sections import ClusterSettings
-from tfdist.training.device import describe_device
+from tfdist.training.setup import describe_device
 
 
 def role(cluster, job, index=0, **listed):

@@ -20,8 +20,8 @@ from tfdist.cluster.wire.connection import host_message
 from tfdist.cluster.wire.credentials import Credentials
 from tfdist.cluster.wire.reports import write_report
 from tfdist.config.sections import SecuritySettings
+from tfdist.core.chunk import Unrolls
 from tfdist.sampling.sampler import Sample
-from tfdist.sampling.unrolls import Unrolls
 
 SIMULATOR = """
 import gymnasium, numpy as np, os

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import toys
-from alone import code_in
+from in_process import code_in
 from processes import ROOT, Command, free_address, rows, status_of, tfdist_command
 
 import tfdist

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 import tfdist
 from tfdist.cluster.control.coordinator import Coordinator
-from tfdist.cluster.control.evaluation_queue import EpisodeRequest
 from tfdist.cluster.control.membership import ClusterIdentity
 from tfdist.cluster.control.plan import RunPlan
 from tfdist.cluster.processes.exits import Exit
@@ -15,9 +14,11 @@ from tfdist.cluster.spec import place
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import Forgotten, Refused
 from tfdist.cluster.wire.connection import host_message
-from tfdist.core.experience import Episode, Report
+from tfdist.core.events import Episode
+from tfdist.core.experience import Report
 from tfdist.core.snapshot import Snapshot
 from tfdist.envs.pool import CRASH_LOOP
+from tfdist.sampling.sampler import EpisodeRequest
 
 LISTED = {"chief": "a:1", "ps": ["p:1"], "worker": ["b:1", "c:1"]}
 AS_THEY_COME = {"chief": "a:1", "worker": []}

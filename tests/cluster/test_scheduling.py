@@ -4,13 +4,12 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tfdist.cluster.control.evaluation_schedule import EvaluationSchedule, TrainingProgress
-from tfdist.cluster.control.rounds import ReadyEnv, Round
+from tfdist.cluster.control.queues import MAX_QUEUED_BYTES, ReadyEnv, Round, Stream
 from tfdist.cluster.control.slots import SharedSlots
-from tfdist.cluster.control.stream import MAX_QUEUED_BYTES, Stream
-from tfdist.cluster.control.work import BatchRequest
 from tfdist.core.experience import Experience, Report
 from tfdist.core.snapshot import Snapshot
+from tfdist.sampling.batches import BatchRequest
+from tfdist.training.evaluation_schedule import EvaluationSchedule, TrainingProgress
 
 layouts = st.lists(st.integers(1, 4), min_size=1, max_size=5).map(lambda counts: dict(enumerate(counts)))
 hosts = st.lists(st.integers(0, 4), min_size=1, max_size=12)  # the lane of each env

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import BadReport
 from tfdist.cluster.wire.reports import read_report, write_report
+from tfdist.core.chunk import Unrolls
 from tfdist.core.experience import flatten
 from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import Spaces
 from tfdist.policy.program import Graph, Program
 from tfdist.sampling.sampler import Sample
-from tfdist.sampling.unrolls import Unrolls
 
 shapes = st.lists(st.integers(1, 3), max_size=3).map(tuple)
 leaves = st.one_of(

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from alone import SMALL_ENGINE, Alone
 from hypothesis import given
 from hypothesis import strategies as st
+from in_process import SMALL_ENGINE, Training
 
 import tfdist
 from tfdist.cluster.spec import place, spare_workers
@@ -50,7 +50,7 @@ def test_the_number_of_workers_only_changes_how_the_envs_are_spread(envs, worker
 
 @pytest.mark.parametrize("engine", sorted({SMALL_ENGINE, "tensorflow"}))
 def test_with_fixed_rows_an_envs_outputs_are_the_same_in_any_company(engine):
-    run, generator = Alone("Pendulum-v1", inference=engine), np.random.default_rng(0)
+    run, generator = Training("Pendulum-v1", inference=engine), np.random.default_rng(0)
     observations = generator.normal(size=(30, 3)).astype(np.float32)
     noise = Runner(run.program, 30).noise(generator, 1)[0]
 

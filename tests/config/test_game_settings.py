@@ -5,19 +5,19 @@ import gymnasium
 import numpy as np
 import pytest
 import toys
+from tfdist.training.casting import blueprints, refuse_unsuited_settings
 
 import tfdist
 from tfdist.config.loading import load_config
 from tfdist.config.policies import SelfPlaySettings
 from tfdist.config.writing import plain, to_yaml
-from tfdist.core.experience import Episode, Match
+from tfdist.core.events import Episode, Match
 from tfdist.core.snapshot import Snapshot
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.lanes import open_pool
-from tfdist.envs.multiagent.cast import Cast
 from tfdist.envs.watchdog import Watchdog
-from tfdist.training.casting import blueprints, refuse_unsuited_settings
-from tfdist.training.league import League
+from tfdist.policy.mapping import PolicyMapping
+from tfdist.training.self_play import League
 
 FILE = """
 env: games:Guessing
@@ -34,7 +34,7 @@ def cast_of(env=games.Guessing, **settings):
     count = len(env) if isinstance(env, list) else 1
     spaces = open_pool(EnvFactory.for_training(config).resolved(), range(count), range(count), Watchdog()).spaces
     refuse_unsuited_settings(config, spaces)
-    return Cast.of(config, spaces)
+    return PolicyMapping.of(config, spaces)
 
 
 def test_a_policys_settings_stay_merged_over_the_top_level_once_stored(tmp_path):

@@ -4,8 +4,8 @@ import resource
 import time
 
 import pytest
-from alone import pool_of
 from gymnasium.spaces import Box, Discrete, MultiBinary
+from in_process import pool_of
 from processes import tfdist_command
 from toys import Match
 
@@ -13,10 +13,10 @@ import tfdist
 from tfdist.cli import main
 from tfdist.cluster.spec import place
 from tfdist.config.limits import LIMITS
+from tfdist.core.env_spaces import EnvSpaces
 from tfdist.core.events import scores
 from tfdist.core.experience import Report
 from tfdist.core.spaces import Spaces
-from tfdist.envs.multiagent.roster import Roster
 from tfdist.reporting.statistics import RunStatistics
 from tfdist.sampling.evaluation import Played
 from tfdist.training import sizes
@@ -86,7 +86,7 @@ def test_a_worker_task_of_too_many_processes_is_refused(capsys):
 
 def test_a_central_critics_states_count_in_the_size_of_a_batch(monkeypatch):
     monkeypatch.setattr(sizes, "memory_for_one_process", lambda: 4 * 2**30)
-    roster = Roster([Spaces(Box(0, 1, (500,)), Discrete(2))], {f"agent_{n}": 0 for n in range(50)}, crowd=50)
+    roster = EnvSpaces([Spaces(Box(0, 1, (500,)), Discrete(2))], {f"agent_{n}": 0 for n in range(50)}, crowd=50)
     config = tfdist.Config(env="X", workers=1, algorithm={"batch_steps": 4096})
     sizes.refuse_oversized_training(config, place(config), roster)
     config = tfdist.Config(env="X", workers=1, algorithm={"batch_steps": 4096, "central_critic": True})

@@ -2,8 +2,8 @@ import gymnasium
 import numpy as np
 import pytest
 import toys
-from alone import SMALL_ENGINE, Alone, pool_of
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
+from in_process import SMALL_ENGINE, Training, pool_of
 
 import tfdist
 from tfdist.core.spaces import Spaces
@@ -30,7 +30,7 @@ def test_ppo_finds_the_best_policy_for_each_kind_of_space(kind):
     space, best = KINDS.get(kind, KINDS["Discrete"])
     settings, updates = ({**QUICK, "learning_rate": 0.001}, 20) if kind == "image" else (QUICK, 12)
     model = {"hidden": [16], "initial_log_std": -1}
-    run = Alone(toys.Cued(*seen, space, best), algorithm=settings, model=model).train(updates)
+    run = Training(toys.Cued(*seen, space, best), algorithm=settings, model=model).train(updates)
     assert kind != "image" or run.batch().observations.dtype == np.uint8
     policy = run.policy()
     for observation, wanted in zip(seen[1], best, strict=True):
@@ -44,7 +44,7 @@ def test_unbounded_one_sided_asymmetric_and_zero_width_actions_are_finite_and_va
         np.array([-np.inf, 5, -np.inf, -0.1, 2, -3e38]), np.array([np.inf, np.inf, -7, 1e3, 2, 3e38]), dtype=np.float64
     )
     best = [np.array([0, 5, -7, 0, 2, 0])] * 2
-    run = Alone(toys.Cued(Discrete(2), [0, 1], space, best), algorithm=QUICK, inference=SMALL_ENGINE).train(2)
+    run = Training(toys.Cued(Discrete(2), [0, 1], space, best), algorithm=QUICK, inference=SMALL_ENGINE).train(2)
     batch = run.batch()  # the env has checked each action that it got
     assert np.isfinite(batch.actions).all()
     assert np.isfinite(batch.log_probs).all()
@@ -54,7 +54,7 @@ def test_unbounded_one_sided_asymmetric_and_zero_width_actions_are_finite_and_va
 @pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
 def test_a_huge_observation_does_not_outweigh_the_mask(algorithm):
     settings = {"name": algorithm, "batch_steps": 4, "unroll_steps": 4}
-    policy = Alone(toys.Recall, algorithm=settings, model={"activation": "relu"}, inference=SMALL_ENGINE).policy()
+    policy = Training(toys.Recall, algorithm=settings, model={"activation": "relu"}, inference=SMALL_ENGINE).policy()
     for observation in np.random.default_rng(0).normal(size=(10, 2)) * 1e18:
         for greedy in (True, False):
             assert [policy.act(observation, mask=mask, deterministic=greedy) for mask in np.eye(3)] == [0, 1, 2]
@@ -74,7 +74,7 @@ def test_on_taxi_no_masked_action_is_taken_in_training_or_evaluation():
             return self.env.step(action)
 
     taxi = max(name for name in gymnasium.registry if name.startswith("Taxi-"))
-    run = Alone(taxi, env_wrappers=[Strict], algorithm=QUICK, inference=SMALL_ENGINE).train(4)
+    run = Training(taxi, env_wrappers=[Strict], algorithm=QUICK, inference=SMALL_ENGINE).train(4)
     batch = run.batch()
     assert not batch.action_masks.all()
     assert np.take_along_axis(batch.action_masks, batch.actions[..., None], -1).all()

@@ -4,7 +4,7 @@ import shlex
 
 import config_page
 import pytest
-from alone import code_in
+from in_process import code_in
 from processes import ROOT
 
 from tfdist.cli import parsers

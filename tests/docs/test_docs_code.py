@@ -3,7 +3,7 @@
 import gymnasium
 import numpy as np
 import pytest
-from alone import code_in
+from in_process import code_in
 from processes import free_address
 
 import tfdist

@@ -6,7 +6,7 @@ import shutil
 import interface
 import numpy as np
 import pytest
-from alone import Alone
+from in_process import Training
 from processes import ROOT
 from store import RUNS, actions_of
 
@@ -57,7 +57,7 @@ def test_every_command_reads_a_stored_run(stored, capsys):
 @pytest.mark.parametrize("name", RUNS)
 def test_all_of_a_stored_algorithms_state_is_restored_and_it_learns_on(stored, name):
     checkpoint = Checkpoint.read(newest_first(stored / name / "checkpoints")[0])
-    run = Alone(RUNS[name]["env"], config=stored / name / "config.yaml", revision=checkpoint.network_revision)
+    run = Training(RUNS[name]["env"], config=stored / name / "config.yaml", revision=checkpoint.network_revision)
     tracked.assign("model", run.network.variables, checkpoint.snapshot.weights)
     tracked.restore(run.algorithm.tracked(), checkpoint.state, [])
     # Adam's second variable is its learning rate, which follows from the settings and the step.

@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import gymnasium
 import numpy as np
 import pytest
-from alone import AlwaysFirst, pool_of
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from gymnasium.utils import EzPickle
 from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers import TransformObservation, TransformReward
+from in_process import AlwaysFirst, pool_of
 from toys import Match
 
 import tfdist

@@ -6,10 +6,10 @@ import gymnasium
 import numpy as np
 import pytest
 import toys
-from alone import AlwaysFirst, pool_of, unroll
 from dm_env import specs
 from gymnasium.spaces import Box, Discrete
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from in_process import AlwaysFirst, pool_of, unroll
 
 import tfdist
 from tfdist.envs.adapters import adapt

@@ -3,8 +3,8 @@ import tracemalloc
 import numpy as np
 import pytest
 import toys
-from alone import AlwaysFirst, pool_of, unroll
 from gymnasium.spaces import Box, Dict, Discrete
+from in_process import AlwaysFirst, pool_of, unroll
 
 import tfdist
 from tfdist.sampling.evaluation import play

@@ -12,7 +12,7 @@ from processes import is_alive, status_of, tfdist_command, wait_until
 from toys import Puppet
 
 import tfdist
-from tfdist.cluster.processes.logs import MAX_LOG_BYTES
+from tfdist.cluster.processes.supervisor import MAX_LOG_BYTES
 from tfdist.envs.pool import CRASH_LOOP
 from tfdist.reporting.progress import describe
 

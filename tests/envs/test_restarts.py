@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from alone import AlwaysFirst
 from gymnasium.vector import SyncVectorEnv
+from in_process import AlwaysFirst
 from toys import Flaky, Steady
 
 import tfdist

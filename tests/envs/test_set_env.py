@@ -8,13 +8,13 @@ from types import MappingProxyType, SimpleNamespace
 import gymnasium
 import numpy as np
 import pytest
-from alone import AlwaysFirst, pool_of
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from in_process import AlwaysFirst, pool_of
 
 import tfdist
 from tfdist.config import tagged
+from tfdist.core.events import attach_run
 from tfdist.core.experience import Report
-from tfdist.core.run_handle import attach_run
 from tfdist.reporting.statistics import RunStatistics
 from tfdist.sampling.sampler import Sampler
 

@@ -8,10 +8,10 @@ import gymnasium
 import numpy as np
 import pytest
 import toys
-from alone import AlwaysFirst, pool_of
 from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from gymnasium.wrappers import vector
+from in_process import AlwaysFirst, pool_of
 
 import tfdist
 from tfdist.cluster.spec import evaluation_envs

@@ -3,20 +3,20 @@
 import gymnasium
 import numpy as np
 import pytest
-from alone import AlwaysFirst, pool_of, unroll
 from gymnasium.spaces import Box, Dict, Discrete
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 from hypothesis import given
 from hypothesis import strategies as st
+from in_process import AlwaysFirst, pool_of, unroll
 
 import tfdist
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import BadReport
 from tfdist.cluster.wire.reports import read_report, write_report
 from tfdist.core.experience import take_columns
+from tfdist.policy.engines import Decisions
 from tfdist.policy.program import Graph, Program
 from tfdist.sampling.evaluation import play
-from tfdist.sampling.recording import Decisions
 from tfdist.sampling.sampler import Sampler
 
 

@@ -6,8 +6,8 @@ import sys
 import numpy as np
 import pytest
 import toys
-from alone import SMALL_ENGINE, Alone
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from in_process import SMALL_ENGINE, Training
 from processes import Command, free_address, wait_until
 
 import tfdist
@@ -67,7 +67,7 @@ def test_bad_input_fails_that_call_alone():
 
 @pytest.fixture(scope="module")
 def trained():
-    return Alone(
+    return Training(
         toys.Recall,
         algorithm={"batch_steps": 4, "unroll_steps": 4, "normalize_observations": False},
         model={"activation": "relu"},

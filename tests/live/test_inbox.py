@@ -15,13 +15,11 @@ from tfdist.cluster.wire.calls import BadReport
 from tfdist.cluster.wire.transfer import SMALLEST_PIECE, Assembler, PieceSize, next_piece
 from tfdist.core.experience import NOT_SAMPLED
 from tfdist.core.spaces import Spaces
-from tfdist.live.agent.open_decisions import Counts, OpenDecision, OpenDecisions
-from tfdist.live.agent.outbox import Outbox, Packet
-from tfdist.live.agent.packing import encode_packet
-from tfdist.live.trainer.drops import DropWatch
-from tfdist.live.trainer.inbox import Inbox
-from tfdist.live.trainer.packets import decode_packet
-from tfdist.live.trainer.transition_queue import Transitions
+from tfdist.live.agent.open_decisions import DecisionCounts, OpenDecision, OpenDecisions
+from tfdist.live.agent.outbox import Outbox, Packet, encode_packet
+from tfdist.live.trainer.inbox import AgentInbox, Transitions
+from tfdist.live.trainer.service import decode_packet
+from tfdist.live.trainer.source import DropWatch
 
 SPACES = Spaces(Box(-np.inf, np.inf, ()), Discrete(2))
 FRESH, OLD, STALE, ABANDONED = ("now", 9), ("now", 7), ("now", 6), ("an abandoned start", 9)
@@ -37,7 +35,7 @@ def packet(first, sources):
 
 
 def new_inbox(on_policy):
-    return Inbox(SPACES, lag=2, on_policy=on_policy, is_stored=True, lock=threading.RLock())
+    return AgentInbox(SPACES, lag=2, on_policy=on_policy, is_stored=True, lock=threading.RLock())
 
 
 def put(inbox, number, data, sender="agent", session="now"):
@@ -123,7 +121,7 @@ EVENTS = st.sampled_from(["decide"] * 2 + ["send", "hear"] * 3 + ["learn", "save
 
 @given(st.lists(st.tuples(EVENTS, st.sampled_from("ab"), st.integers(1, 5)), min_size=20, max_size=80), st.booleans())
 def test_each_decision_counts_once_wherever_kills_and_lost_replies_fall(events, on_policy):
-    trainer, counts, decided, packets = Trainer(on_policy), Counts(), 0, 0
+    trainer, counts, decided, packets = Trainer(on_policy), DecisionCounts(), 0, 0
     outboxes = {sender: Outbox(counts) for sender in "ab"}
     heard = dict.fromkeys("ab", -1)
 

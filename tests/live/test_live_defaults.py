@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 from processes import free_address, status_of, tfdist_command, wait_until
 from slow_link import slow_link
 
@@ -156,3 +156,21 @@ def test_each_sent_decision_outlasts_kills_of_the_trainer(algorithm, kills, tmp_
     assert agent.stats()["dropped_by_trainer"] == dropped
     if algorithm == "dqn":
         assert sorted(replayed(run)) == decided
+
+
+def test_an_agent_whose_dict_keys_are_in_another_order_works_with_its_trainer():
+    features = [("load", Box(0, 1, (1,))), ("delay", Box(0, 1, (1,)))]
+    choices = [("zone", Discrete(3)), ("backend", Discrete(3))]
+    observation, mask = {"load": [0.25], "delay": [0.75]}, {"zone": [0, 0, 1], "backend": [0, 1, 0]}
+    settings = {**SMALL, "xla": None, "observation_space": Dict(features), "action_space": Dict(choices)}
+    with (
+        tfdist.Chief(**settings) as chief,
+        tfdist.Agent(chief.address, observation_space=Dict(features[::-1]), action_space=Dict(choices[::-1])) as agent,
+    ):
+        wait_until(lambda: agent.stats()["policy_version"] == 0, agent.stats, 30)
+        for _ in range(4):
+            agent.reward((decision := agent.act(observation, mask=mask)).id, 1)
+        batch = next(iter(chief.batches(batch_steps=4, unroll_steps=4)))
+    assert decision.action == {"zone": 2, "backend": 1}
+    assert {key: value.flat[0] for key, value in batch.observations.items()} == {"load": 0.25, "delay": 0.75}
+    assert {key: value.flat[0] for key, value in batch.actions.items()} == decision.action

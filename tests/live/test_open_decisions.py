@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tfdist.core.spaces import Spaces
 from tfdist.live.agent.open_decisions import LATE_TIMEOUTS, OpenDecision, OpenDecisions
 from tfdist.live.agent.outbox import encode_packet
-from tfdist.live.trainer.packets import decode_packet
+from tfdist.live.trainer.service import decode_packet
 
 SPACES = Spaces(Box(-np.inf, np.inf, ()), Discrete(2))
 TIMEOUT = 10

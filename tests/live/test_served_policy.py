@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import shutil
 
 import numpy as np
@@ -13,6 +14,7 @@ from tfdist.cli import main
 from tfdist.config.data import DeploymentSettings
 from tfdist.core.gate_state import FALLBACK
 from tfdist.core.snapshot import Snapshot
+from tfdist.live.gate.messages import Comparison
 from tfdist.live.trainer.deployment import Deployment
 from tfdist.store.checkpoints import read_latest
 from tfdist.store.served import GateFiles, Pins
@@ -121,3 +123,24 @@ def test_a_damaged_pin_leaves_the_fallback_deciding_until_it_is_released(run, mo
     assert incumbent(start(run, mode)) == incumbent(start(run, mode)) == FALLBACK
     start(run, mode).release()
     assert incumbent(start(run, mode)) != FALLBACK
+
+
+def test_the_log_says_why_a_candidate_was_dropped(run, caplog):
+    caplog.set_level(logging.DEBUG)
+    deployment = start(run)
+    deployment.is_trained = True
+    plan = deployment.exchange("agent", True, [], 0).plan
+    worse = Comparison(
+        incumbent=plan.incumbent,
+        challenger=plan.challengers[0],
+        totals=np.array([0.0, 1, 1]),
+        counts=np.ones(3),
+        missing=np.array([1, 0, 0]),
+        lowest=1,
+        highest=1,
+        began=0,
+        ended=0,
+        block_seconds=plan.block_seconds,
+    )
+    deployment.exchange("agent", True, [worse] * 50, 0)
+    assert re.search(r"dropped version \d+: .* below the incumbent's.* of its rewards never came", caplog.text)

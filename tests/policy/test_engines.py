@@ -4,8 +4,8 @@ import gymnasium
 import numpy as np
 import pytest
 import toys
-from alone import SMALL_ENGINE, Alone, pool_of
 from gymnasium.spaces import Discrete
+from in_process import SMALL_ENGINE, Training, pool_of
 
 from tfdist.policy import engines
 from tfdist.sampling.evaluation import play
@@ -14,7 +14,7 @@ from tfdist.sampling.sampler import Sampler
 
 @pytest.fixture(scope="module", params=sorted({SMALL_ENGINE, "tensorflow"}))
 def run(request):
-    return Alone("Pendulum-v1", inference=request.param)
+    return Training("Pendulum-v1", inference=request.param)
 
 
 @pytest.mark.parametrize("fixed", [False, True])
@@ -52,7 +52,7 @@ class FromFive(toys.Match):
 
 
 def test_a_vector_env_gets_real_actions_for_the_envs_whose_episodes_have_ended():
-    run = Alone(FromFive)
+    run = Training(FromFive)
     pool = pool_of(lambda num_envs: gymnasium.vector.SyncVectorEnv([FromFive] * num_envs), 3, vector_env=True)
     runner = engines.Runner(run.program, 3)
     runner.load(run.snapshot())

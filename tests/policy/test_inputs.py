@@ -6,8 +6,8 @@ import gymnasium
 import numpy as np
 import pytest
 import toys
-from alone import Alone
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+from in_process import Training
 
 from tfdist.config.loading import load_config
 from tfdist.core.quiet import import_tensorflow
@@ -98,7 +98,7 @@ def test_everything_but_flags_or_large_images_is_normalised():
 @pytest.mark.parametrize(("dtype", "values"), [(np.int64, [50_000, 50_002]), (np.float32, [1e-8, 2e-8])])
 def test_a2c_learns_from_features_of_extreme_sizes_once_they_are_normalised(dtype, values):
     env = cued(Box(0, 10**6, (1,), dtype), np.array(values, dtype)[:, None])
-    assert Alone(env, algorithm={**NORMALIZED, "name": "a2c"}, model=TINY).train(15).mean_return() == 0
+    assert Training(env, algorithm={**NORMALIZED, "name": "a2c"}, model=TINY).train(15).mean_return() == 0
 
 
 def test_integers_that_a_model_reads_as_indices_are_not_normalised():
@@ -168,7 +168,7 @@ def test_a_model_that_rescales_its_input_gets_no_warning_of_its_size():
 def test_the_size_of_features_is_checked_under_each_kind_of_algorithm(name):
     env = cued(Dict(price=Box(0, 1e6, (1,))), [{"price": [1e3]}, {"price": [3e3]}])
     settings = {**QUICK, "name": name, "normalize_observations": False}
-    (warning,) = Alone(env, algorithm=settings, model={"hidden": []}).train(3).network.warnings
+    (warning,) = Training(env, algorithm=settings, model={"hidden": []}).train(3).network.warnings
     assert "observation['price'][0] has a size of about" in warning
 
 
@@ -194,7 +194,7 @@ def test_one_huge_observation_leaves_the_normaliser_alone(at, as_tensor):
 
 def test_a_choice_among_100000_is_learned_without_a_row_of_that_width():
     space = Discrete(100_000, start=5)
-    run = Alone(cued(space, [5, 100_004]), algorithm={**QUICK, "name": "impala"}, model=TINY)
+    run = Training(cued(space, [5, 100_004]), algorithm={**QUICK, "name": "impala"}, model=TINY)
     assert run.network.model.encoder(tf.constant([5])).shape[1] < 100
     assert run.train(10).mean_return() == 0
 
@@ -210,7 +210,7 @@ def test_many_small_choices_are_one_hot_as_gymnasium_flattens_them():
 def test_500_dict_keys_reach_their_first_update_within_a_minute_of_cpu():
     space = Dict({f"key{i}": Discrete(3) if i % 2 else Box(-1, 1, (1,)) for i in range(500)})
     start = time.process_time()
-    Alone(cued(space, [space.sample()] * 2), algorithm=NORMALIZED, xla=None, inference="auto").train(1)
+    Training(cued(space, [space.sample()] * 2), algorithm=NORMALIZED, xla=None, inference="auto").train(1)
     assert time.process_time() - start < 60
 
 

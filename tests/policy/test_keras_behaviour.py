@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 import toys
-from alone import Alone, keras_settings
+from in_process import Training, keras_settings
 
 import tfdist
 from tfdist.core.experience import flatten
@@ -46,7 +46,7 @@ def test_each_algorithm_learns_under_a_global_precision_policy(precision, name):
     env, settings = ALGORITHMS[name]
     memory = "gru" if name == "impala" else None
     with keras_settings(precision):
-        run = Alone(env, algorithm={**settings, "name": name}, model={"hidden": [16], "memory": memory}).train(40)
+        run = Training(env, algorithm={**settings, "name": name}, model={"hidden": [16], "memory": memory}).train(40)
     assert run.network.model.action_tower[0].dtype_policy.name == precision
     assert run.mean_return() > 4
     assert all(np.isfinite(array).all() for array in tracked.capture(run.algorithm.tracked()).values())
@@ -63,13 +63,13 @@ class Faint(layers.Layer):
 def test_gradients_too_small_for_float16_still_move_the_weights(name):
     first = layers.Dense(2, kernel_initializer="zeros", dtype="mixed_float16")
     model = keras.Sequential([keras.Input((1,)), first, Faint(dtype="float32")])
-    Alone(toys.Match, model=model, algorithm={**SIZES, "name": name}).train(2)
+    Training(toys.Match, model=model, algorithm={**SIZES, "name": name}).train(2)
     assert np.abs(first.kernel.numpy()).min() > 0
 
 
 def test_a_workers_float16_overflow_only_skips_the_step():
     model = keras.Sequential([keras.Input((1,)), layers.Dense(2, dtype="mixed_float16"), layers.Rescaling(1.0)])
-    run = Alone(lambda: toys.Steady(), model=model, algorithm={**SIZES, "name": "a2c"})
+    run = Training(lambda: toys.Steady(), model=model, algorithm={**SIZES, "name": "a2c"})
     algorithm, before = run.algorithm, run.snapshot()
     algorithm.optimizer.loss_scale.value.assign(2.0**24)
     arguments = np.float32(algorithm.arguments(0))
@@ -85,9 +85,9 @@ def test_a_workers_float16_overflow_only_skips_the_step():
 @pytest.mark.parametrize("precision", ["float16", "bfloat16"])
 def test_variables_in_half_precision_are_refused_with_the_policy_to_use(precision):
     with keras_settings(precision), pytest.raises(tfdist.ConfigError, match=f"Use the mixed_{precision} policy"):
-        Alone(toys.Match)
+        Training(toys.Match)
     with pytest.raises(tfdist.ConfigError, match=f"kernel is {precision}.*Use the mixed_{precision} policy"):
-        Alone(toys.Match, model=keras.Sequential([layers.Dense(2, dtype=precision)]))
+        Training(toys.Match, model=keras.Sequential([layers.Dense(2, dtype=precision)]))
 
 
 def recurrent_with_penalties(library):
@@ -116,14 +116,14 @@ def recurrent_with_penalties(library):
 )
 def test_each_kind_of_penalty_takes_effect_in_a_recurrent_model(library, name):
     model = recurrent_with_penalties(__import__(library))
-    Alone(toys.Steady, model=model, algorithm={**SIZES, "name": name}).train(2)
+    Training(toys.Steady, model=model, algorithm={**SIZES, "name": name}).train(2)
     assert max(layer.kernel.numpy().item() for layer in model.unused) < 0.99
 
 
 @pytest.mark.parametrize("library", ["keras", pytest.param("tf_keras", marks=pytest.mark.slow)])
 def test_a_users_loss_reads_the_mean_penalty_of_a_recurrent_models_steps(library):
     model = recurrent_with_penalties(__import__(library))
-    run = Alone(toys.Steady, model=model, algorithm=SIZES)
+    run = Training(toys.Steady, model=model, algorithm=SIZES)
     kernels = [0.5, 0.7, 0.9]
     for layer, kernel in zip(model.unused, kernels, strict=True):
         layer.kernel.assign([[kernel]])
@@ -143,7 +143,7 @@ def test_a_users_loss_reads_the_mean_penalty_of_a_recurrent_models_steps(library
 
 def test_an_rnns_dropout_is_on_in_training_only():
     model = keras.Sequential([layers.RepeatVector(2), layers.GRU(16, dropout=0.5, unroll=True), layers.Dense(2)])
-    network, ones = Alone(toys.Match, model=model, algorithm=SIZES).network, np.ones((64, 1), np.float32)
+    network, ones = Training(toys.Match, model=model, algorithm=SIZES).network, np.ones((64, 1), np.float32)
     acting, learning = (np.ptp(network(ones, training=mode).parameters[0]["logits"][:, 0]) for mode in (False, True))
     assert acting < 1e-6 < learning
 
@@ -152,7 +152,7 @@ def warnings_of(*hidden, compiled=False, **settings):
     model = keras.Sequential([keras.Input((1,)), *hidden, layers.Dense(2)])
     if compiled:
         model.compile(keras.optimizers.SGD(0.5))
-    return Alone(toys.Match, model=model, algorithm={**SIZES, **settings}).network.warnings
+    return Training(toys.Match, model=model, algorithm={**SIZES, **settings}).network.warnings
 
 
 @pytest.mark.parametrize("name", ["ppo", "dqn"])
@@ -177,7 +177,7 @@ def test_a_gpu_does_not_change_the_graphs_for_workers(monkeypatch):
         first = {"data_format": "channels_first"}
         image = layers.DepthwiseConv2D(1, **first)(layers.Conv2D(2, 1, **first)(layers.Reshape((3, 1, 1))(window)))
         joined = layers.Concatenate()([layers.LSTM(2)(window), layers.GRU(2)(window), layers.Flatten()(image)])
-        run = Alone(toys.Match, model=keras.Model(x, layers.Dense(2)(joined)), algorithm={**SIZES, "name": "a2c"})
+        run = Training(toys.Match, model=keras.Model(x, layers.Dense(2)(joined)), algorithm={**SIZES, "name": "a2c"})
         graphs = [run.program.graph, trace_function(run.algorithm.on_workers, run.network, 8, 4).graph]
         parsed = [tf.compat.v1.GraphDef.FromString(graph.graph_def) for graph in graphs]
         return [[node.op for node in graph.node] for graph in parsed], run, graphs[1]

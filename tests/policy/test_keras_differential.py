@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 import gymnasium
 import numpy as np
 import pytest
-from alone import SMALL_ENGINE, Alone, keras_settings
 from gymnasium.spaces import Box
+from in_process import SMALL_ENGINE, Training, keras_settings
 
 import tfdist
 from tfdist.core.quiet import import_tensorflow
@@ -180,7 +180,7 @@ def test_each_place_that_runs_a_policy_gives_the_chiefs_outputs(name, tmp_path):
     case.space.seed(1)
     observations = np.stack([case.space.sample() for _ in range(ROWS)])
     with keras_settings(case.precision, case.data_format):
-        run = Alone(
+        run = Training(
             lambda: Random(case.space), model=case.model(), algorithm={**settings, "name": "impala"}, inference=engine
         )
         untrained = outputs_of(run.network, observations)

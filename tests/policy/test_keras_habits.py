@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 import toys
-from alone import Alone
+from in_process import Training
 
 import tfdist
 from tfdist.core.experience import flatten
@@ -169,7 +169,7 @@ def update_as_a_cluster_does(run):
 def test_each_habit_takes_effect(kind, name, habits, tmp_path):
     hidden = {habit: HABITS[habit].layer() for habit in habits}
     model = KINDS[kind](hidden.values())
-    run = Alone(toys.Match, model=model, algorithm={"name": name, **ALGORITHMS[name]})
+    run = Training(toys.Match, model=model, algorithm={"name": name, **ALGORITHMS[name]})
     metrics = update_as_a_cluster_does(run)
     assert [habit for habit, layer in hidden.items() if not HABITS[habit].took_effect(layer)] == []
     assert float(metrics.get("approx_kl", 0)) < 1e-9, "the learner's policy is not the one that acted"
@@ -190,13 +190,13 @@ def test_each_habit_takes_effect(kind, name, habits, tmp_path):
 @pytest.mark.parametrize("name", ["ppo", pytest.param("impala", marks=pytest.mark.slow)])
 def test_the_first_minibatchs_ratio_is_1_in_each_update(name):
     model = sequential([layers.BatchNormalization(momentum=0.5), layers.Dropout(0.5)])
-    run = Alone(toys.Match, model=model, algorithm={"name": name, **ALGORITHMS[name]})
+    run = Training(toys.Match, model=model, algorithm={"name": name, **ALGORITHMS[name]})
     assert max(run.update(run.batch())["approx_kl"] for _ in range(3)) < 1e-9
 
 
 def test_batch_normalisation_follows_the_observations_at_the_pace_of_the_gradient_steps():
     norm = layers.BatchNormalization(momentum=0.9)
-    run = Alone(
+    run = Training(
         toys.Match, model=keras.Sequential([norm, layers.Dense(2)]), algorithm={**SIZES, "epochs": 7, "target_kl": 1e9}
     )
     batch = run.batch()
@@ -211,7 +211,7 @@ def test_a_functional_tf_keras_model_with_state_takes_an_activity_regulariser(na
     observation, state = tf_keras.Input((1,)), tf_keras.Input((STATE,), name="state")
     aside = tf_keras.layers.Dense(1, kernel_initializer="ones", activity_regularizer="l2")
     outputs = {"logits": tf_keras.layers.Dense(2)(observation), "value": 0 * aside(observation), "state": state + 1}
-    run = Alone(toys.Match, model=tf_keras.Model([observation, state], outputs), algorithm={"name": name, **SIZES})
+    run = Training(toys.Match, model=tf_keras.Model([observation, state], outputs), algorithm={"name": name, **SIZES})
     update_as_a_cluster_does(run)
     assert aside.kernel.numpy().item() < 0.999
 
@@ -224,4 +224,4 @@ def test_a_functional_models_state_may_be_any_of_its_inputs(order):
     model = keras.Model(inputs, {"logits": layers.Dense(2)(memory), "state": next_state})
     cues, states = tf.constant([[1.0], [-1.0]]), tf.constant([[0.1, 0.2], [0.3, 0.4]])
     expected = model([states, cues] if order == "first" else {"observation": cues, "state": states})["state"]
-    np.testing.assert_allclose(Alone(toys.Match, model=model, algorithm=SIZES).network(cues, states).state, expected)
+    np.testing.assert_allclose(Training(toys.Match, model=model, algorithm=SIZES).network(cues, states).state, expected)

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import toys
-from alone import SMALL_ENGINE, Alone
 from gymnasium.spaces import Box, MultiDiscrete
+from in_process import SMALL_ENGINE, Training
 
 import tfdist
 from tfdist.core.quiet import import_tensorflow
@@ -67,7 +67,7 @@ def legacy():
 @pytest.mark.parametrize("make", [Subclassed, functional, Module, legacy])
 def test_each_kind_of_model_learns_a_policy_that_workers_reproduce(make):
     model = make if make is functional else make()
-    run = Alone(toys.Match, model=model, algorithm=QUICK, inference="auto").train(10)
+    run = Training(toys.Match, model=model, algorithm=QUICK, inference="auto").train(10)
     assert run.mean_return() == 5
     assert make is functional or run.network.model is model
     assert make is Module or run.program.engine == SMALL_ENGINE
@@ -88,7 +88,7 @@ def test_one_softmax_for_each_choice_is_read_as_probabilities(joined):
     model = keras.Model(inputs, keras.layers.Concatenate()(heads) if joined else heads)
     env = toys.Cued(Box(0, 9, (1,)), [[9], [9]], MultiDiscrete([3, 2]), [[0, 0]] * 2)
     batch, (chances,) = (
-        Alone(env, model=model, algorithm=QUICK).batch(),
+        Training(env, model=model, algorithm=QUICK).batch(),
         tf.concat(model(np.float32([[9]])), -1).numpy(),
     )
     expected = chances[batch.actions[..., 0]] * chances[3 + batch.actions[..., 1]]
@@ -99,7 +99,7 @@ def test_an_output_that_is_not_read_is_named_if_tfdist_adds_a_part():
     def warnings(*names):
         inputs = keras.Input((1,))
         outputs = {"logits": keras.layers.Dense(2)(inputs), **{name: keras.layers.Dense(1)(inputs) for name in names}}
-        return Alone(toys.Match, model=keras.Model(inputs, outputs), algorithm=QUICK).network.warnings
+        return Training(toys.Match, model=keras.Model(inputs, outputs), algorithm=QUICK).network.warnings
 
     assert "nothing reads its output 'values', and tfdist adds its own 'value'" in warnings("values")[0]
     assert warnings("value", "extra") == []
@@ -123,7 +123,7 @@ class Eager(keras.layers.Layer):
 )
 def test_a_model_that_cannot_be_used_gets_an_error_that_names_the_cause(layers, said):
     with pytest.raises(tfdist.ConfigError, match=said):
-        Alone(toys.Match, model=keras.Sequential(layers()))
+        Training(toys.Match, model=keras.Sequential(layers()))
 
 
 @pytest.mark.parametrize("shape", [(), (3,), (2, 3)], ids=str)

@@ -13,14 +13,11 @@ import tfdist
 from tfdist.cli import parsers
 from tfdist.config.algorithms import BUILT_IN
 from tfdist.config.policies import PolicySettings, SelfPlaySettings
-from tfdist.config.sections import SECTIONS
-from tfdist.config.sweep import Range
+from tfdist.config.sections import SECTIONS, Range
 from tfdist.config.values import Schedule, Section
 from tfdist.config.writing import plain
-from tfdist.core.events import Saved, Update
-from tfdist.core.experience import Episode
+from tfdist.core.events import Episode, Event, RunHandle, Saved, Update
 from tfdist.core.quiet import import_tensorflow
-from tfdist.core.run_handle import Event, RunHandle
 from tfdist.offline.estimation import Estimate
 from tfdist.policy.policy import Actor
 from tfdist.sweeps.results import SweepResult, Trial

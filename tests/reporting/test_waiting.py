@@ -3,10 +3,10 @@
 import time
 
 import pytest
+from tfdist.cluster.worker.waiting import WaitingShare
 
 import tfdist
 from tfdist.cluster.processes.resources import seconds_blocked
-from tfdist.cluster.worker.waiting import WaitingShare
 from tfdist.core.experience import Report
 from tfdist.reporting.statistics import RunStatistics
 from tfdist.reporting.summary import advice

@@ -1,6 +1,6 @@
 """An evaluation can be split among workers."""
 
-from alone import AlwaysFirst, pool_of
+from in_process import AlwaysFirst, pool_of
 
 from tfdist.sampling.evaluation import join_shares, play
 

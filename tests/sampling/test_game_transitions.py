@@ -10,22 +10,22 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tfdist.envs.multiagent.sampler import GameEvaluator, GameSampler, PastOpponents
+from tfdist.envs.multiagent.teams import RandomTeam
+from tfdist.envs.multiagent.unroll_queue import UnrollQueue
+from tfdist.policy.policy_set import PolicySet
 
 import tfdist
-from tfdist.cluster.control.work import Batch
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import BadReport
 from tfdist.cluster.wire.reports import read_report, write_report
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.lanes import open_pool
-from tfdist.envs.multiagent.cast import Cast
-from tfdist.envs.multiagent.sampler import GameEvaluator, GameSampler, PastOpponents
-from tfdist.envs.multiagent.teams import RandomTeam
-from tfdist.envs.multiagent.unroll_queue import UnrollQueue
 from tfdist.envs.watchdog import Watchdog
-from tfdist.policy.policy_set import PolicySet
+from tfdist.policy.engines import Decisions
+from tfdist.policy.mapping import PolicyMapping
 from tfdist.policy.program import Graph, Program
-from tfdist.sampling.recording import Decisions
+from tfdist.sampling.batches import Batch
 
 
 class Counting:
@@ -52,7 +52,7 @@ class Rig:
     def __init__(self, env, size=1, state_size=0, **settings):
         config = tfdist.Config(env=env, **settings)
         self.pool = open_pool(EnvFactory.for_training(config).resolved(), range(size), range(size), Watchdog())
-        self.cast, self.team = Cast.of(config, self.pool.spaces), Counting(state_size)
+        self.cast, self.team = PolicyMapping.of(config, self.pool.spaces), Counting(state_size)
         generators = [np.random.default_rng(env) for env in range(size)]
         self.sampler = GameSampler(self.pool, self.cast, self.team, generators, [0.0] * size)
         programs = {

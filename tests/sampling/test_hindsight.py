@@ -3,15 +3,15 @@
 import gymnasium
 import numpy as np
 import pytest
-from alone import Alone, pool_of
 from hypothesis import given
 from hypothesis import strategies as st
+from in_process import Training, pool_of
 from toys import BitFlip, Match
 
 import tfdist
 from tfdist.core.experience import take_columns
+from tfdist.policy.engines import Decisions
 from tfdist.sampling.hindsight import GOALS_PER_STEP
-from tfdist.sampling.recording import Decisions
 from tfdist.sampling.sampler import Sampler, SamplingOptions
 
 BITS = 6
@@ -72,7 +72,9 @@ def test_each_step_of_each_whole_episode_is_copied_with_later_goals_and_the_rewa
 
 
 def test_an_n_step_return_never_spans_two_goals_and_the_envs_own_episode_stays_whole():
-    run = Alone(BitFlip, env_kwargs={"bits": 20}, algorithm={**DQN, "n_steps": 3, "hindsight": True, "batch_steps": 16})
+    run = Training(
+        BitFlip, env_kwargs={"bits": 20}, algorithm={**DQN, "n_steps": 3, "hindsight": True, "batch_steps": 16}
+    )
     replay = run.train(3).algorithm.replay
     drawn = replay.transitions(replay.draw(np.random.default_rng(0), (1, 4000), 0)[0], 3, 0.9)
     np.testing.assert_array_equal(drawn["observations"]["desired_goal"], drawn["next_observations"]["desired_goal"])
@@ -87,7 +89,9 @@ def test_an_n_step_return_never_spans_two_goals_and_the_envs_own_episode_stays_w
 @pytest.mark.parametrize("hindsight", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_bit_flipping_is_solved_with_hindsight_and_not_without(hindsight):
     settings = {**DQN, "hindsight": hindsight, "samples_per_insert": 24, "replay_steps": 200_000}
-    run = Alone(BitFlip, env_kwargs={"bits": 14}, algorithm=settings, model={"hidden": [128]}, steps=20_000, xla=True)
+    run = Training(
+        BitFlip, env_kwargs={"bits": 14}, algorithm=settings, model={"hidden": [128]}, steps=20_000, xla=True
+    )
     assert (run.train(80).mean_return(50) > -8) if hindsight else (run.train(80).mean_return(50) < -13)
 
 
@@ -96,7 +100,7 @@ def test_a_reward_that_takes_only_batches_is_named_before_the_first_episode_has_
         def compute_reward(self, achieved, desired, info):
             return -np.abs(achieved - desired).sum(axis=1)
 
-    run = Alone(lambda: Batched(BitFlip(40)), algorithm={**DQN, "hindsight": True})
+    run = Training(lambda: Batched(BitFlip(40)), algorithm={**DQN, "hindsight": True})
     with pytest.raises(tfdist.EnvError, match="compute_reward, which is given one step and not a batch"):
         run.batch()
 
@@ -116,4 +120,4 @@ class Mute(BitFlip):
 )
 def test_what_cannot_be_relabelled_is_refused_by_name(settings, said):
     with pytest.raises(tfdist.ConfigError, match=said):
-        Alone(**{"algorithm": {**DQN, "hindsight": True}, **settings}).batch()
+        Training(**{"algorithm": {**DQN, "hindsight": True}, **settings}).batch()

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pettingzoo
-from alone import code_in
+from in_process import code_in
 
 import tfdist
 

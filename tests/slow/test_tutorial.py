@@ -3,7 +3,7 @@ import re
 import sys
 from pathlib import Path
 
-from alone import code_in
+from in_process import code_in
 from processes import ROOT, Command
 
 

@@ -12,6 +12,7 @@ from gymnasium.spaces import Box, Discrete
 from hypothesis import given
 from hypothesis import strategies as st
 from processes import ROOT
+from tfdist.policy.policy_set import policy_fields
 
 import tfdist
 from tfdist.algorithms.replay import Replay
@@ -21,7 +22,6 @@ from tfdist.config.sections import CheckpointSettings
 from tfdist.core.events import Evaluation, scores
 from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import Spaces
-from tfdist.policy.policy_set import policy_fields
 from tfdist.policy.program import Graph, Program
 from tfdist.reporting.log import printable
 from tfdist.reporting.tensorboard import TensorBoardWriter
@@ -32,7 +32,7 @@ from tfdist.store.directory import RunDirectory
 from tfdist.store.files import JsonLines, WriteError, read_rows
 from tfdist.store.settings import StoredSettings
 from tfdist.store.store import Store
-from tfdist.training.checkpoint_schedule import CheckpointSchedule
+from tfdist.training.checkpointer import CheckpointSchedule
 
 PROGRAM = Program(Spaces(Discrete(2), Discrete(2)), (("gumbel", 2),), 0, Graph(b"graph", 2, 3, (0,)))
 

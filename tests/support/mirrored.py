@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import toys
-from alone import code_in
+from in_process import code_in
 
 import tfdist
 

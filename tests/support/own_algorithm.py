@@ -1,5 +1,5 @@
 """The algorithm that docs/algorithms.md shows, as a module that a config can name."""
 
-from alone import code_in
+from in_process import code_in
 
 exec(code_in("docs/algorithms.md", "class Reinforce"))

@@ -6,7 +6,7 @@ import random
 import time
 
 import gymnasium
-from alone import SMALL_ENGINE
+from in_process import SMALL_ENGINE
 from toys import BitFlip
 
 import tfdist

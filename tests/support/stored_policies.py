@@ -2,8 +2,8 @@
 
 import gymnasium
 import numpy as np
-from alone import Alone
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from in_process import Training
 
 from tfdist.core.spaces import Layout
 from tfdist.store.checkpoints import Checkpoint
@@ -41,7 +41,7 @@ def store(path, observation_space, action_space, algorithm="ppo", masked=False, 
     small = {"name": algorithm, "batch_steps": 32, "unroll_steps": 16, "normalize_observations": True}
     if algorithm in ("dqn", "sac", "crossq"):
         small["replay_steps"] = 1000
-    run = Alone(lambda: RandomEnv(observation_space, action_space, masked), algorithm=small, **settings)
+    run = Training(lambda: RandomEnv(observation_space, action_space, masked), algorithm=small, **settings)
     generator = np.random.default_rng(0)
     run.network.normalizer.update(run.batch().observations)
     for variable in run.network.trainable_variables:  # so that the actions vary

@@ -10,8 +10,7 @@ from scipy import stats
 
 import tfdist
 from tfdist.cli import main
-from tfdist.cluster.launch.slurm import SlurmStep, first_node
-from tfdist.cluster.launch.tf_config import find_role
+from tfdist.cluster.launch.role import SlurmStep, find_role, first_node
 from tfdist.config.loading import load_config
 from tfdist.config.sections import ClusterSettings
 from tfdist.sweeps.results import Trial, summed_up

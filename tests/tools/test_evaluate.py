@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from alone import SMALL_ENGINE, Alone
 from gymnasium.wrappers import TransformReward
+from in_process import SMALL_ENGINE, Training
 from processes import tfdist_command
 from toys import Puppet
 
@@ -16,7 +16,7 @@ from tfdist.store.checkpoints import Checkpoint
 
 @pytest.fixture(scope="module")
 def puppeteer(tmp_path_factory):
-    return Alone(Puppet, env_kwargs={"folder": tmp_path_factory.mktemp("puppet")}, inference=SMALL_ENGINE)
+    return Training(Puppet, env_kwargs={"folder": tmp_path_factory.mktemp("puppet")}, inference=SMALL_ENGINE)
 
 
 @pytest.fixture

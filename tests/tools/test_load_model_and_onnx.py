@@ -21,8 +21,7 @@ from stored_policies import (
 
 import tfdist
 from tfdist.core.experience import map_nested
-from tfdist.core.spaces import Layout
-from tfdist.policy.signature import tensor_names
+from tfdist.core.spaces import Layout, tensor_names
 
 SMALL = {"hidden": [16]}
 CASES = {

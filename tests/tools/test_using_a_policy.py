@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from alone import code_in
+from in_process import code_in
 from stored_policies import sample
 
 import tfdist

@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 import toys
-from alone import code_in
+from in_process import code_in
 from processes import SUPPORT, Command, wait_until
 
 import tfdist

@@ -24,7 +24,8 @@ def normalising_model(keras, mean):
 @pytest.mark.parametrize("library", ["keras", "tf_keras"])
 def test_a_restored_normalization_layer_uses_the_restored_statistics(tf, library):
     from tfdist.core.spaces import Spaces
-    from tfdist.policy.network import Blueprint, Network
+    from tfdist.policy.blueprint import Blueprint
+    from tfdist.policy.network import Network
 
     keras, spaces = importlib.import_module(library), Spaces(toys.Match.observation_space, toys.Match.action_space)
     trained, in_network, in_track = (normalising_model(keras, mean) for mean in (5, 0, 0))

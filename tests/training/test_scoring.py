@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 import tfdist
-from tfdist.cluster.control.evaluation_schedule import DueEvaluation, TrainingProgress
-from tfdist.core.experience import Episode
+from tfdist.core.events import Episode
 from tfdist.core.snapshot import Snapshot
-from tfdist.reporting.intervals import lower_bound, upper_bound
-from tfdist.sampling.evaluation import EvaluationProgress, Played, episode_seeds
+from tfdist.sampling.evaluation import EvaluationProgress, Played, episode_seeds, lower_bound, upper_bound
+from tfdist.training.evaluation_schedule import DueEvaluation, TrainingProgress
 from tfdist.training.scoring import Scorer
 
 SNAPSHOTS = [Snapshot.pack("", version, [], []) for version in range(11)]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import toys
-from alone import Alone
+from in_process import Training
 
 from tfdist.store import tracked
 
@@ -13,7 +13,7 @@ SAC = {**REPLAY, "name": "sac", "tau": 0.1, "normalize_observations": False}
 
 
 def started_from(first, env, settings, state=None):
-    run = Alone(env, algorithm=settings, model={"hidden": [16]}, seed=7)
+    run = Training(env, algorithm=settings, model={"hidden": [16]}, seed=7)
     tracked.assign("model", run.network.variables, first.snapshot().weights)
     run.algorithm.warm_start(tracked.capture(first.algorithm.tracked()) if state is None else state)
     return run
@@ -21,7 +21,7 @@ def started_from(first, env, settings, state=None):
 
 @pytest.fixture(scope="module")
 def trained_sac():
-    return Alone(toys.Push, algorithm=SAC, model={"hidden": [16]}).train(40)
+    return Training(toys.Push, algorithm=SAC, model={"hidden": [16]}).train(40)
 
 
 def test_sac_keeps_its_critics_and_temperature_and_so_its_return(trained_sac):
@@ -36,7 +36,7 @@ def test_sac_keeps_its_critics_and_temperature_and_so_its_return(trained_sac):
 @pytest.mark.parametrize("name", ["sac", pytest.param("crossq", marks=pytest.mark.slow)])
 def test_kept_critics_and_their_policy_learn_slowly_while_the_new_replay_is_small(name):
     settings = {**REPLAY, "name": name}
-    run = started_from(Alone(toys.Push, algorithm=settings, model={"hidden": [16]}), toys.Push, settings)
+    run = started_from(Training(toys.Push, algorithm=settings, model={"hidden": [16]}), toys.Push, settings)
 
     def first_kernels():
         critics = run.algorithm.tracked()["critics"].variables
@@ -64,7 +64,7 @@ def test_sac_without_stored_critics_warns_and_trains_new_ones_before_the_policy(
 
 
 def test_dqn_starts_with_its_target_equal_to_the_weights_and_with_its_own_epsilon():
-    first = Alone(toys.Match, algorithm={**REPLAY, "name": "dqn"}, model={"hidden": [16]})
+    first = Training(toys.Match, algorithm={**REPLAY, "name": "dqn"}, model={"hidden": [16]})
     run = started_from(first, toys.Match, {**REPLAY, "name": "dqn", "epsilon": 0.25}, state={})
     cues = np.float32([[-1], [1]])
     np.testing.assert_array_equal(run.algorithm.target_q_values(cues), first.network.q_values(cues))
@@ -72,7 +72,7 @@ def test_dqn_starts_with_its_target_equal_to_the_weights_and_with_its_own_epsilo
 
 
 def test_ppo_keeps_the_reward_scale_that_its_values_were_learned_in():
-    first = Alone(toys.Match, algorithm=SIZES, model={"hidden": [16]})
+    first = Training(toys.Match, algorithm=SIZES, model={"hidden": [16]})
     for _ in range(10):
         first.algorithm.scaled_rewards(first.batch())
     run, batch = started_from(first, toys.Match, SIZES), first.batch()

@@ -10,8 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tfdist.core.errors import ClusterError, ConfigError
-from tfdist.core.messages import one_line
+from tfdist.core.errors import ClusterError, ConfigError, one_line
 
 if TYPE_CHECKING:
     from tfdist.config.schema import Config
@@ -113,6 +112,8 @@ def call_chief(arguments: argparse.Namespace, name: str, request: Any) -> Any:
     from tfdist.config.values import read_address
 
     address = read_address(arguments.run) if is_address(arguments) else stored_status(Path(arguments.run))["address"]
+    if not address:
+        raise ConfigError("this run has workers=0, so it has no address, and serves no live agents")
     with contextlib.closing(Client(address, Credentials.of(own_settings(arguments.settings).security))) as client:
         try:
             return client.call(name, request, timeout=20)

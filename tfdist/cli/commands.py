@@ -27,8 +27,7 @@ from tfdist.cli.arguments import (
     read_given_config,
     stored_status,
 )
-from tfdist.core.errors import ConfigError
-from tfdist.core.messages import one_line
+from tfdist.core.errors import ConfigError, one_line
 
 _STALE_SECONDS = 15
 
@@ -65,8 +64,7 @@ def _add_task_arguments(parser: argparse.ArgumentParser) -> None:
 
 def task(arguments: argparse.Namespace) -> None:
     """Run one task of a cluster. Its role comes from --job and --index, from TF_CONFIG, or from Slurm."""
-    from tfdist.cluster.launch.slurm import SlurmStep
-    from tfdist.cluster.launch.tf_config import find_role
+    from tfdist.cluster.launch.role import SlurmStep, find_role
 
     config = read_given_config(arguments, env_is_optional=True)
     slurm = SlurmStep.of(os.environ)
@@ -220,7 +218,7 @@ def _add_pin_arguments(parser: argparse.ArgumentParser) -> None:
 def pin(arguments: argparse.Namespace) -> None:
     """Hold live agents at one policy version, roll it back, or release it. On-policy learning pauses meanwhile."""
     from tfdist.cluster.wire import chief_pb2 as pb
-    from tfdist.reporting.pins import describe_pin
+    from tfdist.live.gate.messages import describe_pin
 
     change = "RELEASE" if arguments.release else "ROLL_BACK" if arguments.rollback else "PIN"
     run_id = "" if is_address(arguments) else stored_status(Path(arguments.run))["run_id"]
@@ -245,9 +243,9 @@ def _add_manifests_arguments(parser: argparse.ArgumentParser) -> None:
 
 def manifests(arguments: argparse.Namespace) -> None:
     """Print Kubernetes YAML that runs a config or its sweep, with one pod for each of its `workers`."""
-    from tfdist.cluster.launch.manifests import Deployment, name_from, render, worker_pods
-    from tfdist.cluster.spec import spare_workers
-    from tfdist.cluster.wire.keys import keys_of
+    from tfdist.cluster.launch.manifests import ManifestOptions, name_from, render, worker_pods
+    from tfdist.cluster.spec import spare_workers, with_default_envs
+    from tfdist.cluster.wire.credentials import keys_of
     from tfdist.cluster.wire.token import find_token
     from tfdist.config.references import as_written, variables_in
 
@@ -266,14 +264,14 @@ def manifests(arguments: argparse.Namespace) -> None:
         from tfdist.sweeps.space import Space
 
         Space(config)  # so that a mistake shows here, and not in a pod
-    print(render(config, Deployment(name=name, tfjob=arguments.kind == "tfjob", **options)), end="")
+    print(render(config, ManifestOptions(name=name, tfjob=arguments.kind == "tfjob", **options)), end="")
     if variables := variables_in(as_written(config, given_only=True)):
         print(
             f"The pods need {', '.join(variables)}. Unless the image sets them, put them in a Secret: "
             f"kubectl create secret generic {name}-env --from-env-file=FILE",
             file=sys.stderr,
         )
-    if spare := spare_workers(config, worker_pods(config) * config.worker_processes):
+    if spare := spare_workers(with_default_envs(config), worker_pods(config) * config.worker_processes):
         print(f"Warning: {spare}", file=sys.stderr)
 
 

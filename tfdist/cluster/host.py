@@ -21,9 +21,9 @@ from tfdist.cluster.wire.calls import Unreachable
 from tfdist.cluster.wire.client import Client
 from tfdist.cluster.wire.connection import host_message
 from tfdist.cluster.wire.credentials import Credentials
-from tfdist.config.addresses import split_address
 from tfdist.config.schema import Config
 from tfdist.config.sections import TimeoutSettings
+from tfdist.config.values import split_address
 from tfdist.core.errors import ClusterError, ConfigError, EnvError
 from tfdist.reporting.log import RunLog
 

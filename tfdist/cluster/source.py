@@ -1,163 +1,109 @@
-"""Experience from workers, which step envs when the chief asks them to."""
+"""The interface of a source of experience: workers, live agents or stored data."""
 
 from __future__ import annotations
 
 import logging
-from collections import deque
-from functools import partial
-from typing import Any, ClassVar
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
-from tfdist.cluster.control.plan import RunPlan
-from tfdist.cluster.control.rounds import Round
-from tfdist.cluster.control.service import ChiefService
-from tfdist.cluster.control.stream import Stream
-from tfdist.cluster.control.work import Batch, BatchRequest
-from tfdist.config.algorithms import ActorCriticSettings
-from tfdist.config.limits import MAX_ENV_STATE_BYTES
-from tfdist.config.policies import SELF_PLAY_ENTROPY_WEIGHT
+import numpy as np
+
+from tfdist.cluster.control.coordinator import Coordinator, WhileWaiting
 from tfdist.config.schema import Config
-from tfdist.config.sections import EvaluationSettings
-from tfdist.config.values import DEFAULT_STEPS
-from tfdist.core.errors import ConfigError
+from tfdist.core.env_spaces import EnvSpaces
 from tfdist.core.snapshot import Snapshot
-from tfdist.envs.attributes import no_such_attribute
-from tfdist.envs.multiagent.roster import AnySpaces, Roster
-from tfdist.envs.pool import EnvState
-from tfdist.training.casting import opponents_files
-from tfdist.training.sizes import as_recorded, refuse_oversized_batch, refuse_oversized_report
-from tfdist.training.sources import FirstPolicy, WhileWaiting
+from tfdist.policy.program import Programs
+from tfdist.sampling.batches import Batch, BatchRequest
+from tfdist.store.checkpoints import Checkpoint
+from tfdist.store.store import Store
 
 
-class WorkerSource:
-    job: ClassVar[str] = "worker"
-    has_envs: ClassVar[bool] = True
+@dataclass(frozen=True, kw_only=True)
+class RunStart:
+    """What a source is told about its run, once the networks have been built."""
 
-    def __init__(self, plan: RunPlan, service: ChiefService, log: logging.Logger) -> None:
-        self._config, self._placement, self._service = plan.config, plan.placement, service
-        self._coordinator, self._scheduler = service.coordinator, service.coordinator.scheduler
-        self._spaces: AnySpaces | None = None
-        self._version, self._log = 0, log
-        self._checked: BatchRequest | None = None
-        self._rounds_ahead: deque[Round] = deque()
-        self._stream: Stream | None = None
+    coordinator: Coordinator
+    programs: Programs
+    snapshot: Snapshot
+    steps: int
+    """The number of steps that the run has had before this start."""
+    store: Store | None
+    resumed: Checkpoint | None
+    network_revision: int
+    on_policy: bool
+    """True if the learner can use only the actions that a recent version sampled."""
+    is_trained: bool
+    """True if the policy may be good before it has learned, as a warm start or a user's own model may be."""
 
-    @staticmethod
-    def with_training_defaults(config: Config) -> Config:
-        evaluation = EvaluationSettings() if config.evaluation is None else config.evaluation
-        algorithm = config.algorithm
-        is_unset = isinstance(algorithm, ActorCriticSettings) and "entropy_weight" not in algorithm.model_fields_set
-        if config.self_play and is_unset:
-            algorithm = algorithm.model_copy(update={"entropy_weight": SELF_PLAY_ENTROPY_WEIGHT})
-        steps = config.steps or DEFAULT_STEPS
-        return config.model_copy(update={"steps": steps, "evaluation": evaluation, "algorithm": algorithm})
 
-    def describe(self) -> str:
-        workers = self._placement.tasks("worker")
-        envs = sum(self._placement.envs[task] for task in workers)
-        if not workers:
-            return ": workers may join"
-        return f": {len(workers)} worker{'s' * (len(workers) != 1)} with {envs} env{'s' * (envs != 1)} in all"
+class Inbox:
+    """Holds the experience that has arrived and cannot be sampled again, so that checkpoints must keep it.
 
-    def spaces(self, while_waiting: WhileWaiting, stored: AnySpaces | None) -> AnySpaces:
-        return self._coordinator.wait_for(lambda: self._service.env_spaces, while_waiting)
+    This base class is the inbox of a source that can always sample again. It is always empty.
+    """
 
-    def open(self, policy: FirstPolicy) -> None:
-        self._spaces, self._version = policy.program.spaces, policy.snapshot.version
-        opponents = None
-        if isinstance(self._spaces, Roster):
-            opponents = opponents_files(self._config.opponents, self._spaces, "evaluation.opponents", self._log.warning)
-        self._service.offer_program(policy.program, more_files=opponents)
+    is_save_wanted = False
 
-    def set_env(self, attributes: EnvState) -> None:
-        known = self._service.env_attributes
-        for name in attributes:
-            if known and name not in known:
-                raise no_such_attribute(name, known)
-        state = {**self._scheduler.env_state, **attributes}
-        if (size := sum(map(len, state.values()))) > MAX_ENV_STATE_BYTES:
-            raise ConfigError(
-                f"set_env: the values take {size / 2**20:,.1f} MiB as text, over the limit of "
-                f"{MAX_ENV_STATE_BYTES // 2**20} MiB; keep data in a file, and set its path"
-            )
-        if state != self._scheduler.env_state:
-            with self._coordinator.locked():
-                self._scheduler.set_env_state(state)
+    @property
+    def is_unsaved(self) -> bool:
+        """True if experience has arrived that no checkpoint holds."""
+        return False
 
-    def env_state(self, only_tried: bool = False) -> EnvState:
-        return self._scheduler.tried_env_state if only_tried else self._scheduler.env_state
+    def take_uncounted(self) -> Batch | None:
+        """Returns a batch of only the dropped steps and the finished episodes that the run has not counted yet."""
+        return None
 
-    def state(self) -> dict[str, Any]:
-        return {}
+    def capture(self, with_last_batch: bool) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """Returns plain data and arrays for a checkpoint. The last batch is wanted if its update was cut short."""
+        return {}, {}
 
-    def published(self, snapshot: Snapshot) -> None:
-        self._version = snapshot.version
-
-    def next_batch(self, request: BatchRequest, batches_left: int | None, while_waiting: WhileWaiting) -> Batch:
-        lag = 0 if request.lock_step else self._config.policy_lag
-        if request != self._checked:
-            self._refuse_oversized(request, lag)
-            self._checked = request
-        if not lag:
-            return self._in_lock_step(request, while_waiting)
-        if self._config.reproducible:
-            return self._with_fixed_lag(request, min(lag + 1, batches_left or lag + 1), while_waiting)
-        return self._from_stream(request, lag, while_waiting)
-
-    def _in_lock_step(self, request: BatchRequest, while_waiting: WhileWaiting) -> Batch:
-        with self._coordinator.changing():
-            round = self._scheduler.open_round(request, hold_version=False)
-        try:
-            return self._coordinator.wait_for(round.batch, while_waiting)
-        finally:
-            with self._coordinator.locked():
-                self._scheduler.close_round(round)
-
-    def _with_fixed_lag(self, request: BatchRequest, open_rounds: int, while_waiting: WhileWaiting) -> Batch:
-        """Asking for batch n opens the round of batch n + lag, with the version that is newest at that moment."""
-        rounds = self._rounds_ahead
-        if rounds and rounds[0].request != request:
-            rounds.clear()  # they are still sampled, so that the envs' state does not depend on timing
-        with self._coordinator.changing():
-            while len(rounds) < open_rounds:
-                rounds.append(self._scheduler.open_round(request, hold_version=True))
-        batch = self._coordinator.wait_for(rounds[0].batch, while_waiting)
-        rounds.popleft()
-        return batch
-
-    def _from_stream(self, request: BatchRequest, lag: int, while_waiting: WhileWaiting) -> Batch:
-        if self._stream is None or self._stream.request != request:
-            self._stream = Stream(request, lag, self._unroll_bytes(request))
-            with self._coordinator.changing():
-                self._scheduler.set_stream(self._stream)
-        return self._coordinator.wait_for(partial(self._stream.take, self._version), while_waiting)
-
-    def _unroll_bytes(self, request: BatchRequest) -> int:
-        """About how much of a report each unroll takes."""
-        assert self._spaces
-        if request.function:
-            return sum(spec.nbytes for spec in request.function.outputs) // self._envs_in_a_report(request)
-        return ((request.unroll_steps or 0) + 1) * as_recorded(self._config, self._spaces).frame_bytes
-
-    def _envs_in_a_report(self, request: BatchRequest) -> int:
-        return min(self._placement.envs_per_worker, request.size)
-
-    def _refuse_oversized(self, request: BatchRequest, lag: int) -> None:
-        assert self._spaces
-        if request.unroll_steps and not request.function:
-            spaces = as_recorded(self._config, self._spaces)
-            refuse_oversized_report(spaces, self._envs_in_a_report(request), request.unroll_steps)
-            waiting = lag if self._config.reproducible else 0
-            refuse_oversized_batch(spaces, "batch_steps", request.unroll_steps * request.size, waiting)
-
-    def stop(self) -> None:
-        with self._coordinator.changing():
-            self._scheduler.set_stream(None)
-            while self._rounds_ahead:
-                self._scheduler.close_round(self._rounds_ahead.pop())
+    def note_saved(self) -> None:
+        """Records that the latest capture has reached the disk."""
 
     def close(self) -> None:
-        """The workers are the cluster's."""
+        """Stops taking experience, so that the last checkpoint holds all that was taken."""
+
+
+class Source(ABC):
+    """Supplies a run with batches. Only `status` may be called from another thread than the learner's."""
+
+    inbox = Inbox()
+
+    def __init__(self, config: Config, log: logging.Logger) -> None:
+        self._config = config
+        self._log = log
+
+    @staticmethod
+    @abstractmethod
+    def with_defaults(config: Config) -> Config:
+        """Fills in the settings whose defaults under `train` depend on the source."""
+
+    @abstractmethod
+    def spaces(
+        self, env_spaces: Callable[[], EnvSpaces], stored: EnvSpaces | None, while_waiting: WhileWaiting
+    ) -> EnvSpaces:
+        """Returns the spaces for the policies. `env_spaces` waits for an env's, and `stored` are a resumed run's."""
+
+    @abstractmethod
+    def start(self, run: RunStart) -> None: ...
+
+    @abstractmethod
+    def next_batch(self, request: BatchRequest, batches_left: int | None, while_waiting: WhileWaiting) -> Batch:
+        """Waits for a batch. `batches_left` counts this batch, and limits how far sampling runs ahead."""
+
+    @abstractmethod
+    def publish(self, snapshot: Snapshot) -> None:
+        """Tells the source the newest version of the policy."""
+
+    def state(self) -> dict[str, Any]:
+        """Returns the plain data that a checkpoint keeps for this source."""
+        return {}
 
     def status(self, status: dict[str, Any]) -> dict[str, Any]:
-        with self._coordinator.locked():
-            return {"sampled_steps": self._scheduler.sampled_steps, "mean_reward": None}
+        """Returns the entries that this source adds to the run's status, or changes in it."""
+        return {}
+
+    def close(self) -> None:  # noqa: B027
+        """Frees what the source holds, however the run has ended."""

@@ -7,11 +7,12 @@ import itertools
 from dataclasses import dataclass
 
 from tfdist.cluster.processes.resources import usable_cpus
-from tfdist.config.addresses import split_address
 from tfdist.config.schema import Config
 from tfdist.config.sections import USUAL_EPISODES
+from tfdist.config.values import split_address
 
-_MOST_DEFAULT_ENVS = 8
+_MOST_DEFAULT_ENVS = 8  # in each worker, where the envs follow the workers
+_MOST_LOCK_STEP_ENVS = 16  # in the whole run
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,19 @@ class Task:
     def name(self) -> str:
         stem = self.label or f"{self.job}-{self.index}"
         return f"{stem}.{self.process}" if self.process else stem
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One of a run's envs. Its seeds and noise follow from its index and generation, whichever worker makes it."""
+
+    index: int
+    generation: int = 0
+    """The number of times that the env has been lost since the chief started. Each generation has other seeds."""
+    rank: float = 0.0
+    """The env's place among the run's envs, from 0 to 1, which sets how much it explores."""
+    turn: int = 0
+    """The env's place in the order in which envs take turns, when a batch does not need them all."""
 
 
 def is_loopback(address: str) -> bool:
@@ -54,6 +68,8 @@ class Placement:
     """The most that one has."""
     planned_workers: int
     """How many worker processes are listed or, if they join as they come, are meant to."""
+    is_in_process: bool = False
+    """True if the worker and the evaluator are no processes of their own, and there is no parameter server."""
 
     @property
     def private(self) -> bool:
@@ -89,7 +105,7 @@ def place(config: Config, *, start_loopback_tasks: bool = False) -> Placement:
         return tasks
 
     total = len(config.env) if isinstance(config.env, list) else config.envs
-    if config.source != "workers":
+    if not config.source.has_envs:
         workers = []
     elif cluster.worker is None:
         workers = started([Task("worker", index) for index in range(_local_workers(config, total))])
@@ -108,8 +124,18 @@ def place(config: Config, *, start_loopback_tasks: bool = False) -> Placement:
     if config.evaluation:
         evaluators = listed("evaluator") if cluster.evaluator else started([Task("evaluator", label="evaluator")])
         envs |= dict.fromkeys(evaluators, evaluation_envs(config, each))
-    envs |= dict.fromkeys(listed("ps") if cluster.ps else started([Task("ps")]), 0)
-    return Placement(cluster.chief[0] if cluster.chief else None, envs, tuple(local), each, count)
+    is_in_process = config.workers == 0
+    if not is_in_process:
+        envs |= dict.fromkeys(listed("ps") if cluster.ps else started([Task("ps")]), 0)
+    return Placement(cluster.chief[0] if cluster.chief else None, envs, tuple(local), each, count, is_in_process)
+
+
+def with_default_envs(config: Config) -> Config:
+    """Fills in `envs` for a run in lock-step, so that its weights do not depend on the machine or on `workers`."""
+    if config.envs or config.envs_per_worker or config.policy_lag or not config.source.has_envs:
+        return config
+    envs = len(config.env) if isinstance(config.env, list) else min(config.algorithm.unrolls, _MOST_LOCK_STEP_ENVS)
+    return config.model_copy(update={"envs": envs})
 
 
 def even_share(total: int, count: int, position: int) -> int:
@@ -117,22 +143,29 @@ def even_share(total: int, count: int, position: int) -> int:
 
 
 def _local_workers(config: Config, total_envs: int | None) -> int:
+    if config.workers == 0:
+        return 1
     if total_envs and config.envs_per_worker:
         return -(-total_envs // config.envs_per_worker)
     return config.workers or min(usable_cpus(), total_envs or config.algorithm.unrolls)
 
 
 def spare_workers(config: Config, processes: int) -> str:
-    """A warning, if there are too few envs, or too few unrolls in a batch, to keep every worker busy."""
-    if config.envs and processes > config.envs:
-        return f"the run has {config.envs} envs, so {processes - config.envs} of its {processes} workers stand idle."
+    """Returns a warning if there are too few envs, or too few unrolls in a batch, to keep every worker busy."""
     unrolls = config.algorithm.unrolls
-    if config.policy_lag or processes <= unrolls:
-        return ""
-    return (
-        f"a batch is {unrolls} unrolls, so in lock-step only {unrolls} of the {processes} worker processes work at a "
-        "time. Lower algorithm.unroll_steps, raise algorithm.batch_steps, or set max_policy_lag above 0."
-    )
+    sentences = []
+    if config.envs and processes > config.envs:
+        idle = processes - config.envs
+        sentences.append(
+            f"the run has {config.envs} envs, so {idle} of its {processes} workers stand idle. Raise envs."
+        )
+    if not config.policy_lag and processes > unrolls:
+        sentences.append(
+            f"{'A' if sentences else 'a'} batch is {unrolls} unrolls, so in lock-step only {unrolls} of the "
+            f"{processes} worker processes work at a time. Lower algorithm.unroll_steps, raise algorithm.batch_steps, "
+            "or set max_policy_lag above 0."
+        )
+    return " ".join(sentences)
 
 
 def evaluation_envs(config: Config, envs_per_worker: int) -> int:

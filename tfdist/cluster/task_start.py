@@ -8,16 +8,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import pydantic
+
 from tfdist.cluster.processes.child import Child
 from tfdist.cluster.processes.exits import Exit
 from tfdist.cluster.processes.supervised_tasks import SupervisedTasks
-from tfdist.cluster.spec import Task
+from tfdist.cluster.spec import Slot, Task
 from tfdist.cluster.wire.client import Client
 from tfdist.cluster.wire.connection import Connection
 from tfdist.cluster.wire.credentials import Credentials
-from tfdist.cluster.wire.listening import LOOPBACK
+from tfdist.cluster.wire.server import LOOPBACK
 from tfdist.config.schema import Config
 from tfdist.envs.factories import EnvFactory
+from tfdist.envs.wrappers import WrapperRules
 
 CHIEF_SOCKET = "chief"
 """The name of the chief's Unix socket in its scratch folder. A ps's has the name of its task."""
@@ -37,6 +40,33 @@ class PackedEnv(NamedTuple):
     @classmethod
     def of(cls, factory: EnvFactory) -> PackedEnv:
         return cls(factory.pickled(), factory.to_text() or "")
+
+
+class WorkerSetup(pydantic.BaseModel, frozen=True):
+    """The settings by which a worker or an evaluator makes its envs. The chief sends them when the task joins."""
+
+    trains: bool
+    """True for a worker, and false for an evaluator."""
+    session: str
+    env: str
+    """The env's factory as names and plain data, or an empty text if the factory has no such form."""
+    slots: list[Slot]
+    run_seed: tuple[int, int]
+    """The run's seed and its number of earlier starts. Together with a slot, they seed one env."""
+    global_seed: tuple[int, ...]
+    """The seed of the global generators of the task's process."""
+    wrapper_rules: WrapperRules
+    env_threads: bool
+    fixed_rows: bool = False
+    """True if no env's actions may depend on which other envs its worker has."""
+    env_state: dict[str, str] = {}
+    """The attributes to set on each env before its first reset, as JSON."""
+    env_timeout_seconds: float
+    close_timeout_seconds: float
+
+    @property
+    def env_indices(self) -> list[int]:
+        return [slot.index for slot in self.slots]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,12 +10,9 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, TypeAdapter, ValidationInfo, field_validator, model_validator
 
 from tfdist.config.algorithms import AlgorithmSettings, read_algorithm
-from tfdist.config.optimizers import has_own_learning_rate
+from tfdist.config.merging import merge
 from tfdist.config.sections import ModelSettings, read_model
 from tfdist.config.values import Count, Fraction, Listed, Section, normal_key, schedule
-
-ONLY_POLICY = "policy"
-"""The name of a run's policy, if it has one and names none."""
 
 SELF_PLAY_ENTROPY_WEIGHT = schedule(0.15)
 """Without a large bonus, self-play cycles among pure strategies, and an opponent can exploit each of those."""
@@ -97,16 +94,14 @@ def merged_algorithm(shared: AlgorithmSettings, own: Mapping[str, Any]) -> Algor
     inherited = {key: getattr(shared, key) for key in _SHARED_KEYS}
     if shared.name in (name, name.lower()):
         inherited |= {key: getattr(shared, key) for key in shared.model_fields_set}
-    if has_own_learning_rate(own.get("optimizer")):
-        inherited.pop("learning_rate", None)
-    return read_algorithm({**inherited, **{key: item for key, item in own.items() if item is not None}, "name": name})
+    given = {key: item for key, item in own.items() if item is not None}
+    return read_algorithm(merge(inherited, {**given, "name": name}, ("algorithm",), inherited=True))
 
 
 def merged_model(shared: Any, own: Any) -> Any:
     if not isinstance(own, Mapping):
         return shared if own is None else own
-    inherited = shared.model_dump(exclude_unset=True) if isinstance(shared, ModelSettings) else {}
-    return ModelSettings.model_validate({**inherited, **own})
+    return ModelSettings.model_validate(merge(shared, own, ("model",), inherited=True))
 
 
 def stored_for_policy(settings: Mapping[str, Any], name: str) -> dict[str, Any]:
@@ -116,7 +111,7 @@ def stored_for_policy(settings: Mapping[str, Any], name: str) -> dict[str, Any]:
         shared, given = settings.get(key), own.get(key)
         if isinstance(shared, Mapping) and isinstance(given, Mapping):
             is_same_kind = given.get("name", shared.get("name")) == shared.get("name")
-            merged[key] = {**shared, **given} if is_same_kind else given
+            merged[key] = merge(shared, given, (key,), inherited=True) if is_same_kind else given
         elif given is not None:
             merged[key] = given
     return merged

@@ -72,9 +72,3 @@ def _items(value: Any) -> list[tuple[Any, Any]]:
 def is_local_name(name: str) -> bool:
     """Returns whether a `module:name` cannot be imported elsewhere, as with a lambda or a script's own class."""
     return name.startswith("__main__:") or "<" in name
-
-
-def guess_python_values(settings: Mapping[str, Any], env_text: str | None) -> Iterator[PythonValue]:  # MOVED
-    from tfdist.store import migrations
-
-    return migrations.guess_python_values(settings, env_text)

@@ -14,13 +14,11 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
 from tfdist.config import ambiguity
-from tfdist.config.merging import SPACE_KEYS, key_path, layer_at
-from tfdist.config.merging import Layer as Layer  # MOVED
+from tfdist.config.merging import SPACE_KEYS, Layer, key_path, layer_at
 from tfdist.config.secrets import is_secret
 from tfdist.config.values import normal_key
 from tfdist.config.walking import KeyPath, dotted, keys_are_ours
-from tfdist.core.errors import ConfigError
-from tfdist.core.messages import one_line
+from tfdist.core.errors import ConfigError, one_line
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20

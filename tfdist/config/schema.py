@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -16,12 +17,11 @@ from pydantic import (
     model_validator,
 )
 
-from tfdist.config.algorithms import AlgorithmSettings, PPOSettings, read_algorithm
+from tfdist.config.algorithms import BUILT_IN, AlgorithmSettings, PPOSettings, ReplaySettings, read_algorithm
 from tfdist.config.data import DataSettings, DeploymentSettings
-from tfdist.config.layers import merge_layers, validate
 from tfdist.config.limits import MAX_REPRODUCIBLE_LAG, check_limits
+from tfdist.config.merging import Layer, merge_layers
 from tfdist.config.policies import SelfPlaySettings, merged_algorithm, merged_model, read_policies
-from tfdist.config.reading import Layer
 from tfdist.config.references import Reference
 from tfdist.config.sections import (
     CheckpointSettings,
@@ -30,16 +30,14 @@ from tfdist.config.sections import (
     EvaluationSettings,
     ModelSettings,
     SecuritySettings,
+    SweepSettings,
     TimeoutSettings,
     Wrapper,
     read_model,
 )
-from tfdist.config.sources import check_source
-from tfdist.config.sweep import SweepSettings
+from tfdist.config.sources import LIVE_AGENTS, STORED_DATA, WORKERS, SourceKind
+from tfdist.config.validation import validate
 from tfdist.config.values import Count, Listed, Real, Section, Whole, Word
-
-LIVE_POLICY_LAG = 1000
-"""So loose that a reward is not left out for being late, which would teach that slow answers never happen."""
 
 
 def _space(value: Any) -> Any:
@@ -102,12 +100,12 @@ class Config(Section, metaclass=_Explained):
     """Env steps to train on. 200,000 for `train`, or enough for all `data`; no limit for a `Chief` or live agents."""
     stop_at_return: Real | None = None
     """Stop once fresh episodes show that the mean return has reached this; with no evaluation, the last 100 do."""
-    workers: Count | None = None
-    """Worker processes, or for `tfdist manifests` worker pods. One for each usable core unless set."""
+    workers: Whole | None = None
+    """Worker processes, or pods. One for each core unless set. With 0, the envs run in the caller's process."""
     envs: Count | None = None
-    """The run's total number of envs, spread over the workers. With it, `workers` changes only the speed."""
+    """The run's total number of envs. With it, `workers` changes only the speed. In lock-step, up to 16 unless set."""
     envs_per_worker: Count | None = None
-    """In place of `envs`: the envs in each worker process. Enough to fill a batch in one pass, up to 8, unless set."""
+    """In place of `envs`: the envs in each worker process. With a lag, enough for a batch, up to 8, unless set."""
     worker_processes: Count = 1
     """Worker processes in each worker task of a cluster."""
     max_policy_lag: Whole | None = None
@@ -185,68 +183,153 @@ class Config(Section, metaclass=_Explained):
         return value
 
     @model_validator(mode="after")
-    def _check_source(self, info: ValidationInfo) -> Config:
+    def _check(self, info: ValidationInfo) -> Config:
         is_bare = self.env is None and self.observation_space is None and self.action_space is None
-        if not (is_bare and info.context and info.context.get("env_is_optional")):
-            check_source(self)
-        return self
-
-    @model_validator(mode="after")
-    def _check_pairs(self) -> Config:
-        if self.envs and self.envs_per_worker:
-            raise ValueError("set envs or envs_per_worker, not both; unset one with null")
-        if self.reproducible and self.algorithm.name == "a3c":
-            raise ValueError("reproducible: a3c applies each gradient as it arrives, so it cannot repeat; use a2c")
-        if self.reproducible and (self.max_policy_lag or 0) > MAX_REPRODUCIBLE_LAG:
-            raise ValueError(
-                f"max_policy_lag: a reproducible run keeps that many versions and batches, so its limit is "
-                f"{MAX_REPRODUCIBLE_LAG}; lower it"
-            )
-        if isinstance(self.env, list):
-            count, workers, each = len(self.env), self.workers, self.envs_per_worker
-            if (
-                (workers or 1) > count
-                or (workers and each and workers * each != count)
-                or self.envs not in (None, count)
-            ):
-                raise ValueError(f"env lists {count} envs, which sets their number; lower or unset the others")
-        wraps_vector = self.evaluation and self.evaluation.env is None and self.evaluation.env_wrappers
-        if self.vector_env and (self.env_wrappers or wraps_vector):
-            raise ValueError("env_wrappers wrap single envs, so they cannot go with vector_env; unset one")
-        if self.vector_env and getattr(self.algorithm, "hindsight", False):
-            raise ValueError("algorithm.hindsight calls each env's compute_reward, so it cannot go with vector_env")
-        if self.vector_env and self.env_threads:
-            raise ValueError("a native vector env steps as one, so env_threads cannot go with vector_env; unset one")
+        may_be_bare = info.context and info.context.get("env_is_optional")
+        if conflict := first_conflict(self, with_source=not (is_bare and may_be_bare)):
+            raise ValueError(conflict)
         check_limits(self)
         return self
 
     def of_policy(self, name: str) -> Config:
-        """With that policy's own `algorithm` and `model` at the top level."""
+        """Returns this config with one policy's own `algorithm` and `model` at the top level."""
         if name not in self.policies:
             return self
         own = self.policies[name]
-        algorithm, model = merged_algorithm(self.algorithm, own.algorithm or {}), merged_model(self.model, own.model)
+        algorithm = merged_algorithm(self.algorithm, own.algorithm or {})
+        model = merged_model(self.model, own.model)
         return self.model_copy(update={"algorithm": algorithm, "model": model})
 
     @property
-    def source(self) -> Literal["workers", "agents", "data"]:
-        """Where the experience comes from."""
-        return "data" if self.algorithm.is_offline else "agents" if self.env is None else "workers"
+    def source(self) -> SourceKind:
+        """The place that the run's experience comes from."""
+        return STORED_DATA if self.algorithm.is_offline else LIVE_AGENTS if self.env is None else WORKERS
 
     @property
     def opponents(self) -> tuple[str, ...]:
-        """Those of its evaluations."""
+        """The opponents that the run's evaluations play against."""
         given = self.evaluation.opponents if self.evaluation else ()
         return ("random",) * bool(self.self_play) if given is None else tuple(dict.fromkeys(given))
 
     @property
     def keys_for_several_agents(self) -> list[str]:
-        """Those that are set."""
+        """The keys of the settings that are set, and that need an env with several agents."""
         keys = {"policies": self.policies, "self_play": self.self_play, "evaluation.opponents": self.opponents}
         keys["algorithm.central_critic"] = getattr(self.algorithm, "central_critic", False)
         return [key for key, value in keys.items() if value]
 
     @property
     def policy_lag(self) -> int:
-        default = LIVE_POLICY_LAG if self.source == "agents" else self.algorithm.default_policy_lag
+        """The value of `max_policy_lag`, with its default filled in."""
+        default = self.source.default_lag or self.algorithm.default_policy_lag
         return default if self.max_policy_lag is None else self.max_policy_lag
+
+
+# Which settings go together. Each rule is a condition, and the message that refuses a config which meets it.
+
+_Rules = Iterator[tuple[object, str]]
+
+
+def first_conflict(config: Config, with_source: bool = True) -> str | None:
+    """Returns the message for the first pair of settings in `config` that cannot go together, if there is one."""
+    rules = [*(_source_rules(config) if with_source else ()), *_env_rules(config), *_worker_rules(config)]
+    return next((message for is_broken, message in rules if is_broken), None)
+
+
+def _source_rules(config: Config) -> _Rules:
+    source = config.source
+    name = config.algorithm.name
+    spaces = sum(space is not None for space in (config.observation_space, config.action_space))
+    has_replay = isinstance(config.algorithm, ReplaySettings)
+    # A live trainer with no `algorithm` picks one when it starts, and is then checked again.
+    has_algorithm = config.action_space is None or "algorithm" in config.model_fields_set
+    fills_replay = config.data and has_algorithm and not config.algorithm.is_offline
+    yield (
+        config.algorithm.is_offline and not config.data,
+        f"algorithm: {name} learns from stored decisions; give those as data=PATH",
+    )
+    yield (
+        fills_replay and not (has_replay and name in BUILT_IN),
+        f"data: {name} cannot learn from stored decisions. Set algorithm=bc to imitate them, or algorithm=iql to "
+        "improve on them; warm_start then takes that run. dqn, sac and crossq can fill their replay with them.",
+    )
+    yield (
+        fills_replay and config.env is None and not spaces,
+        f"data: it only fills the replay of {name}, which also needs an env, or for live agents the two spaces. "
+        "To learn from data alone, set algorithm=iql.",
+    )
+    yield (
+        (config.env is not None and spaces) or (source.is_served and spaces != 2),
+        "give an env, such as env=CartPole-v1, or else, for live agents, observation_space and action_space",
+    )
+    yield (
+        config.deployment and not source.is_served,
+        f"deployment: it is for live agents, but this run learns from {source.description}; unset it",
+    )
+    if not source.has_envs:
+        yield (
+            config.evaluation and config.evaluation.env is None and config.env is None,
+            f"a run on {source.description} has no env, so it allows no evaluation without evaluation.env",
+        )
+        for key in ("hindsight", "noise_correlation"):
+            message = f"algorithm.{key} is done by workers, so it cannot go with {source.description}; unset it"
+            yield getattr(config.algorithm, key, None), message
+        for key in config.keys_for_several_agents:
+            yield True, f"{key} is for a PettingZoo env, so it cannot go with {source.description}; unset it"
+    if source.is_served:
+        yield (
+            config.max_policy_lag == 0,
+            "live agents allow no max_policy_lag=0, since they do not wait for the learner; unset it",
+        )
+        yield (
+            config.reproducible,
+            "reproducible: live agents decide in their own time, so their run cannot repeat; unset it",
+        )
+        yield config.workers == 0, "workers=0 opens no port, so live agents could not reach the trainer; unset it"
+        is_shadow = config.deployment and config.deployment.mode == "shadow"
+        yield (
+            is_shadow and has_algorithm and name in BUILT_IN and not has_replay,
+            f"deployment: in shadow the fallback always decides, but {name} learns only from its own actions. Use dqn, "
+            "sac or crossq, or deployment=gated.",
+        )
+
+
+def _env_rules(config: Config) -> _Rules:
+    yield config.envs and config.envs_per_worker, "set envs or envs_per_worker, not both; unset one with null"
+    if isinstance(config.env, list):
+        count = len(config.env)
+        is_other_product = config.workers and config.envs_per_worker not in (None, count / config.workers)
+        yield (
+            (config.workers or 1) > count or is_other_product or config.envs not in (None, count),
+            f"env lists {count} envs, which sets their number; lower or unset the others",
+        )
+    if config.vector_env:
+        wraps_evaluation = config.evaluation and config.evaluation.env is None and config.evaluation.env_wrappers
+        yield (
+            config.env_wrappers or wraps_evaluation,
+            "env_wrappers wrap single envs, so they cannot go with vector_env; unset one",
+        )
+        yield (
+            getattr(config.algorithm, "hindsight", False),
+            "algorithm.hindsight calls each env's compute_reward, so it cannot go with vector_env",
+        )
+        yield (
+            config.env_threads,
+            "a native vector env steps as one, so env_threads cannot go with vector_env; unset one",
+        )
+
+
+def _worker_rules(config: Config) -> _Rules:
+    yield (
+        config.reproducible and config.algorithm.name == "a3c",
+        "reproducible: a3c applies each gradient as it arrives, so it cannot repeat; use a2c",
+    )
+    yield (
+        config.reproducible and (config.max_policy_lag or 0) > MAX_REPRODUCIBLE_LAG,
+        f"max_policy_lag: a reproducible run keeps that many versions and batches, so its limit is "
+        f"{MAX_REPRODUCIBLE_LAG}; lower it",
+    )
+    yield (
+        config.workers == 0 and config.cluster != ClusterSettings(),
+        "workers=0 runs the envs in this process, with no cluster; unset `workers` or `cluster`",
+    )

@@ -16,8 +16,7 @@ import numpy as np
 
 from tfdist.config.walking import Location, dotted, leaves, map_leaves, value_at
 from tfdist.config.writing import plain
-from tfdist.core.errors import ConfigError
-from tfdist.core.messages import one_line
+from tfdist.core.errors import ConfigError, one_line
 
 T = TypeVar("T")
 

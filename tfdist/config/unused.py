@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tfdist.config.inheriting import OWN_LOOP_ALGORITHM_KEYS
+from tfdist.config.resuming import OWN_LOOP_ALGORITHM_KEYS
 from tfdist.config.schema import Config
 from tfdist.config.sections import ModelSettings
 from tfdist.config.values import Section
@@ -36,7 +36,7 @@ def _unused_by_own_loop(config: Config) -> Iterator[tuple[list[str], str]]:
     yield keys, "a Chief only samples, so do that in your own loop or model, or use tfdist.train"
     if algorithm.name != "ppo":
         yield [f"algorithm={algorithm.name}"], "a Chief takes only its batch sizes and policy lag; use tfdist.train"
-    if config.data and config.source != "data":
+    if config.data and not algorithm.is_offline:
         yield ["data"], "a Chief has no replay to fill. For batches of the data alone, set algorithm=bc"
     if config.directory is None:
         keys = _changed(config.checkpoints, "checkpoints.", *type(config.checkpoints).model_fields)
@@ -45,8 +45,8 @@ def _unused_by_own_loop(config: Config) -> Iterator[tuple[list[str], str]]:
 
 def _unused_by_any_run(config: Config) -> Iterator[tuple[list[str], str]]:
     cluster = config.cluster
-    if config.source != "workers":
-        keys = _changed(config, "", "workers", "worker_processes", "envs")
+    if not config.source.has_envs:
+        keys = ["workers"] * bool(config.workers) + _changed(config, "", "worker_processes", "envs")
         if config.env is None:
             keys += _changed(config, "", "env_kwargs", "vector_env", "env_threads")
         if cluster.worker:
@@ -54,12 +54,15 @@ def _unused_by_any_run(config: Config) -> Iterator[tuple[list[str], str]]:
         if not config.evaluation:
             keys += _changed(config, "", "env", "env_wrappers", "envs_per_worker", "restart_on")
             keys += _changed(config.timeouts, "timeouts.", "env", "close")
-        source = "stored data" if config.source == "data" else "live agents"
-        yield keys, f"this run learns from {source}, and has no training env"
+        yield keys, f"this run learns from {config.source.description}, and has no training env"
     elif cluster.worker is None:
         yield _changed(config, "", "worker_processes"), "it is for the tasks in cluster.worker; set `workers` instead"
     elif cluster.worker and config.workers not in (None, len(cluster.worker)):
         yield ["workers"], f"the cluster lists {len(cluster.worker)}; set worker_processes for more in each"
+    if config.workers == 0:
+        keys = _changed(config, "", "start_method") + _changed(config.timeouts, "timeouts.", "env", "lease")
+        keys += _changed(config.security, "security.", *type(config.security).model_fields)
+        yield keys, "workers=0 starts no process, and opens no port"
     yield ["sweep"] * bool(config.sweep), "this is one run; for many, use `tfdist sweep`"
     if config.algorithm.name == "bc":
         yield _changed(config.algorithm, "algorithm.", "discount", "n_steps"), "bc pays no heed to rewards"

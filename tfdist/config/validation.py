@@ -14,8 +14,7 @@ from tfdist.config.policies import PolicySettings, SelfPlaySettings
 from tfdist.config.sections import SECTIONS, Range
 from tfdist.config.values import Schedule, Section, suggestion
 from tfdist.config.walking import KeyPath
-from tfdist.core.errors import ConfigError
-from tfdist.core.messages import one_line
+from tfdist.core.errors import ConfigError, one_line
 
 S = TypeVar("S", bound=Section)
 

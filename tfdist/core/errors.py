@@ -1,4 +1,12 @@
-"""The exceptions that tfdist raises. Each message names the cause and the fix."""
+"""The exceptions that tfdist raises, and helpers for their messages. Each message names the cause and the fix."""
+
+import importlib
+import re
+from collections.abc import Callable
+from typing import Any
+
+Warn = Callable[[str], None]
+"""A function that shows a warning to the user. Code that is not given one uses `reporting.log.package_log`."""
 
 
 class TfdistError(Exception):
@@ -23,3 +31,17 @@ class ClusterError(TfdistError):
 
 class BadValue(Exception):
     """An env did not raise, but what it returned does not fit its spaces. Its pool makes an `EnvError` of this."""
+
+
+def one_line(name: object) -> str:
+    r"""Returns a user's name or path for a message, with each line break written as an escape such as \n."""
+    return re.sub(r"[\n\r\v\f\x85\u2028\u2029]", lambda match: match[0].encode("unicode_escape").decode(), str(name))
+
+
+def import_extra(module: str, extra: str, feature: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigError(
+            f"{feature} needs {module.partition('.')[0]} ({error}). Install tfdist with its extra: tfdist[{extra}]."
+        ) from None

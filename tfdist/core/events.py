@@ -1,23 +1,89 @@
-"""What a run tells the user's code."""
+"""The events that a run sends to the user's callbacks, and the handle by which a callback controls the run."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean, pstdev
-from typing import Any
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, SupportsFloat
 
-from tfdist.core.experience import Episode, Match
-from tfdist.core.run_handle import Event
-from tfdist.envs.info import first_few
-from tfdist.policy.policy import Policy
-from tfdist.sampling.evaluation import Played, standard_error
+if TYPE_CHECKING:
+    from tfdist.policy.policy import Policy
+
+
+class RunHandle(Protocol):
+    """Lets the user's code change the envs of a running run, and add to its metrics."""
+
+    @property
+    def env_state(self) -> Mapping[str, Any]:
+        """The attributes that `set_env` has set, also before a resume, as a read-only mapping."""
+
+    def set_env(self, /, **attributes: Any) -> None:
+        """Sets attributes or properties of each training env to plain data, before its next unroll.
+
+            update.run.set_env(level=3)
+
+        They are checkpointed, and reach workers that join or restart later. Evaluation envs are left alone.
+        """
+
+    def log(self, /, **numbers: SupportsFloat) -> None:
+        """Writes the numbers into the next row of metrics.jsonl, and into TensorBoard."""
+
+
+class ClosableRunHandle(RunHandle, Protocol):
+    @property
+    def is_open(self) -> bool: ...
+
+
+class Event:
+    """The base class of the objects that a callback receives."""
+
+    __slots__ = ("_run",)  # a slot is no dataclass field, and is not in `vars`
+    _run: ClosableRunHandle
+
+    @property
+    def run(self) -> RunHandle | None:
+        """The handle of the run that sent this event, or None once that run has ended."""
+        run = getattr(self, "_run", None)
+        return run if run and run.is_open else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: dict(value) if type(value) is MappingProxyType else value for key, value in vars(self).items()}
+
+
+def attach_run(event: Event, run: ClosableRunHandle) -> None:
+    object.__setattr__(event, "_run", run)
+
+
+class Match(NamedTuple):
+    """The result of an episode against an opponent."""
+
+    side: str
+    opponent: str
+    outcome: int
+    """The outcome is 1 for a win, 0 for a draw, and -1 for a loss."""
+
+
+@dataclass(frozen=True)
+class Episode(Event):
+    """The return and the length of an episode that has ended."""
+
+    total_reward: float
+    """The sum of the episode's rewards. With several agents, this is the mean over the agents that learn."""
+    length: int
+    env_index: int
+    info: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """The numbers in the `info` of the episode's last step. Nested keys are joined by a slash."""
+    policy_returns: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """The mean return of each policy's agents, by the policy's name. It is empty for an env with one agent."""
+    match: Match | None = field(default=None, repr=False)
+    """The result against an opponent, if the episode had one. This field is for tfdist's own use."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Update(Event):
-    """A new version has been published."""
+    """The event that a run sends each time it has published a new version of the policy."""
 
     steps: int
     episodes: int
@@ -28,7 +94,7 @@ class Update(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation(Event):
-    """One snapshot's episodes in the evaluation envs: the run's fixed scenarios, or fresh ones for its final policy."""
+    """The score of one version of the policy, on the run's fixed scenarios, or on fresh ones for the final policy."""
 
     steps: int
     training_episodes: int
@@ -40,68 +106,29 @@ class Evaluation(Event):
     """The standard error of `mean_return`, or None if there was only one episode."""
     mean_length: float
     capped_episodes: int
-    """How many did not end, and were cut off."""
+    """The number of episodes that did not end, and were cut off."""
     crashed_episodes: int = 0
-    """How many more were begun, but have no return because their simulator died. None of them is a success."""
+    """The number of further episodes that have no return because their simulator died. None is a success."""
     deterministic: bool = True
-    """Whether the policy took its likeliest actions. Otherwise it sampled them."""
+    """True if the policy took its likeliest actions, and false if it sampled them."""
     returns: tuple[float, ...]
     info: Mapping[str, float] = field(default_factory=dict, hash=False)
     """The mean of each number in `Episode.info`, over the episodes that have it."""
     success_rate: float | None = None
-    """`info["is_success"]`, or None if the env has no such key. It counts the crashed episodes."""
+    """The mean of `info["is_success"]` over all episodes, crashed ones too, or None if the env has no such key."""
     policy_returns: Mapping[str, float] = field(default_factory=dict, hash=False)
-    """With several agents, the mean return of each policy's."""
+    """The mean return of each policy's agents, by the policy's name. It is empty for an env with one agent."""
     win_rate: float | None = None
-    """Against opponents. With several seats or opponents, `info` holds the three rates for each."""
+    """The share of games won against opponents. With several seats or opponents, `info` holds the rates for each."""
     draw_rate: float | None = None
     loss_rate: float | None = None
     policy: Policy = field(repr=False)
     policies: Mapping[str, Policy] = field(default_factory=dict, repr=False, hash=False)
 
 
-def scores(played: Played) -> dict[str, Any]:
-    """The fields of an `Evaluation` that come from its episodes."""
-    episodes = played.episodes
-    returns = played.returns
-    info = first_few(_means([episode.info for episode in episodes]))
-    matches = [episode.match for episode in episodes if episode.match]
-    for word, field_name in (("as", "side"), ("against", "opponent")):
-        names = sorted({getattr(match, field_name) for match in matches})
-        for name in names if len(names) > 1 else ():
-            rates = _rates([match for match in matches if getattr(match, field_name) == name])
-            info |= {f"{key}/{word}/{name}": rate for key, rate in rates.items()}
-    if "is_success" in info:
-        info["is_success"] *= len(episodes) / (len(episodes) + played.crashed_episodes)
-    return {
-        "episodes": len(returns),
-        "mean_return": fmean(returns),
-        "std_return": pstdev(returns),
-        "standard_error": standard_error(returns),
-        "mean_length": played.mean_length,
-        "capped_episodes": played.capped_episodes,
-        "crashed_episodes": played.crashed_episodes,
-        "returns": returns,
-        "info": info,
-        "success_rate": info.get("is_success"),
-        "policy_returns": _means([episode.policy_returns for episode in episodes]),
-        **_rates(matches),
-    }
-
-
-def _means(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    keys = sorted({key for row in rows for key in row})
-    return {key: fmean(row[key] for row in rows if key in row) for key in keys}
-
-
-def _rates(matches: Sequence[Match]) -> dict[str, float]:
-    outcomes = {"win_rate": 1, "draw_rate": 0, "loss_rate": -1} if matches else {}
-    return {name: fmean(match.outcome == outcome for match in matches) for name, outcome in outcomes.items()}
-
-
 @dataclass(frozen=True, kw_only=True)
 class Saved(Event):
-    """A checkpoint has been written."""
+    """The event that a run sends each time it has written a checkpoint."""
 
     path: Path
     steps: int
@@ -110,7 +137,7 @@ class Saved(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """A run that has finished. The counts cover all of it, from before any resume."""
+    """The outcome of a finished run. The counts cover the whole run, also the part before any resume."""
 
     directory: Path | None
     steps: int
@@ -118,23 +145,25 @@ class Result:
     updates: int
     policy_version: int
     steps_per_second: float | None
-    """Of the steps sampled after this start's first update. None if there were none."""
+    """The speed of sampling after the first update of this start, or None if nothing was sampled after it."""
     worker_restarts: int
     weights_sha256: str
     evaluation: Evaluation | None = field(repr=False)
-    """Of the final policy, unless evaluation is off."""
+    """The score of the final policy, or None if evaluation is off."""
     policy: Policy = field(repr=False)
-    """The one that `load_policy` gives. Using it raises if several policies learn, or a fallback is served."""
+    """The policy that `load_policy` gives. Using it raises if several policies learn, or a fallback is served."""
     policies: Mapping[str, Policy] = field(default_factory=dict, repr=False, hash=False)
-    """Each one by its name."""
+    """All of the run's policies, by name."""
 
 
 class Callback:
-    """Override any of these. They run on the chief, in the thread that trains. Return True to stop the run.
+    """Receives a run's events. Override any method, and return True from it to stop the run.
 
-    class StopWhenSolved(tfdist.Callback):
-        def on_evaluation(self, evaluation):
-            return evaluation.mean_return >= 475
+        class StopWhenSolved(tfdist.Callback):
+            def on_evaluation(self, evaluation):
+                return evaluation.mean_return >= 475
+
+    The methods run on the chief, in the thread that trains.
     """
 
     def on_update(self, update: Update) -> bool | None: ...

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
-
-from tfdist.core.run_handle import Event
-
-if TYPE_CHECKING:
-    from tfdist.envs.multiagent.tracks import Track
 
 Array: TypeAlias = Any
 """A NumPy array, or inside a traced function, a tensor."""
@@ -116,75 +111,10 @@ def as_one_column(episode: Experience, expand_dims: Callable[..., Array]) -> Exp
 
 
 def join_columns(batches: Sequence[Experience]) -> Experience:
-    """Always a copy, so its arrays can be written to."""
+    """Copies batches of the same length, side by side, into one new batch."""
     return _map_columns(lambda axis, *arrays: np.concatenate(arrays, axis), *batches)
 
 
-class Match(NamedTuple):
-    """How an episode against an opponent went."""
-
-    side: str
-    opponent: str
-    outcome: int
-    """1 for a win, 0 for a draw, and -1 for a loss."""
-
-
-@dataclass(frozen=True)
-class Episode(Event):
-    """An episode that has ended."""
-
-    total_reward: float
-    """With several agents, the mean over those that learn."""
-    length: int
-    env_index: int
-    info: Mapping[str, float] = field(default_factory=dict, hash=False)
-    """The numbers in the `info` of its last step. Nested keys are joined by a slash."""
-    policy_returns: Mapping[str, float] = field(default_factory=dict, hash=False)
-    """With several agents, the mean over each policy's."""
-    match: Match | None = field(default=None, repr=False)
-    """If it was against an opponent. It is for tfdist's own use, and not promised."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Report:
-    """What a worker has reported, once the chief has checked it."""
-
-    version: int
-    steps: int
-    columns: int
-    """How many unrolls or whole episodes."""
-    experience: Sequence[Experience] = ()
-    """One batch of unrolls, or each whole episode."""
-    outputs: Sequence[np.ndarray] = ()
-    """In place of experience: the mean of a function of it, such as a gradient."""
-    relabelled: Mapping[int, Experience] = field(default_factory=dict)
-    """For hindsight: episodes with other goals, `[n, 1, ...]`, by the column that they came from."""
-    tracks: Sequence[Track] = ()
-    """In place of experience, from an env with several agents. Then a column is one env's steps."""
-    episodes: Sequence[Episode] = ()
-    capped_episodes: int = 0
-    crashed_episodes: int = 0
-    info: Mapping[str, tuple[float, int]] = field(default_factory=dict)
-    env_seconds: float = 0.0
-    acting_seconds: float = 0.0
-    waiting_seconds: float = 0.0
-    """The part of `env_seconds` in which the envs did not compute."""
-    extra_lag: int = 0
-    """Summed over its steps, how many versions before `version` they were sampled. See `envs.recording.Backlog`."""
-    dropped: bool = False
-    """Whether it was too old to train on. Its episodes still count."""
-
-    def split(self, columns: int) -> tuple[Report, Report]:
-        """The first `columns` unrolls with all the statistics, and the rest."""
-        length, left = self.steps // self.columns, self.columns - columns
-        first, rest = (
-            [take_columns(batch, part) for batch in self.experience]
-            for part in np.split(np.arange(self.columns), [columns])
-        )
-        copies = {column - columns: copies for column, copies in self.relabelled.items() if column >= columns}
-        tracks = [replace(track, column=track.column - columns) for track in self.tracks if track.column >= columns]
-        later = Report(version=self.version, steps=left * length, columns=left, experience=rest)
-        return (
-            replace(self, steps=columns * length, columns=columns, experience=first),
-            replace(later, relabelled=copies, tracks=tracks),
-        )
+def join_rows(parts: Sequence[Experience]) -> Experience:
+    """Copies pieces of experience with the same columns, one after another in time, into one new piece."""
+    return map_rows(lambda *arrays: np.concatenate(arrays), *parts)

@@ -14,6 +14,9 @@ SWEEP_FORMAT = 1
 NETWORK_REVISION = 3
 """How new runs build the default network and the normalisers. A run keeps the revision that it started with."""
 
+ONLY_POLICY = "policy"
+"""The name of a run's policy, if the run has one policy and does not name it."""
+
 
 class LaterFormat(ConfigError):
     """A later tfdist has written it. It is not damaged, so it must not be replaced."""

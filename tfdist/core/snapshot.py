@@ -53,17 +53,21 @@ class Snapshot:
 
     @classmethod
     def join(cls, session: str, version: int, parts: Mapping[str, Snapshot]) -> Snapshot:
-        """Several policies' as one, in which each variable's name starts with its policy's."""
-        names = [f"{policy}/{name}" for policy, part in parts.items() for name in part.names]
+        """Packs several snapshots as one. Each key of `parts` is put before the names of that part's variables."""
+        if list(parts) == [""]:
+            return parts[""]
+        names = [prefix + name for prefix, part in parts.items() for name in part.names]
         return cls.pack(session, version, names, [array for part in parts.values() for array in part.weights])
 
-    def part(self, policy: str) -> Snapshot:
-        """The reverse of `join`."""
-        names = [name.removeprefix(f"{policy}/") for name in self.names if name.startswith(f"{policy}/")]
-        return self.pack(self.session, self.version, names, self.weights_of(policy))
+    def part(self, prefix: str) -> Snapshot:
+        """Returns a snapshot of only the variables whose names start with `prefix`, without that prefix."""
+        if not prefix:
+            return self
+        names = [name.removeprefix(prefix) for name in self.names if name.startswith(prefix)]
+        return self.pack(self.session, self.version, names, self.weights_under(prefix))
 
-    def weights_of(self, policy: str) -> list[np.ndarray]:
-        return [array for name, array in zip(self.names, self.weights, strict=True) if name.startswith(f"{policy}/")]
+    def weights_under(self, prefix: str) -> list[np.ndarray]:
+        return [array for name, array in zip(self.names, self.weights, strict=True) if name.startswith(prefix)]
 
     @property
     def name(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -11,7 +12,6 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 
-from tfdist.config.schema import Config
 from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Array, Nest
 from tfdist.core.space_data import space_from_json, space_to_json
@@ -171,11 +171,11 @@ class Spaces:
         """Whether a policy must be given a mask, because it has never learned to avoid the illegal actions."""
 
     @classmethod
-    def live(cls, config: Config) -> Spaces:
-        """Of a run with no env. Any call of an agent may bring a mask."""
-        assert config.observation_space is not None
-        assert config.action_space is not None
-        return cls(config.observation_space, config.action_space, masked=True, optional_masks=True)
+    def live(cls, observation_space: Space | None, action_space: Space | None) -> Spaces:
+        """Returns the spaces of a run that learns from live agents. Any call of an agent may bring a mask."""
+        assert observation_space is not None
+        assert action_space is not None
+        return cls(observation_space, action_space, masked=True, optional_masks=True)
 
     @cached_property
     def frame_specs(self) -> list[ArraySpec]:
@@ -340,3 +340,9 @@ def _mask_parts(mask: Nest, space: Any) -> Iterator[np.ndarray]:
             yield from _mask_parts(part, space[index] if isinstance(space, Tuple) else space)
     else:
         yield np.ravel(mask)
+
+
+def tensor_names(stem: str, leaves: Sequence[Leaf]) -> list[str]:
+    """Returns a distinct name in lower case for each leaf of a space, such as `observation_price` or `action_0`."""
+    names = [re.sub(r"[^a-z0-9_]", "_", "_".join(map(str, (stem, *leaf.path))).lower()) for leaf in leaves]
+    return [name if names.count(name) == 1 else f"{name}_{i}" for i, name in enumerate(names)]

@@ -23,8 +23,7 @@ from tfdist.core.errors import ConfigError
 from tfdist.envs import pickling
 from tfdist.envs.adapters import adapt
 from tfdist.envs.lookup import OldGymId, find_env, find_exception, find_wrapper
-from tfdist.envs.multiagent.games import has_several_agents
-from tfdist.envs.multiagent.registry import RegisteredGame
+from tfdist.envs.multiagent.games import RegisteredGame, has_several_agents
 from tfdist.envs.wrappers import (
     ALE_OPTIONS,
     ENVPOOL_OPTIONS,
@@ -39,8 +38,6 @@ from tfdist.envs.wrappers import (
 )
 
 # Messages use these in place of an env's name, for a run that has no training env.
-LIVE_AGENTS = "live agents"
-STORED_DATA = "stored data"
 
 
 @dataclass(frozen=True)
@@ -87,13 +84,13 @@ class EnvFactory:
     def by_job(cls, config: Config) -> dict[str, EnvFactory]:
         """Returns the factories for the `worker` and `evaluator` jobs, and leaves out a job that has no env."""
         factories = {"worker": cls.for_training(config), "evaluator": cls.for_evaluation(config)}
-        if config.source != "workers":
+        if not config.source.has_envs:
             del factories["worker"]
         return {job: factory for job, factory in factories.items() if factory.source is not None}
 
     @property
     def name(self) -> str:
-        return LIVE_AGENTS if self.source is None else ", ".join(dict.fromkeys(map(_display_name, self._sources)))
+        return ", ".join(dict.fromkeys(map(_display_name, self._sources)))
 
     def name_at(self, position: int) -> str:
         """Returns the name of the env that `make` gives for this position in a list of envs."""

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import asyncio
+import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import TypeVar
 
+from tfdist.core.errors import Warn
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.made_envs import MadeEnvs
 from tfdist.envs.multiagent.pool import GamePool
 from tfdist.envs.pool import EnvState, Pool, refuse_unlike
 from tfdist.envs.serial import FoundGame, SerialPool
-from tfdist.envs.threads import EnvThreads, MainThread
 from tfdist.envs.vector import VectorPool
-from tfdist.envs.watchdog import ProcessWatchdog, Watchdog
+from tfdist.envs.watchdog import ProcessWatchdog, Supervision, Watchdog, close_or_warn
 
 T = TypeVar("T")
+
+_LOOK_SECONDS = 0.2
+_STEP_END_SECONDS = 1.5
 
 
 def open_pool(
@@ -23,17 +29,18 @@ def open_pool(
     env_indices: Sequence[int],
     seeds: Sequence[int],
     watchdog: Watchdog,
+    warn: Warn,
     offset: int = 0,
     state: EnvState | None = None,
 ) -> Pool:
     """Makes and resets the envs. An env's index less `offset` is its position in a list of envs."""
     if factory.vector:
-        return _opened(VectorPool(factory, env_indices, watchdog), seeds, state)
+        return _opened(VectorPool(factory, env_indices, watchdog, warn), seeds, state)
     try:
-        return _opened(SerialPool(factory, env_indices, watchdog, offset), seeds, state)
+        return _opened(SerialPool(factory, env_indices, watchdog, warn, offset), seeds, state)
     except FoundGame as found:
         first = found.game
-    return _opened(GamePool(factory, env_indices, watchdog, offset, first), seeds, state)
+    return _opened(GamePool(factory, env_indices, watchdog, warn, offset, first), seeds, state)
 
 
 def _opened(pool: Pool, seeds: Sequence[int], state: EnvState | None) -> Pool:
@@ -50,9 +57,18 @@ def _opened(pool: Pool, seeds: Sequence[int], state: EnvState | None) -> Pool:
 
 class EnvLanes:
     def __init__(
-        self, factory: EnvFactory, env_indices: Sequence[int], offset: int, threads: bool, watchdog: ProcessWatchdog
+        self,
+        factory: EnvFactory,
+        env_indices: Sequence[int],
+        offset: int,
+        threads: bool,
+        watchdog: ProcessWatchdog,
+        warn: Warn,
     ) -> None:
-        self._factory, self._env_indices, self._offset = factory, env_indices, offset
+        self._factory = factory
+        self._env_indices = env_indices
+        self._offset = offset
+        self._warn = warn
         count = len(env_indices)
         self.parts = [slice(env, env + 1) for env in range(count)] if threads else [slice(0, count)]
         """Which of the envs each lane has."""
@@ -63,7 +79,7 @@ class EnvLanes:
         """Makes the envs, or resets those that are made already."""
         pools = self.run([partial(self._open_pool, lane, seeds[part], state) for lane, part in enumerate(self.parts)])
         for pool in pools:
-            refuse_unlike(pools[0].spaces, pool.spaces)
+            refuse_unlike(pools[0].env_spaces, pool.env_spaces)
         return pools
 
     def _open_pool(self, lane: int, seeds: Sequence[int], state: EnvState) -> Pool:
@@ -73,7 +89,7 @@ class EnvLanes:
             pool.watchdog.disarm()
             return pool
         part, watchdog = self.parts[lane], self._threads.watchdogs[lane]
-        pool = open_pool(self._factory, self._env_indices[part], seeds, watchdog, self._offset, state)
+        pool = open_pool(self._factory, self._env_indices[part], seeds, watchdog, self._warn, self._offset, state)
         self._pools[lane] = pool
         return pool
 
@@ -94,3 +110,81 @@ class EnvLanes:
     def close(self) -> None:
         pools, self._pools = self._pools, [None] * len(self.parts)
         self._threads.close(pools)
+
+
+class MainThread:
+    def __init__(self, watchdog: Watchdog) -> None:
+        self.watchdogs = [watchdog]
+
+    def run(self, calls: Sequence[Callable[[], T]]) -> list[T]:
+        return [call() for call in calls]
+
+    def close(self, pools: Sequence[Pool | None]) -> None:
+        for pool in filter(None, pools):
+            pool.close()
+
+
+class _ThreadTimer(Watchdog):
+    """A process has one real watchdog, so a thread only notes when it went into its env."""
+
+    since: float | None = None
+
+    def __init__(self, process: Supervision) -> None:
+        self._process = process
+
+    def arm(self) -> None:
+        self.since = time.monotonic()
+
+    def disarm(self) -> None:
+        self.since = None
+
+    def close_env(self, name: str, close: Callable[[], None]) -> None:
+        close_or_warn(name, close, self._process)
+
+
+class EnvThreads:
+    def __init__(self, count: int, watchdog: ProcessWatchdog) -> None:
+        self._watchdog = watchdog
+        self._threads = [ThreadPoolExecutor(1, "tfdist-env", self._begin_thread) for _ in range(count)]
+        self.watchdogs = [_ThreadTimer(watchdog.process) for _ in range(count)]
+
+    def _begin_thread(self) -> None:
+        self._watchdog.process.note_env_thread()
+        asyncio.set_event_loop(asyncio.new_event_loop())  # only the main thread has one by itself
+
+    def run(self, calls: Sequence[Callable[[], T]]) -> list[T]:
+        """Runs each call in its thread. The first error is raised at once, and the other calls go on."""
+        seconds = self._watchdog.seconds
+        self._watchdog.arm()  # first, since an env may take the GIL at once and keep it
+        futures = [thread.submit(call) for thread, call in zip(self._threads, calls, strict=True)]
+        try:
+            while True:
+                self._watchdog.arm()  # so it fires by itself if an env keeps the GIL
+                done, going = wait(futures, min(_LOOK_SECONDS, seconds / 10), FIRST_EXCEPTION)
+                for future in done:
+                    future.result()
+                if not going:
+                    return [future.result() for future in futures]
+                now = time.monotonic()
+                if any(now - (timer.since or now) > seconds for timer in self.watchdogs):
+                    self._watchdog.fire()
+        finally:
+            self._watchdog.disarm()
+
+    def close(self, pools: Sequence[Pool | None]) -> None:
+        """Closes each env in its thread; or in another, if that is deep in a step, since a licence must not leak."""
+        pairs = zip(self._threads, pools, strict=True)
+        closing: dict[Pool, Future[None]] = {pool: thread.submit(pool.close) for thread, pool in pairs if pool}
+        with self._watchdog.closing("an env"):
+            wait(closing.values(), _STEP_END_SECONDS)
+        spare = ThreadPoolExecutor(len(pools), "tfdist-close")
+        for pool, future in closing.items():
+            if future.cancel():
+                closing[pool] = spare.submit(pool.close)
+        with self._watchdog.closing("an env"):
+            wait(closing.values(), self._watchdog.close_seconds)
+        for pool, future in closing.items():
+            if not future.done():
+                self._watchdog.process.warn(self._watchdog.cut_off(pool.describe(0)))
+        for thread in (*self._threads, spare):
+            thread.shutdown(wait=False)

@@ -13,7 +13,7 @@ from gymnasium.envs.registration import find_highest_version, get_env_id, parse_
 from tfdist.config.names import import_module, import_object
 from tfdist.config.values import suggestion
 from tfdist.core.errors import ConfigError
-from tfdist.envs.multiagent.registry import find_game
+from tfdist.envs.multiagent.games import find_game
 
 
 @dataclass(frozen=True)

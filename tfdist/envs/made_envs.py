@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tfdist.config.secrets import mask
-from tfdist.core.errors import EnvError
+from tfdist.core.errors import EnvError, Warn
 from tfdist.envs.attributes import set_attribute, settable_names
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.pool import CRASH_LOOP, EnvState, Pool, ResetOptions, changed_attributes, masked_traceback
@@ -22,8 +22,10 @@ _FIRST_PAUSE_SECONDS = 0.25  # it doubles with each failure in a row, so a simul
 
 
 class MadeEnvs(Pool):
-    def __init__(self, factory: EnvFactory, env_indices: Sequence[int], watchdog: Watchdog, offset: int) -> None:
-        super().__init__(factory, env_indices, watchdog)
+    def __init__(
+        self, factory: EnvFactory, env_indices: Sequence[int], watchdog: Watchdog, warn: Warn, offset: int
+    ) -> None:
+        super().__init__(factory, env_indices, watchdog, warn)
         self._positions = [index - offset for index in env_indices]  # in a list of envs
         self._envs: list[Any] = [None] * self.size
         self._seeds = [0] * self.size  # of the last reset that had one

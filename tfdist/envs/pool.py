@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,15 +15,15 @@ import numpy as np
 
 from tfdist.config import secrets, tagged
 from tfdist.config.references import resolve_arguments
-from tfdist.core.errors import BadValue, ConfigError, EnvError, TfdistError
+from tfdist.core.env_spaces import EnvSpaces
+from tfdist.core.errors import BadValue, ConfigError, EnvError, TfdistError, Warn
+from tfdist.core.experience import Nest
 from tfdist.core.spaces import LARGEST_FLOAT32, ArraySpec, Spaces
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.info import Info, InfoSums
 from tfdist.envs.masks import unusable_mask
-from tfdist.envs.multiagent.roster import AnySpaces
 from tfdist.envs.watchdog import Watchdog
 from tfdist.envs.wrappers import warnings_about
-from tfdist.sampling.hindsight import GoalFunctions
 
 T = TypeVar("T")
 
@@ -37,7 +38,18 @@ EnvState = Mapping[str, str]
 """What `set_env` has set: attributes by name, as tagged JSON."""
 
 
-class Ending(NamedTuple):
+GoalFunction = Callable[[Nest, Nest, Info], float]
+"""A function of one achieved goal, one desired goal, and the `info` of that step."""
+
+
+class GoalFunctions(NamedTuple):
+    """A goal env's `compute_reward`, and its `compute_terminated` if it has one."""
+
+    reward: GoalFunction
+    terminated: GoalFunction | None
+
+
+class EpisodeEnd(NamedTuple):
     """The last step of an episode."""
 
     step: int
@@ -48,18 +60,18 @@ class Ending(NamedTuple):
 
 
 @dataclass
-class Row:
+class StepBuffers:
     """Where one step of all envs is written: row `step` of each array, which is `[steps, envs]`."""
 
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
     discounts: np.ndarray
+    ends: list[EpisodeEnd] = field(default_factory=list)
     step: int = 0
-    endings: list[Ending] = field(default_factory=list)
 
     @classmethod
-    def blank(cls, size: int) -> Row:
+    def for_one_step(cls, size: int) -> StepBuffers:
         shape = (1, size)
         return cls(np.zeros(shape), np.zeros(shape, bool), np.zeros(shape, bool), np.ones(shape, np.float32))
 
@@ -67,22 +79,32 @@ class Row:
 class Pool(ABC):
     """Envs with the same spaces, which have one agent or several."""
 
-    spaces: AnySpaces
     render_fps: float | None = None
     time_limit = 0
     """The longest time limit that any of the envs is known to have, or 0."""
     steps_together = False
     """Whether stepping or resetting one env moves all of them."""
 
-    def __init__(self, factory: EnvFactory, env_indices: Sequence[int], watchdog: Watchdog) -> None:
-        self._factory, self.env_indices, self.watchdog = factory, list(env_indices), watchdog
-        self.name, self.size = factory.name, len(env_indices)
+    def __init__(self, factory: EnvFactory, env_indices: Sequence[int], watchdog: Watchdog, warn: Warn) -> None:
+        self._factory = factory
+        self.env_indices = list(env_indices)
+        self.size = len(env_indices)
+        self.name = factory.name
+        self.watchdog = watchdog
+        self.warn = functools.cache(warn)  # so that each warning is given once
         self.info = InfoSums()
-        self.warnings: list[str] = []
         self.restarts: list[str] = []
         """What each env that was replaced had raised. The reader empties it."""
         self.set_names: set[str] = set()
         """The attributes that `set_state` has been given."""
+
+    @property
+    @abstractmethod
+    def env_spaces(self) -> EnvSpaces: ...
+
+    @abstractmethod
+    def first_frames(self) -> dict[str, list[np.ndarray]]:
+        """Returns the frame of each agent that must act now in the first env, by the agent's name."""
 
     @abstractmethod
     def open(self, seeds: Sequence[int]) -> None:
@@ -106,9 +128,9 @@ class Pool(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def warn(self, text: str) -> None:
-        if text not in self.warnings:
-            self.warnings.append(text)
+    def idle_agents(self) -> list[str]:
+        """Returns the agents that the envs list, but that have not had a turn yet."""
+        return []
 
     def describe(self, env: int) -> str:
         return f"env {self.env_indices[env]} ({self.name})"
@@ -151,8 +173,17 @@ class EnvPool(Pool):
     resetting: np.ndarray | None = None
     """For a vector env that resets on the next step: the envs whose next step is such a filler."""
 
+    @property
+    def env_spaces(self) -> EnvSpaces:
+        return EnvSpaces.of_one(self.spaces)
+
+    def first_frames(self) -> dict[str, list[np.ndarray]]:
+        return {agent: [array[0] for array in self.frame] for agent in self.env_spaces.agents}
+
     @abstractmethod
-    def step(self, envs: Sequence[int], actions: Sequence[np.ndarray], row: Row, autoreset: bool = True) -> list[int]:
+    def step(
+        self, envs: Sequence[int], actions: Sequence[np.ndarray], buffers: StepBuffers, autoreset: bool = True
+    ) -> list[int]:
         """Steps `envs`. Returns those that took no step, because they broke down and a new env took their place."""
 
     @abstractmethod
@@ -201,7 +232,7 @@ def checked(function: Callable[..., T], *arguments: object) -> T:
         raise BadValue(str(error)) from None
 
 
-def refuse_unlike(first: AnySpaces, other: AnySpaces) -> None:
+def refuse_unlike(first: EnvSpaces, other: EnvSpaces) -> None:
     if not other.fits(first):
         raise ConfigError(f"the envs differ: one has {first}, and another has {other}")
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tfdist.core.errors import BadValue, ConfigError, TfdistError
+from tfdist.core.env_spaces import EnvSpaces
+from tfdist.core.errors import BadValue, ConfigError, TfdistError, Warn
 from tfdist.core.experience import Nest
 from tfdist.core.space_data import about_size
 from tfdist.core.spaces import LARGEST_FLOAT32, Spaces, all_finite
@@ -23,10 +24,11 @@ from tfdist.envs.masks import find_mask, mask_method
 from tfdist.envs.multiagent.games import Game
 from tfdist.envs.pool import (
     PLAIN_NUMBERS,
-    Ending,
     EnvPool,
+    EpisodeEnd,
+    GoalFunctions,
     ResetOptions,
-    Row,
+    StepBuffers,
     as_discount,
     as_reward,
     checked,
@@ -34,7 +36,6 @@ from tfdist.envs.pool import (
 )
 from tfdist.envs.watchdog import Watchdog
 from tfdist.envs.wrappers import layers
-from tfdist.sampling.hindsight import GoalFunctions
 
 
 class FoundGame(TfdistError):
@@ -47,8 +48,10 @@ class FoundGame(TfdistError):
 class SerialPool(MadeEnvs, EnvPool):
     """Ordinary envs, stepped one after another."""
 
-    def __init__(self, factory: EnvFactory, env_indices: Sequence[int], watchdog: Watchdog, offset: int) -> None:
-        super().__init__(factory, env_indices, watchdog, offset)
+    def __init__(
+        self, factory: EnvFactory, env_indices: Sequence[int], watchdog: Watchdog, warn: Warn, offset: int
+    ) -> None:
+        super().__init__(factory, env_indices, watchdog, warn, offset)
         self._mask_methods: list[Callable[[], Nest] | None] = [None] * self.size
         self._infos: list[Info] = [{}] * self.size  # of the latest step
         self._plain_shape: tuple[int, ...] | None = None
@@ -115,7 +118,7 @@ class SerialPool(MadeEnvs, EnvPool):
         spaces = Spaces(made.observation_space, made.action_space, masked)
         if not self.frame:
             self.spaces, self.frame = spaces, [spec.zeros(self.size) for spec in spaces.frame_specs]
-        refuse_unlike(self.spaces, spaces)
+        refuse_unlike(self.env_spaces, EnvSpaces.of_one(spaces))
         self._inspect(made, masked, spaces)
         limits = (getattr(layer, "_max_episode_steps", None) or 0 for layer in layers(made))
         self.time_limit = max(self.time_limit, *limits)
@@ -131,11 +134,13 @@ class SerialPool(MadeEnvs, EnvPool):
         for array, value in zip(self.frame, checked(self.spaces.frame, observation, mask, final), strict=True):
             array[env] = value
 
-    def step(self, envs: Sequence[int], actions: Sequence[np.ndarray], row: Row, autoreset: bool = True) -> list[int]:
+    def step(
+        self, envs: Sequence[int], actions: Sequence[np.ndarray], buffers: StepBuffers, autoreset: bool = True
+    ) -> list[int]:
         """It runs at every step of every env, so the usual case is written out, and checked once for all envs."""
         layout, first, shape = self.spaces.action, self.frame[0], self._plain_shape
         flat = actions[0] if not layout.leaves[0].path else None
-        ages, infos, made, rewards = self._ages, self._infos, self._envs, row.rewards[row.step]
+        ages, infos, made, rewards = self._ages, self._infos, self._envs, buffers.rewards[buffers.step]
         watchdog, clock, ndarray, replaced = self.watchdog, time.monotonic, np.ndarray, []
         for env in envs:
             try:
@@ -152,11 +157,14 @@ class SerialPool(MadeEnvs, EnvPool):
                     info = checked(as_mapping, info)
                 infos[env] = info
                 if info:
-                    self._note(info, env, row)
+                    self._note(info, env, buffers)
                 if terminated or truncated:
                     self._show(env, observation, info, final=True)
-                    row.terminated[row.step, env], row.truncated[row.step, env] = bool(terminated), bool(truncated)
-                    self._end_episode(env, row, autoreset)
+                    buffers.terminated[buffers.step, env], buffers.truncated[buffers.step, env] = (
+                        bool(terminated),
+                        bool(truncated),
+                    )
+                    self._end_episode(env, buffers, autoreset)
                 elif type(observation) is ndarray and observation.shape == shape:
                     first[env] = observation
                 else:
@@ -171,19 +179,19 @@ class SerialPool(MadeEnvs, EnvPool):
                     self._show(env, first[env], {})
         return replaced
 
-    def _note(self, info: Info, env: int, row: Row) -> None:
+    def _note(self, info: Info, env: int, buffers: StepBuffers) -> None:
         self._refuse_late_mask(info)
         if (discount := info.get(DISCOUNT_KEY)) is not None:
-            row.discounts[row.step, env] = as_discount(discount)
+            buffers.discounts[buffers.step, env] = as_discount(discount)
         for key, number in numbers_in(info).items():
             self.info.add(key, number, 1)
 
     def last_info(self, env: int) -> dict[str, float]:
         return first_few(numbers_in(self._infos[env])) if self._infos[env] else {}
 
-    def _end_episode(self, env: int, row: Row, autoreset: bool) -> None:
+    def _end_episode(self, env: int, buffers: StepBuffers, autoreset: bool) -> None:
         frame = [array[env].copy() for array in self.frame]
-        row.endings.append(Ending(row.step, env, frame, self.last_info(env)))
+        buffers.ends.append(EpisodeEnd(buffers.step, env, frame, self.last_info(env)))
         self._failures[env] = 0
         if autoreset:
             self.reset((env,), (None,), (None,))

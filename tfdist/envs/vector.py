@@ -17,11 +17,11 @@ from tfdist.envs.attributes import no_such_attribute, set_attribute, settable_na
 from tfdist.envs.info import DISCOUNT_KEY, Info, columns_in, first_few, part_of
 from tfdist.envs.masks import find_mask, mask_method
 from tfdist.envs.pool import (
-    Ending,
     EnvPool,
     EnvState,
+    EpisodeEnd,
     ResetOptions,
-    Row,
+    StepBuffers,
     as_discount,
     changed_attributes,
     checked,
@@ -124,34 +124,40 @@ class VectorPool(EnvPool):
         with self._blaming(0, "in reset"):
             self._begin(*self._env.reset(seed=self._for_reset(seeds[0]), options=options[0]))
 
-    def step(self, envs: Sequence[int], actions: Sequence[np.ndarray], row: Row, autoreset: bool = True) -> list[int]:
+    def step(
+        self, envs: Sequence[int], actions: Sequence[np.ndarray], buffers: StepBuffers, autoreset: bool = True
+    ) -> list[int]:
         self.watchdog.arm()
         try:
             observations, rewards, terminated, truncated, info = self._env.step(self.spaces.action.nest(actions))
             checked(self._reward.cast, rewards)
-            t = row.step
-            row.rewards[t], row.terminated[t], row.truncated[t] = rewards, terminated, truncated
-            ended = row.terminated[t] | row.truncated[t]
+            t = buffers.step
+            buffers.rewards[t], buffers.terminated[t], buffers.truncated[t] = rewards, terminated, truncated
+            ended = buffers.terminated[t] | buffers.truncated[t]
             if self._mode == "SameStep":
-                self._after_same_step(observations, info, ended, row, autoreset)
+                self._after_same_step(observations, info, ended, buffers, autoreset)
             else:
-                self._after_step(observations, info, ended, row, autoreset)
+                self._after_step(observations, info, ended, buffers, autoreset)
             self._refuse_late_mask(info)
         except (Exception, SystemExit) as error:
             raise self._blame(error, 0, "in a step of its vector") from error
         return []
 
-    def _after_step(self, observations: Nest, info: Info, ended: np.ndarray, row: Row, autoreset: bool) -> None:
+    def _after_step(
+        self, observations: Nest, info: Info, ended: np.ndarray, buffers: StepBuffers, autoreset: bool
+    ) -> None:
         """The envs that have ended show their final frames."""
         self.frame = self._read(observations, info, ended)
-        self._numbers = self._note(info, self._everybody if self.resetting is None else ~self.resetting, row)
+        self._numbers = self._note(info, self._everybody if self.resetting is None else ~self.resetting, buffers)
         if self.resetting is not None:
             self._refuse_played_fillers(self.resetting, info)
             self.resetting = ended
         if not ended.any():
             return
         for env in np.flatnonzero(ended).tolist():
-            row.endings.append(Ending(row.step, env, [array[env].copy() for array in self.frame], self.last_info(env)))
+            buffers.ends.append(
+                EpisodeEnd(buffers.step, env, [array[env].copy() for array in self.frame], self.last_info(env))
+            )
         if self._mode == "Disabled":
             observations, info = self._env.reset(options={"reset_mask": ended})
             fresh = self._read(observations, info, ~ended)  # its info speaks only of those that it has reset
@@ -168,26 +174,28 @@ class VectorPool(EnvPool):
                 'autoreset_mode="SameStep" too, or name the game by its id.'
             )
 
-    def _after_same_step(self, observations: Nest, info: Info, ended: np.ndarray, row: Row, autoreset: bool) -> None:
+    def _after_same_step(
+        self, observations: Nest, info: Info, ended: np.ndarray, buffers: StepBuffers, autoreset: bool
+    ) -> None:
         """The envs that have ended show their next episodes, and `info` holds what they ended with."""
         self.frame = self._read(observations, info, self._nobody)
-        self._numbers = self._note(info, ~ended, row)
+        self._numbers = self._note(info, ~ended, buffers)
         if not ended.any():
             return
         if "final_obs" not in info:
             raise BadValue("info has no 'final_obs', which the SameStep mode of resetting needs")
         final_info = info.get("final_info", info)
-        numbers = self._note(final_info, ended, row)
+        numbers = self._note(final_info, ended, buffers)
         for env in np.flatnonzero(ended).tolist():
             observation = info["final_obs"][env]
             masks = {key: value for key, value in final_info.items() if key in ("action_mask", "_action_mask")}
             frame = checked(self.spaces.frame, observation, find_mask(observation, part_of(masks, env), None), True)
-            row.endings.append(Ending(row.step, env, frame, _of(numbers, env)))
+            buffers.ends.append(EpisodeEnd(buffers.step, env, frame, _of(numbers, env)))
             if not autoreset:
                 for array, final in zip(self.frame, frame, strict=True):
                     array[env] = final
 
-    def _note(self, info: Info, stepped: np.ndarray, row: Row) -> dict[str, np.ndarray]:
+    def _note(self, info: Info, stepped: np.ndarray, buffers: StepBuffers) -> dict[str, np.ndarray]:
         """Adds up the numbers of the envs that have `stepped`, and returns those of all."""
         numbers = dict(columns_in(info, self.size)) if info else {}
         for key, values in numbers.items():
@@ -195,7 +203,7 @@ class VectorPool(EnvPool):
                 self.info.add(key, float(found.sum()), len(found))
         if (discounts := numbers.get(DISCOUNT_KEY)) is not None:
             for env in np.flatnonzero(stepped & ~np.isnan(discounts)):
-                row.discounts[row.step, env] = as_discount(discounts[env])
+                buffers.discounts[buffers.step, env] = as_discount(discounts[env])
         return numbers
 
     def last_info(self, env: int) -> dict[str, float]:

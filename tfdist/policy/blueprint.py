@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ from gymnasium.spaces import Box
 
 from tfdist.config.schema import Config
 from tfdist.config.sections import ModelSettings
+from tfdist.core.errors import Warn
 from tfdist.core.formats import NETWORK_REVISION
 from tfdist.core.spaces import Spaces
 
@@ -32,6 +34,7 @@ class Blueprint:
     """Whether `algorithm.extra_loss` is set, so that an output with another name is no mistake."""
     state_space: Box | None = None
     """That of `Experience.global_states`, for a central critic."""
+    warn: Warn = logging.getLogger("tfdist").warning
 
     @classmethod
     def of(cls, config: Config, spaces: Spaces) -> Blueprint:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import importlib.util
 from collections import Counter
 from collections.abc import Sequence
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,7 +15,6 @@ from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import Spaces
 from tfdist.policy.program import Graph, Program, draw_noise
 from tfdist.policy.quick_calls import SessionCall
-from tfdist.sampling.recording import Decisions
 
 _FEW_LITERT_ROWS = 32
 """Up to this many rows, LiteRT computes them all in less time than it takes to pick some out."""
@@ -22,6 +22,19 @@ _FEW_LITERT_ROWS = 32
 
 def litert_is_installed() -> bool:
     return importlib.util.find_spec("ai_edge_litert") is not None
+
+
+@dataclass(slots=True)
+class Decisions:
+    """The actions that a policy has chosen for a batch of observations, as arrays with one row for each."""
+
+    actions: Sequence[np.ndarray]
+    """The actions as the policy sampled them, with one array for each leaf of the action space."""
+    env_actions: Sequence[np.ndarray]
+    """The same actions as the env takes them."""
+    log_probs: np.ndarray
+    state: np.ndarray | None
+    """The next state of a recurrent policy."""
 
 
 class Engine(Protocol):
@@ -64,17 +77,28 @@ class LiteRTEngine:
 
 
 class TensorFlowEngine:
-    """Runs any graph, on the CPU, in a private session that leaves the process's eager state alone."""
+    """An `Engine` that runs any graph on the CPU, in a private session that leaves the process's eager state alone."""
+
+    imitates_a_worker = False
+    """While this is true, new engines round as they do in a worker's process: on one thread, and without oneDNN."""
 
     def __init__(self, graph: Graph) -> None:
         tf = import_tensorflow()
-        with tf.Graph().as_default() as private, silenced():
-            tf.graph_util.import_graph_def(tf.compat.v1.GraphDef.FromString(graph.graph_def), name="")
-            config = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, inter_op_parallelism_threads=-1)
-            self._session = tf.compat.v1.Session(config=config)
         feeds = [f"{name}:0" for name in graph.input_names + graph.weight_names]
-        self._call = SessionCall(self._session, feeds=feeds, fetches=[f"{name}:0" for name in graph.output_names])
-        self._dtypes = [private.get_tensor_by_name(name).dtype.as_numpy_dtype for name in feeds[: graph.inputs]]
+        fetches = [f"{name}:0" for name in graph.output_names]
+        graph_def = tf.compat.v1.GraphDef.FromString(graph.graph_def)
+        config = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, inter_op_parallelism_threads=-1)
+        with tf.Graph().as_default(), silenced():
+            inputs = tf.graph_util.import_graph_def(graph_def, return_elements=feeds, name="")
+            if self.imitates_a_worker:
+                fetches = [
+                    output.name for output in _call_without_onednn(_with_fused_biases(graph_def), inputs, fetches)
+                ]
+                config.graph_options.rewrite_options.remapping = config.graph_options.rewrite_options.OFF
+                config.intra_op_parallelism_threads = 1
+            self._session = tf.compat.v1.Session(config=config)
+        self._call = SessionCall(self._session, feeds=feeds, fetches=fetches)
+        self._dtypes = [tensor.dtype.as_numpy_dtype for tensor in inputs[: graph.inputs]]
         self._positions = graph.weights
         self._weights: list[np.ndarray] = []
 
@@ -83,6 +107,38 @@ class TensorFlowEngine:
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         return self._call(*map(np.asarray, inputs, self._dtypes), *self._weights)
+
+
+def _with_fused_biases(graph_def: Any) -> Any:
+    """Fuses each matrix product with its bias, in place, as TensorFlow does by itself only when oneDNN is off."""
+    nodes = {node.name: node for node in graph_def.node}
+    readers = Counter(name for node in graph_def.node for name in node.input)
+    for node in graph_def.node:
+        product = nodes.get(node.input[0]) if node.op == "BiasAdd" else None
+        is_float32 = product and product.op == "MatMul" and product.attr["T"].type == import_tensorflow().float32
+        if product and is_float32 and readers[product.name] == 1:
+            node.op = "_FusedMatMul"
+            node.input[:] = [*product.input, *node.input[1:]]
+            node.ClearField("attr")
+            for name in ("T", "transpose_a", "transpose_b"):
+                node.attr[name].CopyFrom(product.attr[name])
+            node.attr["num_args"].i = 1
+            node.attr["fused_ops"].list.s.append(b"BiasAdd")
+    return graph_def
+
+
+def _call_without_onednn(graph_def: Any, inputs: Sequence[Any], fetches: Sequence[str]) -> Sequence[Any]:
+    """Calls a graph as a plain function. oneDNN is on or off for a whole process, but it rewrites no such function."""
+    from tensorflow.python.framework.function import Defun
+
+    @Defun(*(tensor.dtype for tensor in inputs), noinline=True)
+    def function(*arguments: Any) -> Any:
+        for argument, tensor in zip(arguments, inputs, strict=True):
+            argument.set_shape(tensor.shape)
+        by_name = {tensor.name: argument for argument, tensor in zip(arguments, inputs, strict=True)}
+        return import_tensorflow().graph_util.import_graph_def(graph_def, by_name, fetches)
+
+    return import_tensorflow().nest.flatten(function(*inputs))
 
 
 def _aligned(array: np.ndarray) -> np.ndarray:

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 from gymnasium.spaces import Box, Space
 
 from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Nest
+from tfdist.core.formats import ONLY_POLICY
 from tfdist.core.snapshot import Snapshot
 from tfdist.envs.masks import find_mask
 from tfdist.policy.batches import missing_mask, read_actions, read_frames
 from tfdist.policy.engines import Runner, TensorFlowEngine
 from tfdist.policy.likelihoods import ActionLikelihoods
-from tfdist.policy.program import Graph, OutputsGraph, Program, draw_noise
+from tfdist.policy.program import Graph, OutputsGraph, Program, Programs, draw_noise
 
 _MOST_ROWS, _MOST_BYTES = 4096, 2**23
 """A larger batch runs in pieces, which bounds the memory that the network's activations take."""
@@ -198,3 +200,27 @@ class Actor:
     def act(self, observation: Nest, *, mask: Nest = None, deterministic: bool | None = None) -> Nest:
         action, self._state = self._policy._act(observation, mask, deterministic, self._state)
         return action
+
+
+class _RefusedPolicy(Policy):
+    """Stands in for a policy that cannot be given. Any use of it raises an error that says what to do."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(name) if name.startswith("__") else ConfigError(self._message)
+
+
+def policy_fields(programs: Programs, snapshot: Snapshot) -> dict[str, Any]:
+    """Returns the values of the fields `policy` and `policies` of a `Result` or an `Evaluation`."""
+    policies = {name: Policy(*programs.one(name, snapshot)) for name in programs.by_policy}
+    try:
+        return {"policy": policies[programs.mapping.select(None, ".policies[{!r}]")], "policies": policies}
+    except ConfigError as error:
+        return {"policy": _RefusedPolicy(str(error)), "policies": policies}
+
+
+def refused_policy_fields(reason: str) -> dict[str, Any]:
+    """Returns the fields `policy` and `policies` for a run that has no policy to give. Using them raises `reason`."""
+    return {"policy": _RefusedPolicy(reason), "policies": {ONLY_POLICY: _RefusedPolicy(reason)}}

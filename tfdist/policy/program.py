@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
 import numpy as np
 
-from tfdist.core.formats import FORMAT, check_format
+from tfdist.core.env_spaces import EnvSpaces
+from tfdist.core.formats import FORMAT, ONLY_POLICY, check_format
+from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import ArraySpec, Spaces
+from tfdist.policy.mapping import PolicyMapping
 
 Noise = tuple[tuple[str, int], ...]
 """The columns of the graph's noise input, in groups: each group's kind, and its width."""
@@ -84,8 +87,8 @@ class OutputsGraph:
     @classmethod
     def from_files(cls, files: Mapping[str, bytes]) -> OutputsGraph:
         about = json.loads(files["outputs.json"])
-        own = {name.removeprefix("outputs_"): data for name, data in files.items() if name.startswith("outputs_")}
-        return cls(Graph.from_files(own), about["head"], tuple(map(tuple, about["keys"])), about["has_value"])
+        graph = Graph.from_files(files_under(files, "outputs_"))
+        return cls(graph, about["head"], tuple(map(tuple, about["keys"])), about["has_value"])
 
 
 @dataclass(frozen=True)
@@ -162,6 +165,57 @@ class Program:
         requires_masks = about.get("requires_masks", False)
         samples = about.get("samples", False)
         return cls(spaces, noise, about["state_size"], graph, outputs_graph, architecture, requires_masks, samples)
+
+
+@dataclass(frozen=True)
+class Programs:
+    """One acting graph for each policy of a run. All of the policies share one version and one snapshot."""
+
+    mapping: PolicyMapping
+    by_policy: Mapping[str, Program]
+
+    @classmethod
+    def of_one(cls, program: Program) -> Programs:
+        return cls(PolicyMapping.default(EnvSpaces.of_one(program.spaces)), {ONLY_POLICY: program})
+
+    @property
+    def engine(self) -> str:
+        return " and ".join(sorted({program.engine for program in self.by_policy.values()}))
+
+    @property
+    def samples(self) -> bool:
+        """True if the policies sample their actions by default, and false if they take the likeliest."""
+        return any(program.samples for program in self.by_policy.values())
+
+    def in_mode(self, deterministic: bool) -> Programs:
+        """Returns the same programs, set to take the likeliest actions by default, or else to sample."""
+        by_policy = {name: replace(program, samples=not deterministic) for name, program in self.by_policy.items()}
+        return Programs(self.mapping, by_policy)
+
+    def one(self, policy: str, snapshot: Snapshot) -> tuple[Program, Snapshot]:
+        """Returns the program of one policy, and that policy's part of the run's snapshot."""
+        return self.by_policy[policy], snapshot.part(self.mapping.prefix(policy))
+
+    def to_files(self, files_of: Callable[[Program], dict[str, bytes]] = Program.to_files) -> dict[str, bytes]:
+        if not self.mapping.env.is_game:
+            return files_of(self.by_policy[ONLY_POLICY])
+        files = {"cast.json": json.dumps(self.mapping.to_json()).encode()}
+        for name, program in self.by_policy.items():
+            files |= {f"policies/{name}/{file}": data for file, data in files_of(program).items()}
+        return files
+
+    @classmethod
+    def from_files(cls, files: Mapping[str, bytes]) -> Programs:
+        if "cast.json" not in files:
+            return cls.of_one(Program.from_files(files))
+        mapping = PolicyMapping.from_json(json.loads(files["cast.json"]))
+        programs = {name: Program.from_files(files_under(files, f"policies/{name}/")) for name in mapping.policies}
+        return cls(mapping, programs)
+
+
+def files_under(files: Mapping[str, bytes], prefix: str) -> dict[str, bytes]:
+    """Returns the files whose names start with `prefix`, without that prefix."""
+    return {name.removeprefix(prefix): data for name, data in files.items() if name.startswith(prefix)}
 
 
 def draw_noise(noise: Noise, generator: np.random.Generator | None, steps: int, ranks: np.ndarray) -> np.ndarray:

@@ -14,9 +14,8 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from tfdist.core.experience import Nest
-from tfdist.core.spaces import Layout
+from tfdist.core.spaces import Layout, tensor_names
 from tfdist.policy.keras_backend import keras
-from tfdist.policy.signature import tensor_names
 
 _LAYER_NAMES = re.compile("|".join([r".*_\d+", "head", "value_head", "own_model", "get_item", *dir(keras.ops)]))
 """Matches each name that a layer or an op may have in a functional model, so that no input may have it."""

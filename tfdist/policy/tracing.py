@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
+from tfdist.core.chunk import Unrolls
 from tfdist.core.errors import ConfigError, TfdistError
 from tfdist.core.experience import Experience, flatten, take_columns, unflatten
 from tfdist.core.quiet import silenced
@@ -23,7 +24,6 @@ from tfdist.policy.keras_backend import as_without_gpu
 from tfdist.policy.network import Network, Outputs
 from tfdist.policy.program import Function, Graph, OutputsGraph, Program
 from tfdist.policy.user_models import Variable, statistics_from_variables, tracing_error, with_autograph
-from tfdist.sampling.unrolls import Unrolls
 
 LITERT_MAX_WEIGHTS = 300_000
 """A network with more weights than this acts through TensorFlow, because LiteRT repacks the weights at each call."""

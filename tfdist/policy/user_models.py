@@ -17,9 +17,8 @@ import tensorflow as tf
 from gymnasium.spaces import Box, Dict, Space
 
 from tfdist.config.names import import_object
-from tfdist.core.errors import ConfigError
+from tfdist.core.errors import ConfigError, one_line
 from tfdist.core.experience import Nest
-from tfdist.core.messages import one_line
 from tfdist.core.spaces import Leaf, Spaces
 from tfdist.policy.keras_backend import keras
 from tfdist.policy.symbolic import ops_for

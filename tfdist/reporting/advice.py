@@ -1,26 +1,63 @@
-"""What to change when the envs are slow, and fewer steps would help more than faster ones."""
+"""Tells the user which settings would make a run finish sooner."""
 
 from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
 
 from gymnasium.spaces import Box, Discrete
 
 from tfdist.config.schema import Config
 from tfdist.config.sections import ModelSettings
-from tfdist.envs.multiagent.roster import AnySpaces, Roster
+from tfdist.core.env_spaces import EnvSpaces
 from tfdist.reporting.progress import clock_time
+from tfdist.reporting.statistics import RunStatistics
 from tfdist.sampling.hindsight import has_goals
 
 SLOW_STEP_SECONDS = 0.01
 """For all workers together. From about here on, a gradient step for each env step costs less than the step itself."""
 
 _LONG_WAIT_SECONDS = 120
+_TIMING_SECONDS = 20.0
+_LEAST_SECONDS_TO_JUDGE = 1.0
 
 
-def fewer_steps(config: Config, spaces: AnySpaces) -> str:
+class Advisor:
+    """Logs the advice that cannot wait for the end of a long run. Each piece is given once."""
+
+    def __init__(
+        self, config: Config, env: EnvSpaces, statistics: RunStatistics, log: logging.Logger, times_first_batch: bool
+    ) -> None:
+        self._config = config
+        self._env = env
+        self._statistics = statistics
+        self._log = log
+        self._timed_since = time.monotonic() if times_first_batch and config.source.has_envs else None
+        self._has_told_of_waiting = False
+
+    def while_waiting(self, sampled_steps: Callable[[], int]) -> None:
+        """Warns if the first steps show that learning will begin only after a long time."""
+        if self._timed_since is None or (seconds := time.monotonic() - self._timed_since) < _TIMING_SECONDS:
+            return
+        if steps := sampled_steps():
+            self._timed_since = None
+            if warning := long_first_wait(self._config, steps / seconds, steps):
+                self._log.warning(f"{warning} {fewer_steps(self._config, self._env)}".rstrip())
+
+    def after_batch(self) -> None:
+        if not self._has_told_of_waiting and (text := about_waiting(self._statistics, self._config)):
+            self._has_told_of_waiting = True
+            self._log.info(text)
+
+
+def fewer_steps(config: Config, env: EnvSpaces) -> str:
     """Settings that learn from fewer steps, for a run whose learner has time to spare. Empty if there are none."""
-    if isinstance(spaces, Roster):  # among agents that all learn, a replay goes out of date
+    if env.is_game:  # among agents that all learn, a replay goes out of date
         return ""
-    settings, changes = config.algorithm, []
+    (spaces,) = env.distinct
+    settings = config.algorithm
+    changes = []
     is_recurrent = isinstance(config.model, ModelSettings) and config.model.memory
     is_bounded = all(isinstance(leaf.space, Box) and leaf.space.is_bounded() for leaf in spaces.action.leaves)
     best = "ppo"
@@ -56,3 +93,60 @@ def long_first_wait(config: Config, steps_per_second: float, steps_so_far: int =
         f"at {steps_per_second:.3g} steps a second, learning begins only after {clock_time(steps / steps_per_second)}, "
         f"when {steps:,} steps are in. To begin sooner, lower algorithm.{key}, or add workers."
     )
+
+
+def advice(statistics: RunStatistics, config: Config, cpus: int) -> str:
+    bottleneck = statistics.stopwatch.bottleneck(overlapped=config.policy_lag > 0, overall=True)
+    totals, workers = statistics.stopwatch.totals, statistics.worker_seconds
+    dropped = statistics.counters.dropped_steps
+    if dropped and config.source.is_served:
+        return f"{dropped:,} decisions were dropped: it learns only from recent ones that its own policy sampled."
+    if dropped > 0.1 * statistics.counters.steps:
+        return f"{dropped:,} steps were dropped as too old: raise max_policy_lag, or algorithm.batch_steps."
+    if max(totals["sampling"], totals["learning"], totals["evaluation"]) < _LEAST_SECONDS_TO_JUDGE:
+        return ""
+    if bottleneck == "evaluation":
+        return "The bottleneck was evaluation: evaluate less often, or lower evaluation.episodes."
+    if not config.policy_lag and min(totals["sampling"], totals["learning"]) > 0.3 * totals["sampling"]:
+        overlap = " max_policy_lag=1 would let sampling overlap learning."
+    else:
+        overlap = ""
+    if bottleneck == "learner":
+        return f"The bottleneck was the learner: use fewer or larger gradient steps, or a GPU.{overlap}"
+    if bottleneck != "envs" or not config.source.has_envs:
+        return ""
+    if workers["acting"] > workers["envs"]:
+        return f"The bottleneck was the envs, mostly in acting: {_more_envs(config)}, or shrink the model.{overlap}"
+    if waiting := about_waiting(statistics, config):
+        return waiting
+    if config.workers == 0:
+        return "The bottleneck was the envs: unset workers=0, so that they run in several processes."
+    count = config.workers or cpus
+    more = f"raise workers; there are {cpus} cores" if count < cpus else "add cores or machines"
+    return f"The bottleneck was the envs: {more}{_for_more_than(count, config)}.{overlap}"
+
+
+def about_waiting(statistics: RunStatistics, config: Config) -> str:
+    """What to change, if the envs mostly wait for something else than a core."""
+    seconds = statistics.worker_seconds
+    each = -(-config.envs // (config.workers or 1)) if config.envs else config.envs_per_worker or 1
+    share = seconds["envs_waiting"] / max(seconds["envs"] + seconds["acting"], 1.0)
+    if share < 0.6:
+        return ""
+    if each > 1 and not (config.env_threads or config.vector_env):
+        change = "set env_threads=true, so that those of a worker wait together"
+    elif not config.policy_lag:
+        change = "set max_policy_lag=2, so that the quick ones need not wait for the slow"
+    else:
+        more = _more_envs(config) if config.env_threads else "raise workers, past the number of cores"
+        change = more + _for_more_than(each * (config.workers or 1), config)
+    return f"The envs spend {share:.0%} of their time waiting, not computing: {change}."
+
+
+def _more_envs(config: Config) -> str:
+    return "raise envs" if config.envs else "raise envs_per_worker"
+
+
+def _for_more_than(count: int, config: Config) -> str:
+    unrolls = config.algorithm.unrolls
+    return f", and lower algorithm.unroll_steps, since a batch takes only {unrolls} unrolls" if count >= unrolls else ""

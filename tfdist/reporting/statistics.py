@@ -6,14 +6,14 @@ import contextlib
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from tfdist.core.experience import Report
+from tfdist.core.chunk import Chunk
+from tfdist.core.events import Episode
 from tfdist.envs.info import MAX_INFO_KEYS
-from tfdist.reporting.stopwatch import Stopwatch
 
 RECENT_EPISODES = 100
 _LEAST_ROWS = 50
@@ -73,8 +73,6 @@ class RunStatistics:
         self.stopwatch = Stopwatch(clock)
         self.recent_returns: deque[float] = deque(maxlen=RECENT_EPISODES)
         self.mean_return: float | None = None
-        self.mean_reward: float | None = None
-        """Of the last batch from live agents, whose episodes may never end."""
         self.worker_seconds: dict[str, float] = dict.fromkeys(("envs", "envs_waiting", "acting"), 0.0)
         self._since_row, self._since_update = Means(clock(), 0), Means(clock(), 0)
         self.last_update: dict[str, float] = {}
@@ -119,35 +117,39 @@ class RunStatistics:
         times = {"chief_seconds": self.stopwatch.totals, "worker_seconds": self.worker_seconds}
         return {"dropped_steps": self.counters.dropped_steps, **times}
 
-    def count(self, reports: Sequence[Report]) -> None:
-        counters = self.counters
-        for report in reports:
-            if report.dropped:
-                counters.dropped_steps += report.steps
-            else:
-                counters.steps += report.steps
-                lag = (self.policy_version - report.version) * report.steps + report.extra_lag
-                self._add("policy_lag", lag, report.steps)
-                if self._first_update and report.version >= self._first_update[1]:
-                    self._steady_steps += report.steps
-            counters.episodes += len(report.episodes)
-            for episode in report.episodes:
-                self.recent_returns.append(episode.total_reward)
-                self._add("episode_return", episode.total_reward, 1)
-                self._add("episode_length", episode.length, 1)
-                for name, value in episode.policy_returns.items():
-                    self._add(f"returns/{name}", value, 1)
-                for key, value in episode.info.items():
-                    self._add_info("final", key, value, 1)
-                if "is_success" in episode.info:
-                    self._add("success_rate", episode.info["is_success"], 1)
-            for key, (total, count) in report.info.items():
-                self._add_info("info", key, total, count)
-                self.mean_reward = total / count if key == "reward" else self.mean_reward
-            self.worker_seconds["envs"] += report.env_seconds
-            self.worker_seconds["envs_waiting"] += report.waiting_seconds
-            self.worker_seconds["acting"] += report.acting_seconds
+    def count(self, chunks: Sequence[Chunk], dropped: Sequence[Chunk] = ()) -> None:
+        """Adds the steps, episodes and measurements of a batch's chunks, and of those that were too old to use."""
+        self.counters.dropped_steps += sum(chunk.steps for chunk in dropped)
+        for chunk in chunks:
+            self.counters.steps += chunk.steps
+            lag = (self.policy_version - chunk.version) * chunk.steps + chunk.sums.total("backlog_lag")
+            self._add("policy_lag", lag, chunk.steps)
+            if self._first_update and chunk.version >= self._first_update[1]:
+                self._steady_steps += chunk.steps
+        for chunk in (*dropped, *chunks):
+            for episode in chunk.episodes:
+                self._count_episode(episode)
+            for name, (total, count) in chunk.sums.items():
+                group, _, key = name.partition("/")
+                if group == "seconds" and key in self.worker_seconds:
+                    self.worker_seconds[key] += total
+                elif group == "info":
+                    self._add_info("info", key, total, count)
+                else:
+                    self._add(name, total, count)
         self.mean_return = fmean(self.recent_returns) if self.recent_returns else None
+
+    def _count_episode(self, episode: Episode) -> None:
+        self.counters.episodes += 1
+        self.recent_returns.append(episode.total_reward)
+        self._add("episode_return", episode.total_reward, 1)
+        self._add("episode_length", episode.length, 1)
+        for name, value in episode.policy_returns.items():
+            self._add(f"returns/{name}", value, 1)
+        for key, value in episode.info.items():
+            self._add_info("final", key, value, 1)
+        if "is_success" in episode.info:
+            self._add("success_rate", episode.info["is_success"], 1)
 
     def updated(self, metrics: Mapping[str, float], version: int) -> None:
         now = self._clock()
@@ -218,3 +220,43 @@ class RunStatistics:
         ours["steps_per_second"] = steps / seconds if steps and seconds else None
         ours |= {} if self.rating is None else {"rating": self.rating}
         return {**ours, **interval.values(), **ours}  # ours come first, and cannot be replaced
+
+
+class Stopwatch:
+    """Adds up the time that the chief spends starting, waiting for samples, learning, evaluating and saving."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._since = clock()
+        self.activity = "starting"
+        self.totals = dict.fromkeys(("starting", "sampling", "learning", "evaluation", "saving"), 0.0)
+        self._lately = dict(self.totals)
+
+    def switch(self, activity: str) -> None:
+        now = self._clock()
+        spent = now - self._since
+        self._since = now
+        self.totals[self.activity] += spent
+        self._lately = {name: seconds * 0.95 for name, seconds in self._lately.items()}
+        self._lately[self.activity] += spent
+        self.activity = activity
+
+    @contextlib.contextmanager
+    def timing(self, activity: str) -> Iterator[None]:
+        before = self.activity
+        self.switch(activity)
+        try:
+            yield
+        finally:
+            self.switch(before)
+
+    def bottleneck(self, overlapped: bool, overall: bool = False) -> str | None:
+        """Returns "envs", "learner" or "evaluation", whichever has limited the run lately, or `overall`."""
+        spent = dict(self.totals if overall else self._lately)
+        spent[self.activity] += self._clock() - self._since
+        if not spent["sampling"]:
+            return None
+        # When sampling overlaps learning, any real wait shows that the envs cannot keep up.
+        shares = {"envs": spent["sampling"] * (4 if overlapped else 1), "learner": spent["learning"]}
+        shares["evaluation"] = spent["evaluation"] * (4 if overlapped else 1)
+        return max(shares, key=shares.__getitem__)

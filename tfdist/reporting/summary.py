@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tfdist.config.schema import Config
+from tfdist.core.env_spaces import EnvSpaces
 from tfdist.core.events import Evaluation, Result
-from tfdist.envs.multiagent.roster import AnySpaces
-from tfdist.reporting.advice import SLOW_STEP_SECONDS, fewer_steps
+from tfdist.reporting.advice import SLOW_STEP_SECONDS, advice, fewer_steps
 from tfdist.reporting.progress import amount, clock_time
 from tfdist.reporting.statistics import RunStatistics
 
@@ -18,8 +18,6 @@ _ACTIVITIES = {
     "evaluation": "waiting for evaluations",
     "saving": "saving",
 }
-_WAITING_FOR = {"workers": _ACTIVITIES["sampling"], "agents": "waiting for decisions", "data": "reading the data"}
-_LEAST_SECONDS_TO_JUDGE = 1.0
 
 
 def describe_score(mean_return: float, standard_error: float | None) -> str:
@@ -57,7 +55,7 @@ def summarize(
     result: Result,
     statistics: RunStatistics,
     config: Config,
-    spaces: AnySpaces,
+    spaces: EnvSpaces,
     cpus: int,
     evaluation_cost: Mapping[str, int] | None = None,
 ) -> str:
@@ -67,7 +65,7 @@ def summarize(
         return f"{result.directory} already has {result.steps:,} steps. Raise `steps`, or name another directory."
     rate = f" at {amount(result.steps_per_second)} steps/s" if result.steps_per_second else ""
     score = _final_score(result.evaluation)
-    labels = _ACTIVITIES | {"sampling": _WAITING_FOR[config.source]}
+    labels = _ACTIVITIES | {"sampling": config.source.waiting}
     spent = [f"{label} {totals[name]:.1f} s" for name, label in labels.items() if totals[name] >= 0.05]
     lines = [
         f"Finished {result.steps:,} steps in {clock_time(sum(totals.values()))}{rate}{score}.",
@@ -76,7 +74,7 @@ def summarize(
         _about_evaluation(evaluation_cost or {}, result.steps),
         _about_restarts(result.worker_restarts, config),
         advice(statistics, config, cpus),
-        fewer_steps(config, spaces) if config.source == "workers" and _learner_idles(statistics) else "",
+        fewer_steps(config, spaces) if config.source.has_envs and _learner_idles(statistics) else "",
         f"Results are in {result.directory}.",
     ]
     return "\n".join(filter(None, lines))
@@ -111,58 +109,3 @@ def _workers_time(seconds: Mapping[str, float]) -> str:
 def _about_restarts(count: int, config: Config) -> str:
     cost = "" if config.policy_lag else " In lock-step each holds up the rest, and a hang for all of timeouts.env."
     return f"Workers were replaced {count:,} time{'s' * (count != 1)}.{cost}" if count else ""
-
-
-def advice(statistics: RunStatistics, config: Config, cpus: int) -> str:
-    bottleneck = statistics.stopwatch.bottleneck(overlapped=config.policy_lag > 0, overall=True)
-    totals, workers = statistics.stopwatch.totals, statistics.worker_seconds
-    dropped = statistics.counters.dropped_steps
-    if dropped and config.source == "agents":
-        return f"{dropped:,} decisions were dropped: it learns only from recent ones that its own policy sampled."
-    if dropped > 0.1 * statistics.counters.steps:
-        return f"{dropped:,} steps were dropped as too old: raise max_policy_lag, or algorithm.batch_steps."
-    if max(totals["sampling"], totals["learning"], totals["evaluation"]) < _LEAST_SECONDS_TO_JUDGE:
-        return ""
-    if bottleneck == "evaluation":
-        return "The bottleneck was evaluation: evaluate less often, or lower evaluation.episodes."
-    if not config.policy_lag and min(totals["sampling"], totals["learning"]) > 0.3 * totals["sampling"]:
-        overlap = " max_policy_lag=1 would let sampling overlap learning."
-    else:
-        overlap = ""
-    if bottleneck == "learner":
-        return f"The bottleneck was the learner: use fewer or larger gradient steps, or a GPU.{overlap}"
-    if bottleneck != "envs" or config.source != "workers":
-        return ""
-    if workers["acting"] > workers["envs"]:
-        return f"The bottleneck was the envs, mostly in acting: {_more_envs(config)}, or shrink the model.{overlap}"
-    if waiting := about_waiting(statistics, config):
-        return waiting
-    count = config.workers or cpus
-    more = f"raise workers; there are {cpus} cores" if count < cpus else "add cores or machines"
-    return f"The bottleneck was the envs: {more}{_for_more_than(count, config)}.{overlap}"
-
-
-def about_waiting(statistics: RunStatistics, config: Config) -> str:
-    """What to change, if the envs mostly wait for something else than a core."""
-    seconds = statistics.worker_seconds
-    each = -(-config.envs // (config.workers or 1)) if config.envs else config.envs_per_worker or 1
-    share = seconds["envs_waiting"] / max(seconds["envs"] + seconds["acting"], 1.0)
-    if share < 0.6:
-        return ""
-    if each > 1 and not (config.env_threads or config.vector_env):
-        change = "set env_threads=true, so that those of a worker wait together"
-    elif not config.policy_lag:
-        change = "set max_policy_lag=2, so that the quick ones need not wait for the slow"
-    else:
-        more = _more_envs(config) if config.env_threads else "raise workers, past the number of cores"
-        change = more + _for_more_than(each * (config.workers or 1), config)
-    return f"The envs spend {share:.0%} of their time waiting, not computing: {change}."
-
-
-def _more_envs(config: Config) -> str:
-    return "raise envs" if config.envs else "raise envs_per_worker"
-
-
-def _for_more_than(count: int, config: Config) -> str:
-    unrolls = config.algorithm.unrolls
-    return f", and lower algorithm.unroll_steps, since a batch takes only {unrolls} unrolls" if count >= unrolls else ""

@@ -1,18 +1,19 @@
-"""Plays episodes for their returns, and says how an evaluation goes on after its simulator has crashed."""
+"""Gathers the episodes of an evaluation, also across crashes of its simulator, and computes their scores."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from statistics import fmean, stdev
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean, pstdev, stdev
+from typing import Any
 
 import numpy as np
 
-from tfdist.core.experience import Episode
-from tfdist.envs.pool import EnvPool
-from tfdist.sampling.sampler import Behaviour, Sample, Sampler
+from tfdist.core.chunk import Chunk
+from tfdist.core.events import Episode, Match
+from tfdist.envs.info import first_few
+from tfdist.sampling.sampler import EpisodeRequest
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,11 @@ class Played:
     episodes: Sequence[Episode]
     capped_episodes: int = 0
     crashed_episodes: int = 0
-    """How many more were begun, but have no return because their simulator died."""
+    """The number of further episodes that have no return because their simulator died."""
+
+    @classmethod
+    def of(cls, chunk: Chunk) -> Played:
+        return cls(chunk.episodes, int(chunk.sums.total("capped_episodes")), int(chunk.sums.total("crashed_episodes")))
 
     def __add__(self, other: Played) -> Played:
         capped = self.capped_episodes + other.capped_episodes
@@ -40,111 +45,116 @@ class Played:
     def mean_length(self) -> float:
         return fmean(episode.length for episode in self.episodes)
 
+    def scores(self) -> dict[str, Any]:
+        """Returns the fields of an `Evaluation` that follow from these episodes."""
+        episodes = self.episodes
+        info = first_few(_means([episode.info for episode in episodes]))
+        matches = [episode.match for episode in episodes if episode.match]
+        for word, field in (("as", "side"), ("against", "opponent")):
+            names = sorted({getattr(match, field) for match in matches})
+            for name in names if len(names) > 1 else ():
+                rates = _rates([match for match in matches if getattr(match, field) == name])
+                info |= {f"{key}/{word}/{name}": rate for key, rate in rates.items()}
+        if "is_success" in info:
+            info["is_success"] *= len(episodes) / (len(episodes) + self.crashed_episodes)
+        return {
+            "episodes": len(episodes),
+            "mean_return": self.mean_return,
+            "std_return": pstdev(self.returns),
+            "standard_error": standard_error(self.returns),
+            "mean_length": self.mean_length,
+            "capped_episodes": self.capped_episodes,
+            "crashed_episodes": self.crashed_episodes,
+            "returns": self.returns,
+            "info": info,
+            "success_rate": info.get("is_success"),
+            "policy_returns": _means([episode.policy_returns for episode in episodes]),
+            **_rates(matches),
+        }
+
+
+def _means(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    keys = sorted({key for row in rows for key in row})
+    return {key: fmean(row[key] for row in rows if key in row) for key in keys}
+
+
+def _rates(matches: Sequence[Match]) -> dict[str, float]:
+    outcomes = {"win_rate": 1, "draw_rate": 0, "loss_rate": -1} if matches else {}
+    return {name: fmean(match.outcome == outcome for match in matches) for name, outcome in outcomes.items()}
+
 
 def standard_error(values: Sequence[float]) -> float | None:
     """Returns the standard error of the mean of `values`, or None if there is only one."""
     return stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
 
 
-class Part(NamedTuple):
-    """Some of an evaluation's episodes."""
-
-    episodes: int
-    seed: tuple[int, ...]
-    skipped: int
-    """How many of the episodes that `seed` gives come before these."""
-    first_env: int
-
-
 class EvaluationProgress:
-    """Splits an evaluation into parts, and counts its crashes. It is a plain state machine.
+    """Works through a request for episodes, and counts the crashes of the process that plays them.
 
     After a crash, the rest is played one episode at a time, so that a flaky simulator gets through. An episode that
     crashes alone is replaced by one with another seed, since its own may have been the cause.
     """
 
-    def __init__(self, episodes: int, seed: Sequence[int], first_env: int = 0) -> None:
-        self._wanted = episodes
-        self._seed = tuple(seed)
-        self._first_env = first_env
-        self._episodes: list[Episode] = []
-        self._capped_episodes = 0
-        self._crashed_episodes = 0
-        self._plays_singly = episodes == 1
-        self._replacements = 0  # of the next episode
+    def __init__(self, request: EpisodeRequest) -> None:
+        self.played = Played(())
         self.crashes_in_a_row = 0
+        self._request = request
+        self._plays_singly = request.episodes == 1
+        self._replacements = 0  # of the next episode
 
     @property
     def is_done(self) -> bool:
-        return len(self._episodes) >= self._wanted
+        return len(self.played.episodes) >= self._request.episodes
 
-    @property
-    def played(self) -> Played:
-        return Played(tuple(self._episodes), self._capped_episodes, self._crashed_episodes)
-
-    def next_part(self) -> Part:
-        done = len(self._episodes)
-        count = 1 if self._plays_singly else self._wanted - done
+    def next_request(self) -> EpisodeRequest:
+        """Returns the request for the episodes to play next."""
+        whole = self._request
+        done = len(self.played.episodes)
+        rest = replace(
+            whole, episodes=1 if self._plays_singly else whole.episodes - done, first_env=whole.first_env + done
+        )
         if self._replacements:
-            return Part(count, (*self._seed, self._replacements, done), 0, self._first_env + done)
-        return Part(count, (*self._seed, 0, 0), done, self._first_env + done)
+            return replace(rest, seed=(*whole.seed, self._replacements, done))
+        return replace(rest, seed=(*whole.seed, 0, 0), skipped=done)
 
     def add(self, played: Played) -> None:
-        self._episodes += played.episodes
-        self._capped_episodes += played.capped_episodes
-        self._crashed_episodes += played.crashed_episodes
-        self._replacements = 0
+        self.played += played
         self.crashes_in_a_row = 0
+        self._replacements = 0
 
     def note_crash(self) -> None:
-        self._crashed_episodes += 1
+        self.played += Played((), crashed_episodes=1)
+        self.crashes_in_a_row += 1
         self._replacements += self._plays_singly
         self._plays_singly = True
-        self.crashes_in_a_row += 1
 
 
-def episode_seeds(seed: Sequence[int], count: int, skipped: int = 0) -> list[int]:
-    return np.random.default_rng(seed).integers(2**31, size=skipped + count)[skipped:].tolist()
+def join_shares(shares: Sequence[Sequence[Chunk]]) -> Chunk:
+    """Joins the chunks that each `Share` of a request has played, with the episodes in the request's order."""
+    by_share = [[episode for chunk in share for episode in chunk.episodes] for share in shares]
+    count = sum(map(len, by_share))
+    joined = Chunk(episodes=[by_share[i % len(shares)][i // len(shares)] for i in range(count)])
+    for chunk in (chunk for share in shares for chunk in share):
+        joined.version = chunk.version
+        joined.steps += chunk.steps
+        joined.env_restarts += chunk.env_restarts
+        for name in ("capped_episodes", "crashed_episodes"):
+            joined.sums.add(name, chunk.sums.total(name))
+    return joined
 
 
-def play(
-    pool: EnvPool,
-    behaviour: Behaviour,
-    count: int,
-    seed: Sequence[int],
-    *,
-    on_step: Callable[[int], None] = lambda steps: None,
-    share: tuple[int, int] = (0, 1),
-    first_env: int = 0,
-    skipped: int = 0,
-    **options: Any,
-) -> Sample:
-    """Plays exactly `count` episodes for their returns. Each has its own seed, so the pool's size does not matter.
-
-    The envs take turns, from `first_env` on. With a `share` of (i, n), it plays only every n-th episode, from the i-th.
-    """
-    seeds = episode_seeds(seed, count, skipped)[share[0] :: share[1]]
-    generator = np.random.default_rng([*seed, skipped]).spawn(share[1])[share[0]]
-    sampler = Sampler(pool, behaviour, [generator], on_step)
-    return join_rounds(sampler.rounds(seeds, first_env, **options))
+def lower_bound(values: Sequence[float], risk: float) -> float:
+    """Returns a bound that is above the true mean of `values` with a chance of `risk`. One value gives -inf."""
+    error = standard_error(values)
+    return -math.inf if error is None else fmean(values) - _t_quantile(1 - risk, len(values) - 1) * error
 
 
-def join_rounds(rounds: Iterable[Sample]) -> Sample:
-    total = Sample()
-    for sample in rounds:
-        total.episodes += sample.episodes
-        total.capped_episodes += sample.capped_episodes
-        total.crashed_episodes += sample.crashed_episodes
-        total.env_restarts += sample.env_restarts
-    return total
+def upper_bound(values: Sequence[float], risk: float) -> float:
+    return -lower_bound([-value for value in values], risk)
 
 
-def join_shares(shares: Sequence[Sample]) -> Sample:
-    """What one call of `play` would have returned."""
-    count = sum(len(share.episodes) for share in shares)
-    return Sample(
-        episodes=[shares[i % len(shares)].episodes[i // len(shares)] for i in range(count)],
-        capped_episodes=sum(share.capped_episodes for share in shares),
-        crashed_episodes=sum(share.crashed_episodes for share in shares),
-        env_restarts=[text for share in shares for text in share.env_restarts],
-    )
+def _t_quantile(level: float, freedom: int) -> float:
+    """Returns a quantile of Student's t. With t = sqrt(freedom) tan(x), the density of x is a power of its cosine."""
+    edges = np.linspace(0, math.pi / 2, 20_001)
+    masses = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
+    return math.sqrt(freedom) * math.tan(np.interp(2 * level - 1, masses / masses[-1], edges[1:]))

@@ -4,32 +4,24 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 from gymnasium.spaces import Dict
 
+from tfdist.core.chunk import PER_STEP, Unrolls
 from tfdist.core.errors import ConfigError
-from tfdist.core.experience import Experience, Nest, map_nested, map_rows
+from tfdist.core.experience import Experience, Nest, join_rows, map_nested, map_rows
 from tfdist.core.spaces import Spaces
 from tfdist.envs.info import Info
-from tfdist.sampling.unrolls import PER_STEP, Unrolls
+from tfdist.envs.pool import GoalFunction, GoalFunctions
 
 GOALS_PER_STEP = 4
 LONGEST_STRETCH = 1000
 """An episode that goes on for longer is relabelled in stretches of this many steps."""
 
 _LEAST_PIECE_STEPS = 4
-
-GoalFunction = Callable[[Nest, Nest, Info], float]
-"""Of one achieved goal, one desired goal, and the `info` of that step."""
-
-
-class GoalFunctions(NamedTuple):
-    reward: GoalFunction
-    terminated: GoalFunction | None
 
 
 def has_goals(spaces: Spaces) -> bool:
@@ -119,7 +111,7 @@ class Relabeller:
             self._held.infos += infos[start:stop]
             if stop in ends or len(self._held.infos) >= LONGEST_STRETCH:
                 relabelled += self._flush()
-        return _as_unrolls(_joined(relabelled), self._spaces) if relabelled else None
+        return _as_unrolls(join_rows(relabelled), self._spaces) if relabelled else None
 
     def _follows_on(self, unroll: Experience) -> bool:
         """False if the env has been reset or replaced since its last unroll."""
@@ -133,7 +125,7 @@ class Relabeller:
 
     def _flush(self) -> list[Experience]:
         held, self._held = self._held, _Stretch([], [])
-        episode = _joined(held.parts)
+        episode = join_rows(held.parts)
         rows, goal_rows, is_last = self._draw_pieces(len(held.infos))
         functions = self._functions
         if self._goal_endings:
@@ -189,10 +181,6 @@ def relabel(
         terminated=terminated,
         truncated=is_last[:, None] & ~terminated,
     )
-
-
-def _joined(parts: Sequence[Experience]) -> Experience:
-    return map_rows(lambda *arrays: np.concatenate(arrays), *parts)
 
 
 def _as_unrolls(column: Experience, spaces: Spaces) -> Unrolls:

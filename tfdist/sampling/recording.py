@@ -8,26 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from tfdist.envs.pool import Ending
-from tfdist.sampling.unrolls import PER_STEP, Unrolls
-
-
-@dataclass(slots=True)
-class Decisions:
-    """What a policy chose for a batch of frames."""
-
-    actions: Sequence[np.ndarray]
-    env_actions: Sequence[np.ndarray]
-    log_probs: np.ndarray
-    state: np.ndarray | None
+from tfdist.core.chunk import PER_STEP, Unrolls
+from tfdist.envs.pool import EpisodeEnd
+from tfdist.policy.engines import Decisions
 
 
 @dataclass
 class Recording:
-    """Unrolls whose final frames are still in `endings`."""
+    """Unrolls whose final frames are still in `ends`."""
 
     unrolls: Unrolls
-    endings: list[Ending]
+    ends: list[EpisodeEnd]
     real: np.ndarray  # [T, B]; false for a filler step, or one that has been sent
     states: np.ndarray | None  # [T, B, S], before each step
 
@@ -61,15 +52,15 @@ class Recording:
             env_indices=unrolls.env_indices[envs],
             **{name: getattr(unrolls, name)[rows, envs] for name in PER_STEP},
         )
-        ending_at = {(ending.step, ending.env): ending for ending in self.endings}
+        end_at = {(end.step, end.env): end for end in self.ends}
         steps, columns = np.nonzero(chosen.terminated | chosen.truncated)
         places = np.transpose([steps, columns, rows[steps, columns], envs[columns]]).tolist()
-        endings = [Ending(step, column, *ending_at[row, env][2:]) for step, column, row, env in places]
+        ends = [EpisodeEnd(step, column, *end_at[row, env][2:]) for step, column, row, env in places]
         states = None if self.states is None else self.states[rows, envs]
-        return Recording(chosen, endings, self.real[rows, envs], states)
+        return Recording(chosen, ends, self.real[rows, envs], states)
 
     def finished(self) -> Unrolls:
-        frames = [ending.frame for ending in sorted(self.endings, key=lambda ending: (ending.step, ending.env))]
+        frames = [end.frame for end in sorted(self.ends, key=lambda end: (end.step, end.env))]
         return replace(
             self.unrolls,
             finals=[np.array(leaf) for leaf in zip(*frames, strict=True)] if frames else self.unrolls.finals,
@@ -126,14 +117,14 @@ def _join(parts: Sequence[Recording]) -> Recording:
     ]
     actions = [np.concatenate(leaf) for leaf in zip(*(one.actions for one in unrolls), strict=True)]
     per_step: dict[str, Any] = {name: np.concatenate([getattr(one, name) for one in unrolls]) for name in PER_STEP}
-    endings, offset = [], 0
+    ends, offset = [], 0
     for part in parts:
-        endings += [ending._replace(step=ending.step + offset) for ending in part.endings]
+        ends += [end._replace(step=end.step + offset) for end in part.ends]
         offset += len(part.real)
     states = [part.states for part in parts if part.states is not None]
     return Recording(
         replace(unrolls[0], frames=frames, actions=actions, **per_step),
-        endings,
+        ends,
         np.concatenate([part.real for part in parts]),
         np.concatenate(states) if states else None,
     )
@@ -146,5 +137,5 @@ def _from_row(whole: Recording, first: int) -> Recording:
         actions=[array[first:] for array in whole.unrolls.actions],
         **{name: getattr(whole.unrolls, name)[first:] for name in PER_STEP},
     )
-    endings = [ending._replace(step=ending.step - first) for ending in whole.endings if ending.step >= first]
-    return Recording(unrolls, endings, whole.real[first:], None if whole.states is None else whole.states[first:])
+    ends = [end._replace(step=end.step - first) for end in whole.ends if end.step >= first]
+    return Recording(unrolls, ends, whole.real[first:], None if whole.states is None else whole.states[first:])

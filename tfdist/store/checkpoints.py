@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -16,14 +16,11 @@ from tfdist.config.policies import stored_for_policy
 from tfdist.core.errors import ConfigError
 from tfdist.core.formats import FORMAT, check_format
 from tfdist.core.snapshot import Snapshot
-from tfdist.policy.policy_set import AnyProgram, PolicySet, policy_name, read_program, split
-from tfdist.policy.program import Program
+from tfdist.policy.program import Program, Programs
 from tfdist.store import arrays
 from tfdist.store.files import explaining, replacing, strict_json
 
 BEST, PINNED, PROMOTED = "best.zip", "pinned.zip", "promoted.zip"
-
-P = TypeVar("P", bound=AnyProgram, covariant=True)
 
 
 class Damaged(ConfigError):
@@ -31,34 +28,49 @@ class Damaged(ConfigError):
 
 
 @dataclass(frozen=True)
-class Checkpoint(Generic[P]):
-    program: P
+class StoredPolicy:
+    """One policy of a checkpoint, as if its run had had no other."""
+
+    program: Program
     snapshot: Snapshot
     about: dict[str, Any]
-    """Counters, and whatever else is plain data."""
-    state: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """Optimizers, normalisers, replay and tracked objects."""
-    unevaluated: Sequence[Snapshot] = ()
-    """Snapshots that still wait for an evaluation."""
+    state: Mapping[str, np.ndarray]
 
     @property
     def network_revision(self) -> int:
         return int(self.about.get("network_revision", 1))
 
-    def of_policy(self, wanted: str | None, how: str = "policy={!r}") -> Checkpoint[Program]:
-        """As if the run had had no other. See `policy_name`."""
-        name, about, state = policy_name(self.program, wanted, how), self.about, self.state
-        if isinstance(self.program, PolicySet):
-            about = {**about, "policy": name, "settings": stored_for_policy(about.get("settings") or {}, name)}
-            state = arrays.under(state, f"{name}.")
-        return Checkpoint(*split(self.program, self.snapshot)[name], about, state)
 
-    def serving(self, name: str) -> Checkpoint[Program]:
-        """What another run's policy takes from this one: the policy of that name, or else the only one that learned."""
-        if not isinstance(self.program, PolicySet):
-            return self.of_policy(None)
-        names = list(self.program.programs)
-        if name not in names and len(self.program.cast.learners) > 1:
+@dataclass(frozen=True)
+class Checkpoint:
+    """The contents of one checkpoint file: a run's policies at one version, and the state to train on from there."""
+
+    programs: Programs
+    snapshot: Snapshot
+    about: dict[str, Any]
+    """The run's counters and settings, and all other plain data."""
+    state: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """The arrays of the optimizers, the normalisers, the replay and the user's tracked objects."""
+    unevaluated: Sequence[Snapshot] = ()
+    """The snapshots that still wait for an evaluation."""
+
+    @property
+    def program(self) -> Program:  # MOVED: use of_policy().program
+        return self.of_policy().program
+
+    def of_policy(self, wanted: str | None = None, how: str = "policy={!r}") -> StoredPolicy:
+        """Returns the `wanted` policy, or with None, the only one that learned. See `PolicyMapping.select`."""
+        mapping = self.programs.mapping
+        name = mapping.select(wanted, how)
+        about = self.about
+        if prefix := mapping.prefix(name, "."):
+            about = {**about, "policy": name, "settings": stored_for_policy(about.get("settings") or {}, name)}
+        return StoredPolicy(*self.programs.one(name, self.snapshot), about, arrays.under(self.state, prefix))
+
+    def best_match(self, name: str) -> StoredPolicy:
+        """Returns the policy with this name for another run to start from, or else the only policy that learned."""
+        names = list(self.programs.by_policy)
+        if name not in names and len(self.programs.mapping.learners) > 1:
             raise ConfigError(f"its run has the policies {', '.join(names)}, and no {name}; use one of those names")
         return self.of_policy(name if name in names else None)
 
@@ -67,7 +79,7 @@ class Checkpoint(Generic[P]):
         with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
             archive.writestr("checkpoint.json", strict_json(about, indent=2))
             archive.writestr("snapshot.bin", self.snapshot.data)
-            for name, data in self.program.to_checkpoint_files().items():
+            for name, data in self.programs.to_files(Program.to_checkpoint_files).items():
                 archive.writestr(f"program/{name}", data)
             for position, snapshot in enumerate(self.unevaluated):
                 archive.writestr(f"unevaluated/{position}.bin", snapshot.data)
@@ -98,15 +110,15 @@ class Checkpoint(Generic[P]):
         for entry in archive.infolist():
             archive.open(entry).close()  # compares the two copies of its name, which no checksum covers
         names = [name for name in archive.namelist() if name.startswith("program/")]
-        program: Any = read_program({name.partition("/")[2]: archive.read(name) for name in names})
+        programs = Programs.from_files({name.partition("/")[2]: archive.read(name) for name in names})
         snapshot = Snapshot.unpack(archive.read("snapshot.bin"))
         if policy_only:
-            return cls(program, snapshot, about)
+            return cls(programs, snapshot, about)
         entries = {key: archive.getinfo(f"state/{position}.npy") for position, key in enumerate(about["state"])}
         for entry in entries.values():
             arrays.verify(archive, entry)
         waiting = [Snapshot.unpack(archive.read(f"unevaluated/{i}.bin")) for i in range(about["unevaluated"])]
-        return cls(program, snapshot, about, arrays.StoredArrays(archive, entries), waiting)
+        return cls(programs, snapshot, about, arrays.StoredArrays(archive, entries), waiting)
 
 
 def newest_first(folder: Path) -> list[Path]:

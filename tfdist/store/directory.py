@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from tfdist.config.secrets import known_secrets, mask
-from tfdist.core.errors import ConfigError
+from tfdist.core.errors import ConfigError, one_line
 from tfdist.core.formats import FORMAT, check_format
-from tfdist.core.messages import one_line
 from tfdist.store.checkpoints import latest_about
 from tfdist.store.files import PARTIAL, WriteError, explaining, make_folder, strict_json, write_json
 from tfdist.store.lock import DirectoryLock

@@ -13,8 +13,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from tfdist.core.errors import TfdistError
-from tfdist.core.messages import one_line
+from tfdist.core.errors import TfdistError, one_line
 
 PARTIAL = ".partial"
 

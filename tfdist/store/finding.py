@@ -8,11 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
-from tfdist.core.errors import ConfigError
-from tfdist.core.messages import one_line
-from tfdist.live.gate.files import read_gate
+from tfdist.core.errors import ConfigError, one_line
 from tfdist.policy.policy import Policy
 from tfdist.store.checkpoints import BEST, PINNED, PROMOTED, Checkpoint, Damaged, latest_about, read_latest
+from tfdist.store.served import read_gate
 
 Choice = Literal["served", "latest", "best"]
 """Says which of a run's policies to load. The served one is the latest, unless a gate or a pin chooses another."""

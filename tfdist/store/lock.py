@@ -13,8 +13,7 @@ from pathlib import Path
 
 import filelock
 
-from tfdist.core.errors import ConfigError
-from tfdist.core.messages import one_line
+from tfdist.core.errors import ConfigError, one_line
 from tfdist.store.files import group_access
 
 _RETRY_SECONDS = 0.1

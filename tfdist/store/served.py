@@ -19,7 +19,7 @@ from tfdist.core.errors import ConfigError
 from tfdist.core.formats import GATE_FORMAT, LaterFormat, check_format
 from tfdist.core.gate_state import FALLBACK, GateState
 from tfdist.core.snapshot import Snapshot
-from tfdist.policy.program import Program
+from tfdist.policy.program import Program, Programs
 from tfdist.store.checkpoints import PINNED, PROMOTED, Checkpoint, Damaged, latest_about, newest_first
 from tfdist.store.files import explaining, make_folder, set_aside, write_json
 
@@ -124,7 +124,7 @@ class GateFiles:
         for file, name in ((PROMOTED, state.incumbent), (_CANDIDATE, state.candidate)):
             if name and name != self._written.get(file):
                 about = {**self._about, "gate": state.counters}
-                Checkpoint(self._program, snapshots[name], about).write(self._folder / file)
+                Checkpoint(Programs.of_one(self._program), snapshots[name], about).write(self._folder / file)
                 self._written[file] = name
         data = {
             "format": GATE_FORMAT,
@@ -206,7 +206,7 @@ class Pins:
 
     def _set(self, snapshot: Snapshot) -> None:
         if self._folder:
-            Checkpoint(self._program, snapshot, self._about).write(self._folder / PINNED)
+            Checkpoint(Programs.of_one(self._program), snapshot, self._about).write(self._folder / PINNED)
         self.pinned = snapshot
         self.is_damaged = False
 

@@ -19,8 +19,7 @@ from tfdist.config.python_values import PythonValue
 from tfdist.config.schema import Config
 from tfdist.config.validation import validate
 from tfdist.config.writing import plain, to_yaml
-from tfdist.core.errors import ConfigError
-from tfdist.core.messages import one_line
+from tfdist.core.errors import ConfigError, one_line
 from tfdist.store import migrations
 from tfdist.store.checkpoints import latest_about, newest_first
 from tfdist.store.files import replacing, write_json

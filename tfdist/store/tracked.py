@@ -87,7 +87,7 @@ def restore(tracked: Mapping[str, Any], state: Mapping[str, np.ndarray], trainab
 
 
 def _build_optimizer(optimizer: Any, trainable: Sequence[Variable]) -> None:
-    from tfdist.policy.strategies import scope_of  # it loads TensorFlow
+    from tfdist.policy.user_models import scope_of
 
     with scope_of(optimizer):
         optimizer.build(list(trainable))

@@ -16,9 +16,8 @@ from tfdist.config.resuming import Change, find_changes, listed
 from tfdist.config.schema import Config
 from tfdist.config.secrets import withhold
 from tfdist.config.writing import plain, to_yaml
-from tfdist.core.errors import ConfigError
+from tfdist.core.errors import ConfigError, one_line
 from tfdist.core.formats import SWEEP_FORMAT, LaterFormat, check_format
-from tfdist.core.messages import one_line
 from tfdist.store.checkpoints import latest_about
 from tfdist.store.directory import LogScrubber, make_directory, runs_of_sweep
 from tfdist.store.files import explaining, make_folder, replacing, set_aside, strict_json, write_json

@@ -11,8 +11,8 @@ from rich.text import Text
 
 from tfdist.config.secrets import withhold
 from tfdist.config.writing import plain
+from tfdist.core.errors import one_line
 from tfdist.core.events import Callback, Evaluation, Update
-from tfdist.core.messages import one_line
 from tfdist.reporting.log import RunLog, printable
 from tfdist.reporting.progress import amount, clock_time
 from tfdist.sweeps.results import SweepResult, Trial

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
-from tfdist.reporting.intervals import lower_bound, upper_bound
+from tfdist.sampling.evaluation import lower_bound, upper_bound
 
 
 @dataclass(frozen=True, kw_only=True)

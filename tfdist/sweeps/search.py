@@ -15,9 +15,7 @@ from typing import Any
 from tfdist.config.secrets import mask
 from tfdist.config.sections import OptunaChoice, SweepSettings
 from tfdist.config.values import suggestion
-from tfdist.core.errors import ConfigError
-from tfdist.core.extras import import_extra
-from tfdist.core.messages import one_line
+from tfdist.core.errors import ConfigError, import_extra, one_line
 from tfdist.store.files import explaining, open_private, replacing, set_aside, strict_json
 from tfdist.sweeps.results import Trial
 from tfdist.sweeps.space import Space

@@ -14,9 +14,8 @@ from tfdist.config.loading import Source, load_config
 from tfdist.config.schema import Config
 from tfdist.config.secrets import mask
 from tfdist.config.sections import SweepSettings
-from tfdist.core.errors import ConfigError, TfdistError
+from tfdist.core.errors import ConfigError, TfdistError, one_line
 from tfdist.core.events import Callback, Evaluation
-from tfdist.core.messages import one_line
 from tfdist.envs.factories import EnvFactory
 from tfdist.reporting.log import RunLog
 from tfdist.store.directory import fresh_directory
@@ -47,10 +46,11 @@ def run_sweep(config: Config, *, start_loopback_tasks: bool = False) -> SweepRes
     """Runs or resumes the sweep that a config describes, and returns its result."""
     settings = config.sweep or SweepSettings()
     _refuse_unsuited(config, settings)
-    placement = place(config)
+    placement = place(with_training_defaults(config))
     config = config.model_copy(update={"sweep": settings})
     shared = config
-    if config.cluster.worker is None and placement.tasks("worker"):  # their number might follow a searched setting
+    if config.workers is None and config.cluster.worker is None and placement.tasks("worker"):
+        # Their number might otherwise follow a searched setting.
         shared = config.model_copy(update={"workers": len(placement.tasks("worker"))})
     space = Space(shared, bool(config.directory and was_begun_by_0_2(config.directory)))
     pack_envs(with_training_defaults(config), placement)  # so that a mistake in the env does not fail trial after trial
@@ -73,7 +73,7 @@ def run_sweep(config: Config, *, start_loopback_tasks: bool = False) -> SweepRes
 
 
 def _refuse_unsuited(config: Config, settings: SweepSettings) -> None:
-    if config.source == "agents":
+    if config.source.is_served:
         raise ConfigError("sweep: live traffic cannot be run again for each trial; sweep on a simulator, or on data")
     if not with_training_defaults(config).evaluation:
         raise ConfigError("sweep: a trial is scored by its evaluation, so that must be on, and needs an env")

@@ -10,8 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tfdist.cluster.control.cluster import GrpcCluster, Outcome
-from tfdist.cluster.control.plan import RunPlan
+from tfdist.cluster.control.cluster import Cluster, Outcome
 from tfdist.cluster.spec import place
 from tfdist.config.schema import Config
 from tfdist.config.secrets import mask
@@ -20,7 +19,7 @@ from tfdist.core.events import Callback
 from tfdist.store.files import WriteError, make_folder
 from tfdist.sweeps.results import Trial
 from tfdist.training.loop import run_training
-from tfdist.training.setup import pack_envs, source_class, with_training_defaults
+from tfdist.training.setup import pack_envs, start_cluster, with_training_defaults
 
 ScoreOf = Callable[[Mapping[str, Any]], float | None]
 """A function from an evaluation's fields to a trial's score. It returns None if the evaluation cannot be ranked."""
@@ -34,7 +33,7 @@ class TrialRunner:
         self._logs = logs
         self._log = log
         self._start_loopback_tasks = start_loopback_tasks
-        self._cluster: GrpcCluster | None = None
+        self._cluster: Cluster | None = None
         self._has_failed = False
 
     def run(self, trial: Trial, config: Config, callbacks: Sequence[Callback], score_of: ScoreOf) -> Trial:
@@ -61,7 +60,7 @@ class TrialRunner:
             return replace(trial, state="failed", error=cause)
         return replace(trial, state="complete", score=score)
 
-    def _cluster_for(self, config: Config) -> GrpcCluster:
+    def _cluster_for(self, config: Config) -> Cluster:
         """Returns the shared cluster. It is restarted after a failed trial, whose error may have ended a task."""
         if self._cluster and self._has_failed:
             self.close("stopped")
@@ -69,11 +68,12 @@ class TrialRunner:
             self._has_failed = False
             config = with_training_defaults(config)
             placement = place(config, start_loopback_tasks=self._start_loopback_tasks)
-            plan = RunPlan(config, placement, 0, "", source_class(config).job)
             with contextlib.suppress(OSError):  # the tasks can do without their logs
                 make_folder(self._logs)
             envs = pack_envs(config, placement)
-            self._cluster = GrpcCluster(plan, self._id, envs, self._log, self._logs, is_for_many_runs=True)
+            self._cluster = start_cluster(
+                config, placement, envs, self._id, self._log, self._logs, is_for_many_runs=True
+            )
         return self._cluster
 
     def close(self, outcome: Outcome, reason: str = "") -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import json
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,38 +12,34 @@ from typing import Any
 import numpy as np
 
 from tfdist.cluster.processes.interrupts import Interrupts
-from tfdist.cluster.processes.isolated import IsolatedCalls, Work
-from tfdist.cluster.spec import Placement, place, spare_workers
-from tfdist.cluster.task_start import PackedEnv
-from tfdist.cluster.wire import chief_pb2 as pb
+from tfdist.cluster.processes.supervised_tasks import IsolatedCalls, Work
+from tfdist.cluster.sizes import refuse_oversized_training
+from tfdist.cluster.spec import Placement, Slot, place, spare_workers
+from tfdist.cluster.task_start import PackedEnv, WorkerSetup
 from tfdist.cluster.wire.credentials import Credentials
 from tfdist.config.loading import Source
-from tfdist.config.policies import ONLY_POLICY
 from tfdist.config.schema import Config
+from tfdist.core.env_spaces import EnvSpaces
 from tfdist.core.errors import ConfigError, EnvCrash, TfdistError
 from tfdist.core.formats import NETWORK_REVISION
 from tfdist.core.quiet import import_tensorflow
 from tfdist.core.snapshot import Snapshot
-from tfdist.core.spaces import Spaces
 from tfdist.envs.factories import EnvFactory
-from tfdist.envs.multiagent.cast import Cast
-from tfdist.envs.multiagent.roster import AnySpaces, Roster, read_spaces
 from tfdist.envs.pool import refuse_unlike
 from tfdist.envs.wrappers import WrapperRules
-from tfdist.offline.source import data_spaces, stored_pieces
+from tfdist.offline.source import stored_pieces
 from tfdist.policy.engines import Runner
-from tfdist.policy.network_set import trace
-from tfdist.policy.policy_set import PolicySet, split
+from tfdist.policy.mapping import PolicyMapping, require_evaluation_fit
 from tfdist.policy.program import Program
 from tfdist.reporting.advice import SLOW_STEP_SECONDS, fewer_steps, long_first_wait
 from tfdist.reporting.log import printable
+from tfdist.sampling.hindsight import piece_steps
+from tfdist.sampling.sampler import SamplingOptions
 from tfdist.store.settings import load_run_config
-from tfdist.store.tracked import capture
 from tfdist.tools.env_trial import try_as_worker
-from tfdist.training.casting import opponents_files, refuse_unsuited_settings
-from tfdist.training.learners import build_learner
-from tfdist.training.setup import check_program, pack_envs, source_class, with_training_defaults
-from tfdist.training.sizes import refuse_oversized_training
+from tfdist.training.learner import AlgorithmLearner
+from tfdist.training.other_runs import frozen_policies, opponent_files
+from tfdist.training.setup import SOURCES, check_programs, pack_envs, with_training_defaults
 
 _TRIED_WORKERS = 2  # enough to find what two processes cannot share, such as a port
 _ENV_OF = {"worker": "Env", "evaluator": "Evaluation env"}
@@ -52,8 +48,8 @@ _ENV_OF = {"worker": "Env", "evaluator": "Evaluation env"}
 @dataclass
 class _Findings:
     problems: list[str] = field(default_factory=list)
-    spaces: dict[str, AnySpaces] = field(default_factory=dict)
-    """By job."""
+    spaces: dict[str, EnvSpaces] = field(default_factory=dict)
+    """The spaces of the envs that could be made, by job."""
     first_frames: Mapping[str, list[Any]] = field(default_factory=dict)
     steps_per_second: float | None = None
     """An estimate for all the workers."""
@@ -80,54 +76,73 @@ def _say(text: str) -> None:
     print(printable(text), flush=True)
 
 
+class _PrintedLog(logging.Logger):
+    """A logger that prints each message to standard output, as a part of the check's findings."""
+
+    def isEnabledFor(self, level: int) -> bool:
+        return level >= logging.INFO
+
+    def handle(self, record: logging.LogRecord) -> None:
+        _say(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
 def check_config(config: Config) -> None:
-    config, found = with_training_defaults(config), _Findings()
+    config = with_training_defaults(config)
     placement = place(config)
+    found = _Findings()
+    log = _PrintedLog("tfdist")
     if spare := spare_workers(config, len(placement.tasks("worker"))):
-        _say(f"Warning: {spare}")
+        log.warning(spare)
     with found.noting():
         pack_envs(config, placement)
     with found.noting():
         Credentials.of(config.security, chief=True)
-    has_envs = source_class(config).has_envs
-    if config.source == "agents":
-        found.spaces["worker"] = Spaces.live(config)
     with found.noting(), contextlib.closing(Interrupts()) as interrupts:
         _try_envs(config, placement, found, interrupts)
-    with found.noting():
-        _try_data(config, found)
-    training, evaluation = found.spaces.get("worker"), found.spaces.get("evaluator")
-    if isinstance(training, Roster) and evaluation:
+    with found.noting(), contextlib.suppress(_NoEnv):
+        mapping = _find_policies(config, found, log)
         with found.noting():
-            Cast.of(config, training).refuse_unfit(evaluation, for_training=False)
-    elif (
-        isinstance(training, Spaces)
-        and evaluation
-        and not (training.fits if has_envs else training.can_play)(evaluation)
-    ):
-        found.problems.append("evaluation: its env's spaces differ from those of training; make them equal")
-    if training:
+            _try_evaluation_and_data(config, mapping, found.spaces.get("evaluator"), log)
         with found.noting():
-            refuse_oversized_training(config, placement, training)
-            _try_model(config, training, found.first_frames)
-    if training and found.steps_per_second and 1 / found.steps_per_second > SLOW_STEP_SECONDS:
-        if warning := long_first_wait(config, found.steps_per_second):
-            _say(f"Warning: {warning}")
-        if advice := fewer_steps(config, training):
-            _say(f"The envs will be the bottleneck. {advice}")
+            refuse_oversized_training(config, placement, mapping)
+            _try_model(config, mapping, found.first_frames, log)
+        if found.steps_per_second and 1 / found.steps_per_second > SLOW_STEP_SECONDS:
+            if warning := long_first_wait(config, found.steps_per_second):
+                log.warning(warning)
+            if advice := fewer_steps(config, mapping.env):
+                log.info(f"The envs will be the bottleneck. {advice}")
     if problems := list(dict.fromkeys(found.problems)):
         raise ConfigError(f"found {len(problems)} problem{'s' * (len(problems) > 1)}:\n- " + "\n- ".join(problems))
     _say("No problems found.")
 
 
-def _try_data(config: Config, found: _Findings) -> None:
-    if config.source == "data":
-        found.spaces["worker"] = data_spaces(config, found.spaces.get("evaluator"))
-    if config.data and (spaces := found.spaces.get("worker")):
-        count = sum(
-            piece.rewards.size for piece in stored_pieces(config, spaces, lambda text: _say(f"Warning: {text}"))
-        )
-        _say(f"Data: {count:,} decisions, with {spaces}.")
+class _NoEnv(Exception):
+    """The env that gives the spaces could not be made, which is already among the problems."""
+
+
+def _find_policies(config: Config, found: _Findings, log: logging.Logger) -> PolicyMapping:
+    """Asks the run's source for its spaces, as a run does."""
+
+    def env_spaces() -> EnvSpaces:
+        if spaces := found.spaces.get(config.source.job or "evaluator"):
+            return spaces
+        raise _NoEnv
+
+    source = SOURCES[config.source](config.model_copy(update={"directory": None}), log)
+    with contextlib.closing(source):
+        return PolicyMapping.of(config, source.spaces(env_spaces, None, lambda: None))
+
+
+def _try_evaluation_and_data(
+    config: Config, mapping: PolicyMapping, evaluation: EnvSpaces | None, log: logging.Logger
+) -> None:
+    if config.data and not config.algorithm.is_offline:
+        (spaces,) = mapping.env.distinct
+        count = sum(piece.rewards.size for piece in stored_pieces(config, spaces, log.warning))
+        log.info(f"Data: {count:,} decisions, with {spaces}.")
+    opponent_files(config.opponents, mapping.env, "evaluation.opponents", log.warning)
+    if evaluation:
+        require_evaluation_fit(config, mapping, evaluation, "evaluation: its env")
 
 
 def _try_envs(config: Config, placement: Placement, found: _Findings, interrupts: Interrupts) -> None:
@@ -159,7 +174,7 @@ def _try_envs(config: Config, placement: Placement, found: _Findings, interrupts
                     found.problems.append(f"{title} {result}" if isinstance(result, EnvCrash) else str(result))
                 failed_jobs.add(job)
                 continue
-            spaces = read_spaces(result["spaces"])
+            spaces = EnvSpaces.from_json(result["spaces"])
             if job not in found.spaces:
                 found.spaces[job] = spaces
                 if job == "worker":
@@ -182,46 +197,48 @@ def _works(config: Config, placement: Placement, job: str, factory: EnvFactory) 
     if job == "worker":  # with dynamic workers the cluster lists none
         ranges = ranges or {"worker-0": range(factory.count or placement.envs_per_worker)}
     tried = list(ranges.items())[: None if factory.count else _TRIED_WORKERS]
-    packed, works = PackedEnv.of(factory), {}
+    packed = PackedEnv.of(factory)
     needs_goals = job == "worker" and getattr(config.algorithm, "hindsight", False)
+    options = SamplingOptions(hindsight_steps=piece_steps(1) if needs_goals else 0)
+    works: dict[str, Work] = {}
     for name, envs in tried:
-        welcome = pb.Welcome(
+        setup = WorkerSetup(
+            trains=job == "worker",
+            session="",
             env=packed.text,
-            env_indices=envs,
-            env_generations=[0] * len(envs),
-            run_seed=[config.seed, 0],
-            seed=[config.seed, envs.start],
+            slots=[Slot(index) for index in envs],
+            run_seed=(config.seed, 0),
+            global_seed=(config.seed, envs.start),
+            wrapper_rules=WrapperRules.of(config, job),
+            env_threads=config.env_threads,
             env_timeout_seconds=config.timeouts.env,
             close_timeout_seconds=config.timeouts.close,
-            env_threads=config.env_threads,
-            wrapper_rules=json.dumps(vars(WrapperRules.of(config, job))),
         )
-        works[name] = partial(try_as_worker, job, packed, welcome.SerializeToString(), needs_goals)
-    return dict(works)
+        works[name] = partial(try_as_worker, packed, setup, options)
+    return works
 
 
-def _try_model(config: Config, spaces: AnySpaces, frames: Mapping[str, list[Any]]) -> None:
-    refuse_unsuited_settings(config, spaces)
+def _try_model(config: Config, mapping: PolicyMapping, frames: Mapping[str, list[Any]], log: logging.Logger) -> None:
     import_tensorflow()
-    learner = build_learner(config, spaces, NETWORK_REVISION, None, _say)
-    capture(learner.tracked())  # as a checkpoint does, which builds the optimizers
-    snapshot = learner.network.snapshot("", 0)
-    program = trace(learner.network, snapshot, config.inference, _say)
-    check_program(config, program)
-    policies, by_policy = split(program, snapshot), {ONLY_POLICY: frames.get("")}
-    if isinstance(program, PolicySet):
-        cast, roster = program.cast, program.spaces
-        _say(f"Policies: {cast}.")
-        opponents_files(config.opponents, roster, "evaluation.opponents", _say)
-        by_policy = {cast.policy_of(a, roster.spaces_of(a)): frame for a, frame in frames.items() if a in roster.agents}
+    frozen = frozen_policies(config, mapping, None, log.warning)
+    learner = AlgorithmLearner(config, mapping, frozen, NETWORK_REVISION, log.warning)
+    learner.state()  # as a checkpoint does, which builds the optimizers
+    snapshot = learner.first_version("", 0)
+    programs = learner.trace(config.inference, log.info)
+    check_programs(config, programs)
+    for line in mapping.describe():
+        log.info(line)
+    env = mapping.env
+    by_policy = {mapping.policy_of(a, env.spaces_of(a)): frame for a, frame in frames.items() if a in env.agents}
     for name, algorithm in learner.algorithms.items():
-        (own, weights), whose = policies[name], f" ({name})" * (len(policies) > 1)
-        for warning in algorithm.network.warnings:
-            _say(f"Warning{whose}: {warning}")
+        program, weights = programs.one(name, snapshot)
+        whose = f" ({name})" * (len(mapping.policies) > 1)
         count = sum(array.size for array in weights.weights)
-        _say(f"Model for {algorithm.settings.name}{whose}: {count:,} weights; workers act through {own.engine}.")
+        log.info(
+            f"Model for {algorithm.settings.name}{whose}: {count:,} weights; workers act through {program.engine}."
+        )
         if frame := by_policy.get(name):
-            _try_acting(own, weights, frame)
+            _try_acting(program, weights, frame)
 
 
 def _try_acting(program: Program, snapshot: Snapshot, frame: list[Any]) -> None:

@@ -15,13 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from tfdist.config.inheriting import MACHINE_KEYS
-from tfdist.core.errors import ConfigError
-from tfdist.core.messages import one_line
+from tfdist.config.resuming import MACHINE_KEYS
+from tfdist.core.errors import ConfigError, one_line
 from tfdist.store.checkpoints import latest_about
-from tfdist.store.config_file import read_config_file
 from tfdist.store.directory import runs_of_sweep
 from tfdist.store.files import iterate_rows
+from tfdist.store.settings import read_config_file
 
 _EVALUATION_PREFIX = "evaluation/"
 _MOST_POINTS_OF_A_GROUP = 500

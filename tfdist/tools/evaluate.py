@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,49 +13,44 @@ from typing import Any
 
 import numpy as np
 
-from tfdist.cluster.processes.child import Supervised, stop_on_sigterm
+from tfdist.cluster.processes.child import SupervisorLink, stop_on_sigterm
 from tfdist.cluster.processes.interrupts import Interrupts
-from tfdist.cluster.processes.isolated import IsolatedCalls
+from tfdist.cluster.processes.supervised_tasks import IsolatedCalls
 from tfdist.config.loading import load_config
 from tfdist.config.schema import Config
 from tfdist.config.sections import USUAL_EPISODES, TimeoutSettings
-from tfdist.core.errors import ConfigError, EnvCrash, EnvError, TfdistError
-from tfdist.core.events import Evaluation, scores
-from tfdist.core.experience import Episode, Match
-from tfdist.core.snapshot import Snapshot
+from tfdist.core.errors import ConfigError, EnvCrash, EnvError, TfdistError, Warn
+from tfdist.core.events import Episode, Evaluation, Match
+from tfdist.core.spaces import Spaces
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.lanes import open_pool
-from tfdist.envs.multiagent.pool import GamePool
-from tfdist.envs.multiagent.sampler import GameEvaluator
-from tfdist.envs.pool import CRASH_LOOP, EnvPool, Pool
+from tfdist.envs.pool import CRASH_LOOP
 from tfdist.envs.watchdog import ProcessWatchdog
 from tfdist.envs.wrappers import WrapperRules
 from tfdist.offline.estimate import estimate
-from tfdist.policy.engines import Runner
-from tfdist.policy.players import PolicyTeam, read_opponents
-from tfdist.policy.policy_set import AnyProgram, PolicySet, in_mode, policy_fields, read_program
+from tfdist.policy.policy import policy_fields
+from tfdist.policy.program import Programs
 from tfdist.reporting.log import RunLog
-from tfdist.sampling.evaluation import EvaluationProgress, Played, episode_seeds
-from tfdist.sampling.sampler import Sampler, episode_cap, seed_globals
+from tfdist.sampling.evaluation import EvaluationProgress, Played
+from tfdist.sampling.factory import make_sampler
+from tfdist.sampling.sampler import EpisodeRequest, Share, seed_globals
 from tfdist.store.checkpoints import Checkpoint
 from tfdist.store.finding import Choice, choose, find_policy
 from tfdist.tools.video import recording_video, rendering
-from tfdist.training.casting import opponents_files
+from tfdist.training.other_runs import opponent_files
 
 
 @dataclass(frozen=True)
 class _Task:
-    program: dict[str, bytes]
-    snapshot: bytes
+    """What the process that plays the episodes is given."""
+
+    files: Mapping[str, bytes]
+    """The files of the run's programs, and of its opponents."""
     env_name: str
     pickled_env: bytes
     timeouts: TimeoutSettings
-    max_steps: int | None
-    longest_episode: int
     episodes: int
-    deterministic: bool
     video: Path | None
-    opponents: Mapping[str, bytes]
 
 
 def evaluate(
@@ -110,8 +105,8 @@ def evaluate_with_seeds(
         if not config.opponents and (stored := checkpoint.about.get("opponents")):
             log.info(f"Playing against {', '.join(stored)}, as the run's own evaluations did.")
         if config.evaluation.deterministic is not None:
-            program = in_mode(checkpoint.program, config.evaluation.deterministic)
-            checkpoint = dataclasses.replace(checkpoint, program=program)
+            programs = checkpoint.programs.in_mode(config.evaluation.deterministic)
+            checkpoint = dataclasses.replace(checkpoint, programs=programs)
         played, seeds = _play_all(checkpoint, config, video, log.warning)
     # best.zip holds the row of the evaluation that chose it.
     about, counters = checkpoint.about, checkpoint.about.get("counters", {})
@@ -119,15 +114,15 @@ def evaluate_with_seeds(
         steps=counters.get("steps", about.get("steps", 0)),
         training_episodes=counters.get("episodes", about.get("training_episodes", 0)),
         policy_version=checkpoint.snapshot.version,
-        **policy_fields(checkpoint.program, checkpoint.snapshot),
-        deterministic=not checkpoint.program.samples,
-        **scores(played),
+        **policy_fields(checkpoint.programs, checkpoint.snapshot),
+        deterministic=not checkpoint.programs.samples,
+        **played.scores(),
     )
     return evaluation, seeds
 
 
 def _play_all(
-    checkpoint: Checkpoint, config: Config, video: str | os.PathLike[str] | None, warn: Callable[[str], None]
+    checkpoint: Checkpoint, config: Config, video: str | os.PathLike[str] | None, warn: Warn
 ) -> tuple[Played, list[int]]:
     about = checkpoint.about
     rules = WrapperRules(
@@ -144,19 +139,23 @@ def _play_all(
         warn(f"{episodes} episodes play only the first {episodes} of the {listed} envs; ask for more episodes.")
     timeouts = TimeoutSettings.model_validate({key: about.get(f"{key}_timeout_seconds") for key in ("env", "close")})
     task = _Task(
-        program=checkpoint.program.to_files(),
-        snapshot=checkpoint.snapshot.data,
+        files={**checkpoint.programs.to_files(), **_opponents(checkpoint, config, warn)},
         env_name=factory.name,
         pickled_env=factory.pickled(),
         timeouts=timeouts,
+        episodes=episodes,
+        video=None if video is None else Path(video).expanduser().absolute(),  # the env may change directory
+    )
+    request = EpisodeRequest(
+        snapshot=checkpoint.snapshot,
+        deterministic=not checkpoint.programs.samples,
+        episodes=episodes,
+        seed=(config.seed,),
         max_steps=about.get("max_episode_steps"),
         longest_episode=about.get("longest_episode", 0),
-        episodes=episodes,
-        deterministic=not checkpoint.program.samples,
-        video=None if video is None else Path(video).expanduser().absolute(),  # the env may change directory
-        opponents=_opponents(checkpoint, config, warn),
     )
-    progress, seeds = EvaluationProgress(episodes, [config.seed]), []
+    progress = EvaluationProgress(request)
+    seeds = []
     while not progress.is_done:
         calls = IsolatedCalls({"evaluator": partial(_play, task, progress)}, "exec", timeouts, warn)
         with contextlib.closing(calls):
@@ -182,18 +181,14 @@ def _read_episode(fields: Mapping[str, Any]) -> Episode:
     return Episode(**{**fields, "match": fields["match"] and Match(*fields["match"])})
 
 
-def _opponents(checkpoint: Checkpoint, config: Config, warn: Callable[[str], None]) -> Mapping[str, bytes]:
+def _opponents(checkpoint: Checkpoint, config: Config, warn: Warn) -> Mapping[str, bytes]:
     names = config.opponents or tuple(checkpoint.about.get("opponents", ()))
-    if not isinstance(checkpoint.program, PolicySet):
-        if names:
-            raise ConfigError("opponent: this run's env has one agent, so there is no seat for one; leave it out")
-        return {}
     if names:
-        checkpoint.program.cast.require_sides("opponent", 1)
-    return opponents_files(names, checkpoint.program.spaces, "opponent", warn)
+        checkpoint.programs.mapping.require_sides("opponent", 1)
+    return opponent_files(names, checkpoint.programs.mapping.env, "opponent", warn)
 
 
-def _after_crash(task: _Task, crash: EnvCrash, progress: EvaluationProgress, warn: Callable[[str], None]) -> None:
+def _after_crash(task: _Task, crash: EnvCrash, progress: EvaluationProgress, warn: Warn) -> None:
     name, played = task.env_name, len(progress.played.episodes)
     if task.video:
         raise EnvError(f"the video is not whole, because {name} {crash}")
@@ -205,55 +200,35 @@ def _after_crash(task: _Task, crash: EnvCrash, progress: EvaluationProgress, war
 
 
 def _play(
-    task: _Task, progress: EvaluationProgress, process: Supervised, cleanup: contextlib.ExitStack
+    task: _Task, progress: EvaluationProgress, process: SupervisorLink, cleanup: contextlib.ExitStack
 ) -> Iterator[Any]:
     """Plays the rest of the episodes, and yields them as they end. It has a copy of `progress`."""
     watchdog = ProcessWatchdog(process, task.timeouts.env, task.timeouts.close)
     watchdog.arm()  # importing a simulator can hang too
-    program, factory = read_program(task.program), EnvFactory.from_pickle(task.pickled_env)
-    first_seed = (*progress.next_part().seed, progress.next_part().skipped)
-    acting, others = np.random.default_rng(first_seed).spawn(2)
-    seed_globals(others)
+    programs = Programs.from_files(task.files)
+    factory = EnvFactory.from_pickle(task.pickled_env)
     factory, size = (rendering(factory), 1) if task.video else (factory, min(factory.count or 1, task.episodes))
-    pool = open_pool(factory, range(size), episode_seeds(first_seed, size), watchdog)
+    first = progress.next_request()
+    generator = np.random.default_rng([*first.seed, first.skipped])
+    seed_globals(generator)
+    pool = open_pool(factory, range(size), generator.integers(2**31, size=size).tolist(), watchdog, process.warn)
     cleanup.callback(pool.close)
     stop_on_sigterm()
-    if isinstance(program, PolicySet):
-        program.cast.refuse_unfit(pool.spaces, for_training=False)
-    elif not program.spaces.can_play(pool.spaces):
-        raise ConfigError(f"{factory.name} has {pool.spaces}, but the policy is for {program.spaces}; name another")
+    programs.mapping.require_fit(pool.env_spaces, factory.name, trains=False, fits=Spaces.can_play)
     with recording_video(pool, task.video) if task.video else contextlib.nullcontext(lambda _: None) as on_step:
-        sampler = _sampler(task, program, pool, acting, on_step)
+        sampler = make_sampler(pool, programs, on_step, opponent_files=task.files)
         while not progress.is_done:
-            part = progress.next_part()
-            seeds = episode_seeds(part.seed, part.episodes, part.skipped)
-            max_steps = task.max_steps or episode_cap(pool, task.longest_episode)
-            for sample in sampler.rounds(seeds, part.first_env, max_steps=max_steps, deterministic=task.deterministic):
-                for cause in sample.env_restarts:
+            request = progress.next_request()
+            seeds = iter(request.episode_seeds)
+            for chunk in sampler.play(request, Share()):
+                for cause in chunk.env_restarts:
                     process.warn(f"{cause}, so it was replaced (restart_on).")
-                not_whole = [sample.capped_episodes, sample.crashed_episodes]
-                progress.add(Played(sample.episodes, *not_whole))
-                used, seeds = seeds[: len(sample.episodes)], seeds[len(sample.episodes) :]
-                played = [
-                    {**vars(episode), "match": episode.match and list(episode.match)} for episode in sample.episodes
-                ]
-                yield {"episodes": played, "seeds": used, "not_whole": not_whole}
-    for warning in pool.warnings:
-        process.warn(warning)
-
-
-def _sampler(
-    task: _Task, program: AnyProgram, pool: Pool, generator: np.random.Generator, on_step: Callable[[int], None]
-) -> Sampler | GameEvaluator:
-    snapshot = Snapshot.unpack(task.snapshot)
-    if isinstance(program, PolicySet):
-        assert isinstance(pool, GamePool)
-        team = PolicyTeam(program, snapshot=snapshot)
-        return GameEvaluator(pool, program.cast, team, read_opponents(task.opponents), on_step)
-    assert isinstance(pool, EnvPool)
-    runner = Runner(program, pool.size)
-    runner.load(snapshot)
-    return Sampler(pool, runner, [generator], on_step)
+                progress.add(played := Played.of(chunk))
+                yield {
+                    "episodes": [{**vars(one), "match": one.match and list(one.match)} for one in played.episodes],
+                    "seeds": [next(seeds) for _ in played.episodes],
+                    "not_whole": [played.capped_episodes, played.crashed_episodes],
+                }
 
 
 def _env_of(checkpoint: Checkpoint, config: Config) -> EnvFactory:

@@ -12,13 +12,12 @@ from gymnasium.spaces import Box
 
 from tfdist.config import python_values
 from tfdist.config.policies import stored_for_policy
-from tfdist.core.errors import ConfigError
-from tfdist.core.messages import one_line
+from tfdist.core.errors import ConfigError, one_line
 from tfdist.core.quiet import import_tensorflow
 from tfdist.policy.comparing import CLOSE, greedy_outputs, outputs_agree, random_observations, run_graph
 from tfdist.policy.program import Architecture, draw_noise
 from tfdist.store import tracked
-from tfdist.store.checkpoints import Checkpoint
+from tfdist.store.checkpoints import StoredPolicy
 from tfdist.store.finding import choose, find_policy_and_warn
 from tfdist.store.migrations import guess_python_values
 from tfdist.store.settings import StoredSettings
@@ -78,7 +77,7 @@ def load_model(
     return as_keras_model(network)
 
 
-def _load_weights(network: Network, checkpoint: Checkpoint) -> None:
+def _load_weights(network: Network, checkpoint: StoredPolicy) -> None:
     """Puts the checkpoint's weights into the network. Raises ConfigError if their shapes do not fit."""
     snapshot = checkpoint.snapshot
     weights = snapshot.weights[:-1] if snapshot.names[-1:] == ("epsilon:0",) else snapshot.weights
@@ -92,7 +91,7 @@ def _load_weights(network: Network, checkpoint: Checkpoint) -> None:
     tracked.load_weights(network, weights)
 
 
-def _acts_as_stored(network: Network, checkpoint: Checkpoint) -> bool:
+def _acts_as_stored(network: Network, checkpoint: StoredPolicy) -> bool:
     """Returns True if the network gives the same outputs as the checkpoint's own graph, on random observations."""
     from tfdist.policy.distributions import centre_and_radius
 
@@ -123,7 +122,7 @@ def _acts_as_stored(network: Network, checkpoint: Checkpoint) -> bool:
     return outputs_agree(expected[:-1], actions, CLOSE)
 
 
-def _settings(path: Path, checkpoint: Checkpoint) -> dict[str, Any]:
+def _settings(path: Path, checkpoint: StoredPolicy) -> dict[str, Any]:
     """Returns the run's stored settings, with a `PythonValue` in place of each object, or {} if none are stored."""
     directory = path.resolve().parent.parent if path.is_file() else path
     stored = StoredSettings.read(directory) if path.is_dir() or (directory / "run.json").exists() else None
@@ -134,7 +133,7 @@ def _settings(path: Path, checkpoint: Checkpoint) -> dict[str, Any]:
     return stored_for_policy(stored.values, checkpoint.about.get("policy", "")) if stored.values else {}
 
 
-def _guess_architecture(checkpoint: Checkpoint, settings: dict[str, Any], path: Path) -> Architecture:
+def _guess_architecture(checkpoint: StoredPolicy, settings: dict[str, Any], path: Path) -> Architecture:
     """Works out the architecture of a checkpoint that stores none, from the run's settings and the variables' names."""
     if not settings:
         raise ConfigError(

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tfdist.config.values import suggestion
-from tfdist.core.errors import ConfigError
-from tfdist.core.extras import import_extra
+from tfdist.core.errors import ConfigError, import_extra
 from tfdist.store.files import explaining
 from tfdist.tools.curves import SeedGroup, find_groups
 

@@ -10,9 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tfdist.core.errors import ConfigError
-from tfdist.core.extras import import_extra
-from tfdist.core.messages import one_line
+from tfdist.core.errors import ConfigError, import_extra, one_line
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.pool import Pool
 from tfdist.store.files import explaining

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from statistics import fmean
+from types import MappingProxyType
+from typing import Any, SupportsFloat
 
 import numpy as np
 
-from tfdist.config.schema import Config
+from tfdist.cluster.control.coordinator import Coordinator
+from tfdist.config import secrets, tagged
 from tfdist.core.errors import ConfigError
-from tfdist.core.events import Callback, Result
-from tfdist.core.run_handle import Event, OpenRun, attach_run
+from tfdist.core.events import Callback, Event, Result, attach_run
+from tfdist.reporting.statistics import RunStatistics
 
 
 def as_callbacks(given: Callback | Sequence[Callback]) -> list[Callback]:
@@ -22,8 +26,13 @@ def as_callbacks(given: Callback | Sequence[Callback]) -> list[Callback]:
 
 
 class Callbacks:
-    def __init__(self, callbacks: Sequence[Callback], run: OpenRun, config: Config, log: logging.Logger) -> None:
-        self._callbacks, self._run, self._config, self._log = callbacks, run, config, log
+    def __init__(
+        self, callbacks: Sequence[Callback], run: RunControls, goal: float | None, log: logging.Logger
+    ) -> None:
+        self._callbacks = callbacks
+        self._run = run
+        self._goal = goal
+        self._log = log
         self.stop_requested = False
         """By a callback, or by `stop_at_return`."""
 
@@ -37,9 +46,61 @@ class Callbacks:
             answer = getattr(callback, hook)(event)
             self.stop_requested |= isinstance(answer, bool | np.bool_) and bool(answer)
 
-    def stop_if_solved(self, mean_return: float | None) -> None:
-        """For a run with no evaluation, which goes by the mean return of its latest training episodes."""
-        target = self._config.stop_at_return
-        if target is not None and mean_return is not None and mean_return >= target and not self.stop_requested:
-            self._log.info(f"Stopping: the return has reached {target:g}.")
+    def stop_if_solved(self, returns: Collection[float]) -> None:
+        """Asks a run with no evaluation to stop, if its latest training `returns` have reached `stop_at_return`."""
+        if self._goal is not None and not self.stop_requested and fmean(returns) >= self._goal:
+            self._log.info(f"Stopping: the return has reached {self._goal:g}.")
             self.stop_requested = True
+
+
+class RunControls:
+    """A `RunHandle`."""
+
+    def __init__(
+        self, coordinator: Coordinator, statistics: RunStatistics, is_stored: bool, log: logging.Logger
+    ) -> None:
+        self._coordinator = coordinator
+        self._statistics = statistics
+        self._log = log
+        self._should_warn_of_no_directory = not is_stored
+        self.is_open = True
+
+    @property
+    def env_state(self) -> Mapping[str, Any]:
+        return MappingProxyType(
+            {name: tagged.loads(text) for name, text in self._coordinator.scheduler.env_state.items()}
+        )
+
+    def set_env(self, /, **attributes: Any) -> None:
+        self.refuse_if_closed()
+        texts = {}
+        for name, value in attributes.items():
+            try:
+                texts[name] = tagged.dumps(value)
+            except TypeError as error:
+                raise ConfigError(f"set_env: {name}: {error}") from None
+        secrets.remember_secrets({"set_env": attributes})
+        self._coordinator.set_env(texts)
+
+    def log(self, /, **numbers: SupportsFloat) -> None:
+        self.refuse_if_closed()
+        if taken := sorted(self._statistics.own_names.intersection(numbers)):
+            raise ConfigError(f"log: the run itself logs {taken[0]}; choose another name")
+        self._statistics.log(as_numbers("log", numbers))
+        if self._should_warn_of_no_directory:
+            self._should_warn_of_no_directory = False
+            self._log.warning("a Chief with no `directory` stores nothing, so only callbacks see what log() is given.")
+
+    def refuse_if_closed(self) -> None:
+        if not self.is_open:
+            raise ConfigError("this run is closed; use a Chief inside its `with` block, or make a new one")
+
+    def close(self) -> None:
+        self.is_open = False
+
+
+def as_numbers(what: str, values: Mapping[str, Any]) -> dict[str, float]:
+    try:
+        return {str(name): float(value) for name, value in values.items()}
+    except (TypeError, ValueError, AttributeError):
+        raise ConfigError(f"{what}: expected names with single numbers, but got {values!r:.200}") from None

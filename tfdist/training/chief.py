@@ -10,29 +10,23 @@ from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import numpy as np
 
-from tfdist.cluster.control.work import Batch, BatchRequest
-from tfdist.cluster.spec import place
 from tfdist.config import tagged
 from tfdist.config.limits import MAX_BATCH_STEPS, MAX_EPISODES
 from tfdist.config.loading import Source
-from tfdist.config.policies import ONLY_POLICY
 from tfdist.core.errors import ConfigError
 from tfdist.core.events import Callback
 from tfdist.core.experience import Experience, Nest
+from tfdist.core.formats import ONLY_POLICY
 from tfdist.envs.masks import find_mask
-from tfdist.envs.multiagent.cast import Cast
-from tfdist.envs.multiagent.unroll_queue import UnrollQueue
 from tfdist.envs.pool import ResetOptions
-from tfdist.policy.network_set import learning_networks
 from tfdist.policy.policy import Policy
-from tfdist.policy.policy_set import PolicySet, policy_name, split
 from tfdist.policy.program import Function
+from tfdist.sampling.batches import Batch, BatchRequest
 from tfdist.store.settings import load_run_config
-from tfdist.training.active_run import ActiveRun
-from tfdist.training.casting import own_loop_networks
-from tfdist.training.controls import as_numbers
-from tfdist.training.own_loop_normalizers import OwnLoopNormalizers
-from tfdist.training.session import Session
+from tfdist.training.callbacks import as_numbers
+from tfdist.training.own_loop import OwnLoopLearner
+from tfdist.training.run import Run
+from tfdist.training.setup import with_env_count
 
 if TYPE_CHECKING:
     import keras
@@ -66,44 +60,40 @@ class Chief:
         callbacks: Sequence[Callback] = (),
         **settings: Any,
     ) -> None:
-        loaded = load_run_config(config, keywords=settings, own_loop=True)
+        loaded = with_env_count(load_run_config(config, keywords=settings, own_loop=True))
         with contextlib.ExitStack() as stack:
-            self._session = stack.enter_context(Session(loaded, place(loaded), callbacks, own_loop=True))
-            session = self._session
-            network = own_loop_networks(session.config, session.spaces(), session.start, session.log.warning)
-            self._networks = learning_networks(network)
-            is_shadow = loaded.deployment and loaded.deployment.mode == "shadow"  # then no version samples anything
-            self._run = stack.enter_context(ActiveRun(session, network, dict(track or {}), on_policy=not is_shadow))
-            self._normalizers = OwnLoopNormalizers(session.config, self._networks)
-            self._stack = stack.pop_all()
+            self._run = run = stack.enter_context(Run(loaded, callbacks, own_loop=True))
+            self._learner = OwnLoopLearner(run.config, run.policy_mapping(), run.start, track or {}, run.log.warning)
+            run.begin(self._learner)
+            stack.pop_all()
+        self._mapping = self._learner.mapping
         self._restored_steps = self.steps
         self._has_forbidden_actions = False  # in a batch so far; live agents may or may not give masks
-        self._queues: dict[str, UnrollQueue] = {}
         self._traced_losses: dict[tuple[LossFunction, int | None], Function] = {}
 
     @property
     def model(self) -> keras.Model:
         """The working copy: your own instance, if you gave one. Workers see its changes after `publish`."""
-        return self._normalizers.model_of(self._network(None, "chief.models[{!r}]"))
+        return self._learner.model_of(self._network(None, "chief.models[{!r}]"))
 
     @property
     def models(self) -> Mapping[str, keras.Model]:
         """That of each policy that learns, by its name."""
-        return {name: self._normalizers.model_of(network) for name, network in self._networks.items()}
+        return {name: self._learner.model_of(network) for name, network in self._learner.networks.items()}
 
     def variables_of(self, policy: str) -> list[keras.Variable]:
         """One policy's part of `trainable_variables`."""
         return self._network(policy).trainable_variables
 
     def _network(self, policy: str | None, how: str = "policy={!r}") -> Network:
-        if (name := policy_name(self._run.program, policy, how)) not in self._networks:
+        if (name := self._mapping.select(policy, how)) not in self._learner.networks:
             raise ConfigError(f"the policy {name} is frozen, so it has no model; use chief.policies[{name!r}]")
-        return self._networks[name]
+        return self._learner.networks[name]
 
     @property
     def trainable_variables(self) -> list[keras.Variable]:
         """The model's, and those of the parts that tfdist added, such as the spread of Box actions."""
-        return [variable for network in self._networks.values() for variable in network.trainable_variables]
+        return [variable for network in self._learner.networks.values() for variable in network.trainable_variables]
 
     @property
     def steps(self) -> int:
@@ -113,22 +103,22 @@ class Chief:
     @property
     def stopped(self) -> bool:
         """Whether a callback or `stop_at_return` has asked to stop. `batches` then ends by itself."""
-        return self._session.callbacks.stop_requested
+        return self._run.callbacks.stop_requested
 
     @property
     def address(self) -> str:
         """Where agents, more workers and `tfdist status` reach it."""
-        return self._session.cluster.address
+        return self._run.address
 
     @property
     def policy(self) -> Policy:
         """The version that was published last."""
-        return self.policies[policy_name(self._run.program, None, "chief.policies[{!r}]")]
+        return self.policies[self._mapping.select(None, "chief.policies[{!r}]")]
 
     @property
     def policies(self) -> Mapping[str, Policy]:
         """The same for each policy, by its name."""
-        return {name: Policy(*pair) for name, pair in split(self._run.program, self._run.snapshot).items()}
+        return {name: Policy(*self._run.programs.one(name, self._run.snapshot)) for name in self._mapping.policies}
 
     def distribution(
         self, observations: Nest | Experience, masks: Nest = None, *, training: bool = False, policy: str | None = None
@@ -167,14 +157,14 @@ class Chief:
         """
         request = self._unrolls(batch_steps, unroll_steps)
         if steps is None:
-            total = self._session.config.steps
+            total = self._run.config.steps
             return self._batches(request, None if total is None else total - self.steps)
         restored = min(self._restored_steps, _count("steps", steps))
         self._restored_steps -= restored
         return self._batches(request, int(steps) - restored)
 
     def _unrolls(self, batch_steps: int | None, unroll_steps: int | None) -> BatchRequest:
-        settings = self._session.config.algorithm
+        settings = self._run.config.algorithm
         length = _count("unroll_steps", unroll_steps, settings.unroll_steps, MAX_BATCH_STEPS)
         steps = _count("batch_steps", batch_steps, settings.batch_steps, MAX_BATCH_STEPS)
         return BatchRequest(unroll_steps=length, size=-(-steps // length))
@@ -185,21 +175,13 @@ class Chief:
             batch = self._run.next_batch(request, None if wanted is None else self.steps + wanted)
             if wanted is not None:
                 wanted -= batch.steps
-            if not isinstance(program := self._run.program, PolicySet):
-                experience = batch.experience()
+            for name, experience in batch.experience.items():
                 self._has_forbidden_actions |= experience.action_masks is not None and not experience.action_masks.all()
-                self._normalizers.note(ONLY_POLICY, experience)
-                yield experience
-            elif batches := batch.by_policy(self._queues_for(program.cast, request)):
-                for name, experience in batches.items():
-                    self._normalizers.note(name, experience)
-                yield batches if len(program.programs) > 1 else batches.popitem()[1]
-
-    def _queues_for(self, cast: Cast, request: BatchRequest) -> dict[str, UnrollQueue]:
-        assert request.unroll_steps
-        if not any(queue.unroll_steps == request.unroll_steps for queue in self._queues.values()):
-            self._queues = {name: UnrollQueue(cast, name, request.unroll_steps) for name in cast.learners}
-        return self._queues
+                self._learner.note(name, experience)
+            if len(self._mapping.policies) == 1:
+                yield from batch.experience.values()
+            elif batch.experience:
+                yield batch.experience
 
     def episodes(
         self, count: int, /, *, reset_options: ResetOptions | Sequence[ResetOptions] = None
@@ -208,10 +190,10 @@ class Chief:
 
         `reset_options` goes to `env.reset(options=...)`: one mapping for all, or a list with one for each.
         """
-        self._refuse_several_agents("episodes")
-        episodes = self._in_lock_step(_episodes(count, reset_options)).episodes()
+        self._mapping.require_one_agent("episodes()", "use batches()")
+        episodes = list(self._in_lock_step(_episodes(count, reset_options)).whole_episodes)
         for episode in episodes:
-            self._normalizers.note(ONLY_POLICY, episode)
+            self._learner.note(ONLY_POLICY, episode)
         return episodes
 
     def gradients(
@@ -233,21 +215,17 @@ class Chief:
         `loss_fn` is traced once. It gets each whole episode, or each worker's share of a batch, as tensors, and
         sees the version that was published last.
         """
-        self._refuse_several_agents("gradients")
-        self._normalizers.refuse_gradients()
+        self._mapping.require_one_agent("gradients()", "use batches()")
+        self._learner.refuse_gradients()
         if (episodes is None) == (batch_steps is None) or (unroll_steps if episodes else reset_options) is not None:
             raise ConfigError("gradients() takes episodes (and reset_options), or else batch_steps (and unroll_steps)")
         request = self._unrolls(batch_steps, unroll_steps) if episodes is None else _episodes(episodes, reset_options)
         request = dataclasses.replace(request, function=self._traced(loss_fn, request.unroll_steps))
-        loss, *gradients = self._in_lock_step(request).outputs()
+        loss, *gradients = self._in_lock_step(request).outputs
         return gradients, float(loss)
 
-    def _refuse_several_agents(self, method: str) -> None:
-        if isinstance(self._run.program, PolicySet):
-            raise ConfigError(f"{method}() cannot go with an env that has several agents; use batches()")
-
     def _traced(self, loss_fn: LossFunction, unroll_steps: int | None) -> Function:
-        from tfdist.policy.functions import trace_loss
+        from tfdist.policy.tracing import trace_loss
 
         key, traced = (loss_fn, unroll_steps), self._traced_losses
         traced[key] = traced.pop(key) if key in traced else trace_loss(loss_fn, self._network(None), unroll_steps)
@@ -256,25 +234,28 @@ class Chief:
         return traced[key]
 
     def _in_lock_step(self, request: BatchRequest) -> Batch:
+        source = self._run.config.source
+        if not source.has_envs:
+            raise ConfigError(
+                f"this Chief has no env to play episodes in, but only {source.description}; use batches()"
+            )
         self._run.may_go_on()
         batch = self._run.next_batch(dataclasses.replace(request, lock_step=True))
-        if capped := sum(report.capped_episodes for report in batch.reports):
-            self._session.log.warning(f"{capped} episodes did not end, and were cut off; give the env a time limit.")
+        if capped := int(sum(chunk.sums.total("capped_episodes") for chunk in batch.chunks)):
+            self._run.log.warning(f"{capped} episodes did not end, and were cut off; give the env a time limit.")
         return batch
 
     def publish(self, metrics: Mapping[str, Any] | None = None) -> None:
         """Makes the working copy the next version. `metrics` are numbers to log with it, such as the loss."""
         values = as_numbers("metrics", metrics or {})
-        with self._session.interrupts.deferred():
-            self._normalizers.update()
+        with self._run.interrupts.deferred():
             self._run.publish(values)
-            self._run.report_update()
-            self._run.evaluate_and_save_if_due()
+            self._run.after_update()
 
     @property
     def env_state(self) -> Mapping[str, Any]:
         """What `set_env` has set, also before a resume. It is read-only."""
-        return self._session.controls.env_state
+        return self._run.controls.env_state
 
     def set_env(self, /, **attributes: Any) -> None:
         """Sets attributes or properties of each training env to plain data, before its next unroll or episode.
@@ -283,16 +264,16 @@ class Chief:
 
         They are checkpointed, and reach workers that join or restart later. Evaluation envs are left alone.
         """
-        self._session.controls.set_env(**attributes)
+        self._run.controls.set_env(**attributes)
 
     def log(self, /, **numbers: SupportsFloat) -> None:
         """Writes the numbers into the next row of metrics.jsonl, and into TensorBoard."""
-        self._session.controls.log(**numbers)
+        self._run.controls.log(**numbers)
 
     def close(self) -> None:
         """Evaluates if asked to, saves, and stops every process. Leaving the `with` block does this."""
-        if not self._session.closed:
-            with self._stack:
+        if not self._run.is_closed:
+            with self._run:
                 self._run.finish()
 
     def __enter__(self) -> Chief:
@@ -304,7 +285,7 @@ class Chief:
         if error is None:
             self.close()
         else:
-            self._stack.__exit__(kind, error, traceback)
+            self._run.close(error)
 
 
 def _outputs(network: Network, observations: Nest | Experience, training: bool) -> Outputs:

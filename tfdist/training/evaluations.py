@@ -2,29 +2,33 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from tfdist.cluster.control.evaluation_schedule import EvaluationSchedule, TrainingProgress
+from tfdist.cluster.control.coordinator import Coordinator, WhileWaiting
 from tfdist.config.schema import Config
 from tfdist.config.values import DEFAULT_STEPS
-from tfdist.core.events import Evaluation, scores
-from tfdist.core.experience import Episode
+from tfdist.core.errors import Warn
+from tfdist.core.events import Episode, Evaluation
 from tfdist.core.snapshot import Snapshot
 from tfdist.envs.factories import EnvFactory
-from tfdist.policy.policy_set import AnyProgram, PolicySet, in_mode, policy_fields
+from tfdist.policy.policy import policy_fields
+from tfdist.policy.program import Programs
+from tfdist.reporting.statistics import RunStatistics
 from tfdist.reporting.summary import describe_evaluation, describe_score
 from tfdist.sampling.evaluation import Played, standard_error
+from tfdist.sampling.sampler import EpisodeRequest
 from tfdist.store.checkpoints import Checkpoint
 from tfdist.store.store import Store
-from tfdist.training.scoring import Candidate, Playing, Scorer, Verdict, final_request, fixed_mode
-from tfdist.training.session import Session
-from tfdist.training.sources import FirstPolicy
+from tfdist.training.callbacks import Callbacks
+from tfdist.training.evaluation_schedule import EvaluationSchedule, TrainingProgress
+from tfdist.training.scoring import Assessment, Candidate, Playing, Scorer, final_request, fixed_mode
 
 _SLOW_STEP_SECONDS = 0.002
 _SHARE_FOR_A_SLOW_ENV = 0.25
@@ -33,34 +37,51 @@ _RECENT_EPISODES = 20
 
 
 class Evaluations:
-    def __init__(self, session: Session, program: AnyProgram, snapshot: Snapshot, store: Store | None) -> None:
-        """`program` is in the mode that this start begins with, and `snapshot` is its first version."""
-        config = session.config
-        resumed = session.start.resumed
-        self._session = session
-        self._coordinator = session.coordinator
-        self._store = store
-        self._schedule = _schedule_for(config)
-        self._scorer = Scorer(config, not program.samples, _episodes_in_a_turn(config, program))
-        self._assessment: Playing[Verdict] | None = None
-        self._first_steps = session.statistics.counters.steps
-        self._longest_episode = 0
-        self.program = program
-        """The acting graph, in the mode that the latest evaluation has chosen."""
+    """Drives the scorer through each evaluation that is due, and logs, stores and announces the results."""
+
+    def __init__(
+        self,
+        config: Config,
+        request_episodes: Callable[[EpisodeRequest], None],
+        statistics: RunStatistics,
+        callbacks: Callbacks,
+        store: Store | None,
+        log: logging.Logger,
+    ) -> None:
+        """`request_episodes` has episodes played. Their results must then be given to `go_on`."""
         self.last: Evaluation | None = None
         self.count = 0
-        """How many have finished since this start."""
+        """The number of evaluations that have finished since this start."""
+        self._config = config
+        self._request_episodes = request_episodes
+        self._statistics = statistics
+        self._callbacks = callbacks
+        self._store = store
+        self._log = log
+        self._schedule = _schedule_for(config)
+        self._assessment: Playing[Assessment] | None = None
+        self._first_steps = statistics.counters.steps
+        self._longest_episode = 0
+
+    def begin(self, programs: Programs, snapshot: Snapshot, resumed: Checkpoint | None) -> None:
+        """Starts the evaluation of a new run's first version, or goes on with those that a checkpoint has left."""
+        config = self._config
+        self.programs = programs
+        """The acting graphs, set to the mode that the latest evaluation has chosen."""
+        seats = len(programs.mapping.sides) * len(config.opponents)
+        turn = math.lcm(EnvFactory.for_evaluation(config).count or 1, seats or 1)
+        self._scorer = Scorer(config, not programs.samples, turn)
         if resumed:
             self._schedule.resume(resumed.about["schedule"], resumed.unevaluated)
             self._scorer.resume(resumed.about.get("scorer", {}))
-            self._scorer.best = _stored_best(store, snapshot, config)
+            self._scorer.best = _stored_best(self._store, snapshot, config)
             self._longest_episode = resumed.about.get("longest_episode", 0)
             self.last = stored_evaluation(resumed, config)
         else:
             self._schedule.begin(snapshot)
         if not config.evaluation:
             self._schedule.pending.clear()
-        self._go_on(None)
+        self.go_on(None)
 
     @property
     def are_far_behind(self) -> bool:
@@ -83,7 +104,7 @@ class Evaluations:
             self._store.about["longest_episode"] = self._longest_episode
 
     def start_if_due(self, snapshot: Snapshot) -> None:
-        settings = self._session.config.evaluation
+        settings = self._config.evaluation
         if not settings:
             return
         training = self._training_progress()
@@ -94,16 +115,16 @@ class Evaluations:
         else:
             self._schedule.advance(training, snapshot)
         if not self._assessment:
-            self._go_on(None)
+            self.go_on(None)
 
-    def start_final(self, snapshot: Snapshot) -> None:
-        if self._session.config.evaluation:
-            self._schedule.finish(self._training_progress(), snapshot, again=self._session.start.needs_new_score)
+    def start_final(self, snapshot: Snapshot, again: bool) -> None:
+        if self._config.evaluation:
+            self._schedule.finish(self._training_progress(), snapshot, again)
             if not self._assessment:
-                self._go_on(None)
+                self.go_on(None)
 
     def _training_progress(self) -> TrainingProgress:
-        statistics = self._session.statistics
+        statistics = self._statistics
         steps = statistics.counters.steps
         returns = list(statistics.recent_returns)[-_RECENT_EPISODES:]
         return TrainingProgress(
@@ -114,60 +135,51 @@ class Evaluations:
             env_is_slow=statistics.worker_seconds["envs"] > max(_SLOW_STEP_SECONDS * (steps - self._first_steps), 1),
         )
 
-    def record_results(self) -> None:
-        if self._coordinator.evaluations.has_result:  # only this thread takes it
-            with self._session.interrupts.deferred():
-                with self._coordinator.locked():
-                    played = self._coordinator.evaluations.take_result()
-                self._go_on(played)
-
-    def _go_on(self, played: Played | None) -> None:
+    def go_on(self, played: Played | None) -> None:
         """Works through the pending evaluations until one asks for episodes. `played` are those last asked for."""
         while self._schedule.pending:
             self._assessment = self._assessment or self._scorer.assess(self._schedule.pending[0])
             try:
                 request = next(self._assessment) if played is None else self._assessment.send(played)
             except StopIteration as end:
-                verdict = end.value
+                assessment = end.value
             else:
-                with self._coordinator.changing():
-                    self._coordinator.evaluations.add(request)
+                self._request_episodes(request)
                 return
             self._assessment = None
             played = None
-            self._record(verdict)
+            self._record(assessment)
 
-    def _record(self, verdict: Verdict) -> None:
-        session = self._session
+    def _record(self, assessment: Assessment) -> None:
         is_final = self._schedule.pending[0].is_final
-        evaluation = self._evaluation_of(verdict.candidate, verdict.played)
+        evaluation = self._evaluation_of(assessment.candidate, assessment.played)
         if self._store:
-            if verdict.best:
-                best = verdict.best[0]
-                policy = Checkpoint(in_mode(self.program, best.deterministic), best.snapshot, {})
-                self._store.keep_best(self._evaluation_of(*verdict.best), policy)
+            if assessment.best:
+                best = assessment.best[0]
+                policy = Checkpoint(self.programs.in_mode(best.deterministic), best.snapshot, {})
+                self._store.keep_best(self._evaluation_of(*assessment.best), policy)
             # This comes last, so that a resume does the evaluation again if the best policy could not be written.
             self._store.log_evaluation(evaluation, is_final)
         self._schedule.pending.popleft()
-        self.program = in_mode(self.program, evaluation.deterministic)
+        self.programs = self.programs.in_mode(evaluation.deterministic)
         self.last = evaluation
         self.count += 1
-        session.statistics.evaluated(vars(evaluation))
-        session.log.info(describe_evaluation(evaluation, is_final, self._scorer.is_whole(verdict.played)))
-        if fresh := verdict.goal_check:
+        self._statistics.evaluated(vars(evaluation))
+        self._log.info(describe_evaluation(evaluation, is_final, self._scorer.is_whole(assessment.played)))
+        if fresh := assessment.goal_check:
             self._tell_of_goal(f"On {len(fresh.episodes):,} fresh episodes, its return is {_score_of(fresh)}")
-        session.callbacks.tell("on_evaluation", evaluation)
+        self._callbacks.tell("on_evaluation", evaluation)
 
     def _tell_of_goal(self, result: str) -> None:
-        goal = self._session.config.stop_at_return
+        goal = self._config.stop_at_return
         if self._scorer.has_reached_goal:
-            self._session.log.info(
+            self._log.info(
                 f"{result}. Stopping: the return has reached {goal:g}. Training has moved on since; that policy is "
                 "kept as the best."
             )
-            self._session.callbacks.stop_requested = True
+            self._callbacks.stop_requested = True
         else:
-            self._session.log.info(f"{result}, which does not show that it has reached {goal:g}.")
+            self._log.info(f"{result}, which does not show that it has reached {goal:g}.")
 
     def _evaluation_of(self, candidate: Candidate, played: Played) -> Evaluation:
         return Evaluation(
@@ -175,8 +187,8 @@ class Evaluations:
             training_episodes=candidate.training.episodes,
             policy_version=candidate.snapshot.version,
             deterministic=candidate.deterministic,
-            **policy_fields(in_mode(self.program, candidate.deterministic), candidate.snapshot),
-            **scores(played),
+            **policy_fields(self.programs.in_mode(candidate.deterministic), candidate.snapshot),
+            **played.scores(),
         )
 
     def state(self, version: int) -> tuple[dict[str, Any], list[Snapshot]]:
@@ -191,9 +203,9 @@ class Evaluations:
 def first_mode(config: Config, resumed: Checkpoint | None) -> bool:
     """Returns whether the policy is greedy when a start begins. A resumed run keeps its mode, unless that is set."""
     if resumed and not config.evaluation:
-        return not resumed.program.samples
+        return not resumed.programs.samples
     fixed = fixed_mode(config)
-    return not (resumed and resumed.program.samples) if fixed is None else fixed
+    return not (resumed and resumed.programs.samples) if fixed is None else fixed
 
 
 def stored_evaluation(checkpoint: Checkpoint, config: Config) -> Evaluation | None:
@@ -202,41 +214,34 @@ def stored_evaluation(checkpoint: Checkpoint, config: Config) -> Evaluation | No
         return None
     returns = tuple(stored["returns"])
     lacking = {"standard_error": standard_error(returns), "deterministic": fixed_mode(config) is not False}
-    policies = policy_fields(checkpoint.program, checkpoint.snapshot)
+    policies = policy_fields(checkpoint.programs, checkpoint.snapshot)
     return Evaluation(**{**lacking, **stored, "returns": returns, **policies})
 
 
-def stored_score_holds(session: Session) -> bool:
-    """Plays a finished run's final episodes again, and says whether the env still gives the same returns for them."""
-    config = session.config
-    checkpoint = session.start.resumed
-    assert checkpoint
+def stored_score_holds(
+    checkpoint: Checkpoint, coordinator: Coordinator, while_waiting: WhileWaiting, warn: Warn
+) -> bool:
+    """Plays a finished run's final episodes again, and returns whether the env still gives the same returns."""
+    config = coordinator.plan.config
     stored = stored_evaluation(checkpoint, config)
-    if not config.evaluation or config.source == "agents":  # a live trainer would take decisions meanwhile
-        return True
     if stored is None:
         return False
     policy = Candidate(checkpoint.snapshot, stored.deterministic, TrainingProgress(0, 0))
     number = checkpoint.about["schedule"]["issued"] - 1
-    request = final_request(config, policy, stored.episodes, number, checkpoint.about.get("longest_episode", 0))
-    session.cluster.weights.publish(checkpoint.snapshot)
-    session.source.open(FirstPolicy(checkpoint.program, checkpoint.snapshot, 0, True, None, stored.steps, None, True))
-    coordinator = session.coordinator
     # An evaluator on another host may have gone for good when the run finished.
-    patience = math.inf if session.plan.placement.is_local("evaluator") else config.timeouts.lease
+    patience = math.inf if coordinator.plan.placement.is_local("evaluator") else config.timeouts.lease
     deadline = time.monotonic() + patience
 
     def is_over() -> bool | None:
         is_absent = time.monotonic() > deadline and not coordinator.members.present("evaluator")
-        return coordinator.evaluations.has_result or is_absent or None
+        return coordinator.scheduler.evaluations.is_ready or is_absent or None
 
-    with coordinator.changing():
-        coordinator.evaluations.add(request)
-    coordinator.wait_for(is_over, session.interrupts.raise_held)
-    with coordinator.locked():
-        played = coordinator.evaluations.take_result() if coordinator.evaluations.has_result else None
+    longest_episode = checkpoint.about.get("longest_episode", 0)
+    coordinator.request_episodes(final_request(config, policy, stored.episodes, number, longest_episode))
+    coordinator.wait_for(is_over, while_waiting)
+    played = coordinator.take_episodes()
     if played is None:
-        session.log.warning("no evaluator has joined, so the stored score is not checked against the env as it is now.")
+        warn("no evaluator has joined, so the stored score is not checked against the env as it is now.")
     return played is None or np.allclose(played.returns, stored.returns, rtol=1e-6, atol=0)
 
 
@@ -247,16 +252,11 @@ def _stored_best(store: Store | None, current: Snapshot, config: Config) -> Cand
         return None
     training = TrainingProgress(stored.about["steps"], stored.about["training_episodes"])
     fixed = fixed_mode(config)
-    return Candidate(stored.snapshot, not stored.program.samples if fixed is None else fixed, training)
+    return Candidate(stored.snapshot, not stored.programs.samples if fixed is None else fixed, training)
 
 
 def _score_of(played: Played) -> str:
     return describe_score(played.mean_return, standard_error(played.returns))
-
-
-def _episodes_in_a_turn(config: Config, program: AnyProgram) -> int:
-    seats = len(program.cast.sides) * len(config.opponents) if isinstance(program, PolicySet) else 1
-    return math.lcm(EnvFactory.for_evaluation(config).count or 1, seats or 1)
 
 
 def _schedule_for(config: Config) -> EvaluationSchedule:

@@ -1,27 +1,24 @@
-"""`train`: the training loop of the built-in algorithms."""
+"""The function `train`, and the training loop of the built-in algorithms."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import logging
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tfdist.cluster.control.cluster import Cluster
-from tfdist.cluster.processes.resources import usable_cpus
-from tfdist.cluster.spec import place, spare_workers
+from tfdist.cluster.sizes import refuse_oversized_training
 from tfdist.config.loading import Source
 from tfdist.config.schema import Config
 from tfdist.core.events import Callback, Result
-from tfdist.core.experience import Experience
 from tfdist.offline.fingerprint import Fingerprint
 from tfdist.offline.source import stored_pieces
-from tfdist.reporting.summary import summarize
+from tfdist.sampling.batches import Batch
 from tfdist.store.settings import load_run_config
-from tfdist.training.active_run import ActiveRun, make_result
-from tfdist.training.evaluations import stored_evaluation, stored_score_holds
-from tfdist.training.learners import Learner, build_learner
-from tfdist.training.session import Session
+from tfdist.training.learner import AlgorithmLearner
+from tfdist.training.other_runs import frozen_policies
+from tfdist.training.run import Run
 from tfdist.training.setup import with_training_defaults
-from tfdist.training.sizes import refuse_oversized_training
 
 
 def train(config: Source = None, /, *, callbacks: Sequence[Callback] = (), **settings: Any) -> Result:
@@ -43,72 +40,66 @@ def run_training(
     replaces_chief: bool = False,
     cluster: Cluster | None = None,
 ) -> Result:
+    """Does what `train` does, for a config that has been loaded. The keywords are those of `Run`."""
     config = with_training_defaults(config)
-    placement = place(config, start_loopback_tasks=start_loopback_tasks)
-    with Session(
-        config, placement, callbacks, own_loop=False, replaces_chief=replaces_chief, cluster=cluster
-    ) as session:
-        if spare := spare_workers(config, len(placement.tasks("worker"))):
-            session.log.warning(spare)
-        if session.start.finished and not stored_score_holds(session):
-            session.log.info(
-                "The env does not give the stored returns for the same episodes, so the run is scored again."
-            )
-            session.start.ask_for_new_score()
-        return _stored_result(session) if session.start.finished else _train(session)
-
-
-def _train(session: Session) -> Result:
-    config, spaces, start = session.config, session.spaces(), session.start
-    refuse_oversized_training(config, session.plan.placement, spaces)
-    learner = build_learner(config, spaces, start.network_revision, start.resumed, session.log.warning)
-    data_hashes: Sequence[str] = ()
-    if config.data and config.source != "data" and not start.resumed:
-        fingerprint = Fingerprint()
-        _prefill(learner, stored_pieces(config, spaces, session.log.warning, fingerprint), session)
-        data_hashes = fingerprint.hashes
-    on_policy = not all(algorithm.learns_from_stale for algorithm in learner.algorithms.values())
-    warm_starts = {name: algorithm.warm_start for name, algorithm in learner.algorithms.items()}
-    with ActiveRun(session, learner.network, learner.tracked(), on_policy, warm_starts, data_hashes) as run:
-        request = learner.request(lambda: run.steps)
-        warm_up: Callable[[], None] | None = learner.warm_up
+    with Run(
+        config, callbacks, start_loopback_tasks=start_loopback_tasks, replaces_chief=replaces_chief, cluster=cluster
+    ) as run:
+        if result := run.stored_result():
+            return result
+        loop = TrainingLoop(run)
         # Signals are let through only while the loop waits, so that each batch that is counted is learned from.
-        with session.interrupts.deferred():
+        with run.interrupts.deferred():
             while run.may_go_on(config.steps):
-                batch = run.next_batch(request, config.steps, meanwhile=warm_up)
-                with run.updating():
-                    run.publish(learner.update(batch, run.steps - batch.steps))
-                run.report_update()
-                run.evaluate_and_save_if_due()
-                warm_up = None
-        result = run.finish()
-    session.log.info(summarize(result, session.statistics, config, spaces, usable_cpus(), run.evaluation_cost))
-    return result
+                loop.learn_from(loop.next_batch())
+        return run.finish()
 
 
-def _prefill(learner: Learner, pieces: Iterable[Experience], session: Session) -> None:
+class TrainingLoop:
+    """Builds the algorithms for a run, and offers the two halves of one update."""
+
+    def __init__(self, run: Run) -> None:
+        config = run.config
+        start = run.start
+        mapping = run.policy_mapping()
+        refuse_oversized_training(config, run.placement, mapping)
+        frozen = frozen_policies(config, mapping, start.resumed, run.log.warning)
+        self.learner = AlgorithmLearner(config, mapping, frozen, start.network_revision, run.log.warning)
+        fills_replay = config.data and not config.algorithm.is_offline and not start.resumed
+        run.begin(self.learner, _fill_replay(self.learner, config, run.log) if fills_replay else ())
+        self._run = run
+        self._request = self.learner.request(lambda: run.steps)
+        self._warm_up: Callable[[], None] | None = self.learner.warm_up
+
+    def next_batch(self) -> Batch:
+        batch = self._run.next_batch(self._request, self._run.config.steps, meanwhile=self._warm_up)
+        self._warm_up = None
+        return batch
+
+    def learn_from(self, batch: Batch) -> dict[str, float]:
+        """Updates the policies, publishes the new version, and returns the update's metrics."""
+        run = self._run
+        with run.updating():
+            metrics = self.learner.update(batch, run.steps - batch.steps)
+            run.publish(metrics)
+        run.after_update()
+        return metrics
+
+
+def _fill_replay(learner: AlgorithmLearner, config: Config, log: logging.Logger) -> Sequence[str]:
+    """Puts the stored decisions of `config.data` into the algorithm's replay, and returns their fingerprint."""
     from tfdist.algorithms.off_policy import OffPolicy
 
     (algorithm,) = learner.algorithms.values()
     assert isinstance(algorithm, OffPolicy)
+    fingerprint = Fingerprint()
     count = 0
-    for piece in pieces:
+    for piece in stored_pieces(config, algorithm.network.spaces, log.warning, fingerprint):
         algorithm.prefill(piece)
         count += piece.rewards.size
-    session.log.info(f"Data: the replay starts with {count:,} stored decisions.")
+    log.info(f"Data: the replay starts with {count:,} stored decisions.")
     if algorithm.replay.has_overwritten:
-        session.log.warning(
+        log.warning(
             f"algorithm.replay_steps={algorithm.replay.capacity:,} keeps only the last of those. Unset it to keep all."
         )
-
-
-def _stored_result(session: Session) -> Result:
-    """Of a run that had finished before this start. It needs no network, and writes nothing."""
-    checkpoint = session.start.resumed
-    assert checkpoint
-    result = make_result(
-        session, checkpoint.program, checkpoint.snapshot, stored_evaluation(checkpoint, session.config)
-    )
-    session.callbacks.tell("on_end", result)
-    session.log.info(summarize(result, session.statistics, session.config, checkpoint.program.spaces, usable_cpus()))
-    return result
+    return fingerprint.hashes

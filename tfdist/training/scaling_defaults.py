@@ -7,23 +7,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from tfdist.config.algorithms import OnlineReplaySettings
-from tfdist.config.inheriting import as_it_ran
 from tfdist.config.schema import Config
-from tfdist.config.sections import ModelSettings
+from tfdist.config.sections import normalizes_observations
 from tfdist.core.errors import ConfigError
-from tfdist.policy.policy_set import PolicySet
+from tfdist.core.snapshot import Snapshot
 from tfdist.store.checkpoints import Checkpoint
 from tfdist.store.finding import find_policy
+from tfdist.store.migrations import migrate_settings
 
 
-def normalizes_observations(config: Config) -> bool:
-    """A user's own model may scale its inputs itself, and must act alone as the policy does, so it is left as it is."""
-    given = config.algorithm.normalize_observations
-    return isinstance(config.model, ModelSettings) if given is None else given
-
-
-def has_normalizer(checkpoint: Checkpoint) -> bool:
-    return any("normalizer_" in name for name in checkpoint.snapshot.names)
+def has_normalizer(snapshot: Snapshot) -> bool:
+    return any("normalizer_" in name for name in snapshot.names)
 
 
 def with_scaling(config: Config) -> Config:
@@ -31,7 +25,7 @@ def with_scaling(config: Config) -> Config:
     algorithm = config.algorithm
     update = _of_warm_start(config)
     if algorithm.normalize_observations is None and not config.policies:  # each of those may have its own model
-        update.setdefault("normalize_observations", normalizes_observations(config))
+        update.setdefault("normalize_observations", normalizes_observations(None, config.model))
     return config.model_copy(update={"algorithm": algorithm.model_copy(update=update)}) if update else config
 
 
@@ -41,7 +35,7 @@ def _of_warm_start(config: Config) -> dict[str, Any]:
         source = find_policy(config.warm_start, "latest", lambda _: None) if config.warm_start else None
     if source is None:
         return {}
-    stored = as_it_ran(source.about.get("settings") or {}).get("algorithm") or {}
+    stored = migrate_settings(source.about.get("settings") or {}).get("algorithm") or {}
     if stored.get("name") in ("bc", "iql") and not algorithm.is_offline:  # its network is imitated, and not loaded
         return {}
     update = {}
@@ -54,10 +48,10 @@ def _of_warm_start(config: Config) -> dict[str, Any]:
 
 
 def _leaves_it_to_each_policy(source: Checkpoint, stored: Mapping[str, Any]) -> bool:
-    return isinstance(source.program, PolicySet) and stored.get("normalize_observations") is None
+    return bool((source.about.get("settings") or {}).get("policies")) and stored.get("normalize_observations") is None
 
 
 def _normalized(source: Checkpoint, stored: Mapping[str, Any]) -> bool:
     """The setting may have been true with nothing to normalise. A `Chief` of 0.2 stored it, and did not use it."""
     is_own_loop = source.about.get("identity", {}).get("algorithm") != stored.get("name")
-    return has_normalizer(source) or (bool(stored.get("normalize_observations")) and not is_own_loop)
+    return has_normalizer(source.snapshot) or (bool(stored.get("normalize_observations")) and not is_own_loop)

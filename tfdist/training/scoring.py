@@ -12,14 +12,13 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from tfdist.cluster.control.evaluation_queue import EpisodeRequest
-from tfdist.cluster.control.evaluation_schedule import DueEvaluation, TrainingProgress
 from tfdist.config.schema import Config
 from tfdist.config.sections import USUAL_EPISODES
 from tfdist.config.values import DEFAULT_STEPS
 from tfdist.core.snapshot import Snapshot
-from tfdist.reporting.intervals import lower_bound, upper_bound
-from tfdist.sampling.evaluation import Played, standard_error
+from tfdist.sampling.evaluation import Played, lower_bound, standard_error, upper_bound
+from tfdist.sampling.sampler import EpisodeRequest
+from tfdist.training.evaluation_schedule import DueEvaluation, TrainingProgress
 
 T = TypeVar("T")
 Playing: TypeAlias = Generator[EpisodeRequest, Played, T]
@@ -52,7 +51,7 @@ class Candidate:
     """None for an earlier start's best policy. The env may have changed, so that has to play them again."""
 
 
-class Verdict(NamedTuple):
+class Assessment(NamedTuple):
     """What one evaluation has found."""
 
     candidate: Candidate
@@ -98,10 +97,10 @@ class Scorer:
         self._goal_checks = state.get("goal_checks", 0)
         self._games = state.get("games")
 
-    def assess(self, due: DueEvaluation) -> Playing[Verdict]:
+    def assess(self, due: DueEvaluation) -> Playing[Assessment]:
         if self._latest and self._latest.snapshot is due.snapshot and not due.is_final:
             assert self._latest.on_scenarios
-            return Verdict(self._latest, self._latest.on_scenarios, None, None)
+            return Assessment(self._latest, self._latest.on_scenarios, None, None)
         candidate = yield from self._in_better_mode(due)
         played = candidate.on_scenarios
         assert played
@@ -119,7 +118,7 @@ class Scorer:
                 best = self.best, played if is_best else (yield from self._play_final(self.best, count, due))
         self._latest = candidate
         self.deterministic = candidate.deterministic
-        return Verdict(candidate, played, best, goal_check)
+        return Assessment(candidate, played, best, goal_check)
 
     def is_whole(self, played: Played) -> bool:
         """Says whether a score may be ranked. A cap that the user has set is the horizon that they want scored."""

@@ -1,50 +1,54 @@
-"""What follows from a config before anything starts: its source of experience, its defaults and its algorithm."""
+"""Works out what follows from a config before a run starts: its defaults, its source, its cluster and its device."""
 
 from __future__ import annotations
 
-import dataclasses
-from typing import TYPE_CHECKING
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
 
-from gymnasium.spaces import Box, Discrete
-
-from tfdist.cluster.processes.resources import free_memory
-from tfdist.cluster.source import WorkerSource
-from tfdist.cluster.spec import Placement
+from tfdist.cluster.control.cluster import Cluster, GrpcCluster
+from tfdist.cluster.control.in_process import InProcessCluster
+from tfdist.cluster.launch.manifests import GPUS_VARIABLE
+from tfdist.cluster.sizes import refuse_too_many_processes
+from tfdist.cluster.source import Source
+from tfdist.cluster.spec import Placement, with_default_envs
 from tfdist.cluster.task_start import PackedEnv
-from tfdist.config.algorithms import BUILT_IN, algorithm_reference
-from tfdist.config.names import import_object
+from tfdist.cluster.worker_source import WorkerSource
 from tfdist.config.schema import Config
+from tfdist.config.sources import LIVE_AGENTS, STORED_DATA, WORKERS, SourceKind
 from tfdist.core.errors import ConfigError
-from tfdist.core.spaces import Spaces
+from tfdist.core.quiet import import_tensorflow, silenced
 from tfdist.envs.factories import EnvFactory
 from tfdist.live.trainer.source import AgentSource
 from tfdist.offline.source import DataSource, with_room_for_data
-from tfdist.policy.policy_set import AnyProgram
-from tfdist.policy.program import Program
-from tfdist.training.scaling_defaults import normalizes_observations, with_scaling
-from tfdist.training.sizes import refuse_too_many_processes
-from tfdist.training.sources import ExperienceSource
+from tfdist.policy.program import Programs
+from tfdist.store.checkpoints import newest_first
+from tfdist.training.scaling_defaults import with_scaling
 
-if TYPE_CHECKING:
-    from tfdist.algorithms.base import Algorithm
-    from tfdist.policy.network import Blueprint
-
-
-def source_class(config: Config) -> type[ExperienceSource]:
-    sources: dict[str, type[ExperienceSource]] = {"workers": WorkerSource, "agents": AgentSource, "data": DataSource}
-    return sources[config.source]
+SOURCES: Mapping[SourceKind, type[Source]] = {WORKERS: WorkerSource, LIVE_AGENTS: AgentSource, STORED_DATA: DataSource}
 
 
 def with_training_defaults(config: Config) -> Config:
-    config = with_scaling(with_room_for_data(source_class(config).with_training_defaults(config)))
+    """Fills in the settings that `train` works out, so that the run stores them."""
+    config = with_scaling(with_room_for_data(SOURCES[config.source].with_defaults(with_env_count(config))))
     return config.model_copy(update={"progress": True}) if config.progress is None else config
 
 
+def with_env_count(config: Config) -> Config:
+    """Fills in the default of `envs` for a new run. A run that resumes keeps the count that it has stored."""
+    is_resumed = config.directory and newest_first(config.directory / "checkpoints")
+    return config if is_resumed else with_default_envs(config)
+
+
 def pack_envs(config: Config, placement: Placement) -> dict[str, PackedEnv]:
-    """The env factories for the chief's own children. Raises now for what would fail in a task later."""
+    """Returns the env factories for the chief's own children, by job. Raises now what would fail in a task later."""
     refuse_too_many_processes(config, placement)
     packed = {}
     for job, factory in EnvFactory.by_job(config).items():
+        if placement.is_in_process:
+            factory.resolved()
+            continue
         if placement.is_local(job):
             packed[job] = PackedEnv.of(factory)
         remote = set(placement.tasks(job)) - set(placement.local) or (job == "worker" and job not in packed)
@@ -56,33 +60,51 @@ def pack_envs(config: Config, placement: Placement) -> dict[str, PackedEnv]:
     return packed
 
 
-def check_algorithm(config: Config, spaces: Spaces) -> None:
-    settings, actions, has_envs = config.algorithm, spaces.action, source_class(config).has_envs
-    kinds = {"any"}
-    if isinstance(actions.space, Discrete):
-        kinds.add("Discrete")
-    if all(isinstance(leaf.space, Box) for leaf in actions.leaves):
-        kinds.add("Box")
-    usable = {name: known for name, (known, _) in BUILT_IN.items() if has_envs or not known.needs_workers}
-    suited = ", ".join(name for name, known in usable.items() if known.actions in kinds and not known.is_offline)
-    if settings.needs_workers and not has_envs:
-        raise ConfigError(f"algorithm: {settings.name} needs workers, not live agents. These suit them: {suited}.")
-    if settings.actions not in kinds:
-        raise ConfigError(
-            f"algorithm: {settings.name} needs {settings.actions} actions, but the env has {actions.space!s:.200}. "
-            f"These suit it: {suited}."
-        )
+def start_cluster(
+    config: Config,
+    placement: Placement,
+    envs: Mapping[str, PackedEnv],
+    cluster_id: str,
+    log: logging.Logger,
+    logs: Path | None,
+    is_for_many_runs: bool = False,
+) -> Cluster:
+    """Starts the tasks of `placement`. They print into files in the folder `logs`, if there is one."""
+    if placement.is_in_process:
+        return InProcessCluster()
+    return GrpcCluster(config, placement, cluster_id, envs, log, logs, is_for_many_runs)
 
 
-def check_program(config: Config, program: AnyProgram) -> None:
-    if config.source == "agents" and isinstance(program, Program) and program.state_size:
+def check_programs(config: Config, programs: Programs) -> None:
+    if config.source.is_served and any(program.state_size for program in programs.by_policy.values()):
         raise ConfigError("model: a live agent's policy cannot be recurrent; put the history in the observation")
 
 
-def build_algorithm(config: Config, blueprint: Blueprint) -> Algorithm:
-    settings = config.algorithm
-    check_algorithm(config, blueprint.spaces)
-    blueprint = dataclasses.replace(
-        blueprint, normalize_observations=normalizes_observations(config), free_bytes=free_memory()
-    )
-    return import_object(algorithm_reference(settings.name))(settings, blueprint)
+def describe_tasks(config: Config, placement: Placement, address: str) -> str:
+    """Returns the part of a run's first line that says where its envs and its chief are."""
+    workers = placement.tasks("worker")
+    envs = sum(placement.envs[task] for task in workers)
+    envs_text = f"{envs} env{'s' * (envs != 1)}"
+    if placement.is_in_process:
+        return f": {envs_text} in this process" if envs else ", in this process"
+    if workers:
+        return f": {len(workers)} worker{'s' * (len(workers) != 1)} with {envs_text} in all, chief at {address}"
+    return f"{': workers may join' * config.source.has_envs}, chief at {address}"
+
+
+def describe_device() -> str:
+    """Says which device the chief learns on. Raises `ConfigError` if TensorFlow cannot see the GPUs of its pod."""
+    tf = import_tensorflow()
+    with silenced():
+        gpus = tf.config.get_visible_devices("GPU")
+    asked = os.environ.get(GPUS_VARIABLE, "")
+    if asked.isdecimal() and len(gpus) < int(asked):
+        raise ConfigError(
+            f"--gpus asked for {asked}, but TensorFlow finds {len(gpus)}. Build the image with --build-arg "
+            "PACKAGES='tensorflow[and-cuda]' and check the node's NVIDIA driver, or leave --gpus out."
+        )
+    if not gpus:
+        return "The chief learns on the CPU."
+    name = tf.config.experimental.get_device_details(gpus[0]).get("device_name", "unknown model")
+    others = f", and leaves the other {len(gpus) - 1} unused" if len(gpus) > 1 else ""
+    return f"The chief learns on GPU 0 ({name}){others}."

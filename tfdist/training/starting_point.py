@@ -10,36 +10,31 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from tfdist.config import secrets
-from tfdist.config.changes import Change, changes_of_meaning, find_changes, listed
-from tfdist.config.inheriting import as_it_ran, used_by_own_loop
-from tfdist.config.policies import ONLY_POLICY, stored_for_policy
+from tfdist.config.policies import stored_for_policy
+from tfdist.config.resuming import Change, changes_of_meaning, find_changes, listed, used_by_own_loop
 from tfdist.config.schema import Config
 from tfdist.config.writing import plain
 from tfdist.core.errors import ConfigError
-from tfdist.core.formats import NETWORK_REVISION
-from tfdist.policy.network_set import NetworkSet, learning_networks
-from tfdist.policy.policy_set import AnyProgram, PolicySet
-from tfdist.policy.program import Program
+from tfdist.core.formats import NETWORK_REVISION, ONLY_POLICY
+from tfdist.policy.comparing import act_alike
+from tfdist.policy.program import Programs
 from tfdist.reporting.statistics import RunStatistics
 from tfdist.store import tracked as tracking
-from tfdist.store.checkpoints import Checkpoint, Damaged, read_latest
-from tfdist.store.config_file import read_config_file
+from tfdist.store.checkpoints import Checkpoint, Damaged, StoredPolicy, read_latest
 from tfdist.store.directory import OWN_LOOP, RunDirectory
 from tfdist.store.files import strict_json
 from tfdist.store.finding import ServesFallback, find_policy
-from tfdist.training.comparing import act_alike
+from tfdist.store.migrations import migrate_settings
+from tfdist.store.settings import read_config_file
+from tfdist.training.learner import Learner
+from tfdist.training.other_runs import naming_setting
 from tfdist.training.scaling_defaults import has_normalizer
 
 if TYPE_CHECKING:
     from tfdist.policy.network import Network
 
 _FAIR_AGREEMENT = 0.85
-
-WarmStart = Callable[[Mapping[str, np.ndarray]], None]
-"""Takes the tracked state of the run to start from."""
 
 
 class StartingPoint:
@@ -85,7 +80,9 @@ class StartingPoint:
             self.resumed and self.resumed.about.get("normalize_observation", "keep") == "keep"
         )
         """Whether the run began in a release that left the wrappers that normalise as they were."""
-        self.network_revision = self.checkpoint.network_revision if self.checkpoint else NETWORK_REVISION
+        self.network_revision = (
+            self.checkpoint.about.get("network_revision", 1) if self.checkpoint else NETWORK_REVISION
+        )
 
     def _take_changes_without_steps(self, directory: RunDirectory) -> None:
         """Refuses new learning settings, which the stored weights would pass for. A new evaluation needs no steps."""
@@ -134,17 +131,14 @@ class StartingPoint:
             statistics.resume(self.resumed.about, self.resumed.snapshot.version)
         return statistics
 
-    def restore(
-        self, network: Network | NetworkSet, tracked: Mapping[str, Any], warm_starts: Mapping[str, WarmStart]
-    ) -> None:
-        """A resume restores the networks and `tracked`. A warm start restores them, and calls each policy's own."""
+    def restore(self, learner: Learner) -> None:
+        """Loads the stored weights into the learner. A resume also restores the rest of its state."""
         if not self.checkpoint:
             return
-        if self.resumed and isinstance(self.resumed.program, PolicySet) != isinstance(network, NetworkSet):
-            stored = self.resumed.program.spaces
-            raise ConfigError(f"directory: its run has {stored}, but this env is of another kind. Name another.")
-        networks = learning_networks(network)
-        for name, own in networks.items():
+        stored_env = self.checkpoint.programs.mapping.env
+        if self.resumed and stored_env.is_game != learner.mapping.env.is_game:
+            raise ConfigError(f"directory: its run has {stored_env}, but this env is of another kind. Name another.")
+        for name, own in learner.networks.items():
             source = self._source_of(name)
             stored, spaces = source.program.spaces, own.spaces
             if self._key == "warm_start":  # masks change no weight, and a simulator may have had none
@@ -157,14 +151,13 @@ class StartingPoint:
                 self._imitate(own, source)
             else:
                 tracking.load_weights(own, source.snapshot.weights, self._key)
-            if not self.resumed and name in warm_starts:
-                warm_starts[name]({} if self._imitates else source.state)
+            if not self.resumed:
+                learner.warm_start(name, {} if self._imitates else source.state)
         if self.resumed:
-            trainable = [variable for own in networks.values() for variable in own.trainable_variables]
-            tracking.restore(tracked, self.resumed.state, trainable)
+            learner.restore(self.resumed.state)
             self._announce_resume()
 
-    def _imitate(self, network: Network, source: Checkpoint[Program]) -> None:
+    def _imitate(self, network: Network, source: StoredPolicy) -> None:
         """An offline run has another network than any algorithm's, but holds observations to teach that with."""
         from tfdist.algorithms.distillation import distil
 
@@ -180,22 +173,19 @@ class StartingPoint:
 
     def has_normalizer(self, policy: str, default: bool) -> bool:
         """Returns whether the weights that the policy starts from have learned on normalised observations."""
-        return has_normalizer(self._source_of(policy)) if self.checkpoint and not self._imitates else default
+        return has_normalizer(self._source_of(policy).snapshot) if self.checkpoint and not self._imitates else default
 
-    def _source_of(self, policy: str) -> Checkpoint[Program]:
+    def _source_of(self, policy: str) -> StoredPolicy:
         assert self.checkpoint
-        try:
-            return self.checkpoint.of_policy(policy) if self.resumed else self.checkpoint.serving(policy)
-        except ConfigError as error:
-            raise ConfigError(f"{self._key}: {error}") from None
+        with naming_setting(self._key):
+            return self.checkpoint.of_policy(policy) if self.resumed else self.checkpoint.best_match(policy)
 
-    def refuse_another_model(self, program: AnyProgram) -> None:
+    def refuse_another_model(self, programs: Programs) -> None:
         if not self.checkpoint or self._imitates:
             return
-        programs = {ONLY_POLICY: program} if isinstance(program, Program) else program.learning_programs
-        for name, own in programs.items():
+        for name in programs.mapping.learners:
             source = self._source_of(name)
-            if not act_alike(source.program, own, source.snapshot):
+            if not act_alike(source.program, programs.by_policy[name], source.snapshot):
                 raise ConfigError(
                     f"{self._key}: this model acts otherwise than the one that trained its weights. Give the same "
                     "model, with the same activations and scaling of its inputs, or start a new run without those "
@@ -206,9 +196,7 @@ class StartingPoint:
         if not self._directory or not self.checkpoint or self.steps is None:
             return
         lost = max(self._directory.last_known_steps() - self.steps, 0)
-        loss = f" About {lost:,} steps were lost since that checkpoint." if lost else ""
-        if lost and self._config.source == "agents":
-            loss = f" The agents send the {lost:,} decisions since that checkpoint again."
+        loss = f" {self._config.source.lost_steps.format(lost)}" if lost else ""
         version = self.checkpoint.snapshot.version
         self._log.info(
             f"Resuming from step {self.steps:,}, policy version {version:,}, with the stored learning settings where "
@@ -260,7 +248,10 @@ def with_settings(checkpoint: Checkpoint, directory: Path) -> Checkpoint:
 def changes_since(checkpoint: Checkpoint, config: Config, own_loop: bool) -> list[Change]:
     if not checkpoint.about.get("settings"):
         return []
-    old, new = _comparable(as_it_ran(checkpoint.about["settings"]), own_loop), _comparable(plain(config), own_loop)
+    old, new = (
+        _comparable(migrate_settings(checkpoint.about["settings"]), own_loop),
+        _comparable(plain(config), own_loop),
+    )
     return list(find_changes(old, new, plain(config, given_only=True)))
 
 
@@ -269,8 +260,8 @@ def refuse_another_meaning(checkpoint: Checkpoint, config: Config, own_loop: boo
     if not checkpoint.about.get("settings"):
         return
     was_own_loop = checkpoint.about.get("identity", {}).get("algorithm") == OWN_LOOP
-    stored, given = as_it_ran(checkpoint.about["settings"]), plain(config)
-    learned = checkpoint.program.cast.learners if isinstance(checkpoint.program, PolicySet) else [ONLY_POLICY]
+    stored, given = migrate_settings(checkpoint.about["settings"]), plain(config)
+    learned = checkpoint.programs.mapping.learners
     for name in [name for name, policy in config.policies.items() if not policy.frozen] or [ONLY_POLICY]:
         if name not in learned and len(learned) > 1 and config.policies:  # it was frozen, or is refused later
             continue

@@ -9,14 +9,13 @@ import time
 from typing import Any
 
 from tfdist.cluster.control.coordinator import Coordinator
-from tfdist.cluster.control.plan import RunPlan
-from tfdist.cluster.threads import start_thread
-from tfdist.config.addresses import split_address
+from tfdist.cluster.source import Source
+from tfdist.config.values import split_address
+from tfdist.core.threads import start_thread
 from tfdist.reporting.log import RunLog
 from tfdist.reporting.progress import Progress
 from tfdist.reporting.statistics import RunStatistics
 from tfdist.store.directory import RunDirectory
-from tfdist.training.sources import ExperienceSource
 
 _REDRAW_SECONDS, _WRITE_SECONDS = 0.25, 1.0
 _MOST_CPU_SHARE = 0.005  # so the status of a large cluster is read less often
@@ -27,17 +26,21 @@ class RunStatus:
 
     def __init__(
         self,
-        plan: RunPlan,
         about: dict[str, str],
         statistics: RunStatistics,
         coordinator: Coordinator,
-        source: ExperienceSource,
+        source: Source,
         directory: RunDirectory | None,
         log: RunLog,
     ) -> None:
         """`about` holds the run's id and the chief's address."""
-        self._plan, self._about, self._statistics, self._coordinator = plan, about, statistics, coordinator
-        self._source, self._directory, self._log = source, directory, log
+        self._plan = coordinator.plan
+        self._about = about
+        self._statistics = statistics
+        self._coordinator = coordinator
+        self._source = source
+        self._directory = directory
+        self._log = log
         self._state = "starting"
         self._closing = threading.Event()
         self._thread = start_thread("status", self._show, coordinator.fail)
@@ -50,24 +53,27 @@ class RunStatus:
         with self._coordinator.locked():
             tasks, waiting_for = self._tasks(), self._coordinator.deadlines.waiting_for
             restarts = self._coordinator.membership.worker_restarts
+            sampled_steps = self._coordinator.scheduler.sampled_steps
+        bottleneck = statistics.stopwatch.bottleneck(overlapped=config.policy_lag > 0)
         if not waiting_for and statistics.stopwatch.activity == "evaluation":
             waiting_for = "the evaluations that are due"
         status = {
             "state": self._state,
             **self._about,
             "time": time.time(),
-            "source": config.source,
+            "source": config.source.name,
             **vars(statistics.counters),
             "worker_restarts": statistics.earlier_restarts + restarts,
             "total_steps": config.steps,
             "policy_version": statistics.policy_version,
             "steps_per_second": statistics.recent_rate,
             "mean_return": statistics.mean_return,
-            "mean_reward": statistics.mean_reward,
+            "mean_reward": None,
             "evaluation_return": statistics.evaluation_return,
             "win_rate": statistics.win_rate,
             "rating": statistics.rating,
-            "bottleneck": statistics.stopwatch.bottleneck(overlapped=config.policy_lag > 0),
+            "sampled_steps": sampled_steps,
+            "bottleneck": config.source.bottleneck if bottleneck == "envs" else bottleneck,
             "waiting_for": waiting_for,
             "tasks": tasks,
         }

@@ -8,10 +8,10 @@ import numpy as np
 import workloads
 
 from tfdist.config.loading import load_config
+from tfdist.core.chunk import Unrolls
 from tfdist.core.quiet import import_tensorflow
 from tfdist.core.spaces import Spaces
 from tfdist.policy.blueprint import Blueprint
-from tfdist.sampling.unrolls import Unrolls
 from tfdist.training.setup import build_algorithm
 
 

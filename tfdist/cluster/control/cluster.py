@@ -23,18 +23,18 @@ from tfdist.cluster.control.service import ChiefService
 from tfdist.cluster.launch.manifests import health_port
 from tfdist.cluster.processes.exits import Exit
 from tfdist.cluster.processes.resources import allow_open_files
-from tfdist.cluster.processes.scratch import make_scratch
-from tfdist.cluster.ps.client import PsConnector
+from tfdist.cluster.processes.supervised_tasks import make_scratch
 from tfdist.cluster.ps.publisher import Publisher
-from tfdist.cluster.ps.store import WeightStore
+from tfdist.cluster.ps.variables import PsConnector
+from tfdist.cluster.spec import Placement
 from tfdist.cluster.task_start import CHIEF_SOCKET, OPEN_WARNING, Launch, PackedEnv, start_tasks
-from tfdist.cluster.threads import start_thread
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import CHIEF, MAX_LANES, METHOD_NAMES, NotReady
 from tfdist.cluster.wire.credentials import Credentials
-from tfdist.cluster.wire.listening import LOOPBACK, is_every_interface, listen_hosts, local_host
-from tfdist.cluster.wire.server import Server, serving_health
-from tfdist.config.addresses import join_address, split_address
+from tfdist.cluster.wire.server import LOOPBACK, Server, is_every_interface, listen_hosts, local_host, serving_health
+from tfdist.config.schema import Config
+from tfdist.config.values import join_address, split_address
+from tfdist.core.threads import start_thread
 from tfdist.reporting.log import printable
 from tfdist.store.files import strict_json
 
@@ -55,14 +55,11 @@ class Cluster(Protocol):
     listen_host: str
     """Empty for every interface."""
 
-    @property
-    def weights(self) -> WeightStore: ...
+    def new_coordinator(self, plan: RunPlan, log: logging.Logger) -> Coordinator:
+        """Returns the coordinator for one run. No task reaches it until `serve` is called."""
 
-    def new_service(self, plan: RunPlan, log: logging.Logger) -> ChiefService:
-        """The control plane for one run. No call reaches it until `serve`."""
-
-    def serve(self, service: ChiefService, status: ReadStatus) -> None:
-        """From now on, this run gets the tasks' calls."""
+    def serve(self, coordinator: Coordinator, status: ReadStatus) -> None:
+        """Sends the tasks' calls to this coordinator from now on."""
 
     def close(self, outcome: Outcome, reason: str = "") -> None:
         """Tells the other hosts, unless the run was only `stopped`: then they wait for its chief to come back."""
@@ -71,15 +68,15 @@ class Cluster(Protocol):
 class GrpcCluster:
     def __init__(
         self,
-        plan: RunPlan,
+        config: Config,
+        placement: Placement,
         cluster_id: str,
         envs: Mapping[str, PackedEnv],
         log: logging.Logger,
         logs: Path | None,
         is_for_many_runs: bool = False,
     ) -> None:
-        """Starts the tasks for `plan`'s placement. `envs` are for the chief's children, by job."""
-        config, placement = plan.config, plan.placement
+        """Starts the tasks of `placement`. `envs` are for the chief's children, by job."""
         self._identity = ClusterIdentity(cluster_id, uuid.uuid4().hex, is_for_many_runs)
         credentials = Credentials.of(config.security, chief=True).with_keys()
         self._current: tuple[ChiefService, ReadStatus] | None = None
@@ -88,7 +85,7 @@ class GrpcCluster:
         host, port = split_address(placement.chief) if placement.chief else ("localhost", 0)
         hosts = listen_hosts(host)
         self.listen_host = "" if is_every_interface(hosts[0]) else hosts[0]
-        ps_hosts = hosts if plan.source_job == "worker" else (LOOPBACK,)  # only workers read the ps
+        ps_hosts = hosts if config.source.has_envs else (LOOPBACK,)  # only workers read the ps
         if credentials.token is None:
             log.warning(OPEN_WARNING)
         else:
@@ -127,12 +124,12 @@ class GrpcCluster:
             self._stack = stack.pop_all()
         self._clock: threading.Thread | None = None
 
-    def new_service(self, plan: RunPlan, log: logging.Logger) -> ChiefService:
-        coordinator = Coordinator(plan, self._identity, self.weights, log)
-        return ChiefService(plan, coordinator, self.weights, log)
+    def new_coordinator(self, plan: RunPlan, log: logging.Logger) -> Coordinator:
+        return Coordinator(plan, self._identity, self.weights, log)
 
-    def serve(self, service: ChiefService, status: ReadStatus) -> None:
-        earlier, self._current = self._current, (service, status)
+    def serve(self, coordinator: Coordinator, status: ReadStatus) -> None:
+        earlier = self._current
+        self._current = (ChiefService(coordinator), status)
         if earlier:
             earlier[0].coordinator.close()
         self._clock = self._clock or start_thread("clock", self._keep_time, self._fail)
@@ -162,7 +159,7 @@ class GrpcCluster:
                 with service.coordinator.changing():
                     service.coordinator.membership.fail(refusal)
             seconds, last = min(now - last, 1.0), now  # a chief that was frozen must not blame the others
-            service.coordinator.pass_time(seconds, service.needs_spaces, self.weights.unreachable())
+            service.coordinator.pass_time(seconds, self.weights.unreachable())
 
     def _wake(self) -> None:
         if self._current:

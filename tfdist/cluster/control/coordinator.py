@@ -1,40 +1,77 @@
-"""One lock guards all of a run's shared state. The learner and the workers' calls wait on it for each other."""
+"""The meeting point of a run's learner and its tasks. One lock guards all the state that they share."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
 import threading
+import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Protocol, TypeVar
 
 from tfdist.cluster.control.deadlines import Deadlines
-from tfdist.cluster.control.evaluation_queue import EvaluationQueue
-from tfdist.cluster.control.members import Lane, MemberTable
+from tfdist.cluster.control.members import LaneRecord, Member, MemberTable
 from tfdist.cluster.control.membership import ClusterIdentity, Membership
 from tfdist.cluster.control.plan import RunPlan
 from tfdist.cluster.control.scheduler import Job, Scheduler
-from tfdist.cluster.ps.store import WeightStore
+from tfdist.cluster.ps.publisher import WeightStore
+from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import POLL_SECONDS
-from tfdist.core.errors import TfdistError
+from tfdist.config.limits import MAX_ENV_STATE_BYTES
+from tfdist.core.chunk import Chunk
+from tfdist.core.env_spaces import EnvSpaces
+from tfdist.core.errors import ConfigError, TfdistError
+from tfdist.core.key_order import fits_in_any_order
+from tfdist.core.spaces import Spaces
+from tfdist.envs.attributes import no_such_attribute
+from tfdist.envs.pool import EnvState
+from tfdist.policy.mapping import require_evaluation_fit
+from tfdist.policy.program import Programs
+from tfdist.sampling.evaluation import Played
+from tfdist.sampling.sampler import EpisodeRequest
 
 T = TypeVar("T")
 
-_WAIT_SECONDS = 0.1
+WhileWaiting = Callable[[], None]
+"""A function that a waiting learner calls about ten times a second. It may end the wait by raising."""
+
+WAIT_SECONDS = 0.1
+_MOST_WARNINGS = 64
+_SHOWN_ENV_RESTARTS = 10
+
+
+class AgentCalls(Protocol):
+    """Answers the calls of live agents and of their operators."""
+
+    trainer: pb.Trainer
+
+    def feed(self, request: pb.FeedRequest) -> pb.FeedReply: ...
+
+    def pin(self, request: pb.PinRequest) -> pb.PinReply: ...
 
 
 class Coordinator:
-    """Use its state machines only inside `locked` or `changing`."""
+    """Holds the state machines of one run. Use those only inside `locked` or `changing`."""
 
     def __init__(self, plan: RunPlan, cluster: ClusterIdentity, weights: WeightStore, log: logging.Logger) -> None:
+        self.plan = plan
+        self.weights = weights
         self.members = MemberTable(plan.placement.envs, plan.config.timeouts.lease)
-        self.evaluations = EvaluationQueue()
-        self.scheduler = Scheduler(self.members, weights, self.evaluations, plan.env_state)
+        self.scheduler = Scheduler(self.members, weights, plan.env_state)
         self.membership = Membership(plan, cluster, self.members, self.scheduler, log)
         self.deadlines = Deadlines(plan, self.members, self.membership, log)
+        self.programs: Programs | None = None
+        self.opponent_files: Mapping[str, bytes] = {}
+        self.agents: AgentCalls | None = None
+        self._log = log
         self._changed = threading.Condition()
-        self._idle: dict[Lane, threading.Event] = {}
+        self._idle: dict[LaneRecord, threading.Event] = {}
+        self._may_start = {job: threading.Event() for job in ("worker", "evaluator", "agent")}
+        self._env_spaces: EnvSpaces | None = None
+        self._env_attributes: Collection[str] = ()
+        self._shown_warnings: set[str] = set()
+        self._env_restarts = 0
         self._closed = False
 
     def locked(self) -> contextlib.AbstractContextManager[bool]:
@@ -42,7 +79,7 @@ class Coordinator:
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:
-        """Holds the lock, and afterwards wakes everyone to whom the change matters."""
+        """Holds the lock, and afterwards wakes every thread to which the change may matter."""
         with self._changed:
             try:
                 yield
@@ -50,28 +87,102 @@ class Coordinator:
                 self._hand_out_work()
                 self._changed.notify_all()
 
-    def wake_learner(self) -> None:
-        """Call it with the lock held."""
-        self._changed.notify_all()
+    # What the learner calls
 
-    def wait_for(self, look: Callable[[], T | None], while_waiting: Callable[[], None]) -> T:
-        """The learner's wait: the first thing that `look` finds. The deadlines fail the run if nothing can come.
+    def wait_for(self, look: Callable[[], T | None], while_waiting: WhileWaiting) -> T:
+        """Returns the first result of `look` that is not None. The deadlines fail the run if nothing can come.
 
-        `look` is called with the lock held, and `while_waiting` without it, at least ten times a second.
+        `look` is called with the lock held, and `while_waiting` without it.
         """
         while True:
             while_waiting()
             with self._changed:
-                if self.membership.failure:
-                    raise self.membership.failure
-                found = look()
-                self._hand_out_work()
-                if found is not None:
+                if (found := self._look(look)) is not None:
                     return found
-                self._changed.wait(_WAIT_SECONDS)
+                self._changed.wait(WAIT_SECONDS)
 
-    def wait_for_job(self, lane: Lane) -> Job | None:
-        """A lane's wait, for a few seconds at most."""
+    def _look(self, look: Callable[[], T | None]) -> T | None:
+        if self.membership.failure:
+            raise self.membership.failure
+        found = look()
+        self._hand_out_work()
+        return found
+
+    def wait_for_env_spaces(self, while_waiting: WhileWaiting) -> EnvSpaces:
+        """Returns the spaces of the first training env to be made, or in a run with none, of the evaluation env."""
+        return self.wait_for(lambda: self._env_spaces, while_waiting)
+
+    def hand_out(self, programs: Programs, opponent_files: Mapping[str, bytes]) -> None:
+        """Gives the workers and the evaluator the acting graphs, so that they can start."""
+        self.programs = programs
+        self.opponent_files = opponent_files
+        self._may_start["worker"].set()
+        self._may_start["evaluator"].set()
+
+    def serve_agents(self, agents: AgentCalls) -> None:
+        self.agents = agents
+        self._may_start["agent"].set()
+
+    def set_env(self, attributes: EnvState) -> None:
+        """Sets attributes of the training envs. Raises `ConfigError`, and sets none, if the envs cannot take them."""
+        source = self.plan.config.source
+        if not source.has_envs:
+            raise ConfigError(f"set_env: this run learns from {source.description}, so it has no training env")
+        for name in attributes:
+            if self._env_attributes and name not in self._env_attributes:
+                raise no_such_attribute(name, set(self._env_attributes))
+        state = {**self.scheduler.env_state, **attributes}
+        if (size := sum(map(len, state.values()))) > MAX_ENV_STATE_BYTES:
+            raise ConfigError(
+                f"set_env: the values take {size / 2**20:,.1f} MiB as text, over the limit of "
+                f"{MAX_ENV_STATE_BYTES // 2**20} MiB; keep data in a file, and set its path"
+            )
+        if state != self.scheduler.env_state:
+            with self._changed:
+                self.scheduler.env_state = state
+
+    def request_episodes(self, request: EpisodeRequest) -> None:
+        with self.changing():
+            self.scheduler.evaluations.add(request)
+
+    def take_episodes(self) -> Played | None:
+        """Returns the episodes of the latest request, once the evaluator has played them all."""
+        with self._changed:
+            return self.scheduler.evaluations.take()
+
+    def stop_sampling(self) -> None:
+        with self.changing():
+            self.scheduler.stop_sampling()
+
+    # What the tasks call
+
+    def note_spaces(self, member: Member, spaces: EnvSpaces, settable_attributes: Collection[str]) -> None:
+        """Takes the spaces of a member's envs, and the attributes that `set_env` can set there, if they are known."""
+        with self.changing():
+            if self._env_spaces is None and member.task.job == (self.plan.config.source.job or "evaluator"):
+                self._env_spaces = spaces
+                self._env_attributes = settable_attributes
+
+    def admit(self, member: Member, spaces: EnvSpaces, seconds: float) -> bool:
+        """Marks a member as ready for work. Returns False if the acting graphs are not traced within `seconds`.
+
+        Raises `ConfigError` if the policies cannot act in the member's envs.
+        """
+        may_start = self._may_start.get(member.task.job)
+        if not (may_start and may_start.wait(seconds) and self.programs):
+            return False
+        if member.task.job == "evaluator":
+            require_evaluation_fit(self.plan.config, self.programs.mapping, spaces, "its evaluation env")
+        else:  # a live agent converts between the orders of a Dict's keys itself
+            fits = fits_in_any_order if member.task.job == "agent" else Spaces.fits
+            self.programs.mapping.require_fit(spaces, "its env", trains=True, fits=fits)
+        with self.changing():
+            self.membership.note_ready(member)
+            member.count_steps(time.monotonic(), 0)
+        return True
+
+    def wait_for_job(self, lane: LaneRecord) -> Job | None:
+        """Returns the lane's next job, or None if there is none within a few seconds."""
         has_job = threading.Event()
         with self._changed:
             self.membership.member(lane.member.id)
@@ -85,6 +196,38 @@ class Coordinator:
             self.membership.member(lane.member.id)
             return self.scheduler.job_of(lane)
 
+    def accept(self, lane: LaneRecord, job: Job, chunk: Chunk) -> None:
+        """Takes the result of a lane's job, unless a retry or the end of the lane's lease has come first."""
+        member = lane.member
+        with self._changed:
+            if self.scheduler.job_of(lane) is not job:
+                return
+            self._log_env_restarts(member, chunk.env_restarts)
+            member.count_steps(time.monotonic(), chunk.steps)
+            if self.scheduler.complete(lane, chunk):
+                self.wake_learner()
+            if self.scheduler.is_delivering(member):
+                self.membership.note_progress(member)
+
+    def wake_learner(self) -> None:
+        """Ends the learner's current wait early. The caller must hold the lock."""
+        self._changed.notify_all()
+
+    def warn_once(self, warning: str) -> None:
+        """Shows a task's warning, unless some task has given the same one before."""
+        with self._changed:
+            if warning[:1000] not in self._shown_warnings and len(self._shown_warnings) < _MOST_WARNINGS:
+                self._shown_warnings.add(warning[:1000])
+                self._log.warning(warning[:1000])
+
+    def _log_env_restarts(self, member: Member, causes: Sequence[str]) -> None:
+        for cause in causes:
+            self._env_restarts += 1
+            text = f"{member}: {cause[:1000]}, so it was replaced (restart_on)."
+            if self._env_restarts == _SHOWN_ENV_RESTARTS:
+                text += " Later ones are only in the chief's log."
+            self._log.log(logging.WARNING if self._env_restarts <= _SHOWN_ENV_RESTARTS else logging.DEBUG, text)
+
     def _hand_out_work(self) -> None:
         if self.scheduler.has_unassigned_columns and self.membership.has_assembled():
             self.scheduler.assign_columns()
@@ -94,20 +237,22 @@ class Coordinator:
             if self._closed or lane.member.id not in self.members.by_id or self.scheduler.offer(lane):
                 self._idle.pop(lane).set()
 
-    def pass_time(self, seconds: float, needs_spaces: bool, lost_servers: Sequence[str]) -> None:
+    # What the cluster calls
+
+    def pass_time(self, seconds: float, lost_servers: Sequence[str]) -> None:
         with self.changing():
             self.membership.pass_time(seconds)
             self.deadlines.pass_time(
                 seconds,
-                needs_spaces=needs_spaces,
+                needs_spaces=self.plan.config.source.has_envs and not (self._env_spaces or self.programs),
                 needs_workers=self.scheduler.needs_workers,
                 has_rounds=self.scheduler.has_rounds,
-                needs_evaluator=not self.evaluations.is_empty,
+                needs_evaluator=not self.scheduler.evaluations.is_empty,
                 lost_servers=lost_servers,
             )
 
     def fail(self, where: str, error: BaseException) -> None:
-        """Ends the run for an error that nothing expected, which no retry would mend."""
+        """Ends the run because of an unexpected error in one of the chief's threads."""
         trace = "".join(traceback.format_exception(error)).rstrip()
         with self._changed:
             self.membership.fail(TfdistError(f"{where} failed, which is a fault in tfdist; please report it.\n{trace}"))

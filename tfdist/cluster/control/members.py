@@ -8,8 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from tfdist.cluster.control.slots import Slot
-from tfdist.cluster.spec import Task
+from tfdist.cluster.spec import Slot, Task
 
 LOCAL = "local"
 """The host id of the chief's own children. Their supervisor watches them, so they need no lease."""
@@ -34,7 +33,7 @@ class TaskRecord:
 
 
 @dataclass(frozen=True, eq=False)
-class Lane:
+class LaneRecord:
     """Those of a member's envs that take an assignment together."""
 
     member: Member
@@ -51,7 +50,7 @@ class Member:
         self.task, self.index, self.host, self.hostname, self.pid = task, index, host, hostname, pid
         self.slots = slots
         parts = [[slot] for slot in slots] if env_threads and slots else [slots]
-        self.lanes = [Lane(self, part) for part in parts]
+        self.lanes = [LaneRecord(self, part) for part in parts]
         self.ready = False
         """Whether it has its envs and the acting graph."""
         self._totals: deque[tuple[float, int]] = deque(maxlen=16 * len(parts))  # (time, steps so far)

@@ -6,8 +6,8 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tfdist.cluster.control.members import LOCAL, Lane, Member, MemberTable, TaskRecord
-from tfdist.cluster.control.plan import RunPlan, Welcomes, slots_by_job
+from tfdist.cluster.control.members import LOCAL, LaneRecord, Member, MemberTable, TaskRecord
+from tfdist.cluster.control.plan import RunPlan
 from tfdist.cluster.control.scheduler import Scheduler
 from tfdist.cluster.processes.exits import Exit, error_for
 from tfdist.cluster.wire import chief_pb2 as pb
@@ -34,7 +34,7 @@ class Membership:
         self, plan: RunPlan, cluster: ClusterIdentity, members: MemberTable, scheduler: Scheduler, log: logging.Logger
     ) -> None:
         self._plan, self._cluster, self._members, self._scheduler, self._log = plan, cluster, members, scheduler, log
-        self._slots, self._welcomes = slots_by_job(plan), Welcomes(plan, cluster.id)
+        self._slots = plan.slots_by_job()
         self._local_names = {task.name for task in plan.placement.local}
         self.failure: TfdistError | None = None
         self.worker_restarts = 0
@@ -49,7 +49,7 @@ class Membership:
             raise Refused(reason) if reason else Forgotten("join again")
         return self._members.by_id[member_id]
 
-    def lane(self, member_id: str, number: int) -> Lane:
+    def lane(self, member_id: str, number: int) -> LaneRecord:
         lanes = self.member(member_id).lanes
         if number >= len(lanes):
             raise Refused(f"it has {len(lanes)} lanes, so none is number {number}")
@@ -77,7 +77,15 @@ class Membership:
         elif job in self._slots and not slots:  # it has nothing to prepare
             self.note_ready(member)
         self._log.log(logging.DEBUG if host == LOCAL else logging.INFO, f"{member} joined, with pid {member.pid}.")
-        return self._welcomes.for_member(member, self._scheduler.tried_env_state)
+        return pb.Welcome(
+            member=member.id,
+            run_id=self._cluster.id,
+            session=self._plan.session,
+            lease_seconds=self._plan.config.timeouts.lease,
+            setup=self._plan.setup_for(member, self._scheduler.tried_env_state).model_dump_json()
+            if job in self._slots
+            else "",
+        )
 
     def _host_key(self, host: pb.Host, name: str, is_agent: bool = False) -> str:
         if host.id == self._cluster.local_secret:
@@ -96,9 +104,8 @@ class Membership:
 
     def _why_not(self, name: str, job: str, host: str) -> str | None:
         plan, known = self._plan, self._members.tasks.get(name)
-        if job in ("worker", "agent") and job != plan.source_job:
-            source = {"worker": "has an env", "agent": "learns from live agents", "data": "learns from stored data"}
-            return f"this run {source[plan.source_job]}, so it takes no {job}s"
+        if job in ("worker", "agent") and job != plan.config.source.job:
+            return f"this run learns from {plan.config.source.description}, so it takes no {job}s"
         if (
             job not in ("worker", "evaluator", "ps", "agent")
             or not 0 < len(name) <= 200
@@ -109,7 +116,7 @@ class Membership:
             return f"the chief runs a task of that name itself; list this one in the chief's cluster.{job}"
         if job == "ps" and not known:
             return "the chief's cluster does not list it; add it to cluster.ps"
-        if host != LOCAL and not self._welcomes.can_name_env(job):
+        if host != LOCAL and plan.env_texts.get(job, "") is None:
             return "the env is a Python object, which other hosts cannot import; name it as module:callable"
         adds_threads = plan.config.env_threads and job == "worker" and not plan.config.envs
         lanes = plan.placement.envs_per_worker if adds_threads else 1

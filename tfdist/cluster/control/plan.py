@@ -1,15 +1,15 @@
-"""What the control plane is told about a run."""
+"""What the control plane is told about a run, and what it tells each member that joins."""
 
 from __future__ import annotations
 
 import itertools
-import json
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from tfdist.cluster.control.members import Member
 from tfdist.cluster.control.slots import EnvSlots, SharedSlots, SlotsPerTask
 from tfdist.cluster.spec import Placement, evaluation_envs
-from tfdist.cluster.wire import chief_pb2 as pb
+from tfdist.cluster.task_start import WorkerSetup
 from tfdist.config.schema import Config
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.pool import EnvState
@@ -20,68 +20,59 @@ _USUAL_ENVS = 16  # to rank the envs of workers that join as they come
 
 @dataclass(frozen=True)
 class RunPlan:
+    """The settings and the tasks of one start of a run."""
+
     config: Config
     placement: Placement
     starts: int
-    """How often the run has been started before."""
+    """The number of times that the run has been started before."""
     session: str
     """An id that is new for each start."""
-    source_job: str
-    """The job of the members that bring the experience: worker or agent. With none, it is data."""
     env_state: EnvState = field(default_factory=dict)
-    """What `set_env` had set before this start."""
+    """The attributes that `set_env` had set before this start."""
     own_loop: bool = False
     keeps_normalizers: bool = False
-    """Whether the run began in a release that left the wrappers that normalise as they were."""
+    """True if the run began in a release that did not replace the wrappers that normalise."""
 
     def wrapper_rules(self, job: str) -> WrapperRules:
         return WrapperRules.of(self.config, job, own_loop=self.own_loop, keeps_normalizers=self.keeps_normalizers)
 
+    @cached_property
+    def env_texts(self) -> dict[str, str | None]:
+        """The env of each job as names and plain data, or None for an env that another host could not make."""
+        return {job: factory.to_text() for job, factory in EnvFactory.by_job(self.config).items()}
 
-def slots_by_job(plan: RunPlan) -> dict[str, EnvSlots]:
-    """No two envs of a run have the same index, evaluation's included."""
-    config, placement = plan.config, plan.placement
-    workers, evaluators = (
-        {task.name: placement.envs[task] for task in placement.tasks(job)} for job in ("worker", "evaluator")
-    )
-    indices = itertools.count(config.envs or 0)
-    training: EnvSlots
-    if config.envs:
-        training = SharedSlots(config.envs, workers, placement.planned_workers)
-    else:
-        training = SlotsPerTask(workers, placement.envs_per_worker, indices, sum(workers.values()) or _USUAL_ENVS)
-    size = evaluation_envs(config, placement.envs_per_worker) if config.evaluation else 0
-    return {"worker": training, "evaluator": SlotsPerTask(evaluators, size, indices)}
+    def slots_by_job(self) -> dict[str, EnvSlots]:
+        """Returns new slots for the workers and the evaluator. No two envs of a run have the same index."""
+        config = self.config
+        placement = self.placement
+        workers, evaluators = (
+            {task.name: placement.envs[task] for task in placement.tasks(job)} for job in ("worker", "evaluator")
+        )
+        indices = itertools.count(config.envs or 0)
+        training: EnvSlots
+        if config.envs:
+            training = SharedSlots(config.envs, workers, placement.planned_workers)
+        else:
+            training = SlotsPerTask(workers, placement.envs_per_worker, indices, sum(workers.values()) or _USUAL_ENVS)
+        size = evaluation_envs(config, placement.envs_per_worker) if config.evaluation else 0
+        return {"worker": training, "evaluator": SlotsPerTask(evaluators, size, indices)}
 
-
-class Welcomes:
-    """Writes what each member is told when it joins."""
-
-    def __init__(self, plan: RunPlan, cluster_id: str) -> None:
-        self._plan, self._cluster_id = plan, cluster_id
-        self._env_texts = {job: factory.to_text() for job, factory in EnvFactory.by_job(plan.config).items()}
-
-    def can_name_env(self, job: str) -> bool:
-        """Whether another host could make the env of that job."""
-        return self._env_texts.get(job, "") is not None
-
-    def for_member(self, member: Member, env_state: EnvState) -> pb.Welcome:
-        config, task = self._plan.config, member.task
-        return pb.Welcome(
-            member=member.id,
-            run_id=self._cluster_id,
-            session=self._plan.session,
-            env=self._env_texts.get(task.job),
-            env_indices=[slot.index for slot in member.slots],
-            env_generations=[slot.generation for slot in member.slots],
-            env_ranks=[slot.rank for slot in member.slots],
-            run_seed=[config.seed, self._plan.starts],
-            seed=[config.seed, task.number, self._plan.starts, task.joins],
+    def setup_for(self, member: Member, env_state: EnvState) -> WorkerSetup:
+        config = self.config
+        task = member.task
+        trains = task.job == "worker"
+        return WorkerSetup(
+            trains=trains,
+            session=self.session,
+            env=self.env_texts.get(task.job) or "",
+            slots=list(member.slots),
+            run_seed=(config.seed, self.starts),
+            global_seed=(config.seed, task.number, self.starts, task.joins),
+            wrapper_rules=self.wrapper_rules(task.job),
+            env_threads=config.env_threads,
+            fixed_rows=trains and bool(config.envs) and not config.vector_env,
+            env_state=dict(env_state) if trains else {},
             env_timeout_seconds=config.timeouts.env,
             close_timeout_seconds=config.timeouts.close,
-            wrapper_rules=json.dumps(vars(self._plan.wrapper_rules(task.job))),
-            lease_seconds=config.timeouts.lease,
-            env_threads=config.env_threads,
-            env_state=env_state if task.job == "worker" else {},
-            fixed_rows=task.job == "worker" and bool(config.envs) and not config.vector_env,
         )

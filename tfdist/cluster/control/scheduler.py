@@ -4,80 +4,103 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
-from tfdist.cluster.control.evaluation_queue import EvaluationQueue
-from tfdist.cluster.control.members import LOCAL, Lane, Member, MemberTable
-from tfdist.cluster.control.rounds import ReadyEnv, Round
-from tfdist.cluster.control.stream import Stream
-from tfdist.cluster.control.work import BatchRequest, Work
-from tfdist.cluster.ps.store import Location, WeightStore
+from tfdist.cluster.control.members import LOCAL, LaneRecord, Member, MemberTable
+from tfdist.cluster.control.queues import Conditions, EvaluationQueue, ReadyEnv, Round, Stream, Work, WorkQueue
+from tfdist.cluster.ps.publisher import Location, WeightStore
 from tfdist.cluster.wire import chief_pb2 as pb
-from tfdist.core.experience import Report
-from tfdist.core.snapshot import Snapshot
+from tfdist.cluster.wire.reports import write_episode_request
+from tfdist.core.chunk import Chunk
 from tfdist.envs.pool import EnvState
 from tfdist.policy.program import Function
+from tfdist.sampling.batches import BatchRequest
 
 
 @dataclass(eq=False)
 class Job:
-    """An assignment that a lane has in hand."""
+    """An assignment that a lane is working on."""
 
     message: pb.Assignment
-    source: Round | Stream | EvaluationQueue
+    queue: WorkQueue
     work: Work
     function: Function | None = None
     steps_so_far: int = 0
 
+    def message_for(self, held_function: str) -> pb.Assignment:
+        """Returns the assignment for a lane, with the graph of its function unless the lane already holds that."""
+        if not self.function or self.function.id == held_function:
+            return self.message
+        message = pb.Assignment()
+        message.CopyFrom(self.message)
+        message.function.graph.update(self.function.graph.to_files())
+        return message
+
+
+@dataclass
+class _LaneState:
+    """What the scheduler remembers of one lane."""
+
+    has_reported: bool = False
+    next_env: int = 0
+    """The env at which the lane's next work from the stream starts."""
+    env_state: EnvState | None = None
+    """The attributes that the lane was last sent, so that they are sent again only after a change."""
+    opponents: Sequence[int] = field(default_factory=list)
+    """The past versions that the lane holds."""
+
 
 class Scheduler:
-    """A plain state machine. Open rounds go before the stream, and each env does its rounds in order."""
+    """Gives each idle lane its next job. Open rounds go before the stream, and each env does its rounds in order."""
 
-    def __init__(
-        self, members: MemberTable, weights: WeightStore, evaluations: EvaluationQueue, env_state: EnvState
-    ) -> None:
+    def __init__(self, members: MemberTable, weights: WeightStore, env_state: EnvState) -> None:
+        self.evaluations = EvaluationQueue()
+        self.stream: Stream | None = None
+        self.env_state = env_state
+        """The attributes that `set_env` has set, for the work that is asked for from now on."""
+        self.tried_env_state = env_state
+        """The attributes of the last sampling that succeeded. A worker that joins makes its envs with these."""
+        self.has_sampled = False
+        """True once any training env has been given work."""
         self._members = members
         self._weights = weights
-        self._evaluations = evaluations
-        self._ids, self._turn = itertools.count(1), 0
+        self._ids = itertools.count(1)
+        self._turn = 0
         self._rounds: list[Round] = []
-        self._stream: Stream | None = None
-        self._jobs: dict[Lane, Job] = {}
-        self._next_envs: dict[Lane, int] = {}  # where each lane's next work from the stream starts
-        self._have_reported: set[Lane] = set()
-        self.env_state = env_state
-        """For the work that is asked for from now on."""
-        self.tried_env_state = env_state
-        """That of the last sampling that succeeded. A worker that joins makes its envs with it."""
-        self._sent_env_states: dict[Lane, EnvState] = {}
-        self._sent_opponents: dict[Lane, list[int]] = {}
-        self.has_sampled = False
-        """Whether any training env has been given work."""
+        self._jobs: dict[LaneRecord, Job] = {}
+        self._lanes: dict[LaneRecord, _LaneState] = {}
 
     # What the learner wants
 
     def open_round(self, request: BatchRequest, hold_version: bool) -> Round:
-        """With `hold_version`, the version that is newest now samples it, whatever is published meanwhile."""
+        """Starts a batch. With `hold_version`, the version that is newest now samples it, whatever follows."""
         version = self._weights.hold() if hold_version else None
-        self._rounds.append(Round(request, version, self.env_state))
+        self._rounds.append(Round(request, self._conditions(request), version))
         return self._rounds[-1]
 
     def close_round(self, round: Round) -> None:
-        """Its version stays readable until the lanes that are at work on it have reported."""
+        """Ends a round. Its version stays readable until the lanes that are at work on it have reported."""
         if round in self._rounds:
             self._rounds.remove(round)
             self._release_version(round)
 
+    def open_stream(self, request: BatchRequest, lag: int, column_bytes: int = 1) -> Stream:
+        self.stream = Stream(request, partial(self._conditions, request), lag, column_bytes)
+        return self.stream
+
+    def stop_sampling(self) -> None:
+        self.stream = None
+        for round in list(self._rounds):
+            self.close_round(round)
+
+    def _conditions(self, request: BatchRequest) -> Conditions:
+        return Conditions(self.env_state, request.arguments(), request.opponents())
+
     def _release_version(self, round: Round) -> None:
-        is_needed = round in self._rounds or any(job.source is round for job in self._jobs.values())
+        is_needed = round in self._rounds or any(job.queue is round for job in self._jobs.values())
         if round.version is not None and not is_needed:
             self._weights.release(round.version)
-
-    def set_env_state(self, state: EnvState) -> None:
-        self.env_state = state
-
-    def set_stream(self, stream: Stream | None) -> None:
-        self._stream = stream
 
     @property
     def has_unassigned_columns(self) -> bool:
@@ -95,127 +118,113 @@ class Scheduler:
 
     @property
     def has_work(self) -> bool:
-        """Spares asking each of thousands of idle lanes, at every report."""
-        if self._evaluations.has_work:
+        """True if some lane could be given a job. Asking this is cheaper than asking thousands of idle lanes."""
+        if self.evaluations.has_work:
             return True
         if self._rounds:
             return any(round.has_work and self._weights.locate(round.version) for round in self._rounds)
-        return bool(self._stream and self._stream.has_work and self._weights.locate(None))
+        return bool(self.stream and self.stream.has_work and self._weights.locate(None))
 
-    def job_of(self, lane: Lane) -> Job | None:
+    def job_of(self, lane: LaneRecord) -> Job | None:
         return self._jobs.get(lane)
 
-    def offer(self, lane: Lane) -> Job | None:
-        """The job that the lane has in hand, or else a new one, if there is one for it."""
+    def offer(self, lane: LaneRecord) -> Job | None:
+        """Returns the job that the lane is working on, or else a new job, if there is one for the lane."""
         if lane not in self._jobs and lane.member.ready and lane.slots:
+            self._lanes.setdefault(lane, _LaneState())
             job = self._evaluation_for(lane.member) if lane.member.task.job == "evaluator" else self._sampling_for(lane)
             if job:
-                job.message.id, self._jobs[lane] = next(self._ids), job
+                job.message.id = next(self._ids)
+                self._jobs[lane] = job
         return self._jobs.get(lane)
 
     def _evaluation_for(self, member: Member) -> Job | None:
-        """An evaluator task takes the work off the chief's own."""
-        if not self._evaluations.has_work:
+        if not self.evaluations.has_work:
             return None
         if member.host == LOCAL and any(m.host != LOCAL and m.ready for m in self._members.present("evaluator")):
-            return None
-        return Job(self._evaluations.start(), self._evaluations, Work(()))
+            return None  # an evaluator task takes the work off the chief's machine
+        return Job(write_episode_request(self.evaluations.start()), self.evaluations, Work())
 
-    def _sampling_for(self, lane: Lane) -> Job | None:
+    def _sampling_for(self, lane: LaneRecord) -> Job | None:
         if self._rounds:
             round = next((round for round in self._rounds if round.has_work_for(lane)), None)
-            if round is None or (location := self._weights.locate(round.version)) is None:
-                return None
-            job = self._sampling_job(lane, round, round.start(lane), location, round.arguments)
-            job.message.exact_version = round.version is not None
-            return job
-        stream, first = self._stream, self._next_envs.get(lane, 0)
-        if stream and (location := self._weights.locate(None)) and (work := stream.start(len(lane.slots), first)):
-            self._next_envs[lane] = (first + len(work.envs)) % len(lane.slots)
-            return self._sampling_job(lane, stream, work, location, stream.request.arguments())
+            if round and (location := self._weights.locate(round.version)):
+                return self._sampling_job(lane, round, round.start(lane), location)
+        elif self.stream and self.stream.has_work and (location := self._weights.locate(None)):
+            state = self._lanes[lane]
+            work = self.stream.start(len(lane.slots), state.next_env)
+            state.next_env = (state.next_env + len(work.envs)) % len(lane.slots)
+            return self._sampling_job(lane, self.stream, work, location)
         return None
 
-    def _sampling_job(
-        self, lane: Lane, source: Round | Stream, work: Work, location: Location, arguments: Sequence[float]
-    ) -> Job:
-        self.has_sampled, request = True, source.request
+    def _sampling_job(self, lane: LaneRecord, queue: Round | Stream, work: Work, location: Location) -> Job:
+        self.has_sampled = True
+        request = queue.request
+        conditions = queue.conditions
+        state = self._lanes[lane]
+        first = lane.member.task.number % max(len(location.servers), 1)  # spreads the readers
         message = pb.Assignment(
             policy_version=location.version,
+            exact_version=queue.version is not None,
+            parameter_servers=location.servers[first:] + location.servers[:first],
             variable=location.variable,
             snapshot_bytes=location.snapshot_bytes,
             envs=work.envs,
             noise_correlation=request.options.noise_correlation,
             hindsight_steps=request.options.hindsight_steps,
         )
-        first = lane.member.task.number % len(location.servers)  # spreads the readers
-        message.parameter_servers.extend(location.servers[first:] + location.servers[:first])
         if request.unroll_steps:
             message.unroll_steps = request.unroll_steps
         else:
             message.episodes.reset_options.extend(request.reset_options[column] for column in work.columns)
         if request.function:
             message.function.id = request.function.id
-            message.function.arguments.extend(arguments)
-        env_state = source.env_state if isinstance(source, Round) else self.env_state
-        if self._sent_env_states.get(lane) is not env_state:
-            self._sent_env_states[lane] = env_state
-            message.env_state.update(env_state)
-        if opponents := source.opponents if isinstance(source, Round) else request.opponents():
-            self._add_opponents(lane, message.past_opponents, opponents, request.past_share)
-        return Job(message, source, work, request.function)
+            message.function.arguments.extend(conditions.arguments)
+        if state.env_state is not conditions.env_state:
+            state.env_state = conditions.env_state
+            message.env_state.update(conditions.env_state)
+        if conditions.opponents:
+            new = {past.version: past.data for past in conditions.opponents if past.version not in state.opponents}
+            state.opponents = [past.version for past in conditions.opponents]
+            past = pb.PastOpponents(share=request.options.past_share, versions=state.opponents, snapshots=new)
+            message.past_opponents.CopyFrom(past)
+        return Job(message, queue, work, request.function)
 
-    def _add_opponents(
-        self, lane: Lane, message: pb.PastOpponents, opponents: Sequence[Snapshot], share: float
-    ) -> None:
-        held = self._sent_opponents.get(lane, ())
-        self._sent_opponents[lane] = versions = [snapshot.version for snapshot in opponents]
-        message.share = share
-        message.versions.extend(versions)
-        message.snapshots.update({past.version: past.data for past in opponents if past.version not in held})
-
-    def note_progress(self, lane: Lane, steps: int) -> None:
+    def note_progress(self, lane: LaneRecord, steps: int) -> None:
         if job := self._jobs.get(lane):
             job.steps_so_far = steps
 
-    def complete(self, lane: Lane, report: Report) -> bool:
-        """Returns whether the learner now has something to take."""
+    def complete(self, lane: LaneRecord, chunk: Chunk) -> bool:
+        """Takes the result of the lane's job. Returns whether the learner now has something to take."""
         job = self._jobs.pop(lane)
-        self._have_reported.add(lane)
-        if isinstance(job.source, EvaluationQueue):
-            job.source.complete(report)
-            return job.source.has_result
-        job.source.complete(job.work, report)
-        self.tried_env_state = self._sent_env_states[lane]
-        if isinstance(job.source, Stream):
-            return job.source.has_batch
-        if job.source.is_complete and job.source in self._rounds:
-            self._rounds.remove(job.source)
-        self._release_version(job.source)
-        return job.source.is_complete
+        state = self._lanes[lane]
+        state.has_reported = True
+        if state.env_state is not None:
+            self.tried_env_state = state.env_state
+        job.queue.complete(job.work, chunk)
+        if isinstance(job.queue, Round):
+            if job.queue.is_ready and job.queue in self._rounds:
+                self._rounds.remove(job.queue)
+            self._release_version(job.queue)
+        return job.queue.is_ready
 
     def is_delivering(self, member: Member) -> bool:
-        """Whether each of its busy lanes has reported at least once. One that has not may hang each time."""
-        return all(lane in self._have_reported or lane not in self._jobs for lane in member.lanes)
+        """Returns whether each of the member's busy lanes has reported once. One that has not may hang each time."""
+        return all(lane not in self._jobs or self._lanes[lane].has_reported for lane in member.lanes)
 
     def release(self, member: Member, has_crashed: bool = False) -> int:
-        """Takes back a lost member's work, and returns how many steps it may have sampled for it."""
+        """Takes back a lost member's work, and returns how many steps the member may have sampled for it."""
         lost = 0
         for lane in member.lanes:
-            self._have_reported.discard(lane)
-            self._next_envs.pop(lane, None)
-            self._sent_env_states.pop(lane, None)
-            self._sent_opponents.pop(lane, None)
+            self._lanes.pop(lane, None)
             for round in self._rounds:
                 round.release_waiting(lane)
-            if (job := self._jobs.pop(lane, None)) is None:
-                continue
-            if isinstance(job.source, EvaluationQueue):
-                job.source.release(has_crashed)
-                continue
-            job.source.release(job.work)
-            lost += max(len(job.work.envs) * job.message.unroll_steps, job.steps_so_far)
-            if isinstance(job.source, Round):
-                self._release_version(job.source)
+            if job := self._jobs.pop(lane, None):
+                job.queue.release(job.work, has_crashed)
+                if job.work.envs:
+                    lost += max(len(job.work.envs) * job.message.unroll_steps, job.steps_so_far)
+                if isinstance(job.queue, Round):
+                    self._release_version(job.queue)
         return lost
 
     # What the status shows
@@ -226,14 +235,14 @@ class Scheduler:
 
     @property
     def needs_workers(self) -> bool:
-        return bool(self._rounds or (self._stream and self._stream.learner_is_waiting))
+        return bool(self._rounds or (self.stream and self.stream.learner_is_waiting))
 
     def unreported_steps(self, member: Member) -> int:
         return sum(job.steps_so_far for lane in member.lanes if (job := self._jobs.get(lane)))
 
     @property
     def sampled_steps(self) -> int:
-        """Those that the learner has not taken yet."""
-        sources: list[Round | Stream] = [*self._rounds, *([self._stream] if self._stream else [])]
+        """The number of steps that workers have sampled, and that the learner has not taken yet."""
         in_hand = sum(job.steps_so_far for job in self._jobs.values() if job.work.envs)
-        return in_hand + sum(source.sampled_steps for source in sources)
+        in_rounds = sum(round.sampled_steps for round in self._rounds)
+        return in_hand + in_rounds + (self.stream.sampled_steps if self.stream else 0)

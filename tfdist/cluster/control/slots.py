@@ -8,21 +8,9 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Protocol
 
-from tfdist.cluster.spec import even_share
-
-
-@dataclass(frozen=True)
-class Slot:
-    index: int
-    generation: int
-    """How often its env has been lost since this start of the chief. Each generation has other seeds."""
-    rank: float
-    """Its place among the run's envs, from 0 to 1."""
-    turn: int
-    """When a batch does not need every env, they take turns in this order."""
+from tfdist.cluster.spec import Slot, even_share
 
 
 class EnvSlots(Protocol):

@@ -94,7 +94,9 @@ def name_from(text: str) -> str:
 
 def worker_pods(config: Config) -> int:
     """Returns the number of worker pods that a config needs."""
-    return (config.workers or len(config.cluster.worker or ()) or DEFAULT_WORKERS) if config.source == "workers" else 0
+    if config.workers == 0:
+        raise ConfigError("workers=0 runs the envs in one process, with no cluster; set the number of worker pods")
+    return (config.workers or len(config.cluster.worker or ()) or DEFAULT_WORKERS) if config.source.has_envs else 0
 
 
 def render(config: Config, options: ManifestOptions) -> str:
@@ -341,6 +343,3 @@ def _from_secret(variable: str, secret: str, key: str) -> dict[str, Any]:
 
 def _encoded(values: dict[str, str]) -> dict[str, str]:
     return {key: base64.b64encode(text.encode()).decode() for key, text in values.items()}
-
-
-Deployment = ManifestOptions  # MOVED

@@ -11,9 +11,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from tfdist.cluster.spec import Task
-from tfdist.config.addresses import join_address
 from tfdist.config.sections import ClusterSettings
-from tfdist.config.values import suggestion
+from tfdist.config.values import join_address, suggestion
 from tfdist.core.errors import ConfigError
 
 JOBS = ("chief", "ps", "worker", "evaluator")

@@ -238,6 +238,3 @@ class ProcessState:
             logging.lastResort.setLevel(logging.NOTSET)
         np.seterr(**self.numpy_errors)  # type: ignore[arg-type]
         sys.setrecursionlimit(self.recursion_limit)
-
-
-Supervised = SupervisorLink  # MOVED

@@ -30,7 +30,7 @@ from tfdist.cluster.wire.server import (
     refuse_taken_port,
     serving_health,
 )
-from tfdist.config.addresses import split_address
+from tfdist.config.values import split_address
 from tfdist.core.errors import ConfigError
 from tfdist.core.quiet import import_tensorflow, silenced
 

@@ -13,12 +13,12 @@ from typing import NamedTuple, Protocol
 
 from tfdist.cluster.ps.variables import HEAD_BYTES, PsConnector, ServerLost, Variables
 from tfdist.cluster.spec import Task
-from tfdist.cluster.threads import OnError, start_thread
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import MAX_MESSAGE_BYTES, NotEncrypted
-from tfdist.config.addresses import join_address, split_address
+from tfdist.config.values import join_address, split_address
 from tfdist.core.errors import ConfigError
 from tfdist.core.snapshot import Snapshot
+from tfdist.core.threads import OnError, start_thread
 
 NEWEST_VARIABLE = "tfdist/snapshot"
 """The name of the ps variable that holds the newest snapshot."""

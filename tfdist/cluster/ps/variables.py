@@ -20,10 +20,10 @@ from tfdist.cluster.wire import ps_pb2
 from tfdist.cluster.wire.calls import PS, Refused, Unreachable
 from tfdist.cluster.wire.client import Client
 from tfdist.cluster.wire.credentials import Credentials
-from tfdist.config.addresses import join_address, split_address
+from tfdist.config.values import join_address, split_address
 from tfdist.core.errors import ClusterError
 from tfdist.core.quiet import import_tensorflow
-from tfdist.core.shutdown import holding_exit
+from tfdist.core.threads import holding_exit
 from tfdist.policy.quick_calls import SessionCall
 
 if TYPE_CHECKING:

@@ -84,49 +84,20 @@ class JoinRequest(_message.Message):
     def __init__(self, host: _Optional[_Union[Host, _Mapping]] = ..., name: _Optional[str] = ..., job: _Optional[str] = ..., index: _Optional[int] = ..., pid: _Optional[int] = ..., port: _Optional[int] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("member", "run_id", "session", "env", "env_indices", "env_ranks", "seed", "env_timeout_seconds", "lease_seconds", "env_threads", "close_timeout_seconds", "wrapper_rules", "run_seed", "env_generations", "fixed_rows", "env_state", "protocol")
-    class EnvStateEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: str
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    __slots__ = ("member", "run_id", "session", "setup", "lease_seconds", "protocol")
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
-    ENV_FIELD_NUMBER: _ClassVar[int]
-    ENV_INDICES_FIELD_NUMBER: _ClassVar[int]
-    ENV_RANKS_FIELD_NUMBER: _ClassVar[int]
-    SEED_FIELD_NUMBER: _ClassVar[int]
-    ENV_TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SETUP_FIELD_NUMBER: _ClassVar[int]
     LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    ENV_THREADS_FIELD_NUMBER: _ClassVar[int]
-    CLOSE_TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    WRAPPER_RULES_FIELD_NUMBER: _ClassVar[int]
-    RUN_SEED_FIELD_NUMBER: _ClassVar[int]
-    ENV_GENERATIONS_FIELD_NUMBER: _ClassVar[int]
-    FIXED_ROWS_FIELD_NUMBER: _ClassVar[int]
-    ENV_STATE_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     member: str
     run_id: str
     session: str
-    env: str
-    env_indices: _containers.RepeatedScalarFieldContainer[int]
-    env_ranks: _containers.RepeatedScalarFieldContainer[float]
-    seed: _containers.RepeatedScalarFieldContainer[int]
-    env_timeout_seconds: float
+    setup: str
     lease_seconds: float
-    env_threads: bool
-    close_timeout_seconds: float
-    wrapper_rules: str
-    run_seed: _containers.RepeatedScalarFieldContainer[int]
-    env_generations: _containers.RepeatedScalarFieldContainer[int]
-    fixed_rows: bool
-    env_state: _containers.ScalarMap[str, str]
     protocol: int
-    def __init__(self, member: _Optional[str] = ..., run_id: _Optional[str] = ..., session: _Optional[str] = ..., env: _Optional[str] = ..., env_indices: _Optional[_Iterable[int]] = ..., env_ranks: _Optional[_Iterable[float]] = ..., seed: _Optional[_Iterable[int]] = ..., env_timeout_seconds: _Optional[float] = ..., lease_seconds: _Optional[float] = ..., env_threads: bool = ..., close_timeout_seconds: _Optional[float] = ..., wrapper_rules: _Optional[str] = ..., run_seed: _Optional[_Iterable[int]] = ..., env_generations: _Optional[_Iterable[int]] = ..., fixed_rows: bool = ..., env_state: _Optional[_Mapping[str, str]] = ..., protocol: _Optional[int] = ...) -> None: ...
+    def __init__(self, member: _Optional[str] = ..., run_id: _Optional[str] = ..., session: _Optional[str] = ..., setup: _Optional[str] = ..., lease_seconds: _Optional[float] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class PrepareRequest(_message.Message):
     __slots__ = ("member", "spaces", "env_attributes")
@@ -277,21 +248,7 @@ class Function(_message.Message):
     def __init__(self, id: _Optional[str] = ..., graph: _Optional[_Mapping[str, bytes]] = ..., arguments: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class ReportRequest(_message.Message):
-    __slots__ = ("member", "assignment", "policy_version", "unrolls", "outputs", "function_id", "episodes", "capped_episodes", "info", "env_seconds", "acting_seconds", "waiting_seconds", "lane", "warnings", "env_indices", "env_restarts", "relabelled", "tracks", "crashed_episodes")
-    class InfoEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: Sum
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Sum, _Mapping]] = ...) -> None: ...
-    class RelabelledEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: int
-        value: Unrolls
-        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Unrolls, _Mapping]] = ...) -> None: ...
+    __slots__ = ("member", "assignment", "policy_version", "unrolls", "outputs", "function_id", "episodes", "sums", "lane", "warnings", "env_restarts")
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
     POLICY_VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -299,18 +256,10 @@ class ReportRequest(_message.Message):
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     FUNCTION_ID_FIELD_NUMBER: _ClassVar[int]
     EPISODES_FIELD_NUMBER: _ClassVar[int]
-    CAPPED_EPISODES_FIELD_NUMBER: _ClassVar[int]
-    INFO_FIELD_NUMBER: _ClassVar[int]
-    ENV_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    ACTING_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    WAITING_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SUMS_FIELD_NUMBER: _ClassVar[int]
     LANE_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
-    ENV_INDICES_FIELD_NUMBER: _ClassVar[int]
     ENV_RESTARTS_FIELD_NUMBER: _ClassVar[int]
-    RELABELLED_FIELD_NUMBER: _ClassVar[int]
-    TRACKS_FIELD_NUMBER: _ClassVar[int]
-    CRASHED_EPISODES_FIELD_NUMBER: _ClassVar[int]
     member: str
     assignment: int
     policy_version: int
@@ -318,35 +267,11 @@ class ReportRequest(_message.Message):
     outputs: _containers.RepeatedCompositeFieldContainer[Array]
     function_id: str
     episodes: _containers.RepeatedCompositeFieldContainer[Episode]
-    capped_episodes: int
-    info: _containers.MessageMap[str, Sum]
-    env_seconds: float
-    acting_seconds: float
-    waiting_seconds: float
+    sums: _containers.RepeatedCompositeFieldContainer[Sum]
     lane: int
     warnings: _containers.RepeatedScalarFieldContainer[str]
-    env_indices: _containers.RepeatedScalarFieldContainer[int]
     env_restarts: _containers.RepeatedScalarFieldContainer[str]
-    relabelled: _containers.MessageMap[int, Unrolls]
-    tracks: _containers.RepeatedCompositeFieldContainer[Track]
-    crashed_episodes: int
-    def __init__(self, member: _Optional[str] = ..., assignment: _Optional[int] = ..., policy_version: _Optional[int] = ..., unrolls: _Optional[_Iterable[_Union[Unrolls, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., function_id: _Optional[str] = ..., episodes: _Optional[_Iterable[_Union[Episode, _Mapping]]] = ..., capped_episodes: _Optional[int] = ..., info: _Optional[_Mapping[str, Sum]] = ..., env_seconds: _Optional[float] = ..., acting_seconds: _Optional[float] = ..., waiting_seconds: _Optional[float] = ..., lane: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., env_indices: _Optional[_Iterable[int]] = ..., env_restarts: _Optional[_Iterable[str]] = ..., relabelled: _Optional[_Mapping[int, Unrolls]] = ..., tracks: _Optional[_Iterable[_Union[Track, _Mapping]]] = ..., crashed_episodes: _Optional[int] = ...) -> None: ...
-
-class Track(_message.Message):
-    __slots__ = ("policy", "column", "number", "first", "steps", "memory")
-    POLICY_FIELD_NUMBER: _ClassVar[int]
-    COLUMN_FIELD_NUMBER: _ClassVar[int]
-    NUMBER_FIELD_NUMBER: _ClassVar[int]
-    FIRST_FIELD_NUMBER: _ClassVar[int]
-    STEPS_FIELD_NUMBER: _ClassVar[int]
-    MEMORY_FIELD_NUMBER: _ClassVar[int]
-    policy: str
-    column: int
-    number: int
-    first: int
-    steps: Unrolls
-    memory: Array
-    def __init__(self, policy: _Optional[str] = ..., column: _Optional[int] = ..., number: _Optional[int] = ..., first: _Optional[int] = ..., steps: _Optional[_Union[Unrolls, _Mapping]] = ..., memory: _Optional[_Union[Array, _Mapping]] = ...) -> None: ...
+    def __init__(self, member: _Optional[str] = ..., assignment: _Optional[int] = ..., policy_version: _Optional[int] = ..., unrolls: _Optional[_Iterable[_Union[Unrolls, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., function_id: _Optional[str] = ..., episodes: _Optional[_Iterable[_Union[Episode, _Mapping]]] = ..., sums: _Optional[_Iterable[_Union[Sum, _Mapping]]] = ..., lane: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., env_restarts: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Array(_message.Message):
     __slots__ = ("dtype", "shape", "data")
@@ -359,7 +284,7 @@ class Array(_message.Message):
     def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Unrolls(_message.Message):
-    __slots__ = ("frames", "finals", "actions", "rewards", "terminated", "truncated", "log_probs", "policy_versions", "initial_state", "discounts")
+    __slots__ = ("frames", "finals", "actions", "rewards", "terminated", "truncated", "log_probs", "policy_versions", "initial_state", "discounts", "policy", "kind", "first_column", "env_indices", "track")
     FRAMES_FIELD_NUMBER: _ClassVar[int]
     FINALS_FIELD_NUMBER: _ClassVar[int]
     ACTIONS_FIELD_NUMBER: _ClassVar[int]
@@ -370,6 +295,11 @@ class Unrolls(_message.Message):
     POLICY_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     INITIAL_STATE_FIELD_NUMBER: _ClassVar[int]
     DISCOUNTS_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    FIRST_COLUMN_FIELD_NUMBER: _ClassVar[int]
+    ENV_INDICES_FIELD_NUMBER: _ClassVar[int]
+    TRACK_FIELD_NUMBER: _ClassVar[int]
     frames: _containers.RepeatedCompositeFieldContainer[Array]
     finals: _containers.RepeatedCompositeFieldContainer[Array]
     actions: _containers.RepeatedCompositeFieldContainer[Array]
@@ -380,7 +310,22 @@ class Unrolls(_message.Message):
     policy_versions: Array
     initial_state: Array
     discounts: Array
-    def __init__(self, frames: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., finals: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., actions: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., rewards: _Optional[_Union[Array, _Mapping]] = ..., terminated: _Optional[_Union[Array, _Mapping]] = ..., truncated: _Optional[_Union[Array, _Mapping]] = ..., log_probs: _Optional[_Union[Array, _Mapping]] = ..., policy_versions: _Optional[_Union[Array, _Mapping]] = ..., initial_state: _Optional[_Union[Array, _Mapping]] = ..., discounts: _Optional[_Union[Array, _Mapping]] = ...) -> None: ...
+    policy: str
+    kind: str
+    first_column: int
+    env_indices: _containers.RepeatedScalarFieldContainer[int]
+    track: Track
+    def __init__(self, frames: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., finals: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., actions: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., rewards: _Optional[_Union[Array, _Mapping]] = ..., terminated: _Optional[_Union[Array, _Mapping]] = ..., truncated: _Optional[_Union[Array, _Mapping]] = ..., log_probs: _Optional[_Union[Array, _Mapping]] = ..., policy_versions: _Optional[_Union[Array, _Mapping]] = ..., initial_state: _Optional[_Union[Array, _Mapping]] = ..., discounts: _Optional[_Union[Array, _Mapping]] = ..., policy: _Optional[str] = ..., kind: _Optional[str] = ..., first_column: _Optional[int] = ..., env_indices: _Optional[_Iterable[int]] = ..., track: _Optional[_Union[Track, _Mapping]] = ...) -> None: ...
+
+class Track(_message.Message):
+    __slots__ = ("number", "first_step", "states")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    FIRST_STEP_FIELD_NUMBER: _ClassVar[int]
+    STATES_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    first_step: int
+    states: Array
+    def __init__(self, number: _Optional[int] = ..., first_step: _Optional[int] = ..., states: _Optional[_Union[Array, _Mapping]] = ...) -> None: ...
 
 class Episode(_message.Message):
     __slots__ = ("total_reward", "length", "env_index", "info", "policy_returns", "match")
@@ -423,12 +368,14 @@ class Match(_message.Message):
     def __init__(self, side: _Optional[str] = ..., opponent: _Optional[str] = ..., outcome: _Optional[int] = ...) -> None: ...
 
 class Sum(_message.Message):
-    __slots__ = ("total", "count")
+    __slots__ = ("name", "total", "count")
+    NAME_FIELD_NUMBER: _ClassVar[int]
     TOTAL_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
+    name: str
     total: float
     count: int
-    def __init__(self, total: _Optional[float] = ..., count: _Optional[int] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., total: _Optional[float] = ..., count: _Optional[int] = ...) -> None: ...
 
 class ProgressRequest(_message.Message):
     __slots__ = ("member", "steps", "lane")

@@ -32,7 +32,7 @@ from tfdist.cluster.wire.calls import (
 )
 from tfdist.cluster.wire.credentials import CERTIFICATE_NAME, Credentials, derived_authority_of
 from tfdist.cluster.wire.token import DEFAULT_FILE, TOKEN_VARIABLE
-from tfdist.config.addresses import split_address
+from tfdist.config.values import split_address
 from tfdist.core.errors import ClusterError
 
 _OPTIONS = (

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import BadReport
+from tfdist.core.chunk import Unrolls
 from tfdist.core.spaces import ArraySpec, Spaces, all_finite, dtype_name
-from tfdist.sampling.unrolls import Unrolls
 
 _STEP_DTYPES = {
     "rewards": "float32",
@@ -73,7 +74,9 @@ def decode_unrolls(
     columns = len(env_indices)
     if steps is None:
         steps = max([*message.rewards.shape[:1], 1])
-    rows = {spec.name: decode_array(getattr(message, spec.name), spec, steps, columns) for spec in _STEP_SPECS}
+    rows: dict[str, Any] = {
+        spec.name: decode_array(getattr(message, spec.name), spec, steps, columns) for spec in _STEP_SPECS
+    }
     rows["discounts"] = _decode_discounts(message, steps, columns)
     ends = int(np.count_nonzero(rows["terminated"] | rows["truncated"]))
     frames = decode_arrays(message.frames, spaces.frame_specs, "frames", steps + 1, columns)

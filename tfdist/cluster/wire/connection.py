@@ -14,8 +14,9 @@ from google.protobuf.message import Message
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import Forgotten, Refused
 from tfdist.cluster.wire.client import LONG_SECONDS, Client, OnUnreachable
+from tfdist.core.env_spaces import EnvSpaces
 from tfdist.core.errors import ConfigError
-from tfdist.envs.multiagent.roster import AnySpaces
+from tfdist.core.spaces import Spaces
 from tfdist.version import __version__
 
 PROTOCOL = 2
@@ -73,17 +74,17 @@ class Connection:
                 raise ConfigError(str(error)) from None
 
     def prepare(
-        self, welcome: pb.Welcome, spaces: AnySpaces, env_attributes: Iterable[str] = ()
+        self, welcome: pb.Welcome, spaces: EnvSpaces, env_attributes: Iterable[str] = ()
     ) -> Mapping[str, bytes]:
         """Tells the chief a worker's or an evaluator's spaces, and waits for the files of the acting graph."""
         return self._wait_until_prepared(welcome, spaces, env_attributes).files
 
-    def prepare_agent(self, welcome: pb.Welcome, spaces: AnySpaces) -> pb.Trainer:
+    def prepare_agent(self, welcome: pb.Welcome, spaces: Spaces) -> pb.Trainer:
         """Tells the chief a live agent's spaces, and waits until the chief is ready to be fed."""
-        return self._wait_until_prepared(welcome, spaces, ()).trainer
+        return self._wait_until_prepared(welcome, EnvSpaces.of_one(spaces), ()).trainer
 
     def _wait_until_prepared(
-        self, welcome: pb.Welcome, spaces: AnySpaces, attributes: Iterable[str]
+        self, welcome: pb.Welcome, spaces: EnvSpaces, attributes: Iterable[str]
     ) -> pb.PrepareReply:
         request = pb.PrepareRequest(
             member=welcome.member, spaces=json.dumps(spaces.to_json()), env_attributes=attributes

@@ -1,52 +1,73 @@
-"""A worker's sample as a report, and a report as a checked report."""
+"""Converts chunks to reports and back, and requests for episodes to assignments and back."""
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import BadReport
-from tfdist.cluster.wire.codec import decode_arrays, decode_unrolls, encode_array, encode_unrolls
-from tfdist.cluster.wire.tracks import decode_track, encode_track
-from tfdist.core.experience import Episode, Experience, Match, Report, take_columns
+from tfdist.cluster.wire.codec import decode_array, decode_arrays, decode_unrolls, encode_array, encode_unrolls
+from tfdist.core.chunk import Chunk, Sums, Track, Unrolls
+from tfdist.core.events import Episode, Match
+from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import ArraySpec
 from tfdist.envs.info import MAX_INFO_KEYS
-from tfdist.policy.program import Program
+from tfdist.policy.program import Programs
 from tfdist.sampling.hindsight import GOALS_PER_STEP, LONGEST_STRETCH
-from tfdist.sampling.sampler import Sample
-
-if TYPE_CHECKING:
-    from tfdist.policy.policy_set import AnyProgram
+from tfdist.sampling.sampler import EpisodeRequest
 
 _LARGEST = 1e100  # so that sums of reported numbers stay finite
+_MOST_SUMS = 2 * MAX_INFO_KEYS
 
 
-def write_report(sample: Sample, version: int, outputs: Sequence[np.ndarray] | None = None) -> pb.ReportRequest:
-    """With `outputs`, the experience that they were computed from is left out."""
-    report = pb.ReportRequest(
-        policy_version=version,
-        episodes=[{**vars(e), "match": e.match and e.match._asdict()} for e in sample.episodes],
-        capped_episodes=sample.capped_episodes,
-        crashed_episodes=sample.crashed_episodes,
-        info={key: pb.Sum(total=total, count=count) for key, (total, count) in sample.info.items()},
-        env_seconds=sample.env_seconds,
-        acting_seconds=sample.acting_seconds,
-        waiting_seconds=sample.waiting_seconds,
-        env_restarts=sample.env_restarts,
-        env_indices=sample.unrolls[0].env_indices.tolist() if sample.from_backlog else (),
+def write_episode_request(request: EpisodeRequest) -> pb.Assignment:
+    packed: dict[str, Any] = {"snapshot": request.snapshot.data, "rivals": [rival.data for rival in request.rivals]}
+    work = pb.EvaluationWork(**vars(request) | packed)
+    return pb.Assignment(policy_version=request.snapshot.version, exact_version=True, evaluation=work)
+
+
+def read_episode_request(assignment: pb.Assignment) -> EpisodeRequest:
+    work = assignment.evaluation
+    return EpisodeRequest(
+        snapshot=Snapshot.unpack(work.snapshot),
+        deterministic=work.deterministic,
+        episodes=work.episodes,
+        seed=tuple(work.seed),
+        skipped=work.skipped,
+        first_env=work.first_env,
+        max_steps=work.max_steps,
+        longest_episode=work.longest_episode,
+        rivals=tuple(map(Snapshot.unpack, work.rivals)),
     )
-    if outputs is None:
-        for unrolls in sample.unrolls:
-            encode_unrolls(unrolls, report.unrolls.add())
-    for column, copies in sample.relabelled.items():
-        encode_unrolls(copies, report.relabelled[column])
-    for track in sample.tracks:
-        encode_track(track, report.tracks.add())
-    for array in outputs or ():
+
+
+def write_report(chunk: Chunk) -> pb.ReportRequest:
+    report = pb.ReportRequest(
+        policy_version=chunk.version,
+        episodes=[{**vars(episode), "match": episode.match and episode.match._asdict()} for episode in chunk.episodes],
+        sums=[pb.Sum(name=name, total=total, count=count) for name, (total, count) in chunk.sums.items()],
+        env_restarts=chunk.env_restarts,
+    )
+    for unrolls in chunk.unrolls:
+        message = report.unrolls.add(
+            policy=unrolls.policy,
+            kind=unrolls.kind,
+            first_column=unrolls.first_column,
+            env_indices=unrolls.env_indices.tolist(),
+        )
+        encode_unrolls(unrolls, message)
+        if track := unrolls.track:
+            message.track.number = track.number
+            message.track.first_step = track.first_step
+            if track.states is not None:
+                encode_array(track.states, message.track.states)
+    for array in chunk.outputs:
         encode_array(array, report.outputs.add())
     return report
 
@@ -54,98 +75,108 @@ def write_report(sample: Sample, version: int, outputs: Sequence[np.ndarray] | N
 def read_report(
     report: pb.ReportRequest,
     assignment: pb.Assignment,
-    program: AnyProgram,
+    programs: Programs,
     *,
-    env_indices: Sequence[int],
+    lane_envs: Collection[int],
     newest_version: int,
-    lane_envs: Collection[int] = (),
     outputs: Sequence[ArraySpec] = (),
-) -> Report:
-    """Raises `BadReport` unless `report` is just what `assignment` asked of the envs `env_indices`.
-
-    A vector env may send as many unrolls of any of `lane_envs`, with steps that earlier versions sampled.
-    """
-    version, work = report.policy_version, assignment.WhichOneof("work")
+) -> Chunk:
+    """Returns the chunk in `report`. Raises `BadReport` unless it is just what `assignment` asked of `lane_envs`."""
+    version = report.policy_version
     if assignment.exact_version:
         newest_version = assignment.policy_version
     if not assignment.policy_version <= version <= newest_version:
         raise BadReport(f"policy_version should be {assignment.policy_version} to {newest_version}, not {version}")
-    columns, episodes = len(env_indices), _read_episodes(report)
-    if work == "unroll_steps":
+    columns = len(assignment.envs)
+    episodes = [_read_episode(episode) for episode in report.episodes]
+    if assignment.unroll_steps:
         steps = columns * assignment.unroll_steps
         _expect("episodes", len(episodes), range(steps + 1))
     else:
         steps = sum(episode.length for episode in episodes)
         _expect("episodes", len(episodes), [assignment.evaluation.episodes or columns])
-    _expect("capped episodes", report.capped_episodes, range(len(episodes) + 1))
-
-    oldest = version
-    if report.env_indices:
-        _expect("env indices", len(report.env_indices), [columns])
-        if not all(index in lane_envs for index in report.env_indices):
-            raise BadReport("it names an env that is not its own")
-        env_indices, oldest = list(report.env_indices), 0
-
-    fields: dict[str, Any]
-    if not isinstance(program, Program):
-        _expect("unrolls", len(report.unrolls) + len(report.relabelled), [0])
-        length = assignment.unroll_steps
-        fields = {"tracks": [decode_track(track, program, env_indices, length, version) for track in report.tracks]}
-    else:
-        _expect("tracks", len(report.tracks), [0])
-        groups = [env_indices] if work == "unroll_steps" else [[index] for index in env_indices]
-        fields = _read_unrolls(report, assignment, program, [] if outputs else groups, oldest)
-        fields["relabelled"] = _read_relabelled(report, assignment, program, env_indices)
-    return Report(
+    _check_kinds(report.unrolls, assignment, programs.mapping.env.is_game)
+    # The sums are only measurements, so an odd one is left out rather than refused.
+    _expect("sums", len(report.sums), range(_MOST_SUMS + 1))
+    sums = Sums({one.name[:200]: (one.total, one.count) for one in report.sums if abs(one.total) < _LARGEST})
+    return Chunk(
         version=version,
         steps=steps,
         columns=columns,
-        **fields,
+        unrolls=[_read_unrolls(message, report, assignment, programs, lane_envs) for message in report.unrolls],
         outputs=decode_arrays(report.outputs, outputs, "outputs"),
         episodes=episodes,
-        capped_episodes=report.capped_episodes,
-        crashed_episodes=report.crashed_episodes,
-        info=_read_info(report),
-        env_seconds=abs(_number("env_seconds", report.env_seconds)),
-        acting_seconds=abs(_number("acting_seconds", report.acting_seconds)),
-        waiting_seconds=abs(_number("waiting_seconds", report.waiting_seconds)),
+        sums=sums,
+        env_restarts=list(report.env_restarts),
     )
 
 
+def _check_kinds(messages: Sequence[pb.Unrolls], assignment: pb.Assignment, is_game: bool) -> None:
+    """Raises `BadReport` unless a report holds as many unrolls of each kind as its assignment asked for."""
+    columns = len(assignment.envs)
+    work = None if assignment.HasField("function") else assignment.WhichOneof("work")
+    counts = Counter(message.kind for message in messages)
+    _expect("unrolls", counts.pop("unrolls", 0), [int(work == "unroll_steps" and not is_game)])
+    _expect("whole episodes", counts.pop("episode", 0), [columns if work == "episodes" else 0])
+    _expect("relabelled episodes", counts.pop("relabelled", 0), range(columns + 1 if assignment.hindsight_steps else 1))
+    if work == "unroll_steps" and is_game:
+        counts.pop("track", 0)
+    if counts:
+        raise BadReport(f"it holds unrolls of the kind {next(iter(counts))!r:.40}, which was not asked for")
+    if work == "episodes" and [message.first_column for message in messages] != list(range(columns)):
+        raise BadReport("its whole episodes are not in the order of their envs")
+
+
 def _read_unrolls(
-    report: pb.ReportRequest, assignment: pb.Assignment, program: Program, groups: Sequence[Sequence[int]], oldest: int
-) -> dict[str, Any]:
-    """`groups` are the envs of each of the report's unrolls."""
-    _expect("unrolls", len(report.unrolls), [len(groups)])
-    experience, extra_lag = [], 0
-    for position, (message, group) in enumerate(zip(report.unrolls, groups, strict=True)):
-        length = assignment.unroll_steps or report.episodes[position].length
-        batch = decode_unrolls(message, program.spaces, program.state_size, length, group).experience(program.spaces)
-        extra_lag += _extra_lag(batch.policy_versions, oldest, report.policy_version)
-        experience.append(batch if assignment.unroll_steps else take_columns(batch, 0))
-    return {"experience": experience, "extra_lag": extra_lag}
+    message: pb.Unrolls,
+    report: pb.ReportRequest,
+    assignment: pb.Assignment,
+    programs: Programs,
+    lane_envs: Collection[int],
+) -> Unrolls:
+    kind: Any = message.kind
+    env_indices = message.env_indices[:]
+    _expect("env indices", len(env_indices), [len(assignment.envs) if kind == "unrolls" else 1])
+    if not all(index in lane_envs for index in env_indices):
+        raise BadReport("it names an env that is not its own")
+    spaces = programs.mapping.recorded_spaces.get(message.policy)
+    if spaces is None or message.first_column + len(env_indices) > len(assignment.envs):
+        raise BadReport(f"it holds steps of the policy {message.policy!r:.80}, or of an env, that were not asked for")
+    state_size = programs.by_policy[message.policy].state_size
+    if kind in ("unrolls", "episode"):
+        steps = assignment.unroll_steps or report.episodes[message.first_column].length
+        unrolls = decode_unrolls(message, spaces, state_size, steps, env_indices)
+    else:
+        unrolls = decode_unrolls(message, spaces, 0, None, env_indices)
+        # A track also holds the decision that was still open at the last report.
+        most_copies = GOALS_PER_STEP * (LONGEST_STRETCH + 2 * assignment.unroll_steps)
+        most = assignment.unroll_steps + 1 if kind == "track" else most_copies
+        _expect(f"{kind} steps", len(unrolls.rewards), range(most + 1))
+    if unrolls.policy_versions.view(np.uint64).max() > report.policy_version:  # unsigned, a negative one is very large
+        raise BadReport(f"policy_versions should all be {report.policy_version} or earlier")
+    track = _read_track(message.track, state_size, len(unrolls.rewards)) if kind == "track" else None
+    return replace(unrolls, policy=message.policy, kind=kind, first_column=message.first_column, track=track)
 
 
-def _extra_lag(versions: np.ndarray, oldest: int, version: int) -> int:
-    """How many versions before `version` the steps were sampled, summed."""
-    if not np.count_nonzero(versions != version):
-        return 0
-    if versions.min() < oldest or versions.max() > version:
-        raise BadReport(f"policy_versions should all be {version}" + " or earlier" * (oldest < version))
-    return int((version - versions).sum())
+def _read_track(message: pb.Track, state_size: int, steps: int) -> Track:
+    spec = ArraySpec("states", (state_size,), np.dtype("float32"))
+    return Track(message.number, message.first_step, decode_array(message.states, spec, steps) if state_size else None)
 
 
-def _read_relabelled(
-    report: pb.ReportRequest, assignment: pb.Assignment, program: Program, env_indices: Sequence[int]
-) -> dict[int, Experience]:
-    found, most = {}, GOALS_PER_STEP * (LONGEST_STRETCH + 2 * assignment.unroll_steps)
-    for column, message in report.relabelled.items():
-        if not assignment.hindsight_steps or column >= len(env_indices):
-            raise BadReport("it holds relabelled episodes that were not asked for")
-        copies = decode_unrolls(message, program.spaces, 0, None, [env_indices[column]])
-        _expect("relabelled steps", len(copies.rewards), range(most + 1))
-        found[column] = copies.experience(program.spaces)
-    return found
+def _read_episode(message: pb.Episode) -> Episode:
+    if not 0 < message.length < 2**40:
+        raise BadReport("an episode has an impossible number of steps")
+    total = _number("total_reward", message.total_reward)
+    if not (message.info or message.policy_returns or message.HasField("match")):
+        return Episode(total, message.length, message.env_index)
+    _expect("info keys", len(message.info), range(MAX_INFO_KEYS + 1))
+    _expect("policies' returns", len(message.policy_returns), range(MAX_INFO_KEYS + 1))
+    info = {key[:200]: value for key, value in sorted(message.info.items()) if abs(value) < _LARGEST}
+    returns = {name[:200]: _number("a return", value) for name, value in sorted(message.policy_returns.items())}
+    match = Match(message.match.side, message.match.opponent, int(np.sign(message.match.outcome)))
+    return Episode(
+        total, message.length, message.env_index, info, returns, match if message.HasField("match") else None
+    )
 
 
 def _expect(what: str, count: int, allowed: Sequence[int]) -> None:
@@ -158,33 +189,3 @@ def _number(name: str, value: float) -> float:
     if not (math.isfinite(value) and abs(value) < _LARGEST):
         raise BadReport(f"{name} is not finite")
     return value
-
-
-def _read_episodes(report: pb.ReportRequest) -> list[Episode]:
-    if not all(0 < episode.length < 2**40 for episode in report.episodes):
-        raise BadReport("an episode has an impossible number of steps")
-    return [_read_episode(episode) for episode in report.episodes]
-
-
-def _read_episode(episode: pb.Episode) -> Episode:
-    known = (_number("total_reward", episode.total_reward), episode.length, episode.env_index, _final_info(episode))
-    if not episode.policy_returns and not episode.HasField("match"):
-        return Episode(*known)
-    _expect("policies' returns", len(episode.policy_returns), range(MAX_INFO_KEYS + 1))
-    returns = {name[:200]: _number("a return", value) for name, value in sorted(episode.policy_returns.items())}
-    match = Match(episode.match.side, episode.match.opponent, int(np.sign(episode.match.outcome)))
-    return Episode(*known, returns, match if episode.HasField("match") else None)
-
-
-def _final_info(episode: pb.Episode) -> dict[str, float]:
-    if not episode.info:
-        return {}
-    _expect("info keys", len(episode.info), range(MAX_INFO_KEYS + 1))
-    return {key[:200]: value for key, value in sorted(episode.info.items()) if abs(value) < _LARGEST}
-
-
-def _read_info(report: pb.ReportRequest) -> dict[str, tuple[float, int]]:
-    """Numbers from `info` are only metrics, so an odd one is left out rather than refused."""
-    _expect("info keys", len(report.info), range(MAX_INFO_KEYS + 1))
-    sums = report.info.items()
-    return {key[:200]: (held.total, held.count) for key, held in sums if held.count and abs(held.total) < _LARGEST}

@@ -28,7 +28,7 @@ from tfdist.cluster.wire.calls import (
     socket_target,
 )
 from tfdist.cluster.wire.credentials import Credentials
-from tfdist.config.addresses import join_address
+from tfdist.config.values import join_address
 from tfdist.core.errors import ConfigError
 
 Answer = Callable[[str, Message], Message]

@@ -1,1 +1,1 @@
-"""A worker or an evaluator: its envs, its lanes, and its connection to the chief."""
+"""A worker or an evaluator: its envs and samplers, and the process that connects them to the chief."""

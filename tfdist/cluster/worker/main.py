@@ -1,77 +1,126 @@
-"""A worker or an evaluator: it makes its envs, gets the acting graph, and does what the chief assigns."""
+"""The process of a worker or an evaluator. It joins the chief, and exchanges chunks for assignments over gRPC."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NoReturn
 
-from tfdist.cluster.processes.child import Supervised
-from tfdist.cluster.ps.client import PsConnector
+from tfdist.cluster.processes.child import SupervisorLink, stop_on_sigterm
 from tfdist.cluster.ps.reader import SnapshotReader
-from tfdist.cluster.task_start import Launch
+from tfdist.cluster.ps.variables import PsConnector
+from tfdist.cluster.task_start import Launch, PackedEnv, WorkerSetup
 from tfdist.cluster.wire import chief_pb2 as pb
+from tfdist.cluster.wire.calls import Unreachable
+from tfdist.cluster.wire.client import Client
 from tfdist.cluster.wire.connection import Connection
 from tfdist.cluster.wire.reports import write_report
-from tfdist.cluster.worker.connection import LaneConnection
-from tfdist.cluster.worker.envs import WorkerEnvs, env_generators
-from tfdist.cluster.worker.game_lane import GameLane
-from tfdist.cluster.worker.lane import EnvLane, Lane
+from tfdist.cluster.worker.worker import Lane, Worker
+from tfdist.core.chunk import Chunk
+from tfdist.core.errors import Warn
 from tfdist.core.snapshot import Snapshot
-from tfdist.envs.lanes import EnvLanes
-from tfdist.envs.multiagent.pool import GamePool
-from tfdist.envs.pool import EnvPool
-from tfdist.policy.engines import Runner
-from tfdist.policy.policy_set import PolicySet, read_program
-from tfdist.sampling.evaluation import join_shares
+from tfdist.envs.factories import EnvFactory
+from tfdist.envs.watchdog import ProcessWatchdog, Watchdog
+from tfdist.policy.program import Programs
+
+_PROGRESS_SECONDS = 1.0
 
 
-def main(launch: Launch, process: Supervised, cleanup: contextlib.ExitStack) -> None:
+def main(launch: Launch, process: SupervisorLink, cleanup: contextlib.ExitStack) -> None:
     connection = launch.connect()
     reader = SnapshotReader(PsConnector(launch.credentials, launch.ps_host, launch.scratch))
     cleanup.callback(reader.close)
-    envs = cleanup.enter_context(contextlib.closing(WorkerEnvs(process, launch.task.job, launch.env)))
-    connection.serve(partial(_work, launch, connection, envs, reader))
+    warnings: list[str] = []
+    worker = cleanup.enter_context(contextlib.closing(supervised_worker(process, launch.env, warnings.append)))
+    connection.serve(partial(_work, launch, connection, worker, reader, warnings))
+
+
+def supervised_worker(process: SupervisorLink, packed: PackedEnv | None, warn: Warn) -> Worker:
+    """Returns a `Worker` whose process is ended if an env hangs. `packed` is the env that the parent has sent."""
+
+    def find_env(setup: WorkerSetup) -> EnvFactory:
+        if packed and packed.text == setup.env:  # a later run of the cluster may name another env
+            return EnvFactory.from_pickle(packed.pickled)
+        return EnvFactory.from_text(setup.env).resolved()
+
+    def new_watchdog(setup: WorkerSetup) -> ProcessWatchdog:
+        return ProcessWatchdog(process, setup.env_timeout_seconds, setup.close_timeout_seconds)
+
+    return Worker(find_env, new_watchdog, warn)
 
 
 def _work(
-    launch: Launch, connection: Connection, envs: WorkerEnvs, reader: SnapshotReader, welcome: pb.Welcome
+    launch: Launch,
+    connection: Connection,
+    worker: Worker,
+    reader: SnapshotReader,
+    warnings: Sequence[str],
+    welcome: pb.Welcome,
 ) -> None:
-    """Runs until the chief has forgotten this member."""
-    if not welcome.env_indices:
-        envs.close()
+    """Does assignments until the chief has forgotten this member."""
+    setup = WorkerSetup.model_validate_json(welcome.setup)
+    if not setup.slots:
+        worker.close()
         connection.idle(welcome)
-    generators = env_generators(welcome)
-    env_lanes, pools = envs.open(welcome, generators)
-    attributes = set.intersection(*(pool.settable_names() for pool in pools))
-    files = connection.prepare(welcome, pools[0].spaces, attributes)
-    program = read_program(files)
+    worker.open(setup)
+    stop_on_sigterm()
+    files = connection.prepare(welcome, worker.spaces, worker.settable_attributes())
     with contextlib.ExitStack() as stack:
-        lanes: list[Lane] = []
-        for number, (pool, part) in enumerate(zip(pools, env_lanes.parts, strict=True)):
-            own_connection = stack.enter_context(
-                contextlib.closing(LaneConnection(launch.new_client(), welcome, number, pool.watchdog))
-            )
-            noise, ranks = generators[:1] if pool.steps_together else generators[part], welcome.env_ranks[part]
-            if isinstance(program, PolicySet):  # the chief has checked that the program suits the envs
-                assert isinstance(pool, GamePool)
-                lanes.append(GameLane(pool, program, files, noise, ranks, own_connection, reader))
-            else:
-                assert isinstance(pool, EnvPool)
-                if launch.task.job == "evaluator":  # it explores as a `Policy` does, whatever its envs' ranks
-                    ranks = [0.0] * pool.size
-                runner = Runner(program, pool.size, ranks, pool.env_indices if welcome.fixed_rows else ())
-                lanes.append(EnvLane(pool, runner, noise, own_connection, reader))
-        if launch.task.job == "evaluator":
-            evaluate = partial(_evaluate, env_lanes, lanes)
-            lanes[0].connection.work(evaluate, lambda: [text for pool in pools for text in pool.warnings])
-        env_lanes.run([lane.work for lane in lanes])
+        links = [
+            _LaneLink(stack.enter_context(contextlib.closing(launch.new_client())), welcome, number, pool.watchdog)
+            for number, pool in enumerate(worker.pools)
+        ]
+        lanes = worker.start(Programs.from_files(files), files, [link.count_steps for link in links])
+        if not setup.trains:
+            links[0].work(lanes[0], partial(worker.evaluate, lanes), warnings)
+
+        def sample(lane: Lane, link: _LaneLink, assignment: pb.Assignment) -> Chunk:
+            return lane.sample(assignment, reader.read(assignment, welcome, partial(link.read_snapshot, assignment)))
+
+        pairs = zip(lanes, links, strict=True)
+        worker.run([partial(link.work, lane, partial(sample, lane, link), warnings) for lane, link in pairs])
 
 
-def _evaluate(env_lanes: EnvLanes, lanes: Sequence[Lane], assignment: pb.Assignment) -> pb.ReportRequest:
-    """The lanes share the episodes of one assignment."""
-    work, snapshot = assignment.evaluation, Snapshot.unpack(assignment.evaluation.snapshot)
-    count, first = len(lanes), work.first_env % len(lanes)
-    calls = [partial(lane.evaluate, snapshot, work, ((i - first) % count, count)) for i, lane in enumerate(lanes)]
-    shares = env_lanes.run(calls)
-    return write_report(join_shares(shares[first:] + shares[:first]), snapshot.version)
+class _LaneLink:
+    """One lane's connection to the chief."""
+
+    def __init__(self, client: Client, welcome: pb.Welcome, number: int, watchdog: Watchdog) -> None:
+        self._client = client
+        self._member = welcome.member
+        self._number = number
+        self._watchdog = watchdog
+        self._steps = 0
+        self._next_progress = 0.0
+
+    def work(self, lane: Lane, do: Callable[[pb.Assignment], Chunk], warnings: Sequence[str]) -> NoReturn:
+        """Reports the chunk of each assignment, and gets the next in reply. New `warnings` go with each report."""
+        report = pb.ReportRequest()
+        sent_warnings = 0
+        while True:
+            report.warnings.extend(warnings[sent_warnings:])
+            sent_warnings += len(report.warnings)
+            report.member = self._member
+            report.lane = self._number
+            report.function_id = lane.function_id
+            assignment = self._client.call_until_answered("Report", report)
+            self._steps = 0
+            self._next_progress = time.monotonic() + _PROGRESS_SECONDS
+            report = write_report(do(assignment)) if assignment.id else pb.ReportRequest()
+            report.assignment = assignment.id
+
+    def count_steps(self, steps: int) -> None:
+        """Counts the steps of the current assignment, and tells the chief about once a second."""
+        self._steps += steps
+        if time.monotonic() >= self._next_progress:
+            self._watchdog.disarm()
+            request = pb.ProgressRequest(member=self._member, lane=self._number, steps=self._steps)
+            with contextlib.suppress(Unreachable):
+                self._client.call("Progress", request, 0.5)
+            self._next_progress = time.monotonic() + _PROGRESS_SECONDS
+
+    def read_snapshot(self, assignment: pb.Assignment) -> Snapshot:
+        version = assignment.policy_version if assignment.exact_version else None
+        request = pb.SnapshotRequest(member=self._member, version=version)
+        return Snapshot.unpack(self._client.call_until_answered("ReadSnapshot", request).snapshot)

@@ -1,1 +1,1 @@
-"""Envs with several agents. Here such an env is a *game*, whether its agents compete or not."""
+"""Steps PettingZoo envs, which have several agents. The code calls such an env a game."""

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tfdist.core.errors import BadValue, ConfigError
 from tfdist.core.experience import Nest
 
 
-class View(NamedTuple):
+class AgentView(NamedTuple):
     """What the env shows one agent. For an agent that has left, the observation may be None."""
 
     observation: Nest
@@ -20,12 +21,12 @@ class View(NamedTuple):
 
 
 @dataclass
-class News:
+class RawStep:
     """What has happened since the last actions, by the env's own ids. With nobody `waiting`, the episode is over."""
 
     rewards: list[tuple[Hashable, Any]] = field(default_factory=list)
-    waiting: dict[Hashable, View] = field(default_factory=dict)
-    gone: dict[Hashable, View] = field(default_factory=dict)
+    waiting: dict[Hashable, AgentView] = field(default_factory=dict)
+    gone: dict[Hashable, AgentView] = field(default_factory=dict)
 
 
 class Game(ABC):
@@ -36,10 +37,10 @@ class Game(ABC):
         self.metadata = getattr(env, "metadata", None)
 
     @abstractmethod
-    def reset(self, seed: int | None, options: Mapping[str, Any] | None) -> News: ...
+    def reset(self, seed: int | None, options: Mapping[str, Any] | None) -> RawStep: ...
 
     @abstractmethod
-    def step(self, actions: Mapping[Hashable, Nest]) -> News:
+    def step(self, actions: Mapping[Hashable, Nest]) -> RawStep:
         """Takes an action for each agent that was waiting."""
 
     def render(self) -> Any:
@@ -53,58 +54,58 @@ class Game(ABC):
 class ParallelGame(Game):
     turn_based = False
 
-    def reset(self, seed: int | None, options: Mapping[str, Any] | None) -> News:
+    def reset(self, seed: int | None, options: Mapping[str, Any] | None) -> RawStep:
         result = self.inner.reset(seed=seed, options=options)
         observations, infos = _dicts(result, "reset", ("observations", "infos"))
-        return News(waiting={agent: _view(agent, observations, infos) for agent in self.inner.agents})
+        return RawStep(waiting={agent: _view(agent, observations, infos) for agent in self.inner.agents})
 
-    def step(self, actions: Mapping[Hashable, Nest]) -> News:
+    def step(self, actions: Mapping[Hashable, Nest]) -> RawStep:
         names = ("observations", "rewards", "terminations", "truncations", "infos")
         observations, rewards, terminations, truncations, infos = _dicts(self.inner.step(actions), "step", names)
-        news = News(list(rewards.items()))
+        raw = RawStep(list(rewards.items()))
         for agent in self.inner.agents:
             if not (terminations.get(agent) or truncations.get(agent)):
-                news.waiting[agent] = _view(agent, observations, infos)
+                raw.waiting[agent] = _view(agent, observations, infos)
         for agent in actions:
-            if agent not in news.waiting:  # one that has vanished with neither flag has no future either
+            if agent not in raw.waiting:  # one that has vanished with neither flag has no future either
                 terminated = bool(terminations.get(agent) or not truncations.get(agent))
-                news.gone[agent] = View(observations.get(agent), infos.get(agent), terminated)
-        return news
+                raw.gone[agent] = AgentView(observations.get(agent), infos.get(agent), terminated)
+        return raw
 
 
 class TurnBasedGame(Game):
     turn_based = True
 
-    def reset(self, seed: int | None, options: Mapping[str, Any] | None) -> News:
+    def reset(self, seed: int | None, options: Mapping[str, Any] | None) -> RawStep:
         self.inner.reset(seed=seed, options=options)
         self._finished: set[Hashable] = set()
         return self._until_a_decision()
 
-    def step(self, actions: Mapping[Hashable, Nest]) -> News:
+    def step(self, actions: Mapping[Hashable, Nest]) -> RawStep:
         (action,) = actions.values()
         self.inner.step(action)
         return self._until_a_decision()
 
-    def _until_a_decision(self) -> News:
+    def _until_a_decision(self) -> RawStep:
         """Plays the last turns of the agents that have finished, in which they learn their last rewards."""
-        env, news = self.inner, News()
+        env, raw = self.inner, RawStep()
         while env.agents:
             agent = env.agent_selection
             observation, reward, terminated, truncated, info = env.last()
             if not (terminated or truncated):
                 self._finished.discard(agent)
-                news.rewards.append((agent, reward))
-                news.waiting[agent] = View(observation, info)
+                raw.rewards.append((agent, reward))
+                raw.waiting[agent] = AgentView(observation, info)
                 break
             if agent in self._finished:
                 if self._finished.issuperset(env.agents):
                     break
                 raise BadValue(f"{agent} has finished, but gets turn after turn; have step call _was_dead_step(action)")
             self._finished.add(agent)
-            news.rewards.append((agent, reward))
-            news.gone[agent] = View(observation, info, bool(terminated))
+            raw.rewards.append((agent, reward))
+            raw.gone[agent] = AgentView(observation, info, bool(terminated))
             env.step(None)
-        return news
+        return raw
 
 
 def _dicts(result: object, method: str, names: tuple[str, ...]) -> tuple[Any, ...]:
@@ -113,10 +114,10 @@ def _dicts(result: object, method: str, names: tuple[str, ...]) -> tuple[Any, ..
     return result
 
 
-def _view(agent: Hashable, observations: Mapping[Hashable, Nest], infos: Mapping[Hashable, Any]) -> View:
+def _view(agent: Hashable, observations: Mapping[Hashable, Nest], infos: Mapping[Hashable, Any]) -> AgentView:
     if agent not in observations:
         raise BadValue(f"{agent} is in `agents`, but has no observation")
-    return View(observations[agent], infos.get(agent))
+    return AgentView(observations[agent], infos.get(agent))
 
 
 def has_several_agents(env: object) -> bool:
@@ -131,3 +132,27 @@ def as_game(env: Any) -> Game:
             "AECEnv, with the methods observation_space(agent) and action_space(agent)."
         )
     return TurnBasedGame(env) if hasattr(env, "last") else ParallelGame(env)
+
+
+@dataclass(frozen=True)
+class RegisteredGame:
+    kind: Literal["parallel", "aec"]
+    id: str
+
+    def __call__(self, **kwargs: Any) -> Any:
+        import pettingzoo
+
+        return pettingzoo.make(self.kind, self.id, **kwargs)
+
+
+def find_game(env_id: str) -> RegisteredGame | None:
+    """The parallel form if there is one, since that takes fewer calls."""
+    try:
+        from pettingzoo import spec
+    except ImportError:
+        return None
+    for game in (RegisteredGame("parallel", env_id), RegisteredGame("aec", env_id)):
+        with contextlib.suppress(Exception):
+            spec(game.kind, env_id)
+            return game
+    return None

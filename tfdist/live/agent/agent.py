@@ -21,9 +21,9 @@ from gymnasium.spaces import Space
 from tfdist.cluster.processes.resources import free_memory
 from tfdist.cluster.wire.client import Client
 from tfdist.cluster.wire.credentials import Credentials
-from tfdist.config.addresses import read_address
 from tfdist.config.loading import Source, load_config
 from tfdist.config.schema import Config
+from tfdist.config.values import read_address
 from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Nest
 from tfdist.core.spaces import LARGEST_FLOAT32, Spaces
@@ -106,7 +106,7 @@ class Agent:
         config = load_config(
             {"observation_space": observation_space, "action_space": action_space, "security": security}
         )
-        self._spaces = spaces = Spaces.live(config)
+        self._spaces = spaces = Spaces.live(config.observation_space, config.action_space)
         if not (record is None or (isinstance(record, str | os.PathLike) and os.fspath(record))):
             raise ConfigError(f"record: expected the path of a folder, but got {record!r:.100}")
         if record_bytes is not None and record is None:

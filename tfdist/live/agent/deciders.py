@@ -19,15 +19,14 @@ from tfdist.core.errors import ConfigError, TfdistError
 from tfdist.core.experience import Nest
 from tfdist.core.gate_state import FALLBACK
 from tfdist.core.key_order import Reordering, fits_in_any_order
-from tfdist.core.shutdown import holding_exit
 from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import Spaces
+from tfdist.core.threads import holding_exit
 from tfdist.live.agent.problems import Problems
 from tfdist.live.gate.messages import LEARNER, TrafficPlan
 from tfdist.live.gate.routing import Router, Streak
-from tfdist.policy.engines import Runner
-from tfdist.policy.program import Program
-from tfdist.sampling.recording import Decisions
+from tfdist.policy.engines import Decisions, Runner
+from tfdist.policy.program import Program, Programs
 from tfdist.store.checkpoints import Checkpoint, Damaged
 from tfdist.store.files import explaining
 
@@ -288,7 +287,7 @@ class PolicyCache:
                 if not served:
                     _withdraw(self._path)
                     return
-            Checkpoint(served.program, served.snapshot, about).write(self._path)
+            Checkpoint(Programs.of_one(served.program), served.snapshot, about).write(self._path)
         except TfdistError as error:
             self._problems.report(str(error))
 

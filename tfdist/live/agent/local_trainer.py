@@ -17,8 +17,9 @@ from tfdist.config.schema import Config
 from tfdist.config.sections import ClusterSettings
 from tfdist.core.errors import ConfigError
 from tfdist.core.spaces import Spaces
+from tfdist.training.learner import check_algorithm
 from tfdist.training.loop import run_training
-from tfdist.training.setup import check_algorithm, with_training_defaults
+from tfdist.training.setup import with_training_defaults
 
 _SAVING_SECONDS = 60
 
@@ -27,7 +28,7 @@ def local_config(config: Config, has_fallback: bool) -> Config:
     """Checks a local trainer's settings, and gives it a fixed address, which it keeps when it is restarted."""
     if config.env is not None:
         raise ConfigError("an agent has no env; give observation_space and action_space instead")
-    if config.source == "data":
+    if config.algorithm.is_offline:
         raise ConfigError(
             f"algorithm: {config.algorithm.name} learns from data alone. Train it first, with tfdist.train, and "
             "give the agent that run as warm_start."
@@ -36,7 +37,7 @@ def local_config(config: Config, has_fallback: bool) -> Config:
     if not (has_fallback or config.deployment or config.data):  # there will be no gate, so the usual default holds
         update["algorithm"] = config.algorithm
     config = with_training_defaults(config.model_copy(update=update))
-    check_algorithm(config, Spaces.live(config))
+    check_algorithm(config, Spaces.live(config.observation_space, config.action_space))
     if not config.directory:
         raise ConfigError(
             'directory: Agent.local needs one, such as directory="runs/my-service". Without it, each restart of the '

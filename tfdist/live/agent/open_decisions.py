@@ -276,6 +276,3 @@ class OpenDecisions:
             self._finish(entry)
         if self.latest.get(entry.stream) is entry:
             del self.latest[entry.stream]
-
-
-Counts = DecisionCounts  # MOVED

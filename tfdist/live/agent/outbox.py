@@ -11,11 +11,11 @@ import numpy as np
 
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.codec import decode_unrolls, encode_unrolls
+from tfdist.core.chunk import Unrolls
 from tfdist.core.experience import NOT_SAMPLED
 from tfdist.core.key_order import Reordering
 from tfdist.core.spaces import ArraySpec, Spaces
 from tfdist.live.agent.open_decisions import DecisionCounts, OpenDecision
-from tfdist.sampling.unrolls import Unrolls
 
 
 @dataclass(slots=True)

@@ -20,18 +20,16 @@ import filelock
 import numpy as np
 from gymnasium.spaces import Box
 
-from tfdist.core.errors import ConfigError, TfdistError
-from tfdist.core.extras import import_extra
+from tfdist.core.errors import ConfigError, TfdistError, import_extra
 from tfdist.core.formats import RECORD_FORMAT
-from tfdist.core.shutdown import holding_exit
-from tfdist.core.spaces import Leaf, Spaces
+from tfdist.core.spaces import Leaf, Spaces, tensor_names
+from tfdist.core.threads import holding_exit
 from tfdist.live.agent.journal import DecisionJournal, exact_specs
 from tfdist.live.agent.open_decisions import OpenDecision, OpenDecisions
 from tfdist.live.agent.outbox import join_rows
 from tfdist.live.agent.problems import Problems
 from tfdist.offline.parquet_table import FORMAT_KEY, SPACES_KEY
 from tfdist.offline.seal import sealed
-from tfdist.policy.signature import tensor_names
 from tfdist.store.files import WriteError, explaining, make_folder, open_private, replacing, set_aside
 
 _WRITING_SECONDS = 0.5

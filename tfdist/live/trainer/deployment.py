@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 
 from tfdist.config.data import DeploymentSettings
 from tfdist.core.errors import TfdistError
+from tfdist.core.gate_state import FALLBACK
 from tfdist.core.snapshot import Snapshot
-from tfdist.live.gate.blocks import BlockMerger
-from tfdist.live.gate.files import GateFiles, StoredGate
-from tfdist.live.gate.gate import Gate, Verdict
-from tfdist.live.gate.pins import Pins
-from tfdist.live.gate.plan import FALLBACK, LEARNER, Comparison, Plan
+from tfdist.live.gate.gate import BlockMerger, Gate, Verdict
+from tfdist.live.gate.messages import LEARNER, Comparison, TrafficPlan
+from tfdist.store.served import GateFiles, Pins, StoredGate
 
 _SAVING_SECONDS = 5.0
 
@@ -25,7 +24,7 @@ class Serving(NamedTuple):
     """Who decides for one agent, and the snapshots that the agent needs for that."""
 
     mode: str
-    plan: Plan
+    plan: TrafficPlan
     frozen: Sequence[Snapshot] = ()
     learner: Snapshot | None = None
     promoted_version: int | None = None
@@ -88,16 +87,16 @@ class Deployment:
 
     def _directly(self, has_fallback: bool) -> Serving:
         if self.pins.is_damaged:  # an agent with no fallback keeps the policy that it holds
-            return Serving("direct", Plan(incumbent=FALLBACK if has_fallback else LEARNER))
-        return Serving("direct", Plan(incumbent=LEARNER), learner=self.pins.served)
+            return Serving("direct", TrafficPlan(incumbent=FALLBACK if has_fallback else LEARNER))
+        return Serving("direct", TrafficPlan(incumbent=LEARNER), learner=self.pins.served)
 
-    def _held_plan(self) -> Plan | None:
+    def _held_plan(self) -> TrafficPlan | None:
         """Returns the plan that a pin or the shadow mode fixes, or None if it is up to the gate."""
         if pinned := self.pins.pinned:
-            return Plan(incumbent=pinned.name)
-        return Plan(incumbent=FALLBACK) if self.pins_fallback or self.mode == "shadow" else None
+            return TrafficPlan(incumbent=pinned.name)
+        return TrafficPlan(incumbent=FALLBACK) if self.pins_fallback or self.mode == "shadow" else None
 
-    def _follow_gate(self, comparisons: list[Comparison]) -> Plan:
+    def _follow_gate(self, comparisons: list[Comparison]) -> TrafficPlan:
         verdicts = [self._announce(self._gate.judge(comparison)) for comparison in comparisons]
         is_due = comparisons and time.monotonic() - self._saved_at > _SAVING_SECONDS
         if self._nominate() or any(verdicts) or is_due:
@@ -121,6 +120,10 @@ class Deployment:
                 f"The gate has promoted version {self._promoted_version}: over {evidence.count:,} comparisons, its "
                 f"reward was {evidence.total / evidence.count:.3g} above the incumbent's."
             )
+        elif verdict == "rejected":
+            assert state.last_candidate
+            version = self._snapshots[state.last_candidate].version
+            self._log.debug(f"The gate has dropped version {version}: {self._gate.describe_rejection()}.")
         elif verdict == "withdrawn":
             self._log.warning("the gate has withdrawn the promoted policy, which has turned worse than the fallback.")
         elif verdict == "withdrawn in long runs":

@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
+
+import numpy as np
+from google.protobuf.message import DecodeError
 
 from tfdist.cluster.control.coordinator import Coordinator
 from tfdist.cluster.control.members import Member
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import BadReport, Refused
+from tfdist.cluster.wire.codec import decode_unrolls
 from tfdist.cluster.wire.transfer import Assembler, next_piece
 from tfdist.core.errors import TfdistError
-from tfdist.live.gate.messages import decode_comparison, encode_plan
-from tfdist.live.gate.plan import FALLBACK, LEARNER
+from tfdist.core.events import Episode
+from tfdist.core.experience import NOT_SAMPLED, Experience
+from tfdist.core.gate_state import FALLBACK
+from tfdist.core.spaces import Spaces
+from tfdist.live.gate.messages import LEARNER, decode_comparison, describe_pin, encode_plan
 from tfdist.live.trainer.deployment import Deployment, Serving
-from tfdist.live.trainer.inbox import Inbox
-from tfdist.live.trainer.packets import decode_packet
-from tfdist.live.trainer.transition_queue import Transitions
+from tfdist.live.trainer.inbox import AgentInbox, Transitions
 from tfdist.policy.program import Program
-from tfdist.reporting.pins import describe_pin
 
 _LAST_RECEIPTS_SECONDS = 1.0
 
@@ -48,7 +53,7 @@ class AgentService:
         coordinator: Coordinator,
         program: Program,
         trainer: pb.Trainer,
-        inbox: Inbox,
+        inbox: AgentInbox,
         deployment: Deployment,
         run_id: str | None,
         log: logging.Logger,
@@ -157,3 +162,21 @@ class AgentService:
                 if not any(link.awaits_receipt for link in self._links.values()):
                     return
             time.sleep(0.02)
+
+
+def decode_packet(data: bytes, spaces: Spaces, session: str) -> tuple[Experience, list[Episode]]:
+    """Returns a packet's transitions as one column, and the episodes that they complete. Raises `BadReport`.
+
+    An action that another `session` of the chief sampled counts as not sampled, since its version means nothing here.
+    """
+    try:
+        packet = pb.Packet.FromString(data)
+    except DecodeError as error:
+        raise BadReport(f"a packet cannot be read: {error}") from None
+    returns, lengths = packet.episode_returns, packet.episode_lengths
+    if len(returns) != len(lengths) or not all(map(math.isfinite, returns)):
+        raise BadReport("the returns of a packet's episodes are not finite, or lack their lengths")
+    experience = decode_unrolls(packet.transitions, spaces, 0, None, [0]).experience(spaces)
+    if packet.session != session:
+        experience = replace(experience, policy_versions=np.full_like(experience.policy_versions, NOT_SAMPLED))
+    return experience, [Episode(total, length, 0) for total, length in zip(returns, lengths, strict=True)]

@@ -3,116 +3,94 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import time
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 from gymnasium.spaces import Box, Discrete
 
-from tfdist.cluster.control.plan import RunPlan
-from tfdist.cluster.control.service import ChiefService
-from tfdist.cluster.control.work import Batch, BatchRequest
+from tfdist.cluster.control.coordinator import WhileWaiting
+from tfdist.cluster.source import RunStart, Source
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.config.algorithms import BUILT_IN, LIVE_DQN, ReplaySettings, read_algorithm
 from tfdist.config.data import DeploymentSettings
-from tfdist.config.schema import Config
+from tfdist.config.schema import Config, first_conflict
 from tfdist.config.sections import ModelSettings
-from tfdist.config.sources import check_source
+from tfdist.core.env_spaces import EnvSpaces
 from tfdist.core.errors import ConfigError
+from tfdist.core.formats import ONLY_POLICY
 from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import Spaces
-from tfdist.envs.multiagent.roster import AnySpaces
-from tfdist.envs.pool import EnvState
-from tfdist.live.gate.files import GateFiles
-from tfdist.live.gate.pins import Pins
 from tfdist.live.trainer.deployment import Deployment
-from tfdist.live.trainer.drops import DropWatch
-from tfdist.live.trainer.inbox import Inbox
+from tfdist.live.trainer.inbox import AgentInbox
 from tfdist.live.trainer.service import AgentService
 from tfdist.policy.program import Program
+from tfdist.sampling.batches import Batch, BatchRequest
 from tfdist.store import arrays
 from tfdist.store.finding import find_policy
-from tfdist.training.sources import FirstPolicy, WhileWaiting
+from tfdist.store.served import GateFiles, Pins
 
 
-class AgentSource:
-    job: ClassVar[str] = "agent"
-    has_envs: ClassVar[bool] = False
+class AgentSource(Source):
+    """Gives batches of the decisions that live agents send, and serves those agents their policies."""
 
-    def __init__(self, plan: RunPlan, service: ChiefService, log: logging.Logger) -> None:
-        self._config = plan.config
-        self._service = service
-        self._coordinator = service.coordinator
-        self._log = log
-        self._agents: AgentService | None = None
-        self._drops = DropWatch()
-        self._steps = 0
+    _agents: AgentService | None = None
 
     @staticmethod
-    def with_training_defaults(config: Config) -> Config:
+    def with_defaults(config: Config) -> Config:
         """Live agents train until they are stopped, so `steps` has no default."""
         if "algorithm" not in config.model_fields_set:
             config = config.model_copy(update={"algorithm": read_algorithm(_default_algorithm(config))})
-            try:
-                check_source(config)
-            except ValueError as error:
-                raise ConfigError(str(error)) from None
+            if conflict := first_conflict(config):
+                raise ConfigError(conflict)
         algorithm = config.algorithm
         if algorithm.name != "dqn":
             return config
         defaults = {key: value for key, value in LIVE_DQN.items() if key not in algorithm.model_fields_set}
         return config.model_copy(update={"algorithm": algorithm.model_copy(update=defaults)})
 
-    def describe(self) -> str:
-        return ""
+    def spaces(
+        self, env_spaces: Callable[[], EnvSpaces], stored: EnvSpaces | None, while_waiting: WhileWaiting
+    ) -> EnvSpaces:
+        return EnvSpaces.of_one(Spaces.live(self._config.observation_space, self._config.action_space))
 
-    def spaces(self, while_waiting: WhileWaiting, stored: AnySpaces | None) -> Spaces:
-        return Spaces.live(self._config)
-
-    def open(self, policy: FirstPolicy) -> Inbox:
-        assert isinstance(policy.program, Program)
-        stored = policy.resumed.about.get("source", {}) if policy.resumed else {}
+    def start(self, run: RunStart) -> None:
+        self._coordinator = run.coordinator
+        self._drops = DropWatch()
+        program = run.programs.by_policy[ONLY_POLICY]
+        stored = run.resumed.about.get("source", {}) if run.resumed else {}
         settings = self._config.deployment
-        if policy.resumed and not settings and stored.get("is_direct", True):  # direct was the default until 0.3
+        if run.resumed and not settings and stored.get("is_direct", True):  # direct was the default until 0.3
             self._log.info("This run was stored as direct, and stays so. For a gate, set deployment=gated.")
             settings = DeploymentSettings(mode="direct")
-        self._steps = policy.steps
-        deployment = self._open_deployment(policy, policy.program, settings)
-        deployment.is_trained = policy.is_trained or stored.get("is_trained", False) or self._has_learned
-        inbox = self._open_inbox(policy, policy.program.spaces)
+        self._steps = run.steps
+        deployment = self._open_deployment(run, program, settings)
+        deployment.is_trained = run.is_trained or stored.get("is_trained", False) or self._has_learned
+        self.inbox = inbox = self._open_inbox(run, program.spaces)
         trainer = pb.Trainer(
-            network_revision=policy.network_revision,
-            on_policy=policy.on_policy,
+            network_revision=run.network_revision,
+            on_policy=run.on_policy,
             is_direct=settings is not None and settings.mode == "direct",
         )
-        run_id = str(policy.store.about["run_id"]) if policy.store else None
-        self._agents = AgentService(self._coordinator, policy.program, trainer, inbox, deployment, run_id, self._log)
-        self._service.offer_program(policy.program, self._agents)
-        return inbox
+        run_id = str(run.store.about["run_id"]) if run.store else None
+        self._agents = AgentService(self._coordinator, program, trainer, inbox, deployment, run_id, self._log)
+        self._coordinator.serve_agents(self._agents)
 
-    def _open_deployment(
-        self, policy: FirstPolicy, program: Program, settings: DeploymentSettings | None
-    ) -> Deployment:
-        folder, about = (policy.store.checkpoints, policy.store.about) if policy.store else (None, {})
-        pins = Pins(program, policy.snapshot, folder, about, self._log.warning)
-        files = GateFiles(folder, program, about, policy.snapshot.version) if folder else None
-        return Deployment(settings, pins, policy.on_policy, files, self._log)
+    def _open_deployment(self, run: RunStart, program: Program, settings: DeploymentSettings | None) -> Deployment:
+        folder, about = (run.store.checkpoints, run.store.about) if run.store else (None, {})
+        pins = Pins(program, run.snapshot, folder, about, self._log.warning)
+        files = GateFiles(folder, program, about, run.snapshot.version) if folder else None
+        return Deployment(settings, pins, run.on_policy, files, self._log)
 
-    def _open_inbox(self, policy: FirstPolicy, spaces: Spaces) -> Inbox:
-        is_stored = policy.store is not None
-        inbox = Inbox(spaces, self._config.policy_lag, policy.on_policy, is_stored, self._coordinator.locked())
-        if resumed := policy.resumed:
+    def _open_inbox(self, run: RunStart, spaces: Spaces) -> AgentInbox:
+        is_stored = run.store is not None
+        inbox = AgentInbox(spaces, self._config.policy_lag, run.on_policy, is_stored, self._coordinator.locked())
+        if resumed := run.resumed:
             numbers = resumed.about.get("source", {}).get("sequences", {})  # all that release 0.2 kept
             about = resumed.about.get("inbox", {"senders": {sender: [taken, 0] for sender, taken in numbers.items()}})
             inbox.restore(about, arrays.under(resumed.state, "inbox/"))
         return inbox
-
-    def set_env(self, attributes: EnvState) -> None:
-        raise ConfigError("set_env: this run learns from live agents, so it has no training env; change the service")
-
-    def env_state(self, only_tried: bool = False) -> EnvState:
-        return {}
 
     def state(self) -> dict[str, Any]:
         assert self._agents
@@ -120,7 +98,7 @@ class AgentSource:
         is_direct_unasked = self._agents.trainer.is_direct and not self._config.deployment
         return {"is_direct": is_direct_unasked, "is_trained": deployment.is_trained, "gate": deployment.counters()}
 
-    def published(self, snapshot: Snapshot) -> None:
+    def publish(self, snapshot: Snapshot) -> None:
         assert self._agents
         self._agents.deployment.pins.published(snapshot)
         self._agents.deployment.is_trained |= self._has_learned
@@ -130,8 +108,7 @@ class AgentSource:
         return self._steps > (0 if self._config.data else getattr(self._config.algorithm, "learning_starts", 0))
 
     def next_batch(self, request: BatchRequest, batches_left: int | None, while_waiting: WhileWaiting) -> Batch:
-        if request.lock_step or not request.unroll_steps:
-            raise ConfigError("this Chief has no env, so it has only what live agents send; use batches()")
+        assert request.unroll_steps
         assert self._agents
         inbox, deployment = self._agents.inbox, self._agents.deployment
 
@@ -146,23 +123,18 @@ class AgentSource:
         self._steps += batch.steps
         return batch
 
-    def stop(self) -> None:
-        """Agents are served until the cluster closes."""
-
     def close(self) -> None:
         if self._agents:
             self._agents.deployment.close()
             self._agents.wait_for_last_receipts()
 
     def status(self, status: dict[str, Any]) -> dict[str, Any]:
-        changes: dict[str, Any] = {"sampled_steps": 0}
-        if status["bottleneck"] == "envs":
-            changes["bottleneck"] = "agents"
         if not self._agents:
-            return changes
+            return {}
         inbox = self._agents.inbox
-        changes |= self._agents.deployment.status()
+        changes = self._agents.deployment.status()
         changes["sampled_steps"] = inbox.queue.rows
+        changes["mean_reward"] = inbox.mean_reward
         changes["dropped_steps"] = status["dropped_steps"] + inbox.uncounted_drops
         if not status["waiting_for"] and not any(task["job"] == "agent" for task in status["tasks"]):
             changes["waiting_for"] = "agents"
@@ -183,7 +155,51 @@ def _default_algorithm(config: Config) -> str:
             kind, _ = BUILT_IN.get(about.get("identity", {}).get("algorithm"), BUILT_IN["ppo"])
             if not kind.is_offline:
                 return about["identity"]["algorithm"] if issubclass(kind, ReplaySettings) else "ppo"
-    actions = Spaces.live(config).action
+    actions = Spaces.live(config.observation_space, config.action_space).action
     if isinstance(actions.space, Discrete):
         return "dqn"
     return "sac" if all(isinstance(leaf.space, Box) and leaf.space.is_bounded() for leaf in actions.leaves) else "ppo"
+
+
+_UNSAMPLED_SECONDS = 10.0
+
+
+class DropWatch:
+    """A plain state machine: time is passed in. Each warning is given once."""
+
+    def __init__(self) -> None:
+        self._progress = 0
+        self._unsampled = 0
+        self._unsampled_since: float | None = None
+        self._warned_of: set[str] = set()
+
+    def look(self, dropped: Mapping[Any, int], progress: int, deployment: str, now: float) -> str | None:
+        """`dropped` counts the decisions by their reason. `progress` rises with each usable one."""
+        warnings = {}
+        if dropped.get("behind"):
+            warnings["behind"] = (
+                f"the trainer is slower than its agents, and has dropped {dropped['behind']:,} decisions. It goes on "
+                "dropping the oldest, since this algorithm needs recent ones. dqn, sac and crossq drop none."
+            )
+        if dropped.get("stale"):
+            warnings["stale"] = f"{dropped['stale']:,} decisions were dropped as too old; raise max_policy_lag."
+        if self._has_had_only_unsampled(dropped.get("unsampled", 0), progress, now) and deployment == "direct":
+            warnings["unsampled"] = (
+                f"for {_UNSAMPLED_SECONDS:.0f} s no agent has sent an action that the policy sampled, and this "
+                "algorithm learns from no other. Set explore=True on the agents, or use dqn or sac."
+            )
+        for reason in warnings.keys() - self._warned_of:
+            self._warned_of.add(reason)
+            return warnings[reason]
+        return None
+
+    def _has_had_only_unsampled(self, unsampled: int, progress: int, now: float) -> bool:
+        """A short spell is usual, since an agent that has just joined sends its fallback's backlog."""
+        has_more = unsampled > self._unsampled
+        if progress != self._progress:
+            self._unsampled_since = None
+        elif has_more and self._unsampled_since is None:
+            self._unsampled_since = now
+        self._progress = progress
+        self._unsampled = unsampled
+        return has_more and self._unsampled_since is not None and now - self._unsampled_since >= _UNSAMPLED_SECONDS

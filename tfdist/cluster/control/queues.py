@@ -1,0 +1,270 @@
+"""The three queues from which lanes get work: rounds, a stream, and evaluations. They are plain state machines."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import NamedTuple, Protocol
+
+from tfdist.core.chunk import Chunk
+from tfdist.core.snapshot import Snapshot
+from tfdist.envs.pool import EnvState
+from tfdist.sampling.batches import BatchRequest
+from tfdist.sampling.evaluation import EvaluationProgress, Played
+from tfdist.sampling.sampler import EpisodeRequest
+
+MAX_QUEUED_BYTES = 2**30
+
+
+class Work(NamedTuple):
+    """One lane's part of a batch."""
+
+    envs: Sequence[int] = ()
+    """The envs to step, as rising positions among the lane's envs."""
+    columns: Sequence[int] = ()
+    """The column of the batch that each of the envs fills, if that is fixed in advance."""
+
+
+class Conditions(NamedTuple):
+    """The values, other than the weights, that may change from one batch to the next."""
+
+    env_state: EnvState
+    arguments: Sequence[float] = ()
+    opponents: Sequence[Snapshot] = ()
+
+
+class Delivery(NamedTuple):
+    """The chunks that make one batch."""
+
+    chunks: Sequence[Chunk]
+    places: Sequence[int] = ()
+    """The batch's column for each column of the chunks, unless those keep their order."""
+    dropped: Sequence[Chunk] = ()
+
+
+class WorkQueue(Protocol):
+    """Keeps track of the work that lanes have taken from it."""
+
+    @property
+    def is_ready(self) -> bool:
+        """True if the learner has something to take from this queue."""
+
+    def complete(self, work: Work, chunk: Chunk) -> None: ...
+
+    def release(self, work: Work, has_crashed: bool) -> None:
+        """Takes back the work of a lane that was lost. `has_crashed` is false if only the lane's host has gone."""
+
+
+class ReadyEnv(NamedTuple):
+    env_index: int
+    lane: Hashable
+    position: int
+    """The env's position among the envs of its lane."""
+
+
+class Round:
+    """One batch whose columns are given to envs in advance, so that it does not depend on which worker is quickest."""
+
+    def __init__(self, request: BatchRequest, conditions: Conditions, version: int | None = None) -> None:
+        """Exactly `version` samples the batch, or with None, the newest version."""
+        self.request = request
+        self.conditions = conditions
+        self.version = version
+        self.unassigned = list(range(request.size))
+        self._waiting: dict[Hashable, list[tuple[int, int]]] = {}  # each lane's (column, position), not yet started
+        self._done: list[tuple[Work, Chunk]] = []
+        self._missing = request.size
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._waiting)
+
+    @property
+    def is_ready(self) -> bool:
+        return self._missing <= 0
+
+    @property
+    def sampled_steps(self) -> int:
+        return sum(chunk.steps for _, chunk in self._done)
+
+    def assign(self, envs: Sequence[ReadyEnv], turn: int) -> int:
+        """Gives the unassigned columns to `envs`, which take turns from `envs[turn]` on. Returns the next turn.
+
+        The columns go in order of env index, so the batch is the same however the envs are spread over lanes.
+        """
+        columns = sorted(self.unassigned)
+        self.unassigned = []
+        chosen = []
+        repeats = Counter[int]()
+        for position in range(turn, turn + len(columns)):
+            env = envs[position % len(envs)]
+            chosen.append((repeats[env.env_index], env.env_index, env))
+            repeats[env.env_index] += 1
+        for column, (_, _, env) in zip(columns, sorted(chosen, key=lambda choice: choice[:2]), strict=True):
+            self._waiting.setdefault(env.lane, []).append((column, env.position))
+        return (turn + len(columns)) % len(envs)
+
+    def has_work_for(self, lane: Hashable) -> bool:
+        return lane in self._waiting
+
+    def start(self, lane: Hashable) -> Work:
+        """Hands out the next column of each of the lane's envs that has one."""
+        first: dict[int, int] = {}
+        later = []
+        for column, position in self._waiting.pop(lane):
+            if first.setdefault(position, column) != column:
+                later.append((column, position))
+        if later:
+            self._waiting[lane] = later
+        return Work(sorted(first), [first[position] for position in sorted(first)])
+
+    def complete(self, work: Work, chunk: Chunk) -> None:
+        self._done.append((work, chunk))
+        self._missing -= chunk.columns
+
+    def release(self, work: Work, has_crashed: bool) -> None:
+        self.unassigned += work.columns
+
+    def release_waiting(self, lane: Hashable) -> None:
+        """Takes back the columns that a lost lane had not started."""
+        self.unassigned += [column for column, _ in self._waiting.pop(lane, ())]
+
+    def take(self) -> Delivery | None:
+        if not self.is_ready:
+            return None
+        done = sorted(self._done, key=lambda pair: min(pair[0].columns))
+        return Delivery([chunk for _, chunk in done], [column for work, _ in done for column in work.columns])
+
+
+class Stream:
+    """Batches that are filled first come, first served. Workers run ahead by as much as the learner can still use."""
+
+    version = None
+
+    def __init__(
+        self, request: BatchRequest, conditions: Callable[[], Conditions], lag: int, column_bytes: int = 1
+    ) -> None:
+        self.request = request
+        self.learner_is_waiting = True
+        self._conditions = conditions
+        self._lag = lag
+        self._column_bytes = column_bytes
+        self._batch_size = 1 if request.each_report else request.size
+        self._queue: deque[Chunk] = deque()
+        self._dropped: list[Chunk] = []
+        self._queued_columns = 0
+        self._started_columns = 0
+
+    @property
+    def conditions(self) -> Conditions:
+        return self._conditions()
+
+    @property
+    def has_work(self) -> bool:
+        size = self.request.size
+        promised = self._queued_columns + self._started_columns
+        would_go_stale = self.request.each_report and self._queued_columns
+        has_room = promised < size * self._lag and not would_go_stale
+        # While the learner waits, work that a slow worker has in hand must not keep a quick one idle.
+        is_wanted = has_room or (self.learner_is_waiting and not self.is_ready)
+        return is_wanted and (promised - size) * self._column_bytes < MAX_QUEUED_BYTES
+
+    @property
+    def is_ready(self) -> bool:
+        return self._queued_columns >= self._batch_size
+
+    @property
+    def sampled_steps(self) -> int:
+        return self._queued_columns * (self.request.unroll_steps or 0)
+
+    def start(self, envs: int, first: int) -> Work:
+        """Hands out work for a lane that has `envs` envs, from its env `first` on."""
+        count = min(envs, self.request.size)
+        self._started_columns += count
+        return Work(sorted((first + env) % envs for env in range(count)))
+
+    def complete(self, work: Work, chunk: Chunk) -> None:
+        self._started_columns -= len(work.envs)
+        self._queue.append(chunk)
+        self._queued_columns += chunk.columns
+
+    def release(self, work: Work, has_crashed: bool) -> None:
+        self._started_columns -= len(work.envs)
+
+    def take(self, version: int) -> Delivery | None:
+        """Removes the next batch for a learner that is at `version`, if a whole batch is there."""
+        if self.request.drops_stale:
+            self._drop_older_than(version - self._lag)
+        self.learner_is_waiting = not self.is_ready
+        if self.learner_is_waiting:
+            return None
+        chunks = []
+        missing = self._batch_size
+        while missing > 0:
+            chunk = self._queue.popleft()
+            if chunk.columns > missing and not self.request.function:  # a gradient cannot be split
+                chunk, rest = chunk.split(missing)
+                self._queue.appendleft(rest)
+            chunks.append(chunk)
+            self._queued_columns -= chunk.columns
+            missing -= chunk.columns
+        dropped = self._dropped
+        self._dropped = []
+        return Delivery(chunks, dropped=dropped)
+
+    def _drop_older_than(self, version: int) -> None:
+        stale = [chunk for chunk in self._queue if chunk.version < version]
+        if stale:
+            self._queue = deque(chunk for chunk in self._queue if chunk.version >= version)
+        for chunk in stale:
+            self._queued_columns -= chunk.columns
+            self._dropped.append(replace(chunk, unrolls=[], outputs=()))
+
+
+class EvaluationQueue:
+    """Holds the episodes that wait for an evaluator. It takes one request at a time, since the next depends on it."""
+
+    def __init__(self) -> None:
+        self._progress: EvaluationProgress | None = None
+        self._is_running = False
+        self._result: Played | None = None
+
+    def add(self, request: EpisodeRequest) -> None:
+        self._progress = EvaluationProgress(request)
+
+    @property
+    def is_empty(self) -> bool:
+        return self._progress is None
+
+    @property
+    def has_work(self) -> bool:
+        return self._progress is not None and not self._is_running
+
+    @property
+    def is_ready(self) -> bool:
+        return self._result is not None
+
+    def start(self) -> EpisodeRequest:
+        assert self._progress
+        self._is_running = True
+        return self._progress.next_request()
+
+    def complete(self, work: Work, chunk: Chunk) -> None:
+        assert self._progress
+        self._is_running = False
+        self._progress.add(Played.of(chunk))
+        if self._progress.is_done:
+            self._result = self._progress.played
+            self._progress = None
+
+    def release(self, work: Work, has_crashed: bool) -> None:
+        assert self._progress
+        self._is_running = False
+        if has_crashed:
+            self._progress.note_crash()
+
+    def take(self) -> Played | None:
+        result = self._result
+        self._result = None
+        return result

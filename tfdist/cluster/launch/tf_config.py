@@ -1,1 +1,0 @@
-from tfdist.cluster.launch.role import find_role as find_role  # MOVED

@@ -1,2 +1,0 @@
-from tfdist.cluster.ps.variables import PsConnector as PsConnector  # MOVED
-from tfdist.cluster.ps.variables import ServiceVariables as ServiceVariables  # MOVED

@@ -1,0 +1,180 @@
+"""The compact form in which steps travel from a sampler to the batch builder."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from tfdist.core.events import Episode
+from tfdist.core.experience import Experience
+from tfdist.core.formats import ONLY_POLICY
+from tfdist.core.spaces import Spaces
+
+PER_STEP = ("rewards", "terminated", "truncated", "log_probs", "policy_versions", "discounts")
+"""The names of the fields of `Unrolls` that hold one number for each step."""
+
+UnrollKind = Literal["unrolls", "episode", "relabelled", "track"]
+"""The four kinds of `Unrolls`: a fixed number of steps of several envs, one whole episode, copies of episodes with
+other goals for hindsight, and the steps of one agent in an env with several."""
+
+
+class Track(NamedTuple):
+    """Says where the steps of one agent belong. When an agent leaves, the next agent of its policy takes its track."""
+
+    number: int
+    """The track's number among the tracks of the same env and policy."""
+    first_step: int
+    """The number of steps that this track has delivered before. With 0, the track starts afresh."""
+    states: np.ndarray | None
+    """A recurrent policy's state before each step, as `[T, S]`."""
+
+
+@dataclass(frozen=True)
+class Unrolls:
+    """T consecutive steps of one policy in each of B envs. Each observation is held only once."""
+
+    frames: list[np.ndarray]  # [T + 1, B, ...]; after an episode ends, the first frame of the next
+    finals: list[np.ndarray]  # [episodes ended, ...], in the row-major order of their ends
+    actions: list[np.ndarray]  # [T, B, ...]
+    rewards: np.ndarray  # [T, B], as are the next five
+    terminated: np.ndarray
+    truncated: np.ndarray
+    log_probs: np.ndarray
+    policy_versions: np.ndarray
+    discounts: np.ndarray
+    initial_state: np.ndarray | None  # [B, S]
+    env_indices: np.ndarray  # [B]
+    policy: str = ONLY_POLICY
+    kind: UnrollKind = "unrolls"
+    first_column: int = 0
+    """The column of the chunk at which these B columns begin."""
+    track: Track | None = None
+
+    @classmethod
+    def blank(cls, spaces: Spaces, state_size: int, steps: int, env_indices: Sequence[int], version: int) -> Unrolls:
+        shape = (steps, len(env_indices))
+        return cls(
+            frames=[spec.zeros(steps + 1, shape[1]) for spec in spaces.frame_specs],
+            finals=[spec.zeros(0) for spec in spaces.frame_specs],
+            actions=[spec.zeros(*shape) for spec in spaces.action_specs],
+            rewards=np.zeros(shape, np.float32),
+            terminated=np.zeros(shape, bool),
+            truncated=np.zeros(shape, bool),
+            log_probs=np.zeros(shape, np.float32),
+            policy_versions=np.full(shape, version, np.int64),
+            discounts=np.ones(shape, np.float32),
+            initial_state=np.zeros((shape[1], state_size), np.float32) if state_size else None,
+            env_indices=np.array(env_indices, np.int64),
+        )
+
+    def within(self, start: int, stop: int) -> Unrolls | None:
+        """Returns a view of the steps in the chunk's columns from `start` up to `stop`, or None if there are none."""
+        columns = slice(max(start - self.first_column, 0), min(stop - self.first_column, len(self.env_indices)))
+        if columns.start >= columns.stop:
+            return None
+        _, ended_columns = np.nonzero(self.terminated | self.truncated)
+        is_kept = (columns.start <= ended_columns) & (ended_columns < columns.stop)
+        return replace(
+            self,
+            frames=[array[:, columns] for array in self.frames],
+            finals=[array[is_kept] for array in self.finals],
+            actions=[array[:, columns] for array in self.actions],
+            initial_state=None if self.initial_state is None else self.initial_state[columns],
+            env_indices=self.env_indices[columns],
+            first_column=max(self.first_column - start, 0),
+            **{name: getattr(self, name)[:, columns] for name in PER_STEP},
+        )
+
+    def experience(self, spaces: Spaces) -> Experience:
+        return unpack([self], spaces)
+
+
+def unpack(parts: Sequence[Unrolls], spaces: Spaces, places: Sequence[int] = ()) -> Experience:
+    """Copies unrolls of one length, side by side, into a new `Experience`. Each array is written once.
+
+    `places` gives the column of the result for each column of the parts. Without it, they keep their order.
+    """
+    ends = np.cumsum([len(part.env_indices) for part in parts])
+    columns = np.split(np.array(places) if places else np.arange(ends[-1]), ends[:-1])
+    keeps_order = list(places) == sorted(places)
+
+    def join(arrays: Sequence[np.ndarray], axis: int = 1) -> np.ndarray:
+        if keeps_order:
+            return np.concatenate(arrays, axis)
+        shape = arrays[0].shape
+        joined = np.empty((*shape[:axis], len(places), *shape[axis + 1 :]), arrays[0].dtype)
+        for array, own in zip(arrays, columns, strict=True):
+            joined.swapaxes(0, axis)[own] = array.swapaxes(0, axis)
+        return joined
+
+    leaves = list(zip(*(part.frames for part in parts), strict=True))
+    frames = [join([array[:-1] for array in leaf]) for leaf in leaves]
+    next_frames = [join([array[1:] for array in leaf]) for leaf in leaves]
+    for part, own in zip(parts, columns, strict=True):
+        if len(part.finals[0]):
+            rows, ended_columns = np.nonzero(part.terminated | part.truncated)
+            for array, finals in zip(next_frames, part.finals, strict=True):
+                array[rows, own[ended_columns]] = finals
+    observations, masks = spaces.split(frames)
+    next_observations, next_masks = spaces.split(next_frames)
+    states = [part.initial_state for part in parts if part.initial_state is not None]
+    return Experience(
+        observations=observations,
+        actions=spaces.action.nest([join(leaf) for leaf in zip(*(part.actions for part in parts), strict=True)]),
+        next_observations=next_observations,
+        action_masks=masks,
+        next_action_masks=next_masks,
+        initial_state=join(states, axis=0) if states else None,
+        env_indices=join([part.env_indices for part in parts], axis=0),
+        **{name: join([getattr(part, name) for part in parts]) for name in PER_STEP},
+    )
+
+
+class Sums(dict[str, tuple[float, int]]):
+    """Named measurements, each with its total and the number of values in that total.
+
+    The chief logs the mean of each measurement that has a count. A measurement without a count is only a total.
+    """
+
+    def add(self, name: str, total: float, count: int = 0) -> None:
+        earlier_total, earlier_count = self.get(name, (0.0, 0))
+        self[name] = (earlier_total + total, earlier_count + count)
+
+    def total(self, name: str) -> float:
+        return self.get(name, (0.0, 0))[0]
+
+
+@dataclass(kw_only=True)
+class Chunk:
+    """The steps, finished episodes and measurements that a sampler delivers for one assignment."""
+
+    version: int = 0
+    """The version of the policy that sampled the steps."""
+    steps: int = 0
+    columns: int = 0
+    """The number of columns of a batch that the chunk fills: one for each env that was stepped."""
+    unrolls: list[Unrolls] = field(default_factory=list)
+    outputs: Sequence[np.ndarray] = ()
+    """The mean of a function of the steps, such as a gradient, which is sent in place of `unrolls`."""
+    episodes: list[Episode] = field(default_factory=list)
+    sums: Sums = field(default_factory=Sums)
+    env_restarts: list[str] = field(default_factory=list)
+    """A description of the error of each env that was replaced."""
+
+    def split(self, columns: int) -> tuple[Chunk, Chunk]:
+        """Splits the chunk after its first `columns` columns. The first part keeps the episodes and the sums."""
+        steps = self.steps // self.columns * columns
+        first = replace(self, steps=steps, columns=columns, unrolls=self._unrolls_within(0, columns))
+        rest = Chunk(
+            version=self.version,
+            steps=self.steps - steps,
+            columns=self.columns - columns,
+            unrolls=self._unrolls_within(columns, self.columns),
+        )
+        return first, rest
+
+    def _unrolls_within(self, start: int, stop: int) -> list[Unrolls]:
+        return [part for unrolls in self.unrolls if (part := unrolls.within(start, stop))]

@@ -1,1 +1,0 @@
-from tfdist.live.agent.outbox import encode_packet as encode_packet  # MOVED

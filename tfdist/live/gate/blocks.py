@@ -1,1 +1,0 @@
-from tfdist.live.gate.gate import BlockMerger as BlockMerger  # MOVED

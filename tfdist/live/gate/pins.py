@@ -1,1 +1,0 @@
-from tfdist.store.served import Pins as Pins  # MOVED

@@ -1,1 +1,0 @@
-from tfdist.policy.network import default_model_with_normalizer as default_model_with_normalizer  # MOVED

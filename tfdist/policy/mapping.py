@@ -1,0 +1,269 @@
+"""Decides which policy plays each agent of an env. An env with one agent has a mapping of one policy."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Tuple, flatdim
+
+from tfdist.config.schema import Config
+from tfdist.config.values import suggestion
+from tfdist.core.env_spaces import EnvSpaces, list_names
+from tfdist.core.errors import ConfigError
+from tfdist.core.formats import ONLY_POLICY
+from tfdist.core.spaces import Spaces
+
+
+@dataclass(frozen=True)
+class PolicySpec:
+    """Describes one policy of a run: its spaces, the agents that it plays, and whether it learns."""
+
+    spaces: Spaces
+    patterns: tuple[str, ...] = ()
+    """Patterns for the names of the policy's agents. With no pattern, it plays every agent that has its spaces."""
+    learns: bool = True
+    sees_state: bool = False
+    """True if the policy has a central critic."""
+
+
+@dataclass(frozen=True, eq=False)
+class PolicyMapping:
+    """Holds a run's policies by name, and finds the policy of each agent in `env`."""
+
+    env: EnvSpaces
+    policies: Mapping[str, PolicySpec]
+
+    @classmethod
+    def of(cls, config: Config, env: EnvSpaces) -> PolicyMapping:
+        """Returns the mapping that `config` asks for in `env`. Raises `ConfigError` if a setting does not suit."""
+        _refuse_unsuited_settings(config, env)
+        patterns = {name: policy.agents for name, policy in config.policies.items()}
+        policies = {}
+        for name, spaces in (_spaces_by_pattern(patterns, env) if patterns else _default_policies(env)).items():
+            learns = not (name in config.policies and config.policies[name].frozen)
+            sees_state = learns and getattr(config.of_policy(name).algorithm, "central_critic", False)
+            policies[name] = PolicySpec(spaces, patterns.get(name, ()), learns, sees_state)
+        mapping = cls(env, policies)
+        if mapping.needs_state and env.state is None and not env.lists_all_agents:
+            raise ConfigError("algorithm.central_critic needs the env's state() or its possible_agents; add one")
+        if config.self_play:
+            mapping.require_sides("self_play", 2)
+        if config.opponents:
+            mapping.require_sides("evaluation.opponents", 1)
+        return mapping
+
+    @classmethod
+    def default(cls, env: EnvSpaces) -> PolicyMapping:
+        """Returns the mapping in which all agents with the same spaces share one policy."""
+        return cls(env, {name: PolicySpec(spaces) for name, spaces in _default_policies(env).items()})
+
+    @property
+    def learners(self) -> list[str]:
+        """The names of the policies that are not frozen."""
+        return [name for name, policy in self.policies.items() if policy.learns]
+
+    def select(self, wanted: str | None, how: str = "policy={!r}") -> str:
+        """Returns the name of the `wanted` policy, or with None, of the only policy that learns.
+
+        `how` shows the user how to name a policy, with {} in place of the name.
+        """
+        names = list(self.policies)
+        if wanted is None and len(self.learners) > 1:
+            example = how.format(self.learners[0])
+            raise ConfigError(f"the run has the policies {', '.join(names)}; name one, as in {example}")
+        if wanted is not None and wanted not in names:
+            raise ConfigError(f"the run has no policy {wanted!r:.80}; {suggestion(str(wanted), names)}")
+        return self.learners[0] if wanted is None else wanted
+
+    def prefix(self, policy: str, separator: str = "/") -> str:
+        """Returns the text that starts the stored names of a policy's variables. It is empty for an ordinary env."""
+        return policy + separator if self.env.is_game else ""
+
+    def policy_of(self, agent: str, spaces: Spaces) -> str:
+        """Returns the name of an agent's policy. Raises `ConfigError` unless exactly one covers it and fits."""
+        patterns = {name: policy.patterns for name, policy in self.policies.items() if policy.patterns}
+        names = [_policy_by_pattern(patterns, agent)] if patterns else list(self.policies)
+        for name in names:
+            if self.policies[name].spaces is spaces or self.policies[name].spaces.fits(spaces):
+                return name
+        known = "; ".join(f"{name} is for {self.policies[name].spaces}" for name in names)
+        raise ConfigError(f"the agent {agent} has {spaces}, but of the run's policies, {known}. Make them equal.")
+
+    def require_policies_for(self, env: EnvSpaces) -> None:
+        """Raises `ConfigError` unless each agent of `env` has a policy."""
+        for agent in env.agents:
+            self.policy_of(agent, env.spaces_of(agent))
+
+    def require_fit(
+        self, env: EnvSpaces, name: str, *, trains: bool, fits: Callable[[Spaces, Spaces], bool] = Spaces.fits
+    ) -> None:
+        """Raises `ConfigError` unless the policies can act in `env`, which the message calls `name`.
+
+        An env that is only played may have other agents than the env in which the policies train. In an env with one
+        agent, `fits` compares the policy's spaces with the agent's.
+        """
+        if not (self.env.is_game and env.is_game):
+            ours = self.env.distinct[0]
+            if self.env.is_game or env.is_game or not fits(ours, env.distinct[0]):
+                fix = ours.how_to_fit(env.distinct[0])
+                raise ConfigError(f"{name} has {env}, but the policy is for {self.env}; {fix}")
+        elif trains and not (self.env.fits(env) and (not self.needs_state or env.state == self.env.state)):
+            raise ConfigError(f"the envs differ: one has {self.env}, and {name} has {env}, or another state()")
+        else:
+            self.require_policies_for(env)
+
+    def require_one_agent(self, feature: str, fix: str) -> None:
+        if self.env.is_game:
+            raise ConfigError(f"{feature} cannot go with an env that has several agents; {fix}")
+
+    # Sides
+
+    @property
+    def sides(self) -> list[str]:
+        """The seats that the learner takes in turn against an opponent: its policies, or with one, the agents."""
+        return self.learners if len(self.policies) > 1 else list(self.env.agents)
+
+    def side_of(self, agent: str, policy: str) -> str:
+        return policy if len(self.policies) > 1 else agent
+
+    def require_sides(self, key: str, learning: int) -> None:
+        """Raises `ConfigError` about the setting `key` unless there are two sides, of which `learning` learn."""
+        if not self.env.is_game:
+            raise ConfigError(f"{key}: this run's env has one agent, so there is no seat for one; leave it out")
+        if len(self.policies) == 1 and not self.env.lists_all_agents:
+            raise ConfigError(f"{key}: the env has no possible_agents, so name its sides as two or more `policies`")
+        if len(self.sides) < learning or (len(self.policies) == 1 and len(self.sides) < 2):
+            raise ConfigError(f"{key} needs two sides, but only {self.sides[0]} learns; unset it")
+
+    # What is recorded
+
+    @property
+    def needs_state(self) -> bool:
+        return any(policy.sees_state for policy in self.policies.values())
+
+    @cached_property
+    def state_space(self) -> Box:
+        """The space of a central critic's input: the env's `state()`, or else all agents' observations in a row."""
+        if self.env.state is not None:
+            return self.env.state
+        size = sum(flatdim(self.env.spaces_of(agent).observation.space) for agent in self.env.agents)
+        return Box(-np.inf, np.inf, (size,))
+
+    @cached_property
+    def recorded_spaces(self) -> dict[str, Spaces]:
+        """The spaces in which each learning policy's steps are recorded. A central critic adds the global state."""
+        recorded = {name: self.policies[name].spaces for name in self.learners}
+        for name, own in recorded.items():
+            if self.policies[name].sees_state:
+                recorded[name] = Spaces(Tuple([own.observation.space, self.state_space]), own.action.space, own.masked)
+        return recorded
+
+    @property
+    def frame_bytes(self) -> int:
+        """The most bytes that the observations of one env step take when they are recorded."""
+        return self.env.most_active * max(spaces.frame_bytes for spaces in self.recorded_spaces.values())
+
+    @property
+    def action_bytes(self) -> int:
+        """The most bytes that the actions of one env step take when they are recorded."""
+        return self.env.most_active * max(spaces.action_bytes for spaces in self.recorded_spaces.values())
+
+    def to_json(self) -> dict[str, Any]:
+        roles = {name: {**vars(policy), "spaces": policy.spaces.to_json()} for name, policy in self.policies.items()}
+        return {"roster": self.env.to_json(), "roles": roles}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> PolicyMapping:
+        policies = {
+            name: PolicySpec(Spaces.from_json(own["spaces"]), tuple(own["patterns"]), own["learns"], own["sees_state"])
+            for name, own in data["roles"].items()
+        }
+        return cls(EnvSpaces.from_json(data["roster"]), policies)
+
+    def describe(self) -> list[str]:
+        """Returns the lines that tell the user which policy plays which agents. An ordinary env needs none."""
+        agents: dict[str, list[str]] = {name: [] for name in self.policies}
+        for agent in self.env.agents:
+            agents[self.policy_of(agent, self.env.spaces_of(agent))].append(agent)
+        state = "the env's state()" if self.env.state is not None else "all observations"
+        parts = [
+            f"{name}{'' if policy.learns else ' (frozen)'} plays {list_names(agents[name])}"
+            + f", with a critic that sees {state}" * policy.sees_state
+            for name, policy in self.policies.items()
+        ]
+        return [f"Policies: {'; '.join(parts)}."] if self.env.is_game else []
+
+
+def require_evaluation_fit(config: Config, mapping: PolicyMapping, env: EnvSpaces, name: str) -> None:
+    """Raises `ConfigError` unless a run's policies can be evaluated in `env`, which the message calls `name`."""
+    # A policy that has learned without envs takes masks, whether or not an env would give any.
+    mapping.require_fit(env, name, trains=False, fits=Spaces.fits if config.source.has_envs else Spaces.can_play)
+
+
+def _refuse_unsuited_settings(config: Config, env: EnvSpaces) -> None:
+    """Refuses the settings that depend on the number of agents, which is known only once an env has been made."""
+    if not env.is_game:
+        if keys := config.keys_for_several_agents:
+            raise ConfigError(f"{keys[0]} is for a PettingZoo env with several agents, but this env has one; unset it")
+        return
+    if config.data:
+        raise ConfigError(
+            "data holds one agent's decisions, so it cannot go with an env that has several agents; unset it"
+        )
+    for settings in (config.of_policy(name).algorithm for name in config.policies or [ONLY_POLICY]):
+        if settings.name == "a3c":
+            raise ConfigError("algorithm: a3c cannot train several agents, since workers compute no gradients; use a2c")
+        for key in ("hindsight", "noise_correlation"):
+            if getattr(settings, key, None):
+                raise ConfigError(f"algorithm.{key} cannot go with an env that has several agents; unset it")
+
+
+def _matches(agent: str, patterns: tuple[str, ...]) -> bool:
+    return any(agent == pattern or fnmatchcase(agent, pattern) for pattern in patterns)
+
+
+def _policy_by_pattern(patterns: Mapping[str, tuple[str, ...]], agent: str) -> str:
+    names = [name for name, own in patterns.items() if _matches(agent, own)]
+    if not names:
+        raise ConfigError(f"policies: none covers the agent {agent}. Add it to the `agents` of one, or add a policy.")
+    if len(names) > 1:
+        raise ConfigError(f"policies: {names[0]} and {names[1]} both cover the agent {agent}. Narrow their `agents`.")
+    return names[0]
+
+
+def _spaces_by_pattern(patterns: Mapping[str, tuple[str, ...]], env: EnvSpaces) -> dict[str, Spaces]:
+    for name, own in patterns.items():
+        if not any(_matches(agent, own) for agent in env.agents):
+            raise ConfigError(
+                f"policies.{name}.agents: no agent matches {', '.join(own)}. The env has {list_names(env.agents, 20)}."
+            )
+    first_agents: dict[str, str] = {}
+    for agent in env.agents:
+        name = _policy_by_pattern(patterns, agent)
+        first = first_agents.setdefault(name, agent)
+        if env.agents[first] != env.agents[agent]:
+            raise ConfigError(
+                f"policies.{name}: its agents' spaces differ. {first} has {env.spaces_of(first)}, but {agent} has "
+                f"{env.spaces_of(agent)}. Give each a policy of its own, or pad the spaces with a wrapper."
+            )
+    return {name: env.spaces_of(first_agents[name]) for name in patterns}
+
+
+def _default_policies(env: EnvSpaces) -> dict[str, Spaces]:
+    """Makes one policy for each of the distinct spaces, and names it by the common start of its agents' names."""
+    if len(env.distinct) == 1:
+        return {ONLY_POLICY: env.distinct[0]}
+    stems = []
+    for position in range(len(env.distinct)):
+        prefix = os.path.commonprefix(env.agents_with(position))  # noqa: RUF071
+        common = re.sub(r"[^\w-]", "", prefix, flags=re.ASCII)
+        stems.append(common.rstrip("0123456789").strip("_-")[:50] or ONLY_POLICY)
+    names = [stem if stems.count(stem) == 1 else f"{stem}_{stems[:i].count(stem)}" for i, stem in enumerate(stems)]
+    return dict(zip(names, env.distinct, strict=True))

@@ -1,0 +1,335 @@
+"""The sampler for envs with one agent, whose observations are acted on together as arrays."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from tfdist.core.chunk import Chunk, Unrolls
+from tfdist.core.events import Episode
+from tfdist.core.experience import take_columns
+from tfdist.core.snapshot import Snapshot
+from tfdist.envs.info import Info
+from tfdist.envs.pool import EnvPool, EpisodeEnd, ResetOptions, StepBuffers
+from tfdist.policy.engines import Decisions
+from tfdist.sampling.hindsight import Relabeller, require_goals
+from tfdist.sampling.recording import Backlog, Recording
+from tfdist.sampling.sampler import (
+    EpisodeRequest,
+    Meter,
+    OnStep,
+    SamplingOptions,
+    Share,
+    episode_cap,
+    episodes_in_turns,
+    require_finite,
+)
+
+_NOISE_STEPS = 16  # drawn at a time, for episodes of unknown length
+
+
+class BatchPolicy(Protocol):
+    """A policy that acts for all the envs of a pool in one call."""
+
+    version: int
+    state_size: int
+
+    def load(self, snapshot: Snapshot) -> None: ...
+
+    def noise(self, generator: np.random.Generator | None, steps: int, envs: slice = ...) -> np.ndarray:
+        """Draws all the randomness that `act` uses, as `[steps, envs, ...]`. With no generator, `act` is greedy."""
+
+    def focus(self, envs: Sequence[int]) -> None:
+        """Tells the policy that only these envs are stepped, so that `act` may return anything for the others."""
+
+    def act(self, frame: Sequence[np.ndarray], state: np.ndarray | None, noise: np.ndarray) -> Decisions: ...
+
+
+@dataclass
+class _EpisodeSoFar:
+    total_reward: float = 0.0
+    length: int = 0
+    steps: list[tuple[Any, ...]] = field(default_factory=list)
+    """The frame, actions, log-probability, reward and discount of each step, if the steps are recorded."""
+
+
+class ArraySampler:
+    """A `Sampler` for a pool of envs with one agent each."""
+
+    def __init__(
+        self, pool: EnvPool, policy: BatchPolicy, generators: Sequence[np.random.Generator], on_step: OnStep
+    ) -> None:
+        """`generators` holds one source of noise for each env, or a single one for all of them."""
+        self._pool = pool
+        self._policy = policy
+        self._generators = generators
+        self._on_step = on_step
+        self._meter = Meter(pool)
+        self._state = np.zeros((pool.size, policy.state_size), np.float32) if policy.state_size else None
+        self._returns = np.zeros(pool.size)
+        self._lengths = np.zeros(pool.size, np.int64)
+        self._needs_reset: set[int] = set()  # envs that have played a whole episode
+        self._backlog: Backlog | None = None
+        self._last_noise: dict[int, np.ndarray] = {}  # by env, if the noise is correlated
+        self._relabellers: dict[int, Relabeller] = {}
+        self._step_infos: dict[int, list[Info]] = {}  # by env, for the relabellers
+
+    def load(self, snapshot: Snapshot) -> None:
+        self._policy.load(snapshot)
+
+    def sample(self, envs: Sequence[int], steps: int | None, options: SamplingOptions) -> Chunk:
+        if steps:
+            return self._unrolls(envs, steps, options)
+        seeds = [None] * len(envs)
+        return self._episodes(envs, seeds, options.reset_options, self._generators, episode_cap(self._pool), True)
+
+    def play(self, request: EpisodeRequest, share: Share) -> Iterator[Chunk]:
+        self.load(request.snapshot)
+        size = self._pool.size
+        generator = np.random.default_rng([*request.seed, request.skipped]).spawn(share.stride)[share.first]
+        generators = [] if request.deterministic else [generator]
+        max_steps = request.max_steps or episode_cap(self._pool, request.longest_episode)
+        for turn in episodes_in_turns(request, share, size):
+            envs = [(request.first_env + position) % size for position, _ in turn]
+            yield self._episodes(envs, [seed for _, seed in turn], [None] * len(turn), generators, max_steps, False)
+
+    # Unrolls
+
+    def _unrolls(self, envs: Sequence[int], steps: int, options: SamplingOptions) -> Chunk:
+        pool = self._pool
+        chunk = Chunk(version=self._policy.version, steps=steps * len(envs), columns=len(envs))
+        moving = list(range(pool.size)) if pool.steps_together else list(envs)
+        if spent := sorted(self._needs_reset.intersection(moving)):
+            self._reset(spent, [None] * len(spent), [None] * len(spent))
+        if options.hindsight_steps:
+            self._prepare_relabellers(envs, options.hindsight_steps)
+        if len(envs) < len(moving):
+            pool.warn(
+                "a batch does not take the same number of unrolls from each env of a vector env, so some wait for a "
+                "later batch, which can put policy_lag over max_policy_lag. Make algorithm.batch_steps a multiple of "
+                f"unroll_steps times the number of envs ({steps} x {pool.size} for each worker), or use fewer envs."
+            )
+        if self._backlog or pool.resetting is not None or len(envs) < len(moving):
+            backlog = self._backlog = self._backlog or Backlog(pool.size)
+            while missing := backlog.missing_steps(len(envs), steps):
+                backlog.add(self._record(moving, missing, options))
+            recording, envs = backlog.take(len(envs), steps)
+            chunk.sums.add("backlog_lag", int((chunk.version - recording.unrolls.policy_versions).sum()))
+        else:
+            recording = self._record(moving, steps, options)
+            if len(envs) < pool.size:
+                recording = recording.select(np.tile(np.arange(steps)[:, None], len(envs)), np.array(envs))
+        chunk.episodes = self._count_episodes(recording, envs)
+        chunk.unrolls = [recording.finished()]
+        if options.hindsight_steps:
+            chunk.unrolls += self._relabel(chunk.unrolls[0], envs)
+        return self._meter.finish(chunk)
+
+    def _record(self, envs: list[int], steps: int, options: SamplingOptions) -> Recording:
+        """Steps the envs, and records the steps. This is the hot loop, so all that can be done once is outside it."""
+        pool = self._pool
+        state = self._state
+        clock = time.perf_counter
+        unrolls = Unrolls.blank(pool.spaces, 0, steps, pool.env_indices, self._policy.version)
+        states = None if state is None else np.zeros((steps, *state.shape), np.float32)
+        recording = Recording(unrolls, [], np.ones((steps, pool.size), bool), states)
+        noise = self._noise(envs, steps, self._generators)
+        if options.noise_correlation:
+            self._correlate(noise, envs, options.noise_correlation)
+        self._policy.focus(envs)
+        buffers = StepBuffers(unrolls.rewards, unrolls.terminated, unrolls.truncated, unrolls.discounts, recording.ends)
+        for t in range(steps):
+            buffers.step = t
+            start = clock()
+            if pool.resetting is not None:
+                recording.real[t] = ~pool.resetting
+            decisions = self._act(noise[t])
+            recording.write(t, pool.frame, state, decisions)
+            replaced = self._step(envs, decisions, buffers, True, start)
+            while replaced:
+                self._cut_episodes(recording, t, replaced)
+                decisions = self._act(noise[t])
+                recording.rewrite(t, replaced, pool.frame, state, decisions)
+                replaced = self._step(replaced, decisions, buffers, True, clock())
+            if state is not None:
+                state[~recording.real[t]] = 0
+            if options.hindsight_steps:
+                for env in envs:
+                    self._step_infos.setdefault(env, []).append(pool.step_info(env))
+        for array, current in zip(unrolls.frames, pool.frame, strict=True):
+            array[steps] = current
+        return recording
+
+    def _noise(self, envs: Sequence[int], steps: int, generators: Sequence[np.random.Generator]) -> np.ndarray:
+        """Draws noise only for the envs that move, so that no env's noise depends on the others in its pool."""
+        if len(generators) == 1:
+            return self._policy.noise(generators[0], steps)
+        noise = self._policy.noise(None, steps)
+        for env in envs if generators else ():
+            noise[:, env : env + 1] = self._policy.noise(generators[env], steps, slice(env, env + 1))
+        return noise
+
+    def _correlate(self, noise: np.ndarray, envs: Sequence[int], correlation: float) -> None:
+        """Turns `noise` into an autoregressive process, in place. Each step alone is still a standard normal."""
+        for env in envs:
+            last = self._last_noise.get(env)
+            for row in noise[:, env]:
+                if last is not None:
+                    row[:] = correlation * last + math.sqrt(1 - correlation**2) * row
+                last = row
+            self._last_noise[env] = noise[-1, env].copy()
+
+    def _cut_episodes(self, recording: Recording, t: int, envs: list[int]) -> None:
+        """Truncates the episodes of the envs that broke down at step `t`, at the step before."""
+        unrolls = recording.unrolls
+        for env in envs:
+            if t == 0:
+                self._returns[env] = self._lengths[env] = 0
+            elif not (unrolls.terminated[t - 1, env] or unrolls.truncated[t - 1, env]):
+                unrolls.truncated[t - 1, env] = True
+                recording.ends.append(EpisodeEnd(t - 1, env, [array[t, env].copy() for array in unrolls.frames], None))
+
+    def _count_episodes(self, recording: Recording, envs: Sequence[int]) -> list[Episode]:
+        """Advances each env's running return and length, and returns the episodes that have ended."""
+        steps = len(recording.real)
+        totals = np.cumsum(recording.unrolls.rewards, axis=0, dtype=np.float64)
+        ends: dict[int, list[EpisodeEnd]] = {}
+        for end in sorted(recording.ends, key=lambda end: end.step):
+            ends.setdefault(end.env, []).append(end)
+        episodes = []
+        for column, env in enumerate(envs):
+            total_before = -self._returns[env]
+            first_step = -self._lengths[env]
+            for step, _, _, info in ends.get(column, ()):
+                if info is not None:
+                    total = float(totals[step, column] - total_before)
+                    episodes.append(Episode(total, int(step + 1 - first_step), self._pool.env_indices[env], info))
+                total_before = totals[step, column]
+                first_step = step + 1
+            self._returns[env] = totals[-1, column] - total_before
+            self._lengths[env] = steps - first_step
+        return episodes
+
+    def _prepare_relabellers(self, envs: Sequence[int], piece_steps: int) -> None:
+        pool = self._pool
+        for env in envs:
+            if env not in self._relabellers:
+                require_goals(pool.spaces)
+                generator = self._generators[env % len(self._generators)]
+                self._relabellers[env] = Relabeller(pool.spaces, pool.goal_functions(env), generator, piece_steps)
+
+    def _relabel(self, unrolls: Unrolls, envs: Sequence[int]) -> Iterator[Unrolls]:
+        batch = unrolls.experience(self._pool.spaces)
+        for column, env in enumerate(envs):
+            if copies := self._relabellers[env].add(take_columns(batch, [column]), self._step_infos.pop(env)):
+                yield replace(copies, kind="relabelled", first_column=column)
+
+    # Whole episodes
+
+    def _episodes(
+        self,
+        envs: Sequence[int],
+        seeds: Sequence[int | None],
+        reset_options: Sequence[ResetOptions],
+        generators: Sequence[np.random.Generator],
+        max_steps: int,
+        records_steps: bool,
+    ) -> Chunk:
+        """Resets each of `envs`, and plays one episode in it. With no `generators`, the policy is greedy."""
+        pool = self._pool
+        chunk = Chunk(version=self._policy.version, columns=len(envs))
+        self._reset(envs, seeds, reset_options)
+        playing = {env: _EpisodeSoFar() for env in envs}
+        episodes = {}
+        noise: list[np.ndarray] = []
+        while playing:
+            start = time.perf_counter()
+            buffers = StepBuffers.for_one_step(pool.size)
+            noise = noise or list(self._noise(list(playing), _NOISE_STEPS, generators))
+            self._policy.focus(range(pool.size) if pool.steps_together else list(playing))
+            decisions = self._act(noise.pop())
+            frames = {env: [array[env].copy() for array in pool.frame] for env in playing} if records_steps else {}
+            replaced = self._step(list(playing), decisions, buffers, False, start)
+            infos = {end.env: end.info for end in buffers.ends}
+            for env, so_far in list(playing.items()):
+                if env in replaced:  # its episode starts again
+                    playing[env] = _EpisodeSoFar()
+                    chunk.sums.add("crashed_episodes", 1)
+                    self._reset([env], [None], [reset_options[envs.index(env)]])
+                    continue
+                so_far.total_reward += float(buffers.rewards[0, env])
+                so_far.length += 1
+                if records_steps:
+                    actions = [action[env].copy() for action in decisions.actions]
+                    numbers = (decisions.log_probs[env], buffers.rewards[0, env], buffers.discounts[0, env])
+                    so_far.steps.append((frames[env], actions, *numbers))
+                if env not in infos and so_far.length >= max_steps:
+                    buffers.truncated[0, env] = True
+                    infos[env] = pool.last_info(env)
+                    chunk.sums.add("capped_episodes", 1)
+                if env in infos:
+                    episodes[env] = Episode(so_far.total_reward, so_far.length, pool.env_indices[env], infos[env] or {})
+                    if records_steps:
+                        chunk.unrolls.append(self._as_unrolls(so_far, env, envs.index(env), buffers))
+                    del playing[env]
+        self._needs_reset.update(range(pool.size) if pool.steps_together else envs)
+        chunk.unrolls.sort(key=lambda unrolls: unrolls.first_column)
+        chunk.episodes = [episodes[env] for env in envs]
+        chunk.steps = sum(episode.length for episode in chunk.episodes)
+        return self._meter.finish(chunk)
+
+    def _as_unrolls(self, episode: _EpisodeSoFar, env: int, column: int, last_step: StepBuffers) -> Unrolls:
+        """Converts an episode that has just ended, while the pool still shows its last frame."""
+        pool = self._pool
+        frames, actions, log_probs, rewards, discounts = zip(*episode.steps, strict=True)
+        unrolls = Unrolls.blank(
+            pool.spaces, self._policy.state_size, episode.length, [pool.env_indices[env]], self._policy.version
+        )
+        for leaf, array in enumerate(unrolls.frames):
+            array[:, 0] = [*(frame[leaf] for frame in frames), pool.frame[leaf][env]]
+        for leaf, array in enumerate(unrolls.actions):
+            array[:, 0] = [action[leaf] for action in actions]
+        unrolls.log_probs[:, 0] = log_probs
+        unrolls.rewards[:, 0] = rewards
+        unrolls.discounts[:, 0] = discounts
+        unrolls.terminated[-1] = last_step.terminated[0, env]
+        unrolls.truncated[-1] = last_step.truncated[0, env]
+        return replace(unrolls, finals=[array[-1] for array in unrolls.frames], kind="episode", first_column=column)
+
+    # One step
+
+    def _act(self, noise: np.ndarray) -> Decisions:
+        decisions = self._policy.act(self._pool.frame, self._state, noise)
+        require_finite(decisions.log_probs.tolist(), self._name_of)
+        return decisions
+
+    def _name_of(self, env: int) -> str:
+        return f"env {self._pool.env_indices[env]}"
+
+    def _step(
+        self, envs: list[int], decisions: Decisions, buffers: StepBuffers, autoreset: bool, acted_from: float
+    ) -> list[int]:
+        """Steps the envs and their recurrent states. Returns the envs that broke down, and were replaced instead."""
+        start = time.perf_counter()
+        replaced = self._pool.step(envs, decisions.env_actions, buffers, autoreset)
+        self._meter.env_seconds += time.perf_counter() - start
+        self._meter.acting_seconds += start - acted_from
+        self._on_step(len(envs))
+        if self._state is not None and decisions.state is not None:
+            self._state[envs] = decisions.state[envs]
+            self._state[buffers.terminated[buffers.step] | buffers.truncated[buffers.step]] = 0
+            self._state[replaced] = 0
+        return replaced
+
+    def _reset(self, envs: Sequence[int], seeds: Sequence[int | None], options: Sequence[ResetOptions]) -> None:
+        self._pool.reset(envs, seeds, options)
+        self._backlog = None
+        self._needs_reset.difference_update(envs)
+        self._returns[list(envs)] = self._lengths[list(envs)] = 0
+        if self._state is not None:
+            self._state[list(envs)] = 0

@@ -1,0 +1,79 @@
+"""Chooses the sampler that suits a pool of envs. No other code needs to know which of the two it has."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from tfdist.core.formats import ONLY_POLICY
+from tfdist.core.snapshot import Snapshot
+from tfdist.core.spaces import Spaces
+from tfdist.envs.multiagent.pool import GamePool
+from tfdist.envs.pool import EnvPool, Pool
+from tfdist.policy.engines import Decisions, Runner
+from tfdist.policy.mapping import PolicyMapping
+from tfdist.policy.program import Programs
+from tfdist.sampling.agent_sampler import AgentSampler
+from tfdist.sampling.array_sampler import ArraySampler
+from tfdist.sampling.players import PolicyTeam, RandomPlayer, RandomTeam
+from tfdist.sampling.sampler import OnStep, Sampler
+
+
+def make_sampler(
+    pool: Pool,
+    programs: Programs,
+    on_step: OnStep,
+    *,
+    generators: Sequence[np.random.Generator] = (),
+    ranks: Sequence[float] = (),
+    fixed_rows: bool = False,
+    opponent_files: Mapping[str, bytes] | None = None,
+) -> Sampler:
+    """Returns a sampler that runs `programs` in `pool`. A sampler that only plays needs no generators and no ranks.
+
+    `ranks` places each env between 0 and 1 among all of the run's envs, which sets how much it explores. With
+    `fixed_rows`, no env's actions depend on the other envs in the pool.
+    """
+    ranks = ranks or [0.0] * pool.size
+    if isinstance(pool, GamePool):
+        new_team = partial(PolicyTeam, programs)
+        return AgentSampler(
+            pool, programs.mapping, new_team, opponent_files or {}, generators, ranks, fixed_rows, on_step
+        )
+    assert isinstance(pool, EnvPool)
+    runner = Runner(programs.by_policy[ONLY_POLICY], pool.size, ranks, pool.env_indices if fixed_rows else ())
+    return ArraySampler(pool, runner, generators[:1] if pool.steps_together else generators, on_step)
+
+
+def make_random_sampler(pool: Pool, generator: np.random.Generator) -> Sampler:
+    """Returns a sampler that takes random legal actions in `pool`. It needs no TensorFlow."""
+    if isinstance(pool, GamePool):
+        mapping = PolicyMapping.default(pool.spaces)
+        generators = generator.spawn(pool.size)
+        return AgentSampler(pool, mapping, lambda _: RandomTeam(), {}, generators, [0.0] * pool.size, False, _ignore)
+    assert isinstance(pool, EnvPool)
+    return ArraySampler(pool, _RandomBatchPolicy(pool.spaces, pool.size), [generator], _ignore)
+
+
+def _ignore(steps: int) -> None: ...
+
+
+class _RandomBatchPolicy:
+    version = 0
+    state_size = 0
+
+    def __init__(self, spaces: Spaces, envs: int) -> None:
+        self._player = RandomPlayer(spaces)
+        self._envs = envs
+
+    def load(self, snapshot: Snapshot) -> None: ...
+
+    def focus(self, envs: Sequence[int]) -> None: ...
+
+    def noise(self, generator: np.random.Generator | None, steps: int, envs: slice = slice(None)) -> np.ndarray:
+        return self._player.noise(generator, steps * self._envs, 0.0).reshape(steps, -1)
+
+    def act(self, frame: Sequence[np.ndarray], state: np.ndarray | None, noise: np.ndarray) -> Decisions:
+        return self._player.act(frame, state, noise)

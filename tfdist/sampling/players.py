@@ -1,0 +1,159 @@
+"""Runs policies for the agents of a game, whose number changes from step to step."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Hashable, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Protocol
+
+import numpy as np
+
+from tfdist.core.snapshot import Snapshot
+from tfdist.core.spaces import Spaces
+from tfdist.policy.engines import (
+    Decisions,
+    Engine,
+    FixedRows,
+    LiteRTEngine,
+    TensorFlowEngine,
+    as_decisions,
+    litert_is_installed,
+)
+from tfdist.policy.program import Program, Programs, draw_noise, files_under
+
+
+class Player(Protocol):
+    """One policy, which acts for any number of agents in one call."""
+
+    version: int
+    state_size: int
+    noise_kind: Hashable
+    """A key that is equal for all players that can use the same noise."""
+
+    def noise(self, generator: np.random.Generator | None, count: int, rank: float) -> np.ndarray:
+        """Draws the randomness for `count` decisions. With no generator, the decisions are greedy."""
+
+    def act(
+        self, frames: Sequence[np.ndarray], state: np.ndarray | None, noise: np.ndarray, places: Sequence[int]
+    ) -> Decisions:
+        """Chooses an action for each row. A row's rounding depends on its number in `places`, not on other rows."""
+
+
+class Team(Protocol):
+    """A set of players that can play every agent of a game."""
+
+    def load(self, snapshot: Snapshot) -> None: ...
+
+    def player_of(self, agent: str, spaces: Spaces) -> Player: ...
+
+
+class PolicyPlayer:
+    """A `Player` that runs one program."""
+
+    def __init__(self, program: Program, fixed_rows: bool) -> None:
+        self.version = -1
+        self.state_size = program.state_size
+        self.noise_kind: Hashable = program.noise
+        self._program = program
+        is_litert = bool(program.graph.litert) and litert_is_installed()
+        self._engine: Engine
+        self._engine = LiteRTEngine(program.graph, FixedRows.ROWS) if is_litert else TensorFlowEngine(program.graph)
+        self._fixed_rows = fixed_rows
+        self._runs_in_blocks = fixed_rows or is_litert
+        self._in_blocks = lru_cache(256)(partial(FixedRows, self._engine))
+
+    def load(self, weights: Sequence[np.ndarray], version: int) -> None:
+        self._engine.load(weights)
+        self.version = version
+
+    def noise(self, generator: np.random.Generator | None, count: int, rank: float) -> np.ndarray:
+        return draw_noise(self._program.noise, generator, count, np.array([rank]))[:, 0]
+
+    def act(
+        self, frames: Sequence[np.ndarray], state: np.ndarray | None, noise: np.ndarray, places: Sequence[int]
+    ) -> Decisions:
+        engine = self._engine
+        if self._runs_in_blocks:
+            engine = self._in_blocks(tuple(places) if self._fixed_rows else range(len(places)))
+        outputs = engine.run((*frames, noise) if state is None else (*frames, noise, state))
+        return as_decisions(self._program.spaces, outputs, state is not None)
+
+
+class PolicyTeam:
+    """A `Team` of all the policies of one run, at one version."""
+
+    def __init__(self, programs: Programs, fixed_rows: bool, snapshot: Snapshot | None = None) -> None:
+        self._mapping = programs.mapping
+        self._players = {name: PolicyPlayer(program, fixed_rows) for name, program in programs.by_policy.items()}
+        if snapshot:
+            self.load(snapshot)
+
+    def load(self, snapshot: Snapshot) -> None:
+        for name, player in self._players.items():
+            player.load(snapshot.weights_under(self._mapping.prefix(name)), snapshot.version)
+
+    def player_of(self, agent: str, spaces: Spaces) -> Player:
+        return self._players[self._mapping.policy_of(agent, spaces)]
+
+
+class RandomPlayer:
+    """A `Player` that takes each legal action with the same chance."""
+
+    version = 0
+    state_size = 0
+    noise_kind: Hashable = "seeds"
+
+    def __init__(self, spaces: Spaces) -> None:
+        self._spaces = Spaces.from_json(spaces.to_json())  # a copy, since it is seeded
+
+    def noise(self, generator: np.random.Generator | None, count: int, rank: float) -> np.ndarray:
+        assert generator
+        return generator.integers(2**31, size=count)
+
+    def act(
+        self, frames: Sequence[np.ndarray], state: np.ndarray | None, noise: np.ndarray, places: Sequence[int] = ()
+    ) -> Decisions:
+        spaces = self._spaces
+        chosen = []
+        for row, seed in enumerate(noise.tolist()):
+            spaces.action.space.seed(seed)
+            chosen.append(spaces.random_action(frames[-1][row] if spaces.masked else None, np.random.default_rng(seed)))
+        actions = [np.array(leaf) for leaf in zip(*chosen, strict=True)]
+        return Decisions(actions, actions, np.zeros(len(noise)), None)
+
+
+class RandomTeam:
+    """A `Team` in which every agent acts at random."""
+
+    def __init__(self) -> None:
+        self._players: dict[Spaces, RandomPlayer] = {}
+
+    def load(self, snapshot: Snapshot) -> None:
+        """Does nothing, since a random player has no weights."""
+
+    def player_of(self, agent: str, spaces: Spaces) -> Player:
+        if spaces not in self._players:
+            self._players[spaces] = RandomPlayer(spaces)
+        return self._players[spaces]
+
+
+def opponents_to_files(opponents: Mapping[str, tuple[Programs, Snapshot] | None]) -> dict[str, bytes]:
+    """Packs an evaluation's opponents, by name, as files for an evaluator. None stands for the random opponent."""
+    files = {"opponents.json": json.dumps(list(opponents)).encode()}
+    for number, opponent in enumerate(opponents.values()):
+        if opponent:
+            programs, snapshot = opponent
+            own = {**programs.to_files(), "snapshot.bin": snapshot.data}
+            files |= {f"opponents/{number}/{name}": data for name, data in own.items()}
+    return files
+
+
+def opponents_from_files(files: Mapping[str, bytes]) -> dict[str, Team]:
+    teams: dict[str, Team] = {}
+    for number, name in enumerate(json.loads(files.get("opponents.json", "[]"))):
+        if own := files_under(files, f"opponents/{number}/"):
+            teams[name] = PolicyTeam(Programs.from_files(own), True, Snapshot.unpack(own["snapshot.bin"]))
+        else:
+            teams[name] = RandomTeam()
+    return teams

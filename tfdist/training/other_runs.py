@@ -1,0 +1,58 @@
+"""Loads the policies that a run borrows from other runs: its frozen policies, and its evaluations' opponents."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+
+from tfdist.config.schema import Config
+from tfdist.core.env_spaces import EnvSpaces
+from tfdist.core.errors import ConfigError, Warn
+from tfdist.core.snapshot import Snapshot
+from tfdist.policy.mapping import PolicyMapping
+from tfdist.policy.program import Programs
+from tfdist.sampling.players import opponents_to_files
+from tfdist.store.checkpoints import Checkpoint, StoredPolicy
+from tfdist.store.finding import find_policy
+
+
+def frozen_policies(
+    config: Config, mapping: PolicyMapping, resumed: Checkpoint | None, warn: Warn
+) -> dict[str, StoredPolicy]:
+    """Returns the frozen policies by name. A resumed run uses its own copies, since their runs may have changed."""
+    stored = (resumed.about["settings"].get("policies") or {}) if resumed and config.policies else {}
+    found = {}
+    for name, settings in config.policies.items():
+        if not settings.frozen:
+            continue
+        is_kept = stored.get(name, {}).get("frozen") == str(settings.frozen)
+        with naming_setting(f"policies.{name}.frozen"):
+            checkpoint = resumed if resumed and is_kept else find_policy(settings.frozen, "served", warn)
+            found[name] = checkpoint.best_match(name)
+            theirs = found[name].program.spaces
+            if not theirs.fits(spaces := mapping.policies[name].spaces):
+                raise ConfigError(f"its policy is for {theirs}, but these agents have {spaces}")
+    return found
+
+
+def opponent_files(names: Sequence[str], env: EnvSpaces, key: str, warn: Warn) -> dict[str, bytes]:
+    """Returns the files that an evaluator needs to play against `names`, which the setting `key` lists."""
+    opponents: dict[str, tuple[Programs, Snapshot] | None] = dict.fromkeys(names)
+    for name in opponents.keys() - {"random"}:
+        with naming_setting(key):
+            if not os.path.exists(os.path.expanduser(name)):
+                raise ConfigError(f"{name} does not exist; give `random`, the directory of a run, or a checkpoint")
+            checkpoint = find_policy(name, "served", warn)
+            checkpoint.programs.mapping.require_policies_for(env)
+        opponents[name] = (checkpoint.programs, checkpoint.snapshot)
+    return opponents_to_files(opponents)
+
+
+@contextlib.contextmanager
+def naming_setting(key: str) -> Iterator[None]:
+    """Puts the key of a setting before the message of a `ConfigError`."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{key}: {error}") from None

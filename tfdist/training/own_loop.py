@@ -1,0 +1,91 @@
+"""The learner of a `Chief`, whose updates the user's own loop makes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from tfdist.config.schema import Config
+from tfdist.config.sections import ModelSettings
+from tfdist.core.errors import ConfigError, Warn
+from tfdist.core.experience import Experience, weighted_mean
+from tfdist.core.snapshot import Snapshot
+from tfdist.policy.blueprint import Blueprint
+from tfdist.policy.mapping import PolicyMapping
+from tfdist.training.learner import Learner, build_for_each_policy
+from tfdist.training.other_runs import frozen_policies
+from tfdist.training.starting_point import StartingPoint
+
+if TYPE_CHECKING:
+    import keras
+    import numpy as np
+
+    from tfdist.policy.network import Network
+
+
+class OwnLoopLearner(Learner):
+    """Builds the networks for a user's own loop, and updates the observation normalisers that the user has asked for.
+
+    A normaliser that was not asked for has come with stored weights, and stays as it is.
+    """
+
+    def __init__(
+        self, config: Config, mapping: PolicyMapping, start: StartingPoint, tracked: Mapping[str, Any], warn: Warn
+    ) -> None:
+        from tfdist.policy.network import Network, default_model_with_normalizer
+
+        def build(name: str, own: Config, blueprint: Blueprint) -> Network:
+            asked = own.algorithm.normalize_observations
+            normalizes = start.has_normalizer(name, default=bool(asked))
+            if normalizes and asked is False:
+                raise ConfigError(
+                    "algorithm.normalize_observations: the stored weights need their normaliser; unset it"
+                )
+            if asked and not normalizes:
+                warn("algorithm.normalize_observations is not used: the stored weights have learned without it.")
+            blueprint = dataclasses.replace(blueprint, normalize_observations=normalizes)
+            return Network(blueprint, value=isinstance(blueprint.model, ModelSettings))
+
+        networks = build_for_each_policy(config, mapping, start.network_revision, build)
+        frozen = frozen_policies(config, mapping, start.resumed, warn)
+        is_shadow = config.deployment and config.deployment.mode == "shadow"  # then no version samples anything
+        super().__init__(mapping, networks, frozen, tracked, not is_shadow, warn)
+        self._learning = {
+            name: network.normalizer
+            for name, network in networks.items()
+            if network.normalizer.variables and config.of_policy(name).algorithm.normalize_observations
+        }
+        self._whole_models = {
+            network: default_model_with_normalizer(network)
+            for name, network in networks.items()
+            if network.normalizer.variables and network.is_default and name not in self._learning
+        }
+        self._noted: dict[str, tuple[int, list[np.ndarray]]] = {}
+
+    def model_of(self, network: Network) -> keras.Model:
+        """Returns a model that takes raw observations, unless the user has asked for a normaliser in front of it."""
+        return self._whole_models.get(network, network.model)
+
+    def note(self, policy: str, experience: Experience) -> None:
+        """Remembers the moments of a batch's observations, for the policy's normaliser to learn at the next version."""
+        if policy not in self._learning:
+            return
+        steps = experience.rewards.size
+        moments = self._learning[policy].moments(experience.observations)
+        earlier_steps, earlier = self._noted.get(policy, (0, moments))
+        self._noted[policy] = (earlier_steps + steps, weighted_mean([earlier, moments], [earlier_steps, steps]))
+
+    def next_version(self, metrics: Mapping[str, float], steps: int) -> Snapshot:
+        # The normalisers change only now, so that until now the networks gave the workers' log-probabilities.
+        while self._noted:
+            policy, (noted_steps, moments) = self._noted.popitem()
+            self._learning[policy].merge(noted_steps, moments)
+        return super().next_version(metrics, steps)
+
+    def refuse_gradients(self) -> None:
+        if self._learning:
+            raise ConfigError(
+                "gradients() cannot go with algorithm.normalize_observations, because the chief sees no observations "
+                "to learn their scale from. Use batches() or episodes(), or scale them in the model."
+            )

@@ -1,0 +1,492 @@
+"""One start of a run, from opening its directory to its result. It builds the chief's parts, and connects them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import socket
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from types import MappingProxyType, TracebackType
+
+from tfdist.cluster.control.cluster import Cluster, Outcome
+from tfdist.cluster.control.plan import RunPlan
+from tfdist.cluster.processes.interrupts import Interrupts
+from tfdist.cluster.processes.resources import tune_tensorflow, usable_cpus
+from tfdist.cluster.source import RunStart
+from tfdist.cluster.spec import Placement, place, spare_workers
+from tfdist.config.schema import Config
+from tfdist.config.sections import ModelSettings
+from tfdist.config.unused import unused_settings
+from tfdist.core.errors import TfdistError
+from tfdist.core.events import Callback, Evaluation, Result, Update
+from tfdist.core.quiet import import_tensorflow
+from tfdist.core.snapshot import Snapshot
+from tfdist.envs.factories import EnvFactory
+from tfdist.policy.mapping import PolicyMapping
+from tfdist.policy.policy import policy_fields, refused_policy_fields
+from tfdist.policy.program import Programs
+from tfdist.reporting.advice import Advisor
+from tfdist.reporting.log import RunLog
+from tfdist.reporting.statistics import RECENT_EPISODES
+from tfdist.reporting.summary import summarize
+from tfdist.reporting.tensorboard import TensorBoardWriter
+from tfdist.sampling.batches import Batch, BatchRequest
+from tfdist.store.directory import OWN_LOOP, RunDirectory, fresh_directory
+from tfdist.store.finding import ServesFallback, pinned_or_promoted
+from tfdist.store.settings import StoredSettings
+from tfdist.store.store import Store
+from tfdist.training.callbacks import Callbacks, RunControls, as_callbacks
+from tfdist.training.checkpointer import Checkpointer
+from tfdist.training.evaluations import Evaluations, first_mode, stored_evaluation, stored_score_holds
+from tfdist.training.learner import Learner
+from tfdist.training.other_runs import opponent_files
+from tfdist.training.self_play import League
+from tfdist.training.setup import SOURCES, check_programs, describe_device, describe_tasks, pack_envs, start_cluster
+from tfdist.training.starting_point import StartingPoint
+from tfdist.training.status import RunStatus
+
+
+class Run:
+    """Offers the steps of a training loop, to `train` or to a `Chief`.
+
+    Make it, build a learner for its `policy_mapping()`, and call `begin`. Then loop over `next_batch`, `publish` and
+    `after_update`, and call `finish`. As a context manager, it saves what is whole if the block raises.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        callbacks: Sequence[Callback] = (),
+        *,
+        own_loop: bool = False,
+        start_loopback_tasks: bool = False,
+        replaces_chief: bool = False,
+        cluster: Cluster | None = None,
+    ) -> None:
+        """Opens the directory, and starts a cluster unless one is given. `replaces_chief` waits for another chief."""
+        self.log = RunLog(verbose=bool(config.progress))
+        self.interrupts = Interrupts()
+        self.is_closed = False
+        self._own_loop = own_loop
+        self._outcome: tuple[Outcome, str] = ("finished", "")
+        self._stack = ExitStack()
+        self._checkpointer: Checkpointer | None = None
+        self._is_half_updated = False
+        try:
+            callbacks = as_callbacks(callbacks)
+            self.placement = place(config, start_loopback_tasks=start_loopback_tasks)
+            envs = pack_envs(config, self.placement)
+            # In a cluster, a chief's replacement may start before that chief has gone.
+            self._open_directory(config, waits=replaces_chief or not self.placement.private)
+            self._warn_of_settings(config)
+            run_id = self._directory.run_id if self._directory else uuid.uuid4().hex
+            if cluster is None:
+                logs = self._directory.logs if self._directory and not self.start.finished else None
+                own = cluster = start_cluster(self.config, self.placement, envs, run_id, self.log, logs)
+                self._stack.callback(lambda: own.close(*self._outcome))
+            self._connect(cluster, run_id, callbacks)
+            self._introduce()
+        except BaseException as error:
+            self.close(error)
+            raise
+
+    # Starting
+
+    def _open_directory(self, config: Config, waits: bool) -> None:
+        env = EnvFactory.for_training(config).name if config.source.has_envs else config.source.description
+        self._identity = {"algorithm": OWN_LOOP if self._own_loop else config.algorithm.name, "env": env}
+        self._directory = None
+        if config.directory or not self._own_loop:
+            seconds = config.timeouts.join if waits else 0
+            directory = RunDirectory(
+                config.directory or fresh_directory(env), self._identity, seconds, self.log.warning
+            )
+            self._directory = self._stack.enter_context(closing(directory))
+        self.config = _as_placed(config, self.placement, self._directory)
+        self._derived_settings = [key for key in ("workers", "envs_per_worker") if getattr(config, key) is None]
+        self.start = StartingPoint(self.config, self._directory, self.log, self._own_loop)
+        self.statistics = self.start.statistics()
+        if self._directory and self._directory.logs and not self.start.finished:
+            self.log.write_to(self._directory.logs / "chief.log")
+
+    def _warn_of_settings(self, given: Config) -> None:
+        for warning in unused_settings(given, self._own_loop):
+            self.log.warning(warning)
+        knows_batches = given.envs or not self._own_loop
+        if knows_batches and (spare := spare_workers(given, self.placement.planned_workers * given.source.has_envs)):
+            self.log.warning(spare)
+
+    def _connect(self, cluster: Cluster, run_id: str, callbacks: Sequence[Callback]) -> None:
+        config = self.config
+        plan = RunPlan(
+            config,
+            self.placement,
+            starts=self._directory.starts if self._directory else 0,
+            session=uuid.uuid4().hex[:16],
+            env_state=self.start.env_state(),
+            own_loop=self._own_loop,
+            keeps_normalizers=self.start.keeps_normalizers,
+        )
+        self.address = cluster.address
+        self._coordinator = coordinator = cluster.new_coordinator(plan, self.log)
+        self._source = self._stack.enter_context(closing(SOURCES[config.source](config, self.log)))
+        self.controls = RunControls(coordinator, self.statistics, self._directory is not None, self.log)
+        self._stack.callback(self.controls.close)
+        self.callbacks = Callbacks(callbacks, self.controls, config.stop_at_return, self.log)
+        about = {"run_id": run_id, "address": cluster.address}
+        self._status = RunStatus(about, self.statistics, coordinator, self._source, self._directory, self.log)
+        self._stack.callback(lambda: self._status.close(*self._outcome))
+        cluster.serve(coordinator, self._status.read)
+        if config.metrics_port:
+            from tfdist.reporting.prometheus import Exporter
+
+            host = cluster.listen_host or ("::" if socket.has_dualstack_ipv6() else "0.0.0.0")
+            self._stack.callback(Exporter(self._status.read, host, config.metrics_port).close)
+
+    def _introduce(self) -> None:
+        tasks = describe_tasks(self.config, self.placement, self.address)
+        where = f" Results go to {self.config.directory}." if self.config.directory else ""
+        self.log.info(f"Training {self._identity['algorithm']} on {self._identity['env']}{tasks}.{where}")
+        tune_tensorflow()
+        with self.interrupts.deferred():  # an import may swallow the exception that a signal raises
+            import_tensorflow()  # while the supervisor does the same
+        self.log.info(describe_device())
+
+    def policy_mapping(self) -> PolicyMapping:
+        """Waits until the spaces are known, and returns the policies that the run needs for them."""
+        stored = self.start.resumed.programs.mapping.env if self.start.resumed else None
+        env_spaces = partial(self._coordinator.wait_for_env_spaces, self.interrupts.raise_held)
+        known = stored if self.start.has_all_steps else None  # the workers of such a run may be gone for good
+        with self.interrupts.deferred():
+            spaces = self._source.spaces(lambda: known or env_spaces(), stored, self.interrupts.raise_held)
+        return PolicyMapping.of(self.config, spaces)
+
+    def begin(self, learner: Learner, data_hashes: Sequence[str] = ()) -> None:
+        """Restores the learner, publishes its first version, and lets the tasks start.
+
+        `data_hashes` are the fingerprint of the stored decisions that the learner's replay starts with.
+        """
+        config = self.config
+        start = self.start
+        self._learner = learner
+        self._league = League(config.self_play) if config.self_play else None
+        if self._league:
+            learner.tracked["self_play"] = self._league
+        start.restore(learner)
+        for line in learner.mapping.describe():
+            self.log.info(line)
+        self._share(learner.first_version(self._coordinator.plan.session, self.statistics.policy_version))
+        programs = learner.trace(config.inference, self.log.info).in_mode(first_mode(config, start.resumed))
+        check_programs(config, programs)
+        start.refuse_another_model(programs)
+        self._store = self._open_store(data_hashes)  # the first write, now that every check has passed
+        self._evaluations = Evaluations(
+            config, self._coordinator.request_episodes, self.statistics, self.callbacks, self._store, self.log
+        )
+        self._evaluations.begin(programs, self.snapshot, start.resumed)
+        self._hand_out(programs)
+        is_warm_start = start.checkpoint is not None and not start.resumed
+        self._source.start(
+            RunStart(
+                coordinator=self._coordinator,
+                programs=programs,
+                snapshot=self.snapshot,
+                steps=self.steps,
+                store=self._store,
+                resumed=start.resumed,
+                network_revision=start.network_revision,
+                on_policy=learner.on_policy,
+                is_trained=is_warm_start or not isinstance(config.model, ModelSettings),
+            )
+        )
+        times_first_batch = not (start.resumed or self._own_loop)
+        self._advisor = Advisor(config, learner.mapping.env, self.statistics, self.log, times_first_batch)
+        if self._store:
+            self._checkpointer = Checkpointer(
+                self._store,
+                learner,
+                self._evaluations,
+                self._source,
+                self._coordinator,
+                self.statistics,
+                self.callbacks,
+                self.log,
+            )
+            if start.resumed:
+                self._checkpointer.note_resumed()
+        start.release()
+        self._status.note_running()
+
+    def _hand_out(self, programs: Programs) -> None:
+        files = opponent_files(self.config.opponents, programs.mapping.env, "evaluation.opponents", self.log.warning)
+        self._coordinator.hand_out(programs, files)
+
+    def _open_store(self, data_hashes: Sequence[str]) -> Store | None:
+        directory = self._directory
+        start = self.start
+        if directory is None:
+            return None
+        self._learner.state()  # so that an object that cannot be saved is refused now
+        settings = StoredSettings.of(start.config_to_store, self._derived_settings)
+        directory.claim()
+        first_step = 0 if start.steps is None else start.steps + 1
+        tensorboard = TensorBoardWriter(directory.path / "tensorboard", directory.starts, first_step)
+        store = Store(directory, self.config, settings, start.resumed, start.network_revision, tensorboard)
+        store.about["normalize_observation"] = self._coordinator.plan.wrapper_rules("evaluator").normalize_observation
+        if start.checkpoint:  # a warm start has learned from them too
+            store.note_data(start.checkpoint.about.get("data_hashes", ()))
+        store.note_data(data_hashes)
+        return store
+
+    def stored_result(self) -> Result | None:
+        """Returns the result of a run that had finished before this start, unless its env now gives another score."""
+        checkpoint = self.start.resumed
+        if not (checkpoint and self.start.finished):
+            return None
+        if self.config.evaluation:
+            self._coordinator.weights.publish(checkpoint.snapshot)
+            self._hand_out(checkpoint.programs)
+            with self.interrupts.deferred():
+                holds = stored_score_holds(checkpoint, self._coordinator, self.interrupts.raise_held, self.log.warning)
+            if not holds:
+                self.log.info(
+                    "The env does not give the stored returns for the same episodes, so the run is scored again."
+                )
+                self.start.ask_for_new_score()
+                return None
+        result = self._result(checkpoint.programs, checkpoint.snapshot, stored_evaluation(checkpoint, self.config))
+        self.callbacks.tell("on_end", result)
+        self.log.info(summarize(result, self.statistics, self.config, checkpoint.programs.mapping.env, usable_cpus()))
+        return result
+
+    # The steps of a training loop
+
+    @property
+    def programs(self) -> Programs:
+        """The acting graphs, set to the mode that the latest evaluation has chosen."""
+        return self._evaluations.programs
+
+    @property
+    def steps(self) -> int:
+        return self.statistics.counters.steps
+
+    @property
+    def snapshot(self) -> Snapshot:
+        """The version that was published last."""
+        return self._learner.snapshot
+
+    def may_go_on(self, until_steps: int | None = None) -> bool:
+        """Returns False once the run has `until_steps` steps, or was asked to stop. Waits while evaluation lags."""
+        self.controls.refuse_if_closed()
+        if until_steps is not None and self.steps >= until_steps:
+            return False
+        self._record_evaluations()
+        if self._evaluations.are_far_behind:
+            self._wait_for_evaluations(lambda: self.callbacks.stop_requested or not self._evaluations.are_far_behind)
+        return not self.callbacks.stop_requested
+
+    def next_batch(
+        self, request: BatchRequest, until_steps: int | None = None, meanwhile: Callable[[], None] | None = None
+    ) -> Batch:
+        """Waits for a batch, and counts it. `meanwhile` is called once, when sampling has started."""
+        self.controls.refuse_if_closed()
+        batch_steps = request.size * (request.unroll_steps or 1)
+        batches_left = None if until_steps is None else -(-(until_steps - self.steps) // batch_steps)
+        if self._league:
+            options = request.options._replace(past_share=self.config.self_play.past_share)
+            request = dataclasses.replace(request, opponents=self._league.snapshots, options=options)
+        pending = [meanwhile] if meanwhile else []
+
+        def while_waiting() -> None:
+            if pending:
+                with self.updating():
+                    pending.pop()()
+            self._while_waiting()
+            self._advisor.while_waiting(self._sampled_steps)
+            self._count(self._source.inbox.take_uncounted())  # its next whole batch may be long in coming
+            if self._checkpointer:
+                self._checkpointer.save_inbox_if_due()
+
+        with self.interrupts.deferred():
+            with self.statistics.waiting("sampling"):
+                batch = self._source.next_batch(request, batches_left, while_waiting)
+            self._count(batch)
+        return batch
+
+    def _sampled_steps(self) -> int:
+        with self._coordinator.locked():
+            return self.steps + self._coordinator.scheduler.sampled_steps
+
+    def _count(self, batch: Batch | None) -> None:
+        if batch is None:
+            return
+        statistics = self.statistics
+        episodes = batch.episodes
+        statistics.count(batch.chunks, batch.dropped)
+        self._evaluations.note_episodes(episodes)
+        if self._league:
+            self._league.note_episodes(episodes)
+            statistics.rating = self._league.rating
+        self._advisor.after_batch()
+        for episode in episodes if self.callbacks else ():
+            self.callbacks.tell("on_episode", episode)
+        if not self.config.evaluation and len(statistics.recent_returns) == RECENT_EPISODES:
+            self.callbacks.stop_if_solved(statistics.recent_returns)
+
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[None]:
+        """Marks a change of the training state. Signals wait for its end, and if it fails, nothing is saved."""
+        with self.interrupts.deferred():
+            self._is_half_updated = True
+            yield
+            self._is_half_updated = False
+
+    def publish(self, metrics: Mapping[str, float]) -> None:
+        """Makes the learner's variables the next version, and sends that to the workers or agents."""
+        self.controls.refuse_if_closed()
+        snapshot = self._learner.next_version(metrics, self.steps)
+        self._count_restarts()
+        self.statistics.updated(metrics, snapshot.version)
+        self._share(snapshot)
+        self._source.publish(snapshot)
+        if self._checkpointer:
+            self._checkpointer.note_published()
+
+    def _share(self, snapshot: Snapshot) -> None:
+        self._coordinator.weights.publish(snapshot)
+        if self._league:
+            self._league.note_version(snapshot, self.steps)
+            self.statistics.rating = self._league.rating
+
+    def after_update(self) -> None:
+        """Tells the callbacks of the update and logs it, and then evaluates and saves if either is due."""
+        counters = self.statistics.counters
+        if self._store and self.start.steps is not None:
+            self._store.adopt_settings(self.start.changes, self.start.steps)
+        update = Update(
+            steps=counters.steps,
+            episodes=counters.episodes,
+            policy_version=self.snapshot.version,
+            metrics=MappingProxyType(self.statistics.last_update),
+        )
+        self.callbacks.tell("on_update", update)
+        self._log_metrics(now_or_never=False)
+        steps = self.config.steps
+        if self._own_loop or steps is None or self.steps < steps:  # the last version is left to `finish`
+            self._evaluations.start_if_due(self.snapshot)
+        if self._checkpointer:
+            self._checkpointer.save_if_due()
+
+    def finish(self) -> Result:
+        """Evaluates the final policy, and saves."""
+        self._coordinator.stop_sampling()
+        self._source.inbox.close()
+        self._count(self._source.inbox.take_uncounted())
+        if self._store and self.start.needs_new_score and self.start.changes:
+            self._store.adopt_settings(self.start.changes, self.steps)
+        self._evaluations.start_final(self.snapshot, again=self.start.needs_new_score)
+        self._wait_for_evaluations(lambda: self._evaluations.are_done)
+        cost = self._evaluations.cost
+        with self.interrupts.deferred():
+            self._count_restarts()
+            self._log_metrics(now_or_never=True)
+            if self._checkpointer:
+                self._checkpointer.save_final()
+                self._log_metrics(now_or_never=True)  # what on_checkpoint has logged
+            result = self._result(self.programs, self.snapshot, self._evaluations.last)
+            if self._store:
+                self._store.write_summary(
+                    result, {"inference": self.programs.engine, **cost, **self.statistics.summary()}
+                )
+            self.callbacks.tell("on_end", result)
+        if not self._own_loop:
+            env = self._learner.mapping.env
+            self.log.info(summarize(result, self.statistics, self.config, env, usable_cpus(), cost))
+        return result
+
+    def _result(self, programs: Programs, latest: Snapshot, evaluation: Evaluation | None) -> Result:
+        try:  # a result holds the policy that `load_policy` would give
+            served = pinned_or_promoted(self._directory.path) if self._directory else None
+            policies = policy_fields(served.programs, served.snapshot) if served else policy_fields(programs, latest)
+        except ServesFallback as error:
+            policies = refused_policy_fields(str(error))
+        counters = self.statistics.counters
+        return Result(
+            directory=self.config.directory,
+            steps=counters.steps,
+            episodes=counters.episodes,
+            updates=counters.updates,
+            policy_version=latest.version,
+            steps_per_second=self.statistics.steps_per_second,
+            worker_restarts=counters.worker_restarts,
+            weights_sha256=latest.sha256(),
+            evaluation=evaluation,
+            **policies,
+        )
+
+    def _wait_for_evaluations(self, is_over: Callable[[], bool]) -> None:
+        with self.interrupts.deferred(), self.statistics.waiting("evaluation"):
+            self._coordinator.wait_for(lambda: is_over() or None, self._while_waiting)
+
+    def _while_waiting(self) -> None:
+        self.interrupts.raise_held()
+        self._record_evaluations()
+
+    def _record_evaluations(self) -> None:
+        if self._coordinator.scheduler.evaluations.is_ready:  # only this thread takes the result
+            with self.interrupts.deferred():
+                self._evaluations.go_on(self._coordinator.take_episodes())
+
+    def _count_restarts(self) -> None:
+        self.statistics.note_restarts(self._coordinator.membership.worker_restarts)
+
+    def _log_metrics(self, now_or_never: bool) -> None:
+        if (row := self.statistics.row(now_or_never)) and self._store:
+            self._store.log_metrics(row)
+
+    # Ending
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Stops everything that the run has started. `error` is what ended the run, unless it has finished."""
+        if self.is_closed:
+            return
+        self.is_closed = True
+        if isinstance(error, Exception):
+            self._outcome = ("failed", str(error))
+            self.log.debug(f"Failed: {error}")
+        elif error:
+            self._outcome = ("stopped", "")
+            self.log.debug("Interrupted.")
+        with closing(self.log), closing(self.interrupts), self.interrupts.deferred(), self._stack:
+            if error and self._checkpointer and not self._is_half_updated:
+                self._save_after(error, self._checkpointer)
+
+    def _save_after(self, error: BaseException, checkpointer: Checkpointer) -> None:
+        try:
+            self._count_restarts()
+            self._source.inbox.close()
+            checkpointer.save_after_failure(error)
+        except TfdistError as failure:
+            if str(failure) != str(error):
+                self.log.warning(str(failure))
+
+    def __enter__(self) -> Run:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close(error)
+
+
+def _as_placed(config: Config, placement: Placement, directory: RunDirectory | None) -> Config:
+    """Returns the config as the run stores it, with the values that were worked out for this machine filled in."""
+    update: dict[str, object] = {"max_policy_lag": config.policy_lag, "sweep": None}
+    if not config.envs:
+        update["envs_per_worker"] = placement.envs_per_worker
+    if config.cluster.worker is None and placement.tasks("worker") and not placement.is_in_process:
+        update["workers"] = len(placement.tasks("worker"))
+    if directory:
+        update["directory"] = directory.shown
+    return config.model_copy(update=update)
