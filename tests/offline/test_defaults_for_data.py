@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import toys
-from alone import Alone, unroll
 from gymnasium.spaces import Box, Discrete
+from in_process import Training, unroll
 from processes import rows
 
 import tfdist
@@ -78,7 +78,7 @@ def test_dqn_starts_with_all_of_a_large_table_in_its_replay(table, tmp_path):
 
 def test_data_that_the_replay_cannot_hold_in_memory_is_refused(tf, table):
     from tfdist.core.spaces import Spaces
-    from tfdist.policy.network import Blueprint
+    from tfdist.policy.blueprint import Blueprint
 
     config = with_training_defaults(tfdist.Config(env=toys.Match, data=table, algorithm="dqn", model={"hidden": [1]}))
     with pytest.raises(tfdist.ConfigError, match=r"a replay of 540,000 steps.*all of `data`"):
@@ -107,7 +107,7 @@ def iql_on(offset):
     def model():  # a factory, so that the run's seed gives its weights
         return keras.Sequential([keras.Input((1,)), keras.layers.Rescaling(1, -offset), keras.layers.Dense(2)])
 
-    run = Alone(toys.Match, data="unread.csv", algorithm=algorithm, model=model)
+    run = Training(toys.Match, data="unread.csv", algorithm=algorithm, model=model)
     batch = unroll(toys.Match, 32)  # the same steps, whatever the model
     batch = replace(batch, observations=batch.observations + offset, next_observations=batch.next_observations + offset)
     return run, batch

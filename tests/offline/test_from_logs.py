@@ -12,8 +12,8 @@ import gymnasium
 import numpy as np
 import pandas as pd
 import pytest
-from alone import code_in
 from gymnasium.spaces import Box, Discrete
+from in_process import code_in
 from processes import Command, free_address, rows, status_of, tfdist_command, wait_until
 
 import tfdist

@@ -6,8 +6,8 @@ import gymnasium
 import numpy as np
 import pytest
 import toys
-from alone import SMALL_ENGINE, Alone
 from gymnasium.spaces import Box, Dict, Discrete
+from in_process import SMALL_ENGINE, Training
 from processes import ROOT, Command
 
 import tfdist
@@ -82,8 +82,8 @@ def exported(tmp_path_factory, tf):
     folder, generator = tmp_path_factory.mktemp("exports"), np.random.default_rng(0)
     small = {"batch_steps": 32, "unroll_steps": 16, "normalize_observations": True}
     runs = {
-        "mixed": Alone(Shop, model=Secret(), algorithm=small),
-        "recurrent": Alone(
+        "mixed": Training(Shop, model=Secret(), algorithm=small),
+        "recurrent": Training(
             toys.Recall, model={"memory": "lstm", "memory_size": 8}, algorithm=small, inference=SMALL_ENGINE
         ),
     }
@@ -138,7 +138,7 @@ def test_evaluate_films_each_step(tmp_path, capsys):
     import imageio.v2 as imageio
 
     about = {"env": EnvFactory("CartPole-v1").to_text(), "env_timeout_seconds": 300, "max_episode_steps": 6}
-    path = stored(Alone("CartPole-v1", algorithm={"batch_steps": 1, "unroll_steps": 1}), tmp_path / "p.zip", **about)
+    path = stored(Training("CartPole-v1", algorithm={"batch_steps": 1, "unroll_steps": 1}), tmp_path / "p.zip", **about)
     assert main(["evaluate", str(path), "--episodes", "2", "--video", str(tmp_path / "film.mp4"), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["capped_episodes"] == 2
     assert [frame.shape for frame in imageio.get_reader(tmp_path / "film.mp4")] == [(400, 600, 3)] * 12

@@ -13,10 +13,9 @@ from gymnasium.spaces import Box
 
 from tfdist.config.values import suggestion
 from tfdist.core.errors import ConfigError
-from tfdist.core.spaces import LARGEST_FLOAT32, Leaf, Spaces
+from tfdist.core.spaces import LARGEST_FLOAT32, Leaf, Spaces, tensor_names
 from tfdist.offline.rows import NO_STREAM, Rows, row_type, set_parts
 from tfdist.offline.tables import Chunk, Table, column_key
-from tfdist.policy.signature import tensor_names
 
 Renames = Mapping[str, Sequence[str]]
 

@@ -18,7 +18,6 @@ from tfdist.offline.fingerprint import Fingerprint
 from tfdist.offline.rows import Rows, env_actions, parts
 from tfdist.offline.spool import Spool
 from tfdist.policy.policy import Policy
-from tfdist.policy.program import Program
 from tfdist.reporting.log import RunLog
 from tfdist.store.finding import Choice, find_policy
 
@@ -33,10 +32,11 @@ _LEARNED_FROM_IT = (
 
 def estimate(run: str | os.PathLike[str], data: DataSettings, choice: Choice, deterministic: bool | None) -> Estimate:
     with contextlib.closing(RunLog(verbose=True)) as log:
-        checkpoint = find_policy(run, choice, log.warning)
-        program = checkpoint.program
-        if not isinstance(program, Program) or program.state_size:
+        found = find_policy(run, choice, log.warning)
+        if found.programs.mapping.env.is_game or found.of_policy().program.state_size:
             raise ConfigError("data: a policy with memory, or for several agents, can be scored only in its env")
+        checkpoint = found.of_policy()
+        program = checkpoint.program
         if deterministic is None:
             deterministic = not program.samples
         if deterministic and program.spaces.action.has_box:

@@ -9,9 +9,8 @@ import numpy as np
 from gymnasium.spaces import Box, Space
 
 from tfdist.config.data import MINARI, DataSettings
-from tfdist.core.errors import ConfigError
+from tfdist.core.errors import ConfigError, import_extra
 from tfdist.core.experience import Nest
-from tfdist.core.extras import import_extra
 from tfdist.core.spaces import Spaces
 from tfdist.envs.masks import find_mask
 from tfdist.offline.rows import Rows, row_type, set_parts

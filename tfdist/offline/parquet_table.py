@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tfdist.core.errors import ConfigError
-from tfdist.core.extras import import_extra
+from tfdist.core.errors import ConfigError, import_extra
 from tfdist.core.formats import RECORD_FORMAT, check_format
 from tfdist.offline.seal import has_broken_seal
 from tfdist.offline.tables import cell_fault, column_key, refuse_repeats

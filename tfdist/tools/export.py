@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tfdist.core.errors import ConfigError
 from tfdist.core.quiet import import_tensorflow
-from tfdist.store.checkpoints import Checkpoint
+from tfdist.store.checkpoints import StoredPolicy
 from tfdist.store.finding import choose, find_policy_and_warn
 
 FORMATS = ("savedmodel", "litert", "onnx")
@@ -38,7 +38,7 @@ def export(
     return path
 
 
-def export_checkpoint(checkpoint: Checkpoint, out: Path, format: str | None = None) -> str:
+def export_checkpoint(policy: StoredPolicy, out: Path, format: str | None = None) -> str:
     """Returns a description of the signature."""
     if format is None and out.suffix.lower() in (".keras", ".h5"):
         raise ConfigError(f"export writes no {out.suffix} file; use tfdist.load_model(run).save('policy.keras')")
@@ -48,4 +48,4 @@ def export_checkpoint(checkpoint: Checkpoint, out: Path, format: str | None = No
     import_tensorflow()
     from tfdist.tools.export_graph import write_export
 
-    return write_export(checkpoint.program, checkpoint.snapshot, out, chosen)
+    return write_export(policy.program, policy.snapshot, out, chosen)

@@ -14,11 +14,10 @@ from gymnasium.spaces import Box
 from tfdist.core.errors import ConfigError
 from tfdist.core.quiet import silenced
 from tfdist.core.snapshot import Snapshot
-from tfdist.core.spaces import Leaf
+from tfdist.core.spaces import Leaf, tensor_names
+from tfdist.policy.comparing import random_observations
 from tfdist.policy.conversion import import_graph, litert_reason, to_litert
 from tfdist.policy.program import Program
-from tfdist.policy.random_inputs import random_observations
-from tfdist.policy.signature import tensor_names
 from tfdist.store.files import explaining, replacing
 from tfdist.tools import export_onnx
 from tfdist.tools.export_sampling import noise_from_uniform, probabilities

@@ -9,8 +9,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
-from tfdist.core.errors import ConfigError
-from tfdist.core.extras import import_extra
+from tfdist.core.errors import ConfigError, import_extra
 from tfdist.core.quiet import silenced
 
 OPSET = 18

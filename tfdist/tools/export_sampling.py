@@ -7,9 +7,8 @@ from collections.abc import Sequence
 import tensorflow as tf
 from gymnasium.spaces import MultiBinary
 
-from tfdist.core.spaces import Layout
+from tfdist.core.spaces import Layout, tensor_names
 from tfdist.policy.program import Noise, OutputsGraph
-from tfdist.policy.signature import tensor_names
 
 _SMALLEST = 2.0**-24
 
