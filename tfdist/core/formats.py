@@ -5,21 +5,21 @@ from __future__ import annotations
 from tfdist.core.errors import ConfigError
 
 FORMAT = 1
-"""Of run directories, checkpoints, programs and snapshots."""
+"""The format version of run directories, checkpoints, programs and snapshots."""
 
 GATE_FORMAT = 2
 RECORD_FORMAT = 2
 SWEEP_FORMAT = 1
 
 NETWORK_REVISION = 3
-"""How new runs build the default network and the normalisers. A run keeps the revision that it started with."""
+"""The revision of the default network and the normalisers for new runs. A run keeps the one that it started with."""
 
 ONLY_POLICY = "policy"
 """The name of a run's policy, if the run has one policy and does not name it."""
 
 
 class LaterFormat(ConfigError):
-    """A later tfdist has written it. It is not damaged, so it must not be replaced."""
+    """A file was written by a later tfdist. The file is not damaged, so it must not be replaced."""
 
 
 def check_format(found: object, what: object, newest: int = FORMAT) -> None:

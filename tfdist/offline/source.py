@@ -1,4 +1,4 @@
-"""Experience from stored decisions, which it goes through again and again."""
+"""The source of experience for a run that learns from stored decisions."""
 
 from __future__ import annotations
 
@@ -119,7 +119,7 @@ def _data_spaces(config: Config, env: EnvSpaces | None) -> Spaces:
 def stored_pieces(
     config: Config, spaces: Spaces, warn: Callable[[str], None], fingerprint: Fingerprint | None = None
 ) -> Iterator[Experience]:
-    """All of the data, in order. Each piece is one column."""
+    """Yields all of a config's data in order, as batches with one column each."""
     assert config.data
     for rows in read_rows(config.data, spaces, _needs_rewards(config), warn):
         if fingerprint:

@@ -19,24 +19,26 @@ from tfdist.policy.engines import Runner, TensorFlowEngine
 from tfdist.policy.likelihoods import ActionLikelihoods
 from tfdist.policy.program import Graph, OutputsGraph, Program, Programs, draw_noise
 
-_MOST_ROWS, _MOST_BYTES = 4096, 2**23
-"""A larger batch runs in pieces, which bounds the memory that the network's activations take."""
+_MOST_ROWS = 4096
+_MOST_BYTES = 2**23
+"""A batch with more bytes than this runs in pieces, which bounds the memory for the network's activations."""
 
 
 class Policy:
-    """One fixed snapshot. It takes raw observations, returns env actions, and is thread-safe.
+    """A trained policy with fixed weights. It takes raw observations, returns env actions, and is thread-safe.
 
     policy = tfdist.load_policy("runs/cartpole")
     action = policy.act(observation)
 
-    It acts as its run's evaluation did: greedily, or by sampling if that scored better or the run was self-play. To
-    choose, pass `deterministic`.
+    The policy acts as its run's evaluation did: greedily, or by sampling if that scored better or the run was
+    self-play. To choose, pass `deterministic`.
 
     A batch is an array with a leading axis, such arrays nested as the space is, or a list of single values.
     """
 
     def __init__(self, program: Program, snapshot: Snapshot) -> None:
-        self._program, self._snapshot = program, snapshot
+        self._program = program
+        self._snapshot = snapshot
         self._runner: Runner | None = None  # made at first use: most evaluations' policies never act
         self._batch_engines: dict[Graph, TensorFlowEngine] = {}
         self._generator = np.random.default_rng()
@@ -44,7 +46,7 @@ class Policy:
 
     @property
     def version(self) -> int:
-        """How many times the chief had published when this snapshot was taken."""
+        """The number of updates that the run had published when these weights were taken."""
         return self._snapshot.version
 
     @property
@@ -56,17 +58,17 @@ class Policy:
         return self._program.spaces.action.space
 
     def act(self, observation: Nest, *, mask: Nest = None, deterministic: bool | None = None) -> Nest:
-        """The action for one observation. `mask` is true for each legal action, and is needed if the env has masks."""
+        """Returns the action for one observation. If the env has masks, `mask` must be true for each legal action."""
         if self._program.state_size:
             raise ConfigError("this policy is recurrent, so act through policy.actor(), which holds its state")
         return self._act(observation, mask, deterministic, None)[0]
 
     def actor(self) -> Actor:
-        """Something that plays one episode after another, and holds a recurrent policy's state."""
+        """Returns an `Actor`, which plays one episode after another and holds a recurrent policy's state."""
         return Actor(self)
 
     def act_batch(self, observations: Nest, *, masks: Nest = None, deterministic: bool | None = None) -> Nest:
-        """The env actions for a batch of N observations: `[N, ...]` for each part of the action space.
+        """Returns the env actions for N observations: `[N, ...]` for each part of the action space.
 
         actions = policy.act_batch(np.stack(observations))
         """
@@ -81,7 +83,7 @@ class Policy:
         return spaces.action.nest(spaces.env_actions(outputs[leaves : 2 * leaves]))
 
     def probabilities(self, observations: Nest, *, masks: Nest = None) -> Nest:
-        """The chance of each choice when the policy samples: `[N, n]` for `Discrete(n)`, and 0 where masked.
+        """Returns the chance of each choice when the policy samples: `[N, n]` for `Discrete(n)`, and 0 where masked.
 
         A MultiDiscrete's choices follow one another in a row. For a MultiBinary, it is each flag's chance of 1. A
         nested action space gives a nest, with None for each Box.
@@ -99,7 +101,7 @@ class Policy:
         return layout.nest(self._likelihoods(graph, frames).probabilities())
 
     def log_prob(self, observations: Nest, actions: Nest, *, masks: Nest = None) -> np.ndarray:
-        """The log-probability of each env action, as `[N]`. It is a log-density for a Box, and -inf if masked.
+        """Returns the log-probability of each env action, as `[N]`: a log-density for a Box, and -inf if masked.
 
         ratios = np.exp(new.log_prob(observations, actions) - old.log_prob(observations, actions))
         """
@@ -109,7 +111,7 @@ class Policy:
         return self._likelihoods(graph, frames).log_prob(flat_actions)
 
     def values(self, observations: Nest) -> np.ndarray:
-        """The value of each observation, as `[N]`. For DQN, the q-value of each action, as `[N, n]`.
+        """Returns the value of each observation, as `[N]`, or for DQN the q-value of each action, as `[N, n]`.
 
         worst = observations[policy.values(observations).argmin()]
         """
@@ -153,7 +155,7 @@ class Policy:
         return self._program.outputs_graph
 
     def _run_batch(self, graph: Graph, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Through TensorFlow, because LiteRT is set up for one size of batch."""
+        """Runs a graph on a batch of any size. It uses TensorFlow, because LiteRT is set up for one size."""
         rows = max(min(_MOST_BYTES // max(self._program.spaces.frame_bytes, 1), _MOST_ROWS), 1)
         with self._lock:
             if graph not in self._batch_engines:
@@ -187,7 +189,7 @@ class Policy:
 
 
 class Actor:
-    """Call `reset` when an episode starts, and `act` at each of its steps."""
+    """Plays episodes with a policy that may be recurrent. Call `reset` before each episode, and `act` at each step."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy

@@ -16,15 +16,15 @@ from tfdist.core.spaces import ArraySpec, Spaces
 from tfdist.policy.mapping import PolicyMapping
 
 Noise = tuple[tuple[str, int], ...]
-"""The columns of the graph's noise input, in groups: each group's kind, and its width."""
+"""The kind and the width of each group of columns in an acting graph's noise input."""
 
 Head = Literal["policy", "squashed", "q_values", "dueling"]
-"""What a network's outputs are: a distribution's parameters, those of one that a tanh follows, or q-values."""
+"""The kind of a network's outputs: a distribution's parameters, with or without a tanh after it, or q-values."""
 
 
 @dataclass(frozen=True)
 class Graph:
-    """A function of `input_0`, `input_1`, ... and of `weight_i` for some variables i of a snapshot."""
+    """A serialized TensorFlow function of `input_0`, `input_1`, ... and of `weight_i` for variable i of a snapshot."""
 
     graph_def: bytes
     inputs: int
@@ -73,7 +73,7 @@ class OutputsGraph:
     keys: tuple[tuple[str, ...], ...]
     """The names of each action leaf's parameters, such as `mean` and `log_std`."""
     has_value: bool
-    """If not, the graph's `value` is zeros."""
+    """True if the network has a value output. Otherwise the graph's `value` is zeros."""
 
     def unpack(self, outputs: Sequence[np.ndarray]) -> tuple[list[dict[str, np.ndarray]], np.ndarray, float]:
         arrays = iter(outputs)
@@ -93,7 +93,7 @@ class OutputsGraph:
 
 @dataclass(frozen=True)
 class Architecture:
-    """What it takes, beside the spaces and a model of the user's, to build the network that a snapshot fits."""
+    """The settings that rebuild a snapshot's network, given the spaces and any model of the user's."""
 
     head: Head
     needs_value: bool
@@ -115,9 +115,10 @@ class Architecture:
 
 @dataclass(frozen=True)
 class Program:
-    """The graph maps `*frame, noise[, state]` to `*actions, *env_actions, log_probs[, state]`, in batches.
+    """A policy's acting graph, with all that a process needs to run it without the model's code.
 
-    It draws no random numbers itself, so a seed fixes its actions on any engine, and zero noise is greedy.
+    The graph maps `*frame, noise[, state]` to `*actions, *env_actions, log_probs[, state]`, in batches. It draws no
+    random numbers itself, so a seed fixes its actions on any engine, and zero noise is greedy.
     """
 
     spaces: Spaces
@@ -125,19 +126,19 @@ class Program:
     state_size: int
     graph: Graph
     outputs_graph: OutputsGraph | None = None
-    """Like `architecture`, it is None on workers and agents, and from release 0.1; if recurrent, also from 0.2."""
+    """The graph of the network's outputs. Workers, agents, release 0.1 and recurrent policies of 0.2 have None."""
     architecture: Architecture | None = None
     requires_masks: bool = False
-    """Whether a `Policy` refuses to act without a mask. It is false for a checkpoint of release 0.1 or 0.2."""
+    """True if a `Policy` refuses to act without a mask. A checkpoint of release 0.1 or 0.2 has False."""
     samples: bool = False
-    """The run's mode: whether its policy samples its actions unless it is told otherwise, or takes the likeliest."""
+    """True if the policy samples its actions by default, and False if it takes the likeliest."""
 
     @property
     def engine(self) -> str:
         return "litert" if self.graph.litert else "tensorflow"
 
     def to_files(self) -> dict[str, bytes]:
-        """What workers and live agents need."""
+        """Returns the files that workers and live agents need, by name."""
         about = {"format": FORMAT, "spaces": self.spaces.to_json(), "noise": self.noise, "state_size": self.state_size}
         if self.requires_masks:
             about["requires_masks"] = True
@@ -219,7 +220,7 @@ def files_under(files: Mapping[str, bytes], prefix: str) -> dict[str, bytes]:
 
 
 def draw_noise(noise: Noise, generator: np.random.Generator | None, steps: int, ranks: np.ndarray) -> np.ndarray:
-    """Returns `[steps, envs, columns]`. `ranks` places each env between 0 and 1 among all of a run's envs."""
+    """Returns an acting graph's noise as `[steps, envs, columns]`. `ranks` places each env of a run from 0 to 1."""
     drawn = np.zeros((steps, len(ranks), sum(width for _, width in noise)), np.float32)
     column = 0
     for kind, width in noise if generator else ():

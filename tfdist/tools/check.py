@@ -52,7 +52,7 @@ class _Findings:
     """The spaces of the envs that could be made, by job."""
     first_frames: Mapping[str, list[Any]] = field(default_factory=dict)
     steps_per_second: float | None = None
-    """An estimate for all the workers."""
+    """The estimated env steps a second of all the workers together."""
 
     @contextlib.contextmanager
     def noting(self) -> Iterator[None]:
@@ -147,11 +147,14 @@ def _try_evaluation_and_data(
 
 def _try_envs(config: Config, placement: Placement, found: _Findings, interrupts: Interrupts) -> None:
     """Runs some of the workers and the evaluator side by side, each in the kind of process that a run gives it."""
-    factories, works, jobs = EnvFactory.by_job(config), {}, {}
+    factories = EnvFactory.by_job(config)
+    works = {}
+    jobs = {}
     for job, factory in factories.items():
         with found.noting():
             for name, work in _works(config, placement, job, factory).items():
-                works[name], jobs[name] = work, job
+                works[name] = work
+                jobs[name] = job
     if not works:
         return
     said: set[str] = set()
@@ -168,7 +171,8 @@ def _try_envs(config: Config, placement: Placement, found: _Findings, interrupts
         results = dict(calls)
         failed_jobs: set[str] = set()
         for name, job in jobs.items():
-            result, title = results[name], f"{_ENV_OF[job]} {factories[job].name}"
+            result = results[name]
+            title = f"{_ENV_OF[job]} {factories[job].name}"
             if isinstance(result, TfdistError):
                 if job not in failed_jobs and not (failed_jobs and _same_env(factories)):
                     found.problems.append(f"{title} {result}" if isinstance(result, EnvCrash) else str(result))
@@ -242,7 +246,8 @@ def _try_model(config: Config, mapping: PolicyMapping, frames: Mapping[str, list
 
 
 def _try_acting(program: Program, snapshot: Snapshot, frame: list[Any]) -> None:
-    runner, state = Runner(program, 1), np.zeros((1, program.state_size), np.float32)
+    runner = Runner(program, 1)
+    state = np.zeros((1, program.state_size), np.float32)
     runner.load(snapshot)
     arrays = [np.array(values, spec.dtype) for values, spec in zip(frame, program.spaces.frame_specs, strict=True)]
     noise = runner.noise(np.random.default_rng(0), 1)[0]

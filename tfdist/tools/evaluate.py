@@ -42,7 +42,7 @@ from tfdist.training.other_runs import opponent_files
 
 @dataclass(frozen=True)
 class _Task:
-    """What the process that plays the episodes is given."""
+    """The input of the child process that plays the episodes."""
 
     files: Mapping[str, bytes]
     """The files of the run's programs, and of its opponents."""
@@ -99,7 +99,7 @@ def evaluate(
 def evaluate_with_seeds(
     run: str | os.PathLike[str], config: Config, choice: Choice, video: str | os.PathLike[str] | None
 ) -> tuple[Evaluation, list[int]]:
-    """`config` holds only what changes the env, the seed, and `evaluation`. Also returns each episode's seed."""
+    """Plays a stored policy, and returns its scores and each episode's seed. `config` holds only the overrides."""
     with contextlib.closing(RunLog(verbose=True)) as log, contextlib.closing(Interrupts()):
         checkpoint = find_policy(run, choice, log.warning)
         if not config.opponents and (stored := checkpoint.about.get("opponents")):
@@ -109,7 +109,8 @@ def evaluate_with_seeds(
             checkpoint = dataclasses.replace(checkpoint, programs=programs)
         played, seeds = _play_all(checkpoint, config, video, log.warning)
     # best.zip holds the row of the evaluation that chose it.
-    about, counters = checkpoint.about, checkpoint.about.get("counters", {})
+    about = checkpoint.about
+    counters = about.get("counters", {})
     evaluation = Evaluation(
         steps=counters.get("steps", about.get("steps", 0)),
         training_episodes=counters.get("episodes", about.get("training_episodes", 0)),
@@ -189,7 +190,8 @@ def _opponents(checkpoint: Checkpoint, config: Config, warn: Warn) -> Mapping[st
 
 
 def _after_crash(task: _Task, crash: EnvCrash, progress: EvaluationProgress, warn: Warn) -> None:
-    name, played = task.env_name, len(progress.played.episodes)
+    name = task.env_name
+    played = len(progress.played.episodes)
     if task.video:
         raise EnvError(f"the video is not whole, because {name} {crash}")
     if progress.crashes_in_a_row == CRASH_LOOP:
@@ -202,7 +204,7 @@ def _after_crash(task: _Task, crash: EnvCrash, progress: EvaluationProgress, war
 def _play(
     task: _Task, progress: EvaluationProgress, process: SupervisorLink, cleanup: contextlib.ExitStack
 ) -> Iterator[Any]:
-    """Plays the rest of the episodes, and yields them as they end. It has a copy of `progress`."""
+    """Plays the rest of the episodes, and yields them as they end. It runs in a child, with a copy of `progress`."""
     watchdog = ProcessWatchdog(process, task.timeouts.env, task.timeouts.close)
     watchdog.arm()  # importing a simulator can hang too
     programs = Programs.from_files(task.files)
@@ -232,7 +234,8 @@ def _play(
 
 
 def _env_of(checkpoint: Checkpoint, config: Config) -> EnvFactory:
-    about, given = checkpoint.about, EnvFactory.for_training(config)
+    about = checkpoint.about
+    given = EnvFactory.for_training(config)
     stored = EnvFactory.from_text(about["env"]) if about.get("env") else None
     if stored and given.source in (None, stored.source):
         factory = stored.with_kwargs(given.kwargs)

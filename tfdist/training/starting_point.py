@@ -38,19 +38,22 @@ _FAIR_AGREEMENT = 0.85
 
 
 class StartingPoint:
-    """Reads the checkpoint, and refuses settings that do not suit it, before any process starts."""
+    """Reads the checkpoint that a run resumes or warm-starts from, and refuses settings that do not suit it."""
 
     def __init__(self, config: Config, directory: RunDirectory | None, log: logging.Logger, own_loop: bool) -> None:
-        self._config, self._directory, self._log, self._key = config, directory, log, "warm_start"
+        self._config = config
+        self._directory = directory
+        self._log = log
+        self._key = "warm_start"  # the setting that names the checkpoint
         self.config_to_store = config
         self.checkpoint: Checkpoint | None = None
         self.steps: int | None = None
-        """Where the run resumes, if it does."""
+        """The step from which the run resumes, or None for a new run."""
         self.changes: list[Change] = []
         self.finished = False
-        """Whether an earlier start has done all that this one would, so that the directory is left as it is."""
+        """True if an earlier start has done all that this one would, so that the directory is left as it is."""
         self.needs_new_score = False
-        """Whether no steps are left, but the env or the evaluation is not the one that gave the stored score."""
+        """True if no steps are left, but the env or the evaluation is not the one that gave the stored score."""
         if directory and (withheld := dict.fromkeys(secret.setting for secret in secrets.find_secrets(config))):
             log.info(
                 f"{', '.join(withheld)}: a secret is not stored, so a resume will ask for it. A value of "
@@ -58,7 +61,8 @@ class StartingPoint:
             )
         latest = read_latest(directory.checkpoints, log.warning) if directory else None
         if directory and latest:
-            self.checkpoint, self._key = with_settings(latest, directory.path), "directory"
+            self.checkpoint = with_settings(latest, directory.path)
+            self._key = "directory"
             self.steps = latest.about["counters"]["steps"]
             self.changes = changes_since(self.checkpoint, config, own_loop)
             self.finished = self.has_all_steps and not own_loop and (directory.path / "summary.json").exists()
@@ -79,7 +83,7 @@ class StartingPoint:
         self.keeps_normalizers = bool(
             self.resumed and self.resumed.about.get("normalize_observation", "keep") == "keep"
         )
-        """Whether the run began in a release that left the wrappers that normalise as they were."""
+        """True if the run began in a release that left the wrappers that normalise as they were."""
         self.network_revision = (
             self.checkpoint.about.get("network_revision", 1) if self.checkpoint else NETWORK_REVISION
         )
@@ -140,7 +144,8 @@ class StartingPoint:
             raise ConfigError(f"directory: its run has {stored_env}, but this env is of another kind. Name another.")
         for name, own in learner.networks.items():
             source = self._source_of(name)
-            stored, spaces = source.program.spaces, own.spaces
+            stored = source.program.spaces
+            spaces = own.spaces
             if self._key == "warm_start":  # masks change no weight, and a simulator may have had none
                 stored = stored.with_masks(spaces.masked)
             if not stored.fits(spaces):
@@ -158,7 +163,7 @@ class StartingPoint:
             self._announce_resume()
 
     def _imitate(self, network: Network, source: StoredPolicy) -> None:
-        """An offline run has another network than any algorithm's, but holds observations to teach that with."""
+        """Teaches a network to act as a `bc` or `iql` policy does, on the observations in that run's replay."""
         from tfdist.algorithms.distillation import distil
 
         if "replay/frame0" not in source.state:
@@ -214,7 +219,7 @@ class StartingPoint:
 
 
 def read_warm_start(location: Path, warn: Callable[[str], None]) -> Checkpoint:
-    """A file that holds only a policy, such as best.zip, gets the state of its run's latest checkpoint beside it."""
+    """Returns the checkpoint that `warm_start` names. A file such as best.zip gets its run's latest training state."""
     path = location.expanduser()
     try:
         checkpoint = find_policy(path, "served", warn, policy_only=False)
@@ -231,7 +236,7 @@ def read_warm_start(location: Path, warn: Callable[[str], None]) -> Checkpoint:
 
 
 def with_settings(checkpoint: Checkpoint, directory: Path) -> Checkpoint:
-    """A checkpoint of release 0.1 holds no settings, so it gets those of `directory`, if that is its run."""
+    """Returns a checkpoint with its run's settings. One of release 0.1 holds none, and gets those of `directory`."""
     if "settings" in checkpoint.about:
         return checkpoint
     more: dict[str, Any] = {"settings": read_config_file(directory, None).values or None}
@@ -248,19 +253,18 @@ def with_settings(checkpoint: Checkpoint, directory: Path) -> Checkpoint:
 def changes_since(checkpoint: Checkpoint, config: Config, own_loop: bool) -> list[Change]:
     if not checkpoint.about.get("settings"):
         return []
-    old, new = (
-        _comparable(migrate_settings(checkpoint.about["settings"]), own_loop),
-        _comparable(plain(config), own_loop),
-    )
+    old = _comparable(migrate_settings(checkpoint.about["settings"]), own_loop)
+    new = _comparable(plain(config), own_loop)
     return list(find_changes(old, new, plain(config, given_only=True)))
 
 
 def refuse_another_meaning(checkpoint: Checkpoint, config: Config, own_loop: bool, key: str) -> None:
-    """`key` is the setting that names the checkpoint: directory or warm_start."""
+    """Raises ConfigError if a new setting changes what the stored weights mean. `key` is directory or warm_start."""
     if not checkpoint.about.get("settings"):
         return
     was_own_loop = checkpoint.about.get("identity", {}).get("algorithm") == OWN_LOOP
-    stored, given = migrate_settings(checkpoint.about["settings"]), plain(config)
+    stored = migrate_settings(checkpoint.about["settings"])
+    given = plain(config)
     learned = checkpoint.programs.mapping.learners
     for name in [name for name, policy in config.policies.items() if not policy.frozen] or [ONLY_POLICY]:
         if name not in learned and len(learned) > 1 and config.policies:  # it was frozen, or is refused later
@@ -277,10 +281,10 @@ def refuse_another_meaning(checkpoint: Checkpoint, config: Config, own_loop: boo
 
 
 def _comparable(settings: Mapping[str, Any], own_loop: bool) -> dict[str, Any]:
-    """Through JSON, as a checkpoint holds them."""
+    """Returns settings as a checkpoint holds them, which is after a round trip through JSON."""
     return json.loads(strict_json(used_by_own_loop(settings) if own_loop else settings))
 
 
 def _as_built(settings: Mapping[str, Any], own_loop: bool) -> Mapping[str, Any]:
-    """A `Chief` builds the network that ppo does, whatever its `algorithm` is."""
+    """Returns the settings that shaped the network. A `Chief` builds ppo's network, whatever its `algorithm` is."""
     return {**settings, "algorithm": {"name": "ppo"}} if own_loop else settings
