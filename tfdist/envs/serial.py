@@ -1,4 +1,4 @@
-"""Ordinary envs as a pool."""
+"""The pool that steps ordinary Gymnasium envs, one after another."""
 
 from __future__ import annotations
 
@@ -39,14 +39,14 @@ from tfdist.envs.wrappers import layers
 
 
 class FoundGame(TfdistError):
-    """The first env has several agents, so it is for another kind of pool."""
+    """Raised when the first env turns out to have several agents, and so needs a `GamePool`."""
 
     def __init__(self, game: Game) -> None:
         self.game = game
 
 
 class SerialPool(MadeEnvs, EnvPool):
-    """Ordinary envs, stepped one after another."""
+    """A pool of envs with one agent each, which it makes one by one and steps one after another."""
 
     def __init__(
         self, factory: EnvFactory, env_indices: Sequence[int], watchdog: Watchdog, warn: Warn, offset: int
@@ -61,8 +61,9 @@ class SerialPool(MadeEnvs, EnvPool):
     def open(self, seeds: Sequence[int]) -> None:
         super().open(seeds)
         # Most envs return one float array, which needs none of the general casting.
-        leaf, dtype = self.spaces.observation.leaves[0], self.frame[0].dtype
-        self._plain_shape = leaf.shape if len(self.frame) == 1 and not leaf.path and dtype.kind == "f" else None
+        leaf = self.spaces.observation.leaves[0]
+        is_plain = len(self.frame) == 1 and not leaf.path and self.frame[0].dtype.kind == "f"
+        self._plain_shape = leaf.shape if is_plain else None
 
     def _make(self, env: int) -> Any:
         made = super()._make(env)
@@ -99,7 +100,7 @@ class SerialPool(MadeEnvs, EnvPool):
         )
 
     def _call_with_goals(self, env: int, name: str, achieved: Nest, desired: Nest, info: Info) -> float:
-        """It looks the method up each time, since `restart_on` may have replaced the env."""
+        """Calls a goal method of an env. The method is looked up anew, since `restart_on` may replace the env."""
         self.watchdog.arm()
         try:
             method = find_method(self._envs[env], name)
@@ -117,7 +118,8 @@ class SerialPool(MadeEnvs, EnvPool):
         masked = find_mask(observation, info, self._mask_methods[env]) is not None
         spaces = Spaces(made.observation_space, made.action_space, masked)
         if not self.frame:
-            self.spaces, self.frame = spaces, [spec.zeros(self.size) for spec in spaces.frame_specs]
+            self.spaces = spaces
+            self.frame = [spec.zeros(self.size) for spec in spaces.frame_specs]
         refuse_unlike(self.env_spaces, EnvSpaces.of_one(spaces))
         self._inspect(made, masked, spaces)
         limits = (getattr(layer, "_max_episode_steps", None) or 0 for layer in layers(made))
@@ -137,17 +139,22 @@ class SerialPool(MadeEnvs, EnvPool):
     def step(
         self, envs: Sequence[int], actions: Sequence[np.ndarray], buffers: StepBuffers, autoreset: bool = True
     ) -> list[int]:
-        """It runs at every step of every env, so the usual case is written out, and checked once for all envs."""
-        layout, first, shape = self.spaces.action, self.frame[0], self._plain_shape
+        """Steps the envs. This runs at every step, so the usual case is written out, and checked once for all envs."""
+        layout = self.spaces.action
         flat = actions[0] if not layout.leaves[0].path else None
-        ages, infos, made, rewards = self._ages, self._infos, self._envs, buffers.rewards[buffers.step]
-        watchdog, clock, ndarray, replaced = self.watchdog, time.monotonic, np.ndarray, []
+        first = self.frame[0]
+        shape = self._plain_shape
+        rewards = buffers.rewards[buffers.step]
+        watchdog = self.watchdog
+        clock = time.monotonic
+        replaced = []
         for env in envs:
             try:
                 if clock() >= watchdog.renew_at:
                     watchdog.arm()
-                ages[env] += 1
-                result = made[env].step(layout.nest([leaf[env] for leaf in actions]) if flat is None else flat[env])
+                self._ages[env] += 1
+                action = layout.nest([leaf[env] for leaf in actions]) if flat is None else flat[env]
+                result = self._envs[env].step(action)
                 if type(result) is not tuple or len(result) != 5:
                     result = checked(five_tuple, result)
                 observation, reward, terminated, truncated, info = result
@@ -155,17 +162,15 @@ class SerialPool(MadeEnvs, EnvPool):
                     reward = as_reward(reward)
                 if type(info) is not dict:
                     info = checked(as_mapping, info)
-                infos[env] = info
+                self._infos[env] = info
                 if info:
                     self._note(info, env, buffers)
                 if terminated or truncated:
                     self._show(env, observation, info, final=True)
-                    buffers.terminated[buffers.step, env], buffers.truncated[buffers.step, env] = (
-                        bool(terminated),
-                        bool(truncated),
-                    )
+                    buffers.terminated[buffers.step, env] = bool(terminated)
+                    buffers.truncated[buffers.step, env] = bool(truncated)
                     self._end_episode(env, buffers, autoreset)
-                elif type(observation) is ndarray and observation.shape == shape:
+                elif type(observation) is np.ndarray and observation.shape == shape:
                     first[env] = observation
                 else:
                     self._show(env, observation, info)

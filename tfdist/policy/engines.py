@@ -17,7 +17,7 @@ from tfdist.policy.program import Graph, Program, draw_noise
 from tfdist.policy.quick_calls import SessionCall
 
 _FEW_LITERT_ROWS = 32
-"""Up to this many rows, LiteRT computes them all in less time than it takes to pick some out."""
+"""The number of rows up to which LiteRT computes them all in less time than it takes to pick some out."""
 
 
 def litert_is_installed() -> bool:
@@ -38,16 +38,16 @@ class Decisions:
 
 
 class Engine(Protocol):
-    """Not thread-safe."""
+    """Runs one traced graph on NumPy arrays. An engine is not thread-safe."""
 
     def load(self, weights: Sequence[np.ndarray]) -> None:
-        """Takes all the variables of a snapshot."""
+        """Sets the graph's weights, given all the variables of a snapshot."""
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]: ...
 
 
 class LiteRTEngine:
-    """About 30 times less overhead a call than TensorFlow, for one fixed batch size."""
+    """An `Engine` for one fixed batch size, whose calls have about a thirtieth of TensorFlow's overhead."""
 
     def __init__(self, graph: Graph, batch: int) -> None:
         from ai_edge_litert.interpreter import Interpreter
@@ -63,7 +63,9 @@ class LiteRTEngine:
         self._outputs = [detail["index"] for detail in interpreter.get_output_details()]
         self._interpreter = interpreter
         core = interpreter._interpreter  # the public methods only pass each call on to it
-        self._set, self._invoke, self._get = core.SetTensor, core.Invoke, core.GetTensor
+        self._set = core.SetTensor
+        self._invoke = core.Invoke
+        self._get = core.GetTensor
 
     def load(self, weights: Sequence[np.ndarray]) -> None:
         for position, index in self._weights:
@@ -142,7 +144,7 @@ def _call_without_onednn(graph_def: Any, inputs: Sequence[Any], fetches: Sequenc
 
 
 def _aligned(array: np.ndarray) -> np.ndarray:
-    """A copy on a 64-byte boundary, which TensorFlow reads in place rather than copying at each call."""
+    """Copies an array to a 64-byte boundary, where TensorFlow reads it in place and does not copy it at each call."""
     buffer = np.empty(array.nbytes + 64, np.uint8)
     copy: np.ndarray = np.ndarray(array.shape, array.dtype, buffer, -buffer.ctypes.data % 64)
     copy[...] = array
@@ -150,7 +152,7 @@ def _aligned(array: np.ndarray) -> np.ndarray:
 
 
 class FixedRows:
-    """Makes each env's outputs the same, bit for bit, whichever other envs it is batched with.
+    """An `Engine` that gives each env the same outputs, bit for bit, whichever other envs it is batched with.
 
     An engine picks its kernels by the size of the batch, and they round differently. So every call has `ROWS` rows,
     and env i is always in row i modulo `ROWS`.
@@ -159,8 +161,9 @@ class FixedRows:
     ROWS = 8
 
     def __init__(self, engine: Engine, env_indices: Sequence[int]) -> None:
-        """`engine` is for batches of `ROWS`."""
-        self._engine, taken, rows = engine, Counter[int](), []
+        self._engine = engine
+        taken = Counter[int]()
+        rows = []
         for index in env_indices:
             rows.append(taken[index % self.ROWS] * self.ROWS + index % self.ROWS)
             taken[index % self.ROWS] += 1
@@ -181,10 +184,11 @@ class FixedRows:
 
 
 class SomeRows:
-    """Computes only some rows of the inputs. The other rows of the outputs are zero."""
+    """An `Engine` that computes only some rows of its inputs. The other rows of its outputs are zero."""
 
     def __init__(self, engine: Engine, rows: Sequence[int]) -> None:
-        self._engine, self._rows = engine, np.array(rows)
+        self._engine = engine
+        self._rows = np.array(rows)
 
     def load(self, weights: Sequence[np.ndarray]) -> None:
         self._engine.load(weights)
@@ -198,15 +202,18 @@ class SomeRows:
 
 
 class Runner:
-    """A program and a snapshot, acting for a fixed number of envs."""
+    """Runs one program with the weights of a snapshot, to choose actions for a fixed number of envs."""
 
     def __init__(
         self, program: Program, envs: int, ranks: Sequence[float] | None = None, fixed_rows: Sequence[int] = ()
     ) -> None:
-        """`fixed_rows` are the envs' indices, if their outputs must not depend on the batch."""
-        self.program, self.state_size, self.version = program, program.state_size, -1
+        """Give the envs' indices as `fixed_rows` if an env's outputs must not depend on the other envs."""
+        self.program = program
+        self.state_size = program.state_size
+        self.version = -1
         self._ranks = np.zeros(envs) if ranks is None else np.asarray(ranks)
-        self._fixed_rows, self._weights = fixed_rows, tuple[np.ndarray, ...]()
+        self._fixed_rows = fixed_rows
+        self._weights: Sequence[np.ndarray] = ()
         self._frame_size = len(program.spaces.frame_specs)
         self._is_litert = bool(program.graph.litert) and litert_is_installed()
         self._batch = FixedRows.ROWS if fixed_rows else envs
@@ -217,7 +224,8 @@ class Runner:
 
     def load(self, snapshot: Snapshot) -> None:
         self._plain.load(snapshot.weights)
-        self.version, self._weights = snapshot.version, snapshot.weights
+        self.version = snapshot.version
+        self._weights = snapshot.weights
 
     def focus(self, envs: Sequence[int]) -> None:
         size = len(self._ranks)
@@ -225,7 +233,8 @@ class Runner:
             return
         self._focus = list(envs)
         if self._is_litert and not self._fixed_rows and self._batch != len(envs):
-            self._batch, self._plain = len(envs), LiteRTEngine(self.program.graph, len(envs))
+            self._batch = len(envs)
+            self._plain = LiteRTEngine(self.program.graph, len(envs))
             self._plain.load(self._weights)
         engine = FixedRows(self._plain, [self._fixed_rows[env] for env in envs]) if self._fixed_rows else self._plain
         self._engine = engine if self._focus == list(range(size)) else SomeRows(engine, envs)
@@ -242,7 +251,7 @@ class Runner:
 
 
 def as_decisions(spaces: Spaces, outputs: Sequence[np.ndarray], has_state: bool) -> Decisions:
-    """Reads the outputs of a program's graph."""
+    """Converts the outputs of a program's graph to actions, log-probabilities and the next state."""
     leaves = len(spaces.action.leaves)
     env_actions = spaces.env_actions(outputs[leaves : 2 * leaves])
     return Decisions(outputs[:leaves], env_actions, outputs[2 * leaves], outputs[-1] if has_state else None)

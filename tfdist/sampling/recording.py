@@ -1,4 +1,4 @@
-"""Steps as the acting loop writes them down, and a vector env's steps that wait to be sent."""
+"""The buffers in which the array sampler records steps, and in which a vector env's surplus steps wait."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tfdist.policy.engines import Decisions
 
 @dataclass
 class Recording:
-    """Unrolls whose final frames are still in `ends`."""
+    """Unrolls that are being recorded. The final frames of their episodes are still in the list `ends`."""
 
     unrolls: Unrolls
     ends: list[EpisodeEnd]
@@ -23,7 +23,7 @@ class Recording:
     states: np.ndarray | None  # [T, B, S], before each step
 
     def write(self, t: int, frame: Sequence[np.ndarray], state: np.ndarray | None, decisions: Decisions) -> None:
-        """Writes what all the envs showed at step `t`, and what was chosen for them."""
+        """Records the observations of all the envs at step `t`, and the actions that were chosen for them."""
         unrolls = self.unrolls
         for leaf, array in enumerate(unrolls.frames):
             array[t] = frame[leaf]
@@ -36,14 +36,14 @@ class Recording:
     def rewrite(
         self, t: int, envs: list[int], frame: Sequence[np.ndarray], state: np.ndarray | None, decisions: Decisions
     ) -> None:
-        """The same for only `envs`."""
+        """Records step `t` again for only `envs`, which have been replaced."""
         arrays = [*self.unrolls.frames, *self.unrolls.actions, self.unrolls.log_probs, self.states]
         for array, rows in zip(arrays, [*frame, *decisions.actions, decisions.log_probs, state], strict=True):
             if array is not None and rows is not None:
                 array[t, envs] = rows[envs]
 
     def select(self, rows: np.ndarray, envs: np.ndarray) -> Recording:
-        """Column i of the result is the steps `rows[:, i]` of the env `envs[i]`."""
+        """Returns a recording whose column i holds the steps `rows[:, i]` of the env `envs[i]`."""
         unrolls = self.unrolls
         chosen = replace(
             unrolls,
@@ -69,10 +69,10 @@ class Recording:
 
 
 class Backlog:
-    """A vector env that resets on the next step spends a step on each reset, so its envs drift apart.
+    """Holds the steps by which an env of a vector env is ahead of the others, until that env's next unroll.
 
-    The steps by which an env is ahead wait here for its next unroll. An env that is a whole unroll ahead gives two,
-    in place of the one that is furthest behind, so no step is lost and none waits for long.
+    A vector env that resets on the next step spends a step on each reset, so its envs drift apart. An env that is a
+    whole unroll ahead gives two, in place of the one that is furthest behind, so no step is lost or waits long.
     """
 
     def __init__(self, size: int) -> None:
@@ -84,19 +84,20 @@ class Backlog:
         self._held += recording.real.sum(0)
 
     def missing_steps(self, count: int, steps: int) -> int:
-        """How many more steps it takes, at least, until there are `count` unrolls."""
+        """Returns the least number of further steps after which there can be `count` unrolls."""
         return max(int(np.sort(self._shortfalls(steps), axis=None)[count - 1]), 0)
 
     def _shortfalls(self, steps: int) -> np.ndarray:
-        """`[unroll, env]`: how many steps that env lacks to complete that unroll."""
+        """Returns the number of steps that each env lacks to complete each of its next unrolls, as `[unroll, env]`."""
         return steps * np.arange(1, self._held.max() // steps + 3)[:, None] - self._held
 
     def take(self, count: int, steps: int) -> tuple[Recording, list[int]]:
-        """The `count` unrolls that were complete first, and which env each came from."""
+        """Removes the `count` unrolls that were complete first, and returns them with the env of each."""
         shortfalls = self._shortfalls(steps)
         numbers, envs = np.unravel_index(np.argsort(shortfalls, axis=None, kind="stable")[:count], shortfalls.shape)
         order = np.lexsort((numbers, envs))
-        numbers, envs = numbers[order], envs[order]
+        numbers = numbers[order]
+        envs = envs[order]
         whole = _join(self._parts)
         real_first = np.argsort(~whole.real, axis=0, kind="stable")
         rows = real_first[numbers * steps + np.arange(steps)[:, None], envs]
@@ -117,7 +118,8 @@ def _join(parts: Sequence[Recording]) -> Recording:
     ]
     actions = [np.concatenate(leaf) for leaf in zip(*(one.actions for one in unrolls), strict=True)]
     per_step: dict[str, Any] = {name: np.concatenate([getattr(one, name) for one in unrolls]) for name in PER_STEP}
-    ends, offset = [], 0
+    ends = []
+    offset = 0
     for part in parts:
         ends += [end._replace(step=end.step + offset) for end in part.ends]
         offset += len(part.real)

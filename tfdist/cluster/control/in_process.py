@@ -194,12 +194,15 @@ class _NoDeadlines(ProcessWatchdog):
     """A watchdog that never fires, since the process is the user's own, and may be paused in a debugger."""
 
     stacks = sys.stderr
+    renew_at = math.inf
 
     def __init__(self, warn: Warn) -> None:
         self.warn = warn
         super().__init__(self, math.inf, threading.TIMEOUT_MAX)
 
     def arm(self) -> None: ...
+
+    def disarm(self) -> None: ...
 
     def note_env_thread(self) -> None: ...
 

@@ -1,4 +1,4 @@
-"""Arrays and unrolls as messages. Decoding trusts nothing: it checks each array against what was asked for."""
+"""Converts arrays and unrolls to messages and back. Decoding checks each array against what was asked for."""
 
 from __future__ import annotations
 
@@ -31,8 +31,9 @@ def encode_array(array: np.ndarray, message: pb.Array) -> None:
 
 
 def decode_array(message: pb.Array, spec: ArraySpec, *leading: int) -> np.ndarray:
-    """A read-only array of shape `[*leading, *spec.shape]`."""
-    shape, dtype = (*leading, *spec.shape), spec.dtype
+    """Returns the read-only array in `message`. Raises `BadReport` unless its shape is `[*leading, *spec.shape]`."""
+    shape = (*leading, *spec.shape)
+    dtype = spec.dtype
     if message.dtype != dtype_name(dtype) or tuple(message.shape[:]) != shape:  # iterating over it is much slower
         found = f"{message.dtype!r:.20} {tuple(message.shape[:8])}"
         raise BadReport(f"{spec.name} should be {spec.dtype} {shape}, but is {found}")
@@ -70,7 +71,7 @@ def encode_unrolls(unrolls: Unrolls, message: pb.Unrolls) -> None:
 def decode_unrolls(
     message: pb.Unrolls, spaces: Spaces, state_size: int, steps: int | None, env_indices: Sequence[int]
 ) -> Unrolls:
-    """With no `steps`, the unrolls may have any length."""
+    """Returns the checked unrolls in `message`, or raises `BadReport`. With no `steps`, they may have any length."""
     columns = len(env_indices)
     if steps is None:
         steps = max([*message.rewards.shape[:1], 1])
