@@ -8,12 +8,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Box
 
 from tfdist.core.env_spaces import EnvSpaces
 from tfdist.core.errors import BadValue, ConfigError, TfdistError, Warn
 from tfdist.core.experience import Nest
 from tfdist.core.space_data import about_size
-from tfdist.core.spaces import LARGEST_FLOAT32, Spaces, all_finite
+from tfdist.core.spaces import LARGEST_FLOAT32, Leaf, Spaces, all_finite
 from tfdist.envs.adapters import five_tuple
 from tfdist.envs.attributes import find_method
 from tfdist.envs.factories import EnvFactory
@@ -36,6 +37,8 @@ from tfdist.envs.pool import (
 )
 from tfdist.envs.watchdog import Watchdog
 from tfdist.envs.wrappers import layers
+
+_CHECKED_OBSERVATIONS = 64
 
 
 class FoundGame(TfdistError):
@@ -83,6 +86,7 @@ class SerialPool(MadeEnvs, EnvPool):
         if is_new:
             self._admit(env, observation, info)
         self._show(env, observation, info)
+        self._rounding.add(observation)
 
     def goal_functions(self, env: int) -> GoalFunctions:
         if find_method(self._envs[env], "compute_reward") is None:
@@ -120,6 +124,9 @@ class SerialPool(MadeEnvs, EnvPool):
         if not self.frame:
             self.spaces = spaces
             self.frame = [spec.zeros(self.size) for spec in spaces.frame_specs]
+            # Only tfdist's own normaliser promises that offsets do not matter, and only training can act on that.
+            is_checked = self._factory.rules.normalize_observation == "replace" and not self._factory.rules.true_scores
+            self._rounding = _RoundingCheck(spaces.observation.leaves if is_checked else ())
         refuse_unlike(self.env_spaces, EnvSpaces.of_one(spaces))
         self._inspect(made, masked, spaces)
         limits = (getattr(layer, "_max_episode_steps", None) or 0 for layer in layers(made))
@@ -167,6 +174,7 @@ class SerialPool(MadeEnvs, EnvPool):
                     self._note(info, env, buffers)
                 if terminated or truncated:
                     self._show(env, observation, info, final=True)
+                    self._rounding.add(observation)
                     buffers.terminated[buffers.step, env] = bool(terminated)
                     buffers.truncated[buffers.step, env] = bool(truncated)
                     self._end_episode(env, buffers, autoreset)
@@ -200,6 +208,31 @@ class SerialPool(MadeEnvs, EnvPool):
         self._failures[env] = 0
         if autoreset:
             self.reset((env,), (None,), (None,))
+
+
+class _RoundingCheck:
+    """Refuses a large float64 or integer feature, such as a Unix time, whose changes the network's float32 loses."""
+
+    def __init__(self, leaves: Sequence[Leaf]) -> None:
+        boxes = [leaf for leaf in leaves if isinstance(leaf.space, Box)]
+        self._leaves = [leaf for leaf in boxes if not np.can_cast(leaf.space.dtype, np.float32)]
+        self._seen: list[list[np.ndarray]] = []
+
+    def add(self, observation: Nest) -> None:
+        """Notes the first or last observation of an episode. Raises `ConfigError` once enough of them show a loss."""
+        if not self._leaves or len(self._seen) == _CHECKED_OBSERVATIONS:
+            return
+        self._seen.append([np.array(leaf.pick(observation), np.float64).ravel() for leaf in self._leaves])
+        if len(self._seen) < _CHECKED_OBSERVATIONS:
+            return
+        for leaf, rows in zip(self._leaves, zip(*self._seen, strict=True), strict=True):
+            size = np.abs(rows).max(0)
+            spread = np.ptp(rows, axis=0)
+            for lost in np.flatnonzero((size >= 1e4) & (spread > 0) & (spread < 16 * np.spacing(np.float32(size)))):
+                raise ConfigError(
+                    f"env: feature {lost} of {leaf.name} is near {size[lost]:.3g} and varies by only "
+                    f"{spread[lost]:.3g}, which the network's float32 cannot hold. Subtract the offset in the env."
+                )
 
 
 def _reset_pair(result: object) -> tuple[Nest, Info]:
