@@ -12,6 +12,7 @@ import numpy as np
 
 from tfdist.cluster.processes.resources import allow_open_files
 from tfdist.cluster.ps.variables import ServiceVariables
+from tfdist.cluster.task_start import WorkerSetup
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import CHANNEL_OPTIONS, CHIEF, PROOF_KEY, PS
 from tfdist.cluster.wire.client import Client
@@ -19,10 +20,9 @@ from tfdist.cluster.wire.connection import host_message
 from tfdist.cluster.wire.credentials import CERTIFICATE_NAME, Credentials
 from tfdist.cluster.wire.reports import write_report
 from tfdist.config.sections import SecuritySettings
-from tfdist.core.chunk import Unrolls
+from tfdist.core.chunk import Chunk, Unrolls
 from tfdist.core.spaces import Spaces
 from tfdist.envs.factories import EnvFactory
-from tfdist.sampling.sampler import Sample
 
 CLIENTS_A_HOST = 8
 CREDENTIALS = Credentials.of(SecuritySettings())
@@ -64,6 +64,11 @@ async def prepare(call, welcome, spaces):
         pass
 
 
+def blank_report(welcome, spaces, steps):
+    envs = WorkerSetup.model_validate_json(welcome.setup).env_indices
+    return write_report(Chunk(unrolls=[Unrolls.blank(spaces, 0, steps, envs, 0)])).SerializeToString()
+
+
 async def hand_in(call, welcome, sampled):
     assignment = pb.Assignment()
     while True:
@@ -74,7 +79,7 @@ async def hand_in(call, welcome, sampled):
 async def report(address, count, steps):
     calls = [connect(address)]
     welcome = await join(calls[0], 0)
-    env = EnvFactory.from_text(welcome.env).resolved().make(0, 0)
+    env = EnvFactory.from_text(WorkerSetup.model_validate_json(welcome.setup).env).resolved().make(0, 0)
     spaces = Spaces(env.observation_space, env.action_space)
     described = json.dumps(spaces.to_json())
     await prepare(calls[0], welcome, described)
@@ -82,9 +87,9 @@ async def report(address, count, steps):
     beating = [asyncio.create_task(beat(call, host)) for host, call in enumerate(calls[::CLIENTS_A_HOST])]
     welcomes = await asyncio.gather(*map(join, calls, range(count)))
     await asyncio.gather(*(prepare(*pair, described) for pair in zip(calls, welcomes, strict=True)))
-    sampled = write_report(Sample([Unrolls.blank(spaces, 0, steps, welcome.env_indices, 0)]), 0).SerializeToString()
-    print(len(sampled), flush=True)
-    await asyncio.gather(*beating, *(hand_in(*pair, sampled) for pair in zip(calls, welcomes, strict=True)))
+    reports = [blank_report(welcome, spaces, steps) for welcome in welcomes]
+    print(len(reports[0]), flush=True)
+    await asyncio.gather(*beating, *map(hand_in, calls, welcomes, reports))
 
 
 def read(port, count, seconds, threads=8):

@@ -2,9 +2,9 @@ from chaos import CARTPOLE, Cluster
 from network import Network
 
 
-def test_training_goes_on_through_a_few_faults_and_the_log_says_what_was_lost(tmp_path):
+def test_training_goes_on_through_a_few_faults(tmp_path):
     with Network(tmp_path) as network:
-        cluster = Cluster(network, tmp_path, {**CARTPOLE, "xla": False})
+        cluster = Cluster(network, tmp_path, {**CARTPOLE, "xla": False, "inference": "tensorflow"})
         cluster.suffer([("crash", "worker-0"), ("crash", "ps"), ("partition", "worker-1"), ("freeze", "chief")])
         assert "Resuming from step" in cluster.finish(2048)
     log = (cluster.run / "logs/chief.log").read_text()

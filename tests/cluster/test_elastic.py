@@ -13,6 +13,7 @@ from keys import channel_with_token, own_keys
 from processes import free_address, status_of, tfdist_command, wait_until
 
 import tfdist
+from tfdist.cluster.task_start import WorkerSetup
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import MAX_MESSAGE_BYTES, PROOF_KEY, Refused
 from tfdist.cluster.wire.client import Client
@@ -20,8 +21,7 @@ from tfdist.cluster.wire.connection import host_message
 from tfdist.cluster.wire.credentials import Credentials
 from tfdist.cluster.wire.reports import write_report
 from tfdist.config.sections import SecuritySettings
-from tfdist.core.chunk import Unrolls
-from tfdist.sampling.sampler import Sample
+from tfdist.core.chunk import Chunk, Unrolls
 
 SIMULATOR = """
 import gymnasium, numpy as np, os
@@ -63,21 +63,24 @@ def run(tmp_path_factory, tf):
 
 
 @pytest.fixture
-def news(run):
+def new_log(run):
     """What the chief has logged since this test began."""
     start = len(run.log())
     return lambda: run.log()[start:]
 
 
-def test_a_100_mb_model_and_image_unrolls_transfer_and_more_than_the_limit_is_refused_at_once(run):
+def test_a_100_mb_model_samples_large_unrolls(run):
     batch = run.first_batch
     assert (batch.actions == 1).all()
     assert (batch.observations.nbytes > 12e6, (batch.observations == 7).all()) == (True, True)
+
+
+def test_unrolls_over_the_limit_of_a_message_are_refused_at_once(run):
     with pytest.raises(tfdist.ConfigError, match="over the limit of 1,024 MiB; lower unroll_steps"):
         next(run.chief.batches(batch_steps=10_000, unroll_steps=5000))
 
 
-def test_workers_join_and_leave_with_no_change_of_batch_size_and_a_missing_module_is_named(run, news, tmp_path):
+def test_batches_keep_their_size_whichever_workers_can_join(run, new_log, tmp_path):
     def samplers():
         rewards = run.ask().result().rewards
         assert rewards.shape == (16, 4)
@@ -88,13 +91,15 @@ def test_workers_join_and_leave_with_no_change_of_batch_size_and_a_missing_modul
         tfdist_command("worker", run.chief.address, folder=tmp_path) as unable,
     ):
         assert unable.wait() == 2
-        assert f"on {host_message('', '').name}: env: cannot import camera:Camera: No module named 'camera'" in news()
+        assert (
+            f"on {host_message('', '').name}: env: cannot import camera:Camera: No module named 'camera'" in new_log()
+        )
         able.says("has reached the chief")
         able.until(lambda: run.log().count("joined") >= 5 and samplers() == 3, "three workers sampled")
         able.process.terminate()
         assert able.wait(10) == 143
         able.leaves_nothing()
-    assert (samplers(), news().count("left; 0 steps were lost")) == (1, 2)
+    assert (samplers(), new_log().count("left; 0 steps were lost")) == (1, 2)
 
 
 class Impostor:
@@ -105,14 +110,16 @@ class Impostor:
         self.spaces = run.chief.policy._program.spaces
         request = pb.JoinRequest(host=host_message(uuid.uuid4().hex, ""), name=f"impostor-{uuid.uuid4()}", job="worker")
         request.host.MergeFrom(pb.Host(**host))
-        self.member = self.client.call("Join", request).member
+        welcome = self.client.call("Join", request)
+        self.member = welcome.member
+        self.envs = WorkerSetup.model_validate_json(welcome.setup).env_indices
         self.client.call("Prepare", pb.PrepareRequest(member=self.member, spaces=json.dumps(self.spaces.to_json())))
 
     def report_for_next_assignment(self):
         idle = pb.ReportRequest(member=self.member)
         work = wait_until(lambda: (found := self.client.call("Report", idle)).id and found, "an assignment")
-        unrolls = Unrolls.blank(self.spaces, 0, work.unroll_steps, work.envs, work.policy_version)
-        report = write_report(Sample([unrolls]), work.policy_version)
+        unrolls = Unrolls.blank(self.spaces, 0, work.unroll_steps, self.envs, work.policy_version)
+        report = write_report(Chunk(version=work.policy_version, unrolls=[unrolls]))
         report.member, report.assignment = self.member, work.id
         return report
 
@@ -121,10 +128,10 @@ class Impostor:
     ("host", "said"),
     [({"run_id": "yesterday"}, r"an earlier run \(yesterday\)"), ({"tfdist_version": "0.0.1"}, "tfdist 0.0.1")],
 )
-def test_a_stray_from_an_earlier_run_or_another_version_is_refused_by_name(run, news, host, said):
+def test_a_stray_from_an_earlier_run_or_another_version_is_refused_by_name(run, new_log, host, said):
     with pytest.raises(Refused, match=f"impostor-.* on .*{said}"):
         Impostor(run, **host)
-    assert "refused impostor-" in news()
+    assert "refused impostor-" in new_log()
 
 
 def truncate(unrolls):
@@ -144,7 +151,7 @@ def pad(unrolls):
 
 
 @pytest.mark.parametrize("spoil", [truncate, reshape, poison, pad])
-def test_a_bad_report_is_refused_and_its_quota_moves_to_the_others(run, spoil):
+def test_the_work_of_a_refused_report_moves_to_the_others(run, spoil):
     impostor = Impostor(run)
     batch = run.ask()
     report = impostor.report_for_next_assignment()
@@ -155,7 +162,7 @@ def test_a_bad_report_is_refused_and_its_quota_moves_to_the_others(run, spoil):
     assert (batch.result().observations == 7).all()
 
 
-def test_a_report_that_is_sent_again_counts_once(run, news):
+def test_a_report_that_is_sent_again_counts_once(run, new_log):
     impostor, steps = Impostor(run), run.chief.steps
     batch = run.ask()
     report = impostor.report_for_next_assignment()
@@ -166,7 +173,7 @@ def test_a_report_that_is_sent_again_counts_once(run, news):
     again = run.ask()
     assert impostor.client.call("Report", report).id != report.assignment
     assert (again.result().rewards > 0).all(), "it fell silent, so its lease ran out"
-    assert "has been silent for 15 s (timeouts.lease), so its work moves to the others; at most 32 steps" in news()
+    assert "has been silent for 15 s (timeouts.lease), so its work moves to the others; at most 32 steps" in new_log()
 
 
 @pytest.mark.parametrize("size", [1000, pytest.param(MAX_MESSAGE_BYTES + 1, marks=pytest.mark.slow)])

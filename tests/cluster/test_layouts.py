@@ -15,6 +15,8 @@ SETTINGS = {
     "env": "toys:Noisy",
     "algorithm": {"batch_steps": 120, "unroll_steps": 20, "minibatch_steps": 60, "epochs": 2},
     "steps": 1200,
+    "xla": False,
+    "inference": "tensorflow",
     "envs_per_worker": 2,
     "evaluation": {"every_steps": 600, "env": "toys:Endless", "max_episode_steps": 30},
 }
@@ -68,19 +70,19 @@ def test_separate_tasks_started_in_any_order_all_exit_0(tasks, result):
         command.leaves_nothing()
 
 
-def test_one_seed_and_layout_give_the_same_weights_however_they_are_started(folder, tasks, result):
+def test_one_layout_gives_the_same_weights_however_it_is_started(folder, tasks, result):
     tasks[1].succeeds()
     assert json.loads((folder / "tasks/summary.json").read_text())["weights_sha256"] == result.weights_sha256
 
 
-def test_a_finished_run_started_again_changes_nothing_and_waits_for_no_worker(folder, result):
+def test_a_finished_run_started_again_returns_its_result_with_no_worker(folder, result):
     cluster = {"chief": free_address(), "worker": []}
     again = tfdist.train(folder / "run.json", cluster=cluster, directory=result.directory, timeouts={"join": 60})
     assert (again.steps, again.weights_sha256) == (result.steps, result.weights_sha256)
     assert (again.evaluation.returns, again.evaluation.policy.version) == (result.evaluation.returns, 10)
 
 
-def test_evaluation_runs_once_in_the_held_out_env_and_reports_capped_episodes(result):
+def test_evaluation_reports_the_capped_episodes_of_the_held_out_env(result):
     logged = rows(result.directory / "evaluations.jsonl")
     found = [(row["steps"], row["policy_version"], row["episodes"], row["capped_episodes"]) for row in logged]
     assert found == [(0, 0, 10, 10), (600, 5, 10, 10), (1200, 10, 10, 10)]
@@ -111,7 +113,9 @@ def test_a_stock_server_is_refused_unless_the_cluster_is_open(folder, stock_serv
 def test_plain_tensorflow_reads_the_ps_of_an_open_cluster_as_the_docs_say(tmp_path, tf):
     address = free_address()
     words = [f"cluster.ps={address}", "security.open=true", "workers=1", "steps=1e9", "evaluation=false", "xla=false"]
-    with tfdist_command("train", "env=toys:Match", *words, "directory=run", folder=tmp_path) as command:
+    with tfdist_command(
+        "train", "env=toys:Match", *words, "inference=tensorflow", "directory=run", folder=tmp_path
+    ) as command:
         command.until(lambda: status_of(tmp_path / "run").get("policy_version", 0) >= 2, "version 1 was on the ps")
         names = {}
         exec(code_in("docs/formats.md", "VarHandleOp").replace("localhost:2223", address), names)

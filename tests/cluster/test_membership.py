@@ -2,6 +2,7 @@ import contextlib
 import logging
 
 import pytest
+from gymnasium.spaces import Discrete
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -11,17 +12,32 @@ from tfdist.cluster.control.membership import ClusterIdentity
 from tfdist.cluster.control.plan import RunPlan
 from tfdist.cluster.processes.exits import Exit
 from tfdist.cluster.spec import place
+from tfdist.cluster.task_start import WorkerSetup
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import Forgotten, Refused
 from tfdist.cluster.wire.connection import host_message
+from tfdist.core.chunk import Chunk
+from tfdist.core.env_spaces import EnvSpaces
 from tfdist.core.events import Episode
-from tfdist.core.experience import Report
 from tfdist.core.snapshot import Snapshot
+from tfdist.core.spaces import Spaces
 from tfdist.envs.pool import CRASH_LOOP
 from tfdist.sampling.sampler import EpisodeRequest
 
 LISTED = {"chief": "a:1", "ps": ["p:1"], "worker": ["b:1", "c:1"]}
 AS_THEY_COME = {"chief": "a:1", "worker": []}
+
+
+def setup_in(welcome):
+    return WorkerSetup.model_validate_json(welcome.setup)
+
+
+def envs_in(welcome):
+    return setup_in(welcome).env_indices
+
+
+def generations_in(welcome):
+    return [slot.generation for slot in setup_in(welcome).slots]
 
 
 class Run(logging.Handler):
@@ -31,7 +47,7 @@ class Run(logging.Handler):
         config = tfdist.Config(env="CartPole-v1", timeouts={"lease": 10, "join": 60}, **size, **settings)
         log, self.said = logging.Logger("test"), ""
         log.addHandler(self)
-        plan = RunPlan(config, place(config), 0, "session", "worker")
+        plan = RunPlan(config, place(config), 0, "session")
         self.coordinator = Coordinator(plan, ClusterIdentity("run", "secret"), None, log)
         self.membership, self.members = self.coordinator.membership, self.coordinator.members
 
@@ -50,21 +66,22 @@ class Run(logging.Handler):
         return self.membership.heartbeat(pb.HeartbeatRequest(host=host_message(host, ""), members=names, **more))
 
     def wait(self, seconds, needs_spaces=True):
+        self.coordinator._env_spaces = None if needs_spaces else EnvSpaces.of_one(Spaces(Discrete(2), Discrete(2)))
         for _ in range(seconds):
-            self.coordinator.pass_time(1, needs_spaces, [])
+            self.coordinator.pass_time(1, [])
 
 
 events = st.tuples(st.sampled_from(["join", "beat", "leave", "wait"]), st.integers(0, 3), st.integers(0, 1))
 
 
 @given(st.lists(events, max_size=30))
-def test_members_never_share_an_env_index_or_a_seed_and_only_heard_hosts_keep_their_place(events):
+def test_the_members_of_hosts_that_are_heard_never_share_an_env_index_or_a_seed(events):
     run, seeds, silence = Run(cluster=LISTED), [], {}
     for event, number, life in events:
         name, host = f"worker-{number}", f"host-{number}-{life}"
         with contextlib.suppress(Refused):
             if event == "join":
-                seeds.append(tuple(run.join(name, host).seed))
+                seeds.append(setup_in(run.join(name, host)).global_seed)
             elif event == "wait":
                 run.wait(4)
                 silence = {key: seconds + 4 for key, seconds in silence.items()}
@@ -79,7 +96,7 @@ def test_members_never_share_an_env_index_or_a_seed_and_only_heard_hosts_keep_th
     assert len(seeds) == len(set(seeds))
 
 
-def test_a_silent_host_is_forgotten_and_may_join_again():
+def test_a_silent_host_is_forgotten_until_it_joins_again():
     run = Run(cluster=LISTED)
     quiet, loud = run.join("worker-0", "quiet"), run.join("worker-1", "loud")
     for _ in range(3):
@@ -88,10 +105,10 @@ def test_a_silent_host_is_forgotten_and_may_join_again():
     assert run.membership.member(loud.member)
     with pytest.raises(Forgotten):
         run.membership.member(quiet.member)
-    assert run.join("worker-0", "quiet").env_indices == quiet.env_indices
+    assert envs_in(run.join("worker-0", "quiet")) == envs_in(quiet)
 
 
-def test_a_replacement_pod_takes_the_name_and_the_old_one_is_turned_away():
+def test_a_pod_is_turned_away_once_its_replacement_has_joined():
     run = Run(cluster=LISTED)
     run.join("worker-0", "old")
     run.join("worker-0", "new")
@@ -119,7 +136,7 @@ def test_one_unfit_host_does_not_end_a_run_but_the_last_one_does():
     assert "No module named 'sim'" in run.said
 
 
-def test_the_chief_says_whom_it_waits_for_and_gives_up_at_the_deadline():
+def test_the_chief_names_whom_it_waits_for_until_its_deadline():
     run = Run(cluster=LISTED)
     run.wait(59)
     assert run.membership.failure is None
@@ -167,17 +184,17 @@ def test_a_death_is_heard_once_but_a_new_pod_may_reuse_its_pid():
 def evaluation_after(losses):
     """Plays three episodes, on evaluators that each deliver so many parts and are then lost in that way."""
     run = Run(workers=1, evaluation=True)
-    queue, scheduler = run.coordinator.evaluations, run.coordinator.scheduler
+    queue, scheduler = run.coordinator.scheduler.evaluations, run.coordinator.scheduler
     queue.add(EpisodeRequest(snapshot=Snapshot.pack("", 0, [], []), deterministic=True, episodes=3, seed=(0,)))
     for pid, (parts, crashes) in enumerate(losses):
         (lane,) = run.membership.member(run.join_and_prepare("evaluator", job="evaluator", pid=pid).member).lanes
         for _ in range(parts):
             episodes = [Episode(pid, 1, 0)] * scheduler.offer(lane).message.evaluation.episodes
-            scheduler.complete(lane, Report(version=0, steps=1, columns=0, episodes=episodes))
+            scheduler.complete(lane, Chunk(version=0, steps=1, columns=0, episodes=episodes))
         scheduler.offer(lane)
         if crashes:
             run.membership.note_exit(Exit("evaluator", pid, "crashed", "was killed by SIGSEGV"))
-    return queue.take_result()
+    return queue.take()
 
 
 def test_an_evaluation_that_crashed_goes_on_episode_by_episode():
@@ -194,7 +211,7 @@ def test_an_evaluator_that_is_only_replaced_has_crashed_no_episode():
     st.integers(1, 12),
     st.lists(st.tuples(st.sampled_from(["join", "ready", "leave", "crash", "wait"]), st.integers(0, 4)), max_size=40),
 )
-def test_shared_envs_are_never_open_twice_and_end_up_spread_evenly_over_the_workers_that_stay(total, events):
+def test_shared_envs_spread_evenly_without_ever_being_open_twice(total, events):
     run, hosts = Run(envs=total, cluster=AS_THEY_COME), {}
     welcomes, open_envs = {}, {}  # what each worker's process was last told, and has open
 
@@ -204,9 +221,9 @@ def test_shared_envs_are_never_open_twice_and_end_up_spread_evenly_over_the_work
     def act(event, name):
         if event == "join" and not is_member(name):
             welcomes[name] = run.join(name, hosts.setdefault(name, f"host-{len(run.said)}-{name}"), pid=len(run.said))
-            open_envs[name] = open_envs.get(name, set()) | set(welcomes[name].env_indices)
+            open_envs[name] = open_envs.get(name, set()) | set(envs_in(welcomes[name]))
         elif event == "ready" and is_member(name):
-            open_envs[name] = set(welcomes[name].env_indices)
+            open_envs[name] = set(envs_in(welcomes[name]))
             run.membership.note_ready(run.membership.member(welcomes[name].member))
         elif event == "crash" and is_member(name):
             member = run.membership.member(welcomes[name].member)
@@ -233,24 +250,24 @@ def test_shared_envs_are_never_open_twice_and_end_up_spread_evenly_over_the_work
         assert (sum(counts), max(counts) - min(counts) <= 1, all(map(is_member, hosts))) == (total, True, True)
 
 
-def test_envs_that_move_before_any_sampling_keep_their_seeds_and_a_lost_one_gets_new_ones():
+def test_before_any_sampling_only_a_lost_env_gets_new_seeds():
     run = Run(envs=4, cluster=AS_THEY_COME)
-    assert run.join_and_prepare("first", "a").env_indices == [0, 1, 2, 3]
-    assert run.join("second", "b").env_indices == [], "the first still has them open"
+    assert envs_in(run.join_and_prepare("first", "a")) == [0, 1, 2, 3]
+    assert envs_in(run.join("second", "b")) == [], "the first still has them open"
     run.wait(1)
     first = run.join_and_prepare("first", "a")
     run.wait(1)
     second = run.join_and_prepare("second", "b")
-    assert [(w.env_indices, w.env_generations) for w in (first, second)] == [([0, 1], [0, 0]), ([2, 3], [0, 0])]
+    assert [(envs_in(w), generations_in(w)) for w in (first, second)] == [([0, 1], [0, 0]), ([2, 3], [0, 0])]
     run.beat("b", "second", exits=[pb.Exit(name="second", pid=1, kind="crashed")])
-    assert run.join("second", "b", pid=2).env_generations == [1, 1]
+    assert generations_in(run.join("second", "b", pid=2)) == [1, 1]
 
 
-def test_rounds_wait_for_the_planned_workers_and_at_the_deadline_their_envs_go_to_the_others():
+def test_the_envs_of_a_planned_worker_go_to_the_others_only_at_the_deadline():
     run = Run(envs=4, workers=2, cluster=AS_THEY_COME)
-    assert run.join_and_prepare("first", "a").env_indices == [0, 1]
+    assert envs_in(run.join_and_prepare("first", "a")) == [0, 1]
     for _ in range(62):
         assert run.membership.has_assembled() == ("going on without 1 more worker" in run.said)
         run.beat("a", "first")
         run.wait(1, needs_spaces=False)
-    assert run.join("first", "a").env_indices == [0, 1, 2, 3]
+    assert envs_in(run.join("first", "a")) == [0, 1, 2, 3]

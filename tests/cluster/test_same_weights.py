@@ -1,4 +1,4 @@
-"""With `envs` set, the workers change only the speed. Each cluster here serves many runs, one after another."""
+"""In lock-step or with `reproducible`, the workers change only the speed. Each cluster serves many runs."""
 
 import contextlib
 import itertools
@@ -33,7 +33,8 @@ def train(tmp_path_factory):
                 clusters[workers] = stack.enter_context(cluster_of(workers))
             if key not in results:
                 folder = tmp_path_factory.mktemp("run")
-                config = tfdist.Config(**settings_of(*case), workers=workers, directory=folder, **more)
+                settings = {key: value for key, value in (settings_of(*case) | more).items() if value is not None}
+                config = tfdist.Config(**settings, workers=workers, directory=folder)
                 results[key] = run_training(config, cluster=clusters[workers])
             return results[key]
 
@@ -41,20 +42,30 @@ def train(tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", QUICK, ids="-".join)
-def test_one_worker_and_three_give_the_same_weights(train, case):
-    assert train(1, *case).weights_sha256 == train(3, *case).weights_sha256
+def test_the_weights_are_the_same_on_0_1_or_3_workers(train, case):
+    assert len({train(workers, *case).weights_sha256 for workers in (0, 1, 3)}) == 1
+
+
+def test_with_nothing_set_the_weights_are_the_same_on_0_1_or_3_workers(train):
+    results = [
+        train(workers, "ppo", "lock-step", "tensorflow", envs=None, max_policy_lag=None) for workers in (0, 1, 3)
+    ]
+    assert len({result.weights_sha256 for result in results}) == 1
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", list(itertools.product(ALGORITHMS, MODES, ENGINES)), ids="-".join)
-def test_every_algorithm_mode_and_engine_gives_the_same_weights_on_1_2_3_and_8_workers(train, case):
-    assert len({train(workers, *case).weights_sha256 for workers in (1, 2, 3, 8)}) == 1
+def test_every_case_gives_the_same_weights_on_up_to_8_workers(train, case):
+    assert len({train(workers, *case).weights_sha256 for workers in (0, 1, 2, 3, 8)}) == 1
 
 
-def test_env_threads_give_the_same_weights_and_another_seed_does_not(train):
+def test_env_threads_give_the_same_weights(train):
     plain = train(1, *QUICK[0]).weights_sha256
     assert train(3, *QUICK[0], env_threads=True).weights_sha256 == plain
-    assert train(3, *QUICK[0], seed=1).weights_sha256 != plain
+
+
+def test_another_seed_gives_other_weights(train):
+    assert train(3, *QUICK[0], seed=1).weights_sha256 != train(1, *QUICK[0]).weights_sha256
 
 
 def test_the_runs_of_one_cluster_have_the_same_processes(train):

@@ -1,16 +1,19 @@
 from collections import Counter
 
-import numpy as np
+from chunks import mapping_of
+from gymnasium.spaces import Discrete
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tfdist.cluster.control.queues import MAX_QUEUED_BYTES, ReadyEnv, Round, Stream
+from tfdist.cluster.control.queues import MAX_QUEUED_BYTES, Conditions, ReadyEnv, Round, Stream
 from tfdist.cluster.control.slots import SharedSlots
-from tfdist.core.experience import Experience, Report
+from tfdist.core.chunk import Chunk, Unrolls
 from tfdist.core.snapshot import Snapshot
-from tfdist.sampling.batches import BatchRequest
+from tfdist.core.spaces import Spaces
+from tfdist.sampling.batches import BatchBuilder, BatchRequest
 from tfdist.training.evaluation_schedule import EvaluationSchedule, TrainingProgress
 
+SPACES = Spaces(Discrete(2), Discrete(2))
 layouts = st.lists(st.integers(1, 4), min_size=1, max_size=5).map(lambda counts: dict(enumerate(counts)))
 hosts = st.lists(st.integers(0, 4), min_size=1, max_size=12)  # the lane of each env
 
@@ -20,33 +23,45 @@ def request(size):
 
 
 def report(labels, version=0):
-    blank = dict.fromkeys(Experience.__dataclass_fields__)
-    batch = Experience(**{**blank, "rewards": np.array([labels])})
-    return Report(version=version, steps=len(labels), columns=len(labels), experience=[batch])
+    unrolls = Unrolls.blank(SPACES, 0, 1, labels, version)
+    return Chunk(version=version, steps=len(labels), columns=len(labels), unrolls=[unrolls])
+
+
+def labels_in(delivery):
+    batch = BatchBuilder(mapping_of(SPACES)).build(delivery.chunks, 1, delivery.places)
+    return batch.experience["policy"].env_indices.tolist()
+
+
+def stream_of(size, lag, column_bytes=1):
+    return Stream(request(size), lambda: Conditions({}), lag, column_bytes)
+
+
+def offer(stream, envs):
+    return stream.start(envs, 0) if stream.has_work else None
 
 
 def play_round(size, lanes, random, turn=0, losses=0):
     """Lanes finish in a random order, and up to `losses` of them die. Returns each column's env, and the next turn."""
     envs = [ReadyEnv(index, lane, lanes[:index].count(lane)) for index, lane in enumerate(lanes)]
-    round, busy = Round(request(size)), {}
-    while (batch := round.batch()) is None:
+    round, busy = Round(request(size), Conditions({})), {}
+    while (batch := round.take()) is None:
         turn = round.assign(envs, turn)
         busy |= {lane: round.start(lane) for lane in set(lanes) if lane not in busy and round.has_work_for(lane)}
         lane = random.choice(list(busy))
         work, others = busy.pop(lane), [env for env in envs if env.lane != lane]
         if losses and others and random.random() < 0.4:
             losses, envs = losses - 1, others
-            round.release(work)
+            round.release(work, has_crashed=True)
             round.release_waiting(lane)
         else:
             own = [env.env_index for env in envs if env.lane == lane]
             round.complete(work, report([own[position] for position in work.envs]))
-    assert sorted(batch.columns) == list(range(size))
-    return batch.experience().rewards[0].tolist(), turn
+    assert sorted(batch.places) == list(range(size))
+    return labels_in(batch), turn
 
 
 @given(st.integers(1, 30), hosts, st.integers(0, 11), st.randoms())
-def test_a_round_is_the_same_whichever_lane_has_each_env_and_whoever_finishes_first(size, lanes, turn, random):
+def test_a_round_is_the_same_however_its_envs_are_spread_over_lanes(size, lanes, turn, random):
     assert play_round(size, lanes, random, turn) == play_round(size, [0] * len(lanes), random, turn)
 
 
@@ -72,23 +87,23 @@ def test_a_batch_that_needs_only_some_of_the_shared_envs_keeps_every_worker_busy
 
 
 @given(st.integers(1, 8), st.integers(1, 3), layouts, st.randoms())
-def test_a_stream_gives_whole_fresh_batches_and_counts_each_unroll_once(size, lag, envs, random):
-    stream, version, busy, sent, seen, dropped = Stream(request(size), lag), 0, {}, 0, [], 0
+def test_a_stream_puts_each_fresh_unroll_into_one_whole_batch(size, lag, envs, random):
+    stream, version, busy, sent, seen, dropped = stream_of(size, lag), 0, {}, 0, [], 0
 
     def move(worker_finishes):
         nonlocal version, sent, dropped
         for worker, count in envs.items():
-            if worker not in busy and (work := stream.start(count, 0)):
+            if worker not in busy and (work := offer(stream, count)):
                 busy[worker] = (work, version)
         if busy and worker_finishes:
             work, sampled_at = busy.pop(random.choice(list(busy)))
             stream.complete(work, report(list(range(sent, sent + len(work.envs))), sampled_at))
             sent += len(work.envs)
         elif batch := stream.take(version):
-            assert batch.steps == size
-            assert all(version - one.version <= lag for one in batch.reports)
+            assert len(labels_in(batch)) == size
+            assert all(version - one.version <= lag for one in batch.chunks)
             assert all(version - one.version > lag for one in batch.dropped)
-            seen.extend(batch.experience().rewards[0].tolist())
+            seen.extend(labels_in(batch))
             dropped += sum(one.columns for one in batch.dropped)
             version += 1
         assert stream.sampled_steps <= size * (lag + 1) + sum(envs.values())
@@ -107,16 +122,22 @@ def test_a_stream_gives_whole_fresh_batches_and_counts_each_unroll_once(size, la
 
 
 def test_however_many_workers_ask_a_stream_hands_out_only_so_many_bytes():
-    stream = Stream(request(2), lag=1, unroll_bytes=MAX_QUEUED_BYTES // 8)
-    assert sum(stream.start(1, 0) is not None for _ in range(100)) == 2 + 8
+    stream = stream_of(2, lag=1, column_bytes=MAX_QUEUED_BYTES // 8)
+    assert sum(offer(stream, 1) is not None for _ in range(100)) == 2 + 8
 
 
-def test_a_stream_pushes_back_when_the_learner_is_slow_and_never_waits_for_a_slow_worker():
-    stream = Stream(request(2), lag=1)
-    slow, quick = stream.start(2, 0), stream.start(2, 0)
+def test_a_stream_pushes_back_when_the_learner_is_slow():
+    stream = stream_of(2, lag=1)
+    stream.complete(offer(stream, 2), report([0, 1]))
+    assert offer(stream, 2) is None
+
+
+def test_a_stream_never_waits_for_a_slow_worker():
+    stream = stream_of(2, lag=1)
+    slow, quick = offer(stream, 2), offer(stream, 2)
     assert slow
     stream.complete(quick, report([0, 1]))
-    assert stream.start(2, 0) is None
+    assert offer(stream, 2) is None
     assert stream.take(0)
 
 

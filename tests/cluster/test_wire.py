@@ -3,6 +3,8 @@ import dataclasses
 
 import numpy as np
 import pytest
+from chunks import blank_programs, made_up_unrolls, mapping_of, through_report
+from google.protobuf.message import DecodeError
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,12 +12,13 @@ from hypothesis import strategies as st
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import BadReport
 from tfdist.cluster.wire.reports import read_report, write_report
-from tfdist.core.chunk import Unrolls
+from tfdist.core.chunk import Chunk, Sums, Track
+from tfdist.core.env_spaces import EnvSpaces
+from tfdist.core.events import Episode, Match
 from tfdist.core.experience import flatten
 from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import Spaces
-from tfdist.policy.program import Graph, Program
-from tfdist.sampling.sampler import Sample
+from tfdist.policy.mapping import PolicyMapping
 
 shapes = st.lists(st.integers(1, 3), max_size=3).map(tuple)
 leaves = st.one_of(
@@ -39,48 +42,103 @@ any_spaces = st.builds(Spaces, any_space, any_space, st.booleans())
 SIMPLE = Spaces(spaces.Box(-1, 1, (2,)), spaces.Discrete(3))
 
 
-def made_up(env_spaces, steps=3, columns=2, seed=0):
-    generator, shape = np.random.default_rng(seed), (steps, columns)
-    terminated, truncated = generator.random((2, *shape)) < 0.3
-    env_spaces.observation.space.seed(seed)
-
-    def frames(*leading):
-        drawn = [env_spaces.frame(env_spaces.observation.space.sample(), None) for _ in range(np.prod(leading))]
-        specs = enumerate(env_spaces.frame_specs)
-        return [np.array([frame[i] for frame in drawn], s.dtype).reshape(*leading, *s.shape) for i, s in specs]
-
-    return Unrolls(
-        frames=frames(steps + 1, columns),
-        finals=frames(int((terminated | truncated).sum())),
-        actions=[spec.zeros(*shape) for spec in env_spaces.action_specs],
-        rewards=generator.normal(size=shape).astype(np.float32),
-        terminated=terminated,
-        truncated=truncated,
-        log_probs=-generator.random(shape, np.float32),
-        policy_versions=np.full(shape, 4),
-        discounts=generator.random(shape, np.float32) if seed % 2 else np.ones(shape, np.float32),
-        initial_state=None,
-        env_indices=np.arange(columns),
-    )
+KINDS = ["unrolls", "episode", "relabelled", "track"]
+numbers = st.floats(-1e6, 1e6)
+names = st.text(max_size=5)
+matches = st.none() | st.builds(Match, names, names, st.integers(-1, 1))
 
 
-def read(data, env_spaces=SIMPLE, steps=3, columns=2):
-    program = Program(env_spaces, (), 0, Graph(b"", 0, 0, ()))
-    assignment = pb.Assignment(policy_version=4, unroll_steps=steps)
+def made_up(env_spaces):
+    return made_up_unrolls(env_spaces, 3, range(2))
+
+
+def read(data):
+    assignment = pb.Assignment(policy_version=4, unroll_steps=3, envs=range(2))
     report = pb.ReportRequest.FromString(data)
-    return read_report(report, assignment, program, env_indices=range(columns), newest_version=5)
+    return read_report(report, assignment, blank_programs(mapping_of(SIMPLE)), lane_envs=range(2), newest_version=5)
 
 
 def written(unrolls, version=4):
-    return write_report(Sample([unrolls]), version).SerializeToString()
+    return write_report(Chunk(version=version, unrolls=[unrolls])).SerializeToString()
 
 
-@given(any_spaces, st.integers(1, 4), st.integers(1, 3), st.integers(0, 99))
-def test_unrolls_of_any_space_arrive_as_they_were_sent(env_spaces, steps, columns, seed):
-    unrolls = made_up(env_spaces, steps, columns, seed)
-    (arrived,) = read(written(unrolls), Spaces.from_json(env_spaces.to_json()), steps, columns).experience
-    for sent, got in zip(flatten(unrolls.experience(env_spaces)), flatten(arrived), strict=True):
-        np.testing.assert_array_equal(got, sent, strict=True)
+def chunk_of(kind, env_spaces, steps=3, columns=2, seed=0, state_size=0):
+    """Returns a chunk that holds unrolls of this kind, with the assignment and the programs that ask for it."""
+
+    def column(number, length, state_size=0, **fields):
+        unrolls = made_up_unrolls(env_spaces, length, [10 + number], seed + number, state_size)
+        return dataclasses.replace(unrolls, kind=kind, first_column=number, **fields)
+
+    chunk = Chunk(version=4, steps=steps * columns, columns=columns)
+    assignment = pb.Assignment(policy_version=4, unroll_steps=steps, envs=range(columns))
+    mapping = mapping_of(Spaces.from_json(env_spaces.to_json()))
+    if kind in ("unrolls", "relabelled"):
+        chunk.unrolls = [made_up_unrolls(env_spaces, steps, range(10, 10 + columns), seed, state_size)]
+    if kind == "relabelled":
+        assignment.hindsight_steps = 4
+        chunk.unrolls += [column(number, 4 * steps + number) for number in range(columns)[::-2]]
+    if kind == "episode":
+        assignment.episodes.reset_options.extend(["null"] * columns)
+        chunk.unrolls = [column(number, steps + number, state_size) for number in range(columns)]
+        chunk.episodes = [Episode(1.0, steps + number, 10 + number) for number in range(columns)]
+        chunk.steps = sum(episode.length for episode in chunk.episodes)
+    if kind == "track":
+        mapping = PolicyMapping.default(EnvSpaces.of_agents({"a": env_spaces, "b": env_spaces}))
+        for number in range(2 * columns):
+            length = steps + number % 2
+            states = np.full((length, state_size), number, np.float32) if state_size else None
+            chunk.unrolls.append(column(number // 2, length, track=Track(number % 2, seed, states)))
+    return chunk, assignment, blank_programs(mapping, state_size)
+
+
+def assert_same(arrived, sent):
+    if dataclasses.is_dataclass(sent):
+        assert_same(list(vars(arrived).values()), list(vars(sent).values()))
+    elif isinstance(sent, list | tuple):
+        for pair in zip(arrived, sent, strict=True):
+            assert_same(*pair)
+    elif isinstance(sent, np.ndarray):
+        np.testing.assert_array_equal(arrived, sent, strict=True)
+    else:
+        assert arrived == sent
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@given(any_spaces, st.integers(1, 4), st.integers(1, 3), st.integers(0, 99), st.integers(0, 2))
+def test_unrolls_of_any_space_arrive_as_they_were_sent(kind, env_spaces, steps, columns, seed, state_size):
+    chunk, assignment, programs = chunk_of(kind, env_spaces, steps, columns, seed, state_size)
+    assert_same(through_report(chunk, assignment, programs, range(10, 13)), chunk)
+
+
+@given(
+    st.lists(
+        st.builds(
+            Episode,
+            numbers,
+            st.integers(1, 2**39),
+            st.integers(0, 99),
+            *[st.dictionaries(names, numbers, max_size=2)] * 2,
+            matches,
+        ),
+        max_size=3,
+    ),
+    st.dictionaries(names, st.tuples(numbers, st.integers(0, 99)), max_size=3),
+    st.lists(names, max_size=2),
+)
+def test_measurements_arrive_as_they_were_sent(episodes, sums, restarts):
+    chunk, assignment, programs = chunk_of("unrolls", SIMPLE)
+    chunk = dataclasses.replace(chunk, episodes=episodes, sums=Sums(sums), env_restarts=restarts)
+    assert_same(through_report(chunk, assignment, programs, range(10, 13)), chunk)
+
+
+@pytest.mark.parametrize(
+    ("sent", "asked"), [(a, b) for a in KINDS for b in KINDS if a != b and (a, b) != ("unrolls", "relabelled")]
+)
+def test_unrolls_of_a_kind_that_was_not_asked_for_are_refused(sent, asked):
+    chunk, _, _ = chunk_of(sent, SIMPLE)
+    _, assignment, programs = chunk_of(asked, SIMPLE)
+    with pytest.raises(BadReport, match="it holds"):
+        through_report(chunk, assignment, programs, range(10, 13))
 
 
 @pytest.mark.parametrize(
@@ -107,20 +165,25 @@ def test_a_version_that_the_worker_cannot_have_had_is_refused(version):
         read(written(made_up(SIMPLE), version))
 
 
+@pytest.mark.parametrize("kind", KINDS)
 @given(st.integers(0, 2**32))
-def test_a_mangled_report_is_refused_or_else_is_still_sound(seed):
-    from google.protobuf.message import DecodeError
-
-    generator, whole = np.random.default_rng(seed), written(made_up(SIMPLE))
+def test_a_mangled_report_is_refused_or_else_is_still_sound(kind, seed):
+    chunk, assignment, programs = chunk_of(kind, SIMPLE)
+    generator, whole = np.random.default_rng(seed), write_report(chunk).SerializeToString()
     for _ in range(40):
         data = np.frombuffer(whole, np.uint8).copy()
         data[generator.integers(len(data), size=generator.integers(1, 4))] = generator.integers(256)
         cut = generator.integers(len(data)) if generator.random() < 0.2 else None
         with contextlib.suppress(BadReport, DecodeError):
-            (batch,) = read(data[:cut].tobytes()).experience
-            assert batch.observations.shape == (3, 2, 2)
-            assert all(np.isfinite(array).all() for array in flatten(batch))
-            assert set(batch.actions.flat) <= {0, 1, 2}
+            report = pb.ReportRequest.FromString(data[:cut].tobytes())
+            arrived = read_report(report, assignment, programs, lane_envs=range(10, 13), newest_version=5)
+            for unrolls in arrived.unrolls:
+                batch = unrolls.experience(SIMPLE)
+                assert batch.observations.shape == (
+                    (3, 2, 2) if unrolls.kind == "unrolls" else (len(batch.rewards), 1, 2)
+                )
+                assert all(np.isfinite(array).all() for array in flatten(batch))
+                assert set(batch.actions.flat) <= {0, 1, 2}
 
 
 @given(st.lists(st.tuples(shapes, st.sampled_from(["float32", "int64", "uint32", "bool", "float16"])), max_size=4))

@@ -29,7 +29,10 @@ def test_no_habit_crashes_a_worker_or_keeps_it_from_stopping(run):
     assert "Warning: worker" not in run.output
 
 
-def test_what_an_env_logs_is_in_the_workers_log_and_its_atexit_handler_runs(run):
+def test_what_an_env_logs_is_in_the_workers_log(run):
     logs = b"".join(path.read_bytes() for path in run.folder.glob("run/logs/worker-*.log"))
     assert logs.count(b"the simulator has stepped") == 3
+
+
+def test_an_envs_atexit_handler_runs_in_the_worker(run):
     assert {path.name for path in run.folder.glob("atexit-*")} - {f"atexit-{run.pid}"}

@@ -8,16 +8,17 @@ from types import SimpleNamespace
 import gymnasium
 import numpy as np
 import pytest
+from chunks import PLAIN
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from gymnasium.utils import EzPickle
 from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers import TransformObservation, TransformReward
-from in_process import AlwaysFirst, pool_of
+from in_process import pool_of, sampler_of
 from toys import Match
 
 import tfdist
 from tfdist.envs.factories import EnvFactory
-from tfdist.sampling.sampler import Sampler, SamplingOptions
+from tfdist.sampling.sampler import SamplingOptions
 
 
 def made(env, **settings):
@@ -103,8 +104,8 @@ class Line(gymnasium.Env):
 
 def relabelled(env):
     pool = pool_of(env)
-    sampler = Sampler(pool, AlwaysFirst(), [np.random.default_rng(0)])
-    return sampler.unrolls([0], 30, SamplingOptions(hindsight_steps=4)).relabelled[0].experience(pool.spaces)
+    _, copies = sampler_of(pool).sample([0], 30, SamplingOptions(hindsight_steps=4)).unrolls
+    return copies.experience(pool.spaces)
 
 
 def with_goals(change):
@@ -153,7 +154,7 @@ class Arcade(gymnasium.Env):
 
 def test_the_lives_after_the_first_are_played():
     pool = pool_of(Arcade)
-    steps = Sampler(pool, AlwaysFirst(), [np.random.default_rng(0)]).unrolls([0], 5).unrolls[0].experience(pool.spaces)
+    steps = sampler_of(pool).sample([0], 5, PLAIN).unrolls[0].experience(pool.spaces)
     assert steps.observations[:, 0].tolist() == [3, 2, 1, 3, 2]
 
 

@@ -6,15 +6,14 @@ import gymnasium
 import numpy as np
 import pytest
 import toys
+from chunks import PLAIN, play, whole_episodes
 from dm_env import specs
 from gymnasium.spaces import Box, Discrete
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from in_process import AlwaysFirst, pool_of, unroll
+from in_process import pool_of, sampler_of, unroll
 
 import tfdist
 from tfdist.envs.adapters import adapt
-from tfdist.sampling.evaluation import play
-from tfdist.sampling.sampler import Sampler
 
 
 @pytest.mark.parametrize("env", [toys.Steady(), [toys.Steady()] * 3, toys.Steady, "toys:Steady"])
@@ -22,7 +21,7 @@ def test_each_env_is_an_independent_copy(env):
     assert unroll(env, 2, count=3).next_observations[..., 0].tolist() == [[0.25] * 3, [0.5] * 3]
 
 
-def test_an_instance_that_cannot_be_copied_names_the_attribute_and_the_factory_form():
+def test_an_instance_that_cannot_be_copied_is_refused_with_the_attribute_at_fault():
     env = toys.Steady()
     env.guard = threading.Lock()
     with pytest.raises(tfdist.ConfigError, match=r"Steady\.guard cannot be copied.*env=lambda: Steady\(\.\.\.\)"):
@@ -99,8 +98,8 @@ def test_a_discount_in_mid_episode_is_in_the_experience():
 
 
 def test_a_whole_episode_holds_its_discounts():
-    sampler = Sampler(pool_of(Discounting), AlwaysFirst(), [np.random.default_rng(0)])
-    (episode,) = sampler.episodes([0], seeds=[0], options=[None], max_steps=3).unrolls
+    pool = pool_of(lambda: gymnasium.wrappers.TimeLimit(adapt(Discounting()), 3))
+    (episode,) = whole_episodes(sampler_of(pool), [0])
     assert episode.discounts[:, 0].tolist() == [0.5, 0, 1]
 
 
@@ -135,10 +134,12 @@ def test_a_vector_env_gives_what_single_envs_do_in_each_mode_of_resetting(mode):
     for field in ("observations", "next_observations", "rewards", "terminated", "truncated"):
         np.testing.assert_array_equal(getattr(found, field), getattr(expected, field), err_msg=field)
     pool = pool_of(vector, 3, vector_env=True)
-    sampler = Sampler(pool, AlwaysFirst(), [np.random.default_rng(0)])
-    ended = {(e.env_index, e.length, e.total_reward) for _ in range(3) for e in sampler.unrolls(range(3), 4).episodes}
+    sampler = sampler_of(pool)
+    ended = {
+        (e.env_index, e.length, e.total_reward) for _ in range(3) for e in sampler.sample(range(3), 4, PLAIN).episodes
+    }
     assert ended == {(0, 1, 1), (1, 3, 3)}
-    whole = sampler.episodes([0, 1], seeds=[0, 0], options=[None, None]).unrolls
+    whole = whole_episodes(sampler, [0, 1])
     assert [one.experience(pool.spaces).next_observations[-1].item() for one in whole] == [1, 1]
 
 
@@ -147,7 +148,7 @@ def test_cartpoles_native_vector_env_yields_no_filler_steps():
     assert batch.terminated.sum() >= 8
     assert (batch.rewards == 1).all()
     assert (np.abs(batch.observations[1:][batch.terminated[:-1]]) <= 0.05).all()
-    assert len(play(pool_of("CartPole-v1", 4, vector_env=True), AlwaysFirst(), 10, [0]).episodes) == 10
+    assert len(play(pool_of("CartPole-v1", 4, vector_env=True), 10).episodes) == 10
 
 
 class Alternating(toys.Steady):
@@ -177,8 +178,8 @@ def test_what_would_silently_be_lost_is_refused(step, said):
 
 def test_each_env_of_a_list_keeps_its_own_time_limit_even_past_the_cap():
     envs = [gymnasium.wrappers.TimeLimit(toys.Steady(ending=None), limit) for limit in (5, 10_003)]
-    sample = play(pool_of(envs, 2), AlwaysFirst(), 2, [0])
-    assert ([episode.length for episode in sample.episodes], sample.capped_episodes) == ([5, 10_003], 0)
+    sample = play(pool_of(envs, 2), 2)
+    assert ([episode.length for episode in sample.episodes], sample.sums.total("capped_episodes")) == ([5, 10_003], 0)
 
 
 def test_a_mistyped_argument_of_an_env_gets_the_nearest_one():
@@ -186,11 +187,15 @@ def test_a_mistyped_argument_of_an_env_gets_the_nearest_one():
         pool_of("FrozenLake-v1", env_kwargs={"is_slipery": False, "max_episode_steps": 5})
 
 
-def test_a_scripts_global_lock_is_a_new_one_in_the_worker_and_another_global_that_cannot_go_is_named(monkeypatch):
-    lock, numbers = threading.Lock(), (number for number in range(3))
+def test_a_scripts_global_lock_is_a_new_one_in_the_worker(monkeypatch):
+    lock = threading.Lock()
     monkeypatch.setattr("__main__.LOCK", lock, raising=False)
-    monkeypatch.setattr("__main__.NUMBERS", numbers, raising=False)
     with lock:
         assert pool_of(lambda: lock.acquire(blocking=False) and toys.Steady()).size == 1
+
+
+def test_a_scripts_global_that_cannot_be_sent_is_named(monkeypatch):
+    numbers = (number for number in range(3))
+    monkeypatch.setattr("__main__.NUMBERS", numbers, raising=False)
     with pytest.raises(tfdist.ConfigError, match="the script's global NUMBERS"):
         pool_of(lambda: numbers and toys.Steady())

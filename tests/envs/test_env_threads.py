@@ -13,7 +13,11 @@ import tfdist
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("threads")
     settings = {"workers": 1, "envs_per_worker": 3, "env_threads": True, "max_policy_lag": 2, "timeouts": {"env": 4}}
-    settings |= {"evaluation": {"every_steps": 10**6, "episodes": 4}, "directory": folder / "run"}
+    settings |= {
+        "evaluation": {"every_steps": 10**6, "episodes": 4},
+        "directory": folder / "run",
+        "inference": "tensorflow",
+    }
     with tfdist.Chief(env=Homebound, env_kwargs={"folder": folder}, **settings) as chief:
         batches = chief.batches(batch_steps=12, unroll_steps=4)
         yield SimpleNamespace(
@@ -58,8 +62,12 @@ def test_the_run_says_that_its_envs_wait(run):
     (run.folder / "slow").unlink()
 
 
-def test_the_evaluation_is_shared_out_and_each_env_is_closed_in_its_own_thread(run):
+def test_the_evaluation_is_shared_out_among_the_threads(run):
     next(run.batches)
     run.chief.close()
     assert "return 8 (standard error 0) over 4 fresh episodes" in run.log()
+
+
+def test_each_env_is_closed_in_its_own_thread(run):
+    run.chief.close()
     assert sorted(path.name for path in run.folder.glob("closed-*")) == [f"closed-{index}" for index in range(6)]

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,7 +22,9 @@ from tfdist.reporting.progress import describe
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("faults")
     settings = {"workers": 2, "envs_per_worker": 2, "timeouts": {"env": 4, "lease": 2}, "directory": folder / "run"}
-    with tfdist.Chief(env=Puppet, env_kwargs={"folder": folder}, restart_on=ConnectionError, **settings) as chief:
+    with tfdist.Chief(
+        env=Puppet, env_kwargs={"folder": folder}, restart_on=ConnectionError, inference="tensorflow", **settings
+    ) as chief:
         batches = chief.batches(batch_steps=16, unroll_steps=4)
         run = SimpleNamespace(chief=chief, folder=folder, directory=folder / "run", seen=[])
         run.log = (folder / "run/logs/chief.log").read_text
@@ -42,7 +45,7 @@ def run(tmp_path_factory):
         yield run
 
 
-def test_a_segfault_is_named_and_its_worker_replaced(run):
+def test_a_worker_that_segfaults_is_replaced(run):
     before = run.both_workers()
     (run.folder / "segfault").touch()
     run.batch()
@@ -59,7 +62,7 @@ def test_crashes_with_deliveries_between_them_are_no_crash_loop(run):
         assert run.both_workers() != before
 
 
-def test_a_hang_has_its_stack_logged_and_its_worker_replaced(run):
+def test_a_worker_that_hangs_is_replaced_with_its_stack_logged(run):
     before = run.both_workers()
     (run.folder / "hang").touch()
     run.batch()
@@ -77,7 +80,7 @@ def test_a_frozen_worker_is_replaced(run):
     assert "was frozen for longer than timeouts.lease" in run.log()
 
 
-def test_a_lost_connection_replaces_that_env_and_not_its_worker(run):
+def test_a_lost_connection_replaces_only_that_env(run):
     before, made = run.both_workers(), {path: path.stat().st_mtime_ns for path in run.folder.glob("made-*")}
     (run.folder / "disconnect").touch()
     assert run.both_workers() == before
@@ -85,7 +88,7 @@ def test_a_lost_connection_replaces_that_env_and_not_its_worker(run):
     assert "raised ConnectionResetError('the simulator hung up') at step" in run.log()
 
 
-def test_what_an_env_prints_is_capped_and_the_end_of_it_is_kept(run):
+def test_what_an_env_prints_is_capped(run):
     (run.folder / "shout").touch()
     run.batch()
 
@@ -95,7 +98,7 @@ def test_what_an_env_prints_is_capped_and_the_end_of_it_is_kept(run):
     wait_until(lambda: max(sizes()) == MAX_LOG_BYTES and sum(sizes()) < 2.1 * MAX_LOG_BYTES, sizes, 10)
 
 
-def test_a_killed_ps_is_started_and_filled_again(run):
+def test_a_killed_ps_is_replaced_with_the_newest_weights(run):
     def ps_pids():
         return [task["pid"] for task in status_of(run.directory)["tasks"] if task["job"] == "ps"]
 
@@ -106,7 +109,7 @@ def test_a_killed_ps_is_started_and_filled_again(run):
     wait_until(lambda: ps_pids() not in ([], [before]), "a new ps")
 
 
-def test_the_global_generators_differ_for_each_worker_and_each_restart(run):
+def test_the_global_generators_differ_in_each_worker_process(run):
     run.seen.clear()
     run.both_workers()
     (run.folder / "segfault").touch()
@@ -118,9 +121,7 @@ def test_the_global_generators_differ_for_each_worker_and_each_restart(run):
     assert len(set(draws)) == len(draws)
 
 
-def test_a_slow_env_outlasts_the_lease_and_shows_its_progress(run):
-    from concurrent.futures import ThreadPoolExecutor
-
+def test_a_slow_env_shows_its_progress_for_longer_than_the_lease(run):
     before = run.both_workers()
     (run.folder / "slow").touch()
     with ThreadPoolExecutor(1) as thread:
@@ -137,7 +138,7 @@ def test_the_default_model_has_a_value_for_each_step_of_a_batch(run):
     )
 
 
-def test_weights_that_are_not_finite_are_named_and_never_published(run):
+def test_weights_that_are_not_finite_are_never_published(run):
     variable, version = run.chief.trainable_variables[0], run.chief.policy.version
     good = variable.numpy()
     variable.assign(good * np.nan)
@@ -160,10 +161,17 @@ def test_an_env_that_raises_shows_its_own_traceback_within_5_seconds(run):
     assert tfdist.load_policy(run.directory).version == run.chief.policy.version
 
 
-def test_a_run_tells_of_its_restarts_and_of_workers_that_stand_idle(tmp_path, capsys):
+def test_a_run_tells_of_its_workers_troubles(tmp_path, capsys):
     (tmp_path / "segfault").touch()
     small = {"algorithm": {"batch_steps": 8, "unroll_steps": 8}, "steps": 32, "xla": False, "evaluation": False}
-    tfdist.train(small, env=Puppet, env_kwargs={"folder": tmp_path}, workers=2, directory=tmp_path / "run")
+    tfdist.train(
+        small,
+        inference="tensorflow",
+        env=Puppet,
+        env_kwargs={"folder": tmp_path},
+        workers=2,
+        directory=tmp_path / "run",
+    )
     said = "".join(capsys.readouterr())
     assert ("only 1 of the 2 worker processes" in said, "Workers were replaced 1 time." in said) == (True, True)
     assert "restarts 1" in describe(status_of(tmp_path / "run"))
@@ -171,7 +179,8 @@ def test_a_run_tells_of_its_restarts_and_of_workers_that_stand_idle(tmp_path, ca
 
 def test_a_crash_loop_ends_the_run_with_exit_1(tmp_path):
     (tmp_path / "always-segfault").touch()
-    with tfdist_command("train", "env=toys:Puppet", "env_kwargs.folder=.", "workers=1", folder=tmp_path) as command:
+    words = ["env=toys:Puppet", "env_kwargs.folder=.", "workers=1", "inference=tensorflow", "xla=false"]
+    with tfdist_command("train", *words, folder=tmp_path) as command:
         assert command.wait() == 1
         assert "died 5 times in a row" in command.output
         assert "SIGSEGV" in command.output.rpartition("Error:")[2]

@@ -8,15 +8,15 @@ from types import MappingProxyType, SimpleNamespace
 import gymnasium
 import numpy as np
 import pytest
+from chunks import PLAIN
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
-from in_process import AlwaysFirst, pool_of
+from in_process import pool_of, sampler_of
 
 import tfdist
 from tfdist.config import tagged
+from tfdist.core.chunk import Chunk, Sums
 from tfdist.core.events import attach_run
-from tfdist.core.experience import Report
 from tfdist.reporting.statistics import RunStatistics
-from tfdist.sampling.sampler import Sampler
 
 
 def state(**attributes):
@@ -48,12 +48,12 @@ class OldStyle:
     ],
     ids=["wrapped", "adapted", "native", "sync", "async"],
 )
-def test_an_attribute_reaches_the_simulator_inside_its_wrappers_and_a_name_that_it_lacks_is_an_error(env, vector):
+def test_an_attribute_is_set_only_where_the_simulator_has_it(env, vector):
     pool = pool_of(env, 2, vector_env=vector)
-    sampler = Sampler(pool, AlwaysFirst(), [np.random.default_rng(0)])
+    sampler = sampler_of(pool)
 
     def first_push():
-        return np.diff(sampler.unrolls([0, 1], 1).unrolls[0].frames[0][:, :, 1], axis=0)[0]
+        return np.diff(sampler.sample([0, 1], 1, PLAIN).unrolls[0].frames[0][:, :, 1], axis=0)[0]
 
     try:
         np.testing.assert_allclose(first_push(), -0.195, atol=0.003)
@@ -91,22 +91,33 @@ def tuned():
     return Tuned(MADE)
 
 
-def test_a_setter_runs_once_for_each_change_and_a_replaced_env_is_set_before_its_first_reset():
+@pytest.fixture
+def tuned_pool():
     MADE.clear()
     pool = pool_of("CartPole-v1", restart_on=ConnectionError)
-    pool = type(pool)(dataclasses.replace(pool._factory, source=tuned), [0, 1], pool.watchdog, 0)
+    pool = type(pool)(dataclasses.replace(pool._factory, source=tuned), [0, 1], pool.watchdog, print, 0)
     pool.open([0, 1])
     for attributes in ({"level": [1]}, {"level": [1], "gravity": 1.0}):
         pool.set_state([0, 1], state(**attributes))
+    return pool
+
+
+def test_a_setter_runs_once_for_each_change(tuned_pool):
     assert MADE[0].calls == MADE[1].calls == ["reset", [1]]
     assert MADE[0].calls[1] is not MADE[1].calls[1]
+
+
+def test_a_replaced_env_is_set_before_its_first_reset(tuned_pool):
     MADE[0].breaks = True
-    Sampler(pool, AlwaysFirst(), [np.random.default_rng(0)]).unrolls([0], 1)
+    sampler_of(tuned_pool).sample([0], 1, PLAIN)
     assert (MADE[2].calls, MADE[2].unwrapped.gravity) == ([[1], "reset"], 1.0)
-    assert pool.settable_names() & {"level", "gravity", "score", "step"} == {"level", "gravity"}
 
 
-def test_an_events_run_is_no_field_is_not_pickled_and_is_none_outside_a_run():
+def test_only_what_can_be_assigned_is_settable(tuned_pool):
+    assert tuned_pool.settable_names() & {"level", "gravity", "score", "step"} == {"level", "gravity"}
+
+
+def test_an_events_run_is_no_part_of_its_data():
     update = tfdist.Update(steps=1, episodes=0, policy_version=1, metrics=MappingProxyType({"loss": 1.0}))
     for event in (update, tfdist.Episode(1.0, 2, 0), tfdist.Saved(path="a", steps=1, policy_version=1)):
         assert event.run is None
@@ -123,7 +134,9 @@ def test_an_update_has_the_keys_of_a_row_for_itself_alone():
     statistics, updates = RunStatistics(iter(range(100)).__next__), []
     for version, success in enumerate([0.0, 1.0]):
         episode = tfdist.Episode(success, 4, 0, {"is_success": success})
-        statistics.count([Report(version=version, steps=4, columns=1, episodes=[episode], info={"x": (success, 1)})])
+        statistics.count(
+            [Chunk(version=version, steps=4, columns=1, episodes=[episode], sums=Sums({"info/x": (success, 1)}))]
+        )
         statistics.log({"level": version})
         statistics.updated({"loss": 2 * success}, version + 1)
         updates.append(statistics.last_update)

@@ -8,29 +8,26 @@ import gymnasium
 import numpy as np
 import pytest
 import toys
+from chunks import PLAIN, play
 from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from gymnasium.wrappers import vector
-from in_process import AlwaysFirst, pool_of
+from in_process import pool_of, sampler_of
 
 import tfdist
 from tfdist.cluster.spec import evaluation_envs
-from tfdist.core.events import scores
-from tfdist.core.experience import Report
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.lanes import open_pool
 from tfdist.envs.watchdog import Watchdog
 from tfdist.envs.wrappers import WrapperRules
 from tfdist.reporting.statistics import RunStatistics
-from tfdist.sampling.evaluation import Played, play
-from tfdist.sampling.sampler import Sampler
+from tfdist.sampling.evaluation import Played
 
 HALVED = {"name": "ClipReward", "kwargs": {"max_reward": 0.5}}
 
 
 def score_of(pool, episodes=1, **options):
-    sample = play(pool, AlwaysFirst(), episodes, [0], **options)
-    return scores(Played(sample.episodes, sample.capped_episodes, sample.crashed_episodes))
+    return Played.of(play(pool, episodes, **options)).scores()
 
 
 def pool_for(job, env, keeps_normalizers=False, **settings):
@@ -38,7 +35,10 @@ def pool_for(job, env, keeps_normalizers=False, **settings):
     config = tfdist.Config(**{"env": env, "evaluation": True, **settings})
     rules = WrapperRules.of(config, job, keeps_normalizers=keeps_normalizers)
     factory = dataclasses.replace(EnvFactory.by_job(config)[job].resolved(), rules=rules)
-    return open_pool(factory, [0], [0], Watchdog())
+    warnings = []
+    pool = open_pool(factory, [0], [0], Watchdog(), warnings.append)
+    pool.warnings = warnings
+    return pool
 
 
 class Succeeds(toys.Steady):
@@ -47,10 +47,10 @@ class Succeeds(toys.Steady):
         return *result, {"is_success": np.array(result[2]), "age": self.age}
 
 
-def test_an_env_that_always_succeeds_has_a_success_rate_of_1_in_training_and_in_evaluation():
+def test_an_env_that_always_succeeds_has_a_success_rate_of_1():
     pool, statistics = pool_of(Succeeds, env_kwargs={"length": 20}), RunStatistics()
-    sample = Sampler(pool, AlwaysFirst(), [np.random.default_rng(0)]).unrolls([0], 40)
-    statistics.count([Report(version=0, steps=40, columns=1, episodes=sample.episodes, info=sample.info)])
+    sample = sampler_of(pool).sample([0], 40, PLAIN)
+    statistics.count([sample])
     row = statistics.row(now_or_never=True)
     assert [row[key] for key in ("success_rate", "final/is_success", "final/age", "info/is_success")] == [
         1,
@@ -62,14 +62,17 @@ def test_an_env_that_always_succeeds_has_a_success_rate_of_1_in_training_and_in_
     assert (scored["success_rate"], scored["info"]) == (1, {"age": 20, "is_success": 1})
 
 
-def test_an_episode_that_is_cut_off_has_not_succeeded_and_an_env_without_the_key_has_no_rate():
+def test_an_episode_that_is_cut_off_has_not_succeeded():
     assert score_of(pool_of(Succeeds), max_steps=2)["success_rate"] == 0
+
+
+def test_an_env_without_the_key_has_no_success_rate():
     assert score_of(pool_of(toys.Steady))["success_rate"] is None
 
 
 def test_a_scored_return_is_not_rounded_to_float32():
     wrapper = {"name": "TransformReward", "kwargs": {"func": lambda reward: 1e9 + 1}}
-    assert play(pool_of(toys.Steady, env_wrappers=wrapper), AlwaysFirst(), 1, [0]).episodes[0].total_reward == 4e9 + 4
+    assert play(pool_of(toys.Steady, env_wrappers=wrapper), 1).episodes[0].total_reward == 4e9 + 4
 
 
 class Shop(gymnasium.Env):
@@ -194,8 +197,8 @@ class Pooled(SyncVectorEnv):
 
 def test_envpool_plays_the_same_scenarios_again():
     factory = EnvFactory(Pooled, {"seed": 1}, vector=True, rules=WrapperRules(true_scores=True))
-    pool = open_pool(factory, [0], [0], Watchdog())
-    first, other, again = (play(pool, AlwaysFirst(), 2, [seed]).episodes for seed in (0, 1, 0))
+    pool = open_pool(factory, [0], [0], Watchdog(), print)
+    first, other, again = (play(pool, 2, seed=seed).episodes for seed in (0, 1, 0))
     assert first == again != other
 
 
@@ -258,4 +261,4 @@ def test_wrappers_for_the_evaluation_of_a_vector_env_are_refused():
 def test_listed_envs_take_turns():
     envs = [toys.Steady(length) for length in range(1, 6)]
     pool = pool_of(envs, evaluation_envs(tfdist.Config(env=envs, evaluation=True), 1))
-    assert [episode.length for episode in play(pool, AlwaysFirst(), 7, [0]).episodes] == [1, 2, 3, 4, 5, 1, 2]
+    assert [episode.length for episode in play(pool, 7).episodes] == [1, 2, 3, 4, 5, 1, 2]

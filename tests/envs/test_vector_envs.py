@@ -3,21 +3,18 @@
 import gymnasium
 import numpy as np
 import pytest
+from chunks import PLAIN, blank_programs, mapping_of, play, through_report
 from gymnasium.spaces import Box, Dict, Discrete
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 from hypothesis import given
 from hypothesis import strategies as st
-from in_process import AlwaysFirst, pool_of, unroll
+from in_process import AlwaysFirst, pool_of, sampler_of, unroll
 
 import tfdist
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import BadReport
-from tfdist.cluster.wire.reports import read_report, write_report
 from tfdist.core.experience import take_columns
 from tfdist.policy.engines import Decisions
-from tfdist.policy.program import Graph, Program
-from tfdist.sampling.evaluation import play
-from tfdist.sampling.sampler import Sampler
 
 
 class Counter(gymnasium.Env):
@@ -69,10 +66,10 @@ def vector_of(lengths, mode, kind=SyncVectorEnv, wrapped=True):
 def histories(env, count, steps, rounds, asked=None, **settings):
     """For each env, all its transitions and its episodes."""
     pool, behaviour = pool_of(env, count, **settings), Remembering()
-    sampler, seen, episodes = Sampler(pool, behaviour, [np.random.default_rng(0)]), {}, {}
+    sampler, seen, episodes = sampler_of(pool, behaviour), {}, {}
     samples = []
     for behaviour.version in range(rounds):
-        samples.append(sampler.unrolls(asked or range(count), steps))
+        samples.append(sampler.sample(asked or range(count), steps, PLAIN))
         batch = samples[-1].unrolls[0].experience(pool.spaces)
         assert batch.rewards.shape == (steps, len(asked or range(count)))
         assert batch.initial_state[:, 0].tolist() == batch.log_probs[0].tolist()
@@ -94,8 +91,8 @@ def assert_same_as_single_envs(vector, lengths, steps, asked=None):
         assert transitions == expected[index][: len(transitions)]
         ended = sum(terminated or truncated for _, _, _, terminated, truncated, *_ in transitions)
         assert episodes.get(index, []) == their_episodes.get(index, [])[:ended]
-    means = {key: total / count for sample in samples for key, (total, count) in sample.info.items()}
-    assert (means["speed"], means["legal"]) == (2, 1)
+    means = {key: total / count for sample in samples for key, (total, count) in sample.sums.items() if count}
+    assert (means["info/speed"], means["info/legal"]) == (2, 1)
     return samples
 
 
@@ -104,7 +101,7 @@ episode_lengths = st.lists(st.lists(st.integers(1, 9), min_size=1, max_size=3), 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
 @given(episode_lengths, st.integers(1, 5), st.booleans())
-def test_no_real_step_is_lost_and_no_filler_is_kept(mode, lengths, steps, all_envs):
+def test_exactly_the_real_steps_are_kept(mode, lengths, steps, all_envs):
     assert_same_as_single_envs(vector_of(lengths, mode), lengths, steps, None if all_envs else [0])
 
 
@@ -127,26 +124,28 @@ def test_gymnasiums_own_vectors_stay_in_step(kind, mode):
 @pytest.mark.parametrize("mode", [None, *AutoresetMode])
 def test_an_episode_holds_the_numbers_of_its_last_info(mode):
     env = vector_of([[3], [1]], mode) if mode else [Counter([3]), Counter([1])]
-    sample = play(pool_of(env, 2, vector_env=bool(mode)), Remembering(), 2, [0])
+    sample = play(pool_of(env, 2, vector_env=bool(mode)), 2, policy=Remembering())
     assert [episode.info for episode in sample.episodes] == [
         {"speed": 2, "legal": 1, "is_success": success, "episode/cost/fuel": fuel} for success, fuel in ((1, 3), (0, 1))
     ]
 
 
-def test_the_chief_takes_the_waiting_steps_of_a_lanes_own_envs_and_counts_their_lag():
-    make = vector_of([[1], [99]], "NextStep")
-    sample = histories(make, 2, 4, 2, vector_env=True)[2][1]
-    program, report = Program(pool_of(Counter([1])).spaces, (), 1, Graph(b"", 0, 0, ())), write_report(sample, 1)
+def read_with_waiting_steps(lane_envs):
+    """Returns a chunk that holds steps of an earlier version, and the same chunk as the chief reads it."""
+    sent = histories(vector_of([[1], [99]], "NextStep"), 2, 4, 2, vector_env=True)[2][1]
+    programs = blank_programs(mapping_of(pool_of(Counter([1])).spaces), state_size=1)
+    return sent, through_report(sent, pb.Assignment(policy_version=1, unroll_steps=4, envs=[0, 1]), programs, lane_envs)
 
-    def read(lane_envs):
-        assignment = pb.Assignment(policy_version=1, unroll_steps=4)
-        return read_report(report, assignment, program, env_indices=[0, 1], lane_envs=lane_envs, newest_version=1)
 
-    delivery = read(range(2))
-    assert delivery.experience[0].env_indices.tolist() == sample.unrolls[0].env_indices.tolist()
-    assert delivery.extra_lag == (delivery.experience[0].policy_versions == 0).sum() > 0
+def test_the_chief_counts_the_lag_of_steps_that_have_waited():
+    sent, read = read_with_waiting_steps(range(2))
+    assert read.unrolls[0].env_indices.tolist() == sent.unrolls[0].env_indices.tolist()
+    assert read.sums.total("backlog_lag") == (read.unrolls[0].policy_versions == 0).sum() > 0
+
+
+def test_the_chief_refuses_the_steps_of_another_lanes_envs():
     with pytest.raises(BadReport, match="not its own"):
-        read(range(2, 4))
+        read_with_waiting_steps(range(2, 4))
 
 
 def test_a_mask_that_allows_nothing_is_refused_in_a_vector_too():
@@ -162,9 +161,9 @@ def test_a_mask_that_allows_nothing_is_refused_in_a_vector_too():
 
 def test_cartpoles_native_vector_env_loses_no_step_between_unrolls():
     pool = pool_of("CartPole-v1", 4, vector_env=True)
-    sampler, last = Sampler(pool, AlwaysFirst(), [np.random.default_rng(0)]), {}
+    sampler, last = sampler_of(pool), {}
     for _ in range(20):
-        batch = sampler.unrolls(range(4), 16).unrolls[0].experience(pool.spaces)
+        batch = sampler.sample(range(4), 16, PLAIN).unrolls[0].experience(pool.spaces)
         assert (batch.rewards == 1).all()
         for column, index in enumerate(batch.env_indices):
             if last.get(index) is not None:

@@ -11,7 +11,7 @@ SMALL = {"model": {"hidden": [8]}, "xla": False, "inference": "tensorflow", "eva
 
 
 @pytest.mark.slow
-def test_a_remote_worker_relabels_for_a_chief_that_makes_no_env_and_the_copies_outlast_a_resume(tmp_path):
+def test_the_copies_that_a_remote_worker_relabels_outlast_a_resume(tmp_path):
     address, sizes = free_address(), []
     algorithm = {"name": "dqn", "hindsight": True, "samples_per_insert": 1, "learning_starts": 0}
     settings = {**SMALL, "env": "toys:BitFlip", "algorithm": algorithm, "workers": 1, "cluster": {"chief": address}}
@@ -24,17 +24,16 @@ def test_a_remote_worker_relabels_for_a_chief_that_makes_no_env_and_the_copies_o
     assert sizes[1] > GOALS_PER_STEP * 1280
 
 
-def test_check_names_a_long_first_wait_and_an_algorithm_that_needs_fewer_steps(capsys):
+def test_check_advises_a_run_whose_envs_are_slow(capsys):
     tfdist.check(SMALL, env=toys.Sluggish, env_kwargs={"seconds": 0.2}, workers=1)
     said = capsys.readouterr().out
     assert "learning begins only after 6:" in said or "learning begins only after 7:" in said
     assert "try algorithm=crossq" in said
 
 
-@pytest.mark.slow
-def test_the_summary_names_it_too_once_the_learner_has_idled(tmp_path, capfd):
+def test_the_summary_advises_it_too_once_the_learner_has_idled(tmp_path, capfd):
     algorithm = {"batch_steps": 16, "unroll_steps": 8, "epochs": 1}
-    tfdist.train(SMALL, env=toys.Sluggish, algorithm=algorithm, steps=96, workers=1, directory=tmp_path)
+    tfdist.train(SMALL, env=toys.Sluggish, algorithm=algorithm, steps=96, workers=0, directory=tmp_path)
     assert "try algorithm=crossq" in capfd.readouterr().err
 
 

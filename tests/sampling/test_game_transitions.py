@@ -8,24 +8,25 @@ from statistics import fmean
 import games
 import numpy as np
 import pytest
+from chunks import PLAIN, blank_programs, episode_request
 from hypothesis import given
 from hypothesis import strategies as st
-from tfdist.envs.multiagent.sampler import GameEvaluator, GameSampler, PastOpponents
-from tfdist.envs.multiagent.teams import RandomTeam
-from tfdist.envs.multiagent.unroll_queue import UnrollQueue
-from tfdist.policy.policy_set import PolicySet
 
 import tfdist
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import BadReport
 from tfdist.cluster.wire.reports import read_report, write_report
+from tfdist.core.snapshot import Snapshot
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.lanes import open_pool
 from tfdist.envs.watchdog import Watchdog
 from tfdist.policy.engines import Decisions
 from tfdist.policy.mapping import PolicyMapping
-from tfdist.policy.program import Graph, Program
-from tfdist.sampling.batches import Batch
+from tfdist.sampling.agent_sampler import AgentSampler
+from tfdist.sampling.batches import BatchBuilder
+from tfdist.sampling.factory import make_random_sampler
+from tfdist.sampling.players import opponents_to_files
+from tfdist.sampling.sampler import SamplingOptions, Share
 
 
 class Counting:
@@ -35,6 +36,9 @@ class Counting:
 
     def __init__(self, state_size=0):
         self.state_size, self.calls, self.players = state_size, [], {}
+
+    def load(self, snapshot):
+        pass
 
     def player_of(self, agent, spaces):
         return self.players.setdefault(str(spaces), copy.copy(self))
@@ -49,29 +53,44 @@ class Counting:
 
 
 class Rig:
+    """Samples with `team`, and with `past` as the one past version. Its two opponents play at random."""
+
     def __init__(self, env, size=1, state_size=0, **settings):
         config = tfdist.Config(env=env, **settings)
-        self.pool = open_pool(EnvFactory.for_training(config).resolved(), range(size), range(size), Watchdog())
-        self.cast, self.team = PolicyMapping.of(config, self.pool.spaces), Counting(state_size)
-        generators = [np.random.default_rng(env) for env in range(size)]
-        self.sampler = GameSampler(self.pool, self.cast, self.team, generators, [0.0] * size)
-        programs = {
-            n: Program(role.spaces, (), state_size, Graph(b"", 0, 0, ())) for n, role in self.cast.roles.items()
-        }
-        self.policies, self.envs = PolicySet(self.cast, programs), range(size)
+        self.envs = range(size)
+        self.warnings = []
+        factory = EnvFactory.for_training(config).resolved()
+        self.pool = open_pool(factory, self.envs, self.envs, Watchdog(), self.warnings.append)
+        self.mapping = PolicyMapping.of(config, self.pool.spaces)
+        self.programs = blank_programs(self.mapping, state_size)
+        self.builder = BatchBuilder(self.mapping)
+        self.team = Counting(state_size)
+        self.past = Counting()
+        teams = iter([self.team, self.past])
+        self.sampler = AgentSampler(
+            self.pool,
+            self.mapping,
+            new_team=lambda fixed_rows: next(teams),
+            opponent_files=opponents_to_files({"a": None, "b": None}),
+            generators=[np.random.default_rng(env) for env in self.envs],
+            ranks=[0.0] * size,
+            fixed_rows=False,
+            on_step=lambda steps: None,
+        )
 
-    def message(self, steps, past=None):
-        return write_report(self.sampler.unrolls(self.envs, steps, past), 0)
+    def message(self, steps, options=PLAIN):
+        return write_report(self.sampler.sample(self.envs, steps, options))
 
     def read(self, message, steps):
-        assignment = pb.Assignment(unroll_steps=steps)
-        return read_report(message, assignment, self.policies, env_indices=self.envs, newest_version=0)
+        assignment = pb.Assignment(unroll_steps=steps, envs=self.envs)
+        return read_report(message, assignment, self.programs, lane_envs=self.envs, newest_version=0)
 
-    def report(self, steps, past=None):
-        return self.read(self.message(steps, past), steps)
+    def report(self, steps, options=PLAIN):
+        return self.read(self.message(steps, options), steps)
 
-    def queues(self, length):
-        return {name: UnrollQueue(self.cast, name, length) for name in self.cast.learners}
+    def pack(self, chunks, length):
+        """Returns each policy's experience, in columns of `length` steps."""
+        return self.builder.build(chunks, length).experience
 
 
 class Ledger:
@@ -145,7 +164,7 @@ PIECES = st.lists(st.integers(1, 9), min_size=1, max_size=6)
 def test_every_reward_reaches_its_decision_once(kind, plain_loop, script, listed, pieces):
     rig, ledger = Rig(partial(kind, script, listed)), plain_loop(kind(script, listed), sum(pieces))
     reports = [rig.report(steps) for steps in pieces]
-    batches = [track.steps.experience(rig.cast.roles["policy"].spaces) for one in reports for track in one.tracks]
+    batches = [track.experience(rig.mapping.recorded_spaces["policy"]) for one in reports for track in one.unrolls]
     found = [row for batch in batches for row in rows_of(batch)]
     assert len(found) == len(ledger.transitions)
     assert dict(found) == ledger.transitions
@@ -158,9 +177,9 @@ def test_every_reward_reaches_its_decision_once(kind, plain_loop, script, listed
 @given(SCRIPTS, PIECES, st.integers(1, 5), st.booleans())
 def test_in_a_column_each_row_leads_to_the_next_or_is_marked(kind, plain_loop, script, pieces, length, recurrent):
     rig = Rig(partial(kind, script, True), state_size=int(recurrent))
-    expected, queues, seen = plain_loop(kind(script, True), sum(pieces)).transitions, rig.queues(length), []
-    batches = [Batch([rig.report(steps)]).by_policy(queues).get("policy") for steps in pieces]
-    for batch in [*filter(None, batches), *iter(queues["policy"].take, None)]:
+    expected, seen = plain_loop(kind(script, True), sum(pieces)).transitions, []
+    batches = [rig.pack([rig.report(steps)], length).get("policy") for steps in pieces]
+    for batch in [*filter(None, batches), *iter(lambda: rig.pack([], length).get("policy"), None)]:
         goes_on = ~(batch.terminated | batch.truncated)[:-1]
         assert len(batch.rewards) == length
         np.testing.assert_array_equal(batch.next_observations[:-1][goes_on], batch.observations[1:][goes_on])
@@ -177,7 +196,7 @@ def test_in_a_column_each_row_leads_to_the_next_or_is_marked(kind, plain_loop, s
 def test_a_recurrent_column_never_spans_a_report_that_was_dropped():
     rig = Rig(partial(games.ScriptedParallel, [(0, {}, [1])] * 20, True), state_size=1)
     first, _, third = rig.report(3), rig.report(3), rig.report(4)
-    batch = Batch([first, third]).by_policy(rig.queues(4))["policy"]
+    batch = rig.pack([first, third], 4)["policy"]
     assert batch.observations[:, :, 2].T.tolist() == [[6, 7, 8, 9]] * 2
 
 
@@ -190,8 +209,8 @@ def test_a_policy_acts_once_a_step_for_all_its_agents_in_all_envs():
 def test_a_split_report_keeps_each_track_with_its_env():
     rig = Rig(games.Guessing, size=3)
     report = rig.report(4)
-    whole = Batch([report]).by_policy(rig.queues(4))["cat"]
-    parts = [Batch([part]).by_policy(rig.queues(4))["cat"] for part in report.split(1)]
+    whole = rig.pack([report], 4)["cat"]
+    parts = [rig.pack([part], 4)["cat"] for part in report.split(1)]
     assert [part.rewards.shape for part in parts] == [(4, 2), (4, 4)]
     np.testing.assert_array_equal(np.concatenate([part.observations for part in parts], 1), whole.observations)
 
@@ -199,7 +218,7 @@ def test_a_split_report_keeps_each_track_with_its_env():
 @pytest.mark.parametrize("has_state", [False, True])
 def test_a_central_critic_gets_the_state_of_each_decision(has_state):
     rig = Rig(partial(games.Guessing, has_state=has_state), algorithm={"central_critic": True})
-    batches = Batch([rig.report(6)]).by_policy(rig.queues(6))
+    batches = rig.pack([rig.report(6)], 6)
     cats, dog = batches["cat"], batches["dog"]
     for field, states in (("observations", dog.global_states), ("next_observations", dog.next_global_states)):
         of_cats, of_dog = getattr(cats, field), getattr(dog, field)[:, 0]
@@ -208,14 +227,14 @@ def test_a_central_critic_gets_the_state_of_each_decision(has_state):
         np.testing.assert_array_equal(states[:, 0], np.concatenate(parts, 1))
 
 
-def test_against_a_past_version_the_seats_alternate_and_only_ours_is_recorded():
-    rig, past = Rig(games.Nim, self_play=True), Counting()
-    report = rig.report(400, PastOpponents({"7": past}, 1.0))
+def test_against_a_past_version_only_our_side_is_recorded_in_each_seat_in_turn():
+    rig = Rig(games.Nim, self_play=True)
+    report = rig.report(400, SamplingOptions(opponents=[Snapshot.pack("", 7, [], [])], past_share=1.0))
     sides = [episode.match.side for episode in report.episodes]
     assert sides[:4] == ["first", "second", "first", "second"]
     assert {episode.match.opponent for episode in report.episodes} == {"7"}
-    assert len(rig.team.calls) + len(past.calls) == 400
-    assert len(rig.team.calls) - sum(len(track.steps.rewards) for track in report.tracks) in (0, 1)
+    assert len(rig.team.calls) + len(rig.past.calls) == 400
+    assert len(rig.team.calls) - sum(len(track.rewards) for track in report.unrolls) in (0, 1)
     for episode in report.episodes:  # both take one at a time, so the first wins if the heap is odd
         wins = (episode.length % 2 == 1) == (episode.match.side == "first")
         assert episode.match.outcome == episode.total_reward == (1 if wins else -1)
@@ -223,9 +242,7 @@ def test_against_a_past_version_the_seats_alternate_and_only_ours_is_recorded():
 
 def test_an_evaluation_plays_each_seat_against_each_opponent_on_any_number_of_envs():
     def play(size):
-        rig = Rig(games.Nim, size)
-        evaluator = GameEvaluator(rig.pool, rig.cast, rig.team, {"a": RandomTeam(), "b": RandomTeam()})
-        samples = evaluator.rounds(range(8), max_steps=None, deterministic=True)
+        samples = Rig(games.Nim, size).sampler.play(episode_request(8), Share())
         return [(episode.match, episode.length) for sample in samples for episode in sample.episodes]
 
     assert play(1) == play(3)
@@ -234,7 +251,7 @@ def test_an_evaluation_plays_each_seat_against_each_opponent_on_any_number_of_en
 
 def test_restart_on_cuts_the_tracks_of_an_env_that_breaks_down():
     rig = Rig(partial(games.Guessing, breaks_every=6), state_size=1, restart_on="ConnectionError")
-    dog = Batch([rig.report(10)]).by_policy(rig.queues(10))["dog"]
+    dog = rig.pack([rig.report(10)], 10)["dog"]
     assert dog.truncated[:, 0].tolist() == [t == 4 for t in range(10)]
 
 
@@ -283,11 +300,11 @@ def test_a_reward_for_an_agent_that_has_left_is_refused():
         rig.report(2)
 
 
-@pytest.mark.parametrize(("field", "value"), [("policy", "other"), ("column", 1)])
+@pytest.mark.parametrize(("field", "value"), [("policy", "other"), ("first_column", 1)])
 def test_a_track_that_was_not_asked_for_is_refused(field, value):
     rig = Rig(games.Guessing)
     message = rig.message(3)
-    setattr(message.tracks[0], field, value)
+    setattr(message.unrolls[0], field, value)
     with pytest.raises(BadReport, match="not asked for"):
         rig.read(message, 3)
 
@@ -301,11 +318,11 @@ def test_a_track_that_was_not_asked_for_is_refused(field, value):
 )
 def test_pettingzoos_generated_agents_are_padded_to_one_policy(name):
     rig = Rig(f"pettingzoo.test.example_envs.generated_agents_{name}")
-    evaluator = GameEvaluator(rig.pool, rig.cast, RandomTeam(), {})
-    (sample,) = evaluator.rounds([5], max_steps=300, deterministic=False)
+    sampler = make_random_sampler(rig.pool, np.random.default_rng(0))
+    (sample,) = sampler.play(episode_request(1, max_steps=300, deterministic=False), Share())
     assert sample.episodes[0].total_reward > 0
-    assert list(rig.cast.roles) == ["policy"]
-    assert "are padded" in rig.pool.warnings[0]
+    assert list(rig.mapping.policies) == ["policy"]
+    assert "are padded" in rig.warnings[0]
 
 
 @pytest.mark.parametrize("env", [games.Guessing, "classic/tictactoe-v3"])

@@ -11,8 +11,9 @@ from toys import BitFlip, Match
 import tfdist
 from tfdist.core.experience import take_columns
 from tfdist.policy.engines import Decisions
+from tfdist.sampling.array_sampler import ArraySampler
 from tfdist.sampling.hindsight import GOALS_PER_STEP
-from tfdist.sampling.sampler import Sampler, SamplingOptions
+from tfdist.sampling.sampler import SamplingOptions
 
 BITS = 6
 DQN = {"name": "dqn", "n_steps": 1, "discount": 0.9, "learning_rate": 0.003, "learning_starts": 200}
@@ -48,16 +49,15 @@ def steps_of(column):
 
 
 @given(st.integers(1, 15), st.integers(1, 7), st.integers(0, 1000))
-def test_each_step_of_each_whole_episode_is_copied_with_later_goals_and_the_rewards_that_those_would_have_paid(
-    unroll_steps, piece, seed
-):
+def test_each_step_is_copied_as_the_env_would_have_played_it_for_a_later_goal(unroll_steps, piece, seed):
     pool = pool_of(UsesInfo, 2, env_kwargs={"bits": BITS, "toll": 0.25})
-    sampler, real, copies = Sampler(pool, AtRandom(), [np.random.default_rng(seed)]), [], []
+    sampler, real, copies = ArraySampler(pool, AtRandom(), [np.random.default_rng(seed)], lambda steps: None), [], []
     for _ in range(30 // unroll_steps):
-        sample = sampler.unrolls([0, 1], unroll_steps, SamplingOptions(hindsight_steps=piece))
+        sample = sampler.sample([0, 1], unroll_steps, SamplingOptions(hindsight_steps=piece))
         real += steps_of(take_columns(sample.unrolls[0].experience(pool.spaces), 1))
-        if 1 in sample.relabelled:
-            copies += steps_of(take_columns(sample.relabelled[1].experience(pool.spaces), 0))
+        for unrolls in sample.unrolls[1:]:
+            if unrolls.first_column == 1:
+                copies += steps_of(take_columns(unrolls.experience(pool.spaces), 0))
     ends = [row + 1 for row, step in enumerate(real) if step[-1]]
     assert len(copies) == GOALS_PER_STEP * ends[-1]
     oracle, remaining = UsesInfo(BITS, 0.25), iter(copies)
@@ -71,14 +71,19 @@ def test_each_step_of_each_whole_episode_is_copied_with_later_goals_and_the_rewa
             assert ended == (terminated or row % piece == piece - 1 or row == len(episode) - 1)
 
 
-def test_an_n_step_return_never_spans_two_goals_and_the_envs_own_episode_stays_whole():
-    run = Training(
-        BitFlip, env_kwargs={"bits": 20}, algorithm={**DQN, "n_steps": 3, "hindsight": True, "batch_steps": 16}
-    )
-    replay = run.train(3).algorithm.replay
+@pytest.fixture(scope="module")
+def replay():
+    algorithm = {**DQN, "n_steps": 3, "hindsight": True, "batch_steps": 16}
+    return Training(BitFlip, env_kwargs={"bits": 20}, envs=1, algorithm=algorithm).train(3).algorithm.replay
+
+
+def test_an_n_step_return_never_spans_two_goals(replay):
     drawn = replay.transitions(replay.draw(np.random.default_rng(0), (1, 4000), 0)[0], 3, 0.9)
     np.testing.assert_array_equal(drawn["observations"]["desired_goal"], drawn["next_observations"]["desired_goal"])
     assert set(np.round(drawn["discounts"].astype(float), 3).flat) == {0, 0.9, 0.81, 0.729}
+
+
+def test_the_envs_own_episode_stays_whole_among_its_copies(replay):
     following = replay.state()["following"]
     at, length = 0, 0
     while (at := following[at]) >= 0:
@@ -87,7 +92,7 @@ def test_an_n_step_return_never_spans_two_goals_and_the_envs_own_episode_stays_w
 
 
 @pytest.mark.parametrize("hindsight", [True, pytest.param(False, marks=pytest.mark.slow)])
-def test_bit_flipping_is_solved_with_hindsight_and_not_without(hindsight):
+def test_bit_flipping_is_solved_only_with_hindsight(hindsight):
     settings = {**DQN, "hindsight": hindsight, "samples_per_insert": 24, "replay_steps": 200_000}
     run = Training(
         BitFlip, env_kwargs={"bits": 14}, algorithm=settings, model={"hidden": [128]}, steps=20_000, xla=True

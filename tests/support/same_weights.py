@@ -10,10 +10,8 @@ from in_process import SMALL_ENGINE
 from toys import BitFlip
 
 import tfdist
-from tfdist.cluster.control.cluster import GrpcCluster
-from tfdist.cluster.control.plan import RunPlan
 from tfdist.cluster.spec import place
-from tfdist.training.setup import pack_envs
+from tfdist.training.setup import pack_envs, start_cluster
 
 REPLAY = {"unroll_steps": 8, "learning_starts": 64, "minibatch_steps": 16, "samples_per_insert": 2, "replay_steps": 999}
 PPO = {"unroll_steps": 16, "minibatch_steps": 64, "epochs": 2}
@@ -54,8 +52,8 @@ def settings_of(algorithm, mode, engine):
 @contextlib.contextmanager
 def cluster_of(workers):
     config = tfdist.Config(**COMMON, workers=workers)
-    plan = RunPlan(config, place(config), 0, "", "worker")
-    cluster = GrpcCluster(plan, "shared", pack_envs(config, plan.placement), logging.getLogger(), None)
+    placement = place(config)
+    cluster = start_cluster(config, placement, pack_envs(config, placement), "shared", logging.getLogger(), None)
     try:
         yield cluster
     finally:
