@@ -48,12 +48,19 @@ def no_such_attribute(name: str, known: set[str]) -> ConfigError:
     )
 
 
+def own_attribute(layer: object, name: str) -> Any:
+    """Returns an attribute that a wrapper has itself and does not forward, or None if it has none of that name."""
+    try:  # reading `__dict__` would make each later access to the object's attributes slower, for good
+        return object.__getattribute__(layer, name)
+    except AttributeError:
+        return None
+
+
 def _layers(env: object) -> Iterator[object]:
     """Yields an env's wrappers from any supported library, from the outermost inwards, and then the env itself."""
     for _ in range(_MOST_LAYERS):
         yield env
-        own = getattr(env, "__dict__", {})
-        inner = [own[name] for name in _INNER_ENV if hasattr(own.get(name), "step")]
+        inner = [found for name in _INNER_ENV if hasattr(found := own_attribute(env, name), "step")]
         if not inner:
             return
         env = inner[0]

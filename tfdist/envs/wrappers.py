@@ -20,6 +20,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from tfdist.config.schema import Config
 from tfdist.config.sections import normalizes_observations
 from tfdist.core.errors import ConfigError
+from tfdist.envs.attributes import own_attribute
 
 _CLIPS_REWARDS = {"ClipReward", "ClipRewardEnv"}
 _CHANGES_REWARDS = {"RewardWrapper", "VectorRewardWrapper"}
@@ -77,9 +78,14 @@ def _all_layers(env: object) -> Iterator[Any]:
     """Yields an env's wrappers and then the env itself, including old Gym's wrappers inside an adapter."""
     while env is not None:
         yield env
-        own = getattr(env, "__dict__", {})
         is_wrapper = _class_names(env) & {"Wrapper", "VectorWrapper"}
-        env = own.get("env") if is_wrapper else own.get("inner") if "_Adapter" in _class_names(env) else None
+        env = (
+            own_attribute(env, "env")
+            if is_wrapper
+            else own_attribute(env, "inner")
+            if "_Adapter" in _class_names(env)
+            else None
+        )
 
 
 def _layers_with_first_sub_env(env: object) -> Iterator[Any]:
@@ -133,7 +139,7 @@ def _has_running_statistics(layer: object, kind: str = "NormalizeReward") -> boo
 
 
 def _ends_at_lost_life(layer: object) -> bool:
-    return bool(getattr(layer, "__dict__", {}).get("terminal_on_life_loss"))
+    return bool(own_attribute(layer, "terminal_on_life_loss"))
 
 
 def _replace_observation_statistics(layer: Any, outer: tuple[Any, ...], rules: WrapperRules) -> None:
