@@ -1,5 +1,6 @@
 """With nothing set, a run uses all of its data, and a user's own model acts as the policy does."""
 
+import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -8,16 +9,20 @@ import pandas as pd
 import pytest
 import toys
 from gymnasium.spaces import Box, Discrete
-from in_process import Training, unroll
-from processes import rows
+from in_process import QUICK, unroll
+from processes import ROOT, rows
 
 import tfdist
+from tfdist.core.env_spaces import EnvSpaces
+from tfdist.core.formats import NETWORK_REVISION
+from tfdist.core.spaces import Spaces
+from tfdist.policy.mapping import PolicyMapping
 from tfdist.store import tracked
 from tfdist.store.settings import StoredSettings, load_run_config
-from tfdist.training.setup import build_algorithm, with_training_defaults
+from tfdist.training.learner import AlgorithmLearner
+from tfdist.training.setup import with_training_defaults
 
 DECISIONS = 220_000
-QUICK = {"xla": False, "progress": False, "inference": "tensorflow"}
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +34,12 @@ def table(tmp_path_factory):
     pd.DataFrame(columns).to_parquet(path)
     pd.DataFrame({**columns, "action_mask_0": 1, "action_mask_1": 1}).to_parquet(path.with_name("masked.parquet"))
     return path
+
+
+def algorithm_for(config, observation_space):
+    mapping = PolicyMapping.of(config, EnvSpaces.of_one(Spaces(observation_space, Discrete(2))))
+    (algorithm,) = AlgorithmLearner(config, mapping, {}, NETWORK_REVISION, print).algorithms.values()
+    return algorithm
 
 
 def own_model():
@@ -70,19 +81,16 @@ def test_a_policy_needs_a_mask_if_its_data_forbade_an_action(tmp_path):
 
 
 def test_dqn_starts_with_all_of_a_large_table_in_its_replay(table, tmp_path):
-    settings = {"steps": 16, "workers": 1, "evaluation": False, "model": {"hidden": [4]}, **QUICK}
+    settings = {"steps": 16, "evaluation": False, "model": {"hidden": [4]}, **QUICK}
     algorithm = {"name": "dqn", "batch_steps": 16}
     tfdist.train(env=toys.Match, data=table, algorithm=algorithm, directory=tmp_path, **settings)
     assert rows(tmp_path / "metrics.jsonl")[-1]["replay_size"] > 2 * DECISIONS
 
 
 def test_data_that_the_replay_cannot_hold_in_memory_is_refused(tf, table):
-    from tfdist.core.spaces import Spaces
-    from tfdist.policy.blueprint import Blueprint
-
     config = with_training_defaults(tfdist.Config(env=toys.Match, data=table, algorithm="dqn", model={"hidden": [1]}))
     with pytest.raises(tfdist.ConfigError, match=r"a replay of 540,000 steps.*all of `data`"):
-        build_algorithm(config, Blueprint.of(config, Spaces(Box(0, 1, (2**22,)), Discrete(2))))
+        algorithm_for(config, Box(0, 1, (2**22,)))
 
 
 def test_a_stored_run_that_normalised_its_own_model_goes_on_doing_so(table, tmp_path):
@@ -93,7 +101,7 @@ def test_a_stored_run_that_normalised_its_own_model_goes_on_doing_so(table, tmp_
 
 
 def iql_on(offset):
-    """Returns a run whose model removes this offset, and a batch of observations that have it."""
+    """Returns an algorithm whose model removes this offset, and a batch of observations that have it."""
     import keras
 
     algorithm = {
@@ -107,20 +115,32 @@ def iql_on(offset):
     def model():  # a factory, so that the run's seed gives its weights
         return keras.Sequential([keras.Input((1,)), keras.layers.Rescaling(1, -offset), keras.layers.Dense(2)])
 
-    run = Training(toys.Match, data="unread.csv", algorithm=algorithm, model=model)
+    config = tfdist.Config(data="unread.csv", algorithm=algorithm, model=model, steps=32, xla=False)
+    iql = algorithm_for(config, toys.Match.observation_space)
     batch = unroll(toys.Match, 32)  # the same steps, whatever the model
     batch = replace(batch, observations=batch.observations + offset, next_observations=batch.next_observations + offset)
-    return run, batch
+    return iql, batch
 
 
 def test_iqls_critics_ignore_the_offset_that_an_own_model_removes_inside_itself(tf):
-    losses = [run.update(batch)["critic_loss"] for run, batch in map(iql_on, (0, 1000))]
+    losses = [iql.update(batch, 0)["critic_loss"] for iql, batch in map(iql_on, (0, 1000))]
     assert losses[1] == pytest.approx(losses[0], rel=0.05)
 
 
 def test_stored_critics_that_learned_from_raw_observations_go_on_doing_so(tf):
-    run, batch = iql_on(1000)
-    state = tracked.capture(run.algorithm.tracked())
+    iql, batch = iql_on(1000)
+    state = tracked.capture(iql.tracked())
     state = {key: array for key, array in state.items() if not key.startswith("critic_normalizer")}
-    tracked.restore(run.algorithm.tracked(), {**state, "optimizer/0": np.array(7)}, [])
-    assert run.update(batch)["critic_loss"] > 10
+    tracked.restore(iql.tracked(), {**state, "optimizer/0": np.array(7)}, [])
+    assert iql.update(batch, 0)["critic_loss"] > 10
+
+
+def test_a_run_of_release_0_2_goes_on_learning_from_its_table_as_it_did(tmp_path, monkeypatch):
+    """That release passed over a `done` column, and trained critics even where decisions stand alone."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "tests/released/release-0.2/iql", "iql")
+    pd.read_csv(ROOT / "tests/released/release-0.2/decisions.csv").assign(done=False).to_csv("decisions.csv")
+    for steps in (96, 128):
+        tfdist.train("iql", steps=steps, **QUICK)
+    assert (tmp_path / "iql/logs/chief.log").read_text().count("decisions that stand alone") == 2
+    assert "critic_loss" in rows(tmp_path / "iql/metrics.jsonl")[-1]

@@ -19,7 +19,7 @@ def inverse_propensity(log, rewards):
     return oracle.get()
 
 
-def test_it_is_the_models_value_plus_an_independent_ips_of_the_models_errors_in_any_chunks():
+def test_the_estimate_is_the_models_value_plus_an_independent_ips_of_the_models_errors_in_any_chunks():
     log = bandit(np.random.default_rng(0), 900)
     logged, predicted = log.logged, RewardModel(log.logged).predict(log.logged)
     assert estimate(logged, 0 * predicted).estimate == pytest.approx(inverse_propensity(log, logged.rewards))
@@ -32,13 +32,17 @@ def test_it_is_the_models_value_plus_an_independent_ips_of_the_models_errors_in_
     assert (chunked.result().estimate, chunked.result().logged_mean) == pytest.approx((expected, logged.rewards.mean()))
 
 
-def test_no_reward_predicts_itself_and_the_model_narrows_the_interval():
+def test_no_reward_predicts_itself():
     logged = bandit(np.random.default_rng(0), 2000).logged
     flipped = logged._replace(rewards=np.where(logged.numbers == 7, 1 - logged.rewards, logged.rewards))
     before, after = (RewardModel(one).predict(logged) for one in (logged, flipped))
     np.testing.assert_allclose(before[7], after[7], atol=1e-9)
     assert np.abs(before[8] - after[8]).max() > 1e-6
-    with_model, without = estimate(logged), estimate(logged, 0 * before)
+
+
+def test_the_model_narrows_the_interval():
+    logged = bandit(np.random.default_rng(0), 2000).logged
+    with_model, without = estimate(logged), estimate(logged, np.zeros(logged.shares.shape))
     assert with_model.high - with_model.low < 0.85 * (without.high - without.low)
 
 
@@ -76,7 +80,7 @@ def test_a_shortfall_that_a_few_rare_decisions_could_make_up_only_widens_the_int
 
 @pytest.mark.parametrize("logs", [150, pytest.param(1000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("count", "sharpness"), [(500, 0.3), (2000, 2)])
-def test_the_interval_covers_the_truth_and_is_not_wide(logs, count, sharpness):
+def test_the_interval_covers_the_truth_narrowly(logs, count, sharpness):
     covered, width = coverage(logs, count, sharpness)
     print(f"{covered:.1%} covered, {width:.2f} deviations wide")
     assert covered >= 0.93
@@ -98,7 +102,7 @@ def test_a_log_that_cannot_answer_says_so(count, factor, said):
 
 
 @pytest.mark.parametrize(("count", "wrong_share"), [(150, 0.05), (150, 0.1), (400, 0.05)])
-def test_the_interval_holds_when_a_good_policy_logged_and_seldom_explored(count, wrong_share):
+def test_the_interval_holds_when_a_good_policy_seldom_explored(count, wrong_share):
     """The log's rewards then hardly vary, and it may hold none of the mistakes of the policy that is scored."""
     generator, chances, covered = np.random.default_rng(0), np.array([58, 1, 1]) / 60, []
     for _ in range(300):
@@ -114,3 +118,19 @@ def test_the_interval_holds_when_a_good_policy_logged_and_seldom_explored(count,
     assert len(covered) > 200, "the rest are refused"
     print(f"{np.mean(covered):.1%} covered")
     assert np.mean(covered) >= 0.93
+
+
+def test_the_interval_of_the_gain_covers_the_true_gain():
+    generator = np.random.default_rng(0)
+    large = bandit(generator, 300_000, sharpness=0.3)
+    truth = large.value - large.logged.rewards.mean()
+    found = [estimate(bandit(generator, 1000, sharpness=0.3).logged) for _ in range(100)]
+    assert np.mean([one.gain_low <= truth <= one.gain_high for one in found]) >= 0.93
+    assert np.mean([one.gain_high - one.gain_low for one in found]) < 6 * np.std([one.gain for one in found])
+    assert found[0].gain == pytest.approx(found[0].estimate - found[0].logged_mean)
+
+
+def test_a_policy_that_acts_as_the_log_did_is_known_to_gain_nothing():
+    logged = bandit(np.random.default_rng(0), 2000).logged
+    found = estimate(logged._replace(weights=np.ones(2000), shares=np.eye(4)[logged.actions]))
+    assert found.gain_low < 0 < found.gain_high < (found.high - found.estimate) / 4

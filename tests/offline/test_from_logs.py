@@ -20,7 +20,7 @@ import tfdist
 from tfdist.cli import main
 
 SPACES = {"observation_space": Box(-1, 1, (1,)), "action_space": Discrete(3)}
-QUICK = {"model": {"hidden": [16]}, "xla": False, "progress": False}
+QUICK = {"workers": 0, "inference": "tensorflow", "model": {"hidden": [16]}, "xla": False, "progress": False}
 CUES = np.float32([[-0.8], [0.8]])
 
 
@@ -60,7 +60,7 @@ def improved(tmp_path_factory):
     return SimpleNamespace(result=result, data=data, run=folder / "run", held_out=write_log(folder / "new.csv", 1))
 
 
-def test_iql_improves_on_a_log_and_other_rows_show_it(improved, capsys):
+def test_other_rows_show_that_iql_improves_on_a_log(improved, capsys):
     assert improved.result.policy.act_batch(CUES).tolist() == [1, 2]
     words = ["evaluate", str(improved.run), "--data", str(improved.held_out["path"])]
     assert main([*words, "--json"]) == 0
@@ -88,7 +88,7 @@ def test_a_log_that_cannot_score_a_policy_says_why(text, said, improved, tmp_pat
 
 
 @pytest.mark.slow
-def test_bc_imitates_the_log_is_scored_in_an_env_and_resumes(improved, tmp_path):
+def test_bc_that_is_scored_in_an_env_imitates_the_log_across_a_resume(improved, tmp_path):
     algorithm, evaluation = {"name": "bc", "learning_rate": 0.01}, {"episodes": 2, "every_steps": 10**6}
     settings = {"data": improved.data, "env": Cues, "algorithm": algorithm, "evaluation": evaluation, **QUICK}
     assert tfdist.train(steps=2048, directory=tmp_path, **settings).evaluation.episodes == 2
@@ -99,7 +99,7 @@ def test_bc_imitates_the_log_is_scored_in_an_env_and_resumes(improved, tmp_path)
 
 def test_a_simulator_run_starts_from_the_offline_policy_with_the_log_in_its_replay(improved, tmp_path):
     algorithm = {"name": "dqn", "batch_steps": 16, "learning_rate": 0}
-    settings = {"env": Cues, "algorithm": algorithm, "workers": 1, "evaluation": False, **QUICK}
+    settings = {"env": Cues, "algorithm": algorithm, "evaluation": False, **QUICK}
     result = tfdist.train(warm_start=improved.run, data=improved.data, steps=16, directory=tmp_path, **settings)
     assert result.policy.act_batch(CUES).tolist() == [1, 2]
     last = rows(tmp_path / "metrics.jsonl")[-1]
@@ -116,7 +116,7 @@ def serve(agent, count, worth=1):
     return versions
 
 
-def test_a_gated_trainer_promotes_survives_a_kill_obeys_pins_and_withdraws(improved, tmp_path, capsys):
+def test_a_gated_trainer_takes_a_warm_start_through_its_whole_life(improved, tmp_path, capsys):
     address, port, run = free_address(), free_address().rpartition(":")[2], tmp_path / "run"
     words = ["observation_space={type: Box, low: -1, high: 1, shape: [1]}", "action_space={type: Discrete, n: 3}"]
     words += ["algorithm={name: ppo, batch_steps: 128, unroll_steps: 16, epochs: 1}", "deployment=gated", "xla=false"]
@@ -194,7 +194,7 @@ with tfdist.Agent(sys.argv[1], observation_space=Box(0, 1e7, (1,)), action_space
 """
 
 
-def test_a_killed_service_loses_at_most_a_second_and_nothing_is_trained_on_twice(tmp_path):
+def test_all_but_the_last_second_of_a_killed_service_is_trained_on_once(tmp_path):
     address, spaces = free_address(), {"observation_space": Box(0, 1e7, (1,)), "action_space": Discrete(2)}
     settings = {"algorithm": {"name": "dqn", "batch_steps": 1, "unroll_steps": 1}, "deployment": "shadow"}
     trained, kept = [], set()

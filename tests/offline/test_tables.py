@@ -6,17 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
-from hypothesis import given
-from hypothesis import strategies as st
+from logs import read, saved
 
 import tfdist
-from tfdist.config.data import DataSettings
 from tfdist.config.loading import load_config
 from tfdist.core.spaces import Spaces
-from tfdist.offline.datasets import read_rows, spaces_of
-from tfdist.offline.rows import as_experience, row_type
-from tfdist.offline.spool import Spool
-from tfdist.offline.streams import StreamLinker
 
 CLEAN = """observation_0,observation_1,action,reward,stream,terminated
 0.5,1.125,2,-1.5,a,false
@@ -34,24 +28,20 @@ FORMS = {
     "empty rows": CLEAN.replace("\n", "\n\n,,,,,\n  \n"),
     "a title": "Decisions, March\nAction log, all zones\n\n" + CLEAN,
     "an index and a note": "\n".join(f"{i or ''},{row},caf\udce9" for i, row in enumerate(CLEAN.splitlines())),
+    "mixed line ends": CLEAN.replace("\n", "\r\n", 2),
+    "trailing separators": CLEAN.replace("e\n", "e,,,\n"),
+    "spaces, as NumPy saves it": "# " + CLEAN.replace(",", " "),
+    "thousands separators": CLEAN.replace("1e3", '"1,000"'),
+    "thousands points": SEMICOLONS.replace("1e3", "1.000"),
+    "thousands spaces": SEMICOLONS.replace("1e3", "1\u202f000,0"),
     "lists": "observation,action,reward,stream,terminated\n"
     '"[0.5, 1.125]",2,-1.5,a,\n[1.5 2.],0,0,b,1\n[ 2.5 -3],1,1000,a,yes',
 }
 SPACES = Spaces(Box(-np.inf, np.inf, (2,)), Discrete(3))
 
 
-def saved(folder, text):
-    (folder / "log.csv").write_bytes(text.encode(errors="surrogateescape"))
-    return folder / "log.csv"
-
-
-def read(path, spaces=None, warn=pytest.fail, **columns):
-    settings = DataSettings(path=path, columns=columns)
-    rows = np.concatenate(list(read_rows(settings, spaces or spaces_of(settings, None, None), True, warn)))
-    return rows[np.argsort(rows["frame0"].reshape(len(rows), -1)[:, 0])]
-
-
 def is_the_clean_table(rows):
+    rows = rows[np.argsort(rows["frame0"][:, 0])]
     assert rows["frame0"].tolist() == [[0.5, 1.125], [1.5, 2], [2.5, -3]]
     assert rows["next0"][0].tolist() == [2.5, -3]
     assert (rows["action0"].tolist(), rows["reward"].tolist()) == ([2, 0, 1], [-1.5, 0, 1000])
@@ -63,7 +53,7 @@ def test_each_way_of_saving_a_table_reads_the_same(text, tmp_path):
     assert is_the_clean_table(read(saved(tmp_path, text)))
 
 
-def test_parquet_reads_the_same_with_lists_or_columns_and_other_names(tmp_path):
+def test_parquet_reads_the_same_in_any_layout(tmp_path):
     table = pd.read_csv(saved(tmp_path, CLEAN))
     table.to_parquet(tmp_path / "columns.parquet")
     assert is_the_clean_table(read(tmp_path / "columns.parquet"))
@@ -71,10 +61,10 @@ def test_parquet_reads_the_same_with_lists_or_columns_and_other_names(tmp_path):
     table.rename(columns={"reward": "Net Gain", "observation_0": "x", "observation_1": "y"}).to_parquet(
         tmp_path / "a.pq"
     )
-    assert is_the_clean_table(read(tmp_path / "a.pq", observation="features", reward="net gain"))
-    assert is_the_clean_table(read(tmp_path / "a.pq", observation=["x", "y"], reward="Net Gain"))
+    assert is_the_clean_table(read(tmp_path / "a.pq", columns={"observation": "features", "reward": "net gain"}))
+    assert is_the_clean_table(read(tmp_path / "a.pq", columns={"observation": ["x", "y"], "reward": "Net Gain"}))
     with pytest.raises(tfdist.ConfigError, match="did you mean 'net_gain'"):
-        read(tmp_path / "a.pq", observation="features", reward="netgain")
+        read(tmp_path / "a.pq", columns={"observation": "features", "reward": "netgain"})
 
 
 @pytest.mark.parametrize(
@@ -82,25 +72,25 @@ def test_parquet_reads_the_same_with_lists_or_columns_and_other_names(tmp_path):
     [
         (CLEAN.replace("1.5,2,", "1.5,,"), "row 3, column observation_1: expected a finite number, but it is empty"),
         ("Title\n\n" + CLEAN.replace("1e3", "$5"), r"row 6, column reward: expected a plain number, but got '\$5'"),
-        (CLEAN.replace("1e3", '"1,000"'), "row 4, column reward: 1,000 could be a thousand times"),
-        (SEMICOLONS.replace("1e3", "1.000"), "row 4, column reward: 1.000 could be a thousand times"),
         (CLEAN.replace("-1.5", "(1.5)"), "row 2, column reward: expected a plain number"),
         (CLEAN.replace("1e3", "inf"), "row 4, column reward: expected a finite number"),
         (CLEAN.replace(",0,0,", ",3,0,"), r"row 3, column action: expected a whole number in Discrete\(3\), but got 3"),
         (CLEAN.replace("b,true", "b,2"), "row 3, column terminated: expected true or false"),
-        (CLEAN.replace("-1.5", "-1,5"), "row 2, column 7: 7 cells are more than the header's 6"),
-        (CLEAN + "Total,9\n", "row 5, column action: the row ends before it"),
+        (CLEAN.replace("-1.5", "-1,5"), "row 2: it has more cells than the header's 6"),
+        (CLEAN + "3.5,9\n", "row 5, column .*: the row ends before"),
+        (CLEAN.replace(",b,", ',"b,') + "1,2\n", "row 3: a quote opens a cell"),
+        ("", "is empty"),
         (CLEAN.replace("observation_1", "observation_2"), "has observation_2, but no observation_1"),
-        (CLEAN.replace("reward", "cost"), "has no column reward, only .*cost"),
+        (CLEAN.replace("reward", "gain"), "has no column reward, only .*gain"),
         (CLEAN.replace("stream", "Reward"), "2 columns named reward"),
         (CLEAN.replace("action", "choice"), "has no column action, only .*choice"),
-        ("cpu,backend,reward\n1,2,3", "no header row with the columns observation and action"),
-        (CLEAN.encode("utf-16").decode("latin-1"), "save it as CSV in UTF-8"),
+        ("cpu,backend,reward\n1,2,3", "no header row that names the observation and the action"),
+        (CLEAN.encode("utf-16-le").decode("latin-1"), "data.encoding=utf-16-le"),
         (CLEAN.splitlines()[0], "holds no decision"),
     ],
     ids=lambda value: value[:40] if "\n" not in value else "",
 )
-def test_a_table_that_cannot_be_read_is_refused_with_its_row_and_column(text, said, tmp_path):
+def test_a_table_that_cannot_be_read_is_refused_at_its_cell(text, said, tmp_path):
     with pytest.raises(tfdist.ConfigError, match=said):
         read(saved(tmp_path, text), SPACES)
 
@@ -113,45 +103,13 @@ def test_a_missing_reward_is_the_worst_one_but_at_most_0(rewards, expected, tmp_
     assert "1 of 3 decisions have no reward" in said[0]
 
 
-def test_nested_parts_have_the_names_of_an_export_and_a_masked_action_is_refused(tmp_path):
+def test_a_row_of_a_nested_space_is_checked_against_its_mask(tmp_path):
     spaces = Spaces(Dict(load=Box(0, 1, (1,)), zone=Discrete(2, start=5)), Discrete(2, start=1), masked=True)
     text = "observation_load,observation_zone,action,reward,action_mask\n0.5,6,2,1,[0 1]\n"
     (row,) = read(saved(tmp_path, text), spaces)
     assert (row["frame1"], row["action0"], row["frame2"].tolist(), row["terminated"]) == (6, 1, [False, True], True)
     with pytest.raises(tfdist.ConfigError, match="row 2, column action: expected an action that the mask allows"):
         read(saved(tmp_path, text.replace("[0 1]", "[1 0]")), spaces)
-
-
-def numbered(count):
-    rows = np.zeros(count, row_type(SPACES))
-    rows["frame0"] = rows["next0"] = np.arange(count)[:, None]
-    rows["probability"] = np.nan
-    return rows
-
-
-@given(st.lists(st.tuples(st.integers(1, 3), st.booleans()), min_size=1, max_size=30), st.integers(1, 8))
-def test_each_row_is_followed_by_the_next_of_its_stream_however_the_table_is_cut(table, size):
-    rows, linker = numbered(len(table)), StreamLinker(row_type(SPACES))
-    rows["stream"], rows["terminated"] = zip(*table, strict=True)
-    linked = np.concatenate([*(linker.add(rows[at : at + size]) for at in range(0, len(rows), size)), linker.end()])
-    batch = as_experience(linked[:, None], SPACES)
-    assert sorted(linked["frame0"][:, 0]) == list(range(len(table)))
-    for position, row in enumerate(linked):
-        stream, ends = table[number := int(row["frame0"][0])]
-        later = [i for i in range(number + 1, len(table)) if table[i][0] == stream]
-        assert (row["terminated"], row["truncated"]) == (ends, not (ends or later))
-        if later and not ends:
-            assert row["next0"][0] == later[0]
-            assert batch.truncated[position, 0] != (later[:1] == linked["frame0"][position + 1 :][:1, 0].tolist())
-
-
-@given(st.integers(1, 60), st.integers(1, 8), st.integers(0, 100))
-def test_a_pass_over_the_spool_reads_every_row(count, length, first):
-    spool = Spool(SPACES, None)
-    spool.add(numbered(count))
-    rows = spool.unrolls(range(first, first + -(-count // length)), length)
-    spool.close()
-    assert set(rows["frame0"][..., 0].ravel()) == set(range(count))
 
 
 LIVE = {"observation_space": Box(0, 1, (1,)), "action_space": Discrete(2)}
@@ -175,7 +133,7 @@ def test_a_pair_of_settings_that_cannot_work_is_refused_by_name(settings, said):
         tfdist.Config(**settings)
 
 
-def test_one_word_and_a_later_key_make_one_section():
+def test_a_later_key_joins_the_section_of_one_word():
     config = load_config(
         LIVE, ["deployment=Gated", "deployment.share=0.2", "algorithm=dqn", "data=a.csv", "data.columns.reward=Gain"]
     )

@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 import pandas as pd
 import pytest
+from bandits import click_log, share_of_least_squares_gain
 from gate_simulation import EQUALLY_GOOD, promotes_any_of_20
 from gymnasium.spaces import Discrete
 
@@ -28,7 +29,7 @@ def mediocre(observation, generator):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_bc_matches_the_policy_of_a_minari_dataset_and_iql_beats_it(tmp_path, monkeypatch):
+def test_iql_beats_the_policy_of_a_minari_dataset_that_bc_matches(tmp_path, monkeypatch):
     import minari
     from minari.data_collector import EpisodeBuffer
 
@@ -77,6 +78,16 @@ def test_digits_as_a_bandit_are_scored_to_within_2_percent(tmp_path):
         errors.append(abs(tfdist.evaluate(tmp_path / "run", data=tmp_path / "log.pq").estimate / truth - 1))
     print(f"the policy's value is {truth:.3f}, and the mean relative error {fmean(errors):.4f}")
     assert fmean(errors) <= 0.02
+
+
+def test_iql_gets_95_percent_of_least_squares_gain_on_click_logs(tmp_path):
+    shares = []
+    for seed in (11, 12, 13):
+        log = click_log(seed)
+        result = tfdist.train(data=log.table, algorithm="iql", seed=seed, directory=tmp_path / str(seed))
+        shares.append(share_of_least_squares_gain(log, result.policy))
+    print(f"shares of the gain: {np.round(shares, 3)}")
+    assert fmean(shares) >= 0.95
 
 
 PEAK = """

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 
 from tfdist.offline.estimation import DoublyRobust, Logged, RewardModel
 
@@ -39,3 +40,30 @@ def coverage(logs, count, sharpness):
     found = [estimate(log.logged, possible_weight=1 / log.chances.min()) for log in drawn]
     width = np.mean([one.high - one.low for one in found]) / np.std([one.estimate for one in found])
     return np.mean([one.low <= truth <= one.high for one in found]), width
+
+
+def click_log(seed, count=20_000, features=6):
+    """Clicks on one of 5 actions, from an old rule that explores a tenth of the time."""
+    generator = np.random.default_rng(seed)
+    truth, tastes = generator.normal(size=(2, features, 5))
+    contexts, new_contexts = generator.normal(size=(2, count, features)).astype(np.float32)
+    rates, new_rates = (1 / (1 + np.exp(2.2 - x @ truth / features**0.5)) for x in (contexts, new_contexts))
+    actions = np.where(generator.random(count) < 0.1, generator.integers(5, size=count), (contexts @ tastes).argmax(1))
+    clicks = 1.0 * (generator.random(count) < rates[np.arange(count), actions])
+    return SimpleNamespace(
+        table=pd.DataFrame({"observation": list(contexts), "action": actions, "reward": clicks}),
+        new_contexts=new_contexts,
+        value=lambda chosen: new_rates[np.arange(count), chosen].mean(),
+        old_actions=(new_contexts @ tastes).argmax(1),
+    )
+
+
+def share_of_least_squares_gain(log, policy):
+    old, new = (np.c_[x, np.ones(len(x))] for x in (np.stack(log.table["observation"]), log.new_contexts))
+    taken = [log.table["action"] == action for action in range(5)]
+    slopes = np.stack([np.linalg.lstsq(old[rows], log.table["reward"][rows], rcond=None)[0] for rows in taken], 1)
+    rule, baseline, ours = map(
+        log.value, (log.old_actions, (new @ slopes).argmax(1), policy.act_batch(log.new_contexts))
+    )
+    print(f"old rule {rule:.3f}, least squares {baseline:.3f}, iql {ours:.3f}")
+    return (ours - rule) / (baseline - rule)

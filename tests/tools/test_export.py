@@ -63,7 +63,7 @@ def stored(run, path, **about):
     run.network.normalizer.update(run.batch().observations)
     for variable in run.network.trainable_variables:  # so that the actions vary
         variable.assign(variable + generator.normal(0, 0.2, variable.shape).astype(np.float32))
-    Checkpoint(run.program, run.snapshot(), about).write(path)
+    Checkpoint(run.run.programs, run.snapshot(), about).write(path)
     return path
 
 
@@ -144,7 +144,7 @@ def test_evaluate_films_each_step(tmp_path, capsys):
     assert [frame.shape for frame in imageio.get_reader(tmp_path / "film.mp4")] == [(400, 600, 3)] * 12
 
 
-def test_a_keras_file_and_a_run_are_not_mistaken_for_each_other(tmp_path):
+def test_a_keras_file_is_not_mistaken_for_a_run(tmp_path):
     run, file = ROOT / "tests/released/format-1/sac", tmp_path / "policy.keras"
     with pytest.raises(tfdist.ConfigError, match=r"load_model\(run\).save"):
         tfdist.export(run, file)

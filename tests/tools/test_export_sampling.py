@@ -11,7 +11,6 @@ from stored_policies import FEATURES, NESTED_ACTIONS, random_masks, sample, stor
 
 import tfdist
 from tfdist.policy.engines import litert_is_installed
-from tfdist.policy.policy_set import in_mode
 from tfdist.store.checkpoints import Checkpoint
 
 ROWS = 4000
@@ -21,7 +20,7 @@ OBSERVATIONS = sample(FEATURES, ROWS)[1]
 def exported(tf, path, format, samples):
     """Returns the policy in the checkpoint at `path`, in that mode, and a function that runs its export."""
     stored = Checkpoint.read(path)
-    Checkpoint(in_mode(stored.program, not samples), stored.snapshot, {}).write(
+    Checkpoint(stored.programs.in_mode(not samples), stored.snapshot, {}).write(
         moded := path.with_name(f"{samples}.zip")
     )
     out = str(tfdist.export(moded, path.with_name(f"{format}-{samples}"), format=format))

@@ -1,11 +1,13 @@
 """Implicit Q-learning (Kostrikov, Nair and Levine, 2021): it imitates the better of the stored actions.
 
-No critic is ever asked about an action that the data lacks, so none can be fooled by one.
+No critic is ever asked about an action that the data lacks, so none can be fooled by one. Where every decision is one
+choice that stands alone, no future needs a value, and the policy imitates the best actions of a `ChoiceModel`.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -17,12 +19,13 @@ from tfdist.algorithms.base import Metrics, Scheduled
 from tfdist.algorithms.off_policy import for_each_minibatch, move_targets
 from tfdist.algorithms.offline import Offline, OfflinePolicy
 from tfdist.algorithms.optimizer import Optimizer, tracked_optimizers
+from tfdist.algorithms.reward_model import ChoiceModel
 from tfdist.config.algorithms import IQLSettings
 from tfdist.core.experience import Experience, Nest
+from tfdist.policy.blueprint import Blueprint
 from tfdist.policy.distributions import centre_and_radius, flatten_leaf
 from tfdist.policy.inputs import plan_inputs
 from tfdist.policy.models import ValueModel
-from tfdist.policy.network import Blueprint
 from tfdist.policy.normalizer import ObservationNormalizer
 
 _LARGEST_WEIGHT = 100.0
@@ -47,12 +50,13 @@ class IQL(Offline):
         move_targets(self._target_variables, self._critic_variables, 1.0)
         trained = [*self._critic_variables, *self.value.variables]
         self.critic_optimizer = Optimizer.of(settings, network, 1e-8, trained)
-        # Rewards are divided by it, so that their unit does not matter. It is 0 until one has been seen.
+        # Rewards are divided by this scale, so that their unit does not matter. It is 0 until the critics learn.
         self._reward_scale = tf.Variable(0.0, trainable=False, name="reward_scale")
         self._critic_normalizer = self._make_critic_normalizer()
+        self._choice_model: ChoiceModel | None = None
 
     def _make_critic_normalizer(self) -> ObservationNormalizer | None:
-        """A user's model may scale its inputs inside itself, which does nothing for the critics."""
+        """Returns a normaliser for the critics if the policy has none, since a user's model may scale its inputs."""
         if self.network.is_default or self.blueprint.normalize_observations:
             return None
         layout, revision = self.blueprint.spaces.observation, self.blueprint.revision
@@ -63,7 +67,7 @@ class IQL(Offline):
         return ObservationNormalizer(layout, inputs, revision, lambda warning: None, False)
 
     def _active_critic_normalizer(self) -> ObservationNormalizer | None:
-        """Critics that release 0.2 trained without the normaliser go on without it."""
+        """Returns the critics' normaliser, or None for critics that release 0.2 trained without one."""
         with tf.init_scope():
             is_unused = self._critic_normalizer and self.gradient_steps and not self._critic_normalizer.count
         return None if is_unused else self._critic_normalizer
@@ -76,7 +80,18 @@ class IQL(Offline):
             own["critic_normalizer"] = SimpleNamespace(variables=self._critic_normalizer.variables)
         return {**own, **super().tracked(), **optimizers}
 
+    def study(self, read: Callable[[], Iterable[Experience]]) -> None:
+        """Fits a model of the rewards if the decisions stand alone, unless the critics are trained or tuned."""
+        usual = IQLSettings()
+        tunes_critics = (self.settings.expectile, self.settings.tau) != (usual.expectile, usual.tau)
+        if not tunes_critics and not self.critic_optimizer.steps:
+            self._choice_model = ChoiceModel.fit(self.blueprint.spaces, read, self.blueprint.seed)
+
     def update(self, batch: Experience, step: int) -> Metrics:
+        if self._choice_model:
+            best = self._choice_model.best_actions(batch.observations, batch.action_masks, batch.actions)
+            keeps_logged = self.generator(step).spawn(1)[0].random(best.shape) < math.exp(-self.settings.greed)
+            return super().update(replace(batch, actions=np.where(keeps_logged, batch.actions, best)), step)
         if not self._reward_scale.numpy():
             self._reward_scale.assign(np.sqrt(np.square(batch.rewards, dtype=np.float64).mean()))
         if normalizer := self._active_critic_normalizer():
@@ -84,6 +99,8 @@ class IQL(Offline):
         return super().update(batch, step)
 
     def learn(self, drawn: dict[str, Nest], count: tf.Tensor, now: Scheduled) -> tuple[Metrics, tf.Tensor]:
+        if self._choice_model:
+            return super().learn(drawn, count, now)
         names = ["critic_loss", "value_loss", "q_value", *self.policy_metrics]
         return for_each_minibatch(drawn, count, lambda minibatch: self._step(minibatch, now), names)
 
@@ -110,7 +127,7 @@ class IQL(Offline):
         return own | metrics, tf.reduce_mean(tf.abs(q_values - targets), 0)
 
     def _flat(self, actions: Nest) -> tf.Tensor:
-        """One row for each: choices as one-hot, and amounts from -1 to 1."""
+        """Returns a row for each action, with choices as one-hot and amounts scaled from -1 to 1."""
         rows = []
         for leaf in self.blueprint.spaces.action.leaves:
             flat = flatten_leaf(leaf, leaf.pick(actions))
@@ -127,12 +144,12 @@ class IQL(Offline):
 
 
 def expectile_loss(errors: tf.Tensor, expectile: float) -> tf.Tensor:
-    """Equation 5. Above 0.5, the value leans to the better actions of the data."""
+    """Returns the loss of the paper's equation 5. With an expectile above 0.5, values lean to the better actions."""
     return tf.where(errors > 0, expectile, 1 - expectile) * tf.square(errors)
 
 
 def imitation_weights(advantages: tf.Tensor, greed: float) -> tf.Tensor:
-    """Equation 7, with the advantages in their own deviations, so that one `greed` suits every task."""
+    """Returns the weights of the paper's equation 7. Advantages are standardised, so one `greed` suits every task."""
     exponents = greed * advantages / (tf.math.reduce_std(advantages) + 1e-8)
     weights = tf.exp(tf.minimum(exponents - tf.minimum(tf.reduce_max(exponents), 0.0), math.log(_LARGEST_WEIGHT)))
     return weights / tf.reduce_mean(weights)

@@ -1,27 +1,43 @@
-"""What `bc` and `iql` share: a policy that is fitted to stored actions, each with a weight."""
+"""Behaviour cloning, and the part of it that `iql` shares: fitting a policy to stored actions."""
 
 from __future__ import annotations
+
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import tensorflow as tf
 
 from tfdist.algorithms.base import Metrics, Scheduled
-from tfdist.algorithms.off_policy import OffPolicy
+from tfdist.algorithms.off_policy import OffPolicy, for_each_minibatch
 from tfdist.algorithms.optimizer import tracked_optimizers
-from tfdist.config.algorithms import OfflineSettings
-from tfdist.core.experience import Nest
-from tfdist.policy.network import Blueprint, Network
+from tfdist.config.algorithms import BCSettings, OfflineSettings
+from tfdist.core.experience import Experience, Nest
+from tfdist.policy.blueprint import Blueprint
+from tfdist.policy.network import Network
 
 
 class OfflinePolicy(Network):
-    default_hidden, default_activation, orthogonal = (128, 128), "relu", False
+    """The default network of `bc` and `iql`."""
+
+    default_hidden = (128, 128)
+    default_activation = "relu"
+    orthogonal = False
 
 
 class Offline(OffPolicy):
-    """The replay shuffles the rows that stream through it."""
+    """An algorithm that learns from stored decisions alone. Its replay shuffles the rows that stream through it."""
 
     def __init__(self, settings: OfflineSettings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint, OfflinePolicy(blueprint))
+
+    def study(self, read: Callable[[], Iterable[Experience]]) -> None:
+        """May look at all the data before a run starts or resumes. Each call of `read` gives every decision once."""
+
+    def learn(self, drawn: dict[str, Nest], count: tf.Tensor, now: Scheduled) -> tuple[Metrics, tf.Tensor]:
+        def step(minibatch: dict[str, Nest]) -> tuple[Metrics, tf.Tensor]:
+            return self.step_policy(minibatch, minibatch["weights"], now)
+
+        return for_each_minibatch(drawn, count, step, self.policy_metrics)
 
     def tracked(self) -> dict[str, object]:
         return {**tracked_optimizers(optimizer=self.optimizer), **super().tracked()}
@@ -30,7 +46,7 @@ class Offline(OffPolicy):
         return super().minibatches(slots, weights, generator) | {"masks": self.replay.masks(slots)}
 
     def step_policy(self, minibatch: dict[str, Nest], weights: tf.Tensor, now: Scheduled) -> tuple[Metrics, tf.Tensor]:
-        """Makes the stored actions likelier. Also returns their log-probabilities."""
+        """Takes a gradient step that makes the stored actions likelier. Returns metrics and log-probabilities."""
         with tf.GradientTape() as tape:
             outputs = self.training_outputs(minibatch)
             distribution = self.network.distribution(outputs, minibatch["masks"])
@@ -43,5 +59,11 @@ class Offline(OffPolicy):
 
     @property
     def policy_metrics(self) -> list[str]:
-        """The names of what `step_policy` returns."""
+        """The names of the metrics that `step_policy` returns."""
         return ["policy_loss", "entropy", *self.extra_loss.names]
+
+
+class BC(Offline):
+    """Behaviour cloning: the policy learns to take the stored actions, whatever came of them."""
+
+    Settings = BCSettings

@@ -13,7 +13,7 @@ from tfdist.core.errors import ConfigError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run directory, or one checkpoint file")
-    parser.add_argument("settings", nargs="*", metavar="key=value", help="env_kwargs, env_wrappers or data.columns")
+    parser.add_argument("settings", nargs="*", metavar="key=value", help="env_kwargs, env_wrappers or data.KEY")
     parser.add_argument("--episodes", type=at_least(1), default=10, metavar="N", help="how many (default 10)")
     parser.add_argument("--seed", type=at_least(0), default=0, metavar="S", help="seeds the episodes (default 0)")
     parser.add_argument("--env", metavar="E", help="an id or module:callable, in place of the run's evaluation env")
@@ -35,13 +35,17 @@ def run(arguments: argparse.Namespace) -> None:
         _estimate(arguments)
 
 
+def _is_for_data(key: tuple[str, ...]) -> bool:
+    return key[:2] in (("data", "columns"), ("data", "encoding"), ("data", "decimal"))
+
+
 def _estimate(arguments: argparse.Namespace) -> None:
     from tfdist.config.loading import load_config
     from tfdist.config.reading import read_override
     from tfdist.offline.estimate import estimate
     from tfdist.store.finding import choose
 
-    unused = [layer.origin for layer in map(read_override, arguments.settings) if layer.key[:2] != ("data", "columns")]
+    unused = [layer.origin for layer in map(read_override, arguments.settings) if not _is_for_data(layer.key)]
     defaults = {"episodes": 10, "seed": 0, "env": None, "opponent": None, "video": None}
     unused += [f"--{name}" for name, default in defaults.items() if getattr(arguments, name) != default]
     if unused:
@@ -54,7 +58,8 @@ def _estimate(arguments: argparse.Namespace) -> None:
         return
     print(
         f"estimate {found.estimate:.6g}, 95% interval {found.low:.4g} to {found.high:.4g}, logged_mean "
-        f"{found.logged_mean:.6g}, decisions {found.decisions:,} (worth {found.effective_decisions:,.0f} of its own)"
+        f"{found.logged_mean:.6g}, decisions {found.decisions:,} (worth {found.effective_decisions:,.0f} of its own)\n"
+        f"gain over the log {found.gain:+.4g}, 95% interval {found.gain_low:+.4g} to {found.gain_high:+.4g}"
     )
 
 

@@ -7,6 +7,9 @@ from tfdist.core.errors import ConfigError
 FORMAT = 1
 """The format version of run directories, checkpoints, programs and snapshots."""
 
+ENCODED_PROGRAM_FORMAT = 2
+"""The format version of a program whose spaces hold a table's encoding. Any other program keeps `FORMAT`."""
+
 GATE_FORMAT = 2
 RECORD_FORMAT = 2
 SWEEP_FORMAT = 1

@@ -10,9 +10,13 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 
 from tfdist.config.ambiguity import point_advice
+from tfdist.core.encoding import NamedChoices, TableRow
 
 _MOST_ELEMENTS = 2**27
 _EXPECTED = "expected a Gymnasium space, or one such as {type: Box, low: 0, high: 1, shape: [4]}"
+
+_ENCODED: dict[str, Any] = {"TableRow": TableRow, "NamedChoices": NamedChoices}
+"""The types of space that a run learns from a table. Each is stored as the text of its `encoding`."""
 
 _KEYS = {
     "Box": ("low", "high", "shape", "dtype"),
@@ -40,6 +44,8 @@ def _bound_from_json(bound: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.
 
 
 def space_to_json(space: Any) -> dict[str, Any]:
+    if isinstance(space, TableRow | NamedChoices):
+        return {"type": type(space).__name__, "encoding": space.to_text()}
     if isinstance(space, Dict):
         return {"type": "Dict", "spaces": [[key, space_to_json(part)] for key, part in space.spaces.items()]}
     if isinstance(space, Tuple):
@@ -90,6 +96,8 @@ def space_from_json(data: Mapping[str, Any]) -> Space:
     """Builds a Gymnasium space from plain data. Keys that are left out take their defaults."""
     if problem := about_size(_elements(data)):
         raise TooLarge(f"the space {problem}")
+    if data["type"] in _ENCODED:
+        return _ENCODED[data["type"]].from_text(data["encoding"])
     kind = str(data["type"]).lower()
     if kind == "dict":
         parts = data["spaces"]
@@ -135,6 +143,8 @@ def _checked(written: Any, where: str) -> dict[str, Any]:
         raise ValueError(f"{where}{_EXPECTED}, but got {written!r:.100}")
     given = {str(key).strip().lower(): value for key, value in written.items()}
     name = str(given.pop("type", "")).strip()
+    if name in _ENCODED:
+        return {"type": name, **given}
     kind = next((known for known in _KEYS if known.lower() == name.lower()), None)
     if kind is None:
         raise ValueError(f"{where}{_EXPECTED}; its type must be one of {', '.join(_KEYS)}, but is {name!r:.100}")

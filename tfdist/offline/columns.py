@@ -1,202 +1,305 @@
-"""Which of a table's columns hold each part of a decision, and their cells as checked arrays."""
+"""Turns the cells of a table into checked rows for given spaces."""
 
 from __future__ import annotations
 
 import hashlib
-import itertools
-import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from dataclasses import dataclass, field
 
 import numpy as np
 from gymnasium.spaces import Box
 
-from tfdist.config.values import suggestion
+from tfdist.core.cells import read_label
+from tfdist.core.encoding import OTHER, Feature, NamedChoices, TableRow, TextFeature, TimeFeature
 from tfdist.core.errors import ConfigError
 from tfdist.core.spaces import LARGEST_FLOAT32, Leaf, Spaces, tensor_names
+from tfdist.offline.chunks import Chunk
+from tfdist.offline.roles import MASK_ROLES, SCALAR_ROLES, Roles
 from tfdist.offline.rows import NO_STREAM, Rows, row_type, set_parts
-from tfdist.offline.tables import Chunk, Table, column_key
-
-Renames = Mapping[str, Sequence[str]]
-
-_OPTIONAL = ("reward", "probability", "explored", "stream", "terminated", "truncated", "interrupted")
-_MASKS = ("action_mask", "next_action_mask")
+from tfdist.offline.survey import MISSING_LABELS, whole_number
 
 
-def find_columns(table: Table, renames: Renames, name: str) -> list[str]:
-    """The one of that name, or those numbered after it, such as `observation_0`. Empty if there is none."""
-    found = []
-    for wanted in map(column_key, renames.get(name, [name])):
-        numbered = {int(m[1]): m[0] for c in table.columns if (m := re.fullmatch(rf"{re.escape(wanted)}_?(\d+)", c))}
-        if wanted in table.columns:
-            found.append(wanted)
-        elif numbered and name not in _OPTIONAL:
-            for number in itertools.islice(itertools.count(min(*numbered, 1)), len(numbered)):
-                if number not in numbered:
-                    raise ConfigError(f"data: {table.path} has {numbered[max(numbered)]}, but no {wanted}_{number}")
-                found.append(numbered[number])
-        elif name in renames:
-            raise ConfigError(f"data.columns.{name}: {table.path} has no {wanted}; {suggestion(wanted, table.columns)}")
-    return found
+@dataclass
+class Tally:
+    """Counts the cells and rows that were not read as they stand."""
+
+    unseen: Counter[str] = field(default_factory=Counter)
+    """For each column, the cells whose category was read as "other"."""
+    totals: int = 0
+    rows_with_gaps: int = 0
+    """The rows that were left out of a score, because the policy takes no gaps."""
+    lost_rewards: int = 0
+    guessed_rewards: int = 0
 
 
-def require_columns(table: Table, renames: Renames, name: str) -> list[str]:
-    if not (found := find_columns(table, renames, name)):
-        raise ConfigError(
-            f"data: {table.path} has no column {name}, only {', '.join(table.columns):.500}. Name its own, as in "
-            f"data.columns.{name}=NAME, or with several, data.columns.{name}=[A,B]."
-        )
-    return found
+class RowDecoder:
+    """Makes rows from the chunks of one table."""
 
+    def __init__(
+        self,
+        roles: Roles,
+        spaces: Spaces,
+        tally: Tally,
+        *,
+        needs_rewards: bool,
+        is_scoring: bool,
+        is_record: bool,
+        missing_streams: frozenset[str] = MISSING_LABELS,
+    ) -> None:
+        """If it `is_scoring`, the table may hold actions and gaps that the policy has never met."""
+        self._spaces = spaces
+        self._tally = tally
+        self._table_name = roles.table_name
+        self._is_scoring = is_scoring
+        self._is_record = is_record
+        self._missing_streams = missing_streams
+        # A record holds observations and actions that are already encoded.
+        observation = spaces.observation.space
+        self._table_row = observation if isinstance(observation, TableRow) and not is_record else None
+        self._observation = _by_role("observation", spaces.observation.leaves)
+        self._next = _by_role("next_observation", spaces.observation.leaves)
+        self._action = _by_role("action", spaces.action.leaves)
+        self.found = self._find_columns(roles, needs_rewards)
+        """The columns of each role that the table has."""
+        self.has_next = any(role.startswith("next_observation") for role in self.found)
 
-def read_numbers(chunk: Chunk, columns: Sequence[str]) -> np.ndarray:
-    return np.concatenate([chunk.numbers(column) for column in columns], 1)
+    def _find_columns(self, roles: Roles, needs_rewards: bool) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        if self._table_row:
+            observed, following = ["observation"], ["next_observation"]
+            found["observation"] = self._feature_columns(roles, self._table_row)
+        else:
+            observed, following = list(self._observation), list(self._next)
+        for role, leaf in self._action.items():
+            if len(leaf.path) == 1 and leaf.path[0] in roles.columns and not roles.find(role):
+                found[role] = [str(leaf.path[0])]  # the parts of a Dict that was learned from several columns
+        known = [*observed, *self._action, *SCALAR_ROLES, *MASK_ROLES, *following]
+        roles.refuse_unknown_roles(known + ["action"] * any(role in found for role in self._action))
+        found |= {role: columns for role in known if role not in found and (columns := roles.find(role))}
+        required = [*observed, *self._action, *["reward"] * (needs_rewards and "cost" not in found)]
+        for role in required + following * any(role in found for role in following):
+            found[role] = found.get(role) or roles.require(role)
+        if self._is_record and "policy_version" in roles.columns:
+            found["policy_version"] = ["policy_version"]
+        return found
 
-
-def refuse(chunk: Chunk, columns: Sequence[str], numbers: np.ndarray, is_bad: np.ndarray, expected: str) -> None:
-    """Raises for the first of `numbers`, `[rows, width]`, that is bad."""
-    if is_bad.any():
-        row, position = np.argwhere(is_bad)[0]
-        found = "it is empty" if np.isnan(numbers[row, position]) else f"got {numbers[row, position]:.10g}"
-        raise chunk.fault(
-            row, columns[position * len(columns) // numbers.shape[1]], f"expected {expected}, but {found}"
-        )
-
-
-class Columns:
-    """Of one table."""
-
-    def __init__(self, table: Table, renames: Renames, spaces: Spaces, needs_rewards: bool) -> None:
-        self._spaces, self._path = spaces, table.path
-        self._observation, self._next, self._action = (
-            dict(zip(tensor_names(stem, layout.leaves), layout.leaves, strict=True))
-            for stem, layout in (
-                ("observation", spaces.observation),
-                ("next_observation", spaces.observation),
-                ("action", spaces.action),
+    def _feature_columns(self, roles: Roles, space: TableRow) -> list[str]:
+        """Returns the column of each feature: the one of its name, or else the one at its place in `data.columns`."""
+        names = [feature.name for feature in space.features]
+        given = roles.find("observation") if "observation" in roles.renames else names
+        columns = names if set(given) == set(names) else given
+        if len(columns) != len(names) or not all(column in roles.columns for column in columns):
+            raise ConfigError(
+                f"data: the policy takes {', '.join(names):.500}, but {roles.table_name} gives "
+                f"{', '.join(name for name in columns if name in roles.columns) or 'none of those':.500}. List its "
+                "columns in that order, in data.columns.observation."
             )
-        )
-        known = [*self._observation, *self._action, *_OPTIONAL, *_MASKS, *self._next]
-        for name in renames.keys() - known:
-            raise ConfigError(f"data.columns.{name}: tfdist reads no such column; {suggestion(name, known)}")
-        found = {name: columns for name in known if (columns := find_columns(table, renames, name))}
-        self.has_next = not found.keys().isdisjoint(self._next)
-        for name in [*self._observation, *self._action, *["reward"] * needs_rewards, *list(self._next) * self.has_next]:
-            require_columns(table, renames, name)
-        self._found = found
-
-    @property
-    def used(self) -> list[str]:
-        return list(dict.fromkeys(column for columns in self._found.values() for column in columns))
+        return columns
 
     def read(self, chunk: Chunk) -> Rows:
-        """Without `has_next`, what follows each row is left as its own frame."""
-        rows, spaces = np.zeros(len(chunk), row_type(self._spaces)), self._spaces
-        frame = [self._leaf(chunk, name, leaf) for name, leaf in self._observation.items()]
+        """Returns the chunk's rows. In a table with no next observations, each row is followed by its own."""
+        if self._is_scoring and not self._table_row:
+            chunk = self._without_gaps(chunk)
+        spaces = self._spaces
+        rows = np.zeros(len(chunk), row_type(spaces))
+        if not len(chunk):
+            return rows
+        frame = self._frame(chunk, "observation", self._observation)
         rows["stream"] = self._streams(chunk)
         rows["terminated"] = (self._flags(chunk, "terminated") == 1) | (rows["stream"] == NO_STREAM)
         rows["truncated"] = self._flags(chunk, "truncated") == 1
         rows["interrupted"] = self._flags(chunk, "interrupted") == 1
         following = frame
         if self.has_next:
-            pairs = zip(self._next.items(), frame, strict=True)
-            following = [self._leaf(chunk, *named, (rows["terminated"], own)) for named, own in pairs]
-        actions = [self._actions(chunk, name, leaf) for name, leaf in self._action.items()]
+            following = self._frame(chunk, "next_observation", self._next, rows["terminated"], frame)
+        actions = [self._actions(chunk, role, leaf, rows["is_foreign"]) for role, leaf in self._action.items()]
         if spaces.masked:
-            masks = self._masks(chunk, "action_mask", frame, self._observation)
-            self._refuse_masked_actions(chunk, masks, actions)
-            next_masks = self._masks(chunk, "next_action_mask", following, self._next) if self.has_next else masks
+            masks = self._masks(chunk, "action_mask", frame)
+            self._refuse_masked_actions(chunk, masks | rows["is_foreign"][:, None], actions)
+            next_masks = self._masks(chunk, "next_action_mask", following) if self.has_next else masks
             frame, following = [*frame, masks], [*following, next_masks]
         elif spaces.mask_size and not (self._flags(chunk, "action_mask", spaces.mask_size) != 0).all():
-            raise ConfigError(f"data: {self._path} masks some actions, but the env or the policy has no masks")
+            raise ConfigError(f"data: {self._table_name} masks some actions, but the env or the policy has no masks")
         for stem, arrays in (("frame", frame), ("next", following), ("action", actions)):
             set_parts(rows, stem, arrays)
-        rows["reward"] = self._optional(chunk, "reward", -LARGEST_FLOAT32, LARGEST_FLOAT32, "a finite number")
-        rows["probability"] = self._probabilities(chunk)
+        role, sign = ("cost", -1) if "cost" in self.found else ("reward", 1)
+        rows["reward"] = 0 + sign * self._optional(chunk, role, -LARGEST_FLOAT32, LARGEST_FLOAT32, "a finite number")
+        # A decision that was not explored tells nothing of the other actions, so its probability is left out.
+        is_greedy = self._flags(chunk, "explored") == 0
+        rows["probability"] = np.where(is_greedy, np.nan, self._probabilities(chunk))
+        rows["version"] = np.where(is_greedy, self._optional(chunk, "policy_version", 0, np.inf, "a version"), np.nan)
         return rows
 
-    def _numbers(self, chunk: Chunk, name: str, width: int) -> np.ndarray:
-        numbers = read_numbers(chunk, self._found[name])
+    def _without_gaps(self, chunk: Chunk) -> Chunk:
+        columns = [column for role in self._observation for column in self.found[role]]
+        has_gaps = np.any([np.isnan(chunk.numbers(column)).any(1) for column in columns], 0)
+        self._tally.rows_with_gaps += int(has_gaps.sum())
+        return chunk.filtered(~has_gaps)
+
+    def _refuse(self, chunk: Chunk, role: str, numbers: np.ndarray, is_bad: np.ndarray, expected: str) -> None:
+        """Raises for the first of a role's `[rows, width]` numbers that is bad."""
+        if is_bad.any():
+            row, position = np.argwhere(is_bad)[0]
+            column = self.found[role][position * len(self.found[role]) // numbers.shape[1]]
+            found = "it is empty" if np.isnan(numbers[row, position]) else f"got {numbers[row, position]:.10g}"
+            if role in self._observation and found == "it is empty":
+                found += ". A run takes gaps only if it works out its own spaces, with no env and no observation_space"
+            elif role in SCALAR_ROLES and column != role:
+                found += f". If this column is not the {role}, set data.columns.{role}=[]"
+            raise chunk.fault(row, column, f"expected {expected}, but {found}")
+
+    def _numbers(self, chunk: Chunk, role: str, width: int, columns: Sequence[str] = ()) -> np.ndarray:
+        columns = columns or self.found[role]
+        numbers = np.concatenate([chunk.numbers(column) for column in columns], 1)
         if np.isnan(numbers).all():
             return np.full((len(chunk), width), np.nan)
         if numbers.shape[1] != width:
-            problem = f"{name} should have {width} numbers, but has {numbers.shape[1]}; check the spaces"
-            raise chunk.fault(0, ", ".join(self._found[name])[:200], problem)
+            problem = f"{role} should have {width} numbers, but has {numbers.shape[1]}; check the spaces"
+            raise chunk.fault(0, ", ".join(columns)[:200], problem)
         return numbers
 
-    def _leaf(
-        self, chunk: Chunk, name: str, leaf: Leaf, stand_in: tuple[np.ndarray, np.ndarray] | None = None
-    ) -> np.ndarray:
-        """`stand_in` holds which rows may be empty, and what each row then gets."""
-        numbers, space = self._numbers(chunk, name, leaf.size), leaf.space
-        if stand_in:
-            numbers = np.where(stand_in[0][:, None] & np.isnan(numbers), stand_in[1].reshape(numbers.shape), numbers)
+    def _frame(
+        self,
+        chunk: Chunk,
+        stem: str,
+        leaves: Mapping[str, Leaf],
+        may_be_empty: np.ndarray | None = None,
+        stand_ins: Sequence[np.ndarray] = (),
+    ) -> list[np.ndarray]:
+        """Returns the observation's leaves. A row that `may_be_empty` gets `stand_ins` in place of its gaps."""
+        if self._table_row:
+            if len(self.found[stem]) != len(self._table_row.features):
+                raise ConfigError(f"data: {self._table_name} needs a column of {stem} for each one of observation")
+            pairs = zip(self._table_row.features, self.found[stem], strict=True)
+            encoded = self._table_row.encode([self._feature(chunk, stem, *pair) for pair in pairs])
+            return self._spaces.observation.flatten(encoded)
+        frame = []
+        for position, (role, leaf) in enumerate(leaves.items()):
+            numbers = self._numbers(chunk, role, leaf.size)
+            if may_be_empty is not None:
+                stand_in = stand_ins[position].reshape(numbers.shape)
+                numbers = np.where(may_be_empty[:, None] & np.isnan(numbers), stand_in, numbers)
+            frame.append(self._checked(chunk, role, leaf, numbers))
+        return frame
+
+    def _feature(self, chunk: Chunk, stem: str, feature: Feature, column: str) -> np.ndarray:
+        if isinstance(feature, TimeFeature):
+            return chunk.times(column, feature.day_first)
+        if isinstance(feature, TextFeature):
+            texts, positions = chunk.distinct(column)
+            codes = feature.read(texts)[positions]
+            if stem == "observation" and (unseen := int((codes == OTHER).sum())):
+                self._tally.unseen[feature.name] += unseen
+            return codes
+        numbers = self._numbers(chunk, column, feature.width, [column])
+        if (is_huge := (np.abs(numbers) > LARGEST_FLOAT32).any(1)).any():
+            raise chunk.fault(int(np.argmax(is_huge)), column, "expected a finite number; mend it, or leave it empty")
+        return numbers
+
+    def _checked(self, chunk: Chunk, role: str, leaf: Leaf, numbers: np.ndarray) -> np.ndarray:
+        space = leaf.space
         if isinstance(space, Box) and np.dtype(space.dtype).kind == "f":
-            refuse(chunk, self._found[name], numbers, ~(np.abs(numbers) <= LARGEST_FLOAT32), "a finite number")
+            self._refuse(chunk, role, numbers, ~(np.abs(numbers) <= LARGEST_FLOAT32), "a finite number")
             return numbers.reshape(-1, *leaf.shape)
         if leaf.choices:
             low, high = np.ravel(space.start), np.ravel(space.start) + leaf.choices - 1
         else:
             low, high = np.ravel(getattr(space, "low", 0)), np.ravel(getattr(space, "high", 1))  # or it is flags
         fits = (numbers >= low) & (numbers <= high) & (numbers == np.round(numbers))
-        refuse(chunk, self._found[name], numbers, ~fits, f"a whole number in {space!s:.100}")
+        self._refuse(chunk, role, numbers, ~fits, f"a whole number in {space!s:.100}")
         return numbers.reshape(-1, *leaf.shape)
 
-    def _actions(self, chunk: Chunk, name: str, leaf: Leaf) -> np.ndarray:
-        actions, space = self._leaf(chunk, name, leaf), leaf.space
+    def _actions(self, chunk: Chunk, role: str, leaf: Leaf, is_foreign: np.ndarray) -> np.ndarray:
+        """Returns one leaf's actions as a policy samples them, and marks those outside the space in `is_foreign`."""
+        space = leaf.space
+        if isinstance(space, NamedChoices) and not self._is_record:
+            known, positions = chunk.read_each(self.found[role][0], lambda text: self._position(space, text))
+            chosen = np.array(known)[positions]
+            is_foreign |= chosen < 0
+            return np.maximum(chosen, 0)
+        numbers = self._numbers(chunk, role, leaf.size)
+        if self._is_scoring and leaf.choices:
+            start = np.ravel(space.start)
+            is_outside = ((numbers < start) | (numbers >= start + leaf.choices)) & (numbers == np.round(numbers))
+            is_foreign |= is_outside.any(1)
+            numbers = np.where(is_outside, start, numbers)
+        actions = self._checked(chunk, role, leaf, numbers)
         if not isinstance(space, Box):
             return actions - getattr(space, "start", 0)
         clipped = np.clip(actions, space.low, space.high)
         is_outside = ~np.isclose(actions, clipped, rtol=1e-4).reshape(len(chunk), -1)
-        refuse(chunk, self._found[name], actions.reshape(len(chunk), -1), is_outside, f"an action in {space!s:.100}")
+        self._refuse(chunk, role, numbers, is_outside, f"an action in {space!s:.100}")
         return clipped
 
-    def _masks(self, chunk: Chunk, name: str, frame: Sequence[np.ndarray], leaves: Mapping[str, Leaf]) -> np.ndarray:
-        """Where there is none, every action is legal."""
-        if name in self._found:
-            return self._flags(chunk, name, self._spaces.mask_size) != 0
-        inside = [array for array, leaf in zip(frame, leaves.values(), strict=True) if leaf.path == ("action_mask",)]
+    def _position(self, space: NamedChoices, text: str) -> int:
+        label = read_label(text)
+        if label in MISSING_LABELS:
+            raise ValueError("expected an action, but it is empty; fill it in, or delete the row")
+        if isinstance(space.names[0], int):
+            label = str(whole_number(label))
+        return -1 if self._is_scoring and space.find(label) is None else space.position_of(label)
+
+    def _masks(self, chunk: Chunk, role: str, frame: Sequence[np.ndarray]) -> np.ndarray:
+        """Returns the masks of a column, or those inside the observation. With neither, every action is legal."""
+        if role in self.found:
+            return self._flags(chunk, role, self._spaces.mask_size) != 0
+        leaves = self._spaces.observation.leaves
+        inside = [array for array, leaf in zip(frame, leaves, strict=True) if leaf.path == ("action_mask",)]
         return inside[0] != 0 if inside else np.ones((len(chunk), self._spaces.mask_size), bool)
 
     def _refuse_masked_actions(self, chunk: Chunk, masks: np.ndarray, actions: Sequence[np.ndarray]) -> None:
         start = 0
-        for (name, leaf), chosen in zip(self._action.items(), actions, strict=True):
+        for (role, leaf), chosen in zip(self._action.items(), actions, strict=True):
             if leaf.choices:
-                chosen, starts = chosen.reshape(len(chunk), -1), start + np.cumsum([0, *leaf.choices[:-1]])
-                is_legal = np.take_along_axis(masks, chosen.astype(int) + starts, 1)
-                refuse(chunk, self._found[name], chosen + leaf.space.start, ~is_legal, "an action that the mask allows")
+                chosen = chosen.reshape(len(chunk), -1)
+                is_legal = np.take_along_axis(masks, chosen.astype(int) + start + np.cumsum([0, *leaf.choices[:-1]]), 1)
+                self._refuse(chunk, role, chosen + leaf.space.start, ~is_legal, "an action that the mask allows")
                 start += sum(leaf.choices)
 
-    def _optional(self, chunk: Chunk, name: str, low: float, high: float, expected: str) -> np.ndarray:
-        if name not in self._found:
+    def _optional(self, chunk: Chunk, role: str, low: float, high: float, expected: str) -> np.ndarray:
+        if role not in self.found:
             return np.full(len(chunk), np.nan)
-        numbers = self._numbers(chunk, name, 1)
-        refuse(chunk, self._found[name], numbers, (numbers < low) | (numbers > high), expected)
+        numbers = self._numbers(chunk, role, 1)
+        self._refuse(chunk, role, numbers, (numbers < low) | (numbers > high), expected)
         return numbers[:, 0]
 
     def _probabilities(self, chunk: Chunk) -> np.ndarray:
-        """A decision that was not explored tells nothing of the other actions, so its probability is left out."""
-        is_density = self._spaces.action.has_box
-        high, expected = (1e300, "a density above 0") if is_density else (1.001, "a probability above 0, up to 1")
-        probabilities = self._optional(chunk, "probability", 1e-300, high, expected)
-        return np.where(self._flags(chunk, "explored") == 0, np.nan, probabilities)
+        if self._spaces.action.has_box:
+            return self._optional(chunk, "probability", 1e-300, 1e300, "a density above 0")
+        return self._optional(chunk, "probability", 1e-300, 1.001, "a probability above 0, up to 1")
 
-    def _flags(self, chunk: Chunk, name: str, width: int | None = None) -> np.ndarray:
-        if name not in self._found:
+    def _flags(self, chunk: Chunk, role: str, width: int | None = None) -> np.ndarray:
+        if role not in self.found:
             return np.full(len(chunk), np.nan)
-        numbers = self._numbers(chunk, name, width or 1)
-        refuse(chunk, self._found[name], numbers, ~(np.isin(numbers, (0, 1)) | np.isnan(numbers)), "true or false")
+        try:
+            numbers = self._numbers(chunk, role, width or 1)
+        except ConfigError as error:
+            is_synonym = role in SCALAR_ROLES and self.found[role] != [role]
+            raise ConfigError(
+                f"{error}" + f". If it is not `{role}`, set data.columns.{role}=[]" * is_synonym
+            ) from None
+        self._refuse(chunk, role, numbers, ~(np.isin(numbers, (0, 1)) | np.isnan(numbers)), "true or false")
         return numbers if width else numbers[:, 0]
 
     def _streams(self, chunk: Chunk) -> np.ndarray | int:
-        """A table that has episodes, and names no streams, is one stream."""
-        has_episodes = self.has_next or "terminated" in self._found or "truncated" in self._found
-        if "stream" not in self._found:
-            return _stream_number(str(self._path)) if has_episodes else NO_STREAM
-        labels = zip(*map(chunk.labels, self._found["stream"]), strict=True)
-        return np.array([_stream_number("\n".join(parts)) if any(parts) else NO_STREAM for parts in labels], np.uint64)
+        """Returns a number for each row's stream. A table that has episodes, and names no streams, is one stream."""
+        if "stream" not in self.found:
+            has_episodes = self.has_next or "terminated" in self.found or "truncated" in self.found
+            return _stream_number(self._table_name) if has_episodes else NO_STREAM
+        columns = []
+        for column in self.found["stream"]:
+            texts, positions = chunk.distinct(column)
+            labels = ["" if text.strip() in self._missing_streams else text.strip() for text in texts]
+            columns.append(np.array(labels, object)[positions].tolist())
+        streams = list(zip(*columns, strict=True))
+        numbers = {labels: _stream_number("\n".join(labels)) if any(labels) else NO_STREAM for labels in set(streams)}
+        return np.array([numbers[labels] for labels in streams], np.uint64)
 
 
-@lru_cache(4096)
+def _by_role(stem: str, leaves: Sequence[Leaf]) -> dict[str, Leaf]:
+    return dict(zip(tensor_names(stem, leaves), leaves, strict=True))
+
+
 def _stream_number(label: str) -> int:
     return int.from_bytes(hashlib.sha256(label.encode(errors="surrogateescape")).digest()[:8], "big")

@@ -1,39 +1,51 @@
-"""Opens stored decisions of any kind, and reads them a chunk at a time."""
+"""Opens stored decisions of any kind, reads them a chunk at a time, and says what was read."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
-from gymnasium.spaces import Space
+from gymnasium.spaces import Discrete, Space
 
 from tfdist.config.data import MINARI, DataSettings
-from tfdist.core.errors import ConfigError
+from tfdist.core.cells import column_key
+from tfdist.core.encoding import NamedChoices, TableRow, TextFeature
+from tfdist.core.errors import ConfigError, one_line
 from tfdist.core.spaces import Spaces
-from tfdist.offline.minari_dataset import MinariDataset
-from tfdist.offline.rows import Rows
-from tfdist.offline.table_dataset import TableDataset
-from tfdist.offline.tables import column_key
+from tfdist.offline.rows import NO_STREAM, Rows
+
+if TYPE_CHECKING:
+    from tfdist.offline.columns import Tally
+
+_MOST_LISTED_ACTIONS = 12
 
 
 class Dataset(Protocol):
     def spaces(self, observation_space: Space | None, action_space: Space | None) -> Spaces:
-        """It works out those that are not given, and whether there are masks."""
+        """Returns the given spaces. It works out from the data any that is None, and whether there are masks."""
 
     def count(self) -> int:
         """Returns the number of decisions, without checking them."""
 
-    def rows(self, spaces: Spaces, needs_rewards: bool, warn: Callable[[str], None]) -> Iterator[Rows]: ...
+    def rows(self, spaces: Spaces, tally: Tally, needs_rewards: bool, is_scoring: bool) -> Iterator[Rows]:
+        """Yields all the decisions, in chunks that may be empty."""
+
+    def describe(self) -> list[str]:
+        """Returns lines that name the files and the columns that `rows` has read."""
 
 
 def _open(settings: DataSettings) -> Dataset:
-    return MinariDataset(settings) if settings.path.startswith(MINARI) else TableDataset(settings)
+    # DuckDB and Arrow are loaded only by a run that has data.
+    from tfdist.offline.minari_dataset import MinariDataset
+    from tfdist.offline.table_dataset import TableDataset
+
+    return MinariDataset(settings) if str(settings.path).startswith(MINARI) else TableDataset(settings)
 
 
 @contextlib.contextmanager
-def _explaining() -> Iterator[None]:
+def _explaining_os_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -41,61 +53,158 @@ def _explaining() -> Iterator[None]:
 
 
 def with_columns_of(settings: DataSettings, earlier: DataSettings) -> DataSettings:
-    """Takes the names that a run was trained with, if the table has them all. A record, for one, has not."""
+    """Returns the settings with each column name that a run was trained with, if the table has that column."""
+    from tfdist.offline.table_dataset import TableDataset
+
     given, known = ([column_key(name) for name in one.columns.get("observation", ())] for one in (settings, earlier))
     if given != known and sorted(given) == sorted(known):
         raise ConfigError(f"data.columns.observation: the policy takes these in the order {', '.join(known)}")
-    merged = settings.model_copy(update={"columns": earlier.columns | settings.columns})
+    names_rewards = not settings.columns.keys().isdisjoint(("reward", "cost"))
+    inherited = {
+        role: names for role, names in earlier.columns.items() if not (names_rewards and role in ("reward", "cost"))
+    }
     with contextlib.suppress(ConfigError, OSError):
-        if TableDataset(merged).has_renamed_columns():
-            return merged
-    return settings
+        dataset = TableDataset(settings.model_copy(update={"columns": inherited | settings.columns}))
+        inherited = {
+            role: names for role, names in inherited.items() if dataset.has_columns(role) and not dataset.is_record
+        }
+    return settings.model_copy(update={"columns": inherited | settings.columns})
 
 
 def spaces_of(settings: DataSettings, observation_space: Space | None, action_space: Space | None) -> Spaces:
-    with _explaining():
+    """Returns the given spaces. Any that is None is learned from the data, with the encoding of its raw values."""
+    with _explaining_os_errors():
         return _open(settings).spaces(observation_space, action_space)
 
 
 def count_decisions(settings: DataSettings) -> int:
     """Returns the number of stored decisions, with or without a reward. It needs no spaces, and checks no cell."""
-    with _explaining():
+    with _explaining_os_errors():
         return _open(settings).count()
 
 
 def read_rows(
-    settings: DataSettings, spaces: Spaces, needs_rewards: bool, warn: Callable[[str], None]
+    settings: DataSettings,
+    spaces: Spaces,
+    needs_rewards: bool,
+    warn: Callable[[str], None],
+    *,
+    say: Callable[[str], None] | None = None,
+    is_scoring: bool = False,
 ) -> Iterator[Rows]:
-    """Yields the decisions in chunks, none of which is empty.
+    """Yields the decisions in chunks, none of which is empty. At the end it tells `say` what was read.
 
     If it `needs_rewards`, a missing reward becomes the worst one, or 0 if that is lower. Leaving such decisions out
     would favour the actions that never answer. Only those whose reward a restart has lost are left out.
     """
-    kept = guessed = 0
+    from tfdist.offline.columns import Tally
+
+    tally = Tally()
+    summary = _Summary(spaces)
     worst: float | None = None
-    with _explaining():
-        for rows in _open(settings).rows(spaces, needs_rewards, warn):
+    with _explaining_os_errors():
+        dataset = _open(settings)
+        for rows in dataset.rows(spaces, tally, needs_rewards, is_scoring):
             if needs_rewards and np.isnan(rows["reward"]).any():
-                worst = _worst_reward(settings, spaces) if worst is None else worst
-                rows = rows[~(np.isnan(rows["reward"]) & rows["interrupted"])]
+                if worst is None:
+                    worst = _worst_reward(dataset.rows(spaces, Tally(), True, is_scoring), settings)
+                is_lost = np.isnan(rows["reward"]) & rows["interrupted"]
+                rows = rows[~is_lost]
                 rows["is_guessed"] = np.isnan(rows["reward"])
                 rows["reward"][rows["is_guessed"]] = worst
-                guessed += int(rows["is_guessed"].sum())
-            kept += len(rows)
+                tally.lost_rewards += int(is_lost.sum())
+                tally.guessed_rewards += int(rows["is_guessed"].sum())
             if len(rows):
+                summary.add(rows)
                 yield rows
-    if not kept:
-        raise ConfigError(f"data: {settings.path} holds no decision")
-    if guessed:
+    if not summary.decisions:
+        gaps = " without a gap, and the policy takes no gaps" if tally.rows_with_gaps else ""
+        raise ConfigError(f"data: {one_line(settings.path)} holds no decision{gaps}")
+    if say:
+        for line in summary.lines(dataset.describe(), tally):
+            say(line)
+    if tally.rows_with_gaps:
+        warn(f"data: {tally.rows_with_gaps:,} rows are left out, because they have gaps and the policy takes none.")
+    if is_scoring and tally.unseen:
+        warn(f"data: {_describe_unseen(tally)}")
+    if tally.guessed_rewards:
         warn(
-            f"data: {guessed:,} of {kept:,} decisions have no reward, so each counts as {worst:g}: the worst reward, "
-            "or 0 if that is lower. If you know better, fill them in."
+            f"data: {tally.guessed_rewards:,} of {summary.decisions:,} decisions have no reward, so each counts as "
+            f"{worst:g}: the worst reward, or 0 if that is lower. If you know better, fill them in."
         )
 
 
-def _worst_reward(settings: DataSettings, spaces: Spaces) -> float:
-    chunks = _open(settings).rows(spaces, True, lambda _: None)
-    lowest = min(np.fmin.reduce(rows["reward"], initial=np.inf) for rows in chunks)
+def _worst_reward(chunks: Iterator[Rows], settings: DataSettings) -> float:
+    lowest = min((np.fmin.reduce(rows["reward"], initial=np.inf) for rows in chunks), default=np.inf)
     if lowest == np.inf:
-        raise ConfigError(f"data: {settings.path} holds no decision with a reward")
+        raise ConfigError(f"data: {one_line(settings.path)} holds no decision with a reward")
     return min(float(lowest), 0.0)
+
+
+def _describe_unseen(tally: Tally) -> str:
+    counts = ", ".join(f"{count:,} in {name}" for name, count in tally.unseen.items())
+    return f'categories that are rare or new were read as "other": {counts}'
+
+
+class _Summary:
+    """Counts the episodes, the actions and the rewards of the rows that are read."""
+
+    def __init__(self, spaces: Spaces) -> None:
+        self.decisions = 0
+        self._spaces = spaces
+        self._episodes = 0
+        self._alone = 0
+        self._lowest = np.inf
+        self._highest = -np.inf
+        space = spaces.action.space
+        self._action_counts = np.zeros(space.n, np.int64) if isinstance(space, Discrete) else None
+
+    def add(self, rows: Rows) -> None:
+        ends = rows["terminated"] | rows["truncated"]
+        self.decisions += len(rows)
+        self._episodes += int(ends.sum())
+        self._alone += int((rows["stream"] == NO_STREAM).sum())
+        self._lowest = np.fmin.reduce(rows["reward"], initial=self._lowest)
+        self._highest = np.fmax.reduce(rows["reward"], initial=self._highest)
+        if self._action_counts is not None:
+            self._action_counts += np.bincount(rows["action0"], minlength=len(self._action_counts))
+
+    def lines(self, origin: list[str], tally: Tally) -> list[str]:
+        episodes = max(self._episodes, 1)
+        grouping = (
+            "that stand alone" if self._alone == self.decisions else f"in {episodes:,} episode{'s' * (episodes > 1)}"
+        )
+        details = [*origin, f"Observations: {self._observations()}", f"Actions: {self._actions()}"]
+        has_rewards = self._lowest <= self._highest
+        details.append(f"Rewards: {self._lowest:.6g} to {self._highest:.6g}" if has_rewards else "Rewards: none")
+        left_out = {"totals": tally.totals, "with a reward that a restart lost": tally.lost_rewards}
+        if any(left_out.values()):
+            details.append(f"Rows left out: {', '.join(f'{n:,} {kind}' for kind, n in left_out.items() if n)}")
+        if tally.unseen:
+            details.append(f"Other: {_describe_unseen(tally)}")
+        # A table's text must not move the terminal's cursor.
+        printable = ("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line[:1000]) for line in details)
+        return [f"Data: {self.decisions:,} decisions {grouping}.", *(f"  {line}" for line in printable)]
+
+    def _observations(self) -> str:
+        space = self._spaces.observation.space
+        if not isinstance(space, TableRow):
+            return f"{space!s:.300}"
+        kinds = (
+            f"{len(feature.categories):,} categories"
+            if isinstance(feature, TextFeature)
+            else feature.kind + ", with gaps" * feature.has_gaps
+            for feature in space.features
+        )
+        return ", ".join(f"{feature.name} ({kind})" for feature, kind in zip(space.features, kinds, strict=True))
+
+    def _actions(self) -> str:
+        space, counts = self._spaces.action.space, self._action_counts
+        masks = ", with masks" if self._spaces.masked else ""
+        if counts is None:
+            return f"{space!s:.300}{masks}"
+        assert isinstance(space, Discrete)
+        names = space.names if isinstance(space, NamedChoices) else range(space.start, space.start + space.n)
+        shown = np.sort(np.argsort(-counts, kind="stable")[:_MOST_LISTED_ACTIONS])
+        more = f" and {len(counts) - len(shown):,} more" if len(counts) > len(shown) else ""
+        return ", ".join(f"{names[i]} ({counts[i]:,})" for i in shown) + more + masks

@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from tfdist.config.data import DataSettings
+from tfdist.core.encoding import without_encoding
 from tfdist.core.errors import ConfigError
 from tfdist.core.spaces import Spaces
 from tfdist.offline.datasets import read_rows, with_columns_of
-from tfdist.offline.estimation import DoublyRobust, Estimate, Logged, RewardModel, cannot_answer
+from tfdist.offline.estimation import DoublyRobust, Estimate, Logged, OwnDecisions, RewardModel, cannot_answer
 from tfdist.offline.fingerprint import Fingerprint
-from tfdist.offline.rows import Rows, env_actions, parts
-from tfdist.offline.spool import Spool
+from tfdist.offline.rows import Rows, Spool, env_actions, parts, row_type
 from tfdist.policy.policy import Policy
 from tfdist.reporting.log import RunLog
 from tfdist.store.finding import Choice, find_policy
 
-_MODEL_ROWS, _MODEL_NUMBERS = 10_000, 2**23
-"""The most that the model of the rewards is fitted on."""
+_MODEL_ROWS = 10_000
+_MODEL_NUMBERS = 2**23
+"""The model of the rewards is fitted on at most this many numbers, and at most `_MODEL_ROWS` rows."""
+_MOST_INDICATORS = 64
+"""The model of the rewards tells apart at most this many values of one choice in the observation."""
 
 _LEARNED_FROM_IT = (
     "the policy has learned from decisions in it, so it would get credit for their luck. Use decisions that training "
@@ -31,6 +35,7 @@ _LEARNED_FROM_IT = (
 
 
 def estimate(run: str | os.PathLike[str], data: DataSettings, choice: Choice, deterministic: bool | None) -> Estimate:
+    """Returns the mean reward that a run's policy would have got. Raises ConfigError if the log cannot say."""
     with contextlib.closing(RunLog(verbose=True)) as log:
         found = find_policy(run, choice, log.warning)
         if found.programs.mapping.env.is_game or found.of_policy().program.state_size:
@@ -48,74 +53,132 @@ def estimate(run: str | os.PathLike[str], data: DataSettings, choice: Choice, de
         if stored := (checkpoint.about.get("settings") or {}).get("data"):
             earlier = DataSettings.model_validate(stored)
             data = with_columns_of(data, earlier)
-            if not learned_from and _share_files(earlier.path, data.path):  # release 0.2 stored only the path
+            if not learned_from and _share_files(str(earlier.path), str(data.path)):  # release 0.2 stored only the path
                 raise cannot_answer(_LEARNED_FROM_IT)
-        with contextlib.closing(Spool(program.spaces, None)) as spool:
-            _fill(spool, data, program.spaces, Fingerprint(learned_from), log.warning)
-            return _estimate(spool, Policy(program, checkpoint.snapshot), program.spaces, deterministic)
+        spaces = program.spaces
+        # The rows are encoded already, so the policy that scores them takes codes.
+        coded = Spaces(without_encoding(spaces.observation.space), without_encoding(spaces.action.space), spaces.masked)
+        policy = Policy(replace(program, spaces=coded), checkpoint.snapshot)
+        with contextlib.closing(_ScoredLog(policy, coded, deterministic)) as scored:
+            scored.read(read_rows(data, spaces, True, log.warning, is_scoring=True), Fingerprint(learned_from))
+            return scored.estimate(log.warning)
 
 
-def _share_files(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> bool:
+def _share_files(first: str, second: str) -> bool:
     paths = [os.path.realpath(os.path.expanduser(path)) for path in (first, second)]
     return os.path.commonpath(paths) in paths
 
 
-def _fill(
-    spool: Spool, data: DataSettings, spaces: Spaces, fingerprint: Fingerprint, warn: Callable[[str], None]
-) -> None:
-    """With the decisions that have a probability."""
-    others = on_a_bound = 0
-    for rows in read_rows(data, spaces, True, warn):
-        if not (rows["terminated"] | rows["truncated"]).all():
+class _ScoredLog:
+    """The decisions of a log that say something of one policy."""
+
+    def __init__(self, policy: Policy, spaces: Spaces, deterministic: bool) -> None:
+        self._policy = policy
+        self._spaces = spaces
+        self._deterministic = deterministic
+        self._sampled = Spool(row_type(spaces))
+        self._unsampled = 0
+        self._on_a_bound = 0
+        self._own = OwnDecisions()
+        self._has_served = deterministic
+        """False once a decision that carries the policy's version proves to be another policy's."""
+
+    def read(self, chunks: Iterable[Rows], fingerprint: Fingerprint) -> None:
+        for rows in chunks:
+            if not (rows["terminated"] | rows["truncated"]).all():
+                raise cannot_answer(
+                    "its decisions do not stand alone: those of a stream or an episode affect each other's rewards. "
+                    "Score the policy in an env, or on live traffic with deployment=gated"
+                )
+            fingerprint.add(rows)
+            is_own = rows["version"] == self._policy.version
+            if self._has_served and is_own.any():
+                self._has_served = (
+                    self._takes_logged_action(rows[is_own]).mean() >= 0.99
+                )  # engines may break a tie apart
+            self._own.add(rows["reward"], is_own, rows["is_guessed"])
+            sampled = rows[~np.isnan(rows["probability"])]
+            self._sampled.add(sampled)
+            self._unsampled += len(rows) - len(sampled)
+            for leaf, actions in zip(self._spaces.action.leaves, parts(sampled, "action"), strict=True):
+                if isinstance(leaf.space, Box):
+                    self._on_a_bound += int(((actions <= leaf.space.low) | (actions >= leaf.space.high)).sum())
+        if fingerprint.overlaps_known:
+            raise cannot_answer(_LEARNED_FROM_IT)
+
+    def estimate(self, warn: Callable[[str], None]) -> Estimate:
+        # The sampled decisions of a service's own record are few, and are those that the policy has learned from.
+        if self._has_served and self._own.is_enough:
+            return self._own.result()
+        if not self._sampled.size:
             raise cannot_answer(
-                "its decisions do not stand alone: those of a stream or an episode affect each other's rewards. Score "
-                "the policy in an env, or on live traffic with deployment=gated"
+                "it has no probabilities. It needs decisions that were made at random, each with the chance of the "
+                "action that was taken in a column `probability`; a live agent's record has those for the actions it "
+                "sampled"
             )
-        fingerprint.add(rows)
-        usable = rows[~np.isnan(rows["probability"])]
-        spool.add(usable)
-        others += len(rows) - len(usable)
-        for leaf, actions in zip(spaces.action.leaves, parts(usable, "action"), strict=True):
-            if isinstance(leaf.space, Box):
-                on_a_bound += int(((actions <= leaf.space.low) | (actions >= leaf.space.high)).sum())
-    if fingerprint.overlaps_known:
-        raise cannot_answer(_LEARNED_FROM_IT)
-    if not spool.size:
-        raise cannot_answer(
-            "it has no probabilities. It needs decisions that were made at random, each with the chance of the action "
-            "that was taken in a column `probability`; a live agent's record has those for the actions it sampled"
-        )
-    if on_a_bound > 0.01 * spool.size:
-        raise cannot_answer(f"{on_a_bound:,} of its actions were clipped to a bound, where they have no density")
-    if others:
-        warn(f"{others:,} decisions were not sampled, or have no probability; it uses the other {spool.size:,}.")
+        if self._on_a_bound > 0.01 * self._sampled.size:
+            raise cannot_answer(
+                f"{self._on_a_bound:,} of its actions were clipped to a bound, where they have no density"
+            )
+        if self._unsampled:
+            warn(
+                f"{self._unsampled:,} decisions were not sampled, or have no probability; it uses the other "
+                f"{self._sampled.size:,}."
+            )
+        return self._doubly_robust()
 
+    def _doubly_robust(self) -> Estimate:
+        spool = self._sampled
+        size = min(spool.size, _MODEL_ROWS, max(_MODEL_NUMBERS // self._spaces.frame_bytes, 100))
+        picked = np.sort(np.random.default_rng(0).choice(spool.size, size, replace=False))
+        sample = np.concatenate([spool.read(number, 1) for number in picked])
+        if (is_known := ~sample["is_foreign"]).any():
+            sample, picked = sample[is_known], picked[is_known]
+        model = RewardModel(self._logged(sample, picked))
+        estimator = DoublyRobust()
+        first = 0
+        for rows in spool.chunks():
+            logged = self._logged(rows, np.arange(first, first + len(rows)))
+            likeliest = (logged.weights * rows["probability"]).max()
+            estimator.add(logged, model.predict(logged), float(likeliest / rows["probability"].min()))
+            first += len(rows)
+        return estimator.result()
 
-def _estimate(spool: Spool, policy: Policy, spaces: Spaces, deterministic: bool) -> Estimate:
-    def logged(rows: Rows, numbers: np.ndarray) -> Logged:
-        frames, count = parts(rows, "frame"), len(rows)
-        (observations, masks), actions = spaces.split(frames), env_actions(rows, spaces)
-        if deterministic:
-            best = spaces.action.flatten(policy.act_batch(observations, masks=masks))
-            pairs = zip(best, actions, strict=True)
-            chances = np.all([(ours == theirs).reshape(count, -1).all(1) for ours, theirs in pairs], 0)
+    def _best_actions(self, rows: Rows) -> list[np.ndarray]:
+        observations, masks = self._spaces.split(parts(rows, "frame"))
+        return self._spaces.action.flatten(self._policy.act_batch(observations, masks=masks, deterministic=True))
+
+    def _takes_logged_action(self, rows: Rows) -> np.ndarray:
+        pairs = zip(self._best_actions(rows), env_actions(rows, self._spaces), strict=True)
+        return np.all([(ours == theirs).reshape(len(rows), -1).all(1) for ours, theirs in pairs], 0)
+
+    def _logged(self, rows: Rows, numbers: np.ndarray) -> Logged:
+        policy, spaces = self._policy, self._spaces
+        observations, masks = spaces.split(parts(rows, "frame"))
+        if self._deterministic:
+            chances = self._takes_logged_action(rows)
         else:
-            chances = np.exp(policy.log_prob(observations, spaces.action.nest(actions), masks=masks))
-        indices, scores = np.zeros(count, int), np.ones((count, 1))
-        shares = scores
+            chances = np.exp(policy.log_prob(observations, spaces.action.nest(env_actions(rows, spaces)), masks=masks))
+        indices = np.zeros(len(rows), int)
+        shares = scores = np.ones((len(rows), 1))
         if isinstance(space := spaces.action.space, Discrete):
-            indices, scores = rows["action0"], policy.probabilities(observations, masks=masks)
-            shares = (best[0][:, None] - space.start == np.arange(space.n)) * 1.0 if deterministic else scores
-        flat = np.concatenate([frame.reshape(count, -1) for frame in frames], 1, dtype=np.float64)
-        weights = chances / rows["probability"]
-        return Logged(numbers, flat, indices, rows["reward"], weights, shares, scores, rows["is_guessed"])
+            indices = rows["action0"]
+            shares = scores = policy.probabilities(observations, masks=masks)
+            if self._deterministic:
+                shares = (self._best_actions(rows)[0][:, None] - space.start == np.arange(space.n)) * 1.0
+        weights = chances * ~rows["is_foreign"] / rows["probability"]
+        return Logged(numbers, self._flat(rows), indices, rows["reward"], weights, shares, scores, rows["is_guessed"])
 
-    size = min(spool.size, _MODEL_ROWS, max(_MODEL_NUMBERS // spaces.frame_bytes, 100))
-    picked = np.sort(np.random.default_rng(0).choice(spool.size, size, replace=False))
-    model = RewardModel(logged(np.concatenate([spool.read(number, 1) for number in picked]), picked))
-    estimator, first = DoublyRobust(), 0
-    for rows in spool.chunks():
-        chunk = logged(rows, np.arange(first, first := first + len(rows)))
-        likeliest = (chunk.weights * rows["probability"]).max()
-        estimator.add(chunk, model.predict(chunk), float(likeliest / rows["probability"].min()))
-    return estimator.result()
+    def _flat(self, rows: Rows) -> np.ndarray:
+        """Returns each frame as one row of numbers, with indicators in place of its choices."""
+        arrays = [array.reshape(len(rows), -1) for array in parts(rows, "frame")]
+        for position, leaf in enumerate(self._spaces.observation.leaves):
+            if 0 < len(leaf.choices) <= _MOST_INDICATORS:
+                widths = np.minimum(leaf.choices, _MOST_INDICATORS)
+                columns = arrays[position] % widths + np.cumsum(widths) - widths
+                arrays[position] = np.zeros((len(rows), widths.sum()))
+                np.put_along_axis(arrays[position], columns, 1, 1)
+        return np.concatenate(arrays, 1, dtype=np.float64)
+
+    def close(self) -> None:
+        self._sampled.close()

@@ -20,45 +20,56 @@ _Z = NormalDist().inv_cdf(0.975)
 
 @dataclass(frozen=True, kw_only=True)
 class Estimate:
-    """A policy's mean reward for each decision, had it made those of a log."""
+    """The mean reward that a policy would have got for the decisions of a log.
+
+    found = tfdist.evaluate("runs/iql", data="april.csv")
+    is_better = found.gain_low > 0
+    """
 
     estimate: float
     low: float
     high: float
-    """With `low`, a 95% interval. It lies within the range of the log's rewards."""
+    """The top of a 95% interval that starts at `low`. The interval lies within the range of the log's rewards."""
     logged_mean: float
-    """What the log's own decisions got."""
+    """The mean reward that the log's own decisions got."""
+    gain: float
+    """`estimate` minus `logged_mean`."""
+    gain_low: float
+    gain_high: float
+    """The top of a 95% interval for the gain, which starts at `gain_low`."""
     decisions: int
+    """The number of logged decisions that the estimate uses."""
     effective_decisions: float
-    """How many of the policy's own the log is worth."""
+    """The number of the policy's own decisions that would give an estimate as precise as this one."""
 
 
 class Logged(NamedTuple):
-    """N decisions. With actions that are not one Discrete, A is 1: the model then goes by the observation alone."""
+    """N logged decisions with A actions each. Unless the action is one Discrete, A is 1."""
 
     numbers: np.ndarray
-    """Each one's position in the log, `[N]`."""
+    """The position of each decision in the log, `[N]`."""
     observations: np.ndarray
-    """`[N, size]`."""
+    """The observations as flat rows, `[N, size]`."""
     actions: np.ndarray
-    """`[N]`, from 0 to A."""
+    """The logged actions, counted from 0, `[N]`."""
     rewards: np.ndarray
     weights: np.ndarray
-    """The chance of the logged action under the policy, over its chance when it was logged, `[N]`."""
+    """The chance of the logged action under the policy, divided by its chance when it was logged, `[N]`."""
     shares: np.ndarray
     """The chance that the policy takes each action, `[N, A]`."""
     scores: np.ndarray
-    """How much the policy likes each action, `[N, A]`. It is a good sign of the reward."""
+    """The chance of each action when the policy samples, which helps to predict the reward, `[N, A]`."""
     is_guessed: np.ndarray
-    """Whether the reward is missing, so that `rewards` holds the worst one in its place, `[N]`."""
+    """True where the reward is missing, so that `rewards` holds the worst one in its place, `[N]`."""
 
 
 class RewardModel:
-    """Ridge regression on the observation, for each action. Each fold is predicted from the other folds."""
+    """Predicts each action's reward by ridge regression. Each fold of the log is predicted from the other folds."""
 
     def __init__(self, sample: Logged) -> None:
         choices, size = sample.shares.shape[1], sample.observations.shape[1]
-        self._mean, self._deviation = sample.observations.mean(0), sample.observations.std(0) + 1e-12
+        self._mean = sample.observations.mean(0)
+        self._deviation = sample.observations.std(0) + 1e-12
         width = max(_MOST_FEATURES // choices - 1, 0)
         self._projection = None if size <= width else np.random.default_rng(0).normal(0, size**-0.5, (size, width))
         inputs, rows = self._inputs(sample), np.arange(len(sample.rewards))
@@ -88,7 +99,7 @@ class RewardModel:
         return np.column_stack([np.ones(len(inputs)), inputs])
 
     def predict(self, logged: Logged) -> np.ndarray:
-        """The reward of each action, `[N, A]`."""
+        """Returns the predicted reward of each action, `[N, A]`."""
         inputs, predicted = self._inputs(logged), np.zeros(logged.shares.shape)
         for fold, fit in enumerate(self._fits):
             own = logged.numbers % FOLDS == fold
@@ -97,12 +108,15 @@ class RewardModel:
         return np.clip(predicted, *self._bounds)
 
 
-class _Mean:
-    """Of numbers that come in chunks."""
+class RunningMean:
+    """The mean, the spread and the range of numbers that come in chunks."""
 
     def __init__(self) -> None:
-        self.count, self.mean, self.squares = 0, 0.0, 0.0  # of the differences from the mean
-        self.lowest, self.highest = math.inf, -math.inf
+        self.count = 0
+        self.mean = 0.0
+        self.squares = 0.0  # the sum of the squared differences from the mean
+        self.lowest = math.inf
+        self.highest = -math.inf
 
     @property
     def deviation(self) -> float:
@@ -111,33 +125,42 @@ class _Mean:
     def add(self, values: np.ndarray) -> None:
         shift, total = float(values.mean()) - self.mean, self.count + len(values)
         self.squares += float(values.var()) * len(values) + shift**2 * self.count * len(values) / total
-        self.mean, self.count = self.mean + shift * len(values) / total, total
-        self.lowest, self.highest = min(self.lowest, float(values.min())), max(self.highest, float(values.max()))
+        self.mean += shift * len(values) / total
+        self.count = total
+        self.lowest = min(self.lowest, float(values.min()))
+        self.highest = max(self.highest, float(values.max()))
 
     def error(self, unseen: float = 0.0) -> float:
-        """The standard error, had there been one more number that lies `unseen` from the mean."""
+        """Returns the standard error, had there been one more number that lies `unseen` from the mean."""
         return math.hypot(math.sqrt(self.squares), unseen) / self.count
 
 
 class DoublyRobust:
-    """The model's prediction, corrected by its weighted errors. With true probabilities, it is unbiased."""
+    """Estimates a policy's mean reward as a model's prediction plus the model's importance-weighted errors."""
 
     def __init__(self) -> None:
-        self._values, self._rewards, self._weights = _Mean(), _Mean(), _Mean()
-        self._guessed_weights = _Mean()
+        self._values = RunningMean()
+        self._gains = RunningMean()
+        self._rewards = RunningMean()
+        self._weights = RunningMean()
+        self._guessed_shortfalls = RunningMean()
+        self._guessed_weights = RunningMean()
         self._possible_weight = 0.0
 
     def add(self, logged: Logged, predicted: np.ndarray, possible_weight: float = 0.0) -> None:
-        """`possible_weight` is what the log's least likely action would have had, had the policy wanted it."""
+        """Adds decisions. `possible_weight` is the weight that the log's least likely action could have had."""
         self._possible_weight = max(self._possible_weight, possible_weight)
         errors = logged.rewards - predicted[np.arange(len(predicted)), logged.actions]
-        self._values.add((logged.shares * predicted).sum(1) + logged.weights * errors)
+        values = (logged.shares * predicted).sum(1) + logged.weights * errors
+        self._values.add(values)
+        self._gains.add(values - logged.rewards)
+        self._guessed_shortfalls.add(np.maximum(1 - logged.weights, 0) * logged.is_guessed)
         self._rewards.add(logged.rewards)
         self._weights.add(logged.weights)
         self._guessed_weights.add(logged.weights * logged.is_guessed)
 
     def result(self) -> Estimate:
-        """Raises if the log cannot answer."""
+        """Returns the estimate. Raises ConfigError if the log has too little overlap with the policy."""
         weights, count = self._weights, self._weights.count
         effective = (count * weights.mean) ** 2 / max(weights.squares + count * weights.mean**2, 1e-300)
         if effective < _LEAST_EFFECTIVE_DECISIONS:
@@ -170,13 +193,67 @@ class DoublyRobust:
         room_for_missing = (guessed.mean + _Z * guessed.error()) * span
         found = (value, value - margin, value + margin + room_for_missing)
         value, low, high = np.clip(found, self._rewards.lowest, self._rewards.highest).tolist()
+        # The policy and the log share their luck wherever they agree, so the gain has an error of its own.
+        logged_mean = self._rewards.mean
+        gain = self._gains.mean
+        gain_margin = _Z * self._gains.error(max(rare_weight, rare_reward))
+        shortfalls = self._guessed_shortfalls
+        room_for_the_log = (shortfalls.mean + _Z * shortfalls.error()) * span
+        gains = (gain - gain_margin - room_for_the_log, gain + gain_margin + room_for_missing)
+        gain_low, gain_high = np.clip(gains, -span, span).tolist()
         return Estimate(
             estimate=value,
             low=low,
             high=high,
-            logged_mean=self._rewards.mean,
+            logged_mean=logged_mean,
+            gain=value - logged_mean,
+            gain_low=min(gain_low, value - logged_mean),
+            gain_high=max(gain_high, value - logged_mean),
             decisions=count,
             effective_decisions=effective,
+        )
+
+
+class OwnDecisions:
+    """Scores a policy on a record in which it made some of the decisions itself, by the mean of their rewards."""
+
+    def __init__(self) -> None:
+        self._own = RunningMean()
+        self._others = RunningMean()
+        self._guessed_own = 0
+        self._guessed_others = 0
+
+    @property
+    def is_enough(self) -> bool:
+        return self._own.count >= _LEAST_EFFECTIVE_DECISIONS
+
+    def add(self, rewards: np.ndarray, is_own: np.ndarray, is_guessed: np.ndarray) -> None:
+        for mean, values in ((self._own, rewards[is_own]), (self._others, rewards[~is_own])):
+            if len(values):
+                mean.add(values)
+        self._guessed_own += int((is_guessed & is_own).sum())
+        self._guessed_others += int((is_guessed & ~is_own).sum())
+
+    def result(self) -> Estimate:
+        own, others = self._own, self._others
+        lowest, highest = min(own.lowest, others.lowest), max(own.highest, others.highest)
+        span = highest - lowest
+        margin = _Z * own.error(3 * span / _Z)
+        room_for_missing = self._guessed_own / own.count * span
+        # The gain over the whole record is the lead over the other decisions, times the share of those.
+        share = others.count / (own.count + others.count)
+        gain = share * (own.mean - others.mean)
+        gain_margin = share * math.hypot(margin, _Z * others.error(3 * span / _Z)) if others.count else 0.0
+        return Estimate(
+            estimate=own.mean,
+            low=max(own.mean - margin, lowest),
+            high=min(own.mean + margin + room_for_missing, highest),
+            logged_mean=own.mean - gain,
+            gain=gain,
+            gain_low=gain - gain_margin - self._guessed_others / (own.count + others.count) * span,
+            gain_high=gain + gain_margin + share * room_for_missing,
+            decisions=own.count,
+            effective_decisions=float(own.count),
         )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
@@ -9,31 +10,48 @@ import numpy as np
 from tfdist.offline.rows import Rows, parts
 
 _WINDOW = 128
-"""So many consecutive decisions are hashed together, since single ones may be alike in two logs by chance."""
+"""This many consecutive decisions are hashed together, since single ones may be alike in two logs by chance."""
 _KEPT = 128
+_SAMPLED = 512
 _LEAST_MATCHES = 3
+_MOST_CHANCE_OF_A_REPEAT = 0.05
 _BYTES_OF_AN_ARRAY = 256
 _FACTOR = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Fingerprint:
-    """Takes a log's rows in order. It keeps its windows' smallest hashes, and one that ignores their order."""
+    """Summarises a log's rows as a few hashes, and checks the rows against the hashes of other logs.
+
+    Runs of consecutive rows identify any log that is in its order. Single rows identify one that was shuffled, provided
+    that they are varied enough not to recur by chance.
+    """
 
     def __init__(self, known: Iterable[str] = ()) -> None:
         """`known` are the `hashes` of other logs, which `overlaps_known` looks for."""
-        self._known = np.array([int(text, 16) for text in known], np.uint64)
+        known = list(known)
+        self._known = np.array([int(text, 16) for text in known if ":" not in text], np.uint64)
+        self._known_samples = [_KnownSample(text) for text in known if ":" in text]
         self._found: set[int] = set()
         self._smallest = np.zeros(0, np.uint64)
         self._tail = np.zeros(0, np.uint64)
         self._total = 0
+        self._samples = {"observations": _RowSample(), "decisions": _RowSample()}
 
     def add(self, rows: Rows) -> None:
-        hashes = np.zeros(len(rows), np.uint64)
-        for array in (*parts(rows, "frame"), *parts(rows, "action")) if len(rows) else ():
-            data = np.ascontiguousarray(array).reshape(len(rows), -1).view(np.uint8)
-            data = data[:, :: -(-data.shape[1] // _BYTES_OF_AN_ARRAY)]
-            weights = _mixed(np.arange(1, data.shape[1] + 1, dtype=np.uint64))
-            hashes = _mixed(hashes + data @ weights + np.uint64(1))
+        if not len(rows):
+            return
+        observations = _hashed(parts(rows, "frame"), np.zeros(len(rows), np.uint64))
+        hashes = _hashed(parts(rows, "action"), observations)
+        self._add_windows(hashes)
+        rewards = np.where(rows["is_guessed"] | np.isnan(rows["reward"]), np.inf, rows["reward"]).astype(np.float32)
+        decisions = _hashed([rewards], hashes)
+        keys = {"observations": observations, "decisions": decisions}
+        for kind, sample in self._samples.items():
+            sample.add(keys[kind], decisions)
+        for known in self._known_samples:
+            known.compare(keys[known.kind], decisions)
+
+    def _add_windows(self, hashes: np.ndarray) -> None:
         self._total = (self._total + int(hashes.sum())) % 2**64
         windows = np.concatenate([self._tail, hashes])
         self._tail = windows[1 - _WINDOW :]
@@ -46,11 +64,81 @@ class Fingerprint:
 
     @property
     def hashes(self) -> list[str]:
-        return [f"{number:x}" for number in (self._total, *self._smallest.tolist())]
+        telling = [f"{kind}:{sample}" for kind, sample in self._samples.items() if sample.is_telling]
+        return [f"{number:x}" for number in (self._total, *self._smallest.tolist())] + telling[:1]
 
     @property
     def overlaps_known(self) -> bool:
-        return self._total in self._known.tolist() or len(self._found) >= _LEAST_MATCHES
+        is_copy = self._total in self._known.tolist()
+        return is_copy or len(self._found) >= _LEAST_MATCHES or any(known.is_found for known in self._known_samples)
+
+
+class _RowSample:
+    """The rows with the smallest keys, which are the same rows in whatever order a log is read."""
+
+    def __init__(self) -> None:
+        self._rows: dict[int, int] = {}
+        self._counts: Counter[int] = Counter()
+        self._limit = 2**64 - 1
+
+    def add(self, keys: np.ndarray, decisions: np.ndarray) -> None:
+        is_small = keys <= np.uint64(self._limit)
+        self._rows.update(zip(keys[is_small].tolist(), decisions[is_small].tolist(), strict=True))
+        self._counts.update(keys[is_small].tolist())
+        if len(self._rows) > _SAMPLED:
+            self._rows = dict(sorted(self._rows.items())[:_SAMPLED])
+            self._counts = Counter({key: self._counts[key] for key in self._rows})
+            self._limit = max(self._rows)
+
+    @property
+    def _chance_of_a_repeat(self) -> float:
+        """Good and Turing's estimate of how often a key that came once would come in another log of this size."""
+        frequencies = Counter(self._counts.values())
+        return 2 * (frequencies[2] + 0.5) / max(frequencies[1], 1)
+
+    @property
+    def is_telling(self) -> bool:
+        return self._chance_of_a_repeat < _MOST_CHANCE_OF_A_REPEAT
+
+    def __str__(self) -> str:
+        single = [(key, decision % 2**16) for key, decision in sorted(self._rows.items()) if self._counts[key] == 1]
+        return f"{self._chance_of_a_repeat:.4f}:" + "".join(f"{key:016x}{decision:04x}" for key, decision in single)
+
+
+class _KnownSample:
+    """Another log's `_RowSample`, with how many rows of this log agree with it and disagree with it."""
+
+    def __init__(self, text: str) -> None:
+        self.kind, chance, digits = text.split(":")
+        self._chance_of_a_repeat = float(chance)
+        self._rows = {int(digits[i : i + 16], 16): int(digits[i + 16 : i + 20], 16) for i in range(0, len(digits), 20)}
+        self._sampled = 0
+        self._agreeing: set[int] = set()
+        self._disagreeing: set[int] = set()
+
+    def compare(self, keys: np.ndarray, decisions: np.ndarray) -> None:
+        is_small = keys <= np.uint64(max(self._rows))
+        self._sampled += int(is_small.sum())
+        for key, decision in zip(keys[is_small].tolist(), decisions[is_small].tolist(), strict=True):
+            if key in self._rows:
+                (self._agreeing if self._rows[key] == decision % 2**16 else self._disagreeing).add(key)
+
+    @property
+    def is_found(self) -> bool:
+        """True if more rows agree than chance explains. Where many disagree, old observations got new decisions."""
+        by_chance = self._chance_of_a_repeat * self._sampled
+        is_repeated = len(self._agreeing) >= _LEAST_MATCHES + 4 * by_chance + 10 * by_chance**0.5
+        return is_repeated and len(self._disagreeing - self._agreeing) <= by_chance + 0.02 * len(self._agreeing)
+
+
+def _hashed(arrays: Iterable[np.ndarray], hashes: np.ndarray) -> np.ndarray:
+    """Returns a hash for each row of the arrays, which goes on from the given hashes."""
+    for array in arrays:
+        data = np.ascontiguousarray(array).reshape(len(array), -1).view(np.uint8)
+        data = data[:, :: -(-data.shape[1] // _BYTES_OF_AN_ARRAY)]
+        weights = _mixed(np.arange(1, data.shape[1] + 1, dtype=np.uint64))
+        hashes = _mixed(hashes + data @ weights + np.uint64(1))
+    return hashes
 
 
 def _mixed(numbers: np.ndarray) -> np.ndarray:

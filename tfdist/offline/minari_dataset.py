@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -13,14 +13,17 @@ from tfdist.core.errors import ConfigError, import_extra
 from tfdist.core.experience import Nest
 from tfdist.core.spaces import Spaces
 from tfdist.envs.masks import find_mask
+from tfdist.offline.columns import Tally
 from tfdist.offline.rows import Rows, row_type, set_parts
 
 
 class MinariDataset:
     def __init__(self, settings: DataSettings) -> None:
-        if settings.columns:
-            raise ConfigError("data.columns renames a table's columns, and a Minari dataset has none; unset it")
-        minari, self._id = import_extra("minari", "minari", "Reading a Minari dataset"), settings.path[len(MINARI) :]
+        for name in ("columns", "categories", "encoding", "decimal"):
+            if getattr(settings, name):
+                raise ConfigError(f"data.{name} is for a table, and a Minari dataset is not one; unset it")
+        minari = import_extra("minari", "minari", "Reading a Minari dataset")
+        self._id = str(settings.path).removeprefix(MINARI)
         try:
             self._dataset = minari.load_dataset(self._id)
         except FileNotFoundError:
@@ -36,7 +39,7 @@ class MinariDataset:
     def count(self) -> int:
         return int(self._dataset.total_steps)
 
-    def rows(self, spaces: Spaces, needs_rewards: bool, warn: Callable[[str], None]) -> Iterator[Rows]:
+    def rows(self, spaces: Spaces, tally: Tally, needs_rewards: bool, is_scoring: bool) -> Iterator[Rows]:
         for episode in self._dataset.iterate_episodes():
             rows = np.zeros(len(episode.rewards), row_type(spaces))
             try:
@@ -48,9 +51,15 @@ class MinariDataset:
                 raise ConfigError(f"data: in episode {episode.id} of {self._id}, {error}") from None
             set_parts(rows, "frame", [array[:-1] for array in frames])
             set_parts(rows, "next", [array[1:] for array in frames])
-            rows["reward"], rows["probability"], rows["stream"] = episode.rewards, np.nan, episode.id + 1
-            rows["terminated"], rows["truncated"] = episode.terminations, episode.truncations
+            rows["reward"] = episode.rewards
+            rows["probability"] = rows["version"] = np.nan
+            rows["stream"] = episode.id + 1
+            rows["terminated"] = episode.terminations
+            rows["truncated"] = episode.truncations
             yield rows
+
+    def describe(self) -> list[str]:
+        return [f"Read: {MINARI}{self._id}"]
 
 
 def _frames(spaces: Spaces, observations: Nest, infos: Nest, count: int) -> list[np.ndarray]:

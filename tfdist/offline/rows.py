@@ -1,44 +1,57 @@
-"""Stored transitions as the rows of a structured array, which can be sorted, joined and written whole."""
+"""Stored transitions as the rows of a structured array, and a temporary file that holds such rows."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
 from gymnasium.spaces import Box
 
+from tfdist.core.errors import TfdistError
 from tfdist.core.experience import NOT_SAMPLED, Experience
 from tfdist.core.spaces import Spaces
 
 Rows: TypeAlias = np.ndarray
-"""Of `row_type`. A reward or a probability that is not known is NaN.
-
-`interrupted` marks a reward that a restart has lost, and `is_guessed` one that stands in for a missing one.
-"""
+"""A structured array of `row_type`, with a row for each decision."""
 
 NO_STREAM = 0
 """The stream of a decision that stands alone."""
 
-_CHUNK_ROWS, _CHUNK_BYTES = 8192, 2**22
+_CHUNK_ROWS = 8192
+_CHUNK_BYTES = 2**22
+_GOLDEN_SECTION = (math.sqrt(5) - 1) / 2
+_SCALARS = {
+    "reward": "f8",  # NaN if it is not known
+    "probability": "f8",  # NaN if it is not known, or if the action was not sampled
+    "stream": "u8",
+    "terminated": "?",
+    "truncated": "?",
+    "interrupted": "?",  # a restart lost the reward
+    "is_guessed": "?",  # the reward was missing, and the worst one stands in for it
+    "is_foreign": "?",  # the action is outside the space, and the space's first one stands in for it
+    "version": "f8",  # of the live policy that took its best action here, or else NaN
+}
 
 
 def row_type(spaces: Spaces) -> np.dtype:
     arrays = {"frame": spaces.frame_specs, "next": spaces.frame_specs, "action": spaces.action_specs}
     fields = [(f"{stem}{i}", spec.dtype, spec.shape) for stem, specs in arrays.items() for i, spec in enumerate(specs)]
-    scalars = {"reward": "f8", "probability": "f8", "stream": "u8", "terminated": "?", "truncated": "?"}
-    scalars |= {"interrupted": "?", "is_guessed": "?"}
-    return np.dtype([*fields, *scalars.items()])
+    return np.dtype([*fields, *_SCALARS.items()])
 
 
 def chunk_rows(spaces: Spaces) -> int:
-    """How many to hold at a time."""
+    """Returns how many rows to hold in memory at a time."""
     return max(min(_CHUNK_ROWS, _CHUNK_BYTES // spaces.frame_bytes), 1)
 
 
 def parts(rows: Rows, stem: str) -> list[np.ndarray]:
-    """Views of the arrays of `frame`, `next` or `action`. Actions are as a policy samples them."""
+    """Returns views of the arrays of `frame`, `next` or `action`. Choices are counted from 0."""
     return [rows[name] for name in rows.dtype.names or () if name.startswith(stem)]
 
 
@@ -53,7 +66,7 @@ def env_actions(rows: Rows, spaces: Spaces) -> list[np.ndarray]:
 
 
 def as_experience(rows: Rows, spaces: Spaces) -> Experience:
-    """`rows` is `[T, B]`. One that the next does not follow from is truncated, so it bootstraps from its own future."""
+    """Returns `[T, B]` rows as a batch. A row is truncated unless the row below it continues its episode."""
     frames, following, actions = ([part.copy() for part in parts(rows, stem)] for stem in ("frame", "next", "action"))
     goes_on = np.zeros(rows.shape, bool)
     goes_on[:-1] = rows["stream"][:-1] == rows["stream"][1:]
@@ -77,3 +90,46 @@ def as_experience(rows: Rows, spaces: Spaces) -> Experience:
     )
     truncated = (batch.truncated | ~goes_on) & ~batch.terminated
     return replace(batch, truncated=truncated, log_probs=np.nan_to_num(batch.log_probs))
+
+
+class Spool:
+    """A temporary file of rows, which can be read in any order without being held in memory."""
+
+    def __init__(self, row_type: np.dtype, folder: Path | None = None) -> None:
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._folder = folder or tempfile.gettempdir()
+        self._type = row_type
+        self.size = 0
+
+    def add(self, rows: Rows) -> None:
+        try:
+            self._file.seek(self.size * self._type.itemsize)
+            self._file.write(rows.tobytes())
+            self._file.flush()
+        except OSError as error:
+            raise TfdistError(f"data: {self._folder} cannot hold a working copy of it: {error.strerror}") from None
+        self.size += len(rows)
+
+    def read(self, first: int, count: int) -> Rows:
+        """Returns `count` consecutive rows. The first row follows the last."""
+        first %= self.size
+        self._file.seek(first * self._type.itemsize)
+        rows = np.frombuffer(self._file.read(min(count, self.size - first) * self._type.itemsize), self._type)
+        if len(rows) == count:
+            return rows
+        return np.concatenate([rows, np.resize(self.read(0, min(count - len(rows), self.size)), count - len(rows))])
+
+    def chunks(self) -> Iterator[Rows]:
+        """Yields all the rows, in order."""
+        length = max(min(_CHUNK_ROWS, 2 * _CHUNK_BYTES // self._type.itemsize), 1)
+        for first in range(0, self.size, length):
+            yield self.read(first, min(length, self.size - first))
+
+    def unrolls(self, numbers: range, length: int) -> Rows:
+        """Returns `[length, len(numbers)]` rows. Consecutive unrolls lie far apart, and none repeats within a pass."""
+        count = -(-self.size // length)
+        stride = next(n for n in itertools.count(round(count * _GOLDEN_SECTION)) if math.gcd(n, count) == 1)
+        return np.stack([self.read(number * stride % count * length, length) for number in numbers], 1)
+
+    def close(self) -> None:
+        self._file.close()

@@ -1,6 +1,7 @@
-"""A checksum of a whole Parquet file, since the checksums of its pages cover neither their headers nor the footer.
+"""What marks a Parquet file as part of a record: two keys in its metadata, and a seal.
 
-The seal lies just before the footer, where no reader looks. A tool that writes the table again leaves it out.
+The seal is a checksum of the whole file, since the checksums of pages cover neither their headers nor the footer. It
+lies just before the footer, where no reader looks. A tool that writes the table again leaves it out.
 """
 
 from __future__ import annotations
@@ -8,6 +9,9 @@ from __future__ import annotations
 import os
 import zlib
 from pathlib import Path
+
+SPACES_KEY = b"tfdist.spaces"
+FORMAT_KEY = b"tfdist.format"
 
 _MARK = b"tfdist.crc32"
 _SEAL_BYTES = len(_MARK) + 4
@@ -30,7 +34,7 @@ def sealed(parquet: bytes) -> bytes:
 
 
 def has_broken_seal(path: Path) -> bool:
-    """Checks whether a file has a seal, and has changed since it got that."""
+    """Checks whether a file has a seal, and has changed since it was sealed."""
     with path.open("rb") as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(max(size - _TAIL_BYTES, 0))

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
 
 from tfdist.cluster.control.coordinator import WhileWaiting
 from tfdist.cluster.source import RunStart, Source
@@ -11,6 +14,7 @@ from tfdist.config.schema import Config
 from tfdist.config.sections import EvaluationSettings
 from tfdist.config.values import DEFAULT_STEPS
 from tfdist.core.chunk import Chunk
+from tfdist.core.encoding import has_encoding
 from tfdist.core.env_spaces import EnvSpaces
 from tfdist.core.experience import Experience
 from tfdist.core.formats import ONLY_POLICY
@@ -18,16 +22,21 @@ from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import Spaces
 from tfdist.offline.datasets import count_decisions, read_rows, spaces_of
 from tfdist.offline.fingerprint import Fingerprint
-from tfdist.offline.rows import as_experience, parts
-from tfdist.offline.spool import Spool
+from tfdist.offline.rows import Rows, Spool, as_experience, parts, row_type
 from tfdist.policy.mapping import PolicyMapping
 from tfdist.sampling.batches import Batch, BatchRequest
+from tfdist.store.checkpoints import latest_about
+from tfdist.store.finding import find_policy
+
+_READER = {"reader": 2}
+"""The state of a run that finds its files, columns and streams as this release does. Release 0.2 stored none."""
 
 
 class DataSource(Source):
     """Gives batches of stored decisions, and goes through them again and again. An `env` is only evaluated in."""
 
     _spool: Spool | None = None
+    _state: dict[str, Any] = _READER
 
     @staticmethod
     def with_defaults(config: Config) -> Config:
@@ -41,23 +50,21 @@ class DataSource(Source):
         """Reads and checks every row, before anything is trained, and returns the spaces of the rows."""
         config = self._config
         assert config.data
-        env: EnvSpaces | None
-        if config.evaluation:
-            env = env_spaces()
-        else:  # the data of a resumed run may have grown, and would then suggest other spaces
-            env = stored if config.observation_space is None and config.action_space is None else None
-        self._spaces = spaces = _data_spaces(config, env)
-        self._spool = Spool(spaces, config.directory)
+        if stored and config.directory and not latest_about(config.directory / "checkpoints").get("source"):
+            self._state = {}
+            config = config.model_copy(update={"data": config.data.for_run_of_release_0_2()})
+        env = env_spaces() if config.evaluation else None
+        self._spaces = spaces = _data_spaces(config, env, stored)
+        self._spool = Spool(row_type(spaces), config.directory)
         self._fingerprint = Fingerprint()
-        forbids_actions = bool(config.evaluation and env and env.distinct[0].masked)
-        for rows in read_rows(config.data, spaces, _needs_rewards(config), self._log.warning):
+        forbids_actions = bool(env and env.distinct[0].masked)
+        for rows in _read(config, spaces, self._log):
             self._spool.add(rows)
             self._fingerprint.add(rows)
             forbids_actions |= spaces.masked and not parts(rows, "frame")[-1].all()
             while_waiting()
         if not forbids_actions:  # a live agent's record has masks even if the agent was given none
             spaces = Spaces(spaces.observation.space, spaces.action.space, spaces.masked, optional_masks=True)
-        self._log.info(f"Data: {self._spool.size:,} decisions, with {spaces}.")
         if config.steps and config.steps < self._spool.size:
             share = config.steps / self._spool.size
             self._log.warning(f"{config.steps:,} steps read only {share:.0%} of the data. Raise `steps` to use it all.")
@@ -83,6 +90,14 @@ class DataSource(Source):
         chunk = Chunk(version=self._version, steps=rows.size, columns=request.size)
         return Batch(chunks=[chunk], experience={ONLY_POLICY: as_experience(rows, self._spaces)})
 
+    def pieces(self) -> Iterator[Experience]:
+        """Yields every decision once, as batches with one column each."""
+        assert self._spool
+        return (as_experience(rows[:, None], self._spaces) for rows in self._spool.chunks())
+
+    def state(self) -> dict[str, Any]:
+        return dict(self._state)
+
     def close(self) -> None:
         if self._spool:
             self._spool.close()
@@ -106,26 +121,39 @@ def with_room_for_data(config: Config) -> Config:
     return config.model_copy(update={"algorithm": algorithm})
 
 
-def _data_spaces(config: Config, env: EnvSpaces | None) -> Spaces:
+def _data_spaces(config: Config, env: EnvSpaces | None, stored: EnvSpaces | None) -> Spaces:
     """Returns the spaces of a run that learns from data alone. If it has an env to evaluate in, they are that env's."""
     assert config.data
-    if env is None:
-        return spaces_of(config.data, config.observation_space, config.action_space)
-    own = PolicyMapping.of(config, env).policies[ONLY_POLICY].spaces
-    stored = spaces_of(config.data, own.observation.space, own.action.space)
-    return own.with_masks(own.masked or stored.masked)
+    if env:
+        own = PolicyMapping.of(config, env).policies[ONLY_POLICY].spaces
+        found = spaces_of(config.data, own.observation.space, own.action.space)
+        return own.with_masks(own.masked or found.masked)
+    # Data that has grown would suggest other spaces, and other codes, than those that the weights have learned.
+    earlier = stored.distinct[0] if stored else encoded_spaces(config.warm_start)
+    observation_space = config.observation_space or (earlier.observation.space if earlier else None)
+    action_space = config.action_space or (earlier.action.space if earlier else None)
+    found = spaces_of(config.data, observation_space, action_space)
+    return found.with_masks(found.masked or bool(stored and stored.distinct[0].masked))
+
+
+def encoded_spaces(run: Path | None) -> Spaces | None:
+    """Returns the spaces of a stored run if they hold a table's encoding, which whatever starts from it must keep."""
+    if not run:
+        return None
+    spaces = find_policy(run.expanduser(), "latest", lambda _: None).programs.mapping.env.distinct[0]
+    return spaces if has_encoding(spaces.observation.space) or has_encoding(spaces.action.space) else None
 
 
 def stored_pieces(
-    config: Config, spaces: Spaces, warn: Callable[[str], None], fingerprint: Fingerprint | None = None
+    config: Config, spaces: Spaces, log: logging.Logger, fingerprint: Fingerprint | None = None
 ) -> Iterator[Experience]:
-    """Yields all of a config's data in order, as batches with one column each."""
-    assert config.data
-    for rows in read_rows(config.data, spaces, _needs_rewards(config), warn):
+    """Yields all of a config's data in order, as batches with one column each, and logs what it has read."""
+    for rows in _read(config, spaces, log):
         if fingerprint:
             fingerprint.add(rows)
         yield as_experience(rows[:, None], spaces)
 
 
-def _needs_rewards(config: Config) -> bool:
-    return config.algorithm.name != "bc"
+def _read(config: Config, spaces: Spaces, log: logging.Logger) -> Iterator[Rows]:
+    assert config.data
+    return read_rows(config.data, spaces, config.algorithm.name != "bc", log.warning, say=log.info)

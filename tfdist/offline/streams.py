@@ -1,42 +1,59 @@
-"""Finds what followed each decision of a table: the next row of the same stream. A plain state machine."""
+"""Finds what followed each decision of a table, which is the next row of the same stream."""
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator
+
 import numpy as np
 
-from tfdist.offline.rows import Rows, parts
+from tfdist.offline.rows import Rows, Spool, parts
 
+_MOST_WAITING_ROWS = 2**15
 _MOST_WAITING_BYTES = 2**25
+_PARTITION_BITS = 4
 
 
-class StreamLinker:
-    """A stream whose rows stop with neither flag is truncated, since nothing says that its episode was over."""
+def link_streams(chunks: Iterable[Rows], depth: int = 0) -> Iterator[Rows]:
+    """Yields the rows with their next observations. A stream whose rows stop with neither flag is truncated.
 
-    def __init__(self, row_type: np.dtype) -> None:
-        self._waiting: Rows = np.zeros(0, row_type)  # the last row of each stream that may go on, oldest first
-        self._most = max(_MOST_WAITING_BYTES // row_type.itemsize, 1024)
-        self.ended_early = 0
-        """How many were ended because too many others were open."""
+    If too many streams are open at once, the remaining rows are split by stream among temporary files, and each file is
+    linked by itself. So neither the memory nor the time for one row grows with the number of streams.
+    """
+    chunks = iter(chunks)
+    waiting = None  # the last row of each stream that may go on, oldest first
+    for chunk in chunks:
+        linked, waiting = _link(chunk if waiting is None else np.concatenate([waiting, chunk]))
+        yield linked
+        if len(waiting) > min(_MOST_WAITING_ROWS, max(_MOST_WAITING_BYTES // waiting.itemsize, 16)):
+            yield from _link_in_partitions(itertools.chain([waiting], chunks), waiting.dtype, depth)
+            return
+    if waiting is not None:
+        waiting["truncated"] = True
+        yield waiting
 
-    def add(self, chunk: Rows) -> Rows:
-        """Returns the rows that are now whole, with those of each stream together and in order."""
-        arrived = np.concatenate([self._waiting, chunk])
-        order = np.argsort(arrived["stream"], kind="stable")
-        rows = arrived[order]
-        goes_on = ~(rows["terminated"] | rows["truncated"])
-        has_next = np.append(rows["stream"][1:] == rows["stream"][:-1], False)
-        linked = np.flatnonzero(goes_on & has_next)
-        for following, frame in zip(parts(rows, "next"), parts(rows, "frame"), strict=True):
-            following[linked] = frame[linked + 1]
-        waits = goes_on & ~has_next
-        self._waiting = arrived[np.sort(order[waits])]
-        surplus = max(len(self._waiting) - self._most, 0)
-        self.ended_early += surplus
-        return np.concatenate([rows[~waits], self.end(surplus)])
 
-    def end(self, count: int | None = None) -> Rows:
-        """Truncates the oldest streams, or all."""
-        ended = self._waiting[:count].copy()
-        ended["truncated"] = True
-        self._waiting = self._waiting[len(ended) :]
-        return ended
+def _link(arrived: Rows) -> tuple[Rows, Rows]:
+    """Returns the rows that are whole, with those of each stream together, and the rows that wait for a successor."""
+    order = np.argsort(arrived["stream"], kind="stable")
+    rows = arrived[order]
+    goes_on = ~(rows["terminated"] | rows["truncated"])
+    has_next = np.zeros(len(rows), bool)
+    has_next[:-1] = rows["stream"][1:] == rows["stream"][:-1]
+    linked = np.flatnonzero(goes_on & has_next)
+    for following, frame in zip(parts(rows, "next"), parts(rows, "frame"), strict=True):
+        following[linked] = frame[linked + 1]
+    waits = goes_on & ~has_next
+    return rows[~waits], arrived[np.sort(order[waits])]
+
+
+def _link_in_partitions(chunks: Iterable[Rows], row_type: np.dtype, depth: int) -> Iterator[Rows]:
+    with contextlib.ExitStack() as stack:
+        spools = [stack.enter_context(contextlib.closing(Spool(row_type))) for _ in range(2**_PARTITION_BITS)]
+        for rows in chunks:
+            partitions = (rows["stream"] >> np.uint64(depth * _PARTITION_BITS)) % np.uint64(len(spools))
+            for partition, spool in enumerate(spools):
+                spool.add(rows[partitions == partition])
+        for spool in spools:
+            yield from link_streams(spool.chunks(), depth + 1)

@@ -1,116 +1,212 @@
-"""Decisions from tables: one file, or all those in a folder."""
+"""Decisions from tables: one file, all those in a folder, or a table in memory."""
 
 from __future__ import annotations
 
+import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete, MultiDiscrete, Space
+from gymnasium.spaces import Discrete, Space
 
-from tfdist.config.data import DataSettings
-from tfdist.core.errors import ConfigError
+from tfdist.config.data import DataSettings, TableInMemory
+from tfdist.config.values import suggestion
+from tfdist.core.cells import column_key
+from tfdist.core.encoding import has_encoding
+from tfdist.core.errors import ConfigError, one_line
+from tfdist.core.space_data import space_to_json
 from tfdist.core.spaces import Spaces
-from tfdist.offline.columns import Columns, find_columns, read_numbers, refuse, require_columns
-from tfdist.offline.csv_table import CsvTable
-from tfdist.offline.parquet_table import ParquetTable
-from tfdist.offline.rows import Rows, chunk_rows, row_type
-from tfdist.offline.streams import StreamLinker
-from tfdist.offline.tables import Table, column_key
+from tfdist.offline import survey
+from tfdist.offline.chunks import CHUNK_ROWS, Chunk, TableReader, TotalsFilter
+from tfdist.offline.columns import RowDecoder, Tally
+from tfdist.offline.files import ending_of, find_files, partition_values
+from tfdist.offline.roles import Roles, is_header
+from tfdist.offline.rows import Rows, chunk_rows
+from tfdist.offline.streams import link_streams
+from tfdist.offline.tables import CsvTable, JsonTable, MemoryTable, ParquetTable, Table, TypedTable
 
-_PARQUET_ENDINGS, _CSV_ENDINGS = (".parquet", ".pq"), (".csv", ".tsv")
-_MOST_GUESSED_CHOICES = 1000
+_SURVEYED_CELLS = 2**20
+_COLUMNS_PER_CHUNK = 256
+
+
+class _Part:
+    """One table of a dataset, with the roles of its columns."""
+
+    def __init__(self, table: Table, constants: dict[str, str], settings: DataSettings) -> None:
+        self.table = table
+        self.roles = Roles(table.name, [*table.columns, *constants], settings)
+        self._constants = constants
+        self._settings = settings
+
+    def chunks(self, columns: Iterable[str], rows: int = CHUNK_ROWS, tally: Tally | None = None) -> Iterator[Chunk]:
+        """Yields the decisions. The action and the reward are always read, so that every pass finds the same rows."""
+        roles = self.roles
+        actions = roles.find("action")[:1]
+        rewards = (roles.find("reward") or roles.find("cost"))[:1]
+        mark = {"point": ".", "comma": ",", None: None}[self._settings.decimal]
+        reader = TableReader(self.table, self._constants, [*columns, *actions, *rewards], mark)
+        if not isinstance(self.table, CsvTable) or self._settings.as_release_0_2 or not reader.columns:
+            yield from reader.chunks(rows)
+            return
+        without_totals = TotalsFilter((actions or reader.columns)[0], rewards[0] if rewards else None)
+        yield from filter(len, map(without_totals, reader.chunks(rows)))
+        if tally:
+            tally.totals += without_totals.left_out
 
 
 class TableDataset:
     def __init__(self, settings: DataSettings) -> None:
-        self._renames, path = settings.columns, Path(settings.path).expanduser()
-        self._paths = _tables_under(path) if path.is_dir() else [path]
-        if not path.exists():
-            raise ConfigError(f"data: {path} does not exist; name a record, a Parquet or CSV file, or minari:ID")
-        if not self._paths:
-            raise ConfigError(f"data: {path} holds no Parquet or CSV file; a record has one once a reward has come")
-        if not path.is_dir() and not path.is_file():
-            raise ConfigError(f"data: {path} is read more than once, so it cannot be a pipe; save it as a file")
-        self._first = self._open(self._paths[0])
+        self._settings = settings
+        self._found: dict[str, list[str]] = {}
+        self._skipped_files: list[Path] = []
+        if isinstance(settings.path, TableInMemory):
+            self._parts = [_Part(MemoryTable(settings.path), {}, settings)]
+        else:
+            root = Path(settings.path).expanduser()
+            files, self._skipped_files = find_files(root, settings.as_release_0_2)
+            # Rotating a log leaves an empty file behind.
+            files = [file for file in files if file.stat().st_size or ending_of(file) in ("parquet", "pq")] or files
+            self._parts = [_Part(self._open(file), partition_values(file, root), settings) for file in files]
+        if not any(isinstance(part.table, CsvTable | JsonTable) for part in self._parts) and settings.encoding:
+            raise ConfigError(f"data.encoding is for text files, and {one_line(settings.path)} has none; unset it")
 
     def _open(self, path: Path) -> Table:
-        if path.suffix.lower() in _PARQUET_ENDINGS:
+        settings, ending = self._settings, ending_of(path)
+        if ending in ("parquet", "pq"):
             return ParquetTable(path)
-        renamed = {name: column_key(theirs[0]) for name, theirs in self._renames.items() if theirs}
-        action, observation = (
-            next((theirs for name, theirs in renamed.items() if name.startswith(stem)), stem)
-            for stem in ("action", "observation")
-        )
+        if ending in ("jsonl", "ndjson", "json"):
+            return JsonTable(path, settings.encoding)
+        return CsvTable(path, settings.encoding, lambda cells: is_header(cells, settings), settings.as_release_0_2)
 
-        def is_header(cells: Sequence[str]) -> bool:
-            """Any two will do, so that a later error can name the one that is missing."""
-            stems = {action, observation, renamed.get("reward", "reward")}
-            return sum(any(cell.startswith(stem) for cell in cells) for stem in stems) >= 2
+    @property
+    def is_record(self) -> bool:
+        return self._parts[0].table.spaces is not None
 
-        return CsvTable(path, is_header, f"the columns {observation} and {action}")
-
-    def spaces(self, observation_space: Space | None, action_space: Space | None) -> Spaces:
-        """Those that are not given are a record's own, or are told from the cells."""
-        masked = bool(find_columns(self._first, self._renames, "action_mask"))
-        if self._first.spaces:
-            own = Spaces.from_json(json.loads(self._first.spaces))
-            return Spaces(observation_space or own.observation.space, action_space or own.action.space, masked)
-        observations = observation_space or Box(-np.inf, np.inf, (self._width("observation"),))
-        return Spaces(observations, action_space or self._guess_actions(masked), masked)
+    def has_columns(self, role: str) -> bool:
+        """Checks whether the first table has the columns that the settings give for a role."""
+        try:
+            return self._parts[0].roles.find(role) is not None
+        except ConfigError:
+            return False
 
     def count(self) -> int:
-        return sum(len(chunk) for table in map(self._open, self._paths) for chunk in table.chunks((), 8192))
+        return sum(len(chunk) for part in self._parts for chunk in part.chunks(()))
 
-    def has_renamed_columns(self) -> bool:
-        return all(find_columns(self._first, self._renames, name) for name in self._renames)
+    def spaces(self, observation_space: Space | None, action_space: Space | None) -> Spaces:
+        first = self._parts[0]
+        masks = first.roles.find("action_mask")
+        if first.table.spaces:
+            own = Spaces.from_json(json.loads(first.table.spaces))
+            observation_space = observation_space or own.observation.space
+            action_space = action_space or own.action.space
+        if masks and action_space is None:
+            chunk = next((chunk for part in self._parts for chunk in part.chunks(masks, 16)), None)
+            action_space = Discrete(sum(chunk.numbers(column).shape[1] for column in masks) if chunk else 1)
+        features = first.roles.require("observation") if observation_space is None else []
+        actions = first.roles.require("action") if action_space is None else []
+        surveys = self._survey(features, actions) if features or actions else []
+        return Spaces(
+            observation_space or survey.observation_space(surveys[: len(features)]),
+            action_space or survey.action_space(surveys[len(features) :]),
+            bool(masks),
+        )
 
-    def _width(self, name: str) -> int:
-        columns = require_columns(self._first, self._renames, name)
-        for chunk in self._first.chunks(columns, 16):
-            return read_numbers(chunk, columns).shape[1]
-        raise ConfigError(f"data: {self._first.path} has no rows")
+    def _survey(self, features: Sequence[str], actions: Sequence[str]) -> list[survey.ColumnSurvey]:
+        names = [*features, *actions]
+        categories = set(map(column_key, self._settings.categories))
+        for name in categories.difference(names):
+            raise ConfigError(f"data.categories: {name} is no feature and no action; {suggestion(name, names):.500}")
+        surveys = [survey.ColumnSurvey(name, name in categories) for name in names]
+        rows = self._rows_to_survey(names)
+        for part in self._parts:
+            own = part.roles.require("observation") if features else []
+            # The keys of JSON objects may come in any order.
+            own = list(features) if set(own) == set(features) else own
+            own += part.roles.require("action") if actions else []
+            if len(own) != len(names):
+                raise ConfigError(
+                    f"data: {part.table.name} has the columns {', '.join(own):.300}, but "
+                    f"{self._parts[0].table.name} has {', '.join(names):.300}. List those that all the files share "
+                    "in data.columns."
+                )
+            for chunk in part.chunks(own, rows):
+                for one, column in zip(surveys, own, strict=True):
+                    one.add(chunk, column)
+        if surveys[0].is_empty:
+            raise ConfigError(f"data: {one_line(self._settings.path)} holds no decision, only a header")
+        return surveys
 
-    def _guess_actions(self, masked: bool) -> Space:
-        if masked:
-            return Discrete(self._width("action_mask"))
-        low, high, are_whole = np.full(self._width("action"), np.inf), -np.inf, True
-        for table in map(self._open, self._paths):
-            columns = require_columns(table, self._renames, "action")
-            for chunk in table.chunks(columns, 8192):
-                actions = read_numbers(chunk, columns)
-                refuse(chunk, columns, actions, ~np.isfinite(actions), "a finite number")
-                if actions.shape[1] != len(low):
-                    raise chunk.fault(0, columns[0], f"it has {actions.shape[1]} numbers, but others have {len(low)}")
-                low, high = np.minimum(low, actions.min(0)), np.maximum(high, actions.max(0))
-                are_whole &= bool((actions == actions.round()).all())
-        if not are_whole:
-            return Box(low.astype(np.float32), np.asarray(high, np.float32))
-        counts = (high - low + 1).astype(np.int64)
-        if counts.max() > _MOST_GUESSED_CHOICES:
-            raise ConfigError("data: its actions could be choices or amounts; say which, with action_space")
-        return Discrete(counts[0], start=int(low[0])) if len(low) == 1 else MultiDiscrete(counts, start=low.astype(int))
+    def _rows_to_survey(self, names: Sequence[str]) -> int:
+        """Returns the length of a chunk, which is shorter if a cell holds many numbers, as an image does."""
+        first = next(self._parts[0].chunks(names, 16), None) if isinstance(self._parts[0].table, TypedTable) else None
+        widest = max(1 if not first or first.is_text(name) else first.numbers(name).shape[1] for name in names)
+        return min(max(_SURVEYED_CELLS // widest, 1), CHUNK_ROWS)
 
-    def rows(self, spaces: Spaces, needs_rewards: bool, warn: Callable[[str], None]) -> Iterator[Rows]:
-        linker = StreamLinker(row_type(spaces))
-        for table in map(self._open, self._paths):
-            columns = Columns(table, self._renames, spaces, needs_rewards)
-            for rows in map(columns.read, table.chunks(columns.used, chunk_rows(spaces))):
-                yield rows[np.argsort(rows["stream"], kind="stable")] if columns.has_next else linker.add(rows)
-        yield linker.end()
-        if linker.ended_early:
-            warn(
-                f"data: so many streams were open at once that {linker.ended_early:,} were truncated. Mark each "
-                "one's last row as terminated, or sort the table by stream."
-            )
+    def rows(self, spaces: Spaces, tally: Tally, needs_rewards: bool, is_scoring: bool) -> Iterator[Rows]:
+        decoded = (
+            pair for part in self._parts for pair in self._decode(part, spaces, tally, needs_rewards, is_scoring)
+        )
+        for has_next, pairs in itertools.groupby(decoded, lambda pair: pair[0]):
+            chunks = (rows for _, rows in pairs)
+            if has_next:
+                yield from (rows[np.argsort(rows["stream"], kind="stable")] for rows in chunks)
+            else:
+                yield from link_streams(chunks)
+
+    def _decode(
+        self, part: _Part, spaces: Spaces, tally: Tally, needs_rewards: bool, is_scoring: bool
+    ) -> Iterator[tuple[bool, Rows]]:
+        """Yields each chunk of a table as rows, with whether the table gives their next observations."""
+        decoder = RowDecoder(
+            part.roles,
+            spaces,
+            tally,
+            needs_rewards=needs_rewards,
+            is_scoring=is_scoring,
+            is_record=self._is_encoded_record(part.table, spaces),
+            missing_streams=frozenset() if self._settings.as_release_0_2 else survey.MISSING_LABELS,
+        )
+        first_features = self._found.get("observation", [])
+        if set(first_features) == set(decoder.found.get("observation", [None])):
+            decoder.found["observation"] = first_features
+        self._found = decoder.found | self._found
+        columns = list(itertools.chain(*decoder.found.values()))
+        size = chunk_rows(spaces)
+        # Each column of a chunk costs some time, so a table with very many columns is decoded in longer chunks.
+        length = size * max(len(columns) // _COLUMNS_PER_CHUNK, 1)
+        for chunk in part.chunks(columns, length, tally):
+            rows = decoder.read(chunk)
+            yield from ((decoder.has_next, rows[start : start + size]) for start in range(0, len(rows), size))
+
+    @staticmethod
+    def _is_encoded_record(table: Table, spaces: Spaces) -> bool:
+        """Checks whether a table is part of a record. Raises if the record's encoding is not that of the spaces."""
+        if not table.spaces:
+            return False
+        own = Spaces.from_json(json.loads(table.spaces))
+        for theirs, ours in ((own.observation, spaces.observation), (own.action, spaces.action)):
+            is_encoded = has_encoding(theirs.space) or has_encoding(ours.space)
+            if is_encoded and space_to_json(theirs.space) != space_to_json(ours.space):
+                raise ConfigError(
+                    f"data: {table.name} was recorded with another encoding of text, times and names than this "
+                    "policy's. Use a policy that started from the same run as the agent, or learned from the record."
+                )
+        return True
+
+    def describe(self) -> list[str]:
+        files = [part.table.name for part in self._parts]
+        lines = [f"Read: {files[0]}" if len(files) == 1 else f"Read: {len(files):,} files, {files[0]} to {files[-1]}"]
+        if self._skipped_files:
+            lines.append(f"Files left out: {_listed([file.name for file in self._skipped_files])}")
+        roles = [role if names == [role] else f"{role} from {_listed(names)}" for role, names in self._found.items()]
+        lines.append(f"Columns used: {'; '.join(roles)}")
+        used = set(itertools.chain(*self._found.values()))
+        columns = dict.fromkeys(column for part in self._parts for column in part.roles.columns)
+        if left_out := [column or "(no name)" for column in columns if column not in used]:
+            lines.append(f"Columns left out: {_listed(left_out)}")
+        return lines
 
 
-def _tables_under(folder: Path) -> list[Path]:
-    """Names that begin with a dot or an underscore are those of other tools' own files."""
-    paths = (path for path in sorted(folder.rglob("*")) if path.suffix.lower() in _PARQUET_ENDINGS + _CSV_ENDINGS)
-    return [
-        path
-        for path in paths
-        if path.is_file() and not any(part.startswith((".", "_")) for part in path.relative_to(folder).parts)
-    ]
+def _listed(names: Sequence[str], most: int = 20) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -1,49 +1,326 @@
-"""What a CSV file and a Parquet file both give: chunks of named columns, whose cells can be pointed at."""
+"""Reads CSV, JSON Lines, Parquet, pandas and Arrow tables with DuckDB, as batches of named columns."""
 
 from __future__ import annotations
 
+import contextlib
+import csv
+import itertools
+import json
+import math
 import re
-from collections.abc import Collection, Iterator, Sequence
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
-from typing import Protocol
+from typing import IO, Any
 
-import numpy as np
+import duckdb
+import pyarrow
+import pyarrow.compute as compute
 
-from tfdist.core.errors import ConfigError
+from tfdist.config.data import TableInMemory
+from tfdist.core.cells import column_key
+from tfdist.core.errors import ConfigError, one_line
+from tfdist.core.formats import RECORD_FORMAT, check_format
+from tfdist.offline.files import open_text
+from tfdist.offline.seal import FORMAT_KEY, SPACES_KEY, has_broken_seal
 
-
-class Chunk(Protocol):
-    def __len__(self) -> int: ...
-
-    def numbers(self, column: str) -> np.ndarray:
-        """`[rows, numbers in a cell]`. An empty cell is NaN, and true is 1."""
-
-    def labels(self, column: str) -> list[str]:
-        """An empty cell is empty text."""
-
-    def fault(self, row: int, column: str, problem: str) -> ConfigError: ...
-
-
-class Table(Protocol):
-    path: Path
-    columns: Sequence[str]
-    """As `column_key` spells them."""
-    spaces: str | None
-    """As JSON, if the file says which it is for."""
-
-    def chunks(self, columns: Collection[str], rows: int) -> Iterator[Chunk]: ...
+_PIECE_CHARACTERS = 2**22
+"""Text goes to DuckDB in pieces of about this size, because DuckDB keeps all that it has read of a file in memory."""
+_COLUMNS_PER_PIECE = 400
+"""A wider table has larger pieces, because each piece costs some time for each column."""
+_SEPARATORS = ",;\t| "
+_MOST_TITLE_ROWS = 50
+_MOST_LINES_IN_A_CELL = 10_000
+_MOST_SPARE_CELLS = 32
+_NUMBER_TYPE = re.compile(r"(BOOLEAN|FLOAT|DOUBLE|U?(TINYINT|SMALLINT|INTEGER|BIGINT))(\[\d*\])*")
 
 
-def column_key(name: str) -> str:
-    """A column's name, without the letter case and the spacing that people vary."""
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
+@cache
+def _database() -> duckdb.DuckDBPyConnection:
+    """Returns a database that loads no extension, and so cannot reach the network."""
+    settings: dict[str, Any] = {
+        "autoinstall_known_extensions": False,
+        "autoload_known_extensions": False,
+        "enable_external_file_cache": False,
+        "temp_directory": "",
+        "threads": 1,
+    }
+    database = duckdb.connect(config=settings)
+    database.execute("SET GLOBAL TimeZone = 'UTC'")
+    return database
 
 
-def cell_fault(path: Path, row: int, column: str, problem: str) -> ConfigError:
-    return ConfigError(f"data: {path}, row {row:,}, column {column}: {problem}")
+def _literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
 
 
-def refuse_repeats(path: Path, columns: Sequence[str], wanted: Collection[str]) -> None:
-    for name in wanted:
-        if columns.count(name) > 1:
-            raise ConfigError(f"data: {path} has {columns.count(name)} columns named {name}; rename all but one")
+def _identifier(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def _descriptor_path(file: IO[Any]) -> str:
+    """Returns the name under which DuckDB opens a file. It would take the real name for a pattern or an address."""
+    return f"'/dev/fd/{file.fileno()}'"
+
+
+class Table(ABC):
+    """One file, or one table in memory."""
+
+    columns: list[str]
+    """The names of the columns, as `column_key` spells them."""
+    spaces: str | None = None
+    """The spaces as JSON, if the file is part of a record."""
+    first_row = 1
+    """The number by which a message calls the first row of data."""
+
+    def __init__(self, name: object) -> None:
+        self.name = one_line(name)
+
+    @abstractmethod
+    def batches(self, positions: Sequence[int], rows: int) -> Iterator[Any]:
+        """Yields Arrow tables or batches of the columns at these positions. `rows` is the size that is wanted."""
+
+    def usual_decimal_mark(self, number: str) -> str | None:
+        """Returns the decimal mark to assume for a number such as 1.250, or None if the format leaves it open."""
+        return "." if "." in number else None
+
+    def fault(self, row: int, column: str, problem: str) -> ConfigError:
+        return ConfigError(f"data: {self.name}, row {row:,}, column {column}: {problem}")
+
+
+class CsvTable(Table):
+    """A text file with separated cells. Every cell is read as text."""
+
+    def __init__(
+        self, path: Path, encoding: str | None, is_header: Callable[[Sequence[str]], bool], keeps_hash_sign: bool
+    ) -> None:
+        """Takes the first row that `is_header` accepts as the header. NumPy writes a # before that row."""
+        super().__init__(path)
+        self._path = path
+        self._encoding = encoding
+        with open_text(path, encoding) as file:
+            lines = list(itertools.islice((line for line in enumerate(file, 1) if line[1].strip()), _MOST_TITLE_ROWS))
+        for self._separator, (self._header_line, line) in itertools.product(_SEPARATORS, lines):
+            with contextlib.suppress(csv.Error):
+                names = line if keeps_hash_sign else re.sub(r"^#\s*", "", line)
+                cells = next(csv.reader([names], delimiter=self._separator, skipinitialspace=True), [])
+                self.columns = list(map(column_key, cells))
+                if len(cells) > 1 and is_header(self.columns):
+                    self.first_row = self._header_line + 1
+                    return
+        first = lines[0][1].strip() if lines else ""
+        if not first:
+            raise ConfigError(f"data: {self.name} is empty; save it again, or move it away")
+        if any("\0" in line or "\ufffd" in line for _, line in lines[:1]):
+            is_utf16 = first[1:20:2].strip("\0") == ""
+            raise ConfigError(
+                f"data: {self.name} is not text in {encoding or 'UTF-8'}. Save it as CSV, or name its encoding, as in "
+                f"data.encoding={'utf-16-le' if is_utf16 else 'cp1252'}."
+            )
+        raise ConfigError(
+            f"data: {self.name} has no header row that names the observation and the action; it begins "
+            f"{first!r:.300}. Add one, or name its own columns, as in data.columns.observation=[A,B] "
+            "data.columns.action=C."
+        )
+
+    def usual_decimal_mark(self, number: str) -> str | None:
+        mark = {",": ".", " ": ".", ";": ","}.get(self._separator)
+        return mark if mark and mark in number else None
+
+    def batches(self, positions: Sequence[int], rows: int) -> Iterator[Any]:
+        """Yields a row for each empty line too, so that rows can be counted. A cell that a row lacks is null."""
+        row = self.first_row
+        with open_text(self._path, self._encoding) as file:
+            for _ in range(self._header_line):
+                file.readline()
+            while lines := file.readlines(_PIECE_CHARACTERS * math.ceil(len(self.columns) / _COLUMNS_PER_PIECE)):
+                quotes = "".join(lines).count('"')
+                for _ in range(_MOST_LINES_IN_A_CELL):
+                    if quotes % 2 == 0 or not (line := file.readline()):
+                        break
+                    lines.append(line)
+                    quotes += line.count('"')
+                piece = self._parse(lines, positions, row, has_quotes=quotes > 0)
+                row += len(piece)
+                yield piece
+
+    def _parse(self, lines: Sequence[str], positions: Sequence[int], row: int, has_quotes: bool) -> Any:
+        width, separator = len(self.columns), self._separator
+        counts = {line.count(separator) + 1 for line in lines if line != "\n"}
+        # If each line is a whole row, no quote protects anything, and a lone one must not swallow the rows after it.
+        quote = '"' if has_quotes and counts != {width} else ""
+        names = [f"c{i}" for i in range(min(max([width, *counts]), width + _MOST_SPARE_CELLS))]
+        cells = [names[position] for position in positions]
+        if has_quotes:
+            unquoted = """CASE WHEN trim({0}) LIKE '"%"' THEN replace(trim({0})[2:-2], '""', '"') ELSE {0} END"""
+            cells = list(map(unquoted.format, cells))
+        # DuckDB leaves out empty lines, and says nothing of a quote that is still open at the end.
+        text = "".join([f"{separator}\n" if line == "\n" else line for line in lines]).removesuffix("\n") + "\n\2\n"
+        with _in_a_file(text) as path, _database().cursor() as cursor:
+            try:
+                piece = cursor.sql(
+                    f"SELECT {', '.join(cells)}, trim(concat({', '.join([_literal(''), *names[width:]])})) AS spare, "
+                    f"c0 = chr(2) AS is_end FROM read_csv({path}, columns={dict.fromkeys(names, 'VARCHAR')}, "
+                    f"delim={_literal(separator)}, quote='{quote}', escape='{quote}', new_line='\\n', nullstr=chr(1), "
+                    "auto_detect=false, header=false, null_padding=true, parallel=false, "
+                    f"max_line_size={4 * len(text) + 16}, buffer_size={4 * len(text) + 16})"
+                ).to_arrow_table()
+            except duckdb.Error as error:
+                line = re.search(r"Line: (\d+)", str(error))
+                raise self._malformed(row + int(line[1]) - 1 if line else row, "Number of Col" in str(error)) from None
+        if (too_long := compute.index(compute.not_equal(piece["spare"], ""), True).as_py()) >= 0:
+            raise self._malformed(row + too_long, has_spare_cells=True)
+        if not (len(piece) and piece["is_end"][-1].as_py()):
+            raise self._malformed(row + max(len(piece) - 1, 0), has_spare_cells=False)
+        return piece.select(range(len(positions))).slice(0, len(piece) - 1)
+
+    def _malformed(self, row: int, has_spare_cells: bool) -> ConfigError:
+        problem = (
+            f"it has more cells than the header's {len(self.columns)}; put quotes round a cell with {self._separator!r}"
+            if has_spare_cells
+            else "a quote opens a cell that it does not close; delete it, or double it and put quotes round the cell"
+        )
+        return ConfigError(f"data: {self.name}, row {row:,}: {problem}")
+
+
+@contextlib.contextmanager
+def _in_a_file(text: str) -> Iterator[str]:
+    """Yields the SQL for the path of a temporary file that holds the text."""
+    with tempfile.TemporaryFile() as file:
+        file.write(text.encode(errors="replace"))
+        file.seek(0)
+        yield _descriptor_path(file)
+
+
+class JsonTable(Table):
+    """A file with a JSON object on each line, or with one list of objects. Every value is read as text."""
+
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        super().__init__(path)
+        self._path = path
+        self._encoding = encoding
+        paths: dict[tuple[str, ...], None] = {}
+        for piece in self._query("json_group_structure(json)"):
+            structure = json.loads(piece[0][0].as_py() or "{}")
+            if not isinstance(structure, dict):
+                raise ConfigError(
+                    f"data: {self.name} holds JSON that is not an object; write one object for each decision"
+                )
+            paths.update(dict.fromkeys(_leaf_paths(structure)))
+        if not paths:
+            raise ConfigError(f"data: {self.name} is empty; save it again, or move it away")
+        parents = {keys[:length] for keys in paths for length in range(1, len(keys))}
+        self._paths = [keys for keys in paths if keys not in parents]
+        self.columns = [column_key("_".join(keys)) for keys in self._paths]
+
+    def batches(self, positions: Sequence[int], rows: int) -> Iterator[Any]:
+        escaped = ([key.replace("~", "~0").replace("/", "~1") for key in self._paths[at]] for at in positions)
+        pointers = ", ".join(_literal("/" + "/".join(keys)) for keys in escaped)
+        for piece in self._query(f"json_extract_string(json, [{pointers}])"):
+            cells = [compute.list_element(piece[0], index) for index in range(len(positions))]
+            yield pyarrow.table(cells, names=list(map(str, positions)))
+
+    def _query(self, selection: str) -> Iterator[Any]:
+        first_line = 1
+        with open_text(self._path, self._encoding) as file:
+            while text := "".join(file.readlines(_PIECE_CHARACTERS)):
+                if is_list := text.lstrip().startswith("["):
+                    text += file.read()
+                with _in_a_file(text) as path, _database().cursor() as cursor:
+                    source = f"read_json_objects({path}, format='{'array' if is_list else 'unstructured'}')"
+                    try:
+                        piece = cursor.sql(f"SELECT {selection} FROM {source}").to_arrow_table()
+                    except duckdb.Error as error:
+                        found = re.search(r"(?:line|value) (\d+): ([^.]*)", str(error))
+                        place = f"about row {first_line + int(found[1]) - 2:,}: {found[2]}" if found else str(error)
+                        raise ConfigError(f"data: {self.name} is not valid JSON ({place:.200}); mend it") from None
+                first_line += text.count("\n")
+                yield piece
+
+
+def _leaf_paths(structure: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
+    for key, part in structure.items():
+        yield from ((key, *rest) for rest in _leaf_paths(part)) if isinstance(part, dict) else [(key,)]
+
+
+class TypedTable(Table):
+    """A table whose columns have types. Numbers and lists of numbers stay so, and every other value becomes text."""
+
+    def __init__(self, name: object) -> None:
+        super().__init__(name)
+        with self._opened() as (cursor, source):
+            relation = cursor.sql(f"FROM {source}")
+            named = zip(relation.columns, relation.types, strict=True)
+            found = [column for name, kind in named for column in _typed_columns(name, _identifier(name), kind)]
+        self.columns = [column_key(name) for name, _ in found]
+        self._selections = [selection for _, selection in found]
+
+    @abstractmethod
+    def _opened(self) -> contextlib.AbstractContextManager[tuple[Any, str]]:
+        """Gives a cursor, and the SQL that names the table in it."""
+
+    def batches(self, positions: Sequence[int], rows: int) -> Iterator[Any]:
+        selection = ", ".join(f"{self._selections[position]} AS c{position}" for position in positions)
+        with self._opened() as (cursor, source):
+            yield from cursor.sql(f"SELECT {selection} FROM {source}").to_arrow_reader(rows)
+
+
+def _typed_columns(name: str, selection: str, kind: Any) -> Iterator[tuple[str, str]]:
+    """Yields the name and the SQL of a column, or of each field if the column is a struct."""
+    if kind.id == "struct":
+        for field, field_kind in kind.children:
+            yield from _typed_columns(f"{name}_{field}", f"{selection}[{_literal(field)}]", field_kind)
+    elif _NUMBER_TYPE.fullmatch(str(kind)):
+        yield name, selection
+    elif kind.id == "interval":
+        yield name, f"epoch({selection})"
+    else:
+        yield name, f"{selection}::{'DOUBLE' if kind.id == 'decimal' and not str(kind).endswith(',0)') else 'VARCHAR'}"
+
+
+class ParquetTable(TypedTable):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        if has_broken_seal(path):
+            raise self._damaged("its checksum does not match")
+        super().__init__(path)
+        with self._opened() as (cursor, source):
+            query = source.replace("read_parquet", "SELECT key, value FROM parquet_kv_metadata")
+            metadata = dict(cursor.sql(query).fetchall())
+        version = metadata.get(FORMAT_KEY, b"0")
+        check_format(int(version) if version.isdigit() else version, path, RECORD_FORMAT)
+        self.spaces = metadata.get(SPACES_KEY, b"").decode() or None
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[tuple[Any, str]]:
+        with self._path.open("rb") as file, _database().cursor() as cursor:
+            try:
+                yield cursor, f"read_parquet({_descriptor_path(file)})"
+            except (duckdb.Error, pyarrow.ArrowException, OSError, UnicodeError) as error:
+                raise self._damaged(re.sub(r" ?['\"]/dev/fd/\d+['\"]", "", str(error))) from None
+
+    def _damaged(self, reason: str) -> ConfigError:
+        return ConfigError(
+            f"data: {one_line(self._path)} is not a whole Parquet file ({reason:.200}); restore it, or move it away"
+        )
+
+
+class MemoryTable(TypedTable):
+    """A pandas or Arrow table. The named levels of a pandas index count as columns."""
+
+    def __init__(self, given: TableInMemory) -> None:
+        self._table = given.table
+        if levels := [name for name in getattr(getattr(given.table, "index", None), "names", ()) if name]:
+            self._table = given.table.reset_index([name for name in levels if name not in given.table.columns])
+        super().__init__(given)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[tuple[Any, str]]:
+        with _database().cursor() as cursor:
+            try:
+                cursor.register("given", self._table)
+                yield cursor, "given"
+            except (duckdb.Error, pyarrow.ArrowException) as error:
+                raise ConfigError(f"data: {self.name} cannot be read ({error!s:.200}); save it as Parquet") from None

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 from gymnasium.spaces import Box, Space
 
+from tfdist.core.encoding import TableRow, with_names, with_positions
 from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Nest
 from tfdist.core.formats import ONLY_POLICY
@@ -34,6 +36,8 @@ class Policy:
     self-play. To choose, pass `deterministic`.
 
     A batch is an array with a leading axis, such arrays nested as the space is, or a list of single values.
+
+    A policy from a table with text, times or gaps takes a mapping by column name, or a table as a batch.
     """
 
     def __init__(self, program: Program, snapshot: Snapshot) -> None:
@@ -80,7 +84,7 @@ class Policy:
             noise = draw_noise(self._program.noise, generator, 1, np.zeros(len(frames[0])))[0]
         leaves = len(spaces.action.leaves)
         outputs = self._run_batch(self._program.graph, [*frames, noise])
-        return spaces.action.nest(spaces.env_actions(outputs[leaves : 2 * leaves]))
+        return with_names(self.action_space, spaces.action.nest(spaces.env_actions(outputs[leaves : 2 * leaves])))
 
     def probabilities(self, observations: Nest, *, masks: Nest = None) -> Nest:
         """Returns the chance of each choice when the policy samples: `[N, n]` for `Discrete(n)`, and 0 where masked.
@@ -107,6 +111,8 @@ class Policy:
         """
         graph = self._outputs_graph("log_prob")
         frames = self._frames(observations, masks)
+        with _as_config_error():
+            actions = with_positions(self.action_space, actions)
         flat_actions = read_actions(self._program.spaces, actions, len(frames[0]))
         return self._likelihoods(graph, frames).log_prob(flat_actions)
 
@@ -122,7 +128,8 @@ class Policy:
                 "those of SAC and CrossQ are not part of a policy. act_batch and log_prob work."
             )
         spaces = self._program.spaces.with_masks(False)
-        parameters, value, _ = graph.unpack(self._run_batch(graph.graph, read_frames(spaces, observations, None)))
+        frames = read_frames(spaces, self._encoded(observations), None)
+        parameters, value, _ = graph.unpack(self._run_batch(graph.graph, frames))
         return parameters[0].get("q_values", value)
 
     def _generator_for(self, deterministic: bool | None) -> np.random.Generator | None:
@@ -130,7 +137,12 @@ class Policy:
         return self._generator if samples else None
 
     def _frames(self, observations: Nest, masks: Nest) -> list[np.ndarray]:
-        return read_frames(self._program.spaces, observations, masks, self._program.requires_masks)
+        return read_frames(self._program.spaces, self._encoded(observations), masks, self._program.requires_masks)
+
+    def _encoded(self, observations: Nest) -> Nest:
+        space = self.observation_space
+        with _as_config_error():
+            return space.encode_batch(observations) if isinstance(space, TableRow) else observations
 
     def _likelihoods(self, graph: OutputsGraph, frames: Sequence[np.ndarray]) -> ActionLikelihoods:
         spaces = self._program.spaces
@@ -171,6 +183,9 @@ class Policy:
         spaces = self._program.spaces
         if mask is not None and not spaces.masked:
             raise ConfigError("this policy was trained without action masks, so it cannot take one")
+        if isinstance(space := spaces.observation.space, TableRow):
+            with _as_config_error():
+                observation = space.encode_one(observation)
         if mask is None:
             mask = find_mask(observation, None, None)
         if mask is None and self._program.requires_masks:
@@ -185,7 +200,16 @@ class Policy:
                 self._runner.load(self._snapshot)
             noise = self._runner.noise(self._generator_for(deterministic), 1)[0]
             decisions = self._runner.act([array[None] for array in frame], state, noise)
-        return spaces.action.nest([array[0] for array in decisions.env_actions]), decisions.state
+        action = spaces.action.nest([array[0] for array in decisions.env_actions])
+        return with_names(spaces.action.space, action), decisions.state
+
+
+@contextlib.contextmanager
+def _as_config_error() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
 
 
 class Actor:

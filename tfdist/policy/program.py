@@ -9,8 +9,9 @@ from typing import Literal
 
 import numpy as np
 
+from tfdist.core.encoding import has_encoding
 from tfdist.core.env_spaces import EnvSpaces
-from tfdist.core.formats import FORMAT, ONLY_POLICY, check_format
+from tfdist.core.formats import ENCODED_PROGRAM_FORMAT, FORMAT, ONLY_POLICY, check_format
 from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import ArraySpec, Spaces
 from tfdist.policy.mapping import PolicyMapping
@@ -140,6 +141,8 @@ class Program:
     def to_files(self) -> dict[str, bytes]:
         """Returns the files that workers and live agents need, by name."""
         about = {"format": FORMAT, "spaces": self.spaces.to_json(), "noise": self.noise, "state_size": self.state_size}
+        if has_encoding(self.spaces.observation.space) or has_encoding(self.spaces.action.space):
+            about["format"] = ENCODED_PROGRAM_FORMAT
         if self.requires_masks:
             about["requires_masks"] = True
         if self.samples:
@@ -157,7 +160,7 @@ class Program:
     @classmethod
     def from_files(cls, files: Mapping[str, bytes]) -> Program:
         about = json.loads(files["program.json"])
-        check_format(about["format"], "the policy")
+        check_format(about["format"], "the policy", ENCODED_PROGRAM_FORMAT)
         noise = tuple((kind, width) for kind, width in about["noise"])
         outputs_graph = OutputsGraph.from_files(files) if "outputs.json" in files else None
         architecture = Architecture.from_json(files["architecture.json"]) if "architecture.json" in files else None

@@ -138,8 +138,8 @@ def _try_evaluation_and_data(
 ) -> None:
     if config.data and not config.algorithm.is_offline:
         (spaces,) = mapping.env.distinct
-        count = sum(piece.rewards.size for piece in stored_pieces(config, spaces, log.warning))
-        log.info(f"Data: {count:,} decisions, with {spaces}.")
+        for _ in stored_pieces(config, spaces, log):  # reading checks each row
+            pass
     opponent_files(config.opponents, mapping.env, "evaluation.opponents", log.warning)
     if evaluation:
         require_evaluation_fit(config, mapping, evaluation, "evaluation: its env")

@@ -67,7 +67,7 @@ def evaluate(
     env_kwargs: Mapping[str, Any] | None = None,
     env_wrappers: Sequence[Any] | None = None,
     opponent: str | os.PathLike[str] | None = None,
-    data: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    data: Any = None,
 ) -> Any:
     """Plays the policy of a run directory or a checkpoint file. `best` and `latest` are as for `load_policy`.
 
@@ -81,7 +81,8 @@ def evaluate(
     "random" or a run, which it plays from every seat in turn. Unless set, it is those of the run's own evaluations.
 
     It returns an `Evaluation`. With `data`, it plays nothing, and returns what those logged decisions say of the
-    policy's mean reward: `estimate`, the 95% interval from `low` to `high`, and `logged_mean`.
+    policy's mean reward: `estimate`, the 95% interval from `low` to `high`, `logged_mean`, and the `gain` over
+    that. `data` is what `train` takes: a path, a pandas or Arrow table, or a mapping with `path` and `columns`.
     """
     changes = {"env": env, "env_kwargs": env_kwargs, "env_wrappers": env_wrappers}
     given = {key: value for key, value in changes.items() if value is not None}

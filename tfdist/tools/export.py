@@ -24,9 +24,9 @@ def export(
     latest: bool = False,
     policy: str | None = None,
 ) -> Path:
-    """Writes a run's policy to `out`, and returns that path. It maps raw observations to env actions.
+    """Writes a run's policy to `out`, and returns that path. The export maps raw observations to env actions.
 
-    It acts in the run's own mode. If that is to sample, it also takes `noise`: uniform numbers between 0 and 1.
+    The export acts in the run's own mode. If that is to sample, it also takes `noise`: uniform numbers between 0 and 1.
 
     `format` is "savedmodel", "litert" or "onnx". Unless it is set, the endings .tflite and .onnx choose the last two.
     `best`, `latest` and `policy` pick the policy, as they do for `load_policy`.
@@ -39,7 +39,7 @@ def export(
 
 
 def export_checkpoint(policy: StoredPolicy, out: Path, format: str | None = None) -> str:
-    """Returns a description of the signature."""
+    """Writes a stored policy to `out`, and returns a description of the export's inputs and outputs."""
     if format is None and out.suffix.lower() in (".keras", ".h5"):
         raise ConfigError(f"export writes no {out.suffix} file; use tfdist.load_model(run).save('policy.keras')")
     chosen = _ENDINGS.get(out.suffix.lower(), "savedmodel") if format is None else str(format).lower()

@@ -1,4 +1,4 @@
-"""Builds the function that every export holds, and writes it in each format."""
+"""Builds the function that every export holds, from ops that LiteRT and ONNX have, and writes it in each format."""
 
 from __future__ import annotations
 
@@ -9,24 +9,28 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, MultiBinary
 
+from tfdist.core.encoding import NamedChoices, TableRow
 from tfdist.core.errors import ConfigError
 from tfdist.core.quiet import silenced
 from tfdist.core.snapshot import Snapshot
-from tfdist.core.spaces import Leaf, tensor_names
+from tfdist.core.spaces import Layout, Leaf, tensor_names
 from tfdist.policy.comparing import random_observations
 from tfdist.policy.conversion import import_graph, litert_reason, to_litert
-from tfdist.policy.program import Program
+from tfdist.policy.program import Noise, OutputsGraph, Program
 from tfdist.store.files import explaining, replacing
 from tfdist.tools import export_onnx
-from tfdist.tools.export_sampling import noise_from_uniform, probabilities
+from tfdist.tools.export_table import TableInputs, has_text_names, named_action
+
+_SMALLEST_UNIFORM = 2.0**-24
 
 
 class _Exported(tf.Module):
-    """Acts on a batch, in the run's mode. The one signature takes and returns named tensors."""
+    """A policy that acts on a batch in its run's mode. Its one signature takes and returns named tensors."""
 
-    def __init__(self, program: Program, snapshot: Snapshot) -> None:
+    def __init__(self, program: Program, snapshot: Snapshot, has_strings: bool) -> None:
+        """Unless it `has_strings`, it takes the codes of categories and returns the positions of names."""
         super().__init__()
         spaces = program.spaces
         observed = tensor_names("observation", spaces.observation.leaves)
@@ -44,11 +48,17 @@ class _Exported(tf.Module):
         specs = [
             tf.TensorSpec([None, *s.shape], s.dtype, name) for name, s in zip(names, spaces.frame_specs, strict=False)
         ]
+        space = spaces.observation.space
+        table = TableInputs(space, has_strings) if isinstance(space, TableRow) else None
+        if table:
+            specs[: len(observed)] = table.specs
         specs += [tf.TensorSpec([None, program.state_size], name="state")] if program.state_size else []
         specs += [tf.TensorSpec([None, width], name="noise")] if program.samples else []
 
         def act(**given: tf.Tensor) -> dict[str, tf.Tensor]:
             weights = dict(zip(used, map(tf.convert_to_tensor, self.weights), strict=True))
+            if table:
+                given |= dict(zip(observed, spaces.observation.flatten(table.encode(given)), strict=True))
             frame = [given[name] for name in names]
             rows = tf.shape(frame[0])[0]
             if spaces.masked and mask_is_inside:
@@ -56,23 +66,27 @@ class _Exported(tf.Module):
                     tf.concat([tf.reshape(tf.cast(frame[i], tf.float32), [rows, -1]) for i in inside], -1) != 0
                 )
             state = [given["state"]] if program.state_size else []
-            noise = noise_from_uniform(program.noise, given["noise"]) if program.samples else tf.zeros([rows, width])
+            noise = _noise_from_uniform(program.noise, given["noise"]) if program.samples else tf.zeros([rows, width])
             outputs = functions[0](*frame, noise, *state, *(weights[i] for i in program.graph.weights))
-            named = dict(zip(acted, map(_as_member, spaces.action.leaves, outputs[len(acted) :]), strict=True))
+            actions = zip(acted, spaces.action.leaves, outputs[len(acted) :], strict=False)
+            named = {name: _env_action(leaf, action, has_strings) for name, leaf, action in actions}
             if state:
                 named["state"] = outputs[-1]
             if outputs_graph:
                 own_weights = (weights[i] for i in outputs_graph.graph.weights)
                 parameters = functions[1](*frame[: len(observed)], *state, *own_weights)
-                named |= probabilities(spaces.action, outputs_graph, parameters, frame[-1] if spaces.masked else None)
+                named |= _probabilities(spaces.action, outputs_graph, parameters, frame[-1] if spaces.masked else None)
             return named
 
         self.specs = tuple(specs)
+        self.table = table
         self.act = tf.function(act, autograph=False)
         self.signature = self.act.get_concrete_function(**{spec.name: spec for spec in specs})
 
 
-def _as_member(leaf: Leaf, action: tf.Tensor) -> tf.Tensor:
+def _env_action(leaf: Leaf, action: tf.Tensor, has_strings: bool) -> tf.Tensor:
+    if isinstance(leaf.space, NamedChoices):
+        return named_action(leaf.space, action, has_strings)
     if isinstance(leaf.space, Box) and leaf.space.dtype == np.float64:
         # The graph clips to bounds that float32 may have rounded outwards, and LiteRT has no float64 arithmetic.
         action = tf.minimum(tf.maximum(action, _inside(leaf.space.low, +1)), _inside(leaf.space.high, -1))
@@ -80,33 +94,103 @@ def _as_member(leaf: Leaf, action: tf.Tensor) -> tf.Tensor:
 
 
 def _inside(bound: np.ndarray, inwards: int) -> np.ndarray:
+    """Returns a bound as float32, rounded towards the inside of the Box. `inwards` is +1 for a low bound."""
     rounded = np.clip(bound, *np.float64(np.finfo(np.float32).max) * np.array([-1, 1])).astype(np.float32)
     return np.where((bound - rounded) * inwards > 0, np.nextafter(rounded, np.float32(inwards * np.inf)), rounded)
 
 
+def _noise_from_uniform(noise: Noise, uniform: tf.Tensor) -> tf.Tensor:
+    """Turns `[N, columns]` numbers from 0 to 1, which any language can draw, into the acting graph's noise."""
+    uniform = tf.minimum(tf.maximum(uniform, _SMALLEST_UNIFORM), 1 - _SMALLEST_UNIFORM)
+    parts = tf.split(uniform, [width for _, width in noise], -1)
+    return tf.concat([_QUANTILES[kind](part) for (kind, _), part in zip(noise, parts, strict=True)], -1)
+
+
+def _normal_quantile(uniform: tf.Tensor) -> tf.Tensor:
+    """Returns normal quantiles to within 0.00045, by Abramowitz and Stegun's formula 26.2.23."""
+    t = tf.sqrt(-2 * tf.math.log(tf.minimum(uniform, 1 - uniform)))
+    size = t - (2.515517 + t * (0.802853 + t * 0.010328)) / (1 + t * (1.432788 + t * (0.189269 + t * 0.001308)))
+    return (tf.cast(uniform > 0.5, tf.float32) - tf.cast(uniform < 0.5, tf.float32)) * size
+
+
+_QUANTILES = {
+    "gumbel": lambda uniform: -tf.math.log(-tf.math.log(uniform)),
+    "logistic": lambda uniform: tf.math.log(uniform / (1 - uniform)),
+    "normal": _normal_quantile,
+    "uniform": lambda uniform: uniform,
+    "rank": tf.floor,  # zeros, in a form that LiteRT does not fold into a constant with one row
+}
+
+
+def _probabilities(
+    actions: Layout, graph: OutputsGraph, outputs: Sequence[tf.Tensor], masks: tf.Tensor | None
+) -> dict[str, tf.Tensor]:
+    """Returns what `Policy.probabilities` does, by output name, from the `outputs` of `graph`."""
+    found = {}
+    tensors = iter(outputs)
+    start = 0
+    for name, leaf, keys in zip(tensor_names("probabilities", actions.leaves), actions.leaves, graph.keys, strict=True):
+        given = {key: next(tensors) for key in keys}
+        if isinstance(leaf.space, MultiBinary):
+            found[name] = tf.reshape(tf.sigmoid(given["logits"]), [-1, *leaf.shape])
+        elif leaf.choices:
+            width = sum(leaf.choices)
+            scores = given["q_values" if "q_values" in given else "logits"]
+            legal = None if masks is None else masks[:, start : start + width]
+            start += width
+            if legal is not None:
+                scores = tf.where(legal, scores, tf.float32.min / 2)
+            if "q_values" in given:
+                found[name] = _epsilon_greedy(scores, legal, tf.expand_dims(outputs[-1], -1), width)
+            else:
+                found[name] = tf.concat([tf.nn.softmax(part) for part in tf.split(scores, list(leaf.choices), -1)], -1)
+    return found
+
+
+def _epsilon_greedy(q_values: tf.Tensor, legal: tf.Tensor | None, epsilon: tf.Tensor, width: int) -> tf.Tensor:
+    greedy = tf.cast(tf.expand_dims(tf.argmax(q_values, -1, tf.int32), -1) == tf.range(width), tf.float32)
+    allowed = tf.ones([1, width]) if legal is None else tf.cast(legal, tf.float32)
+    return (1 - epsilon) * greedy + epsilon * allowed / tf.maximum(tf.reduce_sum(allowed, -1, keepdims=True), 1.0)
+
+
 def write_export(program: Program, snapshot: Snapshot, out: Path, format: str) -> str:
-    """Returns a description of the signature."""
+    """Writes a policy to `out`, and returns a description of the export's inputs and outputs."""
     _refuse_overwrite(out, format)
     with explaining(out):
         out.parent.mkdir(parents=True, exist_ok=True)
     with silenced():
-        module = _Exported(program, snapshot)
+        module = _Exported(program, snapshot, has_strings=format != "onnx")
     inputs, outputs = module.signature.structured_input_signature[1], module.signature.structured_outputs
+    texts: set[str] = set()
     if format == "onnx":
-        model = export_onnx.to_onnx(module.act, module.specs, _example(program, module.specs))
+        leaves = program.spaces.action.leaves
+        acted = zip(tensor_names("action", leaves), leaves, strict=True)
+        names = {name: list(map(str, leaf.space.names)) for name, leaf in acted if has_text_names(leaf.space)}
+        codes = module.table.category_codes if module.table else {}
+        model = export_onnx.to_onnx(
+            module.act, module.specs, _example(program, module.table, module.specs), codes, names
+        )
         with replacing(out, private=False) as file:
             file.write(model)
         outputs = {export_onnx.output_name(name): tensor for name, tensor in outputs.items()}
+        texts = {*codes, *names}
     elif format == "litert":
         _write_litert(module, out)
     else:
         _write_saved_model(module, out)
-    shown = (", ".join(f"{n} {t.dtype.name}{list(t.shape)}" for n, t in side.items()) for side in (inputs, outputs))
+    shown = (
+        ", ".join(f"{name} {'string' if name in texts else t.dtype.name}{list(t.shape)}" for name, t in side.items())
+        for side in (inputs, outputs)
+    )
     return " -> ".join(shown).replace("None", "N")
 
 
-def _example(program: Program, specs: Sequence[tf.TensorSpec], rows: int = 32) -> dict[str, np.ndarray]:
-    arrays = random_observations(program.spaces, rows, np.random.default_rng(0))
+def _example(
+    program: Program, table: TableInputs | None, specs: Sequence[tf.TensorSpec], rows: int = 32
+) -> dict[str, np.ndarray]:
+    """Returns random inputs, on which a converted model can be compared with the original."""
+    generator = np.random.default_rng(0)
+    arrays = table.example(rows, generator) if table else random_observations(program.spaces, rows, generator)
     arrays += [np.ones((rows, *spec.shape[1:]), spec.dtype.as_numpy_dtype) for spec in specs[len(arrays) :]]
     if program.samples:
         arrays[-1] = np.random.default_rng(1).random(arrays[-1].shape, np.float32)
@@ -142,7 +226,7 @@ def _write_litert(module: _Exported, out: Path) -> None:
 
 
 def _refuse_overwrite(out: Path, format: str) -> None:
-    """Only an earlier export of the same kind is replaced."""
+    """Raises ConfigError if `out` exists and is not an earlier export of the same format."""
     if out.is_dir():
         held = {path.name for path in out.iterdir()}
         replaceable = format == "savedmodel" and held <= {"saved_model.pb", "fingerprint.pb", "variables", "assets"}

@@ -4,27 +4,38 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
+from tfdist.core.encoding import OTHER
 from tfdist.core.errors import ConfigError, import_extra
 from tfdist.core.quiet import silenced
+from tfdist.policy.comparing import CLOSE, outputs_agree
 
 OPSET = 18
 PRODUCER = "tfdist"
+_ML = "ai.onnx.ml"
 
 
 def output_name(name: str) -> str:
-    """In ONNX, an output cannot have the name of an input."""
+    """Returns an output's name in ONNX, where an output cannot have the name of an input."""
     return "next_state" if name == "state" else name
 
 
 def to_onnx(
-    act: Callable[..., dict[str, tf.Tensor]], specs: Sequence[tf.TensorSpec], example: Mapping[str, np.ndarray]
+    act: Callable[..., dict[str, tf.Tensor]],
+    specs: Sequence[tf.TensorSpec],
+    example: Mapping[str, np.ndarray],
+    category_codes: Mapping[str, Mapping[str, int]],
+    action_names: Mapping[str, Sequence[str]],
 ) -> bytes:
-    """Raises unless ONNX Runtime gives the results of `act` on `example`."""
+    """Returns `act` as an ONNX model. Raises ConfigError unless ONNX Runtime gives the same results on `example`.
+
+    The model takes text for each input in `category_codes`, and gives text for each output in `action_names`.
+    """
     with silenced(replay=False):
         onnxruntime, tf2onnx = (import_extra(name, "onnx", "An ONNX export") for name in ("onnxruntime", "tf2onnx"))
 
@@ -50,22 +61,44 @@ def to_onnx(
                 graph_def, input_names=fed, output_names=fetched, tensors_to_rename=names, opset=OPSET
             )
             model.producer_name = PRODUCER
-            data = bytes(model.SerializeToString())
-            session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
+            session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
             found = session.run(list(map(output_name, expected)), dict(example))
-        for array, tensor in zip(found, expected.values(), strict=True):
-            # Not every row must agree, since rounding can break a tie either way.
-            if array.shape != tensor.shape or np.isclose(array, tensor, rtol=0.01, atol=0.01).mean() < 0.9:
-                raise ValueError("its results differ from TensorFlow's")
+        if not outputs_agree(list(expected.values()), found, CLOSE):
+            raise ValueError("its results differ from TensorFlow's")
     except Exception as error:
         raise ConfigError(f"ONNX cannot run this model ({error!s:.400}); use --format savedmodel") from error
     finally:
         logger.setLevel(level)
-    return data
+    _add_text(model, category_codes, action_names)
+    return bytes(model.SerializeToString())
+
+
+def _add_text(model: Any, codes: Mapping[str, Mapping[str, int]], names: Mapping[str, Sequence[str]]) -> None:
+    """Puts a lookup table on each input and output that is text, since tf2onnx cannot compare strings."""
+    import onnx
+
+    graph = model.graph
+    for value in (*graph.input, *graph.output):
+        if value.name not in codes and value.name not in names:
+            continue
+        coded = f"{value.name}/code"
+        for node in graph.node:
+            for ends in (node.input, node.output):
+                ends[:] = [coded if end == value.name else end for end in ends]
+        value.type.tensor_type.elem_type = onnx.TensorProto.STRING
+        table: dict[str, Any]
+        if known := codes.get(value.name):
+            table = {"keys_strings": list(known), "values_int64s": list(known.values()), "default_int64": OTHER}
+            graph.node.insert(0, onnx.helper.make_node("LabelEncoder", [value.name], [coded], domain=_ML, **table))
+        else:
+            table = {"keys_int64s": list(range(len(names[value.name]))), "values_strings": list(names[value.name])}
+            graph.node.append(onnx.helper.make_node("LabelEncoder", [coded], [value.name], domain=_ML, **table))
+    if (codes or names) and all(opset.domain != _ML for opset in model.opset_import):
+        model.opset_import.append(onnx.helper.make_opsetid(_ML, 2))
 
 
 def _replace_erfc(graph_def: tf.compat.v1.GraphDef) -> None:
-    """GELU uses erfc(x), which ONNX lacks. It is 1 - erf(x)."""
+    """Replaces each erfc(x), which GELU uses and ONNX lacks, with 1 - erf(x)."""
     # The body of a loop is a function, in which an input also names the output of the node that it reads.
     bodies = [(function.node_def, ":y:0", ":output:0", ":z:0") for function in graph_def.library.function]
     for nodes, erf_output, constant_output, sub_output in [(graph_def.node, "", "", ""), *bodies]:

@@ -12,7 +12,7 @@ from tfdist.config.loading import Source
 from tfdist.config.schema import Config
 from tfdist.core.events import Callback, Result
 from tfdist.offline.fingerprint import Fingerprint
-from tfdist.offline.source import stored_pieces
+from tfdist.offline.source import DataSource, stored_pieces
 from tfdist.sampling.batches import Batch
 from tfdist.store.settings import load_run_config
 from tfdist.training.learner import AlgorithmLearner
@@ -67,6 +67,8 @@ class TrainingLoop:
         self.learner = AlgorithmLearner(config, mapping, frozen, start.network_revision, run.log.warning)
         fills_replay = config.data and not config.algorithm.is_offline and not start.resumed
         run.begin(self.learner, _fill_replay(self.learner, config, run.log) if fills_replay else ())
+        if isinstance(run._source, DataSource):
+            _study(self.learner, run._source)
         self._run = run
         self._request = self.learner.request(lambda: run.steps)
         self._warm_up: Callable[[], None] | None = self.learner.warm_up
@@ -86,6 +88,14 @@ class TrainingLoop:
         return metrics
 
 
+def _study(learner: AlgorithmLearner, source: DataSource) -> None:
+    from tfdist.algorithms.offline import Offline
+
+    for algorithm in learner.algorithms.values():
+        if isinstance(algorithm, Offline):
+            algorithm.study(source.pieces)
+
+
 def _fill_replay(learner: AlgorithmLearner, config: Config, log: logging.Logger) -> Sequence[str]:
     """Puts the stored decisions of `config.data` into the algorithm's replay, and returns their fingerprint."""
     from tfdist.algorithms.off_policy import OffPolicy
@@ -94,7 +104,7 @@ def _fill_replay(learner: AlgorithmLearner, config: Config, log: logging.Logger)
     assert isinstance(algorithm, OffPolicy)
     fingerprint = Fingerprint()
     count = 0
-    for piece in stored_pieces(config, algorithm.network.spaces, log.warning, fingerprint):
+    for piece in stored_pieces(config, algorithm.network.spaces, log, fingerprint):
         algorithm.prefill(piece)
         count += piece.rewards.size
     log.info(f"Data: the replay starts with {count:,} stored decisions.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import math
 import os
@@ -24,6 +25,7 @@ from tfdist.cluster.wire.credentials import Credentials
 from tfdist.config.loading import Source, load_config
 from tfdist.config.schema import Config
 from tfdist.config.values import read_address
+from tfdist.core.encoding import TableRow, has_encoding, with_names, with_positions
 from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Nest
 from tfdist.core.spaces import LARGEST_FLOAT32, Spaces
@@ -53,7 +55,7 @@ class Decision:
     id: int
     """The number to pass to `Agent.reward` for this decision."""
     action: Nest
-    """The chosen action, nested as its space is: an `int` for a Discrete, and an array for the other spaces."""
+    """The chosen action, nested as its space is: an `int` for a Discrete, a name for named choices, or an array."""
     policy_version: int | None
     """The version of the policy that decided, or None if the fallback did."""
     probability: float | None = None
@@ -119,7 +121,10 @@ class Agent:
         _refuse_oversized_buffer(spaces, buffer_size)
 
         self.explore = explore
-        self._fallback = Fallback(fallback, spaces, np.random.default_rng())
+        self._has_names = has_encoding(spaces.action.space)
+        self._table_row = TableRow(row.features) if isinstance(row := spaces.observation.space, TableRow) else None
+        rule = _giving_positions(fallback, spaces.action.space) if self._has_names and callable(fallback) else fallback
+        self._fallback = Fallback(rule, spaces, np.random.default_rng())
         self._fallbacks = 0
         self._closed = False
         self._pid = os.getpid()
@@ -215,6 +220,8 @@ class Agent:
         if self._exact_features:
             entry.frame = with_exact_leaves(frame, observation, self._spaces.observation, self._exact_features)
         plain = self._spaces.action.nest([leaf if leaf.ndim else leaf.item() for leaf in action])
+        if self._has_names:
+            plain = with_names(self._spaces.action.space, plain)
         with self._lock:
             if self._closed:
                 raise ConfigError("this Agent is closed")
@@ -256,6 +263,8 @@ class Agent:
         if mask is not None and not self._spaces.masked:
             raise ConfigError("mask: only Discrete and MultiDiscrete actions can be masked")
         try:
+            if self._table_row:
+                observation = self._table_row.encode_one(observation)
             mask = find_mask(observation, None, None) if mask is None else mask
             return [array[None] for array in self._spaces.frame(observation, mask, final)]
         except ValueError as error:
@@ -320,6 +329,7 @@ class Agent:
                 **vars(decisions.counts),
                 "dropped_by_trainer": reply.dropped if reply else 0,
                 "unrecorded": self._record.unrecorded if self._record else 0,
+                "unseen_categories": sum(list(self._table_row.unseen.values())) if self._table_row else 0,
             }
 
     def close(self) -> None:
@@ -344,6 +354,20 @@ class Agent:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _giving_positions(fallback: Callable[..., Nest], space: Space) -> Callable[..., Nest]:
+    """Wraps a fallback that returns an action's name, so that it returns the name's position."""
+
+    @functools.wraps(fallback)
+    def decide(observation: Nest, **mask: Nest) -> Nest:
+        name = fallback(observation, **mask)
+        try:
+            return with_positions(space, name)
+        except ValueError as error:
+            raise ConfigError(f"fallback: it returned an action that does not fit: {error}") from None
+
+    return decide
 
 
 def _positive(name: str, value: Any) -> float:

@@ -1,0 +1,147 @@
+"""A policy from a table with text, times and gaps takes raw values wherever it is used."""
+
+import json
+import shutil
+from datetime import datetime
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+from logs import SHOP_COLUMNS, best_offers, shop_log
+
+import tfdist
+from tfdist.cli import main
+
+QUICK = {"model": {"hidden": [32]}, "xla": False, "progress": False, "inference": "tensorflow"}
+IN_PROCESS = {"workers": 0, **QUICK}
+IQL = {"name": "iql", "learning_rate": {"start": 0.02, "end": 0}}
+APRIL = shop_log(1, 1500, "2024-04-01")
+NOON = {"device": "phone", "basket (€)": 20, "time": "2024-04-02 12:00"}
+
+
+@pytest.fixture(scope="module")
+def shop(tf, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shop")
+    shop_log(0).to_csv(folder / "march.csv")
+    data = {"path": folder / "march.csv", "columns": SHOP_COLUMNS}
+    tfdist.train(data=data, algorithm=IQL, steps=8192, directory=folder / "run", **IN_PROCESS)
+    return SimpleNamespace(run=folder / "run", data=data, policy=tfdist.load_policy(folder / "run"))
+
+
+def test_the_policy_learns_from_each_kind_of_column(shop):
+    assert np.mean(shop.policy.act_batch(APRIL) == best_offers(APRIL)) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("change", "offer"),
+    [
+        ({}, "free shipping"),
+        ({"device": "Télé ", "unread": object()}, "none"),
+        ({"basket (€)": None}, "gift"),
+        ({"basket (€)": pd.NA}, "gift"),
+        ({"time": datetime(2024, 4, 2, 3)}, "coupon"),
+        ({"time": "2024-04-02T12:00:00+09:00"}, "coupon"),
+        ({"time": np.datetime64("2024-04-02T03:00")}, "coupon"),
+    ],
+)
+def test_one_raw_row_gives_the_name_of_an_action(change, offer, shop):
+    assert shop.policy.act(NOON | change) == offer
+
+
+def test_each_form_of_a_batch_gives_the_same_actions(shop):
+    table = APRIL[:20]
+    expected = [shop.policy.act(row) for _, row in table.iterrows()]
+    for batch in (table, table.to_dict("records"), table.to_dict("list")):
+        assert shop.policy.act_batch(batch).tolist() == expected
+    chances = shop.policy.probabilities(table).max(1)
+    np.testing.assert_allclose(np.exp(shop.policy.log_prob(table, expected)), chances, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("observation", "said"),
+    [
+        ([1, 2, 3], "a mapping with the keys device"),
+        ({"device": "phone"}, "has no 'basket_"),
+        (NOON | {"basket (€)": "lots"}, "basket.*expected a plain number"),
+        (NOON | {"time": 1.7e12}, "seconds since 1970"),
+    ],
+)
+def test_a_bad_row_is_refused_by_column(observation, said, shop):
+    with pytest.raises(tfdist.ConfigError, match=said):
+        shop.policy.act(observation)
+
+
+def test_a_file_whose_names_come_in_another_order_is_scored_truly(shop, tmp_path, capsys):
+    APRIL.sort_values(["offer", "Device"], ascending=False).to_json(
+        tmp_path / "april.jsonl", orient="records", lines=True, date_format="iso"
+    )
+    assert main(["evaluate", str(shop.run), "--data", str(tmp_path / "april.jsonl"), "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    truth = -np.mean(shop.policy.act_batch(APRIL) != best_offers(APRIL))
+    assert found["low"] < truth < found["high"] < found["low"] + 0.15
+    assert 0.6 < found["gain_low"] < truth + 0.75 < found["gain_high"]
+
+
+def test_a_score_counts_the_categories_that_are_new(shop, capsys):
+    april = APRIL.replace({"Device": {"télé": "watch"}})
+    april.loc[:9, "offer"] = "upgrade"
+    assert tfdist.evaluate(shop.run, data=april).decisions == len(april)
+    assert f'"other": {(april["Device"] == "watch").sum()} in device' in capsys.readouterr().err
+
+
+def test_a_shuffled_part_of_the_training_file_is_not_scored(shop):
+    with pytest.raises(tfdist.ConfigError, match="has learned from"):
+        tfdist.evaluate(shop.run, data=shop_log(0).sample(600, random_state=0))
+
+
+def exported_actions(path, inputs):
+    if path.suffix == ".onnx":
+        import onnxruntime
+
+        return onnxruntime.InferenceSession(path).run(["action", "probabilities"], inputs)
+    if path.suffix == ".tflite":
+        from ai_edge_litert.interpreter import Interpreter
+
+        inputs |= {"device": np.char.encode(inputs["device"].astype(str))}
+        outputs = Interpreter(str(path)).get_signature_runner()(**inputs)
+    else:
+        import tensorflow as tf
+
+        outputs = tf.saved_model.load(path).signatures["serving_default"](
+            **{k: tf.constant(v) for k, v in inputs.items()}
+        )
+    return [name.decode() for name in np.asarray(outputs["action"])], outputs["probabilities"]
+
+
+@pytest.mark.parametrize("name", ["policy.onnx", "policy.tflite", "saved"])
+def test_an_export_agrees_with_the_policy_on_raw_values(name, shop, tmp_path):
+    table = pd.concat([shop_log(2, 100), APRIL[:100]], ignore_index=True)
+    table.loc[:3, "Device"] = ["watch", "", "NA", "PHONE"]
+    table.loc[4, "time"] = pd.NaT
+    inputs = {
+        "device": table["Device"].to_numpy(object),
+        "basket": table["Basket (€)"].to_numpy(np.float32),
+        "time": table["time"].to_numpy().astype("datetime64[s]").astype(np.int64),
+    }
+    actions, chances = exported_actions(tfdist.export(shop.run, tmp_path / name), inputs)
+    assert list(actions) == shop.policy.act_batch(table).tolist()
+    np.testing.assert_allclose(chances, shop.policy.probabilities(table), atol=1e-4)
+
+
+def test_a_run_keeps_its_encoding_when_its_data_changes(shop, tmp_path):
+    shutil.copytree(shop.run, tmp_path / "resumed")
+    data = {"path": APRIL.query("Device != 'desktop'"), "columns": SHOP_COLUMNS}
+    resumed = tfdist.train(tmp_path / "resumed", data=data, steps=10_240, progress=False)
+    warm = tfdist.train(
+        data=data, algorithm="bc", warm_start=shop.run, steps=16, directory=tmp_path / "warm", **IN_PROCESS
+    )
+    for result in (resumed, warm):
+        assert result.policy.observation_space.features == shop.policy.observation_space.features
+
+
+def test_check_says_what_was_read(shop, capsys):
+    assert main(["check", str(shop.run / "config.yaml")]) == 0
+    for said in (capsys.readouterr().out, (shop.run / "logs/chief.log").read_text()):
+        assert "Data: 3,000 decisions that stand alone." in said
+        assert "Columns left out: (no name), note" in said

@@ -1,0 +1,182 @@
+"""Reads the text of one table cell as a number, a list of numbers, a time or a category."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+import unicodedata
+from datetime import date, datetime
+from functools import lru_cache
+
+GAP_WORDS = frozenset({"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "\\N", "None", "NaN", "nan", "NaT", "?"})
+"""The ways in which databases, spreadsheets and pandas write a missing value."""
+
+AMBIGUOUS_NUMBER = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
+"""Matches a number such as 12.400, whose mark could be a decimal mark or a thousands separator."""
+
+DAY_SECONDS = 86_400
+
+_LOWER_CASE_GAP_WORDS = frozenset(word.lower() for word in GAP_WORDS)
+_FLAG_WORDS = {"true": 1.0, "t": 1.0, "yes": 1.0, "false": 0.0, "f": 0.0, "no": 0.0}
+_PLAIN_NUMBER = re.compile(r"[-+]?((\d+(?P<mark>[.,])?\d*|(?P<first>[.,])\d+)(e[-+]?\d+)?|inf(inity)?)")
+_GROUPED_NUMBER = re.compile(
+    r"[-+]?[1-9]\d{0,2}(?P<group>[., '\u2019])\d{3}((?P=group)\d{3})*((?!(?P=group))(?P<mark>[.,])\d+)?"
+)
+_DECORATED_NUMBER = re.compile(
+    r"[-+(]*[$€£¥₹] ?-?\d[\d., ]*\)?"  # $5
+    r"|\(\d[\d.,]*\)|\d[\d.,]*-"  # an accountant's negative number
+    r"|[-+]?\d[\d.,]*( ?[$€£¥₹]| [^\W\d][\w/]{0,3}| ?°[cf]?)"  # 5 kg
+    r"|[-+]?\d+[.,]\d+[^\W\d]{1,3}"  # 5.5kg
+)
+# "(1.5)" is not a list, because an accountant means -1.5 by it.
+_LIST = re.compile(r"(array\(|tensor\()?\[|\{[^:]*\}$|\(.*,.*[ ,].*\)$|\(.*,\)$", re.DOTALL)
+_LIST_WRAPPING = re.compile(r"\b(np\.\w+|array|tensor)\(|dtype=[\w.]+")
+
+_CLOCK = re.compile(
+    r"(?:^|[ T_]|, )(\d{1,2}):(\d\d)(?::(\d\d)(?:[.,]\d+)?)? ?([AP]M)? ?(?:Z|UTC|GMT)?(?:([-+])(\d\d):?(\d\d)?)?$",
+    re.IGNORECASE,
+)
+_DAY_AND_MONTH = re.compile(r"(\d{1,2})([/-])(\d{1,2})\2(\d{4}|\d\d)")
+_DATE_FORMATS = (
+    *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y", "%d/%b/%Y"),
+    *("%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%a, %d %b %Y"),
+)
+_MAY_BE_DATE = re.compile(r"(?=.*\d\d)(\w{3}, )?\w{1,9}[-/. ]\w{1,9}(, |[-/. ])\d{1,4}")
+
+
+class AmbiguousCell(ValueError):
+    """A cell can be read in two ways, and nothing says which way is meant."""
+
+
+def column_key(name: object) -> str:
+    """Returns a column's name without the letter case and the spacing that people vary."""
+    return re.sub(r"[\s.-]+", "_", unicodedata.normalize("NFKC", str(name)).strip("\ufeff \t\r\n").lower())
+
+
+def _tidy(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).strip().lower().replace("\N{MINUS SIGN}", "-")
+
+
+def is_gap(text: str) -> bool:
+    """Checks whether a cell stands for a missing number or time."""
+    return text.strip().lower() in _LOWER_CASE_GAP_WORDS
+
+
+def is_flag(text: str) -> bool:
+    """Checks whether a cell is a word for true or false."""
+    return text.strip().lower() in _FLAG_WORDS
+
+
+def resembles_numbers(text: str) -> bool:
+    """Checks whether a cell is meant as numbers, though it has a unit or a currency, or is a shortened list."""
+    text = _tidy(text)
+    return bool(_DECORATED_NUMBER.fullmatch(text) or (_LIST.match(text) and "..." in text))
+
+
+def decimal_mark_of(text: str) -> str | None:
+    """Returns the decimal mark that a number proves its writer to use, or None if it proves nothing."""
+    text = _tidy(text).removesuffix("%").strip()
+    if re.fullmatch(AMBIGUOUS_NUMBER, text):
+        return None
+    if plain := _PLAIN_NUMBER.fullmatch(text):
+        return plain["mark"] or plain["first"]
+    if grouped := _GROUPED_NUMBER.fullmatch(text):
+        return grouped["mark"] or {".": ",", ",": "."}.get(grouped["group"])
+    return None
+
+
+def read_number(text: str, decimal_mark: str | None) -> float:
+    """Returns a cell's number, or NaN for a gap. True is 1, and 25% is 0.25. Raises ValueError for other text."""
+    word = _tidy(text)
+    if word in _LOWER_CASE_GAP_WORDS:
+        return math.nan
+    if word in _FLAG_WORDS:
+        return _FLAG_WORDS[word]
+    divisor = 100 if word.endswith("%") else 1
+    word = word.removesuffix("%").strip()
+    if re.fullmatch(AMBIGUOUS_NUMBER, word):
+        small, large = word.replace(",", "."), re.sub("[.,]", "", word)
+        if decimal_mark is None:
+            raise AmbiguousCell(
+                f"{word} could be {float(small):g} or {large}. Say which mark is the decimal one, with "
+                "data.decimal=point or data.decimal=comma"
+            )
+        return float(small if decimal_mark in word else large) / divisor
+    if _PLAIN_NUMBER.fullmatch(word):
+        return float(word.replace(",", ".")) / divisor
+    if grouped := _GROUPED_NUMBER.fullmatch(word):
+        return float(word.replace(grouped["group"], "").replace(",", ".")) / divisor
+    raise ValueError(f"expected a plain number, but got {text!r:.80}; write the number alone, or leave the cell empty")
+
+
+def read_numbers(text: str, decimal_mark: str | None) -> list[float]:
+    """Returns a cell's number, or those of a list as Python, NumPy, JSON or PostgreSQL writes one. A gap has none."""
+    if not _LIST.match(text.strip()):
+        number = read_number(text, decimal_mark)
+        return [] if math.isnan(number) else [number]
+    words = re.findall(r"[^][(){},;\s]+", _LIST_WRAPPING.sub("", text))
+    try:
+        return list(map(float, words))
+    except ValueError:
+        if "..." in words:
+            raise ValueError("the list was shortened with '...' when it was saved; save the table as Parquet") from None
+        return [read_number(word, ".") for word in words]
+
+
+def read_time(text: str, day_first: bool | None) -> float:
+    """Returns a date or a time as whole seconds since 1970, or NaN for a gap. Raises ValueError for other text.
+
+    A time with no zone is taken as UTC. `day_first` says how to read a date such as 01/02/2024.
+    """
+    if is_gap(text):
+        return math.nan
+    day, seconds = text.strip(), 0
+    if clock := _CLOCK.search(day):
+        hour, minute, second, half, sign, zone_hours, zone_minutes = clock.groups()
+        hours = int(hour) % 12 + 12 * (half.upper() == "PM") if half else int(hour)
+        zone = (3600 * int(zone_hours) + 60 * int(zone_minutes or 0)) * (-1 if sign == "-" else 1) if sign else 0
+        if hours <= 24 and int(minute) < 60:
+            day = day[: clock.start()]
+            seconds = 3600 * hours + 60 * int(minute) + int(second or 0) - zone
+    days = _days_since_1970(day, day_first) if day else 0
+    if days is None:
+        raise ValueError(f"expected a date or a time, but got {text!r:.80}; write it as 2024-12-31 23:59:00")
+    return float(days * DAY_SECONDS + seconds)
+
+
+@lru_cache(4096)
+def _days_since_1970(text: str, day_first: bool | None) -> int | None:
+    if not _MAY_BE_DATE.fullmatch(text):
+        return None
+    formats: tuple[str, ...] = _DATE_FORMATS
+    if found := _DAY_AND_MONTH.fullmatch(text):
+        orders = {True: ["%d/%m/"], False: ["%m/%d/"], None: ["%d/%m/", "%m/%d/"]}[day_first]
+        formats = tuple((order + ("%Y" if len(found[4]) == 4 else "%y")).replace("/", found[2]) for order in orders)
+    readings = set()
+    for form in formats:
+        with contextlib.suppress(ValueError):
+            readings.add(datetime.strptime(text, form).date())
+    if len(readings) > 1:
+        raise AmbiguousCell(f"{text} could be {min(readings)} or {max(readings)}; write the dates in that form")
+    return (readings.pop() - date(1970, 1, 1)).days if readings else None
+
+
+def day_first_of(text: str) -> bool | None:
+    """Returns True for a date such as 31/01/2024, False for 01/31/2024, and None if the cell proves neither order."""
+    found = _DAY_AND_MONTH.match(text.strip())
+    if not found or (int(found[1]) > 12) == (int(found[3]) > 12):
+        return None
+    return int(found[1]) > 12
+
+
+def read_label(value: object) -> str:
+    """Returns a category or an action's name as text, in which 7, 7.0 and " 7" are the same."""
+    text = unicodedata.normalize("NFC", "" if value is None else str(value)).strip()
+    return text.partition(".")[0] if re.fullmatch(r"-?\d+\.0+", text) else text
+
+
+def label_key(label: str) -> str:
+    """Returns what the spellings of one category share. Letter case counts only in short codes, such as "m" and "M"."""
+    key = " ".join(unicodedata.normalize("NFKC", label).replace("\0", "").split())
+    return key.casefold().removesuffix(".") if len(key) > 2 else key

@@ -1,0 +1,327 @@
+"""How a table's raw values become a network's inputs, and how its choices get their names back.
+
+The encoding is part of the two spaces, so it goes wherever they go: into checkpoints, records and live agents.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property, lru_cache
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Space
+
+from tfdist.core.cells import DAY_SECONDS, GAP_WORDS, column_key, label_key, read_label, read_numbers, read_time
+
+Encoded: TypeAlias = tuple[list[np.ndarray], list[np.ndarray]]
+"""One column's share of an observation: arrays of numbers, each `[N, width]`, and of category codes, each `[N]`."""
+
+OTHER, GAP, FIRST_CATEGORY = 0, 1, 2
+"""The codes of a category that the encoding does not know, of a missing one, and of the first known one."""
+
+
+@dataclass(frozen=True)
+class NumberFeature:
+    """A column of numbers, or of lists of numbers. A gap is filled with the column's mean."""
+
+    kind: ClassVar[str] = "number"
+    name: str
+    means: tuple[float, ...]
+    has_gaps: bool
+    """True if the training data had gaps, in which case the network is also told which values were missing."""
+
+    @property
+    def width(self) -> int:
+        return len(self.means)
+
+    @property
+    def choices(self) -> list[int]:
+        return [2] * self.has_gaps
+
+    def read(self, values: Sequence[Any]) -> np.ndarray:
+        """Returns raw values as `[N, width]` numbers, with NaN for a gap."""
+        numbers = np.full((len(values), self.width), np.nan)
+        for row, value in enumerate(values):
+            found = np.ravel(value if isinstance(value, _NUMERIC) else read_numbers(read_label(value), "."))
+            if len(found) not in (0, self.width):
+                raise ValueError(f"expected {self.width} numbers, but got {len(found)}")
+            numbers[row, : len(found)] = found
+        if (np.abs(numbers) > np.finfo(np.float32).max).any():
+            raise ValueError("expected a finite number, or None for a gap")
+        return numbers
+
+    def encode(self, numbers: np.ndarray) -> Encoded:
+        gaps = np.isnan(numbers)
+        return [np.where(gaps, self.means, numbers)], [gaps.any(1)] * self.has_gaps
+
+
+@dataclass(frozen=True)
+class TextFeature:
+    """A column of categories. Every category that is not listed shares the code `OTHER`."""
+
+    kind: ClassVar[str] = "text"
+    width: ClassVar[int] = 0
+    name: str
+    categories: tuple[str, ...]
+    other_spellings: tuple[str, ...] = ()
+    """The rarer ways in which the training data wrote the categories. An export knows only exact spellings."""
+
+    @property
+    def choices(self) -> list[int]:
+        return [FIRST_CATEGORY + len(self.categories)]
+
+    @cached_property
+    def _codes(self) -> dict[str, int]:
+        return {label_key(category): code for code, category in enumerate(self.categories, FIRST_CATEGORY)}
+
+    def read(self, values: Sequence[Any]) -> np.ndarray:
+        """Returns the code of each raw value."""
+        labels = map(read_label, values)
+        return np.array([GAP if x in GAP_WORDS else self._codes.get(label_key(x), OTHER) for x in labels], np.int32)
+
+    def encode(self, codes: np.ndarray) -> Encoded:
+        return [], [codes]
+
+
+@dataclass(frozen=True)
+class TimeFeature:
+    """A column of dates or times. The network sees how late each is, and where it falls in the day, week and year."""
+
+    kind: ClassVar[str] = "time"
+    name: str
+    first: int
+    last: int
+    """The latest time of the training data, in seconds since 1970. A later time counts as no later than this."""
+    periods: tuple[int, ...]
+    """The length in seconds of each cycle that the training data covered, such as a day."""
+    has_weekdays: bool
+    has_gaps: bool
+    day_first: bool | None
+    """The order of a date such as 01/02/2024 in the training data, if it had such dates."""
+
+    @property
+    def width(self) -> int:
+        return 1 + 2 * len(self.periods)
+
+    @property
+    def choices(self) -> list[int]:
+        return [7] * self.has_weekdays + [2] * self.has_gaps
+
+    @property
+    def middle(self) -> int:
+        """The time that fills a gap."""
+        return (self.first + self.last) // 2
+
+    def read(self, values: Sequence[Any]) -> np.ndarray:
+        """Returns raw values as seconds since 1970, with NaN for a gap. A number is taken as such seconds."""
+        seconds = np.array(
+            [value if isinstance(value, _REAL) else read_time(read_label(value), self.day_first) for value in values],
+            np.float64,
+        )
+        if (np.abs(seconds) > _LATEST_SECONDS).any():
+            raise ValueError("a time that is a number must be in seconds since 1970")
+        return np.floor(seconds)
+
+    def encode(self, seconds: np.ndarray) -> Encoded:
+        gaps = np.isnan(seconds)
+        seconds = np.where(gaps, self.middle, seconds)
+        numbers = [np.clip((seconds - self.first) / max(self.last - self.first, 1), 0, 1)]
+        for period in self.periods:
+            angles = seconds % period * (2 * math.pi / period)
+            numbers += [np.sin(angles), np.cos(angles)]
+        return [np.stack(numbers, 1)], [seconds // DAY_SECONDS % 7] * self.has_weekdays + [gaps] * self.has_gaps
+
+
+Feature: TypeAlias = NumberFeature | TextFeature | TimeFeature
+
+_FEATURE_KINDS: dict[str, Any] = {kind.kind: kind for kind in (NumberFeature, TextFeature, TimeFeature)}
+_REAL = (int, float, np.integer, np.floating)
+_NUMERIC = (*_REAL, np.bool_, np.ndarray, list, tuple)
+_LATEST_SECONDS = 2.6e11  # the year 10,000
+
+
+class TableRow(Dict):
+    """The observation space of a policy that takes a table's raw values, as a mapping by column name.
+
+    Its parts are what the network sees: `numbers`, `categories` or both.
+    """
+
+    def __init__(self, features: Sequence[Feature]) -> None:
+        self.features = tuple(features)
+        self.unseen: Counter[str] = Counter()
+        """How many values of each column have been encoded as `OTHER`."""
+        parts: dict[str, Space] = {}
+        if choices := [count for feature in features for count in feature.choices]:
+            parts["categories"] = MultiDiscrete(choices, np.int32)
+        if width := sum(feature.width for feature in features):
+            parts["numbers"] = Box(-np.inf, np.inf, (width,))
+        super().__init__(parts)
+
+    def __repr__(self) -> str:
+        return f"TableRow({', '.join(f'{feature.name}: {feature.kind}' for feature in self.features)})"
+
+    def to_text(self) -> str:
+        return _to_text([asdict(feature) | {"kind": feature.kind} for feature in self.features])
+
+    @classmethod
+    def from_text(cls, text: str) -> TableRow:
+        features = json.loads(text, object_hook=lambda fields: {key: _frozen(item) for key, item in fields.items()})
+        return cls([_FEATURE_KINDS[fields.pop("kind")](**fields) for fields in features])
+
+    def encode(self, columns: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        """Returns a batch of this space, from one array for each feature, such as the feature's `read` returns."""
+        numbers, categories = [], []
+        for feature, column in zip(self.features, columns, strict=True):
+            own_numbers, own_categories = feature.encode(column)
+            numbers += own_numbers
+            categories += own_categories
+        batch = {}
+        if categories:
+            batch["categories"] = np.stack(categories, 1).astype(np.int32)
+        if numbers:
+            batch["numbers"] = np.concatenate(numbers, 1, dtype=np.float32)
+        return batch
+
+    def encode_one(self, row: Any) -> dict[str, np.ndarray]:
+        """Returns a member of this space, from a mapping of raw values. Raises ValueError."""
+        return {key: array[0] for key, array in self.encode_batch([row]).items()}
+
+    def encode_batch(self, table: Any) -> dict[str, np.ndarray]:
+        """Returns a batch of this space, from a list of rows, a mapping of columns, or a pandas or Arrow table."""
+        if isinstance(table, dict) and table.keys() == self.spaces.keys() != {f.name for f in self.features}:
+            return table  # a `Chief` yields batches that are encoded already
+        if isinstance(table, list | tuple):
+            rows = [self._pick(row) for row in table]
+            columns: list[Any] = [[row[position] for row in rows] for position in range(len(self.features))]
+        else:
+            columns = self._pick(table.to_pydict() if hasattr(table, "to_pydict") else table)
+        if any(isinstance(column, str) or not hasattr(column, "__len__") for column in columns):
+            raise ValueError("a batch needs a list of values for each column. For a single row, put it in a list.")
+        if len(lengths := {len(column) for column in columns}) > 1 or 0 in lengths:
+            raise ValueError(f"the columns of a batch need one length above 0, but have {sorted(lengths)}")
+        return self.encode(
+            [self._read(feature, list(column)) for feature, column in zip(self.features, columns, strict=True)]
+        )
+
+    def _read(self, feature: Feature, values: Sequence[Any]) -> np.ndarray:
+        try:
+            found = feature.read(values)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"observation[{feature.name!r}]: {error}") from None
+        if isinstance(feature, TextFeature) and (unseen := int((found == OTHER).sum())):
+            self.unseen[feature.name] += unseen
+        return found
+
+    def _pick(self, named: Any) -> list[Any]:
+        """Returns each feature's entry in a mapping. The column `context_cpu` may also be given as `cpu`."""
+        names = [feature.name for feature in self.features]
+        if not hasattr(named, "items"):
+            raise ValueError(
+                f"this policy learned from a table with text, times or gaps, so an observation is a mapping with the "
+                f"keys {', '.join(names):.300}, but got {named!r:.100}"
+            )
+        given = _flattened(named)
+        picked = []
+        for name in names:
+            key = name if name in given else name.partition("_")[2]
+            if key != name and (key not in given or key in names):
+                raise ValueError(f"the observation has no {name!r}, only {list(given)!r:.300}; for a gap, pass None")
+            picked.append(given[key])
+        return picked
+
+
+def _to_text(data: Any) -> str:
+    """Returns data as JSON in which a config sees no ${env:NAME}, whatever the table's cells held."""
+    return json.dumps(data).replace("$", "\\u0024")
+
+
+def _frozen(item: Any) -> Any:
+    return tuple(item) if isinstance(item, list) else item
+
+
+_cached_key = lru_cache(4096)(column_key)
+
+
+def _flattened(named: Any, prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, value in named.items():
+        key = prefix + _cached_key(name)
+        flat.update(_flattened(value, f"{key}_") if isinstance(value, Mapping) else {key: value})
+    return flat
+
+
+class NamedChoices(Discrete):
+    """The action space of a policy that chooses among names or ids. The network sees their positions."""
+
+    def __init__(self, names: Sequence[str] | Sequence[int]) -> None:
+        super().__init__(len(names))
+        self.names = tuple(names)
+        self._positions = {label_key(str(name)): position for position, name in enumerate(names)}
+        fits_int64 = all(isinstance(name, int) and -(2**63) <= name < 2**63 for name in names)
+        self.array = np.array(names, np.int64 if fits_int64 else object)
+        """The names as an array, which a batch of positions can index."""
+
+    def __repr__(self) -> str:
+        return f"NamedChoices({', '.join(map(repr, self.names))})"
+
+    def to_text(self) -> str:
+        return _to_text(self.names)
+
+    @classmethod
+    def from_text(cls, text: str) -> NamedChoices:
+        return cls(json.loads(text))
+
+    def find(self, name: object) -> int | None:
+        """Returns the position of a name, or None if the name is not one of the choices."""
+        return self._positions.get(label_key(read_label(name)))
+
+    def position_of(self, name: object) -> int:
+        """Returns the position of a name. Raises ValueError if the name is not one of the choices."""
+        if (position := self.find(name)) is None:
+            raise ValueError(f"the action {name!r:.100} is not one of {list(self.names)!r:.300}")
+        return position
+
+
+def features_of(space: Space) -> tuple[Feature, ...]:
+    """Returns the columns that an observation space encodes, which are none unless it is a `TableRow`."""
+    return space.features if isinstance(space, TableRow) else ()
+
+
+def without_encoding(space: Space) -> Space:
+    """Returns the space as the network sees it, which takes codes in place of raw values and names."""
+    if isinstance(space, Dict):
+        return Dict([(key, without_encoding(part)) for key, part in space.spaces.items()])
+    return Discrete(space.n) if isinstance(space, NamedChoices) else space
+
+
+def has_encoding(space: Space) -> bool:
+    """Checks whether a space takes a table's raw values, or has choices with names."""
+    parts = space.spaces.values() if isinstance(space, Dict) else ()
+    return isinstance(space, TableRow | NamedChoices) or any(isinstance(part, NamedChoices) for part in parts)
+
+
+def with_names(space: Space, actions: Any) -> Any:
+    """Returns an action, or a batch of actions, with the name of each named choice in place of its position."""
+    if isinstance(space, NamedChoices):
+        return space.array[actions] if np.ndim(actions) else space.names[actions]
+    if isinstance(space, Dict) and has_encoding(space):
+        return {key: with_names(part, actions[key]) for key, part in space.spaces.items()}
+    return actions
+
+
+def with_positions(space: Space, actions: Any) -> Any:
+    """Does the reverse of `with_names`. Raises ValueError for a name that is not one of the choices."""
+    if isinstance(space, NamedChoices):
+        return np.array(list(map(space.position_of, actions))) if np.ndim(actions) else space.position_of(actions)
+    if not (isinstance(space, Dict) and has_encoding(space)):
+        return actions
+    if isinstance(actions, list):
+        return [with_positions(space, action) for action in actions]
+    if not hasattr(actions, "keys") or any(key not in actions for key in space.spaces):
+        raise ValueError(f"an action is a mapping with the keys {', '.join(space.spaces)}, but got {actions!r:.100}")
+    return {key: with_positions(part, actions[key]) for key, part in space.spaces.items()}

@@ -1,0 +1,293 @@
+"""Looks at every cell of a log's features and actions once, to learn their spaces and their encoding."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Space
+
+from tfdist.core import cells
+from tfdist.core.cells import DAY_SECONDS, GAP_WORDS
+from tfdist.core.encoding import Feature, NamedChoices, NumberFeature, TableRow, TextFeature, TimeFeature
+from tfdist.core.errors import ConfigError
+from tfdist.offline.chunks import Chunk
+
+MISSING_LABELS = frozenset({"", "NULL", "null", "\\N", "NaN", "nan", "<NA>"})
+"""The cells that name no action and no stream. "None" and "NA" are absent, because either may be a name."""
+
+_MOST_COUNTED = 20_000
+_MOST_CATEGORIES = 1000
+_FEW_CATEGORIES = 32
+_LEAST_ROWS_OF_A_CATEGORY = 5
+_MOST_NUMBERED_CHOICES = 1000
+_MOST_NAMED_CHOICES = 10_000
+_YEAR_SECONDS = 31_556_952
+
+
+class ColumnSurvey:
+    """Gathers what one column holds, in memory that does not grow with the rows."""
+
+    def __init__(self, name: str, is_category: bool = False) -> None:
+        self.name = name
+        self.is_empty = True
+        self._column = name
+        self._is_category = is_category
+        self._kinds: Counter[str] = Counter()
+        """How many cells are a "gap", a "flag", a "number", a "time", "text", or a number with a "unit"."""
+        self._faults: dict[str, ConfigError] = {}
+        """For "number" and "time", the error for the first cell that cannot be read as one."""
+        self._labels: Counter[str] = Counter()
+        self._has_all_labels = True
+        self.numbers = Moments()
+        self._times = {day_first: Moments() for day_first in (True, False)}
+        self._hours: set[int] = set()
+        self._day_orders: set[bool] = set()
+        self._ambiguous_date: ConfigError | None = None
+
+    def add(self, chunk: Chunk, column: str) -> None:
+        """Takes in the cells of `column`, which is the name that this chunk's file has for the surveyed column."""
+        self._column = column
+        self.is_empty = False
+        plain = None if self._is_category else chunk.plain_numbers(self._column)
+        if plain is not None:
+            self._add_plain_numbers(chunk, plain)
+        elif not self._is_category and (seconds := chunk.plain_times(column)) is not None:
+            gaps = int(np.isnan(seconds).sum())
+            self._kinds.update(gap=gaps, time=len(chunk) - gaps)
+            self._note_fault("number", chunk, int(np.argmin(np.isnan(seconds))), "expected a number, but got a time")
+            self._add_seconds(np.stack([seconds, seconds], 1))
+            if len(self._labels) <= _MOST_CATEGORIES:
+                self._count(*chunk.distinct(column))
+        else:
+            self._add_text(chunk)
+
+    def _add_plain_numbers(self, chunk: Chunk, plain: np.ndarray) -> None:
+        gaps = int(np.isnan(plain).all(1).sum())
+        self._kinds.update(gap=gaps, number=len(chunk) - gaps)
+        self._add_numbers(chunk, plain)
+        if gaps < len(chunk) and "time" not in self._faults:
+            self._note_fault("time", chunk, int(np.argmin(np.isnan(plain).all(1))), "expected a date or a time")
+        # A column that has had only a few whole numbers may yet turn out to be categories or ids.
+        self._has_all_labels &= plain.shape[1] == 1 and self.numbers.are_whole
+        self._has_all_labels &= len(self._labels) <= _MOST_NUMBERED_CHOICES
+        if self._has_all_labels:
+            self._count(*chunk.distinct(self._column))
+
+    def _add_text(self, chunk: Chunk) -> None:
+        texts, positions = chunk.distinct(self._column)
+        self._count(texts, positions)
+        if self._is_category:
+            return
+        kinds = np.array([_kind_of(text) for text in texts])[positions]
+        self._kinds.update(dict(zip(*np.unique(kinds, return_counts=True), strict=True)))
+        if "number" not in self._faults:
+            try:
+                self._add_numbers(chunk, chunk.numbers(self._column))
+            except ConfigError as error:
+                self._faults["number"] = error
+        if (is_other := ~np.isin(kinds, ("gap", "time"))).any():
+            row = int(np.argmax(is_other))
+            self._note_fault("time", chunk, row, f"expected a date or a time, but got {texts[positions[row]]!r:.80}")
+        elif "time" not in self._faults:
+            self._add_times(chunk, texts, positions)
+
+    def _note_fault(self, kind: str, chunk: Chunk, row: int, problem: str) -> None:
+        self._faults.setdefault(kind, chunk.fault(row, self._column, f"{problem}; mend the cell, or leave it empty"))
+
+    def _count(self, texts: Sequence[str], positions: np.ndarray) -> None:
+        for text, count in zip(texts, np.bincount(positions).tolist(), strict=True):
+            self._labels[cells.read_label(text)] += count
+        if len(self._labels) > _MOST_COUNTED:
+            self._labels = Counter(dict(self._labels.most_common(_MOST_COUNTED // 2)))
+            self._has_all_labels = False
+
+    def _add_numbers(self, chunk: Chunk, numbers: np.ndarray) -> None:
+        if np.isnan(numbers).all():
+            self.numbers.has_gaps = True
+        elif self.numbers.width not in (0, numbers.shape[1]):
+            problem = f"it has {numbers.shape[1]} numbers, but others have {self.numbers.width}"
+            raise chunk.fault(int(np.argmin(np.isnan(numbers).all(1))), self._column, problem)
+        else:
+            if np.isinf(numbers).any():
+                self._note_fault("number", chunk, int(np.argmax(np.isinf(numbers).any(1))), "expected a finite number")
+            self.numbers.add(np.where(np.isinf(numbers), np.nan, numbers))
+
+    def _add_times(self, chunk: Chunk, texts: Sequence[str], positions: np.ndarray) -> None:
+        """A later file may prove the order of day and month, so the range is kept under both orders."""
+        self._day_orders.update(order for text in texts if (order := cells.day_first_of(text)) is not None)
+        seconds = np.full((len(texts), 2), np.nan)
+        for position, text in enumerate(texts):
+            try:
+                seconds[position] = cells.read_time(text, None)
+            except cells.AmbiguousCell as error:
+                seconds[position] = [cells.read_time(text, day_first) for day_first in self._times]
+                row = int(np.argmax(positions == position))
+                self._ambiguous_date = self._ambiguous_date or chunk.fault(row, self._column, str(error))
+        self._add_seconds(seconds)
+
+    def _add_seconds(self, seconds: np.ndarray) -> None:
+        """Takes `[N, 2]` times: as read with the day first, and with the month first."""
+        for moments, column in zip(self._times.values(), seconds.T, strict=True):
+            moments.add(column[:, None])
+        self._hours.update((seconds[~np.isnan(seconds)] % DAY_SECONDS // 3600).astype(int).tolist())
+
+    def kind(self) -> str:
+        """Returns "number", "time" or "text", by what most cells are. Raises for a cell that differs from those."""
+        kinds = self._kinds
+        filled = kinds.total() - kinds["gap"]
+        if self._is_category or not filled:
+            return "text"
+        numbers = kinds["number"] + kinds["unit"]
+        kind = "time" if 2 * kinds["time"] >= filled else "text"
+        if 2 * numbers >= filled or numbers + kinds["flag"] == filled:
+            kind = "number"
+        if kind in self._faults:
+            has_text = kinds["text"] or kinds["unit"]
+            hint = f". If the column holds categories, set data.categories=[{self.name}]" if has_text else ""
+            raise ConfigError(f"{self._faults[kind]}{hint}")
+        return kind
+
+    def feature(self) -> Feature:
+        """Returns how the column is encoded as a feature."""
+        kind = self.kind()
+        if kind == "number":
+            return NumberFeature(self.name, tuple(self.numbers.means.tolist()), self.numbers.has_gaps)
+        if kind == "time":
+            return self._time_feature()
+        groups = self._spellings(GAP_WORDS)
+        counts = {label: sum(self._labels[spelling] for spelling in group) for label, group in groups.items()}
+        least = 1 if len(counts) <= _FEW_CATEGORIES else _LEAST_ROWS_OF_A_CATEGORY
+        commonest = sorted(counts, key=lambda label: (-counts[label], label))[:_MOST_CATEGORIES]
+        categories = sorted(label for label in commonest if counts[label] >= least)
+        return TextFeature(self.name, tuple(categories), tuple(x for label in categories for x in groups[label][1:]))
+
+    def _spellings(self, missing: frozenset[str]) -> dict[str, list[str]]:
+        """Returns all the spellings of each label that is not `missing`, under the commonest of them."""
+        groups: dict[str, list[str]] = {}
+        for label in sorted(self._labels.keys() - missing, key=lambda label: (-self._labels[label], label)):
+            groups.setdefault(cells.label_key(label), []).append(label)
+        return {group[0]: group for group in groups.values()}
+
+    def _time_feature(self) -> TimeFeature:
+        day_first = next(iter(self._day_orders)) if len(self._day_orders) == 1 else None
+        if self._ambiguous_date and day_first is None:
+            raise self._ambiguous_date
+        times = self._times[day_first is not False]
+        first, last = int(times.low[0]), int(times.high[0])
+        # A cycle that the data does not cover would be a constant in training, and a surprise afterwards.
+        periods = [DAY_SECONDS, DAY_SECONDS // 2] * (len(self._hours) >= 4)
+        periods += [_YEAR_SECONDS] * (last - first >= 0.95 * _YEAR_SECONDS)
+        has_weekdays = last - first >= 6 * DAY_SECONDS
+        return TimeFeature(self.name, first, last, tuple(periods), has_weekdays, times.has_gaps, day_first)
+
+    def action_space(self) -> Space:
+        """Returns the space of the column as an action: choices for names and whole numbers, and otherwise amounts."""
+        names = sorted(self._spellings(MISSING_LABELS))
+        is_named = any(name in GAP_WORDS for name in names) and not self._kinds["number"]
+        if is_named or self.kind() != "number":
+            if not names:
+                raise ConfigError(
+                    f"data: the action's column {self.name} is empty; name another in data.columns.action"
+                )
+            if len(names) > _MOST_NAMED_CHOICES or not self._has_all_labels:
+                raise ConfigError(f"data: {self.name} has over {_MOST_NAMED_CHOICES:,} actions; keep the commonest")
+            return NamedChoices(names)
+        numbers = self.numbers
+        if not numbers.are_whole:
+            return Box(numbers.low.astype(np.float32), numbers.high.astype(np.float32))
+        counts = numbers.high - numbers.low + 1
+        is_small = max(-numbers.low.min(), numbers.high.max()) < 2**31 and counts.max() <= _MOST_NUMBERED_CHOICES
+        if numbers.width > 1 and is_small:
+            return MultiDiscrete(counts.astype(np.int64), start=numbers.low.astype(np.int64))
+        if numbers.width > 1 or len(names) > _MOST_NUMBERED_CHOICES or not self._has_all_labels:
+            raise ConfigError(
+                f"data: the actions in {self.name} could be choices or amounts. For amounts, set action_space. For "
+                f"choices, set data.categories=[{self.name}]."
+            )
+        ids = sorted({whole_number(name) for name in names if not cells.is_gap(name)})
+        # Choices that are numbered from 0 stay so, as an env has them, even if the log lacks a few.
+        is_numbered = len(ids) == counts[0] or (ids[0] == 0 and 2 * len(ids) > counts[0])
+        return Discrete(int(counts[0]), start=ids[0]) if is_small and is_numbered else NamedChoices(ids)
+
+
+def whole_number(label: str) -> int:
+    """Returns the whole number in a cell, with all the digits of a 64-bit id. Raises ValueError."""
+    if re.fullmatch(r"[-+]?\d+", label):
+        return int(label)
+    number = cells.read_number(label, "," if "." in label else ".")
+    if not number.is_integer():
+        raise ValueError(f"expected a whole number, but got {label!r:.80}")
+    return int(number)
+
+
+def _kind_of(text: str) -> str:
+    if cells.is_gap(text):
+        return "gap"
+    if cells.is_flag(text):
+        return "flag"
+    with contextlib.suppress(ValueError):
+        cells.read_numbers(text, ".")
+        return "number"
+    try:
+        cells.read_time(text, None)
+    except cells.AmbiguousCell:
+        pass
+    except ValueError:
+        return "unit" if cells.resembles_numbers(text) else "text"
+    return "time"
+
+
+class Moments:
+    """The mean and the range of each position of `[rows, width]` numbers that come in chunks, with NaN for a gap."""
+
+    def __init__(self) -> None:
+        self.width = 0
+        self.has_gaps = False
+        self.are_whole = True
+        self.low = np.array([math.inf])
+        self.high = np.array([-math.inf])
+        self._sums = np.zeros(1)
+        self._counts = np.zeros(1)
+
+    @property
+    def means(self) -> np.ndarray:
+        return self._sums / np.maximum(self._counts, 1)
+
+    def add(self, numbers: np.ndarray) -> None:
+        is_gap = np.isnan(numbers)
+        self.width = numbers.shape[1]
+        self.has_gaps |= bool(is_gap.any())
+        self.are_whole = self.are_whole and bool((is_gap | (numbers == numbers.round())).all())
+        self.low = np.fmin(self.low, np.fmin.reduce(numbers))
+        self.high = np.fmax(self.high, np.fmax.reduce(numbers))
+        self._sums = self._sums + np.nansum(numbers, 0)
+        self._counts = self._counts + (~is_gap).sum(0)
+
+
+def observation_space(surveys: Sequence[ColumnSurvey]) -> Space:
+    """Returns a flat Box if the columns hold only numbers, and otherwise a space that encodes their raw values."""
+    features = [survey.feature() for survey in surveys]
+    if all(isinstance(feature, NumberFeature) and not feature.has_gaps for feature in features):
+        return Box(-np.inf, np.inf, (sum(feature.width for feature in features),))
+    return TableRow(features)
+
+
+def action_space(surveys: Sequence[ColumnSurvey]) -> Space:
+    """Returns one space for the action's columns. If several columns hold names or ids, it is a Dict by column."""
+    if len(surveys) == 1:
+        return surveys[0].action_space()
+    if all(survey.kind() == "number" for survey in surveys):
+        moments = [survey.numbers for survey in surveys]
+        low, high = np.concatenate([one.low for one in moments]), np.concatenate([one.high for one in moments])
+        if not all(one.are_whole for one in moments):
+            return Box(low.astype(np.float32), high.astype(np.float32))
+        named = [space for survey in surveys if isinstance(space := survey.action_space(), NamedChoices)]
+        has_ids = any(2 * space.n < np.ptp(space.array) or np.abs(space.array).max() >= 2**31 for space in named)
+        if not has_ids:
+            return MultiDiscrete((high - low + 1).astype(np.int64), start=low.astype(np.int64))
+    return Dict([(survey.name, survey.action_space()) for survey in surveys])

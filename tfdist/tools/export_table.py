@@ -1,0 +1,129 @@
+"""A table's encoding as TensorFlow ops, so that an export takes raw values and returns the action's name."""
+
+from __future__ import annotations
+
+import keyword
+import math
+import re
+import unicodedata
+from collections.abc import Mapping
+
+import numpy as np
+import tensorflow as tf
+from gymnasium.spaces import Space
+
+from tfdist.core.cells import DAY_SECONDS, GAP_WORDS
+from tfdist.core.encoding import OTHER, Feature, NamedChoices, NumberFeature, TableRow, TextFeature, TimeFeature
+
+_TAKEN_NAMES = re.compile(r"(action|probabilities)(_.*)?|noise|state|self|observation_(numbers|categories)|[\d_].*")
+_EARLIEST_SECONDS = -(2**40)
+"""Any earlier time is a gap. NumPy's NaT is the lowest int64."""
+
+
+class TableInputs:
+    """An export's inputs for a policy that takes a table's raw values: one input for each column."""
+
+    def __init__(self, space: TableRow, has_strings: bool) -> None:
+        """Unless it `has_strings`, a column of text is given as the codes in `category_codes`."""
+        self._has_strings = has_strings
+        names = [re.sub(r"[^a-z0-9_]", "_", feature.name).strip("_") or "_" for feature in space.features]
+        names = [
+            f"column_{name}" if _TAKEN_NAMES.fullmatch(name) or keyword.iskeyword(name) else name for name in names
+        ]
+        names = [name if names.count(name) == 1 else f"{name}_{i}" for i, name in enumerate(names)]
+        self._features = dict(zip(names, space.features, strict=True))
+        self.specs = [self._spec(name, feature) for name, feature in self._features.items()]
+        self.category_codes = {
+            name: _spellings(feature) for name, feature in self._features.items() if isinstance(feature, TextFeature)
+        }
+
+    def _spec(self, name: str, feature: Feature) -> tf.TensorSpec:
+        if isinstance(feature, NumberFeature):
+            return tf.TensorSpec([None, feature.width] if feature.width > 1 else [None], tf.float32, name)
+        return tf.TensorSpec(
+            [None], tf.string if isinstance(feature, TextFeature) and self._has_strings else tf.int64, name
+        )
+
+    def encode(self, given: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        """Returns what `TableRow.encode` does."""
+        numbers, categories = [], []
+        for name, feature in self._features.items():
+            if isinstance(feature, TextFeature):
+                categories.append(
+                    _look_up(self.category_codes[name], given[name]) if self._has_strings else given[name]
+                )
+                continue
+            if isinstance(feature, NumberFeature):
+                own_numbers, own_categories = _encode_numbers(feature, given[name])
+            else:
+                own_numbers, own_categories = _encode_times(feature, given[name])
+            numbers.append(own_numbers)
+            categories += own_categories
+        batch = {}
+        if categories:
+            batch["categories"] = tf.stack([tf.cast(codes, tf.int32) for codes in categories], 1)
+        if numbers:
+            batch["numbers"] = tf.concat(numbers, 1)
+        return batch
+
+    def example(self, rows: int, generator: np.random.Generator) -> list[np.ndarray]:
+        """Returns random inputs, with codes in place of text."""
+        arrays = []
+        values: np.ndarray
+        for spec, feature in zip(self.specs, self._features.values(), strict=True):
+            if isinstance(feature, NumberFeature):
+                values = feature.means * generator.normal(1, 0.1, (rows, feature.width))
+                values[generator.random(rows) < 0.3] = np.nan
+            elif isinstance(feature, TimeFeature):
+                values = generator.integers(feature.first, feature.last + 1, rows)
+            else:
+                values = generator.integers(feature.choices[0], size=rows)
+            arrays.append(values.reshape(rows, *spec.shape[1:]).astype(spec.dtype.as_numpy_dtype))
+        return arrays
+
+
+def _spellings(feature: TextFeature) -> dict[str, int]:
+    """Returns the code of each spelling that the training data had, and of the usual other ways to write those."""
+    texts = [*sorted(GAP_WORDS), *feature.other_spellings]
+    for text in feature.categories:
+        texts += [text, text.lower(), text.upper(), text.title(), unicodedata.normalize("NFD", text), f"{text}.0"]
+    return {text: code for text, code in zip(texts, feature.read(texts).tolist(), strict=True) if code != OTHER}
+
+
+def _look_up(codes: Mapping[str, int], texts: tf.Tensor) -> tf.Tensor:
+    """Returns the code of each text. One that matches none gets 0, which is `OTHER`."""
+    matches = tf.equal(tf.expand_dims(texts, 1), tf.constant([list(codes)]))
+    return tf.reduce_max(tf.cast(matches, tf.int32) * tf.constant(list(codes.values())), 1)
+
+
+def _encode_numbers(feature: NumberFeature, numbers: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    numbers = tf.reshape(numbers, [-1, feature.width])
+    is_gap = tf.not_equal(numbers, numbers)  # LiteRT has no is_nan, and after any other test tf2onnx keeps the NaN
+    gaps = tf.reduce_max(tf.cast(is_gap, tf.int32), 1)
+    return tf.where(is_gap, np.array([feature.means], np.float32), numbers), [gaps] * feature.has_gaps
+
+
+def _encode_times(feature: TimeFeature, seconds: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    gaps = seconds < _EARLIEST_SECONDS
+    seconds = tf.where(gaps, np.int64(feature.middle), seconds)
+    lateness = tf.cast(seconds - feature.first, tf.float32) / max(feature.last - feature.first, 1)
+    numbers = [tf.minimum(tf.maximum(lateness, 0.0), 1.0)]
+    for period in feature.periods:
+        angles = tf.cast(seconds % period, tf.float32) * (2 * math.pi / period)
+        numbers += [tf.sin(angles), tf.cos(angles)]
+    weekdays = tf.cast(seconds % (7 * DAY_SECONDS), tf.int32) // DAY_SECONDS
+    return tf.stack(numbers, 1), [weekdays] * feature.has_weekdays + [gaps] * feature.has_gaps
+
+
+def has_text_names(space: Space) -> bool:
+    """Checks whether an export returns a space's actions as text, as it does for names and for ids past int64."""
+    return isinstance(space, NamedChoices) and space.array.dtype == object
+
+
+def named_action(space: NamedChoices, positions: tf.Tensor, has_strings: bool) -> tf.Tensor:
+    """Returns the name or the id of each choice. Without strings, a name stays its position."""
+    if not has_text_names(space):
+        return tf.gather(space.array, tf.cast(positions, tf.int32))
+    if not has_strings:
+        return tf.cast(positions, tf.int64)
+    return tf.gather(tf.constant(list(map(str, space.names))), tf.cast(positions, tf.int32))
