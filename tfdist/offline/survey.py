@@ -159,6 +159,13 @@ class ColumnSurvey:
             return NumberFeature(self.name, tuple(self.numbers.means.tolist()), self.numbers.has_gaps)
         if kind == "time":
             return self._time_feature()
+        return self.text_feature()
+
+    @property
+    def is_yes_or_no(self) -> bool:
+        return not self._kinds["number"] and any(label.lower() in ("yes", "no") for label in self._labels)
+
+    def text_feature(self) -> TextFeature:
         groups = self._spellings(GAP_WORDS)
         counts = {label: sum(self._labels[spelling] for spelling in group) for label, group in groups.items()}
         least = 1 if len(counts) <= _FEW_CATEGORIES else _LEAST_ROWS_OF_A_CATEGORY
@@ -274,7 +281,9 @@ def observation_space(surveys: Sequence[ColumnSurvey]) -> Space:
     features = [survey.feature() for survey in surveys]
     if all(isinstance(feature, NumberFeature) and not feature.has_gaps for feature in features):
         return Box(-np.inf, np.inf, (sum(feature.width for feature in features),))
-    return TableRow(features)
+    # Every tool reads "yes" as text, so an export must take it as text.
+    pairs = zip(surveys, features, strict=True)
+    return TableRow([survey.text_feature() if survey.is_yes_or_no else feature for survey, feature in pairs])
 
 
 def action_space(surveys: Sequence[ColumnSurvey]) -> Space:
