@@ -17,6 +17,7 @@ from tfdist.core.spaces import LARGEST_FLOAT32, Leaf, Spaces, tensor_names
 from tfdist.offline.chunks import Chunk
 from tfdist.offline.roles import MASK_ROLES, SCALAR_ROLES, Roles
 from tfdist.offline.rows import NO_STREAM, Rows, row_type, set_parts
+from tfdist.offline.seal import ACTION_PART_NAMED_MASK
 from tfdist.offline.survey import MISSING_LABELS, whole_number
 
 
@@ -60,6 +61,10 @@ class RowDecoder:
         self._observation = _by_role("observation", spaces.observation.leaves)
         self._next = _by_role("next_observation", spaces.observation.leaves)
         self._action = _by_role("action", spaces.action.leaves)
+        if ACTION_PART_NAMED_MASK in roles.columns:
+            self._action = {
+                ACTION_PART_NAMED_MASK if x == "action_mask" else x: leaf for x, leaf in self._action.items()
+            }
         self.found = self._find_columns(roles, needs_rewards)
         """The columns of each role that the table has."""
         self.has_next = any(role.startswith("next_observation") for role in self.found)
@@ -119,7 +124,7 @@ class RowDecoder:
             self._refuse_masked_actions(chunk, masks | rows["is_foreign"][:, None], actions)
             next_masks = self._masks(chunk, "next_action_mask", following) if self.has_next else masks
             frame, following = [*frame, masks], [*following, next_masks]
-        elif spaces.mask_size and not (self._flags(chunk, "action_mask", spaces.mask_size) != 0).all():
+        elif spaces.mask_size and "action_mask" in self.found and not self._masks(chunk, "action_mask", frame).all():
             raise ConfigError(f"data: {self._table_name} masks some actions, but the env or the policy has no masks")
         for stem, arrays in (("frame", frame), ("next", following), ("action", actions)):
             set_parts(rows, stem, arrays)
@@ -242,7 +247,7 @@ class RowDecoder:
 
     def _masks(self, chunk: Chunk, role: str, frame: Sequence[np.ndarray]) -> np.ndarray:
         """Returns the masks of a column, or those inside the observation. With neither, every action is legal."""
-        if role in self.found:
+        if role in self.found and role not in self._action:
             return self._flags(chunk, role, self._spaces.mask_size) != 0
         leaves = self._spaces.observation.leaves
         inside = [array for array, leaf in zip(frame, leaves, strict=True) if leaf.path == ("action_mask",)]

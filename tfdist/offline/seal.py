@@ -12,6 +12,8 @@ from pathlib import Path
 
 SPACES_KEY = b"tfdist.spaces"
 FORMAT_KEY = b"tfdist.format"
+ACTION_PART_NAMED_MASK = "action_mask_part"
+"""The column for the part `mask` of a Dict action, since `action_mask` holds the legal choices."""
 
 _MARK = b"tfdist.crc32"
 _SEAL_BYTES = len(_MARK) + 4
