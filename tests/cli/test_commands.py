@@ -3,9 +3,14 @@ import subprocess
 import sys
 
 import pytest
+from in_process import QUICK
 from processes import free_address
 
+import tfdist
 from tfdist.cli import main
+
+# A supervisor that forks imports TensorFlow first, which takes seconds, as does converting a model for LiteRT.
+BRIEF = ["start_method=exec", "inference=tensorflow", "xla=false"]
 
 
 def test_asking_for_help_loads_no_tensorflow():
@@ -25,32 +30,54 @@ def test_check_passes_a_sound_config(capsys):
 def test_check_lists_every_problem_at_once(capsys, tmp_path):
     (tmp_path / "raise").touch()
     words = ["env=toys:Puppet", f"env_kwargs.folder={tmp_path}", "evaluation.env=CartPole-v1", "model=toys:nothing"]
-    assert main(["check", *words]) == 2
+    assert main(["check", *words, "workers=2", *BRIEF]) == 2
     error = capsys.readouterr().err
-    for text in ("found 3 problems", "the tank is full", "spaces differ", "toys has no 'nothing'"):
+    for text in ("found 3 problems", "the tank is full", "evaluation: its env has", "toys has no 'nothing'"):
         assert text in error
 
 
 def test_check_goes_on_to_the_model_after_a_simulator_crashes(capsys, tmp_path):
     (tmp_path / "segfault").touch()
-    assert main(["check", "env=toys:Puppet", f"env_kwargs.folder={tmp_path}", "model=toys:nothing", "workers=17"]) == 2
+    words = ["env=toys:Puppet", f"env_kwargs.folder={tmp_path}", "model=toys:nothing", "workers=17", "evaluation=false"]
+    assert main(["check", *words, *BRIEF]) == 2
     output, error = capsys.readouterr()
     for text in ("found 2 problems", "was killed by SIGSEGV", "toys.py", "toys has no 'nothing'"):
         assert text in error
-    assert ("sampler.py" in error, "only 16 of the 17 worker processes" in output) == (False, True)
+    assert "child.py" not in error, "only the innermost frames are shown"
+    assert "only 16 of the 17 worker processes" in output
 
 
 def test_check_finds_a_model_whose_output_is_not_a_number(capsys, tmp_path, monkeypatch):
     model = "import keras\ndef make(): return keras.Sequential([keras.layers.Lambda(lambda x: (-1 - x[:, :2]) ** 0.5)])"
     (tmp_path / "rooted.py").write_text(model)
     monkeypatch.syspath_prepend(tmp_path)
-    assert main(["check", "env=CartPole-v1", "model=rooted:make", "inference=tensorflow"]) == 2
+    assert main(["check", "env=CartPole-v1", "model=rooted:make", "workers=1", "evaluation=false", *BRIEF]) == 2
     assert "first observation is NaN" in capsys.readouterr().err
 
 
 def test_manifests_warn_of_workers_that_would_stand_idle(capsys):
     assert main(["manifests", "env=CartPole-v1", "--image", "example/image", "workers=9", "worker_processes=2"]) == 0
     assert "only 16 of the 18 worker processes" in capsys.readouterr().err
+
+
+@pytest.fixture(scope="module")
+def run_with_no_workers(tmp_path_factory):
+    """The directory of a finished run with `workers=0`."""
+    algorithm = {"batch_steps": 32, "unroll_steps": 16, "epochs": 1}
+    settings = {**QUICK, "algorithm": algorithm, "model": {"hidden": [4]}, "evaluation": False, "steps": 64}
+    return tfdist.train(env="CartPole-v1", **settings, directory=tmp_path_factory.mktemp("run")).directory
+
+
+def test_status_shows_a_run_with_no_workers(run_with_no_workers, capsys):
+    assert main(["status", str(run_with_no_workers)]) == 0
+    assert capsys.readouterr().out.startswith("finished | policy version 2 | steps 64/64")
+    assert main(["status", str(run_with_no_workers), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["steps"] == 64
+
+
+def test_a_pin_on_a_run_with_no_workers_is_refused_by_name(run_with_no_workers, capsys):
+    assert main(["pin", str(run_with_no_workers)]) == 2
+    assert "this run has workers=0" in capsys.readouterr().err
 
 
 def test_a_pin_with_no_trainer_says_so(tmp_path, capsys):
@@ -70,6 +97,8 @@ def test_a_pin_with_no_trainer_says_so(tmp_path, capsys):
         (["train", "env=X", "gamma=0.9"], "did you mean 'algorithm.discount'"),
         (["task", "env=X"], "--job"),
         (["task", "--job", "worker"], "cluster.chief"),
+        (["train", "env=CartPole-v1", "workers=0", "cluster.chief=localhost:1"], "unset `workers` or `cluster`"),
+        (["manifests", "env=CartPole-v1", "workers=0", "--image", "example/image"], "workers=0 runs the envs in one"),
         (["worker", "nowhere"], "HOST:PORT"),
         (["worker", "localhost:1", "envs_per_worker=2"], "set the rest on the chief"),
         (["train", "env=X", "model=mine:make", "model.hidden=8"], "but the model is mine:make"),
@@ -112,5 +141,5 @@ def test_check_fails_what_only_a_worker_would_meet(words, said, capsys, tmp_path
     (tmp_path / "licensed.py").write_text(LICENSED)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    assert main(["check", *words, "evaluation=false", "start_method=exec", "inference=tensorflow"]) == 2
+    assert main(["check", *words, "evaluation=false", *BRIEF]) == 2
     assert said in capsys.readouterr().err

@@ -51,7 +51,7 @@ def test_a_config_is_read_as_it_was_meant(saved, content):
     [
         ("wokers: 2", ["line 2", "wokers", "did you mean 'workers'"]),
         ("workers: 2\nworkers: 3", ["line 3", "workers is already set on line 2"]),
-        ("workers: 0", ["line 2", "workers", "greater than 0"]),
+        ("workers: -1", ["line 2", "workers", "greater than or equal to 0"]),
         ("workers: many", ["workers", "expected a number", "'many'"]),
         ("algorithm: {epocs: 3}", ["algorithm.epocs", "did you mean 'epochs'"]),
         ("algorithm: ppq", ["did you mean 'ppo'"]),
@@ -88,7 +88,7 @@ def test_a_config_made_in_python_raises_the_same_errors():
 
 def test_every_problem_is_listed_at_once():
     with pytest.raises(tfdist.ConfigError) as raised:
-        load_config(None, ["env=X", "workers=0", "sed=1", "algorithm.discount=2"])
+        load_config(None, ["env=X", "workers=-1", "sed=1", "algorithm.discount=2"])
     assert len(str(raised.value).splitlines()) == 3
 
 
@@ -107,6 +107,14 @@ def test_an_oversized_or_deep_config_is_refused_quickly(saved, content):
     with pytest.raises(tfdist.ConfigError, match=r"kB|levels deep|too many values"):
         load_config(saved(content))
     assert time.process_time() - start < 5
+
+
+def test_a_runs_own_config_may_be_larger_than_any_other(saved):
+    path = saved(f"env: X\nenv_kwargs: {{names: {'x' * 300_000}}}\n", "config.yaml")
+    with pytest.raises(tfdist.ConfigError, match="over 256 kB"):
+        load_config(path)
+    saved("{}", "run.json")
+    assert len(load_config(path).env_kwargs["names"]) == 300_000
 
 
 def test_later_sources_merge_into_the_file(saved):

@@ -23,6 +23,9 @@ LIVE = {"observation_space": {"type": "Discrete", "n": 2}, "action_space": {"typ
         ({"env": "X", "reproducible": True, "algorithm": "a3c"}, "reproducible: a3c .* use a2c"),
         ({"env": "X", "reproducible": True, "max_policy_lag": 1000}, "its limit is 64"),
         ({**LIVE, "reproducible": True}, "reproducible: live agents"),
+        ({"env": "X", "workers": 0, "cluster": {"chief": "localhost:2222"}}, "workers=0 .* `workers` or `cluster`"),
+        ({"env": "X", "workers": 0, "cluster": {"worker": []}}, "workers=0 .* `workers` or `cluster`"),
+        ({**LIVE, "workers": 0}, "workers=0 .* live agents could not reach"),
     ],
 )
 def test_a_pair_that_cannot_work_is_refused_by_name(settings, said):
@@ -30,7 +33,7 @@ def test_a_pair_that_cannot_work_is_refused_by_name(settings, said):
         tfdist.Config(**settings)
 
 
-def test_an_override_of_either_count_replaces_the_other_in_a_config_or_a_stored_run_but_not_in_an_override():
+def test_an_override_of_either_count_replaces_the_other_unless_that_is_an_override_too():
     config = load_config({"env": "X", "envs_per_worker": 2}, ["envs=6"])
     assert (config.envs, config.envs_per_worker) == (6, None)
     assert merge({"envs": 6, "seed": 1}, {"envs_per_worker": 2}, inherited=True) == {"envs_per_worker": 2, "seed": 1}

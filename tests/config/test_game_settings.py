@@ -5,7 +5,7 @@ import gymnasium
 import numpy as np
 import pytest
 import toys
-from tfdist.training.casting import blueprints, refuse_unsuited_settings
+from in_process import Training
 
 import tfdist
 from tfdist.config.loading import load_config
@@ -29,12 +29,11 @@ policies:
 """
 
 
-def cast_of(env=games.Guessing, **settings):
+def mapping_of(env=games.Guessing, **settings):
     config = tfdist.Config(env=env, **settings)
     count = len(env) if isinstance(env, list) else 1
-    spaces = open_pool(EnvFactory.for_training(config).resolved(), range(count), range(count), Watchdog()).spaces
-    refuse_unsuited_settings(config, spaces)
-    return PolicyMapping.of(config, spaces)
+    pool = open_pool(EnvFactory.for_training(config).resolved(), range(count), range(count), Watchdog(), print)
+    return PolicyMapping.of(config, pool.env_spaces)
 
 
 def test_a_policys_settings_stay_merged_over_the_top_level_once_stored(tmp_path):
@@ -74,9 +73,13 @@ def test_a_mistake_in_the_settings_is_named(tmp_path, word, message):
 
 
 def test_agents_with_the_same_spaces_share_a_policy():
-    assert str(cast_of()) == "cat plays cat_0, cat_1; dog plays dog_0"
-    assert str(cast_of(games.Nim)) == "policy plays first, second"
-    assert str(cast_of("classic/tictactoe-v3")) == "policy plays player_1, player_2"
+    def policy_by_agent(*env):
+        mapping = mapping_of(*env)
+        return {agent: mapping.policy_of(agent, mapping.env.spaces_of(agent)) for agent in mapping.env.agents}
+
+    assert policy_by_agent() == {"cat_0": "cat", "cat_1": "cat", "dog_0": "dog"}
+    assert policy_by_agent(games.Nim) == {"first": "policy", "second": "policy"}
+    assert policy_by_agent("classic/tictactoe-v3") == {"player_1": "policy", "player_2": "policy"}
 
 
 CATS, DOG = {"agents": "cat_*"}, {"agents": "dog_*"}
@@ -103,7 +106,7 @@ CATS, DOG = {"agents": "cat_*"}, {"agents": "dog_*"}
 )
 def test_what_cannot_work_is_refused_by_name(settings, message):
     with pytest.raises(tfdist.ConfigError, match=message):
-        cast_of(**settings)
+        mapping_of(**settings)
 
 
 def test_live_agents_take_no_policies():
@@ -115,7 +118,7 @@ def test_live_agents_take_no_policies():
 def test_two_policies_cannot_share_a_model_instance(tf):
     model = tf.keras.Sequential([tf.keras.layers.Dense(2)])
     with pytest.raises(tfdist.ConfigError, match="cat and dog cannot share one instance"):
-        blueprints(tfdist.Config(env=games.Guessing, model=model), cast_of(), 2)
+        Training(games.Guessing, model=model)
 
 
 def version(number):

@@ -11,15 +11,15 @@ from toys import Match
 
 import tfdist
 from tfdist.cli import main
+from tfdist.cluster import sizes
 from tfdist.cluster.spec import place
 from tfdist.config.limits import LIMITS
+from tfdist.core.chunk import Chunk, Sums
 from tfdist.core.env_spaces import EnvSpaces
-from tfdist.core.events import scores
-from tfdist.core.experience import Report
 from tfdist.core.spaces import Spaces
+from tfdist.policy.mapping import PolicyMapping
 from tfdist.reporting.statistics import RunStatistics
 from tfdist.sampling.evaluation import Played
-from tfdist.training import sizes
 
 
 @pytest.mark.parametrize("command", ["train", "check"])
@@ -73,7 +73,7 @@ def test_what_does_not_fit_this_machine_or_a_message_is_refused(settings, said, 
 
     def start():
         sizes.refuse_too_many_processes(config, place(config))
-        sizes.refuse_oversized_training(config, place(config), pictures)
+        sizes.refuse_oversized_training(config, place(config), PolicyMapping.default(EnvSpaces.of_one(pictures)))
 
     with pytest.raises(tfdist.ConfigError, match=said):
         start()
@@ -86,12 +86,16 @@ def test_a_worker_task_of_too_many_processes_is_refused(capsys):
 
 def test_a_central_critics_states_count_in_the_size_of_a_batch(monkeypatch):
     monkeypatch.setattr(sizes, "memory_for_one_process", lambda: 4 * 2**30)
-    roster = EnvSpaces([Spaces(Box(0, 1, (500,)), Discrete(2))], {f"agent_{n}": 0 for n in range(50)}, crowd=50)
-    config = tfdist.Config(env="X", workers=1, algorithm={"batch_steps": 4096})
-    sizes.refuse_oversized_training(config, place(config), roster)
-    config = tfdist.Config(env="X", workers=1, algorithm={"batch_steps": 4096, "central_critic": True})
+    spaces = Spaces(Box(0, 1, (500,)), Discrete(2))
+    env = EnvSpaces.of_agents({f"agent_{n}": spaces for n in range(50)}, most_active=50)
+
+    def start(**settings):
+        config = tfdist.Config(env="X", workers=1, algorithm={"batch_steps": 4096, **settings})
+        sizes.refuse_oversized_training(config, place(config), PolicyMapping.of(config, env))
+
+    start()
     with pytest.raises(tfdist.ConfigError, match=r"lower unroll_steps|would fit"):
-        sizes.refuse_oversized_training(config, place(config), roster)
+        start(central_critic=True)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +125,7 @@ def test_ever_new_info_keys_make_no_more_metrics_than_the_limit():
     statistics = RunStatistics()
     for number in range(200):
         episode = tfdist.Episode(0.0, 1, 0, {f"key_{number}": 1.0})
-        statistics.count([Report(version=0, steps=1, columns=1, episodes=[episode], info={f"key_{number}": (1.0, 1)})])
+        statistics.count([Chunk(steps=1, columns=1, episodes=[episode], sums=Sums({f"info/key_{number}": (1.0, 1)}))])
         names |= statistics.row(now_or_never=True).keys()
         if number == 100:
             saved, statistics = statistics.state(), RunStatistics()
@@ -131,5 +135,5 @@ def test_ever_new_info_keys_make_no_more_metrics_than_the_limit():
 
 def test_an_evaluation_has_no_more_info_keys_than_the_limit():
     episodes = [tfdist.Episode(0.0, 1, 0, {f"a_{number}": 1.0, "is_success": 1.0}) for number in range(200)]
-    found = scores(Played(episodes))
+    found = Played(episodes).scores()
     assert (len(found["info"]), found["success_rate"]) == (64, 1)

@@ -9,12 +9,12 @@ import toys
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from in_process import SMALL_ENGINE, Training
 from processes import Command, free_address, wait_until
+from stored_policies import write_policy
 
 import tfdist
 from tfdist.cli import main
 from tfdist.core.snapshot import Snapshot
 from tfdist.live.agent.deciders import SwappablePolicy
-from tfdist.store.checkpoints import Checkpoint
 from tfdist.training.setup import with_training_defaults
 
 SPACES = {"observation_space": Box(-1, 1, (2,)), "action_space": Discrete(3, start=5)}
@@ -80,7 +80,7 @@ def test_a_cached_policy_serves_until_an_observation_overflows_it(trained, tmp_p
     # Only the last layer overflows: on some CPUs, TensorFlow's ReLU turns a NaN in a hidden one into 0.
     pairs = zip(snapshot.names, snapshot.weights, strict=True)
     large = Snapshot.pack("", 41, snapshot.names, [each * (1e12 if "head" in name else 1) for name, each in pairs])
-    Checkpoint(trained.program, large, {}).write(tmp_path / "policy.zip")
+    write_policy(tmp_path / "policy.zip", trained.program, large)
     spaces = {"observation_space": toys.Recall.observation_space, "action_space": toys.Recall.action_space}
     with tfdist.Agent(
         free_address(), **spaces, cache=tmp_path / "policy.zip", explore=False, fallback=lambda _: 1
@@ -108,6 +108,7 @@ def test_a_policy_with_weights_that_are_not_finite_is_never_served(trained):
         ({"algorithm": "a2c"}, "needs workers"),
         ({"reward_timout": 3}, "did you mean 'reward_timeout'"),
         ({"max_policy_lag": 0}, "live agents"),
+        ({"workers": 0}, "workers=0 opens no port"),
         ({}, "directory: Agent.local needs one"),
     ],
 )
@@ -123,13 +124,13 @@ def test_a_damaged_cache_does_not_stop_the_service(tmp_path):
 
 
 def test_a_policy_that_takes_masks_can_be_scored_in_an_env_that_has_none(trained, tmp_path, capsys):
-    Checkpoint(trained.program, trained.snapshot(), {}).write(tmp_path / "policy.zip")
+    write_policy(tmp_path / "policy.zip", trained.program, trained.snapshot())
     assert main(["evaluate", str(tmp_path / "policy.zip"), "--env", "toys:Unmasked"]) == 0
     assert "mean_return 4," in capsys.readouterr().out
 
 
 def test_an_action_has_one_type_whether_the_fallback_or_the_policy_chose_it(trained, tmp_path):
-    Checkpoint(trained.program, trained.snapshot(), {}).write(tmp_path / "policy.zip")
+    write_policy(tmp_path / "policy.zip", trained.program, trained.snapshot())
     spaces = {"observation_space": toys.Recall.observation_space, "action_space": toys.Recall.action_space}
     for options in ({"cache": tmp_path / "policy.zip"}, {"fallback": lambda _: np.uint8(1)}, {}):
         with tfdist.Agent(free_address(), **spaces, **options) as agent:
@@ -180,7 +181,7 @@ def test_a_buffer_of_wide_masks_that_cannot_fit_is_refused_first(options):
 
 
 def test_a_policy_that_was_cached_with_no_gate_does_not_replace_a_fallback_that_is_added_later(trained, tmp_path):
-    Checkpoint(trained.program, trained.snapshot(), {"replaces_fallback": False}).write(tmp_path / "policy.zip")
+    write_policy(tmp_path / "policy.zip", trained.program, trained.snapshot(), replaces_fallback=False)
     spaces = {"observation_space": toys.Recall.observation_space, "action_space": toys.Recall.action_space}
     for fallback in (None, lambda _: 1):
         with tfdist.Agent(free_address(), **spaces, cache=tmp_path / "policy.zip", fallback=fallback) as agent:

@@ -14,6 +14,7 @@ from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import BadReport
 from tfdist.cluster.wire.transfer import SMALLEST_PIECE, Assembler, PieceSize, next_piece
 from tfdist.core.experience import NOT_SAMPLED
+from tfdist.core.formats import ONLY_POLICY
 from tfdist.core.spaces import Spaces
 from tfdist.live.agent.open_decisions import DecisionCounts, OpenDecision, OpenDecisions
 from tfdist.live.agent.outbox import Outbox, Packet, encode_packet
@@ -44,7 +45,7 @@ def put(inbox, number, data, sender="agent", session="now"):
 
 
 def numbers_in(batch):
-    return batch.experience().observations.T.ravel().tolist()
+    return batch.experience[ONLY_POLICY].observations.T.ravel().tolist()
 
 
 @given(
@@ -60,7 +61,7 @@ def test_only_a_policy_gradient_leaves_out_fallback_or_stale_steps(packets, on_p
     usable = [number for number, source in enumerate(sources) if source in (FRESH, OLD) or not on_policy]
     assert [number for batch in batches for number in numbers_in(batch)] == usable[: len(usable) // 6 * 6]
     assert 6 * len(batches) + inbox.queue.rows + inbox.receipt("agent").dropped == len(sources)
-    for batch in (batch.experience() for batch in batches):
+    for batch in (batch.experience[ONLY_POLICY] for batch in batches):
         assert (batch.next_observations == batch.observations + 1).all()
         assert (batch.truncated[:-1] | (batch.observations[1:] == batch.next_observations[:-1])).all()
 
@@ -78,7 +79,7 @@ def test_a_full_replay_makes_the_agents_wait():
     assert [put(inbox, number, packet(0, [FRESH] * 600)) for number in (1, 2, 3)] == [True, True, False]
 
 
-def test_a_policy_gradient_that_is_behind_drops_the_oldest_and_says_whose():
+def test_a_policy_gradient_that_is_behind_drops_the_oldest_of_a_known_sender():
     inbox = new_inbox(on_policy=True)
     assert inbox.take_batch(9, 2, 1) is None
     for number, sender in enumerate("abc"):
@@ -120,7 +121,7 @@ EVENTS = st.sampled_from(["decide"] * 2 + ["send", "hear"] * 3 + ["learn", "save
 
 
 @given(st.lists(st.tuples(EVENTS, st.sampled_from("ab"), st.integers(1, 5)), min_size=20, max_size=80), st.booleans())
-def test_each_decision_counts_once_wherever_kills_and_lost_replies_fall(events, on_policy):
+def test_each_decision_counts_once_wherever_a_kill_or_a_lost_reply_falls(events, on_policy):
     trainer, counts, decided, packets = Trainer(on_policy), DecisionCounts(), 0, 0
     outboxes = {sender: Outbox(counts) for sender in "ab"}
     heard = dict.fromkeys("ab", -1)

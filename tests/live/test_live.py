@@ -144,7 +144,7 @@ def test_an_agent_that_does_not_explore_is_told_that_ppo_learns_nothing_from_it(
         agent.reward(agent.act([0], stream="never ended").id, 1)
         wait_until(lambda: agent.stats()["sent"] == 1, "the idle stream's decision to be sent", 20)
     assert ("explore=False" in caplog.text, "Call end_episode" in caplog.text) == (True, True)
-    assert Checkpoint.read(tmp_path / "served.zip").network_revision == NETWORK_REVISION
+    assert Checkpoint.read(tmp_path / "served.zip").of_policy().network_revision == NETWORK_REVISION
 
 
 def test_sigterm_saves_a_chief_that_has_no_end(live, unpinned):
@@ -210,7 +210,7 @@ def learns_locally(directory, threshold, spaces=SPACES, **settings):
 
 
 def test_a_local_agent_serves_its_last_policy_at_once_next_time(tmp_path):
-    settings = {**SMALL, "algorithm": {"name": "dqn", **REPLAY, "epsilon": 0.05}}
+    settings = {**SMALL, "inference": "tensorflow", "algorithm": {"name": "dqn", **REPLAY, "epsilon": 0.05}}
     stats = learns_locally(tmp_path, 0.9, **settings)
     assert tfdist.load_policy(tmp_path).version >= stats["policy_version"]
     with tfdist.Agent.local(**SPACES, **settings, directory=tmp_path, explore=False) as agent:

@@ -36,8 +36,8 @@ def start(run, mode="gated"):
     folder, log = run / "checkpoints", logging.getLogger("test")
     latest = read_latest(folder, pytest.fail)
     about = {"settings": latest.about["settings"]}
-    pins = Pins(latest.program, latest.snapshot, folder, about, log.warning)
-    files = GateFiles(folder, latest.program, about, latest.snapshot.version)
+    pins = Pins(latest.of_policy().program, latest.snapshot, folder, about, log.warning)
+    files = GateFiles(folder, latest.of_policy().program, about, latest.snapshot.version)
     return Deployment(DeploymentSettings(mode=mode), pins, False, files, log)
 
 
@@ -74,6 +74,13 @@ def test_a_run_whose_fallback_decides_gives_no_policy(run, change, reason):
     for opening in (tfdist.load_policy, tfdist.load_model, tfdist.evaluate, lambda run: tfdist.export(run, run / "x")):
         with pytest.raises(tfdist.ConfigError, match=f"serves its agents' fallback, because .*{reason}.*latest=True"):
             opening(run)
+
+
+def test_a_passed_over_checkpoint_is_warned_of_in_the_packages_log(run, caplog, recwarn):
+    (run / "checkpoints/step-999999999999.zip").write_text("torn")
+    assert tfdist.load_policy(run, latest=True).version == LATEST
+    assert [record.name for record in caplog.records if "step-999999999999" in record.message] == ["tfdist"]
+    assert not [warning for warning in recwarn if "step-999999999999" in str(warning.message)]
 
 
 def test_a_pinned_run_gives_the_pinned_policy(run):

@@ -8,8 +8,9 @@ from gymnasium.spaces import Discrete
 from in_process import SMALL_ENGINE, Training, pool_of
 
 from tfdist.policy import engines
-from tfdist.sampling.evaluation import play
-from tfdist.sampling.sampler import Sampler
+from tfdist.sampling.array_sampler import ArraySampler
+from tfdist.sampling.factory import make_sampler
+from tfdist.sampling.sampler import EpisodeRequest, SamplingOptions, Share
 
 
 @pytest.fixture(scope="module", params=sorted({SMALL_ENGINE, "tensorflow"}))
@@ -27,9 +28,10 @@ def test_running_the_policy_for_only_the_envs_that_move_gives_the_same_actions(r
     def actions(*turns):
         runner = engines.Runner(run.program, 40, fixed_rows=range(40) if fixed else ())
         runner.load(run.snapshot())
-        sampler = Sampler(pool_of("Pendulum-v1", 40), runner, [np.random.default_rng(env) for env in range(40)])
+        generators = [np.random.default_rng(env) for env in range(40)]
+        sampler = ArraySampler(pool_of("Pendulum-v1", 40), runner, generators, lambda steps: None)
         rows.clear()
-        return np.concatenate([sampler.unrolls(envs, 3).unrolls[0].actions[0] for envs in turns], 1)
+        return np.concatenate([sampler.sample(envs, 3, SamplingOptions()).unrolls[0].actions[0] for envs in turns], 1)
 
     together, in_turns = actions(range(40)), actions(range(2), range(2, 10), range(10, 40))
     assert sum(rows) == 3 * (8 + 8 + 32 if fixed else 40)
@@ -54,6 +56,6 @@ class FromFive(toys.Match):
 def test_a_vector_env_gets_real_actions_for_the_envs_whose_episodes_have_ended():
     run = Training(FromFive)
     pool = pool_of(lambda num_envs: gymnasium.vector.SyncVectorEnv([FromFive] * num_envs), 3, vector_env=True)
-    runner = engines.Runner(run.program, 3)
-    runner.load(run.snapshot())
-    assert sorted(episode.length for episode in play(pool, runner, 3, [0]).episodes) == [1, 2, 3]
+    request = EpisodeRequest(snapshot=run.snapshot(), deterministic=True, episodes=3, seed=(0,))
+    (chunk,) = make_sampler(pool, run.run.programs, lambda steps: None).play(request, Share())
+    assert sorted(episode.length for episode in chunk.episodes) == [1, 2, 3]

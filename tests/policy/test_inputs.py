@@ -9,11 +9,9 @@ import toys
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from in_process import Training
 
-from tfdist.config.loading import load_config
 from tfdist.core.quiet import import_tensorflow
 from tfdist.core.spaces import Spaces
 from tfdist.policy.blueprint import Blueprint
-from tfdist.training.setup import build_algorithm
 
 tf = import_tensorflow()
 import keras  # noqa: E402
@@ -121,8 +119,7 @@ def test_normalising_what_an_own_model_cannot_have_normalised_gets_a_warning():
 
 
 def test_a_choice_needs_no_normaliser_in_the_default_network():
-    config = load_config({"env": "Any"})
-    assert not build_algorithm(config, Blueprint.of(config, Spaces(Discrete(3), Discrete(2)))).network.warnings
+    assert Training(cued(Discrete(3), [0, 1]), algorithm=NORMALIZED, model=TINY).warnings == []
 
 
 def warnings_after(space, observations, **blueprint):
@@ -168,7 +165,7 @@ def test_a_model_that_rescales_its_input_gets_no_warning_of_its_size():
 def test_the_size_of_features_is_checked_under_each_kind_of_algorithm(name):
     env = cued(Dict(price=Box(0, 1e6, (1,))), [{"price": [1e3]}, {"price": [3e3]}])
     settings = {**QUICK, "name": name, "normalize_observations": False}
-    (warning,) = Training(env, algorithm=settings, model={"hidden": []}).train(3).network.warnings
+    (warning,) = Training(env, algorithm=settings, model={"hidden": []}).train(3).warnings
     assert "observation['price'][0] has a size of about" in warning
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import toys
 from in_process import Training, keras_settings
+from stored_policies import steps_of
 
 import tfdist
 from tfdist.core.experience import flatten
@@ -75,7 +76,7 @@ def test_a_workers_float16_overflow_only_skips_the_step():
     arguments = np.float32(algorithm.arguments(0))
     worker = TensorFlowEngine(trace_function(algorithm.on_workers, run.network, 8, len(arguments)).graph)
     worker.load(before.weights)
-    report = worker.run([*flatten(run.batch()), arguments])
+    report = worker.run([*flatten(steps_of(run, toys.Steady, 8)), arguments])
     assert all(np.isfinite(output).all() for output in report)
     for _ in range(3):  # as from three workers that had the same scale
         algorithm.apply(report, 64, 0)
@@ -152,7 +153,7 @@ def warnings_of(*hidden, compiled=False, **settings):
     model = keras.Sequential([keras.Input((1,)), *hidden, layers.Dense(2)])
     if compiled:
         model.compile(keras.optimizers.SGD(0.5))
-    return Training(toys.Match, model=model, algorithm={**SIZES, **settings}).network.warnings
+    return Training(toys.Match, model=model, algorithm={**SIZES, **settings}).warnings
 
 
 @pytest.mark.parametrize("name", ["ppo", "dqn"])
@@ -188,13 +189,15 @@ def test_a_gpu_does_not_change_the_graphs_for_workers(monkeypatch):
     monkeypatch.setattr(nn, "_cpu_only", lambda: False, raising=False)  # Keras 3.12 asks only the first
     ops, run, gradient_graph = trace_graphs()
     assert ops == plain
-    gradient = run_graph(gradient_graph, run.snapshot(), [*flatten(run.batch()), np.float32([0, 1, 8, 1])])[1]
+    gradient = run_graph(
+        gradient_graph, run.snapshot(), [*flatten(steps_of(run, toys.Match, 8)), np.float32([0, 1, 8, 1])]
+    )[1]
     assert np.abs(gradient).max() > 0
     assert rnn._is_gpu_available(), "the chief's own updates keep the GPU's ops"
 
 
 def test_another_keras_backend_is_named():
-    code = "import alone, toys; alone.Alone(toys.Match)"
+    code = "import in_process, toys; in_process.Training(toys.Match)"
     variables = {**os.environ, "KERAS_BACKEND": "jax", "PYTHONPATH": os.pathsep.join(sys.path)}
     said = subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True, text=True).stderr
     assert "ConfigError: Keras's backend is jax" in said

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box
 from in_process import SMALL_ENGINE, Training, keras_settings
+from stored_policies import write_policy
 
 import tfdist
 from tfdist.core.quiet import import_tensorflow
@@ -185,14 +186,14 @@ def test_each_place_that_runs_a_policy_gives_the_chiefs_outputs(name, tmp_path):
         )
         untrained = outputs_of(run.network, observations)
         expected = outputs_of(run.train(1).network, observations)
-        Checkpoint(run.program, run.snapshot(), {}).write(tmp_path / "policy.zip")
+        write_policy(tmp_path / "policy.zip", run.program, run.snapshot())
         resumed = Network(replace(run.algorithm.blueprint, seed=99), value=True)
         tracked.load_weights(resumed, run.snapshot().weights)
         found = {"resumed": outputs_of(resumed, observations)}
     assert np.abs(expected - untrained).max() > 2 * case.tolerance, "stale weights would not show"
 
     program, snapshot = run.program, run.snapshot()
-    stored = Checkpoint(program, snapshot, {})
+    stored = Checkpoint.read(tmp_path / "policy.zip").of_policy()
     policy = tfdist.load_policy(tmp_path / "policy.zip")
     found["load_policy"] = [policy.actor().act(observation) for observation in observations]
     found["worker"] = on_a_worker(program, snapshot, observations)

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import toys
 from in_process import Training
+from stored_policies import steps_of, write_policy
 
 import tfdist
 from tfdist.core.experience import flatten
 from tfdist.core.quiet import import_tensorflow
 from tfdist.policy.engines import TensorFlowEngine
-from tfdist.store.checkpoints import Checkpoint
 
 tf = import_tensorflow()
 import keras  # noqa: E402
@@ -152,17 +152,15 @@ def cases():
             yield pytest.param(kind, name, habits, id=case, marks=() if case in QUICK else pytest.mark.slow)
 
 
-def update_as_a_cluster_does(run):
-    """A worker computes the gradients of a2c, from a graph."""
-    algorithm, batch = run.algorithm, run.batch()
-    if algorithm.settings.name != "a2c":
-        return run.update(batch)
-    arguments = np.float32(algorithm.arguments(0))
-    worker = TensorFlowEngine(trace_function(algorithm.on_workers, run.network, 4, len(arguments)).graph)
-    worker.load(run.snapshot().weights)
-    outputs, repeated = (worker.run([*flatten(batch), arguments]) for _ in range(2))
-    np.testing.assert_equal(outputs, repeated, "a call changed the worker's weights")
-    return algorithm.apply(outputs, batch.rewards.size, 0)
+def update(run):
+    """Makes one update. A worker computes the gradients of a2c, from a graph that must leave its weights alone."""
+    if run.algorithm.settings.name == "a2c":
+        arguments = np.float32(run.algorithm.arguments(0))
+        worker = TensorFlowEngine(trace_function(run.algorithm.on_workers, run.network, 4, len(arguments)).graph)
+        worker.load(run.snapshot().weights)
+        inputs = [*flatten(steps_of(run, toys.Match, 4)), arguments]
+        np.testing.assert_equal(worker.run(inputs), worker.run(inputs), "a call changed the worker's weights")
+    return run.update(run.batch())
 
 
 @pytest.mark.parametrize(("kind", "name", "habits"), list(cases()))
@@ -170,17 +168,17 @@ def test_each_habit_takes_effect(kind, name, habits, tmp_path):
     hidden = {habit: HABITS[habit].layer() for habit in habits}
     model = KINDS[kind](hidden.values())
     run = Training(toys.Match, model=model, algorithm={"name": name, **ALGORITHMS[name]})
-    metrics = update_as_a_cluster_does(run)
+    metrics = update(run)
     assert [habit for habit, layer in hidden.items() if not HABITS[habit].took_effect(layer)] == []
     assert float(metrics.get("approx_kl", 0)) < 1e-9, "the learner's policy is not the one that acted"
-    assert run.network.warnings == []
+    assert run.warnings == []
 
-    batch = run.batch()
+    batch = steps_of(run, toys.Match, 4)
     log_probs = run.network.distribution(run.network.unroll(batch)).log_prob(batch.actions)
     np.testing.assert_allclose(log_probs, batch.log_probs, atol=1e-5)
 
     path = tmp_path / "policy.zip"
-    Checkpoint(run.program, run.snapshot(), {}).write(path)
+    write_policy(path, run.program, run.snapshot())
     loaded = tfdist.load_model(path, model=KINDS[kind]([HABITS[habit].layer() for habit in habits]))
     inputs = [batch.observations[0], batch.initial_state] if run.network.state_size else batch.observations[0]
     expected = run.network.unroll(batch).parameters[0]["logits"][0]
@@ -212,7 +210,7 @@ def test_a_functional_tf_keras_model_with_state_takes_an_activity_regulariser(na
     aside = tf_keras.layers.Dense(1, kernel_initializer="ones", activity_regularizer="l2")
     outputs = {"logits": tf_keras.layers.Dense(2)(observation), "value": 0 * aside(observation), "state": state + 1}
     run = Training(toys.Match, model=tf_keras.Model([observation, state], outputs), algorithm={"name": name, **SIZES})
-    update_as_a_cluster_does(run)
+    update(run)
     assert aside.kernel.numpy().item() < 0.999
 
 

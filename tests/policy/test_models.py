@@ -99,7 +99,7 @@ def test_an_output_that_is_not_read_is_named_if_tfdist_adds_a_part():
     def warnings(*names):
         inputs = keras.Input((1,))
         outputs = {"logits": keras.layers.Dense(2)(inputs), **{name: keras.layers.Dense(1)(inputs) for name in names}}
-        return Training(toys.Match, model=keras.Model(inputs, outputs), algorithm=QUICK).network.warnings
+        return Training(toys.Match, model=keras.Model(inputs, outputs), algorithm=QUICK).warnings
 
     assert "nothing reads its output 'values', and tfdist adds its own 'value'" in warnings("values")[0]
     assert warnings("value", "extra") == []

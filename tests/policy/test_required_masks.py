@@ -3,13 +3,12 @@
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
-from stored_policies import FEATURES, sample, store
+from stored_policies import FEATURES, sample, store, write_policy
 
 import tfdist
 from tfdist.config.loading import load_config
 from tfdist.core.spaces import Spaces
 from tfdist.policy.blueprint import Blueprint
-from tfdist.store.checkpoints import Checkpoint
 
 ONE, BATCH = np.zeros(3, np.float32), np.zeros((2, 3), np.float32)
 CALLS = {
@@ -56,8 +55,8 @@ def test_a_live_agents_policy_acts_without_a_mask(tf, tmp_path):
     from tfdist.policy.tracing import trace_policy
 
     config = load_config({"observation_space": FEATURES, "action_space": Discrete(4), "model": {"hidden": [4]}})
-    network = Network(Blueprint.of(config, Spaces.live(config)))
+    network = Network(Blueprint.of(config, Spaces.live(config.observation_space, config.action_space)))
     snapshot = network.snapshot("", 0)
-    Checkpoint(trace_policy(network, snapshot.weights, "tensorflow", print), snapshot, {}).write(tmp_path / "live.zip")
+    write_policy(tmp_path / "live.zip", trace_policy(network, snapshot.weights, "tensorflow", print), snapshot)
     policy = tfdist.load_policy(tmp_path / "live.zip")
     assert policy.act(ONE) == policy.act(ONE, mask=[1, 1, 1, 1]) == policy.act_batch(BATCH)[0]

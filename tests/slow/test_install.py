@@ -38,14 +38,14 @@ def wheel(tmp_path_factory, venv):
     return wheel
 
 
-def test_the_wheel_carries_the_protocol_and_its_types_and_no_tests(wheel):
+def test_the_wheel_carries_the_whole_package_alone(wheel):
     names = zipfile.ZipFile(wheel).namelist()
     assert {"tfdist/cluster/wire/chief.proto", "tfdist/py.typed"} <= set(names)
     assert [name for name in names if not name.startswith("tfdist")] == []
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_it_trains_with_no_config_file_and_leaves_tensorflow_as_it_was(venv, wheel, source, tmp_path):
+def test_it_trains_beside_the_tensorflow_that_was_there(venv, wheel, source, tmp_path):
     run(venv / "bin/pip", "uninstall", "--yes", "tfdist")
     run(venv / "bin/pip", "install", wheel if source == "wheel" else f"git+{ROOT.as_uri()}")
     assert f"tensorflow=={OLDEST_TENSORFLOW}" in run(venv / "bin/pip", "freeze").split()
@@ -55,29 +55,18 @@ def test_it_trains_with_no_config_file_and_leaves_tensorflow_as_it_was(venv, whe
     assert json.loads(summary.read_text())["best_return"] == 500
 
 
-RECORDING = """
-import tfdist
-spaces = {"observation_space": {"type": "Discrete", "n": 2}, "action_space": {"type": "Discrete", "n": 2}}
-tfdist.Agent("localhost:2222", **spaces, record="record")
-"""
-
-
 def test_each_feature_that_needs_an_extra_names_it(venv, wheel, tmp_path):
     run(venv / "bin/pip", "install", wheel)
-    shutil.copytree(ROOT / "tests/released/release-0.2/record", tmp_path / "log")
     shutil.copytree(ROOT / "tests/released/format-1/dqn", tmp_path / "run")
-    (tmp_path / "recording.py").write_text(RECORDING)
     for extra, line in [
         ("plot", "tfdist plot run"),
         ("video", "tfdist evaluate run --video run.gif"),
         ("onnx", "tfdist export run run.onnx"),
         ("sweep", "tfdist sweep env=CartPole-v1 'sweep.space={algorithm.epochs: [1, 2]}'"),
         ("pettingzoo", "tfdist train env=classic/tictactoe-v3"),
-        ("parquet", "tfdist train data=log algorithm=bc"),
-        ("parquet", "python recording.py"),
         ("minari", "tfdist train data=minari:any-v0 algorithm=bc"),
     ]:
         program, *words = shlex.split(line)
         with Command([venv / "bin" / program, *words], tmp_path, {"PYTHONPATH": ""}) as command:
-            assert command.wait() == (2 if program == "tfdist" else 1), command.output
+            assert command.wait() == 2, command.output
         assert f"tfdist[{extra}]" in command.output

@@ -37,7 +37,7 @@ json.dump({"peak_kb": peak, "saves": Timer.saves}, open("figures.json", "w"))
 """
 
 
-def test_saving_takes_under_a_tenth_of_the_time_and_a_resume_little_more_memory(tmp_path):
+def test_a_large_replay_is_cheap_to_keep_across_a_resume(tmp_path):
     def run(saves):
         with Command([sys.executable, "-c", SCRIPT, saves], tmp_path) as command:
             output = command.succeeds(380)

@@ -6,7 +6,7 @@ import sys
 from processes import ROOT, Command
 
 
-def test_the_gate_promotes_a_policy_that_then_wins_and_does_no_harm_meanwhile(tmp_path):
+def test_the_gate_promotes_a_winning_policy_with_no_harm_meanwhile(tmp_path):
     words = [sys.executable, ROOT / "docs/examples/load_balancer.py", "--plot", "latency.png"]
     with Command(words, tmp_path) as command:
         output = command.succeeds(380)

@@ -3,9 +3,13 @@
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
-from in_process import Training
+from in_process import Training, pool_of
 
 from tfdist.core.spaces import Layout
+from tfdist.policy.engines import Runner
+from tfdist.policy.program import Programs
+from tfdist.sampling.array_sampler import ArraySampler
+from tfdist.sampling.sampler import SamplingOptions
 from tfdist.store.checkpoints import Checkpoint
 
 FEATURES = Box(0, 100, (3,))
@@ -36,8 +40,21 @@ class RandomEnv(gymnasium.Env):
         return self.observation_space.sample(), 0.0, False, False, self._info
 
 
+def write_policy(path, program, snapshot, **about):
+    Checkpoint(Programs.of_one(program), snapshot, about).write(path)
+
+
+def steps_of(run, env, steps, envs=8):
+    """Samples with a `Training`'s network as it is now. The batches of a2c hold gradients in place of steps."""
+    pool = pool_of(env, envs)
+    runner = Runner(run.program, envs)
+    runner.load(run.snapshot())
+    sampler = ArraySampler(pool, runner, np.random.default_rng(0).spawn(envs), lambda steps: None)
+    return sampler.sample(range(envs), steps, SamplingOptions()).unrolls[0].experience(pool.spaces)
+
+
 def store(path, observation_space, action_space, algorithm="ppo", masked=False, **settings):
-    """Writes a checkpoint to `path`, and returns the `Alone` that it came from."""
+    """Writes a checkpoint to `path`, and returns the `Training` that it came from."""
     small = {"name": algorithm, "batch_steps": 32, "unroll_steps": 16, "normalize_observations": True}
     if algorithm in ("dqn", "sac", "crossq"):
         small["replay_steps"] = 1000
@@ -49,7 +66,7 @@ def store(path, observation_space, action_space, algorithm="ppo", masked=False, 
         variable.assign(variable + generator.normal(0, spread, variable.shape).astype(np.float32))
     if algorithm == "dqn":
         run.network.epsilon.assign(0.3)
-    Checkpoint(run.program, run.snapshot(), {}).write(path)
+    write_policy(path, run.program, run.snapshot())
     return run
 
 

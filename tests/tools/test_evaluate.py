@@ -6,12 +6,12 @@ import pytest
 from gymnasium.wrappers import TransformReward
 from in_process import SMALL_ENGINE, Training
 from processes import tfdist_command
+from stored_policies import write_policy
 from toys import Puppet
 
 import tfdist
 from tfdist.cli import main
 from tfdist.envs.factories import EnvFactory
-from tfdist.store.checkpoints import Checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -23,13 +23,11 @@ def puppeteer(tmp_path_factory):
 def run(puppeteer, tmp_path):
     env = EnvFactory(["toys:Brittle"] * 3, {"folder": str(tmp_path)}).to_text()
     (folder := tmp_path / "checkpoints").mkdir()
-    Checkpoint(puppeteer.program, puppeteer.snapshot(), {"env": env, "env_timeout_seconds": 4}).write(
-        folder / "step-1.zip"
-    )
+    write_policy(folder / "step-1.zip", puppeteer.program, puppeteer.snapshot(), env=env, env_timeout_seconds=4)
     return tmp_path
 
 
-def test_it_replaces_a_simulator_that_crashes_or_hangs_and_plays_every_episode(run, capsys):
+def test_it_plays_every_episode_of_a_simulator_that_crashes_or_hangs(run, capsys):
     (run / "segfault").touch()
     (run / "hang").touch()
     assert main(["evaluate", str(run), "--json"]) == 0
@@ -38,7 +36,7 @@ def test_it_replaces_a_simulator_that_crashes_or_hangs_and_plays_every_episode(r
     assert ("SIGSEGV" in error, "longer than timeouts.env" in error) == (True, True)
 
 
-def test_it_gives_up_a_seed_that_crashes_and_keeps_the_scores_if_close_crashes(run, capsys):
+def test_it_keeps_the_scores_despite_a_seed_or_a_close_that_crashes(run, capsys):
     (run / "cursed-seed").touch()
     (run / "segfault-in-close").touch()
     assert main(["evaluate", str(run), "--json"]) == 0
@@ -61,7 +59,7 @@ def test_it_exits_1_if_a_crash_cuts_the_film_short(run, capsys):
 
 
 @pytest.mark.parametrize("words", [["evaluate", "."], ["check", "env=toys:Puppet", "env_kwargs.folder=."]])
-def test_sigterm_leaves_no_process_and_no_temporary_file(run, words):
+def test_sigterm_leaves_nothing_behind(run, words):
     (run / "slow").touch()
     (temporary := run / "temporary").mkdir()
     with tfdist_command(*words, folder=run, env={"TMPDIR": str(temporary)}) as command:
@@ -80,7 +78,7 @@ def test_a_film_runs_in_real_time(run, ending):
     assert imageio.immeta(film)["duration"] == (4 if ending == "mp4" else 8 * 500)  # seconds, or milliseconds
 
 
-def test_from_python_it_takes_objects_and_changes_of_the_env_as_the_command_takes_names(run, capsys):
+def test_from_python_it_takes_objects_where_the_command_takes_names(run, capsys):
     halved = {"name": TransformReward, "kwargs": {"func": lambda reward: reward / 2}}
     found = tfdist.evaluate(run, episodes=2, env_kwargs={"length": 6}, env_wrappers=[halved])
     assert (type(found), found.returns, found.run) == (tfdist.Evaluation, (3, 3), None)
@@ -93,11 +91,13 @@ def test_from_python_it_takes_objects_and_changes_of_the_env_as_the_command_take
         tfdist.evaluate(run, episodes=0)
 
 
-def test_check_from_python_takes_objects_and_lists_every_problem(tmp_path, capsys):
-    tfdist.check(env=lambda: Puppet(tmp_path, 0), workers=1, evaluation=False, inference="tensorflow")
+def test_check_from_python_takes_objects(tmp_path, capsys):
+    tfdist.check(
+        env=lambda: Puppet(tmp_path, 0), workers=1, evaluation=False, inference="tensorflow", start_method="exec"
+    )
     assert "No problems found." in capsys.readouterr().out
     with pytest.raises(tfdist.ConfigError, match=r"found 1 problem:\n- algorithm: sac needs Box actions"):
-        tfdist.check(env="CartPole-v1", algorithm="sac", workers=1, evaluation=False)
+        tfdist.check(env="CartPole-v1", algorithm="sac", workers=1, evaluation=False, start_method="exec")
 
 
 def test_check_refuses_a_recurrent_policy_for_live_agents():

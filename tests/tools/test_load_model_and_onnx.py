@@ -17,6 +17,7 @@ from stored_policies import (
     random_masks,
     sample,
     store,
+    write_policy,
 )
 
 import tfdist
@@ -93,7 +94,7 @@ def test_a_saved_copy_of_the_loaded_model_gives_the_policys_actions(case, tmp_pa
     model, size, layout = (
         keras.models.load_model(tmp_path / "model.keras"),
         run.network.state_size,
-        run.pool.spaces.action,
+        run.program.spaces.action,
     )
     assert "tfdist" not in model.to_json()
 
@@ -115,7 +116,7 @@ def test_onnx_runtime_gives_the_policys_actions(case, tmp_path):
     import onnxruntime
 
     path, run, batch, masks, expected = case
-    session, spaces = onnxruntime.InferenceSession(tfdist.export(path, tmp_path / "policy.onnx")), run.pool.spaces
+    session, spaces = onnxruntime.InferenceSession(tfdist.export(path, tmp_path / "policy.onnx")), run.program.spaces
     size, names = run.network.state_size, tensor_names("action", spaces.action.leaves)
 
     def step(observations, masks, state):
@@ -146,7 +147,6 @@ def test_an_onnx_export_names_the_extra_that_it_needs(tmp_path, monkeypatch):
         tfdist.export(ROOT / "tests/released/format-1/dqn", tmp_path / "policy.onnx")
 
 
-@pytest.mark.filterwarnings("ignore:this is the latest policy")
 @pytest.mark.parametrize("name", ["ppo", "dqn", "sac", "own", "live"])
 def test_a_run_of_the_first_release_loads_as_a_model(name):
     folder = ROOT / "tests/released/format-1"
@@ -254,13 +254,12 @@ def test_a_run_becomes_a_keras_file_that_needs_neither_its_env_nor_tfdist(tmp_pa
 @pytest.mark.parametrize("source", ["own_models_file:own_model", "own.keras"])
 def test_a_model_that_the_settings_name_is_not_passed_again(source, tmp_path, monkeypatch):
     from tfdist.config.writing import plain
-    from tfdist.store.checkpoints import Checkpoint
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "own_models_file", sys.modules[__name__])
     own_model().save("own.keras")
     run, (_, batch) = store(tmp_path / "policy.zip", FEATURES, MultiDiscrete([2, 3]), model=source), sample(FEATURES, 9)
-    Checkpoint(run.program, run.snapshot(), {"settings": plain(run.config)}).write(tmp_path / "policy.zip")
+    write_policy(tmp_path / "policy.zip", run.program, run.snapshot(), settings=plain(run.config))
     import keras
 
     tfdist.load_model("policy.zip").save("loaded.keras")

@@ -2,16 +2,14 @@
 
 import numpy as np
 import pytest
-from in_process import code_in
+from in_process import QUICK, code_in
 from stored_policies import sample
 
 import tfdist
 
-slow = pytest.mark.slow
 
-
-@pytest.mark.parametrize("env", ["Taxi", pytest.param("Blackjack", marks=slow), pytest.param("Pendulum", marks=slow)])
-def test_a_trained_run_gives_the_same_actions_in_batches_as_a_keras_model_and_in_onnx(env, tmp_path, monkeypatch):
+@pytest.mark.parametrize("env", ["Taxi", "Blackjack", "Pendulum"])
+def test_a_trained_run_gives_the_same_actions_in_each_form(env, tmp_path, monkeypatch):
     import gymnasium
     import onnxruntime
 
@@ -20,7 +18,7 @@ def test_a_trained_run_gives_the_same_actions_in_batches_as_a_keras_model_and_in
     algorithm = {"batch_steps": 128, "unroll_steps": 32, "normalize_observations": env == "Pendulum"}
     evaluation = {"episodes": 1, "deterministic": True}
     result = tfdist.train(
-        env=name, workers=1, steps=256, xla=False, algorithm=algorithm, evaluation=evaluation, progress=False
+        env=name, steps=128, algorithm=algorithm, evaluation=evaluation, model={"hidden": [16]}, **QUICK
     )
     policy = tfdist.load_policy(result.directory)
     singles, batch = sample(policy.observation_space, 100)

@@ -1,4 +1,4 @@
-"""Declares and reads the command-line arguments that several subcommands share."""
+"""Reads the command-line arguments that several subcommands share."""
 
 from __future__ import annotations
 
@@ -16,16 +16,11 @@ if TYPE_CHECKING:
     from tfdist.config.schema import Config
 
 
-def add_config(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", nargs="?", metavar="CONFIG", help="a YAML or JSON file, or a run directory")
-    parser.add_argument("settings", nargs="*", metavar="key=value", help="overrides, such as algorithm.epochs=4")
-
-
 def read_config(arguments: argparse.Namespace) -> Config:
     """Returns the config that the command line gives. A run that resumes keeps each stored setting not given."""
     from tfdist.store.settings import load_run_config
 
-    path, settings = config_words(arguments)
+    path, settings = _config_words(arguments)
     if path is None and not settings:
         raise ConfigError("give a config file, a run directory, or at least an env: env=CartPole-v1")
     return load_run_config(path, settings)
@@ -36,13 +31,13 @@ def read_given_config(arguments: argparse.Namespace, env_is_optional: bool) -> C
     from tfdist.config.loading import load_config
     from tfdist.store.settings import is_run
 
-    path, settings = config_words(arguments)
+    path, settings = _config_words(arguments)
     if is_run(path) or (path is None and not settings and not env_is_optional):
         return read_config(arguments)
     return load_config(path, settings, env_is_optional=env_is_optional)
 
 
-def config_words(arguments: argparse.Namespace) -> tuple[str | None, list[str]]:
+def _config_words(arguments: argparse.Namespace) -> tuple[str | None, list[str]]:
     """Returns the path of the config, if the command line gives one, and the `key=value` words."""
     path = arguments.config
     settings = list(arguments.settings)
@@ -54,9 +49,7 @@ def config_words(arguments: argparse.Namespace) -> tuple[str | None, list[str]]:
 def add_choice_of_policy(parser: argparse.ArgumentParser) -> None:
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument("--best", action="store_true", help="the best policy by evaluation, not the latest")
-    choice.add_argument(
-        "--latest", action="store_true", help="a gated or pinned run's newest policy, not the served one"
-    )
+    choice.add_argument("--latest", action="store_true", help="a gated or pinned run's newest, not the served policy")
 
 
 def at_least(lowest: int) -> Callable[[str], int]:
@@ -82,11 +75,6 @@ def own_settings(words: Sequence[str], *more_keys: str) -> Config:
     return load_config(None, words, env_is_optional=True)
 
 
-def add_run_or_address(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN_OR_ADDRESS", help="a run directory, or its chief's HOST:PORT")
-    parser.add_argument("settings", nargs="*", metavar="key=value", help="such as security.token_file=FILE")
-
-
 def is_address(arguments: argparse.Namespace) -> bool:
     return ":" in arguments.run and not os.path.exists(arguments.run)
 
@@ -95,13 +83,10 @@ def stored_status(directory: Path) -> dict[str, Any]:
     try:
         return json.loads((directory / "status.json").read_bytes())
     except (OSError, ValueError):
+        problem = "is not a run directory; give the `directory` of a run, or HOST:PORT"
         if (directory / "run.json").exists():
-            raise ConfigError(
-                f"{one_line(directory)} has not started training; see {one_line(directory / 'logs' / 'chief.log')}"
-            ) from None
-        raise ConfigError(
-            f"{one_line(directory)} is not a run directory; give the `directory` of a run, or HOST:PORT"
-        ) from None
+            problem = f"has not started training; see {one_line(directory / 'logs' / 'chief.log')}"
+        raise ConfigError(f"{one_line(directory)} {problem}") from None
 
 
 def call_chief(arguments: argparse.Namespace, name: str, request: Any) -> Any:
@@ -120,6 +105,5 @@ def call_chief(arguments: argparse.Namespace, name: str, request: Any) -> Any:
         except Unreachable as error:
             if is_address(arguments):
                 raise
-            raise ClusterError(
-                f"{one_line(arguments.run)} is not running, or not ready; try again once it is.\n{error}"
-            ) from None
+            run = one_line(arguments.run)
+            raise ClusterError(f"{run} is not running, or not ready; try again once it is.\n{error}") from None

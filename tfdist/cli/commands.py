@@ -1,7 +1,5 @@
 """The subcommands of `tfdist`. Each imports what it needs only when it runs, so that `--help` is quick."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import json
@@ -10,34 +8,13 @@ import socket
 import sys
 import time
 import uuid
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from tfdist.cli import evaluate
-from tfdist.cli.arguments import (
-    add_choice_of_policy,
-    add_config,
-    add_run_or_address,
-    at_least,
-    call_chief,
-    is_address,
-    own_settings,
-    read_config,
-    read_given_config,
-    stored_status,
-)
+from tfdist.cli.arguments import call_chief, is_address, own_settings, read_config, read_given_config, stored_status
 from tfdist.core.errors import ConfigError, one_line
 
 _STALE_SECONDS = 15
-
-
-class Command(NamedTuple):
-    """A subcommand of `tfdist`: the function that declares its arguments, the function that runs it, and its help."""
-
-    add_arguments: Callable[[argparse.ArgumentParser], None]
-    run: Callable[[argparse.Namespace], None]
-    help: str | None
 
 
 def train(arguments: argparse.Namespace) -> None:
@@ -54,12 +31,6 @@ def sweep(arguments: argparse.Namespace) -> None:
     from tfdist.sweeps.sweep import run_sweep
 
     run_sweep(config, start_loopback_tasks=True)
-
-
-def _add_task_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config(parser)
-    parser.add_argument("--job", help="chief, ps, worker or evaluator")
-    parser.add_argument("--index", type=at_least(0), help="which task of that job, from 0")
 
 
 def task(arguments: argparse.Namespace) -> None:
@@ -91,12 +62,6 @@ def task(arguments: argparse.Namespace) -> None:
         host(tasks, (cluster.chief or ("",))[0], config)
 
 
-def _add_worker_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("address", metavar="HOST:PORT", help="where the chief listens")
-    parser.add_argument("settings", nargs="*", metavar="key=value", help="this machine's own, such as timeouts.join=60")
-    parser.add_argument("--processes", type=at_least(1), default=1, metavar="N", help="worker processes (default 1)")
-
-
 def worker(arguments: argparse.Namespace) -> None:
     """Join a running chief as one more worker. It needs no config."""
     from tfdist.cluster.host import host
@@ -118,11 +83,6 @@ def check(arguments: argparse.Namespace) -> None:
     from tfdist.tools.check import check_config
 
     check_config(config)
-
-
-def _add_status_arguments(parser: argparse.ArgumentParser) -> None:
-    add_run_or_address(parser)
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def status(arguments: argparse.Namespace) -> None:
@@ -161,16 +121,6 @@ def _print_status(status: dict[str, Any]) -> None:
     Console().print(table)
 
 
-def _add_plot_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="directories of runs or of sweeps")
-    parser.add_argument(
-        "--metric", action="append", metavar="M", help="one from metrics.jsonl, or evaluation/NAME; repeat it for more"
-    )
-    parser.add_argument(
-        "--output", type=Path, metavar="F", help="a .png, .svg or .pdf (default: plot.png in the first)"
-    )
-
-
 def plot(arguments: argparse.Namespace) -> None:
     """Draw the learning curves and throughput of runs. Seeds of the same settings share a line and a band."""
     from tfdist.reporting.log import printable
@@ -181,19 +131,6 @@ def plot(arguments: argparse.Namespace) -> None:
     print(printable(f"Wrote {one_line(output)}"))
 
 
-def _add_export_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run directory, or one checkpoint file")
-    parser.add_argument("out", metavar="OUT", type=Path, help="a folder for a SavedModel, or a file for LiteRT or ONNX")
-    parser.add_argument(
-        "--format",
-        choices=("savedmodel", "litert", "onnx"),
-        type=str.lower,
-        help="unless set, litert if OUT ends in .tflite, and onnx if in .onnx",
-    )
-    add_choice_of_policy(parser)
-    parser.add_argument("--policy", metavar="NAME", help="which one, if the run has several")
-
-
 def export(arguments: argparse.Namespace) -> None:
     """Write a trained policy that runs without tfdist: raw observations in, env actions out."""
     from tfdist.reporting.log import RunLog, printable
@@ -201,18 +138,9 @@ def export(arguments: argparse.Namespace) -> None:
     from tfdist.tools.export import export_checkpoint
 
     checkpoint = find_policy(arguments.run, choose(arguments.best, arguments.latest), RunLog(verbose=True).warning)
-    signature = export_checkpoint(
-        checkpoint.of_policy(arguments.policy, "--policy {}"), arguments.out, arguments.format
-    )
+    policy = checkpoint.of_policy(arguments.policy, "--policy {}")
+    signature = export_checkpoint(policy, arguments.out, arguments.format)
     print(printable(f"Wrote policy version {checkpoint.snapshot.version} to {one_line(arguments.out)}: {signature}"))
-
-
-def _add_pin_arguments(parser: argparse.ArgumentParser) -> None:
-    add_run_or_address(parser)
-    change = parser.add_mutually_exclusive_group()
-    change.add_argument("--version", type=at_least(0), metavar="N", help="a recent or saved one, not the served one")
-    change.add_argument("--rollback", action="store_true", help="pin the checkpoint before; under a gate, the fallback")
-    change.add_argument("--release", action="store_true", help="serve the newest version, or follow the gate, again")
 
 
 def pin(arguments: argparse.Namespace) -> None:
@@ -226,21 +154,6 @@ def pin(arguments: argparse.Namespace) -> None:
     print(describe_pin(call_chief(arguments, "Pin", request)))
 
 
-def _add_manifests_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config(parser)
-    parser.add_argument("--image", required=True, metavar="I", help="holds tfdist and the env; see launch/Dockerfile")
-    parser.add_argument("--kind", choices=("job", "tfjob"), type=str.lower, default="job", help="default: job")
-    parser.add_argument("--name", help="of the objects (default: from the config's directory or env)")
-    parser.add_argument("--gpus", type=at_least(0), default=0, metavar="N", help="for the chief (default 0)")
-    parser.add_argument("--memory", default="4Gi", metavar="SIZE", help="for each pod (default 4Gi)")
-    parser.add_argument("--storage", default="10Gi", metavar="SIZE", help="for the checkpoints (default 10Gi)")
-    parser.add_argument("--claim", metavar="NAME", help="an existing PersistentVolumeClaim to keep the run in")
-    parser.add_argument("--token-secret", metavar="NAME", help="an existing Secret whose key `token` is the token")
-    parser.add_argument(
-        "--tls-secret", metavar="NAME", help="a Secret with tls.crt, tls.key and ca.crt, for mutual TLS"
-    )
-
-
 def manifests(arguments: argparse.Namespace) -> None:
     """Print Kubernetes YAML that runs a config or its sweep, with one pod for each of its `workers`."""
     from tfdist.cluster.launch.manifests import ManifestOptions, name_from, render, worker_pods
@@ -250,13 +163,10 @@ def manifests(arguments: argparse.Namespace) -> None:
     from tfdist.config.references import as_written, variables_in
 
     config = read_given_config(arguments, env_is_optional=False)
-    name = arguments.name or name_from(
-        Path(config.directory).name if config.directory else str(config.env or ("data" if config.data else "live"))
-    )
-    options = {
-        key: getattr(arguments, key)
-        for key in ("image", "gpus", "memory", "storage", "claim", "token_secret", "tls_secret")
-    }
+    subject = Path(config.directory).name if config.directory else config.env or ("data" if config.data else "live")
+    name = arguments.name or name_from(str(subject))
+    keys = ("image", "gpus", "memory", "storage", "claim", "token_secret", "tls_secret")
+    options = {key: getattr(arguments, key) for key in keys}
     # The run's token is the same at each rendering, and does not reveal the user's own.
     needs_token = not (arguments.token_secret or config.security.open)
     options["token"] = keys_of(find_token(None).text).derive(f"kubernetes {name}") if needs_token else None
@@ -273,18 +183,3 @@ def manifests(arguments: argparse.Namespace) -> None:
         )
     if spare := spare_workers(with_default_envs(config), worker_pods(config) * config.worker_processes):
         print(f"Warning: {spare}", file=sys.stderr)
-
-
-COMMANDS = {
-    "train": Command(add_config, train, train.__doc__),
-    "sweep": Command(add_config, sweep, sweep.__doc__),
-    "task": Command(_add_task_arguments, task, task.__doc__),
-    "worker": Command(_add_worker_arguments, worker, worker.__doc__),
-    "check": Command(add_config, check, check.__doc__),
-    "status": Command(_add_status_arguments, status, status.__doc__),
-    "evaluate": Command(evaluate.add_arguments, evaluate.run, evaluate.__doc__),
-    "plot": Command(_add_plot_arguments, plot, plot.__doc__),
-    "export": Command(_add_export_arguments, export, export.__doc__),
-    "pin": Command(_add_pin_arguments, pin, pin.__doc__),
-    "manifests": Command(_add_manifests_arguments, manifests, manifests.__doc__),
-}

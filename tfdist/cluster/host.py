@@ -1,7 +1,5 @@
 """Runs tasks on a machine other than the chief's: supervises their processes, and sends heartbeats to the chief."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import queue
@@ -11,7 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from tfdist.cluster.launch.manifests import health_port
-from tfdist.cluster.processes.exits import Exit, error_for
+from tfdist.cluster.processes.child import Exit, error_for
 from tfdist.cluster.processes.interrupts import Interrupts
 from tfdist.cluster.processes.supervised_tasks import make_scratch
 from tfdist.cluster.spec import Task

@@ -1,7 +1,5 @@
 """Finds the values in a config that can be read in two ways, and words the advice on how to write each reading."""
 
-from __future__ import annotations
-
 import re
 
 WORDS_WITH_TWO_READINGS = {

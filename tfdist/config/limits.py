@@ -1,7 +1,5 @@
 """Upper limits on the sizes in a config. They are far above any real use, and catch typing mistakes."""
 
-from __future__ import annotations
-
 import itertools
 from typing import Any
 

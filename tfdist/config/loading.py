@@ -1,7 +1,5 @@
 """Makes a `Config` from a file or a mapping, `key=value` words, and Python keywords."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path

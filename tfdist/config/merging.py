@@ -1,7 +1,5 @@
 """Merges settings: overrides into a config file, a config into a stored run, and a policy's into the top level."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Validates `algorithm.optimizer` and `algorithm.extra_loss`, and copies optimizers, without importing TensorFlow."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import re
@@ -73,10 +71,8 @@ class OptimizerRecipe:
 
     def __init__(self, optimizer: Any) -> None:
         self._kind = type(optimizer)
-        self._exclusions = {}
-        for name in (_EXCLUDED_VARIABLES, _EXCLUDED_NAMES):
-            if excluded := getattr(optimizer, name, None):
-                self._exclusions[name] = excluded
+        names = (_EXCLUDED_VARIABLES, _EXCLUDED_NAMES)
+        self._exclusions = {name: getattr(optimizer, name) for name in names if getattr(optimizer, name, None)}
         rate = getattr(optimizer, "_learning_rate", None)
         if is_multi_optimizer(optimizer):
             self._config = {"optimizer_map": _with_recipes(optimizer._optimizer_map)}

@@ -1,8 +1,7 @@
 """Reads a YAML or JSON file, or a `key=value` word, as plain data, and remembers the line of each key."""
 
-from __future__ import annotations
-
 import itertools
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +22,8 @@ from tfdist.core.errors import ConfigError, one_line
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
 MAX_VALUES = 50_000  # after aliases are expanded
+_ROOM_OF_A_RUN = 256
+"""The limits on size are this many times higher for a run's own config.yaml, whose spaces may list many categories."""
 
 # `directory: 007` is a name, not 7.
 _TEXT_KEYS = {"directory", "env", "warm_start", "frozen", "agents", "opponents", "data", "path"}
@@ -43,16 +44,17 @@ _SYNTAX_HINTS = {
 def read_file(path: Path) -> Layer:
     """Reads a config file. JSON needs no reader of its own, since it is a form of YAML 1.2."""
     origin = one_line(path)
+    room = _ROOM_OF_A_RUN if path.name == "config.yaml" and os.path.exists(path.with_name("run.json")) else 1
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+            content = file.read(room * MAX_BYTES + 1)
     except OSError as error:
         raise ConfigError(
             f"cannot read the config {origin}: {error.strerror}. Give a YAML or JSON file, or key=value settings."
         ) from None
-    if len(content) > MAX_BYTES:
-        raise ConfigError(f"{origin} is over {MAX_BYTES // 1024} kB; keep data in files that the env opens")
-    reader = _Reader(origin, is_json=path.suffix.lower() == ".json")
+    if len(content) > room * MAX_BYTES:
+        raise ConfigError(f"{origin} is over {room * MAX_BYTES // 1024} kB; keep data in files that the env opens")
+    reader = _Reader(origin, is_json=path.suffix.lower() == ".json", room=room)
     data = reader.read(content, ())
     if not isinstance(data, dict | None):
         raise ConfigError(f"{origin} must hold `key: value` lines, such as `env: CartPole-v1`")
@@ -96,16 +98,31 @@ def _touch(left: Node, right: Node) -> bool:
     return are_plain and right.start_mark.index == left.end_mark.index + 1
 
 
+def _is_left_as_text(text: str, path: KeyPath) -> bool:
+    """Returns true for a password such as 0042, and for a number such as 1.000 that a setting's type will judge."""
+    if _is_argument(path):
+        return text.isdigit() and text.startswith("0") and len(text) > 1 and is_secret(path[-1], text)
+    has_type = keys_are_ours(path) and path[0] not in SPACE_KEYS
+    return has_type and ambiguity.point_advice(text) is not None
+
+
+def _advice(text: str, tag: str, path: KeyPath) -> str | None:
+    is_letter_in_list = len(text) == 1 and path[-1].isdigit() and path[0] != "sweep"  # as in [x, y]
+    if _is_argument(path) and not tag.endswith("bool") and not is_letter_in_list:
+        return ambiguity.point_advice(text) or ambiguity.argument_advice(text)
+    return ambiguity.point_advice(text)
+
+
 class _Reader:
     """Turns the nodes that ruamel.yaml parses into plain data, and refuses what is too large, repeated or ambiguous."""
 
-    def __init__(self, origin: str, *, is_json: bool = False, is_word: bool = False) -> None:
+    def __init__(self, origin: str, *, is_json: bool = False, is_word: bool = False, room: int = 1) -> None:
         self.lines: dict[KeyPath, int] = {}
         self._origin = origin
         self._is_json = is_json
         self._is_word = is_word
         self._yaml = YAML(typ="safe", pure=True)
-        self._values = 0
+        self._values_left = room * MAX_VALUES
 
     def read(self, content: bytes | str, path: KeyPath) -> Any:
         try:
@@ -143,8 +160,8 @@ class _Reader:
 
     def _value(self, node: Node, path: KeyPath, depth: int) -> Any:
         line = node.start_mark.line
-        self._values += 1
-        if self._values > MAX_VALUES:
+        self._values_left -= 1
+        if self._values_left < 0:
             raise self._error(line, "the config holds too many values once aliases are expanded; cut it down")
         if depth + (not isinstance(node, ScalarNode)) > MAX_DEPTH:
             raise self._error(line, _TOO_DEEP)
@@ -202,9 +219,9 @@ class _Reader:
                 return text
             if self._is_json and text in _JSON_CONSTANTS:
                 return float(text)
-            if self._is_left_as_text(text, path):
+            if _is_left_as_text(text, path):
                 return text
-            if advice := self._advice(text, tag, path):
+            if advice := _advice(text, tag, path):
                 raise self.ambiguous(node.start_mark.line, path, advice)
         if tag not in _TYPED_SCALARS:
             return text
@@ -212,21 +229,6 @@ class _Reader:
             return self._yaml.constructor.construct_object(node)
         except (ValueError, KeyError):
             return text
-
-    @staticmethod
-    def _is_left_as_text(text: str, path: KeyPath) -> bool:
-        """Returns true for a password such as 0042, and for a number such as 1.000 that a setting's type will judge."""
-        if _is_argument(path):
-            return text.isdigit() and text.startswith("0") and len(text) > 1 and is_secret(path[-1], text)
-        has_type = keys_are_ours(path) and path[0] not in SPACE_KEYS
-        return has_type and ambiguity.point_advice(text) is not None
-
-    @staticmethod
-    def _advice(text: str, tag: str, path: KeyPath) -> str | None:
-        is_letter_in_list = len(text) == 1 and path[-1].isdigit() and path[0] != "sweep"  # as in [x, y]
-        if _is_argument(path) and not tag.endswith("bool") and not is_letter_in_list:
-            return ambiguity.point_advice(text) or ambiguity.argument_advice(text)
-        return ambiguity.point_advice(text)
 
     def _check_commas_in_list(self, node: SequenceNode, path: KeyPath) -> None:
         pairs = [(a, b) for a, b in itertools.pairwise(node.value) if a.end_mark.line == b.start_mark.line]

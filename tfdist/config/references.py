@@ -4,8 +4,6 @@ A reference among the arguments of an env or a wrapper stays in the `Config`, an
 reads it. Any other reference is read when the config is validated, and the `Config` remembers how it was written.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os
@@ -25,6 +23,7 @@ from tfdist.core.errors import ConfigError
 T = TypeVar("T")
 
 _SHORTEST_MASKED = 8  # a shorter value, such as "human" or "10", is an ordinary word in messages
+_NUMBER_OR_BOOLEAN = re.compile(r"true|false|-?(0|[1-9]\d{0,17})(\.\d+)?([eE]-\d+)?", re.ASCII)
 
 
 class Reference(NamedTuple):
@@ -77,9 +76,9 @@ def resolve_arguments(arguments: T, path: Location) -> T:
         own_name = next((key for key in reversed(where) if isinstance(key, str)), "")
         variables = REFERENCE.findall(value)
         is_secret = any(secrets.is_secret(name, text) for name in (own_name, *variables))
-        if REFERENCE.fullmatch(value) and not is_secret and (scalar := _scalar(text)) is not None:
-            return scalar
         if REFERENCE.fullmatch(value) and not is_secret:
+            if _NUMBER_OR_BOOLEAN.fullmatch(text):
+                return json.loads(text)
             _refuse_possible_boolean(text, variables[0], where)
         for name in variables:
             if is_secret or len(os.environ[name]) >= _SHORTEST_MASKED:
@@ -95,12 +94,6 @@ def _refuse_possible_boolean(text: str, variable: str, path: Location) -> None:
             f"{dotted(path)}: {variable}={text} can be read in two ways; set it to {meant} for that value, or write "
             f'"{text}" in the config itself for the text'
         )
-
-
-def _scalar(text: str) -> bool | int | float | None:
-    if re.fullmatch(r"true|false|-?(0|[1-9]\d{0,17})(\.\d+)?([eE]-\d+)?", text, re.ASCII):
-        return json.loads(text)
-    return None
 
 
 def resolve_settings(data: dict[str, Any]) -> tuple[dict[str, Any], dict[Location, str]]:

@@ -1,7 +1,5 @@
 """Decides which stored settings a resumed run keeps, and finds the ones that have changed. Settings are plain data."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +7,7 @@ from typing import Any
 
 from tfdist.config.algorithms import BUILT_IN
 from tfdist.config.merging import is_one_value
+from tfdist.config.references import resolve_text
 from tfdist.config.secrets import are_alike, withhold
 from tfdist.config.sections import normalizes_observations
 from tfdist.config.walking import KeyPath, keys_are_ours
@@ -52,15 +51,20 @@ def used_by_own_loop(settings: Mapping[str, Any]) -> dict[str, Any]:
     return used
 
 
+def algorithm_named_in(given: Mapping[str, Any]) -> str | None:
+    """Returns the lower-case name of the algorithm in settings that are not yet validated, if they name one."""
+    name = given["algorithm"].get("name") if isinstance(given.get("algorithm"), Mapping) else None
+    return resolve_text(name, ("algorithm", "name")).strip().lower() if isinstance(name, str) else None
+
+
 def is_another_kind_of_run(given: Mapping[str, Any], stored: Mapping[str, Any]) -> bool:
     """Returns whether the given settings name another algorithm, or source of experience, than the stored run has."""
-    is_offline = stored.get("algorithm", {}).get("name") in ("bc", "iql")  # then an env is only evaluated in
-    if not is_offline and any(
-        given.get(key) is not None and stored.get(key) is None for key in ("env", "action_space")
-    ):
-        return True
-    name = given["algorithm"].get("name") if isinstance(given.get("algorithm"), Mapping) else None
-    return isinstance(name, str) and name.strip().lower() != stored.get("algorithm", {}).get("name", "").lower()
+    name = algorithm_named_in(given)
+    stored_name = stored.get("algorithm", {}).get("name") or ""
+    is_offline = stored_name in ("bc", "iql")  # such a run has an env only to be evaluated in
+    has_new_source = any(given.get(key) is not None and stored.get(key) is None for key in ("env", "action_space"))
+    has_new_algorithm = name is not None and name != stored_name.lower()
+    return has_new_algorithm or (has_new_source and not is_offline)
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,6 @@ class Change:
 
 
 def listed(changes: Sequence[Change]) -> str:
-    """Returns the changes as one line of text for a message."""
     return "; ".join(map(str, changes))
 
 
@@ -135,17 +138,11 @@ def _meaning(settings: Mapping[str, Any]) -> dict[str, Any]:
         return meaning
     if "dueling" in algorithm:
         meaning["algorithm.dueling"] = algorithm["dueling"]
-    if activation := model.get("activation") or _default_activation(algorithm):
-        meaning["model.activation"] = activation
+    if model.get("activation") or algorithm.get("name") in BUILT_IN:  # the default of any other is not known
+        meaning["model.activation"] = model.get("activation") or ("relu" if "replay_steps" in algorithm else "tanh")
     if model.get("hidden") is not None:
         meaning["model.hidden"] = model["hidden"]
     meaning["model.memory"] = model.get("memory")
     if model.get("memory"):
         meaning["model.memory_size"] = model.get("memory_size")
     return meaning
-
-
-def _default_activation(algorithm: Mapping[str, Any]) -> str | None:
-    if "replay_steps" in algorithm and algorithm["name"] in BUILT_IN:
-        return "relu"
-    return "tanh" if algorithm.get("name") in BUILT_IN else None

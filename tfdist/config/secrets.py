@@ -1,7 +1,5 @@
 """Finds passwords and keys in settings, and keeps them out of everything that is stored or printed."""
 
-from __future__ import annotations
-
 import functools
 import json
 import os
@@ -130,7 +128,7 @@ def withhold_in_text(text: str, replacement: Callable[[str], str] = lambda _: WI
 
 
 def is_secret(name: str, text: str) -> bool:
-    """Tells whether a value under this name is a secret. `api_key` always is, and `key` only if it looks random."""
+    """Returns whether a value under this name is a secret. `api_key` always is, and `key` only if it looks random."""
     words = _words(name)
     if _NOT_A_SECRET.fullmatch(text) or _DESCRIBES_A_SECRET.search(words) or _VOCABULARY_TOKEN.search(words):
         return False
@@ -156,7 +154,7 @@ def _is_secret_setting(settings: Any, path: Location, text: str, is_number: bool
 
 
 def _holds_secrets(name: str) -> bool:
-    """Tells whether every text inside a mapping of this name, such as `credentials`, is a secret."""
+    """Returns whether every text inside a mapping of this name, such as `credentials`, is a secret."""
     return bool(_ALWAYS_SECRET.search(_words(name)) or _SECRET_AT_THE_END.search(_words(name)))
 
 
@@ -192,7 +190,7 @@ def are_alike(stored: Any, given: Any) -> bool:
 
 def refuse_withheld(settings: dict[str, Any]) -> None:
     """Raises a `ConfigError` that asks, by name, for each secret that was withheld when the settings were stored."""
-    missing = [Secret(path, value) for path, value in leaves(settings) if isinstance(value, str) and WITHHELD in value]
+    missing = [Secret(path, value) for path, value in leaves(settings) if has_withheld(value)]
     if not missing:
         return
 

@@ -7,23 +7,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, field_validator, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, field_validator, model_validator
 
 from tfdist.config.data import DataSettings, DeploymentSettings
-from tfdist.config.values import (
-    Count,
-    Listed,
-    Positive,
-    Real,
-    Section,
-    Whole,
-    Word,
-    join_address,
-    normal_key,
-    split_address,
-)
+from tfdist.config.values import Address, Count, Listed, Positive, Real, Section, Whole, Word, normal_key
 
-Address = Annotated[str, AfterValidator(lambda text: join_address(*split_address(text)))]
 Addresses = Annotated[tuple[Address, ...], Listed]
 
 

@@ -1,7 +1,5 @@
 """Writes and reads JSON with type tags, so that tuples, arrays, paths and non-string keys come back unchanged."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from pathlib import Path, PurePath

@@ -1,7 +1,5 @@
 """Validates merged settings, and explains each problem with the file and line, or the argument, that caused it."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -30,19 +28,17 @@ def validate(kind: type[S], data: dict[str, Any], layers: list[Layer], env_is_op
     try:
         config = kind.model_validate(data, context={"env_is_optional": env_is_optional})
     except ValidationError as error:
-        raise ConfigError(secrets.mask("\n".join(_explain(error, kind.model_fields, data, layers)))) from None
+        raise ConfigError(secrets.mask("\n".join(_explain(error, kind, data, layers)))) from None
     config._references = references.note_references(config, written)  # type: ignore[attr-defined]
     return config
 
 
-def _explain(
-    error: ValidationError, top_keys: Collection[str], data: dict[str, Any], layers: list[Layer]
-) -> Iterator[str]:
+def _explain(error: ValidationError, kind: type[Section], data: dict[str, Any], layers: list[Layer]) -> Iterator[str]:
     """Yields one line for each validation error: where the setting was written, its key, and what is wrong."""
     for problem in error.errors():
         path = tuple(str(part) for part in problem["loc"])
         if problem["type"] == "extra_forbidden":
-            text = f"unknown key; {_hint_for_unknown_key(path, top_keys, data)}"
+            text = f"unknown key; {_hint_for_unknown_key(path, kind.model_fields, data)}"
         elif problem["type"] == "missing":
             text = "this is required"
         elif problem["type"] == "value_error":
@@ -76,10 +72,9 @@ def _hint_for_unknown_key(path: KeyPath, top_keys: Collection[str], data: dict[s
         if len(path) == 3:
             return suggestion(path[-1], PolicySettings.model_fields)
         own = {str(name): settings for name, settings in data["policies"].items()}[path[1]].get("algorithm")
-        return _hint_for_unknown_key(
-            path[2:], (), {"algorithm": own} if isinstance(own, dict) and "name" in own else data
-        )
-    name = str((data.get("algorithm") or {}).get("name") or "ppo") if isinstance(data.get("algorithm"), dict) else "ppo"
+        names_its_own = isinstance(own, dict) and "name" in own
+        return _hint_for_unknown_key(path[2:], (), {"algorithm": own} if names_its_own else data)
+    name = str(data["algorithm"].get("name") or "ppo") if isinstance(data.get("algorithm"), dict) else "ppo"
     try:
         algorithm = settings_class(name if ":" in name else name.strip().lower())
     except ValueError:
@@ -89,9 +84,8 @@ def _hint_for_unknown_key(path: KeyPath, top_keys: Collection[str], data: dict[s
         return f"did you mean {_KEYS_OF_OTHER_LIBRARIES[path[-1]]!r}?"
     if len(path) > 1:
         section = Schedule if path[0] == "algorithm" and len(path) > 2 else sections[path[0]]
-        if path[0] == "algorithm" and (
-            others := [n for n, (kind, _) in BUILT_IN.items() if path[-1] in kind.model_fields]
-        ):
+        others = [other for other, (kind, _) in BUILT_IN.items() if path[-1] in kind.model_fields]
+        if path[0] == "algorithm" and others:
             return f"{name} cannot use it, but these can: {', '.join(others)}"
         if path[-1] in top_keys and path[-1] not in section.model_fields:
             return f"{path[-1]} belongs at the top level"

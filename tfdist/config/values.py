@@ -1,14 +1,17 @@
-"""The types of value that settings take, such as counts, schedules and addresses, and the base class of sections."""
+"""The base class of sections, and the values that settings take: numbers, schedules, addresses and `module:name`."""
 
 from __future__ import annotations
 
+import importlib
+import os
 import re
+import sys
 from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
 from difflib import get_close_matches
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_serializer, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_serializer, model_validator
 
 from tfdist.config.ambiguity import point_advice
 from tfdist.core.errors import ConfigError
@@ -45,17 +48,9 @@ def _whole(value: Any) -> Any:
     return number
 
 
-def _word(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
 Number = BeforeValidator(_number)
-Word = BeforeValidator(_word)
-Listed = BeforeValidator(_listed)
+Word = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+Listed = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 
 Count = Annotated[int, Field(gt=0, lt=2**62), BeforeValidator(_whole)]
 Whole = Annotated[int, Field(ge=0, lt=2**62), BeforeValidator(_whole)]
@@ -63,6 +58,7 @@ Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_amount)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_amount)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), Number]
 Fraction = Annotated[float, Field(ge=0, le=1), Number]
+Address = Annotated[str, AfterValidator(lambda text: join_address(*split_address(text)))]
 
 
 def normal_key(key: Any) -> str:
@@ -88,11 +84,8 @@ class Section(BaseModel):
     def _tidy(cls, data: Any) -> Any:
         if not isinstance(data, Mapping):
             return data
-        return {
-            normal_key(key): value
-            for key, value in data.items()
-            if normal_key(key) not in cls.model_fields or not _is_blank(value)
-        }
+        items = [(normal_key(key), value) for key, value in data.items()]
+        return {key: value for key, value in items if key not in cls.model_fields or not _is_blank(value)}
 
 
 def _is_blank(value: Any) -> bool:
@@ -170,3 +163,31 @@ def read_address(text: Any) -> str:
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def import_module(name: str) -> Any:
+    """Imports a module that a config names. The working directory is importable."""
+    if os.getcwd() not in sys.path and "" not in sys.path:
+        sys.path.append(os.getcwd())
+    return importlib.import_module(name)
+
+
+def import_object(reference: str) -> Any:
+    """Imports and returns the object that `module:name` or `module:Class.name` refers to."""
+    module, _, path = reference.partition(":")
+    found = import_module(module)
+    for name in path.split("."):
+        if not hasattr(found, name):
+            public = [known for known in dir(found) if not known.startswith("_")]
+            raise ImportError(f"{module} has no {path!r}; {suggestion(name, public[:40])}")
+        found = getattr(found, name)
+    return found
+
+
+def describe(value: Any) -> str:
+    """Returns the `module:name` of a Python object in a config. The name is the same in every process."""
+    if isinstance(value, str):
+        return value
+    value = getattr(value, "func", value)  # a functools.partial
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"{named.__module__}:{named.__qualname__}"

@@ -1,8 +1,6 @@
 """Finds and visits the values inside nested settings, which may be a `Config` or plain data."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tfdist.config.algorithms import AlgorithmSettings
@@ -10,8 +8,6 @@ from tfdist.config.values import Section
 
 Location = tuple[Any, ...]
 """The keys and list positions that lead to one value inside nested settings."""
-
-
 KeyPath = tuple[str, ...]
 """A `Location` in which each key and each position is text."""
 
@@ -41,11 +37,11 @@ def is_space(value: Any) -> bool:
     return any(kind.__module__ == "gymnasium.spaces.space" for kind in type(value).__mro__)
 
 
-def dotted(path: Location) -> str:
+def dotted(path: Sequence[Any]) -> str:
     return ".".join(map(str, path))
 
 
-def value_at(settings: Any, path: Location) -> Any:
+def value_at(settings: Any, path: Sequence[Any]) -> Any:
     for key in path:
         settings = getattr(settings, key) if isinstance(settings, Section) else settings[key]
     return settings
@@ -53,7 +49,7 @@ def value_at(settings: Any, path: Location) -> Any:
 
 def leaves(settings: Any, path: Location = ()) -> Iterator[tuple[Location, Any]]:
     """Yields the location and the value of each setting that is not itself a mapping or a list."""
-    parts = _parts(settings)
+    parts = parts_of(settings)
     if parts is None:
         yield path, settings
         return
@@ -63,7 +59,7 @@ def leaves(settings: Any, path: Location = ()) -> Iterator[tuple[Location, Any]]
 
 def map_leaves(settings: Any, change: Callable[[Any, Location], Any], path: Location = ()) -> Any:
     """Returns the settings with `change` applied to each leaf. A part with no changed leaf is not copied."""
-    parts = _parts(settings)
+    parts = parts_of(settings)
     if parts is None:
         return change(settings, path)
     mapped = {key: map_leaves(part, change, (*path, key)) for key, part in parts.items()}
@@ -79,7 +75,8 @@ def map_leaves(settings: Any, change: Callable[[Any, Location], Any], path: Loca
     return (tuple if isinstance(settings, tuple) else list)(mapped.values())
 
 
-def _parts(value: Any) -> dict[Any, Any] | None:
+def parts_of(value: Any) -> dict[Any, Any] | None:
+    """Returns the items of a section, a mapping or a list by key or position, and None for any other value."""
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
     return dict(value) if isinstance(value, Section | Mapping) and not is_space(value) else None

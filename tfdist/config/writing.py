@@ -1,21 +1,22 @@
-"""Converts settings to plain data, and writes plain data as YAML in which text stays text."""
-
-from __future__ import annotations
+"""Writes settings as plain data and as YAML, and finds the values that YAML cannot hold, such as tuples."""
 
 import contextlib
+import inspect
 import io
+import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.representer import SafeRepresenter
 
+from tfdist.config import tagged
 from tfdist.config.ambiguity import argument_advice
-from tfdist.config.names import describe
-from tfdist.config.values import Schedule, Section
-from tfdist.config.walking import given_in, is_space
+from tfdist.config.values import Schedule, Section, describe
+from tfdist.config.walking import given_in, is_space, keys_are_ours, parts_of
 
 
 def plain(value: Any, given_only: bool = False) -> Any:
@@ -56,6 +57,7 @@ _Representer.add_representer(str, _Representer.represent_str)
 
 
 def to_yaml(data: Any) -> str:
+    """Returns plain data as YAML in which text stays text, whichever version of YAML reads it."""
     yaml = YAML(typ="safe", pure=True)
     yaml.Representer = _Representer
     yaml.default_flow_style = False
@@ -64,3 +66,37 @@ def to_yaml(data: Any) -> str:
     text = io.StringIO()
     yaml.dump(data, text)
     return text.getvalue()
+
+
+@dataclass(frozen=True)
+class PythonValue:
+    """A setting whose Python value config.yaml cannot hold exactly, such as a tuple, an array or a lambda."""
+
+    path: Sequence[str | int]
+    written: str
+    """The JSON of what config.yaml holds in place of the value."""
+    exact: str | None
+    """The value as tagged JSON, or None for an object, which the user must pass again."""
+
+
+def find_python_values(value: Any, path: Sequence[str | int] = ()) -> Iterator[PythonValue]:
+    """Yields each setting in a `Config` that config.yaml cannot hold exactly."""
+    parent = tuple(map(str, path[:-1]))
+    if not keys_are_ours(parent) and parent != ("policies",):  # an argument of the user's must come back as it was
+        exact = None
+        with contextlib.suppress(TypeError):
+            exact = tagged.dumps(value)
+        if exact != tagged.dumps(json.loads(json.dumps(plain(value)))):  # a checkpoint's JSON has only text keys
+            yield PythonValue(path, json.dumps(plain(value)), exact)
+    elif is_space(value) or isinstance(value, bool | int | float | str | os.PathLike | None):
+        return
+    elif isinstance(value, Section | Mapping | list | tuple):
+        for key, item in (parts_of(value) or {}).items():
+            yield from find_python_values(item, (*path, key))
+    elif not (inspect.isclass(value) or inspect.isfunction(value)) or is_local_name(plain(value)):
+        yield PythonValue(path, json.dumps(plain(value)), None)
+
+
+def is_local_name(name: str) -> bool:
+    """Returns whether a `module:name` cannot be imported elsewhere, as with a lambda or a script's own class."""
+    return name.startswith("__main__:") or "<" in name

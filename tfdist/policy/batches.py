@@ -1,7 +1,5 @@
 """Checks and casts the batches of observations, masks and actions that a user gives to a `Policy`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -48,10 +46,8 @@ def read_frames(spaces: Spaces, observations: Nest, masks: Nest, requires_masks:
 def read_actions(spaces: Spaces, actions: Nest, rows: int) -> list[np.ndarray]:
     """Checks a user's batch of actions, and returns `[rows, leaf.size]` for each leaf, with choices counted from 0."""
     leaves = spaces.action.leaves
-    specs = [
-        ArraySpec(leaf.name, leaf.shape, np.dtype("float64" if isinstance(leaf.space, Box) else "int64"))
-        for leaf in leaves
-    ]
+    dtypes = [np.dtype("float64" if isinstance(leaf.space, Box) else "int64") for leaf in leaves]
+    specs = [ArraySpec(leaf.name, leaf.shape, dtype) for leaf, dtype in zip(leaves, dtypes, strict=True)]
     flat = []
     try:
         for leaf, array in zip(leaves, _read_leaves(spaces.action, specs, actions), strict=True):
@@ -88,9 +84,8 @@ def _read_leaves(layout: Layout, specs: Sequence[ArraySpec], batch: Nest) -> lis
     for leaf, spec in zip(layout.leaves, specs, strict=False):
         array = _read_array(spec, [leaf.pick(member) for member in batch] if is_list else leaf.pick(batch))
         if arrays and len(array) != len(arrays[0]):
-            raise ValueError(
-                f"{leaf.name} has {len(array)} rows, but {specs[0].name} has {len(arrays[0])}; give each as many"
-            )
+            rows = len(arrays[0])
+            raise ValueError(f"{leaf.name} has {len(array)} rows, but {specs[0].name} has {rows}; give each as many")
         arrays.append(array)
     return arrays
 

@@ -1,23 +1,31 @@
-"""The settings and spaces that networks are built from."""
+"""Describes a policy's networks without TensorFlow: their settings, and how each observation array is encoded."""
 
 from __future__ import annotations
 
 import logging
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from gymnasium.spaces import Box
 
 from tfdist.config.schema import Config
 from tfdist.config.sections import ModelSettings
 from tfdist.core.errors import Warn
 from tfdist.core.formats import NETWORK_REVISION
-from tfdist.core.spaces import Spaces
+from tfdist.core.spaces import Layout, Leaf, Spaces
+
+LARGE_IMAGE_SIDE = 36
+"""The shortest image side, in pixels, that is large enough for the Atari convolutions."""
+
+EMBEDDING_SIZE = 16
+_WIDEST_ONE_HOT = 1024
 
 
 @dataclass(frozen=True)
 class Blueprint:
-    """What the run tells an algorithm, for it to build its networks from."""
+    """Holds the spaces and the settings from which an algorithm builds its networks."""
 
     spaces: Spaces
     model: Any = field(default_factory=ModelSettings)
@@ -25,15 +33,15 @@ class Blueprint:
     normalize_observations: bool = False
     xla: bool | None = None
     steps: int | None = None
-    """The length of the run, for schedules."""
+    """The number of steps in the whole run, over which schedules move, or None if the run has no end."""
     free_bytes: int | None = None
-    """How much memory a replay may take, if that is known."""
+    """The bytes of memory that a replay buffer may take, or None if that is not known."""
     revision: int = NETWORK_REVISION
-    """Of the run whose weights are restored, if there is one."""
+    """The version of the rules for building a network. A run that restores old weights uses their version."""
     reads_extra_outputs: bool = False
-    """Whether `algorithm.extra_loss` is set, so that an output with another name is no mistake."""
+    """True if `algorithm.extra_loss` is set, so that a model's outputs with unknown names get no warning."""
     state_space: Box | None = None
-    """That of `Experience.global_states`, for a central critic."""
+    """The space of the game's global state if the policy has a central critic, and otherwise None."""
     warn: Warn = logging.getLogger("tfdist").warning
 
     @classmethod
@@ -44,3 +52,87 @@ class Blueprint:
     @property
     def model_settings(self) -> ModelSettings:
         return self.model if isinstance(self.model, ModelSettings) else ModelSettings()
+
+
+@dataclass(frozen=True)
+class InputPlan:
+    """Says how one leaf of the observation space is scaled and encoded for the network."""
+
+    leaf: Leaf
+    height_axis: int | None = None
+    """The axis of an image's height, or None if the leaf is no image. The next axis is the width."""
+    embedded: bool = False
+    """True if the leaf's choices go through an embedding, because one-hot rows would be too wide."""
+    normalized: bool = False
+    """True if the observation normaliser standardises the leaf."""
+    divisor: float = 1
+    """The default network divides the leaf's values by this number."""
+
+    @property
+    def is_image(self) -> bool:
+        return self.height_axis is not None
+
+    @property
+    def is_large_image(self) -> bool:
+        return _shorter_side(self.leaf, self.height_axis) >= LARGE_IMAGE_SIDE
+
+
+def plan_inputs(layout: Layout, revision: int, normalize: bool, indices: Collection[str] = ()) -> tuple[InputPlan, ...]:
+    """Returns an `InputPlan` for each observation leaf. The leaves that `indices` names are never normalised."""
+    if revision == 1:
+        return tuple(_plan_as_in_revision_1(leaf, normalize) for leaf in layout.leaves)
+    return tuple(_plan(leaf, normalize and leaf.name not in indices) for leaf in layout.leaves)
+
+
+def _plan(leaf: Leaf, normalize: bool) -> InputPlan:
+    if leaf.choices:
+        return InputPlan(leaf, embedded=sum(leaf.choices) > max(_WIDEST_ONE_HOT, 2 * EMBEDDING_SIZE * leaf.size))
+    axis = _height_axis(leaf)
+    dtype = leaf.space.dtype
+    is_pixels = dtype == np.uint8 and _shorter_side(leaf, axis) >= LARGE_IMAGE_SIDE
+    is_flags = dtype.kind != "f" and _bound(leaf) <= 1
+    if normalize and not is_pixels and not is_flags:
+        return InputPlan(leaf, axis, normalized=True)
+    scales = dtype == np.uint8 or (axis is not None and _bound(leaf) < 2**16)
+    return InputPlan(leaf, axis, divisor=max(_bound(leaf), 1) if scales else 1)
+
+
+def _height_axis(leaf: Leaf) -> int | None:
+    """Returns the axis of an image's height, or None if the leaf is no image.
+
+    The height and the width are taken to be the two neighbouring axes that are largest and most alike.
+    """
+    shape = leaf.shape
+    if leaf.space.dtype == np.uint8:
+        least = 5
+    elif len(shape) > 2:
+        least = 8  # a stack of smaller tables, such as 5 cars by 5 features, is no image
+    elif _bound(leaf) in (1, 255):  # a large table of features has other bounds
+        least = LARGE_IMAGE_SIDE
+    else:
+        return None
+    sides = {axis: sorted(shape[axis : axis + 2]) for axis in range(len(shape) - 1)}
+    scores = {axis: short * short / long for axis, (short, long) in sides.items() if short >= least}
+    return max(scores, key=lambda axis: scores[axis], default=None)
+
+
+def _shorter_side(leaf: Leaf, height_axis: int | None) -> int:
+    return 0 if height_axis is None else min(leaf.shape[height_axis : height_axis + 2])
+
+
+def _bound(leaf: Leaf) -> float:
+    """Returns the largest absolute value that the leaf's space allows."""
+    if not isinstance(leaf.space, Box):
+        return 1
+    return max(float(leaf.space.high.max(initial=0)), -float(leaf.space.low.min(initial=0)))
+
+
+def _plan_as_in_revision_1(leaf: Leaf, normalize: bool) -> InputPlan:
+    """Plans a leaf as release 0.1 did: only floats are normalised, and only uint8 arrays of 2 or 3 axes are images."""
+    shape = leaf.shape
+    is_bytes = isinstance(leaf.space, Box) and leaf.space.dtype == np.uint8
+    axis = int(len(shape) == 3 and shape[0] < min(shape[1:]))
+    is_image = is_bytes and len(shape) in (2, 3) and _shorter_side(leaf, axis) >= 5
+    normalized = normalize and leaf.space.dtype.kind == "f"
+    divisor = max(_bound(leaf), 1) if is_bytes else 1
+    return InputPlan(leaf, axis if is_image else None, normalized=normalized, divisor=divisor)

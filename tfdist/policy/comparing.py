@@ -3,8 +3,6 @@
 The two may be one graph in two engines, or the model that trained some weights and a model that is to load them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Turns a stored graph into a TensorFlow function or a LiteRT model, without importing Keras."""
 
-from __future__ import annotations
-
 import logging
 import re
 from collections.abc import Callable

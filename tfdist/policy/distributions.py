@@ -1,10 +1,7 @@
 """The probability distributions over each kind of action space, in TensorFlow, for any leading dimensions."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -18,14 +15,6 @@ FORBIDDEN = -1e9
 """The logit that a masked action is given. The number is finite, so that 0 * log 0 is 0 in the entropy."""
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
-
-
-class LeafDistribution(Protocol):
-    """A distribution over one leaf of an action space, whose actions are flat: `[..., leaf.size]`."""
-
-    def sample(self, noise: tf.Tensor) -> tf.Tensor: ...
-    def log_prob(self, actions: tf.Tensor) -> tf.Tensor: ...
-    def entropy(self) -> tf.Tensor: ...
 
 
 class Categorical:
@@ -125,7 +114,7 @@ class Distribution:
         self, layout: Layout, parameters: Sequence[dict[str, tf.Tensor]], masks: tf.Tensor | None = None
     ) -> None:
         self._layout = layout
-        self._parts: list[LeafDistribution] = []
+        self._parts: list[Categorical | Bernoulli | Gaussian] = []  # each takes actions of [..., leaf.size]
         start = 0
         for leaf, given in zip(layout.leaves, parameters, strict=True):
             if leaf.choices:
@@ -185,11 +174,9 @@ def is_bounded(leaf: Leaf) -> np.ndarray:
 def env_action(leaf: Leaf, action: tf.Tensor) -> tf.Tensor:
     """Turns a sampled action into one that the env accepts: clipped to a Box, or shifted by the space's `start`."""
     if isinstance(leaf.space, Box):
+        bounds = np.array([leaf.space.low, leaf.space.high], np.float64)
         largest = np.finfo(np.float32).max
-        low, high = (
-            np.clip(bound.astype(np.float64), -largest, largest).astype(np.float32)
-            for bound in (leaf.space.low, leaf.space.high)
-        )
+        low, high = np.clip(bounds, -largest, largest).astype(np.float32)
         clipped = tf.minimum(tf.maximum(action, low), high)
         return clipped if np.dtype(leaf.space.dtype).kind == "f" else tf.round(clipped)
     start = np.asarray(getattr(leaf.space, "start", 0), np.int32)

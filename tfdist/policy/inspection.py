@@ -1,7 +1,5 @@
 """Finds out what a user's model does, from its layers and from its traced graph."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import tensorflow as tf

@@ -1,7 +1,5 @@
 """Imports Keras, checks that it runs on TensorFlow, and makes it choose the ops that run on any machine."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys

@@ -1,9 +1,8 @@
 """Computes the probabilities of a stored policy's actions from its network's outputs, in NumPy and float64."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -14,23 +13,17 @@ from tfdist.policy.program import Head
 _LARGEST_BELOW_ONE = float(np.nextafter(np.float32(1), np.float32(0)))
 
 
+@dataclass(frozen=True)
 class ActionLikelihoods:
     """Gives the probabilities with which a policy chooses its actions, for a batch of N observations."""
 
-    def __init__(
-        self,
-        layout: Layout,
-        head: Head,
-        parameters: Sequence[dict[str, np.ndarray]],
-        masks: np.ndarray | None,
-        epsilon: float,
-    ) -> None:
-        """`parameters` holds `[N, width]` arrays for each leaf. `epsilon` is the exploration rate of q-values."""
-        self._layout = layout
-        self._head = head
-        self._masks = masks
-        self._epsilon = epsilon
-        self._parameters = [{key: array.astype(np.float64) for key, array in part.items()} for part in parameters]
+    layout: Layout
+    head: Head
+    parameters: Sequence[dict[str, np.ndarray]]
+    """The network's `[N, width]` outputs for each leaf of the action space."""
+    masks: np.ndarray | None
+    epsilon: float
+    """The exploration rate of a policy that acts on q-values."""
 
     def probabilities(self) -> list[np.ndarray | None]:
         """Returns for each action leaf the probability of each choice, or of each flag being 1. A Box gets None."""
@@ -53,7 +46,7 @@ class ActionLikelihoods:
                 terms.append(np.take_along_axis(self._log_probs_of_choices(leaf, given, mask), action + starts, 1))
             elif not isinstance(leaf.space, Box):
                 terms.append(action * given["logits"] - np.logaddexp(0, given["logits"]))
-            elif self._head == "squashed":
+            elif self.head == "squashed":
                 terms.append(_squashed_log_density(leaf, action, given["mean"], np.clip(given["log_std"], -20, 2)))
             else:
                 terms.append(_normal_log_density(action, given["mean"], np.clip(given["log_std"], -20, 20)))
@@ -61,9 +54,10 @@ class ActionLikelihoods:
 
     def _leaves(self) -> Iterator[tuple[Leaf, dict[str, np.ndarray], np.ndarray]]:
         start = 0
-        for leaf, given in zip(self._layout.leaves, self._parameters, strict=True):
+        for leaf, outputs in zip(self.layout.leaves, self.parameters, strict=True):
+            given = {key: array.astype(np.float64) for key, array in outputs.items()}
             width = sum(leaf.choices)
-            yield leaf, given, np.ones((1, width), bool) if self._masks is None else self._masks[:, start:][:, :width]
+            yield leaf, given, np.ones((1, width), bool) if self.masks is None else self.masks[:, start:][:, :width]
             start += width
 
     def _log_probs_of_choices(self, leaf: Leaf, given: dict[str, np.ndarray], mask: np.ndarray) -> np.ndarray:
@@ -71,7 +65,7 @@ class ActionLikelihoods:
             greedy = np.where(mask, given["q_values"], -np.inf).argmax(1)
             is_greedy = np.arange(mask.shape[1]) == greedy[:, None]
             with np.errstate(divide="ignore"):
-                return np.log(self._epsilon * mask / mask.sum(1, keepdims=True) + (1 - self._epsilon) * is_greedy)
+                return np.log(self.epsilon * mask / mask.sum(1, keepdims=True) + (1 - self.epsilon) * is_greedy)
         groups = np.split(np.where(mask, given["logits"], -np.inf), np.cumsum(leaf.choices[:-1], dtype=int), 1)
         shifted = [group - group.max(1, keepdims=True) for group in groups]
         return np.concatenate([group - np.log(np.exp(group).sum(1, keepdims=True)) for group in shifted], 1)

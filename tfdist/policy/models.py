@@ -1,7 +1,5 @@
 """The default Keras models for a policy and for a value function, sized from the observation and action spaces."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import os
@@ -15,8 +13,8 @@ from gymnasium.spaces import Box
 from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Nest
 from tfdist.core.spaces import Layout, Leaf, Spaces
+from tfdist.policy.blueprint import EMBEDDING_SIZE, InputPlan
 from tfdist.policy.distributions import centre_and_radius
-from tfdist.policy.inputs import EMBEDDING_SIZE, InputPlan
 from tfdist.policy.keras_backend import keras
 from tfdist.policy.program import Head
 from tfdist.policy.symbolic import functional_model, ops_for
@@ -104,18 +102,10 @@ class Encoder(keras.layers.Layer):
         if not plan.is_image:
             return []
         large = plan.is_large_image
-        layers = [
-            keras.layers.Conv2D(
-                filters,
-                size,
-                stride,
-                activation="relu",
-                data_format="channels_last",
-                kernel_initializer=style.initializer(math.sqrt(2)),
-                name=f"convolution_{index}_{depth}",
-            )
-            for depth, (filters, size, stride) in enumerate(_ATARI_CONVOLUTIONS if large else _SMALL_CONVOLUTIONS)
-        ]
+        layers = []
+        for depth, shape in enumerate(_ATARI_CONVOLUTIONS if large else _SMALL_CONVOLUTIONS):
+            options = {"kernel_initializer": style.initializer(math.sqrt(2)), "name": f"convolution_{index}_{depth}"}
+            layers.append(keras.layers.Conv2D(*shape, activation="relu", data_format="channels_last", **options))
         flatten = keras.layers.Flatten("channels_last", name=f"flatten_{index}")
         return [*layers, flatten, style.dense(512 if large else 128, f"image_{index}", math.sqrt(2), "relu")]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,25 +19,21 @@ def call_quickly(function: tf.types.experimental.ConcreteFunction, tensors: Sequ
     return function._call_flat(list(tensors), function.captured_inputs)
 
 
+@dataclass
 class SessionCall:
     """A quick `Session.run` for fixed feeds and fetches, which looks them up only at its first call."""
 
-    def __init__(
-        self,
-        session: tf.compat.v1.Session,
-        *,
-        feeds: Sequence[str] = (),
-        fetches: Sequence[str] = (),
-        targets: Sequence[str] = (),
-    ) -> None:
-        self._session = session
-        self._names = {"feed": feeds, "fetch": fetches, "target": targets}
-        self._call: Callable[..., list[np.ndarray]] | None = None
+    session: tf.compat.v1.Session
+    feeds: Sequence[str] = ()
+    fetches: Sequence[str] = ()
+    targets: Sequence[str] = ()
+    _call: Callable[..., list[np.ndarray]] | None = None
 
     def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
         """Runs the session, and returns the fetches. Each array must already have the dtype of its feed."""
         if self._call is None:
             from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
-            self._call = self._session._make_callable_from_options(CallableOptions(**self._names))
+            options = CallableOptions(feed=self.feeds, fetch=self.fetches, target=self.targets)
+            self._call = self.session._make_callable_from_options(options)
         return self._call(*arrays)

@@ -4,12 +4,10 @@ On TensorFlow tensors, a network computes with TensorFlow ops, which keep the ac
 the same code connects its layers with Keras ops. That gives a functional model, which saves and loads without tfdist.
 """
 
-from __future__ import annotations
-
 import operator
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from types import SimpleNamespace
 
 import tensorflow as tf
 
@@ -20,71 +18,32 @@ from tfdist.policy.keras_backend import keras
 _LAYER_NAMES = re.compile("|".join([r".*_\d+", "head", "value_head", "own_model", "get_item", *dir(keras.ops)]))
 """Matches each name that a layer or an op may have in a functional model, so that no input may have it."""
 
-
-@dataclass(frozen=True)
-class Ops:
-    """The tensor operations of a forward pass, taken either from TensorFlow or from Keras."""
-
-    add: Callable[..., tf.Tensor]
-    cast: Callable[..., tf.Tensor]
-    concat: Callable[..., tf.Tensor]
-    equal: Callable[..., tf.Tensor]
-    gather: Callable[..., tf.Tensor]
-    log: Callable[..., tf.Tensor]
-    maximum: Callable[..., tf.Tensor]
-    mean: Callable[..., tf.Tensor]
-    multiply: Callable[..., tf.Tensor]
-    one_hot: Callable[..., tf.Tensor]
-    reshape: Callable[..., tf.Tensor]
-    split: Callable[..., list[tf.Tensor]]
-    transpose: Callable[..., tf.Tensor]
-    zeros_like: Callable[..., tf.Tensor]
-    read: Callable[[tf.Variable], tf.Tensor]
-    """Reads a variable that belongs to no layer. A functional model keeps the current value as a constant."""
-    call: Callable[..., Nest]
-    """Calls a layer whose class tfdist defines. A functional model gets only the Keras layers inside that layer."""
-
-
-_TENSORFLOW_OPS = Ops(
-    add=operator.add,
-    cast=tf.cast,
-    concat=tf.concat,
-    equal=operator.eq,
-    gather=tf.gather,
-    log=tf.math.log,
-    maximum=tf.maximum,
-    mean=tf.reduce_mean,
-    multiply=operator.mul,
-    one_hot=tf.one_hot,
-    reshape=tf.reshape,
-    split=tf.split,
-    transpose=tf.transpose,
-    zeros_like=tf.zeros_like,
-    read=lambda variable: variable,
-    call=lambda layer, *args, **kwargs: layer(*args, **kwargs),
-)
-# An op that would change nothing is left out, since `model.summary()` lists each one.
-_KERAS_OPS = Ops(
-    add=keras.ops.add,
-    cast=lambda x, dtype: x if x.dtype == dtype else keras.ops.cast(x, dtype),
-    concat=lambda parts, axis: parts[0] if len(parts) == 1 else keras.ops.concatenate(parts, axis),
-    equal=keras.ops.equal,
-    gather=keras.ops.take,
-    log=keras.ops.log,
-    maximum=keras.ops.maximum,
-    mean=keras.ops.mean,
-    multiply=keras.ops.multiply,
-    one_hot=keras.ops.one_hot,
-    reshape=lambda x, shape: x if x.shape == (None, *shape[1:]) else keras.ops.reshape(x, shape),
-    split=lambda x, count, axis: [x] if count == 1 else keras.ops.split(x, count, axis),
-    transpose=keras.ops.transpose,
-    zeros_like=keras.ops.zeros_like,
-    read=lambda variable: variable.numpy(),
-    call=lambda layer, *args, **kwargs: layer.call(*args, **kwargs),
-)
+# Each op for TensorFlow and for Keras, where one that changes nothing is left out, since `model.summary()` lists each.
+_OPS = {
+    "add": (operator.add, keras.ops.add),
+    "cast": (tf.cast, lambda x, dtype: x if x.dtype == dtype else keras.ops.cast(x, dtype)),
+    "concat": (tf.concat, lambda parts, axis: parts[0] if len(parts) == 1 else keras.ops.concatenate(parts, axis)),
+    "equal": (operator.eq, keras.ops.equal),
+    "gather": (tf.gather, keras.ops.take),
+    "log": (tf.math.log, keras.ops.log),
+    "maximum": (tf.maximum, keras.ops.maximum),
+    "mean": (tf.reduce_mean, keras.ops.mean),
+    "multiply": (operator.mul, keras.ops.multiply),
+    "one_hot": (tf.one_hot, keras.ops.one_hot),
+    "reshape": (tf.reshape, lambda x, shape: x if x.shape == (None, *shape[1:]) else keras.ops.reshape(x, shape)),
+    "split": (tf.split, lambda x, count, axis: [x] if count == 1 else keras.ops.split(x, count, axis)),
+    "transpose": (tf.transpose, keras.ops.transpose),
+    "zeros_like": (tf.zeros_like, keras.ops.zeros_like),
+    # Reads a variable that belongs to no layer. A functional model keeps the current value as a constant.
+    "read": (lambda variable: variable, lambda variable: variable.numpy()),
+    # Calls a layer whose class tfdist defines. A functional model gets only the Keras layers inside that layer.
+    "call": (lambda layer, *args, **kw: layer(*args, **kw), lambda layer, *args, **kw: layer.call(*args, **kw)),
+}
+_TENSORFLOW_OPS = SimpleNamespace(**{name: op for name, (op, _) in _OPS.items()})
+_KERAS_OPS = SimpleNamespace(**{name: op for name, (_, op) in _OPS.items()})
 
 
-def ops_for(tensors: Nest) -> Ops:
+def ops_for(tensors: Nest) -> SimpleNamespace:
     """Returns Keras's ops if `tensors` are symbolic Keras tensors, and otherwise TensorFlow's."""
     return _KERAS_OPS if isinstance(tf.nest.flatten(tensors)[0], keras.KerasTensor) else _TENSORFLOW_OPS
 

@@ -1,17 +1,17 @@
 """Traces a network's acting step, or a loss, into a graph that workers run without the model's code."""
 
-from __future__ import annotations
-
 import dataclasses
 import uuid
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 from tfdist.core.chunk import Unrolls
-from tfdist.core.errors import ConfigError, TfdistError
+from tfdist.core.errors import ConfigError, TfdistError, Warn
 from tfdist.core.experience import Experience, flatten, take_columns, unflatten
 from tfdist.core.quiet import silenced
 from tfdist.core.spaces import ArraySpec
@@ -87,11 +87,7 @@ def trace(
 
 
 def _set_op(
-    node: tf.compat.v1.NodeDef,
-    op: str,
-    inputs: Sequence[str],
-    shape: tf.TensorShape | None = None,
-    **dtypes: tf.DType | str,
+    node: NodeDef, op: str, inputs: Sequence[str], shape: tf.TensorShape | None = None, **dtypes: tf.DType | str
 ) -> None:
     """Overwrites a graph node's op, inputs and attributes in place."""
     node.op = op
@@ -104,11 +100,7 @@ def _set_op(
 
 
 def _feed_from_input(
-    graph_def: tf.compat.v1.GraphDef,
-    node: tf.compat.v1.NodeDef,
-    name: str,
-    variable: tf.Variable,
-    through_variable: bool,
+    graph_def: GraphDef, node: NodeDef, name: str, variable: tf.Variable, through_variable: bool
 ) -> None:
     """Rewires the graph node that stands for `variable`, so that its value comes from a new input called `name`."""
     _set_op(graph_def.node.add(name=name), "Placeholder", [], variable.shape, dtype=variable.dtype)
@@ -132,7 +124,7 @@ def _refuse_strategy_scope() -> None:
         )
 
 
-def _refuse_unportable(graph_def: tf.compat.v1.GraphDef, what: str, may_write: bool) -> None:
+def _refuse_unportable(graph_def: GraphDef, what: str, may_write: bool) -> None:
     """Raises ConfigError if the graph has an op that a worker cannot run, and names the layer of that op."""
     for node in all_nodes(graph_def):
         layer = node.name.rpartition("/")[0] or node.name
@@ -153,9 +145,7 @@ def _refuse_unportable(graph_def: tf.compat.v1.GraphDef, what: str, may_write: b
             )
 
 
-def trace_policy(
-    network: Network, weights: Sequence[np.ndarray], inference: str, note: Callable[[str], None]
-) -> Program:
+def trace_policy(network: Network, weights: Sequence[np.ndarray], inference: str, note: Warn) -> Program:
     """Traces a network's acting step into a `Program`, and converts it for LiteRT if that engine is to run it.
 
     With `inference="auto"` a fixed rule picks the engine, so that runs stay reproducible. `note` is given the reason
@@ -164,8 +154,8 @@ def trace_policy(
     spaces = network.spaces
     specs = [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in spaces.frame_specs]
     frame_size = len(specs)
-    widths = [sum(width for _, width in network.noise), *([network.state_size] if network.state_size else [])]
-    specs += [tf.TensorSpec([None, width]) for width in widths]
+    state_specs = [tf.TensorSpec([None, network.state_size])] if network.state_size else []
+    specs += [tf.TensorSpec([None, sum(width for _, width in network.noise)]), *state_specs]
 
     def act(*inputs: tf.Tensor) -> list[tf.Tensor]:
         observations, masks = spaces.split(inputs[:frame_size])
@@ -177,7 +167,7 @@ def trace_policy(
 
     try:
         graph = trace(act, specs, network.variables)
-        outputs_graph = _trace_outputs(network)
+        outputs_graph = _trace_outputs(network, specs[: len(spaces.observation.leaves)] + state_specs)
     except TfdistError:
         raise
     except Exception as error:
@@ -202,11 +192,9 @@ def trace_policy(
     return dataclasses.replace(program, graph=converted)
 
 
-def _trace_outputs(network: Network) -> OutputsGraph:
+def _trace_outputs(network: Network, specs: Sequence[tf.TensorSpec]) -> OutputsGraph:
     """Traces the graph that returns a network's action parameters, value and epsilon for a batch of observations."""
     layout = network.spaces.observation
-    specs = [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in network.spaces.frame_specs]
-    specs = specs[: len(layout.leaves)] + ([tf.TensorSpec([None, network.state_size])] if network.state_size else [])
     traced: list[Outputs] = []
 
     def call(*inputs: tf.Tensor) -> list[tf.Tensor]:
@@ -216,11 +204,8 @@ def _trace_outputs(network: Network) -> OutputsGraph:
         traced.append(outputs)
         zeros = tf.zeros(tf.shape(leaves[0])[:1])
         parameters = [tensor for part in outputs.parameters for tensor in part.values()]
-        return [
-            *parameters,
-            zeros if outputs.value is None else outputs.value,
-            zeros + getattr(network, "epsilon", 0.0),
-        ]
+        value = zeros if outputs.value is None else outputs.value
+        return [*parameters, value, zeros + getattr(network, "epsilon", 0.0)]
 
     graph = trace(call, specs, network.variables)
     keys = tuple(tuple(part) for part in traced[-1].parameters)
@@ -261,10 +246,10 @@ def experience_specs(
         return batch if steps else take_columns(batch, 0)
 
     # The sizes that may vary are those in which two examples differ.
-    template, other = blank(1), blank(2)
+    template = blank(1)
     return template, [
         tf.TensorSpec([a if a == b else None for a, b in zip(one.shape, two.shape, strict=True)], one.dtype)
-        for one, two in zip(flatten(template), flatten(other), strict=True)
+        for one, two in zip(flatten(template), flatten(blank(2)), strict=True)
     ]
 
 

@@ -4,8 +4,6 @@ A policy gradient is right only for the policy that acted, and workers act with 
 compute their losses with `training=False` too. What a model does only in training is done here, in separate passes.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 

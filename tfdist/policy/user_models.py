@@ -1,7 +1,5 @@
 """Builds a user's model, calls it and reads its outputs, for Keras 3, `tf_keras` and `tf.Module` alike."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import os
@@ -16,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Box, Dict, Space
 
-from tfdist.config.names import import_object
+from tfdist.config.values import import_object
 from tfdist.core.errors import ConfigError, one_line
 from tfdist.core.experience import Nest
 from tfdist.core.spaces import Leaf, Spaces
@@ -34,15 +32,12 @@ def seeded_globals(seed: int) -> Iterator[None]:
 
     Keras draws the seeds of unseeded initializers from `random`.
     """
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    try:
+    with contextlib.ExitStack() as restoring:
+        restoring.callback(random.setstate, random.getstate())
+        restoring.callback(np.random.set_state, np.random.get_state())
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
         yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 def is_model(value: object) -> bool:
@@ -111,16 +106,14 @@ class ModelCaller:
                 raise ConfigError("model: it takes `state`, so give it an integer `state_size`: that tensor's width")
 
     def __call__(self, observations: Nest, state: tf.Tensor | None, training: bool) -> Nest:
-        with contextlib.nullcontext() if training else _without_cell_dropout(self._model):
-            return self._call(observations, state, training)
-
-    def _call(self, observations: Nest, state: tf.Tensor | None, training: bool) -> Nest:
         options: dict[str, object] = {"training": training} if self._takes_training else {}
         if self._state_position is not None:
-            return self._model(_with_state(self._inputs, self._state_position, observations, state), **options)
-        if self.state_size:
-            options["state"] = state
-        return self._model(_as_inputs(self._inputs, observations), **options)
+            inputs = _with_state(self._inputs, self._state_position, observations, state)
+        else:
+            inputs = _as_inputs(self._inputs, observations)
+            options |= {"state": state} if self.state_size else {}
+        with contextlib.nullcontext() if training else _without_cell_dropout(self._model):
+            return self._model(inputs, **options)
 
 
 class ForeignModelLayer(keras.layers.Layer):
@@ -141,9 +134,8 @@ class ForeignModelLayer(keras.layers.Layer):
 def _state_position(model: Model, observation_space: Space) -> int | str | None:
     """Returns the index or key of a functional model's `state` input, or None if the model is not recurrent."""
     inputs = model.input
-    if not (isinstance(model.output, dict) and "state" in model.output and isinstance(inputs, dict | list | tuple)):
-        return None
-    if len(inputs) < 2:
+    returns_state = isinstance(model.output, dict) and "state" in model.output
+    if not (returns_state and isinstance(inputs, dict | list | tuple) and len(inputs) > 1):
         return None
     if isinstance(inputs, dict):
         is_observed = isinstance(observation_space, Dict) and "state" in observation_space.spaces
@@ -179,14 +171,12 @@ def _without_cell_dropout(model: object) -> Iterator[None]:
     Keras 3's cells draw dropout masks even outside training. A draw writes a seed variable, which a worker cannot do.
     """
     cells = [layer for layer in layers_of(model) if hasattr(layer, "get_recurrent_dropout_mask")]
-    rates = [(cell.dropout, cell.recurrent_dropout) for cell in cells]
-    try:
+    with contextlib.ExitStack() as restoring:
         for cell in cells:
+            restoring.callback(setattr, cell, "dropout", cell.dropout)
+            restoring.callback(setattr, cell, "recurrent_dropout", cell.recurrent_dropout)
             cell.dropout = cell.recurrent_dropout = 0.0
         yield
-    finally:
-        for cell, (dropout, recurrent_dropout) in zip(cells, rates, strict=True):
-            cell.dropout, cell.recurrent_dropout = dropout, recurrent_dropout
 
 
 def refuse_bfloat16_variables(variables: Sequence[Variable]) -> None:
@@ -240,24 +230,19 @@ def statistics_from_variables(model: Model) -> Iterator[None]:
     Otherwise such a layer computes with cached copies, which a worker's snapshot would not update.
     """
     layers = [layer for layer in layers_of(model) if hasattr(layer, "adapt_mean")]
-    copies = [(layer.mean, layer.variance) for layer in layers]
-    try:
+    with contextlib.ExitStack() as restoring:
         for layer in layers:
+            restoring.callback(setattr, layer, "mean", layer.mean)
+            restoring.callback(setattr, layer, "variance", layer.variance)
             layer.finalize_state()
         yield
-    finally:
-        for layer, (mean, variance) in zip(layers, copies, strict=True):
-            layer.mean, layer.variance = mean, variance
 
 
 def tracing_error(model: Model, error: Exception) -> ConfigError:
     """Returns the ConfigError for a model that raised while it was traced. The message names the failing layer."""
     text = re.sub(r"\x1b\[\d+m", "", str(error))
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    owners: list[Any] = [frame.f_locals.get("self") for frame in frames]
-    layers = [
-        f"{owner.name!r} ({type(owner).__name__})" for owner in owners if is_model(owner) and hasattr(owner, "name")
-    ]
+    owners: list[Any] = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    layers = [f"{one.name!r} ({type(one).__name__})" for one in owners if is_model(one) and hasattr(one, "name")]
     named = re.findall(r"Exception encountered when calling (?:layer )?(.+?)(?:\.call\(\))?\.\n", text)
     where = named[-1] if named else layers[-1] if layers else type(model).__name__
     return ConfigError(

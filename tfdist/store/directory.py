@@ -1,24 +1,32 @@
 """Makes and locks a run's directory, keeps its run.json and status.json, and blanks out secrets in its logs."""
 
-from __future__ import annotations
-
 import contextlib
+import errno
+import glob
 import itertools
 import json
+import os
 import re
+import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from tfdist.config.secrets import known_secrets, mask
-from tfdist.core.errors import ConfigError, one_line
+from tfdist.core.errors import ConfigError, Warn, one_line
 from tfdist.core.formats import FORMAT, check_format
 from tfdist.store.checkpoints import latest_about
-from tfdist.store.files import PARTIAL, WriteError, explaining, make_folder, strict_json, write_json
-from tfdist.store.lock import DirectoryLock
+from tfdist.store.files import PARTIAL, WriteError, explaining, group_access, make_folder, strict_json, write_json
+
+if sys.platform != "win32":
+    import fcntl
+
+_RETRY_SECONDS = 0.1
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 OWN_LOOP = "a loop of your own"
 """The text that run.json holds as `algorithm` when the user writes the training loop, with a `Chief`."""
@@ -65,7 +73,7 @@ def _is_same(stored: str, name: str) -> bool:
 class RunDirectory:
     """A run's locked directory. Nothing that the directory holds is changed until `claim` is called."""
 
-    def __init__(self, path: Path, identity: dict[str, str], wait_seconds: float, warn: Callable[[str], None]) -> None:
+    def __init__(self, path: Path, identity: dict[str, str], wait_seconds: float, warn: Warn) -> None:
         """Makes and locks the directory, waiting up to `wait_seconds` for another chief to leave it.
 
         `identity` holds what a resume may not change, such as the names of the env and the algorithm.
@@ -75,11 +83,17 @@ class RunDirectory:
         self.identity = identity
         self.checkpoints = self.path / "checkpoints"
         self.logs = self.path / "logs"
-        self._scrubber = LogScrubber(self.logs)
         self._is_claimed = False
         self._writing_about = threading.Lock()
+        self._gone = f"{one_line(path)} was deleted or moved while the run was going"
         make_directory(path, exist_ok=True)
-        self._refuse_foreign_files()
+        foreign = [name for name in _RESERVED_NAMES if (path / name).exists()]
+        if foreign and not (path / "run.json").exists() and "run_id" not in latest_about(self.checkpoints):
+            raise ConfigError(
+                f"directory: {one_line(path)} is not a tfdist run, and its {foreign[0]} would be overwritten; name "
+                "another"
+            )
+        self._scrubber = LogScrubber(self.logs)
         self._lock = DirectoryLock(path)
         self._lock.acquire(wait_seconds, warn)
         try:
@@ -94,15 +108,7 @@ class RunDirectory:
             self.close()
             raise
 
-    def _refuse_foreign_files(self) -> None:
-        foreign = [name for name in _RESERVED_NAMES if (self.path / name).exists()]
-        if foreign and not (self.path / "run.json").exists() and "run_id" not in latest_about(self.checkpoints):
-            raise ConfigError(
-                f"directory: {one_line(self.shown)} is not a tfdist run, and its {foreign[0]} would be "
-                "overwritten; name another"
-            )
-
-    def _read_about(self, identity: dict[str, str], warn: Callable[[str], None]) -> dict[str, Any]:
+    def _read_about(self, identity: dict[str, str], warn: Warn) -> dict[str, Any]:
         about = {"format": FORMAT, "run_id": uuid.uuid4().hex, "starts": 0, **identity}
         stored = self._read_run_json() or self._recover_run_json(warn)
         if not stored:
@@ -128,13 +134,12 @@ class RunDirectory:
         except (OSError, ValueError, KeyError, TypeError):
             return None
 
-    def _recover_run_json(self, warn: Callable[[str], None]) -> dict[str, Any] | None:
+    def _recover_run_json(self, warn: Warn) -> dict[str, Any] | None:
         path = self.path / "run.json"
         latest = latest_about(self.checkpoints)
         if "run_id" in latest:
-            warn(
-                f"{one_line(self.shown / 'run.json')} is missing or damaged, so the latest checkpoint stands in for it."
-            )
+            shown = one_line(self.shown / "run.json")
+            warn(f"{shown} is missing or damaged, so the latest checkpoint stands in for it.")
             event_files = list(self.path.glob("tensorboard/events.*"))  # each start writes one
             starts = max(len(event_files), latest.get("starts", 1))
             return {**latest.get("identity", {}), "run_id": latest["run_id"], "starts": starts}
@@ -165,7 +170,7 @@ class RunDirectory:
     def write_status(self, status: dict[str, Any]) -> None:
         """Writes status.json once the directory is claimed, and looks after the lock and the logs.
 
-        It is called each second. It never raises, since the next row or checkpoint will tell of a full disk.
+        A run calls this each second. It never raises, since the next row or checkpoint will tell of a full disk.
         """
         self._scrubber.scrub()
         if not self._is_claimed:
@@ -185,7 +190,7 @@ class RunDirectory:
                     file.truncate()
 
     def write_about(self, folder: Path) -> None:
-        """Writes the run's run.json into a folder."""
+        """Writes run.json into a folder."""
         with self._writing_about:  # the status thread may find run.json missing at the same time
             write_json(folder / "run.json", {**self._about, "starts": self.starts + 1})
 
@@ -196,16 +201,12 @@ class RunDirectory:
         """
         stored = self._read_run_json()
         if stored and stored["run_id"] != self.run_id:
-            raise WriteError(
-                f"{one_line(self.shown)} was deleted or moved while the run was going, and now holds another run."
-            )
+            raise WriteError(f"{self._gone}, and now holds another run.")
         if stored and stored["starts"] > self.starts + 1:
             raise WriteError(f"another chief has resumed the run in {one_line(self.shown)}, so this one must stop.")
         if not stored and not (self.path / "run.json").exists():
             if not (self._lock.folder_is_there and self.checkpoints.is_dir()):
-                raise WriteError(
-                    f"{one_line(self.shown)} was deleted or moved while the run was going, checkpoints and all."
-                )
+                raise WriteError(f"{self._gone}, checkpoints and all.")
             self.write_about(self.path)
         with explaining(self.checkpoints):
             make_folder(self.checkpoints)
@@ -217,9 +218,7 @@ class RunDirectory:
         with explaining(self.path):
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             if not self._lock.try_acquire():
-                raise WriteError(
-                    f"{one_line(self.shown)} was deleted or moved while the run was going, and is in use again."
-                )
+                raise WriteError(f"{self._gone}, and is in use again.")
             make_folder(self.logs)
         self.write_about(self.path)
         return True
@@ -251,10 +250,9 @@ class LogScrubber:
         if not (secrets := known_secrets()):
             return
         pattern = re.compile(secrets.pattern.encode(errors="replace"))
-        with contextlib.suppress(OSError):
-            for path in self._folder.glob("*.log*"):
-                with contextlib.suppress(OSError):
-                    self._scrub_file(path, pattern)
+        for path in glob.glob("*.log*", root_dir=self._folder):
+            with contextlib.suppress(OSError):
+                self._scrub_file(self._folder / path, pattern)
 
     def _scrub_file(self, path: Path, pattern: re.Pattern[bytes]) -> None:
         status = path.stat()
@@ -269,3 +267,97 @@ class LogScrubber:
                 file.seek(start + match.start())
                 file.write(b"*" * len(match[0]))
         self._scrubbed[path] = (status.st_size, status.st_mtime_ns)
+
+
+class DirectoryLock:
+    """Locks both the folder itself and the file `.lock` in it.
+
+    The folder's lock cannot be deleted, but on a network file system it holds only on one machine. The file's lock
+    reaches other machines. Where the file system has no locks, the file is a marker, which a killed chief leaves.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._shown = one_line(folder)
+        self._about_marker = (
+            f"Its file system has no locks, so a chief that is killed leaves the marker {one_line(folder / '.lock')} "
+            "behind. If no chief is running there, delete that file."
+        )
+        self._folder = folder.absolute()
+        self._descriptor: int | None = None
+        self._file_lock = contextlib.ExitStack()
+        self._has_flock = True
+        self._threads = threading.RLock()
+
+    def acquire(self, wait_seconds: float, warn: Warn) -> None:
+        """Waits up to `wait_seconds` for another chief to leave, and then raises a `ConfigError`."""
+        deadline = time.monotonic() + wait_seconds
+        try:
+            if self.try_acquire():
+                return
+            if wait_seconds:
+                waiting = f"waiting up to {wait_seconds:g} s for the chief that holds {self._shown} to stop."
+                warn(waiting if self._has_flock else f"{waiting} {self._about_marker}")
+            while time.monotonic() < deadline:
+                time.sleep(_RETRY_SECONDS)
+                if self.try_acquire():
+                    return
+        except OSError as error:
+            raise ConfigError(f"directory: cannot write in {self._shown}: {error.strerror}; name another") from None
+        if not self._has_flock:
+            raise ConfigError(f"directory: {self._shown} is marked as in use by another run. {self._about_marker}")
+        raise ConfigError(
+            f"directory: {self._shown} is in use by another run; stop that run, or name another directory"
+        )
+
+    def try_acquire(self) -> bool:
+        """Tries once to lock the directory, after releasing any earlier hold, and returns whether it succeeded."""
+        with self._threads, contextlib.ExitStack() as undoing:
+            self.release()
+            undoing.callback(self.release)
+            if is_held := self._lock_folder() and self._lock_file():
+                undoing.pop_all()
+            return is_held
+
+    def _lock_folder(self) -> bool:
+        if sys.platform == "win32":  # there, a locked file cannot be deleted
+            return True
+        self._descriptor = os.open(self._folder, os.O_RDONLY)
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError as error:  # some file systems lock only files
+            self._has_flock = error.errno not in _NO_FLOCK
+        return True
+
+    def _lock_file(self) -> bool:
+        kind = filelock.FileLock if self._has_flock else filelock.SoftFileLock
+        lock = kind(self._folder / ".lock", mode=0o600 | group_access(self._folder) & 0o060, thread_local=False)
+        try:
+            self._file_lock.enter_context(lock.acquire(timeout=0))
+        except filelock.Timeout:
+            return False
+        return True
+
+    @property
+    def folder_is_there(self) -> bool:
+        """Returns whether the locked folder still exists at its path."""
+        with self._threads, contextlib.suppress(OSError):
+            return self._descriptor is not None and os.path.samestat(os.fstat(self._descriptor), self._folder.stat())
+        return False
+
+    def restore_file(self) -> None:
+        """Makes and locks `.lock` again if it has been deleted, so that chiefs on other machines stay out."""
+        with self._threads, contextlib.suppress(OSError):
+            if self.folder_is_there and not (self._folder / ".lock").exists():
+                self._file_lock.close()
+                self._lock_file()
+
+    def release(self) -> None:
+        with self._threads:
+            self._file_lock.close()
+            if self._descriptor is not None:
+                with contextlib.suppress(OSError):
+                    fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # a fork of this process may have the descriptor too
+                os.close(self._descriptor)
+                self._descriptor = None

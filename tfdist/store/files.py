@@ -1,7 +1,5 @@
 """Writes files that are private, and that survive a kill or a full disk."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import itertools
@@ -155,8 +153,7 @@ class JsonLines:
         self.size += len(line)
 
 
-def read_rows(path: Path) -> list[dict[str, Any]]:
-    """Returns the whole rows of a log that may still be growing. A torn row is skipped."""
+def read_rows(path: Path) -> list[dict[str, Any]]:  # MOVED: only tests use it; write list(iterate_rows(path))
     return list(iterate_rows(path))
 
 

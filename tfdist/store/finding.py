@@ -1,20 +1,21 @@
 """Finds and loads the policy in a run directory or a checkpoint file."""
 
-from __future__ import annotations
-
+import logging
 import os
-import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
-from tfdist.core.errors import ConfigError, one_line
+from tfdist.core.encoding import has_encoding
+from tfdist.core.errors import ConfigError, Warn, one_line
+from tfdist.core.spaces import Spaces
 from tfdist.policy.policy import Policy
 from tfdist.store.checkpoints import BEST, PINNED, PROMOTED, Checkpoint, Damaged, latest_about, read_latest
 from tfdist.store.served import read_gate
 
 Choice = Literal["served", "latest", "best"]
 """Says which of a run's policies to load. The served one is the latest, unless a gate or a pin chooses another."""
+
+_package_log = logging.getLogger("tfdist")
 
 
 class ServesFallback(ConfigError):
@@ -35,24 +36,15 @@ def load_policy(
 
         action = tfdist.load_policy("runs/cartpole").act(observation)
 
-    That is the run's latest policy, or its `best` by evaluation. A gated or pinned run gives the policy that it serves,
+    A run gives its latest policy, or its `best` by evaluation. A gated or pinned run gives the policy that it serves,
     and refuses while its fallback decides, unless `latest` is set. `policy` names one of several.
     """
-    checkpoint = find_policy_and_warn(location, choose(best, latest)).of_policy(policy)
+    checkpoint = find_policy(location, choose(best, latest)).of_policy(policy)
     return Policy(checkpoint.program, checkpoint.snapshot)
 
 
-def find_policy_and_warn(location: str | os.PathLike[str], choice: Choice) -> Checkpoint:
-    """Returns the chosen checkpoint of a run, and gives any problem as a Python warning at the user's own line."""
-    problems: list[str] = []
-    checkpoint = find_policy(location, choice, problems.append)
-    for problem in problems:
-        warnings.warn(problem, stacklevel=3)
-    return checkpoint
-
-
 def find_policy(
-    location: str | os.PathLike[str], choice: Choice, warn: Callable[[str], None], policy_only: bool = True
+    location: str | os.PathLike[str], choice: Choice, warn: Warn = _package_log.warning, policy_only: bool = True
 ) -> Checkpoint:
     """Returns the chosen checkpoint of a run directory, or reads a checkpoint file."""
     if not isinstance(location, str | os.PathLike):
@@ -78,6 +70,17 @@ def find_policy(
     if found := (choice == "served" and pinned_or_promoted(path)) or read_latest(folder, warn, policy_only):
         return found
     raise ConfigError(f"{shown} has no checkpoint yet; wait for the first, or stop the run with Ctrl-C, which saves")
+
+
+find_policy_and_warn = find_policy  # MOVED
+
+
+def encoded_spaces(run: Path | None) -> Spaces | None:
+    """Returns the spaces of a stored run if they hold a table's encoding, which whatever starts from it must keep."""
+    if not run:
+        return None
+    spaces = find_policy(run, "latest", lambda _: None).programs.mapping.env.distinct[0]
+    return spaces if has_encoding(spaces.observation.space) or has_encoding(spaces.action.space) else None
 
 
 def pinned_or_promoted(directory: Path) -> Checkpoint | None:

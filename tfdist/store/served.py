@@ -1,21 +1,19 @@
 """The files that say which policy a live run serves: the gate's state and policies, and an operator's pin.
 
-They lie beside the checkpoints, and are written at each change, so that a restart never undoes one.
+The files lie beside the checkpoints, and are written at each change, so that a restart never undoes one.
 """
-
-from __future__ import annotations
 
 import contextlib
 import json
 import threading
 import zlib
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tfdist.core.errors import ConfigError
+from tfdist.core.errors import ConfigError, Warn
 from tfdist.core.formats import GATE_FORMAT, LaterFormat, check_format
 from tfdist.core.gate_state import FALLBACK, GateState
 from tfdist.core.snapshot import Snapshot
@@ -77,7 +75,7 @@ class GateFiles:
         self._newest_version = newest_version
         self._written: dict[str, str] = {}  # which policy each file holds
 
-    def read(self, warn: Callable[[str], None]) -> tuple[StoredGate | None, dict[str, Snapshot]]:
+    def read(self, warn: Warn) -> tuple[StoredGate | None, dict[str, Snapshot]]:
         """Returns the stored gate, or None, and the snapshots that it names. Damaged files are set aside."""
         policies = {name: found for name in (PROMOTED, _CANDIDATE) if (found := self._read_policy(name, warn))}
         self._written = {name: policy.snapshot.name for name, policy in policies.items()}
@@ -97,7 +95,7 @@ class GateFiles:
                 state.candidate = None
         return stored, snapshots
 
-    def _read_policy(self, name: str, warn: Callable[[str], None]) -> Checkpoint | None:
+    def _read_policy(self, name: str, warn: Warn) -> Checkpoint | None:
         path = self._folder / name
         try:
             return Checkpoint.read(path, policy_only=True) if path.exists() else None
@@ -136,18 +134,10 @@ class GateFiles:
 
 
 class Pins:
-    """Keeps the recent versions of the policy, and the one that an operator has pinned in place of the newest.
-
-    Thread-safe.
-    """
+    """Keeps the recent versions of the policy, and any that an operator has pinned in their place. Thread-safe."""
 
     def __init__(
-        self,
-        program: Program,
-        newest: Snapshot,
-        checkpoints: Path | None,
-        about: dict[str, Any],
-        warn: Callable[[str], None],
+        self, program: Program, newest: Snapshot, checkpoints: Path | None, about: dict[str, Any], warn: Warn
     ) -> None:
         """Reads any pin in `checkpoints`. `about` is the metadata that a pinned policy's file gets."""
         self.pinned: Snapshot | None = None

@@ -12,17 +12,18 @@ from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 
-from tfdist.config import python_values, references, resuming, secrets
+from tfdist.config import references, resuming, secrets, tagged
 from tfdist.config.loading import Source, read_layers
-from tfdist.config.merging import Layer, merge, merge_layers
-from tfdist.config.python_values import PythonValue
+from tfdist.config.merging import SPACE_KEYS, Layer, merge, merge_layers
 from tfdist.config.schema import Config
 from tfdist.config.validation import validate
-from tfdist.config.writing import plain, to_yaml
+from tfdist.config.walking import dotted, leaves, value_at
+from tfdist.config.writing import PythonValue, find_python_values, plain, to_yaml
 from tfdist.core.errors import ConfigError, one_line
 from tfdist.store import migrations
 from tfdist.store.checkpoints import latest_about, newest_first
 from tfdist.store.files import replacing, write_json
+from tfdist.store.finding import encoded_spaces
 
 _LAST_KEY = "cluster"
 """The top-level setting that every release writes last in config.yaml. A file without it was cut short."""
@@ -48,7 +49,7 @@ class StoredSettings:
         values = secrets.withhold(references.as_written(config))
         config = secrets.withhold(config)
         used = {**plain(config), **{key: values[key] for key in _LOCATIONS}}
-        return cls(values, list(python_values.find_python_values(config)), list(derived), used)
+        return cls(values, list(find_python_values(config)), list(derived), used)
 
     def write(self, directory: Path) -> None:
         more = {"python_values": [asdict(value) for value in self.python_values], "derived": self.derived}
@@ -69,7 +70,21 @@ class StoredSettings:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             more = json.loads((directory / "settings.json").read_bytes())
             return cls(values, [PythonValue(**value) for value in more["python_values"]], more["derived"])
+        return cls.guessed(values, about)
+
+    @classmethod
+    def guessed(cls, values: dict[str, Any], about: Mapping[str, Any]) -> StoredSettings:
+        """Returns settings that have no settings.json. A checkpoint's `about` helps to find their Python values."""
         return cls(values, list(migrations.guess_python_values(values, about.get("env"))), [])
+
+    def restored(self) -> dict[str, Any]:
+        """Returns `values` with its tuples and arrays put back, and with a `PythonValue` in place of each object."""
+        for value in self.python_values:
+            with contextlib.suppress(LookupError, TypeError):  # config.yaml may have been edited since
+                parent = value_at(self.values, value.path[:-1])
+                if json.dumps(parent[value.path[-1]]) == value.written:
+                    parent[value.path[-1]] = value if value.exact is None else tagged.loads(value.exact)
+        return self.values
 
 
 def is_run(source: Source) -> bool:
@@ -99,13 +114,13 @@ def load_run_config(
         given["directory"] = directory = run
         inherited = _settings_of_run(run)
     elif directory and newest_first(directory / "checkpoints") and (stored := StoredSettings.read(directory)):
-        inherited = resuming.learning_settings(_restored(stored))
+        inherited = resuming.learning_settings(stored.restored())
     else:
-        return validate(Config, given, layers)
+        return validate(Config, given | _encoded_spaces_of_warm_start(given), layers)
 
     if own_loop:
         inherited = resuming.used_by_own_loop(inherited)
-    if resuming.is_another_kind_of_run(_with_algorithm_named(given), inherited):
+    if resuming.is_another_kind_of_run(given, inherited):
         inherited.pop("algorithm", None)
         if given.get("env") or given.get("action_space"):
             inherited = {}
@@ -114,11 +129,13 @@ def load_run_config(
     return validate(Config, data, [Layer(inherited, str(directory / "config.yaml")), *layers])
 
 
-def _with_algorithm_named(given: dict[str, Any]) -> dict[str, Any]:
-    name = given["algorithm"].get("name") if isinstance(given.get("algorithm"), Mapping) else None
-    if not isinstance(name, str):
-        return given
-    return {**given, "algorithm": {"name": references.resolve_text(name, ("algorithm", "name"))}}
+def _encoded_spaces_of_warm_start(given: dict[str, Any]) -> dict[str, Any]:
+    """Returns the spaces for a live trainer that starts from a policy with a table's encoding, and names none."""
+    has_spaces = any(given.get(key) is not None for key in ("env", *SPACE_KEYS))
+    if has_spaces or not given.get("warm_start") or resuming.algorithm_named_in(given) in ("bc", "iql"):
+        return {}
+    spaces = encoded_spaces(Path(references.resolve_text(str(given["warm_start"]), ("warm_start",))))
+    return {"observation_space": spaces.observation.space, "action_space": spaces.action.space} if spaces else {}
 
 
 def _settings_of_run(run: Path) -> dict[str, Any]:
@@ -126,21 +143,15 @@ def _settings_of_run(run: Path) -> dict[str, Any]:
     stored = StoredSettings.read(run) if has_checkpoint or (run / "run.json").exists() else None
     if not stored:
         raise ConfigError(f"{one_line(run)} holds no run's settings; give a config file, or the `directory` of a run")
-    settings = resuming.portable_settings(_restored(stored), stored.derived)
+    settings = resuming.portable_settings(stored.restored(), stored.derived)
     if has_checkpoint:
         settings.pop("warm_start", None)
     return settings
 
 
-def _restored(stored: StoredSettings) -> dict[str, Any]:
-    python_values.put_back(stored.values, stored.python_values)
-    return stored.values
-
-
 def _refuse_missing_objects(data: Mapping[str, Any], directory: Path) -> None:
-    missing = list(python_values.missing_objects(data))
-    if missing:
-        names = ", ".join(f"{'.'.join(map(str, value.path))} ({json.loads(value.written)})" for value in missing)
+    if missing := [value for _, value in leaves(data) if isinstance(value, PythonValue)]:
+        names = ", ".join(f"{dotted(value.path)} ({json.loads(value.written)})" for value in missing)
         of_algorithm = dict.fromkeys(f"{value.path[1]!r}: ..." for value in missing if value.path[0] == "algorithm")
         examples = {"algorithm": f"{{{', '.join(of_algorithm)}}}"}
         keys = dict.fromkeys(str(value.path[0]) for value in missing)
@@ -174,7 +185,8 @@ def read_config_file(directory: Path, trained: Mapping[str, Any] | None) -> Conf
         text = path.read_bytes().rstrip(b"\0").decode("utf-8-sig").replace("\r\n", "\n")
     except (OSError, UnicodeDecodeError):
         return stand_in
-    if "\0" in text or (trained and _is_start_of(text, to_yaml(dict(trained)))):
+    whole = to_yaml(dict(trained)) if trained else ""
+    if "\0" in text or (whole.startswith(text) and text.rstrip() != whole.rstrip()):
         return stand_in
 
     whole_lines = _mapping_in(text[: text.rfind("\n") + 1])
@@ -217,12 +229,8 @@ def _mapping_in(text: str) -> dict[str, Any] | None:
     return values if isinstance(values, dict) else None
 
 
-def _is_start_of(text: str, whole: str) -> bool:
-    return whole.startswith(text) and text.rstrip() != whole.rstrip()
-
-
 def _lacks_its_end(values: Mapping[str, Any], trained: Mapping[str, Any]) -> bool:
-    """Tells whether the settings begin as tfdist writes them, and stop before the last one."""
+    """Returns whether the settings begin as tfdist writes them, and stop before the last one."""
     order = [key for key in trained if key in values]
     return _LAST_KEY not in values and order == [key for key in values if key in trained] and order[:1] == ["env"]
 

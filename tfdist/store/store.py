@@ -1,7 +1,5 @@
 """Writes a run's metrics, evaluations, checkpoints and summary, and winds them back to a checkpoint on resuming."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import os
@@ -50,6 +48,7 @@ class Store:
         self._settings = settings
         self._tensorboard = tensorboard
         self.checkpoints = directory.checkpoints
+        self.check_is_there = directory.check_is_there
         about = resumed.about if resumed else {}
         paths = {name: directory.path / f"{name}.jsonl" for name in ("metrics", "evaluations", "changes")}
         if resumed:
@@ -86,14 +85,14 @@ class Store:
         """Stores the current settings as the run's own, and logs the changes. A resume calls it once it has trained."""
         if self.about["settings"] is self._settings.used:
             return
-        self._directory.check_is_there()
+        self.check_is_there()
         for change in changes:
             self._logs["changes"].append({"steps": steps, **vars(change)})
         self._settings.write(self._directory.path)
         self.about["settings"] = self._settings.used
 
     def log_metrics(self, row: dict[str, Any]) -> None:
-        self._directory.check_is_there()
+        self.check_is_there()
         self._logs["metrics"].append(row)
         self._tensorboard.scalars(row["steps"], row, "train")
 
@@ -103,11 +102,8 @@ class Store:
             with contextlib.suppress(WriteError):
                 self.log_metrics(row)
 
-    def check_is_there(self) -> None:
-        self._directory.check_is_there()
-
     def log_evaluation(self, evaluation: Evaluation, is_final: bool) -> None:
-        self._directory.check_is_there()
+        self.check_is_there()
         row = {**_row_of(evaluation), "final": is_final}
         names = ("mean_return", "std_return", "standard_error", "success_rate", *_RATES)
         shown = {key: value for key, value in row.items() if key in names or key.startswith("returns/")}
@@ -116,7 +112,7 @@ class Store:
 
     def keep_best(self, evaluation: Evaluation, policy: Checkpoint) -> None:
         """Writes a policy, with its evaluation, as the run's best.zip."""
-        self._directory.check_is_there()
+        self.check_is_there()
         dataclasses.replace(policy, about={**self.about, **_row_of(evaluation)}).write(self.checkpoints / BEST)
 
     def read_best(self) -> Checkpoint | None:
@@ -127,8 +123,8 @@ class Store:
         return None
 
     def save(self, checkpoint: Checkpoint) -> Path:
-        self._directory.check_is_there()
-        return checkpoints.save(self._completed(checkpoint), self._directory.checkpoints, self._keep)
+        self.check_is_there()
+        return checkpoints.save(self._completed(checkpoint), self.checkpoints, self._keep)
 
     def save_anywhere(self, checkpoint: Checkpoint) -> Path:
         """Saves a checkpoint after `save` has failed, and returns its path.
@@ -137,18 +133,14 @@ class Store:
         folder that TFDIST_RESCUE_DIRECTORY names, or else in the temporary folder.
         """
         checkpoint = self._completed(checkpoint)
-        with contextlib.suppress(WriteError):
-            return self._save_in_mended_directory(checkpoint)
-        return self._save_in_rescue_directory(checkpoint)
-
-    def _save_in_mended_directory(self, checkpoint: Checkpoint) -> Path:
-        if self._directory.make_again():
-            self._settings.write(self._directory.path)
-        self._directory.check_is_there()
-        with explaining(self.checkpoints):
+        with contextlib.suppress(WriteError), explaining(self.checkpoints):
+            if self._directory.make_again():
+                self._settings.write(self._directory.path)
+            self.check_is_there()
             for old in checkpoints.newest_first(self.checkpoints)[max(self._keep - 1, 1) :]:
                 old.unlink()  # this save would delete them anyway, and it may need their room
-        return checkpoints.save(checkpoint, self.checkpoints, self._keep)
+            return checkpoints.save(checkpoint, self.checkpoints, self._keep)
+        return self._save_in_rescue_directory(checkpoint)
 
     def _save_in_rescue_directory(self, checkpoint: Checkpoint) -> Path:
         parent = os.environ.get("TFDIST_RESCUE_DIRECTORY") or None
@@ -175,13 +167,11 @@ class Store:
         return dataclasses.replace(checkpoint, about=about)
 
     def write_summary(self, result: Result, more: dict[str, Any]) -> None:
-        self._directory.check_is_there()
+        self.check_is_there()
         numbers = {name: value for name, value in _numbers(result).items() if name not in ("directory", "evaluation")}
         best = self.read_best()
-        for name, row in (
-            ("final", vars(result.evaluation) if result.evaluation else {}),
-            ("best", best.about if best else {}),
-        ):
+        final = vars(result.evaluation) if result.evaluation else {}
+        for name, row in (("final", final), ("best", best.about if best else {})):
             numbers[f"{name}_return"] = row.get("mean_return")
             numbers[f"{name}_standard_error"] = row.get("standard_error")
         write_json(self._directory.path / "summary.json", {**numbers, **more})

@@ -69,28 +69,23 @@ def restore(tracked: Mapping[str, Any], state: Mapping[str, np.ndarray], trainab
     An optimizer that is not built yet is built for the variables in `trainable`.
     """
     for name, value in tracked.items():
-        own = under(state, f"{name}/")
-        if not own:
+        if not (own := under(state, f"{name}/")):
             continue
         if hasattr(value, "load_state"):
             value.load_state(own)
         elif isinstance(value, np.ndarray):
-            _check_shapes(name, [value], list(own.values()))
+            _check_shapes(name, [value], list(own.values()), "directory")
             value[...] = own["array"]
         elif (variables := _variables(value)) is not None:
             if len(variables) < len(own) and hasattr(value, "apply_gradients"):
-                _build_optimizer(value, trainable)
+                from tfdist.policy.user_models import scope_of
+
+                with scope_of(value):
+                    value.build(list(trainable))
             assign(name, _variables(value) or [], list(own.values()))
             refresh_layers(value)
         else:
             _restore_data(value, tagged.loads(own["data"].tobytes().decode()))
-
-
-def _build_optimizer(optimizer: Any, trainable: Sequence[Variable]) -> None:
-    from tfdist.policy.user_models import scope_of
-
-    with scope_of(optimizer):
-        optimizer.build(list(trainable))
 
 
 def _restore_data(value: Any, data: Any) -> None:
@@ -109,7 +104,7 @@ def load_weights(network: Network, weights: Sequence[np.ndarray], key: str = "di
 
 
 def refresh_layers(owner: object) -> None:
-    """Has layers such as `Normalization` recompute what they cache from their weights, as Keras does on loading."""
+    """Makes layers such as `Normalization` recompute what they cache from their weights, as Keras's loading does."""
     seen = set()
     waiting = [owner]
     while waiting:
@@ -134,9 +129,7 @@ def assign(name: str, variables: Sequence[Variable], arrays: Sequence[np.ndarray
         variable.assign(array)
 
 
-def _check_shapes(
-    name: str, variables: Sequence[Variable], arrays: Sequence[np.ndarray], key: str = "directory"
-) -> None:
+def _check_shapes(name: str, variables: Sequence[Variable], arrays: Sequence[np.ndarray], key: str) -> None:
     now, stored = ([tuple(item.shape) for item in items] for items in (variables, arrays))
     if now != stored:
         raise ConfigError(

@@ -1,11 +1,8 @@
 """Keeps a sweep's directory: its lock, sweep.json and best.yaml. Each trial has an ordinary run directory in it."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import uuid
-from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +13,11 @@ from tfdist.config.resuming import Change, find_changes, listed
 from tfdist.config.schema import Config
 from tfdist.config.secrets import withhold
 from tfdist.config.writing import plain, to_yaml
-from tfdist.core.errors import ConfigError, one_line
+from tfdist.core.errors import ConfigError, Warn, one_line
 from tfdist.core.formats import SWEEP_FORMAT, LaterFormat, check_format
 from tfdist.store.checkpoints import latest_about
-from tfdist.store.directory import LogScrubber, make_directory, runs_of_sweep
-from tfdist.store.files import explaining, make_folder, replacing, set_aside, strict_json, write_json
-from tfdist.store.lock import DirectoryLock
+from tfdist.store.directory import DirectoryLock, LogScrubber, make_directory, runs_of_sweep
+from tfdist.store.files import replacing, set_aside, strict_json, write_json
 from tfdist.store.migrations import is_sweep_of_0_2, migrate_settings, with_defaults_of_0_2
 from tfdist.store.settings import read_config_file
 from tfdist.sweeps.results import SweepResult, Trial
@@ -53,7 +49,7 @@ def was_begun_by_0_2(path: Path) -> bool:
 class SweepDirectory:
     """A sweep's locked directory, which reads and writes sweep.json and best.yaml."""
 
-    def __init__(self, path: Path, config: Config, wait_seconds: float, warn: Callable[[str], None]) -> None:
+    def __init__(self, path: Path, config: Config, wait_seconds: float, warn: Warn) -> None:
         """Locks the directory. Refuses to go on with other settings than the earlier trials had."""
         self.path = path
         self.logs = path / "logs"
@@ -81,7 +77,7 @@ class SweepDirectory:
     def has_trials(self) -> bool:
         return bool(runs_of_sweep(self.path)) or (self.path / JOURNAL).exists()
 
-    def _read(self, warn: Callable[[str], None]) -> StoredSweep | None:
+    def _read(self, warn: Warn) -> StoredSweep | None:
         try:
             stored = json.loads(self._file.read_bytes())
             check_format(stored["format"], self._file, SWEEP_FORMAT)
@@ -105,7 +101,7 @@ class SweepDirectory:
         return None
 
     def _check_settings(self, stored: StoredSweep, config: Config) -> None:
-        changes = _that_matter(find_changes(stored.config, self._settings, plain(config, given_only=True)))
+        changes = _changes_that_matter(stored.config, config)
         if not changes:
             return
         has_scores = any(trial.score is not None for trial in (*stored.trials, *stored.seeds))
@@ -121,20 +117,12 @@ class SweepDirectory:
     def refuse_other_settings(self, run: str, config: Config) -> None:
         """Raises a `ConfigError` if the folder `run` holds a checkpoint that was trained with other settings."""
         trained = latest_about(self.path / run / "checkpoints").get("settings")
-        if not trained:
-            return
-        changes = find_changes(migrate_settings(trained), _comparable(config), plain(config, given_only=True))
-        if changes_that_matter := _that_matter(changes):
+        if trained and (changes := _changes_that_matter(migrate_settings(trained), config)):
             raise ConfigError(
                 f"directory: {one_line(self.path / run)} was trained with other settings than this sweep gives it, "
-                f"which would change {listed(changes_that_matter)}. Set the earlier values, move that folder away, or "
+                f"which would change {listed(changes)}. Set the earlier values, move that folder away, or "
                 "name another directory."
             )
-
-    def make_run_folder(self, run: str) -> None:
-        """Makes a trial's folder here, so that it is shared if the sweep's own folder is."""
-        with explaining(self.path / run):
-            make_folder(self.path / run)
 
     def write(self, result: SweepResult) -> None:
         """Writes sweep.json. The settings of the result's trials must be as `Space.stored` gives them."""
@@ -168,7 +156,8 @@ def _comparable(config: Config) -> dict[str, Any]:
     return json.loads(strict_json(plain(withhold(config))))
 
 
-def _that_matter(changes: Iterable[Change]) -> list[Change]:
+def _changes_that_matter(stored: dict[str, Any], config: Config) -> list[Change]:
     """Returns the changed settings that would make new trials' scores incomparable with the earlier ones."""
+    changes = find_changes(stored, _comparable(config), plain(config, given_only=True))
     about_learning = [change for change in changes if change.affects_learning or change.setting == "steps"]
     return [change for change in about_learning if not change.setting.startswith(_MAY_CHANGE)]

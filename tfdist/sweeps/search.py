@@ -1,7 +1,5 @@
 """Asks Optuna for the settings of each trial, tells it their scores, and keeps its study in optuna.log."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import json
@@ -62,9 +60,8 @@ class Search:
     def _make(self, kind: str, choice: OptunaChoice, offered: dict[str, Any]) -> Any:
         """Makes a sampler or a pruner, with those of the `offered` arguments that its class takes."""
         module = getattr(self._optuna, f"{kind}s")
-        names = {
-            n.lower().removesuffix(kind): n for n in module.__all__ if n.endswith(kind.title()) and "Base" not in n
-        }
+        classes = [name for name in module.__all__ if name.endswith(kind.title()) and "Base" not in name]
+        names = {name.lower().removesuffix(kind): name for name in classes}
         wanted = choice.name.strip().lower().replace("_", "").removesuffix(kind)
         if (name := names.get("nop" if wanted == "none" else wanted)) is None:
             raise ConfigError(f"sweep.{kind}: Optuna has no {choice.name!r}; {suggestion(wanted, names)}")
@@ -169,7 +166,7 @@ class Search:
         )
 
     def _holds(self, recorded: Sequence[Trial]) -> bool:
-        """Tells whether the journal agrees with sweep.json, which is written after it and so may be behind it."""
+        """Returns whether the journal agrees with sweep.json, which is written after it and so may be behind it."""
         trials = self.trials()
         return len(trials) >= len(recorded) and all(
             strict_json(self._space.stored(own.settings)) == strict_json(other.settings)
@@ -231,7 +228,7 @@ class Search:
         return self.trials()[number]
 
     def _has_run_out(self) -> bool:
-        """Tells whether a grid has been through all its points. Any other sampler can go on after a grid."""
+        """Returns whether a grid has been through all its points. Any other sampler can go on after a grid."""
         samplers = self._optuna.samplers
         is_finite = isinstance(self._study.sampler, samplers.GridSampler | samplers.BruteForceSampler)
         return is_finite and bool(self._study.user_attrs.get("exhausted"))

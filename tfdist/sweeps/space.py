@@ -1,7 +1,5 @@
 """Checks a sweep's search space before any trial runs, and builds the config for each point in that space."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Mapping

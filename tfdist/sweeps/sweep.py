@@ -1,33 +1,37 @@
 """Runs a sweep: first the trials of the search, and then the best settings on each fresh seed."""
 
-from __future__ import annotations
-
 import contextlib
+import gc
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+from tfdist.cluster.control.cluster import Cluster, Outcome
 from tfdist.cluster.processes.interrupts import Interrupts
 from tfdist.cluster.spec import place
 from tfdist.config.loading import Source, load_config
 from tfdist.config.schema import Config
 from tfdist.config.secrets import mask
 from tfdist.config.sections import SweepSettings
-from tfdist.core.errors import ConfigError, TfdistError, one_line
+from tfdist.core.errors import ClusterError, ConfigError, TfdistError, one_line
 from tfdist.core.events import Callback, Evaluation
 from tfdist.envs.factories import EnvFactory
 from tfdist.reporting.log import RunLog
 from tfdist.store.directory import fresh_directory
-from tfdist.store.files import iterate_rows
+from tfdist.store.files import WriteError, explaining, iterate_rows, make_folder
 from tfdist.store.migrations import score_of_0_2
 from tfdist.sweeps.directory import SweepDirectory, was_begun_by_0_2
-from tfdist.sweeps.progress import SweepProgress
-from tfdist.sweeps.results import SweepResult, Trial, best_of, summed_up
+from tfdist.sweeps.results import SweepProgress, SweepResult, Trial, best_of, summed_up
 from tfdist.sweeps.search import JOURNAL, Search
 from tfdist.sweeps.space import Space
-from tfdist.sweeps.trial_runner import ScoreOf, TrialRunner
-from tfdist.training.setup import pack_envs, with_training_defaults
+from tfdist.training.loop import run_training
+from tfdist.training.setup import pack_envs, start_cluster, with_training_defaults
+
+ScoreOf = Callable[[Mapping[str, Any]], float | None]
+"""A function from an evaluation's fields to a trial's score. It returns None if the evaluation cannot be ranked."""
+
+_NO_SCORE = "its episodes did not end, so it has no score. For an endless env, set evaluation.max_episode_steps."
 
 
 def sweep(config: Source = None, /, **settings: Any) -> SweepResult:
@@ -37,7 +41,7 @@ def sweep(config: Source = None, /, **settings: Any) -> SweepResult:
         result = tfdist.sweep(env="Pendulum-v1", sweep={"trials": 20, "space": space}, directory="runs/search")
         print(result.trials[result.best_trial].settings, result.score, result.low, result.high)
 
-    It takes the settings of `train`. The same call again resumes.
+    The settings are those of `train`. Making the same call again resumes the sweep.
     """
     return run_sweep(load_config(config, keywords=settings))
 
@@ -50,7 +54,7 @@ def run_sweep(config: Config, *, start_loopback_tasks: bool = False) -> SweepRes
     config = config.model_copy(update={"sweep": settings})
     shared = config
     if config.workers is None and config.cluster.worker is None and placement.tasks("worker"):
-        # Their number might otherwise follow a searched setting.
+        # The number of workers might otherwise follow a searched setting.
         shared = config.model_copy(update={"workers": len(placement.tasks("worker"))})
     space = Space(shared, bool(config.directory and was_begun_by_0_2(config.directory)))
     pack_envs(with_training_defaults(config), placement)  # so that a mistake in the env does not fail trial after trial
@@ -61,10 +65,10 @@ def run_sweep(config: Config, *, start_loopback_tasks: bool = False) -> SweepRes
         path = config.directory or fresh_directory(f"sweep-{EnvFactory.for_training(config).name.rpartition(':')[2]}")
         directory = SweepDirectory(path, config, 0 if placement.private else config.timeouts.join, log.warning)
         stack.callback(directory.close)
-        runner = TrialRunner(directory.id, directory.logs, log, start_loopback_tasks)
+        runner = TrialRunner(directory, log, start_loopback_tasks)
         stack.callback(runner.close, "stopped")
         try:
-            result = _Sweep(config, space, search, directory, runner, log).run()
+            result = _Sweep(config, space, search, runner).run()
         except Exception as error:
             runner.close("failed", mask(str(error)))
             raise
@@ -77,11 +81,8 @@ def _refuse_unsuited(config: Config, settings: SweepSettings) -> None:
         raise ConfigError("sweep: live traffic cannot be run again for each trial; sweep on a simulator, or on data")
     if not with_training_defaults(config).evaluation:
         raise ConfigError("sweep: a trial is scored by its evaluation, so that must be on, and needs an env")
-    for model in (
-        config.model,
-        *(policy.model for policy in config.policies.values()),
-        *settings.space.get("model", ()),
-    ):
+    models = [config.model, *(policy.model for policy in config.policies.values()), *settings.space.get("model", ())]
+    for model in models:
         if hasattr(model, "variables") and not isinstance(model, type):
             raise ConfigError("sweep: a model instance would carry its weights into the next trial; give a factory")
     unused = [key for key in ("trials", "sampler", "pruner") if key in settings.model_fields_set]
@@ -89,40 +90,87 @@ def _refuse_unsuited(config: Config, settings: SweepSettings) -> None:
         raise ConfigError(f"sweep.{unused[0]}: there is nothing to search; give sweep.space, or only sweep.seeds")
 
 
+@dataclass
+class TrialRunner:
+    """Trains a sweep's trials one after another, and keeps one cluster running for them all."""
+
+    directory: SweepDirectory
+    log: RunLog
+    start_loopback_tasks: bool
+    _cluster: Cluster | None = None
+    _has_failed: bool = False
+
+    def run(self, trial: Trial, config: Config, callbacks: Sequence[Callback], score_of: ScoreOf) -> Trial:
+        """Trains one trial, and returns it as complete or failed. An error of the cluster or the disk is raised."""
+        try:
+            cluster = self._cluster_for(config)
+            result = run_training(
+                config, callbacks, start_loopback_tasks=self.start_loopback_tasks, replaces_chief=True, cluster=cluster
+            )
+        except (ClusterError, WriteError):
+            raise
+        except Exception as error:
+            self._has_failed = True
+            cause = str(error) if isinstance(error, TfdistError) else repr(error)
+            return replace(trial, state="failed", error=mask(cause))
+        finally:
+            gc.collect()  # its graphs hold much memory in few objects
+        assert result.evaluation
+        if (score := score_of(vars(result.evaluation))) is None:
+            return replace(trial, state="failed", error=_NO_SCORE)
+        return replace(trial, state="complete", score=score)
+
+    def _cluster_for(self, config: Config) -> Cluster:
+        """Returns the shared cluster. It is restarted after a failed trial, whose error may have ended a task."""
+        if self._has_failed:
+            self.close("stopped")
+            self._has_failed = False
+        if not self._cluster:
+            config = with_training_defaults(config)
+            placement = place(config, start_loopback_tasks=self.start_loopback_tasks)
+            logs = self.directory.logs
+            with contextlib.suppress(OSError):  # the tasks can do without their logs
+                make_folder(logs)
+            envs = pack_envs(config, placement)
+            self._cluster = start_cluster(
+                config, placement, envs, self.directory.id, self.log, logs, is_for_many_runs=True
+            )
+        return self._cluster
+
+    def close(self, outcome: Outcome, reason: str = "") -> None:
+        cluster, self._cluster = self._cluster, None
+        if cluster:
+            cluster.close(outcome, reason)
+
+
+@dataclass
 class _Pruning(Callback):
     """A callback that stops a trial early when Optuna's pruner finds its evaluations poor."""
 
-    def __init__(self, search: Search, steps: int, score_of: ScoreOf) -> None:
-        self._search = search
-        self._steps = steps
-        self._score_of = score_of
-        self.has_stopped = False
+    search: Search
+    steps: int
+    score_of: ScoreOf
+    has_stopped: bool = False
 
     def on_evaluation(self, evaluation: Evaluation) -> bool:
-        if evaluation.steps and not self.has_stopped and (score := self._score_of(vars(evaluation))) is not None:
-            self.has_stopped = self._search.should_stop(score, evaluation.steps / self._steps)
+        if evaluation.steps and not self.has_stopped and (score := self.score_of(vars(evaluation))) is not None:
+            self.has_stopped = self.search.should_stop(score, evaluation.steps / self.steps)
         return self.has_stopped
 
 
 class _Sweep:
-    def __init__(
-        self,
-        config: Config,
-        space: Space,
-        search: Search | None,
-        directory: SweepDirectory,
-        runner: TrialRunner,
-        log: RunLog,
-    ) -> None:
+    """Decides which trial or seed runs next, and keeps sweep.json up to date."""
+
+    def __init__(self, config: Config, space: Space, search: Search | None, runner: TrialRunner) -> None:
         assert config.sweep
         self._settings = settings = config.sweep
         self._has_horizon = bool(config.evaluation and config.evaluation.max_episode_steps)
         self._space = space
         self._search = search
         self._seed = config.seed
-        self._directory = directory
+        self._directory = directory = runner.directory
         self._runner = runner
-        self._log = log
+        self._log = log = runner.log
         self._progress = SweepProgress(log, settings.seeds + (settings.trials if search else 0))
         # An earlier start of the sweep may have run its seeds for another winner.
         self._earlier_seeds = {seed.directory: seed for seed in (directory.stored.seeds if directory.stored else ())}
@@ -211,14 +259,16 @@ class _Sweep:
         self._save()
 
     def _run_trial(self, trial: Trial, done: int, search: Search | None) -> Trial:
+        folder = self._directory.path / trial.directory
         try:
-            config = self._space.config_at(trial.settings, self._directory.path / trial.directory)
+            config = self._space.config_at(trial.settings, folder)
         except ConfigError as error:  # each of its values suits the config, but they do not suit each other
             trial = replace(trial, state="failed", error=str(error))
         else:
             steps = with_training_defaults(config).steps or 1
             pruning = [_Pruning(search, steps, self._score_of)] if search else []
-            self._directory.make_run_folder(trial.directory)
+            with explaining(folder):
+                make_folder(folder)  # here, so that it is shared if the sweep's own folder is
             self._progress.begin(trial, done, steps)
             trial = self._runner.run(trial, config, [self._progress, *pruning], self._score_of)
             if trial.state == "complete" and pruning and pruning[0].has_stopped:

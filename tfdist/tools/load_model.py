@@ -10,16 +10,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium.spaces import Box
 
-from tfdist.config import python_values
 from tfdist.config.policies import stored_for_policy
+from tfdist.config.writing import PythonValue
 from tfdist.core.errors import ConfigError, one_line
 from tfdist.core.quiet import import_tensorflow
 from tfdist.policy.comparing import CLOSE, greedy_outputs, outputs_agree, random_observations, run_graph
 from tfdist.policy.program import Architecture, draw_noise
 from tfdist.store import tracked
 from tfdist.store.checkpoints import StoredPolicy
-from tfdist.store.finding import choose, find_policy_and_warn
-from tfdist.store.migrations import guess_python_values
+from tfdist.store.finding import choose, find_policy
 from tfdist.store.settings import StoredSettings
 
 if TYPE_CHECKING:
@@ -47,7 +46,7 @@ def load_model(
 
     actions = tfdist.load_model("runs/cartpole").predict(observations)["logits"].argmax(-1)
     """
-    checkpoint = find_policy_and_warn(run, choose(best, latest)).of_policy(policy)
+    checkpoint = find_policy(run, choose(best, latest)).of_policy(policy)
     path = Path(run).expanduser()
     architecture = checkpoint.program.architecture or _guess_architecture(checkpoint, _settings(path, checkpoint), path)
     if architecture.is_default and model is not None:
@@ -55,7 +54,7 @@ def load_model(
     if not architecture.is_default and model is None:
         model = _settings(path, checkpoint).get("model")
         if not isinstance(model, str):
-            name = f" ({json.loads(model.written)})" if isinstance(model, python_values.PythonValue) else ""
+            name = f" ({json.loads(model.written)})" if isinstance(model, PythonValue) else ""
             raise ConfigError(
                 f"model: {one_line(path)} trained a model of your own{name}, and does not store its code. Pass a fresh "
                 f"one of that shape, or a factory for one: tfdist.load_model({str(path)!r}, model=...)."
@@ -126,11 +125,8 @@ def _settings(path: Path, checkpoint: StoredPolicy) -> dict[str, Any]:
     """Returns the run's stored settings, with a `PythonValue` in place of each object, or {} if none are stored."""
     directory = path.resolve().parent.parent if path.is_file() else path
     stored = StoredSettings.read(directory) if path.is_dir() or (directory / "run.json").exists() else None
-    if not stored:
-        values = checkpoint.about.get("settings") or {}
-        stored = StoredSettings(values, list(guess_python_values(values, checkpoint.about.get("env"))), [])
-    python_values.put_back(stored.values, stored.python_values)
-    return stored_for_policy(stored.values, checkpoint.about.get("policy", "")) if stored.values else {}
+    values = (stored or StoredSettings.guessed(checkpoint.about.get("settings") or {}, checkpoint.about)).restored()
+    return stored_for_policy(values, checkpoint.about.get("policy", "")) if values else {}
 
 
 def _guess_architecture(checkpoint: StoredPolicy, settings: dict[str, Any], path: Path) -> Architecture:

@@ -1,7 +1,5 @@
 """Records a video of an env."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import inspect

@@ -1,7 +1,5 @@
 """Writes the Kubernetes objects for a run, as plain Jobs or as a Kubeflow TFJob."""
 
-from __future__ import annotations
-
 import base64
 import os
 import re
@@ -66,11 +64,8 @@ class ManifestOptions:
             raise ConfigError(f"--name: use up to {_LONGEST_NAME} of a-z, 0-9 and -, from a letter; got {self.name!r}")
         if not re.fullmatch(r"[!-~]+", self.image):
             raise ConfigError(f"--image: expected a name such as registry/tfdist:1, but got {self.image!r}")
-        for flag, name in (
-            ("--claim", self.claim),
-            ("--token-secret", self.token_secret),
-            ("--tls-secret", self.tls_secret),
-        ):
+        names = {"--claim": self.claim, "--token-secret": self.token_secret, "--tls-secret": self.tls_secret}
+        for flag, name in names.items():
             if name is not None and not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", name):
                 raise ConfigError(f"{flag}: expected the name of a Kubernetes object, but got {name!r}")
         for flag, size in (("--storage", self.storage), ("--memory", self.memory)):
@@ -105,6 +100,8 @@ def render(config: Config, options: ManifestOptions) -> str:
 
 
 class _Objects:
+    """Builds the Kubernetes objects of one run, as plain data."""
+
     def __init__(self, config: Config, options: ManifestOptions) -> None:
         if config.security != SecuritySettings(open=config.security.open):
             raise ConfigError(
@@ -144,12 +141,8 @@ class _Objects:
         ]
 
     def _object(self, api: str, kind: str, suffix: str = "", **body: Any) -> dict[str, Any]:
-        return {
-            "apiVersion": api,
-            "kind": kind,
-            "metadata": {"name": self._name + suffix, "labels": self._labels},
-            **body,
-        }
+        metadata = {"name": self._name + suffix, "labels": self._labels}
+        return {"apiVersion": api, "kind": kind, "metadata": metadata, **body}
 
     def _pod_config(self) -> dict[str, Any]:
         """Returns the config for the pods: the user's, with the pods' addresses and the run's directory filled in."""
@@ -244,24 +237,21 @@ class _Objects:
         ]
         count = self._replicas[job]
         spec = {"completionMode": "Indexed", "completions": count, "parallelism": count, "backoffLimitPerIndex": 6}
-        return self._object(
-            "batch/v1", "Job", f"-{job}", spec={**spec, "podFailurePolicy": {"rules": rules}, "template": template}
-        )
+        spec |= {"podFailurePolicy": {"rules": rules}, "template": template}
+        return self._object("batch/v1", "Job", f"-{job}", spec=spec)
 
     def _tfjob(self) -> dict[str, Any]:
-        replicas: dict[str, Any] = {
-            "PS" if job == "ps" else job.title(): {
-                "replicas": count,
-                # Under ExitCode, one worker that exits 1 would fail the whole job.
-                "restartPolicy": "OnFailure" if job == "worker" else "ExitCode",
-                "template": self._template(job),
-            }
-            for job, count in self._replicas.items()
-        }
-        if self._replicas == {"chief": 1}:  # Kubeflow gives a job of one replica no TF_CONFIG
-            replicas["Chief"]["template"]["spec"]["containers"][0]["command"] += ["--job", "chief"]
-        for replica in replicas.values():  # Istio's sidecar never exits, and holds up the first calls
-            replica["template"]["metadata"]["annotations"] = {"sidecar.istio.io/inject": "false"}
+        replicas = {}
+        for job, count in self._replicas.items():
+            template = self._template(job)
+            if self._replicas == {"chief": 1}:  # Kubeflow gives a job of one replica no TF_CONFIG
+                template["spec"]["containers"][0]["command"] += ["--job", "chief"]
+            # Istio's sidecar never exits, and holds up the first calls.
+            template["metadata"]["annotations"] = {"sidecar.istio.io/inject": "false"}
+            # Under ExitCode, one worker that exits 1 would fail the whole job.
+            restart = "OnFailure" if job == "worker" else "ExitCode"
+            name = "PS" if job == "ps" else job.title()
+            replicas[name] = {"replicas": count, "restartPolicy": restart, "template": template}
         spec = {"enableDynamicWorker": True, "runPolicy": {"cleanPodPolicy": "Running"}, "tfReplicaSpecs": replicas}
         return self._object("kubeflow.org/v1", "TFJob", spec=spec)
 

@@ -18,15 +18,35 @@ import traceback
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from typing import IO, Any, NoReturn
+from typing import IO, Any, Literal, NoReturn
 
 import numpy as np
 
-from tfdist.cluster.processes.exits import Kind
-from tfdist.config.names import import_object
-from tfdist.core.errors import ConfigError, EnvCrash, TfdistError
+from tfdist.config.values import import_object
+from tfdist.core.errors import ClusterError, ConfigError, EnvCrash, EnvError, TfdistError
 
 _PR_SET_PDEATHSIG = 1
+
+Kind = Literal["crashed", "failed", "unfit", "lost"]
+"""Says how a process has ended: `crashed` (it is restarted), `failed` (an error that would recur), `unfit` (an error in
+its settings), or `lost` (the supervisor itself has ended).
+"""
+
+
+@dataclass(frozen=True)
+class Exit:
+    """A report that a supervised process has ended."""
+
+    name: str
+    pid: int
+    kind: Kind
+    reason: str
+
+
+def error_for(exit: Exit, where: str) -> TfdistError:
+    """Returns the error that a run raises for an exit which a restart cannot fix."""
+    kinds: dict[str, type[TfdistError]] = {"unfit": ConfigError, "lost": ClusterError}
+    return kinds.get(exit.kind, EnvError)(f"{where}: {exit.reason}")
 
 
 @dataclass(frozen=True)
@@ -35,9 +55,7 @@ class Child:
 
     name: str
     target: str
-    """The function that the child runs, as `module:name`. It takes `argument`, a `SupervisorLink`, and an `ExitStack`
-    for clean-up.
-    """
+    """The `module:name` of the function to run, which takes `argument`, a `SupervisorLink` and an `ExitStack`."""
     argument: Any
     closing_seconds: float = 3
     """The time that the child gets to exit after it is told to stop, unless it sets a deadline of its own."""

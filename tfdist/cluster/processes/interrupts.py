@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from typing import Any
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
-
-
 _open: list[Interrupts] = []  # the main thread's instances, since no other thread receives signals
 _replaced: dict[int, Any] = {}
 

@@ -1,7 +1,5 @@
 """Finds the CPUs and memory that this process may use, which in a container are less than the machine has."""
 
-from __future__ import annotations
-
 import math
 import os
 import sys

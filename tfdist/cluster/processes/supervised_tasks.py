@@ -1,7 +1,5 @@
 """Starts a supervisor from the user's process, and receives the events of the children that it runs."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os
@@ -19,11 +17,10 @@ from pathlib import Path
 from typing import Any
 
 from tfdist.cluster.processes import supervisor
-from tfdist.cluster.processes.child import Child, ProcessState, SupervisorLink
-from tfdist.cluster.processes.exits import Exit
+from tfdist.cluster.processes.child import Child, Exit, ProcessState, SupervisorLink
 from tfdist.cluster.processes.supervisor import SupervisorPlan, kill_group, process_status, python_command
 from tfdist.config.sections import TimeoutSettings
-from tfdist.core.errors import ClusterError, ConfigError, EnvCrash, EnvError, TfdistError
+from tfdist.core.errors import ClusterError, ConfigError, EnvCrash, EnvError, TfdistError, Warn
 
 _WATCH_SECONDS = 0.25
 _LEAST_FROZEN_SECONDS = 5.0  # a busy machine can delay the supervisor for a few seconds
@@ -56,9 +53,7 @@ _ERRORS: dict[str, type[TfdistError]] = {"crashed": EnvCrash, "failed": EnvError
 
 
 class SupervisedTasks:
-    """Runs child processes under a new supervisor, which restarts any that crashes.
-
-    The callbacks are called from a background thread.
+    """Runs child processes under a new supervisor, which restarts any that crashes. Callbacks come from another thread.
 
     Args:
         frozen_seconds: How long the supervisor or a child may be unresponsive before it is killed.
@@ -78,7 +73,7 @@ class SupervisedTasks:
         start_seconds: float = 600.0,
         learner: bool = False,
         scratch: Path | None = None,
-        on_warning: Callable[[str], None] = lambda text: None,
+        on_warning: Warn = lambda text: None,
         on_message: Callable[[str, Any], None] = lambda name, message: None,
     ) -> None:
         if start_method == "fork" and not hasattr(os, "fork"):
@@ -189,13 +184,9 @@ class IsolatedCalls:
     """Runs each of several generator functions once, in its own process, so that a crash or hang becomes an error."""
 
     def __init__(
-        self,
-        works: Mapping[str, Work],
-        start_method: str | None,
-        timeouts: TimeoutSettings,
-        warn: Callable[[str], None],
+        self, works: Mapping[str, Work], start_method: str | None, timeouts: TimeoutSettings, warn: Warn
     ) -> None:
-        self._names = set(works)
+        self._working = set(works)
         self._events: queue.Queue[tuple[str, Any]] = queue.Queue()
         self._tasks = SupervisedTasks(
             [Child(name, f"{__name__}:run_work", work, timeouts.close, restarts=False) for name, work in works.items()],
@@ -210,8 +201,7 @@ class IsolatedCalls:
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         """Yields `(name, value)` for each value that a function yields, or `(name, TfdistError)` if it fails."""
-        working = set(self._names)
-        while working:
+        while self._working:
             name, event = self._events.get()
             if isinstance(event, Exit) and event.kind == "lost":
                 raise ClusterError(f"the supervisor {event.reason}")
@@ -220,7 +210,7 @@ class IsolatedCalls:
             elif event is not None:
                 yield name, event
                 continue
-            working.discard(name)
+            self._working.discard(name)
 
     def close(self) -> None:
         self._tasks.close()

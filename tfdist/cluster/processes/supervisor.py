@@ -5,28 +5,27 @@ TensorFlow runtime nor a thread survives a fork. It reads a `SupervisorPlan` fro
 standard output as lines of JSON.
 """
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import importlib
 import json
 import os
 import pickle
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 from tfdist.cluster.processes import child as child_module
-from tfdist.cluster.processes.child import Child, ProcessState, open_log
-from tfdist.cluster.processes.exits import Exit, Kind, describe_crash
+from tfdist.cluster.processes.child import Child, Exit, Kind, ProcessState, open_log
 from tfdist.cluster.processes.resources import allow_open_files
 from tfdist.core.quiet import import_tensorflow
 
@@ -36,6 +35,7 @@ _POLL_SECONDS = 0.1
 _STOPPING_POLL_SECONDS = 0.02
 _HEARTBEAT_SECONDS = 0.5
 _RESTART_SECONDS = 0.2
+_MOST_FRAMES = 8
 # TensorFlow imports these if it can, which loads all of Keras and takes seconds. An env that uses Keras loads it.
 _EAGER_KERAS = ("keras.src.optimizers", "tf_keras.src.optimizers")
 
@@ -80,13 +80,6 @@ def kill_group(pid: int) -> None:
         os.killpg(pid, SIGKILL)
 
 
-def _restore_scratch(path: Path) -> None:
-    """Makes the supervisor's temporary folder again if the system has deleted it during a long run."""
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if os.name == "posix" and path.lstat().st_uid != os.getuid():
-        raise PermissionError(f"another user has taken the name of the temporary folder {path}")
-
-
 class ChildProcess:
     """The supervisor's handle on one running child."""
 
@@ -97,7 +90,9 @@ class ChildProcess:
         self.child = child
         self._plan = plan
         self._tell_parent = tell_parent
-        _restore_scratch(plan.scratch)
+        plan.scratch.mkdir(mode=0o700, parents=True, exist_ok=True)  # the system may delete it during a long run
+        if os.name == "posix" and plan.scratch.lstat().st_uid != os.getuid():
+            raise PermissionError(f"another user has taken the name of the temporary folder {plan.scratch}")
         self._path = plan.scratch / uuid.uuid4().hex
         # Both files stay open, so that they can still be read after the temporary folder has been cleaned.
         self._events = self._path.with_suffix(".events").open("x+b", buffering=0)
@@ -146,8 +141,8 @@ class ChildProcess:
             file.close()
             Path(file.name).unlink(missing_ok=True)
         if self._verdict and self._deadline and code < 0:
-            self._tell_parent(name=self.child.name, warning=f"while it closed, it {describe_crash(code, dump, ())}")
-        kind, reason = self._verdict or ("crashed", describe_crash(code, dump, self._env_threads))
+            self._tell_parent(name=self.child.name, warning=f"while it closed, it {_describe_crash(code, dump, ())}")
+        kind, reason = self._verdict or ("crashed", _describe_crash(code, dump, self._env_threads))
         return Exit(self.child.name, self.pid, kind, reason)
 
     def _read_events(self) -> None:
@@ -193,6 +188,8 @@ class ChildProcess:
 
 
 class _Supervisor:
+    """Starts each child when it is due, polls the running ones, and passes their events to the parent."""
+
     def __init__(self, plan: SupervisorPlan, events: IO[str], parent: int) -> None:
         self._plan = plan
         self._events = events
@@ -303,3 +300,28 @@ def _rotate_log(path: str) -> None:
                 log.truncate(0)
             with open_log(f"{path}.1", "wb") as older:
                 older.write(tail[-MAX_LOG_BYTES:])
+
+
+def _describe_crash(code: int, dump: str, env_threads: Collection[int]) -> str:
+    """Explains a crash in words, from the exit `code` (negative for a signal) and faulthandler's stack `dump`."""
+    if dump.startswith("Timeout ("):
+        stacks = _hung_stacks(dump, env_threads)
+        return f"hung in its env for longer than timeouts.env; raise that if the env is only slow:\n{stacks}"
+    if code >= 0:
+        return f"exited with code {code}"
+    reason = f"was killed by {signal.Signals(-code).name if -code in list(signal.Signals) else f'signal {-code}'}"
+    if -code == getattr(signal, "SIGKILL", None):
+        reason += ", perhaps for lack of memory"
+    return f"{reason}:\n{frames}" if (frames := _innermost_frames(dump)) else reason
+
+
+def _innermost_frames(stack: str) -> str:
+    frames = [line for line in stack.splitlines() if line.startswith("  File")]
+    return "\n".join(frames[:_MOST_FRAMES])
+
+
+def _hung_stacks(dump: str, env_threads: Collection[int]) -> str:
+    """Returns the stacks of the threads that step envs, rarest first, since one env hangs while the others wait."""
+    threads = re.findall(r"hread 0x([0-9a-f]+) .*?:\n((?:  .*\n?)*)", dump)
+    stacks = Counter(_innermost_frames(stack) for ident, stack in threads if int(ident, 16) in env_threads)
+    return "\n\n".join(sorted(stacks, key=stacks.__getitem__)[:3])

@@ -4,8 +4,6 @@ TensorFlow's own port listens on every interface, and runs any graph that it is 
 after making the server, and before starting it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import socket
@@ -20,16 +18,8 @@ from tfdist.cluster.processes.child import SupervisorLink
 from tfdist.cluster.processes.resources import allow_open_files
 from tfdist.cluster.ps.variables import SessionVariables
 from tfdist.cluster.task_start import Launch
-from tfdist.cluster.wire import ps_pb2
+from tfdist.cluster.wire import ps_pb2, server
 from tfdist.cluster.wire.calls import MAX_LANES, PS
-from tfdist.cluster.wire.server import (
-    EVERY_INTERFACE,
-    Server,
-    are_loopback,
-    listen_hosts,
-    refuse_taken_port,
-    serving_health,
-)
 from tfdist.config.values import split_address
 from tfdist.core.errors import ConfigError
 from tfdist.core.quiet import import_tensorflow, silenced
@@ -42,21 +32,21 @@ _DESCRIPTORS = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
 def main(launch: Launch, process: SupervisorLink, cleanup: contextlib.ExitStack) -> None:
     """Runs a ps task: serves its variables, and tells the chief on which port."""
     host, port = split_address(launch.task.address) if launch.task.address else ("", 0)
-    hosts = listen_hosts(host) if host else launch.ps_listen_hosts
+    hosts = server.listen_hosts(host) if host else launch.ps_listen_hosts
     allow_open_files(3 * MAX_LANES)
     warnings = []
     if launch.credentials.is_open:
-        refuse_taken_port(EVERY_INTERFACE, port, "ps")
+        server.refuse_taken_port(server.EVERY_INTERFACE, port, "ps")
 
         def restrict(port: int) -> None:
-            if are_loopback(hosts) and not hold_to_loopback(port):
+            if server.are_loopback(hosts) and not hold_to_loopback(port):
                 warnings.append(f"this system cannot hold {launch.task.name} to loopback, so block its port {port}.")
 
         tensorflow_server = _start_tensorflow_server(launch.task.index, port, restrict)
         port = _port_of(tensorflow_server)
     else:
         tensorflow_server = _start_tensorflow_server(launch.task.index, 0, shut_port)
-        server = Server(
+        service = server.Server(
             PS,
             _PsService(SessionVariables(tensorflow_server.target, launch.task.index)).answer,
             hosts,
@@ -66,10 +56,10 @@ def main(launch: Launch, process: SupervisorLink, cleanup: contextlib.ExitStack)
             unix_socket=launch.scratch / launch.task.name,
             threads=_THREADS,
         )
-        cleanup.callback(server.close)
-        port = server.port
+        cleanup.callback(service.close)
+        port = service.port
     if launch.health_port:
-        cleanup.enter_context(serving_health(PS, launch.health_port))
+        cleanup.enter_context(server.serving_health(PS, launch.health_port))
     connection = launch.connect()
     connection.serve(lambda welcome: connection.idle(welcome, warnings), port)
 
@@ -79,10 +69,10 @@ def _start_tensorflow_server(index: int, port: int, restrict: Callable[[int], No
     with silenced():
         # The server lists only itself, so it never waits for another task.
         cluster = tf.train.ClusterSpec({"ps": {index: f"localhost:{port}"}})
-        server = tf.distribute.Server(cluster, job_name="ps", task_index=index, protocol="grpc", start=False)
-        restrict(_port_of(server))
-        server.start()
-    return server
+        tensorflow_server = tf.distribute.Server(cluster, "ps", index, protocol="grpc", start=False)
+        restrict(_port_of(tensorflow_server))
+        tensorflow_server.start()
+    return tensorflow_server
 
 
 def _port_of(tensorflow_server: Any) -> int:

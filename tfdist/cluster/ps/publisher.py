@@ -1,7 +1,5 @@
 """Publishes the chief's weights to every parameter server, in the background."""
 
-from __future__ import annotations
-
 import itertools
 import logging
 import threading
@@ -199,9 +197,8 @@ class Publisher:
             variables.close(_CLOSING_SECONDS)
 
     def _fill(self, server: _PsState, variables: Variables, verify: bool) -> None:
-        if verify and any(
-            variables.read_head(name) != held.data[:HEAD_BYTES] for name, held in server.contents.items()
-        ):
+        written = server.contents.items()
+        if verify and any(variables.read_head(name) != held.data[:HEAD_BYTES] for name, held in written):
             server.contents = {}  # the server has restarted
         with self._lock:
             wanted = sorted(self._wanted.items())  # held versions first, since workers wait for those

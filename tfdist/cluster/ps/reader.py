@@ -1,7 +1,5 @@
 """Fetches the weights that a worker's assignment asks for."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Callable
@@ -16,13 +14,6 @@ _LONGEST_AVOID_SECONDS = 1000.0
 
 _Address = tuple[str, int, int]
 """A server's host, port and task index."""
-
-
-def satisfies(version: int, assignment: pb.Assignment) -> bool:
-    """Checks whether weights of `version` may be used for an assignment."""
-    return version == assignment.policy_version or (
-        version > assignment.policy_version and not assignment.exact_version
-    )
 
 
 class SnapshotReader:
@@ -84,4 +75,8 @@ def _unpack(data: bytes, name: str) -> Snapshot:
 
 
 def _suits(snapshot: Snapshot | None, assignment: pb.Assignment, welcome: pb.Welcome) -> bool:
-    return snapshot is not None and snapshot.session == welcome.session and satisfies(snapshot.version, assignment)
+    """Checks that a snapshot is of this session, and has the assignment's version or, if that may be, a later one."""
+    if snapshot is None or snapshot.session != welcome.session:
+        return False
+    wanted = assignment.policy_version
+    return snapshot.version == wanted if assignment.exact_version else snapshot.version >= wanted

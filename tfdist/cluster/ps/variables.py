@@ -6,10 +6,9 @@ import contextlib
 import os
 import socket
 import threading
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from google.protobuf.message import Message
@@ -56,12 +55,6 @@ def call_seconds(lease_seconds: float, size: int) -> float:
     return min(lease_seconds, 10.0) + size / _SLOWEST_BYTES_PER_SECOND
 
 
-class _Calls(NamedTuple):
-    write: SessionCall
-    read: SessionCall
-    read_head: SessionCall
-
-
 class SessionVariables:
     """Accesses the variables of a `tf.distribute.Server` through a TensorFlow session of its own.
 
@@ -75,27 +68,33 @@ class SessionVariables:
         self._task = f"/job:ps/task:{index}"
         self._lease_seconds = lease_seconds
         self._session: tf.compat.v1.Session | None = None
-        self._calls: dict[str, _Calls] = {}
+        self._calls: dict[str, dict[str, SessionCall]] = {}  # by variable and by action
 
     def write(self, name: str, data: bytes) -> None:
-        with self._connected(name, len(data)) as calls:
-            calls.write(np.frombuffer(data, np.uint8))
+        self._run("write", name, len(data), np.frombuffer(data, np.uint8))
 
     def read(self, name: str, expected_bytes: int = 0) -> bytes:
-        with self._connected(name, expected_bytes) as calls:
-            return self._fetch(calls.read)
+        return self._run("read", name, expected_bytes)
 
     def read_head(self, name: str) -> bytes:
-        with self._connected(name, 0) as calls:
-            return self._fetch(calls.read_head)
+        return self._run("read_head", name, 0)
 
-    def _fetch(self, call: SessionCall) -> bytes:
+    def _run(self, action: str, name: str, size: int, *feeds: np.ndarray) -> bytes:
+        """Connects if that is needed, runs one action on a variable, and returns the bytes that it fetches."""
         try:
-            return call()[0].tobytes()
-        except self._tf.errors.FailedPreconditionError:  # the variable has not been written
-            return b""
+            with holding_exit():
+                self._session = self._session or self._connect(size)
+                if name not in self._calls:
+                    self._calls[name] = self._make_calls(self._session, name)
+                return b"".join(array.tobytes() for array in self._calls[name][action](*feeds))
+        except (OSError, self._tf.errors.OpError) as error:
+            if self._session and not feeds and isinstance(error, self._tf.errors.FailedPreconditionError):
+                return b""  # the variable has not been written
+            self.close()
+            reason = getattr(error, "strerror", None) or getattr(error, "message", None) or str(error)
+            raise ServerLost(reason.strip().splitlines()[0][:200]) from None
 
-    def _make_calls(self, session: tf.compat.v1.Session, name: str) -> _Calls:
+    def _make_calls(self, session: tf.compat.v1.Session, name: str) -> dict[str, SessionCall]:
         tf = self._tf
         with session.graph.as_default(), tf.device(f"{self._task}/device:CPU:0"):
             handle = tf.raw_ops.VarHandleOp(dtype=tf.uint8, shape=[None], shared_name=name)
@@ -103,21 +102,11 @@ class SessionVariables:
             write = tf.raw_ops.AssignVariableOp(resource=handle, value=new_value)
             value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.uint8)
             head = tf.raw_ops.Slice(input=value, begin=[0], size=[HEAD_BYTES])
-        reads = (SessionCall(session, fetches=[tensor.name]) for tensor in (value, head))
-        return _Calls(SessionCall(session, feeds=[new_value.name], targets=[write.name]), *reads)
-
-    @contextlib.contextmanager
-    def _connected(self, name: str, size: int) -> Iterator[_Calls]:
-        try:
-            with holding_exit():
-                self._session = self._session or self._connect(size)
-                if name not in self._calls:
-                    self._calls[name] = self._make_calls(self._session, name)
-                yield self._calls[name]
-        except (OSError, self._tf.errors.OpError) as error:
-            self.close()
-            reason = getattr(error, "strerror", None) or getattr(error, "message", None) or str(error)
-            raise ServerLost(reason.strip().splitlines()[0][:200]) from None
+        return {
+            "write": SessionCall(session, feeds=[new_value.name], targets=[write.name]),
+            "read": SessionCall(session, fetches=[value.name]),
+            "read_head": SessionCall(session, fetches=[head.name]),
+        }
 
     def _connect(self, size: int) -> tf.compat.v1.Session:
         # Without the filter, the session waits for a server at every address in the ClusterSpec.
@@ -143,7 +132,7 @@ class SessionVariables:
             thread.join(wait_seconds)
 
 
-def _close_quietly(session: tf.compat.v1.Session, calls: dict[str, _Calls]) -> None:
+def _close_quietly(session: tf.compat.v1.Session, calls: dict[str, Any]) -> None:
     """Closes a session before deleting its calls, which would otherwise wait for the server."""
     with holding_exit(), contextlib.suppress(Exception):
         session.close()
@@ -153,11 +142,9 @@ def _close_quietly(session: tf.compat.v1.Session, calls: dict[str, _Calls]) -> N
 def _bypass_proxy(host: str) -> None:
     """Exempts `host` from the HTTP proxy. TensorFlow's gRPC can be told so only through the environment."""
     if any(os.environ.get(name) for name in ("grpc_proxy", "https_proxy", "http_proxy")):
-        setting = "no_grpc_proxy"
-        fallback = "no_proxy"
-        exempt = os.environ.get(setting, os.environ.get(fallback, "")).split(",")
+        exempt = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy", "")).split(",")  # noqa: SIM112
         if host not in exempt:
-            os.environ[setting] = ",".join(filter(None, [*exempt, host]))
+            os.environ["no_grpc_proxy"] = ",".join(filter(None, [*exempt, host]))  # noqa: SIM112
 
 
 @dataclass(frozen=True)

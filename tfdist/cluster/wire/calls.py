@@ -1,7 +1,5 @@
 """Definitions that gRPC clients and servers share: the calls, their size limits, and their errors."""
 
-from __future__ import annotations
-
 import os
 import re
 from pathlib import Path

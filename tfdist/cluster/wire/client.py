@@ -1,7 +1,5 @@
 """The gRPC client for the service of the chief or of a ps."""
 
-from __future__ import annotations
-
 import hmac
 import os
 import re
@@ -16,27 +14,15 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
-from tfdist.cluster.wire.calls import (
-    CHANNEL_OPTIONS,
-    CHIEF,
-    MAX_MESSAGE_BYTES,
-    POLL_SECONDS,
-    PROOF_KEY,
-    Closed,
-    Forgotten,
-    NotEncrypted,
-    Refused,
-    Service,
-    Unreachable,
-    socket_target,
-)
+from tfdist.cluster.wire import calls
+from tfdist.cluster.wire.calls import CHIEF, MAX_MESSAGE_BYTES, PROOF_KEY, Refused, Service, Unreachable
 from tfdist.cluster.wire.credentials import CERTIFICATE_NAME, Credentials, derived_authority_of
 from tfdist.cluster.wire.token import DEFAULT_FILE, TOKEN_VARIABLE
 from tfdist.config.values import split_address
 from tfdist.core.errors import ClusterError
 
 _OPTIONS = (
-    *CHANNEL_OPTIONS,
+    *calls.CHANNEL_OPTIONS,
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),
     # By default a chief that comes back could go unnoticed for two minutes.
@@ -46,13 +32,12 @@ _OPTIONS = (
 )
 _REFUSALS = (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.INVALID_ARGUMENT)
 _FAILED_HANDSHAKE = re.compile(r"failed to connect.*(handshake|ssl|tls|closed|reset|end of tcp|pipe)", re.IGNORECASE)
-LONG_SECONDS = POLL_SECONDS + 300  # enough for the largest message; pings find a dead chief much sooner
+LONG_SECONDS = calls.POLL_SECONDS + 300  # enough for the largest message; pings find a dead chief much sooner
 _RECONNECT_SECONDS = 1.0
 _RETRY_SECONDS = 0.2
+_PROBE_SECONDS = 2.0
 
 OnUnreachable = Callable[[Unreachable], None]
-
-_PROBE_SECONDS = 2.0
 
 
 class Client:
@@ -94,11 +79,7 @@ class Client:
         return reply
 
     def call_until_answered(
-        self,
-        name: str,
-        request: Message,
-        timeout: float | None = LONG_SECONDS,
-        on_unreachable: OnUnreachable | None = None,
+        self, name: str, request: Message, timeout: float = LONG_SECONDS, on_unreachable: OnUnreachable | None = None
     ) -> Any:
         """Repeats a call until the server answers, `on_unreachable` raises, or the client is closed."""
         while True:
@@ -117,16 +98,13 @@ class Client:
     def _method(self, name: str) -> grpc.UnaryUnaryMultiCallable:
         with self._lock:
             if self._closed.is_set():
-                raise Closed(f"the connection to the {self._service.job} has been closed")
+                raise calls.Closed(f"the connection to the {self._service.job} has been closed")
             if self._channel is None:
                 self._channel = channel = self._open_channel()
                 self._connected_at = time.monotonic()
-                self._methods = {
-                    rpc: channel.unary_unary(
-                        f"/{self._service.name}/{rpc}", response_deserializer=call.reply.FromString
-                    )
-                    for rpc, call in self._service.calls.items()
-                }
+                for rpc, call in self._service.calls.items():
+                    path = f"/{self._service.name}/{rpc}"
+                    self._methods[rpc] = channel.unary_unary(path, response_deserializer=call.reply.FromString)
             return self._methods[name]
 
     def _open_channel(self) -> grpc.Channel:
@@ -135,7 +113,7 @@ class Client:
         if credentials.is_open:
             return grpc.insecure_channel(target, _OPTIONS)
         if self._unix_socket and _is_own_socket(self._unix_socket):
-            return grpc.insecure_channel(socket_target(self._unix_socket), _OPTIONS)
+            return grpc.insecure_channel(calls.socket_target(self._unix_socket), _OPTIONS)
         identity = credentials.caller_identity or credentials.keys.identity
         authority = credentials.server_authority or credentials.keys.authority
         name = () if credentials.server_authority else (("grpc.ssl_target_name_override", CERTIFICATE_NAME),)
@@ -150,7 +128,7 @@ class Client:
 
     def _error_for(self, name: str, code: grpc.StatusCode, details: str) -> ClusterError:
         if code == grpc.StatusCode.NOT_FOUND:
-            return Forgotten(details)
+            return calls.Forgotten(details)
         if code == grpc.StatusCode.UNAUTHENTICATED and not self._credentials.is_open:
             return _wrong_token(self._server, self._credentials)
         if code in _REFUSALS or (code == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details):
@@ -195,7 +173,7 @@ def _find_mismatch(server: str, address: str, credentials: Credentials) -> Refus
     except (OSError, ValueError) as error:
         if getattr(error, "reason", None) != "WRONG_VERSION_NUMBER" or credentials.is_open:
             return None
-        return NotEncrypted(
+        return calls.NotEncrypted(
             f"{server} does not encrypt or check a token: it runs with security.open, or is older than tfdist 0.3, or "
             "is another program. To use it as it is, set security.open=true here."
         )

@@ -1,7 +1,5 @@
 """The gRPC server of the chief or of a ps, and the choice of the addresses on which it listens."""
 
-from __future__ import annotations
-
 import contextlib
 import hmac
 import ipaddress
@@ -16,17 +14,8 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from tfdist.cluster.wire.calls import (
-    CHANNEL_OPTIONS,
-    MAX_LANES,
-    PROOF_KEY,
-    BadReport,
-    Forgotten,
-    NotReady,
-    Refused,
-    Service,
-    socket_target,
-)
+from tfdist.cluster.wire import calls
+from tfdist.cluster.wire.calls import CHANNEL_OPTIONS, MAX_LANES, PROOF_KEY, Service, socket_target
 from tfdist.cluster.wire.credentials import Credentials
 from tfdist.config.values import join_address
 from tfdist.core.errors import ConfigError
@@ -43,6 +32,13 @@ _OPTIONS = (
     ("grpc.server.max_pending_requests", _MOST_CALLS),
     ("grpc.server.max_pending_requests_hard_limit", 2 * _MOST_CALLS),
 )
+_CODES = {
+    calls.Forgotten: grpc.StatusCode.NOT_FOUND,
+    calls.NotReady: grpc.StatusCode.UNAVAILABLE,
+    calls.BadReport: grpc.StatusCode.INVALID_ARGUMENT,  # before `Refused`, which is its base
+    DecodeError: grpc.StatusCode.INVALID_ARGUMENT,
+    calls.Refused: grpc.StatusCode.FAILED_PRECONDITION,
+}
 
 EVERY_INTERFACE = "::"
 LOOPBACK = "127.0.0.1"
@@ -71,17 +67,14 @@ class Server:
         unix_socket: Path | None = None,
         threads: int = _MOST_CALLS,
     ) -> None:
-        self._job = service.job
+        self._service = service
+        self._answer = answer
+        self._on_error = on_error
         self._threads = ThreadPoolExecutor(threads, "tfdist-call")
         guards = [] if credentials.is_open else [_TokenGuard(credentials.keys.caller_proof)]
         self._server = grpc.server(self._threads, None, guards, _OPTIONS, maximum_concurrent_rpcs=_MOST_CALLS)
-        proof = () if credentials.is_open else ((PROOF_KEY, credentials.keys.server_proof),)
-        handlers = {
-            name: _handler(
-                partial(answer, name), call.request, proof, partial(on_error, f"the {self._job}'s {name} call")
-            )
-            for name, call in service.calls.items()
-        }
+        self._proof = () if credentials.is_open else ((PROOF_KEY, credentials.keys.server_proof),)
+        handlers = {name: grpc.unary_unary_rpc_method_handler(partial(self._handle, name)) for name in service.calls}
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.name, handlers)])
         _add_health(self._server, service)
         for host in hosts:
@@ -96,17 +89,28 @@ class Server:
                 self._server.add_insecure_port(socket_target(unix_socket))
         self._server.start()
 
+    def _handle(self, name: str, data: bytes, context: grpc.ServicerContext) -> bytes:
+        """Parses and answers one request, and turns an exception into a status code."""
+        context.set_trailing_metadata(self._proof)
+        try:
+            return self._answer(name, self._service.calls[name].request.FromString(data)).SerializeToString()
+        except Exception as error:
+            code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), None)
+            if code is None:
+                self._on_error(f"the {self._service.job}'s {name} call", error)
+            reason = str(error) if code else repr(error)
+        return context.abort(code or grpc.StatusCode.INTERNAL, reason[:2000])  # metadata is limited to 8 kB
+
     def _listen(self, host: str, port: int, credentials: Credentials) -> int:
-        refuse_taken_port(host, port, self._job)
+        job = self._service.job
+        refuse_taken_port(host, port, job)
         try:
             if credentials.is_open:
                 return self._server.add_insecure_port(join_address(host, port))
             return self._server.add_secure_port(join_address(host, port), _tls(credentials))
         except RuntimeError:
             keys = ", and check that security.tls_key belongs to the certificate" if credentials.server_identity else ""
-            raise ConfigError(
-                f"the {self._job} cannot listen on port {port}; name another in cluster.{self._job}{keys}"
-            ) from None
+            raise ConfigError(f"the {job} cannot listen on port {port}; name another in cluster.{job}{keys}") from None
 
     def close(self) -> None:
         self._server.stop(2).wait(5)  # time for the replies that say that the run has ended
@@ -116,9 +120,8 @@ class Server:
 @contextlib.contextmanager
 def serving_health(service: Service, port: int) -> Iterator[None]:
     """Serves only the health check, without TLS, on every interface. Kubernetes' probes cannot speak TLS."""
-    server = grpc.server(
-        ThreadPoolExecutor(2, "tfdist-health"), options=[_OWN_PORT, ("grpc.max_receive_message_length", 1024)]
-    )
+    options = [_OWN_PORT, ("grpc.max_receive_message_length", 1024)]
+    server = grpc.server(ThreadPoolExecutor(2, "tfdist-health"), options=options)
     _add_health(server, service)
     try:
         server.add_insecure_port(join_address(EVERY_INTERFACE, port))
@@ -163,42 +166,8 @@ class _TokenGuard(grpc.ServerInterceptor):
             serving = health_pb2.HealthCheckResponse(status="SERVING").SerializeToString()
             return grpc.stream_unary_rpc_method_handler(lambda *_: serving)
         reason = "the caller does not hold the run's token, or is older than tfdist 0.3"
-        return grpc.stream_unary_rpc_method_handler(
-            lambda _, context: context.abort(grpc.StatusCode.UNAUTHENTICATED, reason)
-        )
-
-
-def _handler(
-    method: Callable[[Message], Message],
-    request_type: type[Message],
-    proof: tuple[tuple[str, str], ...],
-    on_error: Callable[[Exception], None],
-) -> grpc.RpcMethodHandler:
-    """Wraps a method as a gRPC handler, which parses the request and turns exceptions into status codes."""
-
-    def handle(data: bytes, context: grpc.ServicerContext) -> bytes:
-        context.set_trailing_metadata(proof)
-        try:
-            return method(request_type.FromString(data)).SerializeToString()
-        except Forgotten as error:
-            code = grpc.StatusCode.NOT_FOUND
-            reason = str(error)
-        except NotReady as error:
-            code = grpc.StatusCode.UNAVAILABLE
-            reason = str(error)
-        except (BadReport, DecodeError) as error:
-            code = grpc.StatusCode.INVALID_ARGUMENT
-            reason = str(error)
-        except Refused as error:
-            code = grpc.StatusCode.FAILED_PRECONDITION
-            reason = str(error)
-        except Exception as error:
-            on_error(error)
-            code = grpc.StatusCode.INTERNAL
-            reason = repr(error)
-        return context.abort(code, reason[:2000])  # the reason travels as metadata, which is limited to 8 kB
-
-    return grpc.unary_unary_rpc_method_handler(handle)
+        code = grpc.StatusCode.UNAUTHENTICATED
+        return grpc.stream_unary_rpc_method_handler(lambda _, context: context.abort(code, reason))
 
 
 def listen_hosts(host: str) -> tuple[str, ...]:

@@ -1,9 +1,6 @@
 """Finds the token that all processes of a run share, and makes one for a user who has none."""
 
-from __future__ import annotations
-
 import contextlib
-import logging
 import os
 import secrets
 import shlex
@@ -13,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tfdist.core.errors import ConfigError
+from tfdist.reporting.log import package_log
 
 TOKEN_VARIABLE = "TFDIST_TOKEN"
 DEFAULT_FILE = "~/.tfdist/token"
@@ -58,7 +56,7 @@ def _named_token(path: Path) -> Token:
     try:
         token = _checked(_read(path), "security.token_file")
         if _is_readable_by(path, stat.S_IROTH, stat.S_IXOTH):
-            logging.getLogger("tfdist").warning(
+            package_log.warning(
                 "tfdist: every user of this machine can read security.token_file; run `chmod 600 %s`.", token.place
             )
     except OSError as error:

@@ -1,7 +1,5 @@
 """Sends large data in pieces, one piece a call, so that a transfer on a slow link goes on while it makes progress."""
 
-from __future__ import annotations
-
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import MAX_MESSAGE_BYTES, BadReport
 

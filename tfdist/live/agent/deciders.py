@@ -1,7 +1,5 @@
 """Holds everything that can choose an agent's action: its loaded and cached policies, and its fallback."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import math
@@ -31,8 +29,6 @@ from tfdist.store.checkpoints import Checkpoint, Damaged
 from tfdist.store.files import explaining
 
 _NOISE_ROWS = 256
-
-
 _CACHE_SECONDS = 10.0
 
 
@@ -51,14 +47,6 @@ class LoadedPolicy:
         self._noise: list[np.ndarray] = []
         # A frame of zeros, with every action legal.
         self._blank = [np.full((1, *spec.shape), spec.dtype == bool, spec.dtype) for spec in program.spaces.frame_specs]
-
-    @classmethod
-    @holding_exit()
-    def of(cls, program: Program, snapshot: Snapshot, spaces: Spaces, generator: np.random.Generator) -> LoadedPolicy:
-        """Loads a frozen policy, whose weights never change."""
-        served = cls(program, spaces, generator)
-        served.load(snapshot, snapshot.session)
-        return served
 
     def load(self, snapshot: Snapshot, session: str) -> None:
         """Loads new weights. Raises TfdistError, and keeps the old weights, if any of the new ones is not finite."""
@@ -141,12 +129,8 @@ class Fallback:
             sampled = [array[None] for array in spaces.as_sampled(chosen)]
         except ValueError as error:
             raise ConfigError(f"fallback: it returned an action that does not fit: {error}") from None
-        leaves = spaces.action.leaves
-        return (
-            [np.array(leaf.pick(chosen), leaf.space.dtype).reshape(leaf.shape) for leaf in leaves],
-            sampled,
-            probability,
-        )
+        leaves = [np.array(leaf.pick(chosen), leaf.space.dtype).reshape(leaf.shape) for leaf in spaces.action.leaves]
+        return leaves, sampled, probability
 
     def _chance(self, legal: np.ndarray | None) -> float | None:
         """Returns the probability, or density, of a uniformly random action, or None if it has none."""
@@ -188,8 +172,11 @@ class Deciders:
         self._generator = generator
         self._lock = lock
 
+    @holding_exit()
     def add_frozen(self, program: Program, snapshot: Snapshot) -> None:
-        policy = LoadedPolicy.of(program, snapshot, self.spaces, self._generator.spawn(1)[0])
+        """Loads a policy whose weights never change."""
+        policy = LoadedPolicy(program, self.spaces, self._generator.spawn(1)[0])
+        policy.load(snapshot, snapshot.session)
         self.frozen = {**self.frozen, snapshot.name: policy}
 
     def follow(self, plan: TrafficPlan, promoted_version: int | None) -> None:
@@ -253,14 +240,12 @@ class PolicyCache:
                 "name another file, or for Agent.local another directory"
             )
         self._held = (snapshot.name, not about.get("gated"))
-        try:
+        with self._problems.reporting():
             if about.get("gated"):
                 self._deciders.add_frozen(program, snapshot)
                 self._deciders.follow(TrafficPlan(incumbent=snapshot.name), about["promoted_version"])
             elif about.get("replaces_fallback", True) or not has_fallback:
                 self._deciders.learner.swap(program, snapshot, session="")
-        except TfdistError as error:
-            self._problems.report(str(error))
 
     def update(self, trainer: pb.Trainer, at_once: bool) -> None:
         """Writes the incumbent to the file if it has changed, or renames the file away if the fallback is incumbent."""
@@ -281,15 +266,12 @@ class PolicyCache:
             "replaces_fallback": trainer.is_direct or not is_direct,
             "promoted_version": deciders.promoted_version,
         }
-        try:
-            with explaining(self._path):
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                if not served:
-                    _withdraw(self._path)
-                    return
-            Checkpoint(Programs.of_one(served.program), served.snapshot, about).write(self._path)
-        except TfdistError as error:
-            self._problems.report(str(error))
+        with self._problems.reporting(), explaining(self._path):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            if served:
+                Checkpoint(Programs.of_one(served.program), served.snapshot, about).write(self._path)
+            else:
+                _withdraw(self._path)
 
 
 def withdraw_unless_gated(path: Path, mode: str) -> None:

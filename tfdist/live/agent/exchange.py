@@ -1,7 +1,5 @@
 """An agent's background thread, which sends its transitions to the trainer and downloads new policies."""
 
-from __future__ import annotations
-
 import itertools
 import socket
 import threading
@@ -42,7 +40,7 @@ _PACKET_BYTES = 2**24
 
 
 @dataclass(frozen=True)
-class AgentState:
+class SharedState:
     """The objects that an agent shares with its background thread. `lock` guards `decisions` and `deciders.router`."""
 
     spaces: Spaces
@@ -52,11 +50,14 @@ class AgentState:
     problems: Problems
 
 
+AgentState = SharedState  # MOVED
+
+
 class Exchange:
     """Calls the trainer from a background thread, for as long as the agent is open."""
 
     def __init__(
-        self, client: Client, state: AgentState, cache: PolicyCache, record: Record | None, has_fallback: bool
+        self, client: Client, state: SharedState, cache: PolicyCache, record: Record | None, has_fallback: bool
     ) -> None:
         name = f"agent-{socket.gethostname()[:60]}-{uuid.uuid4().hex[:6]}"
         self.outbox = Outbox(state.decisions.counts)
@@ -249,7 +250,10 @@ class Exchange:
         has_new_learner = bool(data) and reply.content == pb.FeedReply.LEARNER
         if data and has_new_learner:
             self._held[reply.content] = reply.download.name
-            self._swap_learner(Snapshot.unpack(data), session)
+            assert self._program
+            snapshot = Snapshot.unpack(data)
+            with self._state.problems.reporting():
+                deciders.learner.swap(self._program, snapshot, session)
         self._cache.update(self._trainer, at_once=reply.pinned)
         if reply.HasField("download") and not has_new_learner:
             return False
@@ -258,13 +262,6 @@ class Exchange:
             self.connected = True
             self._state.problems.forget(self._connection_problem)
         return True
-
-    def _swap_learner(self, snapshot: Snapshot, session: str) -> None:
-        assert self._program
-        try:
-            self._state.deciders.learner.swap(self._program, snapshot, session)
-        except TfdistError as error:
-            self._state.problems.report(str(error))
 
     @property
     def backlog(self) -> int:

@@ -1,13 +1,11 @@
 """An SQLite file that keeps an agent's decisions across restarts, until a checkpoint and the record both hold them."""
 
-from __future__ import annotations
-
 import json
 import operator
 import secrets
 import sqlite3
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -84,17 +82,14 @@ class DecisionJournal:
         """Stores the current state of `entries`, and deletes the packets up to the number `finished_packets`."""
         finished = {entry for entry in entries if entry.is_gone and entry.has_row}
         with self._database as database:
-            self._put(entry for entry in entries if entry not in finished)
+            self._for_rows("REPLACE INTO decisions VALUES {}", [self._encode(e) for e in entries if e not in finished])
             self._for_rows("DELETE FROM decisions WHERE id IN ({})", [(entry.id,) for entry in finished])
             database.execute("DELETE FROM decisions WHERE packet > 0 AND packet <= ?", (finished_packets,))
             database.execute("UPDATE agent SET next_id = ?", (next_id,))
 
     def write_packet(self, entries: Sequence[OpenDecision]) -> None:
         with self._database:
-            self._put(entries)
-
-    def _put(self, entries: Iterable[OpenDecision]) -> None:
-        self._for_rows("REPLACE INTO decisions VALUES {}", list(map(self._encode, entries)))
+            self._for_rows("REPLACE INTO decisions VALUES {}", list(map(self._encode, entries)))
 
     def _for_rows(self, statement: str, rows: Sequence[tuple[int | str | bytes, ...]]) -> None:
         """Runs a statement for many rows at once. `executemany` would wait 5 ms for the GIL after each row."""

@@ -1,7 +1,5 @@
 """Tracks an agent's decisions until they are packed for sending. The caller holds the lock and passes in the time."""
 
-from __future__ import annotations
-
 import itertools
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Sequence
@@ -11,8 +9,7 @@ from statistics import fmean
 import numpy as np
 
 from tfdist.core.gate_state import FALLBACK
-from tfdist.live.gate.overdue import OverdueWatch, RewardTally
-from tfdist.live.gate.routing import Streak
+from tfdist.live.gate.routing import OverdueWatch, RewardTally, Streak
 
 LATE_TIMEOUTS = 10
 """The number of `reward_timeout`s for which a late reward still counts."""
@@ -221,7 +218,8 @@ class OpenDecisions:
         The fallback is never among them. There are none if `missing_reward` says that no reward is a good outcome.
         """
         hanging = self._overdue.hanging_policies(incumbent, now) - {FALLBACK}
-        missing, recent = self._missing_reward, self._recent_rewards
+        missing = self._missing_reward
+        recent = self._recent_rewards
         return frozenset() if hanging and missing is not None and recent and missing >= fmean(recent) else hanging
 
     def cut_all_streams(self) -> None:

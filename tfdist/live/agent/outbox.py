@@ -1,7 +1,5 @@
 """Packs an agent's transitions into packets, and keeps each packet until a checkpoint of the trainer holds it."""
 
-from __future__ import annotations
-
 import itertools
 from collections import deque
 from collections.abc import Hashable, Sequence

@@ -1,9 +1,10 @@
 """Reports errors from an agent's background threads, where an exception would reach nobody."""
 
-from __future__ import annotations
-
+import contextlib
 import time
+from collections.abc import Iterator
 
+from tfdist.core.errors import TfdistError
 from tfdist.reporting.log import package_log
 
 _REPEAT_SECONDS = 600.0
@@ -21,6 +22,14 @@ class Problems:
         """Logs a problem as `warn` does, and keeps it as the latest."""
         self.latest = problem
         self.warn(problem)
+
+    @contextlib.contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Reports a `TfdistError` from the block as a problem, in place of raising it."""
+        try:
+            yield
+        except TfdistError as error:
+            self.report(str(error))
 
     def warn(self, problem: str) -> None:
         """Logs a problem, unless the same one was logged in the last ten minutes."""

@@ -1,7 +1,5 @@
 """Writes an agent's finished decisions as Parquet files (see docs/formats.md), and its waiting ones to a journal."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import json
@@ -11,7 +9,7 @@ import shutil
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -20,7 +18,7 @@ import filelock
 import numpy as np
 from gymnasium.spaces import Box
 
-from tfdist.core.errors import ConfigError, TfdistError, import_extra
+from tfdist.core.errors import ConfigError, TfdistError
 from tfdist.core.formats import RECORD_FORMAT
 from tfdist.core.spaces import Leaf, Spaces, tensor_names
 from tfdist.core.threads import holding_exit
@@ -28,8 +26,7 @@ from tfdist.live.agent.journal import DecisionJournal, exact_specs
 from tfdist.live.agent.open_decisions import OpenDecision, OpenDecisions
 from tfdist.live.agent.outbox import join_rows
 from tfdist.live.agent.problems import Problems
-from tfdist.offline.parquet_table import FORMAT_KEY, SPACES_KEY
-from tfdist.offline.seal import sealed
+from tfdist.offline.seal import FORMAT_KEY, SPACES_KEY, sealed
 from tfdist.store.files import WriteError, explaining, make_folder, open_private, replacing, set_aside
 
 _WRITING_SECONDS = 0.5
@@ -192,11 +189,12 @@ class Record:
         packets = min([saved_packets, *(entry.packet - 1 for entry in rows[done:] if entry.packet)])
         if not changed and packets <= self._deleted_packets:
             return
-        if self._in_journal(lambda: self._journal.write(list(changed), decisions.next_id, packets)):
+        with self._in_journal():
+            self._journal.write(list(changed), decisions.next_id, packets)
             self._deleted_packets = packets
-        else:
-            with self._lock:
-                decisions.changed.update(list(changed)[: self._most_waiting_rows])
+            return
+        with self._lock:  # the write has failed, so it is tried again
+            decisions.changed.update(list(changed)[: self._most_waiting_rows])
 
     def _add_rows(self, rows: Sequence[OpenDecision]) -> bool:
         try:
@@ -215,28 +213,24 @@ class Record:
 
     def note_packet(self, entries: Sequence[OpenDecision], number: int) -> None:
         """Writes a packet's number to the journal before it is sent, so that a repeat after a restart counts once."""
-
-        def write() -> None:
+        with self._in_journal():
             for entry in entries:
                 entry.packet = number
             self._journal.write_packet(entries)
-
-        self._in_journal(write)
 
     def note_saved(self, number: int) -> None:
         """Notes that the trainer has saved all packets up to `number`, so that the journal can delete them."""
         self._saved_packets = number
 
-    def _in_journal(self, write: Callable[[], None]) -> bool:
+    @contextlib.contextmanager
+    def _in_journal(self) -> Iterator[None]:
+        """Lets one thread at a time write the journal, and reports SQLite's errors in place of raising them."""
         try:
             with self._writing:
-                write()
+                yield
         except sqlite3.Error as error:
-            self._problems.report(
-                f"record: cannot write {self._journal_path} ({error}), so a restart would lose decisions"
-            )
-            return False
-        return True
+            path = self._journal_path
+            self._problems.report(f"record: cannot write {path} ({error}), so a restart would lose decisions")
 
     def close(self) -> None:
         self._stopping.set()
@@ -248,8 +242,9 @@ class RecordFiles:
 
     def __init__(self, folder: Path, spaces: Spaces, most_bytes: int | None) -> None:
         """Prepares to write in `folder`. With `most_bytes`, the oldest files are deleted to stay near that size."""
-        self._parquet = import_extra("pyarrow.parquet", "parquet", "record")
-        self._arrow = import_extra("pyarrow", "parquet", "record")
+        import pyarrow.parquet  # here, since that takes long, and most agents have no record
+
+        self._arrow = pyarrow
         self._folder = folder
         self._spaces = spaces
         self._most_bytes = most_bytes
@@ -265,7 +260,7 @@ class RecordFiles:
         """Returns the ids of the decisions in the newest file of one `writer`."""
         for path in sorted(self._folder.glob(f"decisions-*-{writer}.parquet"))[-1:]:
             with contextlib.suppress(self._arrow.ArrowException, OSError):
-                table = self._parquet.read_table(path, columns=["id"], page_checksum_verification=True)
+                table = self._arrow.parquet.read_table(path, columns=["id"], page_checksum_verification=True)
                 return set(table["id"].to_pylist())
         return set()
 
@@ -291,7 +286,7 @@ class RecordFiles:
         if self._table is not None:
             table = self._arrow.concat_tables([self._table, table]).combine_chunks()
         stream = self._arrow.BufferOutputStream()
-        self._parquet.write_table(table, stream, compression="zstd", write_page_checksum=True)
+        self._arrow.parquet.write_table(table, stream, compression="zstd", write_page_checksum=True)
         data = sealed(stream.getvalue().to_pybytes())
         with replacing(self._path, durable=False) as file:
             file.write(data)
@@ -329,6 +324,7 @@ class RecordFiles:
 
         sampled = join_rows([entry.action for entry in entries], exact_specs(spaces.action_specs, spaces.action))
         actions = map(_env_actions, spaces.action.leaves, sampled)
+        following = [entry.following or entry.frame for entry in entries]
         columns = {
             "id": column("id", arrow.int64()),
             "time": arrow.array([round(1e6 * entry.clock) for entry in entries], arrow.timestamp("us", "UTC")),
@@ -342,9 +338,7 @@ class RecordFiles:
             "interrupted": arrow.array([entry.reward is None for entry in entries]),
             "terminated": column("terminated", arrow.bool_()),
             "truncated": arrow.array([not e.terminated and e.successor is None for e in entries]),
-            **self._frames(
-                "next_", [e.following or e.frame for e in entries], np.array([not e.terminated for e in entries])
-            ),
+            **self._frames("next_", following, np.array([not entry.terminated for entry in entries])),
         }
         return arrow.table(columns, metadata={SPACES_KEY: json.dumps(spaces.to_json()), FORMAT_KEY: str(RECORD_FORMAT)})
 

@@ -1,9 +1,8 @@
 """The messages of the gate: a trainer's plan for the traffic, an agent's comparisons, and the reply to a pin."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +12,6 @@ from tfdist.core.gate_state import FALLBACK
 
 LEARNER = "learner"
 """The name in a plan that stands for the newest policy, whose weights keep changing."""
-
-
 _UNPINNED = {"": "served each new version", "shadow": "left to their fallback", "gated": "following the gate"}
 
 
@@ -74,16 +71,11 @@ def encode_plan(plan: TrafficPlan) -> pb.Plan:
 
 
 def decode_plan(message: pb.Plan) -> TrafficPlan:
-    return TrafficPlan(
-        incumbent=message.incumbent,
-        challengers=tuple(message.challengers),
-        has_learner=message.has_learner,
-        group_size=message.group_size,
-        block_seconds=message.block_seconds,
-        settling_seconds=message.settling_seconds,
-        keeps_episodes=message.keeps_episodes,
-        seed=message.seed,
-    )
+    return TrafficPlan(**_fields(message, challengers=tuple(message.challengers)))
+
+
+def _fields(message: pb.Plan | pb.Comparison, **converted: Any) -> dict[str, Any]:
+    return {name: getattr(message, name) for name in message.DESCRIPTOR.fields_by_name} | converted
 
 
 def encode_comparison(comparison: Comparison) -> pb.Comparison:
@@ -99,18 +91,7 @@ def decode_comparison(message: pb.Comparison) -> Comparison:
         numbers += [message.lowest, message.highest]
     if not (1 < len(totals) == len(counts) == len(missing) and (np.abs(numbers) < 1e100).all()):
         raise BadReport("a comparison's units do not match each other, or hold a number that is not finite")
-    return Comparison(
-        incumbent=message.incumbent,
-        challenger=message.challenger,
-        totals=totals,
-        counts=counts,
-        missing=missing,
-        lowest=message.lowest,
-        highest=message.highest,
-        began=message.began,
-        ended=message.ended,
-        block_seconds=message.block_seconds,
-    )
+    return Comparison(**_fields(message, totals=totals, counts=counts, missing=missing))
 
 
 def describe_pin(reply: pb.PinReply) -> str:
