@@ -33,6 +33,8 @@ _STRAY_FACTOR = 128
 _FAULT_FACTOR = 100_000
 """A reward so many times the largest that recurs is more likely a fault, and counts as only that one."""
 _LARGEST_SCALED_REWARD = 32
+_LARGE_REWARD = 8
+"""A reward of this many times the root mean square counts as rare and large."""
 
 
 class _Prefilled:
@@ -99,9 +101,22 @@ class OffPolicy(Algorithm):
         return np.clip(rewards, -limits, limits).astype(np.float32)
 
     @property
+    def _scales_rewards(self) -> bool:
+        return isinstance(self.settings, OnlineReplaySettings) and self.settings.normalize_rewards
+
+    def _draw(self, generator: np.random.Generator, correction: float) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the replay slots of one chunk of minibatches, and their importance weights."""
+        settings = self.settings
+        shape = (self._chunk, settings.minibatch_steps)
+        # An extra loss gets no importance weights, so a stratified minibatch would bias it.
+        if settings.priority_exponent or self.extra_loss or not self._scales_rewards:
+            return self.replay.draw(generator, shape, correction)
+        return self.replay.draw_stratified(generator, shape, _LARGE_REWARD * self.reward_scale, settings.n_steps)
+
+    @property
     def reward_scale(self) -> float:
         """What the rewards are divided by: their root mean square, or more if the large ones are very rare."""
-        if not (isinstance(self.settings, OnlineReplaySettings) and self.settings.normalize_rewards):
+        if not self._scales_rewards:
             return 1.0
         sizes = self._reward_sizes
         return max(sizes.root_mean_square(sizes.recurring), sizes.recurring / _LARGEST_SCALED_REWARD) or 1.0
@@ -175,15 +190,15 @@ class OffPolicy(Algorithm):
     def update(self, batch: Experience, step: int) -> Metrics:
         self._note(batch)
         self.replay.add(batch)
-        settings, now, generator = self.settings, self.scheduled(step), self.generator(step)
+        now = self.scheduled(step)
+        generator = self.generator(step)
         self.follow_reward_scale(now["reward_scale"])
         due = self._steps_due_by(step + batch.rewards.size) - self._steps_due_by(step)
-        shape = (self._chunk, settings.minibatch_steps)
         steps_before, learning_rate = self.gradient_steps, self.optimizer.learning_rate(now)
         metrics: dict[str, float] = {}
         for done in range(0, due, self._chunk):
             count = min(self._chunk, due - done)
-            slots, weights = self.replay.draw(generator, shape, now["priority_correction"])
+            slots, weights = self._draw(generator, now["priority_correction"])
             means, errors = self._learn_compiled(self.minibatches(slots, weights, generator), count, now)
             for name, mean in means.items():
                 metrics[name] = metrics.get(name, 0.0) + float(mean) * count / due

@@ -11,6 +11,8 @@ from tfdist.core.experience import NOT_SAMPLED, Experience, Nest
 from tfdist.core.spaces import ArraySpec, Spaces
 
 _NONE = -1
+_RARE_SHARE = 1 / 8
+"""The fraction of a stratified minibatch that is drawn from the transitions with a rare, large reward."""
 _DETAILS = {"truncated": "bool", "log_probs": "float32", "policy_versions": "int64", "env_indices": "int64"}
 """The fields of `Experience` that only an extra loss reads."""
 
@@ -108,6 +110,34 @@ class Replay:
         while (idle := priorities[slots] == 0).any():  # the last frames of episodes start no transition
             slots[idle] = generator.integers(self.size, size=idle.sum())
         return slots, np.ones(shape, np.float32)
+
+    def draw_stratified(
+        self, generator: np.random.Generator, shape: tuple[int, int], large_reward: float, n_steps: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Draws as `draw` does without priorities, but puts some rare, large rewards into every minibatch.
+
+        The weights undo the bias. A uniform minibatch holds such a reward only now and then, and the values then swing
+        by more than the actions differ.
+        """
+        is_rare = np.abs(self._slots["reward"][: self.size]) > large_reward
+        if not is_rare.any():
+            return self.draw(generator, shape, 0.0)
+        following = self._slots["following"][: self.size]
+        is_transition = following != _NONE
+        is_rare &= is_transition
+        for _ in range(n_steps - 1):  # the returns of the steps before hold the reward too
+            is_rare |= is_transition & is_rare[following]
+        rare = np.flatnonzero(is_rare)
+        usual = np.flatnonzero(is_transition & ~is_rare)
+        rare_share = len(rare) / (len(rare) + len(usual))
+        minibatches, size = shape
+        count = int(_RARE_SHARE * size)
+        if not 0 < rare_share * size < count:
+            return self.draw(generator, shape, 0.0)
+        slots = [generator.choice(rare, (minibatches, count)), generator.choice(usual, (minibatches, size - count))]
+        weights = np.full(shape, (1 - rare_share) * size / (size - count), np.float32)
+        weights[:, :count] = rare_share * size / count
+        return np.hstack(slots), weights
 
     def transitions(
         self, slots: np.ndarray, n_steps: int, discount: float, cap: Callable[[np.ndarray], np.ndarray] = np.asarray
