@@ -101,7 +101,10 @@ class A2C(GradientAlgorithm, ActorCritic):
         for variable, change in zip(statistics, outputs[end:], strict=False):
             variable.assign_add(np.asarray(change, variable.numpy().dtype))
         self.network.normalizer.merge(steps, outputs[end + len(statistics) : -2])
+        old_scale = self._scale.measured_scale
         self._scale.merge(steps, *outputs[-2:])
+        if self.settings.normalize_rewards:
+            self.follow_reward_scale(old_scale, self._scale.measured_scale)
         return {**dict(zip(names, numbers, strict=False)), "gradient_norm": norm, "learning_rate": learning_rate}
 
 

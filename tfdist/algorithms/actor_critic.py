@@ -18,6 +18,8 @@ from tfdist.policy.network import Blueprint, Network, Outputs
 from tfdist.policy.training_mode import TrainingMode
 
 _ADVANTAGE_VARIANCE = "advantage_variance"
+_SCALE_JUMP = 4
+"""A reward scale that grows by this factor in one update has met a rare, large reward."""
 
 
 class ActorCritic(Algorithm):
@@ -78,7 +80,21 @@ class ActorCritic(Algorithm):
 
     def scaled_rewards(self, batch: Experience) -> np.ndarray:
         """What the values are learned from. The batch keeps the env's own rewards, for the extra loss."""
-        return self._reward_normalizer(batch) if self.settings.normalize_rewards else batch.rewards
+        if not self.settings.normalize_rewards:
+            return batch.rewards
+        old_scale = self._reward_normalizer.measured_scale
+        rewards = self._reward_normalizer(batch)
+        self.follow_reward_scale(old_scale, self._reward_normalizer.measured_scale)
+        return rewards
+
+    def follow_reward_scale(self, old: float, new: float) -> None:
+        """Converts the optimizer's moments to the new reward scale, if that has jumped.
+
+        Adam remembers about 1,000 steps. It would otherwise take tiny steps for that long, just when a rare reward has
+        shown the policy to be wrong.
+        """
+        if 0 < _SCALE_JUMP * old < new and not self.settings.clip_rewards:
+            self.optimizer.rescale_moments(old / new)
 
     def next_values(self, batch: Experience, outputs: Outputs) -> tf.Tensor:
         """The value of each of `next_observations`, given the network's outputs along the batch."""

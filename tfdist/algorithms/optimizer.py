@@ -210,6 +210,14 @@ class Optimizer:
         with scaled_learning_rates(self._parts(), share):
             self.apply(gradients, None)
 
+    def rescale_moments(self, factor: float) -> None:
+        """Changes Adam's moments to what they would be if each past gradient had been multiplied by `factor`."""
+        for part in self._parts():
+            if isinstance(part, keras.optimizers.Adam):
+                for momentum, velocity in zip(part._momentums, part._velocities, strict=True):
+                    momentum.assign(factor * momentum)
+                    velocity.assign(factor**2 * velocity)
+
     def reported_norm(self, gradients: Sequence[tf.Tensor]) -> tf.Tensor:
         """What `apply` would return, without the step."""
         norm = global_norm(gradients)

@@ -36,6 +36,12 @@ class RewardNormalizer:
         self._moments = (0.0, 0.0, 1.0)
         self._carried: dict[int, float] = {}  # each env's sum at the end of its last unroll
 
+    @property
+    def measured_scale(self) -> float:
+        """The deviation that rewards are divided by, or 0 until a reward other than 0 has been measured."""
+        count, mean, variance = self._moments
+        return math.sqrt(max(variance, 0.01 * mean**2)) if count else 0.0  # a constant reward has no deviation
+
     def __call__(self, batch: Experience) -> np.ndarray:
         self._sizes.add(batch.rewards)
         limit = _STRAY_FACTOR * self._sizes.recurring
@@ -43,11 +49,11 @@ class RewardNormalizer:
         usual = self._sizes.recurring * self._sizes.has_several
         sums = self._running_sums(batch, np.clip(rewards, -usual, usual))
         self._moments = merge_moments(self._moments, (sums.size, sums.mean(), sums.var()))
-        _, mean, variance = self._moments
-        variance = max(variance, 0.01 * mean**2)  # a reward that never varies has no deviation
         if self._clips:
+            _, mean, variance = self._moments
+            variance = max(variance, 0.01 * mean**2)
             return np.clip(batch.rewards / np.sqrt(variance + 1e-8), -CLIP, CLIP).astype(np.float32)
-        return (rewards / (math.sqrt(variance) or self._sizes.recurring or 1.0)).astype(np.float32)
+        return (rewards / (self.measured_scale or self._sizes.recurring or 1.0)).astype(np.float32)
 
     def _running_sums(self, batch: Experience, sums: np.ndarray) -> np.ndarray:
         """Turns the rewards in `sums` into their discounted sums so far, in place."""
@@ -95,6 +101,11 @@ class ReturnScale:
         going = 1 - max(ending, 1 / self._steps)  # which keeps it finite with no discount
         expected = mean / (1 - self._discount * going)
         return math.sqrt((square + 2 * self._discount * going * mean * expected) / (1 - self._discount**2 * going))
+
+    @property
+    def measured_scale(self) -> float:
+        """The scale, or 0 until a reward other than 0 has been measured."""
+        return self.scale if self._means[1] else 0.0
 
     @property
     def limit(self) -> float:
