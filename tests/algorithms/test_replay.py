@@ -81,3 +81,19 @@ def test_priorities_and_their_weights_follow_the_paper():
     np.testing.assert_allclose(np.bincount(slots) / 100_000, chances, atol=0.005)
     expected = (5 * chances) ** -0.4
     assert weights == pytest.approx((expected / expected.max())[slots], rel=1e-4)
+
+
+@pytest.mark.parametrize("n_steps", [1, 3])
+def test_each_stratified_minibatch_has_the_replays_mean_return(n_steps):
+    generator = np.random.default_rng(0)
+    world, replay = World(generator), Replay(SPACES, 1000, None)
+    for index in range(20):  # more than the ring holds
+        batch = world.batch(30, [0, 1])
+        batch.rewards[index, 0] = -1500 * (index % 6 == 0)
+        replay.add(batch)
+    every_slot = np.flatnonzero(replay.state()["priority"])
+    expected = replay.transitions(every_slot, n_steps, 1)["rewards"].mean()
+    slots, weights = replay.draw_stratified(generator, (200, 256), 100, n_steps)
+    means = (weights * replay.transitions(slots, n_steps, 1)["rewards"]).mean(1)
+    assert means.mean() == pytest.approx(expected, rel=0.02)
+    assert means.std() < 0.15 * abs(expected)
