@@ -113,7 +113,27 @@ def test_a_bad_loss_is_refused_before_any_training(tf):
     ]:
         with pytest.raises(tfdist.ConfigError, match=f"algorithm.extra_loss: .*{said}"):
             start(name, extra_loss)
-    assert "neither trained nor saved: outside" in start("impala", lambda *_: outside * 1).network.warnings[0]
+
+
+def test_a_trainable_variable_outside_the_model_is_refused(tf):
+    outside = tf.Variable(1.0, name="outside")
+    with pytest.raises(tfdist.ConfigError, match="neither trained nor saved: outside"):
+        start("impala", lambda _, outputs: outside * tf.reduce_mean(outputs["value"]))
+
+
+@pytest.mark.parametrize("frozen", [False, True], ids=["stop_gradient", "trainable=False"])
+def test_a_fixed_second_model_may_be_used(tf, frozen):
+    teacher = model_with_a_head("logits", 2)
+    teacher.trainable = not frozen
+
+    def imitate(batch, outputs):
+        wanted = teacher(tf.reshape(batch.observations, [-1, 1]))["logits"]
+        wanted = wanted if frozen else tf.stop_gradient(wanted)
+        return tf.reduce_mean(tf.square(tf.reshape(outputs["logits"], [-1, 2]) - wanted))
+
+    run = start("impala", imitate)
+    assert run.update(run.batch())["loss/extra"] > 0
+    assert not run.network.warnings
 
 
 @pytest.mark.parametrize("name", ["ppo", "impala", "dqn"])

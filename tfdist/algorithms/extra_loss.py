@@ -13,10 +13,24 @@ from tfdist.core.errors import ConfigError, TfdistError
 from tfdist.core.experience import Experience, Nest, unflatten
 from tfdist.policy import inspection
 from tfdist.policy.functions import experience_specs
+from tfdist.policy.keras_backend import keras
 from tfdist.policy.network import Network
 from tfdist.policy.user_models import with_autograph
 
 _KEY = "algorithm.extra_loss"
+
+
+class _FrozenVariables(keras.StatelessScope):
+    """A scope that notes the frozen Keras variables that are read in it, since TensorFlow calls them trainable."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ids: set[int] = set()
+
+    def get_current_value(self, variable: keras.Variable) -> tf.Tensor | None:
+        if not variable.trainable:
+            self.ids.add(id(variable._value))
+        return super().get_current_value(variable)
 
 
 class ExtraLoss:
@@ -29,7 +43,12 @@ class ExtraLoss:
         """The metric of each term."""
         if self._function is not None:
             graph = self._trace(steps, columns)
-            self._check_portable(graph, settings)
+            own = {id(v.value if hasattr(v, "path") else v) for v in network.variables}
+            outside = [variable for variable in graph.variables if id(variable) not in own]
+            if settings.needs_workers:
+                _require_portable(graph, outside, settings.name)
+            if trainable := [variable for variable in outside if variable.trainable]:
+                self._refuse_untrained(trainable, steps, columns)
 
     def __bool__(self) -> bool:
         return self._function is not None
@@ -71,27 +90,26 @@ class ExtraLoss:
             )
         return graph
 
-    def _check_portable(self, graph: tf.types.experimental.ConcreteFunction, settings: BuiltInSettings) -> None:
-        """Only the network's variables are trained, and only those reach the workers."""
-        own = {id(v.value if hasattr(v, "path") else v) for v in self._network.variables}
-        outside = [variable for variable in graph.variables if id(variable) not in own]
-        graph_def = graph.graph.as_graph_def()
-        cause = None
-        if outside:
-            cause = f"uses {outside[0].name}, which is not in the model"
-        elif inspection.calls_python(graph_def):
-            cause = "calls back into Python"
-        elif inspection.writes_a_variable(graph_def):
-            cause = "changes a variable"
-        if settings.needs_workers and cause:
+    def _refuse_untrained(self, outside: list[tf.Variable], steps: int, columns: int | None) -> None:
+        """Raises ConfigError if a term has a gradient for a variable outside the model that is not frozen."""
+        template, specs = experience_specs(self._network, steps, columns)
+        untrained: list[str] = []
+
+        def find_untrained(*arrays: tf.Tensor) -> None:
+            batch = unflatten(template, arrays)
+            outputs = self._network.unroll(batch, named=True).named
+            with _FrozenVariables() as frozen, tf.GradientTape() as tape:
+                terms = self(batch, outputs)
+            for variable, gradient in zip(outside, tape.gradient(terms, outside), strict=True):
+                if gradient is not None and id(variable) not in frozen.ids:
+                    untrained.append(variable.name)
+
+        tf.function(find_untrained, autograph=False).get_concrete_function(*specs)
+        if untrained:
             raise ConfigError(
-                f"{_KEY}: it {cause}, but {settings.name} computes the loss on workers, which get only a graph and "
-                "the model's variables. Change that, or use ppo or impala."
-            )
-        if trainable := [variable.name for variable in outside if variable.trainable]:
-            self._network.warnings.append(
-                f"{_KEY}: it uses variables outside the model, which are neither trained nor saved: "
-                f"{', '.join(trainable):.200}. Make them a head of the model, or create them with trainable=False."
+                f"{_KEY}: it uses trainable variables outside the model, which would be neither trained nor saved: "
+                f"{', '.join(untrained):.200}. To train them, make them a head of the model. To keep them fixed, set "
+                "trainable=False, or put tf.stop_gradient round what they compute."
             )
 
     def require_finite(self, metrics: Mapping[str, tf.Tensor | float]) -> None:
@@ -99,6 +117,25 @@ class ExtraLoss:
         bad = [name for name in self.names if not np.isfinite(metrics.get(name, 0.0))]
         if bad and not self._network.snapshot("", 0).non_finite():
             raise not_finite(bad)
+
+
+def _require_portable(
+    graph: tf.types.experimental.ConcreteFunction, outside: list[tf.Variable], algorithm: str
+) -> None:
+    """Raises ConfigError if workers could not run the traced loss. `outside` are its variables beyond the model's."""
+    graph_def = graph.graph.as_graph_def()
+    if outside:
+        cause = f"uses {outside[0].name}, which is not in the model"
+    elif inspection.calls_python(graph_def):
+        cause = "calls back into Python"
+    elif inspection.writes_a_variable(graph_def):
+        cause = "changes a variable"
+    else:
+        return
+    raise ConfigError(
+        f"{_KEY}: it {cause}, but {algorithm} computes the loss on workers, which get only a graph and the model's "
+        "variables. Change that, or use ppo or impala."
+    )
 
 
 def not_finite(names: list[str]) -> TfdistError:
