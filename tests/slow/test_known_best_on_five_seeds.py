@@ -1,18 +1,41 @@
-"""Each algorithm that can express the best policy of a tiny env finds it on its defaults, on five seeds."""
+"""Each algorithm that can learn the best policy of a tiny env finds it on its defaults, on five seeds."""
 
 import known_best
 import pytest
 from known_best import learned, solves
 
-STEPS = {"ppo": 200_000, "impala": 200_000, "a2c": 200_000, "dqn": 20_000, "sac": 5_000, "crossq": 5_000}
-ENVS = ["RareLoss", "RarePrize", "OddUnits", "Delay", "LookAlike", "VaryingDiscount"]
+import tfdist
+
+# The replay algorithms value an action by its observation alone, so they cannot learn to mix where places look alike.
+STEPS = {
+    "RareLoss": {"ppo": 60_000, "impala": 100_000, "a2c": 100_000, "a3c": 100_000, "dqn": 12_000},
+    "RarePrize": {"ppo": 100_000, "impala": 200_000, "a2c": 200_000, "a3c": 200_000, "dqn": 60_000},
+    "OddUnits": {"ppo": 8000, "impala": 10_000, "a2c": 10_000, "a3c": 10_000, "dqn": 4000, "sac": 1800, "crossq": 800},
+    "Delay": {"ppo": 12_000, "impala": 20_000, "a2c": 20_000, "a3c": 20_000, "dqn": 5000, "sac": 3000, "crossq": 1200},
+    "LookAlike": {"ppo": 30_000, "impala": 60_000, "a2c": 60_000, "a3c": 60_000},
+    "VaryingDiscount": {"ppo": 8000, "impala": 8000, "a2c": 8000, "a3c": 8000, "dqn": 4000, "sac": 2000, "crossq": 800},
+}
+SEEDS = range(5)
 
 
-@pytest.mark.parametrize("seed", range(5))
-@pytest.mark.parametrize(
-    ("name", "algorithm"),
-    [(name, algorithm) for name in ENVS for algorithm in STEPS if (name, algorithm) != ("LookAlike", "dqn")],
-)
-def test_the_defaults_find_the_best_policy(name, algorithm, seed):
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(("name", "algorithm"), [(name, algorithm) for name in STEPS for algorithm in STEPS[name]])
+def test_the_defaults_find_the_best_policy(name, algorithm, seed, tmp_path):
     env = getattr(known_best, name)
-    assert solves(learned(env, algorithm, STEPS[algorithm], seed=seed, xla=None, inference="auto").policy(), env)
+    steps = STEPS[name][algorithm]
+    if algorithm == "a3c":  # it differs from a2c only with several workers
+        settings = {"workers": 2, "evaluation": False, "progress": False, "directory": tmp_path}
+        policy = tfdist.train(env=env, algorithm=algorithm, steps=steps, seed=seed, **settings).policy
+    else:
+        inference = "auto" if steps > 50_000 else "tensorflow"  # a short run would not win back the conversion
+        policy = learned(env, algorithm, steps, seed=seed, xla=None, inference=inference).policy()
+    assert solves(policy, env)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("algorithm", ["sac", "crossq"])
+@pytest.mark.parametrize("name", ["RareLoss", "RarePrize"])
+def test_a_soft_actor_heeds_a_rare_reward_early_in_a_run_of_the_default_length(name, algorithm, seed):
+    """A whole run of 200,000 steps would take half an hour."""
+    env = getattr(known_best, name)
+    assert solves(learned(env, algorithm, 200_000, stop_after=12_500, seed=seed, xla=None).policy(), env)

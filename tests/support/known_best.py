@@ -6,6 +6,8 @@ import numpy as np
 from alone import Alone
 from gymnasium.spaces import Box, Discrete
 
+from tfdist.config.algorithms import read_algorithm, with_first_exploration
+
 
 class TwoChoices(gymnasium.Env):
     """`best` pairs each observation that matters with the chance that the best policy gives choice 1 there."""
@@ -106,18 +108,20 @@ class VaryingDiscount(dm_env.Environment):
         return dm_env.termination(1.0 if cue else 2.0, np.float32([0]))
 
 
-def learned(env, algorithm, steps, **settings):
+def learned(env, algorithm, steps, stop_after=None, **settings):
+    """Trains on the defaults for a run of `steps` steps, or for only its first `stop_after`."""
     continuous = algorithm in ("sac", "crossq")
-    run = Alone(env, algorithm=algorithm, steps=steps, env_kwargs={"continuous": continuous}, **settings)
-    while run.steps < steps:
+    defaults = with_first_exploration(read_algorithm(algorithm), steps)
+    run = Alone(env, algorithm=defaults, steps=steps, env_kwargs={"continuous": continuous}, **settings)
+    while run.steps < (stop_after or steps):
         run.update(run.batch())
     return run
 
 
 def solves(policy, env):
-    """Whether the policy does what is best. Where the best is to mix, its chance must be within 0.1 of the best."""
+    """Returns True if the policy does what is best. Where the best is to mix, its chance must be within 0.06."""
     observations, wanted = np.float32(env.best).T
-    if env is LookAlike:
-        choices = policy.act_batch(np.zeros((2000, 1), np.float32), deterministic=False)
-        return bool(abs(np.mean(choices > 0) - wanted) < 0.1)
+    if env is LookAlike:  # an untrained policy is 0.086 away
+        choices = policy.act_batch(np.zeros((20_000, 1), np.float32), deterministic=False)
+        return bool(abs(np.mean(choices > 0) - wanted) < 0.06)
     return bool(((np.ravel(policy.act_batch(observations[:, None], deterministic=True)) > 0) == wanted).all())

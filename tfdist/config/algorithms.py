@@ -238,6 +238,8 @@ class SoftActorSettings(OnlineReplaySettings):
     learning_rate: Scheduled | None = schedule(1e-3)
     max_gradient_norm: NonNegative = 0.0
     replay_steps: Count = 1_000_000
+    learning_starts: Whole = 1000
+    """Steps stored before the first gradient step. Unless set, a run of 100,000 or more takes 5%, up to 10,000."""
     minibatch_steps: Count = 256
     samples_per_insert: Positive = 256.0
     initial_temperature: Positive = 1.0
@@ -258,6 +260,7 @@ class CrossQSettings(SoftActorSettings):
     name: str = "crossq"
     learning_rate: Scheduled | None = schedule(1.5e-3, 0.0)
     learning_starts: Whole = 200
+    """Steps stored before the first gradient step. Unless set, a run of 100,000 or more takes 5%, up to 10,000."""
     minibatch_steps: Count = 128
     samples_per_insert: Positive = 512.0
     initial_temperature: Positive = 0.1
@@ -301,6 +304,18 @@ BUILT_IN: dict[str, tuple[type[AlgorithmSettings], str]] = {
     "bc": (BCSettings, "tfdist.algorithms.bc:BC"),
     "iql": (IQLSettings, "tfdist.algorithms.iql:IQL"),
 }
+
+
+def with_first_exploration(settings: AlgorithmSettings, steps: int) -> AlgorithmSettings:
+    """Returns the settings with the default `learning_starts` for a run of `steps` steps in a simulator.
+
+    SAC and CrossQ soon stop trying an action that seems worse, so only the untrained policy can find its rare prize.
+    A short run cannot spare the steps for that.
+    """
+    is_unset = isinstance(settings, SoftActorSettings) and "learning_starts" not in settings.model_fields_set
+    if is_unset and steps >= 100_000:
+        return settings.model_copy(update={"learning_starts": min(steps // 20, 10_000)})
+    return settings
 
 
 def algorithm_reference(name: str) -> str:
