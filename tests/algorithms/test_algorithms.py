@@ -27,7 +27,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_it_learns_a_tiny_env_and_the_update_after_a_restore_equals_the_update_without_one(name):
+def test_a_restored_algorithm_goes_on_exactly_from_what_it_has_learned(name):
     env, settings = CASES[name]
     run = Alone(env, algorithm=settings, model={"hidden": [16]}).train(30)
     assert run.mean_return() > (4.3 if env is toys.Push else 4.99)
@@ -44,7 +44,7 @@ def test_it_learns_a_tiny_env_and_the_update_after_a_restore_equals_the_update_w
 
 
 def test_the_averaged_a2c_gradient_equals_the_gradient_of_the_joined_batch(tf):
-    from tfdist.policy.functions import trace_function
+    from tfdist.policy.tracing import trace_function
 
     run = Alone(toys.Push, algorithm={**SIZES, "name": "a2c"}, model={"hidden": [8], "memory": "gru", "memory_size": 4})
     run.batch()
@@ -61,8 +61,7 @@ def test_the_averaged_a2c_gradient_equals_the_gradient_of_the_joined_batch(tf):
 
 @pytest.mark.parametrize("discount", [0.5, 0.95, 1])
 def test_the_return_scale_is_the_root_mean_square_of_simulated_returns(discount, tf):
-    from tfdist.algorithms.reward_sizes import RewardSizes
-    from tfdist.algorithms.scaling import ReturnScale
+    from tfdist.algorithms.scaling import ReturnScale, RewardSizes
 
     def take_in(batch):
         _, means = ReturnScale.on_workers(batch, scale.scale, scale.limit)
@@ -110,7 +109,7 @@ def test_the_sac_critics_of_an_image_env_are_not_linear_in_the_action():
     assert abs(low + high - 2 * middle) > 1e-5
 
 
-def test_dqn_values_a_time_limit_as_endless_and_uses_the_target_network_without_disturbing_the_online_one():
+def test_dqn_bootstraps_through_a_time_limit_from_a_separate_target_network():
     settings = {**REPLAY, "name": "dqn", "target_every_steps": 64, "learning_rate": 0.02, "n_steps": 2, "epsilon": 1}
     run = Alone(lambda: toys.Steady(3, "truncated", visible=False), algorithm=settings, model={"hidden": [8]}, xla=True)
     probe = np.zeros((1, 1), np.float32)
@@ -123,7 +122,7 @@ def test_dqn_values_a_time_limit_as_endless_and_uses_the_target_network_without_
     np.testing.assert_allclose(run.train(25).network.q_values(probe), 1 / (1 - 0.5), atol=0.05)
 
 
-def test_dqn_explores_only_legal_actions_and_each_env_by_its_own_epsilon():
+def test_dqn_explores_the_legal_actions_by_each_envs_own_epsilon():
     settings = {"name": "dqn", "batch_steps": 6000, "unroll_steps": 2000, "epsilon": 0.6, "epsilon_spread": 2}
     run = Alone(toys.Recall, algorithm=settings, model={"hidden": [4]}, inference=SMALL_ENGINE)
     batch = run.batch()  # the env asserts that each action is legal

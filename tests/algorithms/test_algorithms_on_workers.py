@@ -16,7 +16,7 @@ class Metrics(tfdist.Callback):
 
 
 @pytest.mark.slow
-def test_dqn_makes_the_same_gradient_steps_with_1_worker_and_with_8(tmp_path):
+def test_dqns_gradient_steps_do_not_depend_on_the_number_of_workers(tmp_path):
     settings = {"name": "dqn", "learning_starts": 300, "samples_per_insert": 3, "minibatch_steps": 32}
     for workers in (1, 8):
         log, folder = Metrics(), tmp_path / str(workers)
@@ -26,7 +26,7 @@ def test_dqn_makes_the_same_gradient_steps_with_1_worker_and_with_8(tmp_path):
         assert taken == sum(update.metrics["gradient_steps"] for update in log.updates) == (2560 - 300) * 3 // 32
 
 
-def test_a3c_applies_each_workers_gradient_and_stop_at_return_ends_it(tmp_path):
+def test_a3c_reaches_its_goal_by_applying_each_workers_gradient(tmp_path):
     log, settings = Metrics(), {"name": "a3c", "learning_rate": 0.03, "discount": 0, "normalize_observations": True}
     more = {"workers": 2, "max_policy_lag": 3, "stop_at_return": 4.9, "directory": tmp_path, "callbacks": [log]}
     result = tfdist.train(QUICK, algorithm=settings, **more)

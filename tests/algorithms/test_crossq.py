@@ -29,7 +29,7 @@ def critic_by_hand(critic, x, renormalizes):
 
 
 @pytest.mark.parametrize("renormalizes", [False, True])
-def test_the_targets_and_the_statistics_are_those_of_one_joint_batch(renormalizes):
+def test_the_critics_normalise_one_joint_batch(renormalizes):
     from tfdist.algorithms.crossq import PLAIN_STEPS
 
     settings = {**SMALL, "normalize_observations": False}
@@ -59,7 +59,7 @@ def test_the_targets_and_the_statistics_are_those_of_one_joint_batch(renormalize
         np.testing.assert_allclose(np.concatenate(found), np.concatenate(expected), atol=1e-5)
 
 
-def test_the_policy_takes_one_step_in_three_which_moves_no_statistics_and_its_numbers_are_means_over_those():
+def test_the_policy_is_trained_in_one_gradient_step_of_three():
     run = Alone("Pendulum-v1", algorithm={**SMALL, "learning_rate": 1e-9}, model={"hidden": [8]})
     metrics = run.update(run.batch())
     assert (metrics["gradient_steps"], run.algorithm.optimizer.steps) == (32, 10)
@@ -68,7 +68,7 @@ def test_the_policy_takes_one_step_in_three_which_moves_no_statistics_and_its_nu
 
 
 @pytest.mark.slow
-def test_it_learns_from_an_image_in_a_nest():
+def test_crossq_learns_from_an_image_in_a_nest():
     space = Dict(view=Box(0, 255, (8, 8, 3), np.uint8), day=Discrete(3))
     cues = [{"view": np.full((8, 8, 3), shade, np.uint8), "day": 1} for shade in (0, 200)]
     env = toys.Cued(space, cues, Box(-1, 1, (1,)), [[-0.5], [0.5]])
@@ -78,7 +78,7 @@ def test_it_learns_from_an_image_in_a_nest():
     assert any(policy.act(cues[0]) < -0.25 < 0.25 < policy.act(cues[1]) for policy in policies)
 
 
-def test_it_trains_an_actor_of_the_users_own_with_their_optimizer_and_extra_loss(tf):
+def test_crossq_trains_with_the_users_own_parts(tf):
     import keras
 
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(16, "relu"), keras.layers.Dense(2)])
@@ -88,7 +88,7 @@ def test_it_trains_an_actor_of_the_users_own_with_their_optimizer_and_extra_loss
     assert "loss/extra" in run.update(run.batch())
 
 
-def test_smooth_noise_has_the_correlation_that_is_set_across_unrolls_and_keeps_its_spread_and_log_probabilities():
+def test_smooth_noise_is_a_standard_normal_with_the_correlation_that_is_set():
     settings = {**SMALL, "noise_correlation": 0.8, "unroll_steps": 4, "batch_steps": 64}
     run = Alone("Pendulum-v1", algorithm=settings, model={"hidden": [8]})
     batches = [run.batch() for _ in range(100)]

@@ -38,7 +38,7 @@ def start(name, extra_loss, env=toys.Match, **settings):
     [*((name, False) for name in ALGORITHMS), ("ppo", True), pytest.param("a2c", True, marks=pytest.mark.slow)],
     ids=str,
 )
-def test_it_trains_an_extra_head_and_is_logged(tf, name, recurrent):
+def test_an_extra_loss_trains_an_extra_head(tf, name, recurrent):
     def extra_loss(batch, outputs):
         leading = batch.rewards.shape
         assert leading.rank == 2
@@ -142,8 +142,8 @@ def test_a_term_that_is_nan_is_named_even_if_its_gradient_is_finite(name):
         start(name, lambda *_: {"good": 1.0, "bad": np.nan}).train(1)
 
 
-def test_a_worker_reports_a_nan_term_in_finite_numbers_and_the_chief_names_it(tf):
-    from tfdist.policy.functions import trace_function
+def test_the_chief_names_a_nan_term_from_a_workers_finite_report(tf):
+    from tfdist.policy.tracing import trace_function
 
     run = start("a2c", lambda _, outputs: {"good": 1.0, "bad": tf.sqrt(-1 - tf.reduce_mean(outputs["value"] ** 2))})
     worker = TensorFlowEngine(trace_function(run.algorithm.on_workers, run.network, 8, 4).graph)

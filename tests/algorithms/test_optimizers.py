@@ -90,18 +90,22 @@ def test_a_name_follows_the_algorithms_learning_rate(keras):
     assert named.snapshot().sha256() == made.snapshot().sha256()
 
 
-def test_a_resume_takes_a_new_learning_rate_and_warns_of_another_kind_of_optimizer(keras):
+def test_a_resume_takes_a_new_learning_rate(keras):
     run = start("impala", optimizer=keras.optimizers.SGD(0.5, momentum=0.9)).train(1)
     slower = start("impala", optimizer=keras.optimizers.SGD(0.125, momentum=0.9))
     copy_state(run, slower)
     assert (slower.algorithm.optimizer.learning_rate({}), slower.algorithm.optimizer.steps) == (0.125, 1)
+
+
+def test_a_resume_warns_of_another_kind_of_optimizer(keras):
+    run = start("impala", optimizer=keras.optimizers.SGD(0.5, momentum=0.9)).train(1)
     other = start("impala", optimizer="adagrad")  # its variables have the same shapes
     copy_state(run, other)
     assert "state of SGD, so Adagrad starts afresh" in other.network.warnings[0]
     assert other.algorithm.optimizer.steps == 0
 
 
-def test_sac_copies_an_instance_for_its_critics_and_still_holds_the_policy_after_a_warm_start(keras):
+def test_after_a_warm_start_a_users_optimizer_trains_only_sacs_critics(keras):
     optimizer = keras.optimizers.AdamW(cosine(keras), weight_decay=0.5)
     run = start("sac", optimizer=optimizer)
     run.algorithm.warm_start({})
@@ -113,7 +117,7 @@ def test_sac_copies_an_instance_for_its_critics_and_still_holds_the_policy_after
     assert int(optimizer.iterations) == 2
 
 
-def test_an_instance_trains_under_mixed_float16_and_a_skipped_step_is_not_counted():
+def test_a_step_that_overflows_under_mixed_float16_is_not_counted():
     with keras_settings("mixed_float16"):
         import keras
 
@@ -125,13 +129,30 @@ def test_an_instance_trains_under_mixed_float16_and_a_skipped_step_is_not_counte
     assert np.abs(run.snapshot().weights[0] - before).max() > 0.01
 
 
-def test_both_clips_apply_and_a_warning_says_so(keras):
+def test_the_tighter_of_two_clips_applies_with_a_warning(keras):
     for max_norm, own, warnings in ((0.01, 0.1, 1), (0.1, 0.01, 1), (0, 0.01, 0)):
         run = start("impala", optimizer=keras.optimizers.SGD(1.0, global_clipnorm=own), max_gradient_norm=max_norm)
         before = run.snapshot().weights
         steps = [np.ravel(new - old) for old, new in zip(before, run.train(1).snapshot().weights, strict=True)]
         assert np.linalg.norm(np.concatenate(steps)) == pytest.approx(0.01, rel=1e-3)
         assert sum("clipped twice" in warning for warning in run.network.warnings) == warnings
+
+
+def test_adam_with_rescaled_moments_steps_as_if_its_earlier_gradients_had_been_scaled(tf, keras):
+    from tfdist.algorithms.optimizer import Optimizer
+
+    def last_step(earlier_factor, moment_factor):
+        weights = keras.Variable(np.zeros(5, np.float32))
+        optimizer = Optimizer(keras.optimizers.Adam(0.1, epsilon=1e-12), [weights], 0, [])
+        *earlier, last = tf.constant(np.random.default_rng(0).normal(size=(6, 5)), tf.float32)
+        for gradient in earlier:
+            optimizer.apply([earlier_factor * gradient], None)
+        optimizer.rescale_moments(moment_factor)
+        before = weights.numpy()
+        optimizer.apply([last], None)
+        return weights.numpy() - before
+
+    np.testing.assert_allclose(last_step(50, 1 / 50), last_step(1, 1), atol=1e-5)
 
 
 def test_a_bad_optimizer_is_refused_with_its_cause(keras):
@@ -158,7 +179,7 @@ def test_a_bad_optimizer_is_refused_with_its_cause(keras):
             start("impala", optimizer=optimizer).train(1)
 
 
-def test_an_optimizer_with_its_own_rate_leaves_learning_rate_null_and_refuses_a_second(keras):
+def test_an_optimizer_with_its_own_rate_refuses_a_second(keras):
     for optimizer in (keras.optimizers.SGD(), lambda: None, {"name": "sgd", "kwargs": {"learning_rate": 1}}, "my:make"):
         config = tfdist.Config(env="CartPole-v1", algorithm={"optimizer": optimizer})
         assert plain(load_config(config, ["algorithm.epochs=2"]))["algorithm"]["learning_rate"] is None
@@ -171,7 +192,7 @@ def test_an_override_adds_kwargs_to_a_name():
     assert plain(config)["algorithm"]["optimizer"] == {"name": "sgd", "kwargs": {"momentum": 0.9}}
 
 
-def test_a_pickled_config_keeps_a_custom_schedule_and_the_exclusions_from_weight_decay(keras):
+def test_a_pickled_config_keeps_a_customised_optimizer(keras):
     class Halving(keras.optimizers.schedules.LearningRateSchedule):
         def __call__(self, step):
             return 0.5 ** keras.ops.cast(step + 1, "float32")
@@ -201,7 +222,7 @@ def test_a_resume_names_each_object_that_must_be_passed_again(keras, tmp_path):
     assert load_run_config(run, keywords={"algorithm": objects}).algorithm.optimizer is objects["optimizer"]
 
 
-def test_on_a_resume_a_new_optimizer_replaces_the_stored_one_and_its_rate(keras, tmp_path):
+def test_on_a_resume_a_new_optimizer_replaces_the_stored_one(keras, tmp_path):
     run = stored(tmp_path, optimizer={"name": "sgd", "kwargs": {"momentum": 0.9}}, learning_rate=0.5)
 
     def resumed(*words, **algorithm):

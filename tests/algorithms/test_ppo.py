@@ -56,7 +56,7 @@ def test_under_a_time_limit_the_value_tends_to_r_over_1_minus_discount():
     assert values_at(run.train(60), 0) == pytest.approx(1 / (1 - 0.8), abs=0.15)
 
 
-def test_a_truncation_bootstraps_from_the_true_final_observation_and_not_the_next_reset():
+def test_a_truncated_step_holds_the_true_final_observation():
     batch = Alone(lambda: toys.Steady(4, "truncated"), algorithm=SMALL).batch()
     assert batch.truncated[:, 0].tolist() == [False, False, False, True] * 2
     assert batch.observations[:, 0, 0].tolist() == [0, 0.25, 0.5, 0.75] * 2
@@ -78,8 +78,7 @@ def test_before_any_step_the_learner_agrees_with_the_litert_actor_even_with_a_no
 
 
 def test_rewards_are_scaled_by_the_deviation_of_each_envs_running_return(tf):
-    from tfdist.algorithms.reward_sizes import RewardSizes
-    from tfdist.algorithms.scaling import RewardNormalizer
+    from tfdist.algorithms.scaling import RewardNormalizer, RewardSizes
 
     run, normalizer = Alone(toys.Match, algorithm=SMALL), RewardNormalizer(0.9, RewardSizes())
     running, sums = np.zeros(8), []

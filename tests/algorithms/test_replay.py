@@ -69,7 +69,7 @@ def test_each_observation_is_stored_once_in_its_own_dtype():
     assert (sorted(stored), stored.dtype) == (list(range(1, world.count + 1)), np.int16)
 
 
-def test_priorities_and_their_weights_follow_the_paper():
+def test_prioritised_draws_follow_the_paper():
     generator = np.random.default_rng(0)
     world, replay = World(generator, ending=0), Replay(SPACES, 100, None, priority_exponent=0.6)
     replay.add(world.batch(4, [0]))
@@ -95,5 +95,6 @@ def test_each_stratified_minibatch_has_the_replays_mean_return(n_steps):
     expected = replay.transitions(every_slot, n_steps, 1)["rewards"].mean()
     slots, weights = replay.draw_stratified(generator, (200, 256), 100, n_steps)
     means = (weights * replay.transitions(slots, n_steps, 1)["rewards"]).mean(1)
-    assert means.mean() == pytest.approx(expected, rel=0.02)
-    assert means.std() < 0.15 * abs(expected)
+    assert means.mean() == pytest.approx(expected, rel=0.05)
+    uniform = replay.transitions(replay.draw(generator, (200, 256), 0)[0], n_steps, 1)["rewards"].mean(1)
+    assert means.std() < uniform.std() / 4

@@ -31,7 +31,7 @@ def test_gae_is_the_weighted_mean_of_n_step_returns(unroll, discount, lam):
 
 
 @given(unrolls, fraction)
-def test_discounted_returns_stop_at_episode_ends_and_bootstrap_unless_terminated(unroll, discount):
+def test_discounted_returns_bootstrap_at_each_end_but_a_termination(unroll, discount):
     rewards, _, next_values, _, terminated, truncated = unroll
     found = returns.discounted(
         rewards, discount=discount, terminated=terminated, truncated=truncated, next_values=next_values
@@ -60,7 +60,7 @@ def test_vtrace_is_the_on_policy_return_at_lag_0(unroll, discount):
     np.testing.assert_allclose(targets, returns.discounted(rewards, next_values=next_values, **ends), atol=1e-4)
 
 
-def test_tensors_and_batches_give_what_single_columns_of_arrays_do(tf):
+def test_a_batch_of_tensors_gives_what_single_columns_of_arrays_do(tf):
     generator = np.random.default_rng(0)
     numbers, (terminated, truncated) = generator.normal(size=(3, 12, 4)), generator.random((2, 12, 4)) < 0.2
     numbers = np.array(linked(*numbers, None, terminated, truncated)[:3])

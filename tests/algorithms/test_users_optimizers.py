@@ -91,7 +91,7 @@ def test_ftrl_at_a_constant_rate_steps_as_it_does_in_keras_from_zero_weights():
 
 
 @pytest.mark.slow
-def test_a_resume_with_another_optimizer_stays_near_the_stored_policy_and_critics():
+def test_a_resume_with_another_optimizer_stays_near_the_stored_weights():
     run = start("sac", optimizers.ScheduleFreeAdamW(RATE), seed=1)
     resume(start("sac", optimizers.ScheduleFreeAdamW(RATE, use_ema=True, ema_overwrite_frequency=9)), run)
     assert 0 < moves(run).max() < 10 * RATE
@@ -114,7 +114,7 @@ def test_a_multi_optimizer_gives_each_variable_to_its_own_optimizer():
     assert run.update(run.batch())["learning_rate"] == pytest.approx(0.01)
 
 
-def test_a_multi_optimizer_with_a_selector_is_copied_for_the_critics_and_resumes_exactly():
+def test_sac_resumes_exactly_with_a_multi_optimizer_that_has_a_selector():
     def by_selector():
         kernels, others = optimizers.Adam(0.01), optimizers.SGD(0.01, momentum=0.9)
         return optimizers.MultiOptimizer(lambda variable: kernels if "kernel" in variable.path else others)

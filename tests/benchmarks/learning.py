@@ -55,7 +55,7 @@ def score(name, seed, output):
 
 
 def curve(run):
-    """Thousands of steps, and the mean return of the last 100 training episodes."""
+    """Returns the thousands of steps at each update, and the mean return of the last 100 training episodes."""
     rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     return zip(
         *((row["steps"] / 1000, row["mean_return"]) for row in rows if row["mean_return"] is not None), strict=True

@@ -44,7 +44,7 @@ def at_random(observation, generator):
 
 @cache
 def move_values(mine, theirs):
-    """Tic-tac-toe by minimax: what each free square is worth to the player who is to move."""
+    """Returns, by minimax, what each free square of tic-tac-toe is worth to the player who is to move."""
     values = {}
     for square in set(range(9)) - mine - theirs:
         after = mine | {square}
@@ -60,7 +60,7 @@ def perfectly(observation, generator):
 
 
 def taking_and_blocking(observation, generator):
-    """Connect Four: it wins at once if it can, or else stops the other from doing so."""
+    """Returns a Connect Four move that wins at once, or else blocks the other's win, or else is random."""
     board = observation["observation"]
     for plane in (0, 1):
         for column in np.flatnonzero(observation["action_mask"]):
@@ -74,7 +74,7 @@ def taking_and_blocking(observation, generator):
 
 
 def board_game(run, env, opponent, outcome):
-    """The share of games with that outcome from each seat, in a plain PettingZoo loop."""
+    """Returns the share of games that end in `outcome` from each seat, in a plain PettingZoo loop."""
     from tfdist import load_policy
 
     policy, generator, shares = load_policy(run), random.Random(0), []
@@ -132,7 +132,7 @@ def connect_four(seed, output):
 
 
 def kuhn_poker(seed, output):
-    """On the defaults, as exported."""
+    """Returns the exploitability of the export of a policy that was trained on the defaults."""
     sys.path.append(str(CONFIGS.parent / "tests/support"))
     import tensorflow as tf
     from kuhn import Kuhn, exploitability
@@ -179,7 +179,7 @@ def only_stepping(seed):
 
 
 def sampling():
-    """A `Chief` that publishes after each batch, beside one process for each core that only steps the env."""
+    """Compares the rate of a `Chief` with that of one process for each core that only steps the env."""
     from tfdist import Chief
 
     rates = {"stepping": [], "sampling": []}

@@ -1,4 +1,4 @@
-"""The learning algorithms, one to a file. The names exported here, for writing your own, are provisional."""
+"""The learning algorithms, one to a file. The names exported here, for writing an algorithm, are provisional."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

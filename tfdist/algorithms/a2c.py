@@ -15,13 +15,13 @@ from tfdist.algorithms.returns import gae
 from tfdist.algorithms.scaling import ReturnScale
 from tfdist.config.algorithms import A2CSettings, A3CSettings
 from tfdist.core.experience import Experience
-from tfdist.policy.network import Blueprint
+from tfdist.policy.blueprint import Blueprint
 
 _METRICS = ("policy_loss", "value_loss", "entropy")
 
 
 class A2C(GradientAlgorithm, ActorCritic):
-    """The chief waits for a whole batch, and steps once by the mean gradient."""
+    """Advantage actor-critic in which the chief waits for a whole batch, and steps once by the mean gradient."""
 
     Settings = A2CSettings
     settings: A2CSettings
@@ -45,9 +45,12 @@ class A2C(GradientAlgorithm, ActorCritic):
         return [self.scheduled(step)["entropy_weight"], self._scale.scale, self._scale.limit, loss_scale]
 
     def on_workers(self, batch: Experience, arguments: tf.Tensor) -> list[tf.Tensor]:
-        """Every output is a mean over steps, so the workers' outputs average to those of the joined batch."""
+        """Returns a worker's losses, gradients and statistics for its own unrolls.
+
+        Every output is a mean over steps, so the workers' outputs average to those of the joined batch.
+        """
         entropy_weight, return_scale, reward_limit, loss_scale = tf.unstack(arguments, 4)
-        scaled_rewards, about_rewards = ReturnScale.on_workers(batch, return_scale, reward_limit)
+        scaled_rewards, reward_statistics = ReturnScale.on_workers(batch, return_scale, reward_limit)
         with tf.GradientTape() as tape:
             outputs = self.network.unroll(batch, named=bool(self.extra_loss))
             penalty = self.training_mode.penalty(batch)
@@ -73,7 +76,7 @@ class A2C(GradientAlgorithm, ActorCritic):
         numbers += [tf.where(fault, 0.0, term) for fault, term in zip(faults, extra, strict=True)]
         numbers += [tf.cast(fault, tf.float32) for fault in faults]
         if self.optimizer.loss_scale:
-            # So does an overflow, with the scale that caused it.
+            # An overflow travels as a flag too, with the loss scale that caused it.
             gradients = self.optimizer.gradients(tape, loss, loss_scale)
             flag = overflowed(global_norm(gradients), loss_scale)
             faults.append(flag)
@@ -84,11 +87,14 @@ class A2C(GradientAlgorithm, ActorCritic):
             gradients = [tf.where(tf.reduce_any(faults), tf.zeros_like(one), one) for one in gradients]
         changes = self.training_mode.statistics_changes(batch)
         moments = self.network.normalizer.moments(batch.observations)
-        return [tf.stack(numbers), *gradients, *changes, *moments, *about_rewards]
+        return [tf.stack(numbers), *gradients, *changes, *moments, *reward_statistics]
 
     def apply(self, outputs: Sequence[np.ndarray], steps: int, step: int) -> Metrics:
-        end, now = 1 + len(self.network.trainable_variables), self.scheduled(step)
-        numbers, scale, learning_rate = outputs[0], self.optimizer.loss_scale, self.optimizer.learning_rate(now)
+        end = 1 + len(self.network.trainable_variables)
+        now = self.scheduled(step)
+        numbers = outputs[0]
+        scale = self.optimizer.loss_scale
+        learning_rate = self.optimizer.learning_rate(now)
         names = [*_METRICS, *self.extra_loss.names]
         if faulty := [name for name, fault in zip(self.extra_loss.names, numbers[len(names) :], strict=False) if fault]:
             raise not_finite(faulty)
@@ -109,7 +115,10 @@ class A2C(GradientAlgorithm, ActorCritic):
 
 
 class A3C(A2C):
-    """The chief applies each worker's gradient as it arrives, unless it is over `max_policy_lag` versions old."""
+    """Advantage actor-critic in which the chief applies each worker's gradient as it arrives.
+
+    A gradient that is more than `max_policy_lag` versions old is dropped.
+    """
 
     Settings = A3CSettings
     each_report = True

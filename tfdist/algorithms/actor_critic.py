@@ -1,28 +1,90 @@
-"""What the policy-gradient algorithms share: a policy with a value, one optimizer, and the normalisers."""
+"""The base class of the policy-gradient algorithms, with their central critic and their shared loss terms."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import numpy as np
 import tensorflow as tf
+from gymnasium.spaces import Tuple
 
 from tfdist.algorithms.base import Algorithm, Metrics, Scheduled
-from tfdist.algorithms.central_critic import CentralNetwork
 from tfdist.algorithms.optimizer import Optimizer, tracked_optimizers
-from tfdist.algorithms.reward_sizes import RewardSizes
-from tfdist.algorithms.scaling import AdvantageScale, RewardNormalizer, gradient_allowance
+from tfdist.algorithms.scaling import AdvantageScale, RewardNormalizer, RewardSizes, gradient_allowance
 from tfdist.config.algorithms import ActorCriticSettings
-from tfdist.core.experience import Experience
-from tfdist.policy.network import Blueprint, Network, Outputs
+from tfdist.core.experience import Array, Experience, Nest
+from tfdist.core.spaces import Layout
+from tfdist.policy.blueprint import Blueprint
+from tfdist.policy.inputs import plan_inputs
+from tfdist.policy.models import ValueModel
+from tfdist.policy.network import Network, Outputs
+from tfdist.policy.normalizer import ObservationNormalizer
 from tfdist.policy.training_mode import TrainingMode
+from tfdist.policy.user_models import Variable, scope_of
 
 _ADVANTAGE_VARIANCE = "advantage_variance"
 _SCALE_JUMP = 4
-"""A reward scale that grows by this factor in one update has met a rare, large reward."""
+"""The growth of the reward scale, in one update, beyond which the optimizer's moments are rescaled."""
+
+
+class CentralCritic:
+    """A value network that sees an agent's observation and the game's global state (MAPPO; Yu et al., 2022).
+
+    The critic stays on the chief, and is no part of the policy that acts.
+    """
+
+    def __init__(self, actor: Network, blueprint: Blueprint) -> None:
+        assert blueprint.state_space is not None
+        self._layout = Layout(Tuple([blueprint.spaces.observation.space, blueprint.state_space]), "critic's input")
+        inputs = plan_inputs(self._layout, blueprint.revision, blueprint.normalize_observations)
+        self.normalizer = ObservationNormalizer(self._layout, inputs, blueprint.revision, lambda warning: None, False)
+        style = replace(actor.style, hidden=actor.style.hidden or actor.default_hidden)
+        self.model = ValueModel(inputs, style, "central_critic")
+        arrays = [tf.zeros([1, 1, *leaf.shape], leaf.space.dtype) for leaf in self._layout.leaves]
+        self(*self._layout.nest(arrays))
+
+    @property
+    def variables(self) -> list[Variable]:
+        return [*self.model.variables, *self.normalizer.variables]
+
+    def start_from(self, state: Mapping[str, np.ndarray], warn: Callable[[str], None]) -> None:
+        """Loads the critic from another run's tracked state, or calls `warn` if its shapes do not fit."""
+        stored = [state[key] for key in state if key.startswith("central_critic/")]
+        if [array.shape for array in stored] != [tuple(variable.shape) for variable in self.variables]:
+            warn("warm_start: it holds no central critic that fits, so that starts afresh.")
+            return
+        for variable, array in zip(self.variables, stored, strict=True):
+            variable.assign(array)
+
+    def __call__(self, observations: Nest, states: Array) -> tf.Tensor:
+        """Returns the `[T, B]` values of `[T, B, ...]` observations and global states."""
+        pairs = zip(self._layout.flatten((observations, states)), self._layout.leaves, strict=True)
+        rows = self._layout.nest([tf.reshape(array, [-1, *leaf.shape]) for array, leaf in pairs])
+        return tf.reshape(self.model(self.normalizer(rows)), tf.shape(states)[:2])
+
+
+class CentralNetwork(Network):
+    """A policy network that gets its values from a `CentralCritic`. Its snapshots hold only the policy."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__(blueprint)
+        with scope_of(self.model):
+            self.critic = CentralCritic(self, blueprint)
+
+    @property
+    def trainable_variables(self) -> list[Variable]:
+        return [*super().trainable_variables, *self.critic.model.trainable_variables]
+
+    def unroll(self, batch: Experience, training: bool = False, named: bool = False) -> Outputs:
+        outputs = super().unroll(batch, training, named)
+        value = self.critic(batch.observations, batch.global_states)
+        return outputs._replace(value=value, named=outputs.named and {**outputs.named, "value": value})
 
 
 class ActorCritic(Algorithm):
+    """The base of PPO, IMPALA and A2C: a policy with a value, one optimizer, and the scaling of rewards."""
+
     def __init__(self, settings: ActorCriticSettings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint)
         self.network = Network(blueprint, value=True) if blueprint.state_space is None else CentralNetwork(blueprint)
@@ -43,43 +105,46 @@ class ActorCritic(Algorithm):
         return {**critic, **tracked_optimizers(optimizer=self.optimizer), **scales}
 
     def warm_start(self, state: Mapping[str, np.ndarray]) -> None:
-        if "rewards/moments" in state:  # the values that the network has learned are in that scale
+        if "rewards/moments" in state:  # the network has learned its values in the other run's scale
             self._reward_normalizer.start_from(state["rewards/moments"])
         self.reward_sizes.start_from(state)
         if self.critic:
             self.critic.start_from(state, self.network.warnings.append)
 
     def update_arguments(self, batch: Experience, step: int) -> dict[str, float]:
-        """Returns the schedules' values, and what `policy_weights` needs."""
+        """Returns the numbers that a compiled update needs: the schedules' values and the advantages' scale."""
         return self.scheduled(step) | self._advantage_scale.arguments(batch.rewards.size)
 
     def policy_weights(self, advantages: tf.Tensor, now: Scheduled) -> tuple[tf.Tensor, Metrics]:
-        """Returns a whole batch's advantages as the policy's loss takes them, and a metric for `finish_update`."""
+        """Returns a batch's advantages, scaled for the policy's loss, and the metrics that `finish_update` reads."""
         if not self.settings.normalize_advantages or self.settings.clip_rewards:
             return advantages, {}
         weights, variance = AdvantageScale.standardize(advantages, now)
         return weights, {_ADVANTAGE_VARIANCE: variance}
 
     def step_weights(self, weights: tf.Tensor) -> tf.Tensor:
-        """Returns the weights of one gradient step. With `clip_rewards`, each step standardises its own."""
+        """Returns the advantages for one gradient step. With `clip_rewards`, each step standardises its own."""
         return standardize(weights) if self.settings.normalize_advantages and self.settings.clip_rewards else weights
 
-    def allowance(self, weights: tf.Tensor) -> tf.Tensor | float:
-        """Returns the gradient clip's allowance for a step with these weights."""
-        return (
-            gradient_allowance(weights) if self.settings.normalize_rewards and not self.settings.clip_rewards else 1.0
-        )
+    def gradient_allowance(self, weights: tf.Tensor) -> tf.Tensor | float:
+        """Returns the factor on `max_gradient_norm` for a gradient step with these advantages."""
+        if self.settings.normalize_rewards and not self.settings.clip_rewards:
+            return gradient_allowance(weights)
+        return 1.0
 
     def finish_update(self, batch: Experience, metrics: Metrics) -> None:
-        """Moves the normalisers. The update came first, since it must see observations as the behaviour policy did."""
+        """Adds the batch to the running statistics of the advantages and observations.
+
+        This comes after the gradient steps, which must see observations as the policy that sampled them did.
+        """
         if _ADVANTAGE_VARIANCE in metrics:
-            self._advantage_scale.note(batch.rewards.size, float(metrics.pop(_ADVANTAGE_VARIANCE)))
+            self._advantage_scale.update(batch.rewards.size, float(metrics.pop(_ADVANTAGE_VARIANCE)))
         self.network.normalizer.update(batch.observations)
         if self.critic:
             self.critic.normalizer.update((batch.observations, batch.global_states))
 
     def scaled_rewards(self, batch: Experience) -> np.ndarray:
-        """What the values are learned from. The batch keeps the env's own rewards, for the extra loss."""
+        """Returns the batch's rewards in the scale that values are learned in, and updates that scale."""
         if not self.settings.normalize_rewards:
             return batch.rewards
         old_scale = self._reward_normalizer.measured_scale
@@ -88,7 +153,7 @@ class ActorCritic(Algorithm):
         return rewards
 
     def follow_reward_scale(self, old: float, new: float) -> None:
-        """Converts the optimizer's moments to the new reward scale, if that has jumped.
+        """Rescales the optimizer's moments if the reward scale has jumped from `old` to `new`.
 
         Adam remembers about 1,000 steps. It would otherwise take tiny steps for that long, just when a rare reward has
         shown the policy to be wrong.
@@ -97,20 +162,20 @@ class ActorCritic(Algorithm):
             self.optimizer.rescale_moments(old / new)
 
     def next_values(self, batch: Experience, outputs: Outputs) -> tf.Tensor:
-        """The value of each of `next_observations`, given the network's outputs along the batch."""
+        """Returns the value of each of `batch.next_observations`. `outputs` are the network's for the batch."""
         if self.critic:
             return self.critic(batch.next_observations, batch.next_global_states)
         return self.network(batch.next_observations, outputs.state).value
 
 
 def clipped_surrogate(log_ratios: tf.Tensor, advantages: tf.Tensor, clip: tf.Tensor | float) -> tf.Tensor:
-    """PPO's policy loss (Schulman et al., 2017, equation 7)."""
+    """Returns PPO's clipped policy loss (Schulman et al., 2017, equation 7)."""
     ratios = tf.exp(tf.minimum(log_ratios, 20.0))
     return -tf.reduce_mean(tf.minimum(ratios * advantages, tf.clip_by_value(ratios, 1 - clip, 1 + clip) * advantages))
 
 
 def approximate_kl(log_ratios: tf.Tensor) -> tf.Tensor:
-    """An unbiased estimate of KL(behaviour, learner) that is never negative."""
+    """Returns an unbiased estimate, never negative, of the KL divergence from the sampling policy to the learner."""
     return tf.reduce_mean(tf.math.expm1(tf.minimum(log_ratios, 20.0)) - log_ratios)
 
 

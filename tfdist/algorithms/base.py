@@ -1,4 +1,4 @@
-"""What the chief needs from an algorithm, and the machinery that they all share."""
+"""The base classes of all algorithms, and a graph loop for their gradient steps."""
 
 from __future__ import annotations
 
@@ -13,74 +13,96 @@ from tfdist.algorithms.compiled import Compiled
 from tfdist.config.algorithms import AlgorithmSettings
 from tfdist.config.values import Schedule
 from tfdist.core.experience import Experience, Nest
+from tfdist.policy.blueprint import Blueprint
 from tfdist.policy.keras_backend import require_tensorflow_backend
-from tfdist.policy.network import Blueprint, Network
+from tfdist.policy.network import Network
 from tfdist.sampling.sampler import SamplingOptions
 
 Metrics: TypeAlias = dict[str, tf.Tensor | float]
-"""Numbers to log."""
+"""The numbers that an update logs, by name."""
 Scheduled: TypeAlias = Mapping[str, tf.Tensor]
-"""What `Algorithm.scheduled` gives, inside a compiled function."""
+"""The current value of each scheduled setting, as the tensors that a compiled function gets."""
 
 _XLA_MAX_LEAVES = 32
-"""XLA's time to compile grows faster than the number of arrays: 500 of them take minutes."""
-_BRIEF_BATCHES, _BRIEF_STEPS = 8, 2**14
-"""A run within both of these ends before XLA has won back the seconds that it takes to compile."""
+"""The most observation arrays for which XLA is used by default. Compiling for 500 arrays takes minutes."""
+# A run within both limits ends before XLA has saved the seconds that it takes to compile.
+_BRIEF_BATCHES = 8
+_BRIEF_STEPS = 2**14
 
 
 class Algorithm(ABC):
-    """Builds `network`, which the workers act with, and improves it one batch at a time."""
+    """A learning algorithm, which builds the `network` that workers act with and improves it one batch at a time.
+
+    A subclass sets `Settings`, makes `self.network`, and defines `update` and `tracked`. docs/algorithms.md has a whole
+    example.
+    """
 
     Settings: ClassVar[type[AlgorithmSettings]] = AlgorithmSettings
     network: Network
     learns_from_stale: ClassVar[bool] = False
-    """Whether data that is over `max_policy_lag` versions old is still wanted."""
+    """True if the algorithm also learns from data that is more than `max_policy_lag` versions old."""
     each_report: ClassVar[bool] = False
-    """Whether each worker's report makes an update, when sampling overlaps learning."""
+    """True if each worker's report makes an update of its own, when sampling overlaps learning."""
     _run_position = (0, 0, 1.0)
 
     def __init__(self, settings: Any, blueprint: Blueprint) -> None:
         require_tensorflow_backend()
-        self.settings, self.blueprint = settings, blueprint
+        self.settings = settings
+        self.blueprint = blueprint
 
     @abstractmethod
     def update(self, batch: Experience, step: int) -> Metrics:
-        """Learns from a `[T, B, ...]` batch that follows `step` steps, and returns numbers to log. B may vary."""
+        """Learns from one `[T, B, ...]` batch, and returns the numbers to log.
+
+        `step` is the number of steps before this batch. B may differ between batches.
+        """
 
     @abstractmethod
     def tracked(self) -> dict[str, object]:
-        """All the state beside `network`, for checkpoints, as `Chief(track=...)` takes it. It is restored in order."""
+        """Returns, by name, the objects other than `network` that a checkpoint must hold.
+
+        The objects are of the kinds that `Chief(track=...)` takes, and are restored in this order.
+        """
 
     def warm_start(self, state: Mapping[str, np.ndarray]) -> None:  # noqa: B027
-        """Called once `network` holds another run's weights. `state` is what that run's `tracked` saved, if known."""
+        """Prepares the algorithm to go on from another run's weights, which `network` already holds.
+
+        `state` is the other run's tracked state, or empty if that is not known.
+        """
 
     def sampling_options(self) -> SamplingOptions:
+        """Returns the options, such as hindsight, with which workers must sample for this algorithm."""
         return SamplingOptions()
 
     def remember(self, relabelled: Experience) -> None:
-        """Takes episodes with other goals, if `sampling_options` has asked for them. They are not counted as steps."""
+        """Stores episodes that hindsight has relabelled with other goals. They are not counted as steps."""
         raise NotImplementedError
 
     def warm_up(self, blank: Experience) -> None:  # noqa: B027
-        """May compile the update for batches of this shape, while the first is sampled. It must change nothing."""
+        """Compiles the update for batches of `blank`'s shape ahead of time, and changes no state."""
 
     def follow_run(self, run_step: int, own_step: int, pace: float) -> None:
-        """With several agents, `step` counts a policy's own transitions. Each now stands for `pace` env steps."""
+        """Makes the schedules follow the run's env steps, for a policy that is one of several.
+
+        The policy has had `own_step` transitions at env step `run_step`. Each further one counts as `pace` env steps.
+        """
         self._run_position = (run_step, own_step, pace)
 
     def scheduled(self, step: int) -> dict[str, float]:
-        """The value of each setting that is a schedule."""
+        """Returns the value at `step` of each setting that is a schedule, by the setting's name."""
         run_step, own_step, pace = self._run_position
         step = run_step + round((step - own_step) * pace)
         schedules = ((name, value) for name, value in self.settings if isinstance(value, Schedule))
         return {name: float(value.at(step, self.blueprint.steps)) for name, value in schedules}
 
     def generator(self, step: int) -> np.random.Generator:
-        """Random numbers that depend on the seed and the step alone, so a resume needs no state for them."""
+        """Returns a random generator that depends only on the seed and `step`, so a resume needs no state for it."""
         return np.random.default_rng([self.blueprint.seed, step])
 
     def compile(self, function: Callable[..., Nest]) -> Compiled:
-        xla, steps = self.blueprint.xla, self.blueprint.steps
+        """Wraps `function` so that it runs as one graph, under XLA where that is quicker."""
+        xla = self.blueprint.xla
+        steps = self.blueprint.steps
         is_brief = steps and steps <= min(_BRIEF_STEPS, _BRIEF_BATCHES * self.settings.batch_steps)
         if xla is None and (is_brief or len(self.blueprint.spaces.observation.leaves) > _XLA_MAX_LEAVES):
             xla = False
@@ -88,22 +110,25 @@ class Algorithm(ABC):
 
 
 class GradientAlgorithm(Algorithm):
-    """Its workers report the outputs of `on_workers`, such as gradients, in place of their experience."""
+    """An algorithm whose workers compute gradients, and send those in place of their experience."""
 
     @abstractmethod
     def on_workers(self, batch: Experience, arguments: tf.Tensor) -> list[tf.Tensor]:
-        """Traced once, and run by each worker on its own unrolls with the weights that sampled them."""
+        """Returns the tensors, such as gradients, that a worker reports for its own unrolls.
+
+        The chief traces this method once. Each worker runs the graph with the weights that sampled the unrolls.
+        """
 
     @abstractmethod
     def arguments(self, step: int) -> list[float]:
-        """What `on_workers` gets, as one vector."""
+        """Returns the numbers that `on_workers` gets as its `arguments` vector at this step."""
 
     @abstractmethod
     def apply(self, outputs: Sequence[np.ndarray], steps: int, step: int) -> Metrics:
-        """Learns from the workers' outputs, averaged over `steps` steps."""
+        """Updates the network from the workers' outputs of `on_workers`, averaged over `steps` steps."""
 
     def update(self, batch: Experience, step: int) -> Metrics:
-        """Both halves in this process, for experience that came whole."""
+        """Computes and applies the gradients in this process, for a batch that no worker has reduced."""
         if not hasattr(self, "_on_chief"):
             self._on_chief = self.compile(self.on_workers)
         outputs = self._on_chief(batch, np.array(self.arguments(step), np.float32))
@@ -117,9 +142,10 @@ def repeat(
     carried: Nest = (),
     while_carried: bool = False,
 ) -> tuple[Metrics, Nest]:
-    """Runs `numbers, carried = step(i, carried)` `count` times as one graph loop, or only `while_carried` is true.
+    """Runs `numbers, carried = step(i, carried)` as one graph loop of `count` turns.
 
-    Returns the mean of each number in `names`, and the last of what was carried.
+    Returns the mean of each number in `names`, and the last `carried`. With `while_carried`, the loop also ends once
+    `carried` is false.
     """
 
     def goes_on(i: tf.Tensor, sums: tf.Tensor, carried: Nest) -> tf.Tensor:

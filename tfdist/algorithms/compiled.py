@@ -1,4 +1,4 @@
-"""Compiles an algorithm's update whole."""
+"""Compiles a function, such as an algorithm's whole update, into a TensorFlow graph."""
 
 from __future__ import annotations
 
@@ -17,18 +17,20 @@ _Signature = tuple[tuple[tf.DType, tuple[int, ...]], ...]
 
 
 def on_cpu() -> bool:
+    """Returns True if TensorFlow sees no GPU."""
     return not tf.config.list_logical_devices("GPU")
 
 
 class Compiled:
-    """Arguments may be arrays, numbers, nests of them, or `Experience`. Each set of shapes is compiled once.
+    """A function that is traced into a graph once for each set of argument shapes.
 
-    XLA round a loop of dense updates is several times quicker than a plain graph, but on a CPU it is many times
-    slower for convolutions.
+    Arguments may be arrays, numbers, nests of them, or `Experience`. If `xla` is None, XLA is used except for
+    convolutions on a CPU: it makes a loop of dense updates several times quicker, but those many times slower.
     """
 
     def __init__(self, function: Callable[..., Nest], xla: bool | None) -> None:
-        self._function, self._xla = function, xla
+        self._function = function
+        self._xla = xla
         self._concrete: dict[_Signature, tf.types.experimental.ConcreteFunction] = {}
 
     def __call__(self, *arguments: Nest) -> Nest:
@@ -39,11 +41,14 @@ class Compiled:
         return call_quickly(self._concrete[signature], tensors)
 
     def warm_up(self, *arguments: Nest) -> None:
-        """Compiles for arguments like these, and leaves every variable as it was."""
+        """Compiles the function for arguments of these shapes, and leaves every variable as it was."""
         self._compile(arguments, _tensors(arguments), undo=True)
 
     def _compile(self, arguments: tuple[Nest, ...], tensors: list[tf.Tensor], undo: bool = False) -> list[Nest]:
-        """XLA compiles only by running, so this returns the outputs in a list if it has run."""
+        """Compiles the function for these tensors. Returns a list of its outputs if it had to run, or an empty list.
+
+        XLA compiles a function only by running it. With `undo`, the variables are then set back.
+        """
         self._concrete[_signature(tensors)] = graph = self._trace(arguments, tensors)
         if self._xla is False or (self._xla is None and on_cpu() and has_convolutions(graph.graph.as_graph_def())):
             return []

@@ -1,6 +1,7 @@
-"""CrossQ (Bhatt et al., 2024): SAC with no target network, whose critics are kept steady by batch renormalisation.
+"""CrossQ (Bhatt et al., 2024): SAC with batch renormalisation in the critics, in place of target networks.
 
-This step's and the next step's pairs go through a critic as one batch, so that both are normalised alike.
+A transition's own observation and action, and the next ones, go through a critic as one batch, so that both are
+normalised alike.
 """
 
 from __future__ import annotations
@@ -14,19 +15,21 @@ from tfdist.algorithms.off_policy import for_each_minibatch
 from tfdist.algorithms.soft_actor import SoftActor, SquashedGaussian
 from tfdist.config.algorithms import CrossQSettings
 from tfdist.core.experience import Experience, Nest, map_nested
-from tfdist.policy.inputs import Input
+from tfdist.policy.inputs import InputPlan
 from tfdist.policy.keras_backend import keras
 from tfdist.policy.models import Encoder, Style
 from tfdist.policy.user_models import Variable
 
-MOMENTUM, EPSILON = 0.99, 1e-3
+MOMENTUM = 0.99
+EPSILON = 1e-3
 PLAIN_STEPS = 100_000
-"""Until then it is plain batch normalisation, because the running statistics lag behind weights that move fast."""
-MOST_SCALE, MOST_SHIFT = 3.0, 5.0
+"""The number of first steps that use plain batch normalisation, while the running statistics lag behind the weights."""
+MAX_SCALE = 3.0
+MAX_SHIFT = 5.0
 
 
 class BatchRenorm(keras.layers.Layer):
-    """Batch renormalisation (Ioffe, 2017) of `[N, features]`, in float32."""
+    """A layer that applies batch renormalisation (Ioffe, 2017) to `[N, features]`, in float32."""
 
     def __init__(self) -> None:
         super().__init__(dtype="float32")
@@ -44,14 +47,12 @@ class BatchRenorm(keras.layers.Layer):
             return (x - self.mean) * (self.scale / running_deviation) + self.shift
         mean, variance = tf.nn.moments(x, 0)
         deviation = tf.sqrt(variance + EPSILON)
-        # These two move the result towards what the running statistics would give. The gradient is the batch's.
-        ratio = tf.clip_by_value(deviation / running_deviation, 1 / MOST_SCALE, MOST_SCALE)
-        offset = tf.clip_by_value((mean - self.mean) / running_deviation, -MOST_SHIFT, MOST_SHIFT)
+        # The ratio and offset move the result towards what the running statistics give. They take no gradient.
+        ratio = tf.clip_by_value(deviation / running_deviation, 1 / MAX_SCALE, MAX_SCALE)
+        offset = tf.clip_by_value((mean - self.mean) / running_deviation, -MAX_SHIFT, MAX_SHIFT)
         is_plain = self.steps < PLAIN_STEPS
-        ratio, offset = (
-            tf.stop_gradient(tf.where(is_plain, 1.0, ratio)),
-            tf.stop_gradient(tf.where(is_plain, 0.0, offset)),
-        )
+        ratio = tf.stop_gradient(tf.where(is_plain, 1.0, ratio))
+        offset = tf.stop_gradient(tf.where(is_plain, 0.0, offset))
         self.mean.assign(MOMENTUM * self.mean + (1 - MOMENTUM) * mean)
         self.variance.assign(MOMENTUM * self.variance + (1 - MOMENTUM) * variance)
         self.steps.assign(tf.minimum(self.steps + 1, PLAIN_STEPS))
@@ -59,7 +60,9 @@ class BatchRenorm(keras.layers.Layer):
 
 
 class Critic(keras.Model):
-    def __init__(self, inputs: Sequence[Input], style: Style, name: str) -> None:
+    """A Q-network with batch renormalisation before each dense layer."""
+
+    def __init__(self, inputs: Sequence[InputPlan], style: Style, name: str) -> None:
         super().__init__(name=name, autocast=False)
         self.encoder = Encoder(inputs, style)
         self.dense_layers = [*style.tower("hidden"), style.head(1, "head")]
@@ -74,10 +77,13 @@ class Critic(keras.Model):
 
 class NormalizedActor(SquashedGaussian):
     # On a CPU, more gradient steps with narrow layers learn sooner than fewer with wide ones.
-    default_hidden, batch_norm = (128, 128), True
+    default_hidden = (128, 128)
+    batch_norm = True
 
 
 class CrossQ(SoftActor):
+    """The CrossQ algorithm: soft actor-critic with batch-normalised critics and no target networks."""
+
     Settings = CrossQSettings
     settings: CrossQSettings
     adam_beta_1 = 0.5
@@ -95,7 +101,7 @@ class CrossQ(SoftActor):
         return tf.stack([critic(observations, unit_actions, training=training) for critic in self.critics])
 
     def values_and_targets(self, minibatch: dict[str, Nest]) -> tuple[tf.Tensor, tf.Tensor]:
-        """Each critic's values of the minibatch, `[2, N]`, and their targets. It moves the running statistics."""
+        """Returns the two critics' values, `[2, N]`, and their targets. The critics' running statistics are updated."""
         next_actions, next_log_probs = self.next_actions(minibatch)
         observations = map_nested(
             lambda *both: tf.concat(both, 0), minibatch["observations"], minibatch["next_observations"]
@@ -122,7 +128,7 @@ class CrossQ(SoftActor):
         return metrics, tf.reduce_mean(tf.abs(q_values - targets), 0)
 
     def update(self, batch: Experience, step: int) -> Metrics:
-        """The policy's numbers are means over the steps in which it was trained."""
+        """Learns from a batch. The policy's metrics are means over only the gradient steps that trained the policy."""
         metrics = dict(super().update(batch, step))
         share = metrics.pop("policy_steps", 0)
         sums = {name: metrics.pop(name) for name in self.policy_metrics if name in metrics}

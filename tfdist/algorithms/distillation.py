@@ -1,4 +1,4 @@
-"""Teaches a network to act as a stored policy does, so that a warm start can go from one shape to another."""
+"""Trains a network to act as a stored policy does, for a warm start between networks of different shapes."""
 
 from __future__ import annotations
 
@@ -22,20 +22,30 @@ from tfdist.policy.program import Program
 
 Parameters = dict[str, tf.Tensor]
 
-_STEPS, _MINIBATCH, _LEARNING_RATE = 3000, 128, 3e-3
+_STEPS = 3000
+_MINIBATCH = 128
+_LEARNING_RATE = 3e-3
 _CHUNK = 512
 _Q_TEMPERATURE = 0.1
-"""Q-values are fitted as logits of this unit. Learning then gives them their true size."""
-_LEAST_CHANCE, _LEAST_SPREAD = 0.02, 0.1
-"""So that a policy which was sure of itself still explores. The spread is in half the action's range."""
+"""The unit in which Q-values are fitted as logits. Later learning gives them their true size."""
+_MIN_PROBABILITY = 0.02
+"""The probability that is spread over all choices, so that a policy which was sure of itself still explores."""
+_MIN_STD = 0.1
+"""The least standard deviation of a continuous action that is taught, as a fraction of half its range."""
 
 
 def distil(network: Network, teacher: Program, snapshot: Snapshot, frames: Sequence[np.ndarray]) -> float:
-    """`frames` are the teacher's. Returns the share of them in which both take about the same best action."""
+    """Trains `network` to imitate the policy `teacher`, with the weights in `snapshot`, on the observations `frames`.
+
+    Returns the fraction of the frames in which the two take about the same best action.
+    """
     if network.state_size:
         raise ConfigError("warm_start: a recurrent policy cannot start from bc or iql; unset model.memory")
-    spaces, head, count = teacher.spaces, network.parts.head, len(frames[0])
-    leaves, taught = spaces.action.leaves, _parameters(teacher, snapshot, frames)
+    spaces = teacher.spaces
+    head = network.head
+    count = len(frames[0])
+    leaves = spaces.action.leaves
+    taught = _parameters(teacher, snapshot, frames)
     network.normalizer.update(spaces.split([frame[:, None] for frame in frames])[0])
     optimizer = Optimizer(keras.optimizers.Adam(), network.trainable_variables, 1.0, [], network.uses_float16)
 
@@ -65,10 +75,8 @@ def distil(network: Network, teacher: Program, snapshot: Snapshot, frames: Seque
 
 def _parameters(teacher: Program, snapshot: Snapshot, frames: Sequence[np.ndarray]) -> list[Parameters]:
     assert teacher.outputs_graph
-    engine, observations = (
-        TensorFlowEngine(teacher.outputs_graph.graph),
-        frames[: len(teacher.spaces.observation.leaves)],
-    )
+    engine = TensorFlowEngine(teacher.outputs_graph.graph)
+    observations = frames[: len(teacher.spaces.observation.leaves)]
     engine.load(snapshot.weights)
     pieces = [
         engine.run([array[at : at + _CHUNK] for array in observations]) for at in range(0, len(frames[0]), _CHUNK)
@@ -79,31 +87,33 @@ def _parameters(teacher: Program, snapshot: Snapshot, frames: Sequence[np.ndarra
 def _compare(
     head: str, leaf: Leaf, own: Parameters, wanted: Parameters, mask: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """The loss for one leaf of the action, and where each of its elements agrees, `[N, leaf.size]`."""
+    """Returns the imitation loss for one part of the action, and `[N, leaf.size]` flags of where the policies agree."""
     if isinstance(leaf.space, Box):
         centre, radius = centre_and_radius(leaf)
-        mean, log_std = (wanted["mean"] - centre) / radius, wanted["log_std"] - np.log(radius)
+        mean = (wanted["mean"] - centre) / radius
+        log_std = wanted["log_std"] - np.log(radius)
         if head == "squashed":
-            errors, own_log_std = tf.tanh(own["mean"]) - tf.clip_by_value(mean, -0.99, 0.99), own["log_std"]
+            errors = tf.tanh(own["mean"]) - tf.clip_by_value(mean, -0.99, 0.99)
+            own_log_std = own["log_std"]
         else:
-            errors, own_log_std = (own["mean"] - centre) / radius - mean, own["log_std"] - np.log(radius)
-        spread_errors = own_log_std - tf.maximum(log_std, np.log(_LEAST_SPREAD, dtype=np.float32))
-        return tf.reduce_mean(tf.square(errors) + 0.1 * tf.square(spread_errors)), tf.abs(errors) < _LEAST_SPREAD
+            errors = (own["mean"] - centre) / radius - mean
+            own_log_std = own["log_std"] - np.log(radius)
+        spread_errors = own_log_std - tf.maximum(log_std, np.log(_MIN_STD, dtype=np.float32))
+        return tf.reduce_mean(tf.square(errors) + 0.1 * tf.square(spread_errors)), tf.abs(errors) < _MIN_STD
     logits = own["logits"] if "logits" in own else own["q_values"] / _Q_TEMPERATURE
     if not leaf.choices:
-        chances = (1 - _LEAST_CHANCE) * tf.sigmoid(wanted["logits"]) + _LEAST_CHANCE / 2
+        chances = (1 - _MIN_PROBABILITY) * tf.sigmoid(wanted["logits"]) + _MIN_PROBABILITY / 2
         loss = tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(chances, logits))
         return loss, (logits > 0) == (wanted["logits"] > 0)
-    losses, agreements = [], []
+    losses = []
+    agreements = []
     for ours, theirs, legal in zip(
         *(tf.split(x, leaf.choices, -1) for x in (logits, wanted["logits"], mask)), strict=True
     ):
-        ours, theirs, evenly = (
-            tf.where(legal, ours, FORBIDDEN),
-            tf.where(legal, theirs, FORBIDDEN),
-            tf.where(legal, 0.0, FORBIDDEN),
-        )
-        chances = (1 - _LEAST_CHANCE) * tf.nn.softmax(theirs) + _LEAST_CHANCE * tf.nn.softmax(evenly)
+        ours = tf.where(legal, ours, FORBIDDEN)
+        theirs = tf.where(legal, theirs, FORBIDDEN)
+        evenly = tf.where(legal, 0.0, FORBIDDEN)
+        chances = (1 - _MIN_PROBABILITY) * tf.nn.softmax(theirs) + _MIN_PROBABILITY * tf.nn.softmax(evenly)
         losses.append(-tf.reduce_mean(tf.reduce_sum(chances * tf.nn.log_softmax(ours), -1)))
         agreements.append(tf.argmax(ours, -1) == tf.argmax(theirs, -1))
     return tf.add_n(losses), tf.stack(agreements, -1)

@@ -13,20 +13,27 @@ from tfdist.algorithms.off_policy import OffPolicy, for_each_minibatch
 from tfdist.algorithms.optimizer import tracked_optimizers
 from tfdist.config.algorithms import DQNSettings
 from tfdist.core.experience import Experience, Nest
+from tfdist.policy.blueprint import Blueprint
 from tfdist.policy.distributions import FORBIDDEN
-from tfdist.policy.network import Blueprint, Network, Outputs
+from tfdist.policy.network import Network, Outputs
 from tfdist.policy.program import Noise
 from tfdist.policy.user_models import Variable
 
 
 def best_legal(q_values: tf.Tensor, masks: tf.Tensor | None) -> tf.Tensor:
+    """Returns the index of the highest Q-value among the actions that the mask allows."""
     return tf.argmax(q_values if masks is None else tf.where(masks, q_values, tf.float32.min), -1, tf.int32)
 
 
 class EpsilonGreedy(Network):
-    """Epsilon is one of its variables, so it reaches the workers in each snapshot."""
+    """A Q-network that takes a random action with probability epsilon, and otherwise its best one.
 
-    default_hidden, default_activation, orthogonal = (256, 256), "relu", False
+    Epsilon is one of the network's variables, so it reaches the workers in each snapshot.
+    """
+
+    default_hidden = (256, 256)
+    default_activation = "relu"
+    orthogonal = False
 
     def __init__(self, blueprint: Blueprint, settings: DQNSettings) -> None:
         self.epsilon = tf.Variable(settings.epsilon.start, trainable=False, dtype=tf.float32, name="epsilon")
@@ -45,7 +52,9 @@ class EpsilonGreedy(Network):
         return (("uniform", 1), ("rank", 1), ("uniform", self.spaces.mask_size))
 
     def act(self, outputs: Outputs, masks: tf.Tensor | None, noise: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
-        chance, rank, scores = noise[:, 0], noise[:, 1], noise[:, 2:]
+        chance = noise[:, 0]
+        rank = noise[:, 1]
+        scores = noise[:, 2:]
         epsilon = tf.convert_to_tensor(self.epsilon)
         if self._spread:  # Ape-X (Horgan et al., 2018)
             epsilon = tf.exp(tf.math.log(tf.maximum(epsilon, 1e-30)) * (1 + self._spread * rank))
@@ -57,6 +66,8 @@ class EpsilonGreedy(Network):
 
 
 class DQN(OffPolicy):
+    """Deep Q-learning, for Discrete actions, with a target network and a replay buffer."""
+
     Settings = DQNSettings
     settings: DQNSettings
     network: EpsilonGreedy
@@ -74,14 +85,15 @@ class DQN(OffPolicy):
     def warm_start(self, state: Mapping[str, np.ndarray]) -> None:
         super().warm_start(state)
         _assign(self._target, self._online)
-        self.network.epsilon.assign(self.settings.epsilon.start)  # it came with the other run's weights
+        self.network.epsilon.assign(self.settings.epsilon.start)  # the loaded weights hold the other run's epsilon
 
     def follow_reward_scale(self, scale: float) -> None:
         if self.network.q_scale is not None and self.settings.normalize_rewards:
             self.network.q_scale.assign(scale)
 
     def update(self, batch: Experience, step: int) -> Metrics:
-        end, every = step + batch.rewards.size, self.settings.target_every_steps
+        end = step + batch.rewards.size
+        every = self.settings.target_every_steps
         if end // every > step // every:
             self._copy_compiled()
         metrics = super().update(batch, step)
@@ -90,7 +102,10 @@ class DQN(OffPolicy):
         return {**metrics, "epsilon": epsilon}
 
     def target_q_values(self, observations: Nest) -> tf.Tensor:
-        """Not every model can be cloned, so the one model runs with the target's values swapped in."""
+        """Returns the target network's Q-values for the observations.
+
+        Not every model can be cloned, so the one model runs with the target's weights swapped in.
+        """
         online = [tf.identity(tf.convert_to_tensor(variable)) for variable in self._online]
         _assign(self._online, self._target)
         q_values = self.network.q_values(observations)
@@ -118,7 +133,10 @@ class DQN(OffPolicy):
         return for_each_minibatch(drawn, count, step, ("loss", "q_value", "gradient_norm", *self.extra_loss.names))
 
     def targets(self, minibatch: dict[str, Nest]) -> tf.Tensor:
-        """With `double`, the online network chooses the next action and the target values it (van Hasselt, 2016)."""
+        """Returns the n-step target for the Q-value of each transition's action.
+
+        With `double`, the online network chooses the next action and the target network values it (van Hasselt, 2016).
+        """
         target_values = minibatch["next_q_values"]
         choosing_values = (
             self.network.q_values(minibatch["next_observations"]) if self.settings.double else target_values

@@ -1,4 +1,4 @@
-"""`algorithm.extra_loss`: the user's own terms, which are added to the loss of the policy's network."""
+"""Checks and runs `algorithm.extra_loss`, the user's function whose terms are added to the policy's loss."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ from tfdist.config.names import import_object
 from tfdist.core.errors import ConfigError, TfdistError
 from tfdist.core.experience import Experience, Nest, unflatten
 from tfdist.policy import inspection
-from tfdist.policy.functions import experience_specs
 from tfdist.policy.keras_backend import keras
 from tfdist.policy.network import Network
+from tfdist.policy.tracing import experience_specs
 from tfdist.policy.user_models import with_autograph
 
 _KEY = "algorithm.extra_loss"
 
 
 class _FrozenVariables(keras.StatelessScope):
-    """A scope that notes the frozen Keras variables that are read in it, since TensorFlow calls them trainable."""
+    """A scope that records the frozen Keras variables that are read in it. TensorFlow calls them trainable."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -34,13 +34,14 @@ class _FrozenVariables(keras.StatelessScope):
 
 
 class ExtraLoss:
-    """It is false if the setting is unset, and then has no terms."""
+    """The user's extra loss function, checked and ready to trace. The object is false if the setting is unset."""
 
     def __init__(self, settings: BuiltInSettings, network: Network, steps: int, columns: int | None) -> None:
         """Traces the function for a `[steps, columns]` minibatch, so that a mistake shows before any training."""
-        self._function, self._network = _load(settings.extra_loss), network
+        self._function = _load(settings.extra_loss)
+        self._network = network
         self.names: list[str] = []
-        """The metric of each term."""
+        """The metric name of each term of the extra loss."""
         if self._function is not None:
             graph = self._trace(steps, columns)
             own = {id(v.value if hasattr(v, "path") else v) for v in network.variables}
@@ -54,7 +55,7 @@ class ExtraLoss:
         return self._function is not None
 
     def __call__(self, batch: Experience, outputs: dict[str, Nest] | None) -> dict[str, tf.Tensor]:
-        """Each term, under the name of its metric."""
+        """Calls the user's function, and returns each of its terms under a metric name such as `loss/extra`."""
         if self._function is None or outputs is None:
             return {}
         try:
@@ -113,7 +114,10 @@ class ExtraLoss:
             )
 
     def require_finite(self, metrics: Mapping[str, tf.Tensor | float]) -> None:
-        """If the weights are not finite either, the chief undoes the update, and its error names the same terms."""
+        """Raises TfdistError if a term in `metrics` is NaN or infinite while the weights are still finite.
+
+        If the weights are not finite either, the chief undoes the update, and its error names the same terms.
+        """
         bad = [name for name in self.names if not np.isfinite(metrics.get(name, 0.0))]
         if bad and not self._network.snapshot("", 0).non_finite():
             raise not_finite(bad)

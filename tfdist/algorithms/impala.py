@@ -10,10 +10,12 @@ from tfdist.algorithms.extra_loss import ExtraLoss
 from tfdist.algorithms.returns import vtrace
 from tfdist.config.algorithms import ImpalaSettings
 from tfdist.core.experience import Experience
-from tfdist.policy.network import Blueprint
+from tfdist.policy.blueprint import Blueprint
 
 
 class Impala(ActorCritic):
+    """The IMPALA algorithm, which takes one V-trace gradient step on each batch. With `clip` set, it is APPO."""
+
     Settings = ImpalaSettings
     settings: ImpalaSettings
 
@@ -37,13 +39,13 @@ class Impala(ActorCritic):
         with tf.GradientTape() as tape:
             loss, metrics, weights = self.loss(batch, rewards, now)
         norm = self.optimizer.apply(
-            self.optimizer.gradients(tape, loss), now.get("learning_rate"), self.allowance(weights)
+            self.optimizer.gradients(tape, loss), now.get("learning_rate"), self.gradient_allowance(weights)
         )
         self.training_mode.update_statistics(batch)
         return {**metrics, "gradient_norm": norm}
 
     def loss(self, batch: Experience, rewards: tf.Tensor, now: Scheduled) -> tuple[tf.Tensor, Metrics, tf.Tensor]:
-        """Returns the loss, the numbers to log, and the weight of each step in the policy's loss."""
+        """Returns the total loss, the numbers to log, and each step's scaled advantage."""
         settings = self.settings
         outputs = self.network.unroll(batch, named=bool(self.extra_loss))
         penalty = self.training_mode.penalty(batch)
@@ -64,7 +66,7 @@ class Impala(ActorCritic):
         )
         # The advantages hold a clipped importance weight. The surrogate brings its own, and standardising needs none.
         rhos = tf.stop_gradient(tf.minimum(tf.exp(tf.minimum(log_ratios, 20.0)), settings.max_rho))
-        weights, about_weights = self.policy_weights(tf.math.divide_no_nan(advantages, rhos), now)
+        weights, weight_metrics = self.policy_weights(tf.math.divide_no_nan(advantages, rhos), now)
         weights = self.step_weights(weights)
         if settings.clip:
             policy_loss = clipped_surrogate(log_ratios, weights, settings.clip)
@@ -76,7 +78,7 @@ class Impala(ActorCritic):
         extra = self.extra_loss(batch, outputs.named)
         metrics = {
             **extra,
-            **about_weights,
+            **weight_metrics,
             "policy_loss": policy_loss,
             "value_loss": value_loss,
             "entropy": entropy,

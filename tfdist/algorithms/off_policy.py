@@ -1,4 +1,4 @@
-"""What the replay algorithms share: a fixed number of gradient steps for each step that is stored."""
+"""The base class of the algorithms that learn from a replay buffer."""
 
 from __future__ import annotations
 
@@ -16,11 +16,12 @@ from tfdist.algorithms.base import Algorithm, Metrics, Scheduled, repeat
 from tfdist.algorithms.extra_loss import ExtraLoss
 from tfdist.algorithms.optimizer import Optimizer
 from tfdist.algorithms.replay import Replay
-from tfdist.algorithms.reward_sizes import RewardSizes
+from tfdist.algorithms.scaling import RewardSizes
 from tfdist.config.algorithms import OnlineReplaySettings, ReplaySettings
 from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Experience, Nest, map_nested, map_rows
-from tfdist.policy.network import Blueprint, Network, Outputs
+from tfdist.policy.blueprint import Blueprint
+from tfdist.policy.network import Network, Outputs
 from tfdist.policy.user_models import Variable
 from tfdist.sampling.hindsight import piece_steps, require_goals
 from tfdist.sampling.sampler import SamplingOptions
@@ -29,16 +30,16 @@ _CHUNK_BYTES = 2**25
 _PRIORITIZED_CHUNK = 32
 _NO_ENV = -1  # so that a relabelled episode does not interrupt the one that its env is in
 _STRAY_FACTOR = 128
-"""A reward counts as at most so many times the largest that recurs. It is high, since a rare one may be the task."""
+"""A reward is capped at this many times the largest that recurs. The cap is high, as a rare reward may be the task."""
 _FAULT_FACTOR = 100_000
-"""A reward so many times the largest that recurs is more likely a fault, and counts as only that one."""
+"""A reward over this many times the largest that recurs is taken for a fault, and capped at the recurring size."""
 _LARGEST_SCALED_REWARD = 32
 _LARGE_REWARD = 8
-"""A reward of this many times the root mean square counts as rare and large."""
+"""A reward over this many times the reward scale is drawn into minibatches more often."""
 
 
-class _Prefilled:
-    """How many stored decisions the replay began with. It is in a checkpoint only if there were some."""
+class _PrefilledSteps:
+    """The number of stored decisions that the replay began with. A checkpoint holds it only if it is above 0."""
 
     steps = 0
 
@@ -50,7 +51,10 @@ class _Prefilled:
 
 
 class OffPolicy(Algorithm):
-    """Gradient steps run in chunks, each one compiled loop over minibatches that were drawn beforehand."""
+    """An algorithm that stores each batch in a replay, and takes a fixed number of gradient steps for each env step.
+
+    The gradient steps run in chunks. Each chunk is one compiled loop over minibatches that were drawn beforehand.
+    """
 
     learns_from_stale = True
     adam_beta_1: ClassVar[float] = 0.9
@@ -68,7 +72,7 @@ class OffPolicy(Algorithm):
         self.network = network
         self.optimizer = Optimizer.of(settings, network, epsilon=1e-8, beta_1=self.adam_beta_1)
         self.extra_loss = ExtraLoss(settings, network, 1, settings.minibatch_steps)
-        self._prefilled = _Prefilled()
+        self._prefilled = _PrefilledSteps()
         self._reward_sizes = RewardSizes()
         self.replay = Replay(
             blueprint.spaces,
@@ -86,7 +90,7 @@ class OffPolicy(Algorithm):
 
     @abstractmethod
     def learn(self, drawn: dict[str, Nest], count: tf.Tensor, now: Scheduled) -> tuple[Metrics, tf.Tensor]:
-        """Steps on the first `count` minibatches of `drawn`. Returns metrics, and each transition's error."""
+        """Takes gradient steps on the first `count` minibatches. Returns metrics, and each transition's error."""
 
     def tracked(self) -> dict[str, object]:
         return {"replay": self.replay, "reward_sizes": self._reward_sizes, "prefilled": self._prefilled}
@@ -94,8 +98,11 @@ class OffPolicy(Algorithm):
     def warm_start(self, state: Mapping[str, np.ndarray]) -> None:
         self._reward_sizes.start_from(state)
 
-    def _without_strays(self, rewards: np.ndarray) -> np.ndarray:
-        """The replay holds each reward as it was paid, so a large one counts in full as soon as it has recurred."""
+    def _capped_rewards(self, rewards: np.ndarray) -> np.ndarray:
+        """Returns the rewards with stray values capped.
+
+        The replay holds each reward as it was paid, so a large reward counts in full as soon as it has recurred.
+        """
         recurring = self._reward_sizes.recurring
         limits = np.where(np.abs(rewards) / _FAULT_FACTOR > recurring, recurring, _STRAY_FACTOR * recurring)
         return np.clip(rewards, -limits, limits).astype(np.float32)
@@ -115,7 +122,7 @@ class OffPolicy(Algorithm):
 
     @property
     def reward_scale(self) -> float:
-        """What the rewards are divided by: their root mean square, or more if the large ones are very rare."""
+        """The number that rewards are divided by: their root mean square, or more if large ones are very rare."""
         if not self._scales_rewards:
             return 1.0
         sizes = self._reward_sizes
@@ -132,29 +139,29 @@ class OffPolicy(Algorithm):
         return SamplingOptions(hindsight_steps=piece_steps(self.settings.n_steps) if self._hindsight else 0)
 
     def remember(self, relabelled: Experience) -> None:
-        self._note(relabelled)
+        self._update_statistics(relabelled)
         rows = len(relabelled.rewards)
-        for start in range(0, rows, longest := max(self.replay.capacity // 4, 1)):  # each must fit the ring
+        for start in range(0, rows, longest := max(self.replay.capacity // 4, 1)):  # a piece must fit the ring
             piece = map_rows(operator.itemgetter(slice(start, start + longest)), relabelled)
             self.replay.add(replace(piece, env_indices=np.array([_NO_ENV])))
 
-    def _note(self, batch: Experience) -> None:
-        """Updates the statistics of the observations and the rewards, for a batch that is about to be stored."""
+    def _update_statistics(self, batch: Experience) -> None:
+        """Adds a batch that is about to be stored to the statistics of the observations and the rewards."""
         if self.replay.size and not self._reward_sizes.steps:  # a checkpoint from before 0.3 holds no sizes
             self._reward_sizes.add(self.replay.rewards())
         self._reward_sizes.add(batch.rewards)
         self.network.normalizer.update(batch.observations)
 
     def prefill(self, stored: Experience) -> None:
-        """Takes one column of stored decisions. They count towards `learning_starts`, but not as steps."""
+        """Adds one column of stored decisions to the replay. They count towards `learning_starts`, but not as steps."""
         self.remember(stored)
         self._prefilled.steps += stored.rewards.size
 
     def follow_reward_scale(self, scale: float) -> None:
-        """Is told the scale of the rewards before each update."""
+        """Lets a subclass adapt its network to the reward scale, before each update."""
 
     def noise(self, generator: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray | None:
-        """Random numbers that `learn` needs for each transition, as `drawn["noise"]`."""
+        """Returns the random numbers, if any, that `learn` reads from `drawn["noise"]` for each transition."""
         return None
 
     def _steps_due_by(self, steps: int) -> int:
@@ -167,7 +174,8 @@ class OffPolicy(Algorithm):
         self._learn_compiled.warm_up(drawn, 0, self.scheduled(0))
 
     def minibatches(self, slots: np.ndarray, weights: np.ndarray, generator: np.random.Generator) -> dict[str, Nest]:
-        drawn = self.replay.transitions(slots, self.settings.n_steps, self.settings.discount, self._without_strays)
+        """Returns the arrays that `learn` gets as `drawn`, for these replay slots and importance weights."""
+        drawn = self.replay.transitions(slots, self.settings.n_steps, self.settings.discount, self._capped_rewards)
         if self.extra_loss:
             drawn["first_steps"] = self.replay.first_steps(slots)
         return drawn | {"weights": weights, "noise": self.noise(generator, slots.shape)}
@@ -176,7 +184,7 @@ class OffPolicy(Algorithm):
         return self.network(minibatch["observations"], training=True, named=bool(self.extra_loss))
 
     def extra_terms(self, minibatch: dict[str, Nest], outputs: Outputs) -> dict[str, tf.Tensor]:
-        """The extra loss sees each transition as an unroll of one step, whatever `n_steps` is."""
+        """Returns the terms of the user's extra loss, which sees each transition as an unroll of one step."""
         if not self.extra_loss:
             return {}
         fields = {
@@ -188,13 +196,14 @@ class OffPolicy(Algorithm):
         return self.extra_loss(batch, tf.nest.map_structure(lambda array: array[None], outputs.named))
 
     def update(self, batch: Experience, step: int) -> Metrics:
-        self._note(batch)
+        self._update_statistics(batch)
         self.replay.add(batch)
         now = self.scheduled(step)
         generator = self.generator(step)
         self.follow_reward_scale(now["reward_scale"])
         due = self._steps_due_by(step + batch.rewards.size) - self._steps_due_by(step)
-        steps_before, learning_rate = self.gradient_steps, self.optimizer.learning_rate(now)
+        steps_before = self.gradient_steps
+        learning_rate = self.optimizer.learning_rate(now)
         metrics: dict[str, float] = {}
         for done in range(0, due, self._chunk):
             count = min(self._chunk, due - done)
@@ -213,6 +222,7 @@ class OffPolicy(Algorithm):
 
 
 def move_targets(targets: Sequence[Variable], learned: Sequence[Variable], share: float) -> None:
+    """Moves each target variable the fraction `share` of the way to its learned variable."""
     for target, variable in zip(targets, learned, strict=True):
         target.assign((1 - share) * target + share * variable)
 
@@ -223,7 +233,7 @@ def for_each_minibatch(
     step: Callable[[dict[str, Nest]], tuple[Metrics, tf.Tensor]],
     names: Sequence[str],
 ) -> tuple[Metrics, tf.Tensor]:
-    """Runs `step` as one graph loop. Returns the mean of its metrics, and its errors stacked."""
+    """Runs `step` on `count` minibatches as one graph loop. Returns the mean metrics, and the stacked errors."""
 
     def indexed(i: tf.Tensor, errors: tf.Tensor) -> tuple[Metrics, tf.Tensor]:
         metrics, found = step(map_nested(lambda array: array[i], drawn))

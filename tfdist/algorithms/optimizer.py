@@ -1,4 +1,4 @@
-"""The optimizer of the built-in algorithms: a Keras optimizer, with gradient clipping, and loss scaling for float16."""
+"""Wraps a Keras optimizer for the built-in algorithms, with gradient clipping and loss scaling for float16."""
 
 from __future__ import annotations
 
@@ -12,20 +12,22 @@ import tensorflow as tf
 from tfdist.algorithms.user_optimizers import align_ftrl, make_optimizer, parts_of, scaled_learning_rates, with_paths
 from tfdist.config.algorithms import BuiltInSettings
 from tfdist.core.errors import ConfigError
-from tfdist.policy.functions import dense_gradients
 from tfdist.policy.keras_backend import keras
 from tfdist.policy.network import Network
-from tfdist.policy.strategies import strategy_of
-from tfdist.policy.user_models import Variable
+from tfdist.policy.tracing import dense_gradients
+from tfdist.policy.user_models import Variable, strategy_of
 
-_FIRST_SCALE, _LEAST_SCALE, _MOST_SCALE = 2.0**15, 2.0**-15, 2.0**24
+_FIRST_SCALE = 2.0**15
+_MIN_SCALE = 2.0**-15
+_MAX_SCALE = 2.0**24
 _STEPS_TO_DOUBLE = 500
 
 
 class LossScale:
-    """Multiplies the loss, so that small float16 gradients do not become 0 (Micikevicius et al., 2018).
+    """A factor on the loss that keeps small float16 gradients from becoming 0 (Micikevicius et al., 2018).
 
-    Keras's `LossScaleOptimizer` cannot take gradients that workers computed with an older scale.
+    Keras's `LossScaleOptimizer` is not used, because it cannot take gradients that workers computed with an older
+    scale.
     """
 
     def __init__(self) -> None:
@@ -34,16 +36,19 @@ class LossScale:
         self.variables = [self.value, self._good_steps]
 
     def adapt(self, overflowed: tf.Tensor | bool, used: tf.Tensor | float) -> None:
-        """Halves the scale that was `used` if it overflowed, and doubles it after many steps that did not."""
+        """Halves the loss scale after an overflow at the scale `used`, and doubles it after many steps with none."""
         good_steps = tf.where(overflowed, tf.zeros_like(self._good_steps), self._good_steps + 1)
-        grown = tf.where(good_steps == _STEPS_TO_DOUBLE, tf.minimum(2 * self.value, _MOST_SCALE), self.value)
+        grown = tf.where(good_steps == _STEPS_TO_DOUBLE, tf.minimum(2 * self.value, _MAX_SCALE), self.value)
         self.value.assign(tf.where(overflowed, tf.minimum(self.value, used / 2), grown))
         self._good_steps.assign(good_steps % _STEPS_TO_DOUBLE)
 
 
 def overflowed(norm: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
-    """At the least scale, the fault is in the loss itself. The step is then taken, so that the run reports it."""
-    return tf.logical_and(~tf.math.is_finite(norm), scale > _LEAST_SCALE)
+    """Returns a tensor that is true if the gradients' `norm` is not finite and a lower loss scale could mend that.
+
+    At the lowest scale the fault is in the loss itself. The step is then taken, so that the run reports it.
+    """
+    return tf.logical_and(~tf.math.is_finite(norm), scale > _MIN_SCALE)
 
 
 def global_norm(gradients: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -51,10 +56,10 @@ def global_norm(gradients: Sequence[tf.Tensor]) -> tf.Tensor:
 
 
 class Optimizer:
-    """Steps a fixed list of variables: it clips by the global norm, and then applies the Keras optimizer.
+    """A Keras optimizer for a fixed list of variables, whose gradients are first clipped by their global norm.
 
-    Some Keras optimizers copy the weights when they are built. So it is built at its first use, when the weights of a
-    warm start or a checkpoint are in place. `Algorithm.tracked` must list an optimizer after the variables it trains.
+    Some Keras optimizers copy the weights when they are built. So the Keras optimizer is built at its first use, after
+    a warm start or a checkpoint has been loaded, and `Algorithm.tracked` must list it after its variables.
     """
 
     def __init__(
@@ -87,7 +92,10 @@ class Optimizer:
         variables: Sequence[Variable] | None = None,
         beta_1: float = 0.9,
     ) -> Optimizer:
-        """The one that `settings` asks for, or Adam with these options. It trains `network`, or else `variables`."""
+        """Returns the optimizer that `settings` names, or else Adam with `epsilon` and `beta_1`.
+
+        The optimizer trains `variables`, or else all of `network`.
+        """
         if settings.optimizer is None:
             optimizer = keras.optimizers.Adam(beta_1=beta_1, epsilon=epsilon)
         else:
@@ -99,9 +107,9 @@ class Optimizer:
         return cls(optimizer, variables, settings.max_gradient_norm, network.warnings, network.uses_float16)
 
     def _parts(self) -> list[keras.optimizers.Optimizer]:
-        """Builds the Keras optimizer if need be, and returns it, or the optimizers inside a `MultiOptimizer`."""
+        """Builds the Keras optimizer if need be. Returns a list of it, or of the optimizers in a `MultiOptimizer`."""
         if not self._optimizer.built:
-            with tf.init_scope(), self._explained("be built for this model"):
+            with tf.init_scope(), self._as_config_error("be built for this model"):
                 self._optimizer.build(self._variables)
             self._warn_of_two_clips()
         return parts_of(self._optimizer)
@@ -121,7 +129,7 @@ class Optimizer:
                     )
 
     @contextlib.contextmanager
-    def _explained(self, action: str) -> Iterator[None]:
+    def _as_config_error(self, action: str) -> Iterator[None]:
         try:
             with with_paths(self._variables):
                 yield
@@ -139,19 +147,22 @@ class Optimizer:
 
     @property
     def steps(self) -> int:
-        """The gradient steps that it has taken. One that was skipped after an overflow does not count."""
+        """The number of gradient steps taken, without those that were skipped after an overflow."""
         return int(self._optimizer.iterations.numpy())
 
     def learning_rate(self, now: Mapping[str, float]) -> float:
-        """Returns the rate of the next step; of several rates, the largest. `now` holds the scheduled settings."""
+        """Returns the next step's learning rate, or the largest of several. `now` holds the scheduled settings."""
         if "learning_rate" in now:
             return now["learning_rate"]
         parts = self._parts()
-        with self._explained("give its learning rate"):
+        with self._as_config_error("give its learning rate"):
             return max(float(tf.convert_to_tensor(part.learning_rate)) for part in parts)
 
     def _slots(self) -> dict[str, Variable]:
-        """Without key 1, which older checkpoints hold: the learning rate is a setting, and is not restored."""
+        """Returns the optimizer's state variables by checkpoint key.
+
+        The learning rate is a setting, so it is left out. Older checkpoints hold it under key 1.
+        """
         rates = {id(getattr(part, "_learning_rate", None)) for part in [*self._parts(), self._optimizer]}
         iterations, *slots = (variable for variable in self._optimizer.variables if id(variable) not in rates)
         return {"0": iterations, **{str(key): variable for key, variable in enumerate(slots, 2)}}
@@ -166,7 +177,8 @@ class Optimizer:
 
     def load_state(self, state: Mapping[str, np.ndarray]) -> None:
         kind = state["kind"].tobytes().decode() if "kind" in state else "Adam"
-        slots, stored = self._slots(), {key: state[key] for key in state if key not in ("1", "kind")}
+        slots = self._slots()
+        stored = {key: state[key] for key in state if key not in ("1", "kind")}
         shapes = {key: tuple(variable.shape) for key, variable in slots.items()}
         own_kind = self._stored_kind()
         if kind == own_kind and shapes == {key: array.shape for key, array in stored.items()}:
@@ -180,7 +192,7 @@ class Optimizer:
         )
 
     def gradients(self, tape: tf.GradientTape, loss: tf.Tensor, scale: tf.Tensor | None = None) -> list[tf.Tensor]:
-        """`scale` stands in for the loss scale on a worker, which has none of the optimizer's variables."""
+        """Returns the gradient of `loss` for each variable. A worker passes the chief's loss scale as `scale`."""
         if not self.loss_scale:
             return dense_gradients(tape, loss, self._variables)
         scale = tf.convert_to_tensor(self.loss_scale.value if scale is None else scale)
@@ -190,7 +202,7 @@ class Optimizer:
     def apply(
         self, gradients: Sequence[tf.Tensor], learning_rate: tf.Tensor | None, allowance: tf.Tensor | float = 1.0
     ) -> tf.Tensor:
-        """Takes one step, and returns the gradients' norm before clipping. After an overflow it skips, and gives 0.
+        """Takes one gradient step, and returns the gradients' norm before clipping, or 0 if an overflow skipped it.
 
         With no `learning_rate`, the Keras optimizer uses its own. The clip's limit is multiplied by `allowance`.
         """
@@ -203,7 +215,7 @@ class Optimizer:
         return tf.cond(skips, lambda: 0.0, lambda: self._step(gradients, learning_rate, norm, allowance))
 
     def apply_share(self, gradients: Sequence[tf.Tensor], learning_rate: tf.Tensor | None, share: tf.Tensor) -> None:
-        """Takes only `share` of a step."""
+        """Takes one gradient step with the learning rate multiplied by `share`."""
         if learning_rate is not None:
             self.apply(gradients, share * learning_rate)
             return
@@ -219,7 +231,7 @@ class Optimizer:
                     velocity.assign(factor**2 * velocity)
 
     def reported_norm(self, gradients: Sequence[tf.Tensor]) -> tf.Tensor:
-        """What `apply` would return, without the step."""
+        """Returns the gradients' norm as `apply` would report it, and takes no step."""
         norm = global_norm(gradients)
         return tf.where(tf.math.is_finite(norm), norm, 0.0) if self.loss_scale else norm
 
@@ -235,7 +247,7 @@ class Optimizer:
             factor = limit / tf.maximum(norm, limit)
             gradients = [gradient * tf.cast(factor, gradient.dtype) for gradient in gradients]
         parts = self._parts()
-        with self._explained("take a step"):
+        with self._as_config_error("take a step"):
             if learning_rate is not None:
                 self._optimizer.learning_rate = learning_rate
             for part in parts:
@@ -246,7 +258,10 @@ class Optimizer:
 
 
 def tracked_optimizers(**optimizers: Optimizer) -> dict[str, object]:
-    """Loss scales have a name of their own, so that a run can resume under another precision."""
+    """Returns the entries of `Algorithm.tracked` for these optimizers.
+
+    Their loss scales get an entry of their own, so that a run can resume under another precision.
+    """
     scales = [variable for one in optimizers.values() if one.loss_scale for variable in one.loss_scale.variables]
     return {**optimizers, "loss_scales": SimpleNamespace(variables=scales)} if scales else dict(optimizers)
 

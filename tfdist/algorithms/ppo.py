@@ -12,17 +12,20 @@ from tfdist.algorithms.base import Metrics, Scheduled, repeat
 from tfdist.algorithms.compiled import on_cpu
 from tfdist.algorithms.extra_loss import ExtraLoss
 from tfdist.algorithms.returns import gae
-from tfdist.algorithms.scaling import trust_share
+from tfdist.algorithms.scaling import ppo_clip_share
 from tfdist.config.algorithms import PPOSettings
 from tfdist.core.experience import Experience, map_nested, map_rows, take_columns
-from tfdist.policy.network import Blueprint, Outputs
+from tfdist.policy.blueprint import Blueprint
+from tfdist.policy.network import Outputs
 
 _AVERAGED = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction", "gradient_norm")
 _KL_MARGIN = 1.5
-"""As in Stable-Baselines3, so that a `target_kl` which was tuned there means the same here."""
+"""The factor on `target_kl` at which an update stops. It is the same as in Stable-Baselines3."""
 
 
 class PPO(ActorCritic):
+    """Proximal policy optimisation, which takes several epochs of clipped gradient steps on each batch."""
+
     Settings = PPOSettings
     settings: PPOSettings
 
@@ -49,7 +52,7 @@ class PPO(ActorCritic):
         return {**metrics, "learning_rate": learning_rate}
 
     def _minibatches(self, shape: tuple[int, int], step: int) -> np.ndarray:
-        """The steps in each minibatch of each epoch; for a recurrent policy, the unrolls."""
+        """Returns one row of shuffled indices for each minibatch: of steps, or for a recurrent policy of unrolls."""
         steps = shape[0] * shape[1]
         items = shape[1] if self.network.state_size else steps
         count = min(max(round(steps / self.settings.minibatch_steps), 1), items)
@@ -59,7 +62,8 @@ class PPO(ActorCritic):
         return orders[:, : items - items % count].reshape(-1, items // count)
 
     def _learn(self, batch: Experience, rewards: tf.Tensor, minibatches: tf.Tensor, now: Scheduled) -> Metrics:
-        outputs, steps_before = self.network.unroll(batch), self.optimizer.iterations
+        outputs = self.network.unroll(batch)
+        steps_before = self.optimizer.iterations
         values = outputs.value
         advantages = gae(
             rewards,
@@ -70,13 +74,14 @@ class PPO(ActorCritic):
             discount=self.settings.discount * batch.discounts,
             gae_lambda=self.settings.gae_lambda,
         )
-        weights, about_weights = self.policy_weights(advantages, now)
-        if about_weights:
-            now = {**now, "clip": now["clip"] * trust_share(weights)}
-        columns = batch if self.extra_loss else _only_what_ppo_reads(batch)
+        weights, weight_metrics = self.policy_weights(advantages, now)
+        if weight_metrics:
+            now = {**now, "clip": now["clip"] * ppo_clip_share(weights)}
+        columns = batch if self.extra_loss else _without_unused_fields(batch)
         estimates = (values, values + advantages, weights)
         if not self.network.state_size:  # steps stand alone, so each becomes an unroll of length 1
-            columns, estimates = _one_step_columns(columns), map_nested(_as_one_row, estimates)
+            columns = _one_step_columns(columns)
+            estimates = map_nested(_as_one_row, estimates)
 
         def step(index: tf.Tensor, goes_on: tf.Tensor) -> tuple[Metrics, tf.Tensor]:
             chosen = minibatches[index]
@@ -87,8 +92,8 @@ class PPO(ActorCritic):
             gradients = self.optimizer.gradients(tape, loss)
 
             def apply() -> tf.Tensor:
-                norm = self.optimizer.apply(gradients, now.get("learning_rate"), self.allowance(weights))
-                # At each step, so that later ratios show the change. All at once, it would escape the clip.
+                norm = self.optimizer.apply(gradients, now.get("learning_rate"), self.gradient_allowance(weights))
+                # Statistics move at each step, so that later ratios show the change and the clip limits it.
                 self.training_mode.update_statistics(minibatch)
                 return norm
 
@@ -99,13 +104,18 @@ class PPO(ActorCritic):
             norm = tf.cond(goes_on, apply, lambda: self.optimizer.reported_norm(gradients))
             return {**metrics, "gradient_norm": norm}, goes_on
 
-        target_kl, names = self.settings.target_kl, [*_AVERAGED, *self.extra_loss.names]
+        target_kl = self.settings.target_kl
+        names = [*_AVERAGED, *self.extra_loss.names]
         metrics, _ = repeat(minibatches.shape[0], step, names, tf.constant(True), while_carried=target_kl is not None)
         metrics["explained_variance"] = explained_variance(values, values + advantages)
-        return {**metrics, **about_weights, "gradient_steps": self.optimizer.iterations - steps_before}
+        return {**metrics, **weight_metrics, "gradient_steps": self.optimizer.iterations - steps_before}
 
     def next_values(self, batch: Experience, outputs: Outputs) -> tf.Tensor:
-        """Most are the next row's values, which saves a CNN a pass. XLA needs fixed shapes, so it gains nothing."""
+        """Returns the value of each of `batch.next_observations`.
+
+        A CNN takes most of them from the next row's values, which saves it a pass. XLA needs fixed shapes, so it
+        cannot.
+        """
         network = self.network
         if network.state_size or self.critic or not network.has_images or self.blueprint.xla or not on_cpu():
             return super().next_values(batch, outputs)
@@ -117,6 +127,7 @@ class PPO(ActorCritic):
     def loss(
         self, batch: Experience, old_values: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor, now: Scheduled
     ) -> tuple[tf.Tensor, Metrics]:
+        """Returns one minibatch's total loss, and the numbers to log. `weights` are the scaled advantages."""
         outputs = self.network.unroll(batch, named=bool(self.extra_loss))
         distribution = self.network.distribution(outputs, batch.action_masks)
         log_ratios = distribution.log_prob(batch.actions) - batch.log_probs
@@ -146,13 +157,13 @@ def _as_one_row(array: tf.Tensor) -> tf.Tensor:
     return tf.reshape(array, [1, -1, *array.shape[2:]])
 
 
-def _only_what_ppo_reads(batch: Experience) -> Experience:
-    """So that no minibatch gathers the other fields."""
+def _without_unused_fields(batch: Experience) -> Experience:
+    """Returns the batch with None for each field that PPO's loss does not read, so no minibatch gathers it."""
     unread = ("rewards", "next_observations", "next_action_masks", "next_global_states", "policy_versions", "discounts")
     return replace(batch, **dict.fromkeys(unread))
 
 
 def _one_step_columns(batch: Experience) -> Experience:
-    """Lays `[T, B]` out as `[1, T * B]`."""
+    """Reshapes a `[T, B]` batch to `[1, T * B]`."""
     env_indices = tf.tile(batch.env_indices, batch.log_probs.shape[:1])
     return replace(map_rows(_as_one_row, batch), env_indices=env_indices)

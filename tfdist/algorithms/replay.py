@@ -1,4 +1,4 @@
-"""A preallocated replay that holds each observation once, with n-step returns and optional priorities."""
+"""A preallocated replay buffer that holds each observation once, with n-step returns and optional priorities."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ _NONE = -1
 _RARE_SHARE = 1 / 8
 """The fraction of a stratified minibatch that is drawn from the transitions with a rare, large reward."""
 _DETAILS = {"truncated": "bool", "log_probs": "float32", "policy_versions": "int64", "env_indices": "int64"}
-"""The fields of `Experience` that only an extra loss reads."""
+"""The dtypes of the `Experience` fields that the replay stores only for an extra loss."""
 
 
 class Replay:
-    """A ring of slots. Each holds a frame and, once that is known, what was done there and which slot came next.
+    """A ring buffer of transitions. Each slot holds an observation, the action and reward there, and the next slot.
 
-    A slot's successor is always younger, so the ring overwrites a transition before the frame that it leads to.
+    The next slot is always the newer one, so the ring overwrites a transition before the observation that it leads to.
     """
 
     def __init__(
@@ -31,9 +31,14 @@ class Replay:
         priority_exponent: float = 0.0,
         details: bool = False,
     ) -> None:
-        """With `details`, it also stores what `first_steps` needs."""
+        """Allocates `capacity` slots, or raises ConfigError if they need more than `free_bytes`.
+
+        With `details`, the replay also stores the fields that `first_steps` returns.
+        """
         self._details = details
-        self._spaces, self.capacity, self._exponent = spaces, capacity, priority_exponent
+        self._spaces = spaces
+        self.capacity = capacity
+        self._exponent = priority_exponent
         specs = {f"frame{i}": spec for i, spec in enumerate(spaces.frame_specs)}
         specs |= {f"action{i}": spec for i, spec in enumerate(spaces.action_specs)}
         scalars = {"reward": "float32", "terminated": "bool", "following": "int64", "priority": "float32"}
@@ -49,7 +54,7 @@ class Replay:
         self._slots = {name: spec.zeros(capacity) for name, spec in specs.items()}
         self._frames = [self._slots[f"frame{i}"] for i in range(len(spaces.frame_specs))]
         self._actions = [self._slots[f"action{i}"] for i in range(len(spaces.action_specs))]
-        self._written = 0  # slots, ever
+        self._written = 0  # the number of slots that have ever been written
         self._tails: dict[int, int] = {}  # for each env in mid-episode, the value of `_written` at its last frame
         self._top_priority = 1.0
 
@@ -64,9 +69,10 @@ class Replay:
     def add(self, batch: Experience) -> None:
         frames = self._spaces.join(batch.observations, batch.action_masks)
         next_frames = self._spaces.join(batch.next_observations, batch.next_action_masks)
-        actions, ended = self._spaces.action.flatten(batch.actions), batch.terminated | batch.truncated
+        actions = self._spaces.action.flatten(batch.actions)
+        ended = batch.terminated | batch.truncated
         for column, env in enumerate(batch.env_indices.tolist()):
-            tail = self._continued_tail(env, [array[0, column] for array in frames], margin=2 * len(ended))
+            tail = self._pop_tail(env, [array[0, column] for array in frames], margin=2 * len(ended))
             opens = np.concatenate([[tail is None], ended[:-1, column]])  # the rows whose frame is not stored yet
             after = self._written + np.cumsum(1 + opens) - 1
             at = after - 1
@@ -74,22 +80,30 @@ class Replay:
             self._written = int(after[-1]) + 1
             if not ended[-1, column]:
                 self._tails[env] = int(after[-1])
-            at, after = at % self.capacity, after % self.capacity
+            at = at % self.capacity
+            after = after % self.capacity
             for stored, frame, next_frame in zip(self._frames, frames, next_frames, strict=True):
-                stored[at[opens]], stored[after] = frame[opens, column], next_frame[:, column]
+                stored[at[opens]] = frame[opens, column]
+                stored[after] = next_frame[:, column]
             for stored, action in zip(self._actions, actions, strict=True):
                 stored[at] = action[:, column]
             slots = self._slots
-            slots["reward"][at], slots["terminated"][at] = batch.rewards[:, column], batch.terminated[:, column]
+            slots["reward"][at] = batch.rewards[:, column]
+            slots["terminated"][at] = batch.terminated[:, column]
             slots["discount"][at] = batch.discounts[:, column]
-            slots["following"][after], slots["priority"][after] = _NONE, 0
-            slots["following"][at], slots["priority"][at] = after, self._top_priority
+            slots["following"][after] = _NONE
+            slots["priority"][after] = 0
+            slots["following"][at] = after
+            slots["priority"][at] = self._top_priority
             if self._details:
                 for name in _DETAILS:
                     slots[name][at] = env if name == "env_indices" else getattr(batch, name)[:, column]
 
-    def _continued_tail(self, env: int, frame: list[np.ndarray], margin: int) -> int | None:
-        """Where the env's last unroll stopped, if this one goes on from there. Its worker may have restarted."""
+    def _pop_tail(self, env: int, frame: list[np.ndarray], margin: int) -> int | None:
+        """Returns the position of the env's last stored observation if `frame` is the same one, or else None.
+
+        The two differ when the env's worker has restarted.
+        """
         tail = self._tails.pop(env, None)
         if tail is None or self._written + margin - tail >= self.capacity:
             return None
@@ -99,7 +113,10 @@ class Replay:
     def draw(
         self, generator: np.random.Generator, shape: tuple[int, int], correction: float
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Slots for minibatches, and their importance weights (Schaul et al., 2016), at most 1 in each."""
+        """Returns random slots of `shape`, `[minibatches, size]`, and their importance weights (Schaul et al., 2016).
+
+        The largest weight of each minibatch is 1.
+        """
         priorities = self._slots["priority"][: self.size]
         if self._exponent:
             sums = np.cumsum(priorities, dtype=np.float64)
@@ -114,10 +131,10 @@ class Replay:
     def draw_stratified(
         self, generator: np.random.Generator, shape: tuple[int, int], large_reward: float, n_steps: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Draws as `draw` does without priorities, but puts some rare, large rewards into every minibatch.
+        """Returns random slots and their importance weights, with some rewards over `large_reward` in each minibatch.
 
-        The weights undo the bias. A uniform minibatch holds such a reward only now and then, and the values then swing
-        by more than the actions differ.
+        A uniform minibatch holds a rare reward only now and then, and the values then swing by more than the actions
+        differ. If such rewards are absent or common, the slots are uniform.
         """
         is_rare = np.abs(self._slots["reward"][: self.size]) > large_reward
         if not is_rare.any():
@@ -142,9 +159,14 @@ class Replay:
     def transitions(
         self, slots: np.ndarray, n_steps: int, discount: float, cap: Callable[[np.ndarray], np.ndarray] = np.asarray
     ) -> dict[str, Nest]:
-        """Each spans `n_steps`, or fewer where its episode or the data ends. A termination discounts by 0."""
-        rewards, discounts = np.zeros(slots.shape, np.float32), np.ones(slots.shape, np.float32)
-        at, held = slots, self._slots
+        """Returns the n-step transitions that start at `slots`, with `cap` applied to each reward.
+
+        A transition is shorter where its episode or the data ends. After a termination, its discount is 0.
+        """
+        rewards = np.zeros(slots.shape, np.float32)
+        discounts = np.ones(slots.shape, np.float32)
+        at = slots
+        held = self._slots
         for _ in range(n_steps):
             going = held["following"][at] != _NONE
             rewards += going * discounts * cap(held["reward"][at])
@@ -162,14 +184,14 @@ class Replay:
         }
 
     def rewards(self) -> np.ndarray:
-        """Returns the reward of each transition that is held."""
+        """Returns the reward of each transition in the replay."""
         return self._slots["reward"][: self.size][self._slots["priority"][: self.size] > 0]
 
     def masks(self, slots: np.ndarray) -> np.ndarray | None:
         return self._frames[-1][slots] if self._spaces.masked else None
 
     def first_steps(self, slots: np.ndarray) -> dict[str, Nest]:
-        """The fields of `Experience` for the one step that starts at each slot, except observations and actions."""
+        """Returns the `Experience` fields, except observations and actions, of the single step at each slot."""
         held = self._slots
         following = np.maximum(held["following"][slots], 0)
         next_observations, next_masks = self._spaces.split([array[following] for array in self._frames])
@@ -195,16 +217,18 @@ class Replay:
         return {**state, "written": np.array(self._written), "tails": tails, "top": np.array(self._top_priority)}
 
     def load_state(self, state: Mapping[str, np.ndarray]) -> None:
-        self._written, stored = int(state["written"]), len(state["reward"])
+        self._written = int(state["written"])
+        stored = len(state["reward"])
         if stored != self.size:
             raise ConfigError(f"algorithm.replay_steps: the checkpoint's replay holds {stored:,} steps; set it to that")
         for name, array in self._slots.items():
-            if name in _DETAILS and name not in state:  # the run had no extra loss until now
+            if name in _DETAILS and name not in state:  # the stored run had no extra loss
                 array[:stored] = NOT_SAMPLED if name == "policy_versions" else 0
-            elif name == "discount" and name not in state:  # stored by a release that kept none
+            elif name == "discount" and name not in state:  # releases before 0.3 stored no discounts
                 array[:stored] = 1
-            elif hasattr(state, "read_into"):  # a checkpoint's, which then needs no second copy in memory
+            elif hasattr(state, "read_into"):  # reading in place needs no second copy in memory
                 state.read_into(name, array[:stored])
             else:
                 array[:stored] = state[name]
-        self._tails, self._top_priority = dict(state["tails"].tolist()), float(state["top"])
+        self._tails = dict(state["tails"].tolist())
+        self._top_priority = float(state["top"])

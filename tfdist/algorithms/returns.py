@@ -1,9 +1,9 @@
-"""Returns and advantages of time-major experience, for NumPy arrays or TensorFlow tensors.
+"""Computes returns and advantages from time-major experience, in NumPy arrays or TensorFlow tensors.
 
 Every argument is `[T, ...]`, and row t is one whole transition. `next_values[t]` is the value of
-`next_observations[t]`, so an episode that a time limit cut off bootstraps from its true final observation,
-and one that terminated does not. Tensors in give tensors out, with no gradient; arrays in give arrays out.
-`discount` is one number, or one for each step, such as `0.99 * batch.discounts`.
+`next_observations[t]`, so an episode that a time limit cut off bootstraps from its true final observation, and one that
+terminated does not. Tensors in give tensors out, with no gradient; arrays in give arrays out. `discount` is one number,
+or one for each step, such as `0.99 * batch.discounts`.
 """
 
 from __future__ import annotations
@@ -17,9 +17,9 @@ import numpy as np
 def discounted(
     rewards: Any, *, discount: Any, terminated: Any = None, truncated: Any = None, next_values: Any = None
 ) -> Any:
-    """The discounted sum of the rewards from each step to the end of its episode, or of the rows.
+    """Returns the discounted sum of the rewards from each step to the end of its episode, or to the last row.
 
-    With `next_values`, a sum that stops short of a termination goes on from the value there.
+    With `next_values`, a sum that stops short of a termination goes on from the value there. For example:
 
         returns = tfdist.returns.discounted(episode.rewards, discount=0.99)
     """
@@ -41,11 +41,13 @@ def gae(
     discount: Any,
     gae_lambda: float = 0.95,
 ) -> Any:
-    """Generalised advantage estimates (Schulman et al., 2016). Add `values` to get the value targets.
+    """Returns generalised advantage estimates (Schulman et al., 2016). Add `values` to get the value targets.
 
-    advantages = tfdist.returns.gae(
-        batch.rewards, values, next_values, terminated=batch.terminated, truncated=batch.truncated, discount=0.99
-    )
+    `gae_lambda` trades bias (0) against variance (1). For example:
+
+        advantages = tfdist.returns.gae(
+            batch.rewards, values, next_values, terminated=batch.terminated, truncated=batch.truncated, discount=0.99
+        )
     """
     _, (rewards, values, next_values, terminated, truncated) = _floats(
         rewards, values, next_values, terminated, truncated
@@ -68,17 +70,22 @@ def vtrace(
     max_rho: float = 1.0,
     max_c: float = 1.0,
 ) -> tuple[Any, Any]:
-    """V-trace's value targets and policy-gradient advantages (Espeholt et al., 2018).
+    """Returns V-trace's value targets and policy-gradient advantages (Espeholt et al., 2018).
 
-    `log_ratios` is the learner's log-probability of each action less the behaviour policy's. The advantages
-    include the clipped importance weight.
+    `log_ratios` is the learner's log-probability of each action less the behaviour policy's. The importance weights are
+    clipped to `max_rho` for a step's own error, and to `max_c` for later ones. The advantages include the clipped
+    weight. For example:
+
+        ends = {"terminated": batch.terminated, "truncated": batch.truncated}
+        targets, advantages = tfdist.returns.vtrace(rewards, values, next_values, log_ratios, discount=0.99, **ends)
     """
     xp, (rewards, values, next_values, log_ratios, terminated, truncated) = _floats(
         rewards, values, next_values, log_ratios, terminated, truncated
     )
     discount = _per_step(discount, rewards)
     ratios = xp.exp(xp.minimum(log_ratios, 50.0))
-    rhos, traces = xp.minimum(ratios, max_rho), trace_lambda * xp.minimum(ratios, max_c)
+    rhos = xp.minimum(ratios, max_rho)
+    traces = trace_lambda * xp.minimum(ratios, max_c)
     carries = discount * (1 - terminated) * (1 - truncated)
     errors = rewards + discount * (1 - terminated) * next_values - values
     corrections = _sum_backwards(rhos * errors, carries * traces)
@@ -87,10 +94,13 @@ def vtrace(
 
 
 class _NumPy:
-    """The few functions used above, under TensorFlow's names."""
+    """A namespace of the NumPy functions that the returns need, under TensorFlow's names."""
 
-    concat, exp, minimum = staticmethod(np.concatenate), np.exp, np.minimum
-    ones_like, zeros_like = staticmethod(np.ones_like), staticmethod(np.zeros_like)
+    concat = staticmethod(np.concatenate)
+    exp = np.exp
+    minimum = np.minimum
+    ones_like = staticmethod(np.ones_like)
+    zeros_like = staticmethod(np.zeros_like)
 
 
 def _tensorflow_for(*values: Any) -> Any:
@@ -99,7 +109,10 @@ def _tensorflow_for(*values: Any) -> Any:
 
 
 def _floats(*values: Any) -> tuple[Any, list[Any]]:
-    """The library to compute with, and each value as float32 of the first one's shape. None is zeros."""
+    """Returns NumPy or TensorFlow, whichever suits the values, and each value as float32, with zeros for None.
+
+    Raises ValueError if a value's shape is not that of the first.
+    """
     tf = _tensorflow_for(*values)
 
     def convert(value: Any) -> Any:
@@ -114,12 +127,12 @@ def _floats(*values: Any) -> tuple[Any, list[Any]]:
 
 
 def _per_step(discount: Any, rewards: Any) -> Any:
-    """Returns one number as it is. An array must have the rewards' shape, or it might spread along a wrong axis."""
+    """Returns `discount` as one number, or as an array that is checked to have the rewards' shape."""
     return _floats(rewards, discount)[1][1] if len(np.shape(discount)) else discount
 
 
 def _sum_backwards(terms: Any, decays: Any) -> Any:
-    """sums[t] = terms[t] + decays[t] * sums[t + 1]"""
+    """Returns the sums for which `sums[t] = terms[t] + decays[t] * sums[t + 1]`."""
     if tf := _tensorflow_for(terms):
         return tf.scan(
             lambda later, row: row[0] + row[1] * later, (terms, decays), tf.zeros_like(terms[0]), reverse=True

@@ -16,6 +16,8 @@ from tfdist.policy.user_models import Variable
 
 
 class SAC(SoftActor):
+    """Soft actor-critic, for bounded Box actions, with a target network for each of its two critics."""
+
     Settings = SACSettings
     settings: SACSettings
 

@@ -1,7 +1,7 @@
-"""Scales the rewards and advantages of the policy-gradient algorithms, so that their unit does not matter.
+"""Scales rewards and advantages so that their unit does not matter, and tells a rare reward from a stray value.
 
-Each scale moves slowly. One that followed a single batch would shrink just the batches that hold a rare, large reward,
-and the policy would then learn as if that reward were small.
+Each scale moves slowly. A scale that followed a single batch would shrink just the batches that hold a rare, large
+reward, and the policy would then learn as if that reward were small.
 """
 
 from __future__ import annotations
@@ -12,22 +12,91 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
-from tfdist.algorithms.reward_sizes import RewardSizes, octave_shares
 from tfdist.core.experience import Experience
 from tfdist.policy.normalizer import merge_moments
 
 CLIP = 10.0
-"""With `clip_rewards`, no scaled reward is larger."""
+"""The largest size of a scaled reward under `clip_rewards`."""
 _STRAY_FACTOR = 8
-"""A reward counts as at most so many times the largest one that recurs."""
+"""A policy gradient caps each reward at this many times the largest reward that recurs."""
 _WARM_START_STEPS = 10_000
 _ADVANTAGE_STEPS = 50_000
 _USUAL_ADVANTAGES = 5.0
-_QUIET_BATCH = 1 / 3
+_SMALL_DEVIATION = 1 / 3
+_OCTAVES = 192
+_LOWEST_EXPONENT = -64
+_OCCURRENCES = 3
+"""A size of reward counts as recurring once this many rewards have been at least that large."""
+
+
+def _octaves(sizes: np.ndarray | tf.Tensor) -> np.ndarray | tf.Tensor:
+    """Returns the histogram bin of each size, where each bin spans one power of two."""
+    xp = tf.experimental.numpy if tf.is_tensor(sizes) else np
+    exponents = xp.floor(xp.log2(xp.maximum(sizes, 2.0**_LOWEST_EXPONENT)))
+    return xp.asarray(xp.minimum(exponents - _LOWEST_EXPONENT, _OCTAVES - 1), np.int32)
+
+
+def octave_shares(rewards: tf.Tensor) -> tf.Tensor:
+    """Returns the fraction of the rewards in each power of two, for `RewardSizes.add_shares`."""
+    sizes = tf.abs(tf.reshape(rewards, [-1, 1]))
+    return tf.reduce_mean(tf.one_hot(_octaves(sizes[:, 0]), _OCTAVES) * tf.sign(sizes), 0)
+
+
+class RewardSizes:
+    """A histogram of the sizes of all of a run's rewards. It forgets nothing, since a disaster may be rare."""
+
+    def __init__(self) -> None:
+        self.steps = 0.0
+        self._counts = np.zeros(_OCTAVES)
+        self._squares = np.zeros(_OCTAVES)
+
+    def add(self, rewards: np.ndarray) -> None:
+        sizes = np.abs(rewards[rewards != 0], dtype=np.float64)
+        octaves = _octaves(sizes)
+        self.steps += rewards.size
+        self._counts += np.bincount(octaves, minlength=_OCTAVES)
+        self._squares += np.bincount(octaves, np.square(sizes), _OCTAVES)
+
+    def add_shares(self, steps: int, shares: np.ndarray) -> None:
+        """Counts rewards that a worker has summarised with `octave_shares`. `root_mean_square` leaves them out."""
+        self.steps += steps
+        self._counts += np.round(shares.astype(np.float64) * steps)
+
+    @property
+    def has_several(self) -> bool:
+        """True if more than one reward was not 0. A lone reward cannot be told from a stray value."""
+        return bool(self._counts.sum() > 1)
+
+    @property
+    def recurring(self) -> float:
+        """The size of the largest reward that recurs, rounded up to a power of two, or 0 if all were 0."""
+        at_least = np.cumsum(self._counts[::-1])[::-1]
+        if not at_least[0]:
+            return 0.0
+        octave = np.flatnonzero(at_least >= min(_OCCURRENCES, at_least[0]))[-1]
+        return 2.0 ** (int(octave) + 1 + _LOWEST_EXPONENT)
+
+    def root_mean_square(self, limit: float) -> float:
+        """Returns the root mean square of all the rewards, with each capped at `limit`."""
+        return math.sqrt(np.minimum(self._squares, self._counts * limit**2).sum() / max(self.steps, 1))
+
+    def state(self) -> dict[str, np.ndarray]:
+        return {"steps": np.array(self.steps), "counts": self._counts, "squares": self._squares} if self.steps else {}
+
+    def load_state(self, state: Mapping[str, np.ndarray]) -> None:
+        self.steps = float(state["steps"])
+        self._counts = np.array(state["counts"])
+        self._squares = np.array(state["squares"])
+
+    def start_from(self, tracked: Mapping[str, np.ndarray]) -> None:
+        """Loads the histogram from another run's tracked state, with little weight, since the rewards may differ."""
+        if "reward_sizes/steps" in tracked:
+            share = min(_WARM_START_STEPS / float(tracked["reward_sizes/steps"]), 1.0)
+            self.load_state({name: share * tracked[f"reward_sizes/{name}"] for name in ("steps", "counts", "squares")})
 
 
 class RewardNormalizer:
-    """Divides rewards by the running deviation of each env's discounted sum of them."""
+    """A callable that divides a batch's rewards by the running deviation of each env's discounted return."""
 
     def __init__(self, discount: float, sizes: RewardSizes, clips: bool = False) -> None:
         self._discount = discount
@@ -56,7 +125,7 @@ class RewardNormalizer:
         return (rewards / (self.measured_scale or self._sizes.recurring or 1.0)).astype(np.float32)
 
     def _running_sums(self, batch: Experience, sums: np.ndarray) -> np.ndarray:
-        """Turns the rewards in `sums` into their discounted sums so far, in place."""
+        """Turns the rewards in `sums` into each episode's discounted sum so far, in place, and returns them."""
         decays = self._discount * batch.discounts.astype(np.float64) * ~(batch.terminated | batch.truncated)
         for t in range(1, len(sums)):
             sums[t] += decays[t - 1] * sums[t - 1]
@@ -74,16 +143,16 @@ class RewardNormalizer:
         self._carried = {int(env): value for env, value in state["carried"]}
 
     def start_from(self, moments: np.ndarray) -> None:
-        """Takes another run's scale, but counts it as few steps, since this run's rewards may differ."""
+        """Loads another run's reward scale, with little weight, since this run's rewards may differ."""
         count, mean, variance = moments
         self._moments = (min(count, _WARM_START_STEPS), mean, variance)
 
 
 class ReturnScale:
-    """Scales rewards for an algorithm whose chief sees only means from its workers, and never an episode.
+    """The reward scale of A2C and A3C, whose chief sees only means from its workers and never an episode.
 
-    The scale is the root mean square of the discounted return, were each step's reward and ending drawn independently.
-    Values of about 100 saturate a tanh network, which then cannot tell good states from nearly good ones.
+    The scale is the root mean square that the discounted return would have if each step's reward and ending were
+    independent. Unscaled values of about 100 saturate a tanh network.
     """
 
     def __init__(self, discount: float, sizes: RewardSizes, clips: bool = False) -> None:
@@ -98,23 +167,23 @@ class ReturnScale:
         mean, square, ending = self._means
         if not square:
             return 1.0 if self._clips else self.limit or 1.0
-        going = 1 - max(ending, 1 / self._steps)  # which keeps it finite with no discount
+        going = 1 - max(ending, 1 / self._steps)  # under 1, so that a discount of 1 gives a finite scale
         expected = mean / (1 - self._discount * going)
         return math.sqrt((square + 2 * self._discount * going * mean * expected) / (1 - self._discount**2 * going))
 
     @property
     def measured_scale(self) -> float:
-        """The scale, or 0 until a reward other than 0 has been measured."""
+        """The number that rewards are divided by, or 0 until a reward other than 0 has been measured."""
         return self.scale if self._means[1] else 0.0
 
     @property
     def limit(self) -> float:
-        """The size at which a worker caps the rewards. It is 0 until the chief knows how large they are."""
+        """The size at which workers cap the rewards, or 0 until the chief knows how large rewards are."""
         return CLIP * self.scale if self._clips else _STRAY_FACTOR * self._sizes.recurring * self._sizes.has_several
 
     @staticmethod
     def on_workers(batch: Experience, scale: tf.Tensor, limit: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        """Returns the scaled rewards, and the means that `merge` takes."""
+        """Returns a batch's capped and scaled rewards, and the statistics that the chief passes to `merge`."""
         capped = tf.clip_by_value(batch.rewards, -limit, limit)
         ended = tf.where(tf.logical_or(batch.terminated, batch.truncated), 1.0, 1 - batch.discounts)
         exact = tf.cast(capped, tf.float64)
@@ -123,7 +192,7 @@ class ReturnScale:
 
     def merge(self, steps: int, means: np.ndarray, shares: np.ndarray) -> None:
         self._sizes.add_shares(steps, shares)
-        if means[1] or self._steps or self._clips:  # or else the rewards may have been capped at 0
+        if means[1] or self._steps or self._clips:  # the first limit is 0, and those means say nothing
             self._merge_means(steps, means)
 
     def _merge_means(self, steps: int, means: np.ndarray) -> None:
@@ -138,29 +207,29 @@ class ReturnScale:
         self._means = np.array(state["means"])
 
     def start_from(self, means: np.ndarray, steps: int) -> None:
-        """Takes another run's scale, counted as so many `steps`."""
+        """Loads another run's reward statistics, with the weight of `steps` steps."""
         self._merge_means(steps, means)
 
 
 class AdvantageScale:
-    """The variance of the advantages over about the last 50,000 steps."""
+    """The running variance of the advantages, over about the last 50,000 steps."""
 
     def __init__(self) -> None:
         self._steps = 0.0
         self._variance = 0.0
 
     def arguments(self, steps: int) -> dict[str, float]:
-        """Returns what `standardize` needs for a batch of so many steps."""
+        """Returns the numbers that `standardize` reads from `now`, for a batch of `steps` steps."""
         share = steps / min(self._steps + steps, max(_ADVANTAGE_STEPS, steps))
         return {"earlier_variance": (1 - share) * self._variance, "batch_share": share}
 
     @staticmethod
     def standardize(advantages: tf.Tensor, now: Mapping[str, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns a whole batch's standardised advantages, and the variance to pass to `note`."""
+        """Returns a whole batch's standardised advantages, and the new running variance to pass to `update`."""
         variance = now["earlier_variance"] + now["batch_share"] * tf.math.reduce_variance(advantages)
         return (advantages - tf.reduce_mean(advantages)) / (tf.sqrt(variance) + 1e-8), variance
 
-    def note(self, steps: int, variance: float) -> None:
+    def update(self, steps: int, variance: float) -> None:
         self._steps += steps
         self._variance = variance
 
@@ -173,14 +242,14 @@ class AdvantageScale:
 
 
 def gradient_allowance(scaled_advantages: tf.Tensor) -> tf.Tensor:
-    """Returns how many times `max_gradient_norm` a gradient may be, so that the clip hides no rare, large reward."""
+    """Returns a factor on `max_gradient_norm` that keeps the gradient clip from hiding a rare, large advantage."""
     return tf.maximum(tf.reduce_max(tf.abs(scaled_advantages)) / _USUAL_ADVANTAGES, 1.0)
 
 
-def trust_share(standardized_advantages: tf.Tensor) -> tf.Tensor:
-    """Returns the share of PPO's clip that a batch may use, which is less if its advantages are far under the usual.
+def ppo_clip_share(standardized_advantages: tf.Tensor) -> tf.Tensor:
+    """Returns the fraction of PPO's clip that a batch may use, which is under 1 if its advantages are unusually small.
 
-    PPO moves as far as its clip allows, however small the gain. Many batches of small gains would then outweigh the one
-    with a large loss.
+    PPO moves as far as its clip allows, however small the gain. Many batches of small gains would otherwise outweigh
+    the one batch with a large loss.
     """
-    return tf.minimum(tf.math.reduce_std(standardized_advantages) / _QUIET_BATCH, 1.0)
+    return tf.minimum(tf.math.reduce_std(standardized_advantages) / _SMALL_DEVIATION, 1.0)

@@ -1,4 +1,4 @@
-"""What SAC and CrossQ share: a squashed Gaussian policy that follows twin critics, and a learned temperature."""
+"""The base class of SAC and CrossQ: a squashed Gaussian policy, twin critics, and a learned temperature."""
 
 from __future__ import annotations
 
@@ -18,21 +18,26 @@ from tfdist.algorithms.optimizer import Optimizer, tracked_optimizers
 from tfdist.config.algorithms import SoftActorSettings
 from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Experience, Nest
+from tfdist.policy.blueprint import Blueprint
 from tfdist.policy.distributions import HALF_LOG_2PI, centre_and_radius, flatten_leaf, is_bounded, softplus
 from tfdist.policy.keras_backend import keras
 from tfdist.policy.models import Style
-from tfdist.policy.network import Blueprint, Network, Outputs
+from tfdist.policy.network import Network, Outputs
 from tfdist.policy.user_models import Variable
 from tfdist.sampling.sampler import SamplingOptions
 
-_CRITIC_ONLY_STEPS, _RAMP_STEPS = 1000, 2000
+_CRITIC_ONLY_STEPS = 1000
+_RAMP_STEPS = 2000
 _LOW_TEMPERATURE = 0.05
 _TEMPERATURE_RATE = 1e-3
-"""Its learning rate, if `algorithm.learning_rate` is null."""
+"""The temperature's learning rate when `algorithm.learning_rate` is null."""
 
 
 def squashed_sample(outputs: Outputs, noise: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Flat actions in (-1, 1), and their log-density there (equation 21, in a form that does not overflow)."""
+    """Returns flat actions in (-1, 1) from a tanh-squashed Gaussian, and their log-densities.
+
+    The density is equation 21 of Haarnoja et al. (2018), in a form that does not overflow.
+    """
     mean, log_std = (tf.concat([part[key] for part in outputs.parameters], -1) for key in ("mean", "log_std"))
     log_std = tf.clip_by_value(log_std, -20.0, 2.0)
     raw = mean + tf.exp(log_std) * noise
@@ -41,7 +46,11 @@ def squashed_sample(outputs: Outputs, noise: tf.Tensor) -> tuple[tf.Tensor, tf.T
 
 
 class SquashedGaussian(Network):
-    default_hidden, default_activation, orthogonal = (256, 256), "relu", False
+    """A policy network that samples from a Gaussian, and squashes the sample into the action's bounds with tanh."""
+
+    default_hidden = (256, 256)
+    default_activation = "relu"
+    orthogonal = False
 
     def __init__(self, blueprint: Blueprint, name: str) -> None:
         self._leaves = leaves = blueprint.spaces.action.leaves
@@ -61,18 +70,19 @@ class SquashedGaussian(Network):
         return actions, log_prob - np.log(self._radius).sum()
 
     def to_unit(self, actions: Nest) -> tf.Tensor:
+        """Returns the env's actions flattened, and scaled from their bounds to (-1, 1)."""
         flat = tf.concat([flatten_leaf(leaf, leaf.pick(actions)) for leaf in self._leaves], -1)
         return (flat - self._centre) / self._radius
 
 
-class _Ramp:
-    """The gradient steps left until a learning rate is whole. It is in a checkpoint only while there are some."""
+class _LearningRateRamp:
+    """A countdown of the gradient steps over which a learning rate rises from 0 after a warm start."""
 
     left = 0
 
     @property
     def share(self) -> float:
-        """Of the learning rate. It rises from 0 to 1 over the last `_RAMP_STEPS`."""
+        """The fraction of the learning rate to use, which rises from 0 to 1 as the countdown ends."""
         return min(max(1 - self.left / _RAMP_STEPS, 0.0), 1.0) ** 2
 
     def state(self) -> dict[str, np.ndarray]:
@@ -83,7 +93,7 @@ class _Ramp:
 
 
 class SoftActor(OffPolicy):
-    """A subclass makes the critics, and says how they learn."""
+    """The base of SAC and CrossQ, which trains the policy and the temperature. A subclass trains the critics."""
 
     settings: SoftActorSettings
     network: SquashedGaussian
@@ -91,7 +101,7 @@ class SoftActor(OffPolicy):
 
     def __init__(self, settings: SoftActorSettings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint, self.Actor(blueprint, settings.name))
-        style = self.network.style  # after a CNN it has no hidden layer, which would leave Q linear in the action
+        style = self.network.style  # a CNN's has no hidden layer, and Q would then be linear in the action
         style = replace(style, hidden=style.hidden or self.Actor.default_hidden)
         trained, self._critic_state = self.make_critics(style)
         self.critic_optimizer = Optimizer.of(settings, self.network, 1e-8, trained, self.adam_beta_1)
@@ -103,15 +113,16 @@ class SoftActor(OffPolicy):
             settings.max_gradient_norm,
             self.network.warnings,
         )
-        self._policy_ramp, self._critic_ramp = _Ramp(), _Ramp()
+        self._policy_ramp = _LearningRateRamp()
+        self._critic_ramp = _LearningRateRamp()
 
     @abstractmethod
     def make_critics(self, style: Style) -> tuple[Sequence[Variable], list[Variable]]:
-        """Returns the variables that the optimizer trains, and all those that a checkpoint must hold."""
+        """Builds the critics. Returns the variables to train, and all the variables that a checkpoint must hold."""
 
     @abstractmethod
     def q_values(self, observations: Nest, unit_actions: tf.Tensor) -> tf.Tensor:
-        """Each critic's, `[2, N]`, as the policy is trained against them."""
+        """Returns the two critics' values, `[2, N]`, for actions that are scaled to (-1, 1)."""
 
     @property
     def gradient_steps(self) -> int:
@@ -143,7 +154,7 @@ class SoftActor(OffPolicy):
             self._policy_ramp.left = self._critic_ramp.left = _RAMP_STEPS
             return
         # Untrained critics would give the policy wrong gradients, and a high temperature would make it random.
-        # New ones know only the actions near the policy's, so it must not leave those faster than they learn.
+        # New critics know only the actions near the policy's, so the policy must not move faster than they learn.
         self._policy_ramp.left = _CRITIC_ONLY_STEPS + _RAMP_STEPS
         if "initial_temperature" not in self.settings.model_fields_set:
             self.log_temperature.assign(math.log(_LOW_TEMPERATURE))
@@ -166,7 +177,7 @@ class SoftActor(OffPolicy):
         return metrics
 
     def minibatches(self, slots: np.ndarray, weights: np.ndarray, generator: np.random.Generator) -> dict[str, Nest]:
-        """The critics learn from scaled rewards, so the temperature has the same meaning in any env."""
+        """Returns the drawn minibatches with scaled rewards, so that the temperature means the same in any env."""
         drawn = super().minibatches(slots, weights, generator)
         return drawn | {"rewards": drawn["rewards"] / np.float32(self.reward_scale)}
 
@@ -174,12 +185,13 @@ class SoftActor(OffPolicy):
         return generator.standard_normal((*shape, 2, self.network.action_size), np.float32)
 
     def next_actions(self, minibatch: dict[str, Nest]) -> tuple[tf.Tensor, tf.Tensor]:
-        """Sampled for the next observations, with their log-densities."""
+        """Samples the policy's actions for the next observations, and returns them with their log-densities."""
         return squashed_sample(self.network(minibatch["next_observations"]), minibatch["noise"][:, 0])
 
     def soft_targets(
         self, minibatch: dict[str, Nest], next_q_values: tf.Tensor, next_log_probs: tf.Tensor
     ) -> tf.Tensor:
+        """Returns the critics' targets: the reward plus the discounted lower next value with its entropy bonus."""
         soft_value = tf.reduce_min(next_q_values, 0) - tf.exp(self.log_temperature) * next_log_probs
         return tf.stop_gradient(minibatch["rewards"] + minibatch["discounts"] * soft_value)
 
@@ -188,7 +200,7 @@ class SoftActor(OffPolicy):
         self.critic_optimizer.apply_share(gradients, now.get("learning_rate"), now["critic_share"])
 
     def step_policy(self, minibatch: dict[str, Nest], now: Scheduled) -> Metrics:
-        """One step of the policy, and one of the temperature."""
+        """Takes one gradient step for the policy and one for the temperature, and returns the numbers to log."""
         temperature = tf.exp(self.log_temperature)
         with tf.GradientTape() as tape:
             outputs = self.training_outputs(minibatch)
@@ -198,12 +210,13 @@ class SoftActor(OffPolicy):
             extra = self.extra_terms(minibatch, outputs)
             total = sum(extra.values(), policy_loss)
         self.optimizer.apply_share(self.optimizer.gradients(tape, total), now.get("learning_rate"), now["policy_share"])
-        entropy, wanted = -tf.reduce_mean(log_probs), self.settings.target_entropy
+        entropy = -tf.reduce_mean(log_probs)
+        wanted = self.settings.target_entropy
         rate = now["policy_share"] * now.get("learning_rate", _TEMPERATURE_RATE)
         self._temperature_optimizer.apply([entropy - (-self.network.action_size if wanted is None else wanted)], rate)
         return {"policy_loss": policy_loss, "entropy": entropy, "temperature": temperature, **extra}
 
     @property
     def policy_metrics(self) -> list[str]:
-        """The names of what `step_policy` returns."""
+        """The names of the metrics that `step_policy` returns."""
         return ["policy_loss", "entropy", "temperature", *self.extra_loss.names]

@@ -20,11 +20,14 @@ from tfdist.policy.user_models import Variable
 _KEY = "algorithm.optimizer"
 
 _taken: weakref.WeakSet[keras.optimizers.Optimizer] = weakref.WeakSet()
-"""The instances that train some variables already, or will once they are built."""
+"""The user's optimizer instances that are already in use, and so must be copied for any further use."""
 
 
 def make_optimizer(source: object) -> keras.optimizers.Optimizer:
-    """An optimizer that is not built. An instance is used itself once, and after that it is copied."""
+    """Returns an unbuilt Keras optimizer for a value of `algorithm.optimizer`, or raises ConfigError.
+
+    A user's instance is returned itself the first time, and a copy of it after that.
+    """
     try:
         return _take(_resolve(source))
     except ConfigError:
@@ -55,7 +58,7 @@ def parts_of(optimizer: keras.optimizers.Optimizer) -> list[keras.optimizers.Opt
 
 @contextlib.contextmanager
 def with_paths(variables: Sequence[Variable]) -> Iterator[None]:
-    """Lends each `tf.Variable` its name as a `path`, by which `MultiOptimizer` and `Muon` tell variables apart."""
+    """Gives each plain `tf.Variable` a `path` inside the block, since `MultiOptimizer` and `Muon` need one."""
     plain = [variable for variable in variables if not hasattr(variable, "path")]
     try:
         for variable in plain:
@@ -126,7 +129,10 @@ def _learning_rate(value: object) -> object:
 
 
 def _find(name: str, module: ModuleType, base: type) -> Callable[..., object]:
-    """`module:callable`, or a subclass of `base` in a Keras module, whatever the letter case and underscores."""
+    """Returns the object that `module:callable` names, or the subclass of `base` in `module` with that name.
+
+    A class name may have any letter case, and underscores.
+    """
     if ":" in name:
         return import_object(name)
     classes = {key.lower(): kind for key, kind in vars(module).items() if isinstance(kind, type)}

@@ -1,4 +1,4 @@
-"""The settings of the built-in algorithms, apart from their code so that checking them needs no TensorFlow."""
+"""The settings of the built-in algorithms. They lie apart from the algorithms, so checking them needs no TensorFlow."""
 
 from __future__ import annotations
 
@@ -30,45 +30,55 @@ from tfdist.config.values import (
 )
 
 LIVE_DQN = {"epsilon": schedule(0.05), "n_steps": 3}
-"""Real traffic must not start out at random. A fallback decides much of it, and long returns would learn its value."""
+"""DQN's defaults for live agents.
+
+Real traffic must not start out at random. A fallback decides much of it, and long returns would learn the fallback's
+value.
+"""
 
 
 class AlgorithmSettings(Section):
-    """What every algorithm has."""
+    """The settings that every algorithm has. Derive from this class to give your own algorithm more.
+
+    For example:
+
+        class Settings(AlgorithmSettings):
+            entropy_weight: float = 0.0  # set as algorithm.entropy_weight
+    """
 
     default_policy_lag: ClassVar[int] = 0
     actions: ClassVar[str] = "any"
-    """The action spaces that it suits: any, Discrete, or Box."""
+    """The kind of action space that the algorithm suits: any, Discrete, or Box."""
     needs_workers: ClassVar[bool] = False
     is_offline: ClassVar[bool] = False
-    """Whether it learns from `data` alone."""
+    """True if the algorithm learns only from the stored decisions in `data`."""
 
     name: str
-    """Which algorithm."""
+    """The algorithm's name, or `module:Class` for your own."""
     batch_steps: Count = 2048
-    """Steps sampled for each update, rounded up to a multiple of `unroll_steps`."""
+    """The number of steps sampled for each update, rounded up to a multiple of `unroll_steps`."""
     unroll_steps: Count = 128
-    """Consecutive steps from one env."""
+    """The number of consecutive steps from one env in each column of a batch."""
     learning_rate: Scheduled | None = schedule(3e-4)
     """The optimizer's step size. It is null if `optimizer` has its own."""
     discount: Fraction = 0.99
-    """How much a reward one step later is worth."""
+    """The factor by which a reward is worth less for each step that it comes later."""
     max_gradient_norm: NonNegative = 0.5
     """Gradients are scaled down to this global norm. 0 turns that off."""
     normalize_observations: bool | None = False
-    """Whether `Network` has a normaliser, which the algorithm must then update."""
+    """If true, `Network` standardises observations, and the algorithm must update its normaliser."""
 
     @property
     def unrolls(self) -> int:
-        """B, the number of unrolls in a batch."""
+        """The number of unrolls in a batch, which is B in `[T, B, ...]`."""
         return -(-self.batch_steps // self.unroll_steps)
 
 
 class BuiltInSettings(AlgorithmSettings):
-    """What every built-in algorithm has."""
+    """The settings that every built-in algorithm has."""
 
     normalize_observations: bool | None = None
-    """Standardise Box observations, except large uint8 images. Unless set, only the default network's."""
+    """Standardise Box observations, except large uint8 images. Unless set, true only for the default network."""
     optimizer: Annotated[Any, BeforeValidator(read_optimizer)] = None
     """A Keras optimizer's name, `{name: ..., kwargs: {...}}`, a factory, or in Python an instance. Adam unless set."""
     extra_loss: Annotated[Any, BeforeValidator(read_extra_loss)] = None
@@ -96,7 +106,7 @@ class ActorCriticSettings(BuiltInSettings):
     value_weight: NonNegative = 0.5
     """The weight of the value loss, which is half the mean squared error."""
     entropy_weight: Scheduled = schedule(0.0)
-    """The weight of the entropy bonus."""
+    """The weight of the bonus for the policy's entropy, which keeps it exploring."""
     normalize_rewards: bool = True
     """Divide rewards by the usual size of the discounted return."""
     clip_rewards: bool = False
@@ -107,15 +117,15 @@ class PPOSettings(ActorCriticSettings):
     name: str = "ppo"
     learning_rate: Scheduled | None = schedule(1e-3, 0.0)
     minibatch_steps: Count = 256
-    """Steps in each gradient step."""
+    """The number of env steps that each gradient step learns from."""
     epochs: Count = 10
-    """Passes over each batch."""
+    """The number of passes over each batch."""
     gae_lambda: Fraction = 0.95
-    """GAE's trade between bias (0) and variance (1)."""
+    """The lambda of the advantage estimate (GAE), which trades bias (0) against variance (1)."""
     clip: Scheduled = schedule(0.2)
-    """How far the probability ratio may leave 1 before its gradient is cut."""
+    """The distance from 1 beyond which an action's probability ratio gives no gradient."""
     value_clip: Positive | None = None
-    """How far a value may move in one update before its gradient is cut."""
+    """The most that a value may move in one update before it gives no gradient."""
     normalize_advantages: bool = True
     """Divide the advantages by their running deviation."""
     target_kl: Positive | None = None
@@ -135,11 +145,11 @@ class ImpalaSettings(ActorCriticSettings):
     normalize_advantages: bool = True
     """Divide the advantages by their running deviation."""
     trace_lambda: Fraction = 0.95
-    """V-trace's trade between bias (0) and variance (1)."""
+    """The lambda of V-trace, which trades bias (0) against variance (1)."""
     max_rho: Positive = 1.0
-    """The largest importance weight of a step's own error."""
+    """V-trace clips the importance weight of a step's own error to this value."""
     max_c: Positive = 1.0
-    """The largest importance weight by which later errors reach back."""
+    """V-trace clips the importance weights that carry later errors back to this value."""
     clip: Positive | None = None
     """Use PPO's clipped surrogate, with this clip, for the policy's loss (APPO)."""
     central_critic: bool = False
@@ -154,7 +164,7 @@ class A2CSettings(ActorCriticSettings):
     unroll_steps: Count = 32
     learning_rate: Scheduled | None = schedule(2e-3, 0.0)
     gae_lambda: Fraction = 1.0
-    """GAE's trade between bias (0) and variance (1)."""
+    """The lambda of the advantage estimate (GAE), which trades bias (0) against variance (1)."""
 
 
 class A3CSettings(A2CSettings):
@@ -170,19 +180,19 @@ class ReplaySettings(BuiltInSettings):
     batch_steps: Count = 256
     unroll_steps: Count = 16
     replay_steps: Count = 100_000
-    """How many observations the replay holds. Unless set, `dqn`, `sac` and `crossq` add room for all of `data`."""
+    """The number of observations in the replay. Unless set, `dqn`, `sac` and `crossq` add room for all of `data`."""
     learning_starts: Whole = 1000
-    """Steps that are stored before the first gradient step."""
+    """The number of steps that are stored before the first gradient step."""
     minibatch_steps: Count = 128
-    """Transitions in each gradient step."""
+    """The number of transitions that each gradient step learns from."""
     samples_per_insert: Positive = 32.0
-    """Transitions learned from for each one stored. Equal to `minibatch_steps`, it is one gradient step a step."""
+    """The number of transitions drawn for each one stored. At `minibatch_steps`, each step gets one gradient step."""
     n_steps: Annotated[Count, Field(le=100)] = 1
-    """Rewards summed before the target bootstraps."""
+    """The number of rewards that a target sums before it bootstraps."""
     priority_exponent: Fraction = 0.0
     """Above 0, transitions are drawn in proportion to their error to this power. 0.6 is usual."""
     priority_correction: Scheduled = schedule(0.4, 1.0)
-    """The exponent of the importance weights that undo that bias."""
+    """The exponent of the importance weights that undo the bias of drawing by priority."""
 
     @model_validator(mode="after")
     def _holds_a_batch(self) -> ReplaySettings:
@@ -199,7 +209,10 @@ class OnlineReplaySettings(ReplaySettings):
 
     @model_validator(mode="after")
     def _one_step_with_hindsight(self) -> OnlineReplaySettings:
-        """The steps that follow were taken for another goal, so their rewards would understate the new one's value."""
+        """Makes `n_steps` 1 under hindsight, unless it is set.
+
+        The steps that follow were taken for another goal, so their rewards would understate the new goal's value.
+        """
         if self.hindsight and "n_steps" not in self.model_fields_set:
             vars(self)["n_steps"] = 1  # the settings are frozen
         return self
@@ -212,11 +225,11 @@ class DQNSettings(OnlineReplaySettings):
     learning_rate: Scheduled | None = schedule(1e-3, 0.0)
     max_gradient_norm: NonNegative = 10.0
     n_steps: Annotated[Count, Field(le=100)] = 8
-    """Rewards summed before the target bootstraps. Unless set, 3 for live agents, and 1 with `hindsight`."""
+    """The number of rewards that a target sums. Unless set, 3 for live agents, and 1 with `hindsight`."""
     target_every_steps: Count = 256
     """The target network is renewed before the first batch that passes each multiple of this many steps."""
     double: bool = True
-    """Choose the next action with the online network."""
+    """Choose the target's next action with the online network (double Q-learning)."""
     dueling: bool = True
     """Give the default network separate heads for the value and the advantages."""
     epsilon: Scheduled = schedule(1.0, 0.05, 0.15)
@@ -239,33 +252,33 @@ class SoftActorSettings(OnlineReplaySettings):
     max_gradient_norm: NonNegative = 0.0
     replay_steps: Count = 1_000_000
     learning_starts: Whole = 1000
-    """Steps stored before the first gradient step. Unless set, a run of 100,000 or more takes 5%, up to 10,000."""
+    """The number of steps stored before learning. Unless set, 5% of a run of 100,000 or more, up to 10,000."""
     minibatch_steps: Count = 256
     samples_per_insert: Positive = 256.0
     initial_temperature: Positive = 1.0
-    """The first weight of the entropy."""
+    """The weight of the entropy bonus at the start of a run. It is then learned."""
     target_entropy: Real | None = None
-    """What the temperature steers the entropy to, for actions scaled to (-1, 1). Minus their number unless set."""
+    """The entropy that the temperature steers to, for actions scaled to (-1, 1). Unless set, minus their number."""
     noise_correlation: Annotated[Fraction, Field(lt=1)] = 0.0
-    """How alike the exploration noise of consecutive steps is. At 0.9 it keeps its direction for about 10 steps."""
+    """The correlation of the exploration noise between steps. At 0.9, the noise keeps its direction for about 10."""
 
 
 class SACSettings(SoftActorSettings):
     name: str = "sac"
     tau: Annotated[Fraction, Field(gt=0)] = 0.005
-    """How far the target critics move towards the critics at each gradient step."""
+    """The fraction of the way that the target critics move towards the critics at each gradient step."""
 
 
 class CrossQSettings(SoftActorSettings):
     name: str = "crossq"
     learning_rate: Scheduled | None = schedule(1.5e-3, 0.0)
     learning_starts: Whole = 200
-    """Steps stored before the first gradient step. Unless set, a run of 100,000 or more takes 5%, up to 10,000."""
+    """The number of steps stored before learning. Unless set, 5% of a run of 100,000 or more, up to 10,000."""
     minibatch_steps: Count = 128
     samples_per_insert: Positive = 512.0
     initial_temperature: Positive = 0.1
     policy_delay: Count = 3
-    """Gradient steps of the critics for each one of the policy."""
+    """The number of gradient steps that the critics take for each one that the policy takes."""
 
 
 class OfflineSettings(ReplaySettings):
@@ -286,11 +299,11 @@ class IQLSettings(OfflineSettings):
     name: str = "iql"
     samples_per_insert: Positive = 16.0
     expectile: Annotated[Fraction, Field(ge=0.5, lt=1)] = 0.7
-    """At 0.5 the values are those of the data's own actions. Nearer 1, they are those of its best."""
+    """The expectile that values are fitted to: 0.5 values the data's average action, and nearer 1 its best."""
     greed: NonNegative = 3.0
-    """An action is imitated e to this power times more for each standard deviation of advantage. 0 gives `bc`."""
+    """An action's weight in imitation is `exp(greed * advantage)`, in standard deviations. 0 gives `bc`."""
     tau: Annotated[Fraction, Field(gt=0)] = 0.02
-    """How far the target critics move towards the critics at each gradient step."""
+    """The fraction of the way that the target critics move towards the critics at each gradient step."""
 
 
 BUILT_IN: dict[str, tuple[type[AlgorithmSettings], str]] = {
@@ -319,12 +332,12 @@ def with_first_exploration(settings: AlgorithmSettings, steps: int) -> Algorithm
 
 
 def algorithm_reference(name: str) -> str:
-    """Where an algorithm's class is, as `module:Class`."""
+    """Returns the `module:Class` of the algorithm with this name."""
     return BUILT_IN[name][1] if name in BUILT_IN else name
 
 
 def read_algorithm(value: Any) -> AlgorithmSettings:
-    """Validates a name, or a mapping with a name, against that algorithm's own settings."""
+    """Returns an algorithm's validated settings, given its name or a mapping that holds the name."""
     if isinstance(value, AlgorithmSettings):
         return value
     given = {normal_key(k): v for k, v in value.items()} if isinstance(value, Mapping) else {"name": value}
@@ -336,6 +349,7 @@ def read_algorithm(value: Any) -> AlgorithmSettings:
 
 
 def settings_class(name: str) -> type[AlgorithmSettings]:
+    """Returns the class of the named algorithm's settings, or raises ValueError."""
     if name in BUILT_IN:
         return BUILT_IN[name][0]
     if ":" not in name:

@@ -1,4 +1,4 @@
-"""Running standardisation of observations."""
+"""Standardises observations by their running mean and variance."""
 
 from __future__ import annotations
 
@@ -11,26 +11,27 @@ from gymnasium.spaces import Box
 
 from tfdist.core.experience import Nest
 from tfdist.core.spaces import LARGEST_FLOAT32, Layout, Leaf
-from tfdist.policy.inputs import Input
-from tfdist.policy.outliers import without_outliers
-from tfdist.policy.scale_check import MOST_STEPS, SMALLEST_DEVIATION, scale_warning
+from tfdist.policy.inputs import InputPlan
+from tfdist.policy.scale_check import MAX_CHECKED_STEPS, SMALLEST_DEVIATION, scale_warning
 
 CLIP = 10.0
 _EPSILON = 1e-8
-_MOST_CHECKED_NUMBERS = 2**18  # of one batch, so that checking images is cheap
+_OUTLIER_DISTANCE = 10.0
+_MAX_CHECKED_NUMBERS = 2**18  # for each batch, so that checking images is cheap
 
 Array: TypeAlias = np.ndarray | tf.Tensor
 
 
 def merge_moments(old: Sequence[Any], new: Sequence[Any]) -> tuple[Any, Any, Any]:
-    """Joins two sets of values, each given as a count, mean and variance (Chan, Golub and LeVeque, 1979)."""
+    """Returns the count, mean and variance of two sets of values, given those of each (Chan et al., 1979)."""
     total = old[0] + new[0]
-    share, shift = new[0] / total, new[1] - old[1]
+    share = new[0] / total
+    shift = new[1] - old[1]
     return total, old[1] + share * shift, (1 - share) * old[2] + share * new[2] + share * (1 - share) * shift**2
 
 
-class _Group:
-    """The running moments of some leaves, whose features lie one after another."""
+class _RunningMoments:
+    """The running mean and variance of some parts of the observation, whose features are joined in one row."""
 
     def __init__(self, leaves: Sequence[Leaf], shape: tuple[int, ...], index: int) -> None:
         self.leaves = leaves
@@ -59,38 +60,65 @@ def _reshaped(rows: tf.Tensor, shape: tuple[int, ...]) -> tf.Tensor:
     return rows if rows.shape[1:] == shape else tf.reshape(rows, [-1, *shape])
 
 
+def _without_outliers(rows: Array, deviation: Array) -> Array:
+    """Returns `[N, features]` rows in which each far outlier is replaced by the nearest ordinary value.
+
+    Only a feature's most extreme value at each end, and one more for each 200 rows, may be an outlier. `deviation` is
+    each feature's standard deviation so far.
+    """
+    xp, count = (tf.experimental.numpy, tf.shape(rows)[0]) if tf.is_tensor(rows) else (np, len(rows))
+    suspects = xp.minimum(1 + count // 200, (count - 1) // 2)
+    ordered = xp.sort(rows, 0)
+    low = xp.take(ordered, suspects, 0)
+    high = xp.take(ordered, count - 1 - suspects, 0)
+    reach = _OUTLIER_DISTANCE * xp.maximum(high - low, deviation)
+    return xp.where(rows > high + reach, high, xp.where(rows < low - reach, low, rows))
+
+
 def _moments(
     leaves: Sequence[Leaf], observations: Nest, deviation: tf.Tensor | None = None, most: int | None = None
 ) -> list[Array]:
-    """The mean and mean square of each feature, over the first `most` steps. A `deviation` leaves outliers out."""
+    """Returns the mean and the mean square of each feature, over the first `most` observations.
+
+    If `deviation`, the features' standard deviation so far, is given, outliers are left out.
+    """
     arrays = [leaf.pick(observations) for leaf in leaves]
     xp = tf.experimental.numpy if tf.is_tensor(arrays[0]) else np
     flat = [xp.reshape(array, (-1, leaf.size))[:most] for array, leaf in zip(arrays, leaves, strict=True)]
     rows = xp.concatenate([xp.asarray(array, np.float32) for array in flat], 1)
     if deviation is not None:
-        rows = without_outliers(rows, xp.asarray(deviation))
+        rows = _without_outliers(rows, xp.asarray(deviation))
     rows = xp.asarray(rows, np.float64)
     mean = xp.mean(rows, 0)
-    return [mean, mean * mean + xp.mean(xp.square(rows - mean), 0)]  # in two passes, so a constant's is exact
+    return [mean, mean * mean + xp.mean(xp.square(rows - mean), 0)]  # two passes give a constant no variance
 
 
 class ObservationNormalizer:
-    """Part of the policy, so its variables travel in each snapshot.
+    """A callable that standardises observations. Its statistics are variables of the policy.
 
-    It also checks the scale of the first observations, whether or not it standardises them, and tells `warn`.
+    The normaliser also checks the scale of a run's first observations, whether or not it standardises them, and passes
+    any problem to `warn`.
     """
 
     def __init__(
-        self, layout: Layout, inputs: Sequence[Input], revision: int, warn: Callable[[str], None], model_rescales: bool
+        self,
+        layout: Layout,
+        inputs: Sequence[InputPlan],
+        revision: int,
+        warn: Callable[[str], None],
+        model_rescales: bool,
     ) -> None:
-        self._layout, self._warn, self._model_rescales = layout, warn, model_rescales
+        self._layout = layout
+        self._warn = warn
+        self._model_rescales = model_rescales
         leaves = [given.leaf for given in inputs if given.normalized]
         self.revision = revision
         if revision == 1:
-            self._epsilon, self._groups = _EPSILON, [_Group([leaf], leaf.shape, i) for i, leaf in enumerate(leaves)]
+            self._epsilon = _EPSILON
+            self._groups = [_RunningMoments([leaf], leaf.shape, i) for i, leaf in enumerate(leaves)]
         else:
             self._epsilon = SMALLEST_DEVIATION**2
-            self._groups = [_Group(leaves, (sum(leaf.size for leaf in leaves),), 0)] if leaves else []
+            self._groups = [_RunningMoments(leaves, (sum(leaf.size for leaf in leaves),), 0)] if leaves else []
         self.variables = [variable for group in self._groups for variable in group.variables]
         self._checked = [given for given in inputs if isinstance(given.leaf.space, Box)]
         self._seen: tuple[Any, Any, Any] = (0, 0.0, 0.0)
@@ -98,39 +126,41 @@ class ObservationNormalizer:
 
     @property
     def count(self) -> int:
-        """The number of observations that its statistics are made from."""
+        """The number of observations that the normaliser's statistics are made from."""
         return int(self.variables[0].numpy()) if self.variables else 0
 
     def __call__(self, observations: Nest) -> Nest:
-        """Takes `[N, ...]` for each leaf."""
+        """Returns a batch of observations, `[N, ...]` for each part, with the normalised parts standardised."""
         scaled: dict[str, tf.Tensor] = {}
         for group in self._groups:
             scaled |= group.standardize(observations, self._epsilon)
         return self._layout.nest([scaled.get(leaf.name, leaf.pick(observations)) for leaf in self._layout.leaves])
 
     def statistics(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """What to subtract from each standardised leaf, and what to multiply it by then, by the leaf's name."""
+        """Returns, for each standardised part's name, the mean to subtract and the factor to multiply by then."""
         found = {}
         for group in self._groups:
             mean, variance = (tf.reshape(variable, [-1]) for variable in group.variables[1:])
             sizes = [leaf.size for leaf in group.leaves]
-            means, scales = tf.split(mean, sizes), tf.split(tf.math.rsqrt(variance + self._epsilon), sizes)
+            means = tf.split(mean, sizes)
+            scales = tf.split(tf.math.rsqrt(variance + self._epsilon), sizes)
             for leaf, shift, scale in zip(group.leaves, means, scales, strict=True):
                 found[leaf.name] = (np.reshape(shift, (1, *leaf.shape)), np.reshape(scale, (1, *leaf.shape)))
         return found
 
     def moments(self, observations: Nest) -> list[Array]:
-        """What `merge` takes, from arrays or tensors. Those of several batches can be averaged."""
+        """Returns a batch's feature means and mean squares, for `merge`. Those of several batches can be averaged."""
         moments = []
         for group in self._groups:
             moments += _moments(group.leaves, observations, tf.sqrt(tf.reshape(group.variables[2], [-1])))
         if self._checking:
             leaves = [given.leaf for given in self._checked]
-            most = max(_MOST_CHECKED_NUMBERS // max(sum(leaf.size for leaf in leaves), 1), 1)
+            most = max(_MAX_CHECKED_NUMBERS // max(sum(leaf.size for leaf in leaves), 1), 1)
             moments += _moments(leaves, observations, most=most)
         return moments
 
     def merge(self, count: int, moments: Sequence[np.ndarray]) -> None:
+        """Adds the `moments` of `count` observations to the running statistics."""
         pairs = zip(moments[::2], moments[1::2], strict=True)
         batches = [(count, mean, np.maximum(square - mean**2, 0)) for mean, square in pairs]
         for group, batch in zip(self._groups, batches, strict=False):
@@ -138,12 +168,13 @@ class ObservationNormalizer:
         if self._checking:
             self._seen = merge_moments(self._seen, batches[-1])
             warning = scale_warning(self._checked, *self._seen, self._model_rescales)
-            self._checking = not warning and self._seen[0] < MOST_STEPS
+            self._checking = not warning and self._seen[0] < MAX_CHECKED_STEPS
             if warning and self.revision == 1:
                 warning += " This run keeps the first release's normaliser, which skips integers; a new run does not."
             if warning:
                 self._warn(warning)
 
     def update(self, observations: Nest) -> None:
+        """Adds a batch of observations to the running statistics."""
         first = self._layout.leaves[0]
         self.merge(first.pick(observations).size // first.size, self.moments(observations))
