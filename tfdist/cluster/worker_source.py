@@ -10,7 +10,7 @@ from tfdist.cluster.control.coordinator import WhileWaiting
 from tfdist.cluster.control.queues import Delivery, Round
 from tfdist.cluster.sizes import refuse_oversized_batch, refuse_oversized_report
 from tfdist.cluster.source import RunStart, Source
-from tfdist.config.algorithms import ActorCriticSettings
+from tfdist.config.algorithms import ActorCriticSettings, with_first_exploration
 from tfdist.config.policies import SELF_PLAY_ENTROPY_WEIGHT
 from tfdist.config.schema import Config
 from tfdist.config.sections import EvaluationSettings
@@ -31,6 +31,8 @@ class WorkerSource(Source):
         if config.self_play and is_unset:
             algorithm = algorithm.model_copy(update={"entropy_weight": SELF_PLAY_ENTROPY_WEIGHT})
         steps = config.steps or DEFAULT_STEPS
+        if not config.warm_start:
+            algorithm = with_first_exploration(algorithm, steps)
         return config.model_copy(update={"steps": steps, "evaluation": evaluation, "algorithm": algorithm})
 
     def spaces(
