@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import toys
-from alone import SMALL_ENGINE, Alone
 from gymnasium.spaces import Box
+from in_process import SMALL_ENGINE, Training
 
 import tfdist
 from tfdist.core.experience import flatten, take_columns, weighted_mean
@@ -29,13 +29,13 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_a_restored_algorithm_goes_on_exactly_from_what_it_has_learned(name):
     env, settings = CASES[name]
-    run = Alone(env, algorithm=settings, model={"hidden": [16]}).train(30)
+    run = Training(env, algorithm=settings, model={"hidden": [16]}).train(30)
     assert run.mean_return() > (4.3 if env is toys.Push else 4.99)
 
     # The restore goes into a fresh algorithm, so any state that is not tracked would show.
     weights = run.snapshot().weights
     state = {key: np.array(array) for key, array in tracked.capture(run.algorithm.tracked()).items()}
-    other, batch = Alone(env, algorithm=settings, model={"hidden": [16]}), run.batch()
+    other, batch = Training(env, algorithm=settings, model={"hidden": [16]}), run.batch()
     tracked.assign("model", other.network.variables, weights)
     tracked.restore(other.algorithm.tracked(), state, [])
     other.steps = run.steps
@@ -46,7 +46,9 @@ def test_a_restored_algorithm_goes_on_exactly_from_what_it_has_learned(name):
 def test_the_averaged_a2c_gradient_equals_the_gradient_of_the_joined_batch(tf):
     from tfdist.policy.tracing import trace_function
 
-    run = Alone(toys.Push, algorithm={**SIZES, "name": "a2c"}, model={"hidden": [8], "memory": "gru", "memory_size": 4})
+    run = Training(
+        toys.Push, algorithm={**SIZES, "name": "a2c"}, model={"hidden": [8], "memory": "gru", "memory_size": 4}
+    )
     run.batch()
     batch, arguments = run.batch(), np.float32([0.1, 2, 8, 1])
     worker = TensorFlowEngine(trace_function(run.algorithm.on_workers, run.network, 8, 4).graph)
@@ -104,14 +106,16 @@ def test_the_sac_log_probability_is_the_slope_of_the_cumulative_distribution(tf)
 def test_the_sac_critics_of_an_image_env_are_not_linear_in_the_action():
     image = np.full((8, 8, 3), 99, np.uint8)
     env = toys.Cued(Box(0, 255, image.shape, np.uint8), [image] * 2, Box(-1, 1, (1,)), [[0]] * 2)
-    critic = Alone(env, algorithm={"name": "sac", "replay_steps": 99}).algorithm.critics[0]
+    critic = Training(env, algorithm={"name": "sac", "replay_steps": 99}).algorithm.critics[0]
     low, middle, high = critic(np.stack([image] * 3), extra=np.float32([[-1], [0], [1]])).numpy()
     assert abs(low + high - 2 * middle) > 1e-5
 
 
 def test_dqn_bootstraps_through_a_time_limit_from_a_separate_target_network():
     settings = {**REPLAY, "name": "dqn", "target_every_steps": 64, "learning_rate": 0.02, "n_steps": 2, "epsilon": 1}
-    run = Alone(lambda: toys.Steady(3, "truncated", visible=False), algorithm=settings, model={"hidden": [8]}, xla=True)
+    run = Training(
+        lambda: toys.Steady(3, "truncated", visible=False), algorithm=settings, model={"hidden": [8]}, xla=True
+    )
     probe = np.zeros((1, 1), np.float32)
     first = run.network.q_values(probe).numpy()
     run.train(2)
@@ -124,7 +128,7 @@ def test_dqn_bootstraps_through_a_time_limit_from_a_separate_target_network():
 
 def test_dqn_explores_the_legal_actions_by_each_envs_own_epsilon():
     settings = {"name": "dqn", "batch_steps": 6000, "unroll_steps": 2000, "epsilon": 0.6, "epsilon_spread": 2}
-    run = Alone(toys.Recall, algorithm=settings, model={"hidden": [4]}, inference=SMALL_ENGINE)
+    run = Training(toys.Recall, algorithm=settings, model={"hidden": [4]}, inference=SMALL_ENGINE)
     batch = run.batch()  # the env asserts that each action is legal
     greedy = np.where(batch.action_masks, run.network.q_values(batch.observations), -np.inf).argmax(-1)
     epsilons, legal = 0.6 ** np.array([1, 2, 3]), batch.action_masks.sum(-1)
@@ -138,7 +142,7 @@ def test_only_a_recurrent_policy_solves_the_memory_task(name, memory):
     # Unrolls of 4 cut the episodes of 3, so the state must be carried from one to the next.
     settings = {"name": name, "batch_steps": 128, "unroll_steps": 4, "learning_rate": 0.02}
     settings |= {"epochs": 2} if name == "ppo" else {}
-    run = Alone(toys.Recall, algorithm=settings, model={"hidden": [8], "memory": memory, "memory_size": 8}).train(40)
+    run = Training(toys.Recall, algorithm=settings, model={"hidden": [8], "memory": memory, "memory_size": 8}).train(40)
     assert run.mean_return(60) == 1 if memory else run.mean_return(60) < 0.7
     batch = run.batch()
     log_probs = run.network.distribution(run.network.unroll(batch), batch.action_masks).log_prob(batch.actions)
@@ -159,14 +163,14 @@ def test_only_a_recurrent_policy_solves_the_memory_task(name, memory):
 )
 def test_an_algorithm_that_does_not_suit_is_refused_at_start_up(env, settings, said):
     with pytest.raises(tfdist.ConfigError, match=said):
-        Alone(env, **settings)
+        Training(env, **settings)
 
 
 def test_the_reported_loss_of_a_replay_algorithm_covers_every_gradient_step():
     # Priorities cut the 100 steps into chunks of 25. The values start near 0, and reach 1 within the first chunk.
     settings = {**REPLAY, "name": "dqn", "discount": 0, "learning_starts": 0, "samples_per_insert": 50}
-    run = Alone(toys.Steady, algorithm={**settings, "priority_exponent": 1e-9}, model={"hidden": [8]})
-    whole = Alone(toys.Steady, algorithm=settings, model={"hidden": [8]})
+    run = Training(toys.Steady, algorithm={**settings, "priority_exponent": 1e-9}, model={"hidden": [8]})
+    whole = Training(toys.Steady, algorithm=settings, model={"hidden": [8]})
     found, expected = run.update(run.batch()), whole.update(whole.batch())
     assert found["gradient_steps"] == 100
     assert found["loss"] == pytest.approx(expected["loss"], rel=0.2)

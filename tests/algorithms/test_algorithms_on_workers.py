@@ -35,7 +35,6 @@ def test_a3c_reaches_its_goal_by_applying_each_workers_gradient(tmp_path):
     assert [result.policy.act([cue]) for cue in (-1, 1)] == [0, 1]
 
 
-@pytest.mark.slow
 def test_an_algorithm_of_the_users_own_trains_by_name(tmp_path):
-    result = tfdist.train(QUICK, algorithm="own_algorithm:Reinforce", steps=5000, directory=tmp_path)
+    result = tfdist.train(QUICK, algorithm="own_algorithm:Reinforce", steps=5000, workers=0, directory=tmp_path)
     assert [result.policy.act([cue]) for cue in (-1, 1)] == [0, 1]

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import toys
-from alone import Alone
 from gymnasium.spaces import Box, Dict, Discrete
+from in_process import Training
 
 import tfdist
 
@@ -34,7 +34,7 @@ def test_the_critics_normalise_one_joint_batch(renormalizes):
 
     settings = {**SMALL, "normalize_observations": False}
     run, generator = (
-        Alone("Pendulum-v1", algorithm=settings, model={"hidden": [8, 8]}).train(2),
+        Training("Pendulum-v1", algorithm=settings, model={"hidden": [8, 8]}).train(2),
         np.random.default_rng(0),
     )
     crossq = run.algorithm
@@ -60,7 +60,7 @@ def test_the_critics_normalise_one_joint_batch(renormalizes):
 
 
 def test_the_policy_is_trained_in_one_gradient_step_of_three():
-    run = Alone("Pendulum-v1", algorithm={**SMALL, "learning_rate": 1e-9}, model={"hidden": [8]})
+    run = Training("Pendulum-v1", algorithm={**SMALL, "learning_rate": 1e-9}, model={"hidden": [8]})
     metrics = run.update(run.batch())
     assert (metrics["gradient_steps"], run.algorithm.optimizer.steps) == (32, 10)
     assert run.algorithm.critics[0].norms[0].steps.numpy() == 32
@@ -73,7 +73,7 @@ def test_crossq_learns_from_an_image_in_a_nest():
     cues = [{"view": np.full((8, 8, 3), shade, np.uint8), "day": 1} for shade in (0, 200)]
     env = toys.Cued(space, cues, Box(-1, 1, (1,)), [[-0.5], [0.5]])
     settings = {**SMALL, "initial_temperature": 0.03, "replay_steps": 2000, "policy_delay": 1}
-    run = Alone(env, algorithm=settings, model={"hidden": [16]})
+    run = Training(env, algorithm=settings, model={"hidden": [16]})
     policies = (run.train(10).policy() for _ in range(6))
     assert any(policy.act(cues[0]) < -0.25 < 0.25 < policy.act(cues[1]) for policy in policies)
 
@@ -83,14 +83,14 @@ def test_crossq_trains_with_the_users_own_parts(tf):
 
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(16, "relu"), keras.layers.Dense(2)])
     own = {"optimizer": keras.optimizers.AdamW(0.02), "extra_loss": lambda _, out: 1e-4 * tf.reduce_mean(out["mean"])}
-    run = Alone(toys.Push, algorithm={**SMALL, **own, "initial_temperature": 0.05, "discount": 0.5}, model=model)
+    run = Training(toys.Push, algorithm={**SMALL, **own, "initial_temperature": 0.05, "discount": 0.5}, model=model)
     assert run.train(30).mean_return() > 4
     assert "loss/extra" in run.update(run.batch())
 
 
 def test_smooth_noise_is_a_standard_normal_with_the_correlation_that_is_set():
     settings = {**SMALL, "noise_correlation": 0.8, "unroll_steps": 4, "batch_steps": 64}
-    run = Alone("Pendulum-v1", algorithm=settings, model={"hidden": [8]})
+    run = Training("Pendulum-v1", algorithm=settings, model={"hidden": [8]})
     batches = [run.batch() for _ in range(100)]
     observations, actions, log_probs = (
         np.concatenate([getattr(batch, name) for batch in batches]) for name in ("observations", "actions", "log_probs")

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import toys
-from alone import Alone
 from gymnasium.spaces import Box, Dict, Discrete
+from in_process import Training
 
 import tfdist
 from tfdist.core.experience import flatten
@@ -30,7 +30,7 @@ def model_with_a_head(main, width, inputs=1, recurrent=False):
 
 def start(name, extra_loss, env=toys.Match, **settings):
     settings.setdefault("model", {"hidden": [4]})
-    return Alone(env, algorithm={"name": name, **ALGORITHMS[name], "extra_loss": extra_loss}, **settings)
+    return Training(env, algorithm={"name": name, **ALGORITHMS[name], "extra_loss": extra_loss}, **settings)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_an_extra_loss_trains_an_extra_head(tf, name, recurrent):
 
     model = model_with_a_head({"dqn": "q_values", "sac": "mean"}.get(name, "logits"), 2, recurrent=recurrent)
     run = start(name, extra_loss, toys.Push if name == "sac" else toys.Match, model=model, xla=name == "dqn")
-    assert not run.network.warnings
+    assert not run.warnings
     losses = [run.update(run.batch())["loss/guess"] for _ in range(100 if name in ("impala", "a2c") else 20)]
     assert losses[-1] < 0.01 < losses[0]
     np.testing.assert_allclose([weight.item() for weight in model.get_layer("head").get_weights()], [2, -1], atol=0.1)
@@ -75,7 +75,7 @@ def test_each_row_of_the_minibatch_is_a_step_that_was_sampled_with_the_envs_own_
     assert run.update(batch)["loss/extra"] == 0
     assert len(set(seen)) > 24
     assert set(seen) <= rows(flatten(batch))
-    assert "loss/extra does not depend on the model" in run.network.warnings[0]
+    assert "loss/extra does not depend on the model" in run.warnings[0]
 
 
 def test_the_parameters_of_a_nested_action_are_nested_alike(tf):
@@ -133,7 +133,7 @@ def test_a_fixed_second_model_may_be_used(tf, frozen):
 
     run = start("impala", imitate)
     assert run.update(run.batch())["loss/extra"] > 0
-    assert not run.network.warnings
+    assert not run.warnings
 
 
 @pytest.mark.parametrize("name", ["ppo", "impala", "dqn"])

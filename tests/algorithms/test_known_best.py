@@ -3,10 +3,11 @@
 import known_best
 import numpy as np
 import pytest
-from alone import Alone
+from in_process import Training
 from known_best import learned, solves
 
-from tfdist.config.algorithms import read_algorithm, with_first_exploration
+from tfdist.config.loading import load_config
+from tfdist.training.setup import with_training_defaults
 
 
 @pytest.mark.parametrize(
@@ -42,14 +43,19 @@ def test_an_extra_loss_gets_rewards_in_the_envs_units(name, tf):
         return {"largest": tf.reduce_max(batch.rewards)}
 
     sizes = {"learning_starts": 0} if name == "dqn" else {}
-    run = Alone(InCents, algorithm={"name": name, "batch_steps": 256, "extra_loss": largest_reward, **sizes})
+    run = Training(InCents, algorithm={"name": name, "batch_steps": 256, "extra_loss": largest_reward, **sizes})
     assert run.train(1).update(run.batch())["loss/largest"] == pytest.approx(200)
 
 
 @pytest.mark.parametrize(
     ("algorithm", "steps", "expected"),
-    [("sac", 20_000, 1000), ("crossq", 100_000, 5000), ("sac", 10**6, 10_000), ({"learning_starts": 7}, 10**6, 7)],
+    [
+        ("sac", 20_000, 1000),
+        ("crossq", 100_000, 5000),
+        ("sac", None, 10_000),
+        ({"name": "sac", "learning_starts": 7}, None, 7),
+    ],
 )
 def test_a_long_run_of_a_soft_actor_explores_for_longer_before_it_learns(algorithm, steps, expected):
-    settings = read_algorithm(algorithm if isinstance(algorithm, str) else {"name": "sac", **algorithm})
-    assert with_first_exploration(settings, steps).learning_starts == expected
+    config = load_config({"env": "Pendulum-v1", "algorithm": algorithm, "steps": steps})
+    assert with_training_defaults(config).algorithm.learning_starts == expected

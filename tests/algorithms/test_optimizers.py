@@ -4,7 +4,7 @@ import cloudpickle
 import numpy as np
 import pytest
 import toys
-from alone import Alone, keras_settings
+from in_process import Training, keras_settings
 
 import tfdist
 from tfdist.config.loading import load_config
@@ -27,7 +27,7 @@ def keras(tf):
 
 def start(name, xla=False, **settings):
     env = toys.Match if name == "dqn" else toys.Push
-    return Alone(env, algorithm={"name": name, **ALGORITHMS[name], **settings}, model={"hidden": [4]}, xla=xla)
+    return Training(env, algorithm={"name": name, **ALGORITHMS[name], **settings}, model={"hidden": [4]}, xla=xla)
 
 
 def cosine(keras):
@@ -79,7 +79,7 @@ def test_the_update_after_a_restore_equals_the_update_without_one(name, kind):
     assert other.update(batch) == metrics
     assert 0 < metrics["learning_rate"] < 0.045
     assert other.snapshot().sha256() == run.snapshot().sha256() != before
-    assert not other.network.warnings
+    assert not other.warnings
 
 
 def test_a_name_follows_the_algorithms_learning_rate(keras):
@@ -101,7 +101,7 @@ def test_a_resume_warns_of_another_kind_of_optimizer(keras):
     run = start("impala", optimizer=keras.optimizers.SGD(0.5, momentum=0.9)).train(1)
     other = start("impala", optimizer="adagrad")  # its variables have the same shapes
     copy_state(run, other)
-    assert "state of SGD, so Adagrad starts afresh" in other.network.warnings[0]
+    assert "state of SGD, so Adagrad starts afresh" in other.warnings[0]
     assert other.algorithm.optimizer.steps == 0
 
 
@@ -135,7 +135,7 @@ def test_the_tighter_of_two_clips_applies_with_a_warning(keras):
         before = run.snapshot().weights
         steps = [np.ravel(new - old) for old, new in zip(before, run.train(1).snapshot().weights, strict=True)]
         assert np.linalg.norm(np.concatenate(steps)) == pytest.approx(0.01, rel=1e-3)
-        assert sum("clipped twice" in warning for warning in run.network.warnings) == warnings
+        assert sum("clipped twice" in warning for warning in run.warnings) == warnings
 
 
 def test_adam_with_rescaled_moments_steps_as_if_its_earlier_gradients_had_been_scaled(tf, keras):
@@ -143,7 +143,7 @@ def test_adam_with_rescaled_moments_steps_as_if_its_earlier_gradients_had_been_s
 
     def last_step(earlier_factor, moment_factor):
         weights = keras.Variable(np.zeros(5, np.float32))
-        optimizer = Optimizer(keras.optimizers.Adam(0.1, epsilon=1e-12), [weights], 0, [])
+        optimizer = Optimizer(keras.optimizers.Adam(0.1, epsilon=1e-12), [weights], 0, print)
         *earlier, last = tf.constant(np.random.default_rng(0).normal(size=(6, 5)), tf.float32)
         for gradient in earlier:
             optimizer.apply([earlier_factor * gradient], None)

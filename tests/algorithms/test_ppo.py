@@ -4,7 +4,7 @@ import numpy as np
 import oracles
 import pytest
 import toys
-from alone import SMALL_ENGINE, Alone
+from in_process import SMALL_ENGINE, Training
 
 SMALL = {"name": "ppo", "batch_steps": 64, "unroll_steps": 8, "minibatch_steps": 32, "epochs": 4}
 FOR_VALUES = {**SMALL, "discount": 0.8, "normalize_rewards": False, "learning_rate": 0.01, "max_gradient_norm": 0}
@@ -12,7 +12,7 @@ FOR_VALUES = {**SMALL, "discount": 0.8, "normalize_rewards": False, "learning_ra
 
 @pytest.mark.parametrize("env", [toys.Match, toys.Push])
 def test_the_loss_matches_the_paper(env):
-    run = Alone(env, algorithm={**SMALL, "value_clip": 0.3, "value_weight": 0.7})
+    run = Training(env, algorithm={**SMALL, "value_clip": 0.3, "value_weight": 0.7})
     batch, generator = run.batch(), np.random.default_rng(0)
     for variable in run.network.trainable_variables:  # away from the near-uniform start
         variable.assign(variable + generator.normal(0, 0.1, variable.shape).astype(np.float32))
@@ -47,17 +47,17 @@ def values_at(run, *observations):
 
 
 def test_after_a_termination_nothing_more_is_expected():
-    run = Alone(lambda: toys.Steady(4, "terminated"), algorithm=FOR_VALUES, model={"hidden": [16]}).train(60)
+    run = Training(lambda: toys.Steady(4, "terminated"), algorithm=FOR_VALUES, model={"hidden": [16]}).train(60)
     np.testing.assert_allclose(values_at(run, 0, 0.25, 0.5, 0.75), [2.952, 2.44, 1.8, 1], atol=0.15)
 
 
 def test_under_a_time_limit_the_value_tends_to_r_over_1_minus_discount():
-    run = Alone(lambda: toys.Steady(4, "truncated", visible=False), algorithm=FOR_VALUES, model={"hidden": [16]})
+    run = Training(lambda: toys.Steady(4, "truncated", visible=False), algorithm=FOR_VALUES, model={"hidden": [16]})
     assert values_at(run.train(60), 0) == pytest.approx(1 / (1 - 0.8), abs=0.15)
 
 
 def test_a_truncated_step_holds_the_true_final_observation():
-    batch = Alone(lambda: toys.Steady(4, "truncated"), algorithm=SMALL).batch()
+    batch = Training(lambda: toys.Steady(4, "truncated"), algorithm=SMALL).batch()
     assert batch.truncated[:, 0].tolist() == [False, False, False, True] * 2
     assert batch.observations[:, 0, 0].tolist() == [0, 0.25, 0.5, 0.75] * 2
     assert batch.next_observations[:, 0, 0].tolist() == [0.25, 0.5, 0.75, 1] * 2
@@ -65,7 +65,7 @@ def test_a_truncated_step_holds_the_true_final_observation():
 
 def test_before_any_step_the_learner_agrees_with_the_litert_actor_even_with_a_normaliser():
     settings = {**SMALL, "learning_rate": 0, "normalize_observations": True}
-    run = Alone(toys.Push, algorithm=settings, inference=SMALL_ENGINE)
+    run = Training(toys.Push, algorithm=settings, inference=SMALL_ENGINE)
     seen = []
     for _ in range(3):
         seen.append(run.batch())
@@ -80,7 +80,7 @@ def test_before_any_step_the_learner_agrees_with_the_litert_actor_even_with_a_no
 def test_rewards_are_scaled_by_the_deviation_of_each_envs_running_return(tf):
     from tfdist.algorithms.scaling import RewardNormalizer, RewardSizes
 
-    run, normalizer = Alone(toys.Match, algorithm=SMALL), RewardNormalizer(0.9, RewardSizes())
+    run, normalizer = Training(toys.Match, algorithm=SMALL), RewardNormalizer(0.9, RewardSizes())
     running, sums = np.zeros(8), []
     for _ in range(3):
         batch = run.batch()

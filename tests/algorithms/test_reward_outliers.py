@@ -11,8 +11,7 @@ from tfdist.core.quiet import import_tensorflow
 
 import_tensorflow()
 
-from tfdist.algorithms.reward_sizes import RewardSizes  # noqa: E402
-from tfdist.algorithms.scaling import RewardNormalizer  # noqa: E402
+from tfdist.algorithms.scaling import RewardNormalizer, RewardSizes  # noqa: E402
 
 QUICK = {"batch_steps": 128, "unroll_steps": 16, "discount": 0, "learning_rate": 0.02}
 

@@ -3,15 +3,11 @@
 import numpy as np
 import pytest
 import toys
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box
 from in_process import Training
 
-from tfdist.config.loading import load_config
 from tfdist.core.chunk import Unrolls
-from tfdist.core.spaces import Spaces
-from tfdist.policy.blueprint import Blueprint
 from tfdist.store import tracked
-from tfdist.training.setup import build_algorithm
 
 
 class Static(toys.Steady):
@@ -34,7 +30,7 @@ def test_compiling_ahead_changes_no_variable():
         toys.Match, xla=True, model={"hidden": [4]}, algorithm={"name": "impala", "batch_steps": 8, "unroll_steps": 4}
     )
     weights, state = run.snapshot().sha256(), tracked.capture(run.algorithm.tracked())
-    run.algorithm.warm_up(Unrolls.blank(run.pool.spaces, 0, 4, range(2), 0).experience(run.pool.spaces))
+    run.algorithm.warm_up(Unrolls.blank(run.network.spaces, 0, 4, range(2), 0).experience(run.network.spaces))
     np.testing.assert_equal(tracked.capture(run.algorithm.tracked()), state)
     assert run.snapshot().sha256() == weights != run.train(1).snapshot().sha256()
 
@@ -43,10 +39,7 @@ def test_compiling_ahead_changes_no_variable():
     ("steps", "xla", "expected"), [(64, None, False), (64, True, True), (65, None, True), (10**6, False, False)]
 )
 def test_a_run_of_a_few_updates_does_not_wait_for_xla(steps, xla, expected, tf):
-    settings = {"env": "Any", "steps": steps, "xla": xla, "model": {"hidden": []}}
-    config = load_config({**settings, "algorithm": {"batch_steps": 8, "unroll_steps": 4}})
-    compiled = build_algorithm(config, Blueprint.of(config, Spaces(Box(0, 1, (1,)), Discrete(2)))).compile(
-        lambda x: x + 1
-    )
+    settings = {"steps": steps, "xla": xla, "model": {"hidden": []}, "algorithm": {"batch_steps": 8, "unroll_steps": 4}}
+    compiled = Training(toys.Match, **settings).algorithm.compile(lambda x: x + 1)
     assert compiled(1.0) == 2
     assert ("_XlaMustCompile" in next(iter(compiled._concrete.values())).function_def.attr) == expected

@@ -4,7 +4,7 @@ import cloudpickle
 import numpy as np
 import pytest
 import toys
-from alone import Alone
+from in_process import Training
 
 import tfdist
 from tfdist.core.quiet import import_tensorflow
@@ -23,7 +23,7 @@ RATE = 1e-3
 
 def start(name, optimizer, seed=0, model=None):
     settings = {"name": name, **(REPLAY if name == "sac" else SIZES), "optimizer": optimizer}
-    return Alone(toys.Push, algorithm=settings, model=model or {"hidden": [4]}, seed=seed)
+    return Training(toys.Push, algorithm=settings, model=model or {"hidden": [4]}, seed=seed)
 
 
 def trained_variables(run):
@@ -83,7 +83,7 @@ def test_ftrl_at_a_constant_rate_steps_as_it_does_in_keras_from_zero_weights():
 
     options = {"l1_regularization_strength": 0.3, "l2_regularization_strength": 0.2, "beta": 0.5}
     ours, theirs = (keras.Variable(np.zeros(20, np.float32)) for _ in range(2))
-    wrapped, plain = Optimizer(optimizers.Ftrl(0.1, **options), [ours], 0, []), optimizers.Ftrl(0.1, **options)
+    wrapped, plain = Optimizer(optimizers.Ftrl(0.1, **options), [ours], 0, print), optimizers.Ftrl(0.1, **options)
     for gradient in tf.constant(np.random.default_rng(0).normal(size=(9, 20)), tf.float32):
         wrapped.apply([gradient], None)
         plain.apply([gradient], [theirs])
@@ -125,7 +125,7 @@ def test_sac_resumes_exactly_with_a_multi_optimizer_that_has_a_selector():
     batch = run.batch()
     assert other.update(batch) == run.update(batch)
     np.testing.assert_equal(values(other), values(run))
-    assert not other.network.warnings
+    assert not other.warnings
 
 
 def test_a_resume_takes_a_multi_optimizers_new_learning_rates():

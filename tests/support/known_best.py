@@ -3,10 +3,8 @@
 import dm_env
 import gymnasium
 import numpy as np
-from alone import Alone
 from gymnasium.spaces import Box, Discrete
-
-from tfdist.config.algorithms import read_algorithm, with_first_exploration
+from in_process import Training
 
 
 class TwoChoices(gymnasium.Env):
@@ -111,8 +109,7 @@ class VaryingDiscount(dm_env.Environment):
 def learned(env, algorithm, steps, stop_after=None, **settings):
     """Trains on the defaults for a run of `steps` steps, or for only its first `stop_after`."""
     continuous = algorithm in ("sac", "crossq")
-    defaults = with_first_exploration(read_algorithm(algorithm), steps)
-    run = Alone(env, algorithm=defaults, steps=steps, env_kwargs={"continuous": continuous}, **settings)
+    run = Training(env, algorithm=algorithm, steps=steps, env_kwargs={"continuous": continuous}, **settings)
     while run.steps < (stop_after or steps):
         run.update(run.batch())
     return run

@@ -109,7 +109,7 @@ class ActorCritic(Algorithm):
             self._reward_normalizer.start_from(state["rewards/moments"])
         self.reward_sizes.start_from(state)
         if self.critic:
-            self.critic.start_from(state, self.network.warnings.append)
+            self.critic.start_from(state, self.network.warn)
 
     def update_arguments(self, batch: Experience, step: int) -> dict[str, float]:
         """Returns the numbers that a compiled update needs: the schedules' values and the advantages' scale."""

@@ -47,7 +47,7 @@ def distil(network: Network, teacher: Program, snapshot: Snapshot, frames: Seque
     leaves = spaces.action.leaves
     taught = _parameters(teacher, snapshot, frames)
     network.normalizer.update(spaces.split([frame[:, None] for frame in frames])[0])
-    optimizer = Optimizer(keras.optimizers.Adam(), network.trainable_variables, 1.0, [], network.uses_float16)
+    optimizer = Optimizer(keras.optimizers.Adam(), network.trainable_variables, 1.0, network.warn, network.uses_float16)
 
     def compare(
         arrays: list[tf.Tensor], wanted: list[Parameters], training: bool = True

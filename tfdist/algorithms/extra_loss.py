@@ -85,7 +85,7 @@ class ExtraLoss:
 
         graph = tf.function(call, autograph=False).get_concrete_function(*specs)
         if without_gradient:
-            network.warnings.append(
+            network.warn(
                 f"{_KEY}: {', '.join(without_gradient)} does not depend on the model, so it is logged but trains "
                 "nothing. Compute it from `outputs`."
             )

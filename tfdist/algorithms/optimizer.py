@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tfdist.algorithms.user_optimizers import align_ftrl, make_optimizer, parts_of, scaled_learning_rates, with_paths
 from tfdist.config.algorithms import BuiltInSettings
-from tfdist.core.errors import ConfigError
+from tfdist.core.errors import ConfigError, Warn
 from tfdist.policy.keras_backend import keras
 from tfdist.policy.network import Network
 from tfdist.policy.tracing import dense_gradients
@@ -67,13 +67,13 @@ class Optimizer:
         optimizer: keras.optimizers.Optimizer,
         variables: Sequence[Variable],
         max_norm: float,
-        warnings: list[str],
+        warn: Warn,
         float16: bool = False,
     ) -> None:
         self._optimizer = optimizer
         self._variables = list(variables)
         self._max_norm = max_norm
-        self._warnings = warnings
+        self._warn = warn
         self._kind = type(optimizer).__name__
         for variable in self._variables:
             if tf.as_dtype(variable.dtype) == tf.float16:
@@ -104,7 +104,7 @@ class Optimizer:
         if variables is None:
             variables = network.trainable_variables
             _warn_if_compiled(settings, network)
-        return cls(optimizer, variables, settings.max_gradient_norm, network.warnings, network.uses_float16)
+        return cls(optimizer, variables, settings.max_gradient_norm, network.warn, network.uses_float16)
 
     def _parts(self) -> list[keras.optimizers.Optimizer]:
         """Builds the Keras optimizer if need be. Returns a list of it, or of the optimizers in a `MultiOptimizer`."""
@@ -113,10 +113,6 @@ class Optimizer:
                 self._optimizer.build(self._variables)
             self._warn_of_two_clips()
         return parts_of(self._optimizer)
-
-    def _warn(self, warning: str) -> None:
-        if warning not in self._warnings:
-            self._warnings.append(warning)
 
     def _warn_of_two_clips(self) -> None:
         for part in parts_of(self._optimizer):
@@ -281,7 +277,7 @@ def _refuse_a_strategy(settings: BuiltInSettings, network: Network, optimizer: k
 def _warn_if_compiled(settings: BuiltInSettings, network: Network) -> None:
     if settings.optimizer is None and (optimizer := getattr(network.model, "optimizer", None)) is not None:
         name = type(getattr(optimizer, "inner_optimizer", optimizer)).__name__
-        network.warnings.append(
+        network.warn(
             f"model: it was compiled with the optimizer {name}, but tfdist ignores what `compile` set, and uses its "
             f"own Adam. To train with {name}, pass it as algorithm.optimizer."
         )

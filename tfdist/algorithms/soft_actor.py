@@ -111,7 +111,7 @@ class SoftActor(OffPolicy):
             keras.optimizers.Adam(beta_1=self.adam_beta_1, epsilon=1e-8),
             [self.log_temperature],
             settings.max_gradient_norm,
-            self.network.warnings,
+            self.network.warn,
         )
         self._policy_ramp = _LearningRateRamp()
         self._critic_ramp = _LearningRateRamp()
@@ -158,7 +158,7 @@ class SoftActor(OffPolicy):
         self._policy_ramp.left = _CRITIC_ONLY_STEPS + _RAMP_STEPS
         if "initial_temperature" not in self.settings.model_fields_set:
             self.log_temperature.assign(math.log(_LOW_TEMPERATURE))
-        self.network.warnings.append(
+        self.network.warn(
             f"warm_start: it holds a policy but no critics that fit, so the first {_CRITIC_ONLY_STEPS:,} gradient "
             "steps train new critics and leave the policy alone. To keep the critics, name the directory of a "
             f"{self.settings.name} run."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -77,8 +77,8 @@ class Network:
         self.style = Style(hidden, activation, generator, self.orthogonal, self.batch_norm)
         self.q_scale: tf.Variable | None = None
         """Multiplies the default model's Q-values, so that the model learns numbers of one size in any env."""
-        self.warnings: list[str] = []
-        """Holds warnings for the user. The chief prints and clears them at the start, and after each update."""
+        self.warn = cache(blueprint.warn)
+        """Shows the user a warning about this network, unless it has been shown before."""
         self._needs_value = value
         self._value_model: ValueModel | None = None
         self._log_stds: dict[str, tf.Variable] = {}  # by the name of the action leaf
@@ -146,21 +146,18 @@ class Network:
             indices = inspection.leaves_read_as_integers(lambda x: self._call(x, self.example()[1], False), layout)
             self.inputs = plan_inputs(layout, blueprint.revision, enabled, indices)
         rescales = not self.is_default and inspection.rescales_its_input(self.model)
-        self.normalizer = ObservationNormalizer(layout, self.inputs, blueprint.revision, self._warn, rescales)
+        self.normalizer = ObservationNormalizer(layout, self.inputs, blueprint.revision, self.warn, rescales)
         if enabled and not self.normalizer.variables and not self.is_default:
-            self._warn(
+            self.warn(
                 "algorithm.normalize_observations has no effect, because no part of the observation can be "
                 "normalised: choices, flags, large uint8 images and integers that are read as indices stay as they are."
             )
         elif self.normalizer.variables and user_models.is_model(blueprint.model):
-            self._warn(
+            self.warn(
                 "model: algorithm.normalize_observations keeps its statistics outside your model, so your instance "
                 "alone will act differently on raw observations. tfdist.load_model(directory, model=...) gives a "
                 "Keras model with them inside. result.policy and `tfdist export` hold them too."
             )
-
-    def _warn(self, warning: str) -> None:
-        self.warnings.append(warning)
 
     def _add_missing_parts(self, outputs: Nest, blueprint: Blueprint) -> None:
         """Adds a `log_std` for each Box action, and a value model, where the model's outputs lack them."""
@@ -176,7 +173,7 @@ class Network:
             self._value_model = ValueModel(self.inputs, self.style, "value")
         added = ["log_std"] * bool(self._log_stds) + ["value"] * bool(self._value_model)
         if added and not blueprint.reads_extra_outputs and (unread := user_models.unread_outputs(outputs, leaves)):
-            self._warn(
+            self.warn(
                 f"model: nothing reads its output {', '.join(map(repr, unread))}, and tfdist adds its own "
                 f"{' and '.join(map(repr, added))}. If that is what the output is, rename it."
             )
@@ -210,10 +207,6 @@ class Network:
             revision=self.normalizer.revision,
             batch_norm=self.style.batch_norm,
         )
-
-    @property
-    def parts(self) -> Network:  # MOVED: `network.parts.head` is `network.head`
-        return self
 
     def snapshot(self, session: str, version: int) -> Snapshot:
         names, read = self._reader

@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -53,7 +54,6 @@ class Learner:
         frozen: Mapping[str, StoredPolicy],
         tracked: Mapping[str, Any],
         on_policy: bool,
-        warn: Warn,
     ) -> None:
         self.mapping = mapping
         self.networks = networks
@@ -62,7 +62,6 @@ class Learner:
         self.on_policy = on_policy
         """True if the updates can use only the actions that a recent version sampled."""
         self._frozen = frozen
-        self._warn = warn
 
     def first_version(self, session: str, version: int) -> Snapshot:
         """Takes the variables as they are now as the version with which this start of the run begins."""
@@ -73,7 +72,6 @@ class Learner:
 
     def next_version(self, metrics: Mapping[str, float], steps: int) -> Snapshot:
         """Takes the variables as the next version. If one is not finite, this undoes the update and raises."""
-        self._show_warnings()
         snapshot = self._read_variables(self.snapshot.session, self.snapshot.version + 1)
         if name := snapshot.non_finite():
             for policy, network in self.networks.items():
@@ -98,18 +96,11 @@ class Learner:
         """Traces the acting graph of each policy. `note` is told why an engine was not used."""
         from tfdist.policy.tracing import trace_policy
 
-        self._show_warnings()
         programs = {name: policy.program for name, policy in self._frozen.items()}
         for name, network in self.networks.items():
             weights = self.snapshot.weights_under(self.mapping.prefix(name))
             programs[name] = trace_policy(network, weights, inference, note)
-        self._show_warnings()
         return Programs(self.mapping, {name: programs[name] for name in self.mapping.policies})
-
-    def _show_warnings(self) -> None:
-        for name, network in self.networks.items():
-            while network.warnings:
-                self._warn(f"the policy {name}: " * (len(self.networks) > 1) + network.warnings.pop(0))
 
     def state(self) -> dict[str, np.ndarray]:
         return tracking.capture(self.tracked)
@@ -128,7 +119,7 @@ class AlgorithmLearner(Learner):
     def __init__(
         self, config: Config, mapping: PolicyMapping, frozen: Mapping[str, StoredPolicy], revision: int, warn: Warn
     ) -> None:
-        self.algorithms = build_for_each_policy(config, mapping, revision, _build_algorithm)
+        self.algorithms = build_for_each_policy(config, mapping, revision, _build_algorithm, warn)
         self._settings = config.algorithm
         # In a game, an env step makes any number of transitions, so each algorithm counts its policy's own.
         self._transitions = dict.fromkeys(self.algorithms if mapping.env.is_game else (), 0)
@@ -137,7 +128,7 @@ class AlgorithmLearner(Learner):
             tracked |= {mapping.prefix(name, ".") + key: value for key, value in algorithm.tracked().items()}
         networks = {name: algorithm.network for name, algorithm in self.algorithms.items()}
         on_policy = not all(algorithm.learns_from_stale for algorithm in self.algorithms.values())
-        super().__init__(mapping, networks, frozen, tracked, on_policy, warn)
+        super().__init__(mapping, networks, frozen, tracked, on_policy)
 
     def warm_start(self, policy: str, state: Mapping[str, np.ndarray]) -> None:
         self.algorithms[policy].warm_start(state)
@@ -200,7 +191,7 @@ class AlgorithmLearner(Learner):
 
 
 def build_for_each_policy(
-    config: Config, mapping: PolicyMapping, revision: int, build: Callable[[str, Config, Blueprint], T]
+    config: Config, mapping: PolicyMapping, revision: int, build: Callable[[str, Config, Blueprint], T], warn: Warn
 ) -> dict[str, T]:
     """Calls `build` with the name, the settings and the blueprint of each policy that learns."""
     _refuse_shared_instances(config, mapping)
@@ -210,12 +201,20 @@ def build_for_each_policy(
         own = config.of_policy(name)
         seed = config.seed if len(mapping.policies) == 1 else (config.seed + zlib.crc32(name.encode())) % 2**31
         state_space = mapping.state_space if policy.sees_state else None
-        blueprint = Blueprint.of(own, policy.spaces)
+        blueprint = dataclasses.replace(
+            Blueprint.of(own, policy.spaces),
+            seed=seed,
+            revision=revision,
+            state_space=state_space,
+            warn=warn if len(mapping.learners) == 1 else partial(_warn_of_policy, warn, name),
+        )
         with naming_policy(mapping, name):
-            built[name] = build(
-                name, own, dataclasses.replace(blueprint, seed=seed, revision=revision, state_space=state_space)
-            )
+            built[name] = build(name, own, blueprint)
     return built
+
+
+def _warn_of_policy(warn: Warn, name: str, message: str) -> None:
+    warn(f"the policy {name}: {message}")
 
 
 def _refuse_shared_instances(config: Config, mapping: PolicyMapping) -> None:

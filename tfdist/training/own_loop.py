@@ -47,10 +47,10 @@ class OwnLoopLearner(Learner):
             blueprint = dataclasses.replace(blueprint, normalize_observations=normalizes)
             return Network(blueprint, value=isinstance(blueprint.model, ModelSettings))
 
-        networks = build_for_each_policy(config, mapping, start.network_revision, build)
+        networks = build_for_each_policy(config, mapping, start.network_revision, build, warn)
         frozen = frozen_policies(config, mapping, start.resumed, warn)
         is_shadow = config.deployment and config.deployment.mode == "shadow"  # then no version samples anything
-        super().__init__(mapping, networks, frozen, tracked, not is_shadow, warn)
+        super().__init__(mapping, networks, frozen, tracked, not is_shadow)
         self._learning = {
             name: network.normalizer
             for name, network in networks.items()

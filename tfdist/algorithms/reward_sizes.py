@@ -1,1 +1,0 @@
-from tfdist.algorithms.scaling import RewardSizes as RewardSizes  # MOVED
