@@ -6,11 +6,11 @@ import pytest
 import toys
 from gymnasium.spaces import Box
 from in_process import SMALL_ENGINE, Training
+from updates import copy_state, learn, sample
 
 import tfdist
 from tfdist.core.experience import flatten, take_columns, weighted_mean
 from tfdist.policy.engines import TensorFlowEngine
-from tfdist.store import tracked
 
 SIZES = {"batch_steps": 64, "unroll_steps": 8, "discount": 0.5, "learning_rate": 0.02, "normalize_observations": True}
 REPLAY = {**SIZES, "learning_starts": 64, "minibatch_steps": 32, "samples_per_insert": 8, "replay_steps": 500}
@@ -33,24 +33,20 @@ def test_a_restored_algorithm_goes_on_exactly_from_what_it_has_learned(name):
     assert run.mean_return() > (4.3 if env is toys.Push else 4.99)
 
     # The restore goes into a fresh algorithm, so any state that is not tracked would show.
-    weights = run.snapshot().weights
-    state = {key: np.array(array) for key, array in tracked.capture(run.algorithm.tracked()).items()}
-    other, batch = Training(env, algorithm=settings, model={"hidden": [16]}), run.batch()
-    tracked.assign("model", other.network.variables, weights)
-    tracked.restore(other.algorithm.tracked(), state, [])
-    other.steps = run.steps
-    assert other.update(batch) == run.update(batch)
+    other = Training(env, algorithm=settings, model={"hidden": [16]})
+    copy_state(run, other)
+    batch = run.batch() or sample(env, 8, 8)
+    assert learn(other, batch, run.steps) == learn(run, batch, run.steps)
     assert other.snapshot().sha256() == run.snapshot().sha256()
 
 
 def test_the_averaged_a2c_gradient_equals_the_gradient_of_the_joined_batch(tf):
     from tfdist.policy.tracing import trace_function
 
-    run = Training(
-        toys.Push, algorithm={**SIZES, "name": "a2c"}, model={"hidden": [8], "memory": "gru", "memory_size": 4}
-    )
-    run.batch()
-    batch, arguments = run.batch(), np.float32([0.1, 2, 8, 1])
+    model = {"hidden": [8], "memory": "gru", "memory_size": 4}
+    run = Training(toys.Push, algorithm={**SIZES, "name": "a2c"}, model=model)
+    batch = sample(toys.Push, 8, 8, model=model)
+    arguments = np.float32([0.1, 2, 8, 1])
     worker = TensorFlowEngine(trace_function(run.algorithm.on_workers, run.network, 8, 4).graph)
     worker.load(run.snapshot().weights)
     shares = [[0], [1, 2], [3, 4, 5, 6, 7]]

@@ -5,11 +5,11 @@ import pytest
 import toys
 from gymnasium.spaces import Box, Dict, Discrete
 from in_process import Training
+from updates import copy_state, learn, sample
 
 import tfdist
 from tfdist.core.experience import flatten
 from tfdist.policy.engines import TensorFlowEngine
-from tfdist.store import tracked
 
 SIZES = {"batch_steps": 32, "unroll_steps": 8, "discount": 0.5, "learning_rate": 0.05}
 REPLAY = {**SIZES, "learning_starts": 0, "minibatch_steps": 16, "samples_per_insert": 4, "replay_steps": 500}
@@ -94,9 +94,8 @@ def test_the_parameters_of_a_nested_action_are_nested_alike(tf):
 def test_a_replay_that_was_saved_without_an_extra_loss_resumes_with_one(tf):
     run = start("dqn", None).train(1)
     other = start("dqn", lambda batch, _: tf.reduce_min(batch.policy_versions))
-    tracked.restore(other.algorithm.tracked(), tracked.capture(run.algorithm.tracked()), [])
-    other.steps = run.steps
-    assert other.update(run.batch())["loss/extra"] == -1
+    copy_state(run, other)
+    assert learn(other, run.batch(), run.steps)["loss/extra"] == -1
 
 
 def test_a_bad_loss_is_refused_before_any_training(tf):
@@ -148,7 +147,7 @@ def test_the_chief_names_a_nan_term_from_a_workers_finite_report(tf):
     run = start("a2c", lambda _, outputs: {"good": 1.0, "bad": tf.sqrt(-1 - tf.reduce_mean(outputs["value"] ** 2))})
     worker = TensorFlowEngine(trace_function(run.algorithm.on_workers, run.network, 8, 4).graph)
     worker.load(run.snapshot().weights)
-    report = worker.run([*flatten(run.batch()), np.float32([0, 1, 8, 1])])
+    report = worker.run([*flatten(sample(toys.Match, 8, 4)), np.float32([0, 1, 8, 1])])
     assert all(np.isfinite(array).all() for array in report)
     with pytest.raises(tfdist.TfdistError, match="extra_loss: loss/bad is NaN"):
         run.algorithm.apply(report, 32, 0)

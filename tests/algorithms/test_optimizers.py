@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import toys
 from in_process import Training, keras_settings
+from updates import copy_state, learn, sample
 
 import tfdist
 from tfdist.config.loading import load_config
 from tfdist.config.writing import plain
-from tfdist.store import tracked
 from tfdist.store.settings import StoredSettings, load_run_config
 
 SIZES = {"batch_steps": 32, "unroll_steps": 8, "discount": 0.5, "normalize_observations": False}
@@ -32,13 +32,6 @@ def start(name, xla=False, **settings):
 
 def cosine(keras):
     return keras.optimizers.schedules.CosineDecay(**COSINE["kwargs"])
-
-
-def copy_state(source, target):
-    state = {key: np.array(array) for key, array in tracked.capture(source.algorithm.tracked()).items()}
-    tracked.assign("model", target.network.variables, source.snapshot().weights)
-    tracked.restore(target.algorithm.tracked(), state, [])
-    target.steps = source.steps
 
 
 @pytest.mark.parametrize(
@@ -74,9 +67,10 @@ def test_the_update_after_a_restore_equals_the_update_without_one(name, kind):
     kwargs = {"learning_rate": COSINE} | ({"momentum": 0.9} if kind == "sgd" else {})
     run, other = (start(name, optimizer={"name": kind, "kwargs": kwargs}) for _ in range(2))
     copy_state(run.train(2), other)
-    batch, before = run.batch(), run.snapshot().sha256()
-    metrics = run.update(batch)
-    assert other.update(batch) == metrics
+    batch = run.batch() or sample(toys.Push, 8, 4)
+    before = run.snapshot().sha256()
+    metrics = learn(run, batch, run.steps)
+    assert learn(other, batch, run.steps) == metrics
     assert 0 < metrics["learning_rate"] < 0.045
     assert other.snapshot().sha256() == run.snapshot().sha256() != before
     assert not other.warnings
@@ -86,7 +80,7 @@ def test_a_name_follows_the_algorithms_learning_rate(keras):
     named = start("impala", optimizer="SGD", learning_rate=0.25)
     made = start("impala", optimizer=lambda: keras.optimizers.SGD(0.25))
     batch = named.batch()
-    assert named.update(batch) == made.update(batch)
+    assert learn(named, batch) == learn(made, batch)
     assert named.snapshot().sha256() == made.snapshot().sha256()
 
 
@@ -238,12 +232,12 @@ def test_target_kl_stops_an_update_before_the_first_step_that_is_over_the_limit(
     settings = {"optimizer": "sgd", "learning_rate": 0.05}
     stopped = start("ppo", xla=True, epochs=50, target_kl=0.002, **settings)
     batch = stopped.batch()
-    taken = int(stopped.update(batch)["gradient_steps"])
+    taken = int(learn(stopped, batch)["gradient_steps"])
     assert 2 < taken < 50
 
     def kl_after(epochs):
         run = start("ppo", epochs=epochs, **settings)
-        assert run.update(batch)["gradient_steps"] == epochs
+        assert learn(run, batch)["gradient_steps"] == epochs
         log_ratios = run.network.distribution(run.network.unroll(batch)).log_prob(batch.actions) - batch.log_probs
         return np.mean(np.expm1(log_ratios) - log_ratios), run.snapshot().weights
 
@@ -251,4 +245,4 @@ def test_target_kl_stops_an_update_before_the_first_step_that_is_over_the_limit(
     assert before <= 0.003 < after
     for found, expected in zip(stopped.snapshot().weights, weights, strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-5)
-    assert stopped.update(batch)["gradient_steps"] == 1, "a stale batch still gets one step"
+    assert learn(stopped, batch)["gradient_steps"] == 1, "a stale batch still gets one step"

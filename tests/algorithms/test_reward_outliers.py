@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import toys
 from in_process import Training, unroll
+from updates import learn, sample
 
 from tfdist.core.quiet import import_tensorflow
 
@@ -38,9 +39,9 @@ def test_one_huge_reward_leaves_the_scale_of_later_ones_alone_also_after_a_resum
 @pytest.mark.parametrize("name", ["ppo", "impala", "a2c"])
 def test_after_one_huge_reward_a_policy_still_learns(name):
     run = Training(toys.Match, algorithm={**QUICK, "name": name, "entropy_weight": 0.01}, model={"hidden": [8]})
-    batch = run.batch()
+    batch = sample(toys.Match, 16, 8)
     batch.rewards[3, 0] = 1e9
-    run.update(batch)
+    learn(run, batch)
     metrics = [run.update(run.batch()) for _ in range(30)]
     assert run.mean_return() == 5
     assert metrics[-1]["entropy"] < 0.3, "with rewards scaled to nothing, the entropy bonus would keep it random"

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import toys
 from in_process import Training
+from updates import copy_state, learn
 
 import tfdist
 from tfdist.core.quiet import import_tensorflow
@@ -40,16 +41,6 @@ def moves(run, updates=1):
     before = values(run)
     run.train(updates)
     return np.array([np.abs(new - old).max() for old, new in zip(before, values(run), strict=True)])
-
-
-def stored_state(run):
-    return {key: np.array(array) for key, array in tracked.capture(run.algorithm.tracked()).items()}
-
-
-def resume(source, target):
-    tracked.load_weights(target.network, source.snapshot().weights)
-    tracked.restore(target.algorithm.tracked(), stored_state(source), [])
-    target.steps = source.steps
 
 
 def two_rates(fast="action"):
@@ -93,7 +84,7 @@ def test_ftrl_at_a_constant_rate_steps_as_it_does_in_keras_from_zero_weights():
 @pytest.mark.slow
 def test_a_resume_with_another_optimizer_stays_near_the_stored_weights():
     run = start("sac", optimizers.ScheduleFreeAdamW(RATE), seed=1)
-    resume(start("sac", optimizers.ScheduleFreeAdamW(RATE, use_ema=True, ema_overwrite_frequency=9)), run)
+    copy_state(start("sac", optimizers.ScheduleFreeAdamW(RATE, use_ema=True, ema_overwrite_frequency=9)), run)
     assert 0 < moves(run).max() < 10 * RATE
 
 
@@ -121,16 +112,16 @@ def test_sac_resumes_exactly_with_a_multi_optimizer_that_has_a_selector():
 
     run, other = start("sac", by_selector()), start("sac", by_selector())
     assert moves(run).all()
-    resume(run, other)
+    copy_state(run, other)
     batch = run.batch()
-    assert other.update(batch) == run.update(batch)
+    assert learn(other, batch, run.steps) == learn(run, batch, run.steps)
     np.testing.assert_equal(values(other), values(run))
     assert not other.warnings
 
 
 def test_a_resume_takes_a_multi_optimizers_new_learning_rates():
     run = start("impala", optimizers.MultiOptimizer(optimizers.OptimizerMap(optimizers.SGD(0.25))))
-    resume(start("impala", optimizers.MultiOptimizer(optimizers.OptimizerMap(optimizers.SGD(0.5)))), run)
+    copy_state(start("impala", optimizers.MultiOptimizer(optimizers.OptimizerMap(optimizers.SGD(0.5)))), run)
     assert run.algorithm.optimizer.learning_rate({}) == 0.25
 
 
