@@ -33,7 +33,7 @@ class OwnLoopLearner(Learner):
     def __init__(
         self, config: Config, mapping: PolicyMapping, start: StartingPoint, tracked: Mapping[str, Any], warn: Warn
     ) -> None:
-        from tfdist.policy.network import Network, default_model_with_normalizer
+        from tfdist.policy.network import Network
 
         def build(name: str, own: Config, blueprint: Blueprint) -> Network:
             asked = own.algorithm.normalize_observations
@@ -56,12 +56,19 @@ class OwnLoopLearner(Learner):
             for name, network in networks.items()
             if network.normalizer.variables and config.of_policy(name).algorithm.normalize_observations
         }
+        self._whole_models: dict[Network, keras.Model] = {}
+        self._noted: dict[str, tuple[int, list[np.ndarray]]] = {}
+
+    def first_version(self, session: str, version: int) -> Snapshot:
+        from tfdist.policy.network import default_model_with_normalizer
+
+        # These models hold a copy of the normalisers' statistics, so they are built once those have been restored.
         self._whole_models = {
             network: default_model_with_normalizer(network)
-            for name, network in networks.items()
+            for name, network in self.networks.items()
             if network.normalizer.variables and network.is_default and name not in self._learning
         }
-        self._noted: dict[str, tuple[int, list[np.ndarray]]] = {}
+        return super().first_version(session, version)
 
     def model_of(self, network: Network) -> keras.Model:
         """Returns a model that takes raw observations, unless the user has asked for a normaliser in front of it."""
