@@ -4,12 +4,11 @@ import cloudpickle
 import numpy as np
 import pytest
 import toys
-from in_process import Training
+from in_process import QUICK, Training
 from updates import copy_state, learn
 
 import tfdist
 from tfdist.core.quiet import import_tensorflow
-from tfdist.store import tracked
 
 tf = import_tensorflow()
 import keras  # noqa: E402
@@ -22,9 +21,9 @@ REPLAY = {**SIZES, "learning_starts": 0, "minibatch_steps": 16, "samples_per_ins
 RATE = 1e-3
 
 
-def start(name, optimizer, seed=0, model=None):
+def start(name, optimizer, seed=0, model=None, **more):
     settings = {"name": name, **(REPLAY if name == "sac" else SIZES), "optimizer": optimizer}
-    return Training(toys.Push, algorithm=settings, model=model or {"hidden": [4]}, seed=seed)
+    return Training(toys.Push, algorithm=settings, model=model or {"hidden": [4]}, seed=seed, **more)
 
 
 def trained_variables(run):
@@ -61,11 +60,15 @@ RARER = ("Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Lamb", 
 KINDS = ["ScheduleFreeAdamW", "Ftrl", "MultiOptimizer", *(pytest.param(k, marks=pytest.mark.slow) for k in RARER)]
 
 
+@pytest.fixture(scope="module")
+def earlier_run(tmp_path_factory):
+    settings = {"algorithm": {"name": "impala", **SIZES}, "model": {"hidden": [4]}, "evaluation": False, **QUICK}
+    return tfdist.train(env=toys.Push, steps=32, seed=1, directory=tmp_path_factory.mktemp("earlier"), **settings)
+
+
 @pytest.mark.parametrize("kind", [*KINDS, pytest.param("EMA", marks=pytest.mark.slow)])
-def test_the_first_step_after_a_warm_start_stays_near_the_loaded_weights(kind):
-    run = start("impala", make(kind))
-    tracked.load_weights(run.network, [weights + 0.5 for weights in run.snapshot().weights])
-    run.algorithm.warm_start({})
+def test_the_first_step_after_a_warm_start_stays_near_the_loaded_weights(kind, earlier_run):
+    run = start("impala", make(kind), warm_start=earlier_run.directory)
     assert 0 < moves(run).max() < 10 * RATE
 
 

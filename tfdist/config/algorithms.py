@@ -302,6 +302,7 @@ class IQLSettings(OfflineSettings):
     """The expectile that values are fitted to: 0.5 values the data's average action, and nearer 1 its best."""
     greed: NonNegative = 3.0
     """An action's weight in imitation is `exp(greed * advantage)`, in standard deviations. 0 gives `bc`."""
+    # Where decisions stand alone, the logged action is kept with a chance of exp(-greed).
     tau: Annotated[Fraction, Field(gt=0)] = 0.02
     """The fraction of the way that the target critics move towards the critics at each gradient step."""
 
@@ -314,7 +315,7 @@ BUILT_IN: dict[str, tuple[type[AlgorithmSettings], str]] = {
     "dqn": (DQNSettings, "tfdist.algorithms.dqn:DQN"),
     "sac": (SACSettings, "tfdist.algorithms.sac:SAC"),
     "crossq": (CrossQSettings, "tfdist.algorithms.crossq:CrossQ"),
-    "bc": (BCSettings, "tfdist.algorithms.bc:BC"),
+    "bc": (BCSettings, "tfdist.algorithms.offline:BC"),
     "iql": (IQLSettings, "tfdist.algorithms.iql:IQL"),
 }
 

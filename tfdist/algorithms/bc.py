@@ -1,1 +1,0 @@
-from tfdist.algorithms.offline import BC as BC  # MOVED
