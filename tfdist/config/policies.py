@@ -15,7 +15,7 @@ from tfdist.config.sections import ModelSettings, read_model
 from tfdist.config.values import Count, Fraction, Listed, Section, normal_key, schedule
 
 SELF_PLAY_ENTROPY_WEIGHT = schedule(0.15)
-"""Without a large bonus, self-play cycles among pure strategies, and an opponent can exploit each of those."""
+"""The default entropy bonus in self-play. With less, training cycles among strategies that can be exploited."""
 
 _SHARED_KEYS = ("batch_steps", "unroll_steps")
 _MOST_POLICIES = 64
@@ -23,11 +23,11 @@ _MOST_POLICIES = 64
 
 class PolicySettings(Section):
     agents: Annotated[tuple[Annotated[str, BeforeValidator(str)], ...], Listed] = ("*",)
-    """The names of the agents that it plays. In each, `*` stands for any text."""
+    """The names of the agents that this policy plays. In each, `*` stands for any text."""
     algorithm: Any = None
-    """Settings that are merged over the top-level `algorithm`. With another `name`, they stand alone."""
+    """This policy's algorithm settings, merged over the top-level ones. With another `name`, they stand alone."""
     model: Any = None
-    """In place of the top-level `model`. The default network's settings are merged over those."""
+    """This policy's own model. Settings of the default network are merged over the top-level ones."""
     frozen: Path | None = None
     """An earlier run or checkpoint, whose policy plays these agents and does not learn."""
 
@@ -67,9 +67,9 @@ class SelfPlaySettings(Section):
     past_share: Fraction = 0.5
     """The share of episodes in which the opponent is a past version. In the others, the newest plays every seat."""
     every_steps: Count = 20_000
-    """A version joins the pool of past ones each time this many more steps are trained on."""
+    """The number of steps between the versions that are kept as opponents."""
     keep: Count = 10
-    """How many recent versions the pool holds."""
+    """The number of recent versions that are kept as opponents."""
 
 
 def read_policies(value: Any, algorithm: AlgorithmSettings) -> dict[str, PolicySettings]:
@@ -105,10 +105,12 @@ def merged_model(shared: Any, own: Any) -> Any:
 
 
 def stored_for_policy(settings: Mapping[str, Any], name: str) -> dict[str, Any]:
-    """A run's stored settings, with one policy's `algorithm` and `model` at the top level."""
-    own, merged = (settings.get("policies") or {}).get(name) or {}, dict(settings)
+    """Returns a run's stored settings, with one policy's `algorithm` and `model` at the top level."""
+    own = (settings.get("policies") or {}).get(name) or {}
+    merged = dict(settings)
     for key in ("algorithm", "model"):
-        shared, given = settings.get(key), own.get(key)
+        shared = settings.get(key)
+        given = own.get(key)
         if isinstance(shared, Mapping) and isinstance(given, Mapping):
             is_same_kind = given.get("name", shared.get("name")) == shared.get("name")
             merged[key] = merge(shared, given, (key,), inherited=True) if is_same_kind else given

@@ -4,18 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    PrivateAttr,
-    SerializeAsAny,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, PrivateAttr, SerializeAsAny, ValidationInfo, model_validator
 
 from tfdist.config.algorithms import BUILT_IN, AlgorithmSettings, PPOSettings, ReplaySettings, read_algorithm
 from tfdist.config.data import DataSettings, DeploymentSettings
@@ -46,15 +39,45 @@ def _space(value: Any) -> Any:
     return read_space(value)
 
 
-def _switch(value: Any) -> Any:
-    """Reads `true` as the default settings, and leaves `false` for the caller."""
-    word = str(value).strip().lower() if isinstance(value, bool | str) else None
-    return {} if word in ("true", "yes", "on") else False if word in ("false", "no", "off") else value
+def _switchable(section: type[Section], may_be_unset: bool = False) -> BeforeValidator:
+    """Returns a validator for a section that may also be `true`, for its defaults, or `false`."""
+
+    def read(value: Any) -> Any:
+        word = str(value).strip().lower() if isinstance(value, bool | str) else None
+        if word in ("false", "no", "off"):
+            return False
+        if value is None and may_be_unset:
+            return None
+        return section.model_validate({} if word in ("true", "yes", "on") else value)
+
+    return BeforeValidator(read)
+
+
+def _policies(value: Any, info: ValidationInfo) -> Any:
+    return read_policies(value, info.data["algorithm"]) if value and "algorithm" in info.data else {}
+
+
+def _expanded(value: Any) -> Any:
+    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value
+
+
+def _cluster(value: Any) -> Any:
+    """Converts a `ClusterResolver` or a `tf.train.ClusterSpec` into a mapping of each job's addresses."""
+    if hasattr(value, "cluster_spec"):
+        if value.task_type not in (None, "", "chief", "master"):
+            raise ValueError(f"this process is a {value.task_type}, not the chief; run `tfdist task` in it")
+        value = value.cluster_spec()
+    if not hasattr(value, "as_dict"):
+        return value
+    return {
+        "chief" if job == "master" else job: list(tasks.values()) if isinstance(tasks, dict) else tasks
+        for job, tasks in value.as_dict().items()
+    }
 
 
 class _Explained(type(Section)):  # type: ignore[misc]
     def __call__(cls, **settings: Any) -> Any:
-        """So that `Config(...)` raises the same errors as a file does."""
+        """Builds a config from keywords, with the same error messages that a config file gets."""
         layers = [Layer(settings, "keyword")]
         return validate(cls, merge_layers(layers), layers)
 
@@ -67,7 +90,7 @@ class Config(Section, metaclass=_Explained):
     """
 
     env: Env | None = None
-    """An id, `module:Id` or `module:callable`; in Python also a class, factory, instance or list."""
+    """The env: an id, `module:Id` or `module:callable`; in Python also a class, factory, instance or list."""
     env_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for the env."""
     env_wrappers: Annotated[tuple[Wrapper, ...], Listed] = ()
@@ -79,27 +102,27 @@ class Config(Section, metaclass=_Explained):
     restart_on: Annotated[tuple[Any, ...], Listed] = ()
     """Exceptions that replace the env which raised them, rather than end the run: built-in names, or `module:Class`."""
     observation_space: Annotated[Any, BeforeValidator(_space)] | None = None
-    """In place of `env`, to train from live agents: a space, such as `{type: Box, low: 0, high: 1, shape: [4]}`."""
+    """The observations of live agents, given in place of `env`, such as `{type: Box, low: 0, high: 1, shape: [4]}`."""
     action_space: Annotated[Any, BeforeValidator(_space)] | None = None
-    """The same for their actions, such as `{type: Discrete, n: 3}`."""
+    """The actions of live agents, such as `{type: Discrete, n: 3}`."""
     data: DataSettings | None = None
     """Stored decisions: all that `bc` and `iql` learn from, or the first contents of another algorithm's replay."""
     deployment: DeploymentSettings | None = None
-    """For live agents: `direct`, `shadow`, `gated`, or the gate's settings. Gated with a fallback, unless set."""
+    """How live agents get new policies: `direct`, `shadow`, `gated` (the default with a fallback), or gate settings."""
     algorithm: SerializeAsAny[Annotated[AlgorithmSettings, BeforeValidator(read_algorithm)]] = PPOSettings()
-    """A name, or a mapping with `name` and that algorithm's settings."""
-    model: Any = ModelSettings()
+    """The algorithm: a name, or a mapping with `name` and that algorithm's settings."""
+    model: Annotated[Any, BeforeValidator(read_model)] = ModelSettings()
     """The default network's settings, `module:callable` or a `.keras` file; in Python also a model or a factory."""
-    policies: Any = Field(default_factory=dict)
+    policies: Annotated[Any, BeforeValidator(_policies)] = Field(default_factory=dict)
     """For an env with several agents: each policy by its name. Unless set, agents with the same spaces share one."""
-    self_play: Any = False
+    self_play: Annotated[Any, _switchable(SelfPlaySettings)] = False
     """Also play against past versions, from each seat in turn: true, or the settings for that."""
     warm_start: Path | None = None
     """An earlier run or checkpoint that a new run starts from. It needs the same model, unless it is `bc` or `iql`."""
     steps: Count | None = None
     """Env steps to train on. 200,000 for `train`, or enough for all `data`; no limit for a `Chief` or live agents."""
     stop_at_return: Real | None = None
-    """Stop once fresh episodes show that the mean return has reached this; with no evaluation, the last 100 do."""
+    """Stop once a confidence bound shows this mean return: on fresh episodes, or with no evaluation the last 100."""
     workers: Whole | None = None
     """Worker processes, or pods. One for each core unless set. With 0, the envs run in the caller's process."""
     envs: Count | None = None
@@ -109,14 +132,14 @@ class Config(Section, metaclass=_Explained):
     worker_processes: Count = 1
     """Worker processes in each worker task of a cluster."""
     max_policy_lag: Whole | None = None
-    """0 is lock-step. Above 0, sampling overlaps learning and data that is more versions old is dropped."""
+    """Data that is more versions old is dropped. 0 is lock-step, and above 0, sampling overlaps learning."""
     reproducible: bool = False
     """With `max_policy_lag` k, batch n is sampled by version n - k exactly, so the run repeats though it overlaps."""
     seed: Whole = 0
     """Seeds the networks, the envs, the sampling and the workers' global generators."""
-    directory: Path | None = None
+    directory: Annotated[Path | None, BeforeValidator(_expanded)] = None
     """Where the run is stored. The same directory again resumes."""
-    evaluation: Any = None
+    evaluation: Annotated[Any, _switchable(EvaluationSettings, may_be_unset=True)] = None
     """Evaluation settings, or false. On for `train`, and off for a `Chief`, unless set."""
     sweep: SweepSettings | None = None
     """For `tfdist sweep`: the settings to search, and how many seeds to run."""
@@ -133,54 +156,13 @@ class Config(Section, metaclass=_Explained):
     metrics_port: Annotated[Count, Field(lt=65536)] | None = None
     """Where the chief serves Prometheus metrics."""
     security: SecuritySettings = SecuritySettings()
-    """A token and TLS."""
+    """The token and the TLS files that protect the cluster's connections."""
     timeouts: TimeoutSettings = TimeoutSettings()
-    """How long things may take."""
-    cluster: ClusterSettings = ClusterSettings()
+    """How long the run waits for its tasks and envs."""
+    cluster: Annotated[ClusterSettings, BeforeValidator(_cluster)] = ClusterSettings()
     """The tasks of a cluster; in Python also a `tf.train.ClusterSpec` or a `ClusterResolver`."""
 
     _references: list[Reference] = PrivateAttr(default_factory=list)
-
-    @field_validator("model", mode="before")
-    @classmethod
-    def _read_model(cls, value: Any) -> Any:
-        return read_model(value)
-
-    @field_validator("policies", mode="before")
-    @classmethod
-    def _read_policies(cls, value: Any, info: ValidationInfo) -> Any:
-        return read_policies(value, info.data["algorithm"]) if value and "algorithm" in info.data else {}
-
-    @field_validator("self_play", mode="before")
-    @classmethod
-    def _read_self_play(cls, value: Any) -> Any:
-        value = _switch(value)
-        return value if value is False else SelfPlaySettings.model_validate(value)
-
-    @field_validator("evaluation", mode="before")
-    @classmethod
-    def _read_evaluation(cls, value: Any) -> Any:
-        value = _switch(value)
-        return value if value is None or value is False else EvaluationSettings.model_validate(value)
-
-    @field_validator("directory", mode="before")
-    @classmethod
-    def _expand_home(cls, value: Any) -> Any:
-        return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value
-
-    @field_validator("cluster", mode="before")
-    @classmethod
-    def _read_cluster(cls, value: Any) -> Any:
-        if hasattr(value, "cluster_spec"):
-            if value.task_type not in (None, "", "chief", "master"):
-                raise ValueError(f"this process is a {value.task_type}, not the chief; run `tfdist task` in it")
-            value = value.cluster_spec()
-        if hasattr(value, "as_dict"):
-            value = {
-                "chief" if job == "master" else job: list(tasks.values()) if isinstance(tasks, dict) else tasks
-                for job, tasks in value.as_dict().items()
-            }
-        return value
 
     @model_validator(mode="after")
     def _check(self, info: ValidationInfo) -> Config:
@@ -225,18 +207,12 @@ class Config(Section, metaclass=_Explained):
         return default if self.max_policy_lag is None else self.max_policy_lag
 
 
-# Which settings go together. Each rule is a condition, and the message that refuses a config which meets it.
-
-_Rules = Iterator[tuple[object, str]]
-
-
 def first_conflict(config: Config, with_source: bool = True) -> str | None:
     """Returns the message for the first pair of settings in `config` that cannot go together, if there is one."""
-    rules = [*(_source_rules(config) if with_source else ()), *_env_rules(config), *_worker_rules(config)]
-    return next((message for is_broken, message in rules if is_broken), None)
+    return next(chain(_source_conflicts(config) if with_source else (), _sampling_conflicts(config)), None)
 
 
-def _source_rules(config: Config) -> _Rules:
+def _source_conflicts(config: Config) -> Iterator[str]:
     source = config.source
     name = config.algorithm.name
     spaces = sum(space is not None for space in (config.observation_space, config.action_space))
@@ -244,92 +220,67 @@ def _source_rules(config: Config) -> _Rules:
     # A live trainer with no `algorithm` picks one when it starts, and is then checked again.
     has_algorithm = config.action_space is None or "algorithm" in config.model_fields_set
     fills_replay = config.data and has_algorithm and not config.algorithm.is_offline
-    yield (
-        config.algorithm.is_offline and not config.data,
-        f"algorithm: {name} learns from stored decisions; give those as data=PATH",
-    )
-    yield (
-        fills_replay and not (has_replay and name in BUILT_IN),
-        f"data: {name} cannot learn from stored decisions. Set algorithm=bc to imitate them, or algorithm=iql to "
-        "improve on them; warm_start then takes that run. dqn, sac and crossq can fill their replay with them.",
-    )
-    yield (
-        fills_replay and config.env is None and not spaces,
-        f"data: it only fills the replay of {name}, which also needs an env, or for live agents the two spaces. "
-        "To learn from data alone, set algorithm=iql.",
-    )
-    yield (
-        (config.env is not None and spaces) or (source.is_served and spaces != 2),
-        "give an env, such as env=CartPole-v1, or else, for live agents, observation_space and action_space",
-    )
-    yield (
-        config.deployment and not source.is_served,
-        f"deployment: it is for live agents, but this run learns from {source.description}; unset it",
-    )
+    if config.algorithm.is_offline and not config.data:
+        yield f"algorithm: {name} learns from stored decisions; give those as data=PATH"
+    if fills_replay and not (has_replay and name in BUILT_IN):
+        yield (
+            f"data: {name} cannot learn from stored decisions. Set algorithm=bc to imitate them, or algorithm=iql to "
+            "improve on them; warm_start then takes that run. dqn, sac and crossq can fill their replay with them."
+        )
+    if fills_replay and config.env is None and not spaces:
+        yield (
+            f"data: it only fills the replay of {name}, which also needs an env, or for live agents the two spaces. "
+            "To learn from data alone, set algorithm=iql."
+        )
+    if (config.env is not None and spaces) or (source.is_served and spaces != 2):
+        yield "give an env, such as env=CartPole-v1, or else, for live agents, observation_space and action_space"
+    if config.deployment and not source.is_served:
+        yield f"deployment: it is for live agents, but this run learns from {source.description}; unset it"
     if not source.has_envs:
-        yield (
-            config.evaluation and config.evaluation.env is None and config.env is None,
-            f"a run on {source.description} has no env, so it allows no evaluation without evaluation.env",
-        )
+        if config.evaluation and config.evaluation.env is None and config.env is None:
+            yield f"a run on {source.description} has no env, so it allows no evaluation without evaluation.env"
         for key in ("hindsight", "noise_correlation"):
-            message = f"algorithm.{key} is done by workers, so it cannot go with {source.description}; unset it"
-            yield getattr(config.algorithm, key, None), message
+            if getattr(config.algorithm, key, None):
+                yield f"algorithm.{key} is done by workers, so it cannot go with {source.description}; unset it"
         for key in config.keys_for_several_agents:
-            yield True, f"{key} is for a PettingZoo env, so it cannot go with {source.description}; unset it"
+            yield f"{key} is for a PettingZoo env, so it cannot go with {source.description}; unset it"
     if source.is_served:
-        yield (
-            config.max_policy_lag == 0,
-            "live agents allow no max_policy_lag=0, since they do not wait for the learner; unset it",
-        )
-        yield (
-            config.reproducible,
-            "reproducible: live agents decide in their own time, so their run cannot repeat; unset it",
-        )
-        yield config.workers == 0, "workers=0 opens no port, so live agents could not reach the trainer; unset it"
+        if config.max_policy_lag == 0:
+            yield "live agents allow no max_policy_lag=0, since they do not wait for the learner; unset it"
+        if config.reproducible:
+            yield "reproducible: live agents decide in their own time, so their run cannot repeat; unset it"
+        if config.workers == 0:
+            yield "workers=0 opens no port, so live agents could not reach the trainer; unset it"
         is_shadow = config.deployment and config.deployment.mode == "shadow"
-        yield (
-            is_shadow and has_algorithm and name in BUILT_IN and not has_replay,
-            f"deployment: in shadow the fallback always decides, but {name} learns only from its own actions. Use dqn, "
-            "sac or crossq, or deployment=gated.",
-        )
+        if is_shadow and has_algorithm and name in BUILT_IN and not has_replay:
+            yield (
+                f"deployment: in shadow the fallback always decides, but {name} learns only from its own actions. Use "
+                "dqn, sac or crossq, or deployment=gated."
+            )
 
 
-def _env_rules(config: Config) -> _Rules:
-    yield config.envs and config.envs_per_worker, "set envs or envs_per_worker, not both; unset one with null"
+def _sampling_conflicts(config: Config) -> Iterator[str]:
+    if config.envs and config.envs_per_worker:
+        yield "set envs or envs_per_worker, not both; unset one with null"
     if isinstance(config.env, list):
         count = len(config.env)
         is_other_product = config.workers and config.envs_per_worker not in (None, count / config.workers)
-        yield (
-            (config.workers or 1) > count or is_other_product or config.envs not in (None, count),
-            f"env lists {count} envs, which sets their number; lower or unset the others",
-        )
+        if (config.workers or 1) > count or is_other_product or config.envs not in (None, count):
+            yield f"env lists {count} envs, which sets their number; lower or unset the others"
     if config.vector_env:
         wraps_evaluation = config.evaluation and config.evaluation.env is None and config.evaluation.env_wrappers
+        if config.env_wrappers or wraps_evaluation:
+            yield "env_wrappers wrap single envs, so they cannot go with vector_env; unset one"
+        if getattr(config.algorithm, "hindsight", False):
+            yield "algorithm.hindsight calls each env's compute_reward, so it cannot go with vector_env"
+        if config.env_threads:
+            yield "a native vector env steps as one, so env_threads cannot go with vector_env; unset one"
+    if config.reproducible and config.algorithm.name == "a3c":
+        yield "reproducible: a3c applies each gradient as it arrives, so it cannot repeat; use a2c"
+    if config.reproducible and (config.max_policy_lag or 0) > MAX_REPRODUCIBLE_LAG:
         yield (
-            config.env_wrappers or wraps_evaluation,
-            "env_wrappers wrap single envs, so they cannot go with vector_env; unset one",
+            f"max_policy_lag: a reproducible run keeps that many versions and batches, so its limit is "
+            f"{MAX_REPRODUCIBLE_LAG}; lower it"
         )
-        yield (
-            getattr(config.algorithm, "hindsight", False),
-            "algorithm.hindsight calls each env's compute_reward, so it cannot go with vector_env",
-        )
-        yield (
-            config.env_threads,
-            "a native vector env steps as one, so env_threads cannot go with vector_env; unset one",
-        )
-
-
-def _worker_rules(config: Config) -> _Rules:
-    yield (
-        config.reproducible and config.algorithm.name == "a3c",
-        "reproducible: a3c applies each gradient as it arrives, so it cannot repeat; use a2c",
-    )
-    yield (
-        config.reproducible and (config.max_policy_lag or 0) > MAX_REPRODUCIBLE_LAG,
-        f"max_policy_lag: a reproducible run keeps that many versions and batches, so its limit is "
-        f"{MAX_REPRODUCIBLE_LAG}; lower it",
-    )
-    yield (
-        config.workers == 0 and config.cluster != ClusterSettings(),
-        "workers=0 runs the envs in this process, with no cluster; unset `workers` or `cluster`",
-    )
+    if config.workers == 0 and config.cluster != ClusterSettings():
+        yield "workers=0 runs the envs in this process, with no cluster; unset `workers` or `cluster`"

@@ -1,7 +1,5 @@
 """The table of the sources of experience, with all that code outside a source needs to know about it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 

@@ -1,7 +1,5 @@
 """Warnings about settings that were given, and that a run of this kind does not use."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from tfdist.config.resuming import OWN_LOOP_ALGORITHM_KEYS
@@ -11,18 +9,17 @@ from tfdist.config.values import Section
 
 
 def unused_settings(config: Config, own_loop: bool) -> list[str]:
-    """Call it before `workers` and `envs_per_worker` are worked out."""
+    """Returns a warning for each group of unused settings. `config` must be as given, with no workers filled in."""
     groups = [*(_unused_by_own_loop(config) if own_loop else ()), *_unused_by_any_run(config)]
     return [f"{', '.join(keys)} {'is' if len(keys) == 1 else 'are'} not used: {why}." for keys, why in groups if keys]
 
 
 def _changed(section: Section, prefix: str, *keys: str) -> list[str]:
-    """Those of `keys` that are not at their defaults. A resumed run has every stored key set."""
+    """Returns the `keys` whose values were set to something other than their defaults, each after `prefix`."""
     fields = type(section).model_fields
-    changed = [key for key in keys if key in fields and key in section.model_fields_set]
-    return [
-        prefix + key for key in changed if getattr(section, key) != fields[key].get_default(call_default_factory=True)
-    ]
+    given = [key for key in keys if key in fields and key in section.model_fields_set]
+    defaults = {key: fields[key].get_default(call_default_factory=True) for key in given}
+    return [prefix + key for key in given if getattr(section, key) != defaults[key]]
 
 
 def _unused_by_own_loop(config: Config) -> Iterator[tuple[list[str], str]]:

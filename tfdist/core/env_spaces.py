@@ -8,6 +8,7 @@ from typing import Any
 
 from gymnasium.spaces import Box
 
+from tfdist.core.errors import one_line
 from tfdist.core.space_data import space_from_json, space_to_json
 from tfdist.core.spaces import Spaces
 
@@ -96,5 +97,5 @@ class EnvSpaces:
 
 def list_names(names: Iterable[str], most: int = 6) -> str:
     """Joins names with commas for a message. Names past the first `most` are only counted."""
-    listed = list(names)
+    listed = list(map(one_line, names))
     return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")

@@ -30,7 +30,7 @@ class ClusterError(TfdistError):
 
 
 class BadValue(Exception):
-    """An env did not raise, but what it returned does not fit its spaces. Its pool makes an `EnvError` of this."""
+    """An env returned a value that does not fit its spaces. The env's pool turns this error into an `EnvError`."""
 
 
 def one_line(name: object) -> str:

@@ -31,16 +31,10 @@ class RunHandle(Protocol):
         """Writes the numbers into the next row of metrics.jsonl, and into TensorBoard."""
 
 
-class ClosableRunHandle(RunHandle, Protocol):
-    @property
-    def is_open(self) -> bool: ...
-
-
 class Event:
     """The base class of the objects that a callback receives."""
 
     __slots__ = ("_run",)  # a slot is no dataclass field, and is not in `vars`
-    _run: ClosableRunHandle
 
     @property
     def run(self) -> RunHandle | None:
@@ -52,7 +46,8 @@ class Event:
         return {key: dict(value) if type(value) is MappingProxyType else value for key, value in vars(self).items()}
 
 
-def attach_run(event: Event, run: ClosableRunHandle) -> None:
+def attach_run(event: Event, run: RunHandle) -> None:
+    """Makes `event.run` give `run`, for as long as its attribute `is_open` is true."""
     object.__setattr__(event, "_run", run)
 
 
@@ -108,7 +103,7 @@ class Evaluation(Event):
     capped_episodes: int
     """The number of episodes that did not end, and were cut off."""
     crashed_episodes: int = 0
-    """The number of further episodes that have no return because their simulator died. None is a success."""
+    """The number of further episodes that have no return because their simulator died. They count as failures."""
     deterministic: bool = True
     """True if the policy took its likeliest actions, and false if it sampled them."""
     returns: tuple[float, ...]
@@ -153,7 +148,6 @@ class Result:
     policy: Policy = field(repr=False)
     """The policy that `load_policy` gives. Using it raises if several policies learn, or a fallback is served."""
     policies: Mapping[str, Policy] = field(default_factory=dict, repr=False, hash=False)
-    """All of the run's policies, by name."""
 
 
 class Callback:

@@ -1,6 +1,4 @@
-"""What the workers sample, as plain arrays."""
-
-from __future__ import annotations
+"""The class `Experience`, which holds sampled steps as plain arrays, and functions that rearrange it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -30,7 +28,7 @@ def map_nested(function: Callable[..., Array], first: Nest, *others: Nest) -> Ne
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Experience:
-    """A batch, `[T, B, ...]`, or one whole episode, `[T, ...]`. Row t is one whole transition.
+    """Sampled steps, as a batch, `[T, B, ...]`, or one whole episode, `[T, ...]`. Row t is one whole transition.
 
     Observations and actions are nested like their spaces.
 
@@ -38,12 +36,12 @@ class Experience:
     """
 
     observations: Nest
-    """As the env returned them, with float64 cast to float32."""
+    """The observations as the env returned them, with float64 cast to float32."""
     actions: Nest
-    """As the policy sampled them (indices from 0, or before clipping), so they match `log_probs`."""
+    """The actions as the policy sampled them (indices from 0, or before clipping), so they match `log_probs`."""
     rewards: Array
     next_observations: Nest
-    """Where an episode ends, its true final observation."""
+    """The observation after each step. Where an episode ends, this is its true final observation."""
     terminated: Array
     truncated: Array
     log_probs: Array
@@ -56,9 +54,9 @@ class Experience:
     initial_state: Array
     """A recurrent policy's state before row 0, `[B, S]`, or None."""
     env_indices: Array
-    """Which env each column came from, `[B]`. It is -1 for a column that holds the steps of several agents."""
+    """The index of each column's env, `[B]`. It is -1 for a column that holds the steps of several agents."""
     global_states: Array = None
-    """With `algorithm.central_critic`: the env's `state()`, or else all the agents' observations."""
+    """The input of a central critic, if there is one: the env's `state()`, or else all the agents' observations."""
     next_global_states: Array = None
 
 
@@ -66,7 +64,7 @@ _PER_COLUMN = ("initial_state", "env_indices")
 
 
 def _map_columns(function: Callable[..., Array], *batches: Experience) -> Experience:
-    """Calls `function(axis, *arrays)` for each array, where `axis` counts its columns."""
+    """Applies `function(axis, *arrays)` to each field of the batches, where `axis` is the field's axis of columns."""
     fields = {}
     for name in vars(batches[0]):
         axis = 0 if name in _PER_COLUMN else 1
@@ -81,7 +79,7 @@ def map_rows(function: Callable[..., Array], *batches: Experience) -> Experience
 
 
 def flatten(batch: Experience) -> list[Array]:
-    """Every array, in an order that depends on the spaces alone."""
+    """Returns all of a batch's arrays, in an order that depends on the spaces alone."""
     arrays: list[Array] = []
     map_nested(arrays.append, vars(batch))
     return arrays
@@ -93,7 +91,7 @@ def unflatten(template: Experience, arrays: Sequence[Array]) -> Experience:
 
 
 def weighted_mean(outputs: Sequence[Sequence[np.ndarray]], weights: Sequence[int]) -> list[np.ndarray]:
-    """The mean of several lists of arrays."""
+    """Returns the weighted mean of several lists of arrays, position by position."""
     shares = [weight / sum(weights) for weight in weights]
     return [
         np.asarray(sum(share * array for share, array in zip(shares, arrays, strict=True)), arrays[0].dtype)
@@ -102,7 +100,7 @@ def weighted_mean(outputs: Sequence[Sequence[np.ndarray]], weights: Sequence[int
 
 
 def take_columns(batch: Experience, columns: int | Array, take: Callable[..., Array] = np.take) -> Experience:
-    """Selects columns. One integer drops the axis, which turns a column into an episode."""
+    """Returns some columns of a batch. One integer drops that axis, which turns a column into an episode."""
     return _map_columns(lambda axis, array: take(array, columns, axis=axis), batch)
 
 

@@ -17,8 +17,7 @@ _STAKES = 0.9 / 2.0 ** np.arange(7)
 
 @dataclass
 class Evidence:
-    """The evidence that a challenger is better than the incumbent, as a test by betting (Waudby-Smith and Ramdas,
-    2024).
+    """The evidence that a challenger beats the incumbent, as a test by betting (Waudby-Smith and Ramdas, 2024).
 
     A gambler bets that the challenger's unit of traffic beats the mean of the others. That unit was drawn at random, so
     if the challenger is no better, the bet is fair whatever the rewards do over time. A fair gambler's wealth ever
@@ -32,9 +31,9 @@ class Evidence:
 
     def add(self, gain: float, scale: float) -> None:
         """Adds one comparison, in which the challenger earned `gain` more. `scale` is a bound on the size of `gain`."""
-        self.count = self.count + 1
-        self.total = self.total + gain
-        self.squares = self.squares + gain * gain
+        self.count += 1
+        self.total += gain
+        self.squares += gain * gain
         if scale:
             self.log_wealths = (self.log_wealths + np.log1p(_STAKES * gain / scale)).tolist()
 
@@ -77,10 +76,9 @@ class GateState:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> GateState:
-        pairs: dict[str, Any] = {
-            key: [Evidence(**one) for one in data[key]] for key in ("for_candidate", "for_fallback")
-        }
-        return cls(**data | pairs)
+        for key in ("for_candidate", "for_fallback"):
+            data = {**data, key: [Evidence(**reading) for reading in data[key]]}
+        return cls(**data)
 
     @property
     def counters(self) -> dict[str, int]:

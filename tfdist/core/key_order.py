@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from gymnasium.spaces import Dict, Space, Tuple
 
+from tfdist.core.encoding import TableRow
 from tfdist.core.spaces import Layout, Spaces
 
 
@@ -23,7 +24,7 @@ def _sorted_spaces(spaces: Spaces) -> Spaces:
 
 
 def _sorted_space(space: Space) -> Space:
-    if isinstance(space, Dict):
+    if isinstance(space, Dict) and not isinstance(space, TableRow):
         return Dict([(key, _sorted_space(space[key])) for key in sorted(space.spaces)])
     return Tuple(map(_sorted_space, space.spaces)) if isinstance(space, Tuple) else space
 

@@ -1,6 +1,4 @@
-"""Keeps TensorFlow's start-up chatter off the terminal."""
-
-from __future__ import annotations
+"""Imports TensorFlow quickly, and keeps its start-up messages off the terminal."""
 
 import contextlib
 import gc
@@ -44,7 +42,7 @@ def silenced(replay: bool = True) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """For a large import, which makes a great many objects that the collector would scan in vain, again and again."""
+    """Pauses the garbage collector for a large import, whose many new objects it would scan again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -58,7 +56,7 @@ def _without_garbage_collection() -> Iterator[None]:
 
 
 def prefer_onednn() -> None:
-    """TensorFlow leaves it off on older CPUs, where it speeds convolutions up too."""
+    """Turns on oneDNN on x86 Linux. TensorFlow leaves it off on older CPUs, though it speeds up convolutions there."""
     if (sys.platform, platform.machine()) == ("linux", "x86_64"):
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 

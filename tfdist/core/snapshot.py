@@ -20,17 +20,21 @@ _ALIGNMENT = 16
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
+    """The values of all of a policy's variables at one version."""
+
     session: str
-    """Which start of the chief published it. Versions of different sessions are unrelated."""
+    """The id of the chief's start that published the snapshot. Versions of different sessions are unrelated."""
     version: int
     names: tuple[str, ...]
     weights: tuple[np.ndarray, ...]
     data: bytes
-    """All of the above, packed. `weights` are read-only views of it."""
+    """The whole snapshot as bytes. The arrays in `weights` are read-only views of these bytes."""
 
     @classmethod
     def pack(cls, session: str, version: int, names: Sequence[str], weights: Sequence[np.ndarray]) -> Snapshot:
-        entries, chunks, offset = [], [], 0
+        entries = []
+        chunks = []
+        offset = 0
         for name, array in zip(names, weights, strict=True):
             entries.append({"name": name, "dtype": dtype_name(array.dtype), "shape": array.shape, "offset": offset})
             padding = -array.nbytes % _ALIGNMENT
@@ -71,17 +75,21 @@ class Snapshot:
 
     @property
     def name(self) -> str:
-        """No other snapshot has it, though a resume may use a version's number again."""
+        """The snapshot's unique name. A version's number alone is not unique, since a resume may use it again."""
         return f"{self.session}:{self.version}"
 
     def sha256(self) -> str:
-        """A digest of the values alone."""
+        """Returns the SHA-256 digest of the weights, without their names or version."""
         digest = hashlib.sha256()
         for array in self.weights:
             digest.update(array.tobytes())
         return digest.hexdigest()
 
     def non_finite(self) -> str | None:
-        """The name of the first variable that holds NaN or infinity."""
+        """Returns the name of the first variable that holds NaN or infinity, or None."""
         pairs = zip(self.names, self.weights, strict=True)
         return next((name for name, array in pairs if array.dtype.kind not in "biu" and not all_finite(array)), None)
+
+
+def has_normalizer(snapshot: Snapshot) -> bool:
+    return any("normalizer_" in name for name in snapshot.names)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 
+from tfdist.core.encoding import features_of
 from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Array, Nest
 from tfdist.core.space_data import space_from_json, space_to_json
@@ -20,13 +21,13 @@ LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def all_finite(array: np.ndarray) -> bool:
-    """A finite sum of squares proves it in one quick call. For a large array, that call would start threads."""
+    """Returns whether an array has no NaN or infinity. For a small one, a finite sum of squares shows that quickly."""
     return (array.size < 10_000 and math.isfinite(np.vdot(array, array))) or bool(np.isfinite(array).all())
 
 
 @cache
 def dtype_name(dtype: np.dtype) -> str:
-    """NumPy takes several microseconds to spell it."""
+    """Returns a dtype's name from a cache, since NumPy takes several microseconds to build it."""
     return dtype.name
 
 
@@ -44,7 +45,7 @@ class ArraySpec:
         return np.zeros((*leading, *self.shape), self.dtype)
 
     def cast(self, value: Any) -> np.ndarray:
-        """`value` as an array of this spec, or a ValueError that says how it differs."""
+        """Returns a copy of `value` as an array of this spec, or raises a ValueError that says how it differs."""
         fits = type(value) is np.ndarray and value.dtype == self.dtype and value.shape == self.shape
         if fits and (self.dtype.kind != "f" or all_finite(value)):
             return value.copy()
@@ -84,7 +85,7 @@ class Leaf:
 
     @cached_property
     def choices(self) -> tuple[int, ...]:
-        """How many values each element takes, for Discrete and MultiDiscrete. Otherwise empty."""
+        """The number of values that each element of a Discrete or MultiDiscrete takes. It is empty for other spaces."""
         if isinstance(self.space, Discrete):
             return (int(self.space.n),)
         return tuple(map(int, self.space.nvec.flat)) if isinstance(self.space, MultiDiscrete) else ()
@@ -113,7 +114,7 @@ class Leaf:
 
 
 class Layout:
-    """A space and its leaves, in order."""
+    """A possibly nested space with the list of its leaves, which converts values between nested and flat."""
 
     def __init__(self, space: Space, name: str) -> None:
         self.space = space
@@ -155,7 +156,7 @@ def _nest(space: Space, arrays: Iterator[Array]) -> Nest:
 
 
 class Spaces:
-    """What an env takes and gives.
+    """The observation and action spaces of one agent, with the checks and conversions for their values.
 
     A *frame* is all that the policy sees at one step: the observation's leaves, then the mask if there is one.
     """
@@ -165,10 +166,16 @@ class Spaces:
     ) -> None:
         self.observation = Layout(observation_space, "observation")
         self.action = Layout(action_space, "action")
+        for leaf in self.action.leaves:
+            if leaf.choices and np.abs(np.float64(leaf.space.start)).max() + max(leaf.choices) > 2**31:
+                raise ConfigError(
+                    f"the space of {leaf.name} is {leaf.space!s:.100}, whose choices do not fit 32 bits. Number them "
+                    "from 0, and look each id up in a list."
+                )
         self.mask_size = sum(sum(leaf.choices) for leaf in self.action.leaves)
         self.masked = masked and self.mask_size > 0
         self.requires_masks = self.masked and not optional_masks
-        """Whether a policy must be given a mask, because it has never learned to avoid the illegal actions."""
+        """True if a policy must be given a mask, because it has never learned to avoid the illegal actions."""
 
     @classmethod
     def live(cls, observation_space: Space | None, action_space: Space | None) -> Spaces:
@@ -198,18 +205,18 @@ class Spaces:
 
     @cached_property
     def action_specs(self) -> list[ArraySpec]:
-        """The actions as the policy samples them."""
+        """The shape and dtype of each leaf of an action, as the policy samples it."""
         return [
             ArraySpec(leaf.name, leaf.shape, np.dtype("float32" if isinstance(leaf.space, Box) else "int32"))
             for leaf in self.action.leaves
         ]
 
     def split(self, frame: Sequence[Array]) -> tuple[Nest, Array]:
-        """A frame as the nested observation, and the mask or None."""
+        """Splits a frame into the nested observation, and the mask or None."""
         return self.observation.nest(frame), frame[-1] if self.masked else None
 
     def join(self, observations: Nest, masks: Nest) -> list[Array]:
-        """The reverse of `split`."""
+        """Returns the frame for nested observations and their masks."""
         return self.observation.flatten(observations) + [masks] * self.masked
 
     def frame(self, observation: Nest, mask: Nest, final: bool = False) -> list[np.ndarray]:
@@ -226,13 +233,13 @@ class Spaces:
                 leaf.check_indices(array, leaf.space.start)
 
     def check_actions(self, actions: Sequence[np.ndarray]) -> None:
-        """The same for actions, as the policy samples them."""
+        """Raises ValueError if an action, in the form that the policy samples, is outside its discrete space."""
         for leaf, array in zip(self.action.leaves, actions, strict=True):
             if not isinstance(leaf.space, Box):
                 leaf.check_indices(array, 0)
 
     def mask(self, mask: Nest, final: bool) -> np.ndarray:
-        """One env's mask, flat."""
+        """Returns one env's action mask as a flat array. Raises ValueError if it allows nothing and is not `final`."""
         if mask is None:
             return np.ones(self.mask_size, bool)
         flat = self.frame_specs[-1].cast(np.concatenate(list(_mask_parts(mask, self.action.space))))
@@ -267,7 +274,7 @@ class Spaces:
         ]
 
     def as_sampled(self, action: Nest) -> list[np.ndarray]:
-        """The reverse of `env_actions`, for one action. Raises ValueError."""
+        """Converts one env action into the form that the policy samples. Raises ValueError if it does not fit."""
         arrays = []
         for leaf, spec in zip(self.action.leaves, self.action_specs, strict=True):
             arrays.append(np.asarray(spec.cast(leaf.pick(action)) - getattr(leaf.space, "start", 0), spec.dtype))
@@ -275,8 +282,9 @@ class Spaces:
         return arrays
 
     def random_action(self, mask: np.ndarray | None, generator: np.random.Generator) -> list[np.ndarray]:
-        """A legal env action, as one array a leaf."""
-        actions, column = [], 0
+        """Returns a random env action that the mask allows, as one array for each leaf."""
+        actions = []
+        column = 0
         for leaf in self.action.leaves:
             action = np.array(leaf.space.sample())
             for position, count in enumerate(leaf.choices if mask is not None else ()):
@@ -299,17 +307,18 @@ class Spaces:
         return cls(space_from_json(data["observation"]), space_from_json(data["action"]), data["masked"])
 
     def fits(self, other: object) -> bool:
-        """Whether one policy serves both. Observation bounds may differ, as they do between data sets."""
+        """Returns whether one policy can serve these spaces and `other`. The bounds of observations may differ."""
         return (
             isinstance(other, Spaces)
             and self.frame_specs == other.frame_specs
             and [leaf.choices for leaf in self.observation.leaves]
             == [leaf.choices for leaf in other.observation.leaves]
+            and features_of(self.observation.space) == features_of(other.observation.space)
             and space_to_json(self.action.space) == space_to_json(other.action.space)
         )
 
     def how_to_fit(self, other: object) -> str:
-        """Says what to change in `other`, which does not fit. The order of a Dict's keys is easy to overlook."""
+        """Returns advice on how to make the spaces `other` fit these, such as to reorder the keys of a Dict."""
         ours = [spec.name for spec in (*self.frame_specs, *self.action_specs)]
         theirs = [spec.name for spec in (*other.frame_specs, *other.action_specs)] if isinstance(other, Spaces) else []
         if ours == theirs or sorted(ours) != sorted(theirs):
@@ -320,7 +329,7 @@ class Spaces:
         )
 
     def can_play(self, env: object) -> bool:
-        """Whether a policy for these spaces can be scored in an env, which need not have its masks."""
+        """Returns whether a policy for these spaces can be scored in an env, which need not have masks."""
         return isinstance(env, Spaces) and self.fits(env.with_masks(env.masked or self.masked))
 
     def __str__(self) -> str:
@@ -329,7 +338,7 @@ class Spaces:
 
 
 def _mask_parts(mask: Nest, space: Any) -> Iterator[np.ndarray]:
-    """Masks come flat, or nested as `space.sample(mask=...)` takes them."""
+    """Yields the flat parts of a mask, which may be flat or nested as `space.sample(mask=...)` takes it."""
     if isinstance(mask, dict) and isinstance(space, Dict):
         for key, part in space.spaces.items():
             yield from _mask_parts(mask.get(key), part)

@@ -3,8 +3,6 @@
 During the shutdown, Python ends a daemon thread that asks for the GIL, and inside TensorFlow that aborts the process.
 """
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import threading
@@ -37,7 +35,7 @@ _exiting = threading.Event()
 
 @contextlib.contextmanager
 def holding_exit() -> Iterator[None]:
-    """The program's exit waits for this block. From then on, a daemon thread stops for good at either end of it."""
+    """Makes the program's exit wait for a block. Once the exit has begun, a daemon thread halts at the block's edge."""
     thread = threading.current_thread()
     _inside.add(thread)
     try:

@@ -1,10 +1,9 @@
 """Tells the user which settings would make a run finish sooner."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from gymnasium.spaces import Box, Discrete
 
@@ -16,43 +15,41 @@ from tfdist.reporting.statistics import RunStatistics
 from tfdist.sampling.hindsight import has_goals
 
 SLOW_STEP_SECONDS = 0.01
-"""For all workers together. From about here on, a gradient step for each env step costs less than the step itself."""
+"""The seconds per env step, over all workers, from which a gradient step costs less than the env step does."""
 
 _LONG_WAIT_SECONDS = 120
 _TIMING_SECONDS = 20.0
 _LEAST_SECONDS_TO_JUDGE = 1.0
 
 
+@dataclass
 class Advisor:
     """Logs the advice that cannot wait for the end of a long run. Each piece is given once."""
 
-    def __init__(
-        self, config: Config, env: EnvSpaces, statistics: RunStatistics, log: logging.Logger, times_first_batch: bool
-    ) -> None:
-        self._config = config
-        self._env = env
-        self._statistics = statistics
-        self._log = log
-        self._timed_since = time.monotonic() if times_first_batch and config.source.has_envs else None
-        self._has_told_of_waiting = False
+    config: Config
+    env: EnvSpaces
+    statistics: RunStatistics
+    log: logging.Logger
+    times_first_batch: bool
+    _started: float = field(default_factory=time.monotonic)
+    _has_told_of_waiting: bool = False
 
     def while_waiting(self, sampled_steps: Callable[[], int]) -> None:
         """Warns if the first steps show that learning will begin only after a long time."""
-        if self._timed_since is None or (seconds := time.monotonic() - self._timed_since) < _TIMING_SECONDS:
-            return
-        if steps := sampled_steps():
-            self._timed_since = None
-            if warning := long_first_wait(self._config, steps / seconds, steps):
-                self._log.warning(f"{warning} {fewer_steps(self._config, self._env)}".rstrip())
+        seconds = time.monotonic() - self._started
+        if self.times_first_batch and seconds >= _TIMING_SECONDS and (steps := sampled_steps()):
+            self.times_first_batch = False
+            if warning := long_first_wait(self.config, steps / seconds, steps):
+                self.log.warning(f"{warning} {fewer_steps(self.config, self.env)}".rstrip())
 
     def after_batch(self) -> None:
-        if not self._has_told_of_waiting and (text := about_waiting(self._statistics, self._config)):
+        if not self._has_told_of_waiting and (text := about_waiting(self.statistics, self.config)):
             self._has_told_of_waiting = True
-            self._log.info(text)
+            self.log.info(text)
 
 
 def fewer_steps(config: Config, env: EnvSpaces) -> str:
-    """Settings that learn from fewer steps, for a run whose learner has time to spare. Empty if there are none."""
+    """Returns advice on settings that learn from fewer env steps, or an empty string if there are none."""
     if env.is_game:  # among agents that all learn, a replay goes out of date
         return ""
     (spaces,) = env.distinct
@@ -73,20 +70,16 @@ def fewer_steps(config: Config, env: EnvSpaces) -> str:
         changes.append("algorithm.epochs=20")
     if has_goals(spaces) and best != "ppo" and not (getattr(settings, "hindsight", False) or config.vector_env):
         changes.append("algorithm.hindsight=true")
-    if not changes:
-        return ""
-    return (
-        f"The learner has time to spare, so a run that needs fewer steps should finish sooner: try {' '.join(changes)}."
-    )
+    reason = "The learner has time to spare, so a run that needs fewer steps should finish sooner"
+    return f"{reason}: try {' '.join(changes)}." if changes else ""
 
 
 def long_first_wait(config: Config, steps_per_second: float, steps_so_far: int = 0) -> str:
-    """Says when learning will begin, if that is a long way off."""
+    """Returns a warning that says when learning will begin, or an empty string if that is soon."""
     settings = config.algorithm
     batch_steps = settings.unrolls * settings.unroll_steps
-    key, steps = "batch_steps", batch_steps
-    if getattr(settings, "learning_starts", 0) > batch_steps:
-        key, steps = "learning_starts", getattr(settings, "learning_starts", 0)
+    steps = max(batch_steps, getattr(settings, "learning_starts", 0))
+    key = "batch_steps" if steps == batch_steps else "learning_starts"
     if steps_so_far >= steps or steps / steps_per_second < _LONG_WAIT_SECONDS:
         return ""
     return (
@@ -96,8 +89,9 @@ def long_first_wait(config: Config, steps_per_second: float, steps_so_far: int =
 
 
 def advice(statistics: RunStatistics, config: Config, cpus: int) -> str:
+    """Returns a sentence on what limited a run's speed and what to change, or an empty string."""
     bottleneck = statistics.stopwatch.bottleneck(overlapped=config.policy_lag > 0, overall=True)
-    totals, workers = statistics.stopwatch.totals, statistics.worker_seconds
+    totals = statistics.stopwatch.totals
     dropped = statistics.counters.dropped_steps
     if dropped and config.source.is_served:
         return f"{dropped:,} decisions were dropped: it learns only from recent ones that its own policy sampled."
@@ -107,15 +101,13 @@ def advice(statistics: RunStatistics, config: Config, cpus: int) -> str:
         return ""
     if bottleneck == "evaluation":
         return "The bottleneck was evaluation: evaluate less often, or lower evaluation.episodes."
-    if not config.policy_lag and min(totals["sampling"], totals["learning"]) > 0.3 * totals["sampling"]:
-        overlap = " max_policy_lag=1 would let sampling overlap learning."
-    else:
-        overlap = ""
+    could_overlap = not config.policy_lag and min(totals["sampling"], totals["learning"]) > 0.3 * totals["sampling"]
+    overlap = " max_policy_lag=1 would let sampling overlap learning." if could_overlap else ""
     if bottleneck == "learner":
         return f"The bottleneck was the learner: use fewer or larger gradient steps, or a GPU.{overlap}"
     if bottleneck != "envs" or not config.source.has_envs:
         return ""
-    if workers["acting"] > workers["envs"]:
+    if statistics.worker_seconds["acting"] > statistics.worker_seconds["envs"]:
         return f"The bottleneck was the envs, mostly in acting: {_more_envs(config)}, or shrink the model.{overlap}"
     if waiting := about_waiting(statistics, config):
         return waiting
@@ -127,7 +119,7 @@ def advice(statistics: RunStatistics, config: Config, cpus: int) -> str:
 
 
 def about_waiting(statistics: RunStatistics, config: Config) -> str:
-    """What to change, if the envs mostly wait for something else than a core."""
+    """Returns advice for a run whose envs mostly wait rather than compute, or else an empty string."""
     seconds = statistics.worker_seconds
     each = -(-config.envs // (config.workers or 1)) if config.envs else config.envs_per_worker or 1
     share = seconds["envs_waiting"] / max(seconds["envs"] + seconds["acting"], 1.0)

@@ -1,6 +1,4 @@
-"""Logging. A run or a command has a logger of its own; code inside the user's process uses `package_log`."""
-
-from __future__ import annotations
+"""The loggers: each run or command has a `RunLog`, and other code in the user's process uses `package_log`."""
 
 import contextlib
 import logging
@@ -17,7 +15,6 @@ from rich.live import Live
 from rich.text import Text
 
 from tfdist.config.secrets import mask
-from tfdist.reporting.streams import fill_closed_descriptors
 from tfdist.store.files import open_private
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -29,17 +26,18 @@ def printable(text: str) -> str:
 
 
 def _escape(record: logging.LogRecord) -> bool:
-    record.msg, record.args = printable(record.getMessage()), ()
+    record.msg = printable(record.getMessage())
+    record.args = ()
     return True
 
 
 package_log = logging.getLogger("tfdist")
-"""The user's own logging configuration decides where this goes."""
+"""The logger for code outside a run, such as a live agent. The user's logging configuration decides where it writes."""
 package_log.addFilter(_escape)
 
 
 class RunLog(logging.Logger):
-    """Warnings always reach standard error, and `info` does if `verbose`. `debug` is for the log file alone.
+    """A run's logger. Warnings go to standard error, `info` does too if `verbose`, and all goes to the log file.
 
     It stands outside logging's tree of loggers, so two runs in one process do not mix. It never raises: a closed
     terminal or a full disk must not end a run.
@@ -47,19 +45,20 @@ class RunLog(logging.Logger):
 
     def __init__(self, verbose: bool) -> None:
         super().__init__("tfdist")
-        fill_closed_descriptors()
-        self.terminal, self._file = Terminal(logging.INFO if verbose else logging.WARNING), _LogFile()
+        _fill_closed_descriptors()
+        self.terminal = Terminal(logging.INFO if verbose else logging.WARNING)
+        self._file = _LogFile()
         self.addFilter(_escape)
         self.addHandler(self.terminal)
         self.addHandler(self._file)
 
     def isEnabledFor(self, level: int) -> bool:
-        """People call `logging.disable` to quieten TensorFlow, and still need the run's warnings."""
+        """Always returns True, since people who call `logging.disable` to quieten TensorFlow still need warnings."""
         return True
 
     def write_to(self, path: Path) -> None:
-        """What has been logged so far goes there too."""
-        self._file.open(path)
+        """Writes the log to this file from the next line on, beginning with the lines logged so far."""
+        self._file.path = path
 
     def close(self) -> None:
         self.terminal.release_stream()
@@ -70,26 +69,23 @@ def _line(record: logging.LogRecord) -> str:
 
 
 class _LogFile(logging.Handler):
-    """Opens the file for each line, so that it follows a run directory that was deleted and made again."""
+    """Appends log lines to a file. It opens the file for each, so a deleted directory can be made again."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._path: Path | None = None
+        self.path: Path | None = None
         self._unwritten: deque[str] = deque(maxlen=100)
-
-    def open(self, path: Path) -> None:
-        self._path = path
 
     def emit(self, record: logging.LogRecord) -> None:
         self._unwritten.append(f"{logging.Formatter().formatTime(record, '%Y-%m-%d %H:%M:%S')} {_line(record)}\n")
-        if self._path:
-            with contextlib.suppress(OSError), open_private(self._path, "ab") as file:
+        if self.path:
+            with contextlib.suppress(OSError), open_private(self.path, "ab") as file:
                 file.write("".join(self._unwritten).encode())
                 self._unwritten.clear()
 
 
 def _duplicate_stderr() -> IO[str] | None:
-    """A second handle on the real standard error, which still works while `quiet.silenced` holds the first."""
+    """Returns a second handle on standard error, which still works while `quiet.silenced` holds the first."""
     with contextlib.suppress(Exception):
         if sys.stderr.fileno() == 2:
             return os.fdopen(os.dup(2), "w", buffering=1, encoding=sys.stderr.encoding, errors="backslashreplace")
@@ -137,7 +133,7 @@ class Terminal(logging.Handler):
                 display.stop()
 
     def release_stream(self) -> None:
-        """Not `close`, which logging calls on every handler when the user configures it."""
+        """Closes the handler's stream. This is not `close`, which logging calls whenever the user configures it."""
         self.stop_drawing()
         with self._locked():
             if self._duplicate:
@@ -148,3 +144,21 @@ class Terminal(logging.Handler):
         assert self.lock
         with self.lock, contextlib.suppress(OSError, ValueError):
             yield
+
+
+def _fill_closed_descriptors() -> None:
+    """Opens the null device on any of descriptors 0 to 2 that is closed, so that no file takes its number."""
+    for number in (0, 1, 2):
+        try:
+            os.fstat(number)
+        except OSError:
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)  # which takes the lowest free number
+
+
+def fill_closed_streams() -> None:
+    """Replaces any of `sys.stdin`, `sys.stdout` and `sys.stderr` that is closed or None with the null device."""
+    _fill_closed_descriptors()
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        stream = getattr(sys, name)
+        if stream is None or getattr(stream, "closed", False):
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115

@@ -1,7 +1,5 @@
 """Shows a run's status: redrawn in a terminal, and as a plain line now and then elsewhere."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Mapping

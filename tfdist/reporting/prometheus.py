@@ -1,7 +1,5 @@
 """Serves a run's status as Prometheus metrics."""
 
-from __future__ import annotations
-
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -57,9 +55,8 @@ class Exporter(Collector):
         try:
             self._server, _ = start_http_server(port, host, registry)
         except OSError as error:
-            raise ConfigError(
-                f"metrics_port: cannot listen on {port}: {os.strerror(error.errno or 0)}; name another"
-            ) from None
+            reason = os.strerror(error.errno or 0)
+            raise ConfigError(f"metrics_port: cannot listen on {port}: {reason}; name another") from None
 
     def collect(self) -> Iterator[Metric]:
         status = self._status()
@@ -72,12 +69,10 @@ class Exporter(Collector):
                 yield GaugeMetricFamily(f"tfdist_{name}", about, status[name])
         for name, about in _POSITION.items():
             yield GaugeMetricFamily(f"tfdist_run_{name}", about, status[name])
-        if status["total_steps"]:
-            yield GaugeMetricFamily(
-                "tfdist_run_target_steps", "The number of steps at which the run ends.", status["total_steps"]
-            )
+        if target := status["total_steps"]:
+            yield GaugeMetricFamily("tfdist_run_target_steps", "The number of steps at which the run ends.", target)
         tasks = GaugeMetricFamily("tfdist_tasks", "Tasks that have joined.", labels=["role"])  # Prometheus owns `job`
-        for job, count in Counter({"worker": 0} | Counter(task["job"] for task in status["tasks"])).items():
+        for job, count in {"worker": 0, **Counter(task["job"] for task in status["tasks"])}.items():
             tasks.add_metric([job], count)
         yield tasks
 

@@ -1,28 +1,26 @@
-"""A run's numbers: its counters, what has happened since the last row of metrics, and where its time goes."""
-
-from __future__ import annotations
+"""Counts a run's steps and episodes, averages its metrics, and measures where its time goes."""
 
 import contextlib
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from tfdist.core.chunk import Chunk
+from tfdist.core.chunk import Chunk, Sums
 from tfdist.core.events import Episode
 from tfdist.envs.info import MAX_INFO_KEYS
 
 RECENT_EPISODES = 100
 _LEAST_ROWS = 50
-"""There is one each second, but a short run needs enough to draw too."""
+"""The fewest rows of metrics for a run. One is written each second, which in a short run is too few to plot."""
 
 
 @dataclass
 class Counters:
-    """These go on from where they were when a run resumes."""
+    """A run's totals over all its starts."""
 
     steps: int = 0
     episodes: int = 0
@@ -32,85 +30,63 @@ class Counters:
     seconds: float = 0.0
 
 
-COUNTED_BY_THE_RUN = frozenset([*vars(Counters()), "policy_version", "mean_return", "steps_per_second"])
+@dataclass
+class _Interval:
+    """The measurements that a run has collected since one moment."""
 
-
-class Means:
-    """Numbers that are averaged over an interval."""
-
-    def __init__(self, started: float, first_step: int) -> None:
-        self.started, self.first_step = started, first_step
-        self._sums: dict[str, list[float]] = {}
-        self.logged: dict[str, float] = {}
-        """The user's own numbers, of which the last value counts."""
-
-    def add(self, name: str, total: float, count: float) -> None:
-        if count:
-            sums = self._sums.setdefault(name, [0.0, 0])
-            sums[0] += total
-            sums[1] += count
-
-    @property
-    def measured(self) -> Collection[str]:
-        return self._sums.keys()
-
-    def values(self) -> dict[str, float]:
-        return {name: total / count for name, (total, count) in self._sums.items()} | self.logged
+    started: float
+    first_step: int
+    sums: Sums = field(default_factory=Sums)
+    logged: dict[str, float] = field(default_factory=dict)
+    """The latest value of each number that the user has logged."""
 
 
 class RunStatistics:
+    """Keeps a run's counters, and turns its chunks and updates into rows of metrics."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic, total_steps: int | None = None) -> None:
-        self._clock, self._steps_a_row = clock, (total_steps or math.inf) / _LEAST_ROWS
         self.counters = Counters()
         self.policy_version = 0
-        self.earlier_restarts = 0
-        """Of workers, before this start."""
-        self.evaluation_return: float | None = None
-        self.win_rate: float | None = None
-        """Of the last evaluation against opponents."""
-        self.rating: float | None = None
-        """In self-play."""
+        self.earlier_restarts = 0  # of workers, before this start
+        self.last_evaluation: Mapping[str, Any] = {}
+        self.rating: float | None = None  # in self-play
         self.stopwatch = Stopwatch(clock)
         self.recent_returns: deque[float] = deque(maxlen=RECENT_EPISODES)
         self.mean_return: float | None = None
         self.worker_seconds: dict[str, float] = dict.fromkeys(("envs", "envs_waiting", "acting"), 0.0)
-        self._since_row, self._since_update = Means(clock(), 0), Means(clock(), 0)
         self.last_update: dict[str, float] = {}
-        """What a row for that update alone would hold."""
-        self.own_names = set(COUNTED_BY_THE_RUN)
-        """Of the numbers that the run itself has logged."""
+        """The metrics of the latest update alone."""
+        self.own_names = {*vars(self.counters), "policy_version", "mean_return", "steps_per_second"}
+        """The names of the metrics that the run itself logs, which the user may not log."""
+        self._clock = clock
+        self._steps_a_row = (total_steps or math.inf) / _LEAST_ROWS
+        self._since_row = self._new_interval()
+        self._since_update = self._new_interval()
         self._info_keys: dict[str, set[str]] = {"info": set(), "final": set()}
         """The keys of the envs' `info` that have become metrics, for steps and for the ends of episodes."""
-        self._marks: deque[tuple[float, int]] = deque(maxlen=20)
+        self._marks: deque[tuple[float, int]] = deque(maxlen=20)  # the time and the steps of some recent updates
         self._first_update: tuple[float, int] | None = None  # its time, and the version that it made
-        self._steady_steps, self._steady_seconds = 0, 0.0
+        self._steady_steps = 0
+        self._steady_seconds = 0.0
 
     def state(self) -> dict[str, Any]:
-        """For a checkpoint."""
+        """Returns the plain data that a checkpoint keeps of these statistics."""
         info_keys = {kind: sorted(keys) for kind, keys in self._info_keys.items()}
         return {"counters": vars(self.counters), "recent_returns": list(self.recent_returns), "info_keys": info_keys}
 
     def resume(self, about: Mapping[str, Any], policy_version: int) -> None:
-        self.counters, self.policy_version = Counters(**about["counters"]), policy_version
+        self.counters = Counters(**about["counters"])
+        self.policy_version = policy_version
         self.earlier_restarts = self.counters.worker_restarts
-        self._since_row, self._since_update = self._new_interval(), self._new_interval()
+        self._since_row = self._new_interval()
+        self._since_update = self._new_interval()
         self.recent_returns.extend(about["recent_returns"])
         self.mean_return = fmean(self.recent_returns) if self.recent_returns else None
-        self._info_keys |= {kind: set(keys) for kind, keys in about.get("info_keys", {}).items()}
-        self.evaluated(about.get("evaluation") or {})
-
-    def wind_back(self, earlier: Counters) -> None:
-        """Uncounts the steps that were never learned from."""
-        self.counters.steps, self.counters.episodes = earlier.steps, earlier.episodes
-
-    def note_restarts(self, since_this_start: int) -> None:
-        self.counters.worker_restarts = self.earlier_restarts + since_this_start
-
-    def evaluated(self, evaluation: Mapping[str, Any]) -> None:
-        self.evaluation_return, self.win_rate = evaluation.get("mean_return"), evaluation.get("win_rate")
+        self._info_keys |= {kind: set(keys) for kind, keys in about["info_keys"].items()}
+        self.last_evaluation = about.get("evaluation") or {}
 
     def waiting(self, activity: str) -> contextlib.AbstractContextManager[None]:
-        """Until the first update, every wait is a part of starting."""
+        """Returns a context that times a wait as `activity`, or as starting if no update has been made yet."""
         return self.stopwatch.timing(activity if self.has_updated else "starting")
 
     def summary(self) -> dict[str, Any]:
@@ -165,10 +141,9 @@ class RunStatistics:
         self._marks.append((now, self.counters.steps))
         for name, value in metrics.items():
             self._add(name, value, 1)
-        self.own_names.update(name for name in self._since_update.measured if "/" not in name)
-        self.last_update = {
-            name: value for name, value in self._row_of(self._since_update).items() if value is not None
-        }
+        self.own_names.update(name for name in self._since_update.sums if "/" not in name)
+        row = self._row_of(self._since_update)
+        self.last_update = {name: value for name, value in row.items() if value is not None}
         self._since_update = self._new_interval()
 
     def log(self, numbers: Mapping[str, float]) -> None:
@@ -176,27 +151,28 @@ class RunStatistics:
         self._since_update.logged.update(numbers)
 
     def _add(self, name: str, total: float, count: int) -> None:
-        self._since_row.add(name, total, count)
-        self._since_update.add(name, total, count)
+        if count:
+            self._since_row.sums.add(name, total, count)
+            self._since_update.sums.add(name, total, count)
 
     def _add_info(self, kind: str, key: str, total: float, count: int) -> None:
-        """Only a run's first keys become metrics, since an env may make up new ones for ever."""
+        """Adds a number from an env's `info`. Only a run's first keys count, since an env may make up ever more."""
         keys = self._info_keys[kind]
         if key in keys or len(keys) < MAX_INFO_KEYS:
             keys.add(key)
             self._add(f"{kind}/{key}", total, count)
 
-    def _new_interval(self) -> Means:
-        return Means(self._clock(), self.counters.steps)
+    def _new_interval(self) -> _Interval:
+        return _Interval(self._clock(), self.counters.steps)
 
     @property
     def has_updated(self) -> bool:
-        """Since this start."""
+        """True once this start of the run has made an update."""
         return self._first_update is not None
 
     @property
     def steps_per_second(self) -> float | None:
-        """Over the steps sampled after this start's first update, so neither start-up nor a backlog counts."""
+        """The rate of sampling since this start's first update, so that neither start-up nor a backlog counts."""
         return self._steady_steps / self._steady_seconds if self._steady_steps and self._steady_seconds else None
 
     @property
@@ -205,7 +181,7 @@ class RunStatistics:
         return (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0]) if len(marks) > 1 else None
 
     def row(self, now_or_never: bool = False) -> dict[str, Any] | None:
-        """The means since the last row, if one is due and there is something new."""
+        """Returns a row of the mean metrics since the last row, or None if no row is due or nothing is new."""
         interval = self._since_row
         is_new = self.counters.steps != interval.first_step or interval.logged
         is_due = self._clock() - interval.started >= 1 or self.counters.steps - interval.first_step >= self._steps_a_row
@@ -214,12 +190,14 @@ class RunStatistics:
         self._since_row = self._new_interval()
         return self._row_of(interval)
 
-    def _row_of(self, interval: Means) -> dict[str, Any]:
-        seconds, steps = self._clock() - interval.started, self.counters.steps - interval.first_step
+    def _row_of(self, interval: _Interval) -> dict[str, Any]:
+        seconds = self._clock() - interval.started
+        steps = self.counters.steps - interval.first_step
+        means = {name: total / count for name, (total, count) in interval.sums.items()}
         ours = {**vars(self.counters), "policy_version": self.policy_version, "mean_return": self.mean_return}
         ours["steps_per_second"] = steps / seconds if steps and seconds else None
         ours |= {} if self.rating is None else {"rating": self.rating}
-        return {**ours, **interval.values(), **ours}  # ours come first, and cannot be replaced
+        return {**ours, **means, **interval.logged, **ours}  # ours come first, and cannot be replaced
 
 
 class Stopwatch:

@@ -1,23 +1,14 @@
-"""The last words of a run: what it reached, where its time went, and which setting would speed it up."""
-
-from __future__ import annotations
+"""Words a run's evaluations and its closing summary: its score, where its time went, and what would speed it up."""
 
 from collections.abc import Mapping
 
 from tfdist.config.schema import Config
 from tfdist.core.env_spaces import EnvSpaces
+from tfdist.core.errors import one_line
 from tfdist.core.events import Evaluation, Result
 from tfdist.reporting.advice import SLOW_STEP_SECONDS, advice, fewer_steps
 from tfdist.reporting.progress import amount, clock_time
 from tfdist.reporting.statistics import RunStatistics
-
-_ACTIVITIES = {
-    "starting": "starting",
-    "sampling": "waiting for the envs",
-    "learning": "learning",
-    "evaluation": "waiting for evaluations",
-    "saving": "saving",
-}
 
 
 def describe_score(mean_return: float, standard_error: float | None) -> str:
@@ -59,14 +50,15 @@ def summarize(
     cpus: int,
     evaluation_cost: Mapping[str, int] | None = None,
 ) -> str:
-    """`evaluation_cost` holds the run's `evaluation_episodes` and `evaluation_steps`."""
+    """Returns a run's closing summary. `evaluation_cost` holds its `evaluation_episodes` and `evaluation_steps`."""
     totals = statistics.stopwatch.totals
+    directory = one_line(result.directory)
     if not statistics.has_updated:
-        return f"{result.directory} already has {result.steps:,} steps. Raise `steps`, or name another directory."
+        return f"{directory} already has {result.steps:,} steps. Raise `steps`, or name another directory."
     rate = f" at {amount(result.steps_per_second)} steps/s" if result.steps_per_second else ""
     score = _final_score(result.evaluation)
-    labels = _ACTIVITIES | {"sampling": config.source.waiting}
-    spent = [f"{label} {totals[name]:.1f} s" for name, label in labels.items() if totals[name] >= 0.05]
+    labels = {"sampling": config.source.waiting, "evaluation": "waiting for evaluations"}
+    spent = [f"{labels.get(name, name)} {seconds:.1f} s" for name, seconds in totals.items() if seconds >= 0.05]
     lines = [
         f"Finished {result.steps:,} steps in {clock_time(sum(totals.values()))}{rate}{score}.",
         f"The chief's time: {', '.join(spent)}.",
@@ -75,7 +67,7 @@ def summarize(
         _about_restarts(result.worker_restarts, config),
         advice(statistics, config, cpus),
         fewer_steps(config, spaces) if config.source.has_envs and _learner_idles(statistics) else "",
-        f"Results are in {result.directory}.",
+        f"Results are in {directory}.",
     ]
     return "\n".join(filter(None, lines))
 
@@ -96,7 +88,8 @@ def _about_evaluation(cost: Mapping[str, int], trained_steps: int) -> str:
 
 
 def _learner_idles(statistics: RunStatistics) -> bool:
-    totals, rate = statistics.stopwatch.totals, statistics.steps_per_second
+    totals = statistics.stopwatch.totals
+    rate = statistics.steps_per_second
     return totals["sampling"] > 2 * totals["learning"] and rate is not None and 1 / rate > SLOW_STEP_SECONDS
 
 

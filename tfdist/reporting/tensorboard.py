@@ -1,7 +1,5 @@
 """Writes scalars for TensorBoard, without running a TensorFlow op."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import time

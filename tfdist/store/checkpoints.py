@@ -1,30 +1,34 @@
-"""Checkpoints: one zip file each, which holds no pickle and needs no model code. See docs/formats.md."""
+"""Writes and reads checkpoints. Each is a zip file with no pickle, which needs no model code; see docs/formats.md."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from tfdist.config.policies import stored_for_policy
-from tfdist.core.errors import ConfigError
+from tfdist.core.errors import ConfigError, one_line
 from tfdist.core.formats import FORMAT, check_format
 from tfdist.core.snapshot import Snapshot
 from tfdist.policy.program import Program, Programs
-from tfdist.store import arrays
 from tfdist.store.files import explaining, replacing, strict_json
+from tfdist.store.migrations import migrate_about
 
-BEST, PINNED, PROMOTED = "best.zip", "pinned.zip", "promoted.zip"
+BEST = "best.zip"
+PINNED = "pinned.zip"
+PROMOTED = "promoted.zip"
+
+_PIECE_BYTES = 2**20  # arrays are written and read in pieces, since a replay buffer may take gigabytes
 
 
 class Damaged(ConfigError):
-    """A checkpoint's bytes have changed since it was written."""
+    """The error for a checkpoint whose bytes have changed since it was written."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class StoredPolicy:
 
     @property
     def network_revision(self) -> int:
-        return int(self.about.get("network_revision", 1))
+        return int(self.about["network_revision"])
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ class Checkpoint:
         about = self.about
         if prefix := mapping.prefix(name, "."):
             about = {**about, "policy": name, "settings": stored_for_policy(about.get("settings") or {}, name)}
-        return StoredPolicy(*self.programs.one(name, self.snapshot), about, arrays.under(self.state, prefix))
+        return StoredPolicy(*self.programs.one(name, self.snapshot), about, under(self.state, prefix))
 
     def best_match(self, name: str) -> StoredPolicy:
         """Returns the policy with this name for another run to start from, or else the only policy that learned."""
@@ -85,11 +89,11 @@ class Checkpoint:
                 archive.writestr(f"unevaluated/{position}.bin", snapshot.data)
             for position, array in enumerate(self.state.values()):
                 with archive.open(f"state/{position}.npy", "w", force_zip64=True) as entry:
-                    arrays.write_array(entry, array)
+                    _write_array(entry, array)
 
     @classmethod
     def read(cls, path: Path, policy_only: bool = False) -> Checkpoint:
-        """Raises `Damaged` unless all that it returns is as it was written."""
+        """Reads a checkpoint file, and raises `Damaged` if any part that is read has changed since it was written."""
         try:
             with contextlib.ExitStack() as stack:
                 checkpoint = cls._from_archive(stack.enter_context(zipfile.ZipFile(path)), path, policy_only)
@@ -99,14 +103,15 @@ class Checkpoint:
         except ConfigError:
             raise
         except PermissionError as error:
-            raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+            raise ConfigError(f"cannot read {one_line(path)}: {error.strerror}") from None
         except Exception as error:  # `zipfile` has many ways to fail on a changed header
-            raise Damaged(f"{path} is not a whole tfdist checkpoint ({error})") from None
+            raise Damaged(f"{one_line(path)} is not a whole tfdist checkpoint ({error})") from None
 
     @classmethod
     def _from_archive(cls, archive: zipfile.ZipFile, path: Path, policy_only: bool) -> Checkpoint:
-        about = json.loads(archive.read("checkpoint.json"))
-        check_format(about["format"], path)
+        stored = json.loads(archive.read("checkpoint.json"))
+        check_format(stored["format"], path)
+        about = migrate_about(stored)
         for entry in archive.infolist():
             archive.open(entry).close()  # compares the two copies of its name, which no checksum covers
         names = [name for name in archive.namelist() if name.startswith("program/")]
@@ -116,9 +121,11 @@ class Checkpoint:
             return cls(programs, snapshot, about)
         entries = {key: archive.getinfo(f"state/{position}.npy") for position, key in enumerate(about["state"])}
         for entry in entries.values():
-            arrays.verify(archive, entry)
+            with archive.open(entry) as file:
+                while file.read(_PIECE_BYTES):  # `zipfile` verifies the checksum once an entry is read to its end
+                    pass
         waiting = [Snapshot.unpack(archive.read(f"unevaluated/{i}.bin")) for i in range(about["unevaluated"])]
-        return cls(programs, snapshot, about, arrays.StoredArrays(archive, entries), waiting)
+        return cls(programs, snapshot, about, StoredArrays(archive, entries), waiting)
 
 
 def newest_first(folder: Path) -> list[Path]:
@@ -137,7 +144,7 @@ def save(checkpoint: Checkpoint, folder: Path, keep: int) -> Path:
 
 
 def read_latest(folder: Path, warn: Callable[[str], None], policy_only: bool = False) -> Checkpoint | None:
-    """The newest checkpoint that is whole. Raises if there are some and none is."""
+    """Returns the newest whole checkpoint in a folder, or None if it has none. Raises if all are damaged."""
     paths = newest_first(folder)
     for path in paths:
         try:
@@ -150,8 +157,69 @@ def read_latest(folder: Path, warn: Callable[[str], None], policy_only: bool = F
 
 
 def latest_about(folder: Path) -> dict[str, Any]:
-    """The plain data of the newest checkpoint in which that can be read, or nothing."""
+    """Returns the plain data of the newest readable checkpoint exactly as it is stored, or an empty dict."""
     for path in newest_first(folder):
         with contextlib.suppress(Exception), zipfile.ZipFile(path) as archive:
             return dict(json.loads(archive.read("checkpoint.json")))
     return {}
+
+
+def _write_array(entry: IO[bytes], array: np.ndarray) -> None:
+    """Writes an array in the .npy format, without copying it if it is contiguous."""
+    array = np.asarray(array, order="C")
+    if array.dtype.kind not in "biuf":
+        np.lib.format.write_array(entry, array, allow_pickle=False)
+        return
+    np.lib.format.write_array_header_1_0(entry, np.lib.format.header_data_from_array_1_0(array))
+    for piece in _pieces(array):
+        entry.write(piece)
+
+
+def _pieces(array: np.ndarray) -> Iterator[memoryview]:
+    data = array.reshape(-1).view(np.uint8).data
+    for start in range(0, len(data), _PIECE_BYTES):
+        yield data[start : start + _PIECE_BYTES]
+
+
+class StoredArrays(Mapping[str, np.ndarray]):
+    """A checkpoint's arrays by name, each read on demand. The file stays open, so the run may delete it meanwhile."""
+
+    def __init__(self, archive: zipfile.ZipFile, entries: Mapping[str, zipfile.ZipInfo]) -> None:
+        self._archive = archive
+        self._entries = entries
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        with self._archive.open(self._entries[name]) as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def under(self, prefix: str) -> StoredArrays:
+        """Returns the arrays whose names start with `prefix`, with that prefix removed from their names."""
+        entries = {name.removeprefix(prefix): entry for name, entry in self._entries.items() if name.startswith(prefix)}
+        return StoredArrays(self._archive, entries)
+
+    def read_into(self, name: str, target: np.ndarray) -> None:
+        """Reads a stored array into `target`, with no second copy in memory if their layouts agree."""
+        with self._archive.open(self._entries[name]) as file:
+            if np.lib.format.read_magic(file) == (1, 0) and target.flags.c_contiguous:
+                shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
+                if (shape, fortran_order, dtype) == (target.shape, False, target.dtype):
+                    for piece in _pieces(target):
+                        piece[:] = file.read(len(piece))
+                    return
+        target[...] = self[name]
+
+
+def under(state: Mapping[str, np.ndarray], prefix: str) -> Mapping[str, np.ndarray]:
+    """Returns the arrays whose names start with `prefix`, with that prefix removed from their names."""
+    if isinstance(state, StoredArrays):
+        return state.under(prefix)
+    return {key.removeprefix(prefix): array for key, array in state.items() if key.startswith(prefix)}

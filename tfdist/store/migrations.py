@@ -1,31 +1,78 @@
 """Adapts what releases 0.1 and 0.2 stored, as it is read, so that old runs and sweeps go on as they were."""
 
-from __future__ import annotations
-
+import contextlib
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 
 from tfdist.config import tagged
-from tfdist.config.python_values import PythonValue, is_local_name
 from tfdist.config.schema import Config
 from tfdist.config.sections import USUAL_EPISODES, EvaluationSettings
 from tfdist.config.values import Section
 from tfdist.config.walking import given_in, leaves
-from tfdist.config.writing import plain
+from tfdist.config.writing import PythonValue, is_local_name, plain
+from tfdist.sampling.evaluation import standard_error
 
 _OLD_ALGORITHM_DEFAULTS: dict[str, dict[str, bool]] = {
     **{name: {"clip_rewards": True} for name in ("ppo", "impala")},
     **{name: {"clip_rewards": True, "normalize_rewards": False} for name in ("a2c", "a3c")},
     **{name: {"normalize_rewards": False} for name in ("dqn", "sac", "crossq")},
 }
-"""Says what each algorithm did before these settings existed, wherever that differs from the default."""
+"""The values that each algorithm used before these settings existed, wherever those differ from the defaults."""
 
 _OBJECT_NAME = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_<][\w.<>]*")
 
 
 # Runs
+
+
+def migrate_about(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a checkpoint's plain data, with the entries that an earlier release did not write filled in."""
+    about = {"network_revision": 1, **stored}
+    if about.get("settings"):
+        about["settings"] = migrate_settings(about["settings"])
+    if "schedule" not in about or "scorer" in about:  # it holds only a policy, or is of this release
+        return about
+    schedule = about["schedule"]
+    pending = [[*due, False][:5] for due in schedule["pending"]]  # the fifth item says whether it is the final one
+    source = about.get("source", {})
+    senders = {sender: [taken, 0] for sender, taken in source.get("sequences", {}).items()}
+    return {
+        "scorer": {},
+        "longest_episode": 0,
+        "info_keys": {},
+        "normalize_observation": "keep",  # wrappers that normalise were left in the env
+        **about,
+        "schedule": {"final_version": None, **schedule, "pending": pending},
+        "source": {"is_direct": True, **source},  # live agents were served directly by default
+        "inbox": {"senders": senders, "pieces": [], "dropped": 0, "episodes": []} | about.get("inbox", {}),
+    }
+
+
+def with_settings_of_0_1(about: dict[str, Any], directory: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds the `settings` of a run directory to a checkpoint of release 0.1, unless that belongs to another run."""
+    more: dict[str, Any] = {"settings": migrate_settings(settings) or None}
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        run = json.loads((directory / "run.json").read_bytes())
+        if run["run_id"] != about.get("run_id"):
+            return about
+        more["identity"] = {"algorithm": run["algorithm"]}
+    return about | more
+
+
+def migrate_score(stored: Mapping[str, Any], deterministic: bool) -> dict[str, Any]:
+    """Returns a checkpoint's evaluation with a standard error and a mode, which releases 0.1 and 0.2 did not store."""
+    return {"standard_error": standard_error(stored["returns"]), "deterministic": deterministic, **stored}
+
+
+def asked_to_normalize(about: Mapping[str, Any]) -> bool:
+    """Returns whether a checkpoint's run had `normalize_observations` on. A `Chief` of 0.2 stored that unused."""
+    algorithm = (about.get("settings") or {}).get("algorithm") or {}
+    is_own_loop = about.get("identity", {}).get("algorithm") != algorithm.get("name")
+    return bool(algorithm.get("normalize_observations")) and not is_own_loop
 
 
 def migrate_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -89,11 +136,24 @@ def with_defaults_of_0_2(config: Config, is_trial: bool) -> Config:
         "clip_rewards": True,
         "entropy_weight": getattr(algorithm, "entropy_weight", None),
     }
-    update: dict[str, Section] = {"algorithm": _with_defaults(algorithm, defaults)}
+    update: dict[str, Any] = {"algorithm": _with_defaults(algorithm, defaults)}
     if config.evaluation or is_trial:
         evaluation = _EvaluationOf02.model_validate(given_in(config.evaluation or {}))
         update["evaluation"] = _with_defaults(evaluation, {"episodes": USUAL_EPISODES, "deterministic": True})
+    if is_trial and config.source.has_envs and not (config.envs or config.envs_per_worker):
+        update["envs_per_worker"] = _envs_per_worker_of_0_2(config)
     return config.model_copy(update=update)
+
+
+def _envs_per_worker_of_0_2(config: Config) -> int:
+    """Returns release 0.2's default for `envs_per_worker`. That release had no default for `envs`."""
+    listed = config.cluster.worker
+    workers = (
+        (config.workers or 1) if listed is None else (len(listed) or config.workers or 1) * config.worker_processes
+    )
+    if isinstance(config.env, list):
+        return math.ceil(len(config.env) / workers)
+    return min(math.ceil(config.algorithm.unrolls / workers), 8)
 
 
 def _with_defaults(section: Section, defaults: Mapping[str, Any]) -> Section:

@@ -1,1 +1,1 @@
-"""The chief: the public `Chief`, the training loop, the sources of experience, and the status."""
+"""The chief's side of a run: the training loop, `Chief`, the learner, evaluation, checkpoints and self-play."""

@@ -1,10 +1,8 @@
-"""Tells the user's callbacks what happens, and knows whether the run has been asked to stop."""
-
-from __future__ import annotations
+"""Sends a run's events to the user's callbacks, and gives those callbacks a handle to control the run."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
-from statistics import fmean
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, SupportsFloat
 
@@ -12,7 +10,7 @@ import numpy as np
 
 from tfdist.cluster.control.coordinator import Coordinator
 from tfdist.config import secrets, tagged
-from tfdist.core.errors import ConfigError
+from tfdist.core.errors import ConfigError, one_line
 from tfdist.core.events import Callback, Event, Result, attach_run
 from tfdist.reporting.statistics import RunStatistics
 
@@ -25,51 +23,20 @@ def as_callbacks(given: Callback | Sequence[Callback]) -> list[Callback]:
     return callbacks
 
 
-class Callbacks:
-    def __init__(
-        self, callbacks: Sequence[Callback], run: RunControls, goal: float | None, log: logging.Logger
-    ) -> None:
-        self._callbacks = callbacks
-        self._run = run
-        self._goal = goal
-        self._log = log
-        self.stop_requested = False
-        """By a callback, or by `stop_at_return`."""
-
-    def __bool__(self) -> bool:
-        return bool(self._callbacks)
-
-    def tell(self, hook: str, event: Event | Result) -> None:
-        if isinstance(event, Event):
-            attach_run(event, self._run)
-        for callback in self._callbacks:
-            answer = getattr(callback, hook)(event)
-            self.stop_requested |= isinstance(answer, bool | np.bool_) and bool(answer)
-
-    def stop_if_solved(self, returns: Collection[float]) -> None:
-        """Asks a run with no evaluation to stop, if its latest training `returns` have reached `stop_at_return`."""
-        if self._goal is not None and not self.stop_requested and fmean(returns) >= self._goal:
-            self._log.info(f"Stopping: the return has reached {self._goal:g}.")
-            self.stop_requested = True
-
-
+@dataclass(repr=False, eq=False)
 class RunControls:
-    """A `RunHandle`."""
+    """The `RunHandle` through which a user's code changes a run's envs, and adds to its metrics."""
 
-    def __init__(
-        self, coordinator: Coordinator, statistics: RunStatistics, is_stored: bool, log: logging.Logger
-    ) -> None:
-        self._coordinator = coordinator
-        self._statistics = statistics
-        self._log = log
-        self._should_warn_of_no_directory = not is_stored
-        self.is_open = True
+    _coordinator: Coordinator
+    _statistics: RunStatistics
+    _log: logging.Logger
+    _discards_metrics: bool
+    is_open: bool = True
 
     @property
     def env_state(self) -> Mapping[str, Any]:
-        return MappingProxyType(
-            {name: tagged.loads(text) for name, text in self._coordinator.scheduler.env_state.items()}
-        )
+        texts = self._coordinator.scheduler.env_state
+        return MappingProxyType({name: tagged.loads(text) for name, text in texts.items()})
 
     def set_env(self, /, **attributes: Any) -> None:
         self.refuse_if_closed()
@@ -78,7 +45,7 @@ class RunControls:
             try:
                 texts[name] = tagged.dumps(value)
             except TypeError as error:
-                raise ConfigError(f"set_env: {name}: {error}") from None
+                raise ConfigError(f"set_env: {one_line(name)}: {error}") from None
         secrets.remember_secrets({"set_env": attributes})
         self._coordinator.set_env(texts)
 
@@ -87,16 +54,29 @@ class RunControls:
         if taken := sorted(self._statistics.own_names.intersection(numbers)):
             raise ConfigError(f"log: the run itself logs {taken[0]}; choose another name")
         self._statistics.log(as_numbers("log", numbers))
-        if self._should_warn_of_no_directory:
-            self._should_warn_of_no_directory = False
+        if self._discards_metrics:
+            self._discards_metrics = False  # so that the warning comes once
             self._log.warning("a Chief with no `directory` stores nothing, so only callbacks see what log() is given.")
 
     def refuse_if_closed(self) -> None:
         if not self.is_open:
             raise ConfigError("this run is closed; use a Chief inside its `with` block, or make a new one")
 
-    def close(self) -> None:
-        self.is_open = False
+
+@dataclass
+class Callbacks:
+    """Calls the user's callbacks, and remembers whether one of them, or `stop_at_return`, has asked to stop."""
+
+    listeners: Sequence[Callback]
+    controls: RunControls
+    stop_requested: bool = False
+
+    def tell(self, hook: str, event: Event | Result) -> None:
+        if isinstance(event, Event):
+            attach_run(event, self.controls)
+        for callback in self.listeners:
+            answer = getattr(callback, hook)(event)
+            self.stop_requested |= isinstance(answer, bool | np.bool_) and bool(answer)
 
 
 def as_numbers(what: str, values: Mapping[str, Any]) -> dict[str, float]:

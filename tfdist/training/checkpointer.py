@@ -1,7 +1,5 @@
 """Saves a run: when a checkpoint is due, at its end, and after a failure."""
 
-from __future__ import annotations
-
 import dataclasses
 import logging
 import shlex
@@ -15,7 +13,7 @@ import numpy as np
 from tfdist.cluster.control.coordinator import Coordinator
 from tfdist.cluster.source import Source
 from tfdist.config.sections import CheckpointSettings
-from tfdist.core.errors import ConfigError, EnvError
+from tfdist.core.errors import ConfigError, EnvError, one_line
 from tfdist.core.events import Saved
 from tfdist.envs.pool import EnvState
 from tfdist.reporting.statistics import Counters, RunStatistics
@@ -28,69 +26,60 @@ from tfdist.training.evaluations import Evaluations
 from tfdist.training.learner import Learner
 
 
+@dataclasses.dataclass
 class Checkpointer:
     """Gathers the state of a run's parts into checkpoints, and decides when to write one."""
 
-    def __init__(
-        self,
-        store: Store,
-        learner: Learner,
-        evaluations: Evaluations,
-        source: Source,
-        coordinator: Coordinator,
-        statistics: RunStatistics,
-        callbacks: Callbacks,
-        log: logging.Logger,
-    ) -> None:
-        self._store = store
-        self._learner = learner
-        self._evaluations = evaluations
-        self._source = source
-        self._inbox = source.inbox
-        self._config = coordinator.plan.config
-        self._scheduler = coordinator.scheduler
-        self._statistics = statistics
-        self._callbacks = callbacks
-        self._log = log
-        self._schedule = CheckpointSchedule(self._config.checkpoints, statistics.counters.steps, time.monotonic())
-        # A loop of the user's may stop between changing its variables and publishing them.
-        self._published = PublishedState(learner.tracked, statistics.counters) if coordinator.plan.own_loop else None
-        self._saves_untried_env_state = True
-        self._is_wound_back = False
-        self._saved_position: tuple[int, int, int, EnvState] | None = None
+    store: Store
+    learner: Learner
+    evaluations: Evaluations
+    source: Source
+    coordinator: Coordinator
+    statistics: RunStatistics
+    callbacks: Callbacks
+    log: logging.Logger
+    resumes: dataclasses.InitVar[bool]
+    _saves_untried_env_state: bool = True
+    _is_wound_back: bool = False
 
-    def note_resumed(self) -> None:
-        """Records that the state is that of the latest checkpoint, so that it is not saved again unchanged."""
-        self._saved_position = self._position()
+    def __post_init__(self, resumes: bool) -> None:
+        plan = self.coordinator.plan
+        counters = self.statistics.counters
+        self._inbox = self.source.inbox
+        self._schedule = CheckpointSchedule(plan.config.checkpoints, counters.steps, time.monotonic())
+        # A loop of the user's may stop between changing its variables and publishing them.
+        self._published = PublishedState(self.learner.tracked, counters) if plan.own_loop else None
+        self._saved_position = self._position() if resumes else None
 
     def _position(self) -> tuple[int, int, int, EnvState]:
         """Returns a value that changes whenever the training state has something new to save."""
-        steps, version = self._statistics.counters.steps, self._learner.snapshot.version
-        return steps, version, self._evaluations.count, self._env_state()
+        evaluated = self.evaluations.finished_since_start
+        return self.statistics.counters.steps, self.learner.snapshot.version, evaluated, self._env_state()
 
     def _env_state(self) -> EnvState:
-        return self._scheduler.env_state if self._saves_untried_env_state else self._scheduler.tried_env_state
+        scheduler = self.coordinator.scheduler
+        return scheduler.env_state if self._saves_untried_env_state else scheduler.tried_env_state
 
     def note_published(self) -> None:
         if self._published:
-            self._published.keep(self._statistics.counters)
+            self._published.keep(self.statistics.counters)
 
     def save_if_due(self) -> None:
         if self._is_due():
             self._save(as_published=False)
 
     def _is_due(self) -> bool:
-        return self._inbox.is_save_wanted or self._schedule.is_due(self._statistics.counters.steps, time.monotonic())
+        return self._inbox.is_save_wanted or self._schedule.is_due(self.statistics.counters.steps, time.monotonic())
 
     def save_inbox_if_due(self) -> None:
         """Saves between updates, if live agents have sent something since the last save."""
         if self._inbox.is_unsaved and self._is_due():
-            self._save(as_published=self._published is not None and self._learner.has_unpublished_changes())
+            self._save(as_published=self._published is not None and self.learner.has_unpublished_changes())
 
     def save_final(self) -> None:
-        is_unpublished = self._published is not None and self._learner.has_unpublished_changes()
+        is_unpublished = self._published is not None and self.learner.has_unpublished_changes()
         if is_unpublished:
-            self._log.warning("the model has changed since the last publish(), so the run is saved as it was then.")
+            self.log.warning("the model has changed since the last publish(), so the run is saved as it was then.")
         self._save(as_published=is_unpublished)
 
     def save_after_failure(self, error: BaseException) -> None:
@@ -98,17 +87,19 @@ class Checkpointer:
         # An env may have failed on what set_env gave it, and would do so again at each resume.
         self._saves_untried_env_state = not isinstance(error, EnvError | ConfigError)
         published = self._published
+        counters = self.statistics.counters
         in_mid_update = False
-        if published and (published.variables_have_changed() or self._learner.has_unpublished_changes()):
+        if published and (published.variables_have_changed() or self.learner.has_unpublished_changes()):
             in_mid_update = True
-            self._is_wound_back = published.counters.steps < self._statistics.counters.steps
-            self._statistics.wind_back(published.counters)
-        self._store.try_to_log_metrics(self._statistics.row(now_or_never=True))
+            self._is_wound_back = published.counters.steps < counters.steps
+            counters.steps = published.counters.steps  # the later steps were never learned from
+            counters.episodes = published.counters.episodes
+        self.store.try_to_log_metrics(self.statistics.row(now_or_never=True))
         try:
-            self._store.check_is_there()
+            self.store.check_is_there()
             saved = self._save(in_mid_update)
         except WriteError:
-            saved = self._announce(self._store.save_anywhere(self._checkpoint(in_mid_update)))
+            saved = self._announce(self.store.save_anywhere(self._checkpoint(in_mid_update)))
         if saved:
             self._say_how_to_resume(saved, error)
 
@@ -116,72 +107,78 @@ class Checkpointer:
         if self._position() == self._saved_position and not self._inbox.is_unsaved:
             return None
         began = time.monotonic()
-        with self._statistics.stopwatch.timing("saving"):
-            path = self._store.save(self._checkpoint(as_published))
-        if warning := self._schedule.saved(self._statistics.counters.steps, began, time.monotonic()):
-            self._log.warning(warning)
+        with self.statistics.stopwatch.timing("saving"):
+            path = self.store.save(self._checkpoint(as_published))
+        if warning := self._schedule.saved(self.statistics.counters.steps, began, time.monotonic()):
+            self.log.warning(warning)
         return self._announce(path)
 
     def _checkpoint(self, as_published: bool) -> Checkpoint:
-        state = self._published.state() if self._published and as_published else self._learner.state()
+        state = self._published.state() if self._published and as_published else self.learner.state()
         tracking.require_finite(state)
-        snapshot = self._learner.snapshot
-        about, unevaluated = self._evaluations.state(snapshot.version)
-        about |= {**self._statistics.state(), "env_state": self._env_state(), "source": self._source.state()}
+        snapshot = self.learner.snapshot
+        about, unevaluated = self.evaluations.state(snapshot.version)
+        about |= {**self.statistics.state(), "env_state": self._env_state(), "source": self.source.state()}
         inbox_about, inbox_arrays = self._inbox.capture(with_last_batch=self._is_wound_back)
         about |= {"inbox": inbox_about} if inbox_about else {}
         state = {**state, **{f"inbox/{name}": array for name, array in inbox_arrays.items()}}
-        return Checkpoint(self._evaluations.programs, snapshot, about, state, unevaluated)
+        return Checkpoint(self.evaluations.programs, snapshot, about, state, unevaluated)
 
     def _announce(self, path: Path) -> Saved:
         self._saved_position = self._position()
-        if path.parent == self._store.checkpoints:
+        if path.parent == self.store.checkpoints:
             self._inbox.note_saved()
-        saved = Saved(path=path, steps=self._statistics.counters.steps, policy_version=self._learner.snapshot.version)
-        self._callbacks.tell("on_checkpoint", saved)
+        saved = Saved(path=path, steps=self.statistics.counters.steps, policy_version=self.learner.snapshot.version)
+        self.callbacks.tell("on_checkpoint", saved)
         return saved
 
     def _say_how_to_resume(self, saved: Saved, error: BaseException) -> None:
-        log = self._log
-        if saved.path.parent != self._store.checkpoints:
-            log.warning(
-                f"step {saved.steps:,} is saved in {saved.path.parent.parent} instead. Move that to a safe place, "
-                "and resume."
+        if saved.path.parent != self.store.checkpoints:
+            place = one_line(saved.path.parent.parent)
+            self.log.warning(
+                f"step {saved.steps:,} is saved in {place} instead. Move that to a safe place, and resume."
             )
             return
-        directory = str(self._config.directory)
+        directory = str(self.coordinator.plan.config.directory)
         setting = shlex.quote(f"directory={directory}") if directory.isprintable() else "the same directory"
         text = f"Saved step {saved.steps:,}. To resume, run it again with {setting}."
         if isinstance(error, WriteError):
-            log.warning(f"a last attempt to save has worked. {text}")
+            self.log.warning(f"a last attempt to save has worked. {text}")
         else:
-            log.info(text)
+            self.log.info(text)
 
 
 _SLOW_SECONDS = 0.5
 _TRAINING_PER_SAVING = 15  # more than 9, since the next save may be larger, and the last one comes early
 
 
+@dataclasses.dataclass
 class CheckpointSchedule:
-    """Stretches `every_seconds` so that saving takes under a tenth of the time. `every_steps` is kept exactly."""
+    """Says when a checkpoint is due. It stretches `every_seconds` so that saving takes under a tenth of the time."""
 
-    def __init__(self, settings: CheckpointSettings, steps: int, now: float) -> None:
-        self._settings, self._steps, self._saved_at = settings, steps, now
-        self._interval, self._has_warned = settings.every_seconds, False
+    settings: CheckpointSettings
+    saved_steps: int
+    saved_at: float
+    _shortest_interval: float = 0.0
+    _has_warned: bool = False
 
     def is_due(self, steps: int, now: float) -> bool:
-        return self._steps_are_due(steps) or now - self._saved_at >= self._interval
+        interval = max(self.settings.every_seconds, self._shortest_interval)
+        return self._steps_are_due(steps) or now - self.saved_at >= interval
 
     def _steps_are_due(self, steps: int) -> bool:
-        every = self._settings.every_steps
-        return every is not None and steps // every > self._steps // every
+        every = self.settings.every_steps
+        return every is not None and steps // every > self.saved_steps // every
 
     def saved(self, steps: int, began: float, now: float) -> str | None:
-        """Returns a warning the first time that a save which was due is too slow for the settings."""
-        seconds, was_due, by_steps = now - began, self.is_due(steps, began), self._steps_are_due(steps)
-        shortest = seconds * _TRAINING_PER_SAVING if seconds >= _SLOW_SECONDS else 0.0
-        too_often = began - self._saved_at < shortest if by_steps else self._settings.every_seconds < shortest
-        self._steps, self._saved_at, self._interval = steps, now, max(self._settings.every_seconds, shortest)
+        """Records a save. Returns a warning the first time that one which was due is too slow for the settings."""
+        seconds = now - began
+        was_due = self.is_due(steps, began)
+        by_steps = self._steps_are_due(steps)
+        shortest = self._shortest_interval = seconds * _TRAINING_PER_SAVING if seconds >= _SLOW_SECONDS else 0.0
+        too_often = began - self.saved_at < shortest if by_steps else self.settings.every_seconds < shortest
+        self.saved_steps = steps
+        self.saved_at = now
         if self._has_warned or not (was_due and too_often):
             return None
         self._has_warned = True
@@ -189,7 +186,7 @@ class CheckpointSchedule:
             return f"a checkpoint takes {seconds:.1f} s, which slows training; raise checkpoints.every_steps."
         return (
             f"a checkpoint takes {seconds:.1f} s, so the next comes after {shortest:.0f} s, not "
-            f"checkpoints.every_seconds={self._settings.every_seconds:g}, to keep saving under a tenth of the time."
+            f"checkpoints.every_seconds={self.settings.every_seconds:g}, to keep saving under a tenth of the time."
         )
 
 
@@ -197,7 +194,7 @@ _MOST_DATA_BYTES = 2**20
 
 
 class PublishedState:
-    """Copies each tracked object at each publish, except data so large that it would slow the loop: a replay."""
+    """Keeps a copy of the tracked objects as of the last publish, except for large data such as a replay buffer."""
 
     def __init__(self, tracked: Mapping[str, Any], counters: Counters) -> None:
         self._tracked = tracked
@@ -219,7 +216,8 @@ class PublishedState:
     def variables_have_changed(self) -> bool:
         for name, value in self._tracked.items():
             if tracking.has_variables(value):
-                then, now = self._copies[name], tracking.capture({name: value})
+                then = self._copies[name]
+                now = tracking.capture({name: value})
                 if then.keys() != now.keys() or not all(np.array_equal(then[key], now[key]) for key in now):
                     return True
         return False

@@ -1,11 +1,11 @@
-"""The chief as users hold it: an iterator of batches from the workers, and a way to publish new weights."""
+"""The class `Chief`, which gives a user's own training loop batches from workers, and publishes its weights."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import numpy as np
@@ -69,20 +69,20 @@ class Chief:
         self._mapping = self._learner.mapping
         self._restored_steps = self.steps
         self._has_forbidden_actions = False  # in a batch so far; live agents may or may not give masks
-        self._traced_losses: dict[tuple[LossFunction, int | None], Function] = {}
+        self._traced = functools.lru_cache(_KEPT_LOSSES)(self._trace)
 
     @property
     def model(self) -> keras.Model:
-        """The working copy: your own instance, if you gave one. Workers see its changes after `publish`."""
+        """The Keras model to train: your own instance, if you gave one. Workers see its changes after `publish`."""
         return self._learner.model_of(self._network(None, "chief.models[{!r}]"))
 
     @property
     def models(self) -> Mapping[str, keras.Model]:
-        """That of each policy that learns, by its name."""
+        """The Keras model of each policy that learns, by the policy's name."""
         return {name: self._learner.model_of(network) for name, network in self._learner.networks.items()}
 
     def variables_of(self, policy: str) -> list[keras.Variable]:
-        """One policy's part of `trainable_variables`."""
+        """Returns the trainable variables of the policy with this name."""
         return self._network(policy).trainable_variables
 
     def _network(self, policy: str | None, how: str = "policy={!r}") -> Network:
@@ -92,41 +92,41 @@ class Chief:
 
     @property
     def trainable_variables(self) -> list[keras.Variable]:
-        """The model's, and those of the parts that tfdist added, such as the spread of Box actions."""
+        """The variables to train: the model's, and any that tfdist has added, such as the spread of Box actions."""
         return [variable for network in self._learner.networks.values() for variable in network.trainable_variables]
 
     @property
     def steps(self) -> int:
-        """Env steps handed over so far, counting those before a resume."""
+        """The number of env steps that the loop has been given so far, counting those before a resume."""
         return self._run.steps
 
     @property
     def stopped(self) -> bool:
-        """Whether a callback or `stop_at_return` has asked to stop. `batches` then ends by itself."""
+        """True once a callback or `stop_at_return` has asked to stop. `batches` then ends by itself."""
         return self._run.callbacks.stop_requested
 
     @property
     def address(self) -> str:
-        """Where agents, more workers and `tfdist status` reach it."""
+        """The `host:port` at which agents, more workers and `tfdist status` reach this chief."""
         return self._run.address
 
     @property
     def policy(self) -> Policy:
-        """The version that was published last."""
+        """The policy, with the weights that were published last."""
         return self.policies[self._mapping.select(None, "chief.policies[{!r}]")]
 
     @property
     def policies(self) -> Mapping[str, Policy]:
-        """The same for each policy, by its name."""
+        """Each policy by its name, with the weights that were published last."""
         return {name: Policy(*self._run.programs.one(name, self._run.snapshot)) for name in self._mapping.policies}
 
     def distribution(
         self, observations: Nest | Experience, masks: Nest = None, *, training: bool = False, policy: str | None = None
     ) -> Distribution:
-        """The working copy's distribution, with `log_prob(actions)` and `entropy()`, for any leading dimensions.
+        """Returns the model's distribution over actions, with `log_prob(actions)` and `entropy()`.
 
-        For a recurrent policy, pass the whole batch or episode in place of its observations. `policy` names one of
-        several.
+        Observations may have any leading dimensions. For a recurrent policy, pass the whole batch or episode instead.
+        `policy` names one of several.
         """
         network = self._network(policy)
         if masks is None and network.spaces.masked:
@@ -142,7 +142,7 @@ class Chief:
     def values(
         self, observations: Nest | Experience, *, training: bool = False, policy: str | None = None
     ) -> tf.Tensor:
-        """The model's `value` output, differentiable, for whatever `distribution` takes."""
+        """Returns the model's differentiable `value` output, for observations or for a whole batch or episode."""
         if (values := _outputs(self._network(policy), observations, training).value) is None:
             raise ConfigError("the model has no value; have it return a dict that holds `value`")
         return values
@@ -170,7 +170,7 @@ class Chief:
         return BatchRequest(unroll_steps=length, size=-(-steps // length))
 
     def _batches(self, request: BatchRequest, wanted: int | None) -> Iterator[Any]:
-        """Only its own steps count towards `wanted`, whatever else the loop samples."""
+        """Yields batches until they hold `wanted` steps. Steps that the loop samples in other ways do not count."""
         while (wanted is None or wanted > 0) and self._run.may_go_on():
             batch = self._run.next_batch(request, None if wanted is None else self.steps + wanted)
             if wanted is not None:
@@ -186,7 +186,7 @@ class Chief:
     def episodes(
         self, count: int, /, *, reset_options: ResetOptions | Sequence[ResetOptions] = None
     ) -> list[Experience]:
-        """`count` whole episodes, `[T, ...]`, of the version that was published last.
+        """Returns `count` whole episodes, each `[T, ...]`, played by the version that was published last.
 
         `reset_options` goes to `env.reset(options=...)`: one mapping for all, or a list with one for each.
         """
@@ -206,7 +206,7 @@ class Chief:
         unroll_steps: int | None = None,
         reset_options: ResetOptions | Sequence[ResetOptions] = None,
     ) -> tuple[list[np.ndarray], float]:
-        """The mean gradient of `loss_fn` for each of `trainable_variables`, and the mean loss, computed by the workers.
+        """Has the workers compute `loss_fn`. Returns its mean gradient for each trainable variable, and its mean.
 
             gradients, loss = chief.gradients(loss_fn, episodes=8)
             optimizer.apply(gradients, chief.trainable_variables)
@@ -224,14 +224,10 @@ class Chief:
         loss, *gradients = self._in_lock_step(request).outputs
         return gradients, float(loss)
 
-    def _traced(self, loss_fn: LossFunction, unroll_steps: int | None) -> Function:
+    def _trace(self, loss_fn: LossFunction, unroll_steps: int | None) -> Function:
         from tfdist.policy.tracing import trace_loss
 
-        key, traced = (loss_fn, unroll_steps), self._traced_losses
-        traced[key] = traced.pop(key) if key in traced else trace_loss(loss_fn, self._network(None), unroll_steps)
-        if len(traced) > _KEPT_LOSSES:
-            del traced[next(iter(traced))]  # the one that was used longest ago
-        return traced[key]
+        return trace_loss(loss_fn, self._network(None), unroll_steps)
 
     def _in_lock_step(self, request: BatchRequest) -> Batch:
         source = self._run.config.source
@@ -246,7 +242,7 @@ class Chief:
         return batch
 
     def publish(self, metrics: Mapping[str, Any] | None = None) -> None:
-        """Makes the working copy the next version. `metrics` are numbers to log with it, such as the loss."""
+        """Sends the model's weights to the workers as the next version, and logs the numbers in `metrics`."""
         values = as_numbers("metrics", metrics or {})
         with self._run.interrupts.deferred():
             self._run.publish(values)
@@ -254,7 +250,7 @@ class Chief:
 
     @property
     def env_state(self) -> Mapping[str, Any]:
-        """What `set_env` has set, also before a resume. It is read-only."""
+        """The attributes that `set_env` has set, also before a resume, as a read-only mapping."""
         return self._run.controls.env_state
 
     def set_env(self, /, **attributes: Any) -> None:
@@ -271,7 +267,7 @@ class Chief:
         self._run.controls.log(**numbers)
 
     def close(self) -> None:
-        """Evaluates if asked to, saves, and stops every process. Leaving the `with` block does this."""
+        """Ends the run: evaluates if asked to, saves, and stops every process. Leaving the `with` block does this."""
         if not self._run.is_closed:
             with self._run:
                 self._run.finish()
@@ -279,9 +275,7 @@ class Chief:
     def __enter__(self) -> Chief:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None:
             self.close()
         else:
@@ -310,12 +304,8 @@ def _episodes(count: int, reset_options: ResetOptions | Sequence[ResetOptions]) 
 def _count(name: str, value: Any, default: int = 0, limit: int = 2**62) -> int:
     if value is None and default:
         return default
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, int | float | np.integer)
-        or not 0 < value < 2**62
-        or value != int(value)
-    ):
+    is_number = isinstance(value, int | float | np.integer) and not isinstance(value, bool)
+    if not (is_number and 0 < value < 2**62 and value == int(value)):
         raise ConfigError(f"{name}: expected a whole number above 0, but got {value!r}")
     if value > limit:
         raise ConfigError(f"{name}: {value:,.0f} is over the limit of {limit:,}; lower it")

@@ -1,11 +1,10 @@
 """Starts a run's evaluations when they are due, has their episodes played, and records their results."""
 
-from __future__ import annotations
-
 import logging
 import math
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
 from statistics import fmean
 from typing import Any
 
@@ -25,68 +24,61 @@ from tfdist.reporting.summary import describe_evaluation, describe_score
 from tfdist.sampling.evaluation import Played, standard_error
 from tfdist.sampling.sampler import EpisodeRequest
 from tfdist.store.checkpoints import Checkpoint
+from tfdist.store.migrations import migrate_score
 from tfdist.store.store import Store
 from tfdist.training.callbacks import Callbacks
 from tfdist.training.evaluation_schedule import EvaluationSchedule, TrainingProgress
-from tfdist.training.scoring import Assessment, Candidate, Playing, Scorer, final_request, fixed_mode
+from tfdist.training.scoring import Assessment, Candidate, Playing, Scorer, ScorerCounts, final_request, fixed_mode
 
 _SLOW_STEP_SECONDS = 0.002
 _SHARE_FOR_A_SLOW_ENV = 0.25
-"""Unless an interval is set, a slow env's evaluations are skipped while they have taken this share of the steps."""
+"""The most that evaluations may add to a slow env's training steps, unless the user has set their interval."""
 _RECENT_EPISODES = 20
+_MOST_PENDING = 4
 
 
+@dataclass
 class Evaluations:
     """Drives the scorer through each evaluation that is due, and logs, stores and announces the results."""
 
-    def __init__(
-        self,
-        config: Config,
-        request_episodes: Callable[[EpisodeRequest], None],
-        statistics: RunStatistics,
-        callbacks: Callbacks,
-        store: Store | None,
-        log: logging.Logger,
-    ) -> None:
-        """`request_episodes` has episodes played. Their results must then be given to `go_on`."""
-        self.last: Evaluation | None = None
-        self.count = 0
-        """The number of evaluations that have finished since this start."""
-        self._config = config
-        self._request_episodes = request_episodes
-        self._statistics = statistics
-        self._callbacks = callbacks
-        self._store = store
-        self._log = log
-        self._schedule = _schedule_for(config)
-        self._assessment: Playing[Assessment] | None = None
-        self._first_steps = statistics.counters.steps
-        self._longest_episode = 0
+    config: Config
+    programs: Programs
+    """The acting graphs, set to the mode that the latest evaluation has chosen."""
+    request_episodes: Callable[[EpisodeRequest], None]
+    """A function that has episodes played. Their results must then be given to `go_on`."""
+    statistics: RunStatistics
+    callbacks: Callbacks
+    store: Store | None
+    log: logging.Logger
+    last: Evaluation | None = None
+    finished_since_start: int = 0
+    _assessment: Playing[Assessment] | None = None
+    _longest_episode: int = 0
 
-    def begin(self, programs: Programs, snapshot: Snapshot, resumed: Checkpoint | None) -> None:
+    def begin(self, snapshot: Snapshot, resumed: Checkpoint | None) -> None:
         """Starts the evaluation of a new run's first version, or goes on with those that a checkpoint has left."""
-        config = self._config
-        self.programs = programs
-        """The acting graphs, set to the mode that the latest evaluation has chosen."""
-        seats = len(programs.mapping.sides) * len(config.opponents)
+        config = self.config
+        seats = len(self.programs.mapping.sides) * len(config.opponents)
         turn = math.lcm(EnvFactory.for_evaluation(config).count or 1, seats or 1)
-        self._scorer = Scorer(config, not programs.samples, turn)
+        self._scorer = Scorer(config, not self.programs.samples, turn)
+        self._schedule = _schedule_for(config)
+        self._first_steps = self.statistics.counters.steps
         if resumed:
             self._schedule.resume(resumed.about["schedule"], resumed.unevaluated)
-            self._scorer.resume(resumed.about.get("scorer", {}))
-            self._scorer.best = _stored_best(self._store, snapshot, config)
-            self._longest_episode = resumed.about.get("longest_episode", 0)
+            self._scorer.counts = ScorerCounts(**resumed.about["scorer"])
+            self._scorer.best = _stored_best(self.store, snapshot, config)
+            self._longest_episode = resumed.about["longest_episode"]
             self.last = stored_evaluation(resumed, config)
         else:
-            self._schedule.begin(snapshot)
+            self._schedule.issue(snapshot, TrainingProgress(0, 0))
         if not config.evaluation:
             self._schedule.pending.clear()
         self.go_on(None)
 
     @property
     def are_far_behind(self) -> bool:
-        """Then training waits."""
-        return self._schedule.full
+        """True if so many evaluations are pending that training must wait for them."""
+        return len(self._schedule.pending) > _MOST_PENDING
 
     @property
     def are_done(self) -> bool:
@@ -94,37 +86,36 @@ class Evaluations:
 
     @property
     def cost(self) -> dict[str, int]:
-        """All that the run's evaluations have played, as summary.json names it."""
-        return {"evaluation_episodes": self._scorer.episodes_played, "evaluation_steps": self._scorer.steps_played}
+        """The episodes and steps that all of the run's evaluations have played, under their keys in summary.json."""
+        counts = self._scorer.counts
+        return {"evaluation_episodes": counts.episodes_played, "evaluation_steps": counts.steps_played}
 
     def note_episodes(self, episodes: Iterable[Episode]) -> None:
-        """Takes training episodes, since the cap of an evaluation's episodes follows their lengths."""
+        """Notes the longest training episode, which sets the step limit of evaluation episodes."""
         self._longest_episode = max([self._longest_episode, *(episode.length for episode in episodes)])
-        if self._store:
-            self._store.about["longest_episode"] = self._longest_episode
+        if self.store:
+            self.store.about["longest_episode"] = self._longest_episode
 
     def start_if_due(self, snapshot: Snapshot) -> None:
-        settings = self._config.evaluation
+        settings = self.config.evaluation
         if not settings:
             return
         training = self._training_progress()
         has_interval = settings.every_steps or settings.every_episodes
-        is_over_budget = not self.are_done or self._scorer.steps_played > _SHARE_FOR_A_SLOW_ENV * training.steps
-        if training.env_is_slow and is_over_budget and not has_interval:
+        is_over_budget = self._scorer.counts.steps_played > _SHARE_FOR_A_SLOW_ENV * training.steps
+        if training.env_is_slow and (is_over_budget or not self.are_done) and not has_interval:
             self._schedule.pass_to(training)
         else:
             self._schedule.advance(training, snapshot)
-        if not self._assessment:
-            self.go_on(None)
+        self.go_on(None)
 
     def start_final(self, snapshot: Snapshot, again: bool) -> None:
-        if self._config.evaluation:
+        if self.config.evaluation:
             self._schedule.finish(self._training_progress(), snapshot, again)
-            if not self._assessment:
-                self.go_on(None)
+            self.go_on(None)
 
     def _training_progress(self) -> TrainingProgress:
-        statistics = self._statistics
+        statistics = self.statistics
         steps = statistics.counters.steps
         returns = list(statistics.recent_returns)[-_RECENT_EPISODES:]
         return TrainingProgress(
@@ -137,6 +128,8 @@ class Evaluations:
 
     def go_on(self, played: Played | None) -> None:
         """Works through the pending evaluations until one asks for episodes. `played` are those last asked for."""
+        if self._assessment and played is None:
+            return
         while self._schedule.pending:
             self._assessment = self._assessment or self._scorer.assess(self._schedule.pending[0])
             try:
@@ -144,7 +137,7 @@ class Evaluations:
             except StopIteration as end:
                 assessment = end.value
             else:
-                self._request_episodes(request)
+                self.request_episodes(request)
                 return
             self._assessment = None
             played = None
@@ -153,33 +146,35 @@ class Evaluations:
     def _record(self, assessment: Assessment) -> None:
         is_final = self._schedule.pending[0].is_final
         evaluation = self._evaluation_of(assessment.candidate, assessment.played)
-        if self._store:
+        if self.store:
             if assessment.best:
                 best = assessment.best[0]
                 policy = Checkpoint(self.programs.in_mode(best.deterministic), best.snapshot, {})
-                self._store.keep_best(self._evaluation_of(*assessment.best), policy)
+                self.store.keep_best(self._evaluation_of(*assessment.best), policy)
             # This comes last, so that a resume does the evaluation again if the best policy could not be written.
-            self._store.log_evaluation(evaluation, is_final)
+            self.store.log_evaluation(evaluation, is_final)
         self._schedule.pending.popleft()
         self.programs = self.programs.in_mode(evaluation.deterministic)
         self.last = evaluation
-        self.count += 1
-        self._statistics.evaluated(vars(evaluation))
-        self._log.info(describe_evaluation(evaluation, is_final, self._scorer.is_whole(assessment.played)))
-        if fresh := assessment.goal_check:
-            self._tell_of_goal(f"On {len(fresh.episodes):,} fresh episodes, its return is {_score_of(fresh)}")
-        self._callbacks.tell("on_evaluation", evaluation)
+        self.finished_since_start += 1
+        self.statistics.last_evaluation = vars(evaluation)
+        self.log.info(describe_evaluation(evaluation, is_final, self._scorer.is_whole(assessment.played)))
+        if assessment.goal_check:
+            self._tell_of_goal(assessment.goal_check)
+        self.callbacks.tell("on_evaluation", evaluation)
 
-    def _tell_of_goal(self, result: str) -> None:
-        goal = self._config.stop_at_return
+    def _tell_of_goal(self, fresh: Played) -> None:
+        score = describe_score(fresh.mean_return, standard_error(fresh.returns))
+        result = f"On {len(fresh.episodes):,} fresh episodes, its return is {score}"
+        goal = self.config.stop_at_return
         if self._scorer.has_reached_goal:
-            self._log.info(
+            self.log.info(
                 f"{result}. Stopping: the return has reached {goal:g}. Training has moved on since; that policy is "
                 "kept as the best."
             )
-            self._callbacks.stop_requested = True
+            self.callbacks.stop_requested = True
         else:
-            self._log.info(f"{result}, which does not show that it has reached {goal:g}.")
+            self.log.info(f"{result}, which does not show that it has reached {goal:g}.")
 
     def _evaluation_of(self, candidate: Candidate, played: Played) -> Evaluation:
         return Evaluation(
@@ -192,9 +187,9 @@ class Evaluations:
         )
 
     def state(self, version: int) -> tuple[dict[str, Any], list[Snapshot]]:
-        """For a checkpoint of `version`: plain data, and the snapshots that still wait."""
+        """Returns the plain data for a checkpoint of `version`, and the snapshots that wait for an evaluation."""
         schedule, waiting = self._schedule.state()
-        about: dict[str, Any] = {"schedule": schedule, "scorer": self._scorer.state()}
+        about: dict[str, Any] = {"schedule": schedule, "scorer": asdict(self._scorer.counts)}
         if self.last and self.last.policy_version == version:  # the result, if the run is started again
             about["evaluation"] = {**vars(self.last), "policy": None, "policies": None}
         return about, waiting
@@ -209,13 +204,12 @@ def first_mode(config: Config, resumed: Checkpoint | None) -> bool:
 
 
 def stored_evaluation(checkpoint: Checkpoint, config: Config) -> Evaluation | None:
-    """Returns the score that a checkpoint holds. One of release 0.1 or 0.2 lacks a standard error and a mode."""
+    """Returns the score that a checkpoint holds, or None if it holds none or evaluation is off."""
     if not (config.evaluation and (stored := checkpoint.about.get("evaluation"))):
         return None
-    returns = tuple(stored["returns"])
-    lacking = {"standard_error": standard_error(returns), "deterministic": fixed_mode(config) is not False}
+    score = migrate_score(stored, deterministic=fixed_mode(config) is not False)
     policies = policy_fields(checkpoint.programs, checkpoint.snapshot)
-    return Evaluation(**{**lacking, **stored, "returns": returns, **policies})
+    return Evaluation(**{**score, "returns": tuple(score["returns"]), **policies})
 
 
 def stored_score_holds(
@@ -236,7 +230,7 @@ def stored_score_holds(
         is_absent = time.monotonic() > deadline and not coordinator.members.present("evaluator")
         return coordinator.scheduler.evaluations.is_ready or is_absent or None
 
-    longest_episode = checkpoint.about.get("longest_episode", 0)
+    longest_episode = checkpoint.about["longest_episode"]
     coordinator.request_episodes(final_request(config, policy, stored.episodes, number, longest_episode))
     coordinator.wait_for(is_over, while_waiting)
     played = coordinator.take_episodes()
@@ -253,10 +247,6 @@ def _stored_best(store: Store | None, current: Snapshot, config: Config) -> Cand
     training = TrainingProgress(stored.about["steps"], stored.about["training_episodes"])
     fixed = fixed_mode(config)
     return Candidate(stored.snapshot, not stored.programs.samples if fixed is None else fixed, training)
-
-
-def _score_of(played: Played) -> str:
-    return describe_score(played.mean_return, standard_error(played.returns))
 
 
 def _schedule_for(config: Config) -> EvaluationSchedule:

@@ -67,8 +67,8 @@ class TrainingLoop:
         self.learner = AlgorithmLearner(config, mapping, frozen, start.network_revision, run.log.warning)
         fills_replay = config.data and not config.algorithm.is_offline and not start.resumed
         run.begin(self.learner, _fill_replay(self.learner, config, run.log) if fills_replay else ())
-        if isinstance(run._source, DataSource):
-            _study(self.learner, run._source)
+        if isinstance(run.source, DataSource):
+            _study(self.learner, run.source)
         self._run = run
         self._request = self.learner.request(lambda: run.steps)
         self._warm_up: Callable[[], None] | None = self.learner.warm_up

@@ -1,14 +1,12 @@
 """Loads the policies that a run borrows from other runs: its frozen policies, and its evaluations' opponents."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
 
 from tfdist.config.schema import Config
 from tfdist.core.env_spaces import EnvSpaces
-from tfdist.core.errors import ConfigError, Warn
+from tfdist.core.errors import ConfigError, Warn, one_line
 from tfdist.core.snapshot import Snapshot
 from tfdist.policy.mapping import PolicyMapping
 from tfdist.policy.program import Programs
@@ -42,7 +40,9 @@ def opponent_files(names: Sequence[str], env: EnvSpaces, key: str, warn: Warn) -
     for name in opponents.keys() - {"random"}:
         with naming_setting(key):
             if not os.path.exists(os.path.expanduser(name)):
-                raise ConfigError(f"{name} does not exist; give `random`, the directory of a run, or a checkpoint")
+                raise ConfigError(
+                    f"{one_line(name)} does not exist; give `random`, the directory of a run, or a checkpoint"
+                )
             checkpoint = find_policy(name, "served", warn)
             checkpoint.programs.mapping.require_policies_for(env)
         opponents[name] = (checkpoint.programs, checkpoint.snapshot)

@@ -1,4 +1,4 @@
-"""One start of a run, from opening its directory to its result. It builds the chief's parts, and connects them."""
+"""Builds and connects the chief's parts for one start of a run, from opening its directory to its result."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
-from types import MappingProxyType, TracebackType
+from types import MappingProxyType
 
 from tfdist.cluster.control.cluster import Cluster, Outcome
 from tfdist.cluster.control.plan import RunPlan
@@ -20,7 +20,7 @@ from tfdist.cluster.spec import Placement, place, spare_workers
 from tfdist.config.schema import Config
 from tfdist.config.sections import ModelSettings
 from tfdist.config.unused import unused_settings
-from tfdist.core.errors import TfdistError
+from tfdist.core.errors import TfdistError, one_line
 from tfdist.core.events import Callback, Evaluation, Result, Update
 from tfdist.core.quiet import import_tensorflow
 from tfdist.core.snapshot import Snapshot
@@ -30,7 +30,6 @@ from tfdist.policy.policy import policy_fields, refused_policy_fields
 from tfdist.policy.program import Programs
 from tfdist.reporting.advice import Advisor
 from tfdist.reporting.log import RunLog
-from tfdist.reporting.statistics import RECENT_EPISODES
 from tfdist.reporting.summary import summarize
 from tfdist.reporting.tensorboard import TensorBoardWriter
 from tfdist.sampling.batches import Batch, BatchRequest
@@ -43,6 +42,7 @@ from tfdist.training.checkpointer import Checkpointer
 from tfdist.training.evaluations import Evaluations, first_mode, stored_evaluation, stored_score_holds
 from tfdist.training.learner import Learner
 from tfdist.training.other_runs import opponent_files
+from tfdist.training.scoring import training_shows_goal
 from tfdist.training.self_play import League
 from tfdist.training.setup import SOURCES, check_programs, describe_device, describe_tasks, pack_envs, start_cluster
 from tfdist.training.starting_point import StartingPoint
@@ -101,9 +101,8 @@ class Run:
         self._directory = None
         if config.directory or not self._own_loop:
             seconds = config.timeouts.join if waits else 0
-            directory = RunDirectory(
-                config.directory or fresh_directory(env), self._identity, seconds, self.log.warning
-            )
+            path = config.directory or fresh_directory(env)
+            directory = RunDirectory(path, self._identity, seconds, self.log.warning)
             self._directory = self._stack.enter_context(closing(directory))
         self.config = _as_placed(config, self.placement, self._directory)
         self._derived_settings = [key for key in ("workers", "envs_per_worker") if getattr(config, key) is None]
@@ -132,12 +131,13 @@ class Run:
         )
         self.address = cluster.address
         self._coordinator = coordinator = cluster.new_coordinator(plan, self.log)
-        self._source = self._stack.enter_context(closing(SOURCES[config.source](config, self.log)))
-        self.controls = RunControls(coordinator, self.statistics, self._directory is not None, self.log)
-        self._stack.callback(self.controls.close)
-        self.callbacks = Callbacks(callbacks, self.controls, config.stop_at_return, self.log)
-        about = {"run_id": run_id, "address": cluster.address}
-        self._status = RunStatus(about, self.statistics, coordinator, self._source, self._directory, self.log)
+        self.source = self._stack.enter_context(closing(SOURCES[config.source](config, self.log)))
+        self.controls = RunControls(coordinator, self.statistics, self.log, self._directory is None)
+        self._stack.callback(setattr, self.controls, "is_open", False)
+        self.callbacks = Callbacks(callbacks, self.controls)
+        self._status = RunStatus(
+            run_id, self.address, self.statistics, coordinator, self.source, self._directory, self.log
+        )
         self._stack.callback(lambda: self._status.close(*self._outcome))
         cluster.serve(coordinator, self._status.read)
         if config.metrics_port:
@@ -148,8 +148,8 @@ class Run:
 
     def _introduce(self) -> None:
         tasks = describe_tasks(self.config, self.placement, self.address)
-        where = f" Results go to {self.config.directory}." if self.config.directory else ""
-        self.log.info(f"Training {self._identity['algorithm']} on {self._identity['env']}{tasks}.{where}")
+        where = f" Results go to {one_line(self.config.directory)}." if self.config.directory else ""
+        self.log.info(f"Training {self._identity['algorithm']} on {one_line(self._identity['env'])}{tasks}.{where}")
         tune_tensorflow()
         with self.interrupts.deferred():  # an import may swallow the exception that a signal raises
             import_tensorflow()  # while the supervisor does the same
@@ -161,7 +161,7 @@ class Run:
         env_spaces = partial(self._coordinator.wait_for_env_spaces, self.interrupts.raise_held)
         known = stored if self.start.has_all_steps else None  # the workers of such a run may be gone for good
         with self.interrupts.deferred():
-            spaces = self._source.spaces(lambda: known or env_spaces(), stored, self.interrupts.raise_held)
+            spaces = self.source.spaces(lambda: known or env_spaces(), stored, self.interrupts.raise_held)
         return PolicyMapping.of(self.config, spaces)
 
     def begin(self, learner: Learner, data_hashes: Sequence[str] = ()) -> None:
@@ -183,13 +183,14 @@ class Run:
         check_programs(config, programs)
         start.refuse_another_model(programs)
         self._store = self._open_store(data_hashes)  # the first write, now that every check has passed
+        request_episodes = self._coordinator.request_episodes
         self._evaluations = Evaluations(
-            config, self._coordinator.request_episodes, self.statistics, self.callbacks, self._store, self.log
+            config, programs, request_episodes, self.statistics, self.callbacks, self._store, self.log
         )
-        self._evaluations.begin(programs, self.snapshot, start.resumed)
+        self._evaluations.begin(self.snapshot, start.resumed)
         self._hand_out(programs)
         is_warm_start = start.checkpoint is not None and not start.resumed
-        self._source.start(
+        self.source.start(
             RunStart(
                 coordinator=self._coordinator,
                 programs=programs,
@@ -202,23 +203,22 @@ class Run:
                 is_trained=is_warm_start or not isinstance(config.model, ModelSettings),
             )
         )
-        times_first_batch = not (start.resumed or self._own_loop)
+        times_first_batch = config.source.has_envs and not (start.resumed or self._own_loop)
         self._advisor = Advisor(config, learner.mapping.env, self.statistics, self.log, times_first_batch)
         if self._store:
             self._checkpointer = Checkpointer(
                 self._store,
                 learner,
                 self._evaluations,
-                self._source,
+                self.source,
                 self._coordinator,
                 self.statistics,
                 self.callbacks,
                 self.log,
+                resumes=start.resumed is not None,
             )
-            if start.resumed:
-                self._checkpointer.note_resumed()
         start.release()
-        self._status.note_running()
+        self._status.state = "running"
 
     def _hand_out(self, programs: Programs) -> None:
         files = opponent_files(self.config.opponents, programs.mapping.env, "evaluation.opponents", self.log.warning)
@@ -275,7 +275,7 @@ class Run:
 
     @property
     def snapshot(self) -> Snapshot:
-        """The version that was published last."""
+        """The policies' variables, in the version that was published last."""
         return self._learner.snapshot
 
     def may_go_on(self, until_steps: int | None = None) -> bool:
@@ -306,13 +306,13 @@ class Run:
                     pending.pop()()
             self._while_waiting()
             self._advisor.while_waiting(self._sampled_steps)
-            self._count(self._source.inbox.take_uncounted())  # its next whole batch may be long in coming
+            self._count(self.source.inbox.take_uncounted())  # its next whole batch may be long in coming
             if self._checkpointer:
                 self._checkpointer.save_inbox_if_due()
 
         with self.interrupts.deferred():
             with self.statistics.waiting("sampling"):
-                batch = self._source.next_batch(request, batches_left, while_waiting)
+                batch = self.source.next_batch(request, batches_left, while_waiting)
             self._count(batch)
         return batch
 
@@ -331,14 +331,18 @@ class Run:
             self._league.note_episodes(episodes)
             statistics.rating = self._league.rating
         self._advisor.after_batch()
-        for episode in episodes if self.callbacks else ():
+        for episode in episodes if self.callbacks.listeners else ():
             self.callbacks.tell("on_episode", episode)
-        if not self.config.evaluation and len(statistics.recent_returns) == RECENT_EPISODES:
-            self.callbacks.stop_if_solved(statistics.recent_returns)
+        goal = self.config.stop_at_return
+        if goal is None or self.config.evaluation or self.callbacks.stop_requested:
+            return
+        if training_shows_goal(statistics.recent_returns, statistics.counters.episodes, goal):
+            self.log.info(f"Stopping: the return has reached {goal:g}.")
+            self.callbacks.stop_requested = True
 
     @contextlib.contextmanager
     def updating(self) -> Iterator[None]:
-        """Marks a change of the training state. Signals wait for its end, and if it fails, nothing is saved."""
+        """Wraps a change of the training state. Signals wait until it ends, and if it fails, nothing is saved."""
         with self.interrupts.deferred():
             self._is_half_updated = True
             yield
@@ -351,7 +355,7 @@ class Run:
         self._count_restarts()
         self.statistics.updated(metrics, snapshot.version)
         self._share(snapshot)
-        self._source.publish(snapshot)
+        self.source.publish(snapshot)
         if self._checkpointer:
             self._checkpointer.note_published()
 
@@ -381,10 +385,10 @@ class Run:
             self._checkpointer.save_if_due()
 
     def finish(self) -> Result:
-        """Evaluates the final policy, and saves."""
+        """Evaluates the final policy, saves the run, and returns its result."""
         self._coordinator.stop_sampling()
-        self._source.inbox.close()
-        self._count(self._source.inbox.take_uncounted())
+        self.source.inbox.close()
+        self._count(self.source.inbox.take_uncounted())
         if self._store and self.start.needs_new_score and self.start.changes:
             self._store.adopt_settings(self.start.changes, self.steps)
         self._evaluations.start_final(self.snapshot, again=self.start.needs_new_score)
@@ -398,9 +402,8 @@ class Run:
                 self._log_metrics(now_or_never=True)  # what on_checkpoint has logged
             result = self._result(self.programs, self.snapshot, self._evaluations.last)
             if self._store:
-                self._store.write_summary(
-                    result, {"inference": self.programs.engine, **cost, **self.statistics.summary()}
-                )
+                more = {"inference": self.programs.engine, **cost, **self.statistics.summary()}
+                self._store.write_summary(result, more)
             self.callbacks.tell("on_end", result)
         if not self._own_loop:
             env = self._learner.mapping.env
@@ -441,7 +444,8 @@ class Run:
                 self._evaluations.go_on(self._coordinator.take_episodes())
 
     def _count_restarts(self) -> None:
-        self.statistics.note_restarts(self._coordinator.membership.worker_restarts)
+        since_start = self._coordinator.membership.worker_restarts
+        self.statistics.counters.worker_restarts = self.statistics.earlier_restarts + since_start
 
     def _log_metrics(self, now_or_never: bool) -> None:
         if (row := self.statistics.row(now_or_never)) and self._store:
@@ -467,7 +471,7 @@ class Run:
     def _save_after(self, error: BaseException, checkpointer: Checkpointer) -> None:
         try:
             self._count_restarts()
-            self._source.inbox.close()
+            self.source.inbox.close()
             checkpointer.save_after_failure(error)
         except TfdistError as failure:
             if str(failure) != str(error):
@@ -476,7 +480,7 @@ class Run:
     def __enter__(self) -> Run:
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close(error)
 
 

@@ -4,10 +4,8 @@ Policies are compared on the run's fixed scenarios, so none wins by an easier dr
 had some luck. So a score that is reported as final, or that stops the run, comes from fresh episodes.
 """
 
-from __future__ import annotations
-
 import dataclasses
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -16,6 +14,7 @@ from tfdist.config.schema import Config
 from tfdist.config.sections import USUAL_EPISODES
 from tfdist.config.values import DEFAULT_STEPS
 from tfdist.core.snapshot import Snapshot
+from tfdist.reporting.statistics import RECENT_EPISODES
 from tfdist.sampling.evaluation import Played, lower_bound, standard_error, upper_bound
 from tfdist.sampling.sampler import EpisodeRequest
 from tfdist.training.evaluation_schedule import DueEvaluation, TrainingProgress
@@ -25,7 +24,7 @@ Playing: TypeAlias = Generator[EpisodeRequest, Played, T]
 """A calculation that yields requests for episodes, and is sent the result of each."""
 
 _RISK = 0.05
-"""The chance that luck alone shows one policy to be better, or that it ever stops a run."""
+"""The accepted chance that luck alone makes one policy look better, or ever stops a run at its goal."""
 
 # Each use of episodes has seeds of its own. The small numbers seed the workers.
 _FINAL, _SCENARIOS, _GOAL, _MODES = range(2**32, 2**32 + 4)
@@ -34,10 +33,11 @@ _NOISY_EPISODES = 30
 _LEAST_GAMES = 20
 _MOST_EPISODES = 1000
 _FINAL_SHARE = 1 / 20
-"""Where episodes are short, the final score takes as many as fit into this share of the run's steps."""
+"""The share of a run's steps that its final evaluation may take, where episodes are short."""
 _GAMES_SHARE = 1 / 200
 _LEAST_GAME_STEPS = 1000
-"""An evaluation against opponents takes that share of the run's steps, and at least this many."""
+"""The fewest steps for an evaluation against opponents, which otherwise takes `_GAMES_SHARE` of the run's steps."""
+_NOT_PLAYED = Played(())
 
 
 @dataclass(frozen=True)
@@ -47,63 +47,55 @@ class Candidate:
     snapshot: Snapshot
     deterministic: bool
     training: TrainingProgress
-    on_scenarios: Played | None = None
-    """None for an earlier start's best policy. The env may have changed, so that has to play them again."""
+    on_scenarios: Played = _NOT_PLAYED
+    """The policy's episodes of the fixed scenarios. A stored best policy has none, since the env may have changed."""
 
 
 class Assessment(NamedTuple):
-    """What one evaluation has found."""
+    """The findings of one evaluation: the policy's score, any new best policy, and any check of the goal."""
 
     candidate: Candidate
     played: Played
-    """The fixed scenarios or, for the final policy, fresh episodes."""
+    """The episodes behind the reported score: the fixed scenarios or, for the final policy, fresh ones."""
     best: tuple[Candidate, Played] | None
-    """The best policy with its score, if either is new."""
+    """The run's best policy with its scored episodes, or None if this evaluation has changed neither."""
     goal_check: Played | None
     """The fresh episodes that were played because the fixed scenarios had reached `stop_at_return`."""
 
 
+@dataclass
+class ScorerCounts:
+    """The counts that a `Scorer` keeps over all starts of a run."""
+
+    episodes_played: int = 0
+    steps_played: int = 0
+    goal_checks: int = 0
+    games: int | None = None
+    """The number of games in each evaluation against opponents, once their length has been measured."""
+
+
 class Scorer:
-    """A plain state machine. `assess` says which episodes to play, and whoever drives it has them played."""
+    """Scores policies without playing them itself: `assess` yields requests for episodes, and is sent the results."""
 
     def __init__(self, config: Config, deterministic: bool, turn: int = 1) -> None:
-        """`turn` is the number of episodes in which each listed env, and each seat against each opponent, plays."""
+        """Makes a scorer. Counts of episodes are multiples of `turn`, so every env and every seat plays equally."""
         self._config = config
         self._settings = config.evaluation
         self._turn = turn
         self._chooses_mode = fixed_mode(config) is None
         self.deterministic = deterministic
-        """The mode of the latest policy that was evaluated."""
+        """True if the policy that was evaluated last is greedy, and False if it samples."""
         self.best: Candidate | None = None
         self.has_reached_goal = False
-        self.episodes_played = 0
-        self.steps_played = 0
-        self._goal_checks = 0
-        self._games: int | None = None
+        self.counts = ScorerCounts()
         self._latest: Candidate | None = None
         self._lowest_return = 0.0
 
-    def state(self) -> dict[str, Any]:
-        return {
-            "episodes_played": self.episodes_played,
-            "steps_played": self.steps_played,
-            "goal_checks": self._goal_checks,
-            "games": self._games,
-        }
-
-    def resume(self, state: Mapping[str, Any]) -> None:
-        self.episodes_played = state.get("episodes_played", 0)
-        self.steps_played = state.get("steps_played", 0)
-        self._goal_checks = state.get("goal_checks", 0)
-        self._games = state.get("games")
-
     def assess(self, due: DueEvaluation) -> Playing[Assessment]:
         if self._latest and self._latest.snapshot is due.snapshot and not due.is_final:
-            assert self._latest.on_scenarios
             return Assessment(self._latest, self._latest.on_scenarios, None, None)
         candidate = yield from self._in_better_mode(due)
         played = candidate.on_scenarios
-        assert played
         goal_check = None
         is_best = False
         if not self.has_reached_goal:  # the policy that has reached it stays the best
@@ -121,7 +113,7 @@ class Scorer:
         return Assessment(candidate, played, best, goal_check)
 
     def is_whole(self, played: Played) -> bool:
-        """Says whether a score may be ranked. A cap that the user has set is the horizon that they want scored."""
+        """Returns whether a score may be ranked: no episode was cut off, or the user has set the cap."""
         return not played.capped_episodes or self._settings.max_episode_steps is not None
 
     # The mode
@@ -129,11 +121,9 @@ class Scorer:
     def _in_better_mode(self, due: DueEvaluation) -> Playing[Candidate]:
         first = Candidate(due.snapshot, self._chooses_mode or self.deterministic, due.training)
         first = yield from self._with_scenarios(first)
-        assert first.on_scenarios
         if not (self._chooses_mode and self._may_sample_better(first.on_scenarios, due)):
             return first
         sampling = yield from self._with_scenarios(dataclasses.replace(first, deterministic=False))
-        assert sampling.on_scenarios
         gains = _gains(sampling.on_scenarios, first.on_scenarios)
         count = self._final_count(first.on_scenarios, due.training)
         is_open = lower_bound(gains, _RISK) < 0 < upper_bound(gains, _RISK)
@@ -143,7 +133,7 @@ class Scorer:
         return sampling if _are_shown(gains) else first
 
     def _may_sample_better(self, greedy: Played, due: DueEvaluation) -> bool:
-        """Training samples its actions, so its returns tell at no cost whether that mode is worth trying."""
+        """Returns whether sampled actions are worth scoring. Training samples, so its returns tell that at no cost."""
         sampled = due.training.recent_return
         if not self.deterministic or (due.is_final and (sampled is None or not due.training.env_is_slow)):
             return True
@@ -152,20 +142,19 @@ class Scorer:
     # The goal
 
     def _check_goal(self, candidate: Candidate, number: int) -> Playing[Played | None]:
-        """Sets `has_reached_goal` if fresh episodes show it. The risks of all of a run's checks add up to `_RISK`."""
+        """Plays fresh episodes if the scenarios reach the goal, and sets `has_reached_goal` if those confirm it."""
         goal = self._config.stop_at_return
         played = candidate.on_scenarios
-        assert played
         if goal is None or not self._may_reach(played, goal):
             return None
-        self._goal_checks += 1
+        self.counts.goal_checks += 1
         count = len(played.episodes)
         seed = (self._config.seed, _GOAL, number)
         fresh = yield from self._play(candidate, count, seed)
         missing = min(3 * count, _NOISY_EPISODES) - count
         if missing > 0 and self._may_reach(fresh, goal):
             fresh += yield from self._play(candidate, self._in_whole_turns(missing), (*seed, 1))
-        risk = _RISK / (self._goal_checks * (self._goal_checks + 1))
+        risk = _risk_of_check(self.counts.goal_checks)
         self.has_reached_goal = self._may_reach(fresh, goal) and lower_bound(self._counted(fresh), risk) >= goal
         return fresh
 
@@ -175,15 +164,13 @@ class Scorer:
     # The best policy
 
     def _beats_best(self, candidate: Candidate) -> Playing[bool]:
-        """Compares a policy with the best so far. The later one wins a tie."""
+        """Returns whether a policy is at least as good as the best so far."""
         ours = candidate.on_scenarios
-        assert ours
         if not self.is_whole(ours) or self.best is None:
             return self.is_whole(ours)
-        if self.best.on_scenarios is None:
+        if self.best.on_scenarios is _NOT_PLAYED:
             self.best = yield from self._with_scenarios(self.best, candidate.training.longest_episode)
         theirs = self.best.on_scenarios
-        assert theirs
         if not self.is_whole(theirs):
             return True
         if self._config.self_play and self._settings.opponents is None:
@@ -191,7 +178,7 @@ class Scorer:
         return fmean(self._counted(ours)) >= fmean(self._counted(theirs))
 
     def _wins_duel(self, candidate: Candidate, best: Candidate, lead_against_random: Sequence[float]) -> Playing[bool]:
-        """A random player tells good policies poorly apart, so each of the two also plays against both of them."""
+        """Compares two self-play policies in games against both, since a random player tells good ones poorly apart."""
         rivals = (best.snapshot, candidate.snapshot)
         count = len(lead_against_random) + -len(lead_against_random) % (len(rivals) * self._turn)
         longest = candidate.training.longest_episode
@@ -201,7 +188,7 @@ class Scorer:
         return not (_are_shown(lead) or (_are_shown(lead_against_random) and fmean(lead) >= 0))
 
     def _counted(self, played: Played) -> list[float]:
-        """Returns the returns to judge by. A crashed episode has the lowest one seen, or 0 if that is lower."""
+        """Lists the episodes' returns, and for each crashed episode the lowest return seen, or 0 if that is lower."""
         return [*played.returns, *[self._lowest_return] * played.crashed_episodes]
 
     # Playing
@@ -211,17 +198,17 @@ class Scorer:
         return self._config.seed if self._settings.seed is None else self._settings.seed, _SCENARIOS
 
     def _with_scenarios(self, candidate: Candidate, longest_episode: int = 0) -> Playing[Candidate]:
-        count = self._settings.episodes or (self._games if self._config.opponents else USUAL_EPISODES)
+        count = self._settings.episodes or (self.counts.games if self._config.opponents else USUAL_EPISODES)
         if count is None:
             trial = yield from self._play(candidate, _LEAST_GAMES, self._scenario_seed)
             steps = max((self._config.steps or DEFAULT_STEPS) * _GAMES_SHARE, _LEAST_GAME_STEPS)
-            count = self._games = max(_episodes_in(steps, trial), _LEAST_GAMES)
+            count = self.counts.games = max(_episodes_in(steps, trial), _LEAST_GAMES)
         count = max(count, self._turn) if self._settings.episodes else self._in_whole_turns(count)
         played = yield from self._play(candidate, count, self._scenario_seed, longest_episode=longest_episode)
         return dataclasses.replace(candidate, on_scenarios=played)
 
     def _final_count(self, on_scenarios: Played, training: TrainingProgress) -> int:
-        """Returns the number of fresh episodes. It does not depend on those episodes, which would bias their mean."""
+        """Returns the number of episodes for the final score. It is fixed beforehand, so their mean is unbiased."""
         count = len(on_scenarios.episodes)
         if self._settings.episodes:
             return count
@@ -233,39 +220,21 @@ class Scorer:
         return count + -count % self._turn
 
     def _play_final(self, candidate: Candidate, count: int, due: DueEvaluation) -> Playing[Played]:
-        longest = due.training.longest_episode
-        return self._run(final_request(self._config, candidate, count, due.number, longest))
+        return self._run(final_request(self._config, candidate, count, due.number, due.training.longest_episode))
 
-    def _play(
-        self,
-        candidate: Candidate,
-        count: int,
-        seed: tuple[int, ...],
-        *,
-        rivals: tuple[Snapshot, ...] = (),
-        longest_episode: int = 0,
-    ) -> Playing[Played]:
-        request = EpisodeRequest(
-            snapshot=candidate.snapshot,
-            deterministic=candidate.deterministic,
-            episodes=count,
-            seed=seed,
-            max_steps=self._settings.max_episode_steps,
-            longest_episode=max(longest_episode, candidate.training.longest_episode),
-            rivals=rivals,
-        )
-        return self._run(request)
+    def _play(self, candidate: Candidate, count: int, seed: tuple[int, ...], **options: Any) -> Playing[Played]:
+        return self._run(_request(self._config, candidate, count, seed, **options))
 
     def _run(self, request: EpisodeRequest) -> Playing[Played]:
         played = yield request
-        self.episodes_played += len(played.episodes)
-        self.steps_played += sum(episode.length for episode in played.episodes)
+        self.counts.episodes_played += len(played.episodes)
+        self.counts.steps_played += sum(episode.length for episode in played.episodes)
         self._lowest_return = min(self._lowest_return, *played.returns)
         return played
 
 
 def fixed_mode(config: Config) -> bool | None:
-    """Returns whether the run's policy is greedy, if the settings decide that. Otherwise its evaluations do."""
+    """Returns True if the settings make the policy greedy, False if it samples, and None if evaluations decide."""
     if config.evaluation and config.evaluation.deterministic is not None:
         return bool(config.evaluation.deterministic)
     return False if config.self_play else None
@@ -273,15 +242,35 @@ def fixed_mode(config: Config) -> bool | None:
 
 def final_request(config: Config, candidate: Candidate, count: int, number: int, longest: int) -> EpisodeRequest:
     """Returns the request for a final score. `number` is the evaluation's, so a longer run gets other episodes."""
+    return _request(config, candidate, count, (config.seed, _FINAL, number), longest, first_env=number * count)
+
+
+def _request(
+    config: Config, candidate: Candidate, count: int, seed: tuple[int, ...], longest_episode: int = 0, **options: Any
+) -> EpisodeRequest:
     return EpisodeRequest(
         snapshot=candidate.snapshot,
         deterministic=candidate.deterministic,
         episodes=count,
-        seed=(config.seed, _FINAL, number),
-        first_env=number * count,
+        seed=seed,
         max_steps=config.evaluation.max_episode_steps,
-        longest_episode=longest,
+        longest_episode=max(longest_episode, candidate.training.longest_episode),
+        **options,
     )
+
+
+def training_shows_goal(recent_returns: Sequence[float], episodes: int, goal: float) -> bool:
+    """Returns whether a confidence bound on the last 100 training returns reaches `goal`, after so many `episodes`."""
+    if len(recent_returns) < RECENT_EPISODES or fmean(recent_returns) < goal:
+        return False
+    # A run may look after every episode. So each hundred episodes count as one check, whose risk they share.
+    risk = _risk_of_check(max(episodes // RECENT_EPISODES, 1)) / RECENT_EPISODES
+    return lower_bound(recent_returns, risk) >= goal
+
+
+def _risk_of_check(number: int) -> float:
+    """Returns the risk that a run's nth check of its goal may take. The risks of all checks add up to `_RISK`."""
+    return _RISK / (number * (number + 1))
 
 
 def _episodes_in(steps: float, played: Played) -> int:

@@ -1,10 +1,8 @@
-"""Self-play's pool of past versions, and their ratings. A plain state machine."""
-
-from __future__ import annotations
+"""Keeps the past versions that a policy meets in self-play, and rates the policy against them."""
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -14,41 +12,45 @@ from tfdist.core.errors import ConfigError
 from tfdist.core.events import Episode
 from tfdist.core.snapshot import Snapshot
 
-_FIRST_RATING = 1000.0
-_STEP, _MOST_POINTS = 16.0, 400.0
-"""Elo's K. In an update of many games it is smaller, so that together they stake no more than `_MOST_POINTS`."""
+_ELO_K = 16.0
+_MOST_POINTS = 400.0
+"""The most rating points that all the games of one update stake together. With many games, Elo's K is lowered."""
 
 
 @dataclass(frozen=True)
 class _Past:
     snapshot: Snapshot
     rating: float
-    """The learner's when it joined. It stays fixed, and so carries the scale from one version to the next."""
+    """The learner's rating when this version joined the pool. It stays fixed, so that ratings keep one scale."""
 
 
+@dataclass
 class League:
-    def __init__(self, settings: SelfPlaySettings) -> None:
-        self._settings = settings
-        self._pool: list[_Past] = []
-        self.rating = _FIRST_RATING
-        self._joined_at = 0  # the step at which the last one did
+    """The pool of past versions for self-play, with the Elo rating of the newest version."""
+
+    settings: SelfPlaySettings
+    rating: float = 1000.0
+    _pool: list[_Past] = field(default_factory=list)
+    _joined_at: int = 0  # the step at which the newest past version joined
 
     def snapshots(self) -> list[Snapshot]:
-        return [past.snapshot for past in self._pool[-self._settings.keep :]]
+        return [past.snapshot for past in self._pool[-self.settings.keep :]]
 
     def note_version(self, snapshot: Snapshot, steps: int) -> None:
-        """The first version joins the pool at once."""
-        every, keep = self._settings.every_steps, self._settings.keep
+        """Adds a version to the pool, if it is the first or another `every_steps` steps have passed."""
+        every = self.settings.every_steps
+        keep = self.settings.keep
         if keep * len(snapshot.data) > MAX_MESSAGE_BYTES - 2**20:
             raise ConfigError(
                 f"self_play.keep: {keep} versions of {len(snapshot.data) / 2**20:,.0f} MiB are over the limit of "
                 f"{MAX_MESSAGE_BYTES // 2**20 - 1:,} MiB; keep fewer, or use a smaller model"
             )
         if not self._pool or steps // every > self._joined_at // every:
-            self._pool, self._joined_at = [*self._pool, _Past(snapshot, self.rating)][-keep:], steps
+            self._pool = [*self._pool, _Past(snapshot, self.rating)][-keep:]
+            self._joined_at = steps
 
     def note_episodes(self, episodes: Iterable[Episode]) -> None:
-        """An opponent is named by its version. A game against one that has since left the pool does not count."""
+        """Updates the rating from the games against versions that are still in the pool."""
         ratings = {str(past.snapshot.version): past.rating for past in self._pool}
         matches = [episode.match for episode in episodes if episode.match and episode.match.opponent in ratings]
         # Whole numbers, so that the sum does not depend on the order of the reports.
@@ -56,17 +58,17 @@ class League:
             outcomes = [match.outcome for match in matches if match.opponent == name]
             expected = 1 / (1 + 10 ** ((rating - self.rating) / 400))
             surprise = (sum(outcomes) + len(outcomes)) / 2 - expected * len(outcomes)
-            self.rating += min(_STEP, _MOST_POINTS / max(len(matches), 1)) * surprise
+            self.rating += min(_ELO_K, _MOST_POINTS / max(len(matches), 1)) * surprise
 
     def state(self) -> dict[str, np.ndarray]:
         about = {"rating": self.rating, "joined_at": self._joined_at, "ratings": [past.rating for past in self._pool]}
-        files = {"about": json.dumps(about).encode()} | {
-            str(i): past.snapshot.data for i, past in enumerate(self._pool)
-        }
+        files = {"about": json.dumps(about).encode()}
+        files |= {str(i): past.snapshot.data for i, past in enumerate(self._pool)}
         return {name: np.frombuffer(data, np.uint8) for name, data in files.items()}
 
     def load_state(self, state: Mapping[str, np.ndarray]) -> None:
         about = json.loads(state["about"].tobytes())
-        self.rating, self._joined_at = about["rating"], about["joined_at"]
+        self.rating = about["rating"]
+        self._joined_at = about["joined_at"]
         snapshots = (Snapshot.unpack(state[str(i)].tobytes()) for i in range(len(about["ratings"])))
         self._pool = list(map(_Past, snapshots, about["ratings"]))

@@ -1,11 +1,11 @@
 """Works out what follows from a config before a run starts: its defaults, its source, its cluster and its device."""
 
-from __future__ import annotations
-
+import contextlib
 import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from tfdist.cluster.control.cluster import Cluster, GrpcCluster
 from tfdist.cluster.control.in_process import InProcessCluster
@@ -15,23 +15,27 @@ from tfdist.cluster.source import Source
 from tfdist.cluster.spec import Placement, with_default_envs
 from tfdist.cluster.task_start import PackedEnv
 from tfdist.cluster.worker_source import WorkerSource
+from tfdist.config.algorithms import OnlineReplaySettings
 from tfdist.config.schema import Config
+from tfdist.config.sections import normalizes_observations
 from tfdist.config.sources import LIVE_AGENTS, STORED_DATA, WORKERS, SourceKind
-from tfdist.core.errors import ConfigError
+from tfdist.core.errors import ConfigError, one_line
 from tfdist.core.quiet import import_tensorflow, silenced
+from tfdist.core.snapshot import has_normalizer
 from tfdist.envs.factories import EnvFactory
 from tfdist.live.trainer.source import AgentSource
 from tfdist.offline.source import DataSource, with_room_for_data
 from tfdist.policy.program import Programs
 from tfdist.store.checkpoints import newest_first
-from tfdist.training.scaling_defaults import with_scaling
+from tfdist.store.finding import find_policy
+from tfdist.store.migrations import asked_to_normalize
 
 SOURCES: Mapping[SourceKind, type[Source]] = {WORKERS: WorkerSource, LIVE_AGENTS: AgentSource, STORED_DATA: DataSource}
 
 
 def with_training_defaults(config: Config) -> Config:
     """Fills in the settings that `train` works out, so that the run stores them."""
-    config = with_scaling(with_room_for_data(SOURCES[config.source].with_defaults(with_env_count(config))))
+    config = _with_scaling(with_room_for_data(SOURCES[config.source].with_defaults(with_env_count(config))))
     return config.model_copy(update={"progress": True}) if config.progress is None else config
 
 
@@ -41,8 +45,38 @@ def with_env_count(config: Config) -> Config:
     return config if is_resumed else with_default_envs(config)
 
 
+def _with_scaling(config: Config) -> Config:
+    """Fills in whether observations and rewards are scaled, to suit a warm start's weights or else the model."""
+    algorithm = config.algorithm
+    update = _scaling_of_warm_start(config)
+    if algorithm.normalize_observations is None and not config.policies:  # each of those may have its own model
+        update.setdefault("normalize_observations", normalizes_observations(None, config.model))
+    return config.model_copy(update={"algorithm": algorithm.model_copy(update=update)}) if update else config
+
+
+def _scaling_of_warm_start(config: Config) -> dict[str, Any]:
+    source = None
+    with contextlib.suppress(ConfigError):  # the run says what is wrong with it, unless it resumes and needs none
+        source = find_policy(config.warm_start, "latest", lambda _: None) if config.warm_start else None
+    if source is None:
+        return {}
+    algorithm = config.algorithm
+    settings = source.about.get("settings") or {}
+    stored = settings.get("algorithm") or {}
+    if stored.get("name") in ("bc", "iql") and not algorithm.is_offline:  # its network is imitated, and not loaded
+        return {}
+    update = {}
+    was_left_to_each_policy = settings.get("policies") and stored.get("normalize_observations") is None
+    if algorithm.normalize_observations is None and not was_left_to_each_policy:
+        update["normalize_observations"] = has_normalizer(source.snapshot) or asked_to_normalize(source.about)
+    is_open = isinstance(algorithm, OnlineReplaySettings) and "normalize_rewards" not in algorithm.model_fields_set
+    if is_open and stored.get("name", algorithm.name) == algorithm.name:  # its critics have learned in that scale
+        update["normalize_rewards"] = stored.get("normalize_rewards", False)
+    return update
+
+
 def pack_envs(config: Config, placement: Placement) -> dict[str, PackedEnv]:
-    """Returns the env factories for the chief's own children, by job. Raises now what would fail in a task later."""
+    """Returns the env factories for the tasks that the chief starts, by job. Raises if a task could not use one."""
     refuse_too_many_processes(config, placement)
     packed = {}
     for job, factory in EnvFactory.by_job(config).items():
@@ -54,8 +88,8 @@ def pack_envs(config: Config, placement: Placement) -> dict[str, PackedEnv]:
         remote = set(placement.tasks(job)) - set(placement.local) or (job == "worker" and job not in packed)
         if remote and factory.to_text() is None:
             raise ConfigError(
-                f"env: other hosts make the env by name, which {factory.name} or its env_kwargs do not allow. "
-                "Name it as module:callable, with plain data for its arguments."
+                f"env: other hosts make the env by name, which {one_line(factory.name)} or its env_kwargs do not "
+                "allow. Name it as module:callable, with plain data for its arguments."
             )
     return packed
 
@@ -93,7 +127,7 @@ def describe_tasks(config: Config, placement: Placement, address: str) -> str:
 
 
 def describe_device() -> str:
-    """Says which device the chief learns on. Raises `ConfigError` if TensorFlow cannot see the GPUs of its pod."""
+    """Returns a sentence that names the chief's device. Raises `ConfigError` if TensorFlow misses its pod's GPUs."""
     tf = import_tensorflow()
     with silenced():
         gpus = tf.config.get_visible_devices("GPU")

@@ -15,21 +15,21 @@ from tfdist.config.policies import stored_for_policy
 from tfdist.config.resuming import Change, changes_of_meaning, find_changes, listed, used_by_own_loop
 from tfdist.config.schema import Config
 from tfdist.config.writing import plain
-from tfdist.core.errors import ConfigError
+from tfdist.core.errors import ConfigError, one_line
 from tfdist.core.formats import NETWORK_REVISION, ONLY_POLICY
+from tfdist.core.snapshot import has_normalizer
 from tfdist.policy.comparing import act_alike
 from tfdist.policy.program import Programs
 from tfdist.reporting.statistics import RunStatistics
 from tfdist.store import tracked as tracking
-from tfdist.store.checkpoints import Checkpoint, Damaged, StoredPolicy, read_latest
+from tfdist.store.checkpoints import Checkpoint, Damaged, StoredPolicy, latest_about, read_latest
 from tfdist.store.directory import OWN_LOOP, RunDirectory
 from tfdist.store.files import strict_json
 from tfdist.store.finding import ServesFallback, find_policy
-from tfdist.store.migrations import migrate_settings
+from tfdist.store.migrations import with_settings_of_0_1
 from tfdist.store.settings import read_config_file
 from tfdist.training.learner import Learner
 from tfdist.training.other_runs import naming_setting
-from tfdist.training.scaling_defaults import has_normalizer
 
 if TYPE_CHECKING:
     from tfdist.policy.network import Network
@@ -67,10 +67,10 @@ class StartingPoint:
             self.changes = changes_since(self.checkpoint, config, own_loop)
             self.finished = self.has_all_steps and not own_loop and (directory.path / "summary.json").exists()
             self._keep_first_warm_start(self.checkpoint)
-            if read_config_file(directory.path, latest.about.get("settings")).is_damaged:
+            if read_config_file(directory.path, latest_about(directory.checkpoints).get("settings")).is_damaged:
                 log.warning(
-                    f"{directory.shown / 'config.yaml'} is missing, cut short or damaged, so the latest checkpoint "
-                    "gives the settings that it lacks."
+                    f"{one_line(directory.shown / 'config.yaml')} is missing, cut short or damaged, so the latest "
+                    "checkpoint gives the settings that it lacks."
                 )
             if self.has_all_steps and not own_loop:
                 self._take_changes_without_steps(directory)
@@ -80,21 +80,18 @@ class StartingPoint:
         self._imitates = algorithm in ("bc", "iql") and not self.resumed and not config.algorithm.is_offline
         if self.checkpoint and not self.finished and not self._imitates:
             refuse_another_meaning(self.checkpoint, config, own_loop, self._key)
-        self.keeps_normalizers = bool(
-            self.resumed and self.resumed.about.get("normalize_observation", "keep") == "keep"
-        )
+        self.keeps_normalizers = bool(self.resumed and self.resumed.about["normalize_observation"] == "keep")
         """True if the run began in a release that left the wrappers that normalise as they were."""
-        self.network_revision = (
-            self.checkpoint.about.get("network_revision", 1) if self.checkpoint else NETWORK_REVISION
-        )
+        self.network_revision = self.checkpoint.about["network_revision"] if self.checkpoint else NETWORK_REVISION
 
     def _take_changes_without_steps(self, directory: RunDirectory) -> None:
         """Refuses new learning settings, which the stored weights would pass for. A new evaluation needs no steps."""
         of_evaluation = [change for change in self.changes if change.setting.partition(".")[0] == "evaluation"]
         if refused := [change for change in self.changes if change.affects_learning and change not in of_evaluation]:
             raise ConfigError(
-                f"directory: {directory.shown} already has its {self.steps:,} steps, so nothing would be trained after "
-                f"changing {listed(refused)}. Name another directory for a new run, or raise `steps` to train on."
+                f"directory: {one_line(directory.shown)} already has its {self.steps:,} steps, so nothing would be "
+                f"trained after changing {listed(refused)}. Name another directory for a new run, or raise `steps` to "
+                "train on."
             )
         if of_evaluation and self._config.evaluation:
             self.ask_for_new_score()
@@ -239,21 +236,14 @@ def with_settings(checkpoint: Checkpoint, directory: Path) -> Checkpoint:
     """Returns a checkpoint with its run's settings. One of release 0.1 holds none, and gets those of `directory`."""
     if "settings" in checkpoint.about:
         return checkpoint
-    more: dict[str, Any] = {"settings": read_config_file(directory, None).values or None}
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        run = json.loads((directory / "run.json").read_bytes())
-        more = (
-            {**more, "identity": {"algorithm": run["algorithm"]}}
-            if run["run_id"] == checkpoint.about.get("run_id")
-            else {}
-        )
-    return dataclasses.replace(checkpoint, about={**checkpoint.about, **more})
+    about = with_settings_of_0_1(checkpoint.about, directory, read_config_file(directory, None).values)
+    return dataclasses.replace(checkpoint, about=about)
 
 
 def changes_since(checkpoint: Checkpoint, config: Config, own_loop: bool) -> list[Change]:
     if not checkpoint.about.get("settings"):
         return []
-    old = _comparable(migrate_settings(checkpoint.about["settings"]), own_loop)
+    old = _comparable(checkpoint.about["settings"], own_loop)
     new = _comparable(plain(config), own_loop)
     return list(find_changes(old, new, plain(config, given_only=True)))
 
@@ -263,7 +253,7 @@ def refuse_another_meaning(checkpoint: Checkpoint, config: Config, own_loop: boo
     if not checkpoint.about.get("settings"):
         return
     was_own_loop = checkpoint.about.get("identity", {}).get("algorithm") == OWN_LOOP
-    stored = migrate_settings(checkpoint.about["settings"])
+    stored = checkpoint.about["settings"]
     given = plain(config)
     learned = checkpoint.programs.mapping.learners
     for name in [name for name, policy in config.policies.items() if not policy.frozen] or [ONLY_POLICY]:

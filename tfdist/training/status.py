@@ -1,11 +1,12 @@
-"""A run's status: for the progress display, status.json, `tfdist status` and Prometheus."""
-
-from __future__ import annotations
+"""Gathers a run's status for the progress display, status.json, `tfdist status` and Prometheus."""
 
 import os
 import socket
+import sys
 import threading
 import time
+import traceback
+from dataclasses import dataclass
 from typing import Any
 
 from tfdist.cluster.control.coordinator import Coordinator
@@ -17,49 +18,44 @@ from tfdist.reporting.progress import Progress
 from tfdist.reporting.statistics import RunStatistics
 from tfdist.store.directory import RunDirectory
 
-_REDRAW_SECONDS, _WRITE_SECONDS = 0.25, 1.0
+_REDRAW_SECONDS = 0.25
+_WRITE_SECONDS = 1.0
 _MOST_CPU_SHARE = 0.005  # so the status of a large cluster is read less often
 
 
+@dataclass
 class RunStatus:
-    """It only reads the others' state. A thread of its own shows it, until `close`."""
+    """Reads a run's status from its parts. Until `close`, a thread shows that status and writes it to status.json."""
 
-    def __init__(
-        self,
-        about: dict[str, str],
-        statistics: RunStatistics,
-        coordinator: Coordinator,
-        source: Source,
-        directory: RunDirectory | None,
-        log: RunLog,
-    ) -> None:
-        """`about` holds the run's id and the chief's address."""
-        self._plan = coordinator.plan
-        self._about = about
-        self._statistics = statistics
-        self._coordinator = coordinator
-        self._source = source
-        self._directory = directory
-        self._log = log
-        self._state = "starting"
+    run_id: str
+    address: str
+    statistics: RunStatistics
+    coordinator: Coordinator
+    source: Source
+    directory: RunDirectory | None
+    log: RunLog
+    state: str = "starting"
+
+    def __post_init__(self) -> None:
         self._closing = threading.Event()
-        self._thread = start_thread("status", self._show, coordinator.fail)
-
-    def note_running(self) -> None:
-        self._state = "running"
+        self._thread = start_thread("status", self._show, self.coordinator.fail)
 
     def read(self) -> dict[str, Any]:
-        statistics, config = self._statistics, self._plan.config
-        with self._coordinator.locked():
-            tasks, waiting_for = self._tasks(), self._coordinator.deadlines.waiting_for
-            restarts = self._coordinator.membership.worker_restarts
-            sampled_steps = self._coordinator.scheduler.sampled_steps
+        statistics = self.statistics
+        coordinator = self.coordinator
+        config = coordinator.plan.config
+        with coordinator.locked():
+            tasks = self._tasks()
+            waiting_for = coordinator.deadlines.waiting_for
+            restarts = coordinator.membership.worker_restarts
+            sampled_steps = coordinator.scheduler.sampled_steps
         bottleneck = statistics.stopwatch.bottleneck(overlapped=config.policy_lag > 0)
         if not waiting_for and statistics.stopwatch.activity == "evaluation":
             waiting_for = "the evaluations that are due"
         status = {
-            "state": self._state,
-            **self._about,
+            "state": self.state,
+            "run_id": self.run_id,
+            "address": self.address,
             "time": time.time(),
             "source": config.source.name,
             **vars(statistics.counters),
@@ -69,48 +65,57 @@ class RunStatus:
             "steps_per_second": statistics.recent_rate,
             "mean_return": statistics.mean_return,
             "mean_reward": None,
-            "evaluation_return": statistics.evaluation_return,
-            "win_rate": statistics.win_rate,
+            "evaluation_return": statistics.last_evaluation.get("mean_return"),
+            "win_rate": statistics.last_evaluation.get("win_rate"),
             "rating": statistics.rating,
             "sampled_steps": sampled_steps,
             "bottleneck": config.source.bottleneck if bottleneck == "envs" else bottleneck,
             "waiting_for": waiting_for,
             "tasks": tasks,
         }
-        return status | self._source.status(status)
+        return status | self.source.status(status)
 
     def _tasks(self) -> list[dict[str, Any]]:
-        now, members, scheduler = time.monotonic(), self._coordinator.members, self._coordinator.scheduler
-        tasks = [_task("chief", 0, "chief", socket.gethostname(), os.getpid(), self._statistics.recent_rate)]
+        members = self.coordinator.members
+        unreported = self.coordinator.scheduler.unreported_steps
+        tasks = [_task("chief", 0, "chief", socket.gethostname(), os.getpid(), self.statistics.recent_rate)]
         for member in sorted(members.by_id.values(), key=lambda member: member.task.number):
             task = member.task
-            rate = None if task.job == "ps" else member.steps_per_second(now, scheduler.unreported_steps(member))
+            rate = None if task.job == "ps" else member.steps_per_second(time.monotonic(), unreported(member))
             index = task.number if member.index < 0 else member.index
             tasks.append(_task(task.job, index, task.name, member.hostname, member.pid, rate))
-        for server in self._plan.placement.tasks("ps"):
+        for server in self.coordinator.plan.placement.tasks("ps"):
             if server.address and server.name not in members.by_name:  # a stock server never joins
                 tasks.append(_task("ps", server.index, server.name, split_address(server.address)[0], None, None))
         return tasks
 
     def _show(self) -> None:
-        progress, written_at, cost = Progress(self._log), 0.0, 0.0
+        progress = Progress(self.log)
+        written_at = cost = 0.0
         while not self._closing.wait(max(_REDRAW_SECONDS, min(cost / _MOST_CPU_SHARE, _WRITE_SECONDS))):
             started = time.thread_time()
             status = self.read()
             cost = time.thread_time() - started
-            progress.show(status)
-            if self._directory and time.monotonic() - written_at >= _WRITE_SECONDS:
-                self._directory.write_status(status)
+            if not _is_paused_in_a_debugger():
+                progress.show(status)
+            if self.directory and time.monotonic() - written_at >= _WRITE_SECONDS:
+                self.directory.write_status(status)
                 written_at = time.monotonic()
 
     def close(self, state: str, reason: str) -> None:
-        self._state = state
+        self.state = state
         self._closing.set()
         self._thread.join(5)
-        self._log.terminal.stop_drawing()
-        if self._directory:
-            self._directory.write_status({**self.read(), "waiting_for": "", "reason": reason})
+        self.log.terminal.stop_drawing()
+        if self.directory:
+            self.directory.write_status({**self.read(), "waiting_for": "", "reason": reason})
 
 
 def _task(job: str, index: int, name: str, host: str, pid: int | None, rate: float | None) -> dict[str, Any]:
     return {"job": job, "index": index, "name": name, "host": host, "pid": pid, "steps_per_second": rate}
+
+
+def _is_paused_in_a_debugger() -> bool:
+    """Returns whether the main thread waits at a prompt of pdb, which the progress display would overwrite."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return any(caller.f_globals.get("__name__") == "bdb" for caller, _ in traceback.walk_stack(frame))

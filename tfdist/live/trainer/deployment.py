@@ -1,6 +1,4 @@
-"""Decides what a trainer lets each agent serve: a thin shell round the gate and the pins, with a lock and files."""
-
-from __future__ import annotations
+"""Decides which policy each live agent serves, from the gate's verdicts and the operator's pins."""
 
 import logging
 import secrets
@@ -21,7 +19,7 @@ _SAVING_SECONDS = 5.0
 
 
 class Serving(NamedTuple):
-    """Who decides for one agent, and the snapshots that the agent needs for that."""
+    """The plan for one agent's traffic, and the snapshots that the agent needs to follow it."""
 
     mode: str
     plan: TrafficPlan
@@ -31,7 +29,7 @@ class Serving(NamedTuple):
 
 
 class Deployment:
-    """Thread-safe."""
+    """Joins a live run's gate and pins into a plan for each agent, and stores their state. It is thread-safe."""
 
     def __init__(
         self,
@@ -44,7 +42,7 @@ class Deployment:
         """With no `settings`, an agent that has a fallback is gated, and one that has none is served directly."""
         self.pins = pins
         self.is_trained = False
-        """Until then there is no candidate, and a learner that can do without traffic of its own gets none."""
+        """True once the policy has learned. Until then it is no candidate, and gets traffic only if on-policy."""
         self._settings = settings
         self._on_policy = on_policy
         self._files = files
@@ -104,7 +102,8 @@ class Deployment:
         return self._gate.plan(self._on_policy or self.is_trained, self._seed)
 
     def _nominate(self) -> bool:
-        newest, state = self.pins.newest, self._gate.state
+        newest = self.pins.newest
+        state = self._gate.state
         if not (self.is_trained and self._gate.nominate(newest.name)):
             return False
         self._snapshots = {name: kept for name, kept in self._snapshots.items() if name == state.incumbent}
@@ -136,7 +135,7 @@ class Deployment:
         return verdict
 
     def _save(self) -> None:
-        """Writes the gate's files, if the run has ever had a gate. Agents are served on, whatever the disk does."""
+        """Writes the gate's files, if the run has ever had a gate. A disk error gives only a warning."""
         self._saved_at = time.monotonic()
         self._has_gate |= self.mode != "direct"
         self._stored.mode = self.mode
@@ -158,7 +157,7 @@ class Deployment:
         return promoted.version if promoted else None
 
     def pin(self, version: int | None) -> None:
-        """Holds the agents at a version or, with none, at whoever decides now."""
+        """Pins the agents to a version or, with None, to the policy or fallback that decides now."""
         with self._lock:
             promoted = self._snapshot(self._gate.state.incumbent)
             if version is not None:
@@ -196,10 +195,10 @@ class Deployment:
 
     def status(self) -> dict[str, Any]:
         with self._lock:
-            pinned, candidate = self.pins.pinned, self._snapshot(self._gate.state.candidate)
+            candidate = self._snapshot(self._gate.state.candidate)
             status: dict[str, Any] = {
                 "deployment": self.mode,
-                "pinned_version": pinned.version if pinned else None,
+                "pinned_version": self.pins.pinned.version if self.pins.pinned else None,
                 "pins_fallback": self.pins_fallback,
             }
             if self.mode == "direct":

@@ -1,4 +1,4 @@
-"""What a trainer has taken from live agents. Checkpoints hold it, so that each decision counts exactly once.
+"""Holds the transitions that live agents have sent. Checkpoints keep them, so that each counts exactly once.
 
 An agent numbers its packets, and keeps each until it is told that a checkpoint holds it. A trainer that was killed
 comes back with the numbers of its checkpoint, and the agents send the later packets again.
@@ -10,7 +10,7 @@ import contextlib
 import itertools
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import InitVar, dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -44,26 +44,27 @@ class Transitions(NamedTuple):
         return Transitions(self.sender, map_rows(lambda array: array[rows], self.experience))
 
 
-def join(pieces: Sequence[Transitions]) -> Experience:
+def _join(pieces: Sequence[Transitions]) -> Experience:
     return join_rows([piece.experience for piece in pieces])
 
 
+@dataclass
 class TransitionQueue:
-    def __init__(self, lag: int, on_policy: bool, on_dropped: Callable[[str, int, DropReason], None]) -> None:
-        """An `on_policy` learner uses only what a recent version sampled. `on_dropped` gets a sender and a count."""
-        self.on_policy = on_policy
-        self.is_paused = False
-        """While a version is pinned, an on-policy learner has nothing to learn from."""
-        self.pieces: deque[Transitions] = deque()
-        self.rows = 0
-        self._lag = lag
-        self._on_dropped = on_dropped
-        self._bytes = 0
-        self._limit = _FIRST_LIMIT
+    """Queues the agents' transitions for the learner, and drops those that an on-policy learner cannot use."""
+
+    lag: int
+    on_policy: bool
+    on_dropped: Callable[[str, int, DropReason], None]  # takes the sender, and the number of transitions
+    is_paused: bool = False
+    """True while a version is pinned, when an on-policy learner has nothing to learn from."""
+    pieces: deque[Transitions] = field(default_factory=deque)
+    rows: int = 0
+    _bytes: int = 0
+    _limit: int = _FIRST_LIMIT
 
     @property
     def has_room(self) -> bool:
-        """When the queue is full, a replay makes the agents wait, and an on-policy learner drops what came first."""
+        """False if agents must wait to send more. For an on-policy learner, a full queue drops its oldest instead."""
         return self.on_policy or not self._is_full()
 
     def _is_full(self) -> bool:
@@ -73,15 +74,15 @@ class TransitionQueue:
         if not self.on_policy:
             self.append(piece)
         elif self.is_paused:
-            self._on_dropped(piece.sender, piece.rows, "paused")
+            self.on_dropped(piece.sender, piece.rows, "paused")
         else:
             self.append(self._keep(piece, piece.experience.policy_versions[:, 0] != NOT_SAMPLED, "unsampled"))
             while self._is_full():
                 oldest = self._pop()
-                self._on_dropped(oldest.sender, oldest.rows, "behind")
+                self.on_dropped(oldest.sender, oldest.rows, "behind")
 
     def append(self, piece: Transitions) -> None:
-        """Adds transitions, whatever room there is."""
+        """Adds transitions to the queue, even if it is full."""
         if piece.rows:
             self.pieces.append(piece)
             self._tally(piece, +1)
@@ -95,7 +96,7 @@ class TransitionQueue:
         self._bytes += sign * sum(array.nbytes for array in flatten(piece.experience))
 
     def take(self, version: int, wanted: int) -> list[Transitions] | None:
-        """Removes the `wanted` oldest transitions that `version` can learn from, if there are so many."""
+        """Removes and returns the `wanted` oldest transitions that `version` can learn from, if so many wait."""
         self._limit = max(_QUEUED_BATCHES * wanted, _FIRST_LIMIT // 8)
         if self.on_policy and self.rows >= wanted:
             self._drop_stale(version)
@@ -115,13 +116,13 @@ class TransitionQueue:
         for _ in range(len(self.pieces)):
             piece = self._pop()
             versions = piece.experience.policy_versions[:, 0]
-            self.append(self._keep(piece, (versions >= max(version - self._lag, 0)) & (versions <= version), "stale"))
+            self.append(self._keep(piece, (versions >= max(version - self.lag, 0)) & (versions <= version), "stale"))
 
     def _keep(self, piece: Transitions, is_kept: np.ndarray, reason: DropReason) -> Transitions:
-        """Drops the other rows. A row whose successor is dropped bootstraps from its own next observation."""
+        """Returns the kept rows, and reports the rest as dropped. A row before a dropped one becomes truncated."""
         if is_kept.all():
             return piece
-        self._on_dropped(piece.sender, int((~is_kept).sum()), reason)
+        self.on_dropped(piece.sender, int((~is_kept).sum()), reason)
         experience = piece.experience
         is_cut = np.append(~is_kept[1:], False)[:, None] & ~experience.terminated
         cut = replace(experience, truncated=experience.truncated | is_cut)
@@ -133,32 +134,33 @@ _MOST_SENDERS = 4096
 
 @dataclass(frozen=True)
 class Receipt:
-    """What has become of one sender's packets."""
+    """Tells a sender how far its packets have been taken and saved, and how many transitions were dropped."""
 
     taken: int = 0
     """The number of the last packet that was taken."""
     saved: int = 0
     """The number of the last packet that a checkpoint holds."""
     dropped: int = 0
-    """How many of the sender's transitions will never be learned from."""
+    """The number of the sender's transitions that will never be learned from."""
 
 
+@dataclass(eq=False)
 class AgentInbox(Inbox):
-    """Thread-safe, by the `lock` that it is given, which must be reentrant."""
+    """Takes each packet of the live agents once, and makes batches of their transitions. It is thread-safe."""
 
-    def __init__(
-        self, spaces: Spaces, lag: int, on_policy: bool, is_stored: bool, lock: contextlib.AbstractContextManager[Any]
-    ) -> None:
-        """Unless the run `is_stored`, no checkpoint will come, so a packet counts as saved once it is taken."""
+    spaces: Spaces
+    lag: InitVar[int]
+    on_policy: InitVar[bool]
+    is_stored: bool
+    """False if no checkpoint will ever be written, so that a packet counts as saved once it is taken."""
+    lock: contextlib.AbstractContextManager[Any]  # reentrant
+
+    def __post_init__(self, lag: int, on_policy: bool) -> None:
         self.queue = TransitionQueue(lag, on_policy, self._note_dropped)
         self.drop_reasons: Counter[DropReason] = Counter()
         self.uncounted_drops = 0
-        self.is_save_wanted = False
         self.mean_reward: float | None = None
         """The mean reward of the latest batch. A service's episodes may never end, so it may have no returns."""
-        self._spaces = spaces
-        self._is_stored = is_stored
-        self._lock = lock
         self._receipts: dict[str, Receipt] = {}
         self._uncounted_episodes: list[Episode] = []
         self._last_batch: list[Transitions] = []
@@ -172,7 +174,6 @@ class AgentInbox(Inbox):
 
     @property
     def is_unsaved(self) -> bool:
-        """Whether a packet has been taken that no checkpoint holds."""
         return self._packets != self._saved_packets
 
     def receipt(self, sender: str) -> Receipt:
@@ -180,7 +181,7 @@ class AgentInbox(Inbox):
 
     def put(self, number: int, transitions: Transitions, episodes: Sequence[Episode]) -> bool:
         """Takes a sender's packet. Returns False if it has been taken before, or if there is no room."""
-        with self._lock:
+        with self.lock:
             if number <= self.receipt(transitions.sender).taken or not self.has_room:
                 return False
             self.mark_taken(transitions.sender, number)
@@ -190,10 +191,10 @@ class AgentInbox(Inbox):
 
     def mark_taken(self, sender: str, number: int) -> None:
         """Counts a sender's packet as taken, so that the sender goes on to its next one."""
-        with self._lock:
+        with self.lock:
             receipt = self._receipts.pop(sender, Receipt())  # so that the first is the one that was heard longest ago
             taken = max(number, receipt.taken)
-            self._receipts[sender] = replace(receipt, taken=taken, saved=receipt.saved if self._is_stored else taken)
+            self._receipts[sender] = replace(receipt, taken=taken, saved=receipt.saved if self.is_stored else taken)
             if len(self._receipts) > _MOST_SENDERS:
                 del self._receipts[next(iter(self._receipts))]
             self._packets += 1
@@ -205,22 +206,21 @@ class AgentInbox(Inbox):
             self._receipts[sender] = replace(receipt, dropped=receipt.dropped + count)
 
     def ask_to_save(self, sender: str) -> None:
-        with self._lock:
+        with self.lock:
             receipt = self.receipt(sender)
             self.is_save_wanted |= receipt.saved < receipt.taken
 
     def close(self) -> None:
-        """Takes no more packets, so that the last checkpoint holds all that was taken."""
-        with self._lock:
+        with self.lock:
             self._is_closed = True
 
     def take_batch(self, version: int, steps: int, columns: int) -> Batch | None:
         """Returns a `[steps, columns]` batch that `version` can learn from, if there is one."""
-        with self._lock:
+        with self.lock:
             if not (pieces := self.queue.take(version, steps * columns)):
                 return None
             self._last_batch = pieces
-        batch = map_rows(lambda array: array.reshape(columns, steps, *array.shape[2:]).swapaxes(0, 1), join(pieces))
+        batch = map_rows(lambda array: array.reshape(columns, steps, *array.shape[2:]).swapaxes(0, 1), _join(pieces))
         sampled = batch.policy_versions[batch.policy_versions != NOT_SAMPLED]
         self.mean_reward = float(batch.rewards.mean(dtype=np.float64))
         size = steps * columns
@@ -234,16 +234,14 @@ class AgentInbox(Inbox):
         return replace(self.take_uncounted(), chunks=[chunk], experience=experience)
 
     def take_uncounted(self) -> Batch:
-        """Returns the dropped steps and the finished episodes that the run has not counted yet."""
-        with self._lock:
-            steps, episodes = self.uncounted_drops, self._uncounted_episodes
+        with self.lock:
+            chunk = Chunk(steps=self.uncounted_drops, episodes=self._uncounted_episodes)
             self.uncounted_drops = 0
             self._uncounted_episodes = []
-        return Batch(dropped=[Chunk(steps=steps, episodes=episodes)])
+        return Batch(dropped=[chunk])
 
     def capture(self, with_last_batch: bool) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """Returns plain data and arrays for a checkpoint. The last batch is wanted if its update was cut short."""
-        with self._lock:
+        with self.lock:
             pieces = [*(self._last_batch if with_last_batch else ()), *self.queue.pieces]
             self._captured = dict(self._receipts)
             self._captured_packets = self._packets
@@ -253,23 +251,23 @@ class AgentInbox(Inbox):
                 "dropped": self.uncounted_drops,
                 "episodes": [[episode.total_reward, episode.length] for episode in self._uncounted_episodes],
             }
-        return about, _as_arrays(join(pieces), self._spaces) if pieces else {}
+        return about, _as_arrays(_join(pieces), self.spaces) if pieces else {}
 
     def note_saved(self) -> None:
         """Records that the last capture is on disk, so that the agents may let go of its packets."""
-        with self._lock:
+        with self.lock:
             self.is_save_wanted = False
             self._saved_packets = self._captured_packets
             for sender in self._captured.keys() & self._receipts.keys():
                 self._receipts[sender] = replace(self._receipts[sender], saved=self._captured[sender].taken)
 
     def restore(self, about: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
-        """Takes back what `capture` returned."""
+        """Restores the inbox from the plain data and the arrays of a checkpoint."""
         self._receipts = {name: Receipt(taken, taken, dropped) for name, (taken, dropped) in about["senders"].items()}
-        self.uncounted_drops = about.get("dropped", 0)
-        self._uncounted_episodes = [Episode(total, length, 0) for total, length in about.get("episodes", ())]
-        if pieces := about.get("pieces"):
-            whole = _from_arrays(arrays, self._spaces)
+        self.uncounted_drops = about["dropped"]
+        self._uncounted_episodes = [Episode(total, length, 0) for total, length in about["episodes"]]
+        if pieces := about["pieces"]:
+            whole = _from_arrays(arrays, self.spaces)
             ends = itertools.accumulate(rows for _, rows in pieces)
             for (sender, rows), end in zip(pieces, ends, strict=True):
                 self.queue.append(Transitions(sender, whole).select(slice(end - rows, end)))

@@ -1,6 +1,4 @@
-"""The calls by which live agents and their operators reach the chief."""
-
-from __future__ import annotations
+"""Answers the calls that live agents and their operators make to the chief."""
 
 import logging
 import math
@@ -34,7 +32,7 @@ _LAST_RECEIPTS_SECONDS = 1.0
 class _Download(NamedTuple):
     content: pb.FeedReply.Download
     name: str
-    """As the agent lists it, once it holds it."""
+    """The name under which the agent lists this download once it holds it."""
     data: bytes
 
 
@@ -47,34 +45,29 @@ class _Link:
     awaits_receipt: bool = False
 
 
+@dataclass(eq=False)
 class AgentService:
-    def __init__(
-        self,
-        coordinator: Coordinator,
-        program: Program,
-        trainer: pb.Trainer,
-        inbox: AgentInbox,
-        deployment: Deployment,
-        run_id: str | None,
-        log: logging.Logger,
-    ) -> None:
-        self.trainer = trainer
-        self.inbox = inbox
-        self.deployment = deployment
-        self._coordinator = coordinator
-        self._spaces = program.spaces
-        self._run_id = run_id
-        self._log = log
-        self._session = deployment.pins.newest.session
-        files = pb.PrepareReply(files=program.to_files()).SerializeToString()
-        self._program = _Download(pb.FeedReply.PROGRAM, self._session, files)
+    """Takes the agents' packets, sends the agents their policies, and carries out an operator's pins."""
+
+    coordinator: Coordinator
+    program: Program
+    trainer: pb.Trainer
+    inbox: AgentInbox
+    deployment: Deployment
+    run_id: str | None
+    log: logging.Logger
+
+    def __post_init__(self) -> None:
+        self._session = self.deployment.pins.newest.session
+        files = pb.PrepareReply(files=self.program.to_files()).SerializeToString()
+        self._program_download = _Download(pb.FeedReply.PROGRAM, self._session, files)
         self._links: WeakKeyDictionary[Member, _Link] = WeakKeyDictionary()
-        inbox.queue.is_paused = deployment.is_pinned
+        self.inbox.queue.is_paused = self.deployment.is_pinned
 
     def feed(self, request: pb.FeedRequest) -> pb.FeedReply:
-        with self._coordinator.locked():
-            member = self._coordinator.membership.member(request.member)
-            self._coordinator.membership.renew_lease(member)
+        with self.coordinator.locked():
+            member = self.coordinator.membership.member(request.member)
+            self.coordinator.membership.renew_lease(member)
             link = self._links.setdefault(member, _Link())
         if not (member.ready and member.task.job == "agent" and 0 < len(request.sender) <= 200):
             raise Refused("only an agent that has called Prepare, and names its sender, may feed")
@@ -106,19 +99,19 @@ class AgentService:
         if not name.isdecimal():
             raise BadReport("a packet is named by its number")
         try:
-            experience, episodes = decode_packet(data, self._spaces, self._session)
+            experience, episodes = decode_packet(data, self.program.spaces, self._session)
         except BadReport:
             self.inbox.mark_taken(sender, int(name))  # or the agent would send it for ever, and nothing after it
             raise
-        with self._coordinator.locked():
+        with self.coordinator.locked():
             if self.inbox.put(int(name), Transitions(sender, experience), episodes):
                 member.count_steps(time.monotonic(), len(experience.rewards))
-                self._coordinator.wake_learner()
+                self.coordinator.wake_learner()
 
     def _next_download(self, request: pb.FeedRequest, serving: Serving, last: _Download | None) -> _Download | None:
-        """Picks what the agent needs most. A learner's version that is on its way is not cut short by a newer one."""
+        """Returns the download that an agent needs most. A version that is under way is finished before a newer one."""
         frozen = [_Download(pb.FeedReply.FROZEN, one.name, one.data) for one in serving.frozen]
-        wanted = [self._program, *frozen]
+        wanted = [self._program_download, *frozen]
         if learner := serving.learner:
             is_on_its_way = last and last.content == pb.FeedReply.LEARNER and last.name == request.download.name
             newest = _Download(pb.FeedReply.LEARNER, f"{LEARNER} {learner.name}", learner.data)
@@ -128,8 +121,8 @@ class AgentService:
         return next((one for one in wanted if one.name not in request.held), None)
 
     def pin(self, request: pb.PinRequest) -> pb.PinReply:
-        deployment, pins = self.deployment, self.deployment.pins
-        if request.run_id not in ("", self._run_id):
+        deployment = self.deployment
+        if request.run_id not in ("", self.run_id):
             raise Refused("it is another run's trainer, so the run that you named has stopped. Start that one first.")
         try:
             if request.change == pb.PinRequest.RELEASE:
@@ -142,23 +135,23 @@ class AgentService:
                 raise Refused(f"change {request.change} is not one that it knows; ask for PIN, ROLL_BACK or RELEASE")
         except TfdistError as error:
             raise Refused(str(error)) from None
-        with self._coordinator.changing():
+        with self.coordinator.changing():
             self.inbox.queue.is_paused = deployment.is_pinned
         reply = pb.PinReply(
-            version=pins.served.version,
+            version=deployment.pins.served.version,
             pinned=deployment.is_pinned,
-            newest_version=pins.newest.version,
+            newest_version=deployment.pins.newest.version,
             deployment=deployment.mode,
             pins_fallback=deployment.pins_fallback,
         )
-        self._log.info(describe_pin(reply))
+        self.log.info(describe_pin(reply))
         return reply
 
     def wait_for_last_receipts(self) -> None:
         """Gives the agents a moment to hear that the last checkpoint holds their packets."""
         deadline = time.monotonic() + _LAST_RECEIPTS_SECONDS
         while time.monotonic() < deadline:
-            with self._coordinator.locked():
+            with self.coordinator.locked():
                 if not any(link.awaits_receipt for link in self._links.values()):
                     return
             time.sleep(0.02)
@@ -173,7 +166,8 @@ def decode_packet(data: bytes, spaces: Spaces, session: str) -> tuple[Experience
         packet = pb.Packet.FromString(data)
     except DecodeError as error:
         raise BadReport(f"a packet cannot be read: {error}") from None
-    returns, lengths = packet.episode_returns, packet.episode_lengths
+    returns = packet.episode_returns
+    lengths = packet.episode_lengths
     if len(returns) != len(lengths) or not all(map(math.isfinite, returns)):
         raise BadReport("the returns of a packet's episodes are not finite, or lack their lengths")
     experience = decode_unrolls(packet.transitions, spaces, 0, None, [0]).experience(spaces)

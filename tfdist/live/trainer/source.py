@@ -1,10 +1,9 @@
-"""Experience from live agents, which decide in their own time and send what happened."""
-
-from __future__ import annotations
+"""The source of experience for a run that learns from live agents."""
 
 import contextlib
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -27,7 +26,7 @@ from tfdist.live.trainer.inbox import AgentInbox
 from tfdist.live.trainer.service import AgentService
 from tfdist.policy.program import Program
 from tfdist.sampling.batches import Batch, BatchRequest
-from tfdist.store import arrays
+from tfdist.store.checkpoints import under
 from tfdist.store.finding import find_policy
 from tfdist.store.served import GateFiles, Pins
 
@@ -39,7 +38,7 @@ class AgentSource(Source):
 
     @staticmethod
     def with_defaults(config: Config) -> Config:
-        """Live agents train until they are stopped, so `steps` has no default."""
+        """Fills in the algorithm and its settings for live agents. `steps` stays unset, so the run goes on."""
         if "algorithm" not in config.model_fields_set:
             config = config.model_copy(update={"algorithm": read_algorithm(_default_algorithm(config))})
             if conflict := first_conflict(config):
@@ -59,15 +58,18 @@ class AgentSource(Source):
         self._coordinator = run.coordinator
         self._drops = DropWatch()
         program = run.programs.by_policy[ONLY_POLICY]
-        stored = run.resumed.about.get("source", {}) if run.resumed else {}
+        stored = run.resumed.about["source"] if run.resumed else {}
         settings = self._config.deployment
-        if run.resumed and not settings and stored.get("is_direct", True):  # direct was the default until 0.3
+        if stored.get("is_direct") and not settings:
             self._log.info("This run was stored as direct, and stays so. For a gate, set deployment=gated.")
             settings = DeploymentSettings(mode="direct")
         self._steps = run.steps
         deployment = self._open_deployment(run, program, settings)
-        deployment.is_trained = run.is_trained or stored.get("is_trained", False) or self._has_learned
-        self.inbox = inbox = self._open_inbox(run, program.spaces)
+        deployment.is_trained = run.is_trained or stored.get("is_trained") or self._has_learned
+        lock = run.coordinator.locked()
+        self.inbox = inbox = AgentInbox(program.spaces, self._config.policy_lag, run.on_policy, bool(run.store), lock)
+        if run.resumed:
+            inbox.restore(run.resumed.about["inbox"], under(run.resumed.state, "inbox/"))
         trainer = pb.Trainer(
             network_revision=run.network_revision,
             on_policy=run.on_policy,
@@ -78,19 +80,11 @@ class AgentSource(Source):
         self._coordinator.serve_agents(self._agents)
 
     def _open_deployment(self, run: RunStart, program: Program, settings: DeploymentSettings | None) -> Deployment:
-        folder, about = (run.store.checkpoints, run.store.about) if run.store else (None, {})
+        folder = run.store.checkpoints if run.store else None
+        about = run.store.about if run.store else {}
         pins = Pins(program, run.snapshot, folder, about, self._log.warning)
         files = GateFiles(folder, program, about, run.snapshot.version) if folder else None
         return Deployment(settings, pins, run.on_policy, files, self._log)
-
-    def _open_inbox(self, run: RunStart, spaces: Spaces) -> AgentInbox:
-        is_stored = run.store is not None
-        inbox = AgentInbox(spaces, self._config.policy_lag, run.on_policy, is_stored, self._coordinator.locked())
-        if resumed := run.resumed:
-            numbers = resumed.about.get("source", {}).get("sequences", {})  # all that release 0.2 kept
-            about = resumed.about.get("inbox", {"senders": {sender: [taken, 0] for sender, taken in numbers.items()}})
-            inbox.restore(about, arrays.under(resumed.state, "inbox/"))
-        return inbox
 
     def state(self) -> dict[str, Any]:
         assert self._agents
@@ -110,7 +104,8 @@ class AgentSource(Source):
     def next_batch(self, request: BatchRequest, batches_left: int | None, while_waiting: WhileWaiting) -> Batch:
         assert request.unroll_steps
         assert self._agents
-        inbox, deployment = self._agents.inbox, self._agents.deployment
+        inbox = self._agents.inbox
+        deployment = self._agents.deployment
 
         def watch_while_waiting() -> None:
             while_waiting()
@@ -144,7 +139,7 @@ class AgentSource(Source):
 
 
 def _default_algorithm(config: Config) -> str:
-    """Under a gate, PPO could learn from only a twentieth of the traffic. A replay algorithm learns from all of it."""
+    """Picks a live run's algorithm. Under a gate, a replay algorithm learns from all traffic, and PPO from little."""
     is_direct = config.deployment is not None and config.deployment.mode == "direct"
     has_default_network = isinstance(config.model, ModelSettings) and not config.model.memory
     if is_direct or not has_default_network:
@@ -164,17 +159,17 @@ def _default_algorithm(config: Config) -> str:
 _UNSAMPLED_SECONDS = 10.0
 
 
+@dataclass
 class DropWatch:
-    """A plain state machine: time is passed in. Each warning is given once."""
+    """Watches why a live run drops decisions, and gives one warning for each reason."""
 
-    def __init__(self) -> None:
-        self._progress = 0
-        self._unsampled = 0
-        self._unsampled_since: float | None = None
-        self._warned_of: set[str] = set()
+    _progress: int = 0
+    _unsampled: int = 0
+    _unsampled_since: float | None = None
+    _warned_of: set[str] = field(default_factory=set)
 
     def look(self, dropped: Mapping[Any, int], progress: int, deployment: str, now: float) -> str | None:
-        """`dropped` counts the decisions by their reason. `progress` rises with each usable one."""
+        """Returns a new warning, if one is due. `dropped` counts drops by reason, and `progress` usable decisions."""
         warnings = {}
         if dropped.get("behind"):
             warnings["behind"] = (
@@ -194,7 +189,7 @@ class DropWatch:
         return None
 
     def _has_had_only_unsampled(self, unsampled: int, progress: int, now: float) -> bool:
-        """A short spell is usual, since an agent that has just joined sends its fallback's backlog."""
+        """Returns whether only unsampled actions have come for a while. A new agent's backlog causes a short spell."""
         has_more = unsampled > self._unsampled
         if progress != self._progress:
             self._unsampled_since = None
