@@ -39,7 +39,7 @@ def test_ppo_finds_the_best_policy_for_each_kind_of_space(kind):
         np.testing.assert_allclose(*(gymnasium.spaces.flatten(space, one) for one in (found, wanted)), atol=0.35)
 
 
-def test_unbounded_one_sided_asymmetric_and_zero_width_actions_are_finite_and_valid():
+def test_actions_are_valid_for_every_odd_kind_of_bound():
     space = Box(
         np.array([-np.inf, 5, -np.inf, -0.1, 2, -3e38]), np.array([np.inf, np.inf, -7, 1e3, 2, 3e38]), dtype=np.float64
     )

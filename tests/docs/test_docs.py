@@ -41,7 +41,7 @@ def test_each_block_of_python_in_the_docs_is_run_by_some_test():
     assert [block for block in blocks("python") if block not in run] == []
 
 
-def test_the_docs_name_every_command_and_flag():
+def test_the_docs_name_every_word_of_the_command_line():
     text = "".join(page.read_text() for page in PAGES)
     for name, parser in parsers()[1].items():
         assert f"| `{name} " in text

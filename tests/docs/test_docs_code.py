@@ -24,15 +24,16 @@ def names(tmp_path, monkeypatch, tf):
     return names
 
 
-def test_the_readme_trains_and_its_run_exports(names):
-    code = code_in("README.md", "tfdist.train(").replace("200_000", "4096")
+def test_the_readme_trains_a_run_that_exports(names):
+    code = (
+        code_in("README.md", "tfdist.train(")
+        .replace("200_000", "4096")
+        .replace("env=make_env", "env=make_env, workers=0")
+    )
     # After so few steps, sampling may score better, and its export would take noise.
     exec(code.replace("model=model, steps", "model=model, evaluation={'deterministic': True}, steps"), names)
-    assert (names["result"].steps, names["batch"].rewards.size, names["decision"].action in (0, 1)) == (
-        4096,
-        2048,
-        True,
-    )
+    assert (names["result"].steps, names["batch"].rewards.size) == (4096, 2048)
+    assert names["decision"].action in (0, 1)
     assert main(["export", str(names["result"].directory), "cartpole_model"]) == 0
     exec(code_in("docs/using-a-policy.md", "saved_model.load"), names)
     assert names["action"] == names["result"].policy.act([0.0, 0.1, 0.0, -0.1])
@@ -44,7 +45,7 @@ def test_a_loop_over_episodes_can_take_its_gradients_from_the_workers(names):
 
     names |= {"rounds": 1, "train_step": train_step}
     before = names["model"].get_weights()[0]
-    exec(code_in("docs/migrating.md", "chief.episodes(16)"), names)
+    exec(code_in("docs/migrating.md", "chief.episodes(16)").replace("workers=8", "workers=0"), names)
     assert len(names["episodes"]) == 16
     np.testing.assert_allclose(names["model"].get_weights()[0], before - 0.1 * names["gradients"][0], atol=1e-4)
 

@@ -1,15 +1,19 @@
 import pytest
-from examples import CHECKS, run_example
+from examples import CHECKS, run_example, run_example_in_this_process
 
-LONGEST = ("card_game", "curriculum", "existing_model", "inventory", "pretrained_encoder", "validation")
-
-
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in LONGEST)) for name in CHECKS])
-def test_the_example_learns(name, tmp_path):
-    run_example(name, "exec" if name == "card_game" else "fork", tmp_path)
+ON_A_CLUSTER = "custom_env"
+LONGEST = ("card_game", "existing_model", "inventory", "pretrained_encoder")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", CHECKS)
-def test_the_example_learns_with_the_other_start_method(name, tmp_path):
-    run_example(name, "fork" if name == "card_game" else "exec", tmp_path)
+@pytest.mark.parametrize("name", [name for name in CHECKS if name not in (ON_A_CLUSTER, *LONGEST)])
+def test_the_example_learns_in_this_process(name, tmp_path, monkeypatch, capsys, tf):
+    monkeypatch.chdir(tmp_path)
+    run_example_in_this_process(name, capsys)
+
+
+@pytest.mark.parametrize("start_method", ["fork", pytest.param("exec", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != ON_A_CLUSTER)) for name in CHECKS]
+)
+def test_the_example_learns_on_a_cluster(name, start_method, tmp_path):
+    run_example(name, start_method, tmp_path)

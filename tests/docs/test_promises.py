@@ -14,6 +14,7 @@ import tfdist
 from tfdist.cli import main
 from tfdist.store import tracked
 from tfdist.store.checkpoints import Checkpoint, newest_first
+from tfdist.store.settings import load_run_config
 
 FORMATS = sorted(ROOT.glob("tests/released/format-*"))
 
@@ -35,10 +36,8 @@ def test_the_current_format_is_among_those_stored():
 
 @pytest.mark.parametrize("name", [*RUNS, "own", "live"])
 def test_a_stored_policy_acts_as_it_did(stored, name):
-    policy, expected = (
-        tfdist.load_policy(stored / name, latest=True),
-        json.loads((stored / "expected.json").read_text())[name],
-    )
+    policy = tfdist.load_policy(stored / name, latest=True)
+    expected = json.loads((stored / "expected.json").read_text())[name]
     assert policy.version == expected["version"]
     np.testing.assert_allclose(actions_of(policy), expected["actions"], atol=1e-4)
 
@@ -55,11 +54,9 @@ def test_every_command_reads_a_stored_run(stored, capsys):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_all_of_a_stored_algorithms_state_is_restored_and_it_learns_on(stored, name):
+def test_all_of_a_stored_algorithms_state_is_restored_to_learn_on(stored, name):
     checkpoint = Checkpoint.read(newest_first(stored / name / "checkpoints")[0])
-    run = Training(RUNS[name]["env"], config=stored / name / "config.yaml", revision=checkpoint.network_revision)
-    tracked.assign("model", run.network.variables, checkpoint.snapshot.weights)
-    tracked.restore(run.algorithm.tracked(), checkpoint.state, [])
+    run = Training(RUNS[name]["env"], config=load_run_config(stored / name), directory=stored / name, steps=128)
     # Adam's second variable is its learning rate, which follows from the settings and the step.
     state = {key: array for key, array in checkpoint.state.items() if not key.endswith("optimizer/1")}
     restored = tracked.capture(run.algorithm.tracked())

@@ -3,6 +3,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from toys import BitFlip
 
 import tfdist
+from tfdist.core.env_spaces import EnvSpaces
 from tfdist.core.spaces import Spaces
 from tfdist.reporting.advice import fewer_steps, long_first_wait
 
@@ -20,8 +21,8 @@ NUMBERS, GOALS = Box(-1, 1, (2,)), BitFlip().observation_space
         ((GOALS, MultiDiscrete([2, 2])), {}, "algorithm.epochs=20"),
     ],
 )
-def test_the_advice_names_settings_that_suit_the_spaces_and_the_model(spaces, settings, advised):
-    text = fewer_steps(tfdist.Config(env="X", **settings), Spaces(*spaces))
+def test_the_advice_names_settings_that_suit_the_run(spaces, settings, advised):
+    text = fewer_steps(tfdist.Config(env="X", **settings), EnvSpaces.of_one(Spaces(*spaces)))
     assert text.partition("try ")[2].removesuffix(".") == advised
 
 

@@ -3,22 +3,22 @@
 import time
 
 import pytest
-from tfdist.cluster.worker.waiting import WaitingShare
 
 import tfdist
 from tfdist.cluster.processes.resources import seconds_blocked
-from tfdist.core.experience import Report
+from tfdist.cluster.worker.worker import _IdleMeter
+from tfdist.core.chunk import Chunk, Sums
+from tfdist.reporting.advice import advice
 from tfdist.reporting.statistics import RunStatistics
-from tfdist.reporting.summary import advice
 
 
 def test_the_share_of_waiting_that_was_measured_stands_for_the_next_assignments():
-    waiting = WaitingShare()
+    waiting = _IdleMeter()
     waiting.start()
     time.sleep(0.2)
-    assert waiting.of(0.4) == pytest.approx(0.2, abs=0.1)
+    assert waiting.share_of(0.4) == pytest.approx(0.2, abs=0.1)
     waiting.start()
-    assert waiting.of(4) == pytest.approx(2, abs=1)
+    assert waiting.share_of(4) == pytest.approx(2, abs=1)
 
 
 def test_the_blocked_clock_runs_in_a_sleep():
@@ -41,6 +41,7 @@ def test_the_blocked_clock_runs_in_a_sleep():
 def test_the_summary_names_the_setting_that_suits_the_envs(waiting, settings, expected):
     statistics = RunStatistics(iter(range(100)).__next__)
     statistics.stopwatch.switch("sampling")
-    statistics.count([Report(version=0, steps=1, columns=1, env_seconds=10, waiting_seconds=waiting)])
+    sums = Sums({"seconds/envs": (10, 0), "seconds/envs_waiting": (waiting, 0)})
+    statistics.count([Chunk(steps=1, columns=1, sums=sums)])
     statistics.stopwatch.switch("saving")
     assert expected in advice(statistics, tfdist.Config(env="CartPole-v1", workers=2, **settings), cpus=8)

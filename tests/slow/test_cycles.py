@@ -7,7 +7,7 @@ from processes import status_of, tfdist_command
 
 
 @pytest.mark.timeout(3600)
-def test_50_starts_and_stops_never_hang_and_leave_no_process(tmp_path):
+def test_50_starts_all_end_cleanly(tmp_path):
     """Each start resumes one run. It is finished, or is signalled while it starts or trains."""
     choices = random.Random(0)
     for cycle in range(50):

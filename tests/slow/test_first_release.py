@@ -80,7 +80,7 @@ def test_its_configs_load(source):
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
-def test_its_run_acts_as_its_export_does_and_resumes_as_it_was(name, stored, tf):
+def test_its_run_opens_as_it_was(name, stored, tf):
     policy, exported = tfdist.load_policy(stored / name), tf.saved_model.load(str(stored / f"{name}-model"))
     observations = np.random.default_rng(0).uniform(-1, 1, (50, *policy.observation_space.shape)).astype(np.float32)
     actions = exported.signatures["serving_default"](observation=observations)["action"]
@@ -94,7 +94,7 @@ def test_its_run_acts_as_its_export_does_and_resumes_as_it_was(name, stored, tf)
     assert dict(after) == dict(before) | as_it_ran
 
 
-def test_its_agent_is_refused_by_name_and_keeps_its_fallback(old, tmp_path):
+def test_its_agent_keeps_its_fallback_when_it_is_refused(old, tmp_path):
     (tmp_path / "live.json").write_text(json.dumps(TRAINER))
     address = free_address()
     with (

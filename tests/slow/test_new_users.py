@@ -54,7 +54,7 @@ directory: runs/camera
 """
 
 
-def test_a_notebook_trains_an_inventory_is_interrupted_resumes_in_a_new_kernel_and_exports(tmp_path, tf):
+def test_an_interrupted_notebook_reaches_its_export_in_a_new_kernel(tmp_path, tf):
     cell = (ROOT / "docs/examples/inventory.py").read_text().replace("40_000", "200_000")
     run, printed = tmp_path / "runs/inventory", []
     path = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
@@ -74,7 +74,7 @@ def test_a_notebook_trains_an_inventory_is_interrupted_resumes_in_a_new_kernel_a
         manager.interrupt_kernel()
 
     assert in_a_new_kernel(cell, interrupt)["ename"] == "KeyboardInterrupt"
-    assert "To resume, run it again with directory='runs/inventory'" in "".join(printed)
+    assert "To resume, run it again with directory=runs/inventory." in "".join(printed)
     assert in_a_new_kernel(cell + "!tfdist export {result.directory} my_model")["status"] == "ok"
     assert "Resuming from step" in "".join(printed)
     exported = tf.saved_model.load(str(tmp_path / "my_model")).signatures["serving_default"]

@@ -100,6 +100,9 @@ def train(case, folder, *run, **settings):
                 cluster["worker"] = []
             else:
                 callbacks.append(UntilRefused(worker))
+        elif case.workers_are == "in_process":
+            settings["workers"] = 0
+            cluster = {}
         elif needs_workers:
             settings["workers"] = 1
         result = tfdist.train(*run, cluster=cluster, callbacks=callbacks, progress=False, **settings)
@@ -134,7 +137,7 @@ def named(prefix, value):
 
 
 @pytest.mark.parametrize("case", WORKING, ids="-".join)
-def test_it_trains_resumes_and_exports(case, tmp_path, tf):
+def test_it_works_from_training_to_export(case, tmp_path, tf):
     first = train(case, tmp_path, steps=64, **settings_of(case, tmp_path))
     second = train(case, tmp_path, tmp_path / "run", steps=128)
     assert 64 <= first.steps < 128 <= second.steps < 192
@@ -161,7 +164,7 @@ def test_it_trains_resumes_and_exports(case, tmp_path, tf):
 
 
 @pytest.mark.parametrize("case", REFUSED, ids="-".join)
-def test_it_is_refused_by_name_and_nothing_is_stored(case, tmp_path):
+def test_it_is_refused_by_name_before_anything_is_stored(case, tmp_path):
     with pytest.raises(tfdist.ConfigError, match="|".join(refusals_of(case))):
         train(case, tmp_path, steps=64, **settings_of(case, tmp_path))
     assert not (tmp_path / "run/config.yaml").exists()

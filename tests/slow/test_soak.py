@@ -16,7 +16,7 @@ def private_kilobytes(process):
 
 
 @pytest.mark.timeout(60 * MINUTES + 600)
-def test_in_20_minutes_nothing_is_traced_again_and_memory_grows_under_5_percent(tmp_path, tf):
+def test_a_run_stays_steady_for_20_minutes(tmp_path, tf):
     import keras
 
     traces, samples, start = [], [], time.monotonic()

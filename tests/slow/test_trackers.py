@@ -41,7 +41,7 @@ print("STEPS", json.dumps([[row["steps"] for row in rows if name in row] for nam
     [("mlflow", ["mlflow-skinny", "sqlalchemy", "alembic"], READ_MLFLOW), ("wandb", ["wandb"], READ_WANDB)],
     ids=["mlflow", "wandb"],
 )
-def test_the_tracker_gets_every_update_and_evaluation_at_its_step(name, packages, reader, tmp_path):
+def test_the_tracker_gets_every_event_at_its_step(name, packages, reader, tmp_path):
     subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--target", tmp_path / "side", *packages], check=True)
     (tmp_path / "read.py").write_text(reader)
     for script in (ROOT / f"docs/examples/log_to_{name}.py", "read.py"):

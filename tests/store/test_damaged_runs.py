@@ -21,7 +21,7 @@ from tfdist.store.directory import RunDirectory
 from tfdist.store.files import JsonLines, WriteError, read_rows
 from tfdist.store.settings import StoredSettings, load_run_config
 from tfdist.store.store import Store
-from tfdist.tools.curves import find_groups
+from tfdist.tools.plot import find_groups
 
 RELEASED = ROOT / "tests/released"
 
@@ -42,7 +42,7 @@ def opened(path, resumed=None, **settings):
 
 def checkpoint_at(steps):
     policy = checkpoints.Checkpoint.read(RELEASED / "format-1/served.zip", policy_only=True)
-    return checkpoints.Checkpoint(policy.program, policy.snapshot, {"counters": {"steps": steps}})
+    return checkpoints.Checkpoint(policy.programs, policy.snapshot, {"counters": {"steps": steps}})
 
 
 @pytest.mark.parametrize("is_edited", [False, True])

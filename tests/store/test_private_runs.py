@@ -120,6 +120,6 @@ def test_a_run_that_stored_a_secret_resumes_without_storing_it_again(tmp_path):
     run = shutil.copytree(ROOT / "tests/support/paid-run-of-0.2", tmp_path / "run")
     earlier = files_that_hold(run / "checkpoints", paid.KEY)
     assert "config.yaml" in files_that_hold(run, paid.KEY)
-    assert tfdist.train(run, steps=30).steps == 30
+    assert tfdist.train(run, steps=30, workers=0).steps == 30
     assert set(files_that_hold(run, paid.KEY)) <= set(earlier)
     assert tfdist.load_policy(run).version == 3

@@ -137,7 +137,7 @@ def test_a_run_stored_before_a_default_changed_resumes_as_it_was(tmp_path):
 )
 def test_a_change_of_what_the_weights_mean_is_refused_by_name(tmp_path, capsys, name, word):
     run = shutil.copytree(RELEASED / name, tmp_path / "run")
-    assert main(["train", str(run), "steps=128", word]) == 2
+    assert main(["train", str(run), "steps=128", "workers=0", word]) == 2
     assert f"would mean something else after changing {word.partition('=')[0]} from" in capsys.readouterr().err
     assert (run / "config.yaml").read_bytes() == (RELEASED / name / "config.yaml").read_bytes()
 
@@ -146,7 +146,7 @@ def test_a_change_of_what_the_weights_mean_is_refused_by_name(tmp_path, capsys, 
 def test_a_warm_start_under_another_activation_is_refused(tmp_path, location):
     settings = {"env": "CartPole-v1", "algorithm": "dqn", "model": {"hidden": [4], "activation": "elu"}, "steps": 1}
     with pytest.raises(tfdist.ConfigError, match=r"warm_start: .* model\.activation from relu to elu"):
-        tfdist.train(settings, warm_start=RELEASED / location, directory=tmp_path)
+        tfdist.train(settings, warm_start=RELEASED / location, workers=0, directory=tmp_path)
 
 
 def test_a_folder_that_is_no_run_or_another_directory_beside_a_run_is_refused(tmp_path, capsys):

@@ -12,17 +12,17 @@ from gymnasium.spaces import Box, Discrete
 from hypothesis import given
 from hypothesis import strategies as st
 from processes import ROOT
-from tfdist.policy.policy_set import policy_fields
 
 import tfdist
 from tfdist.algorithms.replay import Replay
 from tfdist.cli import main
 from tfdist.cluster.processes.interrupts import Interrupts
 from tfdist.config.sections import CheckpointSettings
-from tfdist.core.events import Evaluation, scores
+from tfdist.core.events import Evaluation
 from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import Spaces
-from tfdist.policy.program import Graph, Program
+from tfdist.policy.policy import policy_fields
+from tfdist.policy.program import Graph, Program, Programs
 from tfdist.reporting.log import printable
 from tfdist.reporting.tensorboard import TensorBoardWriter
 from tfdist.sampling.evaluation import Played
@@ -34,12 +34,12 @@ from tfdist.store.settings import StoredSettings
 from tfdist.store.store import Store
 from tfdist.training.checkpointer import CheckpointSchedule
 
-PROGRAM = Program(Spaces(Discrete(2), Discrete(2)), (("gumbel", 2),), 0, Graph(b"graph", 2, 3, (0,)))
+PROGRAMS = Programs.of_one(Program(Spaces(Discrete(2), Discrete(2)), (("gumbel", 2),), 0, Graph(b"graph", 2, 3, (0,))))
 
 
 def save(folder, steps, keep=2):
     snapshot = Snapshot.pack("s", steps, ["w"], [np.full(2000, steps, np.float32)])
-    checkpoint = checkpoints.Checkpoint(PROGRAM, snapshot, {"counters": {"steps": steps}}, {"a/0": np.arange(3)})
+    checkpoint = checkpoints.Checkpoint(PROGRAMS, snapshot, {"counters": {"steps": steps}}, {"a/0": np.arange(3)})
     return checkpoints.save(checkpoint, folder, keep)
 
 
@@ -103,10 +103,10 @@ def test_text_from_an_env_cannot_drive_the_terminal():
 def test_every_flipped_bit_of_a_checkpoint_is_caught_or_changes_nothing(tmp_path):
     def contents(checkpoint):
         arrays = {key: (array.dtype, array.shape, array.tobytes()) for key, array in checkpoint.state.items()}
-        return checkpoint.about, checkpoint.snapshot.data, checkpoint.program.to_files(), arrays
+        return checkpoint.about, checkpoint.snapshot.data, checkpoint.of_policy().program.to_files(), arrays
 
     path, state = tmp_path / "one.zip", {"a/0": np.full(3000, 7, np.float32), "a/1": np.array(3)}
-    checkpoints.Checkpoint(PROGRAM, Snapshot.pack("s", 1, ["w"], [np.ones(2)]), {}, state).write(path)
+    checkpoints.Checkpoint(PROGRAMS, Snapshot.pack("s", 1, ["w"], [np.ones(2)]), {}, state).write(path)
     whole, expected, caught = path.read_bytes(), contents(checkpoints.Checkpoint.read(path)), 0
     body = whole.index(state["a/0"].tobytes())  # longer than `zipfile` reads ahead, and all alike, so mostly left out
     with path.open("r+b", buffering=0) as file:
@@ -155,7 +155,7 @@ def test_a_replay_goes_through_a_checkpoint_with_no_second_copy_in_memory(tmp_pa
     tracemalloc.start()
     try:
         snapshot, state = Snapshot.pack("s", 1, [], []), tracked.capture({"replay": full})
-        checkpoints.Checkpoint(PROGRAM, snapshot, {}, state).write(tmp_path / "one.zip")
+        checkpoints.Checkpoint(PROGRAMS, snapshot, {}, state).write(tmp_path / "one.zip")
         tracked.restore({"replay": empty}, checkpoints.Checkpoint.read(tmp_path / "one.zip").state, [])
         peak = tracemalloc.get_traced_memory()[1]
     finally:
@@ -166,12 +166,10 @@ def test_a_replay_goes_through_a_checkpoint_with_no_second_copy_in_memory(tmp_pa
 
 @given(st.floats(0.5, 60), st.floats(0.1, 100))
 def test_slow_saves_take_under_a_tenth_of_the_time(save_seconds, every_seconds):
-    schedule, now, saves, warnings = (
-        CheckpointSchedule(CheckpointSettings(every_seconds=every_seconds), 0, 0),
-        0,
-        [],
-        [],
-    )
+    schedule = CheckpointSchedule(CheckpointSettings(every_seconds=every_seconds), 0, 0)
+    now = 0
+    saves = []
+    warnings = []
     while len(saves) < 5:
         now += 0.5
         if schedule.is_due(1, now):
@@ -202,16 +200,14 @@ def test_signals_stay_taken_over_until_the_last_of_several_chiefs_has_closed():
 
 
 def test_a_best_policy_that_cannot_be_written_is_an_error(tmp_path):
-    config, evaluated = (
-        tfdist.Config(env="CartPole-v1"),
-        Checkpoint.read(ROOT / "tests/released/format-1/served.zip", policy_only=True),
-    )
+    config = tfdist.Config(env="CartPole-v1")
+    evaluated = Checkpoint.read(ROOT / "tests/released/format-1/served.zip", policy_only=True)
     evaluation = Evaluation(
         steps=1,
         training_episodes=1,
         policy_version=1,
-        **policy_fields(evaluated.program, evaluated.snapshot),
-        **scores(Played([tfdist.Episode(1.0, 1, 0)])),
+        **policy_fields(evaluated.programs, evaluated.snapshot),
+        **Played([tfdist.Episode(1.0, 1, 0)]).scores(),
     )
     with contextlib.closing(RunDirectory(tmp_path, {}, 0, pytest.fail)) as directory:
         directory.claim()

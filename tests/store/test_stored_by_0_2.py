@@ -13,6 +13,7 @@ from store import SPACES
 from store_0_2 import RUNS, SWEEP, flat_actions
 
 import tfdist
+from tfdist.config.loading import load_config
 
 STORED = ROOT / "tests/released/release-0.2"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -30,20 +31,27 @@ def test_a_policy_acts_as_it_did(then):
     assert flat_actions(policy, then["observations"]) == pytest.approx(then["actions"], abs=1e-4)
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in ("team", "iql"))) for n in RUNS])
-def test_a_run_trains_on_with_the_settings_that_it_had(name, stored):
-    result = tfdist.train(name, steps=96, progress=False)
+@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(
+    "changes", [{"workers": 0}, pytest.param({}, marks=pytest.mark.slow)], ids=["in this process", "on a cluster"]
+)
+def test_a_run_trains_on_with_the_settings_that_it_had(name, changes, stored):
+    result = tfdist.train(name, steps=96, progress=False, **changes)
     assert (result.steps, result.updates) == (96, 3)
-    assert {row["setting"] for row in rows(stored / name / "changes.jsonl")} <= {"steps"}
+    assert {row["setting"] for row in rows(stored / name / "changes.jsonl")} <= {"steps", *changes}
     assert "Warning" not in (stored / name / "logs/chief.log").read_text()
+    if "env" in RUNS[name]:
+        before, after = (load_config(folder / name / "config.yaml") for folder in (STORED, stored))
+        assert (after.envs, after.envs_per_worker) == (before.envs, before.envs_per_worker)
 
 
-@pytest.mark.slow
 def test_a_sweep_goes_on_from_its_stored_trials(stored):
     before = json.loads((stored / "sweep/sweep.json").read_text())["trials"]
-    result = tfdist.sweep(SWEEP, sweep={"trials": 3}, directory="sweep")
+    result = tfdist.sweep(SWEEP, sweep={"trials": 3}, workers=0, directory="sweep")
     assert [trial.score for trial in result.trials[:2]] == [trial["score"] for trial in before]
     assert result.trials[2].state == "complete"
+    old, new = (load_config(stored / f"sweep/trial-00{number}/config.yaml") for number in (0, 2))
+    assert (new.envs, new.envs_per_worker) == (old.envs, old.envs_per_worker)
 
 
 def test_a_gated_service_goes_on_from_all_that_it_stored(stored):

@@ -8,6 +8,7 @@ from processes import ROOT, free_address, rows, wait_until
 from store import BATCH, LIVE, OWN_LOOP, SPACES
 
 import tfdist
+from tfdist.config.loading import load_config
 
 
 @pytest.fixture(params=sorted(ROOT.glob("tests/released/format-*")), ids=lambda path: path.name)
@@ -19,11 +20,13 @@ def test_a_stored_run_trains_on(stored):
     result = tfdist.train(stored / "ppo/config.yaml", directory=stored / "ppo", steps=128)
     assert (result.steps, result.updates) == (128, 4)
     assert [row["steps"] for row in rows(stored / "ppo/evaluations.jsonl")] == [64, 128]
+    config = load_config(stored / "ppo/config.yaml")
+    assert (config.workers, config.envs_per_worker, config.envs) == (1, 2, None)
 
 
 def test_a_stored_loop_resumes_with_what_it_tracked(stored):
     track = {"notes": {}, "generator": np.random.default_rng(), "counts": np.zeros(3, int)}
-    with tfdist.Chief(OWN_LOOP, track=track, workers=1, directory=stored / "own") as chief:
+    with tfdist.Chief(OWN_LOOP, track=track, workers=0, directory=stored / "own") as chief:
         assert (next(chief.batches(**BATCH)).policy_versions == 1).all()
     assert (track["notes"], track["counts"].tolist()) == ({"best": (1, 2.5)}, [0, 1, 2])
     assert track["generator"].random() == np.random.default_rng(7).random()

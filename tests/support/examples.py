@@ -60,3 +60,10 @@ def run_example(name, start_method, folder):
     with Command([sys.executable, "example.py"], folder) as command:
         CHECKS[name](command.succeeds(300))
         command.leaves_nothing()
+
+
+def run_example_in_this_process(name, capsys):
+    """Runs an example with `workers=0`, in the working directory."""
+    source = re.sub(r", workers=\d+", "", (ROOT / f"docs/examples/{name}.py").read_text())
+    exec(re.sub(r"tfdist\.(train|Chief)\(", r"\g<0>workers=0, ", source), {"__name__": "__main__"})
+    CHECKS[name](capsys.readouterr().out)

@@ -1,7 +1,6 @@
 """A loop of the user's own on two logical CPUs, which only a new process can set up. Prints what it saw, as JSON."""
 
 import json
-import sys
 
 import keras
 import numpy as np
@@ -16,7 +15,10 @@ tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
 DEVICES = ["CPU:0", "CPU:1"]
-strategy = tf.distribute.MirroredStrategy(DEVICES)
+docs = {"tf": tf, "keras": keras, "tfdist": tfdist, "devices": DEVICES}
+code = code_in("docs/customizing.md", "MirroredStrategy")
+exec(code.replace("200_000", "4096").replace("Chief(", "Chief(workers=0, "), docs)
+strategy = docs["strategy"]  # the collective ops of two strategies would clash
 
 
 def build():
@@ -34,7 +36,7 @@ def on_each_device(variables):
 
 def loop(directory, steps):
     model, optimizer = build()
-    settings = {"env": toys.Push, "workers": 1, "directory": directory, "algorithm": {"batch_steps": 128}}
+    settings = {"env": toys.Push, "workers": 0, "envs": 8, "directory": directory, "algorithm": {"batch_steps": 128}}
     with tfdist.Chief(model=model, track={"optimizer": optimizer}, **settings) as chief:
 
         def replica_step(observations, actions, advantages):
@@ -74,24 +76,22 @@ def refusals(directory):
     said = []
     for settings in ({"model": build()[0]}, {"algorithm": {"optimizer": build()[1]}}):
         try:
-            tfdist.train(env=toys.Push, workers=1, steps=1, directory=directory, progress=False, **settings)
+            tfdist.train(env=toys.Push, workers=0, steps=1, directory=directory, progress=False, **settings)
         except tfdist.ConfigError as error:
             said.append(str(error))
     return said
 
 
-def resume():
-    return [loop("run", steps) for steps in (30 * 128, 35 * 128)]
-
-
-def others():
-    names = {"tf": tf, "keras": keras, "tfdist": tfdist, "devices": DEVICES}
-    exec(code_in("docs/customizing.md", "MirroredStrategy").replace("200_000", "4096"), names)
+def main():
     with strategy.scope(), pytest.raises(tfdist.ConfigError) as in_scope:
-        tfdist.Chief(env=toys.Push, workers=1)
-    iterations = int(names["optimizer"].iterations.numpy())
-    return {"docs_iterations": iterations, "in_scope": str(in_scope.value), "refusals": refusals("train")}
+        tfdist.Chief(env=toys.Push, workers=0)
+    return {
+        "starts": [loop("run", steps) for steps in (30 * 128, 35 * 128)],
+        "docs_iterations": int(docs["optimizer"].iterations.numpy()),
+        "in_scope": str(in_scope.value),
+        "refusals": refusals("train"),
+    }
 
 
 if __name__ == "__main__":
-    print("SEEN", json.dumps({"resume": resume, "others": others}[sys.argv[1]]()))
+    print("SEEN", json.dumps(main()))

@@ -10,7 +10,7 @@ FEATURES = {
     "model": ["default", "recurrent", "functional", "subclassed"],
     "source": ["workers", "agents", "data"],
     "export": ["savedmodel", "litert", "onnx"],
-    "workers_are": ["local", "remote"],
+    "workers_are": ["local", "remote", "in_process"],
 }
 Case = namedtuple("Case", FEATURES)
 
@@ -24,9 +24,10 @@ _REFUSED = [
     ("bc iql", "workers agents", "(bc|iql) learns from stored decisions"),
     ("a2c a3c", "agents", "a[23]c needs workers, not live agents"),
     ("ppo impala a2c a3c", "data", "cannot learn from stored decisions"),
+    ("in_process", "agents", "workers=0 opens no port"),
     ("recurrent", "agents", "live agent's policy cannot be recurrent"),
     ("hindsight team self_play", "agents", "(hindsight|policies|self_play) .*cannot go with live agents"),
-    ("team self_play", "data", "data.*several agents|(policies|self_play) .*cannot go with data"),
+    ("team self_play", "data", "data.*several agents|(policies|self_play) .*cannot go with stored data"),
 ]
 REFUSED = {
     frozenset(pair): said for one, other, said in _REFUSED for pair in itertools.product(one.split(), other.split())

@@ -15,7 +15,7 @@ import tfdist
 from tfdist.config.loading import load_config
 from tfdist.sweeps.search import Search
 from tfdist.sweeps.space import Space
-from tfdist.sweeps.trial_runner import TrialRunner
+from tfdist.sweeps.sweep import TrialRunner
 
 SPACE = {"algorithm.learning_rate": {"low": 1e-5, "high": 1e-2}, "algorithm.clip": {"low": 0.1, "high": 0.3}}
 LISTS = {"algorithm.epochs": [1, 2, 3], "model.hidden": [[8], [4, 4]]}

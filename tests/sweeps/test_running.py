@@ -1,6 +1,7 @@
-"""Sweeps on real workers."""
+"""Sweeps whose trials are trained."""
 
 import json
+import os
 import shutil
 import signal
 
@@ -52,7 +53,7 @@ def test_a_sweep_that_is_killed_resumes_to_a_result_that_can_be_repeated(tmp_pat
     runs = [folder / seed["directory"] for seed in found["seeds"]]
     assert len(rows(runs[0] / "metrics.jsonl")) == 8, "a short run has a point for each update"
     assert len({task["pid"] for run in runs for task in status_of(run)["tasks"] if task["job"] == "worker"}) == 1
-    alone = tfdist.train(folder / "best.yaml", directory=tmp_path / "alone", progress=False)
+    alone = tfdist.train(folder / "best.yaml", directory=tmp_path / "alone", workers=0, progress=False)
     assert alone.weights_sha256 == stored(runs[0], "summary.json")["weights_sha256"]
     assert alone.evaluation.mean_return == found["seeds"][0]["score"]
     assert main(["plot", str(folder)]) == 0
@@ -73,11 +74,21 @@ def test_a_trial_whose_env_fails_on_a_remote_worker_does_not_stop_the_sweep(tmp_
     assert (result.best_trial, result.score > 0, result.low) == (complete.number, True, None)
 
 
+def test_a_sweep_with_no_workers_goes_on_after_a_trial_whose_env_fails(tmp_path):
+    (tmp_path / "sweep.yaml").write_text(CONFIG)
+    search = {"space": {"env_kwargs.breaks": [True, False]}, "sampler": "grid", "seeds": 1}
+    result = tfdist.sweep(tmp_path / "sweep.yaml", workers=0, sweep=search, directory=tmp_path / "sweep")
+    failed, complete = sorted(result.trials, key=lambda trial: trial.state, reverse=True)
+    assert "the simulator has diverged" in failed.error
+    assert (result.best_trial, result.score > 0) == (complete.number, True)
+    assert {task["pid"] for task in status_of(tmp_path / "sweep" / complete.directory)["tasks"]} == {os.getpid()}
+
+
 def test_a_sweep_whose_sweep_json_is_damaged_has_the_same_results_again(tmp_path):
     folder = shutil.copytree(ROOT / "tests/released/release-0.2/sweep", tmp_path / "sweep")
     before = stored(folder)
     (folder / "sweep.json").write_text('{"format": 1, "id')
-    tfdist.sweep(SWEEP, directory=folder)
+    tfdist.sweep(SWEEP, workers=0, directory=folder)
     assert (stored(folder)["trials"], stored(folder)["seeds"]) == (before["trials"], before["seeds"])
 
 
@@ -87,5 +98,5 @@ def test_a_sweep_of_0_2_scores_new_trials_through_the_wrapper_that_clipped_the_o
     before = stored(folder)
     before["config"]["env_wrappers"] = wrappers
     (folder / "sweep.json").write_text(json.dumps(before))
-    result = tfdist.sweep(SWEEP, env_wrappers=wrappers, sweep={"trials": 3}, directory=folder)
+    result = tfdist.sweep(SWEEP, env_wrappers=wrappers, sweep={"trials": 3}, workers=0, directory=folder)
     assert result.trials[2].score == 0

@@ -16,7 +16,7 @@ from tfdist.config.sections import ClusterSettings
 from tfdist.sweeps.results import Trial, summed_up
 from tfdist.sweeps.search import Search
 from tfdist.sweeps.space import Space
-from tfdist.tools.curves import find_groups
+from tfdist.tools.plot import find_groups
 
 SPACE = {
     "algorithm.learning_rate": {"low": 1e-5, "high": 1e-2, "log": True},

@@ -2,12 +2,12 @@
 
 import os
 import signal
-import sys
 
 import gymnasium
 import numpy as np
 import pytest
-from processes import ROOT, Command, free_address, rows, status_of, tfdist_command
+from in_process import QUICK
+from processes import ROOT, free_address, rows, status_of, tfdist_command
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toys import Graded
 
@@ -22,7 +22,7 @@ def levels(batch):
     return [np.unique(batch.observations[..., column]).tolist() for column in (Graded.LEVEL, Graded.LEVEL_AT_RESET)]
 
 
-def test_a_level_reaches_remote_and_restarted_workers_and_a_resumed_chief_but_not_the_evaluator(tmp_path):
+def test_a_level_reaches_only_the_training_envs_through_every_kind_of_restart(tmp_path):
     address, directory = free_address(), tmp_path / "run"
     settings = {**SMALL, "directory": directory, "cluster": {"chief": address, "worker": []}, "envs_per_worker": 1}
     with tfdist_command("worker", address, folder=tmp_path) as remote:
@@ -47,7 +47,7 @@ def test_a_level_reaches_remote_and_restarted_workers_and_a_resumed_chief_but_no
     assert rows(directory / "evaluations.jsonl")[-1]["info"] == {"level": 0}
 
 
-def test_bad_input_is_refused_at_the_call_and_a_value_that_the_env_rejects_is_not_kept(tmp_path):
+def test_a_run_keeps_only_the_values_that_were_accepted(tmp_path):
     class Raise(tfdist.Callback):
         def on_update(self, update):
             run = update.run
@@ -72,7 +72,7 @@ def test_bad_input_is_refused_at_the_call_and_a_value_that_the_env_rejects_is_no
 
     algorithm = {"batch_steps": 16, "unroll_steps": 8}
     with pytest.raises(tfdist.EnvError, match=r"(?s)raised in set_env.*a level is at least 0"):
-        tfdist.train(SMALL, algorithm=algorithm, xla=False, evaluation=False, directory=tmp_path, callbacks=[Raise()])
+        tfdist.train(SMALL | QUICK, algorithm=algorithm, evaluation=False, directory=tmp_path, callbacks=[Raise()])
     checkpoint = read_latest(tmp_path / "checkpoints", print)
     assert (checkpoint.about["env_state"], checkpoint.snapshot.version) == ({"level": "2"}, 3)
     assert rows(tmp_path / "metrics.jsonl")[-1]["difficulty"] == 3
@@ -80,8 +80,8 @@ def test_bad_input_is_refused_at_the_call_and_a_value_that_the_env_rejects_is_no
 
 
 @pytest.mark.slow
-def test_the_example_is_not_solved_in_the_same_steps_without_its_curriculum(tmp_path):
+def test_the_example_is_not_solved_in_the_same_steps_without_its_curriculum(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
     source = (ROOT / "docs/examples/curriculum.py").read_text()
-    (tmp_path / "example.py").write_text(source.replace("callbacks=[Curriculum()],", ""))
-    with Command([sys.executable, "example.py"], tmp_path) as command:
-        assert "in 0% of episodes" in command.succeeds()
+    exec(source.replace("callbacks=[Curriculum()],", "workers=0,"), {"__name__": "example"})
+    assert "in 0% of episodes" in capsys.readouterr().out

@@ -1,4 +1,4 @@
-"""The user's optimizer, extra loss and distribution strategy, on a real cluster."""
+"""The user's optimizer, extra loss and distribution strategy."""
 
 import json
 import sys
@@ -7,14 +7,14 @@ import gymnasium
 import numpy as np
 import pytest
 import toys
-from in_process import code_in
+from in_process import QUICK, code_in
 from processes import SUPPORT, Command, wait_until
 
 import tfdist
 from tfdist.store.checkpoints import Checkpoint, newest_first
-from tfdist.store.settings import read_config_file
+from tfdist.store.settings import StoredSettings
 
-QUICK = {"env": toys.Match, "workers": 1, "evaluation": False, "progress": False, "xla": False}
+MATCH = {**QUICK, "env": toys.Match, "evaluation": False}
 
 
 class Metrics(tfdist.Callback):
@@ -29,19 +29,18 @@ def latest(directory):
     return Checkpoint.read(newest_first(directory / "checkpoints")[0])
 
 
-@pytest.mark.slow
-def test_a_bad_optimizer_or_loss_leaves_the_last_checkpoint_whole_and_the_schedule_resumes(tf, tmp_path):
+def test_a_bad_optimizer_or_loss_leaves_a_checkpoint_from_which_the_schedule_resumes(tf, tmp_path):
     import keras
 
     def train(steps, **algorithm):
         log, schedule = Metrics(), keras.optimizers.schedules.PolynomialDecay(0.04, 4, 0.0)
         own = {"optimizer": keras.optimizers.AdamW(schedule), "extra_loss": lambda _, out: tf.reduce_mean(out["value"])}
         sizes = {"name": "impala", "batch_steps": 64, "unroll_steps": 8}
-        tfdist.train(QUICK, algorithm=sizes | own | algorithm, steps=steps, directory=tmp_path, callbacks=[log])
+        tfdist.train(MATCH, algorithm=sizes | own | algorithm, steps=steps, directory=tmp_path, callbacks=[log])
         return [row["learning_rate"] for row in log.rows]
 
     assert train(128) == pytest.approx([0.04, 0.03])
-    assert read_config_file(tmp_path)["algorithm"]["learning_rate"] is None
+    assert StoredSettings.read(tmp_path).values["algorithm"]["learning_rate"] is None
     files = {path: path.read_bytes() for path in newest_first(tmp_path / "checkpoints")}
     with pytest.raises(tfdist.ConfigError, match=r"algorithm\.optimizer .*algorithm\.extra_loss .*Pass them again"):
         tfdist.train(tmp_path, steps=256)
@@ -56,25 +55,23 @@ def test_a_bad_optimizer_or_loss_leaves_the_last_checkpoint_whole_and_the_schedu
     assert train(256) == pytest.approx([0.02, 0.01])
 
 
-@pytest.mark.slow
 def test_a3c_workers_compute_the_extra_loss(tf, tmp_path):
     def towards_7(_, outputs):
         return {"value": 100 * tf.reduce_mean(tf.square(outputs["value"] - 7))}
 
     log, algorithm = Metrics(), {"name": "a3c", "optimizer": "rmsprop", "learning_rate": 0.01, "extra_loss": towards_7}
-    tfdist.train(QUICK, algorithm=algorithm, workers=2, steps=20_000, directory=tmp_path, callbacks=[log])
+    tfdist.train(MATCH, algorithm=algorithm, steps=20_000, directory=tmp_path, callbacks=[log])
     assert log.rows[-1]["loss/value"] < log.rows[0]["loss/value"] / 5
 
 
-@pytest.mark.slow
-def test_a_local_agents_trainer_gets_the_optimizer_and_the_loss(tf, tmp_path):
+def test_a_local_agents_trainer_gets_the_algorithms_python_objects(tf, tmp_path):
     import keras
 
     optimizer = keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(0.01, 100))
     algorithm = {"name": "impala", "batch_steps": 32, "unroll_steps": 4, "optimizer": optimizer}
     algorithm["extra_loss"] = lambda batch, _: {"reward": tf.reduce_mean(batch.rewards)}
     spaces = {"observation_space": gymnasium.spaces.Box(0, 1, (1,)), "action_space": gymnasium.spaces.Discrete(2)}
-    with tfdist.Agent.local(**spaces, algorithm=algorithm, directory=tmp_path) as agent:
+    with tfdist.Agent.local(**spaces, algorithm=algorithm, xla=False, directory=tmp_path) as agent:
 
         def has_learned():
             decision = agent.act([0.5])
@@ -86,26 +83,26 @@ def test_a_local_agents_trainer_gets_the_optimizer_and_the_loss(tf, tmp_path):
     assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])["loss/reward"] == 3
 
 
-@pytest.mark.slow
-def test_the_docs_optimizer_and_loss_run(tf, tmp_path, monkeypatch):
+def test_the_docs_customized_algorithms_run(tf, tmp_path, monkeypatch):
     import keras
 
     monkeypatch.chdir(tmp_path)
-    names = {"tf": tf, "keras": keras, "tfdist": tfdist}
-    exec(code_in("docs/customizing.md", "AdamW(schedule)").replace("200_000", "2048"), names)
+    names = {"tf": tf, "keras": keras, "tfdist": tfdist, "QUICK": QUICK}
+    exec(code_in("docs/customizing.md", "AdamW(schedule)").replace("200_000", "2048, **QUICK"), names)
     assert latest(names["result"].directory).state["optimizer/kind"].tobytes() == b"AdamW"
-    exec(code_in("docs/customizing.md", "def predict_next").replace("200_000", "2048"), names)
+    exec(code_in("docs/customizing.md", "def predict_next").replace("200_000", "2048, **QUICK"), names)
     assert "loss/next" in (names["result"].directory / "metrics.jsonl").read_text()
 
 
-def mirrored(case, folder):
-    with Command([sys.executable, SUPPORT / "mirrored.py", case], folder) as command:
+@pytest.fixture(scope="module")
+def mirrored(tmp_path_factory):
+    """What a script with two logical devices has seen."""
+    with Command([sys.executable, SUPPORT / "mirrored.py"], tmp_path_factory.mktemp("mirrored")) as command:
         return json.loads(command.succeeds(200).partition("SEEN")[2].splitlines()[0])
 
 
-@pytest.mark.slow
-def test_a_mirrored_model_publishes_and_resumes_on_every_device(tmp_path):
-    first, second = mirrored("resume", tmp_path)
+def test_a_mirrored_model_resumes_on_every_device(mirrored):
+    first, second = mirrored["starts"]
     assert second["first"] == first["last"] != first["first"]
     assert (first["iterations"], second["iterations"]) == (30, 33), "the first start took 2 batches without a step"
     assert second["reward"] > first["first_reward"] + 0.5
@@ -113,11 +110,15 @@ def test_a_mirrored_model_publishes_and_resumes_on_every_device(tmp_path):
     assert all(second["gradients"])
 
 
-@pytest.mark.slow
-def test_the_docs_mirrored_loop_runs_and_train_refuses_a_strategy(tmp_path):
-    seen = mirrored("others", tmp_path)
-    assert seen["docs_iterations"] == 2
-    assert "make and use the Chief outside it" in seen["in_scope"]
-    assert [said.partition(", but ppo learns on one device")[0] for said in seen["refusals"]] == [
+def test_the_docs_mirrored_loop_runs(mirrored):
+    assert mirrored["docs_iterations"] == 2
+
+
+def test_a_chief_under_a_strategys_scope_is_refused(mirrored):
+    assert "make and use the Chief outside it" in mirrored["in_scope"]
+
+
+def test_train_refuses_what_was_made_under_a_strategy(mirrored):
+    assert [said.partition(", but ppo learns on one device")[0] for said in mirrored["refusals"]] == [
         f"{key}: it was made under the scope of a MirroredStrategy" for key in ("model", "algorithm.optimizer")
     ]

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import toys
+from in_process import QUICK
 from processes import Command
 
 import tfdist
@@ -29,14 +30,14 @@ sys.modules["held"].value = SlowToFree()
 CALLS_FOR_EVER = """
 import atexit, os, threading, time
 atexit.register(time.sleep, 1)  # runs after tfdist's handler, and leaves the thread time to go on
-from tfdist.core.shutdown import holding_exit
+from tfdist.core.threads import holding_exit
 
 def call():
     while True:
         with holding_exit():
             os.write(1, b"in ")
             began.set()
-            time.sleep(2)
+            time.sleep(0.5)
             os.write(1, b"out ")
 
 began = threading.Event()
@@ -51,12 +52,12 @@ def test_a_program_whose_ps_died_at_the_end_exits_0(tmp_path):
         command.leaves_nothing()
 
 
-def test_exit_waits_for_the_call_under_way_and_lets_no_other_begin(tmp_path):
+def test_exit_waits_only_for_the_call_under_way(tmp_path):
     with Command([sys.executable, "-c", CALLS_FOR_EVER], tmp_path) as command:
         assert command.succeeds() == "in out "
 
 
-def test_ctrl_c_between_a_batch_and_its_update_saves_no_step_that_was_not_learned_from(tmp_path):
+def test_ctrl_c_just_before_an_update_saves_no_step_that_was_not_learned_from(tmp_path):
     class Interrupt(tfdist.Callback):
         episodes = 0
 
@@ -65,9 +66,9 @@ def test_ctrl_c_between_a_batch_and_its_update_saves_no_step_that_was_not_learne
             if self.episodes == 3:  # the first of the second batch
                 signal.raise_signal(signal.SIGINT)
 
-    small = {"algorithm": {"batch_steps": 10, "unroll_steps": 10}, "xla": False, "inference": "tensorflow"}
+    small = {"algorithm": {"batch_steps": 10, "unroll_steps": 10}, **QUICK}
     with pytest.raises(KeyboardInterrupt):
-        tfdist.train(small, env=toys.Match, workers=1, evaluation=False, directory=tmp_path, callbacks=[Interrupt()])
+        tfdist.train(small, env=toys.Match, evaluation=False, directory=tmp_path, callbacks=[Interrupt()])
     counters = Checkpoint.read(newest_first(tmp_path / "checkpoints")[0]).about["counters"]
     assert (counters["steps"], counters["updates"]) == (20, 2)
 

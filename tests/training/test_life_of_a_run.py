@@ -48,7 +48,7 @@ def running(run):
         yield command
 
 
-def test_tasks_find_each_other_past_a_proxy_and_status_lists_them(run, running, capsys):
+def test_status_lists_the_tasks_that_have_joined_past_a_proxy(run, running, capsys):
     for where in (run.directory, status_of(run.directory)["address"]):
         assert main(["status", str(where), "--json"]) == 0
         status = json.loads(capsys.readouterr().out)
@@ -73,7 +73,7 @@ def test_only_the_chief_sees_the_gpu(run, running):
     assert visible == {"chief": "0", "worker": "-1", "evaluator": "-1", "ps": "-1"}
 
 
-def test_a_directory_in_use_and_a_taken_port_are_refused(run, running, capsys):
+def test_a_second_run_is_refused_what_the_first_one_holds(run, running, capsys):
     config = (run.directory / "config.yaml").read_bytes()
     assert main(["train", run.config, f"directory={run.directory}", "seed=9"]) == 2
     assert "in use by another run" in capsys.readouterr().err
@@ -91,7 +91,7 @@ def interrupted(run, running):
     return run.latest()
 
 
-def test_ctrl_c_saves_first_and_leaves_nothing(run, running, interrupted):
+def test_ctrl_c_saves_before_it_ends_every_process(run, running, interrupted):
     assert running.process.returncode == 130
     running.leaves_nothing()
     assert f"Saved step {interrupted.about['counters']['steps']:,}" in running.output
@@ -131,7 +131,7 @@ def killed(run, interrupted):
         yield SimpleNamespace(command=command, checkpoint=run.latest())
 
 
-def test_sigkill_in_the_middle_of_a_save_leaves_no_process_and_a_whole_checkpoint(killed, interrupted):
+def test_sigkill_in_the_middle_of_a_save_leaves_only_a_whole_checkpoint(killed, interrupted):
     killed.command.leaves_nothing()
     assert killed.checkpoint.snapshot.version > interrupted.snapshot.version
 
@@ -145,7 +145,7 @@ def finished(run, killed):
         return command
 
 
-def test_a_resume_goes_on_with_the_optimizer_the_normaliser_and_the_counters(run, killed, finished):
+def test_a_resume_goes_on_with_the_whole_training_state(run, killed, finished):
     assert f"Resuming from step {run.steps - 2000:,}" in finished.output
     summary, checkpoint = json.loads((run.directory / "summary.json").read_text()), run.latest()
     updates = run.steps // 200
@@ -157,7 +157,7 @@ def test_a_resume_goes_on_with_the_optimizer_the_normaliser_and_the_counters(run
     assert not list(run.directory.glob("checkpoints/.*"))
 
 
-def test_the_logs_hold_no_step_twice_and_each_evaluation_once(run, finished):
+def test_the_logs_hold_each_row_once(run, finished):
     steps = [row["steps"] for row in rows(run.directory / "metrics.jsonl")]
     assert steps == sorted(set(steps))
     evaluations = rows(run.directory / "evaluations.jsonl")
@@ -175,7 +175,7 @@ def test_tensorboard_shows_the_same_rows(run, finished):
     assert {"entropy", "clip_fraction", "explained_variance", "policy_lag", "info/hit"} < set(logged[-1])
 
 
-def test_the_result_can_be_evaluated_loaded_and_plotted(run, finished, capsys):
+def test_each_tool_reads_the_result(run, finished, capsys):
     for more in ([], ["--best"]):
         assert main(["evaluate", str(run.directory), "--episodes", "7", "--json", *more]) == 0
         scores = json.loads(capsys.readouterr().out)

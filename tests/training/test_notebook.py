@@ -1,5 +1,4 @@
 import psutil
-import pytest
 from jupyter_client.manager import start_new_kernel
 from processes import PATIENCE, is_alive
 
@@ -19,15 +18,14 @@ class Brain(keras.Model):
     def call(self, observations):
         return observations + self.bias
 
-with tfdist.Chief(env=Game, model=Brain(), workers=1, directory="run") as chief:
+with tfdist.Chief(env=Game, model=Brain(), workers=1, inference="tensorflow", directory="run") as chief:
     print("reward", chief.episodes(1)[0].rewards[0], "version", chief.policy.version)
     chief.publish()
     chief.episodes(1, reset_options={"fail": True})
 """
 
 
-@pytest.mark.slow
-def test_a_cell_that_defines_the_env_and_the_model_can_be_run_again_and_shows_its_errors(tmp_path):
+def test_a_cell_with_its_own_classes_can_be_run_again_after_an_error(tmp_path):
     manager, client = start_new_kernel(startup_timeout=PATIENCE, cwd=str(tmp_path))
 
     def run(code):

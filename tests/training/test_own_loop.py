@@ -74,7 +74,7 @@ def run(tmp_path_factory, tf):
             yield run
 
 
-def test_workers_get_the_registered_spec_the_working_directory_and_sibling_modules(run):
+def test_workers_find_an_env_that_only_the_caller_has_registered(run):
     (episode,) = run.chief.episodes(1)
     assert episode.rewards.tolist() == [2.5] * 6
     assert (episode.truncated.tolist(), episode.terminated.any()) == ([False] * 5 + [True], False)
@@ -82,7 +82,7 @@ def test_workers_get_the_registered_spec_the_working_directory_and_sibling_modul
     assert "shelf" not in sys.modules
 
 
-def test_episodes_come_whole_and_in_order_each_with_its_own_reset_options(run):
+def test_each_episode_gets_its_own_reset_options(run):
     levels = [1, 5, 2, 4, 3, 1, 2]
     episodes = run.chief.episodes(7, reset_options=[{"level": level} for level in levels])
     assert [len(episode.rewards) for episode in episodes] == levels
@@ -110,7 +110,7 @@ def updated(run, tf):
     return SimpleNamespace(batch=batch, log_probs=log_probs, gradients=gradients)
 
 
-def test_the_distribution_matches_what_the_workers_sampled_and_is_differentiable(run, updated):
+def test_the_differentiable_distribution_matches_what_the_workers_sampled(run, updated):
     chief = run.chief
     assert updated.batch.actions.min() < -1, "actions are as sampled, before clipping"
     np.testing.assert_allclose(updated.log_probs, updated.batch.log_probs, atol=1e-4)
@@ -121,7 +121,7 @@ def test_the_distribution_matches_what_the_workers_sampled_and_is_differentiable
     assert chief.model is run.model
 
 
-def test_a_loss_runs_on_the_workers_and_its_mean_gradient_comes_back(run, tf):
+def test_the_workers_return_the_mean_gradient_of_a_loss(run, tf):
     chief, traces = run.chief, []
 
     def loss_fn(episode):
@@ -177,7 +177,7 @@ def closed(run, updated):
     return SimpleNamespace(published=published, stopped=stopped, alive=[one for one in children if is_alive(one.pid)])
 
 
-def test_a_callback_can_stop_the_run_and_leaving_the_block_stops_everything(run, closed, tf):
+def test_a_run_that_a_callback_has_stopped_leaves_nothing(run, closed, tf):
     assert (closed.published, closed.stopped, closed.alive) == ([None], True, [])
     assert tensorflow_state(tf) == run.before
     with pytest.raises(tfdist.ConfigError, match="closed"):

@@ -18,7 +18,9 @@ def asked(tmp_path_factory):
     """A run's directory, the log-ratios of each batch, and what `gradients` raised."""
     directory, ratios = tmp_path_factory.mktemp("asked") / "run", []
     algorithm = {"normalize_observations": True, "batch_steps": 256}
-    with tfdist.Chief(env=OddUnits, algorithm=algorithm, workers=1, directory=directory) as chief:
+    with tfdist.Chief(
+        env=OddUnits, algorithm=algorithm, workers=0, inference="tensorflow", directory=directory
+    ) as chief:
         for variable in chief.trainable_variables:  # away from the near-uniform start
             variable.assign(np.random.default_rng(0).normal(0, 0.3, variable.shape))
         chief.publish()
@@ -44,7 +46,7 @@ def test_gradients_are_refused_by_name(asked):
 
 
 def test_after_a_warm_start_the_model_takes_raw_observations(asked, tf):
-    with tfdist.Chief(env=OddUnits, warm_start=asked[0], workers=1) as chief:
+    with tfdist.Chief(env=OddUnits, warm_start=asked[0], workers=0, inference="tensorflow") as chief:
         next(chief.batches(steps=256))
         chief.publish()
         found = tf.nn.softmax(chief.model(PRESSURES)["logits"])

@@ -50,7 +50,7 @@ def test_a_warm_start_from_the_best_policy_gets_the_state_of_its_own_run_only(tm
     stored = ROOT / "tests/released/format-1"
     for location in ("sac", "sac/checkpoints/best.zip", "sac/checkpoints/step-000000000064.zip"):
         found = read_warm_start(stored / location, print)
-        assert (found.state["critics/0"].ndim, found.network_revision) == (2, 1)
+        assert (found.state["critics/0"].ndim, found.of_policy().network_revision) == (2, 1)
     shutil.copy(stored / "sac/checkpoints/best.zip", tmp_path)
     assert not read_warm_start(tmp_path / "best.zip", print).state
     shutil.copy(stored / "dqn/checkpoints/step-000000000064.zip", tmp_path)

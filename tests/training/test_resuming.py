@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import toys
+from in_process import QUICK
 from processes import ROOT, Command, free_address, program, rows, status_of, tfdist_command
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -18,8 +19,7 @@ from tfdist.store import tracked
 from tfdist.store.checkpoints import read_latest
 
 RELEASED = ROOT / "tests/released/format-1"
-QUICK = {"workers": 1, "inference": "tensorflow"}
-SMALL = {**QUICK, "algorithm": {"batch_steps": 10, "unroll_steps": 10, "epochs": 1}, "xla": False}
+SMALL = {**QUICK, "algorithm": {"batch_steps": 10, "unroll_steps": 10, "epochs": 1}}
 
 
 def files_in(folder):
@@ -44,11 +44,11 @@ def resumed(tmp_path_factory):
             scrapes.append(scrape(port))
 
     changes = {"steps": 128, "algorithm": {"discount": 0.5}, "model": {"activation": "relu"}, "metrics_port": port}
-    result = tfdist.train(run, **changes, inference="tensorflow", callbacks=[Scrape()])
+    result = tfdist.train(run, **changes, workers=0, inference="tensorflow", callbacks=[Scrape()])
     return SimpleNamespace(run=run, result=result, scrapes=scrapes)
 
 
-def test_a_moved_run_resumes_with_its_stored_settings_and_its_network(resumed):
+def test_a_moved_run_resumes_with_what_it_stored(resumed):
     about = read_latest(resumed.run / "checkpoints", print).about
     assert (resumed.result.steps, resumed.result.updates, about["network_revision"]) == (128, 4, 1)
     assert {"replay_steps": 100, "discount": 0.5}.items() <= about["settings"]["algorithm"].items()
@@ -56,14 +56,14 @@ def test_a_moved_run_resumes_with_its_stored_settings_and_its_network(resumed):
 
 def test_each_change_is_logged_with_its_step(resumed):
     changes = {row["setting"]: row for row in rows(resumed.run / "changes.jsonl")}
-    assert changes.keys() == {"steps", "algorithm.discount", "model.activation", "metrics_port", "inference"}
+    assert changes.keys() == {"steps", "algorithm.discount", "model.activation", "metrics_port", "inference", "workers"}
     assert changes["algorithm.discount"] == {"steps": 64, "setting": "algorithm.discount", "old": 0.99, "new": 0.5}
     log = (resumed.run / "logs/chief.log").read_text()
     assert "Warning: at step 64, this start changes algorithm.discount from 0.99 to 0.5" in log
     assert "The chief learns on" in log
 
 
-def test_prometheus_counters_start_from_0_and_gauges_give_the_runs_position(resumed):
+def test_only_prometheus_counters_start_from_0_at_a_resume(resumed):
     first = resumed.scrapes[0]
     found = [first[f"tfdist_{name}"].value for name in ("steps_total", "run_steps", "run_target_steps")]
     assert found == [32, 96, 128]
@@ -72,7 +72,7 @@ def test_prometheus_counters_start_from_0_and_gauges_give_the_runs_position(resu
 
 def test_a_finished_run_that_is_started_again_is_untouched(resumed, capfd):
     before = files_in(resumed.run)
-    again = tfdist.train(directory=resumed.run, warm_start="other", workers=1)
+    again = tfdist.train(directory=resumed.run, warm_start="other", workers=0)
     assert (again.weights_sha256, again.evaluation.returns) == (
         resumed.result.weights_sha256,
         resumed.result.evaluation.returns,
@@ -84,16 +84,17 @@ def test_a_finished_run_that_is_started_again_is_untouched(resumed, capfd):
 def test_a_finished_run_lists_the_learning_settings_that_it_refuses(resumed):
     before = files_in(resumed.run)
     with pytest.raises(tfdist.ConfigError, match=r"model\.activation from relu to tanh; seed from 0 to 5"):
-        tfdist.train(directory=resumed.run, seed=5, model={"activation": "tanh"}, workers=1)
+        tfdist.train(directory=resumed.run, seed=5, model={"activation": "tanh"}, workers=0)
     assert files_in(resumed.run) == before
 
 
-def test_a_run_with_every_standard_stream_closed_exits_0_and_records_its_success_rate(tmp_path):
+def test_a_run_with_every_standard_stream_closed_records_its_success_rate(tmp_path):
     (tmp_path / "winning.py").write_text(
         "import toys\nclass Win(toys.Match):\n    def step(self, action):\n        print('a step')\n"
         "        return *super().step(action)[:4], {'is_success': self.age == 5, 'age': self.age}\n"
     )
-    (tmp_path / "run.json").write_text(json.dumps({**SMALL, "env": "winning:Win", "steps": 10, "directory": "run"}))
+    settings = {**SMALL, "workers": 1, "progress": True, "env": "winning:Win", "steps": 10, "directory": "run"}
+    (tmp_path / "run.json").write_text(json.dumps(settings))
     closing = ["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh"]
     with tfdist_command("train", "run.json", folder=tmp_path, prefix=closing) as command:
         command.succeeds()
@@ -112,7 +113,7 @@ class AtSecondUpdate(tfdist.Callback):
             self.action()
 
 
-def test_a_run_whose_directory_is_deleted_says_so_and_saves_there_again(tmp_path):
+def test_a_run_whose_directory_is_deleted_saves_there_again(tmp_path):
     run = tmp_path / "run"
     delete = AtSecondUpdate(lambda: shutil.rmtree(run, ignore_errors=True))
     with pytest.raises(tfdist.TfdistError, match="was deleted or moved"):
@@ -123,7 +124,7 @@ def test_a_run_whose_directory_is_deleted_says_so_and_saves_there_again(tmp_path
 
 
 @pytest.mark.slow
-def test_a_run_whose_disk_is_full_is_marked_as_failed_and_saved_elsewhere(tmp_path):
+def test_a_run_whose_disk_is_full_is_saved_elsewhere(tmp_path):
     (tmp_path / "disk").mkdir()
     (tmp_path / "temporary").mkdir()
     script = (

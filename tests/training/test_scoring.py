@@ -6,9 +6,10 @@ import pytest
 import tfdist
 from tfdist.core.events import Episode
 from tfdist.core.snapshot import Snapshot
-from tfdist.sampling.evaluation import EvaluationProgress, Played, episode_seeds, lower_bound, upper_bound
+from tfdist.sampling.evaluation import EvaluationProgress, Played, lower_bound, upper_bound
+from tfdist.sampling.sampler import EpisodeRequest
 from tfdist.training.evaluation_schedule import DueEvaluation, TrainingProgress
-from tfdist.training.scoring import Scorer
+from tfdist.training.scoring import Scorer, training_shows_goal
 
 SNAPSHOTS = [Snapshot.pack("", version, [], []) for version in range(11)]
 
@@ -81,6 +82,20 @@ def test_luck_seldom_makes_a_policy_sample(equal_policies):
     assert sum(not verdict.candidate.deterministic for _, verdict in equal_policies) <= 30
 
 
+def stops_in_training(returns, goal):
+    return any(training_shows_goal(returns[end - 100 : end], end, goal) for end in range(100, len(returns) + 1, 20))
+
+
+def test_luck_in_training_stops_at_most_2_of_40_runs():
+    runs = np.random.default_rng(0).normal(size=(40, 600)).tolist()
+    assert sum(stops_in_training(returns, 0.01) for returns in runs) <= 2
+
+
+@pytest.mark.parametrize(("episodes", "stops"), [(99, False), (100, True)])
+def test_training_reaches_an_envs_maximum_only_with_100_episodes(episodes, stops):
+    assert training_shows_goal([500.0] * episodes, episodes, 500) == stops
+
+
 def test_a_noisy_policy_that_is_above_the_goal_stops_the_run():
     runs = [Run(lambda asked: 80 + luck(asked, 0.5), seed=seed, stop_at_return=0) for seed in range(20)]
     for run in runs:
@@ -131,13 +146,13 @@ def test_the_final_policy_has_the_better_mode_unless_the_settings_decide(sampled
 def test_sampling_is_tried_in_mid_run_only_if_training_scores_better(training_return, episodes):
     run = Run(by_mode(0, 0))
     run.assess(1, recent_return=training_return)
-    assert run.scorer.episodes_played == episodes
+    assert run.scorer.counts.episodes_played == episodes
 
 
 def test_a_slow_envs_final_evaluation_plays_only_twenty_episodes():
     run = Run(by_mode(0, 0))
     run.assess(10, is_final=True, recent_return=-200, env_is_slow=True)
-    assert run.scorer.episodes_played == 20
+    assert run.scorer.counts.episodes_played == 20
 
 
 def test_the_final_score_takes_more_episodes_where_they_are_short():
@@ -149,33 +164,20 @@ def cut_if_later(request):
     return played([100 if is_cut else -80] * request.episodes, capped_episodes=is_cut)
 
 
-def test_a_cut_score_is_not_the_best():
-    assert Run(cut_if_later).to_the_end().best[0].snapshot.version == 0
-
-
-def test_a_cut_score_stops_no_run():
-    run = Run(cut_if_later, stop_at_return=50)
-    run.to_the_end()
-    assert not run.scorer.has_reached_goal
-
-
-def test_a_horizon_that_the_user_has_set_is_ranked():
-    assert Run(cut_if_later, evaluation={"max_episode_steps": 50}).to_the_end().best[0].snapshot.version == 10
-
-
 def crashes_if_later(request):
     is_later = request.snapshot.version > 0
     return played([1 if is_later else 0.9] * request.episodes, crashed_episodes=is_later * request.episodes)
 
 
-def test_a_policy_gains_no_rank_by_crashing_its_simulator():
-    assert Run(crashes_if_later).to_the_end().best[0].snapshot.version == 0
-
-
-def test_a_policy_reaches_no_goal_by_crashing_its_simulator():
-    run = Run(crashes_if_later, stop_at_return=0.95)
-    run.to_the_end()
+@pytest.mark.parametrize(("returns", "goal"), [(cut_if_later, 50), (crashes_if_later, 0.95)])
+def test_a_policy_gains_nothing_by_episodes_that_do_not_end_properly(returns, goal):
+    run = Run(returns, stop_at_return=goal)
+    assert run.to_the_end().best[0].snapshot.version == 0
     assert not run.scorer.has_reached_goal
+
+
+def test_a_horizon_that_the_user_has_set_is_ranked():
+    assert Run(cut_if_later, evaluation={"max_episode_steps": 50}).to_the_end().best[0].snapshot.version == 10
 
 
 def test_self_plays_best_is_the_strongest_though_all_beat_a_random_player():
@@ -192,13 +194,12 @@ def test_an_evaluation_against_opponents_plays_more_games_where_they_are_short(l
 
 
 def test_only_an_episode_that_crashes_alone_gets_another_seed():
-    progress = EvaluationProgress(3, [7])
-    scenarios = episode_seeds(progress.next_part().seed, 3)
+    progress = EvaluationProgress(EpisodeRequest(snapshot=SNAPSHOTS[0], deterministic=True, episodes=3, seed=(7,)))
+    scenarios = progress.next_request().episode_seeds
     seeds = []
     progress.note_crash()
     while not progress.is_done:
-        part = progress.next_part()
-        (seed,) = episode_seeds(part.seed, part.episodes, part.skipped)
+        (seed,) = progress.next_request().episode_seeds
         if seed == scenarios[1]:
             progress.note_crash()
         else:

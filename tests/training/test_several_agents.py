@@ -1,4 +1,4 @@
-"""PettingZoo envs on real workers."""
+"""PettingZoo envs in whole runs."""
 
 import json
 import os
@@ -10,13 +10,13 @@ import games
 import keras
 import numpy as np
 import pytest
+from in_process import QUICK
 from processes import rows, status_of, tfdist_command
 
 import tfdist
 from tfdist.cli import main
 from tfdist.store.checkpoints import Checkpoint, newest_first
 
-QUICK = {"workers": 1, "progress": False, "xla": False}
 SMALL = {"batch_steps": 256, "unroll_steps": 32}
 SELF_PLAY = ["env=games:Nim", "self_play={every_steps: 1024, keep: 3}", "envs=6", "xla=false", "model.hidden=[32]"]
 SELF_PLAY += ["algorithm={batch_steps: 512, unroll_steps: 32, learning_rate: 0.005, epochs: 4}"]
@@ -41,11 +41,11 @@ def teams(tmp_path_factory):
         model={"hidden": [16]},
         steps=3072,
         directory=tmp_path_factory.mktemp("teams") / "run",
-        **QUICK,
+        **QUICK | {"workers": 1},
     )
 
 
-def test_each_policy_learns_and_is_reported(teams):
+def test_each_policy_is_reported_to_have_learned(teams):
     assert teams.evaluation.policy_returns == {"cats": 8, "dog": 8}
     assert teams.steps == 3072
     last = rows(teams.directory / "metrics.jsonl")[-1]
@@ -54,7 +54,7 @@ def test_each_policy_learns_and_is_reported(teams):
     assert rows(teams.directory / "evaluations.jsonl")[-1]["returns/dog"] == 8
 
 
-def test_each_policy_can_be_loaded_and_exported_alone(teams, tmp_path, tf, capsys):
+def test_each_policy_can_be_used_alone(teams, tmp_path, tf, capsys):
     signs = np.array([[-1], [1]], np.float32)
     assert teams.policies["dog"].act_batch(signs).tolist() == [0, 1]
     assert tfdist.load_policy(teams.directory, policy="cats", best=True).actor().act(np.ones(2)) == 1
@@ -73,12 +73,12 @@ def test_each_policy_can_be_loaded_and_exported_alone(teams, tmp_path, tf, capsy
         tfdist.load_policy(teams.directory, policy="cat")
 
 
-def test_a_resume_restores_each_policy_and_refuses_another_meaning(teams, tmp_path):
+def test_a_resume_takes_each_policy_only_as_it_was_stored(teams, tmp_path):
     run = shutil.copytree(teams.directory, tmp_path / "run")
     with pytest.raises(tfdist.ConfigError, match=r"the weights of dog would mean .* model\.activation"):
-        tfdist.train(run, steps=4000, policies={"dog": {"model": {"activation": "gelu"}}})
+        tfdist.train(run, steps=4000, workers=0, policies={"dog": {"model": {"activation": "gelu"}}})
     before = dict(Checkpoint.read(newest_first(run / "checkpoints")[0]).state)
-    result = tfdist.train(run, steps=3328, progress=False, policies={"cats": {"algorithm": {"learning_rate": 0}}})
+    result = tfdist.train(run, steps=3328, **QUICK, policies={"cats": {"algorithm": {"learning_rate": 0}}})
     after = Checkpoint.read(newest_first(run / "checkpoints")[0]).state
     assert result.evaluation.policy_returns == {"cats": 8, "dog": 8}
     assert rows(run / "metrics.jsonl")[-1]["replay_size/dog"] > 3328
@@ -89,7 +89,7 @@ def test_a_loop_of_ones_own_gets_batches_by_name_beside_a_frozen_policy(teams, t
     policies = {"left": {"agents": "cat_0"}, "right": {"agents": "cat_1"}}
     policies["dog"] = {"agents": "dog_0", "frozen": teams.directory}
     env, directory = partial(games.Guessing, has_state=True), tmp_path / "run"
-    settings = {"algorithm": SMALL | {"central_critic": True}, "workers": 1, "env_threads": True, "max_policy_lag": 1}
+    settings = {"algorithm": SMALL | {"central_critic": True}, "workers": 0, "env_threads": True, "max_policy_lag": 1}
     with tfdist.Chief(env=env, policies=policies, directory=directory, **settings) as chief:
         chief.set_env(prize=2.0)
         for batches in chief.batches(steps=512):
@@ -108,8 +108,7 @@ def test_a_loop_of_ones_own_gets_batches_by_name_beside_a_frozen_policy(teams, t
     np.testing.assert_array_equal(frozen, teams.policies["dog"].values(signs))
 
 
-@pytest.mark.slow
-def test_sac_impala_and_a2c_learn_side_by_side_with_lag(tmp_path):
+def test_three_algorithms_learn_side_by_side_with_lag(tmp_path):
     def model(observation_space, action_space):
         return keras.Sequential([keras.Input(observation_space.shape), keras.layers.Dense(1)])
 
@@ -126,16 +125,15 @@ def test_sac_impala_and_a2c_learn_side_by_side_with_lag(tmp_path):
         model={"hidden": [16]},
         steps=8192,
         directory=tmp_path / "run",
-        **QUICK | {"workers": 2, "envs": 6},
+        **QUICK | {"envs": 6},
     )
     assert result.evaluation.policy_returns == {"impala": 8, "a2c": 8, "sac": 8}
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param("parallel_v0:parallel_env", marks=pytest.mark.slow), "env_action_mask_obs_v0:env"]
-)
+@pytest.mark.parametrize("name", ["parallel_v0:parallel_env", "env_action_mask_obs_v0:env"])
 def test_pettingzoos_generated_agents_train(name, tmp_path):
-    env, evaluation = f"pettingzoo.test.example_envs.generated_agents_{name}", {"episodes": 1, "every_steps": 10**6}
+    env = f"pettingzoo.test.example_envs.generated_agents_{name}"
+    evaluation = {"episodes": 1, "every_steps": 10**6, "max_episode_steps": 100}
     result = tfdist.train(
         env=env, algorithm=SMALL | {"epochs": 1}, steps=512, evaluation=evaluation, directory=tmp_path / "run", **QUICK
     )
@@ -144,7 +142,7 @@ def test_pettingzoos_generated_agents_train(name, tmp_path):
 
 
 @pytest.mark.slow
-def test_self_play_gives_the_same_weights_on_one_and_three_workers(tmp_path):
+def test_self_play_gives_the_same_weights_on_any_number_of_workers(tmp_path):
     words = [*SELF_PLAY, "steps=4096", "evaluation=false", "max_policy_lag=1", "reproducible=true"]
     with (
         tfdist_command("train", *words, "workers=1", "directory=one", folder=tmp_path) as one,
@@ -162,7 +160,7 @@ def league_of(checkpoint):
 
 
 @pytest.mark.slow
-def test_self_play_survives_a_killed_worker_and_a_killed_chief(tmp_path, capsys):
+def test_self_play_survives_killed_processes(tmp_path, capsys):
     run, words = tmp_path / "run", [*SELF_PLAY, "workers=2", "directory=run", "checkpoints.every_steps=512"]
     with tfdist_command("train", *words, "steps=10000000", "evaluation.every_steps=4096", folder=tmp_path) as command:
         command.until(lambda: status_of(run).get("steps", 0) > 4096, "some steps")
@@ -197,7 +195,7 @@ def test_self_play_survives_a_killed_worker_and_a_killed_chief(tmp_path, capsys)
 
 
 def test_check_names_each_policy(capsys):
-    tfdist.check(env="mpe2.simple_speaker_listener_v4:parallel_env", algorithm={"central_critic": True}, workers=1)
+    tfdist.check(env="mpe2.simple_speaker_listener_v4:parallel_env", algorithm={"central_critic": True}, workers=0)
     said = capsys.readouterr().out
     assert "speaker plays speaker_0, with a critic that sees the env's state()" in said
     assert "Model for ppo (listener)" in said
@@ -209,5 +207,5 @@ def test_check_names_an_agent_that_never_has_a_turn(capsys):
         game.largest = 1
         return game
 
-    tfdist.check(env=over_at_once, workers=1, envs=1, evaluation=False, inference="tensorflow")
+    tfdist.check(env=over_at_once, workers=0, envs=1, evaluation=False, inference="tensorflow")
     assert "Warning: second never had a turn" in capsys.readouterr().out

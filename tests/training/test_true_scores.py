@@ -5,6 +5,7 @@ import shutil
 import time
 
 import gymnasium
+import in_process
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,22 +15,30 @@ from processes import rows
 
 import tfdist
 
-QUICK = {"workers": 1, "xla": False, "inference": "tensorflow", "model": {"hidden": [8]}, "progress": False}
+QUICK = {**in_process.QUICK, "model": {"hidden": [8]}}
 SMALL = {"batch_steps": 256, "unroll_steps": 64, "epochs": 4, "learning_rate": 0.02}
 LOOK = np.ones(1, np.float32)
 
 
-class Corridor(gymnasium.Env):
-    """Three cells look alike, and the middle one swaps the controls. So a greedy policy never gets through."""
+class Blind(gymnasium.Env):
+    """The base of envs with two actions, whose observation never changes."""
 
     observation_space = Box(-1, 1, (1,))
     action_space = Discrete(2)
 
     def reset(self, *, seed=None, options=None):
-        self.cell = 0
+        super().reset(seed=seed)
         self.age = 0
-        self.luck = np.random.random()  # many envs draw from the global generator
         return LOOK, {}
+
+
+class Corridor(Blind):
+    """Three cells look alike, and the middle one swaps the controls. So a greedy policy never gets through."""
+
+    def reset(self, *, seed=None, options=None):
+        self.cell = 0
+        self.luck = np.random.random()  # many envs draw from the global generator
+        return super().reset(seed=seed)
 
     def step(self, action):
         self.cell = max(self.cell + (1 if (action == 1) != (self.cell == 1) else -1), 0)
@@ -88,18 +97,12 @@ def test_a_finished_run_refuses_another_seed(corridor):
         tfdist.train(corridor.directory, env=Corridor, seed=1)
 
 
-class Lever(gymnasium.Env):
+class Lever(Blind):
     """A file says what each action pays, as the env's code would."""
-
-    observation_space = Box(-1, 1, (1,))
-    action_space = Discrete(2)
 
     def __init__(self, path):
         with open(path) as file:
             self.pay = json.load(file)
-
-    def reset(self, *, seed=None, options=None):
-        return LOOK, {}
 
     def step(self, action):
         return LOOK, self.pay[action], True, False, {}
@@ -116,28 +119,17 @@ def edited(tmp_path_factory):
     return folder / "run"
 
 
-def test_a_finished_run_is_scored_again_in_an_env_that_has_changed(edited, tmp_path):
+@pytest.mark.parametrize("steps", [256, 3072], ids=["finished", "trained on"])
+def test_no_score_from_an_earlier_env_stands(edited, steps, tmp_path):
     run = shutil.copytree(edited, tmp_path / "run")
-    result = tfdist.train(run, env=Lever, progress=False)
+    result = tfdist.train(run, env=Lever, steps=steps, progress=False)
     summary = json.loads((run / "summary.json").read_text())
     assert max(result.evaluation.mean_return, summary["final_return"], summary["best_return"]) <= 1
+    assert steps == 256 or tfdist.load_policy(run, best=True).act(LOOK) == 0
 
 
-def test_a_best_policy_does_not_stand_on_its_score_in_an_earlier_env(edited, tmp_path):
-    run = shutil.copytree(edited, tmp_path / "run")
-    tfdist.train(run, env=Lever, steps=3072, progress=False)
-    assert tfdist.load_policy(run, best=True).act(LOOK) == 0
-
-
-class Mortgage(gymnasium.Env):
+class Mortgage(Blind):
     """It pays until step 10,000, and then sends the bill."""
-
-    observation_space = Box(-1, 1, (1,))
-    action_space = Discrete(2)
-
-    def reset(self, *, seed=None, options=None):
-        self.age = 0
-        return LOOK, {}
 
     def step(self, action):
         self.age += 1
@@ -154,14 +146,7 @@ def test_the_cap_follows_the_episodes_that_training_has_seen(tmp_path):
     assert result.evaluation.mean_return == pytest.approx(-80)
 
 
-class SlowSimulator(gymnasium.Env):
-    observation_space = Box(-1, 1, (1,))
-    action_space = Discrete(2)
-
-    def reset(self, *, seed=None, options=None):
-        self.age = 0
-        return LOOK, {}
-
+class SlowSimulator(Blind):
     def step(self, action):
         time.sleep(0.004)
         self.age += 1
@@ -206,3 +191,17 @@ def test_self_play_keeps_its_strategy_mixed_by_an_entropy_bonus(poker):
 
 def test_self_play_is_scored_on_hundreds_of_short_games(poker):
     assert min(row["episodes"] for row in rows(poker.directory / "evaluations.jsonl")) > 300
+
+
+class Coin(Blind):
+    """An episode has one step. Whatever the action, its reward has a mean of 0 and a standard deviation of 1."""
+
+    def step(self, action):
+        return LOOK, self.np_random.normal(), True, False, {}
+
+
+@pytest.mark.parametrize(("goal", "steps"), [(0.05, 4000), (-1, 100)])
+def test_with_no_evaluation_only_a_goal_below_the_true_mean_stops_the_run(goal, steps):
+    with tfdist.Chief(env=Coin, stop_at_return=goal, workers=0, inference="tensorflow") as chief:
+        list(chief.batches(steps=4000, batch_steps=50, unroll_steps=10))
+    assert chief.steps == steps

@@ -24,17 +24,17 @@ def trained_sac():
     return Training(toys.Push, algorithm=SAC, model={"hidden": [16]}).train(40)
 
 
-def test_sac_keeps_its_critics_and_temperature_and_so_its_return(trained_sac):
+def test_sac_keeps_all_that_it_has_learned(trained_sac):
     run = started_from(trained_sac, toys.Push, SAC)
     before, after = (tracked.capture(one.algorithm.tracked()) for one in (trained_sac, run))
     kept = [key for key in before if key.startswith(("critics/", "temperature/"))]
     np.testing.assert_equal([after[key] for key in kept], [before[key] for key in kept])
     assert run.train(3).mean_return() > trained_sac.mean_return() - 0.5 > 3.5
-    assert run.network.warnings == []
+    assert run.warnings == []
 
 
 @pytest.mark.parametrize("name", ["sac", pytest.param("crossq", marks=pytest.mark.slow)])
-def test_kept_critics_and_their_policy_learn_slowly_while_the_new_replay_is_small(name):
+def test_kept_networks_learn_slowly_while_the_new_replay_is_small(name):
     settings = {**REPLAY, "name": name}
     run = started_from(Training(toys.Push, algorithm=settings, model={"hidden": [16]}), toys.Push, settings)
 
@@ -54,16 +54,16 @@ def test_kept_critics_and_their_policy_learn_slowly_while_the_new_replay_is_smal
     assert (early < moves() / 100).all()
 
 
-def test_sac_without_stored_critics_warns_and_trains_new_ones_before_the_policy(trained_sac):
+def test_sac_without_stored_critics_trains_new_ones_before_the_policy(trained_sac):
     run = started_from(trained_sac, toys.Push, SAC, state={})
-    assert "no critics" in run.network.warnings[0]
     assert run.train(30).snapshot().sha256() == trained_sac.snapshot().sha256()
+    assert "no critics" in run.warnings[0]
     returns = [run.train(1).mean_return() for _ in range(30)]
     assert run.snapshot().sha256() != trained_sac.snapshot().sha256()
     assert min(returns) > 2.5  # about 1, if the policy learns at its full rate at once
 
 
-def test_dqn_starts_with_its_target_equal_to_the_weights_and_with_its_own_epsilon():
+def test_dqn_takes_only_the_weights_into_both_of_its_networks():
     first = Training(toys.Match, algorithm={**REPLAY, "name": "dqn"}, model={"hidden": [16]})
     run = started_from(first, toys.Match, {**REPLAY, "name": "dqn", "epsilon": 0.25}, state={})
     cues = np.float32([[-1], [1]])
