@@ -58,7 +58,9 @@ def test_it_exits_1_if_a_crash_cuts_the_film_short(run, capsys):
     assert "the video is not whole" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("words", [["evaluate", "."], ["check", "env=toys:Puppet", "env_kwargs.folder=."]])
+@pytest.mark.parametrize(
+    "words", [["evaluate", "."], ["check", "env=toys:Puppet", "env_kwargs.folder=.", "start_method=exec", "workers=1"]]
+)
 def test_sigterm_leaves_nothing_behind(run, words):
     (run / "slow").touch()
     (temporary := run / "temporary").mkdir()

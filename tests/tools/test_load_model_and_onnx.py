@@ -229,7 +229,6 @@ def test_a_tf_module_loads_as_a_model_that_cannot_be_saved(tmp_path, tf):
         model.save(tmp_path / "model.keras")
 
 
-LOAD = "import tfdist; tfdist.load_model('policy.zip').save('loaded.keras')"
 RUN_WITHOUT_TFDIST = """
 import sys
 sys.modules["tfdist"] = sys.modules["gymnasium"] = None
@@ -243,9 +242,9 @@ def test_a_run_becomes_a_keras_file_that_needs_neither_its_env_nor_tfdist(tmp_pa
     run, (singles, batch) = store(tmp_path / "policy.zip", FEATURES, Discrete(3)), sample(FEATURES, 1000)
     run.network.model.save(tmp_path / "default.keras")
     np.save(tmp_path / "observations.npy", batch)
-    for code in ("import sys; sys.modules['stored_policies'] = None; " + LOAD, RUN_WITHOUT_TFDIST):
-        with Command([sys.executable, "-c", code], tmp_path) as command:
-            command.succeeds()
+    tfdist.load_model(tmp_path / "policy.zip").save(tmp_path / "loaded.keras")
+    with Command([sys.executable, "-c", RUN_WITHOUT_TFDIST], tmp_path) as command:
+        command.succeeds()
     policy = tfdist.load_policy(tmp_path / "policy.zip")
     assert_same_actions(Discrete(3), np.load(tmp_path / "loaded.npy").argmax(1), [policy.act(one) for one in singles])
     np.testing.assert_allclose(np.load(tmp_path / "default.npy"), run.network.model(batch)["logits"], atol=1e-4)

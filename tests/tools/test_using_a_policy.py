@@ -7,8 +7,10 @@ from stored_policies import sample
 
 import tfdist
 
+slow = pytest.mark.slow
 
-@pytest.mark.parametrize("env", ["Taxi", "Blackjack", "Pendulum"])
+
+@pytest.mark.parametrize("env", ["Taxi", pytest.param("Blackjack", marks=slow), pytest.param("Pendulum", marks=slow)])
 def test_a_trained_run_gives_the_same_actions_in_each_form(env, tmp_path, monkeypatch):
     import gymnasium
     import onnxruntime

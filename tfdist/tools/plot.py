@@ -19,6 +19,7 @@ import numpy as np
 from tfdist.config.resuming import MACHINE_KEYS
 from tfdist.config.values import suggestion
 from tfdist.core.errors import ConfigError, import_extra, one_line
+from tfdist.reporting.log import printable
 from tfdist.store.checkpoints import latest_about
 from tfdist.store.directory import runs_of_sweep
 from tfdist.store.files import explaining, iterate_rows
@@ -77,7 +78,7 @@ def _draw_panel(axes: Axes, panel: Panel, groups: Sequence[SeedGroup]) -> None:
             titles.append(panel[metric])
             for name, label in _line_labels(group, metric).items():
                 _draw_curve(axes, *group.curve(name), label)
-    axes.set_title(", or ".join(dict.fromkeys(titles)), parse_math=False)
+    axes.set_title(printable(", or ".join(dict.fromkeys(titles))), parse_math=False)
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.locator_params(axis="x", nbins=5)
     axes.grid(alpha=0.3)
@@ -96,7 +97,7 @@ def _line_labels(group: SeedGroup, metric: str) -> dict[str, str]:
 
 def _draw_curve(axes: Axes, steps: np.ndarray, values: np.ndarray, label: str) -> None:
     """Draws the mean of several seeds' values, in a band from the lowest value to the highest."""
-    (line,) = axes.plot(steps, np.nanmean(values, 0), marker="." * (len(steps) < 50), label=label)
+    (line,) = axes.plot(steps, np.nanmean(values, 0), marker="." * (len(steps) < 50), label=printable(label))
     if len(values) > 1:
         axes.fill_between(steps, np.nanmin(values, 0), np.nanmax(values, 0), color=line.get_color(), alpha=0.2, lw=0)
 

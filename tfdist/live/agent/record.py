@@ -26,7 +26,7 @@ from tfdist.live.agent.journal import DecisionJournal, exact_specs
 from tfdist.live.agent.open_decisions import OpenDecision, OpenDecisions
 from tfdist.live.agent.outbox import join_rows
 from tfdist.live.agent.problems import Problems
-from tfdist.offline.seal import FORMAT_KEY, SPACES_KEY, sealed
+from tfdist.offline.seal import ACTION_PART_NAMED_MASK, FORMAT_KEY, SPACES_KEY, sealed
 from tfdist.store.files import WriteError, explaining, make_folder, open_private, replacing, set_aside
 
 _WRITING_SECONDS = 0.5
@@ -324,13 +324,15 @@ class RecordFiles:
 
         sampled = join_rows([entry.action for entry in entries], exact_specs(spaces.action_specs, spaces.action))
         actions = map(_env_actions, spaces.action.leaves, sampled)
+        names = tensor_names("action", spaces.action.leaves)
+        names = [ACTION_PART_NAMED_MASK if name == "action_mask" else name for name in names]
         following = [entry.following or entry.frame for entry in entries]
         columns = {
             "id": column("id", arrow.int64()),
             "time": arrow.array([round(1e6 * entry.clock) for entry in entries], arrow.timestamp("us", "UTC")),
             "stream": arrow.array([None if e.stream is None else _text(e.stream) for e in entries], arrow.string()),
             **self._frames("", [entry.frame for entry in entries], np.ones(len(entries), bool)),
-            **dict(zip(tensor_names("action", spaces.action.leaves), map(self._cells, actions), strict=True)),
+            **dict(zip(names, map(self._cells, actions), strict=True)),
             "probability": column("probability", arrow.float64()),
             "explored": column("explored", arrow.bool_()),
             "policy_version": column("version", arrow.int64()),
