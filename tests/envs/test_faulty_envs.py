@@ -191,7 +191,7 @@ def test_a_crash_loop_ends_the_run_with_exit_1(tmp_path):
     ("broken", "where"),
     [
         ("control.service.read_report", "the chief's Report call"),
-        ("control.deadlines.Deadlines.pass_time", "the chief's clock thread"),
+        ("control.membership.Deadlines.pass_time", "the chief's clock thread"),
         ("ps.publisher.Publisher._fill", "the chief's publisher thread"),
     ],
 )

@@ -16,7 +16,7 @@ from tfdist.envs.watchdog import Watchdog
 
 @pytest.fixture(autouse=True)
 def no_pause(monkeypatch):
-    monkeypatch.setattr("tfdist.envs.made_envs._FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr("tfdist.envs.pool._FIRST_PAUSE_SECONDS", 0)
 
 
 def flaky_pool(lives, *fails_at, restart_on="ConnectionError"):

@@ -1,7 +1,5 @@
 """Refuses a run that cannot fit in memory or in a message, before anything large is made."""
 
-from __future__ import annotations
-
 import sys
 
 from tfdist.cluster.processes.resources import free_memory, memory_for_one_process
@@ -13,8 +11,9 @@ from tfdist.config.schema import Config
 from tfdist.core.errors import ConfigError
 from tfdist.policy.mapping import PolicyMapping
 
-# The least that a task takes for itself. Forked ones share TensorFlow's pages.
-_FORKED_TASK_BYTES, _FRESH_TASK_BYTES = 60 * 2**20, 300 * 2**20
+# The least memory that a task takes for itself. Forked tasks share TensorFlow's pages.
+_FORKED_TASK_BYTES = 60 * 2**20
+_FRESH_TASK_BYTES = 300 * 2**20
 _NUMBERS_A_STEP = 32  # bytes: the reward, the flags, the log-probability and the version
 _MOST_SHUFFLED_STEPS = 2**29
 _COPIES_OF_A_BATCH = 4  # the reports, the observations, the next observations, and their tensors
@@ -28,7 +27,8 @@ def refuse_too_many_processes(config: Config, placement: Placement) -> None:
             "lower workers, worker_processes or envs_per_worker"
         )
     forks = config.start_method == "fork" or (config.start_method is None and sys.platform == "linux")
-    each, free = _FORKED_TASK_BYTES if forks else _FRESH_TASK_BYTES, free_memory()
+    each = _FORKED_TASK_BYTES if forks else _FRESH_TASK_BYTES
+    free = free_memory()
     if free is not None and not placement.is_in_process and len(placement.local) * each > free:
         raise ConfigError(
             f"workers: {len(placement.local):,} processes take at least {_size(len(placement.local) * each)}, but "
@@ -45,9 +45,10 @@ def refuse_oversized_report(mapping: PolicyMapping, envs: int, unroll_steps: int
 
 
 def refuse_oversized_batch(mapping: PolicyMapping, key: str, steps: int, waiting_batches: int = 0) -> None:
-    """`key` is the setting that asks for so many `steps`. `waiting_batches` are sampled ahead."""
+    """Raises ConfigError about the setting `key` if `steps` do not fit in memory beside the batches sampled ahead."""
     step_bytes = mapping.frame_bytes + mapping.action_bytes + _NUMBERS_A_STEP
-    size, free = (_COPIES_OF_A_BATCH + 2 * waiting_batches) * steps * step_bytes, memory_for_one_process()
+    size = (_COPIES_OF_A_BATCH + 2 * waiting_batches) * steps * step_bytes
+    free = memory_for_one_process()
     if free is not None and size > free:
         raise ConfigError(
             f"{key}: {steps:,} steps take about {_size(size)} while they are learned from, but {_size(free)} of "

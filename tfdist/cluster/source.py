@@ -1,7 +1,5 @@
 """The interface of a source of experience: workers, live agents or stored data."""
 
-from __future__ import annotations
-
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable

@@ -1,6 +1,4 @@
-"""The tasks of a run: which there are, and which of them the chief starts itself."""
-
-from __future__ import annotations
+"""Works out which tasks a run has, how many envs each has, and which tasks the chief starts itself."""
 
 import ipaddress
 import itertools
@@ -22,11 +20,11 @@ class Task:
     job: str
     index: int = 0
     process: int = 0
-    """A worker task may run several processes."""
+    """The number of this process among those of a worker task, which may run several."""
     address: str | None = None
-    """Where a ps listens. With none, it takes a free port."""
+    """The address at which a ps listens. With None, the ps takes a free port."""
     label: str | None = None
-    """Stands for the job and index in the name of a task that the ClusterSpec does not list."""
+    """The name of a task that the ClusterSpec does not list, used in place of its job and index."""
 
     @property
     def name(self) -> str:
@@ -48,7 +46,7 @@ class Slot:
 
 
 def is_loopback(address: str) -> bool:
-    """By name alone, because DNS may not know the other hosts yet."""
+    """Returns True if an address is on loopback. No name is looked up, since DNS may not know the other hosts yet."""
     host = split_address(address)[0]
     try:
         return ipaddress.ip_address(host).is_loopback
@@ -58,29 +56,31 @@ def is_loopback(address: str) -> bool:
 
 @dataclass(frozen=True)
 class Placement:
+    """The tasks that a run expects, with the envs of each, and where they run."""
+
     chief: str | None
-    """The chief's address. With none, it takes a free loopback port."""
+    """The chief's address. With None, the chief takes a free loopback port."""
     envs: dict[Task, int]
     """Every task that is expected, in order, with its number of envs."""
     local: tuple[Task, ...]
-    """Those that the chief starts."""
+    """The tasks that the chief starts itself."""
     envs_per_worker: int
-    """The most that one has."""
+    """The largest number of envs that one worker has."""
     planned_workers: int
-    """How many worker processes are listed or, if they join as they come, are meant to."""
+    """The number of worker processes that are listed, or that are meant to join without being listed."""
     is_in_process: bool = False
     """True if the worker and the evaluator are no processes of their own, and there is no parameter server."""
 
     @property
     def private(self) -> bool:
-        """Whether nothing may be reached from another host."""
+        """True if the chief can be reached only from its own host."""
         return self.chief is None or is_loopback(self.chief)
 
     def tasks(self, job: str) -> list[Task]:
         return [task for task in self.envs if task.job == job]
 
     def env_ranges(self) -> dict[Task, range]:
-        """The env indices of each task."""
+        """Returns the env indices of each task."""
         ends = itertools.accumulate(self.envs.values())
         return {task: range(end - count, end) for (task, count), end in zip(self.envs.items(), ends, strict=True)}
 
@@ -89,8 +89,9 @@ class Placement:
 
 
 def place(config: Config, *, start_loopback_tasks: bool = False) -> Placement:
-    """The chief starts each job that `config.cluster` leaves out and, if asked, the tasks listed on loopback."""
-    cluster, local = config.cluster, []
+    """Lays out a run's tasks. The chief starts each job that `cluster` omits and, if asked, those on loopback."""
+    cluster = config.cluster
+    local = []
 
     def listed(job: str, processes: int = 1) -> list[Task]:
         tasks = []
@@ -169,7 +170,7 @@ def spare_workers(config: Config, processes: int) -> str:
 
 
 def evaluation_envs(config: Config, envs_per_worker: int) -> int:
-    """As many as a worker has, so that evaluation is no heavier; or one of each, if they are listed."""
+    """Returns how many envs an evaluator has: one of each listed env, or else at most as many as a worker."""
     source = config.evaluation.env or config.env
     if isinstance(source, list):
         return len(source)

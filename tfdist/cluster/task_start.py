@@ -23,7 +23,7 @@ from tfdist.envs.factories import EnvFactory
 from tfdist.envs.wrappers import WrapperRules
 
 CHIEF_SOCKET = "chief"
-"""The name of the chief's Unix socket in its scratch folder. A ps's has the name of its task."""
+"""The name of the chief's Unix socket in its scratch folder. The socket of a ps is named after its task."""
 OPEN_WARNING = (
     "security.open is set, so no token is checked, and nothing is encrypted. Whoever can reach the ps, as any user of "
     "its machine can, may read and write your files."
@@ -31,11 +31,11 @@ OPEN_WARNING = (
 
 
 class PackedEnv(NamedTuple):
-    """An env factory that may hold Python objects."""
+    """An env factory, packed so that the chief can send it to its own child processes."""
 
     pickled: bytes
     text: str
-    """The same as names and plain data, as a welcome has it. Empty if it has no such form."""
+    """The same factory as names and plain data, or an empty text if the factory has no such form."""
 
     @classmethod
     def of(cls, factory: EnvFactory) -> PackedEnv:
@@ -71,23 +71,23 @@ class WorkerSetup(pydantic.BaseModel, frozen=True):
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
-    """What the process of one task is told."""
+    """The arguments with which the process of one task starts."""
 
     task: Task
     chief: str
     host_id: str
     credentials: Credentials
     scratch: Path
-    """The supervisor's private folder."""
+    """The private folder of the task's supervisor."""
     ps_host: str
-    """Where this task reaches a ps that the chief has started itself."""
+    """The host at which this task reaches a ps that the chief has started itself."""
     ps_listen_hosts: tuple[str, ...] = (LOOPBACK,)
-    """Where a ps listens if it has no address of its own."""
+    """The hosts at which a ps listens if it has no address of its own."""
     health_port: int | None = None
-    """Where a ps answers Kubernetes' probes."""
+    """The port at which a ps answers Kubernetes' probes."""
     is_chiefs_child: bool = False
     env: PackedEnv | None = None
-    """From the chief to its own children. Other members get names from the chief."""
+    """The env, for a child of the chief. Any other task is told the env's name when it joins."""
 
     def new_client(self) -> Client:
         if not self.is_chiefs_child:
@@ -103,7 +103,7 @@ class Launch:
 def start_tasks(
     launches: Sequence[Launch], config: Config, on_exit: Callable[[Exit], None], log: logging.Logger, logs: Path | None
 ) -> SupervisedTasks:
-    """The tasks print into files under `logs`, or with none, to this process's standard error."""
+    """Starts tasks under a supervisor. They print into files in `logs`, or with None, to standard error."""
     return SupervisedTasks(
         [_child(launch, config.timeouts.close) for launch in launches],
         on_exit,

@@ -1,7 +1,5 @@
 """Gives old Gym, dm_env and TF-Agents envs the Gymnasium interface, without importing their packages."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 from collections.abc import Mapping

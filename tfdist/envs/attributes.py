@@ -1,7 +1,5 @@
 """Finds and sets an env's attributes through its wrappers, for `set_env` and for hindsight."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any

@@ -1,15 +1,16 @@
-"""Finds the numbers in an env's `info`, which become metrics. Nested keys are joined by a slash."""
-
-from __future__ import annotations
+"""Reads what an env gives beside its observation: the numbers in `info`, which become metrics, and action masks."""
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Nest
+from tfdist.core.spaces import Spaces
+from tfdist.envs.wrappers import layers
 
 Info = Mapping[Any, Any]
 """The `info` of an env's step or reset, whose keys and values may be of any type."""
@@ -104,7 +105,8 @@ class InfoSums:
 
     def drain(self) -> dict[str, tuple[float, int]]:
         """Returns the sum and count for each key, and starts again from nothing."""
-        sums, self._sums = self._sums, {}
+        sums = self._sums
+        self._sums = {}
         return {key: (total, int(count)) for key, (total, count) in sums.items()}
 
 
@@ -114,3 +116,29 @@ def first_few(numbers: dict[str, float]) -> dict[str, float]:
         return numbers
     keys = sorted(numbers, key=lambda key: key != "is_success")
     return {key: numbers[key] for key in keys[:MAX_INFO_KEYS]}
+
+
+def find_mask(observation: Nest, info: Info | None, method: Callable[[], Nest] | None) -> Nest:
+    """Returns the action mask from `info`, from the observation or from the env's `action_masks`, or else None."""
+    for holder in (info, observation):
+        if isinstance(holder, Mapping) and "action_mask" in holder:
+            return holder["action_mask"]
+    return method() if callable(method) else method
+
+
+def unusable_mask(giver: str, spaces: Spaces) -> ConfigError:
+    """Returns the error for an env that gives an action mask, though its action space cannot be masked."""
+    return ConfigError(
+        f"{giver} gives an action mask, but its actions are {spaces.action.space!s:.100}, and only Discrete and "
+        "MultiDiscrete can be masked. For MultiBinary(n), use MultiDiscrete([2] * n). If it is not a mask that the "
+        "policy must obey, give it another name."
+    )
+
+
+def mask_method(env: object) -> Callable[[], Nest] | None:
+    """Returns a function that reads the env's `action_masks` method or property, or None if the env has neither.
+
+    The env must have been reset, since a property may not work before that.
+    """
+    holder = next((layer for layer in layers(env) if hasattr(layer, "action_masks")), None)
+    return None if holder is None else lambda: find_mask(None, None, holder.action_masks)

@@ -1,19 +1,17 @@
-"""All the envs of one process, as lanes: one pool of them all, or with `env_threads` a pool for each."""
-
-from __future__ import annotations
+"""Opens a process's envs as pools, and runs them in the main thread or in a thread each."""
 
 import asyncio
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
 from tfdist.core.errors import Warn
 from tfdist.envs.factories import EnvFactory
-from tfdist.envs.made_envs import MadeEnvs
 from tfdist.envs.multiagent.pool import GamePool
-from tfdist.envs.pool import EnvState, Pool, refuse_unlike
+from tfdist.envs.pool import EnvState, MadeEnvs, Pool, refuse_unlike
 from tfdist.envs.serial import FoundGame, SerialPool
 from tfdist.envs.vector import VectorPool
 from tfdist.envs.watchdog import ProcessWatchdog, Supervision, Watchdog, close_or_warn
@@ -55,24 +53,22 @@ def _opened(pool: Pool, seeds: Sequence[int], state: EnvState | None) -> Pool:
     return pool
 
 
+@dataclass(eq=False)
 class EnvLanes:
-    def __init__(
-        self,
-        factory: EnvFactory,
-        env_indices: Sequence[int],
-        offset: int,
-        threads: bool,
-        watchdog: ProcessWatchdog,
-        warn: Warn,
-    ) -> None:
-        self._factory = factory
-        self._env_indices = env_indices
-        self._offset = offset
-        self._warn = warn
-        count = len(env_indices)
-        self.parts = [slice(env, env + 1) for env in range(count)] if threads else [slice(0, count)]
-        """Which of the envs each lane has."""
-        self._threads = EnvThreads(count, watchdog) if threads else MainThread(watchdog)
+    """Holds all the envs of one process: in one pool, or with `has_threads`, each in a pool and a thread of its own."""
+
+    factory: EnvFactory
+    env_indices: Sequence[int]
+    offset: int
+    has_threads: bool
+    watchdog: ProcessWatchdog
+    warn: Warn
+
+    def __post_init__(self) -> None:
+        count = len(self.env_indices)
+        self.parts = [slice(env, env + 1) for env in range(count)] if self.has_threads else [slice(0, count)]
+        """The positions in `env_indices` of each lane's envs."""
+        self._threads = EnvThreads(count, self.watchdog) if self.has_threads else None
         self._pools: list[Pool | None] = [None] * len(self.parts)
 
     def open(self, seeds: Sequence[int], state: EnvState) -> list[Pool]:
@@ -88,44 +84,38 @@ class EnvLanes:
             pool.reset(range(len(seeds)), seeds, [None] * len(seeds))
             pool.watchdog.disarm()
             return pool
-        part, watchdog = self.parts[lane], self._threads.watchdogs[lane]
-        pool = open_pool(self._factory, self._env_indices[part], seeds, watchdog, self._warn, self._offset, state)
+        watchdog = self._threads.watchdogs[lane] if self._threads else self.watchdog
+        pool = open_pool(
+            self.factory, self.env_indices[self.parts[lane]], seeds, watchdog, self.warn, self.offset, state
+        )
         self._pools[lane] = pool
         return pool
 
     def has_attributes_beyond(self, state: EnvState) -> bool:
-        """Whether `set_env` has changed something that `state` does not cover. Only a new env undoes that."""
+        """Returns True if `set_env` has set an attribute that `state` lacks, which only a new env would undo."""
         return any(pool.set_names - state.keys() for pool in self._pools if pool)
 
     @property
     def may_remember(self) -> bool:
-        """Whether a reset with a seed may leave something of an earlier run, such as a wrapper's statistics."""
-        has_own_state = bool(self._factory.wrappers or self._factory.vector)
+        """True if the envs may keep something of an earlier run after a reset, such as a wrapper's statistics."""
+        has_own_state = bool(self.factory.wrappers or self.factory.vector)
         return has_own_state or any(isinstance(pool, MadeEnvs) and pool.keeps_statistics for pool in self._pools)
 
     def run(self, calls: Sequence[Callable[[], T]]) -> list[T]:
         """Runs one call in each lane's thread."""
-        return self._threads.run(calls)
+        return self._threads.run(calls) if self._threads else [call() for call in calls]
 
     def close(self) -> None:
-        pools, self._pools = self._pools, [None] * len(self.parts)
-        self._threads.close(pools)
-
-
-class MainThread:
-    def __init__(self, watchdog: Watchdog) -> None:
-        self.watchdogs = [watchdog]
-
-    def run(self, calls: Sequence[Callable[[], T]]) -> list[T]:
-        return [call() for call in calls]
-
-    def close(self, pools: Sequence[Pool | None]) -> None:
-        for pool in filter(None, pools):
-            pool.close()
+        pools = self._pools
+        self._pools = [None] * len(self.parts)
+        if self._threads:
+            self._threads.close(pools)
+        elif pools[0]:
+            pools[0].close()
 
 
 class _ThreadTimer(Watchdog):
-    """A process has one real watchdog, so a thread only notes when it went into its env."""
+    """Notes when one thread entered its env, since a process has only one real watchdog."""
 
     since: float | None = None
 
@@ -143,6 +133,8 @@ class _ThreadTimer(Watchdog):
 
 
 class EnvThreads:
+    """Gives each env a thread, in which all calls into that env are made and timed."""
+
     def __init__(self, count: int, watchdog: ProcessWatchdog) -> None:
         self._watchdog = watchdog
         self._threads = [ThreadPoolExecutor(1, "tfdist-env", self._begin_thread) for _ in range(count)]
@@ -172,7 +164,7 @@ class EnvThreads:
             self._watchdog.disarm()
 
     def close(self, pools: Sequence[Pool | None]) -> None:
-        """Closes each env in its thread; or in another, if that is deep in a step, since a licence must not leak."""
+        """Closes each env in its own thread, or in another if that is stuck in a step, so that no licence leaks."""
         pairs = zip(self._threads, pools, strict=True)
         closing: dict[Pool, Future[None]] = {pool: thread.submit(pool.close) for thread, pool in pairs if pool}
         with self._watchdog.closing("an env"):

@@ -1,7 +1,5 @@
 """Pickles env factories and env instances for this process's own children, with what they use from the script."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import io

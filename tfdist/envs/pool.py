@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
+import time
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,11 +21,11 @@ from tfdist.core.env_spaces import EnvSpaces
 from tfdist.core.errors import BadValue, ConfigError, EnvError, TfdistError, Warn
 from tfdist.core.experience import Nest
 from tfdist.core.spaces import LARGEST_FLOAT32, ArraySpec, Spaces
+from tfdist.envs.attributes import set_attribute, settable_names
 from tfdist.envs.factories import EnvFactory
-from tfdist.envs.info import Info, InfoSums
-from tfdist.envs.masks import unusable_mask
+from tfdist.envs.info import Info, InfoSums, unusable_mask
 from tfdist.envs.watchdog import Watchdog
-from tfdist.envs.wrappers import warnings_about
+from tfdist.envs.wrappers import layers, warnings_about
 
 T = TypeVar("T")
 
@@ -31,11 +33,12 @@ CRASH_LOOP = 5
 """An env or a task that fails this often in a row, with nothing delivered in between, is given up."""
 
 PLAIN_NUMBERS = (float, int, np.float32)
+_FIRST_PAUSE_SECONDS = 0.25  # doubles with each failure in a row, so a simulator has time to come back
 _REWARD = ArraySpec("reward", (), np.dtype(np.float32))
 
 ResetOptions = Mapping[str, Any] | None
 EnvState = Mapping[str, str]
-"""What `set_env` has set: attributes by name, as tagged JSON."""
+"""The env attributes that `set_env` has set, by name, as tagged JSON."""
 
 
 GoalFunction = Callable[[Nest, Nest, Info], float]
@@ -50,18 +53,18 @@ class GoalFunctions(NamedTuple):
 
 
 class EpisodeEnd(NamedTuple):
-    """The last step of an episode."""
+    """The last step of an episode, with its final observation."""
 
     step: int
     env: int
     frame: list[np.ndarray]
     info: dict[str, float] | None
-    """None if the env broke down, so that the episode is not whole and does not count."""
+    """The numbers in the last `info`, or None if the env broke down, so that the episode does not count."""
 
 
 @dataclass
 class StepBuffers:
-    """Where one step of all envs is written: row `step` of each array, which is `[steps, envs]`."""
+    """The `[steps, envs]` arrays into whose row `step` a pool writes the results of one step."""
 
     rewards: np.ndarray
     terminated: np.ndarray
@@ -77,13 +80,13 @@ class StepBuffers:
 
 
 class Pool(ABC):
-    """Envs with the same spaces, which have one agent or several."""
+    """A group of envs with the same spaces, which one sampler steps. The envs have one agent or several."""
 
     render_fps: float | None = None
     time_limit = 0
     """The longest time limit that any of the envs is known to have, or 0."""
     steps_together = False
-    """Whether stepping or resetting one env moves all of them."""
+    """True if stepping or resetting one env moves all of them, as in a vector env."""
 
     def __init__(self, factory: EnvFactory, env_indices: Sequence[int], watchdog: Watchdog, warn: Warn) -> None:
         self._factory = factory
@@ -94,9 +97,9 @@ class Pool(ABC):
         self.warn = functools.cache(warn)  # so that each warning is given once
         self.info = InfoSums()
         self.restarts: list[str] = []
-        """What each env that was replaced had raised. The reader empties it."""
+        """The error of each env that has been replaced. The sampler empties this list when it reports."""
         self.set_names: set[str] = set()
-        """The attributes that `set_state` has been given."""
+        """The names of all the attributes that `set_state` has been given."""
 
     @property
     @abstractmethod
@@ -119,11 +122,11 @@ class Pool(ABC):
 
     @abstractmethod
     def settable_names(self) -> set[str]:
-        """The attributes that all its envs have. Empty if that cannot be known."""
+        """Returns the attributes that can be set on all the envs, or an empty set if that cannot be known."""
 
     @abstractmethod
     def render(self) -> np.ndarray | None:
-        """A picture of the first env."""
+        """Returns a picture of the first env."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -136,7 +139,7 @@ class Pool(ABC):
         return f"env {self.env_indices[env]} ({self.name})"
 
     def _may_restart(self, error: BaseException) -> bool:
-        """Whether `restart_on` lists it. What tfdist itself has found wrong would only recur."""
+        """Returns True if `restart_on` lists the error. A fault that tfdist itself has found would only recur."""
         return isinstance(error, self._factory.restart_on) and not isinstance(error, BadValue | TfdistError)
 
     @contextlib.contextmanager
@@ -166,12 +169,12 @@ def masked_traceback(error: BaseException) -> str:
 
 
 class EnvPool(Pool):
-    """Envs with one agent. `frame` holds what each one shows now, as `[envs, ...]` arrays."""
+    """A pool of envs with one agent each. `frame` holds their current observations, as `[envs, ...]` arrays."""
 
     spaces: Spaces
     frame: list[np.ndarray]
     resetting: np.ndarray | None = None
-    """For a vector env that resets on the next step: the envs whose next step is such a filler."""
+    """Marks the envs whose next step is only a reset, in a vector env that resets on the next step."""
 
     @property
     def env_spaces(self) -> EnvSpaces:
@@ -184,22 +187,22 @@ class EnvPool(Pool):
     def step(
         self, envs: Sequence[int], actions: Sequence[np.ndarray], buffers: StepBuffers, autoreset: bool = True
     ) -> list[int]:
-        """Steps `envs`. Returns those that took no step, because they broke down and a new env took their place."""
+        """Steps `envs`. Returns the envs that took no step, because they broke down and were replaced."""
 
     @abstractmethod
     def last_info(self, env: int) -> dict[str, float]:
-        """The numbers in the `info` of its latest step."""
+        """Returns the numbers in the `info` of an env's latest step."""
 
     def goal_functions(self, env: int) -> GoalFunctions:
-        """For hindsight, which a vector env cannot have."""
+        """Returns the functions by which an env scores a goal, for hindsight. A vector env has none."""
         raise NotImplementedError
 
     def step_info(self, env: int) -> Info:
-        """A copy of the `info` of its latest step. For hindsight too."""
+        """Returns a copy of the `info` of an env's latest step, for hindsight."""
         raise NotImplementedError
 
     def _inspect(self, env: object, has_mask: bool, spaces: Spaces) -> None:
-        """Notes what a user should know about an env that has just been made."""
+        """Refuses an unusable mask in an env that has just been made, and warns of its wrappers."""
         if has_mask and not spaces.masked:
             raise unusable_mask("the env", spaces)
         for text in warnings_about(env, self._factory.kwargs, self._factory.rules):
@@ -226,6 +229,7 @@ def as_discount(value: float) -> float:
 
 
 def checked(function: Callable[..., T], *arguments: object) -> T:
+    """Calls a function that checks an env's value, and turns its ValueError into `BadValue`."""
     try:
         return function(*arguments)
     except ValueError as error:
@@ -238,8 +242,127 @@ def refuse_unlike(first: EnvSpaces, other: EnvSpaces) -> None:
 
 
 def changed_attributes(old: EnvState, new: EnvState) -> dict[str, Any]:
-    """Decodes the attributes that differ. Each call does so afresh, so no two envs share a value."""
+    """Decodes the attributes of `new` that differ from `old`. Each call makes new values, so no two envs share one."""
     changed = {name: tagged.loads(text) for name, text in sorted(new.items()) if old.get(name) != text}
     attributes = resolve_arguments(changed, ("set_env",))
     secrets.remember_secrets({"set_env": attributes})
     return attributes
+
+
+class MadeEnvs(Pool):
+    """A pool whose envs are made one by one, so that an env that breaks down can be replaced alone."""
+
+    def __init__(
+        self, factory: EnvFactory, env_indices: Sequence[int], watchdog: Watchdog, warn: Warn, offset: int
+    ) -> None:
+        super().__init__(factory, env_indices, watchdog, warn)
+        self._positions = [index - offset for index in env_indices]  # in a list of envs
+        self._envs: list[Any] = [None] * self.size
+        self._seeds = [0] * self.size  # of the last reset that had one
+        self._ages = [0] * self.size
+        self._failures = [0] * self.size  # in a row
+        self._states: list[EnvState] = [{}] * self.size
+
+    def _make(self, env: int) -> Any:
+        return self._factory.make(self.env_indices[env], self._positions[env])
+
+    @abstractmethod
+    def _begin_episode(self, env: int, seed: int | None, options: ResetOptions, is_new: bool) -> None:
+        """Resets one env, and keeps its first observation."""
+
+    @property
+    def keeps_statistics(self) -> bool:
+        """True if an env has a wrapper with running statistics, such as Gymnasium's `NormalizeObservation`."""
+        return any(hasattr(type(layer), "update_running_mean") for env in self._envs for layer in layers(env))
+
+    def open(self, seeds: Sequence[int]) -> None:
+        self.reset(range(self.size), seeds, [None] * self.size)
+
+    def reset(self, envs: Sequence[int], seeds: Sequence[int | None], options: Sequence[ResetOptions]) -> None:
+        for env, seed, option in zip(envs, seeds, options, strict=True):
+            self._seeds[env] = self._seeds[env] if seed is None else seed
+            while not self._try_reset(env, seed, option):
+                seed = None
+            self._ages[env] = 0
+
+    def _try_reset(self, env: int, seed: int | None, options: ResetOptions) -> bool:
+        """Resets an env, and first makes it if need be. Returns False if the env broke down, and was discarded."""
+        is_new = self._envs[env] is None
+        when = "while it was being made"
+        try:
+            self.watchdog.arm()
+            if is_new:
+                self._envs[env] = self._make(env)
+                when = "in set_env"
+                self._set_attributes(env, {})
+                seed = self._seeds[env]
+                self.watchdog.arm()
+            when = "in reset"
+            self._begin_episode(env, seed, options, is_new)
+        except (Exception, SystemExit) as error:
+            self._discard(env, error, when)
+            return False
+        return True
+
+    def set_state(self, envs: Sequence[int], state: EnvState) -> None:
+        self.set_names.update(state)
+        for env in envs:
+            old = self._states[env]
+            self._states[env] = state
+            if old is not state and self._envs[env] is not None:
+                with self._blaming(env, "in set_env"):
+                    self._set_attributes(env, old)
+
+    def _set_attributes(self, env: int, old: EnvState) -> None:
+        for name, value in changed_attributes(old, self._states[env]).items():
+            set_attribute(self._envs[env], name, value)
+
+    def settable_names(self) -> set[str]:
+        one_of_each = self._envs if self._factory.count else self._envs[:1]
+        return set.intersection(*map(settable_names, one_of_each))
+
+    def _discard(self, env: int, error: BaseException, when: str) -> None:
+        """Closes an env whose error is in `restart_on`, so that its next reset makes another. Raises for any other."""
+        blamed = self._blame(error, env, when)
+        if not self._may_restart(error):
+            raise blamed from error
+        self._failures[env] += 1
+        if self._failures[env] >= CRASH_LOOP:
+            raise EnvError(
+                f"an env failed {CRASH_LOOP} times in a row with nothing delivered, so restart_on does not replace it "
+                f"again. The last time, {blamed}"
+            ) from error
+        print(masked_traceback(error), file=sys.stderr)
+        self.restarts.append(f"{self.describe(env)} raised {secrets.mask(repr(error)):.200} {when}")
+        self._close(env)
+        self._seeds[env] = int(np.random.default_rng(self._seeds[env]).integers(2**31))  # the old may be the cause
+        if self._failures[env] > 1:
+            self.watchdog.disarm()
+            time.sleep(_FIRST_PAUSE_SECONDS * 2 ** (self._failures[env] - 1))
+
+    def _replace(self, env: int, error: BaseException, steps_are_used: bool) -> None:
+        """Replaces an env that raised in a step. If `steps_are_used`, its earlier steps count as progress."""
+        if steps_are_used and self._ages[env] > 1:
+            self._failures[env] = 0
+        self._discard(env, error, self._at_step(env))
+        self.reset((env,), (None,), (None,))
+
+    def _at_step(self, env: int) -> str:
+        return f"at step {self._ages[env]} of its episode"
+
+    def describe(self, env: int) -> str:
+        return f"env {self.env_indices[env]} ({self._factory.name_at(self._positions[env])})"
+
+    def render(self) -> np.ndarray | None:
+        with self._blaming(0, "in render"):
+            return self._envs[0].render()
+
+    def close(self) -> None:
+        for env in range(self.size):
+            self._close(env)
+
+    def _close(self, env: int) -> None:
+        made = self._envs[env]
+        self._envs[env] = None
+        if made is not None:
+            self.watchdog.close_env(self.describe(env), made.close)

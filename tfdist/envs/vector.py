@@ -1,6 +1,4 @@
-"""A native vector env as a pool, in any of Gymnasium's three modes of resetting."""
-
-from __future__ import annotations
+"""Steps a native vector env as a pool, in any of Gymnasium's three autoreset modes."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -14,8 +12,7 @@ from tfdist.core.errors import BadValue, ConfigError, EnvCrash, TfdistError
 from tfdist.core.experience import Nest
 from tfdist.core.spaces import ArraySpec, Spaces
 from tfdist.envs.attributes import no_such_attribute, set_attribute, settable_names
-from tfdist.envs.info import DISCOUNT_KEY, Info, columns_in, first_few, part_of
-from tfdist.envs.masks import find_mask, mask_method
+from tfdist.envs.info import DISCOUNT_KEY, Info, columns_in, find_mask, first_few, mask_method, part_of
 from tfdist.envs.pool import (
     EnvPool,
     EnvState,
@@ -30,10 +27,12 @@ from tfdist.envs.pool import (
 from tfdist.envs.wrappers import is_from_envpool
 
 _ALE_START = 100
-"""More frames than ALE plays as part of a reset."""
+"""A number of frames that is more than ALE plays as part of a reset."""
 
 
 class VectorPool(EnvPool):
+    """A pool that steps all of its envs in one call of a vector env."""
+
     steps_together = True
     _env: Any = None
     _ale_frames: np.ndarray = np.zeros(())
@@ -49,8 +48,9 @@ class VectorPool(EnvPool):
         self._mode = _reset_mode(env)
         self.time_limit = getattr(env, "max_episode_steps", None) or getattr(env.spec, "max_episode_steps", None) or 0
         self._reward = ArraySpec("reward", (self.size,), np.dtype(np.float32))
-        self._nobody, self._everybody = np.zeros(self.size, bool), np.ones(self.size, bool)
-        self._set_attributes(changed_attributes({}, self._state))
+        self._no_envs = np.zeros(self.size, bool)
+        self._all_envs = np.ones(self.size, bool)
+        self._set_attributes({})
         with self._blaming(0, "in reset"):
             observations, info = env.reset(seed=self._for_reset(seeds[0]))
             self._mask_method = mask_method(env) or _masks_of_parts(env)
@@ -61,19 +61,20 @@ class VectorPool(EnvPool):
             self._begin(observations, info)
 
     def _for_reset(self, seed: int | None) -> int | None:
-        """EnvPool has had its seed already, and would only warn of another."""
+        """Returns the seed for a reset, or None for EnvPool, which was seeded when it was made and would only warn."""
         return None if is_from_envpool(self._env) else seed
 
     def set_state(self, envs: Sequence[int], state: EnvState) -> None:
         self.set_names.update(state)
-        old, self._state = self._state, state
+        old = self._state
+        self._state = state
         if old is not state and self._env is not None:
-            self._set_attributes(changed_attributes(old, state))
+            self._set_attributes(old)
 
-    def _set_attributes(self, attributes: Mapping[str, Any]) -> None:
-        """On each env inside one of Gymnasium's own vectors, or else on the vector env itself."""
+    def _set_attributes(self, old: EnvState) -> None:
+        """Sets the changed attributes on each env inside one of Gymnasium's vectors, or else on the vector env."""
         vector = self._env.unwrapped
-        for name, value in attributes.items():
+        for name, value in changed_attributes(old, self._state).items():
             with self._blaming(0, "in set_env"):
                 if isinstance(vector, SyncVectorEnv):
                     for env in vector.envs:
@@ -90,11 +91,11 @@ class VectorPool(EnvPool):
         return settable_names(vector.envs[0] if isinstance(vector, SyncVectorEnv) else self._env)
 
     def _begin(self, observations: Nest, info: Info) -> None:
-        self.resetting = self._nobody if self._mode == "NextStep" else None
-        self.frame = self._read(observations, info, self._nobody)
+        self.resetting = self._no_envs if self._mode == "NextStep" else None
+        self.frame = self._read(observations, info, self._no_envs)
 
     def _read(self, observations: Nest, info: Info, unplayed: np.ndarray) -> list[np.ndarray]:
-        """No action is chosen for the `unplayed` envs, so their masks may be missing or allow nothing."""
+        """Checks the observations, and returns them as a frame. The `unplayed` envs need no mask."""
         if not isinstance(info, Mapping):
             raise BadValue(f"info should be a dict with an array for each key, but is {info!r:.200}")
         arrays = checked(self.spaces.observation.flatten, observations)
@@ -104,7 +105,7 @@ class VectorPool(EnvPool):
 
     def _masks(self, observations: Nest, info: Info, unplayed: np.ndarray) -> np.ndarray:
         masks = find_mask(observations, info, self._mask_method)
-        given = self._nobody if masks is None else info.get("_action_mask", self._everybody)
+        given = self._no_envs if masks is None else info.get("_action_mask", self._all_envs)
         if not (given | unplayed).all():
             raise ValueError("the action mask is missing; give one after every reset and step")
         if isinstance(masks, np.ndarray) and masks.dtype != object and given.all():
@@ -132,12 +133,12 @@ class VectorPool(EnvPool):
             observations, rewards, terminated, truncated, info = self._env.step(self.spaces.action.nest(actions))
             checked(self._reward.cast, rewards)
             t = buffers.step
-            buffers.rewards[t], buffers.terminated[t], buffers.truncated[t] = rewards, terminated, truncated
+            buffers.rewards[t] = rewards
+            buffers.terminated[t] = terminated
+            buffers.truncated[t] = truncated
             ended = buffers.terminated[t] | buffers.truncated[t]
-            if self._mode == "SameStep":
-                self._after_same_step(observations, info, ended, buffers, autoreset)
-            else:
-                self._after_step(observations, info, ended, buffers, autoreset)
+            read_step = self._after_same_step if self._mode == "SameStep" else self._after_step
+            read_step(observations, info, ended, buffers, autoreset)
             self._refuse_late_mask(info)
         except (Exception, SystemExit) as error:
             raise self._blame(error, 0, "in a step of its vector") from error
@@ -146,28 +147,28 @@ class VectorPool(EnvPool):
     def _after_step(
         self, observations: Nest, info: Info, ended: np.ndarray, buffers: StepBuffers, autoreset: bool
     ) -> None:
-        """The envs that have ended show their final frames."""
+        """Reads a step after which the envs that have ended show their final observations."""
         self.frame = self._read(observations, info, ended)
-        self._numbers = self._note(info, self._everybody if self.resetting is None else ~self.resetting, buffers)
+        self._numbers = self._note(info, self._all_envs if self.resetting is None else ~self.resetting, buffers)
         if self.resetting is not None:
             self._refuse_played_fillers(self.resetting, info)
             self.resetting = ended
         if not ended.any():
             return
         for env in np.flatnonzero(ended).tolist():
-            buffers.ends.append(
-                EpisodeEnd(buffers.step, env, [array[env].copy() for array in self.frame], self.last_info(env))
-            )
+            frame = [array[env].copy() for array in self.frame]
+            buffers.ends.append(EpisodeEnd(buffers.step, env, frame, self.last_info(env)))
         if self._mode == "Disabled":
             observations, info = self._env.reset(options={"reset_mask": ended})
-            fresh = self._read(observations, info, ~ended)  # its info speaks only of those that it has reset
+            fresh = self._read(observations, info, ~ended)  # the info covers only the envs that were reset
             if autoreset:
                 for array, new in zip(self.frame, fresh, strict=True):
                     array[ended] = new[ended]
 
     def _refuse_played_fillers(self, fillers: np.ndarray, info: Info) -> None:
-        """ALE's `life_loss_info` ends an episode with no reset, so that the step after it is a real one."""
-        before, self._ale_frames = self._ale_frames, np.copy(info.get("episode_frame_number", 0))
+        """Raises ConfigError if a step that should be a reset was played, as with ALE's `life_loss_info`."""
+        before = self._ale_frames
+        self._ale_frames = np.copy(info.get("episode_frame_number", 0))
         if before.ndim and "lives" in info and (fillers & (self._ale_frames > before) & (before > _ALE_START)).any():
             raise ConfigError(
                 f"env: {self.name} ends an episode at a lost life without a reset. Have the factory pass "
@@ -177,8 +178,8 @@ class VectorPool(EnvPool):
     def _after_same_step(
         self, observations: Nest, info: Info, ended: np.ndarray, buffers: StepBuffers, autoreset: bool
     ) -> None:
-        """The envs that have ended show their next episodes, and `info` holds what they ended with."""
-        self.frame = self._read(observations, info, self._nobody)
+        """Reads a step after which the envs that have ended show new episodes, and `info` has their final values."""
+        self.frame = self._read(observations, info, self._no_envs)
         self._numbers = self._note(info, ~ended, buffers)
         if not ended.any():
             return
@@ -190,13 +191,13 @@ class VectorPool(EnvPool):
             observation = info["final_obs"][env]
             masks = {key: value for key, value in final_info.items() if key in ("action_mask", "_action_mask")}
             frame = checked(self.spaces.frame, observation, find_mask(observation, part_of(masks, env), None), True)
-            buffers.ends.append(EpisodeEnd(buffers.step, env, frame, _of(numbers, env)))
+            buffers.ends.append(EpisodeEnd(buffers.step, env, frame, _numbers_of(numbers, env)))
             if not autoreset:
                 for array, final in zip(self.frame, frame, strict=True):
                     array[env] = final
 
     def _note(self, info: Info, stepped: np.ndarray, buffers: StepBuffers) -> dict[str, np.ndarray]:
-        """Adds up the numbers of the envs that have `stepped`, and returns those of all."""
+        """Adds the numbers in `info` of the `stepped` envs to the sums, and returns the numbers of all envs."""
         numbers = dict(columns_in(info, self.size)) if info else {}
         for key, values in numbers.items():
             if len(found := values[stepped & np.isfinite(values)]):
@@ -207,10 +208,10 @@ class VectorPool(EnvPool):
         return numbers
 
     def last_info(self, env: int) -> dict[str, float]:
-        return _of(self._numbers, env)
+        return _numbers_of(self._numbers, env)
 
     def _blame(self, error: BaseException, env: int, when: str) -> TfdistError:
-        """One of its envs cannot be made anew alone, so `restart_on` replaces the whole process."""
+        """Returns the error to raise. For one in `restart_on` the process is replaced, since one env cannot be."""
         if self._may_restart(error):
             trace = masked_traceback(error)
             return EnvCrash(f"raised {type(error).__name__} in its vector env, which restart_on lists:\n{trace}")
@@ -222,27 +223,28 @@ class VectorPool(EnvPool):
         return None if pictures is None else pictures[0]
 
     def close(self) -> None:
-        env, self._env = self._env, None
+        env = self._env
+        self._env = None
         if hasattr(env, "close"):
             self.watchdog.close_env(self.describe(0), env.close)
 
 
-def _of(numbers: Mapping[str, np.ndarray], env: int) -> dict[str, float]:
+def _numbers_of(numbers: Mapping[str, np.ndarray], env: int) -> dict[str, float]:
     return first_few({key: float(values[env]) for key, values in numbers.items() if np.isfinite(values[env])})
 
 
 def _reset_mode(env: Any) -> str:
-    """Gymnasium's own vectors can reset one env alone, which spares the filler steps. A wrapper may not allow it."""
+    """Returns a vector env's autoreset mode. Gymnasium's own, if unwrapped, are reset by hand, which wastes no step."""
     mode = AutoresetMode(env.metadata.get("autoreset_mode", "NextStep"))
     if type(env) is SyncVectorEnv:
         env.autoreset_mode = mode = AutoresetMode.DISABLED
     elif type(env) is AsyncVectorEnv and mode == AutoresetMode.NEXT_STEP:
-        mode = AutoresetMode.DISABLED  # once it has been reset, it does not do so again at the next step
+        mode = AutoresetMode.DISABLED  # an env that has been reset by hand is not reset again at the next step
     return str(mode.value)
 
 
 def _masks_of_parts(env: Any) -> Any:
-    """For a vector of single envs, each of which may have an `action_masks` method."""
+    """Returns a function that reads the `action_masks` of each env inside a vector env, or None if they have none."""
     inner = env.unwrapped
     if hasattr(inner, "call") and all(inner.call("has_wrapper_attr", "action_masks")):
         return lambda: list(inner.call("action_masks"))

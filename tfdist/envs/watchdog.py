@@ -1,7 +1,5 @@
 """Ends a worker's process if a call into an env takes longer than its timeout."""
 
-from __future__ import annotations
-
 import contextlib
 import faulthandler
 import signal

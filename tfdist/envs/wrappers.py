@@ -1,4 +1,4 @@
-"""Finds and corrects the env wrappers and options that would make a run's scores or its stored policy wrong.
+"""Finds and corrects the env wrappers and options that would make a run's scores, goals or stored policy wrong.
 
 Reward clipping hides the true score, a normalising wrapper keeps statistics that are not saved, and ending an episode
 at a lost life restarts the whole game. A wrapper is bypassed in place, so one inside a factory is treated like one in
@@ -8,18 +8,25 @@ have their own classes.
 
 from __future__ import annotations
 
+import copy
+import functools
+import inspect
+import math
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
 import gymnasium
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from tfdist.config.schema import Config
 from tfdist.config.sections import normalizes_observations
 from tfdist.core.errors import ConfigError
+from tfdist.core.experience import Nest
 from tfdist.envs.attributes import own_attribute
 
 _CLIPS_REWARDS = {"ClipReward", "ClipRewardEnv"}
@@ -33,6 +40,7 @@ ALE_OPTIONS = {"reward_clipping": True, "episodic_life": False, "life_loss_info"
 """Maps each option of ALE's vector env that changes its returns to that option's default."""
 ENVPOOL_OPTIONS = ("reward_clip", "episodic_life")
 _ENVPOOL_SEED = 42
+_RECENT_GOALS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -267,3 +275,77 @@ class LaterLives(gymnasium.Wrapper):
         shown = self._after_lost_life
         self._after_lost_life = None
         return shown if shown and seed is None and not options else self.env.reset(seed=seed, options=options)
+
+
+def with_goal_checks(env: gymnasium.Env) -> gymnasium.Env:
+    """Returns the env, wrapped in `WrappedGoals` if there are wrappers outside the env that has `compute_reward`."""
+    around: list[gymnasium.Wrapper] = []
+    for layer in layers(env):
+        if inspect.getattr_static(layer, "compute_reward", None) is not None:
+            return WrappedGoals(env, around) if around else env
+        around.append(layer)
+    return env
+
+
+class WrappedGoals(gymnasium.Wrapper):
+    """A wrapper that applies a goal env's reward wrappers to `compute_reward` too.
+
+    Its `step` raises ConfigError if another wrapper changes the goals so that `compute_reward` would be wrong.
+    """
+
+    def __init__(self, env: gymnasium.Env, around: list[gymnasium.Wrapper]) -> None:
+        """Wraps `env`. `around` lists its wrappers outside the env that has `compute_reward`, outermost first."""
+        super().__init__(env)
+        owner: Any = around[-1].env
+        self._compute_reward = owner.compute_reward
+        self._reward_wrappers = [layer for layer in reversed(around) if isinstance(layer, gymnasium.RewardWrapper)]
+        self._inner_observation: Any = None
+        # `step` is patched, because a new inner wrapper would hide the owner's attributes from the next wrapper.
+        owner.step = functools.partial(self._inner_step, owner.step)
+        self._recent: deque[tuple[Nest, Nest]] = deque(maxlen=_RECENT_GOALS)
+        """Holds recently achieved goals, each as a pair of its values inside and outside the wrappers."""
+        self._steps = 0
+
+    def _inner_step(self, step: Callable[[Any], Any], action: Any) -> Any:
+        result = step(action)
+        self._inner_observation = copy.deepcopy(result[0])  # a wrapper may change it in place
+        return result
+
+    def compute_reward(self, achieved: Nest, desired: Nest, info: Mapping[str, Any]) -> Any:
+        reward = self._compute_reward(achieved, desired, info)
+        for wrapper in self._reward_wrappers:
+            reward = wrapper.reward(reward)
+        return reward
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        outer, *_, info = result
+        inner = self._inner_observation
+        keys = ("achieved_goal", "desired_goal")
+        if isinstance(inner, Mapping) and all(key in inner for key in keys):
+            achieved, desired = ((inner[key], copy.deepcopy(outer[key])) for key in keys)
+            if not (_are_close(*achieved) and _are_close(*desired)):
+                self._steps += 1
+                self._recent.append(achieved)
+                for goal in (desired, self._recent[self._steps % len(self._recent)]):
+                    self._require_same_reward(achieved, goal, info)
+        return result
+
+    def _require_same_reward(self, achieved: tuple[Nest, Nest], goal: tuple[Nest, Nest], info: Any) -> None:
+        inner, outer = (np.asarray(self._compute_reward(achieved[i], goal[i], info)).item() for i in range(2))
+        if not math.isclose(inner, outer, rel_tol=1e-3, abs_tol=1e-4):
+            raise ConfigError(
+                f"algorithm.hindsight: a wrapper changes the goals, so compute_reward gives {outer:.4g} for a step "
+                f"that the env scores as {inner:.4g}. Leave achieved_goal and desired_goal as they are, or give that "
+                "wrapper a compute_reward of its own."
+            )
+
+
+def _are_close(first: Nest, second: Nest) -> bool:
+    """Returns True if two goals are equal apart from rounding, such as a cast to float32."""
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return first.keys() == second.keys() and all(_are_close(first[key], second[key]) for key in first)
+    try:
+        return np.shape(first) == np.shape(second) and bool(np.allclose(first, second))
+    except (TypeError, ValueError):  # they are not arrays of numbers
+        return False

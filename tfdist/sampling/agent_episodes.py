@@ -1,7 +1,5 @@
 """Follows the agents of one game: whose turn it is, and which decision each reward belongs to."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -115,25 +113,25 @@ class AgentState:
     env_action: Sequence[np.ndarray] = ()
 
 
+@dataclass(eq=False)
 class EpisodeTracker:
     """Turns the steps of one game into each agent's transitions, and into the episode's returns.
 
     A transition is complete when its agent next has to decide, or leaves. It gets every reward up to then.
     """
 
-    def __init__(
-        self, pool: GamePool, env: int, mapping: PolicyMapping, team: Team, rank: float, records: bool
-    ) -> None:
-        self.env = env
+    pool: GamePool
+    env: int
+    mapping: PolicyMapping
+    team: Team
+    rank: float
+    records: bool
+
+    def __post_init__(self) -> None:
         self.waiting: list[AgentState] = []
         """The agents that must act now. With none, the episode is over."""
         self.length = 0
-        self._pool = pool
-        self._mapping = mapping
-        self._team = team
-        self._rank = rank
-        self._records = records
-        self._tracks: dict[str, list[TrackWriter]] = {name: [] for name in mapping.learners}
+        self._tracks: dict[str, list[TrackWriter]] = {name: [] for name in self.mapping.learners}
         self._broken_tracks: list[TrackWriter] = []
         self._generator: np.random.Generator | None = None
         self._noise: dict[Hashable, list[np.ndarray]] = {}
@@ -154,8 +152,8 @@ class EpisodeTracker:
         self._returns: dict[str, float] = {}
         self._policies: dict[str, str] = {}  # of each agent that has had a turn
         self._final_infos: list[dict[str, float]] = []
-        self._state = _GlobalState(self._mapping) if self._records and self._mapping.needs_state else None
-        self._take(self._pool.latest_steps[self.env])
+        self._state = _GlobalState(self.mapping) if self.records and self.mapping.needs_state else None
+        self._take(self.pool.latest_steps[self.env])
 
     def noise(self, agent: AgentState) -> np.ndarray:
         """Returns the randomness for the agent's next decision."""
@@ -163,12 +161,12 @@ class EpisodeTracker:
         key = (agent.player.noise_kind, is_greedy)
         if not (rows := self._noise.get(key)):
             generator = None if is_greedy else self._generator
-            rows = self._noise[key] = list(agent.player.noise(generator, _NOISE_ROWS, self._rank))
+            rows = self._noise[key] = list(agent.player.noise(generator, _NOISE_ROWS, self.rank))
         return rows.pop()
 
     def note_step(self) -> None:
         self.length += 1
-        self._take(self._pool.latest_steps[self.env])
+        self._take(self.pool.latest_steps[self.env])
 
     def _take(self, step: GameStep) -> None:
         agents = self._agents
@@ -176,7 +174,7 @@ class EpisodeTracker:
             self._returns[name] = self._returns.get(name, 0.0) + reward
             if name in agents:
                 agents[name].reward += reward
-            elif reward and self._records and self._policies.get(name) in self._tracks and name not in step.waiting:
+            elif reward and self.records and self._policies.get(name) in self._tracks and name not in step.waiting:
                 raise ConfigError(
                     f"{name} got a reward of {reward:g} after the step in which it finished, so nothing could be "
                     "learned from that reward. Keep the agent in the game until its last reward, or pay it in its "
@@ -197,13 +195,13 @@ class EpisodeTracker:
             self._leave(agents.popitem()[1], FinalStep(None, True, {}))
 
     def _join(self, name: str, frame: Frame) -> AgentState:
-        spaces = self._pool.spaces_of(self.env, name)
+        spaces = self.pool.spaces_of(self.env, name)
         matchup = self._matchup
-        policy = self._policies[name] = self._mapping.policy_of(name, spaces)
-        is_ours = matchup is None or self._mapping.side_of(name, policy) == matchup.side
-        player = (matchup.opponent if matchup and not is_ours else self._team).player_of(name, spaces)
+        policy = self._policies[name] = self.mapping.policy_of(name, spaces)
+        is_ours = matchup is None or self.mapping.side_of(name, policy) == matchup.side
+        player = (matchup.opponent if matchup and not is_ours else self.team).player_of(name, spaces)
         state = np.zeros(player.state_size, np.float32) if player.state_size else None
-        track = self._free_track(policy) if is_ours and self._records and policy in self._tracks else None
+        track = self._free_track(policy) if is_ours and self.records and policy in self._tracks else None
         self._agents[name] = AgentState(name, policy, player, is_ours, state, track, frame, frame)
         return self._agents[name]
 
@@ -219,7 +217,7 @@ class EpisodeTracker:
         """Gives the agent its next frame, which completes its pending step."""
         agent.frame = agent.recorded_frame = frame
         if agent.track is not None:
-            if self._state and (policy := self._mapping.policies[agent.policy]).sees_state:
+            if self._state and (policy := self.mapping.policies[agent.policy]).sees_state:
                 leaves = len(policy.spaces.observation.leaves)
                 agent.recorded_frame = [*frame[:leaves], self._state.now, *frame[leaves:]]
             if agent.pending:
@@ -236,15 +234,15 @@ class EpisodeTracker:
         """Removes the complete transitions of every track, and returns them for the chunk's column `column`."""
         tracks = [*self._broken_tracks, *(track for own in self._tracks.values() for track in own)]
         self._broken_tracks = []
-        spaces = self._mapping.recorded_spaces
-        env_index = self._pool.env_indices[self.env]
+        spaces = self.mapping.recorded_spaces
+        env_index = self.pool.env_indices[self.env]
         return [track.drain(spaces[track.policy], column, env_index) for track in tracks if len(track)]
 
     def episode(self) -> Episode:
         """Returns the result of the episode, which is over or is being cut off."""
-        mapping = self._mapping
+        mapping = self.mapping
         matchup = self._matchup
-        env = self._pool.spaces
+        env = self.pool.spaces
         policies = dict(self._policies)
         for name in self._returns.keys() - policies.keys():  # it has won or lost without a turn
             if name in env.agents:
@@ -260,7 +258,7 @@ class EpisodeTracker:
         keys = sorted({key for info in self._final_infos for key in info})
         info = first_few({key: fmean(info[key] for info in self._final_infos if key in info) for key in keys})
         returns = dict(sorted(self._mean_returns(ours, policies.__getitem__).items()))
-        return Episode(total, self.length, self._pool.env_indices[self.env], info, returns, match)
+        return Episode(total, self.length, self.pool.env_indices[self.env], info, returns, match)
 
     def _mean_returns(self, names: Sequence[str], group_of: Callable[[str], str]) -> dict[str, float]:
         groups: dict[str, list[float]] = {}

@@ -1,9 +1,8 @@
 """The sampler for games. Each policy acts once a step, for all of its agents in all the envs."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -26,41 +25,33 @@ from tfdist.sampling.sampler import (
 )
 
 
+@dataclass(eq=False)
 class AgentSampler:
-    """A `Sampler` for a pool of envs with several agents each."""
+    """A `Sampler` for a pool of envs with several agents each. Each env has its own generator and rank."""
 
-    def __init__(
-        self,
-        pool: GamePool,
-        mapping: PolicyMapping,
-        new_team: Callable[[bool], Team],
-        opponent_files: Mapping[str, bytes],
-        generators: Sequence[np.random.Generator],
-        ranks: Sequence[float],
-        fixed_rows: bool,
-        on_step: OnStep,
-    ) -> None:
-        """Each env has its own generator and rank. `new_team` takes `fixed_rows`, and returns the run's policies."""
-        self._pool = pool
-        self._mapping = mapping
-        self._new_team = new_team
-        self._opponent_files = opponent_files
-        self._generators = generators
-        self._ranks = ranks
-        self._fixed_rows = fixed_rows
-        self._on_step = on_step
-        self._meter = Meter(pool)
-        self._team = new_team(fixed_rows)
+    pool: GamePool
+    mapping: PolicyMapping
+    new_team: Callable[[bool], Team]
+    """A function that takes `fixed_rows`, and returns the run's policies with no weights loaded."""
+    opponent_files: Mapping[str, bytes]
+    generators: Sequence[np.random.Generator]
+    ranks: Sequence[float]
+    fixed_rows: bool
+    on_step: OnStep
+
+    def __post_init__(self) -> None:
+        self._meter = Meter(self.pool)
+        self._team = self.new_team(self.fixed_rows)
         self._version = 0
         self._past_teams: dict[str, Team] = {}
-        self._next_sides = list(pool.env_indices)
+        self._next_sides = list(self.pool.env_indices)
 
     def load(self, snapshot: Snapshot) -> None:
         self._team.load(snapshot)
         self._version = snapshot.version
 
     def _team_at(self, snapshot: Snapshot, fixed_rows: bool) -> Team:
-        team = self._new_team(fixed_rows)
+        team = self.new_team(fixed_rows)
         team.load(snapshot)
         return team
 
@@ -68,18 +59,18 @@ class AgentSampler:
 
     @cached_property
     def _trackers(self) -> list[EpisodeTracker]:
-        if self._mapping.needs_state and self._mapping.env.state is not None:
-            self._pool.read_states()
+        if self.mapping.needs_state and self.mapping.env.state is not None:
+            self.pool.read_states()
         return [
-            EpisodeTracker(self._pool, env, self._mapping, self._team, rank, records=True)
-            for env, rank in enumerate(self._ranks)
+            EpisodeTracker(self.pool, env, self.mapping, self._team, rank, records=True)
+            for env, rank in enumerate(self.ranks)
         ]
 
     def sample(self, envs: Sequence[int], steps: int | None, options: SamplingOptions) -> Chunk:
         """Steps each of `envs` `steps` times, and returns the transitions that are complete by then."""
         assert steps, "a Chief refuses to sample whole episodes of a game"
         self._past_teams = {
-            str(past.version): self._past_teams.get(str(past.version)) or self._team_at(past, self._fixed_rows)
+            str(past.version): self._past_teams.get(str(past.version)) or self._team_at(past, self.fixed_rows)
             for past in options.opponents
         }
         chunk = Chunk(version=self._version, steps=steps * len(envs), columns=len(envs))
@@ -95,18 +86,18 @@ class AgentSampler:
             for tracker in trackers:
                 if not tracker.waiting:
                     chunk.episodes.append(tracker.episode())
-                    self._pool.reset([tracker.env], [None], [None])
+                    self.pool.reset([tracker.env], [None], [None])
                     self._begin(tracker, options.past_share)
         chunk.episodes.sort(key=lambda episode: episode.env_index)
         chunk.unrolls = [track for column, tracker in enumerate(trackers) for track in tracker.drain(column)]
         return self._meter.finish(chunk)
 
     def _begin(self, tracker: EpisodeTracker, past_share: float) -> None:
-        generator = self._generators[tracker.env]
+        generator = self.generators[tracker.env]
         matchup = None
         if self._past_teams and generator.random() < past_share:
             name = list(self._past_teams)[generator.integers(len(self._past_teams))]
-            sides = self._mapping.sides
+            sides = self.mapping.sides
             matchup = Matchup(sides[self._next_sides[tracker.env] % len(sides)], self._past_teams[name], name)
             self._next_sides[tracker.env] += 1
         tracker.begin(matchup, generator)
@@ -115,26 +106,22 @@ class AgentSampler:
 
     @cached_property
     def _opponents(self) -> Mapping[str, Team]:
-        return opponents_from_files(self._opponent_files)
+        return opponents_from_files(self.opponent_files)
 
     def play(self, request: EpisodeRequest, share: Share) -> Iterator[Chunk]:
         self.load(request.snapshot)
-        pool = self._pool
+        pool = self.pool
         rivals = {str(number): self._team_at(rival, True) for number, rival in enumerate(request.rivals)}
-        sides = PolicyMapping(
-            pool.spaces, self._mapping.policies
-        ).sides  # this env may have other agents than the run's
+        sides = PolicyMapping(pool.spaces, self.mapping.policies).sides  # this env may have other agents than the run's
         matchups = [Matchup(side, team, name) for name, team in (rivals or self._opponents).items() for side in sides]
         first = request.first_env + share.first
         max_steps = request.max_steps or episode_cap(pool, request.longest_episode)
         for turn in episodes_in_turns(request, share, pool.size):
             games = {}
             for position, seed in turn:
-                tracker = EpisodeTracker(pool, (first + position) % pool.size, self._mapping, self._team, 0.0, False)
-                games[tracker] = (
-                    seed,
-                    matchups[(first + position * share.stride) % len(matchups)] if matchups else None,
-                )
+                tracker = EpisodeTracker(pool, (first + position) % pool.size, self.mapping, self._team, 0.0, False)
+                matchup = matchups[(first + position * share.stride) % len(matchups)] if matchups else None
+                games[tracker] = (seed, matchup)
             yield self._play(games, max_steps, request.deterministic)
 
     def _play(
@@ -148,7 +135,7 @@ class AgentSampler:
 
         chunk = Chunk(version=self._version, columns=len(games))
         for tracker, (seed, _) in games.items():
-            self._pool.reset([tracker.env], [seed], [None])
+            self.pool.reset([tracker.env], [seed], [None])
             begin(tracker)
         while playing := [tracker for tracker in games if tracker.waiting and tracker.length < max_steps]:
             for tracker in self._step(playing, steps_are_used=False):
@@ -163,7 +150,7 @@ class AgentSampler:
 
     def _step(self, trackers: Sequence[EpisodeTracker], steps_are_used: bool) -> list[EpisodeTracker]:
         """Steps each tracker's env once. Returns the trackers whose envs broke down, and were replaced instead."""
-        pool = self._pool
+        pool = self.pool
         start = time.perf_counter()
         asked: dict[Player, list[tuple[AgentState, np.ndarray, int]]] = {}
         for tracker in trackers:
@@ -184,7 +171,7 @@ class AgentSampler:
                 broken.append(tracker)
         self._meter.env_seconds += env_seconds
         self._meter.acting_seconds += time.perf_counter() - start - env_seconds
-        self._on_step(len(trackers))
+        self.on_step(len(trackers))
         return broken
 
 

@@ -1,11 +1,9 @@
-"""Hindsight relabelling (Andrychowicz et al., 2017). It runs in the worker, since only an env can score a goal."""
-
-from __future__ import annotations
+"""Copies episodes with other goals, for hindsight (Andrychowicz et al., 2017). This needs the env, to score goals."""
 
 import itertools
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from gymnasium.spaces import Dict
@@ -19,7 +17,7 @@ from tfdist.envs.pool import GoalFunction, GoalFunctions
 
 GOALS_PER_STEP = 4
 LONGEST_STRETCH = 1000
-"""An episode that goes on for longer is relabelled in stretches of this many steps."""
+"""The most steps that are relabelled together. A longer episode is relabelled in several stretches."""
 
 _LEAST_PIECE_STEPS = 4
 
@@ -44,16 +42,8 @@ def require_goals(spaces: Spaces) -> None:
 
 
 def piece_steps(n_steps: int) -> int:
-    """How many consecutive steps share one new goal. An n-step return ends where its piece does."""
+    """Returns the length of a piece: the consecutive steps that share one new goal, and end an n-step return."""
     return max(_LEAST_PIECE_STEPS, 2 * n_steps)
-
-
-@dataclass
-class _Stretch:
-    """Steps of one episode that have not been relabelled yet."""
-
-    parts: list[Experience]
-    infos: list[Info]
 
 
 class _GoalEndings:
@@ -75,7 +65,8 @@ class _GoalEndings:
             return None
         steps = zip(_goals(episode, "achieved_goal"), _goals(episode, "desired_goal"), infos, strict=True)
         for (achieved, desired, info), terminated in zip(steps, episode.terminated[:, 0], strict=True):
-            real, at_goal = self._reward(achieved, desired, info), self._reward(achieved, achieved, info)
+            real = self._reward(achieved, desired, info)
+            at_goal = self._reward(achieved, achieved, info)
             self._rewards_seen |= {real, at_goal}
             if len(self._rewards_seen) > 2 or (real >= at_goal and not terminated):
                 self._is_ruled_out = True
@@ -90,11 +81,15 @@ def _goals(episode: Experience, key: str) -> list[Nest]:
 
 
 class Relabeller:
-    """For one env. It holds the steps of the episode under way, since a goal may come from any later one."""
+    """Copies one env's episodes with other goals. Steps wait until their episode ends, as goals come from later."""
 
     def __init__(self, spaces: Spaces, functions: GoalFunctions, generator: np.random.Generator, piece: int) -> None:
-        self._spaces, self._functions, self._generator, self._piece = spaces, functions, generator, piece
-        self._held = _Stretch([], [])
+        self._spaces = spaces
+        self._functions = functions
+        self._generator = generator
+        self._piece = piece
+        self._held_steps: list[Experience] = []
+        self._held_infos: list[Info] = []
         self._has_tried_functions = False
         self._goal_endings = None if functions.terminated else _GoalEndings(functions.reward)
 
@@ -107,33 +102,33 @@ class Relabeller:
         relabelled = [] if self._follows_on(unroll) else self._flush()
         ends = np.flatnonzero((unroll.terminated | unroll.truncated)[:, 0]) + 1
         for start, stop in itertools.pairwise(dict.fromkeys([0, *ends.tolist(), len(infos)])):
-            self._held.parts.append(map_rows(operator.itemgetter(slice(start, stop)), unroll))
-            self._held.infos += infos[start:stop]
-            if stop in ends or len(self._held.infos) >= LONGEST_STRETCH:
+            self._held_steps.append(map_rows(operator.itemgetter(slice(start, stop)), unroll))
+            self._held_infos += infos[start:stop]
+            if stop in ends or len(self._held_infos) >= LONGEST_STRETCH:
                 relabelled += self._flush()
         return _as_unrolls(join_rows(relabelled), self._spaces) if relabelled else None
 
     def _follows_on(self, unroll: Experience) -> bool:
-        """False if the env has been reset or replaced since its last unroll."""
-        if not self._held.parts:
+        """Returns False if the env has been reset or replaced since its last unroll."""
+        if not self._held_steps:
             return True
-        layout = self._spaces.observation
-        pairs = zip(
-            layout.flatten(self._held.parts[-1].next_observations), layout.flatten(unroll.observations), strict=True
-        )
-        return all(np.array_equal(last[-1], first[0]) for last, first in pairs)
+        ends = self._spaces.observation.flatten(self._held_steps[-1].next_observations)
+        starts = self._spaces.observation.flatten(unroll.observations)
+        return all(np.array_equal(end[-1], start[0]) for end, start in zip(ends, starts, strict=True))
 
     def _flush(self) -> list[Experience]:
-        held, self._held = self._held, _Stretch([], [])
-        episode = join_rows(held.parts)
-        rows, goal_rows, is_last = self._draw_pieces(len(held.infos))
+        episode = join_rows(self._held_steps)
+        infos = self._held_infos
+        self._held_steps = []
+        self._held_infos = []
+        rows, goal_rows, is_last = self._draw_pieces(len(infos))
         functions = self._functions
         if self._goal_endings:
-            functions = functions._replace(terminated=self._goal_endings.after(episode, held.infos))
-        return [relabel(episode, held.infos, rows, goal_rows, is_last, functions)]
+            functions = functions._replace(terminated=self._goal_endings.after(episode, infos))
+        return [relabel(episode, infos, rows, goal_rows, is_last, functions)]
 
     def _draw_pieces(self, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each piece takes its goal from a step at or after its first: the paper's "future" strategy."""
+        """Returns the rows, goal rows and piece ends for `relabel`. A goal is from a piece's first step or later."""
         rows = np.arange(length)
         firsts = rows[:: self._piece]
         goal_rows = self._generator.integers(firsts, length, (GOALS_PER_STEP, len(firsts)))[:, rows // self._piece]
@@ -149,15 +144,16 @@ def relabel(
     is_last: np.ndarray,
     functions: GoalFunctions,
 ) -> Experience:
-    """Step `rows[i]` as if its goal had been what step `goal_rows[i]` achieved. `is_last` marks each piece's end.
+    """Returns each step `rows[i]` as if its goal had been what step `goal_rows[i]` achieved.
 
-    The part of a reward that `compute_reward` does not explain, such as the cost of a crash, is kept.
+    `is_last` marks the end of each piece. The part of a reward that `compute_reward` does not explain, such as the cost
+    of a crash, is kept.
     """
     achieved = _goals(episode, "achieved_goal")[: len(infos)]
     desired = _goals(episode, "desired_goal")[: len(infos)]
 
     def scores(function: GoalFunction) -> tuple[np.ndarray, np.ndarray]:
-        """`[rows, 1]` each: under the goals that the env had, and under the new ones."""
+        """Returns the function's results under the env's own goals and under the new goals, as `[rows, 1]` each."""
         old = np.array([function(*step) for step in zip(achieved, desired, infos, strict=True)])
         new = np.array([function(achieved[t], achieved[g], infos[t]) for t, g in zip(rows, goal_rows, strict=True)])
         return old[rows, None], new[:, None]
@@ -184,7 +180,7 @@ def relabel(
 
 
 def _as_unrolls(column: Experience, spaces: Spaces) -> Unrolls:
-    """Its last row ends a piece."""
+    """Converts one column of relabelled steps, whose last row ends a piece, into `Unrolls`."""
     ended = column.terminated | column.truncated
     frames = spaces.join(column.observations, column.action_masks)
     following = spaces.join(column.next_observations, column.next_action_masks)

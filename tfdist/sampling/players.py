@@ -1,7 +1,5 @@
 """Runs policies for the agents of a game, whose number changes from step to step."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache, partial
@@ -83,11 +81,9 @@ class PolicyPlayer:
 class PolicyTeam:
     """A `Team` of all the policies of one run, at one version."""
 
-    def __init__(self, programs: Programs, fixed_rows: bool, snapshot: Snapshot | None = None) -> None:
+    def __init__(self, programs: Programs, fixed_rows: bool) -> None:
         self._mapping = programs.mapping
         self._players = {name: PolicyPlayer(program, fixed_rows) for name, program in programs.by_policy.items()}
-        if snapshot:
-            self.load(snapshot)
 
     def load(self, snapshot: Snapshot) -> None:
         for name, player in self._players.items():
@@ -153,7 +149,8 @@ def opponents_from_files(files: Mapping[str, bytes]) -> dict[str, Team]:
     teams: dict[str, Team] = {}
     for number, name in enumerate(json.loads(files.get("opponents.json", "[]"))):
         if own := files_under(files, f"opponents/{number}/"):
-            teams[name] = PolicyTeam(Programs.from_files(own), True, Snapshot.unpack(own["snapshot.bin"]))
+            teams[name] = PolicyTeam(Programs.from_files(own), fixed_rows=True)
+            teams[name].load(Snapshot.unpack(own["snapshot.bin"]))
         else:
             teams[name] = RandomTeam()
     return teams

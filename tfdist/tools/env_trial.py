@@ -1,7 +1,5 @@
 """Steps a worker's envs at random, for `check`. This runs in a process like a worker's."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Iterator

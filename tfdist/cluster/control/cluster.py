@@ -1,6 +1,4 @@
-"""The chief's server, its own child processes and the parameter servers. They can serve one run after another."""
-
-from __future__ import annotations
+"""Starts and stops the chief's server, its child processes and its links to the parameter servers."""
 
 import contextlib
 import logging
@@ -46,14 +44,15 @@ _ANNOUNCING_SECONDS = {"finished": 10.0, "failed": 3.0}
 
 
 class Cluster(Protocol):
-    """To its tasks, a new run looks like a restart of the chief: they join again, and keep their envs if they can.
+    """The tasks that serve one run, or several runs that have the same tasks, one after another.
 
-    A later run has the same tasks as the first, and either the same env or one that can be made by name.
+    To the tasks, a new run looks like a restart of the chief: they join again, and keep their envs if they can. A later
+    run must have the same env as the first, or an env that can be made by name.
     """
 
     address: str
     listen_host: str
-    """Empty for every interface."""
+    """The host at which the chief listens, or an empty text for every interface."""
 
     def new_coordinator(self, plan: RunPlan, log: logging.Logger) -> Coordinator:
         """Returns the coordinator for one run. No task reaches it until `serve` is called."""
@@ -62,10 +61,12 @@ class Cluster(Protocol):
         """Sends the tasks' calls to this coordinator from now on."""
 
     def close(self, outcome: Outcome, reason: str = "") -> None:
-        """Tells the other hosts, unless the run was only `stopped`: then they wait for its chief to come back."""
+        """Stops the tasks, and tells other hosts the outcome. After `stopped`, they wait for the chief to return."""
 
 
 class GrpcCluster:
+    """A `Cluster` of processes, which reach the chief over gRPC."""
+
     def __init__(
         self,
         config: Config,
@@ -151,15 +152,17 @@ class GrpcCluster:
             exit = None
             with contextlib.suppress(queue.Empty):
                 exit = self._exits.get(timeout=_TICK_SECONDS)
-            service, now = self._current[0], time.monotonic()
+            coordinator = self._current[0].coordinator
+            now = time.monotonic()
             if exit:
-                with service.coordinator.changing():
-                    service.coordinator.membership.note_exit(exit)
+                with coordinator.changing():
+                    coordinator.membership.note_exit(exit)
             if refusal := self.weights.refusal:
-                with service.coordinator.changing():
-                    service.coordinator.membership.fail(refusal)
-            seconds, last = min(now - last, 1.0), now  # a chief that was frozen must not blame the others
-            service.coordinator.pass_time(seconds, self.weights.unreachable())
+                with coordinator.changing():
+                    coordinator.membership.fail(refusal)
+            seconds = min(now - last, 1.0)  # a chief that was frozen must not blame the others
+            last = now
+            coordinator.pass_time(seconds, self.weights.unreachable())
 
     def _wake(self) -> None:
         if self._current:

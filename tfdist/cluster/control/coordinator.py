@@ -1,6 +1,4 @@
-"""The meeting point of a run's learner and its tasks. One lock guards all the state that they share."""
-
-from __future__ import annotations
+"""Connects a run's learner with its tasks. One lock guards all the state that they share."""
 
 import contextlib
 import logging
@@ -10,9 +8,8 @@ import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Protocol, TypeVar
 
-from tfdist.cluster.control.deadlines import Deadlines
 from tfdist.cluster.control.members import LaneRecord, Member, MemberTable
-from tfdist.cluster.control.membership import ClusterIdentity, Membership
+from tfdist.cluster.control.membership import ClusterIdentity, Deadlines, Membership
 from tfdist.cluster.control.plan import RunPlan
 from tfdist.cluster.control.scheduler import Job, Scheduler
 from tfdist.cluster.ps.publisher import WeightStore
@@ -52,7 +49,7 @@ class AgentCalls(Protocol):
 
 
 class Coordinator:
-    """Holds the state machines of one run. Use those only inside `locked` or `changing`."""
+    """Holds one run's members, scheduler and deadlines, which may be used only inside `locked` or `changing`."""
 
     def __init__(self, plan: RunPlan, cluster: ClusterIdentity, weights: WeightStore, log: logging.Logger) -> None:
         self.plan = plan
@@ -60,7 +57,7 @@ class Coordinator:
         self.members = MemberTable(plan.placement.envs, plan.config.timeouts.lease)
         self.scheduler = Scheduler(self.members, weights, plan.env_state)
         self.membership = Membership(plan, cluster, self.members, self.scheduler, log)
-        self.deadlines = Deadlines(plan, self.members, self.membership, log)
+        self.deadlines = Deadlines(self.membership)
         self.programs: Programs | None = None
         self.opponent_files: Mapping[str, bytes] = {}
         self.agents: AgentCalls | None = None
@@ -242,14 +239,8 @@ class Coordinator:
     def pass_time(self, seconds: float, lost_servers: Sequence[str]) -> None:
         with self.changing():
             self.membership.pass_time(seconds)
-            self.deadlines.pass_time(
-                seconds,
-                needs_spaces=self.plan.config.source.has_envs and not (self._env_spaces or self.programs),
-                needs_workers=self.scheduler.needs_workers,
-                has_rounds=self.scheduler.has_rounds,
-                needs_evaluator=not self.scheduler.evaluations.is_empty,
-                lost_servers=lost_servers,
-            )
+            needs_spaces = self.plan.config.source.has_envs and not (self._env_spaces or self.programs)
+            self.deadlines.pass_time(seconds, needs_spaces, lost_servers)
 
     def fail(self, where: str, error: BaseException) -> None:
         """Ends the run because of an unexpected error in one of the chief's threads."""

@@ -18,41 +18,46 @@ _MOST_TASKS_REMEMBERED = 20_000
 
 @dataclass(eq=False)
 class TaskRecord:
-    """What is known of a task's name. It outlasts the processes that join under that name."""
+    """What the chief knows of one task. The record outlasts the processes that join under the task's name."""
 
     number: int
     name: str
     job: str
     expected: bool = False
     host: str = ""
-    """Where it last joined from."""
+    """The host from which the task last joined."""
     joins: int = 0
     crashes_in_a_row: int = 0
     ended: deque[tuple[str, int]] = field(default_factory=lambda: deque(maxlen=8))
-    """The host and pid of its last few processes, since a heartbeat that tells of a death may come twice."""
+    """The host and pid of the task's last few dead processes, since a heartbeat may report a death twice."""
 
 
 @dataclass(frozen=True, eq=False)
 class LaneRecord:
-    """Those of a member's envs that take an assignment together."""
+    """A lane: the envs of one member that take an assignment together."""
 
     member: Member
     slots: Sequence[Slot]
 
 
+@dataclass(eq=False)
 class Member:
-    """One process that has joined."""
+    """One process that has joined the run as a task."""
 
-    def __init__(
-        self, task: TaskRecord, index: int, host: str, hostname: str, pid: int, slots: Sequence[Slot], env_threads: bool
-    ) -> None:
+    task: TaskRecord
+    index: int
+    host: str
+    hostname: str
+    pid: int
+    slots: Sequence[Slot]
+    env_threads: bool
+    ready: bool = False
+    """True once the process has made its envs and has been given the acting graphs."""
+
+    def __post_init__(self) -> None:
         self.id = uuid.uuid4().hex
-        self.task, self.index, self.host, self.hostname, self.pid = task, index, host, hostname, pid
-        self.slots = slots
-        parts = [[slot] for slot in slots] if env_threads and slots else [slots]
+        parts = [[slot] for slot in self.slots] if self.env_threads and self.slots else [self.slots]
         self.lanes = [LaneRecord(self, part) for part in parts]
-        self.ready = False
-        """Whether it has its envs and the acting graph."""
         self._totals: deque[tuple[float, int]] = deque(maxlen=16 * len(parts))  # (time, steps so far)
 
     def __str__(self) -> str:
@@ -68,17 +73,18 @@ class Member:
 
 
 class MemberTable:
-    """A plain state machine. `Membership` alone changes it."""
+    """Holds a run's tasks, its members and the leases of their hosts. Only `Membership` changes this table."""
 
     def __init__(self, expected: Iterable[Task], lease_seconds: float) -> None:
-        self._lease_seconds, self._numbers = lease_seconds, itertools.count()
+        self._lease_seconds = lease_seconds
+        self._numbers = itertools.count()
         self.tasks = {task.name: TaskRecord(next(self._numbers), task.name, task.job, True) for task in expected}
         self.by_id: dict[str, Member] = {}
         self.by_name: dict[str, Member] = {}
         self._silence: dict[str, float] = {}  # seconds, for each remote host that holds a lease
 
     def task(self, name: str, job: str) -> TaskRecord:
-        """Finds or adds it."""
+        """Returns the record of the named task, and adds one if the name is new."""
         if name not in self.tasks:
             if len(self.tasks) >= _MOST_TASKS_REMEMBERED:  # each process of a live service has a new name
                 gone = (old for old in self.tasks.values() if not old.expected and old.name not in self.by_name)
@@ -88,7 +94,8 @@ class MemberTable:
 
     def add(self, member: Member) -> None:
         self.by_id[member.id] = self.by_name[member.task.name] = member
-        member.task.joins, member.task.host = member.task.joins + 1, member.host
+        member.task.joins += 1
+        member.task.host = member.host
         self.renew_lease(member.host)
 
     def remove(self, member: Member) -> None:
@@ -99,12 +106,12 @@ class MemberTable:
             self._silence[host] = 0.0
 
     def end_lease(self, host: str) -> list[TaskRecord]:
-        """Returns the tasks that last joined from that host."""
+        """Ends a host's lease, and returns the tasks that last joined from that host."""
         self._silence.pop(host, None)
         return [task for task in self.tasks.values() if task.host == host]
 
     def pass_time(self, seconds: float) -> list[str]:
-        """Returns the hosts whose leases have run out."""
+        """Advances the clock, and returns the hosts whose leases have run out."""
         for host in self._silence:
             self._silence[host] += seconds
         return [host for host, silence in self._silence.items() if silence > self._lease_seconds]
@@ -122,6 +129,6 @@ class MemberTable:
         return sorted(found, key=lambda member: member.task.number)
 
     def awaited(self, job: str) -> list[str]:
-        """The expected tasks of a job that have not joined, or are not ready."""
+        """Returns the names of the expected tasks of a job that have not joined, or are not ready."""
         names = [task.name for task in self.tasks.values() if task.expected and task.job == job]
         return [name for name in names if name not in self.by_name or not self.by_name[name].ready]

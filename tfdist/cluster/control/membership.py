@@ -1,6 +1,4 @@
-"""The rules of joining and leaving a run, and of when a lost task ends it. A plain state machine."""
-
-from __future__ import annotations
+"""The rules by which tasks join and leave a run, and how long the chief waits for them. No thread runs here."""
 
 import logging
 from collections.abc import Sequence
@@ -12,42 +10,54 @@ from tfdist.cluster.control.scheduler import Scheduler
 from tfdist.cluster.processes.exits import Exit, error_for
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import MAX_LANES, Forgotten, Refused
+from tfdist.core.env_spaces import list_names
 from tfdist.core.errors import ClusterError, EnvError, TfdistError
 from tfdist.envs.pool import CRASH_LOOP
 from tfdist.version import __version__
 
 _MOST_BANS = 10_000
+_REMINDER_SECONDS = 15.0
+_LAST_WORKERS = "the last workers"  # the run can go on without these
 _SETTLING_SECONDS = 1.0  # workers often come or go together, and each move makes their envs anew
 
 
 @dataclass(frozen=True)
 class ClusterIdentity:
+    """Tells one cluster from another. A cluster may serve several runs, as in a sweep."""
+
     id: str
-    """Hosts refuse to move to a chief with another. It is the id of the cluster's first run."""
+    """The id of the cluster's first run. A host refuses to move to a chief that has another id."""
     local_secret: str
     """The host id by which the chief's own children make themselves known."""
     is_for_many_runs: bool = False
 
 
+@dataclass(eq=False)
 class Membership:
-    def __init__(
-        self, plan: RunPlan, cluster: ClusterIdentity, members: MemberTable, scheduler: Scheduler, log: logging.Logger
-    ) -> None:
-        self._plan, self._cluster, self._members, self._scheduler, self._log = plan, cluster, members, scheduler, log
-        self._slots = plan.slots_by_job()
-        self._local_names = {task.name for task in plan.placement.local}
+    """Admits tasks to a run, drops those that leave or fall silent, and decides when a lost task ends the run."""
+
+    plan: RunPlan
+    cluster: ClusterIdentity
+    members: MemberTable
+    scheduler: Scheduler
+    log: logging.Logger
+
+    def __post_init__(self) -> None:
+        self._slots = self.plan.slots_by_job()
+        self._local_names = {task.name for task in self.plan.placement.local}
         self.failure: TfdistError | None = None
         self.worker_restarts = 0
-        self._has_assembled, self._seconds_since_join = False, 0.0
+        self._has_assembled = False
+        self._seconds_since_join = 0.0
         self._ending: pb.HeartbeatReply | None = None
         self._told_of_ending: set[str] = set()
         self._bans: dict[str, str] = {}  # the hosts and members that may not come back, and why
 
     def member(self, member_id: str) -> Member:
-        if member_id not in self._members.by_id:
+        if member_id not in self.members.by_id:
             reason = self._bans.get(f"#{member_id}")
             raise Refused(reason) if reason else Forgotten("join again")
-        return self._members.by_id[member_id]
+        return self.members.by_id[member_id]
 
     def lane(self, member_id: str, number: int) -> LaneRecord:
         lanes = self.member(member_id).lanes
@@ -58,59 +68,56 @@ class Membership:
     # Joining
 
     def join(self, request: pb.JoinRequest) -> pb.Welcome:
-        name, job, hostname = request.name, request.job, request.host.name[:100]
+        name = request.name
+        job = request.job
+        hostname = request.host.name[:100]
         host = self._host_key(request.host, name, job == "agent")
         if problem := self._why_not(name, job, host):
-            self._log.warning(f"refused {name:.200} on {hostname}: {problem}.")
+            self.log.warning(f"refused {name:.200} on {hostname}: {problem}.")
             raise Refused(f"{name:.200}: {problem}")
-        task = self._members.task(name, job)
-        if earlier := self._members.by_name.get(name):
+        task = self.members.task(name, job)
+        if earlier := self.members.by_name.get(name):
             if earlier.host != host:
                 self._ban(earlier.host, f"another task, on {hostname}, has joined as {name}")
             self._drop(earlier, "was replaced")
         slots = self._slots[job].claim(name) if job in self._slots else []
-        member = Member(task, request.index, host, hostname, request.pid, slots, self._plan.config.env_threads)
-        self._members.add(member)
+        member = Member(task, request.index, host, hostname, request.pid, slots, self.plan.config.env_threads)
+        self.members.add(member)
         self._seconds_since_join = 0.0
         if job == "ps":
             task.crashes_in_a_row = 0
-        elif job in self._slots and not slots:  # it has nothing to prepare
+        elif job in self._slots and not slots:  # a member with no envs has nothing to prepare
             self.note_ready(member)
-        self._log.log(logging.DEBUG if host == LOCAL else logging.INFO, f"{member} joined, with pid {member.pid}.")
-        return pb.Welcome(
-            member=member.id,
-            run_id=self._cluster.id,
-            session=self._plan.session,
-            lease_seconds=self._plan.config.timeouts.lease,
-            setup=self._plan.setup_for(member, self._scheduler.tried_env_state).model_dump_json()
-            if job in self._slots
-            else "",
-        )
+        self.log.log(logging.DEBUG if host == LOCAL else logging.INFO, f"{member} joined, with pid {member.pid}.")
+        lease = self.plan.config.timeouts.lease
+        welcome = pb.Welcome(member=member.id, run_id=self.cluster.id, session=self.plan.session, lease_seconds=lease)
+        if job in self._slots:
+            welcome.setup = self.plan.setup_for(member, self.scheduler.tried_env_state).model_dump_json()
+        return welcome
 
     def _host_key(self, host: pb.Host, name: str, is_agent: bool = False) -> str:
-        if host.id == self._cluster.local_secret:
+        if host.id == self.cluster.local_secret:
             return LOCAL
-        key, problem = f"@{host.id:.64}", None
+        key = f"@{host.id:.64}"
+        problem = None
         if host.tfdist_version != __version__ and not is_agent:  # a service is upgraded apart from its trainer
             problem = f"it runs tfdist {host.tfdist_version:.40}, but the chief runs {__version__}; install the same"
-        elif host.run_id not in ("", self._cluster.id):
+        elif host.run_id not in ("", self.cluster.id):
             problem = f"it belongs to an earlier run ({host.run_id:.40}), not this one; start it again to join"
         if problem and key not in self._bans:
             self._ban(key, f"{name:.100} on {host.name:.100}: {problem}")
-            self._log.warning(f"refused {self._bans[key]}.")
+            self.log.warning(f"refused {self._bans[key]}.")
         if key in self._bans:
             raise Refused(self._bans[key])
         return key
 
     def _why_not(self, name: str, job: str, host: str) -> str | None:
-        plan, known = self._plan, self._members.tasks.get(name)
+        plan = self.plan
+        known = self.members.tasks.get(name)
         if job in ("worker", "agent") and job != plan.config.source.job:
             return f"this run learns from {plan.config.source.description}, so it takes no {job}s"
-        if (
-            job not in ("worker", "evaluator", "ps", "agent")
-            or not 0 < len(name) <= 200
-            or (known and known.job != job)
-        ):
+        is_known_job = job in ("worker", "evaluator", "ps", "agent")
+        if not is_known_job or not 0 < len(name) <= 200 or (known and known.job != job):
             return f"its job, {job!r:.40}, or its name is not one that a task can have"
         if host != LOCAL and name in self._local_names:
             return f"the chief runs a task of that name itself; list this one in the chief's cluster.{job}"
@@ -120,45 +127,45 @@ class Membership:
             return "the env is a Python object, which other hosts cannot import; name it as module:callable"
         adds_threads = plan.config.env_threads and job == "worker" and not plan.config.envs
         lanes = plan.placement.envs_per_worker if adds_threads else 1
-        if self._members.lane_count + lanes > MAX_LANES and name not in self._members.by_name:
+        if self.members.lane_count + lanes > MAX_LANES and name not in self.members.by_name:
             return f"the run has reached its limit of {MAX_LANES} tasks, counting each env thread as one"
         return None
 
     def note_ready(self, member: Member) -> None:
-        if member.id in self._members.by_id:
+        if member.id in self.members.by_id:
             member.ready = True
             if slots := self._slots.get(member.task.job):
                 slots.note_ready(member.task.name)
 
     def renew_lease(self, member: Member) -> None:
-        self._members.renew_lease(member.host)
+        self.members.renew_lease(member.host)
 
     def note_progress(self, member: Member) -> None:
-        """It has delivered something, so it is in no crash loop."""
+        """Records that a member has delivered something, which shows that it is not in a crash loop."""
         member.task.crashes_in_a_row = 0
 
     # Waiting for the workers
 
     def has_assembled(self) -> bool:
-        """Whether the workers have all been there at once. Rounds wait for that, so that a seed gives one result."""
+        """Returns True once all the workers have been ready together. Rounds wait for that, to be reproducible."""
         self._has_assembled = self._has_assembled or (not self.awaited_workers() and self._slots["worker"].is_settled())
         return self._has_assembled
 
     def awaited_workers(self) -> list[str]:
         missing = self._slots["worker"].missing_workers()
         unnamed = [f"{missing} more worker{'s' * (missing > 1)}"] if missing else []
-        return self._members.awaited("worker") + unnamed
+        return self.members.awaited("worker") + unnamed
 
     def stop_waiting(self) -> None:
         self._has_assembled = True
-        for name in self._members.awaited("worker"):
-            if name not in self._members.by_name:
+        for name in self.members.awaited("worker"):
+            if name not in self.members.by_name:
                 self._slots["worker"].leave(name)
         self._slots["worker"].stop_waiting()
 
     def pass_time(self, seconds: float) -> None:
-        for host in self._members.pass_time(seconds):
-            silence = f"has been silent for {self._plan.config.timeouts.lease:g} s (timeouts.lease)"
+        for host in self.members.pass_time(seconds):
+            silence = f"has been silent for {self.plan.config.timeouts.lease:g} s (timeouts.lease)"
             for member in self._members_on(host):
                 self.worker_restarts += member.task.job == "worker"
                 if member.task.job == "agent":
@@ -172,22 +179,22 @@ class Membership:
 
     def _move_slots(self) -> None:
         for name in self._slots["worker"].outdated():
-            if member := self._members.by_name.get(name):
+            if member := self.members.by_name.get(name):
                 why = "joins again with other envs, because the workers have changed"
-                self._drop(member, why, keeps_seeds=not self._scheduler.has_sampled)
+                self._drop(member, why, keeps_seeds=not self.scheduler.has_sampled)
 
     # Leaving
 
     def heartbeat(self, request: pb.HeartbeatRequest) -> pb.HeartbeatReply:
         names = list(request.members)
         host = self._host_key(request.host, names[0] if names else "a task")
-        self._members.renew_lease(host)
+        self.members.renew_lease(host)
         for notice in request.exits:
             if notice.name in names:
                 exit = Exit(notice.name, notice.pid, notice.kind, notice.reason)  # type: ignore[arg-type]
                 self.note_exit(exit, host, request.host.name[:100], names)
         if names:  # the task may run fewer processes than the chief's config says
-            absent = [f"{names[0]}.{process}" for process in range(len(names), self._plan.config.worker_processes)]
+            absent = [f"{names[0]}.{process}" for process in range(len(names), self.plan.config.worker_processes)]
             self._stop_expecting(absent)
         if self._ending:
             self._told_of_ending.update(names)
@@ -195,18 +202,19 @@ class Membership:
             self._ban(host, "this task has left the run")
         if request.leaving or self._ending:
             self._release_host(host, "left")
-        reply = pb.HeartbeatReply(run_id=self._cluster.id, lease_seconds=self._plan.config.timeouts.lease)
-        reply.more_runs = self._cluster.is_for_many_runs
+        reply = pb.HeartbeatReply(run_id=self.cluster.id, lease_seconds=self.plan.config.timeouts.lease)
+        reply.more_runs = self.cluster.is_for_many_runs
         reply.MergeFrom(self._ending or pb.HeartbeatReply())
         return reply
 
     def note_exit(self, exit: Exit, host: str = LOCAL, hostname: str = "", names: Sequence[str] = ()) -> None:
-        """A supervisor says that one of its processes, which are `names`, has died."""
-        task = self._members.tasks.get(exit.name)  # None if it died before it had joined this start of the chief
+        """Handles the death of a process. `names` are all the tasks that the process's host runs."""
+        task = self.members.tasks.get(exit.name)  # None if it died before it had joined this start of the chief
         if self._ending or (task and (host, exit.pid) in task.ended):
             return
-        who, lost = exit.name if host == LOCAL else f"{exit.name} on {hostname}", 0
-        if (member := self._members.by_name.get(exit.name)) and (member.host, member.pid) == (host, exit.pid):
+        who = exit.name if host == LOCAL else f"{exit.name} on {hostname}"
+        lost = 0
+        if (member := self.members.by_name.get(exit.name)) and (member.host, member.pid) == (host, exit.pid):
             lost = self._drop(member, has_crashed=True)
         if task:
             task.ended.append((host, exit.pid))
@@ -222,45 +230,46 @@ class Membership:
         else:
             self.worker_restarts += bool(task and task.job == "worker")
             summary, _, stack = exit.reason.partition(":\n")
-            self._log.warning(f"{who} {summary}. It is being replaced; {_loss(lost)}\n{stack}".rstrip())
+            self.log.warning(f"{who} {summary}. It is being replaced; {_loss(lost)}\n{stack}".rstrip())
 
     def refuse_report(self, member: Member, reason: str) -> None:
-        """Bans the member: if it rejoined, it would resend the same invalid report."""
+        """Drops and bans a member whose report was invalid, since it would send the same report again."""
         self._ban(f"#{member.id}", reason)
         self._drop(member, f"sent a report that was refused ({reason})", logging.WARNING)
 
     def _give_up(self, host: str, names: Sequence[str], error: TfdistError) -> None:
-        """One bad machine does not end a run that has others."""
+        """Bans a remote host whose tasks cannot work. Fails the run only if no other task can do their job."""
         if host == LOCAL:
             self.fail(error)
             return
         needed_jobs = {task.job for task in self._stop_expecting(names)}
         self._release_host(host)
-        if any(not (self._members.present(job) or self._members.awaited(job)) for job in needed_jobs):
+        if any(not (self.members.present(job) or self.members.awaited(job)) for job in needed_jobs):
             self.fail(error)
         else:
             self._ban(host, str(error))
-            self._log.warning(str(error))
+            self.log.warning(str(error))
 
     def _stop_expecting(self, names: Sequence[str]) -> list[TaskRecord]:
-        """Returns those that were expected."""
-        tasks = [task for name in names if (task := self._members.tasks.get(name))]
+        """Stops waiting for the named tasks, and returns the records of those that were expected."""
+        tasks = [task for name in names if (task := self.members.tasks.get(name))]
         expected = [task for task in tasks if task.expected]
         for task in tasks:
-            task.expected, task.crashes_in_a_row = False, 0
+            task.expected = False
+            task.crashes_in_a_row = 0
         for task in expected:
-            if task.name not in self._members.by_name:
+            if task.name not in self.members.by_name:
                 self._slots["worker"].leave(task.name)
         return expected
 
     def _release_host(self, host: str, why: str | None = None) -> None:
         for member in self._members_on(host):
             self._drop(member, why)
-        for task in self._members.end_lease(host):
+        for task in self.members.end_lease(host):
             self._slots["worker"].leave(task.name)
 
     def _members_on(self, host: str) -> list[Member]:
-        return [member for member in self._members.by_id.values() if member.host == host]
+        return [member for member in self.members.by_id.values() if member.host == host]
 
     def _drop(
         self,
@@ -270,13 +279,13 @@ class Membership:
         keeps_seeds: bool = False,
         has_crashed: bool = False,
     ) -> int:
-        """Moves a member's work to the others. Returns the most steps that are lost with it."""
-        self._members.remove(member)
+        """Removes a member, and moves its work to the others. Returns the most steps that are lost with it."""
+        self.members.remove(member)
         if not keeps_seeds and (slots := self._slots.get(member.task.job)):
             slots.note_lost(member.task.name)
-        lost = self._scheduler.release(member, has_crashed)
+        lost = self.scheduler.release(member, has_crashed)
         if why and not self._ending:
-            self._log.log(level, f"{member} {why}; {_loss(lost)}")
+            self.log.log(level, f"{member} {why}; {_loss(lost)}")
         return lost
 
     def _ban(self, key: str, reason: str) -> None:
@@ -290,15 +299,60 @@ class Membership:
         self.failure = self.failure or error
 
     def end(self, ending: pb.HeartbeatReply) -> None:
-        """From now on, heartbeats are answered with this."""
+        """Ends the run for the hosts, by answering each further heartbeat with `ending`."""
         self._ending = ending
 
     def has_told_everyone(self) -> bool:
-        """Whether every remote task knows that the run is over."""
-        expected = {task.name for task in self._members.tasks.values() if task.expected and task.job != "ps"}
-        agents = {member.host for member in self._members.present("agent")}
-        return not (self._members.leased_hosts - agents or expected - self._local_names - self._told_of_ending)
+        """Returns True if every remote task has been told that the run is over."""
+        expected = {task.name for task in self.members.tasks.values() if task.expected and task.job != "ps"}
+        agents = {member.host for member in self.members.present("agent")}
+        return not (self.members.leased_hosts - agents or expected - self._local_names - self._told_of_ending)
 
 
 def _loss(steps: int) -> str:
     return f"at most {steps:,} steps were lost." if steps else "0 steps were lost."
+
+
+class Deadlines:
+    """Tracks which tasks the chief is waiting for, and fails the run or goes on without them when time is up."""
+
+    def __init__(self, membership: Membership) -> None:
+        self.waiting_for = ""
+        self._membership = membership
+        self._waited: dict[str, float] = {}
+
+    def pass_time(self, seconds: float, needs_spaces: bool, lost_servers: Sequence[str]) -> None:
+        """Advances the clock. `lost_servers` names the parameter servers, if none of them can be reached."""
+        membership = self._membership
+        members = membership.members
+        scheduler = membership.scheduler
+        absent = {"ps": lost_servers}
+        if (needs_spaces or scheduler.needs_workers) and not members.present("worker"):
+            absent["worker"] = members.awaited("worker") or ["a worker"]
+        elif (scheduler.has_rounds or membership.plan.config.envs) and not membership.has_assembled():
+            awaited = membership.awaited_workers()  # making the first envs has its own deadline
+            absent[_LAST_WORKERS] = [name for name in awaited if not (needs_spaces and name in members.by_name)]
+        if not scheduler.evaluations.is_empty and not members.present("evaluator"):
+            absent["evaluator"] = members.awaited("evaluator") or ["an evaluator"]
+        absent = {group: names for group, names in absent.items() if names}
+        self._waited = {group: self._waited.get(group, 0.0) + seconds for group in absent}
+        for group, names in absent.items():
+            self._enforce(group, list_names(names, 4), seconds)
+        self.waiting_for = list_names([name for names in absent.values() for name in names], 4)
+        if needs_spaces and not self.waiting_for and (making := members.awaited("worker")):
+            self.waiting_for = f"the envs of {list_names(making, 4)}"
+
+    def _enforce(self, group: str, names: str, seconds: float) -> None:
+        membership = self._membership
+        timeouts = membership.plan.config.timeouts
+        waited = self._waited[group]
+        # Only a first start can be reproduced, so only it is worth a long wait for the last worker.
+        limit = timeouts.lease if group == _LAST_WORKERS and membership.plan.starts else timeouts.join
+        if waited >= limit and group == _LAST_WORKERS:
+            membership.log.warning(f"going on without {names}, which did not join within {limit:g} s.")
+            membership.stop_waiting()
+        elif waited >= limit:
+            fix = "Check that each is running and that the hosts can reach each other, or raise timeouts.join."
+            membership.fail(ClusterError(f"the chief waited {limit:g} s for {names}, and gives up. {fix}"))
+        elif waited // _REMINDER_SECONDS > (waited - seconds) // _REMINDER_SECONDS:
+            membership.log.info(f"Waiting for {names}, for up to {limit - waited:.0f} s more.")

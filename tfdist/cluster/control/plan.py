@@ -1,7 +1,5 @@
 """What the control plane is told about a run, and what it tells each member that joins."""
 
-from __future__ import annotations
-
 import itertools
 from dataclasses import dataclass, field
 from functools import cached_property

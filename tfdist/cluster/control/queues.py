@@ -1,11 +1,9 @@
 """The three queues from which lanes get work: rounds, a stream, and evaluations. They are plain state machines."""
 
-from __future__ import annotations
-
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tfdist.core.chunk import Chunk
 from tfdist.core.snapshot import Snapshot
@@ -43,20 +41,9 @@ class Delivery(NamedTuple):
     dropped: Sequence[Chunk] = ()
 
 
-class WorkQueue(Protocol):
-    """Keeps track of the work that lanes have taken from it."""
-
-    @property
-    def is_ready(self) -> bool:
-        """True if the learner has something to take from this queue."""
-
-    def complete(self, work: Work, chunk: Chunk) -> None: ...
-
-    def release(self, work: Work, has_crashed: bool) -> None:
-        """Takes back the work of a lane that was lost. `has_crashed` is false if only the lane's host has gone."""
-
-
 class ReadyEnv(NamedTuple):
+    """An env that can be given a column of a round."""
+
     env_index: int
     lane: Hashable
     position: int
@@ -67,7 +54,7 @@ class Round:
     """One batch whose columns are given to envs in advance, so that it does not depend on which worker is quickest."""
 
     def __init__(self, request: BatchRequest, conditions: Conditions, version: int | None = None) -> None:
-        """Exactly `version` samples the batch, or with None, the newest version."""
+        """Opens a round that exactly `version` samples, or with None, the newest version."""
         self.request = request
         self.conditions = conditions
         self.version = version
@@ -137,20 +124,19 @@ class Round:
         return Delivery([chunk for _, chunk in done], [column for work, _ in done for column in work.columns])
 
 
+@dataclass(eq=False)
 class Stream:
-    """Batches that are filled first come, first served. Workers run ahead by as much as the learner can still use."""
+    """Fills batches first come, first served. Workers run ahead by as much as the learner can still use."""
 
-    version = None
+    request: BatchRequest
+    read_conditions: Callable[[], Conditions]
+    lag: int
+    column_bytes: int = 1
+    learner_is_waiting = True
+    version = None  # the newest version always samples
 
-    def __init__(
-        self, request: BatchRequest, conditions: Callable[[], Conditions], lag: int, column_bytes: int = 1
-    ) -> None:
-        self.request = request
-        self.learner_is_waiting = True
-        self._conditions = conditions
-        self._lag = lag
-        self._column_bytes = column_bytes
-        self._batch_size = 1 if request.each_report else request.size
+    def __post_init__(self) -> None:
+        self._batch_size = 1 if self.request.each_report else self.request.size
         self._queue: deque[Chunk] = deque()
         self._dropped: list[Chunk] = []
         self._queued_columns = 0
@@ -158,17 +144,17 @@ class Stream:
 
     @property
     def conditions(self) -> Conditions:
-        return self._conditions()
+        return self.read_conditions()
 
     @property
     def has_work(self) -> bool:
         size = self.request.size
         promised = self._queued_columns + self._started_columns
         would_go_stale = self.request.each_report and self._queued_columns
-        has_room = promised < size * self._lag and not would_go_stale
+        has_room = promised < size * self.lag and not would_go_stale
         # While the learner waits, work that a slow worker has in hand must not keep a quick one idle.
         is_wanted = has_room or (self.learner_is_waiting and not self.is_ready)
-        return is_wanted and (promised - size) * self._column_bytes < MAX_QUEUED_BYTES
+        return is_wanted and (promised - size) * self.column_bytes < MAX_QUEUED_BYTES
 
     @property
     def is_ready(self) -> bool:
@@ -195,7 +181,7 @@ class Stream:
     def take(self, version: int) -> Delivery | None:
         """Removes the next batch for a learner that is at `version`, if a whole batch is there."""
         if self.request.drops_stale:
-            self._drop_older_than(version - self._lag)
+            self._drop_older_than(version - self.lag)
         self.learner_is_waiting = not self.is_ready
         if self.learner_is_waiting:
             return None
@@ -225,25 +211,23 @@ class Stream:
 class EvaluationQueue:
     """Holds the episodes that wait for an evaluator. It takes one request at a time, since the next depends on it."""
 
-    def __init__(self) -> None:
-        self._progress: EvaluationProgress | None = None
-        self._is_running = False
-        self._result: Played | None = None
+    _progress: EvaluationProgress | None = None
+    _is_running = False
 
     def add(self, request: EpisodeRequest) -> None:
         self._progress = EvaluationProgress(request)
 
     @property
     def is_empty(self) -> bool:
-        return self._progress is None
+        return self._progress is None or self._progress.is_done
 
     @property
     def has_work(self) -> bool:
-        return self._progress is not None and not self._is_running
+        return not (self.is_empty or self._is_running)
 
     @property
     def is_ready(self) -> bool:
-        return self._result is not None
+        return self._progress is not None and self._progress.is_done
 
     def start(self) -> EpisodeRequest:
         assert self._progress
@@ -254,17 +238,17 @@ class EvaluationQueue:
         assert self._progress
         self._is_running = False
         self._progress.add(Played.of(chunk))
-        if self._progress.is_done:
-            self._result = self._progress.played
-            self._progress = None
 
     def release(self, work: Work, has_crashed: bool) -> None:
+        """Takes back the work of a lost evaluator. `has_crashed` is false if only the evaluator's host has gone."""
         assert self._progress
         self._is_running = False
         if has_crashed:
             self._progress.note_crash()
 
     def take(self) -> Played | None:
-        result = self._result
-        self._result = None
-        return result
+        if not (self._progress and self._progress.is_done):
+            return None
+        played = self._progress.played
+        self._progress = None
+        return played

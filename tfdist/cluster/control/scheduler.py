@@ -1,14 +1,12 @@
 """Matches idle lanes with work: rounds and a stream for workers, and evaluations for an evaluator."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 from tfdist.cluster.control.members import LOCAL, LaneRecord, Member, MemberTable
-from tfdist.cluster.control.queues import Conditions, EvaluationQueue, ReadyEnv, Round, Stream, Work, WorkQueue
+from tfdist.cluster.control.queues import Conditions, EvaluationQueue, ReadyEnv, Round, Stream, Work
 from tfdist.cluster.ps.publisher import Location, WeightStore
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.reports import write_episode_request
@@ -23,7 +21,7 @@ class Job:
     """An assignment that a lane is working on."""
 
     message: pb.Assignment
-    queue: WorkQueue
+    queue: Round | Stream | EvaluationQueue
     work: Work
     function: Function | None = None
     steps_so_far: int = 0
@@ -47,7 +45,7 @@ class _LaneState:
     """The env at which the lane's next work from the stream starts."""
     env_state: EnvState | None = None
     """The attributes that the lane was last sent, so that they are sent again only after a change."""
-    opponents: Sequence[int] = field(default_factory=list)
+    opponents: Sequence[int] = ()
     """The past versions that the lane holds."""
 
 

@@ -1,7 +1,5 @@
 """The chief's gRPC service for one run. It decodes and checks each call, and passes it on to the coordinator."""
 
-from __future__ import annotations
-
 import json
 import threading
 from functools import cached_property

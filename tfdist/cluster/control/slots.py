@@ -1,52 +1,52 @@
-"""A run's envs as numbered slots, and which worker has each. Plain state machines.
-
-A slot's seeds and noise follow from its index and generation, whichever worker makes its env.
-"""
-
-from __future__ import annotations
+"""Decides which worker has each of a run's envs, which are numbered slots."""
 
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Protocol
 
 from tfdist.cluster.spec import Slot, even_share
 
 
-class EnvSlots(Protocol):
-    """Tasks are known by their names, which stay the same when a process is replaced."""
+class EnvSlots:
+    """Hands out env slots to tasks, by name. Only slots that move between tasks need more than `claim`."""
 
     def claim(self, name: str) -> list[Slot]:
-        """The slots of a task that has just joined, in ascending order. No other task has any of them."""
+        """Returns the slots of a task that has just joined, in ascending order. No other task has any of them."""
+        raise NotImplementedError
 
     def note_ready(self, name: str) -> None:
-        """It has made the envs that it claimed, and closed any others."""
+        """Records that the task has made the envs that it claimed, and has closed any others."""
 
     def note_lost(self, name: str) -> None:
-        """Its episodes have been cut off, so its envs must start again from new seeds."""
+        """Records that the task's episodes were cut off, so that its envs start again from new seeds."""
 
     def leave(self, name: str) -> None:
-        """It is not expected back soon."""
+        """Frees the slots of a task that is not expected back soon."""
 
     def outdated(self) -> list[str]:
-        """The tasks that should join again, because their slots have changed."""
+        """Returns the tasks that should join again, because their slots have changed."""
+        return []
 
     def missing_workers(self) -> int:
-        """How many that have no name yet are still meant to join."""
+        """Returns the number of workers that are still meant to join, and whose names are not known."""
+        return 0
 
     def stop_waiting(self) -> None:
-        """Those are not coming."""
+        """Stops reserving slots for workers that have not joined."""
 
     def is_settled(self) -> bool:
-        """Whether every env that the run should have has been claimed."""
+        """Returns True if every env that the run should have has been claimed."""
+        return True
 
 
-class SlotsPerTask:
-    """Each task has a block of slots of its own, so one that joins later adds envs to the run."""
+class SlotsPerTask(EnvSlots):
+    """Gives each task a block of slots of its own, so that a task that joins later adds envs to the run."""
 
     def __init__(self, expected: Mapping[str, int], size: int, indices: Iterator[int], ranked: int = 1) -> None:
         """Tasks that are not `expected` get `size` slots. Ranks go from 0 to 1 over each `ranked` indices."""
-        self._size, self._indices, self._ranked = size, indices, ranked
+        self._size = size
+        self._indices = indices
+        self._ranked = ranked
         self._blocks = {name: list(itertools.islice(indices, count)) for name, count in expected.items()}
         self._generations = Counter[str]()
 
@@ -58,33 +58,19 @@ class SlotsPerTask:
             for position, index in enumerate(self._blocks[name])
         ]
 
-    def note_ready(self, name: str) -> None: ...
-
     def note_lost(self, name: str) -> None:
         self._generations[name] += 1
 
-    def leave(self, name: str) -> None: ...
 
-    def outdated(self) -> list[str]:
-        return []
-
-    def missing_workers(self) -> int:
-        return 0
-
-    def stop_waiting(self) -> None: ...
-
-    def is_settled(self) -> bool:
-        return True
-
-
-class SharedSlots:
-    """A fixed number of slots, spread evenly over whatever workers there are, with as few moves as possible.
+class SharedSlots(EnvSlots):
+    """Spreads a fixed number of slots evenly over the workers that are there, with as few moves as possible.
 
     A slot goes to its new worker only once the old one has closed its env, which may hold a port or a licence.
     """
 
     def __init__(self, total: int, expected: Iterable[str], planned_workers: int) -> None:
-        self._total, self._planned_workers = total, planned_workers
+        self._total = total
+        self._planned_workers = planned_workers
         self._generations = [0] * total
         self._assigned: dict[str, list[int]] = {name: [] for name in expected}
         self._claimed: dict[str, list[int]] = {}
@@ -117,7 +103,7 @@ class SharedSlots:
             self._rebalance()
 
     def outdated(self) -> list[str]:
-        """Those that gain slots wait until none is still closing, so that they make their envs only once more."""
+        """Returns the workers that should join again. One that gains slots waits until no other is still closing."""
         changed = [name for name, claimed in self._claimed.items() if claimed != sorted(self._assigned[name])]
         if any(self._open[name].difference(self._assigned[name]) for name in self._open):
             return [name for name in changed if set(self._claimed[name]).difference(self._assigned[name])]
@@ -140,7 +126,7 @@ class SharedSlots:
         for name, share in shares.items():
             del self._assigned[name][share:]
         taken = set().union(*self._assigned.values())
-        for name, share in shares.items():  # first, it takes back those that it has not closed yet
+        for name, share in shares.items():  # a worker first takes back the envs that it has not closed yet
             own = sorted(self._open.get(name, set()) - taken)
             self._assigned[name] += own[: share - len(self._assigned[name])]
         taken = taken.union(*self._open.values())
@@ -154,5 +140,5 @@ def _rank(index: int, count: int) -> float:
 
 
 def _spread(index: int) -> int:
-    """The index with its bits reversed. In that order, any few envs in a row are spread over all the workers."""
+    """Returns the index with its bits reversed. In that order, any few envs in a row are spread over all workers."""
     return int(f"{index:032b}"[::-1], 2)

@@ -1,6 +1,4 @@
-"""How any member joins its chief: a worker, an evaluator, a parameter server or a live agent."""
-
-from __future__ import annotations
+"""Joins a member to its chief. A member is a worker, an evaluator, a parameter server or a live agent."""
 
 import json
 import os
@@ -39,7 +37,7 @@ def host_message(host_id: str, run_id: str) -> pb.Host:
 
 
 class Connection:
-    """Its calls wait for a chief that is away. A task's host holds the deadline for that, and ends the process."""
+    """A member's link to its chief. Its calls wait while the chief is away, until the member's host gives up."""
 
     def __init__(
         self,
@@ -52,7 +50,9 @@ class Connection:
         timeout: float = LONG_SECONDS,
         on_unreachable: OnUnreachable | None = None,
     ) -> None:
-        self._client, self._timeout, self._on_unreachable = client, timeout, on_unreachable
+        self._client = client
+        self._timeout = timeout
+        self._on_unreachable = on_unreachable
         self._request = pb.JoinRequest(
             host=host_message(host_id, ""), name=name, job=job, index=index, pid=os.getpid(), protocol=PROTOCOL
         )
@@ -95,7 +95,7 @@ class Connection:
                 return reply
 
     def idle(self, welcome: pb.Welcome, warnings: Sequence[str] = ()) -> NoReturn:
-        """For a member with no envs, which only needs to learn when it has been forgotten."""
+        """Keeps a member with no envs in touch with the chief, until `Forgotten` is raised."""
         while True:
             self.call("Report", pb.ReportRequest(member=welcome.member, warnings=warnings))
 

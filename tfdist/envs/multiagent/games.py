@@ -1,7 +1,5 @@
 """Gives PettingZoo's parallel and turn-based envs one interface, without importing PettingZoo."""
 
-from __future__ import annotations
-
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
@@ -13,7 +11,7 @@ from tfdist.core.experience import Nest
 
 
 class AgentView(NamedTuple):
-    """What the env shows one agent. For an agent that has left, the observation may be None."""
+    """The observation and info of one agent. For an agent that has left, the observation may be None."""
 
     observation: Nest
     info: Any
@@ -22,7 +20,7 @@ class AgentView(NamedTuple):
 
 @dataclass
 class RawStep:
-    """What has happened since the last actions, by the env's own ids. With nobody `waiting`, the episode is over."""
+    """The unchecked results of a game's step, by agent id. The episode is over if no agent is `waiting` to act."""
 
     rewards: list[tuple[Hashable, Any]] = field(default_factory=list)
     waiting: dict[Hashable, AgentView] = field(default_factory=dict)
@@ -30,6 +28,8 @@ class RawStep:
 
 
 class Game(ABC):
+    """An env with several agents, which is stepped until some agent must act."""
+
     turn_based: bool
 
     def __init__(self, env: Any) -> None:
@@ -41,7 +41,7 @@ class Game(ABC):
 
     @abstractmethod
     def step(self, actions: Mapping[Hashable, Nest]) -> RawStep:
-        """Takes an action for each agent that was waiting."""
+        """Steps the game with an action for each agent that was waiting."""
 
     def render(self) -> Any:
         return self.inner.render()
@@ -88,7 +88,8 @@ class TurnBasedGame(Game):
 
     def _until_a_decision(self) -> RawStep:
         """Plays the last turns of the agents that have finished, in which they learn their last rewards."""
-        env, raw = self.inner, RawStep()
+        env = self.inner
+        raw = RawStep()
         while env.agents:
             agent = env.agent_selection
             observation, reward, terminated, truncated, info = env.last()
@@ -136,6 +137,8 @@ def as_game(env: Any) -> Game:
 
 @dataclass(frozen=True)
 class RegisteredGame:
+    """Makes the env that has this id in PettingZoo's registry."""
+
     kind: Literal["parallel", "aec"]
     id: str
 
@@ -146,7 +149,7 @@ class RegisteredGame:
 
 
 def find_game(env_id: str) -> RegisteredGame | None:
-    """The parallel form if there is one, since that takes fewer calls."""
+    """Looks an id up in PettingZoo's registry. The parallel form is preferred, since it takes fewer calls."""
     try:
         from pettingzoo import spec
     except ImportError:

@@ -1,63 +1,59 @@
-"""Steps games, and checks everything that they return."""
+"""Steps envs with several agents, finds their agents' spaces, and checks everything that they return."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, flatdim, flatten
 
 from tfdist.core.env_spaces import EnvSpaces
 from tfdist.core.errors import BadValue, ConfigError, Warn
+from tfdist.core.experience import Nest
 from tfdist.core.spaces import ArraySpec, Spaces
 from tfdist.envs.factories import EnvFactory
-from tfdist.envs.info import as_mapping, numbers_in
-from tfdist.envs.made_envs import MadeEnvs
-from tfdist.envs.multiagent.adapters import (
-    AgentAdapter,
-    PaddedAdapter,
-    infos_hold_masks,
-    listed_spaces,
-    lists_its_agents,
-    own_spaces,
-    read_state,
-    surveyed_spaces,
-)
+from tfdist.envs.info import as_mapping, find_mask, numbers_in, unusable_mask
 from tfdist.envs.multiagent.games import AgentView, Game, RawStep
-from tfdist.envs.pool import ResetOptions, as_reward, checked, refuse_unlike
+from tfdist.envs.pool import MadeEnvs, ResetOptions, as_reward, checked, refuse_unlike
 from tfdist.envs.watchdog import Watchdog
 
 Frame = list[np.ndarray]
 
+_SURVEY_EPISODES = 4
+_SURVEY_STEPS = 250  # at most, in each episode
+
 
 class FinalStep(NamedTuple):
+    """The last step of an agent that has left a game."""
+
     frame: Frame | None
-    """None if the env gave no last observation."""
+    """The agent's last observation, or None if the env gave none."""
     terminated: bool
     info: dict[str, float]
 
 
 @dataclass
 class GameStep:
-    """Checked `RawStep`, by the agents' names."""
+    """The checked results of a game's step, by agent name."""
 
     rewards: list[tuple[str, float]] = field(default_factory=list)
     waiting: dict[str, Frame] = field(default_factory=dict)
     gone: dict[str, FinalStep] = field(default_factory=dict)
     state: np.ndarray | None = None
-    """If the pool `reads_state`, and the env still has one."""
+    """The env's `state()`, if `read_states` has been called and the env still has one."""
 
 
 class GamePool(MadeEnvs):
-    """`latest_steps` holds what each game showed last."""
+    """A pool of envs with several agents each. `latest_steps` holds the results of each env's last step."""
 
     spaces: EnvSpaces
 
     def __init__(
         self, factory: EnvFactory, env_indices: Sequence[int], watchdog: Watchdog, warn: Warn, offset: int, first: Game
     ) -> None:
-        """`first` is the first game, which is made already."""
+        """Takes over `first`, the env whose making has shown that there are several agents."""
         super().__init__(factory, env_indices, watchdog, warn, offset)
         self._spare: Game | None = first
         self._has_spaces = False
@@ -77,7 +73,8 @@ class GamePool(MadeEnvs):
         return sorted(set(self.spaces.agents).difference(*self._adapters)) if self.spaces.lists_all_agents else []
 
     def _make(self, env: int) -> Game:
-        spare, self._spare = self._spare, None
+        spare = self._spare
+        self._spare = None
         game = spare or super()._make(env)
         if not isinstance(game, Game):
             game.close()
@@ -85,7 +82,8 @@ class GamePool(MadeEnvs):
         if self._has_spaces or lists_its_agents(game):
             return game
         try:
-            self.spaces, self._has_spaces = surveyed_spaces(game, self.watchdog.arm), True
+            self.spaces = surveyed_spaces(game, self.watchdog.arm)
+            self._has_spaces = True
         finally:
             self.watchdog.close_env(self.describe(env), game.close)  # so that no env's history differs
         if self.spaces.is_padded:
@@ -110,11 +108,12 @@ class GamePool(MadeEnvs):
         if lists_its_agents(game):
             env_spaces = listed_spaces(game, raw)
             if not self._has_spaces:
-                self.spaces, self._has_spaces = env_spaces, True
+                self.spaces = env_spaces
+                self._has_spaces = True
             refuse_unlike(self.spaces, env_spaces)
 
     def read_states(self) -> None:
-        """From now on, each step holds the env's `state()`."""
+        """Makes the current step and each later step hold the env's `state()`."""
         assert self.spaces.state is not None
         self._state = ArraySpec("state()", self.spaces.state.shape, np.dtype(self.spaces.state.dtype))
         for env, step in enumerate(self.latest_steps):
@@ -123,11 +122,11 @@ class GamePool(MadeEnvs):
         self.watchdog.disarm()
 
     def spaces_of(self, env: int, agent: str) -> Spaces:
-        """Of an agent that has been waiting."""
+        """Returns the spaces of an agent that has had a turn in this env."""
         return self._adapters[env][agent].spaces
 
     def step(self, env: int, actions: Mapping[str, Sequence[np.ndarray]], steps_are_used: bool = True) -> bool:
-        """False if the game broke down, and a new one has taken its place."""
+        """Steps one env. Returns False if the env broke down, and was replaced instead."""
         adapters = self._adapters[env]
         try:
             self.watchdog.arm()
@@ -142,15 +141,18 @@ class GamePool(MadeEnvs):
         return True
 
     def _show(self, env: int, raw: RawStep) -> None:
-        step, adapters = GameStep(), self._adapters[env]
+        step = GameStep()
+        adapters = self._adapters[env]
         try:
             for agent, reward in raw.rewards:
                 step.rewards.append((str(agent), as_reward(reward)))
             for agent, view in raw.waiting.items():
-                adapter = adapters.get(str(agent)) or self._adapt(env, agent)
-                step.waiting[adapter.name] = adapter.frame(self._noted(view))
+                if (name := str(agent)) not in adapters:
+                    adapters[name] = self._adapt(env, agent)
+                step.waiting[name] = adapters[name].frame(self._noted(view))
             for agent, view in raw.gone.items():
-                view, is_shown = self._noted(view), view.observation is not None and str(agent) in adapters
+                view = self._noted(view)
+                is_shown = view.observation is not None and str(agent) in adapters
                 frame = adapters[str(agent)].frame(view, final=True) if is_shown else None
                 step.gone[str(agent)] = FinalStep(frame, view.terminated, numbers_in(view.info or {}))
         except (ValueError, BadValue) as error:
@@ -176,23 +178,178 @@ class GamePool(MadeEnvs):
         return view
 
     def _adapt(self, env: int, agent: Hashable) -> AgentAdapter:
-        env_spaces, name = self.spaces, str(agent)
-        if env_spaces.lists_all_agents:
-            if name not in env_spaces.agents:
+        known = self.spaces
+        if known.lists_all_agents:
+            if str(agent) not in known.agents:
                 raise BadValue("it is not in possible_agents")
-            adapter = AgentAdapter(agent, env_spaces.spaces_of(name), self.warn)
+            spaces = known.spaces_of(str(agent))
         else:
             own = own_spaces(self._envs[env], agent, self._infos_hold_masks)
-            if env_spaces.is_padded:
-                adapter = PaddedAdapter(agent, own, env_spaces.distinct[0], self.warn)
-            else:
-                adapter = AgentAdapter(
-                    agent, next((kind for kind in env_spaces.distinct if kind.fits(own)), own), self.warn
-                )
-        self._adapters[env][name] = adapter
-        return adapter
+            if known.is_padded:
+                return PaddedAdapter(agent, known.distinct[0], own, self.warn)
+            spaces = next((kind for kind in known.distinct if kind.fits(own)), own)
+        return AgentAdapter(agent, spaces, spaces, self.warn)
 
     def close(self) -> None:
         if self._spare:
             self.watchdog.close_env(self.describe(0), self._spare.close)
         super().close()
+
+
+def own_spaces(game: Game, agent: Hashable, masked: bool) -> Spaces:
+    """Returns one agent's spaces. They have a mask if the observation holds one, or if the infos do (`masked`)."""
+    observations = game.inner.observation_space(agent)
+    masked = masked or (isinstance(observations, Dict) and "action_mask" in observations.spaces)
+    try:
+        return Spaces(observations, game.inner.action_space(agent), masked)
+    except ConfigError as error:
+        raise ConfigError(f"{agent}: {error}") from None
+
+
+@dataclass(eq=False)
+class AgentAdapter:
+    """Converts one agent's observations into frames of `spaces`, and a policy's choices into the agent's actions."""
+
+    agent: Hashable
+    spaces: Spaces
+    own: Spaces
+    """The agent's spaces in the env, which differ from `spaces` if those are padded."""
+    warn: Warn
+
+    def frame(self, view: AgentView, final: bool = False) -> list[np.ndarray]:
+        """Returns the agent's observation and mask as a frame. Raises ValueError if they do not fit its spaces."""
+        own = self.own
+        mask = find_mask(view.observation, view.info, None) if own.masked else None
+        if not own.mask_size and find_mask(view.observation, view.info, None) is not None:
+            raise unusable_mask(str(self.agent), own)
+        if not own.masked and view.info and "action_mask" in view.info:
+            raise ValueError("step gives an action mask, but reset gave none; give one there too")
+        frame = own.frame(view.observation, mask, final=True)
+        if own.masked and not final:
+            if not frame[-1].any():  # as parallel envs tell an agent that has nothing to do in this step
+                self.warn("an agent's action mask allows nothing, so it takes any action. The env must ignore it.")
+                frame[-1] = np.ones_like(frame[-1])
+            own.check_masks(frame[-1])
+        return frame
+
+    def action(self, arrays: Sequence[np.ndarray]) -> Nest:
+        return self.own.action.nest(arrays)
+
+
+@dataclass(eq=False)
+class PaddedAdapter(AgentAdapter):
+    """An adapter that flattens an observation and fills it up with zeros, and masks the choices that an agent lacks."""
+
+    def __post_init__(self) -> None:
+        self._choices: Any = self.own.action.space
+        numbers = flatdim(self.spaces.observation.space)
+        fits = flatdim(self.own.observation.space) <= numbers and self.own.mask_size <= self.spaces.mask_size
+        if not (fits and isinstance(self._choices, Discrete)):
+            raise ConfigError(
+                f"{self.agent} has {self.own}, which is more than the {numbers} numbers and {self.spaces.mask_size} "
+                "choices that the env's changing spaces are padded to. Give the env fixed spaces, and possible_agents."
+            )
+        self.own = self.own.with_masks(True)
+
+    def frame(self, view: AgentView, final: bool = False) -> list[np.ndarray]:
+        *leaves, mask = super().frame(view, final)
+        numbers = np.asarray(flatten(self.own.observation.space, self.own.observation.nest(leaves)))
+        frame = [spec.zeros() for spec in self.spaces.frame_specs]
+        frame[0][: len(numbers)] = numbers
+        frame[1][: len(mask)] = mask
+        return frame
+
+    def action(self, arrays: Sequence[np.ndarray]) -> Nest:
+        return arrays[0] + self._choices.start
+
+
+def padded_spaces(seen: Collection[Spaces]) -> Spaces:
+    """Returns spaces that are twice as large as the largest in `seen`, since later episodes may bring larger ones."""
+    if not all(isinstance(spaces.action.space, Discrete) for spaces in seen):
+        raise ConfigError(
+            "an agent's spaces change between episodes, which can be padded only for Discrete actions. Give each "
+            "agent the same spaces in every episode."
+        )
+    size = max(flatdim(spaces.observation.space) for spaces in seen)
+    return Spaces(Box(-np.inf, np.inf, (2 * size,)), Discrete(2 * max(spaces.mask_size for spaces in seen)), True)
+
+
+def lists_its_agents(game: Game) -> bool:
+    return bool(getattr(game.inner, "possible_agents", None))
+
+
+def listed_spaces(game: Game, first: RawStep) -> EnvSpaces:
+    """Returns the spaces of a game that has `possible_agents`, and whose reset has just returned `first`."""
+    masked = infos_hold_masks(first)
+    possible = game.inner.possible_agents
+    agents = {str(agent): own_spaces(game, agent, masked) for agent in possible}
+    if len(agents) < len(possible):
+        raise ConfigError(f"two of the env's agents have the same name, among {possible!r:.200}; rename one")
+    return EnvSpaces.of_agents(agents, most_active=1 if game.turn_based else len(agents), state=_state_space(game))
+
+
+def surveyed_spaces(game: Game, on_step: Callable[[], None]) -> EnvSpaces:
+    """Finds the spaces of a game with no `possible_agents` by random play, with the same seeds in every worker."""
+    agents: dict[str, Spaces] = {}
+    seen = []
+    most_active = 1
+    changes = False
+    for seed in range(_SURVEY_EPISODES):
+        for newcomers, waiting in _random_episode(game, seed):
+            on_step()
+            most_active = max(most_active, waiting)
+            for name, spaces in newcomers.items():
+                seen.append(spaces)
+                changes = changes or not agents.setdefault(name, spaces).fits(spaces)
+    if changes:
+        agents = dict.fromkeys(agents, padded_spaces(seen))
+    game.reset(0, None)
+    state = _state_space(game)
+    return EnvSpaces.of_agents(agents, most_active=most_active, lists_all_agents=False, is_padded=changes, state=state)
+
+
+def _random_episode(game: Game, seed: int) -> Iterator[tuple[dict[str, Spaces], int]]:
+    """Yields the new agents of each step, and how many agents act in it."""
+    raw = game.reset(seed, None)
+    generator = np.random.default_rng(seed)
+    if not raw.waiting:
+        raise BadValue("it has no agent to act")
+    masked = infos_hold_masks(raw)
+    adapters = dict[Hashable, AgentAdapter]()
+    for _ in range(_SURVEY_STEPS):
+        newcomers = {agent: own_spaces(game, agent, masked) for agent in raw.waiting if agent not in adapters}
+        for agent, spaces in newcomers.items():
+            adapters[agent] = AgentAdapter(agent, spaces, spaces, lambda _: None)
+            spaces.action.space.seed(seed)
+        yield {str(agent): spaces for agent, spaces in newcomers.items()}, len(raw.waiting)
+        actions = {}
+        for agent, view in raw.waiting.items():
+            adapter = adapters[agent]
+            try:
+                mask = adapter.spaces.split(adapter.frame(view))[1]
+            except ValueError as error:
+                raise BadValue(f"for {agent}, {error}") from None
+            actions[agent] = adapter.action([array[()] for array in adapter.spaces.random_action(mask, generator)])
+        if not (raw := game.step(actions)).waiting:
+            return
+
+
+def infos_hold_masks(raw: RawStep) -> bool:
+    return any(isinstance(view.info, Mapping) and "action_mask" in view.info for view in raw.waiting.values())
+
+
+def read_state(game: Game) -> np.ndarray:
+    state = game.inner.state()
+    return np.asarray(flatten(game.inner.state_space, state) if isinstance(state, dict) else state)
+
+
+def _state_space(game: Game) -> Box | None:
+    """Returns the space of a game's `state()`, or None if that fails. The run says which a central critic reads."""
+    try:
+        state = read_state(game)
+    except Exception:
+        return None
+    if state.dtype.kind not in "biuf" or not state.size:
+        return None
+    shape = state.shape or (1,)
+    return Box(0, 255, shape, np.uint8) if state.dtype == np.uint8 else Box(-np.inf, np.inf, shape)
