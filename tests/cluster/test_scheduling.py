@@ -5,8 +5,8 @@ from gymnasium.spaces import Discrete
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tfdist.cluster.control.plan import SharedSlots
 from tfdist.cluster.control.queues import MAX_QUEUED_BYTES, Conditions, ReadyEnv, Round, Stream
-from tfdist.cluster.control.slots import SharedSlots
 from tfdist.core.chunk import Chunk, Unrolls
 from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import Spaces

@@ -190,7 +190,7 @@ def test_a_crash_loop_ends_the_run_with_exit_1(tmp_path):
 @pytest.mark.parametrize(
     ("broken", "where"),
     [
-        ("control.service.read_report", "the chief's Report call"),
+        ("control.cluster.read_report", "the chief's Report call"),
         ("control.membership.Deadlines.pass_time", "the chief's clock thread"),
         ("ps.publisher.Publisher._fill", "the chief's publisher thread"),
     ],

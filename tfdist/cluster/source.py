@@ -20,7 +20,7 @@ from tfdist.store.store import Store
 
 @dataclass(frozen=True, kw_only=True)
 class RunStart:
-    """What a source is told about its run, once the networks have been built."""
+    """The facts about a run that its source is given, once the networks have been built."""
 
     coordinator: Coordinator
     programs: Programs

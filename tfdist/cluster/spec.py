@@ -61,7 +61,7 @@ class Placement:
     chief: str | None
     """The chief's address. With None, the chief takes a free loopback port."""
     envs: dict[Task, int]
-    """Every task that is expected, in order, with its number of envs."""
+    """The number of envs of each task that the run expects, in the tasks' order."""
     local: tuple[Task, ...]
     """The tasks that the chief starts itself."""
     envs_per_worker: int

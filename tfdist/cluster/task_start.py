@@ -1,4 +1,4 @@
-"""What a task's process is told when it starts, and how the chief or a host starts its tasks."""
+"""Starts the processes of tasks for the chief or a host, and defines the arguments that each task is given."""
 
 from __future__ import annotations
 

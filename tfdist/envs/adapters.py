@@ -25,7 +25,7 @@ def adapt(env: Any) -> Any:
     for needed in ("reset", "step", "observation_space", "action_space"):
         if not hasattr(env, needed):
             raise ConfigError(f"the env factory returned {env!r:.100}, which has no {needed}; return a Gymnasium env")
-    if isinstance(env, gymnasium.Env) and _takes(env.reset, "seed") and _takes(env.reset, "options"):
+    if isinstance(env, gymnasium.Env) and takes_keyword(env.reset, "seed") and takes_keyword(env.reset, "options"):
         return env
     return OldGymEnv(env)
 
@@ -39,9 +39,14 @@ def _gives_time_steps(env: Any) -> bool:
     return hasattr(env, "observation_spec") and hasattr(env, "action_spec") and not hasattr(env, "action_space")
 
 
-def _takes(function: Any, name: str) -> bool:
-    parameters = inspect.signature(function).parameters
-    return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+def takes_keyword(function: Any, name: str) -> bool:
+    try:
+        inspect.signature(function).bind_partial(**{name: None})
+    except TypeError:
+        return False
+    except ValueError:  # the function is written in C, so only a call can tell
+        pass
+    return True
 
 
 class _Adapter(gymnasium.Env):
@@ -67,7 +72,7 @@ class _Adapter(gymnasium.Env):
             raise ConfigError(f"{type(self.inner).__name__}.reset takes no options; add that parameter to it")
 
     def render(self) -> Any:
-        return self.inner.render(mode="rgb_array") if _takes(self.inner.render, "mode") else self.inner.render()
+        return self.inner.render(mode="rgb_array") if takes_keyword(self.inner.render, "mode") else self.inner.render()
 
     def close(self) -> None:
         if hasattr(self.inner, "close"):
@@ -83,8 +88,8 @@ class OldGymEnv(_Adapter):
         self.action_space = _from_gym(env.action_space)
         # An old wrapper takes **kwargs whatever lies inside it, so ask the innermost env.
         reset = getattr(env, "unwrapped", env).reset
-        self._takes_seed = _takes(reset, "seed")
-        self._takes_options = _takes(reset, "options")
+        self._takes_seed = takes_keyword(reset, "seed")
+        self._takes_options = takes_keyword(reset, "options")
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         arguments: dict[str, Any] = {}

@@ -22,7 +22,7 @@ from tfdist.config.sections import WrapperSettings
 from tfdist.config.values import suggestion
 from tfdist.core.errors import ConfigError
 from tfdist.envs import pickling
-from tfdist.envs.adapters import adapt
+from tfdist.envs.adapters import adapt, takes_keyword
 from tfdist.envs.multiagent.games import RegisteredGame, find_game, has_several_agents
 from tfdist.envs.wrappers import (
     ALE_OPTIONS,
@@ -250,7 +250,9 @@ class EnvFactory:
                 raise ConfigError(f"{self.name} has no native vector env; set vector_env=false")
             spec = self.source.id if self.source.id in gymnasium.registry else self.source
             return gymnasium.make_vec(spec, count, "vector_entry_point", **vector_options(self.source, self.kwargs))
-        if isinstance(self.source, RegisteredGame) or not (callable(self.source) and _takes(self.source, "num_envs")):
+        if isinstance(self.source, RegisteredGame) or not (
+            callable(self.source) and takes_keyword(self.source, "num_envs")
+        ):
             raise ConfigError(
                 f"vector_env needs an env id, or a factory that takes num_envs, and {self.name} is neither. Set "
                 "vector_env=false, as a PettingZoo env needs in any case."
@@ -265,7 +267,7 @@ class EnvFactory:
         if may_be_seeded or not has_envpools_default_seed(env):
             return env
         env.close()
-        if "seed" not in kwargs and _takes(self.source, "seed"):
+        if "seed" not in kwargs and takes_keyword(self.source, "seed"):
             env = self.source(num_envs=count, seed=seed // 2, **kwargs)
             if not has_envpools_default_seed(env):
                 return env
@@ -296,16 +298,6 @@ def _merge_kwargs(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[s
         if isinstance(value, Mapping) and isinstance(stored.get(key), Mapping) and secrets.has_withheld(stored[key]):
             merged[key] = _merge_kwargs(stored[key], value)
     return merged
-
-
-def _takes(factory: Any, parameter: str) -> bool:
-    try:
-        inspect.signature(factory).bind_partial(**{parameter: 1})
-    except TypeError:
-        return False
-    except ValueError:  # the factory is written in C, so only a call can tell
-        pass
-    return True
 
 
 def _names_and_kwargs(wrappers: Sequence[WrapperSettings]) -> tuple[tuple[Any, dict[str, Any]], ...]:

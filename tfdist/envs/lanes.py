@@ -114,13 +114,12 @@ class EnvLanes:
             pools[0].close()
 
 
+@dataclass
 class _ThreadTimer(Watchdog):
     """Notes when one thread entered its env, since a process has only one real watchdog."""
 
+    process: Supervision
     since: float | None = None
-
-    def __init__(self, process: Supervision) -> None:
-        self._process = process
 
     def arm(self) -> None:
         self.since = time.monotonic()
@@ -129,7 +128,7 @@ class _ThreadTimer(Watchdog):
         self.since = None
 
     def close_env(self, name: str, close: Callable[[], None]) -> None:
-        close_or_warn(name, close, self._process)
+        close_or_warn(name, close, self.process)
 
 
 class EnvThreads:

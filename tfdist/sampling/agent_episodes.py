@@ -93,7 +93,7 @@ def _as_column(rows: tuple[object, ...], dtype: type | None = None) -> np.ndarra
 
 @dataclass(slots=True, eq=False)
 class AgentState:
-    """What the sampler knows of one agent that is in a game."""
+    """The sampler's record of one agent that is in a game."""
 
     name: str
     policy: str
@@ -135,7 +135,7 @@ class EpisodeTracker:
         self._broken_tracks: list[TrackWriter] = []
         self._generator: np.random.Generator | None = None
         self._noise: dict[Hashable, list[np.ndarray]] = {}
-        self._agents: dict[str, AgentState] = {}  # those that are in the game
+        self._agents: dict[str, AgentState] = {}  # the agents that are still in the game
 
     def begin(self, matchup: Matchup | None, generator: np.random.Generator, greedy: bool = False) -> None:
         """Starts an episode in the env, which has just been reset. Opponents always sample, so that games differ."""
@@ -150,7 +150,7 @@ class EpisodeTracker:
         self._greedy = greedy
         self._agents = {}
         self._returns: dict[str, float] = {}
-        self._policies: dict[str, str] = {}  # of each agent that has had a turn
+        self._policies: dict[str, str] = {}  # the policy of each agent that has had a turn
         self._final_infos: list[dict[str, float]] = []
         self._state = _GlobalState(self.mapping) if self.records and self.mapping.needs_state else None
         self._take(self.pool.latest_steps[self.env])
@@ -191,7 +191,7 @@ class EpisodeTracker:
             agent = agents.get(name) or self._join(name, frame)
             self._observe(agent, frame)
             self.waiting.append(agent)
-        while agents and not self.waiting:  # they have vanished without a last turn
+        while agents and not self.waiting:  # these agents have vanished without a last turn
             self._leave(agents.popitem()[1], FinalStep(None, True, {}))
 
     def _join(self, name: str, frame: Frame) -> AgentState:
@@ -244,7 +244,7 @@ class EpisodeTracker:
         matchup = self._matchup
         env = self.pool.spaces
         policies = dict(self._policies)
-        for name in self._returns.keys() - policies.keys():  # it has won or lost without a turn
+        for name in self._returns.keys() - policies.keys():  # an agent may win or lose without a turn
             if name in env.agents:
                 policies[name] = mapping.policy_of(name, env.spaces_of(name))
         ours = [name for name in policies if not matchup or mapping.side_of(name, policies[name]) == matchup.side]

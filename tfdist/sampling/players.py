@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Hashable, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Protocol
 
 import numpy as np
@@ -123,15 +123,13 @@ class RandomTeam:
     """A `Team` in which every agent acts at random."""
 
     def __init__(self) -> None:
-        self._players: dict[Spaces, RandomPlayer] = {}
+        self._player_for = cache(RandomPlayer)
 
     def load(self, snapshot: Snapshot) -> None:
         """Does nothing, since a random player has no weights."""
 
     def player_of(self, agent: str, spaces: Spaces) -> Player:
-        if spaces not in self._players:
-            self._players[spaces] = RandomPlayer(spaces)
-        return self._players[spaces]
+        return self._player_for(spaces)
 
 
 def opponents_to_files(opponents: Mapping[str, tuple[Programs, Snapshot] | None]) -> dict[str, bytes]:

@@ -1,6 +1,7 @@
-"""Starts and stops the chief's server, its child processes and its links to the parameter servers."""
+"""The chief's side of a cluster: it starts the server and the child processes, and answers the tasks' calls."""
 
 import contextlib
+import json
 import logging
 import queue
 import shutil
@@ -8,16 +9,17 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from google.protobuf.message import Message
 
-from tfdist.cluster.control.coordinator import Coordinator
+from tfdist.cluster.control.coordinator import AgentCalls, Coordinator
+from tfdist.cluster.control.members import LaneRecord
 from tfdist.cluster.control.membership import ClusterIdentity
 from tfdist.cluster.control.plan import RunPlan
-from tfdist.cluster.control.service import ChiefService
+from tfdist.cluster.control.scheduler import Job
 from tfdist.cluster.launch.manifests import health_port
 from tfdist.cluster.processes.exits import Exit
 from tfdist.cluster.processes.resources import allow_open_files
@@ -27,11 +29,15 @@ from tfdist.cluster.ps.variables import PsConnector
 from tfdist.cluster.spec import Placement
 from tfdist.cluster.task_start import CHIEF_SOCKET, OPEN_WARNING, Launch, PackedEnv, start_tasks
 from tfdist.cluster.wire import chief_pb2 as pb
-from tfdist.cluster.wire.calls import CHIEF, MAX_LANES, METHOD_NAMES, NotReady
+from tfdist.cluster.wire.calls import CHIEF, MAX_LANES, METHOD_NAMES, POLL_SECONDS, BadReport, NotReady, Refused
+from tfdist.cluster.wire.connection import PROTOCOL, refuse_another_protocol
 from tfdist.cluster.wire.credentials import Credentials
+from tfdist.cluster.wire.reports import read_report
 from tfdist.cluster.wire.server import LOOPBACK, Server, is_every_interface, listen_hosts, local_host, serving_health
 from tfdist.config.schema import Config
 from tfdist.config.values import join_address, split_address
+from tfdist.core.env_spaces import EnvSpaces
+from tfdist.core.errors import ConfigError
 from tfdist.core.threads import start_thread
 from tfdist.reporting.log import printable
 from tfdist.store.files import strict_json
@@ -64,6 +70,123 @@ class Cluster(Protocol):
         """Stops the tasks, and tells other hosts the outcome. After `stopped`, they wait for the chief to return."""
 
 
+class ChiefService:
+    """Decodes and checks each call of chief.proto, and passes it on to one run's coordinator."""
+
+    def __init__(self, coordinator: Coordinator, read_status: ReadStatus) -> None:
+        self.coordinator = coordinator
+        self._read_status = read_status
+        self._membership = coordinator.membership
+        self._scheduler = coordinator.scheduler
+        # Reports queue here. Hundreds of threads that compete for the GIL spend more time on that than on their work.
+        self._accepting = threading.Lock()
+
+    def heartbeat(self, request: pb.HeartbeatRequest) -> pb.HeartbeatReply:
+        with self.coordinator.changing() if request.exits or request.leaving else self.coordinator.locked():
+            return self._membership.heartbeat(request)
+
+    def join(self, request: pb.JoinRequest) -> pb.Welcome:
+        if request.job == "agent":  # any other member must be of this very release, which the membership checks
+            who = f"the agent of tfdist {request.host.tfdist_version:.40} on {request.host.name:.100}"
+            try:
+                refuse_another_protocol(request.protocol, who)
+            except Refused as error:
+                self.coordinator.warn_once(str(error))
+                raise
+        with self.coordinator.changing():
+            welcome = self._membership.join(request)
+        welcome.protocol = PROTOCOL
+        return welcome
+
+    def prepare(self, request: pb.PrepareRequest) -> pb.PrepareReply:
+        with self.coordinator.locked():
+            member = self._membership.member(request.member)
+            is_agent = member.task.job == "agent"
+            if is_agent:  # it has no host to send heartbeats while the trainer starts
+                self._membership.renew_lease(member)
+        try:
+            spaces = EnvSpaces.from_json(json.loads(request.spaces))
+        except Exception as error:
+            raise BadReport(f"its spaces cannot be read: {error!r:.200}") from None
+        self.coordinator.note_spaces(member, spaces, set(request.env_attributes))
+        try:
+            if not self.coordinator.admit(member, spaces, POLL_SECONDS):
+                return pb.PrepareReply()
+        except ConfigError as error:
+            if is_agent:  # a task's host reports the refusal itself
+                self.coordinator.warn_once(f"refused {member}: {error}")
+            raise Refused(str(error)) from None
+        return pb.PrepareReply(trainer=self._agents().trainer) if is_agent else self._files
+
+    @cached_property
+    def _files(self) -> pb.PrepareReply:
+        assert self.coordinator.programs
+        return pb.PrepareReply(files={**self.coordinator.programs.to_files(), **self.coordinator.opponent_files})
+
+    def report(self, request: pb.ReportRequest) -> pb.Assignment:
+        with self.coordinator.locked():
+            lane = self._membership.lane(request.member, request.lane)
+            job = self._scheduler.job_of(lane)
+        for warning in request.warnings:
+            self.coordinator.warn_once(warning)
+        if job and job.message.id == request.assignment:
+            with self._accepting:
+                self._accept(lane, job, request)
+        job = self.coordinator.wait_for_job(lane)
+        return job.message_for(request.function_id) if job else pb.Assignment()
+
+    def _accept(self, lane: LaneRecord, job: Job, request: pb.ReportRequest) -> None:
+        newest = self.coordinator.weights.read()
+        assert self.coordinator.programs
+        assert newest
+        try:
+            chunk = read_report(  # outside the lock, since it may be large
+                request,
+                job.message,
+                self.coordinator.programs,
+                lane_envs={slot.index for slot in lane.slots},
+                newest_version=newest.version,
+                outputs=job.function.outputs if job.function else (),
+            )
+        except BadReport as error:
+            with self.coordinator.changing():
+                if self._scheduler.job_of(lane) is job:
+                    self._membership.refuse_report(lane.member, str(error))
+            raise
+        self.coordinator.accept(lane, job, chunk)
+
+    def progress(self, request: pb.ProgressRequest) -> pb.ProgressReply:
+        with self.coordinator.locked():
+            lane = self._membership.lane(request.member, request.lane)
+            if job := self._scheduler.job_of(lane):
+                job.steps_so_far = min(request.steps, 2**40)
+        return pb.ProgressReply()
+
+    def read_snapshot(self, request: pb.SnapshotRequest) -> pb.SnapshotReply:
+        with self.coordinator.locked():
+            self._membership.member(request.member)
+            snapshot = self.coordinator.weights.read(request.version if request.HasField("version") else None)
+        if snapshot is None:
+            raise Refused("that version has not been published, or is not kept")
+        return pb.SnapshotReply(snapshot=snapshot.data)
+
+    def feed(self, request: pb.FeedRequest) -> pb.FeedReply:
+        with self.coordinator.locked():
+            self._membership.member(request.member)  # after a restart of the chief, the agent must join again
+        return self._agents().feed(request)
+
+    def pin(self, request: pb.PinRequest) -> pb.PinReply:
+        return self._agents().pin(request)
+
+    def status(self, request: pb.StatusRequest) -> pb.StatusReply:
+        return pb.StatusReply(json=strict_json(self._read_status()))
+
+    def _agents(self) -> AgentCalls:
+        if not self.coordinator.agents:
+            raise Refused("it serves no live agents, or has not finished starting")
+        return self.coordinator.agents
+
+
 class GrpcCluster:
     """A `Cluster` of processes, which reach the chief over gRPC."""
 
@@ -80,7 +203,7 @@ class GrpcCluster:
         """Starts the tasks of `placement`. `envs` are for the chief's children, by job."""
         self._identity = ClusterIdentity(cluster_id, uuid.uuid4().hex, is_for_many_runs)
         credentials = Credentials.of(config.security, chief=True).with_keys()
-        self._current: tuple[ChiefService, ReadStatus] | None = None
+        self._service: ChiefService | None = None
         self._exits: queue.Queue[Exit | None] = queue.Queue()
         self._stopping = threading.Event()
         host, port = split_address(placement.chief) if placement.chief else ("localhost", 0)
@@ -129,30 +252,27 @@ class GrpcCluster:
         return Coordinator(plan, self._identity, self.weights, log)
 
     def serve(self, coordinator: Coordinator, status: ReadStatus) -> None:
-        earlier = self._current
-        self._current = (ChiefService(coordinator), status)
+        earlier = self._service
+        self._service = ChiefService(coordinator, status)
         if earlier:
-            earlier[0].coordinator.close()
+            earlier.coordinator.close()
         self._clock = self._clock or start_thread("clock", self._keep_time, self._fail)
 
     def _answer(self, name: str, request: Message) -> Message:
-        if self._current is None:
+        if self._service is None:
             raise NotReady("the chief is starting")
-        service, status = self._current
-        if name == "Status":
-            return pb.StatusReply(json=strict_json(status()))
-        reply: Message = getattr(service, METHOD_NAMES[name])(request)
+        reply: Message = getattr(self._service, METHOD_NAMES[name])(request)
         if isinstance(request, pb.JoinRequest) and request.job == "ps":
             self.weights.server_started(request.index, request.port)
         return reply
 
     def _keep_time(self) -> None:
         last = time.monotonic()
-        while self._current and not self._stopping.is_set():
+        while self._service and not self._stopping.is_set():
             exit = None
             with contextlib.suppress(queue.Empty):
                 exit = self._exits.get(timeout=_TICK_SECONDS)
-            coordinator = self._current[0].coordinator
+            coordinator = self._service.coordinator
             now = time.monotonic()
             if exit:
                 with coordinator.changing():
@@ -165,17 +285,17 @@ class GrpcCluster:
             coordinator.pass_time(seconds, self.weights.unreachable())
 
     def _wake(self) -> None:
-        if self._current:
-            with self._current[0].coordinator.changing():
+        if self._service:
+            with self._service.coordinator.changing():
                 pass
 
     def _fail(self, where: str, error: BaseException) -> None:
-        if self._current:
-            self._current[0].coordinator.fail(where, error)
+        if self._service:
+            self._service.coordinator.fail(where, error)
 
     def _close_service(self) -> None:
-        if self._current:
-            self._current[0].coordinator.close()
+        if self._service:
+            self._service.coordinator.close()
 
     def close(self, outcome: Outcome, reason: str = "") -> None:
         with self._stack:
@@ -184,8 +304,8 @@ class GrpcCluster:
             if self._clock:
                 self._clock.join(5)
             self.weights.close()  # first, while its servers still answer
-            if self._current and outcome in _ANNOUNCING_SECONDS:
-                _announce(self._current[0].coordinator, outcome, reason)
+            if self._service and outcome in _ANNOUNCING_SECONDS:
+                _announce(self._service.coordinator, outcome, reason)
 
 
 def _announce(coordinator: Coordinator, outcome: Outcome, reason: str) -> None:

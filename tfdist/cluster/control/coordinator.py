@@ -226,7 +226,7 @@ class Coordinator:
             self._log.log(logging.WARNING if self._env_restarts <= _SHOWN_ENV_RESTARTS else logging.DEBUG, text)
 
     def _hand_out_work(self) -> None:
-        if self.scheduler.has_unassigned_columns and self.membership.has_assembled():
+        if any(round.unassigned for round in self.scheduler.rounds) and self.membership.has_assembled():
             self.scheduler.assign_columns()
         for lane in list(self._idle):
             if not (self._closed or self.scheduler.has_work):

@@ -18,7 +18,7 @@ _MOST_TASKS_REMEMBERED = 20_000
 
 @dataclass(eq=False)
 class TaskRecord:
-    """What the chief knows of one task. The record outlasts the processes that join under the task's name."""
+    """The chief's record of one task, which outlasts the processes that join under the task's name."""
 
     number: int
     name: str
@@ -81,7 +81,8 @@ class MemberTable:
         self.tasks = {task.name: TaskRecord(next(self._numbers), task.name, task.job, True) for task in expected}
         self.by_id: dict[str, Member] = {}
         self.by_name: dict[str, Member] = {}
-        self._silence: dict[str, float] = {}  # seconds, for each remote host that holds a lease
+        self.silences: dict[str, float] = {}
+        """The seconds since each remote host that holds a lease was last heard from."""
 
     def task(self, name: str, job: str) -> TaskRecord:
         """Returns the record of the named task, and adds one if the name is new."""
@@ -103,26 +104,22 @@ class MemberTable:
 
     def renew_lease(self, host: str) -> None:
         if host != LOCAL:
-            self._silence[host] = 0.0
+            self.silences[host] = 0.0
 
     def end_lease(self, host: str) -> list[TaskRecord]:
         """Ends a host's lease, and returns the tasks that last joined from that host."""
-        self._silence.pop(host, None)
+        self.silences.pop(host, None)
         return [task for task in self.tasks.values() if task.host == host]
 
     def pass_time(self, seconds: float) -> list[str]:
         """Advances the clock, and returns the hosts whose leases have run out."""
-        for host in self._silence:
-            self._silence[host] += seconds
-        return [host for host, silence in self._silence.items() if silence > self._lease_seconds]
+        for host in self.silences:
+            self.silences[host] += seconds
+        return [host for host, silence in self.silences.items() if silence > self._lease_seconds]
 
     @property
     def lane_count(self) -> int:
         return sum(len(member.lanes) for member in self.by_id.values())
-
-    @property
-    def leased_hosts(self) -> set[str]:
-        return set(self._silence)
 
     def present(self, job: str) -> list[Member]:
         found = [member for member in self.by_id.values() if member.task.job == job]

@@ -209,7 +209,7 @@ class Membership:
 
     def note_exit(self, exit: Exit, host: str = LOCAL, hostname: str = "", names: Sequence[str] = ()) -> None:
         """Handles the death of a process. `names` are all the tasks that the process's host runs."""
-        task = self.members.tasks.get(exit.name)  # None if it died before it had joined this start of the chief
+        task = self.members.tasks.get(exit.name)  # None if the process died before joining this start of the chief
         if self._ending or (task and (host, exit.pid) in task.ended):
             return
         who = exit.name if host == LOCAL else f"{exit.name} on {hostname}"
@@ -306,7 +306,7 @@ class Membership:
         """Returns True if every remote task has been told that the run is over."""
         expected = {task.name for task in self.members.tasks.values() if task.expected and task.job != "ps"}
         agents = {member.host for member in self.members.present("agent")}
-        return not (self.members.leased_hosts - agents or expected - self._local_names - self._told_of_ending)
+        return not (self.members.silences.keys() - agents or expected - self._local_names - self._told_of_ending)
 
 
 def _loss(steps: int) -> str:
@@ -329,7 +329,7 @@ class Deadlines:
         absent = {"ps": lost_servers}
         if (needs_spaces or scheduler.needs_workers) and not members.present("worker"):
             absent["worker"] = members.awaited("worker") or ["a worker"]
-        elif (scheduler.has_rounds or membership.plan.config.envs) and not membership.has_assembled():
+        elif (scheduler.rounds or membership.plan.config.envs) and not membership.has_assembled():
             awaited = membership.awaited_workers()  # making the first envs has its own deadline
             absent[_LAST_WORKERS] = [name for name in awaited if not (needs_spaces and name in members.by_name)]
         if not scheduler.evaluations.is_empty and not members.present("evaluator"):

@@ -1,12 +1,13 @@
-"""What the control plane is told about a run, and what it tells each member that joins."""
+"""Decides which of a run's envs, which are numbered slots, each task has, and what a task is told when it joins."""
 
 import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from tfdist.cluster.control.members import Member
-from tfdist.cluster.control.slots import EnvSlots, SharedSlots, SlotsPerTask
-from tfdist.cluster.spec import Placement, evaluation_envs
+from tfdist.cluster.spec import Placement, Slot, evaluation_envs, even_share
 from tfdist.cluster.task_start import WorkerSetup
 from tfdist.config.schema import Config
 from tfdist.envs.factories import EnvFactory
@@ -14,6 +15,143 @@ from tfdist.envs.pool import EnvState
 from tfdist.envs.wrappers import WrapperRules
 
 _USUAL_ENVS = 16  # to rank the envs of workers that join as they come
+
+
+class EnvSlots:
+    """Hands out env slots to tasks, by name. Only slots that move between tasks need more than `claim`."""
+
+    def claim(self, name: str) -> list[Slot]:
+        """Returns the slots of a task that has just joined, in ascending order. No other task has any of them."""
+        raise NotImplementedError
+
+    def note_ready(self, name: str) -> None:
+        """Records that the task has made the envs that it claimed, and has closed any others."""
+
+    def note_lost(self, name: str) -> None:
+        """Records that the task's episodes were cut off, so that its envs start again from new seeds."""
+
+    def leave(self, name: str) -> None:
+        """Frees the slots of a task that is not expected back soon."""
+
+    def outdated(self) -> list[str]:
+        """Returns the tasks that should join again, because their slots have changed."""
+        return []
+
+    def missing_workers(self) -> int:
+        """Returns the number of workers that are still meant to join, and whose names are not known."""
+        return 0
+
+    def stop_waiting(self) -> None:
+        """Stops reserving slots for workers that have not joined."""
+
+    def is_settled(self) -> bool:
+        """Returns True if every env that the run should have has been claimed."""
+        return True
+
+
+class SlotsPerTask(EnvSlots):
+    """Gives each task a block of slots of its own, so that a task that joins later adds envs to the run."""
+
+    def __init__(self, expected: Mapping[str, int], size: int, indices: Iterator[int], ranked: int = 1) -> None:
+        """Tasks that are not `expected` get `size` slots. Ranks go from 0 to 1 over each `ranked` indices."""
+        self._size = size
+        self._indices = indices
+        self._ranked = ranked
+        self._blocks = {name: list(itertools.islice(indices, count)) for name, count in expected.items()}
+        self._generations = Counter[str]()
+
+    def claim(self, name: str) -> list[Slot]:
+        if name not in self._blocks:
+            self._blocks[name] = list(itertools.islice(self._indices, self._size))
+        return [
+            Slot(index, self._generations[name], _rank(index % self._ranked, self._ranked), turn=position)
+            for position, index in enumerate(self._blocks[name])
+        ]
+
+    def note_lost(self, name: str) -> None:
+        self._generations[name] += 1
+
+
+class SharedSlots(EnvSlots):
+    """Spreads a fixed number of slots evenly over the workers that are there, with as few moves as possible.
+
+    A slot goes to its new worker only once the old one has closed its env, which may hold a port or a licence.
+    """
+
+    def __init__(self, total: int, expected: Iterable[str], planned_workers: int) -> None:
+        self._total = total
+        self._planned_workers = planned_workers
+        self._generations = [0] * total
+        self._assigned: dict[str, list[int]] = {name: [] for name in expected}
+        self._claimed: dict[str, list[int]] = {}
+        self._open: dict[str, set[int]] = {}  # the slots whose envs each worker may have open
+        self._rebalance()
+
+    def claim(self, name: str) -> list[Slot]:
+        if name not in self._assigned:
+            self._assigned[name] = []
+            self._rebalance()
+        self._claimed[name] = indices = sorted(self._assigned[name])
+        self._open.setdefault(name, set()).update(indices)
+        return [Slot(index, self._generations[index], _rank(index, self._total), _spread(index)) for index in indices]
+
+    def note_ready(self, name: str) -> None:
+        if self._open[name] != set(self._claimed[name]):
+            self._open[name] = set(self._claimed[name])
+            self._rebalance()
+
+    def note_lost(self, name: str) -> None:
+        for index in self._claimed.pop(name, ()):
+            self._generations[index] += 1
+
+    def leave(self, name: str) -> None:
+        if name in self._assigned:
+            self.note_lost(name)
+            self._planned_workers = max(self._planned_workers - 1, 0)
+            del self._assigned[name]
+            self._open.pop(name, None)
+            self._rebalance()
+
+    def outdated(self) -> list[str]:
+        """Returns the workers that should join again. One that gains slots waits until no other is still closing."""
+        changed = [name for name, claimed in self._claimed.items() if claimed != sorted(self._assigned[name])]
+        if any(self._open[name].difference(self._assigned[name]) for name in self._open):
+            return [name for name in changed if set(self._claimed[name]).difference(self._assigned[name])]
+        return changed
+
+    def missing_workers(self) -> int:
+        return max(self._planned_workers - len(self._assigned), 0)
+
+    def stop_waiting(self) -> None:
+        self._planned_workers = 0
+        self._rebalance()
+
+    def is_settled(self) -> bool:
+        return sum(map(len, self._claimed.values())) == self._total and not self.outdated()
+
+    def _rebalance(self) -> None:
+        count = max(len(self._assigned), self._planned_workers)
+        fullest_first = sorted(self._assigned, key=lambda name: -len(self._assigned[name]))
+        shares = {name: even_share(self._total, count, position) for position, name in enumerate(fullest_first)}
+        for name, share in shares.items():
+            del self._assigned[name][share:]
+        taken = set().union(*self._assigned.values())
+        for name, share in shares.items():  # a worker first takes back the envs that it has not closed yet
+            own = sorted(self._open.get(name, set()) - taken)
+            self._assigned[name] += own[: share - len(self._assigned[name])]
+        taken = taken.union(*self._open.values())
+        free = (index for index in range(self._total) if index not in taken)
+        for name, share in shares.items():
+            self._assigned[name] += itertools.islice(free, share - len(self._assigned[name]))
+
+
+def _rank(index: int, count: int) -> float:
+    return index / max(count - 1, 1)
+
+
+def _spread(index: int) -> int:
+    """Returns the index with its bits reversed. In that order, any few envs in a row are spread over all workers."""
+    return int(f"{index:032b}"[::-1], 2)
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ class Job:
 
 @dataclass
 class _LaneState:
-    """What the scheduler remembers of one lane."""
+    """The scheduler's record of what one lane has done and has been sent."""
 
     has_reported: bool = False
     next_env: int = 0
@@ -65,7 +65,7 @@ class Scheduler:
         self._weights = weights
         self._ids = itertools.count(1)
         self._turn = 0
-        self._rounds: list[Round] = []
+        self.rounds: list[Round] = []
         self._jobs: dict[LaneRecord, Job] = {}
         self._lanes: dict[LaneRecord, _LaneState] = {}
 
@@ -74,13 +74,13 @@ class Scheduler:
     def open_round(self, request: BatchRequest, hold_version: bool) -> Round:
         """Starts a batch. With `hold_version`, the version that is newest now samples it, whatever follows."""
         version = self._weights.hold() if hold_version else None
-        self._rounds.append(Round(request, self._conditions(request), version))
-        return self._rounds[-1]
+        self.rounds.append(Round(request, self._conditions(request), version))
+        return self.rounds[-1]
 
     def close_round(self, round: Round) -> None:
         """Ends a round. Its version stays readable until the lanes that are at work on it have reported."""
-        if round in self._rounds:
-            self._rounds.remove(round)
+        if round in self.rounds:
+            self.rounds.remove(round)
             self._release_version(round)
 
     def open_stream(self, request: BatchRequest, lag: int, column_bytes: int = 1) -> Stream:
@@ -89,26 +89,22 @@ class Scheduler:
 
     def stop_sampling(self) -> None:
         self.stream = None
-        for round in list(self._rounds):
+        for round in list(self.rounds):
             self.close_round(round)
 
     def _conditions(self, request: BatchRequest) -> Conditions:
         return Conditions(self.env_state, request.arguments(), request.opponents())
 
     def _release_version(self, round: Round) -> None:
-        is_needed = round in self._rounds or any(job.queue is round for job in self._jobs.values())
+        is_needed = round in self.rounds or any(job.queue is round for job in self._jobs.values())
         if round.version is not None and not is_needed:
             self._weights.release(round.version)
-
-    @property
-    def has_unassigned_columns(self) -> bool:
-        return any(round.unassigned for round in self._rounds)
 
     def assign_columns(self) -> None:
         lanes = [lane for member in self._members.present("worker") if member.ready for lane in member.lanes]
         turns = [(slot.turn, ReadyEnv(slot.index, lane, i)) for lane in lanes for i, slot in enumerate(lane.slots)]
         envs = [env for _, env in sorted(turns, key=lambda pair: (pair[0], pair[1].env_index))]
-        for round in self._rounds:
+        for round in self.rounds:
             if envs and round.unassigned:
                 self._turn = round.assign(envs, self._turn)
 
@@ -119,8 +115,8 @@ class Scheduler:
         """True if some lane could be given a job. Asking this is cheaper than asking thousands of idle lanes."""
         if self.evaluations.has_work:
             return True
-        if self._rounds:
-            return any(round.has_work and self._weights.locate(round.version) for round in self._rounds)
+        if self.rounds:
+            return any(round.has_work and self._weights.locate(round.version) for round in self.rounds)
         return bool(self.stream and self.stream.has_work and self._weights.locate(None))
 
     def job_of(self, lane: LaneRecord) -> Job | None:
@@ -144,8 +140,8 @@ class Scheduler:
         return Job(write_episode_request(self.evaluations.start()), self.evaluations, Work())
 
     def _sampling_for(self, lane: LaneRecord) -> Job | None:
-        if self._rounds:
-            round = next((round for round in self._rounds if round.has_work_for(lane)), None)
+        if self.rounds:
+            round = next((round for round in self.rounds if round.has_work_for(lane)), None)
             if round and (location := self._weights.locate(round.version)):
                 return self._sampling_job(lane, round, round.start(lane), location)
         elif self.stream and self.stream.has_work and (location := self._weights.locate(None)):
@@ -188,10 +184,6 @@ class Scheduler:
             message.past_opponents.CopyFrom(past)
         return Job(message, queue, work, request.function)
 
-    def note_progress(self, lane: LaneRecord, steps: int) -> None:
-        if job := self._jobs.get(lane):
-            job.steps_so_far = steps
-
     def complete(self, lane: LaneRecord, chunk: Chunk) -> bool:
         """Takes the result of the lane's job. Returns whether the learner now has something to take."""
         job = self._jobs.pop(lane)
@@ -201,8 +193,8 @@ class Scheduler:
             self.tried_env_state = state.env_state
         job.queue.complete(job.work, chunk)
         if isinstance(job.queue, Round):
-            if job.queue.is_ready and job.queue in self._rounds:
-                self._rounds.remove(job.queue)
+            if job.queue.is_ready and job.queue in self.rounds:
+                self.rounds.remove(job.queue)
             self._release_version(job.queue)
         return job.queue.is_ready
 
@@ -215,7 +207,7 @@ class Scheduler:
         lost = 0
         for lane in member.lanes:
             self._lanes.pop(lane, None)
-            for round in self._rounds:
+            for round in self.rounds:
                 round.release_waiting(lane)
             if job := self._jobs.pop(lane, None):
                 job.queue.release(job.work, has_crashed)
@@ -228,12 +220,8 @@ class Scheduler:
     # What the status shows
 
     @property
-    def has_rounds(self) -> bool:
-        return bool(self._rounds)
-
-    @property
     def needs_workers(self) -> bool:
-        return bool(self._rounds or (self.stream and self.stream.learner_is_waiting))
+        return bool(self.rounds or (self.stream and self.stream.learner_is_waiting))
 
     def unreported_steps(self, member: Member) -> int:
         return sum(job.steps_so_far for lane in member.lanes if (job := self._jobs.get(lane)))
@@ -242,5 +230,5 @@ class Scheduler:
     def sampled_steps(self) -> int:
         """The number of steps that workers have sampled, and that the learner has not taken yet."""
         in_hand = sum(job.steps_so_far for job in self._jobs.values() if job.work.envs)
-        in_rounds = sum(round.sampled_steps for round in self._rounds)
+        in_rounds = sum(round.sampled_steps for round in self.rounds)
         return in_hand + in_rounds + (self.stream.sampled_steps if self.stream else 0)
