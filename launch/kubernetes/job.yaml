@@ -160,7 +160,7 @@ metadata:
     app.kubernetes.io/name: tfdist
     app.kubernetes.io/instance: cartpole
 spec:
-  clusterIP: None
+  clusterIP: "None"
   publishNotReadyAddresses: true
   selector:
     app.kubernetes.io/name: tfdist
