@@ -48,15 +48,21 @@ def numbers_in(info: Info, prefix: str = "", level: int = 1) -> dict[str, float]
     for key, value in info.items():
         if isinstance(value, _NUMBERS):
             if math.isfinite(value):
-                numbers[f"{prefix}{key}"] = float(value)
+                numbers[_metric_name(prefix, key)] = float(value)
         elif key in _NOT_METRICS:
             pass
         elif isinstance(value, np.ndarray):
             if value.size == 1 and value.dtype.kind in "biuf" and math.isfinite(value.item()):
-                numbers[f"{prefix}{key}"] = float(value.item())
+                numbers[_metric_name(prefix, key)] = float(value.item())
         elif isinstance(value, dict) and level < _MOST_LEVELS:
             numbers |= numbers_in(value, f"{prefix}{key}/", level + 1)
     return numbers
+
+
+def _metric_name(prefix: str, key: object) -> str:
+    """Returns a key's full name, with an escape for each character that UTF-8 cannot hold."""
+    name = f"{prefix}{key}"
+    return name if name.isascii() else name.encode(errors="backslashreplace").decode()
 
 
 def columns_in(info: Info, size: int, prefix: str = "", level: int = 1) -> Iterator[tuple[str, np.ndarray]]:
@@ -70,7 +76,7 @@ def columns_in(info: Info, size: int, prefix: str = "", level: int = 1) -> Itera
             if values.dtype == object:
                 values = np.array([value if isinstance(value, _NUMBERS) else np.nan for value in values.flat], float)
             if values.dtype.kind in "biuf":
-                yield f"{prefix}{key}", np.where(info.get(f"_{key}", True), values.ravel(), np.nan)
+                yield _metric_name(prefix, key), np.where(info.get(f"_{key}", True), values.ravel(), np.nan)
 
 
 def part_of(batched: Nest, env: int) -> Any:
