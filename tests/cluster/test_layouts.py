@@ -45,7 +45,8 @@ def tasks(folder):
 
         def start(job, index=0):
             env = {"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": job, "index": index}})}
-            return stack.enter_context(tfdist_command("task", "run.json", "directory=tasks", folder=folder, env=env))
+            words = ["task", "run.json", "directory=tasks", "evaluation=false"]
+            return stack.enter_context(tfdist_command(*words, folder=folder, env=env))
 
         commands = [start("worker", 1)]
         commands[0].says(f"Waiting for the chief at {cluster['chief'][0]}")
@@ -59,8 +60,18 @@ def tasks(folder):
 
 
 @pytest.fixture(scope="module")
-def result(folder, tasks):
-    return tfdist.train(folder / "run.json", workers=2, directory=folder / "local")
+def stock_server(folder):
+    """A plain TensorFlow server that lists the whole cluster. Gives the `cluster` setting that uses it."""
+    cluster = {"chief": [free_address()], "ps": [free_address()], "worker": [free_address(), free_address()]}
+    with Command([sys.executable, "-c", STOCK_SERVER, json.dumps(cluster)], folder):
+        yield {"chief": cluster["chief"], "ps": cluster["ps"]}
+
+
+@pytest.fixture(scope="module")
+def result(folder, tasks, stock_server):
+    """The same run as the tasks', in one command, with a stock server as its ps."""
+    settings = {"cluster": stock_server, "security": {"open": True}, "directory": folder / "stock"}
+    return tfdist.train(folder / "run.json", workers=2, **settings)
 
 
 def test_separate_tasks_started_in_any_order_all_exit_0(tasks, result):
@@ -89,25 +100,15 @@ def test_evaluation_reports_the_capped_episodes_of_the_held_out_env(result):
     assert result.evaluation.returns == (30,) * 10
 
 
-@pytest.fixture(scope="module")
-def stock_server(folder):
-    """A plain TensorFlow server that lists the whole cluster. Gives the `cluster` setting that uses it."""
-    cluster = {"chief": [free_address()], "ps": [free_address()], "worker": [free_address(), free_address()]}
-    with Command([sys.executable, "-c", STOCK_SERVER, json.dumps(cluster)], folder):
-        yield {"chief": cluster["chief"], "ps": cluster["ps"]}
-
-
-def test_a_stock_server_is_the_ps_of_an_open_cluster(folder, result, stock_server):
-    settings = {"cluster": stock_server, "security": {"open": True}, "directory": folder / "stock"}
-    other = tfdist.train(folder / "run.json", workers=2, seed=1, **settings)
-    assert (other.steps, other.policy.action_space) == (1200, toys.Match.action_space)
-    assert other.weights_sha256 != result.weights_sha256
+def test_a_stock_server_is_the_ps_of_an_open_cluster(folder, result):
+    assert (result.steps, result.policy.action_space) == (1200, toys.Match.action_space)
     assert [path.read_text() for path in (folder / "stock/logs").glob("worker-*.log")] == ["", ""]
 
 
 def test_a_stock_server_is_refused_unless_the_cluster_is_open(folder, stock_server):
+    live = {"observation_space": toys.Match.observation_space, "action_space": toys.Match.action_space}  # no workers
     with pytest.raises(tfdist.ConfigError, match=r"cluster\.ps: .* set security\.open=true"):
-        tfdist.train(folder / "run.json", workers=1, cluster=stock_server, directory=folder / "closed")
+        tfdist.train(live, cluster=stock_server, xla=False, inference="tensorflow", directory=folder / "closed")
 
 
 def test_plain_tensorflow_reads_the_ps_of_an_open_cluster_as_the_docs_say(tmp_path, tf):

@@ -95,7 +95,7 @@ def test_workers_on_other_hosts_give_the_same_weights(train, workers, tmp_path):
 
 def test_in_a_loop_of_your_own_batch_n_is_sampled_by_version_n_less_the_lag_exactly():
     settings = {key: COMMON[key] for key in ("env", "envs")} | {"model": {"hidden": [4]}, "inference": "tensorflow"}
-    with tfdist.Chief(settings, workers=2, max_policy_lag=2, reproducible=True) as chief:
+    with tfdist.Chief(settings, workers=0, max_policy_lag=2, reproducible=True) as chief:
         versions = []
         for batch in chief.batches(steps=7 * 44, batch_steps=44, unroll_steps=4):
             assert batch.env_indices.tolist() == list(range(11))

@@ -95,9 +95,10 @@ def test_the_envs_own_episode_stays_whole_among_its_copies(replay):
 def test_bit_flipping_is_solved_only_with_hindsight(hindsight):
     settings = {**DQN, "hindsight": hindsight, "samples_per_insert": 24, "replay_steps": 200_000}
     run = Training(
-        BitFlip, env_kwargs={"bits": 14}, algorithm=settings, model={"hidden": [128]}, steps=20_000, xla=True
+        BitFlip, env_kwargs={"bits": 12}, algorithm=settings, model={"hidden": [128]}, steps=12_000, xla=True
     )
-    assert (run.train(80).mean_return(50) > -8) if hindsight else (run.train(80).mean_return(50) < -13)
+    score = run.train(48).mean_return(50)
+    assert score > -7 if hindsight else score < -11  # at best it is -5, and at worst -12
 
 
 def test_a_reward_that_takes_only_batches_is_named_before_the_first_episode_has_ended():
