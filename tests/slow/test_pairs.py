@@ -158,8 +158,11 @@ def test_it_works_from_training_to_export(case, tmp_path, tf):
             feed["action_mask"] = info.get("action_mask", np.ones(inputs["action_mask"][1], bool))
         if "state" in inputs:
             feed["state"] = np.zeros(inputs["state"][1], np.float32)
+        if "noise" in inputs:  # the run's mode is to sample, and this noise gives the likeliest action
+            feed["noise"] = np.full(inputs["noise"][1], 0.5, np.float32)
         outputs = act({key: np.asarray(value)[None] for key, value in feed.items()})
-        for key, expected in named("action", policy.actor().act(observation, mask=info.get("action_mask"))).items():
+        action = policy.actor().act(observation, mask=info.get("action_mask"), deterministic=True)
+        for key, expected in named("action", action).items():
             np.testing.assert_allclose(outputs[key][0], expected, atol=1e-4)
 
 

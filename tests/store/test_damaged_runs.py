@@ -18,7 +18,7 @@ from tfdist.config.writing import plain
 from tfdist.reporting.tensorboard import TensorBoardWriter
 from tfdist.store import checkpoints
 from tfdist.store.directory import RunDirectory
-from tfdist.store.files import JsonLines, WriteError, read_rows
+from tfdist.store.files import JsonLines, WriteError, iterate_rows
 from tfdist.store.settings import StoredSettings, load_run_config
 from tfdist.store.store import Store
 from tfdist.tools.plot import find_groups
@@ -155,7 +155,7 @@ def test_a_log_that_was_deleted_is_wound_back_to_the_right_row(tmp_path):
     saved_size = log.size
     log.append({"steps": 3})
     JsonLines(tmp_path / "log", saved_size)
-    assert read_rows(tmp_path / "log") == [{"steps": 2}]
+    assert list(iterate_rows(tmp_path / "log")) == [{"steps": 2}]
 
 
 def test_a_long_log_is_plotted_in_little_memory(tmp_path):

@@ -29,7 +29,7 @@ from tfdist.sampling.evaluation import Played
 from tfdist.store import checkpoints, tracked
 from tfdist.store.checkpoints import Checkpoint
 from tfdist.store.directory import RunDirectory
-from tfdist.store.files import JsonLines, WriteError, read_rows
+from tfdist.store.files import JsonLines, WriteError, iterate_rows
 from tfdist.store.settings import StoredSettings
 from tfdist.store.store import Store
 from tfdist.training.checkpointer import CheckpointSchedule
@@ -86,7 +86,7 @@ def test_a_log_of_strict_json_is_wound_back_on_resuming(tmp_path):
     size = log.size
     log.append({"loss": 1})
     JsonLines(tmp_path / "log", size).append({"loss": 2})
-    assert read_rows(tmp_path / "log") == [{"loss": None}, {"loss": 2}]
+    assert list(iterate_rows(tmp_path / "log")) == [{"loss": None}, {"loss": 2}]
 
 
 def test_a_folder_of_the_users_own_files_is_not_overwritten(tmp_path):
@@ -140,7 +140,7 @@ def test_a_log_with_any_bytes_missing_stays_usable(tmp_path_factory, start, end,
     path, whole = tmp_path_factory.mktemp("log") / "log", b'{"steps": 1}\n' * 3
     path.write_bytes(whole[: min(start, end)] + whole[max(start, end) :])
     JsonLines(path, keep_bytes).append({"steps": 2})
-    assert read_rows(path)[-1] == {"steps": 2}
+    assert list(iterate_rows(path))[-1] == {"steps": 2}
 
 
 def test_a_run_with_a_torn_row_can_be_plotted(tmp_path):

@@ -153,10 +153,6 @@ class JsonLines:
         self.size += len(line)
 
 
-def read_rows(path: Path) -> list[dict[str, Any]]:  # MOVED: only tests use it; write list(iterate_rows(path))
-    return list(iterate_rows(path))
-
-
 def iterate_rows(path: Path) -> Iterator[dict[str, Any]]:
     """Yields the whole rows of a JSON Lines file one at a time, and skips any torn row."""
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
