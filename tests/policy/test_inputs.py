@@ -81,7 +81,8 @@ def test_everything_but_flags_or_large_images_is_normalised():
         "flags": generator.integers(2, size=(200, 2), dtype=np.int8),
         "photo": generator.integers(256, size=(200, 36, 36), dtype=np.uint8),
     }
-    network = network_for(space, normalize_observations=True)
+    warnings = []
+    network = network_for(space, normalize_observations=True, warn=warnings.append)
     network.normalizer.update(seen)
     scaled = network.normalizer({key: tf.constant(value) for key, value in seen.items()})
     for key in ("count", "grid", "tiny"):
@@ -89,7 +90,7 @@ def test_everything_but_flags_or_large_images_is_normalised():
         np.testing.assert_allclose(np.std(scaled[key], 0), 1, atol=1e-4)
     for key in ("flags", "photo"):
         np.testing.assert_array_equal(scaled[key], seen[key])
-    assert network.warnings == []
+    assert warnings == []
     np.testing.assert_array_equal(network.model.encoder(scaled)[:, :2], scaled["count"])
 
 
@@ -114,7 +115,9 @@ def test_integers_that_a_model_reads_as_indices_are_not_normalised():
 
 def test_normalising_what_an_own_model_cannot_have_normalised_gets_a_warning():
     model = keras.Sequential([keras.layers.Embedding(3, 2)])
-    (warning,) = network_for(Discrete(3), model=model, normalize_observations=True).warnings
+    warnings = []
+    network_for(Discrete(3), model=model, normalize_observations=True, warn=warnings.append)
+    (warning,) = warnings
     assert "normalize_observations has no effect" in warning
 
 
@@ -123,10 +126,11 @@ def test_a_choice_needs_no_normaliser_in_the_default_network():
 
 
 def warnings_after(space, observations, **blueprint):
-    network = network_for(space, **blueprint)
+    warnings = []
+    network = network_for(space, **blueprint, warn=warnings.append)
     for batch in np.split(observations, 4):
         network.normalizer.update(batch)
-    return network.warnings
+    return warnings
 
 
 @pytest.mark.parametrize(

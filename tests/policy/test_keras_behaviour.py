@@ -133,7 +133,8 @@ def test_a_users_loss_reads_the_mean_penalty_of_a_recurrent_models_steps(library
         run.network.unroll(batch)
         return tf.add_n(model.losses)
 
-    batch, worker = run.batch(), TensorFlowEngine(trace_loss(own_loss, run.network, 8).graph)
+    batch = steps_of(run, toys.Steady, 8)
+    worker = TensorFlowEngine(trace_loss(own_loss, run.network, 8).graph)
     worker.load(run.snapshot().weights)
     square = np.mean(batch.observations**2)
     probe = __import__(library).layers.Dense(1, use_bias=False, kernel_initializer="ones", activity_regularizer="l2")

@@ -5,6 +5,7 @@ import pytest
 import toys
 from gymnasium.spaces import Box, MultiDiscrete
 from in_process import SMALL_ENGINE, Training
+from stored_policies import steps_of
 
 import tfdist
 from tfdist.core.quiet import import_tensorflow
@@ -88,7 +89,7 @@ def test_one_softmax_for_each_choice_is_read_as_probabilities(joined):
     model = keras.Model(inputs, keras.layers.Concatenate()(heads) if joined else heads)
     env = toys.Cued(Box(0, 9, (1,)), [[9], [9]], MultiDiscrete([3, 2]), [[0, 0]] * 2)
     batch, (chances,) = (
-        Training(env, model=model, algorithm=QUICK).batch(),
+        steps_of(Training(env, model=model, algorithm=QUICK), env, 8),
         tf.concat(model(np.float32([[9]])), -1).numpy(),
     )
     expected = chances[batch.actions[..., 0]] * chances[3 + batch.actions[..., 1]]

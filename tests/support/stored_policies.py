@@ -1,5 +1,7 @@
 """Policies with disturbed weights and a used normaliser, for tests of what can be done with a checkpoint."""
 
+import functools
+
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
@@ -45,7 +47,7 @@ def write_policy(path, program, snapshot, **about):
 
 
 def steps_of(run, env, steps, envs=8):
-    """Samples with a `Training`'s network as it is now. The batches of a2c hold gradients in place of steps."""
+    """Samples with a `Training`'s network as it is now. Unlike `batch`, it traces no update, and gives a2c's steps."""
     pool = pool_of(env, envs)
     runner = Runner(run.program, envs)
     runner.load(run.snapshot())
@@ -58,9 +60,10 @@ def store(path, observation_space, action_space, algorithm="ppo", masked=False, 
     small = {"name": algorithm, "batch_steps": 32, "unroll_steps": 16, "normalize_observations": True}
     if algorithm in ("dqn", "sac", "crossq"):
         small["replay_steps"] = 1000
-    run = Training(lambda: RandomEnv(observation_space, action_space, masked), algorithm=small, **settings)
+    env = functools.partial(RandomEnv, observation_space, action_space, masked)
+    run = Training(env, algorithm=small, **settings)
     generator = np.random.default_rng(0)
-    run.network.normalizer.update(run.batch().observations)
+    run.network.normalizer.update(steps_of(run, env, 16, envs=2).observations)
     for variable in run.network.trainable_variables:  # so that the actions vary
         spread = np.prod(variable.shape[:-1]) ** -0.5 if len(variable.shape) > 1 else 0.05
         variable.assign(variable + generator.normal(0, spread, variable.shape).astype(np.float32))

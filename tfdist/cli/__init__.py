@@ -9,7 +9,7 @@ from pathlib import Path
 from tfdist.cli import commands, evaluate
 from tfdist.cli.arguments import add_choice_of_policy, at_least
 from tfdist.core.errors import ConfigError, TfdistError
-from tfdist.reporting.streams import fill_closed_streams
+from tfdist.reporting.log import fill_closed_streams
 from tfdist.version import __version__
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tfdist.config import tagged
 from tfdist.core.errors import ConfigError, TfdistError
-from tfdist.store.arrays import under
+from tfdist.store.checkpoints import under
 
 if TYPE_CHECKING:
     from tfdist.policy.network import Network
