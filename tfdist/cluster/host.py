@@ -126,7 +126,7 @@ class _Heartbeats:
             self._next_reminder = away + _REMINDER_SECONDS
 
     def _take_exit(self, seconds: float) -> None:
-        """Waits for one of this host's processes to end."""
+        """Waits up to `seconds` for a child process to end, and queues its exit for the next heartbeat."""
         with contextlib.suppress(queue.Empty):
             exit = self.exits.get(timeout=seconds)
             if exit.kind == "crashed":

@@ -21,7 +21,7 @@ from tfdist.sampling.batches import Batch, BatchBuilder, BatchRequest
 
 
 class WorkerSource(Source):
-    """Gets batches from workers: in lock-step, with a fixed lag, or first come, first served."""
+    """Gets training batches from workers: synchronously, with a fixed policy lag, or first come, first served."""
 
     @staticmethod
     def with_defaults(config: Config) -> Config:
@@ -75,7 +75,7 @@ class WorkerSource(Source):
                 self._scheduler.close_round(round)
 
     def _with_fixed_lag(self, request: BatchRequest, open_rounds: int, while_waiting: WhileWaiting) -> Delivery:
-        """Waits for batch n, and opens the round of batch n + lag with the version that is newest now."""
+        """Asks the workers to sample batch n + lag with the newest weights, and then waits for batch n."""
         rounds = self._rounds_ahead
         if rounds and rounds[0].request != request:
             rounds.clear()  # they are still sampled, so that the envs' state does not depend on timing
@@ -94,7 +94,7 @@ class WorkerSource(Source):
         return self._coordinator.wait_for(partial(stream.take, self._version), while_waiting)
 
     def _column_bytes(self, request: BatchRequest) -> int:
-        """Estimates the bytes of a report that each of its columns takes."""
+        """Estimates how many bytes each env adds to a message in which a worker sends its results."""
         if request.function:
             return sum(spec.nbytes for spec in request.function.outputs) // self._envs_in_a_report(request)
         return ((request.unroll_steps or 0) + 1) * self._mapping.frame_bytes

@@ -108,7 +108,7 @@ class _InProcessTask:
         return EnvFactory.by_job(self._coordinator.plan.config)[self._request.job].resolved()
 
     def advance(self, while_waiting: WhileWaiting) -> bool:
-        """Makes the envs, or takes the acting graphs, or does one job in each lane. Returns False if it has to wait."""
+        """Does the task's next step: making envs, loading policies, or sampling. Returns False if it must wait."""
         self._while_waiting = while_waiting
         self._learner_thread = threading.current_thread()
         with self._other_sides_globals():
@@ -158,7 +158,7 @@ class _InProcessTask:
         return lane.sample(message, snapshot)
 
     def _step_counter(self, number: int) -> OnStep:
-        """Returns a function that counts a lane's steps for the status, and lets Ctrl-C end a long assignment."""
+        """Returns a callback that counts env steps for the run's status, and lets Ctrl-C end long sampling."""
 
         def count(steps: int) -> None:
             if job := self._coordinator.scheduler.job_of(self._member.lanes[number]):
@@ -172,7 +172,7 @@ class _InProcessTask:
 
     @contextlib.contextmanager
     def _other_sides_globals(self) -> Iterator[None]:
-        """Swaps the global state of the caller and of this task, which on a cluster have a process each."""
+        """Swaps the caller's and this task's global state, such as random generators, for a `with` block."""
         self._swap_globals()
         try:
             yield
@@ -213,7 +213,7 @@ class _NoDeadlines(ProcessWatchdog):
 
 
 class _WeightsInMemory:
-    """A `WeightStore` with no parameter server."""
+    """Keeps versions of the policy's weights in this process's memory, in place of a parameter server."""
 
     def __init__(self) -> None:
         self._snapshots: dict[int | None, Snapshot] = {}  # None is the key of the newest

@@ -125,7 +125,7 @@ class _Objects:
         self._settings = withhold(settings, self._refer_to)
 
     def _refer_to(self, secret: Secret) -> str:
-        """Moves a literal secret into a variable, and returns the reference that takes its place."""
+        """Moves a secret from the config to an environment variable, and returns an `${env:...}` reference to it."""
         variable = f"TFDIST_SECRET_{secret.variable}"
         while self._literals.setdefault(variable, secret.text) != secret.text:  # two settings may give one name
             variable += "_"
@@ -172,7 +172,7 @@ class _Objects:
         return secrets
 
     def _volumes(self) -> dict[str, Any]:
-        """Returns a StatefulSet whose only job is to make the chief's claims. Its pod is never scheduled.
+        """Returns a StatefulSet that only makes the chief's PersistentVolumeClaims. Its pod is never scheduled.
 
         `kubectl delete -f` would delete a claim that the manifest lists, but leaves those that a StatefulSet has made.
         """
@@ -202,7 +202,7 @@ class _Objects:
         return self._object("apps/v1", "StatefulSet", "-volumes", spec=spec)
 
     def _network_policies(self) -> list[dict[str, Any]]:
-        """Returns policies that admit the run's own pods, labelled clients to the chief, and any pod to the metrics."""
+        """Returns NetworkPolicies that admit the run's pods, labelled clients to the chief, and any pod to metrics."""
         rules = [{"from": [{"podSelector": {"matchLabels": {"tfdist-client": self._name}}}], "ports": [{"port": PORT}]}]
         if port := self._config.metrics_port:
             rules.append({"from": [{"namespaceSelector": {}}], "ports": [{"port": port}]})

@@ -148,7 +148,7 @@ class SlurmStep:
 
     @property
     def jobs(self) -> dict[str, list[str]]:
-        """The step's tasks, in the form of TF_CONFIG's `cluster`. Only the number of workers matters."""
+        """The tasks of this Slurm job step, in the form of TF_CONFIG's `cluster`. Only the worker count matters."""
         return {"chief": [self.chief], "worker": [self.chief] * (self.tasks - 1)} if self.tasks > 1 else {}
 
 

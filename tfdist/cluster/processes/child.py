@@ -44,7 +44,7 @@ class Exit:
 
 
 def error_for(exit: Exit, where: str) -> TfdistError:
-    """Returns the error that a run raises for an exit which a restart cannot fix."""
+    """Returns the exception to raise when a child process has ended in a way that a restart cannot fix."""
     kinds: dict[str, type[TfdistError]] = {"unfit": ConfigError, "lost": ClusterError}
     return kinds.get(exit.kind, EnvError)(f"{where}: {exit.reason}")
 

@@ -25,7 +25,7 @@ def _exception_for(number: int) -> BaseException:
 
 
 class Interrupts:
-    """Handles the stop signals for one run.
+    """Turns Ctrl-C, SIGTERM and SIGHUP into exceptions during one run, and can delay those exceptions.
 
     Signals for which the user has set a handler are left alone. Closing the last instance restores the old handlers.
     """
@@ -40,7 +40,7 @@ class Interrupts:
                     _replaced[number] = signal.signal(number, _handle)
 
     def hold(self, number: int) -> bool:
-        """Stores a signal that arrives in a `deferred` block, and returns True. A second Ctrl-C is never stored."""
+        """Delays a signal inside a `deferred` block, and returns whether it did. A second Ctrl-C never waits."""
         if self._depth and (self._held is None or number != signal.SIGINT):
             self._held = self._held or number
             return True

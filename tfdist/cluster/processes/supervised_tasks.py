@@ -217,7 +217,7 @@ class IsolatedCalls:
 
 
 def run_work(work: Work, process: SupervisorLink, cleanup: contextlib.ExitStack) -> None:
-    """Runs one function of `IsolatedCalls` in its child process, and then waits to be stopped."""
+    """Runs a generator function in a child process, sends the parent what it yields, and waits to be stopped."""
     for message in work(process, cleanup):
         process.send(message)
     process.send(None)

@@ -86,7 +86,7 @@ class ChildProcess:
     def __init__(
         self, child: Child, plan: SupervisorPlan, tell_parent: Callable[..., None], unshared: Sequence[int]
     ) -> None:
-        """Starts the child. `unshared` lists the file descriptors that a forked child must close."""
+        """Starts the child process. `unshared` lists the file descriptors that a forked child must close."""
         self.child = child
         self._plan = plan
         self._tell_parent = tell_parent

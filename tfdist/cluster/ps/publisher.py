@@ -55,7 +55,7 @@ class WeightStore(Protocol):
 
 @dataclass(eq=False)
 class _PsState:
-    """The publisher's knowledge of one parameter server."""
+    """The chief's record of one parameter server: its address, the weights that it holds, and its last error."""
 
     task: Task
     host: str
@@ -96,7 +96,7 @@ class Publisher:
         self._on_change = on_change
         self._connector = connector
         self.refusal: ConfigError | None = None
-        """The error to raise if a listed server is one that this run can never use, and otherwise None."""
+        """The error to raise if this run can never use one of its listed parameter servers, and otherwise None."""
         self._servers = [_PsState(task, *(split_address(task.address) if task.address else ("", 0))) for task in tasks]
         self._lock = threading.Lock()
         self._wanted: dict[str, Snapshot] = {}  # what each variable should hold
@@ -138,7 +138,7 @@ class Publisher:
         return self._find(version)[1]
 
     def locate(self, version: int | None = None) -> Location | None:
-        """Returns a version's location once every healthy server has it, so that readers spread over them all."""
+        """Returns where workers can read a version of the weights, or None until every healthy server has it."""
         name, snapshot = self._find(version)
         healthy = [server for server in self._servers if server.contents]
         if not (snapshot and healthy) or any(server.contents.get(name) is not snapshot for server in healthy):
@@ -151,14 +151,14 @@ class Publisher:
             return name, self._wanted.get(name)
 
     def server_started(self, index: int, port: int) -> None:
-        """Notes that a ps has joined. A ps that the chief has started itself has a new `port` each time."""
+        """Records that a parameter server has joined, with its new `port` if the chief has started it."""
         for server in self._servers:
             if server.task.index == index:
                 server.port = server.port if server.host else port
                 server.wake.set()
 
     def unreachable(self) -> list[str]:
-        """Describes all the servers if none of them accepts the published weights. Otherwise returns an empty list."""
+        """Returns a description of each parameter server if none accepts the weights, and otherwise an empty list."""
         if not self._wanted or any(server.contents for server in self._servers):
             return []
         return [str(server) for server in self._servers]

@@ -17,7 +17,7 @@ _Address = tuple[str, int, int]
 
 
 class SnapshotReader:
-    """Reads snapshots from the parameter servers, and caches them for all the lanes of a worker."""
+    """Reads snapshots of the weights from the parameter servers, and caches them for all of a worker's threads."""
 
     def __init__(self, connector: PsConnector) -> None:
         self._connector = connector
@@ -28,7 +28,7 @@ class SnapshotReader:
         self._lock = threading.Lock()
 
     def read(self, assignment: pb.Assignment, welcome: pb.Welcome, from_chief: Callable[[], Snapshot]) -> Snapshot:
-        """Returns the snapshot for an assignment. Falls back on `from_chief` if no parameter server has it."""
+        """Returns the weights that a sampling request needs, from a parameter server or else from `from_chief`."""
         name = assignment.variable
         with self._lock:
             if not _suits(self._last_read.get(name), assignment, welcome):
@@ -62,7 +62,7 @@ class SnapshotReader:
         self._avoid_seconds[address] = min(2 * seconds, _LONGEST_AVOID_SECONDS)
 
     def close(self) -> None:
-        """Closes the connections. A session that is left to the garbage collector would wait for a dead server."""
+        """Closes the connections to the parameter servers, since garbage collection would wait for a dead one."""
         for server in list(self._servers.values()):
             server.close()
 
@@ -75,7 +75,7 @@ def _unpack(data: bytes, name: str) -> Snapshot:
 
 
 def _suits(snapshot: Snapshot | None, assignment: pb.Assignment, welcome: pb.Welcome) -> bool:
-    """Checks that a snapshot is of this session, and has the assignment's version or, if that may be, a later one."""
+    """Checks that weights are from the chief's current start, and have a version that the sampling request accepts."""
     if snapshot is None or snapshot.session != welcome.session:
         return False
     wanted = assignment.policy_version

@@ -51,7 +51,7 @@ class Variables(Protocol):
 
 
 def call_seconds(lease_seconds: float, size: int) -> float:
-    """Returns the deadline for a call that carries `size` bytes."""
+    """Returns the timeout, in seconds, for a call to a parameter server that carries `size` bytes."""
     return min(lease_seconds, 10.0) + size / _SLOWEST_BYTES_PER_SECOND
 
 
@@ -121,7 +121,7 @@ class SessionVariables:
         return self._tf.compat.v1.Session(self._target, self._tf.Graph(), config)
 
     def close(self, wait_seconds: float = 0) -> None:
-        """Closes the session in another thread, since a frozen server would block the call."""
+        """Closes the TensorFlow session in another thread, since a frozen server would block the call."""
         session = self._session
         calls = self._calls
         self._session = None
@@ -133,7 +133,7 @@ class SessionVariables:
 
 
 def _close_quietly(session: tf.compat.v1.Session, calls: dict[str, Any]) -> None:
-    """Closes a session before deleting its calls, which would otherwise wait for the server."""
+    """Closes a TensorFlow session, ignoring errors, and then frees its callables, which would otherwise block."""
     with holding_exit(), contextlib.suppress(Exception):
         session.close()
     calls.clear()

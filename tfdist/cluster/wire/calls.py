@@ -76,7 +76,7 @@ class NotEncrypted(Refused):
 
 
 class BadReport(Refused):
-    """Raised for a message that is malformed, or does not match what was asked for."""
+    """Raised for a gRPC message that is malformed, or does not match what was asked for."""
 
 
 class NotReady(ClusterError):
@@ -84,7 +84,7 @@ class NotReady(ClusterError):
 
 
 class Forgotten(ClusterError):
-    """Raised when the chief does not know the calling member, which should then join again."""
+    """Raised when the chief does not know the calling process, which should then join the run again."""
 
 
 class Unreachable(ClusterError):

@@ -71,7 +71,7 @@ def encode_unrolls(unrolls: Unrolls, message: pb.Unrolls) -> None:
 def decode_unrolls(
     message: pb.Unrolls, spaces: Spaces, state_size: int, steps: int | None, env_indices: Sequence[int]
 ) -> Unrolls:
-    """Returns the checked unrolls in `message`, or raises `BadReport`. With no `steps`, they may have any length."""
+    """Decodes and checks a message's trajectories, or raises `BadReport`. With no `steps`, any length is valid."""
     columns = len(env_indices)
     if steps is None:
         steps = max([*message.rewards.shape[:1], 1])

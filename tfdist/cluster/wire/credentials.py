@@ -22,7 +22,7 @@ from tfdist.config.sections import SecuritySettings
 from tfdist.core.errors import ConfigError
 
 CERTIFICATE_NAME = "tfdist"
-"""The host name in every derived certificate, so that any address may lead to a server."""
+"""The fixed host name in each certificate derived from a token, so that it is valid at any server address."""
 
 _AUTHORITY_PREFIX = "tfdist authority "
 _CURVE = ec.SECP256R1()
@@ -30,7 +30,7 @@ _CURVE = ec.SECP256R1()
 
 @dataclass(frozen=True)
 class Credentials:
-    """A process's token, and any certificates that the user has given. The others are derived from the token."""
+    """The secret token, and any certificates from the user, with which a process proves that it belongs to a run."""
 
     token: Token | None
     """The run's token, or None with `security.open`, in which case nothing is checked or encrypted."""
@@ -45,7 +45,7 @@ class Credentials:
 
     @classmethod
     def of(cls, settings: SecuritySettings, chief: bool = False) -> Credentials:
-        """Reads the token and the files that `settings` name. Without mutual TLS, only the chief reads the key."""
+        """Loads the token and TLS files that `settings` name. Without mutual TLS, only the chief loads the key."""
         if settings.open:
             return cls(None)
         identity = None
@@ -70,7 +70,7 @@ class Credentials:
 
     @property
     def keys(self) -> TokenKeys:
-        """The keys of the token. They are derived at first use, which for a live agent is in its background thread."""
+        """The TLS keys derived from the run's token at first use, which in a live agent is in the background."""
         assert self.token
         return self.derived_keys or keys_of(self.token.text)
 
@@ -79,7 +79,7 @@ class Credentials:
         return self if self.is_open else replace(self, derived_keys=self.keys)
 
     def for_ps(self) -> Credentials:
-        """Returns the credentials for connections to a ps, whose host the user's server certificate does not name."""
+        """Returns credentials for calling a parameter server, whose host the user's certificate does not name."""
         return replace(self, server_identity=None, server_authority=None)
 
     def without_own_certificates(self) -> Credentials:
@@ -117,18 +117,18 @@ class TokenKeys:
         self.authority_name = _AUTHORITY_PREFIX + self.derive("name")[:16]
 
     def derive(self, purpose: str) -> str:
-        """Returns a secret in hexadecimal, which reveals neither the token nor the secret of another purpose."""
+        """Derives a hexadecimal secret for one `purpose` from the token. It reveals no token or other secret."""
         return hmac.new(self._secret, purpose.encode(), "sha256").hexdigest()
 
     @cached_property
     def authority(self) -> bytes:
-        """The authority's certificate, as PEM."""
+        """The certificate, as PEM, of the certificate authority that is derived from the run's token."""
         constraints = x509.BasicConstraints(ca=True, path_length=0)
         return self._sign(self.authority_name, self._authority_key(), constraints)
 
     @cached_property
     def identity(self) -> Identity:
-        """A new key, and a certificate for it that suits both a server and a caller."""
+        """A new private key and its TLS certificate, which both a server and a client can use."""
         key = ec.generate_private_key(_CURVE)
         names = x509.SubjectAlternativeName([x509.DNSName(CERTIFICATE_NAME)])
         pem = key.private_bytes(
@@ -155,12 +155,12 @@ class TokenKeys:
 
 @lru_cache(maxsize=8)
 def keys_of(token: str) -> TokenKeys:
-    """Returns the keys of a token, from a cache, since deriving them takes a tenth of a second."""
+    """Returns the TLS keys derived from a secret token. They are cached, since deriving them takes 0.1 s."""
     return TokenKeys(token)
 
 
 def derived_authority_of(certificate: bytes) -> str | None:
-    """Returns the name of the authority that signed a PEM certificate, or None unless a token was its source."""
+    """Returns the name of a PEM certificate's issuer if that was derived from a run's token, and otherwise None."""
     issuer = x509.load_pem_x509_certificate(certificate).issuer.rfc4514_string().removeprefix("CN=")
     return issuer if issuer.startswith(_AUTHORITY_PREFIX) else None
 

@@ -1,4 +1,4 @@
-"""Converts chunks to reports and back, and requests for episodes to assignments and back."""
+"""Converts workers' sampled experience, and the chief's requests for evaluation, to and from gRPC messages."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def read_report(
     newest_version: int,
     outputs: Sequence[ArraySpec] = (),
 ) -> Chunk:
-    """Returns the chunk in `report`. Raises `BadReport` unless it is just what `assignment` asked of `lane_envs`."""
+    """Decodes the experience in a worker's report. Raises `BadReport` unless it is what `assignment` asked for."""
     version = report.policy_version
     if assignment.exact_version:
         newest_version = assignment.policy_version
@@ -112,7 +112,7 @@ def read_report(
 
 
 def _check_kinds(messages: Sequence[pb.Unrolls], assignment: pb.Assignment, is_game: bool) -> None:
-    """Raises `BadReport` unless a report holds as many unrolls of each kind as its assignment asked for."""
+    """Raises `BadReport` unless a worker's report holds as many trajectories of each kind as were asked for."""
     columns = len(assignment.envs)
     work = None if assignment.HasField("function") else assignment.WhichOneof("work")
     counts = Counter(message.kind for message in messages)

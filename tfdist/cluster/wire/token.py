@@ -34,7 +34,7 @@ class Token:
 
 
 def find_token(token_file: Path | None) -> Token:
-    """Returns the token in `token_file`, or else in TFDIST_TOKEN, or else in the user's own file."""
+    """Returns the run's shared secret, from `token_file`, or else TFDIST_TOKEN, or else the user's default file."""
     if token_file:
         return _named_token(Path(os.path.abspath(os.path.expanduser(token_file))))
     if TOKEN_VARIABLE in os.environ:

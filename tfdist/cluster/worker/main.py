@@ -1,4 +1,4 @@
-"""The process of a worker or an evaluator. It joins the chief, and exchanges chunks for assignments over gRPC."""
+"""The process of a worker or an evaluator, which gets work from the chief over gRPC, and sends back experience."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def _work(
     warnings: Sequence[str],
     welcome: pb.Welcome,
 ) -> None:
-    """Does assignments until the chief has forgotten this member."""
+    """Makes the envs, and does the sampling or evaluation that the chief asks for, until it must join again."""
     setup = WorkerSetup.model_validate_json(welcome.setup)
     if not setup.slots:
         worker.close()
@@ -84,7 +84,7 @@ def _work(
 
 
 class _LaneLink:
-    """One lane's connection to the chief."""
+    """The connection to the chief for one lane, which is a group of a worker's envs that are stepped together."""
 
     def __init__(self, client: Client, welcome: pb.Welcome, number: int, watchdog: Watchdog) -> None:
         self._client = client
@@ -95,7 +95,7 @@ class _LaneLink:
         self._next_progress = 0.0
 
     def work(self, lane: Lane, do: Callable[[pb.Assignment], Chunk], warnings: Sequence[str]) -> NoReturn:
-        """Reports the chunk of each assignment, and gets the next in reply. New `warnings` go with each report."""
+        """Loops forever: gets work from the chief, runs `do` on it, and reports the result with any new `warnings`."""
         report = pb.ReportRequest()
         sent_warnings = 0
         while True:
@@ -111,7 +111,7 @@ class _LaneLink:
             report.assignment = assignment.id
 
     def count_steps(self, steps: int) -> None:
-        """Counts the steps of the current assignment, and tells the chief about once a second."""
+        """Counts the env steps of the current work, and sends the count to the chief about once a second."""
         self._steps += steps
         if time.monotonic() >= self._next_progress:
             self._watchdog.disarm()

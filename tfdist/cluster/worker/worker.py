@@ -1,4 +1,4 @@
-"""The envs and samplers of one worker or evaluator, which turn assignments into chunks. This needs no network."""
+"""The envs and samplers of one worker or evaluator, which collect the experience that the chief asks for."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _SECONDS_BETWEEN_IDLE_CHECKS = 5.0  # each of which reads a file twice
 
 
 class Worker:
-    """Holds the envs of one task. They may take minutes to start, so they are kept when the task joins again."""
+    """Makes and runs the envs of one worker or evaluator. They may be slow to start, so a rejoin keeps them."""
 
     def __init__(
         self,
@@ -46,14 +46,14 @@ class Worker:
         warn: Warn,
     ) -> None:
         self.pools: list[Pool] = []
-        """The envs of each lane."""
+        """The worker's envs, in groups that are each stepped together."""
         self._find_env = find_env
         self._new_watchdog = new_watchdog
         self._warn = warn
         self._envs: EnvLanes | None = None
 
     def open(self, setup: WorkerSetup) -> None:
-        """Makes and seeds the envs that `setup` names. Envs that are there already are reset, if they will do."""
+        """Makes and seeds the envs that `setup` names. Existing envs that match it are reset and reused."""
         allow_open_files(1024 + 4 * len(setup.slots))
         seed_globals(np.random.default_rng(setup.global_seed))
         if self._envs is None or not self._can_keep(self._envs, setup):
@@ -90,7 +90,7 @@ class Worker:
         return set.intersection(*(pool.settable_names() for pool in self.pools))
 
     def start(self, programs: Programs, opponent_files: Mapping[str, bytes], on_steps: Sequence[OnStep]) -> list[Lane]:
-        """Returns a lane for each pool, which acts with `programs`. `on_steps` holds a step counter for each lane."""
+        """Returns a `Lane`, which samples with `programs`, for each group of envs. `on_steps` count their steps."""
         assert self._envs
         setup = self._setup
         lanes = []
@@ -108,12 +108,12 @@ class Worker:
         return lanes
 
     def run(self, calls: Sequence[Callable[[], T]]) -> list[T]:
-        """Runs one call for each lane, in the thread that owns the lane's envs."""
+        """Runs one call for each group of envs, in the thread that owns those envs, and returns the results."""
         assert self._envs
         return self._envs.run(calls)
 
     def evaluate(self, lanes: Sequence[Lane], assignment: pb.Assignment) -> Chunk:
-        """Plays the episodes of one assignment, which the lanes divide among themselves."""
+        """Plays the evaluation episodes that the chief has asked for, divided among this evaluator's envs."""
         request = read_episode_request(assignment)
         count = len(lanes)
         first = request.first_env % count
@@ -130,11 +130,11 @@ class Worker:
 
 
 class Lane:
-    """Does the assignments of those envs of a worker that are stepped together."""
+    """Samples experience, or plays evaluation episodes, in one group of a worker's envs that step together."""
 
     def __init__(self, pool: Pool, sampler: Sampler, mapping: PolicyMapping, env_state: EnvState) -> None:
         self.function_id = ""
-        """The id of the function whose graph this lane holds."""
+        """The id of the loaded TensorFlow function that is applied to sampled steps, such as a gradient."""
         self._pool = pool
         self._sampler = sampler
         self._mapping = mapping
@@ -172,7 +172,7 @@ class Lane:
         )
 
     def _apply(self, function: pb.Function, chunk: Chunk, snapshot: Snapshot) -> Sequence[np.ndarray]:
-        """Returns the mean of the function's outputs over the chunk's unrolls, or over each of its episodes."""
+        """Runs a function, such as a gradient, on each sampled trajectory or episode, and averages the outputs."""
         if function.id != self.function_id:
             self._function = TensorFlowEngine(Graph.from_files(function.graph))
             self.function_id = function.id
@@ -195,7 +195,7 @@ class Lane:
 
 
 class _IdleMeter:
-    """Estimates the share of their time in which a lane's envs wait, and do not compute.
+    """Estimates the share of their time in which a group of envs waits, as for I/O, and does not compute.
 
     It measures one assignment now and then, and assumes that the assignments in between are like that one.
     """
@@ -209,7 +209,7 @@ class _IdleMeter:
         self._before = _idle_clocks() if time.monotonic() >= self._due_at else None
 
     def share_of(self, env_seconds: float) -> float:
-        """Returns the part of the `env_seconds` since `start` that was spent waiting."""
+        """Returns how many of the `env_seconds` that the envs have taken since `start` were spent waiting."""
         if self._before and env_seconds:
             idle = min(now - before for now, before in zip(_idle_clocks(), self._before, strict=True))
             self._share = min(max(idle / env_seconds, 0.0), 1.0)

@@ -36,7 +36,7 @@ class LoadedPolicy:
     """An inference engine with one snapshot of the weights loaded. Thread-safe."""
 
     def __init__(self, program: Program, spaces: Spaces, generator: np.random.Generator) -> None:
-        """Makes an engine that takes frames, and gives actions, in the order of the agent's `spaces`."""
+        """Makes an inference engine whose observations and actions have the key order of the agent's `spaces`."""
         self._to_policy = Reordering.between(spaces, program.spaces)
         self._to_agent = Reordering.between(program.spaces, spaces)
         self.program = program
@@ -60,7 +60,7 @@ class LoadedPolicy:
             self.loaded_at = time.monotonic()
 
     def decide(self, frame: list[np.ndarray], explore: bool) -> tuple[Decisions, tuple[str, int]]:
-        """Returns the policy's choice for a batch of one frame, and the session and version of its weights."""
+        """Returns the action for one observation, with the trainer session and version of the weights used."""
         if self._to_policy:
             frame = self._to_policy.frame(frame)
         with self._lock:
@@ -114,7 +114,7 @@ class Fallback:
     def decide(
         self, observation: Nest, mask: Nest, frame: list[np.ndarray]
     ) -> tuple[list[np.ndarray], list[np.ndarray], float | None]:
-        """Returns an action as the env takes it, the same action as a policy would sample it, and its probability."""
+        """Chooses an action without a policy. Returns it in the env's and the policy's form, and its probability."""
         spaces = self._spaces
         probability = None
         if self.function:
@@ -180,7 +180,7 @@ class Deciders:
         self.frozen = {**self.frozen, snapshot.name: policy}
 
     def follow(self, plan: TrafficPlan, promoted_version: int | None) -> None:
-        """Adopts the trainer's plan. Until all its policies are loaded, there are no trials."""
+        """Adopts the trainer's plan for dividing traffic. No policy is tested until all in the plan are loaded."""
         frozen = {name: self.frozen[name] for name in plan.frozen_policies if name in self.frozen}
         if lacking := [name for name in plan.frozen_policies if name not in frozen]:
             plan = TrafficPlan(incumbent=FALLBACK if plan.incumbent in lacking else plan.incumbent)
@@ -190,7 +190,7 @@ class Deciders:
             self.router.follow(plan)
 
     def assign(self, earlier: Streak | None, now: float) -> tuple[LoadedPolicy | None, str, Streak | None]:
-        """Returns the next decision's policy (None for the fallback), the policy's name, and the streak."""
+        """Picks the next decision's policy (None for the fallback). Returns it, its name, and its reward counter."""
         name, streak = self.router.assign(earlier, now)
         return self._policy(name), name, streak
 
@@ -211,7 +211,7 @@ class Deciders:
 
 
 class PolicyCache:
-    """A file that keeps an agent's incumbent policy for the next start of the service."""
+    """A file that keeps the policy that an agent currently serves, for the next start of the service."""
 
     def __init__(self, path: Path | None, deciders: Deciders, problems: Problems) -> None:
         self._path = path
@@ -248,7 +248,7 @@ class PolicyCache:
                 self._deciders.learner.swap(program, snapshot, session="")
 
     def update(self, trainer: pb.Trainer, at_once: bool) -> None:
-        """Writes the incumbent to the file if it has changed, or renames the file away if the fallback is incumbent."""
+        """Saves the served policy to the cache file if it has changed, or renames the file if the fallback serves."""
         deciders = self._deciders
         now = time.monotonic()
         served = deciders.incumbent
@@ -275,7 +275,7 @@ class PolicyCache:
 
 
 def withdraw_unless_gated(path: Path, mode: str) -> None:
-    """Renames a cached policy away if it may not be served under the deployment `mode`, which is gated or shadow."""
+    """Renames a cached policy's file so that it is not served, if it never won a live test or `mode` is shadow."""
     with contextlib.suppress(ConfigError, OSError):
         if not Checkpoint.read(path, policy_only=True).about.get("gated") or mode == "shadow":
             _withdraw(path)

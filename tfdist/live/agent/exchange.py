@@ -62,7 +62,7 @@ class Exchange:
         name = f"agent-{socket.gethostname()[:60]}-{uuid.uuid4().hex[:6]}"
         self.outbox = Outbox(state.decisions.counts)
         self.reply: pb.FeedReply | None = None
-        """The trainer's latest reply that left the agent with every policy that it should serve."""
+        """The trainer's latest reply after which the agent had every policy that it should serve."""
         self.connected = False
         self._client = client
         self._state = state
@@ -167,7 +167,7 @@ class Exchange:
             self._disconnect()
 
     def _feed(self, member: str, last: pb.FeedReply | None) -> pb.FeedReply:
-        """Makes one Feed call. A piece of a packet is sent only if the `last` reply has said what the trainer lacks."""
+        """Makes one call to the trainer, which uploads transitions and test results, and returns the reply."""
         state = self._state
         outbox = self.outbox
         self._expire()
@@ -204,7 +204,7 @@ class Exchange:
         return reply
 
     def _make_packet(self) -> Packet | None:
-        """Packs ready transitions for sending, unless a whole buffer of them already waits for a checkpoint."""
+        """Packs finished transitions for sending. Returns None if there are none, or too many are still unsaved."""
         state = self._state
         with state.lock:
             room = state.decisions.capacity - self.outbox.decisions
@@ -235,7 +235,7 @@ class Exchange:
         return not reply.is_full and bool(self.outbox.next_packet or can_fill_a_packet)
 
     def _follow(self, reply: pb.FeedReply, session: str) -> bool:
-        """Applies the plan and the download in a reply. Returns True if the agent then has every policy it needs."""
+        """Applies the trainer's traffic plan and policy download. Returns True if no policy is still missing."""
         deciders = self._state.deciders
         data = self._download.add(reply.download) if reply.HasField("download") else None
         if data and reply.content == pb.FeedReply.PROGRAM:
@@ -269,7 +269,7 @@ class Exchange:
         return len(self._state.decisions.ready) + self._packing + self.outbox.unsent_decisions
 
     def close(self) -> None:
-        """Sends what it can before a deadline, and stops the thread. Unsent decisions are dropped unless recorded."""
+        """Sends the remaining decisions until a deadline, and stops the thread. The rest are lost unless on disk."""
         self._flush()
         trainer_is_there = self._is_answering
         self._stopping.set()

@@ -1,4 +1,4 @@
-"""An SQLite file that keeps an agent's decisions across restarts, until a checkpoint and the record both hold them."""
+"""An SQLite file that keeps an agent's decisions across restarts, until they are in a checkpoint and in Parquet."""
 
 import json
 import operator
@@ -18,7 +18,7 @@ from tfdist.core.spaces import ArraySpec, Layout, Spaces
 from tfdist.live.agent.open_decisions import OpenDecision
 
 _IDS_OF_A_START = 2**32
-"""The number of ids that each start skips, so that it never reuses one that a killed process gave out."""
+"""The number of decision ids that an agent skips at each start, so that it reuses none of a killed process's."""
 _MOST_VALUES = 999
 """The most values that one SQL statement may hold, before SQLite 3.32."""
 _PLAIN_OF_FORMAT_1 = (
@@ -34,7 +34,7 @@ class DecisionJournal:
     """The SQLite table of an agent's waiting decisions. Not thread-safe. Each method may raise `sqlite3.Error`."""
 
     def __init__(self, path: Path | None, spaces: Spaces) -> None:
-        """Opens or creates the journal at `path`, or in memory if that is None."""
+        """Opens or creates the SQLite database of waiting decisions at `path`, or in memory if that is None."""
         self._spaces = spaces
         self._frame_specs = exact_specs(spaces.frame_specs, spaces.observation)
         self._action_specs = exact_specs(spaces.action_specs, spaces.action)
@@ -79,7 +79,7 @@ class DecisionJournal:
         return entries, len(damaged)
 
     def write(self, entries: Sequence[OpenDecision], next_id: int, finished_packets: int = 0) -> None:
-        """Stores the current state of `entries`, and deletes the packets up to the number `finished_packets`."""
+        """Saves the decisions in `entries`, and deletes those sent in packets numbered up to `finished_packets`."""
         finished = {entry for entry in entries if entry.is_gone and entry.has_row}
         with self._database as database:
             self._for_rows("REPLACE INTO decisions VALUES {}", [self._encode(e) for e in entries if e not in finished])
@@ -102,7 +102,7 @@ class DecisionJournal:
             self._database.execute(statement.format(",".join([marks] * len(some))), [x for row in some for x in row])
 
     def _encode(self, entry: OpenDecision) -> tuple[int, int, str, bytes]:
-        """Returns a decision as a table row. The frame after a termination is never used, so it is left out."""
+        """Returns a decision as a table row. The observation after a termination is never used, so it is left out."""
         following, *plain = _read_at_once(entry)
         if following is None or plain[_PLAIN.index("terminated")]:
             following = ()
@@ -144,18 +144,18 @@ class DecisionJournal:
 
 
 def float64_leaves(layout: Layout) -> list[int]:
-    """Returns the positions of a space's `float64` leaves, which a policy rounds but a record keeps exactly."""
+    """Returns the positions of a nested space's `float64` arrays, which a policy rounds but a recording does not."""
     return [position for position, leaf in enumerate(layout.leaves) if leaf.space.dtype == np.float64]
 
 
 def exact_specs(specs: Sequence[ArraySpec], layout: Layout) -> list[ArraySpec]:
-    """Returns the specs of a frame or an action, with `float64` for the leaves whose space has that."""
+    """Returns the array specs of an observation or action, with `float64` restored where the space has that type."""
     wide = float64_leaves(layout)
     return [replace(spec, dtype=np.dtype(np.float64)) if i in wide else spec for i, spec in enumerate(specs)]
 
 
 def with_exact_leaves(arrays: Sequence[np.ndarray], given: Nest, layout: Layout, wide: list[int]) -> list[np.ndarray]:
-    """Returns `arrays`, a batch of one, with the leaves at the positions `wide` copied from `given` as `float64`."""
+    """Returns a copy of `arrays` in which those at the positions `wide` hold `given`'s exact `float64` values."""
     exact = list(arrays)
     for position in wide:
         exact[position] = np.array(layout.leaves[position].pick(given), np.float64).reshape(arrays[position].shape)

@@ -12,7 +12,7 @@ from tfdist.core.gate_state import FALLBACK
 from tfdist.live.gate.routing import OverdueWatch, RewardTally, Streak
 
 LATE_TIMEOUTS = 10
-"""The number of `reward_timeout`s for which a late reward still counts."""
+"""How long an agent still accepts a late reward, as a multiple of `reward_timeout`."""
 _RECENT_REWARDS = 1000
 
 
@@ -35,7 +35,7 @@ class OpenDecision:
     action: Sequence[np.ndarray]
     log_prob: float
     source: tuple[str, int] | None
-    """The session and version of the policy that sampled the action, or None if the action was not sampled."""
+    """The trainer session and policy version that sampled the action, or None if the action was not sampled."""
     stream: Hashable
     time: float
     id: int = 0
@@ -46,11 +46,11 @@ class OpenDecision:
     terminated: bool = False
     successor: int | None = None
     greedy: bool = False
-    """True if the learner made the decision with `explore` off."""
+    """True if the newest policy took its best action, and did not sample one, because `explore` was off."""
     streak: Streak | None = None
-    """The streak for which the gate counts this decision's reward, or None outside a trial."""
+    """The run of decisions that this one's reward is added to in a live test of policies, or None outside one."""
     decider: str = FALLBACK
-    """The name, in the trial's plan, of the policy that was given the decision."""
+    """The name of the policy to which this decision was assigned in a live test of policies."""
     reward_tally: RewardTally | None = None
     episode: _EpisodeTally | None = None
     completes: tuple[float, int] | None = None
@@ -63,7 +63,7 @@ class OpenDecision:
     explored: bool = False
     has_row: bool = False
     packet: int = 0
-    """The number of the packet that holds the decision, or 0."""
+    """The number of the packet in which the decision is sent to the trainer, or 0 if it is in none yet."""
     is_restored: bool = False
     """True if an earlier process made the decision, and this one has read it from the journal."""
     is_gone: bool = False
@@ -91,7 +91,7 @@ class DecisionCounts:
 
 
 class OpenDecisions:
-    """A buffer of at most `capacity` decisions. Each is taken for a packet in the end, or expires, or is dropped."""
+    """Buffers up to `capacity` of an agent's decisions, until each is sent as a transition, expires or is dropped."""
 
     def __init__(self, capacity: int, timeout: float, missing_reward: float | None, first_id: int = 0) -> None:
         self.capacity = capacity
@@ -116,7 +116,7 @@ class OpenDecisions:
         self._overdue = OverdueWatch(timeout, LATE_TIMEOUTS * timeout)
 
     def restore(self, entries: Sequence[OpenDecision], first_id: int | None, next_id: int, now: float) -> None:
-        """Adds the decisions that an earlier process left. `first_id` is its first id, or None if that is unknown."""
+        """Adds the decisions that an earlier process left unfinished. `first_id` is the first id issued, if known."""
         self._first_id = first_id
         self.next_id = next_id
         self.counts.decisions += len(entries)
@@ -180,7 +180,7 @@ class OpenDecisions:
         return True
 
     def end_episode(self, stream: Hashable, frame: Sequence[np.ndarray] | None, terminated: bool) -> None:
-        """Ends a stream's episode. With no final `frame`, the last decision's own frame is used in its place."""
+        """Ends a stream's episode. With no final observation in `frame`, the last decision's observation is used."""
         if entry := self.latest.pop(stream, None):
             entry.following = entry.frame if frame is None else frame
             entry.terminated = terminated
@@ -189,7 +189,7 @@ class OpenDecisions:
             self._promote(entry)
 
     def expire(self, now: float) -> None:
-        """Stops waiting for the rewards that are too late, and cuts off the streams that are idle."""
+        """Gives a default reward to decisions whose reward is too late, and truncates episodes that are idle."""
         worst = None
         while self.unrewarded and self._is_too_late(entry := next(iter(self.unrewarded.values())), now):
             self.counts.missing_rewards += 1
@@ -213,7 +213,7 @@ class OpenDecisions:
         return now - entry.time > self._timeout * (1 if is_crowded else LATE_TIMEOUTS)
 
     def hanging_policies(self, incumbent: str, now: float) -> frozenset[str]:
-        """Returns the names of the policies on trial whose rewards are overdue clearly more often than the incumbent's.
+        """Returns the policies under test whose rewards are overdue clearly more often than the serving policy's.
 
         The fallback is never among them. There are none if `missing_reward` says that no reward is a good outcome.
         """
@@ -223,7 +223,7 @@ class OpenDecisions:
         return frozenset() if hanging and missing is not None and recent and missing >= fmean(recent) else hanging
 
     def cut_all_streams(self) -> None:
-        """Truncates each open stream. Its episode is not reported, since its return is not known."""
+        """Truncates every unfinished episode. Those episodes are not reported, since their returns are not known."""
         for stream, entry in list(self.latest.items()):
             if entry.episode:
                 entry.episode.is_whole = False

@@ -28,7 +28,7 @@ class Packet:
 
 
 class Outbox:
-    """The packets that are unsent, or sent but not yet saved. The caller holds the lock."""
+    """Keeps an agent's packets of transitions until the trainer has saved them. The caller holds the lock."""
 
     def __init__(self, counts: DecisionCounts) -> None:
         """Makes an empty outbox, which adds to `counts.sent` when a trainer first takes a packet."""
@@ -41,7 +41,7 @@ class Outbox:
 
     @property
     def next_packet(self) -> Packet | None:
-        """The oldest packet that the trainer lacks."""
+        """The oldest packet of transitions that the trainer has not received, or None if it has them all."""
         return self._waiting[0] if self._waiting else None
 
     def add(self, packet: Packet) -> None:
@@ -51,7 +51,7 @@ class Outbox:
         self.last_number = packet.number
 
     def note_receipt(self, taken: int, saved: int) -> None:
-        """Updates the outbox from the numbers of the last packets that the trainer has `taken` and `saved`."""
+        """Applies the trainer's acknowledgement: deletes packets up to `saved`, and queues those after `taken`."""
         self.last_number = max(self.last_number, taken)
         while self._taken and self._taken[-1].number > taken:  # the trainer has gone back to a checkpoint
             self._waiting.appendleft(self._taken.pop())
@@ -77,7 +77,7 @@ class Outbox:
 
 
 def join_rows(rows: Sequence[Sequence[np.ndarray]], specs: Sequence[ArraySpec]) -> list[np.ndarray]:
-    """Concatenates batches of one, leaf by leaf. `np.concatenate` would wait for the GIL after each row."""
+    """Joins rows into one batch for each array spec. `np.concatenate` would wait for the GIL after each row."""
     joined = []
     for spec, *leaves in zip(specs, *rows, strict=True):
         data = bytearray().join([leaf.astype(spec.dtype, copy=False).tobytes() for leaf in leaves])
@@ -86,7 +86,7 @@ def join_rows(rows: Sequence[Sequence[np.ndarray]], specs: Sequence[ArraySpec]) 
 
 
 def encode_packet(entries: Sequence[OpenDecision], spaces: Spaces) -> bytes:
-    """Serialises transitions from any streams as one column of an unroll.
+    """Serialises an agent's transitions, from any episodes, as one trajectory in a packet for the trainer.
 
     Policy versions are valid only within one session of the chief, so only the newest session's are passed on.
     """
@@ -113,7 +113,7 @@ def reorder_packet(data: bytes, order: Reordering) -> bytes:
 
 
 def _as_unrolls(entries: Sequence[OpenDecision], spaces: Spaces, session: str) -> Unrolls:
-    """Arranges transitions as one column, stream by stream. A row is truncated unless its successor comes next."""
+    """Joins transitions into one trajectory, stream by stream, and marks each break in it as a truncation."""
     streams: dict[Hashable, list[OpenDecision]] = {}
     for entry in entries:
         streams.setdefault(entry.stream, []).append(entry)

@@ -12,20 +12,20 @@ _MOST_REMEMBERED = 64
 
 
 class Problems:
-    """Logs an agent's problems without repeating them, and keeps the latest one for `Agent.stats`."""
+    """Logs an agent's background errors without repeating them, and keeps the latest one for `Agent.stats`."""
 
     def __init__(self) -> None:
         self.latest: str | None = None
         self._logged_at: dict[str, float] = {}
 
     def report(self, problem: str) -> None:
-        """Logs a problem as `warn` does, and keeps it as the latest."""
+        """Logs an error message, unless it was logged recently, and keeps it as the latest for `Agent.stats`."""
         self.latest = problem
         self.warn(problem)
 
     @contextlib.contextmanager
     def reporting(self) -> Iterator[None]:
-        """Reports a `TfdistError` from the block as a problem, in place of raising it."""
+        """Catches a `TfdistError` from the `with` block, logs it, and keeps it as the agent's latest error."""
         try:
             yield
         except TfdistError as error:
@@ -40,7 +40,7 @@ class Problems:
             package_log.warning("tfdist: %s", problem)
 
     def forget(self, problem: str | None) -> None:
-        """Records that a problem is over."""
+        """Clears an error that is over, so that `Agent.stats` stops showing it and a repeat is logged at once."""
         self._logged_at = {other: at for other, at in self._logged_at.items() if other != problem}
         if self.latest == problem:
             self.latest = None

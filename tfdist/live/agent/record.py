@@ -30,7 +30,7 @@ from tfdist.offline.seal import ACTION_PART_NAMED_MASK, FORMAT_KEY, SPACES_KEY, 
 from tfdist.store.files import WriteError, explaining, make_folder, open_private, replacing, set_aside
 
 _WRITING_SECONDS = 0.5
-"""The time between writes. It is half of the second that, as the docs say, a kill may lose."""
+"""The time between writes of an agent's decisions to disk. It is half of the one second that a kill may lose."""
 _LATE_SECONDS = 0.05
 _WAY_SECONDS = 0.0001
 _MOST_WRITERS = 1024
@@ -58,9 +58,9 @@ class Record:
         lock: threading.Lock,
         problems: Problems,
     ) -> None:
-        """Opens the folder, and adds the decisions that an earlier process left to `decisions`, which `lock` guards."""
+        """Starts recording in `folder`, and restores an earlier process's waiting decisions into `decisions`."""
         self.unrecorded = 0
-        """The number of decisions that got no row, because more than `most_waiting_rows` waited for the disk."""
+        """The number of decisions that were never written, because over `most_waiting_rows` waited for the disk."""
         self._folder = folder
         self._most_waiting_rows = most_waiting_rows
         self._decisions = decisions
@@ -88,7 +88,7 @@ class Record:
         self._thread.start()
 
     def _open(self, spaces: Spaces, stack: contextlib.ExitStack) -> tuple[list[OpenDecision], int | None]:
-        """Opens a journal. Returns its decisions, and its first id, which is None if an earlier journal was lost."""
+        """Opens the database of waiting decisions. Returns them, and the first id issued (None if that was lost)."""
         try:
             self._folder.parent.mkdir(parents=True, exist_ok=True)
             make_folder(self._folder)
@@ -114,7 +114,7 @@ class Record:
         return self._open_journal(None, spaces, stack), None
 
     def _claim_a_journal(self, stack: contextlib.ExitStack) -> Path:
-        """Locks the first journal in the folder that no other process is using, and returns its path."""
+        """Locks the folder's first database of waiting decisions that no other process uses, and returns its path."""
         for writer in range(_MOST_WRITERS):
             with contextlib.suppress(filelock.Timeout):
                 lock = filelock.FileLock(self._folder / f".{writer}.lock", timeout=0, mode=0o600, thread_local=False)
@@ -142,7 +142,7 @@ class Record:
         return entries
 
     def take_packed(self) -> list[OpenDecision]:
-        """Hands over the decisions that an earlier process had already put into packets, in packet order."""
+        """Removes and returns the decisions that an earlier process had already packed for sending, in order."""
         packed = self._packed
         self._packed = []
         return packed
@@ -162,13 +162,13 @@ class Record:
             self._stack.close()
 
     def make_way(self) -> None:
-        """Pauses the caller briefly while a write is overdue, since a busy service can starve the writer of the GIL."""
+        """Sleeps briefly if the recording thread is late, so that a busy service does not starve it of the GIL."""
         if time.monotonic() > self._late_at:
             time.sleep(_WAY_SECONDS)
 
     @holding_exit()
     def _write(self, at_once: bool = True) -> None:
-        """Writes the rows if they are due, and then the journal, which keeps each decision until it has its row."""
+        """Writes finished decisions to Parquet if that is due, and then saves the waiting ones to SQLite."""
         decisions = self._decisions
         with self._lock:
             decisions.expire(time.monotonic())
@@ -212,7 +212,7 @@ class Record:
         return True
 
     def note_packet(self, entries: Sequence[OpenDecision], number: int) -> None:
-        """Writes a packet's number to the journal before it is sent, so that a repeat after a restart counts once."""
+        """Saves which packet holds these decisions before it is sent, so that a resend after a restart counts once."""
         with self._in_journal():
             for entry in entries:
                 entry.packet = number
@@ -238,7 +238,7 @@ class Record:
 
 
 class RecordFiles:
-    """Writes a record's Parquet files. Parquet cannot be appended to, so the newest file is rewritten until full."""
+    """Writes an agent's decisions as Parquet files. Parquet has no append, so the newest is rewritten until full."""
 
     def __init__(self, folder: Path, spaces: Spaces, most_bytes: int | None) -> None:
         """Prepares to write in `folder`. With `most_bytes`, the oldest files are deleted to stay near that size."""
@@ -257,7 +257,7 @@ class RecordFiles:
         self._arrow.array([0]).take([0])
 
     def newest_ids(self, writer: int) -> set[int]:
-        """Returns the ids of the decisions in the newest file of one `writer`."""
+        """Returns the ids of the decisions in the newest Parquet file of the process that is numbered `writer`."""
         for path in sorted(self._folder.glob(f"decisions-*-{writer}.parquet"))[-1:]:
             with contextlib.suppress(self._arrow.ArrowException, OSError):
                 table = self._arrow.parquet.read_table(path, columns=["id"], page_checksum_verification=True)
@@ -265,7 +265,7 @@ class RecordFiles:
         return set()
 
     def is_worth_writing(self, new_rows: int) -> bool:
-        """Checks whether enough rows or time have gathered to pay for writing the newest file again."""
+        """Checks whether enough new rows or time have gathered to justify rewriting the newest Parquet file."""
         if self._table is None or self._table.nbytes >= self._full_bytes:
             return True
         new_bytes = new_rows * self._written_bytes / self._table.num_rows
@@ -273,7 +273,7 @@ class RecordFiles:
         return _REWRITTEN_BYTES_PER_NEW_BYTE * new_bytes + _REWRITTEN_BYTES_PER_SECOND * seconds >= self._written_bytes
 
     def add(self, entries: Sequence[OpenDecision], writer: int) -> None:
-        """Writes a row for every entry, or raises and writes none. `writer` numbers this process in a shared folder."""
+        """Writes a Parquet row for each decision, or raises and writes none. `writer` is this process's number."""
         now = time.time()
         if self._table is None or self._table.nbytes >= self._full_bytes or now - self._began > _FILE_SECONDS:
             self._table = None

@@ -1,4 +1,4 @@
-"""The trainer's side of the gate, which promotes a candidate that proves better and withdraws one that turns worse."""
+"""The trainer's side of live A/B tests: it promotes a policy that proves better, and withdraws one that turns worse."""
 
 import math
 from collections import deque
@@ -17,7 +17,7 @@ Verdict = Literal["promoted", "rejected", "withdrawn", "withdrawn in long runs"]
 _LEAST_COMPARISONS = 10
 _LOG_WEALTH_TO_WITHDRAW = math.log(200)
 _RUN_UNITS = (100, 400, 1600, 6400)
-"""The lengths of the long runs, in units of traffic. After each check that a policy passes, the next length is used."""
+"""How many decisions, episodes or time blocks a policy serves in a row, in each successive test after promotion."""
 _SHORTEST_RUN_SECONDS = 0.05
 _UNITS_BEFORE_FIRST_CHECK = 2000
 _UNITS_PER_CHECKED_UNIT = 20
@@ -34,18 +34,18 @@ _SILENT_SECONDS = 10.0
 
 @dataclass
 class Check:
-    """A comparison in pairs of units, where the fallback gets one at random and the promoted policy the other."""
+    """A test of a promoted policy against the fallback, which randomly splits pairs of traffic samples between them."""
 
     most_pairs: int
     run_units: int = 0
     run_seconds: float = 0.0
-    """The duration of one long run of `run_units` units. Both are 0 in a check that uses a trial's short units."""
+    """How long each policy serves without a switch in this test, or 0 to switch as often as in a normal test."""
     pairs: int = 0
     for_fallback: list[Evidence] = field(default_factory=both_readings)
 
 
 class Gate:
-    """Judges the comparisons that agents report, and decides which policy is the incumbent and which is on trial."""
+    """Judges the agents' A/B test results, and decides which policy serves most traffic and which is tested next."""
 
     def __init__(self, settings: DeploymentSettings, state: GateState) -> None:
         self.state = state
@@ -58,11 +58,11 @@ class Gate:
 
     @property
     def _block_seconds(self) -> float:
-        """The length of a trial's units, or 0 if they are single decisions or episodes."""
+        """How long a policy serves at a time in an A/B test, or 0 if it gets single decisions or episodes."""
         return self._settings.block_seconds or self.state.run_seconds
 
     def plan(self, has_learner: bool, seed: int) -> TrafficPlan:
-        """Returns how agents divide their traffic. A promoted policy is always compared with the fallback too."""
+        """Returns how agents divide traffic between the serving policy, the one under test and the fallback."""
         state = self.state
         check = self._checks.current
         challengers = [state.candidate] if state.candidate and not check else []
@@ -80,7 +80,7 @@ class Gate:
         )
 
     def nominate(self, name: str) -> bool:
-        """Makes a policy the candidate. Returns False if there is one already, or if that policy has had its trial."""
+        """Starts a live test of the named policy. Returns False if a test is under way, or the policy has had one."""
         state = self.state
         if state.candidate or name in (state.last_candidate, state.incumbent):
             return False
@@ -92,7 +92,7 @@ class Gate:
 
     @property
     def progress(self) -> float:
-        """The evidence for the candidate, as a fraction of the evidence that a promotion needs."""
+        """The evidence that the policy under test is better, as a fraction of what its promotion needs."""
         # Candidate k may risk 1 / (k (k + 1)) of the error, and those shares add up to 1.
         k = self.state.candidates
         error = 1 - self._settings.confidence
@@ -100,7 +100,7 @@ class Gate:
         return max(min(evidence.log_wealth for evidence in self.state.for_candidate) / needed, 0.0)
 
     def judge(self, comparison: Comparison) -> Verdict | None:
-        """Adds one group's result, and returns the verdict that it leads to, if any. Outdated groups are ignored."""
+        """Adds one A/B result, unless it is outdated. Returns the verdict on a policy, such as "promoted", or None."""
         if comparison.incumbent != self.state.incumbent:
             return None
         outcomes = self._outcomes(comparison)
@@ -124,7 +124,7 @@ class Gate:
         return len(comparison.totals) == 2 and comparison.block_seconds == (check.run_seconds or self._block_seconds)
 
     def _outcomes(self, comparison: Comparison) -> list[np.ndarray]:
-        """Returns the outcome of each unit that had traffic, with the missing rewards at their worst and their best."""
+        """Returns the mean reward of each traffic sample, with missing rewards taken as the worst and as the best."""
         self._lowest.append(comparison.lowest)
         self._highest.append(comparison.highest)
         had_traffic = comparison.counts > 0
@@ -156,7 +156,7 @@ class Gate:
         return None
 
     def describe_rejection(self) -> str:
-        """Returns the reason for the verdict "rejected" that `judge` has just given, as part of a sentence."""
+        """Returns a phrase for the log that says why the policy under test has just been rejected."""
         as_worst, as_best = self.state.for_candidate
         evidence = min(as_worst, as_best, key=lambda reading: reading.standard_score)
         gain = evidence.total / evidence.count
@@ -169,7 +169,7 @@ class Gate:
         return reason
 
     def _judge_incumbent(self, outcomes: list[np.ndarray]) -> Verdict | None:
-        """Withdraws the promoted policy if it is worse than the fallback under either reading of missing rewards."""
+        """Withdraws the serving policy if it proves worse than the fallback, with missing rewards as worst or best."""
         for_fallback = self.state.for_fallback
         self._bet(for_fallback, outcomes)
         for evidence in for_fallback:
@@ -195,13 +195,13 @@ class Gate:
 
 
 def _gain(units: np.ndarray) -> float:
-    """Returns how far the challenger's unit lies above the mean of the others, or 0 if they differ only by rounding."""
+    """Returns the tested policy's reward minus the serving policy's mean, or 0 if they differ only by rounding."""
     is_rounding = np.ptp(units) <= 1e-9 * np.abs(units).max()
     return 0.0 if is_rounding else float((units[0] - units[1:]).mean())
 
 
 class BlockMerger:
-    """Merges the agents' reports of the same blocks of time, which share one random assignment and so count once."""
+    """Merges the A/B results that several agents report for the same period, since those count as only one sample."""
 
     def __init__(self) -> None:
         self._waiting: dict[tuple[float, float, str, str, int], Comparison] = {}
@@ -209,7 +209,7 @@ class BlockMerger:
         self._released_until = -math.inf
 
     def add(self, agent: str, comparisons: list[Comparison], reported_until: float, now: float) -> list[Comparison]:
-        """Takes one agent's comparisons, and returns those that every agent has now reported, in order."""
+        """Adds one agent's A/B results, and returns, in order, those for which no other agent is still awaited."""
         whole = [comparison for comparison in comparisons if not comparison.block_seconds]
         for new in comparisons:
             if new.block_seconds and new.ended > self._released_until:
@@ -237,10 +237,10 @@ def _joined(one: Comparison, other: Comparison) -> Comparison:
 
 
 class CheckSchedule:
-    """Decides when a promoted policy is checked against the fallback, and judges the check that is under way.
+    """Schedules and judges the tests that check whether a promoted policy is still better than the fallback.
 
-    A trial gives a candidate one unit among twenty, so it cannot see a cost that the candidate leaves to later
-    decisions. A check in long runs can. Its runs are blocks of time, so agents that share a system switch together.
+    A normal test gives a policy one decision in twenty, so it misses costs that the policy leaves to later decisions.
+    These tests let each policy serve for a long period. Agents that share a system switch at the same time.
     """
 
     def __init__(self) -> None:
@@ -267,9 +267,9 @@ class CheckSchedule:
         self._levels.clear()
 
     def note_group(self, level: float, units: int, began: float, block_seconds: float, is_promoted: bool) -> None:
-        """Records the incumbent's mean outcome in one group of a trial, and starts any checks that are then due.
+        """Records the serving policy's latest mean reward, and starts any tests against the fallback that are due.
 
-        A drop in the outcome only brings a check forward, since the fallback might have suffered as much.
+        A drop in reward only makes such a test come sooner, since the fallback might have suffered as much.
         """
         is_sharp_drop = self._is_sharp_drop(level)
         self._levels.append(level)
@@ -300,16 +300,16 @@ class CheckSchedule:
         return now < before - _LASTING_DROP_ERRORS * math.hypot(error_before, error_now)
 
     def _seconds_per_unit(self) -> float:
-        """Returns the mean duration of a unit in the recent traffic, leaving out the longest pauses."""
+        """Returns the mean time between recent decisions or episodes, leaving out the longest pauses."""
         times, units = np.transpose(self._groups)
         gaps = np.sort(np.diff(np.sort(times)))
         usual_gap = gaps[: math.ceil(0.95 * len(gaps))].mean() if len(gaps) else 0.0
         return max(float(usual_gap / units.mean()), _SHORTEST_RUN_SECONDS / _RUN_UNITS[0])
 
     def note_pair(self, gains: Sequence[float]) -> bool:
-        """Records the fallback's gain in one pair of the current check. Returns True if it has proved better.
+        """Records the fallback's gain over the promoted policy in one sample. Returns True if the fallback has won.
 
-        `gains` has a value for each reading of the missing rewards, or is empty if one of the two units had no traffic.
+        `gains` holds the gain with missing rewards taken as worst and as best, or is empty if a side had no traffic.
         """
         check = self._checks[0]
         check.pairs += 1

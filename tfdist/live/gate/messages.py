@@ -1,4 +1,4 @@
-"""The messages of the gate: a trainer's plan for the traffic, an agent's comparisons, and the reply to a pin."""
+"""The messages of live A/B tests of policies: a trainer's traffic plan, an agent's results, and the reply to a pin."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from tfdist.cluster.wire.calls import BadReport
 from tfdist.core.gate_state import FALLBACK
 
 LEARNER = "learner"
-"""The name in a plan that stands for the newest policy, whose weights keep changing."""
+"""The name that stands for the newest policy, whose weights keep changing, in a plan for dividing traffic."""
 _UNPINNED = {"": "served each new version", "shadow": "left to their fallback", "gated": "following the gate"}
 
 
@@ -26,43 +26,43 @@ class TrafficPlan:
 
     incumbent: str
     challengers: tuple[str, ...] = ()
-    """The policies that are compared with the incumbent. They take turns, one group each."""
+    """The names of the policies that are tested, in turn, against the policy that serves most traffic."""
     has_learner: bool = False
     group_size: int = 0
-    """The number of units in a group, or 0 if there are no trials and the incumbent decides everything."""
+    """The number of decisions, episodes or time blocks in one A/B comparison, or 0 if no policy is being tested."""
     block_seconds: float = 0.0
     settling_seconds: float = 0.0
-    """The time at the start of each block that is not counted, because the block before still affects its rewards."""
+    """The time after each switch of policy whose rewards are not counted, as the last policy still affects them."""
     keeps_episodes: bool = True
-    """True if a whole episode stays with the policy that made its first decision, even after that block has ended."""
+    """True if a whole episode stays with the policy that made its first decision, even after that policy's turn."""
     seed: int = 0
     """The random seed that makes all agents give a block of time to the same policy."""
 
     @property
     def frozen_policies(self) -> list[str]:
-        """The names of the snapshots that an agent needs for this plan, the incumbent's first."""
+        """The names of the fixed-weight policies that an agent needs for this plan, with the serving one first."""
         return [name for name in (self.incumbent, *self.challengers) if name not in (FALLBACK, LEARNER)]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Comparison:
-    """The rewards of one group of a trial. Each array holds the challenger's unit first, and then the incumbent's."""
+    """The rewards of one A/B comparison, by traffic sample: the tested policy's first, then the serving policy's."""
 
     incumbent: str
     challenger: str
     totals: np.ndarray
-    """The sum of the rewards that arrived, for each unit."""
+    """The sum of the rewards that arrived, for each sample of traffic in this A/B comparison."""
     counts: np.ndarray
-    """The number of episodes or single decisions in each unit. A unit is judged by its total divided by its count."""
+    """The number of episodes or single decisions in each sample of traffic, by which its total reward is divided."""
     missing: np.ndarray
-    """The number of rewards that never arrived, for each unit."""
+    """The number of rewards that never arrived, for each sample of traffic in this A/B comparison."""
     lowest: float
     highest: float
-    """The highest single reward in the group. With no reward, `highest` is -inf and `lowest` is inf."""
+    """The highest single reward in this A/B comparison. With no reward, `highest` is -inf and `lowest` is inf."""
     began: float
-    """The time at which the group began, by the agent's clock."""
+    """The time at which this A/B comparison began, by the agent's clock."""
     ended: float
-    """The time at which the group's last block ended. It equals `began` unless the units are blocks of time."""
+    """The time at which this A/B comparison ended. It equals `began` unless traffic is divided by time."""
     block_seconds: float
 
 

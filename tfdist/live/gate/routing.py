@@ -1,4 +1,4 @@
-"""The agent's side of the gate, which assigns decisions to policies, adds up their rewards, and sees overdue ones."""
+"""The agent's side of live A/B tests, which assigns decisions to policies, adds up rewards, and finds overdue ones."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from tfdist.live.gate.messages import LEARNER, Comparison, TrafficPlan
 
 LONGEST_STREAK = 1000
-"""The most decisions of one stream that stay with one policy before the stream is assigned again."""
+"""The most decisions in a row of one episode that go to one policy, before a policy is drawn for it again."""
 _PERIODS_PER_TIMEOUT = 8
 # A policy counts as hanging once its excess of overdue rewards reaches all three of these.
 _LEAST_EXCESS = 3
@@ -31,13 +31,13 @@ class _Unit:
 
 @dataclass(slots=True, eq=False)
 class Streak:
-    """A run of decisions of one stream that all go to the same policy, or one decision that stands alone."""
+    """Consecutive decisions of one episode that all go to the same policy in an A/B test, or one lone decision."""
 
     unit: _Unit
     decisions: int = 0
 
     def settle(self, reward: float | None) -> None:
-        """Adds the reward of one finished decision to the streak's unit, or with None counts it as missing."""
+        """Adds one decision's reward to its policy's total in an A/B comparison, or with None counts it as missing."""
         group = self.unit.group
         group.unsettled -= 1
         if reward is None:
@@ -83,15 +83,15 @@ class _TrialGroup:
 
 
 class Router:
-    """Assigns decisions to policies as a plan says, and reports each group once all its rewards are in.
+    """Divides an agent's decisions between policies, and reports each A/B comparison once its rewards are all in.
 
-    Groups are reported in the order in which they began, so that a group with quick rewards has no advantage.
+    Comparisons are reported in the order in which they began, so that one with quick rewards has no advantage.
     """
 
     def __init__(self, plan: TrafficPlan, generator: random.Random) -> None:
         self.plan = plan
         self.paused: frozenset[str] = frozenset()
-        """The names of the policies on trial whose traffic goes to the incumbent for now."""
+        """The names of the policies under test whose traffic goes to the main serving policy for now."""
         self._generator = generator
         self._open: _TrialGroup | None = None
         self._waiting: deque[_TrialGroup] = deque()
@@ -103,12 +103,12 @@ class Router:
             self._open = None
 
     def stop_trials(self) -> None:
-        """Gives all traffic to the incumbent, for use while no trainer is there to judge a trial."""
+        """Stops A/B tests and gives all traffic to the serving policy, for use while no trainer can judge a test."""
         self.follow(TrafficPlan(incumbent=self.plan.incumbent))
         self._waiting.clear()
 
     def assign(self, earlier: Streak | None, now: float) -> tuple[str, Streak | None]:
-        """Returns the name of the policy for a decision, and its streak. `earlier` is the stream's previous streak."""
+        """Picks a decision's policy. Returns its name and its run of decisions, which may continue `earlier`."""
         plan = self.plan
         if not plan.group_size:
             return plan.incumbent, None
@@ -146,7 +146,7 @@ class Router:
         return group
 
     def take(self, now: float, most: int) -> tuple[list[Comparison], float]:
-        """Removes and returns the finished groups, with the time before which no group is left to report."""
+        """Removes and returns the finished A/B comparisons, and the time before which none is left to report."""
         if self._open and self.plan.block_seconds and self._open.ended <= now:
             self._open = None
         waiting = self._waiting
@@ -165,10 +165,10 @@ class RewardTally:
 
 
 class OverdueWatch:
-    """Counts each policy's awaited rewards, among the decisions that are from `timeout` to `longest_wait` old.
+    """Finds policies whose rewards are often overdue, among decisions that are `timeout` to `longest_wait` old.
 
-    The gate judges a group only once each of its rewards has come or is given up, which can take many timeouts. Until
-    then, a candidate that picks a backend which hangs would keep its share of the traffic.
+    An A/B comparison is judged only once each reward has come or is given up, which can take many timeouts. Until then,
+    a policy under test that picks a backend which hangs would keep its share of the traffic.
     """
 
     def __init__(self, timeout: float, longest_wait: float) -> None:
@@ -186,7 +186,7 @@ class OverdueWatch:
         return tally
 
     def hanging_policies(self, incumbent: str, now: float) -> frozenset[str]:
-        """Returns the names of the policies whose rewards are overdue clearly more often than the incumbent's."""
+        """Returns the policies whose rewards are overdue clearly more often than the serving policy's, by name."""
         while self._periods and now - self._periods[0][0] > self._longest_wait:
             self._periods.popleft()
         excesses: defaultdict[str, _Excess] = defaultdict(_Excess)
@@ -203,7 +203,7 @@ class OverdueWatch:
 
 @dataclass
 class _Excess:
-    """The number of a policy's overdue rewards beyond what the incumbent would have had, with its variance."""
+    """How many more overdue rewards a tested policy has than the serving policy would have had, with the variance."""
 
     decisions: int = 0
     rewards: float = 0.0

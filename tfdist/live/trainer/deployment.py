@@ -1,4 +1,4 @@
-"""Decides which policy each live agent serves, from the gate's verdicts and the operator's pins."""
+"""Decides which policy each live agent serves, from A/B test results and the versions that an operator pins."""
 
 import logging
 import secrets
@@ -19,7 +19,7 @@ _SAVING_SECONDS = 5.0
 
 
 class Serving(NamedTuple):
-    """The plan for one agent's traffic, and the snapshots that the agent needs to follow it."""
+    """The plan for how one agent divides its traffic between policies, with the weights of those policies."""
 
     mode: str
     plan: TrafficPlan
@@ -29,7 +29,7 @@ class Serving(NamedTuple):
 
 
 class Deployment:
-    """Joins a live run's gate and pins into a plan for each agent, and stores their state. It is thread-safe."""
+    """Decides which policies each live agent serves, from A/B tests and pinned versions. It is thread-safe."""
 
     def __init__(
         self,
@@ -39,10 +39,10 @@ class Deployment:
         files: GateFiles | None,
         log: logging.Logger,
     ) -> None:
-        """With no `settings`, an agent that has a fallback is gated, and one that has none is served directly."""
+        """Loads the stored test state. With no `settings`, policies are tested only on agents with a fallback."""
         self.pins = pins
         self.is_trained = False
-        """True once the policy has learned. Until then it is no candidate, and gets traffic only if on-policy."""
+        """True once the policy has learned. Until then it is not tested, and gets traffic only if on-policy."""
         self._settings = settings
         self._on_policy = on_policy
         self._files = files
@@ -68,7 +68,7 @@ class Deployment:
         return self.pins.pinned is not None or self.pins_fallback
 
     def exchange(self, agent: str, has_fallback: bool, comparisons: list[Comparison], reported_until: float) -> Serving:
-        """Judges an agent's comparisons, and returns what the agent is to serve."""
+        """Judges the A/B test results that an agent reports, and returns the policies that it should now serve."""
         with self._lock:
             if has_fallback and not self._settings and self.mode == "direct":
                 self.mode = "gated"
@@ -89,7 +89,7 @@ class Deployment:
         return Serving("direct", TrafficPlan(incumbent=LEARNER), learner=self.pins.served)
 
     def _held_plan(self) -> TrafficPlan | None:
-        """Returns the plan that a pin or the shadow mode fixes, or None if it is up to the gate."""
+        """Returns the traffic plan that a pinned version or shadow mode forces, or None if A/B tests decide."""
         if pinned := self.pins.pinned:
             return TrafficPlan(incumbent=pinned.name)
         return TrafficPlan(incumbent=FALLBACK) if self.pins_fallback or self.mode == "shadow" else None
@@ -135,7 +135,7 @@ class Deployment:
         return verdict
 
     def _save(self) -> None:
-        """Writes the gate's files, if the run has ever had a gate. A disk error gives only a warning."""
+        """Saves the state and policies of the A/B tests, if the run has had any. A disk error gives only a warning."""
         self._saved_at = time.monotonic()
         self._has_gate |= self.mode != "direct"
         self._stored.mode = self.mode
@@ -157,7 +157,7 @@ class Deployment:
         return promoted.version if promoted else None
 
     def pin(self, version: int | None) -> None:
-        """Pins the agents to a version or, with None, to the policy or fallback that decides now."""
+        """Makes the agents keep serving one policy version or, with None, the policy or fallback that serves now."""
         with self._lock:
             promoted = self._snapshot(self._gate.state.incumbent)
             if version is not None:
@@ -172,7 +172,7 @@ class Deployment:
             self._save()
 
     def roll_back(self) -> None:
-        """Pins an earlier checkpoint or, under a gate, the fallback, since no checkpoint has passed the gate."""
+        """Pins the agents to an earlier checkpoint or, if policies must pass live tests first, to their fallback."""
         with self._lock:
             if self.mode == "direct":
                 self.pins.roll_back()
@@ -189,7 +189,7 @@ class Deployment:
         self.pins.release()
 
     def counters(self) -> dict[str, int] | None:
-        """Returns the gate's counters for a checkpoint, or None if the run has never had a gate."""
+        """Returns the counts of policies tested, promoted and withdrawn, or None if the run never had live tests."""
         with self._lock:
             return self._gate.state.counters if self._has_gate else None
 

@@ -31,7 +31,7 @@ DropReason = Literal["unsampled", "stale", "paused", "behind"]
 
 
 class Transitions(NamedTuple):
-    """One sender's transitions as one column, `[n, 1, ...]`, whose last row is terminated or truncated."""
+    """A sequence of one agent's transitions, shaped `[n, 1, ...]`, whose last is terminated or truncated."""
 
     sender: str
     experience: Experience
@@ -56,7 +56,7 @@ class TransitionQueue:
     on_policy: bool
     on_dropped: Callable[[str, int, DropReason], None]  # takes the sender, and the number of transitions
     is_paused: bool = False
-    """True while a version is pinned, when an on-policy learner has nothing to learn from."""
+    """True while agents are pinned to one policy version, so that an on-policy learner has nothing to learn from."""
     pieces: deque[Transitions] = field(default_factory=deque)
     rows: int = 0
     _bytes: int = 0
@@ -64,7 +64,7 @@ class TransitionQueue:
 
     @property
     def has_room(self) -> bool:
-        """False if agents must wait to send more. For an on-policy learner, a full queue drops its oldest instead."""
+        """True if agents may send more transitions. Always true on-policy, where a full queue drops its oldest."""
         return self.on_policy or not self._is_full()
 
     def _is_full(self) -> bool:
@@ -96,7 +96,7 @@ class TransitionQueue:
         self._bytes += sign * sum(array.nbytes for array in flatten(piece.experience))
 
     def take(self, version: int, wanted: int) -> list[Transitions] | None:
-        """Removes and returns the `wanted` oldest transitions that `version` can learn from, if so many wait."""
+        """Removes and returns the `wanted` oldest transitions that policy `version` can use, or None if too few."""
         self._limit = max(_QUEUED_BATCHES * wanted, _FIRST_LIMIT // 8)
         if self.on_policy and self.rows >= wanted:
             self._drop_stale(version)
@@ -119,7 +119,7 @@ class TransitionQueue:
             self.append(self._keep(piece, (versions >= max(version - self.lag, 0)) & (versions <= version), "stale"))
 
     def _keep(self, piece: Transitions, is_kept: np.ndarray, reason: DropReason) -> Transitions:
-        """Returns the kept rows, and reports the rest as dropped. A row before a dropped one becomes truncated."""
+        """Returns the transitions marked in `is_kept`, and drops the rest. One before a dropped one is truncated."""
         if is_kept.all():
             return piece
         self.on_dropped(piece.sender, int((~is_kept).sum()), reason)
@@ -134,12 +134,12 @@ _MOST_SENDERS = 4096
 
 @dataclass(frozen=True)
 class Receipt:
-    """Tells a sender how far its packets have been taken and saved, and how many transitions were dropped."""
+    """Tells an agent which of its packets the trainer has received and saved, and how many transitions it dropped."""
 
     taken: int = 0
-    """The number of the last packet that was taken."""
+    """The number of the last packet of transitions that the trainer has accepted from this agent."""
     saved: int = 0
-    """The number of the last packet that a checkpoint holds."""
+    """The number of this agent's last packet of transitions that a checkpoint holds."""
     dropped: int = 0
     """The number of the sender's transitions that will never be learned from."""
 
@@ -180,7 +180,7 @@ class AgentInbox(Inbox):
         return self._receipts.get(sender, Receipt())
 
     def put(self, number: int, transitions: Transitions, episodes: Sequence[Episode]) -> bool:
-        """Takes a sender's packet. Returns False if it has been taken before, or if there is no room."""
+        """Queues an agent's packet of transitions. Returns False if it is a duplicate, or if there is no room."""
         with self.lock:
             if number <= self.receipt(transitions.sender).taken or not self.has_room:
                 return False
@@ -190,7 +190,7 @@ class AgentInbox(Inbox):
             return True
 
     def mark_taken(self, sender: str, number: int) -> None:
-        """Counts a sender's packet as taken, so that the sender goes on to its next one."""
+        """Records an agent's packet as received, so that the agent goes on to its next one."""
         with self.lock:
             receipt = self._receipts.pop(sender, Receipt())  # so that the first is the one that was heard longest ago
             taken = max(number, receipt.taken)
@@ -215,7 +215,7 @@ class AgentInbox(Inbox):
             self._is_closed = True
 
     def take_batch(self, version: int, steps: int, columns: int) -> Batch | None:
-        """Returns a `[steps, columns]` batch that `version` can learn from, if there is one."""
+        """Removes and returns a `[steps, columns]` batch that policy `version` can learn from, or None if too few."""
         with self.lock:
             if not (pieces := self.queue.take(version, steps * columns)):
                 return None
@@ -254,7 +254,7 @@ class AgentInbox(Inbox):
         return about, _as_arrays(_join(pieces), self.spaces) if pieces else {}
 
     def note_saved(self) -> None:
-        """Records that the last capture is on disk, so that the agents may let go of its packets."""
+        """Records that the latest checkpoint is on disk, so that agents may delete the packets that it holds."""
         with self.lock:
             self.is_save_wanted = False
             self._saved_packets = self._captured_packets

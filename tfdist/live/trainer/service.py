@@ -32,13 +32,13 @@ _LAST_RECEIPTS_SECONDS = 1.0
 class _Download(NamedTuple):
     content: pb.FeedReply.Download
     name: str
-    """The name under which the agent lists this download once it holds it."""
+    """The name of a policy's graph or weights, by which an agent tells the trainer that it has downloaded them."""
     data: bytes
 
 
 @dataclass
 class _Link:
-    """The transfers to and from one agent."""
+    """The state of the upload from one agent, and of the download to it, that are under way."""
 
     upload: Assembler = field(default_factory=Assembler)
     download: _Download | None = None
@@ -47,7 +47,7 @@ class _Link:
 
 @dataclass(eq=False)
 class AgentService:
-    """Takes the agents' packets, sends the agents their policies, and carries out an operator's pins."""
+    """Receives live agents' transitions, sends them policies, and handles requests to pin a policy version."""
 
     coordinator: Coordinator
     program: Program
@@ -109,7 +109,7 @@ class AgentService:
                 self.coordinator.wake_learner()
 
     def _next_download(self, request: pb.FeedRequest, serving: Serving, last: _Download | None) -> _Download | None:
-        """Returns the download that an agent needs most. A version that is under way is finished before a newer one."""
+        """Returns the graph or weights to send an agent next. A download under way ends before a newer one starts."""
         frozen = [_Download(pb.FeedReply.FROZEN, one.name, one.data) for one in serving.frozen]
         wanted = [self._program_download, *frozen]
         if learner := serving.learner:
@@ -158,7 +158,7 @@ class AgentService:
 
 
 def decode_packet(data: bytes, spaces: Spaces, session: str) -> tuple[Experience, list[Episode]]:
-    """Returns a packet's transitions as one column, and the episodes that they complete. Raises `BadReport`.
+    """Decodes an agent's packet into transitions and the episodes that they complete, or raises `BadReport`.
 
     An action that another `session` of the chief sampled counts as not sampled, since its version means nothing here.
     """

@@ -139,7 +139,7 @@ class AgentSource(Source):
 
 
 def _default_algorithm(config: Config) -> str:
-    """Picks a live run's algorithm. Under a gate, a replay algorithm learns from all traffic, and PPO from little."""
+    """Picks a live run's default algorithm: DQN or SAC where they fit, as they learn from all traffic, or else PPO."""
     is_direct = config.deployment is not None and config.deployment.mode == "direct"
     has_default_network = isinstance(config.model, ModelSettings) and not config.model.memory
     if is_direct or not has_default_network:
@@ -169,7 +169,7 @@ class DropWatch:
     _warned_of: set[str] = field(default_factory=set)
 
     def look(self, dropped: Mapping[Any, int], progress: int, deployment: str, now: float) -> str | None:
-        """Returns a new warning, if one is due. `dropped` counts drops by reason, and `progress` usable decisions."""
+        """Returns a new warning about dropped decisions, or None. `progress` counts the decisions that were usable."""
         warnings = {}
         if dropped.get("behind"):
             warnings["behind"] = (
@@ -189,7 +189,7 @@ class DropWatch:
         return None
 
     def _has_had_only_unsampled(self, unsampled: int, progress: int, now: float) -> bool:
-        """Returns whether only unsampled actions have come for a while. A new agent's backlog causes a short spell."""
+        """Returns True if, for 10 s, agents have sent only actions that were not sampled from the policy."""
         has_more = unsampled > self._unsampled
         if progress != self._progress:
             self._unsampled_since = None
