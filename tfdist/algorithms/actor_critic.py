@@ -25,7 +25,7 @@ from tfdist.policy.user_models import Variable, scope_of
 
 _ADVANTAGE_VARIANCE = "advantage_variance"
 _SCALE_JUMP = 4
-"""The growth of the reward scale, in one update, beyond which the optimizer's moments are rescaled."""
+"""The factor by which the reward scale must grow in one update for the optimizer's moments to be rescaled."""
 
 
 class CentralCritic:
@@ -123,7 +123,7 @@ class ActorCritic(Algorithm):
         return weights, {_ADVANTAGE_VARIANCE: variance}
 
     def step_weights(self, weights: tf.Tensor) -> tf.Tensor:
-        """Returns the advantages for one gradient step. With `clip_rewards`, each step standardises its own."""
+        """Returns the advantages for one gradient step. With `clip_rewards`, they are standardised within that step."""
         return standardize(weights) if self.settings.normalize_advantages and self.settings.clip_rewards else weights
 
     def gradient_allowance(self, weights: tf.Tensor) -> tf.Tensor | float:

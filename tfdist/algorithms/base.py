@@ -42,7 +42,7 @@ class Algorithm(ABC):
     learns_from_stale: ClassVar[bool] = False
     """True if the algorithm also learns from data that is more than `max_policy_lag` versions old."""
     each_report: ClassVar[bool] = False
-    """True if each worker's report makes an update of its own, when sampling overlaps learning."""
+    """True if the chief updates on each worker's data as it arrives, when sampling overlaps learning."""
     _run_position = (0, 0, 1.0)
 
     def __init__(self, settings: Any, blueprint: Blueprint) -> None:
@@ -82,7 +82,7 @@ class Algorithm(ABC):
         """Compiles the update for batches of `blank`'s shape ahead of time, and changes no state."""
 
     def follow_run(self, run_step: int, own_step: int, pace: float) -> None:
-        """Makes the schedules follow the run's env steps, for a policy that is one of several.
+        """Makes this policy's schedules count the env steps of the whole run, in a run with several policies.
 
         The policy has had `own_step` transitions at env step `run_step`. Each further one counts as `pace` env steps.
         """
@@ -121,14 +121,14 @@ class GradientAlgorithm(Algorithm):
 
     @abstractmethod
     def arguments(self, step: int) -> list[float]:
-        """Returns the numbers that `on_workers` gets as its `arguments` vector at this step."""
+        """Returns the numbers, such as scheduled settings, that workers need for their gradients at this step."""
 
     @abstractmethod
     def apply(self, outputs: Sequence[np.ndarray], steps: int, step: int) -> Metrics:
         """Updates the network from the workers' outputs of `on_workers`, averaged over `steps` steps."""
 
     def update(self, batch: Experience, step: int) -> Metrics:
-        """Computes and applies the gradients in this process, for a batch that no worker has reduced."""
+        """Computes and applies the gradients in this process, for a batch that arrived as raw experience."""
         if not hasattr(self, "_on_chief"):
             self._on_chief = self.compile(self.on_workers)
         outputs = self._on_chief(batch, np.array(self.arguments(step), np.float32))

@@ -27,17 +27,17 @@ _MINIBATCH = 128
 _LEARNING_RATE = 3e-3
 _CHUNK = 512
 _Q_TEMPERATURE = 0.1
-"""The unit in which Q-values are fitted as logits. Later learning gives them their true size."""
+"""The temperature that turns Q-values into logits while a Q-network is trained to imitate a policy."""
 _MIN_PROBABILITY = 0.02
-"""The probability that is spread over all choices, so that a policy which was sure of itself still explores."""
+"""The probability that is spread over all actions of an imitated policy, so that the new policy still explores."""
 _MIN_STD = 0.1
-"""The least standard deviation of a continuous action that is taught, as a fraction of half its range."""
+"""The lowest standard deviation that imitation teaches for a continuous action, as a fraction of half its range."""
 
 
 def distil(network: Network, teacher: Program, snapshot: Snapshot, frames: Sequence[np.ndarray]) -> float:
     """Trains `network` to imitate the policy `teacher`, with the weights in `snapshot`, on the observations `frames`.
 
-    Returns the fraction of the frames in which the two take about the same best action.
+    Returns the fraction of the observations for which the two take about the same best action.
     """
     if network.state_size:
         raise ConfigError("warm_start: a recurrent policy cannot start from bc or iql; unset model.memory")

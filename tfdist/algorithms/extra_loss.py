@@ -37,7 +37,7 @@ class ExtraLoss:
     """The user's extra loss function, checked and ready to trace. The object is false if the setting is unset."""
 
     def __init__(self, settings: BuiltInSettings, network: Network, steps: int, columns: int | None) -> None:
-        """Traces the function for a `[steps, columns]` minibatch, so that a mistake shows before any training."""
+        """Loads the user's loss function, and traces it on a `[steps, columns]` minibatch to find mistakes early."""
         self._function = _load(settings.extra_loss)
         self._network = network
         self.names: list[str] = []
@@ -92,7 +92,7 @@ class ExtraLoss:
         return graph
 
     def _refuse_untrained(self, outside: list[tf.Variable], steps: int, columns: int | None) -> None:
-        """Raises ConfigError if a term has a gradient for a variable outside the model that is not frozen."""
+        """Raises ConfigError if the extra loss has a gradient for a trainable variable that is outside the model."""
         template, specs = experience_specs(self._network, steps, columns)
         untrained: list[str] = []
 
@@ -114,7 +114,7 @@ class ExtraLoss:
             )
 
     def require_finite(self, metrics: Mapping[str, tf.Tensor | float]) -> None:
-        """Raises TfdistError if a term in `metrics` is NaN or infinite while the weights are still finite.
+        """Raises TfdistError if an extra loss term in `metrics` is NaN or infinite while the weights are finite.
 
         If the weights are not finite either, the chief undoes the update, and its error names the same terms.
         """

@@ -30,16 +30,16 @@ _CHUNK_BYTES = 2**25
 _PRIORITIZED_CHUNK = 32
 _NO_ENV = -1  # so that a relabelled episode does not interrupt the one that its env is in
 _STRAY_FACTOR = 128
-"""A reward is capped at this many times the largest that recurs. The cap is high, as a rare reward may be the task."""
+"""A reward is capped at this many times the largest recurring reward. It is high, as a rare reward may be the goal."""
 _FAULT_FACTOR = 100_000
-"""A reward over this many times the largest that recurs is taken for a fault, and capped at the recurring size."""
+"""A reward over this many times the largest recurring reward counts as a fault, and is capped at that reward's size."""
 _LARGEST_SCALED_REWARD = 32
 _LARGE_REWARD = 8
 """A reward over this many times the reward scale is drawn into minibatches more often."""
 
 
 class _PrefilledSteps:
-    """The number of stored decisions that the replay began with. A checkpoint holds it only if it is above 0."""
+    """Counts the logged steps that were put in the replay before training. A checkpoint holds any count above 0."""
 
     steps = 0
 
@@ -99,7 +99,7 @@ class OffPolicy(Algorithm):
         self._reward_sizes.start_from(state)
 
     def _capped_rewards(self, rewards: np.ndarray) -> np.ndarray:
-        """Returns the rewards with stray values capped.
+        """Returns the rewards with outliers clipped: those that are far larger than any reward that has recurred.
 
         The replay holds each reward as it was paid, so a large reward counts in full as soon as it has recurred.
         """
@@ -112,7 +112,7 @@ class OffPolicy(Algorithm):
         return isinstance(self.settings, OnlineReplaySettings) and self.settings.normalize_rewards
 
     def _draw(self, generator: np.random.Generator, correction: float) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the replay slots of one chunk of minibatches, and their importance weights."""
+        """Samples replay indices for the minibatches of one compiled loop. Also returns their importance weights."""
         settings = self.settings
         shape = (self._chunk, settings.minibatch_steps)
         # An extra loss gets no importance weights, so a stratified minibatch would bias it.
@@ -153,7 +153,7 @@ class OffPolicy(Algorithm):
         self.network.normalizer.update(batch.observations)
 
     def prefill(self, stored: Experience) -> None:
-        """Adds one column of stored decisions to the replay. They count towards `learning_starts`, but not as steps."""
+        """Adds a sequence of logged steps to the replay. They count towards `learning_starts`, but not `steps`."""
         self.remember(stored)
         self._prefilled.steps += stored.rewards.size
 
@@ -174,7 +174,7 @@ class OffPolicy(Algorithm):
         self._learn_compiled.warm_up(drawn, 0, self.scheduled(0))
 
     def minibatches(self, slots: np.ndarray, weights: np.ndarray, generator: np.random.Generator) -> dict[str, Nest]:
-        """Returns the arrays that `learn` gets as `drawn`, for these replay slots and importance weights."""
+        """Returns the transitions at the replay indices `slots`, with their weights and noise, for `learn`."""
         drawn = self.replay.transitions(slots, self.settings.n_steps, self.settings.discount, self._capped_rewards)
         if self.extra_loss:
             drawn["first_steps"] = self.replay.first_steps(slots)

@@ -227,7 +227,7 @@ class Optimizer:
                     velocity.assign(factor**2 * velocity)
 
     def reported_norm(self, gradients: Sequence[tf.Tensor]) -> tf.Tensor:
-        """Returns the gradients' norm as `apply` would report it, and takes no step."""
+        """Returns the gradients' global norm for the log, or 0 after a float16 overflow. No step is taken."""
         norm = global_norm(gradients)
         return tf.where(tf.math.is_finite(norm), norm, 0.0) if self.loss_scale else norm
 

@@ -113,8 +113,8 @@ class PPO(ActorCritic):
     def next_values(self, batch: Experience, outputs: Outputs) -> tf.Tensor:
         """Returns the value of each of `batch.next_observations`.
 
-        A CNN takes most of them from the next row's values, which saves it a pass. XLA needs fixed shapes, so it
-        cannot.
+        For a CNN on a CPU, most of the values are copied from the next step's, which saves a forward pass. That is not
+        done under XLA, which needs fixed shapes.
         """
         network = self.network
         if network.state_size or self.critic or not network.has_images or self.blueprint.xla or not on_cpu():

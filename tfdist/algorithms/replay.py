@@ -18,7 +18,7 @@ _DETAILS = {"truncated": "bool", "log_probs": "float32", "policy_versions": "int
 
 
 class Replay:
-    """A ring buffer of transitions. Each slot holds an observation, the action and reward there, and the next slot.
+    """A ring buffer of transitions. Each entry, or slot, holds an observation, action, reward and next entry's index.
 
     The next slot is always the newer one, so the ring overwrites a transition before the observation that it leads to.
     """
@@ -31,7 +31,7 @@ class Replay:
         priority_exponent: float = 0.0,
         details: bool = False,
     ) -> None:
-        """Allocates `capacity` slots, or raises ConfigError if they need more than `free_bytes`.
+        """Allocates a buffer for `capacity` observations, or raises ConfigError if it needs more than `free_bytes`.
 
         With `details`, the replay also stores the fields that `first_steps` returns.
         """
@@ -100,7 +100,7 @@ class Replay:
                     slots[name][at] = env if name == "env_indices" else getattr(batch, name)[:, column]
 
     def _pop_tail(self, env: int, frame: list[np.ndarray], margin: int) -> int | None:
-        """Returns the position of the env's last stored observation if `frame` is the same one, or else None.
+        """Returns the position of an env's last stored observation if it equals the observation `frame`, or else None.
 
         The two differ when the env's worker has restarted.
         """
@@ -113,9 +113,9 @@ class Replay:
     def draw(
         self, generator: np.random.Generator, shape: tuple[int, int], correction: float
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Returns random slots of `shape`, `[minibatches, size]`, and their importance weights (Schaul et al., 2016).
+        """Samples buffer indices of `shape`, `[minibatches, size]`. Returns them with their importance weights.
 
-        The largest weight of each minibatch is 1.
+        The weights are those of Schaul et al. (2016). The largest weight of each minibatch is 1.
         """
         priorities = self._slots["priority"][: self.size]
         if self._exponent:
@@ -131,10 +131,10 @@ class Replay:
     def draw_stratified(
         self, generator: np.random.Generator, shape: tuple[int, int], large_reward: float, n_steps: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Returns random slots and their importance weights, with some rewards over `large_reward` in each minibatch.
+        """Samples buffer indices and importance weights, so that each minibatch has some rewards over `large_reward`.
 
         A uniform minibatch holds a rare reward only now and then, and the values then swing by more than the actions
-        differ. If such rewards are absent or common, the slots are uniform.
+        differ. If such rewards are absent or common, the sampling is uniform.
         """
         is_rare = np.abs(self._slots["reward"][: self.size]) > large_reward
         if not is_rare.any():
@@ -159,7 +159,7 @@ class Replay:
     def transitions(
         self, slots: np.ndarray, n_steps: int, discount: float, cap: Callable[[np.ndarray], np.ndarray] = np.asarray
     ) -> dict[str, Nest]:
-        """Returns the n-step transitions that start at `slots`, with `cap` applied to each reward.
+        """Returns the n-step transitions that start at the buffer indices `slots`, with `cap` applied to each reward.
 
         A transition is shorter where its episode or the data ends. After a termination, its discount is 0.
         """
@@ -191,7 +191,7 @@ class Replay:
         return self._frames[-1][slots] if self._spaces.masked else None
 
     def first_steps(self, slots: np.ndarray) -> dict[str, Nest]:
-        """Returns the `Experience` fields, except observations and actions, of the single step at each slot."""
+        """Returns the `Experience` fields, except observations and actions, of the one step at each buffer index."""
         held = self._slots
         following = np.maximum(held["following"][slots], 0)
         next_observations, next_masks = self._spaces.split([array[following] for array in self._frames])

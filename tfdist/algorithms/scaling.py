@@ -37,7 +37,7 @@ def _octaves(sizes: np.ndarray | tf.Tensor) -> np.ndarray | tf.Tensor:
 
 
 def octave_shares(rewards: tf.Tensor) -> tf.Tensor:
-    """Returns the fraction of the rewards in each power of two, for `RewardSizes.add_shares`."""
+    """Returns a histogram of the rewards' sizes, as the fraction of the rewards in each power of two."""
     sizes = tf.abs(tf.reshape(rewards, [-1, 1]))
     return tf.reduce_mean(tf.one_hot(_octaves(sizes[:, 0]), _OCTAVES) * tf.sign(sizes), 0)
 
@@ -58,13 +58,13 @@ class RewardSizes:
         self._squares += np.bincount(octaves, np.square(sizes), _OCTAVES)
 
     def add_shares(self, steps: int, shares: np.ndarray) -> None:
-        """Counts rewards that a worker has summarised with `octave_shares`. `root_mean_square` leaves them out."""
+        """Adds a worker's histogram of `steps` rewards, from `octave_shares`. `root_mean_square` leaves them out."""
         self.steps += steps
         self._counts += np.round(shares.astype(np.float64) * steps)
 
     @property
     def has_several(self) -> bool:
-        """True if more than one reward was not 0. A lone reward cannot be told from a stray value."""
+        """True if the run has had more than one reward other than 0. A lone reward cannot be told from an outlier."""
         return bool(self._counts.sum() > 1)
 
     @property
@@ -149,7 +149,7 @@ class RewardNormalizer:
 
 
 class ReturnScale:
-    """The reward scale of A2C and A3C, whose chief sees only means from its workers and never an episode.
+    """Estimates the number that A2C and A3C divide rewards by, from the means that workers report.
 
     The scale is the root mean square that the discounted return would have if each step's reward and ending were
     independent. Unscaled values of about 100 saturate a tanh network.
@@ -219,7 +219,7 @@ class AdvantageScale:
         self._variance = 0.0
 
     def arguments(self, steps: int) -> dict[str, float]:
-        """Returns the numbers that `standardize` reads from `now`, for a batch of `steps` steps."""
+        """Returns the earlier variance's term, and a new batch's weight, for `standardize` to update the variance."""
         share = steps / min(self._steps + steps, max(_ADVANTAGE_STEPS, steps))
         return {"earlier_variance": (1 - share) * self._variance, "batch_share": share}
 

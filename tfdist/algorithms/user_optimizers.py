@@ -71,7 +71,7 @@ def with_paths(variables: Sequence[Variable]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def scaled_learning_rates(optimizers: Sequence[keras.optimizers.Optimizer], share: tf.Tensor) -> Iterator[None]:
-    """Multiplies each optimizer's own rate or schedule by `share`, for the steps that are traced inside."""
+    """Multiplies each optimizer's learning rate by `share`, for the gradient steps traced inside the `with` block."""
     own_rates = [optimizer._learning_rate for optimizer in optimizers]
     try:
         for optimizer in optimizers:
@@ -84,7 +84,7 @@ def scaled_learning_rates(optimizers: Sequence[keras.optimizers.Optimizer], shar
 
 
 def align_ftrl(optimizer: keras.optimizers.Ftrl) -> None:
-    """Sets Ftrl's sums to those that give the present weights at the present rate. Call it before each step.
+    """Sets an Ftrl optimizer's accumulated sums to match the present weights and learning rate, before each step.
 
     Ftrl computes each weight anew from those sums. So its first step would erase the weights, and a falling rate would
     shrink them to 0. At a constant rate, this changes nothing after the first step.

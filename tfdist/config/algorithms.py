@@ -30,10 +30,10 @@ from tfdist.config.values import (
 )
 
 LIVE_DQN = {"epsilon": schedule(0.05), "n_steps": 3}
-"""DQN's defaults for live agents.
+"""The defaults of DQN's settings when it learns from live agents, which make a real service's decisions.
 
-Real traffic must not start out at random. A fallback decides much of it, and long returns would learn the fallback's
-value.
+Epsilon is low, as real traffic must not start out at random. Returns are short, as the service's fallback rule makes
+many decisions, and long returns would learn that rule's value.
 """
 
 
@@ -51,7 +51,7 @@ class AlgorithmSettings(Section):
     """The kind of action space that the algorithm suits: any, Discrete, or Box."""
     needs_workers: ClassVar[bool] = False
     is_offline: ClassVar[bool] = False
-    """True if the algorithm learns only from the stored decisions in `data`."""
+    """True if the algorithm learns only from the logged experience that the `data` setting names."""
 
     name: str
     """The algorithm's name, or `module:Class` for your own."""
@@ -64,7 +64,7 @@ class AlgorithmSettings(Section):
     discount: Fraction = 0.99
     """The factor by which a reward is worth less for each step that it comes later."""
     max_gradient_norm: NonNegative = 0.5
-    """Gradients are scaled down to this global norm. 0 turns that off."""
+    """The largest global norm of the gradients. Larger gradients are scaled down to it. 0 means no limit."""
     normalize_observations: bool | None = False
     """If true, `Network` standardises observations, and the algorithm must update its normaliser."""
 
@@ -78,11 +78,11 @@ class BuiltInSettings(AlgorithmSettings):
     """The settings that every built-in algorithm has."""
 
     normalize_observations: bool | None = None
-    """Standardise Box observations, except large uint8 images. Unless set, true only for the default network."""
+    """Standardise Box observations, except large uint8 images. The default is true only for the default network."""
     optimizer: Annotated[Any, BeforeValidator(read_optimizer)] = None
-    """A Keras optimizer's name, `{name: ..., kwargs: {...}}`, a factory, or in Python an instance. Adam unless set."""
+    """The Keras optimizer, by default Adam: a name, `{name: ..., kwargs: {...}}`, a factory, or a Python instance."""
     extra_loss: Annotated[Any, BeforeValidator(read_extra_loss)] = None
-    """A function of `(batch, outputs)`, or `module:callable`. The numbers that it returns are added to the loss."""
+    """Your own function of `(batch, outputs)`, or its `module:callable`, whose results are added to the loss."""
 
     @model_validator(mode="after")
     def _one_learning_rate(self) -> BuiltInSettings:
@@ -125,9 +125,9 @@ class PPOSettings(ActorCriticSettings):
     clip: Scheduled = schedule(0.2)
     """The distance from 1 beyond which an action's probability ratio gives no gradient."""
     value_clip: Positive | None = None
-    """The most that a value may move in one update before it gives no gradient."""
+    """The most that a value estimate may move in one update. Beyond that, it gives no gradient."""
     normalize_advantages: bool = True
-    """Divide the advantages by their running deviation."""
+    """Divide the advantages by their running standard deviation."""
     target_kl: Positive | None = None
     """An update stops at the first minibatch whose `approx_kl` is over 1.5 times this."""
     central_critic: bool = False
@@ -143,7 +143,7 @@ class ImpalaSettings(ActorCriticSettings):
     learning_rate: Scheduled | None = schedule(2e-3, 0.0)
     entropy_weight: Scheduled = schedule(0.01)
     normalize_advantages: bool = True
-    """Divide the advantages by their running deviation."""
+    """Divide the advantages by their running standard deviation."""
     trace_lambda: Fraction = 0.95
     """The lambda of V-trace, which trades bias (0) against variance (1)."""
     max_rho: Positive = 1.0
@@ -180,7 +180,7 @@ class ReplaySettings(BuiltInSettings):
     batch_steps: Count = 256
     unroll_steps: Count = 16
     replay_steps: Count = 100_000
-    """The number of observations in the replay. Unless set, `dqn`, `sac` and `crossq` add room for all of `data`."""
+    """The replay buffer's size, in observations. By default `dqn`, `sac` and `crossq` add room for all of `data`."""
     learning_starts: Whole = 1000
     """The number of steps that are stored before the first gradient step."""
     minibatch_steps: Count = 128
@@ -225,9 +225,9 @@ class DQNSettings(OnlineReplaySettings):
     learning_rate: Scheduled | None = schedule(1e-3, 0.0)
     max_gradient_norm: NonNegative = 10.0
     n_steps: Annotated[Count, Field(le=100)] = 8
-    """The number of rewards that a target sums. Unless set, 3 for live agents, and 1 with `hindsight`."""
+    """The number of rewards that an n-step target sums. The default is 3 for live agents, and 1 with `hindsight`."""
     target_every_steps: Count = 256
-    """The target network is renewed before the first batch that passes each multiple of this many steps."""
+    """The number of steps between copies of the weights to the target network. Each copy is made before a batch."""
     double: bool = True
     """Choose the target's next action with the online network (double Q-learning)."""
     dueling: bool = True
@@ -235,7 +235,7 @@ class DQNSettings(OnlineReplaySettings):
     epsilon: Scheduled = schedule(1.0, 0.05, 0.15)
     """The chance of a random action. For live agents, 0.05 unless set."""
     epsilon_spread: NonNegative = 0.0
-    """Above 0, env i of N explores with epsilon ** (1 + spread * i / (N - 1)). Ape-X has 7, with epsilon 0.4."""
+    """Varies epsilon by env: env i of N uses epsilon ** (1 + spread * i / (N - 1)). Ape-X has 7, with epsilon 0.4."""
 
     @model_validator(mode="after")
     def _epsilon_is_a_chance(self) -> DQNSettings:
@@ -252,15 +252,15 @@ class SoftActorSettings(OnlineReplaySettings):
     max_gradient_norm: NonNegative = 0.0
     replay_steps: Count = 1_000_000
     learning_starts: Whole = 1000
-    """The number of steps stored before learning. Unless set, 5% of a run of 100,000 or more, up to 10,000."""
+    """The steps stored before learning starts. In a run of 100,000 or more, the default is 5% of it, up to 10,000."""
     minibatch_steps: Count = 256
     samples_per_insert: Positive = 256.0
     initial_temperature: Positive = 1.0
     """The weight of the entropy bonus at the start of a run. It is then learned."""
     target_entropy: Real | None = None
-    """The entropy that the temperature steers to, for actions scaled to (-1, 1). Unless set, minus their number."""
+    """The policy entropy to aim for, with actions scaled to (-1, 1). The default is minus the action's dimensions."""
     noise_correlation: Annotated[Fraction, Field(lt=1)] = 0.0
-    """The correlation of the exploration noise between steps. At 0.9, the noise keeps its direction for about 10."""
+    """The correlation of exploration noise from step to step. At 0.9, it keeps its direction for about 10 steps."""
 
 
 class SACSettings(SoftActorSettings):
@@ -273,7 +273,7 @@ class CrossQSettings(SoftActorSettings):
     name: str = "crossq"
     learning_rate: Scheduled | None = schedule(1.5e-3, 0.0)
     learning_starts: Whole = 200
-    """The number of steps stored before learning. Unless set, 5% of a run of 100,000 or more, up to 10,000."""
+    """The steps stored before learning starts. In a run of 100,000 or more, the default is 5% of it, up to 10,000."""
     minibatch_steps: Count = 128
     samples_per_insert: Positive = 512.0
     initial_temperature: Positive = 0.1
@@ -301,7 +301,7 @@ class IQLSettings(OfflineSettings):
     expectile: Annotated[Fraction, Field(ge=0.5, lt=1)] = 0.7
     """The expectile that values are fitted to: 0.5 values the data's average action, and nearer 1 its best."""
     greed: NonNegative = 3.0
-    """An action's weight in imitation is `exp(greed * advantage)`, in standard deviations. 0 gives `bc`."""
+    """How much to favour good actions: each has the weight `exp(greed * standardised advantage)`. 0 gives `bc`."""
     # Where decisions stand alone, the logged action is kept with a chance of exp(-greed).
     tau: Annotated[Fraction, Field(gt=0)] = 0.02
     """The fraction of the way that the target critics move towards the critics at each gradient step."""

@@ -31,7 +31,7 @@ class Layer:
     origin: str
     lines: dict[KeyPath, int] = field(default_factory=dict)
     key: KeyPath = ()
-    """The key of the `key=value` word that this layer came from. The key is empty for any other source."""
+    """The key of the `key=value` argument that gave these settings. It is empty if they came from elsewhere."""
     is_file: bool = False
 
 
@@ -46,7 +46,7 @@ def key_path(dotted: str) -> KeyPath:
 
 
 def layer_at(dotted: str, value: Any, origin: str) -> Layer:
-    """Returns a layer that sets one dotted key to a value."""
+    """Returns an override, as a `Layer` of settings, that sets one dotted key to a value."""
     path = key_path(dotted)
     for part in reversed(path):
         value = {part: value}
@@ -54,7 +54,7 @@ def layer_at(dotted: str, value: Any, origin: str) -> Layer:
 
 
 def merge_layers(layers: list[Layer]) -> dict[str, Any]:
-    """Merges a config, which is the first layer, with its overrides. A later layer wins over an earlier one."""
+    """Merges a config with its overrides, and returns the result. Later sources of settings win over earlier ones."""
     first, *overrides = layers
     data = merge({}, first.data)
     # An override of either env count replaces the config's. Two overrides are both kept, and so are refused.
@@ -98,7 +98,7 @@ def merge(base: Any, update: Any, path: KeyPath = (), *, inherited: bool = False
 
 
 def is_one_value(settings: Mapping[str, Any], path: KeyPath) -> bool:
-    """Returns whether the mapping at `path` is a space, a whole schedule or a named optimizer, and so is one value."""
+    """Returns whether the mapping at `path` is a single setting: a space, a whole schedule or a named optimizer."""
     path = inside_policy(path)
     is_schedule = len(path) == 2 and path[0] == "algorithm" and "start" in settings and "end" in settings
     is_optimizer = path == _OPTIMIZER and "name" in settings
@@ -114,7 +114,7 @@ def _long_form(value: Any, path: KeyPath) -> Any:
 
 
 def _conflicting_keys(update: dict[str, Any], path: KeyPath, inherited: bool) -> Iterator[str]:
-    """Yields the keys of earlier settings that cannot stand beside `update`."""
+    """Yields the keys of earlier settings that a merge must drop, because they conflict with those in `update`."""
     others = _OTHER_INTERVAL if path == ("evaluation",) else _OTHER_ENV_COUNT if inherited and not path else {}
     for key, other in others.items():
         if update.get(key) is not None and other not in update:

@@ -93,7 +93,7 @@ class OptimizerRecipe:
 
 
 def _with_recipes(selector: Any) -> Any:
-    """Copies a Keras `OptimizerMap`, with a recipe in place of each optimizer. A function is returned as it is."""
+    """Copies a Keras `OptimizerMap`, with an `OptimizerRecipe` for each optimizer. A function is returned as it is."""
     if not hasattr(selector, "default_optimizer"):
         return selector
     recipe_for = functools.cache(OptimizerRecipe)

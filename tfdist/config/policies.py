@@ -65,11 +65,11 @@ class PolicySettings(Section):
 
 class SelfPlaySettings(Section):
     past_share: Fraction = 0.5
-    """The share of episodes in which the opponent is a past version. In the others, the newest plays every seat."""
+    """The share of episodes against a past version of the policy. In the rest, the newest version plays all sides."""
     every_steps: Count = 20_000
-    """The number of steps between the versions that are kept as opponents."""
+    """The number of steps between the policy versions that are kept as opponents."""
     keep: Count = 10
-    """The number of recent versions that are kept as opponents."""
+    """The number of recent policy versions that are kept as opponents."""
 
 
 def read_policies(value: Any, algorithm: AlgorithmSettings) -> dict[str, PolicySettings]:

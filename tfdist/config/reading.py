@@ -23,7 +23,7 @@ MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
 MAX_VALUES = 50_000  # after aliases are expanded
 _ROOM_OF_A_RUN = 256
-"""The limits on size are this many times higher for a run's own config.yaml, whose spaces may list many categories."""
+"""The factor on the size limits when a run's own config.yaml is read, since its spaces may list many categories."""
 
 # `directory: 007` is a name, not 7.
 _TEXT_KEYS = {"directory", "env", "warm_start", "frozen", "agents", "opponents", "data", "path"}
@@ -99,7 +99,7 @@ def _touch(left: Node, right: Node) -> bool:
 
 
 def _is_left_as_text(text: str, path: KeyPath) -> bool:
-    """Returns true for a password such as 0042, and for a number such as 1.000 that a setting's type will judge."""
+    """Returns whether a YAML number must stay text: a password such as 0042, or an ambiguous 1.000, checked later."""
     if _is_argument(path):
         return text.isdigit() and text.startswith("0") and len(text) > 1 and is_secret(path[-1], text)
     has_type = keys_are_ours(path) and path[0] not in SPACE_KEYS

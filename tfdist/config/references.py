@@ -27,7 +27,7 @@ _NUMBER_OR_BOOLEAN = re.compile(r"true|false|-?(0|[1-9]\d{0,17})(\.\d+)?([eE]-\d
 
 
 class Reference(NamedTuple):
-    """A setting that was read from the environment."""
+    """A setting that was written with `${env:NAME}`, and so was read from an environment variable."""
 
     path: Location
     written: str
@@ -42,7 +42,7 @@ def variables_in(settings: Any) -> list[str]:
 
 
 def resolve_text(text: str, path: Location) -> str:
-    """Returns the text of the setting at `path`, with each reference replaced by its variable's value."""
+    """Returns the text of the setting at `path`, with each `${env:NAME}` replaced by that environment variable."""
 
     def read(match: re.Match[str]) -> str:
         if not os.environ.get(match[1]):
@@ -64,7 +64,7 @@ def _refuse_malformed(text: str, path: Location) -> None:
 
 
 def resolve_arguments(arguments: T, path: Location) -> T:
-    """Reads the references among the arguments of an env or a wrapper.
+    """Returns the arguments of an env or a wrapper, with each `${env:NAME}` replaced by that environment variable.
 
     A reference that is a whole value gives a number, or true or false, if its variable holds exactly that. A secret
     is always text.
@@ -97,7 +97,7 @@ def _refuse_possible_boolean(text: str, variable: str, path: Location) -> None:
 
 
 def resolve_settings(data: dict[str, Any]) -> tuple[dict[str, Any], dict[Location, str]]:
-    """Reads each reference that is not left for an env's process. Also returns how those settings were written."""
+    """Fills in each `${env:NAME}` outside env and wrapper arguments. Returns the settings, and the original texts."""
     written = {}
 
     def resolved(value: Any, path: Location) -> Any:
@@ -122,7 +122,7 @@ def _is_read_later(path: Location) -> bool:
 
 
 def note_references(config: Section, written: Mapping[Location, str]) -> list[Reference]:
-    """Pairs each setting that `resolve_settings` read with the value that it has in the validated config."""
+    """Returns a `Reference` for each setting that came from `${env:NAME}`, with its text and its validated value."""
     references = []
     for path, text in written.items():
         with contextlib.suppress(AttributeError, LookupError, TypeError):  # a short form has no such place
@@ -131,12 +131,12 @@ def note_references(config: Section, written: Mapping[Location, str]) -> list[Re
 
 
 def as_written(config: Section, given_only: bool = False) -> dict[str, Any]:
-    """Returns a `Config` as plain data, with its references in place of their values. Literal secrets are kept."""
+    """Returns a `Config` as plain data, with `${env:NAME}` wherever the user wrote it. Literal secrets are kept."""
     return _with_references(plain(config, given_only), config)
 
 
 def given_settings(config: Section) -> dict[str, Any]:
-    """Returns the settings that were given to a `Config`, references included, so that overrides can be merged in."""
+    """Returns only the settings that the user gave to a `Config`, with each `${env:NAME}` as it was written."""
     return _with_references(given_in(config), config)
 
 

@@ -93,7 +93,7 @@ def _shown(value: Any) -> str:
 
 
 def find_changes(old: Any, new: Any, given: Any) -> Iterator[Change]:
-    """Yields each setting that differs. Secrets are not compared, and no `Change` holds one.
+    """Yields each setting that differs between two configs. Secrets are not compared, and no `Change` holds one.
 
     `given` is the part of `new` that was set. A setting that is newer than `old` has changed only if it was set.
     """

@@ -100,13 +100,13 @@ class Config(Section, metaclass=_Explained):
     env_threads: bool = False
     """Give each env a thread of its own, so that envs which wait do not hold each other up."""
     restart_on: Annotated[tuple[Any, ...], Listed] = ()
-    """Exceptions that replace the env which raised them, rather than end the run: built-in names, or `module:Class`."""
+    """The exceptions after which an env is replaced and the run goes on: built-in names, or `module:Class`."""
     observation_space: Annotated[Any, BeforeValidator(_space)] | None = None
-    """The observations of live agents, given in place of `env`, such as `{type: Box, low: 0, high: 1, shape: [4]}`."""
+    """The observation space of live agents, in place of `env`, such as `{type: Box, low: 0, high: 1, shape: [4]}`."""
     action_space: Annotated[Any, BeforeValidator(_space)] | None = None
-    """The actions of live agents, such as `{type: Discrete, n: 3}`."""
+    """The action space of live agents, such as `{type: Discrete, n: 3}`."""
     data: DataSettings | None = None
-    """Stored decisions: all that `bc` and `iql` learn from, or the first contents of another algorithm's replay."""
+    """Logged experience: all that `bc` and `iql` learn from, or the first contents of another algorithm's replay."""
     deployment: DeploymentSettings | None = None
     """How live agents get new policies: `direct`, `shadow`, `gated` (the default with a fallback), or gate settings."""
     algorithm: SerializeAsAny[Annotated[AlgorithmSettings, BeforeValidator(read_algorithm)]] = PPOSettings()
@@ -116,45 +116,45 @@ class Config(Section, metaclass=_Explained):
     policies: Annotated[Any, BeforeValidator(_policies)] = Field(default_factory=dict)
     """For an env with several agents: each policy by its name. Unless set, agents with the same spaces share one."""
     self_play: Annotated[Any, _switchable(SelfPlaySettings)] = False
-    """Also play against past versions, from each seat in turn: true, or the settings for that."""
+    """Also train against past versions of the policy, on each side in turn: true, or the self-play settings."""
     warm_start: Path | None = None
     """An earlier run or checkpoint that a new run starts from. It needs the same model, unless it is `bc` or `iql`."""
     steps: Count | None = None
-    """Env steps to train on. 200,000 for `train`, or enough for all `data`; no limit for a `Chief` or live agents."""
+    """The env steps to train on. By default 200,000, or enough for all `data`; no limit for `Chief` or live agents."""
     stop_at_return: Real | None = None
-    """Stop once a confidence bound shows this mean return: on fresh episodes, or with no evaluation the last 100."""
+    """Stop once the mean return is confidently this high, on fresh episodes, or with no evaluation on the last 100."""
     workers: Whole | None = None
-    """Worker processes, or pods. One for each core unless set. With 0, the envs run in the caller's process."""
+    """The number of worker processes or pods, by default one per core. With 0, envs run in the caller's process."""
     envs: Count | None = None
-    """The run's total number of envs. With it, `workers` changes only the speed. In lock-step, up to 16 unless set."""
+    """The total number of envs. If set, `workers` changes only the speed. With no policy lag, by default up to 16."""
     envs_per_worker: Count | None = None
-    """In place of `envs`: the envs in each worker process. With a lag, enough for a batch, up to 8, unless set."""
+    """The envs in each worker process, in place of `envs`. With policy lag, by default enough for a batch, up to 8."""
     worker_processes: Count = 1
-    """Worker processes in each worker task of a cluster."""
+    """The number of worker processes in each worker task of a cluster."""
     max_policy_lag: Whole | None = None
-    """Data that is more versions old is dropped. 0 is lock-step, and above 0, sampling overlaps learning."""
+    """The most policy versions that data may lag before it is dropped. 0 is lock-step; more samples while learning."""
     reproducible: bool = False
-    """With `max_policy_lag` k, batch n is sampled by version n - k exactly, so the run repeats though it overlaps."""
+    """Make a run with `max_policy_lag` k repeatable: batch n is always sampled by policy version n - k."""
     seed: Whole = 0
     """Seeds the networks, the envs, the sampling and the workers' global generators."""
     directory: Annotated[Path | None, BeforeValidator(_expanded)] = None
-    """Where the run is stored. The same directory again resumes."""
+    """The directory in which the run is stored. Training again with the same directory resumes the run."""
     evaluation: Annotated[Any, _switchable(EvaluationSettings, may_be_unset=True)] = None
-    """Evaluation settings, or false. On for `train`, and off for a `Chief`, unless set."""
+    """The evaluation settings, or false for none. By default `train` evaluates, and a `Chief` does not."""
     sweep: SweepSettings | None = None
     """For `tfdist sweep`: the settings to search, and how many seeds to run."""
     checkpoints: CheckpointSettings = CheckpointSettings()
-    """When the training state is saved."""
+    """The settings for how often checkpoints are saved, and how many are kept."""
     progress: bool | None = None
-    """Show progress on standard error. On for `train`, and off for a `Chief`, unless set."""
+    """Show progress on standard error. By default `train` shows it, and a `Chief` does not."""
     inference: Annotated[Literal["auto", "tensorflow", "litert"], Word] = "auto"
-    """The engine that workers act through. `auto` takes LiteRT for small networks that convert."""
+    """The runtime that runs the policy on workers. `auto` picks LiteRT for small networks that convert to it."""
     xla: bool | None = None
-    """Compile the update with XLA. Unless set, yes, except for convolutions on a CPU, and a run of a few updates."""
+    """Compile the update with XLA. The default is true, except for convolutions on a CPU and for very short runs."""
     start_method: Annotated[Literal["fork", "exec"], Word] | None = None
-    """How the supervisor starts tasks. `fork` on Linux, and `exec` elsewhere, unless set."""
+    """How the processes of tasks are started. The default is `fork` on Linux, and `exec` elsewhere."""
     metrics_port: Annotated[Count, Field(lt=65536)] | None = None
-    """Where the chief serves Prometheus metrics."""
+    """The port on which the chief serves Prometheus metrics."""
     security: SecuritySettings = SecuritySettings()
     """The token and the TLS files that protect the cluster's connections."""
     timeouts: TimeoutSettings = TimeoutSettings()

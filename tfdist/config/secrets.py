@@ -178,7 +178,7 @@ def has_withheld(settings: Any) -> bool:
 
 
 def are_alike(stored: Any, given: Any) -> bool:
-    """Compares plain settings whose secrets are withheld. A reference may stand where a secret was withheld."""
+    """Returns whether two sets of plain settings are equal. A removed secret's placeholder matches `${env:NAME}`."""
     if isinstance(stored, dict) and isinstance(given, dict):
         return stored.keys() == given.keys() and all(are_alike(stored[key], given[key]) for key in stored)
     if isinstance(stored, list) and isinstance(given, list):
@@ -213,7 +213,7 @@ def refuse_withheld(settings: dict[str, Any]) -> None:
 
 
 def remember(text: str, shown: str = WITHHELD) -> None:
-    """Makes `mask` replace a secret from now on, also where it is quoted or is part of a URL."""
+    """Registers a secret, so that `mask` hides it in later messages, also where it is quoted or is part of a URL."""
     if len(text) >= _SHORTEST_MASKED:
         for form in (text, repr(text)[1:-1], json.dumps(text)[1:-1], quote(text, ""), quote_plus(text), unquote(text)):
             _masks.setdefault(form, shown)
@@ -222,7 +222,7 @@ def remember(text: str, shown: str = WITHHELD) -> None:
 
 
 def remember_secrets(settings: Any) -> None:
-    """Makes `mask` replace each literal secret of the settings from now on."""
+    """Registers each secret that is written out in the settings, so that `mask` hides it in later messages."""
     for secret in find_secrets(settings):
         remember(secret.text)
 

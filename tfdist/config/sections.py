@@ -68,8 +68,8 @@ def read_model(value: Any) -> Any:
 def normalizes_observations(setting: bool | None, model: object, *, own_loop: bool = False) -> bool:
     """Returns whether a run normalises observations, given its `algorithm.normalize_observations` and its `model`.
 
-    Unless that is set, only the default network does, and not in a user's own training loop. A user's model may scale
-    its inputs itself, and must act alone as the policy does. `model` may be validated, or be stored plain data.
+    If that setting is None, the answer is true only for the default network outside a user's own training loop. A
+    user's model may scale its inputs itself, and must act alone as the policy does. `model` may be stored plain data.
     """
     if setting is not None:
         return setting
@@ -89,13 +89,13 @@ class EvaluationSettings(Section):
     every_episodes: Count | None = None
     """Evaluate each time the workers together finish this many more episodes."""
     every_steps: Count | None = None
-    """Evaluate each time this many more steps are trained on. With neither, ten times a run, or less for a slow env."""
+    """The training steps between evaluations. By default a run has ten evaluations, or fewer if its env is slow."""
     episodes: Count | None = None
-    """The episodes in each evaluation: 10 unless set, and more against opponents, or for the final score if cheap."""
+    """The episodes in each evaluation. By default 10, or more against opponents or when the final score is cheap."""
     seed: Whole | None = None
-    """Seeds the fixed scenarios that every evaluation plays. It follows `seed` unless set."""
+    """The seed of the fixed episodes that every evaluation plays. The default is the run's `seed`."""
     deterministic: bool | None = None
-    """Score, serve and export the likeliest actions. Unless set, on except in self-play or if sampling does better."""
+    """Score, serve and export the likeliest actions. By default true, but false in self-play or if sampling wins."""
     env: Env | None = None
     """A held-out env to evaluate in, with the same spaces. The training env is used unless set."""
     env_kwargs: dict[str, Any] | None = None
@@ -103,12 +103,12 @@ class EvaluationSettings(Section):
     env_wrappers: Annotated[tuple[Wrapper, ...], Listed] | None = None
     """The evaluation env's wrappers, in place of the top-level `env_wrappers`. An empty list means none."""
     max_episode_steps: Count | None = None
-    """Ends evaluation episodes at this length. Unless set, only an endless one is cut, and its score is not ranked."""
+    """The step limit of evaluation episodes. By default only an endless episode is cut, and its score is not ranked."""
     opponents: Annotated[tuple[Annotated[str, BeforeValidator(_opponent)], ...], Listed] | None = None
-    """The opponents in a game's evaluations: `random`, or runs. With `self_play`, `[random]` unless set."""
+    """The opponents in a game's evaluations: `random`, or earlier runs. With `self_play`, the default is `[random]`."""
 
     keeps_all_wrappers: ClassVar[bool] = False
-    """Says that no wrapper is bypassed, not even one that clips rewards. Only a migrated sweep has this."""
+    """True if evaluation applies every env wrapper, even one that clips rewards. Only older releases' sweeps do."""
 
     @model_validator(mode="after")
     def _one_interval(self) -> EvaluationSettings:
@@ -134,7 +134,7 @@ class TimeoutSettings(Section):
     join: Positive = 600.0
     """Seconds that a task waits for another to start, or to come back."""
     lease: Positive = 30.0
-    """Seconds that a task may be frozen or out of reach before its work moves to others."""
+    """Seconds that a task may be frozen or out of reach before its work moves to other tasks."""
 
 
 class ClusterSettings(Section):
@@ -151,20 +151,20 @@ class ClusterSettings(Section):
 
 
 class SecuritySettings(Section):
-    """Every call needs the run's token, and is encrypted when it leaves the machine, unless `open` is set."""
+    """The settings of a run's token and TLS. Unless `open`, calls need the token, and remote calls are encrypted."""
 
     open: bool = False
-    """Turns off the token and encryption, so whoever reaches the run can act as you. The ps is plain TensorFlow."""
+    """Turn off the token and encryption, so anyone who connects can act as you. The ps is then plain TensorFlow."""
     token_file: Path | None = None
-    """A file that holds the token. Unless set, TFDIST_TOKEN holds it, or else `~/.tfdist/token`, made on first use."""
+    """The file with the run's access token. The default is TFDIST_TOKEN, or `~/.tfdist/token`, made on first use."""
     tls_certificate: Path | None = None
     """The chief's certificate chain, as PEM; with `mutual_tls`, each task's own."""
     tls_key: Path | None = None
     """The file with the private key of `tls_certificate`."""
     tls_ca: Path | None = None
-    """The authority that signed the other end's certificate. `tls_certificate` itself unless set."""
+    """The file of the certificate authority that the other end is checked against. By default `tls_certificate`."""
     mutual_tls: bool = False
-    """Every caller must show a certificate too."""
+    """Require a TLS certificate from every caller, as well as from the server."""
 
     @model_validator(mode="after")
     def _open_stands_alone(self) -> SecuritySettings:
@@ -213,7 +213,7 @@ class SweepSettings(Section):
     trials: Annotated[Count, Field(le=100_000)] = 20
     """The number of combinations of settings that the search tries."""
     seeds: Annotated[Count, Field(le=1000)] = 3
-    """The number of fresh seeds that the best settings are run on, or with no `space`, the config itself."""
+    """The number of fresh seeds on which the best settings are run. With no `space`, the config itself is run."""
     space: dict[str, Any] = Field(default_factory=dict)
     """The settings to search, each with a list of values or `{low: ..., high: ..., log: ..., step: ...}`."""
     sampler: Annotated[OptunaChoice, BeforeValidator(_choice)] = OptunaChoice(name="tpe")

@@ -8,21 +8,21 @@ class SourceKind:
     """Describes one place that a run's experience can come from."""
 
     name: str
-    """The name of the source in the run's status."""
+    """The name that the run's status gives to this source of experience, such as "workers"."""
     description: str
     """The words for the source in messages, as in "this run learns from stored data"."""
     job: str = ""
-    """The job of the processes that join the run and bring the experience, if any do."""
+    """The cluster job, such as "worker", of the processes that bring the experience. It is empty if none do."""
     has_envs: bool = False
     """True if there are training envs, which can be told to play an episode or to compute a gradient."""
     is_served: bool = False
     """True if the policy serves a live service, which decides in its own time and keeps no recurrent state."""
     default_lag: int | None = None
-    """The default of `max_policy_lag`, unless the algorithm decides that."""
+    """The default of `max_policy_lag` for this source of experience, or None to use the algorithm's default."""
     bottleneck: str
-    """The name of the bottleneck in the status, when the learner waits for this source."""
+    """The word that the run's status shows as the bottleneck when the learner waits for this source of experience."""
     waiting: str
-    """The words for the time in which the learner waits for this source, in the run's summary."""
+    """The label, in the run's summary, of the time that the learner spent waiting for experience."""
     lost_steps: str = "About {:,} steps were lost since that checkpoint."
     """The sentence that tells what becomes of the steps after the checkpoint from which a run resumes."""
 

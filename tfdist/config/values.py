@@ -35,7 +35,7 @@ def _number(value: Any) -> Any:
 
 
 def _amount(value: Any) -> Any:
-    """Reads the number for a setting that may be in the thousands, so that 200.000 would have two readings."""
+    """Parses a number that may be large. Raises ValueError for text such as 200.000, whose point is ambiguous."""
     if isinstance(value, str) and (advice := point_advice(value.strip())):
         raise ValueError(advice)
     return _number(value)
@@ -73,7 +73,7 @@ def suggestion(name: str, known: Any) -> str:
 
 
 class Section(BaseModel):
-    """A group of settings. Keys ignore letter case, and a blank value means the default."""
+    """The base class of each group of settings. Keys ignore letter case, and a blank value means the default."""
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, use_attribute_docstrings=True, validate_default=True, defer_build=True

@@ -58,7 +58,7 @@ def leaves(settings: Any, path: Location = ()) -> Iterator[tuple[Location, Any]]
 
 
 def map_leaves(settings: Any, change: Callable[[Any, Location], Any], path: Location = ()) -> Any:
-    """Returns the settings with `change` applied to each leaf. A part with no changed leaf is not copied."""
+    """Returns nested settings with `change` applied to each innermost value. Unchanged parts are not copied."""
     parts = parts_of(settings)
     if parts is None:
         return change(settings, path)

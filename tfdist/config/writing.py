@@ -46,7 +46,7 @@ class _Representer(SafeRepresenter):
         return True
 
     def represent_str(self, data: str) -> Any:
-        """Quotes all but plain words, since Kubernetes reads YAML 1.1, where `no` and `1:30` are not text."""
+        """Writes a string as YAML, quoted unless it is a plain word, as Kubernetes would misread `no` or `1:30`."""
         is_word = re.fullmatch(r"[A-Za-z/][\w./-]*", data, re.ASCII) and data.lower() != "null"
         is_word = is_word and argument_advice(data) is None
         is_block = re.fullmatch(r"\w[ -~\n]*\n", data, re.ASCII)

@@ -21,7 +21,7 @@ def missing_mask(argument: str) -> ConfigError:
 
 
 def read_frames(spaces: Spaces, observations: Nest, masks: Nest, requires_masks: bool = False) -> list[np.ndarray]:
-    """Checks a user's batch of observations and masks, and returns an `[N, ...]` array for each frame spec.
+    """Checks a user's batch, and returns an `[N, ...]` array for each part of the observation, and for any masks.
 
     A missing mask allows every action, or raises ConfigError if `requires_masks` is true.
     """
@@ -44,7 +44,7 @@ def read_frames(spaces: Spaces, observations: Nest, masks: Nest, requires_masks:
 
 
 def read_actions(spaces: Spaces, actions: Nest, rows: int) -> list[np.ndarray]:
-    """Checks a user's batch of actions, and returns `[rows, leaf.size]` for each leaf, with choices counted from 0."""
+    """Checks a user's batch of actions, and returns a `[rows, size]` array for each part, with choices from 0."""
     leaves = spaces.action.leaves
     dtypes = [np.dtype("float64" if isinstance(leaf.space, Box) else "int64") for leaf in leaves]
     specs = [ArraySpec(leaf.name, leaf.shape, dtype) for leaf, dtype in zip(leaves, dtypes, strict=True)]

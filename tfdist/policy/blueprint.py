@@ -37,7 +37,7 @@ class Blueprint:
     free_bytes: int | None = None
     """The bytes of memory that a replay buffer may take, or None if that is not known."""
     revision: int = NETWORK_REVISION
-    """The version of the rules for building a network. A run that restores old weights uses their version."""
+    """The version of tfdist's rules for building a network. Restored weights need the version that made them."""
     reads_extra_outputs: bool = False
     """True if `algorithm.extra_loss` is set, so that a model's outputs with unknown names get no warning."""
     state_space: Box | None = None
@@ -56,17 +56,17 @@ class Blueprint:
 
 @dataclass(frozen=True)
 class InputPlan:
-    """Says how one leaf of the observation space is scaled and encoded for the network."""
+    """Says how one array of a possibly nested observation is scaled and encoded for the network."""
 
     leaf: Leaf
     height_axis: int | None = None
-    """The axis of an image's height, or None if the leaf is no image. The next axis is the width."""
+    """The axis of an image's height, or None if this observation array is no image. The next axis is the width."""
     embedded: bool = False
-    """True if the leaf's choices go through an embedding, because one-hot rows would be too wide."""
+    """True if this discrete observation goes through an embedding, because one-hot rows would be too wide."""
     normalized: bool = False
-    """True if the observation normaliser standardises the leaf."""
+    """True if the observation normaliser standardises this array of the observation."""
     divisor: float = 1
-    """The default network divides the leaf's values by this number."""
+    """The number by which the default network divides this array of the observation."""
 
     @property
     def is_image(self) -> bool:
@@ -78,7 +78,7 @@ class InputPlan:
 
 
 def plan_inputs(layout: Layout, revision: int, normalize: bool, indices: Collection[str] = ()) -> tuple[InputPlan, ...]:
-    """Returns an `InputPlan` for each observation leaf. The leaves that `indices` names are never normalised."""
+    """Returns how to scale and encode each array of the observation. Those that `indices` names are not normalised."""
     if revision == 1:
         return tuple(_plan_as_in_revision_1(leaf, normalize) for leaf in layout.leaves)
     return tuple(_plan(leaf, normalize and leaf.name not in indices) for leaf in layout.leaves)
@@ -98,7 +98,7 @@ def _plan(leaf: Leaf, normalize: bool) -> InputPlan:
 
 
 def _height_axis(leaf: Leaf) -> int | None:
-    """Returns the axis of an image's height, or None if the leaf is no image.
+    """Returns the axis of an image's height, or None if this array of the observation is no image.
 
     The height and the width are taken to be the two neighbouring axes that are largest and most alike.
     """
@@ -121,14 +121,14 @@ def _shorter_side(leaf: Leaf, height_axis: int | None) -> int:
 
 
 def _bound(leaf: Leaf) -> float:
-    """Returns the largest absolute value that the leaf's space allows."""
+    """Returns the largest absolute value that one array of the observation may hold, or 1 if it is not a Box."""
     if not isinstance(leaf.space, Box):
         return 1
     return max(float(leaf.space.high.max(initial=0)), -float(leaf.space.low.min(initial=0)))
 
 
 def _plan_as_in_revision_1(leaf: Leaf, normalize: bool) -> InputPlan:
-    """Plans a leaf as release 0.1 did: only floats are normalised, and only uint8 arrays of 2 or 3 axes are images."""
+    """Returns how release 0.1 encoded an observation array: floats are normalised, and 2-D or 3-D uint8 are images."""
     shape = leaf.shape
     is_bytes = isinstance(leaf.space, Box) and leaf.space.dtype == np.uint8
     axis = int(len(shape) == 3 and shape[0] < min(shape[1:]))

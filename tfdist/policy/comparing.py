@@ -24,13 +24,13 @@ class Tolerance:
     absolute: float
     relative: float
     of_spread: float
-    """The error that is allowed besides, as a fraction of each number's standard deviation over the batch."""
+    """A further allowed error in each output, as a fraction of that output's standard deviation over the batch."""
     differing_rows: float
     """The fraction of the batch's rows that may differ, since rounding can break a tie between actions either way."""
 
 
 STRICT = Tolerance(absolute=1e-3, relative=1e-3, of_spread=0, differing_rows=0)
-"""The tolerance for an engine that workers are to act through in place of TensorFlow."""
+"""The tolerance within which another runtime, such as LiteRT, must match TensorFlow for workers to use it."""
 CLOSE = Tolerance(absolute=0.01, relative=0.02, of_spread=0.03, differing_rows=0.1)
 """The tolerance for a model that is exported or loaded, which may round differently from the trained model."""
 LOOSE = Tolerance(absolute=1e-4, relative=0.02, of_spread=0.1, differing_rows=0.25)
@@ -70,7 +70,7 @@ def act_alike(old: Program, new: Program, snapshot: Snapshot) -> bool:
 
 
 def greedy_outputs(program: Program, snapshot: Snapshot, observations: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Returns the acting graph's greedy action for each leaf, followed by the log-probabilities of those actions."""
+    """Returns a policy's greedy actions, as an array for each part of the action, and then their log-probabilities."""
     outputs = run_graph(program.graph, snapshot, acting_inputs(program, observations))
     leaves = len(program.spaces.action.leaves)
     return [*outputs[:leaves], outputs[2 * leaves]]
@@ -105,7 +105,7 @@ def acting_inputs(
 def random_observations(
     spaces: Spaces, rows: int, generator: np.random.Generator, *, whole_range: bool = False
 ) -> list[np.ndarray]:
-    """Returns a batch of random observations, as one `[rows, ...]` array for each leaf of the observation space.
+    """Returns a batch of random observations, as one `[rows, ...]` array for each part of the observation space.
 
     The values of a Box are as near 0 as its bounds allow. With `whole_range`, bounded integers take any allowed value.
     """

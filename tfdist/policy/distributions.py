@@ -95,7 +95,7 @@ class Gaussian:
 
 
 def noise_for(layout: Layout) -> Noise:
-    """Returns the kind and width of the random numbers that sampling needs, for each leaf of an action space."""
+    """Returns the kind and width of the random numbers that sampling needs, for each part of an action space."""
     return tuple(
         ("gumbel", sum(leaf.choices))
         if leaf.choices
@@ -136,14 +136,14 @@ class Distribution:
         return tf.add_n([part.entropy() for part in self._parts])
 
     def _sample(self, noise: tf.Tensor) -> list[tf.Tensor]:
-        """Returns a batch of sampled actions for each leaf, from `[N, columns]` of noise."""
+        """Returns a batch of sampled actions, as a tensor for each part of the action, from `[N, columns]` of noise."""
         columns = tf.split(noise, [width for _, width in noise_for(self._layout)], -1)
         triples = zip(self._parts, self._layout.leaves, columns, strict=True)
         return [tf.reshape(part.sample(drawn), [-1, *leaf.shape]) for part, leaf, drawn in triples]
 
 
 def flatten_leaf(leaf: Leaf, values: tf.Tensor) -> tf.Tensor:
-    """Reshapes values of `[..., *leaf.shape]` to `[..., leaf.size]`."""
+    """Flattens the values for one array of a space, from `[..., *leaf.shape]` to `[..., leaf.size]`."""
     values = tf.convert_to_tensor(values)
     if len(leaf.shape) <= 1:
         return values if leaf.shape else tf.expand_dims(values, -1)

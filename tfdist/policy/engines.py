@@ -17,7 +17,7 @@ from tfdist.policy.program import Graph, Program, draw_noise
 from tfdist.policy.quick_calls import SessionCall
 
 _FEW_LITERT_ROWS = 32
-"""The number of rows up to which LiteRT computes them all in less time than it takes to pick some out."""
+"""The largest batch for which LiteRT computes every row, because that is quicker than picking out those needed."""
 
 
 def litert_is_installed() -> bool:
@@ -29,9 +29,9 @@ class Decisions:
     """The actions that a policy has chosen for a batch of observations, as arrays with one row for each."""
 
     actions: Sequence[np.ndarray]
-    """The actions as the policy sampled them, with one array for each leaf of the action space."""
+    """The actions as the policy sampled them, with one array for each part of the action space."""
     env_actions: Sequence[np.ndarray]
-    """The same actions as the env takes them."""
+    """The chosen actions in the form that the env accepts, such as clipped to the bounds of a Box."""
     log_probs: np.ndarray
     state: np.ndarray | None
     """The next state of a recurrent policy."""
@@ -130,7 +130,7 @@ def _with_fused_biases(graph_def: Any) -> Any:
 
 
 def _call_without_onednn(graph_def: Any, inputs: Sequence[Any], fetches: Sequence[str]) -> Sequence[Any]:
-    """Calls a graph as a plain function. oneDNN is on or off for a whole process, but it rewrites no such function."""
+    """Calls a graph without oneDNN's kernels, by wrapping it in a kind of function that oneDNN does not rewrite."""
     from tensorflow.python.framework.function import Defun
 
     @Defun(*(tensor.dtype for tensor in inputs), noinline=True)
@@ -202,12 +202,12 @@ class SomeRows:
 
 
 class Runner:
-    """Runs one program with the weights of a snapshot, to choose actions for a fixed number of envs."""
+    """Runs a policy's traced graph with given weights, to choose actions for a fixed number of envs."""
 
     def __init__(
         self, program: Program, envs: int, ranks: Sequence[float] | None = None, fixed_rows: Sequence[int] = ()
     ) -> None:
-        """Give the envs' indices as `fixed_rows` if an env's outputs must not depend on the other envs."""
+        """Loads a policy's graph for `envs` envs. Their indices, as `fixed_rows`, make their outputs independent."""
         self.program = program
         self.state_size = program.state_size
         self.version = -1
@@ -251,7 +251,7 @@ class Runner:
 
 
 def as_decisions(spaces: Spaces, outputs: Sequence[np.ndarray], has_state: bool) -> Decisions:
-    """Converts the outputs of a program's graph to actions, log-probabilities and the next state."""
+    """Converts the outputs of a policy's acting graph to actions, log-probabilities and the next recurrent state."""
     leaves = len(spaces.action.leaves)
     env_actions = spaces.env_actions(outputs[leaves : 2 * leaves])
     return Decisions(outputs[:leaves], env_actions, outputs[2 * leaves], outputs[-1] if has_state else None)

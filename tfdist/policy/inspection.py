@@ -55,7 +55,7 @@ def rescales_its_input(model: object) -> bool:
 
 
 def leaves_read_as_integers(call: Callable[[object], object], layout: Layout) -> list[str]:
-    """Returns the names of the integer observation leaves that a model needs as whole numbers, as an embedding does."""
+    """Returns the names of the integer observation arrays that a model needs as whole numbers, as an embedding does."""
     integers = [leaf for leaf in layout.leaves if leaf.space.dtype.kind in "iu" and not leaf.choices]
     found: list[str] = []
 

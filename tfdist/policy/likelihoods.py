@@ -20,13 +20,13 @@ class ActionLikelihoods:
     layout: Layout
     head: Head
     parameters: Sequence[dict[str, np.ndarray]]
-    """The network's `[N, width]` outputs for each leaf of the action space."""
+    """The network's `[N, width]` outputs, such as logits, for each part of the action space."""
     masks: np.ndarray | None
     epsilon: float
     """The exploration rate of a policy that acts on q-values."""
 
     def probabilities(self) -> list[np.ndarray | None]:
-        """Returns for each action leaf the probability of each choice, or of each flag being 1. A Box gets None."""
+        """Returns, for each part of the action, the chance of each choice or of each flag being 1; None for a Box."""
         found: list[np.ndarray | None] = []
         for leaf, given, mask in self._leaves():
             if leaf.choices:
@@ -38,7 +38,7 @@ class ActionLikelihoods:
         return found
 
     def log_prob(self, actions: Sequence[np.ndarray]) -> np.ndarray:
-        """Returns the log-probability of each of N actions, which are given as `[N, leaf.size]` for each leaf."""
+        """Returns the log-probability of each of N actions, given as `[N, size]` for each part of the action."""
         terms = []
         for (leaf, given, mask), action in zip(self._leaves(), actions, strict=True):
             if leaf.choices:

@@ -36,7 +36,7 @@ class Style:
     orthogonal: bool = True
     """True for orthogonal first weights, which suit policy gradients. Replay methods do better with uniform ones."""
     batch_norm: bool = False
-    """True if the action tower applies batch normalisation to its input and after each layer."""
+    """True if the policy's hidden layers have batch normalisation before the first layer and after each one."""
 
     def initializer(self, gain: float) -> keras.Initializer:
         if (dtype := keras.config.dtype_policy().variable_dtype) in ("float16", "bfloat16"):
@@ -215,7 +215,7 @@ class DefaultModel(keras.Model):
         functional_model(self.call, self.spaces.observation, self.state_size, self.name).save(filepath, *args, **kwargs)
 
     def _parameters(self, leaf: Leaf, raw: tf.Tensor, hidden: tf.Tensor) -> dict[str, tf.Tensor]:
-        """Turns the output of one action leaf's head into `q_values`, `logits`, or `mean` and perhaps `log_std`."""
+        """Turns the output for one part of the action into `q_values`, `logits`, or `mean` and perhaps `log_std`."""
         ops = ops_for(raw)
         if self.head == "dueling" and self.value_head:
             return {"q_values": self.value_head(hidden) + raw - ops.mean(raw, -1, keepdims=True)}
@@ -230,9 +230,9 @@ class DefaultModel(keras.Model):
 
 
 def group_by_name(action_layout: Layout, parameters: Sequence[Mapping[str, tf.Tensor]]) -> dict[str, Nest]:
-    """Regroups the action leaves' parameters by name, such as `logits`, and nests each group as the action space is.
+    """Regroups the parameters of an action's parts by name, such as `logits`, each nested as the action space is.
 
-    A group holds None for each leaf that has no parameter of that name.
+    A group holds None for each part that has no parameter of that name.
     """
     names = dict.fromkeys(name for of_leaf in parameters for name in of_leaf)
     return {name: action_layout.nest([of_leaf.get(name) for of_leaf in parameters]) for name in names}

@@ -34,7 +34,7 @@ class Outputs(NamedTuple):
     """The results of running a network on a batch of observations."""
 
     parameters: list[dict[str, tf.Tensor]]
-    """Holds a dict for each action leaf, with `logits`, `q_values`, or `mean` and `log_std`. The last axis is flat."""
+    """A dict for each part of the action, with `logits`, `q_values`, or `mean` and `log_std`. The last axis is flat."""
     value: tf.Tensor | None
     state: tf.Tensor | None
     named: dict[str, Nest] | None = None
@@ -284,7 +284,7 @@ class Network:
         return outputs._replace(named=by_name)
 
     def _complete(self, outputs: Nest, observations: Nest, state: tf.Tensor | None) -> Outputs:
-        """Checks the model's outputs, puts them in one standard form, and adds the outputs of the added parts."""
+        """Checks the model's outputs and returns them as `Outputs`, with any `log_std` and value that tfdist adds."""
         parameters = [self._parameters(outputs, leaf) for leaf in self.spaces.action.leaves]
         value = None
         if self._value_model:
@@ -338,7 +338,7 @@ class Network:
         return noise_for(self.spaces.action)
 
     def act(self, outputs: Outputs, masks: tf.Tensor | None, noise: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
-        """Returns an action for each leaf, and their joint log-probability. Zero noise must give the greedy action."""
+        """Returns actions, as a tensor for each part, and their log-probabilities. Zero noise must act greedily."""
         distribution = self.distribution(outputs, masks)
         actions = distribution._sample(noise)
         return actions, distribution.log_prob(self.spaces.action.nest(actions))

@@ -57,7 +57,7 @@ def scale_warning(
 def _feature_problem(
     given: InputPlan, steps: int, mean: np.ndarray, deviation: np.ndarray, checks_size: bool
 ) -> _ScaleProblem | None:
-    """Returns the first problem with the scale of a single feature of one input, or None."""
+    """Returns the problem and the fix for the first badly scaled feature of an observation array, or None."""
 
     def first(where: np.ndarray, cause: str, fix: str) -> _ScaleProblem:
         at = int(np.argmax(where))
@@ -83,7 +83,7 @@ def _feature_problem(
 
 
 def _whole_leaf_problem(given: InputPlan, size: float) -> _ScaleProblem | None:
-    """Returns the problem with the scale of a whole input, such as an image, or None.
+    """Describes how a whole observation array, such as an image, is badly scaled, or returns None if it is not.
 
     `size` is that of the input's largest element, since a few dark pixels are no problem.
     """

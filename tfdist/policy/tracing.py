@@ -115,7 +115,7 @@ def _feed_from_input(
 
 
 def _refuse_strategy_scope() -> None:
-    """Raises ConfigError in the scope of a mirroring strategy, where a variable stands for no one of its copies."""
+    """Raises ConfigError if tracing is tried in the scope of a `tf.distribute` strategy, except a one-device one."""
     strategy = tf.distribute.get_strategy()
     if tf.distribute.has_strategy() and not isinstance(strategy, tf.distribute.OneDeviceStrategy):
         raise ConfigError(

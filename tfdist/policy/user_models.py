@@ -153,7 +153,7 @@ def _as_inputs(inputs: Nest, observations: Nest) -> Nest:
 
 
 def _with_state(inputs: Nest, position: int | str, observations: Nest, state: tf.Tensor | None) -> Nest:
-    """Arranges observations and state as a recurrent functional model's `inputs` are."""
+    """Returns the observations and the recurrent state, nested in the same way as a functional model's `inputs`."""
     if isinstance(position, str):
         others = {key: given for key, given in inputs.items() if key != position}
         if isinstance(observations, dict) and others.keys() <= observations.keys():
@@ -267,7 +267,7 @@ def scope_of(owner: object) -> contextlib.AbstractContextManager[object]:
 
 
 def find_output(outputs: Nest, leaf: Leaf, key: str, *, may_be_unnamed: bool = False) -> tf.Tensor | None:
-    """Returns the model's output named `key` for one action leaf, or None if the model has no such output.
+    """Returns the model's output named `key` for one part of the action, or None if the model has no such output.
 
     The output may be at `outputs[key][path]` or `outputs[path][key]`, or with `may_be_unnamed` at `outputs[path]`.
     """
@@ -326,5 +326,5 @@ def unread_outputs(outputs: Nest, leaves: Sequence[Leaf]) -> list[str]:
 
 
 def main_key(leaf: Leaf, q_values: bool) -> str:
-    """Returns the name of the output that a model must give for an action leaf: `q_values`, `mean` or `logits`."""
+    """Returns the name of the output that a model must give for an action's part: `q_values`, `mean` or `logits`."""
     return "q_values" if q_values else "mean" if isinstance(leaf.space, Box) else "logits"
