@@ -1,4 +1,4 @@
-"""Returns and advantages for your own training loop, on NumPy arrays or TensorFlow tensors.
+"""Computes returns and advantages for your own training loop, on NumPy arrays or TensorFlow tensors.
 
 Every array is `[T, ...]`, as in `tfdist.Experience`, and `next_values` are those of `next_observations`.
 """

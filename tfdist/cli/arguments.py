@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def read_config(arguments: argparse.Namespace) -> Config:
-    """Returns the config that the command line gives. A run that resumes keeps each stored setting not given."""
+    """Returns the config that the command line gives. If the run resumes, stored settings fill in the rest."""
     from tfdist.store.settings import load_run_config
 
     path, settings = _config_words(arguments)

@@ -144,7 +144,7 @@ def export(arguments: argparse.Namespace) -> None:
 
 
 def pin(arguments: argparse.Namespace) -> None:
-    """Hold live agents at one policy version, roll it back, or release it. On-policy learning pauses meanwhile."""
+    """Hold live agents at one policy version, roll them back, or release them. A pin pauses on-policy learning."""
     from tfdist.cluster.wire import chief_pb2 as pb
     from tfdist.live.gate.messages import describe_pin
 

@@ -18,16 +18,16 @@ PER_STEP = ("rewards", "terminated", "truncated", "log_probs", "policy_versions"
 
 UnrollKind = Literal["unrolls", "episode", "relabelled", "track"]
 """The four kinds of `Unrolls`: a fixed number of steps of several envs, one whole episode, copies of episodes with
-other goals for hindsight, and the steps of one agent in an env with several."""
+other goals for hindsight replay, and the steps of one agent in a multi-agent env."""
 
 
 class Track(NamedTuple):
-    """Says where the steps of one agent belong. When an agent leaves, the next agent of its policy takes its track."""
+    """Identifies a stream of steps that agents of one policy fill in turn: when one leaves, the next continues it."""
 
     number: int
-    """The track's number among the tracks of the same env and policy."""
+    """The index of this stream of agents' steps, among the streams of the same env and policy."""
     first_step: int
-    """The number of steps that this track has delivered before. With 0, the track starts afresh."""
+    """The number of steps that this stream of agents' steps has delivered before. With 0, the stream starts afresh."""
     states: np.ndarray | None
     """A recurrent policy's state before each step, as `[T, S]`."""
 
@@ -50,7 +50,7 @@ class Unrolls:
     policy: str = ONLY_POLICY
     kind: UnrollKind = "unrolls"
     first_column: int = 0
-    """The column of the chunk at which these B columns begin."""
+    """The position of the first of these envs among all the envs (columns) of the chunk that holds them."""
     track: Track | None = None
 
     @classmethod
@@ -71,7 +71,7 @@ class Unrolls:
         )
 
     def within(self, start: int, stop: int) -> Unrolls | None:
-        """Returns a view of the steps in the chunk's columns from `start` up to `stop`, or None if there are none."""
+        """Returns a view of the steps of the chunk's envs (columns) `start` to `stop - 1`, or None if it has none."""
         columns = slice(max(start - self.first_column, 0), min(stop - self.first_column, len(self.env_indices)))
         if columns.start >= columns.stop:
             return None
@@ -149,7 +149,7 @@ class Sums(dict[str, tuple[float, int]]):
 
 @dataclass(kw_only=True)
 class Chunk:
-    """The steps, finished episodes and measurements that a sampler delivers for one assignment."""
+    """The steps, finished episodes and measurements that a sampler delivers for one piece of assigned work."""
 
     version: int = 0
     """The version of the policy that sampled the steps."""
@@ -158,14 +158,14 @@ class Chunk:
     """The number of columns of a batch that the chunk fills: one for each env that was stepped."""
     unrolls: list[Unrolls] = field(default_factory=list)
     outputs: Sequence[np.ndarray] = ()
-    """The mean of a function of the steps, such as a gradient, which is sent in place of `unrolls`."""
+    """The mean result of a function, such as a gradient, that the worker computed and sent in place of its steps."""
     episodes: list[Episode] = field(default_factory=list)
     sums: Sums = field(default_factory=Sums)
     env_restarts: list[str] = field(default_factory=list)
     """A description of the error of each env that was replaced."""
 
     def split(self, columns: int) -> tuple[Chunk, Chunk]:
-        """Splits the chunk after its first `columns` columns. The first part keeps the episodes and the sums."""
+        """Splits this chunk of steps after its first `columns` envs. The first part keeps the episodes and sums."""
         steps = self.steps // self.columns * columns
         first = replace(self, steps=steps, columns=columns, unrolls=self._unrolls_within(0, columns))
         rest = Chunk(

@@ -18,7 +18,7 @@ class EnvSpaces:
     """Gives the observation and action spaces of each agent in an env."""
 
     distinct: Sequence[Spaces]
-    """The different spaces that the agents have. No two of them fit each other."""
+    """The different pairs of observation and action spaces that the agents have. No two can share one policy."""
     agents: Mapping[str, int]
     """The position of each agent's spaces in `distinct`, by the agent's name."""
     is_game: bool = True
@@ -38,7 +38,7 @@ class EnvSpaces:
 
     @classmethod
     def of_agents(cls, agents: Mapping[str, Spaces], **fields: Any) -> EnvSpaces:
-        """Groups the agents whose spaces fit each other. `fields` are the other fields of the result."""
+        """Builds an `EnvSpaces` from each agent's spaces, and merges compatible ones. `fields` sets the rest."""
         distinct: list[Spaces] = []
         positions: dict[Spaces, int] = {}
         for spaces in dict.fromkeys(agents.values()):

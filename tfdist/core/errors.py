@@ -22,11 +22,11 @@ class EnvError(TfdistError):
 
 
 class EnvCrash(EnvError):
-    """An env's process died or must be given up, which may not happen another time."""
+    """The error for an env whose process died or had to be given up. Another attempt may succeed."""
 
 
 class ClusterError(TfdistError):
-    """A task could not be started or reached before its deadline."""
+    """The error for a task of the cluster that could not be started or reached before its deadline."""
 
 
 class BadValue(Exception):

@@ -17,7 +17,7 @@ class RunHandle(Protocol):
 
     @property
     def env_state(self) -> Mapping[str, Any]:
-        """The attributes that `set_env` has set, also before a resume, as a read-only mapping."""
+        """A read-only mapping of the env attributes that `set_env` has set, including those set before a resume."""
 
     def set_env(self, /, **attributes: Any) -> None:
         """Sets attributes or properties of each training env to plain data, before its next unroll.
@@ -47,7 +47,7 @@ class Event:
 
 
 def attach_run(event: Event, run: RunHandle) -> None:
-    """Makes `event.run` give `run`, for as long as its attribute `is_open` is true."""
+    """Links an event to the run that sends it, so that `event.run` returns `run` until that run is closed."""
     object.__setattr__(event, "_run", run)
 
 
@@ -84,12 +84,12 @@ class Update(Event):
     episodes: int
     policy_version: int
     metrics: Mapping[str, float]
-    """The numbers of a row of metrics.jsonl, for this update alone."""
+    """The training metrics of this update alone, by name, as a row of metrics.jsonl would hold them."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation(Event):
-    """The score of one version of the policy, on the run's fixed scenarios, or on fresh ones for the final policy."""
+    """The score of one version of the policy, on episodes with fixed seeds, or with new seeds for the final policy."""
 
     steps: int
     training_episodes: int
@@ -114,7 +114,7 @@ class Evaluation(Event):
     policy_returns: Mapping[str, float] = field(default_factory=dict, hash=False)
     """The mean return of each policy's agents, by the policy's name. It is empty for an env with one agent."""
     win_rate: float | None = None
-    """The share of games won against opponents. With several seats or opponents, `info` holds the rates for each."""
+    """The share of games won against opponents. With several sides or opponents, `info` holds a rate for each."""
     draw_rate: float | None = None
     loss_rate: float | None = None
     policy: Policy = field(repr=False)
@@ -140,13 +140,13 @@ class Result:
     updates: int
     policy_version: int
     steps_per_second: float | None
-    """The speed of sampling after the first update of this start, or None if nothing was sampled after it."""
+    """The env steps sampled per second, from the first update after starting or resuming. It is None if none were."""
     worker_restarts: int
     weights_sha256: str
     evaluation: Evaluation | None = field(repr=False)
     """The score of the final policy, or None if evaluation is off."""
     policy: Policy = field(repr=False)
-    """The policy that `load_policy` gives. Using it raises if several policies learn, or a fallback is served."""
+    """The trained policy, as `load_policy` gives it. Using it raises if several learn, or a fallback rule decides."""
     policies: Mapping[str, Policy] = field(default_factory=dict, repr=False, hash=False)
 
 

@@ -12,7 +12,7 @@ Nest: TypeAlias = Any
 """An array or a tensor, or dicts and tuples of them, nested as a space is."""
 
 NOT_SAMPLED = -1
-"""The policy version of a live agent's action that came from its fallback, or was greedy."""
+"""The policy version that marks a live agent's action as not sampled: it was greedy, or came from a fallback rule."""
 
 
 def map_nested(function: Callable[..., Array], first: Nest, *others: Nest) -> Nest:
@@ -74,7 +74,7 @@ def _map_columns(function: Callable[..., Array], *batches: Experience) -> Experi
 
 
 def map_rows(function: Callable[..., Array], *batches: Experience) -> Experience:
-    """Applies `function` to the arrays that have a row for each step."""
+    """Returns an `Experience` made by applying `function` to each per-step array of `batches`."""
     return _map_columns(lambda axis, *arrays: function(*arrays) if axis else arrays[0], *batches)
 
 

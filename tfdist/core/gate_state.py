@@ -1,4 +1,4 @@
-"""The state of a live run's gate, which the trainer updates and the run stores in gate.json."""
+"""The stored state (gate.json) of the gate, which tests a new policy on live traffic before it replaces the old one."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 FALLBACK = ""
-"""The name that stands for an agent's fallback wherever a snapshot's name is expected."""
+"""The name that stands for a live agent's fallback rule wherever the name of a policy's snapshot is expected."""
 
 _STAKES = 0.9 / 2.0 ** np.arange(7)
-"""The fractions of its wealth that each gambler bets. The best fraction is not known, so several are played."""
+"""The fractions of wealth that the statistical test by betting stakes. The best is not known, so it tries several."""
 
 
 @dataclass
 class Evidence:
-    """The evidence that a challenger beats the incumbent, as a test by betting (Waudby-Smith and Ramdas, 2024).
+    """The evidence that a new policy (the challenger) beats the one in use, by betting (Waudby-Smith and Ramdas, 2024).
 
     A gambler bets that the challenger's unit of traffic beats the mean of the others. That unit was drawn at random, so
     if the challenger is no better, the bet is fair whatever the rewards do over time. A fair gambler's wealth ever
@@ -30,7 +30,7 @@ class Evidence:
     log_wealths: list[float] = field(default_factory=lambda: [0.0] * len(_STAKES))
 
     def add(self, gain: float, scale: float) -> None:
-        """Adds one comparison, in which the challenger earned `gain` more. `scale` is a bound on the size of `gain`."""
+        """Records one comparison, in which the tested policy earned `gain` more reward. `scale` bounds `abs(gain)`."""
         self.count += 1
         self.total += gain
         self.squares += gain * gain
@@ -38,7 +38,7 @@ class Evidence:
             self.log_wealths = (self.log_wealths + np.log1p(_STAKES * gain / scale)).tolist()
 
     def forgive_losses(self) -> None:
-        """Resets each losing gambler's wealth, so that a change is found quickly after a long history (CUSUM)."""
+        """Discards a statistical test's negative evidence, so that it finds a later change quickly (as in CUSUM)."""
         self.log_wealths = [max(wealth, 0.0) for wealth in self.log_wealths]
 
     @property
@@ -47,7 +47,7 @@ class Evidence:
 
     @property
     def standard_score(self) -> float:
-        """The mean gain divided by the standard error that it would have if the true gain were 0."""
+        """The z-score of the tested policy's gain in reward: its mean, divided by its standard error at a true 0."""
         return self.total / math.sqrt(self.squares) if self.squares else 0.0
 
 
@@ -58,7 +58,7 @@ def both_readings() -> list[Evidence]:
 
 @dataclass
 class GateState:
-    """The gate's incumbent and candidate, by snapshot name, with its counters and the evidence so far."""
+    """The state of a live test of policies: the one in use, the one on trial, counters, and the evidence so far."""
 
     incumbent: str = FALLBACK
     candidate: str | None = None
@@ -69,7 +69,7 @@ class GateState:
     for_candidate: list[Evidence] = field(default_factory=both_readings)
     for_fallback: list[Evidence] = field(default_factory=both_readings)
     run_seconds: float = 0.0
-    """The length of the long runs in which a promoted policy last proved worse, or 0. Later trials use such runs."""
+    """The seconds per block of traffic in later policy trials, set if a promoted policy did worse in long blocks."""
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -1,6 +1,6 @@
 """Converts between spaces that differ only in the order of their Dicts' keys.
 
-A policy takes the leaves of its spaces by position, but a user names them by key, and need not mind their order.
+A policy takes the arrays of its spaces by position, but a user names them by key, and need not mind their order.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ def _sorted_space(space: Space) -> Space:
 
 
 class Reordering:
-    """Puts frames and actions that are laid out for the `source` spaces into the order of the `target` spaces."""
+    """Reorders the arrays of observations, masks and actions from the key order of `source` to that of `target`."""
 
     def __init__(self, source: Spaces, target: Spaces) -> None:
         self.source = source
@@ -41,11 +41,11 @@ class Reordering:
 
     @classmethod
     def between(cls, source: Spaces, target: Spaces) -> Reordering | None:
-        """Returns the reordering for two spaces that fit in any order, or None if their order is the same."""
+        """Returns a converter between spaces that differ only in their order of keys, or None if that is the same."""
         return None if source.fits(target) else cls(source, target)
 
     def frame(self, frame: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Reorders the observation's leaves, and the columns of the mask, which follow the action's leaves."""
+        """Returns an observation's arrays, and the columns of its action mask, in the target spaces' order of keys."""
         leaves = [frame[position] for position in self._observation_positions]
         return [*leaves, frame[-1].take(self._mask_columns, axis=-1)] if self.source.masked else leaves
 

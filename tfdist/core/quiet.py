@@ -13,7 +13,7 @@ from typing import Any
 
 @contextlib.contextmanager
 def silenced(replay: bool = True) -> Iterator[None]:
-    """Discards what is written to file descriptor 2 meanwhile, unless the block raises and `replay` is set.
+    """Hides what a block writes to standard error (descriptor 2). With `replay`, it is shown if the block raises.
 
     Some of TensorFlow's and LiteRT's C++ messages ignore every log setting, so this is the only way.
     Off the main thread, as in a live agent, it does nothing, since the program's own messages would be lost too.

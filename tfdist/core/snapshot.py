@@ -23,7 +23,7 @@ class Snapshot:
     """The values of all of a policy's variables at one version."""
 
     session: str
-    """The id of the chief's start that published the snapshot. Versions of different sessions are unrelated."""
+    """The id of the chief's launch that published this snapshot. Versions from different launches are unrelated."""
     version: int
     names: tuple[str, ...]
     weights: tuple[np.ndarray, ...]

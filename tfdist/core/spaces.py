@@ -114,7 +114,7 @@ class Leaf:
 
 
 class Layout:
-    """A possibly nested space with the list of its leaves, which converts values between nested and flat."""
+    """Holds a possibly nested space, and converts its values between nested form and a flat list of arrays."""
 
     def __init__(self, space: Space, name: str) -> None:
         self.space = space
@@ -158,7 +158,7 @@ def _nest(space: Space, arrays: Iterator[Array]) -> Nest:
 class Spaces:
     """The observation and action spaces of one agent, with the checks and conversions for their values.
 
-    A *frame* is all that the policy sees at one step: the observation's leaves, then the mask if there is one.
+    A *frame* is all that the policy sees at one step: the observation's arrays, then the action mask if there is one.
     """
 
     def __init__(
@@ -205,22 +205,22 @@ class Spaces:
 
     @cached_property
     def action_specs(self) -> list[ArraySpec]:
-        """The shape and dtype of each leaf of an action, as the policy samples it."""
+        """The shape and dtype of each array of an action, in the form that the policy samples."""
         return [
             ArraySpec(leaf.name, leaf.shape, np.dtype("float32" if isinstance(leaf.space, Box) else "int32"))
             for leaf in self.action.leaves
         ]
 
     def split(self, frame: Sequence[Array]) -> tuple[Nest, Array]:
-        """Splits a frame into the nested observation, and the mask or None."""
+        """Splits a flat list of the policy's input arrays into the nested observation, and the action mask or None."""
         return self.observation.nest(frame), frame[-1] if self.masked else None
 
     def join(self, observations: Nest, masks: Nest) -> list[Array]:
-        """Returns the frame for nested observations and their masks."""
+        """Flattens nested observations into a list of arrays, followed by the action masks if the spaces have masks."""
         return self.observation.flatten(observations) + [masks] * self.masked
 
     def frame(self, observation: Nest, mask: Nest, final: bool = False) -> list[np.ndarray]:
-        """Casts and checks one observation and mask. Raises ValueError. A `final` mask may allow nothing."""
+        """Returns an observation and its action mask as checked arrays. Only a `final` mask may allow no action."""
         leaves = self.observation.leaves
         frame = [spec.cast(leaf.pick(observation)) for leaf, spec in zip(leaves, self.frame_specs, strict=False)]
         self.check_choices(frame)
@@ -256,7 +256,7 @@ class Spaces:
         return np.cumsum([0, *(count for leaf in self.action.leaves for count in leaf.choices)])[:-1]
 
     def env_actions(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Casts the acting graph's env actions to the dtypes of the space."""
+        """Casts the action arrays that the policy's graph gives for the env to the dtypes of the action space."""
         cast = list(arrays)
         for position, dtype, bounds in self._env_casts:
             array = np.clip(cast[position].astype(np.float64), *bounds) if bounds else cast[position]
@@ -265,7 +265,7 @@ class Spaces:
 
     @cached_property
     def _env_casts(self) -> list[tuple[int, np.dtype, tuple[np.ndarray, np.ndarray] | None]]:
-        """The position and dtype of each leaf that is not float32, and for a Box the bounds that float32 may miss."""
+        """The position, dtype and any Box bounds of each action array that must be cast before the env gets it."""
         spaces = enumerate(leaf.space for leaf in self.action.leaves)
         return [
             (position, space.dtype, (space.low, space.high) if isinstance(space, Box) else None)
@@ -282,7 +282,7 @@ class Spaces:
         return arrays
 
     def random_action(self, mask: np.ndarray | None, generator: np.random.Generator) -> list[np.ndarray]:
-        """Returns a random env action that the mask allows, as one array for each leaf."""
+        """Returns a random env action that the mask allows, as one array for each part of the action space."""
         actions = []
         column = 0
         for leaf in self.action.leaves:
@@ -352,6 +352,6 @@ def _mask_parts(mask: Nest, space: Any) -> Iterator[np.ndarray]:
 
 
 def tensor_names(stem: str, leaves: Sequence[Leaf]) -> list[str]:
-    """Returns a distinct name in lower case for each leaf of a space, such as `observation_price` or `action_0`."""
+    """Returns a distinct lower-case name for each array of a space, such as `observation_price` or `action_0`."""
     names = [re.sub(r"[^a-z0-9_]", "_", "_".join(map(str, (stem, *leaf.path))).lower()) for leaf in leaves]
     return [name if names.count(name) == 1 else f"{name}_{i}" for i, name in enumerate(names)]

@@ -35,7 +35,7 @@ _exiting = threading.Event()
 
 @contextlib.contextmanager
 def holding_exit() -> Iterator[None]:
-    """Makes the program's exit wait for a block. Once the exit has begun, a daemon thread halts at the block's edge."""
+    """Delays Python's exit until a `with` block ends. During exit, a daemon thread halts on entering or leaving it."""
     thread = threading.current_thread()
     _inside.add(thread)
     try:

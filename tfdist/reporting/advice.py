@@ -15,7 +15,7 @@ from tfdist.reporting.statistics import RunStatistics
 from tfdist.sampling.hindsight import has_goals
 
 SLOW_STEP_SECONDS = 0.01
-"""The seconds per env step, over all workers, from which a gradient step costs less than the env step does."""
+"""The seconds per env step, over all workers, above which an env counts as slower than a gradient step."""
 
 _LONG_WAIT_SECONDS = 120
 _TIMING_SECONDS = 20.0
@@ -24,7 +24,7 @@ _LEAST_SECONDS_TO_JUDGE = 1.0
 
 @dataclass
 class Advisor:
-    """Logs the advice that cannot wait for the end of a long run. Each piece is given once."""
+    """Logs advice on speeding up a run while that run is still going. Each piece of advice is given once."""
 
     config: Config
     env: EnvSpaces

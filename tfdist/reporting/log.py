@@ -85,7 +85,7 @@ class _LogFile(logging.Handler):
 
 
 def _duplicate_stderr() -> IO[str] | None:
-    """Returns a second handle on standard error, which still works while `quiet.silenced` holds the first."""
+    """Returns a duplicate of standard error, which still prints while `quiet.silenced` redirects the original."""
     with contextlib.suppress(Exception):
         if sys.stderr.fileno() == 2:
             return os.fdopen(os.dup(2), "w", buffering=1, encoding=sys.stderr.encoding, errors="backslashreplace")
@@ -93,7 +93,7 @@ def _duplicate_stderr() -> IO[str] | None:
 
 
 class Terminal(logging.Handler):
-    """Prints to standard error, above a progress display if that is a terminal."""
+    """A logging handler that prints to standard error. In a terminal, messages appear above the progress display."""
 
     def __init__(self, level: int) -> None:
         super().__init__(level)
@@ -112,7 +112,7 @@ class Terminal(logging.Handler):
                 print(_line(record), file=self._stream, flush=True)
 
     def redraw(self, renderable: RenderableType) -> None:
-        """Shows `renderable` below the messages, in place of the last one."""
+        """Draws `renderable` as the progress display below the log messages, in place of the previous display."""
         with self._locked():
             if not self._display:
                 self._display = Live(
@@ -132,8 +132,8 @@ class Terminal(logging.Handler):
             if display:
                 display.stop()
 
-    def release_stream(self) -> None:
-        """Closes the handler's stream. This is not `close`, which logging calls whenever the user configures it."""
+    def release_stream(self) -> None:  # not `close`, which logging calls whenever the user configures it
+        """Stops the progress display, and closes this handler's duplicate of standard error."""
         self.stop_drawing()
         with self._locked():
             if self._duplicate:

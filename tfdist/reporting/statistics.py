@@ -15,12 +15,12 @@ from tfdist.envs.info import MAX_INFO_KEYS
 
 RECENT_EPISODES = 100
 _LEAST_ROWS = 50
-"""The fewest rows of metrics for a run. One is written each second, which in a short run is too few to plot."""
+"""The number of rows of metrics that even a short run aims to write, since one a second would be too few to plot."""
 
 
 @dataclass
 class Counters:
-    """A run's totals over all its starts."""
+    """A run's totals, such as its steps, episodes and updates, including those from before any resume."""
 
     steps: int = 0
     episodes: int = 0
@@ -32,7 +32,7 @@ class Counters:
 
 @dataclass
 class _Interval:
-    """The measurements that a run has collected since one moment."""
+    """The measurements that a run has collected since its last update, or since its last row of metrics."""
 
     started: float
     first_step: int
@@ -42,7 +42,7 @@ class _Interval:
 
 
 class RunStatistics:
-    """Keeps a run's counters, and turns its chunks and updates into rows of metrics."""
+    """Keeps a run's counters, and turns its sampled steps and its updates into rows of metrics."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic, total_steps: int | None = None) -> None:
         self.counters = Counters()
@@ -94,7 +94,7 @@ class RunStatistics:
         return {"dropped_steps": self.counters.dropped_steps, **times}
 
     def count(self, chunks: Sequence[Chunk], dropped: Sequence[Chunk] = ()) -> None:
-        """Adds the steps, episodes and measurements of a batch's chunks, and of those that were too old to use."""
+        """Adds newly sampled steps, episodes and measurements to the totals. `dropped` were too old to train on."""
         self.counters.dropped_steps += sum(chunk.steps for chunk in dropped)
         for chunk in chunks:
             self.counters.steps += chunk.steps
@@ -156,7 +156,7 @@ class RunStatistics:
             self._since_update.sums.add(name, total, count)
 
     def _add_info(self, kind: str, key: str, total: float, count: int) -> None:
-        """Adds a number from an env's `info`. Only a run's first keys count, since an env may make up ever more."""
+        """Records a number from an env's `info` as a metric. New keys past the first `MAX_INFO_KEYS` are ignored."""
         keys = self._info_keys[kind]
         if key in keys or len(keys) < MAX_INFO_KEYS:
             keys.add(key)
@@ -167,12 +167,12 @@ class RunStatistics:
 
     @property
     def has_updated(self) -> bool:
-        """True once this start of the run has made an update."""
+        """True once the run has made an update since it was started or resumed."""
         return self._first_update is not None
 
     @property
     def steps_per_second(self) -> float | None:
-        """The rate of sampling since this start's first update, so that neither start-up nor a backlog counts."""
+        """The env steps sampled per second since this process's first update, so start-up and backlog do not count."""
         return self._steady_steps / self._steady_seconds if self._steady_steps and self._steady_seconds else None
 
     @property
@@ -229,7 +229,7 @@ class Stopwatch:
             self.switch(before)
 
     def bottleneck(self, overlapped: bool, overall: bool = False) -> str | None:
-        """Returns "envs", "learner" or "evaluation", whichever has limited the run lately, or `overall`."""
+        """Returns what limits the run's speed: "envs", "learner" or "evaluation". Unless `overall`, only lately."""
         spent = dict(self.totals if overall else self._lately)
         spent[self.activity] += self._clock() - self._since
         if not spent["sampling"]:

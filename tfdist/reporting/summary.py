@@ -1,4 +1,4 @@
-"""Words a run's evaluations and its closing summary: its score, where its time went, and what would speed it up."""
+"""Builds the log's text for evaluations, and a run's closing summary: its score, its timings, and advice on speed."""
 
 from collections.abc import Mapping
 
@@ -16,7 +16,7 @@ def describe_score(mean_return: float, standard_error: float | None) -> str:
 
 
 def describe_evaluation(evaluation: Evaluation, is_final: bool, is_ranked: bool) -> str:
-    """Returns the line that the log has for an evaluation."""
+    """Returns one line for the log that reports an evaluation's mean return, its episodes, and any rates of success."""
     text = (
         f"Evaluation at step {evaluation.steps:,}: return "
         f"{describe_score(evaluation.mean_return, evaluation.standard_error)} over {evaluation.episodes:,} "

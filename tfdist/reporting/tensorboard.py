@@ -14,10 +14,10 @@ from tfdist.store.files import make_folder, open_private
 
 
 class TensorBoardWriter:
-    """Appends scalars to a TensorBoard event file. Disk errors are ignored, since metrics.jsonl has them too."""
+    """Appends scalars to a TensorBoard event file. It ignores disk errors, since metrics.jsonl has the same numbers."""
 
     def __init__(self, folder: Path, start: int, first_step: int) -> None:
-        """Starts a new file, and tells TensorBoard to discard what earlier starts wrote from `first_step` on."""
+        """Starts a new event file, and tells TensorBoard to discard older files' events from `first_step` on."""
         self._path = folder / f"events.out.tfevents.{int(time.time())}.{start:06d}.{os.getpid()}"
         self._whole_bytes = 0
         self._write(Event(step=first_step, session_log=SessionLog(status=SessionLog.START)))

@@ -33,7 +33,7 @@ class Damaged(ConfigError):
 
 @dataclass(frozen=True)
 class StoredPolicy:
-    """One policy of a checkpoint, as if its run had had no other."""
+    """One policy taken from a checkpoint, with its own graph, weights, metadata and training state."""
 
     program: Program
     snapshot: Snapshot
@@ -56,14 +56,14 @@ class Checkpoint:
     state: Mapping[str, np.ndarray] = field(default_factory=dict)
     """The arrays of the optimizers, the normalisers, the replay and the user's tracked objects."""
     unevaluated: Sequence[Snapshot] = ()
-    """The snapshots that still wait for an evaluation."""
+    """The weights of the policy versions that were still waiting for their evaluation when the checkpoint was saved."""
 
     @property
     def program(self) -> Program:  # MOVED: use of_policy().program
         return self.of_policy().program
 
     def of_policy(self, wanted: str | None = None, how: str = "policy={!r}") -> StoredPolicy:
-        """Returns the `wanted` policy, or with None, the only one that learned. See `PolicyMapping.select`."""
+        """Returns the checkpoint's policy named `wanted`, or with None, the only policy that was trained."""
         mapping = self.programs.mapping
         name = mapping.select(wanted, how)
         about = self.about
@@ -157,7 +157,7 @@ def read_latest(folder: Path, warn: Callable[[str], None], policy_only: bool = F
 
 
 def latest_about(folder: Path) -> dict[str, Any]:
-    """Returns the plain data of the newest readable checkpoint exactly as it is stored, or an empty dict."""
+    """Returns the metadata (checkpoint.json) of a folder's newest readable checkpoint as stored, or an empty dict."""
     for path in newest_first(folder):
         with contextlib.suppress(Exception), zipfile.ZipFile(path) as archive:
             return dict(json.loads(archive.read("checkpoint.json")))

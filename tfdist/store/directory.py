@@ -159,7 +159,7 @@ class RunDirectory:
             return 0
 
     def claim(self) -> None:
-        """Records this start in run.json, and deletes the last start's leftovers, once the resume has been checked."""
+        """Takes the directory into use: counts this launch in run.json, and deletes partial files and summary.json."""
         self.write_about(self.path)
         with explaining(self.checkpoints):
             make_folder(self.checkpoints)
@@ -168,7 +168,7 @@ class RunDirectory:
         self._is_claimed = True
 
     def write_status(self, status: dict[str, Any]) -> None:
-        """Writes status.json once the directory is claimed, and looks after the lock and the logs.
+        """Writes status.json once `claim` has been called, restores a deleted lock file, and masks secrets in logs.
 
         A run calls this each second. It never raises, since the next row or checkpoint will tell of a full disk.
         """
@@ -190,7 +190,7 @@ class RunDirectory:
                     file.truncate()
 
     def write_about(self, folder: Path) -> None:
-        """Writes run.json into a folder."""
+        """Writes run.json, which holds the run's id, algorithm, env and count of launches, into `folder`."""
         with self._writing_about:  # the status thread may find run.json missing at the same time
             write_json(folder / "run.json", {**self._about, "starts": self.starts + 1})
 
@@ -270,7 +270,7 @@ class LogScrubber:
 
 
 class DirectoryLock:
-    """Locks both the folder itself and the file `.lock` in it.
+    """Keeps a second chief out of a directory, by locking both the folder itself and the file `.lock` in it.
 
     The folder's lock cannot be deleted, but on a network file system it holds only on one machine. The file's lock
     reaches other machines. Where the file system has no locks, the file is a marker, which a killed chief leaves.
@@ -289,7 +289,7 @@ class DirectoryLock:
         self._threads = threading.RLock()
 
     def acquire(self, wait_seconds: float, warn: Warn) -> None:
-        """Waits up to `wait_seconds` for another chief to leave, and then raises a `ConfigError`."""
+        """Locks the directory. Raises `ConfigError` if another chief still holds it after `wait_seconds`."""
         deadline = time.monotonic() + wait_seconds
         try:
             if self.try_acquire():

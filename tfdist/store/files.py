@@ -129,7 +129,7 @@ def write_json(path: Path, value: Any, durable: bool = True) -> None:
 
 
 class JsonLines:
-    """A file with one JSON object a line. Opening it cuts it to `keep_bytes`, its size at the resumed checkpoint."""
+    """Appends rows to a JSON Lines file. It first cuts the file to `keep_bytes`, its size at the resumed checkpoint."""
 
     def __init__(self, path: Path, keep_bytes: int) -> None:
         self._path = path
@@ -154,7 +154,7 @@ class JsonLines:
 
 
 def iterate_rows(path: Path) -> Iterator[dict[str, Any]]:
-    """Yields the whole rows of a JSON Lines file one at a time, and skips any torn row."""
+    """Yields the rows of a JSON Lines file one at a time, and skips any row that is incomplete or damaged."""
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
             try:

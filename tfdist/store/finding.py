@@ -13,13 +13,13 @@ from tfdist.store.checkpoints import BEST, PINNED, PROMOTED, Checkpoint, Damaged
 from tfdist.store.served import read_gate
 
 Choice = Literal["served", "latest", "best"]
-"""Says which of a run's policies to load. The served one is the latest, unless a gate or a pin chooses another."""
+"""Says which of a run's policies to load. "served" is the latest, unless a live run has pinned or promoted another."""
 
 _package_log = logging.getLogger("tfdist")
 
 
 class ServesFallback(ConfigError):
-    """The error for asking for a live run's served policy while its agents act by their fallback rule."""
+    """The error for loading a live run's deployed policy while its agents use their fallback rule, and no policy."""
 
 
 def choose(best: bool, latest: bool) -> Choice:
@@ -36,8 +36,8 @@ def load_policy(
 
         action = tfdist.load_policy("runs/cartpole").act(observation)
 
-    A run gives its latest policy, or its `best` by evaluation. A gated or pinned run gives the policy that it serves,
-    and refuses while its fallback decides, unless `latest` is set. `policy` names one of several.
+    A run gives its latest policy, or its `best` by evaluation. A gated or pinned live run gives the policy in use, and
+    raises while its agents use their fallback rule, unless `latest` is set. `policy` names one of several policies.
     """
     checkpoint = find_policy(location, choose(best, latest)).of_policy(policy)
     return Policy(checkpoint.program, checkpoint.snapshot)
@@ -46,7 +46,7 @@ def load_policy(
 def find_policy(
     location: str | os.PathLike[str], choice: Choice, warn: Warn = _package_log.warning, policy_only: bool = True
 ) -> Checkpoint:
-    """Returns the chosen checkpoint of a run directory, or reads a checkpoint file."""
+    """Returns a run directory's served, latest or best checkpoint, as `choice` says, or reads a checkpoint file."""
     if not isinstance(location, str | os.PathLike):
         raise ConfigError(f"expected the path of a run, such as result.directory, but got {location!r:.100}")
     path = Path(location).expanduser()
@@ -76,7 +76,7 @@ find_policy_and_warn = find_policy  # MOVED
 
 
 def encoded_spaces(run: Path | None) -> Spaces | None:
-    """Returns the spaces of a stored run if they hold a table's encoding, which whatever starts from it must keep."""
+    """Returns a stored run's spaces if they encode a data table's raw columns or named actions, and otherwise None."""
     if not run:
         return None
     spaces = find_policy(run, "latest", lambda _: None).programs.mapping.env.distinct[0]
@@ -84,7 +84,7 @@ def encoded_spaces(run: Path | None) -> Spaces | None:
 
 
 def pinned_or_promoted(directory: Path) -> Checkpoint | None:
-    """Returns the policy that a run serves in place of its latest, if there is one. Raises `ServesFallback`."""
+    """Returns a live run's pinned or promoted policy, or None if it serves its latest. Raises if it serves none."""
     folder = directory / "checkpoints"
     try:
         if (folder / PINNED).exists():

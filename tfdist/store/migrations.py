@@ -1,4 +1,4 @@
-"""Adapts what releases 0.1 and 0.2 stored, as it is read, so that old runs and sweeps go on as they were."""
+"""Converts the data that releases 0.1 and 0.2 stored, as it is read, so that old runs and sweeps resume unchanged."""
 
 import contextlib
 import json
@@ -21,7 +21,7 @@ _OLD_ALGORITHM_DEFAULTS: dict[str, dict[str, bool]] = {
     **{name: {"clip_rewards": True, "normalize_rewards": False} for name in ("a2c", "a3c")},
     **{name: {"normalize_rewards": False} for name in ("dqn", "sac", "crossq")},
 }
-"""The values that each algorithm used before these settings existed, wherever those differ from the defaults."""
+"""The values to assume, by algorithm, for settings that an old run did not store because they did not yet exist."""
 
 _OBJECT_NAME = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_<][\w.<>]*")
 
@@ -64,12 +64,12 @@ def with_settings_of_0_1(about: dict[str, Any], directory: Path, settings: Mappi
 
 
 def migrate_score(stored: Mapping[str, Any], deterministic: bool) -> dict[str, Any]:
-    """Returns a checkpoint's evaluation with a standard error and a mode, which releases 0.1 and 0.2 did not store."""
+    """Returns a stored evaluation with `standard_error` and `deterministic` added, which old releases lacked."""
     return {"standard_error": standard_error(stored["returns"]), "deterministic": deterministic, **stored}
 
 
 def asked_to_normalize(about: Mapping[str, Any]) -> bool:
-    """Returns whether a checkpoint's run had `normalize_observations` on. A `Chief` of 0.2 stored that unused."""
+    """Returns whether a checkpoint's run had `normalize_observations` on. It is always False for a user's own loop."""
     algorithm = (about.get("settings") or {}).get("algorithm") or {}
     is_own_loop = about.get("identity", {}).get("algorithm") != algorithm.get("name")
     return bool(algorithm.get("normalize_observations")) and not is_own_loop
@@ -91,7 +91,7 @@ def _migrate_algorithm(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def guess_python_values(settings: Mapping[str, Any], env_text: str | None) -> Iterator[PythonValue]:
-    """Yields the settings that stand for Python values, for a run with no settings.json, such as one of release 0.1.
+    """Guesses which stored settings were Python objects, tuples or arrays, for a run that has no settings.json.
 
     `env_text` is the `env` in the run's checkpoint. It is None unless names and plain data could make the env.
     """
@@ -121,7 +121,7 @@ class _EvaluationOf02(EvaluationSettings):
 
 
 def is_sweep_of_0_2(sweep_json: Mapping[str, Any] | None, checkpoints: Iterable[Mapping[str, Any]]) -> bool:
-    """Returns whether release 0.2 began a sweep. If sweep.json is lost, the `about` of its checkpoints decides."""
+    """Returns whether release 0.2 began a sweep, judging by sweep.json or, if that is lost, by its checkpoints."""
     if sweep_json is not None:
         return bool(sweep_json.get("revision", 1) == 1)
     return any(about and "scorer" not in about for about in checkpoints)

@@ -1,4 +1,4 @@
-"""The files that say which policy a live run serves: the gate's state and policies, and an operator's pin.
+"""Reads and writes the files that say which policy live agents get: one promoted by a trial, or one that was pinned.
 
 The files lie beside the checkpoints, and are written at each change, so that a restart never undoes one.
 """
@@ -31,16 +31,16 @@ _RECENT_BYTES = 2**26
 
 @dataclass
 class StoredGate:
-    """The contents of gate.json."""
+    """The contents of gate.json, which stores the state of the trials that decide which policy live agents get."""
 
     state: GateState = field(default_factory=GateState)
     pins_fallback: bool = False
     mode: str | None = None
-    """The deployment mode of the run's last start, or None in format 1, which does not store it."""
+    """The `deployment.mode` with which the run was last launched, or None if the file is too old to store it."""
 
 
 def read_gate(folder: Path) -> StoredGate | None:
-    """Reads gate.json, or returns None if the run has never had a gate. Raises `Damaged` if it is corrupt or lost."""
+    """Reads the state of a live run's policy trials from gate.json, or None. Raises `Damaged` if corrupt or lost."""
     path = folder / _STATE
     if not path.exists() and not (folder / PROMOTED).exists() and not _checkpointed_counters(folder):
         return None
@@ -65,10 +65,10 @@ def _checkpointed_counters(folder: Path) -> dict[str, int] | None:
 
 
 class GateFiles:
-    """Reads and writes gate.json, and the files of the promoted policy and of the candidate."""
+    """Stores a live run's policy trials: their state in gate.json, the promoted policy, and the policy on trial."""
 
     def __init__(self, folder: Path, program: Program, about: dict[str, Any], newest_version: int) -> None:
-        """Uses the checkpoint `folder`. `about` is the metadata that each policy file gets, for `tfdist evaluate`."""
+        """Prepares to keep the policy trials' files in `folder`. `about` is the metadata that each policy file gets."""
         self._folder = folder
         self._program = program
         self._about = about
@@ -76,7 +76,7 @@ class GateFiles:
         self._written: dict[str, str] = {}  # which policy each file holds
 
     def read(self, warn: Warn) -> tuple[StoredGate | None, dict[str, Snapshot]]:
-        """Returns the stored gate, or None, and the snapshots that it names. Damaged files are set aside."""
+        """Returns the contents of gate.json, or None, and the weights that it names. Damaged files are renamed."""
         policies = {name: found for name in (PROMOTED, _CANDIDATE) if (found := self._read_policy(name, warn))}
         self._written = {name: policy.snapshot.name for name, policy in policies.items()}
         snapshots = {policy.snapshot.name: policy.snapshot for policy in policies.values()}
@@ -105,7 +105,8 @@ class GateFiles:
             return None
 
     def _recover_counters(self, policies: list[Checkpoint]) -> GateState:
-        """Rebuilds the counters of a lost gate.json. The candidates are never undercounted, as each spends error."""
+        """Rebuilds a lost gate.json's counts of tried, promoted and withdrawn policies, from copies in checkpoints."""
+        # Never too few candidates: each one that was tried has used up some of the allowed chance of a false promotion.
         found = [policy.about.get("gate") for policy in policies] + [_checkpointed_counters(self._folder)]
         if known := [counters for counters in found if counters]:
             return GateState(**{key: max(counters[key] for counters in known) for key in known[0]})
@@ -134,15 +135,15 @@ class GateFiles:
 
 
 class Pins:
-    """Keeps the recent versions of the policy, and any that an operator has pinned in their place. Thread-safe."""
+    """Lets an operator hold (pin) live agents at one policy version, and keeps the recent versions. Thread-safe."""
 
     def __init__(
         self, program: Program, newest: Snapshot, checkpoints: Path | None, about: dict[str, Any], warn: Warn
     ) -> None:
-        """Reads any pin in `checkpoints`. `about` is the metadata that a pinned policy's file gets."""
+        """Loads the pinned policy from the folder `checkpoints`, if any. `about` is metadata for a new pin's file."""
         self.pinned: Snapshot | None = None
         self.is_damaged = False
-        """True if there is a pin whose policy cannot be read, until the next pin or release."""
+        """True if the pinned policy's file cannot be read. Pinning again, or releasing the pin, clears it."""
         self._program = program
         self._folder = checkpoints
         self._about = about
@@ -167,7 +168,7 @@ class Pins:
         return self.pinned or self.newest
 
     def pin(self, version: int | None = None, others: Sequence[Snapshot] = ()) -> None:
-        """Pins a version, or with None the one being served. `others` are further snapshots to look for it in."""
+        """Holds live agents at `version`, or with None at the served one. `others` are more snapshots to look in."""
         with self._lock:
             known = {} if version is None else {**self._saved(), **{s.version: s for s in list(self._recent)}}
             known |= {snapshot.version: snapshot for snapshot in (self.served, *others)}

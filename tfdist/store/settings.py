@@ -29,12 +29,12 @@ _LAST_KEY = "cluster"
 """The top-level setting that every release writes last in config.yaml. A file without it was cut short."""
 
 _LOCATIONS = ("directory", "security", "cluster")
-"""The settings that say nothing about the weights, so that even a checkpoint keeps their `${env:NAME}` unread."""
+"""The settings that do not affect the weights, so that a checkpoint keeps `${env:NAME}` in them, and not its value."""
 
 
 @dataclass(frozen=True)
 class StoredSettings:
-    """A run's settings as config.yaml and settings.json hold them, which is with no secret."""
+    """A run's settings in the form that config.yaml and settings.json store, with all secrets removed."""
 
     values: dict[str, Any]
     """The settings as they were written, with each `${env:NAME}` in place."""
@@ -42,7 +42,7 @@ class StoredSettings:
     derived: list[str]
     """The keys of the settings that the user did not set, and that were worked out for the machine."""
     used: dict[str, Any] | None = None
-    """The settings with their references read, so that a checkpoint records the values that trained it."""
+    """The settings with each `${env:NAME}` replaced by its value, so that a checkpoint records what trained it."""
 
     @classmethod
     def of(cls, config: Config, derived: Sequence[str]) -> StoredSettings:
@@ -74,11 +74,11 @@ class StoredSettings:
 
     @classmethod
     def guessed(cls, values: dict[str, Any], about: Mapping[str, Any]) -> StoredSettings:
-        """Returns settings that have no settings.json. A checkpoint's `about` helps to find their Python values."""
+        """Builds the stored settings of a run that has no settings.json, by guessing which were Python objects."""
         return cls(values, list(migrations.guess_python_values(values, about.get("env"))), [])
 
     def restored(self) -> dict[str, Any]:
-        """Returns `values` with its tuples and arrays put back, and with a `PythonValue` in place of each object."""
+        """Returns the stored settings with tuples and arrays put back, and a `PythonValue` marker for each object."""
         for value in self.python_values:
             with contextlib.suppress(LookupError, TypeError):  # config.yaml may have been edited since
                 parent = value_at(self.values, value.path[:-1])
@@ -130,7 +130,7 @@ def load_run_config(
 
 
 def _encoded_spaces_of_warm_start(given: dict[str, Any]) -> dict[str, Any]:
-    """Returns the spaces for a live trainer that starts from a policy with a table's encoding, and names none."""
+    """Returns the spaces of the `warm_start` run, if it learned from a table's raw columns and `given` sets none."""
     has_spaces = any(given.get(key) is not None for key in ("env", *SPACE_KEYS))
     if has_spaces or not given.get("warm_start") or resuming.algorithm_named_in(given) in ("bc", "iql"):
         return {}
@@ -174,9 +174,9 @@ class ConfigFile:
 
 
 def read_config_file(directory: Path, trained: Mapping[str, Any] | None) -> ConfigFile:
-    """Reads config.yaml, where `trained` are the settings in the run's latest checkpoint, if that has any.
+    """Reads a run's config.yaml, and fills in any damaged part from `trained`, the latest checkpoint's settings.
 
-    An edit is believed over the checkpoint. Whatever a cut or other damage has lost comes from the checkpoint.
+    A setting that the user has edited in the file takes priority over the checkpoint's.
     """
     path = directory / "config.yaml"
     stand_in = ConfigFile(dict(trained or {}), is_damaged=True)
@@ -230,7 +230,7 @@ def _mapping_in(text: str) -> dict[str, Any] | None:
 
 
 def _lacks_its_end(values: Mapping[str, Any], trained: Mapping[str, Any]) -> bool:
-    """Returns whether the settings begin as tfdist writes them, and stop before the last one."""
+    """Returns whether config.yaml was cut short: its keys are in the order that tfdist writes, but the last is gone."""
     order = [key for key in trained if key in values]
     return _LAST_KEY not in values and order == [key for key in values if key in trained] and order[:1] == ["env"]
 

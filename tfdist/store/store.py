@@ -32,7 +32,7 @@ class ScalarWriter(Protocol):
 
 
 class Store:
-    """Writes the logs, the checkpoints and the summary into a run directory that has been claimed."""
+    """Writes a run's metrics, evaluations, checkpoints and summary into its directory."""
 
     def __init__(
         self,
@@ -77,12 +77,12 @@ class Store:
             self.adopt_settings((), 0)
 
     def note_data(self, hashes: Iterable[str]) -> None:
-        """Records the hashes of the logged decisions that the policy trains on, so that they never score it."""
+        """Records the hashes of the logged data that the policy trains on, so that it is not evaluated on that data."""
         if known := sorted({*self.about.get("data_hashes", ()), *hashes}):
             self.about["data_hashes"] = known
 
     def adopt_settings(self, changes: Sequence[Change], steps: int) -> None:
-        """Stores the current settings as the run's own, and logs the changes. A resume calls it once it has trained."""
+        """Writes the current settings to the run's config.yaml, and appends `changes` to changes.jsonl."""
         if self.about["settings"] is self._settings.used:
             return
         self.check_is_there()
@@ -185,7 +185,7 @@ def _row_of(evaluation: Evaluation) -> dict[str, Any]:
 
 
 def _set_aside_damaged_checkpoints(folder: Path, resumed_steps: int) -> None:
-    """Renames the checkpoints that a resume has passed over, so that none is kept in place of a whole one."""
+    """Renames each checkpoint newer than the resumed one to `.damaged`, so that none displaces a good one."""
     for path in checkpoints.newest_first(folder):
         steps = path.stem.removeprefix("step-")
         if steps.isdecimal() and int(steps) > resumed_steps:
@@ -194,7 +194,7 @@ def _set_aside_damaged_checkpoints(folder: Path, resumed_steps: int) -> None:
 
 
 def _set_aside_earlier_results(paths: Iterable[Path]) -> None:
-    """Keeps the results of a run that has no checkpoint left, and so starts again from its first step."""
+    """Renames the result files of a run to `NAME.old`, when it has no checkpoint left and so starts again."""
     for path in paths:
         if path.is_file() and path.stat().st_size:
             set_aside(path, "old")

@@ -98,7 +98,7 @@ def _restore_data(value: Any, data: Any) -> None:
 
 
 def load_weights(network: Network, weights: Sequence[np.ndarray], key: str = "directory") -> None:
-    """Puts a snapshot's weights into `network`. Call it before tracing: a graph keeps what layers had cached."""
+    """Puts stored weights into `network`. Call it before tracing, since a traced graph keeps the layers' old caches."""
     assign("model", network.variables, weights, key)
     refresh_layers(network)
 

@@ -50,7 +50,7 @@ class SweepDirectory:
     """A sweep's locked directory, which reads and writes sweep.json and best.yaml."""
 
     def __init__(self, path: Path, config: Config, wait_seconds: float, warn: Warn) -> None:
-        """Locks the directory. Refuses to go on with other settings than the earlier trials had."""
+        """Makes and locks a sweep's directory. Raises `ConfigError` if its earlier trials had other settings."""
         self.path = path
         self.logs = path / "logs"
         self._file = path / "sweep.json"
@@ -125,7 +125,7 @@ class SweepDirectory:
             )
 
     def write(self, result: SweepResult) -> None:
-        """Writes sweep.json. The settings of the result's trials must be as `Space.stored` gives them."""
+        """Writes a sweep's result so far to sweep.json. Its trials' settings must have passed `Space.stored`."""
         self._lock.restore_file()
         self._scrubber.scrub()
         if self._file_is_damaged and self._file.exists():
@@ -137,7 +137,7 @@ class SweepDirectory:
         write_json(self._file, {**versions, "id": self.id, **fields, "config": self._settings})
 
     def write_best(self, run: str, config: Config) -> None:
-        """Writes a run's settings as best.yaml, without where it ran. `config` stands in if the run is gone."""
+        """Writes the settings of `run`, or `config` if those are lost, to best.yaml, without directory and cluster."""
         trained = latest_about(self.path / run / "checkpoints").get("settings")
         stored = read_config_file(self.path / run, trained)
         is_lost = stored.mistake or not stored.values
@@ -152,7 +152,7 @@ class SweepDirectory:
 
 
 def _comparable(config: Config) -> dict[str, Any]:
-    """Returns the settings as a JSON file holds them."""
+    """Returns a config as plain JSON data with no secret, so that it can be compared with stored settings."""
     return json.loads(strict_json(plain(withhold(config))))
 
 

@@ -1,4 +1,4 @@
-"""Sums up a sweep's trials and seeds as its result, and shows the user each one while the sweep runs."""
+"""Builds a sweep's result from its trials and its runs on fresh seeds, and shows its progress to the user."""
 
 import json
 import math

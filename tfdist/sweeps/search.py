@@ -28,14 +28,14 @@ Curve = Callable[[Trial], Iterable[tuple[float, float]]]
 _STUDY = "tfdist"
 _STATES: dict[str, Any] = {"COMPLETE": "complete", "PRUNED": "pruned", "FAIL": "failed"}
 _DEFAULTS: dict[str, dict[str, Any]] = {"MedianPruner": {"n_warmup_steps": 3}}
-"""Default arguments for Optuna's classes. The pruner waits, since the start of a learning curve says little."""
+"""Default arguments for Optuna's classes, by name. The median pruner ignores the noisy start of each trial."""
 
 
 class Search:
     """An Optuna study that draws a sweep's trials, prunes poor ones, and survives a kill or a damaged journal."""
 
     def __init__(self, settings: SweepSettings, space: Space, seed: int) -> None:
-        """Checks the sampler and the pruner. Nothing is written until `open` is called."""
+        """Prepares an Optuna search, and checks that its sampler and pruner can be used. It writes nothing yet."""
         self._optuna = import_extra("optuna", "sweep", "A sweep with a space")
         self._settings = settings
         self._space = space
@@ -58,7 +58,7 @@ class Search:
             logging.set_verbosity(before)
 
     def _make(self, kind: str, choice: OptunaChoice, offered: dict[str, Any]) -> Any:
-        """Makes a sampler or a pruner, with those of the `offered` arguments that its class takes."""
+        """Makes an Optuna sampler or pruner, and passes it those of the `offered` arguments that its class takes."""
         module = getattr(self._optuna, f"{kind}s")
         classes = [name for name in module.__all__ if name.endswith(kind.title()) and "Base" not in name]
         names = {name.lower().removesuffix(kind): name for name in classes}
@@ -73,7 +73,7 @@ class Search:
             raise ConfigError(f"sweep.{kind}: cannot make {name}: {error}") from None
 
     def _sampler(self, number: int) -> Any:
-        """Makes a sampler for one trial, so that a resume draws what an unbroken sweep would, and nothing twice."""
+        """Makes the Optuna sampler for trial `number`, seeded so that a resumed sweep draws the same settings."""
         choice = self._settings.sampler
         space = self._space
         grid = {key: space.labels(key) for key, given in space.dimensions.items() if isinstance(given, list)}
@@ -89,7 +89,7 @@ class Search:
         return self._make("sampler", choice, offered)
 
     def _refuse_missing_imports(self) -> None:
-        """Rehearses a search in memory, since a sampler or a pruner imports what it needs only after some trials."""
+        """Raises `ConfigError` if the sampler or pruner needs a missing package, which a dry run in memory reveals."""
         study = self._optuna.create_study(sampler=self._optuna.samplers.RandomSampler(seed=0), pruner=self._pruner)
         sampler = self._sampler(0)
         first_trials = max(getattr(sampler, "_n_startup_trials", 0), 1)
@@ -121,7 +121,7 @@ class Search:
         return kinds.FloatDistribution(given.low, given.high, step=given.step, log=given.log)
 
     def open(self, directory: Path, recorded: Sequence[Trial] | None = None, curve: Curve = lambda _: ()) -> bool:
-        """Opens the journal, for the holder of the directory's lock. Returns whether it had to be mended.
+        """Loads or creates the study's journal file, optuna.log, and returns whether that file had to be repaired.
 
         `recorded` are the trials in sweep.json, if that is whole. A journal that has lost any is made again from
         them, and from the evaluations that `curve` gives. Without them, its rows before the damage are used.
@@ -146,7 +146,7 @@ class Search:
         return was_damaged
 
     def _load(self) -> bool:
-        """Makes the study from the journal's rows. Returns False at a row that Optuna cannot use."""
+        """Builds the Optuna study from the rows of its journal file. Returns False if Optuna cannot use a row."""
         try:
             self._storage = self._optuna.storages.JournalStorage(self._journal)
             self._study = self._optuna.create_study(
@@ -166,7 +166,7 @@ class Search:
         )
 
     def _holds(self, recorded: Sequence[Trial]) -> bool:
-        """Returns whether the journal agrees with sweep.json, which is written after it and so may be behind it."""
+        """Returns whether Optuna's study has every trial that sweep.json records, with the same settings and result."""
         trials = self.trials()
         return len(trials) >= len(recorded) and all(
             strict_json(self._space.stored(own.settings)) == strict_json(other.settings)
@@ -213,7 +213,7 @@ class Search:
         ]
 
     def next_trial(self) -> Trial | None:
-        """Returns the trial that a kill cut short, or else a new one, or None once there are enough."""
+        """Returns the next trial to run: an interrupted one, or else a new one, or None if the search is over."""
         trials = self.trials()
         number = next((trial.number for trial in trials if trial.state == "running"), len(trials))
         with self._quietly():
@@ -228,7 +228,7 @@ class Search:
         return self.trials()[number]
 
     def _has_run_out(self) -> bool:
-        """Returns whether a grid has been through all its points. Any other sampler can go on after a grid."""
+        """Returns whether the current sampler is a grid or brute-force search that has tried all its points."""
         samplers = self._optuna.samplers
         is_finite = isinstance(self._study.sampler, samplers.GridSampler | samplers.BruteForceSampler)
         return is_finite and bool(self._study.user_attrs.get("exhausted"))
@@ -242,13 +242,13 @@ class Search:
                 suggest(key, given.low, given.high, step=given.step, log=given.log)
 
     def should_stop(self, score: float, progress: float) -> bool:
-        """Takes an evaluation of the current trial, and returns whether the pruner would stop that trial."""
+        """Reports the current trial's score to Optuna, and returns whether the pruner would stop that trial early."""
         with self._quietly():
             self._report(score, progress)
             return progress < 1 and bool(self._current.should_prune())
 
     def _report(self, score: float, progress: float) -> None:
-        """Reports a score to Optuna if it is the current trial's first in that tenth of its steps."""
+        """Reports the current trial's intermediate score to Optuna, at most once for each tenth of its steps."""
         tenth = math.floor(10 * progress + 1e-9)
         if tenth not in self._study.get_trials(deepcopy=False)[self._current.number].intermediate_values:
             self._current.report(score, tenth)
@@ -275,7 +275,7 @@ class Journal:
     """
 
     def __init__(self, path: Path) -> None:
-        """Reads the rows up to the first damaged one. It writes nothing until `save` is called."""
+        """Reads the rows of Optuna's journal file, up to the first damaged one. It writes nothing until `save`."""
         self._path = path
         self.rows: list[Row] = []
         self.rows_read = 0
@@ -311,7 +311,7 @@ class Journal:
         self.save()
 
     def save(self) -> None:
-        """Writes all the rows, and from now on each new one. A damaged file is kept under another name."""
+        """Rewrites Optuna's journal file from memory, and appends new rows from then on. A damaged file is renamed."""
         if self.is_damaged and self._path.exists():
             set_aside(self._path, "damaged")
         self.is_damaged = False

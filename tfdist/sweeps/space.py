@@ -105,7 +105,7 @@ class Space:
         return stored
 
     def parameters(self, stored: Point) -> dict[str, Any]:
-        """Returns Optuna's parameters for a point in sweep.json. Raises ValueError if it is not in this space."""
+        """Converts a trial's settings in sweep.json to Optuna's parameters. Raises ValueError for unknown values."""
         parameters = dict(stored)
         for key, given in self.dimensions.items():
             if key in stored and isinstance(given, list):

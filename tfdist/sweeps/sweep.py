@@ -236,7 +236,7 @@ class _Sweep:
         return None if evaluation.get("capped_episodes") and not self._has_horizon else evaluation["mean_return"]
 
     def _bounds(self) -> tuple[float, float]:
-        """Returns the range of the returns of all the episodes that the seeds' evaluations have played."""
+        """Returns the lowest and the highest episode return in the evaluations of the sweep's runs on fresh seeds."""
         paths = [self._directory.path / seed.directory / "evaluations.jsonl" for seed in self._seeds]
         rows = [row for path in paths for row in iterate_rows(path)]
         if self._directory.is_of_0_2 and any("win_rate" in row for row in rows):
@@ -247,7 +247,7 @@ class _Sweep:
         return min([lowest, *scores]), max([highest, *scores])
 
     def _run_seed(self, number: int, winner: Trial | None) -> None:
-        """Runs the best settings on one more seed, unless an earlier start of the sweep has already done so."""
+        """Trains with the best settings on one more seed, unless that run was completed before the sweep resumed."""
         seed = self._seed + number + bool(winner)  # the search has used the config's own seed
         name = f"{winner.directory}-seed-{seed}" if winner else f"seed-{seed}"
         trial = Trial(number=number, settings={**(winner.settings if winner else {}), "seed": seed}, directory=name)

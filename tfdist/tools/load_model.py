@@ -130,7 +130,7 @@ def _settings(path: Path, checkpoint: StoredPolicy) -> dict[str, Any]:
 
 
 def _guess_architecture(checkpoint: StoredPolicy, settings: dict[str, Any], path: Path) -> Architecture:
-    """Works out the architecture of a checkpoint that stores none, from the run's settings and the variables' names."""
+    """Infers the network's architecture for a checkpoint that lacks it, from the settings and the variables' names."""
     if not settings:
         raise ConfigError(
             f"{one_line(path)} does not say how its network is built, because tfdist 0.1 or a live agent wrote it. "

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 Panel = Mapping[str, str]
-"""Maps the metrics that one panel of a plot may show to their titles. Each run shows the first one that it has."""
+"""The metrics that one panel of a plot may show, each with its title. Each run shows the first metric that it has."""
 
 _TRAINING = {"rating": "Rating", "mean_return": "Training return (last 100 episodes)", "policy_loss": "Policy loss"}
 _EVALUATION = {"evaluation/win_rate": "Win rate", "evaluation/mean_return": "Evaluation return"}
@@ -39,7 +39,7 @@ _COLUMNS = 3
 _LONGEST_LEGEND = 12
 _MOST_POINTS_OF_A_GROUP = 500
 _MOST_POINTS_OF_A_RUN = 4096
-"""A run's curve is averaged down to at most this many points, which is several times a panel's width in pixels."""
+"""The most points that a run's curve keeps. A longer curve is averaged down to this many or fewer."""
 
 
 def plot(runs: Sequence[Path], output: Path, metrics: Sequence[str] = ()) -> None:

@@ -17,7 +17,7 @@ _USUAL_FPS = 30
 
 
 def rendering(factory: EnvFactory) -> EnvFactory:
-    """Returns a resolved env factory with `render_mode="rgb_array"` set, if its env takes that argument."""
+    """Returns an env factory that makes the env with `render_mode="rgb_array"`, if the env takes that argument."""
     source = factory.source[0] if factory.count else factory.source
     parameters = inspect.signature(source).parameters.values() if callable(source) else None
     if parameters is None or any(p.name == "render_mode" or p.kind is p.VAR_KEYWORD for p in parameters):

@@ -72,7 +72,7 @@ class Checkpointer:
         return self._inbox.is_save_wanted or self._schedule.is_due(self.statistics.counters.steps, time.monotonic())
 
     def save_inbox_if_due(self) -> None:
-        """Saves between updates, if live agents have sent something since the last save."""
+        """Saves a checkpoint between updates, if one is due and live agents have sent data since the last save."""
         if self._inbox.is_unsaved and self._is_due():
             self._save(as_published=self._published is not None and self.learner.has_unpublished_changes())
 
@@ -83,7 +83,7 @@ class Checkpointer:
         self._save(as_published=is_unpublished)
 
     def save_after_failure(self, error: BaseException) -> None:
-        """Saves the last published state, in the run's directory or else wherever it can, and says how to resume."""
+        """Saves a failed run's last published state, in its directory or else a spare one, and logs how to resume."""
         # An env may have failed on what set_env gave it, and would do so again at each resume.
         self._saves_untried_env_state = not isinstance(error, EnvError | ConfigError)
         published = self._published
@@ -154,7 +154,7 @@ _TRAINING_PER_SAVING = 15  # more than 9, since the next save may be larger, and
 
 @dataclasses.dataclass
 class CheckpointSchedule:
-    """Says when a checkpoint is due. It stretches `every_seconds` so that saving takes under a tenth of the time."""
+    """Says when a checkpoint is due. It lengthens `every_seconds` so that saving takes under a tenth of the time."""
 
     settings: CheckpointSettings
     saved_steps: int
@@ -171,7 +171,7 @@ class CheckpointSchedule:
         return every is not None and steps // every > self.saved_steps // every
 
     def saved(self, steps: int, began: float, now: float) -> str | None:
-        """Records a save. Returns a warning the first time that one which was due is too slow for the settings."""
+        """Records that a checkpoint was written. Returns a warning, once, if saving is too slow for its interval."""
         seconds = now - began
         was_due = self.is_due(steps, began)
         by_steps = self._steps_are_due(steps)
@@ -194,7 +194,7 @@ _MOST_DATA_BYTES = 2**20
 
 
 class PublishedState:
-    """Keeps a copy of the tracked objects as of the last publish, except for large data such as a replay buffer."""
+    """Keeps a copy of the training state from when weights were last published, except large data such as a replay."""
 
     def __init__(self, tracked: Mapping[str, Any], counters: Counters) -> None:
         self._tracked = tracked

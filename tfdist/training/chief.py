@@ -150,7 +150,7 @@ class Chief:
     def batches(
         self, *, steps: int | None = None, batch_steps: int | None = None, unroll_steps: int | None = None
     ) -> Iterator[Any]:
-        """Yields `[T, B, ...]` batches until `steps` more steps have come, less those that a resume restored.
+        """Yields `[T, B, ...]` batches of experience until they total `steps`. Steps from before a resume count too.
 
         Without `steps`, it ends at the config's `steps`, if there is one. The sizes default to the algorithm's.
         With several policies, it yields a dict of batches by their names.
@@ -206,7 +206,7 @@ class Chief:
         unroll_steps: int | None = None,
         reset_options: ResetOptions | Sequence[ResetOptions] = None,
     ) -> tuple[list[np.ndarray], float]:
-        """Has the workers compute `loss_fn`. Returns its mean gradient for each trainable variable, and its mean.
+        """Runs `loss_fn` on the workers, and returns the mean gradient of each trainable variable and the mean loss.
 
             gradients, loss = chief.gradients(loss_fn, episodes=8)
             optimizer.apply(gradients, chief.trainable_variables)
@@ -250,7 +250,7 @@ class Chief:
 
     @property
     def env_state(self) -> Mapping[str, Any]:
-        """The attributes that `set_env` has set, also before a resume, as a read-only mapping."""
+        """A read-only mapping of the env attributes that `set_env` has set, including those set before a resume."""
         return self._run.controls.env_state
 
     def set_env(self, /, **attributes: Any) -> None:

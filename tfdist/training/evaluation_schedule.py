@@ -29,7 +29,7 @@ class DueEvaluation:
 
 @dataclass
 class EvaluationSchedule:
-    """Queues an evaluation for each multiple of the interval, and one for the final policy."""
+    """Queues an evaluation each time a set number of steps or episodes has passed, and one for the final policy."""
 
     every_episodes: int | None
     every_steps: int | None
@@ -44,7 +44,7 @@ class EvaluationSchedule:
             self.issue(snapshot, training)
 
     def pass_to(self, training: TrainingProgress) -> int:
-        """Moves the schedule on without queueing anything, and returns how many multiples of the interval it passed."""
+        """Advances to the given training progress, and returns how many evaluations fell due, without queueing them."""
         counts = (
             (self.every_steps, self._steps, training.steps),
             (self.every_episodes, self._episodes, training.episodes),
@@ -54,7 +54,7 @@ class EvaluationSchedule:
         return sum(now // every - before // every for every, before, now in counts if every)
 
     def finish(self, training: TrainingProgress, snapshot: Snapshot, again: bool = False) -> None:
-        """Queues the final evaluation, in place of the last regular one. Only `again` repeats it for one version."""
+        """Queues the final evaluation in place of the last regular one. A version gets only one, unless `again`."""
         for _ in range(self.pass_to(training) - 1):
             self.issue(snapshot, training)
         if again or self._final_version != snapshot.version:

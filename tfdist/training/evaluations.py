@@ -32,20 +32,20 @@ from tfdist.training.scoring import Assessment, Candidate, Playing, Scorer, Scor
 
 _SLOW_STEP_SECONDS = 0.002
 _SHARE_FOR_A_SLOW_ENV = 0.25
-"""The most that evaluations may add to a slow env's training steps, unless the user has set their interval."""
+"""The most steps that evaluations of a slow env may take, as a share of training's, unless the user set an interval."""
 _RECENT_EPISODES = 20
 _MOST_PENDING = 4
 
 
 @dataclass
 class Evaluations:
-    """Drives the scorer through each evaluation that is due, and logs, stores and announces the results."""
+    """Runs each evaluation of the policy when it is due, logs and stores its result, and tells the callbacks."""
 
     config: Config
     programs: Programs
-    """The acting graphs, set to the mode that the latest evaluation has chosen."""
+    """The policies' graphs for choosing actions, set to act greedily or to sample, as the latest evaluation chose."""
     request_episodes: Callable[[EpisodeRequest], None]
-    """A function that has episodes played. Their results must then be given to `go_on`."""
+    """A function that asks the evaluator to play episodes. Their results must then be given to `go_on`."""
     statistics: RunStatistics
     callbacks: Callbacks
     store: Store | None
@@ -56,7 +56,7 @@ class Evaluations:
     _longest_episode: int = 0
 
     def begin(self, snapshot: Snapshot, resumed: Checkpoint | None) -> None:
-        """Starts the evaluation of a new run's first version, or goes on with those that a checkpoint has left."""
+        """Starts evaluating a new run's untrained policy, or resumes the evaluations that a checkpoint left pending."""
         config = self.config
         seats = len(self.programs.mapping.sides) * len(config.opponents)
         turn = math.lcm(EnvFactory.for_evaluation(config).count or 1, seats or 1)
@@ -127,7 +127,7 @@ class Evaluations:
         )
 
     def go_on(self, played: Played | None) -> None:
-        """Works through the pending evaluations until one asks for episodes. `played` are those last asked for."""
+        """Continues the pending evaluations with the `played` episodes, until one needs more or all are done."""
         if self._assessment and played is None:
             return
         while self._schedule.pending:
@@ -187,7 +187,7 @@ class Evaluations:
         )
 
     def state(self, version: int) -> tuple[dict[str, Any], list[Snapshot]]:
-        """Returns the plain data for a checkpoint of `version`, and the snapshots that wait for an evaluation."""
+        """Returns the evaluation state to put in a checkpoint, and the policy snapshots that still await evaluation."""
         schedule, waiting = self._schedule.state()
         about: dict[str, Any] = {"schedule": schedule, "scorer": asdict(self._scorer.counts)}
         if self.last and self.last.policy_version == version:  # the result, if the run is started again
@@ -196,7 +196,7 @@ class Evaluations:
 
 
 def first_mode(config: Config, resumed: Checkpoint | None) -> bool:
-    """Returns whether the policy is greedy when a start begins. A resumed run keeps its mode, unless that is set."""
+    """Returns whether the policy acts greedily at launch. A resume keeps its earlier choice, unless that is set."""
     if resumed and not config.evaluation:
         return not resumed.programs.samples
     fixed = fixed_mode(config)
@@ -240,7 +240,7 @@ def stored_score_holds(
 
 
 def _stored_best(store: Store | None, current: Snapshot, config: Config) -> Candidate | None:
-    """Returns an earlier start's best policy, unless a frozen policy has been exchanged for one of another shape."""
+    """Returns the best policy that the run saved before it resumed, or None if it has none or its shapes differ now."""
     stored = store.read_best() if store else None
     if not stored or [array.shape for array in stored.snapshot.weights] != [array.shape for array in current.weights]:
         return None

@@ -64,14 +64,14 @@ class Learner:
         self._frozen = frozen
 
     def first_version(self, session: str, version: int) -> Snapshot:
-        """Takes the variables as they are now as the version with which this start of the run begins."""
+        """Snapshots the current variables as the first policy version of this launch. Raises if one is not finite."""
         self.snapshot = self._read_variables(session, version)
         if name := self.snapshot.non_finite():
             raise ConfigError(f"model: {name} holds NaN or infinity before any training; check its initializer")
         return self.snapshot
 
     def next_version(self, metrics: Mapping[str, float], steps: int) -> Snapshot:
-        """Takes the variables as the next version. If one is not finite, this undoes the update and raises."""
+        """Snapshots the variables as the next policy version. If one is not finite, it undoes the update and raises."""
         snapshot = self._read_variables(self.snapshot.session, self.snapshot.version + 1)
         if name := snapshot.non_finite():
             for policy, network in self.networks.items():
@@ -93,7 +93,7 @@ class Learner:
         return Snapshot.join(session, version, {self.mapping.prefix(name): part for name, part in parts.items()})
 
     def trace(self, inference: str, note: Callable[[str], None]) -> Programs:
-        """Traces the acting graph of each policy. `note` is told why an engine was not used."""
+        """Traces each policy's graph for choosing actions. `note` is told why an inference engine could not be used."""
         from tfdist.policy.tracing import trace_policy
 
         programs = {name: policy.program for name, policy in self._frozen.items()}
@@ -110,7 +110,7 @@ class Learner:
         tracking.restore(self.tracked, state, trainable)
 
     def warm_start(self, policy: str, state: Mapping[str, np.ndarray]) -> None:
-        """Takes over what it can of another run's `state`, once the policy's network holds that run's weights."""
+        """Lets a subclass reuse another run's training `state`, once the policy's network holds that run's weights."""
 
 
 class AlgorithmLearner(Learner):
@@ -134,11 +134,11 @@ class AlgorithmLearner(Learner):
         self.algorithms[policy].warm_start(state)
 
     def _algorithms_with_fixed_batches(self) -> list[Algorithm]:
-        """Returns the algorithms whose batches are just what the workers are asked for. In a game, there is none."""
+        """Returns the algorithms whose batches have a fixed shape: all of them, or none in a multi-agent env."""
         return [algorithm for name, algorithm in self.algorithms.items() if name not in self._transitions]
 
     def request(self, steps: Callable[[], int]) -> BatchRequest:
-        """Returns the request for the batches that `update` takes. `steps` returns how far the run has got."""
+        """Returns a description of the batches that workers must sample for `update`. `steps` gives the run's steps."""
         from tfdist.algorithms.base import GradientAlgorithm
         from tfdist.policy.tracing import trace_function
 
@@ -163,7 +163,7 @@ class AlgorithmLearner(Learner):
             algorithm.warm_up(blank.experience(network.spaces))
 
     def update(self, batch: Batch, step: int) -> dict[str, float]:
-        """Updates each policy from a batch that follows `step` steps, and returns the numbers to log."""
+        """Updates each policy from a batch, and returns the metrics to log. `step` counts the steps before it."""
         metrics: dict[str, float] = {}
         for name in self.algorithms:
             with naming_policy(self.mapping, name):
@@ -193,7 +193,7 @@ class AlgorithmLearner(Learner):
 def build_for_each_policy(
     config: Config, mapping: PolicyMapping, revision: int, build: Callable[[str, Config, Blueprint], T], warn: Warn
 ) -> dict[str, T]:
-    """Calls `build` with the name, the settings and the blueprint of each policy that learns."""
+    """Calls `build` with each learning policy's name, settings and network description. Returns the results by name."""
     _refuse_shared_instances(config, mapping)
     built = {}
     for name in mapping.learners:
@@ -249,7 +249,7 @@ def _build_algorithm(name: str, config: Config, blueprint: Blueprint) -> Algorit
 
 
 def check_algorithm(config: Config, spaces: Spaces) -> None:
-    """Raises `ConfigError` if the algorithm does not suit the actions or the source, and names those that do."""
+    """Raises `ConfigError` if the algorithm cannot use this action space or data source, and names those that can."""
     settings = config.algorithm
     actions = spaces.action
     kinds = {"any"}

@@ -18,7 +18,7 @@ from tfdist.store.finding import find_policy
 def frozen_policies(
     config: Config, mapping: PolicyMapping, resumed: Checkpoint | None, warn: Warn
 ) -> dict[str, StoredPolicy]:
-    """Returns the frozen policies by name. A resumed run uses its own copies, since their runs may have changed."""
+    """Loads the policies that act but do not learn, by name, from other runs or from a resumed run's own copies."""
     stored = (resumed.about["settings"].get("policies") or {}) if resumed and config.policies else {}
     found = {}
     for name, settings in config.policies.items():
@@ -35,7 +35,7 @@ def frozen_policies(
 
 
 def opponent_files(names: Sequence[str], env: EnvSpaces, key: str, warn: Warn) -> dict[str, bytes]:
-    """Returns the files that an evaluator needs to play against `names`, which the setting `key` lists."""
+    """Loads the opponents in `names`, and returns them as files for an evaluator. Errors name the setting `key`."""
     opponents: dict[str, tuple[Programs, Snapshot] | None] = dict.fromkeys(names)
     for name in opponents.keys() - {"random"}:
         with naming_setting(key):

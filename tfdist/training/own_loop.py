@@ -1,4 +1,4 @@
-"""The learner of a `Chief`, whose updates the user's own loop makes."""
+"""The learner for a `Chief`: it holds the networks that the user's own training loop updates."""
 
 from __future__ import annotations
 
@@ -71,11 +71,11 @@ class OwnLoopLearner(Learner):
         return super().first_version(session, version)
 
     def model_of(self, network: Network) -> keras.Model:
-        """Returns a model that takes raw observations, unless the user has asked for a normaliser in front of it."""
+        """Returns a network's Keras model, which takes raw observations unless the user asked for a normaliser."""
         return self._whole_models.get(network, network.model)
 
     def note(self, policy: str, experience: Experience) -> None:
-        """Remembers the moments of a batch's observations, for the policy's normaliser to learn at the next version."""
+        """Collects statistics of a batch's observations, to update the policy's normaliser at the next publish."""
         if policy not in self._learning:
             return
         steps = experience.rewards.size

@@ -1,4 +1,4 @@
-"""Builds and connects the chief's parts for one start of a run, from opening its directory to its result."""
+"""Builds and connects the chief's parts each time a run starts or resumes, and takes the run through to its result."""
 
 from __future__ import annotations
 
@@ -50,10 +50,10 @@ from tfdist.training.status import RunStatus
 
 
 class Run:
-    """Offers the steps of a training loop, to `train` or to a `Chief`.
+    """Manages a training run on the chief, and gives `train` or a `Chief` the operations that a training loop needs.
 
     Make it, build a learner for its `policy_mapping()`, and call `begin`. Then loop over `next_batch`, `publish` and
-    `after_update`, and call `finish`. As a context manager, it saves what is whole if the block raises.
+    `after_update`, and call `finish`. If its `with` block raises, it saves a checkpoint, unless an update is half done.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class Run:
         replaces_chief: bool = False,
         cluster: Cluster | None = None,
     ) -> None:
-        """Opens the directory, and starts a cluster unless one is given. `replaces_chief` waits for another chief."""
+        """Opens the run's directory, and starts a cluster unless given one. `replaces_chief` waits for a held lock."""
         self.log = RunLog(verbose=bool(config.progress))
         self.interrupts = Interrupts()
         self.is_closed = False
@@ -156,7 +156,7 @@ class Run:
         self.log.info(describe_device())
 
     def policy_mapping(self) -> PolicyMapping:
-        """Waits until the spaces are known, and returns the policies that the run needs for them."""
+        """Waits until the env's spaces are known, and returns the run's policies and which agents each one controls."""
         stored = self.start.resumed.programs.mapping.env if self.start.resumed else None
         env_spaces = partial(self._coordinator.wait_for_env_spaces, self.interrupts.raise_held)
         known = stored if self.start.has_all_steps else None  # the workers of such a run may be gone for good
@@ -242,7 +242,7 @@ class Run:
         return store
 
     def stored_result(self) -> Result | None:
-        """Returns the result of a run that had finished before this start, unless its env now gives another score."""
+        """Returns the stored result if the run has already finished and its env still gives that score, or None."""
         checkpoint = self.start.resumed
         if not (checkpoint and self.start.finished):
             return None
@@ -266,7 +266,7 @@ class Run:
 
     @property
     def programs(self) -> Programs:
-        """The acting graphs, set to the mode that the latest evaluation has chosen."""
+        """The policies' graphs for choosing actions, set to act greedily or to sample, as the last evaluation chose."""
         return self._evaluations.programs
 
     @property
@@ -279,7 +279,7 @@ class Run:
         return self._learner.snapshot
 
     def may_go_on(self, until_steps: int | None = None) -> bool:
-        """Returns False once the run has `until_steps` steps, or was asked to stop. Waits while evaluation lags."""
+        """Returns whether to train on: not at `until_steps`, nor after a request to stop. Waits if evaluation lags."""
         self.controls.refuse_if_closed()
         if until_steps is not None and self.steps >= until_steps:
             return False
@@ -291,7 +291,7 @@ class Run:
     def next_batch(
         self, request: BatchRequest, until_steps: int | None = None, meanwhile: Callable[[], None] | None = None
     ) -> Batch:
-        """Waits for a batch, and counts it. `meanwhile` is called once, when sampling has started."""
+        """Waits for the next batch, adds it to the statistics, and returns it. Calls `meanwhile` once while waiting."""
         self.controls.refuse_if_closed()
         batch_steps = request.size * (request.unroll_steps or 1)
         batches_left = None if until_steps is None else -(-(until_steps - self.steps) // batch_steps)
@@ -342,7 +342,7 @@ class Run:
 
     @contextlib.contextmanager
     def updating(self) -> Iterator[None]:
-        """Wraps a change of the training state. Signals wait until it ends, and if it fails, nothing is saved."""
+        """Returns a context for changing the training state. It delays signals, and a failure in it is not saved."""
         with self.interrupts.deferred():
             self._is_half_updated = True
             yield

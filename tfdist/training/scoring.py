@@ -1,6 +1,6 @@
-"""Decides which episodes an evaluation plays, and what they show: the better mode, the best policy, and the goal.
+"""Plans an evaluation's episodes, and decides from them: greedy or sampled actions, the best policy, and when to stop.
 
-Policies are compared on the run's fixed scenarios, so none wins by an easier draw. The winner of a comparison has still
+Policies are compared on episodes with fixed seeds (the scenarios), so none wins by an easier draw. A winner has still
 had some luck. So a score that is reported as final, or that stops the run, comes from fresh episodes.
 """
 
@@ -21,10 +21,10 @@ from tfdist.training.evaluation_schedule import DueEvaluation, TrainingProgress
 
 T = TypeVar("T")
 Playing: TypeAlias = Generator[EpisodeRequest, Played, T]
-"""A calculation that yields requests for episodes, and is sent the result of each."""
+"""The type of a generator that yields requests for evaluation episodes, and is sent the episodes that were played."""
 
 _RISK = 0.05
-"""The accepted chance that luck alone makes one policy look better, or ever stops a run at its goal."""
+"""The accepted chance that luck alone makes one policy look better, or ever stops a run at `stop_at_return`."""
 
 # Each use of episodes has seeds of its own. The small numbers seed the workers.
 _FINAL, _SCENARIOS, _GOAL, _MODES = range(2**32, 2**32 + 4)
@@ -36,36 +36,36 @@ _FINAL_SHARE = 1 / 20
 """The share of a run's steps that its final evaluation may take, where episodes are short."""
 _GAMES_SHARE = 1 / 200
 _LEAST_GAME_STEPS = 1000
-"""The fewest steps for an evaluation against opponents, which otherwise takes `_GAMES_SHARE` of the run's steps."""
+"""The lower limit on the budget of env steps from which an evaluation against opponents gets its number of games."""
 _NOT_PLAYED = Played(())
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A policy, in the mode in which it is scored and served."""
+    """A policy version under evaluation, with the choice of whether it acts greedily or samples its actions."""
 
     snapshot: Snapshot
     deterministic: bool
     training: TrainingProgress
     on_scenarios: Played = _NOT_PLAYED
-    """The policy's episodes of the fixed scenarios. A stored best policy has none, since the env may have changed."""
+    """The episodes that this policy played on the fixed evaluation seeds. A policy just read from disk has none."""
 
 
 class Assessment(NamedTuple):
-    """The findings of one evaluation: the policy's score, any new best policy, and any check of the goal."""
+    """The findings of one evaluation: the policy's score, any new best policy, and any check of `stop_at_return`."""
 
     candidate: Candidate
     played: Played
-    """The episodes behind the reported score: the fixed scenarios or, for the final policy, fresh ones."""
+    """The episodes that give the reported score. They have fixed seeds or, for the final policy, new ones."""
     best: tuple[Candidate, Played] | None
     """The run's best policy with its scored episodes, or None if this evaluation has changed neither."""
     goal_check: Played | None
-    """The fresh episodes that were played because the fixed scenarios had reached `stop_at_return`."""
+    """The episodes with new seeds that were played to confirm that the policy has reached `stop_at_return`, if any."""
 
 
 @dataclass
 class ScorerCounts:
-    """The counts that a `Scorer` keeps over all starts of a run."""
+    """The counts that evaluation keeps across resumes, such as the episodes and steps that it has played."""
 
     episodes_played: int = 0
     steps_played: int = 0
@@ -78,7 +78,7 @@ class Scorer:
     """Scores policies without playing them itself: `assess` yields requests for episodes, and is sent the results."""
 
     def __init__(self, config: Config, deterministic: bool, turn: int = 1) -> None:
-        """Makes a scorer. Counts of episodes are multiples of `turn`, so every env and every seat plays equally."""
+        """Makes a scorer. It rounds episode counts to multiples of `turn`, so each env and side plays equally often."""
         self._config = config
         self._settings = config.evaluation
         self._turn = turn
@@ -113,7 +113,7 @@ class Scorer:
         return Assessment(candidate, played, best, goal_check)
 
     def is_whole(self, played: Played) -> bool:
-        """Returns whether a score may be ranked: no episode was cut off, or the user has set the cap."""
+        """Returns whether a score is comparable with others: no episode was cut off, or the user set the limit."""
         return not played.capped_episodes or self._settings.max_episode_steps is not None
 
     # The mode
@@ -133,7 +133,7 @@ class Scorer:
         return sampling if _are_shown(gains) else first
 
     def _may_sample_better(self, greedy: Played, due: DueEvaluation) -> bool:
-        """Returns whether sampled actions are worth scoring. Training samples, so its returns tell that at no cost."""
+        """Returns whether to evaluate sampled actions too, because they may score higher than the greedy ones did."""
         sampled = due.training.recent_return
         if not self.deterministic or (due.is_final and (sampled is None or not due.training.env_is_slow)):
             return True
@@ -142,7 +142,7 @@ class Scorer:
     # The goal
 
     def _check_goal(self, candidate: Candidate, number: int) -> Playing[Played | None]:
-        """Plays fresh episodes if the scenarios reach the goal, and sets `has_reached_goal` if those confirm it."""
+        """If a score reaches `stop_at_return`, plays new episodes, and sets `has_reached_goal` if they confirm it."""
         goal = self._config.stop_at_return
         played = candidate.on_scenarios
         if goal is None or not self._may_reach(played, goal):
@@ -178,8 +178,8 @@ class Scorer:
         return fmean(self._counted(ours)) >= fmean(self._counted(theirs))
 
     def _wins_duel(self, candidate: Candidate, best: Candidate, lead_against_random: Sequence[float]) -> Playing[bool]:
-        """Compares two self-play policies in games against both, since a random player tells good ones poorly apart."""
-        rivals = (best.snapshot, candidate.snapshot)
+        """Returns whether `candidate` should replace `best` in self-play: yes, unless games show that it is worse."""
+        rivals = (best.snapshot, candidate.snapshot)  # games against a random player hardly separate good policies
         count = len(lead_against_random) + -len(lead_against_random) % (len(rivals) * self._turn)
         longest = candidate.training.longest_episode
         ours = yield from self._play(candidate, count, self._scenario_seed, rivals=rivals)
@@ -241,7 +241,7 @@ def fixed_mode(config: Config) -> bool | None:
 
 
 def final_request(config: Config, candidate: Candidate, count: int, number: int, longest: int) -> EpisodeRequest:
-    """Returns the request for a final score. `number` is the evaluation's, so a longer run gets other episodes."""
+    """Returns the request for the episodes of a final evaluation. Their seeds depend on the evaluation's `number`."""
     return _request(config, candidate, count, (config.seed, _FINAL, number), longest, first_env=number * count)
 
 
@@ -260,7 +260,7 @@ def _request(
 
 
 def training_shows_goal(recent_returns: Sequence[float], episodes: int, goal: float) -> bool:
-    """Returns whether a confidence bound on the last 100 training returns reaches `goal`, after so many `episodes`."""
+    """Returns whether a lower confidence bound on the mean of the last 100 training returns reaches `goal`."""
     if len(recent_returns) < RECENT_EPISODES or fmean(recent_returns) < goal:
         return False
     # A run may look after every episode. So each hundred episodes count as one check, whose risk they share.
@@ -269,7 +269,7 @@ def training_shows_goal(recent_returns: Sequence[float], episodes: int, goal: fl
 
 
 def _risk_of_check(number: int) -> float:
-    """Returns the risk that a run's nth check of its goal may take. The risks of all checks add up to `_RISK`."""
+    """Returns the chance of a false pass allowed to the nth check of `stop_at_return`. All add up to `_RISK`."""
     return _RISK / (number * (number + 1))
 
 
@@ -278,7 +278,7 @@ def _episodes_in(steps: float, played: Played) -> int:
 
 
 def _gains(ours: Played, theirs: Played) -> list[float]:
-    """Returns how much more one policy got than another, in each of the episodes that both have played."""
+    """Returns the difference in return, `ours` minus `theirs`, for each episode that two policies have both played."""
     return [first - second for first, second in zip(ours.returns, theirs.returns, strict=True)]
 
 

@@ -14,14 +14,14 @@ from tfdist.core.snapshot import Snapshot
 
 _ELO_K = 16.0
 _MOST_POINTS = 400.0
-"""The most rating points that all the games of one update stake together. With many games, Elo's K is lowered."""
+"""The most Elo points that all the games of one update can move the rating. With many games, Elo's K is lowered."""
 
 
 @dataclass(frozen=True)
 class _Past:
     snapshot: Snapshot
     rating: float
-    """The learner's rating when this version joined the pool. It stays fixed, so that ratings keep one scale."""
+    """The learner's Elo rating when this version became an opponent. It stays fixed, so that ratings keep one scale."""
 
 
 @dataclass
@@ -37,7 +37,7 @@ class League:
         return [past.snapshot for past in self._pool[-self.settings.keep :]]
 
     def note_version(self, snapshot: Snapshot, steps: int) -> None:
-        """Adds a version to the pool, if it is the first or another `every_steps` steps have passed."""
+        """Keeps a policy version as an opponent, if it is the first or another `every_steps` steps have passed."""
         every = self.settings.every_steps
         keep = self.settings.keep
         if keep * len(snapshot.data) > MAX_MESSAGE_BYTES - 2**20:
@@ -50,7 +50,7 @@ class League:
             self._joined_at = steps
 
     def note_episodes(self, episodes: Iterable[Episode]) -> None:
-        """Updates the rating from the games against versions that are still in the pool."""
+        """Updates the learner's Elo rating from its games against the past versions that are still kept."""
         ratings = {str(past.snapshot.version): past.rating for past in self._pool}
         matches = [episode.match for episode in episodes if episode.match and episode.match.opponent in ratings]
         # Whole numbers, so that the sum does not depend on the order of the reports.

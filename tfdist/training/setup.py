@@ -1,4 +1,4 @@
-"""Works out what follows from a config before a run starts: its defaults, its source, its cluster and its device."""
+"""Prepares a run from its config: fills in defaults, picks its source of data, starts its cluster and finds its GPU."""
 
 import contextlib
 import logging
@@ -34,7 +34,7 @@ SOURCES: Mapping[SourceKind, type[Source]] = {WORKERS: WorkerSource, LIVE_AGENTS
 
 
 def with_training_defaults(config: Config) -> Config:
-    """Fills in the settings that `train` works out, so that the run stores them."""
+    """Returns the config with the defaults that `train` computes, such as the number of envs, filled in."""
     config = _with_scaling(with_room_for_data(SOURCES[config.source].with_defaults(with_env_count(config))))
     return config.model_copy(update={"progress": True}) if config.progress is None else config
 
@@ -115,7 +115,7 @@ def check_programs(config: Config, programs: Programs) -> None:
 
 
 def describe_tasks(config: Config, placement: Placement, address: str) -> str:
-    """Returns the part of a run's first line that says where its envs and its chief are."""
+    """Returns the part of a run's first log line that gives its counts of workers and envs, and its address."""
     workers = placement.tasks("worker")
     envs = sum(placement.envs[task] for task in workers)
     envs_text = f"{envs} env{'s' * (envs != 1)}"
@@ -127,7 +127,7 @@ def describe_tasks(config: Config, placement: Placement, address: str) -> str:
 
 
 def describe_device() -> str:
-    """Returns a sentence that names the chief's device. Raises `ConfigError` if TensorFlow misses its pod's GPUs."""
+    """Returns a sentence that names the chief's CPU or GPU. Raises `ConfigError` if requested GPUs are not found."""
     tf = import_tensorflow()
     with silenced():
         gpus = tf.config.get_visible_devices("GPU")

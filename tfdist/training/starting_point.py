@@ -1,4 +1,4 @@
-"""The checkpoint that a start takes its weights from, and how its settings differ from those of this start."""
+"""Loads the checkpoint that a run resumes or warm-starts from, and compares its settings with the current ones."""
 
 from __future__ import annotations
 
@@ -51,9 +51,9 @@ class StartingPoint:
         """The step from which the run resumes, or None for a new run."""
         self.changes: list[Change] = []
         self.finished = False
-        """True if an earlier start has done all that this one would, so that the directory is left as it is."""
+        """True if the run was already complete before this launch, so that its directory is left as it is."""
         self.needs_new_score = False
-        """True if no steps are left, but the env or the evaluation is not the one that gave the stored score."""
+        """True if a finished run must be evaluated again, because its env or its evaluation settings have changed."""
         if directory and (withheld := dict.fromkeys(secret.setting for secret in secrets.find_secrets(config))):
             log.info(
                 f"{', '.join(withheld)}: a secret is not stored, so a resume will ask for it. A value of "
@@ -81,11 +81,11 @@ class StartingPoint:
         if self.checkpoint and not self.finished and not self._imitates:
             refuse_another_meaning(self.checkpoint, config, own_loop, self._key)
         self.keeps_normalizers = bool(self.resumed and self.resumed.about["normalize_observation"] == "keep")
-        """True if the run began in a release that left the wrappers that normalise as they were."""
+        """True if the env's own normalising wrappers must stay in place, as in the older release that began the run."""
         self.network_revision = self.checkpoint.about["network_revision"] if self.checkpoint else NETWORK_REVISION
 
     def _take_changes_without_steps(self, directory: RunDirectory) -> None:
-        """Refuses new learning settings, which the stored weights would pass for. A new evaluation needs no steps."""
+        """For a run with no steps left, refuses new learning settings, and schedules a score for a new evaluation."""
         of_evaluation = [change for change in self.changes if change.setting.partition(".")[0] == "evaluation"]
         if refused := [change for change in self.changes if change.affects_learning and change not in of_evaluation]:
             raise ConfigError(
@@ -117,7 +117,7 @@ class StartingPoint:
         return self.steps is not None and self._config.steps is not None and self.steps >= self._config.steps
 
     def env_state(self) -> dict[str, str]:
-        """Returns what `set_env` had set, but for the attributes whose secrets the checkpoint does not hold."""
+        """Returns the env attributes that `set_env` had set before the resume, except those that held a secret."""
         stored = self.resumed.about.get("env_state", {}) if self.resumed else {}
         if lost := [name for name, text in stored.items() if secrets.WITHHELD in text]:
             self._log.warning(
@@ -216,7 +216,7 @@ class StartingPoint:
 
 
 def read_warm_start(location: Path, warn: Callable[[str], None]) -> Checkpoint:
-    """Returns the checkpoint that `warm_start` names. A file such as best.zip gets its run's latest training state."""
+    """Returns the checkpoint that `warm_start` names. If it holds only a policy, the run's latest state is added."""
     path = location.expanduser()
     try:
         checkpoint = find_policy(path, "served", warn, policy_only=False)
@@ -233,7 +233,7 @@ def read_warm_start(location: Path, warn: Callable[[str], None]) -> Checkpoint:
 
 
 def with_settings(checkpoint: Checkpoint, directory: Path) -> Checkpoint:
-    """Returns a checkpoint with its run's settings. One of release 0.1 holds none, and gets those of `directory`."""
+    """Returns a checkpoint with its run's settings, read from `directory` if release 0.1 wrote it without them."""
     if "settings" in checkpoint.about:
         return checkpoint
     about = with_settings_of_0_1(checkpoint.about, directory, read_config_file(directory, None).values)
@@ -249,7 +249,7 @@ def changes_since(checkpoint: Checkpoint, config: Config, own_loop: bool) -> lis
 
 
 def refuse_another_meaning(checkpoint: Checkpoint, config: Config, own_loop: bool, key: str) -> None:
-    """Raises ConfigError if a new setting changes what the stored weights mean. `key` is directory or warm_start."""
+    """Raises ConfigError if a changed setting gives the stored weights another meaning. The message names `key`."""
     if not checkpoint.about.get("settings"):
         return
     was_own_loop = checkpoint.about.get("identity", {}).get("algorithm") == OWN_LOOP
