@@ -80,6 +80,8 @@ def main():
     parser.add_argument("--seconds", type=float, default=10)
     arguments = parser.parse_args()
     count, seconds = arguments.clients, arguments.seconds
+    if 1000 % count:  # a client always reports all of its envs, so they must fill a batch exactly
+        parser.error("--clients must divide 1,000")
     for name, lag in (("CartPole", 0), ("CartPole", 2), ("Atari", 2)):
         settings = {key: SIZES[name][key] for key in ("env", "envs_per_worker")}
         settings |= {"max_policy_lag": lag, "cluster": {"chief": "localhost:22422", "worker": []}}
