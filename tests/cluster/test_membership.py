@@ -10,7 +10,7 @@ import tfdist
 from tfdist.cluster.control.coordinator import Coordinator
 from tfdist.cluster.control.membership import ClusterIdentity
 from tfdist.cluster.control.plan import RunPlan
-from tfdist.cluster.processes.exits import Exit
+from tfdist.cluster.processes.child import Exit
 from tfdist.cluster.spec import place
 from tfdist.cluster.task_start import WorkerSetup
 from tfdist.cluster.wire import chief_pb2 as pb

@@ -323,7 +323,10 @@ def test_the_spellings_of_one_name_are_one_category(tmp_path):
 def test_yes_is_a_category_unless_the_table_is_otherwise_all_numbers(tmp_path):
     text = "observation_0,observation_1,action,reward\nYes,1,0,1\nNo,2,1,0\n"
     assert observations(read(saved(tmp_path, text))) == [1, 1, 0, 2]
-    assert spaces_in(saved(tmp_path, text.replace(",2,", ",,"))).observation.space.features[0].categories == ("No", "Yes")
+    assert spaces_in(saved(tmp_path, text.replace(",2,", ",,"))).observation.space.features[0].categories == (
+        "No",
+        "Yes",
+    )
 
 
 def test_every_one_of_many_open_streams_is_linked(tmp_path, monkeypatch):

@@ -15,8 +15,7 @@ from tfdist.algorithms.scaling import AdvantageScale, RewardNormalizer, RewardSi
 from tfdist.config.algorithms import ActorCriticSettings
 from tfdist.core.experience import Array, Experience, Nest
 from tfdist.core.spaces import Layout
-from tfdist.policy.blueprint import Blueprint
-from tfdist.policy.inputs import plan_inputs
+from tfdist.policy.blueprint import Blueprint, plan_inputs
 from tfdist.policy.models import ValueModel
 from tfdist.policy.network import Network, Outputs
 from tfdist.policy.normalizer import ObservationNormalizer

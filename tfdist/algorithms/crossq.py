@@ -15,7 +15,7 @@ from tfdist.algorithms.off_policy import for_each_minibatch
 from tfdist.algorithms.soft_actor import SoftActor, SquashedGaussian
 from tfdist.config.algorithms import CrossQSettings
 from tfdist.core.experience import Experience, Nest, map_nested
-from tfdist.policy.inputs import InputPlan
+from tfdist.policy.blueprint import InputPlan
 from tfdist.policy.keras_backend import keras
 from tfdist.policy.models import Encoder, Style
 from tfdist.policy.user_models import Variable

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.config.algorithms import BuiltInSettings
-from tfdist.config.names import import_object
+from tfdist.config.values import import_object
 from tfdist.core.errors import ConfigError, TfdistError
 from tfdist.core.experience import Experience, Nest, unflatten
 from tfdist.policy import inspection

@@ -10,9 +10,8 @@ from types import ModuleType
 
 import tensorflow as tf
 
-from tfdist.config.names import describe, import_object
 from tfdist.config.optimizers import OptimizerRecipe, OptimizerSettings, is_multi_optimizer, is_optimizer
-from tfdist.config.values import suggestion
+from tfdist.config.values import describe, import_object, suggestion
 from tfdist.core.errors import ConfigError
 from tfdist.policy.keras_backend import keras
 from tfdist.policy.user_models import Variable

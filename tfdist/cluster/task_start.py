@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 import pydantic
 
-from tfdist.cluster.processes.child import Child
-from tfdist.cluster.processes.exits import Exit
+from tfdist.cluster.processes.child import Child, Exit
 from tfdist.cluster.processes.supervised_tasks import SupervisedTasks
 from tfdist.cluster.spec import Slot, Task
 from tfdist.cluster.wire.client import Client

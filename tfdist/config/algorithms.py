@@ -7,7 +7,6 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from tfdist.config.names import import_object
 from tfdist.config.optimizers import (
     OptimizerRecipe,
     has_own_learning_rate,
@@ -24,6 +23,7 @@ from tfdist.config.values import (
     Scheduled,
     Section,
     Whole,
+    import_object,
     normal_key,
     schedule,
     suggestion,

@@ -15,11 +15,10 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
 from tfdist.config import secrets, tagged
-from tfdist.config.names import describe, import_module, import_object
 from tfdist.config.references import resolve_arguments
 from tfdist.config.schema import Config
 from tfdist.config.sections import WrapperSettings
-from tfdist.config.values import suggestion
+from tfdist.config.values import describe, import_module, import_object, suggestion
 from tfdist.core.errors import ConfigError
 from tfdist.envs import pickling
 from tfdist.envs.adapters import adapt, takes_keyword

@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 import gymnasium
 
-from tfdist.config.names import import_module
+from tfdist.config.values import import_module
 from tfdist.core.errors import ConfigError
 
 _IS_REENTRANT_BY_LOCK_TYPE = {type(threading.Lock()): False, type(threading.RLock()): True}

@@ -18,16 +18,14 @@ from tfdist.core.spaces import LARGEST_FLOAT32, Leaf, Spaces, all_finite
 from tfdist.envs.adapters import five_tuple
 from tfdist.envs.attributes import find_method
 from tfdist.envs.factories import EnvFactory
-from tfdist.envs.goals import with_goal_checks
-from tfdist.envs.info import DISCOUNT_KEY, Info, as_mapping, first_few, numbers_in
-from tfdist.envs.made_envs import MadeEnvs
-from tfdist.envs.masks import find_mask, mask_method
+from tfdist.envs.info import DISCOUNT_KEY, Info, as_mapping, find_mask, first_few, mask_method, numbers_in
 from tfdist.envs.multiagent.games import Game
 from tfdist.envs.pool import (
     PLAIN_NUMBERS,
     EnvPool,
     EpisodeEnd,
     GoalFunctions,
+    MadeEnvs,
     ResetOptions,
     StepBuffers,
     as_discount,
@@ -36,7 +34,7 @@ from tfdist.envs.pool import (
     refuse_unlike,
 )
 from tfdist.envs.watchdog import Watchdog
-from tfdist.envs.wrappers import layers
+from tfdist.envs.wrappers import layers, with_goal_checks
 
 _CHECKED_OBSERVATIONS = 64
 

@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Dict, Tuple
 from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Nest, map_nested
 from tfdist.core.spaces import ArraySpec, Layout, Spaces
-from tfdist.envs.masks import find_mask
+from tfdist.envs.info import find_mask
 
 
 def missing_mask(argument: str) -> ConfigError:

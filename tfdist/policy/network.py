@@ -18,9 +18,8 @@ from tfdist.core.experience import Experience, Nest, as_one_column
 from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import Leaf, Spaces
 from tfdist.policy import inspection, user_models
-from tfdist.policy.blueprint import Blueprint as Blueprint  # MOVED
+from tfdist.policy.blueprint import Blueprint, plan_inputs
 from tfdist.policy.distributions import Distribution, centre_and_radius, noise_for
-from tfdist.policy.inputs import plan_inputs
 from tfdist.policy.keras_backend import as_without_gpu, keras, require_tensorflow_backend
 from tfdist.policy.models import DefaultModel, Memory, Style, ValueModel, group_by_name
 from tfdist.policy.normalizer import CLIP, ObservationNormalizer

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box
 
 from tfdist.core.experience import Nest
 from tfdist.core.spaces import LARGEST_FLOAT32, Layout, Leaf
-from tfdist.policy.inputs import InputPlan
+from tfdist.policy.blueprint import InputPlan
 from tfdist.policy.scale_check import MAX_CHECKED_STEPS, SMALLEST_DEVIATION, scale_warning
 
 CLIP = 10.0

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfdist.policy.inputs import InputPlan
+from tfdist.policy.blueprint import InputPlan
 
 _MIN_CHECKED_STEPS = 256
 MAX_CHECKED_STEPS = 4096

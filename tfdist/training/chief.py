@@ -17,7 +17,7 @@ from tfdist.core.errors import ConfigError
 from tfdist.core.events import Callback
 from tfdist.core.experience import Experience, Nest
 from tfdist.core.formats import ONLY_POLICY
-from tfdist.envs.masks import find_mask
+from tfdist.envs.info import find_mask
 from tfdist.envs.pool import ResetOptions
 from tfdist.policy.policy import Policy
 from tfdist.policy.program import Function

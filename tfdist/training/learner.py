@@ -17,9 +17,9 @@ from gymnasium.spaces import Box, Discrete
 
 from tfdist.cluster.processes.resources import free_memory
 from tfdist.config.algorithms import BUILT_IN, algorithm_reference
-from tfdist.config.names import import_object
 from tfdist.config.schema import Config
 from tfdist.config.sections import normalizes_observations
+from tfdist.config.values import import_object
 from tfdist.core.chunk import Unrolls
 from tfdist.core.errors import ConfigError, TfdistError, Warn
 from tfdist.core.snapshot import Snapshot

@@ -21,7 +21,7 @@ from tfdist.cluster.control.membership import ClusterIdentity
 from tfdist.cluster.control.plan import RunPlan
 from tfdist.cluster.control.scheduler import Job
 from tfdist.cluster.launch.manifests import health_port
-from tfdist.cluster.processes.exits import Exit
+from tfdist.cluster.processes.child import Exit
 from tfdist.cluster.processes.resources import allow_open_files
 from tfdist.cluster.processes.supervised_tasks import make_scratch
 from tfdist.cluster.ps.publisher import Publisher

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tfdist.cluster.control.members import LOCAL, LaneRecord, Member, MemberTable, TaskRecord
 from tfdist.cluster.control.plan import RunPlan
 from tfdist.cluster.control.scheduler import Scheduler
-from tfdist.cluster.processes.exits import Exit, error_for
+from tfdist.cluster.processes.child import Exit, error_for
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import MAX_LANES, Forgotten, Refused
 from tfdist.core.env_spaces import list_names

@@ -1,1 +1,0 @@
-from tfdist.core.errors import import_extra as import_extra  # MOVED

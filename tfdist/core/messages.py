@@ -1,1 +1,0 @@
-from tfdist.core.errors import one_line as one_line  # MOVED

@@ -1,1 +1,0 @@
-from tfdist.envs.pool import MadeEnvs as MadeEnvs  # MOVED

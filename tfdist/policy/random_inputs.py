@@ -1,1 +1,0 @@
-from tfdist.policy.comparing import random_observations as random_observations  # MOVED

@@ -1,2 +1,0 @@
-from tfdist.store.checkpoints import StoredArrays as StoredArrays  # MOVED
-from tfdist.store.checkpoints import under as under  # MOVED

@@ -1,1 +1,0 @@
-from tfdist.sweeps.sweep import TrialRunner as TrialRunner  # MOVED

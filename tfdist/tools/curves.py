@@ -1,1 +1,0 @@
-from tfdist.tools.plot import find_groups as find_groups  # MOVED
