@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from logs import SHOP_COLUMNS, best_offers, shop_log
+from processes import wait_until
 
 import tfdist
 from tfdist.cli import main
@@ -145,3 +146,33 @@ def test_check_says_what_was_read(shop, capsys):
     for said in (capsys.readouterr().out, (shop.run / "logs/chief.log").read_text()):
         assert "Data: 3,000 decisions that stand alone." in said
         assert "Columns left out: (no name), note" in said
+
+
+def test_a_service_goes_from_the_run_to_a_score_on_its_own_record(shop, tmp_path):
+    rows, best = APRIL.to_dict("records"), best_offers(APRIL)
+    settings = {"warm_start": shop.run, "directory": tmp_path / "live", "record": tmp_path / "record"}
+    given, losses = [], []
+
+    def serve():
+        for position in np.random.default_rng(len(losses)).integers(len(rows), size=200):
+            decision = agent.act(rows[position])
+            losses.append(float(decision.action != best[position]))
+            agent.reward(decision.id, -losses[-1])
+        return agent.stats()["promoted_version"] is not None
+
+    def old_rule(row):
+        given.append(row)
+        return "coupon"
+
+    with tfdist.Agent.local(fallback=old_rule, **settings, **QUICK) as agent:
+        assert agent.act(NOON | {"device": "watch"}).action in shop.policy.action_space.names
+        wait_until(lambda: agent.stats()["candidate_version"] is not None, agent.stats)
+        wait_until(serve, agent.stats)
+        serve(), serve()
+        assert agent.stats()["unseen_categories"] == 1
+    assert given[-1] in rows
+    found = tfdist.evaluate(tmp_path / "live", data=tmp_path / "record")
+    truth = -np.mean(tfdist.load_policy(tmp_path / "live").act_batch(APRIL) != best)
+    assert found.low - 0.02 < truth < found.high + 0.02 < found.low + 0.15
+    assert found.gain_low > 0
+    assert found.logged_mean == pytest.approx(-np.mean(losses), abs=0.01)
