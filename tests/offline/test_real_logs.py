@@ -151,6 +151,17 @@ def test_each_id_is_one_action(ids, ending, tmp_path):
     assert read(path)["action0"].tolist() == [2, 1, 0]
 
 
+@pytest.mark.parametrize("names", [("10 mg", "5 mg"), ("007", "012"), ("101", "205", "None"), ("NA", "none")])
+def test_an_action_that_looks_like_a_number_or_a_gap_keeps_its_name(names, tmp_path):
+    path = saved(tmp_path, HEADER + "".join(f"1,{name},0\n" for name in names))
+    assert spaces_in(path).action.space.names == names
+    assert read(path)["action0"].tolist() == list(range(len(names)))
+
+
+def test_json_lines_are_read_under_any_name(tmp_path):
+    assert observations(read(saved(tmp_path, '{"observation": 4, "action": 0, "reward": 1}', "app.log"))) == [4]
+
+
 def test_consecutive_numbers_stay_a_plain_choice(tmp_path):
     assert type(space := spaces_in(saved(tmp_path, HEADER + "1,4,0\n1,3,0\n")).action.space) is Discrete
     assert space.start == 3

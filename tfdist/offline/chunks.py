@@ -50,7 +50,7 @@ class TableReader:
             if counts[name] > 1:
                 raise ConfigError(f"data: {table.name} has {counts[name]} columns named {name}; rename all but one")
 
-    def chunks(self, rows: int = CHUNK_ROWS) -> Iterator[Chunk]:
+    def chunks(self, rows: int = CHUNK_ROWS) -> Iterator[TableChunk]:
         """Yields the rows in order, without a CSV file's empty rows and repeated headers."""
         table = self.table
         stored = [name for name in self.columns if name in self._positions]
@@ -67,10 +67,10 @@ class TableReader:
                 arrays = self._without_filler_rows(arrays, stored)
             waiting = arrays if waiting is None else pyarrow.concat_tables([waiting, arrays])
             while len(waiting) > rows:
-                yield Chunk(self, waiting.slice(0, rows), self._constants, is_last=False)
+                yield TableChunk(self, waiting.slice(0, rows), self._constants, is_last=False)
                 waiting = waiting.slice(rows)
         if waiting is not None and len(waiting):
-            yield Chunk(self, waiting, self._constants, is_last=True)
+            yield TableChunk(self, waiting, self._constants, is_last=True)
 
     def _without_filler_rows(self, arrays: Any, names: Sequence[str]) -> Any:
         """Leaves out each row in which the cells that are read are all empty, or all repeat the header."""
@@ -139,7 +139,7 @@ def _cast(texts: Any, kind: Any) -> Any:
     return texts.cast(kind)
 
 
-class Chunk:
+class TableChunk:
     """Consecutive rows of a table."""
 
     def __init__(self, reader: TableReader, arrays: Any, constants: Mapping[str, str], is_last: bool) -> None:
@@ -152,8 +152,8 @@ class Chunk:
     def __len__(self) -> int:
         return len(self._arrays)
 
-    def filtered(self, is_kept: np.ndarray) -> Chunk:
-        return Chunk(self._reader, self._arrays.filter(is_kept), self._constants, self.is_last)
+    def filtered(self, is_kept: np.ndarray) -> TableChunk:
+        return TableChunk(self._reader, self._arrays.filter(is_kept), self._constants, self.is_last)
 
     def fault(self, row: int, column: str, problem: str) -> ConfigError:
         """Returns an error that points at a cell. `row` counts from the start of the chunk."""
@@ -311,7 +311,7 @@ class TotalsFilter:
         self._largest = 0.0
         self._label_is_a_category = False
 
-    def __call__(self, chunk: Chunk) -> Chunk:
+    def __call__(self, chunk: TableChunk) -> TableChunk:
         is_labelled = chunk.total_labels()
         is_total = np.zeros(len(chunk), bool)
         is_total[is_labelled] = [chunk.is_blank(row, self._action) for row in np.flatnonzero(is_labelled).tolist()]

@@ -14,7 +14,7 @@ from tfdist.core.cells import read_label
 from tfdist.core.encoding import OTHER, Feature, NamedChoices, TableRow, TextFeature, TimeFeature
 from tfdist.core.errors import ConfigError
 from tfdist.core.spaces import LARGEST_FLOAT32, Leaf, Spaces, tensor_names
-from tfdist.offline.chunks import Chunk
+from tfdist.offline.chunks import TableChunk
 from tfdist.offline.roles import MASK_ROLES, SCALAR_ROLES, Roles
 from tfdist.offline.rows import NO_STREAM, Rows, row_type, set_parts
 from tfdist.offline.seal import ACTION_PART_NAMED_MASK
@@ -102,7 +102,7 @@ class RowDecoder:
             )
         return columns
 
-    def read(self, chunk: Chunk) -> Rows:
+    def read(self, chunk: TableChunk) -> Rows:
         """Returns the chunk's rows. In a table with no next observations, each row is followed by its own."""
         if self._is_scoring and not self._table_row:
             chunk = self._without_gaps(chunk)
@@ -136,13 +136,13 @@ class RowDecoder:
         rows["version"] = np.where(is_greedy, self._optional(chunk, "policy_version", 0, np.inf, "a version"), np.nan)
         return rows
 
-    def _without_gaps(self, chunk: Chunk) -> Chunk:
+    def _without_gaps(self, chunk: TableChunk) -> TableChunk:
         columns = [column for role in self._observation for column in self.found[role]]
         has_gaps = np.any([np.isnan(chunk.numbers(column)).any(1) for column in columns], 0)
         self._tally.rows_with_gaps += int(has_gaps.sum())
         return chunk.filtered(~has_gaps)
 
-    def _refuse(self, chunk: Chunk, role: str, numbers: np.ndarray, is_bad: np.ndarray, expected: str) -> None:
+    def _refuse(self, chunk: TableChunk, role: str, numbers: np.ndarray, is_bad: np.ndarray, expected: str) -> None:
         """Raises for the first of a role's `[rows, width]` numbers that is bad."""
         if is_bad.any():
             row, position = np.argwhere(is_bad)[0]
@@ -154,7 +154,7 @@ class RowDecoder:
                 found += f". If this column is not the {role}, set data.columns.{role}=[]"
             raise chunk.fault(row, column, f"expected {expected}, but {found}")
 
-    def _numbers(self, chunk: Chunk, role: str, width: int, columns: Sequence[str] = ()) -> np.ndarray:
+    def _numbers(self, chunk: TableChunk, role: str, width: int, columns: Sequence[str] = ()) -> np.ndarray:
         columns = columns or self.found[role]
         numbers = np.concatenate([chunk.numbers(column) for column in columns], 1)
         if np.isnan(numbers).all():
@@ -166,7 +166,7 @@ class RowDecoder:
 
     def _frame(
         self,
-        chunk: Chunk,
+        chunk: TableChunk,
         stem: str,
         leaves: Mapping[str, Leaf],
         may_be_empty: np.ndarray | None = None,
@@ -188,7 +188,7 @@ class RowDecoder:
             frame.append(self._checked(chunk, role, leaf, numbers))
         return frame
 
-    def _feature(self, chunk: Chunk, stem: str, feature: Feature, column: str) -> np.ndarray:
+    def _feature(self, chunk: TableChunk, stem: str, feature: Feature, column: str) -> np.ndarray:
         if isinstance(feature, TimeFeature):
             return chunk.times(column, feature.day_first)
         if isinstance(feature, TextFeature):
@@ -202,7 +202,7 @@ class RowDecoder:
             raise chunk.fault(int(np.argmax(is_huge)), column, "expected a finite number; mend it, or leave it empty")
         return numbers
 
-    def _checked(self, chunk: Chunk, role: str, leaf: Leaf, numbers: np.ndarray) -> np.ndarray:
+    def _checked(self, chunk: TableChunk, role: str, leaf: Leaf, numbers: np.ndarray) -> np.ndarray:
         space = leaf.space
         if isinstance(space, Box) and np.dtype(space.dtype).kind == "f":
             self._refuse(chunk, role, numbers, ~(np.abs(numbers) <= LARGEST_FLOAT32), "a finite number")
@@ -215,7 +215,7 @@ class RowDecoder:
         self._refuse(chunk, role, numbers, ~fits, f"a whole number in {space!s:.100}")
         return numbers.reshape(-1, *leaf.shape)
 
-    def _actions(self, chunk: Chunk, role: str, leaf: Leaf, is_foreign: np.ndarray) -> np.ndarray:
+    def _actions(self, chunk: TableChunk, role: str, leaf: Leaf, is_foreign: np.ndarray) -> np.ndarray:
         """Returns one leaf's actions as a policy samples them, and marks those outside the space in `is_foreign`."""
         space = leaf.space
         if isinstance(space, NamedChoices) and not self._is_record:
@@ -245,7 +245,7 @@ class RowDecoder:
             label = str(whole_number(label))
         return -1 if self._is_scoring and space.find(label) is None else space.position_of(label)
 
-    def _masks(self, chunk: Chunk, role: str, frame: Sequence[np.ndarray]) -> np.ndarray:
+    def _masks(self, chunk: TableChunk, role: str, frame: Sequence[np.ndarray]) -> np.ndarray:
         """Returns the masks of a column, or those inside the observation. With neither, every action is legal."""
         if role in self.found and role not in self._action:
             return self._flags(chunk, role, self._spaces.mask_size) != 0
@@ -253,7 +253,7 @@ class RowDecoder:
         inside = [array for array, leaf in zip(frame, leaves, strict=True) if leaf.path == ("action_mask",)]
         return inside[0] != 0 if inside else np.ones((len(chunk), self._spaces.mask_size), bool)
 
-    def _refuse_masked_actions(self, chunk: Chunk, masks: np.ndarray, actions: Sequence[np.ndarray]) -> None:
+    def _refuse_masked_actions(self, chunk: TableChunk, masks: np.ndarray, actions: Sequence[np.ndarray]) -> None:
         start = 0
         for (role, leaf), chosen in zip(self._action.items(), actions, strict=True):
             if leaf.choices:
@@ -262,19 +262,19 @@ class RowDecoder:
                 self._refuse(chunk, role, chosen + leaf.space.start, ~is_legal, "an action that the mask allows")
                 start += sum(leaf.choices)
 
-    def _optional(self, chunk: Chunk, role: str, low: float, high: float, expected: str) -> np.ndarray:
+    def _optional(self, chunk: TableChunk, role: str, low: float, high: float, expected: str) -> np.ndarray:
         if role not in self.found:
             return np.full(len(chunk), np.nan)
         numbers = self._numbers(chunk, role, 1)
         self._refuse(chunk, role, numbers, (numbers < low) | (numbers > high), expected)
         return numbers[:, 0]
 
-    def _probabilities(self, chunk: Chunk) -> np.ndarray:
+    def _probabilities(self, chunk: TableChunk) -> np.ndarray:
         if self._spaces.action.has_box:
             return self._optional(chunk, "probability", 1e-300, 1e300, "a density above 0")
         return self._optional(chunk, "probability", 1e-300, 1.001, "a probability above 0, up to 1")
 
-    def _flags(self, chunk: Chunk, role: str, width: int | None = None) -> np.ndarray:
+    def _flags(self, chunk: TableChunk, role: str, width: int | None = None) -> np.ndarray:
         if role not in self.found:
             return np.full(len(chunk), np.nan)
         try:
@@ -287,7 +287,7 @@ class RowDecoder:
         self._refuse(chunk, role, numbers, ~(np.isin(numbers, (0, 1)) | np.isnan(numbers)), "true or false")
         return numbers if width else numbers[:, 0]
 
-    def _streams(self, chunk: Chunk) -> np.ndarray | int:
+    def _streams(self, chunk: TableChunk) -> np.ndarray | int:
         """Returns a number for each row's stream. A table that has episodes, and names no streams, is one stream."""
         if "stream" not in self.found:
             has_episodes = self.has_next or "terminated" in self.found or "truncated" in self.found

@@ -110,6 +110,11 @@ def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
         raise ConfigError(f"data: {one_line(path)} is not in {encoding} ({error}); correct data.encoding") from None
 
 
+def starts_with_json(path: Path, encoding: str | None) -> bool:
+    with open_text(path, encoding) as file:
+        return file.read(100).lstrip().startswith("{")
+
+
 def _open_bytes(path: Path, stack: contextlib.ExitStack) -> Any:
     suffix = path.suffix.lower()
     if suffix == ".zst":

@@ -26,7 +26,7 @@ from tfdist.offline.rows import Rows, Spool, as_experience, parts, row_type
 from tfdist.policy.mapping import PolicyMapping
 from tfdist.sampling.batches import Batch, BatchRequest
 from tfdist.store.checkpoints import latest_about
-from tfdist.store.finding import find_policy
+from tfdist.store.finding import encoded_spaces
 
 _READER = {"reader": 2}
 """The state of a run that finds its files, columns and streams as this release does. Release 0.2 stored none."""
@@ -129,19 +129,11 @@ def _data_spaces(config: Config, env: EnvSpaces | None, stored: EnvSpaces | None
         found = spaces_of(config.data, own.observation.space, own.action.space)
         return own.with_masks(own.masked or found.masked)
     # Data that has grown would suggest other spaces, and other codes, than those that the weights have learned.
-    earlier = stored.distinct[0] if stored else encoded_spaces(config.warm_start)
+    earlier = stored.distinct[0] if stored else encoded_spaces(config.warm_start) if config.warm_start else None
     observation_space = config.observation_space or (earlier.observation.space if earlier else None)
     action_space = config.action_space or (earlier.action.space if earlier else None)
     found = spaces_of(config.data, observation_space, action_space)
     return found.with_masks(found.masked or bool(stored and stored.distinct[0].masked))
-
-
-def encoded_spaces(run: Path | None) -> Spaces | None:
-    """Returns the spaces of a stored run if they hold a table's encoding, which whatever starts from it must keep."""
-    if not run:
-        return None
-    spaces = find_policy(run.expanduser(), "latest", lambda _: None).programs.mapping.env.distinct[0]
-    return spaces if has_encoding(spaces.observation.space) or has_encoding(spaces.action.space) else None
 
 
 def stored_pieces(

@@ -15,7 +15,7 @@ from tfdist.core import cells
 from tfdist.core.cells import DAY_SECONDS, GAP_WORDS
 from tfdist.core.encoding import Feature, NamedChoices, NumberFeature, TableRow, TextFeature, TimeFeature
 from tfdist.core.errors import ConfigError
-from tfdist.offline.chunks import Chunk
+from tfdist.offline.chunks import TableChunk
 
 MISSING_LABELS = frozenset({"", "NULL", "null", "\\N", "NaN", "nan", "<NA>"})
 """The cells that name no action and no stream. "None" and "NA" are absent, because either may be a name."""
@@ -49,7 +49,7 @@ class ColumnSurvey:
         self._day_orders: set[bool] = set()
         self._ambiguous_date: ConfigError | None = None
 
-    def add(self, chunk: Chunk, column: str) -> None:
+    def add(self, chunk: TableChunk, column: str) -> None:
         """Takes in the cells of `column`, which is the name that this chunk's file has for the surveyed column."""
         self._column = column
         self.is_empty = False
@@ -66,7 +66,7 @@ class ColumnSurvey:
         else:
             self._add_text(chunk)
 
-    def _add_plain_numbers(self, chunk: Chunk, plain: np.ndarray) -> None:
+    def _add_plain_numbers(self, chunk: TableChunk, plain: np.ndarray) -> None:
         gaps = int(np.isnan(plain).all(1).sum())
         self._kinds.update(gap=gaps, number=len(chunk) - gaps)
         self._add_numbers(chunk, plain)
@@ -78,7 +78,7 @@ class ColumnSurvey:
         if self._has_all_labels:
             self._count(*chunk.distinct(self._column))
 
-    def _add_text(self, chunk: Chunk) -> None:
+    def _add_text(self, chunk: TableChunk) -> None:
         texts, positions = chunk.distinct(self._column)
         self._count(texts, positions)
         if self._is_category:
@@ -96,7 +96,7 @@ class ColumnSurvey:
         elif "time" not in self._faults:
             self._add_times(chunk, texts, positions)
 
-    def _note_fault(self, kind: str, chunk: Chunk, row: int, problem: str) -> None:
+    def _note_fault(self, kind: str, chunk: TableChunk, row: int, problem: str) -> None:
         self._faults.setdefault(kind, chunk.fault(row, self._column, f"{problem}; mend the cell, or leave it empty"))
 
     def _count(self, texts: Sequence[str], positions: np.ndarray) -> None:
@@ -106,7 +106,7 @@ class ColumnSurvey:
             self._labels = Counter(dict(self._labels.most_common(_MOST_COUNTED // 2)))
             self._has_all_labels = False
 
-    def _add_numbers(self, chunk: Chunk, numbers: np.ndarray) -> None:
+    def _add_numbers(self, chunk: TableChunk, numbers: np.ndarray) -> None:
         if np.isnan(numbers).all():
             self.numbers.has_gaps = True
         elif self.numbers.width not in (0, numbers.shape[1]):
@@ -117,7 +117,7 @@ class ColumnSurvey:
                 self._note_fault("number", chunk, int(np.argmax(np.isinf(numbers).any(1))), "expected a finite number")
             self.numbers.add(np.where(np.isinf(numbers), np.nan, numbers))
 
-    def _add_times(self, chunk: Chunk, texts: Sequence[str], positions: np.ndarray) -> None:
+    def _add_times(self, chunk: TableChunk, texts: Sequence[str], positions: np.ndarray) -> None:
         """A later file may prove the order of day and month, so the range is kept under both orders."""
         self._day_orders.update(order for text in texts if (order := cells.day_first_of(text)) is not None)
         seconds = np.full((len(texts), 2), np.nan)
@@ -192,18 +192,28 @@ class ColumnSurvey:
         has_weekdays = last - first >= 6 * DAY_SECONDS
         return TimeFeature(self.name, first, last, tuple(periods), has_weekdays, times.has_gaps, day_first)
 
+    @property
+    def is_numeric_action(self) -> bool:
+        """False for names, including those that look like numbers: "5 mg", "007", or ids with "None" among them."""
+        names = self._labels.keys() - MISSING_LABELS
+        words = (
+            self._kinds["text"] + self._kinds["unit"] + sum(self._labels[name] for name in names if cells.is_gap(name))
+        )
+        has_words = 20 * words > self._kinds.total() and len(names) <= _MOST_NUMBERED_CHOICES and self._has_all_labels
+        return not has_words and not any(re.fullmatch(r"0[0-9]+", name) for name in names) and self.kind() == "number"
+
     def action_space(self) -> Space:
         """Returns the space of the column as an action: choices for names and whole numbers, and otherwise amounts."""
         names = sorted(self._spellings(MISSING_LABELS))
-        is_named = any(name in GAP_WORDS for name in names) and not self._kinds["number"]
-        if is_named or self.kind() != "number":
+        if not self.is_numeric_action:
             if not names:
                 raise ConfigError(
                     f"data: the action's column {self.name} is empty; name another in data.columns.action"
                 )
             if len(names) > _MOST_NAMED_CHOICES or not self._has_all_labels:
                 raise ConfigError(f"data: {self.name} has over {_MOST_NAMED_CHOICES:,} actions; keep the commonest")
-            return NamedChoices(names)
+            are_ids = all(re.fullmatch(r"0|[1-9][0-9]*", name) for name in names)
+            return NamedChoices(sorted(map(int, names)) if are_ids else names)
         numbers = self.numbers
         if not numbers.are_whole:
             return Box(numbers.low.astype(np.float32), numbers.high.astype(np.float32))
@@ -290,7 +300,7 @@ def action_space(surveys: Sequence[ColumnSurvey]) -> Space:
     """Returns one space for the action's columns. If several columns hold names or ids, it is a Dict by column."""
     if len(surveys) == 1:
         return surveys[0].action_space()
-    if all(survey.kind() == "number" for survey in surveys):
+    if all(survey.is_numeric_action for survey in surveys):
         moments = [survey.numbers for survey in surveys]
         low, high = np.concatenate([one.low for one in moments]), np.concatenate([one.high for one in moments])
         if not all(one.are_whole for one in moments):

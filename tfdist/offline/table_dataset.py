@@ -18,9 +18,9 @@ from tfdist.core.errors import ConfigError, one_line
 from tfdist.core.space_data import space_to_json
 from tfdist.core.spaces import Spaces
 from tfdist.offline import survey
-from tfdist.offline.chunks import CHUNK_ROWS, Chunk, TableReader, TotalsFilter
+from tfdist.offline.chunks import CHUNK_ROWS, TableChunk, TableReader, TotalsFilter
 from tfdist.offline.columns import RowDecoder, Tally
-from tfdist.offline.files import ending_of, find_files, partition_values
+from tfdist.offline.files import ending_of, find_files, partition_values, starts_with_json
 from tfdist.offline.roles import Roles, is_header
 from tfdist.offline.rows import Rows, chunk_rows
 from tfdist.offline.streams import link_streams
@@ -39,7 +39,7 @@ class _Part:
         self._constants = constants
         self._settings = settings
 
-    def chunks(self, columns: Iterable[str], rows: int = CHUNK_ROWS, tally: Tally | None = None) -> Iterator[Chunk]:
+    def chunks(self, columns: Iterable[str], rows: int = CHUNK_ROWS, tally: Tally | None = None) -> Iterator[TableChunk]:
         """Yields the decisions. The action and the reward are always read, so that every pass finds the same rows."""
         roles = self.roles
         actions = roles.find("action")[:1]
@@ -75,7 +75,7 @@ class TableDataset:
         settings, ending = self._settings, ending_of(path)
         if ending in ("parquet", "pq"):
             return ParquetTable(path)
-        if ending in ("jsonl", "ndjson", "json"):
+        if ending in ("jsonl", "ndjson", "json") or (ending is None and starts_with_json(path, settings.encoding)):
             return JsonTable(path, settings.encoding)
         return CsvTable(path, settings.encoding, lambda cells: is_header(cells, settings), settings.as_release_0_2)
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from tfdist.core.errors import ConfigError
 from tfdist.core.quiet import import_tensorflow
 from tfdist.store.checkpoints import StoredPolicy
-from tfdist.store.finding import choose, find_policy_and_warn
+from tfdist.store.finding import choose
+from tfdist.store.finding import find_policy
 
 FORMATS = ("savedmodel", "litert", "onnx")
 _ENDINGS = {".tflite": "litert", ".onnx": "onnx"}
@@ -34,7 +35,7 @@ def export(
     tfdist.export("runs/cartpole", "cartpole.onnx", best=True)
     """
     path = Path(out).expanduser()
-    export_checkpoint(find_policy_and_warn(run, choose(best, latest)).of_policy(policy), path, format)
+    export_checkpoint(find_policy(run, choose(best, latest)).of_policy(policy), path, format)
     return path
 
 

@@ -31,7 +31,8 @@ from tfdist.core.experience import Nest
 from tfdist.core.spaces import LARGEST_FLOAT32, Spaces
 from tfdist.envs.masks import find_mask
 from tfdist.live.agent.deciders import Deciders, Fallback, LoadedPolicy, PolicyCache, is_sound, withdraw_unless_gated
-from tfdist.live.agent.exchange import AgentState, Exchange
+from tfdist.live.agent.exchange import SharedState
+from tfdist.live.agent.exchange import Exchange
 from tfdist.live.agent.journal import float64_leaves, with_exact_leaves
 from tfdist.live.agent.open_decisions import OpenDecision, OpenDecisions
 from tfdist.live.agent.problems import Problems
@@ -153,7 +154,7 @@ class Agent:
                 most_rows = max(buffer_size, usual_size)
                 self._record = Record(folder, record_bytes, most_rows, spaces, decisions, lock, problems)
                 undoing.callback(self._record.close)
-            shared = AgentState(spaces, decisions, self._deciders, lock, problems)
+            shared = SharedState(spaces, decisions, self._deciders, lock, problems)
             self._exchange = Exchange(client, shared, policy_cache, self._record, has_fallback=fallback is not None)
             undoing.pop_all()
 
