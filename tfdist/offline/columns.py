@@ -20,6 +20,8 @@ from tfdist.offline.rows import NO_STREAM, Rows, row_type, set_parts
 from tfdist.offline.seal import ACTION_PART_NAMED_MASK
 from tfdist.offline.survey import MISSING_LABELS, whole_number
 
+_OWN_SPACES = ". A run takes text and gaps only if it learns its spaces from them, with no env, masks or spaces given"
+
 
 @dataclass
 class Tally:
@@ -149,14 +151,18 @@ class RowDecoder:
             column = self.found[role][position * len(self.found[role]) // numbers.shape[1]]
             found = "it is empty" if np.isnan(numbers[row, position]) else f"got {numbers[row, position]:.10g}"
             if role in self._observation and found == "it is empty":
-                found += ". A run takes gaps only if it works out its own spaces, with no env and no observation_space"
+                found += _OWN_SPACES
             elif role in SCALAR_ROLES and column != role:
                 found += f". If this column is not the {role}, set data.columns.{role}=[]"
             raise chunk.fault(row, column, f"expected {expected}, but {found}")
 
     def _numbers(self, chunk: TableChunk, role: str, width: int, columns: Sequence[str] = ()) -> np.ndarray:
         columns = columns or self.found[role]
-        numbers = np.concatenate([chunk.numbers(column) for column in columns], 1)
+        try:
+            numbers = np.concatenate([chunk.numbers(column) for column in columns], 1)
+        except ConfigError as error:
+            is_text = "expected a plain number" in str(error) and (role in self._observation or role in self._action)
+            raise ConfigError(f"{error}{_OWN_SPACES * is_text}") from None
         if np.isnan(numbers).all():
             return np.full((len(chunk), width), np.nan)
         if numbers.shape[1] != width:

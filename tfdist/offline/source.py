@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from tfdist.cluster.control.coordinator import WhileWaiting
@@ -14,7 +13,6 @@ from tfdist.config.schema import Config
 from tfdist.config.sections import EvaluationSettings
 from tfdist.config.values import DEFAULT_STEPS
 from tfdist.core.chunk import Chunk
-from tfdist.core.encoding import has_encoding
 from tfdist.core.env_spaces import EnvSpaces
 from tfdist.core.experience import Experience
 from tfdist.core.formats import ONLY_POLICY
@@ -129,7 +127,7 @@ def _data_spaces(config: Config, env: EnvSpaces | None, stored: EnvSpaces | None
         found = spaces_of(config.data, own.observation.space, own.action.space)
         return own.with_masks(own.masked or found.masked)
     # Data that has grown would suggest other spaces, and other codes, than those that the weights have learned.
-    earlier = stored.distinct[0] if stored else encoded_spaces(config.warm_start) if config.warm_start else None
+    earlier = stored.distinct[0] if stored else encoded_spaces(config.warm_start)
     observation_space = config.observation_space or (earlier.observation.space if earlier else None)
     action_space = config.action_space or (earlier.action.space if earlier else None)
     found = spaces_of(config.data, observation_space, action_space)

@@ -39,7 +39,9 @@ class _Part:
         self._constants = constants
         self._settings = settings
 
-    def chunks(self, columns: Iterable[str], rows: int = CHUNK_ROWS, tally: Tally | None = None) -> Iterator[TableChunk]:
+    def chunks(
+        self, columns: Iterable[str], rows: int = CHUNK_ROWS, tally: Tally | None = None
+    ) -> Iterator[TableChunk]:
         """Yields the decisions. The action and the reward are always read, so that every pass finds the same rows."""
         roles = self.roles
         actions = roles.find("action")[:1]

@@ -8,8 +8,7 @@ from pathlib import Path
 from tfdist.core.errors import ConfigError
 from tfdist.core.quiet import import_tensorflow
 from tfdist.store.checkpoints import StoredPolicy
-from tfdist.store.finding import choose
-from tfdist.store.finding import find_policy
+from tfdist.store.finding import choose, find_policy
 
 FORMATS = ("savedmodel", "litert", "onnx")
 _ENDINGS = {".tflite": "litert", ".onnx": "onnx"}

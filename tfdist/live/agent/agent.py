@@ -31,8 +31,7 @@ from tfdist.core.experience import Nest
 from tfdist.core.spaces import LARGEST_FLOAT32, Spaces
 from tfdist.envs.masks import find_mask
 from tfdist.live.agent.deciders import Deciders, Fallback, LoadedPolicy, PolicyCache, is_sound, withdraw_unless_gated
-from tfdist.live.agent.exchange import SharedState
-from tfdist.live.agent.exchange import Exchange
+from tfdist.live.agent.exchange import Exchange, SharedState
 from tfdist.live.agent.journal import float64_leaves, with_exact_leaves
 from tfdist.live.agent.open_decisions import OpenDecision, OpenDecisions
 from tfdist.live.agent.problems import Problems
