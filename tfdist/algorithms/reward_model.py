@@ -19,10 +19,11 @@ from tfdist.core.experience import Experience, Nest
 from tfdist.core.spaces import Layout, Spaces
 
 _MOST_ROWS = 200_000
-_MOST_NUMBERS = 2**24
+_MOST_NUMBERS = 2**23
 _MOST_NUMBER_FEATURES = 1024
 _MOST_INDICATORS = 512
 _LEAST_ROWS_FOR_A_NETWORK = 100
+_BLOCK_ROWS = 8192
 _PENALTIES = np.logspace(-3, 6, 19)
 _CAUTION = 0.5
 """Each predicted reward is lowered by this many standard errors, so that a seldom tried action must prove itself."""
@@ -186,18 +187,24 @@ def _fit_ridges(
     factors = {}
     for group in np.unique(groups):
         rows = np.flatnonzero(groups == group)
-        left, values, right = np.linalg.svd(inputs[rows].astype(np.float64), full_matrices=False)
-        projected = left.T @ targets[rows]
-        kept = values[:, None] ** 2 / (values[:, None] ** 2 + _PENALTIES)
-        leverages = np.square(left) @ kept
-        errors[rows] = (targets[rows, None] - left @ (kept * projected[:, None])) / np.maximum(1 - leverages, 1e-9)
-        factors[group] = values, right, projected
-    best = np.square(errors).sum(0, np.float64).argmin()
+        blocks = np.array_split(rows, -(-len(rows) // _BLOCK_ROWS))
+        triangle = np.zeros((0, inputs.shape[1]))  # has the singular values and vectors of the rows so far
+        for block in blocks:
+            triangle = np.linalg.qr(np.concatenate([triangle, inputs[block]]), mode="r")
+        _, values, right = np.linalg.svd(triangle, full_matrices=False)
+        moments = right @ sum(targets[block].astype(np.float64) @ inputs[block] for block in blocks)
+        inverses = 1 / (values[:, None] ** 2 + _PENALTIES)
+        for block in blocks:
+            rotated = inputs[block] @ right.T
+            residuals = targets[block, None] - rotated @ (moments[:, None] * inverses)
+            errors[block] = residuals / np.maximum(1 - np.square(rotated) @ inverses, 1e-9)
+        factors[group] = values, right, moments
+    best = np.einsum("np,np->p", errors, errors, dtype=np.float64).argmin()
     penalty, noise = _PENALTIES[best], np.square(errors[:, best]).mean()
     slopes = np.zeros((inputs.shape[1], count), np.float32)
     variances = np.zeros_like(slopes)
-    for group, (values, right, projected) in factors.items():
-        slopes[:, group] = right.T @ (projected * values / (values**2 + penalty))
+    for group, (values, right, moments) in factors.items():
+        slopes[:, group] = right.T @ (moments / (values**2 + penalty))
         variances[:, group] = (
             noise / penalty * np.maximum(1 - np.square(right).T @ (values**2 / (values**2 + penalty)), 0)
         )
