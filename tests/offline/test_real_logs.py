@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import lzma
+import tracemalloc
 import zipfile
 from datetime import datetime, timezone
 
@@ -346,6 +347,17 @@ def test_every_one_of_many_open_streams_is_linked(tmp_path, monkeypatch):
     table = pd.DataFrame({"stream": numbers % 15_000, "observation": numbers, "action": 0, "reward": 0})
     rows = read(written(table, tmp_path / "log.parquet"))
     assert (rows["next0"] - rows["frame0"])[~rows["truncated"]].ravel().tolist() == [15_000] * 15_000
+
+
+def test_columns_that_are_not_read_are_not_held_cell_by_cell(tmp_path):
+    names = "".join(f",unread{i}" for i in range(2000))
+    path = saved(tmp_path, HEADER.strip() + names + "\n" + ("1,0,1" + ",0.25" * 2000 + "\n") * 500)
+    tracemalloc.start()
+    count = len(read(path))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 500
+    assert peak < 6 * path.stat().st_size
 
 
 def test_the_summary_says_what_was_read(tmp_path):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -188,7 +188,7 @@ def _fit_ridges(
     for group in np.unique(groups):
         rows = np.flatnonzero(groups == group)
         blocks = np.array_split(rows, -(-len(rows) // _BLOCK_ROWS))
-        triangle = np.zeros((0, inputs.shape[1]))  # has the singular values and vectors of the rows so far
+        triangle: Any = np.zeros((0, inputs.shape[1]))  # has the singular values and vectors of the rows so far
         for block in blocks:
             triangle = np.linalg.qr(np.concatenate([triangle, inputs[block]]), mode="r")
         _, values, right = np.linalg.svd(triangle, full_matrices=False)
