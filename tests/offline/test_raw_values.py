@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+from in_process import code_in
 from logs import SHOP_COLUMNS, best_offers, shop_log
 from processes import wait_until
 
@@ -48,6 +49,14 @@ def test_the_policy_learns_from_each_kind_of_column(shop):
 )
 def test_one_raw_row_gives_the_name_of_an_action(change, offer, shop):
     assert shop.policy.act(NOON | change) == offer
+
+
+def test_the_docs_example_acts_on_a_raw_row(shop, tmp_path, monkeypatch):
+    shutil.copytree(shop.run, tmp_path / "runs/offers")
+    monkeypatch.chdir(tmp_path)
+    names = {"tfdist": tfdist}
+    exec(code_in("docs/stored-data.md", "runs/offers").replace('"basket"', '"basket (€)"'), names)
+    assert names["offer"] == "gift"
 
 
 def test_each_form_of_a_batch_gives_the_same_actions(shop):
