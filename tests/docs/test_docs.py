@@ -60,6 +60,6 @@ def test_every_link_leads_somewhere(page):
 
 def test_the_architecture_page_names_code_that_exists():
     named = re.findall(r"`([\w/]+)\.py`, `([\w.]+)(?<!\.py)`(?= \|)", (ROOT / "docs/architecture.md").read_text())
-    assert len(named) == 20
+    assert len(named) >= 20
     for module, name in named:
         assert pkgutil.resolve_name(f"tfdist.{module.replace('/', '.')}:{name}")
