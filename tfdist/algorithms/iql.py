@@ -22,9 +22,8 @@ from tfdist.algorithms.optimizer import Optimizer, tracked_optimizers
 from tfdist.algorithms.reward_model import ChoiceModel
 from tfdist.config.algorithms import IQLSettings
 from tfdist.core.experience import Experience, Nest
-from tfdist.policy.blueprint import Blueprint
+from tfdist.policy.blueprint import Blueprint, plan_inputs
 from tfdist.policy.distributions import centre_and_radius, flatten_leaf
-from tfdist.policy.inputs import plan_inputs
 from tfdist.policy.models import ValueModel
 from tfdist.policy.normalizer import ObservationNormalizer
 

@@ -12,11 +12,11 @@ from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
-from tfdist.config import ambiguity
 from tfdist.config.merging import SPACE_KEYS, Layer, key_path, layer_at
 from tfdist.config.secrets import is_secret
 from tfdist.config.values import normal_key
 from tfdist.config.walking import KeyPath, dotted, keys_are_ours
+from tfdist.core import ambiguity
 from tfdist.core.errors import ConfigError, one_line
 
 MAX_BYTES = 256 * 1024

@@ -12,12 +12,12 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from tfdist.config import secrets
-from tfdist.config.ambiguity import WORDS_WITH_TWO_READINGS
 from tfdist.config.reading import read_word
 from tfdist.config.secrets import REFERENCE
 from tfdist.config.values import Section
 from tfdist.config.walking import Location, dotted, given_in, leaves, map_leaves, value_at
 from tfdist.config.writing import plain
+from tfdist.core.ambiguity import WORDS_WITH_TWO_READINGS
 from tfdist.core.errors import ConfigError
 
 T = TypeVar("T")

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_serializer, model_validator
 
-from tfdist.config.ambiguity import point_advice
+from tfdist.core.ambiguity import point_advice
 from tfdist.core.errors import ConfigError
 
 DEFAULT_STEPS = 200_000

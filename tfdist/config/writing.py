@@ -14,9 +14,9 @@ from ruamel.yaml import YAML
 from ruamel.yaml.representer import SafeRepresenter
 
 from tfdist.config import tagged
-from tfdist.config.ambiguity import argument_advice
 from tfdist.config.values import Schedule, Section, describe
 from tfdist.config.walking import given_in, is_space, keys_are_ours, parts_of
+from tfdist.core.ambiguity import argument_advice
 
 
 def plain(value: Any, given_only: bool = False) -> Any:

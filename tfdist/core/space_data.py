@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 
-from tfdist.config.ambiguity import point_advice
+from tfdist.core.ambiguity import point_advice
 from tfdist.core.encoding import NamedChoices, TableRow
 
 _MOST_ELEMENTS = 2**27

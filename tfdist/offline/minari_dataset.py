@@ -12,7 +12,7 @@ from tfdist.config.data import MINARI, DataSettings
 from tfdist.core.errors import ConfigError, import_extra
 from tfdist.core.experience import Nest
 from tfdist.core.spaces import Spaces
-from tfdist.envs.masks import find_mask
+from tfdist.envs.info import find_mask
 from tfdist.offline.columns import Tally
 from tfdist.offline.rows import Rows, row_type, set_parts
 

@@ -15,7 +15,7 @@ from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Nest
 from tfdist.core.formats import ONLY_POLICY
 from tfdist.core.snapshot import Snapshot
-from tfdist.envs.masks import find_mask
+from tfdist.envs.info import find_mask
 from tfdist.policy.batches import missing_mask, read_actions, read_frames
 from tfdist.policy.engines import Runner, TensorFlowEngine
 from tfdist.policy.likelihoods import ActionLikelihoods

@@ -58,10 +58,6 @@ class Checkpoint:
     unevaluated: Sequence[Snapshot] = ()
     """The weights of the policy versions that were still waiting for their evaluation when the checkpoint was saved."""
 
-    @property
-    def program(self) -> Program:  # MOVED: use of_policy().program
-        return self.of_policy().program
-
     def of_policy(self, wanted: str | None = None, how: str = "policy={!r}") -> StoredPolicy:
         """Returns the checkpoint's policy named `wanted`, or with None, the only policy that was trained."""
         mapping = self.programs.mapping

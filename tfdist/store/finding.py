@@ -72,9 +72,6 @@ def find_policy(
     raise ConfigError(f"{shown} has no checkpoint yet; wait for the first, or stop the run with Ctrl-C, which saves")
 
 
-find_policy_and_warn = find_policy  # MOVED
-
-
 def encoded_spaces(run: Path | None) -> Spaces | None:
     """Returns a stored run's spaces if they encode a data table's raw columns or named actions, and otherwise None."""
     if not run:

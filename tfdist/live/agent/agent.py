@@ -29,7 +29,7 @@ from tfdist.core.encoding import TableRow, has_encoding, with_names, with_positi
 from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Nest
 from tfdist.core.spaces import LARGEST_FLOAT32, Spaces
-from tfdist.envs.masks import find_mask
+from tfdist.envs.info import find_mask
 from tfdist.live.agent.deciders import Deciders, Fallback, LoadedPolicy, PolicyCache, is_sound, withdraw_unless_gated
 from tfdist.live.agent.exchange import Exchange, SharedState
 from tfdist.live.agent.journal import float64_leaves, with_exact_leaves

@@ -50,9 +50,6 @@ class SharedState:
     problems: Problems
 
 
-AgentState = SharedState  # MOVED
-
-
 class Exchange:
     """Calls the trainer from a background thread, for as long as the agent is open."""
 

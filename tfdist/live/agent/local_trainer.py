@@ -10,8 +10,7 @@ from collections.abc import Callable
 
 import cloudpickle
 
-from tfdist.cluster.processes.child import Child, Stopped, SupervisorLink
-from tfdist.cluster.processes.exits import Exit
+from tfdist.cluster.processes.child import Child, Exit, Stopped, SupervisorLink
 from tfdist.cluster.processes.supervised_tasks import SupervisedTasks
 from tfdist.config.schema import Config
 from tfdist.config.sections import ClusterSettings

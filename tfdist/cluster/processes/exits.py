@@ -1,1 +1,0 @@
-from tfdist.cluster.processes.child import Exit as Exit  # MOVED

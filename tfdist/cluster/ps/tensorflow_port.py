@@ -1,1 +1,0 @@
-from tfdist.cluster.ps.main import hold_to_loopback as hold_to_loopback  # MOVED
