@@ -112,6 +112,13 @@ def test_points_that_may_mark_thousands_are_refused_until_the_mark_is_given(sepa
     assert read(path, decimal=".")["reward"].tolist() == [25, 45.1]
 
 
+@pytest.mark.parametrize("separator", ";\t")
+def test_a_run_of_release_0_2_goes_on_reading_such_points_as_decimal(separator, tmp_path):
+    path = saved(tmp_path, (HEADER + "640,0,25\n3.200,1,45.100\n").replace(",", separator))
+    (rows,) = read_rows(DataSettings(path=path).for_run_of_release_0_2(), spaces_in(path, decimal="."), True, print)
+    assert rows["reward"].tolist() == pytest.approx([25, 45.1])
+
+
 def test_a_column_that_is_not_read_settles_no_decimal_mark(tmp_path):
     with refused(r"45,100 could be 45\.1 or 45100"):
         read(saved(tmp_path, 'sizes,observation,action,reward\n"4,5",1,0,25\n6,2,1,"45,100"\n'))

@@ -94,17 +94,18 @@ class CsvTable(Table):
     """A text file with separated cells. Every cell is read as text."""
 
     def __init__(
-        self, path: Path, encoding: str | None, is_header: Callable[[Sequence[str]], bool], keeps_hash_sign: bool
+        self, path: Path, encoding: str | None, is_header: Callable[[Sequence[str]], bool], as_release_0_2: bool
     ) -> None:
         """Takes the first row that `is_header` accepts as the header. NumPy writes a # before that row."""
         super().__init__(path)
         self._path = path
         self._encoding = encoding
+        self._as_release_0_2 = as_release_0_2
         with open_text(path, encoding) as file:
             lines = list(itertools.islice((line for line in enumerate(file, 1) if line[1].strip()), _MOST_TITLE_ROWS))
         for self._separator, (self._header_line, line) in itertools.product(_SEPARATORS, lines):
             with contextlib.suppress(csv.Error):
-                names = line if keeps_hash_sign else re.sub(r"^#\s*", "", line)
+                names = line if as_release_0_2 else re.sub(r"^#\s*", "", line)
                 cells = next(csv.reader([names], delimiter=self._separator, skipinitialspace=True), [])
                 self.columns = list(map(column_key, cells))
                 if len(cells) > 1 and is_header(self.columns):
@@ -126,6 +127,8 @@ class CsvTable(Table):
         )
 
     def usual_decimal_mark(self, number: str) -> str | None:
+        if self._as_release_0_2 and "." in number:
+            return "."
         mark = {",": ".", " ": ".", ";": ","}.get(self._separator)
         return mark if mark and mark in number else None
 
@@ -201,6 +204,7 @@ class JsonTable(Table):
         super().__init__(path)
         self._path = path
         self._encoding = encoding
+        self._as_release_0_2 = as_release_0_2
         paths: dict[tuple[str, ...], None] = {}
         for piece in self._query("json_group_structure(json)"):
             structure = json.loads(piece[0][0].as_py() or "{}")
