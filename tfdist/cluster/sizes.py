@@ -45,7 +45,7 @@ def refuse_oversized_report(mapping: PolicyMapping, envs: int, unroll_steps: int
 
 
 def refuse_oversized_batch(mapping: PolicyMapping, key: str, steps: int, waiting_batches: int = 0) -> None:
-    """Raises ConfigError about the setting `key` if `steps` do not fit in memory beside the batches sampled ahead."""
+    """Raises ConfigError about the setting `key` if a batch of `steps` and the waiting batches exceed free memory."""
     step_bytes = mapping.frame_bytes + mapping.action_bytes + _NUMBERS_A_STEP
     size = (_COPIES_OF_A_BATCH + 2 * waiting_batches) * steps * step_bytes
     free = memory_for_one_process()

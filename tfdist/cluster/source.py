@@ -20,18 +20,18 @@ from tfdist.store.store import Store
 
 @dataclass(frozen=True, kw_only=True)
 class RunStart:
-    """The facts about a run that its source is given, once the networks have been built."""
+    """The facts about a starting run that are given to its source of experience, once the networks have been built."""
 
     coordinator: Coordinator
     programs: Programs
     snapshot: Snapshot
     steps: int
-    """The number of steps that the run has had before this start."""
+    """The number of env steps that the run had already taken when it was resumed, or 0 for a new run."""
     store: Store | None
     resumed: Checkpoint | None
     network_revision: int
     on_policy: bool
-    """True if the learner can use only the actions that a recent version sampled."""
+    """True if the algorithm is on-policy: it can use only actions that a recent version of the policy sampled."""
     is_trained: bool
     """True if the policy may be good before it has learned, as a warm start or a user's own model may be."""
 
@@ -50,22 +50,22 @@ class Inbox:
         return False
 
     def take_uncounted(self) -> Batch | None:
-        """Returns a batch of only the dropped steps and the finished episodes that the run has not counted yet."""
+        """Returns the dropped steps and finished episodes that the run has not counted, in a batch with no data."""
         return None
 
     def capture(self, with_last_batch: bool) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """Returns plain data and arrays for a checkpoint. The last batch is wanted if its update was cut short."""
+        """Returns the held experience for a checkpoint. `with_last_batch` adds the batch of an interrupted update."""
         return {}, {}
 
     def note_saved(self) -> None:
-        """Records that the latest capture has reached the disk."""
+        """Records that the experience which `capture` last returned has been written to disk in a checkpoint."""
 
     def close(self) -> None:
         """Stops taking experience, so that the last checkpoint holds all that was taken."""
 
 
 class Source(ABC):
-    """Supplies a run with batches. Only `status` may be called from another thread than the learner's."""
+    """The base class for what supplies a learner with batches of experience. Other threads may call only `status`."""
 
     inbox = Inbox()
 
@@ -76,24 +76,24 @@ class Source(ABC):
     @staticmethod
     @abstractmethod
     def with_defaults(config: Config) -> Config:
-        """Fills in the settings whose defaults under `train` depend on the source."""
+        """Returns `config` with the training defaults that depend on this kind of experience source filled in."""
 
     @abstractmethod
     def spaces(
         self, env_spaces: Callable[[], EnvSpaces], stored: EnvSpaces | None, while_waiting: WhileWaiting
     ) -> EnvSpaces:
-        """Returns the spaces for the policies. `env_spaces` waits for an env's, and `stored` are a resumed run's."""
+        """Returns the policies' observation and action spaces. It may use an env's, or a resumed run's (`stored`)."""
 
     @abstractmethod
     def start(self, run: RunStart) -> None: ...
 
     @abstractmethod
     def next_batch(self, request: BatchRequest, batches_left: int | None, while_waiting: WhileWaiting) -> Batch:
-        """Waits for a batch. `batches_left` counts this batch, and limits how far sampling runs ahead."""
+        """Waits for the next batch, and returns it. `batches_left`, which includes this one, limits sampling ahead."""
 
     @abstractmethod
     def publish(self, snapshot: Snapshot) -> None:
-        """Tells the source the newest version of the policy."""
+        """Gives the newest version of the policy's weights to this source of experience."""
 
     def state(self) -> dict[str, Any]:
         """Returns the plain data that a checkpoint keeps for this source."""

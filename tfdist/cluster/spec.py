@@ -20,9 +20,9 @@ class Task:
     job: str
     index: int = 0
     process: int = 0
-    """The number of this process among those of a worker task, which may run several."""
+    """The index of this process within its worker task, since one worker task may run several processes."""
     address: str | None = None
-    """The address at which a ps listens. With None, the ps takes a free port."""
+    """The address at which this task listens if it is a parameter server. With None, it takes a free port."""
     label: str | None = None
     """The name of a task that the ClusterSpec does not list, used in place of its job and index."""
 
@@ -34,7 +34,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Slot:
-    """One of a run's envs. Its seeds and noise follow from its index and generation, whichever worker makes it."""
+    """The identity of one of a run's envs. It fixes the env's seeds and noise, whichever worker makes the env."""
 
     index: int
     generation: int = 0
@@ -69,7 +69,7 @@ class Placement:
     planned_workers: int
     """The number of worker processes that are listed, or that are meant to join without being listed."""
     is_in_process: bool = False
-    """True if the worker and the evaluator are no processes of their own, and there is no parameter server."""
+    """True if the worker and the evaluator run inside the learner's process, with no parameter server."""
 
     @property
     def private(self) -> bool:
@@ -89,7 +89,7 @@ class Placement:
 
 
 def place(config: Config, *, start_loopback_tasks: bool = False) -> Placement:
-    """Lays out a run's tasks. The chief starts each job that `cluster` omits and, if asked, those on loopback."""
+    """Returns a run's tasks and their envs. The chief starts unlisted jobs itself and, if asked, tasks on loopback."""
     cluster = config.cluster
     local = []
 
@@ -132,7 +132,7 @@ def place(config: Config, *, start_loopback_tasks: bool = False) -> Placement:
 
 
 def with_default_envs(config: Config) -> Config:
-    """Fills in `envs` for a run in lock-step, so that its weights do not depend on the machine or on `workers`."""
+    """Fills in the number of `envs` for a run with no policy lag, so that the worker count cannot change results."""
     if config.envs or config.envs_per_worker or config.policy_lag or not config.source.has_envs:
         return config
     envs = len(config.env) if isinstance(config.env, list) else min(config.algorithm.unrolls, _MOST_LOCK_STEP_ENVS)

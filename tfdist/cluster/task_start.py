@@ -22,7 +22,7 @@ from tfdist.envs.factories import EnvFactory
 from tfdist.envs.wrappers import WrapperRules
 
 CHIEF_SOCKET = "chief"
-"""The name of the chief's Unix socket in its scratch folder. The socket of a ps is named after its task."""
+"""The file name of the chief's Unix socket in its temporary folder. A parameter server's has the name of its task."""
 OPEN_WARNING = (
     "security.open is set, so no token is checked, and nothing is encrypted. Whoever can reach the ps, as any user of "
     "its machine can, may read and write your files."
@@ -51,9 +51,9 @@ class WorkerSetup(pydantic.BaseModel, frozen=True):
     """The env's factory as names and plain data, or an empty text if the factory has no such form."""
     slots: list[Slot]
     run_seed: tuple[int, int]
-    """The run's seed and its number of earlier starts. Together with a slot, they seed one env."""
+    """The run's seed and its number of earlier starts. Each env's seed is derived from these and the env's identity."""
     global_seed: tuple[int, ...]
-    """The seed of the global generators of the task's process."""
+    """The seed for Python's and NumPy's global random generators in the task's process."""
     wrapper_rules: WrapperRules
     env_threads: bool
     fixed_rows: bool = False
@@ -77,16 +77,16 @@ class Launch:
     host_id: str
     credentials: Credentials
     scratch: Path
-    """The private folder of the task's supervisor."""
+    """The private temporary folder of the process that supervises this task."""
     ps_host: str
-    """The host at which this task reaches a ps that the chief has started itself."""
+    """The host name at which this task reaches a parameter server that the chief has started itself."""
     ps_listen_hosts: tuple[str, ...] = (LOOPBACK,)
-    """The hosts at which a ps listens if it has no address of its own."""
+    """The host names or IP addresses at which a parameter server listens if it has no address of its own."""
     health_port: int | None = None
-    """The port at which a ps answers Kubernetes' probes."""
+    """The port at which a parameter server answers Kubernetes' health probes."""
     is_chiefs_child: bool = False
     env: PackedEnv | None = None
-    """The env, for a child of the chief. Any other task is told the env's name when it joins."""
+    """The packed env factory, if the task is a child process of the chief. Others get the env's name on joining."""
 
     def new_client(self) -> Client:
         if not self.is_chiefs_child:
@@ -102,7 +102,7 @@ class Launch:
 def start_tasks(
     launches: Sequence[Launch], config: Config, on_exit: Callable[[Exit], None], log: logging.Logger, logs: Path | None
 ) -> SupervisedTasks:
-    """Starts tasks under a supervisor. They print into files in `logs`, or with None, to standard error."""
+    """Starts a supervised process for each task. Each prints into a file in `logs`, or with None, to standard error."""
     return SupervisedTasks(
         [_child(launch, config.timeouts.close) for launch in launches],
         on_exit,

@@ -1,1 +1,1 @@
-"""Makes envs, finds their spaces, and steps them."""
+"""Makes RL environments (envs), finds their observation and action spaces, and steps them."""

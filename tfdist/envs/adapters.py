@@ -15,7 +15,7 @@ from tfdist.envs.multiagent.games import as_game, has_several_agents
 
 
 def adapt(env: Any) -> Any:
-    """Returns an env of any supported library with the interface that tfdist steps. Raises ConfigError for others."""
+    """Returns any supported library's env as a Gymnasium env or a multi-agent `Game`, or else raises ConfigError."""
     if has_several_agents(env):
         return as_game(env)
     if hasattr(env, "num_envs") and hasattr(env, "single_action_space"):

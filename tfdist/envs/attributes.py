@@ -1,4 +1,4 @@
-"""Finds and sets an env's attributes through its wrappers, for `set_env` and for hindsight."""
+"""Finds and sets an env's attributes and methods through its wrappers, for `set_env` and hindsight replay."""
 
 import inspect
 from collections.abc import Callable, Iterator

@@ -123,7 +123,7 @@ class EnvFactory:
 
     @cached_property
     def _with_arguments_read(self) -> EnvFactory:
-        """Returns a copy with each `${env:NAME}` filled in, and has this process hide those secrets in messages."""
+        """A copy of the factory with each `${env:NAME}` argument filled in. Messages then hide those secrets."""
         wrappers = [{"name": name, "kwargs": kwargs} for name, kwargs in self.wrappers]
         settings: dict[str, Any] = {"env_kwargs": self.kwargs, "env_wrappers": wrappers}
         secrets.refuse_withheld(settings)
@@ -133,7 +133,7 @@ class EnvFactory:
         return replace(self, kwargs=settings["env_kwargs"], wrappers=pairs)
 
     def resolved(self) -> EnvFactory:
-        """Returns a copy of the factory with each name looked up, and each env instance pickled.
+        """Returns a copy of the factory with each env, wrapper and exception name imported, and env instances pickled.
 
         The lookup happens in this process, because the user may have registered an env id only here.
         """
@@ -146,7 +146,7 @@ class EnvFactory:
         return replace(self, source=sources if self.count else sources[0], wrappers=wrappers, restart_on=restart_on)
 
     def pickled(self) -> bytes:
-        """Returns the resolved factory as a pickle, which may be sent only to this process's own children."""
+        """Returns the factory as a pickle, with its names looked up. Send it only to this process's own children."""
         try:
             return pickling.dumps(self.resolved(), imports=self._named_modules())
         except ConfigError:
@@ -173,7 +173,7 @@ class EnvFactory:
             ) from error
 
     def make(self, env_index: int, position: int) -> Any:
-        """Makes one env from a resolved factory. `position` picks from a list of envs."""
+        """Makes one env. Call this on the result of `resolved`. If several envs are listed, `position` picks one."""
         return self._with_arguments_read._make(env_index, position)
 
     def _make(self, env_index: int, position: int) -> Any:
@@ -210,7 +210,7 @@ class EnvFactory:
         return env
 
     def make_vector(self, env_index: int, count: int, seed: int) -> Any:
-        """Makes one native vector env of `count` envs from a resolved factory.
+        """Makes one native vector env of `count` envs. Call this on the result of `resolved`.
 
         Only EnvPool uses `seed`, because EnvPool takes its seed when it is made, and ignores the seed of a reset.
         """
@@ -231,7 +231,7 @@ class EnvFactory:
         return env
 
     def _kwargs_for_true_scores(self) -> dict[str, Any]:
-        """Returns the env's keyword arguments, with the ALE and EnvPool options that change returns turned off."""
+        """Returns the env's keyword arguments, with ALE and EnvPool options such as reward clipping turned off."""
         maker = self.source.vector_entry_point if isinstance(self.source, EnvSpec) else self.source
         taken = set(self.kwargs)
         if "AtariVectorEnv" in str(maker):
@@ -291,7 +291,7 @@ class EnvFactory:
 
 
 def _merge_kwargs(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns `stored` overridden by `given`. A stored mapping that lacks a secret is merged into, not replaced."""
+    """Returns the arguments `stored`, overridden by `given`. A nested dict whose secret was not saved is merged."""
     merged = {**stored, **given}
     for key, value in given.items():
         if isinstance(value, Mapping) and isinstance(stored.get(key), Mapping) and secrets.has_withheld(stored[key]):

@@ -60,7 +60,7 @@ def numbers_in(info: Info, prefix: str = "", level: int = 1) -> dict[str, float]
 
 
 def _metric_name(prefix: str, key: object) -> str:
-    """Returns a key's full name, with an escape for each character that UTF-8 cannot hold."""
+    """Returns the metric name for a key of an env's `info`, with characters that are invalid in UTF-8 escaped."""
     name = f"{prefix}{key}"
     return name if name.isascii() else name.encode(errors="backslashreplace").decode()
 
@@ -98,7 +98,7 @@ def _own_items(info: Info) -> Iterator[tuple[Any, Any]]:
 
 
 class InfoSums:
-    """Keeps the sum and the count of each number in `info`, from which a mean over steps is computed."""
+    """Keeps the sum and the count of each number in envs' `info` dicts, from which a mean over steps is computed."""
 
     def __init__(self) -> None:
         self._sums: dict[str, list[float]] = {}
@@ -117,7 +117,7 @@ class InfoSums:
 
 
 def first_few(numbers: dict[str, float]) -> dict[str, float]:
-    """Returns at most `MAX_INFO_KEYS` of the numbers, always including `is_success` if it is there."""
+    """Cuts the numbers from an env's `info` down to `MAX_INFO_KEYS` entries, and always keeps `is_success`."""
     if len(numbers) <= MAX_INFO_KEYS:
         return numbers
     keys = sorted(numbers, key=lambda key: key != "is_success")

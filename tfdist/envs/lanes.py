@@ -1,4 +1,4 @@
-"""Opens a process's envs as pools, and runs them in the main thread or in a thread each."""
+"""Makes a process's envs in groups (pools), and runs them all in the main thread, or each in a thread of its own."""
 
 import asyncio
 import time
@@ -31,7 +31,7 @@ def open_pool(
     offset: int = 0,
     state: EnvState | None = None,
 ) -> Pool:
-    """Makes and resets the envs. An env's index less `offset` is its position in a list of envs."""
+    """Makes and resets a group of envs, and returns it as a `Pool`. Env `i` is entry `i - offset` of a list of envs."""
     if factory.vector:
         return _opened(VectorPool(factory, env_indices, watchdog, warn), seeds, state)
     try:
@@ -55,7 +55,7 @@ def _opened(pool: Pool, seeds: Sequence[int], state: EnvState | None) -> Pool:
 
 @dataclass(eq=False)
 class EnvLanes:
-    """Holds all the envs of one process: in one pool, or with `has_threads`, each in a pool and a thread of its own."""
+    """Holds and runs all the envs of one process: as one group, or with `has_threads`, each alone in its own thread."""
 
     factory: EnvFactory
     env_indices: Sequence[int]
@@ -67,7 +67,7 @@ class EnvLanes:
     def __post_init__(self) -> None:
         count = len(self.env_indices)
         self.parts = [slice(env, env + 1) for env in range(count)] if self.has_threads else [slice(0, count)]
-        """The positions in `env_indices` of each lane's envs."""
+        """One slice of `env_indices` for each lane, which is a group of envs that one thread steps."""
         self._threads = EnvThreads(count, self.watchdog) if self.has_threads else None
         self._pools: list[Pool | None] = [None] * len(self.parts)
 
@@ -102,7 +102,7 @@ class EnvLanes:
         return has_own_state or any(isinstance(pool, MadeEnvs) and pool.keeps_statistics for pool in self._pools)
 
     def run(self, calls: Sequence[Callable[[], T]]) -> list[T]:
-        """Runs one call in each lane's thread."""
+        """Runs one of `calls` for each group of envs, in the thread that owns the group, and returns the results."""
         return self._threads.run(calls) if self._threads else [call() for call in calls]
 
     def close(self) -> None:
@@ -116,7 +116,7 @@ class EnvLanes:
 
 @dataclass
 class _ThreadTimer(Watchdog):
-    """Notes when one thread entered its env, since a process has only one real watchdog."""
+    """Records when one thread's current call into its env began, so that the main thread can detect a hang."""
 
     process: Supervision
     since: float | None = None
@@ -144,7 +144,7 @@ class EnvThreads:
         asyncio.set_event_loop(asyncio.new_event_loop())  # only the main thread has one by itself
 
     def run(self, calls: Sequence[Callable[[], T]]) -> list[T]:
-        """Runs each call in its thread. The first error is raised at once, and the other calls go on."""
+        """Runs `calls[i]` in env i's thread, and returns the results. An error is raised at once, as the rest go on."""
         seconds = self._watchdog.seconds
         self._watchdog.arm()  # first, since an env may take the GIL at once and keep it
         futures = [thread.submit(call) for thread, call in zip(self._threads, calls, strict=True)]
@@ -163,7 +163,7 @@ class EnvThreads:
             self._watchdog.disarm()
 
     def close(self, pools: Sequence[Pool | None]) -> None:
-        """Closes each env in its own thread, or in another if that is stuck in a step, so that no licence leaks."""
+        """Closes each env in its own thread, or in a spare thread if its own is stuck in a step."""
         pairs = zip(self._threads, pools, strict=True)
         closing: dict[Pool, Future[None]] = {pool: thread.submit(pool.close) for thread, pool in pairs if pool}
         with self._watchdog.closing("an env"):
@@ -171,7 +171,7 @@ class EnvThreads:
         spare = ThreadPoolExecutor(len(pools), "tfdist-close")
         for pool, future in closing.items():
             if future.cancel():
-                closing[pool] = spare.submit(pool.close)
+                closing[pool] = spare.submit(pool.close)  # an env that is left open may hold a licence
         with self._watchdog.closing("an env"):
             wait(closing.values(), self._watchdog.close_seconds)
         for pool, future in closing.items():

@@ -1,4 +1,4 @@
-"""Pickles env factories and env instances for this process's own children, with what they use from the script."""
+"""Pickles env factories and envs for child processes, with the code that they use from the user's main script."""
 
 import contextlib
 import copy
@@ -21,7 +21,7 @@ _RANDOM_STATE = ("_np_random", "_np_random_seed", "np_random")
 
 
 class _Pickler(cloudpickle.Pickler):
-    """A cloudpickle pickler that records which of the script's functions and classes it has sent by value."""
+    """A cloudpickle pickler that records which functions and classes of the user's main script it has pickled."""
 
     def __init__(self, file: io.BytesIO, by_attributes: bool, on_rebuilt: Callable[[Any], None]) -> None:
         super().__init__(file)
@@ -54,7 +54,7 @@ def _new_lock(is_reentrant: bool) -> object:
 
 
 def _global_name(value: object) -> str | None:
-    """Returns the name of the script's global variable that holds `value`, or None."""
+    """Returns the name of the global variable in the user's main script that holds `value`, or None."""
     return next((name for name, held in vars(sys.modules["__main__"]).items() if held is value), None)
 
 

@@ -1,4 +1,4 @@
-"""Steps several envs as one, and checks everything that they return."""
+"""Defines pools, which are groups of envs that are stepped together, and checks everything that the envs return."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from tfdist.envs.wrappers import layers, warnings_about
 T = TypeVar("T")
 
 CRASH_LOOP = 5
-"""An env or a task that fails this often in a row, with nothing delivered in between, is given up."""
+"""The number of failures in a row, with no result in between, after which an env or a task is not restarted."""
 
 PLAIN_NUMBERS = (float, int, np.float32)
 _FIRST_PAUSE_SECONDS = 0.25  # doubles with each failure in a row, so a simulator has time to come back
@@ -38,11 +38,11 @@ _REWARD = ArraySpec("reward", (), np.dtype(np.float32))
 
 ResetOptions = Mapping[str, Any] | None
 EnvState = Mapping[str, str]
-"""The env attributes that `set_env` has set, by name, as tagged JSON."""
+"""The env attributes that the user has set with `set_env`, by name. Each value is JSON that records its type."""
 
 
 GoalFunction = Callable[[Nest, Nest, Info], float]
-"""A function of one achieved goal, one desired goal, and the `info` of that step."""
+"""A function that computes a step's reward or termination from its achieved goal, a desired goal and its `info`."""
 
 
 class GoalFunctions(NamedTuple):
@@ -64,7 +64,7 @@ class EpisodeEnd(NamedTuple):
 
 @dataclass
 class StepBuffers:
-    """The `[steps, envs]` arrays into whose row `step` a pool writes the results of one step."""
+    """The `[steps, envs]` arrays that receive envs' rewards, end flags and discounts. `step` is the row to write."""
 
     rewards: np.ndarray
     terminated: np.ndarray
@@ -84,7 +84,7 @@ class Pool(ABC):
 
     render_fps: float | None = None
     time_limit = 0
-    """The longest time limit that any of the envs is known to have, or 0."""
+    """The longest limit on an episode's steps that any of the envs is known to have, or 0 if none is known."""
     steps_together = False
     """True if stepping or resetting one env moves all of them, as in a vector env."""
 
@@ -99,7 +99,7 @@ class Pool(ABC):
         self.restarts: list[str] = []
         """The error of each env that has been replaced. The sampler empties this list when it reports."""
         self.set_names: set[str] = set()
-        """The names of all the attributes that `set_state` has been given."""
+        """The names of all the env attributes that have been set through `set_state`."""
 
     @property
     @abstractmethod
@@ -107,7 +107,7 @@ class Pool(ABC):
 
     @abstractmethod
     def first_frames(self) -> dict[str, list[np.ndarray]]:
-        """Returns the frame of each agent that must act now in the first env, by the agent's name."""
+        """Returns the observation arrays of each agent that must act now in the first env, by the agent's name."""
 
     @abstractmethod
     def open(self, seeds: Sequence[int]) -> None:
@@ -118,7 +118,7 @@ class Pool(ABC):
 
     @abstractmethod
     def set_state(self, envs: Sequence[int], state: EnvState) -> None:
-        """Sets the attributes that have changed. An env that is made later gets them before its first reset."""
+        """Sets the env attributes in `state` that have changed, on `envs`. An env that is made later gets them too."""
 
     @abstractmethod
     def settable_names(self) -> set[str]:
@@ -139,7 +139,7 @@ class Pool(ABC):
         return f"env {self.env_indices[env]} ({self.name})"
 
     def _may_restart(self, error: BaseException) -> bool:
-        """Returns True if `restart_on` lists the error. A fault that tfdist itself has found would only recur."""
+        """Returns True if an env that raised `error` may be replaced: `restart_on` lists it, and it is not tfdist's."""
         return isinstance(error, self._factory.restart_on) and not isinstance(error, BadValue | TfdistError)
 
     @contextlib.contextmanager
@@ -194,15 +194,15 @@ class EnvPool(Pool):
         """Returns the numbers in the `info` of an env's latest step."""
 
     def goal_functions(self, env: int) -> GoalFunctions:
-        """Returns the functions by which an env scores a goal, for hindsight. A vector env has none."""
+        """Returns an env's `compute_reward` and `compute_terminated`, for hindsight replay. A vector env has none."""
         raise NotImplementedError
 
     def step_info(self, env: int) -> Info:
-        """Returns a copy of the `info` of an env's latest step, for hindsight."""
+        """Returns a copy of the `info` of an env's latest step, which hindsight replay needs to compute new rewards."""
         raise NotImplementedError
 
     def _inspect(self, env: object, has_mask: bool, spaces: Spaces) -> None:
-        """Refuses an unusable mask in an env that has just been made, and warns of its wrappers."""
+        """Checks a new env: raises if its action mask cannot be used, and warns of wrappers that distort its scores."""
         if has_mask and not spaces.masked:
             raise unusable_mask("the env", spaces)
         for text in warnings_about(env, self._factory.kwargs, self._factory.rules):
@@ -242,7 +242,7 @@ def refuse_unlike(first: EnvSpaces, other: EnvSpaces) -> None:
 
 
 def changed_attributes(old: EnvState, new: EnvState) -> dict[str, Any]:
-    """Decodes the attributes of `new` that differ from `old`. Each call makes new values, so no two envs share one."""
+    """Returns the env attributes in `new` that differ from `old`, decoded afresh so that no two envs share one."""
     changed = {name: tagged.loads(text) for name, text in sorted(new.items()) if old.get(name) != text}
     attributes = resolve_arguments(changed, ("set_env",))
     secrets.remember_secrets({"set_env": attributes})
@@ -322,7 +322,7 @@ class MadeEnvs(Pool):
         return set.intersection(*map(settable_names, one_of_each))
 
     def _discard(self, env: int, error: BaseException, when: str) -> None:
-        """Closes an env whose error is in `restart_on`, so that its next reset makes another. Raises for any other."""
+        """Closes a failed env, so that its next reset makes a new one. Raises if `restart_on` lacks the error."""
         blamed = self._blame(error, env, when)
         if not self._may_restart(error):
             raise blamed from error
@@ -341,7 +341,7 @@ class MadeEnvs(Pool):
             time.sleep(_FIRST_PAUSE_SECONDS * 2 ** (self._failures[env] - 1))
 
     def _replace(self, env: int, error: BaseException, steps_are_used: bool) -> None:
-        """Replaces an env that raised in a step. If `steps_are_used`, its earlier steps count as progress."""
+        """Replaces an env that raised in a step. With `steps_are_used`, earlier good steps reset its failure count."""
         if steps_are_used and self._ages[env] > 1:
             self._failures[env] = 0
         self._discard(env, error, self._at_step(env))

@@ -102,7 +102,7 @@ class SerialPool(MadeEnvs, EnvPool):
         )
 
     def _call_with_goals(self, env: int, name: str, achieved: Nest, desired: Nest, info: Info) -> float:
-        """Calls a goal method of an env. The method is looked up anew, since `restart_on` may replace the env."""
+        """Calls an env's `compute_reward` or `compute_terminated`. It is looked up anew, as envs may be replaced."""
         self.watchdog.arm()
         try:
             method = find_method(self._envs[env], name)
@@ -144,7 +144,8 @@ class SerialPool(MadeEnvs, EnvPool):
     def step(
         self, envs: Sequence[int], actions: Sequence[np.ndarray], buffers: StepBuffers, autoreset: bool = True
     ) -> list[int]:
-        """Steps the envs. This runs at every step, so the usual case is written out, and checked once for all envs."""
+        """Steps each of `envs` into `buffers`. Returns the envs that broke down, and were replaced instead."""
+        # This is a hot loop, so the usual case is written out, and checked once for all envs.
         layout = self.spaces.action
         flat = actions[0] if not layout.leaves[0].path else None
         first = self.frame[0]
@@ -209,7 +210,7 @@ class SerialPool(MadeEnvs, EnvPool):
 
 
 class _RoundingCheck:
-    """Refuses a large float64 or integer feature, such as a Unix time, whose changes the network's float32 loses."""
+    """Detects an observed value that is so large, such as a Unix time, that rounding to float32 hides its changes."""
 
     def __init__(self, leaves: Sequence[Leaf]) -> None:
         boxes = [leaf for leaf in leaves if isinstance(leaf.space, Box)]
@@ -217,7 +218,7 @@ class _RoundingCheck:
         self._seen: list[list[np.ndarray]] = []
 
     def add(self, observation: Nest) -> None:
-        """Notes the first or last observation of an episode. Raises `ConfigError` once enough of them show a loss."""
+        """Collects an observation. Once there are enough, raises `ConfigError` if float32 would hide their changes."""
         if not self._leaves or len(self._seen) == _CHECKED_OBSERVATIONS:
             return
         self._seen.append([np.array(leaf.pick(observation), np.float64).ravel() for leaf in self._leaves])

@@ -27,7 +27,7 @@ from tfdist.envs.pool import (
 from tfdist.envs.wrappers import is_from_envpool
 
 _ALE_START = 100
-"""A number of frames that is more than ALE plays as part of a reset."""
+"""An upper bound on the number of emulator frames that an Atari (ALE) env plays during a reset."""
 
 
 class VectorPool(EnvPool):
@@ -95,7 +95,7 @@ class VectorPool(EnvPool):
         self.frame = self._read(observations, info, self._no_envs)
 
     def _read(self, observations: Nest, info: Info, unplayed: np.ndarray) -> list[np.ndarray]:
-        """Checks the observations, and returns them as a frame. The `unplayed` envs need no mask."""
+        """Checks a vector env's observations and action masks, and returns them as arrays. `unplayed` need no mask."""
         if not isinstance(info, Mapping):
             raise BadValue(f"info should be a dict with an array for each key, but is {info!r:.200}")
         arrays = checked(self.spaces.observation.flatten, observations)
@@ -147,7 +147,7 @@ class VectorPool(EnvPool):
     def _after_step(
         self, observations: Nest, info: Info, ended: np.ndarray, buffers: StepBuffers, autoreset: bool
     ) -> None:
-        """Reads a step after which the envs that have ended show their final observations."""
+        """Records the results of a vector env's step, in the modes where an ended env returns its final observation."""
         self.frame = self._read(observations, info, ended)
         self._numbers = self._note(info, self._all_envs if self.resetting is None else ~self.resetting, buffers)
         if self.resetting is not None:
@@ -166,7 +166,7 @@ class VectorPool(EnvPool):
                     array[ended] = new[ended]
 
     def _refuse_played_fillers(self, fillers: np.ndarray, info: Info) -> None:
-        """Raises ConfigError if a step that should be a reset was played, as with ALE's `life_loss_info`."""
+        """Raises ConfigError if an Atari vector env went on playing in a step that should only have reset an env."""
         before = self._ale_frames
         self._ale_frames = np.copy(info.get("episode_frame_number", 0))
         if before.ndim and "lives" in info and (fillers & (self._ale_frames > before) & (before > _ALE_START)).any():
@@ -178,7 +178,7 @@ class VectorPool(EnvPool):
     def _after_same_step(
         self, observations: Nest, info: Info, ended: np.ndarray, buffers: StepBuffers, autoreset: bool
     ) -> None:
-        """Reads a step after which the envs that have ended show new episodes, and `info` has their final values."""
+        """Records the results of a vector env's step in SameStep mode, where final observations come in `info`."""
         self.frame = self._read(observations, info, self._no_envs)
         self._numbers = self._note(info, ~ended, buffers)
         if not ended.any():
@@ -197,7 +197,7 @@ class VectorPool(EnvPool):
                     array[env] = final
 
     def _note(self, info: Info, stepped: np.ndarray, buffers: StepBuffers) -> dict[str, np.ndarray]:
-        """Adds the numbers in `info` of the `stepped` envs to the sums, and returns the numbers of all envs."""
+        """Records the metrics and discounts in `info` for the `stepped` envs, and returns all envs' numbers by key."""
         numbers = dict(columns_in(info, self.size)) if info else {}
         for key, values in numbers.items():
             if len(found := values[stepped & np.isfinite(values)]):
@@ -211,7 +211,7 @@ class VectorPool(EnvPool):
         return _numbers_of(self._numbers, env)
 
     def _blame(self, error: BaseException, env: int, when: str) -> TfdistError:
-        """Returns the error to raise. For one in `restart_on` the process is replaced, since one env cannot be."""
+        """Converts a vector env's exception into the error to raise. One in `restart_on` restarts the whole process."""
         if self._may_restart(error):
             trace = masked_traceback(error)
             return EnvCrash(f"raised {type(error).__name__} in its vector env, which restart_on lists:\n{trace}")
@@ -234,7 +234,7 @@ def _numbers_of(numbers: Mapping[str, np.ndarray], env: int) -> dict[str, float]
 
 
 def _reset_mode(env: Any) -> str:
-    """Returns a vector env's autoreset mode. Gymnasium's own, if unwrapped, are reset by hand, which wastes no step."""
+    """Returns a vector env's autoreset mode. Gymnasium's own bare vectors get manual resets, which waste no step."""
     mode = AutoresetMode(env.metadata.get("autoreset_mode", "NextStep"))
     if type(env) is SyncVectorEnv:
         env.autoreset_mode = mode = AutoresetMode.DISABLED

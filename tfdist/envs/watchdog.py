@@ -80,7 +80,7 @@ class ProcessWatchdog(Watchdog):
 
     @contextlib.contextmanager
     def closing(self, name: str) -> Iterator[None]:
-        """Has the supervisor end the process if the block outlasts the timeout for closing an env."""
+        """Guards a `with` block that closes an env: the supervisor kills the process if the block takes too long."""
         # An alarm is not enough, since code in C may ignore it.
         self.disarm()
         overdue = f"{self.cut_off(name)} Its process was killed, so any envs after it were not closed."

@@ -37,7 +37,7 @@ _ENDS_AT_A_LOST_LIFE = "EpisodicLifeEnv"
 _CHANGES_RETURNS = {*_CLIPS_REWARDS, "NormalizeReward", _ENDS_AT_A_LOST_LIFE}
 
 ALE_OPTIONS = {"reward_clipping": True, "episodic_life": False, "life_loss_info": False}
-"""Maps each option of ALE's vector env that changes its returns to that option's default."""
+"""The default of each option of the Atari (ALE) vector env that changes episode returns, such as reward clipping."""
 ENVPOOL_OPTIONS = ("reward_clip", "episodic_life")
 _ENVPOOL_SEED = 42
 _RECENT_GOALS = 16
@@ -45,12 +45,12 @@ _RECENT_GOALS = 16
 
 @dataclass(frozen=True, kw_only=True)
 class WrapperRules:
-    """Says which of an env's wrappers are bypassed. By default, none is."""
+    """Says which of an env's wrappers, such as reward clipping, are bypassed (switched off). By default, none is."""
 
     true_scores: bool = False
     """True to bypass the wrappers that clip or normalise rewards, or that end an episode at a lost life."""
     keeps_listed_wrappers: bool = False
-    """True if the user listed wrappers for evaluation, so that `true_scores` bypasses only those inside the env."""
+    """True to keep the wrappers that the user listed for evaluation, so `true_scores` bypasses only the env's own."""
     normalize_observation: Literal["keep", "replace", "refuse"] = "keep"
     """Says whether a `NormalizeObservation` wrapper is kept, replaced by tfdist's normaliser, or refused."""
     replaces_normalize_reward: bool = False
@@ -60,7 +60,7 @@ class WrapperRules:
 
     @classmethod
     def of(cls, config: Config, job: str, *, own_loop: bool = False, keeps_normalizers: bool = False) -> WrapperRules:
-        """Returns the rules for a job's envs. Set `keeps_normalizers` for a run that release 0.1 or 0.2 began."""
+        """Returns which wrappers to bypass in a job's envs. `keeps_normalizers` is for runs from release 0.1 or 0.2."""
         if config.evaluation and config.evaluation.keeps_all_wrappers:
             return cls()
         is_evaluator = job == "evaluator"
@@ -303,7 +303,7 @@ class WrappedGoals(gymnasium.Wrapper):
         # `step` is patched, because a new inner wrapper would hide the owner's attributes from the next wrapper.
         owner.step = functools.partial(self._inner_step, owner.step)
         self._recent: deque[tuple[Nest, Nest]] = deque(maxlen=_RECENT_GOALS)
-        """Holds recently achieved goals, each as a pair of its values inside and outside the wrappers."""
+        """Recently achieved goals, each as a pair: the goal as the env gave it, and as the wrappers changed it."""
         self._steps = 0
 
     def _inner_step(self, step: Callable[[Any], Any], action: Any) -> Any:

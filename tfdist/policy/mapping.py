@@ -30,7 +30,7 @@ class PolicySpec:
     """Patterns for the names of the policy's agents. With no pattern, it plays every agent that has its spaces."""
     learns: bool = True
     sees_state: bool = False
-    """True if the policy has a central critic."""
+    """True if the policy has a central critic, which sees the global state of a multi-agent env."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +42,7 @@ class PolicyMapping:
 
     @classmethod
     def of(cls, config: Config, env: EnvSpaces) -> PolicyMapping:
-        """Returns the mapping that `config` asks for in `env`. Raises `ConfigError` if a setting does not suit."""
+        """Maps `env`'s agents to policies as `config` asks. Raises `ConfigError` if a setting does not suit `env`."""
         _refuse_unsuited_settings(config, env)
         patterns = {name: policy.agents for name, policy in config.policies.items()}
         policies = {}
@@ -83,11 +83,11 @@ class PolicyMapping:
         return self.learners[0] if wanted is None else wanted
 
     def prefix(self, policy: str, separator: str = "/") -> str:
-        """Returns the text that starts the stored names of a policy's variables. It is empty for an ordinary env."""
+        """Returns the prefix of the names under which a policy's variables are stored. It is empty with one agent."""
         return policy + separator if self.env.is_game else ""
 
     def policy_of(self, agent: str, spaces: Spaces) -> str:
-        """Returns the name of an agent's policy. Raises `ConfigError` unless exactly one covers it and fits."""
+        """Returns the name of the policy that plays an agent. Raises `ConfigError` if none fits, or two claim it."""
         patterns = {name: policy.patterns for name, policy in self.policies.items() if policy.patterns}
         names = [_policy_by_pattern(patterns, agent)] if patterns else list(self.policies)
         for name in names:
@@ -127,14 +127,14 @@ class PolicyMapping:
 
     @property
     def sides(self) -> list[str]:
-        """The seats that the learner takes in turn against an opponent: its policies, or with one, the agents."""
+        """The sides that the learner can play against an opponent: the learning policies, or with one, the agents."""
         return self.learners if len(self.policies) > 1 else list(self.env.agents)
 
     def side_of(self, agent: str, policy: str) -> str:
         return policy if len(self.policies) > 1 else agent
 
     def require_sides(self, key: str, learning: int) -> None:
-        """Raises `ConfigError` about the setting `key` unless there are two sides, of which `learning` learn."""
+        """Raises `ConfigError`, naming `key`, unless the env has two opposing sides, and at least `learning` learn."""
         if not self.env.is_game:
             raise ConfigError(f"{key}: this run's env has one agent, so there is no seat for one; leave it out")
         if len(self.policies) == 1 and not self.env.lists_all_agents:
@@ -188,7 +188,7 @@ class PolicyMapping:
         return cls(EnvSpaces.from_json(data["roster"]), policies)
 
     def describe(self) -> list[str]:
-        """Returns the lines that tell the user which policy plays which agents. An ordinary env needs none."""
+        """Returns the lines that tell the user which policy plays which agents, or none for a single-agent env."""
         agents: dict[str, list[str]] = {name: [] for name in self.policies}
         for agent in self.env.agents:
             agents[self.policy_of(agent, self.env.spaces_of(agent))].append(agent)
@@ -208,7 +208,7 @@ def require_evaluation_fit(config: Config, mapping: PolicyMapping, env: EnvSpace
 
 
 def _refuse_unsuited_settings(config: Config, env: EnvSpaces) -> None:
-    """Refuses the settings that depend on the number of agents, which is known only once an env has been made."""
+    """Raises `ConfigError` if a multi-agent setting is used with a single-agent env, or the other way round."""
     if not env.is_game:
         if keys := config.keys_for_several_agents:
             raise ConfigError(f"{keys[0]} is for a PettingZoo env with several agents, but this env has one; unset it")
@@ -257,7 +257,7 @@ def _spaces_by_pattern(patterns: Mapping[str, tuple[str, ...]], env: EnvSpaces) 
 
 
 def _default_policies(env: EnvSpaces) -> dict[str, Spaces]:
-    """Makes one policy for each of the distinct spaces, and names it by the common start of its agents' names."""
+    """Returns a policy name and spaces for each set of agents with equal spaces. The name is their common prefix."""
     if len(env.distinct) == 1:
         return {ONLY_POLICY: env.distinct[0]}
     stems = []

@@ -1,4 +1,4 @@
-"""Follows the agents of one game: whose turn it is, and which decision each reward belongs to."""
+"""Follows the agents of one multi-agent env: whose turn it is, and which action each reward belongs to."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _NOISE_ROWS = 64  # drawn at a time
 
 
 class Matchup(NamedTuple):
-    """The sides of one episode against an opponent. The learner plays `side`, and `opponent` all other agents."""
+    """Says who plays whom in one episode: the learner plays `side`, and `opponent` plays all the other agents."""
 
     side: str
     opponent: Team
@@ -60,7 +60,7 @@ class TrackWriter:
             self._finals.append(next_frame)
 
     def drain(self, spaces: Spaces, column: int, env_index: int) -> Unrolls:
-        """Removes the steps that have been collected, and returns them as one column."""
+        """Removes the agent steps that have been collected, and returns them as one sequence of `[T, 1]` arrays."""
         steps, rewards, terminated, truncated = zip(*self._rows, strict=True)
         frames, actions, log_probs, versions, states = zip(*steps, strict=True)
         finals = [np.array(leaf) for leaf in zip(*self._finals, strict=True)]
@@ -93,20 +93,20 @@ def _as_column(rows: tuple[object, ...], dtype: type | None = None) -> np.ndarra
 
 @dataclass(slots=True, eq=False)
 class AgentState:
-    """The sampler's record of one agent that is in a game."""
+    """The sampler's record of one agent that is taking part in a multi-agent episode."""
 
     name: str
     policy: str
     player: Player
     is_ours: bool
-    """False if an opponent plays the agent."""
+    """True if the run's current policies play this agent, and False if an opponent does."""
     state: np.ndarray | None
-    """The state of a recurrent policy."""
+    """The hidden state of the agent's recurrent policy, or None if the policy is not recurrent."""
     track: TrackWriter | None
     """The writer of the agent's steps, or None if nothing is learned from them."""
     frame: Frame
     recorded_frame: Frame
-    """The agent's frame as it is recorded, which for a central critic includes the global state."""
+    """The agent's observation as it is recorded for training. For a central critic, it includes the global state."""
     pending: PendingStep | None = None
     reward: float = 0.0
     """The sum of the agent's rewards since its latest decision."""
@@ -115,7 +115,7 @@ class AgentState:
 
 @dataclass(eq=False)
 class EpisodeTracker:
-    """Turns the steps of one game into each agent's transitions, and into the episode's returns.
+    """Turns the steps of one multi-agent env into each agent's transitions, and into the episode's returns.
 
     A transition is complete when its agent next has to decide, or leaves. It gets every reward up to then.
     """
@@ -138,7 +138,7 @@ class EpisodeTracker:
         self._agents: dict[str, AgentState] = {}  # the agents that are still in the game
 
     def begin(self, matchup: Matchup | None, generator: np.random.Generator, greedy: bool = False) -> None:
-        """Starts an episode in the env, which has just been reset. Opponents always sample, so that games differ."""
+        """Starts tracking an episode in an env that has just been reset. `greedy` does not apply to opponents."""
         if generator is not self._generator:
             self._generator = generator
             self._noise = {}
@@ -156,7 +156,7 @@ class EpisodeTracker:
         self._take(self.pool.latest_steps[self.env])
 
     def noise(self, agent: AgentState) -> np.ndarray:
-        """Returns the randomness for the agent's next decision."""
+        """Returns the random numbers with which the agent's policy samples its next action."""
         is_greedy = self._greedy and agent.is_ours
         key = (agent.player.noise_kind, is_greedy)
         if not (rows := self._noise.get(key)):
@@ -214,7 +214,7 @@ class EpisodeTracker:
         return track
 
     def _observe(self, agent: AgentState, frame: Frame, terminated: bool = False, truncated: bool = False) -> None:
-        """Gives the agent its next frame, which completes its pending step."""
+        """Stores an agent's new observation, and records the transition from its previous action, now complete."""
         agent.frame = agent.recorded_frame = frame
         if agent.track is not None:
             if self._state and (policy := self.mapping.policies[agent.policy]).sees_state:
@@ -231,7 +231,7 @@ class EpisodeTracker:
             agent.track.is_free = True
 
     def drain(self, column: int) -> list[Unrolls]:
-        """Removes the complete transitions of every track, and returns them for the chunk's column `column`."""
+        """Removes and returns all agents' complete transitions, marked with this env's position (`column`)."""
         tracks = [*self._broken_tracks, *(track for own in self._tracks.values() for track in own)]
         self._broken_tracks = []
         spaces = self.mapping.recorded_spaces
@@ -239,7 +239,7 @@ class EpisodeTracker:
         return [track.drain(spaces[track.policy], column, env_index) for track in tracks if len(track)]
 
     def episode(self) -> Episode:
-        """Returns the result of the episode, which is over or is being cut off."""
+        """Returns the summary of the episode that has ended or is being cut off: its returns, length and who won."""
         mapping = self.mapping
         matchup = self._matchup
         env = self.pool.spaces

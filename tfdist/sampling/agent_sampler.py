@@ -1,4 +1,4 @@
-"""The sampler for games. Each policy acts once a step, for all of its agents in all the envs."""
+"""Collects experience in multi-agent envs. Each policy is called once a step, for all its agents in all the envs."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,7 +27,7 @@ from tfdist.sampling.sampler import (
 
 @dataclass(eq=False)
 class AgentSampler:
-    """A `Sampler` for a pool of envs with several agents each. Each env has its own generator and rank."""
+    """Runs policies in a group of multi-agent envs. Each env has its own random generator and level of exploration."""
 
     pool: GamePool
     mapping: PolicyMapping
@@ -127,7 +127,7 @@ class AgentSampler:
     def _play(
         self, games: Mapping[EpisodeTracker, tuple[int, Matchup | None]], max_steps: int, deterministic: bool
     ) -> Chunk:
-        """Plays one episode in each tracker's env. `games` holds the seed and the matchup of each episode."""
+        """Plays one evaluation episode in each of several envs. `games` gives each episode's seed and opponent."""
 
         def begin(tracker: EpisodeTracker) -> None:
             seed, matchup = games[tracker]
@@ -149,7 +149,7 @@ class AgentSampler:
     # One step
 
     def _step(self, trackers: Sequence[EpisodeTracker], steps_are_used: bool) -> list[EpisodeTracker]:
-        """Steps each tracker's env once. Returns the trackers whose envs broke down, and were replaced instead."""
+        """Chooses actions, and steps each tracked env once. Returns the trackers whose failed envs were replaced."""
         pool = self.pool
         start = time.perf_counter()
         asked: dict[Player, list[tuple[AgentState, np.ndarray, int]]] = {}
@@ -176,7 +176,7 @@ class AgentSampler:
 
 
 def _decide(player: Player, agents: Sequence[AgentState], noise: Sequence[np.ndarray], places: Sequence[int]) -> None:
-    """Chooses the next action of each agent, in one call of their player."""
+    """Chooses and stores the next action of each of `agents`, in one batched call of the policy that they share."""
     frames = [np.array(leaf) for leaf in zip(*(agent.frame for agent in agents), strict=True)]
     states = np.array([agent.state for agent in agents]) if player.state_size else None
     chosen = player.act(frames, states, np.array(noise), places)

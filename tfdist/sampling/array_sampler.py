@@ -1,4 +1,4 @@
-"""The sampler for envs with one agent, whose observations are acted on together as arrays."""
+"""Collects experience in single-agent envs. The policy acts for all the envs at once, on arrays of observations."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class BatchPolicy(Protocol):
     def load(self, snapshot: Snapshot) -> None: ...
 
     def noise(self, generator: np.random.Generator | None, steps: int, envs: slice = ...) -> np.ndarray:
-        """Draws all the randomness that `act` uses, as `[steps, envs, ...]`. With no generator, `act` is greedy."""
+        """Draws the random numbers for `act`, as `[steps, envs, ...]`. With no generator, the actions are greedy."""
 
     def focus(self, envs: Sequence[int]) -> None:
         """Tells the policy that only these envs are stepped, so that `act` may return anything for the others."""
@@ -55,16 +55,16 @@ class _EpisodeSoFar:
     total_reward: float = 0.0
     length: int = 0
     steps: list[tuple[Any, ...]] = field(default_factory=list)
-    """The frame, actions, log-probability, reward and discount of each step, if the steps are recorded."""
+    """The observation, actions, log-probability, reward and discount of each step, if the steps are recorded."""
 
 
 class ArraySampler:
-    """A `Sampler` for a pool of envs with one agent each."""
+    """Runs one policy in a group of single-agent envs, to collect steps for training or episodes for evaluation."""
 
     def __init__(
         self, pool: EnvPool, policy: BatchPolicy, generators: Sequence[np.random.Generator], on_step: OnStep
     ) -> None:
-        """`generators` holds one source of noise for each env, or a single one for all of them."""
+        """Sets up sampling with `policy` in `pool`. There is a random generator for each env, or one for all."""
         self._pool = pool
         self._policy = policy
         self._generators = generators
@@ -131,7 +131,7 @@ class ArraySampler:
         return self._meter.finish(chunk)
 
     def _record(self, envs: list[int], steps: int, options: SamplingOptions) -> Recording:
-        """Steps the envs, and records the steps. This is the hot loop, so all that can be done once is outside it."""
+        """Runs the policy in `envs` for `steps` steps, and returns the recorded steps. This is the hot loop."""
         pool = self._pool
         state = self._state
         clock = time.perf_counter
@@ -166,7 +166,7 @@ class ArraySampler:
         return recording
 
     def _noise(self, envs: Sequence[int], steps: int, generators: Sequence[np.random.Generator]) -> np.ndarray:
-        """Draws noise only for the envs that move, so that no env's noise depends on the others in its pool."""
+        """Draws the random numbers for the actions of `envs`, from each env's own generator if it has one."""
         if len(generators) == 1:
             return self._policy.noise(generators[0], steps)
         noise = self._policy.noise(None, steps)
@@ -175,7 +175,7 @@ class ArraySampler:
         return noise
 
     def _correlate(self, noise: np.ndarray, envs: Sequence[int], correlation: float) -> None:
-        """Turns `noise` into an autoregressive process, in place. Each step alone is still a standard normal."""
+        """Correlates exploration `noise` over time, in place (autoregressive). Each step stays a standard normal."""
         for env in envs:
             last = self._last_noise.get(env)
             for row in noise[:, env]:
@@ -185,7 +185,7 @@ class ArraySampler:
             self._last_noise[env] = noise[-1, env].copy()
 
     def _cut_episodes(self, recording: Recording, t: int, envs: list[int]) -> None:
-        """Truncates the episodes of the envs that broke down at step `t`, at the step before."""
+        """Marks step `t - 1` as truncated for each of `envs`, which broke down at step `t` and were replaced."""
         unrolls = recording.unrolls
         for env in envs:
             if t == 0:
@@ -284,7 +284,7 @@ class ArraySampler:
         return self._meter.finish(chunk)
 
     def _as_unrolls(self, episode: _EpisodeSoFar, env: int, column: int, last_step: StepBuffers) -> Unrolls:
-        """Converts an episode that has just ended, while the pool still shows its last frame."""
+        """Packs a finished episode's steps into `Unrolls` arrays. Call this before the episode's env is reset."""
         pool = self._pool
         frames, actions, log_probs, rewards, discounts = zip(*episode.steps, strict=True)
         unrolls = Unrolls.blank(

@@ -1,4 +1,4 @@
-"""Describes the batches that a learner asks for, and packs the samplers' chunks into them."""
+"""Describes the batches that a learner asks for, and packs the steps that workers have sampled into such batches."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from tfdist.policy.program import Function
 from tfdist.sampling.sampler import SamplingOptions
 
 SEVERAL_ENVS = -1
-"""The env index of a batch's column that holds the steps of several agents."""
+"""The placeholder env index for an unroll that joins the steps of several agents, which may be in different envs."""
 
 _LEAST_SHARE = 0.8
 
@@ -28,9 +28,9 @@ class BatchRequest:
     """Describes the batches that the learner wants from its source of experience."""
 
     unroll_steps: int | None
-    """The length of each column of the batch. With None, each column is one whole episode."""
+    """The number of consecutive steps in each unroll (column) of the batch. With None, each is one whole episode."""
     size: int
-    """The number of columns in the batch."""
+    """The number of unrolls, or of whole episodes, in the batch."""
     reset_options: Sequence[str] = ()
     """The options for the reset that starts each whole episode, as JSON."""
     function: Function | None = None
@@ -38,28 +38,28 @@ class BatchRequest:
     arguments: Callable[[], Sequence[float]] = tuple
     options: SamplingOptions = field(default_factory=SamplingOptions)
     lock_step: bool = False
-    """True if the newest version must sample the batch, whatever `max_policy_lag` is."""
+    """True if only the newest version of the policy may sample the batch, whatever `max_policy_lag` is."""
     drops_stale: bool = True
     each_report: bool = False
-    """True if each worker's chunk is a batch by itself, when sampling overlaps learning."""
+    """True if each result that a worker sends is a batch by itself. This applies when sampling overlaps learning."""
     opponents: Callable[[], Sequence[Snapshot]] = tuple
-    """Returns the past versions that self-play trains against."""
+    """A function that returns the past versions of the policy that self-play trains against."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
-    """The data for one update, with the chunks that it was made from."""
+    """The data for one update of the learner, with the sampling results (chunks) that it was made from."""
 
     chunks: Sequence[Chunk] = ()
     dropped: Sequence[Chunk] = ()
-    """The chunks that were too old to learn from. Their episodes still count."""
+    """The sampling results that came from too old a policy to learn from. Their episodes still count in the metrics."""
     experience: Mapping[str, Experience] = field(default_factory=dict)
-    """The `[T, B, ...]` steps of each policy. A policy whose steps do not fill a column yet is left out."""
+    """The `[T, B, ...]` steps of each policy, by name. A policy that does not have `T` steps yet is left out."""
     whole_episodes: Sequence[Experience] = ()
     relabelled: Sequence[Experience] = ()
-    """Copies of episodes with other goals, as `[n, 1, ...]`, for hindsight."""
+    """Copies of episodes with their goals replaced, as `[n, 1, ...]` arrays, for hindsight experience replay."""
     outputs: Sequence[np.ndarray] = ()
-    """The mean of the outputs of the request's `function`."""
+    """The mean of the values, such as gradients, that the workers computed from their steps and sent in their place."""
 
     @property
     def steps(self) -> int:
@@ -72,7 +72,7 @@ class Batch:
 
 
 class BatchBuilder:
-    """Packs chunks into batches. The steps of a game's agents that do not fill a column wait for the next batch."""
+    """Packs workers' sampled steps into batches. Multi-agent steps that do not fill an unroll wait for the next one."""
 
     def __init__(self, mapping: PolicyMapping) -> None:
         self._mapping = mapping
@@ -86,7 +86,7 @@ class BatchBuilder:
         places: Sequence[int] = (),
         dropped: Sequence[Chunk] = (),
     ) -> Batch:
-        """Packs `chunks`. `places` gives the batch's column for each of theirs, unless they keep their order."""
+        """Packs sampling results (`chunks`) into one batch. `places`, if given, is each unroll's position in it."""
         spaces = self._mapping.recorded_spaces
         blocks: list[Unrolls] = []
         single_columns: list[tuple[int, Unrolls]] = []
@@ -143,7 +143,7 @@ def _with_global_states_apart(steps: Experience) -> Experience:
 
 @dataclass
 class _Line:
-    """The steps that wait to fill one column of a batch."""
+    """A buffer of agents' steps, which wait until there are enough to fill one fixed-length unroll of a batch."""
 
     parts: list[Experience] = field(default_factory=list)
     states: list[np.ndarray] = field(default_factory=list)
@@ -151,7 +151,7 @@ class _Line:
     next_step: int = 0
 
     def cut(self) -> None:
-        """Truncates the last step, because the next step is another agent's."""
+        """Marks the last buffered step as truncated, unless it terminated, because another agent's steps follow it."""
         if self.parts:
             last = self.parts[-1]
             truncated = last.truncated.copy()
@@ -160,9 +160,9 @@ class _Line:
 
 
 class _TrackPacker:
-    """Cuts one policy's tracks, which have any length, into columns of `unroll_steps` steps.
+    """Cuts the step sequences of one policy's agents, which have any length, into unrolls of `unroll_steps` steps.
 
-    Tracks follow one another in a column. A recurrent policy's tracks cannot, since a column has one initial state.
+    Several sequences may share an unroll, except for a recurrent policy, since an unroll has one initial state.
     """
 
     def __init__(self, unroll_steps: int) -> None:
@@ -205,7 +205,7 @@ class _TrackPacker:
         line.states = [] if states is None else [states[used:]]
 
     def take(self) -> Experience | None:
-        """Returns the oldest columns. Each new size of batch is compiled anew, so a few may be left for the next."""
+        """Removes the oldest full unrolls as a batch. It may leave a few, to reuse a batch size that is compiled."""
         if not (ready := len(self._columns)):
             return None
         size = max((size for size in self._batch_sizes if _LEAST_SHARE * ready <= size <= ready), default=ready)

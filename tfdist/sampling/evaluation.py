@@ -18,7 +18,7 @@ from tfdist.sampling.sampler import EpisodeRequest
 
 @dataclass(frozen=True)
 class Played:
-    """The episodes that one policy has played for a score."""
+    """The episodes that one policy has played in an evaluation, from which its scores are computed."""
 
     episodes: Sequence[Episode]
     capped_episodes: int = 0
@@ -46,7 +46,7 @@ class Played:
         return fmean(episode.length for episode in self.episodes)
 
     def scores(self) -> dict[str, Any]:
-        """Returns the fields of an `Evaluation` that follow from these episodes."""
+        """Returns the statistics of these episodes, such as the mean return, as the fields of an `Evaluation`."""
         episodes = self.episodes
         info = first_few(_means([episode.info for episode in episodes]))
         matches = [episode.match for episode in episodes if episode.match]
@@ -89,7 +89,7 @@ def standard_error(values: Sequence[float]) -> float | None:
 
 
 class EvaluationProgress:
-    """Works through a request for episodes, and counts the crashes of the process that plays them.
+    """Tracks which episodes of an evaluation are still to be played, and counts the crashes of the evaluator.
 
     After a crash, the rest is played one episode at a time, so that a flaky simulator gets through. An episode that
     crashes alone is replaced by one with another seed, since its own may have been the cause.
@@ -130,7 +130,7 @@ class EvaluationProgress:
 
 
 def join_shares(shares: Sequence[Sequence[Chunk]]) -> Chunk:
-    """Joins the chunks that each `Share` of a request has played, with the episodes in the request's order."""
+    """Merges the results of threads that each played part of an evaluation, with episodes in the requested order."""
     by_share = [[episode for chunk in share for episode in chunk.episodes] for share in shares]
     count = sum(map(len, by_share))
     joined = Chunk(episodes=[by_share[i % len(shares)][i // len(shares)] for i in range(count)])
@@ -144,7 +144,7 @@ def join_shares(shares: Sequence[Sequence[Chunk]]) -> Chunk:
 
 
 def lower_bound(values: Sequence[float], risk: float) -> float:
-    """Returns a bound that is above the true mean of `values` with a chance of `risk`. One value gives -inf."""
+    """Returns a lower confidence bound for the mean of `values`, at level `1 - risk`. One value gives -inf."""
     error = standard_error(values)
     return -math.inf if error is None else fmean(values) - _t_quantile(1 - risk, len(values) - 1) * error
 

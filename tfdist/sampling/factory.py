@@ -1,4 +1,4 @@
-"""Chooses the sampler that suits a pool of envs. No other code needs to know which of the two it has."""
+"""Makes the right sampler for a group of envs, so that callers need not know if they have one agent or several."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def make_sampler(
     fixed_rows: bool = False,
     opponent_files: Mapping[str, bytes] | None = None,
 ) -> Sampler:
-    """Returns a sampler that runs `programs` in `pool`. A sampler that only plays needs no generators and no ranks.
+    """Returns a sampler that runs the policies (`programs`) in the envs of `pool`. Only training needs `generators`.
 
     `ranks` places each env between 0 and 1 among all of the run's envs, which sets how much it explores. With
     `fixed_rows`, no env's actions depend on the other envs in the pool.

@@ -1,4 +1,4 @@
-"""Copies episodes with other goals, for hindsight (Andrychowicz et al., 2017). This needs the env, to score goals."""
+"""Hindsight experience replay (Andrychowicz et al., 2017): copies episodes with other goals, which the env scores."""
 
 import itertools
 import operator
@@ -17,7 +17,7 @@ from tfdist.envs.pool import GoalFunction, GoalFunctions
 
 GOALS_PER_STEP = 4
 LONGEST_STRETCH = 1000
-"""The most steps that are relabelled together. A longer episode is relabelled in several stretches."""
+"""The most steps that are given new goals together in hindsight replay. A longer episode is handled in parts."""
 
 _LEAST_PIECE_STEPS = 4
 
@@ -42,7 +42,7 @@ def require_goals(spaces: Spaces) -> None:
 
 
 def piece_steps(n_steps: int) -> int:
-    """Returns the length of a piece: the consecutive steps that share one new goal, and end an n-step return."""
+    """Returns how many consecutive steps share one new goal in hindsight replay, given the `n_steps` of a return."""
     return max(_LEAST_PIECE_STEPS, 2 * n_steps)
 
 
@@ -60,7 +60,7 @@ class _GoalEndings:
         self._is_ruled_out = False
 
     def after(self, episode: Experience, infos: Sequence[Info]) -> GoalFunction | None:
-        """Takes more real steps. Returns the function that tells whether a goal ends the episode, if any does."""
+        """Checks on real steps whether reaching a goal ends an episode. If it may, returns a test for reaching one."""
         if self._is_ruled_out:
             return None
         steps = zip(_goals(episode, "achieved_goal"), _goals(episode, "desired_goal"), infos, strict=True)
@@ -81,7 +81,7 @@ def _goals(episode: Experience, key: str) -> list[Nest]:
 
 
 class Relabeller:
-    """Copies one env's episodes with other goals. Steps wait until their episode ends, as goals come from later."""
+    """Copies one env's episodes with goals that were reached later in them. It holds steps until their episode ends."""
 
     def __init__(self, spaces: Spaces, functions: GoalFunctions, generator: np.random.Generator, piece: int) -> None:
         self._spaces = spaces
@@ -109,7 +109,7 @@ class Relabeller:
         return _as_unrolls(join_rows(relabelled), self._spaces) if relabelled else None
 
     def _follows_on(self, unroll: Experience) -> bool:
-        """Returns False if the env has been reset or replaced since its last unroll."""
+        """Returns True if `unroll` continues the held steps, and False if the env was reset or replaced in between."""
         if not self._held_steps:
             return True
         ends = self._spaces.observation.flatten(self._held_steps[-1].next_observations)
@@ -128,7 +128,10 @@ class Relabeller:
         return [relabel(episode, infos, rows, goal_rows, is_last, functions)]
 
     def _draw_pieces(self, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Returns the rows, goal rows and piece ends for `relabel`. A goal is from a piece's first step or later."""
+        """Cuts an episode into short pieces, and draws new goals for each from its first step or later ones.
+
+        Returns the `rows`, `goal_rows` and `is_last` arguments of `relabel`.
+        """
         rows = np.arange(length)
         firsts = rows[:: self._piece]
         goal_rows = self._generator.integers(firsts, length, (GOALS_PER_STEP, len(firsts)))[:, rows // self._piece]
@@ -144,16 +147,16 @@ def relabel(
     is_last: np.ndarray,
     functions: GoalFunctions,
 ) -> Experience:
-    """Returns each step `rows[i]` as if its goal had been what step `goal_rows[i]` achieved.
+    """Returns a copy of each step `rows[i]` of an episode, as if its goal had been what step `goal_rows[i]` achieved.
 
-    `is_last` marks the end of each piece. The part of a reward that `compute_reward` does not explain, such as the cost
-    of a crash, is kept.
+    `is_last` marks the last of each run of steps that share a goal. The part of a reward that `compute_reward` does not
+    explain, such as the cost of a crash, is kept.
     """
     achieved = _goals(episode, "achieved_goal")[: len(infos)]
     desired = _goals(episode, "desired_goal")[: len(infos)]
 
     def scores(function: GoalFunction) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the function's results under the env's own goals and under the new goals, as `[rows, 1]` each."""
+        """Returns the steps' rewards or terminations under the original and the new goals, as `[rows, 1]` each."""
         old = np.array([function(*step) for step in zip(achieved, desired, infos, strict=True)])
         new = np.array([function(achieved[t], achieved[g], infos[t]) for t, g in zip(rows, goal_rows, strict=True)])
         return old[rows, None], new[:, None]
@@ -180,7 +183,7 @@ def relabel(
 
 
 def _as_unrolls(column: Experience, spaces: Spaces) -> Unrolls:
-    """Converts one column of relabelled steps, whose last row ends a piece, into `Unrolls`."""
+    """Converts a `[T, 1]` sequence of steps with new goals into `Unrolls`. Its last step must end an episode."""
     ended = column.terminated | column.truncated
     frames = spaces.join(column.observations, column.action_masks)
     following = spaces.join(column.next_observations, column.next_action_masks)

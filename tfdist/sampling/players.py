@@ -1,4 +1,4 @@
-"""Runs policies for the agents of a game, whose number changes from step to step."""
+"""Runs policies for the agents of a multi-agent env, where the number of agents changes from step to step."""
 
 import json
 from collections.abc import Hashable, Mapping, Sequence
@@ -22,24 +22,24 @@ from tfdist.policy.program import Program, Programs, draw_noise, files_under
 
 
 class Player(Protocol):
-    """One policy, which acts for any number of agents in one call."""
+    """The interface of one policy that chooses actions for any number of agents in one call."""
 
     version: int
     state_size: int
     noise_kind: Hashable
-    """A key that is equal for all players that can use the same noise."""
+    """A key that is equal for all policies that take the same kind of random numbers to sample their actions."""
 
     def noise(self, generator: np.random.Generator | None, count: int, rank: float) -> np.ndarray:
-        """Draws the randomness for `count` decisions. With no generator, the decisions are greedy."""
+        """Draws the random numbers for sampling `count` actions. With no generator, the actions will be greedy."""
 
     def act(
         self, frames: Sequence[np.ndarray], state: np.ndarray | None, noise: np.ndarray, places: Sequence[int]
     ) -> Decisions:
-        """Chooses an action for each row. A row's rounding depends on its number in `places`, not on other rows."""
+        """Chooses an action for each agent's observation. `places` fix their rows, so float rounding is repeatable."""
 
 
 class Team(Protocol):
-    """A set of players that can play every agent of a game."""
+    """The interface of a set of policies that together can act for every agent of a multi-agent env."""
 
     def load(self, snapshot: Snapshot) -> None: ...
 
@@ -47,7 +47,7 @@ class Team(Protocol):
 
 
 class PolicyPlayer:
-    """A `Player` that runs one program."""
+    """Chooses actions for any number of agents by running one policy's graph, in TensorFlow or LiteRT."""
 
     def __init__(self, program: Program, fixed_rows: bool) -> None:
         self.version = -1
@@ -79,7 +79,7 @@ class PolicyPlayer:
 
 
 class PolicyTeam:
-    """A `Team` of all the policies of one run, at one version."""
+    """Holds all of a run's policies at one version of their weights, and finds the policy that acts for each agent."""
 
     def __init__(self, programs: Programs, fixed_rows: bool) -> None:
         self._mapping = programs.mapping
@@ -94,7 +94,7 @@ class PolicyTeam:
 
 
 class RandomPlayer:
-    """A `Player` that takes each legal action with the same chance."""
+    """A policy that takes each legal action with the same chance, for any number of agents."""
 
     version = 0
     state_size = 0
@@ -120,7 +120,7 @@ class RandomPlayer:
 
 
 class RandomTeam:
-    """A `Team` in which every agent acts at random."""
+    """A set of policies with which every agent of a multi-agent env acts at random."""
 
     def __init__(self) -> None:
         self._player_for = cache(RandomPlayer)

@@ -1,4 +1,4 @@
-"""The buffers in which the array sampler records steps, and in which a vector env's surplus steps wait."""
+"""The buffers that record the steps of single-agent envs, and that hold a vector env's surplus steps for later."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tfdist.policy.engines import Decisions
 
 @dataclass
 class Recording:
-    """Unrolls that are being recorded. The final frames of their episodes are still in the list `ends`."""
+    """The `[T, B]` arrays of steps that a sampler is filling, with each ended episode's final observation in `ends`."""
 
     unrolls: Unrolls
     ends: list[EpisodeEnd]
@@ -36,7 +36,7 @@ class Recording:
     def rewrite(
         self, t: int, envs: list[int], frame: Sequence[np.ndarray], state: np.ndarray | None, decisions: Decisions
     ) -> None:
-        """Records step `t` again for only `envs`, which have been replaced."""
+        """Overwrites the observations and actions of step `t` for only `envs`, which failed and have been replaced."""
         arrays = [*self.unrolls.frames, *self.unrolls.actions, self.unrolls.log_probs, self.states]
         for array, rows in zip(arrays, [*frame, *decisions.actions, decisions.log_probs, state], strict=True):
             if array is not None and rows is not None:
@@ -69,7 +69,7 @@ class Recording:
 
 
 class Backlog:
-    """Holds the steps by which an env of a vector env is ahead of the others, until that env's next unroll.
+    """Buffers a vector env's steps until they form whole unrolls, since some of its envs get ahead of the others.
 
     A vector env that resets on the next step spends a step on each reset, so its envs drift apart. An env that is a
     whole unroll ahead gives two, in place of the one that is furthest behind, so no step is lost or waits long.
@@ -84,7 +84,7 @@ class Backlog:
         self._held += recording.real.sum(0)
 
     def missing_steps(self, count: int, steps: int) -> int:
-        """Returns the least number of further steps after which there can be `count` unrolls."""
+        """Returns the fewest further steps that the vector env must take before `count` unrolls can be full."""
         return max(int(np.sort(self._shortfalls(steps), axis=None)[count - 1]), 0)
 
     def _shortfalls(self, steps: int) -> np.ndarray:

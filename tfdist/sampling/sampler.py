@@ -30,32 +30,32 @@ class SamplingOptions(NamedTuple):
     noise_correlation: float = 0.0
     """The correlation between the Gaussian exploration noise of one step and that of the next."""
     hindsight_steps: int = 0
-    """If this is above 0, episodes are also copied with other goals, with a new goal for every so many steps."""
+    """The number of consecutive steps that share one new goal in hindsight replay. 0 turns hindsight replay off."""
     reset_options: Sequence[ResetOptions] = ()
     """The options for each env's reset, when whole episodes are sampled."""
     opponents: Sequence[Snapshot] = ()
-    """The past versions that self-play trains against."""
+    """The past versions of the policy that self-play trains against."""
     past_share: float = 0.0
-    """The share of the episodes that are played against one of `opponents`."""
+    """The fraction of self-play episodes that are played against a past version of the policy."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class EpisodeRequest:
-    """Asks for the returns of one version of the policy. The same seed gives the same episodes."""
+    """A request to play evaluation episodes with one version of the policy. The same seed gives the same episodes."""
 
     snapshot: Snapshot
     deterministic: bool
     episodes: int
     seed: tuple[int, ...]
     skipped: int = 0
-    """The number of the seed's episodes that come before the requested ones."""
+    """The number of episodes to skip in the sequence that `seed` gives, because they have been played already."""
     first_env: int = 0
     """The env that plays the first episode. The envs take turns from there."""
     max_steps: int | None = None
     longest_episode: int = 0
-    """The length of the longest episode that training has seen. Without `max_steps`, the cap follows this."""
+    """The length of the longest training episode so far. Without `max_steps`, the limit on steps is derived from it."""
     rivals: tuple[Snapshot, ...] = ()
-    """Versions of the same run to play against, in place of the run's opponents."""
+    """Other versions of this run's policy to play against, in place of the configured evaluation opponents."""
 
     @property
     def episode_seeds(self) -> list[int]:
@@ -65,23 +65,23 @@ class EpisodeRequest:
 
 
 class Share(NamedTuple):
-    """Selects every `stride`-th episode of a request, from episode `first` on, so that threads can divide it."""
+    """One thread's part of an evaluation: every `stride`-th episode, starting with episode `first`."""
 
     first: int = 0
     stride: int = 1
 
 
 class Sampler(Protocol):
-    """Runs a run's policies in one pool of envs. `ArraySampler` and `AgentSampler` implement this."""
+    """The interface for running policies in a group of envs, to collect training steps or evaluation episodes."""
 
     def load(self, snapshot: Snapshot) -> None:
         """Makes the policies act with the weights of `snapshot`."""
 
     def sample(self, envs: Sequence[int], steps: int | None, options: SamplingOptions) -> Chunk:
-        """Steps each of `envs`, which are in rising order, `steps` times. With None, each plays one whole episode."""
+        """Collects `steps` steps from each of `envs` (in rising order), or with None, one whole episode from each."""
 
     def play(self, request: EpisodeRequest, share: Share) -> Iterator[Chunk]:
-        """Plays episodes for their returns alone, and yields them each time that every env has played one."""
+        """Plays evaluation episodes, and records no steps. Yields the results each time every env has played one."""
 
 
 def episode_cap(pool: Pool, longest_episode: int = 0) -> int:
@@ -96,7 +96,7 @@ def seed_globals(generator: np.random.Generator) -> None:
 
 
 def episodes_in_turns(request: EpisodeRequest, share: Share, envs: int) -> Iterator[list[tuple[int, int]]]:
-    """Divides a share of a request among `envs` envs. Yields each episode's position in the share, and its seed."""
+    """Yields one thread's evaluation episodes, `envs` at a time, as (position, seed), and seeds global generators."""
     episodes = list(enumerate(request.episode_seeds[share.first :: share.stride]))
     for start in range(0, len(episodes), envs):
         seed_globals(np.random.default_rng([episodes[start][1], 2]))
@@ -114,7 +114,7 @@ def require_finite(log_probs: list[float], name_of: Callable[[int], str]) -> Non
 
 
 class Meter:
-    """Measures a sampler's work, and writes the measurements into the chunk that ends the work."""
+    """Adds up a sampler's time in envs and in the policy, and attaches that and the envs' metrics to each result."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool

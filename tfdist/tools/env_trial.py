@@ -1,4 +1,4 @@
-"""Steps a worker's envs at random, for `check`. This runs in a process like a worker's."""
+"""Tries out a worker's envs with random actions, for the `check` command, in a process that is like a worker's."""
 
 import contextlib
 import time
@@ -28,7 +28,7 @@ def try_as_worker(
     process: SupervisorLink,
     cleanup: contextlib.ExitStack,
 ) -> Iterator[dict[str, Any]]:
-    """Makes and steps the envs of one task, and yields what it has found as plain data."""
+    """Makes one task's envs, steps them at random, and yields their spaces, first observations, warnings and speed."""
     warnings: list[str] = []
     worker = cleanup.enter_context(contextlib.closing(supervised_worker(process, packed, warnings.append)))
     worker.open(setup)
@@ -47,11 +47,12 @@ def try_as_worker(
 
 
 def _step_at_random(pool: Pool, options: SamplingOptions) -> tuple[float, str]:
-    """Steps the pool's envs for a few seconds. Returns their steps a second, and a sentence about them."""
+    """Steps envs with random actions for a few seconds. Returns the steps per second, and a summary for the user."""
     sampler = make_random_sampler(pool, np.random.default_rng(0))
     deadline = time.monotonic() + _MOST_SECONDS
     blocked_before = seconds_blocked()
-    steps = episodes = 0
+    steps = 0
+    episodes = 0
     seconds = 0.0
     while steps < _MOST_STEPS * pool.size and time.monotonic() < deadline:
         chunk = sampler.sample(range(pool.size), 1, options)

@@ -50,7 +50,7 @@ _ANNOUNCING_SECONDS = {"finished": 10.0, "failed": 3.0}
 
 
 class Cluster(Protocol):
-    """The tasks that serve one run, or several runs that have the same tasks, one after another.
+    """The interface to a set of tasks (workers, evaluators, parameter servers) that serve one run or several in turn.
 
     To the tasks, a new run looks like a restart of the chief: they join again, and keep their envs if they can. A later
     run must have the same env as the first, or an env that can be made by name.
@@ -58,20 +58,20 @@ class Cluster(Protocol):
 
     address: str
     listen_host: str
-    """The host at which the chief listens, or an empty text for every interface."""
+    """The host name or IP address at which the chief listens, or an empty string for every network interface."""
 
     def new_coordinator(self, plan: RunPlan, log: logging.Logger) -> Coordinator:
-        """Returns the coordinator for one run. No task reaches it until `serve` is called."""
+        """Returns the object that connects one run's learner with the tasks. Tasks reach it only after `serve`."""
 
     def serve(self, coordinator: Coordinator, status: ReadStatus) -> None:
-        """Sends the tasks' calls to this coordinator from now on."""
+        """Routes the calls that the cluster's tasks make to `coordinator` from now on, in place of any earlier one."""
 
     def close(self, outcome: Outcome, reason: str = "") -> None:
-        """Stops the tasks, and tells other hosts the outcome. After `stopped`, they wait for the chief to return."""
+        """Stops the tasks, and tells other hosts how the run ended. If it was `stopped`, they wait for a restart."""
 
 
 class ChiefService:
-    """Decodes and checks each call of chief.proto, and passes it on to one run's coordinator."""
+    """Answers the chief's gRPC calls: it decodes and checks each one, and passes it to the run's `Coordinator`."""
 
     def __init__(self, coordinator: Coordinator, read_status: ReadStatus) -> None:
         self.coordinator = coordinator
@@ -200,7 +200,7 @@ class GrpcCluster:
         logs: Path | None,
         is_for_many_runs: bool = False,
     ) -> None:
-        """Starts the tasks of `placement`. `envs` are for the chief's children, by job."""
+        """Starts the chief's gRPC server and its child processes. `envs` holds the children's env factory, by job."""
         self._identity = ClusterIdentity(cluster_id, uuid.uuid4().hex, is_for_many_runs)
         credentials = Credentials.of(config.security, chief=True).with_keys()
         self._service: ChiefService | None = None

@@ -1,4 +1,4 @@
-"""Connects a run's learner with its tasks. One lock guards all the state that they share."""
+"""Connects a run's learner with its workers, evaluators and other tasks. One lock guards all their shared state."""
 
 import contextlib
 import logging
@@ -39,7 +39,7 @@ _SHOWN_ENV_RESTARTS = 10
 
 
 class AgentCalls(Protocol):
-    """Answers the calls of live agents and of their operators."""
+    """The interface that answers calls from deployed agents, which send experience, and from their operators."""
 
     trainer: pb.Trainer
 
@@ -49,7 +49,7 @@ class AgentCalls(Protocol):
 
 
 class Coordinator:
-    """Holds one run's members, scheduler and deadlines, which may be used only inside `locked` or `changing`."""
+    """Connects a learner with its tasks. Use its members, scheduler and deadlines only in `locked` or `changing`."""
 
     def __init__(self, plan: RunPlan, cluster: ClusterIdentity, weights: WeightStore, log: logging.Logger) -> None:
         self.plan = plan
@@ -76,7 +76,7 @@ class Coordinator:
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:
-        """Holds the lock, and afterwards wakes every thread to which the change may matter."""
+        """Holds the coordinator's lock for a `with` block, then hands out work and wakes the waiting threads."""
         with self._changed:
             try:
                 yield
@@ -87,7 +87,7 @@ class Coordinator:
     # What the learner calls
 
     def wait_for(self, look: Callable[[], T | None], while_waiting: WhileWaiting) -> T:
-        """Returns the first result of `look` that is not None. The deadlines fail the run if nothing can come.
+        """Calls `look` until it returns a value other than None, and returns that. Raises if the run fails first.
 
         `look` is called with the lock held, and `while_waiting` without it.
         """
@@ -110,7 +110,7 @@ class Coordinator:
         return self.wait_for(lambda: self._env_spaces, while_waiting)
 
     def hand_out(self, programs: Programs, opponent_files: Mapping[str, bytes]) -> None:
-        """Gives the workers and the evaluator the acting graphs, so that they can start."""
+        """Makes the policies' graphs and the opponents' files available, so that workers and evaluators can start."""
         self.programs = programs
         self.opponent_files = opponent_files
         self._may_start["worker"].set()
@@ -143,7 +143,7 @@ class Coordinator:
             self.scheduler.evaluations.add(request)
 
     def take_episodes(self) -> Played | None:
-        """Returns the episodes of the latest request, once the evaluator has played them all."""
+        """Removes and returns the episodes of the requested evaluation, or None until all have been played."""
         with self._changed:
             return self.scheduler.evaluations.take()
 
@@ -154,16 +154,16 @@ class Coordinator:
     # What the tasks call
 
     def note_spaces(self, member: Member, spaces: EnvSpaces, settable_attributes: Collection[str]) -> None:
-        """Takes the spaces of a member's envs, and the attributes that `set_env` can set there, if they are known."""
+        """Records the first reported spaces and settable attributes of the env that the policies are built for."""
         with self.changing():
             if self._env_spaces is None and member.task.job == (self.plan.config.source.job or "evaluator"):
                 self._env_spaces = spaces
                 self._env_attributes = settable_attributes
 
     def admit(self, member: Member, spaces: EnvSpaces, seconds: float) -> bool:
-        """Marks a member as ready for work. Returns False if the acting graphs are not traced within `seconds`.
+        """Marks a joined process as ready for work. Returns False if the policies are not built within `seconds`.
 
-        Raises `ConfigError` if the policies cannot act in the member's envs.
+        Raises `ConfigError` if the policies cannot act in that process's envs.
         """
         may_start = self._may_start.get(member.task.job)
         if not (may_start and may_start.wait(seconds) and self.programs):
@@ -179,7 +179,7 @@ class Coordinator:
         return True
 
     def wait_for_job(self, lane: LaneRecord) -> Job | None:
-        """Returns the lane's next job, or None if there is none within a few seconds."""
+        """Waits for the next job of a lane (a group of one process's envs). Returns None after a few idle seconds."""
         has_job = threading.Event()
         with self._changed:
             self.membership.member(lane.member.id)
@@ -194,7 +194,7 @@ class Coordinator:
             return self.scheduler.job_of(lane)
 
     def accept(self, lane: LaneRecord, job: Job, chunk: Chunk) -> None:
-        """Takes the result of a lane's job, unless a retry or the end of the lane's lease has come first."""
+        """Passes a finished job's result to the scheduler, unless the job is done already or has been taken back."""
         member = lane.member
         with self._changed:
             if self.scheduler.job_of(lane) is not job:

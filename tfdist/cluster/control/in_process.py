@@ -108,7 +108,7 @@ class _InProcessTask:
         return EnvFactory.by_job(self._coordinator.plan.config)[self._request.job].resolved()
 
     def advance(self, while_waiting: WhileWaiting) -> bool:
-        """Does the task's next step: making envs, loading policies, or sampling. Returns False if it must wait."""
+        """Does this task's next piece of work: making envs, loading policies, or sampling. Returns False if idle."""
         self._while_waiting = while_waiting
         self._learner_thread = threading.current_thread()
         with self._other_sides_globals():

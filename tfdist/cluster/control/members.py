@@ -1,4 +1,4 @@
-"""The table of a run's tasks, the processes that have joined as them, and the leases of their hosts."""
+"""Records a run's tasks, the processes that have joined to run them, and when each host was last heard from."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from tfdist.cluster.spec import Slot, Task
 
 LOCAL = "local"
-"""The host id of the chief's own children. Their supervisor watches them, so they need no lease."""
+"""The host id that marks the chief's own child processes. A supervisor watches them, so they need no lease."""
 
 _MOST_TASKS_REMEMBERED = 20_000
 
@@ -34,7 +34,7 @@ class TaskRecord:
 
 @dataclass(frozen=True, eq=False)
 class LaneRecord:
-    """A lane: the envs of one member that take an assignment together."""
+    """The chief's record of a lane: a group of one process's envs, which are given work together."""
 
     member: Member
     slots: Sequence[Slot]
@@ -42,7 +42,7 @@ class LaneRecord:
 
 @dataclass(eq=False)
 class Member:
-    """One process that has joined the run as a task."""
+    """The chief's record of one process that has joined the run, such as a worker or a parameter server."""
 
     task: TaskRecord
     index: int
@@ -52,7 +52,7 @@ class Member:
     slots: Sequence[Slot]
     env_threads: bool
     ready: bool = False
-    """True once the process has made its envs and has been given the acting graphs."""
+    """True once the process has made its envs and may load the policies, so that it can be given work."""
 
     def __post_init__(self) -> None:
         self.id = uuid.uuid4().hex
@@ -73,7 +73,7 @@ class Member:
 
 
 class MemberTable:
-    """Holds a run's tasks, its members and the leases of their hosts. Only `Membership` changes this table."""
+    """Holds a run's tasks, its joined processes and the leases of their hosts. Only `Membership` changes this table."""
 
     def __init__(self, expected: Iterable[Task], lease_seconds: float) -> None:
         self._lease_seconds = lease_seconds
@@ -112,7 +112,7 @@ class MemberTable:
         return [task for task in self.tasks.values() if task.host == host]
 
     def pass_time(self, seconds: float) -> list[str]:
-        """Advances the clock, and returns the hosts whose leases have run out."""
+        """Adds `seconds` to each remote host's time without contact, and returns the hosts whose leases expired."""
         for host in self.silences:
             self.silences[host] += seconds
         return [host for host, silence in self.silences.items() if silence > self._lease_seconds]

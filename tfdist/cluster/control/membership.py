@@ -23,12 +23,12 @@ _SETTLING_SECONDS = 1.0  # workers often come or go together, and each move make
 
 @dataclass(frozen=True)
 class ClusterIdentity:
-    """Tells one cluster from another. A cluster may serve several runs, as in a sweep."""
+    """The ids that tell one cluster from another. A cluster may serve several runs, as in a sweep."""
 
     id: str
     """The id of the cluster's first run. A host refuses to move to a chief that has another id."""
     local_secret: str
-    """The host id by which the chief's own children make themselves known."""
+    """A secret host id that the chief's own child processes send, to prove that the chief started them."""
     is_for_many_runs: bool = False
 
 
@@ -141,13 +141,14 @@ class Membership:
         self.members.renew_lease(member.host)
 
     def note_progress(self, member: Member) -> None:
-        """Records that a member has delivered something, which shows that it is not in a crash loop."""
+        """Resets a task's count of crashes in a row, because its process has delivered a result."""
         member.task.crashes_in_a_row = 0
 
     # Waiting for the workers
 
     def has_assembled(self) -> bool:
-        """Returns True once all the workers have been ready together. Rounds wait for that, to be reproducible."""
+        """Returns True once all expected workers have been ready at the same time, or the wait for them has ended."""
+        # Batches that are planned in advance wait for this, so that they are reproducible.
         self._has_assembled = self._has_assembled or (not self.awaited_workers() and self._slots["worker"].is_settled())
         return self._has_assembled
 
@@ -208,7 +209,7 @@ class Membership:
         return reply
 
     def note_exit(self, exit: Exit, host: str = LOCAL, hostname: str = "", names: Sequence[str] = ()) -> None:
-        """Handles the death of a process. `names` are all the tasks that the process's host runs."""
+        """Drops a dead process, and decides if the run fails or goes on. `names` are all the tasks on its host."""
         task = self.members.tasks.get(exit.name)  # None if the process died before joining this start of the chief
         if self._ending or (task and (host, exit.pid) in task.ended):
             return
@@ -233,7 +234,7 @@ class Membership:
             self.log.warning(f"{who} {summary}. It is being replaced; {_loss(lost)}\n{stack}".rstrip())
 
     def refuse_report(self, member: Member, reason: str) -> None:
-        """Drops and bans a member whose report was invalid, since it would send the same report again."""
+        """Removes and bans a process that sent an invalid result, since it would send the same result again."""
         self._ban(f"#{member.id}", reason)
         self._drop(member, f"sent a report that was refused ({reason})", logging.WARNING)
 
@@ -279,7 +280,7 @@ class Membership:
         keeps_seeds: bool = False,
         has_crashed: bool = False,
     ) -> int:
-        """Removes a member, and moves its work to the others. Returns the most steps that are lost with it."""
+        """Removes a process from the run, and frees its work for others. Returns how many env steps may be lost."""
         self.members.remove(member)
         if not keeps_seeds and (slots := self._slots.get(member.task.job)):
             slots.note_lost(member.task.name)
@@ -299,7 +300,7 @@ class Membership:
         self.failure = self.failure or error
 
     def end(self, ending: pb.HeartbeatReply) -> None:
-        """Ends the run for the hosts, by answering each further heartbeat with `ending`."""
+        """Tells the hosts that the run is over, by answering each further heartbeat with `ending`."""
         self._ending = ending
 
     def has_told_everyone(self) -> bool:
@@ -322,7 +323,10 @@ class Deadlines:
         self._waited: dict[str, float] = {}
 
     def pass_time(self, seconds: float, needs_spaces: bool, lost_servers: Sequence[str]) -> None:
-        """Advances the clock. `lost_servers` names the parameter servers, if none of them can be reached."""
+        """Adds `seconds` to each wait for absent tasks, and acts on any timeout.
+
+        `lost_servers` names the parameter servers, if none of them can be reached.
+        """
         membership = self._membership
         members = membership.members
         scheduler = membership.scheduler

@@ -1,4 +1,4 @@
-"""Decides which of a run's envs, which are numbered slots, each task has, and what a task is told when it joins."""
+"""Decides which of a run's numbered envs ("slots") each task runs, and what a task is told when it joins."""
 
 import itertools
 from collections import Counter
@@ -18,10 +18,10 @@ _USUAL_ENVS = 16  # to rank the envs of workers that join as they come
 
 
 class EnvSlots:
-    """Hands out env slots to tasks, by name. Only slots that move between tasks need more than `claim`."""
+    """The base class for assigning a run's numbered envs (slots) to tasks. If none ever moves, `claim` is enough."""
 
     def claim(self, name: str) -> list[Slot]:
-        """Returns the slots of a task that has just joined, in ascending order. No other task has any of them."""
+        """Returns the numbered envs that a task which has just joined must run, in order. No other task has them."""
         raise NotImplementedError
 
     def note_ready(self, name: str) -> None:
@@ -31,10 +31,10 @@ class EnvSlots:
         """Records that the task's episodes were cut off, so that its envs start again from new seeds."""
 
     def leave(self, name: str) -> None:
-        """Frees the slots of a task that is not expected back soon."""
+        """Frees the envs that are assigned to a task which is not expected back soon, so that others can run them."""
 
     def outdated(self) -> list[str]:
-        """Returns the tasks that should join again, because their slots have changed."""
+        """Returns the tasks that should join again, because the envs that are assigned to them have changed."""
         return []
 
     def missing_workers(self) -> int:
@@ -42,18 +42,21 @@ class EnvSlots:
         return 0
 
     def stop_waiting(self) -> None:
-        """Stops reserving slots for workers that have not joined."""
+        """Stops reserving envs for workers that have not joined."""
 
     def is_settled(self) -> bool:
-        """Returns True if every env that the run should have has been claimed."""
+        """Returns True if every env that the run should have has been taken by the task that should run it."""
         return True
 
 
 class SlotsPerTask(EnvSlots):
-    """Gives each task a block of slots of its own, so that a task that joins later adds envs to the run."""
+    """Gives each task its own block of env indices, so that a task that joins later adds envs to the run."""
 
     def __init__(self, expected: Mapping[str, int], size: int, indices: Iterator[int], ranked: int = 1) -> None:
-        """Tasks that are not `expected` get `size` slots. Ranks go from 0 to 1 over each `ranked` indices."""
+        """Reserves env indices for each task in `expected`. Any other task gets `size` envs when it joins.
+
+        An env's rank, which sets how much it explores, rises from 0 to 1 over every `ranked` indices.
+        """
         self._size = size
         self._indices = indices
         self._ranked = ranked
@@ -73,9 +76,9 @@ class SlotsPerTask(EnvSlots):
 
 
 class SharedSlots(EnvSlots):
-    """Spreads a fixed number of slots evenly over the workers that are there, with as few moves as possible.
+    """Spreads a fixed number of envs evenly over the current workers, and moves as few envs as possible.
 
-    A slot goes to its new worker only once the old one has closed its env, which may hold a port or a licence.
+    An env goes to its new worker only once the old worker has closed it, since it may hold a port or a licence.
     """
 
     def __init__(self, total: int, expected: Iterable[str], planned_workers: int) -> None:
@@ -113,7 +116,7 @@ class SharedSlots(EnvSlots):
             self._rebalance()
 
     def outdated(self) -> list[str]:
-        """Returns the workers that should join again. One that gains slots waits until no other is still closing."""
+        """Returns the workers that must rejoin with other envs. Those that must close envs are returned first."""
         changed = [name for name, claimed in self._claimed.items() if claimed != sorted(self._assigned[name])]
         if any(self._open[name].difference(self._assigned[name]) for name in self._open):
             return [name for name in changed if set(self._claimed[name]).difference(self._assigned[name])]
@@ -156,30 +159,30 @@ def _spread(index: int) -> int:
 
 @dataclass(frozen=True)
 class RunPlan:
-    """The settings and the tasks of one start of a run."""
+    """The settings and the expected tasks of a run, which hold from one start or resume until the run stops."""
 
     config: Config
     placement: Placement
     starts: int
     """The number of times that the run has been started before."""
     session: str
-    """An id that is new for each start."""
+    """A unique id that is made anew each time that the run is started or resumed."""
     env_state: EnvState = field(default_factory=dict)
-    """The attributes that `set_env` had set before this start."""
+    """The env attributes that the user had changed with `set_env` before the run was resumed."""
     own_loop: bool = False
     keeps_normalizers: bool = False
-    """True if the run began in a release that did not replace the wrappers that normalise."""
+    """True to leave the env's normalising wrappers on, because the run began in an older release that kept them."""
 
     def wrapper_rules(self, job: str) -> WrapperRules:
         return WrapperRules.of(self.config, job, own_loop=self.own_loop, keeps_normalizers=self.keeps_normalizers)
 
     @cached_property
     def env_texts(self) -> dict[str, str | None]:
-        """The env of each job as names and plain data, or None for an env that another host could not make."""
+        """Each job's env factory as text for other hosts, or None if another host could not make the env."""
         return {job: factory.to_text() for job, factory in EnvFactory.by_job(self.config).items()}
 
     def slots_by_job(self) -> dict[str, EnvSlots]:
-        """Returns new slots for the workers and the evaluator. No two envs of a run have the same index."""
+        """Returns one object that assigns env indices to workers, and one for evaluators. No index is used twice."""
         config = self.config
         placement = self.placement
         workers, evaluators = (

@@ -1,4 +1,4 @@
-"""The three queues from which lanes get work: rounds, a stream, and evaluations. They are plain state machines."""
+"""The three queues of work for envs: batches planned in advance, batches filled as steps arrive, and evaluations."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Sequence
@@ -16,16 +16,16 @@ MAX_QUEUED_BYTES = 2**30
 
 
 class Work(NamedTuple):
-    """One lane's part of a batch."""
+    """The part of a batch that one group of a worker's envs is asked to sample."""
 
     envs: Sequence[int] = ()
-    """The envs to step, as rising positions among the lane's envs."""
+    """The envs to step, as ascending positions in the group of envs that is given this work."""
     columns: Sequence[int] = ()
     """The column of the batch that each of the envs fills, if that is fixed in advance."""
 
 
 class Conditions(NamedTuple):
-    """The values, other than the weights, that may change from one batch to the next."""
+    """The inputs to sampling, besides the weights, that may change between batches, such as env attributes."""
 
     env_state: EnvState
     arguments: Sequence[float] = ()
@@ -33,28 +33,28 @@ class Conditions(NamedTuple):
 
 
 class Delivery(NamedTuple):
-    """The chunks that make one batch."""
+    """The workers' sampling results (chunks) that together make one batch for the learner."""
 
     chunks: Sequence[Chunk]
     places: Sequence[int] = ()
-    """The batch's column for each column of the chunks, unless those keep their order."""
+    """For each column (unroll) that was delivered, its position in the batch. Empty if the order stays the same."""
     dropped: Sequence[Chunk] = ()
 
 
 class ReadyEnv(NamedTuple):
-    """An env that can be given a column of a round."""
+    """An env of a ready worker, which can be asked to sample one column (unroll) of a batch."""
 
     env_index: int
     lane: Hashable
     position: int
-    """The env's position among the envs of its lane."""
+    """The env's position in its lane, which is the group of a worker's envs that are given work together."""
 
 
 class Round:
-    """One batch whose columns are given to envs in advance, so that it does not depend on which worker is quickest."""
+    """Collects one batch whose columns (unrolls) are assigned to envs in advance, so workers' speed cannot alter it."""
 
     def __init__(self, request: BatchRequest, conditions: Conditions, version: int | None = None) -> None:
-        """Opens a round that exactly `version` samples, or with None, the newest version."""
+        """Starts collecting one batch, to be sampled by the policy `version`, or with None, by the newest version."""
         self.request = request
         self.conditions = conditions
         self.version = version
@@ -76,9 +76,9 @@ class Round:
         return sum(chunk.steps for _, chunk in self._done)
 
     def assign(self, envs: Sequence[ReadyEnv], turn: int) -> int:
-        """Gives the unassigned columns to `envs`, which take turns from `envs[turn]` on. Returns the next turn.
+        """Assigns the batch's free columns (unrolls) to `envs` in turn, from `envs[turn]`. Returns where to go on.
 
-        The columns go in order of env index, so the batch is the same however the envs are spread over lanes.
+        The columns go in order of env index, so the batch is the same however the envs are spread over workers.
         """
         columns = sorted(self.unassigned)
         self.unassigned = []
@@ -96,7 +96,7 @@ class Round:
         return lane in self._waiting
 
     def start(self, lane: Hashable) -> Work:
-        """Hands out the next column of each of the lane's envs that has one."""
+        """Returns the next work for a group of envs (`lane`): one waiting column of the batch for each env with any."""
         first: dict[int, int] = {}
         later = []
         for column, position in self._waiting.pop(lane):
@@ -114,7 +114,7 @@ class Round:
         self.unassigned += work.columns
 
     def release_waiting(self, lane: Hashable) -> None:
-        """Takes back the columns that a lost lane had not started."""
+        """Frees the batch's columns that a lost group of envs (`lane`) had not started, so that others sample them."""
         self.unassigned += [column for column, _ in self._waiting.pop(lane, ())]
 
     def take(self) -> Delivery | None:
@@ -126,7 +126,7 @@ class Round:
 
 @dataclass(eq=False)
 class Stream:
-    """Fills batches first come, first served. Workers run ahead by as much as the learner can still use."""
+    """Fills batches with workers' steps in order of arrival. Workers sample ahead as far as the policy lag allows."""
 
     request: BatchRequest
     read_conditions: Callable[[], Conditions]
@@ -165,7 +165,7 @@ class Stream:
         return self._queued_columns * (self.request.unroll_steps or 0)
 
     def start(self, envs: int, first: int) -> Work:
-        """Hands out work for a lane that has `envs` envs, from its env `first` on."""
+        """Chooses which of a group of `envs` envs sample next, from position `first` on, and counts them as busy."""
         count = min(envs, self.request.size)
         self._started_columns += count
         return Work(sorted((first + env) % envs for env in range(count)))
@@ -209,7 +209,7 @@ class Stream:
 
 
 class EvaluationQueue:
-    """Holds the episodes that wait for an evaluator. It takes one request at a time, since the next depends on it."""
+    """Holds the evaluation episodes that wait to be played, for one request at a time, and collects their results."""
 
     _progress: EvaluationProgress | None = None
     _is_running = False

@@ -1,4 +1,4 @@
-"""Matches idle lanes with work: rounds and a stream for workers, and evaluations for an evaluator."""
+"""Gives work to idle groups of envs ("lanes"): sampling for workers, and evaluation episodes for an evaluator."""
 
 import itertools
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from tfdist.sampling.batches import BatchRequest
 
 @dataclass(eq=False)
 class Job:
-    """An assignment that a lane is working on."""
+    """A piece of sampling or evaluation work that one group of a process's envs is doing now."""
 
     message: pb.Assignment
     queue: Round | Stream | EvaluationQueue
@@ -27,7 +27,7 @@ class Job:
     steps_so_far: int = 0
 
     def message_for(self, held_function: str) -> pb.Assignment:
-        """Returns the assignment for a lane, with the graph of its function unless the lane already holds that."""
+        """Returns the message that assigns this job. It adds the graph of any function to run that the worker lacks."""
         if not self.function or self.function.id == held_function:
             return self.message
         message = pb.Assignment()
@@ -38,27 +38,27 @@ class Job:
 
 @dataclass
 class _LaneState:
-    """The scheduler's record of what one lane has done and has been sent."""
+    """The scheduler's record of what one lane (a group of a process's envs) has done and has been sent."""
 
     has_reported: bool = False
     next_env: int = 0
-    """The env at which the lane's next work from the stream starts."""
+    """The position of the env that samples first in this group's next job, so that the group's envs take turns."""
     env_state: EnvState | None = None
-    """The attributes that the lane was last sent, so that they are sent again only after a change."""
+    """The env attributes that were last sent to this group of envs, so that they are sent again only if changed."""
     opponents: Sequence[int] = ()
-    """The past versions that the lane holds."""
+    """The past policy versions whose weights this group of envs already holds, as opponents for self-play."""
 
 
 class Scheduler:
-    """Gives each idle lane its next job. Open rounds go before the stream, and each env does its rounds in order."""
+    """Gives each idle group of envs its next job. Batches planned in advance go in order, before any other sampling."""
 
     def __init__(self, members: MemberTable, weights: WeightStore, env_state: EnvState) -> None:
         self.evaluations = EvaluationQueue()
         self.stream: Stream | None = None
         self.env_state = env_state
-        """The attributes that `set_env` has set, for the work that is asked for from now on."""
+        """The env attributes that the user has set with `set_env`, which apply to batches requested from now on."""
         self.tried_env_state = env_state
-        """The attributes of the last sampling that succeeded. A worker that joins makes its envs with these."""
+        """The env attributes of the last sampling that succeeded. A worker that joins makes its envs with these."""
         self.has_sampled = False
         """True once any training env has been given work."""
         self._members = members
@@ -72,13 +72,13 @@ class Scheduler:
     # What the learner wants
 
     def open_round(self, request: BatchRequest, hold_version: bool) -> Round:
-        """Starts a batch. With `hold_version`, the version that is newest now samples it, whatever follows."""
+        """Starts collecting one batch. With `hold_version`, only the policy version that is newest now samples it."""
         version = self._weights.hold() if hold_version else None
         self.rounds.append(Round(request, self._conditions(request), version))
         return self.rounds[-1]
 
     def close_round(self, round: Round) -> None:
-        """Ends a round. Its version stays readable until the lanes that are at work on it have reported."""
+        """Stops giving out work for one batch. Its policy weights are kept until the jobs under way have reported."""
         if round in self.rounds:
             self.rounds.remove(round)
             self._release_version(round)
@@ -112,7 +112,7 @@ class Scheduler:
 
     @property
     def has_work(self) -> bool:
-        """True if some lane could be given a job. Asking this is cheaper than asking thousands of idle lanes."""
+        """True if any sampling or evaluation job is waiting to be given out. This is cheaper than `offer` for all."""
         if self.evaluations.has_work:
             return True
         if self.rounds:
@@ -123,7 +123,7 @@ class Scheduler:
         return self._jobs.get(lane)
 
     def offer(self, lane: LaneRecord) -> Job | None:
-        """Returns the job that the lane is working on, or else a new job, if there is one for the lane."""
+        """Returns the current job of a lane (a group of envs), or else assigns it a new job. None means no work."""
         if lane not in self._jobs and lane.member.ready and lane.slots:
             self._lanes.setdefault(lane, _LaneState())
             job = self._evaluation_for(lane.member) if lane.member.task.job == "evaluator" else self._sampling_for(lane)
@@ -185,7 +185,7 @@ class Scheduler:
         return Job(message, queue, work, request.function)
 
     def complete(self, lane: LaneRecord, chunk: Chunk) -> bool:
-        """Takes the result of the lane's job. Returns whether the learner now has something to take."""
+        """Records the result of a job that a group of envs did. Returns True if a batch or evaluation is ready."""
         job = self._jobs.pop(lane)
         state = self._lanes[lane]
         state.has_reported = True
@@ -199,11 +199,11 @@ class Scheduler:
         return job.queue.is_ready
 
     def is_delivering(self, member: Member) -> bool:
-        """Returns whether each of the member's busy lanes has reported once. One that has not may hang each time."""
+        """Returns True if each busy group of envs in a process has reported before, so that none hangs every time."""
         return all(lane not in self._jobs or self._lanes[lane].has_reported for lane in member.lanes)
 
     def release(self, member: Member, has_crashed: bool = False) -> int:
-        """Takes back a lost member's work, and returns how many steps the member may have sampled for it."""
+        """Takes back the jobs of a process that has left the run, and returns how many env steps may be lost."""
         lost = 0
         for lane in member.lanes:
             self._lanes.pop(lane, None)

@@ -18,7 +18,7 @@ from tfdist.core.spaces import Spaces
 from tfdist.version import __version__
 
 PROTOCOL = 2
-"""The version of chief.proto. Releases 0.1 and 0.2 spoke version 1, and sent no number."""
+"""The version of the gRPC protocol in chief.proto. Releases 0.1 and 0.2 spoke version 1, and sent no number."""
 
 _REJOIN_SECONDS = 0.1
 
@@ -37,7 +37,7 @@ def host_message(host_id: str, run_id: str) -> pb.Host:
 
 
 class Connection:
-    """A member's link to its chief. Its calls wait while the chief is away, until the member's host gives up."""
+    """The link from a worker or other task to its chief. Calls retry while the chief is away, until the host quits."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class Connection:
         )
 
     def serve(self, session: Callable[[pb.Welcome], None], port: int = 0) -> None:
-        """Joins and runs `session`, and does both again each time that the chief has forgotten this member."""
+        """Joins the run and calls `session`. Repeats both if the chief forgets this process, as after a restart."""
         self._request.port = port
         while True:
             try:
@@ -76,11 +76,11 @@ class Connection:
     def prepare(
         self, welcome: pb.Welcome, spaces: EnvSpaces, env_attributes: Iterable[str] = ()
     ) -> Mapping[str, bytes]:
-        """Tells the chief a worker's or an evaluator's spaces, and waits for the files of the acting graph."""
+        """Sends the chief this task's env spaces, then waits for and returns the files of the policies' graphs."""
         return self._wait_until_prepared(welcome, spaces, env_attributes).files
 
     def prepare_agent(self, welcome: pb.Welcome, spaces: Spaces) -> pb.Trainer:
-        """Tells the chief a live agent's spaces, and waits until the chief is ready to be fed."""
+        """Sends the chief a deployed agent's spaces, and waits until the chief is ready to receive its experience."""
         return self._wait_until_prepared(welcome, EnvSpaces.of_one(spaces), ()).trainer
 
     def _wait_until_prepared(
@@ -95,7 +95,7 @@ class Connection:
                 return reply
 
     def idle(self, welcome: pb.Welcome, warnings: Sequence[str] = ()) -> NoReturn:
-        """Keeps a member with no envs in touch with the chief, until `Forgotten` is raised."""
+        """Keeps polling the chief for a worker that has no envs, until the chief has it join again (`Forgotten`)."""
         while True:
             self.call("Report", pb.ReportRequest(member=welcome.member, warnings=warnings))
 

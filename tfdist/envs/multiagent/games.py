@@ -20,7 +20,7 @@ class AgentView(NamedTuple):
 
 @dataclass
 class RawStep:
-    """The unchecked results of a game's step, by agent id. The episode is over if no agent is `waiting` to act."""
+    """The unchecked results of a multi-agent env's step, by agent id. The episode is over if no agent is `waiting`."""
 
     rewards: list[tuple[Hashable, Any]] = field(default_factory=list)
     waiting: dict[Hashable, AgentView] = field(default_factory=dict)
@@ -28,7 +28,7 @@ class RawStep:
 
 
 class Game(ABC):
-    """An env with several agents, which is stepped until some agent must act."""
+    """The common interface of parallel and turn-based multi-agent envs. A step runs until some agent must act."""
 
     turn_based: bool
 
@@ -41,7 +41,7 @@ class Game(ABC):
 
     @abstractmethod
     def step(self, actions: Mapping[Hashable, Nest]) -> RawStep:
-        """Steps the game with an action for each agent that was waiting."""
+        """Steps the multi-agent env with an action for each agent whose turn it is, and returns the results."""
 
     def render(self) -> Any:
         return self.inner.render()
@@ -87,7 +87,7 @@ class TurnBasedGame(Game):
         return self._until_a_decision()
 
     def _until_a_decision(self) -> RawStep:
-        """Plays the last turns of the agents that have finished, in which they learn their last rewards."""
+        """Steps past finished agents until an agent must act or the episode ends. Returns rewards and observations."""
         env = self.inner
         raw = RawStep()
         while env.agents:
@@ -149,7 +149,7 @@ class RegisteredGame:
 
 
 def find_game(env_id: str) -> RegisteredGame | None:
-    """Looks an id up in PettingZoo's registry. The parallel form is preferred, since it takes fewer calls."""
+    """Returns a factory for an id in PettingZoo's registry, or None. It prefers the parallel form, which is faster."""
     try:
         from pettingzoo import spec
     except ImportError:

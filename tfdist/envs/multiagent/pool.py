@@ -26,7 +26,7 @@ _SURVEY_STEPS = 250  # at most, in each episode
 
 
 class FinalStep(NamedTuple):
-    """The last step of an agent that has left a game."""
+    """The last observation, termination flag and info of an agent that has left a multi-agent episode."""
 
     frame: Frame | None
     """The agent's last observation, or None if the env gave none."""
@@ -36,13 +36,13 @@ class FinalStep(NamedTuple):
 
 @dataclass
 class GameStep:
-    """The checked results of a game's step, by agent name."""
+    """The checked results of one step of a multi-agent env: rewards and observations, by agent name."""
 
     rewards: list[tuple[str, float]] = field(default_factory=list)
     waiting: dict[str, Frame] = field(default_factory=dict)
     gone: dict[str, FinalStep] = field(default_factory=dict)
     state: np.ndarray | None = None
-    """The env's `state()`, if `read_states` has been called and the env still has one."""
+    """The global state from the env's `state()`, or None if that was not asked for, or failed as the episode ended."""
 
 
 class GamePool(MadeEnvs):
@@ -53,7 +53,7 @@ class GamePool(MadeEnvs):
     def __init__(
         self, factory: EnvFactory, env_indices: Sequence[int], watchdog: Watchdog, warn: Warn, offset: int, first: Game
     ) -> None:
-        """Takes over `first`, the env whose making has shown that there are several agents."""
+        """Sets up a group of multi-agent envs. `first` is an env that is made already, and is used as the first one."""
         super().__init__(factory, env_indices, watchdog, warn, offset)
         self._spare: Game | None = first
         self._has_spaces = False
@@ -113,7 +113,7 @@ class GamePool(MadeEnvs):
             refuse_unlike(self.spaces, env_spaces)
 
     def read_states(self) -> None:
-        """Makes the current step and each later step hold the env's `state()`."""
+        """Turns on reading each env's global `state()`, which is stored with the latest step and each later one."""
         assert self.spaces.state is not None
         self._state = ArraySpec("state()", self.spaces.state.shape, np.dtype(self.spaces.state.dtype))
         for env, step in enumerate(self.latest_steps):
@@ -197,7 +197,7 @@ class GamePool(MadeEnvs):
 
 
 def own_spaces(game: Game, agent: Hashable, masked: bool) -> Spaces:
-    """Returns one agent's spaces. They have a mask if the observation holds one, or if the infos do (`masked`)."""
+    """Returns one agent's spaces, with an action mask if its observation holds one, or if `masked` says `info` does."""
     observations = game.inner.observation_space(agent)
     masked = masked or (isinstance(observations, Dict) and "action_mask" in observations.spaces)
     try:
@@ -208,16 +208,16 @@ def own_spaces(game: Game, agent: Hashable, masked: bool) -> Spaces:
 
 @dataclass(eq=False)
 class AgentAdapter:
-    """Converts one agent's observations into frames of `spaces`, and a policy's choices into the agent's actions."""
+    """Converts one agent's observations into arrays for its policy, and the policy's outputs into the env's actions."""
 
     agent: Hashable
     spaces: Spaces
     own: Spaces
-    """The agent's spaces in the env, which differ from `spaces` if those are padded."""
+    """The agent's observation and action spaces in the env. They differ from the policy's if those are padded."""
     warn: Warn
 
     def frame(self, view: AgentView, final: bool = False) -> list[np.ndarray]:
-        """Returns the agent's observation and mask as a frame. Raises ValueError if they do not fit its spaces."""
+        """Returns the agent's observation and action mask as a list of arrays. Raises ValueError if they do not fit."""
         own = self.own
         mask = find_mask(view.observation, view.info, None) if own.masked else None
         if not own.mask_size and find_mask(view.observation, view.info, None) is not None:
@@ -238,7 +238,7 @@ class AgentAdapter:
 
 @dataclass(eq=False)
 class PaddedAdapter(AgentAdapter):
-    """An adapter that flattens an observation and fills it up with zeros, and masks the choices that an agent lacks."""
+    """Fits an agent to a policy with larger spaces: it pads flat observations with zeros, and masks extra actions."""
 
     def __post_init__(self) -> None:
         self._choices: Any = self.own.action.space
@@ -279,7 +279,7 @@ def lists_its_agents(game: Game) -> bool:
 
 
 def listed_spaces(game: Game, first: RawStep) -> EnvSpaces:
-    """Returns the spaces of a game that has `possible_agents`, and whose reset has just returned `first`."""
+    """Returns the spaces of all the agents in a multi-agent env's `possible_agents`. `first` is its reset's result."""
     masked = infos_hold_masks(first)
     possible = game.inner.possible_agents
     agents = {str(agent): own_spaces(game, agent, masked) for agent in possible}
@@ -289,7 +289,7 @@ def listed_spaces(game: Game, first: RawStep) -> EnvSpaces:
 
 
 def surveyed_spaces(game: Game, on_step: Callable[[], None]) -> EnvSpaces:
-    """Finds the spaces of a game with no `possible_agents` by random play, with the same seeds in every worker."""
+    """Finds the agents and spaces of an env with no `possible_agents`, by playing at random with fixed seeds."""
     agents: dict[str, Spaces] = {}
     seen = []
     most_active = 1
@@ -309,7 +309,7 @@ def surveyed_spaces(game: Game, on_step: Callable[[], None]) -> EnvSpaces:
 
 
 def _random_episode(game: Game, seed: int) -> Iterator[tuple[dict[str, Spaces], int]]:
-    """Yields the new agents of each step, and how many agents act in it."""
+    """Plays one random episode. For each step, yields the spaces of newly seen agents, and how many agents act."""
     raw = game.reset(seed, None)
     generator = np.random.default_rng(seed)
     if not raw.waiting:
@@ -344,7 +344,7 @@ def read_state(game: Game) -> np.ndarray:
 
 
 def _state_space(game: Game) -> Box | None:
-    """Returns the space of a game's `state()`, or None if that fails. The run says which a central critic reads."""
+    """Returns the space of a multi-agent env's global `state()`, or None if that fails or gives no numbers."""
     try:
         state = read_state(game)
     except Exception:
