@@ -204,7 +204,6 @@ class JsonTable(Table):
         super().__init__(path)
         self._path = path
         self._encoding = encoding
-        self._as_release_0_2 = as_release_0_2
         paths: dict[tuple[str, ...], None] = {}
         for piece in self._query("json_group_structure(json)"):
             structure = json.loads(piece[0][0].as_py() or "{}")
