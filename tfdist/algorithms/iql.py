@@ -1,7 +1,7 @@
 """Implicit Q-learning (Kostrikov, Nair and Levine, 2021): it imitates the better of the stored actions.
 
-No critic is ever asked about an action that the data lacks, so none can be fooled by one. Where every decision is one
-choice that stands alone, no future needs a value, and the policy imitates the best actions of a `ChoiceModel`.
+The critics are evaluated only on actions in the data, so they cannot overrate unseen ones. For bandit data (one-step
+episodes with a Discrete action), the policy instead imitates the actions that a model of the rewards rates highest.
 """
 
 from __future__ import annotations
@@ -36,12 +36,14 @@ class IQL(Offline):
 
     def __init__(self, settings: IQLSettings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint)
-        network, spaces = self.network, blueprint.spaces
+        network = self.network
+        spaces = blueprint.spaces
         style = replace(network.style, hidden=network.style.hidden or OfflinePolicy.default_hidden)
         self.value = ValueModel(network.inputs, style, "value")
         self.critics = [ValueModel(network.inputs, style, f"critic_{i}") for i in range(2)]
         self.targets = [ValueModel(network.inputs, style, f"target_{i}") for i in range(2)]
-        observations, actions = network.example()[0], spaces.action.nest([s.zeros(2) for s in spaces.action_specs])
+        observations = network.example()[0]
+        actions = spaces.action.nest([s.zeros(2) for s in spaces.action_specs])
         self.value(observations)
         self._run([*self.critics, *self.targets], observations, self._flat(actions))
         self._critic_variables = [variable for critic in self.critics for variable in critic.variables]
@@ -55,19 +57,22 @@ class IQL(Offline):
         self._choice_model: ChoiceModel | None = None
 
     def _make_critic_normalizer(self) -> ObservationNormalizer | None:
-        """Returns a normaliser for the critics if the policy has none, since a user's model may scale its inputs."""
+        """Returns an observation normaliser for the critics alone, if a user's model runs without one, or None."""
         if self.network.is_default or self.blueprint.normalize_observations:
             return None
-        layout, revision = self.blueprint.spaces.observation, self.blueprint.revision
+        layout = self.blueprint.spaces.observation
+        revision = self.blueprint.revision
         pairs = zip(self.network.inputs, plan_inputs(layout, revision, normalize=True), strict=True)
+        # A user's model may scale its own inputs, which does nothing for the critics.
         inputs = [replace(raw, normalized=scaled.normalized and raw.divisor == 1) for raw, scaled in pairs]
         if not any(given.normalized for given in inputs):
             return None
         return ObservationNormalizer(layout, inputs, revision, lambda warning: None, False)
 
     def _active_critic_normalizer(self) -> ObservationNormalizer | None:
-        """Returns the critics' normaliser, or None for critics that release 0.2 trained without one."""
+        """Returns the critics' own observation normaliser, or None if they have none or were trained without it."""
         with tf.init_scope():
+            # Release 0.2 trained the critics without a normaliser.
             is_unused = self._critic_normalizer and self.gradient_steps and not self._critic_normalizer.count
         return None if is_unused else self._critic_normalizer
 
@@ -80,7 +85,7 @@ class IQL(Offline):
         return {**own, **super().tracked(), **optimizers}
 
     def study(self, read: Callable[[], Iterable[Experience]]) -> None:
-        """Fits a model of the rewards if the decisions stand alone, unless the critics are trained or tuned."""
+        """Fits a reward model to replace the critics on bandit data, unless they have been trained or configured."""
         usual = IQLSettings()
         tunes_critics = (self.settings.expectile, self.settings.tau) != (usual.expectile, usual.tau)
         if not tunes_critics and not self.critic_optimizer.steps:
@@ -104,7 +109,8 @@ class IQL(Offline):
         return for_each_minibatch(drawn, count, lambda minibatch: self._step(minibatch, now), names)
 
     def _step(self, minibatch: dict[str, Nest], now: Scheduled) -> tuple[Metrics, tf.Tensor]:
-        settings, weights = self.settings, minibatch["weights"]
+        settings = self.settings
+        weights = minibatch["weights"]
         normalizer = self._active_critic_normalizer() or self.network.normalizer
         observations = normalizer(minibatch["observations"])
         actions = self._flat(minibatch["actions"])
@@ -126,7 +132,7 @@ class IQL(Offline):
         return own | metrics, tf.reduce_mean(tf.abs(q_values - targets), 0)
 
     def _flat(self, actions: Nest) -> tf.Tensor:
-        """Returns a row for each action, with choices as one-hot and amounts scaled from -1 to 1."""
+        """Returns each action as a vector for the critics: one-hot if discrete, and otherwise scaled to [-1, 1]."""
         rows = []
         for leaf in self.blueprint.spaces.action.leaves:
             flat = flatten_leaf(leaf, leaf.pick(actions))
@@ -143,12 +149,12 @@ class IQL(Offline):
 
 
 def expectile_loss(errors: tf.Tensor, expectile: float) -> tf.Tensor:
-    """Returns the loss of the paper's equation 5. With an expectile above 0.5, values lean to the better actions."""
+    """Returns squared errors, weighted by `expectile` if positive and by `1 - expectile` if not (IQL, equation 5)."""
     return tf.where(errors > 0, expectile, 1 - expectile) * tf.square(errors)
 
 
 def imitation_weights(advantages: tf.Tensor, greed: float) -> tf.Tensor:
-    """Returns the weights of the paper's equation 7. Advantages are standardised, so one `greed` suits every task."""
+    """Returns how strongly to imitate each action: exp(greed * standardised advantage), capped, with a mean of 1."""
     exponents = greed * advantages / (tf.math.reduce_std(advantages) + 1e-8)
     weights = tf.exp(tf.minimum(exponents - tf.minimum(tf.reduce_max(exponents), 0.0), math.log(_LARGEST_WEIGHT)))
     return weights / tf.reduce_mean(weights)

@@ -17,7 +17,7 @@ from tfdist.policy.network import Network
 
 
 class OfflinePolicy(Network):
-    """The default network of `bc` and `iql`."""
+    """The default policy network of the offline algorithms: behaviour cloning and implicit Q-learning."""
 
     default_hidden = (128, 128)
     default_activation = "relu"
@@ -25,13 +25,13 @@ class OfflinePolicy(Network):
 
 
 class Offline(OffPolicy):
-    """An algorithm that learns from stored decisions alone. Its replay shuffles the rows that stream through it."""
+    """The base of algorithms that learn only from stored decisions. It uses a replay buffer to shuffle them."""
 
     def __init__(self, settings: OfflineSettings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint, OfflinePolicy(blueprint))
 
     def study(self, read: Callable[[], Iterable[Experience]]) -> None:
-        """May look at all the data before a run starts or resumes. Each call of `read` gives every decision once."""
+        """Lets a subclass go through all the data before training starts or resumes. Each `read()` is one pass."""
 
     def learn(self, drawn: dict[str, Nest], count: tf.Tensor, now: Scheduled) -> tuple[Metrics, tf.Tensor]:
         def step(minibatch: dict[str, Nest]) -> tuple[Metrics, tf.Tensor]:
@@ -59,11 +59,11 @@ class Offline(OffPolicy):
 
     @property
     def policy_metrics(self) -> list[str]:
-        """The names of the metrics that `step_policy` returns."""
+        """The names of the metrics that a gradient step on the policy reports, such as its loss and entropy."""
         return ["policy_loss", "entropy", *self.extra_loss.names]
 
 
 class BC(Offline):
-    """Behaviour cloning: the policy learns to take the stored actions, whatever came of them."""
+    """Behaviour cloning: the policy learns to take the stored actions, and ignores their rewards."""
 
     Settings = BCSettings

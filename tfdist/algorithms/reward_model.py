@@ -1,7 +1,7 @@
-"""Predicts the reward of each choice, from logged decisions that stand alone.
+"""Predicts the reward of each discrete action from logged bandit data, in which every episode has one step.
 
 A ridge regression for each action does most of the work, because noisy rewards such as clicks support little more. A
-small network then predicts what the regression missed, and counts only as far as held-out rows bear it out.
+small network then predicts what the regression missed, and is weighted by how well it does on held-out rows.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _PENALTIES = np.logspace(-3, 6, 19)
 _CAUTION = 0.5
 """Each predicted reward is lowered by this many standard errors, so that a seldom tried action must prove itself."""
 _LEAST_SUPPORT = 0.002
-"""An action is passed over where the log takes it less than this fraction as often as a uniform choice would."""
+"""No action replaces the logged one where the log takes it less than this fraction as often as a uniform policy."""
 
 _HIDDEN_UNITS = 64
 _MINIBATCH_ROWS = 256
@@ -40,12 +40,13 @@ _MOST_HELD_OUT_ROWS = 20_000
 
 
 class ChoiceModel:
-    """Finds the action with the highest expected reward, among those that the log takes in such a situation."""
+    """A reward model for bandit data. It finds the best action of those that were logged for similar observations."""
 
     @classmethod
     def fit(cls, spaces: Spaces, read: Callable[[], Iterable[Experience]], seed: int) -> ChoiceModel | None:
-        """Returns None unless every decision stands alone and is one choice. `read` gives all the data, in pieces."""
-        space, leaves = spaces.action.space, spaces.observation.leaves
+        """Fits a model to the batches from `read()`. Returns None unless they are bandit data that it can model."""
+        space = spaces.action.space
+        leaves = spaces.observation.leaves
         width = sum(leaf.size for leaf in leaves if not leaf.choices)
         if not isinstance(space, Discrete) or width > _MOST_NUMBER_FEATURES or any(len(x.shape) > 1 for x in leaves):
             return None
@@ -99,7 +100,7 @@ class ChoiceModel:
             self._trust = min(products.sum() / np.square(predicted).sum(), 1.0)
 
     def best_actions(self, observations: Nest, masks: np.ndarray | None, logged: np.ndarray) -> np.ndarray:
-        """Returns the best action for each of `[T, B]` decisions. The `logged` action is always a candidate."""
+        """Returns the action with the best predicted reward for `[T, B]` decisions. `logged` is always eligible."""
         inputs = self._features(_rows_of(self._layout, observations))
         scores = inputs @ self._slopes - _CAUTION * np.sqrt(np.square(inputs) @ self._variances)
         is_candidate = np.tile(self._is_tried, (len(inputs), 1))
@@ -125,7 +126,7 @@ def _rows_of(layout: Layout, observations: Nest) -> list[np.ndarray]:
 def _sample(
     layout: Layout, pieces: Iterable[Experience], counts: np.ndarray, most: int, generator: np.random.Generator
 ) -> _Decisions:
-    """Returns about `most` decisions at most. Only the commonest actions are thinned, since rare ones teach most."""
+    """Returns a random sample of up to about `most` decisions. It drops only those with the commonest actions."""
     ordered = np.sort(counts)
     quotas = (most - np.cumsum(ordered) + ordered) / np.arange(len(counts), 0, -1)
     chances = np.minimum(quotas.max() / np.maximum(counts, 1), 1)
@@ -155,7 +156,7 @@ class _Features:
         self._columns[commonest] = len(self._mean) + np.arange(len(commonest))
 
     def _split(self, observations: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the numbers, and the choices as codes that are numbered through all the leaves."""
+        """Splits observations into numeric columns and category codes. No two columns share a code."""
         numbers = [np.zeros((len(observations[0]), 0), np.float32)]
         codes = [np.zeros((len(observations[0]), 0), np.int64)]
         first = 0
@@ -200,7 +201,8 @@ def _fit_ridges(
             errors[block] = residuals / np.maximum(1 - np.square(rotated) @ inverses, 1e-9)
         factors[group] = values, right, moments
     best = np.einsum("np,np->p", errors, errors, dtype=np.float64).argmin()
-    penalty, noise = _PENALTIES[best], np.square(errors[:, best]).mean()
+    penalty = _PENALTIES[best]
+    noise = np.square(errors[:, best]).mean()
     slopes = np.zeros((inputs.shape[1], count), np.float32)
     variances = np.zeros_like(slopes)
     for group, (values, right, moments) in factors.items():
@@ -235,7 +237,7 @@ class _SmallNetwork:
         held_out: np.ndarray,
         generator: np.random.Generator,
     ) -> None:
-        """Minimises `losses(outputs, *other_columns)`. The first of the columns holds the inputs."""
+        """Trains the network on the `trained` rows to minimise `losses(self(columns[0]), *columns[1:])`."""
         optimizer = keras.optimizers.Adam(3e-3)
         optimizer.build(self._variables)
 
@@ -251,14 +253,16 @@ class _SmallNetwork:
             return loss(*checked)
 
         checked = [tf.constant(column[held_out]) for column in columns]
-        lowest, best_check = float(loss(*checked)), 0
+        lowest = float(loss(*checked))
+        best_check = 0
         best = [variable.numpy() for variable in self._variables]
         for check in range(_MOST_CHECKS):
             rows = generator.choice(trained, (_STEPS_PER_CHECK, _MINIBATCH_ROWS))
             if (
                 found := float(learn([tf.constant(column[rows]) for column in columns], checked))
             ) < lowest - _LEAST_IMPROVEMENT:
-                lowest, best_check = found, check
+                lowest = found
+                best_check = check
                 best = [variable.numpy() for variable in self._variables]
             if check - best_check >= _PATIENCE:
                 break

@@ -1,4 +1,4 @@
-"""The settings for learning from stored decisions, and for putting a policy in front of real ones."""
+"""The settings for learning from stored decisions, and for deploying a policy to live traffic."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ MINARI = "minari:"
 
 
 class TableInMemory:
-    """Holds a pandas or Arrow table in a config, which can then be compared and printed like any other."""
+    """Wraps a pandas or Arrow table, so that a config that holds the table can still be compared and printed."""
 
     def __init__(self, table: Any) -> None:
         self.table = table
@@ -58,13 +58,13 @@ ColumnNames = Annotated[tuple[Annotated[str, BeforeValidator(str)], ...], Listed
 
 class DataSettings(Section):
     path: Annotated[str | InstanceOf[TableInMemory], BeforeValidator(_location)]
-    """A record, a CSV, JSON Lines or Parquet file, a folder of those, `minari:ID`, or a pandas or Arrow table."""
+    """The data: a CSV, JSON Lines or Parquet file or folder, a record, `minari:ID`, or a pandas or Arrow table."""
     columns: dict[str, ColumnNames] = Field(default_factory=dict)
-    """The table's own name for each column that tfdist reads. For `observation`, it may be a list of columns."""
+    """Maps what tfdist reads, such as `reward`, to your table's column name. `observation` may list several."""
     categories: ColumnNames = ()
     """The features whose values are categories though they look like numbers, such as postcodes."""
     encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
-    """The encoding of a text file, such as `cp1252`. Unless it is set, a file is UTF-8, or UTF-16 with its mark."""
+    """The encoding of text files, such as `cp1252`. The default is UTF-8, or UTF-16 after a byte order mark."""
     decimal: Annotated[Literal["point", "comma"], BeforeValidator(_decimal_mark)] | None = None
     """The decimal mark of a file whose numbers could be read in two ways, such as 12.400."""
     _as_release_0_2: bool = PrivateAttr(False)
@@ -82,7 +82,7 @@ class DataSettings(Section):
 
     @property
     def as_release_0_2(self) -> bool:
-        """True if the files, columns and streams are found as release 0.2 found them, for a run that it began."""
+        """True if the data is read by the rules of tfdist 0.2, because that release began the run being resumed."""
         return self._as_release_0_2
 
     def for_run_of_release_0_2(self) -> DataSettings:
@@ -93,13 +93,13 @@ class DataSettings(Section):
 
 class DeploymentSettings(Section):
     mode: Annotated[Literal["direct", "shadow", "gated"], Word] = "gated"
-    """Who decides: the newest policy, the fallback, or an incumbent that a candidate must be shown to beat."""
+    """Who acts: the newest policy (`direct`), your fallback (`shadow`), or the last to win an A/B test (`gated`)."""
     share: Annotated[Fraction, Field(ge=0.001, le=0.5)] = 0.1
-    """The fraction of traffic that is used for trials. Half of it goes to learning, and half to the comparison."""
+    """The fraction of traffic that tries new policies: half to explore and learn, and half for the A/B test."""
     confidence: Annotated[Fraction, Field(ge=0.5, lt=1)] = 0.95
-    """The least chance that no candidate is promoted unless it is better, however many are tried."""
+    """The confidence level of the A/B test that promotes a new policy. It holds over all policies tried, together."""
     block_seconds: Annotated[Positive, Field(ge=0.001)] | None = None
-    """Try candidates in blocks of this much time from the start, where you know that decisions affect each other."""
+    """Policies under test take turns of this length from the start. Set it if decisions affect each other."""
 
     @model_validator(mode="before")
     @classmethod

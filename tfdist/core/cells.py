@@ -10,7 +10,7 @@ from datetime import date, datetime
 from functools import lru_cache
 
 GAP_WORDS = frozenset({"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "\\N", "None", "NaN", "nan", "NaT", "?"})
-"""The ways in which databases, spreadsheets and pandas write a missing value."""
+"""The ways in which databases, spreadsheets and pandas write a missing value, which this package calls a gap."""
 
 AMBIGUOUS_NUMBER = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
 """Matches a number such as 12.400, whose mark could be a decimal mark or a thousands separator."""
@@ -46,11 +46,11 @@ _MAY_BE_DATE = re.compile(r"(?=.*\d\d)(\w{3}, )?\w{1,9}[-/. ]\w{1,9}(, |[-/. ])\
 
 
 class AmbiguousCell(ValueError):
-    """A cell can be read in two ways, and nothing says which way is meant."""
+    """Raised for a table cell that can be read in two ways, such as the number 12.400 or the date 01/02/2024."""
 
 
 def column_key(name: object) -> str:
-    """Returns a column's name without the letter case and the spacing that people vary."""
+    """Returns a column's name in lower case, with an underscore for each run of spaces, dots and hyphens."""
     return re.sub(r"[\s.-]+", "_", unicodedata.normalize("NFKC", str(name)).strip("\ufeff \t\r\n").lower())
 
 
@@ -69,13 +69,13 @@ def is_flag(text: str) -> bool:
 
 
 def resembles_numbers(text: str) -> bool:
-    """Checks whether a cell is meant as numbers, though it has a unit or a currency, or is a shortened list."""
+    """Checks whether a cell is a number with a unit or a currency, or a list that was shortened with "..."."""
     text = _tidy(text)
     return bool(_DECORATED_NUMBER.fullmatch(text) or (_LIST.match(text) and "..." in text))
 
 
 def decimal_mark_of(text: str) -> str | None:
-    """Returns the decimal mark that a number proves its writer to use, or None if it proves nothing."""
+    """Returns the decimal mark ("." or ",") that a written number implies, or None if the text does not show it."""
     text = _tidy(text).removesuffix("%").strip()
     if re.fullmatch(AMBIGUOUS_NUMBER, text):
         return None
@@ -87,7 +87,7 @@ def decimal_mark_of(text: str) -> str | None:
 
 
 def read_number(text: str, decimal_mark: str | None) -> float:
-    """Returns a cell's number, or NaN for a gap. True is 1, and 25% is 0.25. Raises ValueError for other text."""
+    """Parses a cell as a number: NaN if missing, 1 for true, and 0.25 for 25%. Raises ValueError for other text."""
     word = _tidy(text)
     if word in _LOWER_CASE_GAP_WORDS:
         return math.nan
@@ -111,7 +111,7 @@ def read_number(text: str, decimal_mark: str | None) -> float:
 
 
 def read_numbers(text: str, decimal_mark: str | None) -> list[float]:
-    """Returns a cell's number, or those of a list as Python, NumPy, JSON or PostgreSQL writes one. A gap has none."""
+    """Parses a cell that holds a number or a Python, NumPy, JSON or PostgreSQL list. A missing value gives []."""
     if not _LIST.match(text.strip()):
         number = read_number(text, decimal_mark)
         return [] if math.isnan(number) else [number]
@@ -125,13 +125,14 @@ def read_numbers(text: str, decimal_mark: str | None) -> list[float]:
 
 
 def read_time(text: str, day_first: bool | None) -> float:
-    """Returns a date or a time as whole seconds since 1970, or NaN for a gap. Raises ValueError for other text.
+    """Parses a date or a time as whole seconds since 1970, or NaN if it is missing. Raises ValueError for other text.
 
     A time with no zone is taken as UTC. `day_first` says how to read a date such as 01/02/2024.
     """
     if is_gap(text):
         return math.nan
-    day, seconds = text.strip(), 0
+    day = text.strip()
+    seconds = 0
     if clock := _CLOCK.search(day):
         hour, minute, second, half, sign, zone_hours, zone_minutes = clock.groups()
         hours = int(hour) % 12 + 12 * (half.upper() == "PM") if half else int(hour)
@@ -177,6 +178,6 @@ def read_label(value: object) -> str:
 
 
 def label_key(label: str) -> str:
-    """Returns what the spellings of one category share. Letter case counts only in short codes, such as "m" and "M"."""
+    """Returns a key under which spellings of one category match. Case counts only in short codes, such as "m"."""
     key = " ".join(unicodedata.normalize("NFKC", label).replace("\0", "").split())
     return key.casefold().removesuffix(".") if len(key) > 2 else key

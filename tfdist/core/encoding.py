@@ -1,6 +1,6 @@
-"""How a table's raw values become a network's inputs, and how its choices get their names back.
+"""Encodes a table's raw values as a network's inputs, and turns the network's action indices back into names.
 
-The encoding is part of the two spaces, so it goes wherever they go: into checkpoints, records and live agents.
+The encoding is part of the observation and action spaces, so checkpoints, records and live agents all carry it.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Space
 from tfdist.core.cells import DAY_SECONDS, GAP_WORDS, column_key, label_key, read_label, read_numbers, read_time
 
 Encoded: TypeAlias = tuple[list[np.ndarray], list[np.ndarray]]
-"""One column's share of an observation: arrays of numbers, each `[N, width]`, and of category codes, each `[N]`."""
+"""One table column as network inputs: arrays of numbers, each `[N, width]`, and of category codes, each `[N]`."""
 
 OTHER, GAP, FIRST_CATEGORY = 0, 1, 2
 """The codes of a category that the encoding does not know, of a missing one, and of the first known one."""
@@ -27,13 +27,13 @@ OTHER, GAP, FIRST_CATEGORY = 0, 1, 2
 
 @dataclass(frozen=True)
 class NumberFeature:
-    """A column of numbers, or of lists of numbers. A gap is filled with the column's mean."""
+    """Encodes a table column of numbers, or of lists of numbers. A missing value becomes the column's mean."""
 
     kind: ClassVar[str] = "number"
     name: str
     means: tuple[float, ...]
     has_gaps: bool
-    """True if the training data had gaps, in which case the network is also told which values were missing."""
+    """True if the column had missing values in training. The network then gets an input that flags them."""
 
     @property
     def width(self) -> int:
@@ -44,7 +44,7 @@ class NumberFeature:
         return [2] * self.has_gaps
 
     def read(self, values: Sequence[Any]) -> np.ndarray:
-        """Returns raw values as `[N, width]` numbers, with NaN for a gap."""
+        """Parses a column's raw values as `[N, width]` numbers, with NaN for a missing value."""
         numbers = np.full((len(values), self.width), np.nan)
         for row, value in enumerate(values):
             found = np.ravel(value if isinstance(value, _NUMERIC) else read_numbers(read_label(value), "."))
@@ -62,14 +62,14 @@ class NumberFeature:
 
 @dataclass(frozen=True)
 class TextFeature:
-    """A column of categories. Every category that is not listed shares the code `OTHER`."""
+    """Encodes a table column of categories as integer codes. All unknown categories share one code, `OTHER`."""
 
     kind: ClassVar[str] = "text"
     width: ClassVar[int] = 0
     name: str
     categories: tuple[str, ...]
     other_spellings: tuple[str, ...] = ()
-    """The rarer ways in which the training data wrote the categories. An export knows only exact spellings."""
+    """The rarer spellings of the categories in the training data, kept because exported models match exact text."""
 
     @property
     def choices(self) -> list[int]:
@@ -80,7 +80,7 @@ class TextFeature:
         return {label_key(category): code for code, category in enumerate(self.categories, FIRST_CATEGORY)}
 
     def read(self, values: Sequence[Any]) -> np.ndarray:
-        """Returns the code of each raw value."""
+        """Returns the integer code of each raw value's category: `GAP` if it is missing, and `OTHER` if unknown."""
         labels = map(read_label, values)
         return np.array([GAP if x in GAP_WORDS else self._codes.get(label_key(x), OTHER) for x in labels], np.int32)
 
@@ -90,7 +90,7 @@ class TextFeature:
 
 @dataclass(frozen=True)
 class TimeFeature:
-    """A column of dates or times. The network sees how late each is, and where it falls in the day, week and year."""
+    """Encodes a column of times as their place in the training data's time range, and in the day, week and year."""
 
     kind: ClassVar[str] = "time"
     name: str
@@ -102,7 +102,7 @@ class TimeFeature:
     has_weekdays: bool
     has_gaps: bool
     day_first: bool | None
-    """The order of a date such as 01/02/2024 in the training data, if it had such dates."""
+    """True if the training data wrote dates as day/month/year, False for month/day/year, and None if unknown."""
 
     @property
     def width(self) -> int:
@@ -114,11 +114,11 @@ class TimeFeature:
 
     @property
     def middle(self) -> int:
-        """The time that fills a gap."""
+        """The midpoint of the training data's time range, which is used in place of a missing time."""
         return (self.first + self.last) // 2
 
     def read(self, values: Sequence[Any]) -> np.ndarray:
-        """Returns raw values as seconds since 1970, with NaN for a gap. A number is taken as such seconds."""
+        """Parses raw values as seconds since 1970, with NaN for a missing one. A number is taken as such seconds."""
         seconds = np.array(
             [value if isinstance(value, _REAL) else read_time(read_label(value), self.day_first) for value in values],
             np.float64,
@@ -154,7 +154,7 @@ class TableRow(Dict):
     def __init__(self, features: Sequence[Feature]) -> None:
         self.features = tuple(features)
         self.unseen: Counter[str] = Counter()
-        """How many values of each column have been encoded as `OTHER`."""
+        """For each column, how many values had an unknown category, and so were encoded as `OTHER`."""
         parts: dict[str, Space] = {}
         if choices := [count for feature in features for count in feature.choices]:
             parts["categories"] = MultiDiscrete(choices, np.int32)
@@ -174,7 +174,7 @@ class TableRow(Dict):
         return cls([_FEATURE_KINDS[fields.pop("kind")](**fields) for fields in features])
 
     def encode(self, columns: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-        """Returns a batch of this space, from one array for each feature, such as the feature's `read` returns."""
+        """Encodes parsed columns, one array for each feature, as a batch of the network's inputs."""
         numbers, categories = [], []
         for feature, column in zip(self.features, columns, strict=True):
             own_numbers, own_categories = feature.encode(column)
@@ -188,11 +188,11 @@ class TableRow(Dict):
         return batch
 
     def encode_one(self, row: Any) -> dict[str, np.ndarray]:
-        """Returns a member of this space, from a mapping of raw values. Raises ValueError."""
+        """Encodes one row, a mapping of raw values by column, as the network's inputs. Raises ValueError if bad."""
         return {key: array[0] for key, array in self.encode_batch([row]).items()}
 
     def encode_batch(self, table: Any) -> dict[str, np.ndarray]:
-        """Returns a batch of this space, from a list of rows, a mapping of columns, or a pandas or Arrow table."""
+        """Encodes a list of rows, a mapping of columns, or a pandas or Arrow table as a batch of network inputs."""
         if isinstance(table, dict) and table.keys() == self.spaces.keys() != {f.name for f in self.features}:
             return table  # a `Chief` yields batches that are encoded already
         if isinstance(table, list | tuple):
@@ -236,7 +236,7 @@ class TableRow(Dict):
 
 
 def _to_text(data: Any) -> str:
-    """Returns data as JSON in which a config sees no ${env:NAME}, whatever the table's cells held."""
+    """Returns data as JSON with each $ escaped, so that a config never expands a ${env:NAME} inside it."""
     return json.dumps(data).replace("$", "\\u0024")
 
 
@@ -256,7 +256,7 @@ def _flattened(named: Any, prefix: str = "") -> dict[str, Any]:
 
 
 class NamedChoices(Discrete):
-    """The action space of a policy that chooses among names or ids. The network sees their positions."""
+    """A Discrete action space whose actions have names or ids. The network works with their indices."""
 
     def __init__(self, names: Sequence[str] | Sequence[int]) -> None:
         super().__init__(len(names))
@@ -264,7 +264,7 @@ class NamedChoices(Discrete):
         self._positions = {label_key(str(name)): position for position, name in enumerate(names)}
         fits_int64 = all(isinstance(name, int) and -(2**63) <= name < 2**63 for name in names)
         self.array = np.array(names, np.int64 if fits_int64 else object)
-        """The names as an array, which a batch of positions can index."""
+        """The actions' names as a NumPy array, for looking up a batch of action indices."""
 
     def __repr__(self) -> str:
         return f"NamedChoices({', '.join(map(repr, self.names))})"
@@ -288,12 +288,12 @@ class NamedChoices(Discrete):
 
 
 def features_of(space: Space) -> tuple[Feature, ...]:
-    """Returns the columns that an observation space encodes, which are none unless it is a `TableRow`."""
+    """Returns the encoder of each table column in a `TableRow` observation space, or () for any other space."""
     return space.features if isinstance(space, TableRow) else ()
 
 
 def without_encoding(space: Space) -> Space:
-    """Returns the space as the network sees it, which takes codes in place of raw values and names."""
+    """Returns a plain Gymnasium space that holds the network's numbers in place of raw table values and names."""
     if isinstance(space, Dict):
         return Dict([(key, without_encoding(part)) for key, part in space.spaces.items()])
     return Discrete(space.n) if isinstance(space, NamedChoices) else space
@@ -315,7 +315,7 @@ def with_names(space: Space, actions: Any) -> Any:
 
 
 def with_positions(space: Space, actions: Any) -> Any:
-    """Does the reverse of `with_names`. Raises ValueError for a name that is not one of the choices."""
+    """Replaces each action's name with its index, in one action or a batch. Raises ValueError for an unknown name."""
     if isinstance(space, NamedChoices):
         return np.array(list(map(space.position_of, actions))) if np.ndim(actions) else space.position_of(actions)
     if not (isinstance(space, Dict) and has_encoding(space)):

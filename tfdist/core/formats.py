@@ -1,14 +1,14 @@
-"""The versions of what tfdist stores and hands to agents. See docs/formats.md."""
+"""The version numbers of the file formats that tfdist stores and sends to live agents. See docs/formats.md."""
 
 from __future__ import annotations
 
 from tfdist.core.errors import ConfigError
 
 FORMAT = 1
-"""The format version of run directories, checkpoints, programs and snapshots."""
+"""The format version of run directories, checkpoints, serialized policy graphs and snapshots of weights."""
 
 ENCODED_PROGRAM_FORMAT = 2
-"""The format version of a program whose spaces hold a table's encoding. Any other program keeps `FORMAT`."""
+"""The format version of a serialized policy that takes raw table values or names its actions. Others use `FORMAT`."""
 
 GATE_FORMAT = 2
 RECORD_FORMAT = 2
@@ -22,7 +22,7 @@ ONLY_POLICY = "policy"
 
 
 class LaterFormat(ConfigError):
-    """A file was written by a later tfdist. The file is not damaged, so it must not be replaced."""
+    """Raised for a file that a newer tfdist wrote. The file is not damaged, so it must not be replaced."""
 
 
 def check_format(found: object, what: object, newest: int = FORMAT) -> None:

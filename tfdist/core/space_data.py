@@ -16,7 +16,7 @@ _MOST_ELEMENTS = 2**27
 _EXPECTED = "expected a Gymnasium space, or one such as {type: Box, low: 0, high: 1, shape: [4]}"
 
 _ENCODED: dict[str, Any] = {"TableRow": TableRow, "NamedChoices": NamedChoices}
-"""The types of space that a run learns from a table. Each is stored as the text of its `encoding`."""
+"""The space classes that encode a table's raw values, by name. Each is stored as JSON text under `encoding`."""
 
 _KEYS = {
     "Box": ("low", "high", "shape", "dtype"),
@@ -26,7 +26,7 @@ _KEYS = {
     "Dict": ("spaces",),
     "Tuple": ("spaces",),
 }
-"""The keys that each type of space takes in a config, beside `type`. Only a Box can do without its first key."""
+"""The keys that each type of space takes in a config, beside `type`. The first is required, except for a Box."""
 
 
 def _bound_to_json(bound: np.ndarray) -> Any:
@@ -53,7 +53,8 @@ def space_to_json(space: Any) -> dict[str, Any]:
     if isinstance(space, Discrete):
         return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": str(space.dtype)}
     if isinstance(space, MultiDiscrete):
-        counts, start = space.nvec.tolist(), space.start.tolist()
+        counts = space.nvec.tolist()
+        start = space.start.tolist()
         return {"type": "MultiDiscrete", "nvec": counts, "start": start, "dtype": str(space.dtype)}
     if isinstance(space, MultiBinary):
         return {"type": "MultiBinary", "n": list(space.shape)}
@@ -62,7 +63,7 @@ def space_to_json(space: Any) -> dict[str, Any]:
 
 
 class TooLarge(ValueError):
-    """A space has more elements than any run could hold."""
+    """Raised for a Gymnasium space that has more elements than any run could hold."""
 
 
 def about_size(elements: int) -> str | None:
@@ -73,7 +74,7 @@ def about_size(elements: int) -> str | None:
 
 
 def _elements(space: Any) -> int:
-    """Counts the numbers in one member of a space, or of one that is still plain data."""
+    """Counts the numbers in one value of a space. The space may be a Gymnasium object or its JSON form."""
     if isinstance(space, Dict | Tuple):
         return sum(map(_elements, space.values() if isinstance(space, Dict) else space))
     if isinstance(space, Space):
@@ -138,7 +139,7 @@ def read_space(value: Any) -> Space:
 
 
 def _checked(written: Any, where: str) -> dict[str, Any]:
-    """Returns a config's space in the form of `space_to_json`. `where` is its place in an outer space, for messages."""
+    """Validates a space written in a config, and returns its JSON form. `where` is a prefix for error messages."""
     if not isinstance(written, Mapping):
         raise ValueError(f"{where}{_EXPECTED}, but got {written!r:.100}")
     given = {str(key).strip().lower(): value for key, value in written.items()}

@@ -1,1 +1,1 @@
-"""Stored decisions: a live agent's record, tables and Minari datasets. None of it needs TensorFlow."""
+"""Reads logged decisions from tables, Minari datasets and live agents' recordings, without TensorFlow."""

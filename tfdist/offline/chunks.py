@@ -30,21 +30,20 @@ _LEAST_ROWS_OF_AN_UNLABELLED_TOTAL = 10
 
 
 class TableReader:
-    """Reads some columns of one table. Only those columns decide how an ambiguous number or date is read."""
+    """Reads chosen columns of one table in chunks, and infers their decimal mark and date order from their cells."""
 
     def __init__(
         self, table: Table, constants: Mapping[str, str], columns: Iterable[str], decimal_mark: str | None
     ) -> None:
-        """`constants` are further columns that have one value in all rows, such as a Hive partition's."""
         self.table = table
         self.columns = list(dict.fromkeys(columns))
-        self._constants = constants
+        self._constants = constants  # further columns with one value in all rows, such as a Hive partition's
         self._decimal_mark = decimal_mark
         self._day_orders: dict[str, bool | None] = {}
         self._positions = {name: position for position, name in enumerate(table.columns)}
         stored = sorted((name for name in self.columns if name in self._positions), key=self._positions.__getitem__)
         self.leftmost = [*table.columns[:1], *stored[:_MOST_LABEL_COLUMNS]]
-        """The columns in which the label of a total is looked for."""
+        """The table's first columns, which are searched for a word such as "Total" that marks a summary row."""
         counts = Counter(table.columns)
         for name in self.columns:
             if counts[name] > 1:
@@ -59,7 +58,8 @@ class TableReader:
         needs_first = isinstance(table, CsvTable) or not stored
         names = list(dict.fromkeys([*stored, *table.columns[:needs_first]]))
         positions = [self._positions[name] if name in is_stored else 0 for name in names]
-        waiting, first = None, table.first_row
+        waiting = None
+        first = table.first_row
         for batch in table.batches(positions, rows):
             arrays = pyarrow.table([*batch.columns, np.arange(first, first + len(batch))], names=[*names, _ROW])
             first += len(batch)
@@ -106,7 +106,7 @@ class TableReader:
 
     @cached_property
     def _proven_marks(self) -> dict[str, set[str]]:
-        """The decimal marks that each column's numbers prove, in the first chunk in which any number proves one."""
+        """The decimal marks ("." or ",") that each column uses, judged by the first chunk of rows that shows any."""
         for chunk in self.chunks():
             marks = {column: chunk.decimal_marks(column) for column in self.columns}
             if any(marks.values()):
@@ -133,14 +133,14 @@ def _distinct(array: Any) -> tuple[list[str], np.ndarray]:
 
 
 def _cast(texts: Any, kind: Any) -> Any:
-    """Returns text as another Arrow type, with null for an empty cell. Raises ArrowInvalid."""
+    """Casts an Arrow array of text to the type `kind`, with null for an empty cell. Raises ArrowInvalid."""
     texts = compute.if_else(compute.equal(texts, _EMPTY), _NULL, texts)
     texts[:1].cast(kind)  # Arrow goes on to the end after a bad cell, so most failures are found sooner here
     return texts.cast(kind)
 
 
 class TableChunk:
-    """Consecutive rows of a table."""
+    """Holds consecutive rows of a table, and parses their columns as numbers, times or text."""
 
     def __init__(self, reader: TableReader, arrays: Any, constants: Mapping[str, str], is_last: bool) -> None:
         self.is_last = is_last
@@ -173,7 +173,7 @@ class TableChunk:
         return column not in self._names or pyarrow.types.is_string(self._arrays.column(self._names[column]).type)
 
     def distinct(self, column: str) -> tuple[list[str], np.ndarray]:
-        """Returns the distinct cells as text, and the position among those of each row's cell."""
+        """Returns a column's distinct values as text, and for each row the index of its value among them."""
         array = self._array(column)
         if pyarrow.types.is_nested(array.type):
             raise self.fault(0, column, "expected one value in each cell, but it holds lists")
@@ -185,7 +185,7 @@ class TableChunk:
         return texts, positions
 
     def read_each(self, column: str, read: Callable[[str], T]) -> tuple[list[T], np.ndarray]:
-        """Returns what `read` makes of each distinct cell, and each row's position. A ValueError gets its cell."""
+        """Parses each distinct value of a column with `read`. Returns the results, and each row's index in them."""
         texts, positions = self.distinct(column)
         values: list[T] = []
         try:
@@ -196,7 +196,7 @@ class TableChunk:
         return values, positions
 
     def decimal_marks(self, column: str) -> set[str]:
-        """Returns the decimal marks that a column's numbers prove."""
+        """Returns the decimal marks ("." or ",") that a column's first unambiguous numbers use."""
         if not self.is_text(column) or column not in self._names:
             return set()
         array = self._arrays.column(self._names[column])
@@ -206,7 +206,7 @@ class TableChunk:
         return {mark for text in texts if (mark := cells.decimal_mark_of(text))}
 
     def plain_numbers(self, column: str) -> np.ndarray | None:
-        """Returns what `numbers` does if that needs no look at single cells, and otherwise None."""
+        """Converts a whole column to `[rows, width]` numbers at once, or returns None if its cells need parsing."""
         array = self._array(column)
         if not self.is_text(column):
             return self._typed_numbers(column, array)
@@ -221,7 +221,7 @@ class TableChunk:
         return None
 
     def numbers(self, column: str) -> np.ndarray:
-        """Returns `[rows, numbers in a cell]`. A gap is NaN, and true is 1."""
+        """Parses a column as an array `[rows, numbers in a cell]`. A missing value is NaN, and true is 1."""
         if (plain := self.plain_numbers(column)) is not None:
             return plain
 
@@ -256,7 +256,7 @@ class TableChunk:
         return numbers
 
     def plain_times(self, column: str) -> np.ndarray | None:
-        """Returns what `times` does if every cell is empty or in one form of ISO 8601, and otherwise None."""
+        """Converts a column of ISO 8601 times to seconds since 1970 at once. Returns None for any other column."""
         array = self._array(column)
         for zone in (None, "UTC"):
             with contextlib.suppress(pyarrow.ArrowInvalid):
@@ -265,7 +265,7 @@ class TableChunk:
         return None
 
     def times(self, column: str, day_first: bool | None) -> np.ndarray:
-        """Returns each cell as seconds since 1970, or NaN. `day_first` counts only if the file proves no order."""
+        """Parses a column as seconds since 1970, or NaN. `day_first` applies if the file's date order is unclear."""
         if not self.is_text(column):
             return self.numbers(column)[:, 0]
         if (plain := self.plain_times(column)) is not None:
@@ -296,7 +296,7 @@ class TableChunk:
 
 
 class TotalsFilter:
-    """Leaves out the rows of one CSV file that add up other rows.
+    """Removes a CSV file's summary rows, such as a spreadsheet's totals and subtotals.
 
     A label alone proves nothing, since "Total" may be a category. So such a row must also have no action, hold the sum
     of the rewards above it, or be the only one and the last. A last row that holds that sum needs no label.

@@ -1,4 +1,4 @@
-"""Turns the cells of a table into checked rows for given spaces."""
+"""Validates a table's cells against observation and action spaces, and converts them to arrays of transitions."""
 
 from __future__ import annotations
 
@@ -25,19 +25,19 @@ _OWN_SPACES = ". A run takes text and gaps only if it learns its spaces from the
 
 @dataclass
 class Tally:
-    """Counts the cells and rows that were not read as they stand."""
+    """Counts the cells and rows of a dataset that were replaced or left out in reading, to report them to the user."""
 
     unseen: Counter[str] = field(default_factory=Counter)
-    """For each column, the cells whose category was read as "other"."""
+    """For each column, the number of cells with an unknown category, which were read as "other"."""
     totals: int = 0
     rows_with_gaps: int = 0
-    """The rows that were left out of a score, because the policy takes no gaps."""
+    """The number of rows left out of a policy's evaluation, because they have missing values that it cannot take."""
     lost_rewards: int = 0
     guessed_rewards: int = 0
 
 
 class RowDecoder:
-    """Makes rows from the chunks of one table."""
+    """Converts chunks of one table into validated transitions: a structured array with a row for each decision."""
 
     def __init__(
         self,
@@ -50,11 +50,10 @@ class RowDecoder:
         is_record: bool,
         missing_streams: frozenset[str] = MISSING_LABELS,
     ) -> None:
-        """If it `is_scoring`, the table may hold actions and gaps that the policy has never met."""
         self._spaces = spaces
         self._tally = tally
         self._table_name = roles.table_name
-        self._is_scoring = is_scoring
+        self._is_scoring = is_scoring  # a table for evaluation may hold unknown actions and missing values
         self._is_record = is_record
         self._missing_streams = missing_streams
         # A record holds observations and actions that are already encoded.
@@ -68,16 +67,18 @@ class RowDecoder:
                 ACTION_PART_NAMED_MASK if x == "action_mask" else x: leaf for x, leaf in self._action.items()
             }
         self.found = self._find_columns(roles, needs_rewards)
-        """The columns of each role that the table has."""
+        """The table's column names for each part of a decision that it holds, such as "observation" or "reward"."""
         self.has_next = any(role.startswith("next_observation") for role in self.found)
 
     def _find_columns(self, roles: Roles, needs_rewards: bool) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
         if self._table_row:
-            observed, following = ["observation"], ["next_observation"]
+            observed = ["observation"]
+            following = ["next_observation"]
             found["observation"] = self._feature_columns(roles, self._table_row)
         else:
-            observed, following = list(self._observation), list(self._next)
+            observed = list(self._observation)
+            following = list(self._next)
         for role, leaf in self._action.items():
             if len(leaf.path) == 1 and leaf.path[0] in roles.columns and not roles.find(role):
                 found[role] = [str(leaf.path[0])]  # the parts of a Dict that was learned from several columns
@@ -92,7 +93,7 @@ class RowDecoder:
         return found
 
     def _feature_columns(self, roles: Roles, space: TableRow) -> list[str]:
-        """Returns the column of each feature: the one of its name, or else the one at its place in `data.columns`."""
+        """Returns the table's column for each input of the policy, matched by name or by order in `data.columns`."""
         names = [feature.name for feature in space.features]
         given = roles.find("observation") if "observation" in roles.renames else names
         columns = names if set(given) == set(names) else given
@@ -105,7 +106,7 @@ class RowDecoder:
         return columns
 
     def read(self, chunk: TableChunk) -> Rows:
-        """Returns the chunk's rows. In a table with no next observations, each row is followed by its own."""
+        """Converts a chunk to transitions. If the table has no next observations, each row's own is used for now."""
         if self._is_scoring and not self._table_row:
             chunk = self._without_gaps(chunk)
         spaces = self._spaces
@@ -125,7 +126,8 @@ class RowDecoder:
             masks = self._masks(chunk, "action_mask", frame)
             self._refuse_masked_actions(chunk, masks | rows["is_foreign"][:, None], actions)
             next_masks = self._masks(chunk, "next_action_mask", following) if self.has_next else masks
-            frame, following = [*frame, masks], [*following, next_masks]
+            frame = [*frame, masks]
+            following = [*following, next_masks]
         elif spaces.mask_size and "action_mask" in self.found and not self._masks(chunk, "action_mask", frame).all():
             raise ConfigError(f"data: {self._table_name} masks some actions, but the env or the policy has no masks")
         for stem, arrays in (("frame", frame), ("next", following), ("action", actions)):
@@ -145,7 +147,7 @@ class RowDecoder:
         return chunk.filtered(~has_gaps)
 
     def _refuse(self, chunk: TableChunk, role: str, numbers: np.ndarray, is_bad: np.ndarray, expected: str) -> None:
-        """Raises for the first of a role's `[rows, width]` numbers that is bad."""
+        """Raises a ConfigError that points at the table cell of the first number for which `is_bad` is true."""
         if is_bad.any():
             row, position = np.argwhere(is_bad)[0]
             column = self.found[role][position * len(self.found[role]) // numbers.shape[1]]
@@ -178,7 +180,7 @@ class RowDecoder:
         may_be_empty: np.ndarray | None = None,
         stand_ins: Sequence[np.ndarray] = (),
     ) -> list[np.ndarray]:
-        """Returns the observation's leaves. A row that `may_be_empty` gets `stand_ins` in place of its gaps."""
+        """Reads the observations' arrays. In rows where `may_be_empty`, `stand_ins` replace missing values."""
         if self._table_row:
             if len(self.found[stem]) != len(self._table_row.features):
                 raise ConfigError(f"data: {self._table_name} needs a column of {stem} for each one of observation")
@@ -222,7 +224,7 @@ class RowDecoder:
         return numbers.reshape(-1, *leaf.shape)
 
     def _actions(self, chunk: TableChunk, role: str, leaf: Leaf, is_foreign: np.ndarray) -> np.ndarray:
-        """Returns one leaf's actions as a policy samples them, and marks those outside the space in `is_foreign`."""
+        """Reads one part of the actions, with choices counted from 0, and flags unknown actions in `is_foreign`."""
         space = leaf.space
         if isinstance(space, NamedChoices) and not self._is_record:
             known, positions = chunk.read_each(self.found[role][0], lambda text: self._position(space, text))
@@ -252,7 +254,7 @@ class RowDecoder:
         return -1 if self._is_scoring and space.find(label) is None else space.position_of(label)
 
     def _masks(self, chunk: TableChunk, role: str, frame: Sequence[np.ndarray]) -> np.ndarray:
-        """Returns the masks of a column, or those inside the observation. With neither, every action is legal."""
+        """Reads the action masks from their column, or from the observation. With neither, every action is legal."""
         if role in self.found and role not in self._action:
             return self._flags(chunk, role, self._spaces.mask_size) != 0
         leaves = self._spaces.observation.leaves
@@ -294,7 +296,7 @@ class RowDecoder:
         return numbers if width else numbers[:, 0]
 
     def _streams(self, chunk: TableChunk) -> np.ndarray | int:
-        """Returns a number for each row's stream. A table that has episodes, and names no streams, is one stream."""
+        """Returns the id of each row's sequence of decisions, hashed from its `stream` cells or the table's name."""
         if "stream" not in self.found:
             has_episodes = self.has_next or "terminated" in self.found or "truncated" in self.found
             return _stream_number(self._table_name) if has_episodes else NO_STREAM

@@ -1,4 +1,4 @@
-"""Opens stored decisions of any kind, reads them a chunk at a time, and says what was read."""
+"""Opens a dataset of logged decisions in any supported format, reads it in chunks, and logs a summary of it."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _MOST_LISTED_ACTIONS = 12
 
 class Dataset(Protocol):
     def spaces(self, observation_space: Space | None, action_space: Space | None) -> Spaces:
-        """Returns the given spaces. It works out from the data any that is None, and whether there are masks."""
+        """Returns the observation and action spaces, inferring from the data any that is None, and any masking."""
 
     def count(self) -> int:
         """Returns the number of decisions, without checking them."""
@@ -53,7 +53,7 @@ def _explaining_os_errors() -> Iterator[None]:
 
 
 def with_columns_of(settings: DataSettings, earlier: DataSettings) -> DataSettings:
-    """Returns the settings with each column name that a run was trained with, if the table has that column."""
+    """Returns `settings` plus the column names from a run's `earlier` data settings that the new table also has."""
     from tfdist.offline.table_dataset import TableDataset
 
     given, known = ([column_key(name) for name in one.columns.get("observation", ())] for one in (settings, earlier))
@@ -72,7 +72,7 @@ def with_columns_of(settings: DataSettings, earlier: DataSettings) -> DataSettin
 
 
 def spaces_of(settings: DataSettings, observation_space: Space | None, action_space: Space | None) -> Spaces:
-    """Returns the given spaces. Any that is None is learned from the data, with the encoding of its raw values."""
+    """Returns a dataset's observation and action spaces: those that are given, or else ones inferred from the data."""
     with _explaining_os_errors():
         return _open(settings).spaces(observation_space, action_space)
 
@@ -92,10 +92,10 @@ def read_rows(
     say: Callable[[str], None] | None = None,
     is_scoring: bool = False,
 ) -> Iterator[Rows]:
-    """Yields the decisions in chunks, none of which is empty. At the end it tells `say` what was read.
+    """Yields a dataset's decisions in chunks, none of which is empty. At the end it passes a summary to `say`.
 
     If it `needs_rewards`, a missing reward becomes the worst one, or 0 if that is lower. Leaving such decisions out
-    would favour the actions that never answer. Only those whose reward a restart has lost are left out.
+    would favour actions whose reward never arrives. Only decisions whose reward was lost in a restart are left out.
     """
     from tfdist.offline.columns import Tally
 
@@ -199,7 +199,8 @@ class _Summary:
         return ", ".join(f"{feature.name} ({kind})" for feature, kind in zip(space.features, kinds, strict=True))
 
     def _actions(self) -> str:
-        space, counts = self._spaces.action.space, self._action_counts
+        space = self._spaces.action.space
+        counts = self._action_counts
         masks = ", with masks" if self._spaces.masked else ""
         if counts is None:
             return f"{space!s:.300}{masks}"

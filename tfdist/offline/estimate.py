@@ -24,9 +24,9 @@ from tfdist.store.finding import Choice, find_policy
 
 _MODEL_ROWS = 10_000
 _MODEL_NUMBERS = 2**23
-"""The model of the rewards is fitted on at most this many numbers, and at most `_MODEL_ROWS` rows."""
+"""Limits the total size of the observations that the reward model is fitted on, to bound its memory."""
 _MOST_INDICATORS = 64
-"""The model of the rewards tells apart at most this many values of one choice in the observation."""
+"""The largest one-hot width for a categorical input of the reward model. Further categories share columns."""
 
 _LEARNED_FROM_IT = (
     "the policy has learned from decisions in it, so it would get credit for their luck. Use decisions that training "
@@ -35,7 +35,7 @@ _LEARNED_FROM_IT = (
 
 
 def estimate(run: str | os.PathLike[str], data: DataSettings, choice: Choice, deterministic: bool | None) -> Estimate:
-    """Returns the mean reward that a run's policy would have got. Raises ConfigError if the log cannot say."""
+    """Estimates the mean reward of a run's policy from logged decisions. Raises ConfigError if they are unsuitable."""
     with contextlib.closing(RunLog(verbose=True)) as log:
         found = find_policy(run, choice, log.warning)
         if found.programs.mapping.env.is_game or found.of_policy().program.state_size:
@@ -70,7 +70,7 @@ def _share_files(first: str, second: str) -> bool:
 
 
 class _ScoredLog:
-    """The decisions of a log that say something of one policy."""
+    """Collects the logged decisions that can be used to evaluate one policy, and estimates its mean reward."""
 
     def __init__(self, policy: Policy, spaces: Spaces, deterministic: bool) -> None:
         self._policy = policy
@@ -81,7 +81,7 @@ class _ScoredLog:
         self._on_a_bound = 0
         self._own = OwnDecisions()
         self._has_served = deterministic
-        """False once a decision that carries the policy's version proves to be another policy's."""
+        """Whether the logged decisions with this policy's version number still appear to be its own greedy ones."""
 
     def read(self, chunks: Iterable[Rows], fingerprint: Fingerprint) -> None:
         for rows in chunks:
@@ -93,9 +93,8 @@ class _ScoredLog:
             fingerprint.add(rows)
             is_own = rows["version"] == self._policy.version
             if self._has_served and is_own.any():
-                self._has_served = (
-                    self._takes_logged_action(rows[is_own]).mean() >= 0.99
-                )  # engines may break a tie apart
+                # Not 1, because LiteRT and TensorFlow may break a tie between actions differently.
+                self._has_served = self._takes_logged_action(rows[is_own]).mean() >= 0.99
             self._own.add(rows["reward"], is_own, rows["is_guessed"])
             sampled = rows[~np.isnan(rows["probability"])]
             self._sampled.add(sampled)
@@ -153,7 +152,8 @@ class _ScoredLog:
         return np.all([(ours == theirs).reshape(len(rows), -1).all(1) for ours, theirs in pairs], 0)
 
     def _logged(self, rows: Rows, numbers: np.ndarray) -> Logged:
-        policy, spaces = self._policy, self._spaces
+        policy = self._policy
+        spaces = self._spaces
         observations, masks = spaces.split(parts(rows, "frame"))
         if self._deterministic:
             chances = self._takes_logged_action(rows)
@@ -170,7 +170,7 @@ class _ScoredLog:
         return Logged(numbers, self._flat(rows), indices, rows["reward"], weights, shares, scores, rows["is_guessed"])
 
     def _flat(self, rows: Rows) -> np.ndarray:
-        """Returns each frame as one row of numbers, with indicators in place of its choices."""
+        """Returns each observation and its mask as one vector for the reward model, with categories as one-hot."""
         arrays = [array.reshape(len(rows), -1) for array in parts(rows, "frame")]
         for position, leaf in enumerate(self._spaces.observation.leaves):
             if 0 < len(leaf.choices) <= _MOST_INDICATORS:

@@ -20,7 +20,7 @@ _Z = NormalDist().inv_cdf(0.975)
 
 @dataclass(frozen=True, kw_only=True)
 class Estimate:
-    """The mean reward that a policy would have got for the decisions of a log.
+    """An off-policy estimate of the mean reward that a policy would have got on logged decisions, with intervals.
 
     found = tfdist.evaluate("runs/iql", data="april.csv")
     is_better = found.gain_low > 0
@@ -29,14 +29,14 @@ class Estimate:
     estimate: float
     low: float
     high: float
-    """The top of a 95% interval that starts at `low`. The interval lies within the range of the log's rewards."""
+    """The upper end of the 95% confidence interval for the policy's mean reward. It never exceeds the best logged."""
     logged_mean: float
-    """The mean reward that the log's own decisions got."""
+    """The mean reward that the logged decisions really got, under the policy that made them."""
     gain: float
-    """`estimate` minus `logged_mean`."""
+    """How much the policy's estimated mean reward exceeds that of the logged decisions: `estimate - logged_mean`."""
     gain_low: float
     gain_high: float
-    """The top of a 95% interval for the gain, which starts at `gain_low`."""
+    """The upper end of the 95% confidence interval for the policy's gain in mean reward over the logged decisions."""
     decisions: int
     """The number of logged decisions that the estimate uses."""
     effective_decisions: float
@@ -44,7 +44,7 @@ class Estimate:
 
 
 class Logged(NamedTuple):
-    """N logged decisions with A actions each. Unless the action is one Discrete, A is 1."""
+    """N logged decisions, prepared for off-policy evaluation. A is the size of a Discrete action space, or else 1."""
 
     numbers: np.ndarray
     """The position of each decision in the log, `[N]`."""
@@ -54,9 +54,9 @@ class Logged(NamedTuple):
     """The logged actions, counted from 0, `[N]`."""
     rewards: np.ndarray
     weights: np.ndarray
-    """The chance of the logged action under the policy, divided by its chance when it was logged, `[N]`."""
+    """The importance weights, `[N]`: the evaluated policy's chance of each logged action, over the logged chance."""
     shares: np.ndarray
-    """The chance that the policy takes each action, `[N, A]`."""
+    """The chance that the evaluated policy takes each action, `[N, A]`. It is one-hot if the policy is greedy."""
     scores: np.ndarray
     """The chance of each action when the policy samples, which helps to predict the reward, `[N, A]`."""
     is_guessed: np.ndarray
@@ -67,12 +67,14 @@ class RewardModel:
     """Predicts each action's reward by ridge regression. Each fold of the log is predicted from the other folds."""
 
     def __init__(self, sample: Logged) -> None:
-        choices, size = sample.shares.shape[1], sample.observations.shape[1]
+        choices = sample.shares.shape[1]
+        size = sample.observations.shape[1]
         self._mean = sample.observations.mean(0)
         self._deviation = sample.observations.std(0) + 1e-12
         width = max(_MOST_FEATURES // choices - 1, 0)
         self._projection = None if size <= width else np.random.default_rng(0).normal(0, size**-0.5, (size, width))
-        inputs, rows = self._inputs(sample), np.arange(len(sample.rewards))
+        inputs = self._inputs(sample)
+        rows = np.arange(len(sample.rewards))
         features = np.zeros((len(rows), choices, inputs.shape[1]))
         features[rows, sample.actions] = inputs
         features = np.column_stack(
@@ -100,7 +102,8 @@ class RewardModel:
 
     def predict(self, logged: Logged) -> np.ndarray:
         """Returns the predicted reward of each action, `[N, A]`."""
-        inputs, predicted = self._inputs(logged), np.zeros(logged.shares.shape)
+        inputs = self._inputs(logged)
+        predicted = np.zeros(logged.shares.shape)
         for fold, fit in enumerate(self._fits):
             own = logged.numbers % FOLDS == fold
             by_action = inputs[own] @ fit[2:].reshape(-1, inputs.shape[1]).T
@@ -109,7 +112,7 @@ class RewardModel:
 
 
 class RunningMean:
-    """The mean, the spread and the range of numbers that come in chunks."""
+    """Tracks the mean, the standard deviation and the range of numbers that arrive in chunks."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -123,7 +126,8 @@ class RunningMean:
         return math.sqrt(self.squares / self.count)
 
     def add(self, values: np.ndarray) -> None:
-        shift, total = float(values.mean()) - self.mean, self.count + len(values)
+        shift = float(values.mean()) - self.mean
+        total = self.count + len(values)
         self.squares += float(values.var()) * len(values) + shift**2 * self.count * len(values) / total
         self.mean += shift * len(values) / total
         self.count = total
@@ -131,7 +135,7 @@ class RunningMean:
         self.highest = max(self.highest, float(values.max()))
 
     def error(self, unseen: float = 0.0) -> float:
-        """Returns the standard error, had there been one more number that lies `unseen` from the mean."""
+        """Returns the standard error of the mean, widened as if one more number lay `unseen` away from the mean."""
         return math.hypot(math.sqrt(self.squares), unseen) / self.count
 
 
@@ -148,7 +152,7 @@ class DoublyRobust:
         self._possible_weight = 0.0
 
     def add(self, logged: Logged, predicted: np.ndarray, possible_weight: float = 0.0) -> None:
-        """Adds decisions. `possible_weight` is the weight that the log's least likely action could have had."""
+        """Adds decisions to the estimate. `possible_weight` is the importance weight that a rare one could have."""
         self._possible_weight = max(self._possible_weight, possible_weight)
         errors = logged.rewards - predicted[np.arange(len(predicted)), logged.actions]
         values = (logged.shares * predicted).sum(1) + logged.weights * errors
@@ -160,8 +164,9 @@ class DoublyRobust:
         self._guessed_weights.add(logged.weights * logged.is_guessed)
 
     def result(self) -> Estimate:
-        """Returns the estimate. Raises ConfigError if the log has too little overlap with the policy."""
-        weights, count = self._weights, self._weights.count
+        """Returns the estimated mean reward. Raises ConfigError if the log seldom takes the policy's actions."""
+        weights = self._weights
+        count = self._weights.count
         effective = (count * weights.mean) ** 2 / max(weights.squares + count * weights.mean**2, 1e-300)
         if effective < _LEAST_EFFECTIVE_DECISIONS:
             raise cannot_answer(
@@ -215,7 +220,7 @@ class DoublyRobust:
 
 
 class OwnDecisions:
-    """Scores a policy on a record in which it made some of the decisions itself, by the mean of their rewards."""
+    """Estimates a policy's mean reward from a log of live traffic, by averaging the decisions that it made itself."""
 
     def __init__(self) -> None:
         self._own = RunningMean()
@@ -235,7 +240,8 @@ class OwnDecisions:
         self._guessed_others += int((is_guessed & ~is_own).sum())
 
     def result(self) -> Estimate:
-        own, others = self._own, self._others
+        own = self._own
+        others = self._others
         lowest, highest = min(own.lowest, others.lowest), max(own.highest, others.highest)
         span = highest - lowest
         margin = _Z * own.error(3 * span / _Z)

@@ -31,7 +31,7 @@ _MOST_ROTATIONS = 1000
 
 
 def find_files(path: Path, as_release_0_2: bool = False) -> tuple[list[Path], list[Path]]:
-    """Returns the tables at or under a path, oldest first, and the other files that lie among them."""
+    """Returns the table files at or under a path, oldest first by name, and a list of the other files there."""
     if not path.exists():
         problem = "is an address, and tfdist reads only local files" if ":/" in str(path) else "does not exist"
         raise ConfigError(

@@ -1,4 +1,4 @@
-"""Recognises decisions that a policy has learned from, in a file of any name or format."""
+"""Detects by hashes whether a log holds decisions that a policy was trained on, whatever its file name or format."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from tfdist.offline.rows import Rows, parts
 
 _WINDOW = 128
-"""This many consecutive decisions are hashed together, since single ones may be alike in two logs by chance."""
+"""The number of consecutive decisions that are hashed together. Single ones may match in two logs by chance."""
 _KEPT = 128
 _SAMPLED = 512
 _LEAST_MATCHES = 3
@@ -27,7 +27,7 @@ class Fingerprint:
     """
 
     def __init__(self, known: Iterable[str] = ()) -> None:
-        """`known` are the `hashes` of other logs, which `overlaps_known` looks for."""
+        """Starts an empty fingerprint. `known` holds the `hashes` of other logs, to check this log against."""
         known = list(known)
         self._known = np.array([int(text, 16) for text in known if ":" not in text], np.uint64)
         self._known_samples = [_KnownSample(text) for text in known if ":" in text]
@@ -74,7 +74,7 @@ class Fingerprint:
 
 
 class _RowSample:
-    """The rows with the smallest keys, which are the same rows in whatever order a log is read."""
+    """Keeps a sample of a log's rows: those with the smallest hashes, so that the rows' order does not matter."""
 
     def __init__(self) -> None:
         self._rows: dict[int, int] = {}
@@ -92,7 +92,7 @@ class _RowSample:
 
     @property
     def _chance_of_a_repeat(self) -> float:
-        """Good and Turing's estimate of how often a key that came once would come in another log of this size."""
+        """The Good-Turing estimate of the chance that a row seen once also occurs in an unrelated log this large."""
         frequencies = Counter(self._counts.values())
         return 2 * (frequencies[2] + 0.5) / max(frequencies[1], 1)
 
@@ -106,7 +106,7 @@ class _RowSample:
 
 
 class _KnownSample:
-    """Another log's `_RowSample`, with how many rows of this log agree with it and disagree with it."""
+    """Holds a sample of another log's row hashes, and counts the rows of the current log that match or conflict."""
 
     def __init__(self, text: str) -> None:
         self.kind, chance, digits = text.split(":")
@@ -125,14 +125,14 @@ class _KnownSample:
 
     @property
     def is_found(self) -> bool:
-        """True if more rows agree than chance explains. Where many disagree, old observations got new decisions."""
+        """True if this log repeats the other's rows beyond chance, and few shared observations differ in outcome."""
         by_chance = self._chance_of_a_repeat * self._sampled
         is_repeated = len(self._agreeing) >= _LEAST_MATCHES + 4 * by_chance + 10 * by_chance**0.5
         return is_repeated and len(self._disagreeing - self._agreeing) <= by_chance + 0.02 * len(self._agreeing)
 
 
 def _hashed(arrays: Iterable[np.ndarray], hashes: np.ndarray) -> np.ndarray:
-    """Returns a hash for each row of the arrays, which goes on from the given hashes."""
+    """Returns a hash for each row, which combines that row of every array with the row's entry in `hashes`."""
     for array in arrays:
         data = np.ascontiguousarray(array).reshape(len(array), -1).view(np.uint8)
         data = data[:, :: -(-data.shape[1] // _BYTES_OF_AN_ARRAY)]

@@ -1,4 +1,4 @@
-"""Decisions from a Minari dataset that is on this machine."""
+"""Reads the episodes of a Minari dataset on this machine as rows of transitions."""
 
 from __future__ import annotations
 
@@ -32,7 +32,8 @@ class MinariDataset:
             raise ConfigError(f"data: Minari cannot open {self._id}: {error}") from None
 
     def spaces(self, observation_space: Space | None, action_space: Space | None) -> Spaces:
-        dataset, first = self._dataset, next(self._dataset.iterate_episodes(), None)
+        dataset = self._dataset
+        first = next(self._dataset.iterate_episodes(), None)
         masked = first is not None and find_mask(first.observations, first.infos, None) is not None
         return Spaces(observation_space or dataset.observation_space, action_space or dataset.action_space, masked)
 
@@ -74,7 +75,8 @@ def _frames(spaces: Spaces, observations: Nest, infos: Nest, count: int) -> list
 def _actions(spaces: Spaces, actions: Nest, count: int) -> list[np.ndarray]:
     arrays = []
     for leaf, spec in zip(spaces.action.leaves, spaces.action_specs, strict=True):
-        array, space = replace(spec, shape=(count, *spec.shape)).cast(leaf.pick(actions)), leaf.space
+        array = replace(spec, shape=(count, *spec.shape)).cast(leaf.pick(actions))
+        space = leaf.space
         is_box = isinstance(space, Box)
         arrays.append(np.clip(array, space.low, space.high) if is_box else array - getattr(space, "start", 0))
     spaces.check_actions(arrays)

@@ -25,11 +25,11 @@ _SYNONYMS = {
     "terminated": ("done", "dones", "is_done", "terminal", "terminals", "is_terminal", "terminations", "termination"),
     "truncated": ("truncations", "truncation", "is_truncated", "is_last", "timeouts", "timeout"),
 }
-"""The names that other tools give to each role's column."""
+"""The column names that other tools use for each part of a decision, such as `obs` for the observation."""
 
 
 def is_header(cells: Sequence[str], settings: DataSettings) -> bool:
-    """Checks whether a row names any two of observation, action and reward. A later error names the one it lacks."""
+    """Checks whether a CSV row is the header, which must name at least two of observation, action and reward."""
     named = 0
     for stems in (("observation", "obs"), ("action",), ("reward", "cost")):
         own = [column_key(name) for role, names in settings.columns.items() if role.startswith(stems) for name in names]
@@ -41,7 +41,7 @@ def is_header(cells: Sequence[str], settings: DataSettings) -> bool:
 
 
 class Roles:
-    """Finds the columns of each role in one table, by `data.columns`, by the role's own name, or by a synonym."""
+    """Finds which columns of a table hold each part (role) of a decision, by `data.columns` or by usual names."""
 
     def __init__(self, table_name: str, columns: Sequence[str], settings: DataSettings) -> None:
         self.table_name = table_name
@@ -55,7 +55,7 @@ class Roles:
                 self._numbered.setdefault(found[1], {})[int(found[2])] = column
 
     def find(self, role: str) -> list[str]:
-        """Returns a role's columns, which are none if the table lacks the role."""
+        """Returns the columns that hold a part of a decision, such as "reward", or [] if the table has none."""
         if role in self.renames:
             return [column for name in self.renames[role] for column in self._renamed_columns(role, name)]
         if (role == "cost" and self.find("reward")) or (role == "reward" and self.renames.get("cost")):
@@ -99,7 +99,7 @@ class Roles:
         return found
 
     def _named(self, role: str, name: str) -> list[str]:
-        """Returns the column of this name, or else those that are numbered after it, such as `observation_0`."""
+        """Returns the column called `name`, or else its numbered columns in order, such as `name_0` and `name_1`."""
         if name in self.columns:
             return [name]
         numbered = self._numbered.get(name)
@@ -111,5 +111,5 @@ class Roles:
         return [numbered[number] for number in numbers]
 
     def _prefixed(self, name: str) -> list[str]:
-        """Returns the columns such as `observation_price`, which is also how a nested object's fields are named."""
+        """Returns the columns whose names start with `name` and an underscore, such as `observation_price`."""
         return [column for column in self.columns if column.startswith(f"{name}_")]

@@ -18,10 +18,10 @@ from tfdist.core.experience import NOT_SAMPLED, Experience
 from tfdist.core.spaces import Spaces
 
 Rows: TypeAlias = np.ndarray
-"""A structured array of `row_type`, with a row for each decision."""
+"""A NumPy structured array with a row for each decision: observation, action, reward, next observation and flags."""
 
 NO_STREAM = 0
-"""The stream of a decision that stands alone."""
+"""The stream id of a decision that is part of no sequence, and so is a one-step episode, as in a bandit."""
 
 _CHUNK_ROWS = 8192
 _CHUNK_BYTES = 2**22
@@ -40,18 +40,19 @@ _SCALARS = {
 
 
 def row_type(spaces: Spaces) -> np.dtype:
+    # Discrete actions are counted from 0, wherever their space starts.
     arrays = {"frame": spaces.frame_specs, "next": spaces.frame_specs, "action": spaces.action_specs}
     fields = [(f"{stem}{i}", spec.dtype, spec.shape) for stem, specs in arrays.items() for i, spec in enumerate(specs)]
     return np.dtype([*fields, *_SCALARS.items()])
 
 
 def chunk_rows(spaces: Spaces) -> int:
-    """Returns how many rows to hold in memory at a time."""
+    """Returns how many transitions to hold in memory at a time, which is fewer if the observations are large."""
     return max(min(_CHUNK_ROWS, _CHUNK_BYTES // spaces.frame_bytes), 1)
 
 
 def parts(rows: Rows, stem: str) -> list[np.ndarray]:
-    """Returns views of the arrays of `frame`, `next` or `action`. Choices are counted from 0."""
+    """Returns views of the rows' observation ("frame"), next observation ("next") or "action" arrays, by `stem`."""
     return [rows[name] for name in rows.dtype.names or () if name.startswith(stem)]
 
 
@@ -66,13 +67,14 @@ def env_actions(rows: Rows, spaces: Spaces) -> list[np.ndarray]:
 
 
 def as_experience(rows: Rows, spaces: Spaces) -> Experience:
-    """Returns `[T, B]` rows as a batch. A row is truncated unless the row below it continues its episode."""
+    """Converts `[T, B]` stored transitions to an `Experience`. A step is truncated if the next is not its successor."""
     frames, following, actions = ([part.copy() for part in parts(rows, stem)] for stem in ("frame", "next", "action"))
     goes_on = np.zeros(rows.shape, bool)
     goes_on[:-1] = rows["stream"][:-1] == rows["stream"][1:]
     for frame, after in zip(frames, following, strict=True):
         goes_on[:-1] &= (after[:-1] == frame[1:]).all(tuple(range(2, frame.ndim)))
-    (observations, masks), (next_observations, next_masks) = spaces.split(frames), spaces.split(following)
+    observations, masks = spaces.split(frames)
+    next_observations, next_masks = spaces.split(following)
     batch = Experience(
         observations=observations,
         actions=spaces.action.nest(actions),
@@ -111,7 +113,7 @@ class Spool:
         self.size += len(rows)
 
     def read(self, first: int, count: int) -> Rows:
-        """Returns `count` consecutive rows. The first row follows the last."""
+        """Returns `count` consecutive rows from index `first`, wrapping round at the end of the file."""
         first %= self.size
         self._file.seek(first * self._type.itemsize)
         rows = np.frombuffer(self._file.read(min(count, self.size - first) * self._type.itemsize), self._type)
@@ -120,13 +122,13 @@ class Spool:
         return np.concatenate([rows, np.resize(self.read(0, min(count - len(rows), self.size)), count - len(rows))])
 
     def chunks(self) -> Iterator[Rows]:
-        """Yields all the rows, in order."""
+        """Yields all the rows of the temporary file in order, in chunks of bounded size."""
         length = max(min(_CHUNK_ROWS, 2 * _CHUNK_BYTES // self._type.itemsize), 1)
         for first in range(0, self.size, length):
             yield self.read(first, min(length, self.size - first))
 
     def unrolls(self, numbers: range, length: int) -> Rows:
-        """Returns `[length, len(numbers)]` rows. Consecutive unrolls lie far apart, and none repeats within a pass."""
+        """Returns `length` consecutive rows for each number, as `[length, N]`, in a fixed order that mixes the file."""
         count = -(-self.size // length)
         stride = next(n for n in itertools.count(round(count * _GOLDEN_SECTION)) if math.gcd(n, count) == 1)
         return np.stack([self.read(number * stride % count * length, length) for number in numbers], 1)

@@ -1,4 +1,4 @@
-"""What marks a Parquet file as part of a record: two keys in its metadata, and a seal.
+"""Marks the Parquet files in which a live agent logs its decisions, with two metadata keys and a checksum (the seal).
 
 The seal is a checksum of the whole file, since the checksums of pages cover neither their headers nor the footer. It
 lies just before the footer, where no reader looks. A tool that writes the table again leaves it out.
@@ -13,7 +13,7 @@ from pathlib import Path
 SPACES_KEY = b"tfdist.spaces"
 FORMAT_KEY = b"tfdist.format"
 ACTION_PART_NAMED_MASK = "action_mask_part"
-"""The column for the part `mask` of a Dict action, since `action_mask` holds the legal choices."""
+"""The column name for a Dict action's key `mask`. The usual name, `action_mask`, is taken by the legal-action mask."""
 
 _MARK = b"tfdist.crc32"
 _SEAL_BYTES = len(_MARK) + 4
@@ -29,14 +29,14 @@ def _seal(pages: bytes, footer: bytes) -> bytes:
 
 
 def sealed(parquet: bytes) -> bytes:
-    """Returns the bytes of a Parquet file, with a seal."""
+    """Returns the bytes of a Parquet file, with a checksum of the whole file inserted just before its footer."""
     start = len(parquet) - _footer_bytes(parquet)
     pages, footer = parquet[:start], parquet[start:]
     return pages + _seal(pages, footer) + footer
 
 
 def has_broken_seal(path: Path) -> bool:
-    """Checks whether a file has a seal, and has changed since it was sealed."""
+    """Checks whether a Parquet file holds tfdist's whole-file checksum, and no longer matches it."""
     with path.open("rb") as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(max(size - _TAIL_BYTES, 0))

@@ -27,11 +27,11 @@ from tfdist.store.checkpoints import latest_about
 from tfdist.store.finding import encoded_spaces
 
 _READER = {"reader": 2}
-"""The state of a run that finds its files, columns and streams as this release does. Release 0.2 stored none."""
+"""Saved in checkpoints, to mark a run that reads its data by the current rules and not those of tfdist 0.2."""
 
 
 class DataSource(Source):
-    """Gives batches of stored decisions, and goes through them again and again. An `env` is only evaluated in."""
+    """Supplies training batches by cycling through stored decisions. A configured env is used only for evaluation."""
 
     _spool: Spool | None = None
     _state: dict[str, Any] = _READER
@@ -89,7 +89,7 @@ class DataSource(Source):
         return Batch(chunks=[chunk], experience={ONLY_POLICY: as_experience(rows, self._spaces)})
 
     def pieces(self) -> Iterator[Experience]:
-        """Yields every decision once, as batches with one column each."""
+        """Yields every stored decision once, in order, as `Experience` batches of shape `[T, 1]`."""
         assert self._spool
         return (as_experience(rows[:, None], self._spaces) for rows in self._spool.chunks())
 
@@ -102,14 +102,14 @@ class DataSource(Source):
 
 
 def _steps_to_use_all_data(config: Config) -> int:
-    """Returns the steps that read every row, and then leave the last row in the replay as long as the first."""
+    """Returns how many training steps read all the data, and give the last row its full time in the replay buffer."""
     assert config.data
     decisions = count_decisions(config.data)
     return decisions + min(decisions, getattr(config.algorithm, "replay_steps", 0))
 
 
 def with_room_for_data(config: Config) -> Config:
-    """Enlarges a replay that starts with `data`, so that it holds all of that beside its usual new experience."""
+    """Returns the config with its default replay buffer enlarged to hold all of `data` as well as new experience."""
     algorithm = config.algorithm
     if not config.data or algorithm.is_offline or "replay_steps" in algorithm.model_fields_set:
         return config
@@ -137,7 +137,7 @@ def _data_spaces(config: Config, env: EnvSpaces | None, stored: EnvSpaces | None
 def stored_pieces(
     config: Config, spaces: Spaces, log: logging.Logger, fingerprint: Fingerprint | None = None
 ) -> Iterator[Experience]:
-    """Yields all of a config's data in order, as batches with one column each, and logs what it has read."""
+    """Yields all of a config's data in order, as `Experience` batches of shape `[T, 1]`, and logs a summary."""
     for rows in _read(config, spaces, log):
         if fingerprint:
             fingerprint.add(rows)

@@ -1,4 +1,4 @@
-"""Finds what followed each decision of a table, which is the next row of the same stream."""
+"""Finds each logged decision's next observation, in the next row with the same stream id, such as an episode's."""
 
 from __future__ import annotations
 
@@ -16,8 +16,9 @@ _PARTITION_BITS = 4
 
 
 def link_streams(chunks: Iterable[Rows], depth: int = 0) -> Iterator[Rows]:
-    """Yields the rows with their next observations. A stream whose rows stop with neither flag is truncated.
+    """Yields the rows with next observations filled in, each from the next row with the same stream (sequence) id.
 
+    A stream's last row is marked as truncated unless it already ends an episode.
     If too many streams are open at once, the remaining rows are split by stream among temporary files, and each file is
     linked by itself. So neither the memory nor the time for one row grows with the number of streams.
     """
@@ -35,7 +36,7 @@ def link_streams(chunks: Iterable[Rows], depth: int = 0) -> Iterator[Rows]:
 
 
 def _link(arrived: Rows) -> tuple[Rows, Rows]:
-    """Returns the rows that are whole, with those of each stream together, and the rows that wait for a successor."""
+    """Fills in next observations within each stream id. Returns the finished rows, and those that await a next row."""
     order = np.argsort(arrived["stream"], kind="stable")
     rows = arrived[order]
     goes_on = ~(rows["terminated"] | rows["truncated"])

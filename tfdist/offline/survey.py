@@ -1,4 +1,4 @@
-"""Looks at every cell of a log's features and actions once, to learn their spaces and their encoding."""
+"""Scans a table's observation and action columns once, to infer their spaces and how to encode their values."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from tfdist.core.errors import ConfigError
 from tfdist.offline.chunks import TableChunk
 
 MISSING_LABELS = frozenset({"", "NULL", "null", "\\N", "NaN", "nan", "<NA>"})
-"""The cells that name no action and no stream. "None" and "NA" are absent, because either may be a name."""
+"""The texts that count as missing in an action or stream id column. "None" and "NA" do not, as they may be names."""
 
 _MOST_COUNTED = 20_000
 _MOST_CATEGORIES = 1000
@@ -30,7 +30,7 @@ _YEAR_SECONDS = 31_556_952
 
 
 class ColumnSurvey:
-    """Gathers what one column holds, in memory that does not grow with the rows."""
+    """Gathers statistics of one table column in bounded memory, to infer its type and its encoding."""
 
     def __init__(self, name: str, is_category: bool = False) -> None:
         self.name = name
@@ -38,7 +38,7 @@ class ColumnSurvey:
         self._column = name
         self._is_category = is_category
         self._kinds: Counter[str] = Counter()
-        """How many cells are a "gap", a "flag", a "number", a "time", "text", or a number with a "unit"."""
+        """Counts the column's cells by kind: "gap" (missing), "flag", "number", "time", "text" or "unit" (5 kg)."""
         self._faults: dict[str, ConfigError] = {}
         """For "number" and "time", the error for the first cell that cannot be read as one."""
         self._labels: Counter[str] = Counter()
@@ -50,7 +50,7 @@ class ColumnSurvey:
         self._ambiguous_date: ConfigError | None = None
 
     def add(self, chunk: TableChunk, column: str) -> None:
-        """Takes in the cells of `column`, which is the name that this chunk's file has for the surveyed column."""
+        """Updates the column's statistics with a chunk of rows. `column` is its name in the chunk's own file."""
         self._column = column
         self.is_empty = False
         plain = None if self._is_category else chunk.plain_numbers(self._column)
@@ -118,7 +118,7 @@ class ColumnSurvey:
             self.numbers.add(np.where(np.isinf(numbers), np.nan, numbers))
 
     def _add_times(self, chunk: TableChunk, texts: Sequence[str], positions: np.ndarray) -> None:
-        """A later file may prove the order of day and month, so the range is kept under both orders."""
+        # A later file may show the order of day and month, so the range is kept under both orders.
         self._day_orders.update(order for text in texts if (order := cells.day_first_of(text)) is not None)
         seconds = np.full((len(texts), 2), np.nan)
         for position, text in enumerate(texts):
@@ -131,13 +131,13 @@ class ColumnSurvey:
         self._add_seconds(seconds)
 
     def _add_seconds(self, seconds: np.ndarray) -> None:
-        """Takes `[N, 2]` times: as read with the day first, and with the month first."""
+        """Updates the range of times and the hours seen, from `[N, 2]` seconds: read day first, and month first."""
         for moments, column in zip(self._times.values(), seconds.T, strict=True):
             moments.add(column[:, None])
         self._hours.update((seconds[~np.isnan(seconds)] % DAY_SECONDS // 3600).astype(int).tolist())
 
     def kind(self) -> str:
-        """Returns "number", "time" or "text", by what most cells are. Raises for a cell that differs from those."""
+        """Returns the type of most cells: "number", "time" or "text". Raises if another cell cannot be read so."""
         kinds = self._kinds
         filled = kinds.total() - kinds["gap"]
         if self._is_category or not filled:
@@ -153,7 +153,7 @@ class ColumnSurvey:
         return kind
 
     def feature(self) -> Feature:
-        """Returns how the column is encoded as a feature."""
+        """Returns the encoder that turns this column into network inputs, as numbers, times or categories."""
         kind = self.kind()
         if kind == "number":
             return NumberFeature(self.name, tuple(self.numbers.means.tolist()), self.numbers.has_gaps)
@@ -174,7 +174,7 @@ class ColumnSurvey:
         return TextFeature(self.name, tuple(categories), tuple(x for label in categories for x in groups[label][1:]))
 
     def _spellings(self, missing: frozenset[str]) -> dict[str, list[str]]:
-        """Returns all the spellings of each label that is not `missing`, under the commonest of them."""
+        """Groups the spellings of each category in the column, keyed by the commonest. It skips the `missing` ones."""
         groups: dict[str, list[str]] = {}
         for label in sorted(self._labels.keys() - missing, key=lambda label: (-self._labels[label], label)):
             groups.setdefault(cells.label_key(label), []).append(label)
@@ -194,7 +194,7 @@ class ColumnSurvey:
 
     @property
     def is_numeric_action(self) -> bool:
-        """False for names, including those that look like numbers: "5 mg", "007", or ids with "None" among them."""
+        """True if the column's actions are numbers, and False if they are names, even such as "5 mg" or "007"."""
         names = self._labels.keys() - MISSING_LABELS
         words = (
             self._kinds["text"] + self._kinds["unit"] + sum(self._labels[name] for name in names if cells.is_gap(name))
@@ -203,7 +203,7 @@ class ColumnSurvey:
         return not has_words and not any(re.fullmatch(r"0[0-9]+", name) for name in names) and self.kind() == "number"
 
     def action_space(self) -> Space:
-        """Returns the space of the column as an action: choices for names and whole numbers, and otherwise amounts."""
+        """Infers an action space from the column: discrete for names and whole numbers, and otherwise a Box."""
         names = sorted(self._spellings(MISSING_LABELS))
         if not self.is_numeric_action:
             if not names:
@@ -233,7 +233,7 @@ class ColumnSurvey:
 
 
 def whole_number(label: str) -> int:
-    """Returns the whole number in a cell, with all the digits of a 64-bit id. Raises ValueError."""
+    """Parses a cell as an integer, keeping every digit of a 64-bit id. Raises ValueError if it is not one."""
     if re.fullmatch(r"[-+]?\d+", label):
         return int(label)
     number = cells.read_number(label, "," if "." in label else ".")
@@ -260,7 +260,7 @@ def _kind_of(text: str) -> str:
 
 
 class Moments:
-    """The mean and the range of each position of `[rows, width]` numbers that come in chunks, with NaN for a gap."""
+    """Tracks the mean and the range of each column of `[rows, width]` arrays that arrive in chunks, ignoring NaN."""
 
     def __init__(self) -> None:
         self.width = 0
@@ -287,7 +287,7 @@ class Moments:
 
 
 def observation_space(surveys: Sequence[ColumnSurvey]) -> Space:
-    """Returns a flat Box if the columns hold only numbers, and otherwise a space that encodes their raw values."""
+    """Infers the observation space: a flat Box if every cell is a number, or else a `TableRow` of raw values."""
     features = [survey.feature() for survey in surveys]
     if all(isinstance(feature, NumberFeature) and not feature.has_gaps for feature in features):
         return Box(-np.inf, np.inf, (sum(feature.width for feature in features),))
@@ -297,7 +297,7 @@ def observation_space(surveys: Sequence[ColumnSurvey]) -> Space:
 
 
 def action_space(surveys: Sequence[ColumnSurvey]) -> Space:
-    """Returns one space for the action's columns. If several columns hold names or ids, it is a Dict by column."""
+    """Infers the action space from the action's columns. If several columns hold names or ids, it is a Dict."""
     if len(surveys) == 1:
         return surveys[0].action_space()
     if all(survey.is_numeric_action for survey in surveys):

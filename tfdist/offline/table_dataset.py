@@ -1,4 +1,4 @@
-"""Decisions from tables: one file, all those in a folder, or a table in memory."""
+"""Reads logged decisions from tables: one file, all the files in a folder, or a table in memory."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _COLUMNS_PER_CHUNK = 256
 
 
 class _Part:
-    """One table of a dataset, with the roles of its columns."""
+    """One file or in-memory table of a dataset, with which of its columns hold the observation, action and so on."""
 
     def __init__(self, table: Table, constants: dict[str, str], settings: DataSettings) -> None:
         self.table = table
@@ -42,8 +42,9 @@ class _Part:
     def chunks(
         self, columns: Iterable[str], rows: int = CHUNK_ROWS, tally: Tally | None = None
     ) -> Iterator[TableChunk]:
-        """Yields the decisions. The action and the reward are always read, so that every pass finds the same rows."""
+        """Yields chunks of the given columns, plus the action and the reward, without a CSV file's summary rows."""
         roles = self.roles
+        # The action and the reward are always read, so that every pass finds the same rows.
         actions = roles.find("action")[:1]
         rewards = (roles.find("reward") or roles.find("cost"))[:1]
         mark = {"point": ".", "comma": ",", None: None}[self._settings.decimal]
@@ -74,7 +75,8 @@ class TableDataset:
             raise ConfigError(f"data.encoding is for text files, and {one_line(settings.path)} has none; unset it")
 
     def _open(self, path: Path) -> Table:
-        settings, ending = self._settings, ending_of(path)
+        settings = self._settings
+        ending = ending_of(path)
         if ending in ("parquet", "pq"):
             return ParquetTable(path)
         if ending in ("jsonl", "ndjson", "json") or (ending is None and starts_with_json(path, settings.encoding)):
@@ -86,7 +88,7 @@ class TableDataset:
         return self._parts[0].table.spaces is not None
 
     def has_columns(self, role: str) -> bool:
-        """Checks whether the first table has the columns that the settings give for a role."""
+        """Checks whether the first table has the columns that `data.columns` names for `role`, such as "reward"."""
         try:
             return self._parts[0].roles.find(role) is not None
         except ConfigError:
@@ -140,7 +142,7 @@ class TableDataset:
         return surveys
 
     def _rows_to_survey(self, names: Sequence[str]) -> int:
-        """Returns the length of a chunk, which is shorter if a cell holds many numbers, as an image does."""
+        """Returns how many rows to scan at a time to infer the spaces: fewer if a cell is large, as an image is."""
         first = next(self._parts[0].chunks(names, 16), None) if isinstance(self._parts[0].table, TypedTable) else None
         widest = max(1 if not first or first.is_text(name) else first.numbers(name).shape[1] for name in names)
         return min(max(_SURVEYED_CELLS // widest, 1), CHUNK_ROWS)
@@ -159,7 +161,7 @@ class TableDataset:
     def _decode(
         self, part: _Part, spaces: Spaces, tally: Tally, needs_rewards: bool, is_scoring: bool
     ) -> Iterator[tuple[bool, Rows]]:
-        """Yields each chunk of a table as rows, with whether the table gives their next observations."""
+        """Yields a table's transitions in chunks, each with a flag that says if the table has next observations."""
         decoder = RowDecoder(
             part.roles,
             spaces,
@@ -183,7 +185,7 @@ class TableDataset:
 
     @staticmethod
     def _is_encoded_record(table: Table, spaces: Spaces) -> bool:
-        """Checks whether a table is part of a record. Raises if the record's encoding is not that of the spaces."""
+        """Checks whether a live agent wrote the table. Raises if it encoded raw values otherwise than `spaces` do."""
         if not table.spaces:
             return False
         own = Spaces.from_json(json.loads(table.spaces))

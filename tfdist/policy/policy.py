@@ -37,7 +37,7 @@ class Policy:
 
     A batch is an array with a leading axis, such arrays nested as the space is, or a list of single values.
 
-    A policy from a table with text, times or gaps takes a mapping by column name, or a table as a batch.
+    A policy from a table with text, times or missing values takes a mapping by column name, or a table as a batch.
     """
 
     def __init__(self, program: Program, snapshot: Snapshot) -> None:
@@ -229,7 +229,7 @@ class Actor:
 
 
 class _RefusedPolicy(Policy):
-    """Stands in for a policy that cannot be given. Any use of it raises an error that says what to do."""
+    """A placeholder for a result's policy when it has none, or several. Any use raises an error that explains why."""
 
     def __init__(self, message: str) -> None:
         self._message = message
@@ -239,7 +239,7 @@ class _RefusedPolicy(Policy):
 
 
 def policy_fields(programs: Programs, snapshot: Snapshot) -> dict[str, Any]:
-    """Returns the values of the fields `policy` and `policies` of a `Result` or an `Evaluation`."""
+    """Builds a `Policy` for each of a run's policies, as the `policy` and `policies` of a `Result` or `Evaluation`."""
     policies = {name: Policy(*programs.one(name, snapshot)) for name in programs.by_policy}
     try:
         return {"policy": policies[programs.mapping.select(None, ".policies[{!r}]")], "policies": policies}
@@ -248,5 +248,5 @@ def policy_fields(programs: Programs, snapshot: Snapshot) -> dict[str, Any]:
 
 
 def refused_policy_fields(reason: str) -> dict[str, Any]:
-    """Returns the fields `policy` and `policies` for a run that has no policy to give. Using them raises `reason`."""
+    """Returns placeholders for a result's `policy` and `policies`, which raise ConfigError(reason) when used."""
     return {"policy": _RefusedPolicy(reason), "policies": {ONLY_POLICY: _RefusedPolicy(reason)}}

@@ -1,4 +1,4 @@
-"""The acting graph that the chief hands out, with all that a process needs to run it without model code."""
+"""Holds a policy as serialized TensorFlow graphs, which any process can run to choose actions without model code."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tfdist.core.spaces import ArraySpec, Spaces
 from tfdist.policy.mapping import PolicyMapping
 
 Noise = tuple[tuple[str, int], ...]
-"""The kind and the width of each group of columns in an acting graph's noise input."""
+"""The layout of a policy graph's random input: the distribution's name and the width of each group of columns."""
 
 Head = Literal["policy", "squashed", "q_values", "dueling"]
 """The kind of a network's outputs: a distribution's parameters, with or without a tanh after it, or q-values."""
@@ -25,14 +25,14 @@ Head = Literal["policy", "squashed", "q_values", "dueling"]
 
 @dataclass(frozen=True)
 class Graph:
-    """A serialized TensorFlow function of `input_0`, `input_1`, ... and of `weight_i` for variable i of a snapshot."""
+    """A serialized TensorFlow function. It takes the network's weights as inputs (`weight_i`), beside its `input_i`."""
 
     graph_def: bytes
     inputs: int
     outputs: int
     weights: tuple[int, ...]
     litert: bytes = b""
-    """The same function as a LiteRT model, if that is the engine to use."""
+    """The graph converted to a LiteRT (TensorFlow Lite) model, or empty if TensorFlow is to run it."""
 
     @property
     def input_names(self) -> list[str]:
@@ -67,12 +67,12 @@ class Function:
 
 @dataclass(frozen=True)
 class OutputsGraph:
-    """Maps `*observation[, state]` to `*parameters, value, epsilon`, for exports and the batched calls of `Policy`."""
+    """A graph from observations to the action distribution's parameters, the value and the exploration epsilon."""
 
     graph: Graph
     head: Head
     keys: tuple[tuple[str, ...], ...]
-    """The names of each action leaf's parameters, such as `mean` and `log_std`."""
+    """For each part of the action space, the names of its distribution's parameters, such as `mean` and `log_std`."""
     has_value: bool
     """True if the network has a value output. Otherwise the graph's `value` is zeros."""
 
@@ -94,7 +94,7 @@ class OutputsGraph:
 
 @dataclass(frozen=True)
 class Architecture:
-    """The settings that rebuild a snapshot's network, given the spaces and any model of the user's."""
+    """The settings that are needed to rebuild a saved policy's network, beside its spaces and any user's model."""
 
     head: Head
     needs_value: bool
@@ -116,10 +116,10 @@ class Architecture:
 
 @dataclass(frozen=True)
 class Program:
-    """A policy's acting graph, with all that a process needs to run it without the model's code.
+    """A serialized graph that chooses a policy's actions, with all that a process needs to run it without model code.
 
-    The graph maps `*frame, noise[, state]` to `*actions, *env_actions, log_probs[, state]`, in batches. It draws no
-    random numbers itself, so a seed fixes its actions on any engine, and zero noise is greedy.
+    It maps batches of `*observation[, mask], noise[, state]` to `*actions, *env_actions, log_probs[, state]`. It draws
+    no random numbers itself, so a seed fixes its actions on any engine, and zero noise is greedy.
     """
 
     spaces: Spaces
@@ -127,10 +127,10 @@ class Program:
     state_size: int
     graph: Graph
     outputs_graph: OutputsGraph | None = None
-    """The graph of the network's outputs. Workers, agents, release 0.1 and recurrent policies of 0.2 have None."""
+    """The graph for probabilities and values. None in workers and agents, or if saved by 0.1 (or 0.2 if recurrent)."""
     architecture: Architecture | None = None
     requires_masks: bool = False
-    """True if a `Policy` refuses to act without a mask. A checkpoint of release 0.1 or 0.2 has False."""
+    """True if the policy refuses to act without an action mask. It is False in checkpoints of tfdist 0.1 and 0.2."""
     samples: bool = False
     """True if the policy samples its actions by default, and False if it takes the likeliest."""
 
@@ -139,7 +139,7 @@ class Program:
         return "litert" if self.graph.litert else "tensorflow"
 
     def to_files(self) -> dict[str, bytes]:
-        """Returns the files that workers and live agents need, by name."""
+        """Serializes the policy's graph and spaces for workers and live agents, as bytes by file name."""
         about = {"format": FORMAT, "spaces": self.spaces.to_json(), "noise": self.noise, "state_size": self.state_size}
         if has_encoding(self.spaces.observation.space) or has_encoding(self.spaces.action.space):
             about["format"] = ENCODED_PROGRAM_FORMAT
@@ -173,7 +173,7 @@ class Program:
 
 @dataclass(frozen=True)
 class Programs:
-    """One acting graph for each policy of a run. All of the policies share one version and one snapshot."""
+    """The serialized graphs that choose actions, one for each policy of a run. Their weights are versioned together."""
 
     mapping: PolicyMapping
     by_policy: Mapping[str, Program]
@@ -192,12 +192,12 @@ class Programs:
         return any(program.samples for program in self.by_policy.values())
 
     def in_mode(self, deterministic: bool) -> Programs:
-        """Returns the same programs, set to take the likeliest actions by default, or else to sample."""
+        """Returns a copy whose policies by default take the likeliest action if `deterministic`, or else sample."""
         by_policy = {name: replace(program, samples=not deterministic) for name, program in self.by_policy.items()}
         return Programs(self.mapping, by_policy)
 
     def one(self, policy: str, snapshot: Snapshot) -> tuple[Program, Snapshot]:
-        """Returns the program of one policy, and that policy's part of the run's snapshot."""
+        """Returns the named policy's serialized graph, and that policy's own weights out of the run's `snapshot`."""
         return self.by_policy[policy], snapshot.part(self.mapping.prefix(policy))
 
     def to_files(self, files_of: Callable[[Program], dict[str, bytes]] = Program.to_files) -> dict[str, bytes]:
@@ -223,11 +223,12 @@ def files_under(files: Mapping[str, bytes], prefix: str) -> dict[str, bytes]:
 
 
 def draw_noise(noise: Noise, generator: np.random.Generator | None, steps: int, ranks: np.ndarray) -> np.ndarray:
-    """Returns an acting graph's noise as `[steps, envs, columns]`. `ranks` places each env of a run from 0 to 1."""
+    """Draws the random input with which a policy graph samples, `[steps, envs, columns]`. No generator gives zeros."""
     drawn = np.zeros((steps, len(ranks), sum(width for _, width in noise)), np.float32)
     column = 0
     for kind, width in noise if generator else ():
         part = drawn[..., column : column + width]
+        # A rank places an env among all those of the run, from 0 to 1.
         part[...] = ranks[:, None] if kind == "rank" else getattr(generator, _METHODS[kind])(size=part.shape)
         column += width
     return drawn

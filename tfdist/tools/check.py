@@ -49,10 +49,10 @@ _ENV_OF = {"worker": "Env", "evaluator": "Evaluation env"}
 class _Findings:
     problems: list[str] = field(default_factory=list)
     spaces: dict[str, EnvSpaces] = field(default_factory=dict)
-    """The spaces of the envs that could be made, by job."""
+    """The observation and action spaces of each env that could be created, by job: "worker" or "evaluator"."""
     first_frames: Mapping[str, list[Any]] = field(default_factory=dict)
     steps_per_second: float | None = None
-    """The estimated env steps a second of all the workers together."""
+    """The estimated number of env steps that all the workers together take in a second."""
 
     @contextlib.contextmanager
     def noting(self) -> Iterator[None]:
@@ -63,11 +63,11 @@ class _Findings:
 
 
 def check(config: Source = None, /, **settings: Any) -> None:
-    """Tries the envs, the model and the algorithm of a config, with no cluster. It takes what `train` takes.
+    """Tries the envs, the model and the algorithm of a config, with no cluster. Its arguments are those of `train`.
 
         tfdist.check(env=make_env, model=model)
 
-    It prints what it finds, and raises one `ConfigError` that lists the problems.
+    It prints what it finds, and raises one `ConfigError` that lists every problem, if it finds any.
     """
     check_config(load_run_config(config, keywords=settings))
 
@@ -117,11 +117,11 @@ def check_config(config: Config) -> None:
 
 
 class _NoEnv(Exception):
-    """The env that gives the spaces could not be made, which is already among the problems."""
+    """Raised to skip the checks that need an env's spaces, when the failure to create that env is already noted."""
 
 
 def _find_policies(config: Config, found: _Findings, log: logging.Logger) -> PolicyMapping:
-    """Asks the run's source for its spaces, as a run does."""
+    """Returns the policies that the run would have, with the spaces from its env, its data or its settings."""
 
     def env_spaces() -> EnvSpaces:
         if spaces := found.spaces.get(config.source.job or "evaluator"):
@@ -146,7 +146,7 @@ def _try_evaluation_and_data(
 
 
 def _try_envs(config: Config, placement: Placement, found: _Findings, interrupts: Interrupts) -> None:
-    """Runs some of the workers and the evaluator side by side, each in the kind of process that a run gives it."""
+    """Tries the envs of a few workers and the evaluator in child processes, and notes their spaces and errors."""
     factories = EnvFactory.by_job(config)
     works = {}
     jobs = {}

@@ -1,4 +1,4 @@
-"""Plays a stored policy for its returns, in a process that is replaced if the simulator crashes or hangs."""
+"""Measures a stored policy's episode returns, in a child process that is replaced if the env crashes or hangs."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class _Task:
     """The input of the child process that plays the episodes."""
 
     files: Mapping[str, bytes]
-    """The files of the run's programs, and of its opponents."""
+    """The serialized graphs of the policies to evaluate, and the files of their opponents, by file name."""
     env_name: str
     pickled_env: bytes
     timeouts: TimeoutSettings
@@ -69,16 +69,16 @@ def evaluate(
     opponent: str | os.PathLike[str] | None = None,
     data: Any = None,
 ) -> Any:
-    """Plays the policy of a run directory or a checkpoint file. `best` and `latest` are as for `load_policy`.
+    """Plays episodes to score the policy of a run directory or checkpoint. `best` and `latest` are as in `load_policy`.
 
         print(tfdist.evaluate("runs/cartpole", episodes=100).mean_return)
 
-    The default of 10 `episodes` is raised for a longer list of envs. The policy acts in the run's own mode,
-    unless `deterministic` is set.
+    The default of 10 `episodes` is raised for a longer list of envs. The policy samples or acts greedily as in the
+    run's own evaluations, unless `deterministic` is set.
 
     It plays the run's evaluation env, unless `env` names another. `env_kwargs` are merged over that env's own, and
     `env_wrappers` replace the run's. `video` names a .mp4 or .gif to record. With several agents, `opponent` is
-    "random" or a run, which it plays from every seat in turn. Unless set, it is those of the run's own evaluations.
+    "random" or a run, and the policy plays each side in turn. The default is the run's own evaluation opponents.
 
     It returns an `Evaluation`. With `data`, it plays nothing, and returns what those logged decisions say of the
     policy's mean reward: `estimate`, the 95% interval from `low` to `high`, `logged_mean`, and the `gain` over
@@ -174,7 +174,7 @@ def _play_all(
 
 
 def _has_wrappers_for_scoring(checkpoint: Checkpoint, config: Config) -> bool:
-    """Says whether the wrappers were listed for this call or for the run's evaluations, and not for training."""
+    """Checks whether the user listed env wrappers for evaluation itself, in this call or in the run's settings."""
     evaluation = (checkpoint.about.get("settings") or {}).get("evaluation") or {}
     return "env_wrappers" in config.model_fields_set or bool(evaluation.get("env_wrappers"))
 
@@ -205,7 +205,7 @@ def _after_crash(task: _Task, crash: EnvCrash, progress: EvaluationProgress, war
 def _play(
     task: _Task, progress: EvaluationProgress, process: SupervisorLink, cleanup: contextlib.ExitStack
 ) -> Iterator[Any]:
-    """Plays the rest of the episodes, and yields them as they end. It runs in a child, with a copy of `progress`."""
+    """Plays the remaining evaluation episodes in a child process, and yields their results as they end."""
     watchdog = ProcessWatchdog(process, task.timeouts.env, task.timeouts.close)
     watchdog.arm()  # importing a simulator can hang too
     programs = Programs.from_files(task.files)

@@ -26,7 +26,7 @@ def export(
 ) -> Path:
     """Writes a run's policy to `out`, and returns that path. The export maps raw observations to env actions.
 
-    The export acts in the run's own mode. If that is to sample, it also takes `noise`: uniform numbers between 0 and 1.
+    If the run's policy samples its actions by default, the export also takes `noise`: uniform numbers between 0 and 1.
 
     `format` is "savedmodel", "litert" or "onnx". Unless it is set, the endings .tflite and .onnx choose the last two.
     `best`, `latest` and `policy` pick the policy, as they do for `load_policy`.

@@ -1,4 +1,4 @@
-"""Builds the function that every export holds, from ops that LiteRT and ONNX have, and writes it in each format."""
+"""Builds a policy's exported function, from ops that LiteRT and ONNX have, and writes it in the chosen format."""
 
 from __future__ import annotations
 
@@ -27,10 +27,10 @@ _SMALLEST_UNIFORM = 2.0**-24
 
 
 class _Exported(tf.Module):
-    """A policy that acts on a batch in its run's mode. Its one signature takes and returns named tensors."""
+    """The TensorFlow module that is exported: it maps a batch of observations to actions, both as named tensors."""
 
     def __init__(self, program: Program, snapshot: Snapshot, has_strings: bool) -> None:
-        """Unless it `has_strings`, it takes the codes of categories and returns the positions of names."""
+        """Traces the policy's function. Without `has_strings`, categories and action names are integer codes."""
         super().__init__()
         spaces = program.spaces
         observed = tensor_names("observation", spaces.observation.leaves)
@@ -100,7 +100,7 @@ def _inside(bound: np.ndarray, inwards: int) -> np.ndarray:
 
 
 def _noise_from_uniform(noise: Noise, uniform: tf.Tensor) -> tf.Tensor:
-    """Turns `[N, columns]` numbers from 0 to 1, which any language can draw, into the acting graph's noise."""
+    """Turns uniform `[N, columns]` numbers into the Gumbel, normal or other noise with which a policy samples."""
     uniform = tf.minimum(tf.maximum(uniform, _SMALLEST_UNIFORM), 1 - _SMALLEST_UNIFORM)
     parts = tf.split(uniform, [width for _, width in noise], -1)
     return tf.concat([_QUANTILES[kind](part) for (kind, _), part in zip(noise, parts, strict=True)], -1)
@@ -125,7 +125,7 @@ _QUANTILES = {
 def _probabilities(
     actions: Layout, graph: OutputsGraph, outputs: Sequence[tf.Tensor], masks: tf.Tensor | None
 ) -> dict[str, tf.Tensor]:
-    """Returns what `Policy.probabilities` does, by output name, from the `outputs` of `graph`."""
+    """Returns the probabilities of the discrete actions, by output name, from the network's `outputs` and masks."""
     found = {}
     tensors = iter(outputs)
     start = 0

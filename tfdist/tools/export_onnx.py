@@ -1,4 +1,4 @@
-"""Converts an export's function to ONNX, and checks the result with ONNX Runtime."""
+"""Converts a policy's TensorFlow function to ONNX, and checks the result with ONNX Runtime."""
 
 from __future__ import annotations
 
@@ -69,12 +69,12 @@ def to_onnx(
         raise ConfigError(f"ONNX cannot run this model ({error!s:.400}); use --format savedmodel") from error
     finally:
         logger.setLevel(level)
-    _add_text(model, category_codes, action_names)
+    _add_text(model, category_codes, action_names)  # afterwards, because tf2onnx cannot compare strings
     return bytes(model.SerializeToString())
 
 
 def _add_text(model: Any, codes: Mapping[str, Mapping[str, int]], names: Mapping[str, Sequence[str]]) -> None:
-    """Puts a lookup table on each input and output that is text, since tf2onnx cannot compare strings."""
+    """Adds lookup tables to an ONNX model, so that it takes categories and returns action names as text."""
     import onnx
 
     graph = model.graph

@@ -1,4 +1,4 @@
-"""A table's encoding as TensorFlow ops, so that an export takes raw values and returns the action's name."""
+"""Encodes table columns with TensorFlow ops, so that an exported policy takes raw values and returns action names."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from tfdist.core.encoding import OTHER, Feature, NamedChoices, NumberFeature, Ta
 
 _TAKEN_NAMES = re.compile(r"(action|probabilities)(_.*)?|noise|state|self|observation_(numbers|categories)|[\d_].*")
 _EARLIEST_SECONDS = -(2**40)
-"""Any earlier time is a gap. NumPy's NaT is the lowest int64."""
+"""A time before this, in seconds since 1970, counts as missing. That includes NumPy's NaT, the lowest int64."""
 
 
 class TableInputs:
-    """An export's inputs for a policy that takes a table's raw values: one input for each column."""
+    """Defines an exported policy's input tensors, one for each table column, and encodes them for the network."""
 
     def __init__(self, space: TableRow, has_strings: bool) -> None:
-        """Unless it `has_strings`, a column of text is given as the codes in `category_codes`."""
+        """Names an input for each column. Without `has_strings`, a text column is given as integer codes."""
         self._has_strings = has_strings
         names = [re.sub(r"[^a-z0-9_]", "_", feature.name).strip("_") or "_" for feature in space.features]
         names = [
@@ -45,7 +45,7 @@ class TableInputs:
         )
 
     def encode(self, given: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        """Returns what `TableRow.encode` does."""
+        """Encodes a tensor of raw values for each column as the network's inputs, `numbers` and `categories`."""
         numbers, categories = [], []
         for name, feature in self._features.items():
             if isinstance(feature, TextFeature):
@@ -67,7 +67,7 @@ class TableInputs:
         return batch
 
     def example(self, rows: int, generator: np.random.Generator) -> list[np.ndarray]:
-        """Returns random inputs, with codes in place of text."""
+        """Returns a random batch for each input column, to test an export with. Categories are integer codes."""
         arrays = []
         values: np.ndarray
         for spec, feature in zip(self.specs, self._features.values(), strict=True):
@@ -83,7 +83,7 @@ class TableInputs:
 
 
 def _spellings(feature: TextFeature) -> dict[str, int]:
-    """Returns the code of each spelling that the training data had, and of the usual other ways to write those."""
+    """Maps each spelling of a category to its integer code: those in the training data, and variants such as case."""
     texts = [*sorted(GAP_WORDS), *feature.other_spellings]
     for text in feature.categories:
         texts += [text, text.lower(), text.upper(), text.title(), unicodedata.normalize("NFD", text), f"{text}.0"]
@@ -91,7 +91,7 @@ def _spellings(feature: TextFeature) -> dict[str, int]:
 
 
 def _look_up(codes: Mapping[str, int], texts: tf.Tensor) -> tf.Tensor:
-    """Returns the code of each text. One that matches none gets 0, which is `OTHER`."""
+    """Returns the integer code of each string in a tensor. A string that is not in `codes` gets 0, for "other"."""
     matches = tf.equal(tf.expand_dims(texts, 1), tf.constant([list(codes)]))
     return tf.reduce_max(tf.cast(matches, tf.int32) * tf.constant(list(codes.values())), 1)
 
@@ -121,7 +121,7 @@ def has_text_names(space: Space) -> bool:
 
 
 def named_action(space: NamedChoices, positions: tf.Tensor, has_strings: bool) -> tf.Tensor:
-    """Returns the name or the id of each choice. Without strings, a name stays its position."""
+    """Maps action indices to the actions' names or ids. Without `has_strings`, text names are left as indices."""
     if not has_text_names(space):
         return tf.gather(space.array, tf.cast(positions, tf.int32))
     if not has_strings:

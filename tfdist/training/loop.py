@@ -40,7 +40,7 @@ def run_training(
     replaces_chief: bool = False,
     cluster: Cluster | None = None,
 ) -> Result:
-    """Does what `train` does, for a config that has been loaded. The keywords are those of `Run`."""
+    """Trains a policy from a loaded config, and returns the result. The keywords are passed on to `Run`."""
     config = with_training_defaults(config)
     with Run(
         config, callbacks, start_loopback_tasks=start_loopback_tasks, replaces_chief=replaces_chief, cluster=cluster
@@ -56,7 +56,7 @@ def run_training(
 
 
 class TrainingLoop:
-    """Builds the algorithms for a run, and offers the two halves of one update."""
+    """Builds a run's algorithms, and has the two steps that training repeats: `next_batch` and `learn_from`."""
 
     def __init__(self, run: Run) -> None:
         config = run.config
@@ -79,7 +79,7 @@ class TrainingLoop:
         return batch
 
     def learn_from(self, batch: Batch) -> dict[str, float]:
-        """Updates the policies, publishes the new version, and returns the update's metrics."""
+        """Updates the policies on a batch, publishes their new weights, and returns the update's metrics."""
         run = self._run
         with run.updating():
             metrics = self.learner.update(batch, run.steps - batch.steps)
@@ -97,7 +97,7 @@ def _study(learner: AlgorithmLearner, source: DataSource) -> None:
 
 
 def _fill_replay(learner: AlgorithmLearner, config: Config, log: logging.Logger) -> Sequence[str]:
-    """Puts the stored decisions of `config.data` into the algorithm's replay, and returns their fingerprint."""
+    """Puts the decisions of `config.data` into the replay buffer, and returns hashes that identify that data."""
     from tfdist.algorithms.off_policy import OffPolicy
 
     (algorithm,) = learner.algorithms.values()

@@ -50,17 +50,17 @@ _BOOKKEEPING_BYTES = 1000
 
 @dataclass(frozen=True, slots=True)
 class Decision:
-    """The action that `Agent.act` has chosen, with the id under which to reward it."""
+    """An action that `Agent.act` has chosen, and the id to pass to `Agent.reward` when its reward is known."""
 
     id: int
     """The number to pass to `Agent.reward` for this decision."""
     action: Nest
     """The chosen action, nested as its space is: an `int` for a Discrete, a name for named choices, or an array."""
     policy_version: int | None
-    """The version of the policy that decided, or None if the fallback did."""
+    """The version of the policy that chose the action, or None if the fallback rule or a random draw chose it."""
     probability: float | None = None
-    """The probability that the action had, or for a Box its density. The value is None for your fallback's action, and
-    for a Box's best action.
+    """The probability with which the action was chosen, or for a Box its density. The value is None if your fallback
+    function chose the action, or if a Box action was not sampled.
     """
 
 
@@ -78,7 +78,7 @@ class Agent:
     `cache` is a file that keeps the last good policy for the next start.
 
     A reward counts up to ten times `reward_timeout` seconds late. After that the decision gets `missing_reward` or, if
-    that is None, the worst recent reward, and at most 0. A stream that is idle for `reward_timeout` is truncated.
+    that is None, the worst recent reward, and at most 0. An episode that is idle for `reward_timeout` is truncated.
     Up to `buffer_size` decisions wait to be sent, and past that the oldest is dropped.
 
     `record` is a folder that gets each decision as Parquet. The decisions that wait for a reward or for the trainer
@@ -189,12 +189,12 @@ class Agent:
         return agent
 
     def act(self, observation: Nest, *, stream: Hashable = None, mask: Nest = None) -> Decision:
-        """Chooses an action for an observation, without touching the network.
+        """Chooses an action for an observation, in this process and with no call to the trainer.
 
             decision = agent.act(features, stream="frontend-1", mask=healthy)
 
         Decisions with the same `stream` form an episode, in which later rewards count for earlier decisions. A decision
-        with no stream stands alone, as in a bandit. `mask` is true for each legal action.
+        with no stream is a one-step episode, as in a bandit. `mask` is true for each legal action.
         """
         self._refuse_fork()
         if self._record:
@@ -232,7 +232,7 @@ class Agent:
     def _decide(
         self, served: LoadedPolicy | None, is_learner: bool, frame: list[np.ndarray], observation: Nest, mask: Nest
     ) -> tuple[OpenDecision, list[np.ndarray]]:
-        """Returns a new decision and the leaves of its env action. Only the learner explores."""
+        """Chooses an action by the `served` policy, or else the fallback. Returns the decision and its arrays."""
         explore = self.explore and is_learner
         if not (served and is_sound((made := served.decide(frame, explore))[0])):
             action, sampled, probability = self._fallback.decide(observation, mask, frame)
@@ -256,7 +256,7 @@ class Agent:
             raise ConfigError("an Agent's thread does not survive a fork; make one in each process, after the fork")
 
     def _frame(self, observation: Nest, mask: Nest, final: bool = False) -> list[np.ndarray]:
-        """Checks an observation and its mask, and returns copies of their leaves as a batch of one."""
+        """Validates an observation and its action mask, and returns copies of their arrays as a batch of one."""
         if mask is None and type(observation) is np.ndarray and observation.shape == self._row_shape:  # noqa: SIM102
             if observation.dtype.kind == "f" and math.hypot(*observation.tolist()) < LARGEST_FLOAT32:
                 return [observation.astype(np.float32)[None], *self._no_mask]
@@ -271,7 +271,7 @@ class Agent:
             raise ConfigError(str(error)) from None
 
     def reward(self, id: int, value: float, /) -> bool:
-        """Gives a decision its reward. Returns False if the decision has had one, or has stopped waiting."""
+        """Reports the reward for a decision's id. Returns False if it already has a reward, or has timed out."""
         self._refuse_fork()
         value = _reward("reward", value)
         with self._lock:
@@ -285,7 +285,7 @@ class Agent:
     def end_episode(
         self, stream: Hashable, observation: Nest = None, *, truncated: bool = False, mask: Nest = None
     ) -> None:
-        """Ends the episode of a stream.
+        """Ends the current episode of `stream`, the key that was passed to `act` for the episode's decisions.
 
         Set `truncated` if the episode could have gone on. Its value is then estimated from the final `observation` and
         `mask`.
@@ -333,7 +333,7 @@ class Agent:
             }
 
     def close(self) -> None:
-        """Truncates the open streams, sends the rewarded decisions, and waits up to 10 s for the trainer to save them.
+        """Truncates open episodes, sends the rewarded decisions, and waits up to 10 s for the trainer to save them.
 
         A trainer that this agent has started is stopped too. Leaving a `with` block calls this method.
         """
@@ -357,7 +357,7 @@ class Agent:
 
 
 def _giving_positions(fallback: Callable[..., Nest], space: Space) -> Callable[..., Nest]:
-    """Wraps a fallback that returns an action's name, so that it returns the name's position."""
+    """Wraps a user's fallback function that returns an action's name, so that it returns the action's index."""
 
     @functools.wraps(fallback)
     def decide(observation: Nest, **mask: Nest) -> Nest:
@@ -397,7 +397,7 @@ def _check_stream(stream: object) -> None:
 
 
 def _decision_bytes(spaces: Spaces) -> int:
-    """Estimates the memory for one buffered decision: its frame and action, and their copies in a packet."""
+    """Estimates the bytes of one buffered decision: its observation, mask and action, and their copies to send."""
     return 3 * spaces.frame_bytes + 2 * spaces.action_bytes + _BOOKKEEPING_BYTES
 
 

@@ -24,7 +24,7 @@ _SAVING_SECONDS = 60
 
 
 def local_config(config: Config, has_fallback: bool) -> Config:
-    """Checks a local trainer's settings, and gives it a fixed address, which it keeps when it is restarted."""
+    """Validates and completes a local trainer's config. It fixes an address, which the trainer keeps on restart."""
     if config.env is not None:
         raise ConfigError("an agent has no env; give observation_space and action_space instead")
     if config.algorithm.is_offline:
