@@ -27,9 +27,9 @@ from tfdist.offline.files import open_text
 from tfdist.offline.seal import FORMAT_KEY, SPACES_KEY, has_broken_seal
 
 _PIECE_CHARACTERS = 2**22
-"""Text goes to DuckDB in pieces of about this size, because DuckDB keeps all that it has read of a file in memory."""
+"""About how many characters of a text file DuckDB is given at a time, since it keeps all that it reads in memory."""
 _COLUMNS_PER_PIECE = 400
-"""A wider table has larger pieces, because each piece costs some time for each column."""
+"""For every this many columns of a CSV file, more text is parsed at a time, since each parse has a cost per column."""
 _SEPARATORS = ",;\t| "
 _MOST_TITLE_ROWS = 50
 _MOST_LINES_IN_A_CELL = 10_000
@@ -39,7 +39,7 @@ _NUMBER_TYPE = re.compile(r"(BOOLEAN|FLOAT|DOUBLE|U?(TINYINT|SMALLINT|INTEGER|BI
 
 @cache
 def _database() -> duckdb.DuckDBPyConnection:
-    """Returns a database that loads no extension, and so cannot reach the network."""
+    """Returns the process's in-memory DuckDB database. It loads no extension, and so cannot reach the network."""
     settings: dict[str, Any] = {
         "autoinstall_known_extensions": False,
         "autoload_known_extensions": False,
@@ -61,26 +61,26 @@ def _identifier(name: str) -> str:
 
 
 def _descriptor_path(file: IO[Any]) -> str:
-    """Returns the name under which DuckDB opens a file. It would take the real name for a pattern or an address."""
+    """Returns an open file's /dev/fd path as SQL. DuckDB could mistake the real name for a glob pattern or a URL."""
     return f"'/dev/fd/{file.fileno()}'"
 
 
 class Table(ABC):
-    """One file, or one table in memory."""
+    """The base class for reading one data file, or one table in memory, as batches of named columns."""
 
     columns: list[str]
-    """The names of the columns, as `column_key` spells them."""
+    """The names of the table's columns, in lower case and with underscores for spaces, dots and hyphens."""
     spaces: str | None = None
-    """The spaces as JSON, if the file is part of a record."""
+    """The observation and action spaces as JSON, if a live agent wrote the file, and otherwise None."""
     first_row = 1
-    """The number by which a message calls the first row of data."""
+    """The row number that error messages give to the first row of data, which in a CSV file follows the header."""
 
     def __init__(self, name: object) -> None:
         self.name = one_line(name)
 
     @abstractmethod
     def batches(self, positions: Sequence[int], rows: int) -> Iterator[Any]:
-        """Yields Arrow tables or batches of the columns at these positions. `rows` is the size that is wanted."""
+        """Yields the columns at these positions as Arrow tables or batches, if possible of `rows` rows each."""
 
     def usual_decimal_mark(self, number: str) -> str | None:
         """Returns the decimal mark to assume for a number such as 1.250, or None if the format leaves it open."""
@@ -91,12 +91,12 @@ class Table(ABC):
 
 
 class CsvTable(Table):
-    """A text file with separated cells. Every cell is read as text."""
+    """Reads a CSV file, or one with another separator such as a tab. Every cell is read as text."""
 
     def __init__(
         self, path: Path, encoding: str | None, is_header: Callable[[Sequence[str]], bool], as_release_0_2: bool
     ) -> None:
-        """Takes the first row that `is_header` accepts as the header. NumPy writes a # before that row."""
+        """Finds the file's separator and its header, which is the first row that `is_header` accepts."""
         super().__init__(path)
         self._path = path
         self._encoding = encoding
@@ -105,7 +105,7 @@ class CsvTable(Table):
             lines = list(itertools.islice((line for line in enumerate(file, 1) if line[1].strip()), _MOST_TITLE_ROWS))
         for self._separator, (self._header_line, line) in itertools.product(_SEPARATORS, lines):
             with contextlib.suppress(csv.Error):
-                names = line if as_release_0_2 else re.sub(r"^#\s*", "", line)
+                names = line if as_release_0_2 else re.sub(r"^#\s*", "", line)  # NumPy writes a # before the header
                 cells = next(csv.reader([names], delimiter=self._separator, skipinitialspace=True), [])
                 self.columns = list(map(column_key, cells))
                 if len(cells) > 1 and is_header(self.columns):
@@ -133,7 +133,7 @@ class CsvTable(Table):
         return mark if mark and mark in number else None
 
     def batches(self, positions: Sequence[int], rows: int) -> Iterator[Any]:
-        """Yields a row for each empty line too, so that rows can be counted. A cell that a row lacks is null."""
+        """Yields the chosen columns as Arrow tables of text, empty lines included. An absent cell is null."""
         row = self.first_row
         with open_text(self._path, self._encoding) as file:
             for _ in range(self._header_line):
@@ -150,7 +150,8 @@ class CsvTable(Table):
                 yield piece
 
     def _parse(self, lines: Sequence[str], positions: Sequence[int], row: int, has_quotes: bool) -> Any:
-        width, separator = len(self.columns), self._separator
+        width = len(self.columns)
+        separator = self._separator
         counts = {line.count(separator) + 1 for line in lines if line != "\n"}
         # If each line is a whole row, no quote protects anything, and a lone one must not swallow the rows after it.
         quote = '"' if has_quotes and counts != {width} else ""
@@ -190,7 +191,7 @@ class CsvTable(Table):
 
 @contextlib.contextmanager
 def _in_a_file(text: str) -> Iterator[str]:
-    """Yields the SQL for the path of a temporary file that holds the text."""
+    """Writes text to a temporary file, and yields the file's path as an SQL string for DuckDB to read."""
     with tempfile.TemporaryFile() as file:
         file.write(text.encode(errors="replace"))
         file.seek(0)
@@ -198,7 +199,7 @@ def _in_a_file(text: str) -> Iterator[str]:
 
 
 class JsonTable(Table):
-    """A file with a JSON object on each line, or with one list of objects. Every value is read as text."""
+    """Reads a file with a JSON object on each line, or one list of objects, as a table. Every value is read as text."""
 
     def __init__(self, path: Path, encoding: str | None) -> None:
         super().__init__(path)
@@ -249,7 +250,7 @@ def _leaf_paths(structure: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
 
 
 class TypedTable(Table):
-    """A table whose columns have types. Numbers and lists of numbers stay so, and every other value becomes text."""
+    """Reads a table with typed columns, such as Parquet. Numbers and lists of them are kept; the rest becomes text."""
 
     def __init__(self, name: object) -> None:
         super().__init__(name)
@@ -262,7 +263,7 @@ class TypedTable(Table):
 
     @abstractmethod
     def _opened(self) -> contextlib.AbstractContextManager[tuple[Any, str]]:
-        """Gives a cursor, and the SQL that names the table in it."""
+        """Opens the table, as a context that gives a DuckDB cursor and the SQL expression to select from."""
 
     def batches(self, positions: Sequence[int], rows: int) -> Iterator[Any]:
         selection = ", ".join(f"{self._selections[position]} AS c{position}" for position in positions)
@@ -271,7 +272,7 @@ class TypedTable(Table):
 
 
 def _typed_columns(name: str, selection: str, kind: Any) -> Iterator[tuple[str, str]]:
-    """Yields the name and the SQL of a column, or of each field if the column is a struct."""
+    """Yields a column's name and the SQL that selects it as numbers or text, or such a pair for each struct field."""
     if kind.id == "struct":
         for field, field_kind in kind.children:
             yield from _typed_columns(f"{name}_{field}", f"{selection}[{_literal(field)}]", field_kind)
@@ -311,7 +312,7 @@ class ParquetTable(TypedTable):
 
 
 class MemoryTable(TypedTable):
-    """A pandas or Arrow table. The named levels of a pandas index count as columns."""
+    """Reads a pandas or Arrow table that is in memory. The named levels of a pandas index count as columns."""
 
     def __init__(self, given: TableInMemory) -> None:
         self._table = given.table
