@@ -173,7 +173,7 @@ def test_a_shadow_trainer_that_no_replay_algorithm_fits_is_refused():
 
 
 @pytest.mark.parametrize(
-    "options", [{"action_space": Discrete(10**7), "buffer_size": 10**6}, {"action_space": Discrete(10**10)}]
+    "options", [{"action_space": Discrete(10**7), "buffer_size": 10**6}, {"action_space": Discrete(2 * 10**9)}]
 )
 def test_a_buffer_of_wide_masks_that_cannot_fit_is_refused_first(options):
     with pytest.raises(tfdist.ConfigError, match="GiB"):

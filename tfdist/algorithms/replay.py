@@ -191,7 +191,7 @@ class Replay:
         return self._frames[-1][slots] if self._spaces.masked else None
 
     def first_steps(self, slots: np.ndarray) -> dict[str, Nest]:
-        """Returns the `Experience` fields, except observations and actions, of the one step at each buffer index."""
+        """Returns the reward, end flag, discount, masks and next observation of the steps stored at these indices."""
         held = self._slots
         following = np.maximum(held["following"][slots], 0)
         next_observations, next_masks = self._spaces.split([array[following] for array in self._frames])

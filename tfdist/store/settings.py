@@ -130,7 +130,10 @@ def load_run_config(
 
 
 def _encoded_spaces_of_warm_start(given: dict[str, Any]) -> dict[str, Any]:
-    """Returns the spaces of the `warm_start` run, if it learned from a table's raw columns and `given` sets none."""
+    """Returns the observation and action spaces that a new run copies from the earlier run that `warm_start` names.
+
+    The result is empty unless that run learned from a table with text or dates, and the new run has no spaces or env.
+    """
     has_spaces = any(given.get(key) is not None for key in ("env", *SPACE_KEYS))
     if has_spaces or not given.get("warm_start") or resuming.algorithm_named_in(given) in ("bc", "iql"):
         return {}

@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from tfdist.core.chunk import Chunk
 from tfdist.core.snapshot import Snapshot
@@ -48,6 +48,20 @@ class ReadyEnv(NamedTuple):
     lane: Hashable
     position: int
     """The env's position in its lane, which is the group of a worker's envs that are given work together."""
+
+
+class WorkQueue(Protocol):
+    """The interface through which the scheduler returns a piece of work to the queue that gave it out."""
+
+    @property
+    def is_ready(self) -> bool:
+        """True if a whole batch or evaluation has been collected."""
+
+    def complete(self, work: Work, chunk: Chunk) -> None:
+        """Adds the result of a piece of work to what has been collected."""
+
+    def release(self, work: Work, has_crashed: bool) -> None:
+        """Takes back the work of a process that was lost, so that another process does it."""
 
 
 class Round:

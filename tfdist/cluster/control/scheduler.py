@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tfdist.cluster.control.members import LOCAL, LaneRecord, Member, MemberTable
-from tfdist.cluster.control.queues import Conditions, EvaluationQueue, ReadyEnv, Round, Stream, Work
+from tfdist.cluster.control.queues import Conditions, EvaluationQueue, ReadyEnv, Round, Stream, Work, WorkQueue
 from tfdist.cluster.ps.publisher import Location, WeightStore
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.reports import write_episode_request
@@ -21,7 +21,7 @@ class Job:
     """A piece of sampling or evaluation work that one group of a process's envs is doing now."""
 
     message: pb.Assignment
-    queue: Round | Stream | EvaluationQueue
+    queue: WorkQueue
     work: Work
     function: Function | None = None
     steps_so_far: int = 0
