@@ -58,21 +58,25 @@ def test_the_averaged_a2c_gradient_equals_the_gradient_of_the_joined_batch(tf):
 
 
 @pytest.mark.parametrize("discount", [0.5, 0.95, 1])
-def test_the_return_scale_is_the_root_mean_square_of_simulated_returns(discount, tf):
+@pytest.mark.parametrize("longest", [1, 0.1, 4])
+def test_the_return_scale_is_the_root_mean_square_of_simulated_returns(longest, discount, tf):
     from tfdist.algorithms.scaling import ReturnScale, RewardSizes
 
     def take_in(batch):
-        _, means = ReturnScale.on_workers(batch, scale.scale, scale.limit)
+        _, means = scale.on_workers(batch, scale.scale, scale.limit)
         scale.merge(batch.rewards.size, *map(np.asarray, means))
 
     generator = np.random.default_rng(0)
     rewards, ended = np.float32(generator.normal(30, 100, (400, 2000))), generator.random((400, 2000)) < 0.05
+    elapsed = np.float32(generator.uniform(0, longest, (400, 2000)) if longest != 1 else np.ones((400, 2000)))
     returns = np.zeros(2000)
     for step in reversed(range(400)):
-        returns = rewards[step] + discount * returns * ~ended[step]
+        returns = rewards[step] + discount ** elapsed[step] * returns * ~ended[step]
     scale = ReturnScale(discount, RewardSizes())
     for rows in np.split(np.arange(400), 100):
-        batch = SimpleNamespace(rewards=rewards[rows], terminated=ended[rows], truncated=False, discounts=1.0)
+        batch = SimpleNamespace(
+            rewards=rewards[rows], terminated=ended[rows], truncated=False, discounts=1.0, elapsed=elapsed[rows]
+        )
         take_in(batch)
     assert scale.scale == pytest.approx(np.sqrt(np.mean(returns**2)), rel=0.06)
 

@@ -23,7 +23,7 @@ class World:
 
     def batch(self, steps, envs):
         columns = [[self.step(env) for _ in range(steps)] for env in envs]
-        names = ("observations", "rewards", "next_observations", "terminated", "truncated", "discounts")
+        names = ("observations", "rewards", "next_observations", "terminated", "truncated", "discounts", "elapsed")
         fields = {name: np.array([[row[i] for row in column] for column in columns]).T for i, name in enumerate(names)}
         blank = dict.fromkeys(Experience.__dataclass_fields__)
         return Experience(**{**blank, **fields, "actions": fields["observations"] % 2, "env_indices": np.array(envs)})
@@ -31,31 +31,33 @@ class World:
     def step(self, env):
         here, after = self.current.pop(env, None) or self.fresh(), self.fresh()
         terminated, truncated = self.generator.random(2) < self.ending
-        self.history[here] = (here, self.generator.normal(), after, terminated, truncated, self.generator.random())
+        own = (self.generator.random(), self.generator.choice([0, 0.25, 1, 30]))  # the discount and the time
+        self.history[here] = (here, self.generator.normal(), after, terminated, truncated, *own)
         if not (terminated or truncated):
             self.current[env] = after
         return self.history[here]
 
-    def n_step(self, observation, n, discount):
+    def n_step(self, observation, n, discount, is_timed):
         total, weight = 0.0, 1.0
         for _ in range(n):
             if observation not in self.history:
                 break
-            _, reward, observation, terminated, _, own_discount = self.history[observation]
-            total, weight = total + weight * reward, weight * discount * own_discount * (not terminated)
+            _, reward, observation, terminated, _, own_discount, time = self.history[observation]
+            total += weight * reward
+            weight *= discount ** (time if is_timed else 1) * own_discount * (not terminated)
         return total, weight, observation
 
 
-@given(st.integers(0, 999), st.integers(1, 5), st.integers(1, 4), st.sampled_from([60, 1000]))
-def test_n_step_targets_match_a_walk_through_the_episodes(seed, steps, n, capacity):
+@given(st.integers(0, 999), st.integers(1, 5), st.integers(1, 4), st.sampled_from([60, 1000]), st.booleans())
+def test_n_step_targets_match_a_walk_through_the_episodes(seed, steps, n, capacity, is_timed):
     generator = np.random.default_rng(seed)
-    world, replay = World(generator), Replay(SPACES, capacity, None)
+    world, replay = World(generator), Replay(SPACES, capacity, None, is_timed=is_timed)
     for _ in range(10):
         replay.add(world.batch(steps, [0, 1, 0]))
         if generator.random() < 0.2:
             world.current.clear()  # the worker restarts
     drawn = replay.transitions(replay.draw(generator, (1, 80), 0)[0][0], n, 0.9)
-    expected = np.array([world.n_step(observation, n, 0.9) for observation in drawn["observations"]])
+    expected = np.array([world.n_step(observation, n, 0.9, is_timed) for observation in drawn["observations"]])
     found = np.stack([drawn["rewards"], drawn["discounts"], drawn["next_observations"]], 1)
     np.testing.assert_allclose(found, expected, atol=1e-5)
     assert (drawn["actions"] == drawn["observations"] % 2).all()

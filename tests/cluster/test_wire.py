@@ -149,6 +149,7 @@ def test_unrolls_of_a_kind_that_was_not_asked_for_are_refused(sent, asked):
         ({"log_probs": np.zeros((2, 3), np.float32)}, r"log_probs should be float32 \(3, 2\)"),
         ({"actions": [np.full((3, 2), 3, np.int32)]}, "action holds 3"),
         ({"discounts": np.full((3, 2), 1.5, np.float32)}, "discounts should be from 0 to 1"),
+        ({"elapsed": np.full((3, 2), -1, np.float32)}, "elapsed should be from 0"),
         ({"frames": []}, "frames should be 1 arrays"),
         ({"finals": [np.zeros((99, 2), np.float32)]}, "observation should be"),
         ({"policy_versions": np.full((3, 2), 9)}, "policy_versions should all be 4"),

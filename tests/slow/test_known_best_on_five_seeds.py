@@ -12,6 +12,7 @@ STEPS = {
     "Delay": {"ppo": 12_000, "impala": 80_000, "a2c": 20_000, "a3c": 40_000, "dqn": 5000, "sac": 3000, "crossq": 1200},
     "LookAlike": {"ppo": 30_000, "impala": 60_000, "a2c": 60_000, "a3c": 60_000},
     "VaryingDiscount": {"ppo": 8000, "impala": 8000, "a2c": 8000, "a3c": 8000, "dqn": 4000, "sac": 2000, "crossq": 800},
+    "UnevenTime": {"ppo": 8000, "impala": 8000, "a2c": 8000, "a3c": 8000, "dqn": 4000, "sac": 2000, "crossq": 800},
 }
 SEEDS = range(5)
 

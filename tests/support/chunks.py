@@ -70,6 +70,7 @@ def made_up_unrolls(spaces, steps, envs, seed=0, state_size=0):
         log_probs=-generator.random(shape, np.float32),
         policy_versions=np.full(shape, 4),
         discounts=generator.random(shape, np.float32) if seed % 2 else np.ones(shape, np.float32),
+        elapsed=9 * generator.random(shape, np.float32) if seed % 3 else np.ones(shape, np.float32),
         initial_state=generator.random((len(envs), state_size), np.float32) if state_size else None,
         env_indices=np.array(envs),
     )

@@ -67,6 +67,24 @@ class Delay(TwoChoices):
         return self.t / 11, 2.0 * (self.t == 11), self.t == 11
 
 
+class UnevenTime(TwoChoices):
+    """Choice 0 pays 1 at once. Choice 1 pays 2 a step later, and that step takes a time of 160 or of 10."""
+
+    best = ((-1.0, 0), (1.0, 1))
+    elapsed = "minutes"
+
+    def start(self):
+        self.cue = self.np_random.choice([-1.0, 1.0])
+        return self.cue
+
+    def follow(self, choice):
+        return (0.0, 0.0, False) if self.t == 1 and choice else (0.0, float(self.t), True)
+
+    def step(self, action):
+        observation, reward, is_over, truncated, _ = super().step(action)
+        return observation, reward, is_over, truncated, {} if is_over else {"minutes": 10 if self.cue > 0 else 160}
+
+
 class LookAlike(TwoChoices):
     """A corridor of three places that look alike. The middle one swaps the choices (Sutton and Barto, example 13.1)."""
 
@@ -109,6 +127,7 @@ class VaryingDiscount(dm_env.Environment):
 def learned(env, algorithm, steps, stop_after=None, **settings):
     """Trains on the defaults for a run of `steps` steps, or for only its first `stop_after`."""
     continuous = algorithm in ("sac", "crossq")
+    settings = {"elapsed": getattr(env, "elapsed", None), **settings}
     run = Training(env, algorithm=algorithm, steps=steps, env_kwargs={"continuous": continuous}, **settings)
     while run.steps < (stop_after or steps):
         run.update(run.batch())

@@ -50,7 +50,7 @@ class A2C(GradientAlgorithm, ActorCritic):
         Every output is a mean over steps, so the workers' outputs average to those of the joined batch.
         """
         entropy_weight, return_scale, reward_limit, loss_scale = tf.unstack(arguments, 4)
-        scaled_rewards, reward_statistics = ReturnScale.on_workers(batch, return_scale, reward_limit)
+        scaled_rewards, reward_statistics = self._scale.on_workers(batch, return_scale, reward_limit)
         with tf.GradientTape() as tape:
             outputs = self.network.unroll(batch, named=bool(self.extra_loss))
             penalty = self.training_mode.penalty(batch)
@@ -61,7 +61,7 @@ class A2C(GradientAlgorithm, ActorCritic):
                 self.next_values(batch, outputs),
                 terminated=batch.terminated,
                 truncated=batch.truncated,
-                discount=self.settings.discount * batch.discounts,
+                discount=self.discounts(batch),
                 gae_lambda=self.settings.gae_lambda,
             )
             policy_loss = -tf.reduce_mean(distribution.log_prob(batch.actions) * advantages)

@@ -10,9 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.algorithms.compiled import Compiled
+from tfdist.algorithms.returns import discount_over
 from tfdist.config.algorithms import AlgorithmSettings
 from tfdist.config.values import Schedule
-from tfdist.core.experience import Experience, Nest
+from tfdist.core.experience import Array, Experience, Nest
 from tfdist.policy.blueprint import Blueprint
 from tfdist.policy.keras_backend import require_tensorflow_backend
 from tfdist.policy.network import Network
@@ -94,6 +95,11 @@ class Algorithm(ABC):
         step = run_step + round((step - own_step) * pace)
         schedules = ((name, value) for name, value in self.settings if isinstance(value, Schedule))
         return {name: float(value.at(step, self.blueprint.steps)) for name, value in schedules}
+
+    def discounts(self, batch: Experience) -> Array:
+        """Returns each step's discount: `algorithm.discount` to the power of the step's time, times the env's own."""
+        discount = self.settings.discount
+        return (discount_over(batch.elapsed, discount) if self.blueprint.is_timed else discount) * batch.discounts
 
     def generator(self, step: int) -> np.random.Generator:
         """Returns a random generator that depends only on the seed and `step`, so a resume needs no state for it."""

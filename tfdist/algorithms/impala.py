@@ -59,7 +59,7 @@ class Impala(ActorCritic):
             log_ratios,
             terminated=batch.terminated,
             truncated=batch.truncated,
-            discount=settings.discount * batch.discounts,
+            discount=self.discounts(batch),
             trace_lambda=settings.trace_lambda,
             max_rho=settings.max_rho,
             max_c=settings.max_c,

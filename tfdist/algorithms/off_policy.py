@@ -80,6 +80,7 @@ class OffPolicy(Algorithm):
             blueprint.free_bytes,
             settings.priority_exponent,
             details=bool(self.extra_loss),
+            is_timed=blueprint.is_timed,
         )
         minibatch_bytes = (3 if self.extra_loss else 2) * settings.minibatch_steps * blueprint.spaces.frame_bytes
         per_batch = settings.samples_per_insert * settings.unrolls * settings.unroll_steps / settings.minibatch_steps

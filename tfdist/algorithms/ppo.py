@@ -71,7 +71,7 @@ class PPO(ActorCritic):
             self.next_values(batch, outputs),
             terminated=batch.terminated,
             truncated=batch.truncated,
-            discount=self.settings.discount * batch.discounts,
+            discount=self.discounts(batch),
             gae_lambda=self.settings.gae_lambda,
         )
         weights, weight_metrics = self.policy_weights(advantages, now)
@@ -159,8 +159,8 @@ def _as_one_row(array: tf.Tensor) -> tf.Tensor:
 
 def _without_unused_fields(batch: Experience) -> Experience:
     """Returns the batch with None for each field that PPO's loss does not read, so no minibatch gathers it."""
-    unread = ("rewards", "next_observations", "next_action_masks", "next_global_states", "policy_versions", "discounts")
-    return replace(batch, **dict.fromkeys(unread))
+    unread = ("rewards", "discounts", "elapsed", "policy_versions")
+    return replace(batch, **dict.fromkeys((*unread, "next_observations", "next_action_masks", "next_global_states")))
 
 
 def _one_step_columns(batch: Experience) -> Experience:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from tfdist.algorithms.returns import discount_over
 from tfdist.core.errors import ConfigError
 from tfdist.core.experience import NOT_SAMPLED, Experience, Nest
 from tfdist.core.spaces import ArraySpec, Spaces
@@ -30,12 +31,15 @@ class Replay:
         free_bytes: int | None,
         priority_exponent: float = 0.0,
         details: bool = False,
+        is_timed: bool = False,
     ) -> None:
         """Allocates a buffer for `capacity` observations, or raises ConfigError if it needs more than `free_bytes`.
 
-        With `details`, the replay also stores the fields that `first_steps` returns.
+        With `details`, the replay also stores the fields that `first_steps` returns. With `is_timed`, it stores the
+        time that each step took, so that a resume may change the discount.
         """
         self._details = details
+        self._is_timed = is_timed
         self._spaces = spaces
         self.capacity = capacity
         self._exponent = priority_exponent
@@ -43,6 +47,7 @@ class Replay:
         specs |= {f"action{i}": spec for i, spec in enumerate(spaces.action_specs)}
         scalars = {"reward": "float32", "terminated": "bool", "following": "int64", "priority": "float32"}
         scalars |= {"discount": "float32", **(_DETAILS if details else {})}
+        scalars |= {"elapsed": "float32"} if is_timed else {}
         specs |= {name: ArraySpec(name, (), np.dtype(dtype)) for name, dtype in scalars.items()}
         size = capacity * sum(spec.nbytes for spec in specs.values())
         if free_bytes is not None and size > free_bytes:
@@ -95,6 +100,8 @@ class Replay:
             slots["priority"][after] = 0
             slots["following"][at] = after
             slots["priority"][at] = self._top_priority
+            if self._is_timed:
+                slots["elapsed"][at] = batch.elapsed[:, column]
             if self._details:
                 for name in _DETAILS:
                     slots[name][at] = env if name == "env_indices" else getattr(batch, name)[:, column]
@@ -170,7 +177,8 @@ class Replay:
         for _ in range(n_steps):
             going = held["following"][at] != _NONE
             rewards += going * discounts * cap(held["reward"][at])
-            this_step = np.float32(discount) * held["discount"][at] * ~held["terminated"][at]
+            for_time = discount_over(held["elapsed"][at], discount) if self._is_timed else np.float32(discount)
+            this_step = for_time * held["discount"][at] * ~held["terminated"][at]
             discounts = np.where(going, discounts * this_step, discounts)
             at = np.where(going, held["following"][at], at)
         next_observations, next_masks = self._spaces.split([array[at] for array in self._frames])
@@ -200,6 +208,7 @@ class Replay:
             "rewards": held["reward"][slots],
             "terminated": held["terminated"][slots],
             "discounts": held["discount"][slots],
+            "elapsed": held["elapsed"][slots] if self._is_timed else np.ones(slots.shape, np.float32),
             "action_masks": self.masks(slots),
             "next_observations": next_observations,
             "next_action_masks": next_masks,
@@ -221,6 +230,11 @@ class Replay:
         stored = len(state["reward"])
         if stored != self.size:
             raise ConfigError(f"algorithm.replay_steps: the checkpoint's replay holds {stored:,} steps; set it to that")
+        if self._is_timed and "elapsed" not in state:
+            raise ConfigError(
+                "elapsed: the run's replay was filled without it, so the time of those steps is not known. Unset it, "
+                "or name this run as the warm_start of a new one."
+            )
         for name, array in self._slots.items():
             if name in _DETAILS and name not in state:  # the stored run had no extra loss
                 array[:stored] = NOT_SAMPLED if name == "policy_versions" else 0

@@ -3,7 +3,7 @@
 Every argument is `[T, ...]`, and row t is one whole transition. `next_values[t]` is the value of
 `next_observations[t]`, so an episode that a time limit cut off bootstraps from its true final observation, and one that
 terminated does not. Tensors in give tensors out, with no gradient; arrays in give arrays out. `discount` is one number,
-or one for each step, such as `0.99 * batch.discounts`.
+or one for each step, such as `0.99**batch.elapsed * batch.discounts`.
 """
 
 from __future__ import annotations
@@ -91,6 +91,16 @@ def vtrace(
     corrections = _sum_backwards(rhos * errors, carries * traces)
     next_corrections = xp.concat([corrections[1:], xp.zeros_like(corrections[:1])], 0)
     return values + corrections, rhos * (errors + carries * trace_lambda * next_corrections)
+
+
+def discount_over(elapsed: Any, discount: float) -> Any:
+    """Returns `discount` raised to each time in `elapsed`, as float32.
+
+    The power is taken in float64, since the discount for a small unit of time, such as 1 - 1e-8, is 1 in float32.
+    """
+    if tf := _tensorflow_for(elapsed):
+        return tf.cast(tf.constant(discount, tf.float64) ** tf.cast(elapsed, tf.float64), tf.float32)
+    return np.power(discount, elapsed, dtype=np.float64).astype(np.float32)
 
 
 class _NumPy:

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
+from tfdist.algorithms.returns import discount_over
 from tfdist.core.experience import Experience
 from tfdist.policy.normalizer import merge_moments
 
@@ -126,7 +127,8 @@ class RewardNormalizer:
 
     def _running_sums(self, batch: Experience, sums: np.ndarray) -> np.ndarray:
         """Turns the rewards in `sums` into each episode's discounted sum so far, in place, and returns them."""
-        decays = self._discount * batch.discounts.astype(np.float64) * ~(batch.terminated | batch.truncated)
+        going = ~(batch.terminated | batch.truncated)
+        decays = self._discount ** batch.elapsed.astype(np.float64) * batch.discounts * going
         for t in range(1, len(sums)):
             sums[t] += decays[t - 1] * sums[t - 1]
         reach = np.cumprod(np.concatenate([np.ones_like(decays[:1]), decays[:-1]]), axis=0)
@@ -160,16 +162,19 @@ class ReturnScale:
         self._sizes = sizes
         self._clips = clips
         self._steps = 0.0
-        self._means = np.zeros(3)
+        self._means = np.zeros(
+            4
+        )  # of the reward, its square, the ending, and what the step's time adds to the discount
 
     @property
     def scale(self) -> float:
-        mean, square, ending = self._means
+        mean, square, ending, added_discount = self._means
         if not square:
             return 1.0 if self._clips else self.limit or 1.0
         going = 1 - max(ending, 1 / self._steps)  # under 1, so that a discount of 1 gives a finite scale
-        expected = mean / (1 - self._discount * going)
-        return math.sqrt((square + 2 * self._discount * going * mean * expected) / (1 - self._discount**2 * going))
+        discount = min(max(self._discount + added_discount, 0.0), 1.0)
+        expected = mean / (1 - discount * going)
+        return math.sqrt((square + 2 * discount * going * mean * expected) / (1 - discount**2 * going))
 
     @property
     def measured_scale(self) -> float:
@@ -181,13 +186,14 @@ class ReturnScale:
         """The size at which workers cap the rewards, or 0 until the chief knows how large rewards are."""
         return CLIP * self.scale if self._clips else _STRAY_FACTOR * self._sizes.recurring * self._sizes.has_several
 
-    @staticmethod
-    def on_workers(batch: Experience, scale: tf.Tensor, limit: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    def on_workers(self, batch: Experience, scale: tf.Tensor, limit: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """Returns a batch's capped and scaled rewards, and the statistics that the chief passes to `merge`."""
         capped = tf.clip_by_value(batch.rewards, -limit, limit)
         ended = tf.where(tf.logical_or(batch.terminated, batch.truncated), 1.0, 1 - batch.discounts)
         exact = tf.cast(capped, tf.float64)
         means = [tf.reduce_mean(exact), tf.reduce_mean(tf.square(exact)), tf.cast(tf.reduce_mean(ended), tf.float64)]
+        added_discounts = discount_over(batch.elapsed, self._discount) - np.float32(self._discount)
+        means.append(tf.cast(tf.reduce_mean(added_discounts), tf.float64))
         return capped / scale, [tf.stack(means), octave_shares(batch.rewards)]
 
     def merge(self, steps: int, means: np.ndarray, shares: np.ndarray) -> None:
@@ -204,11 +210,15 @@ class ReturnScale:
 
     def load_state(self, state: Mapping[str, np.ndarray]) -> None:
         self._steps = float(state["steps"])
-        self._means = np.array(state["means"])
+        self._means = self._with_all_means(state["means"])
 
     def start_from(self, means: np.ndarray, steps: int) -> None:
         """Loads another run's reward statistics, with the weight of `steps` steps."""
-        self._merge_means(steps, means)
+        self._merge_means(steps, self._with_all_means(means))
+
+    def _with_all_means(self, stored: np.ndarray) -> np.ndarray:
+        """Pads stored means with zeros, since releases before 0.3 had no mean for the steps' times."""
+        return np.pad(stored, (0, len(self._means) - len(stored)))
 
 
 class AdvantageScale:

@@ -62,7 +62,7 @@ class AlgorithmSettings(Section):
     learning_rate: Scheduled | None = schedule(3e-4)
     """The optimizer's step size. It is null if `optimizer` has its own."""
     discount: Fraction = 0.99
-    """The factor by which a reward is worth less for each step that it comes later."""
+    """The factor by which a reward is worth less for each step that it comes later, or each unit of `elapsed`."""
     max_gradient_norm: NonNegative = 0.5
     """The largest global norm of the gradients. Larger gradients are scaled down to it. 0 means no limit."""
     normalize_observations: bool | None = False

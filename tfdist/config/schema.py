@@ -101,6 +101,8 @@ class Config(Section, metaclass=_Explained):
     """Give each env a thread of its own, so that envs which wait do not hold each other up."""
     restart_on: Annotated[tuple[Any, ...], Listed] = ()
     """The exceptions after which an env is replaced and the run goes on: built-in names, or `module:Class`."""
+    elapsed: Annotated[str, Field(min_length=1)] | None = None
+    """The key of `info`, or the column of `data`, with the time that each step took. The discount is raised to it."""
     observation_space: Annotated[Any, BeforeValidator(_space)] | None = None
     """The observation space of live agents, in place of `env`, such as `{type: Box, low: 0, high: 1, shape: [4]}`."""
     action_space: Annotated[Any, BeforeValidator(_space)] | None = None
@@ -245,6 +247,8 @@ def _source_conflicts(config: Config) -> Iterator[str]:
         for key in config.keys_for_several_agents:
             yield f"{key} is for a PettingZoo env, so it cannot go with {source.description}; unset it"
     if source.is_served:
+        if config.elapsed:
+            yield "elapsed: live agents give no `info` to read a time from, so each decision counts as 1; unset it"
         if config.max_policy_lag == 0:
             yield "live agents allow no max_policy_lag=0, since they do not wait for the learner; unset it"
         if config.reproducible:

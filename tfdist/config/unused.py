@@ -62,7 +62,8 @@ def _unused_by_any_run(config: Config) -> Iterator[tuple[list[str], str]]:
         yield keys, "workers=0 starts no process, and opens no port"
     yield ["sweep"] * bool(config.sweep), "this is one run; for many, use `tfdist sweep`"
     if config.algorithm.name == "bc":
-        yield _changed(config.algorithm, "algorithm.", "discount", "n_steps"), "bc pays no heed to rewards"
+        keys = _changed(config.algorithm, "algorithm.", "discount", "n_steps") + _changed(config, "", "elapsed")
+        yield keys, "bc pays no heed to rewards"
     if config.deployment and config.deployment.mode != "gated":
         keys = _changed(config.deployment, "deployment.", "share", "confidence", "block_seconds")
         yield keys, "only deployment=gated makes comparisons"

@@ -13,7 +13,7 @@ from tfdist.core.experience import Experience
 from tfdist.core.formats import ONLY_POLICY
 from tfdist.core.spaces import Spaces
 
-PER_STEP = ("rewards", "terminated", "truncated", "log_probs", "policy_versions", "discounts")
+PER_STEP = ("rewards", "terminated", "truncated", "log_probs", "policy_versions", "discounts", "elapsed")
 """The names of the fields of `Unrolls` that hold one number for each step."""
 
 UnrollKind = Literal["unrolls", "episode", "relabelled", "track"]
@@ -39,12 +39,13 @@ class Unrolls:
     frames: list[np.ndarray]  # [T + 1, B, ...]; after an episode ends, the first frame of the next
     finals: list[np.ndarray]  # [episodes ended, ...], in the row-major order of their ends
     actions: list[np.ndarray]  # [T, B, ...]
-    rewards: np.ndarray  # [T, B], as are the next five
+    rewards: np.ndarray  # [T, B], as are the next six
     terminated: np.ndarray
     truncated: np.ndarray
     log_probs: np.ndarray
     policy_versions: np.ndarray
     discounts: np.ndarray
+    elapsed: np.ndarray
     initial_state: np.ndarray | None  # [B, S]
     env_indices: np.ndarray  # [B]
     policy: str = ONLY_POLICY
@@ -66,6 +67,7 @@ class Unrolls:
             log_probs=np.zeros(shape, np.float32),
             policy_versions=np.full(shape, version, np.int64),
             discounts=np.ones(shape, np.float32),
+            elapsed=np.ones(shape, np.float32),
             initial_state=np.zeros((shape[1], state_size), np.float32) if state_size else None,
             env_indices=np.array(env_indices, np.int64),
         )

@@ -32,7 +32,8 @@ class Experience:
 
     Observations and actions are nested like their spaces.
 
-        targets = batch.rewards + 0.99 * batch.discounts * ~batch.terminated * value(batch.next_observations)
+        discounts = 0.99**batch.elapsed * batch.discounts * ~batch.terminated
+        targets = batch.rewards + discounts * value(batch.next_observations)
     """
 
     observations: Nest
@@ -48,6 +49,8 @@ class Experience:
     policy_versions: Array
     discounts: Array = None
     """The env's own discount for each step, by which to multiply yours. It is 1 where the env gives none."""
+    elapsed: Array = None
+    """The time that each step took, to which to raise your discount. It is 1 unless the `elapsed` setting is given."""
     action_masks: Array
     """True for each legal choice, or None if the env has no masks."""
     next_action_masks: Array

@@ -1,5 +1,6 @@
 """Reads what an env gives beside its observation: the numbers in `info`, which become metrics, and action masks."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -7,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tfdist.core.errors import ConfigError
+from tfdist.config.values import suggestion
+from tfdist.core.errors import BadValue, ConfigError
 from tfdist.core.experience import Nest
-from tfdist.core.spaces import Spaces
+from tfdist.core.spaces import ArraySpec, Spaces
 from tfdist.envs.wrappers import layers
 
 Info = Mapping[Any, Any]
@@ -22,6 +24,7 @@ DISCOUNT_KEY = "timestep.discount"
 _NUMBERS = (float, int, np.floating, np.integer, np.bool_)
 _NOT_METRICS = ("action_mask", "final_obs", "final_info")
 _MOST_LEVELS = 4
+_ELAPSED = ArraySpec("elapsed", (), np.dtype(np.float32))
 
 
 def as_mapping(info: Any) -> Info:
@@ -63,6 +66,31 @@ def _metric_name(prefix: str, key: object) -> str:
     """Returns the metric name for a key of an env's `info`, with characters that are invalid in UTF-8 escaped."""
     name = f"{prefix}{key}"
     return name if name.isascii() else name.encode(errors="backslashreplace").decode()
+
+
+def elapsed_in(info: Info, key: str, terminated: bool) -> float:
+    """Returns the time that a step took, which its `info` holds under `key`. Raises `BadValue` if it is no time.
+
+    A step that terminates need not give a time, since nothing follows it that could be discounted.
+    """
+    value = look_up(info, key)
+    if value is None and terminated:
+        return 1.0
+    if value is None:
+        hint = suggestion(key, known) if (known := numbers_in(info)) else "it holds no number"
+        raise BadValue(f"elapsed={key}, but info has no {key!r}; {hint}")
+    with contextlib.suppress(ValueError):
+        if (time := float(_ELAPSED.cast(value))) >= 0:
+            return time
+    raise BadValue(f"elapsed={key}, so info[{key!r}] should be a finite number, 0 or more, but is {value!r:.200}")
+
+
+def look_up(info: Info, key: str) -> Any:
+    """Returns the value of `key` in an env's `info`, or None. A slash in the key leads into a nested dict."""
+    if key in info:
+        return info[key]
+    outer, _, inner = key.partition("/")
+    return look_up(info[outer], inner) if isinstance(info.get(outer), Mapping) else None
 
 
 def columns_in(info: Info, size: int, prefix: str = "", level: int = 1) -> Iterator[tuple[str, np.ndarray]]:

@@ -64,19 +64,21 @@ class EpisodeEnd(NamedTuple):
 
 @dataclass
 class StepBuffers:
-    """The `[steps, envs]` arrays that receive envs' rewards, end flags and discounts. `step` is the row to write."""
+    """The `[steps, envs]` arrays that receive rewards, end flags, discounts and times. `step` is the row to write."""
 
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
     discounts: np.ndarray
+    elapsed: np.ndarray
     ends: list[EpisodeEnd] = field(default_factory=list)
     step: int = 0
 
     @classmethod
     def for_one_step(cls, size: int) -> StepBuffers:
         shape = (1, size)
-        return cls(np.zeros(shape), np.zeros(shape, bool), np.zeros(shape, bool), np.ones(shape, np.float32))
+        discounts, elapsed = np.ones((2, *shape), np.float32)
+        return cls(np.zeros(shape), np.zeros(shape, bool), np.zeros(shape, bool), discounts, elapsed)
 
 
 class Pool(ABC):

@@ -18,7 +18,7 @@ from tfdist.core.spaces import LARGEST_FLOAT32, Leaf, Spaces, all_finite
 from tfdist.envs.adapters import five_tuple
 from tfdist.envs.attributes import find_method
 from tfdist.envs.factories import EnvFactory
-from tfdist.envs.info import DISCOUNT_KEY, Info, as_mapping, find_mask, first_few, mask_method, numbers_in
+from tfdist.envs.info import DISCOUNT_KEY, Info, as_mapping, elapsed_in, find_mask, first_few, mask_method, numbers_in
 from tfdist.envs.multiagent.games import Game
 from tfdist.envs.pool import (
     PLAIN_NUMBERS,
@@ -151,6 +151,7 @@ class SerialPool(MadeEnvs, EnvPool):
         first = self.frame[0]
         shape = self._plain_shape
         rewards = buffers.rewards[buffers.step]
+        elapsed_key = self._factory.elapsed
         watchdog = self.watchdog
         clock = time.monotonic
         replaced = []
@@ -171,6 +172,8 @@ class SerialPool(MadeEnvs, EnvPool):
                 self._infos[env] = info
                 if info:
                     self._note(info, env, buffers)
+                if elapsed_key:
+                    buffers.elapsed[buffers.step, env] = elapsed_in(info, elapsed_key, terminated)
                 if terminated or truncated:
                     self._show(env, observation, info, final=True)
                     self._rounding.add(observation)

@@ -10,9 +10,19 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from tfdist.core.errors import BadValue, ConfigError, EnvCrash, TfdistError
 from tfdist.core.experience import Nest
-from tfdist.core.spaces import ArraySpec, Spaces
+from tfdist.core.spaces import LARGEST_FLOAT32, ArraySpec, Spaces
 from tfdist.envs.attributes import no_such_attribute, set_attribute, settable_names
-from tfdist.envs.info import DISCOUNT_KEY, Info, columns_in, find_mask, first_few, mask_method, part_of
+from tfdist.envs.info import (
+    DISCOUNT_KEY,
+    Info,
+    columns_in,
+    elapsed_in,
+    find_mask,
+    first_few,
+    look_up,
+    mask_method,
+    part_of,
+)
 from tfdist.envs.pool import (
     EnvPool,
     EnvState,
@@ -37,6 +47,7 @@ class VectorPool(EnvPool):
     _env: Any = None
     _ale_frames: np.ndarray = np.zeros(())
     _state: EnvState = MappingProxyType({})
+    _times_are_whole: bool | None = None
 
     def open(self, seeds: Sequence[int]) -> None:
         with self._blaming(0, "while it was being made"):
@@ -197,7 +208,7 @@ class VectorPool(EnvPool):
                     array[env] = final
 
     def _note(self, info: Info, stepped: np.ndarray, buffers: StepBuffers) -> dict[str, np.ndarray]:
-        """Records the metrics and discounts in `info` for the `stepped` envs, and returns all envs' numbers by key."""
+        """Records the metrics, discounts and times in the `stepped` envs' `info`. Returns all envs' numbers by key."""
         numbers = dict(columns_in(info, self.size)) if info else {}
         for key, values in numbers.items():
             if len(found := values[stepped & np.isfinite(values)]):
@@ -205,7 +216,28 @@ class VectorPool(EnvPool):
         if (discounts := numbers.get(DISCOUNT_KEY)) is not None:
             for env in np.flatnonzero(stepped & ~np.isnan(discounts)):
                 buffers.discounts[buffers.step, env] = as_discount(discounts[env])
+        if self._factory.elapsed:
+            self._note_times(info, self._factory.elapsed, numbers, stepped, buffers)
         return numbers
+
+    def _note_times(
+        self, info: Info, key: str, numbers: Mapping[str, np.ndarray], stepped: np.ndarray, buffers: StepBuffers
+    ) -> None:
+        """Records the time that the step took in each of the `stepped` envs, which `info` holds under `key`."""
+        times = numbers.get(key, np.full(self.size, np.nan))
+        is_valid = stepped & (times >= 0) & (times <= LARGEST_FLOAT32)
+        buffers.elapsed[buffers.step, is_valid] = times[is_valid]
+        for env in np.flatnonzero(stepped & ~is_valid).tolist():
+            own = {key: float(times[env])} if not np.isnan(times[env]) else _numbers_of(numbers, env)
+            buffers.elapsed[buffers.step, env] = elapsed_in(own, key, buffers.terminated[buffers.step, env])
+        if is_valid.any():
+            are_whole = look_up(info, key).dtype.kind in "biu"
+            if self._times_are_whole not in (None, are_whole):
+                raise BadValue(
+                    f"elapsed={key}, and info[{key!r}] is an int at some steps and a float at others. Gymnasium's "
+                    "vector envs then round all envs' times down, so always give a float"
+                )
+            self._times_are_whole = are_whole
 
     def last_info(self, env: int) -> dict[str, float]:
         return _numbers_of(self._numbers, env)

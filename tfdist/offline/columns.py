@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from gymnasium.spaces import Box
 
-from tfdist.core.cells import read_label
+from tfdist.config.values import suggestion
+from tfdist.core.cells import column_key, read_label
 from tfdist.core.encoding import OTHER, Feature, NamedChoices, TableRow, TextFeature, TimeFeature
 from tfdist.core.errors import ConfigError
 from tfdist.core.spaces import LARGEST_FLOAT32, Leaf, Spaces, tensor_names
@@ -49,6 +50,7 @@ class RowDecoder:
         is_scoring: bool,
         is_record: bool,
         missing_streams: frozenset[str] = MISSING_LABELS,
+        elapsed: str | None = None,
     ) -> None:
         self._spaces = spaces
         self._tally = tally
@@ -68,6 +70,12 @@ class RowDecoder:
             }
         self.found = self._find_columns(roles, needs_rewards)
         """The table's column names for each part of a decision that it holds, such as "observation" or "reward"."""
+        if elapsed:
+            self.found["elapsed"] = [column := column_key(elapsed)]
+            if column not in roles.columns:
+                raise ConfigError(
+                    f"elapsed: {roles.table_name} has no {column}; {suggestion(column, roles.columns):.500}"
+                )
         self.has_next = any(role.startswith("next_observation") for role in self.found)
 
     def _find_columns(self, roles: Roles, needs_rewards: bool) -> dict[str, list[str]]:
@@ -134,6 +142,7 @@ class RowDecoder:
             set_parts(rows, stem, arrays)
         role, sign = ("cost", -1) if "cost" in self.found else ("reward", 1)
         rows["reward"] = 0 + sign * self._optional(chunk, role, -LARGEST_FLOAT32, LARGEST_FLOAT32, "a finite number")
+        rows["elapsed"] = self._times(chunk, rows["terminated"]) if "elapsed" in self.found else 1
         # A decision that was not explored tells nothing of the other actions, so its probability is left out.
         is_greedy = self._flags(chunk, "explored") == 0
         rows["probability"] = np.where(is_greedy, np.nan, self._probabilities(chunk))
@@ -276,6 +285,13 @@ class RowDecoder:
         numbers = self._numbers(chunk, role, 1)
         self._refuse(chunk, role, numbers, (numbers < low) | (numbers > high), expected)
         return numbers[:, 0]
+
+    def _times(self, chunk: TableChunk, terminated: np.ndarray) -> np.ndarray:
+        """Reads the time that each decision took. One that terminates needs none, since nothing follows it."""
+        times = self._numbers(chunk, "elapsed", 1)
+        times = np.where(terminated[:, None] & np.isnan(times), 1.0, times)
+        self._refuse(chunk, "elapsed", times, ~((times >= 0) & (times <= LARGEST_FLOAT32)), "a time of 0 or more")
+        return times[:, 0]
 
     def _probabilities(self, chunk: TableChunk) -> np.ndarray:
         if self._spaces.action.has_box:

@@ -36,12 +36,13 @@ class Dataset(Protocol):
         """Returns lines that name the files and the columns that `rows` has read."""
 
 
-def _open(settings: DataSettings) -> Dataset:
+def _open(settings: DataSettings, elapsed: str | None = None) -> Dataset:
     # DuckDB and Arrow are loaded only by a run that has data.
     from tfdist.offline.minari_dataset import MinariDataset
     from tfdist.offline.table_dataset import TableDataset
 
-    return MinariDataset(settings) if str(settings.path).startswith(MINARI) else TableDataset(settings)
+    kind = MinariDataset if str(settings.path).startswith(MINARI) else TableDataset
+    return kind(settings, elapsed)
 
 
 @contextlib.contextmanager
@@ -91,11 +92,13 @@ def read_rows(
     *,
     say: Callable[[str], None] | None = None,
     is_scoring: bool = False,
+    elapsed: str | None = None,
 ) -> Iterator[Rows]:
     """Yields a dataset's decisions in chunks, none of which is empty. At the end it passes a summary to `say`.
 
     If it `needs_rewards`, a missing reward becomes the worst one, or 0 if that is lower. Leaving such decisions out
     would favour actions whose reward never arrives. Only decisions whose reward was lost in a restart are left out.
+    `elapsed` names the column that holds the time that each decision took.
     """
     from tfdist.offline.columns import Tally
 
@@ -103,7 +106,7 @@ def read_rows(
     summary = _Summary(spaces)
     worst: float | None = None
     with _explaining_os_errors():
-        dataset = _open(settings)
+        dataset = _open(settings, elapsed)
         for rows in dataset.rows(spaces, tally, needs_rewards, is_scoring):
             if needs_rewards and np.isnan(rows["reward"]).any():
                 if worst is None:

@@ -11,18 +11,19 @@ from gymnasium.spaces import Box, Space
 from tfdist.config.data import MINARI, DataSettings
 from tfdist.core.errors import ConfigError, import_extra
 from tfdist.core.experience import Nest
-from tfdist.core.spaces import Spaces
-from tfdist.envs.info import find_mask
+from tfdist.core.spaces import ArraySpec, Spaces
+from tfdist.envs.info import find_mask, look_up
 from tfdist.offline.columns import Tally
 from tfdist.offline.rows import Rows, row_type, set_parts
 
 
 class MinariDataset:
-    def __init__(self, settings: DataSettings) -> None:
+    def __init__(self, settings: DataSettings, elapsed: str | None = None) -> None:
         for name in ("columns", "categories", "encoding", "decimal"):
             if getattr(settings, name):
                 raise ConfigError(f"data.{name} is for a table, and a Minari dataset is not one; unset it")
         minari = import_extra("minari", "minari", "Reading a Minari dataset")
+        self._elapsed = elapsed
         self._id = str(settings.path).removeprefix(MINARI)
         try:
             self._dataset = minari.load_dataset(self._id)
@@ -46,6 +47,7 @@ class MinariDataset:
             try:
                 frames = _frames(spaces, episode.observations, episode.infos, len(rows) + 1)
                 set_parts(rows, "action", _actions(spaces, episode.actions, len(rows)))
+                rows["elapsed"] = _times(episode.infos, self._elapsed, len(rows)) if self._elapsed else 1
                 if np.isinf(episode.rewards).any():
                     raise ValueError("a reward is not finite")
             except ValueError as error:
@@ -70,6 +72,16 @@ def _frames(spaces: Spaces, observations: Nest, infos: Nest, count: int) -> list
     frames = [replace(spec, shape=(count, *spec.shape)).cast(array) for spec, array in pairs]
     spaces.check_choices(frames)
     return frames
+
+
+def _times(infos: Nest, key: str, count: int) -> np.ndarray:
+    """Returns the time that each of an episode's `count` steps took. Minari stores the reset's `info` before theirs."""
+    if (stored := look_up(infos or {}, key)) is None:
+        raise ValueError(f"elapsed={key}, but the infos have no {key!r}")
+    times = ArraySpec(f"elapsed={key}", (count,), np.dtype(np.float32)).cast(stored[-count:])
+    if (times < 0).any():
+        raise ValueError(f"elapsed={key} holds a negative time")
+    return times
 
 
 def _actions(spaces: Spaces, actions: Nest, count: int) -> list[np.ndarray]:

@@ -29,6 +29,7 @@ _GOLDEN_SECTION = (math.sqrt(5) - 1) / 2
 _SCALARS = {
     "reward": "f8",  # NaN if it is not known
     "probability": "f8",  # NaN if it is not known, or if the action was not sampled
+    "elapsed": "f4",
     "stream": "u8",
     "terminated": "?",
     "truncated": "?",
@@ -85,6 +86,7 @@ def as_experience(rows: Rows, spaces: Spaces) -> Experience:
         log_probs=np.log(rows["probability"]).astype(np.float32),
         policy_versions=np.full(rows.shape, NOT_SAMPLED, np.int64),
         discounts=np.ones(rows.shape, np.float32),
+        elapsed=rows["elapsed"].copy(),
         action_masks=masks,
         next_action_masks=next_masks,
         initial_state=None,

@@ -146,4 +146,6 @@ def stored_pieces(
 
 def _read(config: Config, spaces: Spaces, log: logging.Logger) -> Iterator[Rows]:
     assert config.data
-    return read_rows(config.data, spaces, config.algorithm.name != "bc", log.warning, say=log.info)
+    needs_rewards = config.algorithm.name != "bc"
+    elapsed = config.elapsed if needs_rewards else None
+    return read_rows(config.data, spaces, needs_rewards, log.warning, say=log.info, elapsed=elapsed)

@@ -59,8 +59,9 @@ class _Part:
 
 
 class TableDataset:
-    def __init__(self, settings: DataSettings) -> None:
+    def __init__(self, settings: DataSettings, elapsed: str | None = None) -> None:
         self._settings = settings
+        self._elapsed = elapsed
         self._found: dict[str, list[str]] = {}
         self._skipped_files: list[Path] = []
         if isinstance(settings.path, TableInMemory):
@@ -170,6 +171,7 @@ class TableDataset:
             is_scoring=is_scoring,
             is_record=self._is_encoded_record(part.table, spaces),
             missing_streams=frozenset() if self._settings.as_release_0_2 else survey.MISSING_LABELS,
+            elapsed=self._elapsed,
         )
         first_features = self._found.get("observation", [])
         if set(first_features) == set(decoder.found.get("observation", [None])):

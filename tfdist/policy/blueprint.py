@@ -42,12 +42,22 @@ class Blueprint:
     """True if `algorithm.extra_loss` is set, so that a model's outputs with unknown names get no warning."""
     state_space: Box | None = None
     """The space of the game's global state if the policy has a central critic, and otherwise None."""
+    is_timed: bool = False
+    """True if steps take uneven time, because the `elapsed` setting is given."""
     warn: Warn = logging.getLogger("tfdist").warning
 
     @classmethod
     def of(cls, config: Config, spaces: Spaces) -> Blueprint:
         extra = getattr(config.algorithm, "extra_loss", None) is not None
-        return cls(spaces, config.model, config.seed, xla=config.xla, steps=config.steps, reads_extra_outputs=extra)
+        return cls(
+            spaces,
+            config.model,
+            config.seed,
+            xla=config.xla,
+            steps=config.steps,
+            reads_extra_outputs=extra,
+            is_timed=bool(config.elapsed),
+        )
 
     @property
     def model_settings(self) -> ModelSettings:

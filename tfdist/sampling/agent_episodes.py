@@ -46,22 +46,24 @@ class TrackWriter:
         self.is_free = True
         self._number = number
         self._sent_steps = 0
-        self._rows: list[tuple[PendingStep, float, bool, bool]] = []
+        self._rows: list[tuple[PendingStep, float, float, bool, bool]] = []
         self._finals: list[Frame] = []
         self._last_frame: Frame = []
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def add(self, step: PendingStep, reward: float, next_frame: Frame, terminated: bool, truncated: bool) -> None:
-        self._rows.append((step, reward, terminated, truncated))
+    def add(
+        self, step: PendingStep, reward: float, elapsed: float, next_frame: Frame, terminated: bool, truncated: bool
+    ) -> None:
+        self._rows.append((step, reward, elapsed, terminated, truncated))
         self._last_frame = next_frame
         if terminated or truncated:
             self._finals.append(next_frame)
 
     def drain(self, spaces: Spaces, column: int, env_index: int) -> Unrolls:
         """Removes the agent steps that have been collected, and returns them as one sequence of `[T, 1]` arrays."""
-        steps, rewards, terminated, truncated = zip(*self._rows, strict=True)
+        steps, rewards, elapsed, terminated, truncated = zip(*self._rows, strict=True)
         frames, actions, log_probs, versions, states = zip(*steps, strict=True)
         finals = [np.array(leaf) for leaf in zip(*self._finals, strict=True)]
         track = Track(self._number, self._sent_steps, None if states[0] is None else np.array(states))
@@ -78,6 +80,7 @@ class TrackWriter:
             log_probs=_as_column(log_probs, np.float32),
             policy_versions=_as_column(versions, np.int64),
             discounts=np.ones((len(rewards), 1), np.float32),
+            elapsed=_as_column(elapsed, np.float32),
             initial_state=None,
             env_indices=np.array([env_index], np.int64),
             policy=self.policy,
@@ -110,6 +113,8 @@ class AgentState:
     pending: PendingStep | None = None
     reward: float = 0.0
     """The sum of the agent's rewards since its latest decision."""
+    elapsed: float = 1.0
+    """The time from the agent's latest decision to its next, once the env has given that."""
     env_action: Sequence[np.ndarray] = ()
 
 
@@ -180,6 +185,9 @@ class EpisodeTracker:
                     "learned from that reward. Keep the agent in the game until its last reward, or pay it in its "
                     "last step."
                 )
+        if step.elapsed:
+            for name, elapsed in step.elapsed.items():
+                agents[name].elapsed = elapsed
         if self._state:
             self._state.update(step)
         for name, final in step.gone.items():
@@ -221,7 +229,7 @@ class EpisodeTracker:
                 leaves = len(policy.spaces.observation.leaves)
                 agent.recorded_frame = [*frame[:leaves], self._state.now, *frame[leaves:]]
             if agent.pending:
-                agent.track.add(agent.pending, agent.reward, agent.recorded_frame, terminated, truncated)
+                agent.track.add(agent.pending, agent.reward, agent.elapsed, agent.recorded_frame, terminated, truncated)
         agent.pending = None
         agent.reward = 0.0
 

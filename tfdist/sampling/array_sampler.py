@@ -55,7 +55,7 @@ class _EpisodeSoFar:
     total_reward: float = 0.0
     length: int = 0
     steps: list[tuple[Any, ...]] = field(default_factory=list)
-    """The observation, actions, log-probability, reward and discount of each step, if the steps are recorded."""
+    """The observation, actions, log-probability, reward, discount and time of each step, if the steps are recorded."""
 
 
 class ArraySampler:
@@ -142,7 +142,9 @@ class ArraySampler:
         if options.noise_correlation:
             self._correlate(noise, envs, options.noise_correlation)
         self._policy.focus(envs)
-        buffers = StepBuffers(unrolls.rewards, unrolls.terminated, unrolls.truncated, unrolls.discounts, recording.ends)
+        buffers = StepBuffers(
+            unrolls.rewards, unrolls.terminated, unrolls.truncated, unrolls.discounts, unrolls.elapsed, recording.ends
+        )
         for t in range(steps):
             buffers.step = t
             start = clock()
@@ -267,7 +269,7 @@ class ArraySampler:
                 if records_steps:
                     actions = [action[env].copy() for action in decisions.actions]
                     numbers = (decisions.log_probs[env], buffers.rewards[0, env], buffers.discounts[0, env])
-                    so_far.steps.append((frames[env], actions, *numbers))
+                    so_far.steps.append((frames[env], actions, *numbers, buffers.elapsed[0, env]))
                 if env not in infos and so_far.length >= max_steps:
                     buffers.truncated[0, env] = True
                     infos[env] = pool.last_info(env)
@@ -286,7 +288,7 @@ class ArraySampler:
     def _as_unrolls(self, episode: _EpisodeSoFar, env: int, column: int, last_step: StepBuffers) -> Unrolls:
         """Packs a finished episode's steps into `Unrolls` arrays. Call this before the episode's env is reset."""
         pool = self._pool
-        frames, actions, log_probs, rewards, discounts = zip(*episode.steps, strict=True)
+        frames, actions, log_probs, rewards, discounts, elapsed = zip(*episode.steps, strict=True)
         unrolls = Unrolls.blank(
             pool.spaces, self._policy.state_size, episode.length, [pool.env_indices[env]], self._policy.version
         )
@@ -297,6 +299,7 @@ class ArraySampler:
         unrolls.log_probs[:, 0] = log_probs
         unrolls.rewards[:, 0] = rewards
         unrolls.discounts[:, 0] = discounts
+        unrolls.elapsed[:, 0] = elapsed
         unrolls.terminated[-1] = last_step.terminated[0, env]
         unrolls.truncated[-1] = last_step.truncated[0, env]
         return replace(unrolls, finals=[array[-1] for array in unrolls.frames], kind="episode", first_column=column)

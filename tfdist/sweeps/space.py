@@ -82,7 +82,8 @@ class Space:
     def _refuse_unsuited(key: str, trial: Config, base: Config) -> None:
         if trial.source != base.source:
             raise ConfigError(f"sweep.space: with {key}, trials would learn from both {base.source} and {trial.source}")
-        is_about_the_env = key_path(key)[0].startswith("env") or key_path(key)[0] in ("vector_env", "restart_on")
+        section = key_path(key)[0]
+        is_about_the_env = section.startswith("env") or section in ("vector_env", "restart_on", "elapsed")
         if is_about_the_env and any(factory.to_text() is None for factory in EnvFactory.by_job(trial).values()):
             raise ConfigError(f"sweep.space: {key} changes the env, so name that as an id or as module:callable")
 

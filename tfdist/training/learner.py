@@ -16,7 +16,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from tfdist.cluster.processes.resources import free_memory
-from tfdist.config.algorithms import BUILT_IN, algorithm_reference
+from tfdist.config.algorithms import BUILT_IN, AlgorithmSettings, algorithm_reference
 from tfdist.config.schema import Config
 from tfdist.config.sections import normalizes_observations
 from tfdist.config.values import import_object
@@ -36,6 +36,10 @@ if TYPE_CHECKING:
     from tfdist.policy.network import Network
 
 T = TypeVar("T")
+
+_DEFAULT_DISCOUNT = AlgorithmSettings.model_fields["discount"].default
+_SHORTEST_USUAL_TIME = 0.02
+_LONGEST_USUAL_TIME = 50.0
 
 
 class Learner:
@@ -121,6 +125,8 @@ class AlgorithmLearner(Learner):
     ) -> None:
         self.algorithms = build_for_each_policy(config, mapping, revision, _build_algorithm, warn)
         self._settings = config.algorithm
+        self._warn = warn
+        self._unchecked_time_key = config.elapsed if config.algorithm.name != "bc" else None
         # In a game, an env step makes any number of transitions, so each algorithm counts its policy's own.
         self._transitions = dict.fromkeys(self.algorithms if mapping.env.is_game else (), 0)
         tracked: dict[str, object] = {"transitions": self._transitions} if self._transitions else {}
@@ -164,6 +170,8 @@ class AlgorithmLearner(Learner):
 
     def update(self, batch: Batch, step: int) -> dict[str, float]:
         """Updates each policy from a batch, and returns the metrics to log. `step` counts the steps before it."""
+        if self._unchecked_time_key:
+            self._check_unit_of_time(batch, self._unchecked_time_key)
         metrics: dict[str, float] = {}
         for name in self.algorithms:
             with naming_policy(self.mapping, name):
@@ -171,6 +179,26 @@ class AlgorithmLearner(Learner):
             suffix = f"/{name}" if len(self.algorithms) > 1 else ""
             metrics |= {key + suffix: float(value) for key, value in own.items()}
         return metrics
+
+    def _check_unit_of_time(self, batch: Batch, key: str) -> None:
+        """Warns, once, if the default discount is far from suiting the unit in which the steps' times are given."""
+        if batch.outputs:  # the workers sent gradients in place of their steps
+            sums = [chunk.sums.get(f"info/{key}", (0.0, 0)) for chunk in batch.chunks]
+        else:
+            times = (steps.elapsed[~steps.terminated] for steps in batch.experience.values())
+            sums = [(array.sum(dtype=np.float64), array.size) for array in times]
+        total = sum(total for total, _ in sums)
+        if not total:
+            return
+        self._unchecked_time_key = None
+        mean = total / sum(count for _, count in sums)
+        discount = self._settings.discount
+        if discount == _DEFAULT_DISCOUNT and not _SHORTEST_USUAL_TIME < mean < _LONGEST_USUAL_TIME:
+            self._warn(
+                f"elapsed: a step takes {mean:.3g} units of time on average, and algorithm.discount={discount} is for "
+                f"each unit, so the policy looks about {1 / (1 - discount) / mean:.2g} steps ahead. To look 100 steps "
+                f"ahead, set algorithm.discount={discount ** (1 / mean):.10g}, or give the time in another unit."
+            )
 
     def _update_policy(self, name: str, batch: Batch, step: int) -> Mapping[str, Any]:
         algorithm: Any = self.algorithms[name]

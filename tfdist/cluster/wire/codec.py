@@ -21,7 +21,8 @@ _STEP_DTYPES = {
     "policy_versions": "int64",
 }
 _STEP_SPECS = [ArraySpec(name, (), np.dtype(dtype)) for name, dtype in _STEP_DTYPES.items()]
-_DISCOUNTS = ArraySpec("discounts", (), np.dtype("float32"))
+_LARGEST_OPTIONAL = {"discounts": 1.0, "elapsed": math.inf}
+"""The largest value of each array that a message leaves out if all its numbers are 1."""
 
 
 def encode_array(array: np.ndarray, message: pb.Array) -> None:
@@ -62,8 +63,9 @@ def encode_unrolls(unrolls: Unrolls, message: pb.Unrolls) -> None:
             encode_array(array, getattr(message, name).add())
     for name in _STEP_DTYPES:
         encode_array(getattr(unrolls, name), getattr(message, name))
-    if (unrolls.discounts != 1).any():
-        encode_array(unrolls.discounts, message.discounts)
+    for name in _LARGEST_OPTIONAL:
+        if ((array := getattr(unrolls, name)) != 1).any():
+            encode_array(array, getattr(message, name))
     if unrolls.initial_state is not None:
         encode_array(unrolls.initial_state, message.initial_state)
 
@@ -78,7 +80,7 @@ def decode_unrolls(
     rows: dict[str, Any] = {
         spec.name: decode_array(getattr(message, spec.name), spec, steps, columns) for spec in _STEP_SPECS
     }
-    rows["discounts"] = _decode_discounts(message, steps, columns)
+    rows |= {name: _decode_optional(message, name, steps, columns) for name in _LARGEST_OPTIONAL}
     ends = int(np.count_nonzero(rows["terminated"] | rows["truncated"]))
     frames = decode_arrays(message.frames, spaces.frame_specs, "frames", steps + 1, columns)
     finals = decode_arrays(message.finals, spaces.frame_specs, "finals", ends)
@@ -96,10 +98,10 @@ def decode_unrolls(
     return Unrolls(frames, finals, actions, initial_state=state, env_indices=np.array(env_indices, np.int64), **rows)
 
 
-def _decode_discounts(message: pb.Unrolls, steps: int, columns: int) -> np.ndarray:
-    if not message.HasField("discounts"):
+def _decode_optional(message: pb.Unrolls, name: Any, steps: int, columns: int) -> np.ndarray:
+    if not message.HasField(name):
         return np.ones((steps, columns), np.float32)
-    discounts = decode_array(message.discounts, _DISCOUNTS, steps, columns)
-    if ((discounts < 0) | (discounts > 1)).any():
-        raise BadReport("discounts should be from 0 to 1")
-    return discounts
+    array = decode_array(getattr(message, name), ArraySpec(name, (), np.dtype("float32")), steps, columns)
+    if ((array < 0) | (array > _LARGEST_OPTIONAL[name])).any():
+        raise BadReport(f"{name} should be from 0 to {_LARGEST_OPTIONAL[name]:g}")
+    return array

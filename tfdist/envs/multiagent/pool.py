@@ -14,7 +14,7 @@ from tfdist.core.errors import BadValue, ConfigError, Warn
 from tfdist.core.experience import Nest
 from tfdist.core.spaces import ArraySpec, Spaces
 from tfdist.envs.factories import EnvFactory
-from tfdist.envs.info import as_mapping, find_mask, numbers_in, unusable_mask
+from tfdist.envs.info import as_mapping, elapsed_in, find_mask, numbers_in, unusable_mask
 from tfdist.envs.multiagent.games import AgentView, Game, RawStep
 from tfdist.envs.pool import MadeEnvs, ResetOptions, as_reward, checked, refuse_unlike
 from tfdist.envs.watchdog import Watchdog
@@ -43,6 +43,8 @@ class GameStep:
     gone: dict[str, FinalStep] = field(default_factory=dict)
     state: np.ndarray | None = None
     """The global state from the env's `state()`, or None if that was not asked for, or failed as the episode ended."""
+    elapsed: Mapping[str, float] | None = None
+    """The time since the last decision of each agent that has made one, or None if the steps are not timed."""
 
 
 class GamePool(MadeEnvs):
@@ -58,6 +60,7 @@ class GamePool(MadeEnvs):
         self._spare: Game | None = first
         self._has_spaces = False
         self._adapters: list[dict[str, AgentAdapter]] = [{} for _ in env_indices]
+        self._have_decided: list[set[str]] = [set() for _ in env_indices]  # kept only if the steps are timed
         self._infos_hold_masks = False
         self._state: ArraySpec | None = None
         self.latest_steps = [GameStep() for _ in env_indices]
@@ -100,6 +103,7 @@ class GamePool(MadeEnvs):
             self._admit(game, raw)
         if is_new or not self.spaces.lists_all_agents:
             self._adapters[env] = {}
+        self._have_decided[env].clear()
         self._show(env, raw)
 
     def _admit(self, game: Game, raw: RawStep) -> None:
@@ -157,6 +161,8 @@ class GamePool(MadeEnvs):
                 step.gone[str(agent)] = FinalStep(frame, view.terminated, numbers_in(view.info or {}))
         except (ValueError, BadValue) as error:
             raise BadValue(f"for {agent}, {error}") from None
+        if self._factory.elapsed:
+            step.elapsed = _times_since_decisions(raw, self._factory.elapsed, self._have_decided[env])
         if self._state:
             step.state = self._read_state(env, self._state, is_over=not raw.waiting)
         self.latest_steps[env] = step
@@ -194,6 +200,20 @@ class GamePool(MadeEnvs):
         if self._spare:
             self.watchdog.close_env(self.describe(0), self._spare.close)
         super().close()
+
+
+def _times_since_decisions(raw: RawStep, key: str, have_decided: set[str]) -> dict[str, float]:
+    """Reads from each agent's `info` the time since its last decision, and updates the agents that `have_decided`."""
+    times = {}
+    for agent, view in (*raw.waiting.items(), *raw.gone.items()):
+        if str(agent) in have_decided:
+            try:
+                times[str(agent)] = elapsed_in(as_mapping(view.info), key, view.terminated)
+            except BadValue as error:
+                raise BadValue(f"for {agent}, {error}") from None
+    have_decided.difference_update(map(str, raw.gone))
+    have_decided.update(map(str, raw.waiting))
+    return times
 
 
 def own_spaces(game: Game, agent: Hashable, masked: bool) -> Spaces:

@@ -133,6 +133,7 @@ def _as_unrolls(entries: Sequence[OpenDecision], spaces: Spaces, session: str) -
         log_probs=np.array([entry.log_prob for entry in rows], np.float32)[:, None],
         policy_versions=np.array(versions, np.int64)[:, None],
         discounts=np.ones(terminated.shape, np.float32),
+        elapsed=np.ones(terminated.shape, np.float32),
         initial_state=None,
         env_indices=np.zeros(1, np.int64),
     )
