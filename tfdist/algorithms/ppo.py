@@ -159,7 +159,7 @@ def _as_one_row(array: tf.Tensor) -> tf.Tensor:
 
 def _without_unused_fields(batch: Experience) -> Experience:
     """Returns the batch with None for each field that PPO's loss does not read, so no minibatch gathers it."""
-    unread = ("rewards", "discounts", "elapsed", "policy_versions")
+    unread = ("rewards", "discounts", "elapsed", "info", "policy_versions")
     return replace(batch, **dict.fromkeys((*unread, "next_observations", "next_action_masks", "next_global_states")))
 
 

@@ -16,6 +16,8 @@ _RARE_SHARE = 1 / 8
 """The fraction of a stratified minibatch that is drawn from the transitions with a rare, large reward."""
 _DETAILS = {"truncated": "bool", "log_probs": "float32", "policy_versions": "int64", "env_indices": "int64"}
 """The dtypes of the `Experience` fields that the replay stores only for an extra loss."""
+_INFO = "info/"
+"""The start of the name of the replay's array for each of `info_keys`."""
 
 
 class Replay:
@@ -76,6 +78,8 @@ class Replay:
         next_frames = self._spaces.join(batch.next_observations, batch.next_action_masks)
         actions = self._spaces.action.flatten(batch.actions)
         ended = batch.terminated | batch.truncated
+        for key, values in batch.info.items() if self._details else ():
+            self._make_room_for(_INFO + key, values.shape[2:])
         for column, env in enumerate(batch.env_indices.tolist()):
             tail = self._pop_tail(env, [array[0, column] for array in frames], margin=2 * len(ended))
             opens = np.concatenate([[tail is None], ended[:-1, column]])  # the rows whose frame is not stored yet
@@ -105,6 +109,19 @@ class Replay:
             if self._details:
                 for name in _DETAILS:
                     slots[name][at] = env if name == "env_indices" else getattr(batch, name)[:, column]
+                for key, stored in self._info().items():
+                    stored[at] = batch.info[key][:, column] if key in batch.info else np.nan
+
+    def _make_room_for(self, name: str, shape: tuple[int, ...]) -> None:
+        """Adds the array for one of `info_keys`, once its shape is known. It is NaN for the steps stored before."""
+        if name not in self._slots or self._slots[name].shape[1:] != shape:
+            values = np.zeros((self.capacity, *shape), np.float32)
+            values[: self.size] = np.nan
+            self._slots[name] = values.view(np.uint32)  # as bits, because a checkpoint refuses NaN
+
+    def _info(self) -> dict[str, np.ndarray]:
+        names = (name for name in self._slots if name.startswith(_INFO))
+        return {name.removeprefix(_INFO): self._slots[name].view(np.float32) for name in names}
 
     def _pop_tail(self, env: int, frame: list[np.ndarray], margin: int) -> int | None:
         """Returns the position of an env's last stored observation if it equals the observation `frame`, or else None.
@@ -209,6 +226,7 @@ class Replay:
             "terminated": held["terminated"][slots],
             "discounts": held["discount"][slots],
             "elapsed": held["elapsed"][slots] if self._is_timed else np.ones(slots.shape, np.float32),
+            "info": {key: array[slots] for key, array in self._info().items()},
             "action_masks": self.masks(slots),
             "next_observations": next_observations,
             "next_action_masks": next_masks,
@@ -235,6 +253,9 @@ class Replay:
                 "elapsed: the run's replay was filled without it, so the time of those steps is not known. Unset it, "
                 "or name this run as the warm_start of a new one."
             )
+        for name in state if self._details else ():
+            if name.startswith(_INFO):
+                self._make_room_for(name, state[name].shape[1:])
         for name, array in self._slots.items():
             if name in _DETAILS and name not in state:  # the stored run had no extra loss
                 array[:stored] = NOT_SAMPLED if name == "policy_versions" else 0

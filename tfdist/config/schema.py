@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr, SerializeAsAny, Valida
 
 from tfdist.config.algorithms import BUILT_IN, AlgorithmSettings, PPOSettings, ReplaySettings, read_algorithm
 from tfdist.config.data import DataSettings, DeploymentSettings
-from tfdist.config.limits import MAX_REPRODUCIBLE_LAG, check_limits
+from tfdist.config.limits import MAX_INFO_KEYS, MAX_REPRODUCIBLE_LAG, check_limits
 from tfdist.config.merging import Layer, merge_layers
 from tfdist.config.policies import SelfPlaySettings, merged_algorithm, merged_model, read_policies
 from tfdist.config.references import Reference
@@ -103,6 +103,8 @@ class Config(Section, metaclass=_Explained):
     """The exceptions after which an env is replaced and the run goes on: built-in names, or `module:Class`."""
     elapsed: Annotated[str, Field(min_length=1)] | None = None
     """The key of `info`, or the column of `data`, with the time that each step took. The discount is raised to it."""
+    info_keys: Annotated[tuple[str, ...], Listed, Field(max_length=MAX_INFO_KEYS)] = ()
+    """The keys of `info` whose numbers or arrays each batch holds, for a `Chief`, an extra loss or your algorithm."""
     observation_space: Annotated[Any, BeforeValidator(_space)] | None = None
     """The observation space of live agents, in place of `env`, such as `{type: Box, low: 0, high: 1, shape: [4]}`."""
     action_space: Annotated[Any, BeforeValidator(_space)] | None = None
@@ -241,6 +243,8 @@ def _source_conflicts(config: Config) -> Iterator[str]:
     if not source.has_envs:
         if config.evaluation and config.evaluation.env is None and config.env is None:
             yield f"a run on {source.description} has no env, so it allows no evaluation without evaluation.env"
+        if config.info_keys:
+            yield f"info_keys: only an env gives `info`, but this run learns from {source.description}; unset it"
         for key in ("hindsight", "noise_correlation"):
             if getattr(config.algorithm, key, None):
                 yield f"algorithm.{key} is done by workers, so it cannot go with {source.description}; unset it"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from tfdist.config.algorithms import BUILT_IN
 from tfdist.config.resuming import OWN_LOOP_ALGORITHM_KEYS
 from tfdist.config.schema import Config
 from tfdist.config.sections import ModelSettings
@@ -10,7 +11,7 @@ from tfdist.config.values import Section
 
 def unused_settings(config: Config, own_loop: bool) -> list[str]:
     """Returns a warning for each group of unused settings. `config` must be as given, with no workers filled in."""
-    groups = [*(_unused_by_own_loop(config) if own_loop else ()), *_unused_by_any_run(config)]
+    groups = [*(_unused_by_own_loop(config) if own_loop else _unused_by_train(config)), *_unused_by_any_run(config)]
     return [f"{', '.join(keys)} {'is' if len(keys) == 1 else 'are'} not used: {why}." for keys, why in groups if keys]
 
 
@@ -38,6 +39,12 @@ def _unused_by_own_loop(config: Config) -> Iterator[tuple[list[str], str]]:
     if config.directory is None:
         keys = _changed(config.checkpoints, "checkpoints.", *type(config.checkpoints).model_fields)
         yield keys, "a Chief with no `directory` stores nothing"
+
+
+def _unused_by_train(config: Config) -> Iterator[tuple[list[str], str]]:
+    algorithms = [config.of_policy(name).algorithm for name in config.policies] or [config.algorithm]
+    if all(algorithm.name in BUILT_IN and not getattr(algorithm, "extra_loss", None) for algorithm in algorithms):
+        yield _changed(config, "", "info_keys"), "only a Chief, an extra loss or your own algorithm reads `batch.info`"
 
 
 def _unused_by_any_run(config: Config) -> Iterator[tuple[list[str], str]]:

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from tfdist.core.events import Episode
-from tfdist.core.experience import Experience
+from tfdist.core.experience import Experience, map_nested
 from tfdist.core.formats import ONLY_POLICY
 from tfdist.core.spaces import Spaces
 
@@ -48,6 +48,7 @@ class Unrolls:
     elapsed: np.ndarray
     initial_state: np.ndarray | None  # [B, S]
     env_indices: np.ndarray  # [B]
+    info: dict[str, np.ndarray] = field(default_factory=dict)  # [T, B, ...] for each of `info_keys`
     policy: str = ONLY_POLICY
     kind: UnrollKind = "unrolls"
     first_column: int = 0
@@ -84,6 +85,7 @@ class Unrolls:
             frames=[array[:, columns] for array in self.frames],
             finals=[array[is_kept] for array in self.finals],
             actions=[array[:, columns] for array in self.actions],
+            info={key: array[:, columns] for key, array in self.info.items()},
             initial_state=None if self.initial_state is None else self.initial_state[columns],
             env_indices=self.env_indices[columns],
             first_column=max(self.first_column - start, 0),
@@ -127,6 +129,7 @@ def unpack(parts: Sequence[Unrolls], spaces: Spaces, places: Sequence[int] = ())
         observations=observations,
         actions=spaces.action.nest([join(leaf) for leaf in zip(*(part.actions for part in parts), strict=True)]),
         next_observations=next_observations,
+        info=map_nested(lambda *arrays: join(arrays), *(part.info for part in parts)),
         action_masks=masks,
         next_action_masks=next_masks,
         initial_state=join(states, axis=0) if states else None,

@@ -1,7 +1,7 @@
 """The class `Experience`, which holds sampled steps as plain arrays, and functions that rearrange it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -51,6 +51,8 @@ class Experience:
     """The env's own discount for each step, by which to multiply yours. It is 1 where the env gives none."""
     elapsed: Array = None
     """The time that each step took, to which to raise your discount. It is 1 unless the `elapsed` setting is given."""
+    info: Nest = field(default_factory=dict)
+    """A dict with each step's value for each of `info_keys`, as float32. It is NaN where a step gave none."""
     action_masks: Array
     """True for each legal choice, or None if the env has no masks."""
     next_action_masks: Array

@@ -57,18 +57,27 @@ class EnvFactory:
     restart_on: tuple[Any, ...] = ()
     elapsed: str | None = None
     """The key of `info` that holds the time that a step took, or None if steps are not timed."""
+    info_keys: tuple[str, ...] = ()
     rules: WrapperRules = field(default_factory=WrapperRules)
     """Says which wrappers to bypass. The process that makes the envs sets this, and `to_text` leaves it out."""
 
     @classmethod
     def for_training(cls, config: Config) -> EnvFactory:
         wrappers = _names_and_kwargs(config.env_wrappers)
-        return cls(config.env, config.env_kwargs, wrappers, config.vector_env, config.restart_on, config.elapsed)
+        return cls(
+            config.env,
+            config.env_kwargs,
+            wrappers,
+            config.vector_env,
+            config.restart_on,
+            config.elapsed,
+            config.info_keys,
+        )
 
     @classmethod
     def for_evaluation(cls, config: Config) -> EnvFactory:
         """Returns the factory for evaluation envs: the training one, with the `evaluation` settings applied."""
-        factory = replace(cls.for_training(config), elapsed=None)  # a score is not discounted
+        factory = replace(cls.for_training(config), elapsed=None, info_keys=())  # only learning needs them
         settings = config.evaluation
         if not settings:
             return factory

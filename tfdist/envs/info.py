@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from tfdist.config.limits import MAX_INFO_KEYS
 from tfdist.config.values import suggestion
-from tfdist.core.errors import BadValue, ConfigError
+from tfdist.core.errors import BadValue, ConfigError, EnvError, Warn
 from tfdist.core.experience import Nest
 from tfdist.core.spaces import ArraySpec, Spaces
 from tfdist.envs.wrappers import layers
@@ -17,7 +18,9 @@ from tfdist.envs.wrappers import layers
 Info = Mapping[Any, Any]
 """The `info` of an env's step or reset, whose keys and values may be of any type."""
 
-MAX_INFO_KEYS = 64
+InfoValues = Mapping[str, np.ndarray]
+"""The float32 value of each of `info_keys` that one step's `info` holds."""
+
 DISCOUNT_KEY = "timestep.discount"
 """The key of `info` that holds the env's own discount for a step. Shimmy's dm_env adapters use the same key."""
 
@@ -85,12 +88,15 @@ def elapsed_in(info: Info, key: str, terminated: bool) -> float:
     raise BadValue(f"elapsed={key}, so info[{key!r}] should be a finite number, 0 or more, but is {value!r:.200}")
 
 
-def look_up(info: Info, key: str) -> Any:
-    """Returns the value of `key` in an env's `info`, or None. A slash in the key leads into a nested dict."""
+def look_up(info: Info, key: str, env: int | None = None) -> Any:
+    """Returns the value of `key` in an env's `info`, or None. A slash in the key leads into a nested dict.
+
+    With `env`, the `info` is a vector env's, and the value is that of the env with this index.
+    """
     if key in info:
-        return info[key]
+        return info[key] if env is None else part_of({k: info[k] for k in (key, f"_{key}") if k in info}, env).get(key)
     outer, _, inner = key.partition("/")
-    return look_up(info[outer], inner) if isinstance(info.get(outer), Mapping) else None
+    return look_up(info[outer], inner, env) if isinstance(info.get(outer), Mapping) else None
 
 
 def columns_in(info: Info, size: int, prefix: str = "", level: int = 1) -> Iterator[tuple[str, np.ndarray]]:
@@ -142,6 +148,61 @@ class InfoSums:
         sums = self._sums
         self._sums = {}
         return {key: (total, int(count)) for key, (total, count) in sums.items()}
+
+
+class InfoReader:
+    """Reads the values of `info_keys` from each step's `info`, and stacks them into the arrays of a batch."""
+
+    def __init__(self, keys: Sequence[str], warn: Warn) -> None:
+        self.keys = sorted(set(keys))
+        self._warn = warn
+        self._unseen = set(keys)
+        self._other_keys: list[str] = []
+        self._shapes: dict[tuple[str, str], tuple[int, ...]] = {}  # by policy and key
+
+    def read(self, info: Info, env: int | None = None) -> InfoValues:
+        """Returns copies of the wanted values that `info` holds. `env` picks one env's from a vector env's `info`."""
+        values = {}
+        for key in self.keys:
+            if (value := look_up(info, key, env)) is not None:
+                values[key] = self._as_floats(key, value)
+                self._unseen.discard(key)
+        if self._unseen and not self._other_keys:
+            self._other_keys = [str(key) for key, _ in _own_items(info)]
+        return values
+
+    def _as_floats(self, key: str, value: object) -> np.ndarray:
+        with contextlib.suppress(ValueError):  # rows of different lengths
+            if (array := np.asarray(value)).dtype.kind in "biuf":
+                floats = array.astype(np.float32)
+                if array.dtype.kind in "iu" and (floats != array).any():
+                    self._warn(f"info_keys: info[{key!r}] holds whole numbers over 2**24, which float32 rounds.")
+                return floats
+        raise BadValue(f"info_keys lists {key!r}, which should be a number or an array of them, but is {value!r:.200}")
+
+    def stack(self, steps: Sequence[InfoValues], shape: tuple[int, int], policy: str = "") -> dict[str, np.ndarray]:
+        """Returns a `[T, B, ...]` array for each key, from the values of T x B steps. A missing value becomes NaN."""
+        arrays = {}
+        for key in self.keys:
+            given = {step[key].shape for step in steps if key in step}
+            own = self._shapes.setdefault((policy, key), min(given, default=()))
+            if others := given - {own}:
+                raise unlike_info(key, own, min(others))
+            missing = np.full(own, np.nan, np.float32)
+            arrays[key] = np.array([step.get(key, missing) for step in steps]).reshape(*shape, *own)
+        while self._unseen:
+            key = self._unseen.pop()
+            hint = f"{suggestion(key, self._other_keys):.300}" if self._other_keys else "its info is empty"
+            self._warn(f"info_keys: the env has not given {key!r} yet, so the batch holds NaN for it; {hint}")
+        return arrays
+
+
+def unlike_info(key: str, shape: tuple[int, ...], other: tuple[int, ...]) -> EnvError:
+    """Returns the error for a value of `info_keys` whose shape differs between steps."""
+    first, second = (f"has shape {one}" if one else "is one number, or is missing," for one in (shape, other))
+    return EnvError(
+        f"info_keys: info[{key!r}] {first} at some steps, but {second} at others. Give it one shape at every step."
+    )
 
 
 def first_few(numbers: dict[str, float]) -> dict[str, float]:

@@ -23,7 +23,7 @@ from tfdist.core.experience import Nest
 from tfdist.core.spaces import LARGEST_FLOAT32, ArraySpec, Spaces
 from tfdist.envs.attributes import set_attribute, settable_names
 from tfdist.envs.factories import EnvFactory
-from tfdist.envs.info import Info, InfoSums, unusable_mask
+from tfdist.envs.info import Info, InfoReader, InfoSums, InfoValues, unusable_mask
 from tfdist.envs.watchdog import Watchdog
 from tfdist.envs.wrappers import layers, warnings_about
 
@@ -73,6 +73,8 @@ class StepBuffers:
     elapsed: np.ndarray
     ends: list[EpisodeEnd] = field(default_factory=list)
     step: int = 0
+    info: dict[tuple[int, int], InfoValues] = field(default_factory=dict)
+    """The values of `info_keys`, by step and env. A step whose `info` was empty is left out."""
 
     @classmethod
     def for_one_step(cls, size: int) -> StepBuffers:
@@ -98,6 +100,7 @@ class Pool(ABC):
         self.watchdog = watchdog
         self.warn = functools.cache(warn)  # so that each warning is given once
         self.info = InfoSums()
+        self.info_reader = InfoReader(factory.info_keys, self.warn) if factory.info_keys else None
         self.restarts: list[str] = []
         """The error of each env that has been replaced. The sampler empties this list when it reports."""
         self.set_names: set[str] = set()

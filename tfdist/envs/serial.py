@@ -200,6 +200,8 @@ class SerialPool(MadeEnvs, EnvPool):
             buffers.discounts[buffers.step, env] = as_discount(discount)
         for key, number in numbers_in(info).items():
             self.info.add(key, number, 1)
+        if self.info_reader:
+            buffers.info[buffers.step, env] = self.info_reader.read(info)
 
     def last_info(self, env: int) -> dict[str, float]:
         return first_few(numbers_in(self._infos[env])) if self._infos[env] else {}

@@ -59,6 +59,7 @@ class VectorPool(EnvPool):
         self._mode = _reset_mode(env)
         self.time_limit = getattr(env, "max_episode_steps", None) or getattr(env.spec, "max_episode_steps", None) or 0
         self._reward = ArraySpec("reward", (self.size,), np.dtype(np.float32))
+        self._are_whole: dict[str, bool] = {}  # for each of `info_keys`
         self._no_envs = np.zeros(self.size, bool)
         self._all_envs = np.ones(self.size, bool)
         self._set_attributes({})
@@ -218,7 +219,22 @@ class VectorPool(EnvPool):
                 buffers.discounts[buffers.step, env] = as_discount(discounts[env])
         if self._factory.elapsed:
             self._note_times(info, self._factory.elapsed, numbers, stepped, buffers)
+        if self.info_reader:
+            for index in np.flatnonzero(stepped).tolist():
+                buffers.info[buffers.step, index] = self.info_reader.read(info, index)
+            self._warn_of_rounding(info, self.info_reader.keys)
         return numbers
+
+    def _warn_of_rounding(self, info: Info, keys: Sequence[str]) -> None:
+        """Warns if a key's values are now ints and now floats, since Gymnasium casts all to the first env's type."""
+        for key in keys:
+            if isinstance(values := look_up(info, key), np.ndarray):
+                are_whole = values.dtype.kind in "biu"
+                if self._are_whole.setdefault(key, are_whole) != are_whole:
+                    self.warn(
+                        f"info_keys: info[{key!r}] is an int at some steps and a float at others. Gymnasium's vector "
+                        "envs then round all envs' values down, so always give a float."
+                    )
 
     def _note_times(
         self, info: Info, key: str, numbers: Mapping[str, np.ndarray], stepped: np.ndarray, buffers: StepBuffers

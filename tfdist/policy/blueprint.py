@@ -44,6 +44,7 @@ class Blueprint:
     """The space of the game's global state if the policy has a central critic, and otherwise None."""
     is_timed: bool = False
     """True if steps take uneven time, because the `elapsed` setting is given."""
+    info_keys: tuple[str, ...] = ()
     warn: Warn = logging.getLogger("tfdist").warning
 
     @classmethod
@@ -57,6 +58,7 @@ class Blueprint:
             steps=config.steps,
             reads_extra_outputs=extra,
             is_timed=bool(config.elapsed),
+            info_keys=config.info_keys,
         )
 
     @property

@@ -66,6 +66,7 @@ class Network:
         settings = blueprint.model_settings
         layout = blueprint.spaces.observation
         self.spaces = blueprint.spaces
+        self.info_keys = blueprint.info_keys
         self.head = head
         self.is_default = isinstance(blueprint.model, ModelSettings)
         self.inputs = plan_inputs(layout, blueprint.revision, blueprint.normalize_observations)

@@ -239,18 +239,21 @@ def experience_specs(
 
     If `columns` is None, the specs allow any number of unrolls. If `steps` is None, they describe one whole episode.
     """
+    info_keys = sorted(network.info_keys)
 
     def blank(varying: int) -> Experience:
         unrolls = Unrolls.blank(network.spaces, network.state_size, steps or varying, range(columns or varying), 0)
+        # The env chooses the shape of each `info` value, so the two examples differ even in rank.
+        unrolls.info.update({key: np.zeros(unrolls.rewards.shape + (1,) * varying, np.float32) for key in info_keys})
         batch = unrolls.experience(network.spaces)
         return batch if steps else take_columns(batch, 0)
 
+    def spec(one: np.ndarray, two: np.ndarray) -> tf.TensorSpec:
+        return tf.TensorSpec(tf.TensorShape(one.shape).most_specific_compatible_shape(two.shape), one.dtype)
+
     # The sizes that may vary are those in which two examples differ.
     template = blank(1)
-    return template, [
-        tf.TensorSpec([a if a == b else None for a, b in zip(one.shape, two.shape, strict=True)], one.dtype)
-        for one, two in zip(flatten(template), flatten(blank(2)), strict=True)
-    ]
+    return template, list(map(spec, flatten(template), flatten(blank(2))))
 
 
 def trace_function(

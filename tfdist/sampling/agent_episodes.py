@@ -12,7 +12,7 @@ from tfdist.core.chunk import Track, Unrolls
 from tfdist.core.errors import ConfigError
 from tfdist.core.events import Episode, Match
 from tfdist.core.spaces import Spaces
-from tfdist.envs.info import first_few
+from tfdist.envs.info import InfoReader, InfoValues, first_few
 from tfdist.envs.multiagent.pool import FinalStep, Frame, GamePool, GameStep
 from tfdist.policy.mapping import PolicyMapping
 from tfdist.sampling.players import Player, Team
@@ -43,6 +43,8 @@ class TrackWriter:
 
     def __init__(self, policy: str, number: int) -> None:
         self.policy = policy
+        self.infos: list[InfoValues] = []
+        """The values of `info_keys` for each step that has been collected, if that setting is given."""
         self.is_free = True
         self._number = number
         self._sent_steps = 0
@@ -61,13 +63,15 @@ class TrackWriter:
         if terminated or truncated:
             self._finals.append(next_frame)
 
-    def drain(self, spaces: Spaces, column: int, env_index: int) -> Unrolls:
+    def drain(self, spaces: Spaces, column: int, env_index: int, reader: InfoReader | None) -> Unrolls:
         """Removes the agent steps that have been collected, and returns them as one sequence of `[T, 1]` arrays."""
         steps, rewards, elapsed, terminated, truncated = zip(*self._rows, strict=True)
         frames, actions, log_probs, versions, states = zip(*steps, strict=True)
         finals = [np.array(leaf) for leaf in zip(*self._finals, strict=True)]
         track = Track(self._number, self._sent_steps, None if states[0] is None else np.array(states))
         self._sent_steps += len(rewards)
+        info = reader.stack(self.infos, (len(rewards), 1), self.policy) if reader else {}
+        self.infos = []
         self._rows = []
         self._finals = []
         return Unrolls(
@@ -83,6 +87,7 @@ class TrackWriter:
             elapsed=_as_column(elapsed, np.float32),
             initial_state=None,
             env_indices=np.array([env_index], np.int64),
+            info=info,
             policy=self.policy,
             kind="track",
             first_column=column,
@@ -115,6 +120,8 @@ class AgentState:
     """The sum of the agent's rewards since its latest decision."""
     elapsed: float = 1.0
     """The time from the agent's latest decision to its next, once the env has given that."""
+    info: InfoValues | None = None
+    """The values of `info_keys` that came with the agent's newest observation, if that setting is given."""
     env_action: Sequence[np.ndarray] = ()
 
 
@@ -188,6 +195,9 @@ class EpisodeTracker:
         if step.elapsed:
             for name, elapsed in step.elapsed.items():
                 agents[name].elapsed = elapsed
+        if step.infos is not None:
+            for name, agent in agents.items():
+                agent.info = step.infos.get(name, {})
         if self._state:
             self._state.update(step)
         for name, final in step.gone.items():
@@ -230,6 +240,8 @@ class EpisodeTracker:
                 agent.recorded_frame = [*frame[:leaves], self._state.now, *frame[leaves:]]
             if agent.pending:
                 agent.track.add(agent.pending, agent.reward, agent.elapsed, agent.recorded_frame, terminated, truncated)
+                if agent.info is not None:
+                    agent.track.infos.append(agent.info)
         agent.pending = None
         agent.reward = 0.0
 
@@ -244,7 +256,8 @@ class EpisodeTracker:
         self._broken_tracks = []
         spaces = self.mapping.recorded_spaces
         env_index = self.pool.env_indices[self.env]
-        return [track.drain(spaces[track.policy], column, env_index) for track in tracks if len(track)]
+        reader = self.pool.info_reader
+        return [track.drain(spaces[track.policy], column, env_index, reader) for track in tracks if len(track)]
 
     def episode(self) -> Episode:
         """Returns the summary of the episode that has ended or is being cut off: its returns, length and who won."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,7 @@ from tfdist.core.chunk import Chunk, Unrolls
 from tfdist.core.events import Episode
 from tfdist.core.experience import take_columns
 from tfdist.core.snapshot import Snapshot
-from tfdist.envs.info import Info
+from tfdist.envs.info import Info, InfoValues
 from tfdist.envs.pool import EnvPool, EpisodeEnd, ResetOptions, StepBuffers
 from tfdist.policy.engines import Decisions
 from tfdist.sampling.hindsight import Relabeller, require_goals
@@ -56,6 +57,7 @@ class _EpisodeSoFar:
     length: int = 0
     steps: list[tuple[Any, ...]] = field(default_factory=list)
     """The observation, actions, log-probability, reward, discount and time of each step, if the steps are recorded."""
+    infos: list[InfoValues] = field(default_factory=list)
 
 
 class ArraySampler:
@@ -165,6 +167,10 @@ class ArraySampler:
                     self._step_infos.setdefault(env, []).append(pool.step_info(env))
         for array, current in zip(unrolls.frames, pool.frame, strict=True):
             array[steps] = current
+        if pool.info_reader:
+            shape = (steps, pool.size)
+            infos = [buffers.info.get(place, {}) for place in itertools.product(range(steps), range(pool.size))]
+            unrolls.info.update(pool.info_reader.stack(infos, shape))
         return recording
 
     def _noise(self, envs: Sequence[int], steps: int, generators: Sequence[np.random.Generator]) -> np.ndarray:
@@ -270,6 +276,7 @@ class ArraySampler:
                     actions = [action[env].copy() for action in decisions.actions]
                     numbers = (decisions.log_probs[env], buffers.rewards[0, env], buffers.discounts[0, env])
                     so_far.steps.append((frames[env], actions, *numbers, buffers.elapsed[0, env]))
+                    so_far.infos.append(buffers.info.get((0, env), {}))
                 if env not in infos and so_far.length >= max_steps:
                     buffers.truncated[0, env] = True
                     infos[env] = pool.last_info(env)
@@ -300,6 +307,8 @@ class ArraySampler:
         unrolls.rewards[:, 0] = rewards
         unrolls.discounts[:, 0] = discounts
         unrolls.elapsed[:, 0] = elapsed
+        if pool.info_reader:
+            unrolls.info.update(pool.info_reader.stack(episode.infos, (episode.length, 1)))
         unrolls.terminated[-1] = last_step.terminated[0, env]
         unrolls.truncated[-1] = last_step.truncated[0, env]
         return replace(unrolls, finals=[array[-1] for array in unrolls.frames], kind="episode", first_column=column)

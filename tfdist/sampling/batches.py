@@ -13,6 +13,7 @@ from tfdist.core.chunk import Chunk, Unrolls, unpack
 from tfdist.core.events import Episode
 from tfdist.core.experience import Experience, join_columns, join_rows, map_rows, take_columns, weighted_mean
 from tfdist.core.snapshot import Snapshot
+from tfdist.envs.info import unlike_info
 from tfdist.policy.mapping import PolicyMapping
 from tfdist.policy.program import Function
 from tfdist.sampling.sampler import SamplingOptions
@@ -78,6 +79,7 @@ class BatchBuilder:
         self._mapping = mapping
         self._packers: dict[str, _TrackPacker] = {}
         self._unroll_steps: int | None = None
+        self._info_shapes: dict[tuple[str, str], tuple[int, ...]] = {}  # by policy and key
 
     def build(
         self,
@@ -93,6 +95,11 @@ class BatchBuilder:
         start = 0
         for chunk in chunks:
             for unrolls in chunk.unrolls:
+                for key, array in unrolls.info.items():
+                    if (shape := self._info_shapes.setdefault((unrolls.policy, key), array.shape[2:])) != array.shape[
+                        2:
+                    ]:
+                        raise unlike_info(key, shape, array.shape[2:])
                 column = start + unrolls.first_column
                 if unrolls.kind == "unrolls":
                     blocks.append(unrolls)

@@ -191,6 +191,7 @@ def _as_unrolls(column: Experience, spaces: Spaces) -> Unrolls:
         frames=[np.concatenate([array, after[-1:]]) for array, after in zip(frames, following, strict=True)],
         finals=[array[ended] for array in following],
         actions=spaces.action.flatten(column.actions),
+        info=column.info,
         initial_state=None,
         env_indices=column.env_indices,
         **{name: getattr(column, name) for name in PER_STEP},

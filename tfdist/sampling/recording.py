@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tfdist.core.chunk import PER_STEP, Unrolls
+from tfdist.core.experience import map_nested
 from tfdist.envs.pool import EpisodeEnd
 from tfdist.policy.engines import Decisions
 
@@ -49,6 +50,7 @@ class Recording:
             unrolls,
             frames=[array[np.vstack([rows, rows[-1] + 1]), envs] for array in unrolls.frames],
             actions=[array[rows, envs] for array in unrolls.actions],
+            info={key: array[rows, envs] for key, array in unrolls.info.items()},
             env_indices=unrolls.env_indices[envs],
             **{name: getattr(unrolls, name)[rows, envs] for name in PER_STEP},
         )
@@ -118,6 +120,7 @@ def _join(parts: Sequence[Recording]) -> Recording:
     ]
     actions = [np.concatenate(leaf) for leaf in zip(*(one.actions for one in unrolls), strict=True)]
     per_step: dict[str, Any] = {name: np.concatenate([getattr(one, name) for one in unrolls]) for name in PER_STEP}
+    info = map_nested(lambda *arrays: np.concatenate(arrays), *(one.info for one in unrolls))
     ends = []
     offset = 0
     for part in parts:
@@ -125,7 +128,7 @@ def _join(parts: Sequence[Recording]) -> Recording:
         offset += len(part.real)
     states = [part.states for part in parts if part.states is not None]
     return Recording(
-        replace(unrolls[0], frames=frames, actions=actions, **per_step),
+        replace(unrolls[0], frames=frames, actions=actions, info=info, **per_step),
         ends,
         np.concatenate([part.real for part in parts]),
         np.concatenate(states) if states else None,
@@ -137,6 +140,7 @@ def _from_row(whole: Recording, first: int) -> Recording:
         whole.unrolls,
         frames=[array[first:] for array in whole.unrolls.frames],
         actions=[array[first:] for array in whole.unrolls.actions],
+        info={key: array[first:] for key, array in whole.unrolls.info.items()},
         **{name: getattr(whole.unrolls, name)[first:] for name in PER_STEP},
     )
     ends = [end._replace(step=end.step - first) for end in whole.ends if end.step >= first]

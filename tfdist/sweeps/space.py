@@ -83,7 +83,7 @@ class Space:
         if trial.source != base.source:
             raise ConfigError(f"sweep.space: with {key}, trials would learn from both {base.source} and {trial.source}")
         section = key_path(key)[0]
-        is_about_the_env = section.startswith("env") or section in ("vector_env", "restart_on", "elapsed")
+        is_about_the_env = section.startswith("env") or section in ("vector_env", "restart_on", "elapsed", "info_keys")
         if is_about_the_env and any(factory.to_text() is None for factory in EnvFactory.by_job(trial).values()):
             raise ConfigError(f"sweep.space: {key} changes the env, so name that as an id or as module:callable")
 

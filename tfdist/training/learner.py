@@ -165,6 +165,8 @@ class AlgorithmLearner(Learner):
         settings = self._settings
         for algorithm in self._algorithms_with_fixed_batches():
             network = algorithm.network
+            if network.info_keys:  # only the first batch shows their shapes
+                continue
             blank = Unrolls.blank(network.spaces, network.state_size, settings.unroll_steps, range(settings.unrolls), 0)
             algorithm.warm_up(blank.experience(network.spaces))
 

@@ -284,7 +284,14 @@ class Array(_message.Message):
     def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Unrolls(_message.Message):
-    __slots__ = ("frames", "finals", "actions", "rewards", "terminated", "truncated", "log_probs", "policy_versions", "initial_state", "discounts", "elapsed", "policy", "kind", "first_column", "env_indices", "track")
+    __slots__ = ("frames", "finals", "actions", "rewards", "terminated", "truncated", "log_probs", "policy_versions", "initial_state", "discounts", "elapsed", "info", "policy", "kind", "first_column", "env_indices", "track")
+    class InfoEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Array
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Array, _Mapping]] = ...) -> None: ...
     FRAMES_FIELD_NUMBER: _ClassVar[int]
     FINALS_FIELD_NUMBER: _ClassVar[int]
     ACTIONS_FIELD_NUMBER: _ClassVar[int]
@@ -296,6 +303,7 @@ class Unrolls(_message.Message):
     INITIAL_STATE_FIELD_NUMBER: _ClassVar[int]
     DISCOUNTS_FIELD_NUMBER: _ClassVar[int]
     ELAPSED_FIELD_NUMBER: _ClassVar[int]
+    INFO_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     FIRST_COLUMN_FIELD_NUMBER: _ClassVar[int]
@@ -312,12 +320,13 @@ class Unrolls(_message.Message):
     initial_state: Array
     discounts: Array
     elapsed: Array
+    info: _containers.MessageMap[str, Array]
     policy: str
     kind: str
     first_column: int
     env_indices: _containers.RepeatedScalarFieldContainer[int]
     track: Track
-    def __init__(self, frames: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., finals: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., actions: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., rewards: _Optional[_Union[Array, _Mapping]] = ..., terminated: _Optional[_Union[Array, _Mapping]] = ..., truncated: _Optional[_Union[Array, _Mapping]] = ..., log_probs: _Optional[_Union[Array, _Mapping]] = ..., policy_versions: _Optional[_Union[Array, _Mapping]] = ..., initial_state: _Optional[_Union[Array, _Mapping]] = ..., discounts: _Optional[_Union[Array, _Mapping]] = ..., elapsed: _Optional[_Union[Array, _Mapping]] = ..., policy: _Optional[str] = ..., kind: _Optional[str] = ..., first_column: _Optional[int] = ..., env_indices: _Optional[_Iterable[int]] = ..., track: _Optional[_Union[Track, _Mapping]] = ...) -> None: ...
+    def __init__(self, frames: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., finals: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., actions: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., rewards: _Optional[_Union[Array, _Mapping]] = ..., terminated: _Optional[_Union[Array, _Mapping]] = ..., truncated: _Optional[_Union[Array, _Mapping]] = ..., log_probs: _Optional[_Union[Array, _Mapping]] = ..., policy_versions: _Optional[_Union[Array, _Mapping]] = ..., initial_state: _Optional[_Union[Array, _Mapping]] = ..., discounts: _Optional[_Union[Array, _Mapping]] = ..., elapsed: _Optional[_Union[Array, _Mapping]] = ..., info: _Optional[_Mapping[str, Array]] = ..., policy: _Optional[str] = ..., kind: _Optional[str] = ..., first_column: _Optional[int] = ..., env_indices: _Optional[_Iterable[int]] = ..., track: _Optional[_Union[Track, _Mapping]] = ...) -> None: ...
 
 class Track(_message.Message):
     __slots__ = ("number", "first_step", "states")

@@ -66,6 +66,8 @@ def encode_unrolls(unrolls: Unrolls, message: pb.Unrolls) -> None:
     for name in _LARGEST_OPTIONAL:
         if ((array := getattr(unrolls, name)) != 1).any():
             encode_array(array, getattr(message, name))
+    for key, array in unrolls.info.items():
+        encode_array(array, message.info[key])
     if unrolls.initial_state is not None:
         encode_array(unrolls.initial_state, message.initial_state)
 
@@ -81,6 +83,8 @@ def decode_unrolls(
         spec.name: decode_array(getattr(message, spec.name), spec, steps, columns) for spec in _STEP_SPECS
     }
     rows |= {name: _decode_optional(message, name, steps, columns) for name in _LARGEST_OPTIONAL}
+    if message.info:
+        rows["info"] = {key: _decode_info(array, steps, columns) for key, array in sorted(message.info.items())}
     ends = int(np.count_nonzero(rows["terminated"] | rows["truncated"]))
     frames = decode_arrays(message.frames, spaces.frame_specs, "frames", steps + 1, columns)
     finals = decode_arrays(message.finals, spaces.frame_specs, "finals", ends)
@@ -105,3 +109,14 @@ def _decode_optional(message: pb.Unrolls, name: Any, steps: int, columns: int) -
     if ((array < 0) | (array > _LARGEST_OPTIONAL[name])).any():
         raise BadReport(f"{name} should be from 0 to {_LARGEST_OPTIONAL[name]:g}")
     return array
+
+
+def _decode_info(message: pb.Array, steps: int, columns: int) -> np.ndarray:
+    """Returns the values of one of `info_keys`. The env chooses their shape, and they may be NaN."""
+    shape = (steps, columns, *message.shape[2:])
+    try:
+        if message.dtype == "float32" and tuple(message.shape) == shape:
+            return np.frombuffer(message.data, np.float32).reshape(shape)
+    except ValueError:
+        pass
+    raise BadReport(f"info should be float32 arrays of {steps} steps in {columns} envs")

@@ -14,7 +14,7 @@ from tfdist.core.errors import BadValue, ConfigError, Warn
 from tfdist.core.experience import Nest
 from tfdist.core.spaces import ArraySpec, Spaces
 from tfdist.envs.factories import EnvFactory
-from tfdist.envs.info import as_mapping, elapsed_in, find_mask, numbers_in, unusable_mask
+from tfdist.envs.info import InfoValues, as_mapping, elapsed_in, find_mask, numbers_in, unusable_mask
 from tfdist.envs.multiagent.games import AgentView, Game, RawStep
 from tfdist.envs.pool import MadeEnvs, ResetOptions, as_reward, checked, refuse_unlike
 from tfdist.envs.watchdog import Watchdog
@@ -45,6 +45,8 @@ class GameStep:
     """The global state from the env's `state()`, or None if that was not asked for, or failed as the episode ended."""
     elapsed: Mapping[str, float] | None = None
     """The time since the last decision of each agent that has made one, or None if the steps are not timed."""
+    infos: Mapping[str, InfoValues] | None = None
+    """The values of `info_keys` for each agent that must act or has left, or None if that setting is not given."""
 
 
 class GamePool(MadeEnvs):
@@ -159,6 +161,10 @@ class GamePool(MadeEnvs):
                 is_shown = view.observation is not None and str(agent) in adapters
                 frame = adapters[str(agent)].frame(view, final=True) if is_shown else None
                 step.gone[str(agent)] = FinalStep(frame, view.terminated, numbers_in(view.info or {}))
+            if self.info_reader:
+                step.infos = infos = {}
+                for agent, view in (*raw.waiting.items(), *raw.gone.items()):
+                    infos[str(agent)] = self.info_reader.read(as_mapping(view.info))
         except (ValueError, BadValue) as error:
             raise BadValue(f"for {agent}, {error}") from None
         if self._factory.elapsed:
