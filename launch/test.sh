@@ -10,4 +10,5 @@ unset PYTHONDONTWRITEBYTECODE
 "$python" -m ruff format --check .
 "$(dirname "$python")/lint-imports" --no-cache >/dev/null || "$(dirname "$python")/lint-imports" --no-cache
 "$python" -m mypy
-exec "$python" -m pytest --numprocesses 2 "$@"
+# A third process keeps 2 cores busy while a test waits for a timeout.
+exec "$python" -m pytest --numprocesses 3 "$@"

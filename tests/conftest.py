@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 import secrets
@@ -20,6 +21,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.pop("TF_CONFIG", None)
 os.environ["TFDIST_TOKEN"] = secrets.token_hex(16)  # so that no test reads or writes the token in the real home
 prefer_onednn()  # whichever test imports TensorFlow, this process then rounds as a command does
+gc.set_threshold(20_000, 20, 20)  # scanning TensorFlow's objects would otherwise take a tenth of the time
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 
 

@@ -1,6 +1,7 @@
 """The short cuts in checking numbers and in importing have no side effects."""
 
 import gc
+import importlib
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from tfdist.core.quiet import _without_garbage_collection
+from tfdist.core.quiet import _hiding, _without_garbage_collection
 from tfdist.core.spaces import all_finite
 
 
@@ -27,3 +28,13 @@ def test_an_import_leaves_the_garbage_collector_as_it_was(enabled):
         assert (gc.isenabled(), gc.get_freeze_count()) == (enabled, 0)
     finally:
         gc.enable()
+
+
+def test_a_module_that_is_hidden_from_an_import_can_be_imported_afterwards(tmp_path, monkeypatch):
+    (tmp_path / "optional_package.py").write_text("ANSWER = 42")
+    monkeypatch.syspath_prepend(tmp_path)
+    with _hiding(["optional_package", "numpy"]):
+        assert importlib.import_module("numpy") is np
+        with pytest.raises(ImportError):
+            importlib.import_module("optional_package")
+    assert importlib.import_module("optional_package").ANSWER == 42

@@ -7,8 +7,13 @@ import platform
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+_USED_BY_KERAS_EXTRAS = ("IPython", "matplotlib", "scipy", "sklearn")
+"""Packages that Keras imports if it can, for its audio files, picture galleries and scikit-learn wrappers."""
+
+_hidden_from_tensorflow: list[str] = []
 
 
 @contextlib.contextmanager
@@ -61,11 +66,31 @@ def prefer_onednn() -> None:
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 
+def hide_from_tensorflow(*more_modules: str) -> None:
+    """Makes `import_tensorflow` skip optional modules, which saves seconds. Code can still import them afterwards.
+
+    Keras then lacks the features that need them, so this is only for processes that run no program of the user's.
+    """
+    _hidden_from_tensorflow[:] = [*_USED_BY_KERAS_EXTRAS, *more_modules]
+
+
+@contextlib.contextmanager
+def _hiding(modules: Iterable[str]) -> Iterator[None]:
+    """Makes an import of any of `modules` fail inside the block, unless that module has been imported already."""
+    hidden = [name for name in modules if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+
+
 def import_tensorflow() -> Any:
     if "tensorflow" not in sys.modules:
         prefer_onednn()  # here too, so that a run's weights do not depend on which call came first
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-        with silenced(), _without_garbage_collection():
+        with silenced(), _without_garbage_collection(), _hiding(_hidden_from_tensorflow):
             import tensorflow
     import tensorflow
 

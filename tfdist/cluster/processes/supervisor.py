@@ -27,7 +27,7 @@ from typing import IO, Any
 from tfdist.cluster.processes import child as child_module
 from tfdist.cluster.processes.child import Child, Exit, Kind, ProcessState, open_log
 from tfdist.cluster.processes.resources import allow_open_files
-from tfdist.core.quiet import import_tensorflow
+from tfdist.core.quiet import hide_from_tensorflow, import_tensorflow
 
 SIGKILL = getattr(signal, "SIGKILL", signal.SIGTERM)
 
@@ -257,10 +257,8 @@ class _Supervisor:
 
 def _import_for_children(plan: SupervisorPlan) -> None:
     gc.disable()
-    sys.modules.update(dict.fromkeys(_EAGER_KERAS))  # type: ignore[arg-type]
+    hide_from_tensorflow(*_EAGER_KERAS)
     import_tensorflow()
-    for name in _EAGER_KERAS:
-        del sys.modules[name]
     for module in {child.target.partition(":")[0] for child in plan.children}:
         importlib.import_module(module)
     with contextlib.suppress(ImportError):
