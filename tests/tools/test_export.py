@@ -131,6 +131,16 @@ def test_an_export_overwrites_nothing_but_an_earlier_export(exported, capsys):
     assert capsys.readouterr().err.count("is not an earlier export") == 2
 
 
+@pytest.mark.parametrize("out", ["served/9", "served"])
+def test_a_version_that_tf_serving_has_is_not_replaced(exported, tmp_path, out):
+    for version in ("9", "10"):
+        (tmp_path / "served" / version).mkdir(parents=True)
+        (tmp_path / "served" / version / "saved_model.pb").write_text("as it was")
+    with pytest.raises(tfdist.ConfigError, match=r"TF Serving never loads .* Export to \S+served/11,"):
+        tfdist.export(exported / "mixed.zip", tmp_path / out)
+    assert (tmp_path / "served/9/saved_model.pb").read_text() == "as it was"
+
+
 @pytest.mark.slow
 def test_evaluate_films_each_step(tmp_path, capsys):
     import json

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.core.errors import ConfigError
-from tfdist.core.experience import Experience, Nest
+from tfdist.core.experience import Experience, Nest, as_dict
 from tfdist.core.quiet import silenced
 from tfdist.policy.inspection import has_convolutions
 from tfdist.policy.quick_calls import call_quickly
@@ -84,7 +84,7 @@ def _signature(tensors: list[tf.Tensor]) -> _Signature:
 
 
 def _as_nest(arguments: tuple[Nest, ...]) -> list[Nest]:
-    return [vars(argument) if isinstance(argument, Experience) else argument for argument in arguments]
+    return [as_dict(argument) if isinstance(argument, Experience) else argument for argument in arguments]
 
 
 def _tensors(arguments: tuple[Nest, ...]) -> list[tf.Tensor]:

@@ -13,7 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from tfdist.core.autograph import without_autograph
 
+
+@without_autograph
 def discounted(
     rewards: Any, *, discount: Any, terminated: Any = None, truncated: Any = None, next_values: Any = None
 ) -> Any:
@@ -31,6 +34,7 @@ def discounted(
     return _sum_backwards(rewards + tails, discount * going)
 
 
+@without_autograph
 def gae(
     rewards: Any,
     values: Any,
@@ -57,6 +61,7 @@ def gae(
     return _sum_backwards(errors, discount * gae_lambda * (1 - terminated) * (1 - truncated))
 
 
+@without_autograph
 def vtrace(
     rewards: Any,
     values: Any,

@@ -1,8 +1,11 @@
 """The class `Experience`, which holds sampled steps as plain arrays, and functions that rearrange it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -13,6 +16,12 @@ Nest: TypeAlias = Any
 
 NOT_SAMPLED = -1
 """The policy version that marks a live agent's action as not sampled: it was greedy, or came from a fallback rule."""
+
+_PER_COLUMN = {"initial_state": 1, "env_indices": 0}
+"""The fields of an `Experience` that have no axis for time, with the number of axes of one column's value."""
+
+_Layout: TypeAlias = tuple[tuple[str, int | None], ...]
+"""The name of each field that TensorFlow sees, with the field's rank if it has been repeated for each step."""
 
 
 def map_nested(function: Callable[..., Array], first: Nest, *others: Nest) -> Nest:
@@ -30,7 +39,7 @@ def map_nested(function: Callable[..., Array], first: Nest, *others: Nest) -> Ne
 class Experience:
     """Sampled steps, as a batch, `[T, B, ...]`, or one whole episode, `[T, ...]`. Row t is one whole transition.
 
-    Observations and actions are nested like their spaces.
+    Observations and actions are nested like their spaces. It is a structure to `tf.nest`, `tf.function` and `tf.data`.
 
         discounts = 0.99**batch.elapsed * batch.discounts * ~batch.terminated
         targets = batch.rewards + discounts * value(batch.next_observations)
@@ -64,18 +73,89 @@ class Experience:
     """The input of a central critic, if there is one: the env's `state()`, or else all the agents' observations."""
     next_global_states: Array = None
 
+    def __tf_flatten__(self) -> tuple[_Layout, tuple[Nest, ...]]:
+        """Gives TensorFlow each field that is not empty, as arrays that all start with the same axes.
 
-_PER_COLUMN = ("initial_state", "env_indices")
+        For that, a field with one value for each column is repeated for each step.
+        """
+        layout = []
+        values = []
+        repeated = vars(self).get("_repeated", {})
+        for name in _FIELDS:
+            value, rank = repeated.get(name) or _for_each_step(name, getattr(self, name), self.rewards)
+            if name in repeated or not (value is None or (isinstance(value, dict) and not value)):
+                layout.append((name, rank))
+                values.append(value)
+        return tuple(layout), tuple(values)
+
+    @classmethod
+    def __tf_unflatten__(cls, layout: _Layout, values: tuple[Nest, ...]) -> Experience:
+        """Builds an `Experience` from what `__tf_flatten__` gave, or from what TensorFlow has put in its place."""
+        batch = object.__new__(cls)
+        held = vars(batch)
+        held.update(dict.fromkeys(_FIELDS), info={}, _repeated={})
+        for (name, rank), value in zip(layout, values, strict=True):
+            held[name] = value
+            if rank:
+                held["_repeated"][name] = (held.pop(name), rank)
+        return batch
+
+    if not TYPE_CHECKING:
+
+        def __len__(self) -> int:
+            return len(_fields_for_tf_data(self))
+
+        def __iter__(self) -> Iterator[Nest]:
+            return iter(_fields_for_tf_data(self))
+
+        def __bool__(self) -> bool:
+            return True
+
+        def __getattr__(self, name: str) -> Array:
+            """Returns a field that TensorFlow holds once for each step, without any axis for time that it has."""
+            if name not in vars(self).get("_repeated", ()):
+                raise AttributeError(f"'Experience' object has no attribute {name!r}")
+            value, rank = self._repeated[name]
+            return value[0] if getattr(value, "ndim", None) == rank else value
+
+
+_FIELDS = tuple(one.name for one in fields(Experience))
+
+
+def _fields_for_tf_data(batch: Experience) -> tuple[Nest, ...]:
+    """Returns a batch's fields to `tf.data`, which counts and iterates any structure. Other callers get a TypeError.
+
+    They would take `len(episode)` for its number of steps.
+    """
+    if not sys._getframe(2).f_globals.get("__name__", "").startswith("tensorflow."):
+        raise TypeError("an Experience is no sequence of steps; for their number, use its `rewards.size`")
+    return batch.__tf_flatten__()[1]
+
+
+def _for_each_step(name: str, value: Nest, rewards: Array) -> tuple[Nest, int | None]:
+    """Repeats a field that has one value for each column, and returns it with its rank. Any other is left as it is."""
+    step_axes = getattr(rewards, "ndim", None)
+    if name not in _PER_COLUMN or not step_axes or getattr(value, "ndim", None) != step_axes - 1 + _PER_COLUMN[name]:
+        return value, None
+    if isinstance(rewards, np.ndarray):
+        return np.broadcast_to(value, (len(rewards), *value.shape)), value.ndim + 1
+    tf = sys.modules["tensorflow"]
+    return tf.broadcast_to(value, tf.concat([tf.shape(rewards)[:1], tf.shape(value)], 0)), value.ndim + 1
+
+
+def as_dict(batch: Experience) -> dict[str, Nest]:
+    """Returns each field of a batch, by its name."""
+    return {name: getattr(batch, name) for name in _FIELDS}
 
 
 def _map_columns(function: Callable[..., Array], *batches: Experience) -> Experience:
     """Applies `function(axis, *arrays)` to each field of the batches, where `axis` is the field's axis of columns."""
-    fields = {}
-    for name in vars(batches[0]):
+    mapped = {}
+    for name in _FIELDS:
         axis = 0 if name in _PER_COLUMN else 1
         parts = (getattr(batch, name) for batch in batches)
-        fields[name] = map_nested(lambda *arrays, axis=axis: function(axis, *arrays), *parts)
-    return Experience(**fields)
+        mapped[name] = map_nested(lambda *arrays, axis=axis: function(axis, *arrays), *parts)
+    return Experience(**mapped)
 
 
 def map_rows(function: Callable[..., Array], *batches: Experience) -> Experience:
@@ -86,13 +166,13 @@ def map_rows(function: Callable[..., Array], *batches: Experience) -> Experience
 def flatten(batch: Experience) -> list[Array]:
     """Returns all of a batch's arrays, in an order that depends on the spaces alone."""
     arrays: list[Array] = []
-    map_nested(arrays.append, vars(batch))
+    map_nested(arrays.append, as_dict(batch))
     return arrays
 
 
 def unflatten(template: Experience, arrays: Sequence[Array]) -> Experience:
     remaining = iter(arrays)
-    return Experience(**map_nested(lambda _: next(remaining), vars(template)))
+    return Experience(**map_nested(lambda _: next(remaining), as_dict(template)))
 
 
 def weighted_mean(outputs: Sequence[Sequence[np.ndarray]], weights: Sequence[int]) -> list[np.ndarray]:

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Box, MultiBinary
 
+from tfdist.core.autograph import without_autograph
 from tfdist.core.experience import Nest
 from tfdist.core.spaces import Layout, Leaf
 from tfdist.policy.program import Noise
@@ -126,11 +127,13 @@ class Distribution:
             else:
                 self._parts.append(Gaussian(given["mean"], given["log_std"]))
 
+    @without_autograph
     def log_prob(self, actions: Nest) -> tf.Tensor:
         """Returns the log-probability of each whole action. `actions` has the form of `Experience.actions`."""
         pairs = zip(self._parts, self._layout.leaves, strict=True)
         return tf.add_n([part.log_prob(flatten_leaf(leaf, leaf.pick(actions))) for part, leaf in pairs])
 
+    @without_autograph
     def entropy(self) -> tf.Tensor:
         """Returns the entropy for each observation, summed over the parts of the action."""
         return tf.add_n([part.entropy() for part in self._parts])

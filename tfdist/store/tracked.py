@@ -10,6 +10,7 @@ import numpy as np
 from tfdist.config import tagged
 from tfdist.core.errors import ConfigError, TfdistError
 from tfdist.store.checkpoints import under
+from tfdist.store.trackables import is_object_graph, parts_with_state
 
 if TYPE_CHECKING:
     from tfdist.policy.network import Network
@@ -26,6 +27,8 @@ def _state(name: str, value: Any) -> Mapping[str, np.ndarray]:
         raise ConfigError(f"track: the name {name!r} may not hold a slash")
     if hasattr(value, "load_state"):
         return value.state()
+    if is_object_graph(value):
+        return capture(parts_with_state(value))
     if isinstance(value, np.ndarray) and value.dtype != object:
         return {"array": value}
     if isinstance(value, np.random.Generator):
@@ -39,13 +42,13 @@ def _state(name: str, value: Any) -> Mapping[str, np.ndarray]:
     except TypeError as error:
         problem = str(error)
     raise ConfigError(
-        f"track: {name!r} cannot be saved: {problem}. Track an optimizer, model, variable, array, NumPy generator, "
-        "or a dict or list of plain data."
+        f"track: {name!r} cannot be saved: {problem}. Track a tf.train.Checkpoint, optimizer, model, variable, array, "
+        "NumPy generator, or a dict or list of plain data."
     )
 
 
 def has_variables(value: object) -> bool:
-    return not hasattr(value, "load_state") and _variables(value) is not None
+    return not hasattr(value, "load_state") and (is_object_graph(value) or _variables(value) is not None)
 
 
 def require_finite(state: Mapping[str, np.ndarray]) -> None:
@@ -73,6 +76,8 @@ def restore(tracked: Mapping[str, Any], state: Mapping[str, np.ndarray], trainab
             continue
         if hasattr(value, "load_state"):
             value.load_state(own)
+        elif is_object_graph(value) and "0" not in own:  # release 0.2 stored only a module's `variables`, by position
+            _restore_parts(name, value, own, trainable)
         elif isinstance(value, np.ndarray):
             _check_shapes(name, [value], list(own.values()), "directory")
             value[...] = own["array"]
@@ -86,6 +91,18 @@ def restore(tracked: Mapping[str, Any], state: Mapping[str, np.ndarray], trainab
             refresh_layers(value)
         else:
             _restore_data(value, tagged.loads(own["data"].tobytes().decode()))
+
+
+def _restore_parts(name: str, root: object, state: Mapping[str, np.ndarray], trainable: Sequence[Variable]) -> None:
+    """Restores the objects inside a `tf.train.Checkpoint`. Raises `ConfigError` if it lacks one that was stored."""
+    parts = parts_with_state(root)
+    if lacking := sorted({key.partition("/")[0] for key in state} - parts.keys()):
+        raise ConfigError(
+            f"directory: the {name} in its checkpoint holds {', '.join(lacking):.300}, but this one does not. Make and "
+            "build each of its parts before the Chief, or name another directory to start a new run."
+        )
+    restore(parts, state, trainable)
+    refresh_layers(root)
 
 
 def _restore_data(value: Any, data: Any) -> None:

@@ -229,6 +229,8 @@ def _refuse_overwrite(out: Path, format: str) -> None:
     """Raises ConfigError if `out` exists and is not an earlier export of the same format."""
     if out.is_dir():
         held = {path.name for path in out.iterdir()}
+        if format == "savedmodel":
+            _refuse_served_version(out.absolute(), held)
         replaceable = format == "savedmodel" and held <= {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
     elif out.exists():
         with explaining(out), out.open("rb") as file:
@@ -239,3 +241,14 @@ def _refuse_overwrite(out: Path, format: str) -> None:
         replaceable = True
     if not replaceable:
         raise ConfigError(f"{out} exists, and is not an earlier export of this format; name another path")
+
+
+def _refuse_served_version(folder: Path, held: set[str]) -> None:
+    """Raises ConfigError if a folder with the entries `held` is a version that TF Serving reads, or holds such ones."""
+    base = folder.parent if folder.name.isdecimal() and "saved_model.pb" in held else folder
+    versions = [int(path.name) for path in base.iterdir() if path.name.isdecimal()]
+    if base != folder or any(Path(base, name, "saved_model.pb").exists() for name in held if name.isdecimal()):
+        raise ConfigError(
+            f"{folder} holds a numbered version of a model, and TF Serving never loads the same number again. "
+            f"Export to {base / str(max(versions) + 1)}, or delete that version first."
+        )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
@@ -13,16 +14,19 @@ import numpy as np
 from tfdist.config import tagged
 from tfdist.config.limits import MAX_BATCH_STEPS, MAX_EPISODES
 from tfdist.config.loading import Source
+from tfdist.core.autograph import without_autograph
 from tfdist.core.errors import ConfigError
 from tfdist.core.events import Callback
 from tfdist.core.experience import Experience, Nest
 from tfdist.core.formats import ONLY_POLICY
+from tfdist.core.quiet import import_tensorflow
 from tfdist.envs.info import find_mask
 from tfdist.envs.pool import ResetOptions
 from tfdist.policy.policy import Policy
 from tfdist.policy.program import Function
 from tfdist.sampling.batches import Batch, BatchRequest
 from tfdist.store.settings import load_run_config
+from tfdist.store.tracked import refresh_layers
 from tfdist.training.callbacks import as_numbers
 from tfdist.training.own_loop import OwnLoopLearner
 from tfdist.training.run import Run
@@ -38,6 +42,7 @@ if TYPE_CHECKING:
 LossFunction = Callable[[Experience], "tf.Tensor"]
 
 _KEPT_LOSSES = 8
+_SECONDS_FOR_A_LAST_BATCH = 10
 
 
 class Chief:
@@ -49,6 +54,7 @@ class Chief:
                 chief.publish()
 
     With a `directory`, it saves the model and each object in `track`, and restores them when it starts there again.
+    `track` is a mapping of names to objects, or a `tf.train.Checkpoint`.
     """
 
     def __init__(
@@ -56,20 +62,23 @@ class Chief:
         config: Source = None,
         /,
         *,
-        track: Mapping[str, Any] | None = None,
+        track: Mapping[str, Any] | tf.train.Checkpoint | None = None,
         callbacks: Sequence[Callback] = (),
         **settings: Any,
     ) -> None:
         loaded = with_env_count(load_run_config(config, keywords=settings, own_loop=True))
+        tracked = {} if track is None else track if isinstance(track, Mapping) else {"checkpoint": track}
         with contextlib.ExitStack() as stack:
             self._run = run = stack.enter_context(Run(loaded, callbacks, own_loop=True))
-            self._learner = OwnLoopLearner(run.config, run.policy_mapping(), run.start, track or {}, run.log.warning)
+            self._learner = OwnLoopLearner(run.config, run.policy_mapping(), run.start, tracked, run.log.warning)
             run.begin(self._learner)
             stack.pop_all()
         self._mapping = self._learner.mapping
         self._restored_steps = self.steps
         self._has_forbidden_actions = False  # in a batch so far; live agents may or may not give masks
         self._traced = functools.lru_cache(_KEPT_LOSSES)(self._trace)
+        self._has_unpublished_restore = False
+        self._lock = threading.RLock()  # `tf.data` takes a generator's batches in a thread of its own
 
     @property
     def model(self) -> keras.Model:
@@ -81,6 +90,27 @@ class Chief:
         """The Keras model of each policy that learns, by the policy's name."""
         return {name: self._learner.model_of(network) for name, network in self._learner.networks.items()}
 
+    @functools.cached_property
+    def module(self) -> tf.Module:
+        """One `tf.Module` with every variable of the policies, also those that tfdist has added, for your checkpoints.
+
+            checkpoint = tf.train.Checkpoint(policy=chief.module, optimizer=optimizer)
+
+        Weights that a checkpoint restores into it reach the workers by themselves, with no call of `publish`.
+        """
+        from tfdist.policy.module import PolicyModule
+
+        return PolicyModule(self._learner.networks, self._note_restore)
+
+    def _note_restore(self) -> None:
+        self._has_unpublished_restore = True
+
+    def _publish_restored(self) -> None:
+        """Publishes the weights that the user's checkpoint has restored, if the workers do not have them yet."""
+        if self._has_unpublished_restore and not self._run.is_closed:
+            self.publish()
+
+    @without_autograph
     def variables_of(self, policy: str) -> list[keras.Variable]:
         """Returns the trainable variables of the policy with this name."""
         return self._network(policy).trainable_variables
@@ -118,8 +148,10 @@ class Chief:
     @property
     def policies(self) -> Mapping[str, Policy]:
         """Each policy by its name, with the weights that were published last."""
+        self._publish_restored()
         return {name: Policy(*self._run.programs.one(name, self._run.snapshot)) for name in self._mapping.policies}
 
+    @without_autograph
     def distribution(
         self, observations: Nest | Experience, masks: Nest = None, *, training: bool = False, policy: str | None = None
     ) -> Distribution:
@@ -139,6 +171,7 @@ class Chief:
                 )
         return network.distribution(_outputs(network, observations, training), masks)
 
+    @without_autograph
     def values(
         self, observations: Nest | Experience, *, training: bool = False, policy: str | None = None
     ) -> tf.Tensor:
@@ -147,6 +180,7 @@ class Chief:
             raise ConfigError("the model has no value; have it return a dict that holds `value`")
         return values
 
+    @without_autograph
     def batches(
         self, *, steps: int | None = None, batch_steps: int | None = None, unroll_steps: int | None = None
     ) -> Iterator[Any]:
@@ -155,6 +189,7 @@ class Chief:
         Without `steps`, it ends at the config's `steps`, if there is one. The sizes default to the algorithm's.
         With several policies, it yields a dict of batches by their names.
         """
+        _refuse_in_a_graph("batches")
         request = self._unrolls(batch_steps, unroll_steps)
         if steps is None:
             total = self._run.config.steps
@@ -171,18 +206,27 @@ class Chief:
 
     def _batches(self, request: BatchRequest, wanted: int | None) -> Iterator[Any]:
         """Yields batches until they hold `wanted` steps. Steps that the loop samples in other ways do not count."""
-        while (wanted is None or wanted > 0) and self._run.may_go_on():
-            batch = self._run.next_batch(request, None if wanted is None else self.steps + wanted)
+        while (wanted is None or wanted > 0) and (batch := self._next_batch(request, wanted)):
             if wanted is not None:
                 wanted -= batch.steps
-            for name, experience in batch.experience.items():
-                self._has_forbidden_actions |= experience.action_masks is not None and not experience.action_masks.all()
-                self._learner.note(name, experience)
             if len(self._mapping.policies) == 1:
                 yield from batch.experience.values()
             elif batch.experience:
                 yield batch.experience
 
+    def _next_batch(self, request: BatchRequest, wanted: int | None) -> Batch | None:
+        """Waits for a batch, and returns it, or None if the run has been asked to stop."""
+        with self._lock:
+            self._publish_restored()
+            if not self._run.may_go_on():
+                return None
+            batch = self._run.next_batch(request, None if wanted is None else self.steps + wanted)
+            for name, experience in batch.experience.items():
+                self._has_forbidden_actions |= experience.action_masks is not None and not experience.action_masks.all()
+                self._learner.note(name, experience)
+            return batch
+
+    @without_autograph
     def episodes(
         self, count: int, /, *, reset_options: ResetOptions | Sequence[ResetOptions] = None
     ) -> list[Experience]:
@@ -196,6 +240,7 @@ class Chief:
             self._learner.note(ONLY_POLICY, episode)
         return episodes
 
+    @without_autograph
     def gradients(
         self,
         loss_fn: LossFunction,
@@ -235,16 +280,25 @@ class Chief:
             raise ConfigError(
                 f"this Chief has no env to play episodes in, but only {source.description}; use batches()"
             )
-        self._run.may_go_on()
-        batch = self._run.next_batch(dataclasses.replace(request, lock_step=True))
+        _refuse_in_a_graph("gradients" if request.function else "episodes")
+        with self._lock:
+            self._publish_restored()
+            self._run.may_go_on()
+            batch = self._run.next_batch(dataclasses.replace(request, lock_step=True))
         if capped := int(sum(chunk.sums.total("capped_episodes") for chunk in batch.chunks)):
             self._run.log.warning(f"{capped} episodes did not end, and were cut off; give the env a time limit.")
         return batch
 
+    @without_autograph
     def publish(self, metrics: Mapping[str, Any] | None = None) -> None:
         """Sends the model's weights to the workers as the next version, and logs the numbers in `metrics`."""
+        _refuse_in_a_graph("publish")
         values = as_numbers("metrics", metrics or {})
-        with self._run.interrupts.deferred():
+        with self._lock, self._run.interrupts.deferred():
+            if self._has_unpublished_restore:
+                self._has_unpublished_restore = False
+                for network in self._learner.networks.values():
+                    refresh_layers(network)
             self._run.publish(values)
             self._run.after_update()
 
@@ -253,6 +307,7 @@ class Chief:
         """A read-only mapping of the env attributes that `set_env` has set, including those set before a resume."""
         return self._run.controls.env_state
 
+    @without_autograph
     def set_env(self, /, **attributes: Any) -> None:
         """Sets attributes or properties of each training env to plain data, before its next unroll or episode.
 
@@ -260,17 +315,29 @@ class Chief:
 
         They are checkpointed, and reach workers that join or restart later. Evaluation envs are left alone.
         """
+        _refuse_in_a_graph("set_env")
         self._run.controls.set_env(**attributes)
 
+    @without_autograph
     def log(self, /, **numbers: SupportsFloat) -> None:
         """Writes the numbers into the next row of metrics.jsonl, and into TensorBoard."""
+        _refuse_in_a_graph("log")
         self._run.controls.log(**numbers)
 
     def close(self) -> None:
         """Ends the run: evaluates if asked to, saves, and stops every process. Leaving the `with` block does this."""
         if not self._run.is_closed:
-            with self._run:
+            with self._after_any_batch(), self._run:
+                self._publish_restored()
                 self._run.finish()
+
+    @contextlib.contextmanager
+    def _after_any_batch(self) -> Iterator[None]:
+        """Runs a block once no other thread waits for a batch, or after a few seconds if that batch does not come."""
+        with contextlib.ExitStack() as stack:
+            if self._lock.acquire(timeout=_SECONDS_FOR_A_LAST_BATCH):
+                stack.callback(self._lock.release)
+            yield
 
     def __enter__(self) -> Chief:
         return self
@@ -279,7 +346,16 @@ class Chief:
         if error is None:
             self.close()
         else:
-            self._run.close(error)
+            with self._after_any_batch():
+                self._run.close(error)
+
+
+def _refuse_in_a_graph(method: str) -> None:
+    if import_tensorflow().inside_function():
+        raise ConfigError(
+            f"chief.{method} is Python, so inside a tf.function it would run only once, while that is traced. Call it "
+            "outside, and pass the batch to the function."
+        )
 
 
 def _outputs(network: Network, observations: Nest | Experience, training: bool) -> Outputs:
