@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from in_process import SMALL_ENGINE, Training
+from in_process import QUICK, SMALL_ENGINE, Training
 
 import tfdist
 from tfdist.cluster.spec import place, spare_workers
 from tfdist.config.loading import load_config
 from tfdist.config.merging import merge
 from tfdist.policy.engines import Runner
+from tfdist.training.setup import with_training_defaults
 
 LIVE = {"observation_space": {"type": "Discrete", "n": 2}, "action_space": {"type": "Discrete", "n": 2}}
 
@@ -49,6 +50,55 @@ def test_the_number_of_workers_only_changes_how_the_envs_are_spread(envs, worker
     assert (sum(counts), max(counts) - min(counts) <= 1) == (envs, True)
     assert [placement.envs[task] for task in placement.tasks("evaluator")] == [min(envs, 8)]
     assert ("stand idle" in spare_workers(config, workers)) == (workers > envs)
+
+
+@pytest.mark.parametrize(
+    ("settings", "unroll_steps", "unrolls"),
+    [
+        ({"envs": 8}, 128, 16),
+        ({"envs": 64}, 32, 64),
+        ({"envs": 100}, 21, 100),
+        ({"envs": 512}, 16, 512),
+        ({"envs": 64, "model": {"memory": "gru"}}, 128, 64),
+        ({"envs": 64, "model": "some:factory"}, 128, 64),
+        ({"envs": 64, "policies": {"a": {"agents": "a"}, "b": {"model": {"memory": "gru"}}}}, 128, 64),
+        ({"envs": 64, "algorithm": {"unroll_steps": 100}}, 100, 64),
+        ({"envs": 64, "algorithm": {"batch_steps": 4096}}, 64, 64),
+        ({"envs": 64, "algorithm": {"batch_steps": 512}}, 16, 32),
+        ({"envs": 64, "algorithm": {"batch_steps": 512, "unroll_steps": 64}}, 64, 8),
+        ({"envs": 64, "algorithm": "sac"}, 16, 64),
+        ({"envs_per_worker": 64}, 128, 16),
+    ],
+)
+def test_envs_alone_gives_a_batch_an_unroll_from_each_env(settings, unroll_steps, unrolls):
+    config = with_training_defaults(with_training_defaults(tfdist.Config(env="X", **settings)))
+    for algorithm in (config.algorithm, config.of_policy("b").algorithm):
+        assert (algorithm.unroll_steps, algorithm.unrolls) == (unroll_steps, unrolls)
+
+
+def test_a_model_instance_keeps_the_long_unroll_only_if_it_has_a_state(tf):
+    import keras
+
+    observation, state = keras.Input((4,)), keras.Input((2,), name="state")
+    plain = keras.Model(observation, {"logits": keras.layers.Dense(2)(observation)})
+    recurrent = keras.Model([observation, state], {"logits": plain.output["logits"], "state": state * 2})
+    configs = [with_training_defaults(tfdist.Config(env="X", envs=64, model=model)) for model in (plain, recurrent)]
+    assert [config.algorithm.unroll_steps for config in configs] == [32, 128]
+
+
+def test_a_resumed_run_keeps_its_batches_whatever_its_envs(tmp_path):
+    shapes = []
+    for envs in (32, 64):
+        with tfdist.Chief(QUICK, env="toys:Match", envs=envs, directory=tmp_path) as chief:
+            batch = next(chief.batches())
+            shapes.append((batch.rewards.shape, len(set(batch.env_indices))))
+            chief.publish()
+    assert shapes == [((64, 32), 32)] * 2
+
+
+def test_idle_workers_are_told_the_one_setting_that_would_use_them():
+    assert spare_workers(with_training_defaults(tfdist.Config(env="X")), 40).endswith("To use them, set envs=40.")
+    assert spare_workers(with_training_defaults(tfdist.Config(env="X", envs=40)), 40) == ""
 
 
 @pytest.mark.parametrize("engine", sorted({SMALL_ENGINE, "tensorflow"}))

@@ -7,9 +7,9 @@ import pytest
 import tfdist
 from tfdist.cluster.processes.resources import seconds_blocked
 from tfdist.cluster.worker.worker import _IdleMeter
-from tfdist.core.chunk import Chunk, Sums
 from tfdist.reporting.advice import advice
 from tfdist.reporting.statistics import RunStatistics
+from tfdist.training.setup import with_training_defaults
 
 
 def test_the_share_of_waiting_that_was_measured_stands_for_the_next_assignments():
@@ -27,21 +27,58 @@ def test_the_blocked_clock_runs_in_a_sleep():
     assert seconds_blocked() - before > 0.15
 
 
+def advice_for(settings, cpus, chief, **workers):
+    """Returns the advice for a run whose chief and whose workers spent these seconds."""
+    statistics = RunStatistics(lambda: 0.0)
+    statistics.stopwatch.totals |= chief
+    statistics.worker_seconds |= workers
+    return advice(statistics, with_training_defaults(tfdist.Config(env="CartPole-v1", **settings)), cpus)
+
+
 @pytest.mark.parametrize(
-    ("waiting", "settings", "expected"),
+    ("settings", "expected"),
     [
-        (9, {"envs_per_worker": 8}, "90% of their time waiting, not computing: set env_threads=true"),
-        (9, {"envs_per_worker": 1}, "set max_policy_lag=2"),
-        (9, {"envs_per_worker": 1, "max_policy_lag": 2}, "raise workers, past the number of cores."),
-        (9, {"envs_per_worker": 8, "max_policy_lag": 2, "env_threads": True}, "raise envs_per_worker, and lower"),
-        (9, {"envs": 16, "max_policy_lag": 2, "env_threads": True}, "raise envs, and lower"),
-        (1, {"envs_per_worker": 8}, "raise workers; there are 8 cores."),
+        ({"workers": 2, "envs_per_worker": 8}, "98% of their time waiting, not computing: set env_threads=true"),
+        ({"workers": 2}, "set workers=16,"),
+        ({"workers": 16}, "set envs=64,"),
+        ({"workers": 64, "envs": 64}, "set envs=256,"),
+        ({"workers": 2, "env_threads": True}, "set envs=64,"),
+        ({"workers": 16, "algorithm": {"batch_steps": 2048}}, "set envs=64 algorithm.batch_steps=8192,"),
     ],
 )
-def test_the_summary_names_the_setting_that_suits_the_envs(waiting, settings, expected):
-    statistics = RunStatistics(iter(range(100)).__next__)
-    statistics.stopwatch.switch("sampling")
-    sums = Sums({"seconds/envs": (10, 0), "seconds/envs_waiting": (waiting, 0)})
-    statistics.count([Chunk(steps=1, columns=1, sums=sums)])
-    statistics.stopwatch.switch("saving")
-    assert expected in advice(statistics, tfdist.Config(env="CartPole-v1", workers=2, **settings), cpus=8)
+def test_the_summary_names_the_setting_that_suits_envs_which_wait(settings, expected):
+    assert expected in advice_for(settings, 8, {"sampling": 10}, envs=100, envs_waiting=98)
+
+
+def test_envs_that_wait_unevenly_on_busy_cores_are_advised_a_lag():
+    assert "set max_policy_lag=2" in advice_for({"workers": 16}, 2, {"sampling": 10}, envs=80, envs_waiting=70)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cpus", "expected"),
+    [
+        ({"workers": 2}, 2, "add cores or machines."),
+        ({"workers": 2}, 8, "there are 8 cores, so set workers=8."),
+        ({"workers": 16}, 16, "add machines, and raise envs to match."),
+        ({"workers": 16}, 64, "only 16 of the 64 cores stepped them, so set envs=64."),
+        ({"workers": 32, "envs": 64}, 32, "add machines."),
+        (
+            {"cluster": {"worker": ["a:1"]}, "worker_processes": 40},
+            2,
+            "16 of the 40 workers stepped them, so set envs=40.",
+        ),
+    ],
+)
+def test_the_summary_names_the_setting_that_suits_envs_which_compute(settings, cpus, expected):
+    assert advice_for(settings, cpus, {"sampling": 10}, envs=300).endswith(expected)
+
+
+@pytest.mark.parametrize("cause", ["sampling", "learning", "evaluation"])
+@pytest.mark.parametrize("waiting", [0, 9])
+def test_no_advice_is_given_for_a_small_part_of_the_time(cause, waiting):
+    chief = {"starting": 40, "sampling": 0.1, cause: 5}
+    assert advice_for({"workers": 2}, 2, chief, envs=10, envs_waiting=waiting) == ""
+
+
+def test_more_workers_are_not_advised_for_envs_that_take_little_of_the_sampling():
+    assert advice_for({"workers": 8}, 64, {"sampling": 10}, envs=4) == ""

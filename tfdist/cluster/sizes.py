@@ -1,8 +1,7 @@
 """Refuses a run that cannot fit in memory or in a message, before anything large is made."""
 
-import sys
-
 from tfdist.cluster.processes.resources import free_memory, memory_for_one_process
+from tfdist.cluster.processes.supervised_tasks import forks
 from tfdist.cluster.spec import Placement
 from tfdist.cluster.wire.calls import MAX_MESSAGE_BYTES
 from tfdist.config.algorithms import PPOSettings, ReplaySettings
@@ -26,10 +25,9 @@ def refuse_too_many_processes(config: Config, placement: Placement) -> None:
             f"the run has {lanes:,} tasks, counting each env thread as one, which is over the limit of {MAX_TASKS:,}; "
             "lower workers, worker_processes or envs_per_worker"
         )
-    forks = config.start_method == "fork" or (config.start_method is None and sys.platform == "linux")
-    each = _FORKED_TASK_BYTES if forks else _FRESH_TASK_BYTES
+    each = _FORKED_TASK_BYTES if forks(config.start_method) else _FRESH_TASK_BYTES
     free = free_memory()
-    if free is not None and not placement.is_in_process and len(placement.local) * each > free:
+    if free is not None and not placement.is_in_process and len(placement.first_tasks) * each > free:
         raise ConfigError(
             f"workers: {len(placement.local):,} processes take at least {_size(len(placement.local) * each)}, but "
             f"{_size(free)} of memory is free. Lower workers; envs_per_worker adds envs far more cheaply."

@@ -1,16 +1,21 @@
 """Works out which tasks a run has, how many envs each has, and which tasks the chief starts itself."""
 
+from __future__ import annotations
+
 import ipaddress
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tfdist.cluster.processes.resources import usable_cpus
+from tfdist.config.env_counts import envs_at_a_time, how_to_step, with_batches_for_envs
 from tfdist.config.schema import Config
 from tfdist.config.sections import USUAL_EPISODES
 from tfdist.config.values import split_address
 
 _MOST_DEFAULT_ENVS = 8  # in each worker, where the envs follow the workers
 _MOST_LOCK_STEP_ENVS = 16  # in the whole run
+
+FIXED_FOR_GRADIENTS = "It stays fixed, since each worker computes the gradient of its own envs."
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,19 @@ class Placement:
     """The number of worker processes that are listed, or that are meant to join without being listed."""
     is_in_process: bool = False
     """True if the worker and the evaluator run inside the learner's process, with no parameter server."""
+    is_usual: bool = False
+    """True if no setting says how the envs are spread, so that there is a worker for each core."""
+    is_provisional: bool = False
+    """True if the workers and evaluators are still to be chosen, by timing an env."""
+
+    @property
+    def training_envs(self) -> int:
+        return sum(self.envs[task] for task in self.tasks("worker"))
+
+    @property
+    def first_tasks(self) -> list[Task]:
+        """The tasks that the chief starts at once. While the placement is provisional, none of them has envs."""
+        return [task for task in self.local if task.job == "ps" or not self.is_provisional]
 
     @property
     def private(self) -> bool:
@@ -86,6 +104,24 @@ class Placement:
 
     def is_local(self, job: str) -> bool:
         return any(task.job == job for task in self.local)
+
+    def spread(self, workers: int, spreads_evaluation: bool) -> Placement:
+        """Returns a placement of the same envs on `workers` workers, with an evaluator for each env if asked."""
+        total = self.training_envs
+        envs = {Task("worker", index): even_share(total, workers, index) for index in range(workers)}
+        for task in self.tasks("evaluator"):
+            if spreads_evaluation and self.envs[task] > 1:
+                envs |= {Task("evaluator", index): 1 for index in range(self.envs[task])}
+            else:
+                envs[task] = self.envs[task]
+        envs |= dict.fromkeys(self.tasks("ps"), 0)
+        return replace(
+            self,
+            envs=envs,
+            local=tuple(task for task in envs if self.is_local(task.job)),
+            envs_per_worker=-(-total // workers),
+            planned_workers=workers,
+        )
 
 
 def place(config: Config, *, start_loopback_tasks: bool = False) -> Placement:
@@ -128,13 +164,32 @@ def place(config: Config, *, start_loopback_tasks: bool = False) -> Placement:
     is_in_process = config.workers == 0
     if not is_in_process:
         envs |= dict.fromkeys(listed("ps") if cluster.ps else started([Task("ps")]), 0)
-    return Placement(cluster.chief[0] if cluster.chief else None, envs, tuple(local), each, count, is_in_process)
+    is_usual = bool(workers) and cluster.worker is None and config.workers is None and not config.envs_per_worker
+    is_provisional = is_usual and not why_layout_is_fixed(config)
+    chief = cluster.chief[0] if cluster.chief else None
+    return Placement(chief, envs, tuple(local), each, count, is_in_process, is_usual, is_provisional)
+
+
+def why_layout_is_fixed(config: Config) -> str:
+    """Returns a sentence on the setting that keeps a run at one worker for each core, or else an empty string."""
+    if config.vector_env:
+        return "It stays fixed, since the envs of a native vector env share one seed."
+    if config.algorithm.needs_workers:
+        return FIXED_FOR_GRADIENTS
+    if config.env_threads:
+        return "It stays fixed, since env_threads lets the envs of a worker wait together."
+    if config.is_repeatable and not config.envs:
+        return "It stays fixed, since without `envs`, other workers would give other weights."
+    return ""
 
 
 def with_default_envs(config: Config) -> Config:
-    """Fills in the number of `envs` for a run with no policy lag, so that the worker count cannot change results."""
+    """Fits the batches to `envs` if that is set. Otherwise, with no policy lag, fills it in.
+
+    The number of workers then cannot change the results.
+    """
     if config.envs or config.envs_per_worker or config.policy_lag or not config.source.has_envs:
-        return config
+        return with_batches_for_envs(config)
     envs = len(config.env) if isinstance(config.env, list) else min(config.algorithm.unrolls, _MOST_LOCK_STEP_ENVS)
     return config.model_copy(update={"envs": envs})
 
@@ -153,20 +208,15 @@ def _local_workers(config: Config, total_envs: int | None) -> int:
 
 def spare_workers(config: Config, processes: int) -> str:
     """Returns a warning if there are too few envs, or too few unrolls in a batch, to keep every worker busy."""
-    unrolls = config.algorithm.unrolls
-    sentences = []
-    if config.envs and processes > config.envs:
-        idle = processes - config.envs
-        sentences.append(
-            f"the run has {config.envs} envs, so {idle} of its {processes} workers stand idle. Raise envs."
-        )
-    if not config.policy_lag and processes > unrolls:
-        sentences.append(
-            f"{'A' if sentences else 'a'} batch is {unrolls} unrolls, so in lock-step only {unrolls} of the "
-            f"{processes} worker processes work at a time. Lower algorithm.unroll_steps, raise algorithm.batch_steps, "
-            "or set max_policy_lag above 0."
-        )
-    return " ".join(sentences)
+    envs = config.envs or processes
+    busy = envs_at_a_time(config, envs)
+    if processes <= busy:
+        return ""
+    limit = f"the run has {envs} envs" if busy == envs else f"a batch is {busy} unrolls"
+    return (
+        f"{limit}, so {processes - busy} of its {processes} workers stand idle at any time. To use them, "
+        f"{how_to_step(config, processes)}."
+    )
 
 
 def evaluation_envs(config: Config, envs_per_worker: int) -> int:

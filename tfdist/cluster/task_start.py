@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pydantic
 
@@ -58,6 +58,10 @@ class WorkerSetup(pydantic.BaseModel, frozen=True):
     env_threads: bool
     fixed_rows: bool = False
     """True if no env's actions may depend on which other envs its worker has."""
+    first_position: int = 0
+    """The position of an evaluator's first env among the envs of all the evaluators."""
+    is_chosen_by_timing: bool = False
+    """True if the worker's envs were chosen by timing, on the grounds that other envs would give the same weights."""
     env_state: dict[str, str] = {}
     """The attributes to set on each env before its first reset, as JSON."""
     env_timeout_seconds: float
@@ -103,19 +107,35 @@ def start_tasks(
     launches: Sequence[Launch], config: Config, on_exit: Callable[[Exit], None], log: logging.Logger, logs: Path | None
 ) -> SupervisedTasks:
     """Starts a supervised process for each task. Each prints into a file in `logs`, or with None, to standard error."""
+    children = [child_for(launch, config.timeouts.close) for launch in launches]
+    return supervise(children, launches[0].scratch, config, on_exit, log, logs)
+
+
+def supervise(
+    children: Sequence[Child],
+    scratch: Path,
+    config: Config,
+    on_exit: Callable[[Exit], None],
+    log: logging.Logger,
+    logs: Path | None,
+    on_message: Callable[[str, Any], None] = lambda name, message: None,
+) -> SupervisedTasks:
+    """Starts a supervisor for `children`, with the run's start method and timeouts."""
     return SupervisedTasks(
-        [_child(launch, config.timeouts.close) for launch in launches],
+        children,
         on_exit,
         start_method=config.start_method,
         logs=logs,
         frozen_seconds=config.timeouts.lease,
         start_seconds=config.timeouts.join,
         on_warning=log.warning,
-        scratch=launches[0].scratch,
+        on_message=on_message,
+        scratch=scratch,
     )
 
 
-def _child(launch: Launch, close_seconds: float) -> Child:
+def child_for(launch: Launch, close_seconds: float) -> Child:
+    """Returns the description of a task's process that a supervisor needs."""
     if launch.task.job == "ps":
         return Child(launch.task.name, "tfdist.cluster.ps.main:main", launch, stops_last=True)
     return Child(launch.task.name, "tfdist.cluster.worker.main:main", launch, close_seconds)

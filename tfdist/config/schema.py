@@ -128,7 +128,7 @@ class Config(Section, metaclass=_Explained):
     stop_at_return: Real | None = None
     """Stop once the mean return is confidently this high, on fresh episodes, or with no evaluation on the last 100."""
     workers: Whole | None = None
-    """The number of worker processes or pods, by default one per core. With 0, envs run in the caller's process."""
+    """The number of worker processes or pods, by default as many as pay. With 0, envs run in the caller's process."""
     envs: Count | None = None
     """The total number of envs. If set, `workers` changes only the speed. With no policy lag, by default up to 16."""
     envs_per_worker: Count | None = None
@@ -209,6 +209,11 @@ class Config(Section, metaclass=_Explained):
         """The value of `max_policy_lag`, with its default filled in."""
         default = self.source.default_lag or self.algorithm.default_policy_lag
         return default if self.max_policy_lag is None else self.max_policy_lag
+
+    @property
+    def is_repeatable(self) -> bool:
+        """True if the seed fixes the weights, because the run samples in lock-step or is `reproducible`."""
+        return self.reproducible or not self.policy_lag
 
 
 def first_conflict(config: Config, with_source: bool = True) -> str | None:

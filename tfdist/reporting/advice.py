@@ -4,9 +4,11 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from gymnasium.spaces import Box, Discrete
 
+from tfdist.config.env_counts import envs_at_a_time, how_to_step
 from tfdist.config.schema import Config
 from tfdist.config.sections import ModelSettings
 from tfdist.core.env_spaces import EnvSpaces
@@ -20,6 +22,10 @@ SLOW_STEP_SECONDS = 0.01
 _LONG_WAIT_SECONDS = 120
 _TIMING_SECONDS = 20.0
 _LEAST_SECONDS_TO_JUDGE = 1.0
+_LARGE_SHARE = 0.2
+_MOSTLY_WAITING = 0.6
+_MORE_WAITING_ENVS = 4  # times as many
+_MANY_CORES = 16
 
 
 @dataclass
@@ -30,6 +36,7 @@ class Advisor:
     env: EnvSpaces
     statistics: RunStatistics
     log: logging.Logger
+    cpus: int
     times_first_batch: bool
     _started: float = field(default_factory=time.monotonic)
     _has_told_of_waiting: bool = False
@@ -43,7 +50,7 @@ class Advisor:
                 self.log.warning(f"{warning} {fewer_steps(self.config, self.env)}".rstrip())
 
     def after_batch(self) -> None:
-        if not self._has_told_of_waiting and (text := about_waiting(self.statistics, self.config)):
+        if not self._has_told_of_waiting and (text := about_waiting(self.statistics, self.config, self.cpus)):
             self._has_told_of_waiting = True
             self.log.info(text)
 
@@ -84,8 +91,34 @@ def long_first_wait(config: Config, steps_per_second: float, steps_so_far: int =
         return ""
     return (
         f"at {steps_per_second:.3g} steps a second, learning begins only after {clock_time(steps / steps_per_second)}, "
-        f"when {steps:,} steps are in. To begin sooner, lower algorithm.{key}, or add workers."
+        f"when {steps:,} steps are in. To begin sooner, lower algorithm.{key}."
     )
+
+
+def is_large_part(statistics: RunStatistics, seconds: float) -> bool:
+    """Returns True if `seconds` are so much of a run's whole time that advice on their cause is worth giving."""
+    return seconds >= max(_LARGE_SHARE * sum(statistics.stopwatch.totals.values()), _LEAST_SECONDS_TO_JUDGE)
+
+
+class _Counts(NamedTuple):
+    """A run's worker processes, its training envs, and how many of those envs a batch lets step at the same time."""
+
+    workers: int
+    envs: int
+    at_a_time: int
+
+    @classmethod
+    def of(cls, config: Config) -> "_Counts":
+        listed = config.cluster.worker
+        workers = (
+            config.workers or 1 if listed is None else (len(listed) or config.workers or 1) * config.worker_processes
+        )
+        envs = config.envs or workers * (config.envs_per_worker or 1)
+        return cls(workers, envs, envs_at_a_time(config, envs))
+
+    @property
+    def busy_workers(self) -> int:
+        return min(self.workers, self.at_a_time)
 
 
 def advice(statistics: RunStatistics, config: Config, cpus: int) -> str:
@@ -97,48 +130,60 @@ def advice(statistics: RunStatistics, config: Config, cpus: int) -> str:
         return f"{dropped:,} decisions were dropped: it learns only from recent ones that its own policy sampled."
     if dropped > 0.1 * statistics.counters.steps:
         return f"{dropped:,} steps were dropped as too old: raise max_policy_lag, or algorithm.batch_steps."
-    if max(totals["sampling"], totals["learning"], totals["evaluation"]) < _LEAST_SECONDS_TO_JUDGE:
-        return ""
-    if bottleneck == "evaluation":
+    large = {name for name, seconds in totals.items() if is_large_part(statistics, seconds)}
+    if bottleneck == "evaluation" and "evaluation" in large:
         return "The bottleneck was evaluation: evaluate less often, or lower evaluation.episodes."
-    could_overlap = not config.policy_lag and min(totals["sampling"], totals["learning"]) > 0.3 * totals["sampling"]
+    could_overlap = not config.policy_lag and config.source.has_envs and large >= {"sampling", "learning"}
     overlap = " max_policy_lag=1 would let sampling overlap learning." if could_overlap else ""
-    if bottleneck == "learner":
+    if bottleneck == "learner" and "learning" in large:
         return f"The bottleneck was the learner: use fewer or larger gradient steps, or a GPU.{overlap}"
-    if bottleneck != "envs" or not config.source.has_envs:
+    if bottleneck != "envs" or "sampling" not in large or not config.source.has_envs:
         return ""
-    if statistics.worker_seconds["acting"] > statistics.worker_seconds["envs"]:
-        return f"The bottleneck was the envs, mostly in acting: {_more_envs(config)}, or shrink the model.{overlap}"
-    if waiting := about_waiting(statistics, config):
+    if waiting := about_waiting(statistics, config, cpus):
         return waiting
+    counts = _Counts.of(config)
+    envs, acting = (statistics.worker_seconds[name] / counts.busy_workers for name in ("envs", "acting"))
+    if not is_large_part(statistics, envs + acting):  # the rest went on messages, which more workers would add to
+        return overlap.lstrip()
+    if acting > envs:
+        more = how_to_step(config, 2 * counts.at_a_time)
+        return f"The bottleneck was the envs, mostly in acting: shrink the model, or {more}.{overlap}"
+    return f"The bottleneck was the envs: {_about_computing(config, counts, cpus)}.{overlap}"
+
+
+def _about_computing(config: Config, counts: _Counts, cpus: int) -> str:
+    """Returns the change that would give more cores to envs that compute."""
+    is_local = config.cluster.worker is None
     if config.workers == 0:
-        return "The bottleneck was the envs: unset workers=0, so that they run in several processes."
-    count = config.workers or cpus
-    more = f"raise workers; there are {cpus} cores" if count < cpus else "add cores or machines"
-    return f"The bottleneck was the envs: {more}{_for_more_than(count, config)}.{overlap}"
+        return "unset workers=0, so that they run in several processes"
+    if is_local and counts.workers < min(cpus, counts.at_a_time):
+        return f"there are {cpus} cores, so set workers={min(cpus, counts.at_a_time)}"
+    available, what = (cpus, "cores") if is_local else (counts.workers, "workers")
+    if counts.at_a_time < available:
+        return f"only {counts.at_a_time} of the {available} {what} stepped them, so {how_to_step(config, available)}"
+    more = "add cores or machines" if is_local and cpus < _MANY_CORES else "add machines"
+    return more if counts.at_a_time > available else f"{more}, and raise envs to match"
 
 
-def about_waiting(statistics: RunStatistics, config: Config) -> str:
-    """Returns advice for a run whose envs mostly wait rather than compute, or else an empty string."""
+def about_waiting(statistics: RunStatistics, config: Config, cpus: int) -> str:
+    """Returns advice for a run that is held up by envs which mostly wait rather than compute, or an empty string."""
     seconds = statistics.worker_seconds
-    each = -(-config.envs // (config.workers or 1)) if config.envs else config.envs_per_worker or 1
-    share = seconds["envs_waiting"] / max(seconds["envs"] + seconds["acting"], 1.0)
-    if share < 0.6:
+    counts = _Counts.of(config)
+    working = seconds["envs"] + seconds["acting"]
+    # Until the first update, the wait for a batch counts as starting.
+    sampling = statistics.stopwatch.totals["sampling"] or working / counts.at_a_time
+    share = seconds["envs_waiting"] / max(working, 1.0)
+    if share < _MOSTLY_WAITING or not is_large_part(statistics, sampling):
         return ""
-    if each > 1 and not (config.env_threads or config.vector_env):
-        change = "set env_threads=true, so that those of a worker wait together"
-    elif not config.policy_lag:
+    more_envs = _MORE_WAITING_ENVS * counts.at_a_time
+    has_idle_cores = _MORE_WAITING_ENVS * (working - seconds["envs_waiting"]) < cpus * sampling
+    if counts.workers < counts.at_a_time and not (config.env_threads or config.vector_env):
+        setting = f"workers={counts.at_a_time}" if config.envs else "env_threads=true"
+        change = f"set {setting}, so that they wait at the same time"
+    elif has_idle_cores or config.cluster.worker is not None:
+        change = f"{how_to_step(config, more_envs)}, so that more wait at the same time"
+    elif not config.policy_lag and is_large_part(statistics, sampling - working / counts.at_a_time):
         change = "set max_policy_lag=2, so that the quick ones need not wait for the slow"
     else:
-        more = _more_envs(config) if config.env_threads else "raise workers, past the number of cores"
-        change = more + _for_more_than(each * (config.workers or 1), config)
+        return ""
     return f"The envs spend {share:.0%} of their time waiting, not computing: {change}."
-
-
-def _more_envs(config: Config) -> str:
-    return "raise envs" if config.envs else "raise envs_per_worker"
-
-
-def _for_more_than(count: int, config: Config) -> str:
-    unrolls = config.algorithm.unrolls
-    return f", and lower algorithm.unroll_steps, since a batch takes only {unrolls} unrolls" if count >= unrolls else ""

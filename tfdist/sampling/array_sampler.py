@@ -93,12 +93,14 @@ class ArraySampler:
     def play(self, request: EpisodeRequest, share: Share) -> Iterator[Chunk]:
         self.load(request.snapshot)
         size = self._pool.size
-        generator = np.random.default_rng([*request.seed, request.skipped]).spawn(share.stride)[share.first]
-        generators = [] if request.deterministic else [generator]
         max_steps = request.max_steps or episode_cap(self._pool, request.longest_episode)
         for turn in episodes_in_turns(request, share, size):
             envs = [(request.first_env + position) % size for position, _ in turn]
-            yield self._episodes(envs, [seed for _, seed in turn], [None] * len(turn), generators, max_steps, False)
+            seeds = [seed for _, seed in turn]
+            seed_of = dict(zip(envs, seeds, strict=True))  # so that an episode's noise is the same in any company
+            noisy_envs = range(0 if request.deterministic else size)
+            generators = [np.random.default_rng([seed_of.get(env, 0), 1]) for env in noisy_envs]
+            yield self._episodes(envs, seeds, [None] * len(turn), generators, max_steps, False)
 
     # Unrolls
 

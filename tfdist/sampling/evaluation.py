@@ -114,8 +114,8 @@ class EvaluationProgress:
             whole, episodes=1 if self._plays_singly else whole.episodes - done, first_env=whole.first_env + done
         )
         if self._replacements:
-            return replace(rest, seed=(*whole.seed, self._replacements, done))
-        return replace(rest, seed=(*whole.seed, 0, 0), skipped=done)
+            return replace(rest, seed=(*whole.seed, self._replacements, whole.skipped + done), skipped=0)
+        return replace(rest, seed=(*whole.seed, 0, 0), skipped=whole.skipped + done)
 
     def add(self, played: Played) -> None:
         self.played += played

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -62,6 +62,13 @@ class EpisodeRequest:
         return (
             np.random.default_rng(self.seed).integers(2**31, size=self.skipped + self.episodes)[self.skipped :].tolist()
         )
+
+    def singly(self) -> list[EpisodeRequest]:
+        """Returns one request for each episode, with the seed and the env that the episode has in this request."""
+        return [
+            replace(self, episodes=1, skipped=self.skipped + position, first_env=self.first_env + position)
+            for position in range(self.episodes)
+        ]
 
 
 class Share(NamedTuple):

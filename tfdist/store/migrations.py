@@ -136,6 +136,8 @@ def with_defaults_of_0_2(config: Config, is_trial: bool) -> Config:
         "clip_rewards": True,
         "entropy_weight": getattr(algorithm, "entropy_weight", None),
     }
+    if is_trial:  # that release did not fit them to `envs`
+        defaults |= {"batch_steps": algorithm.batch_steps, "unroll_steps": algorithm.unroll_steps}
     update: dict[str, Any] = {"algorithm": _with_defaults(algorithm, defaults)}
     if config.evaluation or is_trial:
         evaluation = _EvaluationOf02.model_validate(given_in(config.evaluation or {}))

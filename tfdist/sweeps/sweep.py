@@ -53,7 +53,7 @@ def run_sweep(config: Config, *, start_loopback_tasks: bool = False) -> SweepRes
     placement = place(with_training_defaults(config))
     config = config.model_copy(update={"sweep": settings})
     shared = config
-    if config.workers is None and config.cluster.worker is None and placement.tasks("worker"):
+    if config.workers is None and placement.is_local("worker") and not placement.is_provisional:
         # The number of workers might otherwise follow a searched setting.
         shared = config.model_copy(update={"workers": len(placement.tasks("worker"))})
     space = Space(shared, bool(config.directory and was_begun_by_0_2(config.directory)))

@@ -17,6 +17,7 @@ from tfdist.cluster.processes.interrupts import Interrupts
 from tfdist.cluster.processes.resources import tune_tensorflow, usable_cpus
 from tfdist.cluster.source import RunStart
 from tfdist.cluster.spec import Placement, place, spare_workers
+from tfdist.cluster.task_start import PackedEnv
 from tfdist.config.schema import Config
 from tfdist.config.sections import ModelSettings
 from tfdist.config.unused import unused_settings
@@ -47,6 +48,7 @@ from tfdist.training.self_play import League
 from tfdist.training.setup import SOURCES, check_programs, describe_device, describe_tasks, pack_envs, start_cluster
 from tfdist.training.starting_point import StartingPoint
 from tfdist.training.status import RunStatus
+from tfdist.training.task_starter import TaskStarter
 
 
 class Run:
@@ -87,8 +89,9 @@ class Run:
                 logs = self._directory.logs if self._directory and not self.start.finished else None
                 own = cluster = start_cluster(self.config, self.placement, envs, run_id, self.log, logs)
                 self._stack.callback(lambda: own.close(*self._outcome))
-            self._connect(cluster, run_id, callbacks)
+            self._connect(cluster, envs, run_id, callbacks)
             self._introduce()
+            self._take_layout()
         except BaseException as error:
             self.close(error)
             raise
@@ -118,7 +121,9 @@ class Run:
         if knows_batches and (spare := spare_workers(given, self.placement.planned_workers * given.source.has_envs)):
             self.log.warning(spare)
 
-    def _connect(self, cluster: Cluster, run_id: str, callbacks: Sequence[Callback]) -> None:
+    def _connect(
+        self, cluster: Cluster, envs: Mapping[str, PackedEnv], run_id: str, callbacks: Sequence[Callback]
+    ) -> None:
         config = self.config
         plan = RunPlan(
             config,
@@ -139,6 +144,7 @@ class Run:
             run_id, self.address, self.statistics, coordinator, self.source, self._directory, self.log
         )
         self._stack.callback(lambda: self._status.close(*self._outcome))
+        self._tasks = TaskStarter(coordinator, cluster.local_tasks, envs, self.log)
         cluster.serve(coordinator, self._status.read)
         if config.metrics_port:
             from tfdist.reporting.prometheus import Exporter
@@ -155,10 +161,17 @@ class Run:
             import_tensorflow()  # while the supervisor does the same
         self.log.info(describe_device())
 
+    def _take_layout(self) -> None:
+        with self.interrupts.deferred():
+            self.placement = self._tasks.wait_for_layout(self.interrupts.raise_held).placement
+        counts = _counts_of(self.config, self.placement)
+        self.config = self.config.model_copy(update=counts)
+        self.start.note_layout(counts)
+
     def policy_mapping(self) -> PolicyMapping:
         """Waits until the env's spaces are known, and returns the run's policies and which agents each one controls."""
         stored = self.start.resumed.programs.mapping.env if self.start.resumed else None
-        env_spaces = partial(self._coordinator.wait_for_env_spaces, self.interrupts.raise_held)
+        env_spaces = partial(self._tasks.wait_for_env_spaces, self.interrupts.raise_held)
         known = stored if self.start.has_all_steps else None  # the workers of such a run may be gone for good
         with self.interrupts.deferred():
             spaces = self.source.spaces(lambda: known or env_spaces(), stored, self.interrupts.raise_held)
@@ -204,7 +217,9 @@ class Run:
             )
         )
         times_first_batch = config.source.has_envs and not (start.resumed or self._own_loop)
-        self._advisor = Advisor(config, learner.mapping.env, self.statistics, self.log, times_first_batch)
+        self._advisor = Advisor(
+            config, learner.mapping.env, self.statistics, self.log, usable_cpus(), times_first_batch
+        )
         if self._store:
             self._checkpointer = Checkpointer(
                 self._store,
@@ -293,6 +308,7 @@ class Run:
     ) -> Batch:
         """Waits for the next batch, adds it to the statistics, and returns it. Calls `meanwhile` once while waiting."""
         self.controls.refuse_if_closed()
+        self._tasks.before_work(computes_gradients=request.function is not None)
         batch_steps = request.size * (request.unroll_steps or 1)
         batches_left = None if until_steps is None else -(-(until_steps - self.steps) // batch_steps)
         if self._league:
@@ -431,6 +447,8 @@ class Run:
         )
 
     def _wait_for_evaluations(self, is_over: Callable[[], bool]) -> None:
+        if not is_over():
+            self._tasks.before_work()
         with self.interrupts.deferred(), self.statistics.waiting("evaluation"):
             self._coordinator.wait_for(lambda: is_over() or None, self._while_waiting)
 
@@ -487,10 +505,14 @@ class Run:
 def _as_placed(config: Config, placement: Placement, directory: RunDirectory | None) -> Config:
     """Returns the config as the run stores it, with the values that were worked out for this machine filled in."""
     update: dict[str, object] = {"max_policy_lag": config.policy_lag, "sweep": None}
-    if not config.envs:
-        update["envs_per_worker"] = placement.envs_per_worker
-    if config.cluster.worker is None and placement.tasks("worker") and not placement.is_in_process:
-        update["workers"] = len(placement.tasks("worker"))
     if directory:
         update["directory"] = directory.shown
-    return config.model_copy(update=update)
+    return config.model_copy(update={**update, **_counts_of(config, placement)})
+
+
+def _counts_of(config: Config, placement: Placement) -> dict[str, int]:
+    """Returns the settings `workers` and `envs_per_worker` as a placement has them, where they apply."""
+    counts = {} if config.envs else {"envs_per_worker": placement.envs_per_worker}
+    if config.cluster.worker is None and placement.tasks("worker") and not placement.is_in_process:
+        counts["workers"] = len(placement.tasks("worker"))
+    return counts

@@ -117,10 +117,12 @@ def check_programs(config: Config, programs: Programs) -> None:
 def describe_tasks(config: Config, placement: Placement, address: str) -> str:
     """Returns the part of a run's first log line that gives its counts of workers and envs, and its address."""
     workers = placement.tasks("worker")
-    envs = sum(placement.envs[task] for task in workers)
+    envs = placement.training_envs
     envs_text = f"{envs} env{'s' * (envs != 1)}"
     if placement.is_in_process:
         return f": {envs_text} in this process" if envs else ", in this process"
+    if placement.is_usual:  # a later line gives the layout
+        return f": {envs_text}, chief at {address}"
     if workers:
         return f": {len(workers)} worker{'s' * (len(workers) != 1)} with {envs_text} in all, chief at {address}"
     return f"{': workers may join' * config.source.has_envs}, chief at {address}"

@@ -44,6 +44,7 @@ class StartingPoint:
         self._config = config
         self._directory = directory
         self._log = log
+        self._own_loop = own_loop
         self._key = "warm_start"  # the setting that names the checkpoint
         self.config_to_store = config
         self.checkpoint: Checkpoint | None = None
@@ -97,6 +98,13 @@ class StartingPoint:
             self.ask_for_new_score()
         else:
             self.changes = []
+
+    def note_layout(self, counts: Mapping[str, int]) -> None:
+        """Takes the chosen `workers` and `envs_per_worker` into the settings that are stored and compared."""
+        self._config = self._config.model_copy(update=counts)
+        self.config_to_store = self.config_to_store.model_copy(update=counts)
+        if self.resumed and (self._own_loop or not self.has_all_steps):
+            self.changes = changes_since(self.resumed, self._config, self._own_loop)
 
     def ask_for_new_score(self) -> None:
         self.finished = False

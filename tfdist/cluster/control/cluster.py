@@ -21,13 +21,14 @@ from tfdist.cluster.control.membership import ClusterIdentity
 from tfdist.cluster.control.plan import RunPlan
 from tfdist.cluster.control.scheduler import Job
 from tfdist.cluster.launch.manifests import health_port
+from tfdist.cluster.local_tasks import LocalTasks
 from tfdist.cluster.processes.child import Exit
 from tfdist.cluster.processes.resources import allow_open_files
 from tfdist.cluster.processes.supervised_tasks import make_scratch
 from tfdist.cluster.ps.publisher import Publisher
 from tfdist.cluster.ps.variables import PsConnector
 from tfdist.cluster.spec import Placement
-from tfdist.cluster.task_start import CHIEF_SOCKET, OPEN_WARNING, Launch, PackedEnv, start_tasks
+from tfdist.cluster.task_start import CHIEF_SOCKET, OPEN_WARNING, Launch, PackedEnv
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import CHIEF, MAX_LANES, METHOD_NAMES, POLL_SECONDS, BadReport, NotReady, Refused
 from tfdist.cluster.wire.connection import PROTOCOL, refuse_another_protocol
@@ -59,6 +60,8 @@ class Cluster(Protocol):
     address: str
     listen_host: str
     """The host name or IP address at which the chief listens, or an empty string for every network interface."""
+    local_tasks: LocalTasks | None
+    """The processes that the chief starts itself, if there are any."""
 
     def new_coordinator(self, plan: RunPlan, log: logging.Logger) -> Coordinator:
         """Returns the object that connects one run's learner with the tasks. Tasks reach it only after `serve`."""
@@ -204,6 +207,7 @@ class GrpcCluster:
         self._identity = ClusterIdentity(cluster_id, uuid.uuid4().hex, is_for_many_runs)
         credentials = Credentials.of(config.security, chief=True).with_keys()
         self._service: ChiefService | None = None
+        self.local_tasks: LocalTasks | None = None
         self._exits: queue.Queue[Exit | None] = queue.Queue()
         self._stopping = threading.Event()
         host, port = split_address(placement.chief) if placement.chief else ("localhost", 0)
@@ -243,8 +247,9 @@ class GrpcCluster:
                     ps_listen_hosts=ps_hosts,
                     is_chiefs_child=True,
                 )
-                launches = [launch(task=task, env=envs.get(task.job)) for task in placement.local]
-                stack.callback(start_tasks(launches, config, self._exits.put, log, logs).close)
+                self.local_tasks = LocalTasks(launch, config, self._exits.put, log, logs)
+                stack.callback(self.local_tasks.close)
+                self.local_tasks.run(placement.first_tasks, envs)
             self._stack = stack.pop_all()
         self._clock: threading.Thread | None = None
 
@@ -261,10 +266,16 @@ class GrpcCluster:
     def _answer(self, name: str, request: Message) -> Message:
         if self._service is None:
             raise NotReady("the chief is starting")
+        if isinstance(request, pb.JoinRequest) and self._is_being_stopped(request):
+            raise NotReady("this task served an earlier run, and is being stopped")
         reply: Message = getattr(self._service, METHOD_NAMES[name])(request)
         if isinstance(request, pb.JoinRequest) and request.job == "ps":
             self.weights.server_started(request.index, request.port)
         return reply
+
+    def _is_being_stopped(self, request: pb.JoinRequest) -> bool:
+        is_own_child = request.host.id == self._identity.local_secret
+        return is_own_child and self.local_tasks is not None and not self.local_tasks.runs(request.name)
 
     def _keep_time(self) -> None:
         last = time.monotonic()

@@ -1,6 +1,7 @@
 """Connects a run's learner with its workers, evaluators and other tasks. One lock guards all their shared state."""
 
 import contextlib
+import dataclasses
 import logging
 import threading
 import time
@@ -13,6 +14,7 @@ from tfdist.cluster.control.membership import ClusterIdentity, Deadlines, Member
 from tfdist.cluster.control.plan import RunPlan
 from tfdist.cluster.control.scheduler import Job, Scheduler
 from tfdist.cluster.ps.publisher import WeightStore
+from tfdist.cluster.spec import Placement
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import POLL_SECONDS
 from tfdist.config.limits import MAX_ENV_STATE_BYTES
@@ -105,6 +107,21 @@ class Coordinator:
         self._hand_out_work()
         return found
 
+    def lay_out(self, placement: Placement) -> None:
+        """Replaces a provisional placement with the chosen one, and lets its tasks join. The caller holds the lock."""
+        is_other = placement.planned_workers != self.plan.placement.planned_workers
+        placement = dataclasses.replace(placement, is_provisional=False)
+        self.plan = dataclasses.replace(self.plan, placement=placement, is_chosen_by_timing=is_other)
+        self.membership.replan(self.plan)
+        self.scheduler.evaluations.spread_over(len(placement.tasks("evaluator")) or 1)
+
+    def know_env(self, spaces: EnvSpaces, settable_attributes: Collection[str]) -> None:
+        """Records the spaces and settable attributes of the env that the policies are built for, unless known."""
+        with self.changing():
+            if self._env_spaces is None:
+                self._env_spaces = spaces
+                self._env_attributes = settable_attributes
+
     def wait_for_env_spaces(self, while_waiting: WhileWaiting) -> EnvSpaces:
         """Returns the spaces of the first training env to be made, or in a run with none, of the evaluation env."""
         return self.wait_for(lambda: self._env_spaces, while_waiting)
@@ -155,10 +172,8 @@ class Coordinator:
 
     def note_spaces(self, member: Member, spaces: EnvSpaces, settable_attributes: Collection[str]) -> None:
         """Records the first reported spaces and settable attributes of the env that the policies are built for."""
-        with self.changing():
-            if self._env_spaces is None and member.task.job == (self.plan.config.source.job or "evaluator"):
-                self._env_spaces = spaces
-                self._env_attributes = settable_attributes
+        if member.task.job == (self.plan.config.source.job or "evaluator"):
+            self.know_env(spaces, settable_attributes)
 
     def admit(self, member: Member, spaces: EnvSpaces, seconds: float) -> bool:
         """Marks a joined process as ready for work. Returns False if the policies are not built within `seconds`.

@@ -28,6 +28,7 @@ from tfdist.cluster.control.coordinator import WAIT_SECONDS, Coordinator, WhileW
 from tfdist.cluster.control.membership import ClusterIdentity
 from tfdist.cluster.control.plan import RunPlan
 from tfdist.cluster.control.scheduler import Job
+from tfdist.cluster.local_tasks import LocalTasks
 from tfdist.cluster.ps.publisher import Location, WeightStore
 from tfdist.cluster.spec import Task
 from tfdist.cluster.task_start import WorkerSetup
@@ -50,6 +51,7 @@ class InProcessCluster:
 
     address = ""
     listen_host = LOOPBACK
+    local_tasks: LocalTasks | None = None
 
     def __init__(self) -> None:
         # Unless TensorFlow is running already, each session then has threads of its own, so that one can have just one.

@@ -84,6 +84,13 @@ class MemberTable:
         self.silences: dict[str, float] = {}
         """The seconds since each remote host that holds a lease was last heard from."""
 
+    def expect(self, expected: Iterable[Task]) -> None:
+        """Replaces the expected tasks. A task that stays keeps its record, and none of the others may have joined."""
+        self.tasks = {
+            task.name: self.tasks.get(task.name) or TaskRecord(next(self._numbers), task.name, task.job, True)
+            for task in expected
+        }
+
     def task(self, name: str, job: str) -> TaskRecord:
         """Returns the record of the named task, and adds one if the name is new."""
         if name not in self.tasks:

@@ -9,7 +9,7 @@ from tfdist.cluster.control.plan import RunPlan
 from tfdist.cluster.control.scheduler import Scheduler
 from tfdist.cluster.processes.child import Exit, error_for
 from tfdist.cluster.wire import chief_pb2 as pb
-from tfdist.cluster.wire.calls import MAX_LANES, Forgotten, Refused
+from tfdist.cluster.wire.calls import MAX_LANES, Forgotten, NotReady, Refused
 from tfdist.core.env_spaces import list_names
 from tfdist.core.errors import ClusterError, EnvError, TfdistError
 from tfdist.envs.pool import CRASH_LOOP
@@ -53,6 +53,13 @@ class Membership:
         self._told_of_ending: set[str] = set()
         self._bans: dict[str, str] = {}  # the hosts and members that may not come back, and why
 
+    def replan(self, plan: RunPlan) -> None:
+        """Expects the tasks of `plan`, in place of those of a provisional placement."""
+        self.plan = plan
+        self._slots = plan.slots_by_job()
+        self._local_names = {task.name for task in plan.placement.local}
+        self.members.expect(plan.placement.envs)
+
     def member(self, member_id: str) -> Member:
         if member_id not in self.members.by_id:
             reason = self._bans.get(f"#{member_id}")
@@ -75,6 +82,8 @@ class Membership:
         if problem := self._why_not(name, job, host):
             self.log.warning(f"refused {name:.200} on {hostname}: {problem}.")
             raise Refused(f"{name:.200}: {problem}")
+        if job in self._slots and self.plan.placement.is_provisional:
+            raise NotReady("the chief has not yet chosen how to spread the envs")
         task = self.members.task(name, job)
         if earlier := self.members.by_name.get(name):
             if earlier.host != host:
@@ -338,13 +347,14 @@ class Deadlines:
             absent[_LAST_WORKERS] = [name for name in awaited if not (needs_spaces and name in members.by_name)]
         if not scheduler.evaluations.is_empty and not members.present("evaluator"):
             absent["evaluator"] = members.awaited("evaluator") or ["an evaluator"]
-        absent = {group: names for group, names in absent.items() if names}
+        is_timing = membership.plan.placement.is_provisional  # then no task with envs has been started
+        absent = {group: names for group, names in absent.items() if names and (group == "ps" or not is_timing)}
         self._waited = {group: self._waited.get(group, 0.0) + seconds for group in absent}
         for group, names in absent.items():
             self._enforce(group, list_names(names, 4), seconds)
         self.waiting_for = list_names([name for names in absent.values() for name in names], 4)
         if needs_spaces and not self.waiting_for and (making := members.awaited("worker")):
-            self.waiting_for = f"the envs of {list_names(making, 4)}"
+            self.waiting_for = "an env to be timed" if is_timing else f"the envs of {list_names(making, 4)}"
 
     def _enforce(self, group: str, names: str, seconds: float) -> None:
         membership = self._membership

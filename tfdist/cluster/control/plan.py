@@ -2,11 +2,11 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from tfdist.cluster.control.members import Member
+from tfdist.cluster.control.members import LOCAL, Member
 from tfdist.cluster.spec import Placement, Slot, evaluation_envs, even_share
 from tfdist.cluster.task_start import WorkerSetup
 from tfdist.config.schema import Config
@@ -172,6 +172,8 @@ class RunPlan:
     own_loop: bool = False
     keeps_normalizers: bool = False
     """True to leave the env's normalising wrappers on, because the run began in an older release that kept them."""
+    is_chosen_by_timing: bool = False
+    """True if timing an env has led to another number of workers than one for each core."""
 
     def wrapper_rules(self, job: str) -> WrapperRules:
         return WrapperRules.of(self.config, job, own_loop=self.own_loop, keeps_normalizers=self.keeps_normalizers)
@@ -198,19 +200,31 @@ class RunPlan:
         return {"worker": training, "evaluator": SlotsPerTask(evaluators, size, indices)}
 
     def setup_for(self, member: Member, env_state: EnvState) -> WorkerSetup:
-        config = self.config
         task = member.task
-        trains = task.job == "worker"
+        setup = self._setup(task.job, member.slots, (task.number, self.starts, task.joins), env_state)
+        is_own_evaluator = task.job == "evaluator" and member.host == LOCAL
+        return setup.model_copy(update={"first_position": member.index}) if is_own_evaluator else setup
+
+    def setups_for_timing(self) -> list[WorkerSetup]:
+        """Returns the settings for making one env to be timed, or one of each kind if several envs are listed."""
+        factory = EnvFactory.for_training(self.config)
+        positions = {factory.name_at(position): position for position in reversed(range(factory.count or 1))}
+        return [self._setup("worker", [Slot(index)], (), self.env_state) for index in sorted(positions.values())]
+
+    def _setup(self, job: str, slots: Sequence[Slot], process_seed: Sequence[int], env_state: EnvState) -> WorkerSetup:
+        config = self.config
+        trains = job == "worker"
         return WorkerSetup(
             trains=trains,
             session=self.session,
-            env=self.env_texts.get(task.job) or "",
-            slots=list(member.slots),
+            env=self.env_texts.get(job) or "",
+            slots=list(slots),
             run_seed=(config.seed, self.starts),
-            global_seed=(config.seed, task.number, self.starts, task.joins),
-            wrapper_rules=self.wrapper_rules(task.job),
+            global_seed=(config.seed, *process_seed),
+            wrapper_rules=self.wrapper_rules(job),
             env_threads=config.env_threads,
             fixed_rows=trains and bool(config.envs) and not config.vector_env,
+            is_chosen_by_timing=trains and self.is_chosen_by_timing and config.is_repeatable,
             env_state=dict(env_state) if trains else {},
             env_timeout_seconds=config.timeouts.env,
             close_timeout_seconds=config.timeouts.close,

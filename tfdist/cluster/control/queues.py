@@ -21,7 +21,7 @@ class Work(NamedTuple):
     envs: Sequence[int] = ()
     """The envs to step, as ascending positions in the group of envs that is given this work."""
     columns: Sequence[int] = ()
-    """The column of the batch that each of the envs fills, if that is fixed in advance."""
+    """The column of the batch that each env fills, if that is fixed in advance; or the part of an evaluation."""
 
 
 class Conditions(NamedTuple):
@@ -223,46 +223,74 @@ class Stream:
 
 
 class EvaluationQueue:
-    """Holds the evaluation episodes that wait to be played, for one request at a time, and collects their results."""
+    """Holds the evaluation episodes that wait to be played, for one request at a time, and collects their results.
 
-    _progress: EvaluationProgress | None = None
-    _is_running = False
+    A lone evaluator gets the request as one part. If each env has an evaluator of its own, each episode is a part, and
+    goes to the env that would have played it in a lone evaluator.
+    """
+
+    def __init__(self) -> None:
+        self._evaluators = 1
+        self._request: EpisodeRequest | None = None
+        self._parts: list[EvaluationProgress] = []
+        self._waiting: dict[int, deque[int]] = {}  # for each evaluator, the parts that it has not started
+        self._missing = 0
+
+    def spread_over(self, evaluators: int) -> None:
+        """Sets the number of evaluators that share each evaluation. Call it before any has been given work."""
+        self._evaluators = evaluators
+        if self._request:
+            self.add(self._request)
 
     def add(self, request: EpisodeRequest) -> None:
-        self._progress = EvaluationProgress(request)
+        self._request = request
+        self._parts = [EvaluationProgress(part) for part in (request.singly() if self._evaluators > 1 else [request])]
+        self._missing = len(self._parts)
+        self._waiting = {}
+        for part in reversed(range(self._missing)):
+            self._put_first(part)
+
+    def _put_first(self, part: int) -> None:
+        assert self._request
+        self._waiting.setdefault((self._request.first_env + part) % self._evaluators, deque()).appendleft(part)
 
     @property
     def is_empty(self) -> bool:
-        return self._progress is None or self._progress.is_done
+        return not self._missing
 
     @property
     def has_work(self) -> bool:
-        return not (self.is_empty or self._is_running)
+        return any(self._waiting.values())
 
     @property
     def is_ready(self) -> bool:
-        return self._progress is not None and self._progress.is_done
+        return self._request is not None and not self._missing
 
-    def start(self) -> EpisodeRequest:
-        assert self._progress
-        self._is_running = True
-        return self._progress.next_request()
+    def start(self, evaluator: int | None) -> tuple[EpisodeRequest, Work] | None:
+        """Returns the next episodes for the evaluator of this index, if there are any. None takes any evaluator's."""
+        for index, parts in self._waiting.items():
+            if parts and evaluator in (None, index):
+                part = parts.popleft()
+                return self._parts[part].next_request(), Work(columns=[part])
+        return None
 
     def complete(self, work: Work, chunk: Chunk) -> None:
-        assert self._progress
-        self._is_running = False
-        self._progress.add(Played.of(chunk))
+        (part,) = work.columns
+        self._parts[part].add(Played.of(chunk))
+        if self._parts[part].is_done:
+            self._missing -= 1
+        else:
+            self._put_first(part)
 
     def release(self, work: Work, has_crashed: bool) -> None:
         """Takes back the work of a lost evaluator. `has_crashed` is false if only the evaluator's host has gone."""
-        assert self._progress
-        self._is_running = False
+        (part,) = work.columns
+        self._put_first(part)
         if has_crashed:
-            self._progress.note_crash()
+            self._parts[part].note_crash()
 
     def take(self) -> Played | None:
-        if not (self._progress and self._progress.is_done):
+        if not self.is_ready:
             return None
-        played = self._progress.played
-        self._progress = None
-        return played
+        self._request = None
+        return sum((part.played for part in self._parts), Played(()))

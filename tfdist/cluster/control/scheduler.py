@@ -137,7 +137,10 @@ class Scheduler:
             return None
         if member.host == LOCAL and any(m.host != LOCAL and m.ready for m in self._members.present("evaluator")):
             return None  # an evaluator task takes the work off the chief's machine
-        return Job(write_episode_request(self.evaluations.start()), self.evaluations, Work())
+        if not (started := self.evaluations.start(member.index if member.host == LOCAL else None)):
+            return None
+        request, work = started
+        return Job(write_episode_request(request), self.evaluations, work)
 
     def _sampling_for(self, lane: LaneRecord) -> Job | None:
         if self.rounds:

@@ -30,6 +30,27 @@ def free_memory() -> int | None:
     return min(limits, default=None)
 
 
+def spare_memory() -> int | None:
+    """Returns `free_memory()`, or if it is less, what a cgroup's limit leaves beside the memory of its processes."""
+    limits = [free_memory()]
+    for folder in _cgroups("memory"):
+        limit = _number(folder / "memory.max") or _number(folder / "memory.limit_in_bytes")
+        used = sum(_field(folder / "memory.stat", name) for name in ("anon", "total_rss"))  # not the file cache
+        limits.append(limit and max(limit - used, 0))
+    return min((limit for limit in limits if limit is not None), default=None)
+
+
+def spare_threads() -> int | None:
+    """Returns how many more threads and processes this process's cgroups allow, or None if they set no limit."""
+    counts = [(_number(folder / "pids.max"), _number(folder / "pids.current")) for folder in _cgroups("pids")]
+    return min((limit - (used or 0) for limit, used in counts if limit), default=None)
+
+
+def own_memory() -> int:
+    """Returns the bytes of this process's memory that no file backs, or 0 if that is not known."""
+    return 1024 * _field(ROOT / "proc/self/status", "RssAnon:")
+
+
 def memory_for_one_process() -> int | None:
     """Returns `free_memory()`, or the bytes left under this process's `ulimit -v` if that is less."""
     limits = [free_memory()]
@@ -84,6 +105,17 @@ def _cgroups(controller: str) -> Iterator[Path]:
             mount = ROOT / "sys/fs/cgroup" / (controllers and controller)
             own = Path(path.lstrip("/"))
             yield from (mount / folder for folder in (own, *own.parents))
+
+
+def _number(path: Path) -> int | None:
+    """Returns the number that a file holds, or None if the file is missing or says `max`."""
+    return next((int(word) for word in _words(path) if word.isdecimal()), None)
+
+
+def _field(path: Path, name: str) -> int:
+    """Returns the number that follows `name` in a file of statistics, or 0 if there is none."""
+    words = _words(path)
+    return int(words[words.index(name) + 1]) if name in words else 0
 
 
 def _words(path: Path) -> list[str]:

@@ -18,7 +18,7 @@ from typing import Any
 
 from tfdist.cluster.processes import supervisor
 from tfdist.cluster.processes.child import Child, Exit, ProcessState, SupervisorLink
-from tfdist.cluster.processes.supervisor import SupervisorPlan, kill_group, process_status, python_command
+from tfdist.cluster.processes.supervisor import NEW_CHILDREN, SupervisorPlan, kill_group, process_status, python_command
 from tfdist.config.sections import TimeoutSettings
 from tfdist.core.errors import ClusterError, ConfigError, EnvCrash, EnvError, TfdistError, Warn
 
@@ -52,6 +52,11 @@ Whatever the function puts on the `ExitStack` is closed only after all the other
 _ERRORS: dict[str, type[TfdistError]] = {"crashed": EnvCrash, "failed": EnvError, "unfit": ConfigError}
 
 
+def forks(start_method: str | None) -> bool:
+    """Returns True if tasks are forked under this `start_method` setting, and False if each is started afresh."""
+    return start_method == "fork" or (start_method is None and sys.platform == "linux")
+
+
 class SupervisedTasks:
     """Runs child processes under a new supervisor, which restarts any that crashes. Callbacks come from another thread.
 
@@ -78,10 +83,13 @@ class SupervisedTasks:
     ) -> None:
         if start_method == "fork" and not hasattr(os, "fork"):
             raise ConfigError("start_method: this system cannot fork; set start_method=exec")
-        fork = start_method == "fork" or (start_method is None and sys.platform == "linux")
+        fork = forks(start_method)
         state = ProcessState.capture()
         scratch = scratch or make_scratch()
         self._plan = SupervisorPlan(tuple(children), fork, str(logs) if logs else None, frozen_seconds, scratch, state)
+        self._closing_seconds = max((child.closing_seconds for child in children), default=0.0)
+        self._orders: queue.Queue[bytes | None] = queue.Queue()
+        self._orders.put(pickle.dumps(self._plan))
         self._on_exit = on_exit
         self._on_warning = on_warning
         self._on_message = on_message
@@ -99,14 +107,22 @@ class SupervisedTasks:
             env={**_DEFAULTS, **os.environ, **({} if learner else _ENVIRONMENT), "TFDIST_PATH": path},
             start_new_session=True,  # Ctrl-C goes to the parent alone, which saves before it stops them
         )
-        for target in (self._listen, self._watch):
+        for target in (self._send, self._listen, self._watch):
             threading.Thread(target=target, name="tfdist-supervisor", daemon=True).start()
+
+    def run_only(self, children: Sequence[Child]) -> None:
+        """Has the supervisor stop each child whose name is not listed, and then start those that are not running."""
+        self._closing_seconds = max([self._closing_seconds, *(child.closing_seconds for child in children)])
+        self._orders.put(NEW_CHILDREN + pickle.dumps(tuple(children)))
+
+    def _send(self) -> None:
+        with contextlib.suppress(OSError, ValueError):  # the supervisor has ended, which `_listen` reports
+            while order := self._orders.get():
+                self._process.stdin.write(order)
+                self._process.stdin.flush()
 
     def _listen(self) -> None:
         try:
-            with contextlib.suppress(OSError):
-                pickle.dump(self._plan, self._process.stdin)
-                self._process.stdin.flush()
             for line in self._process.stdout:
                 self._take(json.loads(line))
             code = self._process.wait()
@@ -151,6 +167,7 @@ class SupervisedTasks:
     def close(self) -> None:
         """Stops the supervisor and its children, and returns once all have ended or been killed."""
         self._closing = True
+        self._orders.put(None)
         self._longest_silence = _LEAST_FROZEN_SECONDS
         self._process.terminate()
         self._process.wait()
@@ -163,7 +180,7 @@ class SupervisedTasks:
 
     def _end_orphans(self) -> None:
         """Gives the children of a killed supervisor time to close their envs, and then kills them."""
-        deadline = time.monotonic() + max(child.closing_seconds for child in self._plan.children)
+        deadline = time.monotonic() + self._closing_seconds
         while self._pids:
             pid = self._pids.pop()
             while process_status(pid) not in ("", "Z", "T") and time.monotonic() < deadline:

@@ -1,8 +1,8 @@
 """The supervisor: a process that starts a run's tasks, restarts those that crash, and stops them when its parent ends.
 
 The supervisor imports TensorFlow once and then forks each task. It runs no op and starts no thread, because neither a
-TensorFlow runtime nor a thread survives a fork. It reads a `SupervisorPlan` from standard input, and writes events to
-standard output as lines of JSON.
+TensorFlow runtime nor a thread survives a fork. It reads a `SupervisorPlan` from standard input, and later any new
+lists of children. It writes events to standard output as lines of JSON.
 """
 
 import contextlib
@@ -40,6 +40,8 @@ _MOST_FRAMES = 8
 _EAGER_KERAS = ("keras.src.optimizers", "tf_keras.src.optimizers")
 
 MAX_LOG_BYTES = 4 * 2**20
+NEW_CHILDREN = b"+"
+"""The byte on the supervisor's standard input that announces a pickle of the children which should run from now on."""
 
 
 @dataclass(frozen=True)
@@ -202,8 +204,10 @@ class _Supervisor:
     def run(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_stopping", True))
         try:
-            while not self._stopping and self._parent_lives():
-                if self._due and self._due[0][0] <= time.monotonic():
+            while not self._stopping and self._hear_parent():
+                # A child that is stopping may hold a port or a licence which a new one needs.
+                may_start = not any(process.is_stopping for process in self._running)
+                if may_start and self._due and self._due[0][0] <= time.monotonic():
                     self._start()
                 else:
                     self._poll()
@@ -211,12 +215,26 @@ class _Supervisor:
         finally:
             self._stop_all()
 
-    def _parent_lives(self) -> bool:
-        try:
-            os.read(0, 1)  # returns only at the end of the pipe
-        except BlockingIOError:
-            return os.getppid() == self._parent  # a process that the parent forked may hold the pipe open
-        return False
+    def _hear_parent(self) -> bool:
+        """Takes any new list of children from standard input. Returns False if the parent has ended."""
+        while (first := sys.stdin.buffer.read(1)) == NEW_CHILDREN:
+            os.set_blocking(0, True)
+            try:
+                children = pickle.load(sys.stdin.buffer)
+            except (EOFError, pickle.UnpicklingError):
+                return False
+            os.set_blocking(0, False)
+            self._run_only(children)
+        return first is None and os.getppid() == self._parent  # a process that the parent forked may hold the pipe open
+
+    def _run_only(self, children: Sequence[Child]) -> None:
+        names = {child.name for child in children}
+        for process in self._running:
+            if process.child.name not in names and not process.is_stopping:
+                process.stop()
+        staying = {process.child.name for process in self._running if not process.is_stopping}
+        self._due = [(0.0, child) for child in children if child.name not in staying]
+        _prepare_for(children, self._plan.fork)
 
     def _tell_parent(self, **event: Any) -> None:
         with contextlib.suppress(OSError):
@@ -241,7 +259,7 @@ class _Supervisor:
             if exit:
                 self._running.remove(process)
                 self._tell_parent(exit=vars(exit), asked=process.is_stopping)
-                if exit.kind == "crashed" and process.child.restarts:
+                if exit.kind == "crashed" and process.child.restarts and not process.is_stopping:
                     self._due.append((time.monotonic() + _RESTART_SECONDS, process.child))
 
     def _stop_all(self) -> None:
@@ -255,16 +273,22 @@ class _Supervisor:
                 self._poll()
 
 
-def _import_for_children(plan: SupervisorPlan) -> None:
+def _import_for_children() -> None:
     gc.disable()
     hide_from_tensorflow(*_EAGER_KERAS)
     import_tensorflow()
-    for module in {child.target.partition(":")[0] for child in plan.children}:
-        importlib.import_module(module)
     with contextlib.suppress(ImportError):
         importlib.import_module("ai_edge_litert.interpreter")
-    gc.freeze()  # or each child's collector would write to, and so copy, the shared pages
+    gc.freeze()
     gc.enable()
+
+
+def _prepare_for(children: Sequence[Child], fork: bool) -> None:
+    allow_open_files(2 * len(children) + 256)
+    if fork:
+        for module in {child.target.partition(":")[0] for child in children}:
+            importlib.import_module(module)
+        gc.freeze()  # or each child's collector would write to, and so copy, the shared pages
 
 
 def main() -> None:
@@ -277,9 +301,9 @@ def main() -> None:
     except (EOFError, pickle.UnpicklingError):
         return  # the parent has died already
     os.set_blocking(0, False)
-    allow_open_files(2 * len(plan.children) + 256)
     if plan.fork:
-        _import_for_children(plan)
+        _import_for_children()
+    _prepare_for(plan.children, plan.fork)
     _Supervisor(plan, events, parent).run()
     shutil.rmtree(plan.scratch, ignore_errors=True)
     os._exit(0)  # unloading TensorFlow takes a second

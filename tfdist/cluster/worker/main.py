@@ -77,6 +77,7 @@ def _work(
             links[0].work(lanes[0], partial(worker.evaluate, lanes), warnings)
 
         def sample(lane: Lane, link: _LaneLink, assignment: pb.Assignment) -> Chunk:
+            worker.warn_of_global_draws()
             return lane.sample(assignment, reader.read(assignment, welcome, partial(link.read_snapshot, assignment)))
 
         pairs = zip(lanes, links, strict=True)

@@ -21,6 +21,7 @@ from tfdist.core.errors import TfdistError, Warn
 from tfdist.core.experience import flatten, take_columns, weighted_mean
 from tfdist.core.snapshot import Snapshot
 from tfdist.envs.factories import EnvFactory
+from tfdist.envs.global_generators import GlobalGenerators
 from tfdist.envs.lanes import EnvLanes
 from tfdist.envs.pool import EnvState, Pool
 from tfdist.envs.watchdog import ProcessWatchdog
@@ -56,6 +57,7 @@ class Worker:
         """Makes and seeds the envs that `setup` names. Existing envs that match it are reset and reused."""
         allow_open_files(1024 + 4 * len(setup.slots))
         seed_globals(np.random.default_rng(setup.global_seed))
+        self._watched = GlobalGenerators() if setup.is_chosen_by_timing else None
         if self._envs is None or not self._can_keep(self._envs, setup):
             self.close()
             self._envs = self._make_envs(setup)
@@ -78,7 +80,7 @@ class Worker:
         watchdog = self._new_watchdog(setup)
         watchdog.arm()  # importing a simulator can hang too
         factory = dataclasses.replace(self._find_env(setup), rules=setup.wrapper_rules)
-        offset = 0 if setup.trains else setup.env_indices[0]
+        offset = 0 if setup.trains else setup.env_indices[0] - setup.first_position
         return EnvLanes(factory, setup.env_indices, offset, setup.env_threads, watchdog, self._warn)
 
     @property
@@ -106,6 +108,15 @@ class Worker:
             )
             lanes.append(Lane(pool, sampler, programs.mapping, setup.env_state))
         return lanes
+
+    def warn_of_global_draws(self) -> None:
+        """Warns once if an env draws from a global generator, after its timing had shown no such draw."""
+        if self._watched and self._watched.have_changed():
+            self._watched = None
+            self._warn(
+                "the env has drawn from a global random generator, which it did not while it was timed. So the weights "
+                "depend on the number of workers. To repeat the run, set workers as its layout says."
+            )
 
     def run(self, calls: Sequence[Callable[[], T]]) -> list[T]:
         """Runs one call for each group of envs, in the thread that owns those envs, and returns the results."""
