@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 import tensorflow as tf
@@ -11,9 +11,7 @@ from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Experience, Nest, as_dict
 from tfdist.core.quiet import silenced
 from tfdist.policy.inspection import has_convolutions
-from tfdist.policy.quick_calls import call_quickly
-
-_Signature = tuple[tuple[tf.DType, tuple[int, ...]], ...]
+from tfdist.policy.quick_calls import as_tensors, call_quickly, signature_of
 
 
 def on_cpu() -> bool:
@@ -31,11 +29,11 @@ class Compiled:
     def __init__(self, function: Callable[..., Nest], xla: bool | None) -> None:
         self._function = function
         self._xla = xla
-        self._concrete: dict[_Signature, tf.types.experimental.ConcreteFunction] = {}
+        self._concrete: dict[Hashable, tf.types.experimental.ConcreteFunction] = {}
 
     def __call__(self, *arguments: Nest) -> Nest:
         tensors = _tensors(arguments)
-        signature = _signature(tensors)
+        signature = signature_of(tensors)
         if signature not in self._concrete and (outputs := self._compile(arguments, tensors)):
             return outputs[0]
         return call_quickly(self._concrete[signature], tensors)
@@ -49,7 +47,7 @@ class Compiled:
 
         XLA compiles a function only by running it. With `undo`, the variables are then set back.
         """
-        self._concrete[_signature(tensors)] = graph = self._trace(arguments, tensors)
+        self._concrete[signature_of(tensors)] = graph = self._trace(arguments, tensors)
         if self._xla is False or (self._xla is None and on_cpu() and has_convolutions(graph.graph.as_graph_def())):
             return []
         jitted = tf.function(lambda *tensors: graph(*tensors), autograph=False, jit_compile=True)
@@ -64,7 +62,7 @@ class Compiled:
                 return []
         for variable, value in before:
             variable.assign(value)
-        self._concrete[_signature(tensors)] = concrete
+        self._concrete[signature_of(tensors)] = concrete
         return [outputs]
 
     def _trace(self, arguments: tuple[Nest, ...], tensors: list[tf.Tensor]) -> tf.types.experimental.ConcreteFunction:
@@ -79,14 +77,10 @@ class Compiled:
         return tf.function(call, autograph=False).get_concrete_function(*tensors)
 
 
-def _signature(tensors: list[tf.Tensor]) -> _Signature:
-    return tuple((tensor.dtype, tuple(tensor.shape)) for tensor in tensors)
-
-
 def _as_nest(arguments: tuple[Nest, ...]) -> list[Nest]:
     return [as_dict(argument) if isinstance(argument, Experience) else argument for argument in arguments]
 
 
 def _tensors(arguments: tuple[Nest, ...]) -> list[tf.Tensor]:
     values = (value for value in tf.nest.flatten(_as_nest(arguments)) if value is not None)
-    return [tf.constant(np.float32(value) if isinstance(value, float) else value) for value in values]
+    return as_tensors(np.float32(value) if isinstance(value, float) else value for value in values)

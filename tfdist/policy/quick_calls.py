@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tfdist.core.experience import Nest
+from tfdist.core.experience import Array, Nest
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -17,6 +17,20 @@ if TYPE_CHECKING:
 def call_quickly(function: tf.types.experimental.ConcreteFunction, tensors: Sequence[tf.Tensor] = ()) -> Nest:
     """Calls a concrete function with no checks. Each tensor must have the dtype and shape that was traced."""
     return function._call_flat(list(tensors), function.captured_inputs)
+
+
+def as_tensors(values: Iterable[Array]) -> list[tf.Tensor]:
+    """Converts arrays or numbers to eager tensors, as `tf.constant` does."""
+    from tensorflow.python.eager.context import context
+    from tensorflow.python.framework.constant_op import convert_to_eager_tensor
+
+    eager = context()
+    return [convert_to_eager_tensor(value, eager) for value in values]
+
+
+def signature_of(tensors: Sequence[tf.Tensor]) -> Hashable:
+    """Returns a key that is equal for lists of eager tensors that have the same dtypes and shapes."""
+    return tuple((tensor._datatype_enum(), tensor._shape_tuple()) for tensor in tensors)
 
 
 @dataclass

@@ -32,7 +32,7 @@ class PendingStep(NamedTuple):
     """An agent's latest decision, whose reward and next observation are not known yet."""
 
     frame: Frame
-    action: list[np.ndarray]
+    action: Sequence[np.ndarray]
     log_prob: float
     version: int
     state: np.ndarray | None

@@ -182,10 +182,11 @@ def _decide(player: Player, agents: Sequence[AgentState], noise: Sequence[np.nda
     chosen = player.act(frames, states, np.array(noise), places)
     log_probs = chosen.log_probs.tolist()
     require_finite(log_probs, lambda row: agents[row].name)
-    for row, agent in enumerate(agents):
-        agent.env_action = [leaf[row] for leaf in chosen.env_actions]
+    actions = zip(*chosen.actions, strict=True)
+    env_actions = zip(*chosen.env_actions, strict=True)
+    for row, (agent, action, env_action) in enumerate(zip(agents, actions, env_actions, strict=True)):
+        agent.env_action = env_action
         if agent.track is not None:
-            action = [leaf[row] for leaf in chosen.actions]
             agent.pending = PendingStep(agent.recorded_frame, action, log_probs[row], player.version, agent.state)
         if chosen.state is not None:
             agent.state = chosen.state[row]

@@ -124,7 +124,7 @@ def _join(parts: Sequence[Recording]) -> Recording:
     ends = []
     offset = 0
     for part in parts:
-        ends += [end._replace(step=end.step + offset) for end in part.ends]
+        ends += [EpisodeEnd(step + offset, env, frame, numbers) for step, env, frame, numbers in part.ends]
         offset += len(part.real)
     states = [part.states for part in parts if part.states is not None]
     return Recording(
@@ -143,5 +143,5 @@ def _from_row(whole: Recording, first: int) -> Recording:
         info={key: array[first:] for key, array in whole.unrolls.info.items()},
         **{name: getattr(whole.unrolls, name)[first:] for name in PER_STEP},
     )
-    ends = [end._replace(step=end.step - first) for end in whole.ends if end.step >= first]
+    ends = [EpisodeEnd(step - first, env, frame, info) for step, env, frame, info in whole.ends if whole.real[step, env]]
     return Recording(unrolls, ends, whole.real[first:], None if whole.states is None else whole.states[first:])

@@ -110,9 +110,13 @@ class TurnBasedGame(Game):
 
 
 def _dicts(result: object, method: str, names: tuple[str, ...]) -> tuple[Any, ...]:
-    if not (isinstance(result, tuple) and len(result) == len(names) and all(isinstance(x, Mapping) for x in result)):
+    if not (isinstance(result, tuple) and len(result) == len(names) and all(map(_is_mapping, result))):
         raise BadValue(f"{method} must return dicts by agent, ({', '.join(names)}), not {result!r:.200}")
     return result
+
+
+def _is_mapping(value: object) -> bool:
+    return type(value) is dict or isinstance(value, Mapping)  # the first test is much quicker
 
 
 def _view(agent: Hashable, observations: Mapping[Hashable, Nest], infos: Mapping[Hashable, Any]) -> AgentView:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -242,8 +243,20 @@ class AgentAdapter:
     """The agent's observation and action spaces in the env. They differ from the policy's if those are padded."""
     warn: Warn
 
+    @cached_property
+    def _plain_spec(self) -> ArraySpec | None:
+        """The spec of the observation if that is one Box with no action mask, which needs fewer checks, or else None."""
+        is_plain = isinstance(self.own.observation.space, Box) and not self.own.masked
+        return self.own.frame_specs[0] if is_plain else None
+
+    @cached_property
+    def _action_is_nested(self) -> bool:
+        return bool(self.own.action.leaves[0].path)
+
     def frame(self, view: AgentView, final: bool = False) -> list[np.ndarray]:
         """Returns the agent's observation and action mask as a list of arrays. Raises ValueError if they do not fit."""
+        if self._plain_spec and type(view.observation) is np.ndarray and not (view.info and "action_mask" in view.info):
+            return [self._plain_spec.cast(view.observation)]
         own = self.own
         mask = find_mask(view.observation, view.info, None) if own.masked else None
         if not own.mask_size and find_mask(view.observation, view.info, None) is not None:
@@ -259,7 +272,7 @@ class AgentAdapter:
         return frame
 
     def action(self, arrays: Sequence[np.ndarray]) -> Nest:
-        return self.own.action.nest(arrays)
+        return self.own.action.nest(arrays) if self._action_is_nested else arrays[0]
 
 
 @dataclass(eq=False)
