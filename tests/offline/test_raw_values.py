@@ -45,6 +45,7 @@ def test_the_policy_learns_from_each_kind_of_column(shop):
         ({"time": datetime(2024, 4, 2, 3)}, "coupon"),
         ({"time": "2024-04-02T12:00:00+09:00"}, "coupon"),
         ({"time": np.datetime64("2024-04-02T03:00")}, "coupon"),
+        ({"time": 1_712_026_800_000}, "coupon"),
     ],
 )
 def test_one_raw_row_gives_the_name_of_an_action(change, offer, shop):
@@ -74,7 +75,7 @@ def test_each_form_of_a_batch_gives_the_same_actions(shop):
         ([1, 2, 3], "a mapping with the keys device"),
         ({"device": "phone"}, "has no 'basket_"),
         (NOON | {"basket (€)": "lots"}, "basket.*expected a plain number"),
-        (NOON | {"time": 1.7e12}, "seconds since 1970"),
+        (NOON | {"time": 20240402}, "since 1970"),
     ],
 )
 def test_a_bad_row_is_refused_by_column(observation, said, shop):
@@ -148,6 +149,19 @@ def test_a_run_keeps_its_encoding_when_its_data_changes(shop, tmp_path):
     )
     for result in (resumed, warm):
         assert result.policy.observation_space.features == shop.policy.observation_space.features
+
+
+def test_a_stored_run_that_observes_its_cost_still_resumes(shop, tmp_path, monkeypatch):
+    data = shop.data | {"columns": SHOP_COLUMNS | {"observation": ["Device", "loss"]}}
+    settings = {"data": data, "algorithm": "bc", "steps": 16, **IN_PROCESS}
+    with pytest.raises(tfdist.ConfigError, match="loss is both the observation and the cost"):
+        tfdist.check(**settings)
+    with monkeypatch.context() as earlier:
+        earlier.setattr("tfdist.offline.source.DataSource._reader_version", 2)
+        steps = tfdist.train(directory=tmp_path, **settings).steps
+    assert tfdist.train(tmp_path, steps=steps + 1, progress=False).steps > steps
+    with pytest.raises(tfdist.ConfigError, match="loss is both the observation and the cost"):
+        tfdist.evaluate(tmp_path, data=APRIL)
 
 
 def test_check_says_what_was_read(shop, capsys):

@@ -19,7 +19,7 @@ from logs import SHOP_COLUMNS, read, saved, shop_log, spaces_in
 
 import tfdist
 from tfdist.config.data import DataSettings
-from tfdist.offline.datasets import count_decisions, read_rows
+from tfdist.offline.datasets import count_decisions, read_rows, with_columns_of
 
 HEADER = "observation,action,reward\n"
 PLAIN = HEADER + "7,0,2\n8,1,3\n"
@@ -115,7 +115,7 @@ def test_points_that_may_mark_thousands_are_refused_until_the_mark_is_given(sepa
 @pytest.mark.parametrize("separator", ";\t")
 def test_a_run_of_release_0_2_goes_on_reading_such_points_as_decimal(separator, tmp_path):
     path = saved(tmp_path, (HEADER + "640,0,25\n3.200,1,45.100\n").replace(",", separator))
-    (rows,) = read_rows(DataSettings(path=path).for_run_of_release_0_2(), spaces_in(path, decimal="."), True, print)
+    (rows,) = read_rows(DataSettings(path=path).with_reader_version(1), spaces_in(path, decimal="."), True, print)
     assert rows["reward"].tolist() == pytest.approx([25, 45.1])
 
 
@@ -300,7 +300,7 @@ def test_the_reader_can_load_no_extension():
     [
         (["1.5", "2", "#DIV/0!"], "row 4, column observation: expected a plain number"),
         (["1.5 kg", "2 kg", "3 kg"], "row 2, column observation: expected a plain number"),
-        (["$5", "$6", "$7"], "row 2, column observation: expected a plain number"),
+        (["$5", "€6", "$7"], r"row 3, column observation: expected an amount in \$"),
         (["1", "inf", "2"], "row 3, column observation: expected a finite number"),
         (["[1 2 ... 8 9]"] * 3, "shortened"),
         (["2024-01-05", "2024-01-06", "soon"], "row 4, column observation: expected a date"),
@@ -384,3 +384,85 @@ def test_the_summary_says_what_was_read(tmp_path):
         "  Actions: a\\x1b[2J (20), b (20)",
         "  Rewards: -1 to 0",
     ]
+
+
+SALES = "city,size,promo,p,profit\n1,20,0,0.5,3\n2,30,1,0.5,4\n"
+SALES_COLUMNS = {"observation": ["city", "size"], "action": "promo", "reward": "profit", "probability": "p"}
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"observation": ["city", "Profit"]}, "profit is both the observation and the reward"),
+        ({"observation": ["city", "promo"]}, "promo is both the observation and the action"),
+        ({"observation": ["city", "p"]}, "p is both the observation and the probability"),
+        ({"reward": None, "cost": "size"}, "size is both the observation and the cost"),
+        ({"terminated": "city"}, "city is both the observation and the terminated"),
+        ({"reward": "p"}, "p is both the reward and the probability"),
+    ],
+)
+def test_a_column_with_two_roles_is_refused(change, said, tmp_path):
+    with refused(said):
+        read(saved(tmp_path, SALES), columns=SALES_COLUMNS | change)
+
+
+@pytest.mark.parametrize("more", [{"stream": "city"}, {"next_observation": ["city", "profit"]}])
+def test_a_column_may_also_name_the_stream_or_be_observed_next(more, tmp_path):
+    assert observations(read(saved(tmp_path, SALES), columns=SALES_COLUMNS | more)).count(20) == 1
+
+
+def test_a_feature_that_is_only_named_like_a_role_can_be_kept(tmp_path):
+    path = saved(tmp_path, "probability,action,reward\n0.5,0,1\n")
+    with refused(r"data\.columns\.probability=\[\]"):
+        read(path, columns={"observation": "probability"})
+    assert observations(read(path, columns={"observation": "probability", "probability": []})) == [0.5]
+
+
+@pytest.mark.parametrize("text", [SALES, "Sales, March\n\n" + SALES.replace(",", ";").replace(".", ","), None])
+def test_a_table_with_names_of_its_own_is_asked_which_column_is_which(text, tmp_path):
+    data = saved(tmp_path, text) if text else pd.read_csv(io.StringIO(SALES))
+    with refused(
+        r"only city, size, promo, p, profit\. Name .*columns\.observation=.*columns\.action=.*columns\.reward="
+    ):
+        read(data)
+
+
+@pytest.mark.parametrize("names", ["City, Size", "city;size", "[city, size]"])
+def test_several_names_in_one_text_get_the_advice_to_write_a_list(names, tmp_path):
+    with refused(r"write a list, as in \[city, size\]"):
+        read(saved(tmp_path, SALES), columns=SALES_COLUMNS | {"observation": names})
+    with refused(r"write a list, as in \[city, size\]"):
+        read(saved(tmp_path, SALES), columns=SALES_COLUMNS, categories=names)
+
+
+@pytest.mark.parametrize(
+    ("columns", "said"), [("size", "has no size"), ("promo", "has no promo"), ("profit", "has no profit")]
+)
+@pytest.mark.parametrize(
+    "text", [SALES, SALES.replace("\n1,", "\nOslo,").replace("\n2,", "\nRome,")], ids=["1", "Oslo"]
+)
+def test_a_table_to_score_is_told_which_of_the_runs_columns_it_lacks(text, columns, said, tmp_path):
+    earlier = DataSettings(path=saved(tmp_path, text), columns=SALES_COLUMNS)
+    later = with_columns_of(DataSettings(path=pd.read_csv(earlier.path).drop(columns=columns)), earlier)
+    with refused(said):
+        list(read_rows(later, spaces_in(earlier.path, columns=SALES_COLUMNS), True, print, is_scoring=True))
+
+
+def test_a_table_that_lacks_a_feature_under_its_usual_name_is_told_which(tmp_path):
+    spaces = spaces_in(saved(tmp_path, "observation_city,observation_size,action,reward\nOslo,2,0,1\n"))
+    with refused("has no observation_size"):
+        read(saved(tmp_path, "observation_city,action,reward\nOslo,0,1\n"), spaces)
+
+
+@pytest.mark.parametrize("indent", [0, 2])
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table", "values"])
+def test_json_in_another_of_pandas_layouts_gets_the_advice_to_save_records(orient, indent, tmp_path):
+    pd.read_csv(io.StringIO(PLAIN)).set_axis([7, 3]).to_json(tmp_path / "log.json", orient=orient, indent=indent)
+    with refused('orient="records"'):
+        read(tmp_path / "log.json")
+
+
+def test_a_file_of_one_nested_object_is_one_decision(tmp_path):
+    path = saved(tmp_path, '{"obs": {"cpu": 4}, "outcome": {"action": 0, "reward": 1}}', "log.json")
+    columns = {"observation": "obs_cpu", "action": "outcome_action", "reward": "outcome_reward"}
+    assert observations(read(path, columns=columns)) == [4]

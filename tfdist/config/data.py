@@ -13,6 +13,9 @@ from tfdist.config.values import Fraction, Listed, Positive, Section, Word, norm
 
 MINARI = "minari:"
 
+READER_VERSION = 3
+"""The version of the rules by which tables are read. A run stores it, and resumes by the rules that it began with."""
+
 
 class TableInMemory:
     """Wraps a pandas or Arrow table, so that a config that holds the table can still be compared and printed."""
@@ -53,6 +56,10 @@ def _decimal_mark(value: Any) -> Any:
     return {".": "point", ",": "comma"}.get(value, value.strip().lower()) if isinstance(value, str) else value
 
 
+def _date_order(value: Any) -> str:
+    return normal_key(value).replace(" ", "_")
+
+
 ColumnNames = Annotated[tuple[Annotated[str, BeforeValidator(str)], ...], Listed]
 
 
@@ -67,7 +74,9 @@ class DataSettings(Section):
     """The encoding of text files, such as `cp1252`. The default is UTF-8, or UTF-16 after a byte order mark."""
     decimal: Annotated[Literal["point", "comma"], BeforeValidator(_decimal_mark)] | None = None
     """The decimal mark of a file whose numbers could be read in two ways, such as 12.400."""
-    _as_release_0_2: bool = PrivateAttr(False)
+    date_order: Annotated[Literal["day_first", "month_first"], BeforeValidator(_date_order)] | None = None
+    """The order of day and month in a file whose dates could be read in two ways, such as 12/1/2008."""
+    _reader_version: int = PrivateAttr(READER_VERSION)
 
     @model_validator(mode="before")
     @classmethod
@@ -83,11 +92,25 @@ class DataSettings(Section):
     @property
     def as_release_0_2(self) -> bool:
         """True if the data is read by the rules of tfdist 0.2, because that release began the run being resumed."""
-        return self._as_release_0_2
+        return self._reader_version == 1
 
-    def for_run_of_release_0_2(self) -> DataSettings:
+    @property
+    def allows_shared_columns(self) -> bool:
+        """True if one column may be both an observation and a reward, say, because the resumed run began so."""
+        return self._reader_version < 3
+
+    @property
+    def decimal_mark(self) -> str | None:
+        return {"point": ".", "comma": ",", None: None}[self.decimal]
+
+    @property
+    def day_first(self) -> bool | None:
+        return self.date_order == "day_first" if self.date_order else None
+
+    def with_reader_version(self, version: int) -> DataSettings:
+        """Returns the same settings, to be read by the rules of the given `READER_VERSION`."""
         copy = self.model_copy()
-        copy._as_release_0_2 = True
+        copy._reader_version = version
         return copy
 
 

@@ -16,6 +16,7 @@ AMBIGUOUS_NUMBER = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
 """Matches a number such as 12.400, whose mark could be a decimal mark or a thousands separator."""
 
 DAY_SECONDS = 86_400
+YEAR_SECONDS = 31_556_952
 
 _LOWER_CASE_GAP_WORDS = frozenset(word.lower() for word in GAP_WORDS)
 _FLAG_WORDS = {"true": 1.0, "t": 1.0, "yes": 1.0, "false": 0.0, "f": 0.0, "no": 0.0}
@@ -23,6 +24,8 @@ _PLAIN_NUMBER = re.compile(r"[-+]?((\d+(?P<mark>[.,])?\d*|(?P<first>[.,])\d+)(e[
 _GROUPED_NUMBER = re.compile(
     r"[-+]?[1-9]\d{0,2}(?P<group>[., '\u2019])\d{3}((?P=group)\d{3})*((?!(?P=group))(?P<mark>[.,])\d+)?"
 )
+_CURRENCY_SIGN = re.compile(r"[A-Z]{0,2}[$£¥฿\u20a0-\u20c0]")  # the range holds €, ₹, ₩ and others
+_AMOUNT = re.compile(r"(?P<minus>[-(]?)\+? *(?P<digits>\.?\d[\d.,' \u2019]*)\)?")
 _DECORATED_NUMBER = re.compile(
     r"[-+(]*[$€£¥₹] ?-?\d[\d., ]*\)?"  # $5
     r"|\(\d[\d.,]*\)|\d[\d.,]*-"  # an accountant's negative number
@@ -54,8 +57,12 @@ def column_key(name: object) -> str:
     return re.sub(r"[\s.-]+", "_", unicodedata.normalize("NFKC", str(name)).strip("\ufeff \t\r\n").lower())
 
 
+def _normalized(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).strip().replace("\N{MINUS SIGN}", "-")
+
+
 def _tidy(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).strip().lower().replace("\N{MINUS SIGN}", "-")
+    return _normalized(text).lower()
 
 
 def is_gap(text: str) -> bool:
@@ -68,6 +75,41 @@ def is_flag(text: str) -> bool:
     return text.strip().lower() in _FLAG_WORDS
 
 
+def is_number(text: str) -> bool:
+    """Checks whether a cell is one number in digits, with no unit and no thousands separator."""
+    return bool(_PLAIN_NUMBER.fullmatch(_tidy(text)))
+
+
+def split_currency(text: str) -> tuple[str, str]:
+    """Splits an amount of money into its currency sign and its number: "($5)" gives ("$", "-5").
+
+    Any other text is returned as it is, with "" for the sign.
+    """
+    cell = _normalized(text)
+    if sign := _CURRENCY_SIGN.search(cell):
+        before, after = cell[: sign.start()], cell[sign.end() :]
+        number = (before + after).strip()
+        if number == "-":  # an accountant's zero
+            return sign[0], "0"
+        is_outside = not before.strip("-+( ") or not after.strip(") ")
+        if is_outside and (amount := _AMOUNT.fullmatch(number)):
+            return sign[0], "-" * bool(amount["minus"]) + amount["digits"].strip()
+    return "", text
+
+
+def is_gap_or_zero(text: str) -> bool:
+    """Checks whether a cell is missing or a plain 0, which means the same in every currency and unit."""
+    return is_gap(text) or not text.strip("0., ")
+
+
+def without_currency(text: str, currency: str) -> str:
+    """Returns the number in a cell such as "$5". Raises ValueError unless its currency sign is `currency`."""
+    sign, number = split_currency(text)
+    if sign != currency and not is_gap_or_zero(text):
+        raise ValueError(f"expected an amount in {currency}, but got {text!r:.80}; write all in one currency")
+    return number
+
+
 def resembles_numbers(text: str) -> bool:
     """Checks whether a cell is a number with a unit or a currency, or a list that was shortened with "..."."""
     text = _tidy(text)
@@ -76,7 +118,7 @@ def resembles_numbers(text: str) -> bool:
 
 def decimal_mark_of(text: str) -> str | None:
     """Returns the decimal mark ("." or ",") that a written number implies, or None if the text does not show it."""
-    text = _tidy(text).removesuffix("%").strip()
+    text = _tidy(split_currency(text)[1]).removesuffix("%").strip()
     if re.fullmatch(AMBIGUOUS_NUMBER, text):
         return None
     if plain := _PLAIN_NUMBER.fullmatch(text):
@@ -159,7 +201,10 @@ def _days_since_1970(text: str, day_first: bool | None) -> int | None:
         with contextlib.suppress(ValueError):
             readings.add(datetime.strptime(text, form).date())
     if len(readings) > 1:
-        raise AmbiguousCell(f"{text} could be {min(readings)} or {max(readings)}; write the dates in that form")
+        raise AmbiguousCell(
+            f"{text} could be {min(readings)} or {max(readings)}. Write it in that form, or give a table's order with "
+            "data.date_order=month_first or data.date_order=day_first"
+        )
     return (readings.pop() - date(1970, 1, 1)).days if readings else None
 
 
@@ -169,6 +214,16 @@ def day_first_of(text: str) -> bool | None:
     if not found or (int(found[1]) > 12) == (int(found[3]) > 12):
         return None
     return int(found[1]) > 12
+
+
+def refuse_other_date_order(text: str, day_first: bool) -> None:
+    """Raises ValueError for a date that cannot have the given order. A date with points always has its day first."""
+    own = True if re.match(r"\s*\d\d?\.\d\d?\.", text) else day_first_of(text)
+    if own not in (None, day_first):
+        raise ValueError(
+            f"{text!r:.80} has its {'day' if own else 'month'} first, but data.date_order says otherwise; correct "
+            "that, or write the dates as 2024-12-31"
+        )
 
 
 def read_label(value: object) -> str:

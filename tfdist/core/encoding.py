@@ -16,13 +16,19 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Space
 
-from tfdist.core.cells import DAY_SECONDS, GAP_WORDS, column_key, label_key, read_label, read_numbers, read_time
+from tfdist.core import cells
+from tfdist.core.cells import DAY_SECONDS, GAP_WORDS, YEAR_SECONDS, column_key, label_key, read_label
 
 Encoded: TypeAlias = tuple[list[np.ndarray], list[np.ndarray]]
 """One table column as network inputs: arrays of numbers, each `[N, width]`, and of category codes, each `[N]`."""
 
 OTHER, GAP, FIRST_CATEGORY = 0, 1, 2
 """The codes of a category that the encoding does not know, of a missing one, and of the first known one."""
+
+UNLIKELY_TIME = (
+    "a time that is a number must be a spreadsheet's serial date, or seconds, milliseconds, microseconds or "
+    "nanoseconds since 1970, with one unit for all; or write it as 2024-12-31 23:59:00"
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,9 @@ class NumberFeature:
     means: tuple[float, ...]
     has_gaps: bool
     """True if the column had missing values in training. The network then gets an input that flags them."""
+    currency: str = ""
+    """The sign, such as "$", with which the training data wrote the column's amounts of money, if it had one."""
+    currency_decimal_mark: str = "."
 
     @property
     def width(self) -> int:
@@ -47,13 +56,18 @@ class NumberFeature:
         """Parses a column's raw values as `[N, width]` numbers, with NaN for a missing value."""
         numbers = np.full((len(values), self.width), np.nan)
         for row, value in enumerate(values):
-            found = np.ravel(value if isinstance(value, _NUMERIC) else read_numbers(read_label(value), "."))
+            found = np.ravel(value if isinstance(value, _NUMERIC) else self._parse(read_label(value)))
             if len(found) not in (0, self.width):
                 raise ValueError(f"expected {self.width} numbers, but got {len(found)}")
             numbers[row, : len(found)] = found
         if (np.abs(numbers) > np.finfo(np.float32).max).any():
             raise ValueError("expected a finite number, or None for a gap")
         return numbers
+
+    def _parse(self, text: str) -> list[float]:
+        if self.currency and cells.split_currency(text)[0]:
+            return cells.read_numbers(cells.without_currency(text, self.currency), self.currency_decimal_mark)
+        return cells.read_numbers(text, ".")
 
     def encode(self, numbers: np.ndarray) -> Encoded:
         gaps = np.isnan(numbers)
@@ -118,14 +132,30 @@ class TimeFeature:
         return (self.first + self.last) // 2
 
     def read(self, values: Sequence[Any]) -> np.ndarray:
-        """Parses raw values as seconds since 1970, with NaN for a missing one. A number is taken as such seconds."""
-        seconds = np.array(
-            [value if isinstance(value, _REAL) else read_time(read_label(value), self.day_first) for value in values],
-            np.float64,
-        )
-        if (np.abs(seconds) > _LATEST_SECONDS).any():
-            raise ValueError("a time that is a number must be in seconds since 1970")
-        return np.floor(seconds)
+        """Parses raw values, which may be text, datetimes or numbers, as seconds since 1970. A missing one is NaN."""
+        seconds = np.full(len(values), np.nan)
+        numbers = seconds.copy()
+        for row, value in enumerate(values):
+            if isinstance(value, _REAL):
+                numbers[row] = value
+            elif cells.is_number(text := read_label(value)):
+                numbers[row] = cells.read_number(text, ".")
+            else:
+                seconds[row] = cells.read_time(text, self.day_first)
+        seconds = np.fmin(seconds, self.seconds_of(numbers))
+        if np.isinf(seconds).any():
+            raise ValueError(UNLIKELY_TIME)
+        return seconds
+
+    def seconds_of(self, numbers: np.ndarray) -> np.ndarray:
+        """Converts times that are numbers to seconds since 1970. A number that is no likely time gives infinity."""
+        is_time_of_day = max(-self.first, self.last) < YEAR_SECONDS
+        seconds = np.floor(numbers) if is_time_of_day else seconds_since_1970(numbers)
+        is_unlikely = np.abs(seconds) >= _LATEST_SECONDS
+        if not self.first - YEAR_SECONDS <= 0 <= self.last + YEAR_SECONDS:
+            # Numbers of other kinds, such as 2024 or 20241231, would be times in 1970.
+            is_unlikely |= (seconds != 0) & (np.abs(seconds) < YEAR_SECONDS)
+        return np.where(is_unlikely, np.inf, seconds)
 
     def encode(self, seconds: np.ndarray) -> Encoded:
         gaps = np.isnan(seconds)
@@ -142,7 +172,22 @@ Feature: TypeAlias = NumberFeature | TextFeature | TimeFeature
 _FEATURE_KINDS: dict[str, Any] = {kind.kind: kind for kind in (NumberFeature, TextFeature, TimeFeature)}
 _REAL = (int, float, np.integer, np.floating)
 _NUMERIC = (*_REAL, np.bool_, np.ndarray, list, tuple)
-_LATEST_SECONDS = 2.6e11  # the year 10,000
+_LATEST_SECONDS = 1e10  # the year 2286
+_SERIAL_DATE_OF_1970 = 25_569
+
+
+def are_serial_dates(numbers: np.ndarray) -> bool:
+    """Checks whether times that are numbers have the size of a spreadsheet's serial dates, from 1908 to 2173."""
+    return bool(3000 <= np.fmax.reduce(numbers, initial=0) < 100_000 and not (numbers < 0).any())
+
+
+def seconds_since_1970(numbers: np.ndarray) -> np.ndarray:
+    """Converts serial dates, or Unix times from seconds to nanoseconds, to whole seconds. The largest sets the unit."""
+    if are_serial_dates(numbers):
+        return np.round((numbers - _SERIAL_DATE_OF_1970) * DAY_SECONDS)
+    largest = np.fmax.reduce(np.abs(numbers), initial=0)
+    per_second = next((unit for unit in (1, 1e3, 1e6, 1e9) if largest / unit < _LATEST_SECONDS), 1)
+    return np.floor(numbers / per_second)
 
 
 class TableRow(Dict):

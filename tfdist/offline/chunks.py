@@ -13,7 +13,9 @@ import numpy as np
 import pyarrow
 import pyarrow.compute as compute
 
+from tfdist.config.data import DataSettings
 from tfdist.core import cells
+from tfdist.core.encoding import UNLIKELY_TIME, TimeFeature
 from tfdist.core.errors import ConfigError
 from tfdist.offline.tables import CsvTable, Table
 
@@ -33,12 +35,20 @@ class TableReader:
     """Reads chosen columns of one table in chunks, and infers their decimal mark and date order from their cells."""
 
     def __init__(
-        self, table: Table, constants: Mapping[str, str], columns: Iterable[str], decimal_mark: str | None
+        self,
+        table: Table,
+        constants: Mapping[str, str],
+        columns: Iterable[str],
+        settings: DataSettings,
+        currencies: dict[str, str],
     ) -> None:
         self.table = table
         self.columns = list(dict.fromkeys(columns))
-        self._constants = constants  # further columns with one value in all rows, such as a Hive partition's
-        self._decimal_mark = decimal_mark
+        self.constants = constants
+        """Further columns that have one value in all rows, such as those of a Hive partition."""
+        self.settings = settings
+        self.currencies = currencies
+        """The currency sign of each column of money that has been read. All the tables of a dataset share this."""
         self._day_orders: dict[str, bool | None] = {}
         self._positions = {name: position for position, name in enumerate(table.columns)}
         stored = sorted((name for name in self.columns if name in self._positions), key=self._positions.__getitem__)
@@ -67,10 +77,10 @@ class TableReader:
                 arrays = self._without_filler_rows(arrays, stored)
             waiting = arrays if waiting is None else pyarrow.concat_tables([waiting, arrays])
             while len(waiting) > rows:
-                yield TableChunk(self, waiting.slice(0, rows), self._constants, is_last=False)
+                yield TableChunk(self, waiting.slice(0, rows), is_last=False)
                 waiting = waiting.slice(rows)
         if waiting is not None and len(waiting):
-            yield TableChunk(self, waiting, self._constants, is_last=True)
+            yield TableChunk(self, waiting, is_last=True)
 
     def _without_filler_rows(self, arrays: Any, names: Sequence[str]) -> Any:
         """Leaves out each row in which the cells that are read are all empty, or all repeat the header."""
@@ -93,8 +103,8 @@ class TableReader:
 
     def decimal_mark(self, column: str, number: str) -> str | None:
         """Returns the decimal mark by which to read an ambiguous number, or None if nothing settles it."""
-        if self._decimal_mark:
-            return self._decimal_mark
+        if self.settings.decimal:
+            return self.settings.decimal_mark
         marks = self._proven_marks.get(column) or self._all_proven_marks
         if not marks:
             return self.table.usual_decimal_mark(number)
@@ -142,18 +152,19 @@ def _cast(texts: Any, kind: Any) -> Any:
 class TableChunk:
     """Holds consecutive rows of a table, and parses their columns as numbers, times or text."""
 
-    def __init__(self, reader: TableReader, arrays: Any, constants: Mapping[str, str], is_last: bool) -> None:
+    def __init__(self, reader: TableReader, arrays: Any, is_last: bool) -> None:
         self.is_last = is_last
+        self.currencies = reader.currencies
         self._reader = reader
         self._arrays = arrays
-        self._constants = constants
+        self._constants = reader.constants
         self._names = {name: position for position, name in enumerate(arrays.column_names)}
 
     def __len__(self) -> int:
         return len(self._arrays)
 
     def filtered(self, is_kept: np.ndarray) -> TableChunk:
-        return TableChunk(self._reader, self._arrays.filter(is_kept), self._constants, self.is_last)
+        return TableChunk(self._reader, self._arrays.filter(is_kept), self.is_last)
 
     def fault(self, row: int, column: str, problem: str) -> ConfigError:
         """Returns an error that points at a cell. `row` counts from the start of the chunk."""
@@ -201,9 +212,18 @@ class TableChunk:
             return set()
         array = self._arrays.column(self._names[column])
         is_marked = compute.match_substring_regex(array, "[.,]")
-        is_ambiguous = compute.match_substring_regex(array, f"^{cells.AMBIGUOUS_NUMBER}$")
+        is_ambiguous = compute.match_substring_regex(array, rf"^\D*{cells.AMBIGUOUS_NUMBER}\D*$")
         texts = array.filter(compute.and_not(is_marked, is_ambiguous))[:20].to_pylist()
         return {mark for text in texts if (mark := cells.decimal_mark_of(text))}
+
+    def decimal_mark(self, column: str) -> str:
+        """Returns the decimal mark that the table uses in a column, or "." if nothing shows it."""
+        return self._reader.decimal_mark(column, ".,") or "."
+
+    def _first_text(self, column: str) -> str:
+        """Returns the first cell of a column of text that is neither missing nor 0, or "" if there is none."""
+        texts = (cell.as_py() or "" for cell in self._array(column))
+        return next((text for text in texts if not cells.is_gap_or_zero(text)), "")
 
     def plain_numbers(self, column: str) -> np.ndarray | None:
         """Converts a whole column to `[rows, width]` numbers at once, or returns None if its cells need parsing."""
@@ -224,8 +244,11 @@ class TableChunk:
         """Parses a column as an array `[rows, numbers in a cell]`. A missing value is NaN, and true is 1."""
         if (plain := self.plain_numbers(column)) is not None:
             return plain
+        sign, _ = cells.split_currency(self._first_text(column))
+        currency = sign and self.currencies.setdefault(column, sign)
 
         def read(text: str) -> list[float]:
+            text = cells.without_currency(text, currency) if currency else text
             try:
                 return cells.read_numbers(text, None)
             except cells.AmbiguousCell:
@@ -264,22 +287,28 @@ class TableChunk:
                 return times.cast(pyarrow.float64(), safe=False).to_numpy(zero_copy_only=False) // 1e6
         return None
 
-    def times(self, column: str, day_first: bool | None) -> np.ndarray:
-        """Parses a column as seconds since 1970, or NaN. `day_first` applies if the file's date order is unclear."""
-        if not self.is_text(column):
-            return self.numbers(column)[:, 0]
+    def times(self, column: str, feature: TimeFeature) -> np.ndarray:
+        """Parses a column as seconds since 1970, or NaN. `feature` settles what the table leaves open."""
+        if not self.is_text(column) or cells.is_number(self._first_text(column)):
+            seconds = feature.seconds_of(self.numbers(column)[:, 0])
+            if np.isinf(seconds).any():
+                raise self.fault(int(np.argmax(np.isinf(seconds))), column, UNLIKELY_TIME)
+            return seconds
         if (plain := self.plain_times(column)) is not None:
             return plain
+        given_order = self._reader.settings.day_first
 
         def read(text: str) -> float:
+            if given_order is not None:
+                cells.refuse_other_date_order(text, given_order)
             try:
-                return cells.read_time(text, None)
+                return cells.read_time(text, given_order)
             except cells.AmbiguousCell:
                 own = self._reader.day_first(column)
-                return cells.read_time(text, day_first if own is None else own)
+                return cells.read_time(text, feature.day_first if own is None else own)
 
-        seconds, positions = self.read_each(column, read)
-        return np.array(seconds)[positions]
+        distinct_seconds, positions = self.read_each(column, read)
+        return np.array(distinct_seconds)[positions]
 
     def total_labels(self) -> np.ndarray:
         """Returns, for each row, whether one of its first cells is a word such as "Total"."""

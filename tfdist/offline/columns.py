@@ -49,7 +49,6 @@ class RowDecoder:
         needs_rewards: bool,
         is_scoring: bool,
         is_record: bool,
-        missing_streams: frozenset[str] = MISSING_LABELS,
         elapsed: str | None = None,
     ) -> None:
         self._spaces = spaces
@@ -57,7 +56,7 @@ class RowDecoder:
         self._table_name = roles.table_name
         self._is_scoring = is_scoring  # a table for evaluation may hold unknown actions and missing values
         self._is_record = is_record
-        self._missing_streams = missing_streams
+        self._missing_streams = frozenset() if roles.settings.as_release_0_2 else MISSING_LABELS
         # A record holds observations and actions that are already encoded.
         observation = spaces.observation.space
         self._table_row = observation if isinstance(observation, TableRow) and not is_record else None
@@ -98,6 +97,10 @@ class RowDecoder:
             found[role] = found.get(role) or roles.require(role)
         if self._is_record and "policy_version" in roles.columns:
             found["policy_version"] = ["policy_version"]
+        if not roles.settings.allows_shared_columns:
+            wholes = {"observation": observed, "action": self._action}
+            joined = {name: [column for role in parts for column in found[role]] for name, parts in wholes.items()}
+            roles.refuse_shared_columns(found | joined)
         return found
 
     def _feature_columns(self, roles: Roles, space: TableRow) -> list[str]:
@@ -105,11 +108,15 @@ class RowDecoder:
         names = [feature.name for feature in space.features]
         given = roles.find("observation") if "observation" in roles.renames else names
         columns = names if set(given) == set(names) else given
-        if len(columns) != len(names) or not all(column in roles.columns for column in columns):
+        if missing := [column for column in columns if column not in roles.columns]:
+            raise ConfigError(
+                f"data: {roles.table_name} has no {', '.join(missing):.500}, which the policy takes. Add what is "
+                f"missing, or list the table's own names for {', '.join(names):.500} in data.columns.observation."
+            )
+        if len(columns) != len(names):
             raise ConfigError(
                 f"data: the policy takes {', '.join(names):.500}, but {roles.table_name} gives "
-                f"{', '.join(name for name in columns if name in roles.columns) or 'none of those':.500}. List its "
-                "columns in that order, in data.columns.observation."
+                f"{', '.join(columns):.500}. List one column for each, in that order, in data.columns.observation."
             )
         return columns
 
@@ -207,13 +214,15 @@ class RowDecoder:
 
     def _feature(self, chunk: TableChunk, stem: str, feature: Feature, column: str) -> np.ndarray:
         if isinstance(feature, TimeFeature):
-            return chunk.times(column, feature.day_first)
+            return chunk.times(column, feature)
         if isinstance(feature, TextFeature):
             texts, positions = chunk.distinct(column)
             codes = feature.read(texts)[positions]
             if stem == "observation" and (unseen := int((codes == OTHER).sum())):
                 self._tally.unseen[feature.name] += unseen
             return codes
+        if feature.currency:
+            chunk.currencies[column] = feature.currency
         numbers = self._numbers(chunk, column, feature.width, [column])
         if (is_huge := (np.abs(numbers) > LARGEST_FLOAT32).any(1)).any():
             raise chunk.fault(int(np.argmax(is_huge)), column, "expected a finite number; mend it, or leave it empty")

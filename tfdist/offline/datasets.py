@@ -54,7 +54,7 @@ def _explaining_os_errors() -> Iterator[None]:
 
 
 def with_columns_of(settings: DataSettings, earlier: DataSettings) -> DataSettings:
-    """Returns `settings` plus the column names from a run's `earlier` data settings that the new table also has."""
+    """Returns `settings` plus the column names from a run's `earlier` data settings that the new table needs."""
     from tfdist.offline.table_dataset import TableDataset
 
     given, known = ([column_key(name) for name in one.columns.get("observation", ())] for one in (settings, earlier))
@@ -66,9 +66,7 @@ def with_columns_of(settings: DataSettings, earlier: DataSettings) -> DataSettin
     }
     with contextlib.suppress(ConfigError, OSError):
         dataset = TableDataset(settings.model_copy(update={"columns": inherited | settings.columns}))
-        inherited = {
-            role: names for role, names in inherited.items() if dataset.has_columns(role) and not dataset.is_record
-        }
+        inherited = {role: names for role, names in inherited.items() if dataset.needs_renaming(role)}
     return settings.model_copy(update={"columns": inherited | settings.columns})
 
 

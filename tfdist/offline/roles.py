@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from tfdist.config.data import DataSettings
 from tfdist.config.values import suggestion
@@ -13,6 +13,11 @@ from tfdist.core.errors import ConfigError
 
 SCALAR_ROLES = ("reward", "cost", "probability", "explored", "stream", "terminated", "truncated", "interrupted")
 MASK_ROLES = ("action_mask", "next_action_mask")
+
+_SEPARATE_ROLES = ("action", "reward", "cost", "probability")
+"""No two of these parts of a decision can be the same column."""
+_OUTCOME_ROLES = (*_SEPARATE_ROLES, "explored", "terminated", "interrupted")
+"""A policy cannot observe these parts of a decision, because they are known only after it has decided."""
 
 _SYNONYMS = {
     "observation": ("observations", "obs"),
@@ -40,6 +45,14 @@ def is_header(cells: Sequence[str], settings: DataSettings) -> bool:
     return named >= 2
 
 
+def advice_for_column(name: str, columns: Collection[str]) -> str:
+    """Returns the advice for a name that is no column's: to write a list if it holds several, or the nearest name."""
+    names = [part.strip("[]_'\"") for part in re.split("[,;]", name)]
+    if len(names) > 1 and any(part in columns for part in names):
+        return f"for several columns, write a list, as in [{', '.join(names):.500}]"
+    return f"{suggestion(name, columns):.500}"
+
+
 class Roles:
     """Finds which columns of a table hold each part (role) of a decision, by `data.columns` or by usual names."""
 
@@ -47,7 +60,7 @@ class Roles:
         self.table_name = table_name
         self.columns = dict.fromkeys(columns)
         self.renames = {role: list(map(column_key, names)) for role, names in settings.columns.items()}
-        self._uses_synonyms = not settings.as_release_0_2
+        self.settings = settings
         self._renamed = {name for names in self.renames.values() for name in names}
         self._numbered: dict[str, dict[int, str]] = {}
         for column in columns:
@@ -62,7 +75,7 @@ class Roles:
             return []
         if found := self._named(role, role):
             return found
-        if not self._uses_synonyms:
+        if self.settings.as_release_0_2:
             return []
         for synonym in _SYNONYMS.get(role, ()):
             # In a service's log, a timeout is an outcome. It ends an episode only in a table that has episodes.
@@ -75,13 +88,45 @@ class Roles:
         return self._prefixed(role) if role == "observation" else []
 
     def require(self, role: str) -> list[str]:
-        if not (found := self.find(role)):
-            cost = " For a cost, such as a delay, set data.columns.cost=NAME." if role == "reward" else ""
-            raise ConfigError(
-                f"data: {self.table_name} has no column {role}, only {', '.join(self.columns):.500}. Name its own, "
-                f"as in data.columns.{role}=NAME, or with several, data.columns.{role}=[A,B].{cost}"
-            )
-        return found
+        """Returns the columns that hold a part of a decision. If there are none, it raises with how to name them."""
+        if found := self.find(role):
+            return found
+        missing = [role]
+        if role == "observation":  # the table has names of its own, so the user is asked for all of them at once
+            missing += [other for other in ("action", "reward") if not self._has(other)]
+        examples = " ".join(f"data.columns.{name}={'[A,B]' if 'observation' in name else 'NAME'}" for name in missing)
+        cost = " For a cost, such as a delay, set data.columns.cost=NAME." * ("reward" in missing)
+        raise ConfigError(
+            f"data: {self.table_name} has no column {' or '.join(missing)}, only {', '.join(self.columns):.500}. "
+            f"Name its own, as in {examples}.{cost}"
+        )
+
+    def _has(self, role: str) -> bool:
+        """Checks whether the table has a part of a decision. A reward and a cost stand in for each other."""
+        return any(map(self.find, ("reward", "cost") if role in ("reward", "cost") else (role,)))
+
+    def can_do_without_renaming(self, role: str) -> bool:
+        """Checks whether the table lacks what `data.columns` names for `role`, and is still complete without that."""
+        try:
+            self.find(role)
+        except ConfigError:
+            usual = Roles(self.table_name, list(self.columns), self.settings.model_copy(update={"columns": {}}))
+            return role not in ("observation", "action", "reward", "cost") or usual._has(role)
+        return False
+
+    def refuse_shared_columns(self, found: Mapping[str, Sequence[str]]) -> None:
+        """Raises if one column has two roles that must differ, such as the observation and the reward."""
+        pairs = [*(("observation", role) for role in _OUTCOME_ROLES), *itertools.combinations(_SEPARATE_ROLES, 2)]
+        for first, second in pairs:
+            if shared := sorted(set(found.get(first, ())).intersection(found.get(second, ()))):
+                fix = "Give each a column of its own in data.columns"
+                if first == "observation":
+                    fix = f"A policy decides before it knows that, so train without it in data.columns.{first}"
+                if second != "action" and second not in self.renames:
+                    fix += f". If it is not the {second}, set data.columns.{second}=[]"
+                raise ConfigError(
+                    f"data: in {self.table_name}, the column {shared[0]} is both the {first} and the {second}. {fix}."
+                )
 
     def refuse_unknown_roles(self, known: Sequence[str]) -> None:
         for role in self.renames.keys() - known:
@@ -93,9 +138,8 @@ class Roles:
         found = self._named(role, name) or (self._prefixed(name) if role.endswith("observation") else [])
         if not found:
             garbled = " If its names are garbled, set data.encoding." if "\ufffd" in "".join(self.columns) else ""
-            raise ConfigError(
-                f"data.columns.{role}: {self.table_name} has no {name}; {suggestion(name, self.columns):.500}{garbled}"
-            )
+            advice = advice_for_column(name, self.columns)
+            raise ConfigError(f"data.columns.{role}: {self.table_name} has no {name}; {advice}{garbled}")
         return found
 
     def _named(self, role: str, name: str) -> list[str]:

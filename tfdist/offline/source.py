@@ -9,6 +9,7 @@ from typing import Any
 from tfdist.cluster.control.coordinator import WhileWaiting
 from tfdist.cluster.source import RunStart, Source
 from tfdist.config.algorithms import ReplaySettings
+from tfdist.config.data import READER_VERSION
 from tfdist.config.schema import Config
 from tfdist.config.sections import EvaluationSettings
 from tfdist.config.values import DEFAULT_STEPS
@@ -26,15 +27,12 @@ from tfdist.sampling.batches import Batch, BatchRequest
 from tfdist.store.checkpoints import latest_about
 from tfdist.store.finding import encoded_spaces
 
-_READER = {"reader": 2}
-"""Saved in checkpoints, to mark a run that reads its data by the current rules and not those of tfdist 0.2."""
-
 
 class DataSource(Source):
     """Supplies training batches by cycling through stored decisions. A configured env is used only for evaluation."""
 
     _spool: Spool | None = None
-    _state: dict[str, Any] = _READER
+    _reader_version = READER_VERSION
 
     @staticmethod
     def with_defaults(config: Config) -> Config:
@@ -48,9 +46,9 @@ class DataSource(Source):
         """Reads and checks every row, before anything is trained, and returns the spaces of the rows."""
         config = self._config
         assert config.data
-        if stored and config.directory and not latest_about(config.directory / "checkpoints").get("source"):
-            self._state = {}
-            config = config.model_copy(update={"data": config.data.for_run_of_release_0_2()})
+        if stored and config.directory:
+            self._reader_version = latest_about(config.directory / "checkpoints").get("source", {}).get("reader", 1)
+        config = config.model_copy(update={"data": config.data.with_reader_version(self._reader_version)})
         env = env_spaces() if config.evaluation else None
         self._spaces = spaces = _data_spaces(config, env, stored)
         self._spool = Spool(row_type(spaces), config.directory)
@@ -94,7 +92,7 @@ class DataSource(Source):
         return (as_experience(rows[:, None], self._spaces) for rows in self._spool.chunks())
 
     def state(self) -> dict[str, Any]:
-        return dict(self._state)
+        return {"reader": self._reader_version}
 
     def close(self) -> None:
         if self._spool:

@@ -12,8 +12,17 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Space
 
 from tfdist.core import cells
-from tfdist.core.cells import DAY_SECONDS, GAP_WORDS
-from tfdist.core.encoding import Feature, NamedChoices, NumberFeature, TableRow, TextFeature, TimeFeature
+from tfdist.core.cells import DAY_SECONDS, GAP_WORDS, YEAR_SECONDS
+from tfdist.core.encoding import (
+    Feature,
+    NamedChoices,
+    NumberFeature,
+    TableRow,
+    TextFeature,
+    TimeFeature,
+    are_serial_dates,
+    seconds_since_1970,
+)
 from tfdist.core.errors import ConfigError
 from tfdist.offline.chunks import TableChunk
 
@@ -26,19 +35,23 @@ _FEW_CATEGORIES = 32
 _LEAST_ROWS_OF_A_CATEGORY = 5
 _MOST_NUMBERED_CHOICES = 1000
 _MOST_NAMED_CHOICES = 10_000
-_YEAR_SECONDS = 31_556_952
+_YEAR_1980 = 10 * YEAR_SECONDS
+_YEAR_2100 = 130 * YEAR_SECONDS
+_NAME_OF_A_DATE = re.compile(r"(?<![a-z])(?<!to_)(date|datetime|timestamp)(?![a-z])")
+_NAME_OF_A_TIME = re.compile(r"date|time|epoch|(^|_)ts(_|$)|ed_?(at|on)$|created|modified")
 
 
 class ColumnSurvey:
     """Gathers statistics of one table column in bounded memory, to infer its type and its encoding."""
 
-    def __init__(self, name: str, is_category: bool = False) -> None:
+    def __init__(self, name: str, is_category: bool = False, day_first: bool | None = None) -> None:
         self.name = name
         self.is_empty = True
         self._column = name
         self._is_category = is_category
+        self._day_first = day_first
         self._kinds: Counter[str] = Counter()
-        """Counts the column's cells by kind: "gap" (missing), "flag", "number", "time", "text" or "unit" (5 kg)."""
+        """Counts the column's cells by kind: "gap", "flag", "number", "money", "unit" (5 kg), "time" or "text"."""
         self._faults: dict[str, ConfigError] = {}
         """For "number" and "time", the error for the first cell that cannot be read as one."""
         self._labels: Counter[str] = Counter()
@@ -48,6 +61,9 @@ class ColumnSurvey:
         self._hours: set[int] = set()
         self._day_orders: set[bool] = set()
         self._ambiguous_date: ConfigError | None = None
+        self._numbers_are_times = True
+        self._currency = ""
+        self._currency_decimal_mark = "."
 
     def add(self, chunk: TableChunk, column: str) -> None:
         """Updates the column's statistics with a chunk of rows. `column` is its name in the chunk's own file."""
@@ -90,6 +106,9 @@ class ColumnSurvey:
                 self._add_numbers(chunk, chunk.numbers(self._column))
             except ConfigError as error:
                 self._faults["number"] = error
+        if not self._currency and self._column in chunk.currencies:
+            self._currency = chunk.currencies[self._column]
+            self._currency_decimal_mark = chunk.decimal_mark(self._column)
         if (is_other := ~np.isin(kinds, ("gap", "time"))).any():
             row = int(np.argmax(is_other))
             self._note_fault("time", chunk, row, f"expected a date or a time, but got {texts[positions[row]]!r:.80}")
@@ -116,6 +135,9 @@ class ColumnSurvey:
             if np.isinf(numbers).any():
                 self._note_fault("number", chunk, int(np.argmax(np.isinf(numbers).any(1))), "expected a finite number")
             self.numbers.add(np.where(np.isinf(numbers), np.nan, numbers))
+            self._numbers_are_times = self._numbers_are_times and _are_times(self.name, numbers)
+            if self._numbers_are_times:
+                self._add_seconds(seconds_since_1970(numbers[:, 0])[:, None].repeat(2, 1))
 
     def _add_times(self, chunk: TableChunk, texts: Sequence[str], positions: np.ndarray) -> None:
         # A later file may show the order of day and month, so the range is kept under both orders.
@@ -142,12 +164,12 @@ class ColumnSurvey:
         filled = kinds.total() - kinds["gap"]
         if self._is_category or not filled:
             return "text"
-        numbers = kinds["number"] + kinds["unit"]
+        numbers = kinds["number"] + kinds["money"] + kinds["unit"]
         kind = "time" if 2 * kinds["time"] >= filled else "text"
         if 2 * numbers >= filled or numbers + kinds["flag"] == filled:
             kind = "number"
         if kind in self._faults:
-            has_text = kinds["text"] or kinds["unit"]
+            has_text = kinds["text"] or (kinds["unit"] and len(self._labels) <= _FEW_CATEGORIES)
             hint = f". If the column holds categories, set data.categories=[{self.name}]" if has_text else ""
             raise ConfigError(f"{self._faults[kind]}{hint}")
         return kind
@@ -156,16 +178,23 @@ class ColumnSurvey:
         """Returns the encoder that turns this column into network inputs, as numbers, times or categories."""
         kind = self.kind()
         if kind == "number":
-            return NumberFeature(self.name, tuple(self.numbers.means.tolist()), self.numbers.has_gaps)
+            means = tuple(self.numbers.means.tolist())
+            return NumberFeature(self.name, means, self.numbers.has_gaps, self._currency, self._currency_decimal_mark)
         if kind == "time":
             return self._time_feature()
-        return self.text_feature()
+        return self._text_feature()
 
-    @property
-    def is_yes_or_no(self) -> bool:
-        return not self._kinds["number"] and any(label.lower() in ("yes", "no") for label in self._labels)
+    def raw_feature(self) -> Feature:
+        """Returns the column's encoder for a policy that takes raw values, to which some numbers are text or times."""
+        feature = self.feature()
+        if not isinstance(feature, NumberFeature):
+            return feature
+        # Every tool reads "yes" as text, so an export must take it as text.
+        if not self._kinds["number"] and any(label.lower() in ("yes", "no") for label in self._labels):
+            return self._text_feature()
+        return self._time_feature() if self._numbers_are_times and not self._currency else feature
 
-    def text_feature(self) -> TextFeature:
+    def _text_feature(self) -> TextFeature:
         groups = self._spellings(GAP_WORDS)
         counts = {label: sum(self._labels[spelling] for spelling in group) for label, group in groups.items()}
         least = 1 if len(counts) <= _FEW_CATEGORIES else _LEAST_ROWS_OF_A_CATEGORY
@@ -181,24 +210,25 @@ class ColumnSurvey:
         return {group[0]: group for group in groups.values()}
 
     def _time_feature(self) -> TimeFeature:
-        day_first = next(iter(self._day_orders)) if len(self._day_orders) == 1 else None
+        day_first = self._day_first
+        if day_first is None and len(self._day_orders) == 1:
+            (day_first,) = self._day_orders
         if self._ambiguous_date and day_first is None:
             raise self._ambiguous_date
         times = self._times[day_first is not False]
         first, last = int(times.low[0]), int(times.high[0])
         # A cycle that the data does not cover would be a constant in training, and a surprise afterwards.
         periods = [DAY_SECONDS, DAY_SECONDS // 2] * (len(self._hours) >= 4)
-        periods += [_YEAR_SECONDS] * (last - first >= 0.95 * _YEAR_SECONDS)
+        periods += [YEAR_SECONDS] * (last - first >= 0.95 * YEAR_SECONDS)
         has_weekdays = last - first >= 6 * DAY_SECONDS
-        return TimeFeature(self.name, first, last, tuple(periods), has_weekdays, times.has_gaps, day_first)
+        return TimeFeature(self.name, first, last, tuple(periods), has_weekdays, bool(self._kinds["gap"]), day_first)
 
     @property
     def is_numeric_action(self) -> bool:
         """True if the column's actions are numbers, and False if they are names, even such as "5 mg" or "007"."""
         names = self._labels.keys() - MISSING_LABELS
-        words = (
-            self._kinds["text"] + self._kinds["unit"] + sum(self._labels[name] for name in names if cells.is_gap(name))
-        )
+        words = sum(self._kinds[kind] for kind in ("text", "money", "unit"))
+        words += sum(self._labels[name] for name in names if cells.is_gap(name))
         has_words = 20 * words > self._kinds.total() and len(names) <= _MOST_NUMBERED_CHOICES and self._has_all_labels
         return not has_words and not any(re.fullmatch(r"0[0-9]+", name) for name in names) and self.kind() == "number"
 
@@ -242,6 +272,26 @@ def whole_number(label: str) -> int:
     return int(number)
 
 
+def could_be_times(name: str, numbers: np.ndarray) -> bool:
+    """Checks whether a column's `[N, width]` numbers would all be times from 1980 to 2100.
+
+    Serial dates have the size of many other numbers, so they count only in a column that is named as a date.
+    """
+    if numbers.shape[1] != 1 or (are_serial_dates(numbers[:, 0]) and not _NAME_OF_A_DATE.search(name)):
+        return False
+    seconds = seconds_since_1970(numbers[:, 0])
+    return bool(_YEAR_1980 <= np.fmin.reduce(seconds) <= np.fmax.reduce(seconds) <= _YEAR_2100)
+
+
+def _are_times(name: str, numbers: np.ndarray) -> bool:
+    """Checks whether a column's numbers are times: Unix times that are all midnights, or of a fitting size and name."""
+    if _NAME_OF_A_TIME.search(name) and could_be_times(name, numbers):
+        return True
+    if numbers.shape[1] != 1 or not could_be_times("", np.fmax.reduce(numbers, keepdims=True)):
+        return False
+    return not np.nansum(seconds_since_1970(numbers[:, 0]) % DAY_SECONDS)
+
+
 def _kind_of(text: str) -> str:
     if cells.is_gap(text):
         return "gap"
@@ -250,6 +300,8 @@ def _kind_of(text: str) -> str:
     with contextlib.suppress(ValueError):
         cells.read_numbers(text, ".")
         return "number"
+    if cells.split_currency(text)[0]:
+        return "money"
     try:
         cells.read_time(text, None)
     except cells.AmbiguousCell:
@@ -291,9 +343,7 @@ def observation_space(surveys: Sequence[ColumnSurvey]) -> Space:
     features = [survey.feature() for survey in surveys]
     if all(isinstance(feature, NumberFeature) and not feature.has_gaps for feature in features):
         return Box(-np.inf, np.inf, (sum(feature.width for feature in features),))
-    # Every tool reads "yes" as text, so an export must take it as text.
-    pairs = zip(surveys, features, strict=True)
-    return TableRow([survey.text_feature() if survey.is_yes_or_no else feature for survey, feature in pairs])
+    return TableRow([survey.raw_feature() for survey in surveys])
 
 
 def action_space(surveys: Sequence[ColumnSurvey]) -> Space:

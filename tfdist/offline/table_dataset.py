@@ -11,9 +11,8 @@ import numpy as np
 from gymnasium.spaces import Discrete, Space
 
 from tfdist.config.data import DataSettings, TableInMemory
-from tfdist.config.values import suggestion
 from tfdist.core.cells import column_key
-from tfdist.core.encoding import has_encoding
+from tfdist.core.encoding import features_of, has_encoding
 from tfdist.core.errors import ConfigError, one_line
 from tfdist.core.space_data import space_to_json
 from tfdist.core.spaces import Spaces
@@ -21,7 +20,7 @@ from tfdist.offline import survey
 from tfdist.offline.chunks import CHUNK_ROWS, TableChunk, TableReader, TotalsFilter
 from tfdist.offline.columns import RowDecoder, Tally
 from tfdist.offline.files import ending_of, find_files, partition_values, starts_with_json
-from tfdist.offline.roles import Roles, is_header
+from tfdist.offline.roles import Roles, advice_for_column, is_header
 from tfdist.offline.rows import Rows, chunk_rows
 from tfdist.offline.streams import link_streams
 from tfdist.offline.tables import CsvTable, JsonTable, MemoryTable, ParquetTable, Table, TypedTable
@@ -33,11 +32,13 @@ _COLUMNS_PER_CHUNK = 256
 class _Part:
     """One file or in-memory table of a dataset, with which of its columns hold the observation, action and so on."""
 
-    def __init__(self, table: Table, constants: dict[str, str], settings: DataSettings) -> None:
+    def __init__(
+        self, table: Table, constants: dict[str, str], settings: DataSettings, currencies: dict[str, str]
+    ) -> None:
         self.table = table
         self.roles = Roles(table.name, [*table.columns, *constants], settings)
         self._constants = constants
-        self._settings = settings
+        self._currencies = currencies
 
     def chunks(
         self, columns: Iterable[str], rows: int = CHUNK_ROWS, tally: Tally | None = None
@@ -47,9 +48,9 @@ class _Part:
         # The action and the reward are always read, so that every pass finds the same rows.
         actions = roles.find("action")[:1]
         rewards = (roles.find("reward") or roles.find("cost"))[:1]
-        mark = {"point": ".", "comma": ",", None: None}[self._settings.decimal]
-        reader = TableReader(self.table, self._constants, [*columns, *actions, *rewards], mark)
-        if not isinstance(self.table, CsvTable) or self._settings.as_release_0_2 or not reader.columns:
+        settings = roles.settings
+        reader = TableReader(self.table, self._constants, [*columns, *actions, *rewards], settings, self._currencies)
+        if not isinstance(self.table, CsvTable) or settings.as_release_0_2 or not reader.columns:
             yield from reader.chunks(rows)
             return
         without_totals = TotalsFilter((actions or reader.columns)[0], rewards[0] if rewards else None)
@@ -59,19 +60,25 @@ class _Part:
 
 
 class TableDataset:
+    """A `Dataset` of decisions in one or more tables."""
+
     def __init__(self, settings: DataSettings, elapsed: str | None = None) -> None:
         self._settings = settings
         self._elapsed = elapsed
         self._found: dict[str, list[str]] = {}
         self._skipped_files: list[Path] = []
+        self._possible_times: list[str] | None = None
+        currencies: dict[str, str] = {}
         if isinstance(settings.path, TableInMemory):
-            self._parts = [_Part(MemoryTable(settings.path), {}, settings)]
+            self._parts = [_Part(MemoryTable(settings.path), {}, settings, currencies)]
         else:
             root = Path(settings.path).expanduser()
             files, self._skipped_files = find_files(root, settings.as_release_0_2)
             # Rotating a log leaves an empty file behind.
             files = [file for file in files if file.stat().st_size or ending_of(file) in ("parquet", "pq")] or files
-            self._parts = [_Part(self._open(file), partition_values(file, root), settings) for file in files]
+            self._parts = [
+                _Part(self._open(file), partition_values(file, root), settings, currencies) for file in files
+            ]
         if not any(isinstance(part.table, CsvTable | JsonTable) for part in self._parts) and settings.encoding:
             raise ConfigError(f"data.encoding is for text files, and {one_line(settings.path)} has none; unset it")
 
@@ -84,16 +91,10 @@ class TableDataset:
             return JsonTable(path, settings.encoding)
         return CsvTable(path, settings.encoding, lambda cells: is_header(cells, settings), settings.as_release_0_2)
 
-    @property
-    def is_record(self) -> bool:
-        return self._parts[0].table.spaces is not None
-
-    def has_columns(self, role: str) -> bool:
-        """Checks whether the first table has the columns that `data.columns` names for `role`, such as "reward"."""
-        try:
-            return self._parts[0].roles.find(role) is not None
-        except ConfigError:
-            return False
+    def needs_renaming(self, role: str) -> bool:
+        """Checks whether the entry for `role` in `data.columns` applies to the first table. None does to a record."""
+        first = self._parts[0]
+        return not first.table.spaces and not first.roles.can_do_without_renaming(role)
 
     def count(self) -> int:
         return sum(len(chunk) for part in self._parts for chunk in part.chunks(()))
@@ -121,8 +122,8 @@ class TableDataset:
         names = [*features, *actions]
         categories = set(map(column_key, self._settings.categories))
         for name in categories.difference(names):
-            raise ConfigError(f"data.categories: {name} is no feature and no action; {suggestion(name, names):.500}")
-        surveys = [survey.ColumnSurvey(name, name in categories) for name in names]
+            raise ConfigError(f"data.categories: {name} is no feature and no action; {advice_for_column(name, names)}")
+        surveys = [survey.ColumnSurvey(name, name in categories, self._settings.day_first) for name in names]
         rows = self._rows_to_survey(names)
         for part in self._parts:
             own = part.roles.require("observation") if features else []
@@ -170,7 +171,6 @@ class TableDataset:
             needs_rewards=needs_rewards,
             is_scoring=is_scoring,
             is_record=self._is_encoded_record(part.table, spaces),
-            missing_streams=frozenset() if self._settings.as_release_0_2 else survey.MISSING_LABELS,
             elapsed=self._elapsed,
         )
         first_features = self._found.get("observation", [])
@@ -183,6 +183,8 @@ class TableDataset:
         length = size * max(len(columns) // _COLUMNS_PER_CHUNK, 1)
         for chunk in part.chunks(columns, length, tally):
             rows = decoder.read(chunk)
+            if self._possible_times is None:
+                self._possible_times = _possible_times(chunk, decoder.found.get("observation", []), spaces)
             yield from ((decoder.has_next, rows[start : start + size]) for start in range(0, len(rows), size))
 
     @staticmethod
@@ -211,7 +213,19 @@ class TableDataset:
         columns = dict.fromkeys(column for part in self._parts for column in part.roles.columns)
         if left_out := [column or "(no name)" for column in columns if column not in used]:
             lines.append(f"Columns left out: {_listed(left_out)}")
+        if self._possible_times:
+            lines.append(
+                f"Read as numbers, but could be times: {_listed(self._possible_times)}. For the policy to see hours, "
+                'weekdays and seasons, write them as 2024-12-31 23:59:00, as pandas does with date_format="iso".'
+            )
         return lines
+
+
+def _possible_times(chunk: TableChunk, columns: Sequence[str], spaces: Spaces) -> list[str]:
+    """Returns the observation's columns that are read as plain numbers, although they have the size of times."""
+    others = {feature.name for feature in features_of(spaces.observation.space) if feature.kind != "number"}
+    numbers = ((column, chunk.plain_numbers(column)) for column in columns if column not in others)
+    return [column for column, plain in numbers if plain is not None and survey.could_be_times(column, plain)]
 
 
 def _listed(names: Sequence[str], most: int = 20) -> str:

@@ -20,7 +20,7 @@ import pyarrow
 import pyarrow.compute as compute
 
 from tfdist.config.data import TableInMemory
-from tfdist.core.cells import column_key
+from tfdist.core.cells import column_key, is_number
 from tfdist.core.errors import ConfigError, one_line
 from tfdist.core.formats import RECORD_FORMAT, check_format
 from tfdist.offline.files import open_text
@@ -34,6 +34,8 @@ _SEPARATORS = ",;\t| "
 _MOST_TITLE_ROWS = 50
 _MOST_LINES_IN_A_CELL = 10_000
 _MOST_SPARE_CELLS = 32
+_MOST_CHARACTERS_OF_AN_OBJECT = 2**26
+_ONE_OBJECT_A_ROW = 'write one object for each decision, as pandas does with to_json(orient="records", lines=True)'
 _NUMBER_TYPE = re.compile(r"(BOOLEAN|FLOAT|DOUBLE|U?(TINYINT|SMALLINT|INTEGER|BIGINT))(\[\d*\])*")
 
 
@@ -96,34 +98,51 @@ class CsvTable(Table):
     def __init__(
         self, path: Path, encoding: str | None, is_header: Callable[[Sequence[str]], bool], as_release_0_2: bool
     ) -> None:
-        """Finds the file's separator and its header, which is the first row that `is_header` accepts."""
+        """Finds the file's separator and its header: the first row that `is_header` accepts, or that holds names."""
         super().__init__(path)
         self._path = path
         self._encoding = encoding
         self._as_release_0_2 = as_release_0_2
         with open_text(path, encoding) as file:
-            lines = list(itertools.islice((line for line in enumerate(file, 1) if line[1].strip()), _MOST_TITLE_ROWS))
-        for self._separator, (self._header_line, line) in itertools.product(_SEPARATORS, lines):
-            with contextlib.suppress(csv.Error):
-                names = line if as_release_0_2 else re.sub(r"^#\s*", "", line)  # NumPy writes a # before the header
-                cells = next(csv.reader([names], delimiter=self._separator, skipinitialspace=True), [])
-                self.columns = list(map(column_key, cells))
-                if len(cells) > 1 and is_header(self.columns):
-                    self.first_row = self._header_line + 1
-                    return
-        first = lines[0][1].strip() if lines else ""
+            filled = ((number, line) for number, line in enumerate(file, 1) if line.strip())
+            lines = dict(itertools.islice(filled, _MOST_TITLE_ROWS))
+        for separator, number in itertools.product(_SEPARATORS, lines):
+            cells = self._cells(lines[number], separator)
+            if len(cells) > 1 and is_header(list(map(column_key, cells))):
+                break
+        else:
+            separator, number = self._find_row_of_names(lines)
+        self._separator = separator
+        self.first_row = number + 1
+        self.columns = list(map(column_key, self._cells(lines[number], separator)))
+
+    def _cells(self, line: str, separator: str) -> list[str]:
+        names = line if self._as_release_0_2 else re.sub(r"^#\s*", "", line)  # NumPy writes a # before the header
+        try:
+            return next(csv.reader([names], delimiter=separator, skipinitialspace=True), [])
+        except csv.Error:
+            return []
+
+    def _find_row_of_names(self, lines: Mapping[int, str]) -> tuple[str, int]:
+        """Returns the separator and the number of the first line that has no number, and as many cells as the next."""
+        first = next(iter(lines.values()), "").strip()
         if not first:
             raise ConfigError(f"data: {self.name} is empty; save it again, or move it away")
-        if any("\0" in line or "\ufffd" in line for _, line in lines[:1]):
+        if "\0" in first or "\ufffd" in first:
             is_utf16 = first[1:20:2].strip("\0") == ""
             raise ConfigError(
-                f"data: {self.name} is not text in {encoding or 'UTF-8'}. Save it as CSV, or name its encoding, as in "
-                f"data.encoding={'utf-16-le' if is_utf16 else 'cp1252'}."
+                f"data: {self.name} is not text in {self._encoding or 'UTF-8'}. Save it as CSV, or name its encoding, "
+                f"as in data.encoding={'utf-16-le' if is_utf16 else 'cp1252'}."
             )
+        for (number, line), following in zip(lines.items(), [*list(lines.values())[1:], ""], strict=True):
+            separator = max(_SEPARATORS.strip(" "), key=line.count) if re.search(r"[,;\t|]", line) else " "
+            cells = self._cells(line, separator)
+            is_as_wide = not following or len(cells) == len(self._cells(following, separator))
+            if is_as_wide and sum(map(bool, cells)) > 1 and not any(map(is_number, cells)):
+                return separator, number
         raise ConfigError(
-            f"data: {self.name} has no header row that names the observation and the action; it begins "
-            f"{first!r:.300}. Add one, or name its own columns, as in data.columns.observation=[A,B] "
-            "data.columns.action=C."
+            f"data: {self.name} has no header row; it begins {first!r:.300}. Add a first row that names the columns, "
+            "such as observation_0,observation_1,action,reward."
         )
 
     def usual_decimal_mark(self, number: str) -> str | None:
@@ -136,7 +155,7 @@ class CsvTable(Table):
         """Yields the chosen columns as Arrow tables of text, empty lines included. An absent cell is null."""
         row = self.first_row
         with open_text(self._path, self._encoding) as file:
-            for _ in range(self._header_line):
+            for _ in range(self.first_row - 1):
                 file.readline()
             while lines := file.readlines(_PIECE_CHARACTERS * math.ceil(len(self.columns) / _COLUMNS_PER_PIECE)):
                 quotes = "".join(lines).count('"')
@@ -205,19 +224,33 @@ class JsonTable(Table):
         super().__init__(path)
         self._path = path
         self._encoding = encoding
+        if self._is_one_object_of_many_rows():
+            raise ConfigError(f"data: {self.name} holds a whole table in one JSON object; {_ONE_OBJECT_A_ROW}")
         paths: dict[tuple[str, ...], None] = {}
         for piece in self._query("json_group_structure(json)"):
             structure = json.loads(piece[0][0].as_py() or "{}")
             if not isinstance(structure, dict):
-                raise ConfigError(
-                    f"data: {self.name} holds JSON that is not an object; write one object for each decision"
-                )
+                raise ConfigError(f"data: {self.name} holds JSON that is not an object; {_ONE_OBJECT_A_ROW}")
             paths.update(dict.fromkeys(_leaf_paths(structure)))
         if not paths:
             raise ConfigError(f"data: {self.name} is empty; save it again, or move it away")
         parents = {keys[:length] for keys in paths for length in range(1, len(keys))}
         self._paths = [keys for keys in paths if keys not in parents]
         self.columns = [column_key("_".join(keys)) for keys in self._paths]
+
+    def _is_one_object_of_many_rows(self) -> bool:
+        """Checks whether the file is a single object with an entry for each column or row, or with a list of rows."""
+        with open_text(self._path, self._encoding) as file:
+            text = file.readline(_MOST_CHARACTERS_OF_AN_OBJECT)
+            text += file.read(_MOST_CHARACTERS_OF_AN_OBJECT if text.strip() == "{" else 100)
+        try:
+            whole = json.loads(text)
+        except (ValueError, RecursionError):
+            return False
+        if not isinstance(whole, dict) or not all(isinstance(part, dict | list) for part in whole.values()):
+            return False
+        shapes = {frozenset(part) if isinstance(part, dict) else len(part) for part in whole.values()}
+        return len(shapes) == 1 or isinstance(whole.get("data"), list)
 
     def batches(self, positions: Sequence[int], rows: int) -> Iterator[Any]:
         escaped = ([key.replace("~", "~0").replace("/", "~1") for key in self._paths[at]] for at in positions)
@@ -239,7 +272,9 @@ class JsonTable(Table):
                     except duckdb.Error as error:
                         found = re.search(r"(?:line|value) (\d+): ([^.]*)", str(error))
                         place = f"about row {first_line + int(found[1]) - 2:,}: {found[2]}" if found else str(error)
-                        raise ConfigError(f"data: {self.name} is not valid JSON ({place:.200}); mend it") from None
+                        raise ConfigError(
+                            f"data: {self.name} is not valid JSON ({place:.200}); mend it, and {_ONE_OBJECT_A_ROW}"
+                        ) from None
                 first_line += text.count("\n")
                 yield piece
 
@@ -285,6 +320,8 @@ def _typed_columns(name: str, selection: str, kind: Any) -> Iterator[tuple[str, 
 
 
 class ParquetTable(TypedTable):
+    """Reads a Parquet file, which may be a part of a live agent's record."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         if has_broken_seal(path):
