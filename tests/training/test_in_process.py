@@ -1,5 +1,6 @@
 """With `workers=0`, the envs run in the caller's process, and the run is otherwise the same."""
 
+import bdb
 import json
 import os
 import random
@@ -97,6 +98,43 @@ def test_ctrl_c_inside_an_env_saves_the_run(tmp_path):
     assert tfdist.load_policy(tmp_path / "run").version in (3, 4)
 
 
+def quit_debugger(*_):
+    raise bdb.BdbQuit
+
+
+class QuitsDebugger(tfdist.Callback):
+    on_update = quit_debugger
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"on_step": quit_debugger, "restart_on": [Exception], "env_threads": True}, {"callbacks": [QuitsDebugger()]}],
+    ids=["env", "callback"],
+)
+def test_quitting_a_debugger_stops_the_run_as_ctrl_c_does(settings, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path, evaluation=False, **settings)
+    assert json.loads((tmp_path / "run/status.json").read_text())["state"] == "stopped"
+
+
+def test_quitting_a_debugger_stops_a_chief_as_ctrl_c_does():
+    with (
+        pytest.raises(KeyboardInterrupt),
+        tfdist.Chief(env=lambda: Watched(quit_debugger), **QUICK | {"xla": None}) as chief,
+    ):
+        chief.episodes(1)
+
+
+def test_an_error_says_that_its_env_is_for_evaluation(tmp_path):
+    with pytest.raises(tfdist.EnvError, match=r"^evaluation env \d+ .* raised at step 1"):
+        train(tmp_path, evaluation={"episodes": 1, "env": lambda: Watched(lambda env: 1 / 0)})
+
+
+def test_the_status_lists_only_the_chief(tmp_path):
+    train(tmp_path, steps=64)
+    assert [task["job"] for task in json.loads((tmp_path / "run/status.json").read_text())["tasks"]] == ["chief"]
+
+
 def test_env_threads_give_the_same_weights(tmp_path):
     threads = set()
     threaded = train(tmp_path / "a", lambda env: threads.add(threading.get_ident()), env_threads=True)
@@ -152,3 +190,4 @@ def test_breakpoint_in_an_env_prompts_in_a_terminal(tmp_path):
         terminal.sendline("quit")
         terminal.expect(pexpect.EOF)
     assert not drawn_meanwhile
+    assert (terminal.exitstatus, b"BdbQuit" in terminal.before) == (130, False)

@@ -60,6 +60,8 @@ class EnvFactory:
     info_keys: tuple[str, ...] = ()
     rules: WrapperRules = field(default_factory=WrapperRules)
     """Says which wrappers to bypass. The process that makes the envs sets this, and `to_text` leaves it out."""
+    noun: str = "env"
+    """What messages call one of these envs. `to_text` leaves it out, since a cluster's messages name their task."""
 
     @classmethod
     def for_training(cls, config: Config) -> EnvFactory:
@@ -77,7 +79,8 @@ class EnvFactory:
     @classmethod
     def for_evaluation(cls, config: Config) -> EnvFactory:
         """Returns the factory for evaluation envs: the training one, with the `evaluation` settings applied."""
-        factory = replace(cls.for_training(config), elapsed=None, info_keys=())  # only learning needs them
+        # Only learning needs the times and the info.
+        factory = replace(cls.for_training(config), elapsed=None, info_keys=(), noun="evaluation env")
         settings = config.evaluation
         if not settings:
             return factory
@@ -116,7 +119,7 @@ class EnvFactory:
             source = sources if self.count else sources[0]
             restart_on = tuple(map(_importable_name, self.restart_on))
             named = replace(self, source=source, wrappers=wrappers, restart_on=restart_on)
-            return tagged.dumps({name: value for name, value in vars(named).items() if name != "rules"})
+            return tagged.dumps({name: value for name, value in vars(named).items() if name not in ("rules", "noun")})
         except TypeError:
             return None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bdb
 import contextlib
 import functools
 import sys
@@ -141,11 +142,12 @@ class Pool(ABC):
         return []
 
     def describe(self, env: int) -> str:
-        return f"env {self.env_indices[env]} ({self.name})"
+        return f"{self._factory.noun} {self.env_indices[env]} ({self.name})"
 
     def _may_restart(self, error: BaseException) -> bool:
-        """Returns True if an env that raised `error` may be replaced: `restart_on` lists it, and it is not tfdist's."""
-        return isinstance(error, self._factory.restart_on) and not isinstance(error, BadValue | TfdistError)
+        """Returns True if an env that raised `error` may be replaced: `restart_on` lists it, and it is the env's."""
+        is_the_envs_own = not isinstance(error, BadValue | TfdistError | bdb.BdbQuit)
+        return is_the_envs_own and isinstance(error, self._factory.restart_on)
 
     @contextlib.contextmanager
     def _blaming(self, env: int, when: str) -> Iterator[None]:
@@ -356,7 +358,7 @@ class MadeEnvs(Pool):
         return f"at step {self._ages[env]} of its episode"
 
     def describe(self, env: int) -> str:
-        return f"env {self.env_indices[env]} ({self._factory.name_at(self._positions[env])})"
+        return f"{self._factory.noun} {self.env_indices[env]} ({self._factory.name_at(self._positions[env])})"
 
     def render(self) -> np.ndarray | None:
         with self._blaming(0, "in render"):

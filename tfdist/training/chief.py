@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import numpy as np
 
+from tfdist.cluster.processes.interrupts import debugger_quit_as_ctrl_c
 from tfdist.config import tagged
 from tfdist.config.limits import MAX_BATCH_STEPS, MAX_EPISODES
 from tfdist.config.loading import Source
@@ -68,7 +69,7 @@ class Chief:
     ) -> None:
         loaded = with_env_count(load_run_config(config, keywords=settings, own_loop=True))
         tracked = {} if track is None else track if isinstance(track, Mapping) else {"checkpoint": track}
-        with contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack, debugger_quit_as_ctrl_c():
             self._run = run = stack.enter_context(Run(loaded, callbacks, own_loop=True))
             self._learner = OwnLoopLearner(run.config, run.policy_mapping(), run.start, tracked, run.log.warning)
             run.begin(self._learner)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tfdist.cluster.control.cluster import Cluster
+from tfdist.cluster.processes.interrupts import debugger_quit_as_ctrl_c
 from tfdist.cluster.sizes import refuse_oversized_training
 from tfdist.config.loading import Source
 from tfdist.config.schema import Config
@@ -42,9 +43,10 @@ def run_training(
 ) -> Result:
     """Trains a policy from a loaded config, and returns the result. The keywords are passed on to `Run`."""
     config = with_training_defaults(config)
-    with Run(
+    run = Run(
         config, callbacks, start_loopback_tasks=start_loopback_tasks, replaces_chief=replaces_chief, cluster=cluster
-    ) as run:
+    )
+    with run, debugger_quit_as_ctrl_c():
         if result := run.stored_result():
             return result
         loop = TrainingLoop(run)

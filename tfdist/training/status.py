@@ -79,6 +79,8 @@ class RunStatus:
         members = self.coordinator.members
         unreported = self.coordinator.scheduler.unreported_steps
         tasks = [_task("chief", 0, "chief", socket.gethostname(), os.getpid(), self.statistics.recent_rate)]
+        if self.coordinator.plan.placement.is_in_process:
+            return tasks
         for member in sorted(members.by_id.values(), key=lambda member: member.task.number):
             task = member.task
             rate = None if task.job == "ps" else member.steps_per_second(time.monotonic(), unreported(member))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bdb
 import contextlib
 import signal
 import threading
@@ -22,6 +23,22 @@ def _handle(number: int, _: Any = None) -> None:
 
 def _exception_for(number: int) -> BaseException:
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+
+
+def is_debugger_quit(error: BaseException | None) -> bool:
+    """Checks whether an error, or the one that caused it, means that the user has quit pdb."""
+    return isinstance(error, bdb.BdbQuit) or isinstance(error and error.__cause__, bdb.BdbQuit)
+
+
+@contextlib.contextmanager
+def debugger_quit_as_ctrl_c() -> Iterator[None]:
+    """Raises KeyboardInterrupt from a `with` block in which the user quits pdb, as at a breakpoint in an env."""
+    try:
+        yield
+    except Exception as error:
+        if is_debugger_quit(error):
+            raise KeyboardInterrupt from None
+        raise
 
 
 class Interrupts:
