@@ -1,5 +1,6 @@
 import json
 import os
+import re
 
 import pytest
 from pods import manifests, objects, pods
@@ -7,7 +8,7 @@ from pods import manifests, objects, pods
 import tfdist
 from tfdist.cli import parsers
 from tfdist.cluster import spec
-from tfdist.cluster.launch.role import find_role
+from tfdist.cluster.launch.role import about_unused_tf_config, find_role
 from tfdist.cluster.processes import resources
 from tfdist.config.sections import ClusterSettings
 from tfdist.training.setup import describe_device
@@ -60,6 +61,18 @@ def test_with_dynamic_workers_the_config_fills_in_what_kubeflow_leaves_out():
 def test_a_bad_tf_config_is_refused_with_the_fix(text, said):
     with pytest.raises(tfdist.ConfigError, match=said):
         find_role(text, ClusterSettings())
+
+
+@pytest.mark.parametrize("text", [None, " ", '{"task": {"type": "chief"}}', '{"cluster": {"chief": ["c:1"]}}'])
+def test_a_tf_config_that_describes_no_other_cluster_gets_no_warning(text):
+    assert about_unused_tf_config(text, ClusterSettings(chief="c:1")) is None
+
+
+@pytest.mark.parametrize("text", ["{", '{"cluster": {"worker": ["w:1"]}, "task": {"type": "worker", "index": 0}}'])
+def test_a_chief_says_that_it_does_not_use_tf_config(text, monkeypatch, capfd):
+    monkeypatch.setenv("TF_CONFIG", text)
+    with tfdist.Chief(env="CartPole-v1", model={"hidden": []}, workers=0, inference="tensorflow"):
+        assert re.search(r"TF_CONFIG.* not use", capfd.readouterr().err)
 
 
 @pytest.mark.parametrize(

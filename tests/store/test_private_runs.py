@@ -70,7 +70,7 @@ def trained(tmp_path_factory):
 def test_a_run_goes_on_when_what_is_not_essential_is_deleted(trained):
     result, _ = trained
     assert rows(result.directory / "metrics.jsonl")[-1]["steps"] == result.steps == 40
-    assert b"train/steps" in next(result.directory.glob("tensorboard/*")).read_bytes()
+    assert b"totals/steps" in next(result.directory.glob("tensorboard/*")).read_bytes()
     assert json.loads((result.directory / "status.json").read_text())["state"] == "finished"
 
 

@@ -171,7 +171,7 @@ def test_tensorboard_shows_the_same_rows(run, finished):
 
     board = EventAccumulator(str(run.directory / "tensorboard")).Reload()
     logged = rows(run.directory / "metrics.jsonl")
-    assert [event.step for event in board.Scalars("train/approx_kl")] == [row["steps"] for row in logged]
+    assert [event.step for event in board.Scalars("policy/approx_kl")] == [row["steps"] for row in logged]
     assert {"entropy", "clip_fraction", "explained_variance", "policy_lag", "info/hit"} < set(logged[-1])
 
 

@@ -9,7 +9,14 @@ from types import SimpleNamespace
 import numpy as np
 import tensorflow as tf
 
-from tfdist.algorithms.user_optimizers import align_ftrl, make_optimizer, parts_of, scaled_learning_rates, with_paths
+from tfdist.algorithms.user_optimizers import (
+    align_ftrl,
+    is_multi_optimizer,
+    make_optimizer,
+    parts_of,
+    scaled_learning_rates,
+    with_paths,
+)
 from tfdist.config.algorithms import BuiltInSettings
 from tfdist.core.errors import ConfigError, Warn
 from tfdist.policy.keras_backend import keras
@@ -145,6 +152,11 @@ class Optimizer:
     def steps(self) -> int:
         """The number of gradient steps taken, without those that were skipped after an overflow."""
         return int(self._optimizer.iterations.numpy())
+
+    @property
+    def has_one_plain_rate(self) -> bool:
+        """True if the Keras optimizer's learning rate can be set: it is one number, and no schedule."""
+        return not is_multi_optimizer(self._optimizer) and isinstance(self._optimizer._learning_rate, keras.Variable)
 
     def learning_rate(self, now: Mapping[str, float]) -> float:
         """Returns the next step's learning rate, or the largest of several. `now` holds the scheduled settings."""

@@ -1,7 +1,8 @@
 """Sends a run's events to the user's callbacks, and gives those callbacks a handle to control the run."""
 
 import logging
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, SupportsFloat
@@ -15,12 +16,18 @@ from tfdist.core.events import Callback, Event, Result, attach_run
 from tfdist.reporting.statistics import RunStatistics
 
 
-def as_callbacks(given: Callback | Sequence[Callback]) -> list[Callback]:
-    callbacks = [given] if isinstance(given, Callback) else list(given)
+def sort_callbacks(given: Any) -> tuple[list[Callback], list[Any]]:
+    """Returns the user's tfdist callbacks, and their Keras callbacks. `given` is one callback, or several."""
+    keras_kind = getattr(sys.modules.get("keras.callbacks"), "Callback", ())
+    callbacks = list(given) if isinstance(given, Iterable) else [given]
     for callback in callbacks:
-        if not isinstance(callback, Callback):
-            raise ConfigError(f"callbacks: expected instances of tfdist.Callback, but got {callback!r:.100}")
-    return callbacks
+        if not isinstance(callback, (Callback, keras_kind)):
+            raise ConfigError(
+                "callbacks: expected instances of tfdist.Callback or of Keras 3's keras.callbacks.Callback, but got "
+                f"{callback!r:.100}"
+            )
+    ours = [callback for callback in callbacks if isinstance(callback, Callback)]
+    return ours, [callback for callback in callbacks if not isinstance(callback, Callback)]
 
 
 @dataclass(repr=False, eq=False)

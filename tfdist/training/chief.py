@@ -15,6 +15,7 @@ from tfdist.cluster.processes.interrupts import debugger_quit_as_ctrl_c
 from tfdist.config import tagged
 from tfdist.config.limits import MAX_BATCH_STEPS, MAX_EPISODES
 from tfdist.config.loading import Source
+from tfdist.config.sections import EvaluationSettings
 from tfdist.core.autograph import without_autograph
 from tfdist.core.errors import ConfigError
 from tfdist.core.events import Callback
@@ -28,7 +29,7 @@ from tfdist.policy.program import Function
 from tfdist.sampling.batches import Batch, BatchRequest
 from tfdist.store.settings import load_run_config
 from tfdist.store.tracked import refresh_layers
-from tfdist.training.callbacks import as_numbers
+from tfdist.training.callbacks import as_numbers, sort_callbacks
 from tfdist.training.own_loop import OwnLoopLearner
 from tfdist.training.run import Run
 from tfdist.training.setup import with_env_count
@@ -64,13 +65,16 @@ class Chief:
         /,
         *,
         track: Mapping[str, Any] | tf.train.Checkpoint | None = None,
-        callbacks: Sequence[Callback] = (),
+        callbacks: Sequence[Callback | keras.callbacks.Callback] = (),
         **settings: Any,
     ) -> None:
         loaded = with_env_count(load_run_config(config, keywords=settings, own_loop=True))
+        ours, of_keras = sort_callbacks(callbacks)
+        if of_keras and loaded.evaluation is None and loaded.env is not None:  # each evaluation ends an epoch
+            loaded = loaded.model_copy(update={"evaluation": EvaluationSettings()})
         tracked = {} if track is None else track if isinstance(track, Mapping) else {"checkpoint": track}
         with contextlib.ExitStack() as stack, debugger_quit_as_ctrl_c():
-            self._run = run = stack.enter_context(Run(loaded, callbacks, own_loop=True))
+            self._run = run = stack.enter_context(Run(loaded, [*ours, *of_keras], own_loop=True))
             self._learner = OwnLoopLearner(run.config, run.policy_mapping(), run.start, tracked, run.log.warning)
             run.begin(self._learner)
             stack.pop_all()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfdist.cluster.control.cluster import Cluster
 from tfdist.cluster.processes.interrupts import debugger_quit_as_ctrl_c
@@ -21,14 +21,20 @@ from tfdist.training.other_runs import frozen_policies
 from tfdist.training.run import Run
 from tfdist.training.setup import with_training_defaults
 
+if TYPE_CHECKING:
+    import keras
 
-def train(config: Source = None, /, *, callbacks: Sequence[Callback] = (), **settings: Any) -> Result:
+
+def train(
+    config: Source = None, /, *, callbacks: Sequence[Callback | keras.callbacks.Callback] = (), **settings: Any
+) -> Result:
     """Trains a policy, and returns when it has finished. Keywords override the config's settings.
 
         result = tfdist.train("configs/cartpole.yaml", workers=4)
 
     A run directory in place of the config, or the same `directory` again, resumes: learning settings that are not
-    given keep their stored values. Ctrl-C and SIGTERM save before they raise.
+    given keep their stored values. Ctrl-C and SIGTERM save before they raise. To a Keras callback, each evaluation
+    ends an epoch.
     """
     return run_training(load_run_config(config, keywords=settings), callbacks)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import socket
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from types import MappingProxyType
 
 from tfdist.cluster.control.cluster import Cluster, Outcome
 from tfdist.cluster.control.plan import RunPlan
+from tfdist.cluster.launch.role import about_unused_tf_config
 from tfdist.cluster.processes.interrupts import Interrupts
 from tfdist.cluster.processes.resources import tune_tensorflow, usable_cpus
 from tfdist.cluster.source import RunStart
@@ -38,7 +40,7 @@ from tfdist.store.directory import OWN_LOOP, RunDirectory, fresh_directory
 from tfdist.store.finding import ServesFallback, pinned_or_promoted
 from tfdist.store.settings import StoredSettings
 from tfdist.store.store import Store
-from tfdist.training.callbacks import Callbacks, RunControls, as_callbacks
+from tfdist.training.callbacks import Callbacks, RunControls, sort_callbacks
 from tfdist.training.checkpointer import Checkpointer
 from tfdist.training.evaluations import Evaluations, first_mode, stored_evaluation, stored_score_holds
 from tfdist.training.learner import Learner
@@ -78,7 +80,7 @@ class Run:
         self._checkpointer: Checkpointer | None = None
         self._is_half_updated = False
         try:
-            callbacks = as_callbacks(callbacks)
+            callbacks = self._with_keras_adapter(callbacks, config)
             self.placement = place(config, start_loopback_tasks=start_loopback_tasks)
             envs = pack_envs(config, self.placement)
             # In a cluster, a chief's replacement may start before that chief has gone.
@@ -97,6 +99,17 @@ class Run:
             raise
 
     # Starting
+
+    def _with_keras_adapter(self, given: Sequence[Callback], config: Config) -> list[Callback]:
+        """Returns the user's callbacks, with one adapter in place of all those that are Keras's."""
+        callbacks, of_keras = sort_callbacks(given)
+        self._keras = None
+        if of_keras:
+            from tfdist.training.keras_callbacks import KerasCallbacks
+
+            self._keras = KerasCallbacks(of_keras, config)
+            callbacks.append(self._keras)
+        return callbacks
 
     def _open_directory(self, config: Config, waits: bool) -> None:
         env = EnvFactory.for_training(config).name if config.source.has_envs else config.source.description
@@ -117,6 +130,8 @@ class Run:
     def _warn_of_settings(self, given: Config) -> None:
         for warning in unused_settings(given, self._own_loop):
             self.log.warning(warning)
+        if unused := about_unused_tf_config(os.environ.get("TF_CONFIG"), given.cluster):
+            self.log.warning(unused)
         knows_batches = given.envs or not self._own_loop
         if knows_batches and (spare := spare_workers(given, self.placement.planned_workers * given.source.has_envs)):
             self.log.warning(spare)
@@ -188,6 +203,8 @@ class Run:
         self._league = League(config.self_play) if config.self_play else None
         if self._league:
             learner.tracked["self_play"] = self._league
+        if self._keras:
+            self._keras.attach(learner)
         start.restore(learner)
         for line in learner.mapping.describe():
             self.log.info(line)
@@ -234,6 +251,8 @@ class Run:
             )
         start.release()
         self._status.state = "running"
+        if self._keras:
+            self._keras.begin(self.statistics.counters, lambda: self._evaluations.state(self.snapshot.version)[1])
 
     def _hand_out(self, programs: Programs) -> None:
         files = opponent_files(self.config.opponents, programs.mapping.env, "evaluation.opponents", self.log.warning)
@@ -249,6 +268,7 @@ class Run:
         directory.claim()
         first_step = 0 if start.steps is None else start.steps + 1
         tensorboard = TensorBoardWriter(directory.path / "tensorboard", directory.starts, first_step)
+        tensorboard.settings(first_step, settings.values)
         store = Store(directory, self.config, settings, start.resumed, start.network_revision, tensorboard)
         store.about["normalize_observation"] = self._coordinator.plan.wrapper_rules("evaluator").normalize_observation
         if start.checkpoint:  # a warm start has learned from them too
@@ -330,6 +350,8 @@ class Run:
             with self.statistics.waiting("sampling"):
                 batch = self.source.next_batch(request, batches_left, while_waiting)
             self._count(batch)
+            if self._keras:
+                self._keras.before_update()
         return batch
 
     def _sampled_steps(self) -> int:
@@ -407,8 +429,15 @@ class Run:
         self._count(self.source.inbox.take_uncounted())
         if self._store and self.start.needs_new_score and self.start.changes:
             self._store.adopt_settings(self.start.changes, self.steps)
-        self._evaluations.start_final(self.snapshot, again=self.start.needs_new_score)
-        self._wait_for_evaluations(lambda: self._evaluations.are_done)
+        if self._keras:
+            self._keras.note_finishing()
+        if not (self._keras and self._keras.have_stopped):  # those may put other weights back first
+            self._evaluate_final(again=self.start.needs_new_score)
+        if self._keras:
+            with self.updating():
+                if self._keras.end():
+                    self.publish({})
+            self._evaluate_final(again=False)
         cost = self._evaluations.cost
         with self.interrupts.deferred():
             self._count_restarts()
@@ -425,6 +454,11 @@ class Run:
             env = self._learner.mapping.env
             self.log.info(summarize(result, self.statistics, self.config, env, usable_cpus(), cost))
         return result
+
+    def _evaluate_final(self, again: bool) -> None:
+        """Scores the newest policy on fresh episodes, unless that has been done and it is not asked for `again`."""
+        self._evaluations.start_final(self.snapshot, again)
+        self._wait_for_evaluations(lambda: self._evaluations.are_done)
 
     def _result(self, programs: Programs, latest: Snapshot, evaluation: Evaluation | None) -> Result:
         try:  # a result holds the policy that `load_policy` would give

@@ -71,6 +71,23 @@ def find_role(
     return Task(job, index, address=_ps_address(cluster, index) if job == "ps" else None), cluster
 
 
+def about_unused_tf_config(tf_config: str | None, cluster: ClusterSettings) -> str | None:
+    """Returns a warning if TF_CONFIG describes another cluster than the run's own `cluster`, and otherwise None."""
+    try:
+        jobs, task = _parse(tf_config)
+        described = {str(address) for tasks in jobs.values() for address in _addresses(tasks)}
+    except ConfigError as error:
+        return f"TF_CONFIG is set, but not used: {error}"
+    if not described or described.intersection(address for job in JOBS for address in getattr(cluster, job) or ()):
+        return None
+    role = f", in which this process is {task['type']!s:.40} {task.get('index', 0)!s:.20}" if task.get("type") else ""
+    return (
+        f"TF_CONFIG describes a cluster{role}, but this run does not use it, and is the chief of its own. To train on "
+        "that cluster, pass cluster=tf.distribute.cluster_resolver.TFConfigClusterResolver() in its chief, and run "
+        "`tfdist task` in each other task."
+    )
+
+
 def _parse(text: str | None) -> tuple[dict[str, Any], dict[str, Any]]:
     try:
         data = json.loads(text) if text and text.strip() else {}
