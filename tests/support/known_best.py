@@ -3,7 +3,7 @@
 import dm_env
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 from in_process import Training
 
 
@@ -122,6 +122,38 @@ class VaryingDiscount(dm_env.Environment):
         if cue and np.ravel(action)[0] > 0:
             return dm_env.transition(0.0, np.float32([0]), discount=0.9 if cue > 0 else 0.2)
         return dm_env.termination(1.0 if cue else 2.0, np.float32([0]))
+
+
+class Market(gymnasium.Env):
+    """Matching the cue pays 1. Each of an episode's 8 steps also pays its luck, from -5 to 5, whatever the action."""
+
+    CUES = np.arange(16)
+
+    def __init__(self, continuous=False, shows_luck=True):
+        parts = {"cue": Discrete(len(self.CUES)), "luck": Box(-40, 40, (1,))}  # that which is still to be paid
+        self.observation_space = Dict(parts if shows_luck else {"cue": parts["cue"]})
+        self.action_space = Box(-1, 1, (1,)) if continuous else Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        self.luck = self.np_random.uniform(-5, 5)
+        return self.observe(), {}
+
+    def observe(self):
+        self.now = {"cue": self.np_random.choice(self.CUES), "luck": np.float32([self.luck * (8 - self.t)])}
+        return {key: self.now[key] for key in self.observation_space}
+
+    def step(self, action):
+        self.t += 1
+        reward = ((np.ravel(action)[0] > 0) == self.now["cue"] % 2) + self.luck
+        return self.observe(), reward, self.t == 8, False, {}
+
+    @classmethod
+    def share_right(cls, policy):
+        """Returns the chance that a policy's sampled action matches the cue."""
+        cues = np.tile(cls.CUES, 200)
+        return np.mean((np.ravel(policy.act_batch({"cue": cues}, deterministic=False)) > 0) == cues % 2)
 
 
 def learned(env, algorithm, steps, stop_after=None, **settings):

@@ -1,8 +1,8 @@
-"""The base class of the policy-gradient algorithms, with their central critic and their shared loss terms."""
+"""The base class of the policy-gradient algorithms, with their critics and their shared loss terms."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,10 +10,12 @@ import tensorflow as tf
 from gymnasium.spaces import Tuple
 
 from tfdist.algorithms.base import Algorithm, Metrics, Scheduled
+from tfdist.algorithms.critic_inputs import CriticInputs
 from tfdist.algorithms.optimizer import Optimizer, tracked_optimizers
 from tfdist.algorithms.scaling import AdvantageScale, RewardNormalizer, RewardSizes, gradient_allowance
 from tfdist.config.algorithms import ActorCriticSettings
 from tfdist.core.experience import Array, Experience, Nest
+from tfdist.core.snapshot import PRIVILEGED_CRITIC
 from tfdist.core.spaces import Layout
 from tfdist.policy.blueprint import Blueprint, plan_inputs
 from tfdist.policy.models import ValueModel
@@ -81,12 +83,65 @@ class CentralNetwork(Network):
         return outputs._replace(value=value, named=outputs.named and {**outputs.named, "value": value})
 
 
+class PrivilegedNetwork(Network):
+    """A policy network whose values come from a critic that also sees the `critic_only` parts of the observation.
+
+    The critic's variables come last in each snapshot, so that workers can compute gradients. No graph that acts reads
+    them. A recurrent policy's critic also sees the memory, since what the policy will do depends on that.
+    """
+
+    _critic_variables: Sequence[Variable] = ()
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__(blueprint)
+        style = replace(self.style, hidden=self.style.hidden or self.default_hidden)
+        with scope_of(self.model):
+            self.critic_inputs = CriticInputs(self, blueprint)
+            self._critic = ValueModel(self.critic_inputs.plans, style, PRIVILEGED_CRITIC)
+            self._critic(self.critic_inputs.example(), extra=self.example()[1])
+        self._critic_variables = [*self._critic.variables, *self.critic_inputs.variables]
+        if self(*self.example()).value is not None:
+            self.warn("model: with critic_only, tfdist's own critic gives the values, so its `value` is not trained.")
+
+    @property
+    def variables(self) -> list[Variable]:
+        return [*super().variables, *self._critic_variables]
+
+    @property
+    def trainable_variables(self) -> list[Variable]:
+        return [*super().trainable_variables, *self._critic.trainable_variables]
+
+    def values(self, observations: Nest, states: tf.Tensor | None) -> tf.Tensor:
+        """Returns the `[T, B]` values of `[T, B, ...]` observations, and of the recurrent states before them."""
+        layout = self.env_spaces.observation
+        arrays = layout.flatten(observations)
+        rows = [tf.reshape(array, [-1, *leaf.shape]) for array, leaf in zip(arrays, layout.leaves, strict=True)]
+        states = None if states is None else tf.reshape(states, [-1, self.state_size])
+        values = self._critic(self.critic_inputs.normalizer(layout.nest(rows)), extra=states)
+        return tf.reshape(values, tf.shape(arrays[0])[:2])
+
+    def unroll(self, batch: Experience, training: bool = False, named: bool = False) -> Outputs:
+        outputs = super().unroll(batch, training, named)
+        states = None
+        if outputs.state is not None:
+            has_ended = tf.logical_or(batch.terminated, batch.truncated)[:-1, :, None]
+            states = tf.concat([batch.initial_state[None], tf.where(has_ended, 0.0, outputs.state[:-1])], 0)
+        value = self.values(batch.observations, states)
+        return outputs._replace(value=value, named=outputs.named and {**outputs.named, "value": value})
+
+
+def _network_for(blueprint: Blueprint) -> Network:
+    if blueprint.state_space is not None:  # a central critic sees the whole observation in any case
+        return CentralNetwork(blueprint)
+    return PrivilegedNetwork(blueprint) if blueprint.critic_only else Network(blueprint, value=True)
+
+
 class ActorCritic(Algorithm):
     """The base of PPO, IMPALA and A2C: a policy with a value, one optimizer, and the scaling of rewards."""
 
     def __init__(self, settings: ActorCriticSettings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint)
-        self.network = Network(blueprint, value=True) if blueprint.state_space is None else CentralNetwork(blueprint)
+        self.network = _network_for(blueprint)
         self.critic = self.network.critic if isinstance(self.network, CentralNetwork) else None
         self.optimizer = Optimizer.of(settings, self.network, epsilon=1e-5)
         self.training_mode = TrainingMode(self.network)
@@ -141,6 +196,8 @@ class ActorCritic(Algorithm):
         self.network.normalizer.update(batch.observations)
         if self.critic:
             self.critic.normalizer.update((batch.observations, batch.global_states))
+        if isinstance(self.network, PrivilegedNetwork):
+            self.network.critic_inputs.update(batch.observations)
 
     def scaled_rewards(self, batch: Experience) -> np.ndarray:
         """Returns the batch's rewards in the scale that values are learned in, and updates that scale."""
@@ -164,6 +221,8 @@ class ActorCritic(Algorithm):
         """Returns the value of each of `batch.next_observations`. `outputs` are the network's for the batch."""
         if self.critic:
             return self.critic(batch.next_observations, batch.next_global_states)
+        if isinstance(self.network, PrivilegedNetwork):
+            return self.network.values(batch.next_observations, outputs.state)
         return self.network(batch.next_observations, outputs.state).value
 
 

@@ -90,14 +90,14 @@ class CrossQ(SoftActor):
     Actor = NormalizedActor
 
     def make_critics(self, style: Style) -> tuple[Sequence[Variable], list[Variable]]:
-        self.critics = [Critic(self.network.inputs, style, f"critic_{i}") for i in range(2)]
+        self.critics = [Critic(self.critic_inputs.plans, style, f"critic_{i}") for i in range(2)]
         for critic in self.critics:
-            critic(self.network.example()[0], tf.zeros([2, self.network.action_size]))
+            critic(self.critic_inputs.example(), tf.zeros([2, self.network.action_size]))
         trained = [variable for critic in self.critics for variable in critic.trainable_variables]
         return trained, [variable for critic in self.critics for variable in critic.variables]
 
     def q_values(self, observations: Nest, unit_actions: tf.Tensor, training: bool = False) -> tf.Tensor:
-        observations = self.network.normalizer(observations)
+        observations = self.critic_inputs.normalizer(observations)
         return tf.stack([critic(observations, unit_actions, training=training) for critic in self.critics])
 
     def values_and_targets(self, minibatch: dict[str, Nest]) -> tuple[tf.Tensor, tf.Tensor]:

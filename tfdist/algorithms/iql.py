@@ -39,10 +39,10 @@ class IQL(Offline):
         network = self.network
         spaces = blueprint.spaces
         style = replace(network.style, hidden=network.style.hidden or OfflinePolicy.default_hidden)
-        self.value = ValueModel(network.inputs, style, "value")
-        self.critics = [ValueModel(network.inputs, style, f"critic_{i}") for i in range(2)]
-        self.targets = [ValueModel(network.inputs, style, f"target_{i}") for i in range(2)]
-        observations = network.example()[0]
+        self.value = ValueModel(self.critic_inputs.plans, style, "value")
+        self.critics = [ValueModel(self.critic_inputs.plans, style, f"critic_{i}") for i in range(2)]
+        self.targets = [ValueModel(self.critic_inputs.plans, style, f"target_{i}") for i in range(2)]
+        observations = self.critic_inputs.example()
         actions = spaces.action.nest([s.zeros(2) for s in spaces.action_specs])
         self.value(observations)
         self._run([*self.critics, *self.targets], observations, self._flat(actions))
@@ -58,7 +58,7 @@ class IQL(Offline):
 
     def _make_critic_normalizer(self) -> ObservationNormalizer | None:
         """Returns an observation normaliser for the critics alone, if a user's model runs without one, or None."""
-        if self.network.is_default or self.blueprint.normalize_observations:
+        if self.network.is_default or self.blueprint.normalize_observations or self.blueprint.critic_only:
             return None
         layout = self.blueprint.spaces.observation
         revision = self.blueprint.revision
@@ -79,7 +79,7 @@ class IQL(Offline):
     def tracked(self) -> dict[str, object]:
         variables = [*self._critic_variables, *self._target_variables, *self.value.variables, self._reward_scale]
         optimizers = tracked_optimizers(optimizer=self.optimizer, critic_optimizer=self.critic_optimizer)
-        own = {"critics": SimpleNamespace(variables=variables)}
+        own = {"critics": SimpleNamespace(variables=[*variables, *self.critic_inputs.variables])}
         if self._critic_normalizer:
             own["critic_normalizer"] = SimpleNamespace(variables=self._critic_normalizer.variables)
         return {**own, **super().tracked(), **optimizers}
@@ -89,7 +89,7 @@ class IQL(Offline):
         usual = IQLSettings()
         tunes_critics = (self.settings.expectile, self.settings.tau) != (usual.expectile, usual.tau)
         if not tunes_critics and not self.critic_optimizer.steps:
-            self._choice_model = ChoiceModel.fit(self.blueprint.spaces, read, self.blueprint.seed)
+            self._choice_model = ChoiceModel.fit(self.network.spaces, read, self.blueprint.seed)
 
     def update(self, batch: Experience, step: int) -> Metrics:
         if self._choice_model:
@@ -111,7 +111,7 @@ class IQL(Offline):
     def _step(self, minibatch: dict[str, Nest], now: Scheduled) -> tuple[Metrics, tf.Tensor]:
         settings = self.settings
         weights = minibatch["weights"]
-        normalizer = self._active_critic_normalizer() or self.network.normalizer
+        normalizer = self._active_critic_normalizer() or self.critic_inputs.normalizer
         observations = normalizer(minibatch["observations"])
         actions = self._flat(minibatch["actions"])
         next_values = self.value(normalizer(minibatch["next_observations"]))

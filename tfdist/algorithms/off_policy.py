@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.algorithms.base import Algorithm, Metrics, Scheduled, repeat
+from tfdist.algorithms.critic_inputs import CriticInputs
 from tfdist.algorithms.extra_loss import ExtraLoss
 from tfdist.algorithms.optimizer import Optimizer
 from tfdist.algorithms.replay import Replay
@@ -70,6 +71,7 @@ class OffPolicy(Algorithm):
         if self._hindsight:
             require_goals(blueprint.spaces)
         self.network = network
+        self.critic_inputs = CriticInputs(network, blueprint)
         self.optimizer = Optimizer.of(settings, network, epsilon=1e-8, beta_1=self.adam_beta_1)
         self.extra_loss = ExtraLoss(settings, network, 1, settings.minibatch_steps)
         self._prefilled = _PrefilledSteps()
@@ -152,6 +154,7 @@ class OffPolicy(Algorithm):
             self._reward_sizes.add(self.replay.rewards())
         self._reward_sizes.add(batch.rewards)
         self.network.normalizer.update(batch.observations)
+        self.critic_inputs.update(batch.observations)
 
     def prefill(self, stored: Experience) -> None:
         """Adds a sequence of logged steps to the replay. They count towards `learning_starts`, but not `steps`."""

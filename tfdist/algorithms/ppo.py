@@ -117,7 +117,8 @@ class PPO(ActorCritic):
         done under XLA, which needs fixed shapes.
         """
         network = self.network
-        if network.state_size or self.critic or not network.has_images or self.blueprint.xla or not on_cpu():
+        has_plain_values = not (network.state_size or self.critic or network.critic_only)
+        if not has_plain_values or not network.has_images or self.blueprint.xla or not on_cpu():
             return super().next_values(batch, outputs)
         ended = tf.logical_or(batch.terminated, batch.truncated)
         unseen = tf.where(tf.concat([ended[:-1], tf.ones_like(ended[:1])], 0))

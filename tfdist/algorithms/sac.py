@@ -30,15 +30,15 @@ class SAC(SoftActor):
         return self._critic_variables, self._critic_variables + self._target_variables
 
     def _critic(self, style: Style, name: str) -> ValueModel:
-        critic = ValueModel(self.network.inputs, style, name)
-        critic(self.network.example()[0], extra=tf.zeros([2, self.network.action_size]))
+        critic = ValueModel(self.critic_inputs.plans, style, name)
+        critic(self.critic_inputs.example(), extra=tf.zeros([2, self.network.action_size]))
         return critic
 
     def q_values(self, observations: Nest, unit_actions: tf.Tensor) -> tf.Tensor:
         return self._run(self.critics, observations, unit_actions)
 
     def _run(self, critics: list[ValueModel], observations: Nest, unit_actions: tf.Tensor) -> tf.Tensor:
-        observations = self.network.normalizer(observations)
+        observations = self.critic_inputs.normalizer(observations)
         return tf.stack([critic(observations, extra=unit_actions) for critic in critics])
 
     def targets_for(self, minibatch: dict[str, Nest]) -> tf.Tensor:

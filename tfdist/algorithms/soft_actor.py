@@ -103,7 +103,8 @@ class SoftActor(OffPolicy):
         super().__init__(settings, blueprint, self.Actor(blueprint, settings.name))
         style = self.network.style  # a CNN's has no hidden layer, and Q would then be linear in the action
         style = replace(style, hidden=style.hidden or self.Actor.default_hidden)
-        trained, self._critic_state = self.make_critics(style)
+        trained, critic_state = self.make_critics(style)
+        self._critic_state = [*critic_state, *self.critic_inputs.variables]
         self.critic_optimizer = Optimizer.of(settings, self.network, 1e-8, trained, self.adam_beta_1)
         self.log_temperature = tf.Variable(math.log(settings.initial_temperature), name="log_temperature")
         # Always Adam: weight decay, or a rate that suits a network, would move the temperature off its target.

@@ -115,11 +115,12 @@ def _changes(old: Any, new: Any, given: Any, path: KeyPath) -> Iterator[Change]:
 def changes_of_meaning(old: Mapping[str, Any], new: Mapping[str, Any], value_scale: bool) -> list[Change]:
     """Returns the changed settings under which the same weights would compute something else.
 
-    With `value_scale`, a change to the scale of the value estimates counts too.
+    With `value_scale`, a change to the scale of the value estimates, or to what the critics see, counts too.
     """
     before = _meaning(old)
     after = _meaning(new)
-    keys = [key for key in before if key in after and (value_scale or key != "algorithm.normalize_rewards")]
+    ignored = () if value_scale else ("algorithm.normalize_rewards", "critic_only")
+    keys = [key for key in before if key in after and key not in ignored]
     return [Change(key, before[key], after[key]) for key in keys if before[key] != after[key]]
 
 
@@ -127,7 +128,7 @@ def _meaning(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the settings that decide what a network's weights compute, by dotted key, where they are known."""
     algorithm = settings.get("algorithm", {})
     model = settings.get("model")
-    meaning: dict[str, Any] = {}
+    meaning: dict[str, Any] = {"critic_only": sorted(settings.get("critic_only") or ())}
     if "normalize_observations" in algorithm:
         setting = algorithm["normalize_observations"]
         meaning["algorithm.normalize_observations"] = normalizes_observations(setting, model)

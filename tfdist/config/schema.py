@@ -105,6 +105,8 @@ class Config(Section, metaclass=_Explained):
     """The key of `info`, or the column of `data`, with the time that each step took. The discount is raised to it."""
     info_keys: Annotated[tuple[str, ...], Listed, Field(max_length=MAX_INFO_KEYS)] = ()
     """The keys of `info` whose numbers or arrays each batch holds, for a `Chief`, an extra loss or your algorithm."""
+    critic_only: Annotated[tuple[str, ...], Listed] = ()
+    """The keys of a Dict observation that only critics see. The policy and its exports do not take those parts."""
     observation_space: Annotated[Any, BeforeValidator(_space)] | None = None
     """The observation space of live agents, in place of `env`, such as `{type: Box, low: 0, high: 1, shape: [4]}`."""
     action_space: Annotated[Any, BeforeValidator(_space)] | None = None
@@ -256,6 +258,11 @@ def _source_conflicts(config: Config) -> Iterator[str]:
         for key in config.keys_for_several_agents:
             yield f"{key} is for a PettingZoo env, so it cannot go with {source.description}; unset it"
     if source.is_served:
+        if config.critic_only:
+            yield (
+                "critic_only: live agents give only what they know when they decide. Unset it, and leave those parts "
+                "out of observation_space; warm_start can still take a run that had it."
+            )
         if config.elapsed:
             yield "elapsed: live agents give no `info` to read a time from, so each decision counts as 1; unset it"
         if config.max_policy_lag == 0:

@@ -16,6 +16,8 @@ from tfdist.core.formats import FORMAT, check_format
 from tfdist.core.spaces import all_finite, dtype_name
 
 _ALIGNMENT = 16
+PRIVILEGED_CRITIC = "privileged_critic"
+"""The scope in which the variables of a critic that sees more than its policy are named."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,4 +94,9 @@ class Snapshot:
 
 
 def has_normalizer(snapshot: Snapshot) -> bool:
-    return any("normalizer_" in name for name in snapshot.names)
+    return any("normalizer_" in name and not is_of_privileged_critic(name) for name in snapshot.names)
+
+
+def is_of_privileged_critic(name: str) -> bool:
+    """Checks by its name whether a variable belongs to a critic that sees the parts that `critic_only` names."""
+    return name.startswith(f"{PRIVILEGED_CRITIC}/")

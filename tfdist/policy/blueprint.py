@@ -12,6 +12,7 @@ from gymnasium.spaces import Box
 
 from tfdist.config.schema import Config
 from tfdist.config.sections import ModelSettings
+from tfdist.core.critic_only import keys_within
 from tfdist.core.errors import Warn
 from tfdist.core.formats import NETWORK_REVISION
 from tfdist.core.spaces import Layout, Leaf, Spaces
@@ -45,6 +46,8 @@ class Blueprint:
     is_timed: bool = False
     """True if steps take uneven time, because the `elapsed` setting is given."""
     info_keys: tuple[str, ...] = ()
+    critic_only: tuple[str, ...] = ()
+    """The keys of the parts of the observation that only critics see."""
     warn: Warn = logging.getLogger("tfdist").warning
 
     @classmethod
@@ -59,6 +62,7 @@ class Blueprint:
             reads_extra_outputs=extra,
             is_timed=bool(config.elapsed),
             info_keys=config.info_keys,
+            critic_only=keys_within(spaces, config.critic_only),
         )
 
     @property

@@ -15,6 +15,7 @@ from gymnasium.spaces import Box, Tuple, flatdim
 
 from tfdist.config.schema import Config
 from tfdist.config.values import suggestion
+from tfdist.core.critic_only import keys_within, part_keys, space_without, without_parts
 from tfdist.core.env_spaces import EnvSpaces, list_names
 from tfdist.core.errors import ConfigError
 from tfdist.core.formats import ONLY_POLICY
@@ -31,6 +32,12 @@ class PolicySpec:
     learns: bool = True
     sees_state: bool = False
     """True if the policy has a central critic, which sees the global state of a multi-agent env."""
+    critic_only: tuple[str, ...] = ()
+    """The keys of the parts of `spaces` that only critics see."""
+
+    def can_act_with(self, spaces: Spaces, fits: Callable[[Spaces, Spaces], bool] = Spaces.fits) -> bool:
+        """Checks whether the policy can act for an agent with these spaces, which need no parts for the critics."""
+        return fits(without_parts(self.spaces, self.critic_only), without_parts(spaces, self.critic_only))
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +56,9 @@ class PolicyMapping:
         for name, spaces in (_spaces_by_pattern(patterns, env) if patterns else _default_policies(env)).items():
             learns = not (name in config.policies and config.policies[name].frozen)
             sees_state = learns and getattr(config.of_policy(name).algorithm, "central_critic", False)
-            policies[name] = PolicySpec(spaces, patterns.get(name, ()), learns, sees_state)
+            critic_only = keys_within(spaces, config.critic_only) if learns else ()
+            policies[name] = PolicySpec(spaces, patterns.get(name, ()), learns, sees_state, critic_only)
+        _check_critic_only(config, policies)
         mapping = cls(env, policies)
         if mapping.needs_state and env.state is None and not env.lists_all_agents:
             raise ConfigError("algorithm.central_critic needs the env's state() or its possible_agents; add one")
@@ -93,6 +102,9 @@ class PolicyMapping:
         for name in names:
             if self.policies[name].spaces is spaces or self.policies[name].spaces.fits(spaces):
                 return name
+        for name in names:
+            if self.policies[name].can_act_with(spaces):
+                return name
         known = "; ".join(f"{name} is for {self.policies[name].spaces}" for name in names)
         raise ConfigError(f"the agent {agent} has {spaces}, but of the run's policies, {known}. Make them equal.")
 
@@ -111,7 +123,8 @@ class PolicyMapping:
         """
         if not (self.env.is_game and env.is_game):
             ours = self.env.distinct[0]
-            if self.env.is_game or env.is_game or not fits(ours, env.distinct[0]):
+            policy = PolicySpec(ours) if trains or self.env.is_game else self.policies[ONLY_POLICY]
+            if self.env.is_game or env.is_game or not policy.can_act_with(env.distinct[0], fits):
                 fix = ours.how_to_fit(env.distinct[0])
                 raise ConfigError(f"{name} has {env}, but the policy is for {self.env}; {fix}")
         elif trains and not (self.env.fits(env) and (not self.needs_state or env.state == self.env.state)):
@@ -182,7 +195,13 @@ class PolicyMapping:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> PolicyMapping:
         policies = {
-            name: PolicySpec(Spaces.from_json(own["spaces"]), tuple(own["patterns"]), own["learns"], own["sees_state"])
+            name: PolicySpec(
+                Spaces.from_json(own["spaces"]),
+                tuple(own["patterns"]),
+                own["learns"],
+                own["sees_state"],
+                tuple(own.get("critic_only", ())),
+            )
             for name, own in data["roles"].items()
         }
         return cls(EnvSpaces.from_json(data["roster"]), policies)
@@ -223,6 +242,25 @@ def _refuse_unsuited_settings(config: Config, env: EnvSpaces) -> None:
         for key in ("hindsight", "noise_correlation"):
             if getattr(settings, key, None):
                 raise ConfigError(f"algorithm.{key} cannot go with an env that has several agents; unset it")
+
+
+def _check_critic_only(config: Config, policies: Mapping[str, PolicySpec]) -> None:
+    """Raises `ConfigError` unless each key of `critic_only` hides something, and each policy can do without that."""
+    spaces = [policy.spaces.observation.space for policy in policies.values() if policy.learns]
+    known = dict.fromkeys(key for space in spaces for key in part_keys(space))
+    for key in config.critic_only:
+        if not known:
+            raise ConfigError(
+                f"critic_only names keys of a Dict observation, but the observation is {spaces[0]!s:.200}. Make it a "
+                "Dict, in the env or for a table in observation_space, or unset critic_only."
+            )
+        if key not in known:
+            raise ConfigError(f"critic_only: the observation has no {key!r:.80}; {suggestion(key, known):.500}")
+    for name, policy in policies.items():
+        if space_without(policy.spaces.observation.space, policy.critic_only) is None:
+            raise ConfigError("critic_only: it names every part of the observation; leave the policy at least one")
+        if policy.critic_only and config.of_policy(name).algorithm.name == "dqn":
+            raise ConfigError("critic_only: dqn acts by its Q-values, so it has no separate critic; use ppo or impala")
 
 
 def _matches(agent: str, patterns: tuple[str, ...]) -> bool:

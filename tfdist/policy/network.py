@@ -13,6 +13,7 @@ import tensorflow as tf
 from gymnasium.spaces import Box
 
 from tfdist.config.sections import ModelSettings
+from tfdist.core.critic_only import without_parts
 from tfdist.core.errors import ConfigError, TfdistError
 from tfdist.core.experience import Experience, Nest, as_one_column
 from tfdist.core.snapshot import Snapshot
@@ -64,9 +65,12 @@ class Network:
     def __init__(self, blueprint: Blueprint, *, head: Head = "policy", value: bool = False) -> None:
         """Builds the network and its variables. With `value`, the network also estimates each observation's value."""
         settings = blueprint.model_settings
-        layout = blueprint.spaces.observation
-        self.spaces = blueprint.spaces
         self.info_keys = blueprint.info_keys
+        self.critic_only = blueprint.critic_only
+        self.env_spaces = blueprint.spaces
+        self.spaces = without_parts(blueprint.spaces, blueprint.critic_only)
+        """The spaces of the policy, which lack the parts of the env's observation that only critics see."""
+        layout = self.spaces.observation
         self.head = head
         self.is_default = isinstance(blueprint.model, ModelSettings)
         self.inputs = plan_inputs(layout, blueprint.revision, blueprint.normalize_observations)

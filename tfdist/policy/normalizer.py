@@ -97,7 +97,7 @@ class ObservationNormalizer:
     """A callable that standardises observations. Its statistics are variables of the policy.
 
     The normaliser also checks the scale of a run's first observations, whether or not it standardises them, and passes
-    any problem to `warn`.
+    any problem to `warn`. With None for that, it checks nothing.
     """
 
     def __init__(
@@ -105,7 +105,7 @@ class ObservationNormalizer:
         layout: Layout,
         inputs: Sequence[InputPlan],
         revision: int,
-        warn: Callable[[str], None],
+        warn: Callable[[str], None] | None,
         model_rescales: bool,
     ) -> None:
         self._layout = layout
@@ -122,7 +122,7 @@ class ObservationNormalizer:
         self.variables = [variable for group in self._groups for variable in group.variables]
         self._checked = [given for given in inputs if isinstance(given.leaf.space, Box)]
         self._seen: tuple[Any, Any, Any] = (0, 0.0, 0.0)
-        self._checking = bool(self._checked)
+        self._checking = bool(self._checked and warn)
 
     @property
     def count(self) -> int:
@@ -171,7 +171,7 @@ class ObservationNormalizer:
             self._checking = not warning and self._seen[0] < MAX_CHECKED_STEPS
             if warning and self.revision == 1:
                 warning += " This run keeps the first release's normaliser, which skips integers; a new run does not."
-            if warning:
+            if warning and self._warn:
                 self._warn(warning)
 
     def update(self, observations: Nest) -> None:

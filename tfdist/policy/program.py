@@ -14,7 +14,7 @@ from tfdist.core.env_spaces import EnvSpaces
 from tfdist.core.formats import ENCODED_PROGRAM_FORMAT, FORMAT, ONLY_POLICY, check_format
 from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import ArraySpec, Spaces
-from tfdist.policy.mapping import PolicyMapping
+from tfdist.policy.mapping import PolicyMapping, PolicySpec
 
 Noise = tuple[tuple[str, int], ...]
 """The layout of a policy graph's random input: the distribution's name and the width of each group of columns."""
@@ -133,6 +133,10 @@ class Program:
     """True if the policy refuses to act without an action mask. It is False in checkpoints of tfdist 0.1 and 0.2."""
     samples: bool = False
     """True if the policy samples its actions by default, and False if it takes the likeliest."""
+    critic_only: tuple[str, ...] = ()
+    """The keys of the parts of its env's observation that the policy does not take, and that `spaces` lacks."""
+    full_spaces: Spaces | None = None
+    """The spaces of the policy's env, with the parts that `critic_only` names. None if it names none."""
 
     @property
     def engine(self) -> str:
@@ -147,6 +151,8 @@ class Program:
             about["requires_masks"] = True
         if self.samples:
             about["samples"] = True
+        if self.full_spaces:
+            about |= {"critic_only": self.critic_only, "full_spaces": self.full_spaces.to_json()}
         return {"program.json": json.dumps(about).encode(), **self.graph.to_files()}
 
     def to_checkpoint_files(self) -> dict[str, bytes]:
@@ -168,7 +174,11 @@ class Program:
         graph = Graph.from_files(files)
         requires_masks = about.get("requires_masks", False)
         samples = about.get("samples", False)
-        return cls(spaces, noise, about["state_size"], graph, outputs_graph, architecture, requires_masks, samples)
+        program = cls(spaces, noise, about["state_size"], graph, outputs_graph, architecture, requires_masks, samples)
+        if "full_spaces" not in about:
+            return program
+        full_spaces = Spaces.from_json(about["full_spaces"])
+        return replace(program, critic_only=tuple(about["critic_only"]), full_spaces=full_spaces)
 
 
 @dataclass(frozen=True)
@@ -180,7 +190,8 @@ class Programs:
 
     @classmethod
     def of_one(cls, program: Program) -> Programs:
-        return cls(PolicyMapping.default(EnvSpaces.of_one(program.spaces)), {ONLY_POLICY: program})
+        policy = PolicySpec(program.full_spaces or program.spaces, critic_only=program.critic_only)
+        return cls(PolicyMapping(EnvSpaces.of_one(policy.spaces), {ONLY_POLICY: policy}), {ONLY_POLICY: program})
 
     @property
     def engine(self) -> str:

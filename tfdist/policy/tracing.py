@@ -175,6 +175,8 @@ def trace_policy(network: Network, weights: Sequence[np.ndarray], inference: str
     program = Program(
         spaces, network.noise, network.state_size, graph, outputs_graph, network.architecture, spaces.requires_masks
     )
+    if network.critic_only:
+        program = dataclasses.replace(program, critic_only=network.critic_only, full_spaces=network.env_spaces)
     small = sum(weights[i].size for i in graph.weights) <= LITERT_MAX_WEIGHTS
     suits_litert = small and litert_is_installed() and not has_convolutions(parse(graph))
     if inference == "tensorflow" or (inference == "auto" and not suits_litert):
@@ -242,10 +244,10 @@ def experience_specs(
     info_keys = sorted(network.info_keys)
 
     def blank(varying: int) -> Experience:
-        unrolls = Unrolls.blank(network.spaces, network.state_size, steps or varying, range(columns or varying), 0)
+        unrolls = Unrolls.blank(network.env_spaces, network.state_size, steps or varying, range(columns or varying), 0)
         # The env chooses the shape of each `info` value, so the two examples differ even in rank.
         unrolls.info.update({key: np.zeros(unrolls.rewards.shape + (1,) * varying, np.float32) for key in info_keys})
-        batch = unrolls.experience(network.spaces)
+        batch = unrolls.experience(network.env_spaces)
         return batch if steps else take_columns(batch, 0)
 
     def spec(one: np.ndarray, two: np.ndarray) -> tf.TensorSpec:

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from tfdist.core.critic_only import frame_positions
 from tfdist.core.formats import ONLY_POLICY
 from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import Spaces
@@ -16,8 +17,8 @@ from tfdist.policy.engines import Decisions, Runner
 from tfdist.policy.mapping import PolicyMapping
 from tfdist.policy.program import Programs
 from tfdist.sampling.agent_sampler import AgentSampler
-from tfdist.sampling.array_sampler import ArraySampler
-from tfdist.sampling.players import PolicyTeam, RandomPlayer, RandomTeam
+from tfdist.sampling.array_sampler import ArraySampler, BatchPolicy
+from tfdist.sampling.players import PartialView, PolicyTeam, RandomPlayer, RandomTeam
 from tfdist.sampling.sampler import OnStep, Sampler
 
 
@@ -43,7 +44,10 @@ def make_sampler(
             pool, programs.mapping, new_team, opponent_files or {}, generators, ranks, fixed_rows, on_step
         )
     assert isinstance(pool, EnvPool)
-    runner = Runner(programs.by_policy[ONLY_POLICY], pool.size, ranks, pool.env_indices if fixed_rows else ())
+    program = programs.by_policy[ONLY_POLICY]
+    runner: BatchPolicy = Runner(program, pool.size, ranks, pool.env_indices if fixed_rows else ())
+    if program.critic_only:
+        runner = PartialView(runner, frame_positions(program.spaces, pool.spaces))
     return ArraySampler(pool, runner, generators[:1] if pool.steps_together else generators, on_step)
 
 

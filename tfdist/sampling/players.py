@@ -3,10 +3,11 @@
 import json
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cache, lru_cache, partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
+from tfdist.core.critic_only import frame_positions
 from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import Spaces
 from tfdist.policy.engines import (
@@ -78,11 +79,28 @@ class PolicyPlayer:
         return as_decisions(self._program.spaces, outputs, state is not None)
 
 
+class PartialView:
+    """Stands for a policy that takes only some parts of its env's observations, because critics alone see the rest."""
+
+    def __init__(self, policy: Any, positions: Sequence[int]) -> None:
+        """Wraps any `policy` that acts on a list of arrays. It gets only the arrays at `positions`."""
+        self._policy = policy
+        self._positions = positions
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._policy, name)
+
+    def act(self, frames: Sequence[np.ndarray], *others: Any) -> Decisions:
+        return self._policy.act([frames[position] for position in self._positions], *others)
+
+
 class PolicyTeam:
     """Holds all of a run's policies at one version of their weights, and finds the policy that acts for each agent."""
 
     def __init__(self, programs: Programs, fixed_rows: bool) -> None:
         self._mapping = programs.mapping
+        self._programs = programs.by_policy
+        self._view_of = cache(PartialView)  # agents share a call only if they have the same player
         self._players = {name: PolicyPlayer(program, fixed_rows) for name, program in programs.by_policy.items()}
 
     def load(self, snapshot: Snapshot) -> None:
@@ -90,7 +108,10 @@ class PolicyTeam:
             player.load(snapshot.weights_under(self._mapping.prefix(name)), snapshot.version)
 
     def player_of(self, agent: str, spaces: Spaces) -> Player:
-        return self._players[self._mapping.policy_of(agent, spaces)]
+        name = self._mapping.policy_of(agent, spaces)
+        if self._programs[name].critic_only:
+            return self._view_of(self._players[name], frame_positions(self._programs[name].spaces, spaces))
+        return self._players[name]
 
 
 class RandomPlayer:

@@ -19,6 +19,7 @@ from tfdist.cluster.task_start import PackedEnv, WorkerSetup
 from tfdist.cluster.wire.credentials import Credentials
 from tfdist.config.loading import Source
 from tfdist.config.schema import Config
+from tfdist.core.critic_only import frame_positions
 from tfdist.core.env_spaces import EnvSpaces
 from tfdist.core.errors import ConfigError, EnvCrash, TfdistError
 from tfdist.core.formats import NETWORK_REVISION
@@ -249,6 +250,7 @@ def _try_acting(program: Program, snapshot: Snapshot, frame: list[Any]) -> None:
     runner = Runner(program, 1)
     state = np.zeros((1, program.state_size), np.float32)
     runner.load(snapshot)
+    frame = [frame[position] for position in frame_positions(program.spaces, program.full_spaces or program.spaces)]
     arrays = [np.array(values, spec.dtype) for values, spec in zip(frame, program.spaces.frame_specs, strict=True)]
     noise = runner.noise(np.random.default_rng(0), 1)[0]
     if not np.isfinite(runner.act(arrays, state if state.size else None, noise).log_probs).all():

@@ -14,6 +14,7 @@ from tfdist.config.policies import stored_for_policy
 from tfdist.config.writing import PythonValue
 from tfdist.core.errors import ConfigError, one_line
 from tfdist.core.quiet import import_tensorflow
+from tfdist.core.snapshot import is_of_privileged_critic
 from tfdist.policy.comparing import CLOSE, greedy_outputs, outputs_agree, random_observations, run_graph
 from tfdist.policy.program import Architecture, draw_noise
 from tfdist.store import tracked
@@ -80,6 +81,7 @@ def _load_weights(network: Network, checkpoint: StoredPolicy) -> None:
     """Puts the checkpoint's weights into the network. Raises ConfigError if their shapes do not fit."""
     snapshot = checkpoint.snapshot
     weights = snapshot.weights[:-1] if snapshot.names[-1:] == ("epsilon:0",) else snapshot.weights
+    weights = weights[: len(weights) - sum(map(is_of_privileged_critic, snapshot.names))]
     built = [tuple(variable.shape) for variable in network.variables]
     stored = [weight.shape for weight in weights]
     if built != stored:

@@ -167,8 +167,9 @@ class AlgorithmLearner(Learner):
             network = algorithm.network
             if network.info_keys:  # only the first batch shows their shapes
                 continue
-            blank = Unrolls.blank(network.spaces, network.state_size, settings.unroll_steps, range(settings.unrolls), 0)
-            algorithm.warm_up(blank.experience(network.spaces))
+            spaces = network.env_spaces
+            blank = Unrolls.blank(spaces, network.state_size, settings.unroll_steps, range(settings.unrolls), 0)
+            algorithm.warm_up(blank.experience(spaces))
 
     def update(self, batch: Batch, step: int) -> dict[str, float]:
         """Updates each policy from a batch, and returns the metrics to log. `step` counts the steps before it."""

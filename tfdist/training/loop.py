@@ -112,7 +112,7 @@ def _fill_replay(learner: AlgorithmLearner, config: Config, log: logging.Logger)
     assert isinstance(algorithm, OffPolicy)
     fingerprint = Fingerprint()
     count = 0
-    for piece in stored_pieces(config, algorithm.network.spaces, log, fingerprint):
+    for piece in stored_pieces(config, algorithm.network.env_spaces, log, fingerprint):
         algorithm.prefill(piece)
         count += piece.rewards.size
     log.info(f"Data: the replay starts with {count:,} stored decisions.")

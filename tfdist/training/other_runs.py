@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 
 from tfdist.config.schema import Config
+from tfdist.core.critic_only import without_parts
 from tfdist.core.env_spaces import EnvSpaces
 from tfdist.core.errors import ConfigError, Warn, one_line
 from tfdist.core.snapshot import Snapshot
@@ -29,7 +30,8 @@ def frozen_policies(
             checkpoint = resumed if resumed and is_kept else find_policy(settings.frozen, "served", warn)
             found[name] = checkpoint.best_match(name)
             theirs = found[name].program.spaces
-            if not theirs.fits(spaces := mapping.policies[name].spaces):
+            spaces = mapping.policies[name].spaces
+            if not theirs.fits(without_parts(spaces, found[name].program.critic_only)):
                 raise ConfigError(f"its policy is for {theirs}, but these agents have {spaces}")
     return found
 

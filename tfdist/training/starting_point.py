@@ -15,11 +15,12 @@ from tfdist.config.policies import stored_for_policy
 from tfdist.config.resuming import Change, changes_of_meaning, find_changes, listed, used_by_own_loop
 from tfdist.config.schema import Config
 from tfdist.config.writing import plain
+from tfdist.core.critic_only import frame_positions
 from tfdist.core.errors import ConfigError, one_line
 from tfdist.core.formats import NETWORK_REVISION, ONLY_POLICY
-from tfdist.core.snapshot import has_normalizer
+from tfdist.core.snapshot import PRIVILEGED_CRITIC, has_normalizer
 from tfdist.policy.comparing import act_alike
-from tfdist.policy.program import Programs
+from tfdist.policy.program import Program, Programs
 from tfdist.reporting.statistics import RunStatistics
 from tfdist.store import tracked as tracking
 from tfdist.store.checkpoints import Checkpoint, Damaged, StoredPolicy, latest_about, read_latest
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
     from tfdist.policy.network import Network
 
 _FAIR_AGREEMENT = 0.85
+_VALUE_SCOPES = ("policy/value_", "value/", f"{PRIVILEGED_CRITIC}/")
+"""The beginnings of the names of the variables that tfdist adds to a policy's network to estimate values."""
 
 
 class StartingPoint:
@@ -46,6 +49,7 @@ class StartingPoint:
         self._log = log
         self._own_loop = own_loop
         self._key = "warm_start"  # the setting that names the checkpoint
+        self._with_new_critics: set[str] = set()
         self.config_to_store = config
         self.checkpoint: Checkpoint | None = None
         self.steps: int | None = None
@@ -159,6 +163,9 @@ class StartingPoint:
                 )
             if self._imitates:
                 self._imitate(own, source)
+            elif not self.resumed and not _critics_see_alike(source.program, own):
+                self._load_without_critic(own, source)
+                self._with_new_critics.add(name)
             else:
                 tracking.load_weights(own, source.snapshot.weights, self._key)
             if not self.resumed:
@@ -167,13 +174,23 @@ class StartingPoint:
             learner.restore(self.resumed.state)
             self._announce_resume()
 
+    def _load_without_critic(self, network: Network, source: StoredPolicy) -> None:
+        """Loads only the weights that choose actions, from a run whose critics saw other parts of the observation."""
+        pairs = zip(network.snapshot("", 0).names, network.variables, strict=True)
+        variables = [variable for name, variable in pairs if not name.startswith(_VALUE_SCOPES)]
+        stored = zip(source.snapshot.names, source.snapshot.weights, strict=True)
+        tracking.assign("model", variables, [x for name, x in stored if not name.startswith(_VALUE_SCOPES)], self._key)
+        tracking.refresh_layers(network)
+        self._log.info("warm_start: `critic_only` differs from that run's, so the values are learned afresh.")
+
     def _imitate(self, network: Network, source: StoredPolicy) -> None:
         """Teaches a network to act as a `bc` or `iql` policy does, on the observations in that run's replay."""
         from tfdist.algorithms.distillation import distil
 
         if "replay/frame0" not in source.state:
             raise ConfigError("warm_start: this file holds only a policy of bc or iql; name its run's directory")
-        frames = [source.state[f"replay/frame{i}"] for i in range(len(source.program.spaces.frame_specs))]
+        positions = frame_positions(source.program.spaces, source.program.full_spaces or source.program.spaces)
+        frames = [source.state[f"replay/frame{i}"] for i in positions]
         agreement = distil(network, source.program, source.snapshot, frames)
         said = f"warm_start: the network has learned to act as that run does in {agreement:.0%} of its observations."
         if agreement < _FAIR_AGREEMENT:
@@ -194,6 +211,8 @@ class StartingPoint:
         if not self.checkpoint or self._imitates:
             return
         for name in programs.mapping.learners:
+            if name in self._with_new_critics:  # the two graphs number their weights differently
+                continue
             source = self._source_of(name)
             if not act_alike(source.program, programs.by_policy[name], source.snapshot):
                 raise ConfigError(
@@ -221,6 +240,13 @@ class StartingPoint:
     def release(self) -> None:
         """Frees the checkpoint, and closes its file."""
         self.checkpoint = None
+
+
+def _critics_see_alike(stored: Program, network: Network) -> bool:
+    """Checks whether a stored policy's critics saw the same `critic_only` parts as those of `network`, or none."""
+    if not (stored.full_spaces and network.critic_only):
+        return not (stored.full_spaces or network.critic_only)
+    return stored.full_spaces.with_masks(False).fits(network.env_spaces.with_masks(False))
 
 
 def read_warm_start(location: Path, warn: Callable[[str], None]) -> Checkpoint:
