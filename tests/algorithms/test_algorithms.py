@@ -155,7 +155,7 @@ def test_only_a_recurrent_policy_solves_the_memory_task(name, memory):
 @pytest.mark.parametrize(
     ("env", "settings", "said"),
     [
-        (toys.Push, {"algorithm": "dqn"}, "dqn needs Discrete actions.*These suit it: ppo, impala, a2c, a3c, sac"),
+        (toys.Push, {"algorithm": "dqn"}, "dqn needs discrete actions.*These suit it: ppo, impala, a2c, a3c, sac"),
         (toys.Match, {"algorithm": "sac"}, "sac needs Box actions.*These suit it: ppo, impala, a2c, a3c, dqn"),
         (toys.Match, {"algorithm": "dqn", "model": {"memory": "gru"}}, "cannot be recurrent"),
         (toys.Match, {"algorithm": {"name": "dqn", "replay_steps": 1e12}}, r"takes 27,008\.4 GiB"),

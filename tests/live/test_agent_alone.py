@@ -157,7 +157,8 @@ def test_live_dqn_explores_gently_unless_told():
         ({}, "dqn"),
         ({"deployment": "gated", "action_space": Box(-1, 1, (2,))}, "sac"),
         ({"deployment": "shadow"}, "dqn"),
-        ({"deployment": "gated", "action_space": MultiDiscrete([2, 2])}, "ppo"),
+        ({"deployment": "gated", "action_space": MultiDiscrete([2, 2])}, "dqn"),
+        ({"deployment": "gated", "action_space": Box(0, np.inf, (2,))}, "ppo"),
         ({"deployment": "gated", "model": "toys:any_model"}, "ppo"),
         ({"deployment": "gated", "algorithm": {"epochs": 2}}, "ppo"),
         ({"deployment": "direct"}, "ppo"),
@@ -169,7 +170,7 @@ def test_a_trainer_that_may_be_gated_takes_a_replay_algorithm_where_one_fits(set
 
 def test_a_shadow_trainer_that_no_replay_algorithm_fits_is_refused():
     with pytest.raises(tfdist.ConfigError, match="ppo learns only from its own actions"):
-        with_training_defaults(tfdist.Config(**SPACES | {"action_space": MultiDiscrete([2, 2])}, deployment="shadow"))
+        with_training_defaults(tfdist.Config(**SPACES | {"action_space": Box(0, np.inf, (2,))}, deployment="shadow"))
 
 
 @pytest.mark.parametrize(

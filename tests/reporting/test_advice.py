@@ -18,7 +18,8 @@ NUMBERS, GOALS = Box(-1, 1, (2,)), BitFlip().observation_space
         ((GOALS, NUMBERS), {"algorithm": "sac"}, "algorithm=crossq algorithm.hindsight=true"),
         ((NUMBERS, Discrete(2)), {}, "algorithm=dqn algorithm.samples_per_insert=128"),
         ((NUMBERS, NUMBERS), {"model": {"memory": "gru"}}, "algorithm.epochs=20"),
-        ((GOALS, MultiDiscrete([2, 2])), {}, "algorithm.epochs=20"),
+        ((NUMBERS, MultiDiscrete([2, 2])), {}, "algorithm=dqn algorithm.samples_per_insert=128"),
+        ((GOALS, Box(0, float("inf"))), {}, "algorithm.epochs=20"),
     ],
 )
 def test_the_advice_names_settings_that_suit_the_run(spaces, settings, advised):

@@ -14,11 +14,13 @@ from tfdist.algorithms.optimizer import Optimizer
 from tfdist.core.errors import ConfigError
 from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import Leaf
+from tfdist.policy.choices import ChoiceTable
 from tfdist.policy.distributions import FORBIDDEN, centre_and_radius
 from tfdist.policy.engines import TensorFlowEngine
+from tfdist.policy.epsilon_greedy import QValues
 from tfdist.policy.keras_backend import keras
 from tfdist.policy.network import Network
-from tfdist.policy.program import Program
+from tfdist.policy.program import Q_HEADS, Program
 
 Parameters = dict[str, tf.Tensor]
 
@@ -55,7 +57,10 @@ def distil(network: Network, teacher: Program, snapshot: Snapshot, frames: Seque
         observations, masks = spaces.split(arrays)
         masks = tf.ones([arrays[0].shape[0], spaces.mask_size], tf.bool) if masks is None else masks
         own_masks = tf.split(masks, [sum(leaf.choices) for leaf in leaves], -1)
-        parts = zip(leaves, network(observations, training=training).parameters, wanted, own_masks, strict=True)
+        own = network(observations, training=training).parameters
+        if head in Q_HEADS:
+            own = _as_logits(network.choices, own[0]["q_values"], masks if spaces.masked else None)
+        parts = zip(leaves, own, wanted, own_masks, strict=True)
         losses, agreements = zip(*(_compare(head, *part) for part in parts), strict=True)
         return tf.add_n(losses), tf.reduce_mean(tf.cast(tf.concat(agreements, -1), tf.float32))
 
@@ -84,6 +89,13 @@ def _parameters(teacher: Program, snapshot: Snapshot, frames: Sequence[np.ndarra
     return teacher.outputs_graph.unpack([np.concatenate(parts) for parts in zip(*pieces, strict=True)])[0]
 
 
+def _as_logits(table: ChoiceTable, q_values: tf.Tensor, masks: tf.Tensor | None) -> list[Parameters]:
+    """Returns the logits, for each part of the action, of a policy that prefers the actions with high Q-values."""
+    logits = QValues(table, q_values, masks).option_logits(_Q_TEMPERATURE)
+    parts = ((leaf, logits[:, options]) for leaf, options in table.option_slices())
+    return [{"logits": part if leaf.choices else part[:, 1::2] - part[:, ::2]} for leaf, part in parts]
+
+
 def _compare(
     head: str, leaf: Leaf, own: Parameters, wanted: Parameters, mask: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
@@ -100,7 +112,7 @@ def _compare(
             own_log_std = own["log_std"] - np.log(radius)
         spread_errors = own_log_std - tf.maximum(log_std, np.log(_MIN_STD, dtype=np.float32))
         return tf.reduce_mean(tf.square(errors) + 0.1 * tf.square(spread_errors)), tf.abs(errors) < _MIN_STD
-    logits = own["logits"] if "logits" in own else own["q_values"] / _Q_TEMPERATURE
+    logits = own["logits"]
     if not leaf.choices:
         chances = (1 - _MIN_PROBABILITY) * tf.sigmoid(wanted["logits"]) + _MIN_PROBABILITY / 2
         loss = tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(chances, logits))

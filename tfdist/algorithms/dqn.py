@@ -14,15 +14,10 @@ from tfdist.algorithms.optimizer import tracked_optimizers
 from tfdist.config.algorithms import DQNSettings
 from tfdist.core.experience import Experience, Nest
 from tfdist.policy.blueprint import Blueprint
-from tfdist.policy.distributions import FORBIDDEN
+from tfdist.policy.epsilon_greedy import QValues, as_actions, as_choices, noise_for_exploring
 from tfdist.policy.network import Network, Outputs
 from tfdist.policy.program import Noise
 from tfdist.policy.user_models import Variable
-
-
-def best_legal(q_values: tf.Tensor, masks: tf.Tensor | None) -> tf.Tensor:
-    """Returns the index of the highest Q-value among the actions that the mask allows."""
-    return tf.argmax(q_values if masks is None else tf.where(masks, q_values, tf.float32.min), -1, tf.int32)
 
 
 class EpsilonGreedy(Network):
@@ -49,24 +44,20 @@ class EpsilonGreedy(Network):
 
     @property
     def noise(self) -> Noise:
-        return (("uniform", 1), ("rank", 1), ("uniform", self.spaces.mask_size))
+        return noise_for_exploring(self.choices)
 
     def act(self, outputs: Outputs, masks: tf.Tensor | None, noise: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
-        chance = noise[:, 0]
-        rank = noise[:, 1]
-        scores = noise[:, 2:]
+        chances, rank, scores = tf.split(noise, [width for _, width in self.noise], -1)
         epsilon = tf.convert_to_tensor(self.epsilon)
         if self._spread:  # Ape-X (Horgan et al., 2018)
             epsilon = tf.exp(tf.math.log(tf.maximum(epsilon, 1e-30)) * (1 + self._spread * rank))
-        greedy = best_legal(outputs.parameters[0]["q_values"], masks)
-        action = tf.where(chance > 1 - epsilon, best_legal(scores, masks), greedy)
-        legal = float(self.spaces.mask_size) if masks is None else tf.reduce_sum(tf.cast(masks, tf.float32), -1)
-        probability = epsilon / tf.maximum(legal, 1.0) + (1 - epsilon) * tf.cast(action == greedy, tf.float32)
-        return [action], tf.maximum(tf.math.log(probability), FORBIDDEN)
+        q_values = QValues(self.choices, outputs.parameters[0]["q_values"], masks)
+        choices, log_probs = q_values.explore(epsilon, chances, scores)
+        return as_actions(self.choices, choices), log_probs
 
 
 class DQN(OffPolicy):
-    """Deep Q-learning, for Discrete actions, with a target network and a replay buffer."""
+    """Deep Q-learning, for actions of one or more discrete choices, with a target network and a replay buffer."""
 
     Settings = DQNSettings
     settings: DQNSettings
@@ -116,9 +107,11 @@ class DQN(OffPolicy):
     def learn(self, drawn: dict[str, Nest], count: tf.Tensor, now: Scheduled) -> tuple[Metrics, tf.Tensor]:
         def step(minibatch: dict[str, Nest]) -> tuple[Metrics, tf.Tensor]:
             targets = self.targets(minibatch)
+            table = self.network.choices
+            choices = as_choices(table, minibatch["actions"])
             with tf.GradientTape() as tape:
                 outputs = self.training_outputs(minibatch)
-                q_values = _pick(outputs.parameters[0]["q_values"], minibatch["actions"])
+                q_values = QValues(table, outputs.parameters[0]["q_values"]).value_of(choices)
                 errors = targets - q_values
                 # Not Huber's loss: it damps the large errors at terminations, without which the values diverge.
                 loss = 0.5 * tf.reduce_mean(minibatch["weights"] * tf.square(errors))
@@ -141,13 +134,9 @@ class DQN(OffPolicy):
         choosing_values = (
             self.network.q_values(minibatch["next_observations"]) if self.settings.double else target_values
         )
-        return minibatch["rewards"] + minibatch["discounts"] * _pick(
-            target_values, best_legal(choosing_values, minibatch["next_masks"])
-        )
-
-
-def _pick(q_values: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_sum(q_values * tf.one_hot(actions, q_values.shape[-1]), -1)
+        table = self.network.choices
+        best = QValues(table, choosing_values, minibatch["next_masks"]).best()
+        return minibatch["rewards"] + minibatch["discounts"] * QValues(table, target_values).value_of(best)
 
 
 def _assign(variables: list[Variable], values: list[tf.Tensor]) -> None:

@@ -48,7 +48,7 @@ class AlgorithmSettings(Section):
 
     default_policy_lag: ClassVar[int] = 0
     actions: ClassVar[str] = "any"
-    """The kind of action space that the algorithm suits: any, Discrete, or Box."""
+    """The kind of action space that the algorithm suits: any, Box, Discrete, or discrete (any with no Box)."""
     needs_workers: ClassVar[bool] = False
     is_offline: ClassVar[bool] = False
     """True if the algorithm learns only from the logged experience that the `data` setting names."""
@@ -219,7 +219,7 @@ class OnlineReplaySettings(ReplaySettings):
 
 
 class DQNSettings(OnlineReplaySettings):
-    actions: ClassVar[str] = "Discrete"
+    actions: ClassVar[str] = "discrete"
 
     name: str = "dqn"
     learning_rate: Scheduled | None = schedule(1e-3, 0.0)
@@ -233,7 +233,7 @@ class DQNSettings(OnlineReplaySettings):
     dueling: bool = True
     """Give the default network separate heads for the value and the advantages."""
     epsilon: Scheduled = schedule(1.0, 0.05, 0.15)
-    """The chance of a random action. For live agents, 0.05 unless set."""
+    """The chance of a random action, or past 1,024 combinations of each choice being random. Live, 0.05 unless set."""
     epsilon_spread: NonNegative = 0.0
     """Varies epsilon by env: env i of N uses epsilon ** (1 + spread * i / (N - 1)). Ape-X has 7, with epsilon 0.4."""
 

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from tfdist.core.spaces import Layout, Leaf
+from tfdist.policy.choices import ChoiceTable
 from tfdist.policy.program import Head
 
 _LARGEST_BELOW_ONE = float(np.nextafter(np.float32(1), np.float32(0)))
@@ -22,8 +23,6 @@ class ActionLikelihoods:
     parameters: Sequence[dict[str, np.ndarray]]
     """The network's `[N, width]` outputs, such as logits, for each part of the action space."""
     masks: np.ndarray | None
-    epsilon: float
-    """The exploration rate of a policy that acts on q-values."""
 
     def probabilities(self) -> list[np.ndarray | None]:
         """Returns, for each part of the action, the chance of each choice or of each flag being 1; None for a Box."""
@@ -61,14 +60,36 @@ class ActionLikelihoods:
             start += width
 
     def _log_probs_of_choices(self, leaf: Leaf, given: dict[str, np.ndarray], mask: np.ndarray) -> np.ndarray:
-        if "q_values" in given:
-            greedy = np.where(mask, given["q_values"], -np.inf).argmax(1)
-            is_greedy = np.arange(mask.shape[1]) == greedy[:, None]
-            with np.errstate(divide="ignore"):
-                return np.log(self.epsilon * mask / mask.sum(1, keepdims=True) + (1 - self.epsilon) * is_greedy)
         groups = np.split(np.where(mask, given["logits"], -np.inf), np.cumsum(leaf.choices[:-1], dtype=int), 1)
         shifted = [group - group.max(1, keepdims=True) for group in groups]
         return np.concatenate([group - np.log(np.exp(group).sum(1, keepdims=True)) for group in shifted], 1)
+
+
+class EpsilonGreedyLikelihoods:
+    """Gives the probabilities with which a policy that acts on Q-values explores, for a batch of N observations."""
+
+    def __init__(self, layout: Layout, q_values: np.ndarray, masks: np.ndarray | None, epsilon: float) -> None:
+        self._table = table = ChoiceTable(layout, q_values.shape[1])
+        self._epsilon = epsilon
+        legal = table.legal_options(masks, len(q_values))
+        self._is_best = (table.best(q_values, legal) + table.starts)[:, table.owners] == np.arange(table.options)
+        self._evenly = legal / np.add.reduceat(legal, table.starts, 1, np.float64)[:, table.owners]
+
+    def probabilities(self) -> list[np.ndarray]:
+        """Returns, for each part of the action, the chance of each choice, or of each flag being 1."""
+        chances = self._epsilon * self._evenly + (1 - self._epsilon) * self._is_best
+        parts = ((leaf, chances[:, options]) for leaf, options in self._table.option_slices())
+        return [part if leaf.choices else part[:, 1::2].reshape(-1, *leaf.shape) for leaf, part in parts]
+
+    def log_prob(self, actions: Sequence[np.ndarray]) -> np.ndarray:
+        """Returns the log-probability of each of N actions, given as `[N, size]` for each part of the action."""
+        options = np.concatenate(actions, 1) + self._table.starts
+        evenly, is_best = (np.take_along_axis(array, options, 1) for array in (self._evenly, self._is_best))
+        if self._table.is_joint:
+            evenly = evenly.prod(1, keepdims=True)
+            is_best = is_best.min(1, keepdims=True)
+        with np.errstate(divide="ignore"):
+            return np.log(self._epsilon * evenly + (1 - self._epsilon) * is_best).sum(1)
 
 
 def _normal_log_density(x: np.ndarray, mean: np.ndarray, log_std: np.ndarray) -> np.ndarray:

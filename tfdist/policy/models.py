@@ -181,8 +181,16 @@ class DefaultModel(keras.Model):
     """The default policy model: an encoder, an optional memory, and separate towers for the actions and the value."""
 
     def __init__(
-        self, inputs: Sequence[InputPlan], spaces: Spaces, style: Style, head: Head, value: bool, memory: Memory | None
+        self,
+        inputs: Sequence[InputPlan],
+        spaces: Spaces,
+        style: Style,
+        head: Head,
+        value: bool,
+        memory: Memory | None,
+        membership: np.ndarray | None = None,
     ) -> None:
+        """Makes the layers. For joint Q-values, `membership` says which options each combination takes."""
         super().__init__(name="policy", autocast=False)
         self.spaces = spaces
         self.head = head
@@ -192,6 +200,8 @@ class DefaultModel(keras.Model):
         self.action_tower = style.action_tower()
         widths = [sum(leaf.choices) or leaf.size * (2 if head == "squashed" else 1) for leaf in spaces.action.leaves]
         self.action_heads = [style.head(width, f"action_head_{i}", 0.01) for i, width in enumerate(widths)]
+        self.membership = membership
+        self.option_head = None if membership is None else style.head(len(membership), "option_head", 0.01)
         self.value_tower = style.tower("value") if value else []
         self.value_head = style.head(1, "value_head") if value or head == "dueling" else None
 
@@ -217,6 +227,9 @@ class DefaultModel(keras.Model):
     def _parameters(self, leaf: Leaf, raw: tf.Tensor, hidden: tf.Tensor) -> dict[str, tf.Tensor]:
         """Turns the output for one part of the action into `q_values`, `logits`, or `mean` and perhaps `log_std`."""
         ops = ops_for(raw)
+        if self.option_head:  # what is learned of an option then counts for every combination that takes it
+            membership = np.asarray(self.membership, self.option_head.compute_dtype)
+            raw += ops.matmul(self.option_head(hidden), membership)
         if self.head == "dueling" and self.value_head:
             return {"q_values": self.value_head(hidden) + raw - ops.mean(raw, -1, keepdims=True)}
         if self.head == "q_values":

@@ -10,21 +10,22 @@ from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete
 
 from tfdist.config.sections import ModelSettings
 from tfdist.core.critic_only import without_parts
 from tfdist.core.errors import ConfigError, TfdistError
 from tfdist.core.experience import Experience, Nest, as_one_column
 from tfdist.core.snapshot import Snapshot
-from tfdist.core.spaces import Leaf, Spaces
+from tfdist.core.spaces import Layout, Leaf, Spaces
 from tfdist.policy import inspection, user_models
 from tfdist.policy.blueprint import Blueprint, plan_inputs
+from tfdist.policy.choices import ChoiceTable
 from tfdist.policy.distributions import Distribution, centre_and_radius, noise_for
 from tfdist.policy.keras_backend import as_without_gpu, keras, require_tensorflow_backend
 from tfdist.policy.models import DefaultModel, Memory, Style, ValueModel, group_by_name
 from tfdist.policy.normalizer import CLIP, ObservationNormalizer
-from tfdist.policy.program import Architecture, Head, Noise
+from tfdist.policy.program import Q_HEADS, Architecture, Head, Noise
 from tfdist.policy.quick_calls import call_quickly
 from tfdist.policy.symbolic import functional_model, ops_for
 from tfdist.policy.user_models import Variable
@@ -72,6 +73,10 @@ class Network:
         """The spaces of the policy, which lack the parts of the env's observation that only critics see."""
         layout = self.spaces.observation
         self.head = head
+        self.output_layout = self.spaces.action
+        """The parts that the model gives parameters for: those of the action, or one row of Q-values for all."""
+        if head in Q_HEADS:
+            self._lay_out_q_values(None)
         self.is_default = isinstance(blueprint.model, ModelSettings)
         self.inputs = plan_inputs(layout, blueprint.revision, blueprint.normalize_observations)
         self.has_images = any(plan.is_image for plan in self.inputs)
@@ -94,9 +99,27 @@ class Network:
             self.state_size: int = self._call.state_size
             with user_models.scope_of(self.model):
                 outputs = self._build_model()
+                if head in Q_HEADS and not self.is_default:
+                    self._follow_own_q_values(outputs)
                 self._add_normalizer(blueprint)
                 self._add_missing_parts(outputs, blueprint)
         user_models.refuse_bfloat16_variables(self.variables)
+
+    def _lay_out_q_values(self, width: int | None) -> None:
+        self.choices = ChoiceTable(self.spaces.action, width)
+        if not isinstance(self.spaces.action.space, Discrete):
+            self.output_layout = Layout(Discrete(self.choices.width), "action")
+
+    def _follow_own_q_values(self, outputs: Nest) -> None:
+        """Lays out the Q-values of a user's model as joint or not, by how many the model gives."""
+        width = self._main_output(outputs, self.output_layout.leaves[0]).shape[1:].num_elements()
+        table = self.choices
+        if width not in (table.combinations, table.options) and len(table.counts) > 1:
+            raise ConfigError(
+                f"model: it gives {width} q_values. Give one for each of the {table.options:,} options of the action's "
+                f"choices, or to learn choices that depend on each other, for all {table.combinations:,} combinations."
+            )
+        self._lay_out_q_values(width if len(table.counts) > 1 else None)
 
     def example(self) -> tuple[Nest, tf.Tensor | None]:
         """Returns a batch of two all-zero observations, and a zero state for them if the model is recurrent."""
@@ -110,11 +133,15 @@ class Network:
                 require_tensorflow_backend()
             return model
         require_tensorflow_backend()
-        if self.head in ("q_values", "dueling") and blueprint.revision >= 3:
+        if self.head in Q_HEADS and blueprint.revision >= 3:
             self.q_scale = tf.Variable(1.0, trainable=False, name="q_scale")
         settings = blueprint.model_settings
         memory = Memory(settings.memory, settings.memory_size, self.style) if settings.memory else None
-        return DefaultModel(self.inputs, self.spaces, self.style, self.head, self._needs_value, memory)
+        spaces = self.spaces
+        if self.output_layout is not spaces.action:
+            spaces = Spaces(spaces.observation.space, self.output_layout.space)
+        membership = self.choices.membership if self.head in Q_HEADS and self.choices.is_joint else None
+        return DefaultModel(self.inputs, spaces, self.style, self.head, self._needs_value, memory, membership)
 
     def _build_model(self) -> Nest:
         """Creates the model's variables by calling it on `example()`, and returns the outputs of that call.
@@ -122,7 +149,7 @@ class Network:
         A trace of the model then shows which outputs are probabilities, and whether it computes in float16.
         """
         observations, state = self.example()
-        leaves = self.spaces.action.leaves
+        leaves = self.output_layout.leaves
 
         def note_probabilities(observations: Nest, state: tf.Tensor | None) -> None:
             outputs = self._call(observations, state, False)
@@ -165,7 +192,7 @@ class Network:
 
     def _add_missing_parts(self, outputs: Nest, blueprint: Blueprint) -> None:
         """Adds a `log_std` for each Box action, and a value model, where the model's outputs lack them."""
-        leaves = self.spaces.action.leaves
+        leaves = self.output_layout.leaves
         initial_log_std = blueprint.model_settings.initial_log_std
         for index, leaf in enumerate(leaves):
             if isinstance(leaf.space, Box) and user_models.find_output(outputs, leaf, "log_std") is None:
@@ -283,13 +310,13 @@ class Network:
         if not named:
             return outputs
         rows = self.spaces.observation.flatten(observations)[0]
-        by_name = user_models.name_outputs(model_outputs, self.spaces.action.leaves, outputs.parameters, rows)
+        by_name = user_models.name_outputs(model_outputs, self.output_layout.leaves, outputs.parameters, rows)
         by_name |= {key: x for key, x in (("value", outputs.value), ("state", outputs.state)) if x is not None}
         return outputs._replace(named=by_name)
 
     def _complete(self, outputs: Nest, observations: Nest, state: tf.Tensor | None) -> Outputs:
         """Checks the model's outputs and returns them as `Outputs`, with any `log_std` and value that tfdist adds."""
-        parameters = [self._parameters(outputs, leaf) for leaf in self.spaces.action.leaves]
+        parameters = [self._parameters(outputs, leaf) for leaf in self.output_layout.leaves]
         value = None
         if self._value_model:
             value = ops_for(observations).call(self._value_model, observations, extra=state)
@@ -302,7 +329,7 @@ class Network:
         return Outputs(parameters, value, state)
 
     def _main_output(self, outputs: Nest, leaf: Leaf) -> tf.Tensor:
-        key = user_models.main_key(leaf, self.head in ("q_values", "dueling"))
+        key = user_models.main_key(leaf, self.head in Q_HEADS)
         found = user_models.find_output(outputs, leaf, key, may_be_unnamed=True)
         if found is None:
             got = tf.nest.map_structure(lambda x: f"tensor {list(x.shape[1:])}" if tf.is_tensor(x) else x, outputs)
@@ -314,7 +341,7 @@ class Network:
         return found
 
     def _parameters(self, outputs: Nest, leaf: Leaf) -> dict[str, tf.Tensor]:
-        key = user_models.main_key(leaf, self.head in ("q_values", "dueling"))
+        key = user_models.main_key(leaf, self.head in Q_HEADS)
         main = _as_rows(self._main_output(outputs, leaf), f"{key} of {leaf.name}", sum(leaf.choices) or leaf.size)
         ops = ops_for(main)
         if leaf.name in self._probability_leaves:
@@ -384,7 +411,7 @@ def as_keras_model(network: Network) -> keras.Model:
         else:
             model_outputs = user_models.ForeignModelLayer(network._call)(observations, state)
         outputs = network._complete(model_outputs, observations, state)
-        actions = network.spaces.action
+        actions = network.output_layout
         extra = {key: model_outputs[key] for key in user_models.unread_outputs(model_outputs, actions.leaves)}
         return {**extra, **group_by_name(actions, outputs.parameters), "value": outputs.value, "state": outputs.state}
 

@@ -18,8 +18,8 @@ from tfdist.core.snapshot import Snapshot
 from tfdist.envs.info import find_mask
 from tfdist.policy.batches import missing_mask, read_actions, read_frames
 from tfdist.policy.engines import Runner, TensorFlowEngine
-from tfdist.policy.likelihoods import ActionLikelihoods
-from tfdist.policy.program import Graph, OutputsGraph, Program, Programs, draw_noise
+from tfdist.policy.likelihoods import ActionLikelihoods, EpsilonGreedyLikelihoods
+from tfdist.policy.program import Q_HEADS, Graph, OutputsGraph, Program, Programs, draw_noise
 
 _MOST_ROWS = 4096
 _MOST_BYTES = 2**23
@@ -144,10 +144,15 @@ class Policy:
         with _as_config_error():
             return space.encode_batch(observations) if isinstance(space, TableRow) else observations
 
-    def _likelihoods(self, graph: OutputsGraph, frames: Sequence[np.ndarray]) -> ActionLikelihoods:
+    def _likelihoods(
+        self, graph: OutputsGraph, frames: Sequence[np.ndarray]
+    ) -> ActionLikelihoods | EpsilonGreedyLikelihoods:
         spaces = self._program.spaces
         parameters, _, epsilon = graph.unpack(self._run_batch(graph.graph, frames[: len(spaces.observation.leaves)]))
-        return ActionLikelihoods(spaces.action, graph.head, parameters, spaces.split(frames)[1], epsilon)
+        masks = spaces.split(frames)[1]
+        if graph.head in Q_HEADS:
+            return EpsilonGreedyLikelihoods(spaces.action, parameters[0]["q_values"], masks, epsilon)
+        return ActionLikelihoods(spaces.action, graph.head, parameters, masks)
 
     def _refuse_recurrent(self, method: str) -> None:
         if self._program.state_size:

@@ -21,6 +21,7 @@ Noise = tuple[tuple[str, int], ...]
 
 Head = Literal["policy", "squashed", "q_values", "dueling"]
 """The kind of a network's outputs: a distribution's parameters, with or without a tanh after it, or q-values."""
+Q_HEADS = ("q_values", "dueling")
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,8 @@ class OutputsGraph:
     graph: Graph
     head: Head
     keys: tuple[tuple[str, ...], ...]
-    """For each part of the action space, the names of its distribution's parameters, such as `mean` and `log_std`."""
+    """For each part of the action space, the names of its distribution's parameters, such as `mean` and `log_std`.
+    Q-values are one part, for the whole action."""
     has_value: bool
     """True if the network has a value output. Otherwise the graph's `value` is zeros."""
 

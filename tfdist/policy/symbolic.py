@@ -26,6 +26,7 @@ _OPS = {
     "equal": (operator.eq, keras.ops.equal),
     "gather": (tf.gather, keras.ops.take),
     "log": (tf.math.log, keras.ops.log),
+    "matmul": (tf.matmul, keras.ops.matmul),
     "maximum": (tf.maximum, keras.ops.maximum),
     "mean": (tf.reduce_mean, keras.ops.mean),
     "multiply": (operator.mul, keras.ops.multiply),

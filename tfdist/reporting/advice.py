@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box
 
 from tfdist.config.env_counts import envs_at_a_time, how_to_step
 from tfdist.config.schema import Config
@@ -65,7 +65,7 @@ def fewer_steps(config: Config, env: EnvSpaces) -> str:
     is_recurrent = isinstance(config.model, ModelSettings) and config.model.memory
     is_bounded = all(isinstance(leaf.space, Box) and leaf.space.is_bounded() for leaf in spaces.action.leaves)
     best = "ppo"
-    if not is_recurrent and isinstance(spaces.action.space, Discrete):
+    if not is_recurrent and not spaces.action.has_box:
         best = "dqn"
     elif not is_recurrent and is_bounded:
         best = "crossq"

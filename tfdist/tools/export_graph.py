@@ -16,9 +16,11 @@ from tfdist.core.errors import ConfigError
 from tfdist.core.quiet import silenced
 from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import Layout, Leaf, tensor_names
+from tfdist.policy.choices import ChoiceTable
 from tfdist.policy.comparing import random_observations
 from tfdist.policy.conversion import import_graph, litert_reason, to_litert
-from tfdist.policy.program import Noise, OutputsGraph, Program
+from tfdist.policy.epsilon_greedy import QValues
+from tfdist.policy.program import Q_HEADS, Noise, OutputsGraph, Program
 from tfdist.store.files import explaining, replacing
 from tfdist.tools import export_onnx
 from tfdist.tools.export_table import TableInputs, has_text_names, named_action
@@ -126,6 +128,8 @@ def _probabilities(
     actions: Layout, graph: OutputsGraph, outputs: Sequence[tf.Tensor], masks: tf.Tensor | None
 ) -> dict[str, tf.Tensor]:
     """Returns the probabilities of the discrete actions, by output name, from the network's `outputs` and masks."""
+    if graph.head in Q_HEADS:
+        return _epsilon_greedy(actions, outputs[0], masks, tf.expand_dims(outputs[-1], -1))
     found = {}
     tensors = iter(outputs)
     start = 0
@@ -135,22 +139,26 @@ def _probabilities(
             found[name] = tf.reshape(tf.sigmoid(given["logits"]), [-1, *leaf.shape])
         elif leaf.choices:
             width = sum(leaf.choices)
-            scores = given["q_values" if "q_values" in given else "logits"]
+            scores = given["logits"]
             legal = None if masks is None else masks[:, start : start + width]
             start += width
             if legal is not None:
                 scores = tf.where(legal, scores, tf.float32.min / 2)
-            if "q_values" in given:
-                found[name] = _epsilon_greedy(scores, legal, tf.expand_dims(outputs[-1], -1), width)
-            else:
-                found[name] = tf.concat([tf.nn.softmax(part) for part in tf.split(scores, list(leaf.choices), -1)], -1)
+            found[name] = tf.concat([tf.nn.softmax(part) for part in tf.split(scores, list(leaf.choices), -1)], -1)
     return found
 
 
-def _epsilon_greedy(q_values: tf.Tensor, legal: tf.Tensor | None, epsilon: tf.Tensor, width: int) -> tf.Tensor:
-    greedy = tf.cast(tf.expand_dims(tf.argmax(q_values, -1, tf.int32), -1) == tf.range(width), tf.float32)
-    allowed = tf.ones([1, width]) if legal is None else tf.cast(legal, tf.float32)
-    return (1 - epsilon) * greedy + epsilon * allowed / tf.maximum(tf.reduce_sum(allowed, -1, keepdims=True), 1.0)
+def _epsilon_greedy(
+    actions: Layout, q_values: tf.Tensor, masks: tf.Tensor | None, epsilon: tf.Tensor
+) -> dict[str, tf.Tensor]:
+    """Returns the probabilities with which a policy that acts on Q-values explores, by output name."""
+    table = ChoiceTable(actions, q_values.shape[-1])
+    chances = QValues(table, q_values, masks).probabilities(epsilon)
+    found = {}
+    for name, (leaf, options) in zip(tensor_names("probabilities", actions.leaves), table.option_slices(), strict=True):
+        own = chances[:, options]
+        found[name] = own if leaf.choices else tf.reshape(own[:, 1::2], [-1, *leaf.shape])
+    return found
 
 
 def write_export(program: Program, snapshot: Snapshot, out: Path, format: str) -> str:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from gymnasium.spaces import Box
 
 from tfdist.config.policies import stored_for_policy
 from tfdist.config.writing import PythonValue
@@ -16,7 +15,7 @@ from tfdist.core.errors import ConfigError, one_line
 from tfdist.core.quiet import import_tensorflow
 from tfdist.core.snapshot import is_of_privileged_critic
 from tfdist.policy.comparing import CLOSE, greedy_outputs, outputs_agree, random_observations, run_graph
-from tfdist.policy.program import Architecture, draw_noise
+from tfdist.policy.program import Q_HEADS, Architecture, draw_noise
 from tfdist.store import tracked
 from tfdist.store.checkpoints import StoredPolicy
 from tfdist.store.finding import choose, find_policy
@@ -95,6 +94,7 @@ def _load_weights(network: Network, checkpoint: StoredPolicy) -> None:
 def _acts_as_stored(network: Network, checkpoint: StoredPolicy) -> bool:
     """Returns True if the network gives the same outputs as the checkpoint's own graph, on random observations."""
     from tfdist.policy.distributions import centre_and_radius
+    from tfdist.policy.epsilon_greedy import QValues, as_actions
 
     tf = import_tensorflow()
     program = checkpoint.program
@@ -113,13 +113,13 @@ def _acts_as_stored(network: Network, checkpoint: StoredPolicy) -> bool:
         no_noise = draw_noise(program.noise, None, 1, np.zeros(_COMPARED_ROWS))[0]
         actions, log_probs = network.act(outputs, None, tf.constant(no_noise))
         return outputs_agree(expected, [*actions, log_probs], CLOSE)
+    if network.head in Q_HEADS:
+        best = QValues(network.choices, outputs.parameters[0]["q_values"]).best()
+        return outputs_agree(expected[:-1], as_actions(network.choices, best), CLOSE)
     actions = []
     for leaf, parameters in zip(program.spaces.action.leaves, outputs.parameters, strict=True):
-        if isinstance(leaf.space, Box):
-            centre, radius = centre_and_radius(leaf)
-            actions.append(np.reshape(centre + radius * np.tanh(parameters["mean"]), (-1, *leaf.shape)))
-        else:
-            actions.append(np.argmax(parameters["q_values"], -1))
+        centre, radius = centre_and_radius(leaf)
+        actions.append(np.reshape(centre + radius * np.tanh(parameters["mean"]), (-1, *leaf.shape)))
     return outputs_agree(expected[:-1], actions, CLOSE)
 
 

@@ -286,6 +286,8 @@ def check_algorithm(config: Config, spaces: Spaces) -> None:
     kinds = {"any"}
     if isinstance(actions.space, Discrete):
         kinds.add("Discrete")
+    if not actions.has_box:
+        kinds.add("discrete")
     if all(isinstance(leaf.space, Box) for leaf in actions.leaves):
         kinds.add("Box")
     usable = {name: known for name, (known, _) in BUILT_IN.items() if config.source.has_envs or not known.needs_workers}

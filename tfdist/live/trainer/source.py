@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box
 
 from tfdist.cluster.control.coordinator import WhileWaiting
 from tfdist.cluster.source import RunStart, Source
@@ -151,7 +151,7 @@ def _default_algorithm(config: Config) -> str:
             if not kind.is_offline:
                 return about["identity"]["algorithm"] if issubclass(kind, ReplaySettings) else "ppo"
     actions = Spaces.live(config.observation_space, config.action_space).action
-    if isinstance(actions.space, Discrete):
+    if not actions.has_box:
         return "dqn"
     return "sac" if all(isinstance(leaf.space, Box) and leaf.space.is_bounded() for leaf in actions.leaves) else "ppo"
 
