@@ -5,6 +5,7 @@ import re
 import threading
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 from pair_parts import Noise
 from pairs import cover, refusals_of
@@ -20,12 +21,13 @@ ENVS = {
     "team": {"env": "pair_parts:Team", "policies": {"red": {"agents": "red"}, "blue": {"agents": "blue"}}},
     "self_play": {"env": "pair_parts:turns", "self_play": {"every_steps": 32}},
 }
+SETTINGS = {"usual": {}, "elapsed": {"elapsed": "seconds"}, "critic_only": {"critic_only": "secret"}}
 MODELS = {"default": {"hidden": [8]}, "recurrent": {"hidden": [8], "memory": "lstm", "memory_size": 4}}
 
 
 def spaces_of(case):
     observations = {"dict": "dict", "image": "image", "hindsight": "goal"}.get(case.env, "flat")
-    return {"observations": observations, "actions": case.actions}
+    return {"observations": observations, "actions": case.actions, "has_secret": case.setting == "critic_only"}
 
 
 @contextlib.contextmanager
@@ -74,7 +76,12 @@ def settings_of(case, folder):
     if case.source == "data":
         with service(case, free_address(), record=folder / "record"):
             settings["data"] = folder / "record"
-    return {**settings, "directory": folder / "run"}
+        if case.setting == "elapsed":  # a live agent records no times
+            for path in settings["data"].glob("*.parquet"):
+                table = pyarrow.parquet.read_table(path)
+                table = table.append_column("seconds", [np.full(len(table), 2.5)])
+                pyarrow.parquet.write_table(table, path)
+    return {**settings, **SETTINGS[case.setting], "directory": folder / "run"}
 
 
 class UntilRefused(tfdist.Callback):
@@ -153,6 +160,8 @@ def test_it_works_from_training_to_export(case, tmp_path, tf):
     )
     for seed in range(10):
         observation, info = env.reset(seed=seed)
+        if case.setting == "critic_only":
+            del observation["secret"]
         feed = named("observation", observation)
         if "action_mask" in inputs:
             feed["action_mask"] = info.get("action_mask", np.ones(inputs["action_mask"][1], bool))

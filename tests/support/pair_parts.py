@@ -20,15 +20,21 @@ ACTIONS = {
     "masked": Discrete(3),
     "box": Box(-2, 3, (2,)),
     "nested": Dict({"pick": MultiDiscrete([2, 3]), "push": Box(-1, 1, (1,))}),
+    "several": MultiDiscrete([3, 2]),
 }
 
 
 class Noise(gymnasium.Env):
     """Shows random observations, and raises on an action that is outside its space or masked."""
 
-    def __init__(self, observations, actions):
+    def __init__(self, observations, actions, has_secret=False):
         self.observation_space, self.action_space = copy.deepcopy(OBSERVATIONS[observations]), ACTIONS[actions]
-        self.masked = actions == "masked"
+        self.masked = actions in ("masked", "several")
+        if has_secret:
+            parts = self.observation_space
+            self.observation_space = Dict(
+                {"secret": Box(0, 9), **(parts if isinstance(parts, Dict) else {"seen": parts})}
+            )
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -37,15 +43,15 @@ class Noise(gymnasium.Env):
         return self.look()
 
     def look(self):
-        self.mask = np.arange(3) != self.np_random.integers(3)
+        self.mask = np.arange(np.sum(getattr(self.action_space, "nvec", 3))) != self.np_random.integers(3)
         return self.observation_space.sample(), {"action_mask": self.mask} if self.masked else {}
 
     def step(self, action):
         assert self.action_space.contains(action)
-        assert not self.masked or self.mask[action]
+        assert not self.masked or self.mask[np.ravel(action)[0]]
         self.age += 1
         observation, info = self.look()
-        return observation, self.np_random.random(), False, self.age == 5, info
+        return observation, self.np_random.random(), False, self.age == 5, {**info, "seconds": self.age / 2}
 
     def compute_reward(self, achieved_goal, desired_goal, info):
         return -np.abs(achieved_goal - desired_goal).sum(-1)
@@ -100,6 +106,8 @@ def _features(observations):
 def _heads(action_space, layer):
     if isinstance(action_space, Dict):
         return {"logits": {"pick": layer(5)}, "mean": {"push": layer(1)}}
+    if isinstance(action_space, MultiDiscrete):
+        return layer(int(action_space.nvec.sum()))
     return layer(int(action_space.n) if isinstance(action_space, Discrete) else 2)
 
 
