@@ -7,12 +7,15 @@ import threading
 import numpy as np
 import pyarrow.parquet
 import pytest
+from exports import opened
 from pair_parts import Noise
 from pairs import cover, refusals_of
 from processes import free_address, rows, tfdist_command
 
 import tfdist
 from tfdist.config.algorithms import BUILT_IN, ReplaySettings
+from tfdist.core.sets import SetRules
+from tfdist.core.spaces import Spaces
 
 WORKING, REFUSED = cover()
 ENVS = {
@@ -26,8 +29,12 @@ MODELS = {"default": {"hidden": [8]}, "recurrent": {"hidden": [8], "memory": "ls
 
 
 def spaces_of(case):
-    observations = {"dict": "dict", "image": "image", "hindsight": "goal"}.get(case.env, "flat")
+    observations = {"dict": "dict", "sets": "sets", "image": "image", "hindsight": "goal"}.get(case.env, "flat")
     return {"observations": observations, "actions": case.actions, "has_secret": case.setting == "critic_only"}
+
+
+def choose_of(case):
+    return "jobs" if case.actions.endswith("item") else None
 
 
 @contextlib.contextmanager
@@ -48,7 +55,7 @@ def service(case, address, **options):
             play_an_episode()
 
     spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
-    with tfdist.Agent(address, **spaces, **options) as agent:
+    with tfdist.Agent(address, **spaces, choose=choose_of(case), **options) as agent:
         for _ in range(20):
             play_an_episode()
         (thread := threading.Thread(target=serve)).start()
@@ -68,6 +75,7 @@ def settings_of(case, folder):
         algorithm["hindsight"] = True
     settings = {"env": "pair_parts:Noise", "env_kwargs": spaces_of(case), **ENVS.get(case.env, {})}
     settings |= {"algorithm": algorithm, "model": MODELS.get(case.model, f"pair_parts:{case.model}")}
+    settings["choose"] = choose_of(case)
     if case.source == "agents":
         env = Noise(**settings.pop("env_kwargs"))
         settings |= {"env": None, "observation_space": env.observation_space, "action_space": env.action_space}
@@ -118,29 +126,10 @@ def train(case, folder, *run, **settings):
     return result
 
 
-def opened(path, kind, tf):
-    """The export as a function of its named inputs, and their dtypes and shapes."""
-    if kind == "onnx":
-        from onnxruntime import InferenceSession
-
-        session = InferenceSession(path)
-        names = [output.name for output in session.get_outputs()]
-        inputs = {part.name: part.shape for part in session.get_inputs()}
-        return lambda feed: dict(zip(names, session.run(None, feed), strict=True)), inputs
-    if kind == "litert":
-        from ai_edge_litert.interpreter import Interpreter
-
-        runner = Interpreter(str(path)).get_signature_runner()
-        return lambda feed: runner(**feed), {name: part["shape"] for name, part in runner.get_input_details().items()}
-    model = tf.saved_model.load(str(path))
-    inputs = {
-        name: part.shape for name, part in model.signatures["serving_default"].structured_input_signature[1].items()
-    }
-    return lambda feed: model.signatures["serving_default"](**feed), inputs
-
-
 def named(prefix, value):
-    return {f"{prefix}_{key}": part for key, part in value.items()} if isinstance(value, dict) else {prefix: value}
+    if not isinstance(value, dict):
+        return {prefix: value}
+    return {name: array for key, part in value.items() for name, array in named(f"{prefix}_{key}", part).items()}
 
 
 @pytest.mark.parametrize("case", WORKING, ids="-".join)
@@ -158,11 +147,13 @@ def test_it_works_from_training_to_export(case, tmp_path, tf):
     act, inputs = opened(
         tfdist.export(tmp_path / "run", tmp_path / "out", format=case.export, policy=name), case.export, tf
     )
+    spaces = Spaces(env.observation_space, env.action_space, sets=SetRules(choose_of(case)))
     for seed in range(10):
         observation, info = env.reset(seed=seed)
+        arrays = spaces.observation.nest(spaces.frame(observation, None))
         if case.setting == "critic_only":
-            del observation["secret"]
-        feed = named("observation", observation)
+            del observation["secret"], arrays["secret"]
+        feed = named("observation", arrays)
         if "action_mask" in inputs:
             feed["action_mask"] = info.get("action_mask", np.ones(inputs["action_mask"][1], bool))
         if "state" in inputs:

@@ -4,7 +4,7 @@ import copy
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Sequence
 from pettingzoo import ParallelEnv
 from pettingzoo.utils.conversions import parallel_to_aec
 
@@ -12,12 +12,15 @@ POINT = Box(-1, 1, (2,))
 OBSERVATIONS = {
     "flat": POINT,
     "dict": Dict({"place": POINT, "day": Discrete(7)}),
+    "sets": Dict({"cars": Sequence(POINT, stack=True), "days": Sequence(Discrete(7))}),
     "image": Box(0, 255, (8, 8, 1), np.uint8),
     "goal": Dict({"observation": POINT, "achieved_goal": POINT, "desired_goal": POINT}),
 }
 ACTIONS = {
     "choice": Discrete(3, start=1),
     "masked": Discrete(3),
+    "item": Discrete(3),
+    "masked_item": Discrete(3),
     "box": Box(-2, 3, (2,)),
     "nested": Dict({"pick": MultiDiscrete([2, 3]), "push": Box(-1, 1, (1,))}),
     "several": MultiDiscrete([3, 2]),
@@ -29,12 +32,14 @@ class Noise(gymnasium.Env):
 
     def __init__(self, observations, actions, has_secret=False):
         self.observation_space, self.action_space = copy.deepcopy(OBSERVATIONS[observations]), ACTIONS[actions]
-        self.masked = actions in ("masked", "several")
-        if has_secret:
-            parts = self.observation_space
-            self.observation_space = Dict(
-                {"secret": Box(0, 9), **(parts if isinstance(parts, Dict) else {"seen": parts})}
-            )
+        self.masked = actions in ("masked", "masked_item", "several")
+        self.chooses = actions.endswith("item")
+        added = {"secret": Box(0, 9)} if has_secret else {}
+        if self.chooses:
+            added["jobs"] = Sequence(Dict({"place": Box(-1, 1, (2,)), "kind": Discrete(2)}))
+        if added:
+            others = self.observation_space
+            self.observation_space = Dict({**(others if isinstance(others, Dict) else {"rest": others}), **added})
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -44,11 +49,16 @@ class Noise(gymnasium.Env):
 
     def look(self):
         self.mask = np.arange(np.sum(getattr(self.action_space, "nvec", 3))) != self.np_random.integers(3)
-        return self.observation_space.sample(), {"action_mask": self.mask} if self.masked else {}
+        observation = self.observation_space.sample()
+        if self.chooses:
+            self.jobs = self.np_random.integers(2, 4)
+            observation["jobs"] = self.observation_space["jobs"].sample((self.jobs, None))
+        return observation, {"action_mask": self.mask} if self.masked else {}
 
     def step(self, action):
         assert self.action_space.contains(action)
         assert not self.masked or self.mask[np.ravel(action)[0]]
+        assert not self.chooses or action < self.jobs
         self.age += 1
         observation, info = self.look()
         return observation, self.np_random.random(), False, self.age == 5, {**info, "seconds": self.age / 2}
@@ -116,7 +126,9 @@ def functional(observation_space, action_space):
 
     def input_for(space, name="observation"):
         if isinstance(space, Dict):
-            return {key: input_for(part, key) for key, part in space.items()}
+            return {
+                key: input_for(part, key if name == "observation" else f"{name}_{key}") for key, part in space.items()
+            }
         return keras.Input(space.shape, name=name)
 
     inputs = input_for(observation_space)

@@ -5,8 +5,8 @@ from collections import namedtuple
 
 FEATURES = {
     "algorithm": ["ppo", "impala", "a2c", "a3c", "dqn", "sac", "crossq", "bc", "iql"],
-    "env": ["flat", "dict", "image", "vector", "threads", "hindsight", "team", "self_play"],
-    "actions": ["choice", "masked", "box", "nested", "several"],
+    "env": ["flat", "dict", "sets", "image", "vector", "threads", "hindsight", "team", "self_play"],
+    "actions": ["choice", "masked", "item", "masked_item", "box", "nested", "several"],
     "model": ["default", "recurrent", "functional", "subclassed"],
     "source": ["workers", "agents", "data"],
     "export": ["savedmodel", "litert", "onnx"],
@@ -18,7 +18,7 @@ Case = namedtuple("Case", FEATURES)
 # Any of the first values with any of the second, and what the error must say.
 _REFUSED = [
     ("dqn", "box nested", "dqn needs discrete actions"),
-    ("sac crossq", "choice masked nested several", "(sac|crossq) needs Box actions"),
+    ("sac crossq", "choice masked item masked_item nested several", "(sac|crossq) needs Box actions"),
     ("dqn sac crossq bc iql", "recurrent", "(dqn|sac|crossq|bc|iql) .*recurrent"),
     ("ppo impala a2c a3c bc iql", "hindsight", "hindsight"),
     ("a3c", "team self_play", "a3c cannot train several agents"),

@@ -143,8 +143,9 @@ class IQL(Offline):
                 rows.append((tf.cast(flat, tf.float32) - centre) / radius)
         return tf.concat(rows, -1)
 
-    @staticmethod
-    def _run(critics: list[ValueModel], observations: Nest, actions: tf.Tensor) -> tf.Tensor:
+    def _run(self, critics: list[ValueModel], observations: Nest, actions: tf.Tensor) -> tf.Tensor:
+        if self.blueprint.spaces.observation.chosen_set:
+            return tf.stack([critic(observations, choice=actions) for critic in critics])
         return tf.stack([critic(observations, extra=actions) for critic in critics])
 
 

@@ -50,6 +50,8 @@ class ChoiceModel:
         width = sum(leaf.size for leaf in leaves if not leaf.choices)
         if not isinstance(space, Discrete) or width > _MOST_NUMBER_FEATURES or any(len(x.shape) > 1 for x in leaves):
             return None
+        if spaces.observation.sets:  # a regression would weigh each item by its position
+            return None
         counts = np.zeros(space.n, np.int64)
         for piece in read():
             if not piece.terminated.all():

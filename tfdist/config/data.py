@@ -13,7 +13,7 @@ from tfdist.config.values import Fraction, Listed, Positive, Section, Word, norm
 
 MINARI = "minari:"
 
-READER_VERSION = 3
+READER_VERSION = 2
 """The version of the rules by which tables are read. A run stores it, and resumes by the rules that it began with."""
 
 
@@ -93,11 +93,6 @@ class DataSettings(Section):
     def as_release_0_2(self) -> bool:
         """True if the data is read by the rules of tfdist 0.2, because that release began the run being resumed."""
         return self._reader_version == 1
-
-    @property
-    def allows_shared_columns(self) -> bool:
-        """True if one column may be both an observation and a reward, say, because the resumed run began so."""
-        return self._reader_version < 3
 
     @property
     def decimal_mark(self) -> str | None:

@@ -57,6 +57,11 @@ def _policies(value: Any, info: ValidationInfo) -> Any:
     return read_policies(value, info.data["algorithm"]) if value and "algorithm" in info.data else {}
 
 
+def _key(value: Any) -> Any:
+    """Reads the key of a part of the observation. The position of a part of a Tuple may be given as a number."""
+    return str(value) if type(value) is int else value
+
+
 def _expanded(value: Any) -> Any:
     return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value
 
@@ -107,6 +112,10 @@ class Config(Section, metaclass=_Explained):
     """The keys of `info` whose numbers or arrays each batch holds, for a `Chief`, an extra loss or your algorithm."""
     critic_only: Annotated[tuple[str, ...], Listed] = ()
     """The keys of a Dict observation that only critics see. The policy and its exports do not take those parts."""
+    choose: Annotated[str, BeforeValidator(_key)] | None = None
+    """The key of the `Sequence` that the `Discrete(n)` action picks an item of, or `observation` if that is one."""
+    max_items: Annotated[Count, Field(le=10_000)] | None = None
+    """The most items of each `Sequence` in the observation, by default 64. The one to `choose` from has at most n."""
     observation_space: Annotated[Any, BeforeValidator(_space)] | None = None
     """The observation space of live agents, in place of `env`, such as `{type: Box, low: 0, high: 1, shape: [4]}`."""
     action_space: Annotated[Any, BeforeValidator(_space)] | None = None

@@ -7,12 +7,13 @@ from collections.abc import Collection, Iterator
 from gymnasium.spaces import Dict, Space
 
 from tfdist.core.encoding import TableRow
+from tfdist.core.sets import PaddedSet
 from tfdist.core.spaces import Spaces
 
 
 def _has_named_parts(space: Space) -> bool:
     """Checks whether a space is a Dict whose keys the user chose, and not one in which tfdist encodes something."""
-    return isinstance(space, Dict) and not isinstance(space, TableRow)
+    return isinstance(space, Dict) and not isinstance(space, TableRow | PaddedSet)
 
 
 def part_keys(space: Space, prefix: str = "") -> Iterator[str]:
@@ -41,7 +42,7 @@ def without_parts(spaces: Spaces, keys: Collection[str]) -> Spaces:
     kept = space_without(spaces.observation.space, keys) if keys else None
     if kept is None:
         return spaces
-    return Spaces(kept, spaces.action.space, spaces.masked, optional_masks=not spaces.requires_masks)
+    return Spaces(kept, spaces.action.space, spaces.has_own_masks, optional_masks=not spaces.requires_masks)
 
 
 def frame_positions(policy: Spaces, env: Spaces) -> tuple[int, ...]:

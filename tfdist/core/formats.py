@@ -8,7 +8,7 @@ FORMAT = 1
 """The format version of run directories, checkpoints, serialized policy graphs and snapshots of weights."""
 
 ENCODED_PROGRAM_FORMAT = 2
-"""The format version of a serialized policy that takes raw table values or names its actions. Others use `FORMAT`."""
+"""The format version of a serialized policy with sets, raw table values or named actions. Others use `FORMAT`."""
 
 GATE_FORMAT = 2
 RECORD_FORMAT = 2

@@ -9,8 +9,10 @@ from collections.abc import Sequence
 
 import numpy as np
 from gymnasium.spaces import Dict, Space, Tuple
+from gymnasium.spaces import Sequence as SequenceSpace
 
 from tfdist.core.encoding import TableRow
+from tfdist.core.sets import PaddedSet
 from tfdist.core.spaces import Layout, Spaces
 
 
@@ -24,6 +26,8 @@ def _sorted_spaces(spaces: Spaces) -> Spaces:
 
 
 def _sorted_space(space: Space) -> Space:
+    if isinstance(space, PaddedSet):
+        return PaddedSet(SequenceSpace(_sorted_space(space.sequence.feature_space)), space.capacity, space.is_chosen)
     if isinstance(space, Dict) and not isinstance(space, TableRow):
         return Dict([(key, _sorted_space(space[key])) for key in sorted(space.spaces)])
     return Tuple(map(_sorted_space, space.spaces)) if isinstance(space, Tuple) else space

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Space, Tuple
 
 from tfdist.core.ambiguity import point_advice
 from tfdist.core.encoding import NamedChoices, TableRow
+from tfdist.core.sets import PaddedSet
 
 _MOST_ELEMENTS = 2**27
 _EXPECTED = "expected a Gymnasium space, or one such as {type: Box, low: 0, high: 1, shape: [4]}"
@@ -25,6 +26,7 @@ _KEYS = {
     "MultiBinary": ("n",),
     "Dict": ("spaces",),
     "Tuple": ("spaces",),
+    "Sequence": ("space", "stack"),
 }
 """The keys that each type of space takes in a config, beside `type`. The first is required, except for a Box."""
 
@@ -46,6 +48,10 @@ def _bound_from_json(bound: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.
 def space_to_json(space: Any) -> dict[str, Any]:
     if isinstance(space, TableRow | NamedChoices):
         return {"type": type(space).__name__, "encoding": space.to_text()}
+    if isinstance(space, PaddedSet):
+        return {**space_to_json(space.sequence), "capacity": space.capacity, "is_chosen": space.is_chosen}
+    if isinstance(space, Sequence):
+        return {"type": "Sequence", "space": space_to_json(space.feature_space), "stack": bool(space.stack)}
     if isinstance(space, Dict):
         return {"type": "Dict", "spaces": [[key, space_to_json(part)] for key, part in space.spaces.items()]}
     if isinstance(space, Tuple):
@@ -82,6 +88,8 @@ def _elements(space: Any) -> int:
     kind = str(space["type"]).lower()
     if kind in ("dict", "tuple"):
         return sum(map(_elements, dict(space["spaces"]).values() if kind == "dict" else space["spaces"]))
+    if kind == "sequence":
+        return _elements(space["space"]) * space.get("capacity", 1)
     if kind == "multibinary":
         return math.prod(map(int, np.ravel(space["n"]).tolist()))
     return math.prod(map(int, _box_shape(space))) if kind == "box" else 1
@@ -107,6 +115,9 @@ def space_from_json(data: Mapping[str, Any]) -> Space:
         return Dict([(key, space_from_json(part)) for key, part in parts])
     if kind == "tuple":
         return Tuple([space_from_json(part) for part in data["spaces"]])
+    if kind == "sequence":
+        sequence = Sequence(space_from_json(data["space"]), stack=data.get("stack", False))
+        return PaddedSet(sequence, data["capacity"], data["is_chosen"]) if "capacity" in data else sequence
     if kind == "multibinary":
         return MultiBinary(data["n"])
     dtype = np.dtype(data.get("dtype", "float32" if kind == "box" else "int64"))
@@ -158,6 +169,11 @@ def _checked(written: Any, where: str) -> dict[str, Any]:
     for key, value in data.items():
         if key == "spaces":
             data[key] = _checked_parts(value, kind, f"{where.replace(': ', '.')}spaces")
+        elif key == "space":
+            data[key] = _checked(value, f"{where.replace(': ', '.')}space: ")
+        elif key == "stack":
+            if not isinstance(value, bool):
+                raise ValueError(f"{where}stack: expected true or false, but got {value!r:.100}")
         elif key != "dtype":
             data[key] = _numbers(value, f"{where}{key}", is_whole=key not in ("low", "high"))
     return {"type": kind, **data}

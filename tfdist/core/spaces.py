@@ -15,6 +15,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sp
 from tfdist.core.encoding import features_of
 from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Array, Nest
+from tfdist.core.padding import SetLayout
+from tfdist.core.sets import PaddedSet, SetRules, without_padding
 from tfdist.core.space_data import space_from_json, space_to_json
 
 LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
@@ -119,6 +121,37 @@ class Layout:
     def __init__(self, space: Space, name: str) -> None:
         self.space = space
         self.leaves = tuple(_leaves(space, name, ()))
+        parts = _leaves(space, name, (), whole_sets=True)
+        self.sets = tuple(self._set_layout(part) for part in parts if isinstance(part.space, PaddedSet))
+        self.chosen_set = next((one for one in self.sets if one.space.is_chosen), None)
+        """The set of which the action chooses an item, or None if `choose` is not set."""
+
+    def _set_layout(self, whole: Leaf) -> SetLayout:
+        positions = [i for i, leaf in enumerate(self.leaves) if leaf.path[: len(whole.path)] == whole.path]
+        *items, mask = (self.leaves[i] for i in positions)
+        fields = _leaves(whole.space.sequence.feature_space, f"{whole.name}[i]", ())
+        return SetLayout(whole, tuple(fields), tuple(items), mask, positions[-1])
+
+    def set_of(self, leaf: Leaf) -> SetLayout | None:
+        """Returns the set that one of the arrays belongs to, as a field of its items or as its mask, or else None."""
+        return next((one for one in self.sets if leaf.path[: len(one.whole.path)] == one.whole.path), None)
+
+    def padded(self, value: Nest, *, is_batch: bool = False) -> Nest:
+        """Returns an env's observation, or a batch, with each `Sequence` padded. Raises ValueError for a bad one."""
+        if not self.sets:
+            return value
+        arrays: dict[str, np.ndarray] = {}
+        for one in self.sets:
+            pad = one.pad_batch if is_batch else one.pad
+            arrays |= dict(zip(one.names, pad(one.whole.pick(value)), strict=True))
+        return self.nest([arrays[leaf.name] if leaf.name in arrays else leaf.pick(value) for leaf in self.leaves])
+
+    def unpadded(self, value: Nest) -> Nest:
+        """Returns one padded observation as its env gave it, with only the real items in each `Sequence`."""
+        sets = {one.whole.path: one.unpad(one.whole.pick(value)) for one in self.sets}
+        parts = _leaves(self.space, "", (), whole_sets=True)
+        values = (sets[part.path] if part.path in sets else part.pick(value) for part in parts)
+        return _nest(without_padding(self.space), values)
 
     @property
     def has_box(self) -> bool:
@@ -131,19 +164,21 @@ class Layout:
         return _nest(self.space, iter(arrays))
 
 
-def _leaves(space: Space, name: str, path: tuple[str | int, ...]) -> Iterator[Leaf]:
-    if isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
+def _leaves(space: Space, name: str, path: tuple[str | int, ...], whole_sets: bool = False) -> Iterator[Leaf]:
+    """Yields each array of a space. With `whole_sets`, a padded set is yielded as one part instead."""
+    if isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary) or (whole_sets and isinstance(space, PaddedSet)):
         yield Leaf(name, path, space)
     elif isinstance(space, Dict) and space.spaces and all(isinstance(key, str) for key in space.spaces):
         for key, part in space.spaces.items():
-            yield from _leaves(part, f"{name}[{key!r}]", (*path, key))
+            yield from _leaves(part, f"{name}[{key!r}]", (*path, key), whole_sets)
     elif isinstance(space, Tuple) and space.spaces:
         for index, part in enumerate(space.spaces):
-            yield from _leaves(part, f"{name}[{index}]", (*path, index))
+            yield from _leaves(part, f"{name}[{index}]", (*path, index), whole_sets)
     else:
         raise ConfigError(
             f"the space of {name} is {type(space).__name__} ({space!r:.100}), which is not supported. Wrap the env "
-            "so that it uses Box, Discrete, MultiDiscrete, MultiBinary, or a Tuple or string-keyed Dict of them."
+            "so that it uses Box, Discrete, MultiDiscrete, MultiBinary, or a Tuple or string-keyed Dict of them. An "
+            "observation may also hold a Sequence of those, but not inside another Sequence."
         )
 
 
@@ -162,9 +197,15 @@ class Spaces:
     """
 
     def __init__(
-        self, observation_space: Space, action_space: Space, masked: bool = False, optional_masks: bool = False
+        self,
+        observation_space: Space,
+        action_space: Space,
+        masked: bool = False,
+        optional_masks: bool = False,
+        sets: SetRules | None = None,
     ) -> None:
-        self.observation = Layout(observation_space, "observation")
+        """Lays out the two spaces. Each `Sequence` of the observation that is not yet padded is padded by `sets`."""
+        self.observation = Layout((sets or SetRules()).pad(observation_space, action_space), "observation")
         self.action = Layout(action_space, "action")
         for leaf in self.action.leaves:
             if leaf.choices and np.abs(np.float64(leaf.space.start)).max() + max(leaf.choices) > 2**31:
@@ -173,16 +214,19 @@ class Spaces:
                     "from 0, and look each id up in a list."
                 )
         self.mask_size = sum(sum(leaf.choices) for leaf in self.action.leaves)
-        self.masked = masked and self.mask_size > 0
-        self.requires_masks = self.masked and not optional_masks
+        self.has_own_masks = masked and self.mask_size > 0
+        """True if the env, or whoever calls the policy, gives action masks."""
+        self.masked = self.has_own_masks or self.observation.chosen_set is not None
+        """True if a frame ends with an action mask. To choose an item, it has one that rules out the padding."""
+        self.requires_masks = self.has_own_masks and not optional_masks
         """True if a policy must be given a mask, because it has never learned to avoid the illegal actions."""
 
     @classmethod
-    def live(cls, observation_space: Space | None, action_space: Space | None) -> Spaces:
+    def live(cls, observation_space: Space | None, action_space: Space | None, sets: SetRules | None = None) -> Spaces:
         """Returns the spaces of a run that learns from live agents. Any call of an agent may bring a mask."""
         assert observation_space is not None
         assert action_space is not None
-        return cls(observation_space, action_space, masked=True, optional_masks=True)
+        return cls(observation_space, action_space, masked=True, optional_masks=True, sets=sets)
 
     @cached_property
     def frame_specs(self) -> list[ArraySpec]:
@@ -203,6 +247,17 @@ class Spaces:
     def with_masks(self, masked: bool) -> Spaces:
         return Spaces(self.observation.space, self.action.space, masked)
 
+    def with_room_of(self, other: Spaces) -> Spaces:
+        """Returns these spaces with room for as many items in each set as `other` has."""
+        chooses = self.observation.chosen_set is not None
+        if not self.observation.sets or chooses != (other.observation.chosen_set is not None):
+            return self
+        rules = SetRules(
+            SetRules.behind([self.observation.space]).choose, SetRules.behind([other.observation.space]).max_items
+        )
+        action_space = (other if chooses else self).action.space
+        return Spaces(without_padding(self.observation.space), action_space, self.has_own_masks, sets=rules)
+
     @cached_property
     def action_specs(self) -> list[ArraySpec]:
         """The shape and dtype of each array of an action, in the form that the policy samples."""
@@ -222,9 +277,17 @@ class Spaces:
     def frame(self, observation: Nest, mask: Nest, final: bool = False) -> list[np.ndarray]:
         """Returns an observation and its action mask as checked arrays. Only a `final` mask may allow no action."""
         leaves = self.observation.leaves
+        observation = self.observation.padded(observation)
         frame = [spec.cast(leaf.pick(observation)) for leaf, spec in zip(leaves, self.frame_specs, strict=False)]
         self.check_choices(frame)
+        if chosen := self.observation.chosen_set:
+            return [*frame, chosen.action_mask(frame[chosen.mask_position], mask, final)]
         return [*frame, self.mask(mask, final)] if self.masked else frame
+
+    def forbids_actions(self, observations: Nest, masks: np.ndarray | None) -> bool:
+        """Checks whether a batch's masks rule out any action, other than the choice of a set's padding."""
+        chosen = self.observation.chosen_set
+        return masks is not None and not (masks == (chosen.mask.pick(observations) if chosen else True)).all()
 
     def check_choices(self, frames: Sequence[np.ndarray]) -> None:
         """Raises ValueError if a Discrete or MultiDiscrete observation lies outside its space."""
@@ -299,7 +362,7 @@ class Spaces:
         return {
             "observation": space_to_json(self.observation.space),
             "action": space_to_json(self.action.space),
-            "masked": self.masked,
+            "masked": self.has_own_masks,
         }
 
     @classmethod
@@ -313,6 +376,8 @@ class Spaces:
             and self.frame_specs == other.frame_specs
             and [leaf.choices for leaf in self.observation.leaves]
             == [leaf.choices for leaf in other.observation.leaves]
+            and [one.space.is_chosen for one in self.observation.sets]
+            == [one.space.is_chosen for one in other.observation.sets]
             and features_of(self.observation.space) == features_of(other.observation.space)
             and space_to_json(self.action.space) == space_to_json(other.action.space)
         )
@@ -321,6 +386,8 @@ class Spaces:
         """Returns advice on how to make the spaces `other` fit these, such as to reorder the keys of a Dict."""
         ours = [spec.name for spec in (*self.frame_specs, *self.action_specs)]
         theirs = [spec.name for spec in (*other.frame_specs, *other.action_specs)] if isinstance(other, Spaces) else []
+        if ours == theirs and self.observation.sets:
+            return "make them equal, with the same `choose` and with room for the most items that either will have"
         if ours == theirs or sorted(ours) != sorted(theirs):
             return "make them equal"
         return (
@@ -333,7 +400,7 @@ class Spaces:
         return isinstance(env, Spaces) and self.fits(env.with_masks(env.masked or self.masked))
 
     def __str__(self) -> str:
-        masks = " with masks" if self.masked else ""
+        masks = " with masks" if self.has_own_masks else ""
         return f"observations {self.observation.space!s:.300} and actions {self.action.space!s:.300}{masks}"
 
 

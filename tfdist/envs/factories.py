@@ -58,6 +58,8 @@ class EnvFactory:
     elapsed: str | None = None
     """The key of `info` that holds the time that a step took, or None if steps are not timed."""
     info_keys: tuple[str, ...] = ()
+    choose: str | None = None
+    max_items: int | None = None
     rules: WrapperRules = field(default_factory=WrapperRules)
     """Says which wrappers to bypass. The process that makes the envs sets this, and `to_text` leaves it out."""
     noun: str = "env"
@@ -74,6 +76,8 @@ class EnvFactory:
             config.restart_on,
             config.elapsed,
             config.info_keys,
+            config.choose,
+            config.max_items,
         )
 
     @classmethod

@@ -21,6 +21,7 @@ from tfdist.config.references import resolve_arguments
 from tfdist.core.env_spaces import EnvSpaces
 from tfdist.core.errors import BadValue, ConfigError, EnvError, TfdistError, Warn
 from tfdist.core.experience import Nest
+from tfdist.core.sets import SetRules
 from tfdist.core.spaces import LARGEST_FLOAT32, ArraySpec, Spaces
 from tfdist.envs.attributes import set_attribute, settable_names
 from tfdist.envs.factories import EnvFactory
@@ -95,6 +96,7 @@ class Pool(ABC):
 
     def __init__(self, factory: EnvFactory, env_indices: Sequence[int], watchdog: Watchdog, warn: Warn) -> None:
         self._factory = factory
+        self._sets = SetRules.of(factory)
         self.env_indices = list(env_indices)
         self.size = len(env_indices)
         self.name = factory.name
@@ -217,7 +219,7 @@ class EnvPool(Pool):
         self.render_fps = self.render_fps or (getattr(env, "metadata", None) or {}).get("render_fps")
 
     def _refuse_late_mask(self, info: Info) -> None:
-        if "action_mask" in info and not self.spaces.masked:
+        if "action_mask" in info and not self.spaces.has_own_masks:
             if not self.spaces.mask_size:
                 raise unusable_mask("the env", self.spaces)
             raise BadValue("step gives an action mask, but reset gave none; give one there too, or add action_masks()")

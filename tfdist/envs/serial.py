@@ -73,7 +73,8 @@ class SerialPool(MadeEnvs, EnvPool):
         self._envs[env] = made  # so that it is closed, even if it is refused
         if isinstance(made, Game):
             raise ConfigError(f"{self.describe(env)} has several agents, but the first env has one; list only one kind")
-        spaces = Spaces(made.observation_space, made.action_space)  # refuses other spaces before a reset trips on them
+        # This refuses other spaces before a reset trips on them.
+        spaces = Spaces(made.observation_space, made.action_space, sets=self._sets)
         for kind, layout in (("observation", spaces.observation), ("action", spaces.action)):
             if problem := about_size(sum(leaf.size for leaf in layout.leaves)):
                 raise ConfigError(f"the {kind} space of {self.describe(env)} {problem}")
@@ -118,13 +119,14 @@ class SerialPool(MadeEnvs, EnvPool):
         made = self._envs[env]
         self._mask_methods[env] = mask_method(made)
         masked = find_mask(observation, info, self._mask_methods[env]) is not None
-        spaces = Spaces(made.observation_space, made.action_space, masked)
+        spaces = Spaces(made.observation_space, made.action_space, masked, sets=self._sets)
         if not self.frame:
             self.spaces = spaces
             self.frame = [spec.zeros(self.size) for spec in spaces.frame_specs]
             # Only tfdist's own normaliser promises that offsets do not matter, and only training can act on that.
             is_checked = self._factory.rules.normalize_observation == "replace" and not self._factory.rules.true_scores
-            self._rounding = _RoundingCheck(spaces.observation.leaves if is_checked else ())
+            layout = spaces.observation
+            self._rounding = _RoundingCheck([leaf for leaf in layout.leaves if is_checked and not layout.set_of(leaf)])
         refuse_unlike(self.env_spaces, EnvSpaces.of_one(spaces))
         self._inspect(made, masked, spaces)
         limits = (getattr(layer, "_max_episode_steps", None) or 0 for layer in layers(made))
@@ -135,8 +137,8 @@ class SerialPool(MadeEnvs, EnvPool):
         if is_plain and observation.dtype == np.float32 and all_finite(observation):
             self.frame[0][env] = observation
             return
-        mask = find_mask(observation, info, self._mask_methods[env]) if self.spaces.masked else None
-        if mask is None and self.spaces.masked and not final:
+        mask = find_mask(observation, info, self._mask_methods[env]) if self.spaces.has_own_masks else None
+        if mask is None and self.spaces.has_own_masks and not final:
             raise BadValue("the action mask is missing; give one after every reset and step")
         for array, value in zip(self.frame, checked(self.spaces.frame, observation, mask, final), strict=True):
             array[env] = value

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -67,7 +68,7 @@ class VectorPool(EnvPool):
             observations, info = env.reset(seed=self._for_reset(seeds[0]))
             self._mask_method = mask_method(env) or _masks_of_parts(env)
             masked = find_mask(observations, info, self._mask_method) is not None
-            self.spaces = Spaces(env.single_observation_space, env.single_action_space, masked)
+            self.spaces = Spaces(env.single_observation_space, env.single_action_space, masked, sets=self._sets)
             self._inspect(env, masked, self.spaces)
             self._specs = [ArraySpec(s.name, (self.size, *s.shape), s.dtype) for s in self.spaces.frame_specs]
             self._begin(observations, info)
@@ -110,16 +111,21 @@ class VectorPool(EnvPool):
         """Checks a vector env's observations and action masks, and returns them as arrays. `unplayed` need no mask."""
         if not isinstance(info, Mapping):
             raise BadValue(f"info should be a dict with an array for each key, but is {info!r:.200}")
-        arrays = checked(self.spaces.observation.flatten, observations)
+        layout = self.spaces.observation
+        padded = checked(partial(layout.padded, is_batch=True), observations) if layout.sets else observations
+        arrays = checked(layout.flatten, padded)
         frame = [checked(spec.cast, array) for spec, array in zip(self._specs, arrays, strict=False)]
         checked(self.spaces.check_choices, frame)
-        return [*frame, checked(self._masks, observations, info, unplayed)] if self.spaces.masked else frame
+        return [*frame, checked(self._masks, observations, info, unplayed, frame)] if self.spaces.masked else frame
 
-    def _masks(self, observations: Nest, info: Info, unplayed: np.ndarray) -> np.ndarray:
+    def _masks(self, observations: Nest, info: Info, unplayed: np.ndarray, frame: list[np.ndarray]) -> np.ndarray:
         masks = find_mask(observations, info, self._mask_method)
         given = self._no_envs if masks is None else info.get("_action_mask", self._all_envs)
-        if not (given | unplayed).all():
+        if self.spaces.has_own_masks and not (given | unplayed).all():
             raise ValueError("the action mask is missing; give one after every reset and step")
+        if chosen := self.spaces.observation.chosen_set:
+            rows = (masks[env] if given[env] else None for env in range(self.size))
+            return np.array(list(map(chosen.action_mask, frame[chosen.mask_position], rows, unplayed)))
         if isinstance(masks, np.ndarray) and masks.dtype != object and given.all():
             flat = self._specs[-1].cast(masks.reshape(self.size, -1))
             self.spaces.check_masks(flat[~unplayed])

@@ -183,6 +183,10 @@ class TableChunk:
         """Checks whether a column is stored as text, which may still spell numbers."""
         return column not in self._names or pyarrow.types.is_string(self._arrays.column(self._names[column]).type)
 
+    def values(self, column: str) -> list[Any]:
+        """Returns a column's cells as Python values, as they are stored. A null cell is None."""
+        return self._array(column).to_pylist()
+
     def distinct(self, column: str) -> tuple[list[str], np.ndarray]:
         """Returns a column's distinct values as text, and for each row the index of its value among them."""
         array = self._array(column)

@@ -14,11 +14,13 @@ from tfdist.config.values import suggestion
 from tfdist.core.cells import column_key, read_label
 from tfdist.core.encoding import OTHER, Feature, NamedChoices, TableRow, TextFeature, TimeFeature
 from tfdist.core.errors import ConfigError
+from tfdist.core.padding import SetLayout
 from tfdist.core.spaces import LARGEST_FLOAT32, Leaf, Spaces, tensor_names
 from tfdist.offline.chunks import TableChunk
 from tfdist.offline.roles import MASK_ROLES, SCALAR_ROLES, Roles
 from tfdist.offline.rows import NO_STREAM, Rows, row_type, set_parts
 from tfdist.offline.seal import ACTION_PART_NAMED_MASK
+from tfdist.offline.set_columns import ObservationColumns, lists_items, read_item_masks
 from tfdist.offline.survey import MISSING_LABELS, whole_number
 
 _OWN_SPACES = ". A run takes text and gaps only if it learns its spaces from them, with no env, masks or spaces given"
@@ -67,6 +69,10 @@ class RowDecoder:
             self._action = {
                 ACTION_PART_NAMED_MASK if x == "action_mask" else x: leaf for x, leaf in self._action.items()
             }
+        self._with_sets: dict[str, ObservationColumns] = {}
+        if lists_items(spaces.observation, roles):
+            stems = ("observation", "next_observation")
+            self._with_sets = {stem: ObservationColumns(spaces.observation, stem, roles) for stem in stems}
         self.found = self._find_columns(roles, needs_rewards)
         """The table's column names for each part of a decision that it holds, such as "observation" or "reward"."""
         if elapsed:
@@ -83,6 +89,9 @@ class RowDecoder:
             observed = ["observation"]
             following = ["next_observation"]
             found["observation"] = self._feature_columns(roles, self._table_row)
+        elif self._with_sets:
+            observed, following = (list(columns.found) for columns in self._with_sets.values())
+            found = {role: names for own in self._with_sets.values() for role, names in own.found.items() if names}
         else:
             observed = list(self._observation)
             following = list(self._next)
@@ -90,14 +99,16 @@ class RowDecoder:
             if len(leaf.path) == 1 and leaf.path[0] in roles.columns and not roles.find(role):
                 found[role] = [str(leaf.path[0])]  # the parts of a Dict that was learned from several columns
         known = [*observed, *self._action, *SCALAR_ROLES, *MASK_ROLES, *following]
-        roles.refuse_unknown_roles(known + ["action"] * any(role in found for role in self._action))
+        roles.refuse_unknown_roles(
+            known + ["action"] * any(role in found for role in self._action) + [*self._with_sets]
+        )
         found |= {role: columns for role in known if role not in found and (columns := roles.find(role))}
         required = [*observed, *self._action, *["reward"] * (needs_rewards and "cost" not in found)]
         for role in required + following * any(role in found for role in following):
             found[role] = found.get(role) or roles.require(role)
         if self._is_record and "policy_version" in roles.columns:
             found["policy_version"] = ["policy_version"]
-        if not roles.settings.allows_shared_columns:
+        if not roles.settings.as_release_0_2:
             wholes = {"observation": observed, "action": self._action}
             joined = {name: [column for role in parts for column in found[role]] for name, parts in wholes.items()}
             roles.refuse_shared_columns(found | joined)
@@ -122,7 +133,7 @@ class RowDecoder:
 
     def read(self, chunk: TableChunk) -> Rows:
         """Converts a chunk to transitions. If the table has no next observations, each row's own is used for now."""
-        if self._is_scoring and not self._table_row:
+        if self._is_scoring and not (self._table_row or self._with_sets):
             chunk = self._without_gaps(chunk)
         spaces = self._spaces
         rows = np.zeros(len(chunk), row_type(spaces))
@@ -204,7 +215,11 @@ class RowDecoder:
             encoded = self._table_row.encode([self._feature(chunk, stem, *pair) for pair in pairs])
             return self._spaces.observation.flatten(encoded)
         frame = []
+        of_sets = self._with_sets[stem].read_sets(chunk, may_be_empty) if self._with_sets else {}
         for position, (role, leaf) in enumerate(leaves.items()):
+            if leaf.name in of_sets:
+                frame.append(of_sets[leaf.name])
+                continue
             numbers = self._numbers(chunk, role, leaf.size)
             if may_be_empty is not None:
                 stand_in = stand_ins[position].reshape(numbers.shape)
@@ -273,6 +288,21 @@ class RowDecoder:
 
     def _masks(self, chunk: TableChunk, role: str, frame: Sequence[np.ndarray]) -> np.ndarray:
         """Reads the action masks from their column, or from the observation. With neither, every action is legal."""
+        if chosen := self._spaces.observation.chosen_set:
+            return self._item_masks(chunk, role, chosen, frame)
+        return self._own_masks(chunk, role, frame)
+
+    def _item_masks(self, chunk: TableChunk, role: str, chosen: SetLayout, frame: Sequence[np.ndarray]) -> np.ndarray:
+        """Returns the items that each row's action may choose. Only the set of a next observation may be empty."""
+        present = frame[chosen.mask_position] != 0
+        if role == "action_mask" and not present.any(1).all():
+            problem = f"{chosen.whole.name} is empty, so the action cannot be one of its items; delete the row"
+            raise chunk.fault(int(np.argmin(present.any(1))), self.found["action"][0], problem)
+        if self._with_sets and len(self.found.get(role, ())) == 1:
+            return read_item_masks(chunk, self.found[role][0], chosen, present)
+        return present & self._own_masks(chunk, role, frame)
+
+    def _own_masks(self, chunk: TableChunk, role: str, frame: Sequence[np.ndarray]) -> np.ndarray:
         if role in self.found and role not in self._action:
             return self._flags(chunk, role, self._spaces.mask_size) != 0
         leaves = self._spaces.observation.leaves
@@ -281,11 +311,14 @@ class RowDecoder:
 
     def _refuse_masked_actions(self, chunk: TableChunk, masks: np.ndarray, actions: Sequence[np.ndarray]) -> None:
         start = 0
+        allowed = (
+            "the index of a legal item" if self._spaces.observation.chosen_set else "an action that the mask allows"
+        )
         for (role, leaf), chosen in zip(self._action.items(), actions, strict=True):
             if leaf.choices:
                 chosen = chosen.reshape(len(chunk), -1)
                 is_legal = np.take_along_axis(masks, chosen.astype(int) + start + np.cumsum([0, *leaf.choices[:-1]]), 1)
-                self._refuse(chunk, role, chosen + leaf.space.start, ~is_legal, "an action that the mask allows")
+                self._refuse(chunk, role, chosen + leaf.space.start, ~is_legal, allowed)
                 start += sum(leaf.choices)
 
     def _optional(self, chunk: TableChunk, role: str, low: float, high: float, expected: str) -> np.ndarray:

@@ -13,6 +13,7 @@ from tfdist.config.data import MINARI, DataSettings
 from tfdist.core.cells import column_key
 from tfdist.core.encoding import NamedChoices, TableRow, TextFeature
 from tfdist.core.errors import ConfigError, one_line
+from tfdist.core.sets import SetRules
 from tfdist.core.spaces import Spaces
 from tfdist.offline.rows import NO_STREAM, Rows
 
@@ -23,7 +24,7 @@ _MOST_LISTED_ACTIONS = 12
 
 
 class Dataset(Protocol):
-    def spaces(self, observation_space: Space | None, action_space: Space | None) -> Spaces:
+    def spaces(self, observation_space: Space | None, action_space: Space | None, sets: SetRules) -> Spaces:
         """Returns the observation and action spaces, inferring from the data any that is None, and any masking."""
 
     def count(self) -> int:
@@ -70,10 +71,12 @@ def with_columns_of(settings: DataSettings, earlier: DataSettings) -> DataSettin
     return settings.model_copy(update={"columns": inherited | settings.columns})
 
 
-def spaces_of(settings: DataSettings, observation_space: Space | None, action_space: Space | None) -> Spaces:
+def spaces_of(
+    settings: DataSettings, observation_space: Space | None, action_space: Space | None, sets: SetRules | None = None
+) -> Spaces:
     """Returns a dataset's observation and action spaces: those that are given, or else ones inferred from the data."""
     with _explaining_os_errors():
-        return _open(settings).spaces(observation_space, action_space)
+        return _open(settings).spaces(observation_space, action_space, sets or SetRules())
 
 
 def count_decisions(settings: DataSettings) -> int:
@@ -202,7 +205,7 @@ class _Summary:
     def _actions(self) -> str:
         space = self._spaces.action.space
         counts = self._action_counts
-        masks = ", with masks" if self._spaces.masked else ""
+        masks = ", with masks" if self._spaces.has_own_masks else ""
         if counts is None:
             return f"{space!s:.300}{masks}"
         assert isinstance(space, Discrete)

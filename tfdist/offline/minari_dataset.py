@@ -11,6 +11,7 @@ from gymnasium.spaces import Box, Space
 from tfdist.config.data import MINARI, DataSettings
 from tfdist.core.errors import ConfigError, import_extra
 from tfdist.core.experience import Nest
+from tfdist.core.sets import SetRules, sets_in
 from tfdist.core.spaces import ArraySpec, Spaces
 from tfdist.envs.info import find_mask, look_up
 from tfdist.offline.columns import Tally
@@ -32,8 +33,10 @@ class MinariDataset:
         except (ValueError, ImportError) as error:
             raise ConfigError(f"data: Minari cannot open {self._id}: {error}") from None
 
-    def spaces(self, observation_space: Space | None, action_space: Space | None) -> Spaces:
+    def spaces(self, observation_space: Space | None, action_space: Space | None, sets: SetRules) -> Spaces:
         dataset = self._dataset
+        if any(sets_in(observation_space or dataset.observation_space)):
+            raise ConfigError("data: a Minari dataset cannot hold a Sequence; give the log as JSON Lines or Parquet")
         first = next(self._dataset.iterate_episodes(), None)
         masked = first is not None and find_mask(first.observations, first.infos, None) is not None
         return Spaces(observation_space or dataset.observation_space, action_space or dataset.action_space, masked)

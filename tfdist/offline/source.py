@@ -17,6 +17,7 @@ from tfdist.core.chunk import Chunk
 from tfdist.core.env_spaces import EnvSpaces
 from tfdist.core.experience import Experience
 from tfdist.core.formats import ONLY_POLICY
+from tfdist.core.sets import SetRules
 from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import Spaces
 from tfdist.offline.datasets import count_decisions, read_rows, spaces_of
@@ -53,14 +54,14 @@ class DataSource(Source):
         self._spaces = spaces = _data_spaces(config, env, stored)
         self._spool = Spool(row_type(spaces), config.directory)
         self._fingerprint = Fingerprint()
-        forbids_actions = bool(env and env.distinct[0].masked)
+        forbids_actions = bool(env and env.distinct[0].has_own_masks)
         for rows in _read(config, spaces, self._log):
             self._spool.add(rows)
             self._fingerprint.add(rows)
-            forbids_actions |= spaces.masked and not parts(rows, "frame")[-1].all()
+            forbids_actions |= spaces.forbids_actions(*spaces.split(parts(rows, "frame")))
             while_waiting()
         if not forbids_actions:  # a live agent's record has masks even if the agent was given none
-            spaces = Spaces(spaces.observation.space, spaces.action.space, spaces.masked, optional_masks=True)
+            spaces = Spaces(spaces.observation.space, spaces.action.space, spaces.has_own_masks, optional_masks=True)
         if config.steps and config.steps < self._spool.size:
             share = config.steps / self._spool.size
             self._log.warning(f"{config.steps:,} steps read only {share:.0%} of the data. Raise `steps` to use it all.")
@@ -123,13 +124,13 @@ def _data_spaces(config: Config, env: EnvSpaces | None, stored: EnvSpaces | None
     if env:
         own = PolicyMapping.of(config, env).policies[ONLY_POLICY].spaces
         found = spaces_of(config.data, own.observation.space, own.action.space)
-        return own.with_masks(own.masked or found.masked)
+        return own.with_masks(own.has_own_masks or found.has_own_masks)
     # Data that has grown would suggest other spaces, and other codes, than those that the weights have learned.
     earlier = stored.distinct[0] if stored else encoded_spaces(config.warm_start)
     observation_space = config.observation_space or (earlier.observation.space if earlier else None)
     action_space = config.action_space or (earlier.action.space if earlier else None)
-    found = spaces_of(config.data, observation_space, action_space)
-    return found.with_masks(found.masked or bool(stored and stored.distinct[0].masked))
+    found = spaces_of(config.data, observation_space, action_space, SetRules.of(config))
+    return found.with_masks(found.has_own_masks or bool(stored and stored.distinct[0].has_own_masks))
 
 
 def stored_pieces(

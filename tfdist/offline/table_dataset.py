@@ -14,6 +14,7 @@ from tfdist.config.data import DataSettings, TableInMemory
 from tfdist.core.cells import column_key
 from tfdist.core.encoding import features_of, has_encoding
 from tfdist.core.errors import ConfigError, one_line
+from tfdist.core.sets import DEFAULT_MAX_ITEMS, SetRules
 from tfdist.core.space_data import space_to_json
 from tfdist.core.spaces import Spaces
 from tfdist.offline import survey
@@ -22,11 +23,13 @@ from tfdist.offline.columns import RowDecoder, Tally
 from tfdist.offline.files import ending_of, find_files, partition_values, starts_with_json
 from tfdist.offline.roles import Roles, advice_for_column, is_header
 from tfdist.offline.rows import Rows, chunk_rows
+from tfdist.offline.set_columns import infer_space_with_sets
 from tfdist.offline.streams import link_streams
 from tfdist.offline.tables import CsvTable, JsonTable, MemoryTable, ParquetTable, Table, TypedTable
 
 _SURVEYED_CELLS = 2**20
 _COLUMNS_PER_CHUNK = 256
+_ROWS_TO_FIND_SETS = 64
 
 
 class _Part:
@@ -99,13 +102,16 @@ class TableDataset:
     def count(self) -> int:
         return sum(len(chunk) for part in self._parts for chunk in part.chunks(()))
 
-    def spaces(self, observation_space: Space | None, action_space: Space | None) -> Spaces:
+    def spaces(self, observation_space: Space | None, action_space: Space | None, sets: SetRules) -> Spaces:
         first = self._parts[0]
         masks = first.roles.find("action_mask")
         if first.table.spaces:
             own = Spaces.from_json(json.loads(first.table.spaces))
             observation_space = observation_space or own.observation.space
             action_space = action_space or own.action.space
+        observation_space = observation_space or self._space_with_sets(sets)
+        if sets.choose and observation_space and action_space is None:
+            action_space = Discrete(sets.max_items or DEFAULT_MAX_ITEMS)
         if masks and action_space is None:
             chunk = next((chunk for part in self._parts for chunk in part.chunks(masks, 16)), None)
             action_space = Discrete(sum(chunk.numbers(column).shape[1] for column in masks) if chunk else 1)
@@ -116,7 +122,15 @@ class TableDataset:
             observation_space or survey.observation_space(surveys[: len(features)]),
             action_space or survey.action_space(surveys[len(features) :]),
             bool(masks),
+            sets=sets,
         )
+
+    def _space_with_sets(self, sets: SetRules) -> Space | None:
+        """Infers the observation space from the first rows if they hold a set of items, and otherwise returns None."""
+        first = self._parts[0]
+        columns = first.roles.require("observation")
+        chunk = next(first.chunks(columns, _ROWS_TO_FIND_SETS), None)
+        return infer_space_with_sets(chunk, columns, sets) if chunk else None
 
     def _survey(self, features: Sequence[str], actions: Sequence[str]) -> list[survey.ColumnSurvey]:
         names = [*features, *actions]
@@ -193,6 +207,8 @@ class TableDataset:
         if not table.spaces:
             return False
         own = Spaces.from_json(json.loads(table.spaces))
+        if (chosen := own.observation.chosen_set) and not spaces.observation.chosen_set:
+            raise ConfigError(f"data: each action in {table.name} is an item of {chosen.whole.name}; set `choose` too")
         for theirs, ours in ((own.observation, spaces.observation), (own.action, spaces.action)):
             is_encoded = has_encoding(theirs.space) or has_encoding(ours.space)
             if is_encoded and space_to_json(theirs.space) != space_to_json(ours.space):

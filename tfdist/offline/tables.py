@@ -313,6 +313,8 @@ def _typed_columns(name: str, selection: str, kind: Any) -> Iterator[tuple[str, 
             yield from _typed_columns(f"{name}_{field}", f"{selection}[{_literal(field)}]", field_kind)
     elif _NUMBER_TYPE.fullmatch(str(kind)):
         yield name, selection
+    elif kind.id in ("list", "array") and str(kind).startswith(("STRUCT", "MAP")):
+        yield name, f"to_json({selection})::VARCHAR"
     elif kind.id == "interval":
         yield name, f"epoch({selection})"
     else:

@@ -8,6 +8,8 @@ from gymnasium.spaces import Box, Dict, Tuple
 
 from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Nest, map_nested
+from tfdist.core.padding import SetLayout
+from tfdist.core.sets import PaddedSet
 from tfdist.core.spaces import ArraySpec, Layout, Spaces
 from tfdist.envs.info import find_mask
 
@@ -20,6 +22,21 @@ def missing_mask(argument: str) -> ConfigError:
     )
 
 
+def read_observations(spaces: Spaces, observations: Nest) -> list[np.ndarray]:
+    """Checks a user's batch, and returns an `[N, ...]` array for each part of the observation."""
+    layout = spaces.observation
+    try:
+        if layout.sets and _is_list_of_members(layout, observations):
+            observations = list(map(layout.padded, observations))
+        else:
+            observations = layout.padded(observations, is_batch=True)
+        frames = _read_leaves(layout, spaces.frame_specs, observations)
+        spaces.check_choices(frames)
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+    return frames
+
+
 def read_frames(spaces: Spaces, observations: Nest, masks: Nest, requires_masks: bool = False) -> list[np.ndarray]:
     """Checks a user's batch, and returns an `[N, ...]` array for each part of the observation, and for any masks.
 
@@ -27,17 +44,18 @@ def read_frames(spaces: Spaces, observations: Nest, masks: Nest, requires_masks:
     """
     if masks is not None and not spaces.masked:
         raise ConfigError("this policy was trained without action masks, so it cannot take any")
+    frames = read_observations(spaces, observations)
+    if not spaces.masked:
+        return frames
     try:
-        frames = _read_leaves(spaces.observation, spaces.frame_specs, observations)
-        spaces.check_choices(frames)
-        if not spaces.masked:
-            return frames
         if masks is None and _is_list_of_members(spaces.observation, observations):
             masks = [find_mask(observation, None, None) for observation in observations]
         elif masks is None:
             masks = find_mask(observations, None, None)
         if requires_masks and (masks is None or (isinstance(masks, list) and any(mask is None for mask in masks))):
             raise missing_mask("masks")
+        if chosen := spaces.observation.chosen_set:
+            return [*frames, _read_item_masks(chosen, frames[chosen.mask_position], masks)]
         return [*frames, _read_masks(spaces, masks, len(frames[0]))]
     except ValueError as error:
         raise ConfigError(str(error)) from None
@@ -64,6 +82,8 @@ def read_actions(spaces: Spaces, actions: Nest, rows: int) -> list[np.ndarray]:
 
 def _is_list_of_members(layout: Layout, batch: Nest) -> bool:
     """Returns True if a batch for a Dict or Tuple space is a list of single values, and not a nest of arrays."""
+    if isinstance(layout.space, PaddedSet):
+        return False
     if isinstance(layout.space, Dict):
         return isinstance(batch, list) and bool(batch) and isinstance(batch[0], Mapping)
     if not isinstance(layout.space, Tuple):
@@ -100,6 +120,16 @@ def _read_array(spec: ArraySpec, value: Nest) -> np.ndarray:
         hint = ". For a single one, put it in a list." if array.shape == spec.shape else ""
         raise ValueError(f"{wanted}, but has shape {array.shape}{hint}")
     return replace(spec, shape=array.shape).cast(array)
+
+
+def _read_item_masks(chosen: SetLayout, present: np.ndarray, masks: Nest) -> np.ndarray:
+    """Returns the items that may be chosen in each of a batch's sets. `masks` is None, or has a row for each set."""
+    if masks is None:
+        chosen.require_items(present)
+        return present
+    if not hasattr(masks, "__len__") or len(masks) != len(present):
+        raise ValueError(f"there are {len(present)} observations, but the masks are {masks!r:.100}; give one for each")
+    return np.array([chosen.action_mask(*pair, final=False) for pair in zip(present, masks, strict=True)])
 
 
 def _read_masks(spaces: Spaces, masks: Nest, rows: int) -> np.ndarray:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from tfdist.config.sections import ModelSettings
 from tfdist.core.critic_only import keys_within
 from tfdist.core.errors import Warn
 from tfdist.core.formats import NETWORK_REVISION
+from tfdist.core.padding import SetLayout
 from tfdist.core.spaces import Layout, Leaf, Spaces
 
 LARGE_IMAGE_SIDE = 36
@@ -83,6 +84,8 @@ class InputPlan:
     """True if the observation normaliser standardises this array of the observation."""
     divisor: float = 1
     """The number by which the default network divides this array of the observation."""
+    item_of: SetLayout | None = None
+    """The set whose items this array holds, if any. `leaf` then has the space of one item, and not of them all."""
 
     @property
     def is_image(self) -> bool:
@@ -97,7 +100,15 @@ def plan_inputs(layout: Layout, revision: int, normalize: bool, indices: Collect
     """Returns how to scale and encode each array of the observation. Those that `indices` names are not normalised."""
     if revision == 1:
         return tuple(_plan_as_in_revision_1(leaf, normalize) for leaf in layout.leaves)
-    return tuple(_plan(leaf, normalize and leaf.name not in indices) for leaf in layout.leaves)
+    plain = [leaf for leaf in layout.leaves if not layout.set_of(leaf)]
+    if layout.chosen_set:  # a mask has a flag for each position, and the network must not depend on positions
+        plain = [leaf for leaf in plain if leaf.path[:1] != ("action_mask",)]
+    plans = [_plan(leaf, normalize and leaf.name not in indices) for leaf in plain]
+    for one in layout.sets:
+        for padded, own in zip(one.items, one.fields, strict=True):
+            plan = _plan(replace(padded, space=own.space), normalize and padded.name not in indices)
+            plans.append(replace(plan, item_of=one))
+    return tuple(plans)
 
 
 def _plan(leaf: Leaf, normalize: bool) -> InputPlan:

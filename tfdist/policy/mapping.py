@@ -11,14 +11,15 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Tuple, flatdim
+from gymnasium.spaces import Box, Discrete, Tuple, flatdim
 
 from tfdist.config.schema import Config
 from tfdist.config.values import suggestion
 from tfdist.core.critic_only import keys_within, part_keys, space_without, without_parts
 from tfdist.core.env_spaces import EnvSpaces, list_names
-from tfdist.core.errors import ConfigError
+from tfdist.core.errors import ConfigError, one_line
 from tfdist.core.formats import ONLY_POLICY
+from tfdist.core.sets import SetRules, sets_in
 from tfdist.core.spaces import Spaces
 
 
@@ -35,9 +36,14 @@ class PolicySpec:
     critic_only: tuple[str, ...] = ()
     """The keys of the parts of `spaces` that only critics see."""
 
+    @property
+    def acting_spaces(self) -> Spaces:
+        """The spaces that the policy acts on, which lack the parts that only critics see."""
+        return without_parts(self.spaces, self.critic_only)
+
     def can_act_with(self, spaces: Spaces, fits: Callable[[Spaces, Spaces], bool] = Spaces.fits) -> bool:
         """Checks whether the policy can act for an agent with these spaces, which need no parts for the critics."""
-        return fits(without_parts(self.spaces, self.critic_only), without_parts(spaces, self.critic_only))
+        return fits(self.acting_spaces, without_parts(spaces, self.critic_only))
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +57,7 @@ class PolicyMapping:
     def of(cls, config: Config, env: EnvSpaces) -> PolicyMapping:
         """Maps `env`'s agents to policies as `config` asks. Raises `ConfigError` if a setting does not suit `env`."""
         _refuse_unsuited_settings(config, env)
+        SetRules.of(config).require_effect(spaces.observation.space for spaces in env.distinct)
         patterns = {name: policy.agents for name, policy in config.policies.items()}
         policies = {}
         for name, spaces in (_spaces_by_pattern(patterns, env) if patterns else _default_policies(env)).items():
@@ -207,7 +214,7 @@ class PolicyMapping:
         return cls(EnvSpaces.from_json(data["roster"]), policies)
 
     def describe(self) -> list[str]:
-        """Returns the lines that tell the user which policy plays which agents, or none for a single-agent env."""
+        """Returns the lines that tell the user which policy plays which agents, and how sets are read."""
         agents: dict[str, list[str]] = {name: [] for name in self.policies}
         for agent in self.env.agents:
             agents[self.policy_of(agent, self.env.spaces_of(agent))].append(agent)
@@ -217,7 +224,19 @@ class PolicyMapping:
             + f", with a critic that sees {state}" * policy.sees_state
             for name, policy in self.policies.items()
         ]
-        return [f"Policies: {'; '.join(parts)}."] if self.env.is_game else []
+        sets = dict.fromkeys(line for policy in self.policies.values() for line in _describe_sets(policy.spaces))
+        return [f"Policies: {'; '.join(parts)}."] * self.env.is_game + list(sets)
+
+
+def _describe_sets(spaces: Spaces) -> list[str]:
+    """Returns a line for each `Sequence` of an observation, with a hint if the action may be meant to index it."""
+    may_choose = isinstance(spaces.action.space, Discrete) and not spaces.observation.chosen_set
+    lines = []
+    for (key, _), one in zip(sets_in(spaces.observation.space), spaces.observation.sets, strict=True):
+        line = f"{one.whole.name} is a set of at most {one.space.capacity:,} items, in no order"
+        hint = f". If the action is the index of one, set choose={one_line(key)}" * may_choose
+        lines.append(f"{line}{', and the action chooses one' * one.space.is_chosen}{hint}.")
+    return lines
 
 
 def require_evaluation_fit(config: Config, mapping: PolicyMapping, env: EnvSpaces, name: str) -> None:
@@ -259,6 +278,8 @@ def _check_critic_only(config: Config, policies: Mapping[str, PolicySpec]) -> No
     for name, policy in policies.items():
         if space_without(policy.spaces.observation.space, policy.critic_only) is None:
             raise ConfigError("critic_only: it names every part of the observation; leave the policy at least one")
+        if policy.spaces.observation.chosen_set and not policy.acting_spaces.observation.chosen_set:
+            raise ConfigError(f"critic_only: the policy must see {config.choose} to choose from it; leave that out")
         if policy.critic_only and config.of_policy(name).algorithm.name == "dqn":
             raise ConfigError("critic_only: dqn acts by its Q-values, so it has no separate critic; use ppo or impala")
 

@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import tensorflow as tf
@@ -17,6 +17,7 @@ from tfdist.policy.blueprint import EMBEDDING_SIZE, InputPlan
 from tfdist.policy.distributions import centre_and_radius
 from tfdist.policy.keras_backend import keras
 from tfdist.policy.program import Head
+from tfdist.policy.set_layers import EncodedItems, ItemEncoder, ItemScorer
 from tfdist.policy.symbolic import functional_model, ops_for
 
 _ATARI_CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # filters, size, stride (Mnih et al., 2015)
@@ -86,16 +87,24 @@ def _concat_features(parts: Sequence[tf.Tensor]) -> tf.Tensor:
 class Encoder(keras.layers.Layer):
     """A layer that turns each nested observation into one row of floats.
 
-    Images go through a CNN, choices are one-hot encoded or embedded, and other arrays are flattened.
+    Images go through a CNN, choices are one-hot encoded or embedded, and other arrays are flattened. Each set adds a
+    summary of its items that does not depend on their order.
     """
 
-    def __init__(self, inputs: Sequence[InputPlan], style: Style, name: str = "encoder") -> None:
+    def __init__(self, inputs: Sequence[InputPlan], style: Style, name: str = "encoder", prefix: str = "") -> None:
+        """Makes the layers. `prefix` keeps their names apart from those of another encoder in the same model."""
         super().__init__(name=name, autocast=False)
-        self.plans = tuple(inputs)
-        self.stacks = [self._layers_for(plan, style, index) for index, plan in enumerate(inputs)]
+        self.plans = tuple(plan for plan in inputs if not plan.item_of)
+        self.stacks = [self._layers_for(plan, style, f"{prefix}{index}") for index, plan in enumerate(self.plans)]
+        self.item_encoders = []
+        for index, layout in enumerate(dict.fromkeys(plan.item_of for plan in inputs if plan.item_of)):
+            own = enumerate(plan for plan in inputs if plan.item_of is layout)
+            plans = [replace(plan, leaf=replace(plan.leaf, path=(at,)), item_of=None) for at, plan in own]
+            fields = Encoder(plans, style, "fields", f"set_{index}_")
+            self.item_encoders.append(ItemEncoder(layout, fields, bool(self.plans), style, index))
 
     @staticmethod
-    def _layers_for(plan: InputPlan, style: Style, index: int) -> list[keras.Layer]:
+    def _layers_for(plan: InputPlan, style: Style, index: str) -> list[keras.Layer]:
         if plan.embedded:
             initializer = keras.initializers.RandomNormal(0, 0.1, seed=int(style.generator.integers(2**31)))
             return [keras.layers.Embedding(sum(plan.leaf.choices), EMBEDDING_SIZE, initializer, name=f"table_{index}")]
@@ -109,12 +118,19 @@ class Encoder(keras.layers.Layer):
         flatten = keras.layers.Flatten("channels_last", name=f"flatten_{index}")
         return [*layers, flatten, style.dense(512 if large else 128, f"image_{index}", math.sqrt(2), "relu")]
 
-    def call(self, observations: Nest) -> tf.Tensor:
+    def call(self, observations: Nest, with_items: bool = False) -> tf.Tensor | tuple[tf.Tensor, EncodedItems | None]:
+        """Returns `[N, width]` features. `with_items` adds those of the items that the action chooses from, or None."""
         features = []
         for plan, stack in zip(self.plans, self.stacks, strict=True):
             encode = _encode_choices if plan.leaf.choices else _encode_numbers
             features.append(encode(plan, stack, plan.leaf.pick(observations)))
-        return _concat_features(features)
+        context = _concat_features(features) if features and self.item_encoders else None
+        choosable = None
+        for encoder in self.item_encoders:
+            items = ops_for(observations).call(encoder, observations, context=context)
+            features += items.summary()
+            choosable = items if encoder.layout.space.is_chosen else choosable
+        return (_concat_features(features), choosable) if with_items else _concat_features(features)
 
 
 def _encode_numbers(plan: InputPlan, cnn: Sequence[keras.Layer], x: tf.Tensor) -> tf.Tensor:
@@ -199,7 +215,10 @@ class DefaultModel(keras.Model):
         self.state_size = memory.state_size if memory else 0
         self.action_tower = style.action_tower()
         widths = [sum(leaf.choices) or leaf.size * (2 if head == "squashed" else 1) for leaf in spaces.action.leaves]
-        self.action_heads = [style.head(width, f"action_head_{i}", 0.01) for i, width in enumerate(widths)]
+        if spaces.observation.chosen_set:
+            self.action_heads = [ItemScorer(style)]
+        else:
+            self.action_heads = [style.head(width, f"action_head_{i}", 0.01) for i, width in enumerate(widths)]
         self.membership = membership
         self.option_head = None if membership is None else style.head(len(membership), "option_head", 0.01)
         self.value_tower = style.tower("value") if value else []
@@ -208,13 +227,14 @@ class DefaultModel(keras.Model):
     def call(self, observations: Nest, state: tf.Tensor | None = None) -> dict[str, Nest]:
         ops = ops_for(observations)
         outputs: dict[str, Nest] = {}
-        features = ops.call(self.encoder, observations)
+        features, items = ops.call(self.encoder, observations, with_items=True)
         if self.memory:
             remembered, outputs["state"] = ops.call(self.memory, features, state)
             features = _concat_features([features, remembered])
         hidden = _apply_in_order(self.action_tower, features)
-        heads = zip(self.spaces.action.leaves, self.action_heads, strict=True)
-        parameters = [self._parameters(leaf, layer(hidden), hidden) for leaf, layer in heads]
+        raws = (ops.call(layer, hidden, items) if items else layer(hidden) for layer in self.action_heads)
+        heads = zip(self.spaces.action.leaves, raws, strict=True)
+        parameters = [self._parameters(leaf, raw, hidden) for leaf, raw in heads]
         outputs |= group_by_name(self.spaces.action, parameters)
         if self.value_head and self.head != "dueling":
             outputs["value"] = self.value_head(_apply_in_order(self.value_tower, features))[:, 0]
@@ -254,7 +274,8 @@ def group_by_name(action_layout: Layout, parameters: Sequence[Mapping[str, tf.Te
 class ValueModel(keras.Model):
     """A critic that returns one number for each observation.
 
-    The optional `extra` is one more row of floats for each observation, such as an action or a recurrent state.
+    The optional `extra` is one more row of floats for each observation, such as an action or a recurrent state. An
+    action that picks an item of a set is given as the one-hot `choice` instead, and the critic sees that item.
     """
 
     def __init__(self, inputs: Sequence[InputPlan], style: Style, name: str) -> None:
@@ -262,9 +283,11 @@ class ValueModel(keras.Model):
         self.encoder = Encoder(inputs, style)
         self.tower = [*style.tower("hidden"), style.head(1, "head")]
 
-    def call(self, observations: Nest, extra: tf.Tensor | None = None) -> tf.Tensor:
+    def call(self, observations: Nest, extra: tf.Tensor | None = None, choice: tf.Tensor | None = None) -> tf.Tensor:
         ops = ops_for(observations)
-        features = ops.call(self.encoder, observations)
+        features, items = ops.call(self.encoder, observations, with_items=True)
+        if choice is not None:
+            features = _concat_features([features, items.chosen(choice)])
         if extra is not None:
             features = _concat_features([features, extra])
         return ops.cast(_apply_in_order(self.tower, features)[:, 0], "float32")

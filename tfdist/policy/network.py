@@ -27,6 +27,7 @@ from tfdist.policy.models import DefaultModel, Memory, Style, ValueModel, group_
 from tfdist.policy.normalizer import CLIP, ObservationNormalizer
 from tfdist.policy.program import Q_HEADS, Architecture, Head, Noise
 from tfdist.policy.quick_calls import call_quickly
+from tfdist.policy.set_layers import forbid_padding, zero_padding
 from tfdist.policy.symbolic import functional_model, ops_for
 from tfdist.policy.user_models import Variable
 
@@ -317,6 +318,8 @@ class Network:
     def _complete(self, outputs: Nest, observations: Nest, state: tf.Tensor | None) -> Outputs:
         """Checks the model's outputs and returns them as `Outputs`, with any `log_std` and value that tfdist adds."""
         parameters = [self._parameters(outputs, leaf) for leaf in self.output_layout.leaves]
+        if chosen := self.spaces.observation.chosen_set:
+            parameters = [{key: forbid_padding(x, chosen.mask.pick(observations)) for key, x in parameters[0].items()}]
         value = None
         if self._value_model:
             value = ops_for(observations).call(self._value_model, observations, extra=state)
@@ -434,6 +437,9 @@ def _normalize_symbolically(network: Network, observations: Nest) -> Nest:
     for name, (mean, scale) in network.normalizer.statistics().items():
         # Keras's Normalization layer will not do, since it never divides by less than 1e-7.
         arrays[name] = keras.ops.clip((keras.ops.cast(arrays[name], "float32") - mean) * scale, -CLIP, CLIP)
+    for plan in network.inputs:
+        if plan.item_of and plan.normalized:
+            arrays[plan.leaf.name] = zero_padding(arrays[plan.leaf.name], plan.leaf, plan.item_of, observations)
     return layout.nest(list(arrays.values()))
 
 

@@ -10,9 +10,11 @@ import tensorflow as tf
 from gymnasium.spaces import Box
 
 from tfdist.core.experience import Nest
+from tfdist.core.padding import SetLayout
 from tfdist.core.spaces import LARGEST_FLOAT32, Layout, Leaf
 from tfdist.policy.blueprint import InputPlan
 from tfdist.policy.scale_check import MAX_CHECKED_STEPS, SMALLEST_DEVIATION, scale_warning
+from tfdist.policy.set_layers import zero_padding
 
 CLIP = 10.0
 _EPSILON = 1e-8
@@ -33,8 +35,12 @@ def merge_moments(old: Sequence[Any], new: Sequence[Any]) -> tuple[Any, Any, Any
 class _RunningMoments:
     """The running mean and variance of some parts of the observation, whose features are joined in one row."""
 
-    def __init__(self, leaves: Sequence[Leaf], shape: tuple[int, ...], index: int) -> None:
+    def __init__(
+        self, leaves: Sequence[Leaf], shape: tuple[int, ...], index: int, item_of: SetLayout | None = None
+    ) -> None:
         self.leaves = leaves
+        self.item_of = item_of
+        """The set whose items all share these statistics, or None if they are of whole observations."""
         first = {"count": np.int64(0), "mean": np.zeros(shape, np.float32), "variance": np.ones(shape, np.float32)}
         self.variables = [
             tf.Variable(value, trainable=False, name=f"normalizer_{index}_{name}") for name, value in first.items()
@@ -46,7 +52,10 @@ class _RunningMoments:
         mean, variance = (v if v.shape.rank == 1 else tf.reshape(v, [-1]) for v in self.variables[1:])
         rows = tf.clip_by_value((rows - mean) * tf.math.rsqrt(variance + epsilon), -CLIP, CLIP)
         parts = tf.split(rows, [leaf.size for leaf in self.leaves], -1) if len(self.leaves) > 1 else [rows]
-        return {leaf.name: _reshaped(part, leaf.shape) for leaf, part in zip(self.leaves, parts, strict=True)}
+        pairs = zip(self.leaves, parts, strict=True)
+        if self.item_of:
+            return {leaf.name: zero_padding(part, leaf, self.item_of, observations) for leaf, part in pairs}
+        return {leaf.name: _reshaped(part, leaf.shape) for leaf, part in pairs}
 
     def merge(self, count: int, mean: np.ndarray, variance: np.ndarray) -> None:
         shape = self.variables[1].shape
@@ -76,21 +85,61 @@ def _without_outliers(rows: Array, deviation: Array) -> Array:
 
 
 def _moments(
-    leaves: Sequence[Leaf], observations: Nest, deviation: tf.Tensor | None = None, most: int | None = None
+    leaves: Sequence[Leaf],
+    item_of: SetLayout | None,
+    observations: Nest,
+    deviation: tf.Tensor | None = None,
+    most: int | None = None,
 ) -> list[Array]:
     """Returns the mean and the mean square of each feature, over the first `most` observations.
 
     If `deviation`, the features' standard deviation so far, is given, outliers are left out.
+
+    For the items of a set, both are multiplied by the mean number of items, and that number is appended to them. In
+    that form the moments of several batches can be averaged. `_counted` undoes it.
     """
     arrays = [leaf.pick(observations) for leaf in leaves]
     xp = tf.experimental.numpy if tf.is_tensor(arrays[0]) else np
-    flat = [xp.reshape(array, (-1, leaf.size))[:most] for array, leaf in zip(arrays, leaves, strict=True)]
-    rows = xp.concatenate([xp.asarray(array, np.float32) for array in flat], 1)
+    flat = [xp.reshape(array, (-1, leaf.size)) for array, leaf in zip(arrays, leaves, strict=True)]
+    if item_of:
+        is_item = xp.reshape(item_of.mask.pick(observations), (-1,))
+        flat = [_real_items(array, is_item) for array in flat]
+    rows = xp.concatenate([xp.asarray(array[:most], np.float32) for array in flat], 1)
     if deviation is not None:
         rows = _without_outliers(rows, xp.asarray(deviation))
     rows = xp.asarray(rows, np.float64)
     mean = xp.mean(rows, 0)
-    return [mean, mean * mean + xp.mean(xp.square(rows - mean), 0)]  # two passes give a constant no variance
+    moments = [mean, mean * mean + xp.mean(xp.square(rows - mean), 0)]  # two passes give a constant no variance
+    if not item_of:
+        return moments
+    items = xp.mean(xp.asarray(is_item, np.float64)) * item_of.space.capacity
+    return [xp.concatenate([moment * items, xp.reshape(items, (1,))]) for moment in moments]
+
+
+def _real_items(rows: Array, is_item: Array) -> Array:
+    """Returns the rows that hold items. If there are none, the first row stands in, so that a mean is finite."""
+    if not tf.is_tensor(rows):
+        return rows[is_item] if is_item.any() else rows[:1]
+    return tf.boolean_mask(rows, tf.concat([[is_item[0] | ~tf.reduce_any(is_item)], is_item[1:]], 0))
+
+
+def _counted(
+    count: int, item_of: SetLayout | None, mean: np.ndarray, square: np.ndarray
+) -> tuple[int, np.ndarray, np.ndarray]:
+    """Turns the `_moments` of `count` observations into a count of rows, and each feature's mean and variance."""
+    if item_of:
+        items = mean[-1]
+        count = round(count * items)
+        mean, square = (moment[:-1] / (items or 1) for moment in (mean, square))
+    return count, mean, np.maximum(square - mean**2, 0)
+
+
+def _by_set(inputs: Sequence[InputPlan]) -> dict[SetLayout | None, list[InputPlan]]:
+    """Groups the arrays of an observation by the set whose items they describe, with None for all the others."""
+    groups: dict[SetLayout | None, list[InputPlan]] = {}
+    for given in inputs:
+        groups.setdefault(given.item_of, []).append(given)
+    return groups
 
 
 class ObservationNormalizer:
@@ -118,10 +167,14 @@ class ObservationNormalizer:
             self._groups = [_RunningMoments([leaf], leaf.shape, i) for i, leaf in enumerate(leaves)]
         else:
             self._epsilon = SMALLEST_DEVIATION**2
-            self._groups = [_RunningMoments(leaves, (sum(leaf.size for leaf in leaves),), 0)] if leaves else []
+            self._groups = []
+            for index, (item_of, plans) in enumerate(_by_set([given for given in inputs if given.normalized]).items()):
+                own = [given.leaf for given in plans]
+                self._groups.append(_RunningMoments(own, (sum(leaf.size for leaf in own),), index, item_of))
         self.variables = [variable for group in self._groups for variable in group.variables]
-        self._checked = [given for given in inputs if isinstance(given.leaf.space, Box)]
-        self._seen: tuple[Any, Any, Any] = (0, 0.0, 0.0)
+        self._checked = _by_set([given for given in inputs if isinstance(given.leaf.space, Box)])
+        self._seen: dict[SetLayout | None, tuple[Any, Any, Any]] = dict.fromkeys(self._checked, (0, 0.0, 0.0))
+        self._checked_steps = 0
         self._checking = bool(self._checked and warn)
 
     @property
@@ -152,27 +205,35 @@ class ObservationNormalizer:
         """Returns a batch's feature means and mean squares, for `merge`. Those of several batches can be averaged."""
         moments = []
         for group in self._groups:
-            moments += _moments(group.leaves, observations, tf.sqrt(tf.reshape(group.variables[2], [-1])))
-        if self._checking:
-            leaves = [given.leaf for given in self._checked]
+            deviation = tf.sqrt(tf.reshape(group.variables[2], [-1]))
+            moments += _moments(group.leaves, group.item_of, observations, deviation)
+        for item_of, plans in self._checked.items() if self._checking else ():
+            leaves = [given.leaf for given in plans]
             most = max(_MAX_CHECKED_NUMBERS // max(sum(leaf.size for leaf in leaves), 1), 1)
-            moments += _moments(leaves, observations, most=most)
+            moments += _moments(leaves, item_of, observations, most=most)
         return moments
 
     def merge(self, count: int, moments: Sequence[np.ndarray]) -> None:
         """Adds the `moments` of `count` observations to the running statistics."""
-        pairs = zip(moments[::2], moments[1::2], strict=True)
-        batches = [(count, mean, np.maximum(square - mean**2, 0)) for mean, square in pairs]
-        for group, batch in zip(self._groups, batches, strict=False):
-            group.merge(*batch)
+        pairs = list(zip(moments[::2], moments[1::2], strict=True))
+        for group, pair in zip(self._groups, pairs, strict=False):
+            if (batch := _counted(count, group.item_of, *pair))[0]:
+                group.merge(*batch)
         if self._checking:
-            self._seen = merge_moments(self._seen, batches[-1])
-            warning = scale_warning(self._checked, *self._seen, self._model_rescales)
-            self._checking = not warning and self._seen[0] < MAX_CHECKED_STEPS
-            if warning and self.revision == 1:
-                warning += " This run keeps the first release's normaliser, which skips integers; a new run does not."
-            if warning and self._warn:
-                self._warn(warning)
+            self._check_scale(count, pairs[len(self._groups) :])
+
+    def _check_scale(self, count: int, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
+        warning = None
+        for (item_of, plans), pair in zip(self._checked.items(), pairs, strict=True):
+            if (batch := _counted(count, item_of, *pair))[0]:
+                self._seen[item_of] = merge_moments(self._seen[item_of], batch)
+                warning = warning or scale_warning(plans, *self._seen[item_of], self._model_rescales)
+        self._checked_steps += count
+        self._checking = not warning and self._checked_steps < MAX_CHECKED_STEPS
+        if warning and self.revision == 1:
+            warning += " This run keeps the first release's normaliser, which skips integers; a new run does not."
+        if warning and self._warn:
+            self._warn(warning)
 
     def update(self, observations: Nest) -> None:
         """Adds a batch of observations to the running statistics."""

@@ -14,9 +14,10 @@ from tfdist.core.encoding import TableRow, with_names, with_positions
 from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Nest
 from tfdist.core.formats import ONLY_POLICY
+from tfdist.core.sets import without_padding
 from tfdist.core.snapshot import Snapshot
 from tfdist.envs.info import find_mask
-from tfdist.policy.batches import missing_mask, read_actions, read_frames
+from tfdist.policy.batches import missing_mask, read_actions, read_frames, read_observations
 from tfdist.policy.engines import Runner, TensorFlowEngine
 from tfdist.policy.likelihoods import ActionLikelihoods, EpsilonGreedyLikelihoods
 from tfdist.policy.program import Q_HEADS, Graph, OutputsGraph, Program, Programs, draw_noise
@@ -35,7 +36,8 @@ class Policy:
     The policy acts as its run's evaluation did: greedily, or by sampling if that scored better or the run was
     self-play. To choose, pass `deterministic`.
 
-    A batch is an array with a leading axis, such arrays nested as the space is, or a list of single values.
+    A batch is an array with a leading axis, such arrays nested as the space is, or a list of single values. In a
+    batch, a `Sequence` is a list of sets.
 
     A policy from a table with text, times or missing values takes a mapping by column name, or a table as a batch.
     """
@@ -55,7 +57,7 @@ class Policy:
 
     @property
     def observation_space(self) -> Space:
-        return self._program.spaces.observation.space
+        return without_padding(self._program.spaces.observation.space)
 
     @property
     def action_space(self) -> Space:
@@ -127,8 +129,7 @@ class Policy:
                 "this policy has no values: its model has no `value` or `q_values` output, and critics such as "
                 "those of SAC and CrossQ are not part of a policy. act_batch and log_prob work."
             )
-        spaces = self._program.spaces.with_masks(False)
-        frames = read_frames(spaces, self._encoded(observations), None)
+        frames = read_observations(self._program.spaces, self._encoded(observations))
         parameters, value, _ = graph.unpack(self._run_batch(graph.graph, frames))
         return parameters[0].get("q_values", value)
 

@@ -147,7 +147,8 @@ class Program:
     def to_files(self) -> dict[str, bytes]:
         """Serializes the policy's graph and spaces for workers and live agents, as bytes by file name."""
         about = {"format": FORMAT, "spaces": self.spaces.to_json(), "noise": self.noise, "state_size": self.state_size}
-        if has_encoding(self.spaces.observation.space) or has_encoding(self.spaces.action.space):
+        observation = self.spaces.observation
+        if observation.sets or has_encoding(observation.space) or has_encoding(self.spaces.action.space):
             about["format"] = ENCODED_PROGRAM_FORMAT
         if self.requires_masks:
             about["requires_masks"] = True

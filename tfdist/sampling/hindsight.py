@@ -33,6 +33,8 @@ def require_goals(spaces: Spaces) -> None:
             f"algorithm.hindsight needs Dict observations with achieved_goal and desired_goal, but the env has "
             f"{spaces.observation.space!s:.200}. Add those keys, or unset it."
         )
+    if any(one.whole.path[0] in ("achieved_goal", "desired_goal") for one in spaces.observation.sets):
+        raise ConfigError("algorithm.hindsight cannot go with a goal that is a Sequence; give the goals a fixed size")
     achieved, desired = (
         [(leaf.path[1:], leaf.shape) for leaf in spaces.observation.leaves if leaf.path[0] == key]
         for key in ("achieved_goal", "desired_goal")

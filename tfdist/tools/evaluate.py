@@ -21,6 +21,7 @@ from tfdist.config.schema import Config
 from tfdist.config.sections import USUAL_EPISODES, TimeoutSettings
 from tfdist.core.errors import ConfigError, EnvCrash, EnvError, TfdistError, Warn
 from tfdist.core.events import Episode, Evaluation, Match
+from tfdist.core.sets import SetRules
 from tfdist.core.spaces import Spaces
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.lanes import open_pool
@@ -209,7 +210,8 @@ def _play(
     watchdog = ProcessWatchdog(process, task.timeouts.env, task.timeouts.close)
     watchdog.arm()  # importing a simulator can hang too
     programs = Programs.from_files(task.files)
-    factory = EnvFactory.from_pickle(task.pickled_env)
+    sets = SetRules.behind(spaces.observation.space for spaces in programs.mapping.env.distinct)
+    factory = dataclasses.replace(EnvFactory.from_pickle(task.pickled_env), **vars(sets))
     factory, size = (rendering(factory), 1) if task.video else (factory, min(factory.count or 1, task.episodes))
     first = progress.next_request()
     generator = np.random.default_rng([*first.seed, first.skipped])

@@ -45,8 +45,11 @@ class _Exported(tf.Module):
         functions = [import_graph(graph) for graph in graphs]
         width = sum(width for _, width in program.noise)
         inside = [i for i, leaf in enumerate(spaces.observation.leaves) if leaf.path[:1] == ("action_mask",)]
+        chosen = spaces.observation.chosen_set
+        if any(one.whole.path == ("action_mask",) for one in spaces.observation.sets):
+            inside = []
         mask_is_inside = sum(spaces.observation.leaves[i].size for i in inside) == spaces.mask_size
-        names = [*observed, *["action_mask"] * (spaces.masked and not mask_is_inside)]
+        names = [*observed, *["action_mask"] * (spaces.has_own_masks and not mask_is_inside)]
         specs = [
             tf.TensorSpec([None, *s.shape], s.dtype, name) for name, s in zip(names, spaces.frame_specs, strict=False)
         ]
@@ -63,10 +66,13 @@ class _Exported(tf.Module):
                 given |= dict(zip(observed, spaces.observation.flatten(table.encode(given)), strict=True))
             frame = [given[name] for name in names]
             rows = tf.shape(frame[0])[0]
-            if spaces.masked and mask_is_inside:
+            if spaces.has_own_masks and mask_is_inside:
                 frame.append(
                     tf.concat([tf.reshape(tf.cast(frame[i], tf.float32), [rows, -1]) for i in inside], -1) != 0
                 )
+            if chosen:
+                present = frame[chosen.mask_position]
+                frame[len(observed) :] = [present & frame[-1] if spaces.has_own_masks else present]
             state = [given["state"]] if program.state_size else []
             noise = _noise_from_uniform(program.noise, given["noise"]) if program.samples else tf.zeros([rows, width])
             outputs = functions[0](*frame, noise, *state, *(weights[i] for i in program.graph.weights))

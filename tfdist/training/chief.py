@@ -227,7 +227,8 @@ class Chief:
                 return None
             batch = self._run.next_batch(request, None if wanted is None else self.steps + wanted)
             for name, experience in batch.experience.items():
-                self._has_forbidden_actions |= experience.action_masks is not None and not experience.action_masks.all()
+                spaces = self._mapping.policies[name].spaces
+                self._has_forbidden_actions |= spaces.forbids_actions(experience.observations, experience.action_masks)
                 self._learner.note(name, experience)
             return batch
 

@@ -157,6 +157,8 @@ class StartingPoint:
             spaces = own.spaces
             if self._key == "warm_start":  # masks change no weight, and a simulator may have had none
                 stored = stored.with_masks(spaces.masked)
+                if own.is_default and not self._imitates:  # nor does the room for a set's items
+                    stored = stored.with_room_of(spaces)
             if not stored.fits(spaces):
                 raise ConfigError(
                     f"{self._key}: its run has {stored}, but this one has {spaces}. Name another directory."
@@ -214,7 +216,9 @@ class StartingPoint:
             if name in self._with_new_critics:  # the two graphs number their weights differently
                 continue
             source = self._source_of(name)
-            if not act_alike(source.program, programs.by_policy[name], source.snapshot):
+            own = programs.by_policy[name]
+            has_other_room = bool(own.spaces.observation.sets) and not own.spaces.can_play(source.program.spaces)
+            if not has_other_room and not act_alike(source.program, own, source.snapshot):
                 raise ConfigError(
                     f"{self._key}: this model acts otherwise than the one that trained its weights. Give the same "
                     "model, with the same activations and scaling of its inputs, or start a new run without those "

@@ -13,6 +13,7 @@ from gymnasium.spaces import Box, Dict, Discrete, flatdim, flatten
 from tfdist.core.env_spaces import EnvSpaces
 from tfdist.core.errors import BadValue, ConfigError, Warn
 from tfdist.core.experience import Nest
+from tfdist.core.sets import SetRules
 from tfdist.core.spaces import ArraySpec, Spaces
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.info import InfoValues, as_mapping, elapsed_in, find_mask, numbers_in, unusable_mask
@@ -88,7 +89,7 @@ class GamePool(MadeEnvs):
         if self._has_spaces or lists_its_agents(game):
             return game
         try:
-            self.spaces = surveyed_spaces(game, self.watchdog.arm)
+            self.spaces = surveyed_spaces(game, self._sets, self.watchdog.arm)
             self._has_spaces = True
         finally:
             self.watchdog.close_env(self.describe(env), game.close)  # so that no env's history differs
@@ -113,7 +114,7 @@ class GamePool(MadeEnvs):
         self._infos_hold_masks = infos_hold_masks(raw)
         self.render_fps = (game.metadata or {}).get("render_fps")
         if lists_its_agents(game):
-            env_spaces = listed_spaces(game, raw)
+            env_spaces = listed_spaces(game, raw, self._sets)
             if not self._has_spaces:
                 self.spaces = env_spaces
                 self._has_spaces = True
@@ -197,7 +198,7 @@ class GamePool(MadeEnvs):
                 raise BadValue("it is not in possible_agents")
             spaces = known.spaces_of(str(agent))
         else:
-            own = own_spaces(self._envs[env], agent, self._infos_hold_masks)
+            own = own_spaces(self._envs[env], agent, self._infos_hold_masks, self._sets)
             if known.is_padded:
                 return PaddedAdapter(agent, known.distinct[0], own, self.warn)
             spaces = next((kind for kind in known.distinct if kind.fits(own)), own)
@@ -223,12 +224,12 @@ def _times_since_decisions(raw: RawStep, key: str, have_decided: set[str]) -> di
     return times
 
 
-def own_spaces(game: Game, agent: Hashable, masked: bool) -> Spaces:
+def own_spaces(game: Game, agent: Hashable, masked: bool, sets: SetRules) -> Spaces:
     """Returns one agent's spaces, with an action mask if its observation holds one, or if `masked` says `info` does."""
     observations = game.inner.observation_space(agent)
     masked = masked or (isinstance(observations, Dict) and "action_mask" in observations.spaces)
     try:
-        return Spaces(observations, game.inner.action_space(agent), masked)
+        return Spaces(observations, game.inner.action_space(agent), masked, sets=sets)
     except ConfigError as error:
         raise ConfigError(f"{agent}: {error}") from None
 
@@ -258,16 +259,18 @@ class AgentAdapter:
         if self._plain_spec and type(view.observation) is np.ndarray and not (view.info and "action_mask" in view.info):
             return [self._plain_spec.cast(view.observation)]
         own = self.own
-        mask = find_mask(view.observation, view.info, None) if own.masked else None
+        mask = find_mask(view.observation, view.info, None) if own.has_own_masks else None
         if not own.mask_size and find_mask(view.observation, view.info, None) is not None:
             raise unusable_mask(str(self.agent), own)
-        if not own.masked and view.info and "action_mask" in view.info:
+        if not own.has_own_masks and view.info and "action_mask" in view.info:
             raise ValueError("step gives an action mask, but reset gave none; give one there too")
         frame = own.frame(view.observation, mask, final=True)
         if own.masked and not final:
+            if chosen := own.observation.chosen_set:
+                chosen.require_items(frame[chosen.mask_position])
             if not frame[-1].any():  # as parallel envs tell an agent that has nothing to do in this step
                 self.warn("an agent's action mask allows nothing, so it takes any action. The env must ignore it.")
-                frame[-1] = np.ones_like(frame[-1])
+                frame[-1] = frame[chosen.mask_position] if chosen else np.ones_like(frame[-1])
             own.check_masks(frame[-1])
         return frame
 
@@ -304,10 +307,10 @@ class PaddedAdapter(AgentAdapter):
 
 def padded_spaces(seen: Collection[Spaces]) -> Spaces:
     """Returns spaces that are twice as large as the largest in `seen`, since later episodes may bring larger ones."""
-    if not all(isinstance(spaces.action.space, Discrete) for spaces in seen):
+    if not all(isinstance(spaces.action.space, Discrete) and not spaces.observation.sets for spaces in seen):
         raise ConfigError(
-            "an agent's spaces change between episodes, which can be padded only for Discrete actions. Give each "
-            "agent the same spaces in every episode."
+            "an agent's spaces change between episodes, which can be padded only for Discrete actions and with no "
+            "Sequence. Give each agent the same spaces in every episode."
         )
     size = max(flatdim(spaces.observation.space) for spaces in seen)
     return Spaces(Box(-np.inf, np.inf, (2 * size,)), Discrete(2 * max(spaces.mask_size for spaces in seen)), True)
@@ -317,24 +320,24 @@ def lists_its_agents(game: Game) -> bool:
     return bool(getattr(game.inner, "possible_agents", None))
 
 
-def listed_spaces(game: Game, first: RawStep) -> EnvSpaces:
+def listed_spaces(game: Game, first: RawStep, sets: SetRules) -> EnvSpaces:
     """Returns the spaces of all the agents in a multi-agent env's `possible_agents`. `first` is its reset's result."""
     masked = infos_hold_masks(first)
     possible = game.inner.possible_agents
-    agents = {str(agent): own_spaces(game, agent, masked) for agent in possible}
+    agents = {str(agent): own_spaces(game, agent, masked, sets) for agent in possible}
     if len(agents) < len(possible):
         raise ConfigError(f"two of the env's agents have the same name, among {possible!r:.200}; rename one")
     return EnvSpaces.of_agents(agents, most_active=1 if game.turn_based else len(agents), state=_state_space(game))
 
 
-def surveyed_spaces(game: Game, on_step: Callable[[], None]) -> EnvSpaces:
+def surveyed_spaces(game: Game, sets: SetRules, on_step: Callable[[], None]) -> EnvSpaces:
     """Finds the agents and spaces of an env with no `possible_agents`, by playing at random with fixed seeds."""
     agents: dict[str, Spaces] = {}
     seen = []
     most_active = 1
     changes = False
     for seed in range(_SURVEY_EPISODES):
-        for newcomers, waiting in _random_episode(game, seed):
+        for newcomers, waiting in _random_episode(game, sets, seed):
             on_step()
             most_active = max(most_active, waiting)
             for name, spaces in newcomers.items():
@@ -347,7 +350,7 @@ def surveyed_spaces(game: Game, on_step: Callable[[], None]) -> EnvSpaces:
     return EnvSpaces.of_agents(agents, most_active=most_active, lists_all_agents=False, is_padded=changes, state=state)
 
 
-def _random_episode(game: Game, seed: int) -> Iterator[tuple[dict[str, Spaces], int]]:
+def _random_episode(game: Game, sets: SetRules, seed: int) -> Iterator[tuple[dict[str, Spaces], int]]:
     """Plays one random episode. For each step, yields the spaces of newly seen agents, and how many agents act."""
     raw = game.reset(seed, None)
     generator = np.random.default_rng(seed)
@@ -356,7 +359,7 @@ def _random_episode(game: Game, seed: int) -> Iterator[tuple[dict[str, Spaces], 
     masked = infos_hold_masks(raw)
     adapters = dict[Hashable, AgentAdapter]()
     for _ in range(_SURVEY_STEPS):
-        newcomers = {agent: own_spaces(game, agent, masked) for agent in raw.waiting if agent not in adapters}
+        newcomers = {agent: own_spaces(game, agent, masked, sets) for agent in raw.waiting if agent not in adapters}
         for agent, spaces in newcomers.items():
             adapters[agent] = AgentAdapter(agent, spaces, spaces, lambda _: None)
             spaces.action.space.seed(seed)

@@ -28,6 +28,7 @@ from tfdist.config.values import read_address
 from tfdist.core.encoding import TableRow, has_encoding, with_names, with_positions
 from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Nest
+from tfdist.core.sets import SetRules
 from tfdist.core.spaces import LARGEST_FLOAT32, Spaces
 from tfdist.envs.info import find_mask
 from tfdist.live.agent.deciders import Deciders, Fallback, LoadedPolicy, PolicyCache, is_sound, withdraw_unless_gated
@@ -75,7 +76,8 @@ class Agent:
 
     `fallback(observation)`, or `fallback(observation, mask)`, decides until a policy has been shown to be better,
     unless the trainer's deployment is `direct`. Without one, a legal action is drawn at random until there is a policy.
-    `cache` is a file that keeps the last good policy for the next start.
+    `cache` is a file that keeps the last good policy for the next start. If the observation has a `Sequence`, give the
+    same `choose` and `max_items` as the trainer has.
 
     A reward counts up to ten times `reward_timeout` seconds late. After that the decision gets `missing_reward` or, if
     that is None, the worst recent reward, and at most 0. An episode that is idle for `reward_timeout` is truncated.
@@ -95,6 +97,8 @@ class Agent:
         *,
         observation_space: Space | Mapping[str, Any],
         action_space: Space | Mapping[str, Any],
+        choose: str | None = None,
+        max_items: int | None = None,
         fallback: Callable[..., Nest] | None = None,
         explore: bool = True,
         reward_timeout: float = 60.0,
@@ -105,10 +109,11 @@ class Agent:
         record: str | os.PathLike[str] | None = None,
         record_bytes: int | None = None,
     ) -> None:
-        config = load_config(
-            {"observation_space": observation_space, "action_space": action_space, "security": security}
-        )
-        self._spaces = spaces = Spaces.live(config.observation_space, config.action_space)
+        settings = {"observation_space": observation_space, "action_space": action_space, "security": security}
+        config = load_config({**settings, "choose": choose, "max_items": max_items})
+        sets = SetRules.of(config)
+        self._spaces = spaces = Spaces.live(config.observation_space, config.action_space, sets)
+        sets.require_effect([spaces.observation.space])
         if not (record is None or (isinstance(record, str | os.PathLike) and os.fspath(record))):
             raise ConfigError(f"record: expected the path of a folder, but got {record!r:.100}")
         if record_bytes is not None and record is None:
@@ -179,7 +184,8 @@ class Agent:
         options.setdefault("cache", Path(str(loaded.directory), "served.zip"))
         if loaded.deployment and loaded.deployment.mode != "direct" and options["cache"] is not None:
             withdraw_unless_gated(Path(options["cache"]).expanduser(), loaded.deployment.mode)
-        options |= {name: getattr(loaded, name) for name in ("observation_space", "action_space", "security")}
+        shared = ("observation_space", "action_space", "choose", "max_items", "security")
+        options |= {name: getattr(loaded, name) for name in shared}
         agent = cls((loaded.cluster.chief or ("",))[0], **options)
         try:
             agent._trainer = start_trainer(loaded, agent._problems.report)

@@ -127,6 +127,8 @@ class Fallback:
             probability = self._chance(legal)
         try:
             sampled = [array[None] for array in spaces.as_sampled(chosen)]
+            if (items := spaces.observation.chosen_set) and not frame[items.mask_position][0, sampled[0][0]]:
+                raise ValueError(f"{items.whole.name} has no item {sampled[0][0]}")
         except ValueError as error:
             raise ConfigError(f"fallback: it returned an action that does not fit: {error}") from None
         leaves = [np.array(leaf.pick(chosen), leaf.space.dtype).reshape(leaf.shape) for leaf in spaces.action.leaves]

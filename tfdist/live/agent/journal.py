@@ -157,6 +157,7 @@ def exact_specs(specs: Sequence[ArraySpec], layout: Layout) -> list[ArraySpec]:
 def with_exact_leaves(arrays: Sequence[np.ndarray], given: Nest, layout: Layout, wide: list[int]) -> list[np.ndarray]:
     """Returns a copy of `arrays` in which those at the positions `wide` hold `given`'s exact `float64` values."""
     exact = list(arrays)
+    given = layout.padded(given)
     for position in wide:
         exact[position] = np.array(layout.leaves[position].pick(given), np.float64).reshape(arrays[position].shape)
     return exact

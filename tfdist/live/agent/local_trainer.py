@@ -15,6 +15,7 @@ from tfdist.cluster.processes.supervised_tasks import SupervisedTasks
 from tfdist.config.schema import Config
 from tfdist.config.sections import ClusterSettings
 from tfdist.core.errors import ConfigError
+from tfdist.core.sets import SetRules
 from tfdist.core.spaces import Spaces
 from tfdist.training.learner import check_algorithm
 from tfdist.training.loop import run_training
@@ -36,7 +37,7 @@ def local_config(config: Config, has_fallback: bool) -> Config:
     if not (has_fallback or config.deployment or config.data):  # there will be no gate, so the usual default holds
         update["algorithm"] = config.algorithm
     config = with_training_defaults(config.model_copy(update=update))
-    check_algorithm(config, Spaces.live(config.observation_space, config.action_space))
+    check_algorithm(config, Spaces.live(config.observation_space, config.action_space, SetRules.of(config)))
     if not config.directory:
         raise ConfigError(
             'directory: Agent.local needs one, such as directory="runs/my-service". Without it, each restart of the '

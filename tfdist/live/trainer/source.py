@@ -19,6 +19,7 @@ from tfdist.config.sections import ModelSettings
 from tfdist.core.env_spaces import EnvSpaces
 from tfdist.core.errors import ConfigError
 from tfdist.core.formats import ONLY_POLICY
+from tfdist.core.sets import SetRules
 from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import Spaces
 from tfdist.live.trainer.deployment import Deployment
@@ -52,7 +53,8 @@ class AgentSource(Source):
     def spaces(
         self, env_spaces: Callable[[], EnvSpaces], stored: EnvSpaces | None, while_waiting: WhileWaiting
     ) -> EnvSpaces:
-        return EnvSpaces.of_one(Spaces.live(self._config.observation_space, self._config.action_space))
+        config = self._config
+        return EnvSpaces.of_one(Spaces.live(config.observation_space, config.action_space, SetRules.of(config)))
 
     def start(self, run: RunStart) -> None:
         self._coordinator = run.coordinator
