@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tfdist.cluster.processes.interrupts import Interrupts
-from tfdist.cluster.processes.supervised_tasks import IsolatedCalls, Work
+from tfdist.cluster.processes.supervised_tasks import IsolatedCalls
 from tfdist.cluster.sizes import refuse_oversized_training
 from tfdist.cluster.spec import Placement, Slot, place, spare_workers
 from tfdist.cluster.task_start import PackedEnv, WorkerSetup
@@ -37,7 +38,7 @@ from tfdist.reporting.log import printable
 from tfdist.sampling.hindsight import piece_steps
 from tfdist.sampling.sampler import SamplingOptions
 from tfdist.store.settings import load_run_config
-from tfdist.tools.env_trial import try_as_worker
+from tfdist.tools.env_trial import try_as_worker, try_in_process
 from tfdist.training.learner import AlgorithmLearner
 from tfdist.training.other_runs import frozen_policies, opponent_files
 from tfdist.training.setup import SOURCES, check_programs, pack_envs, with_training_defaults
@@ -49,6 +50,8 @@ _ENV_OF = {"worker": "Env", "evaluator": "Evaluation env"}
 @dataclass
 class _Findings:
     problems: list[str] = field(default_factory=list)
+    notes: int = 0
+    """The number of things that were pointed out in the envs' behaviour, which may or may not be mistakes."""
     spaces: dict[str, EnvSpaces] = field(default_factory=dict)
     """The observation and action spaces of each env that could be created, by job: "worker" or "evaluator"."""
     first_frames: Mapping[str, list[Any]] = field(default_factory=dict)
@@ -68,7 +71,8 @@ def check(config: Source = None, /, **settings: Any) -> None:
 
         tfdist.check(env=make_env, model=model)
 
-    It prints what it finds, and raises one `ConfigError` that lists every problem, if it finds any.
+    It prints what random actions show of the env, with notes on what may keep a policy from learning. It raises one
+    `ConfigError` that lists every problem that would stop a run, if it finds any.
     """
     check_config(load_run_config(config, keywords=settings))
 
@@ -114,7 +118,8 @@ def check_config(config: Config) -> None:
                 log.info(f"The envs will be the bottleneck. {advice}")
     if problems := list(dict.fromkeys(found.problems)):
         raise ConfigError(f"found {len(problems)} problem{'s' * (len(problems) > 1)}:\n- " + "\n- ".join(problems))
-    _say("No problems found.")
+    notes = "the note above describes" if found.notes == 1 else f"the {found.notes} notes above describe"
+    _say("No problems found." + f" Check that {notes} what you intend." * bool(found.notes))
 
 
 class _NoEnv(Exception):
@@ -147,65 +152,74 @@ def _try_evaluation_and_data(
 
 
 def _try_envs(config: Config, placement: Placement, found: _Findings, interrupts: Interrupts) -> None:
-    """Tries the envs of a few workers and the evaluator in child processes, and notes their spaces and errors."""
+    """Tries the envs of a few workers and the evaluator, says what they showed, and notes their spaces and errors."""
     factories = EnvFactory.by_job(config)
     works = {}
     jobs = {}
     for job, factory in factories.items():
         with found.noting():
-            for name, work in _works(config, placement, job, factory).items():
+            is_shown = job == "worker" or not _same_env(factories)
+            for name, work in _works(config, placement, job, factory, is_shown).items():
                 works[name] = work
                 jobs[name] = job
-    if not works:
-        return
-    said: set[str] = set()
+    say_once = functools.cache(_say)
+    if placement.is_in_process or not works:
+        results = {name: _result_or_error(work) for name, work in works.items()}
+    else:
+        calls = IsolatedCalls(works, config.start_method, config.timeouts, lambda text: say_once(f"Warning: {text}"))
+        with contextlib.closing(calls):
+            with interrupts.deferred():  # an import may swallow the exception that a signal raises
+                import_tensorflow()  # while the supervisor does the same
+            results = dict(calls)
+    failed_jobs: set[str] = set()
+    for name, job in jobs.items():
+        result = results[name]
+        title = f"{_ENV_OF[job]} {factories[job].name}"
+        if isinstance(result, TfdistError):
+            if job not in failed_jobs and not (failed_jobs and _same_env(factories)):
+                found.problems.append(f"{title} {result}" if isinstance(result, EnvCrash) else str(result))
+            failed_jobs.add(job)
+            continue
+        spaces = EnvSpaces.from_json(result["spaces"])
+        if job not in found.spaces:
+            found.spaces[job] = spaces
+            if job == "worker":
+                found.first_frames = result["frames"]
+                found.steps_per_second = result["steps_per_second"] * placement.planned_workers
+            if job == "worker" or not _same_env(factories):
+                notes = [f"Note: {note}" for note in result["notes"]]
+                _say("\n  ".join([f"{title}: {spaces}.", result["speed"], *result["seen"], *notes]))
+                found.notes += len(notes)
+        with found.noting():
+            refuse_unlike(found.spaces[job], spaces)
+        for warning in result["warnings"]:
+            say_once(f"  Warning: {warning}")
 
-    def say_once(text: str) -> None:
-        if text not in said:
-            said.add(text)
-            _say(text)
 
-    calls = IsolatedCalls(works, config.start_method, config.timeouts, lambda text: say_once(f"Warning: {text}"))
-    with contextlib.closing(calls):
-        with interrupts.deferred():  # an import may swallow the exception that a signal raises
-            import_tensorflow()  # while the supervisor does the same
-        results = dict(calls)
-        failed_jobs: set[str] = set()
-        for name, job in jobs.items():
-            result = results[name]
-            title = f"{_ENV_OF[job]} {factories[job].name}"
-            if isinstance(result, TfdistError):
-                if job not in failed_jobs and not (failed_jobs and _same_env(factories)):
-                    found.problems.append(f"{title} {result}" if isinstance(result, EnvCrash) else str(result))
-                failed_jobs.add(job)
-                continue
-            spaces = EnvSpaces.from_json(result["spaces"])
-            if job not in found.spaces:
-                found.spaces[job] = spaces
-                if job == "worker":
-                    found.first_frames = result["frames"]
-                    found.steps_per_second = result["steps_per_second"] * placement.planned_workers
-                if job == "worker" or not _same_env(factories):
-                    _say(f"{title}: {spaces}.\n  {result['speed']}")
-            with found.noting():
-                refuse_unlike(found.spaces[job], spaces)
-            for warning in result["warnings"]:
-                say_once(f"  Warning: {warning}")
+def _result_or_error(work: Callable[..., Any]) -> Any:
+    try:
+        return work()
+    except TfdistError as error:
+        return error
 
 
 def _same_env(factories: dict[str, EnvFactory]) -> bool:
     return len(factories) == 2 and len({factory.to_text() for factory in factories.values()}) == 1
 
 
-def _works(config: Config, placement: Placement, job: str, factory: EnvFactory) -> dict[str, Work]:
+def _works(
+    config: Config, placement: Placement, job: str, factory: EnvFactory, is_shown: bool
+) -> dict[str, Callable[..., Any]]:
+    """Returns a function that tries the envs of each of a job's first tasks. If `is_shown`, the first looks closely."""
     ranges = {task.name: envs for task, envs in placement.env_ranges().items() if task.job == job and envs}
     if job == "worker":  # with dynamic workers the cluster lists none
         ranges = ranges or {"worker-0": range(factory.count or placement.envs_per_worker)}
     tried = list(ranges.items())[: None if factory.count else _TRIED_WORKERS]
-    packed = PackedEnv.of(factory)
+    packed = PackedEnv(b"", "") if placement.is_in_process else PackedEnv.of(factory)
+    try_envs = partial(try_in_process, factory) if placement.is_in_process else partial(try_as_worker, packed)
     needs_goals = job == "worker" and getattr(config.algorithm, "hindsight", False)
     options = SamplingOptions(hindsight_steps=piece_steps(1) if needs_goals else 0)
-    works: dict[str, Work] = {}
+    works: dict[str, Callable[..., Any]] = {}
     for name, envs in tried:
         setup = WorkerSetup(
             trains=job == "worker",
@@ -219,7 +233,7 @@ def _works(config: Config, placement: Placement, job: str, factory: EnvFactory) 
             env_timeout_seconds=config.timeouts.env,
             close_timeout_seconds=config.timeouts.close,
         )
-        works[name] = partial(try_as_worker, packed, setup, options)
+        works[name] = partial(try_envs, setup, options, is_shown and not works)
     return works
 
 
