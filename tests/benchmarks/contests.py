@@ -9,7 +9,7 @@ PPO = {"batch_steps": 2048, "minibatch_steps": 512, "epochs": 4, "learning_rate"
 PPO |= {"discount": 0.99, "gae_lambda": 0.95, "entropy_weight": 0.0}
 SAC = {"batch_steps": 64, "minibatch_steps": 256, "learning_rate": 1e-3, "discount": 0.99, "learning_starts": 64}
 JOB = {"algorithm": "ppo", "settings": PPO, "envs": 16, "hidden": [64, 64], "normalize": False}
-JOB |= {"seconds": 6, "warm_up": 2, "scored": False, "native": None}
+JOB |= {"seconds": 6, "warm_up": 2, "scored": False, "native": None, "only": None, "lock_step": 0}
 
 
 @dataclass
@@ -79,6 +79,20 @@ def solving(env, solved, **settings):
     return Contest(job, {"tfdist": [tfdist(CORES, 0)], "sb3": [baselines(False)], "sbx": [baselines(False)]})
 
 
+def only(**settings):
+    """tfdist with only `env` and these settings, so with its own batches and with evaluation."""
+    return {"only": settings, "threads": 0}
+
+
+def on_defaults(job, layouts, **limit):
+    """The layout that tfdist chooses, beside the best of those that could be set, and perhaps the limit."""
+    return Contest(
+        {"warm_up": 1, **job},
+        {"tfdist": [only()], "tfdist, best layout": layouts, **limit},
+        [at_least(0.9, "rate", "tfdist", "tfdist, best layout"), at_least(0.65, "rate", "tfdist", "limit")],
+    )
+
+
 FAR_SIGHTED = {"batch_steps": 8192, "discount": 0.999, "gae_lambda": 0.98, "entropy_weight": 0.01}
 WORKER_COUNTS = (1, 4, 16, 32, 40, 64)
 TENFOLD = {
@@ -143,6 +157,16 @@ CONTESTS = {
             at_most(1 / 3, "start", "tfdist", "rllib"),
             at_most(1 / 2, "memory", "tfdist", "rllib"),
         ],
+    ),
+    "cheap-defaults": on_defaults({"env": "cheap", "steps": 200_000}, [only(workers=1), only(workers=CORES)]),
+    "busy-defaults": on_defaults({"env": "busy"}, [only(workers=CORES), only(workers=2 * CORES)]),
+    "waiting-defaults": on_defaults(
+        {"env": "waiting", "seconds": 12}, [only(workers=16), only(env_threads=True)], nothing=[{"workers": 16}]
+    ),
+    "waiting-128": Contest(
+        {"env": "waiting", "seconds": 8, "warm_up": 2},
+        {"tfdist": [only(envs=128)], "nothing": [{"workers": 128, "lock_step": 16}]},
+        [at_least(0.8, "rate", "tfdist", "limit")],
     ),
     "sac": Contest(  # one gradient step for each env step, so the rate is that of both
         {"env": "pendulum", "algorithm": "sac", "settings": SAC, "envs": 4, "hidden": [256, 256]},

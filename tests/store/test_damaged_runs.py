@@ -96,7 +96,7 @@ def test_a_chief_stops_writing_once_one_on_another_machine_has_resumed_its_run(t
         about = json.loads((tmp_path / "run.json").read_text())
         (tmp_path / "run.json").write_text(json.dumps({**about, "starts": 2}))
         with pytest.raises(WriteError, match="another chief has resumed"):
-            store.save(checkpoint_at(1))
+            store.prepare_save(checkpoint_at(1), {})()
 
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
@@ -119,7 +119,7 @@ def test_a_folder_that_is_shared_with_a_group_stays_so(tmp_path, folder, files):
     tmp_path.chmod(folder)
     with opened(tmp_path) as store:
         store.log_metrics({"steps": 1})
-        store.save(checkpoint_at(1))
+        store.prepare_save(checkpoint_at(1), {})()
     assert stat.S_IMODE(tmp_path.stat().st_mode) == folder
     assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*") if path.is_file()} == {files}
 
@@ -127,15 +127,15 @@ def test_a_folder_that_is_shared_with_a_group_stays_so(tmp_path, folder, files):
 def test_a_deleted_checkpoints_folder_is_made_again(tmp_path):
     with opened(tmp_path) as store:
         shutil.rmtree(tmp_path / "checkpoints")
-        assert store.save(checkpoint_at(1)).exists()
+        assert store.prepare_save(checkpoint_at(1), {})().exists()
 
 
 def test_a_damaged_checkpoint_is_not_kept_in_place_of_a_whole_one(tmp_path):
     with opened(tmp_path) as store:
-        store.save(checkpoint_at(1))
-        store.save(checkpoint_at(2)).write_bytes(b"damaged")
+        store.prepare_save(checkpoint_at(1), {})()
+        store.prepare_save(checkpoint_at(2), {})().write_bytes(b"damaged")
     with opened(tmp_path, checkpoints.read_latest(tmp_path / "checkpoints", print), checkpoints={"keep": 2}) as store:
-        store.save(checkpoint_at(3))
+        store.prepare_save(checkpoint_at(3), {})()
     kept = [checkpoints.Checkpoint.read(path).about for path in checkpoints.newest_first(tmp_path / "checkpoints")]
     assert [about["counters"]["steps"] for about in kept] == [3, 1]
 
@@ -176,4 +176,4 @@ def test_a_last_save_goes_to_the_rescue_directory(tmp_path, monkeypatch):
     monkeypatch.setenv("TFDIST_RESCUE_DIRECTORY", str(tmp_path))
     with opened(tmp_path / "run") as store:
         (tmp_path / "run/run.json").write_text(json.dumps({"format": 1, "run_id": "another", "starts": 1}))
-        assert store.save_anywhere(checkpoint_at(1)).parents[2] == tmp_path
+        assert store.save_anywhere(checkpoint_at(1), {}).parents[2] == tmp_path

@@ -10,6 +10,7 @@ from tfdist.algorithms.returns import discount_over
 from tfdist.core.errors import ConfigError
 from tfdist.core.experience import NOT_SAMPLED, Experience, Nest
 from tfdist.core.spaces import ArraySpec, Spaces
+from tfdist.store.replay_parts import OverwriteGuard, Ring, RingBuffer
 
 _NONE = -1
 _RARE_SHARE = 1 / 8
@@ -20,7 +21,7 @@ _INFO = "info/"
 """The start of the name of the replay's array for each of `info_keys`."""
 
 
-class Replay:
+class Replay(RingBuffer):
     """A ring buffer of transitions. Each entry, or slot, holds an observation, action, reward and next entry's index.
 
     The next slot is always the newer one, so the ring overwrites a transition before the observation that it leads to.
@@ -64,6 +65,7 @@ class Replay:
         self._written = 0  # the number of slots that have ever been written
         self._tails: dict[int, int] = {}  # for each env in mid-episode, the value of `_written` at its last frame
         self._top_priority = 1.0
+        self._guard = OverwriteGuard()
 
     @property
     def size(self) -> int:
@@ -78,6 +80,7 @@ class Replay:
         next_frames = self._spaces.join(batch.next_observations, batch.next_action_masks)
         actions = self._spaces.action.flatten(batch.actions)
         ended = batch.terminated | batch.truncated
+        self._guard.wait_to_overwrite(self._written + 2 * ended.size - self.capacity)  # a step takes at most 2 slots
         for key, values in batch.info.items() if self._details else ():
             self._make_room_for(_INFO + key, values.shape[2:])
         for column, env in enumerate(batch.env_indices.tolist()):
@@ -242,6 +245,12 @@ class Replay:
         state = {name: array[: self.size] for name, array in self._slots.items()}
         tails = np.array(list(self._tails.items()), np.int64).reshape(-1, 2)
         return {**state, "written": np.array(self._written), "tails": tails, "top": np.array(self._top_priority)}
+
+    def ring(self) -> Ring:
+        # Learning changes priorities anywhere in the ring, so a checkpoint holds those whole.
+        columns = {name: array for name, array in self._slots.items() if not (self._exponent and name == "priority")}
+        frames = [f"frame{i}" for i in range(len(self._frames))]
+        return Ring(columns, self._written, list(self._tails.values()), frames, self._guard)
 
     def load_state(self, state: Mapping[str, np.ndarray]) -> None:
         self._written = int(state["written"])

@@ -10,6 +10,9 @@ FORMAT = 1
 ENCODED_PROGRAM_FORMAT = 2
 """The format version of a serialized policy with sets, raw table values or named actions. Others use `FORMAT`."""
 
+PARTED_CHECKPOINT_FORMAT = 2
+"""The format version of a checkpoint whose replay lies in files beside it. Others use `FORMAT`."""
+
 GATE_FORMAT = 2
 RECORD_FORMAT = 2
 SWEEP_FORMAT = 1

@@ -3,32 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import json
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from tfdist.config.policies import stored_for_policy
 from tfdist.core.errors import ConfigError, one_line
-from tfdist.core.formats import FORMAT, check_format
+from tfdist.core.formats import FORMAT, PARTED_CHECKPOINT_FORMAT, check_format
 from tfdist.core.snapshot import Snapshot
 from tfdist.policy.program import Program, Programs
-from tfdist.store.files import explaining, replacing, strict_json
+from tfdist.store import replay_parts
+from tfdist.store.files import Damaged, explaining, replacing, strict_json
 from tfdist.store.migrations import migrate_about
+from tfdist.store.replay_parts import Ring, RingSave, StoredRing
 
 BEST = "best.zip"
 PINNED = "pinned.zip"
 PROMOTED = "promoted.zip"
 
+_AMENDMENTS = "/amendments/"  # no tracked object's name holds a slash
 _PIECE_BYTES = 2**20  # arrays are written and read in pieces, since a replay buffer may take gigabytes
-
-
-class Damaged(ConfigError):
-    """The error for a checkpoint whose bytes have changed since it was written."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,8 @@ class Checkpoint:
     """The arrays of the optimizers, the normalisers, the replay and the user's tracked objects."""
     unevaluated: Sequence[Snapshot] = ()
     """The weights of the policy versions that were still waiting for their evaluation when the checkpoint was saved."""
+    replays: Mapping[str, StoredRing] = field(default_factory=dict)
+    """The large replays that lie in files beside this one, by name. Once it is read, `state` gives their arrays."""
 
     def of_policy(self, wanted: str | None = None, how: str = "policy={!r}") -> StoredPolicy:
         """Returns the checkpoint's policy named `wanted`, or with None, the only policy that was trained."""
@@ -75,7 +77,14 @@ class Checkpoint:
         return self.of_policy(name if name in names else None)
 
     def write(self, path: Path) -> None:
-        about = {"format": FORMAT, **self.about, "state": list(self.state), "unevaluated": len(self.unevaluated)}
+        state = dict(self.state)
+        about = {"format": FORMAT, **self.about}
+        if self.replays:
+            about["format"] = PARTED_CHECKPOINT_FORMAT
+            about["replays"] = {name: replay.to_json() for name, replay in self.replays.items()}
+        for name, replay in self.replays.items():
+            state |= {f"{_AMENDMENTS}{name}/{key}": array for key, array in replay.amendments.items()}
+        about |= {"state": list(state), "unevaluated": len(self.unevaluated)}
         with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
             archive.writestr("checkpoint.json", strict_json(about, indent=2))
             archive.writestr("snapshot.bin", self.snapshot.data)
@@ -83,7 +92,7 @@ class Checkpoint:
                 archive.writestr(f"program/{name}", data)
             for position, snapshot in enumerate(self.unevaluated):
                 archive.writestr(f"unevaluated/{position}.bin", snapshot.data)
-            for position, array in enumerate(self.state.values()):
+            for position, array in enumerate(state.values()):
                 with archive.open(f"state/{position}.npy", "w", force_zip64=True) as entry:
                     _write_array(entry, array)
 
@@ -106,7 +115,7 @@ class Checkpoint:
     @classmethod
     def _from_archive(cls, archive: zipfile.ZipFile, path: Path, policy_only: bool) -> Checkpoint:
         stored = json.loads(archive.read("checkpoint.json"))
-        check_format(stored["format"], path)
+        check_format(stored["format"], path, PARTED_CHECKPOINT_FORMAT)
         about = migrate_about(stored)
         for entry in archive.infolist():
             archive.open(entry).close()  # compares the two copies of its name, which no checksum covers
@@ -121,7 +130,17 @@ class Checkpoint:
                 while file.read(_PIECE_BYTES):  # `zipfile` verifies the checksum once an entry is read to its end
                     pass
         waiting = [Snapshot.unpack(archive.read(f"unevaluated/{i}.bin")) for i in range(about["unevaluated"])]
-        return cls(programs, snapshot, about, StoredArrays(archive, entries), waiting)
+        own = StoredArrays(archive, entries)
+        replays = {
+            name: StoredRing.from_json(data, path.parent / replay_parts.FOLDER, own.under(f"{_AMENDMENTS}{name}/"))
+            for name, data in about.get("replays", {}).items()
+        }
+        columns = {f"{name}/{key}": _Column(replay, key) for name, replay in replays.items() for key in replay.shapes}
+        return cls(programs, snapshot, about, StoredArrays(archive, {**entries, **columns}), waiting, replays)
+
+    def damaged_files(self) -> set[str]:
+        """Returns the replays' files that are damaged, but have a whole twin. Raises `Damaged` if one has none."""
+        return {name for replay in self.replays.values() for name in replay.damaged_files()}
 
 
 def newest_first(folder: Path) -> list[Path]:
@@ -139,12 +158,66 @@ def save(checkpoint: Checkpoint, folder: Path, keep: int) -> Path:
     return path
 
 
+class CheckpointWriter:
+    """Saves a run's checkpoints. Of a large replay, it writes only the rows that no earlier checkpoint has."""
+
+    def __init__(self, keep: int, resumed: Checkpoint | None) -> None:
+        self._keep = keep
+        # The kept checkpoints share their parts. With two copies of each, one damaged file costs none of them.
+        self._copies = min(keep, 2)
+        self._replays = resumed.replays if resumed else {}
+        self._damaged = resumed.damaged_files() if resumed else set()
+
+    def prepare(self, checkpoint: Checkpoint, rings: Mapping[str, Ring], folder: Path) -> Callable[[], Path]:
+        """Returns a function that saves the checkpoint with these replays, as they are now, and returns its path.
+
+        If there are `rings`, another thread may call the function while training goes on. It must be called once.
+        """
+        if rings:
+            state = {name: np.array(array) for name, array in checkpoint.state.items()}
+            checkpoint = replace(checkpoint, about=copy.deepcopy(checkpoint.about), state=state)
+        parts_folder = folder / replay_parts.FOLDER
+        with explaining(parts_folder):
+            saves = {
+                name: RingSave(ring, self._replays.get(name), parts_folder, self._copies, self._damaged)
+                for name, ring in rings.items()
+            }
+        return lambda: self._write(checkpoint, saves, folder)
+
+    def _write(self, checkpoint: Checkpoint, saves: Mapping[str, RingSave], folder: Path) -> Path:
+        try:
+            kept = [name for one in saves.values() for part in one.kept_parts for name in part.files]
+            _remove_unused_parts(folder, kept)  # such as those of a save that failed, whose room this one may need
+            replays = {name: one.write() for name, one in saves.items()}
+        finally:
+            for one in saves.values():
+                one.release()
+        path = save(replace(checkpoint, replays=replays), folder, self._keep)
+        self._replays = replays
+        _remove_unused_parts(folder)
+        return path
+
+
+def _remove_unused_parts(folder: Path, also_needed: Sequence[str] = ()) -> None:
+    if not (folder / replay_parts.FOLDER).is_dir():
+        return
+    needed = set(also_needed)
+    for path in newest_first(folder):
+        try:
+            replays = _stored_about(path).get("replays", {})
+        except Exception:  # it may be whole, and only out of reach for now; a damaged one is soon too old to keep
+            return
+        needed.update(name for replay in replays.values() for *_, files in replay["parts"] for name in files)
+    with explaining(folder):
+        replay_parts.remove_other_files(folder / replay_parts.FOLDER, needed)
+
+
 def read_latest(folder: Path, warn: Callable[[str], None], policy_only: bool = False) -> Checkpoint | None:
     """Returns the newest whole checkpoint in a folder, or None if it has none. Raises if all are damaged."""
     paths = newest_first(folder)
     for path in paths:
         try:
-            return Checkpoint.read(path, policy_only)
+            return _with_whole_replays(Checkpoint.read(path, policy_only), path, warn)
         except Damaged as error:
             if path == paths[-1]:
                 raise Damaged(f"{error}, and none is older. Restore it, or name another directory.") from None
@@ -152,12 +225,29 @@ def read_latest(folder: Path, warn: Callable[[str], None], policy_only: bool = F
     return None
 
 
+def _with_whole_replays(checkpoint: Checkpoint, path: Path, warn: Callable[[str], None]) -> Checkpoint:
+    try:
+        damaged = checkpoint.damaged_files()
+    except Damaged as error:
+        raise Damaged(f"{one_line(path)} is not whole: {error}") from None
+    if damaged:
+        first = one_line(path.parent / replay_parts.FOLDER / min(damaged))
+        more = f", and so are {len(damaged) - 1} more" if len(damaged) > 1 else ""
+        warn(f"{first} is missing or damaged{more}. Another file holds the same steps, so nothing is lost.")
+    return checkpoint
+
+
 def latest_about(folder: Path) -> dict[str, Any]:
     """Returns the metadata (checkpoint.json) of a folder's newest readable checkpoint as stored, or an empty dict."""
     for path in newest_first(folder):
-        with contextlib.suppress(Exception), zipfile.ZipFile(path) as archive:
-            return dict(json.loads(archive.read("checkpoint.json")))
+        with contextlib.suppress(Exception):
+            return _stored_about(path)
     return {}
+
+
+def _stored_about(path: Path) -> dict[str, Any]:
+    with zipfile.ZipFile(path) as archive:
+        return dict(json.loads(archive.read("checkpoint.json")))
 
 
 def _write_array(entry: IO[bytes], array: np.ndarray) -> None:
@@ -177,15 +267,25 @@ def _pieces(array: np.ndarray) -> Iterator[memoryview]:
         yield data[start : start + _PIECE_BYTES]
 
 
+class _Column(NamedTuple):
+    """One array of a replay that is stored in parts."""
+
+    replay: StoredRing
+    name: str
+
+
 class StoredArrays(Mapping[str, np.ndarray]):
     """A checkpoint's arrays by name, each read on demand. The file stays open, so the run may delete it meanwhile."""
 
-    def __init__(self, archive: zipfile.ZipFile, entries: Mapping[str, zipfile.ZipInfo]) -> None:
+    def __init__(self, archive: zipfile.ZipFile, entries: Mapping[str, zipfile.ZipInfo | _Column]) -> None:
         self._archive = archive
         self._entries = entries
 
     def __getitem__(self, name: str) -> np.ndarray:
-        with self._archive.open(self._entries[name]) as file:
+        entry = self._entries[name]
+        if isinstance(entry, _Column):
+            return entry.replay.read(entry.name)
+        with self._archive.open(entry) as file:
             return np.lib.format.read_array(file, allow_pickle=False)
 
     def __contains__(self, name: object) -> bool:
@@ -204,7 +304,11 @@ class StoredArrays(Mapping[str, np.ndarray]):
 
     def read_into(self, name: str, target: np.ndarray) -> None:
         """Reads a stored array into `target`, with no second copy in memory if their layouts agree."""
-        with self._archive.open(self._entries[name]) as file:
+        entry = self._entries[name]
+        if isinstance(entry, _Column):
+            entry.replay.read(entry.name, target)
+            return
+        with self._archive.open(entry) as file:
             if np.lib.format.read_magic(file) == (1, 0) and target.flags.c_contiguous:
                 shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
                 if (shape, fortran_order, dtype) == (target.shape, False, target.dtype):

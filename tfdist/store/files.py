@@ -11,13 +11,17 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from tfdist.core.errors import TfdistError, one_line
+from tfdist.core.errors import ConfigError, TfdistError, one_line
 
 PARTIAL = ".partial"
 
 
 class WriteError(TfdistError):
     """A file could not be written."""
+
+
+class Damaged(ConfigError):
+    """The error for a stored file whose bytes have changed since it was written."""
 
 
 @contextlib.contextmanager

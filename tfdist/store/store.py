@@ -5,7 +5,7 @@ import dataclasses
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,9 +15,10 @@ from tfdist.config.schema import Config
 from tfdist.core.events import Evaluation, Result
 from tfdist.envs.factories import EnvFactory
 from tfdist.store import checkpoints
-from tfdist.store.checkpoints import BEST, Checkpoint, Damaged
+from tfdist.store.checkpoints import BEST, Checkpoint, CheckpointWriter, Damaged
 from tfdist.store.directory import RunDirectory
 from tfdist.store.files import JsonLines, WriteError, explaining, make_folder, set_aside, write_json
+from tfdist.store.replay_parts import Ring
 from tfdist.store.settings import StoredSettings
 
 _RATES = ("win_rate", "draw_rate", "loss_rate")
@@ -45,6 +46,7 @@ class Store:
     ) -> None:
         self._directory = directory
         self._keep = config.checkpoints.keep
+        self._writer = CheckpointWriter(self._keep, resumed)
         self._settings = settings
         self._tensorboard = tensorboard
         self.checkpoints = directory.checkpoints
@@ -122,12 +124,13 @@ class Store:
             return best if "mean_return" in best.about else None
         return None
 
-    def save(self, checkpoint: Checkpoint) -> Path:
+    def prepare_save(self, checkpoint: Checkpoint, rings: Mapping[str, Ring]) -> Callable[[], Path]:
+        """Returns a function that saves a checkpoint with its large replays (`rings`), as they are now."""
         self.check_is_there()
-        return checkpoints.save(self._completed(checkpoint), self.checkpoints, self._keep)
+        return self._writer.prepare(self._completed(checkpoint), rings, self.checkpoints)
 
-    def save_anywhere(self, checkpoint: Checkpoint) -> Path:
-        """Saves a checkpoint after `save` has failed, and returns its path.
+    def save_anywhere(self, checkpoint: Checkpoint, rings: Mapping[str, Ring]) -> Path:
+        """Saves a checkpoint after an ordinary save has failed, and returns its path.
 
         It goes into the run's directory if that can be mended. Otherwise it goes into a new run directory, in the
         folder that TFDIST_RESCUE_DIRECTORY names, or else in the temporary folder.
@@ -139,10 +142,10 @@ class Store:
             self.check_is_there()
             for old in checkpoints.newest_first(self.checkpoints)[max(self._keep - 1, 1) :]:
                 old.unlink()  # this save would delete them anyway, and it may need their room
-            return checkpoints.save(checkpoint, self.checkpoints, self._keep)
-        return self._save_in_rescue_directory(checkpoint)
+            return self._writer.prepare(checkpoint, rings, self.checkpoints)()
+        return self._save_in_rescue_directory(checkpoint, rings)
 
-    def _save_in_rescue_directory(self, checkpoint: Checkpoint) -> Path:
+    def _save_in_rescue_directory(self, checkpoint: Checkpoint, rings: Mapping[str, Ring]) -> Path:
         parent = os.environ.get("TFDIST_RESCUE_DIRECTORY") or None
         with explaining(Path(parent or "a temporary folder")):
             rescue = Path(tempfile.mkdtemp(prefix=f"tfdist-{self._directory.path.name[:60]}-", dir=parent))
@@ -151,7 +154,7 @@ class Store:
             self._settings.write(rescue)
             with explaining(rescue):
                 make_folder(rescue / "checkpoints")
-            return checkpoints.save(checkpoint, rescue / "checkpoints", self._keep)
+            return CheckpointWriter(1, None).prepare(checkpoint, rings, rescue / "checkpoints")()
         except WriteError:
             shutil.rmtree(rescue, ignore_errors=True)
             raise

@@ -1,12 +1,14 @@
 """Saves a run: when a checkpoint is due, at its end, and after a failure."""
 
+import contextlib
 import dataclasses
 import logging
 import shlex
 import time
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,15 +22,28 @@ from tfdist.reporting.statistics import Counters, RunStatistics
 from tfdist.store import tracked as tracking
 from tfdist.store.checkpoints import Checkpoint
 from tfdist.store.files import WriteError
+from tfdist.store.replay_parts import Ring, RingBuffer
 from tfdist.store.store import Store
 from tfdist.training.callbacks import Callbacks
 from tfdist.training.evaluations import Evaluations
 from tfdist.training.learner import Learner
 
 
+class _Position(NamedTuple):
+    """Says how far a run has got. It changes whenever the training state has something new to save."""
+
+    steps: int
+    policy_version: int
+    evaluations: int
+    env_state: EnvState
+
+
 @dataclasses.dataclass
 class Checkpointer:
-    """Gathers the state of a run's parts into checkpoints, and decides when to write one."""
+    """Gathers the state of a run's parts into checkpoints, and decides when to write one.
+
+    A checkpoint with a large replay is written by another thread while training goes on, one at a time.
+    """
 
     store: Store
     learner: Learner
@@ -50,11 +65,12 @@ class Checkpointer:
         # A loop of the user's may stop between changing its variables and publishing them.
         self._published = PublishedState(self.learner.tracked, counters) if plan.own_loop else None
         self._saved_position = self._position() if resumes else None
+        self._thread = ThreadPoolExecutor(1, "tfdist-checkpoint")
+        self._under_way: tuple[Future[Path], _Position] | None = None
 
-    def _position(self) -> tuple[int, int, int, EnvState]:
-        """Returns a value that changes whenever the training state has something new to save."""
+    def _position(self) -> _Position:
         evaluated = self.evaluations.finished_since_start
-        return self.statistics.counters.steps, self.learner.snapshot.version, evaluated, self._env_state()
+        return _Position(self.statistics.counters.steps, self.learner.snapshot.version, evaluated, self._env_state())
 
     def _env_state(self) -> EnvState:
         scheduler = self.coordinator.scheduler
@@ -65,16 +81,21 @@ class Checkpointer:
             self._published.keep(self.statistics.counters)
 
     def save_if_due(self) -> None:
+        self._announce_if_written()
         if self._is_due():
-            self._save(as_published=False)
+            self._save(as_published=False, in_background=True)
 
     def _is_due(self) -> bool:
-        return self._inbox.is_save_wanted or self._schedule.is_due(self.statistics.counters.steps, time.monotonic())
+        steps = self.statistics.counters.steps
+        if self._under_way:  # only `every_steps` must be kept exactly, and is worth a wait
+            return self._schedule.steps_are_due(steps)
+        return self._inbox.is_save_wanted or self._schedule.is_due(steps, time.monotonic())
 
     def save_inbox_if_due(self) -> None:
         """Saves a checkpoint between updates, if one is due and live agents have sent data since the last save."""
+        self._announce_if_written()
         if self._inbox.is_unsaved and self._is_due():
-            self._save(as_published=self._published is not None and self.learner.has_unpublished_changes())
+            self._save(self._published is not None and self.learner.has_unpublished_changes(), in_background=True)
 
     def save_final(self) -> None:
         is_unpublished = self._published is not None and self.learner.has_unpublished_changes()
@@ -84,6 +105,8 @@ class Checkpointer:
 
     def save_after_failure(self, error: BaseException) -> None:
         """Saves a failed run's last published state, in its directory or else a spare one, and logs how to resume."""
+        with contextlib.suppress(WriteError):  # the save below tries again
+            self._finish_writing()
         # An env may have failed on what set_env gave it, and would do so again at each resume.
         self._saves_untried_env_state = not isinstance(error, EnvError | ConfigError)
         published = self._published
@@ -99,22 +122,53 @@ class Checkpointer:
             self.store.check_is_there()
             saved = self._save(in_mid_update)
         except WriteError:
-            saved = self._announce(self.store.save_anywhere(self._checkpoint(in_mid_update)))
+            saved = self._announce(self.store.save_anywhere(*self._checkpoint(in_mid_update)), self._position())
         if saved:
             self._say_how_to_resume(saved, error)
 
-    def _save(self, as_published: bool) -> Saved | None:
-        if self._position() == self._saved_position and not self._inbox.is_unsaved:
-            return None
-        began = time.monotonic()
-        with self.statistics.stopwatch.timing("saving"):
-            path = self.store.save(self._checkpoint(as_published))
-        if warning := self._schedule.saved(self.statistics.counters.steps, began, time.monotonic()):
-            self.log.warning(warning)
-        return self._announce(path)
+    def close(self) -> None:
+        """Waits for any checkpoint that is being written, so that nothing writes once the directory is unlocked."""
+        self._thread.shutdown()
 
-    def _checkpoint(self, as_published: bool) -> Checkpoint:
+    def _save(self, as_published: bool, in_background: bool = False) -> Saved | None:
+        """Saves whatever is new. Returns None if there is nothing, or if the save goes on in the background."""
+        began = time.monotonic()
+        self._finish_writing()
+        position = self._position()
+        if position == self._saved_position and not self._inbox.is_unsaved:
+            return None
+        path = None
+        with self.statistics.stopwatch.timing("saving"):
+            checkpoint, rings = self._checkpoint(as_published)
+            write = self.store.prepare_save(checkpoint, rings)
+            if rings and in_background:
+                self._under_way = self._thread.submit(write), position
+            else:
+                path = write()
+        if warning := self._schedule.saved(position.steps, began, time.monotonic()):
+            self.log.warning(warning)
+        return self._announce(path, position) if path else None
+
+    def _announce_if_written(self) -> None:
+        if self._under_way and self._under_way[0].done():
+            self._finish_writing()
+
+    def _finish_writing(self) -> None:
+        """Waits for the save that is under way, if there is one. Announces its checkpoint, or raises its error."""
+        if self._under_way:
+            future, position = self._under_way
+            with self.statistics.stopwatch.timing("saving"):
+                wait([future])
+            self._under_way = None
+            self._announce(future.result(), position)
+
+    def _checkpoint(self, as_published: bool) -> tuple[Checkpoint, dict[str, Ring]]:
+        """Returns a checkpoint of the run, and apart from it, the arrays of each large replay."""
         state = self._published.state() if self._published and as_published else self.learner.state()
+        rings = {name: value.ring() for name, value in self.learner.tracked.items() if isinstance(value, RingBuffer)}
+        rings = {name: ring for name, ring in rings.items() if ring.is_large}
+        apart = {f"{name}/{column}" for name, ring in rings.items() for column in ring.columns}
+        state = {name: array for name, array in state.items() if name not in apart}
         tracking.require_finite(state)
         snapshot = self.learner.snapshot
         about, unevaluated = self.evaluations.state(snapshot.version)
@@ -122,13 +176,13 @@ class Checkpointer:
         inbox_about, inbox_arrays = self._inbox.capture(with_last_batch=self._is_wound_back)
         about |= {"inbox": inbox_about} if inbox_about else {}
         state = {**state, **{f"inbox/{name}": array for name, array in inbox_arrays.items()}}
-        return Checkpoint(self.evaluations.programs, snapshot, about, state, unevaluated)
+        return Checkpoint(self.evaluations.programs, snapshot, about, state, unevaluated), rings
 
-    def _announce(self, path: Path) -> Saved:
-        self._saved_position = self._position()
+    def _announce(self, path: Path, position: _Position) -> Saved:
+        self._saved_position = position
         if path.parent == self.store.checkpoints:
             self._inbox.note_saved()
-        saved = Saved(path=path, steps=self.statistics.counters.steps, policy_version=self.learner.snapshot.version)
+        saved = Saved(path=path, steps=position.steps, policy_version=position.policy_version)
         self.callbacks.tell("on_checkpoint", saved)
         return saved
 
@@ -164,9 +218,9 @@ class CheckpointSchedule:
 
     def is_due(self, steps: int, now: float) -> bool:
         interval = max(self.settings.every_seconds, self._shortest_interval)
-        return self._steps_are_due(steps) or now - self.saved_at >= interval
+        return self.steps_are_due(steps) or now - self.saved_at >= interval
 
-    def _steps_are_due(self, steps: int) -> bool:
+    def steps_are_due(self, steps: int) -> bool:
         every = self.settings.every_steps
         return every is not None and steps // every > self.saved_steps // every
 
@@ -174,7 +228,7 @@ class CheckpointSchedule:
         """Records that a checkpoint was written. Returns a warning, once, if saving is too slow for its interval."""
         seconds = now - began
         was_due = self.is_due(steps, began)
-        by_steps = self._steps_are_due(steps)
+        by_steps = self.steps_are_due(steps)
         shortest = self._shortest_interval = seconds * _TRAINING_PER_SAVING if seconds >= _SLOW_SECONDS else 0.0
         too_often = began - self.saved_at < shortest if by_steps else self.settings.every_seconds < shortest
         self.saved_steps = steps

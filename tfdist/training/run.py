@@ -249,6 +249,7 @@ class Run:
                 self.log,
                 resumes=start.resumed is not None,
             )
+            self._stack.callback(self._checkpointer.close)
         start.release()
         self._status.state = "running"
         if self._keras:

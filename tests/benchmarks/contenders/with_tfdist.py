@@ -42,6 +42,10 @@ def train_and_score(job):
     )
 
 
+def train_on_defaults(job):
+    tfdist.train(env=f"workloads:{job.env}", seed=job.seed, callbacks=[Teller()], **job.only)
+
+
 def train(job):
     fewest = 16 if job.algorithm == "ppo" else 1  # unrolls in a batch
     algorithm = {
@@ -72,4 +76,4 @@ def train(job):
 job = workloads.read_job()
 if job.threads:
     os.environ["TF_NUM_INTRAOP_THREADS"] = str(job.threads)
-(train_and_score if job.scored else train)(job)
+(train_and_score if job.scored else train if job.only is None else train_on_defaults)(job)
