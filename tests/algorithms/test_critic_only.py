@@ -6,7 +6,7 @@ import pytest
 from gymnasium.spaces import Box, Dict
 from in_process import QUICK, Training
 from known_best import Market
-from pair_parts import OBSERVATIONS, Team
+from pair_parts import OBSERVATIONS, Noise, Team
 
 import tfdist
 
@@ -137,3 +137,8 @@ def test_a_part_of_a_nested_dict_is_named_with_a_dot():
 def test_a_use_that_cannot_work_is_refused_by_name(settings, said):
     with pytest.raises(tfdist.ConfigError, match=f"critic_only.*{said}"):
         Training(**{"env": Market, "critic_only": "luck", **settings})
+
+
+def test_the_set_to_choose_from_cannot_be_hidden():
+    with pytest.raises(tfdist.ConfigError, match="critic_only: the policy must see jobs"):
+        Training(Noise, env_kwargs={"observations": "flat", "actions": "item"}, choose="jobs", critic_only="jobs")

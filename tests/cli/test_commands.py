@@ -44,7 +44,7 @@ def test_check_goes_on_to_the_model_after_a_simulator_crashes(capsys, tmp_path):
     for text in ("found 2 problems", "was killed by SIGSEGV", "toys.py", "toys has no 'nothing'"):
         assert text in error
     assert "child.py" not in error, "only the innermost frames are shown"
-    assert "only 16 of the 17 worker processes" in output
+    assert "1 of its 17 workers stand idle" in output
 
 
 def test_check_finds_a_model_whose_output_is_not_a_number(capsys, tmp_path, monkeypatch):
@@ -57,7 +57,7 @@ def test_check_finds_a_model_whose_output_is_not_a_number(capsys, tmp_path, monk
 
 def test_manifests_warn_of_workers_that_would_stand_idle(capsys):
     assert main(["manifests", "env=CartPole-v1", "--image", "example/image", "workers=9", "worker_processes=2"]) == 0
-    assert "only 16 of the 18 worker processes" in capsys.readouterr().err
+    assert "2 of its 18 workers stand idle" in capsys.readouterr().err
 
 
 @pytest.fixture(scope="module")

@@ -173,7 +173,7 @@ def test_a_run_tells_of_its_workers_troubles(tmp_path, capsys):
         directory=tmp_path / "run",
     )
     said = "".join(capsys.readouterr())
-    assert ("only 1 of the 2 worker processes" in said, "Workers were replaced 1 time." in said) == (True, True)
+    assert ("1 of its 2 workers stand idle" in said, "Workers were replaced 1 time." in said) == (True, True)
     assert "restarts 1" in describe(status_of(tmp_path / "run"))
 
 

@@ -31,8 +31,9 @@ class Meter(tfdist.Callback):
         self.written.append(psutil.Process().io_counters().write_chars)
 
 algorithm = {"name": "dqn", "replay_steps": 25_000, "samples_per_insert": 0.5, "minibatch_steps": 32, "batch_steps": 64}
-tfdist.train(env=Camera, algorithm=algorithm, model={"hidden": [4]}, workers=0, steps=steps, evaluation=False, xla=False,
-             checkpoints={"every_steps": every_steps, "every_seconds": 999}, directory="run", callbacks=[Meter()])
+tfdist.train(env=Camera, algorithm=algorithm, model={"hidden": [4]}, workers=0, steps=steps, evaluation=False,
+             checkpoints={"every_steps": every_steps, "every_seconds": 999}, directory="run", callbacks=[Meter()],
+             xla=False)
 gaps = np.diff(Meter.updates[3:])
 figures = {"usual": np.median(gaps), "longest": gaps.max(), "bytes": np.diff(Meter.written).tolist()}
 json.dump(figures | {"peak_kb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}, open("figures.json", "w"))

@@ -143,5 +143,7 @@ def _from_row(whole: Recording, first: int) -> Recording:
         info={key: array[first:] for key, array in whole.unrolls.info.items()},
         **{name: getattr(whole.unrolls, name)[first:] for name in PER_STEP},
     )
-    ends = [EpisodeEnd(step - first, env, frame, info) for step, env, frame, info in whole.ends if whole.real[step, env]]
+    ends = [
+        EpisodeEnd(step - first, env, frame, info) for step, env, frame, info in whole.ends if whole.real[step, env]
+    ]
     return Recording(unrolls, ends, whole.real[first:], None if whole.states is None else whole.states[first:])

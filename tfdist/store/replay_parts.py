@@ -1,7 +1,7 @@
 """Stores a large replay as files of consecutive rows ("parts"), which successive checkpoints share.
 
-A replay is a ring: row n, counted from the start of the run, lies at index n modulo its capacity. A written row stays as
-it is, except for the few that are still open, because their episode goes on. So a checkpoint writes parts for the new
+A replay is a ring: row n, counted from the start of the run, lies at index n modulo its capacity. A written row stays
+as it is, but for the few that are still open, because their episode goes on. So a checkpoint writes parts for the new
 rows only, and itself holds the values of the rows that were open when their part was written ("amendments").
 """
 

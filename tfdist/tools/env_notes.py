@@ -194,7 +194,7 @@ def _on_constant_reward(play: RandomPlay) -> Iterator[str]:
             f"teaches a policy to {aim}."
         )
     elif reward > 0:
-        yield f"{said} That pays for long episodes: right if an ending is a failure, and the wrong sign if it is a goal."
+        yield f"{said} That pays for long episodes: right if an ending is a failure, and wrong if it is a goal."
     else:
         yield f"{said} That pays for ending early: right if an ending is a goal, and the wrong sign if it is a failure."
 
@@ -406,7 +406,7 @@ def _on_starts(play: RandomPlay) -> Iterator[str]:
     ends = np.array([episode.observations[-1] for episode in play.episodes[:-1]])
     is_kept = play.is_plain & play.moves & (starts == ends).all(0) & (np.ptp(starts, axis=0) > 0)
     if is_kept.any():
-        yield f"Each episode began with {play.names(is_kept)} as the last one had ended. `reset` may leave state behind."
+        yield f"Each episode began with {play.names(is_kept)} as the last one ended. `reset` may leave state behind."
     elif not np.ptp(starts, axis=0).any() and play.ages.max() > 0:
         yield (
             "Every episode began with the same observation. If starts should vary, check that `reset` does not use a "
@@ -444,7 +444,7 @@ def _on_truncation(play: RandomPlay) -> Iterator[str]:
             "`terminated`, so check that the two flags are not swapped, and that `reset` restarts the clock."
         )
     elif len(lengths) > len(play.ended) / 2 and 1 < lengths.max() <= 10:
-        yield f"Most episodes were truncated after only {lengths.max()} steps. Check that this leaves time for the task."
+        yield f"Most episodes were truncated after only {lengths.max()} steps. Check that the task fits in that time."
 
 
 def _on_endless_episodes(play: RandomPlay) -> Iterator[str]:

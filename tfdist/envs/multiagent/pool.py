@@ -246,7 +246,7 @@ class AgentAdapter:
 
     @cached_property
     def _plain_spec(self) -> ArraySpec | None:
-        """The spec of the observation if that is one Box with no action mask, which needs fewer checks, or else None."""
+        """The spec of an observation that is one Box with no action mask, and so needs fewer checks, or else None."""
         is_plain = isinstance(self.own.observation.space, Box) and not self.own.masked
         return self.own.frame_specs[0] if is_plain else None
 
