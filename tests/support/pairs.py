@@ -10,7 +10,7 @@ FEATURES = {
     "model": ["default", "recurrent", "functional", "subclassed"],
     "source": ["workers", "agents", "data"],
     "export": ["savedmodel", "litert", "onnx"],
-    "workers_are": ["local", "remote", "in_process"],
+    "workers_are": ["in_process", "local", "remote"],  # a tie goes to the first value, and that one is the quickest
     "setting": ["usual", "elapsed", "critic_only"],
 }
 Case = namedtuple("Case", FEATURES)
@@ -45,19 +45,39 @@ def refusals_of(case):
     return [REFUSED[pair] for pair in pairs_in(case) & REFUSED.keys()]
 
 
+def _completed(chosen, covered, most_refusals):
+    """Returns a case with the `chosen` values and many pairs not in `covered`, or None if all have more refusals."""
+    if len(refusals_of(chosen.values())) > most_refusals:
+        return None
+    feature = next((name for name in FEATURES if name not in chosen), None)
+    if feature is None:
+        return Case(**chosen)
+
+    def pairs_already_covered(value):
+        return sum(frozenset((value, other)) in covered for other in chosen.values())
+
+    values = sorted(FEATURES[feature], key=pairs_already_covered)
+    return next(
+        filter(None, (_completed({**chosen, feature: value}, covered, most_refusals) for value in values)), None
+    )
+
+
 def cover():
-    """Cases that should work, and then for each pair that none of those can hold, the nearest that is refused."""
-    # Each pair is one bit of a number, since a set for each of so many cases would take seconds and a gigabyte.
-    every_pair = itertools.chain(*itertools.starmap(itertools.product, itertools.combinations(FEATURES.values(), 2)))
-    bits = {pair: 1 << position for position, pair in enumerate(every_pair)}
-    refused = sum(bit for pair, bit in bits.items() if frozenset(pair) in REFUSED)
-    every_case = itertools.starmap(Case, itertools.product(*FEATURES.values()))
-    cases = {case: sum(map(bits.get, itertools.combinations(case, 2))) for case in every_case}
-    allowed = [case for case, pairs in cases.items() if not pairs & refused]
-    working, covered = [], 0
-    while cases[best := max(allowed, key=lambda case: (cases[case] & ~covered).bit_count())] & ~covered:
-        working.append(best)
-        covered |= cases[best]
-    mildest_first = sorted(cases, key=lambda case: (cases[case] & refused).bit_count())
-    left = [bit for bit in bits.values() if bit & ~covered]
-    return working, sorted({next(case for case in mildest_first if bit & cases[case]) for bit in left})
+    """Returns cases that should work, and then for each pair that none of those can hold, the nearest refused case."""
+    every_pair = [
+        dict(zip(features, values, strict=True))
+        for features in itertools.combinations(FEATURES, 2)
+        for values in itertools.product(*map(FEATURES.get, features))
+    ]
+    working = []
+    refused = set()
+    covered = set()
+    for pair in every_pair:
+        if frozenset(pair.values()) in covered:
+            continue
+        if case := _completed(pair, covered, most_refusals=0):
+            working.append(case)
+            covered |= pairs_in(case)
+        else:
+            refused.add(next(filter(None, (_completed(pair, (), most) for most in itertools.count(1)))))
+    return working, sorted(refused)
