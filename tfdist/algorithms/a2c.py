@@ -48,9 +48,9 @@ class A2C(GradientAlgorithm, ActorCritic):
         return [self.scheduled(step)["entropy_weight"], self._scale.scale, self._scale.limit, loss_scale]
 
     def on_workers(self, batch: Experience, arguments: tf.Tensor) -> list[tf.Tensor]:
-        """Returns a worker's losses, gradients and statistics for its own unrolls.
+        """Computes, on a worker, the losses, gradients and statistics of the experience that the worker sampled.
 
-        Every output is a mean over steps, so the workers' outputs average to those of the joined batch.
+        Every output is a mean over steps, so the average of the workers' outputs is the output for their joined batch.
         """
         entropy_weight, return_scale, reward_limit, loss_scale = tf.unstack(arguments, 4)
         scaled_rewards, reward_statistics = self._scale.on_workers(batch, return_scale, reward_limit)

@@ -26,7 +26,7 @@ from tfdist.policy.user_models import Variable, scope_of
 
 _ADVANTAGE_VARIANCE = "advantage_variance"
 _SCALE_JUMP = 4
-"""The factor by which the reward scale must grow in one update for the optimizer's moments to be rescaled."""
+"""The factor by which the rewards' divisor must grow in one update for the optimizer's moments to be rescaled."""
 
 
 class CentralCritic:
@@ -50,7 +50,7 @@ class CentralCritic:
         return [*self.model.variables, *self.normalizer.variables]
 
     def start_from(self, state: Mapping[str, np.ndarray], warn: Callable[[str], None]) -> None:
-        """Loads the critic from another run's tracked state, or calls `warn` if its shapes do not fit."""
+        """Loads the critic's weights from `state`, another run's checkpoint arrays. Warns if they do not fit."""
         stored = [state[key] for key in state if key.startswith("central_critic/")]
         if [array.shape for array in stored] != [tuple(variable.shape) for variable in self.variables]:
             warn("warm_start: it holds no central critic that fits, so that starts afresh.")
@@ -66,7 +66,7 @@ class CentralCritic:
 
 
 class CentralNetwork(Network):
-    """A policy network that gets its values from a `CentralCritic`. Its snapshots hold only the policy."""
+    """A policy network that gets its values from a `CentralCritic`. The critic's weights are not sent to workers."""
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)
@@ -84,10 +84,10 @@ class CentralNetwork(Network):
 
 
 class PrivilegedNetwork(Network):
-    """A policy network whose values come from a critic that also sees the `critic_only` parts of the observation.
+    """A policy network with a critic that also sees parts of the observation that are hidden from the policy.
 
-    The critic's variables come last in each snapshot, so that workers can compute gradients. No graph that acts reads
-    them. A recurrent policy's critic also sees the memory, since what the policy will do depends on that.
+    The `critic_only` setting names those parts. The critic's variables come last in the weights that workers get, and
+    workers use them only to compute gradients. A recurrent policy's critic also sees the recurrent state.
     """
 
     _critic_variables: Sequence[Variable] = ()
@@ -112,7 +112,7 @@ class PrivilegedNetwork(Network):
         return [*super().trainable_variables, *self._critic.trainable_variables]
 
     def values(self, observations: Nest, states: tf.Tensor | None) -> tf.Tensor:
-        """Returns the `[T, B]` values of `[T, B, ...]` observations, and of the recurrent states before them."""
+        """Returns the critic's `[T, B]` values. `states` are a recurrent policy's states before each observation."""
         layout = self.env_spaces.observation
         arrays = layout.flatten(observations)
         rows = [tf.reshape(array, [-1, *leaf.shape]) for array, leaf in zip(arrays, layout.leaves, strict=True)]
@@ -166,22 +166,25 @@ class ActorCritic(Algorithm):
             self.critic.start_from(state, self.network.warn)
 
     def update_arguments(self, batch: Experience, step: int) -> dict[str, float]:
-        """Returns the numbers that a compiled update needs: the schedules' values and the advantages' scale."""
+        """Returns an update's scalar inputs by name: the scheduled settings and the advantages' running statistics."""
         return self.scheduled(step) | self._advantage_scale.arguments(batch.rewards.size)
 
     def policy_weights(self, advantages: tf.Tensor, now: Scheduled) -> tuple[tf.Tensor, Metrics]:
-        """Returns a batch's advantages, scaled for the policy's loss, and the metrics that `finish_update` reads."""
+        """Returns a batch's advantages, scaled for the policy's loss, and metrics with their new running variance.
+
+        `now` holds the numbers from `update_arguments`. If the settings ask for no scaling here, there are no metrics.
+        """
         if not self.settings.normalize_advantages or self.settings.clip_rewards:
             return advantages, {}
         weights, variance = AdvantageScale.standardize(advantages, now)
         return weights, {_ADVANTAGE_VARIANCE: variance}
 
     def step_weights(self, weights: tf.Tensor) -> tf.Tensor:
-        """Returns the advantages for one gradient step. With `clip_rewards`, they are standardised within that step."""
+        """Returns one gradient step's advantages, standardised if `normalize_advantages` and `clip_rewards` are set."""
         return standardize(weights) if self.settings.normalize_advantages and self.settings.clip_rewards else weights
 
     def gradient_allowance(self, weights: tf.Tensor) -> tf.Tensor | float:
-        """Returns the factor on `max_gradient_norm` for a gradient step with these advantages."""
+        """Returns the factor that raises the gradient clipping limit if one of the advantages, `weights`, is large."""
         if self.settings.normalize_rewards and not self.settings.clip_rewards:
             return gradient_allowance(weights)
         return 1.0
@@ -209,7 +212,7 @@ class ActorCritic(Algorithm):
         return rewards
 
     def follow_reward_scale(self, old: float, new: float) -> None:
-        """Rescales the optimizer's moments if the reward scale has jumped from `old` to `new`.
+        """Rescales the optimizer's moments if the divisor of the rewards has jumped from `old` to `new`.
 
         Adam remembers about 1,000 steps. It would otherwise take tiny steps for that long, just when a rare reward has
         shown the policy to be wrong.
@@ -218,7 +221,7 @@ class ActorCritic(Algorithm):
             self.optimizer.rescale_moments(old / new)
 
     def next_values(self, batch: Experience, outputs: Outputs) -> tf.Tensor:
-        """Returns the value of each of `batch.next_observations`. `outputs` are the network's for the batch."""
+        """Returns the value estimates of `batch.next_observations`. `outputs` is the network's result for `batch`."""
         if self.critic:
             return self.critic(batch.next_observations, batch.next_global_states)
         if isinstance(self.network, PrivilegedNetwork):

@@ -22,7 +22,7 @@ from tfdist.sampling.sampler import SamplingOptions
 Metrics: TypeAlias = dict[str, tf.Tensor | float]
 """The numbers that an update logs, by name."""
 Scheduled: TypeAlias = Mapping[str, tf.Tensor]
-"""The current value of each scheduled setting, as the tensors that a compiled function gets."""
+"""The current value of each setting that follows a schedule, such as the learning rate, as tensors by name."""
 
 _XLA_MAX_LEAVES = 32
 """The most observation arrays for which XLA is used by default. Compiling for 500 arrays takes minutes."""
@@ -43,7 +43,7 @@ class Algorithm(ABC):
     learns_from_stale: ClassVar[bool] = False
     """True if the algorithm also learns from data that is more than `max_policy_lag` versions old."""
     each_report: ClassVar[bool] = False
-    """True if the chief updates on each worker's data as it arrives, when sampling overlaps learning."""
+    """True if the chief updates on each worker's data as it arrives, instead of waiting for a whole batch."""
     _run_position = (0, 0, 1.0)
 
     def __init__(self, settings: Any, blueprint: Blueprint) -> None:
@@ -60,32 +60,33 @@ class Algorithm(ABC):
 
     @abstractmethod
     def tracked(self) -> dict[str, object]:
-        """Returns, by name, the objects other than `network` that a checkpoint must hold.
+        """Returns, by name, the objects other than `network` that a checkpoint must hold, such as optimizers.
 
-        The objects are of the kinds that `Chief(track=...)` takes, and are restored in this order.
+        The objects are of the kinds that `Chief(track=...)` takes. They are restored in the order of the dict.
         """
 
     def warm_start(self, state: Mapping[str, np.ndarray]) -> None:  # noqa: B027
         """Prepares the algorithm to go on from another run's weights, which `network` already holds.
 
-        `state` is the other run's tracked state, or empty if that is not known.
+        `state` holds the arrays that the other run saved for its `tracked` objects, or is empty if they are not known.
         """
 
     def sampling_options(self) -> SamplingOptions:
-        """Returns the options, such as hindsight, with which workers must sample for this algorithm."""
+        """Returns the options for how workers sample for this algorithm, such as hindsight relabelling of goals."""
         return SamplingOptions()
 
     def remember(self, relabelled: Experience) -> None:
-        """Stores episodes that hindsight has relabelled with other goals. They are not counted as steps."""
+        """Stores extra experience, such as episodes with hindsight goals, without counting it as env steps."""
         raise NotImplementedError
 
     def warm_up(self, blank: Experience) -> None:  # noqa: B027
-        """Compiles the update for batches of `blank`'s shape ahead of time, and changes no state."""
+        """Compiles the update ahead of time for batches shaped like the dummy batch `blank`. No state changes."""
 
     def follow_run(self, run_step: int, own_step: int, pace: float) -> None:
         """Makes this policy's schedules count the env steps of the whole run, in a run with several policies.
 
-        The policy has had `own_step` transitions at env step `run_step`. Each further one counts as `pace` env steps.
+        The policy has had `own_step` transitions when the run is at env step `run_step`. Each further transition counts
+        as `pace` env steps.
         """
         self._run_position = (run_step, own_step, pace)
 
@@ -97,7 +98,7 @@ class Algorithm(ABC):
         return {name: float(value.at(step, self.blueprint.steps)) for name, value in schedules}
 
     def discounts(self, batch: Experience) -> Array:
-        """Returns each step's discount: `algorithm.discount` to the power of the step's time, times the env's own."""
+        """Returns each step's discount factor: `algorithm.discount ** batch.elapsed * batch.discounts`."""
         discount = self.settings.discount
         return (discount_over(batch.elapsed, discount) if self.blueprint.is_timed else discount) * batch.discounts
 
@@ -131,7 +132,10 @@ class GradientAlgorithm(Algorithm):
 
     @abstractmethod
     def apply(self, outputs: Sequence[np.ndarray], steps: int, step: int) -> Metrics:
-        """Updates the network from the workers' outputs of `on_workers`, averaged over `steps` steps."""
+        """Updates the network from `outputs`, the mean of what `on_workers` returned on the workers.
+
+        `steps` is the number of env steps in that mean, and `step` is the number of env steps before them.
+        """
 
     def update(self, batch: Experience, step: int) -> Metrics:
         """Computes and applies the gradients in this process, for a batch that arrived as raw experience."""
@@ -148,10 +152,10 @@ def repeat(
     carried: Nest = (),
     while_carried: bool = False,
 ) -> tuple[Metrics, Nest]:
-    """Runs `numbers, carried = step(i, carried)` as one graph loop of `count` turns.
+    """Runs `metrics, carried = step(i, carried)` for each `i` below `count`, as one `tf.while_loop`.
 
-    Returns the mean of each number in `names`, and the last `carried`. With `while_carried`, the loop also ends once
-    `carried` is false.
+    `carried` is the state that one iteration passes to the next. With `while_carried` it is a boolean, and the loop
+    ends once it is false. Returns the mean of each metric in `names`, and the last `carried`.
     """
 
     def goes_on(i: tf.Tensor, sums: tf.Tensor, carried: Nest) -> tf.Tensor:

@@ -22,8 +22,8 @@ def on_cpu() -> bool:
 class Compiled:
     """A function that is traced into a graph once for each set of argument shapes.
 
-    Arguments may be arrays, numbers, nests of them, or `Experience`. If `xla` is None, XLA is used except for
-    convolutions on a CPU: it makes a loop of dense updates several times quicker, but those many times slower.
+    Arguments may be arrays, numbers, nests of them, or `Experience`. `xla` turns XLA on or off. With None, XLA is used
+    unless the graph has convolutions on a CPU, which XLA makes many times slower.
     """
 
     def __init__(self, function: Callable[..., Nest], xla: bool | None) -> None:
@@ -43,9 +43,10 @@ class Compiled:
         self._compile(arguments, _tensors(arguments), undo=True)
 
     def _compile(self, arguments: tuple[Nest, ...], tensors: list[tf.Tensor], undo: bool = False) -> list[Nest]:
-        """Compiles the function for these tensors. Returns a list of its outputs if it had to run, or an empty list.
+        """Compiles the function for `arguments`, which `tensors` holds as a flat list.
 
-        XLA compiles a function only by running it. With `undo`, the variables are then set back.
+        XLA compiles a function only by running it. The result is then `[outputs]`, and without XLA it is `[]`. With
+        `undo`, any variable that the run changed is restored.
         """
         self._concrete[signature_of(tensors)] = graph = self._trace(arguments, tensors)
         if self._xla is False or (self._xla is None and on_cpu() and has_convolutions(graph.graph.as_graph_def())):

@@ -1,4 +1,4 @@
-"""Prepares observations for critics, which with `critic_only` see more of them than the policy does."""
+"""Prepares observations for critics, which may see parts that the `critic_only` setting hides from the policy."""
 
 import tensorflow as tf
 
@@ -11,7 +11,10 @@ from tfdist.policy.user_models import Variable
 
 
 class CriticInputs:
-    """Holds how an algorithm's critics encode and normalise observations. Without `critic_only`, as the policy does."""
+    """Holds the encoding and the normaliser of the observations that an algorithm's critics get.
+
+    Both are shared with the policy, unless the `critic_only` setting gives the critics more of the observation.
+    """
 
     def __init__(self, policy: Network, blueprint: Blueprint) -> None:
         self._spaces = blueprint.spaces
@@ -29,7 +32,7 @@ class CriticInputs:
             self.variables = list(self.normalizer.variables)
 
     def example(self) -> Nest:
-        """Returns a batch of two all-zero observations, with all their parts."""
+        """Returns a batch of two all-zero observations, including the parts that only critics see."""
         return self._spaces.observation.nest([tf.constant(spec.zeros(2)) for spec in self._spaces.frame_specs])
 
     def update(self, observations: Nest) -> None:

@@ -37,9 +37,10 @@ _MIN_STD = 0.1
 
 
 def distil(network: Network, teacher: Program, snapshot: Snapshot, frames: Sequence[np.ndarray]) -> float:
-    """Trains `network` to imitate the policy `teacher`, with the weights in `snapshot`, on the observations `frames`.
+    """Trains `network` to imitate a stored policy: the graph `teacher`, with the weights in `snapshot`.
 
-    Returns the fraction of the observations for which the two take about the same best action.
+    `frames` holds the observations to train on, as one array for each part. Returns the fraction of them for which the
+    two policies have about the same best action.
     """
     if network.state_size:
         raise ConfigError("warm_start: a recurrent policy cannot start from bc or iql; unset model.memory")
@@ -99,7 +100,11 @@ def _as_logits(table: ChoiceTable, q_values: tf.Tensor, masks: tf.Tensor | None)
 def _compare(
     head: str, leaf: Leaf, own: Parameters, wanted: Parameters, mask: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns the imitation loss for one part of the action, and `[N, leaf.size]` flags of where the policies agree."""
+    """Returns the imitation loss for one part of the action, and `[N, leaf.size]` flags of where the policies agree.
+
+    `own` and `wanted` are the student's and the teacher's distribution parameters. `head` names the student's kind of
+    output layer, and `mask` marks the legal actions.
+    """
     if isinstance(leaf.space, Box):
         centre, radius = centre_and_radius(leaf)
         mean = (wanted["mean"] - centre) / radius

@@ -21,7 +21,10 @@ _KEY = "algorithm.extra_loss"
 
 
 class _FrozenVariables(keras.StatelessScope):
-    """A scope that records the frozen Keras variables that are read in it. TensorFlow calls them trainable."""
+    """A Keras scope that records which non-trainable Keras variables are read inside it.
+
+    The record is needed because TensorFlow reports such variables as trainable.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -126,7 +129,10 @@ class ExtraLoss:
 def _require_portable(
     graph: tf.types.experimental.ConcreteFunction, outside: list[tf.Variable], algorithm: str
 ) -> None:
-    """Raises ConfigError if workers could not run the traced loss. `outside` are its variables beyond the model's."""
+    """Raises ConfigError if workers could not run `graph`, the user's traced loss.
+
+    `outside` lists the variables that the loss uses and that are not part of the model.
+    """
     graph_def = graph.graph.as_graph_def()
     if outside:
         cause = f"uses {outside[0].name}, which is not in the model"

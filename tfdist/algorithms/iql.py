@@ -57,7 +57,7 @@ class IQL(Offline):
         self._choice_model: ChoiceModel | None = None
 
     def _make_critic_normalizer(self) -> ObservationNormalizer | None:
-        """Returns an observation normaliser for the critics alone, if a user's model runs without one, or None."""
+        """Returns a new observation normaliser for the critics if the user's model has none, and otherwise None."""
         if self.network.is_default or self.blueprint.normalize_observations or self.blueprint.critic_only:
             return None
         layout = self.blueprint.spaces.observation
@@ -85,7 +85,11 @@ class IQL(Offline):
         return {**own, **super().tracked(), **optimizers}
 
     def study(self, read: Callable[[], Iterable[Experience]]) -> None:
-        """Fits a reward model to replace the critics on bandit data, unless they have been trained or configured."""
+        """Fits a reward model to use in place of the critics, if the data is from a bandit (one-step episodes).
+
+        Each `read()` yields all the data. Nothing is fitted if the critics have been trained, or if the user has
+        changed `expectile` or `tau`.
+        """
         usual = IQLSettings()
         tunes_critics = (self.settings.expectile, self.settings.tau) != (usual.expectile, usual.tau)
         if not tunes_critics and not self.critic_optimizer.steps:

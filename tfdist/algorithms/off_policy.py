@@ -31,16 +31,16 @@ _CHUNK_BYTES = 2**25
 _PRIORITIZED_CHUNK = 32
 _NO_ENV = -1  # so that a relabelled episode does not interrupt the one that its env is in
 _STRAY_FACTOR = 128
-"""A reward is capped at this many times the largest recurring reward. It is high, as a rare reward may be the goal."""
+"""Rewards are capped at this multiple of the largest reward that has been seen several times."""
 _FAULT_FACTOR = 100_000
-"""A reward over this many times the largest recurring reward counts as a fault, and is capped at that reward's size."""
+"""A reward over this multiple of the largest often-seen reward is taken for an error, and cut to that reward."""
 _LARGEST_SCALED_REWARD = 32
 _LARGE_REWARD = 8
-"""A reward over this many times the reward scale is drawn into minibatches more often."""
+"""A reward over this multiple of the rewards' typical size is drawn into minibatches more often."""
 
 
 class _PrefilledSteps:
-    """Counts the logged steps that were put in the replay before training. A checkpoint holds any count above 0."""
+    """Counts the logged steps that were put in the replay buffer before training. Checkpoints store the count."""
 
     steps = 0
 
@@ -93,7 +93,10 @@ class OffPolicy(Algorithm):
 
     @abstractmethod
     def learn(self, drawn: dict[str, Nest], count: tf.Tensor, now: Scheduled) -> tuple[Metrics, tf.Tensor]:
-        """Takes gradient steps on the first `count` minibatches. Returns metrics, and each transition's error."""
+        """Takes a gradient step on each of the first `count` minibatches that are stacked in `drawn`.
+
+        `now` holds the scheduled settings' current values. Returns the metrics, and each transition's TD error.
+        """
 
     def tracked(self) -> dict[str, object]:
         return {"replay": self.replay, "reward_sizes": self._reward_sizes, "prefilled": self._prefilled}
@@ -157,15 +160,15 @@ class OffPolicy(Algorithm):
         self.critic_inputs.update(batch.observations)
 
     def prefill(self, stored: Experience) -> None:
-        """Adds a sequence of logged steps to the replay. They count towards `learning_starts`, but not `steps`."""
+        """Adds logged steps to the replay buffer. They count towards `learning_starts`, but not the run's length."""
         self.remember(stored)
         self._prefilled.steps += stored.rewards.size
 
     def follow_reward_scale(self, scale: float) -> None:
-        """Lets a subclass adapt its network to the reward scale, before each update."""
+        """Lets a subclass adapt its network, before each update, to the number that rewards are divided by."""
 
     def noise(self, generator: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray | None:
-        """Returns the random numbers, if any, that `learn` reads from `drawn["noise"]` for each transition."""
+        """Returns the random numbers that the gradient steps need for transitions of this `shape`, or None for none."""
         return None
 
     def _steps_due_by(self, steps: int) -> int:
@@ -178,7 +181,7 @@ class OffPolicy(Algorithm):
         self._learn_compiled.warm_up(drawn, 0, self.scheduled(0))
 
     def minibatches(self, slots: np.ndarray, weights: np.ndarray, generator: np.random.Generator) -> dict[str, Nest]:
-        """Returns the transitions at the replay indices `slots`, with their weights and noise, for `learn`."""
+        """Returns the transitions at the replay indices `slots`, with their importance `weights` and random noise."""
         drawn = self.replay.transitions(slots, self.settings.n_steps, self.settings.discount, self._capped_rewards)
         if self.extra_loss:
             drawn["first_steps"] = self.replay.first_steps(slots)
@@ -237,7 +240,10 @@ def for_each_minibatch(
     step: Callable[[dict[str, Nest]], tuple[Metrics, tf.Tensor]],
     names: Sequence[str],
 ) -> tuple[Metrics, tf.Tensor]:
-    """Runs `step` on `count` minibatches as one graph loop. Returns the mean metrics, and the stacked errors."""
+    """Calls `step` on each of the first `count` minibatches that are stacked in `drawn`, in one `tf.while_loop`.
+
+    `step` returns metrics and TD errors. The result is the mean of each metric in `names`, and the stacked errors.
+    """
 
     def indexed(i: tf.Tensor, errors: tf.Tensor) -> tuple[Metrics, tf.Tensor]:
         metrics, found = step(map_nested(lambda array: array[i], drawn))

@@ -31,7 +31,7 @@ class Offline(OffPolicy):
         super().__init__(settings, blueprint, OfflinePolicy(blueprint))
 
     def study(self, read: Callable[[], Iterable[Experience]]) -> None:
-        """Lets a subclass go through all the data before training starts or resumes. Each `read()` is one pass."""
+        """Lets a subclass go through the data before training starts or resumes. Each `read()` yields all the data."""
 
     def learn(self, drawn: dict[str, Nest], count: tf.Tensor, now: Scheduled) -> tuple[Metrics, tf.Tensor]:
         def step(minibatch: dict[str, Nest]) -> tuple[Metrics, tf.Tensor]:

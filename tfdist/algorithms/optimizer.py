@@ -43,7 +43,10 @@ class LossScale:
         self.variables = [self.value, self._good_steps]
 
     def adapt(self, overflowed: tf.Tensor | bool, used: tf.Tensor | float) -> None:
-        """Halves the loss scale after an overflow at the scale `used`, and doubles it after many steps with none."""
+        """Updates the loss scale after a gradient step that was computed with the scale `used`.
+
+        If the gradients `overflowed`, the scale falls to half of `used`. After many steps with no overflow, it doubles.
+        """
         good_steps = tf.where(overflowed, tf.zeros_like(self._good_steps), self._good_steps + 1)
         grown = tf.where(good_steps == _STEPS_TO_DOUBLE, tf.minimum(2 * self.value, _MAX_SCALE), self.value)
         self.value.assign(tf.where(overflowed, tf.minimum(self.value, used / 2), grown))
@@ -101,7 +104,7 @@ class Optimizer:
     ) -> Optimizer:
         """Returns the optimizer that `settings` names, or else Adam with `epsilon` and `beta_1`.
 
-        The optimizer trains `variables`, or else all of `network`.
+        The optimizer trains `variables`, which by default are all the trainable variables of `network`.
         """
         if settings.optimizer is None:
             optimizer = keras.optimizers.Adam(beta_1=beta_1, epsilon=epsilon)
@@ -114,7 +117,7 @@ class Optimizer:
         return cls(optimizer, variables, settings.max_gradient_norm, network.warn, network.uses_float16)
 
     def _parts(self) -> list[keras.optimizers.Optimizer]:
-        """Builds the Keras optimizer if need be. Returns a list of it, or of the optimizers in a `MultiOptimizer`."""
+        """Returns the built Keras optimizers: the ones inside a `MultiOptimizer`, or else a list of just one."""
         if not self._optimizer.built:
             with tf.init_scope(), self._as_config_error("be built for this model"):
                 self._optimizer.build(self._variables)
@@ -159,7 +162,10 @@ class Optimizer:
         return not is_multi_optimizer(self._optimizer) and isinstance(self._optimizer._learning_rate, keras.Variable)
 
     def learning_rate(self, now: Mapping[str, float]) -> float:
-        """Returns the next step's learning rate, or the largest of several. `now` holds the scheduled settings."""
+        """Returns the next step's learning rate, or the largest one if there are several optimizers.
+
+        `now` holds the current values of the scheduled settings. A `learning_rate` there is returned as it is.
+        """
         if "learning_rate" in now:
             return now["learning_rate"]
         parts = self._parts()
@@ -210,9 +216,10 @@ class Optimizer:
     def apply(
         self, gradients: Sequence[tf.Tensor], learning_rate: tf.Tensor | None, allowance: tf.Tensor | float = 1.0
     ) -> tf.Tensor:
-        """Takes one gradient step, and returns the gradients' norm before clipping, or 0 if an overflow skipped it.
+        """Takes one gradient step, and returns the gradients' norm before clipping, or 0 if float16 overflowed.
 
-        With no `learning_rate`, the Keras optimizer uses its own. The clip's limit is multiplied by `allowance`.
+        With no `learning_rate`, the Keras optimizer uses its own. `allowance` multiplies the norm at which gradients
+        are clipped. A step whose gradients overflowed is skipped.
         """
         norm = global_norm(gradients)
         if not self.loss_scale:
@@ -266,9 +273,9 @@ class Optimizer:
 
 
 def tracked_optimizers(**optimizers: Optimizer) -> dict[str, object]:
-    """Returns the entries of `Algorithm.tracked` for these optimizers.
+    """Returns what a checkpoint must hold for these optimizers, by name, for `Algorithm.tracked`.
 
-    Their loss scales get an entry of their own, so that a run can resume under another precision.
+    Their float16 loss scales get an entry of their own, so that a run can resume under another precision.
     """
     scales = [variable for one in optimizers.values() if one.loss_scale for variable in one.loss_scale.variables]
     return {**optimizers, "loss_scales": SimpleNamespace(variables=scales)} if scales else dict(optimizers)

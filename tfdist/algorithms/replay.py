@@ -18,7 +18,7 @@ _RARE_SHARE = 1 / 8
 _DETAILS = {"truncated": "bool", "log_probs": "float32", "policy_versions": "int64", "env_indices": "int64"}
 """The dtypes of the `Experience` fields that the replay stores only for an extra loss."""
 _INFO = "info/"
-"""The start of the name of the replay's array for each of `info_keys`."""
+"""The prefix of the names of the replay's arrays that store values from the env's `info`."""
 
 
 class Replay(RingBuffer):
@@ -38,8 +38,9 @@ class Replay(RingBuffer):
     ) -> None:
         """Allocates a buffer for `capacity` observations, or raises ConfigError if it needs more than `free_bytes`.
 
-        With `details`, the replay also stores the fields that `first_steps` returns. With `is_timed`, it stores the
-        time that each step took, so that a resume may change the discount.
+        With `details`, the buffer also stores the fields that only a user's extra loss reads, such as
+        log-probabilities. With `is_timed`, it stores the time that each step took, so that a resumed run may change the
+        discount.
         """
         self._details = details
         self._is_timed = is_timed
@@ -116,7 +117,7 @@ class Replay(RingBuffer):
                     stored[at] = batch.info[key][:, column] if key in batch.info else np.nan
 
     def _make_room_for(self, name: str, shape: tuple[int, ...]) -> None:
-        """Adds the array for one of `info_keys`, once its shape is known. It is NaN for the steps stored before."""
+        """Allocates the array that stores one value of the env's `info`, filled with NaN for the earlier steps."""
         if name not in self._slots or self._slots[name].shape[1:] != shape:
             values = np.zeros((self.capacity, *shape), np.float32)
             values[: self.size] = np.nan
@@ -129,7 +130,8 @@ class Replay(RingBuffer):
     def _pop_tail(self, env: int, frame: list[np.ndarray], margin: int) -> int | None:
         """Returns the position of an env's last stored observation if it equals the observation `frame`, or else None.
 
-        The two differ when the env's worker has restarted.
+        The two differ when the env's worker has restarted. The result is also None if `margin` more writes would
+        overwrite the stored one. Either way, the position is forgotten.
         """
         tail = self._tails.pop(env, None)
         if tail is None or self._written + margin - tail >= self.capacity:
@@ -186,9 +188,10 @@ class Replay(RingBuffer):
     def transitions(
         self, slots: np.ndarray, n_steps: int, discount: float, cap: Callable[[np.ndarray], np.ndarray] = np.asarray
     ) -> dict[str, Nest]:
-        """Returns the n-step transitions that start at the buffer indices `slots`, with `cap` applied to each reward.
+        """Returns the n-step transitions that start at the buffer indices `slots`.
 
-        A transition is shorter where its episode or the data ends. After a termination, its discount is 0.
+        `cap` is a function that clips the rewards. A transition is shorter where its episode or the data ends. After a
+        termination, its discount is 0.
         """
         rewards = np.zeros(slots.shape, np.float32)
         discounts = np.ones(slots.shape, np.float32)

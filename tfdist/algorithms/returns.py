@@ -124,9 +124,9 @@ def _tensorflow_for(*values: Any) -> Any:
 
 
 def _floats(*values: Any) -> tuple[Any, list[Any]]:
-    """Returns NumPy or TensorFlow, whichever suits the values, and each value as float32, with zeros for None.
+    """Returns the array library that suits the values, NumPy or TensorFlow, and the values as float32 arrays.
 
-    Raises ValueError if a value's shape is not that of the first.
+    None becomes zeros. Raises ValueError if the values differ in shape.
     """
     tf = _tensorflow_for(*values)
 

@@ -28,7 +28,7 @@ _PENALTIES = np.logspace(-3, 6, 19)
 _CAUTION = 0.5
 """Each predicted reward is lowered by this many standard errors, so that a seldom tried action must prove itself."""
 _LEAST_SUPPORT = 0.002
-"""No action replaces the logged one where the log takes it less than this fraction as often as a uniform policy."""
+"""An action is recommended only if the logging policy's chance of it is over this, divided by the action count."""
 
 _HIDDEN_UNITS = 64
 _MINIBATCH_ROWS = 256
@@ -44,7 +44,10 @@ class ChoiceModel:
 
     @classmethod
     def fit(cls, spaces: Spaces, read: Callable[[], Iterable[Experience]], seed: int) -> ChoiceModel | None:
-        """Fits a model to the batches from `read()`. Returns None unless they are bandit data that it can model."""
+        """Fits a reward model to the batches that `read()` yields.
+
+        Returns None unless all episodes have one step, the action is Discrete, and the observations are small vectors.
+        """
         space = spaces.action.space
         leaves = spaces.observation.leaves
         width = sum(leaf.size for leaf in leaves if not leaf.choices)
@@ -102,7 +105,11 @@ class ChoiceModel:
             self._trust = min(products.sum() / np.square(predicted).sum(), 1.0)
 
     def best_actions(self, observations: Nest, masks: np.ndarray | None, logged: np.ndarray) -> np.ndarray:
-        """Returns the action with the best predicted reward for `[T, B]` decisions. `logged` is always eligible."""
+        """Returns the action with the best predicted reward for each of `[T, B]` observations.
+
+        The candidates are the legal actions that the data has tried often enough, and `logged`, the action that was
+        taken.
+        """
         inputs = self._features(_rows_of(self._layout, observations))
         scores = inputs @ self._slopes - _CAUTION * np.sqrt(np.square(inputs) @ self._variances)
         is_candidate = np.tile(self._is_tried, (len(inputs), 1))
@@ -128,7 +135,10 @@ def _rows_of(layout: Layout, observations: Nest) -> list[np.ndarray]:
 def _sample(
     layout: Layout, pieces: Iterable[Experience], counts: np.ndarray, most: int, generator: np.random.Generator
 ) -> _Decisions:
-    """Returns a random sample of up to about `most` decisions. It drops only those with the commonest actions."""
+    """Returns a random sample of up to about `most` decisions from the batches in `pieces`.
+
+    `counts` says how often each action was taken. Only decisions with the commonest actions are dropped.
+    """
     ordered = np.sort(counts)
     quotas = (most - np.cumsum(ordered) + ordered) / np.arange(len(counts), 0, -1)
     chances = np.minimum(quotas.max() / np.maximum(counts, 1), 1)
@@ -239,7 +249,10 @@ class _SmallNetwork:
         held_out: np.ndarray,
         generator: np.random.Generator,
     ) -> None:
-        """Trains the network on the `trained` rows to minimise `losses(self(columns[0]), *columns[1:])`."""
+        """Trains the network on the rows with the indices `trained`, until the `held_out` rows stop improving.
+
+        `columns` holds the inputs, and then any targets. `losses(outputs, *targets)` gives the loss of each row.
+        """
         optimizer = keras.optimizers.Adam(3e-3)
         optimizer.build(self._variables)
 

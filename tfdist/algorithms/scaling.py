@@ -1,4 +1,4 @@
-"""Scales rewards and advantages so that their unit does not matter, and tells a rare reward from a stray value.
+"""Scales rewards and advantages so that their unit does not matter, and caps rewards that are outliers.
 
 Each scale moves slowly. A scale that followed a single batch would shrink just the batches that hold a rare, large
 reward, and the policy would then learn as if that reward were small.
@@ -17,9 +17,9 @@ from tfdist.core.experience import Experience
 from tfdist.policy.normalizer import merge_moments
 
 CLIP = 10.0
-"""The largest size of a scaled reward under `clip_rewards`."""
+"""The largest absolute value that a scaled reward may have when the `clip_rewards` setting is true."""
 _STRAY_FACTOR = 8
-"""A policy gradient caps each reward at this many times the largest reward that recurs."""
+"""Rewards are capped at this multiple of the largest reward that has been seen several times."""
 _WARM_START_STEPS = 10_000
 _ADVANTAGE_STEPS = 50_000
 _USUAL_ADVANTAGES = 5.0
@@ -31,20 +31,23 @@ _OCCURRENCES = 3
 
 
 def _octaves(sizes: np.ndarray | tf.Tensor) -> np.ndarray | tf.Tensor:
-    """Returns the histogram bin of each size, where each bin spans one power of two."""
+    """Returns the histogram bin of each reward magnitude. Each bin runs from one power of 2 to the next."""
     xp = tf.experimental.numpy if tf.is_tensor(sizes) else np
     exponents = xp.floor(xp.log2(xp.maximum(sizes, 2.0**_LOWEST_EXPONENT)))
     return xp.asarray(xp.minimum(exponents - _LOWEST_EXPONENT, _OCTAVES - 1), np.int32)
 
 
 def octave_shares(rewards: tf.Tensor) -> tf.Tensor:
-    """Returns a histogram of the rewards' sizes, as the fraction of the rewards in each power of two."""
+    """Returns a histogram of the rewards' absolute values, as the fraction of all the rewards that is in each bin.
+
+    Each bin runs from one power of 2 to the next. Rewards of 0 are in no bin.
+    """
     sizes = tf.abs(tf.reshape(rewards, [-1, 1]))
     return tf.reduce_mean(tf.one_hot(_octaves(sizes[:, 0]), _OCTAVES) * tf.sign(sizes), 0)
 
 
 class RewardSizes:
-    """A histogram of the sizes of all of a run's rewards. It forgets nothing, since a disaster may be rare."""
+    """A histogram of the absolute values of all of a run's rewards, used to tell rare large rewards from outliers."""
 
     def __init__(self) -> None:
         self.steps = 0.0
@@ -59,7 +62,10 @@ class RewardSizes:
         self._squares += np.bincount(octaves, np.square(sizes), _OCTAVES)
 
     def add_shares(self, steps: int, shares: np.ndarray) -> None:
-        """Adds a worker's histogram of `steps` rewards, from `octave_shares`. `root_mean_square` leaves them out."""
+        """Adds a worker's histogram of `steps` rewards, where `shares` is the fraction of those rewards in each bin.
+
+        Only the counts are updated, and not the sums of squares that `root_mean_square` uses.
+        """
         self.steps += steps
         self._counts += np.round(shares.astype(np.float64) * steps)
 
@@ -70,7 +76,10 @@ class RewardSizes:
 
     @property
     def recurring(self) -> float:
-        """The size of the largest reward that recurs, rounded up to a power of two, or 0 if all were 0."""
+        """The largest magnitude that at least 3 rewards have reached, rounded up to a power of 2.
+
+        With fewer than 3 nonzero rewards it is that of the smallest, and with none it is 0.
+        """
         at_least = np.cumsum(self._counts[::-1])[::-1]
         if not at_least[0]:
             return 0.0
@@ -90,7 +99,7 @@ class RewardSizes:
         self._squares = np.array(state["squares"])
 
     def start_from(self, tracked: Mapping[str, np.ndarray]) -> None:
-        """Loads the histogram from another run's tracked state, with little weight, since the rewards may differ."""
+        """Loads the histogram from `tracked`, another run's checkpoint arrays, scaled down to at most 10,000 steps."""
         if "reward_sizes/steps" in tracked:
             share = min(_WARM_START_STEPS / float(tracked["reward_sizes/steps"]), 1.0)
             self.load_state({name: share * tracked[f"reward_sizes/{name}"] for name in ("steps", "counts", "squares")})
@@ -145,7 +154,7 @@ class RewardNormalizer:
         self._carried = {int(env): value for env, value in state["carried"]}
 
     def start_from(self, moments: np.ndarray) -> None:
-        """Loads another run's reward scale, with little weight, since this run's rewards may differ."""
+        """Loads the count, mean and variance of another run's returns, weighted as at most 10,000 steps."""
         count, mean, variance = moments
         self._moments = (min(count, _WARM_START_STEPS), mean, variance)
 
@@ -187,7 +196,7 @@ class ReturnScale:
         return CLIP * self.scale if self._clips else _STRAY_FACTOR * self._sizes.recurring * self._sizes.has_several
 
     def on_workers(self, batch: Experience, scale: tf.Tensor, limit: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        """Returns a batch's capped and scaled rewards, and the statistics that the chief passes to `merge`."""
+        """Returns a batch's rewards, clipped to `limit` and divided by `scale`, and their statistics for the chief."""
         capped = tf.clip_by_value(batch.rewards, -limit, limit)
         ended = tf.where(tf.logical_or(batch.terminated, batch.truncated), 1.0, 1 - batch.discounts)
         exact = tf.cast(capped, tf.float64)
@@ -217,7 +226,7 @@ class ReturnScale:
         self._merge_means(steps, self._with_all_means(means))
 
     def _with_all_means(self, stored: np.ndarray) -> np.ndarray:
-        """Pads stored means with zeros, since releases before 0.3 had no mean for the steps' times."""
+        """Appends zeros to reward statistics that an older release stored, which had fewer entries."""
         return np.pad(stored, (0, len(self._means) - len(stored)))
 
 
@@ -229,13 +238,19 @@ class AdvantageScale:
         self._variance = 0.0
 
     def arguments(self, steps: int) -> dict[str, float]:
-        """Returns the earlier variance's term, and a new batch's weight, for `standardize` to update the variance."""
+        """Returns the two numbers that mix a batch of `steps` steps into the running variance of the advantages.
+
+        The new variance is `earlier_variance + batch_share * the batch's variance`.
+        """
         share = steps / min(self._steps + steps, max(_ADVANTAGE_STEPS, steps))
         return {"earlier_variance": (1 - share) * self._variance, "batch_share": share}
 
     @staticmethod
     def standardize(advantages: tf.Tensor, now: Mapping[str, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns a whole batch's standardised advantages, and the new running variance to pass to `update`."""
+        """Returns a batch's advantages, centred and divided by their running deviation, and the new running variance.
+
+        `now` holds the two numbers that the `arguments` method returned for this batch.
+        """
         variance = now["earlier_variance"] + now["batch_share"] * tf.math.reduce_variance(advantages)
         return (advantages - tf.reduce_mean(advantages)) / (tf.sqrt(variance) + 1e-8), variance
 
@@ -252,7 +267,7 @@ class AdvantageScale:
 
 
 def gradient_allowance(scaled_advantages: tf.Tensor) -> tf.Tensor:
-    """Returns a factor on `max_gradient_norm` that keeps the gradient clip from hiding a rare, large advantage."""
+    """Returns a factor of at least 1 for the gradient clipping limit, so that a rare, large advantage still counts."""
     return tf.maximum(tf.reduce_max(tf.abs(scaled_advantages)) / _USUAL_ADVANTAGES, 1.0)
 
 

@@ -219,5 +219,5 @@ class SoftActor(OffPolicy):
 
     @property
     def policy_metrics(self) -> list[str]:
-        """The names of the metrics that `step_policy` returns."""
+        """The names of the metrics that a gradient step on the policy and the temperature reports."""
         return ["policy_loss", "entropy", "temperature", *self.extra_loss.names]

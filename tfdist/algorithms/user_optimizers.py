@@ -25,7 +25,7 @@ _taken: weakref.WeakSet[keras.optimizers.Optimizer] = weakref.WeakSet()
 def make_optimizer(source: object) -> keras.optimizers.Optimizer:
     """Returns an unbuilt Keras optimizer for a value of `algorithm.optimizer`, or raises ConfigError.
 
-    A user's instance is returned itself the first time, and a copy of it after that.
+    If the value is an optimizer instance, the first call returns that instance, and later calls return copies.
     """
     try:
         return _take(_resolve(source))
@@ -57,7 +57,7 @@ def parts_of(optimizer: keras.optimizers.Optimizer) -> list[keras.optimizers.Opt
 
 @contextlib.contextmanager
 def with_paths(variables: Sequence[Variable]) -> Iterator[None]:
-    """Gives each plain `tf.Variable` a `path` inside the block, since `MultiOptimizer` and `Muon` need one."""
+    """Gives each plain `tf.Variable` a `path` attribute during a `with` block, as some Keras optimizers need one."""
     plain = [variable for variable in variables if not hasattr(variable, "path")]
     try:
         for variable in plain:
@@ -128,9 +128,9 @@ def _learning_rate(value: object) -> object:
 
 
 def _find(name: str, module: ModuleType, base: type) -> Callable[..., object]:
-    """Returns the object that `module:callable` names, or the subclass of `base` in `module` with that name.
+    """Returns the object for `name`, which is `module:callable` or the name of a subclass of `base` in `module`.
 
-    A class name may have any letter case, and underscores.
+    Letter case and underscores in a class name are ignored.
     """
     if ":" in name:
         return import_object(name)
