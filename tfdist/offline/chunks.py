@@ -102,7 +102,7 @@ class TableReader:
         return arrays.filter(is_kept)
 
     def decimal_mark(self, column: str, number: str) -> str | None:
-        """Returns the decimal mark by which to read an ambiguous number, or None if nothing settles it."""
+        """Returns the decimal mark ("." or ",") of an ambiguous number such as 1.250, or None if it is unknown."""
         if self.settings.decimal:
             return self.settings.decimal_mark
         marks = self._proven_marks.get(column) or self._all_proven_marks
@@ -200,7 +200,7 @@ class TableChunk:
         return texts, positions
 
     def read_each(self, column: str, read: Callable[[str], T]) -> tuple[list[T], np.ndarray]:
-        """Parses each distinct value of a column with `read`. Returns the results, and each row's index in them."""
+        """Parses each distinct text of a column with `read`. Returns the results, and each row's index among them."""
         texts, positions = self.distinct(column)
         values: list[T] = []
         try:
@@ -292,7 +292,11 @@ class TableChunk:
         return None
 
     def times(self, column: str, feature: TimeFeature) -> np.ndarray:
-        """Parses a column as seconds since 1970, or NaN. `feature` settles what the table leaves open."""
+        """Parses a column of times as seconds since 1970, with NaN for a missing one.
+
+        `feature` is the column's encoder. It converts times that are given as numbers, and says whether the day comes
+        before the month if the table does not show that.
+        """
         if not self.is_text(column) or cells.is_number(self._first_text(column)):
             seconds = feature.seconds_of(self.numbers(column)[:, 0])
             if np.isinf(seconds).any():
@@ -331,8 +335,9 @@ class TableChunk:
 class TotalsFilter:
     """Removes a CSV file's summary rows, such as a spreadsheet's totals and subtotals.
 
-    A label alone proves nothing, since "Total" may be a category. So such a row must also have no action, hold the sum
-    of the rewards above it, or be the only one and the last. A last row that holds that sum needs no label.
+    A label such as "Total" is not enough, since it may be a category. A labelled row is removed if it has no action, if
+    its reward is the sum of the rewards above it, or if it is the last row and the only labelled one. A last row whose
+    reward is that sum needs no label.
     """
 
     def __init__(self, action: str, reward: str | None) -> None:

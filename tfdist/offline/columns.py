@@ -34,7 +34,7 @@ class Tally:
     """For each column, the number of cells with an unknown category, which were read as "other"."""
     totals: int = 0
     rows_with_gaps: int = 0
-    """The number of rows left out of a policy's evaluation, because they have missing values that it cannot take."""
+    """The number of rows left out of an evaluation, because they have missing values that the policy cannot take."""
     lost_rewards: int = 0
     guessed_rewards: int = 0
 
@@ -132,7 +132,10 @@ class RowDecoder:
         return columns
 
     def read(self, chunk: TableChunk) -> Rows:
-        """Converts a chunk to transitions. If the table has no next observations, each row's own is used for now."""
+        """Converts table rows to transitions.
+
+        If the table has no next observations, each row repeats its observation.
+        """
         if self._is_scoring and not (self._table_row or self._with_sets):
             chunk = self._without_gaps(chunk)
         spaces = self._spaces
@@ -207,7 +210,10 @@ class RowDecoder:
         may_be_empty: np.ndarray | None = None,
         stand_ins: Sequence[np.ndarray] = (),
     ) -> list[np.ndarray]:
-        """Reads the observations' arrays. In rows where `may_be_empty`, `stand_ins` replace missing values."""
+        """Reads a chunk's observations or next observations (as `stem` says), and returns an array for each part.
+
+        In the rows that `may_be_empty` marks, a missing value is taken from the matching array of `stand_ins`.
+        """
         if self._table_row:
             if len(self.found[stem]) != len(self._table_row.features):
                 raise ConfigError(f"data: {self._table_name} needs a column of {stem} for each one of observation")
@@ -257,7 +263,10 @@ class RowDecoder:
         return numbers.reshape(-1, *leaf.shape)
 
     def _actions(self, chunk: TableChunk, role: str, leaf: Leaf, is_foreign: np.ndarray) -> np.ndarray:
-        """Reads one part of the actions, with choices counted from 0, and flags unknown actions in `is_foreign`."""
+        """Reads the actions, or one part of composite actions, with discrete choices counted from 0.
+
+        It sets `is_foreign` to True for each row whose logged action is not in the action space.
+        """
         space = leaf.space
         if isinstance(space, NamedChoices) and not self._is_record:
             known, positions = chunk.read_each(self.found[role][0], lambda text: self._position(space, text))
@@ -293,7 +302,10 @@ class RowDecoder:
         return self._own_masks(chunk, role, frame)
 
     def _item_masks(self, chunk: TableChunk, role: str, chosen: SetLayout, frame: Sequence[np.ndarray]) -> np.ndarray:
-        """Returns the items that each row's action may choose. Only the set of a next observation may be empty."""
+        """Returns which items of the observed set each row's action may choose.
+
+        It raises ConfigError if the set is empty, unless the set belongs to a next observation.
+        """
         present = frame[chosen.mask_position] != 0
         if role == "action_mask" and not present.any(1).all():
             problem = f"{chosen.whole.name} is empty, so the action cannot be one of its items; delete the row"
@@ -329,7 +341,7 @@ class RowDecoder:
         return numbers[:, 0]
 
     def _times(self, chunk: TableChunk, terminated: np.ndarray) -> np.ndarray:
-        """Reads the time that each decision took. One that terminates needs none, since nothing follows it."""
+        """Reads the time that each decision took. The cell may be empty for a decision that terminates its episode."""
         times = self._numbers(chunk, "elapsed", 1)
         times = np.where(terminated[:, None] & np.isnan(times), 1.0, times)
         self._refuse(chunk, "elapsed", times, ~((times >= 0) & (times <= LARGEST_FLOAT32)), "a time of 0 or more")

@@ -25,7 +25,7 @@ _MOST_LISTED_ACTIONS = 12
 
 class Dataset(Protocol):
     def spaces(self, observation_space: Space | None, action_space: Space | None, sets: SetRules) -> Spaces:
-        """Returns the observation and action spaces, inferring from the data any that is None, and any masking."""
+        """Returns the dataset's observation and action spaces. A space given as None is inferred from the data."""
 
     def count(self) -> int:
         """Returns the number of decisions, without checking them."""
@@ -55,7 +55,10 @@ def _explaining_os_errors() -> Iterator[None]:
 
 
 def with_columns_of(settings: DataSettings, earlier: DataSettings) -> DataSettings:
-    """Returns `settings` plus the column names from a run's `earlier` data settings that the new table needs."""
+    """Returns a copy of `settings` that inherits `data.columns` entries from `earlier`, a stored run's data settings.
+
+    An entry is not inherited if `settings` has its own, or if the table that `settings` names does not need it.
+    """
     from tfdist.offline.table_dataset import TableDataset
 
     given, known = ([column_key(name) for name in one.columns.get("observation", ())] for one in (settings, earlier))
@@ -95,11 +98,11 @@ def read_rows(
     is_scoring: bool = False,
     elapsed: str | None = None,
 ) -> Iterator[Rows]:
-    """Yields a dataset's decisions in chunks, none of which is empty. At the end it passes a summary to `say`.
+    """Yields a dataset's decisions in non-empty chunks, and then calls `say` with each line of a summary.
 
-    If it `needs_rewards`, a missing reward becomes the worst one, or 0 if that is lower. Leaving such decisions out
-    would favour actions whose reward never arrives. Only decisions whose reward was lost in a restart are left out.
-    `elapsed` names the column that holds the time that each decision took.
+    With `needs_rewards`, a missing reward is replaced by the dataset's worst reward, or by 0 if that is lower. Leaving
+    such decisions out would favour actions whose reward never arrives. Only decisions whose reward was lost in a live
+    agent's restart are left out. `elapsed` names the column that holds the time that each decision took.
     """
     from tfdist.offline.columns import Tally
 

@@ -81,7 +81,7 @@ class _ScoredLog:
         self._on_a_bound = 0
         self._own = OwnDecisions()
         self._has_served = deterministic
-        """Whether the logged decisions with this policy's version number still appear to be its own greedy ones."""
+        """True while the decisions logged under the evaluated policy's version number match its greedy actions."""
 
     def read(self, chunks: Iterable[Rows], fingerprint: Fingerprint) -> None:
         for rows in chunks:

@@ -29,7 +29,7 @@ class Estimate:
     estimate: float
     low: float
     high: float
-    """The upper end of the 95% confidence interval for the policy's mean reward. It never exceeds the best logged."""
+    """The upper end of the 95% confidence interval for the policy's mean reward, capped at the best logged reward."""
     logged_mean: float
     """The mean reward that the logged decisions really got, under the policy that made them."""
     gain: float
@@ -40,7 +40,7 @@ class Estimate:
     decisions: int
     """The number of logged decisions that the estimate uses."""
     effective_decisions: float
-    """The number of the policy's own decisions that would give an estimate as precise as this one."""
+    """The effective sample size: how many on-policy decisions would give an equally precise estimate."""
 
 
 class Logged(NamedTuple):
@@ -60,7 +60,7 @@ class Logged(NamedTuple):
     scores: np.ndarray
     """The chance of each action when the policy samples, which helps to predict the reward, `[N, A]`."""
     is_guessed: np.ndarray
-    """True where the reward is missing, so that `rewards` holds the worst one in its place, `[N]`."""
+    """True for each decision whose reward is missing, and was replaced by the log's worst reward (at most 0), `[N]`."""
 
 
 class RewardModel:
@@ -152,7 +152,11 @@ class DoublyRobust:
         self._possible_weight = 0.0
 
     def add(self, logged: Logged, predicted: np.ndarray, possible_weight: float = 0.0) -> None:
-        """Adds decisions to the estimate. `possible_weight` is the importance weight that a rare one could have."""
+        """Adds logged decisions to the estimate, given the reward model's `predicted` reward of each action, `[N, A]`.
+
+        `possible_weight` is the importance weight that a decision could have which is too rare to appear in the log. It
+        widens the confidence interval.
+        """
         self._possible_weight = max(self._possible_weight, possible_weight)
         errors = logged.rewards - predicted[np.arange(len(predicted)), logged.actions]
         values = (logged.shares * predicted).sum(1) + logged.weights * errors

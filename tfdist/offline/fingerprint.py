@@ -10,7 +10,7 @@ import numpy as np
 from tfdist.offline.rows import Rows, parts
 
 _WINDOW = 128
-"""The number of consecutive decisions that are hashed together. Single ones may match in two logs by chance."""
+"""The number of consecutive decisions that are hashed together, since one decision may occur in two logs by chance."""
 _KEPT = 128
 _SAMPLED = 512
 _LEAST_MATCHES = 3
@@ -20,10 +20,10 @@ _FACTOR = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Fingerprint:
-    """Summarises a log's rows as a few hashes, and checks the rows against the hashes of other logs.
+    """Summarises a log's rows as a few hashes, and detects whether the log overlaps other logs, given their hashes.
 
-    Runs of consecutive rows identify any log that is in its order. Single rows identify one that was shuffled, provided
-    that they are varied enough not to recur by chance.
+    Hashes of consecutive rows detect a copy that keeps the order of the rows. Hashes of single rows detect a shuffled
+    copy, provided that the rows are varied enough not to recur by chance.
     """
 
     def __init__(self, known: Iterable[str] = ()) -> None:
@@ -125,7 +125,7 @@ class _KnownSample:
 
     @property
     def is_found(self) -> bool:
-        """True if this log repeats the other's rows beyond chance, and few shared observations differ in outcome."""
+        """True if the current log contains rows of the sampled log: more match than by chance, and few conflict."""
         by_chance = self._chance_of_a_repeat * self._sampled
         is_repeated = len(self._agreeing) >= _LEAST_MATCHES + 4 * by_chance + 10 * by_chance**0.5
         return is_repeated and len(self._disagreeing - self._agreeing) <= by_chance + 0.02 * len(self._agreeing)

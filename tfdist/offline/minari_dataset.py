@@ -78,7 +78,7 @@ def _frames(spaces: Spaces, observations: Nest, infos: Nest, count: int) -> list
 
 
 def _times(infos: Nest, key: str, count: int) -> np.ndarray:
-    """Returns the time that each of an episode's `count` steps took. Minari stores the reset's `info` before theirs."""
+    """Returns the time that each of an episode's `count` steps took, from `infos[key]`, without the reset's entry."""
     if (stored := look_up(infos or {}, key)) is None:
         raise ValueError(f"elapsed={key}, but the infos have no {key!r}")
     times = ArraySpec(f"elapsed={key}", (count,), np.dtype(np.float32)).cast(stored[-count:])

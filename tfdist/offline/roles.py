@@ -46,7 +46,7 @@ def is_header(cells: Sequence[str], settings: DataSettings) -> bool:
 
 
 def advice_for_column(name: str, columns: Collection[str]) -> str:
-    """Returns the advice for a name that is no column's: to write a list if it holds several, or the nearest name."""
+    """Returns a hint for a column name that the table lacks: the closest name, or how to list several columns."""
     names = [part.strip("[]_'\"") for part in re.split("[,;]", name)]
     if len(names) > 1 and any(part in columns for part in names):
         return f"for several columns, write a list, as in [{', '.join(names):.500}]"
@@ -88,7 +88,10 @@ class Roles:
         return self._prefixed(role) if role == "observation" else []
 
     def require(self, role: str) -> list[str]:
-        """Returns the columns that hold a part of a decision. If there are none, it raises with how to name them."""
+        """Returns the columns that hold a part of a decision, such as "reward".
+
+        Raises ConfigError if there are none.
+        """
         if found := self.find(role):
             return found
         missing = [role]
@@ -106,7 +109,11 @@ class Roles:
         return any(map(self.find, ("reward", "cost") if role in ("reward", "cost") else (role,)))
 
     def can_do_without_renaming(self, role: str) -> bool:
-        """Checks whether the table lacks what `data.columns` names for `role`, and is still complete without that."""
+        """Checks whether the `data.columns` entry for `role`, such as "reward", can be dropped for this table.
+
+        That is so if the table lacks the columns that the entry names, and the role is optional or has a column under
+        its usual name.
+        """
         try:
             self.find(role)
         except ConfigError:

@@ -53,7 +53,7 @@ def chunk_rows(spaces: Spaces) -> int:
 
 
 def parts(rows: Rows, stem: str) -> list[np.ndarray]:
-    """Returns views of the rows' observation ("frame"), next observation ("next") or "action" arrays, by `stem`."""
+    """Returns views of the rows' arrays of one kind. `stem` is "frame" (observation), "next" (next one) or "action"."""
     return [rows[name] for name in rows.dtype.names or () if name.startswith(stem)]
 
 
@@ -68,7 +68,10 @@ def env_actions(rows: Rows, spaces: Spaces) -> list[np.ndarray]:
 
 
 def as_experience(rows: Rows, spaces: Spaces) -> Experience:
-    """Converts `[T, B]` stored transitions to an `Experience`. A step is truncated if the next is not its successor."""
+    """Converts `[T, B]` stored transitions to an `Experience`.
+
+    A step is marked as truncated if the row after it does not continue its episode.
+    """
     frames, following, actions = ([part.copy() for part in parts(rows, stem)] for stem in ("frame", "next", "action"))
     goes_on = np.zeros(rows.shape, bool)
     goes_on[:-1] = rows["stream"][:-1] == rows["stream"][1:]
@@ -130,7 +133,10 @@ class Spool:
             yield self.read(first, min(length, self.size - first))
 
     def unrolls(self, numbers: range, length: int) -> Rows:
-        """Returns `length` consecutive rows for each number, as `[length, N]`, in a fixed order that mixes the file."""
+        """Returns the unrolls with the indices `numbers`, each of `length` consecutive rows, as `[length, N]`.
+
+        The indices follow a fixed shuffle of the file, so consecutive indices give unrolls that lie far apart.
+        """
         count = -(-self.size // length)
         stride = next(n for n in itertools.count(round(count * _GOLDEN_SECTION)) if math.gcd(n, count) == 1)
         return np.stack([self.read(number * stride % count * length, length) for number in numbers], 1)

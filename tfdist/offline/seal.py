@@ -1,7 +1,7 @@
-"""Marks the Parquet files in which a live agent logs its decisions, with two metadata keys and a checksum (the seal).
+"""Marks a live agent's Parquet log files with two metadata keys and a checksum of the whole file (the seal).
 
-The seal is a checksum of the whole file, since the checksums of pages cover neither their headers nor the footer. It
-lies just before the footer, where no reader looks. A tool that writes the table again leaves it out.
+Parquet's own page checksums cover neither the page headers nor the footer. The seal lies just before the footer, where
+Parquet readers ignore it. A tool that rewrites the table drops the seal.
 """
 
 from __future__ import annotations

@@ -41,9 +41,9 @@ def _parse(text: str) -> Any:
 
 
 class SetColumns:
-    """Finds and reads one `Sequence` of a table's observations, or of its next observations.
+    """Finds and reads the table columns of one set of items (a `Sequence` space) in the observation or the next one.
 
-    A cell may list whole items. Or each field of the items has a column, whose cells list the values of that field.
+    Either one column's cells list whole items, or each field of the items has a column whose cells list its values.
     """
 
     def __init__(self, layout: SetLayout, stem: str, roles: Roles) -> None:
@@ -87,7 +87,7 @@ def _checked(layout: SetLayout, arrays: Sequence[np.ndarray]) -> list[np.ndarray
 
 
 def _find(roles: Roles, role: str, stem: str) -> list[str]:
-    """Returns the columns of a part of the observation, which may also be named by its key alone, as `jobs` is."""
+    """Returns the table's columns for one part of the observation: `observation_jobs`, or else `obs_jobs` or `jobs`."""
     if found := roles.find(role):
         return found
     key = role.removeprefix(f"{stem}_")
@@ -121,7 +121,10 @@ def lists_items(layout: Layout, roles: Roles) -> bool:
 
 
 def read_item_masks(chunk: TableChunk, column: str, chosen: SetLayout, present: np.ndarray) -> np.ndarray:
-    """Returns the items that each row's action may choose. A cell has a flag for each item, or for each action."""
+    """Reads a column of action masks, and returns which items of the observed set each row's action may choose.
+
+    A cell holds a flag for each item of the set, or for each action.
+    """
     masks = []
     for row, own_mask in enumerate(_lists_in(chunk, column)):
         try:
@@ -132,10 +135,10 @@ def read_item_masks(chunk: TableChunk, column: str, chosen: SetLayout, present: 
 
 
 def infer_space_with_sets(chunk: TableChunk, columns: Sequence[str], rules: SetRules) -> spaces.Space | None:
-    """Infers an observation space from a table's first rows, or returns None if none of `columns` holds a set.
+    """Infers an observation space from a table's first rows, or returns None if none of `columns` holds a set of items.
 
-    A column holds a set if `choose` names it, if it lists objects, or if it lists a varying number of lists. The
-    set that `choose` names may instead have a column for each field, such as `jobs_size` and `jobs_due`.
+    A column holds a set if it lists objects or a varying number of lists, or if the `choose` setting names it as the
+    set that actions pick from. That set may instead have a column for each field, such as `jobs_size` and `jobs_due`.
     """
     parts: dict[str, spaces.Space] = {}
     chosen_fields: dict[str, spaces.Space] = {}
@@ -174,7 +177,10 @@ def _lists_if_any(chunk: TableChunk, column: str) -> list[Any]:
 
 
 def _key_of(column: str, rules: SetRules) -> str:
-    """Returns the key in the observation that a column stands for, spelled as `choose` spells it."""
+    """Returns the observation key that a column holds, such as `jobs` for `observation_jobs`.
+
+    If the key is the one that the `choose` setting names, the setting's spelling is returned.
+    """
     key = next((column.removeprefix(stem) for stem in _STEMS if column.startswith(stem)), column)
     key = WHOLE_OBSERVATION if key in ("obs", "observations") else key
     return rules.choose if rules.choose and cells.column_key(rules.choose) == key else key

@@ -101,7 +101,7 @@ class DataSource(Source):
 
 
 def _steps_to_use_all_data(config: Config) -> int:
-    """Returns how many training steps read all the data, and give the last row its full time in the replay buffer."""
+    """Returns how many training steps it takes to read all the data, and then to replay the last rows like the rest."""
     assert config.data
     decisions = count_decisions(config.data)
     return decisions + min(decisions, getattr(config.algorithm, "replay_steps", 0))

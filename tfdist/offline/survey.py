@@ -66,7 +66,7 @@ class ColumnSurvey:
         self._currency_decimal_mark = "."
 
     def add(self, chunk: TableChunk, column: str) -> None:
-        """Updates the column's statistics with a chunk of rows. `column` is its name in the chunk's own file."""
+        """Updates the column's statistics with a chunk of rows. `column` is the column's name in that chunk."""
         self._column = column
         self.is_empty = False
         plain = None if self._is_category else chunk.plain_numbers(self._column)
@@ -153,13 +153,20 @@ class ColumnSurvey:
         self._add_seconds(seconds)
 
     def _add_seconds(self, seconds: np.ndarray) -> None:
-        """Updates the range of times and the hours seen, from `[N, 2]` seconds: read day first, and month first."""
+        """Updates the column's range of times, and the hours of the day that occur in it.
+
+        `seconds` is `[N, 2]`: each cell as seconds since 1970, once read with the day first and once with the month
+        first.
+        """
         for moments, column in zip(self._times.values(), seconds.T, strict=True):
             moments.add(column[:, None])
         self._hours.update((seconds[~np.isnan(seconds)] % DAY_SECONDS // 3600).astype(int).tolist())
 
     def kind(self) -> str:
-        """Returns the type of most cells: "number", "time" or "text". Raises if another cell cannot be read so."""
+        """Returns the type of most of the column's cells: "number", "time" or "text".
+
+        It raises ConfigError if a column of numbers or times has a cell that is not one.
+        """
         kinds = self._kinds
         filled = kinds.total() - kinds["gap"]
         if self._is_category or not filled:
@@ -185,7 +192,10 @@ class ColumnSurvey:
         return self._text_feature()
 
     def raw_feature(self) -> Feature:
-        """Returns the column's encoder for a policy that takes raw values, to which some numbers are text or times."""
+        """Returns the column's encoder for a policy whose inputs are raw cell values.
+
+        Unlike `feature`, it treats a yes/no column as text, and a column of numeric timestamps as times.
+        """
         feature = self.feature()
         if not isinstance(feature, NumberFeature):
             return feature
@@ -203,7 +213,10 @@ class ColumnSurvey:
         return TextFeature(self.name, tuple(categories), tuple(x for label in categories for x in groups[label][1:]))
 
     def _spellings(self, missing: frozenset[str]) -> dict[str, list[str]]:
-        """Groups the spellings of each category in the column, keyed by the commonest. It skips the `missing` ones."""
+        """Returns all spellings of each category in the column, keyed by the commonest.
+
+        Texts in `missing` are skipped.
+        """
         groups: dict[str, list[str]] = {}
         for label in sorted(self._labels.keys() - missing, key=lambda label: (-self._labels[label], label)):
             groups.setdefault(cells.label_key(label), []).append(label)
@@ -273,9 +286,9 @@ def whole_number(label: str) -> int:
 
 
 def could_be_times(name: str, numbers: np.ndarray) -> bool:
-    """Checks whether a column's `[N, width]` numbers would all be times from 1980 to 2100.
+    """Checks whether a column's `[N, width]` numbers, read as timestamps, would all lie between 1980 and 2100.
 
-    Serial dates have the size of many other numbers, so they count only in a column that is named as a date.
+    Spreadsheet dates (counts of days) look like many other numbers, so they count only if `name` suggests a date.
     """
     if numbers.shape[1] != 1 or (are_serial_dates(numbers[:, 0]) and not _NAME_OF_A_DATE.search(name)):
         return False
@@ -284,7 +297,7 @@ def could_be_times(name: str, numbers: np.ndarray) -> bool:
 
 
 def _are_times(name: str, numbers: np.ndarray) -> bool:
-    """Checks whether a column's numbers are times: Unix times that are all midnights, or of a fitting size and name."""
+    """Checks whether a column's numbers are timestamps: in a likely range, and named as times or all at midnight."""
     if _NAME_OF_A_TIME.search(name) and could_be_times(name, numbers):
         return True
     if numbers.shape[1] != 1 or not could_be_times("", np.fmax.reduce(numbers, keepdims=True)):

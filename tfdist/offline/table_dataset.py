@@ -95,7 +95,10 @@ class TableDataset:
         return CsvTable(path, settings.encoding, lambda cells: is_header(cells, settings), settings.as_release_0_2)
 
     def needs_renaming(self, role: str) -> bool:
-        """Checks whether the entry for `role` in `data.columns` applies to the first table. None does to a record."""
+        """Checks whether the dataset's first table needs the `data.columns` entry for `role`, such as "reward".
+
+        A table that a live agent wrote never does, because its columns have the standard names.
+        """
         first = self._parts[0]
         return not first.table.spaces and not first.roles.can_do_without_renaming(role)
 
@@ -203,7 +206,10 @@ class TableDataset:
 
     @staticmethod
     def _is_encoded_record(table: Table, spaces: Spaces) -> bool:
-        """Checks whether a live agent wrote the table. Raises if it encoded raw values otherwise than `spaces` do."""
+        """Checks whether a live agent wrote the table.
+
+        Raises ConfigError if its encoding differs from that of `spaces`.
+        """
         if not table.spaces:
             return False
         own = Spaces.from_json(json.loads(table.spaces))
@@ -238,7 +244,7 @@ class TableDataset:
 
 
 def _possible_times(chunk: TableChunk, columns: Sequence[str], spaces: Spaces) -> list[str]:
-    """Returns the observation's columns that are read as plain numbers, although they have the size of times."""
+    """Returns the observation columns that are read as plain numbers, although their values could be timestamps."""
     others = {feature.name for feature in features_of(spaces.observation.space) if feature.kind != "number"}
     numbers = ((column, chunk.plain_numbers(column)) for column in columns if column not in others)
     return [column for column, plain in numbers if plain is not None and survey.could_be_times(column, plain)]

@@ -82,7 +82,7 @@ class Table(ABC):
 
     @abstractmethod
     def batches(self, positions: Sequence[int], rows: int) -> Iterator[Any]:
-        """Yields the columns at these positions as Arrow tables or batches, if possible of `rows` rows each."""
+        """Yields the columns at `positions` as Arrow tables or record batches, if possible of `rows` rows each."""
 
     def usual_decimal_mark(self, number: str) -> str | None:
         """Returns the decimal mark to assume for a number such as 1.250, or None if the format leaves it open."""
@@ -98,7 +98,10 @@ class CsvTable(Table):
     def __init__(
         self, path: Path, encoding: str | None, is_header: Callable[[Sequence[str]], bool], as_release_0_2: bool
     ) -> None:
-        """Finds the file's separator and its header: the first row that `is_header` accepts, or that holds names."""
+        """Finds the file's separator and its header row.
+
+        The header is the first row whose cells `is_header` accepts, or else the first row that looks like column names.
+        """
         super().__init__(path)
         self._path = path
         self._encoding = encoding
@@ -124,7 +127,10 @@ class CsvTable(Table):
             return []
 
     def _find_row_of_names(self, lines: Mapping[int, str]) -> tuple[str, int]:
-        """Returns the separator and the number of the first line that has no number, and as many cells as the next."""
+        """Guesses the header: the first line with no numeric cell and as many cells as the line after it.
+
+        It returns that line's separator and line number.
+        """
         first = next(iter(lines.values()), "").strip()
         if not first:
             raise ConfigError(f"data: {self.name} is empty; save it again, or move it away")
@@ -322,7 +328,7 @@ def _typed_columns(name: str, selection: str, kind: Any) -> Iterator[tuple[str, 
 
 
 class ParquetTable(TypedTable):
-    """Reads a Parquet file, which may be a part of a live agent's record."""
+    """Reads a Parquet file as a table, such as one of the files in which a live agent logs its decisions."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
