@@ -21,7 +21,7 @@ _NOISE_ROWS = 64  # drawn at a time
 
 
 class Matchup(NamedTuple):
-    """Says who plays whom in one episode: the learner plays `side`, and `opponent` plays all the other agents."""
+    """Says who plays whom in one episode: the learner plays the agent named `side`, and `opponent` all the others."""
 
     side: str
     opponent: Team
@@ -39,12 +39,12 @@ class PendingStep(NamedTuple):
 
 
 class TrackWriter:
-    """Collects the consecutive steps of one agent, and then of the agents that take its place."""
+    """Collects one sequence of training steps: an agent's, followed by those of agents that start after it ends."""
 
     def __init__(self, policy: str, number: int) -> None:
         self.policy = policy
         self.infos: list[InfoValues] = []
-        """The values of `info_keys` for each step that has been collected, if that setting is given."""
+        """For each collected step, the env's `info` values that the `info_keys` setting names, if it is set."""
         self.is_free = True
         self._number = number
         self._sent_steps = 0
@@ -119,9 +119,9 @@ class AgentState:
     reward: float = 0.0
     """The sum of the agent's rewards since its latest decision."""
     elapsed: float = 1.0
-    """The time from the agent's latest decision to its next, once the env has given that."""
+    """The time between the agent's latest decision and its next one, once the env has reported it."""
     info: InfoValues | None = None
-    """The values of `info_keys` that came with the agent's newest observation, if that setting is given."""
+    """The env's `info` values for the agent's newest observation that the `info_keys` setting names, if it is set."""
     env_action: Sequence[np.ndarray] = ()
 
 
@@ -150,7 +150,11 @@ class EpisodeTracker:
         self._agents: dict[str, AgentState] = {}  # the agents that are still in the game
 
     def begin(self, matchup: Matchup | None, generator: np.random.Generator, greedy: bool = False) -> None:
-        """Starts tracking an episode in an env that has just been reset. `greedy` does not apply to opponents."""
+        """Starts tracking an episode in an env that has just been reset.
+
+        `matchup` says which agents an opponent plays, if any. `generator` gives the random numbers for sampling
+        actions. With `greedy`, the run's own policies take their best actions, but opponents still sample.
+        """
         if generator is not self._generator:
             self._generator = generator
             self._noise = {}
@@ -251,7 +255,10 @@ class EpisodeTracker:
             agent.track.is_free = True
 
     def drain(self, column: int) -> list[Unrolls]:
-        """Removes and returns all agents' complete transitions, marked with this env's position (`column`)."""
+        """Removes and returns all agents' complete transitions.
+
+        `column` is this env's position among the sampled envs.
+        """
         tracks = [*self._broken_tracks, *(track for own in self._tracks.values() for track in own)]
         self._broken_tracks = []
         spaces = self.mapping.recorded_spaces

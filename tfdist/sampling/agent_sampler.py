@@ -32,7 +32,10 @@ class AgentSampler:
     pool: GamePool
     mapping: PolicyMapping
     new_team: Callable[[bool], Team]
-    """A function that takes `fixed_rows`, and returns the run's policies with no weights loaded."""
+    """A function that builds the run's policies, with no weights loaded.
+
+    Its argument says whether each agent keeps a fixed row of the input batch, which makes float rounding repeatable.
+    """
     opponent_files: Mapping[str, bytes]
     generators: Sequence[np.random.Generator]
     ranks: Sequence[float]

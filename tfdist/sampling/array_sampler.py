@@ -46,7 +46,7 @@ class BatchPolicy(Protocol):
         """Draws the random numbers for `act`, as `[steps, envs, ...]`. With no generator, the actions are greedy."""
 
     def focus(self, envs: Sequence[int]) -> None:
-        """Tells the policy that only these envs are stepped, so that `act` may return anything for the others."""
+        """Tells the policy that only `envs` will be stepped, so that `act` may return any action for the other envs."""
 
     def act(self, frame: Sequence[np.ndarray], state: np.ndarray | None, noise: np.ndarray) -> Decisions: ...
 
@@ -66,7 +66,11 @@ class ArraySampler:
     def __init__(
         self, pool: EnvPool, policy: BatchPolicy, generators: Sequence[np.random.Generator], on_step: OnStep
     ) -> None:
-        """Sets up sampling with `policy` in `pool`. There is a random generator for each env, or one for all."""
+        """Sets up sampling with `policy` in the envs of `pool`.
+
+        `generators` give the random numbers for sampling actions: one generator for each env, or a single one for all.
+        `on_step` is called after each step, with the number of envs that took it.
+        """
         self._pool = pool
         self._policy = policy
         self._generators = generators
@@ -250,7 +254,10 @@ class ArraySampler:
         max_steps: int,
         records_steps: bool,
     ) -> Chunk:
-        """Resets each of `envs`, and plays one episode in it. With no `generators`, the policy is greedy."""
+        """Resets each of `envs`, plays one episode in each, and returns the results.
+
+        `generators` give the random numbers for sampling actions. If there are none, the policy acts greedily.
+        """
         pool = self._pool
         chunk = Chunk(version=self._policy.version, columns=len(envs))
         self._reset(envs, seeds, reset_options)
@@ -328,7 +335,7 @@ class ArraySampler:
     def _step(
         self, envs: list[int], decisions: Decisions, buffers: StepBuffers, autoreset: bool, acted_from: float
     ) -> list[int]:
-        """Steps the envs and their recurrent states. Returns the envs that broke down, and were replaced instead."""
+        """Steps `envs`, and advances the policy's recurrent state. Returns the envs that failed and were replaced."""
         start = time.perf_counter()
         replaced = self._pool.step(envs, decisions.env_actions, buffers, autoreset)
         self._meter.env_seconds += time.perf_counter() - start

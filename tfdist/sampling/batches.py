@@ -29,7 +29,7 @@ class BatchRequest:
     """Describes the batches that the learner wants from its source of experience."""
 
     unroll_steps: int | None
-    """The number of consecutive steps in each unroll (column) of the batch. With None, each is one whole episode."""
+    """The number of consecutive steps in each unroll (column) of the batch, or None for whole episodes."""
     size: int
     """The number of unrolls, or of whole episodes, in the batch."""
     reset_options: Sequence[str] = ()
@@ -42,7 +42,7 @@ class BatchRequest:
     """True if only the newest version of the policy may sample the batch, whatever `max_policy_lag` is."""
     drops_stale: bool = True
     each_report: bool = False
-    """True if each result that a worker sends is a batch by itself. This applies when sampling overlaps learning."""
+    """True if each worker's result becomes a batch of its own. It applies only when sampling overlaps learning."""
     opponents: Callable[[], Sequence[Snapshot]] = tuple
     """A function that returns the past versions of the policy that self-play trains against."""
 
@@ -73,7 +73,10 @@ class Batch:
 
 
 class BatchBuilder:
-    """Packs workers' sampled steps into batches. Multi-agent steps that do not fill an unroll wait for the next one."""
+    """Packs workers' sampled steps into batches.
+
+    Multi-agent steps that do not fill an unroll wait for a later batch.
+    """
 
     def __init__(self, mapping: PolicyMapping) -> None:
         self._mapping = mapping
@@ -88,7 +91,11 @@ class BatchBuilder:
         places: Sequence[int] = (),
         dropped: Sequence[Chunk] = (),
     ) -> Batch:
-        """Packs sampling results (`chunks`) into one batch. `places`, if given, is each unroll's position in it."""
+        """Packs workers' sampling results (`chunks`) into one batch.
+
+        `places`, if given, holds the column of the batch for each unroll. `dropped` are results too stale to learn
+        from.
+        """
         spaces = self._mapping.recorded_spaces
         blocks: list[Unrolls] = []
         single_columns: list[tuple[int, Unrolls]] = []
@@ -212,7 +219,10 @@ class _TrackPacker:
         line.states = [] if states is None else [states[used:]]
 
     def take(self) -> Experience | None:
-        """Removes the oldest full unrolls as a batch. It may leave a few, to reuse a batch size that is compiled."""
+        """Removes the oldest full unrolls, and returns them as a batch, or None if there are none.
+
+        It may leave a few, so that the batch has a size for which the learner's graph is already compiled.
+        """
         if not (ready := len(self._columns)):
             return None
         size = max((size for size in self._batch_sizes if _LEAST_SHARE * ready <= size <= ready), default=ready)

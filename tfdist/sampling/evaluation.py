@@ -91,8 +91,8 @@ def standard_error(values: Sequence[float]) -> float | None:
 class EvaluationProgress:
     """Tracks which episodes of an evaluation are still to be played, and counts the crashes of the evaluator.
 
-    After a crash, the rest is played one episode at a time, so that a flaky simulator gets through. An episode that
-    crashes alone is replaced by one with another seed, since its own may have been the cause.
+    After a crash, the remaining episodes are played one at a time, so that a flaky simulator gets through. An episode
+    that crashes even then is played again with another seed, since its seed may have caused the crash.
     """
 
     def __init__(self, request: EpisodeRequest) -> None:
@@ -154,7 +154,10 @@ def upper_bound(values: Sequence[float], risk: float) -> float:
 
 
 def _t_quantile(level: float, freedom: int) -> float:
-    """Returns a quantile of Student's t. With t = sqrt(freedom) tan(x), the density of x is a power of its cosine."""
+    """Returns the quantile at `level` of Student's t distribution with `freedom` degrees of freedom.
+
+    It integrates over x, where t = sqrt(freedom) tan(x), since the density of x is a power of cos(x).
+    """
     edges = np.linspace(0, math.pi / 2, 20_001)
     masses = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
     return math.sqrt(freedom) * math.tan(np.interp(2 * level - 1, masses / masses[-1], edges[1:]))

@@ -32,10 +32,12 @@ def make_sampler(
     fixed_rows: bool = False,
     opponent_files: Mapping[str, bytes] | None = None,
 ) -> Sampler:
-    """Returns a sampler that runs the policies (`programs`) in the envs of `pool`. Only training needs `generators`.
+    """Returns a sampler that runs a run's policies in the envs of `pool`.
 
-    `ranks` places each env between 0 and 1 among all of the run's envs, which sets how much it explores. With
-    `fixed_rows`, no env's actions depend on the other envs in the pool.
+    `programs` holds the graph with which each policy chooses actions. `generators` give each env's random numbers for
+    sampling actions, and only training needs them. `ranks` gives each env a number from 0 to 1 that sets how much it
+    explores. With `fixed_rows`, each env keeps a fixed row of the policy's input batch, so that float rounding does not
+    depend on which other envs are in the pool.
     """
     ranks = ranks or [0.0] * pool.size
     if isinstance(pool, GamePool):

@@ -44,7 +44,7 @@ def require_goals(spaces: Spaces) -> None:
 
 
 def piece_steps(n_steps: int) -> int:
-    """Returns how many consecutive steps share one new goal in hindsight replay, given the `n_steps` of a return."""
+    """Returns how many consecutive steps share one new goal in hindsight replay, for returns over `n_steps` steps."""
     return max(_LEAST_PIECE_STEPS, 2 * n_steps)
 
 
@@ -62,7 +62,11 @@ class _GoalEndings:
         self._is_ruled_out = False
 
     def after(self, episode: Experience, infos: Sequence[Info]) -> GoalFunction | None:
-        """Checks on real steps whether reaching a goal ends an episode. If it may, returns a test for reaching one."""
+        """Checks a real episode for evidence that reaching a goal does not end an episode.
+
+        It returns None once there is such evidence, or the reward proves not to be sparse. Otherwise it returns a
+        function that stands in for the env's `compute_terminated`.
+        """
         if self._is_ruled_out:
             return None
         steps = zip(_goals(episode, "achieved_goal"), _goals(episode, "desired_goal"), infos, strict=True)
@@ -83,7 +87,10 @@ def _goals(episode: Experience, key: str) -> list[Nest]:
 
 
 class Relabeller:
-    """Copies one env's episodes with goals that were reached later in them. It holds steps until their episode ends."""
+    """Makes hindsight copies of one env's episodes, in which each step's goal is one that was reached later on.
+
+    It buffers steps until their episode ends.
+    """
 
     def __init__(self, spaces: Spaces, functions: GoalFunctions, generator: np.random.Generator, piece: int) -> None:
         self._spaces = spaces
@@ -130,7 +137,7 @@ class Relabeller:
         return [relabel(episode, infos, rows, goal_rows, is_last, functions)]
 
     def _draw_pieces(self, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Cuts an episode into short pieces, and draws new goals for each from its first step or later ones.
+        """Cuts an episode into short pieces, and draws new goals for each piece from what was achieved in or after it.
 
         Returns the `rows`, `goal_rows` and `is_last` arguments of `relabel`.
         """

@@ -36,7 +36,10 @@ class Player(Protocol):
     def act(
         self, frames: Sequence[np.ndarray], state: np.ndarray | None, noise: np.ndarray, places: Sequence[int]
     ) -> Decisions:
-        """Chooses an action for each agent's observation. `places` fix their rows, so float rounding is repeatable."""
+        """Chooses an action for each agent's observation.
+
+        `places` gives each agent a fixed row of the policy's input batch, so that float rounding is repeatable.
+        """
 
 
 class Team(Protocol):
@@ -80,10 +83,10 @@ class PolicyPlayer:
 
 
 class PartialView:
-    """Stands for a policy that takes only some parts of its env's observations, because critics alone see the rest."""
+    """Wraps a policy so that it gets only its own parts of each observation, and not those that only critics see."""
 
     def __init__(self, policy: Any, positions: Sequence[int]) -> None:
-        """Wraps any `policy` that acts on a list of arrays. It gets only the arrays at `positions`."""
+        """Wraps `policy`, whose observation is a list of arrays, so that it gets only the arrays at `positions`."""
         self._policy = policy
         self._positions = positions
 

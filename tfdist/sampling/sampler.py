@@ -50,10 +50,10 @@ class EpisodeRequest:
     skipped: int = 0
     """The number of episodes to skip in the sequence that `seed` gives, because they have been played already."""
     first_env: int = 0
-    """The env that plays the first episode. The envs take turns from there."""
+    """The index of the env that plays the first episode. Later episodes go to the following envs in turn."""
     max_steps: int | None = None
     longest_episode: int = 0
-    """The length of the longest training episode so far. Without `max_steps`, the limit on steps is derived from it."""
+    """The length of the longest training episode so far, which sets the step limit if `max_steps` is None."""
     rivals: tuple[Snapshot, ...] = ()
     """Other versions of this run's policy to play against, in place of the configured evaluation opponents."""
 
@@ -85,14 +85,17 @@ class Sampler(Protocol):
         """Makes the policies act with the weights of `snapshot`."""
 
     def sample(self, envs: Sequence[int], steps: int | None, options: SamplingOptions) -> Chunk:
-        """Collects `steps` steps from each of `envs` (in rising order), or with None, one whole episode from each."""
+        """Collects `steps` steps from each of `envs`, or one whole episode from each if `steps` is None.
+
+        `envs` are indices into the pool, in ascending order.
+        """
 
     def play(self, request: EpisodeRequest, share: Share) -> Iterator[Chunk]:
         """Plays evaluation episodes, and records no steps. Yields the results each time every env has played one."""
 
 
 def episode_cap(pool: Pool, longest_episode: int = 0) -> int:
-    """Returns the step at which a whole episode is cut off. `longest_episode` is the longest that training has seen."""
+    """Returns the most steps that an episode may take, given the length of the `longest_episode` in training so far."""
     return max(EPISODE_CAP, pool.time_limit, _ROOM_FOR_LONGER_EPISODES * longest_episode)
 
 
@@ -103,7 +106,10 @@ def seed_globals(generator: np.random.Generator) -> None:
 
 
 def episodes_in_turns(request: EpisodeRequest, share: Share, envs: int) -> Iterator[list[tuple[int, int]]]:
-    """Yields one thread's evaluation episodes, `envs` at a time, as (position, seed), and seeds global generators."""
+    """Yields one thread's `share` of an evaluation's episodes, as lists of up to `envs` pairs of (position, seed).
+
+    Before each list, it seeds Python's and NumPy's global generators.
+    """
     episodes = list(enumerate(request.episode_seeds[share.first :: share.stride]))
     for start in range(0, len(episodes), envs):
         seed_globals(np.random.default_rng([episodes[start][1], 2]))
@@ -111,7 +117,7 @@ def episodes_in_turns(request: EpisodeRequest, share: Share, envs: int) -> Itera
 
 
 def require_finite(log_probs: list[float], name_of: Callable[[int], str]) -> None:
-    """Raises `TfdistError` if a policy's output is NaN or infinite. `name_of` names the env or agent of a row."""
+    """Raises `TfdistError` if any of `log_probs` is NaN or infinite. `name_of(row)` names the env or agent at fault."""
     if not math.isfinite(sum(log_probs)):
         raise TfdistError(
             f"the policy's output for {name_of(int(np.argmin(np.isfinite(log_probs))))} is NaN or infinite, though its "
