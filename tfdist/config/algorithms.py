@@ -60,9 +60,9 @@ class AlgorithmSettings(Section):
     unroll_steps: Count = 128
     """The number of consecutive steps from one env in each column of a batch."""
     learning_rate: Scheduled | None = schedule(3e-4)
-    """The optimizer's step size. It is null if `optimizer` has its own."""
+    """The optimizer's step size. It is null if the `optimizer` setting brings a learning rate of its own."""
     discount: Fraction = 0.99
-    """The factor by which a reward is worth less for each step that it comes later, or each unit of `elapsed`."""
+    """The discount factor (gamma) for each step, or for each unit of time if the `elapsed` setting is given."""
     max_gradient_norm: NonNegative = 0.5
     """The largest global norm of the gradients. Larger gradients are scaled down to it. 0 means no limit."""
     normalize_observations: bool | None = False
@@ -70,7 +70,7 @@ class AlgorithmSettings(Section):
 
     @property
     def unrolls(self) -> int:
-        """The number of unrolls in a batch, which is B in `[T, B, ...]`."""
+        """The number of unrolls (runs of consecutive steps from one env) in a batch, which is B in `[T, B, ...]`."""
         return -(-self.batch_steps // self.unroll_steps)
 
 
@@ -82,7 +82,7 @@ class BuiltInSettings(AlgorithmSettings):
     optimizer: Annotated[Any, BeforeValidator(read_optimizer)] = None
     """The Keras optimizer, by default Adam: a name, `{name: ..., kwargs: {...}}`, a factory, or a Python instance."""
     extra_loss: Annotated[Any, BeforeValidator(read_extra_loss)] = None
-    """Your own function of `(batch, outputs)`, or its `module:callable`, whose results are added to the loss."""
+    """A function of `(batch, network outputs)`, or its `module:callable`, whose results are added to the loss."""
 
     @model_validator(mode="after")
     def _one_learning_rate(self) -> BuiltInSettings:
@@ -110,7 +110,7 @@ class ActorCriticSettings(BuiltInSettings):
     normalize_rewards: bool = True
     """Divide rewards by the usual size of the discounted return."""
     clip_rewards: bool = False
-    """Clip scaled rewards to 10, and standardise each gradient step's advantages. That hides rare, large rewards."""
+    """Clip scaled rewards to [-10, 10], and standardise advantages per gradient step. Both mute rare, large rewards."""
 
 
 class PPOSettings(ActorCriticSettings):
@@ -129,7 +129,7 @@ class PPOSettings(ActorCriticSettings):
     normalize_advantages: bool = True
     """Divide the advantages by their running standard deviation."""
     target_kl: Positive | None = None
-    """An update stops at the first minibatch whose `approx_kl` is over 1.5 times this."""
+    """An update stops early once the policy's estimated KL divergence (`approx_kl`) is over 1.5 times this value."""
     central_critic: bool = False
     """With several agents, learn values from the env's `state()`, or else from all observations (MAPPO)."""
 
@@ -147,11 +147,11 @@ class ImpalaSettings(ActorCriticSettings):
     trace_lambda: Fraction = 0.95
     """The lambda of V-trace, which trades bias (0) against variance (1)."""
     max_rho: Positive = 1.0
-    """V-trace clips the importance weight of a step's own error to this value."""
+    """The upper limit (rho-bar) on the V-trace importance weight of each step's own TD error."""
     max_c: Positive = 1.0
-    """V-trace clips the importance weights that carry later errors back to this value."""
+    """The upper limit (c-bar) on the V-trace importance weights that carry later TD errors back to earlier steps."""
     clip: Positive | None = None
-    """Use PPO's clipped surrogate, with this clip, for the policy's loss (APPO)."""
+    """If set, the policy's loss is PPO's clipped surrogate with this clip range, which makes the algorithm APPO."""
     central_critic: bool = False
     """With several agents, learn values from the env's `state()`, or else from all observations (MAPPO)."""
 
@@ -180,17 +180,17 @@ class ReplaySettings(BuiltInSettings):
     batch_steps: Count = 256
     unroll_steps: Count = 16
     replay_steps: Count = 100_000
-    """The replay buffer's size, in observations. By default `dqn`, `sac` and `crossq` add room for all of `data`."""
+    """The replay buffer's size, in observations. By default `dqn`, `sac` and `crossq` add room for any logged data."""
     learning_starts: Whole = 1000
     """The number of steps that are stored before the first gradient step."""
     minibatch_steps: Count = 128
     """The number of transitions that each gradient step learns from."""
     samples_per_insert: Positive = 32.0
-    """The number of transitions drawn for each one stored. At `minibatch_steps`, each step gets one gradient step."""
+    """The transitions sampled for each one stored. Divided by `minibatch_steps`, it is gradient steps per env step."""
     n_steps: Annotated[Count, Field(le=100)] = 1
     """The number of rewards that a target sums before it bootstraps."""
     priority_exponent: Fraction = 0.0
-    """Above 0, transitions are drawn in proportion to their error to this power. 0.6 is usual."""
+    """For prioritised replay: transitions are drawn in proportion to their TD error to this power. 0.6 is usual."""
     priority_correction: Scheduled = schedule(0.4, 1.0)
     """The exponent of the importance weights that undo the bias of drawing by priority."""
 
@@ -205,13 +205,14 @@ class OnlineReplaySettings(ReplaySettings):
     normalize_rewards: bool = True
     """Learn from rewards divided by their root mean square. Q-values stay in the env's units."""
     hindsight: bool = False
-    """Also learn from each episode as if its goal had been one that it reached. For goal-conditioned envs."""
+    """Use hindsight experience replay: also learn from each episode as if a state that it reached had been the goal."""
 
     @model_validator(mode="after")
     def _one_step_with_hindsight(self) -> OnlineReplaySettings:
-        """Makes `n_steps` 1 under hindsight, unless it is set.
+        """Makes the default of `n_steps` 1 when hindsight experience replay is on.
 
-        The steps that follow were taken for another goal, so their rewards would understate the new goal's value.
+        The steps after a relabelled one were taken for another goal, so their rewards would understate the new goal's
+        value.
         """
         if self.hindsight and "n_steps" not in self.model_fields_set:
             vars(self)["n_steps"] = 1  # the settings are frozen
@@ -227,15 +228,15 @@ class DQNSettings(OnlineReplaySettings):
     n_steps: Annotated[Count, Field(le=100)] = 8
     """The number of rewards that an n-step target sums. The default is 3 for live agents, and 1 with `hindsight`."""
     target_every_steps: Count = 256
-    """The number of steps between copies of the weights to the target network. Each copy is made before a batch."""
+    """The number of env steps between copies of the weights to the target network. Copies happen between batches."""
     double: bool = True
     """Choose the target's next action with the online network (double Q-learning)."""
     dueling: bool = True
     """Give the default network separate heads for the value and the advantages."""
     epsilon: Scheduled = schedule(1.0, 0.05, 0.15)
-    """The chance of a random action, or past 1,024 combinations of each choice being random. Live, 0.05 unless set."""
+    """The chance of a random action, drawn per part if there are over 1,024 actions. Live agents' default is 0.05."""
     epsilon_spread: NonNegative = 0.0
-    """Varies epsilon by env: env i of N uses epsilon ** (1 + spread * i / (N - 1)). Ape-X has 7, with epsilon 0.4."""
+    """Varies exploration by env, as in Ape-X (which has 7): env i of N uses epsilon ** (1 + spread * i / (N - 1))."""
 
     @model_validator(mode="after")
     def _epsilon_is_a_chance(self) -> DQNSettings:
@@ -252,7 +253,7 @@ class SoftActorSettings(OnlineReplaySettings):
     max_gradient_norm: NonNegative = 0.0
     replay_steps: Count = 1_000_000
     learning_starts: Whole = 1000
-    """The steps stored before learning starts. In a run of 100,000 or more, the default is 5% of it, up to 10,000."""
+    """The steps stored before learning starts. For 100,000 `steps` or more, the default is 5% of them, up to 10,000."""
     minibatch_steps: Count = 256
     samples_per_insert: Positive = 256.0
     initial_temperature: Positive = 1.0
@@ -273,7 +274,7 @@ class CrossQSettings(SoftActorSettings):
     name: str = "crossq"
     learning_rate: Scheduled | None = schedule(1.5e-3, 0.0)
     learning_starts: Whole = 200
-    """The steps stored before learning starts. In a run of 100,000 or more, the default is 5% of it, up to 10,000."""
+    """The steps stored before learning starts. For 100,000 `steps` or more, the default is 5% of them, up to 10,000."""
     minibatch_steps: Count = 128
     samples_per_insert: Positive = 512.0
     initial_temperature: Positive = 0.1
@@ -301,7 +302,7 @@ class IQLSettings(OfflineSettings):
     expectile: Annotated[Fraction, Field(ge=0.5, lt=1)] = 0.7
     """The expectile that values are fitted to: 0.5 values the data's average action, and nearer 1 its best."""
     greed: NonNegative = 3.0
-    """How much to favour good actions: each has the weight `exp(greed * standardised advantage)`. 0 gives `bc`."""
+    """How much to favour good actions: each has the weight `exp(greed * standardised advantage)`. 0 imitates all."""
     # Where decisions stand alone, the logged action is kept with a chance of exp(-greed).
     tau: Annotated[Fraction, Field(gt=0)] = 0.02
     """The fraction of the way that the target critics move towards the critics at each gradient step."""
@@ -321,10 +322,10 @@ BUILT_IN: dict[str, tuple[type[AlgorithmSettings], str]] = {
 
 
 def with_first_exploration(settings: AlgorithmSettings, steps: int) -> AlgorithmSettings:
-    """Returns the settings with the default `learning_starts` for a run of `steps` steps in a simulator.
+    """Returns SAC's or CrossQ's settings with a longer default `learning_starts`, if the run is long enough.
 
-    SAC and CrossQ soon stop trying an action that seems worse, so only the untrained policy can find its rare prize.
-    A short run cannot spare the steps for that.
+    `steps` is the run's length in env steps. From 100,000 on, the default is 5% of it, up to 10,000. These algorithms
+    soon stop trying an action that seems worse, so a rare reward must be found before learning starts.
     """
     is_unset = isinstance(settings, SoftActorSettings) and "learning_starts" not in settings.model_fields_set
     if is_unset and steps >= 100_000:

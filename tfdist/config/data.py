@@ -65,9 +65,9 @@ ColumnNames = Annotated[tuple[Annotated[str, BeforeValidator(str)], ...], Listed
 
 class DataSettings(Section):
     path: Annotated[str | InstanceOf[TableInMemory], BeforeValidator(_location)]
-    """The data: a CSV, JSON Lines or Parquet file or folder, a record, `minari:ID`, or a pandas or Arrow table."""
+    """A CSV, JSON Lines or Parquet file or folder, a live agent's record, `minari:ID`, or a pandas or Arrow table."""
     columns: dict[str, ColumnNames] = Field(default_factory=dict)
-    """Maps what tfdist reads, such as `reward`, to your table's column name. `observation` may list several."""
+    """Maps each field that tfdist needs, such as `reward`, to your column's name. `observation` may list several."""
     categories: ColumnNames = ()
     """The features whose values are categories though they look like numbers, such as postcodes."""
     encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
@@ -103,7 +103,7 @@ class DataSettings(Section):
         return self.date_order == "day_first" if self.date_order else None
 
     def with_reader_version(self, version: int) -> DataSettings:
-        """Returns the same settings, to be read by the rules of the given `READER_VERSION`."""
+        """Returns a copy of the settings under which tables are parsed by this version of tfdist's parsing rules."""
         copy = self.model_copy()
         copy._reader_version = version
         return copy
@@ -115,9 +115,9 @@ class DeploymentSettings(Section):
     share: Annotated[Fraction, Field(ge=0.001, le=0.5)] = 0.1
     """The fraction of traffic that tries new policies: half to explore and learn, and half for the A/B test."""
     confidence: Annotated[Fraction, Field(ge=0.5, lt=1)] = 0.95
-    """The confidence level of the A/B test that promotes a new policy. It holds over all policies tried, together."""
+    """The confidence level of the A/B test that promotes a new policy, corrected for the number of policies tried."""
     block_seconds: Annotated[Positive, Field(ge=0.001)] | None = None
-    """Policies under test take turns of this length from the start. Set it if decisions affect each other."""
+    """The seconds that each policy in an A/B test acts in its turn. Set it if decisions affect each other."""
 
     @model_validator(mode="before")
     @classmethod

@@ -10,7 +10,11 @@ _SHORTEST_UNROLL = 16
 
 
 def with_batches_for_envs(config: Config) -> Config:
-    """Gives a batch one unroll from each of `envs`: unless they are set, the unroll shortens and the batch grows."""
+    """Returns the config with its batch sized to hold one unroll from each env, if the `envs` setting is given.
+
+    An unroll is a run of consecutive steps from one env. To make room, `unroll_steps` is lowered and `batch_steps` is
+    raised, but only where the user has not set them.
+    """
     if not (config.envs and config.source.has_envs):
         return config
     sizes = _fitted_sizes(config.algorithm, config.envs, _may_be_recurrent(config))
@@ -36,7 +40,7 @@ def _fitted_sizes(settings: AlgorithmSettings, envs: int, is_recurrent: bool) ->
 
 
 def _may_be_recurrent(config: Config) -> bool:
-    """Returns False only if no policy has a memory. What a factory or a file will give is not known yet."""
+    """Returns True if any policy that learns may be recurrent. A user's model that is not yet loaded may be."""
     if isinstance(config.algorithm, ReplaySettings):
         return False
     models = [config.of_policy(name).model for name, policy in config.policies.items() if not policy.frozen]
@@ -53,12 +57,12 @@ def _may_have_memory(model: object) -> bool:
 
 
 def envs_at_a_time(config: Config, envs: int) -> int:
-    """Returns how many of a run's `envs` can step at the same time. In lock-step, one batch limits that."""
+    """Returns how many of a run's `envs` envs can step at once: all, or with no policy lag, as many as fit a batch."""
     return envs if config.policy_lag else min(envs, config.algorithm.unrolls)
 
 
 def how_to_step(config: Config, envs: int) -> str:
-    """Returns the change of settings, in words for the user, with which a run would step `envs` envs at a time."""
+    """Returns advice for the user, such as "set envs=32", on how to make a run step `envs` envs at once."""
     settings = config.algorithm
     changes = [] if config.envs and config.envs >= envs else [f"envs={envs}"]
     if envs > settings.unrolls and not (changes and _batch_follows_envs(config)):
@@ -68,7 +72,7 @@ def how_to_step(config: Config, envs: int) -> str:
 
 
 def _batch_follows_envs(config: Config) -> bool:
-    """Returns True if the batch's size is unset, or is only what `with_batches_for_envs` has filled in."""
+    """Returns True if the user has not chosen `batch_steps`, so that the batch may grow with the number of envs."""
     settings = config.algorithm
     defaults = type(settings).model_construct(name=settings.name)
     filled_in = _fitted_sizes(defaults, config.envs or 1, _may_be_recurrent(config))

@@ -23,14 +23,14 @@ def load_config(
 ) -> Config:
     """Returns the `Config` that a file, mapping or `Config` gives, with `key=value` overrides and keywords applied.
 
-    `env_is_optional` is for a task that gets its env from the chief.
+    With `env_is_optional`, the `env` setting may be missing, as for a worker that gets its env from the chief.
     """
     layers = read_layers(source, overrides, keywords)
     return validate(Config, merge_layers(layers), layers, env_is_optional)
 
 
 def read_layers(source: Source, overrides: Sequence[str], keywords: Mapping[str, Any] | None) -> list[Layer]:
-    """Reads each source of settings, and returns them in the order in which they are merged."""
+    """Returns the settings of the config, of each `key=value` override and of the keywords. Later ones win."""
     if isinstance(source, str | os.PathLike):
         first = read_file(Path(source))
     elif isinstance(source, Config):

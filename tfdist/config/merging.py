@@ -1,4 +1,4 @@
-"""Merges settings: overrides into a config file, a config into a stored run, and a policy's into the top level."""
+"""Merges settings from several places, such as command-line overrides into a config file."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -17,7 +17,7 @@ _OPTIMIZER = ("algorithm", "optimizer")
 _SWITCHES = (("evaluation",), ("self_play",))
 
 _SHORT_FORMS: dict[KeyPath, str] = {("data",): "path", ("deployment",): "mode"}
-"""Maps each section that may be written as one word to the key which that word sets."""
+"""For each section that may be one value, the key that the value sets: `data: x` means `data: {path: x}`."""
 
 _OTHER_INTERVAL = {"every_steps": "every_episodes", "every_episodes": "every_steps"}
 _OTHER_ENV_COUNT = {"envs": "envs_per_worker", "envs_per_worker": "envs"}
@@ -46,7 +46,7 @@ def key_path(dotted: str) -> KeyPath:
 
 
 def layer_at(dotted: str, value: Any, origin: str) -> Layer:
-    """Returns an override, as a `Layer` of settings, that sets one dotted key to a value."""
+    """Returns a `Layer`, the settings from one source, that only sets one dotted key to a value."""
     path = key_path(dotted)
     for part in reversed(path):
         value = {part: value}
@@ -72,11 +72,12 @@ def merge_layers(layers: list[Layer]) -> dict[str, Any]:
 def merge(base: Any, update: Any, path: KeyPath = (), *, inherited: bool = False) -> Any:
     """Returns the settings `base` with `update` put over them. Mappings are merged, and other values are replaced.
 
-    Both lie at `path` in a config, and neither is changed. A key that `update` gives as None stays None.
+    `path` is the keys that lead to both from the root of the config. Neither is changed. A key that `update` gives as
+    None stays None.
 
-    `inherited` says that `base` only supplies what `update` leaves out, as a stored run does for a resume, and the top
-    level does for a policy. Then a whole schedule, optimizer or space replaces the inherited one, an inherited setting
-    that conflicts with a given one is dropped, and `evaluation: true` keeps the inherited evaluation settings.
+    `inherited` says that `base` only supplies defaults, as a stored run does when it is resumed. Then a whole schedule,
+    optimizer or space replaces the inherited one, an inherited setting that conflicts with a given one is dropped, and
+    `evaluation: true` keeps the inherited evaluation settings.
     """
     base = given_in(base)
     update = _long_form(given_in(update), path)
@@ -98,7 +99,10 @@ def merge(base: Any, update: Any, path: KeyPath = (), *, inherited: bool = False
 
 
 def is_one_value(settings: Mapping[str, Any], path: KeyPath) -> bool:
-    """Returns whether the mapping at `path` is a single setting: a space, a whole schedule or a named optimizer."""
+    """Returns whether a mapping is one setting, such as a space or a schedule, to be replaced whole and not merged.
+
+    `path` is the keys that lead to the mapping from the root of the config.
+    """
     path = inside_policy(path)
     is_schedule = len(path) == 2 and path[0] == "algorithm" and "start" in settings and "end" in settings
     is_optimizer = path == _OPTIMIZER and "name" in settings

@@ -52,7 +52,7 @@ def read_extra_loss(value: object) -> object:
 def has_own_learning_rate(optimizer: object) -> bool:
     """Returns whether an optimizer setting brings its own learning rate, in place of `algorithm.learning_rate`.
 
-    Only the name of a Keras optimizer, with no `learning_rate` among its kwargs, does not.
+    An instance or a factory always does. A Keras optimizer's name does only with `learning_rate` among its kwargs.
     """
     if isinstance(optimizer, Mapping | OptimizerSettings):
         parts = dict(optimizer)

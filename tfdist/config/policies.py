@@ -23,13 +23,13 @@ _MOST_POLICIES = 64
 
 class PolicySettings(Section):
     agents: Annotated[tuple[Annotated[str, BeforeValidator(str)], ...], Listed] = ("*",)
-    """The names of the agents that this policy plays. In each, `*` stands for any text."""
+    """The names of the agents that this policy controls. A name may hold the wildcard `*`."""
     algorithm: Any = None
-    """This policy's algorithm settings, merged over the top-level ones. With another `name`, they stand alone."""
+    """Overrides the run's `algorithm` settings for this policy. If it names another algorithm, none are inherited."""
     model: Any = None
-    """This policy's own model. Settings of the default network are merged over the top-level ones."""
+    """This policy's model, in place of the run's. Default-network settings that it omits come from the run's."""
     frozen: Path | None = None
-    """An earlier run or checkpoint, whose policy plays these agents and does not learn."""
+    """An earlier run or checkpoint to load this policy from. The policy then acts, but does not learn."""
 
     @field_validator("algorithm", mode="before")
     @classmethod
@@ -105,7 +105,7 @@ def merged_model(shared: Any, own: Any) -> Any:
 
 
 def stored_for_policy(settings: Mapping[str, Any], name: str) -> dict[str, Any]:
-    """Returns a run's stored settings, with one policy's `algorithm` and `model` at the top level."""
+    """Returns a run's stored settings, with `algorithm` and `model` changed to those that the policy `name` uses."""
     own = (settings.get("policies") or {}).get(name) or {}
     merged = dict(settings)
     for key in ("algorithm", "model"):

@@ -1,4 +1,4 @@
-"""Reads a YAML or JSON file, or a `key=value` word, as plain data, and remembers the line of each key."""
+"""Reads a YAML or JSON file, or a `key=value` argument, as plain data, and remembers the line of each key."""
 
 import itertools
 import os
@@ -23,7 +23,7 @@ MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
 MAX_VALUES = 50_000  # after aliases are expanded
 _ROOM_OF_A_RUN = 256
-"""The factor on the size limits when a run's own config.yaml is read, since its spaces may list many categories."""
+"""The factor by which size limits are raised for a stored run's config.yaml, which may list many categories."""
 
 # `directory: 007` is a name, not 7.
 _TEXT_KEYS = {"directory", "env", "warm_start", "frozen", "agents", "opponents", "data", "path"}
@@ -84,7 +84,7 @@ def read_word(written: str, path: KeyPath, origin: str) -> Any:
 
 
 def _is_argument(path: KeyPath) -> bool:
-    """Returns whether the setting at `path` is passed to the user's code, or is a sweep's value for such a setting."""
+    """Returns whether the setting with the keys `path` is a keyword argument for user code, as in `env_kwargs`."""
     return not {"env_kwargs", "kwargs"}.isdisjoint(dotted(path).split(".")[:-1])
 
 

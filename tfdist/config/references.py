@@ -97,7 +97,10 @@ def _refuse_possible_boolean(text: str, variable: str, path: Location) -> None:
 
 
 def resolve_settings(data: dict[str, Any]) -> tuple[dict[str, Any], dict[Location, str]]:
-    """Fills in each `${env:NAME}` outside env and wrapper arguments. Returns the settings, and the original texts."""
+    """Replaces each `${env:NAME}` with that environment variable, except in env and wrapper arguments.
+
+    Returns the new settings, and the original text of each replaced setting by its location.
+    """
     written = {}
 
     def resolved(value: Any, path: Location) -> Any:

@@ -25,14 +25,14 @@ OWN_LOOP_ALGORITHM_KEYS = ("name", "batch_steps", "unroll_steps", "central_criti
 
 
 def learning_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the stored settings that affect learning. A config that names the run's `directory` inherits them."""
+    """Returns those of a stored run's settings that affect learning. A resumed run inherits these settings."""
     return {key: value for key, value in stored.items() if key not in (*MACHINE_KEYS, "warm_start", "sweep")}
 
 
 def portable_settings(stored: Mapping[str, Any], derived: list[str]) -> dict[str, Any]:
-    """Returns the stored settings that apply on any machine, for a run directory that is given in place of a config.
+    """Returns a stored run's settings without those that belong to one machine, so they can serve as a config.
 
-    `derived` lists the keys that were worked out for the last machine, and these are left out.
+    `derived` lists the keys that tfdist worked out for the last machine, such as `workers`. They are left out too.
     """
     dropped = {"directory", "progress", "cluster", "sweep", *derived}
     if not isinstance(stored.get("env"), str):  # a list of envs sets it, and live agents have no use for it
@@ -93,9 +93,9 @@ def _shown(value: Any) -> str:
 
 
 def find_changes(old: Any, new: Any, given: Any) -> Iterator[Change]:
-    """Yields each setting that differs between two configs. Secrets are not compared, and no `Change` holds one.
+    """Yields each setting that differs between the configs `old` and `new`. Secrets are not compared or yielded.
 
-    `given` is the part of `new` that was set. A setting that is newer than `old` has changed only if it was set.
+    `given` holds the settings of `new` that the user set. A setting that `old` lacks counts only if it is in `given`.
     """
     return _changes(withhold(old), withhold(new), given, ())
 
@@ -113,9 +113,9 @@ def _changes(old: Any, new: Any, given: Any, path: KeyPath) -> Iterator[Change]:
 
 
 def changes_of_meaning(old: Mapping[str, Any], new: Mapping[str, Any], value_scale: bool) -> list[Change]:
-    """Returns the changed settings under which the same weights would compute something else.
+    """Returns the changes from `old` to `new` settings that would make the same weights compute something else.
 
-    With `value_scale`, a change to the scale of the value estimates, or to what the critics see, counts too.
+    If `value_scale` is true, changes that affect only the value estimates count too, such as `normalize_rewards`.
     """
     before = _meaning(old)
     after = _meaning(new)

@@ -107,21 +107,21 @@ class Config(Section, metaclass=_Explained):
     restart_on: Annotated[tuple[Any, ...], Listed] = ()
     """The exceptions after which an env is replaced and the run goes on: built-in names, or `module:Class`."""
     elapsed: Annotated[str, Field(min_length=1)] | None = None
-    """The key of `info`, or the column of `data`, with the time that each step took. The discount is raised to it."""
+    """The `info` key or data column with each step's duration. A step is then discounted by `discount ** duration`."""
     info_keys: Annotated[tuple[str, ...], Listed, Field(max_length=MAX_INFO_KEYS)] = ()
-    """The keys of `info` whose numbers or arrays each batch holds, for a `Chief`, an extra loss or your algorithm."""
+    """The keys of the env's `info` whose values are copied into `batch.info`, for your own loop, loss or algorithm."""
     critic_only: Annotated[tuple[str, ...], Listed] = ()
     """The keys of a Dict observation that only critics see. The policy and its exports do not take those parts."""
     choose: Annotated[str, BeforeValidator(_key)] | None = None
-    """The key of the `Sequence` that the `Discrete(n)` action picks an item of, or `observation` if that is one."""
+    """The key of the observed `Sequence` whose items the action picks from, or `observation` for the whole of it."""
     max_items: Annotated[Count, Field(le=10_000)] | None = None
-    """The most items of each `Sequence` in the observation, by default 64. The one to `choose` from has at most n."""
+    """The most items in an observed `Sequence`, by default 64. One that the action picks from has one per action."""
     observation_space: Annotated[Any, BeforeValidator(_space)] | None = None
     """The observation space of live agents, in place of `env`, such as `{type: Box, low: 0, high: 1, shape: [4]}`."""
     action_space: Annotated[Any, BeforeValidator(_space)] | None = None
     """The action space of live agents, such as `{type: Discrete, n: 3}`."""
     data: DataSettings | None = None
-    """Logged experience: all that `bc` and `iql` learn from, or the first contents of another algorithm's replay."""
+    """Logged experience. `bc` and `iql` learn only from it, and other replay algorithms start with it in the buffer."""
     deployment: DeploymentSettings | None = None
     """How live agents get new policies: `direct`, `shadow`, `gated` (the default with a fallback), or gate settings."""
     algorithm: SerializeAsAny[Annotated[AlgorithmSettings, BeforeValidator(read_algorithm)]] = PPOSettings()
@@ -133,13 +133,13 @@ class Config(Section, metaclass=_Explained):
     self_play: Annotated[Any, _switchable(SelfPlaySettings)] = False
     """Also train against past versions of the policy, on each side in turn: true, or the self-play settings."""
     warm_start: Path | None = None
-    """An earlier run or checkpoint that a new run starts from. It needs the same model, unless it is `bc` or `iql`."""
+    """An earlier run or checkpoint to start from. The models must match, unless that run used `bc` or `iql`."""
     steps: Count | None = None
     """The env steps to train on. By default 200,000, or enough for all `data`; no limit for `Chief` or live agents."""
     stop_at_return: Real | None = None
-    """Stop once the mean return is confidently this high, on fresh episodes, or with no evaluation on the last 100."""
+    """Stop once the mean return is confidently this high: in evaluation, or with none, in the last 100 episodes."""
     workers: Whole | None = None
-    """The number of worker processes or pods, by default as many as pay. With 0, envs run in the caller's process."""
+    """The number of worker processes or pods, by default as many as speed the run up. 0 runs envs in-process."""
     envs: Count | None = None
     """The total number of envs. If set, `workers` changes only the speed. With no policy lag, by default up to 16."""
     envs_per_worker: Count | None = None
@@ -147,9 +147,9 @@ class Config(Section, metaclass=_Explained):
     worker_processes: Count = 1
     """The number of worker processes in each worker task of a cluster."""
     max_policy_lag: Whole | None = None
-    """The most policy versions that data may lag before it is dropped. 0 is lock-step; more samples while learning."""
+    """The most policy versions by which data may be out of date. With 0, sampling and learning take turns."""
     reproducible: bool = False
-    """Make a run with `max_policy_lag` k repeatable: batch n is always sampled by policy version n - k."""
+    """Make a run repeatable even if `max_policy_lag` is some k above 0: policy version n - k always samples batch n."""
     seed: Whole = 0
     """Seeds the networks, the envs, the sampling and the workers' global generators."""
     directory: Annotated[Path | None, BeforeValidator(_expanded)] = None
@@ -189,7 +189,7 @@ class Config(Section, metaclass=_Explained):
         return self
 
     def of_policy(self, name: str) -> Config:
-        """Returns this config with one policy's own `algorithm` and `model` at the top level."""
+        """Returns a copy of this config whose `algorithm` and `model` are those that the policy `name` uses."""
         if name not in self.policies:
             return self
         own = self.policies[name]
@@ -199,7 +199,7 @@ class Config(Section, metaclass=_Explained):
 
     @property
     def source(self) -> SourceKind:
-        """The place that the run's experience comes from."""
+        """The origin of the run's experience: workers' envs, live agents or stored data."""
         return STORED_DATA if self.algorithm.is_offline else LIVE_AGENTS if self.env is None else WORKERS
 
     @property
@@ -210,20 +210,20 @@ class Config(Section, metaclass=_Explained):
 
     @property
     def keys_for_several_agents(self) -> list[str]:
-        """The keys of the settings that are set, and that need an env with several agents."""
+        """The names of the settings in use, such as `self_play`, that work only in an env with several agents."""
         keys = {"policies": self.policies, "self_play": self.self_play, "evaluation.opponents": self.opponents}
         keys["algorithm.central_critic"] = getattr(self.algorithm, "central_critic", False)
         return [key for key, value in keys.items() if value]
 
     @property
     def policy_lag(self) -> int:
-        """The value of `max_policy_lag`, with its default filled in."""
+        """The most policy versions by which data may be out of date: `max_policy_lag`, or else its default."""
         default = self.source.default_lag or self.algorithm.default_policy_lag
         return default if self.max_policy_lag is None else self.max_policy_lag
 
     @property
     def is_repeatable(self) -> bool:
-        """True if the seed fixes the weights, because the run samples in lock-step or is `reproducible`."""
+        """True if the same seed gives the same weights, because the run has no policy lag or is `reproducible`."""
         return self.reproducible or not self.policy_lag
 
 

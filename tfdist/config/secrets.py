@@ -58,12 +58,12 @@ _ASSIGNMENT = re.compile(
 
 _SHORTEST_MASKED = 4
 _masks: dict[str, str] = {}
-"""Maps each secret that this process has seen to the text that `mask` shows in its place."""
+"""Maps each secret that this process has seen to the text that messages show in its place."""
 
 
 @dataclass(frozen=True)
 class Secret:
-    """A password or key that is written out in a config, as the whole or a part of the setting at `path`."""
+    """A password or key that is written literally in a config. `path` is the keys that lead to its setting."""
 
     path: Location
     text: str
@@ -189,7 +189,7 @@ def are_alike(stored: Any, given: Any) -> bool:
 
 
 def refuse_withheld(settings: dict[str, Any]) -> None:
-    """Raises a `ConfigError` that asks, by name, for each secret that was withheld when the settings were stored."""
+    """Raises a `ConfigError` that names each secret that was not stored with the settings and must be given again."""
     missing = [Secret(path, value) for path, value in leaves(settings) if has_withheld(value)]
     if not missing:
         return
@@ -213,7 +213,7 @@ def refuse_withheld(settings: dict[str, Any]) -> None:
 
 
 def remember(text: str, shown: str = WITHHELD) -> None:
-    """Registers a secret, so that `mask` hides it in later messages, also where it is quoted or is part of a URL."""
+    """Registers a secret, so that later messages hide it, also where it is quoted or is part of a URL."""
     if len(text) >= _SHORTEST_MASKED:
         for form in (text, repr(text)[1:-1], json.dumps(text)[1:-1], quote(text, ""), quote_plus(text), unquote(text)):
             _masks.setdefault(form, shown)
@@ -222,7 +222,7 @@ def remember(text: str, shown: str = WITHHELD) -> None:
 
 
 def remember_secrets(settings: Any) -> None:
-    """Registers each secret that is written out in the settings, so that `mask` hides it in later messages."""
+    """Registers each password or key that is written literally in the settings, so that later messages hide it."""
     for secret in find_secrets(settings):
         remember(secret.text)
 

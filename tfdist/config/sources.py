@@ -1,4 +1,4 @@
-"""The table of the sources of experience, with all that code outside a source needs to know about it."""
+"""Describes the three sources of experience: workers' envs, live agents and stored data."""
 
 from dataclasses import dataclass
 

@@ -10,13 +10,16 @@ from tfdist.config.values import Section
 
 
 def unused_settings(config: Config, own_loop: bool) -> list[str]:
-    """Returns a warning for each group of unused settings. `config` must be as given, with no workers filled in."""
+    """Returns a warning for each group of settings that the user gave and that this run will not use.
+
+    `own_loop` is true if the user writes the training loop. `config` must not have its default `workers` filled in yet.
+    """
     groups = [*(_unused_by_own_loop(config) if own_loop else _unused_by_train(config)), *_unused_by_any_run(config)]
     return [f"{', '.join(keys)} {'is' if len(keys) == 1 else 'are'} not used: {why}." for keys, why in groups if keys]
 
 
 def _changed(section: Section, prefix: str, *keys: str) -> list[str]:
-    """Returns the `keys` whose values were set to something other than their defaults, each after `prefix`."""
+    """Returns `prefix + key`, such as "evaluation.seed", for each of `keys` with a non-default value in `section`."""
     fields = type(section).model_fields
     given = [key for key in keys if key in fields and key in section.model_fields_set]
     defaults = {key: fields[key].get_default(call_default_factory=True) for key in given}

@@ -18,9 +18,10 @@ S = TypeVar("S", bound=Section)
 
 
 def validate(kind: type[S], data: dict[str, Any], layers: list[Layer], env_is_optional: bool = False) -> S:
-    """Returns merged settings as a config of the class `kind`, with their `${env:NAME}` references read.
+    """Returns merged settings as a config of the class `kind`, with each `${env:NAME}` read from the environment.
 
-    Raises a `ConfigError` that lists every problem. `layers` tell where each setting was written.
+    Raises a `ConfigError` that lists every problem. `layers` are the unmerged sources, such as a file and its
+    overrides, from which the error tells where each setting was written.
     """
     secrets.refuse_withheld(data)
     data, written = references.resolve_settings(data)
@@ -97,7 +98,10 @@ def _hint_for_unknown_key(path: KeyPath, top_keys: Collection[str], data: dict[s
 
 
 def _origin(path: KeyPath, layers: list[Layer]) -> str:
-    """Returns the file and line, or the argument, that last set `path` or else the nearest section round it."""
+    """Returns where a setting was last written, as a file and line or an argument, for an error message.
+
+    `path` is the setting's keys. If the setting was never written, its nearest enclosing section is used.
+    """
     for length in range(len(path), 0, -1):
         for layer in reversed(layers):
             if path[:length] in layer.lines:

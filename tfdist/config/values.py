@@ -1,4 +1,4 @@
-"""The base class of sections, and the values that settings take: numbers, schedules, addresses and `module:name`."""
+"""The base class of each group of settings, and the types of their values, such as schedules and addresses."""
 
 from __future__ import annotations
 
@@ -117,10 +117,10 @@ class Schedule(Section):
         return {key: value for key, value in self if value is not None}
 
     def at(self, step: int, total_steps: int | None) -> float:
-        """Returns the scheduled value at `step`.
+        """Returns the scheduled value at env step `step` of a run that lasts `total_steps` steps.
 
-        With no `total_steps`, a `fraction` is of the default number of steps, and a schedule over the whole run stays
-        at its start.
+        If `total_steps` is None, `fraction` refers to a run of the default length, and a schedule that has no length of
+        its own stays at `start`.
         """
         whole = total_steps or (DEFAULT_STEPS if self.fraction else float("inf"))
         length = self.steps or whole * (self.fraction or 1.0)

@@ -9,18 +9,18 @@ from tfdist.config.values import Section
 Location = tuple[Any, ...]
 """The keys and list positions that lead to one value inside nested settings."""
 KeyPath = tuple[str, ...]
-"""A `Location` in which each key and each position is text."""
+"""The keys and list positions that lead to one value inside nested settings, all as strings."""
 
 _USER_KEYS = {"env_kwargs", "kwargs", "spaces", "space"}
 
 
 def keys_are_ours(path: KeyPath) -> bool:
-    """Returns whether tfdist defines the keys of the mapping at `path`. The user's own, as in `env_kwargs`, are not."""
+    """Returns whether tfdist defines the keys of the config's mapping at `path`. In `env_kwargs`, the user does."""
     return path != ("policies",) and not _USER_KEYS.intersection(inside_policy(path))
 
 
 def inside_policy(path: KeyPath) -> KeyPath:
-    """Returns a path without its leading `policies.NAME`, so that a policy's settings are read like top-level ones."""
+    """Removes a leading `policies.NAME` from a setting's keys, so `policies.red.model` becomes `model`."""
     return path[2:] if path[:1] == ("policies",) and len(path) > 2 else path
 
 
@@ -58,7 +58,7 @@ def leaves(settings: Any, path: Location = ()) -> Iterator[tuple[Location, Any]]
 
 
 def map_leaves(settings: Any, change: Callable[[Any, Location], Any], path: Location = ()) -> Any:
-    """Returns nested settings with `change` applied to each innermost value. Unchanged parts are not copied."""
+    """Returns nested settings with each innermost value replaced by `change(value, location)`."""
     parts = parts_of(settings)
     if parts is None:
         return change(settings, path)

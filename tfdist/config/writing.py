@@ -20,7 +20,7 @@ from tfdist.core.ambiguity import argument_advice
 
 
 def plain(value: Any, given_only: bool = False) -> Any:
-    """Returns settings as JSON data, with their defaults unless `given_only`. A Python object becomes its name."""
+    """Returns settings as JSON data, in which a Python object becomes its name. `given_only` leaves out defaults."""
     if isinstance(value, Schedule):
         return value.model_dump()
     if is_space(value):
@@ -76,7 +76,7 @@ class PythonValue:
     written: str
     """The JSON of what config.yaml holds in place of the value."""
     exact: str | None
-    """The value as tagged JSON, or None for an object, which the user must pass again."""
+    """The value as JSON that records its types, or None for an object, which the user must pass again to resume."""
 
 
 def find_python_values(value: Any, path: Sequence[str | int] = ()) -> Iterator[PythonValue]:
