@@ -9,7 +9,7 @@ WORDS_WITH_TWO_READINGS = {
     **dict.fromkeys(("-inf", "-infinity"), "-.inf"),
     "nan": ".nan",
 }
-"""Maps each lower-case word that Python, JSON or YAML 1.1 reads as a value to that value in YAML 1.2."""
+"""Maps each word that may be meant as text or as a value, such as `yes` or `inf`, to that value's YAML 1.2 form."""
 
 # Programs write no trailing zeros, and people seldom do. So 9.807 is a decimal, but 12.500 may be 12500.
 _POINT_OR_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d\d0")
@@ -48,7 +48,7 @@ def argument_advice(text: str) -> str | None:
 def comma_advice(left: str, right: str, may_be_thousands: bool) -> str | None:
     """Returns advice if two items of a list with only a comma between them, as in [1,024], may be one number.
 
-    A leading zero after the comma always suggests that. With `may_be_thousands`, so do any three digits.
+    A leading zero after the comma always gets the advice. If `may_be_thousands` is true, any three digits there do.
     """
     text = f"{left},{right}"
     if _ONE_COMMA.fullmatch(text) and (_LEADING_ZERO.fullmatch(right) or (may_be_thousands and len(right) == 3)):

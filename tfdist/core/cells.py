@@ -66,7 +66,7 @@ def _tidy(text: str) -> str:
 
 
 def is_gap(text: str) -> bool:
-    """Checks whether a cell stands for a missing number or time."""
+    """Checks whether a table cell stands for a missing number or time."""
     return text.strip().lower() in _LOWER_CASE_GAP_WORDS
 
 

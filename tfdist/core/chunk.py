@@ -22,12 +22,15 @@ other goals for hindsight replay, and the steps of one agent in a multi-agent en
 
 
 class Track(NamedTuple):
-    """Identifies a stream of steps that agents of one policy fill in turn: when one leaves, the next continues it."""
+    """Describes one sequence of steps in a multi-agent env, made by joining the steps of agents that share a policy.
+
+    When one agent leaves the episode, the next agent's steps continue the sequence.
+    """
 
     number: int
-    """The index of this stream of agents' steps, among the streams of the same env and policy."""
+    """The index that tells this sequence of agents' steps from the others of the same env and policy."""
     first_step: int
-    """The number of steps that this stream of agents' steps has delivered before. With 0, the stream starts afresh."""
+    """The number of steps of this sequence that the worker has already sent. 0 starts a new sequence."""
     states: np.ndarray | None
     """A recurrent policy's state before each step, as `[T, S]`."""
 
@@ -52,7 +55,7 @@ class Unrolls:
     policy: str = ONLY_POLICY
     kind: UnrollKind = "unrolls"
     first_column: int = 0
-    """The position of the first of these envs among all the envs (columns) of the chunk that holds them."""
+    """The position of this object's first env among all the envs whose steps the worker delivered together."""
     track: Track | None = None
 
     @classmethod
@@ -74,7 +77,10 @@ class Unrolls:
         )
 
     def within(self, start: int, stop: int) -> Unrolls | None:
-        """Returns a view of the steps of the chunk's envs (columns) `start` to `stop - 1`, or None if it has none."""
+        """Returns a view of the steps of the envs numbered `start` to `stop - 1`, or None if none of those is here.
+
+        The envs are numbered within the `Chunk`, the worker's delivery, that holds this object.
+        """
         columns = slice(max(start - self.first_column, 0), min(stop - self.first_column, len(self.env_indices)))
         if columns.start >= columns.stop:
             return None
@@ -97,9 +103,9 @@ class Unrolls:
 
 
 def unpack(parts: Sequence[Unrolls], spaces: Spaces, places: Sequence[int] = ()) -> Experience:
-    """Copies unrolls of one length, side by side, into a new `Experience`. Each array is written once.
+    """Joins several `Unrolls` of the same length along the env axis, into a new `[T, B, ...]` `Experience`.
 
-    `places` gives the column of the result for each column of the parts. Without it, they keep their order.
+    The i-th env of `parts` goes to index `places[i]` of that axis. Without `places`, the envs keep their order.
     """
     ends = np.cumsum([len(part.env_indices) for part in parts])
     columns = np.split(np.array(places) if places else np.arange(ends[-1]), ends[:-1])
@@ -170,7 +176,10 @@ class Chunk:
     """A description of the error of each env that was replaced."""
 
     def split(self, columns: int) -> tuple[Chunk, Chunk]:
-        """Splits this chunk of steps after its first `columns` envs. The first part keeps the episodes and sums."""
+        """Splits the chunk in two: the steps of its first `columns` envs, and those of the other envs.
+
+        The finished episodes and the measurements all go to the first part.
+        """
         steps = self.steps // self.columns * columns
         first = replace(self, steps=steps, columns=columns, unrolls=self._unrolls_within(0, columns))
         rest = Chunk(

@@ -24,7 +24,7 @@ def part_keys(space: Space, prefix: str = "") -> Iterator[str]:
 
 
 def keys_within(spaces: Spaces, keys: Collection[str]) -> tuple[str, ...]:
-    """Returns those of `keys` that name a part of the observation."""
+    """Returns those of `keys` that name a part of the Dict observation space in `spaces`."""
     return tuple(key for key in part_keys(spaces.observation.space) if key in keys)
 
 
@@ -46,6 +46,6 @@ def without_parts(spaces: Spaces, keys: Collection[str]) -> Spaces:
 
 
 def frame_positions(policy: Spaces, env: Spaces) -> tuple[int, ...]:
-    """Returns the position, among the arrays of an env's observation and action mask, of each that a policy takes."""
+    """Returns the indices of the arrays that a policy takes, in the list of an env's observation arrays and mask."""
     names = [spec.name for spec in env.frame_specs]
     return tuple(names.index(spec.name) for spec in policy.frame_specs if spec.name in names)

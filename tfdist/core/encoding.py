@@ -94,7 +94,7 @@ class TextFeature:
         return {label_key(category): code for code, category in enumerate(self.categories, FIRST_CATEGORY)}
 
     def read(self, values: Sequence[Any]) -> np.ndarray:
-        """Returns the integer code of each raw value's category: `GAP` if it is missing, and `OTHER` if unknown."""
+        """Returns the integer code of each raw value's category. Missing and unknown values have special codes."""
         labels = map(read_label, values)
         return np.array([GAP if x in GAP_WORDS else self._codes.get(label_key(x), OTHER) for x in labels], np.int32)
 
@@ -182,7 +182,10 @@ def are_serial_dates(numbers: np.ndarray) -> bool:
 
 
 def seconds_since_1970(numbers: np.ndarray) -> np.ndarray:
-    """Converts serial dates, or Unix times from seconds to nanoseconds, to whole seconds. The largest sets the unit."""
+    """Converts spreadsheet serial dates, or Unix times, to whole seconds since 1970.
+
+    The unit of Unix times, from seconds to nanoseconds, is guessed from the largest number.
+    """
     if are_serial_dates(numbers):
         return np.round((numbers - _SERIAL_DATE_OF_1970) * DAY_SECONDS)
     largest = np.fmax.reduce(np.abs(numbers), initial=0)
@@ -233,7 +236,7 @@ class TableRow(Dict):
         return batch
 
     def encode_one(self, row: Any) -> dict[str, np.ndarray]:
-        """Encodes one row, a mapping of raw values by column, as the network's inputs. Raises ValueError if bad."""
+        """Encodes one row, a mapping of raw values by column, as the network's inputs. A bad row raises ValueError."""
         return {key: array[0] for key, array in self.encode_batch([row]).items()}
 
     def encode_batch(self, table: Any) -> dict[str, np.ndarray]:
@@ -263,7 +266,7 @@ class TableRow(Dict):
         return found
 
     def _pick(self, named: Any) -> list[Any]:
-        """Returns each feature's entry in a mapping. The column `context_cpu` may also be given as `cpu`."""
+        """Returns each column's value from a mapping by name. A name may omit its prefix: `cpu` for `context_cpu`."""
         names = [feature.name for feature in self.features]
         if not hasattr(named, "items"):
             raise ValueError(
@@ -351,7 +354,7 @@ def has_encoding(space: Space) -> bool:
 
 
 def with_names(space: Space, actions: Any) -> Any:
-    """Returns an action, or a batch of actions, with the name of each named choice in place of its position."""
+    """Replaces each action index with that action's name, in one action or a batch, where `space` gives names."""
     if isinstance(space, NamedChoices):
         return space.array[actions] if np.ndim(actions) else space.names[actions]
     if isinstance(space, Dict) and has_encoding(space):

@@ -20,13 +20,13 @@ class EnvSpaces:
     distinct: Sequence[Spaces]
     """The different pairs of observation and action spaces that the agents have. No two can share one policy."""
     agents: Mapping[str, int]
-    """The position of each agent's spaces in `distinct`, by the agent's name."""
+    """Maps each agent's name to the index of its spaces in `distinct`, the list of the env's different spaces."""
     is_game: bool = True
     """True for a PettingZoo env, whose agents have names and may come and go."""
     most_active: int = 1
     """The largest number of agents that act in one step."""
     lists_all_agents: bool = True
-    """False if the env has no `possible_agents`, so that `agents` holds only those that some trial episodes showed."""
+    """False if the env has no `possible_agents`, so that only the agents seen in some trial episodes are known."""
     is_padded: bool = False
     """True if the agents' spaces change between episodes, so that one large space stands for them all."""
     state: Box | None = None
@@ -38,7 +38,10 @@ class EnvSpaces:
 
     @classmethod
     def of_agents(cls, agents: Mapping[str, Spaces], **fields: Any) -> EnvSpaces:
-        """Builds an `EnvSpaces` from each agent's spaces, and merges compatible ones. `fields` sets the rest."""
+        """Builds an `EnvSpaces` from each agent's spaces, by agent name. `fields` go to the constructor as keywords.
+
+        Agents whose spaces one policy can serve share one entry.
+        """
         distinct: list[Spaces] = []
         positions: dict[Spaces, int] = {}
         for spaces in dict.fromkeys(agents.values()):
@@ -51,11 +54,11 @@ class EnvSpaces:
         return self.distinct[self.agents[agent]]
 
     def agents_with(self, position: int) -> list[str]:
-        """Returns the names of the agents that have the spaces at `position` in `distinct`."""
+        """Returns the names of the agents whose spaces are `distinct[position]`, one of the env's different spaces."""
         return [agent for agent, own in self.agents.items() if own == position]
 
     def fits(self, other: EnvSpaces) -> bool:
-        """Returns whether the same policies can be trained in both envs."""
+        """Returns whether the same policies can be trained in this env and in the env that `other` describes."""
         if any(getattr(self, name) != getattr(other, name) for name in ("is_game", "lists_all_agents", "is_padded")):
             return False
         if not self.lists_all_agents:  # each agent is checked when it appears

@@ -30,7 +30,7 @@ class ClusterError(TfdistError):
 
 
 class BadValue(Exception):
-    """An env returned a value that does not fit its spaces. The env's pool turns this error into an `EnvError`."""
+    """An env returned a value that does not fit its spaces. The user sees this error as an `EnvError`."""
 
 
 def one_line(name: object) -> str:

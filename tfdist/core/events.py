@@ -57,7 +57,7 @@ class Match(NamedTuple):
     side: str
     opponent: str
     outcome: int
-    """The outcome is 1 for a win, 0 for a draw, and -1 for a loss."""
+    """1 if the learning policy won, 0 for a draw, and -1 if it lost."""
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ class Result:
     evaluation: Evaluation | None = field(repr=False)
     """The score of the final policy, or None if evaluation is off."""
     policy: Policy = field(repr=False)
-    """The trained policy, as `load_policy` gives it. Using it raises if several learn, or a fallback rule decides."""
+    """The trained policy. Using it raises if the run trained several, or if a live agent's fallback still acts."""
     policies: Mapping[str, Policy] = field(default_factory=dict, repr=False, hash=False)
 
 

@@ -18,7 +18,7 @@ NOT_SAMPLED = -1
 """The policy version that marks a live agent's action as not sampled: it was greedy, or came from a fallback rule."""
 
 _PER_COLUMN = {"initial_state": 1, "env_indices": 0}
-"""The fields of an `Experience` that have no axis for time, with the number of axes of one column's value."""
+"""Maps each field of an `Experience` that has no time axis to the rank of its value for one env."""
 
 _Layout: TypeAlias = tuple[tuple[str, int | None], ...]
 """The name of each field that TensorFlow sees, with the field's rank if it has been repeated for each step."""
@@ -57,11 +57,11 @@ class Experience:
     log_probs: Array
     policy_versions: Array
     discounts: Array = None
-    """The env's own discount for each step, by which to multiply yours. It is 1 where the env gives none."""
+    """The discount factor that the env gives for each step, to multiply with the algorithm's. The default is 1."""
     elapsed: Array = None
-    """The time that each step took, to which to raise your discount. It is 1 unless the `elapsed` setting is given."""
+    """The time that each step took, for use as `discount ** elapsed`. It is 1 unless the `elapsed` setting is given."""
     info: Nest = field(default_factory=dict)
-    """A dict with each step's value for each of `info_keys`, as float32. It is NaN where a step gave none."""
+    """The values from each step's `info` that the `info_keys` setting names, by key, as float32. NaN means missing."""
     action_masks: Array
     """True for each legal choice, or None if the env has no masks."""
     next_action_masks: Array
@@ -74,9 +74,9 @@ class Experience:
     next_global_states: Array = None
 
     def __tf_flatten__(self) -> tuple[_Layout, tuple[Nest, ...]]:
-        """Gives TensorFlow each field that is not empty, as arrays that all start with the same axes.
+        """Returns the names and the arrays of the fields that are not empty, so that `tf.nest` can flatten a batch.
 
-        For that, a field with one value for each column is repeated for each step.
+        A field with one value for each env is repeated for each step, so that all the arrays start with the same axes.
         """
         layout = []
         values = []
@@ -90,7 +90,7 @@ class Experience:
 
     @classmethod
     def __tf_unflatten__(cls, layout: _Layout, values: tuple[Nest, ...]) -> Experience:
-        """Builds an `Experience` from what `__tf_flatten__` gave, or from what TensorFlow has put in its place."""
+        """Rebuilds an `Experience` from its flattened fields, which may now be tensors, for `tf.nest`."""
         batch = object.__new__(cls)
         held = vars(batch)
         held.update(dict.fromkeys(_FIELDS), info={}, _repeated={})
@@ -123,9 +123,9 @@ _FIELDS = tuple(one.name for one in fields(Experience))
 
 
 def _fields_for_tf_data(batch: Experience) -> tuple[Nest, ...]:
-    """Returns a batch's fields to `tf.data`, which counts and iterates any structure. Other callers get a TypeError.
+    """Returns a batch's fields if the caller is TensorFlow, whose `tf.data` calls `len` and `iter` on a batch.
 
-    They would take `len(episode)` for its number of steps.
+    Any other caller gets a TypeError, since a user would expect `len(episode)` to be the number of steps.
     """
     if not sys._getframe(2).f_globals.get("__name__", "").startswith("tensorflow."):
         raise TypeError("an Experience is no sequence of steps; for their number, use its `rewards.size`")
@@ -133,7 +133,10 @@ def _fields_for_tf_data(batch: Experience) -> tuple[Nest, ...]:
 
 
 def _for_each_step(name: str, value: Nest, rewards: Array) -> tuple[Nest, int | None]:
-    """Repeats a field that has one value for each column, and returns it with its rank. Any other is left as it is."""
+    """Repeats a field that has no time axis, such as `env_indices`, once for each step of `rewards`.
+
+    Returns the result and its rank. A field that needs no repeating is returned unchanged, with None.
+    """
     step_axes = getattr(rewards, "ndim", None)
     if name not in _PER_COLUMN or not step_axes or getattr(value, "ndim", None) != step_axes - 1 + _PER_COLUMN[name]:
         return value, None
@@ -149,7 +152,7 @@ def as_dict(batch: Experience) -> dict[str, Nest]:
 
 
 def _map_columns(function: Callable[..., Array], *batches: Experience) -> Experience:
-    """Applies `function(axis, *arrays)` to each field of the batches, where `axis` is the field's axis of columns."""
+    """Applies `function(axis, *arrays)` to each field of the batches, where `axis` is the field's env (B) axis."""
     mapped = {}
     for name in _FIELDS:
         axis = 0 if name in _PER_COLUMN else 1
@@ -185,7 +188,10 @@ def weighted_mean(outputs: Sequence[Sequence[np.ndarray]], weights: Sequence[int
 
 
 def take_columns(batch: Experience, columns: int | Array, take: Callable[..., Array] = np.take) -> Experience:
-    """Returns some columns of a batch. One integer drops that axis, which turns a column into an episode."""
+    """Returns the given columns, which are indices on the B axis, of a `[T, B, ...]` batch.
+
+    A single integer drops that axis. `take` is the function that gathers from each array, such as `np.take`.
+    """
     return _map_columns(lambda axis, array: take(array, columns, axis=axis), batch)
 
 
@@ -194,10 +200,10 @@ def as_one_column(episode: Experience, expand_dims: Callable[..., Array]) -> Exp
 
 
 def join_columns(batches: Sequence[Experience]) -> Experience:
-    """Copies batches of the same length, side by side, into one new batch."""
+    """Joins `[T, B, ...]` batches with the same T along the B axis, into one new batch."""
     return _map_columns(lambda axis, *arrays: np.concatenate(arrays, axis), *batches)
 
 
 def join_rows(parts: Sequence[Experience]) -> Experience:
-    """Copies pieces of experience with the same columns, one after another in time, into one new piece."""
+    """Joins pieces of experience from the same envs along the time axis, into one new piece."""
     return map_rows(lambda *arrays: np.concatenate(arrays), *parts)

@@ -12,16 +12,16 @@ FALLBACK = ""
 """The name that stands for a live agent's fallback rule wherever the name of a policy's snapshot is expected."""
 
 _STAKES = 0.9 / 2.0 ** np.arange(7)
-"""The fractions of wealth that the statistical test by betting stakes. The best is not known, so it tries several."""
+"""The fractions of its wealth that the A/B test bets on each comparison. It averages over all of these bets."""
 
 
 @dataclass
 class Evidence:
-    """The evidence that a new policy (the challenger) beats the one in use, by betting (Waudby-Smith and Ramdas, 2024).
+    """A sequential test, by betting, of whether a new policy beats the one in use (Waudby-Smith and Ramdas, 2024).
 
-    A gambler bets that the challenger's unit of traffic beats the mean of the others. That unit was drawn at random, so
-    if the challenger is no better, the bet is fair whatever the rewards do over time. A fair gambler's wealth ever
-    reaches 1 / a with a chance of at most a (Ville's inequality), however often the test is looked at.
+    The test bets that a random sample of traffic, given to the new policy, earns more than the rest. If the new policy
+    is no better, the bet is fair whatever the rewards do over time. The bettor's wealth then reaches 1 / a with a
+    chance of at most a (Ville's inequality), however often the test is looked at.
     """
 
     count: int = 0
@@ -47,12 +47,12 @@ class Evidence:
 
     @property
     def standard_score(self) -> float:
-        """The z-score of the tested policy's gain in reward: its mean, divided by its standard error at a true 0."""
+        """The z-score of the tested policy's mean gain in reward, under the hypothesis that the true gain is 0."""
         return self.total / math.sqrt(self.squares) if self.squares else 0.0
 
 
 def both_readings() -> list[Evidence]:
-    """Returns two new `Evidence`s: one that takes each missing reward as the worst, and one as the best."""
+    """Returns two new tests of a policy's gain: one will count missing rewards as the worst, and one as the best."""
     return [Evidence(), Evidence()]
 
 
@@ -69,7 +69,10 @@ class GateState:
     for_candidate: list[Evidence] = field(default_factory=both_readings)
     for_fallback: list[Evidence] = field(default_factory=both_readings)
     run_seconds: float = 0.0
-    """The seconds per block of traffic in later policy trials, set if a promoted policy did worse in long blocks."""
+    """How many seconds at a time later A/B tests give all traffic to one policy, or 0 for no such rule.
+
+    It is set after a promoted policy has done worse when it made many decisions in a row.
+    """
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

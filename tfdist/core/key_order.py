@@ -45,7 +45,7 @@ class Reordering:
 
     @classmethod
     def between(cls, source: Spaces, target: Spaces) -> Reordering | None:
-        """Returns a converter between spaces that differ only in their order of keys, or None if that is the same."""
+        """Returns a converter from the Dict key order of `source` to that of `target`, or None if the orders match."""
         return None if source.fits(target) else cls(source, target)
 
     def frame(self, frame: Sequence[np.ndarray]) -> list[np.ndarray]:

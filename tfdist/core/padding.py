@@ -20,18 +20,18 @@ _PADDED_KEYS = {"items", "mask"}
 
 @dataclass(frozen=True, eq=False)
 class SetLayout:
-    """Says where one `Sequence` of an observation lies among the observation's arrays, and pads its values."""
+    """Pads the values of one Gymnasium `Sequence` (a set of items) in an observation to arrays of a fixed size."""
 
     whole: Leaf
-    """The name and the path of the `Sequence` in the observation, with its `PaddedSet`."""
+    """The name, the path and the padded space of the whole `Sequence` within the observation."""
     fields: tuple[Leaf, ...]
-    """The arrays of one item, with their paths inside the item."""
+    """The description of each array in one item of the `Sequence`, with its path inside the item."""
     items: tuple[Leaf, ...]
-    """The padded array of each of `fields`, with its path in the observation."""
+    """The description of the padded array for each field of an item, with its path in the observation."""
     mask: Leaf
-    """The array that is true for each row that holds an item."""
+    """The description of the boolean array that tells a padded `Sequence`'s real items from its padding."""
     mask_position: int
-    """The position of `mask` among the observation's arrays."""
+    """The index, among the observation's arrays, of the mask that tells real items from padding."""
 
     @property
     def space(self) -> PaddedSet:
@@ -39,18 +39,22 @@ class SetLayout:
 
     @property
     def names(self) -> list[str]:
-        """The names of the set's arrays, in the order in which `pad` returns them."""
+        """The names of a padded `Sequence`'s arrays: one for each field of an item, and then the mask of real items."""
         return [leaf.name for leaf in (*self.items, self.mask)]
 
     def pad(self, value: Nest) -> list[np.ndarray]:
-        """Returns an array for each of `items`, and then the mask. Raises ValueError for a value that does not fit.
+        """Pads one value of a `Sequence`. Returns an array for each field of an item, and then the mask of real items.
 
-        The value may list its items, or stack each of their fields, or be padded already.
+        The value may list its items, or stack each of their fields, or be padded already. Raises ValueError if it does
+        not fit.
         """
         return self._padded_arrays(value) if self._is_padded(value) else self.pad_fields(self._columns(value))
 
     def pad_fields(self, columns: Sequence[Nest]) -> list[np.ndarray]:
-        """Pads a set that is given as a list of values for each of `fields`, and returns the arrays of `pad`."""
+        """Pads one value of a `Sequence` that is given as `columns`, a list of values for each field of an item.
+
+        Returns the padded array of each field, and then the mask of real items.
+        """
         for column in columns:
             if not _is_listing(column):
                 raise ValueError(f"{self.whole.name} should list its items, but gives {column!r:.200}")
@@ -70,7 +74,7 @@ class SetLayout:
         return [*arrays, np.arange(capacity) < count]
 
     def pad_batch(self, values: Nest) -> list[np.ndarray]:
-        """Pads each set of a batch, and returns the arrays of `pad` with a first axis for the batch."""
+        """Pads a batch of `Sequence` values. Returns a batched array for each field of an item, and then the mask."""
         if self._is_padded(values):
             return self._padded_arrays(values)
         if not _is_listing(values) or not len(values):
@@ -78,16 +82,17 @@ class SetLayout:
         return [np.stack(arrays) for arrays in zip(*map(self.pad, values), strict=True)]
 
     def unpad(self, padded: Nest) -> Nest:
-        """Returns one padded set as a member of its `Sequence`: a tuple of items, or with `stack`, their arrays."""
+        """Removes the padding from a `Sequence` value. Returns a tuple of items, or arrays if the space stacks."""
         if self.space.sequence.stack:
             return map_nested(lambda array: array[padded["mask"]], padded["items"])
         rows = np.flatnonzero(padded["mask"])
         return tuple(map_nested(lambda array, row=row: array[row], padded["items"]) for row in rows)
 
     def action_mask(self, present: np.ndarray, own_mask: Nest, final: bool) -> np.ndarray:
-        """Returns the flags of the items that may be chosen: those that are `present`, and that `own_mask` allows.
+        """Returns the mask of the items that the action may choose: real items that the env's own mask allows.
 
-        `own_mask` is None, or has a flag for each item or for each action. Only a `final` set may be empty.
+        `present` flags the rows that are not padding. `own_mask` is None, or has a flag for each item or for each
+        action. Raises ValueError if nothing is allowed, unless the observation is the `final` one of its episode.
         """
         if not final:
             self.require_items(present)
@@ -106,7 +111,7 @@ class SetLayout:
         return allowed
 
     def require_items(self, present: np.ndarray) -> None:
-        """Raises ValueError if a set from which an action must choose is empty. `present` may be a batch of masks."""
+        """Raises ValueError if the action has no item to choose. `present` flags the items that are not padding."""
         if not present.any(-1).all():
             raise ValueError(
                 f"{self.whole.name} is empty, but the action must choose one of its items; decide only when there is "

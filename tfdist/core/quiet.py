@@ -67,9 +67,9 @@ def prefer_onednn() -> None:
 
 
 def hide_from_tensorflow(*more_modules: str) -> None:
-    """Makes `import_tensorflow` skip optional modules, which saves seconds. Code can still import them afterwards.
+    """Makes a later import of TensorFlow skip optional modules, which saves seconds. They stay importable.
 
-    Keras then lacks the features that need them, so this is only for processes that run no program of the user's.
+    Keras then lacks the features that need them, so this is only for processes that do not run the user's script.
     """
     _hidden_from_tensorflow[:] = [*_USED_BY_KERAS_EXTRAS, *more_modules]
 

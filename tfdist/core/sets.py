@@ -14,11 +14,11 @@ from tfdist.core.errors import ConfigError
 DEFAULT_MAX_ITEMS = 64
 MOST_ITEMS = 10_000
 WHOLE_OBSERVATION = "observation"
-"""The key by which `choose` names a `Sequence` that is the whole observation."""
+"""The key that stands for a Gymnasium `Sequence` that is the whole observation, as in `choose=observation`."""
 
 
 class PaddedSet(Dict):
-    """A `Sequence` in the form that is stored, sent and given to a model: a Dict of `items` and their `mask`.
+    """A Gymnasium `Sequence` space, padded to a fixed size: a Dict of the `items` and their `mask`.
 
     Each array of `items` has a first axis of `capacity` rows. `mask` is true for each row that holds an item.
     """
@@ -55,7 +55,7 @@ def _with_parts(space: Dict | Tuple, change: Callable[[Any, Space], Space]) -> S
 
 
 def sets_in(space: Space, key: str = "") -> Iterator[tuple[str, Sequence | PaddedSet]]:
-    """Yields each `Sequence` of a space, padded or not, after the key by which `choose` names it."""
+    """Yields `(dotted key, subspace)` for each Gymnasium `Sequence` inside a space, whether padded or not."""
     if isinstance(space, Sequence | PaddedSet):
         yield key or WHOLE_OBSERVATION, space
     elif isinstance(space, Dict | Tuple):
@@ -83,19 +83,23 @@ def without_padding(space: Space) -> Space:
 
 @dataclass(frozen=True)
 class SetRules:
-    """Holds the settings `choose` and `max_items`, and applies them to each `Sequence` of an observation space."""
+    """The settings that decide the padded size of each Gymnasium `Sequence` in an observation space.
+
+    `choose` is the key of the `Sequence` from which the action picks an item, and which gets a row for each action. Any
+    other gets `max_items` rows.
+    """
 
     choose: str | None = None
     max_items: int | None = None
 
     @classmethod
     def of(cls, settings: Any) -> SetRules:
-        """Returns the rules of a config, or of an env factory."""
+        """Returns the settings for padding a `Sequence`, `choose` and `max_items`, from a config or an env factory."""
         return cls(settings.choose, settings.max_items)
 
     @classmethod
     def behind(cls, observation_spaces: Iterable[Space]) -> SetRules:
-        """Returns the rules by which a trained policy's observation spaces were padded."""
+        """Works out the `choose` and `max_items` settings from observation spaces that were padded with them."""
         padded = _padded_sets(observation_spaces)
         choose = next((key for key, one in padded if one.is_chosen), None)
         return cls(choose, next((one.capacity for _, one in padded if not one.is_chosen), None))
@@ -121,7 +125,7 @@ class SetRules:
         return map_sets(observation_space, padded)
 
     def require_effect(self, observation_spaces: Iterable[Space]) -> None:
-        """Raises ConfigError if `choose` or `max_items` is set, but has shaped none of a run's padded spaces."""
+        """Raises ConfigError if the `choose` or `max_items` setting is given, but applies to no `Sequence` space."""
         padded = _padded_sets(observation_spaces)
         found = ", ".join(f"{key!r:.80} is {one!s:.100}" for key, one in padded) or "the observation has no Sequence"
         if self.choose is not None and not any(one.is_chosen for _, one in padded):

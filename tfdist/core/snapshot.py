@@ -59,7 +59,7 @@ class Snapshot:
 
     @classmethod
     def join(cls, session: str, version: int, parts: Mapping[str, Snapshot]) -> Snapshot:
-        """Packs several snapshots as one. Each key of `parts` is put before the names of that part's variables."""
+        """Packs several snapshots as one. `parts` maps a prefix for the variables' names to each snapshot."""
         if list(parts) == [""]:
             return parts[""]
         names = [prefix + name for prefix, part in parts.items() for name in part.names]
@@ -98,5 +98,5 @@ def has_normalizer(snapshot: Snapshot) -> bool:
 
 
 def is_of_privileged_critic(name: str) -> bool:
-    """Checks by its name whether a variable belongs to a critic that sees the parts that `critic_only` names."""
+    """Checks by its name whether a variable belongs to a critic that sees more of the observation than the policy."""
     return name.startswith(f"{PRIVILEGED_CRITIC}/")

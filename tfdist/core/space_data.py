@@ -73,7 +73,7 @@ class TooLarge(ValueError):
 
 
 def about_size(elements: int) -> str | None:
-    """Returns the end of an error message if a space with this many numbers is too large, and otherwise None."""
+    """Returns the text "is too large: ..." if a space of `elements` numbers is over the size limit, or else None."""
     if elements <= _MOST_ELEMENTS:
         return None
     return f"is too large: its {elements:,} numbers are over the limit of {_MOST_ELEMENTS:,}; make it smaller"

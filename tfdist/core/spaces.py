@@ -133,7 +133,7 @@ class Layout:
         return SetLayout(whole, tuple(fields), tuple(items), mask, positions[-1])
 
     def set_of(self, leaf: Leaf) -> SetLayout | None:
-        """Returns the set that one of the arrays belongs to, as a field of its items or as its mask, or else None."""
+        """Returns the layout of the padded `Sequence` that the array `leaf` is a part of, or None if it is in none."""
         return next((one for one in self.sets if leaf.path[: len(one.whole.path)] == one.whole.path), None)
 
     def padded(self, value: Nest, *, is_batch: bool = False) -> Nest:
@@ -165,7 +165,7 @@ class Layout:
 
 
 def _leaves(space: Space, name: str, path: tuple[str | int, ...], whole_sets: bool = False) -> Iterator[Leaf]:
-    """Yields each array of a space. With `whole_sets`, a padded set is yielded as one part instead."""
+    """Yields each array of a nested space. With `whole_sets`, a padded `Sequence` is yielded as a single part."""
     if isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary) or (whole_sets and isinstance(space, PaddedSet)):
         yield Leaf(name, path, space)
     elif isinstance(space, Dict) and space.spaces and all(isinstance(key, str) for key in space.spaces):
@@ -204,7 +204,10 @@ class Spaces:
         optional_masks: bool = False,
         sets: SetRules | None = None,
     ) -> None:
-        """Lays out the two spaces. Each `Sequence` of the observation that is not yet padded is padded by `sets`."""
+        """Takes an agent's two spaces. `sets` holds the settings by which each observed `Sequence` is padded.
+
+        `masked` says that actions come with masks, and `optional_masks` that a caller may leave a mask out.
+        """
         self.observation = Layout((sets or SetRules()).pad(observation_space, action_space), "observation")
         self.action = Layout(action_space, "action")
         for leaf in self.action.leaves:
@@ -223,7 +226,7 @@ class Spaces:
 
     @classmethod
     def live(cls, observation_space: Space | None, action_space: Space | None, sets: SetRules | None = None) -> Spaces:
-        """Returns the spaces of a run that learns from live agents. Any call of an agent may bring a mask."""
+        """Returns the spaces of a run that learns from live agents, where each decision's action mask is optional."""
         assert observation_space is not None
         assert action_space is not None
         return cls(observation_space, action_space, masked=True, optional_masks=True, sets=sets)
@@ -248,7 +251,7 @@ class Spaces:
         return Spaces(self.observation.space, self.action.space, masked)
 
     def with_room_of(self, other: Spaces) -> Spaces:
-        """Returns these spaces with room for as many items in each set as `other` has."""
+        """Returns a copy of these spaces in which each `Sequence` is padded to the size that it has in `other`."""
         chooses = self.observation.chosen_set is not None
         if not self.observation.sets or chooses != (other.observation.chosen_set is not None):
             return self
@@ -275,7 +278,10 @@ class Spaces:
         return self.observation.flatten(observations) + [masks] * self.masked
 
     def frame(self, observation: Nest, mask: Nest, final: bool = False) -> list[np.ndarray]:
-        """Returns an observation and its action mask as checked arrays. Only a `final` mask may allow no action."""
+        """Checks an observation and its action mask, and returns them as one flat list of arrays.
+
+        A mask that allows no action raises ValueError, unless the observation is the `final` one of its episode.
+        """
         leaves = self.observation.leaves
         observation = self.observation.padded(observation)
         frame = [spec.cast(leaf.pick(observation)) for leaf, spec in zip(leaves, self.frame_specs, strict=False)]
@@ -285,7 +291,7 @@ class Spaces:
         return [*frame, self.mask(mask, final)] if self.masked else frame
 
     def forbids_actions(self, observations: Nest, masks: np.ndarray | None) -> bool:
-        """Checks whether a batch's masks rule out any action, other than the choice of a set's padding."""
+        """Checks whether a batch's masks rule out any action. Masking the padding of a `Sequence` does not count."""
         chosen = self.observation.chosen_set
         return masks is not None and not (masks == (chosen.mask.pick(observations) if chosen else True)).all()
 
@@ -296,13 +302,16 @@ class Spaces:
                 leaf.check_indices(array, leaf.space.start)
 
     def check_actions(self, actions: Sequence[np.ndarray]) -> None:
-        """Raises ValueError if an action, in the form that the policy samples, is outside its discrete space."""
+        """Raises ValueError if a discrete action, given as indices from 0, is outside its space."""
         for leaf, array in zip(self.action.leaves, actions, strict=True):
             if not isinstance(leaf.space, Box):
                 leaf.check_indices(array, 0)
 
     def mask(self, mask: Nest, final: bool) -> np.ndarray:
-        """Returns one env's action mask as a flat array. Raises ValueError if it allows nothing and is not `final`."""
+        """Returns one env's action mask as a flat array, in which a `mask` of None allows every action.
+
+        A mask that allows no action raises ValueError, unless it is for the `final` observation of an episode.
+        """
         if mask is None:
             return np.ones(self.mask_size, bool)
         flat = self.frame_specs[-1].cast(np.concatenate(list(_mask_parts(mask, self.action.space))))
@@ -337,7 +346,7 @@ class Spaces:
         ]
 
     def as_sampled(self, action: Nest) -> list[np.ndarray]:
-        """Converts one env action into the form that the policy samples. Raises ValueError if it does not fit."""
+        """Converts one env action to flat arrays, with choices counted from 0. Raises ValueError if it does not fit."""
         arrays = []
         for leaf, spec in zip(self.action.leaves, self.action_specs, strict=True):
             arrays.append(np.asarray(spec.cast(leaf.pick(action)) - getattr(leaf.space, "start", 0), spec.dtype))
@@ -396,7 +405,7 @@ class Spaces:
         )
 
     def can_play(self, env: object) -> bool:
-        """Returns whether a policy for these spaces can be scored in an env, which need not have masks."""
+        """Returns whether a policy for these spaces can act in an env with the spaces `env`, which may lack masks."""
         return isinstance(env, Spaces) and self.fits(env.with_masks(env.masked or self.masked))
 
     def __str__(self) -> str:

@@ -35,7 +35,10 @@ _exiting = threading.Event()
 
 @contextlib.contextmanager
 def holding_exit() -> Iterator[None]:
-    """Delays Python's exit until a `with` block ends. During exit, a daemon thread halts on entering or leaving it."""
+    """Delays Python's exit until the `with` block ends.
+
+    Once the exit has begun, a daemon thread that enters or leaves such a block waits there for ever.
+    """
     thread = threading.current_thread()
     _inside.add(thread)
     try:
