@@ -52,13 +52,16 @@ class Checkpoint:
     programs: Programs
     snapshot: Snapshot
     about: dict[str, Any]
-    """The run's counters and settings, and all other plain data."""
+    """The checkpoint's metadata: the run's counters, its settings, and everything else that is not an array."""
     state: Mapping[str, np.ndarray] = field(default_factory=dict)
     """The arrays of the optimizers, the normalisers, the replay and the user's tracked objects."""
     unevaluated: Sequence[Snapshot] = ()
     """The weights of the policy versions that were still waiting for their evaluation when the checkpoint was saved."""
     replays: Mapping[str, StoredRing] = field(default_factory=dict)
-    """The large replays that lie in files beside this one, by name. Once it is read, `state` gives their arrays."""
+    """The replay buffers, by name, that are large enough to be stored in separate files beside the checkpoint.
+
+    In a checkpoint that was read from disk, their arrays are also available through `state`.
+    """
 
     def of_policy(self, wanted: str | None = None, how: str = "policy={!r}") -> StoredPolicy:
         """Returns the checkpoint's policy named `wanted`, or with None, the only policy that was trained."""
@@ -70,7 +73,7 @@ class Checkpoint:
         return StoredPolicy(*self.programs.one(name, self.snapshot), about, under(self.state, prefix))
 
     def best_match(self, name: str) -> StoredPolicy:
-        """Returns the policy with this name for another run to start from, or else the only policy that learned."""
+        """Returns the policy for a warm start: the one called `name`, or else the checkpoint's only trained policy."""
         names = list(self.programs.by_policy)
         if name not in names and len(self.programs.mapping.learners) > 1:
             raise ConfigError(f"its run has the policies {', '.join(names)}, and no {name}; use one of those names")
@@ -139,7 +142,7 @@ class Checkpoint:
         return cls(programs, snapshot, about, StoredArrays(archive, {**entries, **columns}), waiting, replays)
 
     def damaged_files(self) -> set[str]:
-        """Returns the replays' files that are damaged, but have a whole twin. Raises `Damaged` if one has none."""
+        """Returns the names of the checkpoint's damaged replay files. Raises `Damaged` if one has no intact copy."""
         return {name for replay in self.replays.values() for name in replay.damaged_files()}
 
 
@@ -159,7 +162,7 @@ def save(checkpoint: Checkpoint, folder: Path, keep: int) -> Path:
 
 
 class CheckpointWriter:
-    """Saves a run's checkpoints. Of a large replay, it writes only the rows that no earlier checkpoint has."""
+    """Saves a run's checkpoints. For a large replay buffer, it writes only the rows that no earlier checkpoint has."""
 
     def __init__(self, keep: int, resumed: Checkpoint | None) -> None:
         self._keep = keep
@@ -169,9 +172,10 @@ class CheckpointWriter:
         self._damaged = resumed.damaged_files() if resumed else set()
 
     def prepare(self, checkpoint: Checkpoint, rings: Mapping[str, Ring], folder: Path) -> Callable[[], Path]:
-        """Returns a function that saves the checkpoint with these replays, as they are now, and returns its path.
+        """Returns a function that writes `checkpoint` into `folder` and returns the file's path. Call it exactly once.
 
-        If there are `rings`, another thread may call the function while training goes on. It must be called once.
+        `rings` are the large replay buffers to save with it, in their current state. If there are any, another thread
+        may call the function while training continues.
         """
         if rings:
             state = {name: np.array(array) for name, array in checkpoint.state.items()}
@@ -213,7 +217,10 @@ def _remove_unused_parts(folder: Path, also_needed: Sequence[str] = ()) -> None:
 
 
 def read_latest(folder: Path, warn: Callable[[str], None], policy_only: bool = False) -> Checkpoint | None:
-    """Returns the newest whole checkpoint in a folder, or None if it has none. Raises if all are damaged."""
+    """Returns the newest undamaged checkpoint in a folder, or None if it has no checkpoint.
+
+    Raises if all are damaged.
+    """
     paths = newest_first(folder)
     for path in paths:
         try:
@@ -268,7 +275,7 @@ def _pieces(array: np.ndarray) -> Iterator[memoryview]:
 
 
 class _Column(NamedTuple):
-    """One array of a replay that is stored in parts."""
+    """Refers to one array of a large replay buffer that is stored in separate files."""
 
     replay: StoredRing
     name: str

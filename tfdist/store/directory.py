@@ -152,7 +152,7 @@ class RunDirectory:
         return any(self.checkpoints.glob("*.zip")) or (metrics.exists() and metrics.stat().st_size > 0)
 
     def last_known_steps(self) -> int:
-        """Returns the steps that the run's previous start had reached, according to its status.json."""
+        """Returns the number of env steps that the run had reached before this launch, from its status.json, or 0."""
         try:
             return int(json.loads((self.path / "status.json").read_bytes())["steps"])
         except (OSError, ValueError, KeyError, TypeError):
@@ -168,9 +168,10 @@ class RunDirectory:
         self._is_claimed = True
 
     def write_status(self, status: dict[str, Any]) -> None:
-        """Writes status.json once `claim` has been called, restores a deleted lock file, and masks secrets in logs.
+        """Writes status.json, restores a deleted lock file, and masks secrets in logs.
 
-        A run calls this each second. It never raises, since the next row or checkpoint will tell of a full disk.
+        A run calls this each second, and status.json is written only once `claim` has been called. It never raises,
+        since the next write of metrics or of a checkpoint will report a full disk.
         """
         self._scrubber.scrub()
         if not self._is_claimed:
@@ -195,9 +196,9 @@ class RunDirectory:
             write_json(folder / "run.json", {**self._about, "starts": self.starts + 1})
 
     def check_is_there(self) -> None:
-        """Raises a `WriteError` if the directory has gone since `claim`, or if another chief has taken it.
+        """Raises a `WriteError` if the run's directory has been deleted, or if another chief has taken it.
 
-        If only a part that can be made again has been deleted, it makes that part again.
+        If only run.json or the checkpoints folder is missing, it creates that again.
         """
         stored = self._read_run_json()
         if stored and stored["run_id"] != self.run_id:
@@ -238,7 +239,7 @@ class LogScrubber:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._scrubbed: dict[Path, tuple[int, int]] = {}
-        """The size and the time of change that each file had when it was last read."""
+        """The size and the modification time that each log file had when it was last scrubbed."""
 
     def scrub_all(self) -> None:
         """Blanks out the secrets in the whole of each log, which may have been emptied and refilled since `scrub`."""
@@ -272,8 +273,9 @@ class LogScrubber:
 class DirectoryLock:
     """Keeps a second chief out of a directory, by locking both the folder itself and the file `.lock` in it.
 
-    The folder's lock cannot be deleted, but on a network file system it holds only on one machine. The file's lock
-    reaches other machines. Where the file system has no locks, the file is a marker, which a killed chief leaves.
+    The folder's lock cannot be deleted, but on a network file system it holds only on one machine. The file's lock also
+    holds on other machines. On a file system without locks, the file's existence serves as the lock, so a killed chief
+    leaves the directory locked.
     """
 
     def __init__(self, folder: Path) -> None:

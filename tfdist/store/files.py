@@ -56,10 +56,10 @@ def make_folder(path: Path) -> None:
 
 
 def group_access(folder: Path) -> int:
-    """Returns the group's bits of a folder's mode if the folder is shared with that group, and otherwise 0.
+    """Returns the group's permission bits of a folder if the folder is shared with its group, and otherwise 0.
 
-    A folder is shared if it has the setgid bit, as a Kubernetes volume with an fsGroup has, or if its group may do
-    more than other users may. So 2775 and 750 are shared, but 755, which `mkdir` gives unasked, is not.
+    A folder is shared if it has the setgid bit, as a Kubernetes volume with an fsGroup has, or if its group has more
+    permissions than other users. So modes 2775 and 750 are shared, but `mkdir`'s default of 755 is not.
     """
     mode = folder.stat().st_mode
     is_shared = mode & stat.S_ISGID or (mode >> 3) & ~mode & stat.S_IRWXO
@@ -85,9 +85,10 @@ def set_aside(path: Path, reason: str) -> Path:
 
 @contextlib.contextmanager
 def replacing(path: Path, durable: bool = True, *, private: bool = True) -> Iterator[IO[bytes]]:
-    """Opens a file that takes the place of `path` only once it is whole.
+    """Opens a temporary file for writing, and atomically renames it to `path` if the `with` block succeeds.
 
-    A `private` file is made as `open_private` makes it. Any other follows the umask, since it is for handing on.
+    With `durable`, the file is synced to disk. With `private`, only its owner can read it, unless its folder is shared
+    with a group. Otherwise its permissions follow the umask.
     """
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")  # agents' processes may share a cache
     try:

@@ -13,7 +13,7 @@ from tfdist.store.checkpoints import BEST, PINNED, PROMOTED, Checkpoint, Damaged
 from tfdist.store.served import read_gate
 
 Choice = Literal["served", "latest", "best"]
-"""Says which of a run's policies to load. "served" is the latest, unless a live run has pinned or promoted another."""
+"""Says which of a run's policies to load. "served" is the one that live agents use, and otherwise the latest."""
 
 _package_log = logging.getLogger("tfdist")
 
@@ -23,7 +23,7 @@ class ServesFallback(ConfigError):
 
 
 def choose(best: bool, latest: bool) -> Choice:
-    """Returns the `Choice` of policy that the options `best` and `latest` ask for."""
+    """Converts the flags `best` and `latest` to "best", "latest" or, with neither, "served". Raises if both are set."""
     if best and latest:
         raise ConfigError("best and latest name two policies; ask for one")
     return "best" if best else "latest" if latest else "served"
@@ -36,8 +36,10 @@ def load_policy(
 
         action = tfdist.load_policy("runs/cartpole").act(observation)
 
-    A run gives its latest policy, or its `best` by evaluation. A gated or pinned live run gives the policy in use, and
-    raises while its agents use their fallback rule, unless `latest` is set. `policy` names one of several policies.
+    By default a run gives its latest policy, and with `best` the one that scored highest in evaluation. A live run
+    whose agents get only tested or operator-chosen versions gives the version that they use. If they use their fallback
+    rule instead, this raises. `latest` always loads the newest version. In a run with several policies, `policy` is the
+    name of the one to load.
     """
     checkpoint = find_policy(location, choose(best, latest)).of_policy(policy)
     return Policy(checkpoint.program, checkpoint.snapshot)
@@ -46,7 +48,10 @@ def load_policy(
 def find_policy(
     location: str | os.PathLike[str], choice: Choice, warn: Warn = _package_log.warning, policy_only: bool = True
 ) -> Checkpoint:
-    """Returns a run directory's served, latest or best checkpoint, as `choice` says, or reads a checkpoint file."""
+    """Reads a checkpoint file, or the checkpoint of a run directory that `choice` names.
+
+    `choice` is "latest", "best" (by evaluation) or "served" (the one that live agents use, or else the latest).
+    """
     if not isinstance(location, str | os.PathLike):
         raise ConfigError(f"expected the path of a run, such as result.directory, but got {location!r:.100}")
     path = Path(location).expanduser()
@@ -81,7 +86,10 @@ def encoded_spaces(run: Path | None) -> Spaces | None:
 
 
 def pinned_or_promoted(directory: Path) -> Checkpoint | None:
-    """Returns a live run's pinned or promoted policy, or None if it serves its latest. Raises if it serves none."""
+    """Returns the policy that a live run's agents use, if an operator chose (pinned) it or a trial promoted it.
+
+    It returns None if they simply use the latest policy, and raises `ServesFallback` if they use their fallback rule.
+    """
     folder = directory / "checkpoints"
     try:
         if (folder / PINNED).exists():

@@ -1,8 +1,8 @@
-"""Stores a large replay as files of consecutive rows ("parts"), which successive checkpoints share.
+"""Stores a large replay buffer as files of consecutive rows ("parts"), which successive checkpoints share.
 
-A replay is a ring: row n, counted from the start of the run, lies at index n modulo its capacity. A written row stays
-as it is, but for the few that are still open, because their episode goes on. So a checkpoint writes parts for the new
-rows only, and itself holds the values of the rows that were open when their part was written ("amendments").
+The buffer is a ring: row n, counted from the start of the run, lies at index n modulo its capacity. A written row never
+changes, except for a few "open" rows whose episode is still running. So each checkpoint writes parts only for new rows.
+It holds in its own file the current values of rows that were open when their part was written ("amendments").
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from tfdist.store.files import Damaged, explaining, make_folder, replacing
 
 FOLDER = "replay"
 LARGE_BYTES = 16 * 2**20
-"""The size from which a replay is stored in parts. A smaller one goes into the checkpoint's own file."""
+"""The size from which a replay buffer is saved in separate files. A smaller one goes into the checkpoint's file."""
 
 _ROWS = "rows"
 _USUAL_PARTS = 256
@@ -37,20 +37,23 @@ _MOST_PART_BYTES = 32 * 2**20
 
 
 class OverwriteGuard:
-    """Keeps a ring from overwriting the rows that another thread has yet to save."""
+    """Keeps a circular replay buffer from overwriting rows that another thread has yet to save."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._first_needed = math.inf
 
     def protect_from(self, row: float) -> None:
-        """Protects `row` and all later rows. With infinity, it protects none."""
+        """Keeps the replay buffer from overwriting `row` and all later rows.
+
+        If `row` is infinity, none is protected.
+        """
         with self._changed:
             self._first_needed = row
             self._changed.notify_all()
 
     def wait_to_overwrite(self, row: int) -> None:
-        """Waits until `row` and all earlier rows may be overwritten."""
+        """Waits until the replay buffer may overwrite `row` and all earlier rows, because no save still needs them."""
         if row >= self._first_needed:
             with self._changed:
                 self._changed.wait_for(lambda: row < self._first_needed)
@@ -58,16 +61,16 @@ class OverwriteGuard:
 
 @dataclass(frozen=True)
 class Ring:
-    """A replay's arrays, which are not copied, and how far they were filled at one moment."""
+    """Refers to a circular replay buffer's arrays, without copying them, and records how far they were filled."""
 
     columns: Mapping[str, np.ndarray]
-    """The arrays by name, each `[capacity, ...]`."""
+    """The replay buffer's arrays by name, each `[capacity, ...]`."""
     written: int
-    """The number of rows that have ever been written."""
+    """The number of rows that have ever been written to the replay buffer, including those since overwritten."""
     open_rows: Sequence[int]
-    """The rows whose values may still change."""
+    """The numbers of the replay buffer's rows whose values may still change, because their episode is still running."""
     final_columns: Collection[str]
-    """The arrays whose values do not change even in an open row."""
+    """The names of the arrays whose values never change once written, even while the row's episode is running."""
     guard: OverwriteGuard
 
     @property
@@ -92,15 +95,15 @@ class Ring:
 
 
 class RingBuffer(ABC):
-    """The base class of a tracked object whose large arrays a checkpoint can store in parts."""
+    """The base class of a circular buffer, such as a replay buffer, that checkpoints can save incrementally."""
 
     @abstractmethod
     def ring(self) -> Ring:
-        """Returns those of the arrays in the object's `state()` that form a ring."""
+        """Returns the buffer's circular arrays, which are a subset of its `state()`, and how far they are filled."""
 
 
 class ReplayPart(NamedTuple):
-    """The rows from `start` up to `stop`, in one or more files with the same bytes."""
+    """Describes a replay buffer's saved rows from `start` up to `stop`. Each of `files` is a full copy of them."""
 
     start: int
     stop: int
@@ -110,7 +113,7 @@ class ReplayPart(NamedTuple):
 
 @dataclass(frozen=True)
 class StoredRing:
-    """The parts and the amendments from which one checkpoint's replay is read."""
+    """Describes how one checkpoint stores a large replay buffer: as files of rows, plus later changes to some rows."""
 
     folder: Path
     capacity: int
@@ -118,7 +121,10 @@ class StoredRing:
     shapes: Mapping[str, list[Any]]
     parts: Sequence[ReplayPart]
     amendments: Mapping[str, np.ndarray]
-    """The numbers of some rows, under `rows`, and for each array that can change, its values in those rows."""
+    """The newer values of rows that may have changed since their file was written.
+
+    The key "rows" holds the rows' numbers, and each array's name holds that array's values in those rows.
+    """
 
     def to_json(self) -> dict[str, Any]:
         return {"capacity": self.capacity, "written": self.written, "shapes": self.shapes, "parts": self.parts}
@@ -130,7 +136,7 @@ class StoredRing:
 
     @cached_property
     def _whole_files(self) -> list[list[str]]:
-        """For each part, those of its files that have not changed. Raises `Damaged` if a part has none."""
+        """For each saved range of rows, the names of its undamaged files. Raises `Damaged` if a range has none."""
         found = [[name for name in part.files if _crc32(self.folder / name) == part.crc32] for part in self.parts]
         for part, whole in zip(self.parts, found, strict=True):
             if not whole:
@@ -138,11 +144,14 @@ class StoredRing:
         return found
 
     def damaged_files(self) -> set[str]:
-        """Reads all the files, and returns those that are missing or changed. Raises `Damaged` if rows are lost."""
+        """Returns the replay buffer's files that are missing or corrupt. Raises `Damaged` if one has no intact copy."""
         return {name for part in self.parts for name in part.files}.difference(*self._whole_files)
 
     def read(self, column: str, target: np.ndarray | None = None) -> np.ndarray:
-        """Returns one of the replay's arrays, up to its last filled index. It is read into `target`, if given."""
+        """Returns the filled rows of the replay buffer's array `column`.
+
+        They are read into `target`, if it is given.
+        """
         dtype, *shape = self.shapes[column]
         array = np.empty((min(self.written, self.capacity), *shape), dtype) if target is None else target
         for part, whole in zip(self.parts, self._whole_files, strict=True):
@@ -164,10 +173,13 @@ def _crc32(path: Path) -> int | None:
 
 
 class RingSave:
-    """One save of a replay. Make it in the thread that fills the replay; any thread may then call `write`."""
+    """Saves a replay buffer once. Create it in the thread that fills the buffer; any thread may then call `write`."""
 
     def __init__(self, ring: Ring, earlier: StoredRing | None, folder: Path, copies: int, damaged: set[str]) -> None:
-        """Works out which rows are not yet in `copies` whole files in `folder`, and protects those from the ring."""
+        """Finds the rows of `ring` that still need saving, and keeps them from being overwritten until they are saved.
+
+        A row is already saved if the `earlier` save left it in `copies` files in `folder`, none of which is `damaged`.
+        """
         self._ring = ring
         self._folder = folder
         self._copies = copies
@@ -188,7 +200,10 @@ class RingSave:
         self._protect_from(0)
 
     def _usable(self, parts: Sequence[ReplayPart], present: set[str]) -> list[ReplayPart]:
-        """Returns the parts that need not be written again. A short last one is, so that their number stays small."""
+        """Returns the ranges of rows from an earlier save whose files can be reused.
+
+        A short last range is not reused if new rows follow it, so that small files do not pile up.
+        """
         last = parts[-1]
         is_growing = last.stop - last.start < self._part_rows and last.stop < self._ring.written
         return [
@@ -209,11 +224,11 @@ class RingSave:
         self._ring.guard.protect_from(math.inf if is_done else self._new_ranges[position][0])
 
     def release(self) -> None:
-        """Lets the ring overwrite any row. Call this once the save is over, whether or not it has worked."""
+        """Lets the replay buffer overwrite any row again. Call this when the save is over, even if it failed."""
         self._protect_from(len(self._new_ranges))
 
     def write(self) -> StoredRing:
-        """Writes the new parts, oldest first, and returns what a checkpoint needs to read the replay back."""
+        """Writes the replay buffer's unsaved rows, oldest first, and returns a description of the saved buffer."""
         ring = self._ring
         parts = list(self.kept_parts)
         with explaining(self._folder):
@@ -234,7 +249,7 @@ class RingSave:
 
 
 def remove_other_files(folder: Path, needed: Collection[str]) -> None:
-    """Deletes the files of parts that are not `needed`, including any that a killed run left half written."""
+    """Deletes the replay buffer files in `folder` whose names are not in `needed`, including half-written ones."""
     for name in _files_in(folder):
         if name.lstrip(".").startswith("rows-") and name not in needed:
             with suppress(FileNotFoundError):

@@ -1,6 +1,6 @@
-"""Reads and writes the files that say which policy live agents get: one promoted by a trial, or one that was pinned.
+"""Reads and writes the files that say which policy live agents get: one that won a trial, or an operator's choice.
 
-The files lie beside the checkpoints, and are written at each change, so that a restart never undoes one.
+The files lie beside the checkpoints. They are written at each change, so that a restart never undoes a change.
 """
 
 import contextlib
@@ -40,7 +40,10 @@ class StoredGate:
 
 
 def read_gate(folder: Path) -> StoredGate | None:
-    """Reads the state of a live run's policy trials from gate.json, or None. Raises `Damaged` if corrupt or lost."""
+    """Reads the state of a live run's policy trials from gate.json, or returns None if the run never had that file.
+
+    It raises `Damaged` if the file is corrupt or has been lost.
+    """
     path = folder / _STATE
     if not path.exists() and not (folder / PROMOTED).exists() and not _checkpointed_counters(folder):
         return None
@@ -76,7 +79,10 @@ class GateFiles:
         self._written: dict[str, str] = {}  # which policy each file holds
 
     def read(self, warn: Warn) -> tuple[StoredGate | None, dict[str, Snapshot]]:
-        """Returns the contents of gate.json, or None, and the weights that it names. Damaged files are renamed."""
+        """Returns the contents of gate.json, or None, and the weights of the promoted policy and the one on trial.
+
+        A damaged file is renamed, and reported through `warn`.
+        """
         policies = {name: found for name in (PROMOTED, _CANDIDATE) if (found := self._read_policy(name, warn))}
         self._written = {name: policy.snapshot.name for name, policy in policies.items()}
         snapshots = {policy.snapshot.name: policy.snapshot for policy in policies.values()}
@@ -140,10 +146,13 @@ class Pins:
     def __init__(
         self, program: Program, newest: Snapshot, checkpoints: Path | None, about: dict[str, Any], warn: Warn
     ) -> None:
-        """Loads the pinned policy from the folder `checkpoints`, if any. `about` is metadata for a new pin's file."""
+        """Loads the version at which an operator holds (pins) live agents, if the folder `checkpoints` has one.
+
+        `about` is the metadata to write into the file of any version that is pinned later.
+        """
         self.pinned: Snapshot | None = None
         self.is_damaged = False
-        """True if the pinned policy's file cannot be read. Pinning again, or releasing the pin, clears it."""
+        """True while the file of the policy version that an operator has chosen (pinned) is unreadable."""
         self._program = program
         self._folder = checkpoints
         self._about = about
@@ -168,7 +177,10 @@ class Pins:
         return self.pinned or self.newest
 
     def pin(self, version: int | None = None, others: Sequence[Snapshot] = ()) -> None:
-        """Holds live agents at `version`, or with None at the served one. `others` are more snapshots to look in."""
+        """Makes live agents keep using policy `version`, or the version that they use now if `version` is None.
+
+        The version is looked for among recent versions, checkpoints and the snapshots in `others`.
+        """
         with self._lock:
             known = {} if version is None else {**self._saved(), **{s.version: s for s in list(self._recent)}}
             known |= {snapshot.version: snapshot for snapshot in (self.served, *others)}
@@ -177,7 +189,10 @@ class Pins:
             self._set(self.served if version is None else known[version])
 
     def roll_back(self) -> None:
-        """Pins the newest checkpoint before the served version or, if there is none, the oldest version in memory."""
+        """Makes live agents go back to an earlier policy version, and keep using it.
+
+        That is the newest checkpoint before their current version or, if there is none, the oldest version in memory.
+        """
         with self._lock:
             now = self.served.version
             saved = self._saved()

@@ -59,7 +59,7 @@ class StoredSettings:
 
     @classmethod
     def read(cls, directory: Path) -> StoredSettings | None:
-        """Reads a run's settings. The latest checkpoint gives those that a damaged config.yaml has lost."""
+        """Reads a run's settings, or returns None. If config.yaml is damaged, the latest checkpoint fills the gaps."""
         about = latest_about(directory / "checkpoints")
         file = read_config_file(directory, about.get("settings"))
         if file.mistake:

@@ -84,7 +84,7 @@ class Store:
             self.about["data_hashes"] = known
 
     def adopt_settings(self, changes: Sequence[Change], steps: int) -> None:
-        """Writes the current settings to the run's config.yaml, and appends `changes` to changes.jsonl."""
+        """Writes the current settings to config.yaml, and logs the `changes` since the last launch in changes.jsonl."""
         if self.about["settings"] is self._settings.used:
             return
         self.check_is_there()
@@ -118,14 +118,14 @@ class Store:
         dataclasses.replace(policy, about={**self.about, **_row_of(evaluation)}).write(self.checkpoints / BEST)
 
     def read_best(self) -> Checkpoint | None:
-        """Returns the best policy, whose `about` holds its score, or None if there is no whole one."""
+        """Returns the run's best policy as a checkpoint with its score, or None if best.zip is missing or damaged."""
         with contextlib.suppress(Damaged):
             best = Checkpoint.read(self.checkpoints / BEST, policy_only=True)
             return best if "mean_return" in best.about else None
         return None
 
     def prepare_save(self, checkpoint: Checkpoint, rings: Mapping[str, Ring]) -> Callable[[], Path]:
-        """Returns a function that saves a checkpoint with its large replays (`rings`), as they are now."""
+        """Returns a function that saves `checkpoint`, with the current contents of the large replay buffers `rings`."""
         self.check_is_there()
         return self._writer.prepare(self._completed(checkpoint), rings, self.checkpoints)
 
@@ -160,7 +160,7 @@ class Store:
             raise
 
     def _completed(self, checkpoint: Checkpoint) -> Checkpoint:
-        """Returns a checkpoint with the run's description and the sizes of its logs added, and with no secret."""
+        """Returns the checkpoint with the run's metadata and the sizes of its log files added, and secrets removed."""
         sizes = {name: log.size for name, log in self._logs.items()}
         about = {**self.about, **checkpoint.about, "log_bytes": sizes}
         if "env_state" in about:

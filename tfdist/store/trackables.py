@@ -15,9 +15,9 @@ from tfdist.core.quiet import import_tensorflow
 
 
 def is_object_graph(value: object) -> bool:
-    """Returns True for a TensorFlow object whose `variables` do not give its whole state.
+    """Returns True for a TensorFlow object whose `variables` attribute does not give its whole state.
 
-    That is a `tf.train.Checkpoint`, its manager, or a `tf.Module` with Keras 3 parts, whose variables it does not list.
+    Such objects are a `tf.train.Checkpoint`, a `CheckpointManager`, and a `tf.Module` that contains Keras 3 objects.
     """
     if not (tf := sys.modules.get("tensorflow")):
         return False

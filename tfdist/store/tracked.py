@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def capture(tracked: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Returns the state of each tracked object as arrays named `OBJECT/PART`, for a checkpoint."""
+    """Returns the state of each object in `tracked`, such as an optimizer, as arrays named `OBJECT/PART`."""
     return {f"{name}/{key}": array for name, value in tracked.items() for key, array in _state(name, value).items()}
 
 
@@ -67,9 +67,9 @@ def _variables(value: Any) -> list[Variable] | None:
 
 
 def restore(tracked: Mapping[str, Any], state: Mapping[str, np.ndarray], trainable: Sequence[Variable]) -> None:
-    """Restores tracked objects in place from a checkpoint's arrays. An object that has none there is left as it is.
+    """Restores the objects in `tracked`, such as optimizers, in place from a checkpoint's arrays (`state`).
 
-    An optimizer that is not built yet is built for the variables in `trainable`.
+    An object with no stored arrays is left unchanged. An unbuilt optimizer is built for the variables in `trainable`.
     """
     for name, value in tracked.items():
         if not (own := under(state, f"{name}/")):
