@@ -17,7 +17,7 @@ from tfdist.reporting.statistics import RunStatistics
 
 
 def sort_callbacks(given: Any) -> tuple[list[Callback], list[Any]]:
-    """Returns the user's tfdist callbacks, and their Keras callbacks. `given` is one callback, or several."""
+    """Splits one callback, or several, into two groups: tfdist callbacks and Keras callbacks."""
     keras_kind = getattr(sys.modules.get("keras.callbacks"), "Callback", ())
     callbacks = list(given) if isinstance(given, Iterable) else [given]
     for callback in callbacks:

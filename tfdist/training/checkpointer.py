@@ -104,7 +104,10 @@ class Checkpointer:
         self._save(as_published=is_unpublished)
 
     def save_after_failure(self, error: BaseException) -> None:
-        """Saves a failed run's last published state, in its directory or else a spare one, and logs how to resume."""
+        """Saves a failed run as of its last published weights, and logs how to resume.
+
+        If the run's directory cannot be written, it saves to a new directory elsewhere.
+        """
         with contextlib.suppress(WriteError):  # the save below tries again
             self._finish_writing()
         # An env may have failed on what set_env gave it, and would do so again at each resume.
@@ -131,7 +134,10 @@ class Checkpointer:
         self._thread.shutdown()
 
     def _save(self, as_published: bool, in_background: bool = False) -> Saved | None:
-        """Saves whatever is new. Returns None if there is nothing, or if the save goes on in the background."""
+        """Saves a checkpoint.
+
+        Returns None if nothing has changed since the last one, or if it is still being written.
+        """
         began = time.monotonic()
         self._finish_writing()
         position = self._position()
@@ -154,7 +160,7 @@ class Checkpointer:
             self._finish_writing()
 
     def _finish_writing(self) -> None:
-        """Waits for the save that is under way, if there is one. Announces its checkpoint, or raises its error."""
+        """Waits for any background save, and then reports the new checkpoint or raises the save's error."""
         if self._under_way:
             future, position = self._under_way
             with self.statistics.stopwatch.timing("saving"):
@@ -163,7 +169,7 @@ class Checkpointer:
             self._announce(future.result(), position)
 
     def _checkpoint(self, as_published: bool) -> tuple[Checkpoint, dict[str, Ring]]:
-        """Returns a checkpoint of the run, and apart from it, the arrays of each large replay."""
+        """Returns a checkpoint of the run, and separately the large replay buffers that must be saved with it."""
         state = self._published.state() if self._published and as_published else self.learner.state()
         rings = {name: value.ring() for name, value in self.learner.tracked.items() if isinstance(value, RingBuffer)}
         rings = {name: ring for name, ring in rings.items() if ring.is_large}
@@ -248,7 +254,7 @@ _MOST_DATA_BYTES = 2**20
 
 
 class PublishedState:
-    """Keeps a copy of the training state from when weights were last published, except large data such as a replay."""
+    """Keeps a copy of the training state as of the last published weights, without large replay buffers."""
 
     def __init__(self, tracked: Mapping[str, Any], counters: Counters) -> None:
         self._tracked = tracked

@@ -163,7 +163,7 @@ class Chief:
         """Returns the model's distribution over actions, with `log_prob(actions)` and `entropy()`.
 
         Observations may have any leading dimensions. For a recurrent policy, pass the whole batch or episode instead.
-        `policy` names one of several.
+        `masks` marks the legal actions. In a run with several policies, `policy` is the name of the one to use.
         """
         network = self._network(policy)
         if masks is None and network.spaces.masked:
@@ -191,8 +191,9 @@ class Chief:
     ) -> Iterator[Any]:
         """Yields `[T, B, ...]` batches of experience until they total `steps`. Steps from before a resume count too.
 
-        Without `steps`, it ends at the config's `steps`, if there is one. The sizes default to the algorithm's.
-        With several policies, it yields a dict of batches by their names.
+        Without `steps`, it ends at the config's `steps`, if there is one. `batch_steps` is the number of steps in a
+        batch, and `unroll_steps` is T; both default to the algorithm's settings. With several policies, it yields a
+        dict of batches by policy name.
         """
         _refuse_in_a_graph("batches")
         request = self._unrolls(batch_steps, unroll_steps)
@@ -210,7 +211,7 @@ class Chief:
         return BatchRequest(unroll_steps=length, size=-(-steps // length))
 
     def _batches(self, request: BatchRequest, wanted: int | None) -> Iterator[Any]:
-        """Yields batches until they hold `wanted` steps. Steps that the loop samples in other ways do not count."""
+        """Yields batches until they total `wanted` steps, or with no limit if it is None, or until the run stops."""
         while (wanted is None or wanted > 0) and (batch := self._next_batch(request, wanted)):
             if wanted is not None:
                 wanted -= batch.steps
@@ -319,19 +320,22 @@ class Chief:
 
             chief.set_env(level=3)
 
-        They are checkpointed, and reach workers that join or restart later. Evaluation envs are left alone.
+        The values are checkpointed, and reach workers that join or restart later. Evaluation envs are left alone.
         """
         _refuse_in_a_graph("set_env")
         self._run.controls.set_env(**attributes)
 
     @without_autograph
     def log(self, /, **numbers: SupportsFloat) -> None:
-        """Writes the numbers into the next row of metrics.jsonl, and into TensorBoard."""
+        """Writes each keyword argument as a metric, into the next row of metrics.jsonl and into TensorBoard."""
         _refuse_in_a_graph("log")
         self._run.controls.log(**numbers)
 
     def close(self) -> None:
-        """Ends the run: evaluates if asked to, saves, and stops every process. Leaving the `with` block does this."""
+        """Ends the run: runs any final evaluation, saves, and stops every process.
+
+        Leaving the `with` block does this.
+        """
         if not self._run.is_closed:
             with self._after_any_batch(), self._run:
                 self._publish_restored()
@@ -339,7 +343,7 @@ class Chief:
 
     @contextlib.contextmanager
     def _after_any_batch(self) -> Iterator[None]:
-        """Runs a block once no other thread waits for a batch, or after a few seconds if that batch does not come."""
+        """Returns a context that first waits, for a few seconds at most, until no other thread is fetching a batch."""
         with contextlib.ExitStack() as stack:
             if self._lock.acquire(timeout=_SECONDS_FOR_A_LAST_BATCH):
                 stack.callback(self._lock.release)

@@ -54,7 +54,10 @@ class EvaluationSchedule:
         return sum(now // every - before // every for every, before, now in counts if every)
 
     def finish(self, training: TrainingProgress, snapshot: Snapshot, again: bool = False) -> None:
-        """Queues the final evaluation in place of the last regular one. A version gets only one, unless `again`."""
+        """Queues the final evaluation of the policy `snapshot`, in place of the last regular one that is due.
+
+        A version that has already had a final evaluation gets another only if `again` is True.
+        """
         for _ in range(self.pass_to(training) - 1):
             self.issue(snapshot, training)
         if again or self._final_version != snapshot.version:

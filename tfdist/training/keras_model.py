@@ -104,7 +104,7 @@ class LearningRateLink:
         self.optimizer = keras.optimizers.SGD(0.0) if self._is_spare else own[0]
 
     def show(self, steps: int, updates: int, logged_rate: float | None) -> None:
-        """Gives the spare optimizer the run's present learning rate, and its number of updates."""
+        """Copies the run's learning rate and update count into the stand-in optimizer that Keras callbacks see."""
         if self._is_spare:
             algorithm = self._algorithm
             rate = algorithm.optimizer.learning_rate(algorithm.scheduled(steps)) if algorithm else logged_rate
@@ -112,7 +112,7 @@ class LearningRateLink:
             self.optimizer.iterations.assign(updates)
 
     def changed_rate(self) -> float | None:
-        """Returns the learning rate that a callback has given the spare optimizer, or None if none has."""
+        """Returns the learning rate that a Keras callback has set on `model.optimizer`, or None if none has set one."""
         rate = float(self.optimizer.learning_rate.numpy()) if self._is_spare else self._shown_rate
         return None if rate == self._shown_rate else rate
 

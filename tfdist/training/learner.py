@@ -97,7 +97,10 @@ class Learner:
         return Snapshot.join(session, version, {self.mapping.prefix(name): part for name, part in parts.items()})
 
     def trace(self, inference: str, note: Callable[[str], None]) -> Programs:
-        """Traces each policy's graph for choosing actions. `note` is told why an inference engine could not be used."""
+        """Traces each policy's graph for choosing actions, for the engine that the setting `inference` names.
+
+        If an engine cannot be used, `note` is called with a message that says why.
+        """
         from tfdist.policy.tracing import trace_policy
 
         programs = {name: policy.program for name, policy in self._frozen.items()}
@@ -114,7 +117,10 @@ class Learner:
         tracking.restore(self.tracked, state, trainable)
 
     def warm_start(self, policy: str, state: Mapping[str, np.ndarray]) -> None:
-        """Lets a subclass reuse another run's training `state`, once the policy's network holds that run's weights."""
+        """Does nothing. A subclass may override it to reuse another run's training `state` for the named policy.
+
+        It is called after that run's weights have been loaded into the policy's network.
+        """
 
 
 class AlgorithmLearner(Learner):
@@ -144,7 +150,11 @@ class AlgorithmLearner(Learner):
         return [algorithm for name, algorithm in self.algorithms.items() if name not in self._transitions]
 
     def request(self, steps: Callable[[], int]) -> BatchRequest:
-        """Returns a description of the batches that workers must sample for `update`. `steps` gives the run's steps."""
+        """Returns a description of the batches that workers must sample for `update`.
+
+        `steps` is a function that returns the number of env steps so far. Schedules use it when workers compute
+        gradients.
+        """
         from tfdist.algorithms.base import GradientAlgorithm
         from tfdist.policy.tracing import trace_function
 
@@ -172,7 +182,10 @@ class AlgorithmLearner(Learner):
             algorithm.warm_up(blank.experience(spaces))
 
     def update(self, batch: Batch, step: int) -> dict[str, float]:
-        """Updates each policy from a batch, and returns the metrics to log. `step` counts the steps before it."""
+        """Updates each policy from a batch, and returns metrics.
+
+        `step` is the run's count of env steps before the batch.
+        """
         if self._unchecked_time_key:
             self._check_unit_of_time(batch, self._unchecked_time_key)
         metrics: dict[str, float] = {}
@@ -184,7 +197,7 @@ class AlgorithmLearner(Learner):
         return metrics
 
     def _check_unit_of_time(self, batch: Batch, key: str) -> None:
-        """Warns, once, if the default discount is far from suiting the unit in which the steps' times are given."""
+        """Warns, once, if the default discount per unit of time looks far too few or too many steps ahead."""
         if batch.outputs:  # the workers sent gradients in place of their steps
             sums = [chunk.sums.get(f"info/{key}", (0.0, 0)) for chunk in batch.chunks]
         else:

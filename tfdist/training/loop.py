@@ -32,9 +32,9 @@ def train(
 
         result = tfdist.train("configs/cartpole.yaml", workers=4)
 
-    A run directory in place of the config, or the same `directory` again, resumes: learning settings that are not
-    given keep their stored values. Ctrl-C and SIGTERM save before they raise. To a Keras callback, each evaluation
-    ends an epoch.
+    To resume a run, pass its directory in place of the config, or set the same `directory` again. Learning settings
+    that are not given then keep their stored values. Ctrl-C and SIGTERM save a checkpoint before they raise. For Keras
+    callbacks, each evaluation ends an epoch.
     """
     return run_training(load_run_config(config, keywords=settings), callbacks)
 

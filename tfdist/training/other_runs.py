@@ -37,7 +37,10 @@ def frozen_policies(
 
 
 def opponent_files(names: Sequence[str], env: EnvSpaces, key: str, warn: Warn) -> dict[str, bytes]:
-    """Loads the opponents in `names`, and returns them as files for an evaluator. Errors name the setting `key`."""
+    """Loads evaluation opponents, and returns them serialised for an evaluator.
+
+    Each of `names` is "random", a run directory or a checkpoint. Error messages start with the setting's name, `key`.
+    """
     opponents: dict[str, tuple[Programs, Snapshot] | None] = dict.fromkeys(names)
     for name in opponents.keys() - {"random"}:
         with naming_setting(key):

@@ -25,9 +25,9 @@ if TYPE_CHECKING:
 
 
 class OwnLoopLearner(Learner):
-    """Builds the networks for a user's own loop, and updates the observation normalisers that the user has asked for.
+    """Builds the networks for a user's own loop, and updates their observation normalisers.
 
-    A normaliser that was not asked for has come with stored weights, and stays as it is.
+    A normaliser is updated only if `normalize_observations` is set. One that just came with stored weights is frozen.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Starts a run's workers and evaluators: at once, or after an env has been timed and the layout has been chosen."""
+"""Starts a run's workers and evaluators: at once, or after timing an env to choose how many workers to use."""
 
 import logging
 from collections.abc import Mapping
@@ -15,10 +15,10 @@ from tfdist.core.env_spaces import EnvSpaces
 
 @dataclass
 class TaskStarter:
-    """Starts the tasks that the chief runs itself, in the layout that suits the run's env.
+    """Starts the chief's local workers and evaluators, with a layout (numbers of workers and envs) that suits the env.
 
-    A loop of the user's own may ask the workers for gradients, whose values depend on the layout. So in such a run, a
-    layout other than the usual one is put off until the loop first asks for something.
+    A user's own loop may ask the workers for gradients, whose values depend on the layout. So in such a run, if timing
+    the env suggests a layout other than the default, the tasks start only when the loop first asks for data.
     """
 
     coordinator: Coordinator
@@ -64,7 +64,7 @@ class TaskStarter:
         self.tasks.run(layout.placement.local, self.envs)
 
     def wait_for_layout(self, while_waiting: WhileWaiting) -> Layout:
-        """Waits until the layout has been chosen, and returns it. If it holds from now on, it is logged."""
+        """Waits until the numbers of workers and envs have been chosen, and returns them. A final choice is logged."""
         if self._usual.is_provisional:
             layout = self.coordinator.wait_for(lambda: self._layout, while_waiting)
         else:
@@ -74,13 +74,19 @@ class TaskStarter:
         return layout
 
     def wait_for_env_spaces(self, while_waiting: WhileWaiting) -> EnvSpaces:
-        """Returns the spaces of the first env that a task makes, or of the timed env if no task has been started."""
+        """Waits for the env's spaces, and returns them.
+
+        They come from a task's env, or from the env made for timing.
+        """
         if self._is_put_off and self._timing:
             self.coordinator.know_env(EnvSpaces.from_json(self._timing.spaces), self._timing.attributes)
         return self.coordinator.wait_for_env_spaces(while_waiting)
 
     def before_work(self, computes_gradients: bool = False) -> None:
-        """Starts the tasks if that was put off. Warns of gradients that depend on a layout chosen by timing."""
+        """Starts the workers and evaluators, if their start was delayed until the first request for data.
+
+        With `computes_gradients`, it warns if the number of workers was chosen by timing, since gradients depend on it.
+        """
         if self._layout is None:
             return
         if self._is_put_off:
