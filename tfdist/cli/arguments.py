@@ -64,7 +64,10 @@ def at_least(lowest: int) -> Callable[[str], int]:
 
 
 def own_settings(words: Sequence[str], *more_keys: str) -> Config:
-    """Returns the config of a command that talks to a running chief. Only `security` and `more_keys` may be set."""
+    """Parses the `key=value` `words` of a command that talks to a running chief, and returns them as a config.
+
+    It raises ConfigError for any key other than the `security.*` settings and those in `more_keys`.
+    """
     from tfdist.config.loading import load_config
     from tfdist.config.reading import read_override
 
