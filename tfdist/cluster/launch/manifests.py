@@ -55,7 +55,7 @@ class ManifestOptions:
     claim: str | None
     """The name of an existing PersistentVolumeClaim for the run's directory, or None to make one."""
     token: str | None = field(repr=False)
-    """The token to write into a new Secret. The value is None with `token_secret`, or in an open cluster."""
+    """The run's access token, to write into a new Secret. It is None if a Secret exists, or no token is needed."""
     token_secret: str | None
     tls_secret: str | None
 
@@ -163,7 +163,10 @@ class _Objects:
         return {**as_written(self._config, given_only=True), **ours}
 
     def _secrets(self) -> list[dict[str, Any]]:
-        """Returns the run's Secrets. The token's is immutable, so that a later `kubectl apply` locks no pod out."""
+        """Returns the run's Secrets.
+
+        The access token's Secret is immutable, so `kubectl apply` cannot lock pods out.
+        """
         secrets = []
         if token := self._options.token:
             secrets.append(self._object("v1", "Secret", "-token", immutable=True, data=_encoded({"token": token})))
@@ -202,7 +205,11 @@ class _Objects:
         return self._object("apps/v1", "StatefulSet", "-volumes", spec=spec)
 
     def _network_policies(self) -> list[dict[str, Any]]:
-        """Returns NetworkPolicies that admit the run's pods, labelled clients to the chief, and any pod to metrics."""
+        """Returns the run's NetworkPolicies.
+
+        They let the run's pods reach each other, pods labelled `tfdist-client` reach the chief, and any pod reach the
+        metrics port.
+        """
         rules = [{"from": [{"podSelector": {"matchLabels": {"tfdist-client": self._name}}}], "ports": [{"port": PORT}]}]
         if port := self._config.metrics_port:
             rules.append({"from": [{"namespaceSelector": {}}], "ports": [{"port": port}]})

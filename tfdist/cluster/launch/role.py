@@ -32,8 +32,9 @@ def find_role(
 ) -> tuple[Task, ClusterSettings]:
     """Returns this process's task, and the cluster that it belongs to.
 
-    `job` and `index` override TF_CONFIG's task. The config's `listed` cluster fills in what TF_CONFIG leaves out, and
-    `slurm` fills in the rest.
+    The task comes from `job` and `index`, or else from `tf_config` (the text of TF_CONFIG), or else from `slurm`. The
+    cluster comes from TF_CONFIG. `listed`, the config's `cluster` setting, fills in what TF_CONFIG leaves out. Slurm
+    fills in what `listed` leaves out, but only if TF_CONFIG gives no cluster.
     """
     jobs, task = _parse(tf_config)
     if slurm and not (job or task):
@@ -165,7 +166,7 @@ class SlurmStep:
 
     @property
     def jobs(self) -> dict[str, list[str]]:
-        """The tasks of this Slurm job step, in the form of TF_CONFIG's `cluster`. Only the worker count matters."""
+        """This Slurm job step's tasks as a TF_CONFIG `cluster`. The workers' addresses are only placeholders."""
         return {"chief": [self.chief], "worker": [self.chief] * (self.tasks - 1)} if self.tasks > 1 else {}
 
 
