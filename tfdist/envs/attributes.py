@@ -38,7 +38,7 @@ def find_method(env: object, name: str) -> Callable[..., Any] | None:
 
 
 def no_such_attribute(name: str, known: set[str]) -> ConfigError:
-    """Returns the error for a `set_env` of an attribute that the env lacks, with the nearest `known` name."""
+    """Returns the error for setting an attribute that the env lacks. It suggests the most similar name in `known`."""
     public = sorted(other for other in known if not other.startswith("_"))
     return ConfigError(
         f"set_env: the env has no attribute or settable property {name!r:.100}. Set it in the env's __init__, or name "

@@ -12,7 +12,7 @@ import numpy as np
 
 
 class GlobalGenerators:
-    """Watches the generators of `random`, `numpy.random` and PyTorch, and any others that it is given."""
+    """Detects draws from the global random generators of `random`, NumPy and PyTorch, and from any `others` given."""
 
     def __init__(self, others: Sequence[random.Random | np.random.BitGenerator] = ()) -> None:
         self._others = others
@@ -21,16 +21,19 @@ class GlobalGenerators:
 
     @classmethod
     def with_those_of_modules(cls) -> GlobalGenerators:
-        """Also watches each generator that exists now. Before any env is made, such a one belongs to no single env."""
+        """Returns a watcher of the global random generators, and of every other generator now in the process.
+
+        Call this before any env is made, so that the generators found are those that envs could share.
+        """
         found = [item for item in gc.get_objects() if issubclass(type(item), random.Random | np.random.BitGenerator)]
         return cls([item for item in found if not isinstance(item, random.SystemRandom)])
 
     def mark(self) -> None:
-        """Records the generators' present states, for `have_changed` to compare with."""
+        """Records the present state of each watched random generator, so that later draws can be detected."""
         self._marked = self._states()
 
     def have_changed(self) -> bool:
-        """Returns True if any of the generators has been drawn from or seeded since the last `mark`."""
+        """Returns True if a watched random generator has been drawn from or seeded since `mark` recorded its state."""
         return self._states() != self._marked
 
     def _states(self) -> bytes:

@@ -19,7 +19,7 @@ Info = Mapping[Any, Any]
 """The `info` of an env's step or reset, whose keys and values may be of any type."""
 
 InfoValues = Mapping[str, np.ndarray]
-"""The float32 value of each of `info_keys` that one step's `info` holds."""
+"""The values in one step's `info` that the `info_keys` setting names, by key, as float32 arrays."""
 
 DISCOUNT_KEY = "timestep.discount"
 """The key of `info` that holds the env's own discount for a step. Shimmy's dm_env adapters use the same key."""
@@ -151,7 +151,7 @@ class InfoSums:
 
 
 class InfoReader:
-    """Reads the values of `info_keys` from each step's `info`, and stacks them into the arrays of a batch."""
+    """Copies the values that the `info_keys` setting names out of each step's `info`, and stacks them for a batch."""
 
     def __init__(self, keys: Sequence[str], warn: Warn) -> None:
         self.keys = sorted(set(keys))
@@ -161,7 +161,10 @@ class InfoReader:
         self._shapes: dict[tuple[str, str], tuple[int, ...]] = {}  # by policy and key
 
     def read(self, info: Info, env: int | None = None) -> InfoValues:
-        """Returns copies of the wanted values that `info` holds. `env` picks one env's from a vector env's `info`."""
+        """Returns copies of the values in `info` that the `info_keys` setting names, by key.
+
+        For the `info` of a vector env, `env` is the index of the env whose values to read.
+        """
         values = {}
         for key in self.keys:
             if (value := look_up(info, key, env)) is not None:
@@ -198,7 +201,7 @@ class InfoReader:
 
 
 def unlike_info(key: str, shape: tuple[int, ...], other: tuple[int, ...]) -> EnvError:
-    """Returns the error for a value of `info_keys` whose shape differs between steps."""
+    """Returns the error for a value in an env's `info` that must be stacked, but whose shape differs between steps."""
     first, second = (f"has shape {one}" if one else "is one number, or is missing," for one in (shape, other))
     return EnvError(
         f"info_keys: info[{key!r}] {first} at some steps, but {second} at others. Give it one shape at every step."

@@ -31,7 +31,11 @@ def open_pool(
     offset: int = 0,
     state: EnvState | None = None,
 ) -> Pool:
-    """Makes and resets a group of envs, and returns it as a `Pool`. Env `i` is entry `i - offset` of a list of envs."""
+    """Makes and resets the envs with the indices `env_indices`, and returns them as a `Pool`.
+
+    If the `env` setting is a list, env `i` is made from its entry `i - offset`. `state` holds attributes to set on each
+    env.
+    """
     if factory.vector:
         return _opened(VectorPool(factory, env_indices, watchdog, warn), seeds, state)
     try:
@@ -92,7 +96,7 @@ class EnvLanes:
         return pool
 
     def has_attributes_beyond(self, state: EnvState) -> bool:
-        """Returns True if `set_env` has set an attribute that `state` lacks, which only a new env would undo."""
+        """Returns True if the user has set an env attribute that is not in `state`. Only new envs would undo that."""
         return any(pool.set_names - state.keys() for pool in self._pools if pool)
 
     @property
@@ -144,7 +148,10 @@ class EnvThreads:
         asyncio.set_event_loop(asyncio.new_event_loop())  # only the main thread has one by itself
 
     def run(self, calls: Sequence[Callable[[], T]]) -> list[T]:
-        """Runs `calls[i]` in env i's thread, and returns the results. An error is raised at once, as the rest go on."""
+        """Runs `calls[i]` in env i's thread, and returns the results.
+
+        The first error is raised at once, without waiting for the other calls to end.
+        """
         seconds = self._watchdog.seconds
         self._watchdog.arm()  # first, since an env may take the GIL at once and keep it
         futures = [thread.submit(call) for thread, call in zip(self._threads, calls, strict=True)]

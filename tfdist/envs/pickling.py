@@ -64,10 +64,10 @@ def dumps(
     by_attributes: bool = False,
     on_rebuilt: Callable[[Any], None] = lambda _: None,
 ) -> bytes:
-    """Pickles a value, with the names of the modules that `loads` must import first.
+    """Pickles a value, together with `imports`, the names of modules to import before it is unpickled.
 
-    With `by_attributes`, an object with Gymnasium's `EzPickle` is pickled as any other is. Otherwise it will be
-    rebuilt by its constructor, and is passed to `on_rebuilt`.
+    An object that uses Gymnasium's `EzPickle` is normally rebuilt by its constructor, and `on_rebuilt` is called with
+    each such object. With `by_attributes`, its attributes are pickled instead.
     """
     file = io.BytesIO()
     pickler = _Pickler(file, by_attributes, on_rebuilt)
@@ -83,9 +83,9 @@ def dumps(
 
 
 def loads(pickled: bytes) -> Any:
-    """Unpickles what `dumps` wrote, and puts the script's functions and classes into this process's `__main__`.
+    """Unpickles bytes from this module's `dumps`, and adds any code from the user's script to `__main__`.
 
-    An env that uses `pickle` or `multiprocessing` looks for them there.
+    An env that uses `pickle` or `multiprocessing` looks for the script's functions and classes there.
     """
     unpickler = pickle.Unpickler(io.BytesIO(pickled))
     for module in unpickler.load():

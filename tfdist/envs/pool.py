@@ -61,7 +61,7 @@ class EpisodeEnd(NamedTuple):
     env: int
     frame: list[np.ndarray]
     info: dict[str, float] | None
-    """The numbers in the last `info`, or None if the env broke down, so that the episode does not count."""
+    """The numbers in the episode's last `info`, or None if the env failed, so that the episode does not count."""
 
 
 @dataclass
@@ -76,7 +76,7 @@ class StepBuffers:
     ends: list[EpisodeEnd] = field(default_factory=list)
     step: int = 0
     info: dict[tuple[int, int], InfoValues] = field(default_factory=dict)
-    """The values of `info_keys`, by step and env. A step whose `info` was empty is left out."""
+    """The `info` values that the `info_keys` setting names, by step and env. A step with no `info` is left out."""
 
     @classmethod
     def for_one_step(cls, size: int) -> StepBuffers:
@@ -126,7 +126,10 @@ class Pool(ABC):
 
     @abstractmethod
     def set_state(self, envs: Sequence[int], state: EnvState) -> None:
-        """Sets the env attributes in `state` that have changed, on `envs`. An env that is made later gets them too."""
+        """Sets attributes on the envs with the indices `envs`, and on any env that is made later.
+
+        `state` holds the attributes' values by name. Only those that have changed are set.
+        """
 
     @abstractmethod
     def settable_names(self) -> set[str]:
@@ -147,7 +150,10 @@ class Pool(ABC):
         return f"{self._factory.noun} {self.env_indices[env]} ({self.name})"
 
     def _may_restart(self, error: BaseException) -> bool:
-        """Returns True if an env that raised `error` may be replaced: `restart_on` lists it, and it is the env's."""
+        """Returns True if an env that raised `error` may be replaced by a new one.
+
+        The `restart_on` setting must list the error's class, and the error must not be one of tfdist's own.
+        """
         is_the_envs_own = not isinstance(error, BadValue | TfdistError | bdb.BdbQuit)
         return is_the_envs_own and isinstance(error, self._factory.restart_on)
 
@@ -196,7 +202,10 @@ class EnvPool(Pool):
     def step(
         self, envs: Sequence[int], actions: Sequence[np.ndarray], buffers: StepBuffers, autoreset: bool = True
     ) -> list[int]:
-        """Steps `envs`. Returns the envs that took no step, because they broke down and were replaced."""
+        """Steps the envs with the indices `envs`, and writes the rewards and end flags into `buffers`.
+
+        Returns the indices of the envs that failed, and so were replaced without taking a step.
+        """
 
     @abstractmethod
     def last_info(self, env: int) -> dict[str, float]:
@@ -251,7 +260,7 @@ def refuse_unlike(first: EnvSpaces, other: EnvSpaces) -> None:
 
 
 def changed_attributes(old: EnvState, new: EnvState) -> dict[str, Any]:
-    """Returns the env attributes in `new` that differ from `old`, decoded afresh so that no two envs share one."""
+    """Returns the decoded value of each env attribute whose JSON text in `new` differs from that in `old`."""
     changed = {name: tagged.loads(text) for name, text in sorted(new.items()) if old.get(name) != text}
     attributes = resolve_arguments(changed, ("set_env",))
     secrets.remember_secrets({"set_env": attributes})
@@ -331,7 +340,11 @@ class MadeEnvs(Pool):
         return set.intersection(*map(settable_names, one_of_each))
 
     def _discard(self, env: int, error: BaseException, when: str) -> None:
-        """Closes a failed env, so that its next reset makes a new one. Raises if `restart_on` lacks the error."""
+        """Closes an env that raised `error`, so that its next reset makes a new one.
+
+        Raises instead if the `restart_on` setting does not list the error, or if the env keeps failing. `when` says,
+        for messages, what the env was doing.
+        """
         blamed = self._blame(error, env, when)
         if not self._may_restart(error):
             raise blamed from error
@@ -350,7 +363,11 @@ class MadeEnvs(Pool):
             time.sleep(_FIRST_PAUSE_SECONDS * 2 ** (self._failures[env] - 1))
 
     def _replace(self, env: int, error: BaseException, steps_are_used: bool) -> None:
-        """Replaces an env that raised in a step. With `steps_are_used`, earlier good steps reset its failure count."""
+        """Replaces an env that raised `error` in a step with a new one.
+
+        `steps_are_used` says that the steps before the error are kept. An env that took some has then made progress, so
+        its count of failures in a row starts again.
+        """
         if steps_are_used and self._ages[env] > 1:
             self._failures[env] = 0
         self._discard(env, error, self._at_step(env))

@@ -108,7 +108,10 @@ class VectorPool(EnvPool):
         self.frame = self._read(observations, info, self._no_envs)
 
     def _read(self, observations: Nest, info: Info, unplayed: np.ndarray) -> list[np.ndarray]:
-        """Checks a vector env's observations and action masks, and returns them as arrays. `unplayed` need no mask."""
+        """Checks a vector env's observations and action masks, and returns them as arrays.
+
+        `unplayed` flags the envs in which no action will follow this observation, and whose masks may allow nothing.
+        """
         if not isinstance(info, Mapping):
             raise BadValue(f"info should be a dict with an array for each key, but is {info!r:.200}")
         layout = self.spaces.observation
@@ -215,7 +218,11 @@ class VectorPool(EnvPool):
                     array[env] = final
 
     def _note(self, info: Info, stepped: np.ndarray, buffers: StepBuffers) -> dict[str, np.ndarray]:
-        """Records the metrics, discounts and times in the `stepped` envs' `info`. Returns all envs' numbers by key."""
+        """Records the metrics, discounts and step durations from a vector env's `info`.
+
+        Only the envs that the boolean array `stepped` flags are recorded. Returns the numbers in `info` by key, for all
+        envs.
+        """
         numbers = dict(columns_in(info, self.size)) if info else {}
         for key, values in numbers.items():
             if len(found := values[stepped & np.isfinite(values)]):
@@ -232,7 +239,10 @@ class VectorPool(EnvPool):
         return numbers
 
     def _warn_of_rounding(self, info: Info, keys: Sequence[str]) -> None:
-        """Warns if a key's values are now ints and now floats, since Gymnasium casts all to the first env's type."""
+        """Warns if one of `keys` in a vector env's `info` is an int at some steps and a float at others.
+
+        Gymnasium casts the values of all envs to the first env's type, so floats may be rounded.
+        """
         for key in keys:
             if isinstance(values := look_up(info, key), np.ndarray):
                 are_whole = values.dtype.kind in "biu"
@@ -245,7 +255,7 @@ class VectorPool(EnvPool):
     def _note_times(
         self, info: Info, key: str, numbers: Mapping[str, np.ndarray], stepped: np.ndarray, buffers: StepBuffers
     ) -> None:
-        """Records the time that the step took in each of the `stepped` envs, which `info` holds under `key`."""
+        """Records the step's duration, which `info` holds under `key`, for each env that `stepped` flags."""
         times = numbers.get(key, np.full(self.size, np.nan))
         is_valid = stepped & (times >= 0) & (times <= LARGEST_FLOAT32)
         buffers.elapsed[buffers.step, is_valid] = times[is_valid]
@@ -265,7 +275,10 @@ class VectorPool(EnvPool):
         return _numbers_of(self._numbers, env)
 
     def _blame(self, error: BaseException, env: int, when: str) -> TfdistError:
-        """Converts a vector env's exception into the error to raise. One in `restart_on` restarts the whole process."""
+        """Converts a vector env's exception into the tfdist error to raise.
+
+        An exception that the `restart_on` setting lists becomes an `EnvCrash`, which restarts the worker's process.
+        """
         if self._may_restart(error):
             trace = masked_traceback(error)
             return EnvCrash(f"raised {type(error).__name__} in its vector env, which restart_on lists:\n{trace}")
@@ -288,7 +301,11 @@ def _numbers_of(numbers: Mapping[str, np.ndarray], env: int) -> dict[str, float]
 
 
 def _reset_mode(env: Any) -> str:
-    """Returns a vector env's autoreset mode. Gymnasium's own bare vectors get manual resets, which waste no step."""
+    """Returns the autoreset mode in which to step a vector env.
+
+    Autoreset is disabled where an unwrapped `SyncVectorEnv` or `AsyncVectorEnv` allows it, since a manual reset wastes
+    no step.
+    """
     mode = AutoresetMode(env.metadata.get("autoreset_mode", "NextStep"))
     if type(env) is SyncVectorEnv:
         env.autoreset_mode = mode = AutoresetMode.DISABLED

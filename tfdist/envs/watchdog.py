@@ -28,7 +28,7 @@ class Watchdog:
     """
 
     renew_at = 0.0
-    """The `time.monotonic()` until which `arm` has nothing to do, so that a hot loop can skip calling it."""
+    """The `time.monotonic()` value before which the hang timer needs no restart, so a hot loop can skip `arm`."""
 
     def arm(self) -> None: ...
 

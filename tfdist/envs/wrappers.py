@@ -50,7 +50,7 @@ class WrapperRules:
     true_scores: bool = False
     """True to bypass the wrappers that clip or normalise rewards, or that end an episode at a lost life."""
     keeps_listed_wrappers: bool = False
-    """True to keep the wrappers that the user listed for evaluation, so `true_scores` bypasses only the env's own."""
+    """True if the wrappers in `evaluation.env_wrappers` stay on, even those that clip or normalise rewards."""
     normalize_observation: Literal["keep", "replace", "refuse"] = "keep"
     """Says whether a `NormalizeObservation` wrapper is kept, replaced by tfdist's normaliser, or refused."""
     replaces_normalize_reward: bool = False
@@ -60,7 +60,11 @@ class WrapperRules:
 
     @classmethod
     def of(cls, config: Config, job: str, *, own_loop: bool = False, keeps_normalizers: bool = False) -> WrapperRules:
-        """Returns which wrappers to bypass in a job's envs. `keeps_normalizers` is for runs from release 0.1 or 0.2."""
+        """Returns the rules for which wrappers to switch off in the envs of `job`, "worker" or "evaluator".
+
+        `own_loop` is true if the user writes the training loop. `keeps_normalizers` leaves normalising wrappers on, as
+        a run that release 0.1 or 0.2 began needs.
+        """
         if config.evaluation and config.evaluation.keeps_all_wrappers:
             return cls()
         is_evaluator = job == "evaluator"
@@ -120,7 +124,10 @@ def has_envpools_default_seed(env: object) -> bool:
 
 
 def apply_rules(env: object, rules: WrapperRules, outer: tuple[Any, ...] = ()) -> None:
-    """Bypasses the env's wrappers that `rules` name, in place. `outer` lists any wrappers outside `env`."""
+    """Switches off, in place, the env's wrappers that `rules` say to bypass, such as reward clipping.
+
+    If `env` is itself inside other wrappers, `outer` lists those.
+    """
     for layer in _all_layers(env):
         if _has_running_statistics(layer, "NormalizeObservation"):
             _replace_observation_statistics(layer, outer, rules)
@@ -151,7 +158,7 @@ def _ends_at_lost_life(layer: object) -> bool:
 
 
 def _replace_observation_statistics(layer: Any, outer: tuple[Any, ...], rules: WrapperRules) -> None:
-    """Keeps, bypasses or refuses a `NormalizeObservation` wrapper, as `rules` say."""
+    """Leaves a `NormalizeObservation` wrapper on, switches it off, or raises ConfigError, as `rules` say."""
     problem = (
         f"{type(layer).__name__} keeps statistics in each env, which a stored or exported policy would lack, so it "
         "would act on other numbers than it has learned from."
@@ -278,7 +285,10 @@ class LaterLives(gymnasium.Wrapper):
 
 
 def with_goal_checks(env: gymnasium.Env) -> gymnasium.Env:
-    """Returns the env, wrapped in `WrappedGoals` if there are wrappers outside the env that has `compute_reward`."""
+    """Wraps a goal-conditioned env so that its `compute_reward` agrees with the reward wrappers around it.
+
+    An env with no `compute_reward`, or with no wrapper outside that method's owner, is returned as it is.
+    """
     around: list[gymnasium.Wrapper] = []
     for layer in layers(env):
         if inspect.getattr_static(layer, "compute_reward", None) is not None:
@@ -294,7 +304,7 @@ class WrappedGoals(gymnasium.Wrapper):
     """
 
     def __init__(self, env: gymnasium.Env, around: list[gymnasium.Wrapper]) -> None:
-        """Wraps `env`. `around` lists its wrappers outside the env that has `compute_reward`, outermost first."""
+        """Wraps a goal env. `around` lists the wrappers outside the owner of `compute_reward`, outermost first."""
         super().__init__(env)
         owner: Any = around[-1].env
         self._compute_reward = owner.compute_reward

@@ -20,7 +20,10 @@ class AgentView(NamedTuple):
 
 @dataclass
 class RawStep:
-    """The unchecked results of a multi-agent env's step, by agent id. The episode is over if no agent is `waiting`."""
+    """The unchecked results of a multi-agent env's step: rewards, agents that must act, and agents that have left.
+
+    The episode is over if no agent must act.
+    """
 
     rewards: list[tuple[Hashable, Any]] = field(default_factory=list)
     waiting: dict[Hashable, AgentView] = field(default_factory=dict)

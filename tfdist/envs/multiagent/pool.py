@@ -48,7 +48,7 @@ class GameStep:
     elapsed: Mapping[str, float] | None = None
     """The time since the last decision of each agent that has made one, or None if the steps are not timed."""
     infos: Mapping[str, InfoValues] | None = None
-    """The values of `info_keys` for each agent that must act or has left, or None if that setting is not given."""
+    """The `info` values that `info_keys` names, for each agent that must act or has left. None if it names none."""
 
 
 class GamePool(MadeEnvs):
@@ -59,7 +59,7 @@ class GamePool(MadeEnvs):
     def __init__(
         self, factory: EnvFactory, env_indices: Sequence[int], watchdog: Watchdog, warn: Warn, offset: int, first: Game
     ) -> None:
-        """Sets up a group of multi-agent envs. `first` is an env that is made already, and is used as the first one."""
+        """Sets up a group of multi-agent envs. `first` is an existing env, which becomes the group's first."""
         super().__init__(factory, env_indices, watchdog, warn, offset)
         self._spare: Game | None = first
         self._has_spaces = False
@@ -211,7 +211,10 @@ class GamePool(MadeEnvs):
 
 
 def _times_since_decisions(raw: RawStep, key: str, have_decided: set[str]) -> dict[str, float]:
-    """Reads from each agent's `info` the time since its last decision, and updates the agents that `have_decided`."""
+    """Returns the time since each agent's last action, which the agent's `info` holds under `key`.
+
+    Only the agents in `have_decided`, those that have acted before, get a time. That set is then updated in place.
+    """
     times = {}
     for agent, view in (*raw.waiting.items(), *raw.gone.items()):
         if str(agent) in have_decided:
@@ -225,7 +228,11 @@ def _times_since_decisions(raw: RawStep, key: str, have_decided: set[str]) -> di
 
 
 def own_spaces(game: Game, agent: Hashable, masked: bool, sets: SetRules) -> Spaces:
-    """Returns one agent's spaces, with an action mask if its observation holds one, or if `masked` says `info` does."""
+    """Returns one agent's observation and action spaces in a multi-agent env.
+
+    The agent has action masks if its observation holds one, or if `masked` is true. `sets` holds the settings for
+    padding any `Sequence` in the observation.
+    """
     observations = game.inner.observation_space(agent)
     masked = masked or (isinstance(observations, Dict) and "action_mask" in observations.spaces)
     try:
@@ -241,12 +248,12 @@ class AgentAdapter:
     agent: Hashable
     spaces: Spaces
     own: Spaces
-    """The agent's observation and action spaces in the env. They differ from the policy's if those are padded."""
+    """The agent's observation and action spaces in the env. The policy's spaces may be larger, through padding."""
     warn: Warn
 
     @cached_property
     def _plain_spec(self) -> ArraySpec | None:
-        """The spec of an observation that is one Box with no action mask, and so needs fewer checks, or else None."""
+        """The observation's shape and dtype if it is one Box with no action mask, which needs fewer checks, or None."""
         is_plain = isinstance(self.own.observation.space, Box) and not self.own.masked
         return self.own.frame_specs[0] if is_plain else None
 
@@ -306,7 +313,10 @@ class PaddedAdapter(AgentAdapter):
 
 
 def padded_spaces(seen: Collection[Spaces]) -> Spaces:
-    """Returns spaces that are twice as large as the largest in `seen`, since later episodes may bring larger ones."""
+    """Returns spaces for one policy that serves agents whose spaces vary in size between episodes.
+
+    The result is twice as large as the largest of the spaces `seen` so far, since later episodes may bring larger ones.
+    """
     if not all(isinstance(spaces.action.space, Discrete) and not spaces.observation.sets for spaces in seen):
         raise ConfigError(
             "an agent's spaces change between episodes, which can be padded only for Discrete actions and with no "
@@ -321,7 +331,10 @@ def lists_its_agents(game: Game) -> bool:
 
 
 def listed_spaces(game: Game, first: RawStep, sets: SetRules) -> EnvSpaces:
-    """Returns the spaces of all the agents in a multi-agent env's `possible_agents`. `first` is its reset's result."""
+    """Returns the spaces of all the agents in a multi-agent env's `possible_agents`.
+
+    `first` is the result of the env's first reset, which shows whether it gives action masks.
+    """
     masked = infos_hold_masks(first)
     possible = game.inner.possible_agents
     agents = {str(agent): own_spaces(game, agent, masked, sets) for agent in possible}
