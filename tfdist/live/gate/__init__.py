@@ -1,1 +1,1 @@
-"""The gate, which compares policies on live traffic and lets one take over only once it has proved better."""
+"""The gate: it A/B tests policies on live traffic, and lets a new policy take over only once it has proved better."""

@@ -34,12 +34,12 @@ _SILENT_SECONDS = 10.0
 
 @dataclass
 class Check:
-    """A test of a promoted policy against the fallback, which randomly splits pairs of traffic samples between them."""
+    """An A/B test of whether a promoted policy still beats the fallback rule, in which each gets half the traffic."""
 
     most_pairs: int
     run_units: int = 0
     run_seconds: float = 0.0
-    """How long each policy serves without a switch in this test, or 0 to switch as often as in a normal test."""
+    """How many seconds each policy serves at a stretch in this test, or 0 for the usual length of a turn."""
     pairs: int = 0
     for_fallback: list[Evidence] = field(default_factory=both_readings)
 
@@ -58,7 +58,7 @@ class Gate:
 
     @property
     def _block_seconds(self) -> float:
-        """How long a policy serves at a time in an A/B test, or 0 if it gets single decisions or episodes."""
+        """The seconds for which a policy serves at a stretch in an A/B test, or 0 if turns are not timed."""
         return self._settings.block_seconds or self.state.run_seconds
 
     def plan(self, has_learner: bool, seed: int) -> TrafficPlan:
@@ -80,7 +80,10 @@ class Gate:
         )
 
     def nominate(self, name: str) -> bool:
-        """Starts a live test of the named policy. Returns False if a test is under way, or the policy has had one."""
+        """Starts a live A/B test of the named policy.
+
+        Returns False if a test is under way, or this policy was just tried.
+        """
         state = self.state
         if state.candidate or name in (state.last_candidate, state.incumbent):
             return False
@@ -100,7 +103,7 @@ class Gate:
         return max(min(evidence.log_wealth for evidence in self.state.for_candidate) / needed, 0.0)
 
     def judge(self, comparison: Comparison) -> Verdict | None:
-        """Adds one A/B result, unless it is outdated. Returns the verdict on a policy, such as "promoted", or None."""
+        """Adds one A/B result, unless it is outdated. Returns any verdict that follows, such as "promoted", or None."""
         if comparison.incumbent != self.state.incumbent:
             return None
         outcomes = self._outcomes(comparison)
@@ -124,7 +127,11 @@ class Gate:
         return len(comparison.totals) == 2 and comparison.block_seconds == (check.run_seconds or self._block_seconds)
 
     def _outcomes(self, comparison: Comparison) -> list[np.ndarray]:
-        """Returns the mean reward of each traffic sample, with missing rewards taken as the worst and as the best."""
+        """Returns the mean reward of each turn (a decision, episode or time block) in an A/B comparison.
+
+        It gives two arrays: one counts missing rewards as the worst, and one as the best. It gives [] if no rewards can
+        be compared.
+        """
         self._lowest.append(comparison.lowest)
         self._highest.append(comparison.highest)
         had_traffic = comparison.counts > 0
@@ -169,7 +176,10 @@ class Gate:
         return reason
 
     def _judge_incumbent(self, outcomes: list[np.ndarray]) -> Verdict | None:
-        """Withdraws the serving policy if it proves worse than the fallback, with missing rewards as worst or best."""
+        """Adds one A/B result against the fallback rule, and withdraws the serving policy if it has proved worse.
+
+        It is enough to prove worse with missing rewards counted as the worst, or with them counted as the best.
+        """
         for_fallback = self.state.for_fallback
         self._bet(for_fallback, outcomes)
         for evidence in for_fallback:
@@ -209,7 +219,7 @@ class BlockMerger:
         self._released_until = -math.inf
 
     def add(self, agent: str, comparisons: list[Comparison], reported_until: float, now: float) -> list[Comparison]:
-        """Adds one agent's A/B results, and returns, in order, those for which no other agent is still awaited."""
+        """Adds one agent's A/B results. Returns, in order, the merged results that every active agent has reported."""
         whole = [comparison for comparison in comparisons if not comparison.block_seconds]
         for new in comparisons:
             if new.block_seconds and new.ended > self._released_until:
@@ -237,10 +247,10 @@ def _joined(one: Comparison, other: Comparison) -> Comparison:
 
 
 class CheckSchedule:
-    """Schedules and judges the tests that check whether a promoted policy is still better than the fallback.
+    """Schedules and judges the tests that check whether a promoted policy is still better than the fallback rule.
 
-    A normal test gives a policy one decision in twenty, so it misses costs that the policy leaves to later decisions.
-    These tests let each policy serve for a long period. Agents that share a system switch at the same time.
+    The usual A/B test gives a policy about one decision in twenty, so it misses costs that the policy pushes onto later
+    decisions. These tests let each policy serve for a long period. Agents that share a system switch at the same time.
     """
 
     def __init__(self) -> None:
@@ -307,9 +317,10 @@ class CheckSchedule:
         return max(float(usual_gap / units.mean()), _SHORTEST_RUN_SECONDS / _RUN_UNITS[0])
 
     def note_pair(self, gains: Sequence[float]) -> bool:
-        """Records the fallback's gain over the promoted policy in one sample. Returns True if the fallback has won.
+        """Records how much more reward the fallback rule got than the promoted policy, in one turn of each.
 
-        `gains` holds the gain with missing rewards taken as worst and as best, or is empty if a side had no traffic.
+        It returns True if the fallback has now proved better. `gains` holds that difference twice, with missing rewards
+        counted as the worst and as the best. It is empty if either policy had no traffic.
         """
         check = self._checks[0]
         check.pairs += 1

@@ -1,4 +1,4 @@
-"""The messages of live A/B tests of policies: a trainer's traffic plan, an agent's results, and the reply to a pin."""
+"""The messages of live A/B tests: a trainer's traffic plan, an agent's results, and the reply to `tfdist pin`."""
 
 import math
 from dataclasses import dataclass
@@ -19,9 +19,10 @@ _UNPINNED = {"": "served each new version", "shadow": "left to their fallback", 
 class TrafficPlan:
     """The trainer's instructions on how an agent divides its traffic between the policies.
 
-    Traffic is cut into units: decisions, episodes of a stream, or blocks of time. Consecutive units make a group. In
-    each group, one unit at random goes to the learner, one to a challenger, and the rest to the incumbent. So no
-    stretch of traffic gets more than its share of trials, and a slow drift in the rewards cancels out.
+    Traffic is cut into units: decisions, episodes, or blocks of time. Consecutive units make a group. In each group,
+    one unit at random goes to the policy that is still learning, one to a policy under test (a challenger), and the
+    rest to the serving policy (the incumbent). So no stretch of traffic gets more than its share of trials, and a slow
+    drift in the rewards cancels out.
     """
 
     incumbent: str
@@ -32,7 +33,7 @@ class TrafficPlan:
     """The number of decisions, episodes or time blocks in one A/B comparison, or 0 if no policy is being tested."""
     block_seconds: float = 0.0
     settling_seconds: float = 0.0
-    """The time after each switch of policy whose rewards are not counted, as the last policy still affects them."""
+    """The seconds after each switch of policy in which rewards are ignored, as the previous policy affects them."""
     keeps_episodes: bool = True
     """True if a whole episode stays with the policy that made its first decision, even after that policy's turn."""
     seed: int = 0
@@ -46,16 +47,20 @@ class TrafficPlan:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Comparison:
-    """The rewards of one A/B comparison, by traffic sample: the tested policy's first, then the serving policy's."""
+    """The rewards of one A/B comparison between a policy under test and the serving policy.
+
+    Each array has an entry for each turn (a decision, episode or time block). The first turn is the tested policy's,
+    and the others are the serving policy's.
+    """
 
     incumbent: str
     challenger: str
     totals: np.ndarray
-    """The sum of the rewards that arrived, for each sample of traffic in this A/B comparison."""
+    """The sum of the rewards that arrived, for each turn (decision, episode or time block) of this A/B comparison."""
     counts: np.ndarray
-    """The number of episodes or single decisions in each sample of traffic, by which its total reward is divided."""
+    """For each policy's turn in this A/B comparison, the number of episodes, or of decisions outside any episode."""
     missing: np.ndarray
-    """The number of rewards that never arrived, for each sample of traffic in this A/B comparison."""
+    """The number of rewards that never arrived, for each turn (decision, episode or time block) of the comparison."""
     lowest: float
     highest: float
     """The highest single reward in this A/B comparison. With no reward, `highest` is -inf and `lowest` is inf."""

@@ -31,13 +31,16 @@ class _Unit:
 
 @dataclass(slots=True, eq=False)
 class Streak:
-    """Consecutive decisions of one episode that all go to the same policy in an A/B test, or one lone decision."""
+    """Consecutive decisions of one episode, or a one-off decision, that an A/B test gives to one policy."""
 
     unit: _Unit
     decisions: int = 0
 
     def settle(self, reward: float | None) -> None:
-        """Adds one decision's reward to its policy's total in an A/B comparison, or with None counts it as missing."""
+        """Adds one decision's reward to its policy's total in an A/B comparison.
+
+        A `reward` of None counts as missing.
+        """
         group = self.unit.group
         group.unsettled -= 1
         if reward is None:
@@ -108,7 +111,11 @@ class Router:
         self._waiting.clear()
 
     def assign(self, earlier: Streak | None, now: float) -> tuple[str, Streak | None]:
-        """Picks a decision's policy. Returns its name and its run of decisions, which may continue `earlier`."""
+        """Picks the policy for a new decision. Returns the policy's name, and the `Streak` that the decision joins.
+
+        A streak is a run of one episode's decisions that go to the same policy; it is None if no A/B test is running.
+        `earlier` is the streak of the episode's previous decision, if there was one.
+        """
         plan = self.plan
         if not plan.group_size:
             return plan.incumbent, None
@@ -146,7 +153,7 @@ class Router:
         return group
 
     def take(self, now: float, most: int) -> tuple[list[Comparison], float]:
-        """Removes and returns the finished A/B comparisons, and the time before which none is left to report."""
+        """Removes and returns up to `most` finished A/B comparisons, and a time before which all have been returned."""
         if self._open and self.plan.block_seconds and self._open.ended <= now:
             self._open = None
         waiting = self._waiting
@@ -165,10 +172,11 @@ class RewardTally:
 
 
 class OverdueWatch:
-    """Finds policies whose rewards are often overdue, among decisions that are `timeout` to `longest_wait` old.
+    """Finds policies whose rewards are often overdue: still missing `timeout` seconds after the decision.
 
-    An A/B comparison is judged only once each reward has come or is given up, which can take many timeouts. Until then,
-    a policy under test that picks a backend which hangs would keep its share of the traffic.
+    Decisions older than `longest_wait` seconds are forgotten. An A/B comparison is judged only once each reward has
+    come or been given up, which can take many timeouts. Without this watch, a policy under test that picks a hanging
+    backend would keep its share of the traffic until then.
     """
 
     def __init__(self, timeout: float, longest_wait: float) -> None:
@@ -177,7 +185,10 @@ class OverdueWatch:
         self._periods: deque[tuple[float, defaultdict[str, RewardTally]]] = deque()  # (end, tallies by policy)
 
     def add(self, policy: str, now: float) -> RewardTally:
-        """Counts a new decision. The caller lowers `awaited` in the returned tally when the decision is finished."""
+        """Counts a new decision of `policy`, and returns the tally that counts it.
+
+        The caller must decrement the tally's `awaited` once the decision no longer waits for its reward.
+        """
         if not self._periods or now >= self._periods[-1][0]:
             self._periods.append((now + self._timeout / _PERIODS_PER_TIMEOUT, defaultdict(RewardTally)))
         tally = self._periods[-1][1][policy]
