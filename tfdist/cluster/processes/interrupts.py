@@ -57,7 +57,10 @@ class Interrupts:
                     _replaced[number] = signal.signal(number, _handle)
 
     def hold(self, number: int) -> bool:
-        """Delays a signal inside a `deferred` block, and returns whether it did. A second Ctrl-C never waits."""
+        """Delays the signal `number` if a `deferred` block is running, and returns whether it did.
+
+        A Ctrl-C is never delayed if another signal is already waiting.
+        """
         if self._depth and (self._held is None or number != signal.SIGINT):
             self._held = self._held or number
             return True

@@ -31,7 +31,7 @@ def free_memory() -> int | None:
 
 
 def spare_memory() -> int | None:
-    """Returns `free_memory()`, or if it is less, what a cgroup's limit leaves beside the memory of its processes."""
+    """Returns the bytes that can still be allocated: the least of free memory and each cgroup's unused allowance."""
     limits = [free_memory()]
     for folder in _cgroups("memory"):
         limit = _number(folder / "memory.max") or _number(folder / "memory.limit_in_bytes")
@@ -47,7 +47,7 @@ def spare_threads() -> int | None:
 
 
 def own_memory() -> int:
-    """Returns the bytes of this process's memory that no file backs, or 0 if that is not known."""
+    """Returns the bytes of this process's resident anonymous memory (not mapped from files), or 0 if it is unknown."""
     return 1024 * _field(ROOT / "proc/self/status", "RssAnon:")
 
 

@@ -44,9 +44,9 @@ _LONGEST_PARENT = 70  # the whole path of a Unix socket must fit in about 100 by
 _SHORT_PARENT = "/tmp"
 
 Work = Callable[[SupervisorLink, contextlib.ExitStack], Iterator[Any]]
-"""A generator function that runs in a process of its own, and yields JSON data.
+"""The type of a generator function that `IsolatedCalls` runs in a process of its own. It yields JSON data.
 
-Whatever the function puts on the `ExitStack` is closed only after all the other functions have finished too.
+Whatever it puts on its `ExitStack` argument is closed only after the other functions of that call have finished too.
 """
 
 _ERRORS: dict[str, type[TfdistError]] = {"crashed": EnvCrash, "failed": EnvError, "unfit": ConfigError}
@@ -111,7 +111,7 @@ class SupervisedTasks:
             threading.Thread(target=target, name="tfdist-supervisor", daemon=True).start()
 
     def run_only(self, children: Sequence[Child]) -> None:
-        """Has the supervisor stop each child whose name is not listed, and then start those that are not running."""
+        """Makes `children` the only running children: the supervisor stops all others, and starts missing ones."""
         self._closing_seconds = max([self._closing_seconds, *(child.closing_seconds for child in children)])
         self._orders.put(NEW_CHILDREN + pickle.dumps(tuple(children)))
 
@@ -152,9 +152,9 @@ class SupervisedTasks:
                 self._on_exit(exit)
 
     def _watch(self) -> None:
-        """Kills a supervisor that has been silent for too long.
+        """Kills the supervisor if it has sent nothing for too long.
 
-        Silence is counted in turns of this loop, so time for which this process was suspended too does not count.
+        Time is counted in turns of a loop, so a period in which this process was also suspended does not count.
         """
         while not self._ended.wait(_WATCH_SECONDS):
             self._silence += _WATCH_SECONDS
