@@ -1,1 +1,1 @@
-"""Networks, the acting graph that is traced from them, and the engines that run that graph."""
+"""Policy networks, the TensorFlow graphs that are traced from them to choose actions, and the runtimes for those."""

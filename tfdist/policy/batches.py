@@ -15,7 +15,7 @@ from tfdist.envs.info import find_mask
 
 
 def missing_mask(argument: str) -> ConfigError:
-    """Returns the error for calling a masked policy without its mask. `argument` is `mask` or `masks`."""
+    """Returns the error for calling a policy without the action mask that it needs. `argument` names the keyword."""
     return ConfigError(
         f"this policy was trained with action masks, so without one it would choose illegal actions. Pass {argument}=, "
         "as the env gives it in info['action_mask'] or from action_masks(). If every action is legal, pass all true."
@@ -62,7 +62,7 @@ def read_frames(spaces: Spaces, observations: Nest, masks: Nest, requires_masks:
 
 
 def read_actions(spaces: Spaces, actions: Nest, rows: int) -> list[np.ndarray]:
-    """Checks a user's batch of actions, and returns a `[rows, size]` array for each part, with choices from 0."""
+    """Checks a user's batch of `rows` actions. Returns an array for each part, with discrete values counted from 0."""
     leaves = spaces.action.leaves
     dtypes = [np.dtype("float64" if isinstance(leaf.space, Box) else "int64") for leaf in leaves]
     specs = [ArraySpec(leaf.name, leaf.shape, dtype) for leaf, dtype in zip(leaves, dtypes, strict=True)]
@@ -123,7 +123,10 @@ def _read_array(spec: ArraySpec, value: Nest) -> np.ndarray:
 
 
 def _read_item_masks(chosen: SetLayout, present: np.ndarray, masks: Nest) -> np.ndarray:
-    """Returns the items that may be chosen in each of a batch's sets. `masks` is None, or has a row for each set."""
+    """Returns action masks for a batch in which each action picks one item of a padded `Sequence`.
+
+    `present` flags the items that are not padding. `masks` is None, or holds the user's own mask for each observation.
+    """
     if masks is None:
         chosen.require_items(present)
         return present

@@ -48,7 +48,7 @@ class Blueprint:
     """True if steps take uneven time, because the `elapsed` setting is given."""
     info_keys: tuple[str, ...] = ()
     critic_only: tuple[str, ...] = ()
-    """The keys of the parts of the observation that only critics see."""
+    """The keys of the parts of a Dict observation that critics see and the policy does not."""
     warn: Warn = logging.getLogger("tfdist").warning
 
     @classmethod
@@ -85,7 +85,7 @@ class InputPlan:
     divisor: float = 1
     """The number by which the default network divides this array of the observation."""
     item_of: SetLayout | None = None
-    """The set whose items this array holds, if any. `leaf` then has the space of one item, and not of them all."""
+    """The padded `Sequence` that this array is a field of, or None. If set, `leaf` describes just one item."""
 
     @property
     def is_image(self) -> bool:
@@ -97,7 +97,10 @@ class InputPlan:
 
 
 def plan_inputs(layout: Layout, revision: int, normalize: bool, indices: Collection[str] = ()) -> tuple[InputPlan, ...]:
-    """Returns how to scale and encode each array of the observation. Those that `indices` names are not normalised."""
+    """Returns how to scale and encode each array of the observation, by version `revision` of tfdist's rules.
+
+    `indices` names the arrays that a model uses as integer indices, which are therefore never normalised.
+    """
     if revision == 1:
         return tuple(_plan_as_in_revision_1(leaf, normalize) for leaf in layout.leaves)
     plain = [leaf for leaf in layout.leaves if not layout.set_of(leaf)]

@@ -54,9 +54,9 @@ def _as_table(outputs: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def act_alike(old: Program, new: Program, snapshot: Snapshot) -> bool:
-    """Returns False if two acting graphs clearly choose different greedy actions with the same weights.
+    """Returns False if two policy graphs, given the same weights, clearly differ on random observations.
 
-    The log-probabilities of the actions are compared too. Where random inputs cannot tell, the answer is True.
+    Their greedy actions and log-probabilities are compared. If the comparison cannot be made, the answer is True.
     """
     if old.graph.graph_def == new.graph.graph_def:
         return True
@@ -86,9 +86,9 @@ def run_graph(graph: Graph, snapshot: Snapshot, inputs: Sequence[np.ndarray]) ->
 def acting_inputs(
     program: Program, observations: Sequence[np.ndarray], generator: np.random.Generator | None = None
 ) -> list[np.ndarray]:
-    """Returns all the inputs of an acting graph for a batch of observations, with every action allowed.
+    """Returns all the inputs that a policy's graph needs to act on `observations`, with every action allowed.
 
-    The noise and the recurrent state are random if there is a `generator`, and are otherwise zero.
+    The sampling noise and the recurrent state are drawn from the random `generator`, or are zero if it is None.
     """
     rows = len(observations[0])
     inputs = list(observations)

@@ -28,7 +28,10 @@ class Categorical:
         self._log_probs = tf.nn.log_softmax(self._grid(logits, FORBIDDEN))
 
     def _grid(self, flat: tf.Tensor, forbidden: float) -> tf.Tensor:
-        """Reshapes flat logits to `[..., len(choices), max(choices)]`, with `forbidden` where masked or padded."""
+        """Reshapes flat logits to `[..., action elements, most values of one]`.
+
+        Entries that are masked, or that are only padding, get the logit `forbidden`.
+        """
         if self._mask is not None:
             flat = tf.where(self._mask, flat, forbidden)
         counts = np.array(self._choices)
@@ -40,7 +43,7 @@ class Categorical:
         return tf.where(exists, tf.gather(flat, positions, axis=flat.shape.rank - 1), forbidden)
 
     def sample(self, noise: tf.Tensor) -> tf.Tensor:
-        """Returns the choices whose logits are highest once Gumbel noise is added."""
+        """Samples each discrete choice, as the argmax of its logits plus `noise`, which must be Gumbel-distributed."""
         # A huge observation can push a legal logit below FORBIDDEN, so masked actions get the lowest float.
         return tf.argmax(self._grid(self._logits + noise, tf.float32.min), -1, tf.int32)
 

@@ -41,7 +41,7 @@ class Engine(Protocol):
     """Runs one traced graph on NumPy arrays. An engine is not thread-safe."""
 
     def load(self, weights: Sequence[np.ndarray]) -> None:
-        """Sets the graph's weights, given all the variables of a snapshot."""
+        """Sets the graph's weights from the values of all the policy's variables, in their stored order."""
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]: ...
 
@@ -207,7 +207,11 @@ class Runner:
     def __init__(
         self, program: Program, envs: int, ranks: Sequence[float] | None = None, fixed_rows: Sequence[int] = ()
     ) -> None:
-        """Loads a policy's graph for `envs` envs. Their indices, as `fixed_rows`, make their outputs independent."""
+        """Loads a policy's graph, to act for `envs` envs at a time.
+
+        `ranks` places each env among all the run's envs, from 0 to 1, so that exploration may vary by env. If
+        `fixed_rows` gives the envs' indices in the run, each env's outputs do not depend on which others are here.
+        """
         self.program = program
         self.state_size = program.state_size
         self.version = -1

@@ -1,4 +1,4 @@
-"""Decides which policy plays each agent of an env. An env with one agent has a mapping of one policy."""
+"""Decides which policy controls each agent of an env. An env with one agent has just one policy."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class PolicySpec:
         return without_parts(self.spaces, self.critic_only)
 
     def can_act_with(self, spaces: Spaces, fits: Callable[[Spaces, Spaces], bool] = Spaces.fits) -> bool:
-        """Checks whether the policy can act for an agent with these spaces, which need no parts for the critics."""
+        """Checks whether the policy can act for an agent with these spaces, which may lack parts only critics see."""
         return fits(self.acting_spaces, without_parts(spaces, self.critic_only))
 
 
@@ -86,9 +86,9 @@ class PolicyMapping:
         return [name for name, policy in self.policies.items() if policy.learns]
 
     def select(self, wanted: str | None, how: str = "policy={!r}") -> str:
-        """Returns the name of the `wanted` policy, or with None, of the only policy that learns.
+        """Returns the policy name `wanted` once it is checked, or for None the name of the only policy that learns.
 
-        `how` shows the user how to name a policy, with {} in place of the name.
+        If several learn, the error shows how to name one by the format string `how`, such as "policy={!r}".
         """
         names = list(self.policies)
         if wanted is None and len(self.learners) > 1:
@@ -125,8 +125,8 @@ class PolicyMapping:
     ) -> None:
         """Raises `ConfigError` unless the policies can act in `env`, which the message calls `name`.
 
-        An env that is only played may have other agents than the env in which the policies train. In an env with one
-        agent, `fits` compares the policy's spaces with the agent's.
+        If `trains` is false, the env is only for evaluation, and may have other agents than the training env. In an env
+        with one agent, the function `fits` compares the policy's spaces with the agent's.
         """
         if not (self.env.is_game and env.is_game):
             ours = self.env.distinct[0]
@@ -147,14 +147,17 @@ class PolicyMapping:
 
     @property
     def sides(self) -> list[str]:
-        """The sides that the learner can play against an opponent: the learning policies, or with one, the agents."""
+        """The names of the sides of a game: the policies that learn, or if there is only one policy, the agents."""
         return self.learners if len(self.policies) > 1 else list(self.env.agents)
 
     def side_of(self, agent: str, policy: str) -> str:
         return policy if len(self.policies) > 1 else agent
 
     def require_sides(self, key: str, learning: int) -> None:
-        """Raises `ConfigError`, naming `key`, unless the env has two opposing sides, and at least `learning` learn."""
+        """Raises `ConfigError` unless the env is a game with opposing sides, of which at least `learning` learn.
+
+        `key` is the setting that needs an opponent, for the message.
+        """
         if not self.env.is_game:
             raise ConfigError(f"{key}: this run's env has one agent, so there is no seat for one; leave it out")
         if len(self.policies) == 1 and not self.env.lists_all_agents:
@@ -214,7 +217,7 @@ class PolicyMapping:
         return cls(EnvSpaces.from_json(data["roster"]), policies)
 
     def describe(self) -> list[str]:
-        """Returns the lines that tell the user which policy plays which agents, and how sets are read."""
+        """Returns lines that tell the user which policy controls which agents, and how each `Sequence` is read."""
         agents: dict[str, list[str]] = {name: [] for name in self.policies}
         for agent in self.env.agents:
             agents[self.policy_of(agent, self.env.spaces_of(agent))].append(agent)
@@ -264,7 +267,7 @@ def _refuse_unsuited_settings(config: Config, env: EnvSpaces) -> None:
 
 
 def _check_critic_only(config: Config, policies: Mapping[str, PolicySpec]) -> None:
-    """Raises `ConfigError` unless each key of `critic_only` hides something, and each policy can do without that."""
+    """Raises `ConfigError` if the `critic_only` setting names an unknown key, or hides what a policy must see."""
     spaces = [policy.spaces.observation.space for policy in policies.values() if policy.learns]
     known = dict.fromkeys(key for space in spaces for key in part_keys(space))
     for key in config.critic_only:
@@ -316,7 +319,10 @@ def _spaces_by_pattern(patterns: Mapping[str, tuple[str, ...]], env: EnvSpaces) 
 
 
 def _default_policies(env: EnvSpaces) -> dict[str, Spaces]:
-    """Returns a policy name and spaces for each set of agents with equal spaces. The name is their common prefix."""
+    """Returns the spaces of one policy for each group of agents with equal spaces, by the policy's name.
+
+    A policy is named by the common prefix of its agents' names.
+    """
     if len(env.distinct) == 1:
         return {ONLY_POLICY: env.distinct[0]}
     stems = []

@@ -59,7 +59,7 @@ class Style:
         return keras.layers.Dense(units, kernel_initializer=self.initializer(gain), dtype=dtype, name=name)
 
     def tower(self, name: str) -> list[keras.Layer]:
-        """Returns one dense layer for each size in `hidden`."""
+        """Returns a stack of dense layers, one for each of the run's hidden sizes, whose names start with `name`."""
         return [self.dense(units, f"{name}_{i}", math.sqrt(2), self.activation) for i, units in enumerate(self.hidden)]
 
     def action_tower(self) -> list[keras.Layer]:
@@ -87,8 +87,8 @@ def _concat_features(parts: Sequence[tf.Tensor]) -> tf.Tensor:
 class Encoder(keras.layers.Layer):
     """A layer that turns each nested observation into one row of floats.
 
-    Images go through a CNN, choices are one-hot encoded or embedded, and other arrays are flattened. Each set adds a
-    summary of its items that does not depend on their order.
+    Images go through a CNN, discrete values are one-hot encoded or embedded, and other arrays are flattened. Each
+    `Sequence` adds a summary of its items that does not depend on their order.
     """
 
     def __init__(self, inputs: Sequence[InputPlan], style: Style, name: str = "encoder", prefix: str = "") -> None:
@@ -119,7 +119,11 @@ class Encoder(keras.layers.Layer):
         return [*layers, flatten, style.dense(512 if large else 128, f"image_{index}", math.sqrt(2), "relu")]
 
     def call(self, observations: Nest, with_items: bool = False) -> tf.Tensor | tuple[tf.Tensor, EncodedItems | None]:
-        """Returns `[N, width]` features. `with_items` adds those of the items that the action chooses from, or None."""
+        """Returns the `[N, width]` features of a batch of observations.
+
+        With `with_items`, the result is a pair. Its second part is the features of each item that the action may pick
+        from a `Sequence`, or None if the action is of another kind.
+        """
         features = []
         for plan, stack in zip(self.plans, self.stacks, strict=True):
             encode = _encode_choices if plan.leaf.choices else _encode_numbers
@@ -206,7 +210,11 @@ class DefaultModel(keras.Model):
         memory: Memory | None,
         membership: np.ndarray | None = None,
     ) -> None:
-        """Makes the layers. For joint Q-values, `membership` says which options each combination takes."""
+        """Makes the model's layers. `head` is the kind of action output, and `value` adds a value output.
+
+        `membership` is given if each whole multi-element action has a Q-value. It is the 0/1 matrix of which element
+        values (rows) make up which action (columns).
+        """
         super().__init__(name="policy", autocast=False)
         self.spaces = spaces
         self.head = head

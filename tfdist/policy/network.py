@@ -75,7 +75,7 @@ class Network:
         layout = self.spaces.observation
         self.head = head
         self.output_layout = self.spaces.action
-        """The parts that the model gives parameters for: those of the action, or one row of Q-values for all."""
+        """The structure of the model's action outputs: that of the action space, or one flat row for Q-values."""
         if head in Q_HEADS:
             self._lay_out_q_values(None)
         self.is_default = isinstance(blueprint.model, ModelSettings)
@@ -86,7 +86,7 @@ class Network:
         activation = settings.activation or self.default_activation
         self.style = Style(hidden, activation, generator, self.orthogonal, self.batch_norm)
         self.q_scale: tf.Variable | None = None
-        """Multiplies the default model's Q-values, so that the model learns numbers of one size in any env."""
+        """A factor on the default model's Q-values, so that the model's raw outputs have a similar size in any env."""
         self.warn = cache(blueprint.warn)
         """Shows the user a warning about this network, unless it has been shown before."""
         self._needs_value = value
@@ -112,7 +112,7 @@ class Network:
             self.output_layout = Layout(Discrete(self.choices.width), "action")
 
     def _follow_own_q_values(self, outputs: Nest) -> None:
-        """Lays out the Q-values of a user's model as joint or not, by how many the model gives."""
+        """Decides from their count whether a user's Q-values are one per whole action, or per value of each element."""
         width = self._main_output(outputs, self.output_layout.leaves[0]).shape[1:].num_elements()
         table = self.choices
         if width not in (table.combinations, table.options) and len(table.counts) > 1:
@@ -368,11 +368,14 @@ class Network:
 
     @property
     def noise(self) -> Noise:
-        """Returns the kinds and widths of the random numbers that `act` takes."""
+        """Returns the kind, such as "uniform", and the width of each random input that sampling an action needs."""
         return noise_for(self.spaces.action)
 
     def act(self, outputs: Outputs, masks: tf.Tensor | None, noise: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
-        """Returns actions, as a tensor for each part, and their log-probabilities. Zero noise must act greedily."""
+        """Returns actions, as a tensor for each part of the action space, and their log-probabilities.
+
+        `noise` holds the random numbers to sample with. An override must give the greedy action when they are all 0.
+        """
         distribution = self.distribution(outputs, masks)
         actions = distribution._sample(noise)
         return actions, distribution.log_prob(self.spaces.action.nest(actions))
@@ -451,7 +454,7 @@ def _flat_log_std(log_std: tf.Tensor, leaf: Leaf) -> tf.Tensor:
 
 
 def _with_leading(tensor: tf.Tensor, leading: tf.Tensor) -> tf.Tensor:
-    """Reshapes the first axis of `tensor` into the dimensions `leading`."""
+    """Reshapes `tensor` so that the sizes in `leading` replace its first axis, as from `[T * B]` to `[T, B]`."""
     rest = tensor.shape[1:]
     sizes = tf.constant(list(rest), tf.int32) if rest.is_fully_defined() else tf.shape(tensor)[1:]
     return tf.reshape(tensor, tf.concat([leading, sizes], 0))

@@ -40,7 +40,7 @@ class _RunningMoments:
     ) -> None:
         self.leaves = leaves
         self.item_of = item_of
-        """The set whose items all share these statistics, or None if they are of whole observations."""
+        """The padded `Sequence` whose items all share these statistics, or None if the features are not in one."""
         first = {"count": np.int64(0), "mean": np.zeros(shape, np.float32), "variance": np.ones(shape, np.float32)}
         self.variables = [
             tf.Variable(value, trainable=False, name=f"normalizer_{index}_{name}") for name, value in first.items()
@@ -91,12 +91,12 @@ def _moments(
     deviation: tf.Tensor | None = None,
     most: int | None = None,
 ) -> list[Array]:
-    """Returns the mean and the mean square of each feature, over the first `most` observations.
+    """Returns the mean and the mean square of each feature in `leaves`, over the first `most` observations.
 
-    If `deviation`, the features' standard deviation so far, is given, outliers are left out.
+    If `deviation`, the features' standard deviation so far, is given, outliers are first replaced by ordinary values.
 
-    For the items of a set, both are multiplied by the mean number of items, and that number is appended to them. In
-    that form the moments of several batches can be averaged. `_counted` undoes it.
+    If the features are of the items of a `Sequence`, `item_of`, both results are multiplied by the mean number of
+    items, and that number is appended to them. In that form the results for several batches can be averaged.
     """
     arrays = [leaf.pick(observations) for leaf in leaves]
     xp = tf.experimental.numpy if tf.is_tensor(arrays[0]) else np
@@ -117,7 +117,7 @@ def _moments(
 
 
 def _real_items(rows: Array, is_item: Array) -> Array:
-    """Returns the rows that hold items. If there are none, the first row stands in, so that a mean is finite."""
+    """Returns the rows that `is_item` flags as not padding, or if there are none the first row, so a mean is finite."""
     if not tf.is_tensor(rows):
         return rows[is_item] if is_item.any() else rows[:1]
     return tf.boolean_mask(rows, tf.concat([[is_item[0] | ~tf.reduce_any(is_item)], is_item[1:]], 0))
@@ -126,7 +126,11 @@ def _real_items(rows: Array, is_item: Array) -> Array:
 def _counted(
     count: int, item_of: SetLayout | None, mean: np.ndarray, square: np.ndarray
 ) -> tuple[int, np.ndarray, np.ndarray]:
-    """Turns the `_moments` of `count` observations into a count of rows, and each feature's mean and variance."""
+    """Turns features' means and mean squares over `count` observations into a sample count, means and variances.
+
+    For the items of a `Sequence`, `item_of`, each item is a sample. Both inputs then end with the mean number of items,
+    and have been multiplied by it.
+    """
     if item_of:
         items = mean[-1]
         count = round(count * items)
@@ -135,7 +139,7 @@ def _counted(
 
 
 def _by_set(inputs: Sequence[InputPlan]) -> dict[SetLayout | None, list[InputPlan]]:
-    """Groups the arrays of an observation by the set whose items they describe, with None for all the others."""
+    """Groups the arrays of an observation by the padded `Sequence` that they are in, with the key None for the rest."""
     groups: dict[SetLayout | None, list[InputPlan]] = {}
     for given in inputs:
         groups.setdefault(given.item_of, []).append(given)
@@ -146,7 +150,7 @@ class ObservationNormalizer:
     """A callable that standardises observations. Its statistics are variables of the policy.
 
     The normaliser also checks the scale of a run's first observations, whether or not it standardises them, and passes
-    any problem to `warn`. With None for that, it checks nothing.
+    any problem to the function `warn`. If `warn` is None, nothing is checked.
     """
 
     def __init__(
@@ -190,7 +194,7 @@ class ObservationNormalizer:
         return self._layout.nest([scaled.get(leaf.name, leaf.pick(observations)) for leaf in self._layout.leaves])
 
     def statistics(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """Returns, for each standardised part's name, the mean to subtract and the factor to multiply by then."""
+        """Returns `(mean, factor)` by the name of each standardised array, which becomes `(x - mean) * factor`."""
         found = {}
         for group in self._groups:
             mean, variance = (tf.reshape(variable, [-1]) for variable in group.variables[1:])
@@ -202,7 +206,7 @@ class ObservationNormalizer:
         return found
 
     def moments(self, observations: Nest) -> list[Array]:
-        """Returns a batch's feature means and mean squares, for `merge`. Those of several batches can be averaged."""
+        """Returns the mean and the mean square of each feature over a batch. These can be averaged over batches."""
         moments = []
         for group in self._groups:
             deviation = tf.sqrt(tf.reshape(group.variables[2], [-1]))
@@ -214,7 +218,7 @@ class ObservationNormalizer:
         return moments
 
     def merge(self, count: int, moments: Sequence[np.ndarray]) -> None:
-        """Adds the `moments` of `count` observations to the running statistics."""
+        """Adds `count` observations to the running statistics, given their features' means and mean squares."""
         pairs = list(zip(moments[::2], moments[1::2], strict=True))
         for group, pair in zip(self._groups, pairs, strict=False):
             if (batch := _counted(count, group.item_of, *pair))[0]:

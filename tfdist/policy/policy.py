@@ -245,7 +245,10 @@ class _RefusedPolicy(Policy):
 
 
 def policy_fields(programs: Programs, snapshot: Snapshot) -> dict[str, Any]:
-    """Builds a `Policy` for each of a run's policies, as the `policy` and `policies` of a `Result` or `Evaluation`."""
+    """Returns the `policy` and `policies` fields of a `Result` or an `Evaluation`, as a dict.
+
+    Each `Policy` is built from its serialized graph in `programs` and its weights in `snapshot`.
+    """
     policies = {name: Policy(*programs.one(name, snapshot)) for name in programs.by_policy}
     try:
         return {"policy": policies[programs.mapping.select(None, ".policies[{!r}]")], "policies": policies}

@@ -129,7 +129,10 @@ class Program:
     state_size: int
     graph: Graph
     outputs_graph: OutputsGraph | None = None
-    """The graph for probabilities and values. None in workers and agents, or if saved by 0.1 (or 0.2 if recurrent)."""
+    """The graph that computes action probabilities and values, which acting does not need.
+
+    It is None in workers and live agents, and in policies that release 0.1 saved, or 0.2 if they are recurrent.
+    """
     architecture: Architecture | None = None
     requires_masks: bool = False
     """True if the policy refuses to act without an action mask. It is False in checkpoints of tfdist 0.1 and 0.2."""
@@ -138,7 +141,7 @@ class Program:
     critic_only: tuple[str, ...] = ()
     """The keys of the parts of its env's observation that the policy does not take, and that `spaces` lacks."""
     full_spaces: Spaces | None = None
-    """The spaces of the policy's env, with the parts that `critic_only` names. None if it names none."""
+    """The env's spaces, including the observation's parts that only critics see. None if there are no such parts."""
 
     @property
     def engine(self) -> str:
@@ -206,7 +209,7 @@ class Programs:
         return any(program.samples for program in self.by_policy.values())
 
     def in_mode(self, deterministic: bool) -> Programs:
-        """Returns a copy whose policies by default take the likeliest action if `deterministic`, or else sample."""
+        """Returns a copy whose policies by default act greedily if `deterministic` is true, and otherwise sample."""
         by_policy = {name: replace(program, samples=not deterministic) for name, program in self.by_policy.items()}
         return Programs(self.mapping, by_policy)
 
@@ -237,7 +240,11 @@ def files_under(files: Mapping[str, bytes], prefix: str) -> dict[str, bytes]:
 
 
 def draw_noise(noise: Noise, generator: np.random.Generator | None, steps: int, ranks: np.ndarray) -> np.ndarray:
-    """Draws the random input with which a policy graph samples, `[steps, envs, columns]`. No generator gives zeros."""
+    """Draws the random numbers with which a policy's graph samples actions, as `[steps, envs, width]`.
+
+    `noise` lists the kinds and widths to draw. `ranks` places each env among the run's envs, from 0 to 1. If
+    `generator` is None, the result is all zeros, which makes the policy act greedily.
+    """
     drawn = np.zeros((steps, len(ranks), sum(width for _, width in noise)), np.float32)
     column = 0
     for kind, width in noise if generator else ():

@@ -31,7 +31,8 @@ def scale_warning(
 ) -> str | None:
     """Returns a warning that names the badly scaled features and the fix, or None if there are none.
 
-    `mean` and `variance` are over `steps` observations, and hold the features of `inputs` one after another.
+    `mean` and `variance` are over `steps` observations, and hold the features of the arrays `inputs` one after another.
+    `model_rescales` is true if the model scales its inputs itself, so that their size does not matter.
     """
     problems = []
     start = 0
@@ -85,7 +86,7 @@ def _feature_problem(
 def _whole_leaf_problem(given: InputPlan, size: float) -> _ScaleProblem | None:
     """Describes how a whole observation array, such as an image, is badly scaled, or returns None if it is not.
 
-    `size` is that of the input's largest element, since a few dark pixels are no problem.
+    `size` is the largest root mean square of any of its elements, since a few dark pixels are no problem.
     """
     fix = "Give its Box the true bounds." if given.is_large_image else _NORMALIZE
     if size > _LARGE * given.divisor or 0 < size < _SMALL:

@@ -28,9 +28,9 @@ class EncodedItems(NamedTuple):
     """The features that a network has computed for each item of a batch of sets."""
 
     features: tf.Tensor
-    """`[N, capacity, width]`, which is 0 for padding."""
+    """The items' features, as `[N, most items in a set, width]`. They are 0 for padding."""
     present: tf.Tensor
-    """`[N, capacity]`, which is 1 for an item and 0 for padding."""
+    """The mask of real items, as `[N, most items in a set]`: 1 for an item and 0 for padding."""
 
     def summary(self) -> list[tf.Tensor]:
         """Returns `[N, ...]` features of each whole set: its items' means and maxima, and the log of their count."""
@@ -50,7 +50,10 @@ def _item_width(style: Style) -> int:
 
 
 def _with_context(items: tf.Tensor, context: tf.Tensor, capacity: int) -> tf.Tensor:
-    """Adds each observation's `[N, width]` context to the `[N * capacity, width]` rows of its items."""
+    """Adds each observation's `[N, width]` `context` features to the features of each item in its set.
+
+    `items` is `[N * capacity, width]`, where `capacity` is the padded number of items in a set.
+    """
     ops = ops_for(items)
     width = items.shape[-1]
     total = ops.reshape(items, (-1, capacity, width)) + ops.reshape(context, (-1, 1, width))
@@ -61,7 +64,10 @@ class ItemEncoder(keras.layers.Layer):
     """A layer that computes features for each item of a set, from the item and from the rest of the observation."""
 
     def __init__(self, layout: SetLayout, fields: keras.Layer, has_context: bool, style: Style, index: int) -> None:
-        """Makes the layers. `fields` turns a tuple of arrays, with a row for each item, into one row of floats each."""
+        """Makes the layers that encode a set's items. The layer `fields` turns each raw item into a row of floats.
+
+        `has_context` is true if the observation has parts outside its sets. `index` keeps the layers' names distinct.
+        """
         super().__init__(name=f"set_{index}", autocast=False)
         self.layout = layout
         self.fields = fields
@@ -87,7 +93,7 @@ class ItemEncoder(keras.layers.Layer):
 
 
 def _item_rows(field: Leaf, padded: tf.Tensor, is_present: tf.Tensor) -> tf.Tensor:
-    """Returns one field of a batch of sets with a row for each item. Whatever the padding held is overwritten."""
+    """Reshapes one field of a batch of padded sets to a row for each item, and resets the padding to a safe value."""
     ops = ops_for(padded)
     blank = np.asarray(field.space.start, np.int32).reshape(1, -1) if field.choices else np.zeros((1, 1), np.float32)
     rows = ops.reshape(ops.cast(padded, blank.dtype.name), (-1, field.size))
@@ -95,7 +101,10 @@ def _item_rows(field: Leaf, padded: tf.Tensor, is_present: tf.Tensor) -> tf.Tens
 
 
 class ItemScorer(keras.layers.Layer):
-    """An output layer that gives each item of a set a score, such as a logit, from its features and a hidden layer."""
+    """An output layer that gives each item of a set a score, such as a logit or a Q-value.
+
+    The score depends on the item's own features and on the network's last hidden layer.
+    """
 
     def __init__(self, style: Style) -> None:
         super().__init__(name="item_scorer", autocast=False)
@@ -105,7 +114,10 @@ class ItemScorer(keras.layers.Layer):
         self.score = style.head(1, "action_head_0", 0.01)
 
     def call(self, hidden: tf.Tensor, items: EncodedItems) -> tf.Tensor:
-        """Returns `[N, capacity]` scores. Padding gets the items' mean, so a dueling head's mean is over the items."""
+        """Returns a score for each item of each padded set, as `[N, most items in a set]`.
+
+        Padding gets the mean of the real items' scores, so that it does not shift the mean that a dueling head takes.
+        """
         ops = ops_for(hidden)
         features, present = items
         _, capacity, width = features.shape

@@ -16,7 +16,7 @@ from tfdist.core.spaces import Layout, tensor_names
 from tfdist.policy.keras_backend import keras
 
 _LAYER_NAMES = re.compile("|".join([r".*_\d+", "head", "value_head", "own_model", "get_item", *dir(keras.ops)]))
-"""Matches each name that a layer or an op may have in a functional model, so that no input may have it."""
+"""Matches the names that layers and ops may have in a functional Keras model. Its inputs must avoid these names."""
 
 # Each op for TensorFlow and for Keras, where one that changes nothing is left out, since `model.summary()` lists each.
 _OPS = {

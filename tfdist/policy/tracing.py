@@ -146,10 +146,10 @@ def _refuse_unportable(graph_def: GraphDef, what: str, may_write: bool) -> None:
 
 
 def trace_policy(network: Network, weights: Sequence[np.ndarray], inference: str, note: Warn) -> Program:
-    """Traces a network's acting step into a `Program`, and converts it for LiteRT if that engine is to run it.
+    """Traces how a network chooses actions into a serialized graph, and converts it if LiteRT is to run it.
 
-    With `inference="auto"` a fixed rule picks the engine, so that runs stay reproducible. `note` is given the reason
-    if the rule picks LiteRT and the conversion fails.
+    `inference` names the runtime. With "auto", a fixed rule picks one, so that runs stay reproducible. If the rule
+    picks LiteRT and the conversion fails, the function `note` is called with the reason.
     """
     spaces = network.spaces
     specs = [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in spaces.frame_specs]
@@ -237,9 +237,9 @@ def _check_litert(program: Program, converted: Graph, weights: Sequence[np.ndarr
 def experience_specs(
     network: Network, steps: int | None, columns: int | None
 ) -> tuple[Experience, list[tf.TensorSpec]]:
-    """Returns an all-zero `Experience`, and a `TensorSpec` for each of its arrays.
+    """Returns an all-zero `[steps, columns, ...]` `Experience`, and a `TensorSpec` for each of its arrays.
 
-    If `columns` is None, the specs allow any number of unrolls. If `steps` is None, they describe one whole episode.
+    If `columns` is None, the specs allow any batch size. If `steps` is None, they describe one whole episode.
     """
     info_keys = sorted(network.info_keys)
 

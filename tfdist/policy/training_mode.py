@@ -58,7 +58,7 @@ class TrainingMode:
             self._network.unroll(batch, training=True)
 
     def statistics_changes(self, batch: Experience) -> list[tf.Tensor]:
-        """Returns what `update_statistics` would add to each variable, so that a worker can report it."""
+        """Returns how much training on `batch` would change each of the model's moving statistics, and changes none."""
         with self._restoring_statistics() as before:
             self.update_statistics(batch)
             return [tf.convert_to_tensor(variable) - old for variable, old in zip(self.statistics, before, strict=True)]

@@ -267,9 +267,10 @@ def scope_of(owner: object) -> contextlib.AbstractContextManager[object]:
 
 
 def find_output(outputs: Nest, leaf: Leaf, key: str, *, may_be_unnamed: bool = False) -> tf.Tensor | None:
-    """Returns the model's output named `key` for one part of the action, or None if the model has no such output.
+    """Returns the model's output named `key` for the action's part `leaf`, or None if there is no such output.
 
-    The output may be at `outputs[key][path]` or `outputs[path][key]`, or with `may_be_unnamed` at `outputs[path]`.
+    With `path` as that part's keys in the action space, the output may be at `outputs[key][path]` or
+    `outputs[path][key]`. If `may_be_unnamed` is true, it may also be at `outputs[path]`.
     """
     for path in ((key, *leaf.path), (*leaf.path, key), *([leaf.path] if may_be_unnamed else [])):
         found: Nest = outputs
@@ -290,9 +291,10 @@ def find_output(outputs: Nest, leaf: Leaf, key: str, *, may_be_unnamed: bool = F
 def name_outputs(
     outputs: Nest, leaves: Sequence[Leaf], parameters: Sequence[Mapping[str, tf.Tensor]], rows: tf.Tensor
 ) -> dict[str, Nest]:
-    """Returns the model's extra outputs and the action parameters in one dict, for `algorithm.extra_loss`.
+    """Returns the model's extra outputs and its action distribution's parameters in one dict, for an extra loss.
 
-    The parameters are nested as the action space is. Floats are float32, and each tensor is as long as `rows`.
+    The parameters are nested as the action space is. Floats become float32, and a scalar is repeated to the length of
+    `rows`, which is any tensor with one row for each observation.
     """
 
     def per_row(name: str, output: object) -> tf.Tensor:
