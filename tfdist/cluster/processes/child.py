@@ -55,7 +55,10 @@ class Child:
 
     name: str
     target: str
-    """The `module:name` of the function to run, which takes `argument`, a `SupervisorLink` and an `ExitStack`."""
+    """The `module:name` of the function to run.
+
+    It is called with `Child.argument`, a `SupervisorLink` and an `ExitStack`.
+    """
     argument: Any
     closing_seconds: float = 3
     """The time that the child gets to exit after it is told to stop, unless it sets a deadline of its own."""
@@ -91,7 +94,10 @@ class SupervisorLink:
         self._write(env_thread=threading.get_ident())
 
     def set_deadline(self, seconds: float | None, overdue: str = "") -> None:
-        """Tells the supervisor to kill this child in `seconds`, with the warning `overdue`. None cancels that."""
+        """Tells the supervisor to kill this child in `seconds`, and then to log the text `overdue` as a warning.
+
+        If `seconds` is None, the deadline is cancelled.
+        """
         self._write(deadline=seconds, overdue=overdue)
 
     def note_exit(self, kind: Kind, reason: str) -> None:
