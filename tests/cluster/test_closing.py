@@ -24,7 +24,8 @@ def close_as_a_worker(folder, seconds, deaf=False, **settings):
     config = tfdist.Config(
         env="toys:Closer", env_kwargs=kwargs, workers=1, envs_per_worker=len(seconds), timeouts={"close": 2}, **settings
     )
-    works, warnings = _works(config, place(config), "worker", EnvFactory.for_training(config)), []
+    works = _works(config, place(config), "worker", EnvFactory.for_training(config), is_shown=False)
+    warnings = []
     with contextlib.closing(IsolatedCalls(works, "exec", config.timeouts, warnings.append)) as errands:
         assert "spaces" in dict(errands)["worker-0"]
     return sorted(int(path.name[-1]) for path in folder.glob("closed-*")), "\n".join(warnings)

@@ -144,3 +144,12 @@ def test_a_run_of_release_0_2_goes_on_learning_from_its_table_as_it_did(tmp_path
         tfdist.train("iql", steps=steps, **QUICK)
     assert (tmp_path / "iql/logs/chief.log").read_text().count("decisions that stand alone") == 2
     assert "critic_loss" in rows(tmp_path / "iql/metrics.jsonl")[-1]
+
+
+def test_a_run_of_release_0_2_may_go_on_observing_its_reward(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "tests/released/release-0.2/bc", "bc")
+    table = pd.read_csv(ROOT / "tests/released/release-0.2/decisions.csv")
+    table.to_csv("decisions.csv")
+    data = {"path": "decisions.csv", "columns": {"reward": table.filter(like="obs").columns[0]}}
+    assert tfdist.train("bc", steps=96, data=data, **QUICK).steps == 96

@@ -151,17 +151,10 @@ def test_a_run_keeps_its_encoding_when_its_data_changes(shop, tmp_path):
         assert result.policy.observation_space.features == shop.policy.observation_space.features
 
 
-def test_a_stored_run_that_observes_its_cost_still_resumes(shop, tmp_path, monkeypatch):
+def test_a_column_that_is_observed_cannot_be_the_cost(shop):
     data = shop.data | {"columns": SHOP_COLUMNS | {"observation": ["Device", "loss"]}}
-    settings = {"data": data, "algorithm": "bc", "steps": 16, **IN_PROCESS}
     with pytest.raises(tfdist.ConfigError, match="loss is both the observation and the cost"):
-        tfdist.check(**settings)
-    with monkeypatch.context() as earlier:
-        earlier.setattr("tfdist.offline.source.DataSource._reader_version", 2)
-        steps = tfdist.train(directory=tmp_path, **settings).steps
-    assert tfdist.train(tmp_path, steps=steps + 1, progress=False).steps > steps
-    with pytest.raises(tfdist.ConfigError, match="loss is both the observation and the cost"):
-        tfdist.evaluate(tmp_path, data=APRIL)
+        tfdist.check(data=data, algorithm="bc", **IN_PROCESS)
 
 
 def test_check_says_what_was_read(shop, capsys):

@@ -245,6 +245,8 @@ class TableDataset:
 
 def _possible_times(chunk: TableChunk, columns: Sequence[str], spaces: Spaces) -> list[str]:
     """Returns the observation columns that are read as plain numbers, although their values could be timestamps."""
+    if spaces.observation.sets:
+        return []
     others = {feature.name for feature in features_of(spaces.observation.space) if feature.kind != "number"}
     numbers = ((column, chunk.plain_numbers(column)) for column in columns if column not in others)
     return [column for column, plain in numbers if plain is not None and survey.could_be_times(column, plain)]

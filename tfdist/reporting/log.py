@@ -114,6 +114,8 @@ class Terminal(logging.Handler):
     def redraw(self, renderable: RenderableType) -> None:
         """Draws `renderable` as the progress display below the log messages, in place of the previous display."""
         with self._locked():
+            if _shows_a_prompt(self._stream):
+                return
             if not self._display:
                 self._display = Live(
                     console=self._console,
@@ -144,6 +146,17 @@ class Terminal(logging.Handler):
         assert self.lock
         with self.lock, contextlib.suppress(OSError, ValueError):
             yield
+
+
+def _shows_a_prompt(terminal: IO[str]) -> bool:
+    """Checks whether a line editor, such as a debugger's, is reading keys from a terminal."""
+    if sys.platform != "win32":
+        import termios
+        import tty
+
+        with contextlib.suppress(termios.error):  # the terminal has hung up
+            return not termios.tcgetattr(terminal)[tty.LFLAG] & termios.ICANON
+    return False
 
 
 def _fill_closed_descriptors() -> None:

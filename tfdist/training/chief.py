@@ -222,7 +222,7 @@ class Chief:
 
     def _next_batch(self, request: BatchRequest, wanted: int | None) -> Batch | None:
         """Waits for a batch, and returns it, or None if the run has been asked to stop."""
-        with self._lock:
+        with self._lock, debugger_quit_as_ctrl_c():
             self._publish_restored()
             if not self._run.may_go_on():
                 return None
@@ -288,7 +288,7 @@ class Chief:
                 f"this Chief has no env to play episodes in, but only {source.description}; use batches()"
             )
         _refuse_in_a_graph("gradients" if request.function else "episodes")
-        with self._lock:
+        with self._lock, debugger_quit_as_ctrl_c():
             self._publish_restored()
             self._run.may_go_on()
             batch = self._run.next_batch(dataclasses.replace(request, lock_step=True))

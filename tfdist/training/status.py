@@ -2,10 +2,8 @@
 
 import os
 import socket
-import sys
 import threading
 import time
-import traceback
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,8 +96,7 @@ class RunStatus:
             started = time.thread_time()
             status = self.read()
             cost = time.thread_time() - started
-            if not _is_paused_in_a_debugger():
-                progress.show(status)
+            progress.show(status)
             if self.directory and time.monotonic() - written_at >= _WRITE_SECONDS:
                 self.directory.write_status(status)
                 written_at = time.monotonic()
@@ -115,9 +112,3 @@ class RunStatus:
 
 def _task(job: str, index: int, name: str, host: str, pid: int | None, rate: float | None) -> dict[str, Any]:
     return {"job": job, "index": index, "name": name, "host": host, "pid": pid, "steps_per_second": rate}
-
-
-def _is_paused_in_a_debugger() -> bool:
-    """Returns whether the main thread waits at a prompt of pdb, which the progress display would overwrite."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    return any(caller.f_globals.get("__name__") == "bdb" for caller, _ in traceback.walk_stack(frame))
