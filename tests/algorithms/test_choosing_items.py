@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from exports import opened
-from in_process import QUICK, SEED
+from in_process import QUICK, SEED, SMALL_ENGINE, Training
 from set_envs import Backends, Offers, least_connections, regret_on_offers, returns_of, worth_of_offers
 
 import tfdist
@@ -99,6 +99,11 @@ def test_dqn_learns_to_choose(tmp_path, tf):
     algorithm = {"name": "dqn", "learning_starts": 256, "minibatch_steps": 64, "samples_per_insert": 8}
     settings = {"algorithm": algorithm, "model": {"hidden": [32]}, "steps": 2560, "directory": tmp_path}
     assert regret_on_offers(tfdist.train(env=Offers, choose="offers", **BRIEF, **settings).policy, most=8) < 0.1
+
+
+def test_ties_between_equal_items_do_not_keep_dqn_from_litert(tf):
+    run = Training(Backends, choose="backends", algorithm="dqn", inference=SMALL_ENGINE)
+    assert run.batch().actions.max() < 6
 
 
 def test_iql_improves_on_a_log_of_random_choices(tmp_path, tf):

@@ -110,7 +110,17 @@ def random_observations(
     The values of a Box are as near 0 as its bounds allow. With `whole_range`, bounded integers take any allowed value.
     """
     pairs = zip(spaces.observation.leaves, spaces.frame_specs, strict=False)
-    return [_random_values(leaf, rows, generator, whole_range).astype(spec.dtype) for leaf, spec in pairs]
+    arrays = {leaf.name: _random_values(leaf, rows, generator, whole_range).astype(spec.dtype) for leaf, spec in pairs}
+    if chosen := spaces.observation.chosen_set:  # equal items tie, and rounding may break a tie either way
+        _hide_repeated_items([arrays[leaf.name] for leaf in chosen.items], arrays[chosen.mask.name])
+    return list(arrays.values())
+
+
+def _hide_repeated_items(fields: Sequence[np.ndarray], masks: np.ndarray) -> None:
+    """Clears the flag in the `[N, capacity]` masks of each item that equals an earlier item of its set."""
+    for row, mask in enumerate(masks):
+        _, firsts = np.unique(_as_table([field[row] for field in fields]), axis=0, return_index=True)
+        mask[np.setdiff1d(np.arange(len(mask)), firsts)] = False
 
 
 def _random_values(leaf: Leaf, rows: int, generator: np.random.Generator, whole_range: bool) -> np.ndarray:
