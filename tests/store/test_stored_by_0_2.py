@@ -14,6 +14,7 @@ from store_0_2 import RUNS, SWEEP, flat_actions
 
 import tfdist
 from tfdist.config.loading import load_config
+from tfdist.store.checkpoints import read_latest
 
 STORED = ROOT / "tests/released/release-0.2"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -52,6 +53,17 @@ def test_a_sweep_goes_on_from_its_stored_trials(stored):
     assert result.trials[2].state == "complete"
     old, new = (load_config(stored / f"sweep/trial-00{number}/config.yaml") for number in (0, 2))
     assert (new.envs, new.envs_per_worker) == (old.envs, old.envs_per_worker)
+
+
+def test_a_new_trial_of_dqn_learns_as_the_stored_trials_did(stored):
+    sweep = json.loads((stored / "sweep/sweep.json").read_text())
+    sweep["config"]["algorithm"] = {**SWEEP["algorithm"], "name": "dqn", "n_steps": 8}
+    (stored / "sweep/sweep.json").write_text(json.dumps(sweep))
+    algorithm = {**SWEEP["algorithm"], "name": "dqn"}
+    tfdist.sweep({**SWEEP, "algorithm": algorithm}, sweep={"trials": 3}, workers=0, directory="sweep")
+    trial = read_latest(stored / "sweep/trial-002/checkpoints", print)
+    assert trial.about["settings"]["algorithm"]["n_steps"] == 8
+    assert [name for name in trial.snapshot.names if "action_norm" in name] == []
 
 
 def test_a_gated_service_goes_on_from_all_that_it_stored(stored):

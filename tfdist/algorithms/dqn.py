@@ -13,6 +13,7 @@ from tfdist.algorithms.off_policy import OffPolicy, for_each_minibatch
 from tfdist.algorithms.optimizer import tracked_optimizers
 from tfdist.config.algorithms import DQNSettings
 from tfdist.core.experience import Experience, Nest
+from tfdist.core.formats import LAST_PLAIN_Q_REVISION
 from tfdist.policy.blueprint import Blueprint
 from tfdist.policy.epsilon_greedy import QValues, as_actions, as_choices, noise_for_exploring
 from tfdist.policy.network import Network, Outputs
@@ -26,13 +27,13 @@ class EpsilonGreedy(Network):
     Epsilon is one of the network's variables, so it reaches the workers in each snapshot.
     """
 
-    default_hidden = (256, 256)
     default_activation = "relu"
     orthogonal = False
 
     def __init__(self, blueprint: Blueprint, settings: DQNSettings) -> None:
         self.epsilon = tf.Variable(settings.epsilon.start, trainable=False, dtype=tf.float32, name="epsilon")
         self._spread = settings.epsilon_spread
+        self.default_hidden = (128, 128) if blueprint.revision > LAST_PLAIN_Q_REVISION else (256, 256)
         super().__init__(blueprint, head="dueling" if settings.dueling else "q_values")
 
     @property

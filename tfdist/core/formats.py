@@ -17,8 +17,11 @@ GATE_FORMAT = 2
 RECORD_FORMAT = 2
 SWEEP_FORMAT = 1
 
-NETWORK_REVISION = 3
+NETWORK_REVISION = 4
 """The revision of the default network and the normalisers for new runs. A run keeps the one that it started with."""
+
+LAST_PLAIN_Q_REVISION = 3
+"""The last network revision whose default Q-network has two layers of 256 units, with no layer normalisation."""
 
 ONLY_POLICY = "policy"
 """The name of a run's policy, if the run has one policy and does not name it."""

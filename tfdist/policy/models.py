@@ -38,6 +38,8 @@ class Style:
     """True for orthogonal first weights, which suit policy gradients. Replay methods do better with uniform ones."""
     batch_norm: bool = False
     """True if the policy's hidden layers have batch normalisation before the first layer and after each one."""
+    layer_norm: bool = False
+    """True if each of the policy's hidden layers has layer normalisation before its activation."""
 
     def initializer(self, gain: float) -> keras.Initializer:
         if (dtype := keras.config.dtype_policy().variable_dtype) in ("float16", "bfloat16"):
@@ -63,12 +65,21 @@ class Style:
         return [self.dense(units, f"{name}_{i}", math.sqrt(2), self.activation) for i, units in enumerate(self.hidden)]
 
     def action_tower(self) -> list[keras.Layer]:
-        """Returns the hidden layers that lead to the action outputs, with batch normalisation if that is on."""
+        """Returns the hidden layers that lead to the action outputs, with any batch or layer normalisation."""
+        if self.layer_norm:
+            return [layer for i, units in enumerate(self.hidden) for layer in self._with_layer_norm(units, i)]
         tower = self.tower("action")
         if not self.batch_norm:
             return tower
         first, *norms = (keras.layers.BatchNormalization(name=f"action_norm_{i}") for i in range(len(tower) + 1))
         return [first, *itertools.chain(*zip(tower, norms, strict=True))]
+
+    def _with_layer_norm(self, units: int, index: int) -> list[keras.Layer]:
+        return [
+            self.dense(units, f"action_{index}", math.sqrt(2)),
+            keras.layers.LayerNormalization(epsilon=1e-5, name=f"action_norm_{index}"),
+            keras.layers.Activation(self.activation, name=f"action_activation_{index}"),
+        ]
 
 
 def _apply_in_order(layers: Sequence[keras.Layer], x: tf.Tensor) -> tf.Tensor:

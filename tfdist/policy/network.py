@@ -16,6 +16,7 @@ from tfdist.config.sections import ModelSettings
 from tfdist.core.critic_only import without_parts
 from tfdist.core.errors import ConfigError, TfdistError
 from tfdist.core.experience import Experience, Nest, as_one_column
+from tfdist.core.formats import LAST_PLAIN_Q_REVISION
 from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import Layout, Leaf, Spaces
 from tfdist.policy import inspection, user_models
@@ -84,7 +85,8 @@ class Network:
         hidden = (() if self.has_images else self.default_hidden) if settings.hidden is None else settings.hidden
         generator = np.random.default_rng(blueprint.seed)
         activation = settings.activation or self.default_activation
-        self.style = Style(hidden, activation, generator, self.orthogonal, self.batch_norm)
+        layer_norm = head in Q_HEADS and blueprint.revision > LAST_PLAIN_Q_REVISION
+        self.style = Style(hidden, activation, generator, self.orthogonal, self.batch_norm, layer_norm)
         self.q_scale: tf.Variable | None = None
         """A factor on the default model's Q-values, so that the model's raw outputs have a similar size in any env."""
         self.warn = cache(blueprint.warn)

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from tfdist.config import tagged
+from tfdist.config.algorithms import DQNSettings
 from tfdist.config.schema import Config
-from tfdist.config.sections import USUAL_EPISODES, EvaluationSettings
+from tfdist.config.sections import USUAL_EPISODES, EvaluationSettings, ModelSettings
 from tfdist.config.values import Section
 from tfdist.config.walking import given_in, leaves
 from tfdist.config.writing import PythonValue, is_local_name, plain
+from tfdist.core.formats import LAST_PLAIN_Q_REVISION, NETWORK_REVISION
 from tfdist.sampling.evaluation import standard_error
 
 _OLD_ALGORITHM_DEFAULTS: dict[str, dict[str, bool]] = {
@@ -120,6 +122,15 @@ class _EvaluationOf02(EvaluationSettings):
     keeps_all_wrappers: ClassVar[bool] = True
 
 
+class _ModelOf02(ModelSettings):
+    """Model settings under which a new run builds the default Q-network of release 0.2."""
+
+
+def new_network_revision(config: Config) -> int:
+    """Returns the revision of a new run's default network, which is older for a trial of a sweep that 0.2 began."""
+    return LAST_PLAIN_Q_REVISION if isinstance(config.model, _ModelOf02) else NETWORK_REVISION
+
+
 def is_sweep_of_0_2(sweep_json: Mapping[str, Any] | None, checkpoints: Iterable[Mapping[str, Any]]) -> bool:
     """Returns whether release 0.2 began a sweep, judging by sweep.json or, if that is lost, by its checkpoints."""
     if sweep_json is not None:
@@ -136,9 +147,13 @@ def with_defaults_of_0_2(config: Config, is_trial: bool) -> Config:
         "clip_rewards": True,
         "entropy_weight": getattr(algorithm, "entropy_weight", None),
     }
+    if isinstance(algorithm, DQNSettings) and not algorithm.hindsight:
+        defaults["n_steps"] = 8
     if is_trial:  # that release did not fit them to `envs`
         defaults |= {"batch_steps": algorithm.batch_steps, "unroll_steps": algorithm.unroll_steps}
     update: dict[str, Any] = {"algorithm": _with_defaults(algorithm, defaults)}
+    if is_trial and isinstance(config.model, ModelSettings):
+        update["model"] = _ModelOf02.model_validate(given_in(config.model))
     if config.evaluation or is_trial:
         evaluation = _EvaluationOf02.model_validate(given_in(config.evaluation or {}))
         update["evaluation"] = _with_defaults(evaluation, {"episodes": USUAL_EPISODES, "deterministic": True})

@@ -17,7 +17,7 @@ from tfdist.config.schema import Config
 from tfdist.config.writing import plain
 from tfdist.core.critic_only import frame_positions
 from tfdist.core.errors import ConfigError, one_line
-from tfdist.core.formats import NETWORK_REVISION, ONLY_POLICY
+from tfdist.core.formats import ONLY_POLICY
 from tfdist.core.snapshot import PRIVILEGED_CRITIC, has_normalizer
 from tfdist.policy.comparing import act_alike
 from tfdist.policy.program import Program, Programs
@@ -27,7 +27,7 @@ from tfdist.store.checkpoints import Checkpoint, Damaged, StoredPolicy, latest_a
 from tfdist.store.directory import OWN_LOOP, RunDirectory
 from tfdist.store.files import strict_json
 from tfdist.store.finding import ServesFallback, find_policy
-from tfdist.store.migrations import with_settings_of_0_1
+from tfdist.store.migrations import new_network_revision, with_settings_of_0_1
 from tfdist.store.settings import read_config_file
 from tfdist.training.learner import Learner
 from tfdist.training.other_runs import naming_setting
@@ -87,7 +87,9 @@ class StartingPoint:
             refuse_another_meaning(self.checkpoint, config, own_loop, self._key)
         self.keeps_normalizers = bool(self.resumed and self.resumed.about["normalize_observation"] == "keep")
         """True if the env's own normalising wrappers must stay in place, as in the older release that began the run."""
-        self.network_revision = self.checkpoint.about["network_revision"] if self.checkpoint else NETWORK_REVISION
+        self.network_revision = (
+            self.checkpoint.about["network_revision"] if self.checkpoint else new_network_revision(config)
+        )
 
     def _take_changes_without_steps(self, directory: RunDirectory) -> None:
         """For a run with no steps left, refuses new learning settings, and schedules a score for a new evaluation."""
