@@ -6,9 +6,11 @@ import time
 import gymnasium
 import numpy as np
 import pytest
+from games import Guessing, Nim
 from gymnasium import wrappers
 from gymnasium.spaces import Box
 from in_process import pool_of
+from set_envs import Backends, Offers
 
 import tfdist
 from tfdist.tools.env_notes import RandomPlay, describe_play, notes_on
@@ -124,7 +126,7 @@ MISTAKES = {
     "two actions as one": (lambda: acting("MountainCar-v0", lambda a: min(a, 1)), "actions 1, 2 had the same"),
     "an ignored seed": (lambda: Changed(CART, same, lambda _: None), "may ignore its seed"),
     "a fixed seed": (lambda: Changed(CART, same, lambda _: 42), "began with the same observation"),
-    "a position that is kept": (lambda: Walk(goes_home=False), "began with observation[0] as the last one had ended"),
+    "a position that is kept": (lambda: Walk(goes_home=False), "began with observation[0] as the last one ended"),
     "a clock that is kept": (
         lambda: Changed(SWING, lambda e, o, r, _, __, i: (o, r, False, e.steps_ever >= 50, i)),
         "Every episode but the first ended after one step",
@@ -168,6 +170,54 @@ def test_a_note_points_to_the_mistake(mistake):
 def test_a_sound_env_gets_only_the_notes_that_are_true_of_it(env, settings, expected):
     notes = notes_on(played(env, **settings), is_game=False)
     assert [note[: note.index(". ") + 1] for note in notes] == expected
+
+
+class Jobs(gymnasium.Env):
+    """Shows up to three jobs, or none. Their second number is stuck."""
+
+    observation_space = gymnasium.spaces.Sequence(Box(5, 9, (2,)), stack=True)
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        sizes = self.np_random.integers(5, 10, self.np_random.integers(4))
+        return np.float32([[size, 7] for size in sizes]).reshape(-1, 2), float(action), False, not len(sizes), {}
+
+
+def test_a_set_is_described_without_its_padding():
+    play = played(Jobs)
+    ranges = ["len(observation): 0 to 3", "observation[i][0]: 5 to 9", "observation[i][1]: always 7"]
+    assert describe_play(play)[2:] == ranges
+    of_features = [note.partition(". ")[0] for note in notes_on(play, is_game=False) if "observation[" in note]
+    assert of_features == ["observation[i][1] never changed"]
+
+
+@pytest.mark.parametrize(
+    ("env", "choose", "count"), [(Backends, "backends", 0), (lambda: Offers(masked=True), "offers", 1)]
+)
+def test_a_sound_env_with_a_set_gets_no_note_on_its_features(env, choose, count):
+    assert len(notes_on(played(env, choose=choose), is_game=False)) == count
+
+
+class GuessingGlobally(Guessing):
+    def reset(self, seed=None, options=None):
+        self.generator = np.random
+        return super().reset()
+
+
+@pytest.mark.parametrize(("game", "count"), [(Guessing, 0), (Nim, 0), (GuessingGlobally, 1)])
+def test_a_game_that_draws_from_a_global_generator_is_told_so_once(game, count):
+    found = gather_evidence(pool_of(game), 400).values()
+    notes = [note for evidence in found for note in notes_on(RandomPlay(evidence), is_game=True)]
+    assert sum("weights then depend on `workers`" in note for note in notes) == count
+
+
+def test_an_action_whose_bounds_are_the_largest_floats_stays_small():
+    largest = np.finfo(np.float32).max
+    assert np.abs(played(lambda: acting(SWING, lambda a: a, Box(-largest, largest, (1,)))).actions).max() <= 1
 
 
 class Counting(gymnasium.Env):

@@ -2,6 +2,7 @@
 
 import json
 
+import gymnasium
 import pytest
 from gymnasium.wrappers import TransformReward
 from in_process import SMALL_ENGINE, Training
@@ -106,3 +107,35 @@ def test_check_refuses_a_recurrent_policy_for_live_agents():
     spaces = {"observation_space": {"type": "Discrete", "n": 2}, "action_space": {"type": "Discrete", "n": 2}}
     with pytest.raises(tfdist.ConfigError, match="cannot be recurrent"):
         tfdist.check(**spaces, model={"memory": "gru"}, inference="tensorflow", xla=False)
+
+
+def test_a_trace_holds_the_policys_steps_despite_a_crash(run, capsys):
+    (run / "segfault").touch()
+    assert main(["evaluate", str(run), "--episodes", "4", "--trace", str(run / "steps.jsonl"), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["baseline_return"] == 8
+    rows = list(map(json.loads, (run / "steps.jsonl").read_text().splitlines()))
+    assert [(row["episode"], row["step"]) for row in rows] == [(one, step) for one in range(4) for step in range(8)]
+
+
+class Blind(gymnasium.Wrapper):
+    def __init__(self, folder):
+        super().__init__(Puppet(folder, 0))
+
+    def render(self):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize("env", [Blind, lambda **kwargs: Blind(**kwargs)], ids=["no render", "no render_mode"])
+def test_a_film_of_an_env_that_does_not_render_is_refused_plainly(run, env):
+    with pytest.raises(tfdist.ConfigError, match=r"^--video: .* draws no picture"):
+        tfdist.evaluate(run, env=env, env_kwargs={"folder": run}, video=run / "film.gif")
+    assert not (run / "film.gif").exists()
+
+
+def test_a_breakpoint_in_a_child_process_says_to_set_workers_to_0(run):
+    def paused():
+        breakpoint()
+        return Puppet(run, 0)
+
+    with pytest.raises(tfdist.TfdistError, match=r"breakpoint.* set workers=0"):
+        tfdist.evaluate(run, env=paused)

@@ -22,8 +22,9 @@ from tfdist.algorithms.optimizer import Optimizer, tracked_optimizers
 from tfdist.algorithms.reward_model import ChoiceModel
 from tfdist.config.algorithms import IQLSettings
 from tfdist.core.experience import Experience, Nest
+from tfdist.core.spaces import centre_and_radius
 from tfdist.policy.blueprint import Blueprint, plan_inputs
-from tfdist.policy.distributions import centre_and_radius, flatten_leaf
+from tfdist.policy.distributions import flatten_leaf
 from tfdist.policy.models import ValueModel
 from tfdist.policy.normalizer import ObservationNormalizer
 

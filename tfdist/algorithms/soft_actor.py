@@ -18,8 +18,9 @@ from tfdist.algorithms.optimizer import Optimizer, tracked_optimizers
 from tfdist.config.algorithms import SoftActorSettings
 from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Experience, Nest
+from tfdist.core.spaces import centre_and_radius, is_bounded
 from tfdist.policy.blueprint import Blueprint
-from tfdist.policy.distributions import HALF_LOG_2PI, centre_and_radius, flatten_leaf, is_bounded, softplus
+from tfdist.policy.distributions import HALF_LOG_2PI, flatten_leaf, softplus
 from tfdist.policy.keras_backend import keras
 from tfdist.policy.models import Style
 from tfdist.policy.network import Network, Outputs

@@ -13,7 +13,9 @@ from tfdist.core.errors import ConfigError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run directory, or one checkpoint file")
-    parser.add_argument("settings", nargs="*", metavar="key=value", help="env_kwargs, env_wrappers or data.KEY")
+    parser.add_argument(
+        "settings", nargs="*", metavar="key=value", help="env_kwargs, env_wrappers, baseline or data.KEY"
+    )
     parser.add_argument("--episodes", type=at_least(1), default=10, metavar="N", help="how many (default 10)")
     parser.add_argument("--seed", type=at_least(0), default=0, metavar="S", help="seeds the episodes (default 0)")
     parser.add_argument("--env", metavar="E", help="an id or module:callable, in place of the run's evaluation env")
@@ -25,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--opponent", metavar="O", help="`random` or a run, to play from every seat in turn")
     parser.add_argument("--data", metavar="PATH", help="estimate its mean reward from a record or a table, with no env")
     parser.add_argument("--video", type=Path, metavar="F", help="record the episodes as a .mp4 or .gif")
+    parser.add_argument("--trace", type=Path, metavar="F", help="write each step to a .csv, .jsonl or .parquet table")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -46,7 +49,7 @@ def _estimate(arguments: argparse.Namespace) -> None:
     from tfdist.store.finding import choose
 
     unused = [layer.origin for layer in map(read_override, arguments.settings) if not _is_for_data(layer.key)]
-    defaults = {"episodes": 10, "seed": 0, "env": None, "opponent": None, "video": None}
+    defaults = {"episodes": 10, "seed": 0, "env": None, "opponent": None, "video": None, "trace": None}
     unused += [f"--{name}" for name, default in defaults.items() if getattr(arguments, name) != default]
     if unused:
         raise ConfigError(f"{unused[0]}: with --data nothing is played, so leave it out")
@@ -73,12 +76,17 @@ def _play(arguments: argparse.Namespace) -> None:
     if arguments.episodes > MAX_EPISODES:
         raise ConfigError(f"--episodes: {arguments.episodes:,} is over the limit of {MAX_EPISODES:,}; lower it")
     for layer in map(read_override, arguments.settings):
-        if layer.key[0] not in ("env", "env_kwargs", "env_wrappers") or (layer.key[0] == "env" and arguments.env):
-            raise ConfigError(f"{layer.origin}: this command takes one env, env_kwargs and env_wrappers; see --help")
+        if layer.key[0] not in ("env", "env_kwargs", "env_wrappers", "baseline") or (
+            layer.key[0] == "env" and arguments.env
+        ):
+            raise ConfigError(
+                f"{layer.origin}: this command takes one env, env_kwargs, env_wrappers and baseline; see --help"
+            )
     rules = {"episodes": arguments.episodes, "deterministic": arguments.deterministic, "opponents": arguments.opponent}
     flags = {"env": arguments.env, "seed": arguments.seed, "evaluation": rules}
     config = load_config(flags, arguments.settings, env_is_optional=True)
-    found, seeds = evaluate_with_seeds(arguments.run, config, choose(arguments.best, arguments.latest), arguments.video)
+    choice = choose(arguments.best, arguments.latest)
+    found, seeds = evaluate_with_seeds(arguments.run, config, choice, arguments.video, arguments.trace)
     if arguments.json:
         left_out = ("policy", "policies", "steps", "training_episodes")
         fields = {key: value for key, value in vars(found).items() if key not in left_out}
@@ -87,9 +95,8 @@ def _play(arguments: argparse.Namespace) -> None:
     notes = f"; {found.capped_episodes} did not end and were cut off" if found.capped_episodes else ""
     notes += f"; {found.crashed_episodes} more crashed" if found.crashed_episodes else ""
     notes += "" if found.deterministic else "; sampled actions"
-    more = {
-        key: getattr(found, key) for key in ("standard_error", "success_rate", "win_rate", "draw_rate", "loss_rate")
-    }
+    keys = ("standard_error", "baseline_return", "success_rate", "win_rate", "draw_rate", "loss_rate")
+    more = {key: getattr(found, key) for key in keys}
     if len(found.policy_returns) > 1:
         more |= {f"returns/{name}": value for name, value in found.policy_returns.items()}
     rates = "".join(f"{key} {value:.4g}, " for key, value in more.items() if value is not None)

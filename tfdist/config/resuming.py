@@ -78,7 +78,13 @@ class Change:
     @property
     def affects_learning(self) -> bool:
         """Returns whether the setting changes what is learned, and not only the speed, the end or the checkpoints."""
-        return self.setting.partition(".")[0] not in (*MACHINE_KEYS, "steps", "stop_at_return", "checkpoints")
+        return self.setting.partition(".")[0] not in (
+            *MACHINE_KEYS,
+            "steps",
+            "stop_at_return",
+            "baseline",
+            "checkpoints",
+        )
 
     def __str__(self) -> str:
         return f"{self.setting} from {_shown(self.old)} to {_shown(self.new)}"

@@ -62,6 +62,17 @@ def _key(value: Any) -> Any:
     return str(value) if type(value) is int else value
 
 
+def _baseline(value: Any) -> Any:
+    word = str(value).strip().lower() if isinstance(value, bool | str) else ""
+    if word in ("false", "no", "off"):
+        return False
+    if word == "random":
+        return word
+    if ":" in word or callable(value):
+        return value.strip() if word else value
+    raise ValueError(f"expected random, false, or a rule as module:function, but got {value!r:.100}")
+
+
 def _expanded(value: Any) -> Any:
     return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value
 
@@ -132,8 +143,10 @@ class Config(Section, metaclass=_Explained):
     """For an env with several agents: each policy by its name. Unless set, agents with the same spaces share one."""
     self_play: Annotated[Any, _switchable(SelfPlaySettings)] = False
     """Also train against past versions of the policy, on each side in turn: true, or the self-play settings."""
+    baseline: Annotated[Any, BeforeValidator(_baseline)] = "random"
+    """What scores are compared with: `random`, a rule `(observation[, mask]) -> action` as `module:name`, or false."""
     warm_start: Path | None = None
-    """An earlier run or checkpoint to start from. The models must match, unless that run used `bc` or `iql`."""
+    """A run or checkpoint to start from, or `baseline` for your rule. Models must match, except for `bc` or `iql`."""
     steps: Count | None = None
     """The env steps to train on. By default 200,000, or enough for all `data`; no limit for `Chief` or live agents."""
     stop_at_return: Real | None = None
@@ -209,6 +222,16 @@ class Config(Section, metaclass=_Explained):
         return ("random",) * bool(self.self_play) if given is None else tuple(dict.fromkeys(given))
 
     @property
+    def rule(self) -> Any:
+        """The user's own `baseline` function or its name, or None if the baseline is random or off."""
+        return None if self.baseline in ("random", False) else self.baseline
+
+    @property
+    def imitates_baseline(self) -> bool:
+        """True if a new run first learns to act as its `baseline` rule does. With no rule, `warm_start` is a path."""
+        return self.rule is not None and self.warm_start == Path("baseline")
+
+    @property
     def keys_for_several_agents(self) -> list[str]:
         """The names of the settings in use, such as `self_play`, that work only in an env with several agents."""
         keys = {"policies": self.policies, "self_play": self.self_play, "evaluation.opponents": self.opponents}
@@ -259,6 +282,11 @@ def _source_conflicts(config: Config) -> Iterator[str]:
     if not source.has_envs:
         if config.evaluation and config.evaluation.env is None and config.env is None:
             yield f"a run on {source.description} has no env, so it allows no evaluation without evaluation.env"
+        if config.imitates_baseline:
+            yield (
+                f"warm_start: imitating the baseline needs an env, but this run learns from {source.description}. "
+                "Train bc on a log of the rule's decisions, and name that run."
+            )
         if config.info_keys:
             yield f"info_keys: only an env gives `info`, but this run learns from {source.description}; unset it"
         for key in ("hindsight", "noise_correlation"):

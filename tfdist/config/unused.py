@@ -77,6 +77,8 @@ def _unused_by_any_run(config: Config) -> Iterator[tuple[list[str], str]]:
     if config.deployment and config.deployment.mode != "gated":
         keys = _changed(config.deployment, "deployment.", "share", "confidence", "block_seconds")
         yield keys, "only deployment=gated makes comparisons"
+    if config.rule and not (config.evaluation or config.imitates_baseline):
+        yield ["baseline"], "only evaluations play it, and evaluation is off"
     if cluster.evaluator and not config.evaluation:
         yield ["cluster.evaluator"], "evaluation is off"
     if isinstance(config.model, ModelSettings) and not config.model.memory:

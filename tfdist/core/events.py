@@ -99,6 +99,8 @@ class Evaluation(Event):
     std_return: float
     standard_error: float | None = None
     """The standard error of `mean_return`, or None if there was only one episode."""
+    baseline_return: float | None = None
+    """The mean return of the run's `baseline` on the same episodes. A slow env's final score has the fixed ones'."""
     mean_length: float
     capped_episodes: int
     """The number of episodes that did not end, and were cut off."""

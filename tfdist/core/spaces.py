@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -113,6 +113,27 @@ class Leaf:
                 found = list(value) if isinstance(value, dict) else type(value).__name__
                 raise ValueError(f"{self.name} is missing: found {found}") from None
         return value
+
+
+def centre_and_radius(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the middle and the half-width of each dimension of a Box, as flat arrays.
+
+    For an unbounded dimension, they are the allowed value nearest 0, and 1.
+    """
+    low, high = (np.ravel(bound).astype(np.float64) for bound in (leaf.space.low, leaf.space.high))
+    bounded = is_bounded(leaf)
+    low_end, high_end = np.where(bounded, low, -1), np.where(bounded, high, 1)
+    centre = np.where(bounded, (low_end + high_end) / 2, np.clip(0, low, high))
+    radius = np.where(high_end > low_end, (high_end - low_end) / 2, 1)
+    return centre.astype(np.float32), radius.astype(np.float32)
+
+
+def is_bounded(leaf: Leaf) -> np.ndarray:
+    """Returns a flat array that is True for each dimension of a Box that has both bounds.
+
+    Envs often write "unbounded" as the largest float, so a huge bound counts as none.
+    """
+    return np.ravel((leaf.space.low > -1e9) & (leaf.space.high < 1e9))
 
 
 class Layout:
@@ -344,6 +365,23 @@ class Spaces:
             for position, space in spaces
             if not (isinstance(space, Box) and space.dtype == np.float32)
         ]
+
+    def both_forms(self, sampled: Iterable[np.ndarray]) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """Returns a batch of sampled actions, with each Box's held to its bounds, and the same as the env takes it."""
+        actions = []
+        env_actions = []
+        for leaf, array in zip(self.action.leaves, sampled, strict=True):
+            space = leaf.space
+            if isinstance(space, Box):
+                array = np.clip(array if np.dtype(space.dtype).kind == "f" else np.round(array), space.low, space.high)
+            actions.append(array)
+            env_actions.append((array + getattr(space, "start", 0)).astype(space.dtype))
+        return actions, env_actions
+
+    def allows(self, mask: np.ndarray, sampled: Sequence[np.ndarray]) -> bool:
+        """Checks whether a flat action mask allows one action, which is in the form that the policy samples."""
+        chosen = [np.ravel(array) for leaf, array in zip(self.action.leaves, sampled, strict=True) if leaf.choices]
+        return bool(mask[self._mask_starts + np.concatenate(chosen)].all())
 
     def as_sampled(self, action: Nest) -> list[np.ndarray]:
         """Converts one env action to flat arrays, with choices counted from 0. Raises ValueError if it does not fit."""

@@ -60,6 +60,8 @@ class EnvFactory:
     info_keys: tuple[str, ...] = ()
     choose: str | None = None
     max_items: int | None = None
+    baseline: Any = None
+    """The user's `baseline` function or its name, or None. It travels with the evaluation envs, since it plays them."""
     rules: WrapperRules = field(default_factory=WrapperRules)
     """Says which wrappers to bypass. The process that makes the envs sets this, and `to_text` leaves it out."""
     noun: str = "env"
@@ -88,6 +90,7 @@ class EnvFactory:
         settings = config.evaluation
         if not settings:
             return factory
+        factory = replace(factory, baseline=config.rule)
         if settings.env_wrappers is not None:
             factory = replace(factory, wrappers=_names_and_kwargs(settings.env_wrappers))
         if settings.env is not None:
@@ -122,7 +125,8 @@ class EnvFactory:
             wrappers = tuple((_importable_name(name), kwargs) for name, kwargs in self.wrappers)
             source = sources if self.count else sources[0]
             restart_on = tuple(map(_importable_name, self.restart_on))
-            named = replace(self, source=source, wrappers=wrappers, restart_on=restart_on)
+            rule = None if self.baseline is None else _importable_name(self.baseline)
+            named = replace(self, source=source, wrappers=wrappers, restart_on=restart_on, baseline=rule)
             return tagged.dumps({name: value for name, value in vars(named).items() if name not in ("rules", "noun")})
         except TypeError:
             return None
@@ -161,7 +165,9 @@ class EnvFactory:
             raise ConfigError("env_kwargs cannot change an env that is already made; pass its class instead")
         wrappers = tuple((find_wrapper(name), kwargs) for name, kwargs in self.wrappers)
         restart_on = tuple(map(find_exception, self.restart_on))
-        return replace(self, source=sources if self.count else sources[0], wrappers=wrappers, restart_on=restart_on)
+        source = sources if self.count else sources[0]
+        rule = None if self.baseline is None else find_rule(self.baseline)
+        return replace(self, source=source, wrappers=wrappers, restart_on=restart_on, baseline=rule)
 
     def pickled(self) -> bytes:
         """Returns the factory as a pickle, with its names looked up. Send it only to this process's own children."""
@@ -171,8 +177,8 @@ class EnvFactory:
             raise
         except Exception as error:
             raise ConfigError(
-                f"the env factory {self.name} cannot be sent to a worker ({error}). It or its env_kwargs refer to "
-                "something that lives in this process only; make that inside the factory."
+                f"the env factory {self.name} cannot be sent to a worker ({error}). It, its env_kwargs or the baseline "
+                "refer to something that lives in this process only; make that inside the factory."
             ) from error
 
     def _named_modules(self) -> list[str]:
@@ -432,6 +438,19 @@ def find_exception(name: Any) -> type[BaseException]:
             f"restart_on: {name!r} is not an exception. Name a built-in one, such as ConnectionError, or module:Class."
         )
     return found
+
+
+def find_rule(name: Any) -> Any:
+    """Returns the function that `baseline` names. Raises ConfigError if there is none."""
+    try:
+        rule = import_object(name) if isinstance(name, str) else name
+    except ImportError as error:
+        raise ConfigError(f"baseline: cannot import {name}: {error}") from error
+    if not callable(rule):
+        raise ConfigError(
+            f"baseline: {name} is not a function; name one that takes an observation and returns an action"
+        )
+    return rule
 
 
 def find_wrapper(name: Any) -> Any:

@@ -100,6 +100,8 @@ class Pool(ABC):
         self.env_indices = list(env_indices)
         self.size = len(env_indices)
         self.name = factory.name
+        self.rule = factory.baseline
+        """The user's function that is the run's baseline, or None if that acts at random."""
         self.watchdog = watchdog
         self.warn = functools.cache(warn)  # so that each warning is given once
         self.info = InfoSums()

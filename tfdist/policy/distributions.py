@@ -156,27 +156,6 @@ def flatten_leaf(leaf: Leaf, values: tf.Tensor) -> tf.Tensor:
     return tf.reshape(values, tf.concat([tf.shape(values)[: -len(leaf.shape)], [leaf.size]], 0))
 
 
-def centre_and_radius(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the middle and the half-width of each dimension of a Box, as flat arrays.
-
-    For an unbounded dimension, they are the allowed value nearest 0, and 1.
-    """
-    low, high = (np.ravel(bound).astype(np.float64) for bound in (leaf.space.low, leaf.space.high))
-    bounded = is_bounded(leaf)
-    low_end, high_end = np.where(bounded, low, -1), np.where(bounded, high, 1)
-    centre = np.where(bounded, (low_end + high_end) / 2, np.clip(0, low, high))
-    radius = np.where(high_end > low_end, (high_end - low_end) / 2, 1)
-    return centre.astype(np.float32), radius.astype(np.float32)
-
-
-def is_bounded(leaf: Leaf) -> np.ndarray:
-    """Returns a flat array that is True for each dimension of a Box that has both bounds.
-
-    Envs often write "unbounded" as the largest float, so a huge bound counts as none.
-    """
-    return np.ravel((leaf.space.low > -1e9) & (leaf.space.high < 1e9))
-
-
 def env_action(leaf: Leaf, action: tf.Tensor) -> tf.Tensor:
     """Turns a sampled action into one that the env accepts: clipped to a Box, or shifted by the space's `start`."""
     if isinstance(leaf.space, Box):

@@ -12,9 +12,8 @@ from gymnasium.spaces import Box
 
 from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Nest
-from tfdist.core.spaces import Layout, Leaf, Spaces
+from tfdist.core.spaces import Layout, Leaf, Spaces, centre_and_radius
 from tfdist.policy.blueprint import EMBEDDING_SIZE, InputPlan
-from tfdist.policy.distributions import centre_and_radius
 from tfdist.policy.keras_backend import keras
 from tfdist.policy.program import Head
 from tfdist.policy.set_layers import EncodedItems, ItemEncoder, ItemScorer

@@ -18,11 +18,11 @@ from tfdist.core.errors import ConfigError, TfdistError
 from tfdist.core.experience import Experience, Nest, as_one_column
 from tfdist.core.formats import LAST_PLAIN_Q_REVISION
 from tfdist.core.snapshot import Snapshot
-from tfdist.core.spaces import Layout, Leaf, Spaces
+from tfdist.core.spaces import Layout, Leaf, Spaces, centre_and_radius
 from tfdist.policy import inspection, user_models
 from tfdist.policy.blueprint import Blueprint, plan_inputs
 from tfdist.policy.choices import ChoiceTable
-from tfdist.policy.distributions import Distribution, centre_and_radius, noise_for
+from tfdist.policy.distributions import Distribution, noise_for
 from tfdist.policy.keras_backend import as_without_gpu, keras, require_tensorflow_backend
 from tfdist.policy.models import DefaultModel, Memory, Style, ValueModel, group_by_name
 from tfdist.policy.normalizer import CLIP, ObservationNormalizer

@@ -7,8 +7,10 @@ from tfdist.core.env_spaces import EnvSpaces
 from tfdist.core.errors import one_line
 from tfdist.core.events import Evaluation, Result
 from tfdist.reporting.advice import SLOW_STEP_SECONDS, advice, fewer_steps
+from tfdist.reporting.causes import Symptoms
 from tfdist.reporting.progress import amount, clock_time
 from tfdist.reporting.statistics import RunStatistics
+from tfdist.reporting.verdict import Comparisons
 
 
 def describe_score(mean_return: float, standard_error: float | None) -> str:
@@ -49,6 +51,7 @@ def summarize(
     spaces: EnvSpaces,
     cpus: int,
     evaluation_cost: Mapping[str, int] | None = None,
+    advises_on_speed: bool = True,
 ) -> str:
     """Returns a run's closing summary. `evaluation_cost` holds its `evaluation_episodes` and `evaluation_steps`."""
     totals = statistics.stopwatch.totals
@@ -65,11 +68,19 @@ def summarize(
         _workers_time(statistics.worker_seconds),
         _about_evaluation(evaluation_cost or {}, result.steps),
         _about_restarts(result.worker_restarts, config),
-        advice(statistics, config, cpus),
-        fewer_steps(config, spaces) if config.source.has_envs and _learner_idles(statistics) else "",
+        advice(statistics, config, cpus) if advises_on_speed else "",
+        fewer_steps(config, spaces)
+        if advises_on_speed and config.source.has_envs and _learner_idles(statistics)
+        else "",
         f"Results are in {directory}.",
     ]
     return "\n".join(filter(None, lines))
+
+
+def describe_learning(found: Comparisons, symptoms: Symptoms, has_rule: bool) -> str:
+    """Returns the lines that open a run's summary: whether it has learned, and if not, the likeliest cause."""
+    last = symptoms.likeliest_cause(found) if found.falls_short(has_rule) else symptoms.caution(found)
+    return "\n".join(filter(None, [*found.describe(has_rule), last]))
 
 
 def _final_score(evaluation: Evaluation | None) -> str:

@@ -15,7 +15,7 @@ from tfdist.core.spaces import Spaces
 from tfdist.envs.info import InfoReader, InfoValues, first_few
 from tfdist.envs.multiagent.pool import FinalStep, Frame, GamePool, GameStep
 from tfdist.policy.mapping import PolicyMapping
-from tfdist.sampling.players import Player, Team
+from tfdist.sampling.players import Player, RandomPlayer, Team
 
 _NOISE_ROWS = 64  # drawn at a time
 
@@ -173,7 +173,7 @@ class EpisodeTracker:
 
     def noise(self, agent: AgentState) -> np.ndarray:
         """Returns the random numbers with which the agent's policy samples its next action."""
-        is_greedy = self._greedy and agent.is_ours
+        is_greedy = self._greedy and agent.is_ours and not isinstance(agent.player, RandomPlayer)
         key = (agent.player.noise_kind, is_greedy)
         if not (rows := self._noise.get(key)):
             generator = None if is_greedy else self._generator

@@ -12,6 +12,7 @@ from tfdist.core.snapshot import Snapshot
 from tfdist.envs.multiagent.pool import GamePool
 from tfdist.policy.mapping import PolicyMapping
 from tfdist.sampling.agent_episodes import AgentState, EpisodeTracker, Matchup, PendingStep
+from tfdist.sampling.baseline import BaselineTeam
 from tfdist.sampling.players import Player, Team, opponents_from_files
 from tfdist.sampling.sampler import (
     EpisodeRequest,
@@ -117,12 +118,13 @@ class AgentSampler:
         rivals = {str(number): self._team_at(rival, True) for number, rival in enumerate(request.rivals)}
         sides = PolicyMapping(pool.spaces, self.mapping.policies).sides  # this env may have other agents than the run's
         matchups = [Matchup(side, team, name) for name, team in (rivals or self._opponents).items() for side in sides]
+        ours = BaselineTeam(pool.rule, self.mapping, self._team) if request.is_baseline else self._team
         first = request.first_env + share.first
         max_steps = request.max_steps or episode_cap(pool, request.longest_episode)
         for turn in episodes_in_turns(request, share, pool.size):
             games = {}
             for position, seed in turn:
-                tracker = EpisodeTracker(pool, (first + position) % pool.size, self.mapping, self._team, 0.0, False)
+                tracker = EpisodeTracker(pool, (first + position) % pool.size, self.mapping, ours, 0.0, False)
                 matchup = matchups[(first + position * share.stride) % len(matchups)] if matchups else None
                 games[tracker] = (seed, matchup)
             yield self._play(games, max_steps, request.deterministic)

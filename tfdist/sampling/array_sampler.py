@@ -18,6 +18,7 @@ from tfdist.core.snapshot import Snapshot
 from tfdist.envs.info import Info, InfoValues
 from tfdist.envs.pool import EnvPool, EpisodeEnd, ResetOptions, StepBuffers
 from tfdist.policy.engines import Decisions
+from tfdist.sampling.baseline import BatchBaseline
 from tfdist.sampling.hindsight import Relabeller, require_goals
 from tfdist.sampling.recording import Backlog, Recording
 from tfdist.sampling.sampler import (
@@ -94,7 +95,15 @@ class ArraySampler:
         seeds = [None] * len(envs)
         return self._episodes(envs, seeds, options.reset_options, self._generators, episode_cap(self._pool), True)
 
-    def play(self, request: EpisodeRequest, share: Share) -> Iterator[Chunk]:
+    def play(self, request: EpisodeRequest, share: Share, records_steps: bool = False) -> Iterator[Chunk]:
+        pool = self._pool
+        sampler = self
+        if request.is_baseline:
+            sampler = ArraySampler(pool, BatchBaseline(pool.rule, pool.spaces, pool.size), (), self._on_step)
+            request = replace(request, deterministic=False)
+        return sampler._play(request, share, records_steps)
+
+    def _play(self, request: EpisodeRequest, share: Share, records_steps: bool) -> Iterator[Chunk]:
         self.load(request.snapshot)
         size = self._pool.size
         max_steps = request.max_steps or episode_cap(self._pool, request.longest_episode)
@@ -104,7 +113,7 @@ class ArraySampler:
             seed_of = dict(zip(envs, seeds, strict=True))  # so that an episode's noise is the same in any company
             noisy_envs = range(0 if request.deterministic else size)
             generators = [np.random.default_rng([seed_of.get(env, 0), 1]) for env in noisy_envs]
-            yield self._episodes(envs, seeds, [None] * len(turn), generators, max_steps, False)
+            yield self._episodes(envs, seeds, [None] * len(turn), generators, max_steps, records_steps)
 
     # Unrolls
 
@@ -264,11 +273,12 @@ class ArraySampler:
         playing = {env: _EpisodeSoFar() for env in envs}
         episodes = {}
         noise: list[np.ndarray] = []
+        acts_for_ended_envs = pool.steps_together and not isinstance(self._policy, BatchBaseline)
         while playing:
             start = time.perf_counter()
             buffers = StepBuffers.for_one_step(pool.size)
             noise = noise or list(self._noise(list(playing), _NOISE_STEPS, generators))
-            self._policy.focus(range(pool.size) if pool.steps_together else list(playing))
+            self._policy.focus(range(pool.size) if acts_for_ended_envs else list(playing))
             decisions = self._act(noise.pop())
             frames = {env: [array[env].copy() for array in pool.frame] for env in playing} if records_steps else {}
             replaced = self._step(list(playing), decisions, buffers, False, start)

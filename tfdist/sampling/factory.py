@@ -9,16 +9,15 @@ import numpy as np
 
 from tfdist.core.critic_only import frame_positions
 from tfdist.core.formats import ONLY_POLICY
-from tfdist.core.snapshot import Snapshot
-from tfdist.core.spaces import Spaces
 from tfdist.envs.multiagent.pool import GamePool
 from tfdist.envs.pool import EnvPool, Pool
-from tfdist.policy.engines import Decisions, Runner
+from tfdist.policy.engines import Runner
 from tfdist.policy.mapping import PolicyMapping
 from tfdist.policy.program import Programs
 from tfdist.sampling.agent_sampler import AgentSampler
 from tfdist.sampling.array_sampler import ArraySampler, BatchPolicy
-from tfdist.sampling.players import PartialView, PolicyTeam, RandomPlayer, RandomTeam
+from tfdist.sampling.baseline import BatchBaseline
+from tfdist.sampling.players import PartialView, PolicyTeam, RandomTeam
 from tfdist.sampling.sampler import OnStep, Sampler
 
 
@@ -60,26 +59,7 @@ def make_random_sampler(pool: Pool, generator: np.random.Generator) -> Sampler:
         generators = generator.spawn(pool.size)
         return AgentSampler(pool, mapping, lambda _: RandomTeam(), {}, generators, [0.0] * pool.size, False, _ignore)
     assert isinstance(pool, EnvPool)
-    return ArraySampler(pool, _RandomBatchPolicy(pool.spaces, pool.size), [generator], _ignore)
+    return ArraySampler(pool, BatchBaseline(None, pool.spaces, pool.size), [generator], _ignore)
 
 
 def _ignore(steps: int) -> None: ...
-
-
-class _RandomBatchPolicy:
-    version = 0
-    state_size = 0
-
-    def __init__(self, spaces: Spaces, envs: int) -> None:
-        self._player = RandomPlayer(spaces)
-        self._envs = envs
-
-    def load(self, snapshot: Snapshot) -> None: ...
-
-    def focus(self, envs: Sequence[int]) -> None: ...
-
-    def noise(self, generator: np.random.Generator | None, steps: int, envs: slice = slice(None)) -> np.ndarray:
-        return self._player.noise(generator, steps * self._envs, 0.0).reshape(steps, -1)
-
-    def act(self, frame: Sequence[np.ndarray], state: np.ndarray | None, noise: np.ndarray) -> Decisions:
-        return self._player.act(frame, state, noise)

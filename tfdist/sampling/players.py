@@ -1,15 +1,17 @@
 """Runs policies for the agents of a multi-agent env, where the number of agents changes from step to step."""
 
+import itertools
 import json
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cache, lru_cache, partial
 from typing import Any, Protocol
 
 import numpy as np
+from gymnasium.spaces import Box
 
 from tfdist.core.critic_only import frame_positions
 from tfdist.core.snapshot import Snapshot
-from tfdist.core.spaces import Spaces
+from tfdist.core.spaces import Spaces, centre_and_radius
 from tfdist.policy.engines import (
     Decisions,
     Engine,
@@ -118,29 +120,44 @@ class PolicyTeam:
 
 
 class RandomPlayer:
-    """A policy that takes each legal action with the same chance, for any number of agents."""
+    """A policy that takes each legal action with the same chance, for any number of agents.
+
+    Where a Box lacks a bound, or has a huge one, its numbers lie within 1 of the allowed value that is nearest 0.
+    """
 
     version = 0
     state_size = 0
-    noise_kind: Hashable = "seeds"
 
     def __init__(self, spaces: Spaces) -> None:
-        self._spaces = Spaces.from_json(spaces.to_json())  # a copy, since it is seeded
+        self._spaces = spaces
+        leaves = spaces.action.leaves
+        self._ranges = {leaf.name: centre_and_radius(leaf) for leaf in leaves if isinstance(leaf.space, Box)}
+        self._width = sum(sum(leaf.choices) or leaf.size for leaf in leaves)
+        self.noise_kind: Hashable = ("uniform", self._width)
 
     def noise(self, generator: np.random.Generator | None, count: int, rank: float) -> np.ndarray:
-        assert generator
-        return generator.integers(2**31, size=count)
+        return generator.random((count, self._width)) if generator else np.zeros((count, self._width))
 
     def act(
         self, frames: Sequence[np.ndarray], state: np.ndarray | None, noise: np.ndarray, places: Sequence[int] = ()
     ) -> Decisions:
         spaces = self._spaces
-        chosen = []
-        for row, seed in enumerate(noise.tolist()):
-            spaces.action.space.seed(seed)
-            chosen.append(spaces.random_action(frames[-1][row] if spaces.masked else None, np.random.default_rng(seed)))
-        actions = [np.array(leaf) for leaf in zip(*chosen, strict=True)]
-        return Decisions(actions, actions, np.zeros(len(noise)), None)
+        column = 0
+        option = 0
+        actions = []
+        for leaf in spaces.action.leaves:
+            draws = noise[:, column : (column := column + (sum(leaf.choices) or leaf.size))]
+            if leaf.choices:  # the legal option with the highest draw wins
+                scores = draws + frames[-1][:, option : (option := option + draws.shape[1])] if spaces.masked else draws
+                ends = itertools.pairwise(itertools.accumulate(leaf.choices, initial=0))
+                chosen = np.array([scores[:, start:stop].argmax(1) for start, stop in ends]).T
+            elif leaf.name in self._ranges:
+                centre, radius = self._ranges[leaf.name]
+                chosen = centre + (2 * draws - 1) * (radius + 0.5 * (leaf.space.dtype.kind != "f"))
+            else:
+                chosen = (draws < 0.5).astype(np.int32)
+            actions.append(chosen.reshape(len(noise), *leaf.shape))
+        return Decisions(*spaces.both_forms(actions), np.zeros(len(noise)), None)
 
 
 class RandomTeam:

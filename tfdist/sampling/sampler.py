@@ -56,6 +56,8 @@ class EpisodeRequest:
     """The length of the longest training episode so far, which sets the step limit if `max_steps` is None."""
     rivals: tuple[Snapshot, ...] = ()
     """Other versions of this run's policy to play against, in place of the configured evaluation opponents."""
+    is_baseline: bool = False
+    """True if the run's baseline acts in place of the policies that learn."""
 
     @property
     def episode_seeds(self) -> list[int]:

@@ -66,7 +66,8 @@ class Store:
             "identity": directory.identity,
             "network_revision": revision,
             "settings": secrets.withhold(about.get("settings")),
-            "env": env.to_text(),
+            "env": dataclasses.replace(env, baseline=None).to_text(),
+            "baseline": config.baseline and EnvFactory("", baseline=config.rule).to_text(),
             "env_wrappers": EnvFactory("", wrappers=env.wrappers).to_text(),
             "env_timeout_seconds": config.timeouts.env,
             "close_timeout_seconds": config.timeouts.close,
@@ -107,7 +108,7 @@ class Store:
     def log_evaluation(self, evaluation: Evaluation, is_final: bool) -> None:
         self.check_is_there()
         row = {**_row_of(evaluation), "final": is_final}
-        names = ("mean_return", "std_return", "standard_error", "success_rate", *_RATES)
+        names = ("mean_return", "std_return", "standard_error", "baseline_return", "success_rate", *_RATES)
         shown = {key: value for key, value in row.items() if key in names or key.startswith("returns/")}
         self._tensorboard.scalars(evaluation.steps, shown, "evaluation")
         self._logs["evaluations"].append(row)
@@ -177,6 +178,7 @@ class Store:
         for name, row in (("final", final), ("best", best.about if best else {})):
             numbers[f"{name}_return"] = row.get("mean_return")
             numbers[f"{name}_standard_error"] = row.get("standard_error")
+        numbers["baseline_return"] = final.get("baseline_return")
         write_json(self._directory.path / "summary.json", {**numbers, **more})
 
 

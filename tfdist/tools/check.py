@@ -6,7 +6,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -26,7 +26,7 @@ from tfdist.core.errors import ConfigError, EnvCrash, TfdistError
 from tfdist.core.formats import NETWORK_REVISION
 from tfdist.core.quiet import import_tensorflow
 from tfdist.core.snapshot import Snapshot
-from tfdist.envs.factories import EnvFactory
+from tfdist.envs.factories import EnvFactory, find_rule
 from tfdist.envs.pool import refuse_unlike
 from tfdist.envs.wrappers import WrapperRules
 from tfdist.offline.source import stored_pieces
@@ -35,10 +35,12 @@ from tfdist.policy.mapping import PolicyMapping, require_evaluation_fit
 from tfdist.policy.program import Program
 from tfdist.reporting.advice import SLOW_STEP_SECONDS, fewer_steps, long_first_wait
 from tfdist.reporting.log import printable
+from tfdist.sampling.baseline import RulePlayer
 from tfdist.sampling.hindsight import piece_steps
 from tfdist.sampling.sampler import SamplingOptions
 from tfdist.store.settings import load_run_config
 from tfdist.tools.env_trial import try_as_worker, try_in_process
+from tfdist.training.imitation import refuse_memory
 from tfdist.training.learner import AlgorithmLearner
 from tfdist.training.other_runs import frozen_policies, opponent_files
 from tfdist.training.setup import SOURCES, check_programs, pack_envs, with_training_defaults
@@ -108,6 +110,8 @@ def check_config(config: Config) -> None:
         mapping = _find_policies(config, found, log)
         with found.noting():
             _try_evaluation_and_data(config, mapping, found.spaces.get("evaluator"), log)
+        with found.noting():
+            _try_rule(config, mapping, found.first_frames)
         with found.noting():
             refuse_oversized_training(config, placement, mapping)
             _try_model(config, mapping, found.first_frames, log)
@@ -204,7 +208,8 @@ def _result_or_error(work: Callable[..., Any]) -> Any:
 
 
 def _same_env(factories: dict[str, EnvFactory]) -> bool:
-    return len(factories) == 2 and len({factory.to_text() for factory in factories.values()}) == 1
+    texts = {replace(factory, baseline=None).to_text() for factory in factories.values()}
+    return len(factories) == 2 and len(texts) == 1
 
 
 def _works(
@@ -237,10 +242,21 @@ def _works(
     return works
 
 
+def _try_rule(config: Config, mapping: PolicyMapping, frames: Mapping[str, list[Any]]) -> None:
+    """Calls the user's `baseline` on the first observation of each agent that learns."""
+    for agent, frame in frames.items() if config.rule else ():
+        spaces = mapping.env.spaces_of(agent) if agent in mapping.env.agents else None
+        if spaces and mapping.policies[mapping.policy_of(agent, spaces)].learns:
+            arrays = [np.array(values, spec.dtype) for values, spec in zip(frame, spaces.frame_specs, strict=True)]
+            RulePlayer(find_rule(config.rule), spaces).act(arrays)
+
+
 def _try_model(config: Config, mapping: PolicyMapping, frames: Mapping[str, list[Any]], log: logging.Logger) -> None:
     import_tensorflow()
     frozen = frozen_policies(config, mapping, None, log.warning)
     learner = AlgorithmLearner(config, mapping, frozen, NETWORK_REVISION, log.warning)
+    if config.imitates_baseline:
+        refuse_memory(learner)
     learner.state()  # as a checkpoint does, which builds the optimizers
     snapshot = learner.first_version("", 0)
     programs = learner.trace(config.inference, log.info)

@@ -15,9 +15,9 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from tfdist.core.env_spaces import list_names
-from tfdist.core.spaces import Leaf
+from tfdist.core.spaces import Leaf, is_bounded
 from tfdist.reporting.progress import amount
-from tfdist.tools.env_probe import Evidence, Trajectory, action_names, is_picture, repeats_exactly
+from tfdist.tools.env_probe import Evidence, ItemFeature, Trajectory, action_names, is_summarized, repeats_exactly
 from tfdist.tools.regression import Fit, correlations, fit
 
 _LEAST_STEPS = 20
@@ -51,11 +51,16 @@ class RandomPlay:
         self.observations = np.concatenate([self.before, self.after])
         actions = [action for episode in self.episodes for action in episode.actions]
         self.actions = np.hstack([np.reshape(leaf, (len(actions), -1)) for leaf in zip(*actions, strict=True)])
-        self.is_plain = ~self.features.where(is_picture)
+        self.is_plain = ~self.features.where(is_summarized)
         self.is_amount = self.is_plain & self.features.where(lambda leaf: isinstance(leaf.space, Box))
         self.varies = np.ptp(self.observations, axis=0) > 0
         self.moves = (self.before != self.after).any(0)
         """Flags for the features that some step has changed."""
+
+    def values_of(self, leaf: Leaf, columns: slice) -> np.ndarray:
+        """Returns the observed values of one part of the observation, without checksums or the rows of empty sets."""
+        rows = self.observations[:, leaf.count_column] > 0 if isinstance(leaf, ItemFeature) else slice(None)
+        return self.observations[rows, columns][:, : 2 if is_summarized(leaf) else None]
 
     def names(self, flags: np.ndarray) -> str:
         return list_names(dict.fromkeys(np.array(self.features.names)[flags]), 4)
@@ -126,10 +131,10 @@ def _describe_episodes(play: RandomPlay) -> str:
 
 def _describe_ranges(play: RandomPlay) -> Iterator[str]:
     for leaf, columns in list(zip(play.features.leaves, play.features.columns, strict=True))[:_MOST_PARTS]:
-        values = play.observations[:, columns]
-        if is_picture(leaf):
-            yield f"{leaf.name}: {_range(values[:, :2])}"
-        elif leaf.size == 1:
+        values = play.values_of(leaf, columns)
+        if not len(values):
+            continue
+        if is_summarized(leaf) or leaf.size == 1:
             yield f"{leaf.name}: {_range(values)}"
         else:
             places = [name.removeprefix(leaf.name) for name in play.features.names[columns]]
@@ -167,9 +172,9 @@ def notes_on(play: RandomPlay, is_game: bool) -> list[str]:
     if len(play.rewards) < _LEAST_STEPS:
         return list(_on_repeating(play))
     finders: list[Callable[[RandomPlay], Iterable[str]]] = [_on_constant_reward, _on_dead_features, _on_bounds]
-    finders += [_on_fixed_ending, _on_endless_episodes, _on_early_ending]
+    finders += [_on_fixed_ending, _on_endless_episodes, _on_early_ending, _on_repeating]
     if not is_game:  # there, other agents act too, and an agent's episode is not the env's
-        finders += [_on_repeating, _on_starts, _on_truncation, _on_frozen_ends, _on_stale_observations]
+        finders += [_on_starts, _on_truncation, _on_frozen_ends, _on_stale_observations]
         finders += [_on_effect_of_actions, _on_sign_of_reward, _on_size_of_reward, _on_hidden_state]
     return [note for find in finders for note in find(play)]
 
@@ -303,9 +308,14 @@ def _on_dead_features(play: RandomPlay) -> Iterator[str]:
     if not play.varies.any():
         yield "The observation never changed, so a policy cannot tell one state from another. Check that it is updated."
         return
-    dead = ~play.varies & play.is_plain
+    is_sensed = play.is_plain & ~play.features.where(lambda leaf: leaf.name.startswith("len("))
+    dead = ~play.varies & is_sensed
     for leaf, columns in zip(play.features.leaves, play.features.columns, strict=True):
-        dead[columns] |= is_picture(leaf) and not play.varies[columns].any()
+        if isinstance(leaf, ItemFeature):
+            values = play.values_of(leaf, columns)
+            dead[columns] = len(values) >= _LEAST_STEPS and not np.ptp(values)
+        elif is_summarized(leaf):
+            dead[columns] = not play.varies[columns].any()
     if dead.any():
         yield (
             f"{play.names(dead)} never changed. A dead feature may be a stuck sensor or a value that was rounded "
@@ -315,7 +325,7 @@ def _on_dead_features(play: RandomPlay) -> Iterator[str]:
         return
     if not play.moves.any():
         yield "No step changed the observation; only resets did. Check that `step` returns the new state."
-    elif (fixed := play.varies & ~play.moves & play.is_plain).any():
+    elif (fixed := play.varies & ~play.moves & is_sensed).any():
         yield f"{play.names(fixed)} changed only at a reset. That is right for a goal, but may be a stuck sensor."
     first_with: dict[bytes, str] = {}
     for name, values in zip(np.array(play.features.names)[play.is_amount], play.after.T[play.is_amount], strict=True):
@@ -328,11 +338,14 @@ def _on_bounds(play: RandomPlay) -> Iterator[str]:
     low = np.full(len(play.varies), -np.inf)
     high = -low
     for leaf, columns in zip(play.features.leaves, play.features.columns, strict=True):
-        if isinstance(space := leaf.space, Box) and is_picture(leaf):
+        if isinstance(space := leaf.space, Box) and is_summarized(leaf):
             low[columns.start], high[columns.start + 1] = space.low.min(), space.high.max()
         elif isinstance(space, Box):
             low[columns], high[columns] = space.low.ravel(), space.high.ravel()
     excess = np.maximum(low - play.observations, play.observations - high)
+    for leaf, columns in zip(play.features.leaves, play.features.columns, strict=True):
+        if isinstance(leaf, ItemFeature):
+            excess[play.observations[:, leaf.count_column] == 0, columns] = 0
     if (outside := (excess > 1e-5 * np.abs(play.observations)).any(0)).any():
         row, column = np.unravel_index(excess.argmax(), excess.shape)
         value = play.observations[row, column]
@@ -379,8 +392,8 @@ def _on_repeating(play: RandomPlay) -> Iterator[str]:
     if play.evidence.draws_globally:
         repeats = repeats[1:]  # only the later ones had the global generators seeded
         yield (
-            "The env drew from the global generator of `np.random` or `random`, which ignores the seed of `reset`. "
-            "A run's result then depends on the number of workers. Draw from `self.np_random`."
+            "The env used a global generator, such as `np.random`, which all the envs of a process share. A run's "
+            "weights then depend on `workers`. Give each env its own generator, such as `self.np_random`."
         )
     if pair := next((pair for pair in repeats if not repeats_exactly(*pair)), None):
         yield (
@@ -475,8 +488,8 @@ def _on_frozen_ends(play: RandomPlay) -> Iterator[str]:
 
 def _on_effect_of_actions(play: RandomPlay) -> Iterator[str]:
     evidence = play.evidence
-    if any(isinstance(leaf.space, Box) and not leaf.space.is_bounded() for leaf in evidence.spaces.action.leaves):
-        yield "The action space has no bounds, so a policy starts with actions of about -1 to 1. Give the real range."
+    if any(isinstance(leaf.space, Box) and not is_bounded(leaf).all() for leaf in evidence.spaces.action.leaves):
+        yield "An action lacks a real bound, so a policy starts with steps of about 1 in it. Give the action's range."
     steps = sum(min(len(first), len(second)) - shared for first, second, shared in evidence.branches)
     if steps < _LEAST_STEPS / 2:
         return

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import pickle
 import random
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from tfdist.core.chunk import Unrolls
-from tfdist.core.spaces import Leaf, Spaces
+from tfdist.core.padding import SetLayout
+from tfdist.core.spaces import Leaf, Spaces, is_bounded
+from tfdist.envs.global_generators import GlobalGenerators
 from tfdist.envs.pool import EnvPool, Pool, StepBuffers
 from tfdist.policy.mapping import PolicyMapping
 from tfdist.sampling.factory import make_random_sampler
+from tfdist.sampling.players import RandomPlayer
 from tfdist.sampling.sampler import SamplingOptions, seed_globals
 
 _RANDOM_SECONDS = 4.0
@@ -33,42 +36,84 @@ _MOST_COMPARED = 24
 _LEVELS = (-0.95, -0.55, -0.2, 0.2, 0.55, 0.95)
 """The continuous actions whose effects are compared, where -1 and 1 are the bounds of the action space."""
 
+Frame = Sequence[np.ndarray]
 Action = list[np.ndarray]
 Choose = Callable[[int, Action], Action]
 """A function that returns the action to take, given the number of the step and a random legal action."""
 
 
+@dataclass(frozen=True)
+class ItemFeature(Leaf):
+    """One number that each item of a set has, such as a job's size, or all the numbers of a very large field."""
+
+    count_column: int
+    """The column, in a row of `Features`, that holds the number of the set's items."""
+
+
 class Features:
     """Names the numbers in an observation, and flattens observations into rows of those numbers.
 
-    A picture, or any other very large array, is kept as three numbers: its lowest, its highest, and a checksum.
+    A picture, or any other very large array, is kept as three numbers: its lowest, its highest, and a checksum. So
+    is each `ItemFeature` of a set, whose padding is left out.
     """
 
     def __init__(self, spaces: Spaces) -> None:
-        self.leaves = spaces.observation.leaves
+        self.leaves: list[Leaf] = []
         self.columns: list[slice] = []
-        """The columns that each array of the observation has in a row."""
+        """The columns that each of `leaves` has in a row."""
         self.names: list[str] = []
-        for leaf in self.leaves:
-            places = [""] * 3 if is_picture(leaf) else [str(list(at)) * bool(at) for at in np.ndindex(leaf.shape)]
-            self.columns.append(slice(len(self.names), len(self.names) + len(places)))
-            self.names += [leaf.name + place for place in places]
-        self._pictures = [is_picture(leaf) for leaf in self.leaves]
+        self._readers: list[Callable[[Frame], Any]] = []
+        layout = spaces.observation
+        for position, leaf in enumerate(layout.leaves):
+            if not layout.set_of(leaf):
+                self._add(leaf, partial(_read_summary if is_summarized(leaf) else _read_array, position))
+        for one in layout.sets:
+            self._add_set(one, [layout.leaves.index(leaf) for leaf in one.items])
 
-    def row(self, frame: Sequence[np.ndarray]) -> np.ndarray:
-        parts = [
-            (array.min(), array.max(), zlib.crc32(array.tobytes())) if is_large else array.ravel()
-            for array, is_large in zip(frame, self._pictures, strict=False)
-        ]
-        return np.concatenate(parts, dtype=np.float64)
+    def _add(self, leaf: Leaf, read: Callable[[Frame], Any]) -> None:
+        places = [""] * 3 if is_summarized(leaf) else [str(list(at)) * bool(at) for at in np.ndindex(leaf.shape)]
+        self.leaves.append(leaf)
+        self.columns.append(slice(len(self.names), len(self.names) + len(places)))
+        self.names += [leaf.name + place for place in places]
+        self._readers.append(read)
+
+    def _add_set(self, one: SetLayout, positions: Sequence[int]) -> None:
+        count_column = len(self.names)
+        count = Leaf(f"len({one.whole.name})", (), Discrete(one.space.capacity + 1))
+        self._add(count, lambda frame: [frame[one.mask_position].sum()])
+        for part, position in zip(one.fields, positions, strict=True):
+            for at in np.ndindex(part.shape) if part.size <= _MOST_COMPARED else [()]:
+                space = part.space
+                if isinstance(space, Box):
+                    space = Box(space.low[at].min(), space.high[at].max(), (), space.dtype)
+                leaf = ItemFeature(part.name + str(list(at)) * bool(at), (), space, count_column)
+                self._add(leaf, partial(_read_items, position, one.mask_position, at))
+
+    def row(self, frame: Frame) -> np.ndarray:
+        return np.concatenate([read(frame) for read in self._readers], dtype=np.float64)
 
     def where(self, test: Callable[[Leaf], bool]) -> np.ndarray:
-        """Returns a flag for each column, which says whether its array of the observation passes `test`."""
+        """Returns a flag for each column, which says whether its part of the observation passes `test`."""
         return np.repeat([test(leaf) for leaf in self.leaves], [part.stop - part.start for part in self.columns])
 
 
-def is_picture(leaf: Leaf) -> bool:
-    return leaf.size > _MOST_FEATURES or (len(leaf.shape) > 1 and leaf.space.dtype == np.uint8)
+def _read_array(position: int, frame: Frame) -> np.ndarray:
+    return frame[position].ravel()
+
+
+def _read_summary(position: int, frame: Frame) -> tuple[float, float, int]:
+    array = frame[position]
+    return (array.min(), array.max(), zlib.crc32(array.tobytes())) if array.size else (0, 0, 0)
+
+
+def _read_items(position: int, mask_position: int, at: tuple[int, ...], frame: Frame) -> tuple[float, float, int]:
+    return _read_summary(0, [frame[position][(frame[mask_position], *at)]])
+
+
+def is_summarized(leaf: Leaf) -> bool:
+    """Checks whether a row of `Features` holds only the lowest value, the highest and a checksum of this part."""
+    is_picture = len(leaf.shape) > 1 and leaf.space.dtype == np.uint8
+    return isinstance(leaf, ItemFeature) or is_picture or leaf.size > _MOST_FEATURES
 
 
 def action_names(spaces: Spaces) -> list[str]:
@@ -114,7 +159,7 @@ class Evidence:
     """The episodes of random actions, in the order in which they were played. The last may be unfinished."""
     time_limit: int = 0
     draws_globally: bool = False
-    """True if the env has drawn from Python's or NumPy's global random generator."""
+    """True if the env has used a global random generator, of Python, NumPy or PyTorch."""
     repeats: list[tuple[Trajectory, Trajectory]] = field(default_factory=list)
     """Pairs of trajectories with the same seed and the same actions."""
     branches: list[tuple[Trajectory, Trajectory, int]] = field(default_factory=list)
@@ -136,10 +181,10 @@ def repeats_exactly(first: Trajectory, again: Trajectory) -> bool:
 
 def gather_evidence(pool: Pool, random_steps: int = _MOST_STEPS) -> dict[str, Evidence]:
     """Plays the first env of a pool for a few seconds. Returns what was seen, by policy if there are several."""
-    if isinstance(pool, EnvPool):
-        with _keeping_global_generators():
+    with _keeping_global_generators():
+        if isinstance(pool, EnvPool):
             return {"": _Probe(pool).run(random_steps)}
-    return _watch_game(pool, random_steps // 4)
+        return _watch_game(pool, random_steps // 4)
 
 
 @contextlib.contextmanager
@@ -153,10 +198,6 @@ def _keeping_global_generators() -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def _global_states() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state()))
-
-
 class _OutOfTime(Exception):
     """Raised when the time for replays has run out, so that a comparison that is not whole is not reported."""
 
@@ -166,8 +207,8 @@ class _Probe:
 
     def __init__(self, pool: EnvPool) -> None:
         self._pool = pool
-        self._spaces = Spaces.from_json(pool.spaces.to_json())  # a copy, since it is seeded
-        self._spaces.action.space.seed(0)
+        self._spaces = pool.spaces
+        self._random = RandomPlayer(pool.spaces)
         self._generator = np.random.default_rng(0)
         self._evidence = Evidence(pool.spaces, Features(pool.spaces), [], pool.time_limit)
         self._deadline = 0.0
@@ -176,12 +217,12 @@ class _Probe:
         started = time.monotonic()
         self._deadline = started + _RANDOM_SECONDS
         episodes = self._evidence.episodes
-        global_states = _global_states()
+        global_generators = GlobalGenerators()
         while steps_left > 0 and time.monotonic() < self._deadline:
             # As in training, only the first reset has a seed.
             episodes.append(self._play(None if episodes else 0, steps_left, _at_random))
             steps_left -= max(len(episodes[-1]), 1)
-        self._evidence.draws_globally = _global_states() != global_states
+        self._evidence.draws_globally = global_generators.have_changed()
         self._deadline = time.monotonic() + _REPLAY_SECONDS
         with contextlib.suppress(_OutOfTime):
             self._compare_replays(episodes[0], time.monotonic() - started)
@@ -195,12 +236,15 @@ class _Probe:
         pool.reset([0], [seed], [None])
         played = Trajectory([features.row([array[0] for array in pool.frame])], seed=seed)
         while len(played) < steps and not played.has_ended and time.monotonic() < self._deadline:
-            masks = pool.frame[-1] if pool.spaces.masked else [None]
-            others = [self._spaces.random_action(mask, self._generator) for mask in masks[: self._moving_envs]]
-            action = choose(len(played), others[0])
-            rows = [action, *others[1:]] if len(others) > 1 else [action] * self._moving_envs
+            actions = self._random.act(
+                pool.frame, None, self._random.noise(self._generator, pool.size, 0.0)
+            ).env_actions
+            action = choose(len(played), [np.array(array[0]) for array in actions])
+            # The other envs of a vector env act alike where they may, so that a replay repeats their resets too.
+            for array, part in zip(actions, action, strict=True):
+                array[: 1 if pool.spaces.masked else None] = part
             buffers = StepBuffers.for_one_step(pool.size)
-            if pool.step([0], [np.array(leaf) for leaf in zip(*rows, strict=True)], buffers, autoreset=False):
+            if pool.step([0], actions, buffers, autoreset=False):
                 break
             played.observations.append(features.row([array[0] for array in pool.frame]))
             played.actions.append(action)
@@ -209,10 +253,6 @@ class _Probe:
             played.terminated = bool(buffers.terminated[0, 0])
             played.truncated = bool(buffers.truncated[0, 0])
         return played
-
-    @property
-    def _moving_envs(self) -> int:
-        return self._pool.size if self._pool.steps_together else 1
 
     def _replay(self, seed: int | None, steps: int, choose: Choose) -> Trajectory:
         if time.monotonic() < self._deadline:
@@ -247,12 +287,10 @@ class _Probe:
         return original.actions[step] if step < shared_steps and self._allows(original.actions[step]) else legal
 
     def _allows(self, action: Action) -> bool:
-        if not self._spaces.masked:
-            return True
-        parts = [(leaf, part) for leaf, part in zip(self._spaces.action.leaves, action, strict=True) if leaf.choices]
-        chosen = np.concatenate([np.ravel(part - leaf.space.start) for leaf, part in parts])
-        starts = np.cumsum([0, *(count for leaf, _ in parts for count in leaf.choices)])[:-1]
-        return bool(self._pool.frame[-1][0][starts + chosen].all())
+        spaces = self._spaces
+        return not spaces.masked or spaces.allows(
+            self._pool.frame[-1][0], spaces.as_sampled(spaces.action.nest(action))
+        )
 
     def _branch(self, original: Trajectory, shared_steps: int) -> None:
         """Replays the first steps of a trajectory, and goes on with other random actions."""
@@ -297,7 +335,11 @@ class _Probe:
         if isinstance(space, Discrete) and space.n <= _MOST_COMPARED:
             for choice in range(space.start, space.start + space.n):
                 yield str(choice), [np.array(choice, space.dtype)]
-        elif isinstance(space, Box) and space.is_bounded() and np.dtype(space.dtype).kind == "f":
+        elif (
+            isinstance(space, Box)
+            and is_bounded(self._spaces.action.leaves[0]).all()
+            and np.dtype(space.dtype).kind == "f"
+        ):
             low, high = np.float64(space.low), np.float64(space.high)
             for level in _LEVELS:
                 action = np.array(low + (level + 1) / 2 * (high - low), space.dtype)
@@ -328,12 +370,14 @@ def _watch_game(pool: Pool, steps: int) -> dict[str, Evidence]:
     spaces = PolicyMapping.default(pool.env_spaces).recorded_spaces
     found = {policy: Evidence(own, Features(own), []) for policy, own in spaces.items()}
     unfinished: dict[tuple[str, int], Trajectory] = {}
+    global_generators = GlobalGenerators()
     deadline = time.monotonic() + _RANDOM_SECONDS
     for _ in range(steps):
         if time.monotonic() > deadline:
             break
         for unrolls in sampler.sample([0], 1, SamplingOptions()).unrolls:
             _add_track(unrolls, found[unrolls.policy], unfinished)
+    next(iter(found.values())).draws_globally = global_generators.have_changed()
     pool.reset([0], [None], [None])
     return {policy if len(found) > 1 else "": seen for policy, seen in found.items() if seen.episodes}
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import os
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,26 +21,30 @@ from tfdist.cluster.processes.supervised_tasks import IsolatedCalls
 from tfdist.config.loading import load_config
 from tfdist.config.schema import Config
 from tfdist.config.sections import USUAL_EPISODES, TimeoutSettings
+from tfdist.core.chunk import Chunk
 from tfdist.core.errors import ConfigError, EnvCrash, EnvError, TfdistError, Warn
 from tfdist.core.events import Episode, Evaluation, Match
 from tfdist.core.sets import SetRules
 from tfdist.core.spaces import Spaces
-from tfdist.envs.factories import EnvFactory
+from tfdist.envs.factories import EnvFactory, find_rule
 from tfdist.envs.lanes import open_pool
-from tfdist.envs.pool import CRASH_LOOP
+from tfdist.envs.pool import CRASH_LOOP, Pool
 from tfdist.envs.watchdog import ProcessWatchdog
 from tfdist.envs.wrappers import WrapperRules
 from tfdist.offline.estimate import estimate
 from tfdist.policy.policy import policy_fields
 from tfdist.policy.program import Programs
 from tfdist.reporting.log import RunLog
+from tfdist.sampling.array_sampler import ArraySampler
 from tfdist.sampling.evaluation import EvaluationProgress, Played
 from tfdist.sampling.factory import make_sampler
-from tfdist.sampling.sampler import EpisodeRequest, Share, seed_globals
+from tfdist.sampling.sampler import EpisodeRequest, Sampler, Share, seed_globals
 from tfdist.store.checkpoints import Checkpoint
 from tfdist.store.finding import Choice, choose, find_policy
-from tfdist.tools.video import recording_video, rendering
+from tfdist.tools.video import explaining_no_picture, recording_video, rendering
 from tfdist.training.other_runs import opponent_files
+
+FilePath = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,8 @@ class _Task:
     timeouts: TimeoutSettings
     episodes: int
     video: Path | None
+    trace_folder: Path | None
+    """The temporary folder that gets the steps of each of the policy's episodes, if they are traced."""
 
 
 def evaluate(
@@ -63,7 +71,9 @@ def evaluate(
     best: bool = False,
     latest: bool = False,
     deterministic: bool | None = None,
-    video: str | os.PathLike[str] | None = None,
+    video: FilePath | None = None,
+    trace: FilePath | None = None,
+    baseline: Any = None,
     env: Any = None,
     env_kwargs: Mapping[str, Any] | None = None,
     env_wrappers: Sequence[Any] | None = None,
@@ -78,28 +88,31 @@ def evaluate(
     run's own evaluations, unless `deterministic` is set.
 
     It plays the run's evaluation env, unless `env` names another. `env_kwargs` are merged over that env's own, and
-    `env_wrappers` replace the run's. `video` names a .mp4 or .gif to record. With several agents, `opponent` is
-    "random" or a run, and the policy plays each side in turn. The default is the run's own evaluation opponents.
+    `env_wrappers` replace the run's. With several agents, `opponent` is "random" or a run, and the policy plays each
+    side in turn. The default is the run's own evaluation opponents.
+
+    `video` names a .mp4 or .gif to record, and `trace` a .csv, .jsonl or .parquet table with a row for each step. The
+    run's baseline plays the same episodes, for `baseline_return`, unless `baseline` gives another or is False.
 
     It returns an `Evaluation`. With `data`, it plays nothing, and returns what those logged decisions say of the
     policy's mean reward: `estimate`, the 95% interval from `low` to `high`, `logged_mean`, and the `gain` over
     that. `data` is what `train` takes: a path, a pandas or Arrow table, or a mapping with `path` and `columns`.
     """
-    changes = {"env": env, "env_kwargs": env_kwargs, "env_wrappers": env_wrappers}
+    changes = {"env": env, "env_kwargs": env_kwargs, "env_wrappers": env_wrappers, "baseline": baseline}
     given = {key: value for key, value in changes.items() if value is not None}
     if data is not None:
-        if given or opponent or video or (episodes, seed) != (USUAL_EPISODES, 0):
+        if given or opponent or video or trace or (episodes, seed) != (USUAL_EPISODES, 0):
             raise ConfigError("data: nothing is played, so it goes only with `best`, `latest` and `deterministic`")
         settings = load_config(keywords={"data": data}, env_is_optional=True).data
         assert settings
         return estimate(run, settings, choose(best, latest), deterministic)
     rules = {"episodes": episodes, "deterministic": deterministic, "opponents": opponent}
     config = load_config(keywords={**given, "seed": seed, "evaluation": rules}, env_is_optional=True)
-    return evaluate_with_seeds(run, config, choose(best, latest), video)[0]
+    return evaluate_with_seeds(run, config, choose(best, latest), video, trace)[0]
 
 
 def evaluate_with_seeds(
-    run: str | os.PathLike[str], config: Config, choice: Choice, video: str | os.PathLike[str] | None
+    run: str | os.PathLike[str], config: Config, choice: Choice, video: FilePath | None, trace: FilePath | None
 ) -> tuple[Evaluation, list[int]]:
     """Plays a stored policy, and returns its scores and each episode's seed. `config` holds only the overrides."""
     with contextlib.closing(RunLog(verbose=True)) as log, contextlib.closing(Interrupts()):
@@ -109,7 +122,8 @@ def evaluate_with_seeds(
         if config.evaluation.deterministic is not None:
             programs = checkpoint.programs.in_mode(config.evaluation.deterministic)
             checkpoint = dataclasses.replace(checkpoint, programs=programs)
-        played, seeds = _play_all(checkpoint, config, video, log.warning)
+        with _tracing(trace, checkpoint.programs) as trace_folder:
+            played, seeds, baseline_return = _play_all(checkpoint, config, video, trace_folder, log.warning)
     # best.zip holds the row of the evaluation that chose it.
     about = checkpoint.about
     counters = about.get("counters", {})
@@ -119,21 +133,42 @@ def evaluate_with_seeds(
         policy_version=checkpoint.snapshot.version,
         **policy_fields(checkpoint.programs, checkpoint.snapshot),
         deterministic=not checkpoint.programs.samples,
+        baseline_return=baseline_return,
         **played.scores(),
     )
     return evaluation, seeds
 
 
+@contextlib.contextmanager
+def _tracing(trace: FilePath | None, programs: Programs) -> Iterator[Path | None]:
+    """Yields a folder for the steps of each episode, and afterwards joins them into the table `trace`, if given."""
+    if trace is None:
+        yield None
+        return
+    from tfdist.tools.trace import refuse_unknown_format, write_trace
+
+    path = Path(trace).expanduser()
+    refuse_unknown_format(path)
+    if programs.mapping.env.is_game:
+        raise ConfigError("--trace: a table holds the steps of one agent, but this run has several; use --video")
+    with tempfile.TemporaryDirectory(prefix="tfdist-") as folder:
+        yield Path(folder)
+        write_trace(Path(folder), path)
+
+
 def _play_all(
-    checkpoint: Checkpoint, config: Config, video: str | os.PathLike[str] | None, warn: Warn
-) -> tuple[Played, list[int]]:
+    checkpoint: Checkpoint, config: Config, video: FilePath | None, trace_folder: Path | None, warn: Warn
+) -> tuple[Played, list[int], float | None]:
+    """Returns the policy's episodes, their seeds, and the baseline's mean return on the same seeds if it has one."""
     about = checkpoint.about
     rules = WrapperRules(
         true_scores=True,
         keeps_listed_wrappers=_has_wrappers_for_scoring(checkpoint, config),
         normalize_observation=about.get("normalize_observation", "keep"),
     )
-    factory = dataclasses.replace(_env_of(checkpoint, config), rules=rules)
+    baseline = _baseline_of(checkpoint, config, warn)
+    rule = None if baseline in ("random", False) else baseline
+    factory = dataclasses.replace(_env_of(checkpoint, config), rules=rules, baseline=rule)
     listed = factory.count or 1
     episodes = config.evaluation.episodes
     if episodes == USUAL_EPISODES:
@@ -148,6 +183,7 @@ def _play_all(
         timeouts=timeouts,
         episodes=episodes,
         video=None if video is None else Path(video).expanduser().absolute(),  # the env may change directory
+        trace_folder=trace_folder,
     )
     request = EpisodeRequest(
         snapshot=checkpoint.snapshot,
@@ -157,12 +193,25 @@ def _play_all(
         max_steps=about.get("max_episode_steps"),
         longest_episode=about.get("longest_episode", 0),
     )
-    progress = EvaluationProgress(request)
-    seeds = []
-    while not progress.is_done:
-        calls = IsolatedCalls({"evaluator": partial(_play, task, progress)}, "exec", timeouts, warn)
+    policy = EvaluationProgress(request)
+    compared = [EvaluationProgress(dataclasses.replace(request, is_baseline=True))] if baseline else []
+    seeds: list[int] = []
+    try:
+        _play_in_children(task, [policy, *compared], seeds, warn)
+    except TfdistError as error:
+        if not policy.is_done or config.rule:
+            raise
+        warn(f"the baseline has no score, because {error}")
+    return policy.played, seeds[:episodes], next((one.played.mean_return for one in compared if one.is_done), None)
+
+
+def _play_in_children(task: _Task, players: Sequence[EvaluationProgress], seeds: list[int], warn: Warn) -> None:
+    """Has the episodes of each of `players` played in turn, and adds their seeds to `seeds`."""
+    while not players[-1].is_done:
+        calls = IsolatedCalls({"evaluator": partial(_play, task, players)}, "exec", task.timeouts, warn)
         with contextlib.closing(calls):
             for _, message in calls:
+                progress = next((one for one in players if not one.is_done), players[-1])
                 if isinstance(message, EnvCrash):
                     progress.note_crash()
                     _after_crash(task, message, progress, warn)
@@ -171,7 +220,23 @@ def _play_all(
                 else:
                     progress.add(Played(list(map(_read_episode, message["episodes"])), *message["not_whole"]))
                     seeds += message["seeds"]
-    return progress.played, seeds
+
+
+def _baseline_of(checkpoint: Checkpoint, config: Config, warn: Warn) -> Any:
+    """Returns the baseline that this call gives, or else the run's: a function, "random", or False for none."""
+    if "baseline" in config.model_fields_set:
+        return config.baseline
+    stored = checkpoint.about.get("baseline", EnvFactory("").to_text())
+    if stored is None:
+        warn("the run's baseline was a Python object, so it is not stored. For its score, give it again as `baseline`.")
+    if not stored:
+        return False
+    name = EnvFactory.from_text(stored).baseline
+    try:
+        return find_rule(name) if name else "random"
+    except ConfigError as error:
+        warn(f"{error}. So it has no score.")
+        return False
 
 
 def _has_wrappers_for_scoring(checkpoint: Checkpoint, config: Config) -> bool:
@@ -194,7 +259,7 @@ def _opponents(checkpoint: Checkpoint, config: Config, warn: Warn) -> Mapping[st
 def _after_crash(task: _Task, crash: EnvCrash, progress: EvaluationProgress, warn: Warn) -> None:
     name = task.env_name
     played = len(progress.played.episodes)
-    if task.video:
+    if task.video and not progress.next_request().is_baseline:
         raise EnvError(f"the video is not whole, because {name} {crash}")
     if progress.crashes_in_a_row == CRASH_LOOP:
         raise EnvError(
@@ -204,7 +269,7 @@ def _after_crash(task: _Task, crash: EnvCrash, progress: EvaluationProgress, war
 
 
 def _play(
-    task: _Task, progress: EvaluationProgress, process: SupervisorLink, cleanup: contextlib.ExitStack
+    task: _Task, players: Sequence[EvaluationProgress], process: SupervisorLink, cleanup: contextlib.ExitStack
 ) -> Iterator[Any]:
     """Plays the remaining evaluation episodes in a child process, and yields their results as they end."""
     watchdog = ProcessWatchdog(process, task.timeouts.env, task.timeouts.close)
@@ -213,27 +278,52 @@ def _play(
     sets = SetRules.behind(spaces.observation.space for spaces in programs.mapping.env.distinct)
     factory = dataclasses.replace(EnvFactory.from_pickle(task.pickled_env), **vars(sets))
     factory, size = (rendering(factory), 1) if task.video else (factory, min(factory.count or 1, task.episodes))
-    first = progress.next_request()
+    players = [progress for progress in players if not progress.is_done]
+    first = players[0].next_request()
     generator = np.random.default_rng([*first.seed, first.skipped])
     seed_globals(generator)
-    pool = open_pool(factory, range(size), generator.integers(2**31, size=size).tolist(), watchdog, process.warn)
+    with explaining_no_picture(factory.name) if task.video else contextlib.nullcontext():
+        pool = open_pool(factory, range(size), generator.integers(2**31, size=size).tolist(), watchdog, process.warn)
     cleanup.callback(pool.close)
     stop_on_sigterm()
     programs.mapping.require_fit(pool.env_spaces, factory.name, trains=False, fits=Spaces.can_play)
-    with recording_video(pool, task.video) if task.video else contextlib.nullcontext(lambda _: None) as on_step:
-        sampler = make_sampler(pool, programs, on_step, opponent_files=task.files)
-        while not progress.is_done:
-            request = progress.next_request()
-            seeds = iter(request.episode_seeds)
-            for chunk in sampler.play(request, Share()):
-                for cause in chunk.env_restarts:
-                    process.warn(f"{cause}, so it was replaced (restart_on).")
-                progress.add(played := Played.of(chunk))
-                yield {
-                    "episodes": [{**vars(one), "match": one.match and list(one.match)} for one in played.episodes],
-                    "seeds": [next(seeds) for _ in played.episodes],
-                    "not_whole": [played.capped_episodes, played.crashed_episodes],
-                }
+    for progress in players:
+        is_policy = not progress.next_request().is_baseline
+        video = task.video if is_policy else None
+        with recording_video(pool, video) if video else contextlib.nullcontext(lambda _: None) as on_step:
+            sampler = make_sampler(pool, programs, on_step, opponent_files=task.files)
+            while not progress.is_done:
+                request = progress.next_request()
+                seeds = iter(request.episode_seeds)
+                if task.trace_folder and is_policy:
+                    chunks = _traced(sampler, request, pool, task.trace_folder, len(progress.played.episodes))
+                else:
+                    chunks = sampler.play(request, Share())
+                for chunk in chunks:
+                    for cause in chunk.env_restarts:
+                        process.warn(f"{cause}, so it was replaced (restart_on).")
+                    progress.add(played := Played.of(chunk))
+                    message = {
+                        "episodes": [{**vars(one), "match": one.match and list(one.match)} for one in played.episodes],
+                        "seeds": [next(seeds) for _ in played.episodes],
+                        "not_whole": [played.capped_episodes, played.crashed_episodes],
+                    }
+                    if not progress.is_done:
+                        yield message
+        yield message  # the last one waits until the video is whole, so that an error in writing it counts
+
+
+def _traced(sampler: Sampler, request: EpisodeRequest, pool: Pool, folder: Path, first: int) -> Iterator[Chunk]:
+    """Plays a request's episodes, and stores their steps in `folder`, with episodes numbered from `first`."""
+    from tfdist.tools.trace import keep_episode
+
+    assert isinstance(sampler, ArraySampler)
+    (spaces,) = pool.env_spaces.distinct
+    numbers = itertools.count(first)
+    for chunk in sampler.play(request, Share(), records_steps=True):
+        for episode in chunk.unrolls:
+            keep_episode(folder, next(numbers), episode, spaces, not request.deterministic)
+        yield chunk
 
 
 def _env_of(checkpoint: Checkpoint, config: Config) -> EnvFactory:

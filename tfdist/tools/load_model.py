@@ -14,6 +14,7 @@ from tfdist.config.writing import PythonValue
 from tfdist.core.errors import ConfigError, one_line
 from tfdist.core.quiet import import_tensorflow
 from tfdist.core.snapshot import is_of_privileged_critic
+from tfdist.core.spaces import centre_and_radius
 from tfdist.policy.comparing import CLOSE, greedy_outputs, outputs_agree, random_observations, run_graph
 from tfdist.policy.program import Q_HEADS, Architecture, draw_noise
 from tfdist.store import tracked
@@ -93,7 +94,6 @@ def _load_weights(network: Network, checkpoint: StoredPolicy) -> None:
 
 def _acts_as_stored(network: Network, checkpoint: StoredPolicy) -> bool:
     """Returns True if the network gives the same outputs as the checkpoint's own graph, on random observations."""
-    from tfdist.policy.distributions import centre_and_radius
     from tfdist.policy.epsilon_greedy import QValues, as_actions
 
     tf = import_tensorflow()

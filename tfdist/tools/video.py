@@ -3,12 +3,16 @@
 import contextlib
 import dataclasses
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
-from tfdist.core.errors import ConfigError, import_extra, one_line
+from tfdist.config import secrets
+from tfdist.config.values import import_object
+from tfdist.core.errors import ConfigError, EnvError, import_extra, one_line
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.pool import Pool
 from tfdist.store.files import explaining
@@ -19,10 +23,31 @@ _USUAL_FPS = 30
 def rendering(factory: EnvFactory) -> EnvFactory:
     """Returns an env factory that makes the env with `render_mode="rgb_array"`, if the env takes that argument."""
     source = factory.source[0] if factory.count else factory.source
+    if isinstance(source, EnvSpec):
+        source = import_object(source.entry_point) if isinstance(source.entry_point, str) else source.entry_point
     parameters = inspect.signature(source).parameters.values() if callable(source) else None
     if parameters is None or any(p.name == "render_mode" or p.kind is p.VAR_KEYWORD for p in parameters):
         return dataclasses.replace(factory, kwargs={**factory.kwargs, "render_mode": "rgb_array"})
     return factory
+
+
+@contextlib.contextmanager
+def explaining_no_picture(env_name: str) -> Iterator[None]:
+    """Turns the error of an env that has no `render`, or that refuses its `render_mode`, into one that says so."""
+    try:
+        yield
+    except EnvError as error:
+        cause = error.__cause__
+        if isinstance(cause, NotImplementedError) or re.search("render|rgb_array", str(cause)):
+            raise _no_picture(env_name, f" ({secrets.mask(repr(cause)):.200})") from None
+        raise
+
+
+def _no_picture(env_name: str, detail: str = "") -> ConfigError:
+    return ConfigError(
+        f'--video: {env_name} draws no picture{detail}. Have it take render_mode="rgb_array", and return an RGB array '
+        "from `render`. To see each step as numbers, use --trace."
+    )
 
 
 @contextlib.contextmanager
@@ -34,8 +59,9 @@ def recording_video(pool: Pool, path: Path) -> Iterator[Callable[[int], None]]:
     is_gif = path.suffix.lower() == ".gif"
     if not is_gif:
         import_extra("imageio_ffmpeg", "video", "An .mp4 video")
-    if np.asarray(pool.render()).ndim != 3:
-        raise ConfigError(f"--video: {pool.name} draws no picture; have it take render_mode and return an RGB array")
+    with explaining_no_picture(pool.name):
+        if np.asarray(pool.render()).ndim != 3:
+            raise _no_picture(pool.name)
     fps = pool.render_fps or _USUAL_FPS
     pace = {"duration": 1000 / fps, "loop": 0} if is_gif else {"fps": fps, "macro_block_size": 2}
     with explaining(path):

@@ -21,13 +21,15 @@ from tfdist.policy.policy import policy_fields
 from tfdist.policy.program import Programs
 from tfdist.reporting.statistics import RunStatistics
 from tfdist.reporting.summary import describe_evaluation, describe_score
+from tfdist.reporting.verdict import Comparisons
 from tfdist.sampling.evaluation import Played, standard_error
 from tfdist.sampling.sampler import EpisodeRequest
 from tfdist.store.checkpoints import Checkpoint
 from tfdist.store.migrations import migrate_score
 from tfdist.store.store import Store
 from tfdist.training.callbacks import Callbacks
-from tfdist.training.evaluation_schedule import EvaluationSchedule, TrainingProgress
+from tfdist.training.comparing import Comparer
+from tfdist.training.evaluation_schedule import DueEvaluation, EvaluationSchedule, TrainingProgress
 from tfdist.training.scoring import Assessment, Candidate, Playing, Scorer, ScorerCounts, final_request, fixed_mode
 
 _SLOW_STEP_SECONDS = 0.002
@@ -52,7 +54,7 @@ class Evaluations:
     log: logging.Logger
     last: Evaluation | None = None
     finished_since_start: int = 0
-    _assessment: Playing[Assessment] | None = None
+    _assessment: Playing[tuple[Assessment, float | None]] | None = None
     _longest_episode: int = 0
 
     def begin(self, snapshot: Snapshot, resumed: Checkpoint | None) -> None:
@@ -61,6 +63,7 @@ class Evaluations:
         seats = len(self.programs.mapping.sides) * len(config.opponents)
         turn = math.lcm(EnvFactory.for_evaluation(config).count or 1, seats or 1)
         self._scorer = Scorer(config, not self.programs.samples, turn)
+        self._comparer = Comparer(config, self._scorer, resumed.about.get("compared", {}) if resumed else {})
         self._schedule = _schedule_for(config)
         self._first_steps = self.statistics.counters.steps
         if resumed:
@@ -89,6 +92,16 @@ class Evaluations:
         """The episodes and steps that all of the run's evaluations have played, under their keys in summary.json."""
         counts = self._scorer.counts
         return {"evaluation_episodes": counts.episodes_played, "evaluation_steps": counts.steps_played}
+
+    @property
+    def comparisons(self) -> Comparisons | None:
+        """How the final policy compares with the run's start and its baseline, once that policy has been scored."""
+        return self._comparer.final
+
+    @property
+    def has_reached_goal(self) -> bool:
+        """True if fresh episodes have shown that some policy of the run, perhaps the last, reaches `stop_at_return`."""
+        return self._scorer.has_reached_goal or self._scorer.final_reaches_goal
 
     def note_episodes(self, episodes: Iterable[Episode]) -> None:
         """Notes the longest training episode, which sets the step limit of evaluation episodes."""
@@ -131,26 +144,32 @@ class Evaluations:
         if self._assessment and played is None:
             return
         while self._schedule.pending:
-            self._assessment = self._assessment or self._scorer.assess(self._schedule.pending[0])
+            self._assessment = self._assessment or self._evaluate(self._schedule.pending[0])
             try:
                 request = next(self._assessment) if played is None else self._assessment.send(played)
             except StopIteration as end:
-                assessment = end.value
+                findings = end.value
             else:
                 self.request_episodes(request)
                 return
             self._assessment = None
             played = None
-            self._record(assessment)
+            self._record(*findings)
 
-    def _record(self, assessment: Assessment) -> None:
+    def _evaluate(self, due: DueEvaluation) -> Playing[tuple[Assessment, float | None]]:
+        """Scores a policy. Returns the findings, and the baseline's mean return unless the run has no baseline."""
+        assessment = yield from self._scorer.assess(due)
+        baseline_returns = yield from self._comparer.compare(due, assessment)
+        return assessment, fmean(baseline_returns) if baseline_returns else None
+
+    def _record(self, assessment: Assessment, baseline_return: float | None) -> None:
         is_final = self._schedule.pending[0].is_final
-        evaluation = self._evaluation_of(assessment.candidate, assessment.played)
+        evaluation = self._evaluation_of(assessment.candidate, assessment.played, baseline_return)
         if self.store:
             if assessment.best:
                 best = assessment.best[0]
                 policy = Checkpoint(self.programs.in_mode(best.deterministic), best.snapshot, {})
-                self.store.keep_best(self._evaluation_of(*assessment.best), policy)
+                self.store.keep_best(self._evaluation_of(*assessment.best, baseline_return), policy)
             # This comes last, so that a resume does the evaluation again if the best policy could not be written.
             self.store.log_evaluation(evaluation, is_final)
         self._schedule.pending.popleft()
@@ -176,12 +195,13 @@ class Evaluations:
         else:
             self.log.info(f"{result}, which does not show that it has reached {goal:g}.")
 
-    def _evaluation_of(self, candidate: Candidate, played: Played) -> Evaluation:
+    def _evaluation_of(self, candidate: Candidate, played: Played, baseline_return: float | None) -> Evaluation:
         return Evaluation(
             steps=candidate.training.steps,
             training_episodes=candidate.training.episodes,
             policy_version=candidate.snapshot.version,
             deterministic=candidate.deterministic,
+            baseline_return=baseline_return,
             **policy_fields(self.programs.in_mode(candidate.deterministic), candidate.snapshot),
             **played.scores(),
         )
@@ -190,6 +210,7 @@ class Evaluations:
         """Returns the evaluation state to put in a checkpoint, and the policy snapshots that still await evaluation."""
         schedule, waiting = self._schedule.state()
         about: dict[str, Any] = {"schedule": schedule, "scorer": asdict(self._scorer.counts)}
+        about["compared"] = self._comparer.state()
         if self.last and self.last.policy_version == version:  # the result, if the run is started again
             about["evaluation"] = {**vars(self.last), "policy": None, "policies": None}
         return about, waiting

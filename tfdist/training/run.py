@@ -32,9 +32,11 @@ from tfdist.policy.mapping import PolicyMapping
 from tfdist.policy.policy import policy_fields, refused_policy_fields
 from tfdist.policy.program import Programs
 from tfdist.reporting.advice import Advisor
+from tfdist.reporting.causes import Symptoms
 from tfdist.reporting.log import RunLog
-from tfdist.reporting.summary import summarize
+from tfdist.reporting.summary import describe_learning, summarize
 from tfdist.reporting.tensorboard import TensorBoardWriter
+from tfdist.reporting.verdict import Comparisons
 from tfdist.sampling.batches import Batch, BatchRequest
 from tfdist.store.directory import OWN_LOOP, RunDirectory, fresh_directory
 from tfdist.store.finding import ServesFallback, pinned_or_promoted
@@ -43,6 +45,7 @@ from tfdist.store.store import Store
 from tfdist.training.callbacks import Callbacks, RunControls, sort_callbacks
 from tfdist.training.checkpointer import Checkpointer
 from tfdist.training.evaluations import Evaluations, first_mode, stored_evaluation, stored_score_holds
+from tfdist.training.imitation import imitate_baseline, refuse_memory
 from tfdist.training.learner import Learner
 from tfdist.training.other_runs import opponent_files
 from tfdist.training.scoring import training_shows_goal
@@ -79,6 +82,7 @@ class Run:
         self._stack = ExitStack()
         self._checkpointer: Checkpointer | None = None
         self._is_half_updated = False
+        self._has_reached_goal = False  # in training, with evaluation off
         try:
             callbacks = self._with_keras_adapter(callbacks, config)
             self.placement = place(config, start_loopback_tasks=start_loopback_tasks)
@@ -206,6 +210,9 @@ class Run:
         if self._keras:
             self._keras.attach(learner)
         start.restore(learner)
+        imitates = config.imitates_baseline and not start.resumed
+        if imitates:
+            refuse_memory(learner)
         for line in learner.mapping.describe():
             self.log.info(line)
         self._share(learner.first_version(self._coordinator.plan.session, self.statistics.policy_version))
@@ -217,7 +224,7 @@ class Run:
         self._evaluations = Evaluations(
             config, programs, request_episodes, self.statistics, self.callbacks, self._store, self.log
         )
-        self._evaluations.begin(self.snapshot, start.resumed)
+        self._symptoms = Symptoms(config, learner.mapping, is_resumed=start.resumed is not None)
         self._hand_out(programs)
         is_warm_start = start.checkpoint is not None and not start.resumed
         self.source.start(
@@ -233,6 +240,9 @@ class Run:
                 is_trained=is_warm_start or not isinstance(config.model, ModelSettings),
             )
         )
+        if imitates:
+            self._imitate_baseline()
+        self._evaluations.begin(self.snapshot, start.resumed)
         times_first_batch = config.source.has_envs and not (start.resumed or self._own_loop)
         self._advisor = Advisor(
             config, learner.mapping.env, self.statistics, self.log, usable_cpus(), times_first_batch
@@ -254,6 +264,24 @@ class Run:
         self._status.state = "running"
         if self._keras:
             self._keras.begin(self.statistics.counters, lambda: self._evaluations.state(self.snapshot.version)[1])
+
+    def _imitate_baseline(self) -> None:
+        """Teaches the networks to act as the `baseline` rule does, on steps that the run's counters leave out."""
+
+        def publish_changes() -> None:
+            if self._learner.has_unpublished_changes():
+                self._share(self._learner.next_version({}, 0))
+                self.source.publish(self.snapshot)
+                self.statistics.policy_version = self.snapshot.version
+
+        def sample(request: BatchRequest) -> Batch:
+            publish_changes()
+            with self.interrupts.deferred():
+                return self.source.next_batch(request, None, self.interrupts.raise_held)
+
+        self._tasks.before_work()
+        imitate_baseline(self.config, self._learner, sample, self.log)
+        publish_changes()
 
     def _hand_out(self, programs: Programs) -> None:
         files = opponent_files(self.config.opponents, programs.mapping.env, "evaluation.opponents", self.log.warning)
@@ -366,6 +394,8 @@ class Run:
         episodes = batch.episodes
         statistics.count(batch.chunks, batch.dropped)
         self._evaluations.note_episodes(episodes)
+        if not self._own_loop:
+            self._symptoms.note_batch(batch)
         if self._league:
             self._league.note_episodes(episodes)
             statistics.rating = self._league.rating
@@ -377,6 +407,7 @@ class Run:
             return
         if training_shows_goal(statistics.recent_returns, statistics.counters.episodes, goal):
             self.log.info(f"Stopping: the return has reached {goal:g}.")
+            self._has_reached_goal = True
             self.callbacks.stop_requested = True
 
     @contextlib.contextmanager
@@ -393,6 +424,7 @@ class Run:
         snapshot = self._learner.next_version(metrics, self.steps)
         self._count_restarts()
         self.statistics.updated(metrics, snapshot.version)
+        self._symptoms.note_update(metrics)
         self._share(snapshot)
         self.source.publish(snapshot)
         if self._checkpointer:
@@ -440,6 +472,8 @@ class Run:
                     self.publish({})
             self._evaluate_final(again=False)
         cost = self._evaluations.cost
+        found = self._evaluations.comparisons or Comparisons()
+        has_rule = self.config.rule is not None
         with self.interrupts.deferred():
             self._count_restarts()
             self._log_metrics(now_or_never=True)
@@ -448,13 +482,31 @@ class Run:
                 self._log_metrics(now_or_never=True)  # what on_checkpoint has logged
             result = self._result(self.programs, self.snapshot, self._evaluations.last)
             if self._store:
-                more = {"inference": self.programs.engine, **cost, **self.statistics.summary()}
+                more = {
+                    "learned": found.has_learned(has_rule),
+                    "inference": self.programs.engine,
+                    **cost,
+                    **self.statistics.summary(),
+                }
                 self._store.write_summary(result, more)
             self.callbacks.tell("on_end", result)
         if not self._own_loop:
             env = self._learner.mapping.env
-            self.log.info(summarize(result, self.statistics, self.config, env, usable_cpus(), cost))
+            lines = [
+                describe_learning(found, self._symptoms, has_rule),
+                self._about_missed_goal(),
+                summarize(
+                    result, self.statistics, self.config, env, usable_cpus(), cost, not found.falls_short(has_rule)
+                ),
+            ]
+            self.log.info("\n".join(filter(None, lines)))
         return result
+
+    def _about_missed_goal(self) -> str:
+        goal = self.config.stop_at_return
+        if goal is None or self._has_reached_goal or self._evaluations.has_reached_goal:
+            return ""
+        return f"The run has ended without showing that it reaches stop_at_return={goal:g}."
 
     def _evaluate_final(self, again: bool) -> None:
         """Scores the newest policy on fresh episodes, unless that has been done and it is not asked for `again`."""

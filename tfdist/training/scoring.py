@@ -87,6 +87,8 @@ class Scorer:
         """True if the policy that was evaluated last is greedy, and False if it samples."""
         self.best: Candidate | None = None
         self.has_reached_goal = False
+        self.final_reaches_goal = False
+        """True if the final policy's own score shows that it reaches `stop_at_return`, too late to stop the run."""
         self.counts = ScorerCounts()
         self._latest: Candidate | None = None
         self._lowest_return = 0.0
@@ -106,6 +108,8 @@ class Scorer:
         if due.is_final:
             count = self._final_count(played, due.training)
             played = yield from self._play_final(candidate, count, due)
+            if (goal := self._config.stop_at_return) is not None:
+                self.final_reaches_goal = self.is_whole(played) and lower_bound(self._counted(played), _RISK) >= goal
             if self.best:
                 best = self.best, played if is_best else (yield from self._play_final(self.best, count, due))
         self._latest = candidate
@@ -226,11 +230,20 @@ class Scorer:
         return self._run(_request(self._config, candidate, count, seed, **options))
 
     def _run(self, request: EpisodeRequest) -> Playing[Played]:
+        played = yield from self.counting(request)
+        self._lowest_return = min(self._lowest_return, *played.returns)
+        return played
+
+    def counting(self, request: EpisodeRequest) -> Playing[Played]:
+        """Has the episodes of a request played, and adds them to the cost of the run's evaluations."""
         played = yield request
         self.counts.episodes_played += len(played.episodes)
         self.counts.steps_played += sum(episode.length for episode in played.episodes)
-        self._lowest_return = min(self._lowest_return, *played.returns)
         return played
+
+    def scenario_request(self, candidate: Candidate) -> EpisodeRequest:
+        """Returns the request for the episodes with fixed seeds that a policy has already played."""
+        return _request(self._config, candidate, len(candidate.on_scenarios.episodes), self._scenario_seed)
 
 
 def fixed_mode(config: Config) -> bool | None:

@@ -56,8 +56,9 @@ def _with_scaling(config: Config) -> Config:
 
 def _scaling_of_warm_start(config: Config) -> dict[str, Any]:
     source = None
+    path = None if config.imitates_baseline else config.warm_start
     with contextlib.suppress(ConfigError):  # the run says what is wrong with it, unless it resumes and needs none
-        source = find_policy(config.warm_start, "latest", lambda _: None) if config.warm_start else None
+        source = find_policy(path, "latest", lambda _: None) if path else None
     if source is None:
         return {}
     algorithm = config.algorithm
@@ -86,6 +87,8 @@ def pack_envs(config: Config, placement: Placement) -> dict[str, PackedEnv]:
         if placement.is_local(job):
             packed[job] = PackedEnv.of(factory)
         remote = set(placement.tasks(job)) - set(placement.local) or (job == "worker" and job not in packed)
+        if remote and EnvFactory("", baseline=factory.baseline).to_text() is None:
+            raise ConfigError("baseline: an evaluator on another host imports it by name; give it as module:function")
         if remote and factory.to_text() is None:
             raise ConfigError(
                 f"env: other hosts make the env by name, which {one_line(factory.name)} or its env_kwargs do not "

@@ -79,7 +79,7 @@ class StartingPoint:
                 )
             if self.has_all_steps and not own_loop:
                 self._take_changes_without_steps(directory)
-        elif config.warm_start:
+        elif config.warm_start and not config.imitates_baseline:
             self.checkpoint = read_warm_start(config.warm_start, log.warning)
         algorithm = self.checkpoint.about.get("identity", {}).get("algorithm") if self.checkpoint else None
         self._imitates = algorithm in ("bc", "iql") and not self.resumed and not config.algorithm.is_offline
@@ -93,7 +93,9 @@ class StartingPoint:
 
     def _take_changes_without_steps(self, directory: RunDirectory) -> None:
         """For a run with no steps left, refuses new learning settings, and schedules a score for a new evaluation."""
-        of_evaluation = [change for change in self.changes if change.setting.partition(".")[0] == "evaluation"]
+        of_evaluation = [
+            change for change in self.changes if change.setting.partition(".")[0] in ("evaluation", "baseline")
+        ]
         if refused := [change for change in self.changes if change.affects_learning and change not in of_evaluation]:
             raise ConfigError(
                 f"directory: {one_line(directory.shown)} already has its {self.steps:,} steps, so nothing would be "
@@ -258,6 +260,8 @@ def _critics_see_alike(stored: Program, network: Network) -> bool:
 def read_warm_start(location: Path, warn: Callable[[str], None]) -> Checkpoint:
     """Returns the checkpoint that `warm_start` names. If it holds only a policy, the run's latest state is added."""
     path = location.expanduser()
+    if path == Path("baseline") and not path.exists():
+        raise ConfigError("warm_start: `baseline` imitates a rule of yours, so give one as baseline=module:function")
     try:
         checkpoint = find_policy(path, "served", warn, policy_only=False)
     except ServesFallback:  # to learn on from, its newest network is better than none
