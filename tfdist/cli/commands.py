@@ -86,19 +86,30 @@ def check(arguments: argparse.Namespace) -> None:
 
 
 def status(arguments: argparse.Namespace) -> None:
-    """Show a run's progress, its tasks and its bottleneck."""
+    """Show a run's progress, its tasks and its bottleneck, or a sweep's trials from the best to the worst."""
+    is_sweep = os.path.exists(Path(arguments.run, "sweep.json"))
     if is_address(arguments):
         from tfdist.cluster.wire import chief_pb2 as pb
 
         status = json.loads(call_chief(arguments, "Status", pb.StatusRequest()).json)
     else:
-        status = stored_status(Path(arguments.run))
+        status = (_status_of_sweep if is_sweep else stored_status)(Path(arguments.run))
         if status["state"] in ("starting", "running") and time.time() - status["time"] > _STALE_SECONDS:
             status["state"] = "lost"  # its chief was killed, or is frozen
     if arguments.json:
         print(json.dumps(status))
+    elif is_sweep:
+        from tfdist.sweeps.status import describe_sweep
+
+        print(describe_sweep(status))
     else:
         _print_status(status)
+
+
+def _status_of_sweep(directory: Path) -> dict[str, Any]:
+    from tfdist.sweeps.status import read_status
+
+    return read_status(directory)
 
 
 def _print_status(status: dict[str, Any]) -> None:
@@ -122,9 +133,9 @@ def _print_status(status: dict[str, Any]) -> None:
 
 
 def plot(arguments: argparse.Namespace) -> None:
-    """Draw the learning curves and throughput of runs. Seeds of the same settings share a line and a band."""
+    """Draw the learning curves and throughput of runs, and a sweep's scores against its settings."""
     from tfdist.reporting.log import printable
-    from tfdist.tools.plot import plot as draw
+    from tfdist.sweeps.plot import plot as draw
 
     output = arguments.output or arguments.runs[0] / "plot.png"
     draw(arguments.runs, output, arguments.metric or ())

@@ -212,14 +212,16 @@ def _choice(value: Any) -> Any:
 class SweepSettings(Section):
     trials: Annotated[Count, Field(le=100_000)] = 20
     """The number of combinations of settings that the search tries."""
+    seeds_per_trial: Annotated[Count, Field(le=1000)] = 1
+    """The number of seeds that each trial is trained on. The trial's score is the mean of their scores."""
     seeds: Annotated[Count, Field(le=1000)] = 3
     """The number of fresh seeds on which the best settings are run. With no `space`, the config itself is run."""
     space: dict[str, Any] = Field(default_factory=dict)
     """The settings to search, each with a list of values or `{low: ..., high: ..., log: ..., step: ...}`."""
     sampler: Annotated[OptunaChoice, BeforeValidator(_choice)] = OptunaChoice(name="tpe")
-    """The Optuna sampler, such as `tpe`, `random`, `qmc` or `grid`, or `{name: ..., kwargs: {...}}`."""
+    """The Optuna sampler, by name or as a mapping. Unless set, `tpe`, or each combination once if `trials` allows."""
     pruner: Annotated[OptunaChoice, BeforeValidator(_choice)] = OptunaChoice(name="median")
-    """The Optuna pruner that stops poor trials early, such as `median`, `hyperband` or `none`; or a mapping."""
+    """The Optuna pruner that stops poor trials early. Unless set, `median`, or `none` if trials have several seeds."""
 
     @field_validator("space", mode="before")
     @classmethod

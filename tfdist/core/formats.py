@@ -15,7 +15,9 @@ PARTED_CHECKPOINT_FORMAT = 2
 
 GATE_FORMAT = 2
 RECORD_FORMAT = 2
-SWEEP_FORMAT = 1
+
+SWEEP_FORMAT = 2
+"""The format version of a sweep with several seeds for each trial. Others use 1."""
 
 NETWORK_REVISION = 4
 """The revision of the default network and the normalisers for new runs. A run keeps the one that it started with."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import uuid
 from pathlib import Path
 from typing import Any
@@ -18,24 +19,58 @@ from tfdist.core.formats import SWEEP_FORMAT, LaterFormat, check_format
 from tfdist.store.checkpoints import latest_about
 from tfdist.store.directory import DirectoryLock, LogScrubber, make_directory, runs_of_sweep
 from tfdist.store.files import replacing, set_aside, strict_json, write_json
-from tfdist.store.migrations import is_sweep_of_0_2, migrate_settings, with_defaults_of_0_2
+from tfdist.store.migrations import is_sweep_of_0_2, migrate_settings, migrate_sweep_settings, with_defaults_of_0_2
 from tfdist.store.settings import read_config_file
 from tfdist.sweeps.results import SweepResult, Trial
 from tfdist.sweeps.search import JOURNAL
 
+PROGRESS = "progress.json"
+
 _REVISION = 2
 """The `revision` in a new sweep.json, which says which defaults and which score the sweep uses."""
 
-_MAY_CHANGE = ("sweep.trials", "sweep.seeds", "sweep.sampler", "sweep.pruner")
+_MAY_CHANGE = re.compile(r"sweep\.(trials|seeds|sampler|pruner)\b")
+
+UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError)
+"""The errors that reading a missing or damaged JSON file may raise."""
 
 
 class StoredSweep(BaseModel):
-    """The fields of sweep.json that are needed to resume a sweep."""
+    """The fields of sweep.json that are needed to resume a sweep, or to show it."""
 
     id: str
     trials: list[Trial]
     seeds: list[Trial]
     config: dict[str, Any]
+    best_trial: int | None = None
+    score: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+    @classmethod
+    def read(cls, file: Path) -> "StoredSweep":
+        """Reads a sweep.json. Raises `LaterFormat` if a newer tfdist wrote it, and one of `UNREADABLE` for damage."""
+        stored = json.loads(file.read_bytes())
+        check_format(stored["format"], file, SWEEP_FORMAT)
+        return cls.model_validate({**stored, "config": migrate_sweep_settings(stored["config"])})
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The `sweep` section of the sweep's config."""
+        return self.config["sweep"]
+
+
+def read_sweep(path: Path) -> StoredSweep:
+    """Reads the sweep.json in a directory, with no lock. Raises `ConfigError` if that file cannot be read."""
+    file = path / "sweep.json"
+    try:
+        return StoredSweep.read(file)
+    except LaterFormat:
+        raise
+    except OSError as error:
+        raise ConfigError(f"cannot read {one_line(file)}: {error.strerror}") from None
+    except UNREADABLE:
+        raise ConfigError(f"{one_line(file)} is damaged; the sweep's own command makes it again") from None
 
 
 def was_begun_by_0_2(path: Path) -> bool:
@@ -58,6 +93,7 @@ class SweepDirectory:
         if self.is_of_0_2:
             config = with_defaults_of_0_2(config, is_trial=False)
         self._settings = _comparable(config)
+        self._format = SWEEP_FORMAT if self._settings["sweep"]["seeds_per_trial"] > 1 else 1
         self._scrubber = LogScrubber(self.logs.absolute())
         self._file_is_damaged = False
         make_directory(path, exist_ok=True)
@@ -79,18 +115,15 @@ class SweepDirectory:
 
     def _read(self, warn: Warn) -> StoredSweep | None:
         try:
-            stored = json.loads(self._file.read_bytes())
-            check_format(stored["format"], self._file, SWEEP_FORMAT)
-            sweep = StoredSweep.model_validate(stored)
-            sweep.config = migrate_settings(sweep.config)
-            return sweep
+            return StoredSweep.read(self._file)
         except LaterFormat:
             raise
         except PermissionError as error:
             raise ConfigError(f"directory: cannot read {one_line(self._file)}: {error.strerror}") from None
-        except (OSError, ValueError, KeyError, TypeError):
+        except UNREADABLE:
             self._file_is_damaged = self._file.exists()
-        foreign = [name for name in ("run.json", "sweep.json", "best.yaml", JOURNAL) if (self.path / name).exists()]
+        names = ("run.json", "sweep.json", PROGRESS, "best.yaml", JOURNAL)
+        foreign = [name for name in names if (self.path / name).exists()]
         if "run.json" in foreign or (foreign and not runs_of_sweep(self.path)):
             raise ConfigError(
                 f"directory: {one_line(self.path)} is not a sweep's, and its {foreign[0]} is not tfdist's or is "
@@ -104,7 +137,7 @@ class SweepDirectory:
         changes = _changes_that_matter(stored.config, config)
         if not changes:
             return
-        has_scores = any(trial.score is not None for trial in (*stored.trials, *stored.seeds))
+        has_scores = any(trial.score is not None or trial.seed_scores for trial in (*stored.trials, *stored.seeds))
         if has_scores or any(self.path.glob("*/checkpoints/*.zip")):
             raise ConfigError(
                 f"directory: the trials in {one_line(self.path)} could not be compared with new ones after changing "
@@ -132,8 +165,8 @@ class SweepDirectory:
             set_aside(self._file, "damaged")
         self._file_is_damaged = False
         fields = {key: value for key, value in vars(result).items() if key != "directory"}
-        fields |= {key: [plain(vars(trial)) for trial in fields[key]] for key in ("trials", "seeds")}
-        versions = {"format": SWEEP_FORMAT, "revision": 1 if self.is_of_0_2 else _REVISION}
+        fields |= {key: [trial_as_json(trial) for trial in fields[key]] for key in ("trials", "seeds")}
+        versions = {"format": self._format, "revision": 1 if self.is_of_0_2 else _REVISION}
         write_json(self._file, {**versions, "id": self.id, **fields, "config": self._settings})
 
     def write_best(self, run: str, config: Config) -> None:
@@ -151,6 +184,11 @@ class SweepDirectory:
         self._lock.release()
 
 
+def trial_as_json(trial: Trial) -> dict[str, Any]:
+    """Returns a trial as sweep.json holds it. Only a trial with several seeds has `seed_scores` there."""
+    return {key: value for key, value in plain(vars(trial)).items() if key != "seed_scores" or value}
+
+
 def _comparable(config: Config) -> dict[str, Any]:
     """Returns a config as plain JSON data with no secret, so that it can be compared with stored settings."""
     return json.loads(strict_json(plain(withhold(config))))
@@ -160,4 +198,4 @@ def _changes_that_matter(stored: dict[str, Any], config: Config) -> list[Change]
     """Returns the changed settings that would make new trials' scores incomparable with the earlier ones."""
     changes = find_changes(stored, _comparable(config), plain(config, given_only=True))
     about_learning = [change for change in changes if change.affects_learning or change.setting == "steps"]
-    return [change for change in about_learning if not change.setting.startswith(_MAY_CHANGE)]
+    return [change for change in about_learning if not _MAY_CHANGE.match(change.setting)]

@@ -37,13 +37,25 @@ class Search:
     def __init__(self, settings: SweepSettings, space: Space, seed: int) -> None:
         """Prepares an Optuna search, and checks that its sampler and pruner can be used. It writes nothing yet."""
         self._optuna = import_extra("optuna", "sweep", "A sweep with a space")
-        self._settings = settings
         self._space = space
         self._seed = seed
         with self._quietly():
-            self._pruner = self._make("pruner", settings.pruner, {})
             self._distributions = {key: self._distribution(key) for key in space.dimensions}
+            self._combinations = math.prod(map(_count_values, self._distributions.values()))
+            self._settings = self._with_defaults(settings)
+            self._pruner = self._make("pruner", self._settings.pruner, {})
             self._refuse_missing_imports()
+
+    def _with_defaults(self, settings: SweepSettings) -> SweepSettings:
+        """Returns a sweep's settings with the sampler and the pruner that suit it, where the user has named none."""
+        chosen = {}
+        if self._combinations <= settings.trials and not self._space.is_of_0_2:
+            chosen["sampler"] = OptunaChoice(
+                name="bruteforce"
+            )  # a repeated trial would have the same seeds
+        if settings.seeds_per_trial > 1:
+            chosen["pruner"] = OptunaChoice(name="none")  # it would judge a trial by its first seed
+        return settings.model_copy(update={key: chosen[key] for key in chosen.keys() - settings.model_fields_set})
 
     @contextlib.contextmanager
     def _quietly(self) -> Iterator[None]:
@@ -80,6 +92,8 @@ class Search:
         name = choice.name.strip().lower()
         if name.startswith("grid") and len(grid) < len(space.dimensions):
             raise ConfigError("sweep.sampler: a grid needs a list of values for each setting, and not a range")
+        if name.startswith("brute") and math.isinf(self._combinations):
+            raise ConfigError("sweep.sampler: a brute-force search needs a `step` for each range of fractions")
         first = choice.kwargs.get("seed", self._seed)
         own_seed = (1_000_003 * first + number) % 2**32
         offered = {"seed": first % 2**32 if name.startswith(("grid", "qmc")) else own_seed, "search_space": grid}
@@ -136,6 +150,8 @@ class Search:
                     f"sweep.space: the trials in {one_line(directory)} were drawn from another space. Set the "
                     "earlier one, or name another directory."
                 )
+            if recorded is None:
+                self._refuse_other_seeds(directory)
             if recorded is not None and not (self._fits_space() and self._holds(recorded)):
                 journal.is_damaged = True
                 journal.rows.clear()
@@ -165,6 +181,14 @@ class Search:
             for frozen in self._study.get_trials(deepcopy=False)
         )
 
+    def _refuse_other_seeds(self, directory: Path) -> None:
+        counts = {len(trial.seed_scores) or 1 for trial in self.trials() if trial.state == "complete"}
+        if others := counts - {self._settings.seeds_per_trial}:
+            raise ConfigError(
+                f"sweep.seeds_per_trial: the trials in {one_line(directory)} were scored with {max(others)}. Set "
+                "that, or name another directory."
+            )
+
     def _holds(self, recorded: Sequence[Trial]) -> bool:
         """Returns whether Optuna's study has every trial that sweep.json records, with the same settings and result."""
         trials = self.trials()
@@ -192,7 +216,9 @@ class Search:
                 ) from None
             for score, progress in curve(self.trials()[number]):
                 self._report(score, progress)
-            if trial.state != "running":
+            if trial.state == "running":
+                self.keep_seed_scores(trial.seed_scores)
+            else:
                 self.tell(trial)
 
     def _trial_id(self, number: int) -> int:
@@ -206,6 +232,7 @@ class Search:
                 settings=self._space.point(frozen.params),
                 state=_STATES.get(frozen.state.name, "running"),
                 score=frozen.user_attrs.get("score"),
+                seed_scores=tuple(frozen.user_attrs.get("seed_scores", ())),
                 directory=f"trial-{frozen.number:03d}",
                 error=mask(frozen.user_attrs.get("error") or "") or None,
             )
@@ -220,18 +247,24 @@ class Search:
             self._study.sampler = self._sampler(number)
             if number < len(trials):
                 self._current = self._optuna.Trial(self._study, self._trial_id(number))
-            elif number >= self._settings.trials or self._has_run_out():
+            elif number >= self.planned_trials():
                 return None
             else:
                 self._current = self._study.ask()
             self._suggest()
         return self.trials()[number]
 
-    def _has_run_out(self) -> bool:
-        """Returns whether the current sampler is a grid or brute-force search that has tried all its points."""
-        samplers = self._optuna.samplers
-        is_finite = isinstance(self._study.sampler, samplers.GridSampler | samplers.BruteForceSampler)
-        return is_finite and bool(self._study.user_attrs.get("exhausted"))
+    def planned_trials(self) -> int:
+        """Returns how many trials the search will have. A grid or a brute-force search may end before `trials`."""
+        trials = self._study.get_trials(deepcopy=False)
+        with self._quietly():
+            sampler = self._sampler(0)
+        left: float = math.inf
+        if isinstance(sampler, self._optuna.samplers.GridSampler):  # which ignores the trials of other samplers
+            left = self._combinations - len({frozen.system_attrs.get("grid_id") for frozen in trials} - {None})
+        elif isinstance(sampler, self._optuna.samplers.BruteForceSampler):
+            left = self._combinations - len({tuple(frozen.params.values()) for frozen in trials})
+        return max(int(min(len(trials) + left, self._settings.trials)), len(trials))
 
     def _suggest(self) -> None:
         for key, given in self._distributions.items():
@@ -253,10 +286,16 @@ class Search:
         if tenth not in self._study.get_trials(deepcopy=False)[self._current.number].intermediate_values:
             self._current.report(score, tenth)
 
+    def keep_seed_scores(self, scores: Sequence[float]) -> None:
+        """Records the scores of the current trial's finished seeds, so that a resume does not train those again."""
+        if scores:
+            self._current.set_user_attr("seed_scores", list(scores))
+
     def tell(self, trial: Trial) -> None:
         """Records the final state and score of the current trial in the study."""
         state = self._optuna.trial.TrialState[next(name for name, own in _STATES.items() if own == trial.state)]
         with self._quietly():
+            self.keep_seed_scores(trial.seed_scores)
             self._current.set_user_attr("score", trial.score)
             self._current.set_user_attr("error", trial.error and mask(trial.error))
             try:
@@ -264,7 +303,13 @@ class Search:
             except RuntimeError as error:  # how a grid that has run out stops a study, outside Optuna's own loop
                 if "Study.stop" not in str(error):
                     raise
-                self._study.set_user_attr("exhausted", True)
+
+
+def _count_values(distribution: Any) -> float:
+    """Returns how many values an Optuna distribution can give, which is infinite for a range with no step."""
+    if hasattr(distribution, "choices"):
+        return len(distribution.choices)
+    return round((distribution.high - distribution.low) / distribution.step) + 1 if distribution.step else math.inf
 
 
 class Journal:

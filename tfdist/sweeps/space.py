@@ -35,7 +35,7 @@ class Space:
 
     def __init__(self, config: Config, is_of_0_2: bool = False) -> None:
         assert config.sweep
-        self._is_of_0_2 = is_of_0_2
+        self.is_of_0_2 = is_of_0_2
         self._base = {key: value for key, value in given_settings(config).items() if key != "sweep"}
         self.dimensions: dict[str, Range | list[Any]] = config.sweep.space
         self._first = {
@@ -56,7 +56,7 @@ class Space:
         layers = [Layer(self._base, "config"), *(layer_at(key, value, "sweep.space") for key, value in point.items())]
         layers.append(Layer({"directory": directory, "progress": False}, "sweep"))
         config = validate(Config, merge_layers(layers), layers)
-        return with_defaults_of_0_2(config, is_trial=True) if self._is_of_0_2 else config
+        return with_defaults_of_0_2(config, is_trial=True) if self.is_of_0_2 else config
 
     def _is_whole(self, key: str, given: Range | list[Any]) -> bool:
         """Returns whether a range should give only integers: its ends are whole, and the setting takes no fraction.

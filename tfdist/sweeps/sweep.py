@@ -5,6 +5,7 @@ import gc
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
 from tfdist.cluster.control.cluster import Cluster, Outcome
@@ -22,9 +23,19 @@ from tfdist.store.directory import fresh_directory
 from tfdist.store.files import WriteError, explaining, iterate_rows, make_folder
 from tfdist.store.migrations import score_of_0_2
 from tfdist.sweeps.directory import SweepDirectory, was_begun_by_0_2
-from tfdist.sweeps.results import SweepProgress, SweepResult, Trial, best_of, summed_up
+from tfdist.sweeps.results import (
+    ShareOf,
+    SweepProgress,
+    SweepResult,
+    Trial,
+    best_of,
+    run_on_seed,
+    runs_of_trial,
+    summed_up,
+)
 from tfdist.sweeps.search import JOURNAL, Search
 from tfdist.sweeps.space import Space
+from tfdist.sweeps.status import keeping_status
 from tfdist.training.loop import run_training
 from tfdist.training.setup import pack_envs, start_cluster, with_training_defaults
 
@@ -85,7 +96,7 @@ def _refuse_unsuited(config: Config, settings: SweepSettings) -> None:
     for model in models:
         if hasattr(model, "variables") and not isinstance(model, type):
             raise ConfigError("sweep: a model instance would carry its weights into the next trial; give a factory")
-    unused = [key for key in ("trials", "sampler", "pruner") if key in settings.model_fields_set]
+    unused = [key for key in ("trials", "seeds_per_trial", "sampler", "pruner") if key in settings.model_fields_set]
     if unused and not settings.space:
         raise ConfigError(f"sweep.{unused[0]}: there is nothing to search; give sweep.space, or only sweep.seeds")
 
@@ -148,13 +159,16 @@ class _Pruning(Callback):
     """A callback that stops a trial early when Optuna's pruner finds its evaluations poor."""
 
     search: Search
-    steps: int
+    share_of: ShareOf
     score_of: ScoreOf
+    earlier_scores: Sequence[float]
+    """The scores of the trial's earlier seeds. The pruner is given the mean of those and of the evaluation."""
     has_stopped: bool = False
 
     def on_evaluation(self, evaluation: Evaluation) -> bool:
         if evaluation.steps and not self.has_stopped and (score := self.score_of(vars(evaluation))) is not None:
-            self.has_stopped = self.search.should_stop(score, evaluation.steps / self.steps)
+            mean_score = fmean([*self.earlier_scores, score])
+            self.has_stopped = self.search.should_stop(mean_score, self.share_of(evaluation.steps))
         return self.has_stopped
 
 
@@ -163,7 +177,7 @@ class _Sweep:
 
     def __init__(self, config: Config, space: Space, search: Search | None, runner: TrialRunner) -> None:
         assert config.sweep
-        self._settings = settings = config.sweep
+        self._settings = config.sweep
         self._has_horizon = bool(config.evaluation and config.evaluation.max_episode_steps)
         self._space = space
         self._search = search
@@ -171,7 +185,7 @@ class _Sweep:
         self._directory = directory = runner.directory
         self._runner = runner
         self._log = log = runner.log
-        self._progress = SweepProgress(log, settings.seeds + (settings.trials if search else 0))
+        self._progress = SweepProgress(log)
         # An earlier start of the sweep may have run its seeds for another winner.
         self._earlier_seeds = {seed.directory: seed for seed in (directory.stored.seeds if directory.stored else ())}
         self._seeds: list[Trial] = []
@@ -180,6 +194,13 @@ class _Sweep:
     def run(self) -> SweepResult:
         if not self._directory.stored and not self._directory.has_trials:
             self._directory.write(summed_up(self._directory.path, [], []))
+        self._progress.total = self._settings.seeds
+        if self._search:
+            self._open_search(self._search)
+        with keeping_status(self._directory.path, self._progress, self._log.warning):
+            return self._run_to_the_end()
+
+    def _run_to_the_end(self) -> SweepResult:
         winner = self._find_winner(self._search) if self._search else None
         for number in range(self._settings.seeds):
             self._run_seed(number, winner)
@@ -192,17 +213,22 @@ class _Sweep:
         self._progress.finish(result)
         return result
 
-    def _find_winner(self, search: Search) -> Trial:
+    def _open_search(self, search: Search) -> None:
         stored = self._directory.stored
         if search.open(self._directory.path, stored.trials if stored else None, self._curve):
             self._log.warning(f"{one_line(self._directory.path / JOURNAL)} is missing or damaged, so it is made again.")
         if not stored:  # only the trials' own runs can tell whether the config is still the same
             for earlier in search.trials():
-                self._refuse_other_settings(earlier)
+                self._refuse_other_settings(*self._runs_of(earlier))
+        self._progress.total += search.planned_trials()
+        self._progress.done = sum(trial.state != "running" for trial in search.trials())
+
+    def _find_winner(self, search: Search) -> Trial:
         while trial := search.next_trial():
-            self._refuse_other_settings(trial)
+            self._refuse_other_settings(*self._runs_of(trial))
             self._save()
-            trial = self._run_trial(trial, trial.number, search)
+            trial = self._run_trial(trial, search)
+            self._progress.end(trial)
             search.tell(trial)
             self._save()
         if not (winner := best_of(trials := search.trials())):
@@ -218,17 +244,26 @@ class _Sweep:
             return None
         return config.model_copy(update={"max_policy_lag": config.policy_lag})
 
-    def _refuse_other_settings(self, trial: Trial) -> None:
-        is_drawn = trial.settings.keys() >= self._space.dimensions.keys()
-        if is_drawn and (config := self._config_of(trial)):
-            self._directory.refuse_other_settings(trial.directory, config)
+    def _runs_of(self, trial: Trial) -> list[Trial]:
+        return runs_of_trial(trial, self._seed, self._settings.seeds_per_trial)
+
+    def _refuse_other_settings(self, *runs: Trial) -> None:
+        for run in runs:
+            is_drawn = run.settings.keys() >= self._space.dimensions.keys()
+            if is_drawn and (config := self._config_of(run)):
+                self._directory.refuse_other_settings(run.directory, config)
 
     def _curve(self, trial: Trial) -> Iterator[tuple[float, float]]:
-        if config := self._config_of(trial):
-            for row in iterate_rows(self._directory.path / trial.directory / "evaluations.jsonl"):
+        """Yields what the pruner was told of a trial, from its stored evaluations: scores, each with the share done."""
+        if not (config := self._config_of(trial)):
+            return
+        runs = self._runs_of(trial)
+        for position, run in enumerate(runs):
+            share_of = _share_of(config, position, len(runs))
+            for row in iterate_rows(self._directory.path / run.directory / "evaluations.jsonl"):
                 is_trained = row.get("mean_return") is not None and row.get("steps")
                 if is_trained and (score := self._score_of(row)) is not None:
-                    yield score, row["steps"] / (config.steps or 1)
+                    yield fmean([*trial.seed_scores[:position], score]), share_of(row["steps"])
 
     def _score_of(self, evaluation: Mapping[str, Any]) -> float | None:
         if self._directory.is_of_0_2:
@@ -248,33 +283,58 @@ class _Sweep:
 
     def _run_seed(self, number: int, winner: Trial | None) -> None:
         """Trains with the best settings on one more seed, unless that run was completed before the sweep resumed."""
-        seed = self._seed + number + bool(winner)  # the search has used the config's own seed
-        name = f"{winner.directory}-seed-{seed}" if winner else f"seed-{seed}"
-        trial = Trial(number=number, settings={**(winner.settings if winner else {}), "seed": seed}, directory=name)
+        seed = self._seed + number
+        if winner:  # the search has used the first seeds
+            trial = replace(run_on_seed(winner, seed + self._settings.seeds_per_trial), number=number)
+        else:
+            trial = Trial(number=number, settings={"seed": seed}, directory=f"seed-{seed}")
+        name = trial.directory
         if name in self._earlier_seeds and self._earlier_seeds[name].state == "complete":
             self._seeds.append(replace(trial, state="complete", score=self._earlier_seeds[name].score))
+            self._progress.done += 1
             return
         self._refuse_other_settings(trial)
-        self._seeds.append(self._run_trial(trial, number + (self._settings.trials if winner else 0), None))
+        self._seeds.append(self._train(trial))
+        self._progress.end(self._seeds[-1])
         self._save()
 
-    def _run_trial(self, trial: Trial, done: int, search: Search | None) -> Trial:
-        folder = self._directory.path / trial.directory
+    def _run_trial(self, trial: Trial, search: Search) -> Trial:
+        """Trains a trial of the search on each of its seeds, and returns it with their mean score.
+
+        If one seed fails, the trial fails, since the mean of the others would flatter its settings.
+        """
+        runs = self._runs_of(trial)
+        if len(runs) == 1:
+            return self._train(trial, search)
+        scores = trial.seed_scores[: len(runs) - 1]  # from before a resume
+        for position in range(len(scores), len(runs)):
+            search.keep_seed_scores(scores)
+            self._save()
+            run = self._train(runs[position], search, scores)
+            if run.score is None:
+                error = f"with seed {self._seed + position}: {run.error}"
+                return replace(trial, state="failed", seed_scores=scores, error=error)
+            scores += (run.score,)
+            if run.state == "pruned":
+                break
+        return replace(trial, state=run.state, score=fmean(scores), seed_scores=scores)
+
+    def _train(self, run: Trial, search: Search | None = None, earlier_scores: Sequence[float] = ()) -> Trial:
+        """Trains one run, and returns it with its state and score. With a `search`, the run may be pruned."""
+        folder = self._directory.path / run.directory
         try:
-            config = self._space.config_at(trial.settings, folder)
+            config = self._space.config_at(run.settings, folder)
         except ConfigError as error:  # each of its values suits the config, but they do not suit each other
-            trial = replace(trial, state="failed", error=str(error))
-        else:
-            steps = with_training_defaults(config).steps or 1
-            pruning = [_Pruning(search, steps, self._score_of)] if search else []
-            with explaining(folder):
-                make_folder(folder)  # here, so that it is shared if the sweep's own folder is
-            self._progress.begin(trial, done, steps)
-            trial = self._runner.run(trial, config, [self._progress, *pruning], self._score_of)
-            if trial.state == "complete" and pruning and pruning[0].has_stopped:
-                trial = replace(trial, state="pruned")
-        self._progress.end(trial)
-        return trial
+            return replace(run, state="failed", error=str(error))
+        runs = self._settings.seeds_per_trial if search else 1
+        share_of = _share_of(with_training_defaults(config), len(earlier_scores), runs)
+        pruning = [_Pruning(search, share_of, self._score_of, earlier_scores)] if search else []
+        with explaining(folder):
+            make_folder(folder)  # here, so that it is shared if the sweep's own folder is
+        self._progress.begin(run, share_of)
+        run = self._runner.run(run, config, [self._progress, *pruning], self._score_of)
+        is_pruned = run.state == "complete" and pruning and pruning[0].has_stopped
+        return replace(run, state="pruned") if is_pruned else run
 
     def _save(self) -> SweepResult:
         searched = self._search.trials() if self._search else self._seeds
@@ -283,3 +343,8 @@ class _Sweep:
         seeds = [replace(seed, settings=self._space.stored(seed.settings)) for seed in result.seeds]
         self._directory.write(replace(result, trials=trials, seeds=seeds))
         return result
+
+
+def _share_of(config: Config, earlier_runs: int, runs: int) -> ShareOf:
+    """Returns a function from a run's steps to the share that is done of a trial that has `runs` such runs."""
+    return lambda steps: (earlier_runs + min(steps / (config.steps or 1), 1)) / runs

@@ -6,9 +6,10 @@ import json
 import math
 import os
 import re
+import textwrap
 from array import array
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -27,9 +28,12 @@ from tfdist.store.settings import read_config_file
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 Panel = Mapping[str, str]
 """The metrics that one panel of a plot may show, each with its title. Each run shows the first metric that it has."""
+
+DrawPanel = Callable[["Axes"], None]
 
 _TRAINING = {"rating": "Rating", "mean_return": "Training return (last 100 episodes)", "policy_loss": "Policy loss"}
 _EVALUATION = {"evaluation/win_rate": "Win rate", "evaluation/mean_return": "Evaluation return"}
@@ -37,32 +41,34 @@ _PANELS = (_TRAINING, _EVALUATION, {"steps_per_second": "Steps per second"})
 _LIVE_PANELS = ({"info/reward": "Mean reward of a decision"}, _EVALUATION, {"steps_per_second": "Decisions per second"})
 _COLUMNS = 3
 _LONGEST_LEGEND = 12
+_LETTERS_PER_INCH = 11
+_FAINT = "lightgray"
 _MOST_POINTS_OF_A_GROUP = 500
 _MOST_POINTS_OF_A_RUN = 4096
 """The most points that a run's curve keeps. A longer curve is averaged down to this many or fewer."""
 
 
-def plot(runs: Sequence[Path], output: Path, metrics: Sequence[str] = ()) -> None:
-    """Writes an image with one panel for each of `metrics`, or by default for returns and throughput."""
+def plot_groups(
+    groups: Sequence[SeedGroup], output: Path, metrics: Sequence[str] = (), more_panels: Sequence[DrawPanel] = ()
+) -> None:
+    """Writes an image with a panel for each of `metrics`, or else returns and throughput, and then `more_panels`."""
     figures = import_extra("matplotlib.figure", "plot", "A plot")
-    groups = find_groups(runs)
     known = {name for group in groups for name in group.metrics}
     for metric in metrics:
         if metric not in known:
             raise ConfigError(f"--metric: no run has {metric!r}; {suggestion(metric, sorted(known))}")
-    is_live = all(run.is_live for group in groups for run in group.runs)
+    is_live = bool(groups) and all(run.is_live for group in groups for run in group.runs)
     usual = _LIVE_PANELS if is_live else _PANELS
     panels: Sequence[Panel] = [{name: name} for name in metrics] or [p for p in usual if known & p.keys()] or usual[:1]
-    columns = min(len(panels), _COLUMNS)
-    rows = math.ceil(len(panels) / _COLUMNS)
+    columns = min(len(panels) + len(more_panels), _COLUMNS)
+    rows = math.ceil((len(panels) + len(more_panels)) / _COLUMNS)
     figure = figures.Figure(figsize=(max(4.3 * columns, 7), 4 * rows), layout="constrained")
     for number, panel in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, number, xlabel="Decisions" if is_live else "Steps")
         _draw_panel(axes, panel, groups)
-        lines = axes.get_lines()
-        if number == 1 and 0 < len(lines) <= _LONGEST_LEGEND:
-            for label in axes.legend(lines, [line.get_label() for line in lines]).get_texts():
-                label.set_parse_math(False)  # a name with dollar signs is still a name
+    for number, draw in enumerate(more_panels, len(panels) + 1):
+        draw(figure.add_subplot(rows, columns, number))
+    _add_legend(figure)
     try:
         with explaining(output):
             output.parent.mkdir(parents=True, exist_ok=True)
@@ -71,13 +77,28 @@ def plot(runs: Sequence[Path], output: Path, metrics: Sequence[str] = ()) -> Non
         raise ConfigError(f"--output: {error}") from None
 
 
+def _add_legend(figure: Figure) -> None:
+    """Names the lines of a figure's first panel, in a legend that makes the figure taller and covers no curve."""
+    lines = [line for line in figure.axes[0].get_lines() if line.get_color() != _FAINT]
+    if 0 < len(lines) <= _LONGEST_LEGEND:
+        width = int(_LETTERS_PER_INCH * figure.get_figwidth())
+        labels = [textwrap.fill(line.get_label(), width, max_lines=3) for line in lines]
+        figure.set_figheight(figure.get_figheight() + 0.22 * sum(label.count("\n") + 1 for label in labels))
+        for text in figure.legend(lines, labels, loc="outside upper left", frameon=False).get_texts():
+            text.set_parse_math(False)  # a name with dollar signs is still a name
+
+
 def _draw_panel(axes: Axes, panel: Panel, groups: Sequence[SeedGroup]) -> None:
     titles = []
     for group in groups:
         if metric := next((name for name in panel if name in group.metrics), None):
             titles.append(panel[metric])
             for name, label in _line_labels(group, metric).items():
-                _draw_curve(axes, *group.curve(name), label)
+                steps, values = group.curve(name)
+                if group.is_faint:
+                    axes.plot(steps, np.nanmean(values, 0), color=_FAINT, linewidth=1, zorder=1)
+                else:
+                    _draw_curve(axes, steps, values, label)
     axes.set_title(printable(", or ".join(dict.fromkeys(titles))), parse_math=False)
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.locator_params(axis="x", nbins=5)
@@ -161,9 +182,15 @@ class SeedGroup:
     """Runs that differ only in their seed, which a plot draws as one line in a band."""
 
     runs: list[RunCurves]
+    name: str = ""
+    """The line's name in the legend. Unless it is set, the runs' paths name the line."""
+    is_faint: bool = False
+    """True if the line is drawn in grey, with no band and no name."""
 
     @property
     def label(self) -> str:
+        if self.name:
+            return self.name + f" ({len(self.runs)} seeds)" * (len(self.runs) > 1)
         if len(self.runs) == 1:
             return str(self.runs[0].path)
         stem = os.path.commonprefix([str(run.path) for run in self.runs])  # noqa: RUF071
