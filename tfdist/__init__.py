@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from tfdist.tools.evaluate import evaluate
     from tfdist.tools.export import export
     from tfdist.tools.load_model import load_model
+    from tfdist.tools.read_weights import read_weights
     from tfdist.training.chief import Chief
     from tfdist.training.loop import train
 
@@ -49,6 +50,7 @@ __all__ = [
     "export",
     "load_model",
     "load_policy",
+    "read_weights",
     "returns",
     "sweep",
     "train",
@@ -73,6 +75,7 @@ _HOMES = {
     "export": "tools.export",
     "load_model": "tools.load_model",
     "load_policy": "store.finding",
+    "read_weights": "tools.read_weights",
     "sweep": "sweeps.sweep",
     "train": "training.loop",
 }

@@ -1,6 +1,7 @@
 """The same training in one command, as separate tasks, and against a stock server. They overlap in time."""
 
 import contextlib
+import hashlib
 import json
 import sys
 
@@ -84,6 +85,12 @@ def test_separate_tasks_started_in_any_order_all_exit_0(tasks, result):
 def test_one_layout_gives_the_same_weights_however_it_is_started(folder, tasks, result):
     tasks[1].succeeds()
     assert json.loads((folder / "tasks/summary.json").read_text())["weights_sha256"] == result.weights_sha256
+
+
+def test_the_last_weights_can_be_read_from_a_stock_server(stock_server, result):
+    version, weights = tfdist.read_weights(stock_server["ps"][0], security={"open": True})
+    digest = hashlib.sha256(b"".join(array.tobytes() for array in weights.values())).hexdigest()
+    assert (version, digest) == (result.policy_version, result.weights_sha256)
 
 
 def test_a_finished_run_started_again_returns_its_result_with_no_worker(folder, result):

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -149,6 +150,16 @@ def test_weights_that_a_callback_sets_as_it_stops_are_the_result(keras):
             chief.trainable_variables[-1].assign_add([1])
             chief.publish()
     assert (chief.policy.values(OBSERVATIONS) == 0).all()
+
+
+def test_no_epoch_swaps_the_weights_from_the_thread_of_a_dataset(keras, tf):
+    threads = []
+    noting = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: threads.append(threading.current_thread()))
+    with tfdist.Chief(**SMALL, callbacks=[noting]) as chief:
+        rewards = (batch.rewards for batch in chief.batches(steps=64, **SIZES))
+        for _ in tf.data.Dataset.from_generator(lambda: rewards, tf.float32).prefetch(1):
+            chief.publish({"loss": 1})
+    assert set(threads) == {threading.current_thread()}
 
 
 def test_the_docs_callbacks_stop_a_run_whose_return_is_flat(keras, tmp_path, monkeypatch):

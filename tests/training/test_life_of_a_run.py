@@ -9,7 +9,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import psutil
+import numpy as np
 import pytest
+from in_process import code_in
+from processes import wait_until
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from keys import channel_with_token
 from processes import free_address, rows, status_of, tfdist_command
@@ -43,7 +46,8 @@ def run(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def running(run):
-    with run.start(f"cluster.ps={free_address()}") as command:
+    run.ps = free_address()
+    with run.start(f"cluster.ps={run.ps}") as command:
         command.until(lambda: status_of(run.directory)["steps"] >= 2400, "version 10 was on the ps")
         yield command
 
@@ -59,6 +63,36 @@ def test_status_lists_the_tasks_that_have_joined_past_a_proxy(run, running, caps
     assert main(["status", str(run.directory)]) == 0
     assert "worker-1" in capsys.readouterr().out
     assert "Cannot read" not in (run.directory / "logs/worker-0.log").read_text()
+
+
+def test_the_ps_gives_the_newest_weights_by_name(run, running):
+    before = status_of(run.directory)["policy_version"]
+    names = {"tfdist": tfdist, "address": run.ps}
+    exec(code_in("docs/tensorflow.md", "read_weights("), names)
+    assert names["version"] >= before - 1
+    assert [shape for name, shape in names["shapes"].items() if name.endswith("kernel")][:2] == [(1, 64), (64, 64)]
+
+
+def test_the_chief_gives_the_same_weights_as_its_ps(run, running):
+    def same_version():
+        pair = [tfdist.read_weights(address) for address in (status_of(run.directory)["address"], run.ps)]
+        return pair if pair[0].version == pair[1].version else None
+
+    from_chief, from_ps = wait_until(same_version, "both had one version")
+    np.testing.assert_equal(from_chief.variables, from_ps.variables)
+
+
+def test_no_weights_are_read_with_another_token(run, running, monkeypatch):
+    monkeypatch.setenv("TFDIST_TOKEN", "0123456789abcdef" * 4)
+    for address in (status_of(run.directory)["address"], run.ps):
+        with pytest.raises(tfdist.ClusterError, match="the token is wrong"):
+            tfdist.read_weights(address)
+
+
+def test_reading_weights_where_nothing_listens_fails_with_the_address():
+    address = free_address()
+    with pytest.raises(tfdist.ClusterError, match=f"no ps or chief answers at {address}"):
+        tfdist.read_weights(address)
 
 
 def test_the_chief_answers_the_standard_health_check(run, running):

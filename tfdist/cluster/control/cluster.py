@@ -167,7 +167,8 @@ class ChiefService:
 
     def read_snapshot(self, request: pb.SnapshotRequest) -> pb.SnapshotReply:
         with self.coordinator.locked():
-            self._membership.member(request.member)
+            if request.member:  # `read_weights` has the token, but has not joined
+                self._membership.member(request.member)
             snapshot = self.coordinator.weights.read(request.version if request.HasField("version") else None)
         if snapshot is None:
             raise Refused("that version has not been published, or is not kept")

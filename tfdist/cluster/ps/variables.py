@@ -58,14 +58,15 @@ def call_seconds(lease_seconds: float, size: int) -> float:
 class SessionVariables:
     """Accesses the variables of a `tf.distribute.Server` through a TensorFlow session of its own.
 
-    `lease_seconds` sets the deadlines. Leave it out for a server that runs in this process.
+    `lease_seconds` sets the deadlines. Leave it out for a server that runs in this process. `index` is the server's
+    task index, or None if that is not known.
     """
 
     @holding_exit()
-    def __init__(self, target: str, index: int, lease_seconds: float | None = None) -> None:
+    def __init__(self, target: str, index: int | None, lease_seconds: float | None = None) -> None:
         self._tf = import_tensorflow()
         self._target = target
-        self._task = f"/job:ps/task:{index}"
+        self._task = "/job:ps" if index is None else f"/job:ps/task:{index}"
         self._lease_seconds = lease_seconds
         self._session: tf.compat.v1.Session | None = None
         self._calls: dict[str, dict[str, SessionCall]] = {}  # by variable and by action
