@@ -1,8 +1,9 @@
-"""Finds how much a chief and a parameter server can take from 1,000 light clients. Run nothing else meanwhile.
+"""Finds how much a chief and a parameter server can take from 1,000 light workers on 32 hosts.
 
 python tests/benchmarks/capacity.py [--clients N] [--seconds S]
 
-The clients share the machine, so each rate comes with the server's own CPU time for one call.
+Run nothing else meanwhile. The workers share the machine, so each rate comes with the server's own CPU time for one
+report or read.
 """
 
 import _thread
@@ -22,7 +23,8 @@ import tfdist
 CLIENTS = Path(__file__).with_name("light_clients.py")
 SIZES = {  # the envs of each client, and the unrolls in a batch
     "CartPole": {"env": "CartPole-v1", "envs_per_worker": 8, "unrolls": 8000},
-    "Atari": {"env": "light_clients:Screen", "envs_per_worker": 1, "unrolls": 32},
+    "Atari": {"env": "light_clients:StackedScreen", "envs_per_worker": 1, "unrolls": 32},
+    "unstacked": {"env": "light_clients:Screen", "envs_per_worker": 1, "unrolls": 32},
 }
 UNROLL_STEPS = 128
 
@@ -82,7 +84,7 @@ def main():
     count, seconds = arguments.clients, arguments.seconds
     if 1000 % count:  # a client always reports all of its envs, so they must fill a batch exactly
         parser.error("--clients must divide 1,000")
-    for name, lag in (("CartPole", 0), ("CartPole", 2), ("Atari", 2)):
+    for name, lag in (("CartPole", 0), ("CartPole", 2), ("Atari", 2), ("unstacked", 2)):
         settings = {key: SIZES[name][key] for key in ("env", "envs_per_worker")}
         settings |= {"max_policy_lag": lag, "cluster": {"chief": "localhost:22422", "worker": []}}
         with contextlib.ExitStack() as stack:
@@ -91,7 +93,7 @@ def main():
             size = int(reporters.stdout.readline())
             show(f"Reports, {name}, max_policy_lag={lag}", size, *time_reports(chief, name, count, seconds))
             reporters.kill()
-            if lag:
+            if lag and name != "unstacked":
                 show(f"Reads, {name}", *time_reads(chief, count, seconds))
 
 

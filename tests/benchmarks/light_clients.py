@@ -1,12 +1,12 @@
-"""Many clients in one process, each with its own connection. They speak the real protocol, and step no env."""
+"""Many workers on a few hosts, in one process. They speak the real protocol, and step no env."""
 
-import asyncio
-import json
+import functools
+import queue
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import gymnasium
 import numpy as np
 
@@ -14,19 +14,21 @@ from tfdist.cluster.processes.resources import allow_open_files
 from tfdist.cluster.ps.variables import ServiceVariables
 from tfdist.cluster.task_start import WorkerSetup
 from tfdist.cluster.wire import chief_pb2 as pb
-from tfdist.cluster.wire.calls import CHANNEL_OPTIONS, CHIEF, PROOF_KEY, PS
+from tfdist.cluster.wire.calls import PS
 from tfdist.cluster.wire.client import Client
-from tfdist.cluster.wire.connection import host_message
-from tfdist.cluster.wire.credentials import CERTIFICATE_NAME, Credentials
+from tfdist.cluster.wire.connection import Connection, host_message
+from tfdist.cluster.wire.credentials import Credentials
+from tfdist.cluster.wire.framing import Attachment, frame_report
 from tfdist.cluster.wire.reports import write_report
 from tfdist.config.sections import SecuritySettings
 from tfdist.core.chunk import Chunk, Unrolls
+from tfdist.core.env_spaces import EnvSpaces
 from tfdist.core.spaces import Spaces
 from tfdist.envs.factories import EnvFactory
 
-CLIENTS_A_HOST = 8
+HOSTS = 32
+MESSAGE_BYTES = 2**22  # the most that a relay joins
 CREDENTIALS = Credentials.of(SecuritySettings())
-OPTIONS = (*CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0))
 
 
 class Screen(gymnasium.Env):
@@ -34,62 +36,88 @@ class Screen(gymnasium.Env):
     action_space = gymnasium.spaces.Discrete(6)
 
 
-def connect(address):
-    keys = CREDENTIALS.keys
-    tls = grpc.ssl_channel_credentials(keys.authority, keys.identity.key, keys.identity.certificate)
-    options = (*OPTIONS, ("grpc.max_reconnect_backoff_ms", 1000), ("grpc.ssl_target_name_override", CERTIFICATE_NAME))
-    channel = grpc.aio.secure_channel(address, tls, options)
-    proof = ((PROOF_KEY, keys.caller_proof),)
-
-    async def call(name, request, more=b""):
-        method = channel.unary_unary(f"/{CHIEF.name}/{name}", response_deserializer=CHIEF.calls[name].reply.FromString)
-        return await method(request.SerializeToString() + more, timeout=120, metadata=proof, wait_for_ready=True)
-
-    return call
+def fill_with_pictures(frames, are_stacked):
+    """Stacked pictures move on by one at each step, as Atari's do, but start afresh in the middle of the unroll."""
+    frames[:] = np.random.default_rng(0).integers(256, size=frames.shape, dtype=np.uint8)
+    for step in range(1, len(frames)) if are_stacked else ():
+        if step != len(frames) // 2:
+            frames[step, :, :-1] = frames[step - 1, :, 1:]
 
 
-async def join(call, number):
-    host = host_message(f"host-{number // CLIENTS_A_HOST}", "")
-    return await call("Join", pb.JoinRequest(host=host, name=f"light-{number}", job="worker", index=-1))
+class StackedScreen(Screen):
+    """Its four pictures are the last four, where those of a `Screen` are all new at each step."""
 
 
-async def beat(call, number):
-    while True:
-        await call("Heartbeat", pb.HeartbeatRequest(host=host_message(f"host-{number}", "")))
-        await asyncio.sleep(1)
+class Host:
+    """Has one connection for all its workers, as a relay does. Each worker answers an assignment at once."""
+
+    def __init__(self, address, name):
+        self.client = Client(address, CREDENTIALS)
+        self.name = name
+        self.reports = {}  # by member
+        self.assignments = queue.Queue()
+
+    def join(self, worker, steps):
+        """Adds a worker, and returns the size of its reports."""
+        connection = Connection(self.client, self.name, worker, "worker")
+        welcome = connection.call("Join", connection._request)
+        setup = WorkerSetup.model_validate_json(welcome.setup)
+        spaces = spaces_of(setup.env)
+        connection.prepare(welcome, EnvSpaces.of_one(spaces))
+        unrolls, attachment = encoded_unrolls(setup.env, steps, len(setup.env_indices))
+        report = pb.ReportRequest(unrolls=unrolls)
+        report.unrolls[0].env_indices[:] = setup.env_indices
+        report.member = welcome.member
+        self.reports[welcome.member] = (report, attachment)
+        return report.ByteSize() + attachment.size
+
+    def beat(self):
+        while True:
+            self.client.call("Heartbeat", pb.HeartbeatRequest(host=host_message(self.name, "")))
+            time.sleep(1)
+
+    def work(self):
+        for reply in self.client.stream("Report", self._messages()):
+            for assignment in reply.assignments:
+                self.assignments.put(assignment)
+
+    def _messages(self):
+        yield b"".join(part for member in self.reports for part in frame_report(pb.ReportRequest(member=member)))
+        report, attachment = next(iter(self.reports.values()))
+        most = max(MESSAGE_BYTES // (report.ByteSize() + attachment.size), 1)
+        while True:
+            assignments = [self.assignments.get()]
+            assignments += [self.assignments.get() for _ in range(min(self.assignments.qsize(), most - 1))]
+            parts = []
+            for assignment in assignments:
+                report, attachment = self.reports[assignment.member]
+                report.assignment = assignment.id
+                parts += frame_report(report, attachment)
+            yield b"".join(parts)
 
 
-async def prepare(call, welcome, spaces):
-    while not (await call("Prepare", pb.PrepareRequest(member=welcome.member, spaces=spaces))).files:
-        pass
+@functools.cache
+def spaces_of(env_text):
+    env = EnvFactory.from_text(env_text).resolved().make(0, 0)
+    return Spaces(env.observation_space, env.action_space)
 
 
-def blank_report(welcome, spaces, steps):
-    envs = WorkerSetup.model_validate_json(welcome.setup).env_indices
-    return write_report(Chunk(unrolls=[Unrolls.blank(spaces, 0, steps, envs, 0)])).SerializeToString()
+@functools.cache
+def encoded_unrolls(env_text, steps, envs):
+    unrolls = Unrolls.blank(spaces_of(env_text), 0, steps, range(envs), 0)
+    if "Screen" in env_text:
+        fill_with_pictures(unrolls.frames[0], are_stacked="StackedScreen" in env_text)
+    attachment = Attachment()
+    return write_report(Chunk(unrolls=[unrolls]), attachment).unrolls, attachment
 
 
-async def hand_in(call, welcome, sampled):
-    assignment = pb.Assignment()
-    while True:
-        request = pb.ReportRequest(member=welcome.member, assignment=assignment.id)
-        assignment = await call("Report", request, sampled if assignment.id else b"")  # joined messages merge
-
-
-async def report(address, count, steps):
-    calls = [connect(address)]
-    welcome = await join(calls[0], 0)
-    env = EnvFactory.from_text(WorkerSetup.model_validate_json(welcome.setup).env).resolved().make(0, 0)
-    spaces = Spaces(env.observation_space, env.action_space)
-    described = json.dumps(spaces.to_json())
-    await prepare(calls[0], welcome, described)
-    calls += [connect(address) for _ in range(1, count)]
-    beating = [asyncio.create_task(beat(call, host)) for host, call in enumerate(calls[::CLIENTS_A_HOST])]
-    welcomes = await asyncio.gather(*map(join, calls, range(count)))
-    await asyncio.gather(*(prepare(*pair, described) for pair in zip(calls, welcomes, strict=True)))
-    reports = [blank_report(welcome, spaces, steps) for welcome in welcomes]
-    print(len(reports[0]), flush=True)
-    await asyncio.gather(*beating, *map(hand_in, calls, welcomes, reports))
+def report(address, count, steps):
+    hosts = [Host(address, f"host-{number}") for number in range(min(HOSTS, count))]
+    (size, *_) = [hosts[number % HOSTS].join(f"light-{number}", steps) for number in range(count)]
+    threads = [threading.Thread(target=target) for host in hosts for target in (host.beat, host.work)]
+    for thread in threads:
+        thread.start()
+    print(size, flush=True)
 
 
 def read(port, count, seconds, threads=8):
@@ -115,6 +143,6 @@ if __name__ == "__main__":
     role, where, count, amount = sys.argv[1:]
     allow_open_files(4 * int(count) + 1024)
     if role == "report":
-        asyncio.run(report(where, int(count), int(amount)))
+        report(where, int(count), int(amount))
     else:
         read(int(where), int(count), float(amount))

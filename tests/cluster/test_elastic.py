@@ -2,15 +2,21 @@
 
 import contextlib
 import json
+import os
+import queue
+import re
+import signal
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import grpc
 import numpy as np
+import psutil
 import pytest
 from keys import channel_with_token, own_keys
-from processes import free_address, status_of, tfdist_command, wait_until
+from processes import free_address, is_alive, status_of, tfdist_command, wait_until
 
 import tfdist
 from tfdist.cluster.task_start import WorkerSetup
@@ -19,12 +25,15 @@ from tfdist.cluster.wire.calls import MAX_MESSAGE_BYTES, PROOF_KEY, Refused
 from tfdist.cluster.wire.client import Client
 from tfdist.cluster.wire.connection import host_message
 from tfdist.cluster.wire.credentials import Credentials
+from tfdist.cluster.wire.framing import frame_report
 from tfdist.cluster.wire.reports import write_report
 from tfdist.config.sections import SecuritySettings
 from tfdist.core.chunk import Chunk, Unrolls
 
 SIMULATOR = """
-import gymnasium, numpy as np, os
+import gymnasium, numpy as np, os, pathlib, signal
+
+FREEZE = pathlib.Path(__file__).with_name("freeze")
 
 class Camera(gymnasium.Env):
     observation_space = gymnasium.spaces.Box(0, 255, (256, 256, 3), np.uint8)
@@ -33,7 +42,15 @@ class Camera(gymnasium.Env):
     def reset(self, *, seed=None, options=None):
         return np.full((256, 256, 3), 7, np.uint8), {}
 
+    spoiled_steps = 0
+
     def step(self, action):
+        if FREEZE.exists():  # it shows another picture for some steps, and then stops in the middle of an unroll
+            self.spoiled_steps += 1
+            if self.spoiled_steps == 8:
+                FREEZE.unlink()
+                os.kill(os.getpid(), signal.SIGSTOP)
+            return np.full((256, 256, 3), 3, np.uint8), 0, False, False, {}
         return self.reset()[0], os.getpid(), False, False, {}
 """
 
@@ -102,6 +119,42 @@ def test_batches_keep_their_size_whichever_workers_can_join(run, new_log, tmp_pa
     assert (samplers(), new_log().count("left; 0 steps were lost")) == (1, 2)
 
 
+def local_worker(run):
+    def find():
+        tasks = status_of(run.folder / "run")["tasks"]
+        return [task["pid"] for task in tasks if task["name"] == "worker-0" and is_alive(task["pid"])]
+
+    return psutil.Process(*wait_until(find, "the status to list the worker"))
+
+
+def shared_files(process):
+    return [path for path in Path(f"/proc/{process.pid}/fd").iterdir() if "memfd:tfdist" in os.readlink(path)]
+
+
+def test_a_worker_that_is_killed_while_it_writes_its_shared_buffer_corrupts_no_batch(run, new_log):
+    worker = local_worker(run)
+    (run.folder / "freeze").touch()
+    batch = run.ask()
+    wait_until(lambda: worker.status() == psutil.STATUS_STOPPED, "the worker to stop")
+    assert any(bytes([3]) * 256 * 256 * 3 in path.read_bytes() for path in shared_files(worker))
+    worker.send_signal(signal.SIGKILL)
+    for whole in (run.first_batch, batch.result()):
+        assert (np.unique([whole.observations, whole.next_observations]).tolist(), whole.rewards.shape) == (
+            [7],
+            (16, 4),
+        )
+    assert "worker-0 was killed by SIGKILL" in new_log()
+
+
+def test_a_relay_that_is_killed_is_replaced(run, new_log):
+    supervisor = local_worker(run).parent()
+    tasks = {task["pid"] for task in status_of(run.folder / "run")["tasks"]}
+    (relay,) = [process for process in supervisor.children() if process.pid not in tasks]
+    relay.kill()
+    assert (run.ask().result().observations == 7).all()
+    assert "relay was killed by SIGKILL" in new_log()
+
+
 class Impostor:
     """Speaks the real protocol by hand."""
 
@@ -115,9 +168,22 @@ class Impostor:
         self.envs = WorkerSetup.model_validate_json(welcome.setup).env_indices
         self.client.call("Prepare", pb.PrepareRequest(member=self.member, spaces=json.dumps(self.spaces.to_json())))
 
+    def send(self, report):
+        """Sends a report in a call of its own, and returns the first reply that says anything."""
+        requests = queue.Queue()
+        requests.put(b"".join(frame_report(report)))
+        with contextlib.closing(self.client.stream("Report", iter(requests.get, None))) as replies:
+            reply = next(
+                one for one in replies if one.dismissals or {work.id for work in one.assignments} - {report.assignment}
+            )
+        requests.put(None)
+        return reply
+
+    def send_only(self, report):
+        list(self.client.stream("Report", iter([b"".join(frame_report(report))])))
+
     def report_for_next_assignment(self):
-        idle = pb.ReportRequest(member=self.member)
-        work = wait_until(lambda: (found := self.client.call("Report", idle)).id and found, "an assignment")
+        (work,) = self.send(pb.ReportRequest(member=self.member)).assignments
         unrolls = Unrolls.blank(self.spaces, 0, work.unroll_steps, self.envs, work.policy_version)
         report = write_report(Chunk(version=work.policy_version, unrolls=[unrolls]))
         report.member, report.assignment = self.member, work.id
@@ -157,8 +223,7 @@ def test_the_work_of_a_refused_report_moves_to_the_others(run, spoil):
     report = impostor.report_for_next_assignment()
     spoil(report.unrolls[0])
     for call in (report, pb.ReportRequest(member=report.member)):  # the second as from another lane
-        with pytest.raises(Refused, match=r"should hold|should be|not finite"):
-            impostor.client.call("Report", call)
+        assert re.search(r"should hold|should be|not finite", impostor.send(call).dismissals[0].refusal)
     assert (batch.result().observations == 7).all()
 
 
@@ -167,11 +232,11 @@ def test_a_report_that_is_sent_again_counts_once(run, new_log):
     batch = run.ask()
     report = impostor.report_for_next_assignment()
     with ThreadPoolExecutor(3) as threads:
-        list(threads.map(lambda _: impostor.client.call("Report", report), range(3)))
+        list(threads.map(lambda _: impostor.send_only(report), range(3)))
     assert (batch.result().rewards[0] == 0).sum() == 2
     assert run.chief.steps == steps + 64
     again = run.ask()
-    assert impostor.client.call("Report", report).id != report.assignment
+    assert impostor.send(report).assignments[0].id != report.assignment
     assert (again.result().rewards > 0).all(), "it fell silent, so its lease ran out"
     assert "has been silent for 15 s (timeouts.lease), so its work moves to the others; at most 32 steps" in new_log()
 

@@ -121,6 +121,21 @@ def test_a_stream_puts_each_fresh_unroll_into_one_whole_batch(size, lag, envs, r
     assert len(seen) + dropped + stream.sampled_steps == sent
 
 
+@given(st.integers(1, 4), st.integers(1, 3), st.randoms())
+def test_work_that_is_given_ahead_is_never_too_old_when_it_arrives_in_order(lanes, lag, random):
+    stream, version, sent = stream_of(lanes, lag), 0, []
+    for _ in range(60):
+        while stream.has_work_ahead(1):
+            sent.append((stream.start(1, 0), version))
+        if sent and random.random() < 0.7:
+            work, sampled_at = sent.pop(0)
+            stream.complete(work, report([0], sampled_at))
+        elif batch := stream.take(version):
+            assert batch.dropped == []
+            version += 1
+    assert version > 1
+
+
 def test_however_many_workers_ask_a_stream_hands_out_only_so_many_bytes():
     stream = stream_of(2, lag=1, column_bytes=MAX_QUEUED_BYTES // 8)
     assert sum(offer(stream, 1) is not None for _ in range(100)) == 2 + 8

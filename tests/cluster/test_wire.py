@@ -3,7 +3,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from chunks import blank_programs, made_up_unrolls, mapping_of, through_report
+from chunks import blank_programs, framed, made_up_unrolls, mapping_of, through_report
 from google.protobuf.message import DecodeError
 from gymnasium import spaces
 from hypothesis import given
@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import BadReport
+from tfdist.cluster.wire.framing import split_reports
 from tfdist.cluster.wire.reports import read_report, write_report
-from tfdist.core.chunk import Chunk, Sums, Track
+from tfdist.core.chunk import Chunk, Sums, Track, Unrolls
 from tfdist.core.env_spaces import EnvSpaces
 from tfdist.core.events import Episode, Match
 from tfdist.core.experience import flatten
@@ -170,14 +171,16 @@ def test_a_version_that_the_worker_cannot_have_had_is_refused(version):
 @given(st.integers(0, 2**32))
 def test_a_mangled_report_is_refused_or_else_is_still_sound(kind, seed):
     chunk, assignment, programs = chunk_of(kind, SIMPLE)
-    generator, whole = np.random.default_rng(seed), write_report(chunk).SerializeToString()
+    generator, whole = np.random.default_rng(seed), framed(chunk)
     for _ in range(40):
         data = np.frombuffer(whole, np.uint8).copy()
         data[generator.integers(len(data), size=generator.integers(1, 4))] = generator.integers(256)
         cut = generator.integers(len(data)) if generator.random() < 0.2 else None
         with contextlib.suppress(BadReport, DecodeError):
-            report = pb.ReportRequest.FromString(data[:cut].tobytes())
-            arrived = read_report(report, assignment, programs, lane_envs=range(10, 13), newest_version=5)
+            report, attached = next(split_reports(data[:cut].tobytes() or b"?"))
+            arrived = read_report(
+                report, assignment, programs, lane_envs=range(10, 13), newest_version=5, attached=attached
+            )
             for unrolls in arrived.unrolls:
                 batch = unrolls.experience(SIMPLE)
                 assert batch.observations.shape == (
@@ -194,3 +197,41 @@ def test_a_snapshot_unpacks_to_what_was_packed(kinds):
     assert (snapshot.session, snapshot.version) == ("s", 7)
     for packed, unpacked in zip(weights, snapshot.weights, strict=True):
         np.testing.assert_array_equal(unpacked, packed, strict=True)
+
+
+def stacked_chunk(seed, steps=40, envs=2, depth=4, restart_chance=0.0, colours=256):
+    """Returns a chunk whose observations are stacks of the last few pictures, with its assignment and programs."""
+    generator = np.random.default_rng(seed)
+    screens = Spaces(spaces.Box(0, 255, (depth, 16, 16), np.uint8), spaces.Discrete(2))
+    unrolls = Unrolls.blank(screens, 0, steps, range(envs), 0)
+    (frames,) = unrolls.frames
+    frames[:] = generator.integers(colours, size=(*frames.shape[:3], 1, 1))
+    for step, env in np.argwhere(generator.random((steps, envs)) >= restart_chance):
+        frames[step + 1, env, :-1] = frames[step, env, 1:]
+    assignment = pb.Assignment(unroll_steps=steps, envs=range(envs))
+    return Chunk(unrolls=[unrolls]), assignment, blank_programs(mapping_of(screens))
+
+
+@given(
+    st.integers(0, 2**32), st.integers(1, 9), st.integers(1, 3), st.integers(1, 5), st.floats(0, 1), st.integers(1, 9)
+)
+def test_stacked_frames_arrive_unchanged(seed, steps, envs, depth, restart_chance, colours):
+    chunk, assignment, programs = stacked_chunk(seed, steps, envs, depth, restart_chance, colours)
+    arrived = through_report(chunk, assignment, programs, range(envs))
+    np.testing.assert_array_equal(arrived.unrolls[0].frames[0], chunk.unrolls[0].frames[0], strict=True)
+
+
+def test_each_picture_of_a_frame_stack_travels_once():
+    chunk, _, _ = stacked_chunk(0)
+    assert len(framed(chunk)) < 0.32 * chunk.unrolls[0].frames[0].nbytes
+
+
+@pytest.mark.parametrize("step", [0, 1])
+def test_stacked_frames_that_do_not_add_up_are_refused(step):
+    chunk, assignment, programs = stacked_chunk(0)
+    report = write_report(chunk)
+    is_shifted = bytearray(report.unrolls[0].frames[0].is_shifted.data)
+    is_shifted[step] ^= 1
+    report.unrolls[0].frames[0].is_shifted.data = bytes(is_shifted)
+    with pytest.raises(BadReport, match="should be"):
+        read_report(report, assignment, programs, lane_envs=range(2), newest_version=0)

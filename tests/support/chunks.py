@@ -3,7 +3,7 @@
 import numpy as np
 from in_process import sampler_of
 
-from tfdist.cluster.wire import chief_pb2 as pb
+from tfdist.cluster.wire.framing import Attachment, frame_report, split_reports
 from tfdist.cluster.wire.reports import read_report, write_report
 from tfdist.core.chunk import Unrolls
 from tfdist.core.env_spaces import EnvSpaces
@@ -42,10 +42,21 @@ def blank_programs(mapping, state_size=0):
     )
 
 
+def framed(chunk, **fields):
+    """Returns the bytes in which a chunk travels to the chief. `fields` are set on its report."""
+    attachment = Attachment()
+    report = write_report(chunk, attachment)
+    for name, value in fields.items():
+        setattr(report, name, value)
+    return b"".join(frame_report(report, attachment))
+
+
 def through_report(chunk, assignment, programs, lane_envs):
     """Returns the chunk as the chief reads it."""
-    report = pb.ReportRequest.FromString(write_report(chunk).SerializeToString())
-    return read_report(report, assignment, programs, lane_envs=lane_envs, newest_version=chunk.version)
+    ((report, attached),) = split_reports(framed(chunk))
+    return read_report(
+        report, assignment, programs, lane_envs=lane_envs, newest_version=chunk.version, attached=attached
+    )
 
 
 def made_up_unrolls(spaces, steps, envs, seed=0, state_size=0):

@@ -9,7 +9,7 @@ from typing import Any
 from tfdist.cluster.env_timing import EnvTiming
 from tfdist.cluster.processes.child import Child, Exit
 from tfdist.cluster.spec import Task
-from tfdist.cluster.task_start import Launch, PackedEnv, WorkerSetup, child_for, supervise
+from tfdist.cluster.task_start import Launch, PackedEnv, WorkerSetup, children_for, supervise
 from tfdist.config.schema import Config
 
 OnTimed = Callable[[EnvTiming | None], None]
@@ -44,7 +44,7 @@ class LocalTasks:
     def run(self, tasks: Sequence[Task], envs: Mapping[str, PackedEnv]) -> None:
         """Stops the tasks that are not listed, and then starts those that are not running. `envs` is by job."""
         launches = [self._launch(task=task, env=envs.get(task.job)) for task in tasks]
-        self._run_only([child_for(launch, self._close_seconds) for launch in launches])
+        self._run_only(children_for(launches, self._close_seconds))
 
     def runs(self, name: str) -> bool:
         """Returns True if the task of this name is meant to be running."""

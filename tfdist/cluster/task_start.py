@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from tfdist.cluster.wire.connection import Connection
 from tfdist.cluster.wire.credentials import Credentials
 from tfdist.cluster.wire.server import LOOPBACK
 from tfdist.config.schema import Config
+from tfdist.core.errors import ConfigError
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.wrappers import WrapperRules
 
@@ -107,7 +109,7 @@ def start_tasks(
     launches: Sequence[Launch], config: Config, on_exit: Callable[[Exit], None], log: logging.Logger, logs: Path | None
 ) -> SupervisedTasks:
     """Starts a supervised process for each task. Each prints into a file in `logs`, or with None, to standard error."""
-    children = [child_for(launch, config.timeouts.close) for launch in launches]
+    children = children_for(launches, config.timeouts.close)
     return supervise(children, launches[0].scratch, config, on_exit, log, logs)
 
 
@@ -134,8 +136,20 @@ def supervise(
     )
 
 
-def child_for(launch: Launch, close_seconds: float) -> Child:
-    """Returns the description of a task's process that a supervisor needs."""
+def children_for(launches: Sequence[Launch], close_seconds: float) -> list[Child]:
+    """Describes the processes of one host's tasks for a supervisor. If any task has envs, the host's relay is added."""
+    children = [_child(launch, close_seconds) for launch in launches]
+    if not (with_envs := [launch for launch in launches if launch.task.job != "ps"]):
+        return children
+    if os.name != "posix":
+        raise ConfigError("workers need Unix sockets, which this system lacks; use WSL2, or set workers=0")
+    return [
+        Child("relay", "tfdist.cluster.relay.main:main", replace(with_envs[0], env=None), stops_last=True),
+        *children,
+    ]
+
+
+def _child(launch: Launch, close_seconds: float) -> Child:
     if launch.task.job == "ps":
         return Child(launch.task.name, "tfdist.cluster.ps.main:main", launch, stops_last=True)
     return Child(launch.task.name, "tfdist.cluster.worker.main:main", launch, close_seconds)

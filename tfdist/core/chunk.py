@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -19,6 +19,9 @@ PER_STEP = ("rewards", "terminated", "truncated", "log_probs", "policy_versions"
 UnrollKind = Literal["unrolls", "episode", "relabelled", "track"]
 """The four kinds of `Unrolls`: a fixed number of steps of several envs, one whole episode, copies of episodes with
 other goals for hindsight replay, and the steps of one agent in a multi-agent env."""
+
+Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
+"""A function like `np.empty`, which returns an array of a given shape and dtype."""
 
 
 class Track(NamedTuple):
@@ -59,10 +62,19 @@ class Unrolls:
     track: Track | None = None
 
     @classmethod
-    def blank(cls, spaces: Spaces, state_size: int, steps: int, env_indices: Sequence[int], version: int) -> Unrolls:
+    def blank(
+        cls,
+        spaces: Spaces,
+        state_size: int,
+        steps: int,
+        env_indices: Sequence[int],
+        version: int,
+        allocate: Allocate = np.zeros,
+    ) -> Unrolls:
+        """Returns arrays for a sampler to fill. `allocate` makes those of the frames, which are most of the bytes."""
         shape = (steps, len(env_indices))
         return cls(
-            frames=[spec.zeros(steps + 1, shape[1]) for spec in spaces.frame_specs],
+            frames=[allocate((steps + 1, shape[1], *spec.shape), spec.dtype) for spec in spaces.frame_specs],
             finals=[spec.zeros(0) for spec in spaces.frame_specs],
             actions=[spec.zeros(*shape) for spec in spaces.action_specs],
             rewards=np.zeros(shape, np.float32),

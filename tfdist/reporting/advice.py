@@ -20,6 +20,7 @@ SLOW_STEP_SECONDS = 0.01
 """The seconds per env step, over all workers, above which an env counts as slower than a gradient step."""
 
 _LONG_WAIT_SECONDS = 120
+_MUCH_NETWORK = 0.2
 _TIMING_SECONDS = 20.0
 _LEAST_SECONDS_TO_JUDGE = 1.0
 _LARGE_SHARE = 0.2
@@ -139,6 +140,8 @@ def advice(statistics: RunStatistics, config: Config, cpus: int) -> str:
         return f"The bottleneck was the learner: use fewer or larger gradient steps, or a GPU.{overlap}"
     if bottleneck != "envs" or "sampling" not in large or not config.source.has_envs:
         return ""
+    if statistics.network_share(overall=True) >= _MUCH_NETWORK:
+        return _about_the_network(statistics, config)
     if waiting := about_waiting(statistics, config, cpus):
         return waiting
     counts = _Counts.of(config)
@@ -149,6 +152,16 @@ def advice(statistics: RunStatistics, config: Config, cpus: int) -> str:
         more = how_to_step(config, 2 * counts.at_a_time)
         return f"The bottleneck was the envs, mostly in acting: shrink the model, or {more}.{overlap}"
     return f"The bottleneck was the envs: {_about_computing(config, counts, cpus)}.{overlap}"
+
+
+def _about_the_network(statistics: RunStatistics, config: Config) -> str:
+    """Returns advice for a run whose workers often wait for their reports, assignments or weights to travel."""
+    change = "set max_policy_lag=2, so that they sample meanwhile"
+    if config.policy_lag:
+        change = "raise max_policy_lag or algorithm.batch_steps, or move them nearer to the chief and the ps"
+    return (
+        f"The workers waited for the network for {statistics.network_share(overall=True):.0%} of their time: {change}."
+    )
 
 
 def _about_computing(config: Config, counts: _Counts, cpus: int) -> str:

@@ -10,6 +10,7 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from tfdist.reporting.log import RunLog, printable
+from tfdist.reporting.statistics import NOTABLE_NETWORK_SHARE
 
 _LINE_SECONDS = 5.0
 _LIVE_COUNTS = {"episodes": "episodes", "dropped": "dropped_steps"}
@@ -62,6 +63,8 @@ def describe(status: Mapping[str, Any]) -> str:
         parts.append("pinned to the fallback")
     elif status.get("deployment") in ("shadow", "gated"):
         parts.append(_about_the_gate(status))
+    if status.get("network_share", 0) >= NOTABLE_NETWORK_SHARE:
+        parts.append(f"network waits {status['network_share']:.0%}")
     if status["waiting_for"]:
         parts.append(f"waiting for {status['waiting_for']}")
     elif status["state"] == "starting":

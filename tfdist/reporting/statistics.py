@@ -14,6 +14,8 @@ from tfdist.core.events import Episode
 from tfdist.envs.info import MAX_INFO_KEYS
 
 RECENT_EPISODES = 100
+NOTABLE_NETWORK_SHARE = 0.1
+"""The share of the workers' time that their waits for the network must take to be mentioned."""
 _LEAST_ROWS = 50
 """The number of rows of metrics that even a short run aims to write, since one a second would be too few to plot."""
 
@@ -53,7 +55,8 @@ class RunStatistics:
         self.stopwatch = Stopwatch(clock)
         self.recent_returns: deque[float] = deque(maxlen=RECENT_EPISODES)
         self.mean_return: float | None = None
-        self.worker_seconds: dict[str, float] = dict.fromkeys(("envs", "envs_waiting", "acting"), 0.0)
+        self.worker_seconds: dict[str, float] = dict.fromkeys(("envs", "envs_waiting", "acting", "network"), 0.0)
+        self._recent_worker_seconds = dict(self.worker_seconds)
         self.last_update: dict[str, float] = {}
         """The metrics of the latest update alone."""
         self.own_names = {*vars(self.counters), "policy_version", "mean_return", "steps_per_second"}
@@ -102,6 +105,7 @@ class RunStatistics:
             self._add("policy_lag", lag, chunk.steps)
             if self._first_update and chunk.version >= self._first_update[1]:
                 self._steady_steps += chunk.steps
+        self._recent_worker_seconds = {key: 0.8 * seconds for key, seconds in self._recent_worker_seconds.items()}
         for chunk in (*dropped, *chunks):
             for episode in chunk.episodes:
                 self._count_episode(episode)
@@ -109,6 +113,7 @@ class RunStatistics:
                 group, _, key = name.partition("/")
                 if group == "seconds" and key in self.worker_seconds:
                     self.worker_seconds[key] += total
+                    self._recent_worker_seconds[key] += total
                 elif group == "info":
                     self._add_info("info", key, total, count)
                 else:
@@ -174,6 +179,16 @@ class RunStatistics:
     def steps_per_second(self) -> float | None:
         """The env steps sampled per second since this process's first update, so start-up and backlog do not count."""
         return self._steady_steps / self._steady_seconds if self._steady_steps and self._steady_seconds else None
+
+    def network_share(self, overall: bool = False) -> float:
+        """Returns the share of the workers' time that went on waits for the network. Unless `overall`, only lately."""
+        seconds = self.worker_seconds if overall else self._recent_worker_seconds
+        return seconds["network"] and seconds["network"] / (seconds["network"] + seconds["envs"] + seconds["acting"])
+
+    def bottleneck(self, overlapped: bool, overall: bool = False) -> str | None:
+        """Returns what limits the run's speed, as `Stopwatch.bottleneck` does, or "network" in place of "envs"."""
+        found = self.stopwatch.bottleneck(overlapped, overall)
+        return "network" if found == "envs" and self.network_share(overall) > 0.5 else found
 
     @property
     def recent_rate(self) -> float | None:

@@ -106,8 +106,9 @@ def _learner_idles(statistics: RunStatistics) -> bool:
 
 def _workers_time(seconds: Mapping[str, float]) -> str:
     waiting = f" (waiting {seconds['envs_waiting']:.1f} s)" if seconds["envs_waiting"] > 0.1 * seconds["envs"] else ""
-    line = f"The workers' time, summed: in the envs {seconds['envs']:.1f} s{waiting}, acting {seconds['acting']:.1f} s."
-    return line if seconds["envs"] else ""
+    network = f", waiting for the network {seconds['network']:.1f} s" if seconds["network"] >= 0.05 else ""
+    line = f"The workers' time, summed: in the envs {seconds['envs']:.1f} s{waiting}, acting {seconds['acting']:.1f} s"
+    return f"{line}{network}." if seconds["envs"] else ""
 
 
 def _about_restarts(count: int, config: Config) -> str:

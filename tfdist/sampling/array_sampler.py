@@ -134,7 +134,7 @@ class ArraySampler:
         if self._backlog or pool.resetting is not None or len(envs) < len(moving):
             backlog = self._backlog = self._backlog or Backlog(pool.size)
             while missing := backlog.missing_steps(len(envs), steps):
-                backlog.add(self._record(moving, missing, options))
+                backlog.add(self._record(moving, missing, options._replace(allocate=np.empty)))
             recording, envs = backlog.take(len(envs), steps)
             chunk.sums.add("backlog_lag", int((chunk.version - recording.unrolls.policy_versions).sum()))
         else:
@@ -152,7 +152,7 @@ class ArraySampler:
         pool = self._pool
         state = self._state
         clock = time.perf_counter
-        unrolls = Unrolls.blank(pool.spaces, 0, steps, pool.env_indices, self._policy.version)
+        unrolls = Unrolls.blank(pool.spaces, 0, steps, pool.env_indices, self._policy.version, options.allocate)
         states = None if state is None else np.zeros((steps, *state.shape), np.float32)
         recording = Recording(unrolls, [], np.ones((steps, pool.size), bool), states)
         noise = self._noise(envs, steps, self._generators)

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from tfdist.core.chunk import Chunk
+from tfdist.core.chunk import Allocate, Chunk
 from tfdist.core.errors import TfdistError
 from tfdist.core.snapshot import Snapshot
 from tfdist.envs.pool import Pool, ResetOptions
@@ -37,6 +37,8 @@ class SamplingOptions(NamedTuple):
     """The past versions of the policy that self-play trains against."""
     past_share: float = 0.0
     """The fraction of self-play episodes that are played against a past version of the policy."""
+    allocate: Allocate = np.empty
+    """Makes the arrays for a chunk's frames. The sampler must not keep them, since their memory may be used again."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -47,7 +47,7 @@ class RunStatus:
             waiting_for = coordinator.deadlines.waiting_for
             restarts = coordinator.membership.worker_restarts
             sampled_steps = coordinator.scheduler.sampled_steps
-        bottleneck = statistics.stopwatch.bottleneck(overlapped=config.policy_lag > 0)
+        bottleneck = statistics.bottleneck(overlapped=config.policy_lag > 0)
         if not waiting_for and statistics.stopwatch.activity == "evaluation":
             waiting_for = "the evaluations that are due"
         status = {
@@ -68,6 +68,7 @@ class RunStatus:
             "rating": statistics.rating,
             "sampled_steps": sampled_steps,
             "bottleneck": config.source.bottleneck if bottleneck == "envs" else bottleneck,
+            "network_share": statistics.network_share(),
             "waiting_for": waiting_for,
             "tasks": tasks,
         }

@@ -8,7 +8,7 @@ import shutil
 import threading
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -19,6 +19,7 @@ from tfdist.cluster.control.coordinator import AgentCalls, Coordinator
 from tfdist.cluster.control.members import LaneRecord
 from tfdist.cluster.control.membership import ClusterIdentity
 from tfdist.cluster.control.plan import RunPlan
+from tfdist.cluster.control.report_calls import ReportCall
 from tfdist.cluster.control.scheduler import Job
 from tfdist.cluster.launch.manifests import health_port
 from tfdist.cluster.local_tasks import LocalTasks
@@ -30,9 +31,19 @@ from tfdist.cluster.ps.variables import PsConnector
 from tfdist.cluster.spec import Placement
 from tfdist.cluster.task_start import CHIEF_SOCKET, OPEN_WARNING, Launch, PackedEnv
 from tfdist.cluster.wire import chief_pb2 as pb
-from tfdist.cluster.wire.calls import CHIEF, MAX_LANES, METHOD_NAMES, POLL_SECONDS, BadReport, NotReady, Refused
+from tfdist.cluster.wire.calls import (
+    CHIEF,
+    MAX_LANES,
+    METHOD_NAMES,
+    POLL_SECONDS,
+    BadReport,
+    Forgotten,
+    NotReady,
+    Refused,
+)
 from tfdist.cluster.wire.connection import PROTOCOL, refuse_another_protocol
 from tfdist.cluster.wire.credentials import Credentials
+from tfdist.cluster.wire.framing import split_reports
 from tfdist.cluster.wire.reports import read_report
 from tfdist.cluster.wire.server import LOOPBACK, Server, is_every_interface, listen_hosts, local_host, serving_health
 from tfdist.config.schema import Config
@@ -126,19 +137,46 @@ class ChiefService:
         assert self.coordinator.programs
         return pb.PrepareReply(files={**self.coordinator.programs.to_files(), **self.coordinator.opponent_files})
 
-    def report(self, request: pb.ReportRequest) -> pb.Assignment:
+    def report(self, messages: Iterator[bytes]) -> Iterator[pb.ReportReply]:
+        """Takes in one host's reports in a thread of its own, and yields the work for that host's lanes."""
+        call = self.coordinator.open_report_call()
+        threading.Thread(target=self._receive, args=(call, messages), name="tfdist-reports", daemon=True).start()
+        return iter(call)
+
+    def _receive(self, call: ReportCall, messages: Iterator[bytes]) -> None:
+        coordinator = self.coordinator
+        try:
+            for message in messages:
+                with self._accepting:
+                    for request, attached in split_reports(message):
+                        try:
+                            self._take_report(call, request, attached)
+                        except (Forgotten, Refused) as error:
+                            with coordinator.locked():
+                                call.dismiss(request.member, request.lane, error)
+                    with coordinator.locked():
+                        coordinator.hand_out_work()
+        except Exception as error:
+            call.close(error)
+        with coordinator.locked():
+            call.close()
+            coordinator.report_calls.remove(call)
+
+    def _take_report(self, call: ReportCall, request: pb.ReportRequest, attached: memoryview) -> None:
         with self.coordinator.locked():
             lane = self._membership.lane(request.member, request.lane)
+            self.coordinator.report_calls.attach(lane, call)
             job = self._scheduler.job_of(lane)
         for warning in request.warnings:
             self.coordinator.warn_once(warning)
-        if job and job.message.id == request.assignment:
-            with self._accepting:
-                self._accept(lane, job, request)
-        job = self.coordinator.wait_for_job(lane)
-        return job.message_for(request.function_id) if job else pb.Assignment()
+        if job is None or job.message.id != request.assignment:
+            return
+        if request.HasField("steps_so_far"):
+            job.steps_so_far = min(request.steps_so_far, 2**40)
+        else:
+            self._accept(lane, job, request, attached)
 
-    def _accept(self, lane: LaneRecord, job: Job, request: pb.ReportRequest) -> None:
+    def _accept(self, lane: LaneRecord, job: Job, request: pb.ReportRequest, attached: memoryview) -> None:
         newest = self.coordinator.weights.read()
         assert self.coordinator.programs
         assert newest
@@ -150,20 +188,22 @@ class ChiefService:
                 lane_envs={slot.index for slot in lane.slots},
                 newest_version=newest.version,
                 outputs=job.function.outputs if job.function else (),
+                attached=attached,
             )
         except BadReport as error:
             with self.coordinator.changing():
                 if self._scheduler.job_of(lane) is job:
                     self._membership.refuse_report(lane.member, str(error))
-            raise
-        self.coordinator.accept(lane, job, chunk)
+        else:
+            self.coordinator.accept(lane, job, chunk)
 
-    def progress(self, request: pb.ProgressRequest) -> pb.ProgressReply:
+    def idle(self, request: pb.IdleRequest) -> pb.IdleReply:
         with self.coordinator.locked():
-            lane = self._membership.lane(request.member, request.lane)
-            if job := self._scheduler.job_of(lane):
-                job.steps_so_far = min(request.steps, 2**40)
-        return pb.ProgressReply()
+            self._membership.member(request.member)
+        for warning in request.warnings:
+            self.coordinator.warn_once(warning)
+        self.coordinator.idle(request.member)
+        return pb.IdleReply()
 
     def read_snapshot(self, request: pb.SnapshotRequest) -> pb.SnapshotReply:
         with self.coordinator.locked():
@@ -231,7 +271,16 @@ class GrpcCluster:
             stack.callback(self.weights.close)
             allow_open_files(3 * MAX_LANES)
             unix_socket = scratch and scratch / CHIEF_SOCKET
-            server = Server(CHIEF, self._answer, hosts, port, credentials, on_error=self._fail, unix_socket=unix_socket)
+            server = Server(
+                CHIEF,
+                self._answer,
+                hosts,
+                port,
+                credentials,
+                on_error=self._fail,
+                answer_stream=self._answer_stream,
+                unix_socket=unix_socket,
+            )
             stack.callback(server.close)
             stack.callback(self._close_service)
             if not placement.private and (probed_port := health_port()):
@@ -278,6 +327,11 @@ class GrpcCluster:
         is_own_child = request.host.id == self._identity.local_secret
         return is_own_child and self.local_tasks is not None and not self.local_tasks.runs(request.name)
 
+    def _answer_stream(self, messages: Iterator[bytes]) -> Iterator[Message]:
+        if self._service is None:
+            raise NotReady("the chief is starting")
+        return self._service.report(messages)
+
     def _keep_time(self) -> None:
         last = time.monotonic()
         while self._service and not self._stopping.is_set():
@@ -298,8 +352,8 @@ class GrpcCluster:
 
     def _wake(self) -> None:
         if self._service:
-            with self._service.coordinator.changing():
-                pass
+            with self._service.coordinator.locked():
+                self._service.coordinator.hand_out_work()
 
     def _fail(self, where: str, error: BaseException) -> None:
         if self._service:

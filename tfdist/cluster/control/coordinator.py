@@ -9,14 +9,15 @@ import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Protocol, TypeVar
 
-from tfdist.cluster.control.members import LaneRecord, Member, MemberTable
+from tfdist.cluster.control.members import LOCAL, LaneRecord, Member, MemberTable
 from tfdist.cluster.control.membership import ClusterIdentity, Deadlines, Membership
 from tfdist.cluster.control.plan import RunPlan
+from tfdist.cluster.control.report_calls import ReportCall, ReportCalls
 from tfdist.cluster.control.scheduler import Job, Scheduler
 from tfdist.cluster.ps.publisher import WeightStore
 from tfdist.cluster.spec import Placement
 from tfdist.cluster.wire import chief_pb2 as pb
-from tfdist.cluster.wire.calls import POLL_SECONDS
+from tfdist.cluster.wire.calls import POLL_SECONDS, NotReady
 from tfdist.config.limits import MAX_ENV_STATE_BYTES
 from tfdist.core.chunk import Chunk
 from tfdist.core.env_spaces import EnvSpaces
@@ -60,12 +61,14 @@ class Coordinator:
         self.scheduler = Scheduler(self.members, weights, plan.env_state)
         self.membership = Membership(plan, cluster, self.members, self.scheduler, log)
         self.deadlines = Deadlines(self.membership)
+        self.report_calls = ReportCalls(self.scheduler)
         self.programs: Programs | None = None
         self.opponent_files: Mapping[str, bytes] = {}
         self.agents: AgentCalls | None = None
         self._log = log
-        self._changed = threading.Condition()
-        self._idle: dict[LaneRecord, threading.Event] = {}
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._member_left = threading.Condition(self._lock)
         self._may_start = {job: threading.Event() for job in ("worker", "evaluator", "agent")}
         self._env_spaces: EnvSpaces | None = None
         self._env_attributes: Collection[str] = ()
@@ -74,7 +77,7 @@ class Coordinator:
         self._closed = False
 
     def locked(self) -> contextlib.AbstractContextManager[bool]:
-        return self._changed
+        return self._lock
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:
@@ -83,7 +86,7 @@ class Coordinator:
             try:
                 yield
             finally:
-                self._hand_out_work()
+                self.hand_out_work()
                 self._changed.notify_all()
 
     # What the learner calls
@@ -104,7 +107,7 @@ class Coordinator:
         if self.membership.failure:
             raise self.membership.failure
         found = look()
-        self._hand_out_work()
+        self.hand_out_work()
         return found
 
     def lay_out(self, placement: Placement) -> None:
@@ -193,20 +196,21 @@ class Coordinator:
             member.count_steps(time.monotonic(), 0)
         return True
 
-    def wait_for_job(self, lane: LaneRecord) -> Job | None:
-        """Waits for the next job of a lane (a group of one process's envs). Returns None after a few idle seconds."""
-        has_job = threading.Event()
-        with self._changed:
-            self.membership.member(lane.member.id)
-            if job := self.scheduler.offer(lane):
-                return job
-            self._idle[lane] = has_job
-        has_job.wait(POLL_SECONDS)
-        with self._changed:
-            if self._idle.get(lane) is has_job:
-                del self._idle[lane]
-            self.membership.member(lane.member.id)
-            return self.scheduler.job_of(lane)
+    def idle(self, member_id: str) -> None:
+        """Waits for a few seconds, but raises as soon as the process with this id is not in the run."""
+        with self._lock:
+            self.membership.member(member_id)
+            self._member_left.wait(POLL_SECONDS)
+            self.membership.member(member_id)
+
+    def open_report_call(self) -> ReportCall:
+        """Registers a host's new Report call, which `close` ends if it is still open then."""
+        with self._lock:
+            if self._closed:
+                raise NotReady("the run has ended")
+            call = ReportCall(self._lock)
+            self.report_calls.open.add(call)
+            return call
 
     def accept(self, lane: LaneRecord, job: Job, chunk: Chunk) -> None:
         """Passes a finished job's result to the scheduler, unless the job is done already or has been taken back."""
@@ -215,9 +219,14 @@ class Coordinator:
             if self.scheduler.job_of(lane) is not job:
                 return
             self._log_env_restarts(member, chunk.env_restarts)
-            member.count_steps(time.monotonic(), chunk.steps)
+            now = time.monotonic()
+            member.count_steps(now, chunk.steps)
+            if member.host != LOCAL:  # of the time for which the lane was idle, this part was not the learner's doing
+                in_transit = max(now - job.sent_at - chunk.sums.total("seconds/busy"), 0.0)
+                chunk.sums.add("seconds/network", min(chunk.sums.total("seconds/idle"), in_transit))
             if self.scheduler.complete(lane, chunk):
                 self.wake_learner()
+            self.report_calls.note_jobs(lane)
             if self.scheduler.is_delivering(member):
                 self.membership.note_progress(member)
 
@@ -240,14 +249,14 @@ class Coordinator:
                 text += " Later ones are only in the chief's log."
             self._log.log(logging.WARNING if self._env_restarts <= _SHOWN_ENV_RESTARTS else logging.DEBUG, text)
 
-    def _hand_out_work(self) -> None:
+    def hand_out_work(self) -> None:
+        """Gives waiting work to the lanes that can take it. The caller must hold the lock."""
+        for member in self.scheduler.take_released():
+            self.report_calls.dismiss(member, self.membership.why_unknown(member.id))
+            self._member_left.notify_all()
         if any(round.unassigned for round in self.scheduler.rounds) and self.membership.has_assembled():
             self.scheduler.assign_columns()
-        for lane in list(self._idle):
-            if not (self._closed or self.scheduler.has_work):
-                break
-            if self._closed or lane.member.id not in self.members.by_id or self.scheduler.offer(lane):
-                self._idle.pop(lane).set()
+        self.report_calls.hand_out()
 
     # What the cluster calls
 
@@ -267,3 +276,6 @@ class Coordinator:
     def close(self) -> None:
         with self.changing():
             self._closed = True
+            self._member_left.notify_all()
+            for call in self.report_calls.open:
+                call.close()

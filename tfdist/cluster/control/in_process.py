@@ -154,7 +154,7 @@ class _InProcessTask:
         if job is None:
             return None
         lane = self._lanes[number]
-        message = job.message_for(lane.function_id)
+        message = job.message
         snapshot = self._coordinator.weights.read(message.policy_version if message.exact_version else None)
         assert snapshot
         return lane.sample(message, snapshot)

@@ -62,9 +62,13 @@ class Membership:
 
     def member(self, member_id: str) -> Member:
         if member_id not in self.members.by_id:
-            reason = self._bans.get(f"#{member_id}")
-            raise Refused(reason) if reason else Forgotten("join again")
+            raise self.why_unknown(member_id)
         return self.members.by_id[member_id]
+
+    def why_unknown(self, member_id: str) -> Forgotten | Refused:
+        """Returns the error for a process that is not in the run, which says whether it may join again."""
+        reason = self._bans.get(f"#{member_id}")
+        return Refused(reason) if reason else Forgotten("join again")
 
     def lane(self, member_id: str, number: int) -> LaneRecord:
         lanes = self.member(member_id).lanes

@@ -170,6 +170,14 @@ class Stream:
         is_wanted = has_room or (self.learner_is_waiting and not self.is_ready)
         return is_wanted and (promised - size) * self.column_bytes < MAX_QUEUED_BYTES
 
+    def has_work_ahead(self, envs: int) -> bool:
+        """Returns True if a busy group of `envs` envs may be given its next work, since that cannot become too old."""
+        size = self.request.size
+        promised = self._queued_columns + self._started_columns + min(envs, size)
+        batches = self.lag + (self.learner_is_waiting and not self.is_ready)
+        # Where each report is an update, work that is given ahead would make every gradient older.
+        return promised <= size * batches and not self.request.each_report and self.has_work
+
     @property
     def is_ready(self) -> bool:
         return self._queued_columns >= self._batch_size

@@ -1,7 +1,7 @@
 """Gives work to idle groups of envs ("lanes"): sampling for workers, and evaluation episodes for an evaluator."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,28 +18,23 @@ from tfdist.sampling.batches import BatchRequest
 
 @dataclass(eq=False)
 class Job:
-    """A piece of sampling or evaluation work that one group of a process's envs is doing now."""
+    """A piece of sampling or evaluation work that one group of a process's envs is doing, or will do next."""
 
     message: pb.Assignment
     queue: WorkQueue
     work: Work
     function: Function | None = None
+    env_state: EnvState | None = None
     steps_so_far: int = 0
-
-    def message_for(self, held_function: str) -> pb.Assignment:
-        """Returns the message that assigns this job. It adds the graph of any function to run that the worker lacks."""
-        if not self.function or self.function.id == held_function:
-            return self.message
-        message = pb.Assignment()
-        message.CopyFrom(self.message)
-        message.function.graph.update(self.function.graph.to_files())
-        return message
+    sent_at: float = 0.0
+    """The `time.monotonic()` at which the job was first sent to its host."""
 
 
 @dataclass
 class _LaneState:
     """The scheduler's record of what one lane (a group of a process's envs) has done and has been sent."""
 
+    number: int
     has_reported: bool = False
     next_env: int = 0
     """The position of the env that samples first in this group's next job, so that the group's envs take turns."""
@@ -47,10 +42,15 @@ class _LaneState:
     """The env attributes that were last sent to this group of envs, so that they are sent again only if changed."""
     opponents: Sequence[int] = ()
     """The past policy versions whose weights this group of envs already holds, as opponents for self-play."""
+    function_id: str = ""
+    """The id of the function, such as a gradient, whose graph was last sent to this group of envs."""
 
 
 class Scheduler:
-    """Gives each idle group of envs its next job. Batches planned in advance go in order, before any other sampling."""
+    """Gives each group of envs its jobs. Batches planned in advance go in order, before any other sampling.
+
+    A group may hold a second job while it samples the first, so that it need not wait for the chief in between.
+    """
 
     def __init__(self, members: MemberTable, weights: WeightStore, env_state: EnvState) -> None:
         self.evaluations = EvaluationQueue()
@@ -66,7 +66,8 @@ class Scheduler:
         self._ids = itertools.count(1)
         self._turn = 0
         self.rounds: list[Round] = []
-        self._jobs: dict[LaneRecord, Job] = {}
+        self._jobs: dict[LaneRecord, list[Job]] = {}
+        self._released: list[Member] = []
         self._lanes: dict[LaneRecord, _LaneState] = {}
 
     # What the learner wants
@@ -96,8 +97,9 @@ class Scheduler:
         return Conditions(self.env_state, request.arguments(), request.opponents())
 
     def _release_version(self, round: Round) -> None:
-        is_needed = round in self.rounds or any(job.queue is round for job in self._jobs.values())
-        if round.version is not None and not is_needed:
+        if round.version is None or round in self.rounds:
+            return
+        if not any(job.queue is round for job in self._all_jobs()):
             self._weights.release(round.version)
 
     def assign_columns(self) -> None:
@@ -110,27 +112,60 @@ class Scheduler:
 
     # What the lanes do
 
-    @property
-    def has_work(self) -> bool:
-        """True if any sampling or evaluation job is waiting to be given out. This is cheaper than `offer` for all."""
-        if self.evaluations.has_work:
+    def has_work(self, ahead: bool) -> bool:
+        """Returns False if no idle lane, or with `ahead`, no busy lane, could be given a job."""
+        if self.evaluations.has_work and not ahead:
             return True
         if self.rounds:
             return any(round.has_work and self._weights.locate(round.version) for round in self.rounds)
-        return bool(self.stream and self.stream.has_work and self._weights.locate(None))
+        return self._stream_has_work(1, ahead) and bool(self._weights.locate(None))
+
+    def _stream_has_work(self, envs: int, ahead: bool) -> bool:
+        return self.stream is not None and (self.stream.has_work_ahead(envs) if ahead else self.stream.has_work)
+
+    def jobs_of(self, lane: LaneRecord) -> Sequence[Job]:
+        """Returns the jobs that a lane (a group of envs) has not handed in, in the order in which it does them."""
+        return self._jobs.get(lane, ())
 
     def job_of(self, lane: LaneRecord) -> Job | None:
-        return self._jobs.get(lane)
+        """Returns the job that a lane must hand in next."""
+        return next(iter(self.jobs_of(lane)), None)
+
+    def _all_jobs(self) -> Iterator[Job]:
+        return itertools.chain.from_iterable(self._jobs.values())
+
+    def lanes_with_next_job(self) -> list[LaneRecord]:
+        """Returns the groups of envs that hold a second job, which they have not started."""
+        return [lane for lane, jobs in self._jobs.items() if len(jobs) > 1]
 
     def offer(self, lane: LaneRecord) -> Job | None:
         """Returns the current job of a lane (a group of envs), or else assigns it a new job. None means no work."""
-        if lane not in self._jobs and lane.member.ready and lane.slots:
-            self._lanes.setdefault(lane, _LaneState())
-            job = self._evaluation_for(lane.member) if lane.member.task.job == "evaluator" else self._sampling_for(lane)
-            if job:
-                job.message.id = next(self._ids)
-                self._jobs[lane] = job
-        return self._jobs.get(lane)
+        return self.job_of(lane) or self.add_job(lane)
+
+    def add_job(self, lane: LaneRecord) -> Job | None:
+        """Assigns a lane a job, which follows any that it has. Returns None if there is no work for that lane."""
+        if not (lane.member.ready and lane.slots):
+            return None
+        if lane not in self._lanes:
+            self._lanes[lane] = _LaneState(lane.member.lanes.index(lane))
+        current = self.job_of(lane)
+        if lane.member.task.job == "evaluator":
+            is_first = lane is lane.member.lanes[0]  # which takes the work for all the evaluator's envs
+            job = self._evaluation_for(lane.member) if is_first and not current else None
+        else:
+            job = self._sampling_for(lane, ahead=current is not None)
+        if job:
+            job.message.id = next(self._ids)
+            job.message.member = lane.member.id
+            job.message.lane = self._lanes[lane].number
+            job.message.follows = current.message.id if current else 0
+            self._jobs.setdefault(lane, []).append(job)
+        return job
+
+    def newest_weights(self, known_version: int) -> pb.Assignment | None:
+        """Returns where to read the newest weights, if they are newer than `known_version` and any job may use them."""
+        location = self.stream and self._weights.locate(None)
+        return _where_to_read(location, 0) if location and location.version > known_version else None
 
     def _evaluation_for(self, member: Member) -> Job | None:
         if not self.evaluations.has_work:
@@ -142,12 +177,12 @@ class Scheduler:
         request, work = started
         return Job(write_episode_request(request), self.evaluations, work)
 
-    def _sampling_for(self, lane: LaneRecord) -> Job | None:
+    def _sampling_for(self, lane: LaneRecord, ahead: bool) -> Job | None:
         if self.rounds:
             round = next((round for round in self.rounds if round.has_work_for(lane)), None)
             if round and (location := self._weights.locate(round.version)):
                 return self._sampling_job(lane, round, round.start(lane), location)
-        elif self.stream and self.stream.has_work and (location := self._weights.locate(None)):
+        elif self.stream and self._stream_has_work(len(lane.slots), ahead) and (location := self._weights.locate(None)):
             state = self._lanes[lane]
             work = self.stream.start(len(lane.slots), state.next_env)
             state.next_env = (state.next_env + len(work.envs)) % len(lane.slots)
@@ -159,17 +194,11 @@ class Scheduler:
         request = queue.request
         conditions = queue.conditions
         state = self._lanes[lane]
-        first = lane.member.task.number % max(len(location.servers), 1)  # spreads the readers
-        message = pb.Assignment(
-            policy_version=location.version,
-            exact_version=queue.version is not None,
-            parameter_servers=location.servers[first:] + location.servers[:first],
-            variable=location.variable,
-            snapshot_bytes=location.snapshot_bytes,
-            envs=work.envs,
-            noise_correlation=request.options.noise_correlation,
-            hindsight_steps=request.options.hindsight_steps,
-        )
+        message = _where_to_read(location, lane.member.task.number)
+        message.exact_version = queue.version is not None
+        message.envs.extend(work.envs)
+        message.noise_correlation = request.options.noise_correlation
+        message.hindsight_steps = request.options.hindsight_steps
         if request.unroll_steps:
             message.unroll_steps = request.unroll_steps
         else:
@@ -177,6 +206,9 @@ class Scheduler:
         if request.function:
             message.function.id = request.function.id
             message.function.arguments.extend(conditions.arguments)
+            if state.function_id != request.function.id:
+                state.function_id = request.function.id
+                message.function.graph.update(request.function.graph.to_files())
         if state.env_state is not conditions.env_state:
             state.env_state = conditions.env_state
             message.env_state.update(conditions.env_state)
@@ -185,15 +217,14 @@ class Scheduler:
             state.opponents = [past.version for past in conditions.opponents]
             past = pb.PastOpponents(share=request.options.past_share, versions=state.opponents, snapshots=new)
             message.past_opponents.CopyFrom(past)
-        return Job(message, queue, work, request.function)
+        return Job(message, queue, work, request.function, conditions.env_state)
 
     def complete(self, lane: LaneRecord, chunk: Chunk) -> bool:
         """Records the result of a job that a group of envs did. Returns True if a batch or evaluation is ready."""
-        job = self._jobs.pop(lane)
-        state = self._lanes[lane]
-        state.has_reported = True
-        if state.env_state is not None:
-            self.tried_env_state = state.env_state
+        job = self._jobs[lane].pop(0)
+        self._lanes[lane].has_reported = True
+        if job.env_state is not None:
+            self.tried_env_state = job.env_state
         job.queue.complete(job.work, chunk)
         if isinstance(job.queue, Round):
             if job.queue.is_ready and job.queue in self.rounds:
@@ -203,22 +234,31 @@ class Scheduler:
 
     def is_delivering(self, member: Member) -> bool:
         """Returns True if each busy group of envs in a process has reported before, so that none hangs every time."""
-        return all(lane not in self._jobs or self._lanes[lane].has_reported for lane in member.lanes)
+        return all(not self.jobs_of(lane) or self._lanes[lane].has_reported for lane in member.lanes)
 
     def release(self, member: Member, has_crashed: bool = False) -> int:
         """Takes back the jobs of a process that has left the run, and returns how many env steps may be lost."""
+        self._released.append(member)
         lost = 0
         for lane in member.lanes:
             self._lanes.pop(lane, None)
             for round in self.rounds:
                 round.release_waiting(lane)
-            if job := self._jobs.pop(lane, None):
+            while self.jobs_of(lane):
+                job = self._jobs[lane].pop()
                 job.queue.release(job.work, has_crashed)
                 if job.work.envs:
                     lost += max(len(job.work.envs) * job.message.unroll_steps, job.steps_so_far)
                 if isinstance(job.queue, Round):
                     self._release_version(job.queue)
+            self._jobs.pop(lane, None)
         return lost
+
+    def take_released(self) -> list[Member]:
+        """Returns the processes that have left the run since the last call."""
+        released = self._released
+        self._released = []
+        return released
 
     # What the status shows
 
@@ -227,11 +267,22 @@ class Scheduler:
         return bool(self.rounds or (self.stream and self.stream.learner_is_waiting))
 
     def unreported_steps(self, member: Member) -> int:
-        return sum(job.steps_so_far for lane in member.lanes if (job := self._jobs.get(lane)))
+        return sum(job.steps_so_far for lane in member.lanes for job in self.jobs_of(lane))
 
     @property
     def sampled_steps(self) -> int:
         """The number of steps that workers have sampled, and that the learner has not taken yet."""
-        in_hand = sum(job.steps_so_far for job in self._jobs.values() if job.work.envs)
+        in_hand = sum(job.steps_so_far for job in self._all_jobs() if job.work.envs)
         in_rounds = sum(round.sampled_steps for round in self.rounds)
         return in_hand + in_rounds + (self.stream.sampled_steps if self.stream else 0)
+
+
+def _where_to_read(location: Location, reader: int) -> pb.Assignment:
+    """Returns an assignment that says only where to read the weights. Each `reader` tries another server first."""
+    first = reader % max(len(location.servers), 1)
+    return pb.Assignment(
+        policy_version=location.version,
+        parameter_servers=location.servers[first:] + location.servers[:first],
+        variable=location.variable,
+        snapshot_bytes=location.snapshot_bytes,
+    )

@@ -12,9 +12,11 @@ import multiprocessing
 import os
 import pickle
 import signal
+import socket
 import sys
 import threading
 import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -78,7 +80,12 @@ class SupervisorLink:
     Files are used because a pipe would stay open in each process that a simulator forks.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, relay_sockets: Sequence[int]) -> None:
+        """`relay_sockets` are the two ends of a socket that all the children share, and that has no address."""
+        for descriptor in relay_sockets:
+            os.set_inheritable(descriptor, False)
+        if relay_sockets:
+            self.to_relay, self.from_lanes = (socket.socket(fileno=descriptor) for descriptor in relay_sockets)
         self.stacks: IO[str] = path.with_suffix(".stacks").open("w", encoding="utf-8")
         self._events = os.open(path.with_suffix(".events"), os.O_WRONLY | os.O_APPEND)
 
@@ -109,7 +116,9 @@ class SupervisorLink:
             os.write(self._events, f"{json.dumps(event)}\n".encode())
 
 
-def run_child(child: Child, path: Path, log: str | None, parent: int, state: ProcessState) -> NoReturn:
+def run_child(
+    child: Child, path: Path, log: str | None, parent: int, state: ProcessState, relay_sockets: Sequence[int]
+) -> NoReturn:
     """Sets up a new child process, runs the child's target function in it, cleans up, and exits."""
     pid = os.getpid()
     try:
@@ -119,7 +128,7 @@ def run_child(child: Child, path: Path, log: str | None, parent: int, state: Pro
         _end_with(parent)
         _redirect(log)
         state.apply()
-        process = SupervisorLink(path)
+        process = SupervisorLink(path, relay_sockets)
         faulthandler.enable(process.stacks, all_threads=False)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=_restore_default_handlers)

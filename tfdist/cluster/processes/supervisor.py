@@ -14,6 +14,7 @@ import pickle
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -86,9 +87,14 @@ class ChildProcess:
     """The supervisor's handle on one running child."""
 
     def __init__(
-        self, child: Child, plan: SupervisorPlan, tell_parent: Callable[..., None], unshared: Sequence[int]
+        self,
+        child: Child,
+        plan: SupervisorPlan,
+        tell_parent: Callable[..., None],
+        unshared: Sequence[int],
+        shared: Sequence[int],
     ) -> None:
-        """Starts the child process. `unshared` lists the file descriptors that a forked child must close."""
+        """Starts the child process. The child closes the file descriptors `unshared`, and is given `shared`."""
         self.child = child
         self._plan = plan
         self._tell_parent = tell_parent
@@ -106,7 +112,7 @@ class ChildProcess:
         self._deadline: tuple[float, str] | None = None  # when to kill the child, and the warning to give
         self._frozen_since: float | None = None
         self.is_stopping = False
-        arguments = (child, self._path, plan.log_of(child), os.getpid(), plan.state)
+        arguments = (child, self._path, plan.log_of(child), os.getpid(), plan.state, shared)
         self._popen: Any = None
         if plan.fork:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # until the child has a handler of its own
@@ -117,7 +123,9 @@ class ChildProcess:
                 child_module.run_child(*arguments)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         else:
-            self._popen = subprocess.Popen(python_command(child_module.__name__), stdin=subprocess.PIPE)
+            self._popen = subprocess.Popen(
+                python_command(child_module.__name__), stdin=subprocess.PIPE, pass_fds=shared
+            )
             self.pid = self._popen.pid
             with contextlib.suppress(OSError):  # if the child has died, `poll` reports that
                 pickle.dump(arguments, self._popen.stdin)
@@ -198,6 +206,7 @@ class _Supervisor:
         self._parent = parent
         self._running: list[ChildProcess] = []
         self._due = [(0.0, child) for child in plan.children]
+        self._relay_sockets = [end.detach() for end in socket.socketpair()] if os.name == "posix" else []
         self._stopping = False
         self._next_heartbeat = 0.0
 
@@ -242,7 +251,7 @@ class _Supervisor:
 
     def _start(self) -> None:
         unshared = [self._events.fileno(), *(number for other in self._running for number in other.descriptors)]
-        process = ChildProcess(self._due.pop(0)[1], self._plan, self._tell_parent, unshared)
+        process = ChildProcess(self._due.pop(0)[1], self._plan, self._tell_parent, unshared, self._relay_sockets)
         self._running.append(process)
         self._tell_parent(started=process.pid)
 

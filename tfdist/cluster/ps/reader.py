@@ -1,6 +1,5 @@
 """Fetches the weights that a worker's assignment asks for."""
 
-import threading
 import time
 from collections.abc import Callable
 
@@ -17,23 +16,17 @@ _Address = tuple[str, int, int]
 
 
 class SnapshotReader:
-    """Reads snapshots of the weights from the parameter servers, and caches them for all of a worker's threads."""
+    """Reads snapshots of the weights from the parameter servers, for all the workers of a host. Not thread-safe."""
 
     def __init__(self, connector: PsConnector) -> None:
         self._connector = connector
         self._servers: dict[_Address, Variables] = {}
         self._avoid_seconds: dict[_Address, float] = {}
         self._avoid_until: dict[_Address, float] = {}
-        self._last_read: dict[str, Snapshot] = {}  # by variable
-        self._lock = threading.Lock()
 
     def read(self, assignment: pb.Assignment, welcome: pb.Welcome, from_chief: Callable[[], Snapshot]) -> Snapshot:
         """Returns the weights that a sampling request needs, from a parameter server or else from `from_chief`."""
-        name = assignment.variable
-        with self._lock:
-            if not _suits(self._last_read.get(name), assignment, welcome):
-                self._last_read[name] = self._from_servers(name, assignment, welcome) or from_chief()
-            return self._last_read[name]
+        return self._from_servers(assignment.variable, assignment, welcome) or from_chief()
 
     def _from_servers(self, name: str, assignment: pb.Assignment, welcome: pb.Welcome) -> Snapshot | None:
         listed = {(server.host, server.port, server.index): server for server in assignment.parameter_servers}
@@ -51,7 +44,7 @@ class SnapshotReader:
                 self._avoid(address)
                 continue
             self._avoid_seconds.pop(address, None)
-            if _suits(snapshot, assignment, welcome):
+            if suits(snapshot.session, snapshot.version, assignment, welcome):
                 return snapshot
         return None
 
@@ -74,9 +67,7 @@ def _unpack(data: bytes, name: str) -> Snapshot:
         raise ServerLost(f"{name} does not hold a snapshot") from None
 
 
-def _suits(snapshot: Snapshot | None, assignment: pb.Assignment, welcome: pb.Welcome) -> bool:
+def suits(session: str, version: int, assignment: pb.Assignment, welcome: pb.Welcome) -> bool:
     """Checks that weights are from the chief's current start, and have a version that the sampling request accepts."""
-    if snapshot is None or snapshot.session != welcome.session:
-        return False
     wanted = assignment.policy_version
-    return snapshot.version == wanted if assignment.exact_version else snapshot.version >= wanted
+    return session == welcome.session and (version == wanted if assignment.exact_version else version >= wanted)

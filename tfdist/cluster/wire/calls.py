@@ -37,6 +37,8 @@ CHANNEL_OPTIONS = (
 class Call(NamedTuple):
     request: type[Message]
     reply: type[Message]
+    is_stream: bool
+    """True if both ends send any number of messages."""
 
 
 class Service(NamedTuple):
@@ -50,7 +52,9 @@ class Service(NamedTuple):
 def _service(job: str, messages: ModuleType) -> Service:
     (described,) = messages.DESCRIPTOR.services_by_name.values()
     calls = {
-        rpc.name: Call(getattr(messages, rpc.input_type.name), getattr(messages, rpc.output_type.name))
+        rpc.name: Call(
+            getattr(messages, rpc.input_type.name), getattr(messages, rpc.output_type.name), rpc.server_streaming
+        )
         for rpc in described.methods
     }
     return Service(job, described.full_name, calls)

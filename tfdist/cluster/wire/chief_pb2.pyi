@@ -134,8 +134,28 @@ class Trainer(_message.Message):
     is_direct: bool
     def __init__(self, network_revision: _Optional[int] = ..., on_policy: bool = ..., is_direct: bool = ...) -> None: ...
 
+class ReportReply(_message.Message):
+    __slots__ = ("assignments", "dismissals", "newest")
+    ASSIGNMENTS_FIELD_NUMBER: _ClassVar[int]
+    DISMISSALS_FIELD_NUMBER: _ClassVar[int]
+    NEWEST_FIELD_NUMBER: _ClassVar[int]
+    assignments: _containers.RepeatedCompositeFieldContainer[Assignment]
+    dismissals: _containers.RepeatedCompositeFieldContainer[Dismissal]
+    newest: Assignment
+    def __init__(self, assignments: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., dismissals: _Optional[_Iterable[_Union[Dismissal, _Mapping]]] = ..., newest: _Optional[_Union[Assignment, _Mapping]] = ...) -> None: ...
+
+class Dismissal(_message.Message):
+    __slots__ = ("member", "lane", "refusal")
+    MEMBER_FIELD_NUMBER: _ClassVar[int]
+    LANE_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    member: str
+    lane: int
+    refusal: str
+    def __init__(self, member: _Optional[str] = ..., lane: _Optional[int] = ..., refusal: _Optional[str] = ...) -> None: ...
+
 class Assignment(_message.Message):
-    __slots__ = ("id", "policy_version", "parameter_servers", "envs", "unroll_steps", "episodes", "evaluation", "snapshot_bytes", "variable", "exact_version", "env_state", "noise_correlation", "hindsight_steps", "function", "past_opponents")
+    __slots__ = ("id", "member", "lane", "follows", "policy_version", "parameter_servers", "envs", "unroll_steps", "episodes", "evaluation", "snapshot_bytes", "variable", "exact_version", "env_state", "noise_correlation", "hindsight_steps", "function", "past_opponents")
     class EnvStateEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -144,6 +164,9 @@ class Assignment(_message.Message):
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
+    MEMBER_FIELD_NUMBER: _ClassVar[int]
+    LANE_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWS_FIELD_NUMBER: _ClassVar[int]
     POLICY_VERSION_FIELD_NUMBER: _ClassVar[int]
     PARAMETER_SERVERS_FIELD_NUMBER: _ClassVar[int]
     ENVS_FIELD_NUMBER: _ClassVar[int]
@@ -159,6 +182,9 @@ class Assignment(_message.Message):
     FUNCTION_FIELD_NUMBER: _ClassVar[int]
     PAST_OPPONENTS_FIELD_NUMBER: _ClassVar[int]
     id: int
+    member: str
+    lane: int
+    follows: int
     policy_version: int
     parameter_servers: _containers.RepeatedCompositeFieldContainer[ParameterServer]
     envs: _containers.RepeatedScalarFieldContainer[int]
@@ -173,7 +199,7 @@ class Assignment(_message.Message):
     hindsight_steps: int
     function: Function
     past_opponents: PastOpponents
-    def __init__(self, id: _Optional[int] = ..., policy_version: _Optional[int] = ..., parameter_servers: _Optional[_Iterable[_Union[ParameterServer, _Mapping]]] = ..., envs: _Optional[_Iterable[int]] = ..., unroll_steps: _Optional[int] = ..., episodes: _Optional[_Union[EpisodeWork, _Mapping]] = ..., evaluation: _Optional[_Union[EvaluationWork, _Mapping]] = ..., snapshot_bytes: _Optional[int] = ..., variable: _Optional[str] = ..., exact_version: bool = ..., env_state: _Optional[_Mapping[str, str]] = ..., noise_correlation: _Optional[float] = ..., hindsight_steps: _Optional[int] = ..., function: _Optional[_Union[Function, _Mapping]] = ..., past_opponents: _Optional[_Union[PastOpponents, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., member: _Optional[str] = ..., lane: _Optional[int] = ..., follows: _Optional[int] = ..., policy_version: _Optional[int] = ..., parameter_servers: _Optional[_Iterable[_Union[ParameterServer, _Mapping]]] = ..., envs: _Optional[_Iterable[int]] = ..., unroll_steps: _Optional[int] = ..., episodes: _Optional[_Union[EpisodeWork, _Mapping]] = ..., evaluation: _Optional[_Union[EvaluationWork, _Mapping]] = ..., snapshot_bytes: _Optional[int] = ..., variable: _Optional[str] = ..., exact_version: bool = ..., env_state: _Optional[_Mapping[str, str]] = ..., noise_correlation: _Optional[float] = ..., hindsight_steps: _Optional[int] = ..., function: _Optional[_Union[Function, _Mapping]] = ..., past_opponents: _Optional[_Union[PastOpponents, _Mapping]] = ...) -> None: ...
 
 class PastOpponents(_message.Message):
     __slots__ = ("share", "versions", "snapshots")
@@ -248,13 +274,13 @@ class Function(_message.Message):
     def __init__(self, id: _Optional[str] = ..., graph: _Optional[_Mapping[str, bytes]] = ..., arguments: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class ReportRequest(_message.Message):
-    __slots__ = ("member", "assignment", "policy_version", "unrolls", "outputs", "function_id", "episodes", "sums", "lane", "warnings", "env_restarts")
+    __slots__ = ("member", "assignment", "policy_version", "unrolls", "outputs", "steps_so_far", "episodes", "sums", "lane", "warnings", "env_restarts")
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
     POLICY_VERSION_FIELD_NUMBER: _ClassVar[int]
     UNROLLS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
-    FUNCTION_ID_FIELD_NUMBER: _ClassVar[int]
+    STEPS_SO_FAR_FIELD_NUMBER: _ClassVar[int]
     EPISODES_FIELD_NUMBER: _ClassVar[int]
     SUMS_FIELD_NUMBER: _ClassVar[int]
     LANE_FIELD_NUMBER: _ClassVar[int]
@@ -265,23 +291,29 @@ class ReportRequest(_message.Message):
     policy_version: int
     unrolls: _containers.RepeatedCompositeFieldContainer[Unrolls]
     outputs: _containers.RepeatedCompositeFieldContainer[Array]
-    function_id: str
+    steps_so_far: int
     episodes: _containers.RepeatedCompositeFieldContainer[Episode]
     sums: _containers.RepeatedCompositeFieldContainer[Sum]
     lane: int
     warnings: _containers.RepeatedScalarFieldContainer[str]
     env_restarts: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, member: _Optional[str] = ..., assignment: _Optional[int] = ..., policy_version: _Optional[int] = ..., unrolls: _Optional[_Iterable[_Union[Unrolls, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., function_id: _Optional[str] = ..., episodes: _Optional[_Iterable[_Union[Episode, _Mapping]]] = ..., sums: _Optional[_Iterable[_Union[Sum, _Mapping]]] = ..., lane: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., env_restarts: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, member: _Optional[str] = ..., assignment: _Optional[int] = ..., policy_version: _Optional[int] = ..., unrolls: _Optional[_Iterable[_Union[Unrolls, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., steps_so_far: _Optional[int] = ..., episodes: _Optional[_Iterable[_Union[Episode, _Mapping]]] = ..., sums: _Optional[_Iterable[_Union[Sum, _Mapping]]] = ..., lane: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., env_restarts: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Array(_message.Message):
-    __slots__ = ("dtype", "shape", "data")
+    __slots__ = ("dtype", "shape", "data", "attached_at", "attached_bytes", "is_shifted")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    ATTACHED_AT_FIELD_NUMBER: _ClassVar[int]
+    ATTACHED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    IS_SHIFTED_FIELD_NUMBER: _ClassVar[int]
     dtype: str
     shape: _containers.RepeatedScalarFieldContainer[int]
     data: bytes
-    def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    attached_at: int
+    attached_bytes: int
+    is_shifted: Array
+    def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., attached_at: _Optional[int] = ..., attached_bytes: _Optional[int] = ..., is_shifted: _Optional[_Union[Array, _Mapping]] = ...) -> None: ...
 
 class Unrolls(_message.Message):
     __slots__ = ("frames", "finals", "actions", "rewards", "terminated", "truncated", "log_probs", "policy_versions", "initial_state", "discounts", "elapsed", "info", "policy", "kind", "first_column", "env_indices", "track")
@@ -388,17 +420,15 @@ class Sum(_message.Message):
     count: int
     def __init__(self, name: _Optional[str] = ..., total: _Optional[float] = ..., count: _Optional[int] = ...) -> None: ...
 
-class ProgressRequest(_message.Message):
-    __slots__ = ("member", "steps", "lane")
+class IdleRequest(_message.Message):
+    __slots__ = ("member", "warnings")
     MEMBER_FIELD_NUMBER: _ClassVar[int]
-    STEPS_FIELD_NUMBER: _ClassVar[int]
-    LANE_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
     member: str
-    steps: int
-    lane: int
-    def __init__(self, member: _Optional[str] = ..., steps: _Optional[int] = ..., lane: _Optional[int] = ...) -> None: ...
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, member: _Optional[str] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
-class ProgressReply(_message.Message):
+class IdleReply(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 

@@ -7,7 +7,7 @@ import socket
 import ssl
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import grpc
 from google.protobuf.message import Message
 
 from tfdist.cluster.wire import calls
-from tfdist.cluster.wire.calls import CHIEF, MAX_MESSAGE_BYTES, PROOF_KEY, Refused, Service, Unreachable
+from tfdist.cluster.wire.calls import CHIEF, PROOF_KEY, Refused, Service, Unreachable
 from tfdist.cluster.wire.credentials import CERTIFICATE_NAME, Credentials, derived_authority_of
 from tfdist.cluster.wire.token import DEFAULT_FILE, TOKEN_VARIABLE
 from tfdist.config.values import split_address
@@ -57,26 +57,38 @@ class Client:
         self._closed = threading.Event()
         self._lock = threading.Lock()
         self._channel: grpc.Channel | None = None
-        self._methods: dict[str, grpc.UnaryUnaryMultiCallable] = {}
+        self._methods: dict[str, Any] = {}
         self._connected_at = 0.0
 
     def call(self, name: str, request: Message, timeout: float | None = LONG_SECONDS) -> Any:
         """Makes one call and returns the reply. Raises `Refused`, `Forgotten`, `Unreachable` or `Closed`."""
-        data = request.SerializeToString()
-        if len(data) > MAX_MESSAGE_BYTES:
-            raise Refused(
-                f"a report of {len(data) / 2**20:,.0f} MiB is over the limit of {MAX_MESSAGE_BYTES // 2**20:,} MiB; "
-                "lower algorithm.unroll_steps or envs_per_worker"
-            )
-        keys = None if self._credentials.is_open else self._credentials.keys
-        metadata = ((PROOF_KEY, keys.caller_proof),) if keys else ()
         try:
-            reply, call = self._method(name).with_call(data, timeout=timeout, metadata=metadata)
+            reply, call = self._method(name).with_call(request.SerializeToString(), timeout, self._proof())
         except grpc.RpcError as error:
             raise self._error_for(name, error.code(), error.details() or error.code().name) from None
-        if keys and not hmac.compare_digest(dict(call.trailing_metadata()).get(PROOF_KEY, ""), keys.server_proof):
-            raise _wrong_token(self._server, self._credentials)
+        self._check_proof(call.trailing_metadata())
         return reply
+
+    def stream(self, name: str, requests: Iterator[bytes]) -> Iterator[Any]:
+        """Makes a streaming call, and yields its replies. Another thread sends `requests`. Raises as `call` does."""
+        call = self._method(name)(requests, metadata=self._proof())
+        try:
+            for number, reply in enumerate(call):
+                if number == 0:
+                    self._check_proof(call.initial_metadata())
+                yield reply
+        except grpc.RpcError as error:
+            raise self._error_for(name, error.code(), error.details() or error.code().name) from None
+        finally:
+            call.cancel()
+
+    def _proof(self) -> tuple[tuple[str, str], ...]:
+        return () if self._credentials.is_open else ((PROOF_KEY, self._credentials.keys.caller_proof),)
+
+    def _check_proof(self, metadata: Any) -> None:
+        given = dict(metadata).get(PROOF_KEY, "")
+        if not (self._credentials.is_open or hmac.compare_digest(given, self._credentials.keys.server_proof)):
+            raise _wrong_token(self._server, self._credentials)
 
     def call_until_answered(
         self, name: str, request: Message, timeout: float = LONG_SECONDS, on_unreachable: OnUnreachable | None = None
@@ -95,7 +107,7 @@ class Client:
         self._closed.set()
         self._disconnect()
 
-    def _method(self, name: str) -> grpc.UnaryUnaryMultiCallable:
+    def _method(self, name: str) -> Any:
         with self._lock:
             if self._closed.is_set():
                 raise calls.Closed(f"the connection to the {self._service.job} has been closed")
@@ -104,7 +116,8 @@ class Client:
                 self._connected_at = time.monotonic()
                 for rpc, call in self._service.calls.items():
                     path = f"/{self._service.name}/{rpc}"
-                    self._methods[rpc] = channel.unary_unary(path, response_deserializer=call.reply.FromString)
+                    make: Any = channel.stream_stream if call.is_stream else channel.unary_unary
+                    self._methods[rpc] = make(path, response_deserializer=call.reply.FromString)
             return self._methods[name]
 
     def _open_channel(self) -> grpc.Channel:

@@ -10,6 +10,8 @@ import numpy as np
 
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import BadReport
+from tfdist.cluster.wire.framing import NOTHING, Attachment
+from tfdist.cluster.wire.stacks import Stacks, as_stacks, count_pictures, may_be_stacks
 from tfdist.core.chunk import Unrolls
 from tfdist.core.spaces import ArraySpec, Spaces, all_finite, dtype_name
 
@@ -25,26 +27,31 @@ _LARGEST_OPTIONAL = {"discounts": 1.0, "elapsed": math.inf}
 """The largest value of each array that a message leaves out if all its numbers are 1."""
 
 
-def encode_array(array: np.ndarray, message: pb.Array) -> None:
+def encode_array(array: np.ndarray, message: pb.Array, attachment: Attachment | None = None) -> None:
+    """Describes `array` in `message`. Its data goes into `attachment`, or with None, is copied into the message."""
     message.dtype = dtype_name(array.dtype)
     message.shape.extend(array.shape)
-    message.data = array.tobytes()
+    if attachment is None:
+        message.data = array.tobytes()
+    else:
+        message.attached_at = attachment.add(array)
+        message.attached_bytes = array.nbytes
 
 
-def decode_array(message: pb.Array, spec: ArraySpec, *leading: int) -> np.ndarray:
+def decode_array(message: pb.Array, spec: ArraySpec, *leading: int, attached: memoryview = NOTHING) -> np.ndarray:
     """Returns the read-only array in `message`. Raises `BadReport` unless its shape is `[*leading, *spec.shape]`."""
     shape = (*leading, *spec.shape)
     dtype = spec.dtype
     if message.dtype != dtype_name(dtype) or tuple(message.shape[:]) != shape:  # iterating over it is much slower
         found = f"{message.dtype!r:.20} {tuple(message.shape[:8])}"
         raise BadReport(f"{spec.name} should be {spec.dtype} {shape}, but is {found}")
-    data = message.data
+    data = message.data or attached[message.attached_at :][: message.attached_bytes]
     if len(data) != (size := math.prod(shape) * dtype.itemsize):
         raise BadReport(f"{spec.name} should hold {size} bytes, but holds {len(data)}")
     array: np.ndarray = np.ndarray(shape, dtype, data)
     if dtype.kind == "f" and not all_finite(array):
         raise BadReport(f"{spec.name} is not finite")
-    if dtype.kind == "b" and data.translate(None, delete=b"\0\1"):
+    if dtype.kind == "b" and bytes(data).translate(None, delete=b"\0\1"):
         raise BadReport(f"{spec.name} holds a byte that is neither true nor false")
     return array
 
@@ -52,13 +59,38 @@ def decode_array(message: pb.Array, spec: ArraySpec, *leading: int) -> np.ndarra
 def decode_arrays(
     messages: Sequence[pb.Array], specs: Sequence[ArraySpec], what: str, *leading: int
 ) -> list[np.ndarray]:
+    _expect_arrays(messages, specs, what)
+    return [decode_array(messages[i], spec, *leading) for i, spec in enumerate(specs)]
+
+
+def _expect_arrays(messages: Sequence[pb.Array], specs: Sequence[ArraySpec], what: str) -> None:
     if len(messages) != len(specs):
         raise BadReport(f"{what} should be {len(specs)} arrays, but is {len(messages)}")
-    return [decode_array(message, spec, *leading) for message, spec in zip(messages, specs, strict=True)]
 
 
-def encode_unrolls(unrolls: Unrolls, message: pb.Unrolls) -> None:
-    for name in ("frames", "finals", "actions"):
+def _encode_frames(array: np.ndarray, message: pb.Array, attachment: Attachment | None) -> None:
+    if stacks := as_stacks(array):
+        encode_array(stacks.is_shifted, message.is_shifted)
+    encode_array(stacks.pictures if stacks else array, message, attachment)
+
+
+def _decode_frames(message: pb.Array, spec: ArraySpec, rows: int, columns: int, attached: memoryview) -> np.ndarray:
+    if not message.HasField("is_shifted"):
+        return decode_array(message, spec, rows, columns, attached=attached)
+    is_shifted = decode_array(message.is_shifted, ArraySpec("is_shifted", (), np.dtype(bool)), columns, rows)
+    if is_shifted[:, 0].any() or not may_be_stacks((rows, columns, *spec.shape), spec.dtype):
+        raise BadReport(f"{spec.name} should be whole observations, but repeats pictures that it does not hold")
+    depth = spec.shape[0]
+    picture = ArraySpec(spec.name, spec.shape[1:], spec.dtype)
+    pictures = decode_array(message, picture, count_pictures(is_shifted, depth), attached=attached)
+    return Stacks(pictures, is_shifted).observations(depth)
+
+
+def encode_unrolls(unrolls: Unrolls, message: pb.Unrolls, attachment: Attachment | None = None) -> None:
+    """Writes `unrolls` into `message`. The frames, which are most of the bytes, go into `attachment` if it is given."""
+    for array in unrolls.frames:
+        _encode_frames(array, message.frames.add(), attachment)
+    for name in ("finals", "actions"):
         for array in getattr(unrolls, name):
             encode_array(array, getattr(message, name).add())
     for name in _STEP_DTYPES:
@@ -73,7 +105,12 @@ def encode_unrolls(unrolls: Unrolls, message: pb.Unrolls) -> None:
 
 
 def decode_unrolls(
-    message: pb.Unrolls, spaces: Spaces, state_size: int, steps: int | None, env_indices: Sequence[int]
+    message: pb.Unrolls,
+    spaces: Spaces,
+    state_size: int,
+    steps: int | None,
+    env_indices: Sequence[int],
+    attached: memoryview = NOTHING,
 ) -> Unrolls:
     """Decodes and checks a message's trajectories, or raises `BadReport`. With no `steps`, any length is valid."""
     columns = len(env_indices)
@@ -86,7 +123,11 @@ def decode_unrolls(
     if message.info:
         rows["info"] = {key: _decode_info(array, steps, columns) for key, array in sorted(message.info.items())}
     ends = int(np.count_nonzero(rows["terminated"] | rows["truncated"]))
-    frames = decode_arrays(message.frames, spaces.frame_specs, "frames", steps + 1, columns)
+    _expect_arrays(message.frames, spaces.frame_specs, "frames")
+    frames = [
+        _decode_frames(message.frames[i], spec, steps + 1, columns, attached)
+        for i, spec in enumerate(spaces.frame_specs)
+    ]
     finals = decode_arrays(message.finals, spaces.frame_specs, "finals", ends)
     actions = decode_arrays(message.actions, spaces.action_specs, "actions", steps, columns)
     try:

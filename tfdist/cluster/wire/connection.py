@@ -97,7 +97,7 @@ class Connection:
     def idle(self, welcome: pb.Welcome, warnings: Sequence[str] = ()) -> NoReturn:
         """Keeps polling the chief for a worker that has no envs, until the chief has it join again (`Forgotten`)."""
         while True:
-            self.call("Report", pb.ReportRequest(member=welcome.member, warnings=warnings))
+            self.call("Idle", pb.IdleRequest(member=welcome.member, warnings=warnings))
 
     def call(self, name: str, request: Message) -> Any:
         return self._client.call_until_answered(name, request, self._timeout, self._on_unreachable)

@@ -13,6 +13,7 @@ import numpy as np
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import BadReport
 from tfdist.cluster.wire.codec import decode_array, decode_arrays, decode_unrolls, encode_array, encode_unrolls
+from tfdist.cluster.wire.framing import NOTHING, Attachment
 from tfdist.core.chunk import Chunk, Sums, Track, Unrolls
 from tfdist.core.events import Episode, Match
 from tfdist.core.snapshot import Snapshot
@@ -47,7 +48,8 @@ def read_episode_request(assignment: pb.Assignment) -> EpisodeRequest:
     )
 
 
-def write_report(chunk: Chunk) -> pb.ReportRequest:
+def write_report(chunk: Chunk, attachment: Attachment | None = None) -> pb.ReportRequest:
+    """Encodes a chunk as a report. Its frames are added to `attachment`, or with None, copied into the report."""
     report = pb.ReportRequest(
         policy_version=chunk.version,
         episodes=[{**vars(episode), "match": episode.match and episode.match._asdict()} for episode in chunk.episodes],
@@ -61,7 +63,7 @@ def write_report(chunk: Chunk) -> pb.ReportRequest:
             first_column=unrolls.first_column,
             env_indices=unrolls.env_indices.tolist(),
         )
-        encode_unrolls(unrolls, message)
+        encode_unrolls(unrolls, message, attachment)
         if track := unrolls.track:
             message.track.number = track.number
             message.track.first_step = track.first_step
@@ -80,6 +82,7 @@ def read_report(
     lane_envs: Collection[int],
     newest_version: int,
     outputs: Sequence[ArraySpec] = (),
+    attached: memoryview = NOTHING,
 ) -> Chunk:
     """Decodes the experience in a worker's report. Raises `BadReport` unless it is what `assignment` asked for."""
     version = report.policy_version
@@ -103,7 +106,9 @@ def read_report(
         version=version,
         steps=steps,
         columns=columns,
-        unrolls=[_read_unrolls(message, report, assignment, programs, lane_envs) for message in report.unrolls],
+        unrolls=[
+            _read_unrolls(message, report, assignment, programs, lane_envs, attached) for message in report.unrolls
+        ],
         outputs=decode_arrays(report.outputs, outputs, "outputs"),
         episodes=episodes,
         sums=sums,
@@ -133,6 +138,7 @@ def _read_unrolls(
     assignment: pb.Assignment,
     programs: Programs,
     lane_envs: Collection[int],
+    attached: memoryview,
 ) -> Unrolls:
     kind: Any = message.kind
     env_indices = message.env_indices[:]
@@ -145,9 +151,9 @@ def _read_unrolls(
     state_size = programs.by_policy[message.policy].state_size
     if kind in ("unrolls", "episode"):
         steps = assignment.unroll_steps or report.episodes[message.first_column].length
-        unrolls = decode_unrolls(message, spaces, state_size, steps, env_indices)
+        unrolls = decode_unrolls(message, spaces, state_size, steps, env_indices, attached)
     else:
-        unrolls = decode_unrolls(message, spaces, 0, None, env_indices)
+        unrolls = decode_unrolls(message, spaces, 0, None, env_indices, attached)
         # A track also holds the decision that was still open at the last report.
         most_copies = GOALS_PER_STEP * (LONGEST_STRETCH + 2 * assignment.unroll_steps)
         most = assignment.unroll_steps + 1 if kind == "track" else most_copies

@@ -22,6 +22,8 @@ from tfdist.core.errors import ConfigError
 
 Answer = Callable[[str, Message], Message]
 """A function that takes the name of a call and its request, and returns the reply."""
+AnswerStream = Callable[[Iterator[bytes]], Iterator[Message]]
+"""A function that takes the requests of a streaming call, as bytes, and yields the replies."""
 
 _MOST_CALLS = 2 * MAX_LANES + 16
 _OWN_PORT = ("grpc.so_reuseport", 0)  # or two servers could share a port
@@ -51,6 +53,7 @@ class Server:
         hosts: The IP addresses to listen on.
         port: The port to listen on, or 0 for any free one.
         on_error: Called with the name and the exception of a call that fails unexpectedly.
+        answer_stream: Answers the service's streaming call, if it has one.
         unix_socket: A path in a private folder where the server also listens, without TLS, for local processes.
         threads: The most calls that are answered at a time.
     """
@@ -64,17 +67,24 @@ class Server:
         credentials: Credentials,
         *,
         on_error: Callable[[str, Exception], None],
+        answer_stream: AnswerStream = lambda requests: iter(()),
         unix_socket: Path | None = None,
         threads: int = _MOST_CALLS,
     ) -> None:
         self._service = service
         self._answer = answer
+        self._answer_stream = answer_stream
         self._on_error = on_error
         self._threads = ThreadPoolExecutor(threads, "tfdist-call")
         guards = [] if credentials.is_open else [_TokenGuard(credentials.keys.caller_proof)]
         self._server = grpc.server(self._threads, None, guards, _OPTIONS, maximum_concurrent_rpcs=_MOST_CALLS)
         self._proof = () if credentials.is_open else ((PROOF_KEY, credentials.keys.server_proof),)
-        handlers = {name: grpc.unary_unary_rpc_method_handler(partial(self._handle, name)) for name in service.calls}
+        handlers = {
+            name: grpc.stream_stream_rpc_method_handler(partial(self._handle_stream, name))
+            if call.is_stream
+            else grpc.unary_unary_rpc_method_handler(partial(self._handle, name))
+            for name, call in service.calls.items()
+        }
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.name, handlers)])
         _add_health(self._server, service)
         for host in hosts:
@@ -90,16 +100,27 @@ class Server:
         self._server.start()
 
     def _handle(self, name: str, data: bytes, context: grpc.ServicerContext) -> bytes:
-        """Parses and answers one request, and turns an exception into a status code."""
         context.set_trailing_metadata(self._proof)
         try:
             return self._answer(name, self._service.calls[name].request.FromString(data)).SerializeToString()
         except Exception as error:
-            code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), None)
-            if code is None:
-                self._on_error(f"the {self._service.job}'s {name} call", error)
-            reason = str(error) if code else repr(error)
-        return context.abort(code or grpc.StatusCode.INTERNAL, reason[:2000])  # metadata is limited to 8 kB
+            return context.abort(*self._status_for(name, error))
+
+    def _handle_stream(self, name: str, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        context.send_initial_metadata(self._proof)
+        try:
+            for reply in self._answer_stream(_until_cancelled(requests)):
+                yield reply.SerializeToString()
+        except Exception as error:
+            context.abort(*self._status_for(name, error))
+
+    def _status_for(self, name: str, error: Exception) -> tuple[grpc.StatusCode, str]:
+        """Returns the status code and the reason with which a call that has raised `error` ends."""
+        code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), None)
+        if code is None:
+            self._on_error(f"the {self._service.job}'s {name} call", error)
+        reason = str(error) if code else repr(error)
+        return code or grpc.StatusCode.INTERNAL, reason[:2000]  # metadata is limited to 8 kB
 
     def _listen(self, host: str, port: int, credentials: Credentials) -> int:
         job = self._service.job
@@ -115,6 +136,11 @@ class Server:
     def close(self) -> None:
         self._server.stop(2).wait(5)  # time for the replies that say that the run has ended
         self._threads.shutdown(wait=False)
+
+
+def _until_cancelled(requests: Iterator[bytes]) -> Iterator[bytes]:
+    with contextlib.suppress(grpc.RpcError):
+        yield from requests
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from tfdist.cluster.task_start import WorkerSetup
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.reports import read_episode_request
 from tfdist.config import tagged
-from tfdist.core.chunk import Chunk
+from tfdist.core.chunk import Allocate, Chunk
 from tfdist.core.env_spaces import EnvSpaces
 from tfdist.core.errors import TfdistError, Warn
 from tfdist.core.experience import flatten, take_columns, weighted_mean
@@ -55,7 +55,7 @@ class Worker:
 
     def open(self, setup: WorkerSetup) -> None:
         """Makes and seeds the envs that `setup` names. Existing envs that match it are reset and reused."""
-        allow_open_files(1024 + 4 * len(setup.slots))
+        allow_open_files(1024 + 10 * len(setup.slots))
         seed_globals(np.random.default_rng(setup.global_seed))
         self._watched = GlobalGenerators() if setup.is_chosen_by_timing else None
         if self._envs is None or not self._can_keep(self._envs, setup):
@@ -144,8 +144,6 @@ class Lane:
     """Samples experience, or plays evaluation episodes, in one group of a worker's envs that step together."""
 
     def __init__(self, pool: Pool, sampler: Sampler, mapping: PolicyMapping, env_state: EnvState) -> None:
-        self.function_id = ""
-        """The id of the loaded TensorFlow function that is applied to sampled steps, such as a gradient."""
         self._pool = pool
         self._sampler = sampler
         self._mapping = mapping
@@ -154,7 +152,7 @@ class Lane:
         self._opponents: dict[int, Snapshot] = {}
         self._idle_meter = _IdleMeter()
 
-    def sample(self, assignment: pb.Assignment, snapshot: Snapshot) -> Chunk:
+    def sample(self, assignment: pb.Assignment, snapshot: Snapshot, allocate: Allocate = np.empty) -> Chunk:
         if snapshot is not self._snapshot:
             self._snapshot = snapshot
             self._sampler.load(snapshot)
@@ -163,14 +161,14 @@ class Lane:
         self._env_state = dict(assignment.env_state) or self._env_state
         if self._env_state:
             self._pool.set_state(envs, self._env_state)
-        chunk = self._sampler.sample(envs, assignment.unroll_steps or None, self._options(assignment))
+        chunk = self._sampler.sample(envs, assignment.unroll_steps or None, self._options(assignment, allocate))
         chunk.sums.add("seconds/envs_waiting", self._idle_meter.share_of(chunk.sums.total("seconds/envs")))
         if assignment.HasField("function"):
             chunk.outputs = self._apply(assignment.function, chunk, snapshot)
             chunk.unrolls = []
         return chunk
 
-    def _options(self, assignment: pb.Assignment) -> SamplingOptions:
+    def _options(self, assignment: pb.Assignment, allocate: Allocate) -> SamplingOptions:
         past = assignment.past_opponents
         held = self._opponents | {version: Snapshot.unpack(data) for version, data in past.snapshots.items()}
         self._opponents = {version: held[version] for version in past.versions}
@@ -180,13 +178,13 @@ class Lane:
             reset_options=[tagged.loads(text) for text in assignment.episodes.reset_options],
             opponents=list(self._opponents.values()),
             past_share=past.share,
+            allocate=allocate,
         )
 
     def _apply(self, function: pb.Function, chunk: Chunk, snapshot: Snapshot) -> Sequence[np.ndarray]:
         """Runs a function, such as a gradient, on each sampled trajectory or episode, and averages the outputs."""
-        if function.id != self.function_id:
+        if function.graph:
             self._function = TensorFlowEngine(Graph.from_files(function.graph))
-            self.function_id = function.id
         self._function.load(snapshot.weights)
         results = []
         for unrolls in chunk.unrolls:

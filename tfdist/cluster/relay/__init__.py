@@ -1,0 +1,1 @@
+"""The relay: one process on each host, which carries reports, assignments and weights for all its workers."""

@@ -1,0 +1,79 @@
+"""The private socket between one lane of a worker and its host's relay, and the messages that cross it.
+
+The lane sends a `Hello`, which is answered with None. Then it sends a `Finished` again and again, which is answered
+with a `NextWork`, and in between any `StepsSoFar`, which is answered with None. Any answer may instead be the error
+that ends the lane's work.
+"""
+
+import contextlib
+import pickle
+import socket
+import struct
+from typing import Any, NamedTuple
+
+from tfdist.cluster.relay.memory import SharedFile, Span
+
+_LENGTH = struct.Struct("<Q")
+
+
+class Hello(NamedTuple):
+    """Tells the relay which lane is at the other end of a new channel."""
+
+    welcome: bytes
+    """The `Welcome` with which the chief admitted the lane's process."""
+    lane: int
+
+
+class StepsSoFar(NamedTuple):
+    """Says how many env steps a lane has taken for an assignment that is not finished."""
+
+    assignment: int
+    steps: int
+
+
+class Finished(NamedTuple):
+    """Says that a lane's shared buffer holds a whole report. The buffer's file comes with it if that file is new."""
+
+    assignment: int
+    spans: list[Span]
+
+
+class NextWork(NamedTuple):
+    """Gives a lane its next assignment. A file with the weights comes with it, unless the lane holds those already."""
+
+    assignment: bytes
+
+
+class Channel:
+    """Sends and receives messages on a Unix socket, each with at most one shared file. Raises `OSError` once closed."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+
+    def send(self, message: Any, file: SharedFile | None = None) -> None:
+        data = pickle.dumps(message)
+        data = _LENGTH.pack(len(data)) + data
+        sent = socket.send_fds(self._socket, [data], [file.descriptor]) if file else 0
+        if sent < len(data):
+            self._socket.sendall(memoryview(data)[sent:])
+
+    def receive(self) -> tuple[Any, int | None]:
+        """Waits for a message. Returns it with the descriptor of any file that came too, for the caller to close."""
+        head, descriptors, _, _ = socket.recv_fds(self._socket, _LENGTH.size, 1)
+        (size,) = _LENGTH.unpack(head + self._read(_LENGTH.size - len(head)))
+        return pickle.loads(self._read(size)), next(iter(descriptors), None)
+
+    def _read(self, size: int) -> bytearray:
+        data = bytearray(size)
+        rest = memoryview(data)
+        while rest:
+            if not (count := self._socket.recv_into(rest)):
+                raise ConnectionResetError("the other end has closed the channel")
+            rest = rest[count:]
+        return data
+
+    def close(self) -> None:
+        """Closes the channel, which also ends a wait in another thread."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
