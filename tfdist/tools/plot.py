@@ -35,14 +35,18 @@ Panel = Mapping[str, str]
 
 DrawPanel = Callable[["Axes"], None]
 
+_SCORE = "evaluation/mean_return"
+_STANDARD_ERROR = "evaluation/standard_error"
+_BASELINE = "evaluation/baseline_return"
 _TRAINING = {"rating": "Rating", "mean_return": "Training return (last 100 episodes)", "policy_loss": "Policy loss"}
-_EVALUATION = {"evaluation/win_rate": "Win rate", "evaluation/mean_return": "Evaluation return"}
+_EVALUATION = {"evaluation/win_rate": "Win rate", _SCORE: "Evaluation return"}
 _PANELS = (_TRAINING, _EVALUATION, {"steps_per_second": "Steps per second"})
 _LIVE_PANELS = ({"info/reward": "Mean reward of a decision"}, _EVALUATION, {"steps_per_second": "Decisions per second"})
 _COLUMNS = 3
 _LONGEST_LEGEND = 12
 _LETTERS_PER_INCH = 11
 _FAINT = "lightgray"
+_BASELINE_COLOR = "gray"
 _MOST_POINTS_OF_A_GROUP = 500
 _MOST_POINTS_OF_A_RUN = 4096
 """The most points that a run's curve keeps. A longer curve is averaged down to this many or fewer."""
@@ -79,7 +83,7 @@ def plot_groups(
 
 def _add_legend(figure: Figure) -> None:
     """Names the lines of a figure's first panel, in a legend that makes the figure taller and covers no curve."""
-    lines = [line for line in figure.axes[0].get_lines() if line.get_color() != _FAINT]
+    lines = [line for line in figure.axes[0].get_lines() if line.get_color() not in (_FAINT, _BASELINE_COLOR)]
     if 0 < len(lines) <= _LONGEST_LEGEND:
         width = int(_LETTERS_PER_INCH * figure.get_figwidth())
         labels = [textwrap.fill(line.get_label(), width, max_lines=3) for line in lines]
@@ -98,7 +102,9 @@ def _draw_panel(axes: Axes, panel: Panel, groups: Sequence[SeedGroup]) -> None:
                 if group.is_faint:
                     axes.plot(steps, np.nanmean(values, 0), color=_FAINT, linewidth=1, zorder=1)
                 else:
-                    _draw_curve(axes, steps, values, label)
+                    _draw_curve(axes, steps, values, label, _standard_errors(group, name))
+    if titles and set(titles) == {panel.get(_SCORE)}:
+        _draw_baselines(axes, groups)
     axes.set_title(printable(", or ".join(dict.fromkeys(titles))), parse_math=False)
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.locator_params(axis="x", nbins=5)
@@ -116,11 +122,30 @@ def _line_labels(group: SeedGroup, metric: str) -> dict[str, str]:
     return {name: f"{group.label}: {name.removeprefix(stem)}" for name in policies}
 
 
-def _draw_curve(axes: Axes, steps: np.ndarray, values: np.ndarray, label: str) -> None:
-    """Draws the mean of several seeds' values, in a band from the lowest value to the highest."""
-    (line,) = axes.plot(steps, np.nanmean(values, 0), marker="." * (len(steps) < 50), label=printable(label))
-    if len(values) > 1:
+def _standard_errors(group: SeedGroup, metric: str) -> np.ndarray | None:
+    """Returns the standard error at each point of a single run's evaluation score, or None for any other curve."""
+    if metric != _SCORE or len(group.runs) > 1 or _STANDARD_ERROR not in group.metrics:
+        return None
+    return np.interp(group.curve(metric)[0], *group.runs[0].curves[_STANDARD_ERROR].points())
+
+
+def _draw_curve(axes: Axes, steps: np.ndarray, values: np.ndarray, label: str, errors: np.ndarray | None) -> None:
+    """Draws the mean of `[seeds, points]` values, in a band of two standard `errors`, or else of the seeds' range."""
+    mean = np.nanmean(values, 0)
+    (line,) = axes.plot(steps, mean, marker="." * (len(steps) < 50), label=printable(label))
+    if errors is not None:
+        axes.fill_between(steps, mean - 2 * errors, mean + 2 * errors, color=line.get_color(), alpha=0.2, lw=0)
+    elif len(values) > 1:
         axes.fill_between(steps, np.nanmin(values, 0), np.nanmax(values, 0), color=line.get_color(), alpha=0.2, lw=0)
+
+
+def _draw_baselines(axes: Axes, groups: Sequence[SeedGroup]) -> None:
+    """Draws a dashed line at each distinct score that the runs' baselines got on their fixed scenarios."""
+    curves = [group.curve(_BASELINE)[1] for group in groups if _BASELINE in group.metrics and not group.is_faint]
+    levels = {np.nanmedian(values) for values in curves}
+    lines = [axes.axhline(level, color=_BASELINE_COLOR, linestyle="--") for level in levels]
+    if lines:
+        axes.legend(lines[:1], ["Baseline"], frameon=False)
 
 
 class RunCurves:

@@ -24,6 +24,7 @@ from typing import IO, Any, Literal, NoReturn
 
 import numpy as np
 
+from tfdist.cluster.processes.interrupts import is_debugger_quit
 from tfdist.config.values import import_object
 from tfdist.core.errors import ClusterError, ConfigError, EnvCrash, EnvError, TfdistError
 
@@ -154,6 +155,8 @@ def run_child(
 def _classify(error: BaseException) -> tuple[Kind, str]:
     if isinstance(error, Stopped):
         return "crashed", "was stopped by SIGTERM"
+    if is_debugger_quit(error):  # pdb quits at once, since a child's standard input is empty
+        return "unfit", "reached a breakpoint(), but has no terminal to prompt in. To debug an env, set workers=0."
     if isinstance(error, EnvCrash):
         return "crashed", str(error)
     if isinstance(error, TfdistError):
