@@ -9,13 +9,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import psutil
-import numpy as np
 import pytest
-from in_process import code_in
-from processes import wait_until
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from in_process import code_in
 from keys import channel_with_token
-from processes import free_address, rows, status_of, tfdist_command
+from processes import free_address, rows, status_of, tfdist_command, wait_until
 
 import tfdist
 from tfdist.cli import main

@@ -129,6 +129,8 @@ class _ModelOf02(ModelSettings):
 def new_network_revision(config: Config) -> int:
     """Returns the revision of a new run's default network, which is older for a trial of a sweep that 0.2 began."""
     return LAST_PLAIN_Q_REVISION if isinstance(config.model, _ModelOf02) else NETWORK_REVISION
+
+
 def migrate_sweep_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the config in a sweep.json, with the settings that an earlier release did not have filled in."""
     return {**migrate_settings(stored), "sweep": {"seeds_per_trial": 1, **stored["sweep"]}}

@@ -50,9 +50,7 @@ class Search:
         """Returns a sweep's settings with the sampler and the pruner that suit it, where the user has named none."""
         chosen = {}
         if self._combinations <= settings.trials and not self._space.is_of_0_2:
-            chosen["sampler"] = OptunaChoice(
-                name="bruteforce"
-            )  # a repeated trial would have the same seeds
+            chosen["sampler"] = OptunaChoice(name="bruteforce")  # a repeated trial would have the same seeds
         if settings.seeds_per_trial > 1:
             chosen["pruner"] = OptunaChoice(name="none")  # it would judge a trial by its first seed
         return settings.model_copy(update={key: chosen[key] for key in chosen.keys() - settings.model_fields_set})

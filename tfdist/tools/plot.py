@@ -86,7 +86,7 @@ def _add_legend(figure: Figure) -> None:
     lines = [line for line in figure.axes[0].get_lines() if line.get_color() not in (_FAINT, _BASELINE_COLOR)]
     if 0 < len(lines) <= _LONGEST_LEGEND:
         width = int(_LETTERS_PER_INCH * figure.get_figwidth())
-        labels = [textwrap.fill(line.get_label(), width, max_lines=3) for line in lines]
+        labels = [textwrap.fill(str(line.get_label()), width, max_lines=3) for line in lines]
         figure.set_figheight(figure.get_figheight() + 0.22 * sum(label.count("\n") + 1 for label in labels))
         for text in figure.legend(lines, labels, loc="outside upper left", frameon=False).get_texts():
             text.set_parse_math(False)  # a name with dollar signs is still a name
