@@ -235,7 +235,7 @@ class EpisodeWork(_message.Message):
     def __init__(self, reset_options: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class EvaluationWork(_message.Message):
-    __slots__ = ("snapshot", "episodes", "seed", "max_steps", "deterministic", "first_env", "skipped", "longest_episode", "rivals")
+    __slots__ = ("snapshot", "episodes", "seed", "max_steps", "deterministic", "first_env", "skipped", "longest_episode", "rivals", "is_baseline")
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     EPISODES_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
@@ -245,6 +245,7 @@ class EvaluationWork(_message.Message):
     SKIPPED_FIELD_NUMBER: _ClassVar[int]
     LONGEST_EPISODE_FIELD_NUMBER: _ClassVar[int]
     RIVALS_FIELD_NUMBER: _ClassVar[int]
+    IS_BASELINE_FIELD_NUMBER: _ClassVar[int]
     snapshot: bytes
     episodes: int
     seed: _containers.RepeatedScalarFieldContainer[int]
@@ -254,7 +255,8 @@ class EvaluationWork(_message.Message):
     skipped: int
     longest_episode: int
     rivals: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, snapshot: _Optional[bytes] = ..., episodes: _Optional[int] = ..., seed: _Optional[_Iterable[int]] = ..., max_steps: _Optional[int] = ..., deterministic: bool = ..., first_env: _Optional[int] = ..., skipped: _Optional[int] = ..., longest_episode: _Optional[int] = ..., rivals: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    is_baseline: bool
+    def __init__(self, snapshot: _Optional[bytes] = ..., episodes: _Optional[int] = ..., seed: _Optional[_Iterable[int]] = ..., max_steps: _Optional[int] = ..., deterministic: bool = ..., first_env: _Optional[int] = ..., skipped: _Optional[int] = ..., longest_episode: _Optional[int] = ..., rivals: _Optional[_Iterable[bytes]] = ..., is_baseline: bool = ...) -> None: ...
 
 class Function(_message.Message):
     __slots__ = ("id", "graph", "arguments")

@@ -45,6 +45,7 @@ def read_episode_request(assignment: pb.Assignment) -> EpisodeRequest:
         max_steps=work.max_steps,
         longest_episode=work.longest_episode,
         rivals=tuple(map(Snapshot.unpack, work.rivals)),
+        is_baseline=work.is_baseline,
     )
 
 
