@@ -57,7 +57,7 @@ def test_a_sweep_goes_on_from_its_stored_trials(stored):
 
 def test_a_new_trial_of_dqn_learns_as_the_stored_trials_did(stored):
     sweep = json.loads((stored / "sweep/sweep.json").read_text())
-    sweep["config"]["algorithm"] = {**SWEEP["algorithm"], "name": "dqn", "n_steps": 8}
+    sweep["config"]["algorithm"] = {**SWEEP["algorithm"], "name": "dqn", "n_steps": 8, "normalize_observations": False}
     (stored / "sweep/sweep.json").write_text(json.dumps(sweep))
     algorithm = {**SWEEP["algorithm"], "name": "dqn"}
     tfdist.sweep({**SWEEP, "algorithm": algorithm}, sweep={"trials": 3}, workers=0, directory="sweep")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -47,6 +48,7 @@ class KerasCallbacks(Callback):
         self._is_in_batch = False
         self._is_finishing = False
         self._has_ended = False
+        self._updating_thread = 0
         self._metrics: Logs = {}  # the latest value of each
         self._versions: dict[int, tuple[Snapshot, Logs]] = {}  # those that may yet be scored
         self._unreported: list[tuple[Evaluation, Snapshot, Logs]] = []
@@ -89,6 +91,7 @@ class KerasCallbacks(Callback):
         if self._has_ended:
             return False
         self.before_update()
+        self._updating_thread = threading.get_ident()
         self._metrics |= update.metrics
         waiting = {snapshot.version for snapshot in self._unevaluated()}
         self._versions = {version: kept for version, kept in self._versions.items() if version in waiting}
@@ -105,7 +108,8 @@ class KerasCallbacks(Callback):
         if self._has_ended:
             return False
         self._unreported.append((evaluation, *self._versions[evaluation.policy_version]))
-        return bool(self._metrics) and self._end_epochs()
+        # A dataset's thread may be the one that hears of it, and must not swap the weights while the user's loop runs.
+        return bool(self._metrics) and threading.get_ident() == self._updating_thread and self._end_epochs()
 
     @property
     def have_stopped(self) -> bool:

@@ -26,8 +26,8 @@ def _exception_for(number: int) -> BaseException:
 
 
 def is_debugger_quit(error: BaseException | None) -> bool:
-    """Checks whether an error, or any that caused it, means that pdb has quit."""
-    return error is not None and (isinstance(error, bdb.BdbQuit) or is_debugger_quit(error.__cause__))
+    """Checks whether an error, or the one that caused it, means that pdb has quit."""
+    return isinstance(error, bdb.BdbQuit) or isinstance(error and error.__cause__, bdb.BdbQuit)
 
 
 @contextlib.contextmanager

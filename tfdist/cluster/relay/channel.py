@@ -6,6 +6,7 @@ that ends the lane's work.
 """
 
 import contextlib
+import os
 import pickle
 import socket
 import struct
@@ -49,6 +50,7 @@ class Channel:
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
+        self._pid = os.getpid()
 
     def send(self, message: Any, file: SharedFile | None = None) -> None:
         data = pickle.dumps(message)
@@ -74,6 +76,7 @@ class Channel:
 
     def close(self) -> None:
         """Closes the channel, which also ends a wait in another thread."""
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+        if os.getpid() == self._pid:  # an env's forked child may get here as it exits, and shares the socket
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
