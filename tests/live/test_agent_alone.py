@@ -42,7 +42,7 @@ def test_with_no_fallback_a_legal_action_is_drawn():
 
 
 def test_bad_input_fails_that_call_alone():
-    with tfdist.Agent(free_address(), **SPACES) as agent, tfdist.Agent(free_address(), **SPACES) as other:
+    with tfdist.Agent(free_address(), **SPACES) as agent:
         first = agent.act(GOOD, stream="s")
         calls = [
             (r"shape \(2,\), but has shape \(3,\)", lambda: agent.act(np.zeros(3), stream="s")),
@@ -52,7 +52,8 @@ def test_bad_input_fails_that_call_alone():
             ("allows no action", lambda: agent.act(GOOD, mask=[0, 0, 0])),
             ("stream", lambda: agent.act(GOOD, stream=[])),
             ("not the id", lambda: agent.reward(first.id + 1, 0)),
-            ("not the id", lambda: agent.reward(other.act(GOOD).id, 0)),
+            ("not the id", lambda: agent.reward(first.action, 0)),
+            ("not the id", lambda: agent.reward(2**53, 0)),
             ("not the id", lambda: agent.reward("7", 0)),
             ("finite number", lambda: agent.reward(first.id, float("nan"))),
             ("final observation", lambda: agent.end_episode("s", truncated=True)),

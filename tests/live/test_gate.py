@@ -230,3 +230,41 @@ def test_a_comparison_that_is_not_finite_is_refused():
         routing.assign(None, 0)[1].settle(math.nan)
     with pytest.raises(BadReport, match="not finite"):
         decode_comparison(encode_comparison(routing.take(0, 1)[0][0]))
+
+
+def shared_episodes(seed, reward, streams, seconds):
+    """Episodes of 5 decisions, each made by one of 3 agents. Returns the verdicts, and each episode's deciders."""
+    generator, gate, merger = random.Random(seed), Gate(DeploymentSettings(), GateState()), BlockMerger()
+    gate.note_crossings(share=0.7, episode_seconds=0.5)
+    routers, verdicts, episodes = [router(seed=seed + number) for number in range(3)], [], {}
+    for tick in range(10 * seconds):
+        gate.nominate(f"version {gate.state.candidates}")
+        for routing in routers:
+            routing.follow(gate.plan(True, seed))
+        for stream in range(streams):
+            episode, step = divmod(tick + stream, 5)
+            name, streak = generator.choice(routers).assign(None, tick / 10 + 0.05, stream)
+            episodes.setdefault((stream, episode), set()).add(name)
+            streak.settle(reward(name, step, generator), math.inf if step == 4 else tick / 10 + 0.15)
+        for number, routing in enumerate(routers):
+            verdicts += filter(None, map(gate.judge, merger.add(str(number), *routing.take(tick / 10, 9), tick / 10)))
+    return verdicts, list(episodes.values())
+
+
+def test_agents_give_an_episode_that_passes_between_them_to_one_policy():
+    _, episodes = shared_episodes(0, lambda *_: 0.0, streams=40, seconds=30)
+    on_trial = [deciders for deciders in episodes if deciders != {FALLBACK}]
+    assert 0.05 < len(on_trial) / len(episodes) < 0.2
+    assert np.mean([len(deciders) == 1 for deciders in on_trial]) > 0.6
+
+
+@pytest.mark.parametrize(("streams", "seconds"), [(1, 3000), (30, 200)])
+def test_a_better_candidate_is_promoted_on_streams_that_pass_between_agents(streams, seconds):
+    def reward(name, step, generator):
+        return generator.gauss(name.startswith("version") * (-1 if step == 0 else 2), 0.1)
+
+    assert "promoted" in shared_episodes(0, reward, streams, seconds)[0]
+
+
+def test_candidates_that_are_only_as_good_are_not_promoted_on_streams_that_pass_between_agents():
+    assert set(shared_episodes(0, lambda name, step, generator: generator.gauss(1, 1), 8, 600)[0]) == {"rejected"}

@@ -18,7 +18,7 @@ from tfdist.core.formats import ONLY_POLICY
 from tfdist.core.spaces import Spaces
 from tfdist.live.agent.open_decisions import DecisionCounts, OpenDecision, OpenDecisions
 from tfdist.live.agent.outbox import Outbox, Packet, encode_packet
-from tfdist.live.trainer.inbox import AgentInbox, Transitions
+from tfdist.live.trainer.inbox import AgentInbox
 from tfdist.live.trainer.service import decode_packet
 from tfdist.live.trainer.source import DropWatch
 
@@ -28,20 +28,19 @@ FRESH, OLD, STALE, ABANDONED = ("now", 9), ("now", 7), ("now", 6), ("an abandone
 
 def packet(first, sources):
     """One episode, in which decision n sees the observation n."""
-    ledger = OpenDecisions(9999, 10, None)
+    ledger = OpenDecisions(9999, 10, None, first)
     for number, source in enumerate(sources, first):
         ledger.reward(ledger.open(OpenDecision([np.float32([number])], [np.int32([0])], 0.0, source, "s", 0)), 1.0, 0)
     ledger.end_episode("s", [np.float32([first + len(sources)])], terminated=False)
     return encode_packet(ledger.take(9999), SPACES)
 
 
-def new_inbox(on_policy):
-    return AgentInbox(SPACES, lag=2, on_policy=on_policy, is_stored=True, lock=threading.RLock())
+def new_inbox(on_policy, session="now"):
+    return AgentInbox(SPACES, lag=2, on_policy=on_policy, is_stored=True, lock=threading.RLock(), session=session)
 
 
 def put(inbox, number, data, sender="agent", session="now"):
-    experience, episodes = decode_packet(data, SPACES, session)
-    return inbox.put(number, Transitions(sender, experience), episodes)
+    return inbox.put(sender, number, decode_packet(data, SPACES, session))
 
 
 def numbers_in(batch):
@@ -70,13 +69,13 @@ def test_only_a_policy_gradient_leaves_out_fallback_or_stale_steps(packets, on_p
     ("sources", "versions"), [([ABANDONED], [NOT_SAMPLED]), ([ABANDONED, FRESH], [NOT_SAMPLED, 9])]
 )
 def test_the_versions_of_an_abandoned_start_count_as_not_sampled(sources, versions):
-    assert decode_packet(packet(0, sources), SPACES, "now")[0].policy_versions[:, 0].tolist() == versions
+    assert decode_packet(packet(0, sources), SPACES, "now").experience.policy_versions[:, 0].tolist() == versions
 
 
 def test_a_full_replay_makes_the_agents_wait():
     inbox = new_inbox(on_policy=False)
     assert inbox.take_batch(9, 2, 1) is None
-    assert [put(inbox, number, packet(0, [FRESH] * 600)) for number in (1, 2, 3)] == [True, True, False]
+    assert [put(inbox, number, packet(600 * number, [FRESH] * 600)) for number in (1, 2, 3)] == [True, True, False]
 
 
 def test_a_policy_gradient_that_is_behind_drops_the_oldest_of_a_known_sender():

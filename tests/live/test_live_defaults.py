@@ -6,12 +6,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 from processes import free_address, status_of, tfdist_command, wait_until
 from slow_link import slow_link
 
 import tfdist
+from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.store.checkpoints import read_latest
 
 SPACES = {
@@ -107,10 +109,16 @@ def test_a_policy_that_takes_longer_than_a_call_may_still_arrives(seconds, bytes
         assert time.monotonic() - began > seconds
 
 
+def handed_over(state):
+    """The decisions whose streams may yet go on at another agent."""
+    return pb.Packet.FromString(state["inbox/ledger/waiting"].tobytes()).copies
+
+
 def replayed(run):
     """The observations of the transitions in the last checkpoint's replay, and of those that wait for it."""
     state = read_latest(run / "checkpoints", pytest.fail).state
     waiting = state["inbox/frame0"].ravel().tolist() if "inbox/frame0" in state else []
+    waiting += [np.frombuffer(copy.frame, np.float32, 1)[0] for copy in handed_over(state)]
     return state["replay/frame0"][state["replay/priority"] > 0].ravel().tolist() + waiting
 
 
@@ -148,8 +156,8 @@ def test_each_sent_decision_outlasts_kills_of_the_trainer(algorithm, kills, tmp_
             wait_until(lambda: not agent.stats()["connected"], "its absence")
             decide(50 * (start < kills))
     assert (agent.stats()["sent"], agent.stats()["dropped"]) == (len(decided), 0)
-    about = read_latest(run / "checkpoints", pytest.fail).about
-    counters, waiting = about["counters"], sum(rows for _, rows in about["inbox"]["pieces"])
+    about, state = (latest := read_latest(run / "checkpoints", pytest.fail)).about, latest.state
+    counters, waiting = about["counters"], sum(rows for _, rows in about["inbox"]["pieces"]) + len(handed_over(state))
     dropped = counters["dropped_steps"] + about["inbox"]["dropped"]
     print(f"{len(decided)} sent: {counters['steps']} learned from, {waiting} waiting, {dropped} dropped")
     assert counters["steps"] + waiting + dropped == len(decided)
@@ -174,3 +182,41 @@ def test_an_agent_whose_dict_keys_are_in_another_order_works_with_its_trainer():
     assert decision.action == {"zone": 2, "backend": 1}
     assert {key: value.flat[0] for key, value in batch.observations.items()} == {"load": 0.25, "delay": 0.75}
     assert {key: value.flat[0] for key, value in batch.actions.items()} == decision.action
+
+
+def transitions_of(chief, count):
+    batch = next(iter(chief.batches(batch_steps=count, unroll_steps=count)))
+    fields = (batch.observations, batch.rewards, batch.next_observations, batch.terminated)
+    return sorted(zip(*(array.ravel().tolist() for array in fields), strict=True))
+
+
+class TestSeveralAgents:
+    def connected(self, chief, **options):
+        agent = tfdist.Agent(chief.address, **SPACES, **options)
+        wait_until(lambda: agent.stats()["policy_version"] == 0 and agent.stats()["connected"], agent.stats, 30)
+        return agent
+
+    def test_an_episode_goes_on_across_a_restart_with_no_record(self, chief):
+        with self.connected(chief) as old:
+            first, second = old.act([0.25], stream="s"), old.act([0.5], stream="s")
+            old.reward(second.id, 2)
+        assert (old.stats()["sent"], old.stats()["dropped"]) == (2, 0)
+        with self.connected(chief) as new:
+            assert new.reward(first.id, 1)
+            new.reward(new.act([0.75], stream="s").id, 3)
+            new.end_episode("s")
+            assert transitions_of(chief, 3) == [(0.25, 1, 0.5, False), (0.5, 2, 0.75, False), (0.75, 3, 0.75, True)]
+
+    def test_a_record_gets_the_parts_of_a_decision_that_reached_another_agent(self, chief, tmp_path):
+        with self.connected(chief, record=tmp_path) as one, self.connected(chief) as other:
+            wait_until(lambda: one._decisions.is_shared, "the first to hear of the second")
+            ids = [agent.act([n / 4], stream="t").id for n, agent in enumerate((one, other, one))]
+            other.end_episode("t", [1], truncated=True)
+            for reward, (agent, number) in enumerate(zip((other, one, other), ids, strict=True)):
+                assert agent.reward(int(float(number)), reward)
+        expected = [(0, 0, 0.25, False), (0.25, 1, 0.5, False), (0.5, 2, 1, False)]
+        assert transitions_of(chief, 3) == expected
+        rows = pd.read_parquet(tmp_path).sort_values("reward").itertuples()
+        assert [(row.observation[0], row.reward, row.next_observation[0], row.terminated) for row in rows] == expected[
+            ::2
+        ]

@@ -46,9 +46,9 @@ def test_each_decision_ends_once_as_the_right_transition(events, capacity, missi
 
     def send(most):
         if entries := ledger.take(most):
-            experience, ended = decode_packet(encode_packet(entries, SPACES), SPACES, "now")
+            packet, experience = decode_packet(encode_packet(entries, SPACES), SPACES, "now")
             sent.extend(transitions(experience))
-            episodes.extend((episode.total_reward, episode.length) for episode in ended)
+            episodes.extend(zip(packet.episode_returns, packet.episode_lengths, strict=True))
 
     def wait(seconds):
         nonlocal now
@@ -121,7 +121,7 @@ def test_rewards_that_seldom_come_do_not_push_decisions_out_of_the_buffer():
 @pytest.mark.parametrize("missing", [None, -7.0])
 def test_a_reward_that_a_restart_may_have_lost_is_left_out(missing):
     ledger, waiting = OpenDecisions(100, TIMEOUT, missing), entry(0, "s")
-    ledger.restore([waiting], 0, 1, now=0)
+    ledger.restore([waiting], now=0)
     ledger.expire(10 * TIMEOUT + 1)
     assert (ledger.take(9), ledger.counts.expired) == ([], 1)
 

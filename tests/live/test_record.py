@@ -83,7 +83,7 @@ def test_a_reward_that_crosses_a_kill_counts_once(tmp_path, writing_when_told):
     with agent_in(tmp_path / "after") as agent:
         assert (agent.stats()["open"], agent.stats()["backlog"]) == (2, 1)
         assert (agent.reward(late.id, 1), agent.reward(late.id, 1), agent.reward(paid.id, 9)) == (True, False, False)
-        assert agent.reward(going_on.id + 5, 9) is False, "it may have been made in the last second"
+        assert agent.reward(going_on.id + 5, 9), "it may have been made in the last second, and be with the trainer"
         agent.reward(agent.act([3, 3], stream=7).id, 3)
     rows = stored(tmp_path / "after")
     assert (rows["reward"].tolist(), rows["next0"][2, 0], paid.probability) == ([0, 1, 2, 3], 3, None)
@@ -136,6 +136,18 @@ def test_two_agents_share_a_folder(tmp_path):
     assert stored(tmp_path)["reward"].tolist() == [1, 2]
 
 
+@pytest.mark.parametrize("closes_first", ["old", "new"])
+def test_a_reward_that_reaches_the_next_process_of_a_rolling_restart_is_recorded(tmp_path, closes_first):
+    old, new = agent_in(tmp_path), agent_in(tmp_path)
+    decision = old.act([0, 0])
+    assert [new.reward(decision.id, 1), new.reward(decision.id, 2)] == [True, False]
+    for agent in (old, new) if closes_first == "old" else (new, old):
+        agent.close()
+    with agent_in(tmp_path):
+        wait_until(lambda: list(tmp_path.glob("*.parquet")), "the row", 20)
+    assert stored(tmp_path)["reward"].tolist() == [1]
+
+
 def test_a_record_for_other_spaces_is_refused(tmp_path):
     agent_in(tmp_path).close()
     with pytest.raises(tfdist.ConfigError, match=r"record: .* is for observations"):
@@ -162,7 +174,7 @@ def test_a_damaged_journal_costs_only_what_is_damaged(tmp_path, damage, backlog)
         (tmp_path / ".0.sqlite").write_bytes(b"noise" * 999)
     with agent_in(tmp_path) as agent:
         assert (agent.stats()["backlog"], "damaged" in agent.stats()["error"]) == (backlog, True)
-        assert agent.reward(decisions[0].id, 1) is False
+        agent.reward(decisions[0].id, 9)
     assert stored(tmp_path)["reward"].tolist() == [1, 2]
 
 

@@ -18,10 +18,11 @@ from tfdist.core.spaces import Layout, Spaces
 
 def fits_in_any_order(spaces: Spaces, other: object) -> bool:
     """Checks whether one policy can serve both spaces, once the keys of their Dicts are put in the same order."""
-    return isinstance(other, Spaces) and _sorted_spaces(spaces).fits(_sorted_spaces(other))
+    return isinstance(other, Spaces) and sorted_spaces(spaces).fits(sorted_spaces(other))
 
 
-def _sorted_spaces(spaces: Spaces) -> Spaces:
+def sorted_spaces(spaces: Spaces) -> Spaces:
+    """Returns the same spaces with the keys of each Dict in alphabetical order."""
     return Spaces(_sorted_space(spaces.observation.space), _sorted_space(spaces.action.space), spaces.masked)
 
 

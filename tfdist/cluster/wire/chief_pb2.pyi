@@ -449,16 +449,84 @@ class SnapshotReply(_message.Message):
     def __init__(self, snapshot: _Optional[bytes] = ...) -> None: ...
 
 class Packet(_message.Message):
-    __slots__ = ("session", "transitions", "episode_returns", "episode_lengths")
+    __slots__ = ("session", "transitions", "episode_returns", "episode_lengths", "ids", "episode_ids", "copies", "notes")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     TRANSITIONS_FIELD_NUMBER: _ClassVar[int]
     EPISODE_RETURNS_FIELD_NUMBER: _ClassVar[int]
     EPISODE_LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    EPISODE_IDS_FIELD_NUMBER: _ClassVar[int]
+    COPIES_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
     session: str
     transitions: Unrolls
     episode_returns: _containers.RepeatedScalarFieldContainer[float]
     episode_lengths: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, session: _Optional[str] = ..., transitions: _Optional[_Union[Unrolls, _Mapping]] = ..., episode_returns: _Optional[_Iterable[float]] = ..., episode_lengths: _Optional[_Iterable[int]] = ...) -> None: ...
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    episode_ids: _containers.RepeatedScalarFieldContainer[int]
+    copies: _containers.RepeatedCompositeFieldContainer[DecisionCopy]
+    notes: _containers.RepeatedCompositeFieldContainer[Note]
+    def __init__(self, session: _Optional[str] = ..., transitions: _Optional[_Union[Unrolls, _Mapping]] = ..., episode_returns: _Optional[_Iterable[float]] = ..., episode_lengths: _Optional[_Iterable[int]] = ..., ids: _Optional[_Iterable[int]] = ..., episode_ids: _Optional[_Iterable[int]] = ..., copies: _Optional[_Iterable[_Union[DecisionCopy, _Mapping]]] = ..., notes: _Optional[_Iterable[_Union[Note, _Mapping]]] = ...) -> None: ...
+
+class DecisionCopy(_message.Message):
+    __slots__ = ("id", "holder", "stream", "clock", "idle_seconds", "expires", "frame", "action", "log_prob", "session", "version", "reward", "sequel", "is_midway")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    HOLDER_FIELD_NUMBER: _ClassVar[int]
+    STREAM_FIELD_NUMBER: _ClassVar[int]
+    CLOCK_FIELD_NUMBER: _ClassVar[int]
+    IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    EXPIRES_FIELD_NUMBER: _ClassVar[int]
+    FRAME_FIELD_NUMBER: _ClassVar[int]
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    LOG_PROB_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    REWARD_FIELD_NUMBER: _ClassVar[int]
+    SEQUEL_FIELD_NUMBER: _ClassVar[int]
+    IS_MIDWAY_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    holder: str
+    stream: int
+    clock: float
+    idle_seconds: float
+    expires: float
+    frame: bytes
+    action: bytes
+    log_prob: float
+    session: str
+    version: int
+    reward: float
+    sequel: Sequel
+    is_midway: bool
+    def __init__(self, id: _Optional[int] = ..., holder: _Optional[str] = ..., stream: _Optional[int] = ..., clock: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., expires: _Optional[float] = ..., frame: _Optional[bytes] = ..., action: _Optional[bytes] = ..., log_prob: _Optional[float] = ..., session: _Optional[str] = ..., version: _Optional[int] = ..., reward: _Optional[float] = ..., sequel: _Optional[_Union[Sequel, _Mapping]] = ..., is_midway: bool = ...) -> None: ...
+
+class Sequel(_message.Message):
+    __slots__ = ("frame", "terminated", "successor", "clock")
+    FRAME_FIELD_NUMBER: _ClassVar[int]
+    TERMINATED_FIELD_NUMBER: _ClassVar[int]
+    SUCCESSOR_FIELD_NUMBER: _ClassVar[int]
+    CLOCK_FIELD_NUMBER: _ClassVar[int]
+    frame: bytes
+    terminated: bool
+    successor: int
+    clock: float
+    def __init__(self, frame: _Optional[bytes] = ..., terminated: bool = ..., successor: _Optional[int] = ..., clock: _Optional[float] = ...) -> None: ...
+
+class Note(_message.Message):
+    __slots__ = ("clock", "id", "stream", "reward", "expires", "end")
+    CLOCK_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    STREAM_FIELD_NUMBER: _ClassVar[int]
+    REWARD_FIELD_NUMBER: _ClassVar[int]
+    EXPIRES_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    clock: float
+    id: int
+    stream: int
+    reward: float
+    expires: float
+    end: Sequel
+    def __init__(self, clock: _Optional[float] = ..., id: _Optional[int] = ..., stream: _Optional[int] = ..., reward: _Optional[float] = ..., expires: _Optional[float] = ..., end: _Optional[_Union[Sequel, _Mapping]] = ...) -> None: ...
 
 class Piece(_message.Message):
     __slots__ = ("name", "size", "offset", "data")
@@ -481,7 +549,7 @@ class Received(_message.Message):
     def __init__(self, name: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
 
 class FeedRequest(_message.Message):
-    __slots__ = ("member", "sender", "has_fallback", "packet", "asks_to_save", "held", "download", "piece_bytes", "comparisons", "reported_until")
+    __slots__ = ("member", "sender", "has_fallback", "packet", "asks_to_save", "held", "download", "piece_bytes", "comparisons", "reported_until", "posted_until", "settled")
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     SENDER_FIELD_NUMBER: _ClassVar[int]
     HAS_FALLBACK_FIELD_NUMBER: _ClassVar[int]
@@ -492,6 +560,8 @@ class FeedRequest(_message.Message):
     PIECE_BYTES_FIELD_NUMBER: _ClassVar[int]
     COMPARISONS_FIELD_NUMBER: _ClassVar[int]
     REPORTED_UNTIL_FIELD_NUMBER: _ClassVar[int]
+    POSTED_UNTIL_FIELD_NUMBER: _ClassVar[int]
+    SETTLED_FIELD_NUMBER: _ClassVar[int]
     member: str
     sender: str
     has_fallback: bool
@@ -502,7 +572,9 @@ class FeedRequest(_message.Message):
     piece_bytes: int
     comparisons: _containers.RepeatedCompositeFieldContainer[Comparison]
     reported_until: float
-    def __init__(self, member: _Optional[str] = ..., sender: _Optional[str] = ..., has_fallback: bool = ..., packet: _Optional[_Union[Piece, _Mapping]] = ..., asks_to_save: bool = ..., held: _Optional[_Iterable[str]] = ..., download: _Optional[_Union[Received, _Mapping]] = ..., piece_bytes: _Optional[int] = ..., comparisons: _Optional[_Iterable[_Union[Comparison, _Mapping]]] = ..., reported_until: _Optional[float] = ...) -> None: ...
+    posted_until: float
+    settled: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, member: _Optional[str] = ..., sender: _Optional[str] = ..., has_fallback: bool = ..., packet: _Optional[_Union[Piece, _Mapping]] = ..., asks_to_save: bool = ..., held: _Optional[_Iterable[str]] = ..., download: _Optional[_Union[Received, _Mapping]] = ..., piece_bytes: _Optional[int] = ..., comparisons: _Optional[_Iterable[_Union[Comparison, _Mapping]]] = ..., reported_until: _Optional[float] = ..., posted_until: _Optional[float] = ..., settled: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Comparison(_message.Message):
     __slots__ = ("incumbent", "challenger", "totals", "counts", "missing", "lowest", "highest", "began", "ended", "block_seconds")
@@ -529,7 +601,7 @@ class Comparison(_message.Message):
     def __init__(self, incumbent: _Optional[str] = ..., challenger: _Optional[str] = ..., totals: _Optional[_Iterable[float]] = ..., counts: _Optional[_Iterable[int]] = ..., missing: _Optional[_Iterable[int]] = ..., lowest: _Optional[float] = ..., highest: _Optional[float] = ..., began: _Optional[float] = ..., ended: _Optional[float] = ..., block_seconds: _Optional[float] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("incumbent", "challengers", "has_learner", "group_size", "block_seconds", "seed", "keeps_episodes", "settling_seconds")
+    __slots__ = ("incumbent", "challengers", "has_learner", "group_size", "block_seconds", "seed", "keeps_episodes", "settling_seconds", "shares_streams")
     INCUMBENT_FIELD_NUMBER: _ClassVar[int]
     CHALLENGERS_FIELD_NUMBER: _ClassVar[int]
     HAS_LEARNER_FIELD_NUMBER: _ClassVar[int]
@@ -538,6 +610,7 @@ class Plan(_message.Message):
     SEED_FIELD_NUMBER: _ClassVar[int]
     KEEPS_EPISODES_FIELD_NUMBER: _ClassVar[int]
     SETTLING_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SHARES_STREAMS_FIELD_NUMBER: _ClassVar[int]
     incumbent: str
     challengers: _containers.RepeatedScalarFieldContainer[str]
     has_learner: bool
@@ -546,10 +619,11 @@ class Plan(_message.Message):
     seed: int
     keeps_episodes: bool
     settling_seconds: float
-    def __init__(self, incumbent: _Optional[str] = ..., challengers: _Optional[_Iterable[str]] = ..., has_learner: bool = ..., group_size: _Optional[int] = ..., block_seconds: _Optional[float] = ..., seed: _Optional[int] = ..., keeps_episodes: bool = ..., settling_seconds: _Optional[float] = ...) -> None: ...
+    shares_streams: bool
+    def __init__(self, incumbent: _Optional[str] = ..., challengers: _Optional[_Iterable[str]] = ..., has_learner: bool = ..., group_size: _Optional[int] = ..., block_seconds: _Optional[float] = ..., seed: _Optional[int] = ..., keeps_episodes: bool = ..., settling_seconds: _Optional[float] = ..., shares_streams: bool = ...) -> None: ...
 
 class FeedReply(_message.Message):
-    __slots__ = ("taken", "saved", "dropped", "is_full", "upload", "plan", "download", "content", "newest_version", "promoted_version", "pinned", "deployment")
+    __slots__ = ("taken", "saved", "dropped", "is_full", "upload", "plan", "download", "content", "newest_version", "promoted_version", "pinned", "deployment", "outcomes", "heard_until", "has_peers")
     class Download(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         PROGRAM: _ClassVar[FeedReply.Download]
@@ -570,6 +644,9 @@ class FeedReply(_message.Message):
     PROMOTED_VERSION_FIELD_NUMBER: _ClassVar[int]
     PINNED_FIELD_NUMBER: _ClassVar[int]
     DEPLOYMENT_FIELD_NUMBER: _ClassVar[int]
+    OUTCOMES_FIELD_NUMBER: _ClassVar[int]
+    HEARD_UNTIL_FIELD_NUMBER: _ClassVar[int]
+    HAS_PEERS_FIELD_NUMBER: _ClassVar[int]
     taken: int
     saved: int
     dropped: int
@@ -582,7 +659,10 @@ class FeedReply(_message.Message):
     promoted_version: int
     pinned: bool
     deployment: str
-    def __init__(self, taken: _Optional[int] = ..., saved: _Optional[int] = ..., dropped: _Optional[int] = ..., is_full: bool = ..., upload: _Optional[_Union[Received, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., download: _Optional[_Union[Piece, _Mapping]] = ..., content: _Optional[_Union[FeedReply.Download, str]] = ..., newest_version: _Optional[int] = ..., promoted_version: _Optional[int] = ..., pinned: bool = ..., deployment: _Optional[str] = ...) -> None: ...
+    outcomes: _containers.RepeatedCompositeFieldContainer[DecisionCopy]
+    heard_until: float
+    has_peers: bool
+    def __init__(self, taken: _Optional[int] = ..., saved: _Optional[int] = ..., dropped: _Optional[int] = ..., is_full: bool = ..., upload: _Optional[_Union[Received, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., download: _Optional[_Union[Piece, _Mapping]] = ..., content: _Optional[_Union[FeedReply.Download, str]] = ..., newest_version: _Optional[int] = ..., promoted_version: _Optional[int] = ..., pinned: bool = ..., deployment: _Optional[str] = ..., outcomes: _Optional[_Iterable[_Union[DecisionCopy, _Mapping]]] = ..., heard_until: _Optional[float] = ..., has_peers: bool = ...) -> None: ...
 
 class PinRequest(_message.Message):
     __slots__ = ("change", "version", "run_id")

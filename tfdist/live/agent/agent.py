@@ -7,7 +7,6 @@ import functools
 import inspect
 import math
 import os
-import secrets
 import threading
 import time
 from collections.abc import Callable, Hashable, Mapping
@@ -34,9 +33,10 @@ from tfdist.envs.info import find_mask
 from tfdist.live.agent.deciders import Deciders, Fallback, LoadedPolicy, PolicyCache, is_sound, withdraw_unless_gated
 from tfdist.live.agent.exchange import Exchange, SharedState
 from tfdist.live.agent.journal import float64_leaves, with_exact_leaves
-from tfdist.live.agent.open_decisions import OpenDecision, OpenDecisions
+from tfdist.live.agent.open_decisions import POSSIBLE_IDS, OpenDecision, OpenDecisions, random_first_id
 from tfdist.live.agent.problems import Problems
 from tfdist.live.agent.record import Record
+from tfdist.live.agent.relay import Relay
 from tfdist.live.gate.messages import LEARNER
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class Decision:
     """An action that `Agent.act` has chosen, and the id to pass to `Agent.reward` when its reward is known."""
 
     id: int
-    """The number to pass to `Agent.reward` for this decision."""
+    """The number to pass to `Agent.reward`, of any agent of the run. It is exact as a JavaScript number."""
     action: Nest
     """The chosen action, nested as its space is: an `int` for a Discrete, a name for named choices, or an array."""
     policy_version: int | None
@@ -143,8 +143,8 @@ class Agent:
         self._exact_actions = float64_leaves(spaces.action) if record else []
         self._lock = lock = threading.Lock()
         self._problems = problems = Problems()
-        # Ids start at random, so that another agent's is not taken for one of these. They fit a JSON number.
-        self._decisions = decisions = OpenDecisions(buffer_size, reward_timeout, missing_reward, secrets.randbits(52))
+        self._decisions = decisions = OpenDecisions(buffer_size, reward_timeout, missing_reward, random_first_id())
+        self._relay = relay = Relay(spaces, decisions)
         self._deciders = Deciders(spaces, np.random.default_rng(), lock)
 
         cache_path, folder = (None if path is None else Path(path).expanduser().absolute() for path in (cache, record))
@@ -156,9 +156,9 @@ class Agent:
             self._record = None
             if folder:
                 most_rows = max(buffer_size, usual_size)
-                self._record = Record(folder, record_bytes, most_rows, spaces, decisions, lock, problems)
+                self._record = Record(folder, record_bytes, most_rows, spaces, decisions, relay, lock, problems)
                 undoing.callback(self._record.close)
-            shared = SharedState(spaces, decisions, self._deciders, lock, problems)
+            shared = SharedState(spaces, decisions, relay, self._deciders, lock, problems)
             self._exchange = Exchange(client, shared, policy_cache, self._record, has_fallback=fallback is not None)
             undoing.pop_all()
 
@@ -211,7 +211,7 @@ class Agent:
         _check_stream(stream)
         with self._lock:
             earlier = decisions.latest.get(stream)
-            served, decider, streak = self._deciders.assign(earlier.streak if earlier else None, clock)
+            served, decider, streak = self._deciders.assign(earlier.streak if earlier else None, clock, stream)
         try:
             entry, action = self._decide(served, decider == LEARNER, frame, observation, mask)
         except BaseException:
@@ -277,16 +277,24 @@ class Agent:
             raise ConfigError(str(error)) from None
 
     def reward(self, id: int, value: float, /) -> bool:
-        """Reports the reward for a decision's id. Returns False if it already has a reward, or has timed out."""
+        """Reports the reward for a decision that any agent of the run has made. Only its first reward counts.
+
+        Returns False if this agent knows that the decision has had a reward, or has timed out. A reward for another
+        agent's decision is passed on in the background.
+        """
         self._refuse_fork()
         value = _reward("reward", value)
+        decisions = self._decisions
         with self._lock:
-            if not (isinstance(id, int | np.integer) and self._decisions.may_have_issued(id)):
-                raise ConfigError(
-                    f"{id!r:.100} is not the id of one of this agent's decisions. Pass decision.id, an int, to the "
-                    "agent that decided; one from before a restart can be rewarded only if the agent has a record."
-                )
-            return self._decisions.reward(id, value, time.monotonic())
+            if isinstance(id, int | np.integer):
+                id = int(id)
+                if self._closed:
+                    return False
+                if decisions.knows(id):
+                    return decisions.reward(id, value, time.monotonic())
+                if id in POSSIBLE_IDS and not decisions.is_unissued(id):
+                    return self._relay.pass_on_reward(id, value)
+        raise ConfigError(f"{id!r:.100} is not the id of a decision; pass decision.id, which is an int")
 
     def end_episode(
         self, stream: Hashable, observation: Nest = None, *, truncated: bool = False, mask: Nest = None
@@ -305,6 +313,8 @@ class Agent:
         _check_stream(stream)
         with self._lock:
             self._decisions.end_episode(stream, frame, not truncated)
+            if stream is not None:
+                self._relay.pass_on_end(stream, frame, not truncated)
 
     def stats(self) -> dict[str, Any]:
         """Returns the state of the connection and policy, and counts of decisions. See docs/live-agent.md."""
@@ -339,7 +349,7 @@ class Agent:
             }
 
     def close(self) -> None:
-        """Truncates open episodes, sends the rewarded decisions, and waits up to 10 s for the trainer to save them.
+        """Hands the trainer every decision, finished or not, and waits up to 10 s for it to save them.
 
         A trainer that this agent has started is stopped too. Leaving a `with` block calls this method.
         """

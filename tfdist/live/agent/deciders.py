@@ -6,7 +6,7 @@ import math
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 
 import numpy as np
@@ -191,9 +191,11 @@ class Deciders:
             self.promoted_version = promoted_version
             self.router.follow(plan)
 
-    def assign(self, earlier: Streak | None, now: float) -> tuple[LoadedPolicy | None, str, Streak | None]:
+    def assign(
+        self, earlier: Streak | None, now: float, stream: Hashable
+    ) -> tuple[LoadedPolicy | None, str, Streak | None]:
         """Picks the next decision's policy (None for the fallback). Returns it, its name, and its reward counter."""
-        name, streak = self.router.assign(earlier, now)
+        name, streak = self.router.assign(earlier, now, stream)
         return self._policy(name), name, streak
 
     def _policy(self, name: str) -> LoadedPolicy | None:

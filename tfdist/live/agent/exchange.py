@@ -1,11 +1,11 @@
 """An agent's background thread, which sends its transitions to the trainer and downloads new policies."""
 
 import itertools
+import math
 import socket
 import threading
 import time
 import uuid
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tfdist.cluster.wire import chief_pb2 as pb
@@ -18,10 +18,11 @@ from tfdist.core.key_order import Reordering
 from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import Spaces
 from tfdist.live.agent.deciders import Deciders, PolicyCache
-from tfdist.live.agent.open_decisions import OpenDecision, OpenDecisions
+from tfdist.live.agent.open_decisions import OpenDecisions
 from tfdist.live.agent.outbox import Outbox, Packet, encode_packet, reorder_packet
 from tfdist.live.agent.problems import Problems
 from tfdist.live.agent.record import Record
+from tfdist.live.agent.relay import Relay
 from tfdist.live.gate.messages import LEARNER, decode_plan, encode_comparison
 from tfdist.policy.program import Program
 from tfdist.reporting.log import package_log
@@ -37,14 +38,21 @@ _STOP_SECONDS = 2.0
 _MOST_COMPARISONS = 256
 _PACKET_STEPS = 128  # few, because packing competes with `act` for the GIL
 _PACKET_BYTES = 2**24
+_NOTES_PER_STEP = 8
+_COPY_AFTER_SECONDS = 0.25
+"""How long a lone agent's decision waits for its reward before the trainer gets a copy, which outlasts a kill."""
+_NEWCOMER_SECONDS = 1.0
+"""How long the trainer waits before it puts a stream in order, in case an agent that has just started took part."""
+_OUTCOME_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
 class SharedState:
-    """The objects that an agent shares with its background thread. `lock` guards `decisions` and `deciders.router`."""
+    """The objects that an agent shares with its background thread. `lock` guards the decisions, relay and router."""
 
     spaces: Spaces
     decisions: OpenDecisions
+    relay: Relay
     deciders: Deciders
     lock: threading.Lock
     problems: Problems
@@ -80,10 +88,12 @@ class Exchange:
         self._piece_size = PieceSize()
         self._first_contact_by: float | None = time.monotonic() + _FIRST_CONTACT_SECONDS
         self._connection_problem: str | None = None
-        self._is_answering = self._is_closing = self._has_asked_to_save = False
-        self._has_warned_of_streams = False
+        self._is_answering = self._is_closing = self._has_asked_to_save = self._was_packet_full = False
+        self._has_been_answered = self._has_warned_of_streams = False
+        self._outcomes_wanted_until = -math.inf  # while closing: the time up to which the record should be complete
         for number, entries in itertools.groupby(record.take_packed() if record else (), lambda entry: entry.packet):
-            self._add_packet(number, list(entries))
+            packed = list(entries)
+            self.outbox.add(Packet(number, len(packed), encode_packet(packed, state.spaces)))
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tfdist-agent", daemon=True)
         self._thread.start()
@@ -173,17 +183,22 @@ class Exchange:
         packet = (outbox.next_packet or self._make_packet()) if may_send else None
         with state.lock:
             comparisons, reported_until = state.deciders.router.take(time.time(), _MOST_COMPARISONS)
-            has_sent_all = self._is_closing and not (packet or outbox.next_packet or state.decisions.ready)
+            has_sent_all = self._is_closing and bool(last) and self._has_packed_all() and not outbox.next_packet
+            posted_until = outbox.next_packet.since if outbox.next_packet else math.inf
+            posted_until = min(posted_until, state.relay.posted_until()) - _NEWCOMER_SECONDS
+            is_leaving = has_sent_all and not self._awaits_outcomes()
         request = pb.FeedRequest(
             member=member,
             sender=self._sender,
             has_fallback=self._has_fallback,
-            asks_to_save=has_sent_all or 2 * outbox.decisions >= state.decisions.capacity,
+            asks_to_save=is_leaving or 2 * max(outbox.decisions, outbox.relayed) >= state.decisions.capacity,
             held=[*self._held.values(), *state.deciders.frozen],
             download=self._download.received,
             piece_bytes=self._piece_size.bytes,
             comparisons=map(encode_comparison, comparisons),
             reported_until=reported_until,
+            posted_until=math.inf if is_leaving else posted_until if last else 0.0,  # the trainer may have gone back
+            settled=[outcome.id for outcome in last.outcomes] if last else (),
         )
         if packet and last:
             data = reorder_packet(packet.data, self._to_trainer) if self._to_trainer else packet.data
@@ -193,43 +208,65 @@ class Exchange:
         self._piece_size.note_call(max(len(request.packet.data), len(reply.download.data)), time.monotonic() - began)
         with state.lock:
             outbox.note_receipt(reply.taken, reply.saved)
+            if not state.decisions.is_shared and (reply.has_peers or state.decisions.awaits_sequels):
+                state.decisions.share(is_first_contact=not self._has_been_answered)
+            state.relay.settle(reply.outcomes, reply.heard_until)
         if self._record:
-            self._record.note_saved(reply.saved)
-        self._has_asked_to_save = has_sent_all
-        self._is_answering = True
+            self._record.note_saved(reply.saved, outbox.saved_note)
+        self._has_asked_to_save = is_leaving
+        self._is_answering = self._has_been_answered = True
         self._first_contact_by = None
         return reply
 
     def _make_packet(self) -> Packet | None:
-        """Packs finished transitions for sending. Returns None if there are none, or too many are still unsaved."""
+        """Packs transitions, copies and notes for sending. Returns None if there are none, or too many are unsaved."""
         state = self._state
+        decisions = state.decisions
+        delay = 0.0 if decisions.is_shared or self._is_closing else _COPY_AFTER_SECONDS
         with state.lock:
-            room = state.decisions.capacity - self.outbox.decisions
-            entries = state.decisions.take(max(min(self._packet_steps, room), 0))
+            since = state.relay.posted_until()
+            entries = decisions.take(max(min(self._packet_steps, decisions.capacity - self.outbox.decisions), 0))
+            most = self._packet_steps if self.outbox.relayed < decisions.capacity else 0
+            waiting = decisions.take_copies(most, time.monotonic() - delay)
+            notes = state.relay.take_notes(_NOTES_PER_STEP * most)
             self._packing = len(entries)
-        if not entries:
+        if not (entries or waiting or notes):
             return None
         number = max(self.outbox.last_number + 1, time.time_ns() // 1000)  # so also above those of an earlier process
-        if self._record:
+        if self._record and entries:
             self._record.note_packet(entries, number)
         if self._trainer.on_policy and any(entry.greedy for entry in entries):
             state.problems.report(
                 "the trainer learns only from sampled actions, so it drops the decisions made with explore=False. "
                 "Set explore=True, or train with dqn or sac."
             )
-        return self._add_packet(number, entries)
-
-    def _add_packet(self, number: int, entries: Sequence[OpenDecision]) -> Packet:
-        packet = Packet(number, len(entries), encode_packet(entries, self._state.spaces))
-        with self._state.lock:
+        copies = [state.relay.encode_copy(entry, self._sender) for entry in waiting]
+        data = encode_packet(entries, state.spaces, copies, [note for _, note in notes])
+        packet = Packet(number, len(entries), data, len(copies) + len(notes), notes[-1][0] if notes else 0, since)
+        with state.lock:
             self.outbox.add(packet)
             self._packing = 0
+        self._was_packet_full = len(waiting) == self._packet_steps or len(notes) == _NOTES_PER_STEP * self._packet_steps
         return packet
 
     def _has_more_to_send(self, reply: pb.FeedReply) -> bool:
         decisions = self._state.decisions
         can_fill_a_packet = len(decisions.ready) >= self._packet_steps and self.outbox.decisions < decisions.capacity
-        return not reply.is_full and bool(self.outbox.next_packet or can_fill_a_packet)
+        was_packet_full = self._was_packet_full
+        self._was_packet_full = False
+        return not reply.is_full and bool(self.outbox.next_packet or can_fill_a_packet or was_packet_full)
+
+    def _has_packed_all(self) -> bool:
+        """Checks that every transition, copy and note is in a packet. The caller holds the lock."""
+        state = self._state
+        has_copied_all = state.decisions.copied_until(math.inf) == math.inf
+        return has_copied_all and not (state.decisions.ready or state.relay.notes or self._packing)
+
+    def _awaits_outcomes(self) -> bool:
+        """Checks whether a closing agent's record still lacks what other agents have told the trainer."""
+        decisions = self._state.decisions
+        is_behind = decisions.heard_until < self._outcomes_wanted_until
+        return is_behind and bool(decisions.held) and time.monotonic() < self._outcomes_wanted_until + _OUTCOME_SECONDS
 
     def _follow(self, reply: pb.FeedReply, session: str) -> bool:
         """Applies the trainer's traffic plan and policy download. Returns True if no policy is still missing."""
@@ -276,11 +313,17 @@ class Exchange:
         self._thread.join(_STOP_SECONDS)
         self._cache.update(self._trainer, at_once=True)
         self.connected = False
-        if self._record:
-            return
-        with self._state.lock:
-            lost = len(self._state.decisions.ready) + self.outbox.give_up(trainer_is_there)
-            self._state.decisions.drop_all()
+        state = self._state
+        with state.lock:
+            has_handed_over = trainer_is_there and self._has_asked_to_save
+            if has_handed_over:
+                state.decisions.finish_handed_over()
+            if self._record:
+                return
+            rewarded = [entry for entry in state.decisions.held.values() if entry.reward is not None]
+            lost = self.outbox.give_up(trainer_is_there) + (0 if has_handed_over else len(rewarded))
+            lost += state.relay.unsent_rewards
+            state.decisions.give_up(has_handed_over)
         if lost:
             package_log.warning(
                 "tfdist: closing the agent dropped %s rewarded decisions that no trainer has. To keep them for the "
@@ -289,13 +332,21 @@ class Exchange:
             )
 
     def _flush(self) -> None:
-        with self._state.lock:
-            self._state.decisions.cut_all_streams()
-            self._is_closing = True
+        decisions = self._state.decisions
         began = time.monotonic()
+        with self._state.lock:
+            if self._is_answering:
+                decisions.hand_over_streams()
+            decisions.cut_all_streams()
+            if self._record and decisions.is_shared:
+                self._outcomes_wanted_until = began
+            self._is_closing = True
+            is_idle = self._has_packed_all() and not (decisions.held or self.outbox.decisions or self.outbox.relayed)
+        if is_idle and not self._is_answering:
+            return
         while time.monotonic() - began < (_FLUSH_SECONDS if self._is_answering else _CONNECT_SECONDS):
             with self._state.lock:
-                is_saved = not (self.backlog or self.outbox.decisions)
-            if is_saved or (self._record and self._has_asked_to_save):
+                is_saved = not (self.outbox.decisions or self.outbox.relayed)
+            if self._has_asked_to_save and (is_saved or self._record):
                 return
             time.sleep(0.01)

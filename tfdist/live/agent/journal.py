@@ -1,8 +1,8 @@
 """An SQLite file that keeps an agent's decisions across restarts, until they are in a checkpoint and in Parquet."""
 
+import contextlib
 import json
 import operator
-import secrets
 import sqlite3
 import uuid
 from collections.abc import Sequence
@@ -10,22 +10,23 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
+from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Nest
 from tfdist.core.formats import RECORD_FORMAT, check_format
 from tfdist.core.spaces import ArraySpec, Layout, Spaces
-from tfdist.live.agent.open_decisions import OpenDecision
+from tfdist.live.agent.open_decisions import IDS_OF_A_START, OpenDecision, random_first_id
+from tfdist.live.agent.relay import NumberedNote
 
-_IDS_OF_A_START = 2**32
-"""The number of decision ids that an agent skips at each start, so that it reuses none of a killed process's."""
 _MOST_VALUES = 999
 """The most values that one SQL statement may hold, before SQLite 3.32."""
 _PLAIN_OF_FORMAT_1 = (
     *("log_prob", "source", "reward", "terminated", "successor", "greedy"),
     *("clock", "probability", "version", "explored", "has_row"),
 )
-_PLAIN = (*_PLAIN_OF_FORMAT_1, "is_guessed", "completes", "is_gone")
+_PLAIN = (*_PLAIN_OF_FORMAT_1, "is_guessed", "completes", "is_gone", "awaits_sequel")
 _read_at_once = operator.attrgetter("following", *_PLAIN)
 """Reads a decision's fields in one call, so that no other thread can change the decision in between."""
 
@@ -47,6 +48,7 @@ class DecisionJournal:
                 "CREATE TABLE IF NOT EXISTS agent (name TEXT, spaces TEXT, first_id INTEGER, next_id INTEGER);"
                 "CREATE TABLE IF NOT EXISTS decisions (id INTEGER PRIMARY KEY, packet INT, plain TEXT, arrays BLOB);"
                 "CREATE INDEX IF NOT EXISTS packets ON decisions (packet) WHERE packet > 0;"
+                "CREATE TABLE IF NOT EXISTS notes (number INTEGER PRIMARY KEY, note BLOB);"
             )
             self._start(path)
         except BaseException:
@@ -56,11 +58,14 @@ class DecisionJournal:
     def _start(self, path: Path | None) -> None:
         with self._database as database:
             if not database.execute("SELECT * FROM agent").fetchone():
-                first = secrets.randbits(52)
+                first = random_first_id()
                 about = (uuid.uuid4().hex, json.dumps(self._spaces.to_json()), first, first)
                 database.execute("INSERT INTO agent VALUES (?, ?, ?, ?)", about)
-            database.execute("UPDATE agent SET next_id = next_id + ?", (_IDS_OF_A_START,))
-            self.name, spaces, self.first_id, self.next_id = database.execute("SELECT * FROM agent").fetchone()
+            self.name, spaces, first_id, written_id = database.execute("SELECT * FROM agent").fetchone()
+            self.earlier_ids = range(first_id, written_id)
+            """The ids of the earlier processes' decisions that reached the journal."""
+            self.next_id = written_id + IDS_OF_A_START
+            database.execute("UPDATE agent SET next_id = ?", (self.next_id,))
             if path and not (stored := Spaces.from_json(json.loads(spaces))).fits(self._spaces):
                 raise ConfigError(f"record: {path.parent} is for {stored}, not for {self._spaces}; name another folder")
             database.execute(f"PRAGMA user_version = {RECORD_FORMAT}")
@@ -86,6 +91,20 @@ class DecisionJournal:
             self._for_rows("DELETE FROM decisions WHERE id IN ({})", [(entry.id,) for entry in finished])
             database.execute("DELETE FROM decisions WHERE packet > 0 AND packet <= ?", (finished_packets,))
             database.execute("UPDATE agent SET next_id = ?", (next_id,))
+
+    def read_notes(self) -> list[NumberedNote]:
+        """Returns the stored rewards for other agents' decisions, and ends of episodes, leaving out damaged ones."""
+        notes = []
+        for number, data in self._database.execute("SELECT number, note FROM notes ORDER BY number"):
+            with contextlib.suppress(DecodeError, TypeError):
+                notes.append((number, pb.Note.FromString(data)))
+        return notes
+
+    def write_notes(self, notes: Sequence[NumberedNote], finished: int) -> None:
+        """Saves rewards for other agents and ends of episodes, and deletes those numbered up to `finished`."""
+        with self._database as database:
+            self._for_rows("REPLACE INTO notes VALUES {}", [(key, note.SerializeToString()) for key, note in notes])
+            database.execute("DELETE FROM notes WHERE number <= ?", (finished,))
 
     def write_packet(self, entries: Sequence[OpenDecision]) -> None:
         with self._database:

@@ -1,6 +1,7 @@
 """Packs an agent's transitions into packets, and keeps each packet until a checkpoint of the trainer holds it."""
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -18,11 +19,17 @@ from tfdist.live.agent.open_decisions import DecisionCounts, OpenDecision
 
 @dataclass(slots=True)
 class Packet:
-    """A numbered, serialised group of transitions."""
+    """A numbered, serialised group of transitions, with any copies of waiting decisions and notes of rewards."""
 
     number: int
     decisions: int
     data: bytes
+    relayed: int = 0
+    """The number of copies and notes in the packet."""
+    last_note: int = 0
+    """The number of the packet's last note of a reward or an episode's end, or 0 if it has none."""
+    since: float = math.inf
+    """A time before which the agent had no copy or note left to send, apart from those in earlier packets."""
     is_sent: bool = False
     """True once any trainer has taken the packet. A trainer that is killed before it saves needs the packet again."""
 
@@ -34,6 +41,9 @@ class Outbox:
         """Makes an empty outbox, which adds to `counts.sent` when a trainer first takes a packet."""
         self.decisions = 0
         self.unsent_decisions = 0
+        self.relayed = 0
+        self.saved_note = 0
+        """The number of the last note of a reward or an episode's end that a checkpoint of the trainer holds."""
         self.last_number = 0
         self._counts = counts
         self._taken: deque[Packet] = deque()
@@ -48,6 +58,7 @@ class Outbox:
         self._waiting.append(packet)
         self.decisions += packet.decisions
         self.unsent_decisions += packet.decisions
+        self.relayed += packet.relayed
         self.last_number = packet.number
 
     def note_receipt(self, taken: int, saved: int) -> None:
@@ -62,7 +73,10 @@ class Outbox:
                 self.unsent_decisions -= packet.decisions
                 self._counts.sent += packet.decisions
         while self._taken and self._taken[0].number <= saved:
-            self.decisions -= self._taken.popleft().decisions
+            packet = self._taken.popleft()
+            self.decisions -= packet.decisions
+            self.relayed -= packet.relayed
+            self.saved_note = max(self.saved_note, packet.last_note)
 
     def give_up(self, trainer_is_there: bool) -> int:
         """Empties the outbox. Counts as dropped, and returns, the number of decisions that no trainer has."""
@@ -72,7 +86,7 @@ class Outbox:
         self._counts.dropped += count
         self._taken.clear()
         self._waiting.clear()
-        self.decisions = self.unsent_decisions = 0
+        self.decisions = self.unsent_decisions = self.relayed = 0
         return count
 
 
@@ -85,24 +99,38 @@ def join_rows(rows: Sequence[Sequence[np.ndarray]], specs: Sequence[ArraySpec]) 
     return joined
 
 
-def encode_packet(entries: Sequence[OpenDecision], spaces: Spaces) -> bytes:
+def encode_packet(
+    entries: Sequence[OpenDecision],
+    spaces: Spaces,
+    copies: Sequence[pb.DecisionCopy] = (),
+    notes: Sequence[pb.Note] = (),
+) -> bytes:
     """Serialises an agent's transitions, from any episodes, as one trajectory in a packet for the trainer.
 
     Policy versions are valid only within one session of the chief, so only the newest session's are passed on.
     """
-    entries = sorted(entries, key=lambda entry: entry.id)
+    entries = sorted(entries, key=lambda entry: (entry.clock, entry.id))
     session = next((entry.source[0] for entry in reversed(entries) if entry.source), "")
-    packet = pb.Packet(session=session)
-    encode_unrolls(_as_unrolls(entries, spaces, session), packet.transitions)
-    episodes = [(entry.reward or 0.0, 1) if entry.stream is None else entry.completes for entry in entries]
-    packet.episode_returns.extend([episode[0] for episode in episodes if episode])
-    packet.episode_lengths.extend([episode[1] for episode in episodes if episode])
+    streams: dict[Hashable, list[OpenDecision]] = {}
+    for entry in entries:
+        streams.setdefault(entry.stream, []).append(entry)
+    rows = [entry for stream in streams.values() for entry in stream]
+    packet = pb.Packet(session=session, ids=[entry.id for entry in rows], copies=copies, notes=notes)
+    if rows:
+        encode_unrolls(_as_unrolls(rows, spaces, session), packet.transitions)
+    for entry in entries:
+        if episode := (entry.reward or 0.0, 1) if entry.stream is None else entry.completes:
+            packet.episode_returns.append(episode[0])
+            packet.episode_lengths.append(episode[1])
+            packet.episode_ids.append(entry.id if entry.stream is None else 0)
     return packet.SerializeToString()
 
 
 def reorder_packet(data: bytes, order: Reordering) -> bytes:
     """Serialises a packet again, for a trainer whose Dict spaces have their keys in another order than the agent's."""
     packet = pb.Packet.FromString(data)
+    if not packet.ids:
+        return data
     old = decode_unrolls(packet.transitions, order.source, 0, None, [0])
     new = replace(
         old, frames=order.frame(old.frames), finals=order.frame(old.finals), actions=order.action(old.actions)
@@ -112,12 +140,8 @@ def reorder_packet(data: bytes, order: Reordering) -> bytes:
     return packet.SerializeToString()
 
 
-def _as_unrolls(entries: Sequence[OpenDecision], spaces: Spaces, session: str) -> Unrolls:
-    """Joins transitions into one trajectory, stream by stream, and marks each break in it as a truncation."""
-    streams: dict[Hashable, list[OpenDecision]] = {}
-    for entry in entries:
-        streams.setdefault(entry.stream, []).append(entry)
-    rows = [entry for stream in streams.values() for entry in stream]
+def _as_unrolls(rows: Sequence[OpenDecision], spaces: Spaces, session: str) -> Unrolls:
+    """Joins transitions into one trajectory, and marks each break in it as a truncation."""
     ends = [entry.successor != later.id for entry, later in itertools.pairwise(rows)] + [True]
     frames = [entry.frame for entry in rows] + [rows[-1].following or rows[-1].frame]
     finals = [entry.following or entry.frame for entry, ended in zip(rows, ends, strict=True) if ended]

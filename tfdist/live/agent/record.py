@@ -9,6 +9,7 @@ import shutil
 import sqlite3
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
@@ -26,6 +27,7 @@ from tfdist.live.agent.journal import DecisionJournal, exact_specs
 from tfdist.live.agent.open_decisions import OpenDecision, OpenDecisions
 from tfdist.live.agent.outbox import join_rows
 from tfdist.live.agent.problems import Problems
+from tfdist.live.agent.relay import Relay
 from tfdist.offline.seal import ACTION_PART_NAMED_MASK, FORMAT_KEY, SPACES_KEY, sealed
 from tfdist.store.files import WriteError, explaining, make_folder, open_private, replacing, set_aside
 
@@ -34,6 +36,7 @@ _WRITING_SECONDS = 0.5
 _LATE_SECONDS = 0.05
 _WAY_SECONDS = 0.0001
 _MOST_WRITERS = 1024
+_ADOPTING_SECONDS = 2.0
 _DISK_FAULTS = ("disk is full", "disk I/O error", "unable to open")
 """Phrases in SQLite's errors that blame the disk, and not the file. Before Python 3.11 the errors have no code."""
 
@@ -55,6 +58,7 @@ class Record:
         most_waiting_rows: int,
         spaces: Spaces,
         decisions: OpenDecisions,
+        relay: Relay,
         lock: threading.Lock,
         problems: Problems,
     ) -> None:
@@ -63,44 +67,55 @@ class Record:
         """The number of decisions that were never written, because over `most_waiting_rows` waited for the disk."""
         self._folder = folder
         self._most_waiting_rows = most_waiting_rows
+        self._spaces = spaces
         self._decisions = decisions
+        self._relay = relay
         self._lock = lock
         self._problems = problems
         self._files = RecordFiles(folder, spaces, most_bytes)
         self._writer = _MOST_WRITERS + os.getpid()  # until a journal is claimed
         self._journal_path: Path | None = None
         self._saved_packets = self._deleted_packets = 0
+        self._saved_note = self._deleted_note = 0
+        self._adopt_at = time.monotonic() + _ADOPTING_SECONDS
         self._disk_problem: str | None = None
         self._writing = threading.Lock()
         self._stopping = threading.Event()
         self._late_at = math.inf
         with contextlib.ExitStack() as stack:
-            entries, first_id = self._open(spaces, stack)
+            entries = self._open(stack)
+            relay.restore(self._journal.read_notes())
             self._stack = stack.pop_all()
         self.sender: str = self._journal.name
         self._packed = sorted((entry for entry in entries if entry.packet), key=lambda entry: entry.packet)
-        self._finished = [entry for entry in entries if (entry.is_transition or entry.is_gone) and not entry.has_row]
-        waiting = [entry for entry in entries if not entry.is_gone]
+        self._finished: list[OpenDecision] = []
         decisions.changed = set()
         decisions.on_finished.append(lambda entry: self._finished.append(entry))
-        decisions.restore(waiting, first_id, self._journal.next_id, time.monotonic())
+        decisions.continue_ids(self._journal.earlier_ids, self._journal.next_id)
+        relay.unwritten = deque(maxlen=decisions.capacity)
+        self._restore(entries)
         self._thread = threading.Thread(target=self._run, name="tfdist-record", daemon=True)
         self._thread.start()
 
-    def _open(self, spaces: Spaces, stack: contextlib.ExitStack) -> tuple[list[OpenDecision], int | None]:
-        """Opens the database of waiting decisions. Returns them, and the first id issued (None if that was lost)."""
+    def _restore(self, entries: Sequence[OpenDecision]) -> None:
+        self._finished += [entry for entry in entries if (entry.is_transition or entry.is_gone) and not entry.has_row]
+        self._decisions.restore([entry for entry in entries if not entry.is_gone], time.monotonic())
+        self._relay.reward_adopted_decisions()
+
+    def _open(self, stack: contextlib.ExitStack) -> list[OpenDecision]:
+        """Opens a database of waiting decisions that no other process uses, and returns the decisions in it."""
         try:
             self._folder.parent.mkdir(parents=True, exist_ok=True)
             make_folder(self._folder)
             path = self._claim_a_journal(stack)
             try:
-                return self._open_journal(path, spaces, stack), self._journal.first_id
+                return self._open_journal(path, stack)
             except (sqlite3.Error, ValueError, KeyError, TypeError) as error:
                 if isinstance(error, TfdistError) or any(fault in str(error) for fault in _DISK_FAULTS):
                     raise
                 kept = set_aside(path, "damaged")
                 self._problems.report(f"record: {kept} is damaged ({error}), so the decisions that waited are lost")
-            return self._open_journal(path, spaces, stack), None
+            return self._open_journal(path, stack)
         except (OSError, sqlite3.Error) as error:
             if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise ConfigError(
@@ -111,35 +126,67 @@ class Record:
                 "next start, the decisions that wait are kept only in memory."
             )
         self._writer = _MOST_WRITERS + os.getpid()  # so that the journal's own newest file stays its newest
-        return self._open_journal(None, spaces, stack), None
+        return self._open_journal(None, stack)
 
     def _claim_a_journal(self, stack: contextlib.ExitStack) -> Path:
         """Locks the folder's first database of waiting decisions that no other process uses, and returns its path."""
         for writer in range(_MOST_WRITERS):
             with contextlib.suppress(filelock.Timeout):
-                lock = filelock.FileLock(self._folder / f".{writer}.lock", timeout=0, mode=0o600, thread_local=False)
-                stack.enter_context(lock)
+                stack.enter_context(self._lock_of(writer))
                 self._writer = writer
                 return self._folder / f".{writer}.sqlite"
         raise ConfigError(f"record: {_MOST_WRITERS:,} agents write in {self._folder} already; name another folder")
 
-    def _open_journal(self, path: Path | None, spaces: Spaces, stack: contextlib.ExitStack) -> list[OpenDecision]:
+    def _lock_of(self, writer: int) -> filelock.BaseFileLock:
+        return filelock.FileLock(self._folder / f".{writer}.lock", timeout=0, mode=0o600, thread_local=False)
+
+    def _open_journal(self, path: Path | None, stack: contextlib.ExitStack) -> list[OpenDecision]:
         if path:
             open_private(path, "ab").close()  # SQLite gives its other files the mode of this one
         with contextlib.ExitStack() as closing:
-            self._journal = closing.enter_context(contextlib.closing(DecisionJournal(path, spaces)))
-            entries, damaged = self._journal.read()
-            # Rows are written first, so after a kill the journal may not know of the newest file's.
-            newest = self._files.newest_ids(self._writer)
-            unnoted = [entry for entry in entries if entry.id in newest and not entry.has_row]
-            for entry in unnoted:
-                entry.has_row = True
-            self._journal.write(unnoted, self._journal.next_id)
+            self._journal = closing.enter_context(contextlib.closing(DecisionJournal(path, self._spaces)))
+            entries = self._read_journal(self._journal, self._writer)
             stack.push(closing.pop_all())
-        if damaged:
-            self._problems.report(f"record: {damaged:,} of the decisions in {path} were damaged, and are lost")
         self._journal_path = path
         return entries
+
+    def _read_journal(self, journal: DecisionJournal, writer: int) -> list[OpenDecision]:
+        entries, damaged = journal.read()
+        # Rows are written first, so after a kill the journal may not know of the newest file's.
+        newest = self._files.newest_ids(writer)
+        unnoted = [entry for entry in entries if entry.id in newest and not entry.has_row]
+        for entry in unnoted:
+            entry.has_row = True
+        journal.write(unnoted, journal.next_id)
+        if damaged:
+            self._problems.report(f"record: {damaged:,} of the decisions in {self._folder} were damaged, and are lost")
+        return entries
+
+    def _adopt_journals(self) -> None:
+        """Takes over the waiting decisions of each process that has left the folder since this one opened it."""
+        self._adopt_at = time.monotonic() + _ADOPTING_SECONDS
+        for path in self._folder.glob(".*.sqlite") if self._journal_path else ():
+            if path != self._journal_path and (writer := path.stem[1:]).isdecimal():
+                # One that cannot be read is left for the next process that starts, which says so.
+                unreadable = (OSError, sqlite3.Error, ValueError, KeyError, TypeError, TfdistError)
+                with contextlib.suppress(filelock.Timeout, *unreadable), self._lock_of(int(writer)):
+                    if path.exists():
+                        self._adopt(path, int(writer))
+
+    def _adopt(self, path: Path, writer: int) -> None:
+        with contextlib.closing(DecisionJournal(path, self._spaces)) as journal:
+            entries = self._read_journal(journal, writer)
+            notes = journal.read_notes()
+        for entry in entries:
+            entry.packet = 0  # it is sent again, and the trainer leaves it out if it has had it
+        with self._writing:
+            self._journal.write_packet(entries)
+        with self._lock:
+            for _, note in notes:
+                self._relay.add(note)
+            self._restore([entry for entry in entries if entry.id not in self._decisions.held])
+        self._write_notes()
+        path.unlink()
 
     def take_packed(self) -> list[OpenDecision]:
         """Removes and returns the decisions that an earlier process had already packed for sending, in order."""
@@ -155,7 +202,10 @@ class Record:
             self._late_at = due + _LATE_SECONDS
             is_last = self._stopping.wait(due - time.monotonic())
             try:
+                if time.monotonic() > self._adopt_at or (is_last and self._relay.notes):
+                    self._adopt_journals()
                 self._write(at_once=is_last)
+                self._write_notes()
             except Exception as error:  # the service goes on whatever has happened here
                 self._problems.report(f"record: some decisions were lost, after {error!r}")
         with self._writing:
@@ -177,6 +227,7 @@ class Record:
             changed = decisions.changed or set()
             decisions.changed = set()
             saved_packets = self._saved_packets
+            next_id = decisions.next_id
         rows = [entry for entry in finished if not entry.has_row]
         is_written = bool(rows) and (at_once or self._files.is_worth_writing(len(rows))) and self._add_rows(rows)
         done = len(rows) if is_written else max(len(rows) - self._most_waiting_rows, 0)
@@ -190,11 +241,27 @@ class Record:
         if not changed and packets <= self._deleted_packets:
             return
         with self._in_journal():
-            self._journal.write(list(changed), decisions.next_id, packets)
+            self._journal.write(list(changed), next_id, packets)
             self._deleted_packets = packets
             return
         with self._lock:  # the write has failed, so it is tried again
             decisions.changed.update(list(changed)[: self._most_waiting_rows])
+
+    def _write_notes(self) -> None:
+        """Saves the rewards for other agents' decisions, and the ends of episodes, until the trainer has saved them."""
+        unwritten = self._relay.unwritten
+        assert unwritten is not None
+        with self._lock:
+            notes = list(unwritten)
+        # The outbox and the queue each hold at most a buffer's size, so any older note has been dropped.
+        finished = max(self._saved_note, notes[-1][0] - 2 * self._decisions.capacity if notes else 0)
+        if notes or finished > self._deleted_note:
+            with self._in_journal():
+                self._journal.write_notes(notes, finished)
+                self._deleted_note = finished
+                with self._lock:
+                    while notes and unwritten and unwritten[0][0] <= notes[-1][0]:
+                        unwritten.popleft()
 
     def _add_rows(self, rows: Sequence[OpenDecision]) -> bool:
         try:
@@ -218,9 +285,10 @@ class Record:
                 entry.packet = number
             self._journal.write_packet(entries)
 
-    def note_saved(self, number: int) -> None:
-        """Notes that the trainer has saved all packets up to `number`, so that the journal can delete them."""
-        self._saved_packets = number
+    def note_saved(self, packet: int, note: int) -> None:
+        """Takes the numbers of the last packet and note that the trainer has saved, so the journal can delete them."""
+        self._saved_packets = packet
+        self._saved_note = note
 
     @contextlib.contextmanager
     def _in_journal(self) -> Iterator[None]:

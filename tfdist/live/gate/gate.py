@@ -28,6 +28,10 @@ _RECENT_GROUPS = 100
 _LEAST_GROUPS = 5
 _SHARP_DROP_DEVIATIONS = 4.0
 _LASTING_DROP_ERRORS = 3.0
+_CROSSINGS_TO_SHARE = 0.05
+_CROSSINGS_TO_UNSHARE = 0.01
+_EPISODES_PER_BLOCK = 4
+_SHORTEST_BLOCK_SECONDS = 0.25
 _SILENT_SECONDS = 10.0
 """The time after which `BlockMerger` stops waiting for an agent that has sent no report."""
 
@@ -52,6 +56,7 @@ class Gate:
         self._settings = settings
         self._checks = CheckSchedule()
         self._candidates_missing_rewards = 0
+        self._stream_seconds = 0.0  # how long a stream keeps its policy, or 0 if streams stay with one agent
         self._lowest = deque[float](maxlen=_RECENT_GROUPS)
         self._highest = deque[float](maxlen=_RECENT_GROUPS)
         self._spreads = [deque[float](maxlen=_RECENT_GROUPS) for _ in both_readings()]
@@ -59,7 +64,16 @@ class Gate:
     @property
     def _block_seconds(self) -> float:
         """The seconds for which a policy serves at a stretch in an A/B test, or 0 if turns are not timed."""
-        return self._settings.block_seconds or self.state.run_seconds
+        return self._settings.block_seconds or self.state.run_seconds or self._stream_seconds
+
+    def note_crossings(self, share: float, episode_seconds: float) -> None:
+        """Adapts the tests to streams that pass between agents, given the `share` of decisions after which they do."""
+        current = self._stream_seconds
+        wanted = max(_EPISODES_PER_BLOCK * episode_seconds, _SHORTEST_BLOCK_SECONDS)
+        if self._settings.block_seconds or share < (_CROSSINGS_TO_UNSHARE if current else _CROSSINGS_TO_SHARE):
+            self._stream_seconds = 0.0
+        elif not current / 4 < wanted < 2 * current:  # each change loses the comparisons that are under way
+            self._stream_seconds = wanted
 
     def plan(self, has_learner: bool, seed: int) -> TrafficPlan:
         """Returns how agents divide traffic between the serving policy, the one under test and the fallback."""
@@ -74,7 +88,8 @@ class Gate:
             has_learner=has_learner and not check,
             group_size=2 if check else math.ceil(2 / self._settings.share - 1e-9),
             block_seconds=seconds,
-            settling_seconds=0.0 if seconds == self._settings.block_seconds else seconds / 2,
+            settling_seconds=0.0 if seconds in (self._settings.block_seconds, self._stream_seconds) else seconds / 2,
+            shares_streams=bool(self._stream_seconds),
             keeps_episodes=not self._settings.block_seconds,
             seed=seed,
         )
@@ -117,7 +132,8 @@ class Gate:
         if len(comparison.totals) > 2:
             level = float(outcomes[0][1:].mean())
             is_promoted = self.state.incumbent != FALLBACK
-            self._checks.note_group(level, len(comparison.totals), comparison.began, self._block_seconds, is_promoted)
+            unit_seconds = self._settings.block_seconds or self.state.run_seconds
+            self._checks.note_group(level, len(comparison.totals), comparison.began, unit_seconds, is_promoted)
         if comparison.challenger == self.state.candidate:
             self._candidates_missing_rewards += int(comparison.missing[0])
             return self._judge_candidate(outcomes)

@@ -36,8 +36,22 @@ class TrafficPlan:
     """The seconds after each switch of policy in which rewards are ignored, as the previous policy affects them."""
     keeps_episodes: bool = True
     """True if a whole episode stays with the policy that made its first decision, even after that policy's turn."""
+    shares_streams: bool = False
+    """True if streams pass between agents, which must agree on each stream's policy without asking each other.
+
+    For each block of time, a hash of the stream's name then picks its unit, and two blocks make a group.
+    """
     seed: int = 0
     """The random seed that makes all agents give a block of time to the same policy."""
+
+    @property
+    def divides_by_stream(self) -> bool:
+        """True if each stream's name picks its policy. That is not so in long runs, which all traffic takes part in."""
+        return self.shares_streams and not self.settling_seconds
+
+    @property
+    def blocks_per_group(self) -> int:
+        return 2 if self.divides_by_stream else self.group_size
 
     @property
     def frozen_policies(self) -> list[str]:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 import random
 from collections import defaultdict, deque
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
 
 from tfdist.live.gate.messages import LEARNER, Comparison, TrafficPlan
+from tfdist.live.gate.rows import stream_key
 
 LONGEST_STREAK = 1000
 """The most decisions in a row of one episode that go to one policy, before a policy is drawn for it again."""
@@ -35,14 +37,18 @@ class Streak:
 
     unit: _Unit
     decisions: int = 0
+    block_end: float | None = None
+    """The end of the block of time, if the streak may span agents. It then counts where its last decision was made."""
 
-    def settle(self, reward: float | None) -> None:
-        """Adds one decision's reward to its policy's total in an A/B comparison.
+    def settle(self, reward: float | None, successor_clock: float = math.inf) -> None:
+        """Adds one decision's reward to its policy's total in an A/B comparison, or with None counts it as missing.
 
-        A `reward` of None counts as missing.
+        `successor_clock` is the time of the episode's next decision, and is infinite if there is none.
         """
         group = self.unit.group
         group.unsettled -= 1
+        if self.block_end is not None and successor_clock >= self.block_end:
+            self.unit.streaks += 1
         if reward is None:
             self.unit.missing += 1
         else:
@@ -65,7 +71,7 @@ class _TrialGroup:
         self.unsettled = 0
         self.lowest = math.inf
         self.highest = -math.inf
-        seconds = plan.block_seconds * plan.group_size
+        seconds = plan.block_seconds * plan.blocks_per_group
         self.began, self.ended = (number * seconds, (number + 1) * seconds) if seconds else (now, now)
 
     def comparison(self) -> Comparison:
@@ -110,7 +116,7 @@ class Router:
         self.follow(TrafficPlan(incumbent=self.plan.incumbent))
         self._waiting.clear()
 
-    def assign(self, earlier: Streak | None, now: float) -> tuple[str, Streak | None]:
+    def assign(self, earlier: Streak | None, now: float, stream: Hashable = None) -> tuple[str, Streak | None]:
         """Picks the policy for a new decision. Returns the policy's name, and the `Streak` that the decision joins.
 
         A streak is a run of one episode's decisions that go to the same policy; it is None if no A/B test is running.
@@ -119,10 +125,12 @@ class Router:
         plan = self.plan
         if not plan.group_size:
             return plan.incumbent, None
-        if earlier and plan.keeps_episodes and earlier.decisions < LONGEST_STREAK:
+        if plan.shares_streams:
+            streak = Streak(self._block_at(now, stream), block_end=(now // plan.block_seconds + 1) * plan.block_seconds)
+        elif earlier and earlier.block_end is None and plan.keeps_episodes and earlier.decisions < LONGEST_STREAK:
             streak = earlier
         else:
-            streak = Streak(self._block_at(now) if plan.block_seconds else self._next_unit(now))
+            streak = Streak(self._block_at(now, stream) if plan.block_seconds else self._next_unit(now))
             streak.unit.streaks += 1
         streak.decisions += 1
         streak.unit.group.unsettled += 1
@@ -130,10 +138,15 @@ class Router:
         is_on_trial = (decider == LEARNER or decider in plan.challengers) and decider not in self.paused
         return decider if is_on_trial else plan.incumbent, streak
 
-    def _block_at(self, now: float) -> _Unit:
-        number, position = divmod(int(now / self.plan.block_seconds), self.plan.group_size)
+    def _block_at(self, now: float, stream: Hashable) -> _Unit:
+        plan = self.plan
+        block = int(now / plan.block_seconds)
+        number, position = divmod(block, plan.blocks_per_group)
         if not (self._open and self._open.number == number):
-            self._open = self._begin(number, random.Random(f"{self.plan.seed} {number}"), now)
+            self._open = self._begin(number, random.Random(f"{plan.seed} {number}"), now)
+        if plan.divides_by_stream:
+            key = self._generator.getrandbits(64) if stream is None else stream_key((stream_key(stream), block))
+            position = key % plan.group_size
         unit = self._open.units[position]
         is_settling = now % self.plan.block_seconds < self.plan.settling_seconds
         return _Unit(self._open, unit.decider) if is_settling else unit  # a unit that is in no comparison

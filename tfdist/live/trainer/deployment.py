@@ -83,6 +83,11 @@ class Deployment:
             frozen = [known[name] for name in plan.frozen_policies]
             return Serving(self.mode, plan, frozen, learner, self._promoted_version)
 
+    def note_crossings(self, share: float, episode_seconds: float) -> None:
+        """Tells the A/B tests how often streams pass between agents, and how long their episodes last."""
+        with self._lock:
+            self._gate.note_crossings(share, episode_seconds)
+
     def _directly(self, has_fallback: bool) -> Serving:
         if self.pins.is_damaged:  # an agent with no fallback keeps the policy that it holds
             return Serving("direct", TrafficPlan(incumbent=FALLBACK if has_fallback else LEARNER))

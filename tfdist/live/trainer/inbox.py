@@ -1,7 +1,8 @@
 """Holds the transitions that live agents have sent. Checkpoints keep them, so that each counts exactly once.
 
 An agent numbers its packets, and keeps each until it is told that a checkpoint holds it. A trainer that was killed
-comes back with the numbers of its checkpoint, and the agents send the later packets again.
+comes back with the numbers of its checkpoint, and the agents send the later packets again. The ledger of
+unfinished decisions is filled only from packets, and is in the same checkpoint, so the same holds for it.
 """
 
 from __future__ import annotations
@@ -17,12 +18,16 @@ import numpy as np
 
 from tfdist.cluster.control.queues import MAX_QUEUED_BYTES
 from tfdist.cluster.source import Inbox
+from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.core.chunk import PER_STEP, Chunk, Sums
 from tfdist.core.events import Episode
 from tfdist.core.experience import NOT_SAMPLED, Experience, flatten, join_rows, map_rows
 from tfdist.core.formats import ONLY_POLICY
 from tfdist.core.spaces import Spaces
+from tfdist.live.gate.rows import RowCodec
+from tfdist.live.trainer.ledger import AgentClocks, Ledger
 from tfdist.sampling.batches import Batch
+from tfdist.store.checkpoints import under
 
 _QUEUED_BATCHES = 4
 _FIRST_LIMIT = 8192
@@ -42,6 +47,21 @@ class Transitions(NamedTuple):
 
     def select(self, rows: slice) -> Transitions:
         return Transitions(self.sender, map_rows(lambda array: array[rows], self.experience))
+
+    def keep(self, is_kept: np.ndarray) -> Transitions:
+        """Returns the transitions that `is_kept` marks. One before a transition that is left out is truncated."""
+        if is_kept.all():
+            return self
+        is_cut = np.append(~is_kept[1:], False)[:, None] & ~self.experience.terminated
+        cut = replace(self.experience, truncated=self.experience.truncated | is_cut)
+        return Transitions(self.sender, map_rows(lambda array: array[is_kept], cut))
+
+
+class DecodedPacket(NamedTuple):
+    """An agent's packet as it was sent, with its transitions as arrays, or None if it holds no transitions."""
+
+    message: pb.Packet
+    experience: Experience | None
 
 
 def _join(pieces: Sequence[Transitions]) -> Experience:
@@ -119,14 +139,9 @@ class TransitionQueue:
             self.append(self._keep(piece, (versions >= max(version - self.lag, 0)) & (versions <= version), "stale"))
 
     def _keep(self, piece: Transitions, is_kept: np.ndarray, reason: DropReason) -> Transitions:
-        """Returns the transitions marked in `is_kept`, and drops the rest. One before a dropped one is truncated."""
-        if is_kept.all():
-            return piece
-        self.on_dropped(piece.sender, int((~is_kept).sum()), reason)
-        experience = piece.experience
-        is_cut = np.append(~is_kept[1:], False)[:, None] & ~experience.terminated
-        cut = replace(experience, truncated=experience.truncated | is_cut)
-        return Transitions(piece.sender, map_rows(lambda array: array[is_kept], cut))
+        if not is_kept.all():
+            self.on_dropped(piece.sender, int((~is_kept).sum()), reason)
+        return piece.keep(is_kept)
 
 
 _MOST_SENDERS = 4096
@@ -154,14 +169,20 @@ class AgentInbox(Inbox):
     is_stored: bool
     """False if no checkpoint will ever be written, so that a packet counts as saved once it is taken."""
     lock: contextlib.AbstractContextManager[Any]  # reentrant
+    session: str
+    """The id of this launch of the trainer. An action that another launch sampled counts as not sampled."""
 
     def __post_init__(self, lag: int, on_policy: bool) -> None:
         self.queue = TransitionQueue(lag, on_policy, self._note_dropped)
+        self.ledger = Ledger(self.spaces.frame_bytes)
+        self.clocks = AgentClocks()
+        self._codec = RowCodec(self.spaces)
         self.drop_reasons: Counter[DropReason] = Counter()
         self.uncounted_drops = 0
         self.mean_reward: float | None = None
         """The mean reward of the latest batch. A service's episodes may never end, so it may have no returns."""
         self._receipts: dict[str, Receipt] = {}
+        self._present: set[str] = set()
         self._uncounted_episodes: list[Episode] = []
         self._last_batch: list[Transitions] = []
         self._captured: dict[str, Receipt] = {}
@@ -179,15 +200,64 @@ class AgentInbox(Inbox):
     def receipt(self, sender: str) -> Receipt:
         return self._receipts.get(sender, Receipt())
 
-    def put(self, number: int, transitions: Transitions, episodes: Sequence[Episode]) -> bool:
-        """Queues an agent's packet of transitions. Returns False if it is a duplicate, or if there is no room."""
+    def put(self, sender: str, number: int, packet: DecodedPacket) -> bool:
+        """Takes an agent's packet. Returns False if it is a duplicate, or if there is no room."""
+        message = packet.message
         with self.lock:
-            if number <= self.receipt(transitions.sender).taken or not self.has_room:
+            if number <= self.receipt(sender).taken or not self.has_room:
                 return False
-            self.mark_taken(transitions.sender, number)
-            self.queue.put(transitions)
-            self._uncounted_episodes += episodes
+            self.mark_taken(sender, number)
+            is_new = {decision: self.ledger.claim(decision) for decision in message.ids}
+            if packet.experience is not None:
+                self.queue.put(Transitions(sender, packet.experience).keep(np.array([*is_new.values()])))
+            episodes = zip(message.episode_ids, message.episode_returns, message.episode_lengths, strict=True)
+            self._uncounted_episodes += [Episode(total, length, 0) for key, total, length in episodes if not key or is_new.get(key)]
+            for copy in message.copies:
+                self.ledger.add_copy(copy)
+            for note in message.notes:
+                self.ledger.add_note(note)
+            self._queue_completed()
             return True
+
+    def advance(self, now: float, clock: float) -> float:
+        """Completes the decisions whose streams are known by now. Returns the time up to which they are, or 0."""
+        with self.lock:
+            present = self.clocks.present(now)
+            for sender in self._present - present.keys():  # it may have been killed, and cannot send anything again
+                self.ask_to_save(sender)
+            self._present = set(present)
+            until = 0.0 if self._is_closed else self.clocks.heard_until(now, clock)
+            self.ledger.advance(until)
+            self._queue_completed()
+            return until
+
+    def _queue_completed(self) -> None:
+        copies, episodes = self.ledger.take_completed()
+        self._uncounted_episodes += episodes
+        if copies:
+            copies.sort(key=lambda copy: (copy.stream, copy.clock))
+            self.queue.put(Transitions(copies[0].holder, self._as_experience(copies)))
+
+    def _as_experience(self, copies: Sequence[pb.DecisionCopy]) -> Experience:
+        """Joins complete decisions into one trajectory, and marks each break in it as a truncation."""
+        leaves = {
+            "frame": self._codec.decode_frames([copy.frame for copy in copies]),
+            "next": self._codec.decode_frames([copy.sequel.frame or copy.frame for copy in copies]),
+            "action": self._codec.decode_actions([copy.action for copy in copies]),
+        }
+        terminated = np.array([copy.sequel.terminated for copy in copies])
+        ends = np.array([copy.sequel.successor != later.id for copy, later in itertools.pairwise(copies)] + [True])
+        versions = [copy.version if copy.session == self.session else NOT_SAMPLED for copy in copies]
+        arrays = _named(leaves) | {
+            "rewards": np.array([copy.reward for copy in copies], np.float32),
+            "terminated": terminated,
+            "truncated": ends & ~terminated,
+            "log_probs": np.array([copy.log_prob for copy in copies], np.float32),
+            "policy_versions": np.array(versions, np.int64),
+            "discounts": np.ones(len(copies), np.float32),
+            "elapsed": np.ones(len(copies), np.float32),
+        }
+        return _from_arrays({name: array[:, None] for name, array in arrays.items()}, self.spaces)
 
     def mark_taken(self, sender: str, number: int) -> None:
         """Records an agent's packet as received, so that the agent goes on to its next one."""
@@ -251,7 +321,8 @@ class AgentInbox(Inbox):
                 "dropped": self.uncounted_drops,
                 "episodes": [[episode.total_reward, episode.length] for episode in self._uncounted_episodes],
             }
-        return about, _as_arrays(_join(pieces), self.spaces) if pieces else {}
+            ledger = {f"ledger/{name}": array for name, array in self.ledger.capture().items()}
+        return about, ledger | (_as_arrays(_join(pieces), self.spaces) if pieces else {})
 
     def note_saved(self) -> None:
         """Records that the latest checkpoint is on disk, so that agents may delete the packets that it holds."""
@@ -266,6 +337,8 @@ class AgentInbox(Inbox):
         self._receipts = {name: Receipt(taken, taken, dropped) for name, (taken, dropped) in about["senders"].items()}
         self.uncounted_drops = about["dropped"]
         self._uncounted_episodes = [Episode(total, length, 0) for total, length in about["episodes"]]
+        if ledger := under(arrays, "ledger/"):
+            self.ledger.restore(ledger)
         if pieces := about["pieces"]:
             whole = _from_arrays(arrays, self.spaces)
             ends = itertools.accumulate(rows for _, rows in pieces)
@@ -279,8 +352,11 @@ def _as_arrays(experience: Experience, spaces: Spaces) -> dict[str, np.ndarray]:
         "next": spaces.join(experience.next_observations, experience.next_action_masks),
         "action": spaces.action.flatten(experience.actions),
     }
-    named = {f"{stem}{position}": array for stem, arrays in leaves.items() for position, array in enumerate(arrays)}
-    return named | {name: getattr(experience, name) for name in PER_STEP}
+    return _named(leaves) | {name: getattr(experience, name) for name in PER_STEP}
+
+
+def _named(leaves: Mapping[str, Sequence[np.ndarray]]) -> dict[str, np.ndarray]:
+    return {f"{stem}{position}": array for stem, arrays in leaves.items() for position, array in enumerate(arrays)}
 
 
 def _from_arrays(arrays: Mapping[str, np.ndarray], spaces: Spaces) -> Experience:

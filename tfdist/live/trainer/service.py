@@ -17,16 +17,17 @@ from tfdist.cluster.wire.calls import BadReport, Refused
 from tfdist.cluster.wire.codec import decode_unrolls
 from tfdist.cluster.wire.transfer import Assembler, next_piece
 from tfdist.core.errors import TfdistError
-from tfdist.core.events import Episode
-from tfdist.core.experience import NOT_SAMPLED, Experience
+from tfdist.core.experience import NOT_SAMPLED
 from tfdist.core.gate_state import FALLBACK
-from tfdist.core.spaces import Spaces
+from tfdist.core.spaces import LARGEST_FLOAT32, Spaces
 from tfdist.live.gate.messages import LEARNER, decode_comparison, describe_pin, encode_plan
+from tfdist.live.gate.rows import RowCodec
 from tfdist.live.trainer.deployment import Deployment, Serving
-from tfdist.live.trainer.inbox import AgentInbox, Transitions
+from tfdist.live.trainer.inbox import AgentInbox, DecodedPacket
 from tfdist.policy.program import Program
 
 _LAST_RECEIPTS_SECONDS = 1.0
+_MOST_OUTCOMES = 1024
 
 
 class _Download(NamedTuple):
@@ -43,6 +44,8 @@ class _Link:
     upload: Assembler = field(default_factory=Assembler)
     download: _Download | None = None
     awaits_receipt: bool = False
+    has_peers: bool | None = None
+    """True if another agent may decide in this one's streams, or None until this agent's first call."""
 
 
 @dataclass(eq=False)
@@ -61,6 +64,7 @@ class AgentService:
         self._session = self.deployment.pins.newest.session
         files = pb.PrepareReply(files=self.program.to_files()).SerializeToString()
         self._program_download = _Download(pb.FeedReply.PROGRAM, self._session, files)
+        self._codec = RowCodec(self.program.spaces)
         self._links: WeakKeyDictionary[Member, _Link] = WeakKeyDictionary()
         self.inbox.queue.is_paused = self.deployment.is_pinned
 
@@ -89,6 +93,7 @@ class AgentService:
             pinned=self.deployment.is_pinned,
             deployment=serving.mode,
         )
+        self._relay(request, link, reply)
         link.download = self._next_download(request, serving, link.download)
         if download := link.download:
             reply.content = download.content
@@ -99,14 +104,36 @@ class AgentService:
         if not name.isdecimal():
             raise BadReport("a packet is named by its number")
         try:
-            experience, episodes = decode_packet(data, self.program.spaces, self._session)
+            packet = decode_packet(data, self.program.spaces, self._session)
+            _check_relayed(packet.message, self._codec)
         except BadReport:
             self.inbox.mark_taken(sender, int(name))  # or the agent would send it for ever, and nothing after it
             raise
         with self.coordinator.locked():
-            if self.inbox.put(int(name), Transitions(sender, experience), episodes):
-                member.count_steps(time.monotonic(), len(experience.rewards))
+            if self.inbox.put(sender, int(name), packet):
+                member.count_steps(time.monotonic(), len(packet.message.ids))
                 self.coordinator.wake_learner()
+
+    def _relay(self, request: pb.FeedRequest, link: _Link, reply: pb.FeedReply) -> None:
+        """Tells an agent how those of its decisions have ended whose reward or sequel may have gone to another."""
+        inbox = self.inbox
+        now = time.monotonic()
+        most = min(request.piece_bytes // self.program.spaces.frame_bytes + 1, _MOST_OUTCOMES)
+        with self.coordinator.locked():
+            inbox.clocks.note_call(request.sender, request.posted_until, now)
+            rows = inbox.queue.rows
+            heard_until = inbox.advance(now, time.time())
+            if inbox.queue.rows != rows:
+                self.coordinator.wake_learner()
+            if link.has_peers is None:
+                members = self.coordinator.membership.members.by_id.values()
+                is_one_joining = any(one.task.job == "agent" and one not in self._links for one in members)
+                link.has_peers = is_one_joining or inbox.ledger.has_streams_of_others(request.sender)
+            reply.has_peers = link.has_peers or bool(inbox.clocks.present(now).keys() - {request.sender})
+            reply.outcomes.extend(inbox.ledger.outcomes_for(request.sender, request.settled, most))
+            reply.heard_until = heard_until if len(reply.outcomes) < most else 0.0
+            crossings = inbox.ledger.crossings
+        self.deployment.note_crossings(crossings.share, crossings.episode_seconds)
 
     def _next_download(self, request: pb.FeedRequest, serving: Serving, last: _Download | None) -> _Download | None:
         """Returns the graph or weights to send an agent next. A download under way ends before a newer one starts."""
@@ -157,8 +184,8 @@ class AgentService:
             time.sleep(0.02)
 
 
-def decode_packet(data: bytes, spaces: Spaces, session: str) -> tuple[Experience, list[Episode]]:
-    """Decodes an agent's packet into transitions and the episodes that they complete, or raises `BadReport`.
+def decode_packet(data: bytes, spaces: Spaces, session: str) -> DecodedPacket:
+    """Decodes an agent's packet and the transitions in it, or raises `BadReport`.
 
     An action that another `session` of the chief sampled counts as not sampled, since its version means nothing here.
     """
@@ -167,10 +194,30 @@ def decode_packet(data: bytes, spaces: Spaces, session: str) -> tuple[Experience
     except DecodeError as error:
         raise BadReport(f"a packet cannot be read: {error}") from None
     returns = packet.episode_returns
-    lengths = packet.episode_lengths
-    if len(returns) != len(lengths) or not all(map(math.isfinite, returns)):
+    if not (
+        len(returns) == len(packet.episode_lengths) == len(packet.episode_ids) and all(map(math.isfinite, returns))
+    ):
         raise BadReport("the returns of a packet's episodes are not finite, or lack their lengths")
+    if not (packet.ids or packet.HasField("transitions")):
+        return DecodedPacket(packet, None)
     experience = decode_unrolls(packet.transitions, spaces, 0, None, [0]).experience(spaces)
+    if not len(experience.rewards) == len(packet.ids) == len(set(packet.ids)):
+        raise BadReport("each transition of a packet needs an id of its own")
     if packet.session != session:
         experience = replace(experience, policy_versions=np.full_like(experience.policy_versions, NOT_SAMPLED))
-    return experience, [Episode(total, length, 0) for total, length in zip(returns, lengths, strict=True)]
+    return DecodedPacket(packet, experience)
+
+
+def _check_relayed(packet: pb.Packet, codec: RowCodec) -> None:
+    """Raises `BadReport` unless a packet's copies of decisions and notes of rewards fit the spaces, and are finite."""
+    copies = packet.copies
+    sequels = [*(copy.sequel for copy in copies), *(note.end for note in packet.notes)]
+    numbers = [number for copy in copies for number in (copy.reward, copy.clock, copy.log_prob)]
+    numbers += [number for note in packet.notes for number in (note.reward, note.clock)]
+    if not all(abs(number) < LARGEST_FLOAT32 for number in numbers):
+        raise BadReport("a packet holds a reward or a time that is not finite")
+    try:
+        codec.decode_frames([*(copy.frame for copy in copies), *(one.frame for one in sequels if one.frame)])
+        codec.decode_actions([copy.action for copy in copies])
+    except ValueError as error:
+        raise BadReport(str(error)) from None

@@ -69,7 +69,8 @@ class AgentSource(Source):
         deployment = self._open_deployment(run, program, settings)
         deployment.is_trained = run.is_trained or stored.get("is_trained") or self._has_learned
         lock = run.coordinator.locked()
-        self.inbox = inbox = AgentInbox(program.spaces, self._config.policy_lag, run.on_policy, bool(run.store), lock)
+        lag = self._config.policy_lag
+        self.inbox = inbox = AgentInbox(program.spaces, lag, run.on_policy, bool(run.store), lock, run.snapshot.session)
         if run.resumed:
             inbox.restore(run.resumed.about["inbox"], under(run.resumed.state, "inbox/"))
         trainer = pb.Trainer(
@@ -111,8 +112,10 @@ class AgentSource(Source):
 
         def watch_while_waiting() -> None:
             while_waiting()
+            inbox.advance(time.monotonic(), time.time())
             progress = self._steps + inbox.queue.rows
-            if warning := self._drops.look(inbox.drop_reasons, progress, deployment.mode, time.monotonic()):
+            dropped = dict[str, int](inbox.drop_reasons.items(), unmatched=inbox.ledger.unmatched_rewards)
+            if warning := self._drops.look(dropped, progress, deployment.mode, time.monotonic()):
                 self._log.warning(warning)
 
         take = partial(inbox.take_batch, deployment.pins.newest.version, request.unroll_steps, request.size)
@@ -131,6 +134,7 @@ class AgentSource(Source):
         inbox = self._agents.inbox
         changes = self._agents.deployment.status()
         changes["sampled_steps"] = inbox.queue.rows
+        changes["unmatched_rewards"] = inbox.ledger.unmatched_rewards
         changes["mean_reward"] = inbox.mean_reward
         changes["dropped_steps"] = status["dropped_steps"] + inbox.uncounted_drops
         if not status["waiting_for"] and not any(task["job"] == "agent" for task in status["tasks"]):
@@ -177,6 +181,11 @@ class DropWatch:
             warnings["behind"] = (
                 f"the trainer is slower than its agents, and has dropped {dropped['behind']:,} decisions. It goes on "
                 "dropping the oldest, since this algorithm needs recent ones. dqn, sac and crossq drop none."
+            )
+        if dropped.get("unmatched"):
+            warnings["unmatched"] = (
+                f"{dropped['unmatched']:,} rewards named a decision that no agent has sent. Either the process that "
+                "made it was killed, or the id was changed on its way. The status counts them as unmatched_rewards."
             )
         if dropped.get("stale"):
             warnings["stale"] = f"{dropped['stale']:,} decisions were dropped as too old; raise max_policy_lag."
