@@ -1,9 +1,9 @@
 """An HTTP load balancer that starts as least-connections and learns to do better, beside one that stays as it is.
 
-Each balancer gets its own three backends on loopback, and the same requests at the same moments. Halfway through,
-the fastest backend turns slow. No balancer may pick a backend that is at its connection limit, unless all are.
+Each balancer gets its own backends on loopback, and the same requests at the same moments. Halfway through, the fastest
+backend is taken away, and a new one is added. No balancer may pick one that is at its connection limit, unless all are.
 
-    python docs/examples/load_balancer.py [--seconds 240] [--plot latency.png]
+    python docs/examples/load_balancer.py [--seconds 180] [--plot latency.png]
 """
 
 import argparse
@@ -11,17 +11,27 @@ import asyncio
 import random
 import tempfile
 import time
+from dataclasses import dataclass
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, Sequence
 
 import tfdist
 
-BEFORE, AFTER = [0.010, 0.030, 0.060], [0.090, 0.030, 0.060]  # seconds that each backend takes for a request
+SPEEDS = [0.010, 0.030, 0.060, 0.015]  # the seconds that each backend takes for a request
+BEFORE, AFTER = [0, 1, 2], [1, 2, 3]  # the backends that are in use
 SLOTS, CONNECTION_LIMIT, REQUESTS_PER_SECOND = 4, 6, 100
 
 
-def least_connections(loads):
+@dataclass
+class Backend:
+    port: int
+    in_flight: int = 0
+    recent_seconds: float = 0.0
+
+
+def least_connections(observation):
+    loads = np.array([load for load, _ in observation["backends"]])
     return random.choice(np.flatnonzero(loads == loads.min()))
 
 
@@ -31,14 +41,14 @@ class Learned:
     def __init__(self, agent):
         self.agent = agent
 
-    def pick(self, in_flight, allowed):
-        decision = self.agent.act(np.minimum(in_flight / SLOTS, 4), mask=allowed)
+    def pick(self, observation, allowed):
+        decision = self.agent.act(observation, mask=allowed)
         return decision.action, lambda seconds: self.agent.reward(decision.id, -10 * min(seconds, 0.5))
 
 
 class LeastConnections:
-    def pick(self, in_flight, allowed):
-        return least_connections(in_flight), lambda seconds: None
+    def pick(self, observation, allowed):
+        return least_connections(observation), lambda seconds: None
 
 
 async def serve(answer):
@@ -60,29 +70,33 @@ async def get(port):
     return reply.partition(b"\r\n\r\n")[2]
 
 
-async def start_backend(number, speeds):
+async def start_backend(number):
     slots = asyncio.Semaphore(SLOTS)
 
     async def answer():
         async with slots:
-            await asyncio.sleep(speeds[number] * random.uniform(0.8, 1.2))
+            await asyncio.sleep(SPEEDS[number] * random.uniform(0.8, 1.2))
         return b"%d" % number
 
-    return await serve(answer)
+    return Backend(await serve(answer))
 
 
-async def start_balancer(policy, speeds):
-    backends = [await start_backend(number, speeds) for number in range(len(speeds))]
-    in_flight = np.zeros(len(backends), np.float32)
+async def start_balancer(policy, in_use):
+    every_backend = [await start_backend(number) for number in range(len(SPEEDS))]
 
     async def answer():
-        allowed = (in_flight < CONNECTION_LIMIT) | (in_flight.min() >= CONNECTION_LIMIT)
-        backend, on_answer = policy.pick(in_flight, allowed)
-        in_flight[backend] += 1
+        backends = [every_backend[number] for number in in_use]
+        observation = {"backends": [(one.in_flight / SLOTS, 10 * one.recent_seconds) for one in backends]}
+        has_room = [one.in_flight < CONNECTION_LIMIT for one in backends]
+        choice, on_answer = policy.pick(observation, has_room if any(has_room) else None)
+        backend = backends[choice]
+        backend.in_flight += 1
         start = time.monotonic()
-        body = await get(backends[backend])
-        in_flight[backend] -= 1
-        on_answer(time.monotonic() - start)
+        body = await get(backend.port)
+        seconds = time.monotonic() - start
+        backend.in_flight -= 1
+        backend.recent_seconds += 0.2 * (seconds - backend.recent_seconds)
+        on_answer(seconds)
         return body
 
     return await serve(answer)
@@ -99,8 +113,8 @@ async def announce_verdicts(agent, start):
 
 async def send_load(policies, agent, seconds):
     """For each policy, a row for each request: when it was sent, how long it took, and which backend answered."""
-    speeds, requests, start = list(BEFORE), [], time.monotonic()
-    ports = [await start_balancer(policy, speeds) for policy in policies.values()]
+    in_use, requests, start = list(BEFORE), [], time.monotonic()
+    ports = [await start_balancer(policy, in_use) for policy in policies.values()]
 
     async def request(port):
         sent = time.monotonic()
@@ -110,7 +124,7 @@ async def send_load(policies, agent, seconds):
     due, announcing = 0.0, asyncio.create_task(announce_verdicts(agent, start))
     while (due := due + random.expovariate(REQUESTS_PER_SECOND)) < seconds:
         await asyncio.sleep(due - (time.monotonic() - start))
-        speeds[:] = BEFORE if due < seconds / 2 else AFTER
+        in_use[:] = BEFORE if due < seconds / 2 else AFTER
         requests.append([asyncio.create_task(request(port)) for port in ports])
     rows = np.array([[await one for one in moment] for moment in requests])
     announcing.cancel()
@@ -127,12 +141,10 @@ def report(logs, seconds):
         for name, log in logs.items():
             _, latency, backend = between(log, low * seconds, high * seconds).T
             figures = f"mean {1000 * latency.mean():6.1f} ms  p99 {1000 * np.percentile(latency, 99):6.1f} ms"
-            print(f"{span:10} {name:18} {figures}  first backend {np.mean(backend == 0):4.0%}")
+            print(f"{span:10} {name:18} {figures}  new backend {np.mean(backend == 3):4.0%}")
     starts = np.arange(seconds - 9)
     ours, theirs = (np.array([between(log, at, at + 10)[:, 1].mean() for at in starts]) for log in logs.values())
-    at_the_slowdown = (starts > seconds / 2 - 10) & (starts < seconds / 2 + 10)
-    for name, chosen in (("that begin within 10 s of the slowdown", at_the_slowdown), ("elsewhere", ~at_the_slowdown)):
-        print(f"the worst 10 s {name}: {(ours / theirs)[chosen].max() - 1:+.0%} against least-connections")
+    print(f"the worst 10 s: {(ours / theirs).max() - 1:+.0%} against least-connections")
 
 
 def plot(logs, seconds, path):
@@ -142,37 +154,26 @@ def plot(logs, seconds, path):
     for name, log in logs.items():
         counts, edges = np.histogram(log[:, 0], 60)
         axes.plot(edges[1:], 1000 * np.histogram(log[:, 0], edges, weights=log[:, 1])[0] / counts, label=name)
-    axes.axvline(seconds / 2, color="grey", linestyle=":", label="the fastest turns slow")
-    axes.set_ylim(0, 150)
+    axes.axvline(seconds / 2, color="grey", linestyle=":", label="a backend is replaced")
+    axes.set_ylim(0, 60)
     axes.legend(loc="upper left")
     axes.figure.savefig(path, dpi=90)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("--seconds", type=float, default=240)
+    parser.add_argument("--seconds", type=float, default=180)
     parser.add_argument("--plot")
     arguments = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as directory,
         tfdist.Agent.local(
-            observation_space=Box(0, 4, (3,)),
-            action_space=Discrete(3),
+            observation_space=Dict(backends=Sequence(Box(0, np.inf, (2,)))),
+            action_space=Discrete(8),  # the most backends that there will ever be
+            choose="backends",
             fallback=least_connections,
             # Each request delays the next ones, so the gate compares blocks of time, and not single requests.
             deployment={"mode": "gated", "block_seconds": 0.1},
-            # A short replay forgets how the backends were. A little exploration notices when one recovers.
-            algorithm={
-                "name": "dqn",
-                "batch_steps": 32,
-                "replay_steps": 600,
-                "learning_starts": 32,
-                "samples_per_insert": 64,
-                "learning_rate": 3e-3,
-                "epsilon": 0.02,
-            },
-            model={"hidden": [32]},
-            xla=False,  # so that the first update does not wait for the compiler
             directory=directory,
         ) as agent,
     ):

@@ -1,15 +1,23 @@
-"""Times `Agent.act` for a 2x64 network while it trains, beside Keras's and Stable-Baselines3's `predict`.
+"""Times `Agent.act` and `tfdist serve` while they train, beside an empty handler, and two libraries' `predict`.
 
 python tests/benchmarks/latency.py [--alone]
 """
 
+import contextlib
+import http.client
+import json
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 from trial import python_for
+
+sys.path.append(str(Path(__file__).parents[1] / "support"))
+from processes import ROOT, Command, free_address, tfdist_command
+from traffic import answers, request
 
 SECONDS, MOST_SECONDS, PAUSE = 20, 180, 0.0003
 PEER = """
@@ -65,6 +73,55 @@ def serve_until(agent, key, version):
     sys.exit(f"{key} did not reach {version} in {MOST_SECONDS} s: {agent.stats()}")
 
 
+async def empty_handler(request):
+    from starlette.responses import JSONResponse
+
+    await request.json()
+    return JSONResponse({})
+
+
+def empty_app():
+    from starlette.applications import Starlette
+    from starlette.routing import Route
+
+    return Starlette(routes=[Route(path, empty_handler, methods=["POST"]) for path in ("/act", "/reward")])
+
+
+def time_server(address, calls):
+    """Times /act on a connection that stays open, and rewards each decision."""
+    times = []
+    with contextlib.closing(http.client.HTTPConnection(address)) as connection:
+        for observation in np.random.default_rng().uniform(-1, 1, (calls, 4)).tolist():
+            body = json.dumps({"observation": observation}).encode()
+            start = time.perf_counter()
+            _, decision = request(address, "/act", body, "key", connection)
+            times.append(time.perf_counter() - start)
+            reward = float(decision.get("action") == (observation[0] > 0))
+            request(address, "/reward", {"id": decision.get("id"), "reward": reward}, "key", connection)
+    return times
+
+
+def compare_servers():
+    ours, theirs = (free_address().replace("localhost", "127.0.0.1") for _ in range(2))
+    uvicorn = [sys.executable, "-m", "uvicorn", "--factory", "latency:empty_app", "--port", theirs.partition(":")[2]]
+    uvicorn += ["--app-dir", Path(__file__).parent, "--no-access-log", "--no-proxy-headers", "--no-server-header"]
+    words = ["serve", ROOT / "configs/serve-cartpole.yaml", "--address", ours]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Command(uvicorn, folder) as empty,
+        tfdist_command(*words, folder=folder, env={"TFDIST_SERVE_KEY": "key"}) as server,
+    ):
+        empty.until(lambda: answers(theirs), "it listened")
+        server.until(lambda: answers(ours), "it listened")
+        while (request(ours, "/stats", key="key")[1]["policy_version"] or 0) < 2:
+            time_server(ours, 100)
+        rounds = [(time_server(ours, 500), time_server(theirs, 500)) for _ in range(20)]
+    for name, times in zip(
+        ("tfdist serve, while training", "an empty handler"), zip(*rounds, strict=True), strict=True
+    ):
+        show(name, np.concatenate(times))
+
+
 def main():
     from gymnasium.spaces import Box, Discrete
 
@@ -81,6 +138,7 @@ def main():
         with tfdist.Agent.local(**settings, **more) as agent:
             serve_until(agent, "promoted_version", 1)
             show("  with the gate and a record", time_agent(agent, SECONDS)[0])
+    compare_servers()
     if "--alone" in sys.argv:
         return
     for name, python, code in (

@@ -91,6 +91,18 @@ def names_of(kubectl, kind):
     return {item["metadata"]["name"] for item in items if "deletionTimestamp" not in item["metadata"]}
 
 
+def test_a_live_run_gets_servers_that_its_service_selects(kubectl):
+    text = manifests(ROOT / "configs/serve-cartpole.yaml", "--image", "i", "--fallback", "rules:lean")
+    result = kubectl("apply", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "-f", "-", text=text)
+    assert result.returncode == 0, result.stderr
+    serving = {item["kind"]: item.get("spec") for item in objects(text) if item["metadata"]["name"].endswith("-serve")}
+    pod = serving["Deployment"]["template"]
+    assert serving["Service"]["selector"] == pod["metadata"]["labels"]
+    assert pod["spec"]["containers"][0]["command"][-2:] == ["--fallback", "rules:lean"]
+    secrets = [value for item in objects(text) if item["kind"] == "Secret" for value in item["data"].values()]
+    assert len(set(secrets)) == 2
+
+
 def test_deleting_what_was_applied_keeps_the_chiefs_claims(kubectl):
     text = manifests(CONFIG, "--image=i", "--name=kept")
     volumes = next(pods(objects(text)))[1]["volumes"]

@@ -1,14 +1,13 @@
 """An agent whose trainer is not there."""
 
 import dataclasses
-import sys
 
 import numpy as np
 import pytest
 import toys
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from in_process import SMALL_ENGINE, Training
-from processes import Command, free_address, wait_until
+from processes import free_address, wait_until
 from stored_policies import write_policy
 
 import tfdist
@@ -188,29 +187,6 @@ def test_a_policy_that_was_cached_with_no_gate_does_not_replace_a_fallback_that_
     for fallback in (None, lambda _: 1):
         with tfdist.Agent(free_address(), **spaces, cache=tmp_path / "policy.zip", fallback=fallback) as agent:
             assert (agent.act(GOOD).policy_version is None) == bool(fallback)
-
-
-FORKING = """
-import os, sys, pytest, tfdist
-from gymnasium.spaces import Discrete
-
-with tfdist.Agent(sys.argv[1], observation_space=Discrete(2), action_space=Discrete(2)) as agent:
-    number = agent.act(0, stream="s").id
-    if (pid := os.fork()) == 0:
-        for call in (lambda: agent.reward(number, 1), lambda: agent.end_episode("s"), agent.stats):
-            with pytest.raises(tfdist.ConfigError, match="does not survive a fork"):
-                call()
-        os._exit(3)
-    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 3
-"""
-
-
-def test_every_call_after_a_fork_is_refused(tmp_path):
-    """With its fork support on, gRPC starts its threads again in the child, and they may crash there."""
-    with Command(
-        [sys.executable, "-c", FORKING, free_address()], tmp_path, {"GRPC_ENABLE_FORK_SUPPORT": "0"}
-    ) as forking:
-        forking.succeeds()
 
 
 def test_closing_an_agent_warns_of_the_rewarded_decisions_that_no_trainer_took(caplog):

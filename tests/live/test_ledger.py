@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.core.formats import ONLY_POLICY
 from tfdist.core.spaces import Spaces
-from tfdist.live.agent import relay
+from tfdist.live.agent import forwarder
 from tfdist.live.agent.open_decisions import LATE_TIMEOUTS, OpenDecision, OpenDecisions, random_first_id
 from tfdist.live.agent.outbox import Outbox, Packet, encode_packet
 from tfdist.live.gate.rows import RowCodec, stream_key
@@ -36,7 +36,7 @@ class Process:
         self.decisions.share(is_first_contact=True)
         self.finished = []
         self.decisions.on_finished.append(self.finished.append)
-        self.relay = relay.Relay(SPACES, self.decisions)
+        self.forwarder = forwarder.Forwarder(SPACES, self.decisions)
         self.outbox = Outbox(self.decisions.counts)
         self.settled = []
 
@@ -47,36 +47,36 @@ class Process:
     def reward(self, number, value):
         if self.decisions.knows(number):
             return self.decisions.reward(number, value, self.run.now)
-        return self.relay.pass_on_reward(number, value)
+        return self.forwarder.pass_on_reward(number, value)
 
     def end(self, stream):
         self.decisions.end_episode(stream, [np.float32([-1])], terminated=True)
-        self.relay.pass_on_end(stream, [np.float32([-1])], terminated=True)
+        self.forwarder.pass_on_end(stream, [np.float32([-1])], terminated=True)
 
     def call(self, is_answered=True):
         inbox, now = self.run.inbox, self.run.now
         self.decisions.expire(now)
-        since, entries = self.relay.posted_until(), self.decisions.take(5)
-        copies = [self.relay.encode_copy(entry, self.name) for entry in self.decisions.take_copies(5, now)]
-        notes = [note for _, note in self.relay.take_notes(5)]
+        since, entries = self.forwarder.posted_until(), self.decisions.take(5)
+        copies = [self.forwarder.encode_copy(entry, self.name) for entry in self.decisions.take_copies(5, now)]
+        notes = [note for _, note in self.forwarder.take_notes(5)]
         if entries or copies or notes:
             data = encode_packet(entries, SPACES, copies, notes)
             self.outbox.add(Packet(self.outbox.last_number + 1, len(entries), data, since=since))
         self.outbox.note_receipt(inbox.receipt(self.name).taken, inbox.receipt(self.name).saved)
         if packet := self.outbox.next_packet:
             inbox.put(self.name, packet.number, decode_packet(packet.data, SPACES, ""))
-        inbox.clocks.note_call(self.name, min(packet.since if packet else math.inf, self.relay.posted_until()), now)
+        inbox.clocks.note_call(self.name, min(packet.since if packet else math.inf, self.forwarder.posted_until()), now)
         heard_until = inbox.advance(now, now)
         outcomes = inbox.ledger.outcomes_for(self.name, self.settled, 1000)
         if is_answered:
             self.settled = [outcome.id for outcome in outcomes]
-            self.relay.settle(outcomes, heard_until)
+            self.forwarder.settle(outcomes, heard_until)
 
 
 class Run:
     def __init__(self, patch):
         self.now = 1.0
-        patch.setattr(relay, "time", self)
+        patch.setattr(forwarder, "time", self)
         self.processes = [Process(name, self) for name in "abc"]
         self.inbox = AgentInbox(SPACES, 0, False, True, threading.RLock(), "")
         self.save()

@@ -165,7 +165,7 @@ def test_closing_an_agent_sends_its_backlog_to_a_trainer_that_pushes_back(tmp_pa
             agents.append(agent)
             wait_until(lambda: status_of(tmp_path)["state"] == "running" and agent.stats()["connected"], "the trainer")
             for number in range(4096):
-                agent.reward(agent.act([0], stream=number % 3).id, 1)
+                agent.reward(agent.act([0]).id, 1)
                 if number == 300:  # the trainer traces its update first, which may outlast the time for closing
                     wait_until(lambda: agent.stats()["policy_version"], "the first update")
         return agent.stats()

@@ -11,9 +11,9 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 from processes import free_address, status_of, tfdist_command, wait_until
 from slow_link import slow_link
+from traffic import handed_over, replayed
 
 import tfdist
-from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.store.checkpoints import read_latest
 
 SPACES = {
@@ -107,19 +107,6 @@ def test_a_policy_that_takes_longer_than_a_call_may_still_arrives(seconds, bytes
         began = time.monotonic()
         wait_until(lambda: agent.stats()["policy_version"] == 0, agent.stats, 10 * seconds + 20)
         assert time.monotonic() - began > seconds
-
-
-def handed_over(state):
-    """The decisions whose streams may yet go on at another agent."""
-    return pb.Packet.FromString(state["inbox/ledger/waiting"].tobytes()).copies
-
-
-def replayed(run):
-    """The observations of the transitions in the last checkpoint's replay, and of those that wait for it."""
-    state = read_latest(run / "checkpoints", pytest.fail).state
-    waiting = state["inbox/frame0"].ravel().tolist() if "inbox/frame0" in state else []
-    waiting += [np.frombuffer(copy.frame, np.float32, 1)[0] for copy in handed_over(state)]
-    return state["replay/frame0"][state["replay/priority"] > 0].ravel().tolist() + waiting
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,9 @@ def test_the_gate_promotes_a_winning_policy_with_no_harm_meanwhile(tmp_path):
     print(output)
     means = dict(re.findall(r"(\w+ +\S+) +mean +(\S+) ms", output))
     means = {tuple(key.split()): float(mean) for key, mean in means.items()}
-    for span in ("run", "before"):
+    for span in ("run", "before", "after"):
         assert means[span, "learned"] < 0.95 * means[span, "least-connections"]
     assert "promoted version" in output
-    assert int(re.search(r"elsewhere: (\S+)%", output)[1]) <= 15
+    assert int(re.search(r"the worst 10 s: (\S+)%", output)[1]) <= 15
+    shares = dict(re.findall(r"after +(\S+) .* new backend +(\d+)%", output))
+    assert int(shares["learned"]) > int(shares["least-connections"])

@@ -67,6 +67,11 @@ def parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     pin.add_argument("--rollback", action="store_true", help="pin the checkpoint before; under a gate, the fallback")
     pin.add_argument("--release", action="store_true", help="serve the newest version, or follow the gate, again")
 
+    serve = _with_config(add(commands.serve))
+    serve.add_argument("--address", default="127.0.0.1:8000", metavar="HOST:PORT", help="default: 127.0.0.1:8000")
+    serve.add_argument("--processes", type=at_least(1), default=1, metavar="N", help="that answer (default 1)")
+    serve.add_argument("--fallback", metavar="MODULE:FUNCTION", help="your rule, used until a policy is better")
+
     pods = _with_config(add(commands.manifests))
     pods.add_argument("--image", required=True, metavar="I", help="holds tfdist and the env; see launch/Dockerfile")
     pods.add_argument("--kind", choices=("job", "tfjob"), type=str.lower, default="job", help="default: job")
@@ -74,6 +79,8 @@ def parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     pods.add_argument("--gpus", type=at_least(0), default=0, metavar="N", help="for the chief (default 0)")
     pods.add_argument("--memory", default="4Gi", metavar="SIZE", help="for each pod (default 4Gi)")
     pods.add_argument("--storage", default="10Gi", metavar="SIZE", help="for the checkpoints (default 10Gi)")
+    pods.add_argument("--servers", type=at_least(0), metavar="N", help="pods of `serve`, for a live run (default 2)")
+    pods.add_argument("--fallback", metavar="MODULE:FUNCTION", help="your rule, for those pods")
     pods.add_argument("--claim", metavar="NAME", help="an existing PersistentVolumeClaim to keep the run in")
     pods.add_argument("--token-secret", metavar="NAME", help="an existing Secret whose key `token` is the token")
     pods.add_argument("--tls-secret", metavar="NAME", help="a Secret with tls.crt, tls.key and ca.crt, for mutual TLS")

@@ -20,7 +20,7 @@ def read_config(arguments: argparse.Namespace) -> Config:
     """Returns the config that the command line gives. If the run resumes, stored settings fill in the rest."""
     from tfdist.store.settings import load_run_config
 
-    path, settings = _config_words(arguments)
+    path, settings = config_words(arguments)
     if path is None and not settings:
         raise ConfigError("give a config file, a run directory, or at least an env: env=CartPole-v1")
     return load_run_config(path, settings)
@@ -31,13 +31,13 @@ def read_given_config(arguments: argparse.Namespace, env_is_optional: bool) -> C
     from tfdist.config.loading import load_config
     from tfdist.store.settings import is_run
 
-    path, settings = _config_words(arguments)
+    path, settings = config_words(arguments)
     if is_run(path) or (path is None and not settings and not env_is_optional):
         return read_config(arguments)
     return load_config(path, settings, env_is_optional=env_is_optional)
 
 
-def _config_words(arguments: argparse.Namespace) -> tuple[str | None, list[str]]:
+def config_words(arguments: argparse.Namespace) -> tuple[str | None, list[str]]:
     """Returns the path of the config, if the command line gives one, and the `key=value` words."""
     path = arguments.config
     settings = list(arguments.settings)

@@ -11,10 +11,19 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from tfdist.cli.arguments import call_chief, is_address, own_settings, read_config, read_given_config, stored_status
+from tfdist.cli.arguments import (
+    call_chief,
+    config_words,
+    is_address,
+    own_settings,
+    read_config,
+    read_given_config,
+    stored_status,
+)
 from tfdist.core.errors import ConfigError, one_line
 
 _STALE_SECONDS = 15
+_MOST_SERVERS = 256
 
 
 def train(arguments: argparse.Namespace) -> None:
@@ -165,6 +174,20 @@ def pin(arguments: argparse.Namespace) -> None:
     print(describe_pin(call_chief(arguments, "Pin", request)))
 
 
+def serve(arguments: argparse.Namespace) -> None:
+    """Decide over HTTP and JSON. With a config of spaces it learns, and with a finished run it only acts."""
+    from tfdist.config.values import read_address
+    from tfdist.live.serve import server
+
+    source, words = config_words(arguments)
+    if source is None and not words:
+        raise ConfigError("give a config with observation_space and action_space, or the directory of a run")
+    if arguments.processes > _MOST_SERVERS:
+        raise ConfigError(f"--processes: {arguments.processes:,} is over the limit of {_MOST_SERVERS}; lower it")
+    plan = server.ServePlan(source, words, arguments.fallback)
+    server.serve(plan, read_address(arguments.address), arguments.processes)
+
+
 def manifests(arguments: argparse.Namespace) -> None:
     """Print Kubernetes YAML that runs a config or its sweep, with one pod for each of its `workers`."""
     from tfdist.cluster.launch.manifests import ManifestOptions, name_from, render, worker_pods
@@ -176,11 +199,12 @@ def manifests(arguments: argparse.Namespace) -> None:
     config = read_given_config(arguments, env_is_optional=False)
     subject = Path(config.directory).name if config.directory else config.env or ("data" if config.data else "live")
     name = arguments.name or name_from(str(subject))
-    keys = ("image", "gpus", "memory", "storage", "claim", "token_secret", "tls_secret")
+    keys = ("image", "gpus", "memory", "storage", "claim", "token_secret", "tls_secret", "servers", "fallback")
     options = {key: getattr(arguments, key) for key in keys}
     # The run's token is the same at each rendering, and does not reveal the user's own.
     needs_token = not (arguments.token_secret or config.security.open)
     options["token"] = keys_of(find_token(None).text).derive(f"kubernetes {name}") if needs_token else None
+    options["serve_key"] = keys_of(find_token(None).text).derive(f"serve {name}") if config.source.is_served else None
     if config.sweep:
         from tfdist.sweeps.space import Space
 

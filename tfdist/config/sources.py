@@ -1,6 +1,8 @@
 """Describes the three sources of experience: workers' envs, live agents and stored data."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,3 +43,8 @@ LIVE_AGENTS = SourceKind(
     lost_steps="The agents send the {:,} decisions since that checkpoint again.",
 )
 STORED_DATA = SourceKind(name="data", description="stored data", bottleneck="data", waiting="reading the data")
+
+
+def learns_from_agents(settings: Mapping[str, Any]) -> bool:
+    """Checks whether a run's stored settings are those of a trainer for live agents."""
+    return bool(settings.get("action_space")) and settings["algorithm"].get("name") not in ("bc", "iql")

@@ -11,6 +11,9 @@ import numpy as np
 FALLBACK = ""
 """The name that stands for a live agent's fallback rule wherever the name of a policy's snapshot is expected."""
 
+ENOUGH_OFFERS = 3
+"""The number of decisions of a trial in which a choice must be legal, for the trial to cover that choice."""
+
 _STAKES = 0.9 / 2.0 ** np.arange(7)
 """The fractions of its wealth that the A/B test bets on each comparison. It averages over all of these bets."""
 
@@ -56,6 +59,34 @@ def both_readings() -> list[Evidence]:
     return [Evidence(), Evidence()]
 
 
+@dataclass(frozen=True)
+class Coverage:
+    """The choices that a policy was offered during its trial. An empty one says nothing, and so rules out nothing."""
+
+    offers: tuple[int, ...] = ()
+    """For each entry of the action mask, in how many decisions it was legal, up to `ENOUGH_OFFERS`."""
+    lowest: tuple[float, ...] = ()
+    """With `choose`, the lowest value of each number of the items that could be chosen."""
+    highest: tuple[float, ...] = ()
+
+    def __or__(self, other: Coverage) -> Coverage:
+        """Returns the choices that were offered in either."""
+        if not (self and other):
+            return self or other
+        return Coverage(
+            tuple(min(sum(pair), ENOUGH_OFFERS) for pair in zip(self.offers, other.offers, strict=True)),
+            tuple(map(min, self.lowest, other.lowest)),
+            tuple(map(max, self.highest, other.highest)),
+        )
+
+    def __bool__(self) -> bool:
+        return bool(self.offers or self.lowest)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Coverage:
+        return cls(**{key: tuple(values) for key, values in data.items()})
+
+
 @dataclass
 class GateState:
     """The state of a live test of policies: the one in use, the one on trial, counters, and the evidence so far."""
@@ -73,6 +104,8 @@ class GateState:
 
     It is set after a promoted policy has done worse when it made many decisions in a row.
     """
+    candidate_coverage: Coverage = Coverage()
+    incumbent_coverage: Coverage = Coverage()
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -81,6 +114,8 @@ class GateState:
     def from_json(cls, data: dict[str, Any]) -> GateState:
         for key in ("for_candidate", "for_fallback"):
             data = {**data, key: [Evidence(**reading) for reading in data[key]]}
+        for key in data.keys() & {"candidate_coverage", "incumbent_coverage"}:
+            data = {**data, key: Coverage.from_json(data[key])}
         return cls(**data)
 
     @property

@@ -341,8 +341,12 @@ class Spaces:
         return flat
 
     def check_masks(self, flat: np.ndarray) -> None:
-        if not np.logical_or.reduceat(flat, self._mask_starts, axis=-1).all():
+        if not self.allows_some_action(flat):
             raise ValueError("action mask allows no action; allow at least one, or end the episode")
+
+    def allows_some_action(self, flat: np.ndarray) -> bool:
+        """Checks that each of some flat action masks leaves an option for every choice."""
+        return bool(np.logical_or.reduceat(flat, self._mask_starts, axis=-1).all())
 
     @cached_property
     def _mask_starts(self) -> np.ndarray:

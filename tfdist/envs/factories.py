@@ -440,15 +440,16 @@ def find_exception(name: Any) -> type[BaseException]:
     return found
 
 
-def find_rule(name: Any) -> Any:
-    """Returns the function that `baseline` names. Raises ConfigError if there is none."""
+def find_rule(name: Any, setting: str = "baseline") -> Any:
+    """Returns the user's function from observation to action that `setting` names, or raises ConfigError."""
     try:
-        rule = import_object(name) if isinstance(name, str) else name
+        rule = import_object(name) if isinstance(name, str) and ":" in name else name
     except ImportError as error:
-        raise ConfigError(f"baseline: cannot import {name}: {error}") from error
+        raise ConfigError(f"{setting}: cannot import {name}: {error}") from error
     if not callable(rule):
         raise ConfigError(
-            f"baseline: {name} is not a function; name one that takes an observation and returns an action"
+            f"{setting}: {name} is not a function; name one as module:function, which takes an observation and "
+            "returns an action"
         )
     return rule
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from tfdist.core.errors import ConfigError, Warn
 from tfdist.core.formats import GATE_FORMAT, LaterFormat, check_format
-from tfdist.core.gate_state import FALLBACK, GateState
+from tfdist.core.gate_state import FALLBACK, Coverage, GateState
 from tfdist.core.snapshot import Snapshot
 from tfdist.policy.program import Program, Programs
 from tfdist.store.checkpoints import PINNED, PROMOTED, Checkpoint, Damaged, latest_about, newest_first
@@ -99,6 +99,8 @@ class GateFiles:
             if incumbent != state.incumbent or state.candidate not in snapshots:  # a kill came between two files
                 state.incumbent = incumbent
                 state.candidate = None
+                about = policies[PROMOTED].about if incumbent else {}
+                state.incumbent_coverage = Coverage.from_json(about.get("coverage", {}))
         return stored, snapshots
 
     def _read_policy(self, name: str, warn: Warn) -> Checkpoint | None:
@@ -129,6 +131,8 @@ class GateFiles:
         for file, name in ((PROMOTED, state.incumbent), (_CANDIDATE, state.candidate)):
             if name and name != self._written.get(file):
                 about = {**self._about, "gate": state.counters}
+                if file == PROMOTED:
+                    about["coverage"] = vars(state.incumbent_coverage)
                 Checkpoint(Programs.of_one(self._program), snapshots[name], about).write(self._folder / file)
                 self._written[file] = name
         data = {

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfdist.config.resuming import MACHINE_KEYS
+from tfdist.config.sources import learns_from_agents
 from tfdist.config.values import suggestion
 from tfdist.core.errors import ConfigError, import_extra, one_line
 from tfdist.reporting.log import printable
@@ -143,9 +144,10 @@ def _draw_baselines(axes: Axes, groups: Sequence[SeedGroup]) -> None:
     """Draws a dashed line at each distinct score that the runs' baselines got on their fixed scenarios."""
     curves = [group.curve(_BASELINE)[1] for group in groups if _BASELINE in group.metrics and not group.is_faint]
     levels = {np.nanmedian(values) for values in curves}
-    lines = [axes.axhline(level, color=_BASELINE_COLOR, linestyle="--") for level in levels]
-    if lines:
-        axes.legend(lines[:1], ["Baseline"], frameon=False)
+    for level in levels:
+        axes.axhline(level, color=_BASELINE_COLOR, linestyle="--")
+    if levels:
+        axes.annotate("baseline", (0.99, max(levels)), xycoords=("axes fraction", "data"), ha="right", va="bottom")
 
 
 class RunCurves:
@@ -157,7 +159,7 @@ class RunCurves:
 
     @property
     def is_live(self) -> bool:
-        return bool(self.settings.get("action_space")) and self.settings["algorithm"].get("name") not in ("bc", "iql")
+        return learns_from_agents(self.settings)
 
     @cached_property
     def curves(self) -> dict[str, _Curve]:

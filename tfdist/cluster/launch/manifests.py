@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from tfdist.cluster.wire.token import SERVE_KEY_VARIABLE
 from tfdist.config.loading import load_config
 from tfdist.config.references import as_written, variables_in
 from tfdist.config.schema import Config
@@ -16,7 +17,9 @@ from tfdist.core.errors import ConfigError
 
 PORT = 2222
 HEALTH_PORT = 2223
+SERVE_PORT = 8000
 DEFAULT_WORKERS = 2
+DEFAULT_SERVERS = 2
 GPUS_VARIABLE = "TFDIST_GPUS"
 """The environment variable that tells the chief how many GPUs its pod asked for."""
 _HEALTH_VARIABLE = "TFDIST_HEALTH_PORT"
@@ -58,6 +61,10 @@ class ManifestOptions:
     """The run's access token, to write into a new Secret. It is None if a Secret exists, or no token is needed."""
     token_secret: str | None
     tls_secret: str | None
+    servers: int | None = None
+    """The number of pods that run `tfdist serve` beside a live trainer, or None for the default."""
+    fallback: str | None = None
+    serve_key: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[a-z]([a-z0-9-]*[a-z0-9])?", self.name) or len(self.name) > _LONGEST_NAME:
@@ -68,6 +75,8 @@ class ManifestOptions:
         for flag, name in names.items():
             if name is not None and not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", name):
                 raise ConfigError(f"{flag}: expected the name of a Kubernetes object, but got {name!r}")
+        if self.fallback is not None and not re.fullmatch(r"[\w.]+:[\w.]+", self.fallback):
+            raise ConfigError(f"--fallback: expected module:function, but got {self.fallback!r}")
         for flag, size in (("--storage", self.storage), ("--memory", self.memory)):
             if not re.fullmatch(r"\d+(\.\d+)?[MGT]i?", size):
                 raise ConfigError(f"{flag}: expected a size such as 10Gi or 512Mi, but got {size!r}")
@@ -111,10 +120,16 @@ class _Objects:
             raise ConfigError("security.open turns off the token and TLS; leave out --token-secret and --tls-secret")
         if config.metrics_port in (PORT, HEALTH_PORT):
             raise ConfigError(f"metrics_port: the chief's pod uses {PORT} and {HEALTH_PORT} already; name another")
+        if not config.source.is_served and (options.servers or options.fallback):
+            raise ConfigError("--servers and --fallback are for a live run, which has spaces in place of an env")
+        if options.fallback and options.servers == 0:
+            raise ConfigError("--fallback is for the pods of `serve`, and --servers is 0; leave one out")
+        self._servers = config.source.is_served * (DEFAULT_SERVERS if options.servers is None else options.servers)
         self._config = config
         self._options = options
         self._name = options.name
         self._labels = {"app.kubernetes.io/name": "tfdist", "app.kubernetes.io/instance": options.name}
+        self._clients = {"podSelector": {"matchLabels": {"tfdist-client": options.name}}}
         workers = worker_pods(config)
         counts = {"chief": 1, "ps": (len(config.cluster.ps or ()) or 1) if workers else 0, "worker": workers}
         counts["evaluator"] = len(config.cluster.evaluator or ())
@@ -138,6 +153,7 @@ class _Objects:
             self._volumes(),
             *self._network_policies(),
             *([self._tfjob()] if self._options.tfjob else [self._service(), *map(self._job, self._replicas)]),
+            *(self._serving() if self._servers else ()),
         ]
 
     def _object(self, api: str, kind: str, suffix: str = "", **body: Any) -> dict[str, Any]:
@@ -210,7 +226,7 @@ class _Objects:
         They let the run's pods reach each other, pods labelled `tfdist-client` reach the chief, and any pod reach the
         metrics port.
         """
-        rules = [{"from": [{"podSelector": {"matchLabels": {"tfdist-client": self._name}}}], "ports": [{"port": PORT}]}]
+        rules = [{"from": [self._clients], "ports": [{"port": PORT}]}]
         if port := self._config.metrics_port:
             rules.append({"from": [{"namespaceSelector": {}}], "ports": [{"port": port}]})
         return [
@@ -246,6 +262,35 @@ class _Objects:
         spec = {"completionMode": "Indexed", "completions": count, "parallelism": count, "backoffLimitPerIndex": 6}
         spec |= {"podFailurePolicy": {"rules": rules}, "template": template}
         return self._object("batch/v1", "Job", f"-{job}", spec=spec)
+
+    def _serving(self) -> list[dict[str, Any]]:
+        """Returns the Deployment of `tfdist serve`, with its Service, its key, and the policy that admits clients."""
+        labels = self._labels_of("serve")
+        template = self._template("serve")
+        container = template["spec"]["containers"][0]
+        container["command"] = ["tfdist", "serve", f"{_CONFIG}/config.yaml", "--address", f"0.0.0.0:{SERVE_PORT}"]
+        container["command"] += ["--fallback", self._options.fallback] if self._options.fallback else []
+        container["env"].append(_from_secret(SERVE_KEY_VARIABLE, f"{self._name}-serve-key", "key"))
+        container["ports"] = [{"name": "http", "containerPort": SERVE_PORT}]
+        probe = {"httpGet": {"path": "/healthz", "port": SERVE_PORT}, "timeoutSeconds": 10}
+        container["startupProbe"] = {**probe, "periodSeconds": 2, "failureThreshold": 60}
+        container["readinessProbe"] = container["livenessProbe"] = {**probe, "periodSeconds": 10}
+        # The pod answers on until the Service has stopped sending it requests.
+        container["lifecycle"] = {"preStop": {"exec": {"command": ["sleep", "5"]}}}
+        deployment = {
+            "replicas": self._servers,
+            "selector": {"matchLabels": labels},
+            "strategy": {"rollingUpdate": {"maxUnavailable": 0, "maxSurge": 1}},
+            "template": template,
+        }
+        service = {"selector": labels, "ports": [{"name": "http", "port": SERVE_PORT}]}
+        assert self._options.serve_key
+        return [
+            self._object("v1", "Secret", "-serve-key", immutable=True, data=_encoded({"key": self._options.serve_key})),
+            self._ingress("-serve", labels, [{"from": [self._clients], "ports": [{"port": SERVE_PORT}]}]),
+            self._object("apps/v1", "Deployment", "-serve", spec=deployment),
+            self._object("v1", "Service", "-serve", spec=service),
+        ]
 
     def _tfjob(self) -> dict[str, Any]:
         replicas = {}

@@ -18,7 +18,14 @@ from typing import Any
 
 from tfdist.cluster.processes import supervisor
 from tfdist.cluster.processes.child import Child, Exit, ProcessState, SupervisorLink
-from tfdist.cluster.processes.supervisor import NEW_CHILDREN, SupervisorPlan, kill_group, process_status, python_command
+from tfdist.cluster.processes.supervisor import (
+    NEW_CHILDREN,
+    SupervisorPlan,
+    kill_group,
+    process_status,
+    python_command,
+    python_path,
+)
 from tfdist.config.sections import TimeoutSettings
 from tfdist.core.errors import ClusterError, ConfigError, EnvCrash, EnvError, TfdistError, Warn
 
@@ -99,12 +106,11 @@ class SupervisedTasks:
         self._closing = False
         self._was_frozen = False
         self._ended = threading.Event()
-        path = json.dumps([os.path.abspath(entry) for entry in sys.path])
         self._process: Any = subprocess.Popen(
             python_command(supervisor.__name__),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**_DEFAULTS, **os.environ, **({} if learner else _ENVIRONMENT), "TFDIST_PATH": path},
+            env={**_DEFAULTS, **os.environ, **({} if learner else _ENVIRONMENT), **python_path()},
             start_new_session=True,  # Ctrl-C goes to the parent alone, which saves before it stops them
         )
         for target in (self._send, self._listen, self._watch):

@@ -69,6 +69,11 @@ def python_command(module: str) -> list[str]:
     return [sys.executable, *subprocess._args_from_interpreter_flags(), "-u", "-c", code]  # type: ignore[attr-defined]
 
 
+def python_path() -> dict[str, str]:
+    """Returns the environment variable that gives `python_command` this process's `sys.path`."""
+    return {"TFDIST_PATH": json.dumps([os.path.abspath(entry) for entry in sys.path])}
+
+
 def process_status(pid: int) -> str:
     """Returns Linux's state letter for a process, such as T (stopped) or Z (zombie), or "" if there is none."""
     try:

@@ -549,7 +549,7 @@ class Received(_message.Message):
     def __init__(self, name: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
 
 class FeedRequest(_message.Message):
-    __slots__ = ("member", "sender", "has_fallback", "packet", "asks_to_save", "held", "download", "piece_bytes", "comparisons", "reported_until", "posted_until", "settled")
+    __slots__ = ("member", "sender", "has_fallback", "packet", "asks_to_save", "held", "download", "piece_bytes", "comparisons", "reported_until", "posted_until", "settled", "waits")
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     SENDER_FIELD_NUMBER: _ClassVar[int]
     HAS_FALLBACK_FIELD_NUMBER: _ClassVar[int]
@@ -562,6 +562,7 @@ class FeedRequest(_message.Message):
     REPORTED_UNTIL_FIELD_NUMBER: _ClassVar[int]
     POSTED_UNTIL_FIELD_NUMBER: _ClassVar[int]
     SETTLED_FIELD_NUMBER: _ClassVar[int]
+    WAITS_FIELD_NUMBER: _ClassVar[int]
     member: str
     sender: str
     has_fallback: bool
@@ -574,10 +575,11 @@ class FeedRequest(_message.Message):
     reported_until: float
     posted_until: float
     settled: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, member: _Optional[str] = ..., sender: _Optional[str] = ..., has_fallback: bool = ..., packet: _Optional[_Union[Piece, _Mapping]] = ..., asks_to_save: bool = ..., held: _Optional[_Iterable[str]] = ..., download: _Optional[_Union[Received, _Mapping]] = ..., piece_bytes: _Optional[int] = ..., comparisons: _Optional[_Iterable[_Union[Comparison, _Mapping]]] = ..., reported_until: _Optional[float] = ..., posted_until: _Optional[float] = ..., settled: _Optional[_Iterable[int]] = ...) -> None: ...
+    waits: bool
+    def __init__(self, member: _Optional[str] = ..., sender: _Optional[str] = ..., has_fallback: bool = ..., packet: _Optional[_Union[Piece, _Mapping]] = ..., asks_to_save: bool = ..., held: _Optional[_Iterable[str]] = ..., download: _Optional[_Union[Received, _Mapping]] = ..., piece_bytes: _Optional[int] = ..., comparisons: _Optional[_Iterable[_Union[Comparison, _Mapping]]] = ..., reported_until: _Optional[float] = ..., posted_until: _Optional[float] = ..., settled: _Optional[_Iterable[int]] = ..., waits: bool = ...) -> None: ...
 
 class Comparison(_message.Message):
-    __slots__ = ("incumbent", "challenger", "totals", "counts", "missing", "lowest", "highest", "began", "ended", "block_seconds")
+    __slots__ = ("incumbent", "challenger", "totals", "counts", "missing", "lowest", "highest", "began", "ended", "block_seconds", "coverage")
     INCUMBENT_FIELD_NUMBER: _ClassVar[int]
     CHALLENGER_FIELD_NUMBER: _ClassVar[int]
     TOTALS_FIELD_NUMBER: _ClassVar[int]
@@ -588,6 +590,7 @@ class Comparison(_message.Message):
     BEGAN_FIELD_NUMBER: _ClassVar[int]
     ENDED_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    COVERAGE_FIELD_NUMBER: _ClassVar[int]
     incumbent: str
     challenger: str
     totals: _containers.RepeatedScalarFieldContainer[float]
@@ -598,10 +601,21 @@ class Comparison(_message.Message):
     began: float
     ended: float
     block_seconds: float
-    def __init__(self, incumbent: _Optional[str] = ..., challenger: _Optional[str] = ..., totals: _Optional[_Iterable[float]] = ..., counts: _Optional[_Iterable[int]] = ..., missing: _Optional[_Iterable[int]] = ..., lowest: _Optional[float] = ..., highest: _Optional[float] = ..., began: _Optional[float] = ..., ended: _Optional[float] = ..., block_seconds: _Optional[float] = ...) -> None: ...
+    coverage: Coverage
+    def __init__(self, incumbent: _Optional[str] = ..., challenger: _Optional[str] = ..., totals: _Optional[_Iterable[float]] = ..., counts: _Optional[_Iterable[int]] = ..., missing: _Optional[_Iterable[int]] = ..., lowest: _Optional[float] = ..., highest: _Optional[float] = ..., began: _Optional[float] = ..., ended: _Optional[float] = ..., block_seconds: _Optional[float] = ..., coverage: _Optional[_Union[Coverage, _Mapping]] = ...) -> None: ...
+
+class Coverage(_message.Message):
+    __slots__ = ("offers", "lowest", "highest")
+    OFFERS_FIELD_NUMBER: _ClassVar[int]
+    LOWEST_FIELD_NUMBER: _ClassVar[int]
+    HIGHEST_FIELD_NUMBER: _ClassVar[int]
+    offers: _containers.RepeatedScalarFieldContainer[int]
+    lowest: _containers.RepeatedScalarFieldContainer[float]
+    highest: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, offers: _Optional[_Iterable[int]] = ..., lowest: _Optional[_Iterable[float]] = ..., highest: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("incumbent", "challengers", "has_learner", "group_size", "block_seconds", "seed", "keeps_episodes", "settling_seconds", "shares_streams")
+    __slots__ = ("incumbent", "challengers", "has_learner", "group_size", "block_seconds", "seed", "keeps_episodes", "settling_seconds", "shares_streams", "coverage")
     INCUMBENT_FIELD_NUMBER: _ClassVar[int]
     CHALLENGERS_FIELD_NUMBER: _ClassVar[int]
     HAS_LEARNER_FIELD_NUMBER: _ClassVar[int]
@@ -611,6 +625,7 @@ class Plan(_message.Message):
     KEEPS_EPISODES_FIELD_NUMBER: _ClassVar[int]
     SETTLING_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SHARES_STREAMS_FIELD_NUMBER: _ClassVar[int]
+    COVERAGE_FIELD_NUMBER: _ClassVar[int]
     incumbent: str
     challengers: _containers.RepeatedScalarFieldContainer[str]
     has_learner: bool
@@ -620,7 +635,8 @@ class Plan(_message.Message):
     keeps_episodes: bool
     settling_seconds: float
     shares_streams: bool
-    def __init__(self, incumbent: _Optional[str] = ..., challengers: _Optional[_Iterable[str]] = ..., has_learner: bool = ..., group_size: _Optional[int] = ..., block_seconds: _Optional[float] = ..., seed: _Optional[int] = ..., keeps_episodes: bool = ..., settling_seconds: _Optional[float] = ..., shares_streams: bool = ...) -> None: ...
+    coverage: Coverage
+    def __init__(self, incumbent: _Optional[str] = ..., challengers: _Optional[_Iterable[str]] = ..., has_learner: bool = ..., group_size: _Optional[int] = ..., block_seconds: _Optional[float] = ..., seed: _Optional[int] = ..., keeps_episodes: bool = ..., settling_seconds: _Optional[float] = ..., shares_streams: bool = ..., coverage: _Optional[_Union[Coverage, _Mapping]] = ...) -> None: ...
 
 class FeedReply(_message.Message):
     __slots__ = ("taken", "saved", "dropped", "is_full", "upload", "plan", "download", "content", "newest_version", "promoted_version", "pinned", "deployment", "outcomes", "heard_until", "has_peers")

@@ -1,4 +1,4 @@
-"""Finds the token that all processes of a run share, and makes one for a user who has none."""
+"""Finds the token that all processes of a run share, and the key of `tfdist serve`. Makes each if there is none."""
 
 import contextlib
 import os
@@ -14,6 +14,7 @@ from tfdist.reporting.log import package_log
 
 TOKEN_VARIABLE = "TFDIST_TOKEN"
 DEFAULT_FILE = "~/.tfdist/token"
+SERVE_KEY_VARIABLE = "TFDIST_SERVE_KEY"
 
 _MOST_CHARACTERS = 1024
 _HAS_MODES = os.name == "posix"  # Windows keeps a home private by other means
@@ -26,29 +27,39 @@ class Token:
     text: str = field(repr=False)
     file: Path | None = None
     """The file that the token was read from, or None if it came from the environment."""
+    variable: str = TOKEN_VARIABLE
 
     @property
     def place(self) -> str:
         """Names where the token is kept, for a message."""
-        return shlex.quote(str(self.file)) if self.file else TOKEN_VARIABLE
+        return shlex.quote(str(self.file)) if self.file else self.variable
 
 
 def find_token(token_file: Path | None) -> Token:
     """Returns the run's shared secret, from `token_file`, or else TFDIST_TOKEN, or else the user's default file."""
     if token_file:
         return _named_token(Path(os.path.abspath(os.path.expanduser(token_file))))
-    if TOKEN_VARIABLE in os.environ:
-        return _checked(Token(os.environ[TOKEN_VARIABLE].strip()), TOKEN_VARIABLE)
+    return _find_secret(TOKEN_VARIABLE, Path(DEFAULT_FILE))
+
+
+def find_serve_key() -> Token:
+    """Returns the bearer key of `tfdist serve`, from TFDIST_SERVE_KEY, or else a file beside the user's token."""
+    return _find_secret(SERVE_KEY_VARIABLE, Path(DEFAULT_FILE).with_name("serve-key"))
+
+
+def _find_secret(variable: str, file: Path) -> Token:
+    if variable in os.environ:
+        return _checked(Token(os.environ[variable].strip(), variable=variable), variable)
     try:
-        return _own_token(Path(DEFAULT_FILE).expanduser())
+        return _own_token(file.expanduser())
     except (OSError, RuntimeError) as error:  # the home is missing or read-only, as it often is in a container
         home_problem = error
     try:
-        return _own_token(Path(tempfile.gettempdir(), f"tfdist-user-{os.getuid()}", "token"))
+        return _own_token(Path(tempfile.gettempdir(), f"tfdist-user-{os.getuid()}", file.name))
     except OSError as error:
         raise ConfigError(
             f"a token cannot be kept in the home folder ({home_problem}), nor in the temporary folder ({error}). "
-            f"Set {TOKEN_VARIABLE}, for example to the output of `openssl rand -hex 32`."
+            f"Set {variable}, for example to the output of `openssl rand -hex 32`."
         ) from None
 
 

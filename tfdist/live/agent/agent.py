@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import inspect
@@ -9,7 +10,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -18,35 +19,31 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium.spaces import Space
 
-from tfdist.cluster.processes.resources import free_memory
-from tfdist.cluster.wire.client import Client
 from tfdist.cluster.wire.credentials import Credentials
 from tfdist.config.loading import Source, load_config
 from tfdist.config.schema import Config
 from tfdist.config.values import read_address
 from tfdist.core.encoding import TableRow, has_encoding, with_names, with_positions
-from tfdist.core.errors import ConfigError
+from tfdist.core.errors import ClusterError, ConfigError
 from tfdist.core.experience import Nest
 from tfdist.core.sets import SetRules
 from tfdist.core.spaces import LARGEST_FLOAT32, Spaces
 from tfdist.envs.info import find_mask
+from tfdist.live.agent import forks
 from tfdist.live.agent.deciders import Deciders, Fallback, LoadedPolicy, PolicyCache, is_sound, withdraw_unless_gated
 from tfdist.live.agent.exchange import Exchange, SharedState
+from tfdist.live.agent.forwarder import Forwarder
 from tfdist.live.agent.journal import float64_leaves, with_exact_leaves
 from tfdist.live.agent.open_decisions import POSSIBLE_IDS, OpenDecision, OpenDecisions, random_first_id
+from tfdist.live.agent.options import read_buffering, read_path, read_reward, read_switch
 from tfdist.live.agent.problems import Problems
 from tfdist.live.agent.record import Record
-from tfdist.live.agent.relay import Relay
 from tfdist.live.gate.messages import LEARNER
 
 if TYPE_CHECKING:
-    from tfdist.cluster.processes.supervised_tasks import SupervisedTasks
+    from tfdist.live.agent.local_trainer import LocalTrainer
 
-
-_USUAL_BUFFER_SIZE = 100_000
-_LEAST_BUFFER_SIZE = 100
-_SHARE_OF_MEMORY = 0.25
-_BOOKKEEPING_BYTES = 1000
+_LONGEST_WAIT_SECONDS = 600.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +65,7 @@ class Decision:
 class Agent:
     """Makes decisions inside a service, and sends their rewards to the trainer at `address`, which improves its policy.
 
-    Every method is thread-safe, and only `close` waits for the network.
+    Every method is thread-safe, and works after a fork. Unless `wait` is set, only `close` waits for the network.
 
         with tfdist.Agent("trainer:2222", observation_space=o, action_space=a, fallback=least_loaded) as agent:
             decision = agent.act(features)
@@ -89,6 +86,8 @@ class Agent:
 
     explore: bool
     """If True, the newest policy samples its actions instead of taking the best one. It can be changed at any time."""
+    wait: bool
+    """If True, `act` waits for the trainer to keep up, as a simulator can. It can be changed at any time."""
 
     def __init__(
         self,
@@ -101,6 +100,7 @@ class Agent:
         max_items: int | None = None,
         fallback: Callable[..., Nest] | None = None,
         explore: bool = True,
+        wait: bool = False,
         reward_timeout: float = 60.0,
         missing_reward: float | None = None,
         buffer_size: int | None = None,
@@ -114,57 +114,73 @@ class Agent:
         sets = SetRules.of(config)
         self._spaces = spaces = Spaces.live(config.observation_space, config.action_space, sets)
         sets.require_effect([spaces.observation.space])
-        if not (record is None or (isinstance(record, str | os.PathLike) and os.fspath(record))):
-            raise ConfigError(f"record: expected the path of a folder, but got {record!r:.100}")
-        if record_bytes is not None and record is None:
-            raise ConfigError("record_bytes limits a record, and there is none; set `record` to a folder, or unset it")
-        reward_timeout = _positive("reward_timeout", reward_timeout)
-        missing_reward = None if missing_reward is None else _reward("missing_reward", missing_reward)
-        usual_size = _default_buffer_size(spaces)
-        buffer_size = usual_size if buffer_size is None else _count("buffer_size", buffer_size)
-        record_bytes = None if record_bytes is None else _count("record_bytes", record_bytes)
-        _refuse_oversized_buffer(spaces, buffer_size)
-
-        self.explore = explore
+        self._buffering = read_buffering(spaces, reward_timeout, missing_reward, buffer_size, record, record_bytes)
+        self._cache_path = read_path("cache", "file", cache)
+        self._address = read_address(address)
+        self._credentials = Credentials.of(config.security)
+        self.explore = read_switch("explore", explore)
+        self.wait = read_switch("wait", wait)
         self._has_names = has_encoding(spaces.action.space)
         self._table_row = TableRow(row.features) if isinstance(row := spaces.observation.space, TableRow) else None
-        rule = _giving_positions(fallback, spaces.action.space) if self._has_names and callable(fallback) else fallback
-        self._fallback = Fallback(rule, spaces, np.random.default_rng())
-        self._fallbacks = 0
+        has_named_rule = self._has_names and callable(fallback)
+        self._rule = _giving_positions(fallback, spaces.action.space) if fallback and has_named_rule else fallback
         self._closed = False
-        self._pid = os.getpid()
         self._probability_of_the_best = None if spaces.action.has_box else 1.0
-        self._trainer: SupervisedTasks | None = None
+        self._trainer: LocalTrainer | None = None
         first = spaces.frame_specs[0]
         is_one_row = len(spaces.observation.leaves) == 1 and not spaces.observation.leaves[0].path
         self._row_shape = first.shape if is_one_row and len(first.shape) == 1 and first.dtype.kind == "f" else None
         self._no_mask = [np.ones((1, spaces.mask_size), bool)] * spaces.masked
         self._exact_features = float64_leaves(spaces.observation) if record else []
         self._exact_actions = float64_leaves(spaces.action) if record else []
+        self._start(None)
+        atexit.register(self.close)
+
+    def _start(self, inherited: Deciders | None) -> None:
+        """Makes all that belongs to one process. After a fork, `inherited` holds the parent's policies."""
+        spaces = self._spaces
+        buffering = self._buffering
+        has_fallback = self._rule is not None
+        self._fallback = Fallback(self._rule, spaces, np.random.default_rng())
+        self._fallbacks = 0
         self._lock = lock = threading.Lock()
         self._problems = problems = Problems()
-        self._decisions = decisions = OpenDecisions(buffer_size, reward_timeout, missing_reward, random_first_id())
-        self._relay = relay = Relay(spaces, decisions)
-        self._deciders = Deciders(spaces, np.random.default_rng(), lock)
-
-        cache_path, folder = (None if path is None else Path(path).expanduser().absolute() for path in (cache, record))
-        policy_cache = PolicyCache(cache_path, self._deciders, problems)
-        policy_cache.serve(has_fallback=fallback is not None)
-        client = Client(read_address(address), Credentials.of(config.security))
+        self._decisions = decisions = OpenDecisions(
+            buffering.buffer_size, buffering.reward_timeout, buffering.missing_reward, random_first_id()
+        )
+        self._forwarder = forwarder = Forwarder(spaces, decisions)
+        self._deciders = deciders = Deciders(spaces, np.random.default_rng(), lock)
+        cache = PolicyCache(self._cache_path, deciders, problems)
+        cache.serve(has_fallback)
+        if inherited:
+            deciders.serve_as(inherited)
+        client = forks.ForkSafeClient(self._address, self._credentials)
         with contextlib.ExitStack() as undoing:
             undoing.callback(client.close)
             self._record = None
-            if folder:
-                most_rows = max(buffer_size, usual_size)
-                self._record = Record(folder, record_bytes, most_rows, spaces, decisions, relay, lock, problems)
+            if buffering.record:
+                self._record = Record(buffering, spaces, decisions, forwarder, lock, problems)
                 undoing.callback(self._record.close)
-            shared = SharedState(spaces, decisions, relay, self._deciders, lock, problems)
-            self._exchange = Exchange(client, shared, policy_cache, self._record, has_fallback=fallback is not None)
+            shared = SharedState(spaces, decisions, forwarder, deciders, lock, problems)
+            self._exchange = Exchange(client, shared, cache, self._record, has_fallback, waits=self.wait)
             undoing.pop_all()
+        self._pid = os.getpid()
+
+    def _start_if_forked(self) -> None:
+        """Gives a forked child an agent of its own at its first call. The parent's decisions stay with the parent."""
+        if os.getpid() == self._pid or self._closed:
+            return
+        with forks.restarting:
+            if os.getpid() != self._pid:
+                forks.require_fork_support()
+                self._spaces.action.space.seed()  # or all the children would draw the same random actions
+                self._start(self._deciders)
+                if self._trainer:
+                    self._trainer.start_after_fork(self._problems.report)
 
     @classmethod
     def local(cls, config: Source = None, /, **settings: Any) -> Agent:
-        """Starts a trainer on this machine, and returns an agent for it. Closing the agent stops the trainer.
+        """Returns an agent for a trainer on this machine, which runs while any agent of its `directory` is open.
 
         with tfdist.Agent.local(observation_space=o, action_space=a, fallback=rule, directory="runs/lb") as agent:
             ...
@@ -172,27 +188,11 @@ class Agent:
         The keywords are the options of `Agent` and the settings of `train`. Given the same `directory` again, the
         trainer resumes, and the agent serves the last good policy at once.
         """
-        from tfdist.live.agent.local_trainer import local_config, start_trainer
-        from tfdist.store.settings import load_run_config
-
-        own = [name for name in inspect.signature(Agent).parameters if name not in ("address", *Config.model_fields)]
-        options = {name: settings.pop(name) for name in own if name in settings}
+        options = {name: settings.pop(name) for name in OPTION_NAMES if name in settings}
         for name in settings.keys() - Config.model_fields.keys():
-            if near := get_close_matches(name, own, n=1, cutoff=0.8):
+            if near := get_close_matches(name, OPTION_NAMES, n=1, cutoff=0.8):
                 raise ConfigError(f"keyword: {name}: unknown key; did you mean {near[0]!r}?")
-        loaded = local_config(load_run_config(config, keywords=settings), options.get("fallback") is not None)
-        options.setdefault("cache", Path(str(loaded.directory), "served.zip"))
-        if loaded.deployment and loaded.deployment.mode != "direct" and options["cache"] is not None:
-            withdraw_unless_gated(Path(options["cache"]).expanduser(), loaded.deployment.mode)
-        shared = ("observation_space", "action_space", "choose", "max_items", "security")
-        options |= {name: getattr(loaded, name) for name in shared}
-        agent = cls((loaded.cluster.chief or ("",))[0], **options)
-        try:
-            agent._trainer = start_trainer(loaded, agent._problems.report)
-        except BaseException:
-            agent.close()
-            raise
-        return agent
+        return open_with_trainer(config, [], settings, options)
 
     def act(self, observation: Nest, *, stream: Hashable = None, mask: Nest = None) -> Decision:
         """Chooses an action for an observation, in this process and with no call to the trainer.
@@ -202,10 +202,12 @@ class Agent:
         Decisions with the same `stream` form an episode, in which later rewards count for earlier decisions. A decision
         with no stream is a one-step episode, as in a bandit. `mask` is true for each legal action.
         """
-        self._refuse_fork()
+        self._start_if_forked()
         if self._record:
             self._record.make_way()
         frame = self._frame(observation, mask)
+        if self.wait:
+            self._wait_for_trainer()
         clock = time.time()
         decisions = self._decisions
         _check_stream(stream)
@@ -219,6 +221,7 @@ class Agent:
                 if streak:
                     streak.settle(None)
             raise
+        offered = served.offered_in(frame) if served and streak and streak.is_on_trial else None
         entry.stream = stream
         entry.streak = streak
         entry.decider = decider
@@ -231,24 +234,37 @@ class Agent:
         with self._lock:
             if self._closed:
                 raise ConfigError("this Agent is closed")
+            if streak and offered:
+                streak.note_offer(offered)
             self._fallbacks += entry.version is None
             entry.time = time.monotonic()
             return Decision(decisions.open(entry), plain, entry.version, entry.probability)
+
+    def _wait_for_trainer(self) -> None:
+        """Waits until the trainer has sent its policy, and has room for more decisions. Raises if it never will."""
+        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+        while not (self._exchange.has_room() or self._closed):
+            failure = self._exchange.refusal or (self._trainer and self._trainer.failure)
+            if not failure and time.monotonic() > deadline:
+                failure = f"the trainer at {self._address} has taken no decision for {_LONGEST_WAIT_SECONDS:g} s"
+            if failure:
+                raise ClusterError(f"{failure}. To decide without it, turn `wait` off.")
+            time.sleep(0.001)
 
     def _decide(
         self, served: LoadedPolicy | None, is_learner: bool, frame: list[np.ndarray], observation: Nest, mask: Nest
     ) -> tuple[OpenDecision, list[np.ndarray]]:
         """Chooses an action by the `served` policy, or else the fallback. Returns the decision and its arrays."""
         explore = self.explore and is_learner
-        if not (served and is_sound((made := served.decide(frame, explore))[0])):
-            action, sampled, probability = self._fallback.decide(observation, mask, frame)
-            if self._exact_actions:
-                layout = self._spaces.action
-                sampled = with_exact_leaves(sampled, layout.nest(action), layout, self._exact_actions)
-            entry = OpenDecision(frame, sampled, 0.0, None, None, 0)
-            entry.probability = probability
-            entry.explored = probability is not None
-            return entry, action
+        if served and (covered := served.covered_part(frame)):
+            # The policy is kept off untried choices, so those get the traffic that the user's own rule gives them.
+            by_rule = self._decide_by_fallback(frame, observation, mask)
+            allowed = covered[-1][0]
+            picks_untried = self._rule and not self._spaces.allows(allowed, [leaf[0] for leaf in by_rule[0].action])
+            if picks_untried or not self._spaces.allows_some_action(allowed):
+                return by_rule
+        if not (served and is_sound((made := served.decide(covered or frame, explore))[0])):
+            return self._decide_by_fallback(frame, observation, mask)
         chosen, source = made
         entry = OpenDecision(frame, chosen.actions, float(chosen.log_probs[0]), source if explore else None, None, 0)
         entry.version = source[1]
@@ -257,9 +273,17 @@ class Agent:
         entry.probability = math.exp(min(entry.log_prob, 700)) if explore else self._probability_of_the_best
         return entry, [leaf[0] for leaf in chosen.env_actions]
 
-    def _refuse_fork(self) -> None:
-        if os.getpid() != self._pid:
-            raise ConfigError("an Agent's thread does not survive a fork; make one in each process, after the fork")
+    def _decide_by_fallback(
+        self, frame: list[np.ndarray], observation: Nest, mask: Nest
+    ) -> tuple[OpenDecision, list[np.ndarray]]:
+        action, sampled, probability = self._fallback.decide(observation, mask, frame)
+        if self._exact_actions:
+            layout = self._spaces.action
+            sampled = with_exact_leaves(sampled, layout.nest(action), layout, self._exact_actions)
+        entry = OpenDecision(frame, sampled, 0.0, None, None, 0)
+        entry.probability = probability
+        entry.explored = probability is not None
+        return entry, action
 
     def _frame(self, observation: Nest, mask: Nest, final: bool = False) -> list[np.ndarray]:
         """Validates an observation and its action mask, and returns copies of their arrays as a batch of one."""
@@ -282,8 +306,8 @@ class Agent:
         Returns False if this agent knows that the decision has had a reward, or has timed out. A reward for another
         agent's decision is passed on in the background.
         """
-        self._refuse_fork()
-        value = _reward("reward", value)
+        self._start_if_forked()
+        value = read_reward("reward", value)
         decisions = self._decisions
         with self._lock:
             if isinstance(id, int | np.integer):
@@ -293,7 +317,7 @@ class Agent:
                 if decisions.knows(id):
                     return decisions.reward(id, value, time.monotonic())
                 if id in POSSIBLE_IDS and not decisions.is_unissued(id):
-                    return self._relay.pass_on_reward(id, value)
+                    return self._forwarder.pass_on_reward(id, value)
         raise ConfigError(f"{id!r:.100} is not the id of a decision; pass decision.id, which is an int")
 
     def end_episode(
@@ -304,7 +328,7 @@ class Agent:
         Set `truncated` if the episode could have gone on. Its value is then estimated from the final `observation` and
         `mask`.
         """
-        self._refuse_fork()
+        self._start_if_forked()
         if truncated and observation is None:
             raise ConfigError("a truncated episode is valued from its final observation, so pass that too")
         frame = None if observation is None else self._frame(observation, mask, final=True)
@@ -314,11 +338,11 @@ class Agent:
         with self._lock:
             self._decisions.end_episode(stream, frame, not truncated)
             if stream is not None:
-                self._relay.pass_on_end(stream, frame, not truncated)
+                self._forwarder.pass_on_end(stream, frame, not truncated)
 
     def stats(self) -> dict[str, Any]:
         """Returns the state of the connection and policy, and counts of decisions. See docs/live-agent.md."""
-        self._refuse_fork()
+        self._start_if_forked()
         exchange = self._exchange
         deciders = self._deciders
         decisions = self._decisions
@@ -351,7 +375,8 @@ class Agent:
     def close(self) -> None:
         """Hands the trainer every decision, finished or not, and waits up to 10 s for it to save them.
 
-        A trainer that this agent has started is stopped too. Leaving a `with` block calls this method.
+        The last agent of a local trainer stops that too. Leaving a `with` block calls this method, and so does the
+        program's exit.
         """
         if os.getpid() != self._pid:
             return
@@ -359,6 +384,7 @@ class Agent:
             was_closed = self._closed
             self._closed = True
         if not was_closed:
+            atexit.unregister(self.close)
             self._exchange.close()
             if self._record:
                 self._record.close()
@@ -370,6 +396,38 @@ class Agent:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+OPTION_NAMES = [name for name in inspect.signature(Agent).parameters if name not in ("address", *Config.model_fields)]
+"""The names of the `Agent`'s own options, which are not settings of a config."""
+
+
+def open_for(config: Config, address: str, options: Mapping[str, Any]) -> Agent:
+    """Returns an agent with these `options`, for the trainer that runs `config` at `address`."""
+    shared = ("observation_space", "action_space", "choose", "max_items", "security")
+    return Agent(address, **{name: getattr(config, name) for name in shared}, **options)
+
+
+def open_with_trainer(
+    source: Source, overrides: Sequence[str], keywords: Mapping[str, Any], options: Mapping[str, Any]
+) -> Agent:
+    """Returns an agent with these `options`, and a share in the local trainer that the other arguments describe."""
+    from tfdist.live.agent.local_trainer import LocalTrainer, identify_settings, local_config
+    from tfdist.store.settings import load_run_config
+
+    config = local_config(load_run_config(source, overrides, keywords), options.get("fallback") is not None)
+    options = {"cache": Path(str(config.directory), "served.zip"), **options}
+    cache = read_path("cache", "file", options["cache"])
+    if cache and config.deployment and config.deployment.mode != "direct":
+        withdraw_unless_gated(cache, config.deployment.mode)
+    with contextlib.ExitStack() as undoing:
+        trainer = LocalTrainer(config, identify_settings(source, overrides, keywords))
+        undoing.callback(trainer.close)
+        agent = undoing.enter_context(open_for(config, trainer.address, options))
+        trainer.start(agent._problems.report)
+        agent._trainer = trainer
+        undoing.pop_all()
+    return agent
 
 
 def _giving_positions(fallback: Callable[..., Nest], space: Space) -> Callable[..., Nest]:
@@ -386,50 +444,8 @@ def _giving_positions(fallback: Callable[..., Nest], space: Space) -> Callable[.
     return decide
 
 
-def _positive(name: str, value: Any) -> float:
-    if not (isinstance(value, int | float) and value > 0):
-        raise ConfigError(f"{name}: expected a number above 0, but got {value!r:.100}")
-    return value
-
-
-def _count(name: str, value: Any) -> int:
-    return math.ceil(min(_positive(name, value), 2**62))
-
-
-def _reward(name: str, value: Any) -> float:
-    try:
-        if not isinstance(value, str | bytes) and abs(number := float(value)) < LARGEST_FLOAT32:
-            return number
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise ConfigError(f"{name}: expected a finite number, but got {value!r:.100}")
-
-
 def _check_stream(stream: object) -> None:
     try:
         hash(stream)
     except TypeError:
         raise ConfigError(f"stream: expected a name or a number, but got {stream!r:.100}") from None
-
-
-def _decision_bytes(spaces: Spaces) -> int:
-    """Estimates the bytes of one buffered decision: its observation, mask and action, and their copies to send."""
-    return 3 * spaces.frame_bytes + 2 * spaces.action_bytes + _BOOKKEEPING_BYTES
-
-
-def _default_buffer_size(spaces: Spaces) -> int:
-    """Returns 100,000 decisions, or as many as fit in a quarter of the free memory if that is fewer."""
-    free = free_memory()
-    fitting = _USUAL_BUFFER_SIZE if free is None else int(_SHARE_OF_MEMORY * free / _decision_bytes(spaces))
-    return max(min(_USUAL_BUFFER_SIZE, fitting), _LEAST_BUFFER_SIZE)
-
-
-def _refuse_oversized_buffer(spaces: Spaces, size: int) -> None:
-    free = free_memory()
-    each = _decision_bytes(spaces)
-    if free is not None and size * each > free:
-        raise ConfigError(
-            f"buffer_size: {size:,} decisions take {size * each / 2**30:,.1f} GiB with their observations and masks, "
-            f"but {free / 2**30:,.1f} GiB of memory is free. At most {free // each:,} would fit; lower it, or make "
-            "the spaces smaller."
-        )

@@ -15,12 +15,13 @@ from gymnasium.spaces import Box
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.core.errors import ConfigError, TfdistError
 from tfdist.core.experience import Nest
-from tfdist.core.gate_state import FALLBACK
+from tfdist.core.gate_state import FALLBACK, Coverage
 from tfdist.core.key_order import Reordering, fits_in_any_order
 from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import Spaces
 from tfdist.core.threads import holding_exit
 from tfdist.live.agent.problems import Problems
+from tfdist.live.gate.coverage import ChoiceLimits, offered_in
 from tfdist.live.gate.messages import LEARNER, TrafficPlan
 from tfdist.live.gate.routing import Router, Streak
 from tfdist.policy.engines import Decisions, Runner
@@ -40,6 +41,7 @@ class LoadedPolicy:
         self._to_policy = Reordering.between(spaces, program.spaces)
         self._to_agent = Reordering.between(program.spaces, spaces)
         self.program = program
+        self.limits = ChoiceLimits(program.spaces, Coverage())
         self._generator = generator
         self._runner = Runner(program, 1, [generator.random()])
         self._lock = threading.Lock()
@@ -56,8 +58,25 @@ class LoadedPolicy:
             self._runner.load(snapshot)
             self._runner.act(self._blank, None, self._no_noise)  # the first call is slow, and should not be a caller's
             self.snapshot = snapshot
+            self.session = session
             self._source = (session, snapshot.version)
             self.loaded_at = time.monotonic()
+
+    def keep_to(self, coverage: Coverage) -> None:
+        """Sets the choices that this policy's trial has covered, for `covered_part`."""
+        if coverage != self.limits.coverage:
+            self.limits = ChoiceLimits(self.program.spaces, coverage)
+
+    def offered_in(self, frame: list[np.ndarray]) -> Coverage:
+        """Returns the choices that one observation and its action mask offer, in the trainer's order of keys."""
+        return offered_in(self.program.spaces, self._to_policy.frame(frame) if self._to_policy else frame)
+
+    def covered_part(self, frame: list[np.ndarray]) -> list[np.ndarray] | None:
+        """Returns an observation whose mask leaves out the untried choices, or None if no legal choice is untried."""
+        frame = self._to_policy.frame(frame) if self._to_policy else frame
+        if (mask := self.limits.narrowed_mask(frame)) is None:
+            return None
+        return self._to_agent.frame([*frame[:-1], mask]) if self._to_agent else [*frame[:-1], mask]
 
     def decide(self, frame: list[np.ndarray], explore: bool) -> tuple[Decisions, tuple[str, int]]:
         """Returns the action for one observation, with the trainer session and version of the weights used."""
@@ -185,11 +204,23 @@ class Deciders:
         """Adopts the trainer's plan for dividing traffic. No policy is tested until all in the plan are loaded."""
         frozen = {name: self.frozen[name] for name in plan.frozen_policies if name in self.frozen}
         if lacking := [name for name in plan.frozen_policies if name not in frozen]:
-            plan = TrafficPlan(incumbent=FALLBACK if plan.incumbent in lacking else plan.incumbent)
+            plan = TrafficPlan(incumbent=FALLBACK) if plan.incumbent in lacking else plan.without_trials()
+        for name, policy in frozen.items():
+            policy.keep_to(plan.coverage if name == plan.incumbent else Coverage())
         with self._lock:
             self.frozen = frozen
             self.promoted_version = promoted_version
             self.router.follow(plan)
+
+    def serve_as(self, other: "Deciders") -> None:
+        """Gives all traffic to the policy that `other` serves, as a forked process does with its parent's."""
+        if not (served := other.incumbent):
+            return
+        if other.is_direct:
+            self.learner.swap(served.program, served.snapshot, served.session)
+        else:
+            self.add_frozen(served.program, served.snapshot)
+            self.follow(other.router.plan.without_trials(), other.promoted_version)
 
     def assign(
         self, earlier: Streak | None, now: float, stream: Hashable
@@ -247,7 +278,8 @@ class PolicyCache:
         with self._problems.reporting():
             if about.get("gated"):
                 self._deciders.add_frozen(program, snapshot)
-                self._deciders.follow(TrafficPlan(incumbent=snapshot.name), about["promoted_version"])
+                plan = TrafficPlan(incumbent=snapshot.name, coverage=Coverage.from_json(about.get("coverage", {})))
+                self._deciders.follow(plan, about["promoted_version"])
             elif about.get("replaces_fallback", True) or not has_fallback:
                 self._deciders.learner.swap(program, snapshot, session="")
 
@@ -269,6 +301,7 @@ class PolicyCache:
             "gated": not is_direct,
             "replaces_fallback": trainer.is_direct or not is_direct,
             "promoted_version": deciders.promoted_version,
+            "coverage": vars(deciders.router.plan.coverage),
         }
         with self._problems.reporting(), explaining(self._path):
             self._path.parent.mkdir(parents=True, exist_ok=True)

@@ -10,19 +10,19 @@ from dataclasses import dataclass
 
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import Unreachable
-from tfdist.cluster.wire.client import Client
 from tfdist.cluster.wire.connection import Connection
 from tfdist.cluster.wire.transfer import Assembler, PieceSize, next_piece
-from tfdist.core.errors import TfdistError
+from tfdist.core.errors import ConfigError, TfdistError
 from tfdist.core.key_order import Reordering
 from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import Spaces
 from tfdist.live.agent.deciders import Deciders, PolicyCache
+from tfdist.live.agent.forks import ForkSafeClient
+from tfdist.live.agent.forwarder import Forwarder
 from tfdist.live.agent.open_decisions import OpenDecisions
 from tfdist.live.agent.outbox import Outbox, Packet, encode_packet, reorder_packet
 from tfdist.live.agent.problems import Problems
 from tfdist.live.agent.record import Record
-from tfdist.live.agent.relay import Relay
 from tfdist.live.gate.messages import LEARNER, decode_plan, encode_comparison
 from tfdist.policy.program import Program
 from tfdist.reporting.log import package_log
@@ -48,11 +48,11 @@ _OUTCOME_SECONDS = 5.0
 
 @dataclass(frozen=True)
 class SharedState:
-    """The objects that an agent shares with its background thread. `lock` guards the decisions, relay and router."""
+    """The objects that an agent shares with its background thread. `lock` guards all that changes in them."""
 
     spaces: Spaces
     decisions: OpenDecisions
-    relay: Relay
+    forwarder: Forwarder
     deciders: Deciders
     lock: threading.Lock
     problems: Problems
@@ -62,13 +62,22 @@ class Exchange:
     """Calls the trainer from a background thread, for as long as the agent is open."""
 
     def __init__(
-        self, client: Client, state: SharedState, cache: PolicyCache, record: Record | None, has_fallback: bool
+        self,
+        client: ForkSafeClient,
+        state: SharedState,
+        cache: PolicyCache,
+        record: Record | None,
+        has_fallback: bool,
+        waits: bool,
     ) -> None:
         name = f"agent-{socket.gethostname()[:60]}-{uuid.uuid4().hex[:6]}"
         self.outbox = Outbox(state.decisions.counts)
         self.reply: pb.FeedReply | None = None
         """The trainer's latest reply after which the agent had every policy that it should serve."""
         self.connected = False
+        self.refusal: str | None = None
+        """The reason why the trainer has last turned this agent away, until it answers."""
+        self._waits = waits
         self._client = client
         self._state = state
         self._cache = cache
@@ -103,6 +112,7 @@ class Exchange:
             try:
                 self._connection.serve(self._exchange)
             except Exception as error:  # the service goes on whatever has happened here
+                self.refusal = str(error) if isinstance(error, ConfigError) else None
                 self._report_connection(str(error) if isinstance(error, TfdistError) else repr(error))
                 self._expire()
                 self._stopping.wait(_AFTER_ERROR_SECONDS)
@@ -161,14 +171,16 @@ class Exchange:
         try:
             while not self._stopping.is_set():
                 try:
-                    reply = self._feed(welcome.member, reply)
+                    with self._client.barrier:
+                        reply = self._feed(welcome.member, reply)
+                        has_every_policy = self._follow(reply, welcome.session)
                 except Unreachable as error:
                     reply = None
                     self._piece_size.note_failure()
                     self._note_away(error)
                     self._stopping.wait(_RETRY_SECONDS)
                     continue
-                if self._follow(reply, welcome.session) and not self._has_more_to_send(reply):
+                if has_every_policy and not self._has_more_to_send(reply):
                     self._stopping.wait(_PERIOD_SECONDS)
         finally:
             self._disconnect()
@@ -185,12 +197,13 @@ class Exchange:
             comparisons, reported_until = state.deciders.router.take(time.time(), _MOST_COMPARISONS)
             has_sent_all = self._is_closing and bool(last) and self._has_packed_all() and not outbox.next_packet
             posted_until = outbox.next_packet.since if outbox.next_packet else math.inf
-            posted_until = min(posted_until, state.relay.posted_until()) - _NEWCOMER_SECONDS
+            posted_until = min(posted_until, state.forwarder.posted_until()) - _NEWCOMER_SECONDS
             is_leaving = has_sent_all and not self._awaits_outcomes()
         request = pb.FeedRequest(
             member=member,
             sender=self._sender,
             has_fallback=self._has_fallback,
+            waits=self._waits,
             asks_to_save=is_leaving or 2 * max(outbox.decisions, outbox.relayed) >= state.decisions.capacity,
             held=[*self._held.values(), *state.deciders.frozen],
             download=self._download.received,
@@ -210,12 +223,13 @@ class Exchange:
             outbox.note_receipt(reply.taken, reply.saved)
             if not state.decisions.is_shared and (reply.has_peers or state.decisions.awaits_sequels):
                 state.decisions.share(is_first_contact=not self._has_been_answered)
-            state.relay.settle(reply.outcomes, reply.heard_until)
+            state.forwarder.settle(reply.outcomes, reply.heard_until)
         if self._record:
             self._record.note_saved(reply.saved, outbox.saved_note)
         self._has_asked_to_save = is_leaving
         self._is_answering = self._has_been_answered = True
         self._first_contact_by = None
+        self.refusal = None
         return reply
 
     def _make_packet(self) -> Packet | None:
@@ -224,11 +238,11 @@ class Exchange:
         decisions = state.decisions
         delay = 0.0 if decisions.is_shared or self._is_closing else _COPY_AFTER_SECONDS
         with state.lock:
-            since = state.relay.posted_until()
+            since = state.forwarder.posted_until()
             entries = decisions.take(max(min(self._packet_steps, decisions.capacity - self.outbox.decisions), 0))
             most = self._packet_steps if self.outbox.relayed < decisions.capacity else 0
             waiting = decisions.take_copies(most, time.monotonic() - delay)
-            notes = state.relay.take_notes(_NOTES_PER_STEP * most)
+            notes = state.forwarder.take_notes(_NOTES_PER_STEP * most)
             self._packing = len(entries)
         if not (entries or waiting or notes):
             return None
@@ -240,7 +254,7 @@ class Exchange:
                 "the trainer learns only from sampled actions, so it drops the decisions made with explore=False. "
                 "Set explore=True, or train with dqn or sac."
             )
-        copies = [state.relay.encode_copy(entry, self._sender) for entry in waiting]
+        copies = [state.forwarder.encode_copy(entry, self._sender) for entry in waiting]
         data = encode_packet(entries, state.spaces, copies, [note for _, note in notes])
         packet = Packet(number, len(entries), data, len(copies) + len(notes), notes[-1][0] if notes else 0, since)
         with state.lock:
@@ -260,7 +274,7 @@ class Exchange:
         """Checks that every transition, copy and note is in a packet. The caller holds the lock."""
         state = self._state
         has_copied_all = state.decisions.copied_until(math.inf) == math.inf
-        return has_copied_all and not (state.decisions.ready or state.relay.notes or self._packing)
+        return has_copied_all and not (state.decisions.ready or state.forwarder.notes or self._packing)
 
     def _awaits_outcomes(self) -> bool:
         """Checks whether a closing agent's record still lacks what other agents have told the trainer."""
@@ -302,6 +316,15 @@ class Exchange:
         """The number of transitions that no trainer has taken yet. Read this with the lock held."""
         return len(self._state.decisions.ready) + self._packing + self.outbox.unsent_decisions
 
+    def has_room(self) -> bool:
+        """Checks that the trainer is there and keeps up, so that a decision made now will be learned from."""
+        self._waits = True
+        decisions = self._state.decisions
+        if not (self.connected and self.reply) or (decisions.is_shared and self.reply.is_full):
+            return False
+        with self._state.lock:
+            return self.backlog < min(2 * self._packet_steps, max(decisions.capacity // 2, 1))
+
     def close(self) -> None:
         """Sends the remaining decisions until a deadline, and stops the thread. The rest are lost unless on disk."""
         self._flush()
@@ -322,7 +345,7 @@ class Exchange:
                 return
             rewarded = [entry for entry in state.decisions.held.values() if entry.reward is not None]
             lost = self.outbox.give_up(trainer_is_there) + (0 if has_handed_over else len(rewarded))
-            lost += state.relay.unsent_rewards
+            lost += state.forwarder.unsent_rewards
             state.decisions.give_up(has_handed_over)
         if lost:
             package_log.warning(

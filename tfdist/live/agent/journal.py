@@ -17,8 +17,8 @@ from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Nest
 from tfdist.core.formats import RECORD_FORMAT, check_format
 from tfdist.core.spaces import ArraySpec, Layout, Spaces
+from tfdist.live.agent.forwarder import NumberedNote
 from tfdist.live.agent.open_decisions import IDS_OF_A_START, OpenDecision, random_first_id
-from tfdist.live.agent.relay import NumberedNote
 
 _MOST_VALUES = 999
 """The most values that one SQL statement may hold, before SQLite 3.32."""

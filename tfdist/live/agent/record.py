@@ -23,11 +23,13 @@ from tfdist.core.errors import ConfigError, TfdistError
 from tfdist.core.formats import RECORD_FORMAT
 from tfdist.core.spaces import Leaf, Spaces, tensor_names
 from tfdist.core.threads import holding_exit
+from tfdist.live.agent.forks import ForkBarrier
+from tfdist.live.agent.forwarder import Forwarder
 from tfdist.live.agent.journal import DecisionJournal, exact_specs
 from tfdist.live.agent.open_decisions import OpenDecision, OpenDecisions
+from tfdist.live.agent.options import Buffering
 from tfdist.live.agent.outbox import join_rows
 from tfdist.live.agent.problems import Problems
-from tfdist.live.agent.relay import Relay
 from tfdist.offline.seal import ACTION_PART_NAMED_MASK, FORMAT_KEY, SPACES_KEY, sealed
 from tfdist.store.files import WriteError, explaining, make_folder, open_private, replacing, set_aside
 
@@ -53,26 +55,25 @@ class Record:
 
     def __init__(
         self,
-        folder: Path,
-        most_bytes: int | None,
-        most_waiting_rows: int,
+        buffering: Buffering,
         spaces: Spaces,
         decisions: OpenDecisions,
-        relay: Relay,
+        forwarder: Forwarder,
         lock: threading.Lock,
         problems: Problems,
     ) -> None:
-        """Starts recording in `folder`, and restores an earlier process's waiting decisions into `decisions`."""
+        """Starts recording, and restores an earlier process's waiting decisions into `decisions`."""
         self.unrecorded = 0
-        """The number of decisions that were never written, because over `most_waiting_rows` waited for the disk."""
-        self._folder = folder
-        self._most_waiting_rows = most_waiting_rows
+        """The number of decisions that were never written, because too many waited for the disk."""
+        assert buffering.record
+        self._folder = buffering.record
+        self._most_waiting_rows = buffering.most_unwritten_rows
         self._spaces = spaces
         self._decisions = decisions
-        self._relay = relay
+        self._forwarder = forwarder
         self._lock = lock
         self._problems = problems
-        self._files = RecordFiles(folder, spaces, most_bytes)
+        self._files = RecordFiles(buffering.record, spaces, buffering.record_bytes)
         self._writer = _MOST_WRITERS + os.getpid()  # until a journal is claimed
         self._journal_path: Path | None = None
         self._saved_packets = self._deleted_packets = 0
@@ -84,7 +85,7 @@ class Record:
         self._late_at = math.inf
         with contextlib.ExitStack() as stack:
             entries = self._open(stack)
-            relay.restore(self._journal.read_notes())
+            forwarder.restore(self._journal.read_notes())
             self._stack = stack.pop_all()
         self.sender: str = self._journal.name
         self._packed = sorted((entry for entry in entries if entry.packet), key=lambda entry: entry.packet)
@@ -92,7 +93,7 @@ class Record:
         decisions.changed = set()
         decisions.on_finished.append(lambda entry: self._finished.append(entry))
         decisions.continue_ids(self._journal.earlier_ids, self._journal.next_id)
-        relay.unwritten = deque(maxlen=decisions.capacity)
+        forwarder.unwritten = deque(maxlen=decisions.capacity)
         self._restore(entries)
         self._thread = threading.Thread(target=self._run, name="tfdist-record", daemon=True)
         self._thread.start()
@@ -100,7 +101,7 @@ class Record:
     def _restore(self, entries: Sequence[OpenDecision]) -> None:
         self._finished += [entry for entry in entries if (entry.is_transition or entry.is_gone) and not entry.has_row]
         self._decisions.restore([entry for entry in entries if not entry.is_gone], time.monotonic())
-        self._relay.reward_adopted_decisions()
+        self._forwarder.reward_adopted_decisions()
 
     def _open(self, stack: contextlib.ExitStack) -> list[OpenDecision]:
         """Opens a database of waiting decisions that no other process uses, and returns the decisions in it."""
@@ -183,7 +184,7 @@ class Record:
             self._journal.write_packet(entries)
         with self._lock:
             for _, note in notes:
-                self._relay.add(note)
+                self._forwarder.add(note)
             self._restore([entry for entry in entries if entry.id not in self._decisions.held])
         self._write_notes()
         path.unlink()
@@ -195,6 +196,7 @@ class Record:
         return packed
 
     def _run(self) -> None:
+        barrier = ForkBarrier()
         is_last = False
         due = time.monotonic()
         while not is_last:
@@ -202,10 +204,11 @@ class Record:
             self._late_at = due + _LATE_SECONDS
             is_last = self._stopping.wait(due - time.monotonic())
             try:
-                if time.monotonic() > self._adopt_at or (is_last and self._relay.notes):
-                    self._adopt_journals()
-                self._write(at_once=is_last)
-                self._write_notes()
+                with barrier:
+                    if time.monotonic() > self._adopt_at or (is_last and self._forwarder.notes):
+                        self._adopt_journals()
+                    self._write(at_once=is_last)
+                    self._write_notes()
             except Exception as error:  # the service goes on whatever has happened here
                 self._problems.report(f"record: some decisions were lost, after {error!r}")
         with self._writing:
@@ -249,7 +252,7 @@ class Record:
 
     def _write_notes(self) -> None:
         """Saves the rewards for other agents' decisions, and the ends of episodes, until the trainer has saved them."""
-        unwritten = self._relay.unwritten
+        unwritten = self._forwarder.unwritten
         assert unwritten is not None
         with self._lock:
             notes = list(unwritten)

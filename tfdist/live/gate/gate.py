@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from tfdist.config.data import DeploymentSettings
-from tfdist.core.gate_state import FALLBACK, Evidence, GateState, both_readings
+from tfdist.core.gate_state import FALLBACK, Coverage, Evidence, GateState, both_readings
 from tfdist.live.gate.messages import Comparison, TrafficPlan
 
 Verdict = Literal["promoted", "rejected", "withdrawn", "withdrawn in long runs"]
@@ -84,6 +84,7 @@ class Gate:
         seconds = check.run_seconds if check and check.run_seconds else self._block_seconds
         return TrafficPlan(
             incumbent=state.incumbent,
+            coverage=state.incumbent_coverage,
             challengers=tuple(challengers),
             has_learner=has_learner and not check,
             group_size=2 if check else math.ceil(2 / self._settings.share - 1e-9),
@@ -105,6 +106,7 @@ class Gate:
         state.candidate = state.last_candidate = name
         state.candidates += 1
         state.for_candidate = both_readings()
+        state.candidate_coverage = Coverage()
         self._candidates_missing_rewards = 0
         return True
 
@@ -136,6 +138,7 @@ class Gate:
             self._checks.note_group(level, len(comparison.totals), comparison.began, unit_seconds, is_promoted)
         if comparison.challenger == self.state.candidate:
             self._candidates_missing_rewards += int(comparison.missing[0])
+            self.state.candidate_coverage |= comparison.coverage
             return self._judge_candidate(outcomes)
         return self._judge_incumbent(outcomes) if comparison.challenger == FALLBACK else None
 
@@ -216,6 +219,7 @@ class Gate:
     def _replace_incumbent(self, name: str) -> None:
         self._checks.note_new_incumbent(replaces_fallback=self.state.incumbent == FALLBACK)
         self.state.incumbent = name
+        self.state.incumbent_coverage = Coverage() if name == FALLBACK else self.state.candidate_coverage
         self.state.candidate = None
         self.state.for_fallback = both_readings()
 

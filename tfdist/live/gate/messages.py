@@ -1,14 +1,14 @@
 """The messages of live A/B tests: a trainer's traffic plan, an agent's results, and the reply to `tfdist pin`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import BadReport
-from tfdist.core.gate_state import FALLBACK
+from tfdist.core.gate_state import FALLBACK, Coverage
 
 LEARNER = "learner"
 """The name that stands for the newest policy, whose weights keep changing, in a plan for dividing traffic."""
@@ -26,6 +26,8 @@ class TrafficPlan:
     """
 
     incumbent: str
+    coverage: Coverage = field(default_factory=Coverage)
+    """The choices that the serving policy's trial covered. It is kept off any others."""
     challengers: tuple[str, ...] = ()
     """The names of the policies that are tested, in turn, against the policy that serves most traffic."""
     has_learner: bool = False
@@ -43,6 +45,10 @@ class TrafficPlan:
     """
     seed: int = 0
     """The random seed that makes all agents give a block of time to the same policy."""
+
+    def without_trials(self) -> "TrafficPlan":
+        """Returns the plan in which the serving policy gets all the traffic."""
+        return TrafficPlan(incumbent=self.incumbent, coverage=self.coverage)
 
     @property
     def divides_by_stream(self) -> bool:
@@ -83,10 +89,17 @@ class Comparison:
     ended: float
     """The time at which this A/B comparison ended. It equals `began` unless traffic is divided by time."""
     block_seconds: float
+    coverage: Coverage = field(default_factory=Coverage)
+    """The choices that the tested policy was offered."""
 
 
 def encode_plan(plan: TrafficPlan) -> pb.Plan:
-    return pb.Plan(**vars(plan))
+    return pb.Plan(**_as_plain(plan))
+
+
+def _as_plain(value: TrafficPlan | Comparison) -> dict[str, Any]:
+    fields = {key: item.tolist() if isinstance(item, np.ndarray) else item for key, item in vars(value).items()}
+    return {**fields, "coverage": vars(value.coverage)}
 
 
 def decode_plan(message: pb.Plan) -> TrafficPlan:
@@ -94,18 +107,20 @@ def decode_plan(message: pb.Plan) -> TrafficPlan:
 
 
 def _fields(message: pb.Plan | pb.Comparison, **converted: Any) -> dict[str, Any]:
-    return {name: getattr(message, name) for name in message.DESCRIPTOR.fields_by_name} | converted
+    fields = {name: getattr(message, name) for name in message.DESCRIPTOR.fields_by_name}
+    coverage = message.coverage
+    fields["coverage"] = Coverage(tuple(coverage.offers), tuple(coverage.lowest), tuple(coverage.highest))
+    return fields | converted
 
 
 def encode_comparison(comparison: Comparison) -> pb.Comparison:
-    return pb.Comparison(
-        **{key: value.tolist() if isinstance(value, np.ndarray) else value for key, value in vars(comparison).items()}
-    )
+    return pb.Comparison(**_as_plain(comparison))
 
 
 def decode_comparison(message: pb.Comparison) -> Comparison:
     totals, counts, missing = (np.array(x, np.float64) for x in (message.totals, message.counts, message.missing))
     numbers = [*totals, message.began, message.ended, message.block_seconds]
+    numbers += [*message.coverage.lowest, *message.coverage.highest]
     if (message.lowest, message.highest) != (math.inf, -math.inf):  # the two are infinite if no reward came
         numbers += [message.lowest, message.highest]
     if not (1 < len(totals) == len(counts) == len(missing) and (np.abs(numbers) < 1e100).all()):

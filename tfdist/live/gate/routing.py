@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tfdist.core.gate_state import Coverage
 from tfdist.live.gate.messages import LEARNER, Comparison, TrafficPlan
 from tfdist.live.gate.rows import stream_key
 
@@ -40,6 +41,15 @@ class Streak:
     block_end: float | None = None
     """The end of the block of time, if the streak may span agents. It then counts where its last decision was made."""
 
+    @property
+    def is_on_trial(self) -> bool:
+        """True if the streak's rewards count for the policy under test."""
+        return self.unit is self.unit.group.challenger
+
+    def note_offer(self, offered: Coverage) -> None:
+        """Records the choices that the policy under test was offered in one decision."""
+        self.unit.group.coverage |= offered
+
     def settle(self, reward: float | None, successor_clock: float = math.inf) -> None:
         """Adds one decision's reward to its policy's total in an A/B comparison, or with None counts it as missing.
 
@@ -67,6 +77,7 @@ class _TrialGroup:
             self.challenger.decider = plan.challengers[number % len(plan.challengers)]
         if plan.has_learner:
             learner.decider = LEARNER
+        self.coverage = Coverage()
         self.given_units = 0
         self.unsettled = 0
         self.lowest = math.inf
@@ -88,6 +99,7 @@ class _TrialGroup:
             began=self.began,
             ended=self.ended,
             block_seconds=self.plan.block_seconds,
+            coverage=self.coverage,
         )
 
 
@@ -113,7 +125,7 @@ class Router:
 
     def stop_trials(self) -> None:
         """Stops A/B tests and gives all traffic to the serving policy, for use while no trainer can judge a test."""
-        self.follow(TrafficPlan(incumbent=self.plan.incumbent))
+        self.follow(self.plan.without_trials())
         self._waiting.clear()
 
     def assign(self, earlier: Streak | None, now: float, stream: Hashable = None) -> tuple[str, Streak | None]:

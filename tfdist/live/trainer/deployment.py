@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tfdist.config.data import DeploymentSettings
 from tfdist.core.errors import TfdistError
-from tfdist.core.gate_state import FALLBACK
+from tfdist.core.gate_state import FALLBACK, Coverage
 from tfdist.core.snapshot import Snapshot
 from tfdist.live.gate.gate import BlockMerger, Gate, Verdict
 from tfdist.live.gate.messages import LEARNER, Comparison, TrafficPlan
@@ -96,7 +96,9 @@ class Deployment:
     def _held_plan(self) -> TrafficPlan | None:
         """Returns the traffic plan that a pinned version or shadow mode forces, or None if A/B tests decide."""
         if pinned := self.pins.pinned:
-            return TrafficPlan(incumbent=pinned.name)
+            state = self._gate.state
+            coverage = state.incumbent_coverage if pinned.name == state.incumbent else Coverage()
+            return TrafficPlan(incumbent=pinned.name, coverage=coverage)
         return TrafficPlan(incumbent=FALLBACK) if self.pins_fallback or self.mode == "shadow" else None
 
     def _follow_gate(self, comparisons: list[Comparison]) -> TrafficPlan:

@@ -77,14 +77,19 @@ class TransitionQueue:
     on_dropped: Callable[[str, int, DropReason], None]  # takes the sender, and the number of transitions
     is_paused: bool = False
     """True while agents are pinned to one policy version, so that an on-policy learner has nothing to learn from."""
+    agents_wait: bool = False
+    """True once an agent has said that it waits for room. The queue is then kept short, and drops nothing for room."""
     pieces: deque[Transitions] = field(default_factory=deque)
     rows: int = 0
     _bytes: int = 0
     _limit: int = _FIRST_LIMIT
+    _wanted: int = 1
 
     @property
     def has_room(self) -> bool:
-        """True if agents may send more transitions. Always true on-policy, where a full queue drops its oldest."""
+        """True if agents may send more. Unless they wait, that is always so on-policy, where the oldest are dropped."""
+        if self.agents_wait:
+            return self.rows < self._wanted and not (self.on_policy and self.is_paused)
         return self.on_policy or not self._is_full()
 
     def _is_full(self) -> bool:
@@ -97,7 +102,7 @@ class TransitionQueue:
             self.on_dropped(piece.sender, piece.rows, "paused")
         else:
             self.append(self._keep(piece, piece.experience.policy_versions[:, 0] != NOT_SAMPLED, "unsampled"))
-            while self._is_full():
+            while self._is_full() and not self.agents_wait:
                 oldest = self._pop()
                 self.on_dropped(oldest.sender, oldest.rows, "behind")
 
@@ -117,6 +122,7 @@ class TransitionQueue:
 
     def take(self, version: int, wanted: int) -> list[Transitions] | None:
         """Removes and returns the `wanted` oldest transitions that policy `version` can use, or None if too few."""
+        self._wanted = wanted
         self._limit = max(_QUEUED_BATCHES * wanted, _FIRST_LIMIT // 8)
         if self.on_policy and self.rows >= wanted:
             self._drop_stale(version)
@@ -211,7 +217,9 @@ class AgentInbox(Inbox):
             if packet.experience is not None:
                 self.queue.put(Transitions(sender, packet.experience).keep(np.array([*is_new.values()])))
             episodes = zip(message.episode_ids, message.episode_returns, message.episode_lengths, strict=True)
-            self._uncounted_episodes += [Episode(total, length, 0) for key, total, length in episodes if not key or is_new.get(key)]
+            self._uncounted_episodes += [
+                Episode(total, length, 0) for key, total, length in episodes if not key or is_new.get(key)
+            ]
             for copy in message.copies:
                 self.ledger.add_copy(copy)
             for note in message.notes:

@@ -298,7 +298,9 @@ class Ledger:
         waiting = pb.Packet(copies=self._open.values(), notes=[*self._early_rewards.values(), *ends])
         outcomes = pb.Packet(copies=self._outcomes.values())
         # Though these are finished, each may yet be the sequel of a decision that is not.
-        sequels = pb.Packet(copies=[one for one in events if isinstance(one, pb.DecisionCopy) and one.id not in self._open])
+        sequels = pb.Packet(
+            copies=[one for one in events if isinstance(one, pb.DecisionCopy) and one.id not in self._open]
+        )
         return {
             "finished": np.array(self._finished.ranges, np.int64),
             "waiting": np.frombuffer(waiting.SerializeToString(), np.uint8),

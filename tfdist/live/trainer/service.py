@@ -75,6 +75,7 @@ class AgentService:
             link = self._links.setdefault(member, _Link())
         if not (member.ready and member.task.job == "agent" and 0 < len(request.sender) <= 200):
             raise Refused("only an agent that has called Prepare, and names its sender, may feed")
+        self.inbox.queue.agents_wait |= request.waits
         if request.HasField("packet") and (packet := link.upload.add(request.packet)):
             self._take(member, request.sender, request.packet.name, packet)
         if request.asks_to_save:

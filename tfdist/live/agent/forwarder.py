@@ -16,7 +16,7 @@ from tfdist.live.gate.rows import RowCodec, stream_key
 NumberedNote = tuple[int, pb.Note]
 
 
-class Relay:
+class Forwarder:
     """Queues an agent's notes for the trainer, and applies the trainer's answers. The caller holds the lock.
 
     A note is a reward for a decision that this agent does not hold, or the end of an episode.
@@ -120,6 +120,7 @@ class Relay:
     def _take_sequel(self, entry: OpenDecision, sequel: pb.Sequel) -> None:
         if not sequel.frame:
             entry.following = entry.frame
+            self._decisions.idle_streams += not (sequel.terminated or entry.is_restored)
         elif not entry.following or self._codec.encode_frame(entry.following) != sequel.frame:  # its own is not rounded
             entry.following = self._codec.decode_frames([sequel.frame])
         entry.terminated = sequel.terminated

@@ -1,0 +1,1 @@
+"""`tfdist serve`: an agent, or a stored policy, behind HTTP and JSON."""
