@@ -169,6 +169,47 @@ spec:
   - name: grpc
     port: 2222
 ---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: cartpole
+  labels:
+    app.kubernetes.io/name: tfdist
+    app.kubernetes.io/instance: cartpole
+automountServiceAccountToken: false
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: cartpole
+  labels:
+    app.kubernetes.io/name: tfdist
+    app.kubernetes.io/instance: cartpole
+rules:
+- apiGroups:
+  - batch
+  resources:
+  - jobs
+  resourceNames:
+  - cartpole-chief
+  verbs:
+  - get
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: cartpole
+  labels:
+    app.kubernetes.io/name: tfdist
+    app.kubernetes.io/instance: cartpole
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: cartpole
+subjects:
+- kind: ServiceAccount
+  name: cartpole
+---
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -369,6 +410,8 @@ spec:
           valueFrom:
             fieldRef:
               fieldPath: "metadata.annotations['batch.kubernetes.io/job-completion-index']"
+        - name: TFDIST_CHIEF_JOB
+          value: cartpole-chief
         ports:
         - name: grpc
           containerPort: 2222
@@ -384,6 +427,8 @@ spec:
           mountPath: /mnt/config
         - name: scratch
           mountPath: /tmp
+        - name: account
+          mountPath: /mnt/account
         securityContext:
           allowPrivilegeEscalation: false
           readOnlyRootFilesystem: true
@@ -414,8 +459,21 @@ spec:
           name: cartpole
       - name: scratch
         emptyDir: {}
+      - name: account
+        projected:
+          sources:
+          - serviceAccountToken:
+              path: token
+          - configMap:
+              name: kube-root-ca.crt
+          - downwardAPI:
+              items:
+              - path: namespace
+                fieldRef:
+                  fieldPath: metadata.namespace
       subdomain: cartpole
       restartPolicy: Never
+      serviceAccountName: cartpole
 ---
 apiVersion: batch/v1
 kind: Job
@@ -485,6 +543,8 @@ spec:
           valueFrom:
             fieldRef:
               fieldPath: "metadata.annotations['batch.kubernetes.io/job-completion-index']"
+        - name: TFDIST_CHIEF_JOB
+          value: cartpole-chief
         ports:
         - name: grpc
           containerPort: 2222
@@ -500,6 +560,8 @@ spec:
           mountPath: /mnt/config
         - name: scratch
           mountPath: /tmp
+        - name: account
+          mountPath: /mnt/account
         securityContext:
           allowPrivilegeEscalation: false
           readOnlyRootFilesystem: true
@@ -512,5 +574,18 @@ spec:
           name: cartpole
       - name: scratch
         emptyDir: {}
+      - name: account
+        projected:
+          sources:
+          - serviceAccountToken:
+              path: token
+          - configMap:
+              name: kube-root-ca.crt
+          - downwardAPI:
+              items:
+              - path: namespace
+                fieldRef:
+                  fieldPath: metadata.namespace
       subdomain: cartpole
       restartPolicy: Never
+      serviceAccountName: cartpole

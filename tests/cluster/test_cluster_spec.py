@@ -11,7 +11,7 @@ from tfdist.cluster import spec
 from tfdist.cluster.launch.role import about_unused_tf_config, find_role
 from tfdist.cluster.processes import resources
 from tfdist.config.sections import ClusterSettings
-from tfdist.training.setup import describe_device
+from tfdist.training.devices import choose_device
 
 
 def role(cluster, job, index=0, **listed):
@@ -102,7 +102,6 @@ def test_a_cpu_quota_limits_the_parallelism(tmp_path, monkeypatch, files):
     resources.tune_tensorflow()
     assert len(spec.place(tfdist.Config(env="X")).tasks("worker")) == 3
     assert os.environ["TF_NUM_INTRAOP_THREADS"] == os.environ["TF_NUM_INTEROP_THREADS"] == "3"
-    assert os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] == "true"
 
 
 def test_a_list_of_envs_sets_their_number():
@@ -124,7 +123,7 @@ def test_a_chief_whose_pod_asked_for_gpus_that_are_missing_fails_with_the_image_
         if variable["name"] == "TFDIST_GPUS":
             monkeypatch.setenv(variable["name"], variable["value"])
     with pytest.raises(tfdist.ConfigError, match=r"asked for 99.*tensorflow\[and-cuda\]"):
-        describe_device()
+        choose_device(tfdist.Config(env="A"))
 
 
 def test_any_namespace_may_scrape_the_metrics_but_reach_no_other_port():

@@ -1,16 +1,19 @@
 """A real API server, on loopback, judges the manifests."""
 
-import contextlib
 import json
 import os
-import subprocess
+import threading
+import time
 
 import pytest
-from keys import make_certificate
+from control_plane import ControlPlane
 from pods import manifests, objects, pods
-from processes import ROOT, Command, free_address, program, wait_until
+from processes import ROOT, free_address, wait_until
 
+import tfdist
 from tfdist.cli import main
+from tfdist.cluster.host import host
+from tfdist.cluster.spec import Task
 
 CONFIG = ROOT / "configs/cartpole.yaml"
 EVERYTHING = ["--gpus", 1, "--token-secret", "t", "--tls-secret", "s", "metrics_port=9090", "cluster.evaluator=e:1"]
@@ -19,51 +22,8 @@ EVERYTHING += ["--claim", "c", "env_kwargs={api_key: literal, region: '${env:REG
 
 @pytest.fixture(scope="module")
 def kubectl(tmp_path_factory):
-    programs = {name: program(name) for name in ("etcd", "kube-apiserver", "kube-controller-manager", "kubectl")}
-    folder = tmp_path_factory.mktemp("kubernetes")
-    keys = make_certificate(folder / "keys", "localhost")
-    clients, peers, api = (free_address().replace("localhost", "127.0.0.1") for _ in range(3))
-    (folder / "tokens.csv").write_text("secret,tester,1,system:masters\n")
-    etcd = [programs["etcd"], "--unsafe-no-fsync", f"--initial-cluster=default=http://{peers}"]
-    etcd += [f"--{kind}-client-urls=http://{clients}" for kind in ("listen", "advertise")]
-    etcd += [f"--{kind}-peer-urls=http://{peers}" for kind in ("listen", "initial-advertise")]
-    options = {
-        "etcd-servers": f"http://{clients}",
-        "bind-address": "127.0.0.1",
-        "advertise-address": "127.0.0.1",
-        "secure-port": api.split(":")[1],
-        "endpoint-reconciler-type": "none",
-        "tls-cert-file": keys / "tls.crt",
-        "tls-private-key-file": keys / "tls.key",
-        "token-auth-file": "tokens.csv",
-        "service-account-issuer": "https://localhost",
-        "service-account-key-file": keys / "tls.key",
-        "service-account-signing-key-file": keys / "tls.key",
-        "service-cluster-ip-range": "10.96.0.0/24",
-    }
-    access = [f"--server=https://localhost:{options['secure-port']}", f"--certificate-authority={keys / 'ca.crt'}"]
-    access += ["--token=secret", f"--cache-dir={folder}", "--kubeconfig=/dev/null"]
-
-    def kubectl(*words, text=None):
-        return subprocess.run(
-            [programs["kubectl"], *access, *words], input=text, capture_output=True, text=True, timeout=90
-        )
-
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(Command(etcd, folder))
-        flags = [f"--{name}={value}" for name, value in options.items()]
-        server = stack.enter_context(Command([programs["kube-apiserver"], *flags], folder))
-        server.until(lambda: kubectl("get", "namespace", "default").returncode == 0, "it was ready")
-        kubectl("label", "namespace", "default", "pod-security.kubernetes.io/warn=restricted").check_returncode()
-        user = {"name": "test", "user": {"token": "secret"}}
-        cluster = {"server": access[0].partition("=")[2], "certificate-authority": str(keys / "ca.crt")}
-        context = {"name": "test", "context": {"cluster": "test", "user": "test"}}
-        config = {"clusters": [{"name": "test", "cluster": cluster}], "users": [user], "contexts": [context]}
-        (folder / "kubeconfig").write_text(json.dumps({**config, "current-context": "test"}))
-        controllers = "--controllers=statefulset,serviceaccount,garbagecollector,pvc-protection"
-        flags = ["--kubeconfig=kubeconfig", "--secure-port=0", "--leader-elect=false", controllers]
-        stack.enter_context(Command([programs["kube-controller-manager"], *flags], folder))
-        yield kubectl
+    with ControlPlane(tmp_path_factory.mktemp("kubernetes")) as control_plane:
+        yield control_plane
 
 
 def create(kubectl, text):
@@ -72,12 +32,12 @@ def create(kubectl, text):
     )
 
 
-@pytest.mark.parametrize("kind", ["job", "tfjob"])
+@pytest.mark.parametrize("kind", ["job", "jobset", "tfjob"])
 def test_the_manifests_pass_the_strictest_admission(kubectl, kind):
-    if kind == "tfjob":
-        schema = os.environ.get("TFDIST_TFJOB_SCHEMA") or pytest.skip("needs TFDIST_TFJOB_SCHEMA")
-        kubectl("create", "-f", schema).check_returncode()
-        wait_until(lambda: kubectl("get", "tfjobs").returncode == 0, "TFJob to be served")
+    if kind != "job":
+        variable = f"TFDIST_{kind.upper()}_SCHEMA"
+        kubectl.must("create", "-f", os.environ.get(variable) or pytest.skip(f"needs {variable}"))
+        wait_until(lambda: kubectl("get", f"{kind}s").returncode == 0, "it to be served")
     for more in ([], EVERYTHING):
         text = manifests(CONFIG, "--image", "example/tfdist:1", "--kind", kind, *more)
         done = create(kubectl, text)
@@ -101,6 +61,33 @@ def test_a_live_run_gets_servers_that_its_service_selects(kubectl):
     assert pod["spec"]["containers"][0]["command"][-2:] == ["--fallback", "rules:lean"]
     secrets = [value for item in objects(text) if item["kind"] == "Secret" for value in item["data"].values()]
     assert len(set(secrets)) == 2
+
+
+def test_a_jobset_names_each_pod_as_its_controller_does():
+    words = ["--image=i", "--name=run", "--kind=jobset", "--gpus=1", "cluster.learner=[a:1, b:1]", "security.open=true"]
+    items = {item["kind"]: item for item in objects(manifests(CONFIG, *words))}
+    cluster = objects(items["ConfigMap"]["data"]["config.yaml"])[0]["cluster"]
+    for job in items["JobSet"]["spec"]["replicatedJobs"]:
+        name, spec = job["name"], job["template"]["spec"]
+        assert cluster[name] == [f"run-{name}-0-{index}.run:2222" for index in range(spec["completions"])]
+        limits = spec["template"]["spec"]["containers"][0]["resources"]["limits"]
+        assert ("nvidia.com/gpu" in limits) == (name == "learner")
+
+
+def test_a_worker_waits_for_a_pending_chief_and_ends_once_that_has_failed(kubectl, tmp_path, monkeypatch):
+    kubectl.must("apply", "-f=-", text=manifests(CONFIG, "--image=i", "--name=late"))
+    (chief,) = wait_until(lambda: kubectl.items("pods", "-l=job-name=late-chief"), "the chief's pod")
+    kubectl.write_account("late", tmp_path)
+    assert kubectl("get", "job", "late-ps", "--as=system:serviceaccount:default:late").returncode
+    monkeypatch.setattr("tfdist.cluster.launch.chief_job.ACCOUNT_FOLDER", tmp_path)
+    variables = {"KUBERNETES_SERVICE_HOST": "localhost", "KUBERNETES_SERVICE_PORT": kubectl.port}
+    for name, value in {**variables, "TFDIST_CHIEF_JOB": "late-chief"}.items():
+        monkeypatch.setenv(name, value)
+    threading.Timer(5, kubectl.set_status, [chief["metadata"]["name"], 2]).start()
+    began = time.monotonic()
+    with pytest.raises(tfdist.ConfigError, match="the chief's Job has failed for good"):
+        host([Task("worker")], free_address(), tfdist.Config(env="A", timeouts={"join": 2}, start_method="exec"))
+    assert 5 < time.monotonic() - began < 60
 
 
 def test_deleting_what_was_applied_keeps_the_chiefs_claims(kubectl):
@@ -137,7 +124,7 @@ def test_the_users_text_stays_text(kubectl):
     assert objects(config_map["data"]["config.yaml"])[0]["env_kwargs"] == {"note": note}
 
 
-@pytest.mark.parametrize("kind", ["job", "tfjob"])
+@pytest.mark.parametrize("kind", ["job", "jobset", "tfjob"])
 def test_the_rendered_examples_are_current(kind):
     command = f"tfdist manifests configs/cartpole.yaml --image tfdist --kind {kind} --token-secret tfdist-token"
     expected = f"# {command}\n" + manifests(CONFIG, *command.split()[3:])

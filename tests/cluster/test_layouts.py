@@ -23,7 +23,7 @@ SETTINGS = {
 }
 STOCK_SERVER = """
 import json, sys, tensorflow as tf
-from tfdist.cluster.ps.main import hold_to_loopback
+from tfdist.cluster.tensorflow_ports import hold_to_loopback
 cluster = json.loads(sys.argv[1])
 server = tf.distribute.Server(tf.train.ClusterSpec(cluster), job_name="ps", task_index=0, start=False)
 hold_to_loopback(int(cluster["ps"][0].split(":")[1]))  # only so that the test opens no port to other hosts

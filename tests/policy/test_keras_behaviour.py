@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ tf = import_tensorflow()
 import keras  # noqa: E402
 from keras import layers  # noqa: E402
 
+from tfdist.algorithms.compiled import Compiled  # noqa: E402
 from tfdist.policy.tracing import trace_function, trace_loss  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("linear_value_model")
@@ -194,7 +196,29 @@ def test_a_gpu_does_not_change_the_graphs_for_workers(monkeypatch):
         gradient_graph, run.snapshot(), [*flatten(steps_of(run, toys.Match, 8)), np.float32([0, 1, 8, 1])]
     )[1]
     assert np.abs(gradient).max() > 0
-    assert rnn._is_gpu_available(), "the chief's own updates keep the GPU's ops"
+    assert rnn._is_gpu_available(), "the user's own code keeps the GPU's ops"
+
+
+def test_a_learner_with_a_gpu_keeps_a_masked_lstm_off_cudnn(monkeypatch):
+    x = keras.Input((3, 1))
+    model = keras.Model(x, layers.LSTM(2)(layers.Masking()(x)))
+    monkeypatch.setattr(sys.modules["keras.src.backend.tensorflow.rnn"], "_is_gpu_available", lambda: True)
+    padded_on_the_left = np.float32([[[0], [1], [2]]])
+    found = Compiled(model, xla=False)(padded_on_the_left)
+    monkeypatch.undo()
+    np.testing.assert_allclose(found, model(padded_on_the_left), atol=1e-6)
+
+
+def test_an_update_runs_without_xla_if_cuda_lacks_libdevice(monkeypatch):
+    def fail(*_, **__):
+        raise tf.errors.InternalError(None, None, "libdevice not found at ./libdevice.10.bc")
+
+    function = tf.function
+    broken = SimpleNamespace(get_concrete_function=lambda *_: fail)
+    monkeypatch.setattr(
+        tf, "function", lambda call, jit_compile=False, **more: broken if jit_compile else function(call, **more)
+    )
+    assert Compiled(lambda x: 2 * x, xla=None)(1.5) == 3
 
 
 def test_another_keras_backend_is_named():

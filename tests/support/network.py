@@ -63,8 +63,12 @@ class Network(contextlib.ExitStack):
         """Unplugged, the host's packets vanish, and nothing tells it so."""
         self._run("switch", "link", "set", self._cable(name), *(["master", "bridge"] if plugged else ["nomaster"]))
 
+    def prefix(self, name):
+        """The words that run a command in a host's network."""
+        return [self._ip, "netns", "exec", f"{self._prefix}-{name}"]
+
     def start(self, name, words, folder=None, env=None, volumes=None):
         mounts = [part for path, source in (volumes or {}).items() for part in (source, path)]
-        enter = [self._ip, "netns", "exec", f"{self._prefix}-{name}", "unshare", "--uts", "sh", "-c", ENTER, "sh"]
+        enter = [*self.prefix(name), "unshare", "--uts", "sh", "-c", ENTER, "sh"]
         words = [*enter, name.partition(".")[0], self._folder, *mounts, "--", *words]
         return self.enter_context(Command(words, folder or self._folder, env))

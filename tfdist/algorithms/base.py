@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tfdist.algorithms.compiled import Compiled
 from tfdist.algorithms.returns import discount_over
+from tfdist.algorithms.shared_update import SharedUpdate
 from tfdist.config.algorithms import AlgorithmSettings
 from tfdist.config.values import Schedule
 from tfdist.core.experience import Array, Experience, Nest
@@ -114,6 +115,11 @@ class Algorithm(ABC):
         if xla is None and (is_brief or len(self.blueprint.spaces.observation.leaves) > _XLA_MAX_LEAVES):
             xla = False
         return Compiled(function, xla)
+
+    def _compile_update(self, function: Callable[..., Nest]) -> Compiled | SharedUpdate:
+        """Compiles a built-in algorithm's gradient steps, for all the run's learners to share."""
+        learners = self.blueprint.learners
+        return SharedUpdate(function, learners, self.blueprint.warn) if learners else self.compile(function)
 
 
 class GradientAlgorithm(Algorithm):

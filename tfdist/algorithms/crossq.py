@@ -18,6 +18,7 @@ from tfdist.core.experience import Experience, Nest, map_nested
 from tfdist.policy.blueprint import InputPlan
 from tfdist.policy.keras_backend import keras
 from tfdist.policy.models import Encoder, Style
+from tfdist.policy.sharding import moments, split_rows
 from tfdist.policy.user_models import Variable
 
 MOMENTUM = 0.99
@@ -45,7 +46,7 @@ class BatchRenorm(keras.layers.Layer):
         running_deviation = tf.sqrt(self.variance + EPSILON)
         if not training:
             return (x - self.mean) * (self.scale / running_deviation) + self.shift
-        mean, variance = tf.nn.moments(x, 0)
+        mean, variance = moments(x, [0])
         deviation = tf.sqrt(variance + EPSILON)
         # The ratio and offset move the result towards what the running statistics give. They take no gradient.
         ratio = tf.clip_by_value(deviation / running_deviation, 1 / MAX_SCALE, MAX_SCALE)
@@ -97,8 +98,11 @@ class CrossQ(SoftActor):
         return trained, [variable for critic in self.critics for variable in critic.variables]
 
     def q_values(self, observations: Nest, unit_actions: tf.Tensor, training: bool = False) -> tf.Tensor:
-        observations = self.critic_inputs.normalizer(observations)
-        return tf.stack([critic(observations, unit_actions, training=training) for critic in self.critics])
+        def values(inputs: tuple[Nest, tf.Tensor]) -> list[tf.Tensor]:
+            normalized = self.critic_inputs.normalizer(inputs[0])
+            return [critic(normalized, inputs[1], training=training) for critic in self.critics]
+
+        return tf.stack(split_rows(values, (observations, unit_actions)))
 
     def values_and_targets(self, minibatch: dict[str, Nest]) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the two critics' values, `[2, N]`, and their targets. The critics' running statistics are updated."""

@@ -22,7 +22,7 @@ class Impala(ActorCritic):
     def __init__(self, settings: ImpalaSettings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint)
         self.extra_loss = ExtraLoss(settings, self.network, settings.unroll_steps, settings.unrolls)
-        self._learn_compiled = self.compile(self._learn)
+        self._learn_compiled = self._compile_update(self._learn)
 
     def warm_up(self, blank: Experience) -> None:
         self._learn_compiled.warm_up(blank, blank.rewards, self.update_arguments(blank, 0))

@@ -89,7 +89,7 @@ class OffPolicy(Algorithm):
         longest = _PRIORITIZED_CHUNK if settings.priority_exponent else 256  # priorities change between chunks
         chunks = math.ceil(per_batch / max(min(_CHUNK_BYTES // minibatch_bytes, longest), 1))
         self._chunk = math.ceil(per_batch / chunks)
-        self._learn_compiled = self.compile(self.learn)
+        self._learn_compiled = self._compile_update(self.learn)
 
     @abstractmethod
     def learn(self, drawn: dict[str, Nest], count: tf.Tensor, now: Scheduled) -> tuple[Metrics, tf.Tensor]:

@@ -21,6 +21,7 @@ from tfdist.config.algorithms import BuiltInSettings
 from tfdist.core.errors import ConfigError, Warn
 from tfdist.policy.keras_backend import keras
 from tfdist.policy.network import Network
+from tfdist.policy.sharding import mean_over_learners
 from tfdist.policy.tracing import dense_gradients
 from tfdist.policy.user_models import Variable, strategy_of
 
@@ -208,9 +209,9 @@ class Optimizer:
     def gradients(self, tape: tf.GradientTape, loss: tf.Tensor, scale: tf.Tensor | None = None) -> list[tf.Tensor]:
         """Returns the gradient of `loss` for each variable. A worker passes the chief's loss scale as `scale`."""
         if not self.loss_scale:
-            return dense_gradients(tape, loss, self._variables)
+            return mean_over_learners(dense_gradients(tape, loss, self._variables))
         scale = tf.convert_to_tensor(self.loss_scale.value if scale is None else scale)
-        scaled = dense_gradients(tape, loss, self._variables, scale)
+        scaled = mean_over_learners(dense_gradients(tape, loss, self._variables, scale))
         return [gradient / tf.cast(scale, gradient.dtype) for gradient in scaled]
 
     def apply(

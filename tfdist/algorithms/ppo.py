@@ -17,6 +17,7 @@ from tfdist.config.algorithms import PPOSettings
 from tfdist.core.experience import Experience, map_nested, map_rows, take_columns
 from tfdist.policy.blueprint import Blueprint
 from tfdist.policy.network import Outputs
+from tfdist.policy.sharding import mean_over_learners
 
 _AVERAGED = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction", "gradient_norm")
 _KL_MARGIN = 1.5
@@ -35,7 +36,7 @@ class PPO(ActorCritic):
         self.extra_loss = ExtraLoss(
             settings, self.network, settings.unroll_steps if self.network.state_size else 1, size
         )
-        self._learn_compiled = self.compile(self._learn)
+        self._learn_compiled = self._compile_update(self._learn)
 
     def warm_up(self, blank: Experience) -> None:
         self._learn_compiled.warm_up(
@@ -100,7 +101,8 @@ class PPO(ActorCritic):
             if target_kl is None:
                 return {**metrics, "gradient_norm": apply()}, goes_on
             # Policy lag can put even the first minibatch over the limit, and then nothing would be learned.
-            goes_on = tf.logical_or(index == 0, ~(metrics["approx_kl"] > _KL_MARGIN * target_kl))
+            (divergence,) = mean_over_learners([metrics["approx_kl"]])  # so that all stop at once, however they round
+            goes_on = tf.logical_or(index == 0, ~(divergence > _KL_MARGIN * target_kl))
             norm = tf.cond(goes_on, apply, lambda: self.optimizer.reported_norm(gradients))
             return {**metrics, "gradient_norm": norm}, goes_on
 

@@ -12,6 +12,7 @@ from tfdist.algorithms.soft_actor import SoftActor
 from tfdist.config.algorithms import SACSettings
 from tfdist.core.experience import Nest
 from tfdist.policy.models import Style, ValueModel
+from tfdist.policy.sharding import split_rows
 from tfdist.policy.user_models import Variable
 
 
@@ -38,8 +39,11 @@ class SAC(SoftActor):
         return self._run(self.critics, observations, unit_actions)
 
     def _run(self, critics: list[ValueModel], observations: Nest, unit_actions: tf.Tensor) -> tf.Tensor:
-        observations = self.critic_inputs.normalizer(observations)
-        return tf.stack([critic(observations, extra=unit_actions) for critic in critics])
+        def values(inputs: tuple[Nest, tf.Tensor]) -> list[tf.Tensor]:
+            normalized = self.critic_inputs.normalizer(inputs[0])
+            return [critic(normalized, extra=inputs[1]) for critic in critics]
+
+        return tf.stack(split_rows(values, (observations, unit_actions)))
 
     def targets_for(self, minibatch: dict[str, Nest]) -> tf.Tensor:
         actions, log_probs = self.next_actions(minibatch)

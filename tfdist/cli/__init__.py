@@ -35,7 +35,7 @@ def parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     _with_config(add(commands.sweep))
 
     task = _with_config(add(commands.task))
-    task.add_argument("--job", help="chief, ps, worker or evaluator")
+    task.add_argument("--job", help="chief, ps, worker, evaluator or learner")
     task.add_argument("--index", type=at_least(0), help="which task of that job, from 0")
 
     worker = add(commands.worker)
@@ -74,9 +74,9 @@ def parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
 
     pods = _with_config(add(commands.manifests))
     pods.add_argument("--image", required=True, metavar="I", help="holds tfdist and the env; see launch/Dockerfile")
-    pods.add_argument("--kind", choices=("job", "tfjob"), type=str.lower, default="job", help="default: job")
+    pods.add_argument("--kind", choices=("job", "jobset", "tfjob"), type=str.lower, default="job", help="default: job")
     pods.add_argument("--name", help="of the objects (default: from the config's directory or env)")
-    pods.add_argument("--gpus", type=at_least(0), default=0, metavar="N", help="for the chief (default 0)")
+    pods.add_argument("--gpus", type=at_least(0), default=0, metavar="N", help="for the chief, or each learner")
     pods.add_argument("--memory", default="4Gi", metavar="SIZE", help="for each pod (default 4Gi)")
     pods.add_argument("--storage", default="10Gi", metavar="SIZE", help="for the checkpoints (default 10Gi)")
     pods.add_argument("--servers", type=at_least(0), metavar="N", help="pods of `serve`, for a live run (default 2)")

@@ -199,7 +199,7 @@ def manifests(arguments: argparse.Namespace) -> None:
     config = read_given_config(arguments, env_is_optional=False)
     subject = Path(config.directory).name if config.directory else config.env or ("data" if config.data else "live")
     name = arguments.name or name_from(str(subject))
-    keys = ("image", "gpus", "memory", "storage", "claim", "token_secret", "tls_secret", "servers", "fallback")
+    keys = ("kind", "image", "gpus", "memory", "storage", "claim", "token_secret", "tls_secret", "servers", "fallback")
     options = {key: getattr(arguments, key) for key in keys}
     # The run's token is the same at each rendering, and does not reveal the user's own.
     needs_token = not (arguments.token_secret or config.security.open)
@@ -209,7 +209,7 @@ def manifests(arguments: argparse.Namespace) -> None:
         from tfdist.sweeps.space import Space
 
         Space(config)  # so that a mistake shows here, and not in a pod
-    print(render(config, ManifestOptions(name=name, tfjob=arguments.kind == "tfjob", **options)), end="")
+    print(render(config, ManifestOptions(name=name, **options)), end="")
     if variables := variables_in(as_written(config, given_only=True)):
         print(
             f"The pods need {', '.join(variables)}. Unless the image sets them, put them in a Secret: "

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Sequence
 from functools import partial
 
+from tfdist.cluster.launch.chief_job import state_of_chief_job
 from tfdist.cluster.launch.manifests import health_port
 from tfdist.cluster.processes.child import Exit, error_for
 from tfdist.cluster.processes.interrupts import Interrupts
@@ -26,7 +27,12 @@ from tfdist.core.errors import ClusterError, ConfigError, EnvError
 from tfdist.reporting.log import RunLog
 
 _REMINDER_SECONDS = 15.0
+_ASKING_SECONDS = 5.0
 _MOST_UNSENT_EXITS = 100
+
+
+class _ChiefHasFinished(Exception):
+    """Kubernetes says that the chief's Job is complete."""
 
 
 def host(tasks: Sequence[Task], chief: str, config: Config) -> None:
@@ -54,6 +60,9 @@ def host(tasks: Sequence[Task], chief: str, config: Config) -> None:
                 try:
                     heartbeats.run()
                     return
+                except _ChiefHasFinished:
+                    log.info("The run has finished.")
+                    return
                 except (EnvError, ConfigError) as error:
                     if not heartbeats.expects_more_runs:
                         raise
@@ -77,6 +86,7 @@ class _Heartbeats:
         self._unsent: list[Exit] = []
         self._answered_at = time.monotonic()
         self._next_reminder = 0.0
+        self._asked_at = -_ASKING_SECONDS
         self._run_is_over = self.expects_more_runs = False
 
     def run(self) -> None:
@@ -114,16 +124,30 @@ class _Heartbeats:
     def _chief_is_away(self, error: Unreachable) -> None:
         self._take_exit(0)
         _raise_if_fatal(self._unsent)
+        if time.monotonic() - self._asked_at > min(_ASKING_SECONDS, self._join_seconds / 2):
+            self._ask_kubernetes()
         away = time.monotonic() - self._answered_at
         if away > self._join_seconds:
             raise ClusterError(
                 f"{self._names[0]} gives up after {self._join_seconds:g} s: {error}. Check that the chief is "
                 "running and can be reached, or raise timeouts.join."
             ) from None
-        if away >= self._next_reminder:
+        if time.monotonic() >= self._next_reminder:
             left = self._join_seconds - away
             self._log.info(f"Waiting for the chief at {self._client.address}, for up to {left:.0f} s more.")
-            self._next_reminder = away + _REMINDER_SECONDS
+            self._next_reminder = time.monotonic() + _REMINDER_SECONDS
+
+    def _ask_kubernetes(self) -> None:
+        """Starts the wait for the chief anew while its Job is active, and raises once that Job has ended."""
+        state = state_of_chief_job()
+        self._asked_at = time.monotonic()
+        if state == "active":
+            self._answered_at = time.monotonic()
+        elif state == "complete":
+            raise _ChiefHasFinished
+        elif state == "failed":  # this kind of error makes Kubernetes give the pod up
+            self.expects_more_runs = False
+            raise ConfigError("the chief's Job has failed for good; see its log, mend the cause, and apply again")
 
     def _take_exit(self, seconds: float) -> None:
         """Waits up to `seconds` for a child process to end, and queues its exit for the next heartbeat."""

@@ -32,6 +32,10 @@ class Task:
     """The name of a task that the ClusterSpec does not list, used in place of its job and index."""
 
     @property
+    def has_envs(self) -> bool:
+        return self.job in ("worker", "evaluator")
+
+    @property
     def name(self) -> str:
         stem = self.label or f"{self.job}-{self.index}"
         return f"{stem}.{self.process}" if self.process else stem
@@ -87,7 +91,7 @@ class Placement:
     @property
     def first_tasks(self) -> list[Task]:
         """The tasks that the chief starts at once. While the placement is provisional, none of them has envs."""
-        return [task for task in self.local if task.job == "ps" or not self.is_provisional]
+        return [task for task in self.local if not (task.has_envs and self.is_provisional)]
 
     @property
     def private(self) -> bool:
@@ -114,11 +118,11 @@ class Placement:
                 envs |= {Task("evaluator", index): 1 for index in range(self.envs[task])}
             else:
                 envs[task] = self.envs[task]
-        envs |= dict.fromkeys(self.tasks("ps"), 0)
+        envs |= {task: 0 for task in self.envs if not task.has_envs}
         return replace(
             self,
             envs=envs,
-            local=tuple(task for task in envs if self.is_local(task.job)),
+            local=tuple(task for task in envs if task in self.local or (task.has_envs and self.is_local(task.job))),
             envs_per_worker=-(-total // workers),
             planned_workers=workers,
         )
@@ -164,6 +168,8 @@ def place(config: Config, *, start_loopback_tasks: bool = False) -> Placement:
     is_in_process = config.workers == 0
     if not is_in_process:
         envs |= dict.fromkeys(listed("ps") if cluster.ps else started([Task("ps")]), 0)
+    if cluster.learner:
+        envs |= dict.fromkeys(listed("learner"), 0)
     is_usual = bool(workers) and cluster.worker is None and config.workers is None and not config.envs_per_worker
     is_provisional = is_usual and not why_layout_is_fixed(config)
     chief = cluster.chief[0] if cluster.chief else None

@@ -126,7 +126,7 @@ def supervise(
     return SupervisedTasks(
         children,
         on_exit,
-        start_method=config.start_method,
+        start_method="exec" if children and all(child.learns for child in children) else config.start_method,
         logs=logs,
         frozen_seconds=config.timeouts.lease,
         start_seconds=config.timeouts.join,
@@ -139,7 +139,7 @@ def supervise(
 def children_for(launches: Sequence[Launch], close_seconds: float) -> list[Child]:
     """Describes the processes of one host's tasks for a supervisor. If any task has envs, the host's relay is added."""
     children = [_child(launch, close_seconds) for launch in launches]
-    if not (with_envs := [launch for launch in launches if launch.task.job != "ps"]):
+    if not (with_envs := [launch for launch in launches if launch.task.has_envs]):
         return children
     if os.name != "posix":
         raise ConfigError("workers need Unix sockets, which this system lacks; use WSL2, or set workers=0")
@@ -152,4 +152,6 @@ def children_for(launches: Sequence[Launch], close_seconds: float) -> list[Child
 def _child(launch: Launch, close_seconds: float) -> Child:
     if launch.task.job == "ps":
         return Child(launch.task.name, "tfdist.cluster.ps.main:main", launch, stops_last=True)
+    if launch.task.job == "learner":
+        return Child(launch.task.name, "tfdist.cluster.learners.main:main", launch, learns=True)
     return Child(launch.task.name, "tfdist.cluster.worker.main:main", launch, close_seconds)

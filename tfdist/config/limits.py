@@ -17,6 +17,7 @@ MAX_WEIGHTS = 2**28
 LIMITS = {
     "workers": MAX_TASKS - 2,  # the ps and the evaluator are tasks too
     "worker_processes": MAX_TASKS - 2,
+    "learners": 64,
     "envs": 2**16,
     "envs_per_worker": 2**16,
     "algorithm.batch_steps": MAX_BATCH_STEPS,

@@ -13,7 +13,7 @@ from tfdist.config.sections import normalizes_observations
 from tfdist.config.walking import KeyPath, keys_are_ours
 
 MACHINE_KEYS = (
-    *("workers", "envs_per_worker", "worker_processes", "start_method", "inference", "xla"),
+    *("workers", "envs_per_worker", "worker_processes", "start_method", "inference", "xla", "device", "learners"),
     *("cluster", "security", "timeouts", "metrics_port", "progress", "directory"),
 )
 """The settings that only say where and how fast a run goes. Every other setting affects what it learns."""

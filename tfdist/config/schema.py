@@ -177,6 +177,10 @@ class Config(Section, metaclass=_Explained):
     """Show progress on standard error. By default `train` shows it, and a `Chief` does not."""
     inference: Annotated[Literal["auto", "tensorflow", "litert"], Word] = "auto"
     """The runtime that runs the policy on workers. `auto` picks LiteRT for small networks that convert to it."""
+    device: Annotated[Literal["cpu", "gpu"], Word] | None = None
+    """What learns. By default it is a GPU if TensorFlow finds one."""
+    learners: Count = 1
+    """The number of the chief's own devices that share each update: GPUs, or else logical CPUs."""
     xla: bool | None = None
     """Compile the update with XLA. The default is true, except for convolutions on a CPU and for very short runs."""
     start_method: Annotated[Literal["fork", "exec"], Word] | None = None
@@ -252,7 +256,8 @@ class Config(Section, metaclass=_Explained):
 
 def first_conflict(config: Config, with_source: bool = True) -> str | None:
     """Returns the message for the first pair of settings in `config` that cannot go together, if there is one."""
-    return next(chain(_source_conflicts(config) if with_source else (), _sampling_conflicts(config)), None)
+    of_source = _source_conflicts(config) if with_source else ()
+    return next(chain(of_source, _sampling_conflicts(config), _learner_conflicts(config)), None)
 
 
 def _source_conflicts(config: Config) -> Iterator[str]:
@@ -341,3 +346,27 @@ def _sampling_conflicts(config: Config) -> Iterator[str]:
         )
     if config.workers == 0 and config.cluster != ClusterSettings():
         yield "workers=0 runs the envs in this process, with no cluster; unset `workers` or `cluster`"
+
+
+_SHARED_ALGORITHMS = ("ppo", "impala", "dqn", "sac", "crossq")
+
+
+def _learner_conflicts(config: Config) -> Iterator[str]:
+    tasks = config.cluster.learner
+    if not tasks and config.learners == 1:
+        return
+    key = "cluster.learner" if tasks else "learners"
+    if tasks and config.learners not in (1, len(tasks)):
+        yield f"learners={config.learners}, but cluster.learner lists {len(tasks)}; unset `learners`"
+    if tasks and len(set(tasks)) < len(tasks):
+        yield "cluster.learner: each learner needs an address of its own"
+    if tasks and not config.security.open:
+        yield (
+            "cluster.learner: learners reach each other through TensorFlow's ports, which take no token and run any "
+            "graph. Set security.open=true on a network that you trust, or use learners=N, which opens no port."
+        )
+    for name in {config.algorithm.name, *(config.of_policy(name).algorithm.name for name in config.policies)}:
+        if name not in _SHARED_ALGORITHMS:
+            yield f"{key}: {name} learns on one device; unset it, or use one of {', '.join(_SHARED_ALGORITHMS)}"
+    if config.xla:
+        yield f"{key}: XLA cannot compile what the learners send each other; unset xla"

@@ -148,6 +148,8 @@ class ClusterSettings(Section):
     """The HOST:PORT of each worker task. An empty list means that workers join as they come."""
     evaluator: Annotated[Addresses, Field(max_length=1)] | None = None
     """The HOST:PORT of the evaluator task."""
+    learner: Addresses | None = None
+    """The HOST:PORT of each task that shares the updates. Their ports take no token, so they need `security.open`."""
 
 
 class SecuritySettings(Section):

@@ -32,8 +32,7 @@ def _unused_by_own_loop(config: Config) -> Iterator[tuple[list[str], str]]:
     for name, policy in config.policies.items():
         unused = [key for key in policy.algorithm or () if key not in ("central_critic", "normalize_observations")]
         keys += [f"policies.{name}.algorithm.{key}" for key in unused]
-    if config.xla is not None:
-        keys.append("xla")
+    keys += _changed(config, "", "xla", "learners") + ["cluster.learner"] * bool(config.cluster.learner)
     yield keys, "a Chief only samples, so do that in your own loop or model, or use tfdist.train"
     if algorithm.name != "ppo":
         yield [f"algorithm={algorithm.name}"], "a Chief takes only its batch sizes and policy lag; use tfdist.train"

@@ -87,6 +87,7 @@ def _hiding(modules: Iterable[str]) -> Iterator[None]:
 
 
 def import_tensorflow() -> Any:
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or the first op would take all the GPUs' memory
     if "tensorflow" not in sys.modules:
         prefer_onednn()  # here too, so that a run's weights do not depend on which call came first
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -17,6 +17,9 @@ from tfdist.core.errors import Warn
 from tfdist.core.formats import NETWORK_REVISION
 from tfdist.core.padding import SetLayout
 from tfdist.core.spaces import Layout, Leaf, Spaces
+
+if TYPE_CHECKING:
+    from tfdist.policy.sharding import Learners
 
 LARGE_IMAGE_SIDE = 36
 """The shortest image side, in pixels, that is large enough for the Atari convolutions."""
@@ -49,6 +52,8 @@ class Blueprint:
     info_keys: tuple[str, ...] = ()
     critic_only: tuple[str, ...] = ()
     """The keys of the parts of a Dict observation that critics see and the policy does not."""
+    learners: Learners | None = None
+    """The devices or processes that share each update, or None if the chief learns alone."""
     warn: Warn = logging.getLogger("tfdist").warning
 
     @classmethod

@@ -21,7 +21,7 @@ except (ImportError, ValueError) as error:
         raise
     raise ConfigError(f"Keras's backend is {_backend}, but tfdist needs tensorflow ({error}). {_FIX}") from error
 
-__all__ = ["as_without_gpu", "keras", "require_tensorflow_backend"]
+__all__ = ["as_without_gpu", "keras", "require_tensorflow_backend", "without_cudnn_rnn"]
 
 
 def require_tensorflow_backend() -> None:
@@ -39,10 +39,20 @@ def as_without_gpu() -> Iterator[None]:
     cpus = runtime.list_logical_devices("CPU")
     replacements: list[tuple[object, str, object]] = [
         (runtime, "list_logical_devices", lambda device_type=None: cpus if device_type in (None, "CPU") else []),
-        (sys.modules.get("keras.src.backend.tensorflow.rnn"), "_is_gpu_available", lambda: False),
         (sys.modules.get("keras.src.backend.tensorflow.ops.nn"), "_cpu_only", lambda: True),  # it caches its answer
         (sys.modules.get("keras.src.backend.tensorflow.nn"), "_cpu_only", lambda: True),
     ]
+    with without_cudnn_rnn(), _replacing(replacements):
+        yield
+
+
+def without_cudnn_rnn() -> contextlib.AbstractContextManager[None]:
+    """Keeps Keras's recurrent layers off cuDNN inside the block, since that refuses a mask that pads on the left."""
+    return _replacing([(sys.modules.get("keras.src.backend.tensorflow.rnn"), "_is_gpu_available", lambda: False)])
+
+
+@contextlib.contextmanager
+def _replacing(replacements: list[tuple[object, str, object]]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for owner, name, replacement in replacements:
             if hasattr(owner, name):

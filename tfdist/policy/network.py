@@ -29,6 +29,7 @@ from tfdist.policy.normalizer import CLIP, ObservationNormalizer
 from tfdist.policy.program import Q_HEADS, Architecture, Head, Noise
 from tfdist.policy.quick_calls import call_quickly
 from tfdist.policy.set_layers import forbid_padding, zero_padding
+from tfdist.policy.sharding import split_rows
 from tfdist.policy.symbolic import functional_model, ops_for
 from tfdist.policy.user_models import Variable
 
@@ -261,13 +262,15 @@ class Network:
         specs = self.spaces.frame_specs
         arrays = [tf.cast(array, spec.dtype) for array, spec in zip(layout.flatten(observations), specs, strict=False)]
         rank = arrays[0].shape.rank - len(specs[0].shape)
+
+        def forward(inputs: tuple[list[tf.Tensor], tf.Tensor | None]) -> Outputs:
+            return self._forward(layout.nest(inputs[0]), inputs[1], training, named)
+
         if rank == 1:
-            return self._forward(layout.nest(arrays), state, training, named)
+            return split_rows(forward, (arrays, state))
         leading = tf.shape(arrays[0])[:rank]
         flat = [tf.reshape(array, [-1, *spec.shape]) for array, spec in zip(arrays, specs, strict=False)]
-        outputs = self._forward(
-            layout.nest(flat), None if state is None else tf.reshape(state, [-1, self.state_size]), training, named
-        )
+        outputs = split_rows(forward, (flat, None if state is None else tf.reshape(state, [-1, self.state_size])))
         return tf.nest.map_structure(lambda x: None if x is None else _with_leading(x, leading), outputs)
 
     def unroll(self, batch: Experience, training: bool = False, named: bool = False) -> Outputs:
@@ -277,9 +280,16 @@ class Network:
         """
         if not self.state_size:
             return self(batch.observations, training=training, named=named)
-        layout = self.spaces.observation
-        arrays = [tf.convert_to_tensor(array) for array in layout.flatten(batch.observations)]
+        arrays = [tf.convert_to_tensor(array) for array in self.spaces.observation.flatten(batch.observations)]
         continues = 1 - tf.cast(tf.logical_or(batch.terminated, batch.truncated), tf.float32)[..., None]
+        inputs = (arrays, continues, tf.convert_to_tensor(batch.initial_state)[None])
+        return split_rows(lambda own: self._scan(own[0], own[1], own[2], training, named), inputs, axis=1)
+
+    def _scan(
+        self, arrays: list[tf.Tensor], continues: tf.Tensor, initial_state: tf.Tensor, training: bool, named: bool
+    ) -> Outputs:
+        """Runs a recurrent network over `[T, B, ...]` observations, from a `[1, B, size]` state."""
+        layout = self.spaces.observation
 
         def step(state: tf.Tensor | None, row: Sequence[tf.Tensor]) -> _ScanStep:
             outputs = self(layout.nest(row), state, training, named)
@@ -290,7 +300,7 @@ class Network:
             row, keeps_state = inputs
             return step(previous.state * keeps_state, row)
 
-        first = step(tf.convert_to_tensor(batch.initial_state), [array[0] for array in arrays])
+        first = step(initial_state[0], [array[0] for array in arrays])
         steps = tf.nest.map_structure(lambda x: x[None], first)
         if arrays[0].shape[0] != 1:
             rest = tf.scan(next_step, ([array[1:] for array in arrays], continues[:-1]), first)

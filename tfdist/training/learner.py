@@ -34,6 +34,7 @@ from tfdist.store.checkpoints import StoredPolicy
 if TYPE_CHECKING:
     from tfdist.algorithms.base import Algorithm
     from tfdist.policy.network import Network
+    from tfdist.policy.sharding import Learners
 
 T = TypeVar("T")
 
@@ -127,9 +128,15 @@ class AlgorithmLearner(Learner):
     """A `Learner` in which an algorithm updates each policy."""
 
     def __init__(
-        self, config: Config, mapping: PolicyMapping, frozen: Mapping[str, StoredPolicy], revision: int, warn: Warn
+        self,
+        config: Config,
+        mapping: PolicyMapping,
+        frozen: Mapping[str, StoredPolicy],
+        revision: int,
+        warn: Warn,
+        learners: Learners | None = None,
     ) -> None:
-        self.algorithms = build_for_each_policy(config, mapping, revision, _build_algorithm, warn)
+        self.algorithms = build_for_each_policy(config, mapping, revision, partial(_build_algorithm, learners), warn)
         self._settings = config.algorithm
         self._warn = warn
         self._unchecked_time_key = config.elapsed if config.algorithm.name != "bc" else None
@@ -282,12 +289,13 @@ def naming_policy(mapping: PolicyMapping, name: str) -> Iterator[None]:
         raise ConfigError(f"the policy {name}: {error}") from error.__cause__
 
 
-def _build_algorithm(name: str, config: Config, blueprint: Blueprint) -> Algorithm:
+def _build_algorithm(learners: Learners | None, name: str, config: Config, blueprint: Blueprint) -> Algorithm:
     check_algorithm(config, blueprint.spaces)
     blueprint = dataclasses.replace(
         blueprint,
         normalize_observations=normalizes_observations(config.algorithm.normalize_observations, config.model),
         free_bytes=free_memory(),
+        learners=learners,
     )
     return import_object(algorithm_reference(config.algorithm.name))(config.algorithm, blueprint)
 

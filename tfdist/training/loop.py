@@ -72,7 +72,9 @@ class TrainingLoop:
         mapping = run.policy_mapping()
         refuse_oversized_training(config, run.placement, mapping)
         frozen = frozen_policies(config, mapping, start.resumed, run.log.warning)
-        self.learner = AlgorithmLearner(config, mapping, frozen, start.network_revision, run.log.warning)
+        self.learner = AlgorithmLearner(
+            config, mapping, frozen, start.network_revision, run.log.warning, run.open_learners()
+        )
         fills_replay = config.data and not config.algorithm.is_offline and not start.resumed
         run.begin(self.learner, _fill_replay(self.learner, config, run.log) if fills_replay else ())
         if isinstance(run.source, DataSource):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from types import MappingProxyType
+from typing import TYPE_CHECKING
 
 from tfdist.cluster.control.cluster import Cluster, Outcome
 from tfdist.cluster.control.plan import RunPlan
@@ -44,16 +45,20 @@ from tfdist.store.settings import StoredSettings
 from tfdist.store.store import Store
 from tfdist.training.callbacks import Callbacks, RunControls, sort_callbacks
 from tfdist.training.checkpointer import Checkpointer
+from tfdist.training.devices import choose_device, open_learners
 from tfdist.training.evaluations import Evaluations, first_mode, stored_evaluation, stored_score_holds
 from tfdist.training.imitation import imitate_baseline, refuse_memory
 from tfdist.training.learner import Learner
 from tfdist.training.other_runs import opponent_files
 from tfdist.training.scoring import training_shows_goal
 from tfdist.training.self_play import League
-from tfdist.training.setup import SOURCES, check_programs, describe_device, describe_tasks, pack_envs, start_cluster
+from tfdist.training.setup import SOURCES, check_programs, describe_tasks, pack_envs, start_cluster
 from tfdist.training.starting_point import StartingPoint
 from tfdist.training.status import RunStatus
 from tfdist.training.task_starter import TaskStarter
+
+if TYPE_CHECKING:
+    from tfdist.policy.sharding import Learners
 
 
 class Run:
@@ -178,7 +183,7 @@ class Run:
         tune_tensorflow()
         with self.interrupts.deferred():  # an import may swallow the exception that a signal raises
             import_tensorflow()  # while the supervisor does the same
-        self.log.info(describe_device())
+        self.log.info(choose_device(self.config))
 
     def _take_layout(self) -> None:
         with self.interrupts.deferred():
@@ -195,6 +200,10 @@ class Run:
         with self.interrupts.deferred():
             spaces = self.source.spaces(lambda: known or env_spaces(), stored, self.interrupts.raise_held)
         return PolicyMapping.of(self.config, spaces)
+
+    def open_learners(self) -> Learners | None:
+        """Returns the devices or tasks that share each update until the run closes, or None if there is one learner."""
+        return open_learners(self._coordinator, self.log, self._stack)
 
     def begin(self, learner: Learner, data_hashes: Sequence[str] = ()) -> None:
         """Restores the learner, publishes its first version, and lets the tasks start.

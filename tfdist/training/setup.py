@@ -1,15 +1,13 @@
-"""Prepares a run from its config: fills in defaults, picks its source of data, starts its cluster and finds its GPU."""
+"""Prepares a run from its config: fills in defaults, picks its source of data, and starts its cluster."""
 
 import contextlib
 import logging
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from tfdist.cluster.control.cluster import Cluster, GrpcCluster
 from tfdist.cluster.control.in_process import InProcessCluster
-from tfdist.cluster.launch.manifests import GPUS_VARIABLE
 from tfdist.cluster.sizes import refuse_too_many_processes
 from tfdist.cluster.source import Source
 from tfdist.cluster.spec import Placement, with_default_envs
@@ -20,7 +18,6 @@ from tfdist.config.schema import Config
 from tfdist.config.sections import normalizes_observations
 from tfdist.config.sources import LIVE_AGENTS, STORED_DATA, WORKERS, SourceKind
 from tfdist.core.errors import ConfigError, one_line
-from tfdist.core.quiet import import_tensorflow, silenced
 from tfdist.core.snapshot import has_normalizer
 from tfdist.envs.factories import EnvFactory
 from tfdist.live.trainer.source import AgentSource
@@ -129,21 +126,3 @@ def describe_tasks(config: Config, placement: Placement, address: str) -> str:
     if workers:
         return f": {len(workers)} worker{'s' * (len(workers) != 1)} with {envs_text} in all, chief at {address}"
     return f"{': workers may join' * config.source.has_envs}, chief at {address}"
-
-
-def describe_device() -> str:
-    """Returns a sentence that names the chief's CPU or GPU. Raises `ConfigError` if requested GPUs are not found."""
-    tf = import_tensorflow()
-    with silenced():
-        gpus = tf.config.get_visible_devices("GPU")
-    asked = os.environ.get(GPUS_VARIABLE, "")
-    if asked.isdecimal() and len(gpus) < int(asked):
-        raise ConfigError(
-            f"--gpus asked for {asked}, but TensorFlow finds {len(gpus)}. Build the image with --build-arg "
-            "PACKAGES='tensorflow[and-cuda]' and check the node's NVIDIA driver, or leave --gpus out."
-        )
-    if not gpus:
-        return "The chief learns on the CPU."
-    name = tf.config.experimental.get_device_details(gpus[0]).get("device_name", "unknown model")
-    others = f", and leaves the other {len(gpus) - 1} unused" if len(gpus) > 1 else ""
-    return f"The chief learns on GPU 0 ({name}){others}."

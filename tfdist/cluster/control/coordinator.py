@@ -129,6 +129,15 @@ class Coordinator:
         """Returns the spaces of the first training env to be made, or in a run with none, of the evaluation env."""
         return self.wait_for(lambda: self._env_spaces, while_waiting)
 
+    def wait_for_learners(self) -> list[Member]:
+        """Returns the learner tasks' processes by rank, once all have started their servers."""
+
+        def look() -> list[Member] | None:
+            self.deadlines.needs_learners = bool(self.members.awaited("learner"))
+            return None if self.deadlines.needs_learners else self.members.present("learner")
+
+        return self.wait_for(look, lambda: None)
+
     def hand_out(self, programs: Programs, opponent_files: Mapping[str, bytes]) -> None:
         """Makes the policies' graphs and the opponents' files available, so that workers and evaluators can start."""
         self.programs = programs
@@ -199,7 +208,10 @@ class Coordinator:
     def idle(self, member_id: str) -> None:
         """Waits for a few seconds, but raises as soon as the process with this id is not in the run."""
         with self._lock:
-            self.membership.member(member_id)
+            member = self.membership.member(member_id)
+            if member.task.job == "learner" and not member.ready:  # it calls only once its server has started
+                self.membership.note_ready(member)
+                self.wake_learner()
             self._member_left.wait(POLL_SECONDS)
             self.membership.member(member_id)
 

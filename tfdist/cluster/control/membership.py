@@ -1,5 +1,6 @@
 """The rules by which tasks join and leave a run, and how long the chief waits for them. No thread runs here."""
 
+import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -97,7 +98,7 @@ class Membership:
         member = Member(task, request.index, host, hostname, request.pid, slots, self.plan.config.env_threads)
         self.members.add(member)
         self._seconds_since_join = 0.0
-        if job == "ps":
+        if job in ("ps", "learner"):
             task.crashes_in_a_row = 0
         elif job in self._slots and not slots:  # a member with no envs has nothing to prepare
             self.note_ready(member)
@@ -106,6 +107,8 @@ class Membership:
         welcome = pb.Welcome(member=member.id, run_id=self.cluster.id, session=self.plan.session, lease_seconds=lease)
         if job in self._slots:
             welcome.setup = self.plan.setup_for(member, self.scheduler.tried_env_state).model_dump_json()
+        elif job == "learner":
+            welcome.setup = json.dumps(self.plan.config.cluster.learner)
         return welcome
 
     def _host_key(self, host: pb.Host, name: str, is_agent: bool = False) -> str:
@@ -129,13 +132,13 @@ class Membership:
         known = self.members.tasks.get(name)
         if job in ("worker", "agent") and job != plan.config.source.job:
             return f"this run learns from {plan.config.source.description}, so it takes no {job}s"
-        is_known_job = job in ("worker", "evaluator", "ps", "agent")
+        is_known_job = job in ("worker", "evaluator", "ps", "learner", "agent")
         if not is_known_job or not 0 < len(name) <= 200 or (known and known.job != job):
             return f"its job, {job!r:.40}, or its name is not one that a task can have"
         if host != LOCAL and name in self._local_names:
             return f"the chief runs a task of that name itself; list this one in the chief's cluster.{job}"
-        if job == "ps" and not known:
-            return "the chief's cluster does not list it; add it to cluster.ps"
+        if job in ("ps", "learner") and not known:
+            return f"the chief's cluster does not list it; add it to cluster.{job}"
         if host != LOCAL and plan.env_texts.get(job, "") is None:
             return "the env is a Python object, which other hosts cannot import; name it as module:callable"
         adds_threads = plan.config.env_threads and job == "worker" and not plan.config.envs
@@ -239,12 +242,18 @@ class Membership:
             self._give_up(host, names, error_for(exit, who))
         elif task and task.crashes_in_a_row >= CRASH_LOOP:
             problem = f"{who} died {CRASH_LOOP} times in a row with nothing delivered, so it is not started again. "
-            kind = ClusterError if task.job == "ps" else EnvError
+            kind = ClusterError if task.job in ("ps", "learner") else EnvError
             self._give_up(host, names, kind(f"{problem}The last time, it {exit.reason}"))
         else:
             self.worker_restarts += bool(task and task.job == "worker")
             summary, _, stack = exit.reason.partition(":\n")
             self.log.warning(f"{who} {summary}. It is being replaced; {_loss(lost)}\n{stack}".rstrip())
+
+    def dismiss(self, members: Sequence[Member]) -> None:
+        """Removes processes from the run, unless they have left. Their tasks may join again."""
+        for member in members:
+            if member.id in self.members.by_id:
+                self._drop(member)
 
     def refuse_report(self, member: Member, reason: str) -> None:
         """Removes and bans a process that sent an invalid result, since it would send the same result again."""
@@ -258,7 +267,8 @@ class Membership:
             return
         needed_jobs = {task.job for task in self._stop_expecting(names)}
         self._release_host(host)
-        if any(not (self.members.present(job) or self.members.awaited(job)) for job in needed_jobs):
+        has_nobody = any(not (self.members.present(job) or self.members.awaited(job)) for job in needed_jobs)
+        if has_nobody or "learner" in needed_jobs:
             self.fail(error)
         else:
             self._ban(host, str(error))
@@ -332,6 +342,7 @@ class Deadlines:
 
     def __init__(self, membership: Membership) -> None:
         self.waiting_for = ""
+        self.needs_learners = False
         self._membership = membership
         self._waited: dict[str, float] = {}
 
@@ -343,7 +354,7 @@ class Deadlines:
         membership = self._membership
         members = membership.members
         scheduler = membership.scheduler
-        absent = {"ps": lost_servers}
+        absent = {"ps": lost_servers, "learner": members.awaited("learner") if self.needs_learners else ()}
         if (needs_spaces or scheduler.needs_workers) and not members.present("worker"):
             absent["worker"] = members.awaited("worker") or ["a worker"]
         elif (scheduler.rounds or membership.plan.config.envs) and not membership.has_assembled():

@@ -1,11 +1,12 @@
-"""Writes the Kubernetes objects for a run, as plain Jobs or as a Kubeflow TFJob."""
+"""Writes the Kubernetes objects for a run, as plain Jobs, a JobSet or a Kubeflow TFJob."""
 
 import base64
 import os
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
+from tfdist.cluster.launch.chief_job import ACCOUNT_FOLDER, CHIEF_JOB_VARIABLE
 from tfdist.cluster.wire.token import SERVE_KEY_VARIABLE
 from tfdist.config.loading import load_config
 from tfdist.config.references import as_written, variables_in
@@ -29,6 +30,11 @@ _CONFIG = "/mnt/config"
 _RUNS = "/mnt/runs"
 _RESCUE = "/mnt/rescue"
 _SECRET = "/mnt/secret"
+_HOST_NAMES = {
+    "job": "{name}-{job}-{index}.{name}",
+    "jobset": "{name}-{job}-0-{index}.{name}",
+    "tfjob": "{name}-{job}-{index}",
+}
 _PROBED_JOBS = ("chief", "ps")
 _LONGEST_NAME = 40  # a pod's name adds a job, an index and a suffix, and must fit in 63
 _CONTAINER_SECURITY = {
@@ -51,7 +57,7 @@ class ManifestOptions:
 
     name: str
     image: str
-    tfjob: bool
+    kind: Literal["job", "jobset", "tfjob"]
     gpus: int
     storage: str
     memory: str
@@ -132,7 +138,10 @@ class _Objects:
         self._clients = {"podSelector": {"matchLabels": {"tfdist-client": options.name}}}
         workers = worker_pods(config)
         counts = {"chief": 1, "ps": (len(config.cluster.ps or ()) or 1) if workers else 0, "worker": workers}
-        counts["evaluator"] = len(config.cluster.evaluator or ())
+        counts |= {job: len(getattr(config.cluster, job) or ()) for job in ("evaluator", "learner")}
+        if counts["learner"] and options.kind == "tfjob":
+            raise ConfigError("cluster.learner: a TFJob has no such role; use --kind jobset")
+        self._learning_job = "learner" if counts["learner"] else "chief"
         self._replicas = {job: count for job, count in counts.items() if count}
         self._literals: dict[str, str] = {}  # the config's secrets, by the variable through which pods get each
         settings = self._pod_config()
@@ -152,7 +161,7 @@ class _Objects:
             *self._secrets(),
             self._volumes(),
             *self._network_policies(),
-            *([self._tfjob()] if self._options.tfjob else [self._service(), *map(self._job, self._replicas)]),
+            *{"job": self._jobs, "jobset": self._jobset, "tfjob": self._tfjob}[self._options.kind](),
             *(self._serving() if self._servers else ()),
         ]
 
@@ -162,12 +171,12 @@ class _Objects:
 
     def _pod_config(self) -> dict[str, Any]:
         """Returns the config for the pods: the user's, with the pods' addresses and the run's directory filled in."""
-        domain = "" if self._options.tfjob else f".{self._name}"
+        host = _HOST_NAMES[self._options.kind]
         cluster = {
-            job: [f"{self._name}-{job}-{index}{domain}:{PORT}" for index in range(count)]
+            job: [f"{host.format(name=self._name, job=job, index=index)}:{PORT}" for index in range(count)]
             for job, count in self._replicas.items()
         }
-        if self._options.tfjob and "worker" in cluster:
+        if self._options.kind == "tfjob" and "worker" in cluster:
             cluster["worker"] = []  # they are dynamic, so they join as they come
         ours: dict[str, Any] = {"directory": f"{_RUNS}/{self._name}", "cluster": cluster}
         if "worker" in cluster:
@@ -245,7 +254,57 @@ class _Objects:
         spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": self._labels}
         return self._object("v1", "Service", spec={**spec, "ports": [{"name": "grpc", "port": PORT}]})
 
-    def _job(self, job: str) -> dict[str, Any]:
+    def _jobs(self) -> list[dict[str, Any]]:
+        """Returns a Job for each job. They share no fate, so the others read the chief's, to see if it has ended."""
+        specs = {job: self._job_spec(job) for job in self._replicas}
+        for job in specs.keys() - {"chief"}:
+            self._let_read_chief_job(specs[job]["template"]["spec"])
+        jobs = [self._object("batch/v1", "Job", f"-{job}", spec=spec) for job, spec in specs.items()]
+        return [self._service(), *(self._reader_of_chief_job() if len(jobs) > 1 else ()), *jobs]
+
+    def _reader_of_chief_job(self) -> list[dict[str, Any]]:
+        """Returns a ServiceAccount that may read the chief's Job, and nothing else."""
+        rbac = "rbac.authorization.k8s.io"
+        rule = {
+            "apiGroups": ["batch"],
+            "resources": ["jobs"],
+            "resourceNames": [f"{self._name}-chief"],
+            "verbs": ["get"],
+        }
+        role = {"apiGroup": rbac, "kind": "Role", "name": self._name}
+        subject = {"kind": "ServiceAccount", "name": self._name}
+        return [
+            self._object("v1", "ServiceAccount", automountServiceAccountToken=False),
+            self._object(f"{rbac}/v1", "Role", rules=[rule]),
+            self._object(f"{rbac}/v1", "RoleBinding", roleRef=role, subjects=[subject]),
+        ]
+
+    def _let_read_chief_job(self, pod: dict[str, Any]) -> None:
+        namespace = {"path": "namespace", "fieldRef": {"fieldPath": "metadata.namespace"}}
+        sources = [
+            {"serviceAccountToken": {"path": "token"}},
+            {"configMap": {"name": "kube-root-ca.crt"}},
+            {"downwardAPI": {"items": [namespace]}},
+        ]
+        pod["serviceAccountName"] = self._name
+        pod["volumes"].append({"name": "account", "projected": {"sources": sources}})
+        container = pod["containers"][0]
+        container["volumeMounts"].append({"name": "account", "mountPath": ACCOUNT_FOLDER})
+        container["env"].append({"name": CHIEF_JOB_VARIABLE, "value": f"{self._name}-chief"})
+
+    def _jobset(self) -> list[dict[str, Any]]:
+        """Returns one JobSet, which is admitted as a whole, and ends with its chief or fails with any of its Jobs."""
+        spec = {
+            "network": {"enableDNSHostnames": True, "subdomain": self._name, "publishNotReadyAddresses": True},
+            "successPolicy": {"operator": "All", "targetReplicatedJobs": ["chief"]},
+            "failurePolicy": {"maxRestarts": 0},
+            "replicatedJobs": [
+                {"name": job, "replicas": 1, "template": {"spec": self._job_spec(job)}} for job in self._replicas
+            ],
+        }
+        return [self._object("jobset.x-k8s.io/v1alpha2", "JobSet", spec=spec)]
+
+    def _job_spec(self, job: str) -> dict[str, Any]:
         template = self._template(job)
         template["spec"] |= {"subdomain": self._name, "restartPolicy": "Never"}
         container = template["spec"]["containers"][0]
@@ -260,8 +319,7 @@ class _Objects:
         ]
         count = self._replicas[job]
         spec = {"completionMode": "Indexed", "completions": count, "parallelism": count, "backoffLimitPerIndex": 6}
-        spec |= {"podFailurePolicy": {"rules": rules}, "template": template}
-        return self._object("batch/v1", "Job", f"-{job}", spec=spec)
+        return spec | {"podFailurePolicy": {"rules": rules}, "template": template}
 
     def _serving(self) -> list[dict[str, Any]]:
         """Returns the Deployment of `tfdist serve`, with its Service, its key, and the policy that admits clients."""
@@ -292,7 +350,7 @@ class _Objects:
             self._object("v1", "Service", "-serve", spec=service),
         ]
 
-    def _tfjob(self) -> dict[str, Any]:
+    def _tfjob(self) -> list[dict[str, Any]]:
         replicas = {}
         for job, count in self._replicas.items():
             template = self._template(job)
@@ -305,7 +363,7 @@ class _Objects:
             name = "PS" if job == "ps" else job.title()
             replicas[name] = {"replicas": count, "restartPolicy": restart, "template": template}
         spec = {"enableDynamicWorker": True, "runPolicy": {"cleanPodPolicy": "Running"}, "tfReplicaSpecs": replicas}
-        return self._object("kubeflow.org/v1", "TFJob", spec=spec)
+        return [self._object("kubeflow.org/v1", "TFJob", spec=spec)]
 
     def _template(self, job: str) -> dict[str, Any]:
         options = self._options
@@ -319,7 +377,7 @@ class _Objects:
             volumes["rescue"] = (_RESCUE, {"persistentVolumeClaim": {"claimName": f"rescue-{self._name}-volumes-0"}})
         if options.tls_secret:
             volumes["tls"] = (_SECRET, {"secret": {"secretName": options.tls_secret}})
-        ports = [{"name": "tfjob-port" if options.tfjob else "grpc", "containerPort": PORT}]
+        ports = [{"name": "tfjob-port" if options.kind == "tfjob" else "grpc", "containerPort": PORT}]
         if job == "chief" and self._config.metrics_port:
             ports.append({"name": "metrics", "containerPort": self._config.metrics_port})
         container = {
@@ -351,7 +409,7 @@ class _Objects:
             values[_HEALTH_VARIABLE] = str(HEALTH_PORT)
         if job == "chief":
             values[_RESCUE_VARIABLE] = _RESCUE
-        if job == "chief" and self._options.gpus:
+        if job == self._learning_job == "chief" and self._options.gpus:
             values[GPUS_VARIABLE] = str(self._options.gpus)
         variables: list[dict[str, Any]] = [{"name": name, "value": value} for name, value in values.items()]
         if not self._config.security.open:
@@ -360,9 +418,9 @@ class _Objects:
 
     def _resources(self, job: str) -> dict[str, Any]:
         """Returns the CPUs, memory and GPUs of a job's pod. The CPU limit also sets the size of its thread pools."""
-        cpus = {"chief": 2, "worker": self._config.worker_processes}.get(job, 1)
+        cpus = {"chief": 2, "learner": 2, "worker": self._config.worker_processes}.get(job, 1)
         limits: dict[str, Any] = {"cpu": str(cpus), "memory": self._options.memory}
-        if job == "chief" and self._options.gpus:
+        if job == self._learning_job and self._options.gpus:
             limits["nvidia.com/gpu"] = str(self._options.gpus)
         return {"requests": limits, "limits": limits}
 

@@ -15,7 +15,7 @@ from tfdist.config.sections import ClusterSettings
 from tfdist.config.values import join_address, suggestion
 from tfdist.core.errors import ConfigError
 
-JOBS = ("chief", "ps", "worker", "evaluator")
+JOBS = ("chief", "ps", "worker", "evaluator", "learner")
 
 _EXAMPLE = '{"cluster": {"chief": ["a:2222"], "worker": ["b:2222"]}, "task": {"type": "chief", "index": 0}}'
 
@@ -43,7 +43,7 @@ def find_role(
         listed = listed.model_copy(update={name: t for name, t in slurm.jobs.items() if getattr(listed, name) is None})
     if not (job or task.get("type")):
         raise ConfigError(
-            "this task has no role; use srun, set TF_CONFIG, or pass --job chief, ps, worker or evaluator"
+            "this task has no role; use srun, set TF_CONFIG, or pass --job chief, ps, worker, evaluator or learner"
         )
     job = _job(job or task["type"])
     index = _index(task.get("index", 0) if index is None else index)

@@ -69,6 +69,8 @@ class Child:
     """True if the supervisor starts the child again after a crash."""
     stops_last: bool = False
     """True if the child is stopped only after the other children, which may need it while they stop."""
+    learns: bool = False
+    """True if the child may use the GPUs and every core. It is then started afresh, and never forked."""
 
 
 class Stopped(BaseException):

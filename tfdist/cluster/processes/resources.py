@@ -87,11 +87,7 @@ def allow_open_files(count: int) -> None:
 
 
 def tune_tensorflow() -> None:
-    """Makes TensorFlow size its thread pools by the usable cores, and take GPU memory only as needed.
-
-    The settings have no effect once TensorFlow's runtime has started.
-    """
-    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    """Makes TensorFlow size its thread pools by the usable cores, unless its runtime has started."""
     if (cpus := usable_cpus()) < (os.cpu_count() or 1):
         for name in ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS"):
             os.environ.setdefault(name, str(cpus))

@@ -44,8 +44,9 @@ _ENVIRONMENT = {
     "TF_NUM_INTRAOP_THREADS": "1",
     "TF_NUM_INTEROP_THREADS": "1",
     "TF_ENABLE_ONEDNN_OPTS": "0",  # no quicker for acting, and the chief's choice must not change a run's actions
-    "CUDA_VISIBLE_DEVICES": "-1",  # the GPU is the chief's
 }
+_ENV_GPUS_VARIABLE = "TFDIST_ENV_GPUS"
+"""The environment variable that lists the GPUs which envs may use. Unless it is set, all GPUs are the learner's."""
 
 _LONGEST_PARENT = 70  # the whole path of a Unix socket must fit in about 100 bytes
 _SHORT_PARENT = "/tmp"
@@ -70,7 +71,6 @@ class SupervisedTasks:
     Args:
         frozen_seconds: How long the supervisor or a child may be unresponsive before it is killed.
         start_seconds: How long the supervisor may take to import TensorFlow.
-        learner: If True, the children may use the GPU and several threads.
         scratch: The temporary folder, which is made unless given. `close` removes it.
     """
 
@@ -83,7 +83,6 @@ class SupervisedTasks:
         logs: Path | None,
         frozen_seconds: float,
         start_seconds: float = 600.0,
-        learner: bool = False,
         scratch: Path | None = None,
         on_warning: Warn = lambda text: None,
         on_message: Callable[[str, Any], None] = lambda name, message: None,
@@ -93,7 +92,10 @@ class SupervisedTasks:
         fork = forks(start_method)
         state = ProcessState.capture()
         scratch = scratch or make_scratch()
-        self._plan = SupervisorPlan(tuple(children), fork, str(logs) if logs else None, frozen_seconds, scratch, state)
+        environment = {**_DEFAULTS, **os.environ, **python_path()}
+        self._plan = SupervisorPlan(
+            tuple(children), fork, str(logs) if logs else None, frozen_seconds, scratch, state, environment
+        )
         self._closing_seconds = max((child.closing_seconds for child in children), default=0.0)
         self._orders: queue.Queue[bytes | None] = queue.Queue()
         self._orders.put(pickle.dumps(self._plan))
@@ -110,7 +112,7 @@ class SupervisedTasks:
             python_command(supervisor.__name__),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**_DEFAULTS, **os.environ, **({} if learner else _ENVIRONMENT), **python_path()},
+            env={**environment, **_ENVIRONMENT, "CUDA_VISIBLE_DEVICES": os.environ.get(_ENV_GPUS_VARIABLE, "-1")},
             start_new_session=True,  # Ctrl-C goes to the parent alone, which saves before it stops them
         )
         for target in (self._send, self._listen, self._watch):

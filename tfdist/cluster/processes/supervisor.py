@@ -58,6 +58,8 @@ class SupervisorPlan:
     scratch: Path
     """The temporary folder that holds the children's event files."""
     state: ProcessState
+    learners_environment: dict[str, str]
+    """The environment variables for a child that learns. Other children get the supervisor's own."""
 
     def log_of(self, child: Child) -> str | None:
         return self.logs and os.path.join(self.logs, f"{child.name}.log")
@@ -119,7 +121,7 @@ class ChildProcess:
         self.is_stopping = False
         arguments = (child, self._path, plan.log_of(child), os.getpid(), plan.state, shared)
         self._popen: Any = None
-        if plan.fork:
+        if plan.fork and not child.learns:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # until the child has a handler of its own
             self.pid = os.fork()
             if self.pid == 0:
@@ -128,8 +130,9 @@ class ChildProcess:
                 child_module.run_child(*arguments)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         else:
+            environment = plan.learners_environment if child.learns else None
             self._popen = subprocess.Popen(
-                python_command(child_module.__name__), stdin=subprocess.PIPE, pass_fds=shared
+                python_command(child_module.__name__), stdin=subprocess.PIPE, pass_fds=shared, env=environment
             )
             self.pid = self._popen.pid
             with contextlib.suppress(OSError):  # if the child has died, `poll` reports that

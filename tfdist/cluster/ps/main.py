@@ -5,11 +5,8 @@ after making the server, and before starting it.
 """
 
 import contextlib
-import os
-import socket
-import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from google.protobuf.message import Message
@@ -18,15 +15,13 @@ from tfdist.cluster.processes.child import SupervisorLink
 from tfdist.cluster.processes.resources import allow_open_files
 from tfdist.cluster.ps.variables import SessionVariables
 from tfdist.cluster.task_start import Launch
+from tfdist.cluster.tensorflow_ports import hold_to_loopback, shut_port
 from tfdist.cluster.wire import ps_pb2, server
 from tfdist.cluster.wire.calls import MAX_LANES, PS
 from tfdist.config.values import split_address
-from tfdist.core.errors import ConfigError
 from tfdist.core.quiet import import_tensorflow, silenced
 
 _THREADS = 4  # few, because each thread holds a copy of a snapshot while it answers
-
-_DESCRIPTORS = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
 
 
 def main(launch: Launch, process: SupervisorLink, cleanup: contextlib.ExitStack) -> None:
@@ -69,7 +64,8 @@ def _start_tensorflow_server(index: int, port: int, restrict: Callable[[int], No
     with silenced():
         # The server lists only itself, so it never waits for another task.
         cluster = tf.train.ClusterSpec({"ps": {index: f"localhost:{port}"}})
-        tensorflow_server = tf.distribute.Server(cluster, "ps", index, protocol="grpc", start=False)
+        config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
+        tensorflow_server = tf.distribute.Server(cluster, "ps", index, "grpc", config, start=False)
         restrict(_port_of(tensorflow_server))
         tensorflow_server.start()
     return tensorflow_server
@@ -99,66 +95,3 @@ class _PsService:
             if request.variable not in self._replies:
                 self._replies[request.variable] = ps_pb2.ReadReply(data=self._variables.read(request.variable))
             return self._replies[request.variable]
-
-
-def shut_port(port: int) -> None:
-    """Makes TensorFlow's port refuse every connection. A session in this process still reaches the server."""
-    is_shut = False
-    for listener in _sockets_on(port, connected=False):
-        with contextlib.suppress(OSError):  # only Linux can shut a listening socket down
-            listener.shutdown(socket.SHUT_RDWR)
-        os.dup2(os.pipe()[0], listener.fileno(), inheritable=False)  # closes it, and leaves gRPC a silent descriptor
-        is_shut = True
-    if not is_shut:
-        raise ConfigError(
-            "TensorFlow's port cannot be shut on this system; use Linux or WSL2, or set security.open=true"
-        )
-    _drop_connections(port)
-
-
-def hold_to_loopback(port: int) -> bool:
-    """Makes TensorFlow's port refuse connections from other hosts. Returns False if this system cannot do that."""
-    if sys.platform != "linux":
-        return False
-    is_held = False
-    for listener in _sockets_on(port, connected=False):
-        try:
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
-        except OSError:
-            return False
-        is_held = True
-        with contextlib.suppress(OSError):  # the socket does not block, so the loop ends with its backlog
-            while True:
-                listener.accept()[0].close()
-    _drop_connections(port)
-    return is_held
-
-
-def _drop_connections(port: int) -> None:
-    """Drops the connections that TensorFlow accepted before its port was restricted."""
-    for connection in _sockets_on(port, connected=True):
-        with contextlib.suppress(OSError):
-            connection.shutdown(socket.SHUT_RDWR)
-
-
-def _sockets_on(port: int, connected: bool) -> Iterator[socket.socket]:
-    """Yields this process's connected, or else unconnected, TCP sockets on a local port, without owning them."""
-    for descriptor in map(int, os.listdir(_DESCRIPTORS) if os.name == "posix" else ()):
-        try:
-            borrowed = socket.socket(fileno=descriptor)
-        except OSError:
-            continue
-        try:
-            is_tcp = borrowed.family in (socket.AF_INET, socket.AF_INET6) and borrowed.type == socket.SOCK_STREAM
-            if is_tcp and borrowed.getsockname()[1] == port and _has_peer(borrowed) == connected:
-                yield borrowed
-        finally:
-            borrowed.detach()
-
-
-def _has_peer(borrowed: socket.socket) -> bool:
-    try:
-        borrowed.getpeername()
-    except OSError:
-        return False
-    return True

@@ -116,7 +116,7 @@ class SessionVariables:
             host, port = split_address(self._target.removeprefix("grpc://"))
             # TensorFlow would wait out the whole timeout for a server that is plainly not there.
             socket.create_connection((host, port), timeout=2).close()
-            _bypass_proxy(host)
+            bypass_proxy(host)
             config.operation_timeout_in_ms = int(1000 * call_seconds(self._lease_seconds, size))
             config.rpc_options.disable_session_connection_sharing = True
         return self._tf.compat.v1.Session(self._target, self._tf.Graph(), config)
@@ -140,7 +140,7 @@ def _close_quietly(session: tf.compat.v1.Session, calls: dict[str, Any]) -> None
     calls.clear()
 
 
-def _bypass_proxy(host: str) -> None:
+def bypass_proxy(host: str) -> None:
     """Exempts `host` from the HTTP proxy. TensorFlow's gRPC can be told so only through the environment."""
     if any(os.environ.get(name) for name in ("grpc_proxy", "https_proxy", "http_proxy")):
         exempt = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy", "")).split(",")  # noqa: SIM112

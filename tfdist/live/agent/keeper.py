@@ -123,12 +123,7 @@ def main() -> None:
             place.write(PROBLEM, {"text": text, "is_final": is_final, "time": time.time()})
 
     tasks = SupervisedTasks(
-        [plan.trainer],
-        note_exit,
-        start_method="exec",
-        logs=place.logs,
-        frozen_seconds=plan.frozen_seconds,
-        learner=True,
+        [plan.trainer], note_exit, start_method="exec", logs=place.logs, frozen_seconds=plan.frozen_seconds
     )
     with contextlib.closing(tasks), contextlib.suppress(OSError):  # the directory may be deleted
         while place.is_locked(AGENTS) and place.read(WANTED) == plan.settings_id:

@@ -212,7 +212,7 @@ def _plan_for(config: Config, address: str, settings_id: str) -> bytes:
         raise ConfigError(
             f"the model, optimizer or extra loss cannot be sent to the trainer ({error}); pass a factory that makes it"
         ) from error
-    trainer = Child("trainer", f"{__name__}:main", pickled, closing_seconds=SAVING_SECONDS)
+    trainer = Child("trainer", f"{__name__}:main", pickled, closing_seconds=SAVING_SECONDS, learns=True)
     directory = Path(str(config.directory))
     return pickle.dumps(KeeperPlan(directory, settings_id, trainer, config.timeouts.lease, ProcessState.capture()))
 
