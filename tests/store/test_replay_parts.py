@@ -174,6 +174,25 @@ def test_parts_that_are_deleted_in_mid_run_are_written_again(policy, tmp_path):
     np.testing.assert_equal(replay_in(read_latest(tmp_path, pytest.fail)), expected)
 
 
+def test_a_part_that_is_damaged_in_mid_run_is_written_again(policy, tmp_path):
+    saver = Saver(policy, tmp_path, keep=1)
+    saver.add(5)
+    saver.save()
+    (tmp_path / "replay" / min(saver.files())).write_bytes(b"")
+    expected = saver.save()
+    np.testing.assert_equal(replay_in(read_latest(tmp_path, pytest.fail)), expected)
+
+
+def test_a_part_that_cannot_be_read_for_now_costs_no_checkpoint(policy, tmp_path):
+    saver = Saver(policy, tmp_path, keep=1)
+    saver.add(5)
+    saver.save()
+    (part := tmp_path / "replay" / min(saver.files())).unlink()
+    part.mkdir()
+    with pytest.raises(tfdist.ConfigError, match="cannot read"):
+        read_latest(tmp_path, pytest.fail)
+
+
 def test_a_save_that_is_cut_off_at_any_file_leaves_the_last_checkpoint_whole(policy, tmp_path, monkeypatch):
     saver = Saver(policy, tmp_path, keep=1)
     saver.add(20)
@@ -206,6 +225,24 @@ def test_a_copied_run_resumes_as_one_whose_replay_is_in_the_checkpoint(stored_ru
 def test_a_checkpoint_without_its_parts_is_still_a_warm_start(stored_run, tmp_path):
     alone = shutil.copy(newest_first(stored_run / "checkpoints")[0], tmp_path)
     assert tfdist.train(RUN, steps=64, warm_start=alone, directory=tmp_path / "run").steps == 64
+
+
+def test_a_run_without_its_parts_is_still_a_warm_start(stored_run, tmp_path):
+    copy = shutil.copytree(stored_run, tmp_path / "copy", ignore=shutil.ignore_patterns("replay"))
+    assert tfdist.train(RUN, steps=64, warm_start=copy, directory=tmp_path / "run").steps == 64
+
+
+def test_a_run_outlives_the_deletion_of_its_checkpoints_during_a_save(tmp_path, monkeypatch):
+    replacing = replay_parts.replacing
+
+    def delete_once(path):
+        monkeypatch.setattr(replay_parts, "replacing", replacing)
+        shutil.rmtree(tmp_path / "checkpoints")
+        return replacing(path)
+
+    monkeypatch.setattr(replay_parts, "replacing", delete_once)
+    tfdist.train(RUN, steps=384, directory=tmp_path)
+    assert read_latest(tmp_path / "checkpoints", pytest.fail).about["counters"]["steps"] == 384
 
 
 def test_training_goes_on_while_a_checkpoint_is_written(tmp_path, monkeypatch):

@@ -170,6 +170,15 @@ class CheckpointWriter:
         self._copies = min(keep, 2)
         self._replays = resumed.replays if resumed else {}
         self._damaged = resumed.damaged_files() if resumed else set()
+        self._stamps: dict[str, tuple[int, int]] = {}
+        for replay in self._replays.values():
+            self._note_changed_files(replay.folder)
+
+    def _note_changed_files(self, parts_folder: Path) -> None:
+        """Counts as damaged each file of a replay that has changed since this writer first saw it."""
+        stamps = replay_parts.file_stamps(parts_folder)
+        self._stamps = {name: self._stamps.get(name, stamp) for name, stamp in stamps.items()}
+        self._damaged |= {name for name, stamp in stamps.items() if stamp != self._stamps[name]}
 
     def prepare(self, checkpoint: Checkpoint, rings: Mapping[str, Ring], folder: Path) -> Callable[[], Path]:
         """Returns a function that writes `checkpoint` into `folder` and returns the file's path. Call it exactly once.
@@ -182,6 +191,7 @@ class CheckpointWriter:
             checkpoint = replace(checkpoint, about=copy.deepcopy(checkpoint.about), state=state)
         parts_folder = folder / replay_parts.FOLDER
         with explaining(parts_folder):
+            self._note_changed_files(parts_folder)
             saves = {
                 name: RingSave(ring, self._replays.get(name), parts_folder, self._copies, self._damaged)
                 for name, ring in rings.items()
@@ -199,6 +209,7 @@ class CheckpointWriter:
         path = save(replace(checkpoint, replays=replays), folder, self._keep)
         self._replays = replays
         _remove_unused_parts(folder)
+        self._note_changed_files(folder / replay_parts.FOLDER)
         return path
 
 
@@ -216,15 +227,18 @@ def _remove_unused_parts(folder: Path, also_needed: Sequence[str] = ()) -> None:
         replay_parts.remove_other_files(folder / replay_parts.FOLDER, needed)
 
 
-def read_latest(folder: Path, warn: Callable[[str], None], policy_only: bool = False) -> Checkpoint | None:
+def read_latest(
+    folder: Path, warn: Callable[[str], None], policy_only: bool = False, needs_replay: bool = True
+) -> Checkpoint | None:
     """Returns the newest undamaged checkpoint in a folder, or None if it has no checkpoint.
 
-    Raises if all are damaged.
+    Raises if all are damaged. Unless it `needs_replay`, the files of a large replay are not looked at.
     """
     paths = newest_first(folder)
     for path in paths:
         try:
-            return _with_whole_replays(Checkpoint.read(path, policy_only), path, warn)
+            checkpoint = Checkpoint.read(path, policy_only)
+            return _with_whole_replays(checkpoint, path, warn) if needs_replay else checkpoint
         except Damaged as error:
             if path == paths[-1]:
                 raise Damaged(f"{error}, and none is older. Restore it, or name another directory.") from None

@@ -72,7 +72,8 @@ def find_policy(
                 "the latest instead, or set evaluation.max_episode_steps to score an endless env."
             )
         return Checkpoint.read(folder / BEST, policy_only=True)
-    if found := (choice == "served" and pinned_or_promoted(path)) or read_latest(folder, warn, policy_only):
+    served = choice == "served" and pinned_or_promoted(path)
+    if found := served or read_latest(folder, warn, policy_only, needs_replay=False):
         return found
     raise ConfigError(f"{shown} has no checkpoint yet; wait for the first, or stop the run with Ctrl-C, which saves")
 

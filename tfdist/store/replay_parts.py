@@ -166,10 +166,10 @@ class StoredRing:
 def _crc32(path: Path) -> int | None:
     try:
         return zlib.crc32(path.read_bytes())
-    except PermissionError as error:
-        raise ConfigError(f"cannot read {one_line(path)}: {error.strerror}") from None
-    except OSError:
+    except FileNotFoundError:
         return None
+    except OSError as error:  # it may be whole, so no checkpoint is given up for it
+        raise ConfigError(f"cannot read {one_line(path)}: {error.strerror}. If it is lost, delete it.") from None
 
 
 class RingSave:
@@ -254,6 +254,16 @@ def remove_other_files(folder: Path, needed: Collection[str]) -> None:
         if name.lstrip(".").startswith("rows-") and name not in needed:
             with suppress(FileNotFoundError):
                 (folder / name).unlink()
+
+
+def file_stamps(folder: Path) -> dict[str, tuple[int, int]]:
+    """Returns the size and the time of last change of each file in `folder`, by name."""
+    stamps = {}
+    for name in _files_in(folder):
+        with suppress(FileNotFoundError):
+            status = (folder / name).stat()
+            stamps[name] = (status.st_size, status.st_mtime_ns)
+    return stamps
 
 
 def _files_in(folder: Path) -> list[str]:

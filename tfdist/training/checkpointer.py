@@ -166,7 +166,10 @@ class Checkpointer:
             with self.statistics.stopwatch.timing("saving"):
                 wait([future])
             self._under_way = None
-            self._announce(future.result(), position)
+            if not isinstance(getattr(future.exception(), "__cause__", None), FileNotFoundError):
+                self._announce(future.result(), position)
+            else:
+                self.log.warning("the checkpoints' folder was deleted during a save; the next save makes it again.")
 
     def _checkpoint(self, as_published: bool) -> tuple[Checkpoint, dict[str, Ring]]:
         """Returns a checkpoint of the run, and separately the large replay buffers that must be saved with it."""

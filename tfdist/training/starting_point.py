@@ -270,7 +270,7 @@ def read_warm_start(location: Path, warn: Callable[[str], None]) -> Checkpoint:
     if "counters" in checkpoint.about:
         return checkpoint
     with contextlib.suppress(Damaged):
-        latest = read_latest(path / "checkpoints" if path.is_dir() else path.parent, warn)
+        latest = read_latest(path / "checkpoints" if path.is_dir() else path.parent, warn, needs_replay=False)
         if latest and latest.about.get("run_id") == checkpoint.about.get("run_id"):
             return dataclasses.replace(checkpoint, state=latest.state)
     return checkpoint
