@@ -1,0 +1,110 @@
+env: null
+env_kwargs: {}
+env_wrappers: []
+vector_env: false
+env_threads: false
+restart_on: []
+elapsed: null
+info_keys: []
+critic_only: []
+choose: null
+max_items: null
+observation_space:
+  type: Box
+  low: -1.0
+  high: 1.0
+  shape:
+  - 2
+  dtype: float32
+action_space:
+  type: Discrete
+  "n": 3
+  start: 0
+  dtype: int64
+data: null
+deployment:
+  mode: gated
+  share: 0.5
+  confidence: 0.95
+  block_seconds: null
+algorithm:
+  name: dqn
+  batch_steps: 32
+  unroll_steps: 16
+  learning_rate:
+    start: 0.001
+    end: 0.0
+  discount: 0.99
+  max_gradient_norm: 10.0
+  normalize_observations: true
+  optimizer: null
+  extra_loss: null
+  replay_steps: 100
+  learning_starts: 0
+  minibatch_steps: 8
+  samples_per_insert: 2.0
+  n_steps: 3
+  priority_exponent: 0.0
+  priority_correction:
+    start: 0.4
+    end: 1.0
+  normalize_rewards: true
+  hindsight: false
+  target_every_steps: 256
+  double: true
+  dueling: true
+  epsilon: 0.05
+  epsilon_spread: 0.0
+model:
+  hidden:
+  - 4
+  activation: null
+  initial_log_std: 0.0
+  memory: null
+  memory_size: 64
+policies: {}
+self_play: false
+baseline: random
+warm_start: null
+steps: null
+stop_at_return: null
+workers: null
+envs: null
+envs_per_worker: 2
+worker_processes: 1
+max_policy_lag: 1000
+reproducible: false
+seed: 0
+directory: gated
+evaluation: null
+sweep: null
+checkpoints:
+  every_seconds: 60.0
+  every_steps: null
+  keep: 3
+progress: true
+inference: auto
+device: null
+learners: 1
+xla: false
+start_method: null
+metrics_port: null
+security:
+  open: false
+  token_file: null
+  tls_certificate: null
+  tls_key: null
+  tls_ca: null
+  mutual_tls: false
+timeouts:
+  env: 300.0
+  close: 30.0
+  join: 600.0
+  lease: 30.0
+cluster:
+  chief:
+  - "localhost:22522"
+  ps: null
+  worker: null
+  evaluator: null
+  learner: null
