@@ -16,8 +16,8 @@ from tfdist.core.gate_state import Coverage, GateState
 from tfdist.core.sets import SetRules
 from tfdist.core.spaces import Spaces
 from tfdist.live.gate.coverage import ChoiceLimits, offered_in
-from tfdist.live.gate.gate import Gate
-from tfdist.live.gate.messages import decode_comparison, decode_plan, encode_comparison, encode_plan
+from tfdist.live.gate.gate import BlockMerger, Gate
+from tfdist.live.gate.messages import Comparison, decode_comparison, decode_plan, encode_comparison, encode_plan
 from tfdist.live.gate.routing import Router
 from tfdist.store.checkpoints import read_latest
 
@@ -60,6 +60,23 @@ def test_a_choice_is_covered_once_a_winning_trial_has_offered_it_a_few_times():
     assert covered_choices(gate) == [0, 1]
     promote(gate, "second", lambda n: (1, 1, 1, 1))
     assert covered_choices(gate) == [0, 1, 2, 3]
+
+
+def test_a_block_covers_what_any_agent_offered_in_it():
+    merger, block = BlockMerger(), dict.fromkeys(("totals", "counts", "missing"), np.ones(2))
+    block |= {
+        "incumbent": "",
+        "challenger": "new",
+        "lowest": 0,
+        "highest": 1,
+        "began": 4,
+        "ended": 5,
+        "block_seconds": 1,
+    }
+    merger.add("other", [], 0, 0)
+    merger.add("one", [Comparison(**block, coverage=Coverage((3, 0)))], 9, 0)
+    (merged,) = merger.add("other", [Comparison(**block, coverage=Coverage((0, 3)))], 9, 0)
+    assert merged.coverage.offers == (3, 3)
 
 
 def test_the_coverage_outlasts_a_restart():

@@ -117,7 +117,7 @@ def run(monkeypatch):
     return Run(monkeypatch)
 
 
-@pytest.mark.parametrize("seed", range(int(__import__("os").environ.get("SEEDS", 40))))
+@pytest.mark.parametrize("seed", range(40))
 def test_each_decision_is_one_right_transition_wherever_its_parts_arrive(run, seed):
     choices = random.Random(seed)
     ids, unpaid, following, last = [], [], {}, {}
@@ -185,12 +185,70 @@ def test_a_reward_is_not_given_up_while_the_trainer_is_away(run):
     assert run.transitions() == [(7, 3, 7, True)]
 
 
-def test_a_reward_that_reaches_no_agent_is_given_up(run):
-    run.processes[0].act(7, "s")
-    run.call_for(5)
-    run.now += LATE_TIMEOUTS * TIMEOUT
+def test_a_decision_whose_reward_is_given_up_keeps_its_end(run):
+    one, other, _ = run.processes
+    one.act(7, "s")
+    run.now += 1
+    other.end("s")
+    for _ in range(2):
+        run.call_for(5)
+        run.now += LATE_TIMEOUTS * TIMEOUT / 2
     run.call_for(10)
-    assert (run.transitions(), run.processes[0].decisions.counts.missing_rewards) == ([(7, 0, 7, False)], 1)
+    assert (run.transitions(), one.decisions.counts.missing_rewards) == ([(7, 0, -1, True)], 1)
+
+
+def test_an_agent_that_was_cut_off_does_not_take_a_dropped_reward_for_the_worst(run):
+    cut_off = run.processes.pop()
+    run.processes[0].reward(cut_off.act(7, None), 3)
+    for _ in range(3):
+        run.call_for(5)
+        run.now += LATE_TIMEOUTS * TIMEOUT / 2
+    run.processes.append(cut_off)
+    run.call_for(10)
+    assert (run.transitions(), cut_off.decisions.counts.expired) == ([], 1)
+
+
+def test_an_agent_that_calls_and_never_sends_holds_up_the_others_for_only_a_minute(run):
+    one, other, _ = run.processes
+    one.reward(one.act(7, "s"), 3)
+    run.now += 1
+    other.end("s")
+    for _ in range(70):
+        run.inbox.clocks.note_call("stuck", 0.0, run.now)
+        run.call_for(1)
+    assert run.transitions() == [(7, 3, -1, True)]
+
+
+def test_a_forwarded_reward_from_disk_gets_its_whole_time_again(run):
+    one, other, _ = run.processes
+    run.now += 2 * LATE_TIMEOUTS * TIMEOUT
+    other.forwarder.restore([(1, pb.Note(clock=1, id=one.decisions.next_id, reward=3, expires=2))])
+    run.call_for(10)
+    one.act(7, None)
+    run.call_for(5)
+    assert run.transitions() == [(7, 3, 7, True)]
+
+
+def test_no_stream_is_put_in_order_until_restored_decisions_have_been_sent(run):
+    one = run.processes[0]
+    run.now = 100
+    entry = OpenDecision([np.float32([7])], [np.int32([0])], 0.0, None, "s", 0, random_first_id(), clock=1)
+    one.decisions.restore([entry], run.now)
+    assert one.forwarder.posted_until() <= entry.clock
+    one.call()
+    assert one.forwarder.posted_until() == run.now
+
+
+def test_the_tail_of_an_episode_is_not_counted_as_one_after_the_trainers_restart(run):
+    one = run.processes[0]
+    for number in range(3):
+        one.reward(one.act(number, "s"), 2)
+        run.call_for(5)
+    run.save()
+    run.kill_trainer()
+    one.end("s")
+    run.call_for(10)
+    assert [episode for part in run.inbox.take_uncounted().dropped for episode in part.episodes] == []
 
 
 def test_a_reward_for_no_decision_is_counted_as_unmatched(run):

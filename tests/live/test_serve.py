@@ -25,6 +25,7 @@ OBSERVATION = {"backends": [{"load": 0.5}, {"load": 0.25}], "hour": [3, [0, 1]]}
 RULES = """
 def least_loaded(observation):
     assert observation["hour"][1].shape == (2,)
+    assert range(24)[observation["hour"][0]] >= 0
     loads = [backend["load"] for backend in observation["backends"]]
     return loads.index(min(loads))
 """
@@ -58,6 +59,12 @@ def test_an_episode_reaches_the_trainer(server):
     assert server.call("/end_episode", {"stream": "s"}) == (200, {})
     batch = next(iter(server.chief.batches(batch_steps=1, unroll_steps=1)))
     assert (batch.actions.item(), batch.rewards.item(), batch.terminated.item()) == (1, 7, True)
+
+
+def test_the_fallback_gets_each_value_in_its_spaces_shape_and_type(server):
+    observation = {"backends": [{"load": [0.5]}, {"load": 0}], "hour": [3.0, [0, 1]]}
+    status, decision = server.call("/act", {"observation": observation})
+    assert (status, decision["action"]) == (200, 1)
 
 
 @pytest.mark.parametrize("path", ["/act", "/stats", "/openapi.json"])

@@ -1,10 +1,13 @@
 """Several `Agent.local`s with one directory."""
 
 import json
+from functools import partial
 
+import pytest
 from processes import is_alive, status_of, wait_until
 
 import tfdist
+from tfdist.live.agent.local_trainer import identify_settings
 
 SETTINGS = {
     "observation_space": {"type": "Box", "low": 0, "high": 1, "shape": [1]},
@@ -35,3 +38,17 @@ def test_the_trainer_outlives_its_starter_until_other_settings_replace_it(tmp_pa
         assert trainer_of(tmp_path, second) == replacement
     assert "algorithm.discount from 0.99 to 0.5" in (tmp_path / "logs/chief.log").read_text()
     assert not is_alive(replacement)
+
+
+def test_the_arguments_of_a_python_object_count_as_settings(tf):
+    def optimizers():
+        return [tf.keras.optimizers.Adam(0.1), tf.keras.optimizers.Adam(0.2), partial(max, 1), partial(max, 2)]
+
+    ids = [identify_settings(None, (), {"algorithm": {"optimizer": one}}) for one in optimizers() + optimizers()]
+    assert (len(set(ids)), ids[:4]) == (4, ids[4:])
+
+
+def test_learners_that_could_not_find_the_trainer_are_refused(tmp_path):
+    learners = {"cluster": {"learner": ["a:1", "b:1"]}, "security": {"open": True}}
+    with pytest.raises(tfdist.ConfigError, match=r"set cluster\.chief"):
+        tfdist.Agent.local(**SETTINGS, **learners, directory=tmp_path)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from gymnasium.spaces import Box, Discrete
 from in_process import SMALL_ENGINE
-from processes import free_address
+from processes import free_address, wait_until
 
 import tfdist
 
@@ -38,6 +38,20 @@ def test_a_slow_trainer_gets_every_decision_soon_after_it_is_made():
         0,
     )
     assert max(lags) <= 6
+
+
+def test_the_trainer_takes_all_again_once_no_agent_waits():
+    with (
+        tfdist.Chief(**SPACES, inference=SMALL_ENGINE) as chief,
+        tfdist.Agent(chief.address, **SPACES, wait=True) as agent,
+    ):
+        agent.reward(agent.act([0]).id, 1)
+        agent.wait = False
+        for _ in range(10):
+            for _ in range(100):
+                agent.reward(agent.act([0]).id, 1)
+            wait_until(lambda: not agent.stats()["backlog"], "the trainer to take them")
+        next(iter(chief.batches(batch_steps=1000, unroll_steps=1000)))
 
 
 def test_the_wait_for_a_trainer_that_never_comes_ends(monkeypatch):

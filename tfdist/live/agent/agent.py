@@ -206,6 +206,7 @@ class Agent:
         if self._record:
             self._record.make_way()
         frame = self._frame(observation, mask)
+        self._exchange.waits = self.wait
         if self.wait:
             self._wait_for_trainer()
         clock = time.time()

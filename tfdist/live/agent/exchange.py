@@ -40,7 +40,7 @@ _PACKET_STEPS = 128  # few, because packing competes with `act` for the GIL
 _PACKET_BYTES = 2**24
 _NOTES_PER_STEP = 8
 _COPY_AFTER_SECONDS = 0.25
-"""How long a lone agent's decision waits for its reward before the trainer gets a copy, which outlasts a kill."""
+"""How long a run's only agent keeps an unrewarded decision to itself, before it sends the trainer a copy."""
 _NEWCOMER_SECONDS = 1.0
 """How long the trainer waits before it puts a stream in order, in case an agent that has just started took part."""
 _OUTCOME_SECONDS = 5.0
@@ -77,7 +77,8 @@ class Exchange:
         self.connected = False
         self.refusal: str | None = None
         """The reason why the trainer has last turned this agent away, until it answers."""
-        self._waits = waits
+        self.waits = waits
+        """Whether the agent stops deciding while the trainer has no room."""
         self._client = client
         self._state = state
         self._cache = cache
@@ -203,7 +204,7 @@ class Exchange:
             member=member,
             sender=self._sender,
             has_fallback=self._has_fallback,
-            waits=self._waits,
+            waits=self.waits,
             asks_to_save=is_leaving or 2 * max(outbox.decisions, outbox.relayed) >= state.decisions.capacity,
             held=[*self._held.values(), *state.deciders.frozen],
             download=self._download.received,
@@ -233,7 +234,10 @@ class Exchange:
         return reply
 
     def _make_packet(self) -> Packet | None:
-        """Packs transitions, copies and notes for sending. Returns None if there are none, or too many are unsaved."""
+        """Packs the next finished decisions, unfinished ones and forwarded rewards for sending to the trainer.
+
+        Returns None if there are none, or if too many that were sent are still unsaved.
+        """
         state = self._state
         decisions = state.decisions
         delay = 0.0 if decisions.is_shared or self._is_closing else _COPY_AFTER_SECONDS
@@ -271,7 +275,7 @@ class Exchange:
         return not reply.is_full and bool(self.outbox.next_packet or can_fill_a_packet or was_packet_full)
 
     def _has_packed_all(self) -> bool:
-        """Checks that every transition, copy and note is in a packet. The caller holds the lock."""
+        """Checks that all decisions and forwarded rewards have been packed for sending. The caller holds the lock."""
         state = self._state
         has_copied_all = state.decisions.copied_until(math.inf) == math.inf
         return has_copied_all and not (state.decisions.ready or state.forwarder.notes or self._packing)
@@ -318,7 +322,6 @@ class Exchange:
 
     def has_room(self) -> bool:
         """Checks that the trainer is there and keeps up, so that a decision made now will be learned from."""
-        self._waits = True
         decisions = self._state.decisions
         if not (self.connected and self.reply) or (decisions.is_shared and self.reply.is_full):
             return False

@@ -12,24 +12,26 @@ from tfdist.core.experience import NOT_SAMPLED
 from tfdist.core.spaces import Spaces
 from tfdist.live.agent.open_decisions import LATE_TIMEOUTS, OpenDecision, OpenDecisions
 from tfdist.live.gate.rows import RowCodec, stream_key
+from tfdist.live.trainer.ledger import SILENT_SECONDS
 
 NumberedNote = tuple[int, pb.Note]
 
 
 class Forwarder:
-    """Queues an agent's notes for the trainer, and applies the trainer's answers. The caller holds the lock.
+    """Queues the rewards and episode ends that belong to other agents, for the trainer, and applies its answers.
 
-    A note is a reward for a decision that this agent does not hold, or the end of an episode.
+    Each such message is a *note*. The caller holds the lock.
     """
 
     def __init__(self, spaces: Spaces, decisions: OpenDecisions) -> None:
         self.notes: deque[NumberedNote] = deque(maxlen=decisions.capacity)
-        """The notes that are in no packet yet. Past the buffer's size, the oldest is dropped."""
+        """The forwarded rewards and episode ends that are not packed yet. Past the buffer's size, the oldest goes."""
         self.unwritten: deque[NumberedNote] | None = None
-        """The notes that are not in the journal yet, or None if there is no journal."""
+        """The forwarded rewards and episode ends that are not on disk yet, or None if the agent has no record."""
         self._codec = RowCodec(spaces)
         self._decisions = decisions
         self._last_number = 0
+        self._answered_at = time.monotonic()
         self._rewards: OrderedDict[int, float] = OrderedDict()  # those that were passed on lately, by id
 
     def pass_on_reward(self, number: int, value: float) -> bool:
@@ -38,8 +40,7 @@ class Forwarder:
         if number in self._rewards:
             decisions.counts.ignored_rewards += 1
             return False
-        clock = time.time()
-        self.add(pb.Note(clock=clock, id=number, reward=value, expires=clock + LATE_TIMEOUTS * decisions.timeout))
+        self.add(pb.Note(clock=time.time(), id=number, reward=value))
         decisions.note_foreign_reward(time.monotonic())
         return True
 
@@ -54,12 +55,13 @@ class Forwarder:
             self.unwritten.append(self.notes[-1])
 
     def restore(self, notes: Iterable[NumberedNote]) -> None:
-        """Queues notes that have numbers already, as those from a journal do."""
+        """Queues forwarded rewards and episode ends that have sequence numbers already, as those read from disk do."""
         for self._last_number, note in notes:
             if len(self.notes) == self.notes.maxlen:
                 self._decisions.counts.ignored_rewards += self.notes[0][1].HasField("id")
             self.notes.append((self._last_number, note))
             if note.HasField("id"):
+                note.expires = time.time() + LATE_TIMEOUTS * self._decisions.timeout  # anew after a restart
                 self._rewards[note.id] = note.reward
                 if len(self._rewards) > self._decisions.capacity:
                     self._rewards.popitem(last=False)
@@ -77,10 +79,10 @@ class Forwarder:
         return [self.notes.popleft() for _ in range(min(most, len(self.notes)))]
 
     def posted_until(self) -> float:
-        """Returns the time of the oldest note or copy that is in no packet yet, or else the present time."""
+        """Returns the time of the oldest open decision or forwarded message that is not packed yet, or else now."""
         now = time.monotonic()
         oldest_copy = time.time() - (now - self._decisions.copied_until(now))
-        return min(oldest_copy, self.notes[0][1].clock if self.notes else math.inf)
+        return max(0.0, min(oldest_copy, self.notes[0][1].clock if self.notes else math.inf))
 
     def encode_copy(self, entry: OpenDecision, holder: str) -> pb.DecisionCopy:
         """Returns a waiting decision as a message. This needs no lock, since a later change is sent again."""
@@ -92,7 +94,7 @@ class Forwarder:
             stream=None if entry.stream is None else stream_key(entry.stream),
             clock=entry.clock,
             idle_seconds=timeout,
-            expires=time.time() + LATE_TIMEOUTS * timeout,
+            expires=time.time() + (LATE_TIMEOUTS + 2) * timeout + SILENT_SECONDS,  # after this agent has given it up
             frame=self._codec.encode_frame(entry.frame),
             action=self._codec.encode_action(entry.action),
             log_prob=entry.log_prob,
@@ -114,8 +116,13 @@ class Forwarder:
                 if (entry.awaits_sequel or not entry.following) and outcome.HasField("sequel"):
                     self._take_sequel(entry, outcome.sequel)
                 decisions.settle(entry, outcome.reward if outcome.HasField("reward") else None)
+        now = time.monotonic()
+        patience = LATE_TIMEOUTS * decisions.timeout
+        if decisions.is_shared and now - self._answered_at > max(patience, SILENT_SECONDS):
+            decisions.cut_off_until = now - patience
+        self._answered_at = now
         if heard_until:
-            decisions.heard_until = time.monotonic() - (time.time() - heard_until)
+            decisions.heard_until = now - (time.time() - heard_until)
 
     def _take_sequel(self, entry: OpenDecision, sequel: pb.Sequel) -> None:
         if not sequel.frame:

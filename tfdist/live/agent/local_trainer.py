@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -49,6 +50,8 @@ def local_config(config: Config, has_fallback: bool) -> Config:
     """Validates and completes a local trainer's config."""
     if config.env is not None:
         raise ConfigError("an agent has no env; give observation_space and action_space instead")
+    if config.cluster.learner and not config.cluster.chief:
+        raise ConfigError("cluster.learner: the learners could not find the trainer; set cluster.chief=HOST:PORT too")
     if config.algorithm.is_offline:
         raise ConfigError(
             f"algorithm: {config.algorithm.name} learns from data alone. Train it first, with tfdist.train, and "
@@ -69,9 +72,20 @@ def local_config(config: Config, has_fallback: bool) -> Config:
 
 def identify_settings(source: Source, overrides: Sequence[str], keywords: Mapping[str, Any]) -> str:
     """Returns a hash of the settings that a caller gave, which leaves out those that the directory has stored."""
-    given = plain(merge_layers(read_layers(None if is_run(source) else source, overrides, keywords)))
+    given = merge_layers(read_layers(None if is_run(source) else source, overrides, keywords))
     given.pop("directory", None)
-    return hashlib.sha256(json.dumps([__version__, given]).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([__version__, plain(given), plain(_arguments_in(given))]).encode()).hexdigest()
+
+
+def _arguments_in(value: Any) -> Any:
+    """Returns the arguments of each Keras object and `partial` in nested settings, which `plain` gives only a name."""
+    if isinstance(value, Mapping):
+        return [_arguments_in(part) for part in value.values()]
+    if isinstance(value, functools.partial):
+        return [value.args, value.keywords]
+    with contextlib.suppress(AttributeError, NotImplementedError, TypeError):
+        return value.get_config()
+    return None
 
 
 class LocalTrainer:
@@ -108,7 +122,8 @@ class LocalTrainer:
         place = self._place
         with explaining(place.folder), place.turn():
             self._last_problem = place.read(PROBLEM)
-            if self._last_problem and self._last_problem["is_final"]:  # a new start of the service may have mended it
+            has_failed = self._last_problem and self._last_problem["is_final"]
+            if has_failed and place.read(WANTED) == self._settings_id:  # a new start of the service may have mended it
                 place.remove(WANTED)
             else:
                 place.write(WANTED, self._settings_id)

@@ -58,9 +58,9 @@ class OpenDecision:
     successor: int | None = None
     successor_clock: float = math.inf
     awaits_sequel: bool = False
-    """True if the stream may go on at another agent, so that `following` is a guess until the trainer has answered."""
+    """True if this decision's episode may go on at another agent, so that its next observation is not sure yet."""
     is_copied: bool = False
-    """True while the trainer holds a copy of this decision, which must be told of each change."""
+    """True while the trainer holds a copy of this unfinished decision, and so must be told of each change to it."""
     is_finished: bool = False
     """True once the decision has been counted for its trial and its episode, and handed to the record."""
     greedy: bool = False
@@ -132,6 +132,8 @@ class OpenDecisions:
         """True once the run has had other agents, at which this one's rewards and streams may arrive."""
         self.heard_until = -math.inf
         """The time up to which the trainer has passed on all that the other agents have received."""
+        self.cut_off_until = -math.inf
+        """The time before which the trainer may have dropped this agent's rewards, since the agent was out of reach."""
         self._missing_reward = missing_reward
         self._first_id = first_id
         self._earlier_ids = range(0)
@@ -166,8 +168,9 @@ class OpenDecisions:
                 self._restore_stream(entry)
             if entry.is_transition:
                 self.ready[entry.id] = entry
-            else:
-                self._stale_copies[entry.id] = now
+            else:  # it may be of any age, so the trainer must put no stream in order until it has the copy
+                self._stale_copies[entry.id] = -math.inf
+                self._stale_copies.move_to_end(entry.id, last=False)
 
     def _restore_stream(self, entry: OpenDecision) -> None:
         """Makes a decision the latest of its stream. If the stream has one already, the older of the two ends it."""
@@ -249,7 +252,7 @@ class OpenDecisions:
         worst = None
         while self.unrewarded and self._is_too_late(entry := next(iter(self.unrewarded.values())), heard_until):
             self.counts.missing_rewards += 1
-            if entry.is_restored:  # the restart may have lost its reward, which says nothing of its action
+            if entry.is_restored or entry.time < self.cut_off_until:  # a lost reward says nothing of the action
                 self._forget(entry)
                 self.counts.expired += 1
                 continue
@@ -279,7 +282,7 @@ class OpenDecisions:
 
     @property
     def awaits_sequels(self) -> bool:
-        """True if the trainer is to say what follows any of the decisions."""
+        """True if any decision waits for the trainer to say which observation came next in its episode."""
         return bool(self._awaiting_sequels)
 
     def share(self, is_first_contact: bool) -> None:
@@ -319,7 +322,7 @@ class OpenDecisions:
         return list(taken.values())
 
     def copied_until(self, now: float) -> float:
-        """Returns the time of the oldest decision or change that `take_copies` has yet to return, or else `now`."""
+        """Returns the time of the oldest unfinished decision, or change to one, that is still unsent, or else `now`."""
         oldest = self._oldest_uncopied()
         return min(oldest.time if oldest else now, next(iter(self._stale_copies.values()), now))
 

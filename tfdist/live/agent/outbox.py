@@ -19,17 +19,17 @@ from tfdist.live.agent.open_decisions import DecisionCounts, OpenDecision
 
 @dataclass(slots=True)
 class Packet:
-    """A numbered, serialised group of transitions, with any copies of waiting decisions and notes of rewards."""
+    """A numbered message for the trainer, with finished decisions, unfinished ones, and rewards for other agents."""
 
     number: int
     decisions: int
     data: bytes
     relayed: int = 0
-    """The number of copies and notes in the packet."""
+    """The number of unfinished decisions, forwarded rewards and episode ends in the packet."""
     last_note: int = 0
-    """The number of the packet's last note of a reward or an episode's end, or 0 if it has none."""
+    """The sequence number of the packet's last forwarded reward or episode end, or 0 if it has none."""
     since: float = math.inf
-    """A time before which the agent had no copy or note left to send, apart from those in earlier packets."""
+    """A time up to which earlier packets hold all of the agent's unfinished decisions and forwarded rewards."""
     is_sent: bool = False
     """True once any trainer has taken the packet. A trainer that is killed before it saves needs the packet again."""
 
@@ -43,7 +43,7 @@ class Outbox:
         self.unsent_decisions = 0
         self.relayed = 0
         self.saved_note = 0
-        """The number of the last note of a reward or an episode's end that a checkpoint of the trainer holds."""
+        """The sequence number of the last forwarded reward or episode end that the trainer has saved."""
         self.last_number = 0
         self._counts = counts
         self._taken: deque[Packet] = deque()

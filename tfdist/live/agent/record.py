@@ -179,6 +179,8 @@ class Record:
             entries = self._read_journal(journal, writer)
             notes = journal.read_notes()
         for entry in entries:
+            if entry.packet:
+                entry.completes = None  # the trainer may have counted the episode
             entry.packet = 0  # it is sent again, and the trainer leaves it out if it has had it
         with self._writing:
             self._journal.write_packet(entries)

@@ -263,6 +263,7 @@ def _joined(one: Comparison, other: Comparison) -> Comparison:
         missing=one.missing + other.missing,
         lowest=min(one.lowest, other.lowest),
         highest=max(one.highest, other.highest),
+        coverage=one.coverage | other.coverage,
     )
 
 

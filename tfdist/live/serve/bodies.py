@@ -9,12 +9,13 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Sequence, Space
 from tfdist.core.encoding import NamedChoices, TableRow
 from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Nest
+from tfdist.core.spaces import ArraySpec
 
 Schema = dict[str, Any]
 
 
 def read_value(space: Space, value: Any, name: str) -> Nest:
-    """Returns parsed JSON as an env with this space would give it. The agent then checks its shapes and ranges."""
+    """Returns parsed JSON as an env with this space would give it. The agent then checks its ranges."""
     if isinstance(space, TableRow):
         if not isinstance(value, dict) or any(isinstance(cell, dict) for cell in value.values()):
             raise _unfit(name, "an object with a value for each column", value)
@@ -32,7 +33,10 @@ def read_value(space: Space, value: Any, name: str) -> Nest:
         if not isinstance(value, list):
             raise _unfit(name, "a list of items", value)
         return tuple(read_value(space.feature_space, item, f"{name}[{i}]") for i, item in enumerate(value))
-    return read_numbers(value, name)[()]
+    try:
+        return ArraySpec(name, space.shape or (), np.dtype(space.dtype)).cast(read_numbers(value, name))[()]
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
 
 
 def read_numbers(value: Any, name: str) -> np.ndarray:

@@ -23,6 +23,7 @@ from tfdist.core.sets import SetRules
 from tfdist.core.spaces import Spaces
 from tfdist.envs.factories import find_rule
 from tfdist.live.agent.agent import OPTION_NAMES, open_for, open_with_trainer
+from tfdist.live.agent.keeper import MeetingPlace
 from tfdist.live.serve.service import ActingService, LearningService, Service
 from tfdist.reporting.log import printable
 from tfdist.store.finding import find_policy
@@ -74,11 +75,20 @@ class ServePlan:
 
     def _open_agent(self, config: Config, settings: list[str], options: dict[str, Any]) -> Service:
         given = load_config(None if is_run(self.source) else self.source, settings, env_is_optional=True)
-        if given.cluster.chief:
-            agent = open_for(config, given.cluster.chief[0], options)
+        if chief := given.cluster.chief or _stored_trainer(config):
+            agent = open_for(config, chief[0], options)
         else:
             agent = open_with_trainer(self.source, settings, {}, options)
         return LearningService(agent, Spaces.live(config.observation_space, config.action_space, SetRules.of(config)))
+
+
+def _stored_trainer(config: Config) -> tuple[str, ...] | None:
+    """Returns the `cluster.chief` that a run has stored, unless its trainer was one that agents had started."""
+    chief = config.cluster.chief
+    was_local = (
+        not chief or chief[0].startswith("127.0.0.1:") or MeetingPlace(Path(str(config.directory))).folder.exists()
+    )
+    return None if was_local else chief
 
 
 def _is_live(run: str) -> bool:

@@ -78,7 +78,7 @@ class TransitionQueue:
     is_paused: bool = False
     """True while agents are pinned to one policy version, so that an on-policy learner has nothing to learn from."""
     agents_wait: bool = False
-    """True once an agent has said that it waits for room. The queue is then kept short, and drops nothing for room."""
+    """True while an agent waits for room. The queue is then kept short, and drops nothing for room."""
     pieces: deque[Transitions] = field(default_factory=deque)
     rows: int = 0
     _bytes: int = 0

@@ -23,7 +23,9 @@ from tfdist.core.events import Episode
 from tfdist.live.gate.routing import LONGEST_STREAK
 
 SILENT_SECONDS = 10.0
-"""The time after which the trainer stops waiting for news from an agent that has made no call."""
+"""The time without a call after which the trainer stops waiting for an agent's decisions and rewards."""
+_STUCK_SECONDS = 60.0
+"""The time after which the trainer stops waiting for an agent that calls, has room to send, and gets no further."""
 _GATHERING_SECONDS = 3.0
 """The time that all agents get to call again, after the trainer has started or has heard from none of them."""
 _MOST_RANGES = 2**17
@@ -66,27 +68,46 @@ class FinishedIds:
         return True
 
 
+@dataclass
+class _AgentClock:
+    heard_at: float
+    posted_until: float
+    furthest: float = -math.inf
+    """The latest `posted_until` that the agent has reported."""
+    advanced_at: float = -math.inf
+
+
 class AgentClocks:
-    """Tracks the time before which every agent has sent all its news, so that streams can be put in order."""
+    """Tracks the time up to which every agent has sent its decisions and rewards, so that they can be sorted."""
 
     def __init__(self) -> None:
-        self._agents: dict[str, tuple[float, float]] = {}  # (last heard, posted until), by sender
+        self._agents: dict[str, _AgentClock] = {}  # by sender
         self._heard_at = -math.inf
         self._gathered_at = math.inf
 
-    def note_call(self, sender: str, posted_until: float, now: float) -> None:
+    def note_call(self, sender: str, posted_until: float, now: float, has_room: bool = True) -> None:
+        """Notes an agent's call. Unless the trainer `has_room`, it is not the agent's fault that it gets no further."""
         if now - self._heard_at > _GATHERING_SECONDS:
             self._gathered_at = now + _GATHERING_SECONDS
-        self._heard_at = now
-        self._agents[sender] = (now, posted_until)
+        agent = self._agents.setdefault(sender, _AgentClock(now, posted_until))
+        agent.heard_at = self._heard_at = now
+        agent.posted_until = posted_until
+        if posted_until > agent.furthest or not has_room:
+            agent.advanced_at = now
+        if posted_until < math.inf:  # an agent that has closed may come back from its record
+            agent.furthest = max(agent.furthest, posted_until)
 
     def present(self, now: float) -> dict[str, float]:
-        """Returns the time up to which each agent has sent its news, leaving out those that are silent or closed."""
-        self._agents = {name: heard for name, heard in self._agents.items() if now - heard[0] < SILENT_SECONDS}
-        return {name: until for name, (_, until) in self._agents.items() if until < math.inf}
+        """Returns, for each agent that is not silent, stuck or closed, the time up to which it has sent everything."""
+        self._agents = {name: one for name, one in self._agents.items() if now - one.heard_at < SILENT_SECONDS}
+        return {
+            name: one.posted_until
+            for name, one in self._agents.items()
+            if one.posted_until < math.inf and now - one.advanced_at < _STUCK_SECONDS
+        }
 
     def heard_until(self, now: float, clock: float) -> float:
-        """Returns the time before which no news is missing, or 0 if that is not known. `clock` is the time of day."""
+        """Returns the time up to which all agents have sent everything, or 0 if unknown. `clock` is the time of day."""
         return min(self.present(now).values(), default=clock) if now >= self._gathered_at else 0.0
 
 
@@ -154,7 +175,7 @@ class Ledger:
         return self._finished.add(number)
 
     def add_copy(self, copy: pb.DecisionCopy) -> None:
-        """Takes an agent's copy of a decision that waits, or adds to the copy that is held."""
+        """Stores an unfinished decision that an agent has sent, or updates it if that decision is held already."""
         if copy.id in self._finished:
             outcome = self._remove_outcome(copy.id) or pb.DecisionCopy(id=copy.id)
             self._post_outcome(outcome, copy.holder, copy.expires)
@@ -189,7 +210,7 @@ class Ledger:
         heapq.heappush(self._unordered, (event.clock, next(self._arrivals), event))
 
     def advance(self, until: float) -> None:
-        """Puts the streams in order, and gives up what has expired, now that all news from before `until` is in."""
+        """Sorts each episode's decisions, and gives up expired ones, once the agents have sent all to `until`."""
         while self._unordered and (self._unordered[0][0] < until or len(self._unordered) > self._capacity):
             self._follow_stream(heapq.heappop(self._unordered)[2])
         while self._latest:
@@ -211,7 +232,7 @@ class Ledger:
         return first if first and (first.expires < until or len(held) > self._capacity) else None
 
     def _follow_stream(self, event: pb.DecisionCopy | pb.Note) -> None:
-        """Makes a decision, or the end of an episode, the sequel of the latest decision of its stream."""
+        """Links a new decision, or the end of an episode, to the previous decision of the same stream."""
         last, _ = self._latest.get(event.stream, (None, None))
         if last and event.clock < last.clock:  # its agent was silent for so long that the stream has gone on
             if isinstance(event, pb.DecisionCopy):
@@ -313,6 +334,7 @@ class Ledger:
         self._finished = FinishedIds(arrays["finished"].tolist())
         waiting = pb.Packet.FromString(arrays["waiting"].tobytes())
         for copy in waiting.copies:
+            copy.is_midway = True  # the return of its episode so far was not saved
             self.add_copy(copy)
         for note in waiting.notes:
             self.add_note(note)

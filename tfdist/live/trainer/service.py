@@ -66,6 +66,7 @@ class AgentService:
         self._program_download = _Download(pb.FeedReply.PROGRAM, self._session, files)
         self._codec = RowCodec(self.program.spaces)
         self._links: WeakKeyDictionary[Member, _Link] = WeakKeyDictionary()
+        self._waiting_members: set[str] = set()
         self.inbox.queue.is_paused = self.deployment.is_pinned
 
     def feed(self, request: pb.FeedRequest) -> pb.FeedReply:
@@ -75,7 +76,7 @@ class AgentService:
             link = self._links.setdefault(member, _Link())
         if not (member.ready and member.task.job == "agent" and 0 < len(request.sender) <= 200):
             raise Refused("only an agent that has called Prepare, and names its sender, may feed")
-        self.inbox.queue.agents_wait |= request.waits
+        self._note_wait(member, request.waits)
         if request.HasField("packet") and (packet := link.upload.add(request.packet)):
             self._take(member, request.sender, request.packet.name, packet)
         if request.asks_to_save:
@@ -101,6 +102,13 @@ class AgentService:
             reply.download.CopyFrom(next_piece(download.name, download.data, request.download, request.piece_bytes))
         return reply
 
+    def _note_wait(self, member: Member, waits: bool) -> None:
+        """Tells the queue whether any agent that is still in the run waits for room."""
+        with self.coordinator.locked():
+            others = {one for one in self._waiting_members if one in self.coordinator.members.by_id}
+            self._waiting_members = others | {member.id} if waits else others - {member.id}
+            self.inbox.queue.agents_wait = bool(self._waiting_members)
+
     def _take(self, member: Member, sender: str, name: str, data: bytes) -> None:
         if not name.isdecimal():
             raise BadReport("a packet is named by its number")
@@ -116,12 +124,12 @@ class AgentService:
                 self.coordinator.wake_learner()
 
     def _relay(self, request: pb.FeedRequest, link: _Link, reply: pb.FeedReply) -> None:
-        """Tells an agent how those of its decisions have ended whose reward or sequel may have gone to another."""
+        """Tells an agent the rewards and next observations that other agents have received for its decisions."""
         inbox = self.inbox
         now = time.monotonic()
         most = min(request.piece_bytes // self.program.spaces.frame_bytes + 1, _MOST_OUTCOMES)
         with self.coordinator.locked():
-            inbox.clocks.note_call(request.sender, request.posted_until, now)
+            inbox.clocks.note_call(request.sender, request.posted_until, now, inbox.has_room)
             rows = inbox.queue.rows
             heard_until = inbox.advance(now, time.time())
             if inbox.queue.rows != rows:
@@ -210,7 +218,7 @@ def decode_packet(data: bytes, spaces: Spaces, session: str) -> DecodedPacket:
 
 
 def _check_relayed(packet: pb.Packet, codec: RowCodec) -> None:
-    """Raises `BadReport` unless a packet's copies of decisions and notes of rewards fit the spaces, and are finite."""
+    """Raises `BadReport` unless a packet's open decisions and forwarded rewards are finite, and fit the spaces."""
     copies = packet.copies
     sequels = [*(copy.sequel for copy in copies), *(note.end for note in packet.notes)]
     numbers = [number for copy in copies for number in (copy.reward, copy.clock, copy.log_prob)]
