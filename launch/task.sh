@@ -4,7 +4,7 @@
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 if [ $# -lt 2 ]; then
-  echo "usage: $0 chief|ps|worker|evaluator INDEX [CONFIG] [key=value ...]" >&2
+  echo "usage: $0 chief|ps|worker|evaluator|learner INDEX [CONFIG] [key=value ...]" >&2
   exit 2
 fi
 prepare plot

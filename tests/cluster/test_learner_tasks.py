@@ -11,6 +11,8 @@ from network import Network
 from processes import free_address, status_of, tfdist_command
 
 import tfdist
+from tfdist.cli import main
+from tfdist.store.checkpoints import read_latest
 
 SETTINGS = {
     "env": "toys:Drowsy",
@@ -49,6 +51,27 @@ def test_a_killed_and_a_frozen_learner_leave_the_weights_of_an_undisturbed_run(t
         assert "will repeat" not in command.succeeds()
     hashes = {json.loads((tmp_path / name / "summary.json").read_text())["weights_sha256"] for name in ("run", "calm")}
     assert len(hashes) == 1
+
+
+@pytest.mark.parametrize("is_stopped", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["stopped", "given up"])
+def test_a_run_that_ends_while_its_learners_are_away_saves_its_update(is_stopped, tmp_path):
+    cluster = {"chief": free_address(), "learner": [free_address(), free_address()]}
+    config = {**SETTINGS, **OPEN, "steps": STEPS, "cluster": cluster, "directory": "run"}
+    (tmp_path / "run.json").write_text(json.dumps(config))
+    with tfdist_command("task", "run.json", "--job=chief", "timeouts.join=20", folder=tmp_path) as command:
+        if is_stopped:
+            command.until(lambda: status_of(tmp_path / "run").get("steps"), "it sampled a batch")
+            command.process.terminate()
+        assert command.wait() == (128 + signal.SIGTERM if is_stopped else 1), command.output
+    assert read_latest(tmp_path / "run/checkpoints", print).snapshot.version == 1
+
+
+@pytest.mark.parametrize("job", ["chief", "learner"])
+def test_learners_from_tf_config_need_an_open_cluster_too(job, monkeypatch, capsys):
+    cluster = {"chief": [free_address()], "learner": [free_address(), free_address()]}
+    monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": cluster, "task": {"type": job, "index": 0}}))
+    assert main(["task", "env=CartPole-v1", "timeouts.join=1"]) == 2
+    assert "security.open=true" in capsys.readouterr().err
 
 
 @pytest.mark.slow

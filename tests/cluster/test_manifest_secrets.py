@@ -41,6 +41,11 @@ def test_the_committed_samples_hold_no_secret(kind):
     assert secret_values(objects((ROOT / f"launch/kubernetes/{kind}.yaml").read_text())) == {}
 
 
+def test_with_a_token_secret_a_live_runs_manifests_hold_no_key():
+    spaces = ["observation_space={type: Discrete, n: 2}", "action_space={type: Discrete, n: 2}"]
+    assert secret_values(objects(manifests(*spaces, "--image=i", "--token-secret=mine"))) == {}
+
+
 def test_a_literal_secret_reaches_the_env_without_being_in_the_config_map(monkeypatch):
     given = {"api_key": "first-9f2", "api-key": "second-9f2", "url": "https://me:third-9f2@host/"}
     items = render(f"env_kwargs={given}")

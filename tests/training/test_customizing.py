@@ -119,6 +119,6 @@ def test_a_chief_under_a_strategys_scope_is_refused(mirrored):
 
 
 def test_train_refuses_what_was_made_under_a_strategy(mirrored):
-    assert [said.partition(", but ppo learns on one device")[0] for said in mirrored["refusals"]] == [
+    assert [said.partition(", but ppo uses no strategy")[0] for said in mirrored["refusals"]] == [
         f"{key}: it was made under the scope of a MirroredStrategy" for key in ("model", "algorithm.optimizer")
     ]

@@ -77,12 +77,13 @@ class Compiled:
         variables = self._concrete[signature_of(flat_tensors(arguments))].variables
         before = [variable.numpy() for variable in variables]
         began = time.monotonic()
-        for output in tf.nest.flatten(self(*arguments)):
-            output.numpy()  # a GPU has not finished until then
-        seconds = time.monotonic() - began
-        for variable, value in zip(variables, before, strict=True):
-            variable.assign(value)
-        return seconds
+        try:
+            for output in tf.nest.flatten(self(*arguments)):
+                output.numpy()  # a GPU has not finished until then
+            return time.monotonic() - began
+        finally:
+            for variable, value in zip(variables, before, strict=True):
+                variable.assign(value)
 
     def _trace(self, arguments: tuple[Nest, ...], tensors: list[tf.Tensor]) -> tf.types.experimental.ConcreteFunction:
         call = tf.function(taking_flat_tensors(self._function, arguments), autograph=False)

@@ -289,8 +289,9 @@ def _refuse_a_strategy(settings: BuiltInSettings, network: Network, optimizer: k
         has_plain_variables = key == "model" and isinstance(strategy, tf.distribute.OneDeviceStrategy)
         if strategy and not has_plain_variables:
             raise ConfigError(
-                f"{key}: it was made under the scope of a {type(strategy).__name__}, but {settings.name} learns on one "
-                "device. Make it and call tfdist.train outside the scope, or write your own loop with tfdist.Chief."
+                f"{key}: it was made under the scope of a {type(strategy).__name__}, but {settings.name} uses no "
+                "strategy. Make it and call tfdist.train outside the scope, with learners=N for several devices, or "
+                "write your own loop with tfdist.Chief."
             )
 
 

@@ -13,7 +13,7 @@ from tfdist.core.errors import ConfigError, Warn
 from tfdist.core.experience import Nest
 from tfdist.policy.keras_backend import as_without_gpu
 from tfdist.policy.quick_calls import as_tensors, signature_of
-from tfdist.policy.sharding import Learners, tracing_for
+from tfdist.policy.sharding import Learners, LearnersGone, tracing_for
 
 _TIMED_CALL = 2  # the first also sets the learners up
 
@@ -33,6 +33,7 @@ class SharedUpdate:
         self._function = function
         self._learners = learners
         self._warn = warn
+        self._alone = Compiled(function, xla=None)
         self._traced: dict[Hashable, _Traced] = {}
         self._calls = 0
 
@@ -44,7 +45,10 @@ class SharedUpdate:
         tensors = flat_tensors(arguments)
         function, variables, output_structure = self._trace(arguments, tensors)
         began = time.monotonic()
-        results = self._learners.run(function, [tensor.numpy() for tensor in (*variables, *tensors)])
+        try:
+            results = self._learners.run(function, [tensor.numpy() for tensor in (*variables, *tensors)])
+        except LearnersGone:
+            return self._alone(*arguments)
         for variable, value in zip(variables, results, strict=False):
             variable.assign(value)
         self._calls += 1
@@ -82,7 +86,10 @@ class SharedUpdate:
         return _Traced(stateless.get_concrete_function(rank, *values, *tensors), variables, graph.structured_outputs)
 
     def _compare_with_one_learner(self, arguments: tuple[Nest, ...], shared_seconds: float) -> None:
-        alone_seconds = Compiled(self._function, xla=None).time(*arguments)
+        try:
+            alone_seconds = self._alone.time(*arguments)
+        except tf.errors.ResourceExhaustedError:  # so the learners are needed
+            return
         if alone_seconds < shared_seconds:
             self._warn(
                 f"learners: {self._learners.count} learners took {1000 * shared_seconds:,.0f} ms for gradient steps "

@@ -45,6 +45,7 @@ def sweep(arguments: argparse.Namespace) -> None:
 def task(arguments: argparse.Namespace) -> None:
     """Run one task of a cluster. Its role comes from --job and --index, from TF_CONFIG, or from Slurm."""
     from tfdist.cluster.launch.role import SlurmStep, find_role
+    from tfdist.config.schema import first_conflict
 
     config = read_given_config(arguments, env_is_optional=True)
     slurm = SlurmStep.of(os.environ)
@@ -55,6 +56,8 @@ def task(arguments: argparse.Namespace) -> None:
         if cluster.worker and "worker_processes" not in config.model_fields_set:
             arguments.settings.append(f"worker_processes={slurm.cpus}")
         config = read_given_config(arguments, env_is_optional=True)
+    if conflict := first_conflict(config.model_copy(update={"cluster": cluster}), with_source=False):
+        raise ConfigError(f"with the cluster of TF_CONFIG, {conflict}")
     if task.job == "chief" and config.sweep:
         from tfdist.sweeps.sweep import run_sweep
 
@@ -204,7 +207,8 @@ def manifests(arguments: argparse.Namespace) -> None:
     # The run's token is the same at each rendering, and does not reveal the user's own.
     needs_token = not (arguments.token_secret or config.security.open)
     options["token"] = keys_of(find_token(None).text).derive(f"kubernetes {name}") if needs_token else None
-    options["serve_key"] = keys_of(find_token(None).text).derive(f"serve {name}") if config.source.is_served else None
+    if config.source.is_served and not arguments.token_secret:
+        options["serve_key"] = keys_of(find_token(None).text).derive(f"serve {name}")
     if config.sweep:
         from tfdist.sweeps.space import Space
 

@@ -36,7 +36,7 @@ class PackedEnv(NamedTuple):
 
     pickled: bytes
     text: str
-    """The same factory as names and plain data, or an empty text if the factory has no such form."""
+    """The factory's import path and arguments, as JSON. It is empty if the factory needs a pickle."""
 
     @classmethod
     def of(cls, factory: EnvFactory) -> PackedEnv:
@@ -50,7 +50,7 @@ class WorkerSetup(pydantic.BaseModel, frozen=True):
     """True for a worker, and false for an evaluator."""
     session: str
     env: str
-    """The env's factory as names and plain data, or an empty text if the factory has no such form."""
+    """The import path and arguments of the env's factory, as JSON. It is empty if the factory needs a pickle."""
     slots: list[Slot]
     run_seed: tuple[int, int]
     """The run's seed and its number of earlier starts. Each env's seed is derived from these and the env's identity."""

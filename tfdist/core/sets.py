@@ -94,7 +94,7 @@ class SetRules:
 
     @classmethod
     def of(cls, settings: Any) -> SetRules:
-        """Returns the settings for padding a `Sequence`, `choose` and `max_items`, from a config or an env factory."""
+        """Returns the rules for padding each `Sequence`, from a config's settings `choose` and `max_items`."""
         return cls(settings.choose, settings.max_items)
 
     @classmethod

@@ -30,7 +30,14 @@ class Learners(Protocol):
     count: int
 
     def run(self, function: tf.types.experimental.ConcreteFunction, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Calls `function(rank, *arrays)` on each learner, with variables of its own. Returns the first's results."""
+        """Calls `function(rank, *arrays)` on each learner, with variables of its own. Returns the first's results.
+
+        Raises `LearnersGone` if they cannot, and the run is about to end.
+        """
+
+
+class LearnersGone(Exception):
+    """The learners are away while the run stops or fails, so the chief must finish the update before it can save."""
 
 
 @dataclass(frozen=True)

@@ -165,7 +165,7 @@ def _about_the_network(statistics: RunStatistics, config: Config) -> str:
 
 
 def _about_computing(config: Config, counts: _Counts, cpus: int) -> str:
-    """Returns the change that would give more cores to envs that compute."""
+    """Returns advice on the setting that would give more cores to envs whose steps are limited by the CPU."""
     is_local = config.cluster.worker is None
     if config.workers == 0:
         return "unset workers=0, so that they run in several processes"

@@ -184,7 +184,7 @@ class Symptoms:
 
 
 def _describe_constant(leaves: Sequence[Leaf], actions: Sequence[np.ndarray]) -> str:
-    """Says so if each number of the `[steps, size]` actions was nearly always one choice, or at one of its bounds."""
+    """Returns a remark if the `[steps, size]` actions were nearly always one choice or at a bound, or else ""."""
     shares = []
     values = []
     for leaf, rows in zip(leaves, actions, strict=True):

@@ -76,7 +76,7 @@ def ranked(trials: Sequence[Trial]) -> list[Trial]:
 
 
 def run_on_seed(trial: Trial, seed: int) -> Trial:
-    """Returns the run, not yet trained, of a trial's settings on another seed than the config's."""
+    """Returns a new, untrained run that repeats a trial's settings with another seed."""
     return Trial(
         number=trial.number, settings={**trial.settings, "seed": seed}, directory=f"{trial.directory}-seed-{seed}"
     )

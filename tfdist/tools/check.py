@@ -215,7 +215,10 @@ def _same_env(factories: dict[str, EnvFactory]) -> bool:
 def _works(
     config: Config, placement: Placement, job: str, factory: EnvFactory, is_shown: bool
 ) -> dict[str, Callable[..., Any]]:
-    """Returns a function that tries the envs of each of a job's first tasks. If `is_shown`, the first looks closely."""
+    """Returns a function for each of a job's first tasks, which tries that task's envs.
+
+    With `is_shown`, the first function also describes how its env behaves.
+    """
     ranges = {task.name: envs for task, envs in placement.env_ranges().items() if task.job == job and envs}
     if job == "worker":  # with dynamic workers the cluster lists none
         ranges = ranges or {"worker-0": range(factory.count or placement.envs_per_worker)}

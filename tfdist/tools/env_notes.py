@@ -21,7 +21,7 @@ from tfdist.tools.env_probe import Evidence, ItemFeature, Trajectory, action_nam
 from tfdist.tools.regression import Fit, correlations, fit
 
 _LEAST_STEPS = 20
-"""The number of steps below which nothing is concluded from a thing that did not happen."""
+"""The fewest random steps from which to conclude that something never happens, such as a change in a feature."""
 _LEAST_EPISODES = 3
 _LEAST_STEPS_TO_LINK = 200
 _LEAST_STEPS_TO_FIT = 500
@@ -55,10 +55,13 @@ class RandomPlay:
         self.is_amount = self.is_plain & self.features.where(lambda leaf: isinstance(leaf.space, Box))
         self.varies = np.ptp(self.observations, axis=0) > 0
         self.moves = (self.before != self.after).any(0)
-        """Flags for the features that some step has changed."""
+        """Flags each feature of the observation whose value has changed in some step."""
 
     def values_of(self, leaf: Leaf, columns: slice) -> np.ndarray:
-        """Returns the observed values of one part of the observation, without checksums or the rows of empty sets."""
+        """Returns the values that one part of the observation took, with a row for each step.
+
+        For a picture, a row holds the lowest and the highest pixel. If the part is a set, its empty steps are left out.
+        """
         rows = self.observations[:, leaf.count_column] > 0 if isinstance(leaf, ItemFeature) else slice(None)
         return self.observations[rows, columns][:, : 2 if is_summarized(leaf) else None]
 
@@ -86,7 +89,7 @@ class RandomPlay:
 
     @cached_property
     def amounts(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The names and values of the continuous numbers in observations and actions, and the rewards that came too.
+        """The names and values of the continuous numbers in observations and actions, with each step's reward.
 
         Steps that end an episode are left out, since their rewards are often of another kind.
         """
@@ -247,7 +250,7 @@ def _on_sign_of_reward(play: RandomPlay) -> Iterator[str]:
 
 
 def _zero_at_lowest_rewards(names: np.ndarray, values: np.ndarray, rewards: np.ndarray) -> list[str]:
-    """Returns the features of either sign that are near 0 when the reward is lowest, unless another is large then."""
+    """Returns the signed features that are near 0 when the reward is lowest, which suggests a cost paid as a reward."""
     if len(rewards) < _LEAST_STEPS_TO_LINK or len(np.unique(rewards)) < _LEAST_STEPS:
         return []
     is_centred = np.minimum((values > 0).mean(0), (values < 0).mean(0)) > 0.2

@@ -44,7 +44,7 @@ Choose = Callable[[int, Action], Action]
 
 @dataclass(frozen=True)
 class ItemFeature(Leaf):
-    """One number that each item of a set has, such as a job's size, or all the numbers of a very large field."""
+    """One numeric feature of the items in a `Sequence`, such as a job's size, or one whole field if that is large."""
 
     count_column: int
     """The column, in a row of `Features`, that holds the number of the set's items."""
@@ -263,7 +263,10 @@ class _Probe:
         raise _OutOfTime
 
     def _compare_replays(self, first: Trajectory, seconds: float) -> None:
-        """Gathers the evidence that needs replays. The random episodes, from `first` on, have taken `seconds`."""
+        """Replays episodes with the same seeds, to see if the env repeats, and how its actions affect it.
+
+        `first` is the first of the random episodes, which have taken `seconds` in all.
+        """
         steps_a_second = sum(map(len, self._evidence.episodes)) / seconds
         length = int(np.clip(steps_a_second / 8, 2, _LONGEST_REPLAY))  # a slow env gets short replays
         self._repeats(first, length)  # the global generators were not seeded for that one
@@ -314,7 +317,7 @@ class _Probe:
                 self._evidence.idle_parts.append(name)
 
     def _find_alike_actions(self, originals: Sequence[Trajectory]) -> None:
-        """Puts each action to compare into every second step of some trajectories, and groups them by the outcome."""
+        """Finds groups of actions that have the same effect, by replaying episodes with each in every second step."""
         candidates = dict(self._actions_to_compare())
         groups = [list(candidates)] if len(candidates) > 1 else []
         for original in originals:

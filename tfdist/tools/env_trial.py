@@ -62,7 +62,10 @@ def _try_pools(
     is_probed: bool,
     warnings: list[str],
 ) -> dict[str, Any]:
-    """Returns the envs' spaces, first observations, warnings and speed, and if `is_probed`, how the first behaves."""
+    """Steps envs at random, and returns their spaces, first observations, warnings and speed.
+
+    With `is_probed`, it also describes how the first env behaves.
+    """
     frames = {agent: [array[None].tolist() for array in frame] for agent, frame in pools[0].first_frames().items()}
     seen, notes = run([partial(_probe, pool) if is_probed and pool is pools[0] else _skip for pool in pools])[0]
     speeds = run([partial(_step_at_random, pool, options) for pool in pools])

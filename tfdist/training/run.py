@@ -183,7 +183,7 @@ class Run:
         tune_tensorflow()
         with self.interrupts.deferred():  # an import may swallow the exception that a signal raises
             import_tensorflow()  # while the supervisor does the same
-        self.log.info(choose_device(self.config))
+        self.log.info(choose_device(self.config, self._own_loop))
 
     def _take_layout(self) -> None:
         with self.interrupts.deferred():
@@ -203,7 +203,7 @@ class Run:
 
     def open_learners(self) -> Learners | None:
         """Returns the devices or tasks that share each update until the run closes, or None if there is one learner."""
-        return open_learners(self._coordinator, self.log, self._stack)
+        return open_learners(self._coordinator, self.interrupts, self.log, self._stack)
 
     def begin(self, learner: Learner, data_hashes: Sequence[str] = ()) -> None:
         """Restores the learner, publishes its first version, and lets the tasks start.

@@ -129,14 +129,14 @@ class Coordinator:
         """Returns the spaces of the first training env to be made, or in a run with none, of the evaluation env."""
         return self.wait_for(lambda: self._env_spaces, while_waiting)
 
-    def wait_for_learners(self) -> list[Member]:
+    def wait_for_learners(self, while_waiting: WhileWaiting) -> list[Member]:
         """Returns the learner tasks' processes by rank, once all have started their servers."""
 
         def look() -> list[Member] | None:
             self.deadlines.needs_learners = bool(self.members.awaited("learner"))
             return None if self.deadlines.needs_learners else self.members.present("learner")
 
-        return self.wait_for(look, lambda: None)
+        return self.wait_for(look, while_waiting)
 
     def hand_out(self, programs: Programs, opponent_files: Mapping[str, bytes]) -> None:
         """Makes the policies' graphs and the opponents' files available, so that workers and evaluators can start."""

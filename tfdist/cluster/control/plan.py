@@ -153,7 +153,7 @@ def _rank(index: int, count: int) -> float:
 
 
 def _spread(index: int) -> int:
-    """Returns the index with its bits reversed. In that order, any few envs in a row are spread over all workers."""
+    """Returns an env's index with its bits reversed, as a sort key that spreads neighbours over all the workers."""
     return int(f"{index:032b}"[::-1], 2)
 
 

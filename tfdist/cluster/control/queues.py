@@ -21,7 +21,7 @@ class Work(NamedTuple):
     envs: Sequence[int] = ()
     """The envs to step, as ascending positions in the group of envs that is given this work."""
     columns: Sequence[int] = ()
-    """The column of the batch that each env fills, if that is fixed in advance; or the part of an evaluation."""
+    """The position in the batch that each env's steps fill, if fixed in advance; or which episodes to evaluate."""
 
 
 class Conditions(NamedTuple):
@@ -171,7 +171,7 @@ class Stream:
         return is_wanted and (promised - size) * self.column_bytes < MAX_QUEUED_BYTES
 
     def has_work_ahead(self, envs: int) -> bool:
-        """Returns True if a busy group of `envs` envs may be given its next work, since that cannot become too old."""
+        """Returns True if a busy group of `envs` envs may get its next work early, without those steps going stale."""
         size = self.request.size
         promised = self._queued_columns + self._started_columns + min(envs, size)
         batches = self.lag + (self.learner_is_waiting and not self.is_ready)

@@ -43,7 +43,7 @@ class _LaneState:
     opponents: Sequence[int] = ()
     """The past policy versions whose weights this group of envs already holds, as opponents for self-play."""
     function_id: str = ""
-    """The id of the function, such as a gradient, whose graph was last sent to this group of envs."""
+    """Identifies the last TensorFlow graph, such as one for gradients, that was sent to this lane's worker."""
 
 
 class Scheduler:

@@ -71,6 +71,7 @@ class ManifestOptions:
     """The number of pods that run `tfdist serve` beside a live trainer, or None for the default."""
     fallback: str | None = None
     serve_key: str | None = field(default=None, repr=False)
+    """The bearer key of `tfdist serve`, to write into a new Secret. It is None if `token_secret` holds the key."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[a-z]([a-z0-9-]*[a-z0-9])?", self.name) or len(self.name) > _LONGEST_NAME:
@@ -141,6 +142,8 @@ class _Objects:
         counts |= {job: len(getattr(config.cluster, job) or ()) for job in ("evaluator", "learner")}
         if counts["learner"] and options.kind == "tfjob":
             raise ConfigError("cluster.learner: a TFJob has no such role; use --kind jobset")
+        if counts["learner"] and options.gpus > 1:
+            raise ConfigError("--gpus: a learner pod uses one GPU; pass --gpus 1, and list more in cluster.learner")
         self._learning_job = "learner" if counts["learner"] else "chief"
         self._replicas = {job: count for job, count in counts.items() if count}
         self._literals: dict[str, str] = {}  # the config's secrets, by the variable through which pods get each
@@ -181,6 +184,8 @@ class _Objects:
         ours: dict[str, Any] = {"directory": f"{_RUNS}/{self._name}", "cluster": cluster}
         if "worker" in cluster:
             ours["workers"] = self._replicas["worker"]
+        if "learner" in cluster and self._options.gpus and self._config.device is None:
+            ours["device"] = "gpu"  # so that an image with no CUDA does not leave them idle
         if self._options.tls_secret:
             files = {"tls_certificate": "tls.crt", "tls_key": "tls.key", "tls_ca": "ca.crt"}
             ours["security"] = {"mutual_tls": True, **{key: f"{_SECRET}/{file}" for key, file in files.items()}}
@@ -195,6 +200,10 @@ class _Objects:
         secrets = []
         if token := self._options.token:
             secrets.append(self._object("v1", "Secret", "-token", immutable=True, data=_encoded({"token": token})))
+        if self._servers and (key := self._options.serve_key):
+            secrets.append(
+                self._object("v1", "Secret", "-serve-key", immutable=True, data=_encoded({"serve-key": key}))
+            )
         if self._literals:
             secrets.append(self._object("v1", "Secret", "-settings", data=_encoded(self._literals)))
         return secrets
@@ -328,7 +337,8 @@ class _Objects:
         container = template["spec"]["containers"][0]
         container["command"] = ["tfdist", "serve", f"{_CONFIG}/config.yaml", "--address", f"0.0.0.0:{SERVE_PORT}"]
         container["command"] += ["--fallback", self._options.fallback] if self._options.fallback else []
-        container["env"].append(_from_secret(SERVE_KEY_VARIABLE, f"{self._name}-serve-key", "key"))
+        key_secret = self._options.token_secret or f"{self._name}-serve-key"
+        container["env"].append(_from_secret(SERVE_KEY_VARIABLE, key_secret, "serve-key"))
         container["ports"] = [{"name": "http", "containerPort": SERVE_PORT}]
         probe = {"httpGet": {"path": "/healthz", "port": SERVE_PORT}, "timeoutSeconds": 10}
         container["startupProbe"] = {**probe, "periodSeconds": 2, "failureThreshold": 60}
@@ -342,9 +352,7 @@ class _Objects:
             "template": template,
         }
         service = {"selector": labels, "ports": [{"name": "http", "port": SERVE_PORT}]}
-        assert self._options.serve_key
         return [
-            self._object("v1", "Secret", "-serve-key", immutable=True, data=_encoded({"key": self._options.serve_key})),
             self._ingress("-serve", labels, [{"from": [self._clients], "ports": [{"port": SERVE_PORT}]}]),
             self._object("apps/v1", "Deployment", "-serve", spec=deployment),
             self._object("v1", "Service", "-serve", spec=service),

@@ -67,7 +67,7 @@ def find_role(
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"]))
         raise ConfigError(f"TF_CONFIG: cluster.{where}: {problem['msg'].removeprefix('Value error, ')}") from None
-    if not cluster.chief and (job != "chief" or cluster.worker is not None or cluster.evaluator):
+    if not cluster.chief and (job != "chief" or cluster.worker is not None or cluster.evaluator or cluster.learner):
         raise ConfigError("the tasks cannot find the chief; list it in TF_CONFIG, or set cluster.chief=HOST:PORT")
     return Task(job, index, address=_ps_address(cluster, index) if job == "ps" else None), cluster
 

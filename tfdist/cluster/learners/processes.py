@@ -17,11 +17,13 @@ from tfdist.cluster.control.coordinator import Coordinator
 from tfdist.cluster.control.members import Member
 from tfdist.cluster.learners.main import GROUP_LEADER
 from tfdist.cluster.learners.sessions import Function, LearnerSession, session_config
+from tfdist.cluster.processes.interrupts import Interrupts
 from tfdist.cluster.ps.variables import bypass_proxy
 from tfdist.config.values import split_address
-from tfdist.core.errors import ClusterError, one_line
+from tfdist.core.errors import ClusterError, ConfigError, one_line
 from tfdist.core.threads import holding_exit
 from tfdist.envs.pool import CRASH_LOOP
+from tfdist.policy.sharding import LearnersGone
 
 T = TypeVar("T")
 
@@ -36,17 +38,30 @@ class _Lost(Exception):
 class ProcessLearners:
     """Learners that are processes on any hosts, each of which runs a bare TensorFlow server."""
 
-    def __init__(self, coordinator: Coordinator, log: logging.Logger) -> None:
+    def __init__(self, coordinator: Coordinator, interrupts: Interrupts, log: logging.Logger) -> None:
         self._config = coordinator.plan.config
         self._addresses = self._config.cluster.learner or ()
         self.count = len(self._addresses)
         self._coordinator = coordinator
+        self._interrupts = interrupts
         self._log = log
         self._members: list[Member] = []
         self._sessions: list[LearnerSession] = []
         self._slowest: dict[Function, float] = {}
 
     def run(self, function: Function, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        try:
+            return self._try_until_done(function, arrays)
+        except ClusterError as error:
+            with self._coordinator.changing():
+                self._coordinator.membership.fail(error)  # the next wait raises it, once the update is whole
+            raise LearnersGone from error
+
+    def _give_up_if_stopping(self) -> None:
+        if self._interrupts.is_holding:
+            raise LearnersGone
+
+    def _try_until_done(self, function: Function, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         for attempt in range(1, CRASH_LOOP + 1):
             try:
                 return self._try(function, arrays)
@@ -63,7 +78,7 @@ class ProcessLearners:
     def _try(self, function: Function, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         timeouts = self._config.timeouts
         if not self._sessions:
-            self._members = self._coordinator.wait_for_learners()
+            self._members = self._coordinator.wait_for_learners(self._give_up_if_stopping)
             self._sessions = self._on_each([partial(self._connect, rank) for rank in range(self.count)])
             self._slowest.clear()
         for session in self._sessions:
@@ -86,7 +101,8 @@ class ProcessLearners:
         has_gpu = any(device.device_type == "GPU" for device in session.list_devices())
         kind = "GPU" if has_gpu and self._config.device != "cpu" else "CPU"
         if kind == "CPU" and self._config.device == "gpu":
-            raise ClusterError(f"device=gpu, but TensorFlow finds none in learner-{rank}; check its driver and CUDA")
+            raise ConfigError(f"device=gpu, but TensorFlow finds none in learner-{rank}; check its driver and CUDA")
+        self._log.info(f"learner-{rank} learns on its {kind}.")
         return LearnerSession(session, {rank: f"{task}/device:{kind}:0"})
 
     def _on_each(self, calls: Sequence[Callable[[], T]]) -> list[T]:

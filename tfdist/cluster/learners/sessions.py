@@ -25,7 +25,7 @@ class _Call(NamedTuple):
     key: int
     feeds: list[tf.Tensor]
     fetches: list[tf.Tensor]
-    """The results of the first learner, or nothing if that is in another session."""
+    """The tensors with the results of learner 0, or an empty list if that learner is in another session."""
     others: list[tf.Operation]
 
 

@@ -79,6 +79,11 @@ class Interrupts:
             self._held = None
             _handle(number)  # another chief's block may enclose this one
 
+    @property
+    def is_holding(self) -> bool:
+        """True if a signal waits for the end of a `deferred` block."""
+        return self._held is not None
+
     def raise_held(self) -> None:
         """Raises the exception for a delayed signal, if there is one. Call this at safe points in a long block."""
         if number := self._held:

@@ -19,7 +19,7 @@ class ReportBatcher:
         self._is_closed = False
         self._changed = threading.Condition()
         self.messages = 0
-        """The number of messages that have been taken."""
+        """The number of joined messages that have been taken for sending to the chief."""
 
     def add(self, report: bytes, longest_delay: float) -> None:
         """Adds a report, which may wait `longest_delay` seconds for others."""

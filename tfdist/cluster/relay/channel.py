@@ -1,4 +1,4 @@
-"""The private socket between one lane of a worker and its host's relay, and the messages that cross it.
+"""The private socket between a group of a worker's envs (a lane) and its host's relay, and its messages.
 
 The lane sends a `Hello`, which is answered with None. Then it sends a `Finished` again and again, which is answered
 with a `NextWork`, and in between any `StepsSoFar`, which is answered with None. Any answer may instead be the error
@@ -18,29 +18,29 @@ _LENGTH = struct.Struct("<Q")
 
 
 class Hello(NamedTuple):
-    """Tells the relay which lane is at the other end of a new channel."""
+    """The first message on a channel, which tells the relay which worker and which group of its envs has opened it."""
 
     welcome: bytes
-    """The `Welcome` with which the chief admitted the lane's process."""
+    """The chief's serialised reply to the worker's request to join the run, which holds the worker's id."""
     lane: int
 
 
 class StepsSoFar(NamedTuple):
-    """Says how many env steps a lane has taken for an assignment that is not finished."""
+    """A worker's message that says how many env steps it has taken for a piece of work that is not finished."""
 
     assignment: int
     steps: int
 
 
 class Finished(NamedTuple):
-    """Says that a lane's shared buffer holds a whole report. The buffer's file comes with it if that file is new."""
+    """A worker's message that says where in shared memory its finished report lies. New memory is sent with it."""
 
     assignment: int
     spans: list[Span]
 
 
 class NextWork(NamedTuple):
-    """Gives a lane its next assignment. A file with the weights comes with it, unless the lane holds those already."""
+    """The relay's message that gives a worker its next piece of work. Any new weights are sent with it, as a file."""
 
     assignment: bytes
 

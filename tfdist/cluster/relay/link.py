@@ -1,4 +1,4 @@
-"""A lane's side of its host's relay: it hands in reports through shared memory, and gets assignments and weights."""
+"""A worker's end of its link to the host's relay, which takes its reports and brings it work and weights."""
 
 import contextlib
 import socket
@@ -25,7 +25,7 @@ class LaneLink:
     """The connection to the chief for one lane, which is a group of a worker's envs that are stepped together."""
 
     def __init__(self, to_relay: socket.socket, welcome: pb.Welcome, number: int, watchdog: Watchdog) -> None:
-        """Opens a channel of the lane's own, by sending one end of it through the socket `to_relay`."""
+        """Opens a private socket to the relay for one group of envs, by sending its other end through `to_relay`."""
         self.buffer = ReportBuffer()
         self.snapshot: Snapshot | None = None
         """The weights for the current assignment, unless that is an evaluation, which brings its own."""
@@ -85,7 +85,7 @@ class LaneLink:
         return pb.Assignment.FromString(reply.assignment)
 
     def count_steps(self, steps: int) -> None:
-        """Counts the current work's env steps, and tells the chief about once a second. Raises if it is not wanted."""
+        """Counts env steps, and tells the chief about once a second. Raises if the chief has dropped this worker."""
         self._steps += steps
         if time.monotonic() >= self._next_progress:
             self._watchdog.disarm()
@@ -107,7 +107,7 @@ class LaneLink:
 
 @contextlib.contextmanager
 def _crashing_without_relay() -> Iterator[None]:
-    """Turns the loss of the relay into a crash of this process, so that the limit on crashes in a row covers both."""
+    """Makes a worker's process crash, and so be replaced, if its host's relay process has gone."""
     try:
         yield
     except OSError:

@@ -1,7 +1,7 @@
-"""The relay's process. It sends its lanes' reports to the chief together, and reads the weights once for all of them.
+"""The relay's process, which sends a host's workers' reports to the chief together, and reads the weights once.
 
-It holds a lane's next assignment, and reads that assignment's weights, while the lane still samples. So with a lag, a
-lane does not wait for a round trip.
+A *lane* is a group of one worker's envs. The relay holds a lane's next assignment, and reads that assignment's weights,
+while the lane still samples. So with a lag, a lane does not wait for a round trip.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ class _SharedWeights(NamedTuple):
 
 @dataclass(eq=False)
 class _RelayedLane:
-    """The relay's record of one lane: the work that waits for it, and its reports that may not have arrived."""
+    """The relay's record of one group of a worker's envs: its waiting work, and its unconfirmed reports."""
 
     welcome: pb.Welcome
     number: int
@@ -68,14 +68,14 @@ class _RelayedLane:
     ending: ClusterError | None = None
     sampling_since: float | None = None
     last_message: int = -1
-    """The number of the message to the chief that holds the lane's last report."""
+    """The sequence number of the message to the chief that holds the last report from this group of envs."""
 
     @property
     def key(self) -> tuple[str, int]:
         return self.welcome.member, self.number
 
     def note(self, assignment: int = 0, steps_so_far: int | None = None) -> bytes:
-        """Returns a framed report that hands in nothing."""
+        """Returns a report with no experience in it, which only asks for work or says how far some work has got."""
         report = pb.ReportRequest(
             member=self.welcome.member, lane=self.number, assignment=assignment, steps_so_far=steps_so_far
         )
@@ -92,7 +92,7 @@ class _RelayedLane:
 
 
 class Relay:
-    """Serves the lanes of one host. Each lane has a thread here, so that a frozen worker holds up no other."""
+    """Carries reports and work for the workers of a host. Each has a thread, so a frozen one blocks no other."""
 
     def __init__(self, new_client: Callable[[], Client], reader: SnapshotReader) -> None:
         self._new_client = new_client
@@ -106,7 +106,7 @@ class Relay:
         self._errors: queue.Queue[Exception] = queue.Queue()
 
     def run(self, from_lanes: socket.socket) -> NoReturn:
-        """Serves each lane that sends a channel through `from_lanes`, until one of the relay's threads fails."""
+        """Serves each worker that connects through the socket `from_lanes`, until one of the relay's threads fails."""
         for target in (partial(self._admit_lanes, from_lanes), self._talk_to_chief, self._read_weights):
             self._start(target)
         error = self._errors.get()
@@ -168,7 +168,7 @@ class Relay:
         channel.send(lane.ending)
 
     def _hand_in(self, lane: _RelayedLane, assignment: int, report: bytes) -> None:
-        """Queues a report for the chief. It waits briefly if that lets other lanes' reports go with it."""
+        """Queues a worker's report for the chief, with a short delay if other workers' reports may then go with it."""
         seconds = 0.0 if lane.sampling_since is None else time.monotonic() - lane.sampling_since
         lane.sampling_since = None
         lane.unconfirmed[assignment] = report
@@ -183,7 +183,7 @@ class Relay:
     # The chief
 
     def _talk_to_chief(self) -> None:
-        """Keeps a Report call open. Each new call first repeats the reports that may have been lost with the last."""
+        """Keeps a stream of reports open to the chief. A new stream first repeats those that the last may have lost."""
         client = self._new_client()
         self._has_lanes.wait()
         while True:

@@ -46,7 +46,7 @@ def map_to_read(descriptor: int) -> mmap.mmap:
 
 
 class ReportBuffer:
-    """The shared memory in which one lane writes one report after another. It grows to fit the largest."""
+    """The shared memory in which a worker writes one report after another. It grows to fit the largest."""
 
     def __init__(self) -> None:
         self._replace(mmap.PAGESIZE)
@@ -61,7 +61,7 @@ class ReportBuffer:
         self._lent: dict[int, tuple[np.ndarray, Span]] = {}  # by the array's id
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        """Returns an uninitialised array, which `write` need not copy. It is valid until the next report is begun."""
+        """Returns an uninitialised array that lies in the shared memory. It is valid until the next report is begun."""
         start = self._used + -self._used % _ALIGNMENT
         end = start + math.prod(shape) * dtype.itemsize
         if end > len(self._memory):

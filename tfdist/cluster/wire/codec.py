@@ -24,7 +24,7 @@ _STEP_DTYPES = {
 }
 _STEP_SPECS = [ArraySpec(name, (), np.dtype(dtype)) for name, dtype in _STEP_DTYPES.items()]
 _LARGEST_OPTIONAL = {"discounts": 1.0, "elapsed": math.inf}
-"""The largest value of each array that a message leaves out if all its numbers are 1."""
+"""The upper bound of the values in each optional array of a report. Such an array is left out if it is all 1."""
 
 
 def encode_array(array: np.ndarray, message: pb.Array, attachment: Attachment | None = None) -> None:

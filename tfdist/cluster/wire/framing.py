@@ -13,10 +13,10 @@ from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import BadReport
 
 NOTHING = memoryview(b"")
-"""The attachment of a message that has none."""
+"""Empty bytes, which stand for the array data of a report that has no arrays beside it."""
 
 Part = bytes | np.ndarray
-"""A piece of a framed report. An array stands for its data, in row-major order."""
+"""One piece of a report as it is sent: bytes, or an array that stands for its data in row-major order."""
 
 _LENGTHS = struct.Struct("<QQ")
 _ALIGNMENT = 16
@@ -39,14 +39,14 @@ class Attachment:
 
 
 def frame_report(report: pb.ReportRequest, attachment: Attachment | None = None) -> list[Part]:
-    """Returns the parts that, when joined, are the framed report."""
+    """Returns the pieces that make a report's bytes: its lengths, the data of its arrays, and its message."""
     attachment = attachment or Attachment()
     data = report.SerializeToString()
     return [_LENGTHS.pack(attachment.size, len(data)), *attachment.parts, data, bytes(-len(data) % _ALIGNMENT)]
 
 
 def split_reports(message: bytes) -> Iterator[tuple[pb.ReportRequest, memoryview]]:
-    """Yields each framed report in `message`, with a view of its attachment."""
+    """Splits a host's message into its reports, and yields each with a view of the array data that came beside it."""
     rest = memoryview(message)
     while rest:
         attached, size = _LENGTHS.unpack_from(rest) if len(rest) >= _LENGTHS.size else (0, 0)

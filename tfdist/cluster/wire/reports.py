@@ -50,7 +50,7 @@ def read_episode_request(assignment: pb.Assignment) -> EpisodeRequest:
 
 
 def write_report(chunk: Chunk, attachment: Attachment | None = None) -> pb.ReportRequest:
-    """Encodes a chunk as a report. Its frames are added to `attachment`, or with None, copied into the report."""
+    """Encodes a worker's sampled steps as a message. Observations go into `attachment`, or with None, the message."""
     report = pb.ReportRequest(
         policy_version=chunk.version,
         episodes=[{**vars(episode), "match": episode.match and episode.match._asdict()} for episode in chunk.episodes],

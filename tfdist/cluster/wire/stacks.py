@@ -13,7 +13,7 @@ class Stacks(NamedTuple):
     pictures: np.ndarray
     """Each observation's new pictures, as `[N, ...]`: all of the first env's in order, then the next env's."""
     is_shifted: np.ndarray
-    """`[B, T]`: True if the observation is the env's last one with its first picture dropped, and a new one added."""
+    """Flags, as `[B, T]`, each observation that is the one before with its first picture dropped and one added."""
 
     def observations(self, depth: int) -> np.ndarray:
         """Returns the whole observations, each of `depth` pictures."""
@@ -41,5 +41,5 @@ def as_stacks(observations: np.ndarray) -> Stacks | None:
 
 
 def count_pictures(is_shifted: np.ndarray, depth: int) -> int:
-    """Returns how many pictures a `Stacks` must hold, for observations of `depth` pictures."""
+    """Returns how many distinct pictures there are in frame stacks of `depth`, given which stacks are shifted."""
     return is_shifted.size * depth - int(np.count_nonzero(is_shifted)) * (depth - 1)
