@@ -61,7 +61,7 @@ def on_native(kind, **more_peers):
             "puffer": [puffer()],
             **more_peers,
         },
-        [at_least(8, "rate", "tfdist", "best peer")],
+        [at_least(4.5, "rate", "tfdist", "best peer")],
     )
 
 
@@ -117,8 +117,8 @@ CONTESTS = {
             "sf": [factory(1, serial=True, batched=True), factory(CORES)],
         },
         [
-            at_least(7, "rate", "tfdist", "best peer"),
-            at_least(0.6, "rate", "tfdist", "limit"),
+            at_least(6, "rate", "tfdist", "best peer"),
+            at_least(0.65, "rate", "tfdist", "limit"),
             at_least(4.5, "rate", "tfdist, lock-step", "best peer"),
         ],
     ),

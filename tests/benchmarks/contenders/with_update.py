@@ -12,16 +12,17 @@ from tfdist.core.chunk import Unrolls
 from tfdist.core.quiet import import_tensorflow
 from tfdist.core.spaces import Spaces
 from tfdist.policy.blueprint import Blueprint
-from tfdist.training.setup import build_algorithm
 
 
 def update_alone(job, counts, position):
     import_tensorflow()
+    from tfdist.algorithms.ppo import PPO
+
     env, steps = getattr(workloads, job.env)(), job.settings["batch_steps"] // job.envs
     plain = {"normalize_observations": False, "normalize_rewards": False, "unroll_steps": steps}
     config = load_config({"env": "unused", "algorithm": job.settings | plain, "model": {"hidden": job.hidden}})
     spaces = Spaces(env.observation_space, env.action_space)
-    algorithm = build_algorithm(config, Blueprint.of(config, spaces))
+    algorithm = PPO(config.algorithm, Blueprint.of(config, spaces))
     unrolls = Unrolls.blank(spaces, 0, steps, range(job.envs), 0)
     unrolls.frames[0][:] = np.random.default_rng(0).normal(size=unrolls.frames[0].shape)
     unrolls.rewards[:], unrolls.log_probs[:] = 1, np.log(0.5)
