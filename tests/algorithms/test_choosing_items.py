@@ -101,6 +101,11 @@ def test_dqn_learns_to_choose(tmp_path, tf):
     assert regret_on_offers(tfdist.train(env=Offers, choose="offers", **BRIEF, **settings).policy, most=8) < 0.1
 
 
+def test_dqn_with_no_value_for_an_empty_set_is_refused():
+    with pytest.raises(tfdist.ConfigError, match="dueling"):
+        tfdist.Config(env=Offers, choose="offers", algorithm={"name": "dqn", "dueling": False})
+
+
 def test_ties_between_equal_items_do_not_keep_dqn_from_litert(tf):
     run = Training(Backends, choose="backends", algorithm="dqn", inference=SMALL_ENGINE)
     assert run.batch().actions.max() < 6

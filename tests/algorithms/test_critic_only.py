@@ -50,6 +50,25 @@ def test_a_run_without_the_critics_part_starts_from_the_policy(trained):
     np.testing.assert_allclose(run.policy().probabilities([SEEN]), tfdist.load_policy(trained).probabilities([SEEN]))
 
 
+def test_sac_starts_new_critics_if_they_see_another_part_of_the_same_size(tmp_path):
+    class Renamed(gymnasium.ObservationWrapper):
+        def __init__(self, env):
+            super().__init__(env)
+            self.observation_space = Dict(self.observation(env.observation_space))
+
+        def observation(self, observation):
+            return {"rest": observation["rest"], "wear": observation["secret"]}
+
+    settings = {"algorithm": {"name": "sac", "replay_steps": 99, **BATCH}, "model": SMALL["model"], **QUICK}
+    settings |= {"env": Noise, "env_kwargs": {"observations": "flat", "actions": "box", "has_secret": True}}
+    settings |= {"steps": 32, "evaluation": False}
+    tfdist.train(settings, critic_only="secret", directory=tmp_path / "old")
+    tfdist.train(
+        settings, critic_only="wear", env_wrappers=[Renamed], warm_start=tmp_path / "old", directory=tmp_path / "new"
+    )
+    assert "train new critics" in (tmp_path / "new/logs/chief.log").read_text()
+
+
 def test_a_resume_cannot_change_what_the_critic_sees(trained):
     with pytest.raises(tfdist.ConfigError, match="changing critic_only"):
         tfdist.train(env=Market, directory=trained, steps=64, critic_only="cue", **QUICK)

@@ -55,3 +55,23 @@ def test_sac_still_learns_after_one_huge_reward():
     batch.rewards[3, 0] = 1e9
     run.update(batch)
     assert run.train(40).mean_return() > 4
+
+
+def test_a_rare_prize_still_recurs_after_a_warm_start():
+    old, new = RewardSizes(), RewardSizes()
+    old.add(np.array([-1.0] * 1_000_000 + [1000.0] * 50))
+    new.start_from({f"reward_sizes/{name}": array for name, array in old.state().items()})
+    assert new.recurring == old.recurring == 1024
+
+
+def test_hindsights_copies_do_not_make_one_huge_reward_recur():
+    run = Training(toys.Push, algorithm={"name": "sac", "batch_steps": 64, "replay_steps": 5000}, model={"hidden": [4]})
+    algorithm = run.algorithm
+    batch = sample(toys.Push, 16, 1)
+    algorithm.prefill(batch)
+    usual = algorithm.reward_scale
+    batch.rewards[3, 0] = 1e9
+    algorithm.prefill(batch)
+    for _ in range(4):
+        algorithm.remember(batch)
+    assert algorithm.reward_scale < 2 * usual

@@ -38,11 +38,17 @@ def test_the_interval_is_students_for_paired_episodes():
         (GAIN, TIE, False, "The run did not learn to beat random actions"),
         (GAIN, GAIN, True, "The run learned, and its policy beats its baseline."),
         (GAIN, LOSS, True, "The run learned, but its policy is worse than its baseline."),
+        (None, GAIN, False, "The policy beats random actions."),
         (None, TIE, True, "The policy is not shown to beat its baseline."),
     ],
 )
 def test_the_headline_claims_only_what_the_intervals_show(start, baseline, has_rule, headline):
     assert Comparisons(start=start, baseline=baseline).describe(has_rule)[0].startswith(headline)
+
+
+@pytest.mark.parametrize("found", [Comparisons(baseline=GAIN), Comparisons(start=GAIN, has_crashed=True)])
+def test_a_run_is_not_said_to_have_learned_with_no_fair_comparison(found):
+    assert (found.has_learned(False), "The run learned" in found.describe(False)[0]) == (None, False)
 
 
 def summary(found=FLAT, space=None, actions=None, rewards=None, returns=None, updates=20, settings=None, **metrics):

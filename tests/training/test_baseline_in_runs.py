@@ -89,3 +89,10 @@ def test_a_warm_start_begins_as_good_as_the_rule(tmp_path):
 def test_a_baseline_that_cannot_work_is_refused(tmp_path, settings, said):
     with pytest.raises(tfdist.ConfigError, match=said):
         train(tmp_path, **settings)
+
+
+def test_a_run_named_baseline_is_not_taken_for_the_rule(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train("baseline", steps=64)
+    with pytest.raises(tfdist.ConfigError, match="absolute path"):
+        train("next", baseline=follow_cue, warm_start="./baseline")

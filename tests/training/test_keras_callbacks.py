@@ -131,6 +131,21 @@ def test_a_scheduled_rate_goes_on_through_a_resume(resumed):
     np.testing.assert_allclose(rates, 1e-3 / 2 ** np.arange(1, len(rates) + 1), rtol=1e-5)
 
 
+def test_an_interrupted_epoch_lowers_the_rate_once_and_a_new_rate_replaces_it(keras, tmp_path):
+    class Interrupting(tfdist.Callback):
+        def on_update(self, update):
+            rates.append(update.metrics["learning_rate"])
+            raise KeyboardInterrupt
+
+    rates = []
+    settings = {**SMALL, "evaluation": {"episodes": 1, "every_steps": 10**6}, "steps": 10**6, "directory": tmp_path}
+    for rate in (0.1, 0.1, 0.1, 0.8):
+        halving = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
+        with pytest.raises(KeyboardInterrupt):
+            tfdist.train(**settings, algorithm={**SIZES, "learning_rate": rate}, callbacks=[halving, Interrupting()])
+    assert rates[2:] == pytest.approx([rates[1], 0.4])
+
+
 def test_a_chiefs_own_optimizer_is_the_callbacks(keras):
     optimizer = keras.optimizers.SGD(1.0)
     callbacks = [keras.callbacks.LearningRateScheduler(lambda epoch, rate: 0.25), history := keras.callbacks.History()]

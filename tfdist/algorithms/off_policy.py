@@ -24,7 +24,7 @@ from tfdist.core.experience import Experience, Nest, map_nested, map_rows
 from tfdist.policy.blueprint import Blueprint
 from tfdist.policy.network import Network, Outputs
 from tfdist.policy.user_models import Variable
-from tfdist.sampling.hindsight import piece_steps, require_goals
+from tfdist.sampling.hindsight import GOALS_PER_STEP, piece_steps, require_goals
 from tfdist.sampling.sampler import SamplingOptions
 
 _CHUNK_BYTES = 2**25
@@ -145,23 +145,27 @@ class OffPolicy(Algorithm):
         return SamplingOptions(hindsight_steps=piece_steps(self.settings.n_steps) if self._hindsight else 0)
 
     def remember(self, relabelled: Experience) -> None:
-        self._update_statistics(relabelled)
-        rows = len(relabelled.rewards)
+        self._store(relabelled, 1 / GOALS_PER_STEP)  # or the copies of one stray reward would make it recur
+
+    def _store(self, steps: Experience, reward_weight: float) -> None:
+        """Adds one column of steps that no env of this run continues to the replay buffer."""
+        self._update_statistics(steps, reward_weight)
+        rows = len(steps.rewards)
         for start in range(0, rows, longest := max(self.replay.capacity // 4, 1)):  # a piece must fit the ring
-            piece = map_rows(operator.itemgetter(slice(start, start + longest)), relabelled)
+            piece = map_rows(operator.itemgetter(slice(start, start + longest)), steps)
             self.replay.add(replace(piece, env_indices=np.array([_NO_ENV])))
 
-    def _update_statistics(self, batch: Experience) -> None:
+    def _update_statistics(self, batch: Experience, reward_weight: float = 1.0) -> None:
         """Adds a batch that is about to be stored to the statistics of the observations and the rewards."""
         if self.replay.size and not self._reward_sizes.steps:  # a checkpoint from before 0.3 holds no sizes
             self._reward_sizes.add(self.replay.rewards())
-        self._reward_sizes.add(batch.rewards)
+        self._reward_sizes.add(batch.rewards, reward_weight)
         self.network.normalizer.update(batch.observations)
         self.critic_inputs.update(batch.observations)
 
     def prefill(self, stored: Experience) -> None:
         """Adds logged steps to the replay buffer. They count towards `learning_starts`, but not the run's length."""
-        self.remember(stored)
+        self._store(stored, 1.0)
         self._prefilled.steps += stored.rewards.size
 
     def follow_reward_scale(self, scale: float) -> None:

@@ -54,12 +54,13 @@ class RewardSizes:
         self._counts = np.zeros(_OCTAVES)
         self._squares = np.zeros(_OCTAVES)
 
-    def add(self, rewards: np.ndarray) -> None:
+    def add(self, rewards: np.ndarray, weight: float = 1.0) -> None:
+        """Counts each of `rewards` as `weight` steps."""
         sizes = np.abs(rewards[rewards != 0], dtype=np.float64)
         octaves = _octaves(sizes)
-        self.steps += rewards.size
-        self._counts += np.bincount(octaves, minlength=_OCTAVES)
-        self._squares += np.bincount(octaves, np.square(sizes), _OCTAVES)
+        self.steps += weight * rewards.size
+        self._counts += weight * np.bincount(octaves, minlength=_OCTAVES)
+        self._squares += weight * np.bincount(octaves, np.square(sizes), _OCTAVES)
 
     def add_shares(self, steps: int, shares: np.ndarray) -> None:
         """Adds a worker's histogram of `steps` rewards, where `shares` is the fraction of those rewards in each bin.
@@ -99,10 +100,14 @@ class RewardSizes:
         self._squares = np.array(state["squares"])
 
     def start_from(self, tracked: Mapping[str, np.ndarray]) -> None:
-        """Loads the histogram from `tracked`, another run's checkpoint arrays, scaled down to at most 10,000 steps."""
+        """Loads the histogram from `tracked`, another run's checkpoint arrays, scaled down to at most 10,000 steps.
+
+        A size that had recurred there still has.
+        """
         if "reward_sizes/steps" in tracked:
             share = min(_WARM_START_STEPS / float(tracked["reward_sizes/steps"]), 1.0)
             self.load_state({name: share * tracked[f"reward_sizes/{name}"] for name in ("steps", "counts", "squares")})
+            self._counts = np.maximum(self._counts, np.minimum(tracked["reward_sizes/counts"], _OCCURRENCES))
 
 
 class RewardNormalizer:
@@ -171,9 +176,7 @@ class ReturnScale:
         self._sizes = sizes
         self._clips = clips
         self._steps = 0.0
-        self._means = np.zeros(
-            4
-        )  # of the reward, its square, the ending, and what the step's time adds to the discount
+        self._means = np.zeros(4)  # of the reward, its square, the ending, and what its time adds to the discount
 
     @property
     def scale(self) -> float:

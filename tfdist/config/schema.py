@@ -337,6 +337,8 @@ def _sampling_conflicts(config: Config) -> Iterator[str]:
             yield "algorithm.hindsight calls each env's compute_reward, so it cannot go with vector_env"
         if config.env_threads:
             yield "a native vector env steps as one, so env_threads cannot go with vector_env; unset one"
+    if config.choose and isinstance(config.model, ModelSettings) and not getattr(config.algorithm, "dueling", True):
+        yield "choose: without algorithm.dueling, the default network gives an empty set no value; leave that on"
     if config.reproducible and config.algorithm.name == "a3c":
         yield "reproducible: a3c applies each gradient as it arrives, so it cannot repeat; use a2c"
     if config.reproducible and (config.max_policy_lag or 0) > MAX_REPRODUCIBLE_LAG:

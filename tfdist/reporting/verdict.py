@@ -50,11 +50,15 @@ class Comparisons:
     baseline: Comparison | None = None
     best: Comparison | None = None
     best_steps: int = 0
+    has_crashed: bool = False
+    """True if some of the final policy's episodes ended in a crash, so that its returns are only the survivors'."""
 
     def has_learned(self, has_rule: bool) -> bool | None:
         """Returns whether the policy is shown to beat its start, and a random baseline. None means it is not known."""
         needed = [one for one in (self.start, None if has_rule else self.baseline) if one]
-        return all(one.shows_gain for one in needed) if needed else None
+        if not all(one.shows_gain for one in needed):
+            return False
+        return True if self.start and not self.has_crashed else None
 
     def falls_short(self, has_rule: bool) -> bool:
         """Returns True if the run is not shown to have learned, or if its baseline is shown to be better."""
@@ -72,8 +76,10 @@ class Comparisons:
             return "The run did not learn, as far as its evaluation can show."
         if baseline and not has_rule and not baseline.shows_gain:
             return "The run did not learn to beat random actions, as far as its evaluation can show."
+        if self.has_crashed:
+            return "It is not known whether the run learned, since its score leaves out episodes that crashed."
         if not (baseline and has_rule):
-            return "The run learned."
+            return "The run learned." if self.start else "The policy beats random actions."
         result = "beats" if baseline.shows_gain else "is worse than" if baseline.shows_loss else "is not shown to beat"
         joint = "and" if baseline.shows_gain else "but"
         return f"{f'The run learned, {joint} its' if self.start else 'The'} policy {result} its baseline."

@@ -40,7 +40,8 @@ class Comparer:
             yield from self._play_baseline_on_scenarios(candidate)
         if due.training.steps == 0:
             self._start = candidate
-            self._start_returns = candidate.on_scenarios.returns
+            is_whole = self._scorer.is_whole(candidate.on_scenarios)  # later episodes may be cut off later
+            self._start_returns = candidate.on_scenarios.returns if is_whole else ()
         if not due.is_final:
             return self._baseline_returns
         fresh = assessment.played.returns
@@ -51,7 +52,7 @@ class Comparer:
             if baseline:
                 played = yield from self._play_baseline(self._fresh_request(candidate, len(fresh), due))
                 baseline = Comparison(fresh, played.returns)
-            if self._start and start and lower_bound(start.gains, _RISK_OF_A_SHORTCUT) <= 0:
+            if self._start and not (start and lower_bound(start.gains, _RISK_OF_A_SHORTCUT) > 0):
                 played = yield from self._scorer.counting(self._fresh_request(self._start, len(fresh), due))
                 start = Comparison(fresh, played.returns)
         best = None
@@ -59,7 +60,10 @@ class Comparer:
         if assessment.best:
             best = Comparison(fresh, assessment.best[1].returns)
             best_steps = assessment.best[0].training.steps
-        self.final = Comparisons(start=start, baseline=baseline, best=best, best_steps=best_steps)
+        has_crashed = assessment.played.crashed_episodes > 0
+        self.final = Comparisons(
+            start=start, baseline=baseline, best=best, best_steps=best_steps, has_crashed=has_crashed
+        )
         return baseline.theirs if baseline else ()
 
     def _play_baseline_on_scenarios(self, candidate: Candidate) -> Playing[None]:

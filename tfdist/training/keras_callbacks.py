@@ -44,6 +44,7 @@ class KerasCallbacks(Callback):
         for callback in self._callbacks:
             _refuse_if_unsuited(callback, config)
         self._kept: dict[str, Any] = {"epoch": 0, "learning_rate": None}  # in checkpoints
+        self._rate: float | None = None  # the last that a callback has set
         self._batch = 0
         self._is_in_batch = False
         self._is_finishing = False
@@ -78,7 +79,11 @@ class KerasCallbacks(Callback):
             callback.set_params({"verbose": 0, "epochs": None, "steps": None})
         if any(isinstance(callback, _SETTERS_OF_THE_RATE) for callback in self._callbacks):
             self._model.rate.show(0, 0, None)
-            self._model.rate.hold(self._kept["learning_rate"])
+            configured = float(self._model.rate.optimizer.learning_rate.numpy())
+            if self._kept.get("configured_rate") == configured:  # a rate that the user has changed comes first
+                self._rate = self._kept["learning_rate"]
+            self._kept |= {"configured_rate": configured, "learning_rate": self._rate}
+            self._model.rate.hold(self._rate)
         self._call("on_train_begin", {})
         self._call("on_epoch_begin", self._kept["epoch"], {})
 
@@ -173,7 +178,9 @@ class KerasCallbacks(Callback):
                 if rate.obstacle:
                     _refuse(callback, f"it sets the learning rate, but {rate.obstacle}")
                 rate.hold(new_rate)
-                self._kept["learning_rate"] = new_rate
+                self._rate = new_rate
+        if hook == "on_epoch_end":  # a resume begins the next epoch again, and so repeats its changes
+            self._kept["learning_rate"] = self._rate
 
 
 def _members(callback: keras.callbacks.Callback) -> list[keras.callbacks.Callback]:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tfdist.config import secrets
 from tfdist.config.policies import stored_for_policy
 from tfdist.config.resuming import Change, changes_of_meaning, find_changes, listed, used_by_own_loop
@@ -36,6 +38,8 @@ if TYPE_CHECKING:
     from tfdist.policy.network import Network
 
 _FAIR_AGREEMENT = 0.85
+_REWARD_STATE = ("rewards/", "reward_sizes/", "return_scale/")
+"""The beginnings of the names of a checkpoint's arrays that hold the scale of the rewards."""
 _VALUE_SCOPES = ("policy/value_", "value/", f"{PRIVILEGED_CRITIC}/")
 """The beginnings of the names of the variables that tfdist adds to a policy's network to estimate values."""
 
@@ -81,6 +85,11 @@ class StartingPoint:
                 self._take_changes_without_steps(directory)
         elif config.warm_start and not config.imitates_baseline:
             self.checkpoint = read_warm_start(config.warm_start, log.warning)
+        elif config.imitates_baseline and Path("baseline/run.json").exists():
+            raise ConfigError(
+                "warm_start: `baseline` could be your rule, or the run in ./baseline. For the run, give its absolute "
+                "path. For the rule, rename that folder."
+            )
         algorithm = self.checkpoint.about.get("identity", {}).get("algorithm") if self.checkpoint else None
         self._imitates = algorithm in ("bc", "iql") and not self.resumed and not config.algorithm.is_offline
         if self.checkpoint and not self.finished and not self._imitates:
@@ -175,10 +184,16 @@ class StartingPoint:
             else:
                 tracking.load_weights(own, source.snapshot.weights, self._key)
             if not self.resumed:
-                learner.warm_start(name, {} if self._imitates else source.state)
+                learner.warm_start(name, {} if self._imitates else self._usable_state(name, source))
         if self.resumed:
             learner.restore(self.resumed.state)
             self._announce_resume()
+
+    def _usable_state(self, name: str, source: StoredPolicy) -> Mapping[str, np.ndarray]:
+        """Returns what a warm start may take of a policy's state: all of it, unless its critics saw other inputs."""
+        if name not in self._with_new_critics:
+            return source.state
+        return {key: source.state[key] for key in source.state if key.startswith(_REWARD_STATE)}
 
     def _load_without_critic(self, network: Network, source: StoredPolicy) -> None:
         """Loads only the weights that choose actions, from a run whose critics saw other parts of the observation."""
