@@ -162,7 +162,8 @@ def test_a_schedule_runs_over_a_fraction_or_a_number_of_steps():
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
 def test_the_shipped_configs_load(path):
-    assert load_config(path).steps > 0
+    config = load_config(path)
+    assert config.source.is_served or config.steps > 0
 
 
 def test_a_check_of_the_whole_config_does_not_blame_the_file_for_an_argument():

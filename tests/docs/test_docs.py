@@ -9,6 +9,7 @@ from processes import ROOT
 
 from tfdist.cli import parsers
 from tfdist.config.loading import load_config
+from tfdist.live.agent.agent import OPTION_NAMES
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -32,7 +33,9 @@ def test_the_commands_in_the_docs_parse():
     assert len(lines) > 8
     for command, *words in map(shlex.split, lines):
         settings = getattr(parsers()[1][command].parse_intermixed_args(words), "settings", [])
-        load_config(None, settings, env_is_optional=True)
+        load_config(
+            None, [word for word in settings if word.partition("=")[0] not in OPTION_NAMES], env_is_optional=True
+        )
 
 
 def test_each_block_of_python_in_the_docs_is_run_by_some_test():

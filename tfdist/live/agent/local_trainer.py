@@ -84,7 +84,7 @@ def _arguments_in(value: Any) -> Any:
     if isinstance(value, functools.partial):
         return [value.args, value.keywords]
     with contextlib.suppress(AttributeError, NotImplementedError, TypeError):
-        return value.get_config()
+        return {**value.get_config(), "name": None}  # Keras numbers the names
     return None
 
 
