@@ -151,3 +151,20 @@ def test_the_log_says_why_a_candidate_was_dropped(run, caplog):
     )
     deployment.exchange("agent", True, [worse] * 50, 0)
     assert re.search(r"dropped version \d+: .* below the incumbent's.* of its rewards never came", caplog.text)
+
+
+def test_the_log_says_when_a_check_takes_half_of_the_traffic(run, caplog):
+    caplog.set_level(logging.INFO)
+    deployment = start(run)
+    plan = deployment.exchange("agent", True, [], 0).plan
+    for second in range(300):
+        assert "checking" not in caplog.text
+        totals = np.array([0.0] + [1] * (plan.group_size - 1))
+        numbers = {"totals": totals, "counts": np.ones_like(totals), "missing": np.zeros_like(totals)}
+        numbers |= {"lowest": 0, "highest": 1, "began": second, "ended": second, "block_seconds": 0}
+        better = Comparison(incumbent=plan.incumbent, challenger=plan.challengers[-1], **numbers)
+        usual_size = plan.group_size
+        plan = deployment.exchange("agent", True, [better], 0).plan
+        if plan.group_size != usual_size:
+            break
+    assert "the fallback gets half of the traffic" in caplog.text

@@ -240,7 +240,7 @@ class Counting(gymnasium.Env):
 def test_the_description_gives_what_was_seen():
     assert describe_play(played(Counting)) == [
         "In 1,200 random steps, 300 episodes ended: 0 terminated, 300 truncated. Lengths: always 4.",
-        "Rewards: 0 to 6, mean 1.5, and 0 in all but 300 steps (25.0%). Returns: always 6.",
+        "Rewards: 0 to 6, mean 1.5, and 0 in all but 300 steps (25%). Returns: always 6.",
         "observation: [0] 0 to 4, [1]..[2] always 0",
     ]
 

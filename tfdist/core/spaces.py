@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -452,7 +453,10 @@ class Spaces:
 
     def __str__(self) -> str:
         masks = " with masks" if self.has_own_masks else ""
-        return f"observations {self.observation.space!s:.300} and actions {self.action.space!s:.300}{masks}"
+        seen, done = (
+            textwrap.shorten(str(side.space), 300, placeholder=" ...") for side in (self.observation, self.action)
+        )
+        return f"observations {seen} and actions {done}{masks}"
 
 
 def _mask_parts(mask: Nest, space: Any) -> Iterator[np.ndarray]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -51,3 +52,7 @@ class SessionCall:
             options = CallableOptions(feed=self.feeds, fetch=self.fetches, target=self.targets)
             self._call = self.session._make_callable_from_options(options)
         return self._call(*arrays)
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self._call and is_finalizing():  # TensorFlow's module may be gone, so that releasing it would print an error
+            vars(self._call)["_handle"] = None

@@ -133,7 +133,7 @@ def advice(statistics: RunStatistics, config: Config, cpus: int) -> str:
         return f"{dropped:,} steps were dropped as too old: raise max_policy_lag, or algorithm.batch_steps."
     large = {name for name, seconds in totals.items() if is_large_part(statistics, seconds)}
     if bottleneck == "evaluation" and "evaluation" in large:
-        return "The bottleneck was evaluation: evaluate less often, or lower evaluation.episodes."
+        return "The bottleneck was evaluation: set a larger evaluation.every_steps, or fewer evaluation.episodes."
     could_overlap = not config.policy_lag and config.source.has_envs and large >= {"sampling", "learning"}
     overlap = " max_policy_lag=1 would let sampling overlap learning." if could_overlap else ""
     if bottleneck == "learner" and "learning" in large:

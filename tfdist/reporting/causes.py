@@ -114,7 +114,7 @@ class Symptoms:
                 f"the reward was {amount(reward + 0.0)} at each of {self._steps:,} training steps, so no action did "
                 "better than another. Check that the reward is paid; if a goal is rare, also pay for progress to it."
             )
-        if self._mapping.env.is_game and not self._config.opponents:
+        if self._mapping.env.is_game and not (self._config.opponents or self._is_short):
             yield (
                 "if the agents compete, their mean return cannot show progress. Set evaluation.opponents=random to "
                 "score them against a fixed player."

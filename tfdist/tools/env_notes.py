@@ -107,12 +107,12 @@ def describe_play(play: RandomPlay) -> list[str]:
     """Returns lines that give the episodes' lengths and endings, and the ranges of returns, rewards and features."""
     rewards = f"Rewards: {_span(play.rewards)}"
     if 0 < (share := np.count_nonzero(play.rewards) / len(play.rewards)) < 0.5:
-        rewards += f", and 0 in all but {np.count_nonzero(play.rewards):,} steps ({share:.1%})"
+        rewards += f", and 0 in all but {np.count_nonzero(play.rewards):,} steps ({100 * share:.2g}%)"
     names, values, paid = play.amounts
     if len(names) and len(paid) >= _LEAST_STEPS_TO_LINK:
         name, link = max(zip(names, correlations(values, paid), strict=True), key=lambda pair: abs(pair[1]))
         if abs(link) > 0.5:
-            rewards += f"; they {'rise' if link > 0 else 'fall'} with {name} (correlation {link:.2f})"
+            rewards += f"; they {'rise' if link > 0 else 'fall'} with {name} (correlation {link:.2f}, last steps aside)"
     if play.ended:
         rewards += f". Returns: {_span(play.returns)}"
     return [_describe_episodes(play), f"{rewards}.", *_describe_ranges(play)]

@@ -319,7 +319,7 @@ class Agent:
                     return decisions.reward(id, value, time.monotonic())
                 if id in POSSIBLE_IDS and not decisions.is_unissued(id):
                     return self._forwarder.pass_on_reward(id, value)
-        raise ConfigError(f"{id!r:.100} is not the id of a decision; pass decision.id, which is an int")
+        raise ConfigError(f"{id!r:.100} is not the id of a decision; pass the whole number that `act` gave as `id`")
 
     def end_episode(
         self, stream: Hashable, observation: Nest = None, *, truncated: bool = False, mask: Nest = None

@@ -111,6 +111,11 @@ class Gate:
         return True
 
     @property
+    def is_checking(self) -> bool:
+        """True while the fallback gets half of the traffic, to check that the promoted policy still beats it."""
+        return self._checks.current is not None
+
+    @property
     def progress(self) -> float:
         """The evidence that the policy under test is better, as a fraction of what its promotion needs."""
         # Candidate k may risk 1 / (k (k + 1)) of the error, and those shares add up to 1.

@@ -102,7 +102,14 @@ class Deployment:
         return TrafficPlan(incumbent=FALLBACK) if self.pins_fallback or self.mode == "shadow" else None
 
     def _follow_gate(self, comparisons: list[Comparison]) -> TrafficPlan:
+        was_checking = self._gate.is_checking
         verdicts = [self._announce(self._gate.judge(comparison)) for comparison in comparisons]
+        if self._gate.is_checking and not was_checking:
+            self._log.info(
+                "The gate is checking the promoted policy, so the fallback gets half of the traffic for now."
+            )
+        elif was_checking and not (self._gate.is_checking or any(verdicts)):
+            self._log.info("The promoted policy has passed its check.")
         is_due = comparisons and time.monotonic() - self._saved_at > _SAVING_SECONDS
         if self._nominate() or any(verdicts) or is_due:
             self._save()
