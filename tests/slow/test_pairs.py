@@ -25,6 +25,7 @@ ENVS = {
     "self_play": {"env": "pair_parts:turns", "self_play": {"every_steps": 32}},
 }
 SETTINGS = {"usual": {}, "elapsed": {"elapsed": "seconds"}, "critic_only": {"critic_only": "secret"}}
+SETTINGS["learners"] = {"learners": 2}
 MODELS = {"default": {"hidden": [8]}, "recurrent": {"hidden": [8], "memory": "lstm", "memory_size": 4}}
 
 

@@ -11,7 +11,7 @@ FEATURES = {
     "source": ["workers", "agents", "data"],
     "export": ["savedmodel", "litert", "onnx"],
     "workers_are": ["in_process", "local", "remote"],  # a tie goes to the first value, and that one is the quickest
-    "setting": ["usual", "elapsed", "critic_only"],
+    "setting": ["usual", "elapsed", "critic_only", "learners"],
 }
 Case = namedtuple("Case", FEATURES)
 
@@ -30,6 +30,7 @@ _REFUSED = [
     ("hindsight team self_play", "agents", "(hindsight|policies|self_play) .*cannot go with live agents"),
     ("team self_play", "data", "data.*several agents|(policies|self_play) .*cannot go with stored data"),
     ("elapsed critic_only", "agents", "(elapsed|critic_only): live agents"),
+    ("learners", "a2c a3c bc iql", "learners: (a[23]c|bc|iql) learns on one device"),
     ("critic_only", "dqn", "critic_only: dqn"),
 ]
 REFUSED = {
