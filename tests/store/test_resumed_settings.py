@@ -189,5 +189,5 @@ def test_an_a2c_run_from_before_reward_scaling_resumes_without_it(tmp_path):
 
 
 def test_a_dqn_run_keeps_the_n_steps_that_was_the_default_when_it_was_stored():
-    config = load_run_config(RELEASED.parent / "release-0.2/team")
-    assert config.of_policy("dog").algorithm.n_steps == 8
+    stored = StoredSettings.read(RELEASED / "dqn").values["algorithm"]["n_steps"]
+    assert load_run_config(RELEASED / "dqn").algorithm.n_steps == stored == 3

@@ -29,10 +29,11 @@ from tfdist.config.values import (
     suggestion,
 )
 
-LIVE_DQN = {"epsilon": schedule(0.05)}
+LIVE_DQN = {"epsilon": schedule(0.05), "n_steps": 3}
 """The defaults of DQN's settings when it learns from live agents, which make a real service's decisions.
 
-Epsilon is low, as real traffic must not start out at random.
+Epsilon is low, as real traffic must not start out at random. Returns are short, as the service's fallback rule makes
+many decisions, and long returns would learn that rule's value.
 """
 
 
@@ -224,8 +225,8 @@ class DQNSettings(OnlineReplaySettings):
     name: str = "dqn"
     learning_rate: Scheduled | None = schedule(1e-3, 0.0)
     max_gradient_norm: NonNegative = 10.0
-    n_steps: Annotated[Count, Field(le=100)] = 3
-    """The number of rewards that an n-step target sums. With `hindsight`, the default is 1."""
+    n_steps: Annotated[Count, Field(le=100)] = 8
+    """The number of rewards that an n-step target sums. The default is 3 for live agents, and 1 with `hindsight`."""
     target_every_steps: Count = 256
     """The number of env steps between copies of the weights to the target network. Copies happen between batches."""
     double: bool = True

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from tfdist.config import tagged
-from tfdist.config.algorithms import DQNSettings
 from tfdist.config.schema import Config
 from tfdist.config.sections import USUAL_EPISODES, EvaluationSettings, ModelSettings
 from tfdist.config.values import Section
@@ -152,8 +151,6 @@ def with_defaults_of_0_2(config: Config, is_trial: bool) -> Config:
         "clip_rewards": True,
         "entropy_weight": getattr(algorithm, "entropy_weight", None),
     }
-    if isinstance(algorithm, DQNSettings) and not algorithm.hindsight:
-        defaults["n_steps"] = 8
     if is_trial:  # that release did not fit them to `envs`
         defaults |= {"batch_steps": algorithm.batch_steps, "unroll_steps": algorithm.unroll_steps}
     update: dict[str, Any] = {"algorithm": _with_defaults(algorithm, defaults)}
