@@ -226,7 +226,7 @@ class DQNSettings(OnlineReplaySettings):
     learning_rate: Scheduled | None = schedule(1e-3, 0.0)
     max_gradient_norm: NonNegative = 10.0
     n_steps: Annotated[Count, Field(le=100)] = 8
-    """The number of rewards that an n-step target sums. The default is 3 for live agents, and 1 with `hindsight`."""
+    """The rewards that an n-step target sums. The default is 3 for live agents or `choose`, and 1 with `hindsight`."""
     target_every_steps: Count = 256
     """The number of env steps between copies of the weights to the target network. Copies happen between batches."""
     double: bool = True
