@@ -20,6 +20,10 @@ class WriteError(TfdistError):
     """A file could not be written."""
 
 
+class FolderGone(WriteError):
+    """A file could not be written because its folder does not exist."""
+
+
 class Damaged(ConfigError):
     """The error for a stored file whose bytes have changed since it was written."""
 
@@ -30,13 +34,14 @@ def explaining(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        problem = f"cannot write {one_line(path)}: {error.strerror or error}."
         if isinstance(error, FileNotFoundError):
-            advice = "Its folder has been deleted or moved, or never existed."
-        elif error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise FolderGone(f"{problem} Its folder has been deleted or moved, or never existed.") from error
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             advice = "What was saved before is whole; make room, and run the same command again."
         else:
             advice = "Check the path, its permissions and the disk, and run the same command again."
-        raise WriteError(f"cannot write {one_line(path)}: {error.strerror or error}. {advice}") from error
+        raise WriteError(f"{problem} {advice}") from error
 
 
 def open_private(path: Path, mode: str) -> IO[bytes]:

@@ -21,7 +21,7 @@ from tfdist.envs.pool import EnvState
 from tfdist.reporting.statistics import Counters, RunStatistics
 from tfdist.store import tracked as tracking
 from tfdist.store.checkpoints import Checkpoint
-from tfdist.store.files import WriteError
+from tfdist.store.files import FolderGone, WriteError
 from tfdist.store.replay_parts import Ring, RingBuffer
 from tfdist.store.store import Store
 from tfdist.training.callbacks import Callbacks
@@ -166,10 +166,10 @@ class Checkpointer:
             with self.statistics.stopwatch.timing("saving"):
                 wait([future])
             self._under_way = None
-            if not isinstance(getattr(future.exception(), "__cause__", None), FileNotFoundError):
-                self._announce(future.result(), position)
-            else:
+            if isinstance(future.exception(), FolderGone):
                 self.log.warning("the checkpoints' folder was deleted during a save; the next save makes it again.")
+            else:
+                self._announce(future.result(), position)
 
     def _checkpoint(self, as_published: bool) -> tuple[Checkpoint, dict[str, Ring]]:
         """Returns a checkpoint of the run, and separately the large replay buffers that must be saved with it."""
