@@ -1,5 +1,6 @@
 """Keras's own callbacks, to which an update is a batch and an evaluation ends an epoch."""
 
+import contextlib
 import csv
 import re
 import threading
@@ -144,6 +145,19 @@ def test_an_interrupted_epoch_lowers_the_rate_once_and_a_new_rate_replaces_it(ke
         with pytest.raises(KeyboardInterrupt):
             tfdist.train(**settings, algorithm={**SIZES, "learning_rate": rate}, callbacks=[halving, Interrupting()])
     assert rates[2:] == pytest.approx([rates[1], 0.4])
+
+
+def test_an_interrupted_epoch_lowers_the_rate_of_a_chiefs_optimizer_once(keras, tmp_path):
+    rates = []
+    for _ in range(2):
+        optimizer = keras.optimizers.SGD(1.0)
+        halving = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
+        settings = {**SMALL, "directory": tmp_path, "track": {"optimizer": optimizer}, "callbacks": [halving]}
+        with contextlib.suppress(KeyboardInterrupt), tfdist.Chief(**settings) as chief:
+            rates.append(float(optimizer.learning_rate))
+            chief.publish()
+            raise KeyboardInterrupt
+    assert rates == [0.5, 0.5]
 
 
 def test_a_chiefs_own_optimizer_is_the_callbacks(keras):

@@ -79,13 +79,27 @@ class KerasCallbacks(Callback):
             callback.set_params({"verbose": 0, "epochs": None, "steps": None})
         if any(isinstance(callback, _SETTERS_OF_THE_RATE) for callback in self._callbacks):
             self._model.rate.show(0, 0, None)
-            configured = float(self._model.rate.optimizer.learning_rate.numpy())
+            configured = self._model.rate.current
             if self._kept.get("configured_rate") == configured:  # a rate that the user has changed comes first
                 self._rate = self._kept["learning_rate"]
             self._kept |= {"configured_rate": configured, "learning_rate": self._rate}
             self._model.rate.hold(self._rate)
+        self._undo_start_of_epoch()
         self._call("on_train_begin", {})
+        self._begin_epoch()
+
+    def _begin_epoch(self) -> None:
+        before = self._model.rate.current
         self._call("on_epoch_begin", self._kept["epoch"], {})
+        after = self._model.rate.current
+        self._kept["rate_change"] = None if after == before else [before, after]
+
+    def _undo_start_of_epoch(self) -> None:
+        """Takes back what an interrupted epoch did to the rate of a `Chief`'s optimizer, since it begins again."""
+        if change := self._kept.get("rate_change"):
+            before, after = change
+            if self._model.rate.current == after:  # otherwise, the user's loop has set another since
+                self._model.optimizer.learning_rate = before
 
     def before_update(self) -> None:
         if not (self._is_in_batch or self._has_ended):
@@ -146,10 +160,11 @@ class KerasCallbacks(Callback):
         finally:
             model.set_weights(newest)
         self._kept["epoch"] += 1
+        self._kept["rate_change"] = None
         self._batch = 0
         is_last = self._is_finishing and not (self._unreported or self._unevaluated())
         if not (self.have_stopped or is_last):
-            self._call("on_epoch_begin", self._kept["epoch"], {})
+            self._begin_epoch()
 
     def note_finishing(self) -> None:
         """Notes that training is over, so that no epoch begins after the last evaluation."""

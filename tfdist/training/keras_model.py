@@ -103,6 +103,11 @@ class LearningRateLink:
         self._is_spare = len(own) != 1
         self.optimizer = keras.optimizers.SGD(0.0) if self._is_spare else own[0]
 
+    @property
+    def current(self) -> float:
+        """The learning rate of the optimizer that Keras callbacks see."""
+        return float(self.optimizer.learning_rate)
+
     def show(self, steps: int, updates: int, logged_rate: float | None) -> None:
         """Copies the run's learning rate and update count into the stand-in optimizer that Keras callbacks see."""
         if self._is_spare:
@@ -113,7 +118,7 @@ class LearningRateLink:
 
     def changed_rate(self) -> float | None:
         """Returns the learning rate that a Keras callback has set on `model.optimizer`, or None if none has set one."""
-        rate = float(self.optimizer.learning_rate.numpy()) if self._is_spare else self._shown_rate
+        rate = self.current if self._is_spare else self._shown_rate
         return None if rate == self._shown_rate else rate
 
     def hold(self, rate: float | None = None) -> None:
