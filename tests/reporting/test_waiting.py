@@ -54,6 +54,14 @@ def test_envs_that_wait_unevenly_on_busy_cores_are_advised_a_lag():
     assert "set max_policy_lag=2" in advice_for({"workers": 16}, 2, {"sampling": 10}, envs=80, envs_waiting=70)
 
 
+@pytest.mark.parametrize("waiting", [300, 560])
+def test_envs_that_wait_on_a_loaded_machine_are_not_taken_for_envs_that_compute(waiting):
+    """The rest of the envs' 600 seconds is more than 2 cores could compute, so it went on queueing for a core."""
+    said = advice_for({"workers": 64, "envs": 64}, 2, {"sampling": 10}, envs=600, envs_waiting=waiting)
+    assert "of their time waiting, not computing" in said
+    assert "add cores" not in said
+
+
 @pytest.mark.parametrize(
     ("settings", "cpus", "expected"),
     [

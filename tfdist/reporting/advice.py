@@ -144,6 +144,10 @@ def advice(statistics: RunStatistics, config: Config, cpus: int) -> str:
         return _about_the_network(statistics, config)
     if waiting := about_waiting(statistics, config, cpus):
         return waiting
+    if (share := _waiting_share(statistics, config, cpus)) >= _MOSTLY_WAITING:
+        return _describe_waiting(
+            share, "the cores were too busy for more envs, so stop other programs, or add machines"
+        )
     counts = _Counts.of(config)
     envs, acting = (statistics.worker_seconds[name] / counts.busy_workers for name in ("envs", "acting"))
     if not is_large_part(statistics, envs + acting):  # the rest went on messages, which more workers would add to
@@ -185,7 +189,7 @@ def about_waiting(statistics: RunStatistics, config: Config, cpus: int) -> str:
     working = seconds["envs"] + seconds["acting"]
     # Until the first update, the wait for a batch counts as starting.
     sampling = statistics.stopwatch.totals["sampling"] or working / counts.at_a_time
-    share = seconds["envs_waiting"] / max(working, 1.0)
+    share = _waiting_share(statistics, config, cpus)
     if share < _MOSTLY_WAITING or not is_large_part(statistics, sampling):
         return ""
     more_envs = _MORE_WAITING_ENVS * counts.at_a_time
@@ -199,4 +203,18 @@ def about_waiting(statistics: RunStatistics, config: Config, cpus: int) -> str:
         change = "set max_policy_lag=2, so that the quick ones need not wait for the slow"
     else:
         return ""
+    return _describe_waiting(share, change)
+
+
+def _waiting_share(statistics: RunStatistics, config: Config, cpus: int) -> float:
+    """Returns the share of the workers' time in which their envs waited, as for I/O, and did not compute."""
+    seconds = statistics.worker_seconds
+    waiting = seconds["envs_waiting"]
+    computing = seconds["envs"] + seconds["acting"] - waiting
+    if config.cluster.worker is None:  # any more than the cores could do was spent queueing for one
+        computing = min(computing, cpus * sum(statistics.stopwatch.totals.values()))
+    return waiting / max(waiting + computing, 1.0)
+
+
+def _describe_waiting(share: float, change: str) -> str:
     return f"The envs spend {share:.0%} of their time waiting, not computing: {change}."
