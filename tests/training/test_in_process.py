@@ -1,12 +1,12 @@
 """With `workers=0`, the envs run in the caller's process, and the run is otherwise the same."""
 
 import bdb
-import json
 import os
 import random
 import signal
 import sys
 import threading
+from types import SimpleNamespace
 
 import gymnasium
 import keras
@@ -15,8 +15,10 @@ import pexpect
 import psutil
 import pytest
 from in_process import QUICK
+from processes import status_of
 
 import tfdist
+from tfdist.reporting.progress import describe
 
 SMALL = {**QUICK, "model": {"hidden": [8]}, "algorithm": {"batch_steps": 64, "unroll_steps": 16, "epochs": 1}}
 
@@ -43,21 +45,33 @@ def train(tmp_path, on_step=lambda env: None, on_close=lambda: None, **settings)
     return tfdist.train(env=lambda: Watched(on_step, on_close), **usual | settings)
 
 
-def test_every_env_is_stepped_by_the_calling_thread(tmp_path):
-    threads = set()
-    result = train(tmp_path, lambda env: threads.add((os.getpid(), threading.get_ident())))
-    assert (threads, result.evaluation.episodes) == ({(os.getpid(), threading.get_ident())}, 2)
+def footprint():
+    process = psutil.Process()
+    return {*process.children(), *(c.laddr for c in process.net_connections("all") if c.status == "LISTEN")}
 
 
-def test_it_has_no_cluster(tmp_path):
-    def footprint():
-        process = psutil.Process()
-        return {*process.children(), *(c.laddr for c in process.net_connections("all") if c.status == "LISTEN")}
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """A finished run, with what its envs have seen of their process."""
+    run = SimpleNamespace(threads=set(), closed=[], before=footprint(), during=None)
 
-    before = footprint()
-    during = []
-    train(tmp_path, lambda env: during or during.append(footprint()))
-    assert during[0] <= before
+    def on_step(env):
+        if not run.threads:
+            run.during = footprint()
+        run.threads.add((os.getpid(), threading.get_ident()))
+
+    unused = {"timeouts": {"env": 5}, "start_method": "exec"}
+    folder = tmp_path_factory.mktemp("in_process")
+    run.result = train(folder, on_step, lambda: run.closed.append(True), steps=192, **unused)
+    return run
+
+
+def test_every_env_is_stepped_by_the_calling_thread(run):
+    assert (run.threads, run.result.evaluation.episodes) == ({(os.getpid(), threading.get_ident())}, 2)
+
+
+def test_it_has_no_cluster(run):
+    assert run.during <= run.before
 
 
 def test_the_error_of_an_env_keeps_its_frames_for_a_debugger(tmp_path):
@@ -66,10 +80,8 @@ def test_the_error_of_an_env_keeps_its_frames_for_a_debugger(tmp_path):
     assert isinstance(raised.value.__cause__, ZeroDivisionError)
 
 
-def test_each_env_is_closed_once(tmp_path):
-    closed = []
-    train(tmp_path, on_close=lambda: closed.append(True))
-    assert len(closed) == 4 + 2
+def test_each_env_is_closed_once(run):
+    assert len(run.closed) == 4 + 2
 
 
 def test_the_callers_global_generators_are_left_alone(tmp_path):
@@ -94,7 +106,7 @@ def test_ctrl_c_inside_an_env_saves_the_run(tmp_path):
 
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path, interrupt, steps=10**6, evaluation=False)
-    assert json.loads((tmp_path / "run/status.json").read_text())["state"] == "stopped"
+    assert status_of(tmp_path / "run")["state"] == "stopped"
     assert tfdist.load_policy(tmp_path / "run").version in (3, 4)
 
 
@@ -114,7 +126,7 @@ class QuitsDebugger(tfdist.Callback):
 def test_quitting_a_debugger_stops_the_run_as_ctrl_c_does(settings, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path, evaluation=False, **settings)
-    assert json.loads((tmp_path / "run/status.json").read_text())["state"] == "stopped"
+    assert status_of(tmp_path / "run")["state"] == "stopped"
 
 
 def test_quitting_a_debugger_stops_a_chief_as_ctrl_c_does():
@@ -130,15 +142,25 @@ def test_an_error_says_that_its_env_is_for_evaluation(tmp_path):
         train(tmp_path, evaluation={"episodes": 1, "env": lambda: Watched(lambda env: 1 / 0)})
 
 
-def test_the_status_lists_only_the_chief(tmp_path):
-    train(tmp_path, steps=64)
-    assert [task["job"] for task in json.loads((tmp_path / "run/status.json").read_text())["tasks"]] == ["chief"]
+def test_the_status_lists_only_the_chief(run):
+    assert [task["job"] for task in status_of(run.result.directory)["tasks"]] == ["chief"]
 
 
-def test_env_threads_give_the_same_weights(tmp_path):
+def test_the_status_of_a_run_that_has_ended_has_no_rates(run):
+    status = status_of(run.result.directory)
+    assert (status["steps_per_second"], status["bottleneck"], status["tasks"][0]["steps_per_second"]) == (None,) * 3
+
+
+def test_the_line_of_a_killed_run_says_nothing_of_the_present(run):
+    stale = {"state": "lost", "steps_per_second": 9, "bottleneck": "envs", "tasks": [{"job": "worker"}]}
+    line = describe(status_of(run.result.directory) | stale)
+    assert [part.split()[0] for part in line.split(" | ")] == ["steps", "return", "evaluation"]
+
+
+def test_env_threads_give_the_same_weights(run, tmp_path):
     threads = set()
-    threaded = train(tmp_path / "a", lambda env: threads.add(threading.get_ident()), env_threads=True)
-    assert (len(threads), threaded.weights_sha256) == (4 + 2, train(tmp_path / "b").weights_sha256)
+    threaded = train(tmp_path, lambda env: threads.add(threading.get_ident()), env_threads=True, steps=192)
+    assert (len(threads), threaded.weights_sha256) == (4 + 2, run.result.weights_sha256)
 
 
 def test_set_env_reaches_the_envs(tmp_path):
@@ -151,9 +173,9 @@ def test_set_env_reaches_the_envs(tmp_path):
     assert levels == [0] * 64 + [1] * 64 + [2] * 64
 
 
-def test_settings_for_processes_are_named_as_unused(tmp_path, capfd):
-    train(tmp_path, timeouts={"env": 5}, start_method="exec", evaluation=False)
-    assert "start_method, timeouts.env are not used: workers=0" in capfd.readouterr().err
+def test_settings_for_processes_are_named_as_unused(run):
+    log = (run.result.directory / "logs/chief.log").read_text()
+    assert "start_method, timeouts.env are not used: workers=0" in log
 
 
 def loops_over_time():

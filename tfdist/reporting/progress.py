@@ -14,6 +14,10 @@ from tfdist.reporting.statistics import NOTABLE_NETWORK_SHARE
 
 _LINE_SECONDS = 5.0
 _LIVE_COUNTS = {"episodes": "episodes", "dropped": "dropped_steps"}
+_ENDED = ("finished", "failed", "stopped", "lost")
+
+AT_REST = {"steps_per_second": None, "sampled_steps": 0, "bottleneck": None, "waiting_for": ""}
+"""The values that replace a status's measurements of the present, once its run has ended."""
 
 
 def clock_time(seconds: float) -> str:
@@ -29,6 +33,8 @@ def amount(number: float) -> str:
 
 def describe(status: Mapping[str, Any]) -> str:
     """Returns a run's status as one line of text."""
+    if status["state"] in _ENDED:
+        status = {**status, **AT_REST, "tasks": [], "network_share": 0}
     steps = status["steps"]
     total = status["total_steps"]
     rate = status["steps_per_second"]

@@ -185,10 +185,10 @@ class RunStatistics:
         seconds = self.worker_seconds if overall else self._recent_worker_seconds
         return seconds["network"] and seconds["network"] / (seconds["network"] + seconds["envs"] + seconds["acting"])
 
-    def bottleneck(self, overlapped: bool, overall: bool = False) -> str | None:
-        """Returns what limits the run's speed, as `Stopwatch.bottleneck` does, or "network" in place of "envs"."""
-        found = self.stopwatch.bottleneck(overlapped, overall)
-        return "network" if found == "envs" and self.network_share(overall) > 0.5 else found
+    def bottleneck(self, overlapped: bool) -> str | None:
+        """Returns what has lately limited the run's speed: "envs", "network", "learner" or "evaluation"."""
+        found = self.stopwatch.bottleneck(overlapped)
+        return "network" if found == "envs" and self.network_share() > 0.5 else found
 
     @property
     def recent_rate(self) -> float | None:

@@ -12,7 +12,7 @@ from tfdist.cluster.source import Source
 from tfdist.config.values import split_address
 from tfdist.core.threads import start_thread
 from tfdist.reporting.log import RunLog
-from tfdist.reporting.progress import Progress
+from tfdist.reporting.progress import AT_REST, Progress
 from tfdist.reporting.statistics import RunStatistics
 from tfdist.store.directory import RunDirectory
 
@@ -108,7 +108,9 @@ class RunStatus:
         self._thread.join(5)
         self.log.terminal.stop_drawing()
         if self.directory:
-            self.directory.write_status({**self.read(), "waiting_for": "", "reason": reason})
+            status = self.read()
+            tasks = [{**task, "steps_per_second": None} for task in status["tasks"]]
+            self.directory.write_status({**status, **AT_REST, "tasks": tasks, "reason": reason})
 
 
 def _task(job: str, index: int, name: str, host: str, pid: int | None, rate: float | None) -> dict[str, Any]:
