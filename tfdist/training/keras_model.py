@@ -105,8 +105,8 @@ class LearningRateLink:
 
     @property
     def current(self) -> float:
-        """The learning rate of the optimizer that Keras callbacks see."""
-        return float(self.optimizer.learning_rate)
+        """The learning rate of the optimizer that Keras callbacks see, or 0 for a `MultiOptimizer`, which has none."""
+        return float(getattr(self.optimizer, "learning_rate", 0.0))
 
     def show(self, steps: int, updates: int, logged_rate: float | None) -> None:
         """Copies the run's learning rate and update count into the stand-in optimizer that Keras callbacks see."""
