@@ -145,9 +145,7 @@ def advice(statistics: RunStatistics, config: Config, cpus: int) -> str:
     if waiting := about_waiting(statistics, config, cpus):
         return waiting
     if (share := _waiting_share(statistics, config, cpus)) >= _MOSTLY_WAITING:
-        return _describe_waiting(
-            share, "the cores were too busy for more envs, so stop other programs, or add machines"
-        )
+        return _describe_waiting(share, "the cores were too busy for more, so stop other programs or add machines")
     counts = _Counts.of(config)
     envs, acting = (statistics.worker_seconds[name] / counts.busy_workers for name in ("envs", "acting"))
     if not is_large_part(statistics, envs + acting):  # the rest went on messages, which more workers would add to

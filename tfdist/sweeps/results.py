@@ -131,7 +131,7 @@ def score_table(trials: Sequence[Trial]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def describe_score(score: float, low: float | None, high: float | None, seeds: Sequence[Trial], fresh: bool) -> str:
+def describe_seeds(score: float, low: float | None, high: float | None, seeds: Sequence[Trial], fresh: bool) -> str:
     """Returns a sentence that gives the mean score of a sweep's runs on several seeds, with its interval."""
     scored = sum(seed.score is not None for seed in seeds)
     said = f"On {scored} {'fresh ' * fresh}seed{'s' * (scored > 1)}, the mean score is {amount(score)}"
@@ -211,5 +211,5 @@ class SweepProgress(Callback):
                 self._log.info(f"`tfdist status` on the sweep's directory lists all {len(result.trials):,} trials.")
             best = result.trials[result.best_trial]
             self._log.info(f"The best was {best.directory}: {describe_settings(best)}")
-        self._log.info(describe_score(result.score, result.low, result.high, result.seeds, is_search))
+        self._log.info(describe_seeds(result.score, result.low, result.high, result.seeds, is_search))
         self._log.info(f"The settings are in {one_line(result.directory / 'best.yaml')}.")

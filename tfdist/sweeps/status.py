@@ -15,7 +15,7 @@ from tfdist.reporting.log import printable
 from tfdist.reporting.progress import describe
 from tfdist.store.files import WriteError, write_json
 from tfdist.sweeps.directory import PROGRESS, UNREADABLE, StoredSweep, read_sweep, trial_as_json
-from tfdist.sweeps.results import SweepProgress, Trial, describe_score, score_table
+from tfdist.sweeps.results import SweepProgress, Trial, describe_seeds, score_table
 
 _WRITE_SECONDS = 1.0
 
@@ -92,5 +92,5 @@ def describe_sweep(status: Mapping[str, Any]) -> str:
     if trials:
         lines.append(score_table(trials))
     if status["score"] is not None:
-        lines.append(describe_score(status["score"], status["low"], status["high"], seeds, fresh=seeds != trials))
+        lines.append(describe_seeds(status["score"], status["low"], status["high"], seeds, fresh=seeds != trials))
     return printable("\n".join(filter(None, lines)))
