@@ -32,6 +32,12 @@ class Counters:
     seconds: float = 0.0
 
 
+ALWAYS_LOGGED = frozenset(vars(Counters())) | {
+    *("policy_version", "policy_lag", "steps_per_second", "mean_return", "episode_return", "episode_length")
+}
+"""The names of the metrics that every run logs, whatever its algorithm."""
+
+
 @dataclass
 class _Interval:
     """The measurements that a run has collected since its last update, or since its last row of metrics."""
@@ -59,7 +65,7 @@ class RunStatistics:
         self._recent_worker_seconds = dict(self.worker_seconds)
         self.last_update: dict[str, float] = {}
         """The metrics of the latest update alone."""
-        self.own_names = {*vars(self.counters), "policy_version", "mean_return", "steps_per_second"}
+        self.own_names = set(ALWAYS_LOGGED)
         """The names of the metrics that the run itself logs, which the user may not log."""
         self._clock = clock
         self._steps_a_row = (total_steps or math.inf) / _LEAST_ROWS

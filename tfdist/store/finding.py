@@ -9,7 +9,8 @@ from tfdist.core.encoding import has_encoding
 from tfdist.core.errors import ConfigError, Warn, one_line
 from tfdist.core.spaces import Spaces
 from tfdist.policy.policy import Policy
-from tfdist.store.checkpoints import BEST, PINNED, PROMOTED, Checkpoint, Damaged, latest_about, read_latest
+from tfdist.store.checkpoints import BEST, PINNED, PROMOTED, Checkpoint, latest_about, read_latest
+from tfdist.store.files import Damaged
 from tfdist.store.served import read_gate
 
 Choice = Literal["served", "latest", "best"]

@@ -18,8 +18,8 @@ from tfdist.core.formats import GATE_FORMAT, LaterFormat, check_format
 from tfdist.core.gate_state import FALLBACK, Coverage, GateState
 from tfdist.core.snapshot import Snapshot
 from tfdist.policy.program import Program, Programs
-from tfdist.store.checkpoints import PINNED, PROMOTED, Checkpoint, Damaged, latest_about, newest_first
-from tfdist.store.files import explaining, make_folder, set_aside, write_json
+from tfdist.store.checkpoints import PINNED, PROMOTED, Checkpoint, latest_about, newest_first
+from tfdist.store.files import Damaged, explaining, make_folder, set_aside, write_json
 
 _STATE = "gate.json"
 _CANDIDATE = "candidate.zip"

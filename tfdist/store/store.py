@@ -15,9 +15,9 @@ from tfdist.config.schema import Config
 from tfdist.core.events import Evaluation, Result
 from tfdist.envs.factories import EnvFactory
 from tfdist.store import checkpoints
-from tfdist.store.checkpoints import BEST, Checkpoint, CheckpointWriter, Damaged
+from tfdist.store.checkpoints import BEST, Checkpoint, CheckpointWriter
 from tfdist.store.directory import RunDirectory
-from tfdist.store.files import JsonLines, WriteError, explaining, make_folder, set_aside, write_json
+from tfdist.store.files import Damaged, JsonLines, WriteError, explaining, make_folder, set_aside, write_json
 from tfdist.store.replay_parts import Ring
 from tfdist.store.settings import StoredSettings
 
@@ -47,7 +47,7 @@ class Store:
         self._directory = directory
         self._keep = config.checkpoints.keep
         self._writer = CheckpointWriter(self._keep, resumed)
-        self._settings = settings
+        self._is_resumed = resumed is not None
         self._tensorboard = tensorboard
         self.checkpoints = directory.checkpoints
         self.check_is_there = directory.check_is_there
@@ -76,7 +76,12 @@ class Store:
         }
         if config.opponents:
             self.about["opponents"] = config.opponents
-        if not resumed:
+        self.use_settings(settings)
+
+    def use_settings(self, settings: StoredSettings) -> None:
+        """Takes the settings of this start. A new run writes them now, and a resumed one at `adopt_settings`."""
+        self._settings = settings
+        if not self._is_resumed:
             self.adopt_settings((), 0)
 
     def note_data(self, hashes: Iterable[str]) -> None:

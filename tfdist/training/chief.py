@@ -26,6 +26,7 @@ from tfdist.envs.info import find_mask
 from tfdist.envs.pool import ResetOptions
 from tfdist.policy.policy import Policy
 from tfdist.policy.program import Function
+from tfdist.reporting.statistics import ALWAYS_LOGGED
 from tfdist.sampling.batches import Batch, BatchRequest
 from tfdist.store.settings import load_run_config
 from tfdist.store.tracked import refresh_layers
@@ -83,6 +84,7 @@ class Chief:
         self._has_forbidden_actions = False  # in a batch so far; live agents may or may not give masks
         self._traced = functools.lru_cache(_KEPT_LOSSES)(self._trace)
         self._has_unpublished_restore = False
+        self._warned_of: set[str] = set()
         self._lock = threading.RLock()  # `tf.data` takes a generator's batches in a thread of its own
 
     @property
@@ -300,7 +302,7 @@ class Chief:
     def publish(self, metrics: Mapping[str, Any] | None = None) -> None:
         """Sends the model's weights to the workers as the next version, and logs the numbers in `metrics`."""
         _refuse_in_a_graph("publish")
-        values = as_numbers("metrics", metrics or {})
+        values = self._without_taken_names(as_numbers("metrics", metrics or {}))
         with self._lock, self._run.interrupts.deferred():
             if self._has_unpublished_restore:
                 self._has_unpublished_restore = False
@@ -308,6 +310,13 @@ class Chief:
                     refresh_layers(network)
             self._run.publish(values)
             self._run.after_update()
+
+    def _without_taken_names(self, metrics: dict[str, float]) -> dict[str, float]:
+        """Returns the metrics whose names are not the run's own, and warns once of each of the others."""
+        for name in sorted(ALWAYS_LOGGED.intersection(metrics) - self._warned_of):
+            self._warned_of.add(name)
+            self._run.log.warning(f"publish: the run itself logs {name}, so yours is left out; choose another name.")
+        return {name: value for name, value in metrics.items() if name not in ALWAYS_LOGGED}
 
     @property
     def env_state(self) -> Mapping[str, Any]:

@@ -26,8 +26,8 @@ class Comparer:
         self._start_returns = tuple(stored.get("start", ()))
         self._baseline_returns = tuple(stored.get("baseline", ()))
         self._has_played_baseline = False
-        self.final: Comparisons | None = None
-        """How the final policy compares with the others, once it has been scored."""
+        self.final = Comparisons()
+        """How the final policy compares with the others. It is empty until that policy has been scored."""
 
     def state(self) -> dict[str, Any]:
         """Returns the returns of the first policy and of the baseline on the fixed scenarios, for a checkpoint."""

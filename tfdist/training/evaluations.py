@@ -30,7 +30,16 @@ from tfdist.store.store import Store
 from tfdist.training.callbacks import Callbacks
 from tfdist.training.comparing import Comparer
 from tfdist.training.evaluation_schedule import DueEvaluation, EvaluationSchedule, TrainingProgress
-from tfdist.training.scoring import Assessment, Candidate, Playing, Scorer, ScorerCounts, final_request, fixed_mode
+from tfdist.training.scoring import (
+    Assessment,
+    Candidate,
+    Playing,
+    Scorer,
+    ScorerCounts,
+    final_request,
+    fixed_mode,
+    training_shows_goal,
+)
 
 _SLOW_STEP_SECONDS = 0.002
 _SHARE_FOR_A_SLOW_ENV = 0.25
@@ -53,7 +62,10 @@ class Evaluations:
     store: Store | None
     log: logging.Logger
     last: Evaluation | None = None
+    learned: bool | None = None
+    """Whether the final evaluation has shown that the run has learned, or None if that is not known."""
     finished_since_start: int = 0
+    _training_has_reached_goal: bool = False
     _assessment: Playing[tuple[Assessment, float | None]] | None = None
     _longest_episode: int = 0
 
@@ -72,6 +84,7 @@ class Evaluations:
             self._scorer.best = _stored_best(self.store, snapshot, config)
             self._longest_episode = resumed.about["longest_episode"]
             self.last = stored_evaluation(resumed, config)
+            self.learned = resumed.about.get("learned") if self.last else None
         else:
             self._schedule.issue(snapshot, TrainingProgress(0, 0))
         if not config.evaluation:
@@ -94,20 +107,30 @@ class Evaluations:
         return {"evaluation_episodes": counts.episodes_played, "evaluation_steps": counts.steps_played}
 
     @property
-    def comparisons(self) -> Comparisons | None:
-        """How the final policy compares with the run's start and its baseline, once that policy has been scored."""
+    def comparisons(self) -> Comparisons:
+        """How the final policy compares with the run's start and its baseline. It is empty until that is scored."""
         return self._comparer.final
 
     @property
     def has_reached_goal(self) -> bool:
-        """True if fresh episodes have shown that some policy of the run, perhaps the last, reaches `stop_at_return`."""
-        return self._scorer.has_reached_goal or self._scorer.final_reaches_goal
+        """True if some policy of the run, perhaps the last, has been shown to reach `stop_at_return`."""
+        return self._scorer.has_reached_goal or self._scorer.final_reaches_goal or self._training_has_reached_goal
 
     def note_episodes(self, episodes: Iterable[Episode]) -> None:
         """Notes the longest training episode, which sets the step limit of evaluation episodes."""
         self._longest_episode = max([self._longest_episode, *(episode.length for episode in episodes)])
         if self.store:
             self.store.about["longest_episode"] = self._longest_episode
+
+    def stop_if_training_shows_goal(self) -> None:
+        """Asks a run with no evaluation to stop, once its training episodes show that it reaches `stop_at_return`."""
+        goal = self.config.stop_at_return
+        if goal is None or self.config.evaluation or self.callbacks.stop_requested:
+            return
+        if training_shows_goal(self.statistics.recent_returns, self.statistics.counters.episodes, goal):
+            self.log.info(f"Stopping: the return has reached {goal:g}.")
+            self._training_has_reached_goal = True
+            self.callbacks.stop_requested = True
 
     def start_if_due(self, snapshot: Snapshot) -> None:
         settings = self.config.evaluation
@@ -175,6 +198,7 @@ class Evaluations:
         self._schedule.pending.popleft()
         self.programs = self.programs.in_mode(evaluation.deterministic)
         self.last = evaluation
+        self.learned = self.comparisons.has_learned(self.config.rule is not None) if is_final else None
         self.finished_since_start += 1
         self.statistics.last_evaluation = vars(evaluation)
         self.log.info(describe_evaluation(evaluation, is_final, self._scorer.is_whole(assessment.played)))
@@ -213,6 +237,7 @@ class Evaluations:
         about["compared"] = self._comparer.state()
         if self.last and self.last.policy_version == version:  # the result, if the run is started again
             about["evaluation"] = {**vars(self.last), "policy": None, "policies": None}
+            about["learned"] = self.learned
         return about, waiting
 
 

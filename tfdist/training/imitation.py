@@ -19,12 +19,14 @@ from tfdist.sampling.baseline import RulePlayer
 from tfdist.sampling.batches import Batch, BatchRequest
 from tfdist.training.learner import Learner
 
+FAIR_AGREEMENT = 0.85
+"""The share of observations in which a network must act as its teacher does, or else the user is warned."""
+
 _ROUNDS = 4
 _SHARE_OF_STEPS = 0.1
 _LEAST_STEPS = 500
 _MOST_STEPS = 16_000
 _MOST_BYTES = 2**28
-_FAIR_AGREEMENT = 0.85
 _EPSILON = 0.1
 """The share of random actions with which a Q-network samples while it imitates."""
 
@@ -80,7 +82,7 @@ def imitate_baseline(
         f"warm_start: from {sampled_steps:,} extra steps, the network has learned to act as the baseline does in "
         f"{agreement:.0%} of those observations."
     )
-    if agreement < _FAIR_AGREEMENT:
+    if agreement < FAIR_AGREEMENT:
         log.warning(f"{said} The rule may draw at random, keep a state, or need a larger model.")
     else:
         log.info(said)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 import socket
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,44 +14,46 @@ from typing import TYPE_CHECKING
 
 from tfdist.cluster.control.cluster import Cluster, Outcome
 from tfdist.cluster.control.plan import RunPlan
-from tfdist.cluster.launch.role import about_unused_tf_config
 from tfdist.cluster.processes.interrupts import Interrupts
 from tfdist.cluster.processes.resources import tune_tensorflow, usable_cpus
 from tfdist.cluster.source import RunStart
-from tfdist.cluster.spec import Placement, place, spare_workers
+from tfdist.cluster.spec import Placement, place
 from tfdist.cluster.task_start import PackedEnv
 from tfdist.config.schema import Config
 from tfdist.config.sections import ModelSettings
-from tfdist.config.unused import unused_settings
 from tfdist.core.errors import TfdistError, one_line
-from tfdist.core.events import Callback, Evaluation, Result, Update
+from tfdist.core.events import Callback, Result, Update
 from tfdist.core.quiet import import_tensorflow
 from tfdist.core.snapshot import Snapshot
 from tfdist.envs.factories import EnvFactory
 from tfdist.policy.mapping import PolicyMapping
-from tfdist.policy.policy import policy_fields, refused_policy_fields
 from tfdist.policy.program import Programs
 from tfdist.reporting.advice import Advisor
 from tfdist.reporting.causes import Symptoms
 from tfdist.reporting.log import RunLog
-from tfdist.reporting.summary import describe_learning, summarize
 from tfdist.reporting.tensorboard import TensorBoardWriter
-from tfdist.reporting.verdict import Comparisons
 from tfdist.sampling.batches import Batch, BatchRequest
 from tfdist.store.directory import OWN_LOOP, RunDirectory, fresh_directory
-from tfdist.store.finding import ServesFallback, pinned_or_promoted
-from tfdist.store.settings import StoredSettings
 from tfdist.store.store import Store
 from tfdist.training.callbacks import Callbacks, RunControls, sort_callbacks
 from tfdist.training.checkpointer import Checkpointer
 from tfdist.training.devices import choose_device, open_learners
-from tfdist.training.evaluations import Evaluations, first_mode, stored_evaluation, stored_score_holds
+from tfdist.training.evaluations import Evaluations, first_mode, stored_score_holds
 from tfdist.training.imitation import imitate_baseline, refuse_memory
 from tfdist.training.learner import Learner
 from tfdist.training.other_runs import opponent_files
-from tfdist.training.scoring import training_shows_goal
+from tfdist.training.results import ResultReporter
 from tfdist.training.self_play import League
-from tfdist.training.setup import SOURCES, check_programs, describe_tasks, pack_envs, start_cluster
+from tfdist.training.setup import (
+    SOURCES,
+    as_placed,
+    check_programs,
+    counts_of,
+    describe_tasks,
+    pack_envs,
+    start_cluster,
+    warn_of_settings,
+)
 from tfdist.training.starting_point import StartingPoint
 from tfdist.training.status import RunStatus
 from tfdist.training.task_starter import TaskStarter
@@ -85,16 +86,16 @@ class Run:
         self._own_loop = own_loop
         self._outcome: tuple[Outcome, str] = ("finished", "")
         self._stack = ExitStack()
+        self._store: Store | None = None
         self._checkpointer: Checkpointer | None = None
         self._is_half_updated = False
-        self._has_reached_goal = False  # in training, with evaluation off
         try:
             callbacks = self._with_keras_adapter(callbacks, config)
             self.placement = place(config, start_loopback_tasks=start_loopback_tasks)
             envs = pack_envs(config, self.placement)
             # In a cluster, a chief's replacement may start before that chief has gone.
             self._open_directory(config, waits=replaces_chief or not self.placement.private)
-            self._warn_of_settings(config)
+            warn_of_settings(config, self.placement, own_loop, self.log.warning)
             run_id = self._directory.run_id if self._directory else uuid.uuid4().hex
             if cluster is None:
                 logs = self._directory.logs if self._directory and not self.start.finished else None
@@ -103,6 +104,7 @@ class Run:
             self._connect(cluster, envs, run_id, callbacks)
             self._introduce()
             self._take_layout()
+            self._reporter = ResultReporter(self.config, self._directory, self.statistics, self.callbacks, self.log)
         except BaseException as error:
             self.close(error)
             raise
@@ -129,21 +131,12 @@ class Run:
             path = config.directory or fresh_directory(env)
             directory = RunDirectory(path, self._identity, seconds, self.log.warning)
             self._directory = self._stack.enter_context(closing(directory))
-        self.config = _as_placed(config, self.placement, self._directory)
-        self._derived_settings = [key for key in ("workers", "envs_per_worker") if getattr(config, key) is None]
-        self.start = StartingPoint(self.config, self._directory, self.log, self._own_loop)
+        self.config = as_placed(config, self.placement, self._directory)
+        derived = [key for key in ("workers", "envs_per_worker") if getattr(config, key) is None]
+        self.start = StartingPoint(self.config, derived, self._directory, self.log, self._own_loop)
         self.statistics = self.start.statistics()
-        if self._directory and self._directory.logs and not self.start.finished:
+        if self._directory and not self.start.finished:
             self.log.write_to(self._directory.logs / "chief.log")
-
-    def _warn_of_settings(self, given: Config) -> None:
-        for warning in unused_settings(given, self._own_loop):
-            self.log.warning(warning)
-        if unused := about_unused_tf_config(os.environ.get("TF_CONFIG"), given.cluster):
-            self.log.warning(unused)
-        knows_batches = given.envs or not self._own_loop
-        if knows_batches and (spare := spare_workers(given, self.placement.planned_workers * given.source.has_envs)):
-            self.log.warning(spare)
 
     def _connect(
         self, cluster: Cluster, envs: Mapping[str, PackedEnv], run_id: str, callbacks: Sequence[Callback]
@@ -187,10 +180,17 @@ class Run:
 
     def _take_layout(self) -> None:
         with self.interrupts.deferred():
-            self.placement = self._tasks.wait_for_layout(self.interrupts.raise_held).placement
-        counts = _counts_of(self.config, self.placement)
+            layout = self._tasks.wait_for_layout(self.interrupts.raise_held)
+        self._note_placement(layout.placement)
+
+    def _note_placement(self, placement: Placement) -> None:
+        """Takes the numbers of workers and envs of a placement into the run's config, and into what it stores."""
+        self.placement = placement
+        counts = counts_of(self.config, placement)
         self.config = self.config.model_copy(update=counts)
-        self.start.note_layout(counts)
+        self.start.note_layout(counts, self._store.about["settings"] if self._store else None)
+        if self._store:
+            self._store.use_settings(self.start.settings_to_store())
 
     def policy_mapping(self) -> PolicyMapping:
         """Waits until the env's spaces are known, and returns the run's policies and which agents each one controls."""
@@ -302,7 +302,7 @@ class Run:
         if directory is None:
             return None
         self._learner.state()  # so that an object that cannot be saved is refused now
-        settings = StoredSettings.of(start.config_to_store, self._derived_settings)
+        settings = start.settings_to_store()
         directory.claim()
         first_step = 0 if start.steps is None else start.steps + 1
         tensorboard = TensorBoardWriter(directory.path / "tensorboard", directory.starts, first_step)
@@ -330,10 +330,7 @@ class Run:
                 )
                 self.start.ask_for_new_score()
                 return None
-        result = self._result(checkpoint.programs, checkpoint.snapshot, stored_evaluation(checkpoint, self.config))
-        self.callbacks.tell("on_end", result)
-        self.log.info(summarize(result, self.statistics, self.config, checkpoint.programs.mapping.env, usable_cpus()))
-        return result
+        return self._reporter.report_stored(checkpoint)
 
     # The steps of a training loop
 
@@ -366,7 +363,8 @@ class Run:
     ) -> Batch:
         """Waits for the next batch, adds it to the statistics, and returns it. Calls `meanwhile` once while waiting."""
         self.controls.refuse_if_closed()
-        self._tasks.before_work(computes_gradients=request.function is not None)
+        if placement := self._tasks.before_work(computes_gradients=request.function is not None):
+            self._note_placement(placement)
         batch_steps = request.size * (request.unroll_steps or 1)
         batches_left = None if until_steps is None else -(-(until_steps - self.steps) // batch_steps)
         if self._league:
@@ -411,13 +409,7 @@ class Run:
         self._advisor.after_batch()
         for episode in episodes if self.callbacks.listeners else ():
             self.callbacks.tell("on_episode", episode)
-        goal = self.config.stop_at_return
-        if goal is None or self.config.evaluation or self.callbacks.stop_requested:
-            return
-        if training_shows_goal(statistics.recent_returns, statistics.counters.episodes, goal):
-            self.log.info(f"Stopping: the return has reached {goal:g}.")
-            self._has_reached_goal = True
-            self.callbacks.stop_requested = True
+        self._evaluations.stop_if_training_shows_goal()
 
     @contextlib.contextmanager
     def updating(self) -> Iterator[None]:
@@ -480,67 +472,21 @@ class Run:
                 if self._keras.end():
                     self.publish({})
             self._evaluate_final(again=False)
-        cost = self._evaluations.cost
-        found = self._evaluations.comparisons or Comparisons()
-        has_rule = self.config.rule is not None
         with self.interrupts.deferred():
             self._count_restarts()
             self._log_metrics(now_or_never=True)
             if self._checkpointer:
                 self._checkpointer.save_final()
                 self._log_metrics(now_or_never=True)  # what on_checkpoint has logged
-            result = self._result(self.programs, self.snapshot, self._evaluations.last)
-            if self._store:
-                more = {
-                    "learned": found.has_learned(has_rule),
-                    "inference": self.programs.engine,
-                    **cost,
-                    **self.statistics.summary(),
-                }
-                self._store.write_summary(result, more)
-            self.callbacks.tell("on_end", result)
+            result = self._reporter.report(self._evaluations, self.snapshot, self._store)
         if not self._own_loop:
-            env = self._learner.mapping.env
-            lines = [
-                describe_learning(found, self._symptoms, has_rule),
-                self._about_missed_goal(),
-                summarize(
-                    result, self.statistics, self.config, env, usable_cpus(), cost, not found.falls_short(has_rule)
-                ),
-            ]
-            self.log.info("\n".join(filter(None, lines)))
+            self._reporter.log_summary(result, self._evaluations, self._symptoms)
         return result
-
-    def _about_missed_goal(self) -> str:
-        goal = self.config.stop_at_return
-        if goal is None or self._has_reached_goal or self._evaluations.has_reached_goal:
-            return ""
-        return f"The run has ended without showing that it reaches stop_at_return={goal:g}."
 
     def _evaluate_final(self, again: bool) -> None:
         """Scores the newest policy on fresh episodes, unless that has been done and it is not asked for `again`."""
         self._evaluations.start_final(self.snapshot, again)
         self._wait_for_evaluations(lambda: self._evaluations.are_done)
-
-    def _result(self, programs: Programs, latest: Snapshot, evaluation: Evaluation | None) -> Result:
-        try:  # a result holds the policy that `load_policy` would give
-            served = pinned_or_promoted(self._directory.path) if self._directory else None
-            policies = policy_fields(served.programs, served.snapshot) if served else policy_fields(programs, latest)
-        except ServesFallback as error:
-            policies = refused_policy_fields(str(error))
-        counters = self.statistics.counters
-        return Result(
-            directory=self.config.directory,
-            steps=counters.steps,
-            episodes=counters.episodes,
-            updates=counters.updates,
-            policy_version=latest.version,
-            steps_per_second=self.statistics.steps_per_second,
-            worker_restarts=counters.worker_restarts,
-            weights_sha256=latest.sha256(),
-            evaluation=evaluation,
-            **policies,
-        )
 
     def _wait_for_evaluations(self, is_over: Callable[[], bool]) -> None:
         if not is_over():
@@ -596,19 +542,3 @@ class Run:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close(error)
-
-
-def _as_placed(config: Config, placement: Placement, directory: RunDirectory | None) -> Config:
-    """Returns the config as the run stores it, with the values that were worked out for this machine filled in."""
-    update: dict[str, object] = {"max_policy_lag": config.policy_lag, "sweep": None}
-    if directory:
-        update["directory"] = directory.shown
-    return config.model_copy(update={**update, **_counts_of(config, placement)})
-
-
-def _counts_of(config: Config, placement: Placement) -> dict[str, int]:
-    """Returns the settings `workers` and `envs_per_worker` as a placement has them, where they apply."""
-    counts = {} if config.envs else {"envs_per_worker": placement.envs_per_worker}
-    if config.cluster.worker is None and placement.tasks("worker") and not placement.is_in_process:
-        counts["workers"] = len(placement.tasks("worker"))
-    return counts

@@ -2,28 +2,32 @@
 
 import contextlib
 import logging
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from tfdist.cluster.control.cluster import Cluster, GrpcCluster
 from tfdist.cluster.control.in_process import InProcessCluster
+from tfdist.cluster.launch.role import about_unused_tf_config
 from tfdist.cluster.sizes import refuse_too_many_processes
 from tfdist.cluster.source import Source
-from tfdist.cluster.spec import Placement, with_default_envs
+from tfdist.cluster.spec import Placement, spare_workers, with_default_envs
 from tfdist.cluster.task_start import PackedEnv
 from tfdist.cluster.worker_source import WorkerSource
 from tfdist.config.algorithms import DQNSettings, OnlineReplaySettings
 from tfdist.config.schema import Config
 from tfdist.config.sections import normalizes_observations
 from tfdist.config.sources import LIVE_AGENTS, STORED_DATA, WORKERS, SourceKind
-from tfdist.core.errors import ConfigError, one_line
+from tfdist.config.unused import unused_settings
+from tfdist.core.errors import ConfigError, Warn, one_line
 from tfdist.core.snapshot import has_normalizer
 from tfdist.envs.factories import EnvFactory
 from tfdist.live.trainer.source import AgentSource
 from tfdist.offline.source import DataSource, with_room_for_data
 from tfdist.policy.program import Programs
 from tfdist.store.checkpoints import newest_first
+from tfdist.store.directory import RunDirectory
 from tfdist.store.finding import find_policy
 from tfdist.store.migrations import asked_to_normalize
 
@@ -81,6 +85,33 @@ def _scaling_of_warm_start(config: Config) -> dict[str, Any]:
     if is_open and stored.get("name", algorithm.name) == algorithm.name:  # its critics have learned in that scale
         update["normalize_rewards"] = stored.get("normalize_rewards", False)
     return update
+
+
+def as_placed(config: Config, placement: Placement, directory: RunDirectory | None) -> Config:
+    """Returns the config as the run stores it, with the values that were worked out for this machine filled in."""
+    update: dict[str, object] = {"max_policy_lag": config.policy_lag, "sweep": None}
+    if directory:
+        update["directory"] = directory.shown
+    return config.model_copy(update={**update, **counts_of(config, placement)})
+
+
+def counts_of(config: Config, placement: Placement) -> dict[str, int]:
+    """Returns the settings `workers` and `envs_per_worker` as a placement has them, where they apply."""
+    counts = {} if config.envs else {"envs_per_worker": placement.envs_per_worker}
+    if config.cluster.worker is None and placement.tasks("worker") and not placement.is_in_process:
+        counts["workers"] = len(placement.tasks("worker"))
+    return counts
+
+
+def warn_of_settings(given: Config, placement: Placement, own_loop: bool, warn: Warn) -> None:
+    """Warns of each setting that a run will not use, and of workers that will have nothing to do."""
+    for warning in unused_settings(given, own_loop):
+        warn(warning)
+    if unused := about_unused_tf_config(os.environ.get("TF_CONFIG"), given.cluster):
+        warn(unused)
+    knows_batches = given.envs or not own_loop
+    if knows_batches and (spare := spare_workers(given, placement.planned_workers * given.source.has_envs)):
+        warn(spare)
 
 
 def pack_envs(config: Config, placement: Placement) -> dict[str, PackedEnv]:

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,19 +25,22 @@ from tfdist.policy.comparing import act_alike
 from tfdist.policy.program import Program, Programs
 from tfdist.reporting.statistics import RunStatistics
 from tfdist.store import tracked as tracking
-from tfdist.store.checkpoints import Checkpoint, Damaged, StoredPolicy, latest_about, read_latest
+from tfdist.store.checkpoints import Checkpoint, StoredPolicy, latest_about, read_latest
 from tfdist.store.directory import OWN_LOOP, RunDirectory
-from tfdist.store.files import strict_json
+from tfdist.store.files import Damaged, strict_json
 from tfdist.store.finding import ServesFallback, find_policy
 from tfdist.store.migrations import new_network_revision, with_settings_of_0_1
-from tfdist.store.settings import read_config_file
+from tfdist.store.settings import StoredSettings, read_config_file
+from tfdist.training.imitation import FAIR_AGREEMENT
 from tfdist.training.learner import Learner
 from tfdist.training.other_runs import naming_setting
 
 if TYPE_CHECKING:
     from tfdist.policy.network import Network
 
-_FAIR_AGREEMENT = 0.85
+_OF_EVALUATION = ("evaluation", "baseline")
+_SCORED_WITH = (*_OF_EVALUATION, "env_kwargs", "env_wrappers")
+"""The settings on which a policy's score depends, and that a resume may change."""
 _REWARD_STATE = ("rewards/", "reward_sizes/", "return_scale/")
 """The beginnings of the names of a checkpoint's arrays that hold the scale of the rewards."""
 _VALUE_SCOPES = ("policy/value_", "value/", f"{PRIVILEGED_CRITIC}/")
@@ -47,14 +50,24 @@ _VALUE_SCOPES = ("policy/value_", "value/", f"{PRIVILEGED_CRITIC}/")
 class StartingPoint:
     """Reads the checkpoint that a run resumes or warm-starts from, and refuses settings that do not suit it."""
 
-    def __init__(self, config: Config, directory: RunDirectory | None, log: logging.Logger, own_loop: bool) -> None:
+    def __init__(
+        self,
+        config: Config,
+        derived: Sequence[str],
+        directory: RunDirectory | None,
+        log: logging.Logger,
+        own_loop: bool,
+    ) -> None:
+        """Reads the checkpoint. `derived` names the settings of `config` that were worked out for this machine."""
         self._config = config
+        self._derived = derived
         self._directory = directory
         self._log = log
         self._own_loop = own_loop
         self._key = "warm_start"  # the setting that names the checkpoint
         self._with_new_critics: set[str] = set()
-        self.config_to_store = config
+        self._config_to_store = config
+        self._stored_settings: Mapping[str, Any] | None = None
         self.checkpoint: Checkpoint | None = None
         self.steps: int | None = None
         """The step from which the run resumes, or None for a new run."""
@@ -73,7 +86,8 @@ class StartingPoint:
             self.checkpoint = with_settings(latest, directory.path)
             self._key = "directory"
             self.steps = latest.about["counters"]["steps"]
-            self.changes = changes_since(self.checkpoint, config, own_loop)
+            self._stored_settings = self.checkpoint.about.get("settings")
+            self.changes = _changes_since(self._stored_settings, config, own_loop)
             self.finished = self.has_all_steps and not own_loop and (directory.path / "summary.json").exists()
             self._keep_first_warm_start(self.checkpoint)
             if read_config_file(directory.path, latest_about(directory.checkpoints).get("settings")).is_damaged:
@@ -81,7 +95,9 @@ class StartingPoint:
                     f"{one_line(directory.shown / 'config.yaml')} is missing, cut short or damaged, so the latest "
                     "checkpoint gives the settings that it lacks."
                 )
-            if self.has_all_steps and not own_loop:
+            if own_loop:  # whether it has steps left is known only when it ends
+                self.needs_new_score = any(_section_of(change) in _SCORED_WITH for change in self.changes)
+            elif self.has_all_steps:
                 self._take_changes_without_steps(directory)
         elif config.warm_start and not config.imitates_baseline:
             self.checkpoint = read_warm_start(config.warm_start, log.warning)
@@ -102,9 +118,7 @@ class StartingPoint:
 
     def _take_changes_without_steps(self, directory: RunDirectory) -> None:
         """For a run with no steps left, refuses new learning settings, and schedules a score for a new evaluation."""
-        of_evaluation = [
-            change for change in self.changes if change.setting.partition(".")[0] in ("evaluation", "baseline")
-        ]
+        of_evaluation = [change for change in self.changes if _section_of(change) in _OF_EVALUATION]
         if refused := [change for change in self.changes if change.affects_learning and change not in of_evaluation]:
             raise ConfigError(
                 f"directory: {one_line(directory.shown)} already has its {self.steps:,} steps, so nothing would be "
@@ -116,12 +130,18 @@ class StartingPoint:
         else:
             self.changes = []
 
-    def note_layout(self, counts: Mapping[str, int]) -> None:
-        """Takes the chosen `workers` and `envs_per_worker` into the settings that are stored and compared."""
+    def note_layout(self, counts: Mapping[str, int], stored: Mapping[str, Any] | None) -> None:
+        """Takes the chosen `workers` and `envs_per_worker` into the settings that are stored and compared.
+
+        `stored` are the settings that the directory holds now, or None if this start has written nothing yet.
+        """
         self._config = self._config.model_copy(update=counts)
-        self.config_to_store = self.config_to_store.model_copy(update=counts)
-        if self.resumed and (self._own_loop or not self.has_all_steps):
-            self.changes = changes_since(self.resumed, self._config, self._own_loop)
+        self._config_to_store = self._config_to_store.model_copy(update=counts)
+        if self.steps is not None and (self._own_loop or not self.has_all_steps):
+            self.changes = _changes_since(stored or self._stored_settings, self._config, self._own_loop)
+
+    def settings_to_store(self) -> StoredSettings:
+        return StoredSettings.of(self._config_to_store, self._derived)
 
     def ask_for_new_score(self) -> None:
         self.finished = False
@@ -131,7 +151,7 @@ class StartingPoint:
         first = (resumed.about.get("settings") or {}).get("warm_start")
         if self._config.warm_start and str(self._config.warm_start) != first:
             self._log.warning("warm_start is not used: the run resumes from a checkpoint of its own.")
-        self.config_to_store = self._config.model_copy(update={"warm_start": first})
+        self._config_to_store = self._config.model_copy(update={"warm_start": first})
 
     @property
     def resumed(self) -> Checkpoint | None:
@@ -214,7 +234,7 @@ class StartingPoint:
         frames = [source.state[f"replay/frame{i}"] for i in positions]
         agreement = distil(network, source.program, source.snapshot, frames)
         said = f"warm_start: the network has learned to act as that run does in {agreement:.0%} of its observations."
-        if agreement < _FAIR_AGREEMENT:
+        if agreement < FAIR_AGREEMENT:
             self._log.warning(f"{said} For more, use a larger model, with normalised observations.")
         else:
             self._log.info(said)
@@ -257,7 +277,7 @@ class StartingPoint:
         for change in self.changes:
             if change.affects_learning:
                 self._log.warning(f"at step {self.steps:,}, this start changes {change}.")
-            else:
+            elif not (self._own_loop and change.setting in self._derived):  # its first request may still change those
                 self._log.info(f"At step {self.steps:,}, this start changes {change}.")
 
     def release(self) -> None:
@@ -299,10 +319,14 @@ def with_settings(checkpoint: Checkpoint, directory: Path) -> Checkpoint:
     return dataclasses.replace(checkpoint, about=about)
 
 
-def changes_since(checkpoint: Checkpoint, config: Config, own_loop: bool) -> list[Change]:
-    if not checkpoint.about.get("settings"):
+def _section_of(change: Change) -> str:
+    return change.setting.partition(".")[0]
+
+
+def _changes_since(stored: Mapping[str, Any] | None, config: Config, own_loop: bool) -> list[Change]:
+    if not stored:
         return []
-    old = _comparable(checkpoint.about["settings"], own_loop)
+    old = _comparable(stored, own_loop)
     new = _comparable(plain(config), own_loop)
     return list(find_changes(old, new, plain(config, given_only=True)))
 

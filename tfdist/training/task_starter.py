@@ -8,7 +8,7 @@ from tfdist.cluster.control.coordinator import Coordinator, WhileWaiting
 from tfdist.cluster.env_timing import EnvTiming
 from tfdist.cluster.layout import Layout, Machine, choose_layout
 from tfdist.cluster.local_tasks import LocalTasks
-from tfdist.cluster.spec import FIXED_FOR_GRADIENTS, why_layout_is_fixed
+from tfdist.cluster.spec import FIXED_FOR_GRADIENTS, Placement, why_layout_is_fixed
 from tfdist.cluster.task_start import PackedEnv
 from tfdist.core.env_spaces import EnvSpaces
 
@@ -82,19 +82,21 @@ class TaskStarter:
             self.coordinator.know_env(EnvSpaces.from_json(self._timing.spaces), self._timing.attributes)
         return self.coordinator.wait_for_env_spaces(while_waiting)
 
-    def before_work(self, computes_gradients: bool = False) -> None:
+    def before_work(self, computes_gradients: bool = False) -> Placement | None:
         """Starts the workers and evaluators, if their start was delayed until the first request for data.
 
-        With `computes_gradients`, it warns if the number of workers was chosen by timing, since gradients depend on it.
+        It returns their placement if it has started them now. With `computes_gradients`, it warns if the number of
+        workers was chosen by timing, since gradients depend on it.
         """
         if self._layout is None:
-            return
+            return None
         if self._is_put_off:
             self._is_put_off = False
             if computes_gradients:
                 self._layout = Layout(self._usual, FIXED_FOR_GRADIENTS)
             self._start(self._layout)
             self.log.info(self._layout.describe())
+            return self._layout.placement
         workers = self._layout.placement.planned_workers
         if computes_gradients and workers != self._usual.planned_workers and not self._has_warned:
             self._has_warned = True
@@ -102,3 +104,4 @@ class TaskStarter:
                 "gradients() depends on the number of workers, which was chosen by timing when this loop first "
                 f"sampled. To repeat the run, set workers={workers}."
             )
+        return None
