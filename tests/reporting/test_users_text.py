@@ -1,5 +1,7 @@
 """The names that users choose stay text: in the terminal, in metrics, in plots and in records."""
 
+import contextlib
+import io
 import os
 import shlex
 import signal
@@ -28,11 +30,6 @@ class OddKeys(toys.Match):
         return *super().step(action)[:4], {"caf\udce9": 1.0, b"\xff": 2.0, SCREEN: 3.0}
 
 
-def test_an_info_key_that_is_not_utf8_reaches_the_metrics_as_utf8(tf, tmp_path):
-    tfdist.train(env=OddKeys, steps=32, directory=tmp_path, **SMALL)
-    assert rows(tmp_path / "metrics.jsonl")[-1]["info/caf\\udce9"] == 1
-
-
 def test_an_escape_in_a_name_leaves_a_plot_valid(tmp_path):
     (run := tmp_path / f"run{SCREEN}").mkdir()
     (run / "run.json").write_text('{"format": 1}')
@@ -41,10 +38,22 @@ def test_an_escape_in_a_name_leaves_a_plot_valid(tmp_path):
     assert ElementTree.parse(tmp_path / "plot.svg").getroot().tag.endswith("svg")
 
 
-def test_a_newline_in_a_directorys_name_starts_no_line(tf, tmp_path, capsys):
-    for _ in range(2):  # the second finds the run finished
-        tfdist.train(env=toys.Match, steps=32, directory=tmp_path / "a\nForged", **SMALL | {"progress": True})
-    said = capsys.readouterr().err
+@pytest.fixture(scope="module")
+def odd_run(tf, tmp_path_factory):
+    """A run with odd keys in its `info` and a newline in its directory's name, and all that it has printed."""
+    directory = tmp_path_factory.mktemp("odd") / "a\nForged"
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        for _ in range(2):  # the second finds the run finished
+            tfdist.train(env=OddKeys, steps=32, directory=directory, **SMALL | {"progress": True})
+    return directory, said.getvalue()
+
+
+def test_an_info_key_that_is_not_utf8_reaches_the_metrics_as_utf8(odd_run):
+    assert rows(odd_run[0] / "metrics.jsonl")[-1]["info/caf\\udce9"] == 1
+
+
+def test_a_newline_in_a_directorys_name_starts_no_line(odd_run):
+    said = odd_run[1]
     assert "a\\nForged" in said
     assert "\nForged" not in said
 

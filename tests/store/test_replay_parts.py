@@ -16,8 +16,8 @@ from tfdist.algorithms.replay import Replay
 from tfdist.core.experience import Experience
 from tfdist.core.spaces import Spaces
 from tfdist.store import replay_parts
-from tfdist.store.checkpoints import Checkpoint, CheckpointWriter, Damaged, newest_first, read_latest, under
-from tfdist.store.files import WriteError
+from tfdist.store.checkpoints import Checkpoint, CheckpointWriter, newest_first, read_latest, under
+from tfdist.store.files import Damaged, WriteError
 
 SPACES = Spaces(Box(0, 1, (50,)), Discrete(9))
 DQN = {"name": "dqn", "batch_steps": 64, "replay_steps": 500, "learning_starts": 64, "minibatch_steps": 8}
@@ -165,20 +165,16 @@ def test_a_checkpoint_whose_new_rows_are_lost_gives_way_to_the_one_before(policy
         read_latest(tmp_path, warnings.append)
 
 
-def test_parts_that_are_deleted_in_mid_run_are_written_again(policy, tmp_path):
-    saver = Saver(policy, tmp_path)
+@pytest.mark.parametrize(
+    ("keep", "damage"),
+    [(3, shutil.rmtree), (1, lambda folder: min(folder.iterdir()).write_bytes(b""))],
+    ids=["all deleted", "one emptied"],
+)
+def test_parts_that_are_lost_in_mid_run_are_written_again(policy, tmp_path, keep, damage):
+    saver = Saver(policy, tmp_path, keep=keep)
     saver.add(5)
     saver.save()
-    shutil.rmtree(tmp_path / "replay")
-    expected = saver.save()
-    np.testing.assert_equal(replay_in(read_latest(tmp_path, pytest.fail)), expected)
-
-
-def test_a_part_that_is_damaged_in_mid_run_is_written_again(policy, tmp_path):
-    saver = Saver(policy, tmp_path, keep=1)
-    saver.add(5)
-    saver.save()
-    (tmp_path / "replay" / min(saver.files())).write_bytes(b"")
+    damage(tmp_path / "replay")
     expected = saver.save()
     np.testing.assert_equal(replay_in(read_latest(tmp_path, pytest.fail)), expected)
 

@@ -16,12 +16,14 @@ def stored(request, tmp_path):
     return shutil.copytree(request.param, tmp_path / "stored")
 
 
-def test_a_stored_run_trains_on(stored):
-    result = tfdist.train(stored / "ppo/config.yaml", directory=stored / "ppo", steps=128)
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_stored_run_trains_on(stored, workers):
+    assert load_config(stored / "ppo/config.yaml").workers == 1
+    result = tfdist.train(stored / "ppo/config.yaml", directory=stored / "ppo", steps=128, workers=workers)
     assert (result.steps, result.updates) == (128, 4)
     assert [row["steps"] for row in rows(stored / "ppo/evaluations.jsonl")] == [64, 128]
     config = load_config(stored / "ppo/config.yaml")
-    assert (config.workers, config.envs_per_worker, config.envs) == (1, 2, None)
+    assert (config.workers, config.envs_per_worker, config.envs) == (workers, 2, None)
 
 
 def test_a_stored_loop_resumes_with_what_it_tracked(stored):

@@ -31,7 +31,7 @@ def stored(folder, name="sweep.json"):
     return json.loads((folder / name).read_text()) if (folder / name).exists() else {"trials": []}
 
 
-def test_a_sweep_that_is_killed_resumes_to_a_result_that_can_be_repeated(tmp_path):
+def test_a_sweep_that_is_killed_resumes_to_a_result_that_can_be_repeated(tmp_path, monkeypatch, capfd):
     (tmp_path / "sweep.yaml").write_text(CONFIG)
     words = ["sweep", "sweep.yaml", "sweep.trials=3", "sweep.space.algorithm.learning_rate={low: 1e-3, high: 1e-2}"]
     folder = tmp_path / "sweep"
@@ -40,15 +40,15 @@ def test_a_sweep_that_is_killed_resumes_to_a_result_that_can_be_repeated(tmp_pat
         command.process.send_signal(signal.SIGKILL)
         command.leaves_nothing()
     before = stored(folder)["trials"]
-    with tfdist_command(*words, folder=tmp_path) as command:
-        output = command.succeeds()
+    monkeypatch.chdir(tmp_path)
+    assert main(words) == 0
     found = stored(folder)
     assert [trial["state"] for trial in found["trials"]] == ["complete"] * 3
     assert (before[0], before[1]["settings"]) == (found["trials"][0], found["trials"][1]["settings"])
     assert stored(folder, "trial-000/run.json")["starts"] == 1
     assert [seed["settings"]["seed"] for seed in found["seeds"]] == [1, 2]
     assert found["low"] <= found["score"] == pytest.approx(sum(seed["score"] for seed in found["seeds"]) / 2)
-    assert "On 2 fresh seeds, the mean score is" in output
+    assert "On 2 fresh seeds, the mean score is" in capfd.readouterr().err
 
     runs = [folder / seed["directory"] for seed in found["seeds"]]
     assert len(rows(runs[0] / "metrics.jsonl")) == 8, "a short run has a point for each update"

@@ -1,11 +1,13 @@
 """Whole runs that are compared with their start and their baseline, or that start from that baseline."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 from games import Nim
 from in_process import QUICK
+from processes import ROOT
 from toys import Match, Push, Steady
 
 import tfdist
@@ -93,6 +95,6 @@ def test_a_baseline_that_cannot_work_is_refused(tmp_path, settings, said):
 
 def test_a_run_named_baseline_is_not_taken_for_the_rule(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    train("baseline", steps=64)
+    shutil.copytree(ROOT / "tests/released/format-1/ppo", "baseline")
     with pytest.raises(tfdist.ConfigError, match="absolute path"):
         train("next", baseline=follow_cue, warm_start="./baseline")

@@ -27,6 +27,7 @@ workers: 2
 evaluation: {every_episodes: 200, episodes: 10}
 directory: my run
 """
+QUICK_START = ("xla=false", "inference=tensorflow")  # the first start has the defaults
 
 
 @pytest.fixture(scope="module")
@@ -147,7 +148,7 @@ def test_another_env_is_refused_at_a_directory_that_holds_a_run(run, interrupted
 def killed(run, interrupted):
     """Saves after every update, and is killed while a save is under way."""
     before = newest_first(run.directory / "checkpoints")[0]
-    with run.start("checkpoints.every_steps=1") as command:
+    with run.start("checkpoints.every_steps=1", *QUICK_START) as command:
         command.until(lambda: newest_first(run.directory / "checkpoints")[0] != before, "it saved again")
         chief, deadline = psutil.Process(command.pid), time.monotonic() + 60
         while True:
@@ -171,7 +172,7 @@ def test_sigkill_in_the_middle_of_a_save_leaves_only_a_whole_checkpoint(killed, 
 @pytest.fixture(scope="module")
 def finished(run, killed):
     run.steps = killed.checkpoint.about["counters"]["steps"] + 2000
-    with run.start(f"steps={run.steps}") as command:
+    with run.start(f"steps={run.steps}", "workers=0", *QUICK_START) as command:
         command.succeeds()
         command.leaves_nothing()
         return command

@@ -83,7 +83,9 @@ def test_a_finished_run_that_is_started_again_is_untouched(resumed, capfd):
 
 def test_a_finished_run_lists_the_learning_settings_that_it_refuses(resumed):
     before = files_in(resumed.run)
-    with pytest.raises(tfdist.ConfigError, match=r"model\.activation from relu to tanh; seed from 0 to 5"):
+    with pytest.raises(
+        tfdist.ConfigError, match=r"nothing would be trained.*activation from relu to tanh; seed from 0 to 5"
+    ):
         tfdist.train(directory=resumed.run, seed=5, model={"activation": "tanh"}, workers=0)
     assert files_in(resumed.run) == before
 

@@ -92,11 +92,6 @@ def test_the_summary_holds_the_fresh_score_with_its_cost(corridor):
     assert summary["evaluation_steps"] > summary["evaluation_episodes"] > 50 + len(returns)
 
 
-def test_a_finished_run_refuses_another_seed(corridor):
-    with pytest.raises(tfdist.ConfigError, match=r"nothing would be trained after changing seed from 0 to 1\. Name"):
-        tfdist.train(corridor.directory, env=Corridor, seed=1)
-
-
 class Lever(Blind):
     """A file says what each action pays, as the env's code would."""
 
@@ -139,7 +134,7 @@ class Mortgage(Blind):
 def test_the_cap_follows_the_episodes_that_training_has_seen(tmp_path):
     algorithm = {"batch_steps": 10_240, "unroll_steps": 10_240, "epochs": 1, "minibatch_steps": 10_240}
     evaluation = {"episodes": 1, "deterministic": True}
-    settings = {**QUICK, "inference": "auto", "algorithm": algorithm, "evaluation": evaluation}
+    settings = {**QUICK, "inference": "auto", "algorithm": algorithm, "evaluation": evaluation, "baseline": False}
     result = tfdist.train(env=Mortgage, envs=1, steps=10_240, directory=tmp_path, **settings)
     assert [row["capped_episodes"] for row in rows(tmp_path / "evaluations.jsonl")] == [1, 0]
     assert result.evaluation.mean_return == json.loads((tmp_path / "summary.json").read_text())["best_return"]
@@ -155,7 +150,7 @@ class SlowSimulator(Blind):
 
 def test_a_slow_simulator_is_evaluated_less_often(tmp_path):
     algorithm = {"batch_steps": 128, "unroll_steps": 128, "epochs": 1}
-    tfdist.train(env=SlowSimulator, envs=1, algorithm=algorithm, steps=768, directory=tmp_path, **QUICK)
+    tfdist.train(env=SlowSimulator, envs=1, algorithm=algorithm, steps=768, baseline=False, directory=tmp_path, **QUICK)
     evaluated = [row["steps"] for row in rows(tmp_path / "evaluations.jsonl")]
     assert evaluated in ([0, 768], [0, 128, 768]), "it is known to be slow after a second of stepping"
 

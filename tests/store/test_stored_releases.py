@@ -1,51 +1,68 @@
-"""What release 0.2 stored opens whole. If one of these fails, change the code, and not what is under tests/released."""
+"""What releases 0.2 and 0.3 stored opens whole. If one of these fails, change the code, and not tests/released."""
 
 import contextlib
 import json
 import shutil
 import sqlite3
+import zipfile
 
 import pandas as pd
 import pyarrow.parquet
 import pytest
+import store_0_2
+import store_0_3
 from processes import ROOT, free_address, rows, status_of
 from store import SPACES
-from store_0_2 import RUNS, SWEEP, flat_actions
+from store_0_2 import SWEEP, flat_actions
 
 import tfdist
 from tfdist.config.loading import load_config
 from tfdist.store.checkpoints import read_latest
 
-STORED = ROOT / "tests/released/release-0.2"
-EXPECTED = json.loads((STORED / "expected.json").read_text())
+RUNS = {"0.2": store_0_2.RUNS, "0.3": store_0_3.RUNS}
+STORED = {release: ROOT / f"tests/released/release-{release}" for release in RUNS}
+EXPECTED = {release: json.loads((folder / "expected.json").read_text()) for release, folder in STORED.items()}
+of_0_2 = pytest.mark.parametrize("release", ["0.2"])
+of_0_3 = pytest.mark.parametrize("release", ["0.3"])
 
 
 @pytest.fixture(autouse=True)
-def stored(tmp_path, monkeypatch):
-    monkeypatch.chdir(folder := shutil.copytree(STORED, tmp_path / "stored"))
+def stored(release, tmp_path, monkeypatch):
+    """A copy of what the release stored, which is also the working directory."""
+    monkeypatch.chdir(folder := shutil.copytree(STORED[release], tmp_path / "stored"))
     return folder
 
 
-@pytest.mark.parametrize("then", EXPECTED["policies"], ids=lambda then: then["policy"] or then["run"])
+@pytest.mark.parametrize(
+    ("release", "then"),
+    [(release, then) for release in RUNS for then in EXPECTED[release]["policies"]],
+    ids=lambda value: value if isinstance(value, str) else value.get("policy") or value["run"],
+)
 def test_a_policy_acts_as_it_did(then):
-    policy = tfdist.load_policy(then["run"], policy=then["policy"])
+    policy = tfdist.load_policy(then["run"], policy=then.get("policy"))
     assert flat_actions(policy, then["observations"]) == pytest.approx(then["actions"], abs=1e-4)
 
 
-@pytest.mark.parametrize("name", RUNS)
 @pytest.mark.parametrize(
-    "changes", [{"workers": 0}, pytest.param({}, marks=pytest.mark.slow)], ids=["in this process", "on a cluster"]
+    ("release", "name", "changes"),
+    [
+        *(("0.2", name, {"workers": 0}) for name in RUNS["0.2"]),
+        *(pytest.param("0.2", name, {}, marks=pytest.mark.slow) for name in RUNS["0.2"]),  # on a cluster
+        *(("0.3", name, {}) for name in RUNS["0.3"]),
+    ],
+    ids=str,
 )
-def test_a_run_trains_on_with_the_settings_that_it_had(name, changes, stored):
+def test_a_run_trains_on_with_the_settings_that_it_had(release, name, changes, stored):
     result = tfdist.train(name, steps=96, progress=False, **changes)
     assert (result.steps, result.updates) == (96, 3)
-    assert {row["setting"] for row in rows(stored / name / "changes.jsonl")} <= {"steps", *changes}
+    assert {"steps"} <= {row["setting"] for row in rows(stored / name / "changes.jsonl")} <= {"steps", *changes}
     assert "Warning" not in (stored / name / "logs/chief.log").read_text()
-    if "env" in RUNS[name]:
-        before, after = (load_config(folder / name / "config.yaml") for folder in (STORED, stored))
+    if "env" in RUNS[release][name]:
+        before, after = (load_config(folder / name / "config.yaml") for folder in (STORED[release], stored))
         assert (after.envs, after.envs_per_worker) == (before.envs, before.envs_per_worker)
 
 
+@of_0_2
 def test_a_sweep_goes_on_from_its_stored_trials(stored):
     before = json.loads((stored / "sweep/sweep.json").read_text())["trials"]
     result = tfdist.sweep(SWEEP, sweep={"trials": 3}, workers=0, directory="sweep")
@@ -55,6 +72,7 @@ def test_a_sweep_goes_on_from_its_stored_trials(stored):
     assert (new.envs, new.envs_per_worker) == (old.envs, old.envs_per_worker)
 
 
+@of_0_2
 def test_a_new_trial_of_dqn_learns_as_the_stored_trials_did(stored):
     sweep = json.loads((stored / "sweep/sweep.json").read_text())
     sweep["config"]["algorithm"] = {**SWEEP["algorithm"], "name": "dqn", "n_steps": 8, "normalize_observations": False}
@@ -66,22 +84,23 @@ def test_a_new_trial_of_dqn_learns_as_the_stored_trials_did(stored):
     assert [name for name in trial.snapshot.names if "action_norm" in name] == []
 
 
-def test_a_gated_service_goes_on_from_all_that_it_stored(stored):
+@pytest.mark.parametrize("release", RUNS)
+def test_a_gated_service_goes_on_from_all_that_it_stored(release):
+    expected = EXPECTED[release]
     count, address, steps = len(pd.read_parquet("record")), free_address(), status_of("gated")["steps"]
     with tfdist.Agent(address, **SPACES, record="record") as agent:
-        assert agent.reward(EXPECTED["waiting"], 7)
+        assert agent.reward(expected["waiting"], 7)
         for _ in range(31):
             agent.reward(agent.act([0, 0]).id, 0)
         assert tfdist.train("gated", cluster={"chief": address}, steps=steps + 32, progress=False).steps == steps + 32
-    assert (status_of("gated")["promotions"], status_of("gated")["promoted_version"]) == (
-        1,
-        EXPECTED["promoted_version"],
-    )
+    status = status_of("gated")
+    assert (status["promotions"], status["promoted_version"]) == (1, expected["promoted_version"])
     assert pd.read_parquet("record")["reward"].tolist()[count:] == [7] + [0] * 31
     with tfdist.Agent(free_address(), **SPACES, cache="gated/served.zip") as agent:
-        assert agent.act([0, 0]).policy_version == EXPECTED["promoted_version"]
+        assert agent.act([0, 0]).policy_version == expected["promoted_version"]
 
 
+@of_0_2
 def test_each_later_format_asks_for_an_upgrade_without_being_changed(stored):
     for path in (stored / "gated/checkpoints/gate.json", stored / "sweep/sweep.json"):
         path.write_text(json.dumps({**json.loads(path.read_text()), "format": 99}))
@@ -98,3 +117,24 @@ def test_each_later_format_asks_for_an_upgrade_without_being_changed(stored):
         with pytest.raises(tfdist.ConfigError, match=r"has format 99.*upgrade tfdist"):
             opening()
     assert json.loads((stored / "gated/checkpoints/gate.json").read_text())["format"] == 99
+
+
+@of_0_3
+def test_the_samples_are_of_the_second_formats(stored):
+    def format_of(run, entry):
+        return json.loads(zipfile.ZipFile(stored / run / "checkpoints/step-000000000064.zip").read(entry))["format"]
+
+    assert format_of("large-replay", "checkpoint.json") == 2
+    assert format_of("table", "program/program.json") == 2
+    assert json.loads((stored / "gated/checkpoints/gate.json").read_text())["format"] == 2
+    assert pyarrow.parquet.read_table("record").schema.metadata[b"tfdist.format"] == b"2"
+
+
+@of_0_3
+def test_a_policy_from_a_table_reads_raw_values_as_it_did(release):
+    assert store_0_3.offers(tfdist.load_policy("table")) == EXPECTED[release]["offers"]
+
+
+@of_0_3
+def test_a_policy_chooses_the_items_that_it_did(release):
+    assert store_0_3.choices(tfdist.load_policy("sets")) == EXPECTED[release]["choices"]
