@@ -74,11 +74,12 @@ def test_sigterm_leaves_nothing_behind(run, words):
 
 
 @pytest.mark.parametrize("ending", ["mp4", "gif"])
-def test_a_film_runs_in_real_time(run, ending):
+def test_a_film_runs_in_real_time(run, ending, capsys):
     import imageio.v3 as imageio
 
     assert main(["evaluate", str(run), "--episodes", "1", "--video", str(film := run / f"film.{ending}")]) == 0
     assert imageio.immeta(film)["duration"] == (4 if ending == "mp4" else 8 * 500)  # seconds, or milliseconds
+    assert "a video shows only the first of the 3 envs" in capsys.readouterr().err
 
 
 def test_from_python_it_takes_objects_where_the_command_takes_names(run, capsys):
@@ -100,7 +101,7 @@ def test_check_from_python_takes_objects(tmp_path, capsys):
     )
     assert "No problems found." in capsys.readouterr().out
     with pytest.raises(tfdist.ConfigError, match=r"found 1 problem:\n- algorithm: sac needs Box actions"):
-        tfdist.check(env="CartPole-v1", algorithm="sac", workers=1, evaluation=False, start_method="exec")
+        tfdist.check(env="CartPole-v1", algorithm="sac", workers=0, evaluation=False)
 
 
 def test_check_refuses_a_recurrent_policy_for_live_agents():

@@ -175,6 +175,8 @@ def _play_all(
         episodes = max(episodes, listed)
     elif listed > episodes:
         warn(f"{episodes} episodes play only the first {episodes} of the {listed} envs; ask for more episodes.")
+    if video and listed > 1:
+        warn(f"a video shows only the first of the {listed} envs, so the score is that env's alone.")
     timeouts = TimeoutSettings.model_validate({key: about.get(f"{key}_timeout_seconds") for key in ("env", "close")})
     task = _Task(
         files={**checkpoint.programs.to_files(), **_opponents(checkpoint, config, warn)},

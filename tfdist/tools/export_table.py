@@ -109,10 +109,15 @@ def _encode_times(feature: TimeFeature, seconds: tf.Tensor) -> tuple[tf.Tensor, 
     lateness = tf.cast(seconds - feature.first, tf.float32) / max(feature.last - feature.first, 1)
     numbers = [tf.minimum(tf.maximum(lateness, 0.0), 1.0)]
     for period in feature.periods:
-        angles = tf.cast(seconds % period, tf.float32) * (2 * math.pi / period)
+        angles = tf.cast(_remainder(seconds, period), tf.float32) * (2 * math.pi / period)
         numbers += [tf.sin(angles), tf.cos(angles)]
-    weekdays = tf.cast(seconds % (7 * DAY_SECONDS), tf.int32) // DAY_SECONDS
+    weekdays = tf.cast(_remainder(seconds, 7 * DAY_SECONDS), tf.int32) // DAY_SECONDS
     return tf.stack(numbers, 1), [weekdays] * feature.has_weekdays + [gaps] * feature.has_gaps
+
+
+def _remainder(seconds: tf.Tensor, period: int) -> tf.Tensor:
+    """Returns `seconds % period`. With only one `%`, ONNX would give a negative number for a time before 1970."""
+    return (seconds % period + period) % period
 
 
 def has_text_names(space: Space) -> bool:
