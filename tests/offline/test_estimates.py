@@ -1,6 +1,7 @@
 """A policy's value, from another's log."""
 
 import contextlib
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -134,3 +135,16 @@ def test_a_policy_that_acts_as_the_log_did_is_known_to_gain_nothing():
     logged = bandit(np.random.default_rng(0), 2000).logged
     found = estimate(logged._replace(weights=np.ones(2000), shares=np.eye(4)[logged.actions]))
     assert found.gain_low < 0 < found.gain_high < (found.high - found.estimate) / 4
+
+
+def test_the_model_stays_small_for_thousands_of_actions(monkeypatch):
+    monkeypatch.setattr("tfdist.offline.estimation._MOST_FEATURES", 64)
+    actions = np.arange(50) * 50
+    shares = 1.0 * (actions[:, None] == np.arange(2500))
+    logged = Logged(np.arange(50), np.zeros((50, 1)), actions, np.ones(50), np.ones(50), shares, shares, actions < 0)
+    tracemalloc.start()
+    predicted = RewardModel(logged).predict(logged)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_allclose(predicted, np.ones((50, 2500)))
+    assert peak < 2**24

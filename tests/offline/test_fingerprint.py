@@ -82,3 +82,10 @@ def test_rows_that_recur_by_chance_are_not_taken_for_old_ones(kinds):
 
     known = fingerprint(drawn(0), 1).hashes
     assert not any(fingerprint(drawn(seed), 1, known).overlaps_known for seed in range(1, 20))
+
+
+def test_a_shuffled_part_of_a_wide_log_of_whole_numbers_is_recognised():
+    """The lowest byte of each such float is 0, so other bytes must be hashed too."""
+    rows = np.zeros(2000, row_type(Spaces(Box(0, 9, (256,)), Discrete(2))))
+    rows["frame0"] = np.random.default_rng(0).integers(10, size=(2000, 256))
+    assert fingerprint(np.random.default_rng(1).permutation(rows)[:500], 1, fingerprint(rows, 2).hashes).overlaps_known

@@ -14,9 +14,12 @@ from processes import wait_until
 
 import tfdist
 from tfdist.cli import main
+from tfdist.core.encoding import TableRow, TimeFeature
 
 QUICK = {"model": {"hidden": [32]}, "xla": False, "progress": False, "inference": "tensorflow"}
 IN_PROCESS = {"workers": 0, **QUICK}
+RESUMED = {"workers": 0, "inference": "tensorflow", "xla": False, "progress": False}
+BC = {"name": "bc", "batch_steps": 16}
 IQL = {"name": "iql", "learning_rate": {"start": 0.02, "end": 0}}
 APRIL = shop_log(1, 1500, "2024-04-01")
 NOON = {"device": "phone", "basket (€)": 20, "time": "2024-04-02 12:00"}
@@ -141,12 +144,10 @@ def test_an_export_agrees_with_the_policy_on_raw_values(name, shop, tmp_path):
 
 
 def test_a_run_keeps_its_encoding_when_its_data_changes(shop, tmp_path):
-    shutil.copytree(shop.run, tmp_path / "resumed")
     data = {"path": APRIL.query("Device != 'desktop'"), "columns": SHOP_COLUMNS}
-    resumed = tfdist.train(tmp_path / "resumed", data=data, steps=10_240, progress=False)
-    warm = tfdist.train(
-        data=data, algorithm="bc", warm_start=shop.run, steps=16, directory=tmp_path / "warm", **IN_PROCESS
-    )
+    warm = tfdist.train(data=data, algorithm=BC, warm_start=shop.run, steps=16, directory=tmp_path, **IN_PROCESS)
+    resumed = tfdist.train(tmp_path, data=data | {"path": APRIL.query("Device != 'phone'")}, steps=32, **RESUMED)
+    assert resumed.steps == 32
     for result in (resumed, warm):
         assert result.policy.observation_space.features == shop.policy.observation_space.features
 
@@ -192,3 +193,58 @@ def test_a_service_goes_from_the_run_to_a_score_on_its_own_record(shop, tmp_path
     assert found.low - 0.02 < truth < found.high + 0.02 < found.low + 0.15
     assert found.gain_low > 0
     assert found.logged_mean == pytest.approx(-np.mean(losses), abs=0.01)
+
+
+def test_the_command_that_scores_takes_the_order_of_day_and_month(shop, tmp_path, capsys):
+    APRIL.query("time < '2024-04-12'").to_csv(tmp_path / "april.csv", date_format="%d/%m/%Y %H:%M")
+    words = ["evaluate", str(shop.run), "--data", str(tmp_path / "april.csv")]
+    assert main(words) == 2
+    assert "data.date_order=day_first" in capsys.readouterr().err
+    assert main([*words, "data.date_order=day_first"]) == 0
+
+
+def test_an_onnx_export_encodes_times_before_1970_as_the_policy_does(tf):
+    import onnxruntime
+
+    from tfdist.tools.export_onnx import to_onnx
+    from tfdist.tools.export_table import TableInputs
+
+    space = TableRow(
+        [TimeFeature("born", -(10**9), 10**9, (86_400,), has_weekdays=True, has_gaps=False, day_first=None)]
+    )
+    table = TableInputs(space, has_strings=False)
+    seconds = {"born": np.arange(-(10**9), 10**9, 10**8 + 7)}
+    model = to_onnx(lambda **given: table.encode(given), table.specs, seconds, {}, {})
+    categories, numbers = onnxruntime.InferenceSession(model).run(["categories", "numbers"], seconds)
+    expected = space.encode_batch(seconds)
+    np.testing.assert_array_equal(categories, expected["categories"])
+    np.testing.assert_allclose(numbers, expected["numbers"], atol=1e-5)
+
+
+@pytest.fixture(scope="module")
+def plain(tf, tmp_path_factory):
+    """A run on a table that is all numbers, so that its spaces do not name its features, and later rows."""
+    generator = np.random.default_rng(0)
+    table = pd.DataFrame({"observation_cue": generator.normal(size=1000), "observation_noise": generator.random(1000)})
+    table = table.assign(action=generator.integers(2, size=1000), probability=0.5)
+    table["reward"] = 1 * (table["action"] == (table["observation_cue"] > 0))
+    run = tmp_path_factory.mktemp("plain")
+    tfdist.train(data=table[:500], algorithm=BC, steps=16, directory=run, **IN_PROCESS)
+    return SimpleNamespace(run=run, later=table[500:], reversed=table[500:].iloc[:, ::-1])
+
+
+def test_plain_features_are_scored_by_their_names(plain):
+    assert tfdist.evaluate(plain.run, data=plain.reversed) == tfdist.evaluate(plain.run, data=plain.later)
+    with pytest.raises(tfdist.ConfigError, match="takes observation_cue, observation_noise"):
+        tfdist.evaluate(plain.run, data=plain.later.rename(columns={"observation_cue": "observation_age"}))
+
+
+@pytest.mark.parametrize("resumes", [True, False], ids=["resumed", "warm start"])
+def test_a_run_goes_on_learning_from_plain_features_by_their_names(resumes, plain, tmp_path):
+    if resumes:
+        tfdist.train(shutil.copytree(plain.run, tmp_path / "run"), data=plain.reversed, steps=32, **RESUMED)
+    else:
+        settings = {"algorithm": BC, "steps": 16, "directory": tmp_path / "run", **IN_PROCESS}
+        tfdist.train(data=plain.reversed, warm_start=plain.run, **settings)
+    used = (tmp_path / "run/logs/chief.log").read_text().rpartition("Columns used: ")[2]
+    assert used.startswith("observation from observation_cue, observation_noise")

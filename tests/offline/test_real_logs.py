@@ -8,6 +8,7 @@ import lzma
 import tracemalloc
 import zipfile
 from datetime import datetime, timezone
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -321,7 +322,11 @@ def test_text_that_partly_looks_like_numbers_is_categories(cells, settings, tmp_
 
 
 @pytest.mark.parametrize(
-    "form", ["%d/%m/%Y %H:%M", "%m/%d/%y %I:%M %p", "%d.%m.%Y %H:%M:%S", "%d %b %Y, %H:%M", "%Y-%m-%dT%H:%M:%S.%f%z"]
+    "form",
+    [
+        *("%d/%m/%Y %H:%M", "%m/%d/%y %I:%M %p", "%d.%m.%Y %H:%M:%S", "%d %b %Y, %H:%M", "%Y-%m-%dT%H:%M:%S.%f%z"),
+        *("%d.%m.%y %H:%M", "%d/%b/%Y:%H:%M:%S %z"),
+    ],
 )
 def test_each_way_of_writing_times_gives_the_same_times(form, tmp_path):
     times = [datetime(2024, 2, day, hour, 30, tzinfo=timezone.utc) for day, hour in ((1, 0), (3, 12), (25, 19))]
@@ -466,3 +471,80 @@ def test_a_file_of_one_nested_object_is_one_decision(tmp_path):
     path = saved(tmp_path, '{"obs": {"cpu": 4}, "outcome": {"action": 0, "reward": 1}}', "log.json")
     columns = {"observation": "obs_cpu", "action": "outcome_action", "reward": "outcome_reward"}
     assert observations(read(path, columns=columns)) == [4]
+
+
+@pytest.mark.parametrize("name", ["average", "sum", "Total care"])
+def test_an_action_that_is_named_like_a_total_is_kept(name, tmp_path):
+    path = saved(tmp_path, HEADER + f"1,basic,1\n2,{name},0\n3,basic,1\n4,{name},1\n")
+    assert observations(read(path)) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        DAYS + "Average,1.5,0.5,6\nTotal,3,1,12\n",
+        "action,observation,reward\nred,1,4\nblue,2,8\nAverage,1.5,6\nTotal,3,12\n",
+    ],
+    ids=["numbers", "names"],
+)
+def test_several_rows_that_sum_up_a_table_are_left_out(text, tmp_path):
+    assert observations(read(saved(tmp_path, text))) == [1, 2]
+
+
+@pytest.mark.parametrize("gap", ["9", ""], ids=["plain numbers", "with a gap"])
+def test_next_observations_follow_their_features_into_a_file_with_another_order(gap, tmp_path):
+    saved(tmp_path, f"observation_a,observation_b,next_observation_a,next_observation_b,action,reward\n{gap},2,3,4,0,1")
+    header = "observation_b,observation_a,next_observation_b,next_observation_a,action,reward\n"
+    saved(tmp_path, header + "6,5,8,7,1,1", "more.csv")
+    rows = read(tmp_path)
+    assert (rows[f"frame{int(not gap)}"][1].tolist(), rows[f"next{int(not gap)}"][1].tolist()) == ([5, 6], [7, 8])
+
+
+def test_files_that_name_other_features_are_refused(tmp_path):
+    saved(tmp_path, "observation_cpu,observation_queue,action,reward\n1,2,0,1", "1.csv")
+    saved(tmp_path, "observation_cpu,observation_price,action,reward\n1,2,1,1", "2.csv")
+    with refused("takes observation_cpu, observation_queue, but .*2.csv gives observation_cpu, observation_price"):
+        read(tmp_path)
+
+
+def test_a_stream_goes_on_in_a_file_that_writes_its_id_with_a_point(tmp_path):
+    saved(tmp_path, f"stream,{HEADER}7,1,0,0\n", "1.csv")
+    saved(tmp_path, f"stream,{HEADER}7.0,2,1,0\n", "2.csv")
+    assert read(tmp_path)["next0"].ravel().tolist() == [2, 2]
+
+
+def test_a_cost_does_not_stand_in_for_the_reward_that_a_run_learned(tmp_path):
+    earlier = DataSettings(path=saved(tmp_path, SALES), columns=SALES_COLUMNS)
+    later = with_columns_of(DataSettings(path=saved(tmp_path, SALES.replace("profit", "cost"), "new.csv")), earlier)
+    with refused("has no profit"):
+        list(read_rows(later, spaces_in(earlier.path, columns=SALES_COLUMNS), True, print, is_scoring=True))
+
+
+@pytest.mark.parametrize("last", ["3", ""], ids=["plain numbers", "with a gap"])
+def test_categories_are_refused_where_the_spaces_take_numbers(last, tmp_path):
+    path = saved(tmp_path, HEADER + f"1,0,1\n{last},1,1\n")
+    with refused("data.categories: .* observation"):
+        read(path, spaces_in(path), categories="observation")
+
+
+def test_a_column_whose_texts_hardly_recur_gets_a_warning(tmp_path):
+    said = []
+    read(
+        saved(tmp_path, HEADER + "".join(f"Mon Mar 4 08:{i:02}:00 PST 2024,0,1\n" for i in range(60))), warn=said.append
+    )
+    assert "learns little from observation" in "".join(said)
+
+
+def test_a_policy_reads_a_raw_number_with_its_tables_decimal_mark(tmp_path):
+    path = saved(tmp_path, "observation;action;reward\n1.250;0;0,5\n1,250;1;1\n;1;1\n2.000;1;1\n")
+    raw = {"observation": ["1.250", "1,250", None, "2.000"]}
+    encode = spaces_in(path).observation.space.encode_batch
+    assert encode(raw)["numbers"].tolist() == read(path)["frame1"].tolist()
+    assert encode({"observation": [Decimal("1.250")]})["numbers"] == 1.25
+
+
+def test_a_policy_reads_a_duration_as_its_table_was_read():
+    table = pd.DataFrame({"observation": pd.to_timedelta([5, None, 90], "s"), "action": 0, "reward": 1})
+    encode = spaces_in(table).observation.space.encode_batch
+    for batch in (table, {"observation": table["observation"].to_numpy("timedelta64[ns]")}):
+        assert encode(batch)["numbers"].ravel().tolist() == [5, 47.5, 90]

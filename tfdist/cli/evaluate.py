@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _is_for_data(key: tuple[str, ...]) -> bool:
-    return key[:2] in (("data", "columns"), ("data", "encoding"), ("data", "decimal"))
+    return key[:2] in (("data", "columns"), ("data", "encoding"), ("data", "decimal"), ("data", "date_order"))
 
 
 def _estimate(arguments: argparse.Namespace) -> None:

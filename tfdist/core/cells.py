@@ -37,7 +37,8 @@ _LIST = re.compile(r"(array\(|tensor\()?\[|\{[^:]*\}$|\(.*,.*[ ,].*\)$|\(.*,\)$"
 _LIST_WRAPPING = re.compile(r"\b(np\.\w+|array|tensor)\(|dtype=[\w.]+")
 
 _CLOCK = re.compile(
-    r"(?:^|[ T_]|, )(\d{1,2}):(\d\d)(?::(\d\d)(?:[.,]\d+)?)? ?([AP]M)? ?(?:Z|UTC|GMT)?(?:([-+])(\d\d):?(\d\d)?)?$",
+    r"(?:^|[ T_]|, |(?<=/\d{4}):)"  # a web server's log has a colon after the year
+    r"(\d{1,2}):(\d\d)(?::(\d\d)(?:[.,]\d+)?)? ?([AP]M)? ?(?:Z|UTC|GMT)?(?:([-+])(\d\d):?(\d\d)?)?$",
     re.IGNORECASE,
 )
 _DAY_AND_MONTH = re.compile(r"(\d{1,2})([/-])(\d{1,2})\2(\d{4}|\d\d)")
@@ -196,6 +197,8 @@ def _days_since_1970(text: str, day_first: bool | None) -> int | None:
     if found := _DAY_AND_MONTH.fullmatch(text):
         orders = {True: ["%d/%m/"], False: ["%m/%d/"], None: ["%d/%m/", "%m/%d/"]}[day_first]
         formats = tuple((order + ("%Y" if len(found[4]) == 4 else "%y")).replace("/", found[2]) for order in orders)
+    elif re.fullmatch(r"\d\d\.\d\d\.\d\d", text):  # with fewer digits, it is likelier to be a version
+        formats = ("%d.%m.%y",)
     readings = set()
     for form in formats:
         with contextlib.suppress(ValueError):

@@ -10,6 +10,8 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from datetime import timedelta
+from decimal import Decimal
 from functools import cached_property, lru_cache
 from typing import Any, ClassVar, TypeAlias
 
@@ -43,6 +45,7 @@ class NumberFeature:
     currency: str = ""
     """The sign, such as "$", with which the training data wrote the column's amounts of money, if it had one."""
     currency_decimal_mark: str = "."
+    """The decimal mark with which the training data wrote the column's numbers, with or without a currency sign."""
 
     @property
     def width(self) -> int:
@@ -56,7 +59,7 @@ class NumberFeature:
         """Parses a column's raw values as `[N, width]` numbers, with NaN for a missing value."""
         numbers = np.full((len(values), self.width), np.nan)
         for row, value in enumerate(values):
-            found = np.ravel(value if isinstance(value, _NUMERIC) else self._parse(read_label(value)))
+            found = np.ravel(self._numbers_in(value))
             if len(found) not in (0, self.width):
                 raise ValueError(f"expected {self.width} numbers, but got {len(found)}")
             numbers[row, : len(found)] = found
@@ -64,10 +67,18 @@ class NumberFeature:
             raise ValueError("expected a finite number, or None for a gap")
         return numbers
 
-    def _parse(self, text: str) -> list[float]:
+    def _numbers_in(self, value: Any) -> Any:
+        """Returns the number or the list of numbers in one raw value. A duration counts in seconds."""
+        if isinstance(value, timedelta | np.timedelta64):
+            return np.timedelta64(value) / np.timedelta64(1, "s")
+        if isinstance(value, Decimal):
+            return float(value)
+        if isinstance(value, _NUMERIC):
+            return value
+        text = str(value)
         if self.currency and cells.split_currency(text)[0]:
-            return cells.read_numbers(cells.without_currency(text, self.currency), self.currency_decimal_mark)
-        return cells.read_numbers(text, ".")
+            text = cells.without_currency(text, self.currency)
+        return cells.read_numbers(text, self.currency_decimal_mark)
 
     def encode(self, numbers: np.ndarray) -> Encoded:
         gaps = np.isnan(numbers)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -28,6 +27,7 @@ _EMPTY = pyarrow.scalar("")
 _NULL = pyarrow.scalar(None, pyarrow.string())
 _TOTAL_LABEL = r"(?i)^\s*((grand|sub|.*[ -])totals?|totals?( .*)?|sum|summe|gesamt|average|mean|合計|合计):?\s*$"
 _MOST_LABEL_COLUMNS = 8
+_MOST_CLOSING_TOTALS = 3
 _LEAST_ROWS_OF_AN_UNLABELLED_TOTAL = 10
 
 
@@ -327,17 +327,17 @@ class TableChunk:
         return is_labelled
 
     def is_blank(self, row: int, column: str) -> bool:
-        """Checks whether a cell is empty, absent, or a word such as "Total"."""
+        """Checks whether a cell is empty or absent."""
         text = (self._arrays[column][int(row)].as_py() or "") if column in self._names else self._constants[column]
-        return not text.strip() or bool(re.match(_TOTAL_LABEL, text))
+        return not text.strip()
 
 
 class TotalsFilter:
     """Removes a CSV file's summary rows, such as a spreadsheet's totals and subtotals.
 
-    A label such as "Total" is not enough, since it may be a category. A labelled row is removed if it has no action, if
-    its reward is the sum of the rewards above it, or if it is the last row and the only labelled one. A last row whose
-    reward is that sum needs no label.
+    A label such as "Total" is not enough, since it may be a category or an action. A labelled row is removed if it has
+    no action, if its reward is the sum of the rewards above it, or if such labels occur only in the last few rows. A
+    last row whose reward is that sum needs no label.
     """
 
     def __init__(self, action: str, reward: str | None) -> None:
@@ -362,8 +362,8 @@ class TotalsFilter:
             self._add(rewards[start:row])
             is_sum = bool(rewards[row]) and bool(np.isclose(rewards[row], self._sums, rtol=1e-4).any())
             if is_labelled[row]:
-                is_only = chunk.is_last and row == len(chunk) - 1 and not self._label_is_a_category
-                is_total[row] |= is_only or (is_sum and self._paid_rows > 1 and not self._label_is_a_category)
+                closes = chunk.is_last and len(chunk) - row <= _MOST_CLOSING_TOTALS and is_labelled[row:].all()
+                is_total[row] |= not self._label_is_a_category and (closes or (is_sum and self._paid_rows > 1))
                 self._label_is_a_category |= not is_total[row]
             elif is_sum and self._paid_rows >= _LEAST_ROWS_OF_AN_UNLABELLED_TOTAL:
                 is_total[row] = abs(rewards[row]) > 2 * self._largest

@@ -58,7 +58,7 @@ class RowDecoder:
         self._table_name = roles.table_name
         self._is_scoring = is_scoring  # a table for evaluation may hold unknown actions and missing values
         self._is_record = is_record
-        self._missing_streams = frozenset() if roles.settings.as_release_0_2 else MISSING_LABELS
+        self._read_stream = str.strip if roles.settings.as_release_0_2 else _stream_label
         # A record holds observations and actions that are already encoded.
         observation = spaces.observation.space
         self._table_row = observation if isinstance(observation, TableRow) and not is_record else None
@@ -109,6 +109,8 @@ class RowDecoder:
         if self._is_record and "policy_version" in roles.columns:
             found["policy_version"] = ["policy_version"]
         if not roles.settings.as_release_0_2:
+            if "observation" in found and not (self._table_row or self._with_sets):
+                roles.refuse_other_features()
             wholes = {"observation": observed, "action": self._action}
             joined = {name: [column for role in parts for column in found[role]] for name, parts in wholes.items()}
             roles.refuse_shared_columns(found | joined)
@@ -116,19 +118,15 @@ class RowDecoder:
 
     def _feature_columns(self, roles: Roles, space: TableRow) -> list[str]:
         """Returns the table's column for each input of the policy, matched by name or by order in `data.columns`."""
-        names = [feature.name for feature in space.features]
-        given = roles.find("observation") if "observation" in roles.renames else names
-        columns = names if set(given) == set(names) else given
+        names = roles.features = [feature.name for feature in space.features]
+        columns = roles.find("observation") if "observation" in roles.renames else names
         if missing := [column for column in columns if column not in roles.columns]:
             raise ConfigError(
                 f"data: {roles.table_name} has no {', '.join(missing):.500}, which the policy takes. Add what is "
                 f"missing, or list the table's own names for {', '.join(names):.500} in data.columns.observation."
             )
         if len(columns) != len(names):
-            raise ConfigError(
-                f"data: the policy takes {', '.join(names):.500}, but {roles.table_name} gives "
-                f"{', '.join(columns):.500}. List one column for each, in that order, in data.columns.observation."
-            )
+            raise roles.other_features(columns)
         return columns
 
     def read(self, chunk: TableChunk) -> Rows:
@@ -373,8 +371,7 @@ class RowDecoder:
         columns = []
         for column in self.found["stream"]:
             texts, positions = chunk.distinct(column)
-            labels = ["" if text.strip() in self._missing_streams else text.strip() for text in texts]
-            columns.append(np.array(labels, object)[positions].tolist())
+            columns.append(np.array(list(map(self._read_stream, texts)), object)[positions].tolist())
         streams = list(zip(*columns, strict=True))
         numbers = {labels: _stream_number("\n".join(labels)) if any(labels) else NO_STREAM for labels in set(streams)}
         return np.array([numbers[labels] for labels in streams], np.uint64)
@@ -382,6 +379,11 @@ class RowDecoder:
 
 def _by_role(stem: str, leaves: Sequence[Leaf]) -> dict[str, Leaf]:
     return dict(zip(tensor_names(stem, leaves), leaves, strict=True))
+
+
+def _stream_label(text: str) -> str:
+    label = read_label(text)
+    return "" if label in MISSING_LABELS else label
 
 
 def _stream_number(label: str) -> int:

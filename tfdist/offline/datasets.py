@@ -24,6 +24,11 @@ _MOST_LISTED_ACTIONS = 12
 
 
 class Dataset(Protocol):
+    """Logged decisions in one format, which can be read more than once."""
+
+    features: list[str]
+    """The observation's columns, in the policy's order. Unless it is set first, `rows` takes the first table's."""
+
     def spaces(self, observation_space: Space | None, action_space: Space | None, sets: SetRules) -> Spaces:
         """Returns the dataset's observation and action spaces. A space given as None is inferred from the data."""
 
@@ -97,12 +102,16 @@ def read_rows(
     say: Callable[[str], None] | None = None,
     is_scoring: bool = False,
     elapsed: str | None = None,
+    features: list[str] | None = None,
 ) -> Iterator[Rows]:
     """Yields a dataset's decisions in non-empty chunks, and then calls `say` with each line of a summary.
 
     With `needs_rewards`, a missing reward is replaced by the dataset's worst reward, or by 0 if that is lower. Leaving
     such decisions out would favour actions whose reward never arrives. Only decisions whose reward was lost in a live
     agent's restart are left out. `elapsed` names the column that holds the time that each decision took.
+
+    `features` lists the observation's columns in the order in which the policy takes them, so that a table may have
+    them in another. An empty list is filled with those that were read.
     """
     from tfdist.offline.columns import Tally
 
@@ -111,6 +120,7 @@ def read_rows(
     worst: float | None = None
     with _explaining_os_errors():
         dataset = _open(settings, elapsed)
+        dataset.features = features or []
         for rows in dataset.rows(spaces, tally, needs_rewards, is_scoring):
             if needs_rewards and np.isnan(rows["reward"]).any():
                 if worst is None:
@@ -127,6 +137,8 @@ def read_rows(
     if not summary.decisions:
         gaps = " without a gap, and the policy takes no gaps" if tally.rows_with_gaps else ""
         raise ConfigError(f"data: {one_line(settings.path)} holds no decision{gaps}")
+    if features is not None:
+        features[:] = dataset.features
     if say:
         for line in summary.lines(dataset.describe(), tally):
             say(line)
@@ -134,6 +146,11 @@ def read_rows(
         warn(f"data: {tally.rows_with_gaps:,} rows are left out, because they have gaps and the policy takes none.")
     if is_scoring and tally.unseen:
         warn(f"data: {_describe_unseen(tally)}")
+    elif rare := [name for name, count in tally.unseen.items() if 2 * count > summary.decisions]:
+        warn(
+            f"data: the policy learns little from {', '.join(rare):.500}, where most values are rare or new, and count "
+            'as "other". Leave out ids and free text, and write times as 2024-12-31 23:59:00.'
+        )
     if tally.guessed_rewards:
         warn(
             f"data: {tally.guessed_rewards:,} of {summary.decisions:,} decisions have no reward, so each counts as "

@@ -25,6 +25,8 @@ from tfdist.store.finding import Choice, find_policy
 _MODEL_ROWS = 10_000
 _MODEL_NUMBERS = 2**23
 """Limits the total size of the observations that the reward model is fitted on, to bound its memory."""
+_MOST_CHANCES = 2**22
+"""Limits the number of rows times the number of actions that are scored at a time, to bound the memory."""
 _MOST_INDICATORS = 64
 """The largest one-hot width for a categorical input of the reward model. Further categories share columns."""
 
@@ -60,7 +62,9 @@ def estimate(run: str | os.PathLike[str], data: DataSettings, choice: Choice, de
         coded = Spaces(without_encoding(spaces.observation.space), without_encoding(spaces.action.space), spaces.masked)
         policy = Policy(replace(program, spaces=coded), checkpoint.snapshot)
         with contextlib.closing(_ScoredLog(policy, coded, deterministic)) as scored:
-            scored.read(read_rows(data, spaces, True, log.warning, is_scoring=True), Fingerprint(learned_from))
+            features = list(checkpoint.about.get("data_features", ()))
+            chunks = read_rows(data, spaces, True, log.warning, is_scoring=True, features=features)
+            scored.read(chunks, Fingerprint(learned_from))
             return scored.estimate(log.warning)
 
 
@@ -128,7 +132,9 @@ class _ScoredLog:
 
     def _doubly_robust(self) -> Estimate:
         spool = self._sampled
-        size = min(spool.size, _MODEL_ROWS, max(_MODEL_NUMBERS // self._spaces.frame_bytes, 100))
+        space = self._spaces.action.space
+        most_rows = max(_MOST_CHANCES // int(space.n), 1) if isinstance(space, Discrete) else _MODEL_ROWS
+        size = min(spool.size, most_rows, _MODEL_ROWS, max(_MODEL_NUMBERS // self._spaces.frame_bytes, 100))
         picked = np.sort(np.random.default_rng(0).choice(spool.size, size, replace=False))
         sample = np.concatenate([spool.read(number, 1) for number in picked])
         if (is_known := ~sample["is_foreign"]).any():
@@ -136,7 +142,7 @@ class _ScoredLog:
         model = RewardModel(self._logged(sample, picked))
         estimator = DoublyRobust()
         first = 0
-        for rows in spool.chunks():
+        for rows in spool.chunks(most_rows):
             logged = self._logged(rows, np.arange(first, first + len(rows)))
             likeliest = (logged.weights * rows["probability"]).max()
             estimator.add(logged, model.predict(logged), float(likeliest / rows["probability"].min()))

@@ -67,7 +67,7 @@ class RewardModel:
     """Predicts each action's reward by ridge regression. Each fold of the log is predicted from the other folds."""
 
     def __init__(self, sample: Logged) -> None:
-        choices = sample.shares.shape[1]
+        choices = min(sample.shares.shape[1], _MOST_FEATURES)  # further actions share weights with the first ones
         size = sample.observations.shape[1]
         self._mean = sample.observations.mean(0)
         self._deviation = sample.observations.std(0) + 1e-12
@@ -76,7 +76,7 @@ class RewardModel:
         inputs = self._inputs(sample)
         rows = np.arange(len(sample.rewards))
         features = np.zeros((len(rows), choices, inputs.shape[1]))
-        features[rows, sample.actions] = inputs
+        features[rows, sample.actions % choices] = inputs
         features = np.column_stack(
             [np.ones(len(rows)), sample.scores[rows, sample.actions], features.reshape(len(rows), -1)]
         )
@@ -107,6 +107,7 @@ class RewardModel:
         for fold, fit in enumerate(self._fits):
             own = logged.numbers % FOLDS == fold
             by_action = inputs[own] @ fit[2:].reshape(-1, inputs.shape[1]).T
+            by_action = by_action.take(range(logged.shares.shape[1]), axis=1, mode="wrap")
             predicted[own] = fit[0] + fit[1] * logged.scores[own] + by_action
         return np.clip(predicted, *self._bounds)
 

@@ -135,7 +135,8 @@ def _hashed(arrays: Iterable[np.ndarray], hashes: np.ndarray) -> np.ndarray:
     """Returns a hash for each row, which combines that row of every array with the row's entry in `hashes`."""
     for array in arrays:
         data = np.ascontiguousarray(array).reshape(len(array), -1).view(np.uint8)
-        data = data[:, :: -(-data.shape[1] // _BYTES_OF_AN_ARRAY)]
+        # An even stride could pick the same byte of each number, which may be 0 in all of them.
+        data = data[:, :: -(-data.shape[1] // _BYTES_OF_AN_ARRAY) | 1]
         weights = _mixed(np.arange(1, data.shape[1] + 1, dtype=np.uint64))
         hashes = _mixed(hashes + data @ weights + np.uint64(1))
     return hashes

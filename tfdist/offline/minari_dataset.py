@@ -19,11 +19,14 @@ from tfdist.offline.rows import Rows, row_type, set_parts
 
 
 class MinariDataset:
+    """A `Dataset` of the episodes that Minari has stored."""
+
     def __init__(self, settings: DataSettings, elapsed: str | None = None) -> None:
         for name in ("columns", "categories", "encoding", "decimal", "date_order"):
             if getattr(settings, name):
                 raise ConfigError(f"data.{name} is for a table, and a Minari dataset is not one; unset it")
         minari = import_extra("minari", "minari", "Reading a Minari dataset")
+        self.features: list[str] = []
         self._elapsed = elapsed
         self._id = str(settings.path).removeprefix(MINARI)
         try:

@@ -61,6 +61,8 @@ class Roles:
         self.columns = dict.fromkeys(columns)
         self.renames = {role: list(map(column_key, names)) for role, names in settings.columns.items()}
         self.settings = settings
+        self.features: Sequence[str] = ()
+        """The observation's columns in the order in which the policy takes them, if that is known."""
         self._renamed = {name for names in self.renames.values() for name in names}
         self._numbered: dict[str, dict[int, str]] = {}
         for column in columns:
@@ -69,6 +71,13 @@ class Roles:
 
     def find(self, role: str) -> list[str]:
         """Returns the columns that hold a part of a decision, such as "reward", or [] if the table has none."""
+        found = self._find(role)
+        if role not in ("observation", "next_observation"):
+            return found
+        in_order = [role.removesuffix("observation") + name for name in self.features]
+        return in_order if sorted(found) == sorted(in_order) else found
+
+    def _find(self, role: str) -> list[str]:
         if role in self.renames:
             return [column for name in self.renames[role] for column in self._renamed_columns(role, name)]
         if (role == "cost" and self.find("reward")) or (role == "reward" and self.renames.get("cost")):
@@ -96,7 +105,7 @@ class Roles:
             return found
         missing = [role]
         if role == "observation":  # the table has names of its own, so the user is asked for all of them at once
-            missing += [other for other in ("action", "reward") if not self._has(other)]
+            missing += ["action"] * (not self._has("action")) + ["reward"] * (not self._has("cost"))
         examples = " ".join(f"data.columns.{name}={'[A,B]' if 'observation' in name else 'NAME'}" for name in missing)
         cost = " For a cost, such as a delay, set data.columns.cost=NAME." * ("reward" in missing)
         raise ConfigError(
@@ -105,8 +114,8 @@ class Roles:
         )
 
     def _has(self, role: str) -> bool:
-        """Checks whether the table has a part of a decision. A reward and a cost stand in for each other."""
-        return any(map(self.find, ("reward", "cost") if role in ("reward", "cost") else (role,)))
+        """Checks whether the table has a part of a decision. A reward stands in for a cost."""
+        return bool(self.find(role) or (role == "cost" and self.find("reward")))
 
     def can_do_without_renaming(self, role: str) -> bool:
         """Checks whether the `data.columns` entry for `role`, such as "reward", can be dropped for this table.
@@ -120,6 +129,20 @@ class Roles:
             usual = Roles(self.table_name, list(self.columns), self.settings.model_copy(update={"columns": {}}))
             return role not in ("observation", "action", "reward", "cost") or usual._has(role)
         return False
+
+    def refuse_other_features(self) -> None:
+        """Raises if the table's features were found only by a prefix of their names, and are not the policy's."""
+        own = self.find("observation")
+        names = self.renames.get("observation", ("observation", *_SYNONYMS["observation"]))
+        if self.features and own != self.features and not any(self._named("observation", name) for name in names):
+            raise self.other_features(own)
+
+    def other_features(self, own: Sequence[str]) -> ConfigError:
+        """Returns the error for a table whose feature columns, `own`, cannot be matched with the policy's."""
+        return ConfigError(
+            f"data: the policy takes {', '.join(self.features):.500}, but {self.table_name} gives "
+            f"{', '.join(own):.500}. List one column for each, in that order, in data.columns.observation."
+        )
 
     def refuse_shared_columns(self, found: Mapping[str, Sequence[str]]) -> None:
         """Raises if one column has two roles that must differ, such as the observation and the reward."""

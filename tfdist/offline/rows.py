@@ -126,9 +126,9 @@ class Spool:
             return rows
         return np.concatenate([rows, np.resize(self.read(0, min(count - len(rows), self.size)), count - len(rows))])
 
-    def chunks(self) -> Iterator[Rows]:
+    def chunks(self, most_rows: int = _CHUNK_ROWS) -> Iterator[Rows]:
         """Yields all the rows of the temporary file in order, in chunks of bounded size."""
-        length = max(min(_CHUNK_ROWS, 2 * _CHUNK_BYTES // self._type.itemsize), 1)
+        length = max(min(most_rows, 2 * _CHUNK_BYTES // self._type.itemsize), 1)
         for first in range(0, self.size, length):
             yield self.read(first, min(length, self.size - first))
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tfdist.cluster.control.coordinator import WhileWaiting
@@ -15,6 +16,7 @@ from tfdist.config.sections import EvaluationSettings
 from tfdist.config.values import DEFAULT_STEPS
 from tfdist.core.chunk import Chunk
 from tfdist.core.env_spaces import EnvSpaces
+from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Experience
 from tfdist.core.formats import ONLY_POLICY
 from tfdist.core.sets import SetRules
@@ -26,7 +28,7 @@ from tfdist.offline.rows import Rows, Spool, as_experience, parts, row_type
 from tfdist.policy.mapping import PolicyMapping
 from tfdist.sampling.batches import Batch, BatchRequest
 from tfdist.store.checkpoints import latest_about
-from tfdist.store.finding import encoded_spaces
+from tfdist.store.finding import encoded_spaces, find_policy
 
 
 class DataSource(Source):
@@ -47,15 +49,20 @@ class DataSource(Source):
         """Reads and checks every row, before anything is trained, and returns the spaces of the rows."""
         config = self._config
         assert config.data
+        earlier: Mapping[str, Any]
         if stored and config.directory:
-            self._reader_version = latest_about(config.directory / "checkpoints").get("source", {}).get("reader", 1)
+            earlier = latest_about(config.directory / "checkpoints")
+            self._reader_version = earlier.get("source", {}).get("reader", 1)
+        else:
+            earlier = _about_warm_start(config)
+        self._features = list(earlier.get("data_features", ()))
         config = config.model_copy(update={"data": config.data.with_reader_version(self._reader_version)})
         env = env_spaces() if config.evaluation else None
         self._spaces = spaces = _data_spaces(config, env, stored)
         self._spool = Spool(row_type(spaces), config.directory)
         self._fingerprint = Fingerprint()
         forbids_actions = bool(env and env.distinct[0].has_own_masks)
-        for rows in _read(config, spaces, self._log):
+        for rows in _read(config, spaces, self._log, self._features):
             self._spool.add(rows)
             self._fingerprint.add(rows)
             forbids_actions |= spaces.forbids_actions(*spaces.split(parts(rows, "frame")))
@@ -73,6 +80,7 @@ class DataSource(Source):
         self._steps = run.steps
         if run.store:
             run.store.note_data(self._fingerprint.hashes)
+            run.store.about["data_features"] = self._features
 
     def publish(self, snapshot: Snapshot) -> None:
         self._version = snapshot.version
@@ -137,14 +145,22 @@ def stored_pieces(
     config: Config, spaces: Spaces, log: logging.Logger, fingerprint: Fingerprint | None = None
 ) -> Iterator[Experience]:
     """Yields all of a config's data in order, as `Experience` batches of shape `[T, 1]`, and logs a summary."""
-    for rows in _read(config, spaces, log):
+    for rows in _read(config, spaces, log, list(_about_warm_start(config).get("data_features", ()))):
         if fingerprint:
             fingerprint.add(rows)
         yield as_experience(rows[:, None], spaces)
 
 
-def _read(config: Config, spaces: Spaces, log: logging.Logger) -> Iterator[Rows]:
+def _about_warm_start(config: Config) -> Mapping[str, Any]:
+    """Returns the facts that are stored with the policy from which a run starts, or {} if there is none."""
+    if config.warm_start and not config.imitates_baseline:
+        with contextlib.suppress(ConfigError):  # the code that loads the weights reports it
+            return find_policy(config.warm_start, "latest", lambda _: None).about
+    return {}
+
+
+def _read(config: Config, spaces: Spaces, log: logging.Logger, features: list[str]) -> Iterator[Rows]:
     assert config.data
     needs_rewards = config.algorithm.name != "bc"
     elapsed = config.elapsed if needs_rewards else None
-    return read_rows(config.data, spaces, needs_rewards, log.warning, say=log.info, elapsed=elapsed)
+    return read_rows(config.data, spaces, needs_rewards, log.warning, say=log.info, elapsed=elapsed, features=features)

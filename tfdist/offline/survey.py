@@ -63,7 +63,7 @@ class ColumnSurvey:
         self._ambiguous_date: ConfigError | None = None
         self._numbers_are_times = True
         self._currency = ""
-        self._currency_decimal_mark = "."
+        self._decimal_mark = "."
 
     def add(self, chunk: TableChunk, column: str) -> None:
         """Updates the column's statistics with a chunk of rows. `column` is the column's name in that chunk."""
@@ -106,9 +106,10 @@ class ColumnSurvey:
                 self._add_numbers(chunk, chunk.numbers(self._column))
             except ConfigError as error:
                 self._faults["number"] = error
-        if not self._currency and self._column in chunk.currencies:
-            self._currency = chunk.currencies[self._column]
-            self._currency_decimal_mark = chunk.decimal_mark(self._column)
+        self._currency = self._currency or chunk.currencies.get(self._column, "")
+        is_one_number = "number" not in self._faults and self.numbers.width == 1
+        if is_one_number and (self._currency or re.search("[.,]", "".join(texts))):
+            self._decimal_mark = chunk.decimal_mark(self._column)
         if (is_other := ~np.isin(kinds, ("gap", "time"))).any():
             row = int(np.argmax(is_other))
             self._note_fault("time", chunk, row, f"expected a date or a time, but got {texts[positions[row]]!r:.80}")
@@ -186,7 +187,7 @@ class ColumnSurvey:
         kind = self.kind()
         if kind == "number":
             means = tuple(self.numbers.means.tolist())
-            return NumberFeature(self.name, means, self.numbers.has_gaps, self._currency, self._currency_decimal_mark)
+            return NumberFeature(self.name, means, self.numbers.has_gaps, self._currency, self._decimal_mark)
         if kind == "time":
             return self._time_feature()
         return self._text_feature()

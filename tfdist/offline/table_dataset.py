@@ -68,6 +68,7 @@ class TableDataset:
     def __init__(self, settings: DataSettings, elapsed: str | None = None) -> None:
         self._settings = settings
         self._elapsed = elapsed
+        self.features: list[str] = []
         self._found: dict[str, list[str]] = {}
         self._skipped_files: list[Path] = []
         self._possible_times: list[str] | None = None
@@ -143,9 +144,8 @@ class TableDataset:
         surveys = [survey.ColumnSurvey(name, name in categories, self._settings.day_first) for name in names]
         rows = self._rows_to_survey(names)
         for part in self._parts:
+            part.roles.features = features
             own = part.roles.require("observation") if features else []
-            # The keys of JSON objects may come in any order.
-            own = list(features) if set(own) == set(features) else own
             own += part.roles.require("action") if actions else []
             if len(own) != len(names):
                 raise ConfigError(
@@ -167,6 +167,7 @@ class TableDataset:
         return min(max(_SURVEYED_CELLS // widest, 1), CHUNK_ROWS)
 
     def rows(self, spaces: Spaces, tally: Tally, needs_rewards: bool, is_scoring: bool) -> Iterator[Rows]:
+        self._refuse_unused_categories(spaces)
         decoded = (
             pair for part in self._parts for pair in self._decode(part, spaces, tally, needs_rewards, is_scoring)
         )
@@ -177,10 +178,22 @@ class TableDataset:
             else:
                 yield from link_streams(chunks)
 
+    def _refuse_unused_categories(self, spaces: Spaces) -> None:
+        """Raises ConfigError if `data.categories` names a column that `spaces` take as numbers or times."""
+        others = [feature.name for feature in features_of(spaces.observation.space) if feature.kind != "text"]
+        takes_only_numbers = not has_encoding(spaces.observation.space) and not has_encoding(spaces.action.space)
+        for name in map(column_key, self._settings.categories):
+            if takes_only_numbers or name in others:
+                raise ConfigError(
+                    f"data.categories: the policy's spaces are already fixed, and in them {name} is no category. "
+                    "Unset it, or start a new run with no env, spaces or warm start."
+                )
+
     def _decode(
         self, part: _Part, spaces: Spaces, tally: Tally, needs_rewards: bool, is_scoring: bool
     ) -> Iterator[tuple[bool, Rows]]:
         """Yields a table's transitions in chunks, each with a flag that says if the table has next observations."""
+        part.roles.features = self.features
         decoder = RowDecoder(
             part.roles,
             spaces,
@@ -190,9 +203,7 @@ class TableDataset:
             is_record=self._is_encoded_record(part.table, spaces),
             elapsed=self._elapsed,
         )
-        first_features = self._found.get("observation", [])
-        if set(first_features) == set(decoder.found.get("observation", [None])):
-            decoder.found["observation"] = first_features
+        self.features = self.features or decoder.found.get("observation", [])
         self._found = decoder.found | self._found
         columns = list(itertools.chain(*decoder.found.values()))
         size = chunk_rows(spaces)
