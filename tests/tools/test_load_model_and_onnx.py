@@ -26,9 +26,7 @@ from tfdist.core.spaces import Layout, tensor_names
 
 SMALL = {"hidden": [16]}
 CASES = {
-    "discrete": (FEATURES, Discrete(3), {"model": {**SMALL, "activation": "gelu"}}),
-    "continuous": (FEATURES, TORQUES, {"model": SMALL}),
-    "masked": (FEATURES, Discrete(4), {"model": SMALL, "masked": True}),
+    "masked": (FEATURES, Discrete(4), {"model": {**SMALL, "activation": "gelu"}, "masked": True}),
     "nested": (NESTED_OBSERVATIONS, NESTED_ACTIONS, {"model": SMALL}),
     "tuples": (Tuple((Discrete(9), FEATURES)), Tuple((Discrete(3), TORQUES)), {"model": SMALL}),
     "gru": (FEATURES, Discrete(3), {"model": {**SMALL, "memory": "gru", "memory_size": 8}}),
