@@ -276,6 +276,18 @@ def test_a_call_that_was_given_up_does_not_take_a_lane_back(rig):
     assert len(rig.wait_for(rig.open_round().take)) == LANES
 
 
+def test_a_run_that_ends_while_it_samples_leaves_no_held_version_to_the_next_run(rig):
+    with rig.coordinator.changing():
+        for _ in range(3):
+            rig.coordinator.scheduler.open_round(REQUEST, hold_version=True)
+    rig.wait_for_starts(LANES)
+    rig.coordinator.stop_sampling()
+    rig.coordinator.close()
+    weights = rig.coordinator.weights
+    weights.publish(Snapshot.pack("next session", 0, ["w"], [np.zeros(3)]))
+    assert weights.read(weights.hold()).session == "next session"
+
+
 def test_large_assignments_are_spread_over_several_replies():
     lock = threading.RLock()
     call = ReportCall(lock)

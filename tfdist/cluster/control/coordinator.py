@@ -288,6 +288,7 @@ class Coordinator:
     def close(self) -> None:
         with self.changing():
             self._closed = True
+            self.scheduler.close()
             self._member_left.notify_all()
             for call in self.report_calls.open:
                 call.close()

@@ -93,6 +93,15 @@ class Scheduler:
         for round in list(self.rounds):
             self.close_round(round)
 
+    def close(self) -> None:
+        """Gives up all work, even jobs under way, so that the cluster's next run finds no version of this one held."""
+        rounds = {*self.rounds, *(job.queue for job in self._all_jobs() if isinstance(job.queue, Round))}
+        self.stream = None
+        self.rounds.clear()
+        self._jobs.clear()
+        for round in rounds:
+            self._release_version(round)
+
     def _conditions(self, request: BatchRequest) -> Conditions:
         return Conditions(self.env_state, request.arguments(), request.opponents())
 
