@@ -23,6 +23,7 @@ CHEAP = EnvTiming(cpu_seconds=3e-5, waiting_seconds=0)
 BUSY = EnvTiming(cpu_seconds=2e-3, waiting_seconds=0)
 WAITING = EnvTiming(cpu_seconds=1e-4, waiting_seconds=1e-2)
 DRAWING = WAITING.model_copy(update={"uses_global_generators": True})
+LARGE = WAITING.model_copy(update={"env_bytes": 2**30})
 
 
 def placements(timing, machine, **settings):
@@ -50,6 +51,8 @@ def placements(timing, machine, **settings):
         (WAITING, Machine(2, memory=300 * 2**20), {}, 4, 1),
         (WAITING, Machine(2, threads=256), {}, 8, 1),
         (WAITING, Machine(2, memory=0), {}, 1, 1),
+        (LARGE, Machine(2, memory=25 * 2**30), {}, 16, 8),
+        (LARGE, Machine(2, memory=24 * 2**30 + 150 * 2**20), {}, 4, 1),
         (DRAWING, Machine(2), {"algorithm": "dqn"}, 16, 8),
         (DRAWING, Machine(2), {}, 2, 1),
         (None, Machine(2), {}, 2, 1),

@@ -6,6 +6,7 @@ The copy is closed afterwards, and never trains. So an env that keeps state acro
 from __future__ import annotations
 
 import contextlib
+import gc
 import math
 import time
 from collections.abc import Sequence
@@ -42,7 +43,9 @@ class EnvTiming(pydantic.BaseModel, frozen=True):
     import_seconds: float = 0.0
     """The CPU time that a new process needs to import the env's code."""
     process_bytes: int = 0
-    """The memory that a process gains by importing the env's code and making one env."""
+    """The memory that a process needs for the env once, however many copies it makes, as for the env's code."""
+    env_bytes: int = 0
+    """The memory that each copy of the env needs beyond that."""
     spaces: Any = None
     """The env's spaces, as JSON data."""
     attributes: frozenset[str] = frozenset()
@@ -52,7 +55,10 @@ class EnvTiming(pydantic.BaseModel, frozen=True):
 def main(
     argument: tuple[PackedEnv, Sequence[WorkerSetup]], process: SupervisorLink, cleanup: contextlib.ExitStack
 ) -> None:
-    """Times the one env of each `WorkerSetup` in turn, and sends the parent an `EnvTiming` of the slowest."""
+    """Times the one env of each `WorkerSetup` in turn, and sends the parent an `EnvTiming` of the slowest.
+
+    That is sent twice. Only closing the env shows which memory is its own, but a simulator may crash as it closes.
+    """
     packed, setups = argument
     first = setups[0]
     watchdog = ProcessWatchdog(process, first.env_timeout_seconds, first.close_timeout_seconds)
@@ -69,6 +75,7 @@ def main(
 
     worker = cleanup.enter_context(contextlib.closing(Worker(find_env, lambda _: watchdog, lambda _: None)))
     costs = []
+    most_memory = memory_before
     attributes = []
     uses_global_generators = False
     for setup in setups:
@@ -76,6 +83,7 @@ def main(
         stop_on_sigterm()
         attributes.append(worker.settable_attributes())
         costs.append(_time_steps(worker.pools[0]))
+        most_memory = max(most_memory, own_memory())
         uses_global_generators |= generators.have_changed()
     cpu_seconds, waiting_seconds = max(costs, key=sum)
     timing = EnvTiming(
@@ -83,10 +91,16 @@ def main(
         waiting_seconds=waiting_seconds,
         uses_global_generators=uses_global_generators,
         import_seconds=import_seconds,
-        process_bytes=max(own_memory() - memory_before, 0),
+        process_bytes=most_memory - memory_before,
         spaces=worker.spaces.to_json(),
         attributes=frozenset(set.intersection(*attributes)),
     )
+    process.send(timing.model_dump(mode="json"))
+
+    worker.close()
+    gc.collect()
+    env_bytes = max(most_memory - max(own_memory(), memory_before), 0)
+    timing = timing.model_copy(update={"process_bytes": timing.process_bytes - env_bytes, "env_bytes": env_bytes})
     process.send(timing.model_dump(mode="json"))
 
 

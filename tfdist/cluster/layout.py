@@ -71,7 +71,7 @@ def choose_layout(config: Config, usual: Placement, timing: EnvTiming | None, ma
         )
     step_seconds = timing.cpu_seconds + timing.waiting_seconds
     waits = timing.waiting_seconds > timing.cpu_seconds + _acting_seconds(config, timing)
-    room = _room_for_processes(config, timing, machine)
+    room = _room_for_processes(config, sum(usual.envs[task] for task in usual.local), timing, machine)
     counts = _worker_counts(config, usual)
     wanted = _workers_that_pay(config, usual.training_envs, timing, machine.cores, waits)
     worthwhile = [count for count in counts if waits or count <= machine.cores]
@@ -117,12 +117,12 @@ def _workers_that_pay(config: Config, envs: int, timing: EnvTiming, cores: int, 
     return max(min(to_fill_cores, for_reports, for_starting), for_a_large_policy)
 
 
-def _room_for_processes(config: Config, timing: EnvTiming, machine: Machine) -> int:
-    """Returns how many processes with envs fit in half of the spare memory, and within the limit on threads."""
+def _room_for_processes(config: Config, envs: int, timing: EnvTiming, machine: Machine) -> int:
+    """Returns how many processes fit beside `envs` envs, in half of the spare memory, and in the limit on threads."""
     limits = [MAX_TASKS // 2]
     if machine.memory is not None:
         each = timing.process_bytes + (_FORK_BYTES if forks(config.start_method) else _EXEC_BYTES)
-        limits.append(machine.memory // 2 // each)
+        limits.append(min(machine.memory // 2, machine.memory - envs * timing.env_bytes) // each)
     if machine.threads is not None:
         limits.append(machine.threads // _THREADS_PER_PROCESS)
     return max(min(limits), 1)

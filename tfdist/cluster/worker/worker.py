@@ -136,6 +136,7 @@ class Worker:
     def close(self) -> None:
         envs = self._envs
         self._envs = None
+        self.pools = []
         if envs:
             envs.close()
 
