@@ -1,5 +1,6 @@
 """Asks Kubernetes about the chief's Job, so that other pods can tell a Pending chief from one that has ended."""
 
+import http.client
 import json
 import os
 import ssl
@@ -33,7 +34,7 @@ def state_of_chief_job() -> JobState | None:
         request = urllib.request.Request(url, headers={"Authorization": f"Bearer {token}"})
         with opener.open(request, timeout=_CALL_SECONDS) as reply:
             conditions = json.load(reply).get("status", {}).get("conditions", [])
-    except (OSError, KeyError, ValueError):
+    except (OSError, http.client.HTTPException, KeyError, ValueError):
         return None
     holding = {condition["type"] for condition in conditions if condition["status"] == "True"}
     return "failed" if holding & {"Failed", "FailureTarget"} else "complete" if "Complete" in holding else "active"
