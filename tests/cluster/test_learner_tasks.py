@@ -1,6 +1,8 @@
 """`cluster.learner`: processes that share each update, and are replaced when they are lost."""
 
+import contextlib
 import json
+import logging
 import os
 import signal
 import sys
@@ -8,15 +10,22 @@ import sys
 import numpy as np
 import pytest
 from network import Network
-from processes import free_address, status_of, tfdist_command
+from processes import free_address, is_alive, status_of, tfdist_command, wait_until
 
 import tfdist
 from tfdist.cli import main
+from tfdist.cluster.control.coordinator import Coordinator
+from tfdist.cluster.control.membership import ClusterIdentity
+from tfdist.cluster.control.plan import RunPlan
+from tfdist.cluster.processes.child import Exit
+from tfdist.cluster.processes.interrupts import Interrupts
+from tfdist.cluster.spec import place
 from tfdist.store.checkpoints import read_latest
+from tfdist.training.loop import run_training
 
 SETTINGS = {
     "env": "toys:Drowsy",
-    "algorithm": {"batch_steps": 64, "unroll_steps": 16, "minibatch_steps": 32, "epochs": 8, "target_kl": 0.01},
+    "algorithm": {"batch_steps": 64, "unroll_steps": 16, "minibatch_steps": 32, "epochs": 4, "target_kl": 0.01},
     "model": {"hidden": [8]},
     "evaluation": False,
     "inference": "tensorflow",
@@ -30,27 +39,45 @@ def weights_of(directory):
     return np.concatenate([array.ravel() for array in tfdist.load_policy(directory)._snapshot.weights])
 
 
+class Saboteur(tfdist.Callback):
+    """Kills one learner after the first update, and freezes the other after the second."""
+
+    def __init__(self, directory):
+        self.directory = directory
+
+    def learners(self):
+        tasks = status_of(self.directory)["tasks"]
+        return {task["index"]: task["pid"] for task in tasks if task["job"] == "learner" and is_alive(task["pid"])}
+
+    def on_update(self, update):
+        if update.policy_version <= 2:
+            rank = update.policy_version - 1
+            pid = wait_until(lambda: self.learners().get(rank), "the status to list the learner")
+            os.kill(pid, [signal.SIGKILL, signal.SIGSTOP][rank])
+
+
 def test_a_killed_and_a_frozen_learner_leave_the_weights_of_an_undisturbed_run(tmp_path):
-    config = {**SETTINGS, **OPEN, "steps": STEPS, "cluster": {"learner": [free_address(), free_address()]}}
-    (tmp_path / "run.json").write_text(json.dumps(config))
+    cluster = {"learner": [free_address(), free_address()]}
+    config = tfdist.Config(**SETTINGS, **OPEN, steps=64 * 3, cluster=cluster, directory=tmp_path / "run")
+    saboteur = Saboteur(config.directory)
+    result = run_training(config, [saboteur], start_loopback_tasks=True)
+    assert (tmp_path / "run/logs/chief.log").read_text().count("will repeat the update") == 2
+    assert saboteur.learners() == {}
+    calm = tfdist.train(SETTINGS, steps=64 * 3, workers=0, learners=2, directory=tmp_path / "calm")
+    assert result.weights_sha256 == calm.weights_sha256
 
-    def learner_once_training_goes_on(rank):
-        updates = status_of(tmp_path / "run").get("updates", 0)
-        command.until(lambda: status_of(tmp_path / "run").get("updates", 0) > updates, "it trained")
-        return next(task["pid"] for task in status_of(tmp_path / "run")["tasks"] if task["name"] == f"learner-{rank}")
 
-    with tfdist_command("train", "run.json", "directory=run", folder=tmp_path) as command:
-        os.kill(learner_once_training_goes_on(0), signal.SIGKILL)
-        command.until(lambda: command.output.count("will repeat the update") == 1, "it noticed the kill")
-        command.until(lambda: status_of(tmp_path / "run")["waiting_for"], "it waited")
-        os.kill(learner_once_training_goes_on(1), signal.SIGSTOP)
-        assert command.succeeds().count("will repeat the update") == 2
-        command.leaves_nothing()
-    (tmp_path / "calm.json").write_text(json.dumps(config))
-    with tfdist_command("train", "calm.json", "directory=calm", folder=tmp_path) as command:
-        assert "will repeat" not in command.succeeds()
-    hashes = {json.loads((tmp_path / name / "summary.json").read_text())["weights_sha256"] for name in ("run", "calm")}
-    assert len(hashes) == 1
+def test_a_workers_error_leaves_the_update_to_the_chief_so_that_it_can_save(tf):
+    from tfdist.cluster.learners.processes import ProcessLearners
+    from tfdist.policy.sharding import LearnersGone
+
+    config = tfdist.Config(**SETTINGS, **OPEN, cluster={"chief": "a:1", "learner": ["b:1", "c:1"]})
+    log = logging.getLogger()
+    coordinator = Coordinator(RunPlan(config, place(config), 0, "session"), ClusterIdentity("run", "secret"), None, log)
+    coordinator.membership.note_exit(Exit("worker-0", 1, "failed", "its env raised"))
+    with contextlib.closing(Interrupts()) as interrupts, pytest.raises(LearnersGone):
+        ProcessLearners(coordinator, interrupts, log).run(None, [])
+    assert isinstance(coordinator.membership.failure, tfdist.EnvError)
 
 
 @pytest.mark.parametrize("is_stopped", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["stopped", "given up"])

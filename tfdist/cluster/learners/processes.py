@@ -20,7 +20,7 @@ from tfdist.cluster.learners.sessions import Function, LearnerSession, session_c
 from tfdist.cluster.processes.interrupts import Interrupts
 from tfdist.cluster.ps.variables import bypass_proxy
 from tfdist.config.values import split_address
-from tfdist.core.errors import ClusterError, ConfigError, one_line
+from tfdist.core.errors import ClusterError, ConfigError, TfdistError, one_line
 from tfdist.core.threads import holding_exit
 from tfdist.envs.pool import CRASH_LOOP
 from tfdist.policy.sharding import LearnersGone
@@ -52,7 +52,7 @@ class ProcessLearners:
     def run(self, function: Function, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         try:
             return self._try_until_done(function, arrays)
-        except ClusterError as error:
+        except TfdistError as error:  # the learners have failed, or the run has, as by an env's error
             with self._coordinator.changing():
                 self._coordinator.membership.fail(error)  # the next wait raises it, once the update is whole
             raise LearnersGone from error
