@@ -14,7 +14,7 @@ from tfdist.cluster.processes.child import Exit, error_for
 from tfdist.cluster.processes.interrupts import Interrupts
 from tfdist.cluster.processes.supervised_tasks import make_scratch
 from tfdist.cluster.spec import Task
-from tfdist.cluster.task_start import OPEN_WARNING, Launch, start_tasks
+from tfdist.cluster.task_start import OPEN_WARNING, Launch, children_for, supervise
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire.calls import Unreachable
 from tfdist.cluster.wire.client import Client
@@ -46,17 +46,18 @@ def host(tasks: Sequence[Task], chief: str, config: Config) -> None:
             log.warning(OPEN_WARNING)
         while True:
             heartbeats = _Heartbeats([task.name for task in tasks], client, config.timeouts, log)
+            scratch = make_scratch()
             launch = partial(
                 Launch,
                 chief=chief,
                 host_id=heartbeats.host_id,
                 credentials=credentials,
                 health_port=health_port(),
-                scratch=make_scratch(),
+                scratch=scratch,
                 ps_host=split_address(chief)[0],
             )
-            launches = [launch(task=task) for task in tasks]
-            with contextlib.closing(start_tasks(launches, config, heartbeats.exits.put, log, logs=None)):
+            children = children_for([launch(task=task) for task in tasks], config.timeouts.close)
+            with contextlib.closing(supervise(children, scratch, config, heartbeats.exits.put, log, logs=None)):
                 try:
                     heartbeats.run()
                     return
@@ -87,7 +88,8 @@ class _Heartbeats:
         self._answered_at = time.monotonic()
         self._next_reminder = 0.0
         self._asked_at = -_ASKING_SECONDS
-        self._run_is_over = self.expects_more_runs = False
+        self._run_is_over = False
+        self.expects_more_runs = False
 
     def run(self) -> None:
         while True:

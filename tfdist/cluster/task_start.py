@@ -105,14 +105,6 @@ class Launch:
         return Connection(self.new_client(), self.host_id, task.name, task.job, index)
 
 
-def start_tasks(
-    launches: Sequence[Launch], config: Config, on_exit: Callable[[Exit], None], log: logging.Logger, logs: Path | None
-) -> SupervisedTasks:
-    """Starts a supervised process for each task. Each prints into a file in `logs`, or with None, to standard error."""
-    children = children_for(launches, config.timeouts.close)
-    return supervise(children, launches[0].scratch, config, on_exit, log, logs)
-
-
 def supervise(
     children: Sequence[Child],
     scratch: Path,
@@ -122,7 +114,7 @@ def supervise(
     logs: Path | None,
     on_message: Callable[[str, Any], None] = lambda name, message: None,
 ) -> SupervisedTasks:
-    """Starts a supervisor for `children`, with the run's start method and timeouts."""
+    """Starts a supervisor for `children`, which each print into a file in `logs`, or else to standard error."""
     return SupervisedTasks(
         children,
         on_exit,

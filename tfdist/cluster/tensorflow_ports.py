@@ -1,6 +1,7 @@
 """Restricts the port of a `tf.distribute.Server`, which listens on every interface and runs any graph."""
 
 import contextlib
+import ipaddress
 import os
 import socket
 import sys
@@ -24,6 +25,13 @@ def shut_port(port: int) -> None:
             "TensorFlow's port cannot be shut on this system; use Linux or WSL2, or set security.open=true"
         )
     _drop_connections(port)
+
+
+def restrict_open_port(task: str, hosts: tuple[str, ...], port: int) -> list[str]:
+    """Holds the port of an open cluster's task to loopback, if all its `hosts` are there. Returns any warnings."""
+    if all(ipaddress.ip_address(host).is_loopback for host in hosts) and not hold_to_loopback(port):
+        return [f"this system cannot hold {task} to loopback, so block its port {port}."]
+    return []
 
 
 def hold_to_loopback(port: int) -> bool:

@@ -4,17 +4,17 @@ import contextlib
 import json
 from typing import NoReturn
 
-from tfdist.cluster.processes.child import SupervisorLink
+from tfdist.cluster.processes.child import SupervisorLink, import_tensorflow_alone
 from tfdist.cluster.processes.resources import tune_tensorflow
 from tfdist.cluster.ps.variables import bypass_proxy
 from tfdist.cluster.task_start import Launch
-from tfdist.cluster.tensorflow_ports import hold_to_loopback
+from tfdist.cluster.tensorflow_ports import restrict_open_port
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.cluster.wire import server
 from tfdist.cluster.wire.calls import Forgotten
 from tfdist.config.values import split_address
 from tfdist.core.errors import EnvCrash
-from tfdist.core.quiet import hide_from_tensorflow, import_tensorflow, silenced
+from tfdist.core.quiet import silenced
 
 GROUP_LEADER = "/job:learner/replica:0/task:0"
 
@@ -22,8 +22,7 @@ GROUP_LEADER = "/job:learner/replica:0/task:0"
 def main(launch: Launch, process: SupervisorLink, cleanup: contextlib.ExitStack) -> None:
     """Serves the chief until that forgets this process. A server cannot start afresh, so the process then ends."""
     tune_tensorflow()
-    hide_from_tensorflow()
-    tf = import_tensorflow()
+    tf = import_tensorflow_alone()
     connection = launch.connect()
 
     def serve(welcome: pb.Welcome) -> NoReturn:
@@ -38,9 +37,8 @@ def main(launch: Launch, process: SupervisorLink, cleanup: contextlib.ExitStack)
             own = tf.distribute.Server(
                 {"learner": addresses}, "learner", launch.task.index, "grpc", config, start=False
             )
-            is_exposed = server.are_loopback(server.listen_hosts(host)) and not hold_to_loopback(port)
+            warnings = restrict_open_port(launch.task.name, server.listen_hosts(host), port)
             own.start()
-        warnings = [f"this system cannot hold {launch.task.name} to loopback, so block its port {port}."] * is_exposed
         with contextlib.suppress(Forgotten):
             connection.idle(welcome, warnings)
         raise EnvCrash("has ended, since the learners must start afresh")

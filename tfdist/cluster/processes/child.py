@@ -27,8 +27,10 @@ import numpy as np
 from tfdist.cluster.processes.interrupts import is_debugger_quit
 from tfdist.config.values import import_object
 from tfdist.core.errors import ClusterError, ConfigError, EnvCrash, EnvError, TfdistError
+from tfdist.core.quiet import hide_from_tensorflow, import_tensorflow
 
 _PR_SET_PDEATHSIG = 1
+_EAGER_KERAS = ("keras.src.optimizers", "tf_keras.src.optimizers")  # TensorFlow imports these if it can
 
 Kind = Literal["crashed", "failed", "unfit", "lost"]
 """Says how a process has ended: `crashed` (it is restarted), `failed` (an error that would recur), `unfit` (an error in
@@ -169,6 +171,12 @@ def _classify(error: BaseException) -> tuple[Kind, str]:
 def _exit_code(error: BaseException) -> int:
     cause = error.__cause__ or error
     return (cause.code or 0) if isinstance(cause, SystemExit) and isinstance(cause.code, int | None) else 1
+
+
+def import_tensorflow_alone() -> Any:
+    """Imports TensorFlow without Keras, which would take seconds more. An env that uses Keras can still import it."""
+    hide_from_tensorflow(*_EAGER_KERAS)
+    return import_tensorflow()
 
 
 def stop_on_sigterm() -> None:

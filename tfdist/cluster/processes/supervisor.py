@@ -26,9 +26,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from tfdist.cluster.processes import child as child_module
-from tfdist.cluster.processes.child import Child, Exit, Kind, ProcessState, open_log
+from tfdist.cluster.processes.child import Child, Exit, Kind, ProcessState, import_tensorflow_alone, open_log
 from tfdist.cluster.processes.resources import allow_open_files
-from tfdist.core.quiet import hide_from_tensorflow, import_tensorflow
 
 SIGKILL = getattr(signal, "SIGKILL", signal.SIGTERM)
 
@@ -37,8 +36,6 @@ _STOPPING_POLL_SECONDS = 0.02
 _HEARTBEAT_SECONDS = 0.5
 _RESTART_SECONDS = 0.2
 _MOST_FRAMES = 8
-# TensorFlow imports these if it can, which loads all of Keras and takes seconds. An env that uses Keras loads it.
-_EAGER_KERAS = ("keras.src.optimizers", "tf_keras.src.optimizers")
 
 MAX_LOG_BYTES = 4 * 2**20
 NEW_CHILDREN = b"+"
@@ -292,8 +289,7 @@ class _Supervisor:
 
 def _import_for_children() -> None:
     gc.disable()
-    hide_from_tensorflow(*_EAGER_KERAS)
-    import_tensorflow()
+    import_tensorflow_alone()
     with contextlib.suppress(ImportError):
         importlib.import_module("ai_edge_litert.interpreter")
     gc.freeze()

@@ -15,7 +15,7 @@ from tfdist.cluster.processes.child import SupervisorLink
 from tfdist.cluster.processes.resources import allow_open_files
 from tfdist.cluster.ps.variables import SessionVariables
 from tfdist.cluster.task_start import Launch
-from tfdist.cluster.tensorflow_ports import hold_to_loopback, shut_port
+from tfdist.cluster.tensorflow_ports import restrict_open_port, shut_port
 from tfdist.cluster.wire import ps_pb2, server
 from tfdist.cluster.wire.calls import MAX_LANES, PS
 from tfdist.config.values import split_address
@@ -29,13 +29,12 @@ def main(launch: Launch, process: SupervisorLink, cleanup: contextlib.ExitStack)
     host, port = split_address(launch.task.address) if launch.task.address else ("", 0)
     hosts = server.listen_hosts(host) if host else launch.ps_listen_hosts
     allow_open_files(3 * MAX_LANES)
-    warnings = []
+    warnings: list[str] = []
     if launch.credentials.is_open:
         server.refuse_taken_port(server.EVERY_INTERFACE, port, "ps")
 
         def restrict(port: int) -> None:
-            if server.are_loopback(hosts) and not hold_to_loopback(port):
-                warnings.append(f"this system cannot hold {launch.task.name} to loopback, so block its port {port}.")
+            warnings.extend(restrict_open_port(launch.task.name, hosts, port))
 
         tensorflow_server = _start_tensorflow_server(launch.task.index, port, restrict)
         port = _port_of(tensorflow_server)

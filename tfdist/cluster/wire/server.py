@@ -218,10 +218,6 @@ def is_every_interface(host: str) -> bool:
     return ipaddress.ip_address(host).is_unspecified
 
 
-def are_loopback(hosts: tuple[str, ...]) -> bool:
-    return all(ipaddress.ip_address(host).is_loopback for host in hosts)
-
-
 def local_host(hosts: tuple[str, ...]) -> str:
     """Returns the address at which a process on this machine reaches a server that listens on `hosts`."""
     return LOOPBACK if is_every_interface(hosts[0]) else hosts[0]
