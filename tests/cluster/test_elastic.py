@@ -68,7 +68,7 @@ def run(tmp_path_factory, tf):
     (folder / "camera.py").write_text(SIMULATOR)
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
-        settings = {"workers": 1, "envs_per_worker": 2, "directory": folder / "run", "timeouts": {"lease": 15}}
+        settings = {"workers": 1, "envs_per_worker": 2, "directory": folder / "run", "timeouts": {"lease": 9}}
         with tfdist.Chief(env="camera:Camera", model=Large(), **settings) as chief, ThreadPoolExecutor(1) as thread:
             run = SimpleNamespace(chief=chief, folder=folder, log=(folder / "run/logs/chief.log").read_text)
             run.ask = lambda: thread.submit(lambda: next(chief.batches(batch_steps=64, unroll_steps=16)))
@@ -238,7 +238,7 @@ def test_a_report_that_is_sent_again_counts_once(run, new_log):
     again = run.ask()
     assert impostor.send(report).assignments[0].id != report.assignment
     assert (again.result().rewards > 0).all(), "it fell silent, so its lease ran out"
-    assert "has been silent for 15 s (timeouts.lease), so its work moves to the others; at most 32 steps" in new_log()
+    assert "has been silent for 9 s (timeouts.lease), so its work moves to the others; at most 32 steps" in new_log()
 
 
 @pytest.mark.parametrize("size", [1000, pytest.param(MAX_MESSAGE_BYTES + 1, marks=pytest.mark.slow)])

@@ -8,9 +8,10 @@ import sys
 import pytest
 import toys
 from in_process import code_in
-from processes import ROOT, Command, free_address, rows, status_of, tfdist_command
+from processes import ROOT, Command, free_address, rows, tfdist_command
 
 import tfdist
+from tfdist.training.loop import run_training
 
 SETTINGS = {
     "env": "toys:Noisy",
@@ -118,15 +119,17 @@ def test_a_stock_server_is_refused_unless_the_cluster_is_open(folder, stock_serv
         tfdist.train(live, cluster=stock_server, xla=False, inference="tensorflow", directory=folder / "closed")
 
 
-def test_plain_tensorflow_reads_the_ps_of_an_open_cluster_as_the_docs_say(tmp_path, tf):
-    address = free_address()
-    words = [f"cluster.ps={address}", "security.open=true", "workers=1", "steps=1e9", "evaluation=false", "xla=false"]
-    with tfdist_command(
-        "train", "env=toys:Match", *words, "inference=tensorflow", "directory=run", folder=tmp_path
-    ) as command:
-        command.until(lambda: status_of(tmp_path / "run").get("policy_version", 0) >= 2, "version 1 was on the ps")
-        names = {}
-        exec(code_in("docs/formats.md", "VarHandleOp").replace("localhost:2223", address), names)
+def test_plain_tensorflow_reads_the_ps_of_an_open_cluster_as_the_docs_say(tmp_path):
+    address, names = free_address(), {}
+
+    class Reader(tfdist.Callback):
+        def on_update(self, update):
+            if update.policy_version == 2:  # so version 1 has sampled a batch
+                exec(code_in("docs/formats.md", "VarHandleOp").replace("localhost:2223", address), names)
+
+    settings = SETTINGS | {"env": "toys:Match", "steps": 240, "evaluation": False, "workers": 1}
+    config = tfdist.Config(**settings, cluster={"ps": address}, security={"open": True}, directory=tmp_path)
+    run_training(config, [Reader()], start_loopback_tasks=True)
     assert names["header"]["version"] >= 1
     assert [array.shape for array in names["weights"].values()][:2] == [(1, 64), (64,)]
-    assert "security.open is set" in command.output
+    assert "security.open is set" in (tmp_path / "logs/chief.log").read_text()

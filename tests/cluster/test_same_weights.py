@@ -42,14 +42,13 @@ def train(tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", QUICK, ids="-".join)
-def test_the_weights_are_the_same_on_0_1_or_3_workers(train, case):
-    assert len({train(workers, *case).weights_sha256 for workers in (0, 1, 3)}) == 1
+def test_the_weights_are_the_same_on_0_or_3_workers(train, case):
+    """With 0, one worker has all the envs."""
+    assert train(0, *case).weights_sha256 == train(3, *case).weights_sha256
 
 
-def test_with_nothing_set_the_weights_are_the_same_on_0_1_or_3_workers(train):
-    results = [
-        train(workers, "ppo", "lock-step", "tensorflow", envs=None, max_policy_lag=None) for workers in (0, 1, 3)
-    ]
+def test_with_nothing_set_the_weights_are_the_same_on_0_or_3_workers(train):
+    results = [train(workers, "ppo", "lock-step", "tensorflow", envs=None, max_policy_lag=None) for workers in (0, 3)]
     assert len({result.weights_sha256 for result in results}) == 1
 
 
@@ -60,12 +59,12 @@ def test_every_case_gives_the_same_weights_on_up_to_8_workers(train, case):
 
 
 def test_env_threads_give_the_same_weights(train):
-    plain = train(1, *QUICK[0]).weights_sha256
+    plain = train(0, *QUICK[0]).weights_sha256
     assert train(3, *QUICK[0], env_threads=True).weights_sha256 == plain
 
 
 def test_another_seed_gives_other_weights(train):
-    assert train(3, *QUICK[0], seed=1).weights_sha256 != train(1, *QUICK[0]).weights_sha256
+    assert train(0, *QUICK[0], seed=1).weights_sha256 != train(0, *QUICK[0]).weights_sha256
 
 
 def test_the_runs_of_one_cluster_have_the_same_processes(train):
@@ -87,7 +86,7 @@ def test_workers_on_other_hosts_give_the_same_weights(train, workers, tmp_path):
         for index, host in enumerate("ab"):
             words = [*task, "worker", "--index", index] if workers else [*task[:3], "worker", "chief:2222"]
             commands.append(network.start(host, words))
-        expected = train(1, *QUICK[0]).weights_sha256
+        expected = train(0, *QUICK[0]).weights_sha256
         for command in commands:
             command.succeeds()
     assert json.loads((tmp_path / "run/summary.json").read_text())["weights_sha256"] == expected
