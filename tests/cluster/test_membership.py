@@ -152,6 +152,13 @@ def test_a_worker_that_is_slow_to_make_its_envs_is_not_a_missing_one():
     assert (run.membership.failure, run.coordinator.deadlines.waiting_for) == (None, "the envs of worker-0")
 
 
+def test_a_worker_is_not_missed_while_it_waits_for_the_chiefs_networks():
+    run = Run(envs=2, workers=1)
+    run.join("worker-0")
+    run.wait(61, needs_spaces=False)
+    assert ("going on without" in run.said, run.coordinator.deadlines.waiting_for) == (False, "")
+
+
 def test_a_ps_that_the_chief_cannot_know_of_is_refused_by_name():
     with pytest.raises(Refused, match=r"ps-3: .*cluster\.ps"):
         Run(cluster=LISTED).join("ps-3", "host", job="ps")

@@ -276,7 +276,7 @@ class Coordinator:
         with self.changing():
             self.membership.pass_time(seconds)
             needs_spaces = self.plan.config.source.has_envs and not (self._env_spaces or self.programs)
-            self.deadlines.pass_time(seconds, needs_spaces, lost_servers)
+            self.deadlines.pass_time(seconds, needs_spaces, self.programs is not None, lost_servers)
 
     def fail(self, where: str, error: BaseException) -> None:
         """Ends the run because of an unexpected error in one of the chief's threads."""

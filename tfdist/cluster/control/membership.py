@@ -346,7 +346,7 @@ class Deadlines:
         self._membership = membership
         self._waited: dict[str, float] = {}
 
-    def pass_time(self, seconds: float, needs_spaces: bool, lost_servers: Sequence[str]) -> None:
+    def pass_time(self, seconds: float, needs_spaces: bool, has_programs: bool, lost_servers: Sequence[str]) -> None:
         """Adds `seconds` to each wait for absent tasks, and acts on any timeout.
 
         `lost_servers` names the parameter servers, if none of them can be reached.
@@ -358,8 +358,8 @@ class Deadlines:
         if (needs_spaces or scheduler.needs_workers) and not members.present("worker"):
             absent["worker"] = members.awaited("worker") or ["a worker"]
         elif (scheduler.rounds or membership.plan.config.envs) and not membership.has_assembled():
-            awaited = membership.awaited_workers()  # making the first envs has its own deadline
-            absent[_LAST_WORKERS] = [name for name in awaited if not (needs_spaces and name in members.by_name)]
+            awaited = membership.awaited_workers()  # one that has joined cannot be ready before the policies are built
+            absent[_LAST_WORKERS] = [name for name in awaited if has_programs or name not in members.by_name]
         if not scheduler.evaluations.is_empty and not members.present("evaluator"):
             absent["evaluator"] = members.awaited("evaluator") or ["an evaluator"]
         is_timing = membership.plan.placement.is_provisional  # then no task with envs has been started
