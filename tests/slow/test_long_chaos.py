@@ -1,12 +1,11 @@
-"""200 seeded faults over four kinds of run. None may hang, count a step twice, or lose over one checkpoint interval."""
+"""300 seeded faults over six kinds of run. None may hang, count a step twice, or lose over one checkpoint interval."""
 
-import itertools
 import random
 import subprocess
 
 import pandas as pd
 import pytest
-from chaos import BATCH, CARTPOLE, EVALUATE_EVERY, WITH_WORKERS, Cluster
+from chaos import CARTPOLE, DQN, EVALUATE_EVERY, LIVE, WITH_LEARNERS, WITH_WORKERS, Cluster
 from network import Network
 from processes import status_of
 
@@ -15,21 +14,15 @@ import tfdist
 pytestmark = pytest.mark.timeout(3600)
 EVALUATION = {"every_steps": EVALUATE_EVERY, "episodes": 2, "max_episode_steps": 50}
 WITH_EVALUATOR = {"evaluation": EVALUATION, "cluster": {**WITH_WORKERS, "evaluator": "evaluator:2222"}}
-DQN = {"name": "audited:AuditedDQN", "batch_steps": BATCH, "replay_steps": 20_000, "samples_per_insert": 4}
-OF_A_HOST = ["kill", "kill_at_start", "freeze", "partition"]
-OF_A_SUPERVISOR = ["kill_supervisor", "freeze_supervisor"]
 
 
 @pytest.fixture
 def suffering(tmp_path):
     """Starts a cluster, and puts it through 50 faults: each kind that applies to it, and then more at random."""
 
-    def start(config, seed):
-        cluster, choices = Cluster(network, tmp_path, config), random.Random(seed)
-        processes = [task["name"] for task in status_of(cluster.run)["tasks"] if task["job"] not in ("chief", "agent")]
-        supervising = cluster.tasks.keys() - {"service"} - ({"chief"} if "evaluator" in cluster.tasks else set())
-        kinds = [*itertools.product(OF_A_HOST, cluster.tasks), *itertools.product(OF_A_SUPERVISOR, sorted(supervising))]
-        kinds += [*itertools.product(["crash"], processes), ("fill_disk", "chief"), ("fill_disk", "chief")]
+    def start(config, seed, over_http=False):
+        cluster, choices = Cluster(network, tmp_path, config, over_http), random.Random(seed)
+        kinds = cluster.possible_faults()
         faults = kinds + choices.choices(kinds, k=50 - len(kinds))
         choices.shuffle(faults)
         cluster.suffer(faults)
@@ -64,10 +57,15 @@ def test_self_play_learns_to_win(suffering):
     )
 
 
-def test_a_gated_trainer_promotes_and_the_record_holds_nothing_twice(suffering, tmp_path):
-    spaces = {"observation_space": {"type": "Box", "low": -1, "high": 1, "shape": [4]}}
-    spaces["action_space"] = {"type": "Discrete", "n": 3}
-    cluster = suffering({**spaces, "algorithm": DQN, "deployment": "gated", "cluster": {"chief": "chief:2222"}}, seed=3)
+def test_learner_tasks_go_on_learning(suffering):
+    cluster = suffering(WITH_LEARNERS, seed=4)
+    cluster.finish(4096)
+    assert status_of(cluster.run)["mean_return"] >= 100, "a random policy gets 22"
+
+
+@pytest.mark.parametrize("over_http", [False, True], ids=["an agent", "tfdist serve"])
+def test_a_gated_trainer_promotes_and_the_record_holds_nothing_twice(suffering, tmp_path, over_http):
+    cluster = suffering(LIVE, seed=3, over_http=over_http)
     cluster.finish(4096)
     assert cluster.tasks["service"].process.poll() is None
     cluster.tasks["service"].kill()
