@@ -51,7 +51,7 @@ def test_check_finds_a_model_whose_output_is_not_a_number(capsys, tmp_path, monk
     model = "import keras\ndef make(): return keras.Sequential([keras.layers.Lambda(lambda x: (-1 - x[:, :2]) ** 0.5)])"
     (tmp_path / "rooted.py").write_text(model)
     monkeypatch.syspath_prepend(tmp_path)
-    assert main(["check", "env=CartPole-v1", "model=rooted:make", "workers=1", "evaluation=false", *BRIEF]) == 2
+    assert main(["check", "env=CartPole-v1", "model=rooted:make", "workers=0", "evaluation=false", *BRIEF]) == 2
     assert "first observation is NaN" in capsys.readouterr().err
 
 
@@ -103,6 +103,7 @@ def test_a_pin_with_no_trainer_says_so(tmp_path, capsys):
         (["worker", "localhost:1", "envs_per_worker=2"], "set the rest on the chief"),
         (["train", "env=X", "model=mine:make", "model.hidden=8"], "but the model is mine:make"),
         (["status", "nowhere"], "not a run directory"),
+        (["status", "runs/a", "runs/b"], "expected key=value"),
         (["evaluate", "nowhere"], "not a run directory"),
         (["plot", "nowhere"], "no metrics.jsonl"),
     ],

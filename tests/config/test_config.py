@@ -123,6 +123,17 @@ def test_later_sources_merge_into_the_file(saved):
     assert (config.model.hidden, config.seed, config.steps) == ((8, 8), 5, 10**6)
 
 
+def test_switching_a_section_on_keeps_its_settings():
+    written = {"env": "X", "evaluation": {"episodes": 50}, "self_play": {"keep": 3}}
+    config = load_config(written, ["evaluation=true"], {"self_play": True})
+    assert (config.evaluation.episodes, config.self_play.keep) == (50, 3)
+
+
+def test_an_override_of_one_item_does_not_replace_its_list():
+    with pytest.raises(tfdist.ConfigError, match=r"env_kwargs\.sizes is a list; give all of it"):
+        load_config({"env": "X", "env_kwargs": {"sizes": [1, 2]}}, ["env_kwargs.sizes.0=5"])
+
+
 plain_data = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),

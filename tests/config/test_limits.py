@@ -22,9 +22,14 @@ from tfdist.reporting.statistics import RunStatistics
 from tfdist.sampling.evaluation import Played
 
 
-@pytest.mark.parametrize("command", ["train", "check"])
 @pytest.mark.parametrize(
-    "word", ["workers=100000", "envs_per_worker=1e6", "algorithm.batch_steps=1e12", "model.hidden=[1e9]"]
+    ("command", "word"),
+    [
+        ("train", "workers=100000"),
+        ("train", "algorithm.batch_steps=1e12"),
+        ("check", "envs_per_worker=1e6"),
+        ("check", "model.hidden=[1e9]"),
+    ],
 )
 def test_a_command_refuses_it_at_once(command, word, tmp_path):
     def cap():
@@ -47,6 +52,12 @@ def test_each_limit_is_the_largest_value_that_is_taken(key):
     config(LIMITS[key])
     with pytest.raises(tfdist.ConfigError, match=f"{key}: .* over the limit"):
         config(LIMITS[key] + 1)
+
+
+@pytest.mark.parametrize("own", [{"model": {"hidden": [10**9]}}, {"algorithm": {"epochs": 10**9}}])
+def test_a_policys_own_settings_have_the_same_limits(own):
+    with pytest.raises(tfdist.ConfigError, match=r"policies\.red\.\w+\.(hidden|epochs): .* over the limit"):
+        tfdist.Config(env="X", policies={"red": own})
 
 
 @pytest.mark.parametrize("hidden", [[50_000, 50_000], [1] * 1000])

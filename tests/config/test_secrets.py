@@ -3,6 +3,7 @@
 import contextlib
 import json
 import zipfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,12 +11,15 @@ import toys
 from gymnasium.spaces import Dict, Discrete
 from hypothesis import given
 from hypothesis import strategies as st
+from in_process import pool_of
 
 import tfdist
+from tfdist.cli import main
 from tfdist.config.loading import load_config
 from tfdist.config.resuming import find_changes
 from tfdist.config.writing import plain
 from tfdist.envs.factories import EnvFactory
+from tfdist.envs.watchdog import close_or_warn
 from tfdist.reporting.log import printable
 from tfdist.store.directory import RunDirectory
 from tfdist.store.settings import StoredSettings, load_run_config
@@ -67,6 +71,12 @@ def arguments_given_to_the_env(config):
         {"command": f"simulator --api-key {SECRET}"},
         {"options": json.dumps({"password": SECRET})},
         {"key": f"9f2c7a1e{SECRET}"},
+        {"options": json.dumps({"password": f'a "long" {SECRET}'})},
+        {"options": json.dumps({"Authorization": f"Basic {SECRET}"})},
+        {"dsn": f"host=db password='two {SECRET}'"},
+        {"settings": f"[db]\npassword = {SECRET}\n"},
+        {"headers": [f"X-Api-Key: {SECRET}"]},
+        {"command": f"curl -H 'Authorization: Basic {SECRET}'"},
     ],
     ids=str,
 )
@@ -99,9 +109,25 @@ def test_harmless_values_come_back_as_they_were(tmp_path):
         "author": "Ann",
         "pass": "ball",
         "prompt": "say the password aloud",
+        "riddle": "Guess the secret: it is a fruit",
     }
     config = tfdist.Config(env="toys:Match", env_kwargs=kwargs)
     assert load_run_config(stored_run(tmp_path, config)).env_kwargs == kwargs
+
+
+@pytest.mark.parametrize(
+    ("written", "stored"),
+    [
+        ("postgres://${env:NAME}@db/games", "postgres://${env:NAME}@db/games"),
+        ("postgres://${env:NAME}:${env:WORD}@db", "postgres://${env:NAME}:${env:WORD}@db"),
+        ('{"Authorization": "Bearer ${env:WORD}"}', '{"Authorization": "Bearer ${env:WORD}"}'),
+        (f"postgres://${{env:NAME}}:{SECRET}@db", "postgres://${env:NAME}:<withheld>@db"),
+        (f"db://ann:{SECRET}@${{env:HOST}}/?mail=a@b", "db://ann:<withheld>@${env:HOST}/?mail=a@b"),
+    ],
+)
+def test_a_text_keeps_its_references_and_loses_its_literal_secrets(tmp_path, written, stored):
+    run = stored_run(tmp_path, tfdist.Config(env="toys:Match", env_kwargs={"url": written}))
+    assert StoredSettings.read(run).values["env_kwargs"] == {"url": stored}
 
 
 def test_a_part_of_a_space_may_have_any_name(tmp_path):
@@ -120,6 +146,51 @@ def test_a_mistyped_setting_does_not_echo_its_secret():
     with pytest.raises(tfdist.ConfigError, match="did you mean 'env_kwargs'") as raised:
         load_config({"env": "toys:Match"}, ["env_kwarg.api_key=mistyped-secret"])
     assert "mistyped-secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["train", "env=X", "env_kwargs={api_key: unseen-1, windy: no}"],
+        ["train", "env=X", "env_kwargs.password='unseen-2"],
+        ["train", "env=X", "security.token=unseen-3"],
+        ["train", "env=X", "security.tls_key=-----BEGIN PRIVATE KEY-----\nunseen-4"],
+        ["worker", "localhost:1", "env_kwargs.credentials.value=unseen-5"],
+        ["worker", "localhost:1", "env_kwargs.url=db://ann:unseen-6@db"],
+    ],
+    ids=lambda words: words[-1][:24],
+)
+def test_a_refused_argument_does_not_echo_its_secret(words, capsys):
+    assert main(words) == 2
+    error = capsys.readouterr().err
+    assert words[-1].partition("=")[0] in error
+    assert "unseen" not in error
+
+
+@pytest.mark.parametrize("written", ["!unseen", "!unseen!x", "*unseen", "&unseen"])
+def test_a_password_that_yaml_would_misread_is_refused_without_an_echo(tmp_path, written):
+    (tmp_path / "run.yaml").write_text(f"env: X\nenv_kwargs:\n  password: {written}\n")
+    with pytest.raises(tfdist.ConfigError, match=r"line 3: .*quotes") as raised:
+        load_config(tmp_path / "run.yaml")
+    assert "unseen" not in str(raised.value).replace(str(tmp_path), "")
+
+
+def test_an_env_that_misses_a_module_does_not_echo_its_secret():
+    def make(url):
+        raise ImportError(f"no driver for {url}")
+
+    with pytest.raises(tfdist.ConfigError, match="no driver for db://ann:<withheld>@db"):
+        pool_of(make, env_kwargs={"url": f"db://ann:{SECRET}@db"})
+
+
+def test_an_env_that_raises_in_close_does_not_echo_its_secret():
+    def close():
+        raise ConnectionError(f"{SECRET} has expired")
+
+    tfdist.Config(env="toys:Match", env_kwargs={"password": SECRET})
+    warnings = []
+    close_or_warn("env 0", close, SimpleNamespace(warn=warnings.append))
+    assert warnings[0].endswith("ConnectionError: <withheld> has expired")
 
 
 def test_a_resume_asks_for_each_secret_with_words_that_work(tmp_path, monkeypatch):

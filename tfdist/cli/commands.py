@@ -105,6 +105,8 @@ def status(arguments: argparse.Namespace) -> None:
 
         status = json.loads(call_chief(arguments, "Status", pb.StatusRequest()).json)
     else:
+        if arguments.settings:
+            own_settings(arguments.settings)  # so that a second run, or a mistyped word, is not passed over
         status = (_status_of_sweep if is_sweep else stored_status)(Path(arguments.run))
         if status["state"] in ("starting", "running") and time.time() - status["time"] > _STALE_SECONDS:
             status["state"] = "lost"  # its chief was killed, or is frozen

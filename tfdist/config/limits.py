@@ -32,18 +32,23 @@ LIMITS = {
 MAX_HIDDEN_LAYERS = 256
 
 
-def check_limits(config: Any) -> None:
-    """Raises ValueError if a size in the config is over its limit. Sizes that depend on the env are checked later."""
+def check_limits(config: Any, prefix: str = "") -> None:
+    """Raises ValueError if a size in the config is over its limit. The message puts `prefix` before the size's key.
+
+    Sizes that depend on the env are checked later.
+    """
     for key, limit in LIMITS.items():
         value = config
         for name in key.split("."):
             value = getattr(value, name, None) if isinstance(value, Section) else None
         largest = max(value, default=0) if isinstance(value, tuple) else value
         if isinstance(largest, int | float) and largest > limit:
-            raise ValueError(f"{key}: {largest:,.0f} is over the limit of {limit:,}; lower it")
+            raise ValueError(f"{prefix}{key}: {largest:,.0f} is over the limit of {limit:,}; lower it")
     hidden = getattr(config.model, "hidden", None) if isinstance(config.model, Section) else None
     if isinstance(hidden, tuple):
         if len(hidden) > MAX_HIDDEN_LAYERS:
-            raise ValueError(f"model.hidden: {len(hidden):,} layers are over the limit of {MAX_HIDDEN_LAYERS}")
+            raise ValueError(f"{prefix}model.hidden: {len(hidden):,} layers are over the limit of {MAX_HIDDEN_LAYERS}")
         if (weights := sum(a * b for a, b in itertools.pairwise(hidden))) > MAX_WEIGHTS:
-            raise ValueError(f"model.hidden: {weights:,} weights are over the limit of {MAX_WEIGHTS:,}; narrow it")
+            raise ValueError(
+                f"{prefix}model.hidden: {weights:,} weights are over the limit of {MAX_WEIGHTS:,}; narrow it"
+            )

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tfdist.config.optimizers import has_own_learning_rate
-from tfdist.config.values import normal_key
-from tfdist.config.walking import KeyPath, given_in, inside_policy, is_space, keys_are_ours
+from tfdist.config.values import normal_key, read_switch
+from tfdist.config.walking import KeyPath, dotted, given_in, inside_policy, is_space, keys_are_ours
 from tfdist.core.errors import ConfigError
 
 SPACE_KEYS = ("observation_space", "action_space")
@@ -35,19 +35,19 @@ class Layer:
     is_file: bool = False
 
 
-def key_path(dotted: str) -> KeyPath:
+def key_path(key: str) -> KeyPath:
     """Splits a dotted key, such as `algorithm.epochs`, into its normalised parts."""
     path: KeyPath = ()
-    for part in dotted.split("."):
+    for part in key.split("."):
         if path == ("sweep", "space"):  # the rest is one of the space's keys
-            return (*path, dotted.split(".", 2)[2])
+            return (*path, key.split(".", 2)[2])
         path += (normal_key(part) if keys_are_ours(path) else part,)
     return path
 
 
-def layer_at(dotted: str, value: Any, origin: str) -> Layer:
+def layer_at(key: str, value: Any, origin: str) -> Layer:
     """Returns a `Layer`, the settings from one source, that only sets one dotted key to a value."""
-    path = key_path(dotted)
+    path = key_path(key)
     for part in reversed(path):
         value = {part: value}
     return Layer(value, origin, key=path)
@@ -63,25 +63,36 @@ def merge_layers(layers: list[Layer]) -> dict[str, Any]:
             if value is not None:
                 data.pop(_OTHER_ENV_COUNT.get(normal_key(key)), None)
     for layer in overrides:
-        if len(layer.key) > 1 and layer.key[0] == "model" and isinstance(own := data.get("model"), str) and own:
-            raise ConfigError(f"{layer.origin}: it sets the default network, but the model is {own}; change that model")
+        _refuse_key_inside_value(layer, data)
         data = merge(data, layer.data)
     return data
+
+
+def _refuse_key_inside_value(layer: Layer, data: Any) -> None:
+    """Raises ConfigError if a dotted key leads into a list or a user's model, which it would replace whole."""
+    for length in range(1, len(layer.key)):
+        path = layer.key[:length]
+        data = data.get(path[-1]) if _is_mapping(data) else None
+        if isinstance(data, list | tuple):
+            raise ConfigError(f"{layer.origin}: {dotted(path)} is a list; give all of it, as in {dotted(path)}=[...]")
+        if inside_policy(path) == ("model",) and isinstance(data, str) and data:
+            raise ConfigError(
+                f"{layer.origin}: it sets the default network, but the model is {data}; change that model"
+            )
 
 
 def merge(base: Any, update: Any, path: KeyPath = (), *, inherited: bool = False) -> Any:
     """Returns the settings `base` with `update` put over them. Mappings are merged, and other values are replaced.
 
     `path` is the keys that lead to both from the root of the config. Neither is changed. A key that `update` gives as
-    None stays None.
+    None stays None. Switching a section on, as `evaluation: true` does, keeps that section's settings.
 
     `inherited` says that `base` only supplies defaults, as a stored run does when it is resumed. Then a whole schedule,
-    optimizer or space replaces the inherited one, an inherited setting that conflicts with a given one is dropped, and
-    `evaluation: true` keeps the inherited evaluation settings.
+    optimizer or space replaces the inherited one, and an inherited setting that conflicts with a given one is dropped.
     """
     base = given_in(base)
     update = _long_form(given_in(update), path)
-    if inherited and path in _SWITCHES and isinstance(base, dict) and _is_on(update):
+    if path in _SWITCHES and isinstance(base, dict) and read_switch(update):
         return base
     if not _is_mapping(update) or not (keys_are_ours(path) or type(update) is dict):
         return update
@@ -130,7 +141,3 @@ def _conflicting_keys(update: dict[str, Any], path: KeyPath, inherited: bool) ->
 
 def _is_mapping(value: object) -> bool:
     return isinstance(value, Mapping) and not is_space(value)
-
-
-def _is_on(value: object) -> bool:
-    return str(value).strip().lower() in ("true", "yes", "on")

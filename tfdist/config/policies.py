@@ -13,6 +13,7 @@ from tfdist.config.algorithms import AlgorithmSettings, read_algorithm
 from tfdist.config.merging import merge
 from tfdist.config.sections import ModelSettings, read_model
 from tfdist.config.values import Count, Fraction, Listed, Section, normal_key, schedule
+from tfdist.config.walking import given_in
 
 SELF_PLAY_ENTROPY_WEIGHT = schedule(0.15)
 """The default entropy bonus in self-play. With less, training cycles among strategies that can be exploited."""
@@ -37,8 +38,7 @@ class PolicySettings(Section):
         if value is None or not info.context:
             return value
         shared: AlgorithmSettings = info.context["algorithm"]
-        if isinstance(value, AlgorithmSettings):
-            value = {key: getattr(value, key) for key in value.model_fields_set | {"name"}}
+        value = given_in(value)
         own = {normal_key(key): item for key, item in value.items()} if isinstance(value, Mapping) else {"name": value}
         for key in _SHARED_KEYS:
             if own.pop(key, None) is not None:

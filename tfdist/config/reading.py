@@ -13,7 +13,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
 from tfdist.config.merging import SPACE_KEYS, Layer, key_path, layer_at
-from tfdist.config.secrets import is_secret
+from tfdist.config.secrets import is_secret, withhold_in_text
 from tfdist.config.values import normal_key
 from tfdist.config.walking import KeyPath, dotted, keys_are_ours
 from tfdist.core import ambiguity
@@ -31,6 +31,7 @@ _TYPED_SCALARS = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool
 _JSON_CONSTANTS = ("Infinity", "-Infinity", "NaN")
 _TOO_DEEP = f"settings nest over {MAX_DEPTH} levels deep; flatten them"
 _NO_BREAK_SPACE = "this has a no-break space; type a plain one instead"
+_NEEDS_QUOTES = "put quotes round text that starts with !, * or &"
 
 _SYNTAX_HINTS = {
     r"^[ -]*(\w+:)?\xa0": _NO_BREAK_SPACE,
@@ -66,8 +67,15 @@ def read_override(text: str) -> Layer:
     key, equals, written = text.partition("=")
     if not equals or not all(part.strip() for part in key.split(".")):
         raise ConfigError(f"expected key=value, such as workers=4, but got {text!r}")
-    origin = f"argument {text!r}"
-    return layer_at(key, read_word(written, key_path(key), origin), origin)
+    path = key_path(key)
+    origin = f"argument {f'{key}=...' if _may_hold_secret(written, path) else text!r}"
+    return layer_at(key, read_word(written, path, origin), origin)
+
+
+def _may_hold_secret(written: str, path: KeyPath) -> bool:
+    """Checks whether a value that is not yet parsed must be left out of messages. A list or a mapping always must."""
+    is_nested = written.lstrip().startswith(("[", "{"))
+    return is_nested or any(is_secret(key, written) for key in path) or withhold_in_text(written) != written
 
 
 def read_word(written: str, path: KeyPath, origin: str) -> Any:
@@ -139,14 +147,18 @@ class _Reader:
     def _syntax_error(self, error: MarkedYAMLError) -> ConfigError:
         line = error.problem_mark.line
         text = error.problem_mark.buffer
+        problem = error.problem
         hint = "check the indentation, the quotes, and the space after each colon"
-        if "\\t" in error.problem:
+        if "\\t" in problem:
             hint = "indent with spaces, not tabs"
+        elif problem.startswith("found undefined"):
+            problem = "found an undefined alias or tag"  # its name may be a password
+            hint = _NEEDS_QUOTES
         for pattern, advice in _SYNTAX_HINTS.items():
             if match := re.search(pattern, text, re.MULTILINE):
                 line = text.count("\n", 0, match.end())
                 hint = advice
-        return self._error(line, f"not valid YAML or JSON: {error.problem}; {hint}")
+        return self._error(line, f"not valid YAML or JSON: {problem}; {hint}")
 
     def _error(self, line: int | None, problem: str) -> ConfigError:
         """Returns the error for a problem on a line, where lines count from 0."""
@@ -167,7 +179,9 @@ class _Reader:
             raise self._error(line, _TOO_DEEP)
         tag = str(node.tag)
         if not tag.startswith("tag:yaml.org,2002:") or "python/" in tag:
-            raise self._error(line, f"the tag {tag} is not supported; name Python objects as module:name")
+            raise self._error(
+                line, f"this tag is not supported; name Python objects as module:name, and {_NEEDS_QUOTES}"
+            )
         if isinstance(node, SequenceNode):
             self._check_commas_in_list(node, path)
             return [self._value(item, (*path, str(i)), depth + 1) for i, item in enumerate(node.value)]
@@ -214,6 +228,8 @@ class _Reader:
     def _scalar(self, node: ScalarNode, path: KeyPath) -> Any:
         text = self._text(node)
         tag = str(node.tag)
+        if node.anchor and not (text or node.style):
+            raise self._error(node.start_mark.line, f"this anchor has no value; {_NEEDS_QUOTES}")
         if path and not node.style:
             if path[-1] in _TEXT_KEYS and keys_are_ours(path) and not tag.endswith("null"):
                 return text

@@ -30,7 +30,7 @@ from tfdist.config.sections import (
 )
 from tfdist.config.sources import LIVE_AGENTS, STORED_DATA, WORKERS, SourceKind
 from tfdist.config.validation import validate
-from tfdist.config.values import Count, Listed, Real, Section, Whole, Word
+from tfdist.config.values import Count, Listed, Real, Section, Whole, Word, read_switch
 
 
 def _space(value: Any) -> Any:
@@ -43,12 +43,12 @@ def _switchable(section: type[Section], may_be_unset: bool = False) -> BeforeVal
     """Returns a validator for a section that may also be `true`, for its defaults, or `false`."""
 
     def read(value: Any) -> Any:
-        word = str(value).strip().lower() if isinstance(value, bool | str) else None
-        if word in ("false", "no", "off"):
+        is_on = read_switch(value)
+        if is_on is False:
             return False
         if value is None and may_be_unset:
             return None
-        return section.model_validate({} if word in ("true", "yes", "on") else value)
+        return section.model_validate({} if is_on else value)
 
     return BeforeValidator(read)
 
@@ -63,9 +63,9 @@ def _key(value: Any) -> Any:
 
 
 def _baseline(value: Any) -> Any:
-    word = str(value).strip().lower() if isinstance(value, bool | str) else ""
-    if word in ("false", "no", "off"):
+    if read_switch(value) is False:
         return False
+    word = value.strip().lower() if isinstance(value, str) else ""
     if word == "random":
         return word
     if ":" in word or callable(value):
@@ -203,6 +203,8 @@ class Config(Section, metaclass=_Explained):
         if conflict := first_conflict(self, with_source=not (is_bare and may_be_bare)):
             raise ValueError(conflict)
         check_limits(self)
+        for name in self.policies:
+            check_limits(self.of_policy(name), f"policies.{name}.")
         return self
 
     def of_policy(self, name: str) -> Config:

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -44,17 +45,27 @@ _DESCRIBES_A_SECRET = re.compile(
 )
 
 _NOT_A_SECRET = re.compile(r"|none|null|true|false|basic|digest|[\w~./-]*\.(json|pem|key|txt|ya?ml|crt|ini)", re.I)
+_MARK = re.compile(f"{REFERENCE.pattern}|{WITHHELD}")
+
+# These patterns search a text in which each reference and placeholder has been overwritten with \0.
 _SECRETS_IN_TEXT = (
-    re.compile(r"://[^\s:/@]*:(?!\d+[/?#])(?P<secret>\S+)@"),
+    re.compile(r"://[^\s:/@]*:(?!\d+[/?#])(?P<secret>[^\s\0]+)@"),
     re.compile(r"://(?P<secret>[\w-]{20,})@"),
     re.compile(r"\bBearer (?P<secret>[\w.~+/=-]{8,})"),
     re.compile(r"(?<![\w/.-])(?P<secret>(sk-|gh[opsu]_|github_pat_|glpat-|xox[abp]-)[\w-]{20,}|hf_[A-Za-z0-9]{30,})"),
-    re.compile(r"(?P<secret>-----BEGIN [A-Z ]*PRIVATE KEY-----.*)", re.DOTALL),
+    re.compile(r"(?P<secret>-----BEGIN [A-Z ]*PRIVATE KEY-----\s*[^\s\0][^\0]*)"),
 )
 _ASSIGNMENT = re.compile(
-    r"""(?<![\w.-])(?P<name>[\w.-]+)(?:=|["']: ?|(?<=\w) (?=\S))["']?(?=(?P<secret>[^\s"'&;]{1,4096}))"""
+    r"""
+    (?<![\w.-]) (?P<name> [\w.-]+ )
+    (?P<joint> = | [ ]=[ ] | ["']:[ ]? | :[ ] | (?<=\w)[ ] )
+    (?P<quote> ["'] )?
+    (?: (?:Basic|Bearer|Token)[ ] )? (?! (?:Basic|Bearer|Token)[ ] )
+    (?= (?P<secret> (?(quote) (?: \\[^\0] | (?!(?P=quote))[^\0] ){1,4096} | [^\s\0"'&;]{1,4096} ) ) )
+    """,
+    re.VERBOSE,
 )
-"""Matches `name=value` in a URL or a connection string, `"name": "value"` in JSON, and `--name value`."""
+"""Matches `name=value` in a URL or a connection string, `"name": "value"` in JSON, `--name value` and `Name: value`."""
 
 _SHORTEST_MASKED = 4
 _masks: dict[str, str] = {}
@@ -91,7 +102,7 @@ def withhold(settings: T, replacement: Callable[[Secret], str] = lambda _: WITHH
         if not (is_long_number or isinstance(value, str | os.PathLike)):
             return value
         text = str(value)
-        if not _is_marked(text) and _is_secret_setting(settings, path, text, is_long_number):
+        if not _MARK.search(text) and _is_secret_setting(settings, path, text, is_long_number):
             return replacement(Secret(path, text))
         without = withhold_in_text(text, lambda part: replacement(Secret(path, part)))
         return value if without == text else without
@@ -113,18 +124,25 @@ def find_secrets(settings: Any) -> list[Secret]:
 
 def withhold_in_text(text: str, replacement: Callable[[str], str] = lambda _: WITHHELD) -> str:
     """Replaces the secrets that a text holds, such as a URL's password or the value in `api_key=...`."""
-    spans = [match.span("secret") for pattern in _SECRETS_IN_TEXT for match in pattern.finditer(text)]
-    for match in _ASSIGNMENT.finditer(text):
-        is_prose = text[match.end("name")] == " " and not match["name"].startswith("--")
-        if not is_prose and is_secret(match["name"], match["secret"]):
+    literal = _MARK.sub(lambda mark: "\0" * len(mark[0]), text)
+    spans = [match.span("secret") for pattern in _SECRETS_IN_TEXT for match in pattern.finditer(literal)]
+    for match in _ASSIGNMENT.finditer(literal):
+        if not _is_prose(match["name"], match["joint"]) and is_secret(match["name"], match["secret"]):
             spans.append(match.span("secret"))
     parts = []
     position = 0
     for start, end in sorted(spans, key=lambda span: (span[0], -span[1])):
-        if start >= position and not _is_marked(text[start:end]):
+        if start >= position:
             parts += [text[position:start], replacement(text[start:end])]
             position = end
     return "".join([*parts, text[position:]])
+
+
+def _is_prose(name: str, joint: str) -> bool:
+    """Checks whether a word, followed by `joint`, is part of a sentence, and not a command's option or a header."""
+    if joint == ": ":
+        return "-" not in name and name.lower() != "authorization"
+    return joint == " " and not name.startswith("--")
 
 
 def is_secret(name: str, text: str) -> bool:
@@ -166,10 +184,6 @@ def _words(name: str) -> str:
 def _looks_random(text: str) -> bool:
     switches = re.findall(r"(?=[A-Za-z]\d|\d[A-Za-z]|[a-z][A-Z]{2})", text)
     return len(text) >= 12 and " " not in text and len(switches) >= 4
-
-
-def _is_marked(text: str) -> bool:
-    return WITHHELD in text or "${env:" in text
 
 
 def has_withheld(settings: Any) -> bool:
@@ -238,3 +252,8 @@ def mask(message: str) -> str:
     """Returns a message without the secrets that this process has seen."""
     pattern = known_secrets()
     return pattern.sub(lambda match: _masks[match[0]], message) if pattern else message
+
+
+def masked_traceback(error: BaseException) -> str:
+    """Returns an error as Python prints it, without the secrets that this process has seen."""
+    return mask("".join(traceback.format_exception(error)).rstrip())

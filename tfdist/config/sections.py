@@ -168,6 +168,13 @@ class SecuritySettings(Section):
     mutual_tls: bool = False
     """Require a TLS certificate from every caller, as well as from the server."""
 
+    @field_validator("tls_certificate", "tls_key", "tls_ca", mode="before")
+    @classmethod
+    def _refuse_contents(cls, value: Any) -> Any:
+        if "-----BEGIN" in str(value):  # a later error would show a private key as the name of a missing file
+            raise ValueError("expected the path of a PEM file, but got the file's text")
+        return value
+
     @model_validator(mode="after")
     def _open_stands_alone(self) -> SecuritySettings:
         if self.open and (others := [name for name, value in self if value and name != "open"]):

@@ -66,6 +66,12 @@ def normal_key(key: Any) -> str:
     return str(key).strip().lower().replace("-", "_")
 
 
+def read_switch(value: Any) -> bool | None:
+    """Returns the meaning of a boolean, or of a word such as `yes` or `off`. Any other value gives None."""
+    word = str(value).strip().lower() if isinstance(value, bool | str) else None
+    return True if word in ("true", "yes", "on") else False if word in ("false", "no", "off") else None
+
+
 def suggestion(name: str, known: Any) -> str:
     """Returns the advice for an unknown name: "did you mean" the nearest known name, or else a list of them all."""
     nearest = get_close_matches(name, list(known), n=1)

@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from tfdist.core.errors import ConfigError
+from tfdist.envs.attributes import class_names
 from tfdist.envs.info import DISCOUNT_KEY
 from tfdist.envs.multiagent.games import as_game, has_several_agents
 
@@ -18,7 +19,7 @@ def adapt(env: Any) -> Any:
     """Returns any supported library's env as a Gymnasium env or a multi-agent `Game`, or else raises ConfigError."""
     if has_several_agents(env):
         return as_game(env)
-    if hasattr(env, "num_envs") and hasattr(env, "single_action_space"):
+    if is_vector_env(env):
         raise ConfigError(f"{type(env).__name__} is a vector env; set vector_env=true and take num_envs")
     if _gives_time_steps(env):
         return TimeStepEnv(env)
@@ -28,6 +29,10 @@ def adapt(env: Any) -> Any:
     if isinstance(env, gymnasium.Env) and takes_keyword(env.reset, "seed") and takes_keyword(env.reset, "options"):
         return env
     return OldGymEnv(env)
+
+
+def is_vector_env(env: object) -> bool:
+    return hasattr(env, "num_envs") and hasattr(env, "single_action_space")
 
 
 def _gives_time_steps(env: Any) -> bool:
@@ -127,7 +132,7 @@ def _from_gym(space: Any) -> Any:
     """Converts a space of the old `gym` package into the same Gymnasium space."""
     if isinstance(space, spaces.Space):
         return space
-    kinds = {base.__name__ for base in type(space).__mro__}
+    kinds = class_names(space)
     if "Box" in kinds:
         return spaces.Box(space.low, space.high, space.shape, space.dtype)
     if "Discrete" in kinds:

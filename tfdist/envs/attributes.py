@@ -46,6 +46,11 @@ def no_such_attribute(name: str, known: set[str]) -> ConfigError:
     )
 
 
+def class_names(thing: object) -> set[str]:
+    """Returns the names of an object's class and of its bases, which tell its kind without an import of its library."""
+    return {base.__name__ for base in type(thing).__mro__}
+
+
 def own_attribute(layer: object, name: str) -> Any:
     """Returns an attribute that a wrapper has itself and does not forward, or None if it has none of that name."""
     try:  # reading `__dict__` would make each later access to the object's attributes slower, for good

@@ -19,9 +19,10 @@ from tfdist.config.references import resolve_arguments
 from tfdist.config.schema import Config
 from tfdist.config.sections import WrapperSettings
 from tfdist.config.values import describe, import_module, import_object, suggestion
+from tfdist.config.writing import is_local_name
 from tfdist.core.errors import ConfigError
 from tfdist.envs import pickling
-from tfdist.envs.adapters import adapt, takes_keyword
+from tfdist.envs.adapters import adapt, is_vector_env, takes_keyword
 from tfdist.envs.multiagent.games import RegisteredGame, find_game, has_several_agents
 from tfdist.envs.wrappers import (
     ALE_OPTIONS,
@@ -345,7 +346,7 @@ def _importable_name(source: Any) -> str:
         return source
     name = describe(source)
     is_named = inspect.isclass(source) or inspect.isfunction(source)
-    if not is_named or name.startswith("__main__:") or "<" in name:
+    if not is_named or is_local_name(name):
         raise TypeError(f"{name} cannot be imported by name")
     return name
 
@@ -356,7 +357,7 @@ def _resolve(source: Any) -> Any:
         return find_env(source)
     if not _is_instance(source):
         return source
-    if hasattr(source, "num_envs") and hasattr(source, "single_action_space"):
+    if is_vector_env(source):
         raise ConfigError("pass a vector env as a factory that takes num_envs, with vector_env=True")
     return _PickledEnv(_display_name(source), pickling.pickle_instance(source))
 

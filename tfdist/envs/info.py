@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -206,6 +207,12 @@ def unlike_info(key: str, shape: tuple[int, ...], other: tuple[int, ...]) -> Env
     return EnvError(
         f"info_keys: info[{key!r}] {first} at some steps, but {second} at others. Give it one shape at every step."
     )
+
+
+def means_by_key(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Returns the mean of each key's numbers, over the rows that have that key."""
+    keys = sorted({key for row in rows for key in row})
+    return {key: fmean(row[key] for row in rows if key in row) for key in keys}
 
 
 def first_few(numbers: dict[str, float]) -> dict[str, float]:

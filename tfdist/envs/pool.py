@@ -7,7 +7,6 @@ import contextlib
 import functools
 import sys
 import time
-import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -173,16 +172,11 @@ class Pool(ABC):
             return error
         if isinstance(error, ImportError | gymnasium.error.DependencyNotInstalled):
             cause = f" ({error.__cause__})" if error.__cause__ else ""
-            return ConfigError(f"{who} needs a module that is not installed here: {error}{cause}")
+            return ConfigError(secrets.mask(f"{who} needs a module that is not installed here: {error}{cause}"))
         if isinstance(error, BadValue):
             problem = secrets.mask(str(error))
             return EnvError(f"{who} returned a bad value {when}: {problem}. Mend the env or its declared spaces.")
-        return EnvError(f"{who} raised {when}:\n{masked_traceback(error)}")
-
-
-def masked_traceback(error: BaseException) -> str:
-    """Returns an env's error as Python prints it, without the secrets that the env was given."""
-    return secrets.mask("".join(traceback.format_exception(error)).rstrip())
+        return EnvError(f"{who} raised {when}:\n{secrets.masked_traceback(error)}")
 
 
 class EnvPool(Pool):
@@ -356,7 +350,7 @@ class MadeEnvs(Pool):
                 f"an env failed {CRASH_LOOP} times in a row with nothing delivered, so restart_on does not replace it "
                 f"again. The last time, {blamed}"
             ) from error
-        print(masked_traceback(error), file=sys.stderr)
+        print(secrets.masked_traceback(error), file=sys.stderr)
         self.restarts.append(f"{self.describe(env)} raised {secrets.mask(repr(error)):.200} {when}")
         self._close(env)
         self._seeds[env] = int(np.random.default_rng(self._seeds[env]).integers(2**31))  # the old may be the cause

@@ -146,10 +146,6 @@ class SerialPool(MadeEnvs, EnvPool):
     def step(
         self, envs: Sequence[int], actions: Sequence[np.ndarray], buffers: StepBuffers, autoreset: bool = True
     ) -> list[int]:
-        """Steps the envs with the indices `envs` in turn, and writes the rewards and end flags into `buffers`.
-
-        Returns the indices of the envs that failed, and so were replaced without taking a step.
-        """
         # This is a hot loop, so the usual case is written out, and checked once for all envs.
         layout = self.spaces.action
         flat = actions[0] if not layout.leaves[0].path else None

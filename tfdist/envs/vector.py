@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
+from tfdist.config.secrets import masked_traceback
 from tfdist.core.errors import BadValue, ConfigError, EnvCrash, TfdistError
 from tfdist.core.experience import Nest
 from tfdist.core.spaces import LARGEST_FLOAT32, ArraySpec, Spaces
@@ -33,7 +34,6 @@ from tfdist.envs.pool import (
     as_discount,
     changed_attributes,
     checked,
-    masked_traceback,
 )
 from tfdist.envs.wrappers import is_from_envpool
 

@@ -4,9 +4,10 @@ import contextlib
 import faulthandler
 import signal
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from typing import IO, NoReturn, Protocol
+
+from tfdist.config.secrets import masked_traceback
 
 _GRACE_SECONDS = 2.0
 
@@ -103,7 +104,7 @@ def close_or_warn(name: str, close: Callable[[], None], process: Supervision) ->
     try:
         close()
     except (Exception, SystemExit) as error:
-        process.warn(f"{name} raised in close:\n{''.join(traceback.format_exception(error)).rstrip()}")
+        process.warn(f"{name} raised in close:\n{masked_traceback(error)}")
 
 
 @contextlib.contextmanager

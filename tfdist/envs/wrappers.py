@@ -27,7 +27,7 @@ from tfdist.config.schema import Config
 from tfdist.config.sections import normalizes_observations
 from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Nest
-from tfdist.envs.attributes import own_attribute
+from tfdist.envs.attributes import class_names, own_attribute
 
 _CLIPS_REWARDS = {"ClipReward", "ClipRewardEnv"}
 _CHANGES_REWARDS = {"RewardWrapper", "VectorRewardWrapper"}
@@ -90,14 +90,12 @@ def _all_layers(env: object) -> Iterator[Any]:
     """Yields an env's wrappers and then the env itself, including old Gym's wrappers inside an adapter."""
     while env is not None:
         yield env
-        is_wrapper = _class_names(env) & {"Wrapper", "VectorWrapper"}
-        env = (
-            own_attribute(env, "env")
-            if is_wrapper
-            else own_attribute(env, "inner")
-            if "_Adapter" in _class_names(env)
-            else None
-        )
+        if class_names(env) & {"Wrapper", "VectorWrapper"}:
+            env = own_attribute(env, "env")
+        elif "_Adapter" in class_names(env):
+            env = own_attribute(env, "inner")
+        else:
+            return
 
 
 def _layers_with_first_sub_env(env: object) -> Iterator[Any]:
@@ -106,10 +104,6 @@ def _layers_with_first_sub_env(env: object) -> Iterator[Any]:
         yield layer
         if isinstance(layer, SyncVectorEnv):
             yield from _all_layers(layer.envs[0])
-
-
-def _class_names(layer: object) -> set[str]:
-    return {base.__name__ for base in type(layer).__mro__}
 
 
 def is_from_envpool(thing: object) -> bool:
@@ -131,12 +125,12 @@ def apply_rules(env: object, rules: WrapperRules, outer: tuple[Any, ...] = ()) -
     for layer in _all_layers(env):
         if _has_running_statistics(layer, "NormalizeObservation"):
             _replace_observation_statistics(layer, outer, rules)
-        elif "NormalizeReward" in _class_names(layer):
+        elif "NormalizeReward" in class_names(layer):
             if rules.true_scores or (rules.replaces_normalize_reward and _has_running_statistics(layer)):
                 # Reward wrappers further out, such as a clip to 10, expect normalised rewards.
-                for wrapper in (layer, *(other for other in outer if _class_names(other) & _CHANGES_REWARDS)):
+                for wrapper in (layer, *(other for other in outer if class_names(other) & _CHANGES_REWARDS)):
                     _bypass(wrapper)
-        elif rules.true_scores and _class_names(layer) & {*_CLIPS_REWARDS, _ENDS_AT_A_LOST_LIFE}:
+        elif rules.true_scores and class_names(layer) & {*_CLIPS_REWARDS, _ENDS_AT_A_LOST_LIFE}:
             _bypass(layer)
         elif rules.true_scores and _ends_at_lost_life(layer):
             layer.terminal_on_life_loss = False
@@ -150,7 +144,7 @@ def apply_rules(env: object, rules: WrapperRules, outer: tuple[Any, ...] = ()) -
 
 def _has_running_statistics(layer: object, kind: str = "NormalizeReward") -> bool:
     """Returns True if `layer` is a normalising wrapper of the class `kind` whose statistics are not frozen."""
-    return kind in _class_names(layer) and getattr(layer, "update_running_mean", True)
+    return kind in class_names(layer) and getattr(layer, "update_running_mean", True)
 
 
 def _ends_at_lost_life(layer: object) -> bool:
@@ -167,7 +161,7 @@ def _replace_observation_statistics(layer: Any, outer: tuple[Any, ...], rules: W
         raise ConfigError(f"{problem} Set algorithm.normalize_observations=true, which then takes its place.")
     if rules.normalize_observation == "replace":
         for other in outer:
-            if _class_names(other) & _CHANGES_OBSERVATIONS and not _class_names(other) & _KEEPS_OBSERVED_VALUES:
+            if class_names(other) & _CHANGES_OBSERVATIONS and not class_names(other) & _KEEPS_OBSERVED_VALUES:
                 raise ConfigError(
                     f"{problem} tfdist normalises observations itself, and clips them, but cannot stand in beneath "
                     f"{type(other).__name__}. Remove both wrappers, or put that one inside the other."
@@ -179,7 +173,7 @@ def _bypass(layer: Any) -> None:
     """Makes a wrapper pass `step` and `reset` straight to the env inside it."""
     layer.step = layer.env.step
     layer.reset = layer.env.reset
-    if "RewardWrapper" in _class_names(layer):  # hindsight passes its rewards through this
+    if "RewardWrapper" in class_names(layer):  # hindsight passes its rewards through this
         layer.reward = lambda reward: reward
 
 
@@ -194,7 +188,7 @@ def _apply_in_subprocesses(vector: Any, rules: WrapperRules, outer: tuple[Any, .
     described = "".join(vector.call("__str__")) if known else ""
     if not any(f"<{name}" in described for name in known):
         return
-    has_outer_transform = [other for other in outer if _class_names(other) & (_CHANGES_REWARDS | _CHANGES_OBSERVATIONS)]
+    has_outer_transform = [other for other in outer if class_names(other) & (_CHANGES_REWARDS | _CHANGES_OBSERVATIONS)]
     if has_outer_transform and "<Normalize" in described:
         raise ConfigError(
             f"env: {type(has_outer_transform[0]).__name__} lies round an AsyncVectorEnv whose envs normalise by "
@@ -221,7 +215,7 @@ def is_supersuit_reward_clip(wrapper: object) -> bool:
 def options_that_change_returns(env: object, kwargs: Mapping[str, Any]) -> Iterator[str]:
     """Yields each ALE or EnvPool option that is on and changes the env's returns. The env was made with `kwargs`."""
     for layer in _all_layers(env):
-        if "AtariVectorEnv" in _class_names(layer):
+        if "AtariVectorEnv" in class_names(layer):
             given = {**ALE_OPTIONS, **getattr(layer.spec, "kwargs", {}), **kwargs}
             yield from (option for option in ALE_OPTIONS if given[option])
         elif is_from_envpool(layer):
@@ -242,7 +236,7 @@ def warnings_about(env: object, kwargs: Mapping[str, Any], rules: WrapperRules) 
                 f"this run began with the wrapper {name}, whose statistics are not saved, so evaluations and exports "
                 "do not match its training. In a new run, tfdist's normaliser takes the wrapper's place."
             )
-        if (_class_names(layer) & _CHANGES_RETURNS and layer.step != layer.env.step) or _ends_at_lost_life(layer):
+        if (class_names(layer) & _CHANGES_RETURNS and layer.step != layer.env.step) or _ends_at_lost_life(layer):
             causes.append(f"the wrapper {name}")
     if causes and rules.warns_of_returns:
         yield f"{causes[0]} changes the returns that training reports. For the true score, set evaluation=true."

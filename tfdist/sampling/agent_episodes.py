@@ -12,7 +12,7 @@ from tfdist.core.chunk import Track, Unrolls
 from tfdist.core.errors import ConfigError
 from tfdist.core.events import Episode, Match
 from tfdist.core.spaces import Spaces
-from tfdist.envs.info import InfoReader, InfoValues, first_few
+from tfdist.envs.info import InfoReader, InfoValues, first_few, means_by_key
 from tfdist.envs.multiagent.pool import FinalStep, Frame, GamePool, GameStep
 from tfdist.policy.mapping import PolicyMapping
 from tfdist.sampling.players import Player, RandomPlayer, Team
@@ -283,8 +283,7 @@ class EpisodeTracker:
             sides = self._mean_returns(list(policies), lambda name: mapping.side_of(name, policies[name]))
             best_other = max((mean for side, mean in sides.items() if side != matchup.side), default=0.0)
             match = Match(matchup.side, matchup.opponent_name, (total > best_other) - (total < best_other))
-        keys = sorted({key for info in self._final_infos for key in info})
-        info = first_few({key: fmean(info[key] for info in self._final_infos if key in info) for key in keys})
+        info = first_few(means_by_key(self._final_infos))
         returns = dict(sorted(self._mean_returns(ours, policies.__getitem__).items()))
         return Episode(total, self.length, self.pool.env_indices[self.env], info, returns, match)
 

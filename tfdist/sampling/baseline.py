@@ -8,12 +8,12 @@ from functools import cache, partial
 
 import numpy as np
 
+from tfdist.config.secrets import masked_traceback
 from tfdist.config.values import describe
 from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Nest
 from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import Spaces
-from tfdist.envs.pool import masked_traceback
 from tfdist.policy.engines import Decisions
 from tfdist.policy.mapping import PolicyMapping
 from tfdist.sampling.players import Player, RandomPlayer, Team

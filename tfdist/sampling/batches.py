@@ -103,9 +103,8 @@ class BatchBuilder:
         for chunk in chunks:
             for unrolls in chunk.unrolls:
                 for key, array in unrolls.info.items():
-                    if (shape := self._info_shapes.setdefault((unrolls.policy, key), array.shape[2:])) != array.shape[
-                        2:
-                    ]:
+                    shape = self._info_shapes.setdefault((unrolls.policy, key), array.shape[2:])
+                    if shape != array.shape[2:]:
                         raise unlike_info(key, shape, array.shape[2:])
                 column = start + unrolls.first_column
                 if unrolls.kind == "unrolls":

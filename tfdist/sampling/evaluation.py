@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, pstdev, stdev
 from typing import Any
@@ -12,7 +12,7 @@ import numpy as np
 
 from tfdist.core.chunk import Chunk
 from tfdist.core.events import Episode, Match
-from tfdist.envs.info import first_few
+from tfdist.envs.info import first_few, means_by_key
 from tfdist.sampling.sampler import EpisodeRequest
 
 
@@ -48,7 +48,7 @@ class Played:
     def scores(self) -> dict[str, Any]:
         """Returns the statistics of these episodes, such as the mean return, as the fields of an `Evaluation`."""
         episodes = self.episodes
-        info = first_few(_means([episode.info for episode in episodes]))
+        info = first_few(means_by_key([episode.info for episode in episodes]))
         matches = [episode.match for episode in episodes if episode.match]
         for word, field in (("as", "side"), ("against", "opponent")):
             names = sorted({getattr(match, field) for match in matches})
@@ -68,14 +68,9 @@ class Played:
             "returns": self.returns,
             "info": info,
             "success_rate": info.get("is_success"),
-            "policy_returns": _means([episode.policy_returns for episode in episodes]),
+            "policy_returns": means_by_key([episode.policy_returns for episode in episodes]),
             **_rates(matches),
         }
-
-
-def _means(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    keys = sorted({key for row in rows for key in row})
-    return {key: fmean(row[key] for row in rows if key in row) for key in keys}
 
 
 def _rates(matches: Sequence[Match]) -> dict[str, float]:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from tfdist.core.errors import BadValue, ConfigError
 from tfdist.core.experience import Nest
+from tfdist.envs.attributes import class_names
 
 
 class AgentView(NamedTuple):
@@ -129,8 +130,7 @@ def _view(agent: Hashable, observations: Mapping[Hashable, Nest], infos: Mapping
 
 
 def has_several_agents(env: object) -> bool:
-    bases = {base.__name__ for base in type(env).__mro__}
-    return bool(bases & {"AECEnv", "ParallelEnv", "MultiAgentEnv"}) or hasattr(env, "possible_agents")
+    return bool(class_names(env) & {"AECEnv", "ParallelEnv", "MultiAgentEnv"}) or hasattr(env, "possible_agents")
 
 
 def as_game(env: Any) -> Game:
