@@ -24,8 +24,10 @@ def test_the_copies_that_a_remote_worker_relabels_outlast_a_resume(tmp_path):
     assert sizes[1] > GOALS_PER_STEP * 1280
 
 
-def test_check_advises_a_run_whose_envs_are_slow(capsys):
-    tfdist.check(SMALL, env=toys.Sluggish, env_kwargs={"seconds": 0.2}, workers=1)
+def test_check_advises_a_run_whose_envs_are_slow(capsys, monkeypatch):
+    monkeypatch.setattr("tfdist.tools.env_probe._RANDOM_SECONDS", 0.2)
+    monkeypatch.setattr("tfdist.tools.env_probe._REPLAY_SECONDS", 0.2)
+    tfdist.check(SMALL, env=toys.Sluggish, env_kwargs={"seconds": 0.2}, workers=0, envs=1)
     said = capsys.readouterr().out
     assert "learning begins only after 6:" in said or "learning begins only after 7:" in said
     assert "try algorithm=crossq" in said

@@ -2,18 +2,20 @@
 
 import random
 import time
+from functools import partial
 
 import gymnasium
 import numpy as np
 import pytest
 from games import Guessing, Nim
 from gymnasium import wrappers
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Dict
 from in_process import pool_of
 from set_envs import Backends, Offers
 
 import tfdist
-from tfdist.tools.env_notes import RandomPlay, describe_play, notes_on
+from tfdist.tools.env_notes import notes_on
+from tfdist.tools.env_play import RandomPlay, describe_play
 from tfdist.tools.env_probe import gather_evidence
 from tfdist.tools.regression import correlations, fit
 
@@ -89,6 +91,31 @@ class Walk(gymnasium.Env):
         return self.state[: self.observation_space.shape[0]].copy(), reward, False, self.steps == 20, {}
 
 
+class WalkToAGoal(gymnasium.ObservationWrapper):
+    """A `Walk` with the observation of a goal env, in which the achieved goal repeats the state."""
+
+    def __init__(self):
+        super().__init__(Walk())
+        self.observation_space = Dict(
+            {key: Box(-np.inf, np.inf, (1,)) for key in ("observation", "achieved_goal")}
+            | {"desired_goal": Box(-1, 1, (2,))}
+        )
+
+    def observation(self, state):
+        return {"observation": state[:1], "achieved_goal": state[:1], "desired_goal": np.float32([state[1], 0])}
+
+
+class Cooling(Walk):
+    """A `Walk` whose point falls half of the way to 0 in every step, and so seems to change its scale."""
+
+    def __init__(self):
+        super().__init__(shows_goal=False)
+
+    def step(self, action):
+        self.state *= [0.5, 0]
+        return super().step(action)
+
+
 MISTAKES = {
     "no reward": (lambda: paying(SWING, lambda _: 0.0), "reward was always 0"),
     "a cost for staying alive": (lambda: paying(CART, lambda r: -r), "pays for ending early"),
@@ -119,6 +146,14 @@ MISTAKES = {
     "a reset in other units": (
         lambda: Changed(SWING, lambda e, o, *rest: (o / 100, *rest)),
         "jumped in the first step",
+    ),
+    "a step in larger units": (
+        lambda: Changed(SWING, lambda e, o, *rest: (o * 10, *rest)),
+        "observation[0], observation[1] had another scale",
+    ),
+    "a step in units of half the size": (
+        lambda: Changed(CART, lambda e, o, *rest: (o * [2, 1, 1, 1], *rest)),
+        "observation[0] had another scale",
     ),
     "an ignored action": (lambda: acting(SWING, lambda a: 0 * a), "may ignore its action"),
     "an ignored part": (lambda: acting(SWING, lambda a: a[:1], Box(-2, 2, (2,))), "Changing action[1] never"),
@@ -165,11 +200,20 @@ def test_a_note_points_to_the_mistake(mistake):
         (CART, {}, ["The reward was always 1."]),
         (CART, {"vector_env": True, "count": 3}, ["The reward was always 1."]),
         (Walk, {}, ["observation[1] changed only at a reset."]),
+        (WalkToAGoal, {}, []),
+        (Cooling, {}, []),
     ],
 )
 def test_a_sound_env_gets_only_the_notes_that_are_true_of_it(env, settings, expected):
     notes = notes_on(played(env, **settings), is_game=False)
     assert [note[: note.index(". ") + 1] for note in notes] == expected
+
+
+def test_an_ending_is_not_said_to_pay_if_calmer_actions_would_earn_more():
+    """As in Ant-v5, random actions cost more than the reward for staying alive."""
+    play = played(lambda: Changed(CART, lambda e, o, r, *rest: (o, 1 - 2 * e.np_random.exponential(), *rest)))
+    assert correlations(play.lengths[:, None], play.returns)[0] < -0.6
+    assert [note for note in notes_on(play, is_game=False) if "ending early" in note] == []
 
 
 class Jobs(gymnasium.Env):
@@ -258,11 +302,27 @@ def test_the_callers_global_generators_are_left_alone():
     assert random.random() == random.Random(5).random()
 
 
-def test_check_passes_an_env_that_only_has_notes(capsys):
-    tfdist.check(env=MISTAKES["no reward"][0], workers=0, envs=1, inference="tensorflow")
-    said = capsys.readouterr().out
-    assert said.count("Note: The reward was always 0.") == 1
+@pytest.fixture
+def check(monkeypatch, capsys):
+    """A function that checks an env in this process, on 400 random steps, and returns what was printed."""
+    monkeypatch.setattr("tfdist.tools.env_trial.gather_evidence", partial(gather_evidence, random_steps=400))
+
+    def run(env, **settings):
+        tfdist.check(env=env, workers=0, envs=1, inference="tensorflow", model={"hidden": [2]}, **settings)
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_check_passes_an_env_that_only_has_notes(check):
+    said = check("CartPole-v1", info_keys="cost")
+    assert said.count("Note: The reward was always 1.") == 1
     assert said.endswith("No problems found. Check that the note above describes what you intend.\n")
+
+
+def test_check_describes_an_evaluation_env_that_differs(check):
+    said = check(lambda: Walk(), evaluation={"env": lambda: Walk(goes_home=False)})
+    assert "may leave state behind" in said.partition("Evaluation env")[2]
 
 
 def test_a_regression_explains_the_known_share_of_a_noisy_function():

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -158,11 +158,12 @@ def _try_evaluation_and_data(
 def _try_envs(config: Config, placement: Placement, found: _Findings, interrupts: Interrupts) -> None:
     """Tries the envs of a few workers and the evaluator, says what they showed, and notes their spaces and errors."""
     factories = EnvFactory.by_job(config)
+    has_one_env = len(factories) == 2 and not _has_own_evaluation_env(config)
     works = {}
     jobs = {}
     for job, factory in factories.items():
         with found.noting():
-            is_shown = job == "worker" or not _same_env(factories)
+            is_shown = job == "worker" or not has_one_env
             for name, work in _works(config, placement, job, factory, is_shown).items():
                 works[name] = work
                 jobs[name] = job
@@ -180,7 +181,7 @@ def _try_envs(config: Config, placement: Placement, found: _Findings, interrupts
         result = results[name]
         title = f"{_ENV_OF[job]} {factories[job].name}"
         if isinstance(result, TfdistError):
-            if job not in failed_jobs and not (failed_jobs and _same_env(factories)):
+            if job not in failed_jobs and not (failed_jobs and has_one_env):
                 found.problems.append(f"{title} {result}" if isinstance(result, EnvCrash) else str(result))
             failed_jobs.add(job)
             continue
@@ -190,7 +191,7 @@ def _try_envs(config: Config, placement: Placement, found: _Findings, interrupts
             if job == "worker":
                 found.first_frames = result["frames"]
                 found.steps_per_second = result["steps_per_second"] * placement.planned_workers
-            if job == "worker" or not _same_env(factories):
+            if job == "worker" or not has_one_env:
                 notes = [f"Note: {note}" for note in result["notes"]]
                 _say("\n  ".join([f"{title}: {spaces}.", result["speed"], *result["seen"], *notes]))
                 found.notes += len(notes)
@@ -207,9 +208,9 @@ def _result_or_error(work: Callable[..., Any]) -> Any:
         return error
 
 
-def _same_env(factories: dict[str, EnvFactory]) -> bool:
-    texts = {replace(factory, baseline=None).to_text() for factory in factories.values()}
-    return len(factories) == 2 and len(texts) == 1
+def _has_own_evaluation_env(config: Config) -> bool:
+    own = config.evaluation
+    return bool(own and (own.env is not None or own.env_kwargs or own.env_wrappers is not None))
 
 
 def _works(

@@ -1,173 +1,30 @@
-"""Describes what random actions showed of an env, and points out what may keep a policy from learning in it.
+"""Points out what may keep a policy from learning in an env, from what random actions showed of it.
 
 Each note states something that was measured, and then what that may mean. Sound envs earn some notes too.
 """
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from gymnasium.spaces import Box
 
 from tfdist.core.env_spaces import list_names
-from tfdist.core.spaces import Leaf, is_bounded
+from tfdist.core.spaces import is_bounded
 from tfdist.reporting.progress import amount
-from tfdist.tools.env_probe import Evidence, ItemFeature, Trajectory, action_names, is_summarized, repeats_exactly
-from tfdist.tools.regression import Fit, correlations, fit
+from tfdist.tools.env_play import LEAST_STEPS_TO_LINK, RandomPlay, counted, describe_range
+from tfdist.tools.env_probe import ItemFeature, Trajectory, is_summarized, repeats_exactly
+from tfdist.tools.regression import correlations
 
 _LEAST_STEPS = 20
 """The fewest random steps from which to conclude that something never happens, such as a change in a feature."""
 _LEAST_EPISODES = 3
-_LEAST_STEPS_TO_LINK = 200
-_LEAST_STEPS_TO_FIT = 500
+_LEAST_STARTS_TO_FIT = 8
 _LONG_EPISODE = 1000
-_MOST_RANGES = 30
-_MOST_PARTS = 12
-_MOST_CHOICES = 600
 _COST_NAMES = re.compile(r"cost|loss|error|dist|penalt|delay|latency", re.IGNORECASE)
-
-
-class RandomPlay:
-    """The steps of an env's random episodes, as arrays with a row for each step."""
-
-    def __init__(self, evidence: Evidence) -> None:
-        self.evidence = evidence
-        self.features = evidence.features
-        self.episodes = [episode for episode in evidence.episodes if len(episode)]
-        self.ended = [episode for episode in self.episodes if episode.has_ended]
-        self.lengths = np.array([len(episode) for episode in self.ended])
-        self.returns = np.array([sum(episode.rewards) for episode in self.ended])
-        self.rewards = np.concatenate([episode.rewards for episode in self.episodes])
-        self.ages = np.concatenate([np.arange(len(episode)) for episode in self.episodes])
-        """The number of earlier steps in each step's episode."""
-        self.is_last = np.concatenate([np.arange(len(one)) == len(one) - one.has_ended for one in self.episodes])
-        self.before = np.concatenate([episode.observations[:-1] for episode in self.episodes])
-        self.after = np.concatenate([episode.observations[1:] for episode in self.episodes])
-        self.observations = np.concatenate([self.before, self.after])
-        actions = [action for episode in self.episodes for action in episode.actions]
-        self.actions = np.hstack([np.reshape(leaf, (len(actions), -1)) for leaf in zip(*actions, strict=True)])
-        self.is_plain = ~self.features.where(is_summarized)
-        self.is_amount = self.is_plain & self.features.where(lambda leaf: isinstance(leaf.space, Box))
-        self.varies = np.ptp(self.observations, axis=0) > 0
-        self.moves = (self.before != self.after).any(0)
-        """Flags each feature of the observation whose value has changed in some step."""
-
-    def values_of(self, leaf: Leaf, columns: slice) -> np.ndarray:
-        """Returns the values that one part of the observation took, with a row for each step.
-
-        For a picture, a row holds the lowest and the highest pixel. If the part is a set, its empty steps are left out.
-        """
-        rows = self.observations[:, leaf.count_column] > 0 if isinstance(leaf, ItemFeature) else slice(None)
-        return self.observations[rows, columns][:, : 2 if is_summarized(leaf) else None]
-
-    def names(self, flags: np.ndarray) -> str:
-        return list_names(dict.fromkeys(np.array(self.features.names)[flags]), 4)
-
-    @cached_property
-    def inputs(self) -> np.ndarray | None:
-        """Each step's observation and action as inputs of a regression, or None if they do not suit one."""
-        leaves = (*self.features.leaves, *self.evidence.spaces.action.leaves)
-        is_too_wide = sum(sum(leaf.choices) or leaf.size for leaf in leaves) > _MOST_CHOICES
-        if is_too_wide or not self.is_plain.all() or len(self.rewards) < _LEAST_STEPS_TO_FIT:
-            return None
-        is_choice = np.repeat([bool(leaf.choices) for leaf in leaves], [leaf.size for leaf in leaves])
-        columns = zip(np.hstack([self.before, self.actions]).T, is_choice, strict=True)
-        return np.hstack([one[:, None] == np.unique(one) if flag else one[:, None] for one, flag in columns])
-
-    def predict(self, targets: np.ndarray, more_inputs: np.ndarray | None = None) -> Fit | None:
-        """Fits `targets` to the steps that do not end an episode, or to all steps if episodes are very short."""
-        if self.inputs is None:
-            return None
-        inputs = self.inputs if more_inputs is None else np.hstack([self.inputs, more_inputs])
-        kept = ~self.is_last if self.is_last.mean() < 0.3 else np.ones(len(inputs), bool)
-        return fit(inputs[kept], targets[kept], self.ages[kept] > 0)
-
-    @cached_property
-    def amounts(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The names and values of the continuous numbers in observations and actions, with each step's reward.
-
-        Steps that end an episode are left out, since their rewards are often of another kind.
-        """
-        is_amount = np.concatenate([self.is_amount, _flags_of_amounts(self.evidence.spaces.action.leaves)])
-        names = np.array([*self.features.names, *action_names(self.evidence.spaces)])
-        values = np.hstack([self.after, self.actions])[~self.is_last]
-        return names[is_amount], values[:, is_amount], self.rewards[~self.is_last]
-
-
-def _flags_of_amounts(leaves: Sequence[Leaf]) -> np.ndarray:
-    return np.repeat([isinstance(leaf.space, Box) for leaf in leaves], [leaf.size for leaf in leaves])
-
-
-def describe_play(play: RandomPlay) -> list[str]:
-    """Returns lines that give the episodes' lengths and endings, and the ranges of returns, rewards and features."""
-    rewards = f"Rewards: {_span(play.rewards)}"
-    if 0 < (share := np.count_nonzero(play.rewards) / len(play.rewards)) < 0.5:
-        rewards += f", and 0 in all but {np.count_nonzero(play.rewards):,} steps ({100 * share:.2g}%)"
-    names, values, paid = play.amounts
-    if len(names) and len(paid) >= _LEAST_STEPS_TO_LINK:
-        name, link = max(zip(names, correlations(values, paid), strict=True), key=lambda pair: abs(pair[1]))
-        if abs(link) > 0.5:
-            rewards += f"; they {'rise' if link > 0 else 'fall'} with {name} (correlation {link:.2f}, last steps aside)"
-    if play.ended:
-        rewards += f". Returns: {_span(play.returns)}"
-    return [_describe_episodes(play), f"{rewards}.", *_describe_ranges(play)]
-
-
-def _describe_episodes(play: RandomPlay) -> str:
-    limit = play.evidence.time_limit
-    text = f"In {len(play.rewards):,} random steps, "
-    if not play.ended:
-        return text + "no episode ended." + f" The time limit is {limit:,} steps." * bool(limit)
-    terminated = sum(episode.terminated for episode in play.ended)
-    truncated = len(play.ended) - terminated
-    text += f"{_counted(len(play.ended), 'episode')} ended: {terminated:,} terminated, {truncated:,} truncated."
-    text += f" Lengths: {_span(play.lengths)}."
-    if truncated or not play.evidence.repeats:
-        return text
-    return text + (f" The time limit is {limit:,} steps." if limit else " No time limit was seen.")
-
-
-def _describe_ranges(play: RandomPlay) -> Iterator[str]:
-    for leaf, columns in list(zip(play.features.leaves, play.features.columns, strict=True))[:_MOST_PARTS]:
-        values = play.values_of(leaf, columns)
-        if not len(values):
-            continue
-        if is_summarized(leaf) or leaf.size == 1:
-            yield f"{leaf.name}: {_range(values)}"
-        else:
-            places = [name.removeprefix(leaf.name) for name in play.features.names[columns]]
-            yield f"{leaf.name}: {', '.join(_ranges_by_place(places, values))}"
-    if (more := len(play.features.leaves) - _MOST_PARTS) > 0:
-        yield f"The observation has {_counted(more, 'more part')}."
-
-
-def _ranges_by_place(places: Sequence[str], values: np.ndarray) -> Iterator[str]:
-    """Yields the range of each column of `values`, after its place. Neighbours with one range are given together."""
-    runs = itertools.groupby(range(len(places)), lambda column: _range(values[:, column]))
-    for number, (text, run) in enumerate(runs):
-        first, *others = run
-        if number == _MOST_RANGES:
-            yield f"the other {len(places) - first} {_range(values[:, first:])}"
-            return
-        yield f"{places[first]}..{places[others[-1]]} {text}" if others else f"{places[first]} {text}"
-
-
-def _range(values: np.ndarray) -> str:
-    low, high = values.min() + 0.0, values.max() + 0.0
-    return f"always {amount(low)}" if low == high else f"{amount(low)} to {amount(high)}"
-
-
-def _span(values: np.ndarray) -> str:
-    return _range(values) + (f", mean {amount(values.mean())}" if np.ptp(values) else "")
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def notes_on(play: RandomPlay, is_game: bool) -> list[str]:
@@ -177,7 +34,7 @@ def notes_on(play: RandomPlay, is_game: bool) -> list[str]:
     finders: list[Callable[[RandomPlay], Iterable[str]]] = [_on_constant_reward, _on_dead_features, _on_bounds]
     finders += [_on_fixed_ending, _on_endless_episodes, _on_early_ending, _on_repeating]
     if not is_game:  # there, other agents act too, and an agent's episode is not the env's
-        finders += [_on_starts, _on_truncation, _on_frozen_ends, _on_stale_observations]
+        finders += [_on_starts, _on_truncation, _on_frozen_ends, _on_stale_observations, _on_scale_of_resets]
         finders += [_on_effect_of_actions, _on_sign_of_reward, _on_size_of_reward, _on_hidden_state]
     return [note for find in finders for note in find(play)]
 
@@ -215,7 +72,8 @@ def _on_early_ending(play: RandomPlay) -> Iterator[str]:
     short, long = np.array_split(order, 2)
     ongoing = play.rewards[~play.is_last]
     is_linked = correlations(play.lengths[:, None], play.returns)[0] < -0.6
-    if is_linked and is_terminated[order[0]] and ongoing.mean() < 0:
+    # If many steps earn something, as in Ant-v5, a better policy gains by going on, though a random one loses.
+    if is_linked and is_terminated[order[0]] and ongoing.mean() < 0 and (ongoing > 0).mean() < 0.1:
         yield (
             f"The rewards pay for ending early: the shorter half of the episodes returned "
             f"{amount(play.returns[short].mean())}, and the longer half {amount(play.returns[long].mean())}. That is "
@@ -251,7 +109,7 @@ def _on_sign_of_reward(play: RandomPlay) -> Iterator[str]:
 
 def _zero_at_lowest_rewards(names: np.ndarray, values: np.ndarray, rewards: np.ndarray) -> list[str]:
     """Returns the signed features that are near 0 when the reward is lowest, which suggests a cost paid as a reward."""
-    if len(rewards) < _LEAST_STEPS_TO_LINK or len(np.unique(rewards)) < _LEAST_STEPS:
+    if len(rewards) < LEAST_STEPS_TO_LINK or len(np.unique(rewards)) < _LEAST_STEPS:
         return []
     is_centred = np.minimum((values > 0).mean(0), (values < 0).mean(0)) > 0.2
     sizes = np.abs(values[:, is_centred])
@@ -311,7 +169,8 @@ def _on_dead_features(play: RandomPlay) -> Iterator[str]:
     if not play.varies.any():
         yield "The observation never changed, so a policy cannot tell one state from another. Check that it is updated."
         return
-    is_sensed = play.is_plain & ~play.features.where(lambda leaf: leaf.name.startswith("len("))
+    is_count = play.features.where(lambda leaf: leaf.name.startswith("len("))
+    is_sensed = play.is_plain & ~is_count & ~play.under("desired_goal")
     dead = ~play.varies & is_sensed
     for leaf, columns in zip(play.features.leaves, play.features.columns, strict=True):
         if isinstance(leaf, ItemFeature):
@@ -331,7 +190,8 @@ def _on_dead_features(play: RandomPlay) -> Iterator[str]:
     elif (fixed := play.varies & ~play.moves & is_sensed).any():
         yield f"{play.names(fixed)} changed only at a reset. That is right for a goal, but may be a stuck sensor."
     first_with: dict[bytes, str] = {}
-    for name, values in zip(np.array(play.features.names)[play.is_amount], play.after.T[play.is_amount], strict=True):
+    is_own = play.is_amount & ~play.under("achieved_goal")  # that is meant to repeat a part of the state
+    for name, values in zip(np.array(play.features.names)[is_own], play.after.T[is_own], strict=True):
         if len(np.unique(values)) > _LEAST_STEPS and (twin := first_with.setdefault(values.tobytes(), name)) != name:
             yield f"{name} always equalled {twin}. One of them may have been meant to hold something else."
             return
@@ -388,6 +248,26 @@ def _on_stale_observations(play: RandomPlay) -> Iterator[str]:
 
 
 # Resets
+
+
+def _on_scale_of_resets(play: RandomPlay) -> Iterator[str]:
+    """Looks for features that an episode's first step multiplies by another factor than its second step does."""
+    episodes = [*play.episodes, *(original for original, _, _ in play.evidence.branches)]
+    openings = np.array([episode.observations[:3] for episode in episodes if len(episode) >= 2])
+    if len(openings) < _LEAST_STARTS_TO_FIT:
+        return
+    is_scaled = np.zeros_like(play.is_amount)
+    for column in np.flatnonzero(play.is_amount):
+        at_reset, first, second = openings[:, :, column].T
+        are_linked = correlations(np.stack([at_reset, second], 1), first).min() > 0.95
+        if are_linked and len(np.unique(at_reset)) >= _LEAST_STARTS_TO_FIT:
+            ratio = (first.std() / at_reset.std()) / (second.std() / first.std())
+            is_scaled[column] = max(ratio, 1 / ratio) > 1.5
+    if is_scaled.any():
+        yield (
+            f"{play.names(is_scaled)} had another scale after a reset than after a step. Check that `reset` scales "
+            "its observation as `step` does."
+        )
 
 
 def _on_repeating(play: RandomPlay) -> Iterator[str]:
@@ -456,8 +336,9 @@ def _on_truncation(play: RandomPlay) -> Iterator[str]:
     lengths = np.array([len(episode) for episode in play.ended if not episode.terminated])
     if len(set(lengths)) >= _LEAST_EPISODES:
         yield (
-            f"Episodes were truncated at different steps, from {_range(lengths)}. A goal or a failure should be "
-            "`terminated`, so check that the two flags are not swapped, and that `reset` restarts the clock."
+            f"Episodes were truncated at different steps, from {describe_range(lengths)}. A goal or a "
+            "failure should be `terminated`, so check that the two flags are not swapped, and that `reset` restarts "
+            "the clock."
         )
     elif len(lengths) > len(play.ended) / 2 and 1 < lengths.max() <= 10:
         yield f"Most episodes were truncated after only {lengths.max()} steps. Check that the task fits in that time."
@@ -481,7 +362,7 @@ def _on_frozen_ends(play: RandomPlay) -> Iterator[str]:
     count = sum(map(is_frozen, play.episodes))
     if play.moves.any() and count > len(play.episodes) / 2:
         yield (
-            f"In {_counted(count, 'episode')} the observation stopped changing, whatever the action, but the episode "
+            f"In {counted(count, 'episode')} the observation stopped changing, whatever the action, but the episode "
             "went on. The env may reach its end and not say `terminated`."
         )
 
@@ -511,7 +392,7 @@ def _on_effect_of_actions(play: RandomPlay) -> Iterator[str]:
         yield f"{said.format('observations')} If actions change the state, the observation does not show it."
     elif len(delays) >= _LEAST_EPISODES and min(delays) > 0 and delays.count(min(delays)) >= 0.75 * len(delays):
         yield (
-            f"An action first showed in the observation {_counted(min(delays), 'step')} late. The observation may "
+            f"An action first showed in the observation {counted(min(delays), 'step')} late. The observation may "
             "lag, or actions may be applied late. If that delay is real, add the pending actions to the observation."
         )
     if delays and evidence.idle_parts:

@@ -19,7 +19,8 @@ from tfdist.envs.pool import Pool
 from tfdist.envs.watchdog import Watchdog
 from tfdist.sampling.factory import make_random_sampler
 from tfdist.sampling.sampler import SamplingOptions
-from tfdist.tools.env_notes import RandomPlay, describe_play, notes_on
+from tfdist.tools.env_notes import notes_on
+from tfdist.tools.env_play import RandomPlay, describe_play
 from tfdist.tools.env_probe import gather_evidence
 
 _MOST_STEPS = 300
