@@ -1,14 +1,17 @@
 """An agent that was made before a fork."""
 
 import sys
+from types import SimpleNamespace
 
 import pandas as pd
+import pytest
 from gymnasium.spaces import Box, Discrete
 from in_process import SMALL_ENGINE
 from processes import Command, free_address
 
 import tfdist
 
+SPACES = {"observation_space": Box(0, 1, (1,)), "action_space": Discrete(2)}
 FORKING = """
 import os, sys, time, tfdist
 from gymnasium.spaces import Box, Discrete
@@ -29,17 +32,61 @@ assert [os.waitpid(pid, 0)[1] for pid in children] == [0, 0, 0]
 """
 
 
-def test_children_decide_by_the_parents_policy_and_reward_its_decisions(tmp_path):
-    spaces = {"observation_space": Box(0, 1, (1,)), "action_space": Discrete(2)}
+@pytest.fixture(scope="module")
+def forked(tmp_path_factory):
+    """The folder and the output of that program, and the batch that its trainer has got."""
+    folder = tmp_path_factory.mktemp("forked")
     with (
-        tfdist.Chief(**spaces, inference=SMALL_ENGINE) as chief,
-        Command([sys.executable, "-c", FORKING, chief.address, "wait"], tmp_path) as forking,
+        tfdist.Chief(**SPACES, inference=SMALL_ENGINE) as chief,
+        Command([sys.executable, "-c", FORKING, chief.address, "wait"], folder) as forking,
     ):
-        forking.succeeds()
+        output = forking.succeeds()
         batch = next(iter(chief.batches(batch_steps=6, unroll_steps=6)))
+    return SimpleNamespace(folder=folder, output=output, batch=batch)
+
+
+needs_litert = pytest.mark.skipif(SMALL_ENGINE != "litert", reason="needs ai-edge-litert")
+
+
+@needs_litert
+def test_children_decide_by_the_parents_policy_and_reward_its_decisions(forked):
+    batch = forked.batch
     expected = [(0, -3), (0, -2), (0, -1), (0.25, 1), (0.5, 2), (0.75, 3)]
     assert sorted(zip(batch.observations.ravel().tolist(), batch.rewards.ravel().tolist(), strict=True)) == expected
-    assert sorted(pd.read_parquet(tmp_path / "record")["reward"]) == [-3, -2, -1, 1, 2, 3]
+    assert sorted(pd.read_parquet(forked.folder / "record")["reward"]) == [-3, -2, -1, 1, 2, 3]
+
+
+@needs_litert
+def test_loading_a_policy_prints_nothing_in_the_service(forked):
+    assert forked.output == ""
+
+
+FORKING_WITH_TENSORFLOW = """
+import os, sys, tfdist
+from gymnasium.spaces import Box, Discrete
+from processes import wait_until
+
+spaces = {"observation_space": Box(0, 1, (1,)), "action_space": Discrete(2)}
+agent = tfdist.Agent(sys.argv[1], **spaces, fallback=lambda _: 1)
+wait_until(lambda: agent.stats()["connected"], agent.stats)
+assert agent.stats()["candidate_version"] == 0
+if not (pid := os.fork()):
+    wait_until(lambda: agent.stats()["connected"], agent.stats, 20)
+    for decision in [agent.act([0]) for _ in range(40)]:
+        assert decision.policy_version is None and agent.reward(decision.id, 1)
+    wait_until(lambda: agent.stats()["sent"] == 40, agent.stats, 20)
+    sys.exit()
+assert os.waitpid(pid, 0)[1] == 0
+"""
+
+
+def test_a_child_leaves_to_its_fallback_a_policy_that_needs_the_parents_tensorflow(tmp_path, tf):
+    model = tf.keras.Sequential([tf.keras.Input((1,)), tf.keras.layers.Dense(2)])  # so it is a candidate at once
+    with (
+        tfdist.Chief(**SPACES, model=model, inference="tensorflow") as chief,
+        Command([sys.executable, "-c", FORKING_WITH_TENSORFLOW, chief.address], tmp_path) as forking,
+    ):
+        assert forking.succeeds(60).count("does not survive a fork") == 1
 
 
 def test_a_child_is_refused_by_name_if_grpc_was_told_not_to_fork(tmp_path):

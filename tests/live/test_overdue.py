@@ -1,4 +1,4 @@
-"""A policy on trial whose rewards are overdue loses its traffic, in an agent's real router and buffer."""
+"""A policy whose rewards are overdue loses its traffic, in an agent's real router and buffer."""
 
 import random
 from collections import Counter
@@ -14,6 +14,7 @@ from tfdist.live.gate.routing import Router
 
 TIMEOUT = 5
 PER_SECOND = 100
+PROMOTED = "an earlier version"
 
 
 class Service:
@@ -32,7 +33,7 @@ class Service:
         self.now = 0
 
     def run(self, seconds):
-        """Returns how many decisions each of "fallback", "learner" and "candidate" made."""
+        """Returns how many decisions each of "fallback", "promoted", "learner" and "candidate" made."""
         shares = Counter()
         for _ in range(seconds):
             self.now += 1
@@ -51,7 +52,7 @@ class Service:
         stream = number % self.streams if self.streams else None
         earlier = self.decisions.latest.get(stream)
         name, streak = self.router.assign(earlier and earlier.streak, self.now)
-        who = {FALLBACK: "fallback", LEARNER: "learner"}.get(name, "candidate")
+        who = {FALLBACK: "fallback", PROMOTED: "promoted", LEARNER: "learner"}.get(name, "candidate")
         number = self.decisions.open(OpenDecision([], [], 0.0, None, stream, self.now, streak=streak, decider=name))
         if (delay := self.delay(who, self.generator)) is not None:
             self.due.setdefault(self.now + delay, []).append((number, self.reward(who, self.generator)))
@@ -108,3 +109,53 @@ def test_pauses_promote_no_candidate_whose_worst_rewards_are_late(seed):
     service = Service(delay, lambda *_: rewards[-1], seed=seed)
     assert service.run(150)["candidate"] < 500
     assert set(service.verdicts) == {"rejected"}
+
+
+def promoted_service(delay, reward=lambda who, generator: generator.gauss(5 + (who == "promoted"), 1), **options):
+    service = Service(delay, reward, **options)
+    service.gate.state.incumbent = PROMOTED
+    return service
+
+
+@pytest.mark.parametrize(("chance", "streams"), [(1, 0), (0.7, 0), (1, 100)])
+def test_a_promoted_policy_that_starts_to_hang_gives_way_to_the_fallback(chance, streams):
+    service = promoted_service(hanging("nobody"), streams=streams)
+    assert service.run(3 * TIMEOUT)["promoted"] > 1200
+    service.delay = hanging("promoted", chance)
+    service.run(3 * TIMEOUT)
+    assert service.run(6 * TIMEOUT) == {"fallback": 6 * TIMEOUT * PER_SECOND}
+
+
+def test_a_paused_promoted_policy_is_withdrawn_once_its_rewards_are_given_up():
+    service = promoted_service(hanging("promoted"))
+    assert service.run(2 * LATE_TIMEOUTS * TIMEOUT + 3 * TIMEOUT)["promoted"] < 4 * TIMEOUT * PER_SECOND
+    assert service.gate.state.incumbent == FALLBACK
+
+
+def test_a_paused_promoted_policy_gets_its_traffic_back_once_its_rewards_come():
+    service = promoted_service(hanging("promoted", delay=4 * TIMEOUT))
+    service.run(2 * TIMEOUT)
+    service.delay = hanging("nobody")
+    assert service.run(TIMEOUT)["promoted"] == 0
+    service.run(3 * TIMEOUT)
+    assert service.run(1)["promoted"] > 0
+    assert set(service.verdicts) <= {"rejected"}
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    ("promoted", "others"),
+    [((0.3, 10), (0.9, 1)), ((0.05, 1.2), (0.05, 1)), ((0, 1), (0, 1))],
+    ids=["fewer sales at a better price", "all rewards are rare", "all hang"],
+)
+def test_a_promoted_policy_whose_rewards_give_no_cause_is_never_paused(promoted, others, seed):
+    def chance_and_reward(who):
+        return promoted if who == "promoted" else others
+
+    service = promoted_service(
+        lambda who, generator: 0 if generator.random() < chance_and_reward(who)[0] else None,
+        lambda who, generator: chance_and_reward(who)[1],
+        seed=seed,
+    )
+    for _ in range(LATE_TIMEOUTS * TIMEOUT):
+        assert service.run(1)["promoted"] > 80

@@ -18,7 +18,9 @@ import tfdist
 from tfdist.config.data import DataSettings
 from tfdist.core.spaces import Spaces
 from tfdist.live.agent import exchange, record
-from tfdist.live.agent.outbox import join_rows
+from tfdist.live.agent.outbox import encode_packet, join_rows
+from tfdist.live.trainer.inbox import AgentInbox
+from tfdist.live.trainer.service import decode_packet
 from tfdist.offline.datasets import read_rows, spaces_of
 
 SPACES = {"observation_space": Box(-9, 9, (2,)), "action_space": Discrete(3, start=1)}
@@ -152,6 +154,59 @@ def test_a_record_for_other_spaces_is_refused(tmp_path):
     agent_in(tmp_path).close()
     with pytest.raises(tfdist.ConfigError, match=r"record: .* is for observations"):
         agent_in(tmp_path, action_space=Discrete(2))
+
+
+def test_a_record_goes_on_when_the_keys_of_a_dict_are_in_another_order(tmp_path):
+    features = [("load", Box(0, 9, (1,))), ("delay", Box(0, 9, (1,)))]
+    choices = [("zone", Discrete(3)), ("backend", Discrete(3))]
+    observation = {"load": [1], "delay": [2]}
+    mask = {"zone": [0, 0, 1], "backend": [0, 1, 0]}
+    waiting = []
+    for step in (1, -1, -1):
+        spaces = {"observation_space": Dict(features[::step]), "action_space": Dict(choices[::step])}
+        with agent_in(tmp_path, **spaces) as agent:
+            assert all(agent.reward(number, 1) for number in waiting)
+            agent.reward(agent.act(observation, mask=mask).id, 1)
+            waiting = [agent.act(observation, mask=mask).id]
+    rows = stored(tmp_path)
+    found = [rows[name].tolist() for name in ("frame0", "frame1", "frame2", "action0", "action1")]
+    assert found == [[value] * 5 for value in ([1], [2], [0, 0, 1, 0, 1, 0], 2, 1)]
+
+
+@pytest.mark.parametrize("dtypes", [(np.float32, np.float64), (np.float64, np.float32)])
+def test_a_waiting_decision_outlasts_a_change_of_its_observations_precision(tmp_path, dtypes):
+    before, after = (Box(-9, 9, (2,), dtype) for dtype in dtypes)
+    with agent_in(tmp_path, observation_space=before, fallback=lambda _: 3) as agent:
+        decision = agent.act([1, 2])
+    with agent_in(tmp_path, observation_space=after) as agent:
+        assert agent.reward(decision.id, 1)
+    (row,) = pd.read_parquet(tmp_path).itertuples()
+    assert (row.observation.tolist(), row.action) == ([1, 2], 3)
+
+
+@pytest.mark.parametrize("was_sent", [False, True])
+def test_each_episode_of_an_adopted_journal_is_counted_once(tmp_path, writing_when_told, was_sent):
+    spaces = Spaces.live(*SPACES.values())
+    inbox = AgentInbox(spaces, 0, False, True, threading.RLock(), "")
+
+    def send(agent):
+        entries = agent._decisions.take(9)
+        agent._record.note_packet(entries, 1)
+        assert inbox.put(agent._record.sender, 1, decode_packet(encode_packet(entries, spaces), spaces, ""))
+
+    with agent_in(tmp_path) as new:
+        with agent_in(tmp_path) as old:
+            for stream, reward in (("s", 1), ("s", 2), (None, 7)):
+                old.reward(old.act([0, 0], stream=stream).id, reward)
+            old.end_episode("s")
+            if was_sent:
+                send(old)
+        new._record._adopt_journals()
+        assert new.stats()["backlog"] == 3
+        send(new)
+    episodes = inbox.take_uncounted().dropped[0].episodes
+    assert sorted((episode.total_reward, episode.length) for episode in episodes) == [(3, 2), (7, 1)]
+    assert inbox.queue.rows == 3
 
 
 @pytest.mark.parametrize(

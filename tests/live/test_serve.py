@@ -12,6 +12,7 @@ from traffic import answers, request
 
 import tfdist
 from tfdist.cli import main
+from tfdist.live.agent.keeper import ADDRESS, KEEPER, MeetingPlace
 
 KEY = "a key"
 BACKEND = {"type": "Dict", "spaces": {"load": {"type": "Box", "low": 0, "high": 1, "shape": []}}}
@@ -43,12 +44,15 @@ def server(tmp_path_factory):
     """Its trainer is this process, and sends it no policy."""
     folder = tmp_path_factory.mktemp("served")
     (folder / "rules.py").write_text(RULES)
-    with tfdist.Chief(CONFIG, deployment="shadow", inference="tensorflow") as chief:
-        (folder / "live.json").write_text(json.dumps(CONFIG | {"cluster": {"chief": chief.address}}))
-        with serving(folder, "live.json", "--fallback", "rules:least_loaded", "reward_timeout=600") as command:
-            command.until(lambda: answers(command.address), "it listened")
-            call = lambda path, body=None: request(command.address, path, body, KEY)  # noqa: E731
-            yield SimpleNamespace(address=command.address, call=call, chief=chief, folder=folder)
+    config = CONFIG | {"cluster": {"chief": free_address().replace("localhost", "127.0.0.1")}}
+    (folder / "live.json").write_text(json.dumps(config))
+    with (
+        serving(folder, "live.json", "--fallback", "rules:least_loaded", "reward_timeout=600") as command,
+        tfdist.Chief(config, deployment="shadow", inference="tensorflow", directory=folder / "run") as chief,
+    ):
+        command.until(lambda: answers(command.address), "it listened")
+        call = lambda path, body=None: request(command.address, path, body, KEY)  # noqa: E731
+        yield SimpleNamespace(address=command.address, call=call, chief=chief, folder=folder)
 
 
 def test_an_episode_reaches_the_trainer(server):
@@ -106,6 +110,34 @@ def test_schemathesis_finds_no_server_error_or_undescribed_reply(server):
         assert "Tested: 5" in fuzzing.succeeds()
 
 
+@pytest.fixture(scope="module")
+def two_processes(server):
+    """A server that was given the directory of the running trainer, in which a local trainer has once run too."""
+    run = server.folder / "run"
+    place = MeetingPlace(run)
+    place.make()
+    place.write(ADDRESS, "127.0.0.1:1")
+    with serving(server.folder, run, "deployment=gated", "--processes", 2) as command:
+        command.until(lambda: answers(command.address), "it listened")
+        yield command
+
+
+def agents_of(command, server):
+    family = {process.pid for process in command.family()}
+    return {task["pid"] for task in status_of(server.folder / "run")["tasks"] if task["job"] == "agent"} & family
+
+
+def test_a_run_directory_leads_to_the_trainer_that_it_has_stored(two_processes, server):
+    two_processes.until(lambda: request(two_processes.address, "/stats", key=KEY)[1]["connected"], "it connected")
+    assert not MeetingPlace(server.folder / "run").is_locked(KEEPER)
+    assert f"trainer at {server.chief.address}" in two_processes.output
+
+
+def test_the_parent_of_several_processes_is_not_an_agent(two_processes, server):
+    two_processes.until(lambda: len(agents_of(two_processes, server) - {two_processes.pid}) == 2, "both had joined")
+    assert two_processes.pid not in agents_of(two_processes, server)
+
+
 def test_a_finished_run_only_acts(tmp_path):
     run = shutil.copytree(ROOT / "tests/released/format-1/dqn", tmp_path / "run")
     policy = tfdist.load_policy(run)
@@ -123,6 +155,7 @@ def test_a_finished_run_only_acts(tmp_path):
         (["env=CartPole-v1"], "in place of an env"),
         ([ROOT / "configs/serve-cartpole.yaml", "--fallback", "nowhere:rule"], "--fallback: cannot import"),
         ([ROOT / "configs/serve-cartpole.yaml", "wait=maybe"], "wait: expected true or false"),
+        ([ROOT / "configs/serve-cartpole.yaml", "record=/dev/null/here", "--processes", 2], "record: cannot write"),
         ([ROOT / "tests/released/format-1/dqn", "record=here"], "only acts"),
     ],
 )

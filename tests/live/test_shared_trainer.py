@@ -1,13 +1,19 @@
 """Several `Agent.local`s with one directory."""
 
+import contextlib
 import json
+import shutil
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from processes import is_alive, status_of, wait_until
 
 import tfdist
+from tfdist.live.agent.agent import StandbyAgent
+from tfdist.live.agent.keeper import KEEPER, MeetingPlace
 from tfdist.live.agent.local_trainer import identify_settings
+from tfdist.live.serve.server import ServePlan
 
 SETTINGS = {
     "observation_space": {"type": "Box", "low": 0, "high": 1, "shape": [1]},
@@ -25,19 +31,60 @@ def trainer_of(directory, agent):
     return status_of(directory)["tasks"][0]["pid"]
 
 
-def test_the_trainer_outlives_its_starter_until_other_settings_replace_it(tmp_path):
-    with tfdist.Agent.local(**SETTINGS, directory=tmp_path) as first:
-        trainer = trainer_of(tmp_path, first)
-        second = tfdist.Agent.local(**SETTINGS, directory=tmp_path)
-    with second:
-        assert trainer_of(tmp_path, second) == trainer
-        with tfdist.Agent.local(**SETTINGS, algorithm={"discount": 0.5}, directory=tmp_path) as third:
-            wait_until(lambda: not is_alive(trainer), "the old trainer to stop")
-            wait_until(lambda: json.loads((tmp_path / "run.json").read_text())["starts"] == 2, "the new one")
-            replacement = trainer_of(tmp_path, third)
-        assert trainer_of(tmp_path, second) == replacement
-    assert "algorithm.discount from 0.99 to 0.5" in (tmp_path / "logs/chief.log").read_text()
-    assert not is_alive(replacement)
+@pytest.fixture(scope="module")
+def history(tmp_path_factory):
+    """What happens as four agents come and go. The first one's trainer cannot start, and the last changes a setting."""
+    run = tmp_path_factory.mktemp("shared")
+    seen = SimpleNamespace(run=run)
+    with tfdist.Agent.local(**SETTINGS, warm_start=run / "nothing", directory=run) as failed:
+        with pytest.raises(tfdist.ClusterError) as seen.failure:
+            failed.act([0])
+        with tfdist.Agent.local(**SETTINGS, directory=run) as starter:
+            seen.starters_trainer = trainer_of(run, starter)
+            seen.failed_agents_trainer = trainer_of(run, failed)
+            staying = tfdist.Agent.local(**SETTINGS, directory=run)
+    with staying:
+        seen.trainer_after_starter = trainer_of(run, staying)
+        with tfdist.Agent.local(**SETTINGS, algorithm={"discount": 0.5}, directory=run) as changed:
+            wait_until(lambda: not is_alive(seen.starters_trainer), "the old trainer to stop")
+            wait_until(lambda: json.loads((run / "run.json").read_text())["starts"] == 2, "the new one")
+            seen.replacement = trainer_of(run, changed)
+        seen.trainer_at_the_end = trainer_of(run, staying)
+    return seen
+
+
+def test_new_settings_replace_a_trainer_that_has_ended_for_good(history):
+    assert history.failure.match("the trainer has ended.*nothing")
+    assert history.failed_agents_trainer == history.starters_trainer
+
+
+def test_the_trainer_outlives_its_starter(history):
+    assert history.trainer_after_starter == history.starters_trainer
+
+
+def test_other_settings_replace_the_trainer_for_all_agents(history):
+    assert history.trainer_at_the_end == history.replacement != history.starters_trainer
+    assert "algorithm.discount from 0.99 to 0.5" in (history.run / "logs/chief.log").read_text()
+
+
+def test_the_trainer_stops_with_its_last_agent(history):
+    assert not is_alive(history.replacement)
+
+
+@pytest.mark.parametrize(
+    ("left_out", "words"),
+    [
+        ([], []),
+        ([".trainer", "served.zip"], []),
+        ([".trainer", "logs"], []),
+        ([".trainer", "logs", "served.zip"], ["cluster.chief=null"]),
+    ],
+    ids=["whole", "with no hidden files", "as 0.2 stored it", "when told to"],
+)
+def test_serve_starts_the_local_trainer_of_a_run_again(history, tmp_path, left_out, words):
+    run = shutil.copytree(history.run, tmp_path / "run", ignore=shutil.ignore_patterns(*left_out))
+    with contextlib.closing(ServePlan(str(run), [*words, "cache=null"], None).open(StandbyAgent)):
+        assert MeetingPlace(run).is_locked(KEEPER)
 
 
 def test_the_arguments_of_a_python_object_count_as_settings(tf):

@@ -30,7 +30,15 @@ from tfdist.core.sets import SetRules
 from tfdist.core.spaces import LARGEST_FLOAT32, Spaces
 from tfdist.envs.info import find_mask
 from tfdist.live.agent import forks
-from tfdist.live.agent.deciders import Deciders, Fallback, LoadedPolicy, PolicyCache, is_sound, withdraw_unless_gated
+from tfdist.live.agent.deciders import (
+    Deciders,
+    Fallback,
+    LoadedPolicy,
+    PolicyCache,
+    hide_literts_first_message,
+    is_sound,
+    withdraw_unless_gated,
+)
 from tfdist.live.agent.exchange import Exchange, SharedState
 from tfdist.live.agent.forwarder import Forwarder
 from tfdist.live.agent.journal import float64_leaves, with_exact_leaves
@@ -133,6 +141,7 @@ class Agent:
         self._no_mask = [np.ones((1, spaces.mask_size), bool)] * spaces.masked
         self._exact_features = float64_leaves(spaces.observation) if record else []
         self._exact_actions = float64_leaves(spaces.action) if record else []
+        hide_literts_first_message()
         self._start(None)
         atexit.register(self.close)
 
@@ -140,7 +149,6 @@ class Agent:
         """Makes all that belongs to one process. After a fork, `inherited` holds the parent's policies."""
         spaces = self._spaces
         buffering = self._buffering
-        has_fallback = self._rule is not None
         self._fallback = Fallback(self._rule, spaces, np.random.default_rng())
         self._fallbacks = 0
         self._lock = lock = threading.Lock()
@@ -149,22 +157,32 @@ class Agent:
             buffering.buffer_size, buffering.reward_timeout, buffering.missing_reward, random_first_id()
         )
         self._forwarder = forwarder = Forwarder(spaces, decisions)
-        self._deciders = deciders = Deciders(spaces, np.random.default_rng(), lock)
+        may_use_tensorflow = not (inherited and forks.has_parents_tensorflow)
+        self._deciders = deciders = Deciders(spaces, np.random.default_rng(), lock, may_use_tensorflow)
         cache = PolicyCache(self._cache_path, deciders, problems)
-        cache.serve(has_fallback)
+        cache.serve(has_fallback=self._rule is not None)
         if inherited:
-            deciders.serve_as(inherited)
-        client = forks.ForkSafeClient(self._address, self._credentials)
-        with contextlib.ExitStack() as undoing:
-            undoing.callback(client.close)
-            self._record = None
-            if buffering.record:
-                self._record = Record(buffering, spaces, decisions, forwarder, lock, problems)
-                undoing.callback(self._record.close)
-            shared = SharedState(spaces, decisions, forwarder, deciders, lock, problems)
-            self._exchange = Exchange(client, shared, cache, self._record, has_fallback, waits=self.wait)
-            undoing.pop_all()
+            with problems.reporting():
+                deciders.serve_as(inherited)
+        self._record = Record(buffering, spaces, decisions, forwarder, lock, problems) if buffering.record else None
+        try:
+            self._connect(SharedState(spaces, decisions, forwarder, deciders, lock, problems), cache)
+        except BaseException:
+            self._close_record()
+            raise
         self._pid = os.getpid()
+
+    def _connect(self, state: SharedState, cache: PolicyCache) -> None:
+        client = forks.ForkSafeClient(self._address, self._credentials)
+        self._exchange = Exchange(client, state, cache, self._record, self._rule is not None, waits=self.wait)
+
+    def _disconnect(self) -> None:
+        self._exchange.close()
+        self._close_record()
+
+    def _close_record(self) -> None:
+        if self._record:
+            self._record.close()
 
     def _start_if_forked(self) -> None:
         """Gives a forked child an agent of its own at its first call. The parent's decisions stay with the parent."""
@@ -192,7 +210,7 @@ class Agent:
         for name in settings.keys() - Config.model_fields.keys():
             if near := get_close_matches(name, OPTION_NAMES, n=1, cutoff=0.8):
                 raise ConfigError(f"keyword: {name}: unknown key; did you mean {near[0]!r}?")
-        return open_with_trainer(config, [], settings, options)
+        return open_with_trainer(config, [], settings, options, Agent)
 
     def act(self, observation: Nest, *, stream: Hashable = None, mask: Nest = None) -> Decision:
         """Chooses an action for an observation, in this process and with no call to the trainer.
@@ -386,9 +404,7 @@ class Agent:
             self._closed = True
         if not was_closed:
             atexit.unregister(self.close)
-            self._exchange.close()
-            if self._record:
-                self._record.close()
+            self._disconnect()
             if self._trainer:
                 self._trainer.close()
 
@@ -399,32 +415,46 @@ class Agent:
         self.close()
 
 
+class StandbyAgent(Agent):
+    """An agent that checks its options and files, and keeps a local trainer running, but never joins the run.
+
+    The parent of several server processes holds one. It can only be closed.
+    """
+
+    def _connect(self, state: SharedState, cache: PolicyCache) -> None:
+        self._close_record()  # so that the decisions in it go to a process that serves
+
+    def _disconnect(self) -> None:
+        pass
+
+
 OPTION_NAMES = [name for name in inspect.signature(Agent).parameters if name not in ("address", *Config.model_fields)]
 """The names of the `Agent`'s own options, which are not settings of a config."""
 
 
-def open_for(config: Config, address: str, options: Mapping[str, Any]) -> Agent:
+def open_for(config: Config, address: str, options: Mapping[str, Any], kind: type[Agent]) -> Agent:
     """Returns an agent with these `options`, for the trainer that runs `config` at `address`."""
     shared = ("observation_space", "action_space", "choose", "max_items", "security")
-    return Agent(address, **{name: getattr(config, name) for name in shared}, **options)
+    return kind(address, **{name: getattr(config, name) for name in shared}, **options)
 
 
 def open_with_trainer(
-    source: Source, overrides: Sequence[str], keywords: Mapping[str, Any], options: Mapping[str, Any]
+    source: Source, overrides: Sequence[str], keywords: Mapping[str, Any], options: Mapping[str, Any], kind: type[Agent]
 ) -> Agent:
     """Returns an agent with these `options`, and a share in the local trainer that the other arguments describe."""
+    from tfdist.live.agent.keeper import MeetingPlace
     from tfdist.live.agent.local_trainer import LocalTrainer, identify_settings, local_config
     from tfdist.store.settings import load_run_config
 
     config = local_config(load_run_config(source, overrides, keywords), options.get("fallback") is not None)
-    options = {"cache": Path(str(config.directory), "served.zip"), **options}
+    options = {"cache": MeetingPlace(Path(str(config.directory))).cache, **options}
     cache = read_path("cache", "file", options["cache"])
     if cache and config.deployment and config.deployment.mode != "direct":
         withdraw_unless_gated(cache, config.deployment.mode)
     with contextlib.ExitStack() as undoing:
         trainer = LocalTrainer(config, identify_settings(source, overrides, keywords))
         undoing.callback(trainer.close)
-        agent = undoing.enter_context(open_for(config, trainer.address, options))
+        agent = undoing.enter_context(open_for(config, trainer.address, options, kind))
         trainer.start(agent._problems.report)
         agent._trainer = trainer
         undoing.pop_all()

@@ -1,6 +1,7 @@
 """Holds everything that can choose an agent's action: its loaded and cached policies, and its fallback."""
 
 import contextlib
+import functools
 import inspect
 import math
 import random
@@ -17,6 +18,7 @@ from tfdist.core.errors import ConfigError, TfdistError
 from tfdist.core.experience import Nest
 from tfdist.core.gate_state import FALLBACK, Coverage
 from tfdist.core.key_order import Reordering, fits_in_any_order
+from tfdist.core.quiet import silenced
 from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import Spaces
 from tfdist.core.threads import holding_exit
@@ -24,13 +26,45 @@ from tfdist.live.agent.problems import Problems
 from tfdist.live.gate.coverage import ChoiceLimits, offered_in
 from tfdist.live.gate.messages import LEARNER, TrafficPlan
 from tfdist.live.gate.routing import Router, Streak
-from tfdist.policy.engines import Decisions, Runner
+from tfdist.policy.engines import Decisions, Runner, litert_is_installed
 from tfdist.policy.program import Program, Programs
 from tfdist.store.checkpoints import Checkpoint, Damaged
 from tfdist.store.files import explaining
 
 _NOISE_ROWS = 256
 _CACHE_SECONDS = 10.0
+
+
+@functools.cache
+def hide_literts_first_message() -> None:
+    """Loads a tiny model in silence, so that no policy is the first, for which LiteRT prints a line on stderr.
+
+    No setting turns that line off, and the background thread that loads the policies must not redirect stderr.
+    """
+    with contextlib.suppress(ImportError, OSError):  # without LiteRT, or without a temporary folder
+        import flatbuffers
+        from ai_edge_litert import schema_py_generated as schema
+        from ai_edge_litert.interpreter import Interpreter
+
+        code = schema.OperatorCodeT()
+        code.builtinCode = code.deprecatedBuiltinCode = schema.BuiltinOperator.RELU
+        tensor = schema.TensorT()
+        tensor.shape = [1]
+        operator = schema.OperatorT()
+        graph = schema.SubGraphT()
+        graph.inputs = operator.inputs = [0]
+        graph.outputs = operator.outputs = [1]
+        graph.tensors = [tensor, tensor]
+        graph.operators = [operator]
+        model = schema.ModelT()
+        model.version = 3
+        model.operatorCodes = [code]
+        model.subgraphs = [graph]
+        model.buffers = [schema.BufferT()]
+        builder = flatbuffers.Builder()
+        builder.Finish(model.Pack(builder), b"TFL3")
+        with silenced():
+            Interpreter(model_content=bytes(builder.Output()), num_threads=1).allocate_tensors()
 
 
 class LoadedPolicy:
@@ -181,10 +215,12 @@ def _takes_mask(function: Callable[..., Nest] | None) -> bool:
 class Deciders:
     """The policies that an agent holds, and the router that assigns each decision to one of them.
 
-    The agent's lock guards `router`. Only the agent's background thread calls `add_frozen` and `follow`.
+    The agent's lock guards `router`. Only the agent's background thread loads policies and calls `follow`.
     """
 
-    def __init__(self, spaces: Spaces, generator: np.random.Generator, lock: threading.Lock) -> None:
+    def __init__(
+        self, spaces: Spaces, generator: np.random.Generator, lock: threading.Lock, may_use_tensorflow: bool
+    ) -> None:
         self.spaces = spaces
         self.learner = SwappablePolicy(spaces, generator.spawn(1)[0])
         self.router = Router(TrafficPlan(incumbent=LEARNER), random.Random())
@@ -192,10 +228,24 @@ class Deciders:
         self.promoted_version: int | None = None
         self._generator = generator
         self._lock = lock
+        self._may_use_tensorflow = may_use_tensorflow
+
+    def load_learner(self, program: Program, snapshot: Snapshot, session: str) -> None:
+        """Replaces the newest policy. Raises TfdistError if the new one cannot be served."""
+        self._require_an_engine(program)
+        self.learner.swap(program, snapshot, session)
+
+    def _require_an_engine(self, program: Program) -> None:
+        if not (self._may_use_tensorflow or (program.engine == "litert" and litert_is_installed())):
+            raise ConfigError(
+                "the policy is not served in this process, because it runs on TensorFlow, which does not survive a "
+                "fork. Make the Agent after the fork, as gunicorn does without --preload, or set inference=litert."
+            )
 
     @holding_exit()
     def add_frozen(self, program: Program, snapshot: Snapshot) -> None:
-        """Loads a policy whose weights never change."""
+        """Loads a policy whose weights never change. Raises TfdistError if it cannot be served."""
+        self._require_an_engine(program)
         policy = LoadedPolicy(program, self.spaces, self._generator.spawn(1)[0])
         policy.load(snapshot, snapshot.session)
         self.frozen = {**self.frozen, snapshot.name: policy}
@@ -217,7 +267,7 @@ class Deciders:
         if not (served := other.incumbent):
             return
         if other.is_direct:
-            self.learner.swap(served.program, served.snapshot, served.session)
+            self.load_learner(served.program, served.snapshot, served.session)
         else:
             self.add_frozen(served.program, served.snapshot)
             self.follow(other.router.plan.without_trials(), other.promoted_version)
@@ -274,14 +324,14 @@ class PolicyCache:
                 f"cache: {self._path} holds a policy for {program.spaces}, not for {spaces}; "
                 "name another file, or for Agent.local another directory"
             )
-        self._held = (snapshot.name, not about.get("gated"))
         with self._problems.reporting():
             if about.get("gated"):
                 self._deciders.add_frozen(program, snapshot)
                 plan = TrafficPlan(incumbent=snapshot.name, coverage=Coverage.from_json(about.get("coverage", {})))
                 self._deciders.follow(plan, about["promoted_version"])
             elif about.get("replaces_fallback", True) or not has_fallback:
-                self._deciders.learner.swap(program, snapshot, session="")
+                self._deciders.load_learner(program, snapshot, session="")
+            self._held = (snapshot.name, not about.get("gated"))
 
     def update(self, trainer: pb.Trainer, at_once: bool) -> None:
         """Saves the served policy to the cache file if it has changed, or renames the file if the fallback serves."""

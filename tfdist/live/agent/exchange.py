@@ -94,12 +94,17 @@ class Exchange:
         self._program: Program | None = None
         self._to_trainer: Reordering | None = None
         self._held: dict[int, str] = {}  # the names of the program and of the learner's snapshot, by their content
+        self._unusable: set[str] = set()  # the frozen policies that could not be loaded, and are not asked for again
         self._download = Assembler()
         self._piece_size = PieceSize()
         self._first_contact_by: float | None = time.monotonic() + _FIRST_CONTACT_SECONDS
         self._connection_problem: str | None = None
-        self._is_answering = self._is_closing = self._has_asked_to_save = self._was_packet_full = False
-        self._has_been_answered = self._has_warned_of_streams = False
+        self._is_answering = False
+        self._has_been_answered = False
+        self._is_closing = False
+        self._has_asked_to_save = False
+        self._was_packet_full = False
+        self._has_warned_of_streams = False
         self._outcomes_wanted_until = -math.inf  # while closing: the time up to which the record should be complete
         for number, entries in itertools.groupby(record.take_packed() if record else (), lambda entry: entry.packet):
             packed = list(entries)
@@ -149,7 +154,7 @@ class Exchange:
             )
 
     def _pause_hanging_policies(self) -> None:
-        """Takes the traffic away from each policy on trial for as long as too many of its rewards are overdue."""
+        """Takes the traffic away from each policy for as long as too many of its rewards are overdue."""
         deciders = self._state.deciders
         router = deciders.router
         with self._state.lock:
@@ -158,9 +163,11 @@ class Exchange:
             router.paused = hanging
         for name in newly_paused & {LEARNER, *deciders.frozen}:
             who = "the newest policy" if name == LEARNER else f"version {deciders.frozen[name].snapshot.version}"
+            is_promoted = name == router.plan.incumbent
+            paused, usual = (f"the promoted {who}", "fallback") if is_promoted else (f"the trial of {who}", "incumbent")
             self._state.problems.warn(
-                f"the trial of {who} is paused, because its rewards are later than reward_timeout far more often than "
-                "the incumbent's. It gets no traffic until those rewards have come or are given up."
+                f"{paused} is paused, because its rewards are later than reward_timeout far more often than the "
+                f"{usual}'s. The {usual} gets its traffic until those rewards have come or are given up."
             )
 
     def _exchange(self, welcome: pb.Welcome) -> None:
@@ -206,7 +213,7 @@ class Exchange:
             has_fallback=self._has_fallback,
             waits=self.waits,
             asks_to_save=is_leaving or 2 * max(outbox.decisions, outbox.relayed) >= state.decisions.capacity,
-            held=[*self._held.values(), *state.deciders.frozen],
+            held=[*self._held.values(), *state.deciders.frozen, *self._unusable],
             download=self._download.received,
             piece_bytes=self._piece_size.bytes,
             comparisons=map(encode_comparison, comparisons),
@@ -296,16 +303,18 @@ class Exchange:
             self._held[reply.content] = reply.download.name
         elif data and reply.content == pb.FeedReply.FROZEN:
             assert self._program
-            deciders.add_frozen(self._program, Snapshot.unpack(data))
+            self._add_frozen(self._program, Snapshot.unpack(data))
         # The plan comes before the learner, so that a gated trainer's learner never gets all the traffic.
-        deciders.follow(decode_plan(reply.plan), reply.promoted_version if reply.HasField("promoted_version") else None)
+        plan = decode_plan(reply.plan)
+        self._unusable.intersection_update(plan.frozen_policies)
+        deciders.follow(plan, reply.promoted_version if reply.HasField("promoted_version") else None)
         has_new_learner = bool(data) and reply.content == pb.FeedReply.LEARNER
         if data and has_new_learner:
             self._held[reply.content] = reply.download.name
             assert self._program
             snapshot = Snapshot.unpack(data)
             with self._state.problems.reporting():
-                deciders.learner.swap(self._program, snapshot, session)
+                deciders.load_learner(self._program, snapshot, session)
         self._cache.update(self._trainer, at_once=reply.pinned)
         if reply.HasField("download") and not has_new_learner:
             return False
@@ -314,6 +323,13 @@ class Exchange:
             self.connected = True
             self._state.problems.forget(self._connection_problem)
         return True
+
+    def _add_frozen(self, program: Program, snapshot: Snapshot) -> None:
+        try:
+            self._state.deciders.add_frozen(program, snapshot)
+        except TfdistError as error:
+            self._state.problems.report(str(error))
+            self._unusable.add(snapshot.name)
 
     @property
     def backlog(self) -> int:

@@ -5,6 +5,7 @@ a child only if no channel was open.
 """
 
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -73,6 +74,8 @@ def require_fork_support() -> None:
 
 restarting = threading.Lock()
 """Held while an agent starts again in a forked child. Each child gets a new one, so name it through the module."""
+has_parents_tensorflow = False
+"""True in a child whose parent had imported TensorFlow. Its thread pools are gone, so that an op may wait for ever."""
 
 _barriers: weakref.WeakSet[ForkBarrier] = weakref.WeakSet()
 _unshared_files: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
@@ -90,8 +93,9 @@ def _after_fork_in_parent() -> None:
 
 
 def _after_fork_in_child() -> None:
-    global restarting
+    global restarting, has_parents_tensorflow
     restarting = threading.Lock()
+    has_parents_tensorflow = "tensorflow" in sys.modules
     _barriers.clear()
     for file in list(_unshared_files):
         file.close()

@@ -11,8 +11,8 @@ from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.core.experience import NOT_SAMPLED
 from tfdist.core.spaces import Spaces
 from tfdist.live.agent.open_decisions import LATE_TIMEOUTS, OpenDecision, OpenDecisions
+from tfdist.live.gate.messages import SILENT_SECONDS
 from tfdist.live.gate.rows import RowCodec, stream_key
-from tfdist.live.trainer.ledger import SILENT_SECONDS
 
 NumberedNote = tuple[int, pb.Note]
 

@@ -16,9 +16,11 @@ from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Nest
 from tfdist.core.formats import RECORD_FORMAT, check_format
+from tfdist.core.key_order import Reordering, fits_in_any_order
 from tfdist.core.spaces import ArraySpec, Layout, Spaces
 from tfdist.live.agent.forwarder import NumberedNote
 from tfdist.live.agent.open_decisions import IDS_OF_A_START, OpenDecision, random_first_id
+from tfdist.live.gate.rows import encode_arrays
 
 _MOST_VALUES = 999
 """The most values that one SQL statement may hold, before SQLite 3.32."""
@@ -37,8 +39,8 @@ class DecisionJournal:
     def __init__(self, path: Path | None, spaces: Spaces) -> None:
         """Opens or creates the SQLite database of waiting decisions at `path`, or in memory if that is None."""
         self._spaces = spaces
-        self._frame_specs = exact_specs(spaces.frame_specs, spaces.observation)
-        self._action_specs = exact_specs(spaces.action_specs, spaces.action)
+        self._spaces_text = json.dumps(spaces.to_json())
+        self._codec = _JournalCodec(spaces)
         self._database = sqlite3.connect(path or ":memory:", check_same_thread=False)
         try:
             check_format(self._database.execute("PRAGMA user_version").fetchone()[0], path, RECORD_FORMAT)
@@ -59,35 +61,47 @@ class DecisionJournal:
         with self._database as database:
             if not database.execute("SELECT * FROM agent").fetchone():
                 first = random_first_id()
-                about = (uuid.uuid4().hex, json.dumps(self._spaces.to_json()), first, first)
+                about = (uuid.uuid4().hex, self._spaces_text, first, first)
                 database.execute("INSERT INTO agent VALUES (?, ?, ?, ?)", about)
             self.name, spaces, first_id, written_id = database.execute("SELECT * FROM agent").fetchone()
             self.earlier_ids = range(first_id, written_id)
             """The ids of the earlier processes' decisions that reached the journal."""
             self.next_id = written_id + IDS_OF_A_START
             database.execute("UPDATE agent SET next_id = ?", (self.next_id,))
-            if path and not (stored := Spaces.from_json(json.loads(spaces))).fits(self._spaces):
+            stored = self._spaces if spaces == self._spaces_text else Spaces.from_json(json.loads(spaces))
+            self._stored_spaces = stored
+            if path and not fits_in_any_order(stored, self._spaces):
                 raise ConfigError(f"record: {path.parent} is for {stored}, not for {self._spaces}; name another folder")
             database.execute(f"PRAGMA user_version = {RECORD_FORMAT}")
 
     def read(self) -> tuple[list[OpenDecision], int]:
-        """Returns the stored decisions, and the number of damaged rows, which it deletes."""
+        """Returns the stored decisions, and the number of damaged rows, which it deletes. Call this before any write.
+
+        If the rows have another order of keys or another precision than the agent's spaces, it writes them anew.
+        """
+        codec = _JournalCodec(self._stored_spaces)
         entries = []
         damaged = []
         for row in self._database.execute("SELECT id, packet, plain, arrays FROM decisions ORDER BY id"):
             try:
-                entries.append(self._decode(*row))
+                entries.append(codec.decode(*row))
             except (ValueError, TypeError):
                 damaged.append(row[:1])
-        with self._database:
+        if order := Reordering.between(self._stored_spaces, self._spaces):
+            entries = [entry.reordered(order) for entry in entries]
+        with self._database as database:
             self._for_rows("DELETE FROM decisions WHERE id IN ({})", damaged)
+            if self._stored_spaces is not self._spaces:
+                self._replace(entries)
+                database.execute("UPDATE agent SET spaces = ?", (self._spaces_text,))
+        self._stored_spaces = self._spaces
         return entries, len(damaged)
 
     def write(self, entries: Sequence[OpenDecision], next_id: int, finished_packets: int = 0) -> None:
         """Saves the decisions in `entries`, and deletes those sent in packets numbered up to `finished_packets`."""
         finished = {entry for entry in entries if entry.is_gone and entry.has_row}
         with self._database as database:
-            self._for_rows("REPLACE INTO decisions VALUES {}", [self._encode(e) for e in entries if e not in finished])
+            self._replace([entry for entry in entries if entry not in finished])
             self._for_rows("DELETE FROM decisions WHERE id IN ({})", [(entry.id,) for entry in finished])
             database.execute("DELETE FROM decisions WHERE packet > 0 AND packet <= ?", (finished_packets,))
             database.execute("UPDATE agent SET next_id = ?", (next_id,))
@@ -108,7 +122,10 @@ class DecisionJournal:
 
     def write_packet(self, entries: Sequence[OpenDecision]) -> None:
         with self._database:
-            self._for_rows("REPLACE INTO decisions VALUES {}", list(map(self._encode, entries)))
+            self._replace(entries)
+
+    def _replace(self, entries: Sequence[OpenDecision]) -> None:
+        self._for_rows("REPLACE INTO decisions VALUES {}", list(map(self._codec.encode, entries)))
 
     def _for_rows(self, statement: str, rows: Sequence[tuple[int | str | bytes, ...]]) -> None:
         """Runs a statement for many rows at once. `executemany` would wait 5 ms for the GIL after each row."""
@@ -120,7 +137,19 @@ class DecisionJournal:
             some = rows[start : start + most]
             self._database.execute(statement.format(",".join([marks] * len(some))), [x for row in some for x in row])
 
-    def _encode(self, entry: OpenDecision) -> tuple[int, int, str, bytes]:
+    def close(self) -> None:
+        self._database.close()
+
+
+class _JournalCodec:
+    """Converts a decision in given spaces to a row of the journal, and back."""
+
+    def __init__(self, spaces: Spaces) -> None:
+        self._spaces = spaces
+        self._frame_specs = exact_specs(spaces.frame_specs, spaces.observation)
+        self._action_specs = exact_specs(spaces.action_specs, spaces.action)
+
+    def encode(self, entry: OpenDecision) -> tuple[int, int, str, bytes]:
         """Returns a decision as a table row. The observation after a termination is never used, so it is left out."""
         following, *plain = _read_at_once(entry)
         if following is None or plain[_PLAIN.index("terminated")]:
@@ -129,11 +158,10 @@ class DecisionJournal:
         if stream is not None:
             stream = int(stream) if isinstance(stream, int | np.integer) else str(stream)
         specs = (*self._frame_specs, *self._action_specs, *self._frame_specs)
-        pairs = zip((*entry.frame, *entry.action, *following), specs, strict=False)
-        arrays = b"".join([array.astype(spec.dtype, copy=False).tobytes() for array, spec in pairs])
-        return entry.id, entry.packet, json.dumps([stream, *plain]), arrays
+        arrays = (*entry.frame, *entry.action, *following)
+        return entry.id, entry.packet, json.dumps([stream, *plain]), encode_arrays(arrays, specs[: len(arrays)])
 
-    def _decode(self, number: int, packet: int, text: str, data: bytes) -> OpenDecision:
+    def decode(self, number: int, packet: int, text: str, data: bytes) -> OpenDecision:
         stream, *values = json.loads(text)
         names: Sequence[str] = _PLAIN
         frame_specs = self._frame_specs
@@ -157,9 +185,6 @@ class DecisionJournal:
         return OpenDecision(
             frame, action, stream=stream, time=0, id=number, following=following, packet=packet, **plain
         )
-
-    def close(self) -> None:
-        self._database.close()
 
 
 def float64_leaves(layout: Layout) -> list[int]:

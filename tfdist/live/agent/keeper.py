@@ -41,10 +41,18 @@ class MeetingPlace:
     def __init__(self, directory: Path) -> None:
         self.folder = directory / ".trainer"
         self.logs = directory / "logs"
+        self.trainer_log = self.logs / "trainer.log"
+        self.cache = directory / "served.zip"
 
     def make(self) -> None:
         make_folder(self.folder)
         make_folder(self.logs)
+
+    def has_local_trainer_at(self, address: str) -> bool:
+        """Checks whether the `cluster.chief` that the run has stored is that of a trainer which its agents started."""
+        if agreed := self.read(ADDRESS):
+            return agreed == address or self.is_locked(KEEPER)
+        return self.trainer_log.exists() or self.cache.exists()  # a run of 0.2, or a copy without its hidden files
 
     def lock(self, name: str, shared: bool = False) -> IO[bytes] | None:
         """Returns a locked file, which stays locked until it is closed, or None if another process has locked it."""

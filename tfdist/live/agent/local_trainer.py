@@ -166,7 +166,7 @@ class LocalTrainer:
         place = self._place
         if not (lock := place.lock(KEEPER)):
             return
-        with close_in_children(lock), open_private(place.logs / "trainer.log", "ab") as log:
+        with close_in_children(lock), open_private(place.trainer_log, "ab") as log:
             place.remove(PROBLEM)
             place.write(WANTED, self._settings_id)
             self._echoed_bytes = log.tell()
@@ -188,7 +188,7 @@ class LocalTrainer:
         if not self._keeper:
             return
         self._keeper.poll()
-        with contextlib.suppress(OSError, ValueError), (self._place.logs / "trainer.log").open("rb") as log:
+        with contextlib.suppress(OSError, ValueError), self._place.trainer_log.open("rb") as log:
             log.seek(min(self._echoed_bytes, log.seek(0, os.SEEK_END)))  # a long log is emptied
             text = log.read().decode(errors="replace")
             self._echoed_bytes = log.tell()

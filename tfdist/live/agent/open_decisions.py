@@ -5,13 +5,15 @@ import math
 import secrets
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import numpy as np
 
 from tfdist.core.gate_state import FALLBACK
-from tfdist.live.gate.routing import OverdueWatch, RewardTally, Streak
+from tfdist.core.key_order import Reordering
+from tfdist.live.gate.overdue import OverdueWatch, RewardTally
+from tfdist.live.gate.routing import Streak
 
 LATE_TIMEOUTS = 10
 """How long an agent still accepts a late reward, as a multiple of `reward_timeout`."""
@@ -94,6 +96,11 @@ class OpenDecision:
     @property
     def known_reward(self) -> float | None:
         return None if self.is_guessed else self.reward
+
+    def reordered(self, order: Reordering) -> "OpenDecision":
+        """Returns a copy whose arrays follow another order of the keys of the Dict spaces."""
+        following = self.following and order.frame(self.following)
+        return replace(self, frame=order.frame(self.frame), action=order.action(self.action), following=following)
 
 
 @dataclass
@@ -249,7 +256,7 @@ class OpenDecisions:
         """Gives a default reward to decisions whose reward is too late, and truncates episodes that are idle."""
         self._now = now
         heard_until = self._heard_until(now)
-        worst = None
+        stand_in = None
         while self.unrewarded and self._is_too_late(entry := next(iter(self.unrewarded.values())), heard_until):
             self.counts.missing_rewards += 1
             if entry.is_restored or entry.time < self.cut_off_until:  # a lost reward says nothing of the action
@@ -257,10 +264,10 @@ class OpenDecisions:
                 self.counts.expired += 1
                 continue
             del self.unrewarded[entry.id]
-            if worst is None:
-                worst = min([0.0, *self._recent_rewards])
+            if stand_in is None:
+                stand_in = self._reward_if_missing()
             entry.is_guessed = self._missing_reward is None
-            entry.reward = worst if entry.is_guessed else self._missing_reward
+            entry.reward = stand_in
             self._promote(entry)
         while self.latest and now - (entry := next(iter(self.latest.values()))).time > self.timeout:
             self.end_episode(entry.stream, None, terminated=False)
@@ -270,6 +277,9 @@ class OpenDecisions:
             if heard_until - entry.time <= (LATE_TIMEOUTS + 1) * self.timeout:
                 break
             self.settle(entry, None)
+
+    def _reward_if_missing(self) -> float:
+        return min([0.0, *self._recent_rewards]) if self._missing_reward is None else self._missing_reward
 
     def _heard_until(self, now: float) -> float:
         """Returns the time before which no reward for this agent can still be on its way from another agent."""
@@ -357,11 +367,13 @@ class OpenDecisions:
         return now - entry.time > self.timeout * (1 if is_crowded else LATE_TIMEOUTS)
 
     def hanging_policies(self, incumbent: str, now: float) -> frozenset[str]:
-        """Returns the policies under test whose rewards are overdue clearly more often than the serving policy's.
+        """Returns the policies that should get no traffic for now, because too many of their rewards are overdue.
 
         The fallback is never among them. There are none if `missing_reward` says that no reward is a good outcome.
         """
-        hanging = self._overdue.hanging_policies(incumbent, now) - {FALLBACK}
+        hanging = self._overdue.hanging_trials(incumbent, now)
+        if incumbent != FALLBACK and self._overdue.promoted_policy_hangs(incumbent, now, self._reward_if_missing()):
+            hanging |= {incumbent}
         missing = self._missing_reward
         recent = self._recent_rewards
         return frozenset() if hanging and missing is not None and recent and missing >= fmean(recent) else hanging
@@ -414,7 +426,7 @@ class OpenDecisions:
         if entry.streak:
             entry.streak.settle(entry.known_reward, entry.successor_clock)
         if entry.reward_tally:
-            entry.reward_tally.awaited -= 1
+            entry.reward_tally.settle(entry.reward or 0.0)
         if tally := entry.episode:
             tally.unfinished -= 1
             tally.total += entry.reward or 0.0

@@ -21,6 +21,7 @@ from gymnasium.spaces import Box
 
 from tfdist.core.errors import ConfigError, TfdistError
 from tfdist.core.formats import RECORD_FORMAT
+from tfdist.core.key_order import Reordering, fits_in_any_order
 from tfdist.core.spaces import Leaf, Spaces, tensor_names
 from tfdist.core.threads import holding_exit
 from tfdist.live.agent.forks import ForkBarrier
@@ -42,6 +43,7 @@ _ADOPTING_SECONDS = 2.0
 _DISK_FAULTS = ("disk is full", "disk I/O error", "unable to open")
 """Phrases in SQLite's errors that blame the disk, and not the file. Before Python 3.11 the errors have no code."""
 
+_FILE_PATTERN = "decisions-*T*-*.parquet"
 _FILE_BYTES = 2**21
 _FILE_SECONDS = 3600.0
 _REWRITTEN_BYTES_PER_SECOND = 2**15
@@ -76,8 +78,10 @@ class Record:
         self._files = RecordFiles(buffering.record, spaces, buffering.record_bytes)
         self._writer = _MOST_WRITERS + os.getpid()  # until a journal is claimed
         self._journal_path: Path | None = None
-        self._saved_packets = self._deleted_packets = 0
-        self._saved_note = self._deleted_note = 0
+        self._saved_packets = 0
+        self._deleted_packets = 0
+        self._saved_note = 0
+        self._deleted_note = 0
         self._adopt_at = time.monotonic() + _ADOPTING_SECONDS
         self._disk_problem: str | None = None
         self._writing = threading.Lock()
@@ -319,7 +323,8 @@ class RecordFiles:
 
         self._arrow = pyarrow
         self._folder = folder
-        self._spaces = spaces
+        self._spaces = self._in_the_folders_order(spaces)
+        self._to_files = Reordering.between(spaces, self._spaces)
         self._most_bytes = most_bytes
         self._full_bytes = min(_FILE_BYTES, (most_bytes or math.inf) / 8)
         self._table: Any = None
@@ -328,6 +333,15 @@ class RecordFiles:
         self._written_bytes = 0
         # Arrow imports more at its first use. In the thread of a busy service, that would take many seconds.
         self._arrow.array([0]).take([0])
+
+    def _in_the_folders_order(self, spaces: Spaces) -> Spaces:
+        """Orders a Dict action's keys as the folder's newest file does, since they order the flags of each mask."""
+        with contextlib.suppress(self._arrow.ArrowException, OSError, ValueError, KeyError, TypeError):
+            metadata = self._arrow.parquet.read_schema(max(self._folder.glob(_FILE_PATTERN))).metadata
+            stored = Spaces.from_json(json.loads(metadata[SPACES_KEY]))
+            if fits_in_any_order(stored, spaces) and not stored.fits(spaces):
+                return Spaces(spaces.observation.space, stored.action.space, spaces.masked)
+        return spaces
 
     def newest_ids(self, writer: int) -> set[int]:
         """Returns the ids of the decisions in the newest Parquet file of the process that is numbered `writer`."""
@@ -382,7 +396,7 @@ class RecordFiles:
             return
         total = 0
         with explaining(self._folder):
-            for path in sorted(self._folder.glob("decisions-*T*-*.parquet"), reverse=True):
+            for path in sorted(self._folder.glob(_FILE_PATTERN), reverse=True):
                 with contextlib.suppress(FileNotFoundError):  # another process may prune too
                     total += path.stat().st_size
                     if total > self._most_bytes:
@@ -391,6 +405,8 @@ class RecordFiles:
     def _as_table(self, entries: Sequence[OpenDecision]) -> Any:
         arrow = self._arrow
         spaces = self._spaces
+        if self._to_files:
+            entries = [entry.reordered(self._to_files) for entry in entries]
 
         def column(name: str, kind: Any) -> Any:
             return arrow.array([getattr(entry, name) for entry in entries], kind)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tfdist.config.data import DeploymentSettings
 from tfdist.core.gate_state import FALLBACK, Coverage, Evidence, GateState, both_readings
-from tfdist.live.gate.messages import Comparison, TrafficPlan
+from tfdist.live.gate.messages import SILENT_SECONDS, Comparison, TrafficPlan
 
 Verdict = Literal["promoted", "rejected", "withdrawn", "withdrawn in long runs"]
 
@@ -32,8 +32,6 @@ _CROSSINGS_TO_SHARE = 0.05
 _CROSSINGS_TO_UNSHARE = 0.01
 _EPISODES_PER_BLOCK = 4
 _SHORTEST_BLOCK_SECONDS = 0.25
-_SILENT_SECONDS = 10.0
-"""The time after which `BlockMerger` stops waiting for an agent that has sent no report."""
 
 
 @dataclass
@@ -252,7 +250,7 @@ class BlockMerger:
                 self._waiting[key] = _joined(self._waiting[key], new) if key in self._waiting else new
         self._agents[agent] = (now, reported_until)
         if self._waiting or len(self._agents) > 4096:
-            self._agents = {name: heard for name, heard in self._agents.items() if now - heard[0] < _SILENT_SECONDS}
+            self._agents = {name: heard for name, heard in self._agents.items() if now - heard[0] < SILENT_SECONDS}
             until = min(reported for _, reported in self._agents.values())
             for key in sorted(key for key in self._waiting if key[0] <= until):
                 whole.append(self._waiting.pop(key))

@@ -12,6 +12,8 @@ from tfdist.core.gate_state import FALLBACK, Coverage
 
 LEARNER = "learner"
 """The name that stands for the newest policy, whose weights keep changing, in a plan for dividing traffic."""
+SILENT_SECONDS = 10.0
+"""The time without a call after which the trainer stops waiting for an agent's decisions, rewards and comparisons."""
 _UNPINNED = {"": "served each new version", "shadow": "left to their fallback", "gated": "following the gate"}
 
 

@@ -1,26 +1,21 @@
-"""The agent's side of live A/B tests, which assigns decisions to policies, adds up rewards, and finds overdue ones."""
+"""The agent's side of live A/B tests, which assigns decisions to policies, and adds up their rewards."""
 
 from __future__ import annotations
 
 import math
 import random
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
 
-from tfdist.core.gate_state import Coverage
+from tfdist.core.gate_state import FALLBACK, Coverage
 from tfdist.live.gate.messages import LEARNER, Comparison, TrafficPlan
 from tfdist.live.gate.rows import stream_key
 
 LONGEST_STREAK = 1000
 """The most decisions in a row of one episode that go to one policy, before a policy is drawn for it again."""
-_PERIODS_PER_TIMEOUT = 8
-# A policy counts as hanging once its excess of overdue rewards reaches all three of these.
-_LEAST_EXCESS = 3
-_LEAST_EXCESS_SHARE = 0.05
-_STANDARD_ERRORS = 3.0
 
 
 @dataclass(slots=True, eq=False)
@@ -112,7 +107,7 @@ class Router:
     def __init__(self, plan: TrafficPlan, generator: random.Random) -> None:
         self.plan = plan
         self.paused: frozenset[str] = frozenset()
-        """The names of the policies under test whose traffic goes to the main serving policy for now."""
+        """The policies that get no traffic for now. If the incumbent is among them, the fallback decides everything."""
         self._generator = generator
         self._open: _TrialGroup | None = None
         self._waiting: deque[_TrialGroup] = deque()
@@ -146,6 +141,8 @@ class Router:
             streak.unit.streaks += 1
         streak.decisions += 1
         streak.unit.group.unsettled += 1
+        if plan.incumbent in self.paused:
+            return FALLBACK, streak
         decider = streak.unit.decider
         is_on_trial = (decider == LEARNER or decider in plan.challengers) and decider not in self.paused
         return decider if is_on_trial else plan.incumbent, streak
@@ -173,7 +170,7 @@ class Router:
         group = _TrialGroup(self.plan, number, generator, now)
         self._groups += 1
         # Leaving a group out is fair only here, before any of its rewards is known.
-        if self.plan.challengers and group.challenger.decider not in self.paused:
+        if self.plan.challengers and self.paused.isdisjoint((self.plan.incumbent, group.challenger.decider)):
             self._waiting.append(group)
         return group
 
@@ -186,72 +183,3 @@ class Router:
         while waiting and waiting[0] is not self._open and not waiting[0].unsettled and len(whole) < most:
             whole.append(waiting.popleft().comparison())
         return whole, waiting[0].began if waiting else now
-
-
-@dataclass(slots=True)
-class RewardTally:
-    """The number of decisions that one policy has made, and the number of those whose rewards are still awaited."""
-
-    decisions: int = 0
-    awaited: int = 0
-
-
-class OverdueWatch:
-    """Finds policies whose rewards are often overdue: still missing `timeout` seconds after the decision.
-
-    Decisions older than `longest_wait` seconds are forgotten. An A/B comparison is judged only once each reward has
-    come or been given up, which can take many timeouts. Without this watch, a policy under test that picks a hanging
-    backend would keep its share of the traffic until then.
-    """
-
-    def __init__(self, timeout: float, longest_wait: float) -> None:
-        self._timeout = timeout
-        self._longest_wait = longest_wait
-        self._periods: deque[tuple[float, defaultdict[str, RewardTally]]] = deque()  # (end, tallies by policy)
-
-    def add(self, policy: str, now: float) -> RewardTally:
-        """Counts a new decision of `policy`, and returns the tally that counts it.
-
-        The caller must decrement the tally's `awaited` once the decision no longer waits for its reward.
-        """
-        if not self._periods or now >= self._periods[-1][0]:
-            self._periods.append((now + self._timeout / _PERIODS_PER_TIMEOUT, defaultdict(RewardTally)))
-        tally = self._periods[-1][1][policy]
-        tally.decisions += 1
-        tally.awaited += 1
-        return tally
-
-    def hanging_policies(self, incumbent: str, now: float) -> frozenset[str]:
-        """Returns the policies whose rewards are overdue clearly more often than the serving policy's, by name."""
-        while self._periods and now - self._periods[0][0] > self._longest_wait:
-            self._periods.popleft()
-        excesses: defaultdict[str, _Excess] = defaultdict(_Excess)
-        usual = None
-        for end, tallies in self._periods:
-            if now - end < self._timeout:
-                break
-            usual = tallies.get(incumbent, usual)  # of the same age, since older rewards have had longer to come
-            for policy, tally in tallies.items():
-                if usual and policy != incumbent:
-                    excesses[policy].add(tally, usual)
-        return frozenset(policy for policy, excess in excesses.items() if excess.is_clear)
-
-
-@dataclass
-class _Excess:
-    """How many more overdue rewards a tested policy has than the serving policy would have had, with the variance."""
-
-    decisions: int = 0
-    rewards: float = 0.0
-    variance: float = 0.0
-
-    def add(self, tally: RewardTally, usual: RewardTally) -> None:
-        pooled = (tally.awaited + usual.awaited) / (tally.decisions + usual.decisions)
-        self.decisions += tally.decisions
-        self.rewards += tally.awaited - tally.decisions * usual.awaited / usual.decisions
-        self.variance += pooled * (1 - pooled) * tally.decisions * (1 + tally.decisions / usual.decisions)
-
-    @property
-    def is_clear(self) -> bool:
-        least = max(_LEAST_EXCESS, _LEAST_EXCESS_SHARE * self.decisions, _STANDARD_ERRORS * math.sqrt(self.variance))
-        return self.rewards >= least

@@ -33,10 +33,10 @@ class RowCodec:
 
     def encode_frame(self, frame: Sequence[np.ndarray]) -> bytes:
         """Returns the bytes of one observation and its action mask."""
-        return _encode(self._to_sorted.frame(frame) if self._to_sorted else frame, self._sorted.frame_specs)
+        return encode_arrays(self._to_sorted.frame(frame) if self._to_sorted else frame, self._sorted.frame_specs)
 
     def encode_action(self, action: Sequence[np.ndarray]) -> bytes:
-        return _encode(self._to_sorted.action(action) if self._to_sorted else action, self._sorted.action_specs)
+        return encode_arrays(self._to_sorted.action(action) if self._to_sorted else action, self._sorted.action_specs)
 
     def decode_frames(self, rows: Sequence[bytes]) -> list[np.ndarray]:
         """Returns a batch of observations and their action masks. Raises ValueError if a row does not fit."""
@@ -51,7 +51,8 @@ class RowCodec:
         return self._from_sorted.action(actions) if self._from_sorted else actions
 
 
-def _encode(arrays: Sequence[np.ndarray], specs: Sequence[ArraySpec]) -> bytes:
+def encode_arrays(arrays: Sequence[np.ndarray], specs: Sequence[ArraySpec]) -> bytes:
+    """Returns the bytes of one array after another, each in the type of its spec."""
     pairs = zip(arrays, specs, strict=True)
     return b"".join([array.astype(spec.dtype, copy=False).tobytes() for array, spec in pairs])
 

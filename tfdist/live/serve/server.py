@@ -7,6 +7,7 @@ import json
 import os
 import socket
 import sys
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,7 +23,7 @@ from tfdist.core.errors import ConfigError, import_extra
 from tfdist.core.sets import SetRules
 from tfdist.core.spaces import Spaces
 from tfdist.envs.factories import find_rule
-from tfdist.live.agent.agent import OPTION_NAMES, open_for, open_with_trainer
+from tfdist.live.agent.agent import OPTION_NAMES, Agent, StandbyAgent, open_for, open_with_trainer
 from tfdist.live.agent.keeper import MeetingPlace
 from tfdist.live.serve.service import ActingService, LearningService, Service
 from tfdist.reporting.log import printable
@@ -45,7 +46,8 @@ class ServePlan:
     words: list[str]
     fallback: str | None
 
-    def open(self) -> Service:
+    def open(self, kind: type[Agent] = Agent, say: Callable[[str], None] = lambda text: None) -> Service:
+        """Opens the stored policy, or else an agent of this `kind`."""
         options: dict[str, Any] = {}
         settings = []
         for word in self.words:
@@ -64,7 +66,11 @@ class ServePlan:
                 "directory of a finished run, to act"
             )
         _refuse_token_as_key(config.security)
-        return self._open_agent(config, settings, options)
+        if address := self._trainer_of_its_own(config, settings, say):
+            agent = open_for(config, address, options, kind)
+        else:
+            agent = open_with_trainer(self.source, settings, {}, options, kind)
+        return LearningService(agent, Spaces.live(config.observation_space, config.action_space, SetRules.of(config)))
 
     def _open_stored(self, run: str) -> Service:
         for unused in self.words + ["--fallback"] * bool(self.fallback):
@@ -73,22 +79,16 @@ class ServePlan:
             _refuse_token_as_key(SecuritySettings())
         return ActingService(find_policy(run, "served").of_policy(None, "its export, with --policy {},"))
 
-    def _open_agent(self, config: Config, settings: list[str], options: dict[str, Any]) -> Service:
-        given = load_config(None if is_run(self.source) else self.source, settings, env_is_optional=True)
-        if chief := given.cluster.chief or _stored_trainer(config):
-            agent = open_for(config, chief[0], options)
-        else:
-            agent = open_with_trainer(self.source, settings, {}, options)
-        return LearningService(agent, Spaces.live(config.observation_space, config.action_space, SetRules.of(config)))
-
-
-def _stored_trainer(config: Config) -> tuple[str, ...] | None:
-    """Returns the `cluster.chief` that a run has stored, unless its trainer was one that agents had started."""
-    chief = config.cluster.chief
-    was_local = (
-        not chief or chief[0].startswith("127.0.0.1:") or MeetingPlace(Path(str(config.directory))).folder.exists()
-    )
-    return None if was_local else chief
+    def _trainer_of_its_own(self, config: Config, settings: list[str], say: Callable[[str], None]) -> str | None:
+        """Returns the address of the trainer to use, or None to share a local one."""
+        if not config.cluster.chief:
+            return None
+        (address,) = config.cluster.chief
+        if is_run(self.source) and not load_config(None, settings, env_is_optional=True).cluster.chief:
+            if MeetingPlace(Path(str(config.directory))).has_local_trainer_at(address):
+                return None
+            say(f"Using the trainer at {address}, as the run has stored. To start one here, add cluster.chief=null.")
+        return address
 
 
 def _is_live(run: str) -> bool:
@@ -112,9 +112,9 @@ def serve(plan: ServePlan, address: str, processes: int) -> None:
     from tfdist.live.serve.app import make_app
 
     key = find_serve_key()
-    # With several processes, this one only finds mistakes, and keeps a local trainer up while they are replaced.
-    with _listen(address) as listener, contextlib.closing(plan.open()) as service:
-        print(printable(f"Serving on http://{address}. The bearer key is in {key.place}."), file=sys.stderr, flush=True)
+    kind = Agent if processes == 1 else StandbyAgent
+    with _listen(address) as listener, contextlib.closing(plan.open(kind, _say)) as service:
+        _say(f"Serving on http://{address}. The bearer key is in {key.place}.")
         os.environ[_PLAN_VARIABLE] = json.dumps(asdict(plan))
         uvicorn.run(
             make_app(service, key.text) if processes == 1 else f"{__name__}:app_of_a_process",
@@ -129,6 +129,10 @@ def serve(plan: ServePlan, address: str, processes: int) -> None:
             timeout_graceful_shutdown=_CLOSING_SECONDS,
             timeout_worker_healthcheck=_STARTING_SECONDS,
         )
+
+
+def _say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 def app_of_a_process() -> Starlette:

@@ -20,10 +20,9 @@ import numpy as np
 
 from tfdist.cluster.wire import chief_pb2 as pb
 from tfdist.core.events import Episode
+from tfdist.live.gate.messages import SILENT_SECONDS
 from tfdist.live.gate.routing import LONGEST_STREAK
 
-SILENT_SECONDS = 10.0
-"""The time without a call after which the trainer stops waiting for an agent's decisions and rewards."""
 _STUCK_SECONDS = 60.0
 """The time after which the trainer stops waiting for an agent that calls, has room to send, and gets no further."""
 _GATHERING_SECONDS = 3.0
