@@ -2,7 +2,6 @@
 
 import os
 import random
-import shutil
 import signal
 import sys
 import time
@@ -73,7 +72,8 @@ def test_the_page_quotes_its_service():
     "server", ["gunicorn --preload", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gunicorn", "uvicorn"))]
 )
 def test_each_reward_counts_once_through_restarts_and_kills(server, tmp_path):
-    shutil.copy(EXAMPLE, tmp_path)
+    quicker = "xla=False, " if server == "gunicorn --preload" else ""  # the slow cases keep every default
+    (tmp_path / EXAMPLE.name).write_text(EXAMPLE.read_text().replace("directory=", f"{quicker}directory="))
     (tmp_path / "rule.py").write_text("def usual(observation):\n    return 0\n")
     address = free_address().replace("localhost", "127.0.0.1")
     run, visitors = tmp_path / "runs/layouts", Visitors(address)

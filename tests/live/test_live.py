@@ -209,10 +209,11 @@ def learns_locally(directory, threshold, spaces=SPACES, **settings):
     return stats
 
 
-def test_a_local_agent_serves_its_last_policy_at_once_next_time(tmp_path):
+def test_a_local_agent_serves_its_last_policy_at_once_next_time(tmp_path, monkeypatch):
     settings = {**SMALL, "inference": "tensorflow", "algorithm": {"name": "dqn", **REPLAY, "epsilon": 0.05}}
     stats = learns_locally(tmp_path, 0.9, **settings)
     assert tfdist.load_policy(tmp_path).version >= stats["policy_version"]
+    monkeypatch.setattr("tfdist.live.agent.exchange._CONNECT_SECONDS", 0)
     with tfdist.Agent.local(**SPACES, **settings, directory=tmp_path, explore=False) as agent:
         decisions = [agent.act([cue], mask=[1, 1, 0]) for cue in (-1, 1)]
     assert [(one.action, one.policy_version) for one in decisions] == [(n, stats["policy_version"]) for n in (0, 1)]

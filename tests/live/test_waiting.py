@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from gymnasium.spaces import Box, Discrete
-from in_process import SMALL_ENGINE
 from processes import free_address, wait_until
 
 import tfdist
@@ -24,27 +23,25 @@ def test_a_slow_trainer_gets_every_decision_soon_after_it_is_made():
 
     with ThreadPoolExecutor(1) as thread:
         simulated = thread.submit(simulate)
-        with tfdist.Chief(**SPACES, inference=SMALL_ENGINE, cluster={"chief": address}) as chief:
+        with tfdist.Chief(**SPACES, inference="tensorflow", cluster={"chief": address}) as chief:
             lags = []
             for version, batch in enumerate(chief.batches(steps=2048, batch_steps=128, unroll_steps=128)):
                 lags.append(version - batch.policy_versions.min())
                 time.sleep(0.1)
                 chief.publish()
             stats = simulated.result()
-    assert (stats["sent"], stats["dropped"], stats["dropped_by_trainer"], stats["fallback_decisions"]) == (
-        2048,
-        0,
-        0,
-        0,
-    )
+    assert {"sent": 2048, "dropped": 0, "dropped_by_trainer": 0, "fallback_decisions": 0}.items() <= stats.items()
     assert max(lags) <= 6
 
 
-def test_the_trainer_takes_all_again_once_no_agent_waits():
-    with (
-        tfdist.Chief(**SPACES, inference=SMALL_ENGINE) as chief,
-        tfdist.Agent(chief.address, **SPACES, wait=True) as agent,
-    ):
+@pytest.fixture(scope="module")
+def chief():
+    with tfdist.Chief(**SPACES, inference="tensorflow") as chief:
+        yield chief
+
+
+def test_the_trainer_takes_all_again_once_no_agent_waits(chief):
+    with tfdist.Agent(chief.address, **SPACES, wait=True) as agent:
         agent.reward(agent.act([0]).id, 1)
         agent.wait = False
         for _ in range(10):
@@ -64,9 +61,8 @@ def test_the_wait_for_a_trainer_that_never_comes_ends(monkeypatch):
         assert agent.act([0]).policy_version is None
 
 
-def test_an_agent_that_is_refused_does_not_wait_on():
+def test_an_agent_that_is_refused_does_not_wait_on(chief):
     with (
-        tfdist.Chief(**SPACES, inference=SMALL_ENGINE) as chief,
         tfdist.Agent(chief.address, **SPACES | {"action_space": Discrete(3)}, wait=True) as agent,
         pytest.raises(tfdist.ClusterError, match=r"Discrete\(3\)"),
     ):
