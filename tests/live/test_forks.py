@@ -89,6 +89,42 @@ def test_a_child_leaves_to_its_fallback_a_policy_that_needs_the_parents_tensorfl
         assert forking.succeeds(60).count("does not survive a fork") == 1
 
 
+WATCHING_FORKS = """
+import contextlib, os, sys
+from pathlib import Path
+
+def grpc_threads():
+    names = []
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            names.append((thread / "comm").read_text().strip())
+    return [name for name in names if name.startswith(("grpc", "event_engine", "lifeguard"))]
+
+at_forks = []
+os.register_at_fork(before=lambda: at_forks.extend(grpc_threads()))  # it runs after those that are registered later
+
+import tfdist
+from gymnasium.spaces import Box, Discrete
+from processes import wait_until
+
+agents = [tfdist.Agent(sys.argv[1], observation_space=Box(0, 1, (1,)), action_space=Discrete(2)) for _ in range(2)]
+for closing in [[]] * 5 + [agents]:
+    wait_until(grpc_threads, "a channel")
+    for agent in closing:
+        agent.close()
+    if not (pid := os.fork()):
+        os._exit(0)
+    os.waitpid(pid, 0)
+assert not at_forks, at_forks
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_thread_of_grpc_is_left_at_a_fork(tmp_path):
+    with Command([sys.executable, "-c", WATCHING_FORKS, free_address()], tmp_path) as forking:
+        forking.succeeds()
+
+
 def test_a_child_is_refused_by_name_if_grpc_was_told_not_to_fork(tmp_path):
     words = [sys.executable, "-c", FORKING, free_address()]
     with Command(words, tmp_path, {"GRPC_ENABLE_FORK_SUPPORT": "0"}) as forking:

@@ -133,10 +133,14 @@ class Client:
         tls = grpc.ssl_channel_credentials(authority, identity.key, identity.certificate)
         return grpc.secure_channel(target, tls, (*_OPTIONS, *name))
 
+    def _close_channel(self) -> None:
+        assert self._channel
+        self._channel.close()
+
     def _disconnect(self) -> None:
         with self._lock:
             if self._channel:
-                self._channel.close()
+                self._close_channel()
             self._channel = None
 
     def _error_for(self, name: str, code: grpc.StatusCode, details: str) -> ClusterError:

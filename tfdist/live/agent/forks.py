@@ -1,14 +1,18 @@
 """Makes a fork safe while an agent is open, by first bringing the agent's background threads to rest.
 
-A child inherits each library's locks as they were at the fork, with no thread left to release them. gRPC also works in
-a child only if no channel was open.
+A child inherits each library's locks as they were at the fork, with no thread left to release them. gRPC is safe only
+if it has shut down, which its own threads do a moment after the last channel is closed. A fork in that moment can hang
+the parent or the child.
 """
 
+import math
 import os
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import IO, Any
 
 from google.protobuf.message import Message
@@ -19,6 +23,8 @@ from tfdist.core.errors import ConfigError
 
 _PATIENT_SECONDS = 0.25
 _LONGEST_SECONDS = 20.0  # enough for an import of TensorFlow
+_GRPC_STOP_SECONDS = 0.25  # short, since a fork waits for all of it if the program has gRPC channels of its own
+_GRPC_THREAD_NAMES = (b"grpc_", b"event_engine", b"lifeguard")
 
 
 class ForkBarrier:
@@ -56,6 +62,11 @@ class ForkSafeClient(Client):
         with self.barrier:
             return super().call(name, request, timeout)
 
+    def _close_channel(self) -> None:
+        global _channel_closed_at
+        super()._close_channel()
+        _channel_closed_at = time.monotonic()
+
 
 def close_in_children(file: IO[bytes]) -> IO[bytes]:
     """Has each forked child close its copy of `file`, so that a lock on the file ends with this process."""
@@ -80,10 +91,25 @@ has_parents_tensorflow = False
 _barriers: weakref.WeakSet[ForkBarrier] = weakref.WeakSet()
 _unshared_files: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
 _forking = threading.local()
+_channel_closed_at = -math.inf
 
 
 def _before_fork() -> None:
     _forking.shut = [barrier for barrier in list(_barriers) if barrier.shut()]
+    _wait_for_grpc_to_stop()
+
+
+def _wait_for_grpc_to_stop() -> None:
+    while time.monotonic() < _channel_closed_at + _GRPC_STOP_SECONDS and _may_have_grpc_threads():
+        time.sleep(0.001)
+
+
+def _may_have_grpc_threads() -> bool:
+    try:
+        names = [(thread / "comm").read_bytes() for thread in Path("/proc/self/task").iterdir()]
+    except OSError:  # there is no /proc, or a thread has just ended, perhaps after starting one that was not listed
+        return True
+    return any(name.startswith(_GRPC_THREAD_NAMES) for name in names)
 
 
 def _after_fork_in_parent() -> None:
