@@ -4,7 +4,7 @@ import sys
 
 import pytest
 from in_process import QUICK
-from processes import free_address
+from processes import free_address, status_of
 
 import tfdist
 from tfdist.cli import main
@@ -73,6 +73,16 @@ def test_status_shows_a_run_with_no_workers(run_with_no_workers, capsys):
     assert capsys.readouterr().out.startswith("finished | policy version 2 | steps 64/64")
     assert main(["status", str(run_with_no_workers), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["steps"] == 64
+
+
+@pytest.mark.parametrize(("state", "shown"), [("finished", "finished"), ("running", "lost")])
+def test_status_shows_no_tasks_or_rates_of_a_run_that_has_ended(run_with_no_workers, tmp_path, capsys, state, shown):
+    stale = {"state": state, "time": 0, "steps_per_second": 9, "bottleneck": "envs"}
+    (tmp_path / "status.json").write_text(json.dumps(status_of(run_with_no_workers) | stale))
+    assert main(["status", str(tmp_path)]) == main(["status", str(tmp_path), "--json"]) == 0
+    _, as_json = capsys.readouterr().out.splitlines()
+    status = json.loads(as_json)
+    assert [status[key] for key in ("state", "tasks", "steps_per_second", "bottleneck")] == [shown, [], None, None]
 
 
 def test_a_pin_on_a_run_with_no_workers_is_refused_by_name(run_with_no_workers, capsys):

@@ -99,6 +99,8 @@ def check(arguments: argparse.Namespace) -> None:
 
 def status(arguments: argparse.Namespace) -> None:
     """Show a run's progress, its tasks and its bottleneck, or a sweep's trials from the best to the worst."""
+    from tfdist.reporting.progress import without_stale_parts
+
     is_sweep = os.path.exists(Path(arguments.run, "sweep.json"))
     if is_address(arguments):
         from tfdist.cluster.wire import chief_pb2 as pb
@@ -110,6 +112,8 @@ def status(arguments: argparse.Namespace) -> None:
         status = (_status_of_sweep if is_sweep else stored_status)(Path(arguments.run))
         if status["state"] in ("starting", "running") and time.time() - status["time"] > _STALE_SECONDS:
             status["state"] = "lost"  # its chief was killed, or is frozen
+    if not is_sweep:
+        status = without_stale_parts(status)
     if arguments.json:
         print(json.dumps(status))
     elif is_sweep:
@@ -137,6 +141,8 @@ def _print_status(status: dict[str, Any]) -> None:
     print(printable(f"{status['state']} | policy version {status['policy_version']:,} | {describe(status)}"))
     if status.get("reason"):
         print(printable(status["reason"]))
+    if not status["tasks"]:
+        return
     unit = "decisions/s" if status.get("source") == "agents" else "steps/s"
     table = Table("task", "job", "index", "host", "pid", unit, box=None, pad_edge=False)
     for task in status["tasks"]:

@@ -31,10 +31,14 @@ def amount(number: float) -> str:
     return f"{number:,.0f}" if abs(number) >= 100 else f"{number:.3g}"
 
 
+def without_stale_parts(status: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns a run's status as it is shown. A run that has ended has no tasks, rates or bottleneck."""
+    return {**status, **AT_REST, "tasks": [], "network_share": 0} if status["state"] in _ENDED else status
+
+
 def describe(status: Mapping[str, Any]) -> str:
     """Returns a run's status as one line of text."""
-    if status["state"] in _ENDED:
-        status = {**status, **AT_REST, "tasks": [], "network_share": 0}
+    status = without_stale_parts(status)
     steps = status["steps"]
     total = status["total_steps"]
     rate = status["steps_per_second"]
