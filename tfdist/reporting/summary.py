@@ -50,6 +50,7 @@ def summarize(
     config: Config,
     spaces: EnvSpaces,
     cpus: int,
+    has_reached_goal: bool,
     evaluation_cost: Mapping[str, int] | None = None,
     advises_on_speed: bool = True,
 ) -> str:
@@ -57,6 +58,11 @@ def summarize(
     totals = statistics.stopwatch.totals
     directory = one_line(result.directory)
     if not statistics.has_updated:
+        if has_reached_goal and (config.steps is None or result.steps < config.steps):
+            return (
+                f"{directory} has reached its stop_at_return, after {result.steps:,} steps. To train on, raise that or "
+                "set it to null, or name another directory."
+            )
         return f"{directory} already has {result.steps:,} steps. Raise `steps`, or name another directory."
     rate = f" at {amount(result.steps_per_second)} steps/s" if result.steps_per_second else ""
     score = _final_score(result.evaluation)

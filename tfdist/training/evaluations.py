@@ -65,12 +65,16 @@ class Evaluations:
     learned: bool | None = None
     """Whether the final evaluation has shown that the run has learned, or None if that is not known."""
     finished_since_start: int = 0
-    _training_has_reached_goal: bool = False
+    _reached_return: float | None = None
+    """The `stop_at_return` that has stopped the run, now or in an earlier start."""
     _assessment: Playing[tuple[Assessment, float | None]] | None = None
     _longest_episode: int = 0
 
-    def begin(self, snapshot: Snapshot, resumed: Checkpoint | None) -> None:
-        """Starts evaluating a new run's untrained policy, or resumes the evaluations that a checkpoint left pending."""
+    def begin(self, snapshot: Snapshot, resumed: Checkpoint | None, reached_return: float | None) -> None:
+        """Starts evaluating a new run's untrained policy, or resumes the evaluations that a checkpoint left pending.
+
+        A run that had already stopped at the goal `reached_return` is asked to stop again, and keeps its best policy.
+        """
         config = self.config
         seats = len(self.programs.mapping.sides) * len(config.opponents)
         turn = math.lcm(EnvFactory.for_evaluation(config).count or 1, seats or 1)
@@ -87,6 +91,9 @@ class Evaluations:
             self.learned = resumed.about.get("learned") if self.last else None
         else:
             self._schedule.issue(snapshot, TrainingProgress(0, 0))
+        if reached_return is not None:
+            self._scorer.has_reached_goal = self._scorer.best is not None
+            self._stop_at(reached_return)
         if not config.evaluation:
             self._schedule.pending.clear()
         self.go_on(None)
@@ -114,7 +121,11 @@ class Evaluations:
     @property
     def has_reached_goal(self) -> bool:
         """True if some policy of the run, perhaps the last, has been shown to reach `stop_at_return`."""
-        return self._scorer.has_reached_goal or self._scorer.final_reaches_goal or self._training_has_reached_goal
+        return self._reached_return is not None or self._scorer.final_reaches_goal
+
+    def _stop_at(self, goal: float | None) -> None:
+        self._reached_return = goal
+        self.callbacks.stop_requested = True
 
     def note_episodes(self, episodes: Iterable[Episode]) -> None:
         """Notes the longest training episode, which sets the step limit of evaluation episodes."""
@@ -129,8 +140,7 @@ class Evaluations:
             return
         if training_shows_goal(self.statistics.recent_returns, self.statistics.counters.episodes, goal):
             self.log.info(f"Stopping: the return has reached {goal:g}.")
-            self._training_has_reached_goal = True
-            self.callbacks.stop_requested = True
+            self._stop_at(goal)
 
     def start_if_due(self, snapshot: Snapshot) -> None:
         settings = self.config.evaluation
@@ -215,7 +225,7 @@ class Evaluations:
                 f"{result}. Stopping: the return has reached {goal:g}. Training has moved on since; that policy is "
                 "kept as the best."
             )
-            self.callbacks.stop_requested = True
+            self._stop_at(goal)
         else:
             self.log.info(f"{result}, which does not show that it has reached {goal:g}.")
 
@@ -235,6 +245,7 @@ class Evaluations:
         schedule, waiting = self._schedule.state()
         about: dict[str, Any] = {"schedule": schedule, "scorer": asdict(self._scorer.counts)}
         about["compared"] = self._comparer.state()
+        about["reached_return"] = self._reached_return
         if self.last and self.last.policy_version == version:  # the result, if the run is started again
             about["evaluation"] = {**vars(self.last), "policy": None, "policies": None}
             about["learned"] = self.learned

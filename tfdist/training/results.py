@@ -43,7 +43,9 @@ class ResultReporter:
         """Returns the result that a finished run's last checkpoint holds. It writes nothing."""
         result = self._result(checkpoint.programs, checkpoint.snapshot, stored_evaluation(checkpoint, self.config))
         self.callbacks.tell("on_end", result)
-        self.log.info(summarize(result, self.statistics, self.config, checkpoint.programs.mapping.env, usable_cpus()))
+        env = checkpoint.programs.mapping.env
+        has_reached_goal = checkpoint.about.get("reached_return") is not None
+        self.log.info(summarize(result, self.statistics, self.config, env, usable_cpus(), has_reached_goal))
         return result
 
     def log_summary(self, result: Result, evaluations: Evaluations, symptoms: Symptoms) -> None:
@@ -52,11 +54,15 @@ class ResultReporter:
         found = evaluations.comparisons
         has_rule = config.rule is not None
         lines = [describe_learning(found, symptoms, has_rule)]
-        if config.stop_at_return is not None and not evaluations.has_reached_goal:
+        has_reached_goal = evaluations.has_reached_goal
+        if config.stop_at_return is not None and not has_reached_goal:
             lines.append(f"The run has ended without showing that it reaches stop_at_return={config.stop_at_return:g}.")
         env = evaluations.programs.mapping.env
         advises_on_speed = not found.falls_short(has_rule)
-        lines.append(summarize(result, self.statistics, config, env, usable_cpus(), evaluations.cost, advises_on_speed))
+        cost = evaluations.cost
+        lines.append(
+            summarize(result, self.statistics, config, env, usable_cpus(), has_reached_goal, cost, advises_on_speed)
+        )
         self.log.info("\n".join(filter(None, lines)))
 
     def _result(self, programs: Programs, latest: Snapshot, evaluation: Evaluation | None) -> Result:

@@ -196,7 +196,7 @@ class Run:
         """Waits until the env's spaces are known, and returns the run's policies and which agents each one controls."""
         stored = self.start.resumed.programs.mapping.env if self.start.resumed else None
         env_spaces = partial(self._tasks.wait_for_env_spaces, self.interrupts.raise_held)
-        known = stored if self.start.has_all_steps else None  # the workers of such a run may be gone for good
+        known = stored if self.start.has_no_training_left else None  # the workers of such a run may be gone for good
         with self.interrupts.deferred():
             spaces = self.source.spaces(lambda: known or env_spaces(), stored, self.interrupts.raise_held)
         return PolicyMapping.of(self.config, spaces)
@@ -251,7 +251,7 @@ class Run:
         )
         if imitates:
             self._imitate_baseline()
-        self._evaluations.begin(self.snapshot, start.resumed)
+        self._evaluations.begin(self.snapshot, start.resumed, start.reached_return)
         times_first_batch = config.source.has_envs and not (start.resumed or self._own_loop)
         self._advisor = Advisor(
             config, learner.mapping.env, self.statistics, self.log, usable_cpus(), times_first_batch

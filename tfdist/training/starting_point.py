@@ -76,6 +76,8 @@ class StartingPoint:
         """True if the run was already complete before this launch, so that its directory is left as it is."""
         self.needs_new_score = False
         """True if a finished run must be evaluated again, because its env or its evaluation settings have changed."""
+        self.reached_return: float | None = None
+        """The `stop_at_return` at which the run stopped before this launch, unless the settings now ask for more."""
         if directory and (withheld := dict.fromkeys(secret.setting for secret in secrets.find_secrets(config))):
             log.info(
                 f"{', '.join(withheld)}: a secret is not stored, so a resume will ask for it. A value of "
@@ -88,7 +90,8 @@ class StartingPoint:
             self.steps = latest.about["counters"]["steps"]
             self._stored_settings = self.checkpoint.about.get("settings")
             self.changes = _changes_since(self._stored_settings, config, own_loop)
-            self.finished = self.has_all_steps and not own_loop and (directory.path / "summary.json").exists()
+            self.reached_return = _goal_that_holds(latest.about.get("reached_return"), config, self.changes)
+            self.finished = self.has_no_training_left and not own_loop and (directory.path / "summary.json").exists()
             self._keep_first_warm_start(self.checkpoint)
             if read_config_file(directory.path, latest_about(directory.checkpoints).get("settings")).is_damaged:
                 log.warning(
@@ -97,7 +100,7 @@ class StartingPoint:
                 )
             if own_loop:  # whether it has steps left is known only when it ends
                 self.needs_new_score = any(_section_of(change) in _SCORED_WITH for change in self.changes)
-            elif self.has_all_steps:
+            elif self.has_no_training_left:
                 self._take_changes_without_steps(directory)
         elif config.warm_start and not config.imitates_baseline:
             self.checkpoint = read_warm_start(config.warm_start, log.warning)
@@ -119,7 +122,7 @@ class StartingPoint:
     def _take_changes_without_steps(self, directory: RunDirectory) -> None:
         """For a run with no steps left, refuses new learning settings, and schedules a score for a new evaluation."""
         of_evaluation = [change for change in self.changes if _section_of(change) in _OF_EVALUATION]
-        if refused := [change for change in self.changes if change.affects_learning and change not in of_evaluation]:
+        if refused := _of_training(self.changes):
             raise ConfigError(
                 f"directory: {one_line(directory.shown)} already has its {self.steps:,} steps, so nothing would be "
                 f"trained after changing {listed(refused)}. Name another directory for a new run, or raise `steps` to "
@@ -137,7 +140,7 @@ class StartingPoint:
         """
         self._config = self._config.model_copy(update=counts)
         self._config_to_store = self._config_to_store.model_copy(update=counts)
-        if self.steps is not None and (self._own_loop or not self.has_all_steps):
+        if self.steps is not None and (self._own_loop or not self.has_no_training_left):
             self.changes = _changes_since(stored or self._stored_settings, self._config, self._own_loop)
 
     def settings_to_store(self) -> StoredSettings:
@@ -158,8 +161,10 @@ class StartingPoint:
         return None if self.steps is None else self.checkpoint
 
     @property
-    def has_all_steps(self) -> bool:
-        return self.steps is not None and self._config.steps is not None and self.steps >= self._config.steps
+    def has_no_training_left(self) -> bool:
+        """True if the run that resumes has no training left, since it has reached `steps` or `stop_at_return`."""
+        has_all_steps = self.steps is not None and self._config.steps is not None and self.steps >= self._config.steps
+        return has_all_steps or self.reached_return is not None
 
     def env_state(self) -> dict[str, str]:
         """Returns the env attributes that `set_env` had set before the resume, except those that held a secret."""
@@ -321,6 +326,17 @@ def with_settings(checkpoint: Checkpoint, directory: Path) -> Checkpoint:
 
 def _section_of(change: Change) -> str:
     return change.setting.partition(".")[0]
+
+
+def _of_training(changes: Sequence[Change]) -> list[Change]:
+    """Returns the changes that would make a run learn something else, and not only be scored otherwise."""
+    return [change for change in changes if change.affects_learning and _section_of(change) not in _OF_EVALUATION]
+
+
+def _goal_that_holds(reached: float | None, config: Config, changes: Sequence[Change]) -> float | None:
+    """Returns the goal that a run has `reached`, or None if its goal is now higher or gone, or its task is another."""
+    goal = config.stop_at_return
+    return None if reached is None or goal is None or goal > reached or _of_training(changes) else reached
 
 
 def _changes_since(stored: Mapping[str, Any] | None, config: Config, own_loop: bool) -> list[Change]:
