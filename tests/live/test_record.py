@@ -173,6 +173,14 @@ def test_a_record_goes_on_when_the_keys_of_a_dict_are_in_another_order(tmp_path)
     assert found == [[value] * 5 for value in ([1], [2], [0, 0, 1, 0, 1, 0], 2, 1)]
 
 
+def test_masks_are_read_in_the_order_of_keys_that_their_file_has(tmp_path):
+    choices = [("zone", Discrete(3)), ("backend", Discrete(2))]
+    for name, step in (("east", 1), ("west", -1)):
+        with agent_in(tmp_path / name, action_space=Dict(choices[::step])) as agent:
+            agent.reward(agent.act([1, 2], mask={"zone": [0, 0, 1], "backend": [1, 0]}).id, 1)
+    assert stored(tmp_path)["frame1"].tolist() == [[0, 0, 1, 1, 0]] * 2
+
+
 @pytest.mark.parametrize("dtypes", [(np.float32, np.float64), (np.float64, np.float32)])
 def test_a_waiting_decision_outlasts_a_change_of_its_observations_precision(tmp_path, dtypes):
     before, after = (Box(-9, 9, (2,), dtype) for dtype in dtypes)

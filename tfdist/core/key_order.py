@@ -41,8 +41,7 @@ class Reordering:
         self.source = source
         self._observation_positions = _positions(source.observation, target.observation)
         self._action_positions = _positions(source.action, target.action)
-        starts = np.cumsum([0, *(sum(leaf.choices) for leaf in source.action.leaves)])
-        self._mask_columns = np.concatenate([np.arange(starts[i], starts[i + 1]) for i in self._action_positions])
+        self._mask_columns = mask_columns(source.action, target.action)
 
     @classmethod
     def between(cls, source: Spaces, target: Spaces) -> Reordering | None:
@@ -56,6 +55,19 @@ class Reordering:
 
     def action(self, action: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [action[position] for position in self._action_positions]
+
+
+def mask_columns(source: Layout, target: Layout) -> np.ndarray:
+    """Returns where each flag of a mask for the action `target` lies in a mask for the action `source`.
+
+    If the two differ in more than the order of their keys, the flags keep their places.
+    """
+    sizes = {leaf.path: sum(leaf.choices) for leaf in source.leaves}
+    wanted = {leaf.path: sum(leaf.choices) for leaf in target.leaves}
+    if sizes != wanted:
+        return np.arange(sum(wanted.values()))
+    starts = np.cumsum([0, *sizes.values()])
+    return np.concatenate([np.arange(starts[i], starts[i + 1]) for i in _positions(source, target)])
 
 
 def _positions(source: Layout, target: Layout) -> list[int]:

@@ -14,6 +14,7 @@ from tfdist.config.values import suggestion
 from tfdist.core.cells import column_key, read_label
 from tfdist.core.encoding import OTHER, Feature, NamedChoices, TableRow, TextFeature, TimeFeature
 from tfdist.core.errors import ConfigError
+from tfdist.core.key_order import mask_columns
 from tfdist.core.padding import SetLayout
 from tfdist.core.spaces import LARGEST_FLOAT32, Leaf, Spaces, tensor_names
 from tfdist.offline.chunks import TableChunk
@@ -50,18 +51,20 @@ class RowDecoder:
         *,
         needs_rewards: bool,
         is_scoring: bool,
-        is_record: bool,
+        recorded: Spaces | None,
         elapsed: str | None = None,
     ) -> None:
+        """Finds the table's columns. If a live agent wrote the table, `recorded` are the spaces that it names."""
         self._spaces = spaces
         self._tally = tally
         self._table_name = roles.table_name
         self._is_scoring = is_scoring  # a table for evaluation may hold unknown actions and missing values
-        self._is_record = is_record
+        self._is_record = recorded is not None
+        self._mask_columns = mask_columns((recorded or spaces).action, spaces.action)
         self._read_stream = str.strip if roles.settings.as_release_0_2 else _stream_label
         # A record holds observations and actions that are already encoded.
         observation = spaces.observation.space
-        self._table_row = observation if isinstance(observation, TableRow) and not is_record else None
+        self._table_row = observation if isinstance(observation, TableRow) and not self._is_record else None
         self._observation = _by_role("observation", spaces.observation.leaves)
         self._next = _by_role("next_observation", spaces.observation.leaves)
         self._action = _by_role("action", spaces.action.leaves)
@@ -314,7 +317,7 @@ class RowDecoder:
 
     def _own_masks(self, chunk: TableChunk, role: str, frame: Sequence[np.ndarray]) -> np.ndarray:
         if role in self.found and role not in self._action:
-            return self._flags(chunk, role, self._spaces.mask_size) != 0
+            return self._flags(chunk, role, self._spaces.mask_size)[:, self._mask_columns] != 0
         leaves = self._spaces.observation.leaves
         inside = [array for array, leaf in zip(frame, leaves, strict=True) if leaf.path == ("action_mask",)]
         return inside[0] != 0 if inside else np.ones((len(chunk), self._spaces.mask_size), bool)

@@ -200,7 +200,7 @@ class TableDataset:
             tally,
             needs_rewards=needs_rewards,
             is_scoring=is_scoring,
-            is_record=self._is_encoded_record(part.table, spaces),
+            recorded=self._recorded_spaces(part.table, spaces),
             elapsed=self._elapsed,
         )
         self.features = self.features or decoder.found.get("observation", [])
@@ -216,13 +216,13 @@ class TableDataset:
             yield from ((decoder.has_next, rows[start : start + size]) for start in range(0, len(rows), size))
 
     @staticmethod
-    def _is_encoded_record(table: Table, spaces: Spaces) -> bool:
-        """Checks whether a live agent wrote the table.
+    def _recorded_spaces(table: Table, spaces: Spaces) -> Spaces | None:
+        """Returns the spaces of the live agent that wrote the table, or None if no agent wrote it.
 
         Raises ConfigError if its encoding differs from that of `spaces`.
         """
         if not table.spaces:
-            return False
+            return None
         own = Spaces.from_json(json.loads(table.spaces))
         if (chosen := own.observation.chosen_set) and not spaces.observation.chosen_set:
             raise ConfigError(f"data: each action in {table.name} is an item of {chosen.whole.name}; set `choose` too")
@@ -233,7 +233,7 @@ class TableDataset:
                     f"data: {table.name} was recorded with another encoding of text, times and names than this "
                     "policy's. Use a policy that started from the same run as the agent, or learned from the record."
                 )
-        return True
+        return own
 
     def describe(self) -> list[str]:
         files = [part.table.name for part in self._parts]
