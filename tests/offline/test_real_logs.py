@@ -69,6 +69,17 @@ def test_a_lone_quote_swallows_no_row(notes, tmp_path):
     assert len(read(saved(tmp_path, "observation\taction\treward\tquery\n" + lines, "log.tsv"))) == 3000
 
 
+@pytest.mark.parametrize("ragged", ["9\t1\t1\n", "9\t1\t1\that\t\t\n", "  \n9\t1\t1\that\n"])
+def test_lone_quotes_swallow_no_row_beside_a_ragged_one(ragged, tmp_path):
+    text = f'observation\taction\treward\tquery\n1\t0\t1\t"oak\n2\t1\t1\that\n3\t0\t1\t12"\n{ragged}'
+    assert observations(read(saved(tmp_path, text, "log.tsv"))) == [1, 2, 3, 9]
+
+
+def test_a_quoted_separator_does_not_fill_out_a_short_row(tmp_path):
+    rows = read(saved(tmp_path, 'observation,reward,action,note\n1,0,"a,b"\n2,1,c\n'))
+    assert rows["action0"].tolist() == [0, 1]
+
+
 def test_cells_of_several_lines_survive_the_cuts_between_pieces(tmp_path, monkeypatch):
     monkeypatch.setattr("tfdist.offline.tables._PIECE_CHARACTERS", 50)
     lines = "".join(f'"[{i}\n {i}]",0,1,"a ""b"",\n\nc"\n' for i in range(20))

@@ -78,7 +78,7 @@ def test_parquet_reads_the_same_in_any_layout(tmp_path):
         (CLEAN.replace("b,true", "b,2"), "row 3, column terminated: expected true or false"),
         (CLEAN.replace("-1.5", "-1,5"), "row 2: it has more cells than the header's 6"),
         (CLEAN + "3.5,9\n", "row 5, column .*: the row ends before"),
-        (CLEAN.replace(",b,", ',"b,') + "1,2\n", "row 3: a quote opens a cell"),
+        (CLEAN.replace(",b,", ',"b,c,'), "row 3: a quote opens a cell"),
         ("", "is empty"),
         (CLEAN.replace("observation_1", "observation_2"), "has observation_2, but no observation_1"),
         (CLEAN.replace("reward", "gain"), "has no column reward, only .*gain"),

@@ -178,8 +178,7 @@ class CsvTable(Table):
         width = len(self.columns)
         separator = self._separator
         counts = {line.count(separator) + 1 for line in lines if line != "\n"}
-        # If each line is a whole row, no quote protects anything, and a lone one must not swallow the rows after it.
-        quote = '"' if has_quotes and counts != {width} else ""
+        quote = '"' if has_quotes and self._needs_quotes(lines) else ""
         names = [f"c{i}" for i in range(min(max([width, *counts]), width + _MOST_SPARE_CELLS))]
         cells = [names[position] for position in positions]
         if has_quotes:
@@ -204,6 +203,16 @@ class CsvTable(Table):
         if not (len(piece) and piece["is_end"][-1].as_py()):
             raise self._malformed(row + max(len(piece) - 1, 0), has_spare_cells=False)
         return piece.select(range(len(positions))).slice(0, len(piece) - 1)
+
+    def _needs_quotes(self, lines: Sequence[str]) -> bool:
+        """Checks whether quotes protect separators or line ends. They do not if each line is a whole row without them.
+
+        Where a line has a lone quote, only the lines with quotes are judged. Otherwise any ragged row would let two
+        lone quotes swallow the rows between them.
+        """
+        if any(line.count('"') % 2 for line in lines):
+            lines = [line for line in lines if '"' in line]
+        return any(line.count(self._separator) + 1 != len(self.columns) for line in lines if line != "\n")
 
     def _malformed(self, row: int, has_spare_cells: bool) -> ConfigError:
         problem = (
