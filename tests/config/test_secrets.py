@@ -21,7 +21,7 @@ from tfdist.config.writing import plain
 from tfdist.envs.factories import EnvFactory
 from tfdist.envs.watchdog import close_or_warn
 from tfdist.reporting.log import printable
-from tfdist.store.directory import RunDirectory
+from tfdist.store.directory import LogScrubber, RunDirectory
 from tfdist.store.settings import StoredSettings, load_run_config
 
 SECRET = "hunter2-hunter2"
@@ -140,6 +140,19 @@ def test_a_part_of_a_space_may_have_any_name(tmp_path):
 def test_no_form_of_a_password_reaches_a_message(password):
     tfdist.Config(env="toys:Match", env_kwargs={"password": password})
     assert "zq" not in printable(f"{password} {password!r} {json.dumps(password)}")
+
+
+@pytest.mark.parametrize(
+    "kwargs",
+    [{"password": b"unseen-7"}, {"api_key": b"\xffunseen-8\n\xc3\xa9"}, {"url": b"db://ann:unseen-9@db"}],
+    ids=lambda kwargs: next(iter(kwargs)),
+)
+def test_a_secret_in_bytes_reaches_no_message_or_log(kwargs, tmp_path):
+    (secret,) = tfdist.Config(env="toys:Match", env_kwargs=kwargs).env_kwargs.values()
+    assert "unseen" not in printable(f"refused {secret!r}")
+    (tmp_path / "worker-0.log").write_bytes(b"%r %s" % (secret, secret))
+    LogScrubber(tmp_path).scrub()
+    assert b"unseen" not in (tmp_path / "worker-0.log").read_bytes()
 
 
 def test_a_mistyped_setting_does_not_echo_its_secret():

@@ -67,6 +67,7 @@ _ASSIGNMENT = re.compile(
 )
 """Matches `name=value` in a URL or a connection string, `"name": "value"` in JSON, `--name value` and `Name: value`."""
 
+_MOST_BYTES = 2**14  # more are data, such as an image, and would be slow to search
 _SHORTEST_MASKED = 4
 _masks: dict[str, str] = {}
 """Maps each secret that this process has seen to the text that messages show in its place."""
@@ -98,6 +99,9 @@ def withhold(settings: T, replacement: Callable[[Secret], str] = lambda _: WITHH
         if isinstance(value, np.ndarray) and value.dtype.kind == "U":
             texts = [replaced(text, path) for text in value.ravel().tolist()]
             return value if texts == value.ravel().tolist() else np.reshape(texts, value.shape)
+        if isinstance(value, bytes | bytearray) and len(value) <= _MOST_BYTES:
+            kept = _encoded(replaced(value.decode(errors="surrogateescape"), path))
+            return value if kept == value else kept
         is_long_number = isinstance(value, int | np.integer) and int(value) >= 1000
         if not (is_long_number or isinstance(value, str | os.PathLike)):
             return value
@@ -229,10 +233,16 @@ def refuse_withheld(settings: dict[str, Any]) -> None:
 def remember(text: str, shown: str = WITHHELD) -> None:
     """Registers a secret, so that later messages hide it, also where it is quoted or is part of a URL."""
     if len(text) >= _SHORTEST_MASKED:
-        for form in (text, repr(text)[1:-1], json.dumps(text)[1:-1], quote(text, ""), quote_plus(text), unquote(text)):
+        data = _encoded(text)
+        quoted = (repr(text)[1:-1], repr(data)[2:-1], json.dumps(text)[1:-1])
+        for form in (text, *quoted, quote(data, ""), quote_plus(data), unquote(text)):
             _masks.setdefault(form, shown)
         if (credential := text.partition(" ")[2]) and text.startswith(("Bearer ", "Basic ", "Token ")):
             remember(credential, shown)
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
 
 
 def remember_secrets(settings: Any) -> None:

@@ -250,7 +250,7 @@ class LogScrubber:
         """Blanks out the secrets in the text that was added to each log since the last call."""
         if not (secrets := known_secrets()):
             return
-        pattern = re.compile(secrets.pattern.encode(errors="replace"))
+        pattern = re.compile(secrets.pattern.encode(errors="surrogateescape"))
         for path in glob.glob("*.log*", root_dir=self._folder):
             with contextlib.suppress(OSError):
                 self._scrub_file(self._folder / path, pattern)
