@@ -117,7 +117,7 @@ def two_processes(server):
     place = MeetingPlace(run)
     place.make()
     place.write(ADDRESS, "127.0.0.1:1")
-    with serving(server.folder, run, "deployment=gated", "--processes", 2) as command:
+    with serving(server.folder, run, "--processes", 2) as command:
         command.until(lambda: answers(command.address), "it listened")
         yield command
 

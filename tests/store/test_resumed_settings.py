@@ -21,6 +21,7 @@ from tfdist.config.loading import load_config
 from tfdist.config.resuming import find_changes
 from tfdist.config.unused import unused_settings
 from tfdist.config.writing import plain
+from tfdist.store.directory import OWN_LOOP
 from tfdist.store.settings import StoredSettings, load_run_config
 
 RELEASED = ROOT / "tests/released/format-1"
@@ -74,6 +75,15 @@ def test_a_live_trainer_resumes_at_the_address_that_its_agents_know(tmp_path):
     run = stored_run(tmp_path, **SPACES, cluster={"chief": "trainer:2222"}, envs_per_worker=8)
     config = load_run_config(run)
     assert (config.cluster.chief, unused_settings(config, False)) == (("trainer:2222",), [])
+
+
+def test_a_loop_of_your_own_in_shadow_is_not_refused_as_ppo(tmp_path):
+    run = stored_run(tmp_path, **SPACES, deployment="shadow")
+    (run / "run.json").write_text(json.dumps({"algorithm": OWN_LOOP}))
+    assert load_run_config(run).deployment.mode == "shadow"
+    assert load_run_config({**SPACES, "directory": run}, own_loop=True).deployment.mode == "shadow"
+    with pytest.raises(tfdist.ConfigError, match="ppo learns only from its own actions"):
+        tfdist.train(run)
 
 
 def test_one_evaluation_interval_replaces_the_stored_one_of_the_other_kind(tmp_path):

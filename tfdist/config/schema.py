@@ -199,8 +199,9 @@ class Config(Section, metaclass=_Explained):
     @model_validator(mode="after")
     def _check(self, info: ValidationInfo) -> Config:
         is_bare = self.env is None and self.observation_space is None and self.action_space is None
-        may_be_bare = info.context and info.context.get("env_is_optional")
-        if conflict := first_conflict(self, with_source=not (is_bare and may_be_bare)):
+        context = info.context or {}
+        with_source = not (is_bare and context.get("env_is_optional"))
+        if conflict := first_conflict(self, with_source, own_loop=bool(context.get("own_loop"))):
             raise ValueError(conflict)
         check_limits(self)
         for name in self.policies:
@@ -256,19 +257,20 @@ class Config(Section, metaclass=_Explained):
         return self.reproducible or not self.policy_lag
 
 
-def first_conflict(config: Config, with_source: bool = True) -> str | None:
+def first_conflict(config: Config, with_source: bool = True, own_loop: bool = False) -> str | None:
     """Returns the message for the first pair of settings in `config` that cannot go together, if there is one."""
-    of_source = _source_conflicts(config) if with_source else ()
+    of_source = _source_conflicts(config, own_loop) if with_source else ()
     return next(chain(of_source, _sampling_conflicts(config), _learner_conflicts(config)), None)
 
 
-def _source_conflicts(config: Config) -> Iterator[str]:
+def _source_conflicts(config: Config, own_loop: bool) -> Iterator[str]:
     source = config.source
     name = config.algorithm.name
     spaces = sum(space is not None for space in (config.observation_space, config.action_space))
     has_replay = isinstance(config.algorithm, ReplaySettings)
-    # A live trainer with no `algorithm` picks one when it starts, and is then checked again.
-    has_algorithm = config.action_space is None or "algorithm" in config.model_fields_set
+    # A live trainer with no `algorithm` picks one when it starts, and is then checked again. A `Chief` learns in its
+    # user's own way, whatever algorithm its settings name.
+    has_algorithm = config.action_space is None or ("algorithm" in config.model_fields_set and not own_loop)
     fills_replay = config.data and has_algorithm and not config.algorithm.is_offline
     if config.algorithm.is_offline and not config.data:
         yield f"algorithm: {name} learns from stored decisions; give those as data=PATH"

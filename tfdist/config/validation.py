@@ -17,17 +17,19 @@ from tfdist.core.errors import ConfigError, one_line
 S = TypeVar("S", bound=Section)
 
 
-def validate(kind: type[S], data: dict[str, Any], layers: list[Layer], env_is_optional: bool = False) -> S:
+def validate(
+    kind: type[S], data: dict[str, Any], layers: list[Layer], env_is_optional: bool = False, own_loop: bool = False
+) -> S:
     """Returns merged settings as a config of the class `kind`, with each `${env:NAME}` read from the environment.
 
     Raises a `ConfigError` that lists every problem. `layers` are the unmerged sources, such as a file and its
-    overrides, from which the error tells where each setting was written.
+    overrides, from which the error tells where each setting was written. `own_loop` is true for a `Chief`'s config.
     """
     secrets.refuse_withheld(data)
     data, written = references.resolve_settings(data)
     secrets.remember_secrets(data)
     try:
-        config = kind.model_validate(data, context={"env_is_optional": env_is_optional})
+        config = kind.model_validate(data, context={"env_is_optional": env_is_optional, "own_loop": own_loop})
     except ValidationError as error:
         raise ConfigError(secrets.mask("\n".join(_explain(error, kind, data, layers)))) from None
     config._references = references.note_references(config, written)  # type: ignore[attr-defined]

@@ -70,6 +70,14 @@ def _is_same(stored: str, name: str) -> bool:
     return stored == name or (stored.startswith("__main__:") and name.endswith(stored.removeprefix("__main__")))
 
 
+def holds_own_loop(directory: Path) -> bool:
+    """Checks whether a directory's run.json is that of a `Chief`, whose user wrote the training loop."""
+    try:
+        return bool(json.loads((directory / "run.json").read_bytes())["algorithm"] == OWN_LOOP)
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
 class RunDirectory:
     """A run's locked directory. Nothing that the directory holds is changed until `claim` is called."""
 

@@ -22,6 +22,7 @@ from tfdist.config.writing import PythonValue, find_python_values, plain, to_yam
 from tfdist.core.errors import ConfigError, one_line
 from tfdist.store import migrations
 from tfdist.store.checkpoints import latest_about, newest_first
+from tfdist.store.directory import holds_own_loop
 from tfdist.store.files import replacing, write_json
 from tfdist.store.finding import encoded_spaces
 
@@ -116,7 +117,7 @@ def load_run_config(
     elif directory and newest_first(directory / "checkpoints") and (stored := StoredSettings.read(directory)):
         inherited = resuming.learning_settings(stored.restored())
     else:
-        return validate(Config, given | _encoded_spaces_of_warm_start(given), layers)
+        return validate(Config, given | _encoded_spaces_of_warm_start(given), layers, own_loop=own_loop)
 
     if own_loop:
         inherited = resuming.used_by_own_loop(inherited)
@@ -126,7 +127,8 @@ def load_run_config(
             inherited = {}
     data = merge(inherited, given, inherited=True)
     _refuse_missing_objects(data, directory)
-    return validate(Config, data, [Layer(inherited, str(directory / "config.yaml")), *layers])
+    layers = [Layer(inherited, str(directory / "config.yaml")), *layers]
+    return validate(Config, data, layers, own_loop=own_loop or holds_own_loop(directory))
 
 
 def _encoded_spaces_of_warm_start(given: dict[str, Any]) -> dict[str, Any]:

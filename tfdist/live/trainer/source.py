@@ -42,8 +42,8 @@ class AgentSource(Source):
         """Fills in the algorithm and its settings for live agents. `steps` stays unset, so the run goes on."""
         if "algorithm" not in config.model_fields_set:
             config = config.model_copy(update={"algorithm": read_algorithm(_default_algorithm(config))})
-            if conflict := first_conflict(config):
-                raise ConfigError(conflict)
+        if conflict := first_conflict(config):
+            raise ConfigError(conflict)
         algorithm = config.algorithm
         if algorithm.name != "dqn":
             return config
