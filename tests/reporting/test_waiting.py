@@ -40,6 +40,7 @@ def advice_for(settings, cpus, chief, **workers):
     [
         ({"workers": 2, "envs_per_worker": 8}, "98% of their time waiting, not computing: set env_threads=true"),
         ({"workers": 2}, "set workers=16,"),
+        ({"cluster": {"worker": ["a:1", "b:1", "c:1"]}, "envs": 16}, "set worker_processes=6,"),
         ({"workers": 16}, "set envs=64,"),
         ({"workers": 64, "envs": 64}, "set envs=256,"),
         ({"workers": 2, "env_threads": True}, "set envs=64,"),

@@ -110,16 +110,24 @@ class _Counts(NamedTuple):
 
     @classmethod
     def of(cls, config: Config) -> "_Counts":
-        listed = config.cluster.worker
-        workers = (
-            config.workers or 1 if listed is None else (len(listed) or config.workers or 1) * config.worker_processes
-        )
+        workers = _worker_tasks(config) * (1 if config.cluster.worker is None else config.worker_processes)
         envs = config.envs or workers * (config.envs_per_worker or 1)
         return cls(workers, envs, envs_at_a_time(config, envs))
 
     @property
     def busy_workers(self) -> int:
         return min(self.workers, self.at_a_time)
+
+
+def _worker_tasks(config: Config) -> int:
+    return len(config.cluster.worker or ()) or config.workers or 1
+
+
+def _setting_for_workers(config: Config, workers: int) -> str:
+    """Returns the `key=value` that gives a run at least this many worker processes."""
+    if config.cluster.worker is None:
+        return f"workers={workers}"
+    return f"worker_processes={-(-workers // _worker_tasks(config))}"
 
 
 def advice(statistics: RunStatistics, config: Config, cpus: int) -> str:
@@ -193,7 +201,7 @@ def about_waiting(statistics: RunStatistics, config: Config, cpus: int) -> str:
     more_envs = _MORE_WAITING_ENVS * counts.at_a_time
     has_idle_cores = _MORE_WAITING_ENVS * (working - seconds["envs_waiting"]) < cpus * sampling
     if counts.workers < counts.at_a_time and not (config.env_threads or config.vector_env):
-        setting = f"workers={counts.at_a_time}" if config.envs else "env_threads=true"
+        setting = _setting_for_workers(config, counts.at_a_time) if config.envs else "env_threads=true"
         change = f"set {setting}, so that they wait at the same time"
     elif has_idle_cores or config.cluster.worker is not None:
         change = f"{how_to_step(config, more_envs)}, so that more wait at the same time"
