@@ -61,7 +61,9 @@ def test_a_killed_and_a_frozen_learner_leave_the_weights_of_an_undisturbed_run(t
     config = tfdist.Config(**SETTINGS, **OPEN, steps=64 * 3, cluster=cluster, directory=tmp_path / "run")
     saboteur = Saboteur(config.directory)
     result = run_training(config, [saboteur], start_loopback_tasks=True)
-    assert (tmp_path / "run/logs/chief.log").read_text().count("will repeat the update") == 2
+    log = (tmp_path / "run/logs/chief.log").read_text()
+    assert log.count("will repeat the update") == 2
+    assert "learners took" not in log, "each update has waited for them to start, so none shows their speed"
     assert saboteur.learners() == {}
     calm = tfdist.train(SETTINGS, steps=64 * 3, workers=0, learners=2, directory=tmp_path / "calm")
     assert result.weights_sha256 == calm.weights_sha256

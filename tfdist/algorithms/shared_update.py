@@ -15,8 +15,6 @@ from tfdist.policy.keras_backend import as_without_gpu
 from tfdist.policy.quick_calls import as_tensors, signature_of
 from tfdist.policy.sharding import Learners, LearnersGone, tracing_for
 
-_TIMED_CALL = 2  # the first also sets the learners up
-
 
 class _Traced(NamedTuple):
     """An update as a function from `rank, *variables' values, *arguments` to `*variables' values, *outputs`."""
@@ -35,7 +33,8 @@ class SharedUpdate:
         self._warn = warn
         self._alone = Compiled(function, xla=None)
         self._traced: dict[Hashable, _Traced] = {}
-        self._calls = 0
+        self._set_up: set[Hashable] = set()  # each function that has run, with the learners' restarts until then
+        self._has_compared = False
 
     def warm_up(self, *arguments: Nest) -> None:
         """Traces the function for arguments of these shapes."""
@@ -51,9 +50,11 @@ class SharedUpdate:
             return self._alone(*arguments)
         for variable, value in zip(variables, results, strict=False):
             variable.assign(value)
-        self._calls += 1
-        if self._calls == _TIMED_CALL:
+        call = (function, self._learners.restarts)
+        if call in self._set_up and not self._has_compared:  # the time of a first call is mostly that of setting up
+            self._has_compared = True
             self._compare_with_one_learner(arguments, time.monotonic() - began)
+        self._set_up.add(call)
         return tf.nest.pack_sequence_as(output_structure, as_tensors(results[len(variables) :]))
 
     def _trace(self, arguments: tuple[Nest, ...], tensors: list[tf.Tensor]) -> _Traced:

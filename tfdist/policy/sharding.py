@@ -28,6 +28,8 @@ class Learners(Protocol):
     """Several devices or processes that run one graph together. They keep nothing from one call to the next."""
 
     count: int
+    restarts: int
+    """How often they have been replaced. The first call of each function after that also sets the new ones up."""
 
     def run(self, function: tf.types.experimental.ConcreteFunction, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Calls `function(rank, *arrays)` on each learner, with variables of its own. Returns the first's results.

@@ -42,6 +42,7 @@ class ProcessLearners:
         self._config = coordinator.plan.config
         self._addresses = self._config.cluster.learner or ()
         self.count = len(self._addresses)
+        self.restarts = 0
         self._coordinator = coordinator
         self._interrupts = interrupts
         self._log = log
@@ -69,6 +70,7 @@ class ProcessLearners:
                 reason = str(lost)
             # A server's collectives stay dead after a failure, so every learner needs a new process.
             self.close()
+            self.restarts += 1
             with self._coordinator.changing():
                 self._coordinator.membership.dismiss(self._members)
             if attempt < CRASH_LOOP:

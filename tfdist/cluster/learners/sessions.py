@@ -87,6 +87,7 @@ class DeviceLearners:
 
     def __init__(self, count: int) -> None:
         self.count = count
+        self.restarts = 0
         gpus = len(tf.config.get_visible_devices("GPU"))
         if 0 < gpus < count:
             raise ConfigError(f"learners: {count} need a GPU each, but there are {gpus}; lower it, or set device=cpu")
