@@ -121,6 +121,7 @@ def test_a_loop_of_your_own_is_spread_unless_it_wants_gradients(
     log = (tmp_path / "logs/chief.log").read_text()
     assert f"Layout: {workers} workers" in log
     assert ("To repeat the run, set workers=4" in log) != wants_gradients
+    assert f"\nworkers: {workers}\n" in (tmp_path / "config.yaml").read_text()
 
 
 def test_an_env_that_cannot_be_made_fails_with_its_own_error(cluster, tmp_path):
