@@ -484,10 +484,28 @@ def test_a_file_of_one_nested_object_is_one_decision(tmp_path):
     assert observations(read(path, columns=columns)) == [4]
 
 
-@pytest.mark.parametrize("name", ["average", "sum", "Total care"])
+@pytest.mark.parametrize("name", ["average", "sum", "mean", "total", "Total care"])
 def test_an_action_that_is_named_like_a_total_is_kept(name, tmp_path):
     path = saved(tmp_path, HEADER + f"1,basic,1\n2,{name},0\n3,basic,1\n4,{name},1\n")
     assert observations(read(path)) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("label", ["email Total", "Subtotal", "Sub-total:"])
+@pytest.mark.parametrize("rewards", [(0, 0, 0), (0, 5, 5), (2, 4, 3)], ids=["a sum of 0", "one paid row", "an average"])
+def test_subtotals_by_action_are_left_out_whatever_they_hold(label, rewards, tmp_path):
+    emails = "1,email,{}\n2,email,{}\n3,{label},{}\n".format(*rewards, label=label)
+    path = saved(tmp_path, HEADER + emails + "3,sms,1\n4,sms,1\n7,sms Total,2\n10,Grand Total,9\n")
+    assert observations(read(path)) == [1, 2, 3, 4]
+    assert spaces_in(path).action.space.names == ("email", "sms")
+
+
+@pytest.mark.parametrize("width", [1, 12])
+def test_subtotals_by_action_are_left_out_of_a_table_without_rewards(width, tmp_path):
+    header = "".join(f"observation_{i}," for i in range(width)) + "action\n"
+    actions = ["email", "email Total", "sms", "sms Total", "Grand Total"]
+    path = saved(tmp_path, header + "".join("1," * width + f"{action}\n" for action in actions))
+    assert spaces_in(path).action.space.names == ("email", "sms")
+    assert count_decisions(DataSettings(path=path)) == 2
 
 
 @pytest.mark.parametrize(
@@ -509,6 +527,27 @@ def test_next_observations_follow_their_features_into_a_file_with_another_order(
     saved(tmp_path, header + "6,5,8,7,1,1", "more.csv")
     rows = read(tmp_path)
     assert (rows[f"frame{int(not gap)}"][1].tolist(), rows[f"next{int(not gap)}"][1].tolist()) == ([5, 6], [7, 8])
+
+
+@pytest.mark.parametrize("gap", ["9", ""], ids=["plain numbers", "with a gap"])
+@pytest.mark.parametrize(
+    ("header", "observation", "following"),
+    [
+        ("s_b,s_a,b2,a2", ["s_b", "s_a"], ["b2", "a2"]),
+        ("s_b,s_a,s2_b,s2_a", "s", "s2"),
+        ("s_b,s_a,then_y,then_x", "s", "then"),
+        ("s_b,s_a,s2_b,s2_a", ["s_a", "s_b"], "s2"),
+        ("s_b,s_a,b2,a2", "s", ["a2", "b2"]),
+    ],
+    ids=["lists", "prefixes", "other endings", "a list and a prefix", "a prefix and a list"],
+)
+def test_renamed_next_observations_take_the_order_of_the_runs_features(header, observation, following, gap, tmp_path):
+    first = saved(tmp_path, f"s_a,s_b,action,reward\n{gap},2,0,1\n1,3,1,1\n")
+    spaces = spaces_in(first, columns={"observation": "s"})
+    path = saved(tmp_path, f"{header},action,reward\n6,5,8,7,1,1\n", "later.csv")
+    later = DataSettings(path=path, columns={"observation": observation, "next_observation": following})
+    ((row,),) = read_rows(later, spaces, True, pytest.fail, features=["s_a", "s_b"])
+    assert (row[f"frame{int(not gap)}"].tolist(), row[f"next{int(not gap)}"].tolist()) == ([5, 6], [7, 8])
 
 
 def test_files_that_name_other_features_are_refused(tmp_path):

@@ -25,7 +25,8 @@ CHUNK_ROWS = 8192
 _ROW = "Row number"  # no column key has a capital or a space
 _EMPTY = pyarrow.scalar("")
 _NULL = pyarrow.scalar(None, pyarrow.string())
-_TOTAL_LABEL = r"(?i)^\s*((grand|sub|.*[ -])totals?|totals?( .*)?|sum|summe|gesamt|average|mean|合計|合计):?\s*$"
+_COMPOUND_TOTAL = r"(grand|sub|.*\S[ -]+)totals?"
+_TOTAL_LABEL = rf"{_COMPOUND_TOTAL}|totals?( .*)?|sum|summe|gesamt|average|mean|合計|合计"
 _MOST_LABEL_COLUMNS = 8
 _MOST_CLOSING_TOTALS = 3
 _LEAST_ROWS_OF_AN_UNLABELLED_TOTAL = 10
@@ -322,9 +323,15 @@ class TableChunk:
         """Returns, for each row, whether one of its first cells is a word such as "Total"."""
         is_labelled = np.zeros(len(self), bool)
         for column in self._reader.leftmost:
-            matches = compute.match_substring_regex(self._arrays[column], _TOTAL_LABEL).fill_null(False)
-            is_labelled |= matches.to_numpy(zero_copy_only=False)
+            is_labelled |= self.has_label(column, _TOTAL_LABEL)
         return is_labelled
+
+    def has_label(self, column: str, pattern: str) -> np.ndarray:
+        """Returns, for each row, whether its whole cell matches `pattern`, in any case and with or without a colon."""
+        if column not in self._names:
+            return np.zeros(len(self), bool)
+        matches = compute.match_substring_regex(self._arrays[column], rf"(?i)^\s*({pattern}):?\s*$")
+        return matches.fill_null(False).to_numpy(zero_copy_only=False)
 
     def is_blank(self, row: int, column: str) -> bool:
         """Checks whether a cell is empty or absent."""
@@ -337,7 +344,8 @@ class TotalsFilter:
 
     A label such as "Total" is not enough, since it may be a category or an action. A labelled row is removed if it has
     no action, if its reward is the sum of the rewards above it, or if such labels occur only in the last few rows. A
-    last row whose reward is that sum needs no label.
+    last row whose reward is that sum needs no label. A compound label, such as "email Total" or "Subtotal", is never
+    an action, so a row with one in the action's column is always removed.
     """
 
     def __init__(self, action: str, reward: str | None) -> None:
@@ -350,9 +358,10 @@ class TotalsFilter:
         self._label_is_a_category = False
 
     def __call__(self, chunk: TableChunk) -> TableChunk:
-        is_labelled = chunk.total_labels()
-        is_total = np.zeros(len(chunk), bool)
-        is_total[is_labelled] = [chunk.is_blank(row, self._action) for row in np.flatnonzero(is_labelled).tolist()]
+        is_total = chunk.has_label(self._action, _COMPOUND_TOTAL).copy()
+        is_labelled = chunk.total_labels() | is_total
+        for row in np.flatnonzero(is_labelled).tolist():
+            is_total[row] |= chunk.is_blank(row, self._action)
         rewards = np.zeros(len(chunk))
         if self._reward and not is_total.all():
             with contextlib.suppress(ConfigError):  # the reader of the rows reports a bad reward

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 
@@ -53,6 +54,11 @@ def advice_for_column(name: str, columns: Collection[str]) -> str:
     return f"{suggestion(name, columns):.500}"
 
 
+def _without_common_start(names: Sequence[str]) -> list[str]:
+    length = len(os.path.commonprefix(names))  # noqa: RUF071 (these are not paths)
+    return [name[length:] for name in names]
+
+
 class Roles:
     """Finds which columns of a table hold each part (role) of a decision, by `data.columns` or by usual names."""
 
@@ -72,10 +78,27 @@ class Roles:
     def find(self, role: str) -> list[str]:
         """Returns the columns that hold a part of a decision, such as "reward", or [] if the table has none."""
         found = self._find(role)
-        if role not in ("observation", "next_observation"):
-            return found
-        in_order = [role.removesuffix("observation") + name for name in self.features]
-        return in_order if sorted(found) == sorted(in_order) else found
+        if role == "observation" and sorted(found) == sorted(self.features):
+            return list(self.features)
+        if role == "next_observation" and found and self.features:
+            return self._in_order_of_observation(found)
+        return found
+
+    def _in_order_of_observation(self, following: list[str]) -> list[str]:
+        """Returns the next observation's columns, each in the place that its feature has in the observation."""
+        ordered = self.find("observation") or self.features
+        if len(following) != len(ordered):
+            return following
+        is_listed = len(self.renames.get("next_observation", ())) > 1
+        is_observation_listed = len(self.renames.get("observation", ())) > 1
+        endings = _without_common_start(ordered)
+        by_ending = dict(zip(_without_common_start(following), following, strict=True))
+        if not (is_listed and is_observation_listed) and by_ending.keys() == set(endings):
+            return [by_ending[ending] for ending in endings]
+        if is_listed and not is_observation_listed:  # a list does not change with the order of a table's columns
+            return following
+        by_feature = dict(zip(self._find("observation") or ordered, following, strict=True))
+        return [by_feature[column] for column in ordered]
 
     def _find(self, role: str) -> list[str]:
         if role in self.renames:
