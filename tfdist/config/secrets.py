@@ -58,10 +58,12 @@ _SECRETS_IN_TEXT = (
 _ASSIGNMENT = re.compile(
     r"""
     (?<![\w.-]) (?P<name> [\w.-]+ )
+    # Authorization may name any scheme, unless a space ends its value, as in a command or a connection string.
+    (?P<header> (?<=(?i:authorization)) (?! [ ][^="'] | =[\w-]+[ ]+\w+=[^=\s"'] ) )?
     (?P<joint> = | [ ]=[ ] | ["']:[ ]? | :[ ] | (?<=\w)[ ] )
     (?P<quote> ["'] )?
-    (?: (?:Basic|Bearer|Token)[ ] )? (?! (?:Basic|Bearer|Token)[ ] )
-    (?= (?P<secret> (?(quote) (?: \\[^\0] | (?!(?P=quote))[^\0] ){1,4096} | [^\s\0"'&;]{1,4096} ) ) )
+    (?: (?:Basic|Bearer|Token)[ ]+ | (?(header) (?P<scheme> [A-Za-z][\w-]* ) [ ]+ (?=[^\s"'&;]) ) )?
+    (?= (?P<secret> (?(quote) (?: \\[^\0] | (?!(?P=quote))[^\0] ){0,4096} | [^\s\0"'&;]{0,4096} ) ) )
     """,
     re.VERBOSE,
 )
@@ -133,6 +135,8 @@ def withhold_in_text(text: str, replacement: Callable[[str], str] = lambda _: WI
     for match in _ASSIGNMENT.finditer(literal):
         if not _is_prose(match["name"], match["joint"]) and is_secret(match["name"], match["secret"]):
             spans.append(match.span("secret"))
+        if _looks_random(match["scheme"] or ""):  # it is a key with no scheme, and other text follows it
+            spans.append(match.span("scheme"))
     parts = []
     position = 0
     for start, end in sorted(spans, key=lambda span: (span[0], -span[1])):
