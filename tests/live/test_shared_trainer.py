@@ -7,22 +7,23 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
-from processes import is_alive, status_of, wait_until
+from processes import free_address, is_alive, status_of, wait_until
 
 import tfdist
 from tfdist.live.agent.agent import StandbyAgent
-from tfdist.live.agent.keeper import KEEPER, MeetingPlace
-from tfdist.live.agent.local_trainer import identify_settings
+from tfdist.live.agent.keeper import ADDRESS, KEEPER, MeetingPlace
+from tfdist.live.agent.local_trainer import LocalTrainer, identify_settings, local_config
 from tfdist.live.serve.server import ServePlan
+from tfdist.store.settings import StoredSettings
 
-SETTINGS = {
+CONFIG = {
     "observation_space": {"type": "Box", "low": 0, "high": 1, "shape": [1]},
     "action_space": {"type": "Discrete", "n": 2},
     "model": {"hidden": [4]},
     "xla": False,
     "inference": "tensorflow",
-    "wait": True,
 }
+SETTINGS = CONFIG | {"wait": True}
 
 
 def trainer_of(directory, agent):
@@ -85,6 +86,50 @@ def test_serve_starts_the_local_trainer_of_a_run_again(history, tmp_path, left_o
     run = shutil.copytree(history.run, tmp_path / "run", ignore=shutil.ignore_patterns(*left_out))
     with contextlib.closing(ServePlan(str(run), [*words, "cache=null"], None).open(StandbyAgent)):
         assert MeetingPlace(run).is_locked(KEEPER)
+
+
+def stored_run(run):
+    """Stores a live run with no checkpoint, and returns the address that its trainer had."""
+    address = free_address()
+    StoredSettings.of(tfdist.Config(**CONFIG, cluster={"chief": address}), []).write(run)
+    (run / "run.json").write_text("{}")
+    MeetingPlace(run).make()
+    return address
+
+
+def restarted(run):
+    """Returns the share of a restarted service, whose trainer has a new port and has not yet stored that."""
+    config = local_config(tfdist.Config(**CONFIG, directory=run), has_fallback=False)
+    return contextlib.closing(LocalTrainer(config, "settings"))
+
+
+def serving(run):
+    return contextlib.closing(ServePlan(str(run), ["cache=null"], None).open(StandbyAgent))
+
+
+@pytest.mark.parametrize("trainer", ["local", "local in 0.2", "outside"])
+def test_serve_knows_a_stored_trainer_after_restarts_without_an_update(trainer, tmp_path):
+    address = stored_run(tmp_path)
+    place = MeetingPlace(tmp_path)
+    if trainer == "local":
+        place.write(ADDRESS, address)
+    elif trainer == "local in 0.2":
+        place.cache.touch()
+    for _ in range(2):
+        with restarted(tmp_path):
+            assert place.read(ADDRESS) != address
+    with serving(tmp_path):
+        assert place.is_locked(KEEPER) == (trainer != "outside")
+
+
+def test_serve_shares_the_new_port_of_a_service_that_has_just_restarted(tmp_path):
+    place = MeetingPlace(tmp_path)
+    address = stored_run(tmp_path)
+    place.write(ADDRESS, address)
+    with restarted(tmp_path) as service:
+        service.start(print)
+        with serving(tmp_path):
+            assert place.read(ADDRESS) == service.address
 
 
 def test_the_arguments_of_a_python_object_count_as_settings(tf):

@@ -30,6 +30,11 @@ AGENTS = "agents.lock"
 KEEPER = "keeper.lock"
 """The file that the keeper locks for as long as it runs."""
 ADDRESS = "address.json"
+STORED_ADDRESS = "stored-address.json"
+"""The file that names the run's stored `cluster.chief`, if that is an earlier local trainer's.
+
+A restarted trainer has a new port at once, but the run stores that port only at its first update.
+"""
 WANTED = "settings.json"
 """The file that names the settings with which the trainer should run. A keeper that has others stops."""
 PROBLEM = "problem.json"
@@ -51,8 +56,13 @@ class MeetingPlace:
     def has_local_trainer_at(self, address: str) -> bool:
         """Checks whether the `cluster.chief` that the run has stored is that of a trainer which its agents started."""
         if agreed := self.read(ADDRESS):
-            return agreed == address or self.is_locked(KEEPER)
+            return address in (agreed, self.read(STORED_ADDRESS))
         return self.trainer_log.exists() or self.cache.exists()  # a run of 0.2, or a copy without its hidden files
+
+    def running_address(self) -> str | None:
+        """Returns the address of the local trainer that is running now, or None if there is none."""
+        agreed = self.read(ADDRESS)
+        return agreed if agreed and self.is_locked(KEEPER) else None
 
     def lock(self, name: str, shared: bool = False) -> IO[bytes] | None:
         """Returns a locked file, which stays locked until it is closed, or None if another process has locked it."""

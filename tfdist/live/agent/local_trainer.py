@@ -32,10 +32,20 @@ from tfdist.core.sets import SetRules
 from tfdist.core.spaces import Spaces
 from tfdist.live.agent import keeper
 from tfdist.live.agent.forks import ForkBarrier, close_in_children
-from tfdist.live.agent.keeper import ADDRESS, AGENTS, KEEPER, PROBLEM, SAVING_SECONDS, WANTED, KeeperPlan, MeetingPlace
+from tfdist.live.agent.keeper import (
+    ADDRESS,
+    AGENTS,
+    KEEPER,
+    PROBLEM,
+    SAVING_SECONDS,
+    STORED_ADDRESS,
+    WANTED,
+    KeeperPlan,
+    MeetingPlace,
+)
 from tfdist.store.directory import make_directory
 from tfdist.store.files import explaining, open_private
-from tfdist.store.settings import is_run
+from tfdist.store.settings import StoredSettings, is_run
 from tfdist.training.learner import check_algorithm
 from tfdist.training.loop import run_training
 from tfdist.training.setup import with_training_defaults
@@ -109,6 +119,8 @@ class LocalTrainer:
                 agreed = place.read(ADDRESS) if is_in_use else None
                 self.address: str = config.cluster.chief[0] if config.cluster.chief else agreed or _free_address()
                 self._plan = _plan_for(config, self.address, settings_id)
+                stored = _stored_address(directory)
+                place.write(STORED_ADDRESS, stored if stored and place.has_local_trainer_at(stored) else None)
                 place.write(ADDRESS, self.address)
                 self._take_share()
 
@@ -211,6 +223,14 @@ class LocalTrainer:
             if self._keeper:
                 self._keeper.wait(1)
         self._echo_output()
+
+
+def _stored_address(directory: Path) -> str | None:
+    """Returns the `cluster.chief` that a run has stored, or None if it has none that can be read."""
+    with contextlib.suppress(ConfigError, LookupError, TypeError):
+        if stored := StoredSettings.read(directory):
+            return stored.values["cluster"]["chief"][0]
+    return None
 
 
 def _free_address() -> str:

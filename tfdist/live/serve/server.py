@@ -66,10 +66,7 @@ class ServePlan:
                 "directory of a finished run, to act"
             )
         _refuse_token_as_key(config.security)
-        if address := self._trainer_of_its_own(config, settings, say):
-            agent = open_for(config, address, options, kind)
-        else:
-            agent = open_with_trainer(self.source, settings, {}, options, kind)
+        agent = self._open_agent(config, settings, options, kind, say)
         return LearningService(agent, Spaces.live(config.observation_space, config.action_space, SetRules.of(config)))
 
     def _open_stored(self, run: str) -> Service:
@@ -79,16 +76,29 @@ class ServePlan:
             _refuse_token_as_key(SecuritySettings())
         return ActingService(find_policy(run, "served").of_policy(None, "its export, with --policy {},"))
 
-    def _trainer_of_its_own(self, config: Config, settings: list[str], say: Callable[[str], None]) -> str | None:
-        """Returns the address of the trainer to use, or None to share a local one."""
-        if not config.cluster.chief:
-            return None
-        (address,) = config.cluster.chief
-        if is_run(self.source) and not load_config(None, settings, env_is_optional=True).cluster.chief:
-            if MeetingPlace(Path(str(config.directory))).has_local_trainer_at(address):
-                return None
-            say(f"Using the trainer at {address}, as the run has stored. To start one here, add cluster.chief=null.")
-        return address
+    def _open_agent(
+        self,
+        config: Config,
+        settings: list[str],
+        options: dict[str, Any],
+        kind: type[Agent],
+        say: Callable[[str], None],
+    ) -> Agent:
+        """Opens an agent for the trainer that `cluster.chief` names, or else one that shares a local trainer."""
+        address = config.cluster.chief[0] if config.cluster.chief else None
+        if address and is_run(self.source) and not load_config(None, settings, env_is_optional=True).cluster.chief:
+            place = MeetingPlace(Path(str(config.directory)))
+            running = place.running_address()
+            if running and running != address:
+                settings = [*settings, f"cluster.chief={running}"]
+            if running or place.has_local_trainer_at(address):
+                address = None
+            else:
+                advice = "To start one here, add cluster.chief=null."
+                say(f"Using the trainer at {address}, as the run has stored. {advice}")
+        if address:
+            return open_for(config, address, options, kind)
+        return open_with_trainer(self.source, settings, {}, options, kind)
 
 
 def _is_live(run: str) -> bool:
