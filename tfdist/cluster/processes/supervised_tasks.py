@@ -31,6 +31,7 @@ from tfdist.core.errors import ClusterError, ConfigError, EnvCrash, EnvError, Tf
 
 _WATCH_SECONDS = 0.25
 _LEAST_FROZEN_SECONDS = 5.0  # a busy machine can delay the supervisor for a few seconds
+_LEAST_START_SECONDS = 60.0  # a short timeouts.join must not cut off the start of Python on a busy machine
 _DEFAULTS = {
     "GRPC_VERBOSITY": "NONE",
     "GRPC_ENABLE_FORK_SUPPORT": "0",  # gRPC's fork handlers pause every call, and can hang an env's own child
@@ -70,7 +71,7 @@ class SupervisedTasks:
 
     Args:
         frozen_seconds: How long the supervisor or a child may be unresponsive before it is killed.
-        start_seconds: How long the supervisor may take to import TensorFlow.
+        start_seconds: How long the supervisor may take to import TensorFlow. It gets at least a minute.
         scratch: The temporary folder, which is made unless given. `close` removes it.
     """
 
@@ -104,7 +105,7 @@ class SupervisedTasks:
         self._on_message = on_message
         self._pids: set[int] = set()
         self._silence = 0.0
-        self._longest_silence = start_seconds
+        self._longest_silence = max(start_seconds, _LEAST_START_SECONDS)
         self._closing = False
         self._was_frozen = False
         self._ended = threading.Event()
