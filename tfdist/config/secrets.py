@@ -133,7 +133,10 @@ def withhold_in_text(text: str, replacement: Callable[[str], str] = lambda _: WI
     literal = _MARK.sub(lambda mark: "\0" * len(mark[0]), text)
     spans = [match.span("secret") for pattern in _SECRETS_IN_TEXT for match in pattern.finditer(literal)]
     for match in _ASSIGNMENT.finditer(literal):
-        if not _is_prose(match["name"], match["joint"]) and is_secret(match["name"], match["secret"]):
+        # In `Authorization: Token token=${env:KEY}`, the text before the reference is only a name.
+        names_a_reference = match["secret"].endswith("=") and literal.startswith("\0", match.end("secret"))
+        is_ordinary = names_a_reference or _is_prose(match["name"], match["joint"])
+        if not is_ordinary and is_secret(match["name"], match["secret"]):
             spans.append(match.span("secret"))
         if _looks_random(match["scheme"] or ""):  # it is a key with no scheme, and other text follows it
             spans.append(match.span("scheme"))
