@@ -28,6 +28,7 @@ from tfdist.policy.blueprint import Blueprint
 from tfdist.policy.mapping import PolicyMapping
 from tfdist.policy.program import Programs
 from tfdist.sampling.batches import Batch, BatchRequest
+from tfdist.sampling.sampler import SamplingOptions
 from tfdist.store import tracked as tracking
 from tfdist.store.checkpoints import StoredPolicy
 
@@ -168,14 +169,17 @@ class AlgorithmLearner(Learner):
         unroll_steps = self._settings.unroll_steps
         request = BatchRequest(unroll_steps=unroll_steps, size=self._settings.unrolls, drops_stale=self.on_policy)
         for algorithm in self._algorithms_with_fixed_batches():
-            request = dataclasses.replace(
-                request, options=algorithm.sampling_options(), each_report=algorithm.each_report
-            )
+            request = dataclasses.replace(request, each_report=algorithm.each_report)
             if isinstance(algorithm, GradientAlgorithm):
                 arguments = algorithm.arguments
                 function = trace_function(algorithm.on_workers, algorithm.network, unroll_steps, len(arguments(0)))
                 return dataclasses.replace(request, function=function, arguments=lambda: arguments(steps()))  # noqa: B023
         return request
+
+    def sampling_options(self) -> SamplingOptions:
+        """Returns how workers should sample the next batch, which may depend on what the algorithm has seen."""
+        options = (algorithm.sampling_options() for algorithm in self._algorithms_with_fixed_batches())
+        return next(options, SamplingOptions())
 
     def warm_up(self) -> None:
         """Compiles the updates whose shapes are known, so that this can overlap the sampling of the first batch."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -84,7 +85,8 @@ class TrainingLoop:
         self._warm_up: Callable[[], None] | None = self.learner.warm_up
 
     def next_batch(self) -> Batch:
-        batch = self._run.next_batch(self._request, self._run.config.steps, meanwhile=self._warm_up)
+        request = dataclasses.replace(self._request, options=self.learner.sampling_options())
+        batch = self._run.next_batch(request, self._run.config.steps, meanwhile=self._warm_up)
         self._warm_up = None
         return batch
 
