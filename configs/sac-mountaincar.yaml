@@ -8,7 +8,7 @@ algorithm:
   samples_per_insert: 64
   n_steps: 5
   discount: 0.999
-  normalize_observations: true
+  normalize_rewards: false  # until the goal is found, scaling would magnify the small cost of each push
 model: {hidden: [64, 64]}
 steps: 50_000
 directory: runs/sac-mountaincar
