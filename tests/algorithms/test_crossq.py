@@ -1,10 +1,11 @@
-"""CrossQ against NumPy, and exploration noise that is smooth in time."""
+"""CrossQ against NumPy, how it starts a run, and exploration noise that is smooth in time."""
 
+import gymnasium
 import numpy as np
 import pytest
 import toys
 from gymnasium.spaces import Box, Dict, Discrete
-from in_process import Training
+from in_process import QUICK, Training
 
 import tfdist
 
@@ -86,6 +87,95 @@ def test_crossq_trains_with_the_users_own_parts(tf):
     run = Training(toys.Push, algorithm={**SMALL, **own, "initial_temperature": 0.05, "discount": 0.5}, model=model)
     assert run.train(30).mean_return() > 4
     assert "loss/extra" in run.update(run.batch())
+
+
+class Paying(gymnasium.Env):
+    """Pays 1 at each step from `first_paid` on whose number is a multiple of `every`. It never ends."""
+
+    action_space = Box(-1, 1, (2,))
+
+    def __init__(self, first_paid=0, every=2, features=1):
+        self.first_paid, self.every, self.age = first_paid, every, 0
+        self.observation_space = Box(0, 1, (features,))
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.low.copy(), {}
+
+    def step(self, action):
+        self.age += 1
+        is_paid = self.age >= self.first_paid and self.age % self.every == 0
+        return self.observation_space.low.copy(), float(is_paid), False, False, {"age": self.age}
+
+
+def paying(algorithm=(), **env_kwargs):
+    return Training(Paying, env_kwargs=env_kwargs, algorithm={**SMALL, **dict(algorithm)}, model={"hidden": [8]})
+
+
+def noise_in(run, batches=12):
+    """Returns the deviation of the actions before the tanh, and their correlation from one step to the next."""
+    raw = np.arctanh(np.concatenate([run.batch().actions for _ in range(batches)], dtype=np.float64))
+    return raw.std(), np.corrcoef(raw[:-1].ravel(), raw[1:].ravel())[0, 1]
+
+
+@pytest.mark.parametrize(("correlation", "deviation"), [(None, np.exp(-1)), (0.0, 1.0)])
+def test_the_first_actions_are_small_unless_the_user_chooses_the_noise(correlation, deviation):
+    assert noise_in(paying({"noise_correlation": correlation})) == pytest.approx((deviation, 0), abs=0.08)
+
+
+@pytest.mark.parametrize("learning_starts", [0, 256])
+def test_a_run_with_no_reward_yet_explores_boldly_in_place_of_learning(learning_starts):
+    run = paying({"learning_starts": learning_starts}, first_paid=10**6).train(6)
+    assert run.algorithm.gradient_steps == 0
+    assert noise_in(run) == pytest.approx((1, 0.9), abs=0.15)
+    assert ["explores more boldly" in warning for warning in run.warnings if "crossq" in warning] == [True]
+
+
+def test_the_search_for_rewards_lasts_until_they_are_common():
+    run = paying({"learning_starts": 256}, first_paid=100, every=10).train(8)
+    crossq = run.algorithm
+    assert crossq.gradient_steps > 0
+    assert (crossq.n_steps, crossq.sampling_options().noise_correlation) == (8, 0.9)
+    run.train(4)
+    assert (crossq.n_steps, crossq.sampling_options().noise_correlation) == (1, 0)
+
+
+@pytest.mark.parametrize("reproducible", [False, True])
+def test_no_step_is_lost_when_the_search_begins(reproducible):
+    settings = {"env_kwargs": {"first_paid": 10**6}, "max_policy_lag": 1, "reproducible": reproducible, "workers": 1}
+    run = Training(Paying, algorithm=SMALL, model={"hidden": [8]}, info_keys=["age"], **settings)
+    ages = []
+    for _ in range(8):
+        ages += (batch := run.batch()).info["age"][:, batch.env_indices == 0].T.ravel().tolist()
+        run.update(batch)
+    assert run.algorithm.n_steps == 8
+    assert ages == list(range(1, len(ages) + 1))
+
+
+def test_a_run_that_never_finds_a_reward_names_that_cause(capfd):
+    settings = {"env_kwargs": {"first_paid": 10**6}, "algorithm": SMALL, "model": {"hidden": [8]}}
+    tfdist.train(env=Paying, steps=2048, evaluation={"max_episode_steps": 5}, **{**QUICK, "progress": True}, **settings)
+    assert "Likeliest cause: the reward was 0 at each" in capfd.readouterr().err
+
+
+def test_the_first_targets_have_a_shorter_discount():
+    run = paying({"learning_starts": 64, "learning_rate": 1e-12}, features=8).train(1)
+    crossq = run.algorithm
+    assert [crossq.scheduled(step)["discount_cut"] for step in (0, 100, 200)] == pytest.approx([0.2, 0.2 / 2**2.5, 0])
+    for critic in crossq.critics:  # every value is now 10, so each error is the reward less the discounted part
+        critic.dense_layers[-1].set_weights([np.zeros((8, 1)), np.float32([10])])
+    crossq.log_temperature.assign(-50.0)
+    drawn = crossq.minibatches(*crossq.replay.draw(crossq.generator(0), (1, 32), 0), crossq.generator(0))
+    _, errors = crossq.compile(crossq.learn)(drawn, 1, crossq.scheduled(0))
+    np.testing.assert_allclose(errors, np.abs(drawn["rewards"] + 0.8 * 0.99 * 10 - 10), atol=1e-4)
+
+
+def test_a_resume_goes_on_with_the_start_that_a_warm_start_skips(tmp_path):
+    settings = {"env_kwargs": {"first_paid": 10**6, "features": 30}, "algorithm": SMALL, "model": {"hidden": [8]}}
+    tfdist.train(env=Paying, steps=256, directory=tmp_path, evaluation=False, **QUICK, **settings)
+    resumed = Training(Paying, steps=512, directory=tmp_path, **settings).algorithm
+    assert (resumed.n_steps, resumed.scheduled(0)["discount_cut"]) == (8, 0.2)
+    warm = Training(Paying, warm_start=tmp_path, **settings).train(4).algorithm
+    assert (warm.n_steps, warm.scheduled(0)["discount_cut"]) == (1, 0)
 
 
 def test_smooth_noise_is_a_standard_normal_with_the_correlation_that_is_set():

@@ -51,6 +51,9 @@ def test_an_extra_loss_gets_rewards_in_the_envs_units(name, tf):
     ("algorithm", "steps", "expected"),
     [
         ("sac", 20_000, 1000),
+        ("crossq", 1000, 200),
+        ("crossq", 8000, 800),
+        ("crossq", 50_000, 1500),
         ("crossq", 100_000, 5000),
         ("sac", None, 10_000),
         ({"name": "sac", "learning_starts": 7}, None, 7),
@@ -59,3 +62,20 @@ def test_an_extra_loss_gets_rewards_in_the_envs_units(name, tf):
 def test_a_long_run_of_a_soft_actor_explores_for_longer_before_it_learns(algorithm, steps, expected):
     config = load_config({"env": "Pendulum-v1", "algorithm": algorithm, "steps": steps})
     assert with_training_defaults(config).algorithm.learning_starts == expected
+
+
+LIVE = {"observation_space": {"type": "Discrete", "n": 2}, "action_space": {"type": "Discrete", "n": 2}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "own", "expected"),
+    [
+        ({"env": "X"}, {}, 8),
+        ({"env": "X", "choose": "jobs"}, {}, 3),
+        ({"env": "X", "choose": "jobs"}, {"n_steps": 5}, 5),
+        (LIVE, {}, 3),
+    ],
+)
+def test_dqn_has_shorter_returns_for_live_agents_or_items(settings, own, expected):
+    algorithm = with_training_defaults(load_config({**settings, "algorithm": {"name": "dqn", **own}})).algorithm
+    assert algorithm.n_steps == expected

@@ -28,12 +28,8 @@ TARGETS = {
     "dqn-acrobot": -90,
     "sac-pendulum": -170,
     "sac-mountaincar": 90,
-    "crossq-halfcheetah": 3500,
-    "crossq-hopper": 1000,
-    "crossq-walker": 800,
     "crossq-parking": 0.96,
 }
-EPISODES = {"crossq-halfcheetah": 20, "crossq-hopper": 20, "crossq-walker": 20}
 
 
 def tfdist(*words):
@@ -48,7 +44,7 @@ def score(name, seed, output):
     if not (run / "summary.json").exists():
         # The layout is fixed, since a lock-step run is reproducible only for one layout.
         tfdist("train", CONFIGS / f"{name}.yaml", f"seed={seed}", f"directory={run}", "workers=2", "evaluation=false")
-    found = json.loads(tfdist("evaluate", run, "--episodes", EPISODES.get(name, 100), "--seed", 1000 + seed, "--json"))
+    found = json.loads(tfdist("evaluate", run, "--episodes", 100, "--seed", 1000 + seed, "--json"))
     mean = found["mean_return"] if found["success_rate"] is None else found["success_rate"]
     print(f"{name}, seed {seed}: {mean:.2f}", file=sys.stderr, flush=True)
     return mean

@@ -11,6 +11,7 @@ import pyarrow.parquet
 import pytest
 import store_0_2
 import store_0_3
+from in_process import Training
 from processes import ROOT, free_address, rows, status_of
 from store import SPACES
 from store_0_2 import SWEEP, flat_actions
@@ -18,6 +19,8 @@ from store_0_2 import SWEEP, flat_actions
 import tfdist
 from tfdist.config.loading import load_config
 from tfdist.store.checkpoints import read_latest
+from tfdist.store.migrations import with_defaults_of_0_2
+from tfdist.training.setup import with_training_defaults
 
 RUNS = {"0.2": store_0_2.RUNS, "0.3": store_0_3.RUNS}
 STORED = {release: ROOT / f"tests/released/release-{release}" for release in RUNS}
@@ -63,6 +66,14 @@ def test_a_run_trains_on_with_the_settings_that_it_had(release, name, changes, s
 
 
 @of_0_2
+def test_crossq_resumes_with_the_discount_and_the_entropy_that_it_had(stored):
+    algorithm = {**RUNS["0.2"]["crossq"]["algorithm"], "normalize_rewards": False}
+    settings = {"algorithm": algorithm, "directory": "crossq", "steps": 96}
+    crossq = Training(RUNS["0.2"]["crossq"]["env"], "crossq/config.yaml", **settings).algorithm
+    assert (crossq.scheduled(0)["discount_cut"], crossq.default_target_entropy) == (0, -crossq.network.action_size)
+
+
+@of_0_2
 def test_a_sweep_goes_on_from_its_stored_trials(stored):
     before = json.loads((stored / "sweep/sweep.json").read_text())["trials"]
     result = tfdist.sweep(SWEEP, sweep={"trials": 3}, workers=0, directory="sweep")
@@ -73,11 +84,26 @@ def test_a_sweep_goes_on_from_its_stored_trials(stored):
 
 
 @of_0_2
+def test_a_sweeps_trials_keep_the_defaults_that_have_changed():
+    config = load_config({"env": "X", "algorithm": "crossq", "steps": 100_000})
+    algorithm = with_training_defaults(with_defaults_of_0_2(config, is_trial=True)).algorithm
+    assert (algorithm.noise_correlation, algorithm.learning_starts) == (0, 200)
+
+
+@of_0_2
+def test_a_policys_own_algorithm_keeps_the_defaults_of_its_sweep():
+    config = load_config({"env": "X", "policies": {"cat": {"algorithm": {"name": "dqn", "n_steps": 2}}}})
+    own = with_defaults_of_0_2(config, is_trial=True).of_policy("cat").algorithm
+    assert (own.normalize_rewards, own.n_steps) == (False, 2)
+
+
+@of_0_2
 def test_a_new_trial_of_dqn_learns_as_the_stored_trials_did(stored):
     sweep = json.loads((stored / "sweep/sweep.json").read_text())
-    sweep["config"]["algorithm"] = {**SWEEP["algorithm"], "name": "dqn", "n_steps": 8, "normalize_observations": False}
-    (stored / "sweep/sweep.json").write_text(json.dumps(sweep))
     algorithm = {**SWEEP["algorithm"], "name": "dqn"}
+    sweep["config"]["algorithm"] = {**algorithm, "n_steps": 8, "learning_starts": 1000}
+    sweep["config"]["algorithm"]["normalize_observations"] = False
+    (stored / "sweep/sweep.json").write_text(json.dumps(sweep))
     tfdist.sweep({**SWEEP, "algorithm": algorithm}, sweep={"trials": 3}, workers=0, directory="sweep")
     trial = read_latest(stored / "sweep/trial-002/checkpoints", print)
     assert trial.about["settings"]["algorithm"]["n_steps"] == 8

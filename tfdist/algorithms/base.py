@@ -91,12 +91,15 @@ class Algorithm(ABC):
         """
         self._run_position = (run_step, own_step, pace)
 
+    def _run_step(self, step: int) -> int:
+        """Returns the run's count of env steps when this policy has had `step`. They differ with several policies."""
+        run_step, own_step, pace = self._run_position
+        return run_step + round((step - own_step) * pace)
+
     def scheduled(self, step: int) -> dict[str, float]:
         """Returns the value at `step` of each setting that is a schedule, by the setting's name."""
-        run_step, own_step, pace = self._run_position
-        step = run_step + round((step - own_step) * pace)
         schedules = ((name, value) for name, value in self.settings if isinstance(value, Schedule))
-        return {name: float(value.at(step, self.blueprint.steps)) for name, value in schedules}
+        return {name: float(value.at(self._run_step(step), self.blueprint.steps)) for name, value in schedules}
 
     def discounts(self, batch: Experience) -> Array:
         """Returns each step's discount factor: `algorithm.discount ** batch.elapsed * batch.discounts`."""

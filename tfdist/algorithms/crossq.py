@@ -2,24 +2,32 @@
 
 A transition's own observation and action, and the next ones, go through a critic as one batch, so that both are
 normalised alike.
+
+What a run meets first decides much of where it ends, so three things differ from the paper: the first actions are
+small, the first returns are short, and a run with sparse rewards explores boldly. docs/algorithms.md gives the reasons.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from tfdist.algorithms.base import Metrics, Scheduled
 from tfdist.algorithms.off_policy import for_each_minibatch
+from tfdist.algorithms.reward_search import Phase, RewardSearch
 from tfdist.algorithms.soft_actor import SoftActor, SquashedGaussian
 from tfdist.config.algorithms import CrossQSettings
 from tfdist.core.experience import Experience, Nest, map_nested
-from tfdist.policy.blueprint import InputPlan
+from tfdist.core.formats import LAST_PLAIN_CROSSQ_REVISION
+from tfdist.policy.blueprint import Blueprint, InputPlan
 from tfdist.policy.keras_backend import keras
 from tfdist.policy.models import Encoder, Style
 from tfdist.policy.sharding import moments, split_rows
 from tfdist.policy.user_models import Variable
+from tfdist.sampling.sampler import SamplingOptions
 
 MOMENTUM = 0.99
 EPSILON = 1e-3
@@ -27,6 +35,14 @@ PLAIN_STEPS = 100_000
 """The number of first steps that use plain batch normalisation, while the running statistics lag behind the weights."""
 MAX_SCALE = 3.0
 MAX_SHIFT = 5.0
+
+_GENTLE_LOG_STD = -1.0
+_BOLD_LOG_STD = 0.0
+_BOLD_NOISE_CORRELATION = 0.9
+_SEARCH_N_STEPS = 8
+_FIRST_CUT = 0.2
+"""The fraction by which each target's discount is cut at the start of a run, which makes returns about 5 steps long."""
+_LONGEST_RAMP_STEPS = 25_000
 
 
 class BatchRenorm(keras.layers.Layer):
@@ -81,6 +97,27 @@ class NormalizedActor(SquashedGaussian):
     default_hidden = (128, 128)
     batch_norm = True
 
+    def set_first_log_std(self, log_std: float) -> None:
+        """Sets how widely the untrained default model samples. A user's model is left as it is."""
+        for head in self.model.action_heads if self.is_default else ():
+            head.bias.assign(np.repeat([0.0, log_std], head.units // 2))
+
+
+class _HorizonRamp:
+    """Cuts the discount of the first `length` steps' targets, by a fraction that falls to 0."""
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+
+    def cut(self, steps: int) -> float:
+        return _FIRST_CUT * (1 - steps / self.length) ** 2.5 if steps < self.length else 0.0
+
+    def state(self) -> dict[str, np.ndarray]:
+        return {"length": np.array(self.length)}
+
+    def load_state(self, state: Mapping[str, np.ndarray]) -> None:
+        self.length = int(state["length"])
+
 
 class CrossQ(SoftActor):
     """The CrossQ algorithm: soft actor-critic with batch-normalised critics and no target networks."""
@@ -89,6 +126,68 @@ class CrossQ(SoftActor):
     settings: CrossQSettings
     adam_beta_1 = 0.5
     Actor = NormalizedActor
+    network: NormalizedActor
+
+    def __init__(self, settings: CrossQSettings, blueprint: Blueprint) -> None:
+        super().__init__(settings, blueprint)
+        is_plain = blueprint.revision <= LAST_PLAIN_CROSSQ_REVISION
+        self._horizon = _HorizonRamp(0 if is_plain else self._ramp_steps())
+        if not is_plain:
+            self.default_target_entropy /= 2
+        self._search = RewardSearch(settings.learning_starts)
+        if settings.noise_correlation is None and self.network.action_size > 1:
+            self.network.set_first_log_std(_GENTLE_LOG_STD)
+        if settings.noise_correlation is not None or settings.hindsight:
+            self._search.phase = Phase.OVER
+
+    def _ramp_steps(self) -> int:
+        """Returns the steps for which returns are short. A critic with more inputs needs more data."""
+        inputs: int = self.critics[0].norms[0].scale.shape[0]
+        half_of_run = (self.blueprint.steps or math.inf) / 2
+        return int(min(2 * inputs**2, _LONGEST_RAMP_STEPS, half_of_run))
+
+    def warm_start(self, state: Mapping[str, np.ndarray]) -> None:
+        super().warm_start(state)
+        self._horizon.length = 0
+        self._search.phase = Phase.OVER
+
+    def tracked(self) -> dict[str, object]:
+        return {**super().tracked(), "reward_search": self._search, "horizon": self._horizon}
+
+    def scheduled(self, step: int) -> dict[str, float]:
+        cut = self._horizon.cut(self._run_step(step) + self._prefilled.steps)
+        return {**super().scheduled(step), "discount_cut": cut}
+
+    def sampling_options(self) -> SamplingOptions:
+        options = super().sampling_options()
+        return options._replace(noise_correlation=_BOLD_NOISE_CORRELATION) if self._is_searching else options
+
+    @property
+    def n_steps(self) -> int:
+        # Taking the lower of two critics loses a little value at each step, and a rare reward fades within a few.
+        return max(self.settings.n_steps, _SEARCH_N_STEPS) if self._is_searching else self.settings.n_steps
+
+    @property
+    def _is_searching(self) -> bool:
+        return self._search.phase is Phase.SEARCHING
+
+    @property
+    def is_ready(self) -> bool:
+        # Critics that have seen only one reward are all error, and the policy would narrow to follow that error.
+        return not self._search.has_found_nothing or bool(self.extra_loss)
+
+    def prefill(self, stored: Experience) -> None:
+        super().prefill(stored)
+        self._search.add(stored)
+
+    def _begin_search(self) -> None:
+        if not self.gradient_steps:
+            self.network.set_first_log_std(_BOLD_LOG_STD)
+        self.network.warn(
+            "algorithm: almost every step has had the same reward. Until that changes, crossq explores more boldly, "
+            f"and sums at least {_SEARCH_N_STEPS} rewards in each target. To choose the exploration yourself, set "
+            "algorithm.noise_correlation."
+        )
 
     def make_critics(self, style: Style) -> tuple[Sequence[Variable], list[Variable]]:
         self.critics = [Critic(self.critic_inputs.plans, style, f"critic_{i}") for i in range(2)]
@@ -116,6 +215,7 @@ class CrossQ(SoftActor):
 
     def learn(self, drawn: dict[str, Nest], count: tf.Tensor, now: Scheduled) -> tuple[Metrics, tf.Tensor]:
         names = ["critic_loss", "q_value", "policy_steps", *self.policy_metrics]
+        drawn = drawn | {"discounts": drawn["discounts"] * (1 - now["discount_cut"])}
         return for_each_minibatch(drawn, count, lambda minibatch: self._step(minibatch, now), names)
 
     def _step(self, minibatch: dict[str, Nest], now: Scheduled) -> tuple[Metrics, tf.Tensor]:
@@ -133,6 +233,9 @@ class CrossQ(SoftActor):
 
     def update(self, batch: Experience, step: int) -> Metrics:
         """Learns from a batch. The policy's metrics are means over only the gradient steps that trained the policy."""
+        self._search.add(batch)
+        if self._search.advance():
+            self._begin_search()
         metrics = dict(super().update(batch, step))
         share = metrics.pop("policy_steps", 0)
         sums = {name: metrics.pop(name) for name in self.policy_metrics if name in metrics}

@@ -124,7 +124,7 @@ class OffPolicy(Algorithm):
         # An extra loss gets no importance weights, so a stratified minibatch would bias it.
         if settings.priority_exponent or self.extra_loss or not self._scales_rewards:
             return self.replay.draw(generator, shape, correction)
-        return self.replay.draw_stratified(generator, shape, _LARGE_REWARD * self.reward_scale, settings.n_steps)
+        return self.replay.draw_stratified(generator, shape, _LARGE_REWARD * self.reward_scale, self.n_steps)
 
     @property
     def reward_scale(self) -> float:
@@ -175,6 +175,16 @@ class OffPolicy(Algorithm):
         """Returns the random numbers that the gradient steps need for transitions of this `shape`, or None for none."""
         return None
 
+    @property
+    def n_steps(self) -> int:
+        """The number of rewards that a target sums now."""
+        return self.settings.n_steps
+
+    @property
+    def is_ready(self) -> bool:
+        """False while the replay holds nothing to learn from. The gradient steps that fall due are then left out."""
+        return True
+
     def _steps_due_by(self, steps: int) -> int:
         learning = max(steps - max(self.settings.learning_starts - self._prefilled.steps, 0), 0)
         return int(learning * self.settings.samples_per_insert / self.settings.minibatch_steps)
@@ -186,7 +196,7 @@ class OffPolicy(Algorithm):
 
     def minibatches(self, slots: np.ndarray, weights: np.ndarray, generator: np.random.Generator) -> dict[str, Nest]:
         """Returns the transitions at the replay indices `slots`, with their importance `weights` and random noise."""
-        drawn = self.replay.transitions(slots, self.settings.n_steps, self.settings.discount, self._capped_rewards)
+        drawn = self.replay.transitions(slots, self.n_steps, self.settings.discount, self._capped_rewards)
         if self.extra_loss:
             drawn["first_steps"] = self.replay.first_steps(slots)
         return drawn | {"weights": weights, "noise": self.noise(generator, slots.shape)}
@@ -212,7 +222,7 @@ class OffPolicy(Algorithm):
         now = self.scheduled(step)
         generator = self.generator(step)
         self.follow_reward_scale(now["reward_scale"])
-        due = self._steps_due_by(step + batch.rewards.size) - self._steps_due_by(step)
+        due = self._steps_due_by(step + batch.rewards.size) - self._steps_due_by(step) if self.is_ready else 0
         steps_before = self.gradient_steps
         learning_rate = self.optimizer.learning_rate(now)
         metrics: dict[str, float] = {}

@@ -115,6 +115,7 @@ class SoftActor(OffPolicy):
             settings.max_gradient_norm,
             self.network.warn,
         )
+        self.default_target_entropy = float(-self.network.action_size)
         self._policy_ramp = _LearningRateRamp()
         self._critic_ramp = _LearningRateRamp()
 
@@ -131,7 +132,7 @@ class SoftActor(OffPolicy):
         return self.critic_optimizer.steps
 
     def sampling_options(self) -> SamplingOptions:
-        return super().sampling_options()._replace(noise_correlation=self.settings.noise_correlation)
+        return super().sampling_options()._replace(noise_correlation=self.settings.noise_correlation or 0.0)
 
     def tracked(self) -> dict[str, object]:
         optimizers = tracked_optimizers(
@@ -215,7 +216,7 @@ class SoftActor(OffPolicy):
         entropy = -tf.reduce_mean(log_probs)
         wanted = self.settings.target_entropy
         rate = now["policy_share"] * now.get("learning_rate", _TEMPERATURE_RATE)
-        self._temperature_optimizer.apply([entropy - (-self.network.action_size if wanted is None else wanted)], rate)
+        self._temperature_optimizer.apply([entropy - (self.default_target_entropy if wanted is None else wanted)], rate)
         return {"policy_loss": policy_loss, "entropy": entropy, "temperature": temperature, **extra}
 
     @property

@@ -29,13 +29,6 @@ from tfdist.config.values import (
     suggestion,
 )
 
-LIVE_DQN = {"epsilon": schedule(0.05), "n_steps": 3}
-"""The defaults of DQN's settings when it learns from live agents, which make a real service's decisions.
-
-Epsilon is low, as real traffic must not start out at random. Returns are short, as the service's fallback rule makes
-many decisions, and long returns would learn that rule's value.
-"""
-
 
 class AlgorithmSettings(Section):
     """The settings that every algorithm has. Derive from this class to give your own algorithm more.
@@ -260,7 +253,7 @@ class SoftActorSettings(OnlineReplaySettings):
     """The weight of the entropy bonus at the start of a run. It is then learned."""
     target_entropy: Real | None = None
     """The policy entropy to aim for, with actions scaled to (-1, 1). The default is minus the action's dimensions."""
-    noise_correlation: Annotated[Fraction, Field(lt=1)] = 0.0
+    noise_correlation: Annotated[Fraction, Field(lt=1)] | None = 0.0
     """The correlation of exploration noise from step to step. At 0.9, it keeps its direction for about 10 steps."""
 
 
@@ -274,10 +267,14 @@ class CrossQSettings(SoftActorSettings):
     name: str = "crossq"
     learning_rate: Scheduled | None = schedule(1.5e-3, 0.0)
     learning_starts: Whole = 200
-    """The steps stored before learning starts. For 100,000 `steps` or more, the default is 5% of them, up to 10,000."""
+    """The steps stored before learning starts. By default 10% of `steps`, from 200 to 1,500, or `sac`'s if more."""
     minibatch_steps: Count = 128
     samples_per_insert: Positive = 512.0
     initial_temperature: Positive = 0.1
+    target_entropy: Real | None = None
+    """The policy entropy to aim for. The default is minus half the action's dimensions."""
+    noise_correlation: Annotated[Fraction, Field(lt=1)] | None = None
+    """The correlation of exploration noise. If unset, `crossq` chooses it, and the size of its first actions."""
     policy_delay: Count = 3
     """The number of gradient steps that the critics take for each one that the policy takes."""
 
@@ -325,12 +322,30 @@ def with_first_exploration(settings: AlgorithmSettings, steps: int) -> Algorithm
     """Returns SAC's or CrossQ's settings with a longer default `learning_starts`, if the run is long enough.
 
     `steps` is the run's length in env steps. From 100,000 on, the default is 5% of it, up to 10,000. These algorithms
-    soon stop trying an action that seems worse, so a rare reward must be found before learning starts.
+    soon stop trying an action that seems worse, so a rare reward must be found before learning starts. CrossQ also
+    waits for 10% of a shorter run, up to 1,500 steps, or its first policy would only follow its critics' errors.
     """
-    is_unset = isinstance(settings, SoftActorSettings) and "learning_starts" not in settings.model_fields_set
-    if is_unset and steps >= 100_000:
+    if not isinstance(settings, SoftActorSettings) or "learning_starts" in settings.model_fields_set:
+        return settings
+    if steps >= 100_000:
         return settings.model_copy(update={"learning_starts": min(steps // 20, 10_000)})
+    if isinstance(settings, CrossQSettings):
+        return settings.model_copy(update={"learning_starts": max(min(steps // 10, 1500), settings.learning_starts)})
     return settings
+
+
+def with_dqn_defaults(settings: AlgorithmSettings, *, is_live: bool, chooses_items: bool) -> AlgorithmSettings:
+    """Returns DQN's settings with the defaults for learning from live agents, or for choosing an item of a set.
+
+    Both have shorter returns. A long one would learn the value of a service's fallback rule, which makes many of the
+    decisions, and would hide one item's part in the rewards. Live traffic must also not start out at random.
+    """
+    if not isinstance(settings, DQNSettings) or not (is_live or chooses_items):
+        return settings
+    defaults: dict[str, Any] = {"n_steps": min(settings.n_steps, 3)}
+    if is_live:
+        defaults["epsilon"] = schedule(0.05)
+    return settings.model_copy(update={key: defaults[key] for key in defaults.keys() - settings.model_fields_set})
 
 
 def algorithm_reference(name: str) -> str:

@@ -19,11 +19,14 @@ RECORD_FORMAT = 2
 SWEEP_FORMAT = 2
 """The format version of a sweep with several seeds for each trial. Others use 1."""
 
-NETWORK_REVISION = 4
+NETWORK_REVISION = 5
 """The revision of the default network and the normalisers for new runs. A run keeps the one that it started with."""
 
 LAST_PLAIN_Q_REVISION = 3
 """The last network revision whose default Q-network has two layers of 256 units, with no layer normalisation."""
+
+LAST_PLAIN_CROSSQ_REVISION = 4
+"""The last network revision under which CrossQ has its full discount from the start, and SAC's target entropy."""
 
 ONLY_POLICY = "policy"
 """The name of a run's policy, if the run has one policy and does not name it."""

@@ -80,7 +80,10 @@ class Symptoms:
 
     def _causes(self, found: Comparisons) -> Iterator[str]:
         """Yields each cause for which there is a sign, with the surest first."""
-        if self._metrics.get("gradient_steps", (1, 0))[0] == 0:
+        # CrossQ takes no gradient step while every reward is the same, and that is then the cause.
+        is_due = self._steps > getattr(self._config.algorithm, "learning_starts", 0)
+        has_one_reward = self._lowest_reward == self._highest_reward
+        if self._metrics.get("gradient_steps", (1, 0))[0] == 0 and not (is_due and has_one_reward):
             yield "no gradient step was taken. Raise `steps`, or lower algorithm.learning_starts."
         yield from self._of_the_env(found)
         if self._is_short:

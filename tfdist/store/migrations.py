@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from tfdist.config import tagged
+from tfdist.config.algorithms import BUILT_IN
+from tfdist.config.policies import PolicySettings
 from tfdist.config.schema import Config
 from tfdist.config.sections import USUAL_EPISODES, EvaluationSettings, ModelSettings
 from tfdist.config.values import Section
@@ -23,6 +25,9 @@ _OLD_ALGORITHM_DEFAULTS: dict[str, dict[str, bool]] = {
     **{name: {"normalize_rewards": False} for name in ("dqn", "sac", "crossq")},
 }
 """The values to assume, by algorithm, for settings that an old run did not store because they did not yet exist."""
+
+_CHANGED_DEFAULTS = {"crossq": {"noise_correlation": 0.0}}
+"""The defaults that release 0.2 had, by algorithm, for settings whose default is now another."""
 
 _OBJECT_NAME = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_<][\w.<>]*")
 
@@ -150,10 +155,14 @@ def with_defaults_of_0_2(config: Config, is_trial: bool) -> Config:
         "normalize_rewards": not hasattr(algorithm, "replay_steps"),
         "clip_rewards": True,
         "entropy_weight": getattr(algorithm, "entropy_weight", None),
+        "learning_starts": getattr(algorithm, "learning_starts", None),
+        **_CHANGED_DEFAULTS.get(algorithm.name, {}),
     }
     if is_trial:  # that release did not fit them to `envs`
         defaults |= {"batch_steps": algorithm.batch_steps, "unroll_steps": algorithm.unroll_steps}
     update: dict[str, Any] = {"algorithm": _with_defaults(algorithm, defaults)}
+    if config.policies:
+        update["policies"] = {name: _policy_of_0_2(own) for name, own in config.policies.items()}
     if is_trial and isinstance(config.model, ModelSettings):
         update["model"] = _ModelOf02.model_validate(given_in(config.model))
     if config.evaluation or is_trial:
@@ -162,6 +171,20 @@ def with_defaults_of_0_2(config: Config, is_trial: bool) -> Config:
     if is_trial and config.source.has_envs and not (config.envs or config.envs_per_worker):
         update["envs_per_worker"] = _envs_per_worker_of_0_2(config)
     return config.model_copy(update=update)
+
+
+def _policy_of_0_2(policy: PolicySettings) -> PolicySettings:
+    """Returns a policy's settings with release 0.2's defaults, if it names an algorithm that is not the run's.
+
+    Such an algorithm has all its settings filled in, so one that has today's default is taken to be unset.
+    """
+    own = policy.algorithm or {}
+    if (name := own.get("name")) not in BUILT_IN:
+        return policy
+    fields = BUILT_IN[name][0].model_fields
+    old = {"normalize_observations": False, **_OLD_ALGORITHM_DEFAULTS.get(name, {}), **_CHANGED_DEFAULTS.get(name, {})}
+    unset = {key: value for key, value in old.items() if key in own and own[key] == fields[key].default}
+    return policy.model_copy(update={"algorithm": own | unset})
 
 
 def _envs_per_worker_of_0_2(config: Config) -> int:

@@ -15,7 +15,7 @@ from tfdist.cluster.source import Source
 from tfdist.cluster.spec import Placement, spare_workers, with_default_envs
 from tfdist.cluster.task_start import PackedEnv
 from tfdist.cluster.worker_source import WorkerSource
-from tfdist.config.algorithms import DQNSettings, OnlineReplaySettings
+from tfdist.config.algorithms import OnlineReplaySettings, with_dqn_defaults
 from tfdist.config.schema import Config
 from tfdist.config.sections import normalizes_observations
 from tfdist.config.sources import LIVE_AGENTS, STORED_DATA, WORKERS, SourceKind
@@ -37,7 +37,9 @@ SOURCES: Mapping[SourceKind, type[Source]] = {WORKERS: WorkerSource, LIVE_AGENTS
 def with_training_defaults(config: Config) -> Config:
     """Returns the config with the defaults that `train` computes, such as the number of envs, filled in."""
     config = _with_scaling(with_room_for_data(SOURCES[config.source].with_defaults(with_env_count(config))))
-    config = _with_short_returns_for_sets(config)
+    is_live = config.source is LIVE_AGENTS
+    algorithm = with_dqn_defaults(config.algorithm, is_live=is_live, chooses_items=bool(config.choose))
+    config = config.model_copy(update={"algorithm": algorithm})
     return config.model_copy(update={"progress": True}) if config.progress is None else config
 
 
@@ -45,15 +47,6 @@ def with_env_count(config: Config) -> Config:
     """Fills in the default of `envs` for a new run. A run that resumes keeps the count that it has stored."""
     is_resumed = config.directory and newest_first(config.directory / "checkpoints")
     return config if is_resumed else with_default_envs(config)
-
-
-def _with_short_returns_for_sets(config: Config) -> Config:
-    """Shortens DQN's default `n_steps` under `choose`, where a long return hides one item's part in the rewards."""
-    algorithm = config.algorithm
-    if not (config.choose and isinstance(algorithm, DQNSettings)) or "n_steps" in algorithm.model_fields_set:
-        return config
-    shorter = algorithm.model_copy(update={"n_steps": min(algorithm.n_steps, 3)})
-    return config.model_copy(update={"algorithm": shorter})
 
 
 def _with_scaling(config: Config) -> Config:

@@ -12,7 +12,7 @@ from gymnasium.spaces import Box
 from tfdist.cluster.control.coordinator import WhileWaiting
 from tfdist.cluster.source import RunStart, Source
 from tfdist.cluster.wire import chief_pb2 as pb
-from tfdist.config.algorithms import BUILT_IN, LIVE_DQN, ReplaySettings, read_algorithm
+from tfdist.config.algorithms import BUILT_IN, CrossQSettings, ReplaySettings, read_algorithm
 from tfdist.config.data import DeploymentSettings
 from tfdist.config.schema import Config, first_conflict
 from tfdist.config.sections import ModelSettings
@@ -45,10 +45,9 @@ class AgentSource(Source):
         if conflict := first_conflict(config):
             raise ConfigError(conflict)
         algorithm = config.algorithm
-        if algorithm.name != "dqn":
-            return config
-        defaults = {key: value for key, value in LIVE_DQN.items() if key not in algorithm.model_fields_set}
-        return config.model_copy(update={"algorithm": algorithm.model_copy(update=defaults)})
+        if isinstance(algorithm, CrossQSettings):  # live agents cannot vary their exploration as workers do
+            algorithm = algorithm.model_copy(update={"noise_correlation": 0.0})
+        return config.model_copy(update={"algorithm": algorithm})
 
     def spaces(
         self, env_spaces: Callable[[], EnvSpaces], stored: EnvSpaces | None, while_waiting: WhileWaiting
