@@ -132,6 +132,7 @@ def test_harmless_values_come_back_as_they_were(tmp_path):
         ('{"Authorization": "ApiKey ${env:WORD}"}', '{"Authorization": "ApiKey ${env:WORD}"}'),
         ("Authorization: ApiKey ${env:WORD}", "Authorization: ApiKey ${env:WORD}"),
         ("Authorization: Token token=${env:WORD}", "Authorization: Token token=${env:WORD}"),
+        ("password=aHVudGVyMg==${env:WORD}", "password=<withheld>${env:WORD}"),
         ("authorization: bearer ${env:WORD}", "authorization: bearer ${env:WORD}"),
         (f"Authorization: ApiKey {SECRET}", "Authorization: ApiKey <withheld>"),
         (f"postgres://${{env:NAME}}:{SECRET}@db", "postgres://${env:NAME}:<withheld>@db"),

@@ -134,7 +134,7 @@ def withhold_in_text(text: str, replacement: Callable[[str], str] = lambda _: WI
     spans = [match.span("secret") for pattern in _SECRETS_IN_TEXT for match in pattern.finditer(literal)]
     for match in _ASSIGNMENT.finditer(literal):
         # In `Authorization: Token token=${env:KEY}`, the text before the reference is only a name.
-        names_a_reference = match["secret"].endswith("=") and literal.startswith("\0", match.end("secret"))
+        names_a_reference = re.fullmatch(r"[a-z_]+=", match["secret"]) and literal.startswith("\0", match.end("secret"))
         is_ordinary = names_a_reference or _is_prose(match["name"], match["joint"])
         if not is_ordinary and is_secret(match["name"], match["secret"]):
             spans.append(match.span("secret"))
