@@ -98,8 +98,9 @@ class Algorithm(ABC):
 
     def scheduled(self, step: int) -> dict[str, float]:
         """Returns the value at `step` of each setting that is a schedule, by the setting's name."""
+        run_step = self._run_step(step)
         schedules = ((name, value) for name, value in self.settings if isinstance(value, Schedule))
-        return {name: float(value.at(self._run_step(step), self.blueprint.steps)) for name, value in schedules}
+        return {name: float(value.at(run_step, self.blueprint.steps)) for name, value in schedules}
 
     def discounts(self, batch: Experience) -> Array:
         """Returns each step's discount factor: `algorithm.discount ** batch.elapsed * batch.discounts`."""
