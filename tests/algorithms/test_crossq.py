@@ -107,8 +107,9 @@ class Paying(gymnasium.Env):
         return self.observation_space.low.copy(), float(is_paid), False, False, {"age": self.age}
 
 
-def paying(algorithm=(), **env_kwargs):
-    return Training(Paying, env_kwargs=env_kwargs, algorithm={**SMALL, **dict(algorithm)}, model={"hidden": [8]})
+def paying(algorithm=(), model=(), **env_kwargs):
+    model = {"hidden": [8], **dict(model)}
+    return Training(Paying, env_kwargs=env_kwargs, algorithm={**SMALL, **dict(algorithm)}, model=model)
 
 
 def noise_in(run, batches=12):
@@ -120,6 +121,12 @@ def noise_in(run, batches=12):
 @pytest.mark.parametrize(("correlation", "deviation"), [(None, np.exp(-1)), (0.0, 1.0)])
 def test_the_first_actions_are_small_unless_the_user_chooses_the_noise(correlation, deviation):
     assert noise_in(paying({"noise_correlation": correlation})) == pytest.approx((deviation, 0), abs=0.08)
+
+
+@pytest.mark.parametrize("name", ["sac", "crossq"])
+def test_initial_log_std_sets_the_size_of_the_first_actions(name):
+    run = paying({"name": name}, {"initial_log_std": -2})
+    assert noise_in(run)[0] == pytest.approx(np.exp(-2), rel=0.15)
 
 
 @pytest.mark.parametrize("learning_starts", [0, 256])

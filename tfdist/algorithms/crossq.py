@@ -37,7 +37,6 @@ MAX_SCALE = 3.0
 MAX_SHIFT = 5.0
 
 _GENTLE_LOG_STD = -1.0
-_BOLD_LOG_STD = 0.0
 _BOLD_NOISE_CORRELATION = 0.9
 _SEARCH_N_STEPS = 8
 _FIRST_CUT = 0.2
@@ -97,11 +96,6 @@ class NormalizedActor(SquashedGaussian):
     default_hidden = (128, 128)
     batch_norm = True
 
-    def set_first_log_std(self, log_std: float) -> None:
-        """Sets how widely the untrained default model samples. A user's model is left as it is."""
-        for head in self.model.action_heads if self.is_default else ():
-            head.bias.assign(np.repeat([0.0, log_std], head.units // 2))
-
 
 class _HorizonRamp:
     """Cuts the discount of the first `length` steps' targets, by a fraction that falls to 0."""
@@ -126,7 +120,6 @@ class CrossQ(SoftActor):
     settings: CrossQSettings
     adam_beta_1 = 0.5
     Actor = NormalizedActor
-    network: NormalizedActor
 
     def __init__(self, settings: CrossQSettings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint)
@@ -136,7 +129,7 @@ class CrossQ(SoftActor):
             self.default_target_entropy /= 2
         self._search = RewardSearch(settings.learning_starts)
         if settings.noise_correlation is None and self.network.action_size > 1:
-            self.network.set_first_log_std(_GENTLE_LOG_STD)
+            self.network.set_first_log_std(blueprint.model_settings.initial_log_std or _GENTLE_LOG_STD)
         if settings.noise_correlation is not None or settings.hindsight:
             self._search.phase = Phase.OVER
 
@@ -181,8 +174,8 @@ class CrossQ(SoftActor):
         self._search.add(stored)
 
     def _begin_search(self) -> None:
-        if not self.gradient_steps:
-            self.network.set_first_log_std(_BOLD_LOG_STD)
+        if not self.gradient_steps:  # the first actions are then no longer kept small
+            self.network.set_first_log_std(self.blueprint.model_settings.initial_log_std)
         self.network.warn(
             "algorithm: almost every step has had the same reward. Until that changes, crossq explores more boldly, "
             f"and sums at least {_SEARCH_N_STEPS} rewards in each target. To choose the exploration yourself, set "

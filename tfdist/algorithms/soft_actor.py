@@ -63,6 +63,12 @@ class SquashedGaussian(Network):
         self._centre, self._radius = map(np.concatenate, zip(*map(centre_and_radius, leaves), strict=True))
         self.action_size = len(self._centre)
         super().__init__(blueprint, head="squashed")
+        self.set_first_log_std(blueprint.model_settings.initial_log_std)
+
+    def set_first_log_std(self, log_std: float) -> None:
+        """Sets how widely the untrained default model samples. A user's model is left as it is."""
+        for head in self.model.action_heads if self.is_default else ():
+            head.bias.assign(np.repeat([0.0, log_std], head.units // 2))
 
     def act(self, outputs: Outputs, masks: tf.Tensor | None, noise: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
         unit, log_prob = squashed_sample(outputs, noise)
