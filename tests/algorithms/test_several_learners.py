@@ -73,6 +73,8 @@ def test_several_policies_resume_on_another_number_of_learners(tmp_path, capsys,
 def test_a_small_network_is_told_that_one_learner_is_quicker(tf):
     run = Training("CartPole-v1", algorithm={**PPO, "epochs": 50}, model=SMALL, learners=4).train(2)
     assert "that the chief alone takes in" in "".join(run.warnings)
+    graphs = run.algorithm._learn_compiled._alone._concrete.values()
+    assert ["_XlaMustCompile" in graph.function_def.attr for graph in graphs] == [False], "the run has xla=false"
 
 
 @pytest.mark.parametrize(

@@ -122,8 +122,9 @@ class Algorithm(ABC):
 
     def _compile_update(self, function: Callable[..., Nest]) -> Compiled | SharedUpdate:
         """Compiles a built-in algorithm's gradient steps, for all the run's learners to share."""
+        alone = self.compile(function)
         learners = self.blueprint.learners
-        return SharedUpdate(function, learners, self.blueprint.warn) if learners else self.compile(function)
+        return SharedUpdate(function, alone, learners, self.blueprint.warn) if learners else alone
 
 
 class GradientAlgorithm(Algorithm):

@@ -27,11 +27,12 @@ class _Traced(NamedTuple):
 class SharedUpdate:
     """A function like `Compiled`, whose networks each learner runs on a share of the rows."""
 
-    def __init__(self, function: Callable[..., Nest], learners: Learners, warn: Warn) -> None:
+    def __init__(self, function: Callable[..., Nest], alone: Compiled, learners: Learners, warn: Warn) -> None:
+        """Prepares to share `function` among `learners`. `alone` is the same function, compiled for the chief."""
         self._function = function
         self._learners = learners
         self._warn = warn
-        self._alone = Compiled(function, xla=None)
+        self._alone = alone
         self._traced: dict[Hashable, _Traced] = {}
         self._set_up: set[Hashable] = set()  # each function that has run, with the learners' restarts until then
         self._has_compared = False
