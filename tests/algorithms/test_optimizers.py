@@ -132,12 +132,13 @@ def test_the_tighter_of_two_clips_applies_with_a_warning(keras):
         assert sum("clipped twice" in warning for warning in run.warnings) == warnings
 
 
-def test_adam_with_rescaled_moments_steps_as_if_its_earlier_gradients_had_been_scaled(tf, keras):
+@pytest.mark.parametrize("amsgrad", [False, True])
+def test_adam_with_rescaled_moments_steps_as_if_its_earlier_gradients_had_been_scaled(amsgrad, tf, keras):
     from tfdist.algorithms.optimizer import Optimizer
 
     def last_step(earlier_factor, moment_factor):
         weights = keras.Variable(np.zeros(5, np.float32))
-        optimizer = Optimizer(keras.optimizers.Adam(0.1, epsilon=1e-12), [weights], 0, print)
+        optimizer = Optimizer(keras.optimizers.Adam(0.1, epsilon=1e-12, amsgrad=amsgrad), [weights], 0, print)
         *earlier, last = tf.constant(np.random.default_rng(0).normal(size=(6, 5)), tf.float32)
         for gradient in earlier:
             optimizer.apply([earlier_factor * gradient], None)

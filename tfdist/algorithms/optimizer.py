@@ -242,8 +242,9 @@ class Optimizer:
         """Changes Adam's moments to what they would be if each past gradient had been multiplied by `factor`."""
         for part in self._parts():
             if isinstance(part, keras.optimizers.Adam):
-                for momentum, velocity in zip(part._momentums, part._velocities, strict=True):
+                for momentum in part._momentums:
                     momentum.assign(factor * momentum)
+                for velocity in [*part._velocities, *getattr(part, "_velocity_hats", ())]:  # amsgrad has the latter
                     velocity.assign(factor**2 * velocity)
 
     def reported_norm(self, gradients: Sequence[tf.Tensor]) -> tf.Tensor:
