@@ -97,6 +97,15 @@ def test_the_last_line_names_the_cause(cause):
     assert cause in summary(**CAUSES[cause]).splitlines()[-1]
 
 
+@pytest.mark.parametrize(
+    ("name", "learning_starts", "cause"),
+    [("sac", 0, "no gradient step"), ("crossq", 5000, "no gradient step"), ("crossq", 0, "the reward was -1 at each")],
+)
+def test_only_crossq_takes_no_gradient_step_because_of_a_constant_reward(name, learning_starts, cause):
+    settings = {"algorithm": {"name": name, "learning_starts": learning_starts}}
+    assert cause in summary(rewards=-1, gradient_steps=0, settings=settings)
+
+
 def test_a_run_that_learned_is_still_told_of_a_constant_policy():
     learned = Comparisons(start=GAIN, baseline=GAIN)
     assert len(summary(learned).splitlines()) == 3

@@ -8,6 +8,7 @@ from statistics import fmean, variance
 import numpy as np
 from gymnasium.spaces import Box
 
+from tfdist.config.algorithms import CrossQSettings
 from tfdist.config.schema import Config
 from tfdist.core.chunk import Sums
 from tfdist.core.spaces import Leaf, centre_and_radius, is_bounded
@@ -80,10 +81,9 @@ class Symptoms:
 
     def _causes(self, found: Comparisons) -> Iterator[str]:
         """Yields each cause for which there is a sign, with the surest first."""
-        # CrossQ takes no gradient step while every reward is the same, and that is then the cause.
-        is_due = self._steps > getattr(self._config.algorithm, "learning_starts", 0)
-        has_one_reward = self._lowest_reward == self._highest_reward
-        if self._metrics.get("gradient_steps", (1, 0))[0] == 0 and not (is_due and has_one_reward):
+        if self._mean("gradient_steps") == 0:
+            if self._waits_for_another_reward:
+                yield self._describe_one_reward()
             yield "no gradient step was taken. Raise `steps`, or lower algorithm.learning_starts."
         yield from self._of_the_env(found)
         if self._is_short:
@@ -109,14 +109,28 @@ class Symptoms:
         has_few_steps = 0 < self._metrics.total("gradient_steps") < _FEW_GRADIENT_STEPS
         return not self._is_resumed and (self._updates < _FEW_UPDATES or has_few_steps)
 
+    @property
+    def _has_one_reward(self) -> bool:
+        return self._lowest_reward == self._highest_reward
+
+    @property
+    def _waits_for_another_reward(self) -> bool:
+        """True if CrossQ is due to learn, and takes no gradient step only because every reward has been the same."""
+        algorithms = (self._config.of_policy(name).algorithm for name in self._mapping.learners)
+        is_due = all(isinstance(one, CrossQSettings) and self._steps > one.learning_starts for one in algorithms)
+        return is_due and self._has_one_reward
+
+    def _describe_one_reward(self) -> str:
+        return (
+            f"the reward was {amount(self._lowest_reward + 0.0)} at each of {self._steps:,} training steps, so no "
+            "action did better than another. Check that the reward is paid; if a goal is rare, also pay for progress "
+            "to it."
+        )
+
     def _of_the_env(self, found: Comparisons) -> Iterator[str]:
-        reward = self._lowest_reward
         returns = {*self._first_returns, *self._last_returns}
-        if reward == self._highest_reward and (reward == 0 or len(returns) <= 1):
-            yield (
-                f"the reward was {amount(reward + 0.0)} at each of {self._steps:,} training steps, so no action did "
-                "better than another. Check that the reward is paid; if a goal is rare, also pay for progress to it."
-            )
+        if self._has_one_reward and (self._lowest_reward == 0 or len(returns) <= 1):
+            yield self._describe_one_reward()
         if self._mapping.env.is_game and not (self._config.opponents or self._is_short):
             yield (
                 "if the agents compete, their mean return cannot show progress. Set evaluation.opponents=random to "
