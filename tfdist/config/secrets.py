@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 from urllib.parse import quote, quote_plus, unquote
@@ -55,19 +55,31 @@ _SECRETS_IN_TEXT = (
     re.compile(r"(?<![\w/.-])(?P<secret>(sk-|gh[opsu]_|github_pat_|glpat-|xox[abp]-)[\w-]{20,}|hf_[A-Za-z0-9]{30,})"),
     re.compile(r"(?P<secret>-----BEGIN [A-Z ]*PRIVATE KEY-----\s*[^\s\0][^\0]*)"),
 )
-_ASSIGNMENT = re.compile(
-    r"""
-    (?<![\w.-]) (?P<name> [\w.-]+ )
-    # Authorization may name any scheme, unless a space ends its value, as in a command or a connection string.
-    (?P<header> (?<=(?i:authorization)) (?! [ ][^="'] | =[\w-]+[ ]+\w+=[^=\s"'] ) )?
-    (?P<joint> = | [ ]=[ ] | ["']:[ ]? | :[ ] | (?<=\w)[ ] )
-    (?P<quote> ["'] )?
-    (?: (?:Basic|Bearer|Token)[ ]+ | (?(header) (?P<scheme> [A-Za-z][\w-]* ) [ ]+ (?=[^\s"'&;]) ) )?
-    (?= (?P<secret> (?(quote) (?: \\[^\0] | (?!(?P=quote))[^\0] ){0,4096} | [^\s\0"'&;]{0,4096} ) ) )
-    """,
-    re.VERBOSE,
-)
+
+# The parts of `_ASSIGNMENT`, in their order.
+_NAME = r"(?<![\w.-]) (?P<name> [\w.-]+ )"
+_IS_AUTHORIZATION = r"""
+    (?P<authorization>
+        (?<= (?i:authorization) )
+        # A space must not end the value, as it does in these two forms.
+        (?! [ ] [^="'] )                      # --authorization KEY fast
+        (?! = [\w-]+ [ ]+ \w+ = [^=\s"'] )    # authorization=KEY host=db
+    )?
+"""
+_JOINT = r"""(?P<joint> = | [ ]=[ ] | ["']:[ ]? | :[ ] | (?<=\w)[ ] )  (?P<quote> ["'] )?"""
+_SCHEME = r"""
+    (?: (?: Basic | Bearer | Token ) [ ]+
+      | (?(authorization) (?P<first_word> [A-Za-z][\w-]* ) [ ]+ (?= [^\s"'&;] ) )    # another scheme, or the key
+    )?
+"""
+_QUOTED_VALUE = r"(?: \\[^\0] | (?!(?P=quote))[^\0] ){0,4096}"
+_BARE_VALUE = r"""[^\s\0"'&;]{0,4096}"""
+# The value is not consumed, since it may hold another assignment.
+_VALUE = rf"(?= (?P<secret> (?(quote) {_QUOTED_VALUE} | {_BARE_VALUE} ) ) )"
+
+_ASSIGNMENT = re.compile(_NAME + _IS_AUTHORIZATION + _JOINT + _SCHEME + _VALUE, re.VERBOSE)
 """Matches `name=value` in a URL or a connection string, `"name": "value"` in JSON, `--name value` and `Name: value`."""
+_KNOWN_SCHEME = re.compile(r"basic|bearer|token|digest|negotiate|ntlm|oauth|(api-?)?key|aws4-hmac-sha256", re.I)
 
 _MOST_BYTES = 2**14  # more are data, such as an image, and would be slow to search
 _SHORTEST_MASKED = 4
@@ -133,13 +145,7 @@ def withhold_in_text(text: str, replacement: Callable[[str], str] = lambda _: WI
     literal = _MARK.sub(lambda mark: "\0" * len(mark[0]), text)
     spans = [match.span("secret") for pattern in _SECRETS_IN_TEXT for match in pattern.finditer(literal)]
     for match in _ASSIGNMENT.finditer(literal):
-        # In `Authorization: Token token=${env:KEY}`, the text before the reference is only a name.
-        names_a_reference = re.fullmatch(r"[a-z_]+=", match["secret"]) and literal.startswith("\0", match.end("secret"))
-        is_ordinary = names_a_reference or _is_prose(match["name"], match["joint"])
-        if not is_ordinary and is_secret(match["name"], match["secret"]):
-            spans.append(match.span("secret"))
-        if _looks_random(match["scheme"] or ""):  # it is a key with no scheme, and other text follows it
-            spans.append(match.span("scheme"))
+        spans += _secret_spans(match)
     parts = []
     position = 0
     for start, end in sorted(spans, key=lambda span: (span[0], -span[1])):
@@ -147,6 +153,18 @@ def withhold_in_text(text: str, replacement: Callable[[str], str] = lambda _: WI
             parts += [text[position:start], replacement(text[start:end])]
             position = end
     return "".join([*parts, text[position:]])
+
+
+def _secret_spans(assignment: re.Match[str]) -> Iterator[tuple[int, int]]:
+    """Yields the start and the end of each secret in a match of `_ASSIGNMENT`."""
+    name, joint, first_word, value = assignment.group("name", "joint", "first_word", "secret")
+    # A reference may have a name of its own, as in `Authorization: Token token=${env:KEY}`.
+    is_reference = re.fullmatch(r"([a-z_]+=)?", value) and assignment.string.startswith("\0", assignment.end("secret"))
+    # An unknown word before a reference is taken for a scheme, so that the run can resume. Elsewhere it may be the key.
+    if first_word and not _KNOWN_SCHEME.fullmatch(first_word) and (not is_reference or _looks_random(first_word)):
+        yield assignment.span("first_word")
+    if not is_reference and not _is_prose(name, joint) and is_secret(name, value):
+        yield assignment.span("secret")
 
 
 def _is_prose(name: str, joint: str) -> bool:
