@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 from tfdist.cluster.control.coordinator import WhileWaiting
@@ -78,7 +77,7 @@ class WorkerSource(Source):
     def _with_fixed_lag(self, request: BatchRequest, open_rounds: int, while_waiting: WhileWaiting) -> Delivery:
         """Asks the workers to sample batch n + lag with the newest weights, and then waits for batch n."""
         rounds = self._rounds_ahead
-        if rounds and not _is_same_work(rounds[0].request, request):
+        if rounds and rounds[0].request != request:
             rounds.clear()  # they are still sampled, so that the envs' state does not depend on timing
         with self._coordinator.changing():
             while len(rounds) < open_rounds:
@@ -89,10 +88,10 @@ class WorkerSource(Source):
 
     def _from_stream(self, request: BatchRequest, lag: int, while_waiting: WhileWaiting) -> Delivery:
         stream = self._scheduler.stream
-        if stream is None or not _is_same_work(stream.request, request):
+        if stream is None or stream.request != request:
             with self._coordinator.changing():
                 stream = self._scheduler.open_stream(request, lag, self._column_bytes(request))
-        elif stream.request != request:
+        elif stream.request.options != request.options:
             with self._coordinator.locked():
                 stream.request = request
         return self._coordinator.wait_for(partial(stream.take, self._version), while_waiting)
@@ -111,8 +110,3 @@ class WorkerSource(Source):
             refuse_oversized_report(self._mapping, self._envs_in_a_report(request), request.unroll_steps)
             waiting = lag if self._config.reproducible else 0
             refuse_oversized_batch(self._mapping, "batch_steps", request.unroll_steps * request.size, waiting)
-
-
-def _is_same_work(old: BatchRequest, new: BatchRequest) -> bool:
-    """Returns True if steps that were sampled for `old` serve `new` too: at most their sampling options differ."""
-    return replace(old, options=new.options) == new

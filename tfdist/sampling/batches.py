@@ -22,6 +22,7 @@ SEVERAL_ENVS = -1
 """The placeholder env index for an unroll that joins the steps of several agents, which may be in different envs."""
 
 _LEAST_SHARE = 0.8
+"""The smallest fraction of a policy's full unrolls that a batch takes, in order to have the size of an earlier one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +38,8 @@ class BatchRequest:
     function: Function | None = None
     """A function of the steps, such as a gradient, whose outputs the workers send in place of the steps."""
     arguments: Callable[[], Sequence[float]] = tuple
-    options: SamplingOptions = field(default_factory=SamplingOptions)
+    options: SamplingOptions = field(default_factory=SamplingOptions, compare=False)
+    """How workers sample. Requests that differ only in these are equal, since the steps for one serve the other."""
     lock_step: bool = False
     """True if only the newest version of the policy may sample the batch, whatever `max_policy_lag` is."""
     drops_stale: bool = True
