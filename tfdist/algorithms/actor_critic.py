@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -14,6 +13,7 @@ from tfdist.algorithms.critic_inputs import CriticInputs
 from tfdist.algorithms.optimizer import Optimizer, tracked_optimizers
 from tfdist.algorithms.scaling import AdvantageScale, RewardNormalizer, RewardSizes, gradient_allowance
 from tfdist.config.algorithms import ActorCriticSettings
+from tfdist.core.errors import Warn
 from tfdist.core.experience import Array, Experience, Nest
 from tfdist.core.snapshot import PRIVILEGED_CRITIC
 from tfdist.core.spaces import Layout
@@ -39,9 +39,8 @@ class CentralCritic:
         assert blueprint.state_space is not None
         self._layout = Layout(Tuple([blueprint.spaces.observation.space, blueprint.state_space]), "critic's input")
         inputs = plan_inputs(self._layout, blueprint.revision, blueprint.normalize_observations)
-        self.normalizer = ObservationNormalizer(self._layout, inputs, blueprint.revision, lambda warning: None, False)
-        style = replace(actor.style, hidden=actor.style.hidden or actor.default_hidden)
-        self.model = ValueModel(inputs, style, "central_critic")
+        self.normalizer = ObservationNormalizer(self._layout, inputs, blueprint.revision)
+        self.model = ValueModel(inputs, actor.critic_style, "central_critic")
         arrays = [tf.zeros([1, 1, *leaf.shape], leaf.space.dtype) for leaf in self._layout.leaves]
         self(*self._layout.nest(arrays))
 
@@ -49,7 +48,7 @@ class CentralCritic:
     def variables(self) -> list[Variable]:
         return [*self.model.variables, *self.normalizer.variables]
 
-    def start_from(self, state: Mapping[str, np.ndarray], warn: Callable[[str], None]) -> None:
+    def start_from(self, state: Mapping[str, np.ndarray], warn: Warn) -> None:
         """Loads the critic's weights from `state`, another run's checkpoint arrays. Warns if they do not fit."""
         stored = [state[key] for key in state if key.startswith("central_critic/")]
         if [array.shape for array in stored] != [tuple(variable.shape) for variable in self.variables]:
@@ -94,10 +93,9 @@ class PrivilegedNetwork(Network):
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)
-        style = replace(self.style, hidden=self.style.hidden or self.default_hidden)
         with scope_of(self.model):
             self.critic_inputs = CriticInputs(self, blueprint)
-            self._critic = ValueModel(self.critic_inputs.plans, style, PRIVILEGED_CRITIC)
+            self._critic = ValueModel(self.critic_inputs.plans, self.critic_style, PRIVILEGED_CRITIC)
             self._critic(self.critic_inputs.example(), extra=self.example()[1])
         self._critic_variables = [*self._critic.variables, *self.critic_inputs.variables]
         if self(*self.example()).value is not None:

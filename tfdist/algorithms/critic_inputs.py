@@ -28,7 +28,7 @@ class CriticInputs:
             normalizes = blueprint.normalize_observations or not policy.is_default
             self.plans = plan_inputs(layout, blueprint.revision, normalizes)
             with tf.name_scope(PRIVILEGED_CRITIC):
-                self.normalizer = ObservationNormalizer(layout, self.plans, blueprint.revision, None, False)
+                self.normalizer = ObservationNormalizer(layout, self.plans, blueprint.revision)
             self.variables = list(self.normalizer.variables)
 
     def example(self) -> Nest:

@@ -47,7 +47,7 @@ class ExtraLoss:
         """The metric name of each term of the extra loss."""
         if self._function is not None:
             graph = self._trace(steps, columns)
-            own = {id(v.value if hasattr(v, "path") else v) for v in network.variables}
+            own = {id(inspection.tensorflow_variable(variable)) for variable in network.variables}
             outside = [variable for variable in graph.variables if id(variable) not in own]
             if settings.needs_workers:
                 _require_portable(graph, outside, settings.name)

@@ -17,7 +17,7 @@ from gymnasium.spaces import Box
 
 from tfdist.algorithms.base import Metrics, Scheduled
 from tfdist.algorithms.off_policy import for_each_minibatch, move_targets
-from tfdist.algorithms.offline import Offline, OfflinePolicy
+from tfdist.algorithms.offline import Offline
 from tfdist.algorithms.optimizer import Optimizer, tracked_optimizers
 from tfdist.algorithms.reward_model import ChoiceModel
 from tfdist.config.algorithms import IQLSettings
@@ -32,6 +32,8 @@ _LARGEST_WEIGHT = 100.0
 
 
 class IQL(Offline):
+    """Implicit Q-learning, which weights each stored action by its advantage, and imitates the result."""
+
     Settings = IQLSettings
     settings: IQLSettings
 
@@ -39,7 +41,7 @@ class IQL(Offline):
         super().__init__(settings, blueprint)
         network = self.network
         spaces = blueprint.spaces
-        style = replace(network.style, hidden=network.style.hidden or OfflinePolicy.default_hidden)
+        style = network.critic_style
         self.value = ValueModel(self.critic_inputs.plans, style, "value")
         self.critics = [ValueModel(self.critic_inputs.plans, style, f"critic_{i}") for i in range(2)]
         self.targets = [ValueModel(self.critic_inputs.plans, style, f"target_{i}") for i in range(2)]
@@ -68,7 +70,7 @@ class IQL(Offline):
         inputs = [replace(raw, normalized=scaled.normalized and raw.divisor == 1) for raw, scaled in pairs]
         if not any(given.normalized for given in inputs):
             return None
-        return ObservationNormalizer(layout, inputs, revision, lambda warning: None, False)
+        return ObservationNormalizer(layout, inputs, revision)
 
     def _active_critic_normalizer(self) -> ObservationNormalizer | None:
         """Returns the critics' own observation normaliser, or None if they have none or were trained without it."""

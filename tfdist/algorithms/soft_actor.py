@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from types import SimpleNamespace
 from typing import ClassVar
 
@@ -108,9 +107,7 @@ class SoftActor(OffPolicy):
 
     def __init__(self, settings: SoftActorSettings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint, self.Actor(blueprint, settings.name))
-        style = self.network.style  # a CNN's has no hidden layer, and Q would then be linear in the action
-        style = replace(style, hidden=style.hidden or self.Actor.default_hidden)
-        trained, critic_state = self.make_critics(style)
+        trained, critic_state = self.make_critics(self.network.critic_style)
         self._critic_state = [*critic_state, *self.critic_inputs.variables]
         self.critic_optimizer = Optimizer.of(settings, self.network, 1e-8, trained, self.adam_beta_1)
         self.log_temperature = tf.Variable(math.log(settings.initial_temperature), name="log_temperature")

@@ -1,6 +1,7 @@
 """Checks and casts the batches of observations, masks and actions that a user gives to a `Policy`."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,15 @@ from tfdist.core.spaces import ArraySpec, Layout, Spaces
 from tfdist.envs.info import find_mask
 
 
+@contextlib.contextmanager
+def as_config_error() -> Iterator[None]:
+    """Turns a ValueError about a user's argument into a ConfigError, in a `with` block or a decorated function."""
+    try:
+        yield
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+
+
 def missing_mask(argument: str) -> ConfigError:
     """Returns the error for calling a policy without the action mask that it needs. `argument` names the keyword."""
     return ConfigError(
@@ -22,21 +32,20 @@ def missing_mask(argument: str) -> ConfigError:
     )
 
 
+@as_config_error()
 def read_observations(spaces: Spaces, observations: Nest) -> list[np.ndarray]:
     """Checks a user's batch, and returns an `[N, ...]` array for each part of the observation."""
     layout = spaces.observation
-    try:
-        if layout.sets and _is_list_of_members(layout, observations):
-            observations = list(map(layout.padded, observations))
-        else:
-            observations = layout.padded(observations, is_batch=True)
-        frames = _read_leaves(layout, spaces.frame_specs, observations)
-        spaces.check_choices(frames)
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
+    if layout.sets and _is_list_of_members(layout, observations):
+        observations = list(map(layout.padded, observations))
+    else:
+        observations = layout.padded(observations, is_batch=True)
+    frames = _read_leaves(layout, spaces.frame_specs, observations)
+    spaces.check_choices(frames)
     return frames
 
 
+@as_config_error()
 def read_frames(spaces: Spaces, observations: Nest, masks: Nest, requires_masks: bool = False) -> list[np.ndarray]:
     """Checks a user's batch, and returns an `[N, ...]` array for each part of the observation, and for any masks.
 
@@ -47,36 +56,31 @@ def read_frames(spaces: Spaces, observations: Nest, masks: Nest, requires_masks:
     frames = read_observations(spaces, observations)
     if not spaces.masked:
         return frames
-    try:
-        if masks is None and _is_list_of_members(spaces.observation, observations):
-            masks = [find_mask(observation, None, None) for observation in observations]
-        elif masks is None:
-            masks = find_mask(observations, None, None)
-        if requires_masks and (masks is None or (isinstance(masks, list) and any(mask is None for mask in masks))):
-            raise missing_mask("masks")
-        if chosen := spaces.observation.chosen_set:
-            return [*frames, _read_item_masks(chosen, frames[chosen.mask_position], masks)]
-        return [*frames, _read_masks(spaces, masks, len(frames[0]))]
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
+    if masks is None and _is_list_of_members(spaces.observation, observations):
+        masks = [find_mask(observation, None, None) for observation in observations]
+    elif masks is None:
+        masks = find_mask(observations, None, None)
+    if requires_masks and (masks is None or (isinstance(masks, list) and any(mask is None for mask in masks))):
+        raise missing_mask("masks")
+    if chosen := spaces.observation.chosen_set:
+        return [*frames, _read_item_masks(chosen, frames[chosen.mask_position], masks)]
+    return [*frames, _read_masks(spaces, masks, len(frames[0]))]
 
 
+@as_config_error()
 def read_actions(spaces: Spaces, actions: Nest, rows: int) -> list[np.ndarray]:
     """Checks a user's batch of `rows` actions. Returns an array for each part, with discrete values counted from 0."""
     leaves = spaces.action.leaves
     dtypes = [np.dtype("float64" if isinstance(leaf.space, Box) else "int64") for leaf in leaves]
     specs = [ArraySpec(leaf.name, leaf.shape, dtype) for leaf, dtype in zip(leaves, dtypes, strict=True)]
     flat = []
-    try:
-        for leaf, array in zip(leaves, _read_leaves(spaces.action, specs, actions), strict=True):
-            if len(array) != rows:
-                raise ValueError(f"there are {rows} observations, but {len(array)} actions; give one for each")
-            start = getattr(leaf.space, "start", 0)
-            if not isinstance(leaf.space, Box):
-                leaf.check_indices(array, start)
-            flat.append((array - start).reshape(rows, leaf.size))
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
+    for leaf, array in zip(leaves, _read_leaves(spaces.action, specs, actions), strict=True):
+        if len(array) != rows:
+            raise ValueError(f"there are {rows} observations, but {len(array)} actions; give one for each")
+        start = getattr(leaf.space, "start", 0)
+        if not isinstance(leaf.space, Box):
+            leaf.check_indices(array, start)
+        flat.append((array - start).reshape(rows, leaf.size))
     return flat
 
 

@@ -5,13 +5,18 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from tfdist.core.spaces import Layout
-from tfdist.policy.user_models import layers_of
+from tfdist.policy.user_models import Variable, layers_of
 
 WRITING_OPS = {"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"}
 PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 
 _RESCALING_LAYERS = ("Normalization", "Rescaling", "Discretization", "Embedding", "CategoryEncoding")
 _MIXING_OPS = ("MatMul", "Conv", "Einsum", "Shape", "Size")
+
+
+def tensorflow_variable(variable: Variable) -> tf.Variable:
+    """Returns the TensorFlow variable that a Keras 3 variable wraps, or any other variable as it is."""
+    return variable.value if hasattr(variable, "path") else variable
 
 
 def all_nodes(graph_def: tf.compat.v1.GraphDef) -> list[tf.compat.v1.NodeDef]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 import tensorflow as tf
 
+from tfdist.policy.inspection import tensorflow_variable
 from tfdist.policy.network import Network
 from tfdist.policy.user_models import Variable
 
@@ -16,10 +17,7 @@ class PolicyModule(tf.Module):
         super().__init__(name="policy")
         self._networks = tuple(networks.values())
         # By position, since Keras numbers its layers' names in the order in which a program makes them.
-        self.policies = {
-            name: [variable.value if hasattr(variable, "path") else variable for variable in network.variables]
-            for name, network in networks.items()
-        }
+        self.policies = {name: list(map(tensorflow_variable, network.variables)) for name, network in networks.items()}
         self._restore_listener = _RestoreListener(on_restore)
 
     @property

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -32,6 +33,9 @@ from tfdist.policy.set_layers import forbid_padding, zero_padding
 from tfdist.policy.sharding import split_rows
 from tfdist.policy.symbolic import functional_model, ops_for
 from tfdist.policy.user_models import Variable
+
+_LAST_UNSCALED_Q_REVISION = 2
+"""The last network revision whose default Q-network has no `q_scale`."""
 
 
 class Outputs(NamedTuple):
@@ -137,7 +141,7 @@ class Network:
                 require_tensorflow_backend()
             return model
         require_tensorflow_backend()
-        if self.head in Q_HEADS and blueprint.revision >= 3:
+        if self.head in Q_HEADS and blueprint.revision > _LAST_UNSCALED_Q_REVISION:
             self.q_scale = tf.Variable(1.0, trainable=False, name="q_scale")
         settings = blueprint.model_settings
         memory = Memory(settings.memory, settings.memory_size, self.style) if settings.memory else None
@@ -213,6 +217,11 @@ class Network:
                 f"{' and '.join(map(repr, added))}. If that is what the output is, rename it."
             )
         self(*self.example())
+
+    @property
+    def critic_style(self) -> Style:
+        """The style of a separate critic. It has hidden layers even if the policy has none, as after a CNN."""
+        return replace(self.style, hidden=self.style.hidden or self.default_hidden)
 
     @property
     def trainable_variables(self) -> list[Variable]:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Box
 
-from tfdist.core.experience import Nest
+from tfdist.core.errors import Warn
+from tfdist.core.experience import Array, Nest
 from tfdist.core.padding import SetLayout
 from tfdist.core.spaces import LARGEST_FLOAT32, Layout, Leaf
 from tfdist.policy.blueprint import InputPlan
@@ -20,8 +21,6 @@ CLIP = 10.0
 _EPSILON = 1e-8
 _OUTLIER_DISTANCE = 10.0
 _MAX_CHECKED_NUMBERS = 2**18  # for each batch, so that checking images is cheap
-
-Array: TypeAlias = np.ndarray | tf.Tensor
 
 
 def merge_moments(old: Sequence[Any], new: Sequence[Any]) -> tuple[Any, Any, Any]:
@@ -158,8 +157,8 @@ class ObservationNormalizer:
         layout: Layout,
         inputs: Sequence[InputPlan],
         revision: int,
-        warn: Callable[[str], None] | None,
-        model_rescales: bool,
+        warn: Warn | None = None,
+        model_rescales: bool = False,
     ) -> None:
         self._layout = layout
         self._warn = warn

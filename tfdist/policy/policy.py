@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -17,7 +16,7 @@ from tfdist.core.formats import ONLY_POLICY
 from tfdist.core.sets import without_padding
 from tfdist.core.snapshot import Snapshot
 from tfdist.envs.info import find_mask
-from tfdist.policy.batches import missing_mask, read_actions, read_frames, read_observations
+from tfdist.policy.batches import as_config_error, missing_mask, read_actions, read_frames, read_observations
 from tfdist.policy.engines import Runner, TensorFlowEngine
 from tfdist.policy.likelihoods import ActionLikelihoods, EpsilonGreedyLikelihoods
 from tfdist.policy.program import Q_HEADS, Graph, OutputsGraph, Program, Programs, draw_noise
@@ -113,7 +112,7 @@ class Policy:
         """
         graph = self._outputs_graph("log_prob")
         frames = self._frames(observations, masks)
-        with _as_config_error():
+        with as_config_error():
             actions = with_positions(self.action_space, actions)
         flat_actions = read_actions(self._program.spaces, actions, len(frames[0]))
         return self._likelihoods(graph, frames).log_prob(flat_actions)
@@ -142,7 +141,7 @@ class Policy:
 
     def _encoded(self, observations: Nest) -> Nest:
         space = self.observation_space
-        with _as_config_error():
+        with as_config_error():
             return space.encode_batch(observations) if isinstance(space, TableRow) else observations
 
     def _likelihoods(
@@ -190,16 +189,14 @@ class Policy:
         if mask is not None and not spaces.masked:
             raise ConfigError("this policy was trained without action masks, so it cannot take one")
         if isinstance(space := spaces.observation.space, TableRow):
-            with _as_config_error():
+            with as_config_error():
                 observation = space.encode_one(observation)
         if mask is None:
             mask = find_mask(observation, None, None)
         if mask is None and self._program.requires_masks:
             raise missing_mask("mask")
-        try:
+        with as_config_error():
             frame = spaces.frame(observation, mask)
-        except ValueError as error:
-            raise ConfigError(str(error)) from None
         with self._lock:
             if self._runner is None:
                 self._runner = Runner(self._program, 1)
@@ -208,14 +205,6 @@ class Policy:
             decisions = self._runner.act([array[None] for array in frame], state, noise)
         action = spaces.action.nest([array[0] for array in decisions.env_actions])
         return with_names(spaces.action.space, action), decisions.state
-
-
-@contextlib.contextmanager
-def _as_config_error() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
 
 
 class Actor:

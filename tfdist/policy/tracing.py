@@ -19,7 +19,7 @@ from tfdist.policy.comparing import STRICT, acting_inputs, outputs_agree, random
 from tfdist.policy.conversion import import_graph, litert_reason, parse, to_litert
 from tfdist.policy.distributions import env_action
 from tfdist.policy.engines import LiteRTEngine, TensorFlowEngine, litert_is_installed
-from tfdist.policy.inspection import PYTHON_OPS, WRITING_OPS, all_nodes, has_convolutions
+from tfdist.policy.inspection import PYTHON_OPS, WRITING_OPS, all_nodes, has_convolutions, tensorflow_variable
 from tfdist.policy.keras_backend import as_without_gpu
 from tfdist.policy.network import Network, Outputs
 from tfdist.policy.program import Function, Graph, OutputsGraph, Program
@@ -52,8 +52,7 @@ def trace(
         concrete = tf.function(function, autograph=False).get_concrete_function(*specs)
     what = "model" if freeze else "the loss"
     _refuse_unportable(concrete.graph.as_graph_def(), what, may_write)
-    # A Keras 3 variable wraps a TensorFlow one.
-    positions = {id((v.value if hasattr(v, "path") else v).handle): i for i, v in enumerate(variables)}
+    positions = {id(tensorflow_variable(variable).handle): i for i, variable in enumerate(variables)}
     weights = {}
     constants = {}
     for outer, inner in concrete.graph.captures:
