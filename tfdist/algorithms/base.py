@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -150,10 +151,12 @@ class GradientAlgorithm(Algorithm):
 
     def update(self, batch: Experience, step: int) -> Metrics:
         """Computes and applies the gradients in this process, for a batch that arrived as raw experience."""
-        if not hasattr(self, "_on_chief"):
-            self._on_chief = self.compile(self.on_workers)
         outputs = self._on_chief(batch, np.array(self.arguments(step), np.float32))
         return self.apply([output.numpy() for output in outputs], batch.rewards.size, step)
+
+    @cached_property
+    def _on_chief(self) -> Compiled:
+        return self.compile(self.on_workers)
 
 
 def repeat(

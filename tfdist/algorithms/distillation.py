@@ -32,8 +32,13 @@ _Q_TEMPERATURE = 0.1
 """The temperature that turns Q-values into logits while a Q-network is trained to imitate a policy."""
 _MIN_PROBABILITY = 0.02
 """The probability that is spread over all actions of an imitated policy, so that the new policy still explores."""
-_MIN_STD = 0.1
-"""The lowest standard deviation that a stored policy teaches for a continuous action, as a share of half its range."""
+
+# These sizes of a continuous action are shares of half its range.
+_LEAST_STORED_STD = 0.1
+_LEAST_RULE_STD = 0.01
+_MOST_RULE_STD = 0.1
+_AGREEING_DISTANCE = 0.1
+
 _RULE_NOISE = 0.25
 """The standard deviation that a rule teaches for a continuous action, as a share of that of all the rule's actions."""
 _SURE_LOGIT = 30.0
@@ -47,15 +52,15 @@ def distil(network: Network, teacher: Program, snapshot: Snapshot, frames: Seque
     """
     if network.state_size:
         raise ConfigError("warm_start: a recurrent policy cannot start from bc or iql; unset model.memory")
-    student = Student(network, teacher.spaces, _MIN_STD)
+    student = Student(network, teacher.spaces, _LEAST_STORED_STD)
     student.observe(frames)
-    return student.learn(frames, _parameters(teacher, snapshot, frames))
+    return student.learn(frames, _stored_parameters(teacher, snapshot, frames))
 
 
 class Student:
     """Trains a network towards given parameters of an action distribution, such as logits, for given observations."""
 
-    def __init__(self, network: Network, spaces: Spaces, least_std: float = _MIN_STD**2) -> None:
+    def __init__(self, network: Network, spaces: Spaces, least_std: float = _LEAST_RULE_STD) -> None:
         """Prepares to train `network` on observations of `spaces`. `least_std` is a share of half an action's range."""
         self._least_std = least_std
         self._network = network
@@ -100,7 +105,7 @@ class Student:
         if network.head in Q_HEADS:
             own = _as_logits(network.choices, own[0]["q_values"], masks if spaces.masked else None)
         parts = zip(leaves, own, wanted, own_masks, strict=True)
-        losses, agreements = zip(*(_compare(network.head, self._least_std, *part) for part in parts), strict=True)
+        losses, agreements = zip(*(_compare_part(network.head, self._least_std, *part) for part in parts), strict=True)
         return tf.add_n(losses), tf.reduce_mean(tf.cast(tf.concat(agreements, -1), tf.float32))
 
 
@@ -112,7 +117,7 @@ def parameters_for(leaves: Sequence[Leaf], actions: Sequence[np.ndarray]) -> lis
         if isinstance(leaf.space, Box):
             radius = centre_and_radius(leaf)[1]
             # A rule may use a small part of a wide space, where the usual noise would drown its actions.
-            std = np.clip(_RULE_NOISE * rows.std(0), _MIN_STD**2 * radius, _MIN_STD * radius)
+            std = np.clip(_RULE_NOISE * rows.std(0), _LEAST_RULE_STD * radius, _MOST_RULE_STD * radius)
             taught.append({"mean": rows, "log_std": np.tile(np.log(std), (len(rows), 1))})
         elif leaf.choices:
             is_taken = np.hstack([rows[:, [part]] == np.arange(count) for part, count in enumerate(leaf.choices)])
@@ -122,7 +127,7 @@ def parameters_for(leaves: Sequence[Leaf], actions: Sequence[np.ndarray]) -> lis
     return taught
 
 
-def _parameters(teacher: Program, snapshot: Snapshot, frames: Sequence[np.ndarray]) -> list[Parameters]:
+def _stored_parameters(teacher: Program, snapshot: Snapshot, frames: Sequence[np.ndarray]) -> list[Parameters]:
     assert teacher.outputs_graph
     engine = TensorFlowEngine(teacher.outputs_graph.graph)
     observations = frames[: len(teacher.spaces.observation.leaves)]
@@ -140,7 +145,7 @@ def _as_logits(table: ChoiceTable, q_values: tf.Tensor, masks: tf.Tensor | None)
     return [{"logits": part if leaf.choices else part[:, 1::2] - part[:, ::2]} for leaf, part in parts]
 
 
-def _compare(
+def _compare_part(
     head: str, least_std: float, leaf: Leaf, own: Parameters, wanted: Parameters, mask: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns the imitation loss for one part of the action, and `[N, leaf.size]` flags of where the policies agree.
@@ -159,7 +164,7 @@ def _compare(
             errors = (own["mean"] - centre) / radius - mean
             own_log_std = own["log_std"] - np.log(radius)
         spread_errors = own_log_std - tf.maximum(log_std, np.log(least_std, dtype=np.float32))
-        return tf.reduce_mean(tf.square(errors) + 0.1 * tf.square(spread_errors)), tf.abs(errors) < _MIN_STD
+        return tf.reduce_mean(tf.square(errors) + 0.1 * tf.square(spread_errors)), tf.abs(errors) < _AGREEING_DISTANCE
     logits = own["logits"]
     if not leaf.choices:
         chances = (1 - _MIN_PROBABILITY) * tf.sigmoid(wanted["logits"]) + _MIN_PROBABILITY / 2

@@ -28,7 +28,8 @@ from tfdist.sampling.hindsight import GOALS_PER_STEP, piece_steps, require_goals
 from tfdist.sampling.sampler import SamplingOptions
 
 _CHUNK_BYTES = 2**25
-_PRIORITIZED_CHUNK = 32
+_LONGEST_CHUNK = 256
+_LONGEST_PRIORITIZED_CHUNK = 32  # priorities change only between chunks
 _NO_ENV = -1  # so that a relabelled episode does not interrupt the one that its env is in
 _STRAY_FACTOR = 128
 """Rewards are capped at this multiple of the largest reward that has been seen several times."""
@@ -86,7 +87,7 @@ class OffPolicy(Algorithm):
         )
         minibatch_bytes = (3 if self.extra_loss else 2) * settings.minibatch_steps * blueprint.spaces.frame_bytes
         per_batch = settings.samples_per_insert * settings.unrolls * settings.unroll_steps / settings.minibatch_steps
-        longest = _PRIORITIZED_CHUNK if settings.priority_exponent else 256  # priorities change between chunks
+        longest = _LONGEST_PRIORITIZED_CHUNK if settings.priority_exponent else _LONGEST_CHUNK
         chunks = math.ceil(per_batch / max(min(_CHUNK_BYTES // minibatch_bytes, longest), 1))
         self._chunk = math.ceil(per_batch / chunks)
         self._learn_compiled = self._compile_update(self.learn)

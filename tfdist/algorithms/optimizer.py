@@ -9,15 +9,9 @@ from types import SimpleNamespace
 import numpy as np
 import tensorflow as tf
 
-from tfdist.algorithms.user_optimizers import (
-    align_ftrl,
-    is_multi_optimizer,
-    make_optimizer,
-    parts_of,
-    scaled_learning_rates,
-    with_paths,
-)
+from tfdist.algorithms.user_optimizers import align_ftrl, make_optimizer, parts_of, scaled_learning_rates, with_paths
 from tfdist.config.algorithms import BuiltInSettings
+from tfdist.config.optimizers import is_multi_optimizer
 from tfdist.core.errors import ConfigError, Warn
 from tfdist.policy.keras_backend import keras
 from tfdist.policy.network import Network

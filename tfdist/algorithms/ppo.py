@@ -84,6 +84,8 @@ class PPO(ActorCritic):
             columns = _one_step_columns(columns)
             estimates = map_nested(_as_one_row, estimates)
 
+        target_kl = self.settings.target_kl
+
         def step(index: tf.Tensor, goes_on: tf.Tensor) -> tuple[Metrics, tf.Tensor]:
             chosen = minibatches[index]
             minibatch = take_columns(columns, chosen, tf.gather)
@@ -106,7 +108,6 @@ class PPO(ActorCritic):
             norm = tf.cond(goes_on, apply, lambda: self.optimizer.reported_norm(gradients))
             return {**metrics, "gradient_norm": norm}, goes_on
 
-        target_kl = self.settings.target_kl
         names = [*_AVERAGED, *self.extra_loss.names]
         metrics, _ = repeat(minibatches.shape[0], step, names, tf.constant(True), while_carried=target_kl is not None)
         metrics["explained_variance"] = explained_variance(values, values + advantages)

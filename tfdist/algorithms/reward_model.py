@@ -273,9 +273,8 @@ class _SmallNetwork:
         best = [variable.numpy() for variable in self._variables]
         for check in range(_MOST_CHECKS):
             rows = generator.choice(trained, (_STEPS_PER_CHECK, _MINIBATCH_ROWS))
-            if (
-                found := float(learn([tf.constant(column[rows]) for column in columns], checked))
-            ) < lowest - _LEAST_IMPROVEMENT:
+            found = float(learn([tf.constant(column[rows]) for column in columns], checked))
+            if found < lowest - _LEAST_IMPROVEMENT:
                 lowest = found
                 best_check = check
                 best = [variable.numpy() for variable in self._variables]

@@ -232,6 +232,7 @@ class Runner:
         self._weights = snapshot.weights
 
     def focus(self, envs: Sequence[int]) -> None:
+        """Lets later calls of `act` compute only the rows of these envs, where that is quicker."""
         size = len(self._ranks)
         if list(envs) == self._focus or (self._is_litert and size <= _FEW_LITERT_ROWS):
             return

@@ -173,18 +173,18 @@ class Program:
     def from_files(cls, files: Mapping[str, bytes]) -> Program:
         about = json.loads(files["program.json"])
         check_format(about["format"], "the policy", ENCODED_PROGRAM_FORMAT)
-        noise = tuple((kind, width) for kind, width in about["noise"])
-        outputs_graph = OutputsGraph.from_files(files) if "outputs.json" in files else None
-        architecture = Architecture.from_json(files["architecture.json"]) if "architecture.json" in files else None
-        spaces = Spaces.from_json(about["spaces"])
-        graph = Graph.from_files(files)
-        requires_masks = about.get("requires_masks", False)
-        samples = about.get("samples", False)
-        program = cls(spaces, noise, about["state_size"], graph, outputs_graph, architecture, requires_masks, samples)
-        if "full_spaces" not in about:
-            return program
-        full_spaces = Spaces.from_json(about["full_spaces"])
-        return replace(program, critic_only=tuple(about["critic_only"]), full_spaces=full_spaces)
+        return cls(
+            spaces=Spaces.from_json(about["spaces"]),
+            noise=tuple((kind, width) for kind, width in about["noise"]),
+            state_size=about["state_size"],
+            graph=Graph.from_files(files),
+            outputs_graph=OutputsGraph.from_files(files) if "outputs.json" in files else None,
+            architecture=Architecture.from_json(files["architecture.json"]) if "architecture.json" in files else None,
+            requires_masks=about.get("requires_masks", False),
+            samples=about.get("samples", False),
+            critic_only=tuple(about.get("critic_only", ())),
+            full_spaces=Spaces.from_json(about["full_spaces"]) if "full_spaces" in about else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -249,7 +249,6 @@ def draw_noise(noise: Noise, generator: np.random.Generator | None, steps: int, 
     column = 0
     for kind, width in noise if generator else ():
         part = drawn[..., column : column + width]
-        # A rank places an env among all those of the run, from 0 to 1.
         part[...] = ranks[:, None] if kind == "rank" else getattr(generator, _METHODS[kind])(size=part.shape)
         column += width
     return drawn
