@@ -17,7 +17,6 @@ from tfdist.core.env_spaces import EnvSpaces
 from tfdist.core.formats import NETWORK_REVISION
 from tfdist.core.spaces import Spaces
 from tfdist.policy.mapping import PolicyMapping
-from tfdist.store import tracked
 from tfdist.store.settings import StoredSettings, load_run_config
 from tfdist.training.learner import AlgorithmLearner
 from tfdist.training.setup import with_training_defaults
@@ -36,9 +35,9 @@ def table(tmp_path_factory):
     return path
 
 
-def algorithm_for(config, observation_space):
+def algorithm_for(config, observation_space, revision=NETWORK_REVISION):
     mapping = PolicyMapping.of(config, EnvSpaces.of_one(Spaces(observation_space, Discrete(2))))
-    (algorithm,) = AlgorithmLearner(config, mapping, {}, NETWORK_REVISION, print).algorithms.values()
+    (algorithm,) = AlgorithmLearner(config, mapping, {}, revision, print).algorithms.values()
     return algorithm
 
 
@@ -100,7 +99,7 @@ def test_a_stored_run_that_normalised_its_own_model_goes_on_doing_so(table, tmp_
     assert with_training_defaults(load_run_config(tmp_path)).algorithm.normalize_observations
 
 
-def iql_on(offset):
+def iql_on(offset, revision=NETWORK_REVISION):
     """Returns an algorithm whose model removes this offset, and a batch of observations that have it."""
     import keras
 
@@ -116,7 +115,7 @@ def iql_on(offset):
         return keras.Sequential([keras.Input((1,)), keras.layers.Rescaling(1, -offset), keras.layers.Dense(2)])
 
     config = tfdist.Config(data="unread.csv", algorithm=algorithm, model=model, steps=32, xla=False)
-    iql = algorithm_for(config, toys.Match.observation_space)
+    iql = algorithm_for(config, toys.Match.observation_space, revision)
     batch = unroll(toys.Match, 32)  # the same steps, whatever the model
     batch = replace(batch, observations=batch.observations + offset, next_observations=batch.next_observations + offset)
     return iql, batch
@@ -128,10 +127,7 @@ def test_iqls_critics_ignore_the_offset_that_an_own_model_removes_inside_itself(
 
 
 def test_stored_critics_that_learned_from_raw_observations_go_on_doing_so(tf):
-    iql, batch = iql_on(1000)
-    state = tracked.capture(iql.tracked())
-    state = {key: array for key, array in state.items() if not key.startswith("critic_normalizer")}
-    tracked.restore(iql.tracked(), {**state, "optimizer/0": np.array(7)}, [])
+    iql, batch = iql_on(1000, revision=2)
     assert iql.update(batch, 0)["critic_loss"] > 10
 
 

@@ -112,9 +112,9 @@ def test_all_items_share_statistics_that_ignore_padding(tf, as_workers_do):
         for batch in padded:
             normalizer.update(batch)
     items = np.concatenate([one for sets in batches for one in sets])
-    ((mean, scale),) = normalizer.statistics().values()
+    _, mean, variance = (variable.numpy() for variable in normalizer.variables)
     assert normalizer.count == 16
-    np.testing.assert_allclose([mean[0], 1 / scale[0]], [items.mean(0), items.std(0)], rtol=1e-4)
+    np.testing.assert_allclose([mean, np.sqrt(variance)], [items.mean(0), items.std(0)], rtol=1e-4)
 
 
 def test_a_users_model_gets_padded_items_with_their_mask(tf):

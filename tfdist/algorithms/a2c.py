@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from tfdist.algorithms.actor_critic import ActorCritic, PrivilegedNetwork
+from tfdist.algorithms.actor_critic import ActorCritic
 from tfdist.algorithms.base import GradientAlgorithm, Metrics
 from tfdist.algorithms.extra_loss import ExtraLoss, not_finite
 from tfdist.algorithms.optimizer import global_norm, overflowed
@@ -30,9 +30,6 @@ class A2C(GradientAlgorithm, ActorCritic):
         super().__init__(settings, blueprint)
         self.extra_loss = ExtraLoss(settings, self.network, settings.unroll_steps, None)
         self._scale = ReturnScale(settings.discount, self.reward_sizes, settings.clip_rewards)
-        inputs = self.network.critic_inputs if isinstance(self.network, PrivilegedNetwork) else None
-        self._critic_normalizer = inputs.normalizer if inputs else None
-        self._critic_moment_count = len(inputs.normalizer.moments(inputs.example())) if inputs else 0
         self._step_compiled = self.compile(self.optimizer.apply)
 
     def tracked(self) -> dict[str, object]:
@@ -89,8 +86,7 @@ class A2C(GradientAlgorithm, ActorCritic):
         if faults:
             gradients = [tf.where(tf.reduce_any(faults), tf.zeros_like(one), one) for one in gradients]
         changes = self.training_mode.statistics_changes(batch)
-        moments = self._critic_normalizer.moments(batch.observations) if self._critic_normalizer else []
-        moments += self.network.normalizer.moments(batch.observations)
+        moments = [moment for one in self.network.normalizers for moment in one.moments(batch.observations)]
         return [tf.stack(numbers), *gradients, *changes, *moments, *reward_statistics]
 
     def apply(self, outputs: Sequence[np.ndarray], steps: int, step: int) -> Metrics:
@@ -111,9 +107,9 @@ class A2C(GradientAlgorithm, ActorCritic):
         for variable, change in zip(statistics, outputs[end:], strict=False):
             variable.assign_add(np.asarray(change, variable.numpy().dtype))
         moments = outputs[end + len(statistics) : -2]
-        if self._critic_normalizer:
-            self._critic_normalizer.merge(steps, moments[: self._critic_moment_count])
-        self.network.normalizer.merge(steps, moments[self._critic_moment_count :])
+        for normalizer in self.network.normalizers:
+            normalizer.merge(steps, moments)
+            moments = moments[normalizer.moment_count :]
         old_scale = self._scale.measured_scale
         self._scale.merge(steps, *outputs[-2:])
         if self.settings.normalize_rewards:

@@ -9,7 +9,6 @@ import tensorflow as tf
 from gymnasium.spaces import Tuple
 
 from tfdist.algorithms.base import Algorithm, Metrics, Scheduled
-from tfdist.algorithms.critic_inputs import CriticInputs
 from tfdist.algorithms.optimizer import Optimizer, tracked_optimizers
 from tfdist.algorithms.scaling import AdvantageScale, RewardNormalizer, RewardSizes, gradient_allowance
 from tfdist.config.algorithms import ActorCriticSettings
@@ -18,6 +17,7 @@ from tfdist.core.experience import Array, Experience, Nest
 from tfdist.core.snapshot import PRIVILEGED_CRITIC
 from tfdist.core.spaces import Layout
 from tfdist.policy.blueprint import Blueprint, plan_inputs
+from tfdist.policy.critic_inputs import CriticInputs
 from tfdist.policy.models import ValueModel
 from tfdist.policy.network import Network, Outputs
 from tfdist.policy.normalizer import ObservationNormalizer
@@ -38,7 +38,7 @@ class CentralCritic:
     def __init__(self, actor: Network, blueprint: Blueprint) -> None:
         assert blueprint.state_space is not None
         self._layout = Layout(Tuple([blueprint.spaces.observation.space, blueprint.state_space]), "critic's input")
-        inputs = plan_inputs(self._layout, blueprint.revision, blueprint.normalize_observations)
+        inputs = plan_inputs(self._layout, blueprint.revision, blueprint.normalizes_for_critics)
         self.normalizer = ObservationNormalizer(self._layout, inputs, blueprint.revision)
         self.model = ValueModel(inputs, actor.critic_style, "central_critic")
         arrays = [tf.zeros([1, 1, *leaf.shape], leaf.space.dtype) for leaf in self._layout.leaves]
@@ -94,12 +94,16 @@ class PrivilegedNetwork(Network):
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)
         with scope_of(self.model):
-            self.critic_inputs = CriticInputs(self, blueprint)
+            self.critic_inputs = CriticInputs(blueprint, self.inputs, self.normalizer, PRIVILEGED_CRITIC)
             self._critic = ValueModel(self.critic_inputs.plans, self.critic_style, PRIVILEGED_CRITIC)
             self._critic(self.critic_inputs.example(), extra=self.example()[1])
         self._critic_variables = [*self._critic.variables, *self.critic_inputs.variables]
         if self(*self.example()).value is not None:
             self.warn("model: with critic_only, tfdist's own critic gives the values, so its `value` is not trained.")
+
+    @property
+    def normalizers(self) -> list[ObservationNormalizer]:
+        return [*self.critic_inputs.own_normalizers, *super().normalizers]
 
     @property
     def variables(self) -> list[Variable]:
@@ -194,11 +198,10 @@ class ActorCritic(Algorithm):
         """
         if _ADVANTAGE_VARIANCE in metrics:
             self._advantage_scale.update(batch.rewards.size, float(metrics.pop(_ADVANTAGE_VARIANCE)))
-        self.network.normalizer.update(batch.observations)
+        for normalizer in self.network.normalizers:
+            normalizer.update(batch.observations)
         if self.critic:
             self.critic.normalizer.update((batch.observations, batch.global_states))
-        if isinstance(self.network, PrivilegedNetwork):
-            self.network.critic_inputs.update(batch.observations)
 
     def scaled_rewards(self, batch: Experience) -> np.ndarray:
         """Returns the batch's rewards in the scale that values are learned in, and updates that scale."""

@@ -23,10 +23,9 @@ from tfdist.algorithms.reward_model import ChoiceModel
 from tfdist.config.algorithms import IQLSettings
 from tfdist.core.experience import Experience, Nest
 from tfdist.core.spaces import centre_and_radius
-from tfdist.policy.blueprint import Blueprint, plan_inputs
+from tfdist.policy.blueprint import Blueprint
 from tfdist.policy.distributions import flatten_leaf
 from tfdist.policy.models import ValueModel
-from tfdist.policy.normalizer import ObservationNormalizer
 
 _LARGEST_WEIGHT = 100.0
 
@@ -42,6 +41,7 @@ class IQL(Offline):
         network = self.network
         spaces = blueprint.spaces
         style = network.critic_style
+        self.critic_inputs = self.make_critic_inputs()
         self.value = ValueModel(self.critic_inputs.plans, style, "value")
         self.critics = [ValueModel(self.critic_inputs.plans, style, f"critic_{i}") for i in range(2)]
         self.targets = [ValueModel(self.critic_inputs.plans, style, f"target_{i}") for i in range(2)]
@@ -56,35 +56,12 @@ class IQL(Offline):
         self.critic_optimizer = Optimizer.of(settings, network, 1e-8, trained)
         # Rewards are divided by this scale, so that their unit does not matter. It is 0 until the critics learn.
         self._reward_scale = tf.Variable(0.0, trainable=False, name="reward_scale")
-        self._critic_normalizer = self._make_critic_normalizer()
         self._choice_model: ChoiceModel | None = None
-
-    def _make_critic_normalizer(self) -> ObservationNormalizer | None:
-        """Returns a new observation normaliser for the critics if the user's model has none, and otherwise None."""
-        if self.network.is_default or self.blueprint.normalize_observations or self.blueprint.critic_only:
-            return None
-        layout = self.blueprint.spaces.observation
-        revision = self.blueprint.revision
-        pairs = zip(self.network.inputs, plan_inputs(layout, revision, normalize=True), strict=True)
-        # A user's model may scale its own inputs, which does nothing for the critics.
-        inputs = [replace(raw, normalized=scaled.normalized and raw.divisor == 1) for raw, scaled in pairs]
-        if not any(given.normalized for given in inputs):
-            return None
-        return ObservationNormalizer(layout, inputs, revision)
-
-    def _active_critic_normalizer(self) -> ObservationNormalizer | None:
-        """Returns the critics' own observation normaliser, or None if they have none or were trained without it."""
-        with tf.init_scope():
-            # Release 0.2 trained the critics without a normaliser.
-            is_unused = self._critic_normalizer and self.gradient_steps and not self._critic_normalizer.count
-        return None if is_unused else self._critic_normalizer
 
     def tracked(self) -> dict[str, object]:
         variables = [*self._critic_variables, *self._target_variables, *self.value.variables, self._reward_scale]
         optimizers = tracked_optimizers(optimizer=self.optimizer, critic_optimizer=self.critic_optimizer)
         own = {"critics": SimpleNamespace(variables=[*variables, *self.critic_inputs.variables])}
-        if self._critic_normalizer:
-            own["critic_normalizer"] = SimpleNamespace(variables=self._critic_normalizer.variables)
         return {**own, **super().tracked(), **optimizers}
 
     def study(self, read: Callable[[], Iterable[Experience]]) -> None:
@@ -105,8 +82,6 @@ class IQL(Offline):
             return super().update(replace(batch, actions=np.where(keeps_logged, batch.actions, best)), step)
         if not self._reward_scale.numpy():
             self._reward_scale.assign(np.sqrt(np.square(batch.rewards, dtype=np.float64).mean()))
-        if normalizer := self._active_critic_normalizer():
-            normalizer.update(batch.observations)
         return super().update(batch, step)
 
     def learn(self, drawn: dict[str, Nest], count: tf.Tensor, now: Scheduled) -> tuple[Metrics, tf.Tensor]:
@@ -118,7 +93,7 @@ class IQL(Offline):
     def _step(self, minibatch: dict[str, Nest], now: Scheduled) -> tuple[Metrics, tf.Tensor]:
         settings = self.settings
         weights = minibatch["weights"]
-        normalizer = self._active_critic_normalizer() or self.critic_inputs.normalizer
+        normalizer = self.critic_inputs.normalizer
         observations = normalizer(minibatch["observations"])
         actions = self._flat(minibatch["actions"])
         next_values = self.value(normalizer(minibatch["next_observations"]))

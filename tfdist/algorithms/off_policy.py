@@ -13,7 +13,6 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.algorithms.base import Algorithm, Metrics, Scheduled, repeat
-from tfdist.algorithms.critic_inputs import CriticInputs
 from tfdist.algorithms.extra_loss import ExtraLoss
 from tfdist.algorithms.optimizer import Optimizer
 from tfdist.algorithms.replay import Replay
@@ -22,6 +21,7 @@ from tfdist.config.algorithms import OnlineReplaySettings, ReplaySettings
 from tfdist.core.errors import ConfigError
 from tfdist.core.experience import Experience, Nest, map_nested, map_rows
 from tfdist.policy.blueprint import Blueprint
+from tfdist.policy.critic_inputs import CriticInputs
 from tfdist.policy.network import Network, Outputs
 from tfdist.policy.user_models import Variable
 from tfdist.sampling.hindsight import GOALS_PER_STEP, piece_steps, require_goals
@@ -72,7 +72,7 @@ class OffPolicy(Algorithm):
         if self._hindsight:
             require_goals(blueprint.spaces)
         self.network = network
-        self.critic_inputs = CriticInputs(network, blueprint)
+        self._normalizers = network.normalizers
         self.optimizer = Optimizer.of(settings, network, epsilon=1e-8, beta_1=self.adam_beta_1)
         self.extra_loss = ExtraLoss(settings, network, 1, settings.minibatch_steps)
         self._prefilled = _PrefilledSteps()
@@ -91,6 +91,12 @@ class OffPolicy(Algorithm):
         chunks = math.ceil(per_batch / max(min(_CHUNK_BYTES // minibatch_bytes, longest), 1))
         self._chunk = math.ceil(per_batch / chunks)
         self._learn_compiled = self._compile_update(self.learn)
+
+    def make_critic_inputs(self) -> CriticInputs:
+        """Returns the inputs for a subclass's critics. Their statistics then follow the steps that are stored."""
+        inputs = CriticInputs(self.blueprint, self.network.inputs, self.network.normalizer, "critics")
+        self._normalizers += inputs.own_normalizers
+        return inputs
 
     @abstractmethod
     def learn(self, drawn: dict[str, Nest], count: tf.Tensor, now: Scheduled) -> tuple[Metrics, tf.Tensor]:
@@ -161,8 +167,8 @@ class OffPolicy(Algorithm):
         if self.replay.size and not self._reward_sizes.steps:  # a checkpoint from before 0.3 holds no sizes
             self._reward_sizes.add(self.replay.rewards())
         self._reward_sizes.add(batch.rewards, reward_weight)
-        self.network.normalizer.update(batch.observations)
-        self.critic_inputs.update(batch.observations)
+        for normalizer in self._normalizers:
+            normalizer.update(batch.observations)
 
     def prefill(self, stored: Experience) -> None:
         """Adds logged steps to the replay buffer. They count towards `learning_starts`, but not the run's length."""

@@ -107,6 +107,7 @@ class SoftActor(OffPolicy):
 
     def __init__(self, settings: SoftActorSettings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint, self.Actor(blueprint, settings.name))
+        self.critic_inputs = self.make_critic_inputs()
         trained, critic_state = self.make_critics(self.network.critic_style)
         self._critic_state = [*critic_state, *self.critic_inputs.variables]
         self.critic_optimizer = Optimizer.of(settings, self.network, 1e-8, trained, self.adam_beta_1)

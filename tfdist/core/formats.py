@@ -28,6 +28,9 @@ LAST_PLAIN_Q_REVISION = 3
 LAST_PLAIN_CROSSQ_REVISION = 4
 """The last network revision under which CrossQ has its full discount from the start, and SAC's target entropy."""
 
+LAST_RAW_CRITICS_REVISION = 4
+"""The last network revision under which the critics of a user's model get raw observations whenever the model does."""
+
 ONLY_POLICY = "policy"
 """The name of a run's policy, if the run has one policy and does not name it."""
 

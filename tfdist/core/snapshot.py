@@ -18,6 +18,8 @@ from tfdist.core.spaces import all_finite, dtype_name
 _ALIGNMENT = 16
 PRIVILEGED_CRITIC = "privileged_critic"
 """The scope in which the variables of a critic that sees more than its policy are named."""
+ADDED_VALUE = "value"
+"""The scope in which the variables of the value network that is added to a user's model are named."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +96,9 @@ class Snapshot:
 
 
 def has_normalizer(snapshot: Snapshot) -> bool:
-    return any("normalizer_" in name and not is_of_privileged_critic(name) for name in snapshot.names)
+    """Checks whether the policy normalises its observations. A critic's own normaliser does not count."""
+    of_critics = f"{PRIVILEGED_CRITIC}/", f"{ADDED_VALUE}/"
+    return any("normalizer_" in name and not name.startswith(of_critics) for name in snapshot.names)
 
 
 def is_of_privileged_critic(name: str) -> bool:

@@ -14,7 +14,7 @@ from tfdist.config.schema import Config
 from tfdist.config.sections import ModelSettings
 from tfdist.core.critic_only import keys_within
 from tfdist.core.errors import Warn
-from tfdist.core.formats import NETWORK_REVISION
+from tfdist.core.formats import LAST_RAW_CRITICS_REVISION, NETWORK_REVISION
 from tfdist.core.padding import SetLayout
 from tfdist.core.spaces import Layout, Leaf, Spaces
 
@@ -74,6 +74,12 @@ class Blueprint:
     @property
     def model_settings(self) -> ModelSettings:
         return self.model if isinstance(self.model, ModelSettings) else ModelSettings()
+
+    @property
+    def normalizes_for_critics(self) -> bool:
+        """True if the critics that tfdist builds get standardised observations, as those of a user's model do."""
+        is_users = not isinstance(self.model, ModelSettings)
+        return self.normalize_observations or (is_users and self.revision > LAST_RAW_CRITICS_REVISION)
 
 
 @dataclass(frozen=True)

@@ -18,18 +18,19 @@ from tfdist.core.critic_only import without_parts
 from tfdist.core.errors import ConfigError, TfdistError
 from tfdist.core.experience import Experience, Nest, as_one_column
 from tfdist.core.formats import LAST_PLAIN_Q_REVISION
-from tfdist.core.snapshot import Snapshot
+from tfdist.core.snapshot import ADDED_VALUE, Snapshot
 from tfdist.core.spaces import Layout, Leaf, Spaces, centre_and_radius
 from tfdist.policy import inspection, user_models
 from tfdist.policy.blueprint import Blueprint, plan_inputs
 from tfdist.policy.choices import ChoiceTable
+from tfdist.policy.critic_inputs import CriticInputs
 from tfdist.policy.distributions import Distribution, noise_for
 from tfdist.policy.keras_backend import as_without_gpu, keras, require_tensorflow_backend
 from tfdist.policy.models import DefaultModel, Memory, Style, ValueModel, group_by_name
-from tfdist.policy.normalizer import CLIP, ObservationNormalizer
+from tfdist.policy.normalizer import ObservationNormalizer
 from tfdist.policy.program import Q_HEADS, Architecture, Head, Noise
 from tfdist.policy.quick_calls import call_quickly
-from tfdist.policy.set_layers import forbid_padding, zero_padding
+from tfdist.policy.set_layers import forbid_padding
 from tfdist.policy.sharding import split_rows
 from tfdist.policy.symbolic import functional_model, ops_for
 from tfdist.policy.user_models import Variable
@@ -98,6 +99,7 @@ class Network:
         """Shows the user a warning about this network, unless it has been shown before."""
         self._needs_value = value
         self._value_model: ValueModel | None = None
+        self._value_normalizers: list[ObservationNormalizer] = []
         self._log_stds: dict[str, tf.Variable] = {}  # by the name of the action leaf
         self._probability_leaves: set[str] = set()  # for these, the model returns probabilities instead of logits
         with user_models.seeded_globals(blueprint.seed), warnings.catch_warnings(), as_without_gpu():
@@ -209,7 +211,10 @@ class Network:
                     scale + initial_log_std, dtype=tf.float32, name=f"log_std_{index}"
                 )
         if self._needs_value and not (isinstance(outputs, dict) and "value" in outputs):
-            self._value_model = ValueModel(self.inputs, self.style, "value")
+            of_policy = replace(blueprint, spaces=self.spaces, critic_only=())
+            inputs = CriticInputs(of_policy, self.inputs, self.normalizer, ADDED_VALUE)
+            self._value_model = ValueModel(inputs.plans, self.style, ADDED_VALUE)
+            self._value_normalizers = inputs.own_normalizers
         added = ["log_std"] * bool(self._log_stds) + ["value"] * bool(self._value_model)
         if added and not blueprint.reads_extra_outputs and (unread := user_models.unread_outputs(outputs, leaves)):
             self.warn(
@@ -224,6 +229,11 @@ class Network:
         return replace(self.style, hidden=self.style.hidden or self.default_hidden)
 
     @property
+    def normalizers(self) -> list[ObservationNormalizer]:
+        """Returns each normaliser that must see the training observations. The policy's own comes last."""
+        return [*self._value_normalizers, self.normalizer]
+
+    @property
     def trainable_variables(self) -> list[Variable]:
         added = self._value_model.trainable_variables if self._value_model else []
         return [*self.model.trainable_variables, *self._log_stds.values(), *added]
@@ -233,7 +243,8 @@ class Network:
         """Returns every variable of the network, in the order in which a snapshot stores them."""
         added = self._value_model.variables if self._value_model else []
         scales = [] if self.q_scale is None else [self.q_scale]
-        return [*self.model.variables, *self._log_stds.values(), *added, *self.normalizer.variables, *scales]
+        statistics = [variable for one in (*self._value_normalizers, self.normalizer) for variable in one.variables]
+        return [*self.model.variables, *self._log_stds.values(), *added, *statistics, *scales]
 
     @property
     def architecture(self) -> Architecture:
@@ -343,6 +354,8 @@ class Network:
             parameters = [{key: forbid_padding(x, chosen.mask.pick(observations)) for key, x in parameters[0].items()}]
         value = None
         if self._value_model:
+            for normalizer in self._value_normalizers:  # if there is one, the observations are still raw
+                observations = normalizer(observations)
             value = ops_for(observations).call(self._value_model, observations, extra=state)
         elif isinstance(outputs, dict) and "value" in outputs:
             value = _as_rows(outputs["value"], "value", 1)[:, 0]
@@ -430,7 +443,7 @@ def as_keras_model(network: Network) -> keras.Model:
     """Returns the whole network as a functional Keras model, which maps raw observations to a dict of outputs."""
 
     def forward(observations: Nest, state: keras.KerasTensor | None) -> dict[str, Nest]:
-        observations = _normalize_symbolically(network, observations)
+        observations = network.normalizer(observations)
         if network.is_default:
             model_outputs = network.model.call(observations, state)
         elif isinstance(network.model, keras.Layer):
@@ -449,22 +462,9 @@ def default_model_with_normalizer(network: Network) -> keras.Model:
     """Returns a Keras model that normalises raw observations, and then runs the default model's own layers."""
 
     def forward(observations: Nest, state: keras.KerasTensor | None) -> dict[str, Nest]:
-        return network.model.call(_normalize_symbolically(network, observations), state)
+        return network.model.call(network.normalizer(observations), state)
 
     return functional_model(forward, network.spaces.observation, network.state_size)
-
-
-def _normalize_symbolically(network: Network, observations: Nest) -> Nest:
-    """Standardises symbolic observations with a constant copy of the normaliser's current statistics."""
-    layout = network.spaces.observation
-    arrays = {leaf.name: leaf.pick(observations) for leaf in layout.leaves}
-    for name, (mean, scale) in network.normalizer.statistics().items():
-        # Keras's Normalization layer will not do, since it never divides by less than 1e-7.
-        arrays[name] = keras.ops.clip((keras.ops.cast(arrays[name], "float32") - mean) * scale, -CLIP, CLIP)
-    for plan in network.inputs:
-        if plan.item_of and plan.normalized:
-            arrays[plan.leaf.name] = zero_padding(arrays[plan.leaf.name], plan.leaf, plan.item_of, observations)
-    return layout.nest(list(arrays.values()))
 
 
 def _flat_log_std(log_std: tf.Tensor, leaf: Leaf) -> tf.Tensor:

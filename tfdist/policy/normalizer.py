@@ -14,6 +14,7 @@ from tfdist.core.experience import Array, Nest
 from tfdist.core.padding import SetLayout
 from tfdist.core.spaces import LARGEST_FLOAT32, Layout, Leaf
 from tfdist.policy.blueprint import InputPlan
+from tfdist.policy.keras_backend import keras
 from tfdist.policy.scale_check import MAX_CHECKED_STEPS, SMALLEST_DEVIATION, scale_warning
 from tfdist.policy.set_layers import zero_padding
 
@@ -55,6 +56,20 @@ class _RunningMoments:
         if self.item_of:
             return {leaf.name: zero_padding(part, leaf, self.item_of, observations) for leaf, part in pairs}
         return {leaf.name: _reshaped(part, leaf.shape) for leaf, part in pairs}
+
+    def standardize_symbolically(self, observations: Nest, epsilon: float) -> dict[str, keras.KerasTensor]:
+        """Standardises the inputs of a functional Keras model, with a constant copy of the current statistics."""
+        sizes = [leaf.size for leaf in self.leaves]
+        mean, variance = (tf.reshape(variable, [-1]) for variable in self.variables[1:])
+        factors = tf.split(tf.math.rsqrt(variance + epsilon), sizes)
+        scaled = {}
+        for leaf, shift, factor in zip(self.leaves, tf.split(mean, sizes), factors, strict=True):
+            shape = (1, *leaf.shape)
+            # Keras's Normalization layer will not do, since it never divides by less than 1e-7.
+            centred = keras.ops.cast(leaf.pick(observations), "float32") - np.reshape(shift, shape)
+            part = keras.ops.clip(centred * np.reshape(factor, shape), -CLIP, CLIP)
+            scaled[leaf.name] = zero_padding(part, leaf, self.item_of, observations) if self.item_of else part
+        return scaled
 
     def merge(self, count: int, mean: np.ndarray, variance: np.ndarray) -> None:
         shape = self.variables[1].shape
@@ -185,24 +200,19 @@ class ObservationNormalizer:
         """The number of observations that the normaliser's statistics are made from."""
         return int(self.variables[0].numpy()) if self.variables else 0
 
+    @property
+    def moment_count(self) -> int:
+        """The number of arrays that `moments` returns, if the normaliser checks no scale."""
+        return 2 * len(self._groups)
+
     def __call__(self, observations: Nest) -> Nest:
         """Returns a batch of observations, `[N, ...]` for each part, with the normalised parts standardised."""
+        is_symbolic = isinstance(tf.nest.flatten(observations)[0], keras.KerasTensor)
         scaled: dict[str, tf.Tensor] = {}
         for group in self._groups:
-            scaled |= group.standardize(observations, self._epsilon)
+            standardize = group.standardize_symbolically if is_symbolic else group.standardize
+            scaled |= standardize(observations, self._epsilon)
         return self._layout.nest([scaled.get(leaf.name, leaf.pick(observations)) for leaf in self._layout.leaves])
-
-    def statistics(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """Returns `(mean, factor)` by the name of each standardised array, which becomes `(x - mean) * factor`."""
-        found = {}
-        for group in self._groups:
-            mean, variance = (tf.reshape(variable, [-1]) for variable in group.variables[1:])
-            sizes = [leaf.size for leaf in group.leaves]
-            means = tf.split(mean, sizes)
-            scales = tf.split(tf.math.rsqrt(variance + self._epsilon), sizes)
-            for leaf, shift, scale in zip(group.leaves, means, scales, strict=True):
-                found[leaf.name] = (np.reshape(shift, (1, *leaf.shape)), np.reshape(scale, (1, *leaf.shape)))
-        return found
 
     def moments(self, observations: Nest) -> list[Array]:
         """Returns the mean and the mean square of each feature over a batch. These can be averaged over batches."""

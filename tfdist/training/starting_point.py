@@ -20,7 +20,7 @@ from tfdist.config.writing import plain
 from tfdist.core.critic_only import frame_positions
 from tfdist.core.errors import ConfigError, one_line
 from tfdist.core.formats import ONLY_POLICY
-from tfdist.core.snapshot import PRIVILEGED_CRITIC, has_normalizer
+from tfdist.core.snapshot import ADDED_VALUE, PRIVILEGED_CRITIC, has_normalizer
 from tfdist.policy.comparing import act_alike
 from tfdist.policy.program import Program, Programs
 from tfdist.reporting.statistics import RunStatistics
@@ -43,7 +43,7 @@ _SCORED_WITH = (*_OF_EVALUATION, "env_kwargs", "env_wrappers")
 """The settings on which a policy's score depends, and that a resume may change."""
 _REWARD_STATE = ("rewards/", "reward_sizes/", "return_scale/")
 """The beginnings of the names of a checkpoint's arrays that hold the scale of the rewards."""
-_VALUE_SCOPES = ("policy/value_", "value/", f"{PRIVILEGED_CRITIC}/")
+_VALUE_SCOPES = ("policy/value_", f"{ADDED_VALUE}/", f"{PRIVILEGED_CRITIC}/")
 """The beginnings of the names of the variables that tfdist adds to a policy's network to estimate values."""
 
 
