@@ -9,6 +9,8 @@ from store import BATCH, LIVE, OWN_LOOP, SPACES
 
 import tfdist
 from tfdist.config.loading import load_config
+from tfdist.config.resuming import find_changes
+from tfdist.config.writing import plain
 
 
 @pytest.fixture(params=sorted(ROOT.glob("tests/released/format-*")), ids=lambda path: path.name)
@@ -46,3 +48,9 @@ def test_a_stored_live_run_stays_as_it_was_deployed(stored):
     ):
         wait_until(lambda: agent.stats()["connected"], "the trainer")
         assert {"pinned": True, "policy_version": 1, "deployment": "direct"}.items() <= agent.stats().items()
+
+
+def test_a_trainer_on_another_port_has_changed_no_setting(stored):
+    before = plain(load_config(stored / "live/config.yaml"))
+    after = plain(load_config(stored / "live/config.yaml", ["cluster.chief=127.0.0.1:35441"]))
+    assert list(find_changes(before, after, after)) == []

@@ -18,7 +18,8 @@ MACHINE_KEYS = (
 )
 """The settings that only say where and how fast a run goes. Every other setting affects what it learns."""
 
-_NOT_COMPARED = ("directory", "progress", "warm_start")
+_NOT_COMPARED = ("directory", "cluster", "progress", "warm_start")
+"""The settings that belong to one start of a run. `Agent.local`'s trainer, for one, has a new port each time."""
 
 OWN_LOOP_ALGORITHM_KEYS = ("name", "batch_steps", "unroll_steps", "central_critic", "normalize_observations")
 """The algorithm settings that still apply when the user writes the training loop, with a `Chief`."""
