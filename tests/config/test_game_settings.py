@@ -1,5 +1,7 @@
 """The settings for several agents, who plays whom, and self-play's ratings."""
 
+import contextlib
+
 import games
 import gymnasium
 import numpy as np
@@ -17,7 +19,11 @@ from tfdist.envs.factories import EnvFactory
 from tfdist.envs.lanes import open_pool
 from tfdist.envs.watchdog import Watchdog
 from tfdist.policy.mapping import PolicyMapping
+from tfdist.store.migrations import migrate_settings, with_defaults_of_0_2
+from tfdist.sweeps.directory import SweepDirectory, read_sweep
+from tfdist.sweeps.results import SweepResult
 from tfdist.training.self_play import League
+from tfdist.training.setup import with_training_defaults
 
 FILE = """
 env: games:Guessing
@@ -49,6 +55,49 @@ def test_a_policys_settings_stay_merged_over_the_top_level_once_stored(tmp_path)
         assert (dog.algorithm.name, dog.algorithm.n_steps, dog.algorithm.unroll_steps) == ("dqn", 2, 16)
     later = load_config(tmp_path / "stored.yaml", ["algorithm.epochs=7"])
     assert later.of_policy("Big-Cats").algorithm.epochs == 7
+
+
+def dog_with(algorithm, **settings):
+    """A config that has been read twice, as `tfdist.train(tfdist.Config(...))` does."""
+    return load_config(tfdist.Config(env="X", policies={"dog": {"algorithm": algorithm}}), keywords=settings)
+
+
+def trained_as(config):
+    return with_training_defaults(config).of_policy("dog").algorithm
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings", "key", "expected"),
+    [
+        ("crossq", {"steps": 8000}, "learning_starts", 800),
+        ("crossq", {"steps": 8000, "warm_start": "earlier"}, "learning_starts", 200),
+        ({"name": "crossq", "learning_starts": 200}, {"steps": 8000}, "learning_starts", 200),
+        ("sac", {}, "learning_starts", 10_000),
+        ("impala", {"self_play": True}, "entropy_weight", 0.15),
+        ("dqn", {"choose": "jobs"}, "n_steps", 3),
+    ],
+)
+def test_a_policys_own_algorithm_has_the_defaults_that_a_runs_would(algorithm, settings, key, expected):
+    assert plain(trained_as(dog_with(algorithm, **settings)))[key] == expected
+
+
+@pytest.mark.parametrize("algorithm", ["crossq", "ppo"])
+def test_a_policy_resumes_with_the_algorithm_that_it_had(algorithm):
+    first = with_training_defaults(dog_with(algorithm, steps=8000))
+    longer = load_config(migrate_settings(plain(first)), ["steps=50_000"])
+    assert plain(trained_as(longer)) == plain(first.of_policy("dog").algorithm)
+
+
+def test_a_sweep_stores_the_defaults_of_a_policys_own_algorithm(tmp_path):
+    with contextlib.closing(SweepDirectory(tmp_path, dog_with("crossq", sweep={"seeds": 2}), 0, print)) as directory:
+        directory.write(
+            SweepResult(directory=tmp_path, best_trial=None, trials=[], seeds=[], score=None, low=None, high=None)
+        )
+    assert read_sweep(tmp_path).config["policies"]["dog"]["algorithm"]["policy_delay"] == 3
+
+
+def test_a_policys_crossq_starts_learning_as_it_did_in_a_sweep_of_0_2():
+    assert trained_as(with_defaults_of_0_2(dog_with("crossq", steps=8000), is_trial=True)).learning_starts == 200
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator, TypeAdapter, ValidationInfo, field_validator, model_validator
 
@@ -14,6 +14,9 @@ from tfdist.config.merging import merge
 from tfdist.config.sections import ModelSettings, read_model
 from tfdist.config.values import Count, Fraction, Listed, Section, normal_key, schedule
 from tfdist.config.walking import given_in
+
+if TYPE_CHECKING:
+    from tfdist.config.schema import Config
 
 SELF_PLAY_ENTROPY_WEIGHT = schedule(0.15)
 """The default entropy bonus in self-play. With less, training cycles among strategies that can be exploited."""
@@ -44,9 +47,7 @@ class PolicySettings(Section):
             if own.pop(key, None) is not None:
                 raise ValueError(f"all policies are sampled together, so set {key} in the top-level algorithm")
         whole = merged_algorithm(shared, own)
-        if whole.name == shared.name:
-            return {key: getattr(whole, key) for key, item in own.items() if item is not None}
-        return {key: item for key, item in whole if key not in _SHARED_KEYS}  # a resume needs its defaults too
+        return {key: getattr(whole, key) for key, item in own.items() if item is not None}
 
     @field_validator("model", mode="before")
     @classmethod
@@ -96,6 +97,21 @@ def merged_algorithm(shared: AlgorithmSettings, own: Mapping[str, Any]) -> Algor
         inherited |= {key: getattr(shared, key) for key in shared.model_fields_set}
     given = {key: item for key, item in own.items() if item is not None}
     return read_algorithm(merge(inherited, {**given, "name": name}, ("algorithm",), inherited=True))
+
+
+def with_whole_algorithms(config: Config, with_defaults: Callable[[Config], Config] = lambda own: own) -> Config:
+    """Returns the config with all the settings filled in for each policy whose algorithm is not the run's.
+
+    They are stored, so that a resume keeps them. `with_defaults` adds the defaults that follow from other settings,
+    such as `steps`, to one policy's config.
+    """
+    whole = {}
+    for name, policy in config.policies.items():
+        own = config.of_policy(name)
+        if own.algorithm.name != config.algorithm.name:
+            settings = {key: item for key, item in with_defaults(own).algorithm if key not in _SHARED_KEYS}
+            whole[name] = policy.model_copy(update={"algorithm": settings})
+    return config.model_copy(update={"policies": config.policies | whole}) if whole else config
 
 
 def merged_model(shared: Any, own: Any) -> Any:
