@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from tfdist.config import tagged
 from tfdist.config.algorithms import BUILT_IN
-from tfdist.config.policies import PolicySettings
+from tfdist.config.policies import PolicySettings, with_whole_algorithms
 from tfdist.config.schema import Config
 from tfdist.config.sections import USUAL_EPISODES, EvaluationSettings, ModelSettings
 from tfdist.config.values import Section
@@ -85,8 +85,16 @@ def migrate_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a run's stored settings, with the values that the run used for settings that did not yet exist."""
     settings = _migrate_algorithm(stored)
     if isinstance(policies := stored.get("policies"), Mapping):
-        settings["policies"] = {name: own and _migrate_algorithm(own) for name, own in policies.items()}
+        settings["policies"] = {  # a policy with the run's algorithm inherits what it lacks
+            name: _migrate_algorithm(own) if own and _algorithm_name(own) != _algorithm_name(stored) else own
+            for name, own in policies.items()
+        }
     return settings
+
+
+def _algorithm_name(settings: Mapping[str, Any]) -> object:
+    algorithm = settings.get("algorithm")
+    return algorithm.get("name") if isinstance(algorithm, Mapping) else algorithm
 
 
 def _migrate_algorithm(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -162,7 +170,8 @@ def with_defaults_of_0_2(config: Config, is_trial: bool) -> Config:
         defaults |= {"batch_steps": algorithm.batch_steps, "unroll_steps": algorithm.unroll_steps}
     update: dict[str, Any] = {"algorithm": _with_defaults(algorithm, defaults)}
     if config.policies:
-        update["policies"] = {name: _policy_of_0_2(own) for name, own in config.policies.items()}
+        policies = with_whole_algorithms(config).policies
+        update["policies"] = {name: _policy_of_0_2(own) for name, own in policies.items()}
     if is_trial and isinstance(config.model, ModelSettings):
         update["model"] = _ModelOf02.model_validate(given_in(config.model))
     if config.evaluation or is_trial:

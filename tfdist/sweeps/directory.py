@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from tfdist.config.policies import with_whole_algorithms
 from tfdist.config.references import as_written
 from tfdist.config.resuming import Change, find_changes, listed
 from tfdist.config.schema import Config
@@ -191,7 +192,7 @@ def trial_as_json(trial: Trial) -> dict[str, Any]:
 
 def _comparable(config: Config) -> dict[str, Any]:
     """Returns a config as plain JSON data with no secret, so that it can be compared with stored settings."""
-    return json.loads(strict_json(plain(withhold(config))))
+    return json.loads(strict_json(plain(withhold(with_whole_algorithms(config)))))
 
 
 def _changes_that_matter(stored: dict[str, Any], config: Config) -> list[Change]:

@@ -16,6 +16,7 @@ from tfdist.cluster.spec import Placement, spare_workers, with_default_envs
 from tfdist.cluster.task_start import PackedEnv
 from tfdist.cluster.worker_source import WorkerSource
 from tfdist.config.algorithms import OnlineReplaySettings, with_dqn_defaults
+from tfdist.config.policies import with_whole_algorithms
 from tfdist.config.schema import Config
 from tfdist.config.sections import normalizes_observations
 from tfdist.config.sources import LIVE_AGENTS, STORED_DATA, WORKERS, SourceKind
@@ -36,11 +37,17 @@ SOURCES: Mapping[SourceKind, type[Source]] = {WORKERS: WorkerSource, LIVE_AGENTS
 
 def with_training_defaults(config: Config) -> Config:
     """Returns the config with the defaults that `train` computes, such as the number of envs, filled in."""
-    config = _with_scaling(with_room_for_data(SOURCES[config.source].with_defaults(with_env_count(config))))
+    config = _with_scaling(with_room_for_data(_with_source_defaults(with_env_count(config))))
+    config = with_whole_algorithms(config, _with_source_defaults)
+    return config.model_copy(update={"progress": True}) if config.progress is None else config
+
+
+def _with_source_defaults(config: Config) -> Config:
+    """Fills in the defaults that follow from where the experience comes from, such as the algorithm's exploration."""
+    config = SOURCES[config.source].with_defaults(config)
     is_live = config.source is LIVE_AGENTS
     algorithm = with_dqn_defaults(config.algorithm, is_live=is_live, chooses_items=bool(config.choose))
-    config = config.model_copy(update={"algorithm": algorithm})
-    return config.model_copy(update={"progress": True}) if config.progress is None else config
+    return config.model_copy(update={"algorithm": algorithm})
 
 
 def with_env_count(config: Config) -> Config:
