@@ -1,0 +1,68 @@
+"""A spreadsheet's totals and subtotals are left out, and rows that only look like them are kept."""
+
+import pytest
+from logs import read, saved, spaces_in
+
+from tfdist.config.data import DataSettings
+from tfdist.offline.datasets import count_decisions
+
+HEADER = "observation,action,reward\n"
+DAYS = "day,observation,action,reward\nMon,1,0,4\nTue,2,1,8\n"
+
+
+def observations(rows):
+    return rows["frame0"].ravel().tolist()
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        (DAYS + "Total,3,1,12\n", 2),
+        (DAYS + "Total,,,12\n", 2),
+        (DAYS + "Total,12\n", 2),
+        (DAYS + "Week 1 Total,3,1,12\nWed,1,0,5\nThu,1,1,5\nWeek 2 Total,2,1,10\nGrand Total,5,2,22\n", 4),
+        (HEADER + "1,1,3\n" * 12 + "12,12,36\n", 12),
+        ("brand,observation,action,reward\nShell,1,0,1\nTotal,2,1,0\nEsso,1,0,1\nTotal,2,1,1\n", 4),
+    ],
+    ids=["label", "no action", "short", "subtotals", "no label", "a brand"],
+)
+def test_only_a_row_that_adds_up_others_is_left_out(text, count, tmp_path):
+    path = saved(tmp_path, text)
+    assert len(read(path)) == count_decisions(DataSettings(path=path)) == count
+    assert spaces_in(path).action.space.n <= 2
+
+
+@pytest.mark.parametrize("name", ["average", "sum", "mean", "total", "Total care"])
+def test_an_action_that_is_named_like_a_total_is_kept(name, tmp_path):
+    path = saved(tmp_path, HEADER + f"1,basic,1\n2,{name},0\n3,basic,1\n4,{name},1\n")
+    assert observations(read(path)) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("label", ["email Total", "Subtotal", "Sub-total:"])
+@pytest.mark.parametrize("rewards", [(0, 0, 0), (0, 5, 5), (2, 4, 3)], ids=["a sum of 0", "one paid row", "an average"])
+def test_subtotals_by_action_are_left_out_whatever_they_hold(label, rewards, tmp_path):
+    emails = "1,email,{}\n2,email,{}\n3,{label},{}\n".format(*rewards, label=label)
+    path = saved(tmp_path, HEADER + emails + "3,sms,1\n4,sms,1\n7,sms Total,2\n10,Grand Total,9\n")
+    assert observations(read(path)) == [1, 2, 3, 4]
+    assert spaces_in(path).action.space.names == ("email", "sms")
+
+
+@pytest.mark.parametrize("width", [1, 12])
+def test_subtotals_by_action_are_left_out_of_a_table_without_rewards(width, tmp_path):
+    header = "".join(f"observation_{i}," for i in range(width)) + "action\n"
+    actions = ["email", "email Total", "sms", "sms Total", "Grand Total"]
+    path = saved(tmp_path, header + "".join("1," * width + f"{action}\n" for action in actions))
+    assert spaces_in(path).action.space.names == ("email", "sms")
+    assert count_decisions(DataSettings(path=path)) == 2
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        DAYS + "Average,1.5,0.5,6\nTotal,3,1,12\n",
+        "action,observation,reward\nred,1,4\nblue,2,8\nAverage,1.5,6\nTotal,3,12\n",
+    ],
+    ids=["numbers", "names"],
+)
+def test_several_rows_that_sum_up_a_table_are_left_out(text, tmp_path):
+    assert observations(read(saved(tmp_path, text))) == [1, 2]
