@@ -25,11 +25,7 @@ CHUNK_ROWS = 8192
 _ROW = "Row number"  # no column key has a capital or a space
 _EMPTY = pyarrow.scalar("")
 _NULL = pyarrow.scalar(None, pyarrow.string())
-_COMPOUND_TOTAL = r"(grand|sub|.*\S[ -]+)totals?"
-_TOTAL_LABEL = rf"{_COMPOUND_TOTAL}|totals?( .*)?|sum|summe|gesamt|average|mean|合計|合计"
 _MOST_LABEL_COLUMNS = 8
-_MOST_CLOSING_TOTALS = 3
-_LEAST_ROWS_OF_AN_UNLABELLED_TOTAL = 10
 
 
 class TableReader:
@@ -319,12 +315,9 @@ class TableChunk:
         distinct_seconds, positions = self.read_each(column, read)
         return np.array(distinct_seconds)[positions]
 
-    def total_labels(self) -> np.ndarray:
-        """Returns, for each row, whether one of its first cells is a word such as "Total"."""
-        is_labelled = np.zeros(len(self), bool)
-        for column in self._reader.leftmost:
-            is_labelled |= self.has_label(column, _TOTAL_LABEL)
-        return is_labelled
+    def labels(self, column: str) -> list[str]:
+        """Returns a column's cells as text, with no spaces round them. An absent cell is empty, and none is refused."""
+        return compute.utf8_trim_whitespace(self._arrays[column].fill_null("")).to_pylist()
 
     def has_label(self, column: str, pattern: str) -> np.ndarray:
         """Returns, for each row, whether its whole cell matches `pattern`, in any case and with or without a colon."""
@@ -337,52 +330,3 @@ class TableChunk:
         """Checks whether a cell is empty or absent."""
         text = (self._arrays[column][int(row)].as_py() or "") if column in self._names else self._constants[column]
         return not text.strip()
-
-
-class TotalsFilter:
-    """Removes a CSV file's summary rows, such as a spreadsheet's totals and subtotals.
-
-    A label such as "Total" is not enough, since it may be a category or an action. A labelled row is removed if it has
-    no action, if its reward is the sum of the rewards above it, or if such labels occur only in the last few rows. A
-    last row whose reward is that sum needs no label. A compound label, such as "email Total" or "Subtotal", is never
-    an action, so a row with one in the action's column is always removed.
-    """
-
-    def __init__(self, action: str, reward: str | None) -> None:
-        self.left_out = 0
-        self._action = action
-        self._reward = reward
-        self._sums = np.zeros(2)  # of the rewards since the start, and since the last total
-        self._paid_rows = 0
-        self._largest = 0.0
-        self._label_is_a_category = False
-
-    def __call__(self, chunk: TableChunk) -> TableChunk:
-        is_total = chunk.has_label(self._action, _COMPOUND_TOTAL).copy()
-        is_labelled = chunk.total_labels() | is_total
-        for row in np.flatnonzero(is_labelled).tolist():
-            is_total[row] |= chunk.is_blank(row, self._action)
-        rewards = np.zeros(len(chunk))
-        if self._reward and not is_total.all():
-            with contextlib.suppress(ConfigError):  # the reader of the rows reports a bad reward
-                rewards[~is_total] = np.nan_to_num(chunk.filtered(~is_total).numbers(self._reward)[:, 0])
-        start = 0
-        for row in np.union1d(np.flatnonzero(is_labelled), np.arange(len(chunk))[-1:][: chunk.is_last]):
-            self._add(rewards[start:row])
-            is_sum = bool(rewards[row]) and bool(np.isclose(rewards[row], self._sums, rtol=1e-4).any())
-            if is_labelled[row]:
-                closes = chunk.is_last and len(chunk) - row <= _MOST_CLOSING_TOTALS and is_labelled[row:].all()
-                is_total[row] |= not self._label_is_a_category and (closes or (is_sum and self._paid_rows > 1))
-                self._label_is_a_category |= not is_total[row]
-            elif is_sum and self._paid_rows >= _LEAST_ROWS_OF_AN_UNLABELLED_TOTAL:
-                is_total[row] = abs(rewards[row]) > 2 * self._largest
-            self._sums[1] *= not is_total[row]
-            start = row + is_total[row]
-        self._add(rewards[start:])
-        self.left_out += int(is_total.sum())
-        return chunk.filtered(~is_total) if is_total.any() else chunk
-
-    def _add(self, rewards: np.ndarray) -> None:
-        self._sums += rewards.sum()
-        self._paid_rows += int(np.count_nonzero(rewards))
-        self._largest = max(self._largest, np.abs(rewards).max(initial=0))

@@ -18,7 +18,7 @@ from tfdist.core.sets import DEFAULT_MAX_ITEMS, SetRules
 from tfdist.core.space_data import space_to_json
 from tfdist.core.spaces import Spaces
 from tfdist.offline import survey
-from tfdist.offline.chunks import CHUNK_ROWS, TableChunk, TableReader, TotalsFilter
+from tfdist.offline.chunks import CHUNK_ROWS, TableChunk, TableReader
 from tfdist.offline.columns import RowDecoder, Tally
 from tfdist.offline.files import ending_of, find_files, partition_values, starts_with_json
 from tfdist.offline.roles import Roles, advice_for_column, is_header
@@ -26,6 +26,7 @@ from tfdist.offline.rows import Rows, chunk_rows
 from tfdist.offline.set_columns import infer_space_with_sets
 from tfdist.offline.streams import link_streams
 from tfdist.offline.tables import CsvTable, JsonTable, MemoryTable, ParquetTable, Table, TypedTable
+from tfdist.offline.totals import TotalsFilter
 
 _SURVEYED_CELLS = 2**20
 _COLUMNS_PER_CHUNK = 256
@@ -56,7 +57,7 @@ class _Part:
         if not isinstance(self.table, CsvTable) or settings.as_release_0_2 or not reader.columns:
             yield from reader.chunks(rows)
             return
-        without_totals = TotalsFilter((actions or reader.columns)[0], rewards[0] if rewards else None)
+        without_totals = TotalsFilter(reader, (actions or reader.columns)[0], rewards[0] if rewards else None)
         yield from filter(len, map(without_totals, reader.chunks(rows)))
         if tally:
             tally.totals += without_totals.left_out
@@ -102,6 +103,10 @@ class TableDataset:
         """
         first = self._parts[0]
         return not first.table.spaces and not first.roles.can_do_without_renaming(role)
+
+    def has_columns_for(self, *roles: str) -> bool:
+        """Checks whether the dataset's first table has a column for any of `roles`, such as "reward" and "cost"."""
+        return any(map(self._parts[0].roles.find, roles))
 
     def count(self) -> int:
         return sum(len(chunk) for part in self._parts for chunk in part.chunks(()))
