@@ -183,3 +183,12 @@ def test_a_cost_does_not_stand_in_for_the_reward_that_a_run_learned(tmp_path):
     later = with_columns_of(DataSettings(path=saved(tmp_path, SALES.replace("profit", "cost"), "new.csv")), earlier)
     with refused("has no profit"):
         list(read_rows(later, spaces_in(earlier.path, columns=SALES_COLUMNS), True, print, is_scoring=True))
+
+
+def test_a_next_observation_in_one_cell_is_refused_until_the_order_of_its_numbers_is_clear(tmp_path):
+    saved(tmp_path, 'observation_a,observation_b,next_observation,action,reward\n1,2,"[3,4]",0,1', "1.csv")
+    saved(tmp_path, 'observation_b,observation_a,next_observation,action,reward\n6,5,"[7,8]",1,1', "2.csv")
+    with refused(r"2\.csv .* another order.*data\.columns\.observation=\[observation_a,observation_b\]"):
+        read(tmp_path)
+    rows = read(tmp_path, columns={"observation": ["observation_a", "observation_b"]})
+    assert (rows["frame0"].tolist(), rows["next0"].tolist()) == ([[1, 2], [5, 6]], [[3, 4], [7, 8]])

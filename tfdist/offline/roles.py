@@ -88,6 +88,13 @@ class Roles:
         """Returns the next observation's columns, each in the place that its feature has in the observation."""
         ordered = self.find("observation") or self.features
         if len(following) != len(ordered):
+            if self._find("observation") not in ([], ordered):
+                raise ConfigError(
+                    f"data: {self.table_name} gives the observation's columns in another order than the policy takes "
+                    f"them, so the order of the numbers in {', '.join(following):.200} is unclear. If those are in the "
+                    f"policy's order, set data.columns.observation=[{','.join(ordered):.500}]. Otherwise give each "
+                    "feature a column of its own, with next_ before its name."
+                )
             return following
         is_listed = len(self.renames.get("next_observation", ())) > 1
         is_observation_listed = len(self.renames.get("observation", ())) > 1
