@@ -152,6 +152,14 @@ def test_a_run_keeps_its_encoding_when_its_data_changes(shop, tmp_path):
         assert result.policy.observation_space.features == shop.policy.observation_space.features
 
 
+@pytest.mark.parametrize("algorithm", ["iql", "dqn"])
+def test_a_warm_start_reads_its_log_by_the_columns_of_its_run(algorithm, shop, capsys):
+    assert main(["check", f"data={shop.data['path']}", f"warm_start={shop.run}", f"algorithm={algorithm}"]) == 0
+    said = capsys.readouterr().out
+    assert "action from offer; cost from loss; probability from p" in said
+    assert "with masks" not in said
+
+
 def test_a_column_that_is_observed_cannot_be_the_cost(shop):
     data = shop.data | {"columns": SHOP_COLUMNS | {"observation": ["Device", "loss"]}}
     with pytest.raises(tfdist.ConfigError, match="loss is both the observation and the cost"):

@@ -79,6 +79,16 @@ def with_columns_of(settings: DataSettings, earlier: DataSettings) -> DataSettin
     return settings.model_copy(update={"columns": inherited | settings.columns})
 
 
+def lacks_usual_columns(settings: DataSettings, needs_rewards: bool) -> bool:
+    """Checks whether a table cannot be read without `data.columns`. It is False for anything that is not a table."""
+    from tfdist.offline.table_dataset import TableDataset
+
+    with contextlib.suppress(ConfigError, OSError):
+        has = TableDataset(settings).has_columns_for
+        return not (has("observation") and has("action") and (has("reward", "cost") or not needs_rewards))
+    return False
+
+
 def spaces_of(
     settings: DataSettings, observation_space: Space | None, action_space: Space | None, sets: SetRules | None = None
 ) -> Spaces:
@@ -225,7 +235,7 @@ class _Summary:
     def _actions(self) -> str:
         space = self._spaces.action.space
         counts = self._action_counts
-        masks = ", with masks" if self._spaces.has_own_masks else ""
+        masks = ", with masks" if self._spaces.requires_masks else ""
         if counts is None:
             return f"{space!s:.300}{masks}"
         assert isinstance(space, Discrete)

@@ -10,7 +10,7 @@ from typing import Any
 from tfdist.cluster.control.coordinator import WhileWaiting
 from tfdist.cluster.source import RunStart, Source
 from tfdist.config.algorithms import ReplaySettings
-from tfdist.config.data import READER_VERSION
+from tfdist.config.data import READER_VERSION, DataSettings
 from tfdist.config.schema import Config
 from tfdist.config.sections import EvaluationSettings
 from tfdist.config.values import DEFAULT_STEPS
@@ -22,7 +22,7 @@ from tfdist.core.formats import ONLY_POLICY
 from tfdist.core.sets import SetRules
 from tfdist.core.snapshot import Snapshot
 from tfdist.core.spaces import Spaces
-from tfdist.offline.datasets import count_decisions, read_rows, spaces_of
+from tfdist.offline.datasets import count_decisions, lacks_usual_columns, read_rows, spaces_of, with_columns_of
 from tfdist.offline.fingerprint import Fingerprint
 from tfdist.offline.rows import Rows, Spool, as_experience, parts, row_type
 from tfdist.policy.mapping import PolicyMapping
@@ -39,6 +39,7 @@ class DataSource(Source):
 
     @staticmethod
     def with_defaults(config: Config) -> Config:
+        config = _with_columns_of_warm_start(config)
         evaluation = EvaluationSettings() if config.evaluation is None and config.env else config.evaluation
         steps = config.steps or max(DEFAULT_STEPS, _steps_to_use_all_data(config))
         return config.model_copy(update={"steps": steps, "evaluation": evaluation})
@@ -145,10 +146,21 @@ def stored_pieces(
     config: Config, spaces: Spaces, log: logging.Logger, fingerprint: Fingerprint | None = None
 ) -> Iterator[Experience]:
     """Yields all of a config's data in order, as `Experience` batches of shape `[T, 1]`, and logs a summary."""
+    config = _with_columns_of_warm_start(config)
     for rows in _read(config, spaces, log, list(_about_warm_start(config).get("data_features", ()))):
         if fingerprint:
             fingerprint.add(rows)
         yield as_experience(rows[:, None], spaces)
+
+
+def _with_columns_of_warm_start(config: Config) -> Config:
+    """Returns the config with the `data.columns` of its warm start's run, if it names none and its table needs them."""
+    data = config.data
+    assert data
+    stored = (_about_warm_start(config).get("settings") or {}).get("data")
+    if data.columns or not stored or not lacks_usual_columns(data, needs_rewards=config.algorithm.name != "bc"):
+        return config
+    return config.model_copy(update={"data": with_columns_of(data, DataSettings.model_validate(stored))})
 
 
 def _about_warm_start(config: Config) -> Mapping[str, Any]:
