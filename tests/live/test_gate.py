@@ -118,6 +118,30 @@ def test_a_better_candidate_is_promoted_even_with_rewards_missing():
     assert has_promoted(Simulation(0).run(reward, has_promoted, 20_000))
 
 
+def warm_started(seed):
+    simulation = Simulation(seed)
+    simulation.gate = Gate(DeploymentSettings(), GateState(), has_warm_start=True)
+    return simulation
+
+
+def test_a_warm_start_that_is_a_little_better_gets_the_time_to_show_it():
+    def reward(who, generator):
+        return generator.gauss(0.3 * (who == "candidate"), 1)
+
+    first_verdicts = [warm_started(seed).run(reward, lambda s: s.verdicts).verdicts[0] for seed in range(10)]
+    assert first_verdicts.count("promoted") >= 8
+
+
+@pytest.mark.parametrize(("candidates_reward", "decisions"), [(0.0, [100, 200]), (1.0, [4000, 4240])])
+def test_a_warm_start_that_is_no_better_makes_way(candidates_reward, decisions):
+    def reward(who, _):
+        return candidates_reward if who == "candidate" else 1.0
+
+    simulation = warm_started(0)
+    assert simulation.run(reward, lambda s: s.verdicts).decisions == decisions[0]
+    assert simulation.run(reward, lambda s: len(s.verdicts) == 2).decisions == decisions[1]
+
+
 def test_the_same_reward_for_all_promotes_nothing():
     assert set(Simulation(0).run(lambda *_: 0.1, has_promoted, 4000).verdicts) == {"rejected"}
 
@@ -206,7 +230,8 @@ def test_a_candidate_whose_answers_go_missing_is_not_promoted_for_those_that_com
     ("candidates_reward", "reason"),
     [
         (-1.0, r"over 5 comparisons, its reward was 2 below the incumbent's$"),
-        (1.0, r"over 11 comparisons, its reward was only 0 above the incumbent's$"),
+        (-2409.0, r"its reward was 2,410 below the incumbent's$"),
+        (1.0, r"over 11 comparisons, its reward was 0 above the incumbent's, which could be chance$"),
         (None, r"1 below the incumbent's, with each missing reward taken as the worst; 5 of its rewards never came$"),
     ],
 )

@@ -11,10 +11,13 @@ import numpy as np
 from tfdist.config.data import DeploymentSettings
 from tfdist.core.gate_state import FALLBACK, Coverage, Evidence, GateState, both_readings
 from tfdist.live.gate.messages import SILENT_SECONDS, Comparison, TrafficPlan
+from tfdist.reporting.progress import amount
 
 Verdict = Literal["promoted", "rejected", "withdrawn", "withdrawn in long runs"]
 
 _LEAST_COMPARISONS = 10
+_LEAST_COMPARISONS_OF_A_WARM_START = 200
+"""A warm start is tried only once, and the versions that follow it may be worse for a long time."""
 _LOG_WEALTH_TO_WITHDRAW = math.log(200)
 _RUN_UNITS = (100, 400, 1600, 6400)
 """How many decisions, episodes or time blocks a policy serves in a row, in each successive test after promotion."""
@@ -49,8 +52,10 @@ class Check:
 class Gate:
     """Judges the agents' A/B test results, and decides which policy serves most traffic and which is tested next."""
 
-    def __init__(self, settings: DeploymentSettings, state: GateState) -> None:
+    def __init__(self, settings: DeploymentSettings, state: GateState, has_warm_start: bool = False) -> None:
+        """`has_warm_start` says that the first candidate was trained in an earlier run."""
         self.state = state
+        self._has_warm_start = has_warm_start
         self._settings = settings
         self._checks = CheckSchedule()
         self._candidates_missing_rewards = 0
@@ -178,19 +183,25 @@ class Gate:
             state.promotions += 1
             self._replace_incumbent(state.candidate)
             return "promoted"
-        # Later candidates get longer, since what is left to gain is smaller.
-        if score < -2 or (score < 1 and state.for_candidate[0].count >= _LEAST_COMPARISONS + state.candidates):
+        if score < -2 or (score < 1 and state.for_candidate[0].count >= self._least_comparisons):
             state.candidate = None
             return "rejected"
         return None
+
+    @property
+    def _least_comparisons(self) -> int:
+        """The number of comparisons that the policy under test gets to take the lead, unless it is clearly worse."""
+        if self._has_warm_start and self.state.candidates == 1:
+            return _LEAST_COMPARISONS_OF_A_WARM_START
+        return _LEAST_COMPARISONS + self.state.candidates  # what is left to gain becomes smaller
 
     def describe_rejection(self) -> str:
         """Returns a phrase for the log that says why the policy under test has just been rejected."""
         as_worst, as_best = self.state.for_candidate
         evidence = min(as_worst, as_best, key=lambda reading: reading.standard_score)
         gain = evidence.total / evidence.count
-        result = f"{-gain:.3g} below" if gain < 0 else f"only {gain:.3g} above"
-        reason = f"over {evidence.count:,} comparisons, its reward was {result} the incumbent's"
+        side = "below the incumbent's" if gain < 0 else "above the incumbent's, which could be chance"
+        reason = f"over {evidence.count:,} comparisons, its reward was {amount(abs(gain))} {side}"
         if as_worst.total != as_best.total:
             reason += f", with each missing reward taken as the {'worst' if evidence is as_worst else 'best'}"
         if self._candidates_missing_rewards:

@@ -13,6 +13,7 @@ from tfdist.core.gate_state import FALLBACK, Coverage
 from tfdist.core.snapshot import Snapshot
 from tfdist.live.gate.gate import BlockMerger, Gate, Verdict
 from tfdist.live.gate.messages import LEARNER, Comparison, TrafficPlan
+from tfdist.reporting.progress import amount
 from tfdist.store.served import GateFiles, Pins, StoredGate
 
 _SAVING_SECONDS = 5.0
@@ -38,6 +39,7 @@ class Deployment:
         on_policy: bool,
         files: GateFiles | None,
         log: logging.Logger,
+        has_warm_start: bool = False,
     ) -> None:
         """Loads the stored test state. With no `settings`, policies are tested only on agents with a fallback."""
         self.pins = pins
@@ -50,7 +52,7 @@ class Deployment:
         stored, self._snapshots = files.read(log.warning) if files else (None, {})
         self._has_gate = stored is not None
         self._stored = stored or StoredGate()
-        self._gate = Gate(settings or DeploymentSettings(), self._stored.state)
+        self._gate = Gate(settings or DeploymentSettings(), self._stored.state, has_warm_start)
         self._blocks = BlockMerger()
         self._seed = secrets.randbits(63)
         self._lock = threading.Lock()
@@ -131,7 +133,7 @@ class Deployment:
             evidence = state.for_candidate[0]
             self._log.info(
                 f"The gate has promoted version {self._promoted_version}: over {evidence.count:,} comparisons, its "
-                f"reward was {evidence.total / evidence.count:.3g} above the incumbent's."
+                f"reward was {amount(evidence.total / evidence.count)} above the incumbent's."
             )
         elif verdict == "rejected":
             assert state.last_candidate

@@ -86,7 +86,7 @@ class AgentSource(Source):
         about = run.store.about if run.store else {}
         pins = Pins(program, run.snapshot, folder, about, self._log.warning)
         files = GateFiles(folder, program, about, run.snapshot.version) if folder else None
-        return Deployment(settings, pins, run.on_policy, files, self._log)
+        return Deployment(settings, pins, run.on_policy, files, self._log, has_warm_start=bool(self._config.warm_start))
 
     def state(self) -> dict[str, Any]:
         assert self._agents
