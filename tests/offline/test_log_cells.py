@@ -1,6 +1,5 @@
 """A log's cells are read as the numbers, times, categories and actions that they spell, or refused with the fix."""
 
-import json
 from datetime import datetime, timezone
 from decimal import Decimal
 
@@ -8,31 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from gymnasium.spaces import Discrete
-from logs import read, saved, spaces_in
+from logs import HEADER, observations, read, refused, saved, spaces_in, written
 
-import tfdist
 from tfdist.config.data import DataSettings
 from tfdist.offline.datasets import read_rows
-
-HEADER = "observation,action,reward\n"
-
-
-def observations(rows):
-    return rows["frame0"].ravel().tolist()
-
-
-def refused(said):
-    return pytest.raises(tfdist.ConfigError, match=said)
-
-
-def written(table, path):
-    if path.suffix == ".jsonl":
-        path.write_text("".join(json.dumps(row, default=str) + "\n" for row in table.to_dict("records")))
-    elif path.suffix == ".json":
-        table.to_json(path, orient="records", date_format="iso", indent=2)
-    else:
-        getattr(table, f"to_{path.suffix[1:]}")(path)
-    return path
 
 
 @pytest.mark.parametrize("separator", ";\t")

@@ -1,38 +1,17 @@
 """Each column of a log gets its role, and features, next observations and streams are matched across files."""
 
 import io
-import json
 
 import numpy as np
 import pandas as pd
 import pytest
-from logs import read, saved, spaces_in
+from logs import HEADER, observations, read, refused, saved, spaces_in, written
 
-import tfdist
 from tfdist.config.data import DataSettings
 from tfdist.offline.datasets import read_rows, with_columns_of
 
-HEADER = "observation,action,reward\n"
 SALES = "city,size,promo,p,profit\n1,20,0,0.5,3\n2,30,1,0.5,4\n"
 SALES_COLUMNS = {"observation": ["city", "size"], "action": "promo", "reward": "profit", "probability": "p"}
-
-
-def observations(rows):
-    return rows["frame0"].ravel().tolist()
-
-
-def refused(said):
-    return pytest.raises(tfdist.ConfigError, match=said)
-
-
-def written(table, path):
-    if path.suffix == ".jsonl":
-        path.write_text("".join(json.dumps(row, default=str) + "\n" for row in table.to_dict("records")))
-    elif path.suffix == ".json":
-        table.to_json(path, orient="records", date_format="iso", indent=2)
-    else:
-        getattr(table, f"to_{path.suffix[1:]}")(path)
-    return path
 
 
 @pytest.mark.parametrize("name", ["done", "terminals", "Is Terminal", "dones"])

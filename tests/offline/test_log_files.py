@@ -3,7 +3,6 @@
 import bz2
 import gzip
 import io
-import json
 import lzma
 import tracemalloc
 import zipfile
@@ -13,32 +12,12 @@ import pandas as pd
 import pyarrow
 import pyarrow.parquet
 import pytest
-from logs import SHOP_COLUMNS, read, saved, shop_log, spaces_in
+from logs import HEADER, SHOP_COLUMNS, observations, read, refused, saved, shop_log, spaces_in, written
 
-import tfdist
 from tfdist.config.data import DataSettings
 from tfdist.offline.datasets import read_rows
 
-HEADER = "observation,action,reward\n"
 PLAIN = HEADER + "7,0,2\n8,1,3\n"
-
-
-def observations(rows):
-    return rows["frame0"].ravel().tolist()
-
-
-def refused(said):
-    return pytest.raises(tfdist.ConfigError, match=said)
-
-
-def written(table, path):
-    if path.suffix == ".jsonl":
-        path.write_text("".join(json.dumps(row, default=str) + "\n" for row in table.to_dict("records")))
-    elif path.suffix == ".json":
-        table.to_json(path, orient="records", date_format="iso", indent=2)
-    else:
-        getattr(table, f"to_{path.suffix[1:]}")(path)
-    return path
 
 
 def test_the_first_name_of_a_numpy_header_is_a_feature(tmp_path):

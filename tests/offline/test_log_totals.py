@@ -1,17 +1,12 @@
 """A spreadsheet's totals and subtotals are left out, and rows that only look like them are kept."""
 
 import pytest
-from logs import read, saved, spaces_in
+from logs import HEADER, observations, read, saved, spaces_in
 
 from tfdist.config.data import DataSettings
 from tfdist.offline.datasets import count_decisions
 
-HEADER = "observation,action,reward\n"
 DAYS = "day,observation,action,reward\nMon,1,0,4\nTue,2,1,8\n"
-
-
-def observations(rows):
-    return rows["frame0"].ravel().tolist()
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,16 @@
 """Writes small logs, and reads them as a run would."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
 
+import tfdist
 from tfdist.config.data import DataSettings
 from tfdist.offline.datasets import read_rows, spaces_of
 
+HEADER = "observation,action,reward\n"
 SHOP_COLUMNS = {"observation": ["Device", "Basket (€)", "time"], "action": "offer", "cost": "loss", "probability": "p"}
 
 
@@ -24,6 +28,24 @@ def spaces_in(path, **settings):
 def read(path, spaces=None, warn=pytest.fail, **settings):
     spaces = spaces or spaces_in(path, **settings)
     return np.concatenate(list(read_rows(DataSettings(path=path, **settings), spaces, True, warn)))
+
+
+def observations(rows):
+    return rows["frame0"].ravel().tolist()
+
+
+def refused(said):
+    return pytest.raises(tfdist.ConfigError, match=said)
+
+
+def written(table, path):
+    if path.suffix == ".jsonl":
+        path.write_text("".join(json.dumps(row, default=str) + "\n" for row in table.to_dict("records")))
+    elif path.suffix == ".json":
+        table.to_json(path, orient="records", date_format="iso", indent=2)
+    else:
+        getattr(table, f"to_{path.suffix[1:]}")(path)
+    return path
 
 
 def best_offers(table):

@@ -273,9 +273,8 @@ def _try_model(config: Config, mapping: PolicyMapping, frames: Mapping[str, list
         program, weights = programs.one(name, snapshot)
         whose = f" ({name})" * (len(mapping.policies) > 1)
         count = sum(array.size for array in weights.weights)
-        log.info(
-            f"Model for {algorithm.settings.name}{whose}: {count:,} weights; workers act through {program.engine}."
-        )
+        engine = f"; workers act through {program.engine}" if config.source.has_envs else ""
+        log.info(f"Model for {algorithm.settings.name}{whose}: {count:,} weights{engine}.")
         if frame := by_policy.get(name):
             _try_acting(program, weights, frame)
 
