@@ -93,6 +93,7 @@ class ModelCaller:
     """Calls any kind of model as `(observations, state, training)`, and passes on the arguments that it takes."""
 
     def __init__(self, model: Model, observation_space: Space) -> None:
+        self._may_await_restore = isinstance(model, keras.Layer)
         self._is_keras = hasattr(model, "call")
         self._model = model if self._is_keras else with_autograph(model.__call__)
         parameters = inspect.signature(model.call if self._is_keras else model.__call__).parameters
@@ -113,6 +114,9 @@ class ModelCaller:
             inputs = _as_inputs(self._inputs, observations)
             options |= {"state": state} if self.state_size else {}
         with contextlib.nullcontext() if training else _without_cell_dropout(self._model):
+            if self._may_await_restore:
+                self._may_await_restore = False
+                _build_then_restore(self._model, lambda: self._model(inputs, **options))
             return self._model(inputs, **options)
 
 
@@ -162,6 +166,29 @@ def _with_state(inputs: Nest, position: int | str, observations: Nest, state: tf
     arranged = [_as_inputs(inputs[1 - position], observations)] if len(inputs) == 2 else list(observations)
     arranged.insert(position, state)
     return arranged
+
+
+def _build_then_restore(model: Model, call: Callable[[], object]) -> None:
+    """If a `tf.train.Checkpoint` has values for a model's unbuilt layers, builds those with `call` and restores them.
+
+    TensorFlow restores each variable as it is made, which fails while Keras 3 builds a subclassed model. Keras hides
+    that error and builds again, so one variable is not restored, and `model.save` writes a file that loads no weights.
+    """
+    layers = layers_of(model)
+    held = [(layer, dict(values)) for layer in layers if (values := getattr(layer, "_deferred_dependencies", None))]
+    if not held:
+        return
+    for layer, _ in held:
+        layer._deferred_dependencies.clear()
+    call()
+    for layer, values in held:
+        layer._deferred_dependencies.update(values)
+        for name in values:
+            if (part := layer._lookup_dependency(name)) is not None:
+                layer._handle_deferred_dependencies(name, part)
+    for layer in layers_of(model):
+        if hasattr(layer, "adapt_mean"):  # a `Normalization` layer computes with copies of its variables
+            layer.finalize_state()
 
 
 @contextlib.contextmanager
@@ -272,6 +299,8 @@ def find_output(outputs: Nest, leaf: Leaf, key: str, *, may_be_unnamed: bool = F
     With `path` as that part's keys in the action space, the output may be at `outputs[key][path]` or
     `outputs[path][key]`. If `may_be_unnamed` is true, it may also be at `outputs[path]`.
     """
+    if is_actor_and_critic(outputs, leaf):
+        outputs = {"logits": outputs[0]}
     for path in ((key, *leaf.path), (*leaf.path, key), *([leaf.path] if may_be_unnamed else [])):
         found: Nest = outputs
         for step in path:
@@ -286,6 +315,18 @@ def find_output(outputs: Nest, leaf: Leaf, key: str, *, may_be_unnamed: bool = F
             if widths == [(count,) for count in leaf.choices]:
                 return ops_for(found).concat(list(found), -1)
     return None
+
+
+def is_actor_and_critic(outputs: Nest, leaf: Leaf) -> bool:
+    """Returns True if a model's outputs are the pair `(logits, value)`. `leaf` is any part of the action.
+
+    A pair means something else for a nested action, which has an output for each part, and for a Box, where the
+    second may be a spread.
+    """
+    if leaf.path or isinstance(leaf.space, Box) or not isinstance(outputs, list | tuple):
+        return False
+    widths = [tf.TensorShape(getattr(output, "shape", None))[1:].num_elements() for output in outputs]
+    return widths == [sum(leaf.choices) or leaf.size, 1]
 
 
 def name_outputs(
