@@ -33,7 +33,7 @@ def _state(name: str, value: Any) -> Mapping[str, np.ndarray]:
         return {"array": value}
     if isinstance(value, np.random.Generator):
         value = value.bit_generator.state
-    if (variables := _variables(value)) is not None:
+    if (variables := variables_of(value)) is not None:
         return {str(position): np.asarray(variable.numpy()) for position, variable in enumerate(variables)}
     try:
         if isinstance(value, MutableMapping | list):
@@ -48,7 +48,7 @@ def _state(name: str, value: Any) -> Mapping[str, np.ndarray]:
 
 
 def has_variables(value: object) -> bool:
-    return not hasattr(value, "load_state") and (is_object_graph(value) or _variables(value) is not None)
+    return not hasattr(value, "load_state") and (is_object_graph(value) or variables_of(value) is not None)
 
 
 def require_finite(state: Mapping[str, np.ndarray]) -> None:
@@ -59,7 +59,8 @@ def require_finite(state: Mapping[str, np.ndarray]) -> None:
             raise TfdistError(f"{name} holds NaN or infinity, so no checkpoint was written; the last one stands")
 
 
-def _variables(value: Any) -> list[Variable] | None:
+def variables_of(value: Any) -> list[Variable] | None:
+    """Returns the variables of a model or an optimizer, a variable in a list, or None for any other object."""
     if hasattr(value, "assign") and hasattr(value, "numpy"):
         return [value]
     variables = getattr(value, "variables", None)
@@ -81,16 +82,20 @@ def restore(tracked: Mapping[str, Any], state: Mapping[str, np.ndarray], trainab
         elif isinstance(value, np.ndarray):
             _check_shapes(name, [value], list(own.values()), "directory")
             value[...] = own["array"]
-        elif (variables := _variables(value)) is not None:
+        elif (variables := variables_of(value)) is not None:
             if len(variables) < len(own) and hasattr(value, "apply_gradients"):
-                from tfdist.policy.user_models import scope_of
-
-                with scope_of(value):
-                    value.build(list(trainable))
-            assign(name, _variables(value) or [], list(own.values()))
+                build_optimizer(value, trainable)
+            assign(name, variables_of(value) or [], list(own.values()))
             refresh_layers(value)
         else:
             _restore_data(value, tagged.loads(own["data"].tobytes().decode()))
+
+
+def build_optimizer(optimizer: Any, variables: Sequence[Variable]) -> None:
+    from tfdist.policy.user_models import scope_of
+
+    with scope_of(optimizer):
+        optimizer.build(list(variables))
 
 
 def _restore_parts(name: str, root: object, state: Mapping[str, np.ndarray], trainable: Sequence[Variable]) -> None:

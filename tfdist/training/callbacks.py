@@ -87,7 +87,14 @@ class Callbacks:
 
 
 def as_numbers(what: str, values: Mapping[str, Any]) -> dict[str, float]:
-    try:
-        return {str(name): float(value) for name, value in values.items()}
-    except (TypeError, ValueError, AttributeError):
-        raise ConfigError(f"{what}: expected names with single numbers, but got {values!r:.200}") from None
+    """Returns each value as a float. A value may be an array, a tensor or a variable that holds one number."""
+    expected = f"{what}: expected names with single numbers"
+    if not hasattr(values, "items"):
+        raise ConfigError(f"{expected}, but got {values!r:.200}")
+    numbers = {}
+    for name, value in values.items():
+        try:
+            numbers[str(name)] = float(np.asarray(value).item())
+        except (TypeError, ValueError):
+            raise ConfigError(f"{expected}, but {name!r} is {value!r:.200}") from None
+    return numbers

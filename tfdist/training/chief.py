@@ -117,6 +117,14 @@ class Chief:
         if self._has_unpublished_restore and not self._run.is_closed:
             self.publish()
 
+    def _before_sampling(self) -> None:
+        """Publishes any weights that the loop has loaded, and counts its request."""
+        self._run.controls.refuse_if_closed()
+        if self._has_unpublished_restore or self._learner.has_new_first_weights():
+            self._note_restore()
+            self.publish()
+        self._learner.note_request()
+
     @without_autograph
     def variables_of(self, policy: str) -> list[keras.Variable]:
         """Returns the trainable variables of the policy with this name."""
@@ -202,9 +210,10 @@ class Chief:
         if steps is None:
             total = self._run.config.steps
             return self._batches(request, None if total is None else total - self.steps)
-        restored = min(self._restored_steps, _count("steps", steps))
+        steps = max(_whole_number("steps", steps), 0)
+        restored = min(self._restored_steps, steps)
         self._restored_steps -= restored
-        return self._batches(request, int(steps) - restored)
+        return self._batches(request, steps - restored)
 
     def _unrolls(self, batch_steps: int | None, unroll_steps: int | None) -> BatchRequest:
         settings = self._run.config.algorithm
@@ -225,7 +234,7 @@ class Chief:
     def _next_batch(self, request: BatchRequest, wanted: int | None) -> Batch | None:
         """Waits for a batch, and returns it, or None if the run has been asked to stop."""
         with self._lock, debugger_quit_as_ctrl_c():
-            self._publish_restored()
+            self._before_sampling()
             if not self._run.may_go_on():
                 return None
             batch = self._run.next_batch(request, None if wanted is None else self.steps + wanted)
@@ -291,7 +300,7 @@ class Chief:
             )
         _refuse_in_a_graph("gradients" if request.function else "episodes")
         with self._lock, debugger_quit_as_ctrl_c():
-            self._publish_restored()
+            self._before_sampling()
             self._run.may_go_on()
             batch = self._run.next_batch(dataclasses.replace(request, lock_step=True))
         if capped := int(sum(chunk.sums.total("capped_episodes") for chunk in batch.chunks)):
@@ -399,9 +408,18 @@ def _episodes(count: int, reset_options: ResetOptions | Sequence[ResetOptions]) 
 def _count(name: str, value: Any, default: int = 0, limit: int = 2**62) -> int:
     if value is None and default:
         return default
-    is_number = isinstance(value, int | float | np.integer) and not isinstance(value, bool)
-    if not (is_number and 0 < value < 2**62 and value == int(value)):
-        raise ConfigError(f"{name}: expected a whole number above 0, but got {value!r}")
-    if value > limit:
-        raise ConfigError(f"{name}: {value:,.0f} is over the limit of {limit:,}; lower it")
-    return int(value)
+    count = _whole_number(name, value)
+    if count <= 0:
+        raise ConfigError(f"{name}: expected a whole number above 0, but got {count}")
+    if count > limit:
+        raise ConfigError(f"{name}: {count:,} is over the limit of {limit:,}; lower it")
+    return count
+
+
+def _whole_number(name: str, value: Any) -> int:
+    """Returns a whole number as an int. It may be given as a float, or in an array, a tensor or a variable."""
+    number = np.asarray(value).tolist() if hasattr(value, "dtype") else value
+    is_number = isinstance(number, int | float) and not isinstance(number, bool)
+    if not (is_number and abs(number) < 2**62 and number == int(number)):
+        raise ConfigError(f"{name}: expected a whole number, but got {value!r:.200}")
+    return int(number)

@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tfdist.config.schema import Config
 from tfdist.config.sections import ModelSettings
 from tfdist.core.errors import ConfigError, Warn
@@ -13,15 +15,17 @@ from tfdist.core.experience import Experience, weighted_mean
 from tfdist.core.snapshot import Snapshot
 from tfdist.policy.blueprint import Blueprint
 from tfdist.policy.mapping import PolicyMapping
+from tfdist.store.trained_variables import TrainedVariables
 from tfdist.training.learner import Learner, build_for_each_policy
 from tfdist.training.other_runs import frozen_policies
 from tfdist.training.starting_point import StartingPoint
 
 if TYPE_CHECKING:
     import keras
-    import numpy as np
 
     from tfdist.policy.network import Network
+
+_REQUESTS_BETWEEN_CHECKS = 10
 
 
 class OwnLoopLearner(Learner):
@@ -50,6 +54,9 @@ class OwnLoopLearner(Learner):
         networks = build_for_each_policy(config, mapping, start.network_revision, build, warn)
         frozen = frozen_policies(config, mapping, start.resumed, warn)
         is_shadow = config.deployment and config.deployment.mode == "shadow"  # then no version samples anything
+        if tracked:
+            variables = [variable for network in networks.values() for variable in network.variables]
+            tracked = {"tfdist.trained_variables": TrainedVariables(tracked, variables), **tracked}
         super().__init__(mapping, networks, frozen, tracked, not is_shadow)
         self._learning = {
             name: network.normalizer
@@ -58,6 +65,10 @@ class OwnLoopLearner(Learner):
         }
         self._whole_models: dict[Network, keras.Model] = {}
         self._noted: dict[str, tuple[int, list[np.ndarray]]] = {}
+        self._warn = warn
+        self._requests = 0
+        self._first_spreads: list[list[float]] = []
+        self._has_checked_habits = False
 
     def first_version(self, session: str, version: int) -> Snapshot:
         from tfdist.policy.network import default_model_with_normalizer
@@ -68,7 +79,44 @@ class OwnLoopLearner(Learner):
             for name, network in self.networks.items()
             if network.normalizer.variables and network.is_default and name not in self._learning
         }
+        self._first_version = version
         return super().first_version(session, version)
+
+    def _added_spreads(self) -> list[list[float]]:
+        """Returns the values of each `log_std` that tfdist has added to a user's model."""
+        return [
+            variable.numpy().tolist()
+            for network in self.networks.values()
+            if not network.is_default
+            for variable in network.trainable_variables[len(network.model.trainable_variables) :]
+        ]
+
+    def has_new_first_weights(self) -> bool:
+        """Returns True if the loop has yet to sample or publish, and has changed the weights, as by loading its own."""
+        is_at_start = not self._requests and self.snapshot.version == self._first_version
+        return is_at_start and self.has_unpublished_changes()
+
+    def note_request(self) -> None:
+        """Counts a request for experience, and warns once if the loop's updates seem to miss the workers or a part."""
+        if not self._requests:
+            self._first_version = self.snapshot.version
+            self._first_spreads = self._added_spreads()
+        self._requests += 1
+        if self._has_checked_habits or self._requests % _REQUESTS_BETWEEN_CHECKS:
+            return
+        if self.snapshot.version > self._first_version:
+            self._has_checked_habits = True
+            if self._first_spreads and self._added_spreads() == self._first_spreads:
+                self._warn(
+                    "the spread of the Box actions is not being trained. tfdist has added it as log_std, which is in "
+                    "chief.trainable_variables and not in the model's. Train those, or have the model return `log_std`."
+                )
+        elif self.has_unpublished_changes():
+            self._has_checked_habits = True
+            self._warn(
+                "the model has changed, but the workers still act with its first weights. Call chief.publish() after "
+                "each update."
+            )
 
     def model_of(self, network: Network) -> keras.Model:
         """Returns a network's Keras model, which takes raw observations unless the user asked for a normaliser."""
