@@ -2,6 +2,7 @@
 
 import random
 import time
+import warnings
 from functools import partial
 
 import gymnasium
@@ -20,6 +21,7 @@ from tfdist.tools.env_probe import gather_evidence
 from tfdist.tools.regression import correlations, fit
 
 CART, SWING, LAKE = "CartPole-v1", "Pendulum-v1", "FrozenLake-v1"
+WITH_TIME = [{"name": "TimeLimit", "kwargs": {"max_episode_steps": 19}}, "TimeAwareObservation"]
 
 
 def make(name, **kwargs):
@@ -116,6 +118,24 @@ class Cooling(Walk):
         return super().step(action)
 
 
+class Scheduled(Walk):
+    """A `Walk` whose goal follows `goals`, one for each step. Its episodes terminate when they run out."""
+
+    def __init__(self, goals=(-0.5,) * 10 + (0.5,) * 10):
+        super().__init__()
+        self.goals = goals
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state[1] = self.goals[0]
+        return self.state.copy(), {}
+
+    def step(self, action):
+        self.state[1] = self.goals[self.steps + 1]
+        observation, reward, *_ = super().step(action)
+        return observation, reward, self.steps == len(self.goals) - 1, False, {}
+
+
 MISTAKES = {
     "no reward": (lambda: paying(SWING, lambda _: 0.0), "reward was always 0"),
     "a cost for staying alive": (lambda: paying(CART, lambda r: -r), "pays for ending early"),
@@ -138,6 +158,7 @@ MISTAKES = {
     ),
     "a hidden goal": (lambda: Walk(shows_goal=False), "may depend on a hidden state"),
     "hidden velocities": (lambda: seeing(CART, lambda o: o[::2], 2), "velocity or another state may be hidden"),
+    "a schedule with no clock": (Scheduled, "observation[1] changed at step 10 of every episode"),
     "a stuck sensor": (lambda: seeing(CART, lambda o: o * [1, 1, 0, 1]), "observation[2] never changed"),
     "a copied feature": (lambda: seeing(CART, lambda o: o[[0, 1, 2, 2]]), "[3] always equalled observation[2]"),
     "degrees for radians": (lambda: seeing(CART, lambda o: o * [1, 1, 57, 1]), "observation[2] went outside"),
@@ -202,6 +223,8 @@ def test_a_note_points_to_the_mistake(mistake):
         (Walk, {}, ["observation[1] changed only at a reset."]),
         (WalkToAGoal, {}, []),
         (Cooling, {}, []),
+        (Scheduled, {"env_wrappers": WITH_TIME}, []),
+        (lambda: Scheduled((-0.5, 0.5) * 10), {}, ["Every episode terminated at step 19."]),
     ],
 )
 def test_a_sound_env_gets_only_the_notes_that_are_true_of_it(env, settings, expected):
@@ -289,6 +312,11 @@ def test_the_description_gives_what_was_seen():
     ]
 
 
+def test_a_narrow_range_far_from_zero_gets_the_digits_that_show_it():
+    play = played(lambda: seeing(SWING, lambda o: np.sign(o[:2]) * [0.2, 0.002] + [300.2, 1.002], 2))
+    assert describe_play(play)[2] == "observation: [0] 300 to 300.4, [1] 1 to 1.004"
+
+
 def test_a_slow_env_gets_few_steps_from_which_nothing_is_concluded(monkeypatch):
     monkeypatch.setattr("tfdist.tools.env_probe._RANDOM_SECONDS", 0.2)
     monkeypatch.setattr("tfdist.tools.env_probe._REPLAY_SECONDS", 0.2)
@@ -323,6 +351,23 @@ def test_check_passes_an_env_that_only_has_notes(check):
 def test_check_describes_an_evaluation_env_that_differs(check):
     said = check(lambda: Walk(), evaluation={"env": lambda: Walk(goes_home=False)})
     assert "may leave state behind" in said.partition("Evaluation env")[2]
+
+
+def test_check_refuses_a_gpu_that_training_would_not_find(check, tf):
+    if tf.config.get_visible_devices("GPU"):
+        pytest.skip("needs a machine with no GPU")
+    with pytest.raises(tfdist.ConfigError, match="device=gpu, but TensorFlow finds none"):
+        check(CART, device="gpu")
+
+
+def test_check_shows_a_warning_once_though_each_process_gives_it(capfd):
+    def make_and_warn():
+        warnings.warn("the solver is old", stacklevel=1)
+        return gymnasium.make(CART)
+
+    settings = {"start_method": "exec", "inference": "tensorflow", "model": {"hidden": [2]}}
+    tfdist.check(env=make_and_warn, workers=1, envs=1, **settings)
+    assert capfd.readouterr().err.count("UserWarning: the solver is old") == 1
 
 
 def test_a_regression_explains_the_known_share_of_a_noisy_function():

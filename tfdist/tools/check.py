@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -40,6 +41,7 @@ from tfdist.sampling.hindsight import piece_steps
 from tfdist.sampling.sampler import SamplingOptions
 from tfdist.store.settings import load_run_config
 from tfdist.tools.env_trial import try_as_worker, try_in_process
+from tfdist.training.devices import choose_device
 from tfdist.training.imitation import refuse_memory
 from tfdist.training.learner import AlgorithmLearner
 from tfdist.training.other_runs import frozen_policies, opponent_files
@@ -109,6 +111,8 @@ def check_config(config: Config) -> None:
     with found.noting(), contextlib.suppress(_NoEnv):
         mapping = _find_policies(config, found, log)
         with found.noting():
+            log.info(choose_device(config))
+        with found.noting():
             _try_evaluation_and_data(config, mapping, found.spaces.get("evaluator"), log)
         with found.noting():
             _try_rule(config, mapping, found.first_frames)
@@ -175,7 +179,7 @@ def _try_envs(config: Config, placement: Placement, found: _Findings, interrupts
         with contextlib.closing(calls):
             with interrupts.deferred():  # an import may swallow the exception that a signal raises
                 import_tensorflow()  # while the supervisor does the same
-            results = dict(calls)
+            results = dict(_showing_warnings(calls))
     failed_jobs: set[str] = set()
     for name, job in jobs.items():
         result = results[name]
@@ -199,6 +203,16 @@ def _try_envs(config: Config, placement: Placement, found: _Findings, interrupts
             refuse_unlike(found.spaces[job], spaces)
         for warning in result["warnings"]:
             say_once(f"  Warning: {warning}")
+
+
+def _showing_warnings(calls: IsolatedCalls) -> Iterator[tuple[str, Any]]:
+    """Yields each task's name and result, and prints each distinct Python warning that the tasks send."""
+    show_once = functools.cache(sys.stderr.write)
+    for name, sent in calls:
+        if isinstance(sent, str):
+            show_once(sent)
+        else:
+            yield name, sent
 
 
 def _result_or_error(work: Callable[..., Any]) -> Any:

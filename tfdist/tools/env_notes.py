@@ -5,6 +5,7 @@ Each note states something that was measured, and then what that may mean. Sound
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -25,6 +26,7 @@ _LEAST_EPISODES = 3
 _LEAST_STARTS_TO_FIT = 8
 _LONG_EPISODE = 1000
 _COST_NAMES = re.compile(r"cost|loss|error|dist|penalt|delay|latency", re.IGNORECASE)
+_ADD_THE_TIME = "add the time to the observation, as the wrappers TimeLimit and then TimeAwareObservation do"
 
 
 def notes_on(play: RandomPlay, is_game: bool) -> list[str]:
@@ -35,7 +37,7 @@ def notes_on(play: RandomPlay, is_game: bool) -> list[str]:
     finders += [_on_fixed_ending, _on_endless_episodes, _on_early_ending, _on_repeating]
     if not is_game:  # there, other agents act too, and an agent's episode is not the env's
         finders += [_on_starts, _on_truncation, _on_frozen_ends, _on_stale_observations, _on_scale_of_resets]
-        finders += [_on_effect_of_actions, _on_sign_of_reward, _on_size_of_reward, _on_hidden_state]
+        finders += [_on_effect_of_actions, _on_sign_of_reward, _on_size_of_reward, _on_hidden_state, _on_schedule]
     return [note for find in finders for note in find(play)]
 
 
@@ -163,6 +165,22 @@ def _on_hidden_state(play: RandomPlay) -> Iterator[str]:
 
 
 # Observations
+
+
+def _on_schedule(play: RandomPlay) -> Iterator[str]:
+    """Looks for a feature, such as a set point, that changes at a fixed step which no observation foretells."""
+    is_scheduled, course = play.schedule
+    if play.shows_time or not is_scheduled.any():
+        return
+    next_after: dict[bytes, np.ndarray] = {}
+    for step, (before, after) in enumerate(itertools.pairwise(np.where(is_scheduled, course, 0)), 1):
+        is_surprise = next_after.setdefault(before.tobytes(), after) != after
+        if (changed := is_surprise & (before != after)).any():
+            yield (
+                f"{play.names(changed)} changed at step {step:,} of every episode, but no feature shows the time. A "
+                f"policy cannot foresee that, and may credit its actions with the change. So {_ADD_THE_TIME}."
+            )
+            return
 
 
 def _on_dead_features(play: RandomPlay) -> Iterator[str]:
@@ -324,11 +342,11 @@ def _on_fixed_ending(play: RandomPlay) -> Iterator[str]:
         yield "Every episode ended after one step. That is right for a bandit; otherwise check the two flags of `step`."
     elif len(play.ended) > _LEAST_STEPS and play.lengths[1:].max() == 1:
         yield "Every episode but the first ended after one step. `reset` may leave a counter or a flag as it was."
-    elif is_usual and stands_out:
+    elif is_usual and stands_out and not play.shows_time:
         which = "Every episode" if count == len(play.ended) else f"No episode was longer than the {count:,} that"
         yield (
             f"{which} terminated at step {longest:,}. If that is a time limit, return it as `truncated` and not as "
-            "`terminated`, or put the time left in the observation."
+            f"`terminated`, or {_ADD_THE_TIME}."
         )
 
 

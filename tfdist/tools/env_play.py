@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
@@ -62,6 +63,26 @@ class RandomPlay:
 
     def names(self, flags: np.ndarray) -> str:
         return list_names(dict.fromkeys(np.array(self.features.names)[flags]), 4)
+
+    @cached_property
+    def schedule(self) -> tuple[np.ndarray, np.ndarray]:
+        """Flags the features that took the same course in every episode, and gives that course as `[step, feature]`.
+
+        The course goes as far as two episodes went.
+        """
+        *others, longest = (np.array(episode.observations) for episode in sorted(self.episodes, key=len))
+        course = longest[: len(others[-1]) if others else 1]
+        is_scheduled = self.is_plain & (np.ptp(course, axis=0) > 0)
+        for other in others:
+            is_scheduled &= (other == course[: len(other)]).all(0)
+        return is_scheduled, course
+
+    @property
+    def shows_time(self) -> bool:
+        """True if a feature is a clock: it rose at every step, or fell at every step, alike in every episode."""
+        is_scheduled, course = self.schedule
+        changes = np.diff(course[:, is_scheduled], axis=0)
+        return bool(((changes > 0).all(0) | (changes < 0).all(0)).any())
 
     @cached_property
     def inputs(self) -> np.ndarray | None:
@@ -154,11 +175,20 @@ def _ranges_by_place(places: Sequence[str], values: np.ndarray) -> Iterator[str]
 
 def describe_range(values: np.ndarray) -> str:
     low, high = values.min() + 0.0, values.max() + 0.0
-    return f"always {amount(low)}" if low == high else f"{amount(low)} to {amount(high)}"
+    return f"always {amount(low)}" if low == high else " to ".join(_amount_within(end, values) for end in (low, high))
+
+
+def _amount_within(number: float, values: np.ndarray) -> str:
+    """Formats a number with the digits that the range of `values` needs, which for 300.1 to 300.4 is one decimal."""
+    width = np.ptp(values)
+    if width >= min(abs(number) / 10, 10):
+        return amount(number)
+    decimals = 1 - math.floor(math.log10(width))
+    return f"{number:,.{decimals}f}".rstrip("0").rstrip(".")
 
 
 def _span(values: np.ndarray) -> str:
-    return describe_range(values) + (f", mean {amount(values.mean())}" if np.ptp(values) else "")
+    return describe_range(values) + (f", mean {_amount_within(values.mean(), values)}" if np.ptp(values) else "")
 
 
 def counted(count: int, noun: str) -> str:

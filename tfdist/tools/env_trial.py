@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import warnings as python_warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -36,7 +37,15 @@ def try_as_worker(
     process: SupervisorLink,
     cleanup: contextlib.ExitStack,
 ) -> Iterator[dict[str, Any]]:
-    """Makes one task's envs in a child process, steps them at random, and yields what was found."""
+    """Makes one task's envs in a child process, steps them at random, and yields what was found.
+
+    Each Python warning is sent to the parent as text, since every process would otherwise print the same ones.
+    """
+
+    def send_warning(message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: Any) -> None:
+        process.send(python_warnings.formatwarning(message, category, filename, lineno))
+
+    python_warnings.showwarning = send_warning  # type: ignore[assignment]
     warnings: list[str] = []
     worker = cleanup.enter_context(contextlib.closing(supervised_worker(process, packed, warnings.append)))
     worker.open(setup)
