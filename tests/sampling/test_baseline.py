@@ -54,11 +54,16 @@ def test_a_rule_gets_a_flag_for_each_item(rule):
 
 @pytest.mark.parametrize(
     ("rule", "said"),
-    [(lambda _: 7, "not legal there"), (lambda _: 8, "does not fit"), (lambda _: 1 / 0, "ZeroDivisionError")],
+    [
+        (lambda _: 7, "'offers'] has only [234] items"),
+        (lambda _, mask: mask.argmin(), "not legal there"),
+        (lambda _: 8, "does not fit"),
+        (lambda _: 1 / 0, "ZeroDivisionError"),
+    ],
 )
 def test_a_bad_rule_is_blamed(rule, said):
     with pytest.raises(ConfigError, match=f"(?s)^baseline: .*{said}"):
-        returns_by(rule, Offers, choose="offers")
+        returns_by(rule, lambda: Offers(masked=True), choose="offers")
 
 
 def test_random_episodes_do_not_depend_on_the_number_of_envs():

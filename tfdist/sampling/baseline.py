@@ -53,7 +53,8 @@ class RulePlayer:
         """Returns the rule's action for one observation, in the form that a policy samples."""
         spaces = self._spaces
         observation, mask = spaces.split([array.copy() for array in frame])
-        if items := spaces.observation.chosen_set:
+        items = spaces.observation.chosen_set
+        if items:
             mask = mask[frame[items.mask_position]]
         try:
             action = self._call(
@@ -65,6 +66,11 @@ class RulePlayer:
             sampled = spaces.as_sampled(action)
         except ValueError as error:
             raise ConfigError(f"baseline: {self._name} returned an action that does not fit: {error}") from None
+        if items and sampled[0] >= len(mask):
+            raise ConfigError(
+                f"baseline: {self._name} returned {action!r:.100}, but {items.whole.name} has only {len(mask)} items "
+                "there. Return the index of one of them."
+            )
         if spaces.masked and not spaces.allows(frame[-1], sampled):
             raise ConfigError(
                 f"baseline: {self._name} returned {action!r:.100}, which is not legal there. Give it a parameter "
