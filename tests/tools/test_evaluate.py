@@ -1,8 +1,11 @@
 """`tfdist evaluate` and `load_policy` on a stored policy, whose simulator misbehaves."""
 
 import json
+import random
 
 import gymnasium
+import imageio.v3 as imageio
+import numpy as np
 import pytest
 from gymnasium.wrappers import TransformReward
 from in_process import SMALL_ENGINE, Training
@@ -74,12 +77,53 @@ def test_sigterm_leaves_nothing_behind(run, words):
 
 
 @pytest.mark.parametrize("ending", ["mp4", "gif"])
-def test_a_film_runs_in_real_time(run, ending, capsys):
-    import imageio.v3 as imageio
-
+def test_a_film_runs_in_real_time(run, ending):
     assert main(["evaluate", str(run), "--episodes", "1", "--video", str(film := run / f"film.{ending}")]) == 0
     assert imageio.immeta(film)["duration"] == (4 if ending == "mp4" else 8 * 500)  # seconds, or milliseconds
-    assert "a video shows only the first of the 3 envs" in capsys.readouterr().err
+
+
+class Lottery(Puppet):
+    """Pays what it draws from Python's global generator, which it seeds itself, as some simulators do."""
+
+    def reset(self, *, seed=None, options=None):
+        random.seed(seed)
+        return super().reset(seed=seed, options=options)
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, random.random(), *rest
+
+    def render(self):
+        return np.full((16 + 16 * self.index, 16, 3), 100 + 100 * self.index, np.uint8)
+
+
+def lottery_return(folder, seed):
+    env = Lottery(folder, 0)
+    env.reset(seed=seed)
+    return sum(env.step(0)[1] for _ in range(env.length))
+
+
+def test_a_film_shows_each_listed_env_in_turn(run):
+    def needing_a_mode(folder, env_index, render_mode):
+        return Lottery(folder, env_index)
+
+    settings = {"env": [Lottery, needing_a_mode], "env_kwargs": {"folder": run}, "episodes": 3}
+    tfdist.evaluate(run, **settings, video=run / "film.mp4")
+    shades = [frame[16, 8, 0] for frame in imageio.imiter(run / "film.mp4")]
+    assert shades == pytest.approx([100] * 8 + [200] * 8 + [100] * 8, abs=10)
+
+
+def test_listed_envs_that_share_a_global_generator_play_the_episodes_of_their_seeds(run, capsys):
+    words = [f"env=[{__name__}:Lottery, {__name__}:Lottery]", f"env_kwargs.folder={run}", "baseline=false"]
+    assert main(["evaluate", str(run), *words, "--episodes", "3", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["returns"] == pytest.approx([lottery_return(run, seed) for seed in found["seeds"]])
+
+
+def test_it_says_how_sure_the_gain_over_the_baseline_is(run, capsys):
+    found = tfdist.evaluate(run, env=Lottery, env_kwargs={"folder": run}, baseline=lambda observation: 1)
+    assert found.standard_error > 0.1
+    assert "for its baseline on the same 10 episodes: 0 (95% interval 0 to 0)." in capsys.readouterr().err
 
 
 def test_from_python_it_takes_objects_where_the_command_takes_names(run, capsys):

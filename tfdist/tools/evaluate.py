@@ -9,9 +9,9 @@ import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,6 +35,7 @@ from tfdist.offline.estimate import estimate
 from tfdist.policy.policy import policy_fields
 from tfdist.policy.program import Programs
 from tfdist.reporting.log import RunLog
+from tfdist.reporting.verdict import Comparison
 from tfdist.sampling.array_sampler import ArraySampler
 from tfdist.sampling.evaluation import EvaluationProgress, Played
 from tfdist.sampling.factory import make_sampler
@@ -60,6 +61,13 @@ class _Task:
     video: Path | None
     trace_folder: Path | None
     """The temporary folder that gets the steps of each of the policy's episodes, if they are traced."""
+
+
+class _BaselineScore(NamedTuple):
+    """The episodes that a baseline has played, and what a message calls that baseline."""
+
+    name: str
+    played: Played
 
 
 def evaluate(
@@ -92,7 +100,8 @@ def evaluate(
     side in turn. The default is the run's own evaluation opponents.
 
     `video` names a .mp4 or .gif to record, and `trace` a .csv, .jsonl or .parquet table with a row for each step. The
-    run's baseline plays the same episodes, for `baseline_return`, unless `baseline` gives another or is False.
+    run's baseline plays the same episodes, for `baseline_return`, unless `baseline` gives another or is False. The gain
+    over the baseline is printed to standard error, with its 95% interval.
 
     It returns an `Evaluation`. With `data`, it plays nothing, and returns what those logged decisions say of the
     policy's mean reward: `estimate`, the 95% interval from `low` to `high`, `logged_mean`, and the `gain` over
@@ -123,7 +132,10 @@ def evaluate_with_seeds(
             programs = checkpoint.programs.in_mode(config.evaluation.deterministic)
             checkpoint = dataclasses.replace(checkpoint, programs=programs)
         with _tracing(trace, checkpoint.programs) as trace_folder:
-            played, seeds, baseline_return = _play_all(checkpoint, config, video, trace_folder, log.warning)
+            played, seeds, baseline = _play_all(checkpoint, config, video, trace_folder, log.warning)
+        # An episode that takes the place of a crashed one may have another seed.
+        if baseline and not (played.crashed_episodes or baseline.played.crashed_episodes):
+            log.info(Comparison(played.returns, baseline.played.returns).describe(baseline.name))
     # best.zip holds the row of the evaluation that chose it.
     about = checkpoint.about
     counters = about.get("counters", {})
@@ -133,7 +145,7 @@ def evaluate_with_seeds(
         policy_version=checkpoint.snapshot.version,
         **policy_fields(checkpoint.programs, checkpoint.snapshot),
         deterministic=not checkpoint.programs.samples,
-        baseline_return=baseline_return,
+        baseline_return=baseline.played.mean_return if baseline else None,
         **played.scores(),
     )
     return evaluation, seeds
@@ -158,8 +170,8 @@ def _tracing(trace: FilePath | None, programs: Programs) -> Iterator[Path | None
 
 def _play_all(
     checkpoint: Checkpoint, config: Config, video: FilePath | None, trace_folder: Path | None, warn: Warn
-) -> tuple[Played, list[int], float | None]:
-    """Returns the policy's episodes, their seeds, and the baseline's mean return on the same seeds if it has one."""
+) -> tuple[Played, list[int], _BaselineScore | None]:
+    """Returns the policy's episodes, their seeds, and the baseline's score on the same seeds if it has one."""
     about = checkpoint.about
     rules = WrapperRules(
         true_scores=True,
@@ -175,8 +187,6 @@ def _play_all(
         episodes = max(episodes, listed)
     elif listed > episodes:
         warn(f"{episodes} episodes play only the first {episodes} of the {listed} envs; ask for more episodes.")
-    if video and listed > 1:
-        warn(f"a video shows only the first of the {listed} envs, so the score is that env's alone.")
     timeouts = TimeoutSettings.model_validate({key: about.get(f"{key}_timeout_seconds") for key in ("env", "close")})
     task = _Task(
         files={**checkpoint.programs.to_files(), **_opponents(checkpoint, config, warn)},
@@ -204,7 +214,9 @@ def _play_all(
         if not policy.is_done or config.rule:
             raise
         warn(f"the baseline has no score, because {error}")
-    return policy.played, seeds[:episodes], next((one.played.mean_return for one in compared if one.is_done), None)
+    name = "random actions" if rule is None else "its baseline"
+    score = next((_BaselineScore(name, one.played) for one in compared if one.is_done), None)
+    return policy.played, seeds[:episodes], score
 
 
 def _play_in_children(task: _Task, players: Sequence[EvaluationProgress], seeds: list[int], warn: Warn) -> None:
@@ -277,30 +289,27 @@ def _play(
     watchdog = ProcessWatchdog(process, task.timeouts.env, task.timeouts.close)
     watchdog.arm()  # importing a simulator can hang too
     programs = Programs.from_files(task.files)
-    sets = SetRules.behind(spaces.observation.space for spaces in programs.mapping.env.distinct)
-    factory = dataclasses.replace(EnvFactory.from_pickle(task.pickled_env), **vars(sets))
-    factory, size = (rendering(factory), 1) if task.video else (factory, min(factory.count or 1, task.episodes))
     players = [progress for progress in players if not progress.is_done]
-    first = players[0].next_request()
-    generator = np.random.default_rng([*first.seed, first.skipped])
-    seed_globals(generator)
-    with explaining_no_picture(factory.name) if task.video else contextlib.nullcontext():
-        pool = open_pool(factory, range(size), generator.integers(2**31, size=size).tolist(), watchdog, process.warn)
-    cleanup.callback(pool.close)
+    pools = _open_envs(task, programs, players[0].next_request(), watchdog, cleanup)
     stop_on_sigterm()
-    programs.mapping.require_fit(pool.env_spaces, factory.name, trains=False, fits=Spaces.can_play)
     for progress in players:
         is_policy = not progress.next_request().is_baseline
         video = task.video if is_policy else None
-        with recording_video(pool, video) if video else contextlib.nullcontext(lambda _: None) as on_step:
-            sampler = make_sampler(pool, programs, on_step, opponent_files=task.files)
+        with recording_video(pools, video) if video else contextlib.nullcontext(lambda *_: None) as add_frame:
+            samplers = [
+                make_sampler(pool, programs, partial(add_frame, pool), opponent_files=task.files) for pool in pools
+            ]
             while not progress.is_done:
                 request = progress.next_request()
+                if len(pools) > 1:
+                    request = dataclasses.replace(request, episodes=1)
+                env = request.first_env % len(pools)
                 seeds = iter(request.episode_seeds)
                 if task.trace_folder and is_policy:
-                    chunks = _traced(sampler, request, pool, task.trace_folder, len(progress.played.episodes))
+                    number = len(progress.played.episodes)
+                    chunks = _traced(samplers[env], request, pools[env], task.trace_folder, number)
                 else:
-                    chunks = sampler.play(request, Share())
+                    chunks = samplers[env].play(request, Share())
                 for chunk in chunks:
                     for cause in chunk.env_restarts:
                         process.warn(f"{cause}, so it was replaced (restart_on).")
@@ -313,6 +322,30 @@ def _play(
                     if not progress.is_done:
                         yield message
         yield message  # the last one waits until the video is whole, so that an error in writing it counts
+
+
+def _open_envs(
+    task: _Task, programs: Programs, first: EpisodeRequest, watchdog: ProcessWatchdog, cleanup: contextlib.ExitStack
+) -> list[Pool]:
+    """Makes each env that will play, in a pool of its own. `first` is the request that will be played first.
+
+    The envs play one at a time, so a video can follow them, and none disturbs another's draws from a global generator.
+    """
+    sets = SetRules.behind(spaces.observation.space for spaces in programs.mapping.env.distinct)
+    factory = dataclasses.replace(EnvFactory.from_pickle(task.pickled_env), **vars(sets))
+    generator = np.random.default_rng([*first.seed, first.skipped])
+    seed_globals(generator)
+    seeds = generator.integers(2**31, size=min(factory.count or 1, task.episodes)).tolist()
+    warn = cache(watchdog.process.warn)  # so that each warning is given once
+    pools = []
+    for env, seed in enumerate(seeds):
+        name = factory.name_at(env)
+        with explaining_no_picture(name) if task.video else contextlib.nullcontext():
+            pool = open_pool(rendering(factory, env) if task.video else factory, [env], [seed], watchdog, warn)
+        cleanup.callback(pool.close)
+        programs.mapping.require_fit(pool.env_spaces, name, trains=False, fits=Spaces.can_play)
+        pools.append(pool)
+    return pools
 
 
 def _traced(sampler: Sampler, request: EpisodeRequest, pool: Pool, folder: Path, first: int) -> Iterator[Chunk]:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -20,9 +20,9 @@ from tfdist.store.files import explaining
 _USUAL_FPS = 30
 
 
-def rendering(factory: EnvFactory) -> EnvFactory:
-    """Returns an env factory that makes the env with `render_mode="rgb_array"`, if the env takes that argument."""
-    source = factory.source[0] if factory.count else factory.source
+def rendering(factory: EnvFactory, position: int) -> EnvFactory:
+    """Returns a factory that passes `render_mode="rgb_array"`, if the env at `position` in its list takes that."""
+    source = factory.source[position] if factory.count else factory.source
     if isinstance(source, EnvSpec):
         source = import_object(source.entry_point) if isinstance(source.entry_point, str) else source.entry_point
     parameters = inspect.signature(source).parameters.values() if callable(source) else None
@@ -51,20 +51,39 @@ def _no_picture(env_name: str, detail: str = "") -> ConfigError:
 
 
 @contextlib.contextmanager
-def recording_video(pool: Pool, path: Path) -> Iterator[Callable[[int], None]]:
-    """Opens an .mp4 or .gif file, and yields a function that adds the env's current picture to it as a frame."""
+def recording_video(pools: Sequence[Pool], path: Path) -> Iterator[Callable[[Pool, int], None]]:
+    """Opens an .mp4 or .gif file, and yields a function that adds the current picture of one of `pools` as a frame.
+
+    The video has the first env's pace, and is large enough for the first picture of each env.
+    """
     if path.suffix.lower() not in (".mp4", ".gif"):
         raise ConfigError(f"--video: name a .mp4 or .gif file, not {one_line(path.name)}")
     imageio = import_extra("imageio.v2", "video", "A video")
     is_gif = path.suffix.lower() == ".gif"
     if not is_gif:
         import_extra("imageio_ffmpeg", "video", "An .mp4 video")
-    with explaining_no_picture(pool.name):
-        if np.asarray(pool.render()).ndim != 3:
-            raise _no_picture(pool.name)
-    fps = pool.render_fps or _USUAL_FPS
+    height, width, _ = np.max([_first_picture(pool).shape for pool in pools], axis=0)
+    fps = pools[0].render_fps or _USUAL_FPS
     pace = {"duration": 1000 / fps, "loop": 0} if is_gif else {"fps": fps, "macro_block_size": 2}
     with explaining(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with imageio.get_writer(path, None if is_gif else "FFMPEG", **pace) as writer:
-            yield lambda _: writer.append_data(np.asarray(pool.render()))
+            yield lambda pool, _: writer.append_data(_fitted(np.asarray(pool.render()), height, width))
+
+
+def _first_picture(pool: Pool) -> np.ndarray:
+    name = pool.describe(0)
+    with explaining_no_picture(name):
+        picture = np.asarray(pool.render())
+    if picture.ndim != 3:
+        raise _no_picture(name)
+    return picture
+
+
+def _fitted(picture: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Scales a picture to the video's size. It keeps its proportions, between black bars."""
+    from PIL import Image, ImageOps  # imageio depends on Pillow
+
+    if picture.shape[:2] == (height, width):
+        return picture
+    return np.asarray(ImageOps.pad(Image.fromarray(picture), (width, height)))
