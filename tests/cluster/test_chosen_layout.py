@@ -6,6 +6,8 @@ import logging
 import pytest
 from in_process import QUICK
 from processes import rows, status_of
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
 
 import tfdist
 from tfdist.cluster import spec
@@ -122,6 +124,8 @@ def test_a_loop_of_your_own_is_spread_unless_it_wants_gradients(
     assert f"Layout: {workers} workers" in log
     assert ("To repeat the run, set workers=4" in log) != wants_gradients
     assert f"\nworkers: {workers}\n" in (tmp_path / "config.yaml").read_text()
+    (content,) = EventAccumulator(str(tmp_path / "tensorboard")).Reload().PluginTagToContent("hparams").values()
+    assert parse_session_start_info_plugin_data(content).hparams["workers"].number_value == workers
 
 
 def test_an_env_that_cannot_be_made_fails_with_its_own_error(cluster, tmp_path):

@@ -150,7 +150,8 @@ def test_a_model_may_return_its_actor_and_its_critic_as_a_pair(tf, activation):
     model = keras.Model(observation, [actor(observation), keras.layers.Dense(1)(observation)])
     with tfdist.Chief(env=toys.Match, model=model, **SETTINGS) as chief:
         batch = next(chief.batches(**SIZES))
-        first, _ = model(batch.observations[:, 0])
+        first, values = model(batch.observations[:, 0])
+        np.testing.assert_allclose(chief.values(batch), values, atol=1e-6)
         chances = tf.gather(first if activation else tf.nn.softmax(first), batch.actions[:, 0], batch_dims=1)
         np.testing.assert_allclose(np.exp(batch.log_probs[:, 0]), chances, atol=1e-5)
 

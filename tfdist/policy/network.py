@@ -210,7 +210,7 @@ class Network:
                 self._log_stds[leaf.name] = tf.Variable(
                     scale + initial_log_std, dtype=tf.float32, name=f"log_std_{index}"
                 )
-        if self._needs_value and not (isinstance(outputs, dict) and "value" in outputs):
+        if self._needs_value and user_models.find_value(outputs, leaves) is None:
             of_policy = replace(blueprint, spaces=self.spaces, critic_only=())
             inputs = CriticInputs(of_policy, self.inputs, self.normalizer, ADDED_VALUE)
             self._value_model = ValueModel(inputs.plans, self.style, ADDED_VALUE)
@@ -357,8 +357,8 @@ class Network:
             for normalizer in self._value_normalizers:  # if there is one, the observations are still raw
                 observations = normalizer(observations)
             value = ops_for(observations).call(self._value_model, observations, extra=state)
-        elif isinstance(outputs, dict) and "value" in outputs:
-            value = _as_rows(outputs["value"], "value", 1)[:, 0]
+        elif (own := user_models.find_value(outputs, self.output_layout.leaves)) is not None:
+            value = _as_rows(own, "value", 1)[:, 0]
         if self.state_size:
             if not (isinstance(outputs, dict) and "state" in outputs):
                 raise ConfigError("model: it takes `state`, so it must return a dict that holds the next `state`")

@@ -317,6 +317,13 @@ def find_output(outputs: Nest, leaf: Leaf, key: str, *, may_be_unnamed: bool = F
     return None
 
 
+def find_value(outputs: Nest, leaves: Sequence[Leaf]) -> tf.Tensor | None:
+    """Returns the model's value output, or None if it has none. `leaves` are the parts of the action."""
+    if is_actor_and_critic(outputs, leaves[0]):
+        return outputs[1]
+    return outputs.get("value") if isinstance(outputs, dict) else None
+
+
 def is_actor_and_critic(outputs: Nest, leaf: Leaf) -> bool:
     """Returns True if a model's outputs are the pair `(logits, value)`. `leaf` is any part of the action.
 

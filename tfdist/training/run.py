@@ -8,7 +8,7 @@ import socket
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from functools import partial
+from functools import cache, partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
@@ -306,7 +306,9 @@ class Run:
         directory.claim()
         first_step = 0 if start.steps is None else start.steps + 1
         tensorboard = TensorBoardWriter(directory.path / "tensorboard", directory.starts, first_step)
-        tensorboard.settings(first_step, settings.values)
+        self._show_settings = cache(lambda: tensorboard.settings(first_step, start.settings_to_store().values))
+        if not self._own_loop:  # whose first request may change the layout, and TensorBoard keeps the first settings
+            self._show_settings()
         store = Store(directory, self.config, settings, start.resumed, start.network_revision, tensorboard)
         store.about["normalize_observation"] = self._coordinator.plan.wrapper_rules("evaluator").normalize_observation
         if start.checkpoint:  # a warm start has learned from them too
@@ -365,6 +367,8 @@ class Run:
         self.controls.refuse_if_closed()
         if placement := self._tasks.before_work(computes_gradients=request.function is not None):
             self._note_placement(placement)
+        if self._store:
+            self._show_settings()
         batch_steps = request.size * (request.unroll_steps or 1)
         batches_left = None if until_steps is None else -(-(until_steps - self.steps) // batch_steps)
         if self._league:
