@@ -73,3 +73,9 @@ def test_models_act_alike_only_if_they_scale_their_inputs_alike(tf, divisor, exp
     snapshot = networks[0].snapshot("", 0)
     old, new = (trace_policy(network, snapshot.weights, "tensorflow", print) for network in networks)
     assert act_alike(old, new, snapshot) == expected
+
+
+def test_a_box_that_lies_far_from_0_is_compared_on_many_values():
+    spaces = Spaces(Box(np.float32([300, -9000]), np.float32([350, -4000])), Discrete(2))
+    (array,) = random_observations(spaces, 50, np.random.default_rng(0))
+    assert (array.std(axis=0) > 10).all()

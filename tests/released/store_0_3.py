@@ -21,6 +21,8 @@ from tfdist.store import replay_parts
 IN_PROCESS = {**SMALL, "workers": 0, "envs": 2, "model": {"hidden": [4]}}
 RUNS = {
     "large-replay": {**IN_PROCESS, "env": "CartPole-v1", "algorithm": {"name": "dqn", **REPLAY}},
+    "crossq": {**IN_PROCESS, "env": "Pendulum-v1", "algorithm": {"name": "crossq", **REPLAY}},
+    "own-model": {**IN_PROCESS, "env": "CartPole-v1", "algorithm": BATCH, "model": "store_0_3:own_model"},
     "sets": {
         **IN_PROCESS,
         "env": "pair_parts:Noise",
@@ -39,6 +41,7 @@ RUNS = {
         "progress": False,
     },
 }
+SHOWN = "large-replay", "crossq", "own-model", "gated/checkpoints/promoted.zip"
 VISITS = [
     {
         "device": ("phone", "desktop", "tablet")[row % 3],
@@ -47,6 +50,12 @@ VISITS = [
     }
     for row in range(64)
 ]
+
+
+def own_model():
+    import keras
+
+    return keras.Sequential([keras.layers.Dense(2)])
 
 
 def offers(policy):
@@ -62,7 +71,7 @@ def store(folder):
     for name, settings in RUNS.items():
         tfdist.train(settings, directory=name)
     expected = gated()
-    expected["policies"] = [behaviour(run) for run in ("large-replay", "gated/checkpoints/promoted.zip")]
+    expected["policies"] = [behaviour(run) for run in SHOWN]
     expected["offers"] = offers(tfdist.load_policy("table"))
     expected["choices"] = choices(tfdist.load_policy("sets"))
     Path("expected.json").write_text(json.dumps(expected) + "\n")

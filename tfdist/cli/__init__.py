@@ -9,7 +9,7 @@ from pathlib import Path
 from tfdist.cli import commands, evaluate
 from tfdist.cli.arguments import add_choice_of_policy, at_least
 from tfdist.core.errors import ConfigError, TfdistError
-from tfdist.core.quiet import hide_from_tensorflow
+from tfdist.core.quiet import hide_from_tensorflow, prefer_quiet_logs
 from tfdist.reporting.log import fill_closed_streams
 from tfdist.version import __version__
 
@@ -103,6 +103,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     fill_closed_streams()
     if argv is None:  # the process is the command's own
         hide_from_tensorflow()
+        prefer_quiet_logs()
     words = list(sys.argv[1:] if argv is None else argv)
     top, by_name = parsers()
     # Subparsers cannot take options between key=value words, so the command's own parser is asked directly.

@@ -66,6 +66,11 @@ def prefer_onednn() -> None:
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 
+def prefer_quiet_logs() -> None:
+    """Turns off TensorFlow's C++ log, unless a level has been chosen. Importing JAX, as an env may, chooses one."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+
 def hide_from_tensorflow(*more_modules: str) -> None:
     """Makes a later import of TensorFlow skip optional modules, which saves seconds. They stay importable.
 
@@ -90,7 +95,7 @@ def import_tensorflow() -> Any:
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or the first op would take all the GPUs' memory
     if "tensorflow" not in sys.modules:
         prefer_onednn()  # here too, so that a run's weights do not depend on which call came first
-        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        prefer_quiet_logs()
         with silenced(), _without_garbage_collection(), _hiding(_hidden_from_tensorflow):
             import tensorflow
     import tensorflow

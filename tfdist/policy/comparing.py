@@ -107,7 +107,7 @@ def random_observations(
 ) -> list[np.ndarray]:
     """Returns a batch of random observations, as one `[rows, ...]` array for each part of the observation space.
 
-    The values of a Box are as near 0 as its bounds allow. With `whole_range`, bounded integers take any allowed value.
+    The values of a Box are near 0, or near its bound. With `whole_range`, bounded integers take any allowed value.
     """
     pairs = zip(spaces.observation.leaves, spaces.frame_specs, strict=False)
     arrays = {leaf.name: _random_values(leaf, rows, generator, whole_range).astype(spec.dtype) for leaf, spec in pairs}
@@ -132,4 +132,8 @@ def _random_values(leaf: Leaf, rows: int, generator: np.random.Generator, whole_
         return generator.integers(0, 2, shape)
     if whole_range and space.dtype.kind != "f" and space.is_bounded():
         return generator.integers(space.low, space.high, shape, space.dtype, endpoint=True)
-    return np.clip(generator.normal(size=shape), space.low, space.high)  # the bounds may be the largest floats
+    # The bounds may be the largest floats, so the values stay within twice the allowed value that is nearest to 0.
+    near = np.clip(0.0, space.low, space.high).astype(np.float64)
+    far = np.clip(2 * near, space.low, space.high)
+    values = generator.normal(size=shape) + near + (far - near) * generator.random(shape)
+    return np.clip(values, space.low, space.high)

@@ -126,7 +126,7 @@ class Policy:
         if not graph.has_value and ("q_values",) not in graph.keys:
             raise ConfigError(
                 "this policy has no values: its model has no `value` or `q_values` output, and critics such as "
-                "those of SAC and CrossQ are not part of a policy. act_batch and log_prob work."
+                "those of SAC, CrossQ and critic_only are not part of a policy. act_batch and log_prob work."
             )
         frames = read_observations(self._program.spaces, self._encoded(observations))
         parameters, value, _ = graph.unpack(self._run_batch(graph.graph, frames))
