@@ -29,7 +29,7 @@ algorithm:
   learning_starts: 0
   minibatch_steps: 8
   samples_per_insert: 2.0
-  n_steps: 3
+  n_steps: 8
   priority_exponent: 0.0
   priority_correction:
     start: 0.4
