@@ -46,7 +46,7 @@ class TrainedVariables:
 
     def _find(self) -> tuple[dict[str, Any], dict[str, Variable]]:
         """Returns the optimizers, and the variables that they may train, by names that are the same at each start."""
-        parts = {}
+        parts: dict[str, Any] = {}
         for name, value in self.tracked.items():
             inside = parts_with_state(value) if is_object_graph(value) else {"": value}
             parts |= {f"{name}/{path}": part for path, part in inside.items()}
