@@ -71,10 +71,14 @@ def test_several_policies_resume_on_another_number_of_learners(tmp_path, capsys,
 
 
 def test_a_small_network_is_told_that_one_learner_is_quicker(tf):
-    run = Training("CartPole-v1", algorithm={**PPO, "epochs": 50}, model=SMALL, learners=4).train(2)
+    run = Training("CartPole-v1", algorithm={**PPO, "epochs": 50}, model=SMALL, learners=4, xla=None).train(2)
     assert "that the chief alone takes in" in "".join(run.warnings)
+
+
+def test_the_chief_of_several_learners_heeds_xla_false(tf):
+    run = Training("CartPole-v1", algorithm=PPO, model=SMALL, learners=2, xla=False).train(2)
     graphs = run.algorithm._learn_compiled._alone._concrete.values()
-    assert ["_XlaMustCompile" in graph.function_def.attr for graph in graphs] == [False], "the run has xla=false"
+    assert ["_XlaMustCompile" in graph.function_def.attr for graph in graphs] == [False]
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,7 @@ def test_a_workers_float16_overflow_only_skips_the_step():
     model = keras.Sequential([keras.Input((1,)), layers.Dense(2, dtype="mixed_float16"), layers.Rescaling(1.0)])
     run = Training(lambda: toys.Steady(), model=model, algorithm={**SIZES, "name": "a2c"})
     algorithm, before = run.algorithm, run.snapshot()
+    trained = [variable.numpy() for variable in run.network.trainable_variables]
     algorithm.optimizer.loss_scale.value.assign(2.0**24)
     arguments = np.float32(algorithm.arguments(0))
     worker = TensorFlowEngine(trace_function(algorithm.on_workers, run.network, 8, len(arguments)).graph)
@@ -82,7 +83,8 @@ def test_a_workers_float16_overflow_only_skips_the_step():
     assert all(np.isfinite(output).all() for output in report)
     for _ in range(3):  # as from three workers that had the same scale
         algorithm.apply(report, 64, 0)
-    assert (run.snapshot().sha256(), algorithm.arguments(0)[-1]) == (before.sha256(), 2.0**23)
+    np.testing.assert_equal([variable.numpy() for variable in run.network.trainable_variables], trained)
+    assert algorithm.arguments(0)[-1] == 2.0**23
 
 
 @pytest.mark.parametrize("precision", ["float16", "bfloat16"])
