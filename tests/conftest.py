@@ -4,8 +4,12 @@ import random
 import secrets
 import signal
 from pathlib import Path
+from unittest.mock import patch
 
-import numpy as np
+# On busy cores, BLAS's threads spin while they wait for each other. Children must not inherit the setting.
+with patch.dict(os.environ, OPENBLAS_NUM_THREADS="1"):
+    import numpy as np
+
 import pytest
 from hypothesis import HealthCheck, settings
 from in_process import SEED
