@@ -6,7 +6,8 @@ import pytest
 import toys
 from gymnasium.spaces import Box
 from in_process import SMALL_ENGINE, Training
-from updates import copy_state, learn, sample
+from stored_policies import steps_of
+from updates import copy_state, learn
 
 import tfdist
 from tfdist.core.experience import flatten, take_columns, weighted_mean
@@ -35,7 +36,7 @@ def test_a_restored_algorithm_goes_on_exactly_from_what_it_has_learned(name):
     # The restore goes into a fresh algorithm, so any state that is not tracked would show.
     other = Training(env, algorithm=settings, model={"hidden": [16]})
     copy_state(run, other)
-    batch = run.batch() or sample(env, 8, 8)
+    batch = run.batch() or steps_of(run, env, 8)
     assert learn(other, batch, run.steps) == learn(run, batch, run.steps)
     assert other.snapshot().sha256() == run.snapshot().sha256()
 
@@ -45,7 +46,7 @@ def test_the_averaged_a2c_gradient_equals_the_gradient_of_the_joined_batch(tf):
 
     model = {"hidden": [8], "memory": "gru", "memory_size": 4}
     run = Training(toys.Push, algorithm={**SIZES, "name": "a2c"}, model=model)
-    batch = sample(toys.Push, 8, 8, model=model)
+    batch = steps_of(run, toys.Push, 8)
     arguments = np.float32([0.1, 2, 8, 1])
     worker = TensorFlowEngine(trace_function(run.algorithm.on_workers, run.network, 8, 4).graph)
     worker.load(run.snapshot().weights)
@@ -137,7 +138,9 @@ def test_dqn_explores_the_legal_actions_by_each_envs_own_epsilon():
     np.testing.assert_allclose(np.exp(batch.log_probs), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(("name", "memory"), [("ppo", "gru"), ("impala", "lstm"), ("ppo", None)])
+@pytest.mark.parametrize(
+    ("name", "memory"), [("ppo", "gru"), ("impala", "lstm"), pytest.param("ppo", None, marks=pytest.mark.slow)]
+)
 def test_only_a_recurrent_policy_solves_the_memory_task(name, memory):
     # Unrolls of 4 cut the episodes of 3, so the state must be carried from one to the next.
     settings = {"name": name, "batch_steps": 128, "unroll_steps": 4, "learning_rate": 0.02}

@@ -6,6 +6,7 @@ import pytest
 import toys
 from gymnasium.spaces import Box, Dict, Discrete
 from in_process import QUICK, Training
+from stored_policies import steps_of
 
 import tfdist
 
@@ -29,22 +30,25 @@ def critic_by_hand(critic, x, renormalizes):
     return x[:, 0], statistics
 
 
+@pytest.fixture(scope="module")
+def trained():
+    """A run whose running statistics have left their first values."""
+    settings = {**SMALL, "normalize_observations": False}
+    return Training("Pendulum-v1", algorithm=settings, model={"hidden": [8, 8]}).train(2)
+
+
 @pytest.mark.parametrize("renormalizes", [False, True])
-def test_the_critics_normalise_one_joint_batch(renormalizes):
+def test_the_critics_normalise_one_joint_batch(trained, renormalizes):
     from tfdist.algorithms.crossq import PLAIN_STEPS
 
-    settings = {**SMALL, "normalize_observations": False}
-    run, generator = (
-        Training("Pendulum-v1", algorithm=settings, model={"hidden": [8, 8]}).train(2),
-        np.random.default_rng(0),
-    )
-    crossq = run.algorithm
+    generator = np.random.default_rng(0)
+    crossq = trained.algorithm
     for norm in (norm for critic in crossq.critics for norm in critic.norms):
         norm.steps.assign(PLAIN_STEPS * renormalizes)
     drawn = crossq.replay.transitions(crossq.replay.draw(generator, (1, 32), 0)[0][0], 1, 0.99)
     drawn["noise"] = generator.standard_normal((32, 2, 1), np.float32)
 
-    outputs = run.network.model(drawn["next_observations"])
+    outputs = trained.network.model(drawn["next_observations"])
     noise, log_std = np.float64(drawn["noise"][:, 0]), np.float64(outputs["log_std"])
     actions = np.tanh(np.float64(outputs["mean"]) + np.exp(log_std) * noise)
     log_probs = (-0.5 * noise**2 - log_std - 0.5 * np.log(2 * np.pi) - np.log(1 - actions**2))[:, 0]
@@ -126,7 +130,7 @@ def test_the_first_actions_are_small_unless_the_user_chooses_the_noise(correlati
 @pytest.mark.parametrize("name", ["sac", "crossq"])
 def test_initial_log_std_sets_the_size_of_the_first_actions(name):
     run = paying({"name": name}, {"initial_log_std": -2})
-    assert noise_in(run)[0] == pytest.approx(np.exp(-2), rel=0.15)
+    assert np.arctanh(steps_of(run, Paying, 96).actions).std() == pytest.approx(np.exp(-2), rel=0.15)
 
 
 @pytest.mark.parametrize("learning_starts", [0, 256])
@@ -165,8 +169,9 @@ def test_a_run_that_never_finds_a_reward_names_that_cause(capfd):
 
 
 def test_the_first_targets_have_a_shorter_discount():
-    run = paying({"learning_starts": 64, "learning_rate": 1e-12}, features=8).train(1)
+    run = paying({"learning_starts": 64, "learning_rate": 1e-12}, features=8)
     crossq = run.algorithm
+    crossq.remember(steps_of(run, lambda: Paying(features=8), 8))
     assert [crossq.scheduled(step)["discount_cut"] for step in (0, 100, 200)] == pytest.approx([0.2, 0.2 / 2**2.5, 0])
     for critic in crossq.critics:  # every value is now 10, so each error is the reward less the discounted part
         critic.dense_layers[-1].set_weights([np.zeros((8, 1)), np.float32([10])])

@@ -36,7 +36,7 @@ def frozen_run(name, **settings):
     """Returns a run whose update changes no weight, so that its losses are those of the network that sampled."""
     algorithm = {"name": name, "batch_steps": 32, "unroll_steps": 32, "discount": 0.9, "learning_rate": 0}
     algorithm |= {"normalize_rewards": False, "normalize_observations": False}
-    return Training(Clock, elapsed="dt", algorithm=algorithm | settings, model={"hidden": [4]})
+    return Training(Clock, elapsed="dt", algorithm=algorithm | settings, model={"hidden": []})
 
 
 def as_the_oracles_take_it(run, batch):
@@ -89,7 +89,7 @@ def test_a_long_wait_is_avoided_where_a_short_one_is_worth_it():
 
 def test_a_resume_with_another_discount_applies_it_to_the_stored_steps(tmp_path):
     algorithm = {"name": "dqn", "batch_steps": 32}
-    settings = {"elapsed": "minutes", "directory": tmp_path, "model": {"hidden": [4]}}
+    settings = {"elapsed": "minutes", "directory": tmp_path, "model": {"hidden": []}}
     tfdist.train(env=known_best.UnevenTime, algorithm=algorithm, steps=64, evaluation=False, **QUICK, **settings)
     run = Training(known_best.UnevenTime, algorithm=algorithm | {"discount": 0.999, "n_steps": 1}, **settings)
     slots = np.flatnonzero(run.algorithm.replay.state()["priority"])
@@ -99,12 +99,13 @@ def test_a_resume_with_another_discount_applies_it_to_the_stored_steps(tmp_path)
 
 def test_a_resume_cannot_add_times_to_a_replay_that_has_none(tmp_path):
     settings = {"env": Clock, "algorithm": {"name": "dqn", "batch_steps": 32}, "directory": tmp_path, **QUICK}
-    tfdist.train(steps=32, evaluation=False, model={"hidden": [4]}, **settings)
+    tfdist.train(steps=32, evaluation=False, model={"hidden": []}, **settings)
     with pytest.raises(tfdist.ConfigError, match=r"elapsed: .*warm_start"):
         tfdist.train(steps=64, elapsed="dt", **settings)
 
 
 def test_a_unit_of_time_that_blinds_the_default_discount_is_named():
-    run = Training(Clock, elapsed="dt", env_kwargs={"unit": 1000}, algorithm={"name": "a2c", "batch_steps": 32})
+    algorithm = {"name": "a2c", "batch_steps": 32}
+    run = Training(Clock, elapsed="dt", env_kwargs={"unit": 1000}, algorithm=algorithm, model={"hidden": []})
     (warning,) = [text for text in run.train(2).warnings if text.startswith("elapsed")]
     assert "set algorithm.discount=0.99999" in warning

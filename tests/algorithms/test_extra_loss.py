@@ -5,7 +5,8 @@ import pytest
 import toys
 from gymnasium.spaces import Box, Dict, Discrete
 from in_process import Training
-from updates import copy_state, learn, sample
+from stored_policies import steps_of
+from updates import copy_state, learn
 
 import tfdist
 from tfdist.core.experience import flatten
@@ -29,13 +30,17 @@ def model_with_a_head(main, width, inputs=1, recurrent=False):
 
 
 def start(name, extra_loss, env=toys.Match, **settings):
-    settings.setdefault("model", {"hidden": [4]})
+    settings.setdefault("model", {"hidden": []})
     return Training(env, algorithm={"name": name, **ALGORITHMS[name], "extra_loss": extra_loss}, **settings)
 
 
 @pytest.mark.parametrize(
     ("name", "recurrent"),
-    [*((name, False) for name in ALGORITHMS), ("ppo", True), pytest.param("a2c", True, marks=pytest.mark.slow)],
+    [
+        *((name, name == "ppo") for name in ALGORITHMS),
+        pytest.param("ppo", False, marks=pytest.mark.slow),
+        pytest.param("a2c", True, marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 def test_an_extra_loss_trains_an_extra_head(tf, name, recurrent):
@@ -147,7 +152,7 @@ def test_the_chief_names_a_nan_term_from_a_workers_finite_report(tf):
     run = start("a2c", lambda _, outputs: {"good": 1.0, "bad": tf.sqrt(-1 - tf.reduce_mean(outputs["value"] ** 2))})
     worker = TensorFlowEngine(trace_function(run.algorithm.on_workers, run.network, 8, 4).graph)
     worker.load(run.snapshot().weights)
-    report = worker.run([*flatten(sample(toys.Match, 8, 4)), np.float32([0, 1, 8, 1])])
+    report = worker.run([*flatten(steps_of(run, toys.Match, 8, envs=4)), np.float32([0, 1, 8, 1])])
     assert all(np.isfinite(array).all() for array in report)
     with pytest.raises(tfdist.TfdistError, match="extra_loss: loss/bad is NaN"):
         run.algorithm.apply(report, 32, 0)

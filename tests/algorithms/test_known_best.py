@@ -16,8 +16,8 @@ from tfdist.training.setup import with_training_defaults
         (known_best.RareLoss, "ppo", 40_000),
         (known_best.OddUnits, "ppo", 6_000),
         (known_best.VaryingDiscount, "ppo", 6_000),
-        (known_best.VaryingDiscount, "impala", 6_000),
-        (known_best.VaryingDiscount, "a2c", 6_000),
+        pytest.param(known_best.VaryingDiscount, "impala", 6_000, marks=pytest.mark.slow),
+        pytest.param(known_best.VaryingDiscount, "a2c", 6_000, marks=pytest.mark.slow),
         (known_best.OddUnits, "dqn", 4_000),
     ],
     ids=lambda value: getattr(value, "__name__", value),
@@ -43,7 +43,8 @@ def test_an_extra_loss_gets_rewards_in_the_envs_units(name, tf):
         return {"largest": tf.reduce_max(batch.rewards)}
 
     sizes = {"learning_starts": 0} if name == "dqn" else {}
-    run = Training(InCents, algorithm={"name": name, "batch_steps": 256, "extra_loss": largest_reward, **sizes})
+    algorithm = {"name": name, "batch_steps": 256, "extra_loss": largest_reward, **sizes}
+    run = Training(InCents, algorithm=algorithm, model={"hidden": []})
     assert run.train(1).update(run.batch())["loss/largest"] == pytest.approx(200)
 
 

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import toys
 from in_process import Training, keras_settings
-from updates import copy_state, learn, sample
+from stored_policies import steps_of
+from updates import copy_state, learn
 
 import tfdist
 from tfdist.config.loading import load_config
@@ -25,9 +26,10 @@ def keras(tf):
     return keras
 
 
-def start(name, xla=False, **settings):
+def start(name, xla=False, hidden=(), **settings):
+    hidden = [4] if name == "sac" else hidden  # with no layers, its critics would get the wide default ones
     env = toys.Match if name == "dqn" else toys.Push
-    return Training(env, algorithm={"name": name, **ALGORITHMS[name], **settings}, model={"hidden": [4]}, xla=xla)
+    return Training(env, algorithm={"name": name, **ALGORITHMS[name], **settings}, model={"hidden": hidden}, xla=xla)
 
 
 def cosine(keras):
@@ -36,12 +38,16 @@ def cosine(keras):
 
 @pytest.mark.parametrize(
     ("kind", "kwargs", "xla"),
-    [("SGD", {"momentum": 0.9}, False), ("RMSprop", {}, False), ("AdamW", {"weight_decay": 0.3}, True)],
+    [
+        ("SGD", {"momentum": 0.9}, False),
+        pytest.param("RMSprop", {}, False, marks=pytest.mark.slow),
+        ("AdamW", {"weight_decay": 0.3}, True),
+    ],
 )
 def test_each_update_equals_the_step_of_that_keras_optimizer_taken_by_hand(tf, keras, kind, kwargs, xla):
     ours, by_hand = (getattr(keras.optimizers, kind)(cosine(keras), **kwargs) for _ in range(2))
     unscaled = dict.fromkeys(("normalize_rewards", "normalize_advantages"), False)
-    run = start("ppo", xla, optimizer=ours, epochs=1, max_gradient_norm=0, **unscaled)
+    run = start("ppo", xla, hidden=[4], optimizer=ours, epochs=1, max_gradient_norm=0, **unscaled)
     network = run.network
     copies = [tf.Variable(variable.numpy()) for variable in network.trainable_variables]
     for update in range(3):
@@ -61,13 +67,20 @@ def test_each_update_equals_the_step_of_that_keras_optimizer_taken_by_hand(tf, k
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("ppo", "sgd"), ("impala", "rmsprop"), ("a2c", "adamw"), ("dqn", "lion"), ("sac", "adamw")]
+    ("name", "kind"),
+    [
+        ("ppo", "sgd"),
+        pytest.param("impala", "rmsprop", marks=pytest.mark.slow),
+        ("a2c", "adamw"),
+        pytest.param("dqn", "lion", marks=pytest.mark.slow),
+        ("sac", "adamw"),
+    ],
 )
 def test_the_update_after_a_restore_equals_the_update_without_one(name, kind):
     kwargs = {"learning_rate": COSINE} | ({"momentum": 0.9} if kind == "sgd" else {})
     run, other = (start(name, optimizer={"name": kind, "kwargs": kwargs}) for _ in range(2))
     copy_state(run.train(2), other)
-    batch = run.batch() or sample(toys.Push, 8, 4)
+    batch = run.batch() or steps_of(run, toys.Push, 8, envs=4)
     before = run.snapshot().sha256()
     metrics = learn(run, batch, run.steps)
     assert learn(other, batch, run.steps) == metrics
@@ -115,7 +128,7 @@ def test_a_step_that_overflows_under_mixed_float16_is_not_counted():
     with keras_settings("mixed_float16"):
         import keras
 
-        run = start("dqn", xla=True, optimizer=keras.optimizers.RMSprop(cosine(keras)))
+        run = start("dqn", xla=True, hidden=[4], optimizer=keras.optimizers.RMSprop(cosine(keras)))
         run.algorithm.optimizer.loss_scale.value.assign(2.0**24)
         before = run.snapshot().weights[0]
         counts = [run.update(run.batch())["gradient_steps"] for _ in range(8)]
@@ -230,7 +243,7 @@ def test_on_a_resume_a_new_optimizer_replaces_the_stored_one(keras, tmp_path):
 
 
 def test_target_kl_stops_an_update_before_the_first_step_that_is_over_the_limit():
-    settings = {"optimizer": "sgd", "learning_rate": 0.05}
+    settings = {"optimizer": "sgd", "learning_rate": 0.05, "hidden": [4]}
     stopped = start("ppo", xla=True, epochs=50, target_kl=0.002, **settings)
     batch = stopped.batch()
     taken = int(learn(stopped, batch)["gradient_steps"])

@@ -5,6 +5,7 @@ import oracles
 import pytest
 import toys
 from in_process import SMALL_ENGINE, Training
+from stored_policies import steps_of
 
 SMALL = {"name": "ppo", "batch_steps": 64, "unroll_steps": 8, "minibatch_steps": 32, "epochs": 4}
 FOR_VALUES = {**SMALL, "discount": 0.8, "normalize_rewards": False, "learning_rate": 0.01, "max_gradient_norm": 0}
@@ -13,7 +14,7 @@ FOR_VALUES = {**SMALL, "discount": 0.8, "normalize_rewards": False, "learning_ra
 @pytest.mark.parametrize("env", [toys.Match, toys.Push])
 def test_the_loss_matches_the_paper(env):
     run = Training(env, algorithm={**SMALL, "value_clip": 0.3, "value_weight": 0.7})
-    batch, generator = run.batch(), np.random.default_rng(0)
+    batch, generator = steps_of(run, env, 8), np.random.default_rng(0)
     for variable in run.network.trainable_variables:  # away from the near-uniform start
         variable.assign(variable + generator.normal(0, 0.1, variable.shape).astype(np.float32))
     old_values, advantages = generator.normal(size=(2, 8, 8)).astype(np.float32)
@@ -57,7 +58,7 @@ def test_under_a_time_limit_the_value_tends_to_r_over_1_minus_discount():
 
 
 def test_a_truncated_step_holds_the_true_final_observation():
-    batch = Training(lambda: toys.Steady(4, "truncated"), algorithm=SMALL).batch()
+    batch = Training(lambda: toys.Steady(4, "truncated"), algorithm=SMALL, model={"hidden": []}).batch()
     assert batch.truncated[:, 0].tolist() == [False, False, False, True] * 2
     assert batch.observations[:, 0, 0].tolist() == [0, 0.25, 0.5, 0.75] * 2
     assert batch.next_observations[:, 0, 0].tolist() == [0.25, 0.5, 0.75, 1] * 2
@@ -65,7 +66,7 @@ def test_a_truncated_step_holds_the_true_final_observation():
 
 def test_before_any_step_the_learner_agrees_with_the_litert_actor_even_with_a_normaliser():
     settings = {**SMALL, "learning_rate": 0, "normalize_observations": True}
-    run = Training(toys.Push, algorithm=settings, inference=SMALL_ENGINE)
+    run = Training(toys.Push, algorithm=settings, model={"hidden": [4]}, inference=SMALL_ENGINE)
     seen = []
     for _ in range(3):
         seen.append(run.batch())
@@ -80,7 +81,8 @@ def test_before_any_step_the_learner_agrees_with_the_litert_actor_even_with_a_no
 def test_rewards_are_scaled_by_the_deviation_of_each_envs_running_return(tf):
     from tfdist.algorithms.scaling import RewardNormalizer, RewardSizes
 
-    run, normalizer = Training(toys.Match, algorithm=SMALL), RewardNormalizer(0.9, RewardSizes())
+    run = Training(toys.Match, algorithm=SMALL, model={"hidden": []})
+    normalizer = RewardNormalizer(0.9, RewardSizes())
     running, sums = np.zeros(8), []
     for _ in range(3):
         batch = run.batch()

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import toys
 from in_process import Training, unroll
-from updates import learn, sample
+from stored_policies import steps_of
+from updates import learn
 
 from tfdist.core.quiet import import_tensorflow
 
@@ -39,7 +40,7 @@ def test_one_huge_reward_leaves_the_scale_of_later_ones_alone_also_after_a_resum
 @pytest.mark.parametrize("name", ["ppo", "impala", "a2c"])
 def test_after_one_huge_reward_a_policy_still_learns(name):
     run = Training(toys.Match, algorithm={**QUICK, "name": name, "entropy_weight": 0.01}, model={"hidden": [8]})
-    batch = sample(toys.Match, 16, 8)
+    batch = steps_of(run, toys.Match, 16)
     batch.rewards[3, 0] = 1e9
     learn(run, batch)
     metrics = [run.update(run.batch()) for _ in range(30)]
@@ -67,7 +68,7 @@ def test_a_rare_prize_still_recurs_after_a_warm_start():
 def test_hindsights_copies_do_not_make_one_huge_reward_recur():
     run = Training(toys.Push, algorithm={"name": "sac", "batch_steps": 64, "replay_steps": 5000}, model={"hidden": [4]})
     algorithm = run.algorithm
-    batch = sample(toys.Push, 16, 1)
+    batch = steps_of(run, toys.Push, 16, envs=1)
     algorithm.prefill(batch)
     usual = algorithm.reward_scale
     batch.rewards[3, 0] = 1e9

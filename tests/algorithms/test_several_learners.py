@@ -11,6 +11,8 @@ REPLAY = {"batch_steps": 32, "unroll_steps": 8, "learning_starts": 0, "minibatch
 SGD = {"optimizer": "SGD", "learning_rate": 0.05}  # Adam would hide a gradient of the wrong size
 PPO = {**ON_POLICY, **SGD, "name": "ppo", "minibatch_steps": 24, "epochs": 2, "max_gradient_norm": 0}
 SMALL = {"hidden": [8]}
+LINEAR = {"hidden": []}
+MEMORY = {**LINEAR, "memory": "gru", "memory_size": 8}
 
 
 def with_batch_normalization():
@@ -23,7 +25,7 @@ def with_batch_normalization():
 CASES = {
     "ppo": ("CartPole-v1", PPO, SMALL),
     "ppo with target_kl": ("CartPole-v1", {**PPO, "epochs": 20, "learning_rate": 0.5, "target_kl": 0.002}, SMALL),
-    "ppo with memory": ("CartPole-v1", {**PPO, "batch_steps": 80, "minibatch_steps": 40}, {**SMALL, "memory": "gru"}),
+    "ppo with memory": ("CartPole-v1", {**PPO, "batch_steps": 80, "minibatch_steps": 40}, MEMORY),
     "impala": ("Pendulum-v1", {**ON_POLICY, **SGD, "name": "impala", "max_gradient_norm": 0}, SMALL),
     "dqn with batch normalisation": ("CartPole-v1", {**REPLAY, **SGD, "name": "dqn"}, with_batch_normalization),
     "sac": ("Pendulum-v1", {**REPLAY, **SGD, "name": "sac"}, SMALL),
@@ -46,7 +48,7 @@ def assert_alike(ours, theirs):
 
 
 @pytest.mark.parametrize("counts", [[4], pytest.param([2, 3], marks=pytest.mark.slow)], ids=["4", "2 and 3"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [pytest.param(case, marks=[pytest.mark.slow] * (case == "ppo")) for case in CASES])
 def test_the_learners_agree_with_one(case, counts, tf):
     alone = after_one_update(*CASES[case], 1)
     if "target_kl" in case:
@@ -56,7 +58,7 @@ def test_the_learners_agree_with_one(case, counts, tf):
 
 
 def test_several_policies_resume_on_another_number_of_learners(tmp_path, capsys, tf):
-    settings = {"env": "mpe2.simple_speaker_listener_v4:parallel_env", "algorithm": PPO, "model": SMALL, "envs": 2}
+    settings = {"env": "mpe2.simple_speaker_listener_v4:parallel_env", "algorithm": PPO, "model": LINEAR, "envs": 2}
     settings |= {"workers": 0, "evaluation": False, "xla": False, "inference": "tensorflow"}
 
     def weights(name, first, then):
