@@ -24,7 +24,9 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "image"])
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind == "MultiBinary")) for kind in (*KINDS, "image")]
+)
 def test_ppo_finds_the_best_policy_for_each_kind_of_space(kind):
     seen = KINDS.get(kind, (Box(0, 255, DARK.shape, np.uint8), [DARK, DARK + 200]))
     space, best = KINDS.get(kind, KINDS["Discrete"])
@@ -74,7 +76,7 @@ def test_on_taxi_no_masked_action_is_taken_in_training_or_evaluation():
             return self.env.step(action)
 
     taxi = max(name for name in gymnasium.registry if name.startswith("Taxi-"))
-    run = Training(taxi, env_wrappers=[Strict], algorithm=QUICK, inference=SMALL_ENGINE).train(4)
+    run = Training(taxi, env_wrappers=[Strict], algorithm=QUICK, model={"hidden": [8]}, inference=SMALL_ENGINE).train(4)
     batch = run.batch()
     assert not batch.action_masks.all()
     assert np.take_along_axis(batch.action_masks, batch.actions[..., None], -1).all()

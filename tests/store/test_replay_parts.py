@@ -21,7 +21,7 @@ from tfdist.store.files import Damaged, WriteError
 
 SPACES = Spaces(Box(0, 1, (50,)), Discrete(9))
 DQN = {"name": "dqn", "batch_steps": 64, "replay_steps": 500, "learning_starts": 64, "minibatch_steps": 8}
-RUN = {**QUICK, "env": "toys:Match", "model": {"hidden": [4]}, "evaluation": False, "max_policy_lag": 0}
+RUN = {**QUICK, "env": "toys:Match", "model": {"hidden": []}, "evaluation": False, "max_policy_lag": 0}
 RUN |= {"algorithm": DQN | {"samples_per_insert": 1}, "checkpoints": {"every_steps": 128}}
 
 

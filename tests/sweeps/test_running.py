@@ -15,7 +15,7 @@ from tfdist.cli import main
 CONFIG = """
 env: toys:Fragile
 algorithm: {batch_steps: 64, unroll_steps: 32, epochs: 1}
-model: {hidden: [8]}
+model: {hidden: []}
 evaluation: {episodes: 2, every_steps: 256}
 steps: 512
 workers: 1
