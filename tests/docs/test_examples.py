@@ -7,7 +7,14 @@ ON_A_CLUSTER = "custom_env"
 LONGEST = ("card_game", "existing_model", "inventory", "pretrained_encoder")
 
 
-@pytest.mark.parametrize("name", [name for name in CHECKS if name not in (ON_A_CLUSTER, *LONGEST)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name == "curriculum"))
+        for name in CHECKS
+        if name not in (ON_A_CLUSTER, *LONGEST)
+    ],
+)
 def test_the_example_learns_in_this_process(name, tmp_path, monkeypatch, capsys, tf):
     monkeypatch.chdir(tmp_path)
     run_example_in_this_process(name, capsys)

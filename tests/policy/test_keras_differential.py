@@ -169,7 +169,7 @@ def from_export(checkpoint, path, observations):
 
 
 RARER = ("LSTM", "channels first", "augmentation", "discretization", "causal convolution", "spectral norm", "attention")
-RARER += ("layer and group norm", "constraint and LoRA", "RNN dropout", "mixed_bfloat16")
+RARER += ("layer and group norm", "constraint and LoRA", "RNN dropout", "mixed_bfloat16", "dropout and noise")
 
 
 @pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")

@@ -38,7 +38,9 @@ CASES = {
 }
 
 
-@pytest.fixture(scope="module", params=CASES)
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=[pytest.mark.slow] * (name == "sac")) for name in CASES]
+)
 def case(request, tmp_path_factory):
     """A checkpoint, 1,000 observations as 4 steps of 250 episodes, their masks, and `load_policy`'s actions."""
     observation_space, action_space, settings = CASES[request.param]
