@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import _thread
 import bdb
 import contextlib
+import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -23,6 +26,21 @@ def _handle(number: int, _: Any = None) -> None:
 
 def _exception_for(number: int) -> BaseException:
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+
+
+class _Resender:
+    """A `sys.unraisablehook` that sends a signal again if Python has ignored its exception, as in a finalizer."""
+
+    def __init__(self) -> None:
+        self.replaced = sys.unraisablehook
+
+    def __call__(self, ignored: sys.UnraisableHookArgs) -> None:
+        for number in _SIGNALS:
+            if repr(ignored.exc_value) == repr(_exception_for(number)):
+                # From another thread, so that this hook has returned by then. `threading` takes locks that may be held.
+                _thread.start_new_thread(os.kill, (os.getpid(), number))
+                return
+        self.replaced(ignored)
 
 
 def is_debugger_quit(error: BaseException | None) -> bool:
@@ -51,6 +69,8 @@ class Interrupts:
         self._depth = 0
         self._held: int | None = None
         if threading.current_thread() is threading.main_thread():
+            if not _open:
+                sys.unraisablehook = _Resender()
             _open.append(self)
             for number in _SIGNALS:
                 if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
@@ -94,6 +114,8 @@ class Interrupts:
         if self in _open:
             _open.remove(self)
         if not _open and threading.current_thread() is threading.main_thread():
+            if isinstance(sys.unraisablehook, _Resender):
+                sys.unraisablehook = sys.unraisablehook.replaced
             while _replaced:
                 number, handler = _replaced.popitem()
                 if signal.getsignal(number) is _handle:
