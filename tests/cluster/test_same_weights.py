@@ -14,12 +14,9 @@ from same_weights import ALGORITHMS, COMMON, ENGINES, MODES, cluster_of, setting
 import tfdist
 from tfdist.training.loop import run_training
 
-QUICK = [
-    ("ppo", "lag-1", ENGINES[0]),
-    ("dqn", "lag-1", "tensorflow"),
-    ("crossq", "lock-step", "tensorflow"),
-    ("hindsight", "lag-1", "tensorflow"),
-]
+PPO = ("ppo", "lag-1", ENGINES[0])
+ONE_LAYER = {"model": {"hidden": [32]}}
+DQN_WITH_HINDSIGHT = {"algorithm": ALGORITHMS["dqn"]["algorithm"] | {"hindsight": True}}
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +25,7 @@ def train(tmp_path_factory):
         clusters, results = {}, {}
 
         def train(workers, *case, **more):
-            key = (workers, *case, *more.items())
+            key = (workers, *case, repr(more))
             if workers not in clusters:
                 clusters[workers] = stack.enter_context(cluster_of(workers))
             if key not in results:
@@ -41,15 +38,26 @@ def train(tmp_path_factory):
         yield train
 
 
-@pytest.mark.parametrize("case", QUICK, ids="-".join)
-def test_the_weights_are_the_same_on_0_or_3_workers(train, case):
+@pytest.mark.parametrize(
+    ("case", "more"),
+    [
+        (PPO, {}),
+        (("crossq", "lock-step", "tensorflow"), ONE_LAYER),
+        (("hindsight", "lag-1", "tensorflow"), ONE_LAYER | DQN_WITH_HINDSIGHT),
+    ],
+    ids=["ppo", "crossq", "dqn with hindsight"],
+)
+def test_the_weights_are_the_same_on_0_or_3_workers(train, case, more):
     """With 0, one worker has all the envs."""
-    assert train(0, *case).weights_sha256 == train(3, *case).weights_sha256
+    assert train(0, *case, **more).weights_sha256 == train(3, *case, **more).weights_sha256
+
+
+def with_nothing_set(train, workers, **more):
+    return train(workers, "ppo", "lock-step", "tensorflow", envs=None, max_policy_lag=None, **ONE_LAYER, **more)
 
 
 def test_with_nothing_set_the_weights_are_the_same_on_0_or_3_workers(train):
-    results = [train(workers, "ppo", "lock-step", "tensorflow", envs=None, max_policy_lag=None) for workers in (0, 3)]
-    assert len({result.weights_sha256 for result in results}) == 1
+    assert with_nothing_set(train, 0).weights_sha256 == with_nothing_set(train, 3).weights_sha256
 
 
 @pytest.mark.slow
@@ -59,16 +67,17 @@ def test_every_case_gives_the_same_weights_on_up_to_8_workers(train, case):
 
 
 def test_env_threads_give_the_same_weights(train):
-    plain = train(0, *QUICK[0]).weights_sha256
-    assert train(3, *QUICK[0], env_threads=True).weights_sha256 == plain
+    plain = train(0, *PPO).weights_sha256
+    assert train(3, *PPO, env_threads=True).weights_sha256 == plain
 
 
 def test_another_seed_gives_other_weights(train):
-    assert train(0, *QUICK[0], seed=1).weights_sha256 != train(0, *QUICK[0]).weights_sha256
+    assert with_nothing_set(train, 0, seed=1).weights_sha256 != with_nothing_set(train, 0).weights_sha256
 
 
 def test_the_runs_of_one_cluster_have_the_same_processes(train):
-    pids = [{task["pid"] for task in status_of(train(3, *case).directory)["tasks"]} for case in QUICK[:2]]
+    results = train(3, *PPO), with_nothing_set(train, 3)
+    pids = [{task["pid"] for task in status_of(result.directory)["tasks"]} for result in results]
     assert (pids[0], len(pids[0])) == (pids[1], 5)
 
 
@@ -76,7 +85,7 @@ def test_the_runs_of_one_cluster_have_the_same_processes(train):
 @pytest.mark.parametrize("workers", [["a:1", "b:1"], []], ids=["listed", "joining"])
 def test_workers_on_other_hosts_give_the_same_weights(train, workers, tmp_path):
     cluster = {"chief": "chief:2222", "worker": workers}
-    settings = {**settings_of(*QUICK[0]), "workers": 2, "cluster": cluster, "directory": "run"}
+    settings = {**settings_of(*PPO), "workers": 2, "cluster": cluster, "directory": "run"}
     (tmp_path / "run.json").write_text(json.dumps(settings))
     with Network(tmp_path) as network:
         network.add("chief", "a", "b")
@@ -86,7 +95,7 @@ def test_workers_on_other_hosts_give_the_same_weights(train, workers, tmp_path):
         for index, host in enumerate("ab"):
             words = [*task, "worker", "--index", index] if workers else [*task[:3], "worker", "chief:2222"]
             commands.append(network.start(host, words))
-        expected = train(0, *QUICK[0]).weights_sha256
+        expected = train(0, *PPO).weights_sha256
         for command in commands:
             command.succeeds()
     assert json.loads((tmp_path / "run/summary.json").read_text())["weights_sha256"] == expected
