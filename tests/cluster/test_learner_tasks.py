@@ -40,32 +40,38 @@ def weights_of(directory):
 
 
 class Saboteur(tfdist.Callback):
-    """Kills one learner after the first update, and freezes the other after the second."""
+    """Sends the first signal to one learner after the first update, and any second to the other after the second."""
 
-    def __init__(self, directory):
+    def __init__(self, directory, signals):
         self.directory = directory
+        self.signals = signals
 
     def learners(self):
         tasks = status_of(self.directory)["tasks"]
         return {task["index"]: task["pid"] for task in tasks if task["job"] == "learner" and is_alive(task["pid"])}
 
     def on_update(self, update):
-        if update.policy_version <= 2:
+        if update.policy_version <= len(self.signals):
             rank = update.policy_version - 1
             pid = wait_until(lambda: self.learners().get(rank), "the status to list the learner")
-            os.kill(pid, [signal.SIGKILL, signal.SIGSTOP][rank])
+            os.kill(pid, self.signals[rank])
 
 
-def test_a_killed_and_a_frozen_learner_leave_the_weights_of_an_undisturbed_run(tmp_path):
-    cluster = {"learner": [free_address(), free_address()]}
-    config = tfdist.Config(**SETTINGS, **OPEN, steps=64 * 3, cluster=cluster, directory=tmp_path / "run")
-    saboteur = Saboteur(config.directory)
+@pytest.mark.parametrize(
+    "signals",
+    [[signal.SIGSTOP], pytest.param([signal.SIGKILL, signal.SIGSTOP], marks=pytest.mark.slow)],
+    ids=["frozen", "killed and frozen"],
+)
+def test_a_lost_learner_leaves_the_weights_of_an_undisturbed_run(signals, tmp_path):
+    cluster, steps = {"learner": [free_address(), free_address()]}, 64 * (len(signals) + 1)
+    config = tfdist.Config(**SETTINGS, **OPEN, steps=steps, cluster=cluster, directory=tmp_path / "run")
+    saboteur = Saboteur(config.directory, signals)
     result = run_training(config, [saboteur], start_loopback_tasks=True)
     log = (tmp_path / "run/logs/chief.log").read_text()
-    assert log.count("will repeat the update") == 2
+    assert log.count("will repeat the update") == len(signals)
     assert "learners took" not in log, "each update has waited for them to start, so none shows their speed"
     assert saboteur.learners() == {}
-    calm = tfdist.train(SETTINGS, steps=64 * 3, workers=0, learners=2, directory=tmp_path / "calm")
+    calm = tfdist.train(SETTINGS, steps=steps, workers=0, learners=2, directory=tmp_path / "calm")
     assert result.weights_sha256 == calm.weights_sha256
 
 

@@ -111,7 +111,7 @@ def test_a_policy_that_takes_longer_than_a_call_may_still_arrives(seconds, bytes
 
 @pytest.mark.parametrize(
     ("algorithm", "kills"),
-    [("dqn", 1), ("ppo", 1), *(pytest.param(name, 10, marks=pytest.mark.slow) for name in ("dqn", "ppo"))],
+    [("dqn", 1), *(pytest.param(*case, marks=pytest.mark.slow) for case in [("ppo", 1), ("dqn", 10), ("ppo", 10)])],
 )
 def test_each_sent_decision_outlasts_kills_of_the_trainer(algorithm, kills, tmp_path):
     address, run, moments = free_address(), tmp_path / "run", random.Random(kills)

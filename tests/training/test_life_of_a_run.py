@@ -208,11 +208,11 @@ def test_tensorboard_shows_the_same_rows(run, finished):
     assert {"entropy", "clip_fraction", "explained_variance", "policy_lag", "info/hit"} < set(logged[-1])
 
 
-def test_each_tool_reads_the_result(run, finished, capsys):
-    for more in ([], ["--best"]):
-        assert main(["evaluate", str(run.directory), "--episodes", "7", "--json", *more]) == 0
-        scores = json.loads(capsys.readouterr().out)
-        assert (scores["mean_return"], scores["std_return"], scores["episodes"]) == (5, 0, 7)
+@pytest.mark.parametrize("more", [["--best"], pytest.param([], marks=pytest.mark.slow)], ids=["best", "default"])
+def test_each_tool_reads_the_result(run, finished, more, capsys):
+    assert main(["evaluate", str(run.directory), "--episodes", "7", "--json", *more]) == 0
+    scores = json.loads(capsys.readouterr().out)
+    assert (scores["mean_return"], scores["std_return"], scores["episodes"]) == (5, 0, 7)
     policy = tfdist.load_policy(run.directory)
     assert [policy.act(np.float32([cue])) for cue in (-1, 1)] == [0, 1]
     assert main(["evaluate", str(run.directory), "--env", "CartPole-v1"]) == 2

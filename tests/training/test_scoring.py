@@ -53,7 +53,9 @@ def luck(request, shared):
     return 100 * (shared**0.5 * scenarios + (1 - shared) ** 0.5 * own.normal(size=request.episodes))
 
 
-@pytest.fixture(scope="module", params=[(0, None), (0.5, None), (1, None), (0.5, 10)], ids=str)
+@pytest.fixture(
+    scope="module", params=[(0, None), pytest.param((0.5, None), marks=pytest.mark.slow), (1, None), (0.5, 10)], ids=str
+)
 def equal_policies(request):
     """200 runs in which every policy's true mean is 0, with the goal just above that."""
     shared, episodes = request.param
