@@ -4,7 +4,8 @@ from network import Network
 
 def test_training_goes_on_through_a_few_faults(tmp_path):
     with Network(tmp_path) as network:
-        cluster = Cluster(network, tmp_path, {**CARTPOLE, "xla": False, "inference": "tensorflow"})
+        small = {"model": {"hidden": [4]}, "xla": False, "inference": "tensorflow"}
+        cluster = Cluster(network, tmp_path, CARTPOLE | small)
         crashes = [("crash", "worker-0"), ("crash_relay", "worker-1"), ("crash", "ps")]
         cluster.suffer([*crashes, ("partition", "worker-1"), ("freeze", "chief")])
         assert "Resuming from step" in cluster.finish(2048)

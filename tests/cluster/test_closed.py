@@ -17,7 +17,8 @@ from tfdist.cluster.wire.credentials import keys_of
 
 TFDIST = [sys.executable, "-m", "tfdist"]
 STRANGERS = [sys.executable, "-m", "strangers"]
-QUICK = ["algorithm={batch_steps: 64, unroll_steps: 16, epochs: 1}", "xla=false", "inference=tensorflow", "steps=1e9"]
+SMALL = ["model.hidden=[4]", "xla=false", "inference=tensorflow"]
+QUICK = ["algorithm={batch_steps: 64, unroll_steps: 16, epochs: 1}", *SMALL, "steps=1e9"]
 RUN = ["env=strangers:Marked", *QUICK, "evaluation=false", "directory=run"]
 SPACES = ["observation_space={type: Box, low: 0, high: 1, shape: [2]}", "action_space={type: Discrete, n: 2}"]
 
@@ -167,15 +168,7 @@ def test_no_socket_of_a_live_trainer_serves_a_stranger(tmp_path):
     with Network(tmp_path) as network:
         network.add("trainer")
         address = network.addresses["trainer"]
-        words = [
-            *TFDIST,
-            "train",
-            *SPACES,
-            f"cluster.chief={address}:2222",
-            "xla=false",
-            "inference=tensorflow",
-            "directory=run",
-        ]
+        words = [*TFDIST, "train", *SPACES, f"cluster.chief={address}:2222", *SMALL, "directory=run"]
         command = network.start("trainer", [*without_token(tmp_path / "home"), *words])
         command.until(lambda: "ps" in [task["job"] for task in status_of(tmp_path / "run")["tasks"]], "the ps joined")
         assert closed_sockets(network, "trainer", tmp_path) == [address, "127.0.0.1", "unix", "unix"]

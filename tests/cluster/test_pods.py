@@ -13,7 +13,8 @@ from network import Network
 from pods import manifests, objects, pods, start_pod
 from processes import rows, status_of
 
-SETTINGS = ["env=toys:Gated", "algorithm={batch_steps: 64, unroll_steps: 16, epochs: 1}", "xla=false", "steps=640"]
+SETTINGS = ["env=toys:Gated", "algorithm={batch_steps: 64, unroll_steps: 16, epochs: 1}", "steps=640"]
+SETTINGS += ["model.hidden=[4]", "xla=false", "inference=tensorflow"]
 TFDIST = [sys.executable, "-m", "tfdist"]
 FETCH = "import sys, urllib.request as u; print(u.build_opener(u.ProxyHandler({})).open(sys.argv[1]).read().decode())"
 HEALTH = """
@@ -104,7 +105,7 @@ def test_a_tfjob_with_mutual_tls_serves_only_callers_with_both_credentials(tmp_p
     secrets["token"].mkdir()
     (secrets["token"] / "token").write_text("open sesame\n")
     stranger = make_certificate(tmp_path / "stranger", "run-chief-0")
-    words = ["workers=1", "inference=tensorflow", "--kind=tfjob", "--token-secret=token", "--tls-secret=tls"]
+    words = ["workers=1", "--kind=tfjob", "--token-secret=token", "--tls-secret=tls"]
     with running(tmp_path, *words, secrets=secrets) as (network, commands):
 
         def status(token, keys):

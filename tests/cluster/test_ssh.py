@@ -14,6 +14,7 @@ from processes import ROOT, is_alive, program, status_of, wait_until
 CONFIG = """
 env: toys:Match
 algorithm: {batch_steps: 64, unroll_steps: 16, epochs: 1}
+model: {hidden: [4]}
 xla: false
 inference: tensorflow
 evaluation: false

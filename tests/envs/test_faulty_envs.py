@@ -166,6 +166,7 @@ def test_a_run_tells_of_its_workers_troubles(tmp_path, capsys):
     small = {"algorithm": {"batch_steps": 8, "unroll_steps": 8}, "steps": 32, "xla": False, "evaluation": False}
     tfdist.train(
         small,
+        model={"hidden": [2]},
         inference="tensorflow",
         env=Puppet,
         env_kwargs={"folder": tmp_path},
@@ -180,7 +181,7 @@ def test_a_run_tells_of_its_workers_troubles(tmp_path, capsys):
 def test_a_crash_loop_ends_the_run_with_exit_1(tmp_path):
     (tmp_path / "always-segfault").touch()
     words = ["env=toys:Puppet", "env_kwargs.folder=.", "workers=1", "inference=tensorflow", "xla=false"]
-    with tfdist_command("train", *words, folder=tmp_path) as command:
+    with tfdist_command("train", *words, "model.hidden=[2]", folder=tmp_path) as command:
         assert command.wait() == 1
         assert "died 5 times in a row" in command.output
         assert "SIGSEGV" in command.output.rpartition("Error:")[2]

@@ -36,7 +36,8 @@ def test_a_bad_optimizer_or_loss_leaves_a_checkpoint_from_which_the_schedule_res
         log, schedule = Metrics(), keras.optimizers.schedules.PolynomialDecay(0.04, 4, 0.0)
         own = {"optimizer": keras.optimizers.AdamW(schedule), "extra_loss": lambda _, out: tf.reduce_mean(out["value"])}
         sizes = {"name": "impala", "batch_steps": 64, "unroll_steps": 8}
-        tfdist.train(MATCH, algorithm=sizes | own | algorithm, steps=steps, directory=tmp_path, callbacks=[log])
+        settings = {"algorithm": sizes | own | algorithm, "model": {"hidden": [4]}}
+        tfdist.train(MATCH, **settings, steps=steps, directory=tmp_path, callbacks=[log])
         return [row["learning_rate"] for row in log.rows]
 
     assert train(128) == pytest.approx([0.04, 0.03])
@@ -71,7 +72,8 @@ def test_a_local_agents_trainer_gets_the_algorithms_python_objects(tf, tmp_path)
     algorithm = {"name": "impala", "batch_steps": 32, "unroll_steps": 4, "optimizer": optimizer}
     algorithm["extra_loss"] = lambda batch, _: {"reward": tf.reduce_mean(batch.rewards)}
     spaces = {"observation_space": gymnasium.spaces.Box(0, 1, (1,)), "action_space": gymnasium.spaces.Discrete(2)}
-    with tfdist.Agent.local(**spaces, algorithm=algorithm, xla=False, directory=tmp_path) as agent:
+    small = {"model": {"hidden": [4]}, "xla": False, "inference": "tensorflow"}
+    with tfdist.Agent.local(**spaces, **small, algorithm=algorithm, directory=tmp_path) as agent:
 
         def has_learned():
             decision = agent.act([0.5])
@@ -87,7 +89,7 @@ def test_the_docs_customized_algorithms_run(tf, tmp_path, monkeypatch):
     import keras
 
     monkeypatch.chdir(tmp_path)
-    names = {"tf": tf, "keras": keras, "tfdist": tfdist, "QUICK": QUICK}
+    names = {"tf": tf, "keras": keras, "tfdist": tfdist, "QUICK": QUICK | {"evaluation": False}}
     exec(code_in("docs/customizing.md", "AdamW(schedule)").replace("200_000", "2048, **QUICK"), names)
     assert latest(names["result"].directory).state["optimizer/kind"].tobytes() == b"AdamW"
     exec(code_in("docs/customizing.md", "def predict_next").replace("200_000", "2048, **QUICK"), names)

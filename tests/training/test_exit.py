@@ -66,7 +66,7 @@ def test_ctrl_c_just_before_an_update_saves_no_step_that_was_not_learned_from(tm
             if self.episodes == 3:  # the first of the second batch
                 signal.raise_signal(signal.SIGINT)
 
-    small = {"algorithm": {"batch_steps": 10, "unroll_steps": 10}, **QUICK}
+    small = {"algorithm": {"batch_steps": 10, "unroll_steps": 10}, "model": {"hidden": [2]}, **QUICK}
     with pytest.raises(KeyboardInterrupt):
         tfdist.train(small, env=toys.Match, evaluation=False, directory=tmp_path, callbacks=[Interrupt()])
     counters = Checkpoint.read(newest_first(tmp_path / "checkpoints")[0]).about["counters"]

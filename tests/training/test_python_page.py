@@ -7,7 +7,7 @@ from in_process import QUICK, code_in
 @pytest.fixture
 def names(tmp_path, monkeypatch, tf):
     monkeypatch.chdir(tmp_path)
-    return {"QUICK": QUICK}
+    return {"QUICK": QUICK | {"model": {"hidden": [4]}}}
 
 
 def test_the_first_example_trains_a_policy_that_acts(names, capsys):

@@ -90,6 +90,7 @@ def test_a_loop_of_ones_own_gets_batches_by_name_beside_a_frozen_policy(teams, t
     policies["dog"] = {"agents": "dog_0", "frozen": teams.directory}
     env, directory = partial(games.Guessing, has_state=True), tmp_path / "run"
     settings = {"algorithm": SMALL | {"central_critic": True}, "workers": 0, "env_threads": True, "max_policy_lag": 1}
+    settings |= {"inference": "tensorflow"}
     with tfdist.Chief(env=env, policies=policies, directory=directory, **settings) as chief:
         chief.set_env(prize=2.0)
         for batches in chief.batches(steps=512):
@@ -134,9 +135,8 @@ def test_three_algorithms_learn_side_by_side_with_lag(tmp_path):
 def test_pettingzoos_generated_agents_train(name, tmp_path):
     env = f"pettingzoo.test.example_envs.generated_agents_{name}"
     evaluation = {"episodes": 1, "every_steps": 10**6, "max_episode_steps": 100}
-    result = tfdist.train(
-        env=env, algorithm=SMALL | {"epochs": 1}, steps=512, evaluation=evaluation, directory=tmp_path / "run", **QUICK
-    )
+    settings = {**QUICK, "algorithm": SMALL | {"epochs": 1}, "model": {"hidden": [8]}, "evaluation": evaluation}
+    result = tfdist.train(env=env, steps=512, directory=tmp_path / "run", **settings)
     assert (result.updates, result.evaluation.episodes) == (2, 1)
     assert rows(tmp_path / "run/metrics.jsonl")[-1]["gradient_norm"] > 0
 
@@ -195,7 +195,8 @@ def test_self_play_survives_killed_processes(tmp_path, capsys):
 
 
 def test_check_names_each_policy(capsys):
-    tfdist.check(env="mpe2.simple_speaker_listener_v4:parallel_env", algorithm={"central_critic": True}, workers=0)
+    env = "mpe2.simple_speaker_listener_v4:parallel_env"
+    tfdist.check(env=env, algorithm={"central_critic": True}, model={"hidden": [4]}, **QUICK)
     said = capsys.readouterr().out
     assert "speaker plays speaker_0, with a critic that sees the env's state()" in said
     assert "Model for ppo (listener)" in said
@@ -207,5 +208,5 @@ def test_check_names_an_agent_that_never_has_a_turn(capsys):
         game.largest = 1
         return game
 
-    tfdist.check(env=over_at_once, workers=0, envs=1, evaluation=False, inference="tensorflow")
+    tfdist.check(env=over_at_once, envs=1, evaluation=False, model={"hidden": [4]}, **QUICK)
     assert "Warning: second never had a turn" in capsys.readouterr().out
