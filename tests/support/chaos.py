@@ -64,7 +64,7 @@ class Cluster:
         hosts = [address.partition(":")[0] for address in itertools.chain(*listed)]
         hosts += [] if "env" in config else ["service"]
         self.members = len({*hosts, "ps"} | ({"evaluator"} if config.get("evaluation") else set()))
-        self.members += SERVER_PROCESSES * over_http  # their parent is an agent too
+        self.members += (SERVER_PROCESSES - 1) * over_http  # their parent does not join
         network.add(*hosts)
         network.publish_names()
         for host in hosts:
