@@ -21,12 +21,15 @@ TRAINER = {
 }
 SERVICE = """
 import sys, time, tfdist
-from traffic import SPACES, Traffic
+from gymnasium.spaces import Box, Discrete
 assert tfdist.__version__ == "0.1.0"
-with tfdist.Agent(sys.argv[1], **SPACES, fallback=lambda _: 0) as agent, Traffic(agent) as traffic:
+spaces = {"observation_space": Box(-1, 1, (1,)), "action_space": Discrete(3)}
+with tfdist.Agent(sys.argv[1], **spaces, fallback=lambda _: 2) as agent:
     while not agent.stats()["error"]:
+        agent.reward(agent.act([0]).id, 1.0)
         time.sleep(0.1)
-    assert (traffic.failures, agent.act([0]).policy_version) == ([], None)
+    decision = agent.act([0])
+    assert (decision.action, decision.policy_version) == (2, None)
 """
 ALGORITHMS = ["ppo", "impala", "a2c", "a3c", "dqn", "sac"]
 STORING = """
