@@ -17,6 +17,7 @@ from tfdist.policy.blueprint import InputPlan
 from tfdist.policy.keras_backend import keras
 from tfdist.policy.scale_check import MAX_CHECKED_STEPS, SMALLEST_DEVIATION, scale_warning
 from tfdist.policy.set_layers import zero_padding
+from tfdist.policy.symbolic import is_symbolic
 
 CLIP = 10.0
 _EPSILON = 1e-8
@@ -207,10 +208,9 @@ class ObservationNormalizer:
 
     def __call__(self, observations: Nest) -> Nest:
         """Returns a batch of observations, `[N, ...]` for each part, with the normalised parts standardised."""
-        is_symbolic = isinstance(tf.nest.flatten(observations)[0], keras.KerasTensor)
         scaled: dict[str, tf.Tensor] = {}
         for group in self._groups:
-            standardize = group.standardize_symbolically if is_symbolic else group.standardize
+            standardize = group.standardize_symbolically if is_symbolic(observations) else group.standardize
             scaled |= standardize(observations, self._epsilon)
         return self._layout.nest([scaled.get(leaf.name, leaf.pick(observations)) for leaf in self._layout.leaves])
 

@@ -48,9 +48,14 @@ _TENSORFLOW_OPS = SimpleNamespace(**{name: op for name, (op, _) in _OPS.items()}
 _KERAS_OPS = SimpleNamespace(**{name: op for name, (_, op) in _OPS.items()})
 
 
+def is_symbolic(tensors: Nest) -> bool:
+    """Checks whether `tensors` are the symbolic tensors of a functional Keras model."""
+    return isinstance(tf.nest.flatten(tensors)[0], keras.KerasTensor)
+
+
 def ops_for(tensors: Nest) -> SimpleNamespace:
     """Returns Keras's ops if `tensors` are symbolic Keras tensors, and otherwise TensorFlow's."""
-    return _KERAS_OPS if isinstance(tf.nest.flatten(tensors)[0], keras.KerasTensor) else _TENSORFLOW_OPS
+    return _KERAS_OPS if is_symbolic(tensors) else _TENSORFLOW_OPS
 
 
 def functional_model(

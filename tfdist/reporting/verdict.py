@@ -66,7 +66,7 @@ class Comparisons:
 
     def describe(self, has_rule: bool) -> list[str]:
         """Returns a sentence that says whether the run has learned, and then a line for each comparison."""
-        others = (("its start", self.start), ("its baseline" if has_rule else "random actions", self.baseline))
+        others = (("its start", self.start), (baseline_name(has_rule), self.baseline))
         lines = [f"  {comparison.describe(name)}" for name, comparison in others if comparison]
         return [self._headline(has_rule), *lines] if lines else []
 
@@ -83,3 +83,8 @@ class Comparisons:
         result = "beats" if baseline.shows_gain else "is worse than" if baseline.shows_loss else "is not shown to beat"
         joint = "and" if baseline.shows_gain else "but"
         return f"{f'The run learned, {joint} its' if self.start else 'The'} policy {result} its baseline."
+
+
+def baseline_name(has_rule: bool) -> str:
+    """Returns what a message calls the baseline, which is the user's rule or else random actions."""
+    return "its baseline" if has_rule else "random actions"

@@ -35,7 +35,7 @@ from tfdist.offline.estimate import estimate
 from tfdist.policy.policy import policy_fields
 from tfdist.policy.program import Programs
 from tfdist.reporting.log import RunLog
-from tfdist.reporting.verdict import Comparison
+from tfdist.reporting.verdict import Comparison, baseline_name
 from tfdist.sampling.array_sampler import ArraySampler
 from tfdist.sampling.evaluation import EvaluationProgress, Played
 from tfdist.sampling.factory import make_sampler
@@ -214,7 +214,7 @@ def _play_all(
         if not policy.is_done or config.rule:
             raise
         warn(f"the baseline has no score, because {error}")
-    name = "random actions" if rule is None else "its baseline"
+    name = baseline_name(has_rule=rule is not None)
     score = next((_BaselineScore(name, one.played) for one in compared if one.is_done), None)
     return policy.played, seeds[:episodes], score
 
