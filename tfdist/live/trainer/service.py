@@ -4,7 +4,6 @@ import logging
 import math
 import time
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -30,7 +29,8 @@ _LAST_RECEIPTS_SECONDS = 1.0
 _MOST_OUTCOMES = 1024
 
 
-class _Download(NamedTuple):
+@dataclass(frozen=True)
+class _Download:
     content: pb.FeedReply.Download
     name: str
     """The name of a policy's graph or weights, by which an agent tells the trainer that it has downloaded them."""
