@@ -128,7 +128,8 @@ def local_worker(run):
 
 
 def shared_files(process):
-    return [path for path in Path(f"/proc/{process.pid}/fd").iterdir() if "memfd:tfdist" in os.readlink(path)]
+    descriptors = Path(f"/proc/{process.pid}/fd").iterdir()
+    return [path for path in descriptors if re.search(r"tfdist\w* \(deleted\)$", os.readlink(path))]
 
 
 def test_a_worker_that_is_killed_while_it_writes_its_shared_buffer_corrupts_no_batch(run, new_log):

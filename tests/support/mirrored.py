@@ -47,6 +47,8 @@ def loop(directory, steps):
 
         step = tf.function(lambda shares: strategy.run(replica_step, shares))
         seen = {"first": on_each_device([*chief.trainable_variables, *optimizer.variables])}
+        with strategy.scope():
+            optimizer.build(chief.trainable_variables)
         for batch in chief.batches(steps=steps, unroll_steps=16):
             seen.setdefault("first_reward", float(batch.rewards.mean()))
             arrays = batch.observations, batch.actions, batch.rewards - batch.rewards.mean()

@@ -59,9 +59,8 @@ def test_a_run_keeps_only_the_values_that_were_accepted(tmp_path):
                 "log: expected names with single numbers": lambda: run.log(level=[1, 2]),
                 "the run itself logs steps": lambda: run.log(steps=1),
                 "the run itself logs learning_rate": lambda: run.log(learning_rate=1),
+                "over the limit of 16 MiB": lambda: run.set_env(level="x" * 2**24),
             }
-            if update.policy_version == 3:  # only once, since searching so much text for secrets takes seconds
-                calls["over the limit of 16 MiB"] = lambda: run.set_env(level="x" * 2**24)
             for said, call in calls.items():
                 with pytest.raises(tfdist.ConfigError, match=said):
                     call()

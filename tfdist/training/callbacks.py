@@ -53,8 +53,9 @@ class RunControls:
                 texts[name] = tagged.dumps(value)
             except TypeError as error:
                 raise ConfigError(f"set_env: {one_line(name)}: {error}") from None
+        state = self._coordinator.env_state_with(texts)
         secrets.remember_secrets({"set_env": attributes})
-        self._coordinator.set_env(texts)
+        self._coordinator.set_env_state(state)
 
     def log(self, /, **numbers: SupportsFloat) -> None:
         self.refuse_if_closed()

@@ -120,9 +120,9 @@ class Chief:
     def _before_sampling(self) -> None:
         """Publishes any weights that the loop has loaded, and counts its request."""
         self._run.controls.refuse_if_closed()
-        if self._has_unpublished_restore or self._learner.has_new_first_weights():
+        if self._learner.has_new_first_weights():
             self._note_restore()
-            self.publish()
+        self._publish_restored()
         self._learner.note_request()
 
     @without_autograph

@@ -26,6 +26,7 @@ class ModelForCallbacks:
     """
 
     metrics = ()
+    train_function = None  # the TensorBoard callback of Keras 3.12 asks for it
 
     def __init__(self, learner: Learner) -> None:
         self._networks = list(learner.networks.values())

@@ -149,8 +149,8 @@ class Coordinator:
         self.agents = agents
         self._may_start["agent"].set()
 
-    def set_env(self, attributes: EnvState) -> None:
-        """Sets attributes of the training envs. Raises `ConfigError`, and sets none, if the envs cannot take them."""
+    def env_state_with(self, attributes: EnvState) -> EnvState:
+        """Returns the training envs' state with `attributes` added. Raises `ConfigError` if they cannot take those."""
         source = self.plan.config.source
         if not source.has_envs:
             raise ConfigError(f"set_env: this run learns from {source.description}, so it has no training env")
@@ -163,6 +163,9 @@ class Coordinator:
                 f"set_env: the values take {size / 2**20:,.1f} MiB as text, over the limit of "
                 f"{MAX_ENV_STATE_BYTES // 2**20} MiB; keep data in a file, and set its path"
             )
+        return state
+
+    def set_env_state(self, state: EnvState) -> None:
         if state != self.scheduler.env_state:
             with self._changed:
                 self.scheduler.env_state = state

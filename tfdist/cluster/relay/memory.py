@@ -24,7 +24,7 @@ class SharedFile:
         if hasattr(os, "memfd_create"):  # unlike /dev/shm, it has no small limit in a container
             self.descriptor = os.memfd_create("tfdist")
         else:
-            self.descriptor, path = tempfile.mkstemp()
+            self.descriptor, path = tempfile.mkstemp(prefix="tfdist")
             os.unlink(path)
         weakref.finalize(self, os.close, self.descriptor)
         os.ftruncate(self.descriptor, size)
