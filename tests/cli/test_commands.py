@@ -22,6 +22,12 @@ def test_asking_for_help_loads_no_tensorflow():
     assert output.endswith("False\n")
 
 
+def test_a_setting_that_is_given_as_an_option_is_explained(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["train", "env=CartPole-v1", "--steps", "100"])
+    assert "with no dashes, as in steps=1000" in capsys.readouterr().err
+
+
 def test_check_passes_a_sound_config(capsys):
     assert main(["check", "env=Pendulum-v1"]) == 0
     assert "workers act through" in capsys.readouterr().out

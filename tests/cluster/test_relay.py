@@ -228,10 +228,12 @@ def test_each_unroll_counts_once_however_the_connection_is_cut(rig):
     stream = rig.open_stream()
     for cut in ["before", None, "after", None, "after", "before"]:
         rig.cuts.put(cut)
-    rig.let_lanes_finish(6)
-    chunks = [chunk for _ in range(6) for chunk in rig.wait_for(partial(stream.take, 0))]
+    chunks = []
+    for _ in range(6):  # any number of reports may share a message, and each cut needs one
+        rig.let_lanes_finish(2)
+        chunks += [chunk for _ in range(2) for chunk in rig.wait_for(partial(stream.take, 0))]
     seen = Counter((chunk.unrolls[0].env_indices[0], chunk.unrolls[0].frames[0].flat[0]) for chunk in chunks)
-    assert seen == Counter((env, count) for env in range(LANES) for count in range(6))
+    assert seen == Counter((env, count) for env in range(LANES) for count in range(12))
     assert rig.cuts.empty()
 
 

@@ -34,6 +34,10 @@ def shop(tf, tmp_path_factory):
     return SimpleNamespace(run=folder / "run", data=data, policy=tfdist.load_policy(folder / "run"))
 
 
+def test_the_summary_says_how_to_score_the_policy(shop):
+    assert "tfdist evaluate --data" in (shop.run / "logs/chief.log").read_text()
+
+
 def test_the_policy_learns_from_each_kind_of_column(shop):
     assert np.mean(shop.policy.act_batch(APRIL) == best_offers(APRIL)) > 0.9
 
@@ -59,7 +63,7 @@ def test_the_docs_example_acts_on_a_raw_row(shop, tmp_path, monkeypatch):
     shutil.copytree(shop.run, tmp_path / "runs/offers")
     monkeypatch.chdir(tmp_path)
     names = {"tfdist": tfdist}
-    exec(code_in("docs/stored-data.md", "runs/offers").replace('"basket"', '"basket (€)"'), names)
+    exec(code_in("docs/stored-data.md", "offer = policy.act").replace('"basket"', '"basket (€)"'), names)
     assert names["offer"] == "gift"
 
 

@@ -144,7 +144,7 @@ def test_qmc_searches_a_list(tmp_path):
 def test_a_sampler_that_lacks_a_package_is_refused_before_any_trial(tmp_path, sampler, package):
     if importlib.util.find_spec(package):
         pytest.skip(f"{package} is installed")
-    with pytest.raises(tfdist.ConfigError, match=f"{sampler} needs the package {package}"):
+    with pytest.raises(tfdist.ConfigError, match=f"(?i)sweep.sampler: .*{sampler}.*{package}"):
         search_in(tmp_path, SPACE, sampler=sampler)
 
 

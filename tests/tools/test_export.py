@@ -154,6 +154,11 @@ def test_evaluate_films_each_step(tmp_path, capsys):
     assert [frame.shape for frame in imageio.get_reader(tmp_path / "film.mp4")] == [(400, 600, 3)] * 12
 
 
+def test_a_config_is_not_mistaken_for_a_damaged_checkpoint():
+    with pytest.raises(tfdist.ConfigError, match="is a config, not a run"):
+        tfdist.load_policy(ROOT / "configs/cartpole.yaml")
+
+
 def test_a_keras_file_is_not_mistaken_for_a_run(tmp_path):
     run, file = ROOT / "tests/released/format-1/sac", tmp_path / "policy.keras"
     with pytest.raises(tfdist.ConfigError, match=r"load_model\(run\).save"):

@@ -10,6 +10,7 @@ from scipy import stats
 from stored_policies import FEATURES, NESTED_ACTIONS, random_masks, sample, store
 
 import tfdist
+from tfdist.cli import main
 from tfdist.policy.engines import litert_is_installed
 from tfdist.store.checkpoints import Checkpoint
 
@@ -108,3 +109,11 @@ def test_a_recurrent_policys_probabilities_follow_its_state(tmp_path, tf):
     found = run(observation=np.tile(OBSERVATIONS[0], (ROWS, 1)), state=4 * uniform(4) - 2)
     assert (found["action"] == found["probabilities"].argmax(1)).all()
     assert found["probabilities"].std(0).min() > 0.01
+
+
+@pytest.mark.parametrize("samples", [True, False])
+def test_the_command_explains_noise_if_the_export_takes_it(nested, tmp_path, capsys, samples):
+    stored = Checkpoint.read(nested)
+    Checkpoint(stored.programs.in_mode(not samples), stored.snapshot, {}).write(tmp_path / "policy.zip")
+    assert main(["export", str(tmp_path / "policy.zip"), str(tmp_path / "out")]) == 0
+    assert ("give `noise` new uniform numbers" in capsys.readouterr().out) == samples

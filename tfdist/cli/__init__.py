@@ -99,16 +99,25 @@ def _with_run_or_address(parser: ArgumentParser) -> ArgumentParser:
     return parser
 
 
+def _parse(words: list[str]) -> Namespace:
+    top, by_name = parsers()
+    if not words or words[0] not in by_name:
+        return top.parse_args(words or ["--help"])
+    # Subparsers cannot take options between key=value words, so the command's own parser is asked directly.
+    parser = by_name[words[0]]
+    arguments, unknown = parser.parse_known_intermixed_args(words[1:])
+    if unknown:
+        hint = "; give a setting with no dashes, as in steps=1000" if "config" in arguments else ""
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+    return arguments
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     fill_closed_streams()
     if argv is None:  # the process is the command's own
         hide_from_tensorflow()
         prefer_quiet_logs()
-    words = list(sys.argv[1:] if argv is None else argv)
-    top, by_name = parsers()
-    # Subparsers cannot take options between key=value words, so the command's own parser is asked directly.
-    known = words and words[0] in by_name
-    arguments = by_name[words[0]].parse_intermixed_args(words[1:]) if known else top.parse_args(words or ["--help"])
+    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
         arguments.command(arguments)
         fill_closed_streams()  # the user's code may have closed one

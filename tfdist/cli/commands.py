@@ -172,6 +172,11 @@ def export(arguments: argparse.Namespace) -> None:
     policy = checkpoint.of_policy(arguments.policy, "--policy {}")
     signature = export_checkpoint(policy, arguments.out, arguments.format)
     print(printable(f"Wrote policy version {checkpoint.snapshot.version} to {one_line(arguments.out)}: {signature}"))
+    if policy.program.samples:
+        print(
+            "This policy samples its actions, so give `noise` new uniform numbers from 0 to 1 at each call. All 0.5 "
+            "gives the likeliest action."
+        )
 
 
 def pin(arguments: argparse.Namespace) -> None:

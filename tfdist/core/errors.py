@@ -42,6 +42,8 @@ def import_extra(module: str, extra: str, feature: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ConfigError(
-            f"{feature} needs {module.partition('.')[0]} ({error}). Install tfdist with its extra: tfdist[{extra}]."
-        ) from None
+        raise ConfigError(f"{feature} needs {module.partition('.')[0]} ({error}). {how_to_install(extra)}") from None
+
+
+def how_to_install(extra: str) -> str:
+    return f'Install the extra tfdist[{extra}]: in tfdist\'s checkout, run pip install ".[{extra}]".'

@@ -20,7 +20,7 @@ from tfdist.config.schema import Config
 from tfdist.config.sections import WrapperSettings
 from tfdist.config.values import describe, import_module, import_object, suggestion
 from tfdist.config.writing import is_local_name
-from tfdist.core.errors import ConfigError
+from tfdist.core.errors import ConfigError, how_to_install
 from tfdist.envs import pickling
 from tfdist.envs.adapters import adapt, is_vector_env, takes_keyword
 from tfdist.envs.multiagent.games import RegisteredGame, find_game, has_several_agents
@@ -413,7 +413,7 @@ def find_env(name: str) -> Any:
         if not module and "." in name and name.replace(".", "").isidentifier():
             hint = f"For a class or function, write {':'.join(name.rsplit('.', 1))}."
         if env_id.partition("/")[0] in ("classic", "butterfly", "sisl", "atari"):
-            hint = "For one of PettingZoo's, check the id, and install tfdist with its extra: tfdist[pettingzoo]."
+            hint = f"For one of PettingZoo's, check the id. {how_to_install('pettingzoo')}"
         raise ConfigError(f"env: {error} {hint}") from None
 
 

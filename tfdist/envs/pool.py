@@ -175,7 +175,8 @@ class Pool(ABC):
             return ConfigError(secrets.mask(f"{who} needs a module that is not installed here: {error}{cause}"))
         if isinstance(error, BadValue):
             problem = secrets.mask(str(error))
-            return EnvError(f"{who} returned a bad value {when}: {problem}. Mend the env or its declared spaces.")
+            fix = "Mend the env or its declared spaces, or add a wrapper with `env_wrappers`."
+            return EnvError(f"{who} returned a bad value {when}: {problem}. {fix}")
         return EnvError(f"{who} raised {when}:\n{secrets.masked_traceback(error)}")
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from tfdist.config.schema import Config
+from tfdist.config.sources import STORED_DATA
 from tfdist.core.env_spaces import EnvSpaces
 from tfdist.core.errors import one_line
 from tfdist.core.events import Evaluation, Result
@@ -11,6 +12,8 @@ from tfdist.reporting.causes import Symptoms
 from tfdist.reporting.progress import amount, clock_time
 from tfdist.reporting.statistics import RunStatistics
 from tfdist.reporting.verdict import Comparisons
+
+_HOW_TO_SCORE_ON_A_LOG = "To score the policy, give `tfdist evaluate --data` a log that it has not learned from."
 
 
 def describe_score(mean_return: float, standard_error: float | None) -> str:
@@ -78,6 +81,7 @@ def summarize(
         fewer_steps(config, spaces)
         if advises_on_speed and config.source.has_envs and _learner_idles(statistics)
         else "",
+        "" if result.evaluation or config.source is not STORED_DATA else _HOW_TO_SCORE_ON_A_LOG,
         f"Results are in {directory}.",
     ]
     return "\n".join(filter(None, lines))

@@ -60,6 +60,8 @@ def find_policy(
     folder = path / "checkpoints"
     if path.suffix == ".keras" and path.is_file():
         raise ConfigError(f"{shown} is a Keras model, not a run; read it with keras.models.load_model")
+    if path.suffix.lower() in (".yaml", ".yml", ".json") and path.is_file():
+        raise ConfigError(f"{shown} is a config, not a run; give the `directory` of the run that it has trained")
     if path.is_file():
         return Checkpoint.read(path, policy_only)
     if (path / "sweep.json").exists():

@@ -228,10 +228,11 @@ def _make_columns(logger: keras.callbacks.CSVLogger, logs: Mapping[str, float]) 
     if logger.keys and logs.keys() <= set(logger.keys):
         return
     logger.csv_file.close()
-    with tf.io.gfile.GFile(logger.filename) as file:
+    open_as_keras_did = tf.io.gfile.GFile if isinstance(logger.csv_file, tf.io.gfile.GFile) else open
+    with open_as_keras_did(logger.filename) as file:
         rows = list(csv.DictReader(file, delimiter=logger.sep))
     logger.keys = sorted({*logs, *(key for row in rows for key in row if key)} - {"epoch"})
-    logger.csv_file = tf.io.gfile.GFile(logger.filename, "w")
+    logger.csv_file = open_as_keras_did(logger.filename, "w")
     logger.writer = csv.DictWriter(logger.csv_file, ["epoch", *logger.keys], "NA", "ignore", delimiter=logger.sep)
     logger.writer.writeheader()
     logger.writer.writerows(rows)
