@@ -44,11 +44,8 @@ def outputs_agree(expected: Sequence[np.ndarray], found: Sequence[np.ndarray], t
     expected_rows = _as_table(expected)
     spread = np.where(np.isfinite(expected_rows), expected_rows, 0).std(axis=0)
     absolute = tolerance.absolute + tolerance.of_spread * spread
-    # NumPy 1's `isclose` takes no array of tolerances beside a NaN.
-    with np.errstate(invalid="ignore"):
-        found_rows = _as_table(found)
-        is_near = np.abs(found_rows - expected_rows) <= absolute + tolerance.relative * np.abs(expected_rows)
-    is_close = np.where(np.isfinite(expected_rows), is_near, found_rows == expected_rows)
+    # The rows are divided, since NumPy 1 fails on an array as `atol` if any number is not finite.
+    is_close = np.isclose(_as_table(found) / absolute, expected_rows / absolute, rtol=tolerance.relative, atol=1)
     return bool(np.mean(~is_close.all(axis=1)) <= tolerance.differing_rows)
 
 
