@@ -182,7 +182,12 @@ CONTESTS = {
     "lander": solving("lander", 200, minibatch_steps=256, epochs=8, **FAR_SIGHTED),
     "slow": Contest(
         {"env": "slow_cheetah", "scored": True, "solved": 3000, "envs": CORES, "warm_up": 1},
-        {"tfdist": [{"workers": CORES, "threads": 0}], "sb3": [baselines(True, CORES)], "sbx": [baselines(True)]},
+        {
+            "tfdist": [only()],
+            "tfdist, 20,000 steps": [only(steps=20_000)],
+            "sb3": [baselines(True, CORES)],
+            "sbx": [baselines(True)],
+        },
         [at_most(1 / 3, "total", "tfdist", "sb3"), at_most(1, "total", "tfdist", "sbx")],
     ),
     "workers": Contest(

@@ -13,9 +13,10 @@ import tfdist
 
 SPACES = {"observation_space": Box(0, 1, (1,)), "action_space": Discrete(2)}
 FORKING = """
-import os, sys, time, tfdist
+import os, sys, time, warnings, tfdist
 from gymnasium.spaces import Box, Discrete
 
+warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # of any fork, from Python 3.12
 agent = tfdist.Agent(sys.argv[1], observation_space=Box(0, 1, (1,)), action_space=Discrete(2), record="record")
 while sys.argv[2:] and not agent.stats()["connected"]:
     time.sleep(0.01)

@@ -210,6 +210,8 @@ def test_breakpoint_in_an_env_prompts_in_a_terminal(tmp_path):
         terminal.expect_exact("answer is 42")
         drawn_meanwhile = terminal.expect([r"\x1b\[2K", pexpect.TIMEOUT], timeout=1) == 0
         terminal.sendline("quit")
-        terminal.expect(pexpect.EOF)
+        if terminal.expect([pexpect.EOF, r"Quit anyway\?"]):  # Python 3.14 asks
+            terminal.sendline("y")
+            terminal.expect(pexpect.EOF)
     assert not drawn_meanwhile
-    assert (terminal.exitstatus, b"BdbQuit" in terminal.before) == (130, False)
+    assert (terminal.exitstatus, b"Traceback" in terminal.before) == (130, False)

@@ -1,7 +1,9 @@
 """The exceptions that tfdist raises, and helpers for their messages. Each message names the cause and the fix."""
 
+import bdb
 import importlib
 import re
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +33,14 @@ class ClusterError(TfdistError):
 
 class BadValue(Exception):
     """An env returned a value that does not fit its spaces. The user sees this error as an `EnvError`."""
+
+
+def is_debugger_quit(error: BaseException) -> bool:
+    """Checks whether an error, or the one that caused it, means that the user has quit pdb."""
+    cause = error.__cause__ or error
+    if isinstance(cause, SystemExit):  # from Python 3.14, pdb calls `sys.exit`
+        return any(frame.f_code.co_name == "do_quit" for frame, _ in traceback.walk_tb(cause.__traceback__))
+    return isinstance(cause, bdb.BdbQuit)
 
 
 def one_line(name: object) -> str:

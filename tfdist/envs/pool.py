@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bdb
 import contextlib
 import functools
 import sys
@@ -18,7 +17,7 @@ import numpy as np
 from tfdist.config import secrets, tagged
 from tfdist.config.references import resolve_arguments
 from tfdist.core.env_spaces import EnvSpaces
-from tfdist.core.errors import BadValue, ConfigError, EnvError, TfdistError, Warn
+from tfdist.core.errors import BadValue, ConfigError, EnvError, TfdistError, Warn, is_debugger_quit
 from tfdist.core.experience import Nest
 from tfdist.core.sets import SetRules
 from tfdist.core.spaces import LARGEST_FLOAT32, ArraySpec, Spaces
@@ -155,7 +154,7 @@ class Pool(ABC):
 
         The `restart_on` setting must list the error's class, and the error must not be one of tfdist's own.
         """
-        is_the_envs_own = not isinstance(error, BadValue | TfdistError | bdb.BdbQuit)
+        is_the_envs_own = not isinstance(error, BadValue | TfdistError) and not is_debugger_quit(error)
         return is_the_envs_own and isinstance(error, self._factory.restart_on)
 
     @contextlib.contextmanager

@@ -34,11 +34,11 @@ def train_and_score(job):
     tfdist.train(
         env=f"workloads:{job.env}",
         algorithm="crossq",
-        workers=job.workers,
         seed=job.seed,
         evaluation=False,
         checkpoints={"every_steps": workloads.Scorer.EVERY_STEPS},
         callbacks=[Scoring()],
+        **job.only,
     )
 
 

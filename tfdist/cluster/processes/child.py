@@ -24,9 +24,8 @@ from typing import IO, Any, Literal, NoReturn
 
 import numpy as np
 
-from tfdist.cluster.processes.interrupts import is_debugger_quit
 from tfdist.config.values import import_object
-from tfdist.core.errors import ClusterError, ConfigError, EnvCrash, EnvError, TfdistError
+from tfdist.core.errors import ClusterError, ConfigError, EnvCrash, EnvError, TfdistError, is_debugger_quit
 from tfdist.core.quiet import hide_from_tensorflow, import_tensorflow
 
 _PR_SET_PDEATHSIG = 1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _thread
-import bdb
 import contextlib
 import os
 import signal
@@ -11,6 +10,8 @@ import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
+
+from tfdist.core.errors import is_debugger_quit
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _open: list[Interrupts] = []  # the main thread's instances, since no other thread receives signals
@@ -43,17 +44,12 @@ class _Resender:
         self.replaced(ignored)
 
 
-def is_debugger_quit(error: BaseException | None) -> bool:
-    """Checks whether an error, or the one that caused it, means that pdb has quit."""
-    return isinstance(error, bdb.BdbQuit) or isinstance(error and error.__cause__, bdb.BdbQuit)
-
-
 @contextlib.contextmanager
 def debugger_quit_as_ctrl_c() -> Iterator[None]:
     """Raises KeyboardInterrupt from a `with` block in which the user quits pdb, as at a breakpoint in an env."""
     try:
         yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if is_debugger_quit(error):
             raise KeyboardInterrupt from None
         raise
