@@ -31,7 +31,7 @@ class RewardSearch:
     def __init__(self, watched_steps: int) -> None:
         self.phase = Phase.WATCHING
         self._watched_steps = max(watched_steps, _SPARSE_STEPS)
-        self._first = np.zeros(3)
+        self._first: np.ndarray = np.zeros(3)
         self._steps = 0
         self._informative_steps = 0
 

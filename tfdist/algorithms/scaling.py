@@ -51,8 +51,8 @@ class RewardSizes:
 
     def __init__(self) -> None:
         self.steps = 0.0
-        self._counts = np.zeros(_OCTAVES)
-        self._squares = np.zeros(_OCTAVES)
+        self._counts: np.ndarray = np.zeros(_OCTAVES)
+        self._squares: np.ndarray = np.zeros(_OCTAVES)
 
     def add(self, rewards: np.ndarray, weight: float = 1.0) -> None:
         """Counts each of `rewards` as `weight` steps."""

@@ -37,7 +37,7 @@ class GlobalGenerators:
         return self._states() != self._marked
 
     def _states(self) -> bytes:
-        states = [random.getstate(), np.random.get_state()]
+        states: list[object] = [random.getstate(), np.random.get_state()]
         states += [other.getstate() if isinstance(other, random.Random) else other.state for other in self._others]
         if self._torch:
             states.append(self._torch.get_rng_state().tolist())

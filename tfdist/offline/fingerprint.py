@@ -32,7 +32,7 @@ class Fingerprint:
         self._known = np.array([int(text, 16) for text in known if ":" not in text], np.uint64)
         self._known_samples = [_KnownSample(text) for text in known if ":" in text]
         self._found: set[int] = set()
-        self._smallest = np.zeros(0, np.uint64)
+        self._smallest: np.ndarray = np.zeros(0, np.uint64)
         self._tail = np.zeros(0, np.uint64)
         self._total = 0
         self._samples = {"observations": _RowSample(), "decisions": _RowSample()}

@@ -50,7 +50,7 @@ class TotalsFilter:
             with contextlib.suppress(ConfigError):  # the reader of the rows reports a bad reward
                 rewards[~is_total] = np.nan_to_num(chunk.filtered(~is_total).numbers(self._reward)[:, 0])
         start = 0
-        for row in np.union1d(np.flatnonzero(is_labelled), np.arange(len(chunk))[-1:][: chunk.is_last]):
+        for row in np.union1d(np.flatnonzero(is_labelled), np.arange(len(chunk))[-1:][: chunk.is_last]).tolist():
             self._add(rewards[start:row])
             is_sum = bool(rewards[row]) and bool(np.isclose(rewards[row], self._sums, rtol=1e-4).any())
             if is_labelled[row]:

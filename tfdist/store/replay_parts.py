@@ -186,7 +186,7 @@ class RingSave:
         part_bytes = np.clip(ring.capacity * ring.row_bytes // _USUAL_PARTS, _LEAST_PART_BYTES, _MOST_PART_BYTES)
         self._part_rows = max(int(part_bytes) // ring.row_bytes, 1)
         self.kept_parts: list[ReplayPart] = []
-        amended = np.zeros(0, np.int64)
+        amended: np.ndarray = np.zeros(0, np.int64)
         if earlier and earlier.shapes == ring.shapes():
             self.kept_parts = self._usable(earlier.parts, set(_files_in(folder)) - damaged)
             amended = earlier.amendments[_ROWS]

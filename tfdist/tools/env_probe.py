@@ -107,7 +107,8 @@ def _read_summary(position: int, frame: Frame) -> tuple[float, float, int]:
 
 
 def _read_items(position: int, mask_position: int, at: tuple[int, ...], frame: Frame) -> tuple[float, float, int]:
-    return _read_summary(0, [frame[position][(frame[mask_position], *at)]])
+    present: tuple[Any, ...] = (frame[mask_position], *at)
+    return _read_summary(0, [frame[position][present]])
 
 
 def is_summarized(leaf: Leaf) -> bool:

@@ -79,7 +79,7 @@ class _RelayedLane:
         report = pb.ReportRequest(
             member=self.welcome.member, lane=self.number, assignment=assignment, steps_so_far=steps_so_far
         )
-        return b"".join(frame_report(report))  # type: ignore[arg-type]
+        return b"".join(frame_report(report))  # type: ignore[arg-type, unused-ignore]
 
     def confirm_all_but(self, assignment: int) -> None:
         """Forgets the reports that have reached the chief: all but that of `assignment`, or with 0, all of them."""

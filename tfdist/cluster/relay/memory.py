@@ -87,7 +87,7 @@ class ReportBuffer:
     def _append(self, part: Part) -> Span:
         start = self._used
         self._used += size_of([part])
-        self._memory[start : self._used] = part  # type: ignore[assignment]
+        self._memory[start : self._used] = part  # type: ignore[assignment, unused-ignore]
         return start, self._used
 
 
