@@ -102,7 +102,9 @@ def test_a_plateau_lowers_the_learning_rate(run):
 def test_tensorboard_gets_each_epoch(run):
     board = EventAccumulator(str(run.folder / "board/train"), {"tensors": 0}).Reload()
     assert [event.step for event in board.Tensors("epoch_mean_return")] == [0, 1, 2, 3, 4]
-    assert {"batch_entropy", "policy/action_0/kernel/histogram"} <= set(board.Tags()["tensors"])
+    tags = board.Tags()["tensors"]
+    assert "batch_entropy" in tags
+    assert any(tag.endswith("kernel/histogram") for tag in tags)  # Keras 3.12 leaves out the layer's name
 
 
 @pytest.fixture(scope="module")
