@@ -50,6 +50,8 @@ def test_one_env_that_hangs_is_found_whether_or_not_it_keeps_the_gil(run, fault,
     def lives():
         return len(list(run.folder.glob("made-2-*")))
 
+    # Until then, the evaluator's envs could take the fault.
+    wait_until(lambda: next(run.batches) and "Evaluation at step 0" in run.log(), run.log)
     before = wait_until(lambda: next(run.batches) and lives(), "the worker")
     (run.folder / fault).touch()
     wait_until(lambda: next(run.batches) and f"wait_for_{where}_that_never_comes" in run.log(), run.log)
