@@ -96,6 +96,11 @@ def test_a_literal_secret_is_not_stored(tmp_path, kwargs):
     assert repr(arguments_given_to_the_env(config)) == repr(kwargs)
 
 
+@pytest.mark.parametrize("kwargs", [{"passphrase": "turn.the.key"}, {"dsn": "host=db password=turn.the.key"}], ids=str)
+def test_a_password_that_ends_like_the_name_of_a_file_is_not_stored(tmp_path, kwargs):
+    assert "turn.the" not in stored_text(stored_run(tmp_path, tfdist.Config(env="toys:Match", env_kwargs=kwargs)))
+
+
 def test_harmless_values_come_back_as_they_were(tmp_path):
     kwargs = {
         "max_tokens": 4096,

@@ -33,9 +33,8 @@ _KEY_KINDS = (
     "service|consumer|shared|admin"
 )
 _TOKEN_KINDS = "api|access|auth|oauth|bearer|refresh|session"
-_ALWAYS_SECRET = re.compile(
-    rf"(password|passwd|passphrase|passcode)s?\b|\b(({_KEY_KINDS}) ?keys?|({_TOKEN_KINDS}) ?tokens?|authorization)\b"
-)
+_PASSWORD = re.compile(r"(password|passwd|passphrase|passcode)s?\b")
+_ALWAYS_SECRET = re.compile(rf"{_PASSWORD.pattern}|\b(({_KEY_KINDS}) ?keys?|({_TOKEN_KINDS}) ?tokens?|authorization)\b")
 _SECRET_AT_THE_END = re.compile(r"(secrets?|\b(credentials?|creds|auth|cookies?|bearer|jwt|pwd|token|(db|user) pass))$")
 _SECRET_IF_RANDOM = re.compile(r"\b(key|token|secret|pass|pw|sig|signature)s?\b")
 _VOCABULARY_TOKEN = re.compile(r"\b(pad|padding|eos|bos|unk|sep|cls|mask|start|end|stop|special|player|goal) token$")
@@ -44,7 +43,8 @@ _DESCRIBES_A_SECRET = re.compile(
     r"length|size|count|limit|timeout)$"
 )
 
-_NOT_A_SECRET = re.compile(r"|none|null|true|false|basic|digest|[\w~./-]*\.(json|pem|key|txt|ya?ml|crt|ini)", re.I)
+_NOT_A_SECRET = re.compile(r"|none|null|true|false|basic|digest", re.I)
+_FILE_NAME = re.compile(r"[\w~./-]*\.(json|pem|key|txt|ya?ml|crt|ini)", re.I)
 _MARK = re.compile(f"{REFERENCE.pattern}|{WITHHELD}")
 
 # These patterns search a text in which each reference and placeholder has been overwritten with \0.
@@ -179,6 +179,8 @@ def is_secret(name: str, text: str) -> bool:
     words = _words(name)
     if _NOT_A_SECRET.fullmatch(text) or _DESCRIBES_A_SECRET.search(words) or _VOCABULARY_TOKEN.search(words):
         return False
+    if _FILE_NAME.fullmatch(text):
+        return bool(_PASSWORD.search(words))  # keys come in files, but people make up passwords such as turn.the.key
     if _ALWAYS_SECRET.search(words):
         return True
     if _SECRET_AT_THE_END.search(words):
