@@ -34,6 +34,13 @@ def tf():
     return import_tensorflow()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _forgotten_secrets():
+    """A secret stays masked for the life of a process, so one file's secrets would hide another's leaks."""
+    with patch.dict("tfdist.config.secrets._masks"):
+        yield
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup():
     """Keras draws first weights from the global generators, which must not depend on the tests that ran before."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import time
 import zipfile
 from types import SimpleNamespace
 
@@ -323,3 +324,13 @@ def test_a_secret_that_reaches_a_log_in_two_parts_is_overwritten(tmp_path):
                 print(part, end="", file=file, flush=True)
                 directory.write_status({})
         assert log.read_text() == "." * 100_000 + "*" * len(SECRET)
+
+
+def test_many_secrets_do_not_slow_the_scrubbing_of_a_large_log(tmp_path):
+    keys = [f"{number}-key" for number in range(100)]
+    tfdist.Config(env="toys:Match", env_kwargs={"api_keys": keys})
+    (tmp_path / "worker-0.log").write_text("!" * 10**7 + keys[7])
+    start = time.thread_time()
+    LogScrubber(tmp_path).scrub()
+    assert time.thread_time() - start < 2
+    assert (tmp_path / "worker-0.log").read_text().endswith("!*****")

@@ -278,17 +278,27 @@ def remember_secrets(settings: Any) -> None:
         remember(secret.text)
 
 
-def known_secrets() -> re.Pattern[str] | None:
-    """Returns a pattern for every secret that this process has seen. A short one matches only as a whole word."""
-    texts = sorted(_masks, key=len, reverse=True)
-    patterns = [re.escape(text) if len(text) >= 8 else rf"(?<!\w){re.escape(text)}(?!\w)" for text in texts]
-    return re.compile("|".join(patterns)) if patterns else None
+def _pattern_for(secrets: list[str]) -> str:
+    """Returns a pattern that matches the longest of the secrets first, and a short one only as a whole word."""
+    texts = sorted(secrets, key=len, reverse=True)
+    return "|".join(re.escape(text) if len(text) >= 8 else rf"(?<!\w){re.escape(text)}(?!\w)" for text in texts)
 
 
 def mask(message: str) -> str:
     """Returns a message without the secrets that this process has seen."""
-    pattern = known_secrets()
-    return pattern.sub(lambda match: _masks[match[0]], message) if pattern else message
+    present = [text for text in list(_masks) if text in message]
+    return re.sub(_pattern_for(present), lambda match: _masks[match[0]], message) if present else message
+
+
+def spans_of_known_secrets(data: bytes) -> list[tuple[int, int]]:
+    """Returns the start and the end of each secret in `data` that this process has seen."""
+    present = [text for text in list(_masks) if _encoded(text) in data]  # far quicker than a pattern of them all
+    return [match.span() for match in re.finditer(_encoded(_pattern_for(present)), data)] if present else []
+
+
+def longest_known_secret() -> int:
+    """Returns the length in bytes of the longest secret that this process has seen, or 0."""
+    return max((len(_encoded(text)) for text in list(_masks)), default=0)
 
 
 def masked_traceback(error: BaseException) -> str:

@@ -16,7 +16,7 @@ from typing import Any
 
 import filelock
 
-from tfdist.config.secrets import known_secrets, mask
+from tfdist.config.secrets import longest_known_secret, mask, spans_of_known_secrets
 from tfdist.core.errors import ConfigError, Warn, one_line
 from tfdist.core.formats import FORMAT, check_format
 from tfdist.store.checkpoints import latest_about
@@ -256,25 +256,24 @@ class LogScrubber:
 
     def scrub(self) -> None:
         """Blanks out the secrets in the text that was added to each log since the last call."""
-        if not (secrets := known_secrets()):
+        if not (longest := longest_known_secret()):
             return
-        pattern = re.compile(secrets.pattern.encode(errors="surrogateescape"))
         for path in glob.glob("*.log*", root_dir=self._folder):
             with contextlib.suppress(OSError):
-                self._scrub_file(self._folder / path, pattern)
+                self._scrub_file(self._folder / path, longest)
 
-    def _scrub_file(self, path: Path, pattern: re.Pattern[bytes]) -> None:
+    def _scrub_file(self, path: Path, longest_secret: int) -> None:
         status = path.stat()
         size, changed_at = self._scrubbed.get(path, (0, 0))
         if (size, changed_at) == (status.st_size, status.st_mtime_ns):
             return
-        longest_secret = len(pattern.pattern)  # one may have been half written at the last reading
+        # A secret may have been half written at the last reading.
         start = max(size - longest_secret, 0) if status.st_size > size else 0
         with path.open("r+b") as file:
             file.seek(start)
-            for match in pattern.finditer(file.read()):
-                file.seek(start + match.start())
-                file.write(b"*" * len(match[0]))
+            for first, end in spans_of_known_secrets(file.read()):
+                file.seek(start + first)
+                file.write(b"*" * (end - first))
         self._scrubbed[path] = (status.st_size, status.st_mtime_ns)
 
 
