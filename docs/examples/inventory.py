@@ -36,7 +36,7 @@ class Features(keras.layers.Layer):
 
 
 keras.utils.set_random_seed(0)
-inputs = {"stock": keras.Input((2,)), "day": keras.Input((), dtype="int64")}
+inputs = {"stock": keras.Input((2,), name="stock"), "day": keras.Input((), dtype="int64", name="day")}
 hidden = keras.layers.Dense(32, "tanh")(Features()(inputs))
 model = keras.Model(inputs, keras.layers.Dense(8 + 8)(hidden))  # the logits of each choice, one after another
 
