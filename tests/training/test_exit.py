@@ -44,6 +44,40 @@ began = threading.Event()
 threading.Thread(target=call, daemon=True).start()
 began.wait()
 """
+NEVER_CLOSES = """
+import tfdist
+
+chief = tfdist.Chief(env="toys:Match", workers=1, model={"hidden": [2]}, inference="tensorflow", directory="run")
+for batch in chief.batches(steps=64, batch_steps=32, unroll_steps=2):
+    chief.publish()
+raise ValueError("a mistake in the loop")
+"""
+TRAINS_IN_A_DAEMON = """
+import threading, tfdist
+
+updated = threading.Event()
+
+class Tell(tfdist.Callback):
+    def on_update(self, update):
+        updated.set()
+
+settings = dict(env="toys:Match", workers=1, model={"hidden": [2]}, inference="tensorflow", callbacks=[Tell()])
+threading.Thread(target=tfdist.train, kwargs=settings, daemon=True).start()
+updated.wait()
+"""
+
+
+def test_a_program_that_never_closes_its_chief_saves_and_exits(tmp_path):
+    with Command([sys.executable, "-c", NEVER_CLOSES], tmp_path) as command:
+        assert command.wait(90) == 1
+        command.leaves_nothing()
+    assert Checkpoint.read(newest_first(tmp_path / "run/checkpoints")[0]).about["counters"]["steps"] == 64
+
+
+def test_a_program_that_trains_in_a_daemon_thread_exits(tmp_path):
+    with Command([sys.executable, "-c", TRAINS_IN_A_DAEMON], tmp_path) as command:
+        command.wait(90)
+        command.leaves_nothing()
 
 
 def test_a_program_whose_ps_died_at_the_end_exits_0(tmp_path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, SupportsFloat
@@ -22,6 +23,7 @@ from tfdist.core.events import Callback
 from tfdist.core.experience import Experience, Nest
 from tfdist.core.formats import ONLY_POLICY
 from tfdist.core.quiet import import_tensorflow
+from tfdist.core.unclosed import close_at_exit, forget_at_exit
 from tfdist.envs.info import find_mask
 from tfdist.envs.pool import ResetOptions
 from tfdist.policy.policy import Policy
@@ -86,6 +88,7 @@ class Chief:
         self._has_unpublished_restore = False
         self._warned_of: set[str] = set()
         self._lock = threading.RLock()  # `tf.data` takes a generator's batches in a thread of its own
+        close_at_exit(self._abandon)
 
     @property
     def model(self) -> keras.Model:
@@ -354,6 +357,7 @@ class Chief:
 
         Leaving the `with` block does this.
         """
+        forget_at_exit(self._abandon)
         if not self._run.is_closed:
             with self._after_any_batch(), self._run:
                 self._publish_restored()
@@ -374,8 +378,13 @@ class Chief:
         if error is None:
             self.close()
         else:
-            with self._after_any_batch():
-                self._run.close(error)
+            self._abandon(error)
+
+    def _abandon(self, error: BaseException | None = None) -> None:
+        """Saves and stops, with no final evaluation, because of `error` or else because the program exits."""
+        forget_at_exit(self._abandon)
+        with self._after_any_batch():
+            self._run.close(error or getattr(sys, "last_value", None) or SystemExit())
 
 
 def _refuse_in_a_graph(method: str) -> None:

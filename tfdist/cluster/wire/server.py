@@ -19,6 +19,7 @@ from tfdist.cluster.wire.calls import CHANNEL_OPTIONS, MAX_LANES, PROOF_KEY, Ser
 from tfdist.cluster.wire.credentials import Credentials
 from tfdist.config.values import join_address
 from tfdist.core.errors import ConfigError
+from tfdist.core.unclosed import close_at_exit, forget_at_exit
 
 Answer = Callable[[str, Message], Message]
 """A function that takes the name of a call and its request, and returns the reply."""
@@ -98,6 +99,7 @@ class Server:
             with contextlib.suppress(RuntimeError):  # some file systems hold no sockets, and callers then use TLS
                 self._server.add_insecure_port(socket_target(unix_socket))
         self._server.start()
+        close_at_exit(self.close)
 
     def _handle(self, name: str, data: bytes, context: grpc.ServicerContext) -> bytes:
         context.set_trailing_metadata(self._proof)
@@ -134,6 +136,7 @@ class Server:
             raise ConfigError(f"the {job} cannot listen on port {port}; name another in cluster.{job}{keys}") from None
 
     def close(self) -> None:
+        forget_at_exit(self.close)
         self._server.stop(2).wait(5)  # time for the replies that say that the run has ended
         self._threads.shutdown(wait=False)
 
