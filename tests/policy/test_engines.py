@@ -59,3 +59,8 @@ def test_a_vector_env_gets_real_actions_for_the_envs_whose_episodes_have_ended()
     request = EpisodeRequest(snapshot=run.snapshot(), deterministic=True, episodes=3, seed=(0,))
     (chunk,) = make_sampler(pool, run.run.programs, lambda steps: None).play(request, Share())
     assert sorted(episode.length for episode in chunk.episodes) == [1, 2, 3]
+
+
+def test_a_dqn_that_only_explores_passes_the_check_of_litert():
+    run = Training(lambda: toys.BitFlip(11), algorithm="dqn", model={"hidden": [4]}, inference=SMALL_ENGINE)
+    assert run.program.engine == SMALL_ENGINE

@@ -220,7 +220,8 @@ def _check_litert(program: Program, converted: Graph, weights: Sequence[np.ndarr
     def disturbed(weight: np.ndarray) -> np.ndarray:  # fresh weights, such as zero biases, would hide mistakes
         if weight.dtype.kind != "f":
             return weight
-        return np.asarray(weight * generator.uniform(0.5, 1.5, weight.shape) + 0.01, weight.dtype)
+        most = 1.5 if weight.ndim else 0.9  # a lone number may be a probability, as DQN's epsilon is
+        return np.asarray(weight * generator.uniform(0.5, most, weight.shape) + 0.01, weight.dtype)
 
     weights = [disturbed(weight) for weight in weights]
     tensorflow = TensorFlowEngine(program.graph)
