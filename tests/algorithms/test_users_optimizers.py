@@ -85,9 +85,12 @@ def test_ftrl_at_a_constant_rate_steps_as_it_does_in_keras_from_zero_weights():
 
 
 @pytest.mark.slow
-def test_a_resume_with_another_optimizer_stays_near_the_stored_weights():
-    run = start("sac", optimizers.ScheduleFreeAdamW(RATE), seed=1)
-    copy_state(start("sac", optimizers.ScheduleFreeAdamW(RATE, use_ema=True, ema_overwrite_frequency=9)), run)
+def test_a_resume_with_another_optimizer_stays_near_the_stored_weights(tmp_path):
+    averaging = optimizers.ScheduleFreeAdamW(RATE, use_ema=True, ema_overwrite_frequency=9)
+    with start("sac", averaging, directory=tmp_path).train(2).run as earlier:
+        earlier.finish()
+    run = start("sac", optimizers.ScheduleFreeAdamW(RATE), seed=1, directory=tmp_path)
+    assert run.steps == earlier.steps > 0
     assert 0 < moves(run).max() < 10 * RATE
 
 

@@ -26,7 +26,8 @@ def check_inventory(output):
 
 def check_pretrained_encoder(output):
     losses = numbers(r"Prediction loss: ([\d.]+)", output)
-    assert losses[-1] < losses[0] / 1.5
+    # The action is no input. A push changes two of the 4 numbers by 0.195 and 0.29, which alone costs up to 0.031.
+    assert losses[-1] < min(losses[0], 0.031)
     assert numbers(r"Return: ([\d.]+)", output)[0] > 150
     assert "Encoder unchanged: True" in output
 
